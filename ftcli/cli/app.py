@@ -1,0 +1,34 @@
+"""The `ftcli` command. Commands import torch inside their bodies, so that --help and validate start at once."""
+
+from typing import Annotated
+
+import typer
+
+from ftcli import __version__
+from ftcli.cli.preprocess import preprocess
+from ftcli.cli.schema import schema
+from ftcli.cli.train import train
+from ftcli.cli.validate import validate
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (validate, preprocess, train, schema):
+    app.command()(command)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"ftcli {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Fine-tune language models from one YAML recipe."""
+
+
+def main() -> None:
+    app(prog_name="ftcli")

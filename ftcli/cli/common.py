@@ -1,0 +1,81 @@
+"""What the commands share: arguments, the two output streams, and how a failure ends."""
+
+import json
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from ftcli.errors import FtcliError, RunError, first_line
+from ftcli.recipe.document import RecipeError
+
+RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.", show_default=False)]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[KEY=VALUE]...", help="Overrides, such as optimizer.learning_rate=1e-4.", show_default=False
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Make stdout one JSON document.")]
+Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks and the libraries' own messages.")]
+
+out = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+err = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr=True)
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text from a user's files, with nothing left in it that a terminal would act on."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def warn(text: str) -> None:
+    err.print(Text.assemble(("warning: ", "bold yellow"), printable(text)))
+
+
+def show_error(error: FtcliError) -> None:
+    for item in error.problems if isinstance(error, RecipeError) else [error]:
+        err.print(Text.assemble(("error: ", "bold red"), printable(str(item))))
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def problems_json(error: FtcliError) -> list[dict[str, Any]]:
+    problems = error.problems if isinstance(error, RecipeError) else ()
+    return [asdict(problem) | {"key": ".".join(problem.key)} for problem in problems]
+
+
+@contextmanager
+def guarded(as_json: bool, debug: bool) -> Iterator[None]:
+    if not debug:
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        yield
+    except KeyboardInterrupt:
+        err.print("Stopped.")
+        raise typer.Exit(128 + signal.SIGINT) from None
+    except (typer.Exit, BrokenPipeError):
+        raise
+    except Exception as cause:
+        if debug:
+            err.print_exception()
+        unexpected = f"{type(cause).__name__}: {first_line(cause)}\n  Run with --debug to see where."
+        error = cause if isinstance(cause, FtcliError) else RunError(unexpected)
+        show_error(error)
+        if as_json:
+            print_json({"error": str(error), "problems": problems_json(error)})
+        raise typer.Exit(error.status) from None

@@ -1,0 +1,35 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ftcli.cli.common import AsJson, Debug, guarded, out, print_json, problems_json, show_error
+from ftcli.data.checks import check_files
+from ftcli.errors import InputError
+from ftcli.recipe.document import RecipeError
+from ftcli.recipe.load import load_recipe
+
+Arguments = Annotated[
+    list[str], typer.Argument(metavar="RECIPE... [KEY=VALUE]...", help="Recipes, then overrides for all of them.")
+]
+
+
+def validate(arguments: Arguments, as_json: AsJson = False, debug: Debug = False) -> None:
+    """List every mistake in a recipe, and check that its data files have the columns it uses."""
+    with guarded(as_json, debug):
+        overrides = [word for word in arguments[1:] if "=" in word and not word.endswith((".yaml", ".yml"))]
+        results = []
+        for name in (word for word in arguments if word not in overrides):
+            problems = []
+            try:
+                load_recipe(Path(name), overrides, [check_files])
+            except RecipeError as error:
+                show_error(error)
+                problems = problems_json(error)
+            results.append({"recipe": name, "valid": not problems, "problems": problems})
+            if not problems and not as_json:
+                out.print(f"{name} is valid")
+        valid = all(result["valid"] for result in results)
+        if as_json:
+            print_json({"valid": valid, "recipes": results})
+        raise typer.Exit(0 if valid else InputError.status)

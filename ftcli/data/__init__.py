@@ -1,0 +1,1 @@
+"""Files to micro-batches: record -> conversation -> Example -> Batch."""

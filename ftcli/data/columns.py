@@ -1,0 +1,73 @@
+"""Looking up a record's columns, and filling templates with them."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from ftcli.data.readers import DataError, Number, Record, loose
+from ftcli.errors import closest, listing
+from ftcli.recipe import template
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece of a message. Shortening a prompt never touches the fixed words of a column template."""
+
+    text: str
+    fixed: bool = False
+
+
+def _matches(fields: Any, name: str) -> list[Any]:
+    if isinstance(fields, list):
+        return fields[int(name) : int(name) + 1] if name.isdecimal() else []
+    if not isinstance(fields, dict):
+        return []
+    return [fields[name]] if name in fields else [value for key, value in fields.items() if loose(key) == loose(name)]
+
+
+def has_column(record: Record, name: str) -> bool:
+    return bool(_matches(record.fields, name))
+
+
+def column(record: Record, name: str) -> Any:
+    """The value at `name` or `a.b`. Only keys and list indices are followed, never attributes."""
+    value: Any = record.fields
+    for step in [name] if has_column(record, name) else name.split("."):
+        found = _matches(value, step)
+        if len(found) > 1:
+            raise DataError(record.source, f"has several columns that could be {name}", "Write its exact name.")
+        if not found:
+            present = [key for key in value if key] if isinstance(value, dict) else []
+            near = closest(step, present)
+            fix = f"Did you mean {near}?" if near else "Correct the row, or the column's name in the recipe."
+            raise DataError(record.source, f"has no column {name} (found: {listing(present) or 'none'})", fix, name)
+        value = found[0]
+    return value
+
+
+def as_text(value: Any, record: Record, name: str) -> str:
+    """A value as it was written in the file; null is empty."""
+    text = "" if value is None else value if isinstance(value, str) else _json(value)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        cause = f"{name} holds half of a character ({text[error.start]!a})"
+        raise DataError(record.source, cause, "Remove it, or restore the other half.") from error
+    return text
+
+
+def _json(value: Any) -> str:
+    if isinstance(value, Number):
+        return value.text
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_json, value)) + "]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_json(key)}: {_json(item)}" for key, item in value.items()) + "}"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def fill(text: str, record: Record) -> tuple[Part, ...]:
+    return tuple(
+        Part(as_text(column(record, piece), record, piece)) if index % 2 else Part(piece, fixed=True)
+        for index, piece in enumerate(template.split(text))
+    )

@@ -1,0 +1,156 @@
+"""Examples to micro-batches, as a prefix tree or as padded rows.
+
+Sorted sequences are a depth-first walk of their trie. Emitting only what each adds beyond the prefix that it shares
+with the one before gives every distinct prefix one token, and puts each token's subtree right after it:
+
+    sequences    a b c      tokens     a b c d e
+                 a b d      positions  0 1 2 2 1        token i sees token j  when  j <= i < ends[j]
+                 a e        ends       5 4 3 4 5
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ftcli.data.example import Example, TokenSequence
+
+Indices = NDArray[np.int64]
+Layout = Literal["tree", "padded", "single"]
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The scored tokens, ordered by source. Making these is the only place where the next-token shift happens."""
+
+    source: Indices  # the token whose output predicts it, as an index into the flattened input
+    ids: Indices
+    sequence: Indices  # counted over the batch's examples, in order
+    weights: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Batch:
+    examples: Sequence[Example]
+    input_ids: Indices  # [rows, tokens]; a tree is one row
+    mask: Indices  # [rows, tokens]; 0 at padding
+    targets: Targets
+    positions: Indices | None = None  # [tokens], for a tree
+    ends: Indices | None = None  # [tokens], for a tree
+
+
+def shared_prefix(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
+    length = min(len(a), len(b))
+    differences = np.flatnonzero(a[:length] != b[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def _sort_key(sequence: TokenSequence) -> bytes:
+    return sequence.ids.astype(">u4").tobytes()
+
+
+def _walk(sequences: Sequence[TokenSequence], previous: TokenSequence | None = None) -> Iterator[tuple[int, int]]:
+    """Each sequence's index in sorted order, and how many tokens it shares with the one before."""
+    for index in sorted(range(len(sequences)), key=lambda i: _sort_key(sequences[i])):
+        yield index, 0 if previous is None else shared_prefix(previous.ids, sequences[index].ids)
+        previous = sequences[index]
+
+
+def tree_batch(examples: Sequence[Example]) -> Batch:
+    sequences = [sequence for example in examples for sequence in example.sequences]
+    most = sum(map(len, sequences))
+    ids, positions, ends = (np.empty(most, np.int64) for _ in range(3))
+    paths: dict[int, Indices] = {}  # where each of a sequence's tokens is in the tree
+    path, size = np.empty(0, np.int64), 0
+    for index, shared in _walk(sequences):
+        ends[path[shared:]] = size  # the walk leaves these subtrees for good
+        new = np.arange(size, size + len(sequences[index]) - shared)
+        ids[new] = sequences[index].ids[shared:]
+        positions[new] = np.arange(shared, len(sequences[index]))
+        paths[index] = path = np.concatenate([path[:shared], new])
+        size += len(new)
+    ends[path] = size
+    targets = _targets(sequences, [paths[index] for index in range(len(sequences))])
+    return Batch(examples, ids[None, :size], np.ones((1, size), np.int64), targets, positions[:size], ends[:size])
+
+
+def padded_batch(examples: Sequence[Example]) -> Batch:
+    sequences = [sequence for example in examples for sequence in example.sequences]
+    width = max(map(len, sequences))
+    ids, mask = np.zeros((2, len(sequences), width), np.int64)
+    for row, sequence in enumerate(sequences):
+        ids[row, : len(sequence)] = sequence.ids
+        mask[row, : len(sequence)] = 1
+    return Batch(examples, ids, mask, _targets(sequences, list(np.arange(ids.size).reshape(ids.shape))))
+
+
+def _targets(sequences: Sequence[TokenSequence], paths: Sequence[Indices]) -> Targets:
+    scored = [np.flatnonzero(sequence.weights[1:]) + 1 for sequence in sequences]
+    source = np.concatenate([path[at - 1] for path, at in zip(paths, scored, strict=True)])
+    ids = np.concatenate([sequence.ids[at] for sequence, at in zip(sequences, scored, strict=True)])
+    weights = np.concatenate([sequence.weights[at] for sequence, at in zip(sequences, scored, strict=True)])
+    owner = np.repeat(np.arange(len(sequences)), [len(at) for at in scored])
+    order = np.argsort(source, kind="stable")
+    return Targets(source[order], ids[order].astype(np.int64), owner[order], weights[order])
+
+
+@dataclass(frozen=True)
+class Packer:
+    layout: Layout
+    budget: int  # tokens per micro-batch, padding included
+    # Sequences share a forward pass only if their lengths give the same answer here; see `rope_group`.
+    group: Callable[[int], Hashable] = lambda length: None
+
+    def batch(self, examples: Sequence[Example]) -> Batch:
+        return tree_batch(examples) if self.layout == "tree" else padded_batch(examples)
+
+    def cut(self, examples: Sequence[Example]) -> list[list[Example]]:
+        """Micro-batches within the budget. An Example stays whole unless its sequences cannot share a pass."""
+        if self.layout == "single":
+            return [[Example(example.source, (one,))] for example in examples for one in example.sequences]
+        groups: dict[Hashable, list[Example]] = defaultdict(list)
+        for example in examples:
+            parts: dict[Hashable, list[TokenSequence]] = defaultdict(list)
+            for sequence in example.sequences:
+                parts[self.group(len(sequence))].append(sequence)
+            for key, part in parts.items():
+                groups[key].append(Example(example.source, tuple(part)))
+        cut = self._cut_trees if self.layout == "tree" else self._cut_rows
+        return [micro for members in groups.values() for micro in cut(members)]
+
+    def _cut_trees(self, examples: list[Example]) -> Iterator[list[Example]]:
+        """Sorting first keeps shared prefixes together. `size` is exact for one sequence each, else an upper bound."""
+        micro: list[Example] = []
+        size = 0
+        for example in sorted(examples, key=lambda example: min(map(_sort_key, example.sequences))):
+            cost = _tree_size(example, after=micro[-1] if micro else None)
+            if micro and size + cost > self.budget:
+                yield micro
+                micro, size, cost = [], 0, _tree_size(example)
+            micro.append(example)
+            size += cost
+        yield micro
+
+    def _cut_rows(self, examples: list[Example]) -> Iterator[list[Example]]:
+        """Longest first, and a row under half the width starts a new micro-batch, so padding is under half."""
+        micro: list[Example] = []
+        rows = 0
+        for example in sorted(examples, key=_width, reverse=True):
+            rows += len(example.sequences)
+            if micro and (rows * _width(micro[0]) > self.budget or 2 * _width(example) < _width(micro[0])):
+                yield micro
+                micro, rows = [], len(example.sequences)
+            micro.append(example)
+        yield micro
+
+
+def _tree_size(example: Example, after: Example | None = None) -> int:
+    previous = min(after.sequences, key=_sort_key) if after else None
+    return sum(len(example.sequences[index]) - shared for index, shared in _walk(example.sequences, previous))
+
+
+def _width(example: Example) -> int:
+    return max(map(len, example.sequences))

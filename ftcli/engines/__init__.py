@@ -1,0 +1,1 @@
+"""Where the weights live and how gradients become an update."""

@@ -1,0 +1,39 @@
+"""The failures that get a short message and an exit status instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class FtcliError(Exception):
+    """The message gives the place, the cause and the fix."""
+
+    status = 1
+
+
+class InputError(FtcliError):
+    """The recipe, the data or the command line is wrong."""
+
+    status = 2
+
+
+class RunError(FtcliError):
+    """The input was acceptable, and the run failed."""
+
+
+def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The choice that `word` is most likely a misspelling of."""
+    lowered = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower(), lowered, n=1, cutoff=cutoff)
+    return lowered[matches[0]] if matches else None
+
+
+def listing(names: Sequence[str], most: int = 8) -> str:
+    """Names for a message, cut short when there are many."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's exception."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Loading a model, scoring tokens with it, and saving it."""

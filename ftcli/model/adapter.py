@@ -1,0 +1,109 @@
+"""LoRA through peft, with the targets resolved here so that each one is known to take effect."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ftcli.errors import InputError, closest, first_line, listing
+from ftcli.model.base import Base
+from ftcli.model.loading import expert_count, text_modules
+from ftcli.recipe.schema import Lora
+
+_LINEAR = (nn.Linear, Conv1D)
+
+
+def add_lora(model: Any, base: Base, lora: Lora, token_rows: Sequence[int]) -> Any:
+    """Changes `model` in place and returns peft's wrapper, which is needed only to save."""
+    modules = text_modules(model)
+    targets = (
+        _all_linear(model, modules) if lora.target_modules == "all-linear" else _named(lora.target_modules, modules)
+    )
+    names = _short_names(targets, model)
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.r,
+        lora_alpha=int(lora.alpha) if float(lora.alpha).is_integer() else lora.alpha,  # type: ignore[arg-type]
+        lora_dropout=lora.dropout,
+        target_modules=names,
+        trainable_token_indices=_row_owners(model, targets, token_rows) or None,
+    )
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself
+            wrapper = get_peft_model(model, config, revision=base.spec.revision)
+    except ValueError as error:
+        raise InputError(f"adapter.target_modules: {first_line(error)}\n  Choose other layers.") from error
+    # peft shortens a long list to endings, which on loading it may take to mean fused experts as well.
+    wrapper.peft_config["default"].target_modules = set(names)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    return wrapper
+
+
+def _all_linear(model: Any, modules: dict[str, nn.Module]) -> list[str]:
+    experts, head = expert_count(model.config), model.get_output_embeddings()
+
+    def wanted(name: str, module: nn.Module) -> bool:
+        parent, _, leaf = name.rpartition(".")
+        owner = model.get_submodule(parent)
+        routes = "router" in f"{name} {type(owner).__name__}".lower() or leaf.endswith("expert_gate")
+        routes = routes or ("gate" in name.split(".") and getattr(module, "out_features", 0) == experts)
+        # Mamba's kernels read these layers' weights without calling them, which would skip an adapter.
+        bypassed = leaf in ("dt_proj", "out_proj") and hasattr(owner, "A_log") and "Delta" not in type(owner).__name__
+        return module is not head and not (experts and routes) and not bypassed
+
+    return [name for name, module in modules.items() if isinstance(module, _LINEAR) and wanted(name, module)]
+
+
+def _named(wanted: Sequence[str], modules: dict[str, nn.Module]) -> list[str]:
+    layers = [name for name, module in modules.items() if isinstance(module, (*_LINEAR, nn.Embedding))]
+    endings = sorted({name.rpartition(".")[2] for name in layers})
+    for target in wanted:
+        if not any(_ends_with(name, target) for name in layers):
+            near = closest(target, endings)
+            fix = (f"Did you mean {near}? " if near else "") + f"Its layers are {listing(endings, 20)}."
+            raise InputError(f"adapter.target_modules: the language model has no layer named {target}.\n  {fix}")
+    return [name for name in layers if any(_ends_with(name, target) for target in wanted)]
+
+
+def _ends_with(name: str, ending: str) -> bool:
+    return f".{name}".endswith(f".{ending}")
+
+
+def _short_names(targets: list[str], model: Any) -> list[str]:
+    """`q_proj` for every layer's `q_proj`, where that selects the same layers."""
+    endings = {name.rpartition(".")[2] for name in targets}
+    selected = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in endings}
+    return sorted(endings) if selected == set(targets) and not expert_count(model.config) else targets
+
+
+def _row_owners(model: Any, targets: list[str], rows: Sequence[int]) -> dict[str, list[int]]:
+    """The embedding and an untied head, each with the rows to train, unless an adapter already reaches it."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tied = head is not None and head.weight is embedding.weight
+    owners = [name for name, module in model.named_modules() if module is embedding or module is head]
+    free = [name for name in owners if name not in targets]
+    if rows and tied and len(free) == 1:
+        cause = "adapter.target_modules: the template's new tokens need their tied embedding rows trained."
+        raise InputError(f"{cause}\n  Take the embedding and the head out of the list.")
+    return {name: list(rows) for name in free if rows and not (tied and model.get_submodule(name) is head)}
+
+
+def untrained_rows(model: Any, base: Base, stop_id: int, marker_ids: Sequence[int]) -> list[int]:
+    """The template's tokens, if the model has not learnt to stop with its stop token; else none.
+
+    It has not if it does not list the token as a stop, or if the token's row in the head is still as initialised:
+    near zero, or a copy of another special token's.
+    """
+    weight = (model.get_output_embeddings() or model.get_input_embeddings()).weight.detach()
+    row = weight[stop_id].float()
+    others = [i for i in base.tokenizer.added_tokens_decoder if i != stop_id and i < len(weight)]
+    copied = bool((torch.cosine_similarity(weight[others].float(), row[None]) > 0.999).any())
+    tiny = bool(row.norm() < 0.05 * weight[:: max(1, len(weight) // 1000)].float().norm(dim=1).median())
+    return list(marker_ids) if stop_id not in base.stop_ids or copied or tiny else []

@@ -1,0 +1,155 @@
+"""Attention over a prefix tree, registered with transformers' AttentionInterface.
+
+Token i sees token j when j <= i < ends[j]. So a run of consecutive queries can see only itself and its first token's
+ancestors, and attention is computed block by block over just those keys. No mask spans the micro-batch.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from ftcli.data.packing import Indices
+
+NAME = "ftcli_tree"
+LAYER_TYPES = {"full_attention", "sliding_attention"}
+MERGE_UP_TO = 128  # short branches share a block, to save kernel launches
+SPLIT_ABOVE = 1024  # queries in a masked block, to bound the mask
+# Arguments that reach an attention function and have no bearing on its result.
+_INERT = {"position_ids", "cache_position", "use_cache", "return_dict", "labels", "logits_to_keep"}
+
+
+class UnsupportedError(Exception):
+    """The model asks attention for something that this function does not do."""
+
+
+@dataclass(frozen=True)
+class _Plan:
+    queries: Tensor  # every block's query tokens, end to end
+    keys: Tensor
+    query_sizes: list[int]
+    key_sizes: list[int]
+    kept: list[int]  # how many of a block's queries, from the end, are its own
+    masks: list[Tensor | None]  # additive, [queries, keys]; None for plain causal attention
+
+
+class Tree:
+    """A micro-batch's shape, with the block plans that its layers share."""
+
+    def __init__(self, positions: Indices, ends: Indices) -> None:
+        self.positions, self.ends = positions, ends
+        self._plans: dict[tuple[int | None, bool, torch.dtype], _Plan] = {}
+
+    def plan(self, window: int | None, masked: bool, like: Tensor) -> _Plan:
+        key = (window, masked, like.dtype)
+        if key not in self._plans:
+            queries, keys, kept, masks = zip(*self._blocks(window, masked), strict=True)
+            zero = like.new_zeros(())
+            self._plans[key] = _Plan(
+                torch.from_numpy(np.concatenate(queries)).to(like.device),
+                torch.from_numpy(np.concatenate(keys)).to(like.device),
+                [len(block) for block in queries],
+                [len(block) for block in keys],
+                list(kept),
+                [m if m is None else torch.where(torch.from_numpy(m).to(like.device), zero, -torch.inf) for m in masks],
+            )
+        return self._plans[key]
+
+    def _blocks(self, window: int | None, masked: bool) -> Iterator[tuple[Indices, Indices, int, Any]]:
+        for start, stop in self._runs():
+            keys = self._visible_from(start, stop)
+            one_path = self.ends[keys].min() >= stop
+            if one_path and not masked and len(keys) <= min(2 * (stop - start), window or len(keys)):
+                # Repeating a short prefix's queries costs less than a mask, and lets the causal kernel run.
+                yield keys, keys, stop - start, None
+                continue
+            for first in range(start, stop, SPLIT_ABOVE):
+                queries = np.arange(first, min(first + SPLIT_ABOVE, stop))
+                keys = self._visible_from(first, first + len(queries))
+                if window:
+                    keys = keys[self.positions[keys] > self.positions[queries].min() - window]
+                sees = (keys <= queries[:, None]) & (queries[:, None] < self.ends[keys])
+                if window:
+                    sees &= self.positions[queries, None] - self.positions[keys] < window
+                yield queries, keys, len(queries), sees
+
+    def _runs(self) -> Iterator[tuple[int, int]]:
+        """Branches, with neighbouring short ones merged."""
+        size = len(self.positions)
+        forks = [0, *(np.flatnonzero(np.diff(self.positions) != 1) + 1).tolist(), size]
+        start = 0
+        for fork, next_fork in pairwise(forks):
+            if fork > start and next_fork - start > MERGE_UP_TO:
+                yield start, fork
+                start = fork
+        yield start, size
+
+    def _visible_from(self, start: int, stop: int) -> Indices:
+        return np.concatenate([np.flatnonzero(self.ends[:start] > start), np.arange(start, stop)])
+
+
+def _window_marker(local_size: int | None = None, **_: Any) -> Tensor:
+    """Stands in for the mask. Some models tell a layer its sliding window only through the mask that they pass it, so
+    the marker's shape carries the window. It holds no elements: a model that computes with its mask fails loudly.
+    """
+    return torch.empty(0, 0, 0, local_size or 0)
+
+
+def tree_attention(
+    module: nn.Module,
+    query: Tensor,  # [1, heads, tokens, dim]
+    key: Tensor,  # [1, key heads, tokens, dim]
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+    sliding_window: int | None = None,
+    is_causal: bool | None = None,
+    ftcli_tree: Tree | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    unknown = [
+        name for name, given in others.items() if given is not None and given is not False and name not in _INERT
+    ]
+    if unknown or is_causal is False:
+        raise UnsupportedError(f"its attention takes {', '.join(unknown) or 'is_causal'}")
+    if ftcli_tree is None or not len(ftcli_tree.ends) == query.shape[2] == key.shape[2]:
+        raise UnsupportedError("its attention is not given the batch as it is")
+    if attention_mask is not None and attention_mask.numel():
+        raise UnsupportedError("it builds its own attention mask")
+    window = sliding_window if attention_mask is None else attention_mask.shape[-1] or None
+    if torch.is_autocast_enabled(query.device.type):
+        query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
+    if softcap or query.device.type != "cpu":  # only the CPU's fused kernel takes grouped keys together with a mask
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    plan = ftcli_tree.plan(window, bool(softcap), query)
+    # One gather and one split each: slicing per block would cost a full-size gradient per block.
+    queries = query.index_select(2, plan.queries).split(plan.query_sizes, dim=2)
+    keys, values = (x.index_select(2, plan.keys).split(plan.key_sizes, dim=2) for x in (key, value))
+    outputs = [
+        _attend(q, k, v, mask, scaling, dropout, softcap)[:, :, -kept:].transpose(1, 2)
+        for q, k, v, mask, kept in zip(queries, keys, values, plan.masks, plan.kept, strict=True)
+    ]
+    return torch.cat(outputs, dim=1), None  # [1, tokens, heads, dim]
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, dropout: float, softcap: float | None
+) -> Tensor:
+    if not softcap:
+        grouped = q.shape[1] != k.shape[1]
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=grouped)
+    logits = q @ k.transpose(2, 3) * (scale or q.shape[-1] ** -0.5)
+    shares = (softcap * torch.tanh(logits / softcap) + mask).softmax(-1, dtype=torch.float32)
+    return F.dropout(shares.to(v.dtype), dropout) @ v
+
+
+AttentionInterface.register(NAME, tree_attention)
+AttentionMaskInterface.register(NAME, _window_marker)

@@ -1,0 +1,59 @@
+"""Loading weights in the checkpoint's own architecture, and telling its language model from the rest."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from ftcli.errors import InputError, listing
+from ftcli.model.base import Base, explained, hub_options
+
+
+def auto_class(config: Any) -> Any:
+    """For some multimodal checkpoints AutoModelForCausalLM loads the text part alone, as another architecture."""
+    whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
+    return AutoModelForImageTextToText if whole in (config.architectures or ()) else AutoModelForCausalLM
+
+
+def load_model(base: Base, dtype: torch.dtype) -> Any:
+    # SDPA has no attention soft-cap.
+    eager = {"attn_implementation": "eager"} if getattr(base.text_config, "attn_logit_softcapping", None) else {}
+    with explained(base.spec):
+        model, report = auto_class(base.config).from_pretrained(
+            base.spec.name, dtype=dtype, output_loading_info=True, **eager, **hub_options(base.spec)
+        )
+    if missing := sorted(report["missing_keys"]):
+        cause = f"base_model: {base.spec.name} has no weights for {listing(missing, 3)}, which would start random."
+        raise InputError(f"{cause}\n  Give a whole causal language model.")
+    return model
+
+
+def text_modules(model: Any) -> dict[str, nn.Module]:
+    """The modules that text passes through: all of them, except in a multimodal model."""
+    if model.config.get_text_config(decoder=True) is model.config:
+        return dict(model.named_modules())
+    roots = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
+    inside = {module for root in roots if root is not None for module in root.modules()}
+    return {name: module for name, module in model.named_modules() if module in inside}
+
+
+def train_text_weights(model: Any) -> None:
+    """Full fine-tuning. A vision tower gets no gradient from text, so it is frozen and said to be."""
+    used = {parameter for module in text_modules(model).values() for parameter in module.parameters(recurse=False)}
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.requires_grad and parameter in used)
+
+
+def expert_count(config: Any) -> int:
+    names = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+    counts = [getattr(config.get_text_config(decoder=True), name, None) for name in names]
+    return next((count for count in counts if isinstance(count, int) and count > 1), 0)
+
+
+def checkpoint_activations(model: Any) -> None:
+    if not model.supports_gradient_checkpointing:
+        raise InputError(f"trainer.activation_checkpointing: {type(model).__name__} cannot do it.\n  Remove the key.")
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})

@@ -1,0 +1,47 @@
+"""What a model's position encoding allows: how long a sequence may be, and which may share a forward pass."""
+
+from typing import Any
+
+from torch import nn
+
+
+def _ropes(config: Any) -> list[dict[str, Any]]:
+    """One set of RoPE parameters, or one per layer type."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return [parameters] if "rope_type" in parameters else [p for p in parameters.values() if isinstance(p, dict)]
+
+
+def context_length(config: Any) -> int | None:
+    length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    if not isinstance(length, int) or length <= 0:
+        return None
+    stretched = [
+        int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", length))
+        for rope in _ropes(config)
+        if rope.get("rope_type") in ("dynamic", "yarn")
+    ]
+    return max([length, *stretched])
+
+
+def rope_group(config: Any, length: int) -> tuple[int, ...]:
+    """LongRoPE and dynamic RoPE pick frequencies from the longest row in a pass. Equal answers, equal frequencies."""
+    group: list[int] = []
+    for rope in _ropes(config):
+        if rope.get("rope_type") == "longrope":
+            group.append(length > rope["original_max_position_embeddings"])
+        elif "dynamic" in rope.get("rope_type", ""):
+            group.append(max(length, config.max_position_embeddings))
+    return tuple(group)
+
+
+def dynamic_ropes(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if "dynamic" in str(vars(module).get("rope_type", ""))]
+
+
+def forget_length(rope: Any) -> None:
+    """Dynamic RoPE keeps the frequencies of the longest row that it has seen, so one pass would change the next."""
+    for name in [name for name in vars(rope) if name.endswith("max_seq_len_cached")]:
+        prefix = name.removesuffix("max_seq_len_cached")
+        if getattr(rope, name) > rope.original_max_seq_len:
+            setattr(rope, name, rope.original_max_seq_len)
+            setattr(rope, f"{prefix}inv_freq", getattr(rope, f"{prefix}original_inv_freq").clone())

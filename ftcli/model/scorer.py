@@ -1,0 +1,73 @@
+"""The root module: a batch in, a score for each of its targets out."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ftcli.data.packing import Batch, Layout
+from ftcli.model import attention
+from ftcli.model.head import chunked_head, stock_head
+from ftcli.model.positions import dynamic_ropes, forget_length
+
+
+class Scores(NamedTuple):
+    """One entry per target, in the order of `Batch.targets`."""
+
+    log_probs: Tensor  # fp32
+    top1: Tensor  # whether the target is the model's first choice
+    weights: Tensor
+
+
+@dataclass(frozen=True)
+class Path:
+    """How batches are laid out and read. The default is the model's own forward pass on one row at a time."""
+
+    layout: Layout = "single"
+    chunked_head: bool = False
+
+
+class Scorer(nn.Module):
+    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.device, self.compute_dtype = model, device, dtype
+        self.config = model.config.get_text_config(decoder=True)
+        self.path = Path()
+        self._stock_attention = self._attention_names(model.config)
+        self._ropes = dynamic_ropes(model)
+
+    @staticmethod
+    def _attention_names(config: Any) -> dict[str, str]:
+        parts = {"": config} | {name: getattr(config, name, None) for name in config.sub_configs}
+        return {name: part._attn_implementation for name, part in parts.items() if part is not None}
+
+    def use(self, path: Path) -> None:
+        if (path.layout == "tree") != (self.path.layout == "tree"):
+            self.model.set_attn_implementation(attention.NAME if path.layout == "tree" else self._stock_attention)
+        self.path = path
+
+    def forward(self, batch: Batch) -> Scores:
+        inputs: dict[str, Any] = {
+            "input_ids": self._tensor(batch.input_ids),
+            "attention_mask": self._tensor(batch.mask),
+        }
+        if batch.positions is not None and batch.ends is not None:
+            inputs["position_ids"] = self._tensor(batch.positions[None])
+            inputs["ftcli_tree"] = attention.Tree(batch.positions, batch.ends)
+        for rope in self._ropes:
+            forget_length(rope)
+        with self.autocast():
+            if self.path.chunked_head:
+                hidden = self.model.base_model(**inputs, use_cache=False)[0].flatten(0, 1)
+                log_probs, top1 = chunked_head(self.model.get_output_embeddings(), self.config, hidden, batch.targets)
+            else:
+                log_probs, top1 = stock_head(self.model(**inputs, use_cache=False).logits.flatten(0, 1), batch.targets)
+        return Scores(log_probs, top1, self._tensor(batch.targets.weights))
+
+    def autocast(self) -> torch.autocast:
+        half = self.compute_dtype != torch.float32
+        return torch.autocast(self.device.type, self.compute_dtype if half else None, enabled=half)
+
+    def _tensor(self, array: Any) -> Tensor:
+        return torch.from_numpy(array).to(self.device)

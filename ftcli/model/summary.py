@@ -1,0 +1,28 @@
+"""Saying what trains, and what does not."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from peft.tuners.lora import LoraLayer
+
+from ftcli.errors import listing
+from ftcli.model.loading import expert_count
+
+
+def what_trains(model: Any, token_rows: Sequence[str]) -> Iterator[str]:
+    parameters = dict(model.named_parameters())
+    trained = sum(parameter.numel() for parameter in parameters.values() if parameter.requires_grad)
+    total = sum(parameter.numel() for parameter in parameters.values())
+    adapted = sorted({name.rpartition(".")[2] for name, m in model.named_modules() if isinstance(m, LoraLayer)})
+    frozen = sorted({".".join(name.split(".")[:2]) for name, p in parameters.items() if not p.requires_grad})
+    if adapted:
+        what = f"LoRA on {listing(adapted, 20)}"
+    else:
+        what = "every weight" + (f" except {listing(frozen)}" if frozen else "")
+    yield f"Training {trained:,} of {total:,} parameters ({trained / total:.2%}): {what}"
+    if token_rows:
+        yield f"Also training the embedding rows of {listing(token_rows)}: the model has not learnt this stop token"
+    if expert_count(model.config):
+        fused = adapted and any(p.ndim == 3 and "expert" in name for name, p in parameters.items())
+        tail = "; the experts' fused weights stay frozen" if fused else ""
+        yield f"No router balancing loss is applied, since it would depend on the micro-batch{tail}"

@@ -1,0 +1,30 @@
+"""The recipe's optimizer over a module's trainable parameters."""
+
+from typing import Any, assert_never
+
+import torch
+from torch import nn
+
+from ftcli.recipe.schema import AdamW, Sgd
+
+
+def parameter_groups(module: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+    """Matrices decay; norms and biases do not."""
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    groups: list[dict[str, Any]] = [
+        {"params": [parameter for parameter in trained if parameter.ndim >= 2], "weight_decay": weight_decay},
+        {"params": [parameter for parameter in trained if parameter.ndim < 2], "weight_decay": 0.0},
+    ]
+    return [group for group in groups if group["params"]]
+
+
+def build_optimizer(options: AdamW | Sgd, module: nn.Module) -> torch.optim.Optimizer:
+    """The loop sets the learning rate before every step."""
+    groups = parameter_groups(module, options.weight_decay)
+    match options:
+        case AdamW():
+            return torch.optim.AdamW(groups, lr=0.0, betas=options.betas, eps=options.epsilon)
+        case Sgd():
+            return torch.optim.SGD(groups, lr=0.0, momentum=options.momentum)
+        case _:
+            assert_never(options)

@@ -1,0 +1,96 @@
+"""pydantic's errors, reworded as a key, a cause and a fix."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import ErrorDetails
+
+from ftcli.errors import closest
+from ftcli.recipe import foreign, keys
+from ftcli.recipe.document import Key
+
+
+@dataclass(frozen=True)
+class Mistake:
+    key: Key
+    cause: str
+    fix: str
+    meant_key: Key | None = None
+    meant_value: str | None = None
+
+
+def explain(error: ErrorDetails) -> Mistake:
+    kind, value = error["type"], error["input"]
+    if kind == "extra_forbidden":
+        return _unknown_key(_key(error["loc"][:-1]), str(error["loc"][-1]))
+    key = _key(error["loc"])
+    if kind == "missing" and key[-1] == error["loc"][-1]:
+        key = ("data", "train") if key == ("data",) else key
+        return Mistake(key, "is missing", "Add it. " + keys.fields(key[:-1])[key[-1]][0]["description"])
+    if kind == "union_tag_invalid":
+        return _wrong_value((*key, "type"), value["type"])
+    if kind == "value_error":
+        cause, _, fix = str(error["ctx"]["error"]).rpartition(". ")
+        return Mistake(key, cause, fix)
+    return _wrong_value(key, value)
+
+
+def _key(location: tuple[int | str, ...]) -> Key:
+    """The recipe key in an error's location, without the names that pydantic adds for union members."""
+    key: Key = ()
+    for part in location:
+        if part in keys.fields(key):
+            key = (*key, str(part))
+    return key
+
+
+def _unknown_key(section: Key, name: str) -> Mistake:
+    key, here = (*section, name), keys.fields(section)
+    if name in here:  # another member of this union has it
+        owner = next(form["properties"] for form in keys.forms(section) if name in form.get("properties", {}))
+        if "type" not in owner:
+            return Mistake(key, "does not go with the other keys here", "Give either a path or hold_out.")
+        fix = f"Remove it, or set {'.'.join(section)}.type to {owner['type']['const']}."
+        return Mistake(key, f"has no effect with this {section[-1]}", fix)
+    if name in foreign.ADVICE:
+        return Mistake(key, "is another tool's key", foreign.ADVICE[name])
+    meant = _meant_key(section, name)
+    if meant is None:
+        return Mistake(key, "is not a recipe key", f"The keys here are: {', '.join(here)}.")
+    if ".".join(meant) == name:
+        return Mistake(key, "is not a recipe key", f"In a recipe, indent {meant[-1]} under {meant[-2]}.", meant)
+    shown = meant[-1] if meant[:-1] == section else ".".join(meant)
+    cause = "is another tool's key" if name in foreign.KEYS else "is not a key here"
+    return Mistake(key, cause, f"Did you mean {shown}?", meant)
+
+
+def _meant_key(section: Key, name: str) -> Key | None:
+    if near := closest(name, keys.fields(section), cutoff=0.8):
+        return (*section, near)
+    everywhere = {key[-1]: key for key in reversed(list(keys.all_keys()))}
+    known = foreign.KEYS | everywhere | {".".join(key): key for key in keys.all_keys()}
+    if near := closest(name, known, cutoff=0.8):
+        return known[near]
+    near = closest(name, keys.fields(section))
+    return (*section, near) if near else None
+
+
+def _wrong_value(key: Key, value: Any) -> Mistake:
+    fix = f"Write {keys.expected(key)}."
+    if value == "" or value is None:
+        return Mistake(key, "has no value", fix)
+    if isinstance(value, dict | list):
+        if isinstance(value, dict) and list(value.values()) == [""] and "text" in fix:
+            return Mistake(key, "is read by YAML as a mapping", f'Put it in quotes: "{{{next(iter(value))}}}".')
+        return Mistake(key, f"cannot be this {'list' if isinstance(value, list) else 'mapping'}", fix)
+    text = str(value)
+    cause = f"cannot be {text[:60]}"
+    words = keys.choices(key)
+    meant = foreign.VALUES[text] if foreign.VALUES.get(text) in words else closest(text, words, cutoff=0.7)
+    if meant:
+        return Mistake(key, cause, f"Did you mean {meant}?", meant_value=meant)
+    if text.lower() in ("none", "off", "false") and "null" in fix:
+        return Mistake(key, cause, "Did you mean null?")
+    if types := keys.choices((*key, "type")):
+        fix = f"Write it as a section: {key[-1]}: {{type: {closest(text, types) or types[0]}}}."
+    return Mistake(key, cause, fix)

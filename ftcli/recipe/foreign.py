@@ -1,0 +1,72 @@
+"""What TRL, transformers, peft, Axolotl, LLaMA-Factory, ms-swift and Unsloth call our keys and values."""
+
+_THEIR_NAMES = {
+    "base_model": "model model_name model_name_or_path model_id model_id_or_path pretrained_model_name_or_path",
+    "base_model.revision": "model_revision revision_of_model",
+    "adapter": "lora peft use_peft peft_config lora_config finetuning_type train_type tuner_type",
+    "adapter.r": "lora_r lora_rank rank",
+    "adapter.alpha": "lora_alpha",
+    "adapter.dropout": "lora_dropout",
+    "adapter.target_modules": "lora_target lora_target_modules lora_target_linear",
+    "data.train": "dataset datasets dataset_name dataset_path data_path data_files train_file train_dataset",
+    "data.eval": "eval_dataset val_dataset test_datasets validation_file val_set_size val_size split_dataset_ratio",
+    "data.train.limit": "max_samples max_train_samples",
+    "data.eval.limit": "max_eval_samples",
+    "data.system": "system_prompt default_system",
+    "data.messages": "field_messages",
+    "data.prompt": "field_instruction instruction input",
+    "data.completion": "field_output response answer output",
+    "data.shuffle": "shuffle_dataset dataset_shuffle",
+    "preprocessing.global_max_sequence_length": "cutoff_len sequence_len max_length max_seq_length max_seq_len "
+    "max_sequence_length model_max_length block_size",
+    "preprocessing.overflow": "truncation truncation_mode truncation_strategy excess_length_strategy",
+    "preprocessing.chat_template": "template chat_template_path chat_template_jinja",
+    "trainer": "training training_args",
+    "trainer.type": "stage rl rlhf_type",
+    "trainer.loss": "loss_type",
+    "trainer.epochs": "num_train_epochs num_epochs n_epochs",
+    "trainer.max_steps": "steps num_steps",
+    "trainer.batch_size": "global_batch_size train_batch_size",
+    "trainer.activation_checkpointing": "gradient_checkpointing use_gradient_checkpointing",
+    "trainer.precision": "bf16 fp16 dtype torch_dtype mixed_precision",
+    "trainer.seed": "random_state data_seed",
+    "trainer.eval_every": "eval_steps eval_strategy evaluation_strategy evals_per_epoch eval_interval",
+    "optimizer.type": "optim",
+    "optimizer.learning_rate": "lr",
+    "optimizer.schedule": "lr_scheduler lr_scheduler_type scheduler",
+    "optimizer.warmup": "warmup_steps warmup_ratio",
+    "optimizer.max_grad_norm": "gradient_clipping grad_clip clip_grad_norm",
+    "optimizer.betas": "adam_beta1 adam_beta2",
+    "optimizer.epsilon": "adam_epsilon eps",
+    "output_dir": "out_dir save_dir",
+}
+KEYS = {theirs: tuple(ours.split(".")) for ours, names in _THEIR_NAMES.items() for theirs in names.split()}
+
+_NO_EQUIVALENT = {
+    "Set trainer.batch_size to the records per optimizer step over all devices, and trainer.micro_batch_tokens to "
+    "what fits in memory; accumulation follows from the two.": "gradient_accumulation_steps micro_batch_size "
+    "per_device_train_batch_size per_device_eval_batch_size eval_batch_size",
+    "Remove it: rows are always packed without padding.": "packing sample_packing neat_packing padding_free "
+    "pad_to_sequence_len group_by_length",
+    "Remove it: answers are trained and prompts are not.": "train_on_inputs train_on_prompt completion_only_loss "
+    "assistant_only_loss",
+    "Remove it: the attention function is chosen and checked at start-up.": "attn_implementation flash_attention "
+    "flash_attn attn_impl",
+    "Remove it: every step is logged, in metrics.jsonl.": "logging_steps",
+}
+ADVICE = {theirs: advice for advice, names in _NO_EQUIVALENT.items() for theirs in names.split()}
+
+VALUES = {
+    "adam": "adamw",
+    "adamw_torch": "adamw",
+    "adamw_torch_fused": "adamw",
+    "all": "all-linear",
+    "bfloat16": "bf16",
+    "constant_with_warmup": "constant",
+    "cross_entropy": "next_token_softmax_cross_entropy",
+    "delete": "drop",
+    "float16": "fp16",
+    "float32": "fp32",
+    "nll": "next_token_softmax_cross_entropy",
+    "warmup_stable_decay": "wsd",
+}

@@ -1,0 +1,74 @@
+"""What may stand at a key, answered from the JSON Schema so that messages and editors cannot disagree."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from ftcli.recipe.document import Key
+from ftcli.recipe.schema import Recipe
+
+Node = dict[str, Any]
+_BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most", "exclusiveMaximum": "below"}
+_KINDS = {"integer": "a whole number", "number": "a number", "string": "text", "boolean": "true or false"}
+
+
+@cache
+def json_schema() -> Node:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | Recipe.model_json_schema()
+
+
+def _alternatives(node: Node) -> Iterator[Node]:
+    if "$ref" in node:
+        yield from _alternatives(json_schema()["$defs"][node["$ref"].rpartition("/")[2]])
+    elif members := node.get("anyOf") or node.get("oneOf"):
+        for member in members:
+            yield from _alternatives(member)
+    else:
+        yield node
+
+
+def fields(key: Key) -> dict[str, list[Node]]:
+    """The keys directly under `key`, over every member of a union."""
+    found: dict[str, list[Node]] = {}
+    for form in forms(key):
+        for name, node in form.get("properties", {}).items():
+            found.setdefault(name, []).append(node)
+    return found
+
+
+def forms(key: Key) -> list[Node]:
+    """The forms that the value at `key` may take; none if there is no such key."""
+    if not key:
+        return [json_schema()]
+    return [form for node in fields(key[:-1]).get(key[-1], []) for form in _alternatives(node)]
+
+
+def all_keys(under: Key = ()) -> Iterator[Key]:
+    for name in fields(under):
+        yield (*under, name)
+        yield from all_keys((*under, name))
+
+
+def choices(key: Key) -> list[str]:
+    """The fixed words that `key` accepts."""
+    return [word for form in forms(key) for word in _words(form)]
+
+
+def _words(form: Node) -> list[str]:
+    return [form["const"]] if "const" in form else list(form.get("enum", []))
+
+
+def expected(key: Key) -> str:
+    """What `key` accepts, in words."""
+    return " or ".join(dict.fromkeys(phrase for form in forms(key) for phrase in _words(form) or [_describe(form)]))
+
+
+def _describe(form: Node) -> str:
+    if form["type"] == "object":
+        return "a section with keys such as " + ", ".join(list(form["properties"])[:3])
+    if form["type"] == "array":
+        items = form.get("prefixItems")
+        return f"a list of {len(items)}, each {_describe(items[0])}" if items else "a list of names"
+    bounds = " and ".join(f"{word} {form[name]}" for name, word in _BOUNDS.items() if name in form)
+    kind = "a path" if form.get("format") == "path" else _KINDS.get(form["type"], "null")
+    return f"{kind} ({bounds})" if bounds else kind

@@ -1,0 +1,118 @@
+"""A recipe file and command-line overrides to a Recipe, or to every mistake in them at once.
+
+pydantic stops at a bad `type` and never reaches checks across keys while a field is wrong. So each mistake is noted
+and then taken out, and validation runs again on what is left.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from ftcli.recipe import keys
+from ftcli.recipe.conflicts import Conflict, conflicts
+from ftcli.recipe.document import Document, Key, Problem, RecipeError, parse, read, scalar
+from ftcli.recipe.explain import Mistake, explain
+from ftcli.recipe.schema import Recipe, long_form
+
+COMMAND_LINE = "command line"
+Check = Callable[[Recipe], Iterable[Conflict]]
+# Stand-ins for required keys, so that a mistake in one does not hide the mistakes elsewhere.
+_STAND_INS = {("base_model",): "stand-in", ("data", "train"): "stand-in"}
+
+
+def load_recipe(path: Path, overrides: Sequence[str] = (), checks: Sequence[Check] = ()) -> Recipe:
+    document = read(path)
+    if not isinstance(document.data, dict):
+        raise RecipeError(document.problem((), "is not a recipe", "Write keys such as base_model: and data:."))
+    for override in overrides:
+        try:
+            _apply(override, document)
+        except RecipeError as error:
+            document.problems += [replace(problem, line=None) for problem in error.problems]
+    recipe, mistakes = _validate(document.data)
+    problems = document.problems + [document.problem(_written(m.key, document), m.cause, m.fix) for m in mistakes]
+    doubtful = [key for mistake in mistakes for key in (mistake.key, mistake.meant_key) if key]
+    for check in (conflicts, *checks):
+        for conflict in list(check(recipe)) if recipe else []:
+            involved = [tuple(name.split(".")) for name in (conflict.key, *conflict.depends_on)]
+            if not any(_overlap(key, other) for key in involved for other in doubtful):
+                problems.append(document.problem(involved[0], conflict.cause, conflict.fix))
+                doubtful.append(involved[0])
+    if problems or recipe is None:
+        raise RecipeError(*sorted(problems, key=lambda problem: (problem.line is None, problem.line or 0)))
+    return recipe.model_copy(update={"output_dir": recipe.output_dir or Path.cwd() / "runs" / path.stem})
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    """YAML that `load_recipe` reads back as the same recipe."""
+    return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, width=120)
+
+
+def _overlap(a: Key, b: Key) -> bool:
+    return a[: len(b)] == b[: len(a)]
+
+
+def _written(key: Key, document: Document) -> Key:
+    """`data.eval`, not `data.eval.hold_out`, where the user wrote the short form."""
+    short = key[-1] in ("name", "path", "hold_out") and key not in document.places
+    has_keys = any(place[:-1] == key[:-1] for place in document.places)
+    return key[:-1] if short and not has_keys else key
+
+
+def _apply(override: str, document: Document) -> None:
+    name, equals, text = override.partition("=")
+    key = tuple(name.split("."))
+    if not equals or not all(key):
+        fix = "Write key=value, as in optimizer.learning_rate=1e-4."
+        raise RecipeError(Problem((), f"{override} is not an override", fix, COMMAND_LINE))
+    structured = any(form["type"] in ("object", "array") for form in keys.forms(key))
+    value, places = scalar(text, Path.cwd()), [key]
+    if text in ("null", "~") or text.startswith(('"', "'")) or (structured and text.startswith(("[", "{"))):
+        parsed = parse(text, COMMAND_LINE, Path.cwd())
+        value, places = parsed.data, [key, *((*key, *inner) for inner in parsed.places)]
+        document.problems += [replace(problem, key=(*key, *problem.key), line=None) for problem in parsed.problems]
+    _section(document.data, key[:-1])[key[-1]] = value
+    document.places = {place: at for place, at in document.places.items() if place[: len(key)] != key}
+    for place in places:
+        document.places[place] = (COMMAND_LINE, None)
+    for n in range(1, len(key)):
+        document.places.setdefault(key[:n], (COMMAND_LINE, None))
+
+
+def _section(data: dict[str, Any], key: Key) -> dict[str, Any]:
+    """The mapping at `key`, made or written out in full if need be."""
+    for name in key:
+        value = long_form(name, data.get(name) or {})
+        if not isinstance(value, dict):
+            value = {"type": value} if "type" in keys.fields((name,)) else {}
+        data[name] = value
+        data = value
+    return data
+
+
+def _validate(data: dict[str, Any]) -> tuple[Recipe | None, list[Mistake]]:
+    """The recipe that is left once every mistake is taken out, and the mistakes."""
+    mistakes: list[Mistake] = []
+    for _ in range(4):
+        try:
+            return Recipe.model_validate(data), mistakes
+        except ValidationError as error:
+            found = [(explain(details), details["type"] == "missing") for details in error.errors()]
+        for mistake, missing in sorted(found, key=lambda pair: pair[1]):
+            known = [key for m in mistakes for key in (m.key, m.meant_key if missing else None) if key]
+            if not any(_overlap(mistake.key, key) if missing else mistake.key == key for key in known):
+                mistakes.append(mistake)
+            _take_out(data, mistake, missing)
+    return None, mistakes
+
+
+def _take_out(data: dict[str, Any], mistake: Mistake, missing: bool) -> None:
+    key = mistake.key[:-1] if missing and mistake.key not in _STAND_INS and mistake.key[1:] else mistake.key
+    section = _section(data, key[:-1])
+    section.pop(key[-1], None)
+    if stand_in := _STAND_INS.get(key) or mistake.meant_value:
+        section[key[-1]] = stand_in

@@ -1,0 +1,70 @@
+"""The kinds of value that recipe keys take, and how each is read from text."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_defaults(cls, value: Any) -> Any:
+        return {} if value == "" else value
+
+
+def default_type(name: str) -> BeforeValidator:
+    """For a union keyed on `type`: the member that a section without `type` is."""
+
+    def fill(value: Any) -> Any:
+        if value == "":
+            return {"type": name}
+        return {"type": name} | value if isinstance(value, dict) else value
+
+    return BeforeValidator(fill)
+
+
+def absolute(value: Any) -> Any:
+    if not isinstance(value, str) or not value:
+        return value
+    if "://" in value:
+        raise ValueError("is a URL. Download it and give the local path.")
+    return os.path.abspath(getattr(value, "folder", Path.cwd()) / os.path.expanduser(value))
+
+
+def _folder_or_hub_id(value: Any) -> Any:
+    if not isinstance(value, str) or not value:
+        return value
+    path = absolute(value)
+    return value if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", value) and not os.path.exists(path) else path
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float | str) and bool(re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e-?\d+)?%?", str(value)))
+
+
+def _count_or_share(value: Any) -> int | float:
+    text = str(value)
+    if text.isdecimal():
+        return int(text)
+    if is_number(text) and not text.endswith("%") and 0 <= float(text) < 1:
+        return float(text)
+    raise ValueError(f"{text} is neither a count nor a share. Write a whole number, or a share below 1 such as 0.05.")
+
+
+def _path(value: Any) -> Any:
+    if value == "":
+        raise ValueError("has no value. Give a path.")
+    return absolute(value)
+
+
+Text = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=1)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+CountOrShare = Annotated[Annotated[int, Field(ge=0)] | Fraction, BeforeValidator(_count_or_share)]
+AbsolutePath = Annotated[Path, BeforeValidator(_path)]
+ModelName = Annotated[Text, BeforeValidator(_folder_or_hub_id)]

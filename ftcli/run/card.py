@@ -1,0 +1,51 @@
+"""The model card: what a saved model came from, and how to load it."""
+
+import os
+from typing import Any
+
+import yaml
+
+from ftcli.model.export import Exporter
+from ftcli.model.loading import auto_class
+from ftcli.recipe.schema import Recipe
+
+
+def model_card(recipe: Recipe, exporter: Exporter, history: list[dict[str, Any]]) -> str:
+    base = recipe.base_model
+    header: dict[str, Any] = {"library_name": "peft" if recipe.adapter else "transformers", "tags": ["ftcli"]}
+    if not os.path.isabs(base.name):
+        header["base_model"] = base.name
+    steps = sum(line["split"] == "train" for line in history)
+    kind = "A LoRA adapter for" if recipe.adapter else "A full fine-tune of"
+    sections = [
+        f"---\n{yaml.safe_dump(header)}---",
+        f"{kind} `{base.name}`, trained with ftcli ({recipe.trainer.type}) on `{recipe.data.train.path.name}` "
+        f"for {steps:,} steps of {recipe.trainer.batch_size} records.",
+        f"## Use\n\n```python\n{loading_code(recipe, exporter)}\n```",
+    ]
+    templates = {key: text for key in ("system", "prompt") if (text := getattr(recipe.data, key))}
+    if templates:
+        sections.append(
+            f"Build prompts as training did:\n\n```yaml\n{yaml.safe_dump(templates, allow_unicode=True)}```"
+        )
+    if evaluations := [line for line in history if line["split"] == "eval"]:
+        first, last = evaluations[0], evaluations[-1]
+        rows = [f"| {name} | {first[name]:.4g} | {last[name]:.4g} |" for name in first if name not in ("split", "step")]
+        sections.append("\n".join(["## Evaluation\n", "| Metric | Before | After |", "|---|---|---|", *rows]))
+    return "\n\n".join(sections) + "\n"
+
+
+def loading_code(recipe: Recipe, exporter: Exporter) -> str:
+    base, auto = recipe.base_model, auto_class(exporter.base.config).__name__
+    trust = ", trust_remote_code=True" if base.trust_remote_code else ""
+    lines = [f"from transformers import {auto}, AutoTokenizer, GenerationConfig", "", 'folder = "."']
+    if recipe.adapter:
+        revision = f", revision={base.revision!r}" if base.revision else ""
+        lines.insert(0, "from peft import PeftModel")
+        lines.append(f"base = {auto}.from_pretrained({base.name!r}{revision}{trust})")
+        lines.append("base.generation_config = GenerationConfig.from_pretrained(folder)")
+        lines.append("model = PeftModel.from_pretrained(base, folder)")
+    else:
+        lines[0] = lines[0].removesuffix(", GenerationConfig")
+        lines.append(f"model = {auto}.from_pretrained(folder{trust})")
+    return "\n".join([*lines, f"tokenizer = AutoTokenizer.from_pretrained(folder{trust})"])

@@ -1,0 +1,112 @@
+"""One optimizer step and one evaluation: counted first, then run a micro-batch at a time."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from ftcli.data.packing import Packer
+from ftcli.engines.base import Engine
+from ftcli.errors import RunError, listing
+from ftcli.trainers.base import Term
+
+Metrics = dict[str, float]
+
+
+@dataclass
+class LossScale:
+    """fp16 gradients underflow unless the loss is scaled up, and overflow if it is scaled too far."""
+
+    enabled: bool
+    value: float = 2.0**16
+    calm_steps: int = 0
+    GROW_AFTER = 1000
+
+    @property
+    def factor(self) -> float:
+        return self.value if self.enabled else 1.0
+
+    def back_off(self) -> bool:
+        """Halves the scale, if it is not yet the smallest."""
+        if self.factor <= 1:
+            return False
+        self.value, self.calm_steps = self.value / 2, 0
+        return True
+
+    def succeed(self) -> None:
+        self.calm_steps += 1
+        if self.calm_steps == self.GROW_AFTER:
+            self.value, self.calm_steps = min(self.value * 2, 2.0**24), 0
+
+
+@dataclass
+class _Totals:
+    means: Metrics = field(default_factory=dict)
+    scored_tokens: int = 0
+    computed_tokens: int = 0
+    non_finite: list[str] = field(default_factory=list)  # the records of micro-batches whose loss is not finite
+
+
+@dataclass
+class Stepper:
+    engine: Engine
+    packer: Packer
+    max_grad_norm: float | None
+    seed: int
+    loss_scale: LossScale
+
+    def train(self, step: int, terms: Sequence[Term], learning_rate: float) -> Metrics:
+        self.engine.scorer.train()
+        while True:
+            # Dropout depends on the step alone, so there is no random state to save.
+            torch.manual_seed(int(np.random.SeedSequence([self.seed, step]).generate_state(1)[0]))
+            totals = self._run(terms, backward=True)
+            norm = self.engine.gradient_norm() / self.loss_scale.factor
+            if math.isfinite(norm) and not totals.non_finite:
+                break
+            self.engine.discard()
+            if totals.non_finite:
+                raise _not_finite(f"Step {step}: the loss", totals.non_finite)
+            if not self.loss_scale.back_off():
+                raise _not_finite(f"Step {step}: the gradient", [e.source for term in terms for e in term.examples])
+        clip = min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
+        self.engine.update(learning_rate, clip / self.loss_scale.factor)
+        self.loss_scale.succeed()
+        tokens = {"scored_tokens": totals.scored_tokens, "computed_tokens": totals.computed_tokens}
+        return {"loss": totals.means["loss"], "grad_norm": norm, "learning_rate": learning_rate, **tokens}
+
+    @torch.no_grad()
+    def evaluate(self, step: int, term: Term) -> Metrics:
+        self.engine.scorer.eval()
+        totals = self._run([term], backward=False)
+        if totals.non_finite:
+            raise _not_finite(f"Evaluation after step {step}: the loss", totals.non_finite)
+        return term.objective.report(totals.means)
+
+    def _run(self, terms: Sequence[Term], backward: bool) -> _Totals:
+        totals, parts = _Totals(), []
+        for term in terms:
+            share = term.coefficient / term.objective.count(term.examples)
+            for examples in self.packer.cut(term.examples):
+                batch = self.packer.batch(examples)
+                sums = term.objective.sums(self.engine.score, batch)
+                if backward:
+                    self.engine.backward(sums["loss"] * (share * self.loss_scale.factor))
+                parts.append((examples, share, {name: value.detach() for name, value in sums.items()}))
+                totals.scored_tokens += len(batch.targets.ids)
+                totals.computed_tokens += batch.input_ids.size
+        means: Counter[str] = Counter()
+        for examples, share, sums in parts:  # read only now, so that the device is not kept waiting above
+            means.update({name: float(value) * share for name, value in sums.items()})
+            if not sums["loss"].isfinite():
+                totals.non_finite += [example.source for example in examples]
+        totals.means = dict(means)
+        return totals
+
+
+def _not_finite(what: str, sources: list[str]) -> RunError:
+    fix = "No such update was applied. Lower optimizer.learning_rate, use bf16 or fp32, or look at these records."
+    return RunError(f"{what} is not finite, on {listing(list(dict.fromkeys(sources)), 16)}.\n  {fix}")

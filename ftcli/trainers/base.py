@@ -1,0 +1,40 @@
+"""What the loop needs from a training method.
+
+A step is a list of terms. An objective returns sums, and its divisor is counted over the whole step before any
+forward pass. So how the step is cut into micro-batches cannot change the loss or the gradient.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from ftcli.data.example import Example
+from ftcli.data.packing import Batch
+from ftcli.model.scorer import Scores
+
+
+class Objective(Protocol):
+    def count(self, examples: Sequence[Example]) -> float:
+        """What the sums over these examples are divided by."""
+
+    def sums(self, score: Callable[[Batch], Scores], batch: Batch) -> dict[str, Tensor]:
+        """`loss`, and any metrics, each summed over the batch."""
+
+    def report(self, means: dict[str, float]) -> dict[str, float]:
+        """An evaluation's metrics, from the means of those sums."""
+
+
+@dataclass(frozen=True)
+class Term:
+    objective: Objective
+    examples: Sequence[Example]
+    coefficient: float = 1.0
+
+
+class Trainer(Protocol):
+    def plan(self, step: int) -> list[Term]:
+        """The work of a step, counting from 1."""
+
+    def evaluation(self) -> Term | None: ...

@@ -1,0 +1,39 @@
+"""Supervised fine-tuning: loss = -sum(weight * log p(target | prefix)) / sum(weight), over the whole step."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ftcli.data.example import Example
+from ftcli.data.order import Order
+from ftcli.data.packing import Batch
+from ftcli.model.scorer import Scores
+from ftcli.trainers.base import Term
+
+
+class CrossEntropy:
+    def count(self, examples: Sequence[Example]) -> float:
+        return sum(float(sequence.weights.sum()) for example in examples for sequence in example.sequences)
+
+    def sums(self, score: Callable[[Batch], Scores], batch: Batch) -> dict[str, Tensor]:
+        log_probs, top1, weights = score(batch)
+        return {"loss": -(weights * log_probs).sum(), "token_accuracy": (weights * top1).sum()}
+
+    def report(self, means: dict[str, float]) -> dict[str, float]:
+        perplexity = math.exp(min(means["loss"], 700))  # the largest that JSON and a float can hold
+        return {"loss": means["loss"], "perplexity": perplexity, "token_accuracy": means["token_accuracy"]}
+
+
+@dataclass(frozen=True)
+class SftTrainer:
+    train: Sequence[Example]
+    held_out: Sequence[Example]
+    order: Order
+
+    def plan(self, step: int) -> list[Term]:
+        return [Term(CrossEntropy(), [self.train[row] for row in self.order.rows_of(step)])]
+
+    def evaluation(self) -> Term | None:
+        return Term(CrossEntropy(), self.held_out) if self.held_out else None
