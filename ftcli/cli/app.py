@@ -1,5 +1,7 @@
-"""The `ftcli` command. Commands import torch inside their bodies, so that --help and validate start at once."""
+"""The `ftcli` command. Commands import what is slow inside their bodies, so that --help and validate start at once."""
 
+import io
+import sys
 from typing import Annotated
 
 import typer
@@ -31,4 +33,6 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # data may hold what the terminal's encoding lacks
     app(prog_name="ftcli")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -17,6 +17,9 @@ from rich.text import Text
 
 from ftcli.errors import FtcliError, RunError, first_line
 from ftcli.recipe.document import RecipeError
+
+if TYPE_CHECKING:
+    from ftcli.recipe.schema import Recipe
 
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.", show_default=False)]
 Overrides = Annotated[
@@ -31,6 +34,13 @@ Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks and the li
 out = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 err = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr=True)
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def checked_recipe(path: Path, overrides: list[str] | None) -> "Recipe":
+    from ftcli.data.checks import check_files
+    from ftcli.recipe.load import load_recipe
+
+    return load_recipe(path, overrides or (), [check_files])
 
 
 def printable(text: str) -> str:

@@ -17,6 +17,7 @@ from ftcli.data.tokens import Tokens
 from ftcli.errors import InputError
 
 _SHOWN = 600  # characters of one span
+_OPEN, _CLOSE = ("⟦", "⟧") if out.encoding.startswith("utf") else ("[[", "]]")
 
 
 def report(prepared: Prepared, show: int) -> dict[str, Any]:
@@ -75,8 +76,8 @@ def print_report(prepared: Prepared, show: int) -> None:
         for spans in example["sequences"]:
             out.print(Text.assemble(*map(_styled, spans)), end="\n\n")
     if facts["examples"]:
-        out.print("Trained tokens are between ⟦ and ⟧.\n")
-    table = Table("", box=None, pad_edge=False)
+        out.print(f"Trained tokens are between {_OPEN} and {_CLOSE}.\n")
+    table = Table("", box=None, pad_edge=False, collapse_padding=True)
     for name in ("read", "used", "truncated", "dropped", "tokens", "trained", "median", "p95", "longest"):
         table.add_column(name, justify="right")
     for split in prepared.splits:
@@ -97,7 +98,7 @@ def _styled(span: dict[str, Any]) -> tuple[str, str]:
     text = printable(span["text"])
     if len(text) > _SHOWN:
         text = f"{text[: _SHOWN // 2]} [{len(text) - _SHOWN:,} characters not shown] {text[-_SHOWN // 2 :]}"
-    return (f"⟦{text}⟧", "bold green") if span["trained"] else (text, "dim")
+    return (_OPEN + text + _CLOSE, "bold green") if span["trained"] else (text, "dim")
 
 
 def write_dump(prepared: Prepared, path: Path) -> None:

@@ -3,9 +3,7 @@ from typing import Annotated
 
 import typer
 
-from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, guarded, print_json, warn
-from ftcli.data.checks import check_files
-from ftcli.recipe.load import load_recipe
+from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, checked_recipe, guarded, print_json, warn
 
 Show = Annotated[int, typer.Option(min=0, metavar="COUNT", help="How many examples to print.")]
 Dump = Annotated[Path | None, typer.Option(metavar="FILE", help="Write every training row's tokens as JSON Lines.")]
@@ -21,7 +19,7 @@ def preprocess(
 ) -> None:
     """Dry run: show exactly what would be trained on. Loads the tokenizer, and no weights."""
     with guarded(as_json, debug):
-        recipe = load_recipe(recipe_path, overrides or (), [check_files])
+        recipe = checked_recipe(recipe_path, overrides)
 
         from ftcli.builder import prepare
         from ftcli.cli import dry_run

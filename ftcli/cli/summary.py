@@ -40,9 +40,9 @@ def _next_command(run: Run, prepared: Prepared) -> str:
         chat = [{"role": "user", "content": "Hello"}]
     prompt = chat if prepared.merger.renderer.template else chat[-1]["content"]
     trust = ", trust_remote_code=True" if run.recipe.base_model.trust_remote_code else ""
-    stop = prepared.merger.renderer.stop_id
+    folder, stop = _quoted(str(run.folder.model)), prepared.merger.renderer.stop_id
     code = (
-        f"from transformers import pipeline; ask = pipeline({_quoted('text-generation')}, {_quoted(str(run.folder.model))}{trust}); "
+        f'from transformers import pipeline; ask = pipeline("text-generation", {folder}{trust}); '
         f"print(ask({_quoted(prompt)}, do_sample=False, eos_token_id={stop}, return_full_text=False))"
     )
     return f"python -c {shlex.quote(code)}"

@@ -2,9 +2,7 @@ from typing import Annotated
 
 import typer
 
-from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, guarded, print_json
-from ftcli.data.checks import check_files
-from ftcli.recipe.load import load_recipe
+from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, checked_recipe, guarded, print_json
 
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run that is in the output folder.")]
 
@@ -18,7 +16,7 @@ def train(
 ) -> None:
     """Train, evaluate and save."""
     with guarded(as_json, debug):
-        recipe = load_recipe(recipe_path, overrides or (), [check_files])
+        recipe = checked_recipe(recipe_path, overrides)
 
         from ftcli.run.folder import RunFolder
 

@@ -3,11 +3,9 @@ from typing import Annotated
 
 import typer
 
-from ftcli.cli.common import AsJson, Debug, guarded, out, print_json, problems_json, show_error
-from ftcli.data.checks import check_files
+from ftcli.cli.common import AsJson, Debug, checked_recipe, guarded, out, print_json, problems_json, show_error
 from ftcli.errors import InputError
 from ftcli.recipe.document import RecipeError
-from ftcli.recipe.load import load_recipe
 
 Arguments = Annotated[
     list[str], typer.Argument(metavar="RECIPE... [KEY=VALUE]...", help="Recipes, then overrides for all of them.")
@@ -22,7 +20,7 @@ def validate(arguments: Arguments, as_json: AsJson = False, debug: Debug = False
         for name in (word for word in arguments if word not in overrides):
             problems = []
             try:
-                load_recipe(Path(name), overrides, [check_files])
+                checked_recipe(Path(name), overrides)
             except RecipeError as error:
                 show_error(error)
                 problems = problems_json(error)

@@ -121,12 +121,13 @@ def _csv(name: str, lines: Iterator[str], wanted: Sequence[str]) -> Iterator[Rec
     if not top:
         return
     skip, separator = _find_header(top, wanted)
-    reader = csv.reader(chain(top[skip:], lines), delimiter=separator, strict=True)
+    spaced = top[skip].count(separator + " ") == top[skip].count(separator) > 0  # typed as `text, category`
+    reader = csv.reader(chain(top[skip:], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
     place = f"{name}:{skip + 1}"
     try:
         header = next(reader)
-        for column in wanted:
-            if header.count(column) > 1:
+        for column in header:
+            if header.count(column) > 1 and loose(column) in map(loose, wanted):
                 raise DataError(place, f"has two columns named {column}", "Rename one.")
         place = f"{name}:{skip + reader.line_num + 1}"
         for cells in reader:

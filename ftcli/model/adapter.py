@@ -35,7 +35,7 @@ def add_lora(model: Any, base: Base, lora: Lora, token_rows: Sequence[int]) -> A
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself
-            wrapper = get_peft_model(model, config, revision=base.spec.revision)
+            wrapper: Any = get_peft_model(model, config, revision=base.spec.revision)
     except ValueError as error:
         raise InputError(f"adapter.target_modules: {first_line(error)}\n  Choose other layers.") from error
     # peft shortens a long list to endings, which on loading it may take to mean fused experts as well.
@@ -56,7 +56,9 @@ def _all_linear(model: Any, modules: dict[str, nn.Module]) -> list[str]:
         routes = routes or ("gate" in name.split(".") and getattr(module, "out_features", 0) == experts)
         # Mamba's kernels read these layers' weights without calling them, which would skip an adapter.
         bypassed = leaf in ("dt_proj", "out_proj") and hasattr(owner, "A_log") and "Delta" not in type(owner).__name__
-        return module is not head and not (experts and routes) and not bypassed
+        cross_attention = "encoder_attn" in parent or "crossattention" in parent  # idle without an encoder
+        grouped = "Grouped" in type(module).__name__  # a block-diagonal product, which peft would take for a dense one
+        return not (module is head or (experts and routes) or bypassed or cross_attention or grouped)
 
     return [name for name, module in modules.items() if isinstance(module, _LINEAR) and wanted(name, module)]
 

@@ -146,6 +146,7 @@ def _attend(
     if not softcap:
         grouped = q.shape[1] != k.shape[1]
         return F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=grouped)
+    assert mask is not None  # a soft-capped plan masks every block
     logits = q @ k.transpose(2, 3) * (scale or q.shape[-1] ** -0.5)
     shares = (softcap * torch.tanh(logits / softcap) + mask).softmax(-1, dtype=torch.float32)
     return F.dropout(shares.to(v.dtype), dropout) @ v

@@ -52,7 +52,7 @@ def open_base(spec: BaseModel) -> Base:
         if not set(tokenizer.encode("Hello, world", add_special_tokens=False)) - set(tokenizer.all_special_ids):
             raise InputError(f"base_model: {spec.name} has no usable tokenizer.\n  Save one beside the model.")
         try:
-            generation_config = GenerationConfig.from_pretrained(spec.name, revision=spec.revision)
+            generation_config = GenerationConfig.from_pretrained(spec.name, revision=spec.revision or "main")
         except OSError:
             generation_config = GenerationConfig.from_model_config(config)
     return Base(spec, config, tokenizer, generation_config)

@@ -21,6 +21,6 @@ def choose_precision(asked: Precision, device: torch.device) -> Precision:
             raise InputError("trainer.precision: this GPU has no bf16.\n  Write auto or fp16.")
         fastest = Precision.BF16 if native else Precision.FP16
     else:
-        units = getattr(torch.cpu, "get_capabilities", dict)() if device.type == "cpu" else {}
+        units: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)() if device.type == "cpu" else {}
         fastest = Precision.BF16 if units.get("amx_bf16") or units.get("avx512_bf16") else Precision.FP32
     return fastest if asked == Precision.AUTO else asked

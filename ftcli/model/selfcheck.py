@@ -6,6 +6,7 @@ a short probe cannot see is refused outright: layer types here, attention argume
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -107,7 +108,8 @@ def _examples(ids: list[int]) -> list[Example]:
 
 def _stock_scores(probe: _Probe) -> Tensor:
     """Also makes sure that every adapter is on the model's path; a fresh one adds zero, so scores cannot show that."""
-    idle = {module: name for name, module in probe.scorer.model.named_modules() if isinstance(module, lora.LoraLayer)}
+    modules = probe.scorer.model.named_modules()
+    idle: dict[Any, str] = {module: name for name, module in modules if isinstance(module, lora.LoraLayer)}
 
     def called(module: nn.Module, _: object) -> None:
         idle.pop(module, None)

@@ -112,6 +112,7 @@ def _validate(data: dict[str, Any]) -> tuple[Recipe | None, list[Mistake]]:
 
 def _take_out(data: dict[str, Any], mistake: Mistake, missing: bool) -> None:
     key = mistake.key[:-1] if missing and mistake.key not in _STAND_INS and mistake.key[1:] else mistake.key
+    key = key[:-1] if key[-1] == "hold_out" else key  # without it, the section would be taken for a file
     section = _section(data, key[:-1])
     section.pop(key[-1], None)
     if stand_in := _STAND_INS.get(key) or mistake.meant_value:

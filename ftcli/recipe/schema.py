@@ -13,6 +13,7 @@ from ftcli.recipe.values import (
     CountOrShare,
     Fraction,
     ModelName,
+    PositiveCountOrShare,
     Section,
     Text,
     absolute,
@@ -89,7 +90,7 @@ class Source(Section):
 
 
 class HeldOut(Section):
-    hold_out: Annotated[CountOrShare, Field(gt=0)]
+    hold_out: PositiveCountOrShare
     """The rows of data.train to evaluate on instead: a count, or a share below 1."""
     limit: Count | None = None
     """Hold out at most this many rows."""
@@ -119,7 +120,7 @@ _Eval = Annotated[Annotated[Source, Tag("a file")] | Annotated[HeldOut, Tag("hel
 class Data(Section):
     train: Annotated[Source, _short("train", Path | Source)]
     """The training data: a file, or a mapping with its path and options."""
-    eval: Annotated[_Eval | None, _short("eval", Path | CountOrShare | Source | HeldOut | None)] = None
+    eval: Annotated[_Eval | None, _short("eval", Path | PositiveCountOrShare | Source | HeldOut | None)] = None
     """The evaluation data: a file, or a count or share of data.train to hold out."""
     system: Text | None = None
     """A template for the system message."""
@@ -188,7 +189,7 @@ class _Optimizer(Section):
     """How the rate falls after warmup. wsd holds it, then falls linearly."""
     warmup: CountOrShare = 0.05
     """A number of steps, or a share of the run below 1. Step k of n uses k/n of the rate."""
-    decay: Annotated[CountOrShare, Field(gt=0)] | None = None
+    decay: PositiveCountOrShare | None = None
     """For wsd: the steps, or share of the run, over which the rate falls; null is 0.2."""
 
 
@@ -222,11 +223,11 @@ class Recipe(Section):
     """Train an adapter and leave the model's own weights frozen. Without this section every weight trains."""
     data: Data
     """The rows to train on, and how their columns become a conversation."""
-    preprocessing: Preprocessing = Preprocessing()
+    preprocessing: Preprocessing = Field(default_factory=Preprocessing)
     """How a conversation becomes tokens."""
-    trainer: Trainer = Sft()
+    trainer: Trainer = Field(default_factory=Sft)
     """The training method and the length of the run."""
-    optimizer: Optimizer = AdamW()
+    optimizer: Optimizer = Field(default_factory=AdamW)
     """The update rule and the learning rate."""
     output_dir: AbsolutePath | None = None
     """The run folder; null is runs/<the recipe's name> under the working directory."""

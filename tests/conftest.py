@@ -1,0 +1,85 @@
+import json
+import os
+from pathlib import Path
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import pytest
+import torch
+import yaml
+from hypothesis import settings
+from toys import save_model, tiny_model
+from transformers import AutoTokenizer
+from typer.testing import CliRunner
+
+from ftcli.cli.app import app
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # tiny models gain nothing from more
+
+ROWS = [
+    {
+        "text": f"Question {i}: where is " + "my parcel " * (i % 4),
+        "category": " ".join(["one", "two", "six"][: i % 3 + 1]),
+    }
+    for i in range(11)
+]
+
+
+class Project:
+    """A folder with a recipe and its data, and the command line to run on it."""
+
+    def __init__(self, folder, model):
+        self.folder, self.path, self.output = folder, folder / "recipe.yaml", folder / "run"
+        self.recipe = {
+            "base_model": str(model),
+            "data": {"train": "rows.jsonl", "prompt": "{text}", "completion": "{category}"},
+            "trainer": {"batch_size": 4, "precision": "fp32"},
+            "output_dir": "run",
+        }
+        self.write_rows(ROWS)
+
+    def write_rows(self, rows, name="rows.jsonl"):
+        (self.folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def save(self):
+        self.path.write_text(yaml.safe_dump(self.recipe))
+        return str(self.path)
+
+    def run(self, command, *arguments, status=0):
+        result = CliRunner().invoke(app, [command, self.save(), *map(str, arguments)], catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        assert "Traceback" not in result.output
+        return result
+
+    def metrics(self, split="train", output=None):
+        lines = map(json.loads, ((output or self.output) / "metrics.jsonl").read_text().splitlines())
+        return [line for line in lines if line["split"] == split]
+
+    def state(self):
+        return json.loads((self.output / "run.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def llama_folder(tmp_path_factory):
+    return save_model(tiny_model(), tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def project(tmp_path, llama_folder, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Project(tmp_path, llama_folder)
+
+
+@pytest.fixture(scope="session")
+def smol_tokenizer():
+    try:
+        return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except OSError:
+        pytest.skip("SmolLM2's tokenizer cannot be downloaded")
+
+
+@pytest.fixture(scope="session")
+def root():
+    return Path(__file__).parent.parent
