@@ -88,6 +88,7 @@ OTHER_FAMILIES = {
     },
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 4},
+    "mpt": {},
     "falcon": {"head_dim": None, "alibi": True},
 }
 

@@ -40,7 +40,8 @@ class Scorer(nn.Module):
     @staticmethod
     def _attention_names(config: Any) -> dict[str, str]:
         parts = {"": config} | {name: getattr(config, name, None) for name in config.sub_configs}
-        return {name: part._attn_implementation for name, part in parts.items() if part is not None}
+        names = {name: getattr(part, "_attn_implementation", None) for name, part in parts.items()}
+        return {name: implementation or "eager" for name, implementation in names.items()}
 
     def use(self, path: Path) -> None:
         if (path.layout == "tree") != (self.path.layout == "tree"):
