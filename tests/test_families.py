@@ -209,3 +209,11 @@ def test_all_linear_leaves_routers_and_the_head_alone(family):
 def test_an_adapter_that_the_model_would_never_call_is_an_error():
     with pytest.raises(InputError, match="never calls dt_proj"):
         checked(with_lora(tiny_model("mamba"), target_modules=["in_proj", "dt_proj"]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_model_that_magnifies_rounding_keeps_the_fast_path_in_half_precision(dtype):
+    """Like GPT-2's, its logits share a large offset, so that half precision resolves them coarsely."""
+    model = tiny_model("phi")
+    model.lm_head.bias.data.fill_(-100)
+    assert checked(model.to(dtype), dtype)[1].path == FASTEST

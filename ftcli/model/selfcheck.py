@@ -25,7 +25,7 @@ PROBE_TEXT = (
 # Slices of the probe's tokens. They fork early and late, one ends inside another, and one has a root of its own.
 _SHAPES = [[(0, 13)], [(0, 6), (14, 19)], [(0, 9)], [(0, 2), (17, 24)], [(11, 18)]]
 # The least tolerance on the mean difference in log-probability, relative to the mean log-probability.
-_FLOOR = {torch.float32: 5e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+_FLOOR = {torch.float32: 5e-6, torch.float16: 2e-4, torch.bfloat16: 1e-3}
 
 
 @dataclass
@@ -73,14 +73,15 @@ def self_check(scorer: Scorer, score: Callable[[Batch], Scores], ids: list[int])
     scorer.eval()
     probe = _Probe(scorer, score, _examples(ids))
     stock = _stock_scores(probe)
-    size = max(1.0, float(stock.abs().mean()))
-    floor = _FLOOR[scorer.compute_dtype] * size
+    floor = _FLOOR[scorer.compute_dtype] * max(1.0, float(stock.abs().mean()))
+    tolerance = max(floor, 3 * _rounding_noise(probe, stock))
     noise, why = probe.distance(Path("padded"), stock)
     verdict = Verdict(Path("padded"))
-    if noise > 10 * floor:
-        verdict, noise = Verdict(Path("single"), [f"with padding {why}"]), 0
-    tolerance = max(floor, 3 * noise)
-    _require_causal(probe.examples, stock, 10 * tolerance)
+    if noise <= 3 * tolerance:
+        tolerance = max(tolerance, 3 * noise)
+    else:
+        verdict = Verdict(Path("single"), [f"with padding {why}"])
+    _require_causal(probe.examples, stock, 3 * tolerance)
 
     distance, why = probe.distance(Path(verdict.path.layout, chunked_head=True), stock)
     if distance <= tolerance and _head_is_ordinary(probe):
@@ -124,6 +125,21 @@ def _stock_scores(probe: _Probe) -> Tensor:
     if not stock.isfinite().all():
         raise RunError("The base model's own output is not finite.\n  Check its weights, or use bf16 or fp32.")
     return stock
+
+
+def _rounding_noise(probe: _Probe, stock: Tensor) -> float:
+    """How far the stock scores move when the embeddings are off in their last bit.
+
+    Padding alone is no measure of that: where the kernels are the same for both shapes, it changes nothing at all.
+    """
+    step = torch.finfo(probe.scorer.compute_dtype).eps
+
+    def nudge(_: nn.Module, __: object, output: Tensor) -> Tensor:
+        signs = 1 - 2 * (torch.arange(output.shape[-1], device=output.device) % 2)
+        return (output.float() * (1 + step * signs)).to(output.dtype)
+
+    with probe.scorer.model.get_input_embeddings().register_forward_hook(nudge):
+        return float((probe.run(Path()) - stock).abs().mean())
 
 
 def _require_causal(examples: list[Example], stock: Tensor, tolerance: float) -> None:
