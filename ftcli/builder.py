@@ -1,169 +1,141 @@
-"""Recipe to objects. This is the only module that knows every part."""
+"""Recipe to a run. This is the only module that knows every part."""
 
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 
-from ftcli.data.merging import Merger
-from ftcli.data.order import Order
 from ftcli.data.packing import Packer
-from ftcli.data.rendering import ChatRenderer, PlainRenderer, Renderer
-from ftcli.data.splits import Split, build_splits
-from ftcli.data.tokens import Tokens
-from ftcli.engines.ddp import Ddp
+from ftcli.engines.base import Engine, Setup
+from ftcli.engines.ddp import DdpEngine
+from ftcli.engines.deepspeed import DeepSpeedEngine
+from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
 from ftcli.model.adapter import add_lora, untrained_rows
-from ftcli.model.base import Base, open_base
-from ftcli.model.device import DTYPES, choose_device, choose_precision
 from ftcli.model.export import Exporter
 from ftcli.model.loading import checkpoint_activations, load_model, train_text_weights
-from ftcli.model.positions import context_length, rope_group
+from ftcli.model.positions import rope_group
+from ftcli.model.precision import DTYPES, choose_precision
 from ftcli.model.scorer import Scorer
 from ftcli.model.selfcheck import PROBE_TEXT, self_check
-from ftcli.model.summary import what_trains
+from ftcli.model.summary import parameter_counts, what_trains
 from ftcli.optim.optimizers import build_optimizer
-from ftcli.optim.schedules import LearningRate, in_steps
-from ftcli.recipe.schema import Precision, Recipe, Schedule
+from ftcli.prepare import WSD_DECAY, Prepared, prepare
+from ftcli.recipe.schema import Ddp, DeepSpeed, Fsdp, Precision, Recipe, Schedule
 from ftcli.run.folder import RunFolder
-from ftcli.run.loop import Observer, Run
-from ftcli.run.provenance import fingerprints, versions
+from ftcli.run.history import History
+from ftcli.run.identity import Identity
+from ftcli.run.keeper import Keeper
+from ftcli.run.loop import Run
+from ftcli.run.observer import Observer
+from ftcli.run.provenance import fingerprints, token_digest, versions
+from ftcli.run.resume import Request, choose_start, pinned_revision
 from ftcli.run.step import LossScale, Stepper
+from ftcli.run.stopping import StopRequest
 from ftcli.trainers.sft import SftTrainer
-
-WSD_DECAY = 0.2
 
 
 @dataclass(frozen=True)
-class Prepared:
-    """Everything that can be known without the weights."""
-
-    base: Base
-    merger: Merger
-    train: Split
-    eval: Split | None
-    order: Order
-    rate: LearningRate
-
-    @property
-    def splits(self) -> list[Split]:
-        return [split for split in (self.train, self.eval) if split]
-
-    def warnings(self) -> list[str]:
-        found = [warning for split in self.splits for warning in split.warnings()]
-        if self.rate.warmup > self.rate.total:
-            found.append(f"optimizer.warmup is {self.rate.warmup} steps and the run only {self.rate.total}")
-        return found
+class Outcome:
+    state: dict[str, Any]  # as in run.json
+    history: History
+    prepared: Prepared
+    folder: RunFolder
+    already_finished: bool = False
 
 
-def prepare(recipe: Recipe) -> Prepared:
-    base = open_base(recipe.base_model)
-    tokens = Tokens(base.tokenizer)
-    merger = Merger(tokens, _renderer(recipe, base, tokens), recipe.preprocessing, _length_cap(recipe, base))
-    train, held_out = build_splits(recipe.data, merger)
-    trainer, optimizer = recipe.trainer, recipe.optimizer
-    order = Order(len(train.examples), trainer.batch_size, trainer.seed if recipe.data.shuffle else None)
-    total = trainer.max_steps or order.steps(trainer.epochs)
-    warmup, decay = in_steps(optimizer.warmup, total), in_steps(optimizer.decay or WSD_DECAY, total)
-    rate = LearningRate(recipe.learning_rate, optimizer.schedule, total, warmup, decay)
-    prepared = Prepared(base, merger, train, held_out, order, rate)
-    _require_known_tokens(prepared)
-    return prepared
+def train(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequest, observer: Observer) -> Outcome:
+    assert recipe.output_dir is not None
+    folder = RunFolder(recipe.output_dir)
+    with folder.claimed(recipe) if ranks.first else nullcontext():
+        revision = ranks.from_first(lambda: pinned_revision(recipe, folder, request))
+        prepared = prepare(_updated(recipe, "base_model", revision=revision))
+        identity = _identity(recipe, prepared, ranks)
+        start = ranks.from_first(lambda: choose_start(identity, folder, request, observer))
+        if start.finished:
+            history = History(recipe.trainer, ranks.from_first(folder.metrics))
+            return Outcome(start.finished, history, prepared, folder, already_finished=True)
+        for split in prepared.splits:
+            observer.note(f"Using {len(split.examples):,} of {split.read:,} {split.name} rows")
+        for warning in prepared.warnings():
+            observer.warn(warning)
+        if start.earlier:  # a run that is made longer keeps the warmup that it began with
+            identity = replace(identity, warmup_steps=start.earlier.warmup_steps)
+            if start.progress and identity.tokens != start.earlier.tokens:
+                observer.warn("The same data now gives other tokens: a library, or a date in the template, has changed")
+        run = _run(identity, prepared, folder, ranks, stop, observer)
+        return Outcome(run.train(start), run.keeper.history, prepared, folder)
 
 
-def _renderer(recipe: Recipe, base: Base, tokens: Tokens) -> Renderer:
-    choice, tokenizer = recipe.preprocessing.chat_template, base.tokenizer
-    if isinstance(choice, Path):
-        try:
-            template = choice.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise InputError(f"{choice} cannot be read as UTF-8 text.\n  Check the file.") from error
-        bos = "".join(map(tokens.spelling, tokens.leading_ids()))
-        if bos and "bos_token" not in template and bos not in template:
-            template = "{{ bos_token }}" + template  # in the template, so that inference gets it too
-        return ChatRenderer(tokens, template, base.stop_ids)
-    if choice == "auto" and tokenizer.chat_template:
-        return ChatRenderer(tokens, tokenizer.get_chat_template(), base.stop_ids)
-    return PlainRenderer(tokens)
+def _updated(recipe: Recipe, section: str, **changes: Any) -> Recipe:
+    return recipe.model_copy(update={section: getattr(recipe, section).model_copy(update=changes)})
 
 
-def _length_cap(recipe: Recipe, base: Base) -> int | None:
-    cap, context = recipe.preprocessing.global_max_sequence_length, context_length(base.text_config)
-    if cap and context and cap > context:
-        cause = f"preprocessing.global_max_sequence_length: {cap:,} is more than the model's context."
-        raise InputError(f"{cause}\n  Write {context} or less.")
-    return cap or context
-
-
-def _require_known_tokens(prepared: Prepared) -> None:
-    size = getattr(prepared.base.text_config, "vocab_size", None)
-    for example in (example for split in prepared.splits for example in split.examples):
-        if size and (top := max(int(sequence.ids.max()) for sequence in example.sequences)) >= size:
-            cause = f"{example.source}: the model has no embedding for {prepared.merger.tokens.spelling(top)}."
-            raise InputError(f"{cause}\n  Use the tokenizer and template that belong to the model.")
-
-
-def build_run(recipe: Recipe, prepared: Prepared, folder: RunFolder, observer: Observer) -> Run:
-    device = choose_device()
-    recipe = _resolved(recipe, prepared, choose_precision(recipe.trainer.precision, device))
-    base, options, renderer = prepared.base, recipe.trainer, prepared.merger.renderer
-    dtype = DTYPES[options.precision]
-    model, adapter = _model(recipe, prepared, observer)
-    engine = Ddp(Scorer(model, device, dtype), partial(build_optimizer, recipe.optimizer))
-    verdict = self_check(engine.scorer, engine.score, prepared.merger.tokens.encode(PROBE_TEXT))
-    (observer.warn if verdict.reasons else observer.note)(f"Running on {device} in {options.precision}: {verdict}")
-
-    budget = options.micro_batch_tokens
-    if budget == "auto":
-        budget = 4096 if device.type == "cuda" else 2048
-    packer = Packer(verdict.path.layout, budget, partial(rope_group, base.text_config))
-    scale = LossScale(enabled=dtype == torch.float16)
-    facts = {
-        "engine": "ddp",
-        "world_size": 1,
-        "device": device.type,
-        "layout": verdict.path.layout,
-        "head": "chunked" if verdict.path.chunked_head else "stock",
-        "steps": prepared.rate.total,
-        "versions": versions(),
-        "fingerprints": fingerprints(recipe),
-    }
-    return Run(
-        recipe,
-        facts,
-        SftTrainer(prepared.train.examples, prepared.eval.examples if prepared.eval else [], prepared.order),
-        Stepper(engine, packer, recipe.optimizer.max_grad_norm, options.seed, scale),
-        prepared.rate,
-        Exporter(base, model, adapter, DTYPES[options.save_dtype], renderer.template, renderer.stop_id),
-        folder,
-        observer,
-    )
-
-
-def _resolved(recipe: Recipe, prepared: Prepared, precision: Precision) -> Recipe:
-    """The recipe with every default that affects the result written out."""
+def _identity(recipe: Recipe, prepared: Prepared, ranks: Ranks) -> Identity:
+    """Writes out every default that affects the result."""
+    precision = ranks.from_first(lambda: choose_precision(recipe.trainer.precision, ranks.device))
     save_dtype = recipe.trainer.save_dtype
     if save_dtype == Precision.AUTO:
         stored = next((name for name, dtype in DTYPES.items() if dtype == prepared.base.config.dtype), Precision.FP32)
         save_dtype = Precision.FP32 if recipe.adapter or precision == Precision.FP32 else stored
     decay = (recipe.optimizer.decay or WSD_DECAY) if recipe.optimizer.schedule == Schedule.WSD else None
-    changes = {
-        "base_model": prepared.base.spec,
-        "trainer": recipe.trainer.model_copy(update={"precision": precision, "save_dtype": save_dtype}),
-        "optimizer": recipe.optimizer.model_copy(update={"learning_rate": recipe.learning_rate, "decay": decay}),
+    recipe = _updated(recipe, "base_model", revision=prepared.base.spec.revision)
+    recipe = _updated(recipe, "trainer", precision=precision, save_dtype=save_dtype)
+    recipe = _updated(recipe, "optimizer", learning_rate=recipe.learning_rate, decay=decay)
+    tokens = token_digest(example for split in prepared.splits for example in split.examples)
+    if len(set(ranks.gather((tokens, prepared.rate)))) > 1:
+        raise InputError("The ranks made different tokens or schedules.\n  Give every node the same recipe and files.")
+    files = ranks.from_first(lambda: fingerprints(recipe))
+    return Identity(recipe, files, tokens, prepared.rate.total, prepared.rate.warmup)
+
+
+def _run(
+    identity: Identity, prepared: Prepared, folder: RunFolder, ranks: Ranks, stop: StopRequest, observer: Observer
+) -> Run:
+    recipe, base, renderer = identity.recipe, prepared.base, prepared.merger.renderer
+    options, dtype = recipe.trainer, DTYPES[recipe.trainer.precision]
+    model, adapter = _model(recipe, prepared, ranks, observer)
+    trained, total = parameter_counts(model)
+    engine = _engine(recipe, Scorer(model, ranks.device, dtype), ranks)
+    probe = prepared.merger.tokens.encode(PROBE_TEXT)
+    verdict = self_check(engine.scorer, engine.score, probe, lambda scores: ranks.from_first(lambda: scores))
+    where = f"{ranks.size} x {ranks.device.type} ({recipe.engine.type})" if ranks.size > 1 else ranks.device.type
+    (observer.warn if verdict.reasons else observer.note)(f"Running on {where} in {options.precision}: {verdict}")
+
+    budget = options.micro_batch_tokens
+    if budget == "auto":
+        budget = 4096 if ranks.device.type == "cuda" else 2048
+    packer = Packer(verdict.path.layout, budget, partial(rope_group, base.text_config))
+    scale = LossScale(enabled=dtype == torch.float16)
+    facts = {
+        "engine": recipe.engine.type,
+        "world_size": ranks.size,
+        "device": ranks.device.type,
+        "layout": verdict.path.layout,
+        "head": "chunked" if verdict.path.chunked_head else "stock",
+        "parameters": total,
+        "trained_parameters": trained,
+        "versions": versions(recipe),
     }
-    return recipe.model_copy(update=changes)
+    rate = replace(prepared.rate, warmup=identity.warmup_steps)
+    if rate != prepared.rate:
+        recipe = _updated(recipe, "optimizer", warmup=rate.warmup)
+    exporter = Exporter(base, model, adapter, DTYPES[options.save_dtype], renderer.template, renderer.stop_id)
+    keeper = Keeper(recipe, identity, facts, folder, engine, scale, exporter, History(options, []), observer)
+    trainer = SftTrainer(prepared.train.examples, prepared.eval.examples if prepared.eval else [], prepared.order)
+    return Run(options, trainer, Stepper(engine, packer, options.seed, scale), rate, keeper, stop, observer)
 
 
-def _model(recipe: Recipe, prepared: Prepared, observer: Observer) -> tuple[Any, Any | None]:
+def _model(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> tuple[Any, Any | None]:
     """Weights that train are fp32. A frozen base is stored in the type that it computes in."""
     base, renderer = prepared.base, prepared.merger.renderer
-    model = load_model(base, DTYPES[recipe.trainer.precision] if recipe.adapter else torch.float32)
+    dtype = DTYPES[recipe.trainer.precision] if recipe.adapter else torch.float32
+    model = load_model(base, dtype, hollow=recipe.engine.type != "ddp" and not ranks.first)
     adapter, rows = None, []
     if recipe.adapter:
-        rows = untrained_rows(model, base, renderer.stop_id, renderer.marker_ids)
+        rows = ranks.from_first(lambda: untrained_rows(model, base, renderer.stop_id, renderer.marker_ids))
         torch.manual_seed(recipe.trainer.seed)
         adapter = add_lora(model, base, recipe.adapter, rows)
     else:
@@ -173,3 +145,18 @@ def _model(recipe: Recipe, prepared: Prepared, observer: Observer) -> tuple[Any,
     for line in what_trains(model, [prepared.merger.tokens.spelling(row) for row in rows]):
         observer.note(line)
     return model, adapter
+
+
+def _engine(recipe: Recipe, scorer: Scorer, ranks: Ranks) -> Engine:
+    setup = Setup(scorer, ranks, partial(build_optimizer, recipe.optimizer), recipe.optimizer.max_grad_norm)
+    match recipe.engine:
+        case Ddp():
+            return DdpEngine(setup)
+        case Fsdp():
+            from ftcli.engines.fsdp import FsdpEngine  # not every build of torch has it
+
+            return FsdpEngine(setup)
+        case DeepSpeed():
+            return DeepSpeedEngine(setup, recipe.engine, has_adapter=recipe.adapter is not None)
+        case _:
+            assert_never(recipe.engine)

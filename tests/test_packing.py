@@ -82,6 +82,18 @@ def test_micro_batches_keep_every_example_whole_and_within_the_budget(examples, 
     assert all(len(micro) == 1 or packer.batch(micro).input_ids.size <= budget for micro in micros)
 
 
+@given(steps, st.sampled_from(["tree", "padded"]), st.integers(1, 60), st.integers(1, 9))
+def test_dealing_gives_every_example_to_exactly_one_rank(examples, layout, budget, ranks):
+    hands = Packer(layout, budget).deal(examples, ranks)
+    assert len(hands) == ranks and all(micro for hand in hands for micro in hand)
+    assert sorted(e.source for hand in hands for micro in hand for e in micro) == [e.source for e in examples]
+
+
+def test_ranks_get_equal_shares_of_the_tokens():
+    examples = [example([i] * length) for i, length in enumerate([30, 10, 10, 10])]
+    assert [len(micro) for (micro,) in Packer("tree", 100).deal(examples, 2)] == [1, 3]
+
+
 def test_a_shared_prefix_counts_once_against_the_budget():
     system = list(range(100))
     assert len(Packer("tree", 120).cut([example([*system, i, i]) for i in range(10)])) == 1

@@ -10,7 +10,9 @@ from transformers import get_cosine_schedule_with_warmup, get_linear_schedule_wi
 
 from ftcli.data.example import Example
 from ftcli.data.packing import Packer
-from ftcli.engines.ddp import Ddp
+from ftcli.engines.base import Setup
+from ftcli.engines.ddp import DdpEngine
+from ftcli.engines.ranks import Ranks
 from ftcli.errors import RunError
 from ftcli.model.scorer import Path, Scorer, Scores
 from ftcli.optim.optimizers import build_optimizer
@@ -24,8 +26,10 @@ from ftcli.trainers.sft import CrossEntropy
 def stepper(model, budget=60, clip=None, dtype=torch.float32, scale=None, optimizer=None):
     scorer = Scorer(model, torch.device("cpu"), dtype)
     scorer.use(Path("tree", chunked_head=True))
-    engine = Ddp(scorer, partial(build_optimizer, optimizer or Sgd(type="sgd")))
-    return Stepper(engine, Packer("tree", budget), clip, 0, scale or LossScale(enabled=False))
+    engine = DdpEngine(
+        Setup(scorer, Ranks(scorer.device), partial(build_optimizer, optimizer or Sgd(type="sgd")), clip)
+    )
+    return Stepper(engine, Packer("tree", budget), 0, scale or LossScale(enabled=False))
 
 
 def terms(examples=None):

@@ -12,8 +12,8 @@ import yaml
 from conftest import ROWS
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from toys import BOS, CHATML, END, EOS, START, example, save_model, stock_loss, tiny_config, tiny_model, toy_tokenizer
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from toys import BOS, CHATML, END, EOS, START, example, multimodal, save_model, stock_loss, tiny_model, toy_tokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 LORA = {"type": "lora", "r": 4}
 
@@ -36,15 +36,6 @@ for auto, base, folder in json.loads(sys.argv[2]):
     losses.append(total / count)
 print(json.dumps(losses))
 """
-
-
-def multimodal(family):
-    torch.manual_seed(0)
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text = tiny_config({"gemma3": "gemma3_text", "llava": "llama"}[family]).to_dict()
-    config = AutoConfig.for_model(family, text_config=text, vision_config=vision | {"image_size": 16, "patch_size": 4})
-    config.mm_tokens_per_image = 4
-    return AutoModelForImageTextToText.from_config(config)
 
 
 SAVED = {

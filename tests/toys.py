@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from ftcli.data.example import Example, TokenSequence
 
@@ -101,6 +101,15 @@ def tiny_config(family="llama", **changes):
 def tiny_model(family="llama", **changes):
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(tiny_config(family, **changes)).eval()
+
+
+def multimodal(family):
+    torch.manual_seed(0)
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = tiny_config({"gemma3": "gemma3_text", "llava": "llama"}[family]).to_dict()
+    config = AutoConfig.for_model(family, text_config=text, vision_config=vision | {"image_size": 16, "patch_size": 4})
+    config.mm_tokens_per_image = 4
+    return AutoModelForImageTextToText.from_config(config)
 
 
 def save_model(model, folder, tokenizer=None):

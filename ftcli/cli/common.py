@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -15,6 +16,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from ftcli.engines.launch import tell_launcher
 from ftcli.errors import FtcliError, RunError, first_line
 from ftcli.recipe.document import RecipeError
 
@@ -33,14 +35,17 @@ Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks and the li
 
 out = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 err = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr=True)
+_FIRST_RANK_SPEAKS_WITHIN = 5  # seconds
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def checked_recipe(path: Path, overrides: list[str] | None) -> "Recipe":
+def checked_recipe(path: Path, overrides: list[str] | None, machine: bool) -> "Recipe":
+    """`machine` also asks whether this machine can train it."""
     from ftcli.data.checks import check_files
     from ftcli.recipe.load import load_recipe
+    from ftcli.recipe.machine import check_machine
 
-    return load_recipe(path, overrides or (), [check_files])
+    return load_recipe(path, overrides or (), [check_files, check_machine] if machine else [check_files])
 
 
 def printable(text: str) -> str:
@@ -71,7 +76,7 @@ def guarded(as_json: bool, debug: bool) -> Iterator[None]:
     if not debug:
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    if not sys.stderr.isatty():
+    if not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         yield
@@ -85,7 +90,17 @@ def guarded(as_json: bool, debug: bool) -> Iterator[None]:
             err.print_exception()
         unexpected = f"{type(cause).__name__}: {first_line(cause)}\n  Run with --debug to see where."
         error = cause if isinstance(cause, FtcliError) else RunError(unexpected)
-        show_error(error)
-        if as_json:
-            print_json({"error": str(error), "problems": problems_json(error)})
+        if not tell_launcher(error):
+            _report(error, as_json)
         raise typer.Exit(error.status) from None
+
+
+def _report(error: FtcliError, as_json: bool) -> None:
+    rank = int(os.environ.get("RANK", 0))
+    if rank:
+        # Under torchrun. If the first rank has failed too, it says why, and this one is ended while it waits.
+        time.sleep(_FIRST_RANK_SPEAKS_WITHIN)
+        error = type(error)(f"On rank {rank}: {error}") if not isinstance(error, RecipeError) else error
+    show_error(error)
+    if as_json and not rank:
+        print_json({"error": str(error), "problems": problems_json(error)})

@@ -9,12 +9,12 @@ import numpy as np
 from rich.table import Table
 from rich.text import Text
 
-from ftcli.builder import Prepared
 from ftcli.cli.common import out, printable
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.splits import Split
 from ftcli.data.tokens import Tokens
 from ftcli.errors import InputError
+from ftcli.prepare import Prepared
 
 _SHOWN = 600  # characters of one span
 _OPEN, _CLOSE = ("⟦", "⟧") if out.encoding.startswith("utf") else ("[[", "]]")

@@ -19,10 +19,10 @@ def preprocess(
 ) -> None:
     """Dry run: show exactly what would be trained on. Loads the tokenizer, and no weights."""
     with guarded(as_json, debug):
-        recipe = checked_recipe(recipe_path, overrides)
+        recipe = checked_recipe(recipe_path, overrides, machine=False)
 
-        from ftcli.builder import prepare
         from ftcli.cli import dry_run
+        from ftcli.prepare import prepare
 
         prepared = prepare(recipe)
         if dump:

@@ -2,12 +2,15 @@
 
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any
 
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ftcli.cli.common import err, printable, warn
+from ftcli.run.observer import Observer
 
 _PLAIN_EVERY = 10  # seconds
 
@@ -16,7 +19,16 @@ def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
-class Display:
+@contextmanager
+def display(visible: bool) -> Iterator[Observer]:
+    shown = Display()
+    try:
+        yield shown if visible else Observer()
+    finally:
+        shown.close()
+
+
+class Display(Observer):
     def __init__(self) -> None:
         columns = TextColumn("{task.description}"), BarColumn(bar_width=None), TextColumn("{task.fields[status]}")
         self._bar = Progress(*columns, console=err, expand=True, redirect_stdout=False)
@@ -24,10 +36,7 @@ class Display:
         self._recent: deque[dict[str, Any]] = deque(maxlen=20)
         self._printed = -float("inf")
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
 

@@ -6,41 +6,43 @@ from typing import Any
 
 from rich.table import Table
 
-from ftcli.builder import Prepared
+from ftcli.builder import Outcome
 from ftcli.cli.common import out, printable
 from ftcli.cli.progress import duration
-from ftcli.run.loop import Run
 
 
-def summary(run: Run, prepared: Prepared) -> dict[str, Any]:
-    steps = [line for line in run.history if line["split"] == "train"]
-    evaluations = [
-        {name: value for name, value in line.items() if name not in ("split", "step")}
-        for line in run.history
-        if line["split"] == "eval"
-    ]
-    return {
-        "status": "finished",
-        "output_dir": str(run.folder.path),
-        "model": str(run.folder.model),
+def summary(outcome: Outcome) -> dict[str, Any]:
+    state, steps, evaluations = outcome.state, outcome.history.steps, outcome.history.evaluations
+    facts = {
+        "status": state["status"],
+        "output_dir": str(outcome.folder.path),
         "steps": len(steps),
+        "planned_steps": state["steps"],
+    }
+    if state["status"] == "stopped":
+        return facts
+    return facts | {
+        "already_finished": outcome.already_finished,
+        "model": str(outcome.folder.model),
+        "model_step": state["model_step"],
         "seconds": sum(line["seconds"] for line in steps),
         "computed_tokens": sum(line["computed_tokens"] for line in steps),
         "loss": steps[-1]["loss"],
-        "eval": {"before": evaluations[0], "after": evaluations[-1]} if evaluations else None,
-        "next": _next_command(run, prepared),
+        "eval": {"before": evaluations[0], "after": evaluations[state["model_step"]]} if evaluations else None,
+        "next": _next_command(outcome),
     }
 
 
-def _next_command(run: Run, prepared: Prepared) -> str:
+def _next_command(outcome: Outcome) -> str:
     """A command that asks the saved model one of the data's own prompts, through stock transformers."""
+    prepared = outcome.prepared
     row = (prepared.eval or prepared.train).first
     chat = [{"role": message.role, "content": message.content} for message in row.prompt] if row else []
     if not chat or len(str(chat)) > 500:
         chat = [{"role": "user", "content": "Hello"}]
     prompt = chat if prepared.merger.renderer.template else chat[-1]["content"]
-    trust = ", trust_remote_code=True" if run.recipe.base_model.trust_remote_code else ""
-    folder, stop = _quoted(str(run.folder.model)), prepared.merger.renderer.stop_id
+    trust = ", trust_remote_code=True" if prepared.base.spec.trust_remote_code else ""
+    folder, stop = _quoted(str(outcome.folder.model)), prepared.merger.renderer.stop_id
     code = (
         f'from transformers import pipeline; ask = pipeline("text-generation", {folder}{trust}); '
         f"print(ask({_quoted(prompt)}, do_sample=False, eos_token_id={stop}, return_full_text=False))"
@@ -53,8 +55,19 @@ def _quoted(value: object) -> str:
 
 
 def print_summary(facts: dict[str, Any]) -> None:
+    if facts["status"] == "stopped":
+        saved = "a checkpoint is saved" if facts["steps"] else "there was nothing to save"
+        out.print(f"Stopped after step {facts['steps']:,} of {facts['planned_steps']:,}; {saved}.")
+        out.print("Run the same command, without --overwrite or --resume-from, to resume.")
+        return
+    if facts["already_finished"]:
+        out.print("This run has already finished. Pass --overwrite to train it again.")
     speed = facts["computed_tokens"] / facts["seconds"]
     out.print(f"\nTrained {facts['steps']:,} steps in {duration(facts['seconds'])}, at {speed:,.0f} tokens/s.")
+    if facts["steps"] < facts["planned_steps"]:
+        out.print(f"It stopped early, short of {facts['planned_steps']:,}, because evaluation was no longer improving.")
+    if facts["model_step"] != facts["steps"]:
+        out.print(f"The model is that of step {facts['model_step']:,}, which evaluated best.")
     if facts["eval"]:
         table = Table("evaluation", box=None, pad_edge=False)
         for name in facts["eval"]:

@@ -1,39 +1,81 @@
-from typing import Annotated
+import os
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, checked_recipe, guarded, print_json
+from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, checked_recipe, err, guarded, print_json
+from ftcli.engines.launch import follow_launcher, launch
+from ftcli.run.stopping import StopRequest, watch_signals
+
+if TYPE_CHECKING:
+    from ftcli.recipe.schema import Recipe
 
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run that is in the output folder.")]
+ResumeFrom = Annotated[Path | None, typer.Option(metavar="CHECKPOINT", help="Resume from this one, not the latest.")]
 
 
 def train(
     recipe_path: RecipePath,
     overrides: Overrides = None,
     overwrite: Overwrite = False,
+    resume_from: ResumeFrom = None,
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
-    """Train, evaluate and save."""
-    with guarded(as_json, debug):
-        recipe = checked_recipe(recipe_path, overrides)
+    """Train, evaluate and save. The same command resumes a run that was stopped."""
+    from ftcli.recipe.machine import launched_world
 
-        from ftcli.run.folder import RunFolder
+    follow_launcher()
+    is_rank, speaks = launched_world() is not None, os.environ.get("RANK", "0") == "0"
 
-        assert recipe.output_dir is not None
-        folder = RunFolder(recipe.output_dir)
-        folder.check(recipe, overwrite)
+    def announce() -> None:
+        if speaks:
+            err.print("Stopping: finishing this step and saving. A second signal exits at once.")
 
-        from ftcli.builder import build_run, prepare
-        from ftcli.cli.progress import Display
-        from ftcli.cli.summary import print_summary, summary
+    with guarded(as_json, debug), watch_signals(announce, _show_cursor, echo=1.0 if is_rank else 0.2) as stop:
+        recipe = checked_recipe(recipe_path, overrides, machine=True)
+        count = 1 if is_rank else _process_count(recipe)
+        if count == 1:
+            raise typer.Exit(_train_here(recipe, overwrite, resume_from, as_json, stop))
+        flags = {
+            "--overwrite": overwrite,
+            f"--resume-from={resume_from}": resume_from,
+            "--json": as_json,
+            "--debug": debug,
+        }
+        command = [sys.executable, "-P", "-m", "ftcli", "train", *(flag for flag, given in flags.items() if given)]
+        stop.patient, speaks = True, False
+        raise typer.Exit(launch([*command, "--", str(recipe_path), *(overrides or ())], count, lambda: stop.number))
 
-        with Display() as display:
-            prepared = prepare(recipe)
-            for split in prepared.splits:
-                display.note(f"Using {len(split.examples):,} of {split.read:,} {split.name} rows")
-            for warning in prepared.warnings():
-                display.warn(warning)
-            run = build_run(recipe, prepared, folder, display)
-            run.train()
-        (print_json if as_json else print_summary)(summary(run, prepared))
+
+def _show_cursor() -> None:
+    if sys.stderr.isatty():
+        os.write(2, b"\x1b[?25h\n")  # the live display hides it
+
+
+def _process_count(recipe: "Recipe") -> int:
+    if recipe.engine.processes != "auto":
+        return recipe.engine.processes
+    import torch
+
+    return max(1, torch.cuda.device_count())
+
+
+def _train_here(recipe: "Recipe", overwrite: bool, resume_from: Path | None, as_json: bool, stop: StopRequest) -> int:
+    from ftcli import builder
+    from ftcli.cli.progress import display
+    from ftcli.cli.summary import print_summary, summary
+    from ftcli.engines.ranks import join
+    from ftcli.run.resume import Request
+
+    request = Request(overwrite, resume_from and resume_from.absolute())
+    with join(sharded=recipe.engine.type != "ddp") as ranks:
+        with redirect_stdout(sys.stderr), display(ranks.first) as observer:  # some libraries log to stdout
+            outcome = builder.train(recipe, request, ranks, stop, observer)
+        if ranks.first:
+            (print_json if as_json else print_summary)(summary(outcome))
+        ranks.gather(None)
+    return 128 + int(outcome.state["signal"]) if outcome.state["status"] == "stopped" else 0

@@ -107,6 +107,14 @@ class Packer:
     def batch(self, examples: Sequence[Example]) -> Batch:
         return tree_batch(examples) if self.layout == "tree" else padded_batch(examples)
 
+    def deal(self, examples: Sequence[Example], ranks: int) -> list[list[list[Example]]]:
+        """Each rank's micro-batches: about equal shares of the tokens, with shared prefixes kept together."""
+        ordered = sorted(examples, key=_first_key)
+        after = [None, *ordered[:-1]] if self.layout == "tree" else [None] * len(ordered)
+        costs = np.array([_tree_size(example, before) for example, before in zip(ordered, after, strict=True)])
+        owners = np.minimum((np.cumsum(costs) - costs / 2) * ranks // costs.sum(), ranks - 1)
+        return [self.cut([ordered[i] for i in np.flatnonzero(owners == rank)]) for rank in range(ranks)]
+
     def cut(self, examples: Sequence[Example]) -> list[list[Example]]:
         """Micro-batches within the budget. An Example stays whole unless its sequences cannot share a pass."""
         if self.layout == "single":
@@ -125,7 +133,7 @@ class Packer:
         """Sorting first keeps shared prefixes together. `size` is exact for one sequence each, else an upper bound."""
         micro: list[Example] = []
         size = 0
-        for example in sorted(examples, key=lambda example: min(map(_sort_key, example.sequences))):
+        for example in sorted(examples, key=_first_key):
             cost = _tree_size(example, after=micro[-1] if micro else None)
             if micro and size + cost > self.budget:
                 yield micro
@@ -145,6 +153,10 @@ class Packer:
                 micro, rows = [], len(example.sequences)
             micro.append(example)
         yield micro
+
+
+def _first_key(example: Example) -> bytes:
+    return min(map(_sort_key, example.sequences))
 
 
 def _tree_size(example: Example, after: Example | None = None) -> int:

@@ -1,29 +1,113 @@
-"""What the loop needs from an engine."""
+"""What the loop needs from an engine, and what all engines do alike.
 
-from typing import Protocol
+An engine sums gradients over micro-batches and ranks. Its state goes in and out as whole tensors under the model's
+own names, so a checkpoint or a saved model is the same whichever engine and however many ranks made it. Every method
+here is collective: all ranks call it, in the same order.
+"""
 
-from torch import Tensor
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
-from ftcli.data.packing import Batch
+import torch
+from torch import Tensor, nn
+
+from ftcli.data.example import Example, TokenSequence
+from ftcli.data.packing import Batch, Packer
+from ftcli.engines.ranks import Ranks
+from ftcli.errors import InputError, RunError
 from ftcli.model.scorer import Scorer, Scores
 
+WEIGHT = "weight"
 
-class Engine(Protocol):
+
+@dataclass(frozen=True)
+class Setup:
     scorer: Scorer
+    ranks: Ranks
+    optimizer: Callable[[nn.Module], torch.optim.Optimizer]
+    max_grad_norm: float | None
 
-    def score(self, batch: Batch) -> Scores: ...
 
+class Engine(ABC):
+    lockstep = True  # whether every rank must run the same number of forward and backward passes
+
+    def __init__(self, setup: Setup) -> None:
+        """Subclasses call this once the model is where it will train."""
+        self.scorer, self.ranks, self.max_grad_norm = setup.scorer, setup.ranks, setup.max_grad_norm
+        self.optimizer = setup.optimizer(setup.scorer)
+        self.trained = {name: p for name, p in self.scorer.model.named_parameters() if p.requires_grad}
+
+    def score(self, batch: Batch) -> Scores:
+        scores: Scores = self.scorer(batch)
+        return scores
+
+    @abstractmethod
     def backward(self, loss: Tensor) -> None:
         """Adds to the step's gradient."""
 
-    def gradient_norm(self) -> float:
-        """Called once, after the step's last backward pass."""
+    @abstractmethod
+    def step(self, learning_rate: float, loss_scale: float) -> float:
+        """Unscales and clips the gradient, applies it if it is finite, clears it, and returns its unclipped norm."""
 
-    def update(self, learning_rate: float, factor: float) -> None:
-        """Applies the gradient times `factor`, and clears it."""
+    @abstractmethod
+    def read(self, tensor: Tensor, slot: str = WEIGHT) -> Tensor:
+        """The whole of one of the model's tensors, or of the optimizer's state for it."""
 
-    def discard(self) -> None:
-        """Clears the gradient without applying it."""
+    @abstractmethod
+    def write(self, parameter: Tensor, slot: str, value: Tensor) -> None: ...
 
     def weights(self, trained_only: bool) -> dict[str, Tensor]:
-        """The model's whole tensors, by their names in its state dict."""
+        """The model's state dict, in CPU memory on the first rank, and empty on the others. Tied weights stay tied."""
+        state = self.scorer.model.state_dict(keep_vars=True)
+        state = {name: tensor for name, tensor in state.items() if tensor.requires_grad or not trained_only}
+        whole = {}
+        for tensor in dict.fromkeys(state.values()):
+            value = self.read(tensor)
+            if self.ranks.first:
+                whole[tensor] = value.cpu()
+        return {name: whole[tensor] for name, tensor in state.items()} if self.ranks.first else {}
+
+    def state(self) -> Iterator[tuple[str, Tensor]]:
+        """The trained weights and the optimizer's state, gathered one tensor at a time."""
+        for key, parameter, slot in self._entries():
+            yield key, self.read(parameter, slot)
+
+    def restore(self, load: Callable[[str], Tensor] | None, step: int) -> None:
+        """`load` gives the tensors of `state` by key, on the first rank; the others pass None."""
+        # Optimizers make their state at the first update, so take one that changes nothing.
+        nothing = Packer(self.scorer.path.layout, 0).batch([Example("", (TokenSequence.of([0, 0], [0, 1]),))])
+        self.backward(self.score(nothing).log_probs.sum() * 0)
+        self.step(learning_rate=0.0, loss_scale=1.0)
+        for key, parameter, slot in self._entries():
+            self.write(parameter, slot, self.ranks.broadcast(load(key) if load else None))
+        for state in self.optimizer.state.values():
+            if "step" in state:
+                state["step"].fill_(step)
+
+    def _entries(self) -> Iterator[tuple[str, Tensor, str]]:
+        slots = sorted({slot for state in self.optimizer.state.values() for slot in state} - {"step"})
+        return ((f"{slot}/{name}", p, slot) for name, p in self.trained.items() for slot in (WEIGHT, *slots))
+
+    def _set_rate(self, learning_rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+
+
+def fill(tensors: Iterable[Tensor], ranks: Ranks) -> None:
+    """Puts the first rank's values on every rank's device, in place. The other ranks' models start hollow."""
+    for tensor in tensors:
+        value = ranks.broadcast(tensor)
+        if value.shape != tensor.shape:
+            raise RunError("The ranks built different models.\n  Give every node the same model and libraries.")
+        # Either way a new tensor object: the collective may still hold `value`, which would forbid the swap.
+        fresh = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value.detach()
+        torch.utils.swap_tensors(tensor, fresh)
+
+
+def require_fixed_route(model: nn.Module) -> None:
+    """Sharded engines communicate module by module, so every rank must run the same modules."""
+    for name, module in model.named_modules():
+        if name.endswith("experts") and isinstance(module, nn.ModuleList | nn.ModuleDict):
+            cause = "engine.type: this model has a module per expert, and ranks that route differently would hang."
+            raise InputError(f"{cause}\n  Use the ddp engine, or deepspeed with zero_stage 1.")

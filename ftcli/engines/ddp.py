@@ -1,43 +1,69 @@
-"""The whole model on one device."""
+"""The whole model on every device, with gradients summed once a step. One process is the trivial case.
 
-from collections.abc import Callable
+Summing at the end, not during the backward pass, lets ranks run different numbers of micro-batches, or none.
+"""
+
+import math
+from collections.abc import Iterator
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from ftcli.data.packing import Batch
-from ftcli.model.scorer import Scorer, Scores
+from ftcli.engines.base import WEIGHT, Engine, Setup
+
+_BUCKET = 1 << 24  # elements in one all-reduce
 
 
-class Ddp:
-    def __init__(self, scorer: Scorer, optimizer: Callable[[nn.Module], torch.optim.Optimizer]) -> None:
-        self.scorer = scorer.to(scorer.device)
-        self.optimizer = optimizer(scorer)
+class DdpEngine(Engine):
+    lockstep = False
 
-    def score(self, batch: Batch) -> Scores:
-        scores: Scores = self.scorer(batch)
-        return scores
+    def __init__(self, setup: Setup) -> None:
+        setup.scorer.to(setup.ranks.device)
+        super().__init__(setup)
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
-    def gradient_norm(self) -> float:
-        return float(nn.utils.get_total_norm(self._gradients()))
-
-    def update(self, learning_rate: float, factor: float) -> None:
-        if factor != 1:
-            torch._foreach_mul_(self._gradients(), factor)
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
-        self.optimizer.step()
-        self.discard()
-
-    def discard(self) -> None:
+    def step(self, learning_rate: float, loss_scale: float) -> float:
+        gradients = []
+        for parameter in self.trained.values():
+            if parameter.grad is None:  # zero, not skipped: momentum and decay must not depend on who saw which row
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad)
+        norm = self._reduce(gradients) / loss_scale
+        if math.isfinite(norm):
+            clip = min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
+            if clip != loss_scale:
+                torch._foreach_mul_(gradients, clip / loss_scale)
+            self._set_rate(learning_rate)
+            self.optimizer.step()
         self.optimizer.zero_grad()
+        return norm
 
-    def weights(self, trained_only: bool) -> dict[str, Tensor]:
-        state = self.scorer.model.state_dict(keep_vars=True)
-        return {name: tensor.detach() for name, tensor in state.items() if tensor.requires_grad or not trained_only}
+    def _reduce(self, gradients: list[Tensor]) -> float:
+        """Completes the sum over ranks, and returns its norm."""
+        for bucket in _buckets(gradients) if self.ranks.size > 1 else ():
+            flat = torch.cat([gradient.flatten() for gradient in bucket])
+            dist.all_reduce(flat)
+            for gradient, part in zip(bucket, flat.split([g.numel() for g in bucket]), strict=True):
+                gradient.copy_(part.view_as(gradient))
+        return float(nn.utils.get_total_norm(gradients))
 
-    def _gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self.scorer.parameters() if parameter.grad is not None]
+    def read(self, tensor: Tensor, slot: str = WEIGHT) -> Tensor:
+        return (tensor if slot == WEIGHT else self.optimizer.state[tensor][slot]).detach()
+
+    def write(self, parameter: Tensor, slot: str, value: Tensor) -> None:
+        self.read(parameter, slot).copy_(value)
+
+
+def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if bucket and size + tensor.numel() > _BUCKET:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.numel()
+    yield bucket

@@ -1,14 +1,16 @@
 """Loading weights in the checkpoint's own architecture, and telling its language model from the rest."""
 
+import copy
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from ftcli.errors import InputError, listing
-from ftcli.model.base import Base, explained, hub_options
+from ftcli.model.base import Base, explained
 
 
 def auto_class(config: Any) -> Any:
@@ -17,12 +19,19 @@ def auto_class(config: Any) -> Any:
     return AutoModelForImageTextToText if whole in (config.architectures or ()) else AutoModelForCausalLM
 
 
-def load_model(base: Base, dtype: torch.dtype) -> Any:
-    # SDPA has no attention soft-cap.
-    eager = {"attn_implementation": "eager"} if getattr(base.text_config, "attn_logit_softcapping", None) else {}
+def load_model(base: Base, dtype: torch.dtype, hollow: bool = False) -> Any:
+    """A hollow model has the same modules and no memory behind its weights; a sharded engine fills it."""
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": base.spec.trust_remote_code}
+    if getattr(base.text_config, "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # SDPA has no soft-cap
     with explained(base.spec):
+        if hollow:
+            with init_empty_weights(include_buffers=False):
+                model = auto_class(base.config).from_config(copy.deepcopy(base.config), **options)
+            model.tie_weights()
+            return model
         model, report = auto_class(base.config).from_pretrained(
-            base.spec.name, dtype=dtype, output_loading_info=True, **eager, **hub_options(base.spec)
+            base.spec.name, revision=base.spec.revision, output_loading_info=True, **options
         )
     if missing := sorted(report["missing_keys"]):
         cause = f"base_model: {base.spec.name} has no weights for {listing(missing, 3)}, which would start random."

@@ -43,6 +43,7 @@ class Verdict:
 class _Probe:
     scorer: Scorer
     score: Callable[[Batch], Scores]
+    share: Callable[[Tensor], Tensor]
     examples: list[Example]
 
     def run(self, path: Path) -> Tensor:
@@ -52,7 +53,7 @@ class _Probe:
         for micro in packer.cut(self.examples) if path.layout == "single" else [self.examples]:
             batch = packer.batch(micro)
             rows.append(self.score(batch).log_probs.cpu()[np.argsort(batch.targets.sequence, kind="stable")])
-        return torch.cat(rows)
+        return self.share(torch.cat(rows))
 
     def distance(self, path: Path, stock: Tensor) -> tuple[float, str]:
         """The mean difference from the stock result, and that in words."""
@@ -68,10 +69,15 @@ class _Probe:
 
 
 @torch.no_grad()
-def self_check(scorer: Scorer, score: Callable[[Batch], Scores], ids: list[int]) -> Verdict:
-    """Sets the scorer to the fastest path that agrees with the stock model. `ids` are PROBE_TEXT's tokens."""
+def self_check(
+    scorer: Scorer, score: Callable[[Batch], Scores], ids: list[int], share: Callable[[Tensor], Tensor] = Tensor.cpu
+) -> Verdict:
+    """Sets the scorer to the fastest path that agrees with the stock model. `ids` are PROBE_TEXT's tokens.
+
+    `share` gives every rank the first rank's scores, so that rounding cannot lead them to different verdicts.
+    """
     scorer.eval()
-    probe = _Probe(scorer, score, _examples(ids))
+    probe = _Probe(scorer, score, share, _examples(ids))
     stock = _stock_scores(probe)
     floor = _FLOOR[scorer.compute_dtype] * max(1.0, float(stock.abs().mean()))
     tolerance = max(floor, 3 * _rounding_noise(probe, stock))

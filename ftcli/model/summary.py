@@ -9,10 +9,14 @@ from ftcli.errors import listing
 from ftcli.model.loading import expert_count
 
 
+def parameter_counts(model: Any) -> tuple[int, int]:
+    """Trained, and all."""
+    return sum(p.numel() for p in model.parameters() if p.requires_grad), sum(p.numel() for p in model.parameters())
+
+
 def what_trains(model: Any, token_rows: Sequence[str]) -> Iterator[str]:
     parameters = dict(model.named_parameters())
-    trained = sum(parameter.numel() for parameter in parameters.values() if parameter.requires_grad)
-    total = sum(parameter.numel() for parameter in parameters.values())
+    trained, total = parameter_counts(model)
     adapted = sorted({name.rpartition(".")[2] for name, m in model.named_modules() if isinstance(m, LoraLayer)})
     frozen = sorted({".".join(name.split(".")[:2]) for name, p in parameters.items() if not p.requires_grad})
     if adapted:

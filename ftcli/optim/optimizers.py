@@ -9,11 +9,11 @@ from ftcli.recipe.schema import AdamW, Sgd
 
 
 def parameter_groups(module: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
-    """Matrices decay; norms and biases do not."""
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    """Matrices decay; norms and biases do not. ZeRO-3 empties a parameter and keeps its shape in `ds_shape`."""
+    trained = {p: len(getattr(p, "ds_shape", p.shape)) for p in module.parameters() if p.requires_grad}
     groups: list[dict[str, Any]] = [
-        {"params": [parameter for parameter in trained if parameter.ndim >= 2], "weight_decay": weight_decay},
-        {"params": [parameter for parameter in trained if parameter.ndim < 2], "weight_decay": 0.0},
+        {"params": [p for p, dimensions in trained.items() if dimensions >= 2], "weight_decay": weight_decay},
+        {"params": [p for p, dimensions in trained.items() if dimensions < 2], "weight_decay": 0.0},
     ]
     return [group for group in groups if group["params"]]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ftcli.recipe import template
-from ftcli.recipe.schema import Recipe, Schedule
+from ftcli.recipe.schema import DeepSpeed, Offload, Precision, Recipe, Schedule
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,8 @@ class Conflict:
 def conflicts(recipe: Recipe) -> Iterator[Conflict]:
     yield from _model(recipe)
     yield from _templates(recipe)
-    if recipe.trainer.eval_every and recipe.data.eval is None:
-        fix = "Add data.eval, such as 0.05, or remove this key."
-        yield Conflict("trainer.eval_every", "has nothing to evaluate on", fix, ("data.eval",))
+    yield from _evaluation(recipe)
+    yield from _engine(recipe)
     if recipe.optimizer.decay is not None and recipe.optimizer.schedule != Schedule.WSD:
         fix = "Remove it, or set optimizer.schedule to wsd."
         yield Conflict("optimizer.decay", "has no effect with this schedule", fix, ("optimizer.schedule",))
@@ -32,6 +31,31 @@ def conflicts(recipe: Recipe) -> Iterator[Conflict]:
         yield Conflict("preprocessing.chat_template", f"{chat_template} does not exist", "Correct the path.")
     if chat_template == "none" and recipe.data.system:
         yield Conflict("data.system", "has no place without a chat template", "Put the text in data.prompt.")
+
+
+def _evaluation(recipe: Recipe) -> Iterator[Conflict]:
+    trainer = recipe.trainer
+    if trainer.eval_every and recipe.data.eval is None:
+        fix = "Add data.eval, such as 0.05, or remove this key."
+        yield Conflict("trainer.eval_every", "has nothing to evaluate on", fix, ("data.eval",))
+    if trainer.keep_best and not trainer.eval_every:
+        fix = "Set trainer.eval_every, and data.eval."
+        yield Conflict("trainer.keep_best", "has no evaluations to choose from", fix, ("trainer.eval_every",))
+    if trainer.early_stopping and not trainer.keep_best:
+        fix = "Set trainer.keep_best, such as loss."
+        yield Conflict("trainer.early_stopping", "has no metric to watch", fix, ("trainer.keep_best",))
+
+
+def _engine(recipe: Recipe) -> Iterator[Conflict]:
+    engine = recipe.engine
+    if not isinstance(engine, DeepSpeed):
+        return
+    if engine.offload == Offload.ALL and engine.zero_stage < 3:
+        yield Conflict("engine.offload", "can offload weights only at zero_stage 3", "Write optimizer, or use stage 3.")
+    if recipe.trainer.precision == Precision.FP16:
+        yield Conflict(
+            "trainer.precision", "fp16 does not work with deepspeed", "Use bf16 or fp32, or the fsdp engine."
+        )
 
 
 def _model(recipe: Recipe) -> Iterator[Conflict]:

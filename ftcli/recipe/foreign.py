@@ -31,6 +31,13 @@ _THEIR_NAMES = {
     "trainer.precision": "bf16 fp16 dtype torch_dtype mixed_precision",
     "trainer.seed": "random_state data_seed",
     "trainer.eval_every": "eval_steps eval_strategy evaluation_strategy evals_per_epoch eval_interval",
+    "trainer.save_every": "save_steps save_strategy saves_per_epoch save_interval",
+    "trainer.keep_checkpoints": "save_total_limit",
+    "trainer.keep_best": "metric_for_best_model load_best_model_at_end",
+    "trainer.early_stopping": "early_stopping_patience early_stop_interval",
+    "engine.type": "deepspeed fsdp fsdp_config distributed_type",
+    "engine.processes": "num_processes nproc_per_node num_gpus world_size",
+    "engine.offload": "offload_optimizer offload_param cpu_offload",
     "optimizer.type": "optim",
     "optimizer.learning_rate": "lr",
     "optimizer.schedule": "lr_scheduler lr_scheduler_type scheduler",
@@ -52,6 +59,8 @@ _NO_EQUIVALENT = {
     "assistant_only_loss",
     "Remove it: the attention function is chosen and checked at start-up.": "attn_implementation flash_attention "
     "flash_attn attn_impl",
+    "Remove it: the same command resumes, and --resume-from chooses a checkpoint.": "resume_from_checkpoint "
+    "auto_resume_from_checkpoints",
     "Remove it: every step is logged, in metrics.jsonl.": "logging_steps",
 }
 ADVICE = {theirs: advice for advice, names in _NO_EQUIVALENT.items() for theirs in names.split()}
@@ -67,6 +76,8 @@ VALUES = {
     "delete": "drop",
     "float16": "fp16",
     "float32": "fp32",
+    "fsdp2": "fsdp",
     "nll": "next_token_softmax_cross_entropy",
     "warmup_stable_decay": "wsd",
+    "zero": "deepspeed",
 }

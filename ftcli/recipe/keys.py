@@ -69,6 +69,8 @@ def _describe(form: Node) -> str:
     if form["type"] == "array":
         items = form.get("prefixItems")
         return f"a list of {len(items)}, each {_describe(items[0])}" if items else "a list of names"
+    if "pattern" in form:
+        return "a duration such as 90s, 15min or 2h"
     bounds = " and ".join(f"{word} {form[name]}" for name, word in _BOUNDS.items() if name in form)
     kind = "a path" if form.get("format") == "path" else _KINDS.get(form["type"], "null")
     return f"{kind} ({bounds})" if bounds else kind

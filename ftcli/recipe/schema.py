@@ -11,6 +11,7 @@ from ftcli.recipe.values import (
     AbsolutePath,
     Count,
     CountOrShare,
+    Duration,
     Fraction,
     ModelName,
     PositiveCountOrShare,
@@ -31,6 +32,18 @@ class Overflow(StrEnum):
 
 class SftLoss(StrEnum):
     CROSS_ENTROPY = "next_token_softmax_cross_entropy"
+
+
+class SftMetric(StrEnum):
+    LOSS = "loss"
+    PERPLEXITY = "perplexity"
+    TOKEN_ACCURACY = "token_accuracy"
+
+
+class Offload(StrEnum):
+    NONE = "none"
+    OPTIMIZER = "optimizer"
+    ALL = "all"
 
 
 class Precision(StrEnum):
@@ -176,6 +189,14 @@ class Sft(Section):
     """Seeds the row order, the adapter's first weights and dropout."""
     eval_every: Count | None = None
     """Steps between evaluations. Evaluation also runs before the first step and after the last."""
+    save_every: Count | Duration | None = "15min"
+    """Steps, or time, between checkpoints; null saves one only when the run is stopped."""
+    keep_checkpoints: Count = 2
+    """How many of the latest checkpoints to keep."""
+    keep_best: SftMetric | None = None
+    """Also keep the checkpoint that is best by this evaluation metric, and save it as the model."""
+    early_stopping: Count | None = None
+    """Finish after this many evaluations in a row that do not beat the best. Needs keep_best."""
 
 
 class _Optimizer(Section):
@@ -209,6 +230,31 @@ class Sgd(_Optimizer):
     """For sgd: the momentum."""
 
 
+class _Engine(Section):
+    processes: Literal["auto"] | Count = "auto"
+    """How many processes train; auto is the launcher's world size, else every visible GPU, else 1."""
+
+
+class Ddp(_Engine):
+    type: Literal["ddp"] = "ddp"
+    """ddp keeps the whole model on each device; fsdp and deepspeed shard it."""
+
+
+class Fsdp(_Engine):
+    type: Literal["fsdp"]
+    """PyTorch's FSDP2: weights, gradients and optimizer state are sharded."""
+
+
+class DeepSpeed(_Engine):
+    type: Literal["deepspeed"]
+    """DeepSpeed ZeRO."""
+    zero_stage: Annotated[int, Field(ge=1, le=3)] = 3
+    """For deepspeed: 1 shards the optimizer's state, 2 the gradients too, 3 the weights too."""
+    offload: Offload = Offload.NONE
+    """For deepspeed: what is kept in CPU memory. all adds the weights, and needs zero_stage 3."""
+
+
+Engine = Annotated[Ddp | Fsdp | DeepSpeed, Field(discriminator="type"), default_type("ddp")]
 Adapter = Annotated[Lora, Field(discriminator="type"), default_type("lora")]
 Trainer = Annotated[Sft, Field(discriminator="type"), default_type("sft")]
 Optimizer = Annotated[AdamW | Sgd, Field(discriminator="type"), default_type("adamw")]
@@ -229,6 +275,8 @@ class Recipe(Section):
     """The training method and the length of the run."""
     optimizer: Optimizer = Field(default_factory=AdamW)
     """The update rule and the learning rate."""
+    engine: Engine = Field(default_factory=Ddp)
+    """How training is spread over devices. It never changes the result."""
     output_dir: AbsolutePath | None = None
     """The run folder; null is runs/<the recipe's name> under the working directory."""
 

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+_DURATION = r"(\d+(?:\.\d+)?) ?(s|m|min|h)"
+
 
 class Section(BaseModel):
     model_config = ConfigDict(
@@ -58,6 +60,12 @@ def _count_or_share(value: Any) -> int | float:
     raise ValueError(f"{text} is neither a count nor a share. Write a whole number, or a share below 1 such as 0.05.")
 
 
+def seconds(duration: str) -> float:
+    match = re.fullmatch(_DURATION, duration)
+    assert match is not None
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0]]
+
+
 def _path(value: Any) -> Any:
     if value == "":
         raise ValueError("has no value. Give a path.")
@@ -69,5 +77,6 @@ Count = Annotated[int, Field(ge=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 CountOrShare = Annotated[Annotated[int, Field(ge=0)] | Fraction, BeforeValidator(_count_or_share)]
 PositiveCountOrShare = Annotated[Count | Annotated[float, Field(gt=0, lt=1)], BeforeValidator(_count_or_share)]
+Duration = Annotated[str, Field(pattern=rf"^{_DURATION}$")]
 AbsolutePath = Annotated[Path, BeforeValidator(_path)]
 ModelName = Annotated[Text, BeforeValidator(_folder_or_hub_id)]

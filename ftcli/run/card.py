@@ -8,19 +8,19 @@ import yaml
 from ftcli.model.export import Exporter
 from ftcli.model.loading import auto_class
 from ftcli.recipe.schema import Recipe
+from ftcli.run.history import History
 
 
-def model_card(recipe: Recipe, exporter: Exporter, history: list[dict[str, Any]]) -> str:
+def model_card(recipe: Recipe, exporter: Exporter, history: History, step: int) -> str:
     base = recipe.base_model
     header: dict[str, Any] = {"library_name": "peft" if recipe.adapter else "transformers", "tags": ["ftcli"]}
     if not os.path.isabs(base.name):
         header["base_model"] = base.name
-    steps = sum(line["split"] == "train" for line in history)
     kind = "A LoRA adapter for" if recipe.adapter else "A full fine-tune of"
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
         f"{kind} `{base.name}`, trained with ftcli ({recipe.trainer.type}) on `{recipe.data.train.path.name}` "
-        f"for {steps:,} steps of {recipe.trainer.batch_size} records.",
+        f"for {step:,} steps of {recipe.trainer.batch_size} records.",
         f"## Use\n\n```python\n{loading_code(recipe, exporter)}\n```",
     ]
     templates = {key: text for key in ("system", "prompt") if (text := getattr(recipe.data, key))}
@@ -28,9 +28,8 @@ def model_card(recipe: Recipe, exporter: Exporter, history: list[dict[str, Any]]
         sections.append(
             f"Build prompts as training did:\n\n```yaml\n{yaml.safe_dump(templates, allow_unicode=True)}```"
         )
-    if evaluations := [line for line in history if line["split"] == "eval"]:
-        first, last = evaluations[0], evaluations[-1]
-        rows = [f"| {name} | {first[name]:.4g} | {last[name]:.4g} |" for name in first if name not in ("split", "step")]
+    if evaluations := history.evaluations:
+        rows = [f"| {name} | {before:.4g} | {evaluations[step][name]:.4g} |" for name, before in evaluations[0].items()]
         sections.append("\n".join(["## Evaluation\n", "| Metric | Before | After |", "|---|---|---|", *rows]))
     return "\n\n".join(sections) + "\n"
 

@@ -1,4 +1,4 @@
-"""The run folder. Only the entries named here are ever written or removed."""
+"""The run folder. Only the entries named here are ever written or removed, and only by the first rank."""
 
 import json
 import os
@@ -8,86 +8,111 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ftcli.errors import InputError, RunError, listing
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+
+from ftcli.errors import InputError, RunError, first_line, listing
 from ftcli.recipe.load import dump_recipe
+from ftcli.recipe.machine import nearest_existing
 from ftcli.recipe.schema import Recipe, Source
+from ftcli.run import files
+from ftcli.run.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
-_ENTRIES = ("recipe.yaml", "metrics.jsonl", "checkpoints", "model", "model.partial", "run.json")
+_ENTRIES = ("checkpoints", "model", "metrics.jsonl", "recipe.yaml", "run.json")
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model"
+        self.checkpoints = Checkpoints(path / "checkpoints")
 
     def state(self) -> dict[str, Any] | None:
         """run.json, if it is one of ours."""
         try:
-            state = json.loads((self.path / "run.json").read_text(encoding="utf-8"))
+            state = json.loads((self.path / "run.json").read_bytes())
         except (OSError, ValueError):
             return None
-        return state if isinstance(state, dict) and "format_version" in state else None
+        if not isinstance(state, dict) or not {"format_version", "fingerprints"} <= state.keys():
+            return None
+        if state["format_version"] > FORMAT_VERSION:
+            raise InputError(
+                f"{self.path} was written by a newer ftcli.\n  Upgrade ftcli, or choose another output_dir."
+            )
+        return state
 
-    def check(self, recipe: Recipe, overwrite: bool) -> None:
-        """Refuses early, before anything is loaded or removed."""
-        existing = next(path for path in (self.path, *self.path.parents) if path.exists())
+    def metrics(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in (self.path / "metrics.jsonl").read_bytes().splitlines()]
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self.path).free
+
+    @contextmanager
+    def claimed(self, recipe: Recipe) -> Iterator[None]:
+        """Holds the folder against other runs. The system releases the lock however the process ends."""
+        self._check(recipe)
+        made = not self.path.exists()
+        lock = FileLock(self.path / ".lock", timeout=1)
+        try:
+            with self.writing():
+                self.path.mkdir(parents=True, exist_ok=True)
+                lock.acquire()
+        except RunError as error:
+            if not isinstance(error.__cause__, Timeout):
+                raise
+            raise InputError(f"output_dir: another run is using {self.path}.\n  Stop it, or choose another.") from error
+        try:
+            yield
+        finally:
+            if made and os.listdir(self.path) == [".lock"]:
+                shutil.rmtree(self.path, ignore_errors=True)
+            lock.release()
+
+    def _check(self, recipe: Recipe) -> None:
+        existing = nearest_existing(self.path)
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise InputError(f"output_dir: {existing} is not a folder that can be written.\n  Choose another.")
         taken = [name for name in _ENTRIES if os.path.lexists(self.path / name)]
         if taken and self.state() is None:
             cause = f"output_dir: {self.path} is not a run, and holds {listing(taken)}."
             raise InputError(f"{cause}\n  Choose another folder, or move those away.")
-        if taken and not overwrite:
-            raise InputError(f"output_dir: {self.path} holds another run.\n  Choose another, or pass --overwrite.")
         sources = [source.path for source in (recipe.data.train, recipe.data.eval) if isinstance(source, Source)]
         for needed in (Path(recipe.base_model.name), Path(recipe.preprocessing.chat_template), *sources):
             if needed.is_absolute() and any(needed.resolve().is_relative_to((self.path / n).resolve()) for n in taken):
-                raise InputError(f"output_dir: overwriting it would delete {needed}.\n  Choose another folder.")
+                raise InputError(f"output_dir: training there would delete {needed}.\n  Choose another folder.")
 
     @contextmanager
-    def running(self, recipe: Recipe, facts: dict[str, Any]) -> Iterator[None]:
-        """Replaces whatever run was here, and records how this one ends."""
+    def writing(self) -> Iterator[None]:
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._write_state("running", facts)
-            for name in _ENTRIES[:-1]:
-                _remove(self.path / name)
-            (self.path / "recipe.yaml").write_text(dump_recipe(recipe), encoding="utf-8")
             yield
-            self._write_state("finished", facts)
-        except BaseException as error:
-            with suppress(OSError):
-                self._write_state("failed" if isinstance(error, Exception) else "stopped", facts)
-            if isinstance(error, OSError):
-                fix = "Free some space, or choose another output_dir."
-                raise RunError(f"Cannot write to {self.path}: {error.strerror or error}.\n  {fix}") from error
-            raise
+        except (OSError, SafetensorError) as error:
+            cause = getattr(error, "strerror", None) or first_line(error)
+            fix = "Earlier checkpoints are intact. Free some space, and run the same command to resume."
+            raise RunError(f"Cannot write to {self.path}: {cause}.\n  {fix}") from error
+
+    def begin(self, recipe: Recipe, facts: dict[str, Any], history: list[dict[str, Any]], replace: bool) -> None:
+        """Old results go before run.json names the new run, so a kill cannot leave them under its name."""
+        for name in _ENTRIES:
+            files.remove_leftovers(self.path / name)
+            if replace and name != "run.json":
+                files.remove(self.path / name)
+        self.set_status("running", facts)
+        files.write_text(self.path / "recipe.yaml", dump_recipe(recipe))
+        files.write_text(self.path / "metrics.jsonl", "".join(map(_json_line, history)))
 
     def log(self, line: dict[str, Any]) -> None:
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line, allow_nan=False) + "\n")
+            file.write(_json_line(line))
 
-    @contextmanager
-    def writing_model(self) -> Iterator[Path]:
-        """model/ is whole or absent."""
-        partial = self.path / "model.partial"
-        partial.mkdir()
-        try:
-            yield partial
-            partial.rename(self.model)
-        finally:
-            _remove(partial)
-
-    def _write_state(self, status: str, facts: dict[str, Any]) -> None:
-        partial = self.path / "run.json.partial"
+    def set_status(self, status: str, facts: dict[str, Any]) -> None:
         state = {"format_version": FORMAT_VERSION, "status": status, **facts}
-        partial.write_text(json.dumps(state, indent=2) + "\n", encoding="utf-8")
-        partial.replace(self.path / "run.json")
+        files.write_text(self.path / "run.json", json.dumps(state, indent=2) + "\n")
+
+    def set_failed(self, facts: dict[str, Any]) -> None:
+        with suppress(OSError):  # the disk may be what failed
+            self.set_status("failed", facts)
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def _json_line(line: dict[str, Any]) -> str:
+    return json.dumps(line, allow_nan=False) + "\n"

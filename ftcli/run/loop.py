@@ -1,73 +1,90 @@
 """The one training loop. It knows no algorithm, layout or engine."""
 
 import time
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from ftcli.errors import RunError
-from ftcli.model.export import Exporter
 from ftcli.optim.schedules import LearningRate
-from ftcli.recipe.schema import Recipe
-from ftcli.run.card import model_card
-from ftcli.run.folder import RunFolder
+from ftcli.recipe.schema import Schedule, Sft
+from ftcli.recipe.values import seconds
+from ftcli.run.keeper import Keeper
+from ftcli.run.observer import Observer
+from ftcli.run.resume import Start
 from ftcli.run.step import Metrics, Stepper
+from ftcli.run.stopping import StopRequest
 from ftcli.trainers.base import Trainer
-
-
-class Observer(Protocol):
-    def note(self, text: str) -> None: ...
-
-    def warn(self, text: str) -> None: ...
-
-    def metrics(self, line: dict[str, Any], total_steps: int) -> None: ...
 
 
 @dataclass
 class Run:
-    recipe: Recipe  # with defaults resolved
-    facts: dict[str, Any]  # for run.json
+    options: Sft
     trainer: Trainer
     stepper: Stepper
     rate: LearningRate
-    exporter: Exporter
-    folder: RunFolder
+    keeper: Keeper
+    stop: StopRequest
     observer: Observer
-    history: list[dict[str, Any]] = field(default_factory=list)
 
-    def train(self) -> None:
-        with self.folder.running(self.recipe, self.facts):
-            try:
-                self._loop()
-            except torch.OutOfMemoryError as error:
+    def train(self, start: Start) -> dict[str, Any]:
+        """Returns what run.json holds at the end."""
+        self.keeper.check_space()
+        step = self.keeper.begin(start)
+        self.stop.patient = True
+        try:
+            return self._loop(step)
+        except Exception as error:
+            self.keeper.fail()
+            if isinstance(error, torch.OutOfMemoryError):
                 fix = "Lower trainer.micro_batch_tokens or the length limit, or set trainer.activation_checkpointing."
                 raise RunError(f"The device ran out of memory.\n  {fix}") from error
-            self._save_model()
+            raise
 
-    def _loop(self) -> None:
-        total, eval_every = self.rate.total, self.recipe.trainer.eval_every
-        self._evaluate(0)
-        for step in range(1, total + 1):
+    def _loop(self, step: int) -> dict[str, Any]:
+        """Each turn settles the step just taken, then takes the next. So a resumed run enters where it left."""
+        history, saved_at = self.keeper.history, time.monotonic()
+        while True:
+            signal, save = self._agree(step, saved_at)
+            done = step == self.rate.total
+            if not signal and self._evaluate(step):  # a stop does not wait for an evaluation; the resumed run does it
+                signal = self._agree(step, saved_at)[0]
+                save, done = save or step == history.best_step(), done or history.stalled()
+            # Only a constant schedule can be extended, which needs a checkpoint of the last step.
+            if signal or save or (step == self.rate.total and self.rate.schedule == Schedule.CONSTANT):
+                self.keeper.save_checkpoint(step)
+                saved_at = time.monotonic()
+            if signal:
+                return self.keeper.end("stopped", last_step=step, signal=signal)
+            if done:
+                return self.keeper.end("finished", last_step=step, model_step=self.keeper.save_model(step))
+            step += 1
             started = time.perf_counter()
             metrics = self.stepper.train(step, self.trainer.plan(step), self.rate.at(step))
             self._log("train", step, metrics | {"seconds": time.perf_counter() - started})
-            if step == total or (eval_every and step % eval_every == 0):
-                self._evaluate(step)
 
-    def _evaluate(self, step: int) -> None:
-        if term := self.trainer.evaluation():
+    def _agree(self, step: int, saved_at: float) -> tuple[int | None, bool]:
+        """Signals and clocks differ between ranks: a signal to any stops all, and any clock saves for all."""
+        every = self.options.save_every
+        due = (
+            time.monotonic() - saved_at >= seconds(every)
+            if isinstance(every, str)
+            else bool(every and not step % every)
+        )
+        signals, dues = zip(*self.stepper.engine.ranks.gather((self.stop.number, due)), strict=True)
+        return next(filter(None, signals), None), any(dues)
+
+    def _evaluate(self, step: int) -> bool:
+        """Whether this step has an evaluation. It is run unless the checkpoint already held it."""
+        every, term = self.options.eval_every, self.trainer.evaluation()
+        if term is None or not (step in (0, self.rate.total) or (every and step % every == 0)):
+            return False
+        if step not in self.keeper.history.evaluations:
             self._log("eval", step, self.stepper.evaluate(step, term))
+        return True
 
     def _log(self, split: str, step: int, metrics: Metrics) -> None:
         line = {"split": split, "step": step, **metrics}
-        self.folder.log(line)
-        self.history.append(line)
+        self.keeper.log(line)
         self.observer.metrics(line, self.rate.total)
-
-    def _save_model(self) -> None:
-        weights = self.stepper.engine.weights(trained_only=self.exporter.adapter is not None)
-        with self.folder.writing_model() as folder:
-            self.exporter.save(weights, folder)
-            card = model_card(self.recipe, self.exporter, self.history)
-            (folder / "README.md").write_text(card, encoding="utf-8")

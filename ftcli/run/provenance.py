@@ -3,18 +3,21 @@
 import hashlib
 import os
 import platform
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from ftcli import __version__
+from ftcli.data.example import Example
 from ftcli.recipe.schema import BaseModel, Recipe, Source
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".jinja", ".model", ".txt", ".py")
 
 
-def versions() -> dict[str, str]:
-    libraries = {name: version(name) for name in ("torch", "transformers", "tokenizers", "peft")}
+def versions(recipe: Recipe) -> dict[str, str]:
+    names = ["torch", "transformers", "tokenizers", "peft"] + ["deepspeed"] * (recipe.engine.type == "deepspeed")
+    libraries = {name: version(name) for name in names}
     return {"ftcli": __version__, "python": platform.python_version(), **libraries}
 
 
@@ -24,6 +27,13 @@ def fingerprints(recipe: Recipe) -> dict[str, Any]:
     if isinstance(recipe.preprocessing.chat_template, Path):
         found["preprocessing.chat_template"] = _sha256(recipe.preprocessing.chat_template)
     return found | {"base_model": _model(recipe.base_model)}
+
+
+def token_digest(examples: Iterable[Example]) -> str:
+    digest = hashlib.sha256()
+    for sequence in (sequence for example in examples for sequence in example.sequences):
+        digest.update(sequence.ids.tobytes() + sequence.weights.tobytes())
+    return digest.hexdigest()
 
 
 def _model(spec: BaseModel) -> str | None:

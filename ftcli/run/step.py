@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from ftcli.data.example import Example
 from ftcli.data.packing import Packer
 from ftcli.engines.base import Engine
 from ftcli.errors import RunError, listing
@@ -44,9 +45,8 @@ class LossScale:
 
 @dataclass
 class _Totals:
-    means: Metrics = field(default_factory=dict)
-    scored_tokens: int = 0
-    computed_tokens: int = 0
+    means: Counter[str] = field(default_factory=Counter)
+    tokens: Counter[str] = field(default_factory=Counter)
     non_finite: list[str] = field(default_factory=list)  # the records of micro-batches whose loss is not finite
 
 
@@ -54,29 +54,26 @@ class _Totals:
 class Stepper:
     engine: Engine
     packer: Packer
-    max_grad_norm: float | None
     seed: int
     loss_scale: LossScale
 
     def train(self, step: int, terms: Sequence[Term], learning_rate: float) -> Metrics:
         self.engine.scorer.train()
         while True:
-            # Dropout depends on the step alone, so there is no random state to save.
-            torch.manual_seed(int(np.random.SeedSequence([self.seed, step]).generate_state(1)[0]))
+            # Dropout depends on the step and the rank alone, so there is no random state to save.
+            torch.manual_seed(
+                int(np.random.SeedSequence([self.seed, step, self.engine.ranks.rank]).generate_state(1)[0])
+            )
             totals = self._run(terms, backward=True)
-            norm = self.engine.gradient_norm() / self.loss_scale.factor
-            if math.isfinite(norm) and not totals.non_finite:
-                break
-            self.engine.discard()
             if totals.non_finite:
                 raise _not_finite(f"Step {step}: the loss", totals.non_finite)
+            norm = self.engine.step(learning_rate, self.loss_scale.factor)
+            if math.isfinite(norm):
+                break
             if not self.loss_scale.back_off():
                 raise _not_finite(f"Step {step}: the gradient", [e.source for term in terms for e in term.examples])
-        clip = min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
-        self.engine.update(learning_rate, clip / self.loss_scale.factor)
         self.loss_scale.succeed()
-        tokens = {"scored_tokens": totals.scored_tokens, "computed_tokens": totals.computed_tokens}
-        return {"loss": totals.means["loss"], "grad_norm": norm, "learning_rate": learning_rate, **tokens}
+        return {"loss": totals.means["loss"], "grad_norm": norm, "learning_rate": learning_rate, **totals.tokens}
 
     @torch.no_grad()
     def evaluate(self, step: int, term: Term) -> Metrics:
@@ -84,27 +81,42 @@ class Stepper:
         totals = self._run([term], backward=False)
         if totals.non_finite:
             raise _not_finite(f"Evaluation after step {step}: the loss", totals.non_finite)
-        return term.objective.report(totals.means)
+        return term.objective.report(dict(totals.means))
 
     def _run(self, terms: Sequence[Term], backward: bool) -> _Totals:
-        totals, parts = _Totals(), []
+        own, parts = _Totals(), []
         for term in terms:
             share = term.coefficient / term.objective.count(term.examples)
-            for examples in self.packer.cut(term.examples):
+            for examples, real in self._micro_batches(term.examples):
                 batch = self.packer.batch(examples)
                 sums = term.objective.sums(self.engine.score, batch)
                 if backward:
-                    self.engine.backward(sums["loss"] * (share * self.loss_scale.factor))
-                parts.append((examples, share, {name: value.detach() for name, value in sums.items()}))
-                totals.scored_tokens += len(batch.targets.ids)
-                totals.computed_tokens += batch.input_ids.size
-        means: Counter[str] = Counter()
+                    self.engine.backward(sums["loss"] * (share * real * self.loss_scale.factor))
+                if real:
+                    parts.append((examples, share, {name: value.detach() for name, value in sums.items()}))
+                    own.tokens.update(scored_tokens=len(batch.targets.ids), computed_tokens=batch.input_ids.size)
         for examples, share, sums in parts:  # read only now, so that the device is not kept waiting above
-            means.update({name: float(value) * share for name, value in sums.items()})
+            own.means.update({name: float(value) * share for name, value in sums.items()})
             if not sums["loss"].isfinite():
-                totals.non_finite += [example.source for example in examples]
-        totals.means = dict(means)
+                own.non_finite += [example.source for example in examples]
+        totals = _Totals()
+        for other in self.engine.ranks.gather(own):
+            totals.means.update(other.means)
+            totals.tokens.update(other.tokens)
+            totals.non_finite += other.non_finite
         return totals
+
+    def _micro_batches(self, examples: Sequence[Example]) -> list[tuple[list[Example], bool]]:
+        """This rank's micro-batches, and whether each counts.
+
+        Every rank deals the whole step alike, so each knows without asking how many passes the busiest will run. On
+        an engine that communicates in every pass, the others make up the number with a short example at weight zero.
+        """
+        hands = self.packer.deal(examples, self.engine.ranks.size)
+        own = hands[self.engine.ranks.rank]
+        short = max(map(len, hands)) - len(own) if self.engine.lockstep else 0
+        filler = self.packer.cut([min(examples, key=lambda example: sum(map(len, example.sequences)))])[0]
+        return [(micro, True) for micro in own] + [(filler, False)] * short
 
 
 def _not_finite(what: str, sources: list[str]) -> RunError:

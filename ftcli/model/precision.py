@@ -1,4 +1,4 @@
-"""Choosing the device and the arithmetic."""
+"""Choosing the arithmetic."""
 
 import torch
 
@@ -6,12 +6,6 @@ from ftcli.errors import InputError
 from ftcli.recipe.schema import Precision
 
 DTYPES = {Precision.FP32: torch.float32, Precision.BF16: torch.bfloat16, Precision.FP16: torch.float16}
-
-
-def choose_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
 def choose_precision(asked: Precision, device: torch.device) -> Precision:

@@ -1,0 +1,134 @@
+"""DeepSpeed ZeRO 1, 2 and 3, with a config derived from the recipe and our own optimizer.
+
+DeepSpeed does not count micro-batches for us: any number of backward passes precede a step. Weights stay in the types
+that they were loaded in, under the Scorer's autocast, as on ddp. The exception is full fine-tuning in bf16 at stages
+2 and 3, where DeepSpeed's bf16 mode halves what is gathered and keeps the fp32 master itself.
+"""
+
+import logging
+import math
+import os
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ftcli.data.packing import Batch
+from ftcli.engines.base import WEIGHT, Engine, Setup, fill, require_fixed_route
+from ftcli.errors import InputError
+from ftcli.model.scorer import Scores
+from ftcli.recipe.schema import DeepSpeed, Offload
+
+SHARD_ABOVE = 100_000  # at stage 3, smaller parameters stay gathered between uses
+
+
+def _import_deepspeed() -> Any:
+    os.environ.setdefault("LOCAL_RANK", "0")
+    import deepspeed
+
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # at every gather
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # Spares a compilation of over a minute, of an optional CPU kernel. The name is internal, so it may go.
+    getattr(deepspeed.ops, "__compatible_ops__", {})["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+def zero_config(options: DeepSpeed, max_grad_norm: float | None, bf16: bool, pin_memory: bool) -> dict[str, Any]:
+    zero: dict[str, Any] = {"stage": options.zero_stage, "overlap_comm": False}
+    if options.zero_stage == 3:
+        zero["stage3_param_persistence_threshold"] = SHARD_ABOVE
+    if options.offload != Offload.NONE:
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": pin_memory}
+    if options.offload == Offload.ALL:
+        zero["offload_param"] = {"device": "cpu", "pin_memory": pin_memory}
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": max_grad_norm or 0.0,  # DeepSpeed's own default is 1
+        "bf16": {"enabled": bf16, "check_grad_overflow": True},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+
+
+class DeepSpeedEngine(Engine):
+    def __init__(self, setup: Setup, options: DeepSpeed, has_adapter: bool) -> None:
+        scorer, ranks = setup.scorer, setup.ranks
+        if scorer.compute_dtype == torch.float16:
+            raise InputError("trainer.precision: fp16 does not work with deepspeed.\n  Use fp32, or the fsdp engine.")
+        if options.zero_stage > 1:
+            require_fixed_route(scorer)
+        self.deepspeed = _import_deepspeed()
+        self.deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
+        bf16 = scorer.compute_dtype == torch.bfloat16 and not has_adapter and options.zero_stage > 1
+        config = zero_config(options, setup.max_grad_norm, bf16, pin_memory=ranks.device.type == "cuda")
+        # Buckets are allocated whole, and DeepSpeed's default is 2 GB whatever is trained.
+        trained = sum(parameter.numel() for parameter in scorer.parameters() if parameter.requires_grad)
+        config["zero_optimization"]["reduce_bucket_size"] = min(2 * trained, 100_000_000)
+        self._place(setup, options, config, bf16)
+        super().__init__(setup)
+        self.engine, self.zero, _, _ = self.deepspeed.initialize(model=scorer, optimizer=self.optimizer, config=config)
+        self.relink = hasattr(self.zero, "_hp_optimizer_states_linked")
+
+    def _place(self, setup: Setup, options: DeepSpeed, config: dict[str, Any], bf16: bool) -> None:
+        """At stage 3 a parameter is sharded as soon as it arrives, so that no device ever holds the whole model."""
+        scorer = setup.scorer
+        fill(scorer.buffers(), setup.ranks)
+        remote = "cpu" if options.offload == Offload.ALL else None
+        sharder = None
+        if options.zero_stage == 3:
+            sharder = self.deepspeed.zero.Init(config_dict_or_path=config, remote_device=remote)
+        for parameter in scorer.parameters():
+            fill([parameter], setup.ranks)
+            if bf16:
+                parameter.data = parameter.data.bfloat16()
+            if sharder is not None:
+                sharder._convert_to_zero_parameters([parameter])  # the public way takes a whole module at once
+        if sharder is not None and (head := scorer.model.get_output_embeddings()) is not None:
+            for parameter in head.parameters():  # the chunked head reads these without calling their module
+                self.deepspeed.zero.register_external_parameter(scorer, parameter)
+
+    def score(self, batch: Batch) -> Scores:
+        scores: Scores = self.engine(batch)
+        return scores
+
+    def backward(self, loss: Tensor) -> None:
+        self.engine.backward(loss * self.ranks.size)  # DeepSpeed averages over ranks
+
+    def step(self, learning_rate: float, loss_scale: float) -> float:
+        self._set_rate(learning_rate)
+        self.engine.step()
+        if self.relink and not self.zero.overflow:
+            # Stages 1 and 2 map parameters to optimizer state once, when only the first group has any yet.
+            self.zero._hp_optimizer_states_linked = self.relink = False
+            self.zero._lazy_init_hp_params_optimizer_state()
+        return math.inf if self.zero.overflow else float(self.engine.get_global_grad_norm())
+
+    def read(self, tensor: Tensor, slot: str = WEIGHT) -> Tensor:
+        value: Tensor
+        if slot != WEIGHT:
+            value = self.deepspeed.utils.safe_get_full_optimizer_state(tensor, slot)
+        elif tensor.requires_grad:
+            value = self.deepspeed.utils.safe_get_full_fp32_param(tensor)
+        else:
+            with self.deepspeed.zero.GatheredParameters([tensor]):
+                value = tensor.detach().clone()
+        return value.detach()
+
+    def write(self, parameter: Tensor, slot: str, value: Tensor) -> None:
+        utils, key = self.deepspeed.utils, () if slot == WEIGHT else (slot,)
+        if hasattr(parameter, "ds_id"):  # the setters for whole tensors fail on a size that the ranks do not divide
+            size = parameter.ds_tensor.numel()  # type: ignore[attr-defined]
+            padded = torch.nn.functional.pad(value.flatten(), (0, size * self.ranks.size - value.numel()))
+            setter = utils.safe_set_local_optimizer_state if key else utils.safe_set_local_fp32_param
+            setter(parameter, padded.split(size)[self.ranks.rank], *key)
+        else:
+            (utils.safe_set_full_optimizer_state if key else utils.safe_set_full_fp32_param)(parameter, value, *key)
+        if slot == WEIGHT:  # the copy that computes, besides the master
+            with self.deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
+                parameter.data.copy_(value)

@@ -1,0 +1,81 @@
+"""Whether two runs are the same run: everything that affects the result, and nothing else."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ftcli.recipe.schema import Recipe, Schedule
+
+# Keys that may change in mid-run. Files count by their contents, and the run's length by its steps.
+_FREE = (
+    "output_dir",
+    "engine",
+    "base_model.revision",
+    "base_model.trust_remote_code",
+    "data.train.path",
+    "data.eval.path",
+    "trainer.epochs",
+    "trainer.max_steps",
+    "trainer.micro_batch_tokens",
+    "trainer.activation_checkpointing",
+    "trainer.save_every",
+    "trainer.keep_checkpoints",
+)
+
+
+@dataclass(frozen=True)
+class Identity:
+    recipe: Recipe  # with defaults resolved
+    fingerprints: dict[str, Any]
+    tokens: str
+    steps: int
+    warmup_steps: int
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"recipe": self.recipe.model_dump(mode="json")}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Identity":
+        """Going through the schema gives the defaults to keys that were added after the run was stored."""
+        recipe = Recipe.model_validate(stored["recipe"])
+        return cls(recipe, stored["fingerprints"], stored["tokens"], stored["steps"], stored["warmup_steps"])
+
+    def changes_from(self, old: "Identity", finished: bool) -> list[str]:
+        before, after = dict(_settings(old.recipe)), dict(_settings(self.recipe))
+        free = list(_FREE)
+        if not self.recipe.trainer.keep_best:
+            free.append("trainer.eval_every")
+        if not finished or self.steps > old.steps:
+            free.append("trainer.save_dtype")
+        if after["optimizer.warmup"] == old.warmup_steps:
+            free.append("optimizer.warmup")
+        changes = [
+            f"{key} was {_shown(before.get(key))} and is {_shown(after.get(key))}"
+            for key in before | after
+            if before.get(key) != after.get(key) and not any(f"{key}.".startswith(f"{name}.") for name in free)
+        ]
+        shared = [key for key in old.fingerprints if key in self.fingerprints]
+        changes += [f"{key} has other contents" for key in shared if old.fingerprints[key] != self.fingerprints[key]]
+        extended = self.steps > old.steps and self.recipe.optimizer.schedule == Schedule.CONSTANT
+        if self.steps != old.steps and not extended and not changes:
+            note = "trainer.epochs or trainer.max_steps; a run can only grow, and only on a constant schedule"
+            changes.append(f"its length was {old.steps:,} steps and is {self.steps:,} ({note})")
+        return changes
+
+
+def _settings(recipe: Recipe) -> Iterator[tuple[str, Any]]:
+    def walk(prefix: str, section: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+        for name, value in section.items():
+            if isinstance(value, dict):
+                yield from walk(f"{prefix}{name}.", value)
+            elif prefix + name in ("base_model.name", "preprocessing.chat_template") and os.path.isabs(value):
+                yield prefix + name, "a local path"
+            else:
+                yield prefix + name, value
+
+    return walk("", recipe.model_dump(mode="json"))
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else str(value)[:60]

@@ -1,0 +1,134 @@
+"""What a run keeps: metrics, checkpoints and the model. Every rank calls in; the first one writes."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ftcli.engines.base import Engine
+from ftcli.errors import RunError
+from ftcli.model.export import Exporter
+from ftcli.recipe.schema import Recipe
+from ftcli.run import files
+from ftcli.run.card import model_card
+from ftcli.run.checkpoints import DamagedError, Progress, open_state, read_progress
+from ftcli.run.folder import RunFolder
+from ftcli.run.history import History
+from ftcli.run.identity import Identity
+from ftcli.run.observer import Observer
+from ftcli.run.resume import Start
+from ftcli.run.step import LossScale
+
+
+@dataclass
+class Keeper:
+    recipe: Recipe  # for recipe.yaml
+    identity: Identity
+    facts: dict[str, Any]  # for run.json, besides the identity
+    folder: RunFolder
+    engine: Engine
+    loss_scale: LossScale
+    exporter: Exporter
+    history: History
+    observer: Observer
+    saved_step: int = 0
+
+    def begin(self, start: Start) -> int:
+        """Brings the engine and the folder to the starting point, and returns its step."""
+        if start.checkpoint and start.progress:
+            self._restore(start.checkpoint, start.progress.step)
+            self.loss_scale.value, self.loss_scale.calm_steps = start.progress.loss_scale
+            self.history.lines, self.saved_step = list(start.progress.history), start.progress.step
+            self.observer.note(f"Resuming after step {self.saved_step:,}, from {start.checkpoint}")
+        self._write(lambda: self._open_folder(start))
+        return self.saved_step
+
+    def _open_folder(self, start: Start) -> None:
+        checkpoints = self.folder.checkpoints
+        self.folder.begin(self.recipe, self._state(), self.history.lines, start.replace)
+        if start.checkpoint and start.checkpoint.resolve().parent != checkpoints.folder.resolve():
+            checkpoints.adopt(start.checkpoint, self.saved_step)
+            best = self.history.best_step()
+            if best and best != self.saved_step and (beside := start.checkpoint.with_name(f"step-{best}")).is_dir():
+                checkpoints.adopt(beside, best)
+        checkpoints.keep_only(step for step in checkpoints.steps() if step <= self.saved_step)
+
+    def log(self, line: dict[str, Any]) -> None:
+        self.history.lines.append(line)
+        self._write(lambda: self.folder.log(line))
+
+    def save_checkpoint(self, step: int) -> None:
+        if step == self.saved_step:
+            return
+        scale = (self.loss_scale.value, self.loss_scale.calm_steps)
+        progress, state = Progress(step, scale, self.history.lines, self.identity.to_json()), self.engine.state()
+        checkpoints, keep = self.folder.checkpoints, self.recipe.trainer.keep_checkpoints
+        self._write(lambda: checkpoints.save(progress, state))
+        deque(state, maxlen=0)  # the other ranks take part in gathering it
+        self._write(lambda: checkpoints.keep_only([*checkpoints.steps()[:keep], self.history.best_step()]))
+        self.saved_step = step
+
+    def save_model(self, last_step: int) -> int:
+        """Returns the step whose weights were saved."""
+        step = self.history.best_step() or last_step
+        if step != last_step:
+            if self.engine.ranks.from_first(lambda: self._is_whole(step)):
+                self._restore(self.folder.checkpoints.path(step), step)
+            else:
+                step = last_step
+        weights = self.engine.weights(trained_only=self.exporter.adapter is not None)
+
+        def write() -> None:
+            with files.replacing(self.folder.model) as partial:
+                partial.mkdir()
+                self.exporter.save(weights, partial)
+                card = model_card(self.recipe, self.exporter, self.history, step)
+                (partial / "README.md").write_text(card, encoding="utf-8")
+
+        self._write(write)
+        return step
+
+    def end(self, status: str, **facts: Any) -> dict[str, Any]:
+        state = facts | self._state()
+        self._write(lambda: self.folder.set_status(status, state))
+        self.engine.ranks.gather(None)  # no rank leaves, and so has the rest killed, while the first still writes
+        return {"status": status, **state}
+
+    def fail(self) -> None:
+        if self.engine.ranks.first:
+            self.folder.set_failed(self._state())
+
+    def check_space(self) -> None:
+        """A run whose model cannot fit on the disk fails now, not at its end."""
+        trained, whole = self.facts["trained_parameters"], self.facts["parameters"]
+        model = (trained if self.exporter.adapter else whole) * self.exporter.dtype.itemsize
+        options, free = self.recipe.trainer, self.engine.ranks.from_first(self.folder.free_bytes)
+        checkpoint = 4 * trained * (2 if self.recipe.optimizer.type == "sgd" else 3)
+        wanted = model + checkpoint * (options.keep_checkpoints + 1 + bool(options.keep_best))
+        space = f"{self.folder.path} has {free / 1e9:.2f} GB free"
+        if free < model:
+            raise RunError(f"{space}, and the model needs {model / 1e9:.2f}.\n  Free some, or change output_dir.")
+        if free < wanted and not self.folder.checkpoints.steps():
+            self.observer.warn(f"{space}, and the model and checkpoints may need {wanted / 1e9:.2f}")
+
+    def _is_whole(self, step: int) -> bool:
+        try:
+            read_progress(self.folder.checkpoints.path(step))
+        except DamagedError as error:
+            self.observer.warn(f"The best checkpoint, step {step}, is damaged ({error}); saving the last step instead")
+            return False
+        return True
+
+    def _restore(self, checkpoint: Path, step: int) -> None:
+        with open_state(checkpoint) if self.engine.ranks.first else nullcontext() as load:
+            self.engine.restore(load, step)
+
+    def _state(self) -> dict[str, Any]:
+        return self.facts | self.identity.to_json()
+
+    def _write(self, action: Callable[[], None]) -> None:
+        if self.engine.ranks.first:
+            with self.folder.writing():
+                action()

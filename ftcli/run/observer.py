@@ -1,0 +1,16 @@
+"""Whoever is watching a run."""
+
+from typing import Any
+
+
+class Observer:
+    """This one ignores everything, which is what every rank but the first does."""
+
+    def note(self, text: str) -> None:
+        pass
+
+    def warn(self, text: str) -> None:
+        pass
+
+    def metrics(self, line: dict[str, Any], total_steps: int) -> None:
+        pass

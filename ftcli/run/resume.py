@@ -1,0 +1,80 @@
+"""Where a command starts: afresh, from a checkpoint, or not at all because the run has finished."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ftcli.errors import InputError, listing
+from ftcli.recipe.schema import Recipe
+from ftcli.run.checkpoints import DamagedError, Progress, read_progress
+from ftcli.run.folder import RunFolder
+from ftcli.run.identity import Identity
+from ftcli.run.observer import Observer
+
+
+@dataclass(frozen=True)
+class Request:
+    overwrite: bool = False
+    resume_from: Path | None = None
+
+
+@dataclass(frozen=True)
+class Start:
+    replace: bool = False  # what the folder holds is to be removed
+    earlier: Identity | None = None  # this run, as it was when it last ran
+    checkpoint: Path | None = None
+    progress: Progress | None = None
+    finished: dict[str, Any] | None = None  # run.json, if there is nothing left to do
+
+
+def pinned_revision(recipe: Recipe, folder: RunFolder, request: Request) -> str | None:
+    """A run goes on with the commit that it began with, even if the model's branch has moved since."""
+    spec = recipe.base_model
+    home = RunFolder(request.resume_from.parent.parent) if request.resume_from else folder
+    state = None if request.overwrite and not request.resume_from else home.state()
+    stored = state["recipe"]["base_model"] if state else {}
+    return spec.revision or (stored["revision"] if stored.get("name") == spec.name else None)
+
+
+def choose_start(identity: Identity, folder: RunFolder, request: Request, observer: Observer) -> Start:
+    state = None if request.overwrite else folder.state()
+    earlier = Identity.from_json(state) if state else None
+    finished = bool(state and state["status"] == "finished" and folder.model.is_dir() and not request.resume_from)
+    if earlier:
+        _require_same(identity, earlier, finished, f"output_dir: {folder.path} holds another run")
+        if state and finished and (identity.steps == earlier.steps or state["last_step"] < earlier.steps):
+            return Start(earlier=earlier, finished=state)
+    if request.resume_from:
+        return _chosen(identity, request.resume_from, folder, request.overwrite)
+    if earlier is None:
+        return Start(replace=True)
+    steps = folder.checkpoints.steps()
+    for path in map(folder.checkpoints.path, steps):
+        try:
+            return Start(earlier=earlier, checkpoint=path, progress=read_progress(path))
+        except DamagedError as error:
+            observer.warn(f"Skipping the damaged checkpoint {path}: {error}")
+    if steps:
+        fix = "Restore one from a copy, or start again with --overwrite."
+        raise InputError(f"Every checkpoint in {folder.checkpoints.folder} is damaged.\n  {fix}")
+    observer.note("This run has no checkpoint, so it starts from the first step")
+    return Start(earlier=earlier)
+
+
+def _chosen(identity: Identity, path: Path, folder: RunFolder, overwrite: bool) -> Start:
+    try:
+        progress = read_progress(path)
+    except DamagedError as error:
+        known = listing([str(folder.checkpoints.path(step)) for step in folder.checkpoints.steps()], 4)
+        fix = f"This run has {known}." if known else "Give a folder such as RUN/checkpoints/step-100."
+        raise InputError(f"--resume-from: {path} is not a whole checkpoint: {error}.\n  {fix}") from error
+    earlier = Identity.from_json(progress.identity)
+    _require_same(identity, earlier, False, f"--resume-from: {path} is from another run", "Undo the change.")
+    own = path.resolve().parent == folder.checkpoints.folder.resolve()
+    return Start(replace=overwrite and not own, earlier=earlier, checkpoint=path, progress=progress)
+
+
+def _require_same(identity: Identity, earlier: Identity, finished: bool, cause: str, fix: str = "") -> None:
+    if changes := identity.changes_from(earlier, finished):
+        fix = fix or "Undo the change to resume it, choose another output_dir, or pass --overwrite."
+        raise InputError(f"{cause}: {'; '.join(changes[:6])}.\n  {fix}")

@@ -1,0 +1,59 @@
+"""SIGINT and SIGTERM: the first asks the run to finish its step and save, the second exits at once.
+
+Python runs a signal handler only when the main thread is back from C, which a long backward pass or a stuck
+collective call puts off. So a thread reads the signals from the interpreter's wake-up socket instead.
+"""
+
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@dataclass
+class StopRequest:
+    number: int | None = None  # the signal that asked
+    patient: bool = False  # until there is work to save, the first signal exits too
+
+
+@contextmanager
+def watch_signals(
+    on_request: Callable[[], None], before_exit: Callable[[], None], echo: float
+) -> Iterator[StopRequest]:
+    """Signals within `echo` seconds of the first are that one again: launchers and `timeout` send it twice."""
+    request = StopRequest()
+    if threading.current_thread() is not threading.main_thread():
+        yield request
+        return
+    receiver, sender = socket.socketpair()
+
+    def watch() -> None:
+        first = 0.0
+        while received := receiver.recv(1):
+            if received[0] not in _SIGNALS:
+                continue
+            if request.patient and request.number is None:
+                request.number, first = received[0], time.monotonic()
+                on_request()
+            elif time.monotonic() - first >= echo:
+                before_exit()
+                os._exit(128 + received[0])
+        receiver.close()
+
+    sender.setblocking(False)
+    wakeup = signal.set_wakeup_fd(sender.fileno())
+    handlers = {number: signal.signal(number, lambda *_: None) for number in _SIGNALS}
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield request
+    finally:
+        signal.set_wakeup_fd(wakeup)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        sender.close()

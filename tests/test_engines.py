@@ -1,0 +1,217 @@
+"""Two ranks on every engine give one process's result. All cases share one launch.
+
+A trainer joins with one line in TRAINERS: the overrides that turn the recipe into one of its own.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import rank_worker
+import torch
+from conftest import Project
+from safetensors.torch import load_file
+from toys import EOS, assert_same_tensors, multimodal, save_model, tiny_model
+from transformers import AutoModelForCausalLM
+
+from ftcli.engines.launch import launch
+from ftcli.engines.ranks import Ranks
+
+TRAINERS = {
+    "sft": [],
+}
+ENGINES = {
+    "ddp": "{type: ddp}",
+    "fsdp": "{type: fsdp}",
+    "zero1": "{type: deepspeed, zero_stage: 1}",
+    "zero2": "{type: deepspeed, zero_stage: 2}",
+    "zero3": "{type: deepspeed, zero_stage: 3}",
+    "zero2-offload": "{type: deepspeed, zero_stage: 2, offload: optimizer}",
+    "zero3-offload": "{type: deepspeed, zero_stage: 3, offload: all}",
+}
+# Odd sizes, so that tensors do not divide between two ranks.
+ODD = {
+    "vocab_size": 401,
+    "hidden_size": 33,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "intermediate_size": 47,
+}
+MODELS = {
+    "tied": lambda: tiny_model(tie_word_embeddings=True, **ODD),
+    "untied": lambda: tiny_model(**ODD),
+    "new-stop": lambda: tiny_model(eos_token_id=EOS, tie_word_embeddings=True),
+    "experts": lambda: tiny_model("qwen3_moe"),
+    "sinks": lambda: tiny_model("gpt_oss"),
+    "mamba": lambda: tiny_model("mamba"),
+    "gemma3": lambda: multimodal("gemma3"),
+}
+# 11 rows in steps of 5 end each epoch with one row, and there is one row to evaluate: a rank has nothing to score.
+# The budget gives the ranks different numbers of micro-batches.
+COMMON = ["trainer={batch_size: 5, epochs: 2, micro_batch_tokens: 45, eval_every: 2, precision: fp32}"]
+COMMON += ["data.eval={path: FOLDER/rows.jsonl, limit: 1}"]
+SGD = ["optimizer={type: sgd, learning_rate: 0.1, momentum: 0.5, weight_decay: 0.1, max_grad_norm: 4}"]
+ADAMW = ["optimizer={learning_rate: 3e-3, weight_decay: 0.1, epsilon: 1e-4}"]
+LORA = ["adapter.r=3"]
+RECOMPUTE = ["trainer.activation_checkpointing=true"]
+
+CASES = {
+    f"{trainer}-{method}-{model}": (
+        model,
+        [*SGD, *extra, *overrides],
+        [e for e in ENGINES if model == "untied" or "offload" not in e],
+    )
+    for trainer, overrides in TRAINERS.items()
+    for method, extra in (("full", []), ("lora", LORA))
+    for model in ("tied", "untied")
+}
+SHARDED = ["fsdp", "zero3"]
+CASES |= {
+    "unclipped": ("untied", [*SGD, "optimizer.max_grad_norm=null"], ["fsdp", "zero1", "zero3"]),
+    "recompute-full": ("untied", SGD + RECOMPUTE, SHARDED),
+    "recompute-lora": ("untied", SGD + LORA + RECOMPUTE, SHARDED),
+    "lora-on-head": ("untied", [*SGD, "adapter.target_modules=[v_proj, lm_head]"], SHARDED),
+    "stop-row": ("new-stop", SGD + LORA, SHARDED),
+    "experts": ("experts", SGD, ["ddp", "zero2", *SHARDED]),
+    "fallback": ("sinks", SGD, SHARDED),
+    "mamba": ("mamba", [*SGD, "optimizer.learning_rate=0.01"], SHARDED),
+    "multimodal": ("gemma3", SGD, SHARDED),
+}
+HALF = {
+    "bf16-full": ("untied", [*SGD, "trainer.precision=bf16"], ["ddp", "zero1", "zero2", *SHARDED]),
+    "bf16-lora": ("untied", [*SGD, *LORA, "trainer.precision=bf16"], ["zero2", *SHARDED]),
+    "fp16-lora": ("untied", [*SGD, *LORA, "trainer.precision=fp16"], ["ddp", "fsdp"]),
+}
+# Each is run unbroken, and stopped after step 2 and resumed: on its own engine, and by one plain process.
+RESUMED = {
+    "adamw-full": ("untied", ADAMW, list(ENGINES)),
+    "adamw-lora-dropout": ("tied", [*ADAMW, *LORA, "adapter.dropout=0.2"], ["ddp", "zero2", *SHARDED]),
+    "adamw-bf16": ("untied", [*ADAMW, "trainer.precision=bf16"], ["zero2", *SHARDED]),
+    "best": ("untied", [*ADAMW, "data.eval=FOLDER/unlike.jsonl", "trainer.keep_best=loss"], SHARDED),
+}
+DIVERGING = ("untied", ["optimizer={type: sgd, learning_rate: 1e38, max_grad_norm: null}"], ["ddp", "zero2", *SHARDED])
+ALL = CASES | HALF | RESUMED | {"diverging": DIVERGING}
+
+
+def pairs(cases):
+    return [(name, engine) for name, (_, _, engines) in cases.items() for engine in engines]
+
+
+class Runs:
+    def __init__(self, folder):
+        self.folder, self.project = folder, Project(folder, "unused")
+        self.recipe = self.project.save()
+        self.project.write_rows([{"text": "Hi", "category": "zq" * 20}], "unlike.jsonl")  # training only hurts here
+        for name, make in MODELS.items():
+            save_model(make(), folder / name)
+
+    def overrides(self, name, engine, output):
+        model, extra, _ = ALL[name]
+        where = [f"base_model={self.folder / model}", f"output_dir={self.folder / 'runs' / name / output}"]
+        settings = [text.replace("FOLDER", str(self.folder)) for text in (*COMMON, *extra)]
+        return [*settings, *where, f"engine={ENGINES[engine]}"]
+
+    def case(self, name, engine, output, **options):
+        report = str(self.folder / f"{name}-{output}.json")
+        return {"recipe": self.recipe, "overrides": self.overrides(name, engine, output), "report": report, **options}
+
+    def alone(self, name, output="alone", **options):
+        rank_worker.run_case(Ranks(torch.device("cpu")), self.recipe, self.overrides(name, "ddp", output), **options)
+        return self.result(name, output)
+
+    def result(self, name, output):
+        """The measured values that do not depend on how the work was cut, and the saved tensors."""
+        folder = self.folder / "runs" / name / output
+        lines = self.project.metrics("train", folder) + self.project.metrics("eval", folder)
+        lines = [
+            {key: line[key] for key in line.keys() - {"split", "perplexity", "seconds", "computed_tokens"}}
+            for line in lines
+        ]
+        return lines, {k: v for path in folder.glob("model/*.safetensors") for k, v in load_file(path).items()}
+
+    def reports(self, name, output):
+        return json.loads((self.folder / f"{name}-{output}.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    runs = Runs(tmp_path_factory.mktemp("engines"))
+    cases = [runs.case(name, engine, engine, fails=name == "diverging") for name, engine in pairs(ALL)]
+    for name, engine in pairs(RESUMED):
+        cases += [runs.case(name, engine, f"{engine}-{use}", stop_after=2) for use in ("resumed", "handed")]
+        cases.append(runs.case(name, engine, f"{engine}-resumed"))
+    for engine in ENGINES:
+        runs.alone("adamw-full", f"{engine}-taken", stop_after=2)
+        cases.append(runs.case("adamw-full", engine, f"{engine}-taken"))
+    (runs.folder / "cases.json").write_text(json.dumps(cases))
+    assert launch([sys.executable, rank_worker.__file__, str(runs.folder / "cases.json")], 2, lambda: None) == 0
+    return runs
+
+
+def assert_close(found, expected, tolerance):
+    assert found[0] == [pytest.approx(line, rel=tolerance) for line in expected[0]]
+    assert_same_tensors(found[1], expected[1], tolerance)
+    for name, tensor in expected[1].items():
+        assert (found[1][name] - tensor).norm() <= tolerance * tensor.norm(), name
+
+
+@pytest.mark.parametrize(("name", "engine"), pairs(CASES))
+def test_two_ranks_give_one_processs_losses_norms_and_weights(runs, name, engine):
+    assert [report["error"] for report in runs.reports(name, engine)] == [None, None]
+    assert_close(runs.result(name, engine), runs.alone(name), 1e-5)
+    layouts = [
+        json.loads(Path(runs.folder, "runs", name, o, "run.json").read_text())["layout"] for o in (engine, "alone")
+    ]
+    assert layouts[0] == layouts[1]
+
+
+def test_the_cases_clip_some_steps_and_not_others(runs):
+    norms = [line["grad_norm"] for name in CASES for line in runs.alone(name)[0] if "grad_norm" in line]
+    assert min(norms) < 4 < max(norms)
+
+
+@pytest.mark.parametrize(("name", "engine"), pairs(HALF))
+def test_half_precision_stays_near_one_process(runs, name, engine):
+    (lines, weights), (expected, reference) = runs.result(name, engine), runs.alone(name)
+    assert [line["loss"] for line in lines] == pytest.approx([line["loss"] for line in expected], rel=2e-2)
+    assert lines[0]["grad_norm"] == pytest.approx(expected[0]["grad_norm"], rel=2e-2)
+    assert_same_tensors(weights, reference, 1e-2)
+
+
+@pytest.mark.parametrize(("name", "engine"), pairs(RESUMED))
+def test_stop_and_resume_is_exact_on_every_engine(runs, name, engine):
+    assert (runs.folder / "runs" / name / f"{engine}-resumed/checkpoints/step-2").is_dir()
+    assert_close(runs.result(name, f"{engine}-resumed"), runs.result(name, engine), 0)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_run_moves_between_two_ranks_and_one_process(runs, engine):
+    expected = runs.alone("adamw-full")
+    assert len(runs.result("adamw-full", f"{engine}-handed")[0]) == 3  # two steps and the first evaluation
+    assert_close(runs.alone("adamw-full", f"{engine}-handed"), expected, 1e-5)
+    assert_close(runs.result("adamw-full", f"{engine}-taken"), expected, 1e-5)
+
+
+@pytest.mark.parametrize("engine", SHARDED)
+def test_the_best_step_is_what_a_sharded_run_saves(runs, engine):
+    folder = runs.folder / "runs/best" / engine
+    step = json.loads((folder / "run.json").read_text())["model_step"]
+    state = load_file(folder / f"checkpoints/step-{step}/state-1.safetensors")
+    assert step < 6
+    assert all(torch.equal(state[f"weight/{name}"], saved) for name, saved in runs.result("best", engine)[1].items())
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+@pytest.mark.parametrize("model", ["tied", "untied"])
+def test_a_sharded_run_loads_weights_once_and_saves_an_ordinary_model(runs, model, engine):
+    saved = AutoModelForCausalLM.from_pretrained(runs.folder / f"runs/sft-full-{model}" / engine / "model")
+    assert [report["loaded"] for report in runs.reports(f"sft-full-{model}", engine)] == [saved.num_parameters(), 0]
+    assert type(saved).__name__ == saved.config.architectures[0] == "LlamaForCausalLM"
+    assert (saved.lm_head.weight is saved.model.embed_tokens.weight) == (model == "tied")
+
+
+@pytest.mark.parametrize("engine", DIVERGING[2])
+def test_every_rank_raises_the_same_error_on_a_non_finite_step(runs, engine):
+    first, second = (report["error"] for report in runs.reports("diverging", engine))
+    assert first == second and "Step 2" in first and "not finite" in first
