@@ -15,7 +15,7 @@ from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
 from ftcli.model.adapter import add_lora, untrained_rows
 from ftcli.model.export import Exporter
-from ftcli.model.loading import checkpoint_activations, load_model, train_text_weights
+from ftcli.model.loading import checkpoint_activations, hollow_model, load_model, parameter_shapes, train_text_weights
 from ftcli.model.positions import rope_group
 from ftcli.model.precision import DTYPES, choose_precision
 from ftcli.model.scorer import Scorer
@@ -66,6 +66,7 @@ def train(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequest, obs
             if start.progress and identity.tokens != start.earlier.tokens:
                 observer.warn("The same data now gives other tokens: a library, or a date in the template, has changed")
         run = _run(identity, prepared, folder, ranks, stop, observer)
+        run.keeper.facts["branch"] = recipe.base_model.revision  # as asked for, before it was pinned
         return Outcome(run.train(start), run.keeper.history, prepared, folder)
 
 
@@ -132,7 +133,10 @@ def _model(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer)
     """Weights that train are fp32. A frozen base is stored in the type that it computes in."""
     base, renderer = prepared.base, prepared.merger.renderer
     dtype = DTYPES[recipe.trainer.precision] if recipe.adapter else torch.float32
-    model = load_model(base, dtype, hollow=recipe.engine.type != "ddp" and not ranks.first)
+    model: Any = load_model(base, dtype) if ranks.first or recipe.engine.type == "ddp" else None
+    shapes = ranks.from_first(lambda: parameter_shapes(model))
+    if model is None:  # a sharded engine fills it from the first rank, a piece at a time
+        model = hollow_model(base, dtype, shapes)
     adapter, rows = None, []
     if recipe.adapter:
         rows = ranks.from_first(lambda: untrained_rows(model, base, renderer.stop_id, renderer.marker_ids))

@@ -40,14 +40,13 @@ def main(cases):
     follow_launcher()
     deepspeed.SHARD_ABOVE = 0  # or nothing in a tiny model would really be sharded
     head.CHUNK_LOGITS, head.CHUNK_ROWS_AT_LEAST = 1, 3  # ranks then have different numbers of chunks
-    held, load_model = [], builder.load_model
+    held, make_engine = [], builder._engine
 
-    def spy(*arguments, **options):
-        model = load_model(*arguments, **options)
-        held.append(sum(p.numel() for p in model.parameters() if not p.is_meta))
-        return model
+    def spy(recipe, scorer, ranks):
+        held.append(sum(p.numel() for p in scorer.parameters() if not p.is_meta))
+        return make_engine(recipe, scorer, ranks)
 
-    builder.load_model = spy
+    builder._engine = spy
     with join(sharded=True) as ranks:
         for case in cases:
             faulthandler.dump_traceback_later(180, exit=True)  # ranks that disagree wait for each other

@@ -56,6 +56,19 @@ def test_held_out_prompts_are_never_trained(project, value, held):
     assert len({line % 20 for line in lines}) == (40 - held) / 2
 
 
+@pytest.mark.parametrize("opening", [[("assistant", "Hello")], [("user", "Hi"), ("assistant", "Hello")]])
+def test_chats_that_all_open_alike_can_be_held_out(project, opening):
+    chats = [[*opening, ("user", f"Question {i}"), ("assistant", "one")] for i in range(40)]
+    project.write_rows([{"messages": [{"role": role, "content": text} for role, text in chat]} for chat in chats])
+    project.recipe["data"] = {"train": "rows.jsonl", "eval": 0.1}
+    assert json.loads(project.run("preprocess", "--json").stdout)["eval"]["used"] == 4
+
+
+def test_a_hold_out_that_cannot_come_near_its_size_is_an_error(project):
+    project.write_rows([{"text": f"Question {i % 2}", "category": str(i)} for i in range(40)])
+    assert "share a prompt" in project.run("preprocess", "data.eval=2", status=2).stderr
+
+
 def test_examples_show_what_is_trained_without_colour_and_print_data_as_text(project):
     project.write_rows([{"text": "[red]\x1b[2J :smile:", "category": "one"}])
     shown = project.run("preprocess").stdout

@@ -38,7 +38,16 @@ ODD = {
     "num_key_value_heads": 1,
     "intermediate_size": 47,
 }
+
+
+def said_to_be_tied():
+    model = tiny_model()
+    model.config.tie_word_embeddings = True  # as after merging an adapter on the head
+    return model
+
+
 MODELS = {
+    "not-really-tied": said_to_be_tied,
     "tied": lambda: tiny_model(tie_word_embeddings=True, **ODD),
     "untied": lambda: tiny_model(**ODD),
     "new-stop": lambda: tiny_model(eos_token_id=EOS, tie_word_embeddings=True),
@@ -72,6 +81,7 @@ CASES |= {
     "recompute-full": ("untied", SGD + RECOMPUTE, SHARDED),
     "recompute-lora": ("untied", SGD + LORA + RECOMPUTE, SHARDED),
     "lora-on-head": ("untied", [*SGD, "adapter.target_modules=[v_proj, lm_head]"], SHARDED),
+    "own-head": ("not-really-tied", SGD, ["fsdp"]),
     "stop-row": ("new-stop", SGD + LORA, SHARDED),
     "experts": ("experts", SGD, ["ddp", "zero2", *SHARDED]),
     "fallback": ("sinks", SGD, SHARDED),
@@ -91,7 +101,8 @@ RESUMED = {
     "best": ("untied", [*ADAMW, "data.eval=FOLDER/unlike.jsonl", "trainer.keep_best=loss"], SHARDED),
 }
 DIVERGING = ("untied", ["optimizer={type: sgd, learning_rate: 1e38, max_grad_norm: null}"], ["ddp", "zero2", *SHARDED])
-ALL = CASES | HALF | RESUMED | {"diverging": DIVERGING}
+STILL = ("untied", ["optimizer.learning_rate=0", "trainer.precision=bf16", "trainer.max_steps=1"], ["zero2", "zero3"])
+ALL = CASES | HALF | RESUMED | {"diverging": DIVERGING, "still": STILL}
 
 
 def pairs(cases):
@@ -209,6 +220,11 @@ def test_a_sharded_run_loads_weights_once_and_saves_an_ordinary_model(runs, mode
     assert [report["loaded"] for report in runs.reports(f"sft-full-{model}", engine)] == [saved.num_parameters(), 0]
     assert type(saved).__name__ == saved.config.architectures[0] == "LlamaForCausalLM"
     assert (saved.lm_head.weight is saved.model.embed_tokens.weight) == (model == "tied")
+
+
+@pytest.mark.parametrize("engine", STILL[2])
+def test_the_fp32_master_starts_from_the_unrounded_weights(runs, engine):
+    assert_same_tensors(runs.result("still", engine)[1], load_file(runs.folder / "untied/model.safetensors"), 0)
 
 
 @pytest.mark.parametrize("engine", DIVERGING[2])

@@ -81,6 +81,20 @@ def test_known_shapes_need_no_templates(read):
     ]
 
 
+def test_a_system_column_and_message_lists_in_cells_reach_the_conversation(read):
+    cell = '"[{""role"": ""assistant"", ""content"": ""a""}]"'
+    assert read("a.csv", f"system,prompt,answer\ns,[1],{cell}", {"completion": "{answer}"}) == [
+        ("a.csv:2", "s", "[1]", "a")
+    ]
+
+
+def test_a_column_with_punctuation_in_its_name(read):
+    content = "text,Body (EN),category\nq,b,a"
+    with pytest.raises(DataError, match=r"Write \{body_en\}"):
+        read("a.csv", content, TEMPLATES | {"prompt": "{text}: {Body (EN)}"})
+    assert read("a.csv", content, TEMPLATES | {"prompt": "{text}: {body_en}"})[0][1] == "q: b"
+
+
 GOOD = '{"text": "q", "category": "a"}\n'
 
 
@@ -101,6 +115,7 @@ GOOD = '{"text": "q", "category": "a"}\n'
         ("a.csv", 'text,category\nq,a\n"q,a\nq,a\n', "a.csv:3: has a stray double quote"),
         ("a.csv", "text,text,category\nq,r,a\n", "a.csv:1: has two columns named text"),
         ("a.csv", "Text,Text,category\nq,r,a\n", "a.csv:1: has two columns named Text"),
+        ("a.tsv", 'text\tcategory\n"Never\ta\nfine\tb\n15"\tc\n', "a.tsv:2: has a stray double quote"),
         ("a.xlsx", "PK", "a.xlsx: is not a CSV or JSON Lines file"),
     ],
     ids=lambda value: value[:30],

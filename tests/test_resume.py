@@ -145,6 +145,33 @@ def test_a_run_keeps_the_hub_commit_that_it_began_with(project, stop):
     (project.output / "run.json").write_text(json.dumps(state))
     recipe, folder = load_recipe(project.path, ["base_model=owner/model"]), RunFolder(project.output)
     assert [pinned_revision(recipe, folder, Request(overwrite)) for overwrite in (False, True)] == ["abc123", None]
+    (project.output / "run.json").write_text(json.dumps(state | {"branch": "main"}))
+    for asked, used in ("main", "abc123"), ("v2", "v2"):
+        recipe = load_recipe(project.path, ["base_model=owner/model", f"base_model.revision={asked}"])
+        assert pinned_revision(recipe, folder, Request()) == used
+
+
+def test_overwrite_never_deletes_the_checkpoint_that_it_resumes_from(project, stop):
+    stop(2)
+    shutil.copytree(project.output / "checkpoints/step-2", project.output / "checkpoints/kept/step-2")
+    said = project.run("train", "--resume-from", "run/checkpoints/kept/step-2", "--overwrite", status=2).stderr
+    assert "would delete" in said and saved_steps(project) == ["kept", "step-2"]
+
+
+@pytest.mark.parametrize("where", ["ftcli.model.export.Exporter.save", "ftcli.run.step.Stepper.evaluate"])
+def test_a_failure_after_the_last_step_loses_no_training(project, monkeypatch, where):
+    evaluate = Stepper.evaluate
+
+    def fail(self, step, term):
+        if isinstance(step, int) and step < 6:
+            return evaluate(self, step, term)
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(where, fail)
+        assert "out of memory" in project.run("train", status=1).stderr
+    assert "Resuming after step 6" in project.run("train").stderr
+    assert result(project) == unbroken(project)
 
 
 def test_a_finished_run_on_a_constant_schedule_can_be_made_longer(project):

@@ -37,7 +37,7 @@ def _next_command(outcome: Outcome) -> str:
     """A command that asks the saved model one of the data's own prompts, through stock transformers."""
     prepared = outcome.prepared
     row = (prepared.eval or prepared.train).first
-    chat = [{"role": message.role, "content": message.content} for message in row.prompt] if row else []
+    chat = [{"role": message.role, "content": message.content} for message in row.context()] if row else []
     if not chat or len(str(chat)) > 500:
         chat = [{"role": "user", "content": "Hello"}]
     prompt = chat if prepared.merger.renderer.template else chat[-1]["content"]

@@ -67,6 +67,9 @@ def _json(value: Any) -> str:
 
 
 def fill(text: str, record: Record) -> tuple[Part, ...]:
+    for name in record.fields:
+        if name and f"{{{name}}}" in text and name not in template.columns(text):
+            raise DataError(record.source, f"{{{name}}} would stay as it is written", f"Write {{{loose(name)}}}.")
     return tuple(
         Part(as_text(column(record, piece), record, piece)) if index % 2 else Part(piece, fixed=True)
         for index, piece in enumerate(template.split(text))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,10 +39,11 @@ class Conversation:
     source: str
     messages: tuple[Message, ...]
 
-    @property
-    def prompt(self) -> tuple[Message, ...]:
-        """What comes before the first trained answer."""
-        return self.messages[: next((i for i, m in enumerate(self.messages) if m.trained), None)]
+    def context(self, answer: int = 0) -> tuple[Message, ...]:
+        """What comes before the first trained answer, or before the last for -1. An opening greeting is no answer."""
+        asked = next((i for i, message in enumerate(self.messages) if message.role == "user"), 0)
+        answers = [i for i, message in enumerate(self.messages) if message.trained and i > asked]
+        return self.messages[: answers[answer]] if answers else self.messages
 
 
 def read_conversations(source: Source, data: Data) -> Iterator[Conversation]:
@@ -64,7 +66,7 @@ def to_conversation(record: Record, data: Data) -> Conversation:
     else:
         cause = f"has no messages column, nor prompt and completion (found: {listing(list(record.fields))})"
         raise DataError(record.source, cause, 'Name the columns, as in data.prompt: "{a}" and data.completion: "{b}".')
-    system = data.system or ("{system}" if not templated and has_column(record, "system") else "")
+    system = data.system or ("{system}" if not data.prompt and has_column(record, "system") else "")
     if (message := Message("system", fill(system, record))).content.strip():
         if messages and messages[0].role == "system":
             cause = f"has its own system message as well as {'data.system' if data.system else 'a system column'}"
@@ -78,19 +80,26 @@ def _side(record: Record, text: str | None, name: str, role: str) -> list[Messag
     text = text or f"{{{name}}}"
     pieces = template.split(text)
     if len(pieces) == 3 and not pieces[0] + pieces[2]:  # one bare column, which may hold messages
-        value = column(record, pieces[1])
-        if isinstance(value, list) and value and all(isinstance(item, dict) and "role" in item for item in value):
+        value = _parsed(column(record, pieces[1]))
+        if (
+            isinstance(value, list)
+            and value
+            and all(isinstance(item, dict) and item.get("role") in (*ROLES, "tool") for item in value)
+        ):
             return _messages(record, pieces[1], trained)
     return [Message(role, fill(text, record), trained)]
 
 
+def _parsed(value: Any) -> Any:
+    """A CSV cell holds a list of messages as JSON text."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
 def _messages(record: Record, name: str, trained: bool) -> list[Message]:
-    items = column(record, name)
-    if isinstance(items, str):  # a CSV cell
-        try:
-            items = json.loads(items)
-        except (ValueError, RecursionError):
-            items = None
+    items = _parsed(column(record, name))
     if not isinstance(items, list):
         raise DataError(record.source, f"{name} is not a list", 'Write [{"role": "user", "content": "..."}, ...].')
     return [_message(record, f"{name}[{index}]", item, trained) for index, item in enumerate(items)]

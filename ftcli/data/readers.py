@@ -42,8 +42,8 @@ class Number(float):
 
 
 def loose(name: str) -> str:
-    """A column name without the differences that people do not see: case, and spaces or underscores."""
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+    """A column name without its case, spacing and punctuation, so that a template can name any column."""
+    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
 
 
 def read_records(source: Source, wanted: Sequence[str]) -> Iterator[Record]:
@@ -135,11 +135,19 @@ def _csv(name: str, lines: Iterator[str], wanted: Sequence[str]) -> Iterator[Rec
                 if any(cell.strip() for cell in cells[len(header) :]):
                     cause = f"has {len(cells)} cells under {len(header)} column names"
                     raise DataError(place, cause, f"Put double quotes around a cell that holds {separator!r}.")
+                if separator == "\t" and _swallowed_rows(cells, len(header)):
+                    raise csv.Error("it would join several rows into one")
                 yield Record(place, dict(zip(header, cells, strict=False)))
             place = f"{name}:{skip + reader.line_num + 1}"
     except csv.Error as error:
         fix = 'Close the quote, and write a quote inside a quoted cell as "".'
         raise DataError(place, f"has a stray double quote ({error})", fix) from error
+
+
+def _swallowed_rows(cells: list[str], width: int) -> bool:
+    """Tab files are often written with no quoting, so a text that starts with a quote can run on into later rows."""
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 and all(line.count("\t") == width - 1 for line in lines)
 
 
 def _find_header(top: list[str], wanted: Sequence[str]) -> tuple[int, str]:

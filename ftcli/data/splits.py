@@ -54,19 +54,31 @@ def _hold_out(rows: list[Conversation], wanted: HeldOut) -> tuple[list[Conversat
     """Rows with the same prompt stay on one side, so that evaluation never asks what was trained."""
     count = wanted.hold_out if isinstance(wanted.hold_out, int) else max(1, round(wanted.hold_out * len(rows)))
     count = min(count, wanted.limit or count)
-    prompts = [_rank("\0".join(message.content for message in row.prompt)) for row in rows]
-    sizes = Counter(prompts)
-    if count >= len(rows) or len(sizes) < 2:
-        cause = f"data.eval would hold out {count:,} of {len(rows):,} rows, with {len(sizes):,} distinct prompts"
-        raise InputError(f"{cause}, and leave nothing to train on.\n  Hold out fewer, or give an evaluation file.")
+    # Chats that all open alike can only be told apart by what follows.
+    for answer in (0, -1) if count < len(rows) else ():
+        prompts = [_rank("\0".join(message.content for message in row.context(answer))) for row in rows]
+        sizes = Counter(prompts)
+        held = _about(count, sizes)
+        if (
+            count / 2
+            <= sum(sizes[prompt] for prompt in held)
+            <= min(2 * count, wanted.limit or len(rows), len(rows) - 1)
+        ):
+            pairs = list(zip(rows, prompts, strict=True))
+            return [row for row, key in pairs if key not in held], [row for row, key in pairs if key in held]
+    why = "would leave nothing to train on" if count >= len(rows) else "would split rows that share a prompt"
+    fix = "Hold out another number, or give an evaluation file."
+    raise InputError(f"data.eval: holding out {count:,} of {len(rows):,} rows {why}.\n  {fix}")
+
+
+def _about(count: int, sizes: Counter[bytes]) -> set[bytes]:
+    """Prompts whose rows add up to `count` or just under; failing that, the prompt with the fewest."""
     held = set()
     for prompt in sorted(sizes):
         if sizes[prompt] <= count:
             held.add(prompt)
             count -= sizes[prompt]
-    held = held or {min(sorted(sizes), key=sizes.__getitem__)}
-    pairs = list(zip(rows, prompts, strict=True))
-    return [row for row, prompt in pairs if prompt not in held], [row for row, prompt in pairs if prompt in held]
+    return held or {min(sorted(sizes), key=sizes.__getitem__)}
 
 
 def _merge(name: str, rows: list[Conversation], limit: int | None, merger: Merger) -> Split:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Batch, Packer
 from ftcli.engines.ranks import Ranks
-from ftcli.errors import InputError, RunError
+from ftcli.errors import InputError
 from ftcli.model.scorer import Scorer, Scores
 
 WEIGHT = "weight"
@@ -98,8 +98,6 @@ def fill(tensors: Iterable[Tensor], ranks: Ranks) -> None:
     """Puts the first rank's values on every rank's device, in place. The other ranks' models start hollow."""
     for tensor in tensors:
         value = ranks.broadcast(tensor)
-        if value.shape != tensor.shape:
-            raise RunError("The ranks built different models.\n  Give every node the same model and libraries.")
         # Either way a new tensor object: the collective may still hold `value`, which would forbid the swap.
         fresh = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value.detach()
         torch.utils.swap_tensors(tensor, fresh)

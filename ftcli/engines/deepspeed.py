@@ -56,6 +56,12 @@ def zero_config(options: DeepSpeed, max_grad_norm: float | None, bf16: bool, pin
     }
 
 
+def _beyond_bf16(model: torch.nn.Module) -> dict[str, Tensor]:
+    """The trained weights that bf16 would round: none, for a checkpoint that is stored in it."""
+    trained = {name: parameter.detach() for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return {name: weight for name, weight in trained.items() if not torch.equal(weight.bfloat16().float(), weight)}
+
+
 class DeepSpeedEngine(Engine):
     def __init__(self, setup: Setup, options: DeepSpeed, has_adapter: bool) -> None:
         scorer, ranks = setup.scorer, setup.ranks
@@ -70,10 +76,13 @@ class DeepSpeedEngine(Engine):
         # Buckets are allocated whole, and DeepSpeed's default is 2 GB whatever is trained.
         trained = sum(parameter.numel() for parameter in scorer.parameters() if parameter.requires_grad)
         config["zero_optimization"]["reduce_bucket_size"] = min(2 * trained, 100_000_000)
+        unrounded = _beyond_bf16(scorer.model) if bf16 and ranks.first else {}
         self._place(setup, options, config, bf16)
         super().__init__(setup)
         self.engine, self.zero, _, _ = self.deepspeed.initialize(model=scorer, optimizer=self.optimizer, config=config)
         self.relink = hasattr(self.zero, "_hp_optimizer_states_linked")
+        for name in ranks.from_first(lambda: list(unrounded)):  # DeepSpeed made its master from the bf16 copy
+            self.write(self.trained[name], WEIGHT, ranks.broadcast(unrounded.get(name)))
 
     def _place(self, setup: Setup, options: DeepSpeed, config: dict[str, Any], bf16: bool) -> None:
         """At stage 3 a parameter is sharded as soon as it arrives, so that no device ever holds the whole model."""

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from ftcli.errors import InputError, listing
+from ftcli.errors import InputError, RunError, listing
 from ftcli.model.base import Base, explained
 
 
@@ -19,23 +19,39 @@ def auto_class(config: Any) -> Any:
     return AutoModelForImageTextToText if whole in (config.architectures or ()) else AutoModelForCausalLM
 
 
-def load_model(base: Base, dtype: torch.dtype, hollow: bool = False) -> Any:
-    """A hollow model has the same modules and no memory behind its weights; a sharded engine fills it."""
+def _options(base: Base, dtype: torch.dtype) -> dict[str, Any]:
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": base.spec.trust_remote_code}
     if getattr(base.text_config, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA has no soft-cap
+    return options
+
+
+def load_model(base: Base, dtype: torch.dtype) -> Any:
     with explained(base.spec):
-        if hollow:
-            with init_empty_weights(include_buffers=False):
-                model = auto_class(base.config).from_config(copy.deepcopy(base.config), **options)
-            model.tie_weights()
-            return model
         model, report = auto_class(base.config).from_pretrained(
-            base.spec.name, revision=base.spec.revision, output_loading_info=True, **options
+            base.spec.name, revision=base.spec.revision, output_loading_info=True, **_options(base, dtype)
         )
     if missing := sorted(report["missing_keys"]):
         cause = f"base_model: {base.spec.name} has no weights for {listing(missing, 3)}, which would start random."
         raise InputError(f"{cause}\n  Give a whole causal language model.")
+    return model
+
+
+def parameter_shapes(model: nn.Module) -> list[tuple[str, torch.Size]]:
+    return [(name, parameter.shape) for name, parameter in model.named_parameters()]
+
+
+def hollow_model(base: Base, dtype: torch.dtype, shapes: list[tuple[str, torch.Size]]) -> Any:
+    """The modules of the loaded model that `shapes` describes, with no memory behind their weights."""
+    with explained(base.spec), init_empty_weights(include_buffers=False):
+        model = auto_class(base.config).from_config(copy.deepcopy(base.config), **_options(base, dtype))
+    model.tie_weights()
+    # Whatever the config says, transformers does not tie weights that the checkpoint stores with different values.
+    for name in dict(shapes).keys() - dict(model.named_parameters()).keys():
+        owner, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(owner), leaf, nn.Parameter(torch.empty_like(model.get_parameter(name))))
+    if parameter_shapes(model) != shapes:
+        raise RunError("The ranks built different models.\n  Give every node the same model and libraries.")
     return model
 
 

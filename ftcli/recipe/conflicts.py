@@ -84,6 +84,6 @@ def _templates(recipe: Recipe) -> Iterator[Conflict]:
         if jinja := re.search(r"\{\{\s*([\w.]+)\s*\}\}", text):
             yield Conflict(f"data.{key}", f"{jinja[0]} is not a column", f"Write {{{jinja[1]}}}, with single braces.")
         elif not template.columns(text) and not constant_is_fine:
-            name = text if re.fullmatch(r"[\w.]+", text) else "column"
+            name = re.sub(r"[^\w.]+", "_", text).strip("_") if re.fullmatch(r"[\w.]+|\{.{1,40}\}", text) else "column"
             cause = "names no column, so every row would get the same text"
             yield Conflict(f"data.{key}", cause, f'Put the column in braces: "{{{name}}}".')

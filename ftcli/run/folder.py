@@ -45,6 +45,10 @@ class RunFolder:
     def metrics(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in (self.path / "metrics.jsonl").read_bytes().splitlines()]
 
+    def owns(self, path: Path) -> bool:
+        """Whether replacing the run would remove `path`."""
+        return any(path.resolve().is_relative_to((self.path / name).resolve()) for name in _ENTRIES)
+
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.path).free
 
@@ -79,7 +83,7 @@ class RunFolder:
             raise InputError(f"{cause}\n  Choose another folder, or move those away.")
         sources = [source.path for source in (recipe.data.train, recipe.data.eval) if isinstance(source, Source)]
         for needed in (Path(recipe.base_model.name), Path(recipe.preprocessing.chat_template), *sources):
-            if needed.is_absolute() and any(needed.resolve().is_relative_to((self.path / n).resolve()) for n in taken):
+            if needed.is_absolute() and self.owns(needed):
                 raise InputError(f"output_dir: training there would delete {needed}.\n  Choose another folder.")
 
     @contextmanager
@@ -88,7 +92,7 @@ class RunFolder:
             yield
         except (OSError, SafetensorError) as error:
             cause = getattr(error, "strerror", None) or first_line(error)
-            fix = "Earlier checkpoints are intact. Free some space, and run the same command to resume."
+            fix = "Free some space and run the same command; it resumes from the last checkpoint, if there is one."
             raise RunError(f"Cannot write to {self.path}: {cause}.\n  {fix}") from error
 
     def begin(self, recipe: Recipe, facts: dict[str, Any], history: list[dict[str, Any]], replace: bool) -> None:

@@ -1,8 +1,8 @@
 """What a run keeps: metrics, checkpoints and the model. Every rank calls in; the first one writes."""
 
 from collections import deque
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,7 +60,7 @@ class Keeper:
         self._write(lambda: self.folder.log(line))
 
     def save_checkpoint(self, step: int) -> None:
-        if step == self.saved_step:
+        if step <= self.saved_step:
             return
         scale = (self.loss_scale.value, self.loss_scale.calm_steps)
         progress, state = Progress(step, scale, self.history.lines, self.identity.to_json()), self.engine.state()
@@ -87,8 +87,20 @@ class Keeper:
                 card = model_card(self.recipe, self.exporter, self.history, step)
                 (partial / "README.md").write_text(card, encoding="utf-8")
 
-        self._write(write)
+        with self.rescuing(step, Exception):
+            self._write(write)
         return step
+
+    @contextmanager
+    def rescuing(self, step: int, kind: type[Exception]) -> Iterator[None]:
+        """For work that fails with the weights unharmed: checkpoints them, where that needs no other rank."""
+        try:
+            yield
+        except kind:
+            if self.engine.ranks.size == 1 or not self.engine.lockstep:
+                with suppress(Exception):  # the first failure is the one to report
+                    self.save_checkpoint(step)
+            raise
 
     def end(self, status: str, **facts: Any) -> dict[str, Any]:
         state = facts | self._state()

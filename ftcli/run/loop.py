@@ -81,7 +81,8 @@ class Run:
         if term is None or not (step in (0, self.rate.total) or (every and step % every == 0)):
             return False
         if step not in self.keeper.history.evaluations:
-            self._log("eval", step, self.stepper.evaluate(step, term))
+            with self.keeper.rescuing(step, torch.OutOfMemoryError):
+                self._log("eval", step, self.stepper.evaluate(step, term))
         return True
 
     def _log(self, split: str, step: int, metrics: Metrics) -> None:

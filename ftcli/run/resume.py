@@ -32,8 +32,9 @@ def pinned_revision(recipe: Recipe, folder: RunFolder, request: Request) -> str 
     spec = recipe.base_model
     home = RunFolder(request.resume_from.parent.parent) if request.resume_from else folder
     state = None if request.overwrite and not request.resume_from else home.state()
-    stored = state["recipe"]["base_model"] if state else {}
-    return spec.revision or (stored["revision"] if stored.get("name") == spec.name else None)
+    if state and state["recipe"]["base_model"]["name"] == spec.name and spec.revision in (None, state.get("branch")):
+        return Identity.from_json(state).recipe.base_model.revision
+    return spec.revision
 
 
 def choose_start(identity: Identity, folder: RunFolder, request: Request, observer: Observer) -> Start:
@@ -71,6 +72,8 @@ def _chosen(identity: Identity, path: Path, folder: RunFolder, overwrite: bool) 
     earlier = Identity.from_json(progress.identity)
     _require_same(identity, earlier, False, f"--resume-from: {path} is from another run", "Undo the change.")
     own = path.resolve().parent == folder.checkpoints.folder.resolve()
+    if overwrite and not own and folder.owns(path):
+        raise InputError(f"--overwrite would delete {path}.\n  Leave the flag out, or move the checkpoint.")
     return Start(replace=overwrite and not own, earlier=earlier, checkpoint=path, progress=progress)
 
 
