@@ -63,7 +63,7 @@ def print_summary(facts: dict[str, Any]) -> None:
     if facts["already_finished"]:
         out.print("This run has already finished. Pass --overwrite to train it again.")
     speed = facts["computed_tokens"] / facts["seconds"]
-    out.print(f"\nTrained {facts['steps']:,} steps in {duration(facts['seconds'])}, at {speed:,.0f} tokens/s.")
+    out.print(f"\nTrained to step {facts['steps']:,} in {duration(facts['seconds'])}, at {speed:,.0f} tokens/s.")
     if facts["steps"] < facts["planned_steps"]:
         out.print(f"It stopped early, short of {facts['planned_steps']:,}, because evaluation was no longer improving.")
     if facts["model_step"] != facts["steps"]:

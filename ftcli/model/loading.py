@@ -19,10 +19,15 @@ def auto_class(config: Any) -> Any:
     return AutoModelForImageTextToText if whole in (config.architectures or ()) else AutoModelForCausalLM
 
 
+def needs_eager_attention(base: Base) -> bool:
+    """SDPA has no soft-cap."""
+    return bool(getattr(base.text_config, "attn_logit_softcapping", None))
+
+
 def _options(base: Base, dtype: torch.dtype) -> dict[str, Any]:
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": base.spec.trust_remote_code}
-    if getattr(base.text_config, "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # SDPA has no soft-cap
+    if needs_eager_attention(base):
+        options["attn_implementation"] = "eager"
     return options
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from ftcli.model.export import Exporter
-from ftcli.model.loading import auto_class
+from ftcli.model.loading import auto_class, needs_eager_attention
 from ftcli.recipe.schema import Recipe
 from ftcli.run.history import History
 
@@ -37,14 +37,16 @@ def model_card(recipe: Recipe, exporter: Exporter, history: History, step: int) 
 def loading_code(recipe: Recipe, exporter: Exporter) -> str:
     base, auto = recipe.base_model, auto_class(exporter.base.config).__name__
     trust = ", trust_remote_code=True" if base.trust_remote_code else ""
+    # Some versions of transformers leave an attention soft-cap out unless told otherwise.
+    eager = ', attn_implementation="eager"' if needs_eager_attention(exporter.base) else ""
     lines = [f"from transformers import {auto}, AutoTokenizer, GenerationConfig", "", 'folder = "."']
     if recipe.adapter:
         revision = f", revision={base.revision!r}" if base.revision else ""
         lines.insert(0, "from peft import PeftModel")
-        lines.append(f"base = {auto}.from_pretrained({base.name!r}{revision}{trust})")
+        lines.append(f"base = {auto}.from_pretrained({base.name!r}{revision}{trust}{eager})")
         lines.append("base.generation_config = GenerationConfig.from_pretrained(folder)")
         lines.append("model = PeftModel.from_pretrained(base, folder)")
     else:
         lines[0] = lines[0].removesuffix(", GenerationConfig")
-        lines.append(f"model = {auto}.from_pretrained(folder{trust})")
+        lines.append(f"model = {auto}.from_pretrained(folder{trust}{eager})")
     return "\n".join([*lines, f"tokenizer = AutoTokenizer.from_pretrained(folder{trust})"])
