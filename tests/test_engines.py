@@ -15,8 +15,10 @@ from safetensors.torch import load_file
 from toys import EOS, assert_same_tensors, multimodal, save_model, tiny_model
 from transformers import AutoModelForCausalLM
 
+from ftcli.engines.base import require_fixed_route
 from ftcli.engines.launch import launch
 from ftcli.engines.ranks import Ranks
+from ftcli.errors import InputError
 
 TRAINERS = {
     "sft": [],
@@ -220,6 +222,14 @@ def test_a_sharded_run_loads_weights_once_and_saves_an_ordinary_model(runs, mode
     assert [report["loaded"] for report in runs.reports(f"sft-full-{model}", engine)] == [saved.num_parameters(), 0]
     assert type(saved).__name__ == saved.config.architectures[0] == "LlamaForCausalLM"
     assert (saved.lm_head.weight is saved.model.embed_tokens.weight) == (model == "tied")
+
+
+def test_a_module_per_expert_is_refused_and_fused_experts_are_not():
+    model = tiny_model("mixtral")
+    require_fixed_route(model)
+    model.model.layers[0].mlp.experts = torch.nn.ModuleList([torch.nn.Linear(2, 2)])
+    with pytest.raises(InputError, match="ddp"):
+        require_fixed_route(model)
 
 
 @pytest.mark.parametrize("engine", STILL[2])

@@ -206,6 +206,10 @@ def test_validate_knows_what_this_machine_lacks(project, monkeypatch):
     said = project.run("validate", "engine={type: deepspeed, processes: 3}", status=2).stderr
     assert "not installed" in said and "there are 2 GPUs" in said
     project.run("preprocess", "engine={type: deepspeed, processes: 3}")
+    assert (
+        "fp16 does not work"
+        in project.run("validate", "engine.type=deepspeed", "trainer.precision=fp16", status=2).stderr
+    )
     monkeypatch.setenv("WORLD_SIZE", "4")
     monkeypatch.setenv("RANK", "0")
     assert "the launcher started 4" in project.run("validate", TWO, status=2).stderr

@@ -22,8 +22,9 @@ RELOAD = """
 import json, sys, torch, transformers
 from peft import PeftModel
 rows, losses = json.loads(sys.argv[1]), []
+options = {"dtype": torch.float32, "attn_implementation": "eager"}
 for auto, base, folder in json.loads(sys.argv[2]):
-    model = getattr(transformers, auto).from_pretrained(base or folder, dtype=torch.float32, attn_implementation="eager")
+    model = getattr(transformers, auto).from_pretrained(base or folder, **options)
     model = PeftModel.from_pretrained(model, folder) if base else model
     tokenizer, total, count = transformers.AutoTokenizer.from_pretrained(folder), 0, 0
     for row in rows:

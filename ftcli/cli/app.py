@@ -1,5 +1,6 @@
 """The `ftcli` command. Commands import what is slow inside their bodies, so that --help and validate start at once."""
 
+import gc
 import io
 import sys
 from typing import Annotated
@@ -33,6 +34,7 @@ def _root(
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # importing makes many objects and little garbage, and is most of a quick command
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # data may hold what the terminal's encoding lacks
     app(prog_name="ftcli")
