@@ -12,7 +12,7 @@ from ftcli.engines.base import Engine, Setup
 from ftcli.engines.ddp import DdpEngine
 from ftcli.engines.deepspeed import DeepSpeedEngine
 from ftcli.engines.ranks import Ranks
-from ftcli.errors import InputError
+from ftcli.errors import InputError, listing
 from ftcli.model.adapter import add_lora, untrained_rows
 from ftcli.model.export import Exporter
 from ftcli.model.loading import checkpoint_activations, hollow_model, load_model, parameter_shapes, train_text_weights
@@ -21,17 +21,17 @@ from ftcli.model.precision import DTYPES, choose_precision
 from ftcli.model.scorer import Scorer
 from ftcli.model.selfcheck import PROBE_TEXT, self_check
 from ftcli.model.summary import parameter_counts, what_trains
+from ftcli.observer import Observer
 from ftcli.optim.optimizers import build_optimizer
-from ftcli.prepare import WSD_DECAY, Prepared, prepare
+from ftcli.prepare import WSD_DECAY, Prepared, prepare, token_budget
 from ftcli.recipe.schema import Ddp, DeepSpeed, Fsdp, Precision, Recipe, Schedule
 from ftcli.run.folder import RunFolder
 from ftcli.run.history import History
 from ftcli.run.identity import Identity
 from ftcli.run.keeper import Keeper
 from ftcli.run.loop import Run
-from ftcli.run.observer import Observer
 from ftcli.run.provenance import fingerprints, token_digest, versions
-from ftcli.run.resume import Request, choose_start, pinned_revision
+from ftcli.run.resume import Request, choose_start, with_pinned_revisions
 from ftcli.run.step import LossScale, Stepper
 from ftcli.run.stopping import StopRequest
 from ftcli.trainers.sft import SftTrainer
@@ -50,23 +50,23 @@ def train(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequest, obs
     assert recipe.output_dir is not None
     folder = RunFolder(recipe.output_dir)
     with folder.claimed(recipe) if ranks.first else nullcontext():
-        revision = ranks.from_first(lambda: pinned_revision(recipe, folder, request))
-        prepared = prepare(_updated(recipe, "base_model", revision=revision))
+        pinned = ranks.from_first(lambda: with_pinned_revisions(recipe, folder, request))
+        prepared = prepare(pinned, observer)
         identity = _identity(recipe, prepared, ranks)
         start = ranks.from_first(lambda: choose_start(identity, folder, request, observer))
         if start.finished:
             history = History(recipe.trainer, ranks.from_first(folder.metrics))
             return Outcome(start.finished, history, prepared, folder, already_finished=True)
         for split in prepared.splits:
-            observer.note(f"Using {len(split.examples):,} of {split.read:,} {split.name} rows")
+            shapes = listing(list({name: 0 for s in split.shares for name in s.origin.store.summary.shapes}))
+            observer.note(f"Using {split.records(split.used):,} of {split.read:,} {split.name} rows ({shapes})")
         for warning in prepared.warnings():
             observer.warn(warning)
         if start.earlier:  # a run that is made longer keeps the warmup that it began with
             identity = replace(identity, warmup_steps=start.earlier.warmup_steps)
-            if start.progress and identity.tokens != start.earlier.tokens:
+            if start.progress and identity.has_other_tokens(start.earlier):
                 observer.warn("The same data now gives other tokens: a library, or a date in the template, has changed")
-        run = _run(identity, prepared, folder, ranks, stop, observer)
-        run.keeper.facts["branch"] = recipe.base_model.revision  # as asked for, before it was pinned
+        run = _run(identity, recipe.base_model.revision, prepared, folder, ranks, stop, observer)
         return Outcome(run.train(start), run.keeper.history, prepared, folder)
 
 
@@ -85,29 +85,39 @@ def _identity(recipe: Recipe, prepared: Prepared, ranks: Ranks) -> Identity:
     recipe = _updated(recipe, "base_model", revision=prepared.base.spec.revision)
     recipe = _updated(recipe, "trainer", precision=precision, save_dtype=save_dtype)
     recipe = _updated(recipe, "optimizer", learning_rate=recipe.learning_rate, decay=decay)
-    tokens = token_digest(example for split in prepared.splits for example in split.examples)
+    origins = prepared.origins
+    commits = {
+        key: source.model_copy(update={"revision": origins[key].found.revision})
+        for key, source in recipe.data.sources()
+    }
+    recipe = recipe.model_copy(update={"data": recipe.data.with_sources(commits)})
+    tokens = token_digest(prepared.splits)
     if len(set(ranks.gather((tokens, prepared.rate)))) > 1:
         raise InputError("The ranks made different tokens or schedules.\n  Give every node the same recipe and files.")
-    files = ranks.from_first(lambda: fingerprints(recipe))
+    files = ranks.from_first(lambda: fingerprints(recipe, origins))
     return Identity(recipe, files, tokens, prepared.rate.total, prepared.rate.warmup)
 
 
 def _run(
-    identity: Identity, prepared: Prepared, folder: RunFolder, ranks: Ranks, stop: StopRequest, observer: Observer
+    identity: Identity,
+    branch: str | None,
+    prepared: Prepared,
+    folder: RunFolder,
+    ranks: Ranks,
+    stop: StopRequest,
+    observer: Observer,
 ) -> Run:
     recipe, base, renderer = identity.recipe, prepared.base, prepared.merger.renderer
     options, dtype = recipe.trainer, DTYPES[recipe.trainer.precision]
     model, adapter = _model(recipe, prepared, ranks, observer)
     trained, total = parameter_counts(model)
     engine = _engine(recipe, Scorer(model, ranks.device, dtype), ranks)
-    probe = prepared.merger.tokens.encode(PROBE_TEXT)
+    probe = list(prepared.merger.tokens.encode(PROBE_TEXT))
     verdict = self_check(engine.scorer, engine.score, probe, lambda scores: ranks.from_first(lambda: scores))
     where = f"{ranks.size} x {ranks.device.type} ({recipe.engine.type})" if ranks.size > 1 else ranks.device.type
     (observer.warn if verdict.reasons else observer.note)(f"Running on {where} in {options.precision}: {verdict}")
 
-    budget = options.micro_batch_tokens
-    if budget == "auto":
-        budget = 4096 if ranks.device.type == "cuda" else 2048
+    budget = token_budget(recipe, ranks.device.type == "cuda")
     packer = Packer(verdict.path.layout, budget, partial(rope_group, base.text_config))
     scale = LossScale(enabled=dtype == torch.float16)
     facts = {
@@ -119,13 +129,14 @@ def _run(
         "parameters": total,
         "trained_parameters": trained,
         "versions": versions(recipe),
+        "branch": branch,  # the model's revision as it was asked for, before it was pinned
     }
     rate = replace(prepared.rate, warmup=identity.warmup_steps)
     if rate != prepared.rate:
         recipe = _updated(recipe, "optimizer", warmup=rate.warmup)
-    exporter = Exporter(base, model, adapter, DTYPES[options.save_dtype], renderer.template, renderer.stop_id)
+    exporter = Exporter(base, model, adapter, DTYPES[options.save_dtype], renderer.template, prepared.stop_ids)
     keeper = Keeper(recipe, identity, facts, folder, engine, scale, exporter, History(options, []), observer)
-    trainer = SftTrainer(prepared.train.examples, prepared.eval.examples if prepared.eval else [], prepared.order)
+    trainer = SftTrainer(prepared.train, list(prepared.eval or ()), prepared.order)
     return Run(options, trainer, Stepper(engine, packer, options.seed, scale), rate, keeper, stop, observer)
 
 
@@ -139,7 +150,9 @@ def _model(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer)
         model = hollow_model(base, dtype, shapes)
     adapter, rows = None, []
     if recipe.adapter:
-        rows = ranks.from_first(lambda: untrained_rows(model, base, renderer.stop_id, renderer.marker_ids))
+        markers = renderer.marker_ids if prepared.has_chats else prepared.stop_ids
+        rows = ranks.from_first(lambda: untrained_rows(model, base, prepared.stop_ids[0], markers))
+        rows = sorted({*rows, *base.new_token_ids})
         torch.manual_seed(recipe.trainer.seed)
         adapter = add_lora(model, base, recipe.adapter, rows)
     else:

@@ -1,17 +1,26 @@
 """Recipe to tokens and a schedule: all that the dry run shows, and that training starts from."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from ftcli.data import findings
+from ftcli.data.chat_turns import ChatRenderer
 from ftcli.data.merging import Merger
 from ftcli.data.order import Order
-from ftcli.data.rendering import ChatRenderer, PlainRenderer, Renderer
+from ftcli.data.rendering import PlainRenderer, Renderer, end_of_text
+from ftcli.data.shapes import RAW_TEXT
 from ftcli.data.splits import Split, build_splits
+from ftcli.data.tokenising import Tokenised, Tokeniser
 from ftcli.data.tokens import Tokens
-from ftcli.errors import InputError
-from ftcli.model.base import Base, open_base
+from ftcli.errors import InputError, closest, listing
+from ftcli.model.base import Base, open_base, with_tokens
 from ftcli.model.positions import context_length
+from ftcli.observer import Observer
 from ftcli.optim.schedules import LearningRate, in_steps
+from ftcli.recipe.data import Preprocessing
 from ftcli.recipe.schema import Recipe
 
 WSD_DECAY = 0.2
@@ -30,44 +39,86 @@ class Prepared:
 
     @property
     def splits(self) -> list[Split]:
-        return [split for split in (self.train, self.eval) if split]
+        return [self.train] if self.eval is None else [self.train, self.eval]
 
-    def warnings(self) -> list[str]:
-        found = [warning for split in self.splits for warning in split.warnings()]
+    @property
+    def origins(self) -> dict[str, Tokenised]:
+        return {share.origin.key: share.origin for split in self.splits for share in split.shares}
+
+    @property
+    def has_chats(self) -> bool:
+        return any(origin.store.summary.shapes.keys() - {RAW_TEXT} for origin in self.origins.values())
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The stop tokens that the data trains, the usual one first."""
+        has_text = any(RAW_TEXT in origin.store.summary.shapes for origin in self.origins.values())
+        for_chats = self.merger.renderer.stop_ids if self.has_chats else []
+        return list(dict.fromkeys(for_chats + ([end_of_text(self.merger.tokens)] if has_text else [])))
+
+    def warnings(self) -> Iterator[str]:
+        yield from findings.warnings(self.train, self.eval)
+        if self.has_chats and (plain := self.merger.tokens.plain_markers(self.merger.renderer.sample)):
+            fix = "list them in preprocessing.new_special_tokens"
+            yield f"The chat template writes {listing(plain)}, which the tokenizer has no token for; {fix}"
         if self.rate.warmup > self.rate.total:
-            found.append(f"optimizer.warmup is {self.rate.warmup} steps and the run only {self.rate.total}")
-        return found
+            yield f"optimizer.warmup is {self.rate.warmup} steps and the run only {self.rate.total}"
 
 
-def prepare(recipe: Recipe) -> Prepared:
-    base = open_base(recipe.base_model)
-    tokens = Tokens(base.tokenizer)
-    merger = Merger(tokens, _renderer(recipe, base, tokens), recipe.preprocessing, _length_cap(recipe, base))
-    train, held_out = build_splits(recipe.data, merger)
+def prepare(recipe: Recipe, observer: Observer) -> Prepared:
+    base = with_tokens(open_base(recipe.base_model), recipe.preprocessing.new_special_tokens)
+    merger = _merger(recipe, base)
+    train, held_out = build_splits(recipe.data, Tokeniser(merger, recipe.data.on_error == "skip", observer))
     trainer, optimizer = recipe.trainer, recipe.optimizer
-    order = Order(len(train.examples), trainer.batch_size, trainer.seed if recipe.data.shuffle else None)
+    mix = tuple((len(part), part.shares[0].origin.source.weight) for part in train.by_source())
+    order = Order(mix, trainer.batch_size, trainer.seed if recipe.data.shuffle else None)
     total = trainer.max_steps or order.steps(trainer.epochs)
     warmup, decay = in_steps(optimizer.warmup, total), in_steps(optimizer.decay or WSD_DECAY, total)
     rate = LearningRate(recipe.learning_rate, optimizer.schedule, total, warmup, decay)
-    prepared = Prepared(base, merger, train, held_out, order, rate)
-    _require_known_tokens(prepared)
-    return prepared
+    return Prepared(base, merger, train, held_out, order, rate)
 
 
-def _renderer(recipe: Recipe, base: Base, tokens: Tokens) -> Renderer:
-    choice, tokenizer = recipe.preprocessing.chat_template, base.tokenizer
-    if isinstance(choice, Path):
-        try:
-            template = choice.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise InputError(f"{choice} cannot be read as UTF-8 text.\n  Check the file.") from error
-        bos = "".join(map(tokens.spelling, tokens.leading_ids()))
-        if bos and "bos_token" not in template and bos not in template:
-            template = "{{ bos_token }}" + template  # in the template, so that inference gets it too
-        return ChatRenderer(tokens, template, base.stop_ids)
-    if choice == "auto" and tokenizer.chat_template:
-        return ChatRenderer(tokens, tokenizer.get_chat_template(), base.stop_ids)
-    return PlainRenderer(tokens)
+def token_budget(recipe: Recipe, on_gpu: bool) -> int:
+    budget = recipe.trainer.micro_batch_tokens
+    return (4096 if on_gpu else 2048) if budget == "auto" else budget
+
+
+def _merger(recipe: Recipe, base: Base) -> Merger:
+    options = recipe.preprocessing
+    templates = _templates(options, base)
+    _require_read(options.chat_template_args, "".join(templates))
+    # A new token that the template does not write can only be meant for the data to spell out.
+    tokens = Tokens(base.tokenizer, [new for new in options.new_special_tokens if new not in "".join(templates)])
+    renderer: Renderer = PlainRenderer(tokens)
+    if templates:
+        renderer = ChatRenderer(tokens, templates[0], base.stop_ids, options.chat_template_args, templates[-1])
+    tokens.speed_up(renderer.marker_ids, renderer.sample)
+    return Merger(tokens, renderer, options, _length_cap(recipe, base), getattr(base.text_config, "vocab_size", None))
+
+
+def _templates(options: Preprocessing, base: Base) -> list[str]:
+    """None; or the chat template, and then that for rows with tools if the tokenizer has two."""
+    choice, tokenizer = options.chat_template, base.tokenizer
+    if not isinstance(choice, Path):
+        chosen = choice == "auto" and tokenizer.chat_template
+        return [tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])] if chosen else []
+    try:
+        template = choice.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"{choice} cannot be read as UTF-8 text.\n  Check the file.") from error
+    bos = "".join(tokenizer.convert_ids_to_tokens(list(Tokens(tokenizer).leading_ids)))
+    if bos and "bos_token" not in template and bos not in template:
+        template = "{{ bos_token }}" + template  # in the template, so that inference gets it too
+    return [template]
+
+
+def _require_read(args: dict[str, Any], template: str) -> None:
+    code = " ".join(re.findall(r"\{[{%].*?[%}]\}", template, re.DOTALL))
+    names = set(re.findall(r"\w+", code)) - {"messages", "tools", "add_generation_prompt"}
+    for name in args.keys() - names:
+        fix = f"Did you mean {near}?" if (near := closest(name, names, cutoff=0.8)) else "Remove it."
+        cause = f"the chat template takes no {name}" if template else "there is no chat template"
+        raise InputError(f"preprocessing.chat_template_args: {cause}.\n  {fix}")
 
 
 def _length_cap(recipe: Recipe, base: Base) -> int | None:
@@ -76,11 +127,3 @@ def _length_cap(recipe: Recipe, base: Base) -> int | None:
         cause = f"preprocessing.global_max_sequence_length: {cap:,} is more than the model's context."
         raise InputError(f"{cause}\n  Write {context} or less.")
     return cap or context
-
-
-def _require_known_tokens(prepared: Prepared) -> None:
-    size = getattr(prepared.base.text_config, "vocab_size", None)
-    for example in (example for split in prepared.splits for example in split.examples):
-        if size and (top := max(int(sequence.ids.max()) for sequence in example.sequences)) >= size:
-            cause = f"{example.source}: the model has no embedding for {prepared.merger.tokens.spelling(top)}."
-            raise InputError(f"{cause}\n  Use the tokenizer and template that belong to the model.")

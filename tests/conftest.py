@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 
 import pytest
 import torch
@@ -53,12 +54,24 @@ class Project:
         assert "Traceback" not in result.output
         return result
 
+    def report(self, *arguments):
+        return json.loads(self.run("preprocess", "--json", *arguments).stdout)
+
+    def dump(self, *arguments):
+        self.run("preprocess", "--dump", "dump.jsonl", *arguments)
+        return [json.loads(line) for line in (self.folder / "dump.jsonl").read_text().splitlines()]
+
     def metrics(self, split="train", output=None):
         lines = map(json.loads, ((output or self.output) / "metrics.jsonl").read_text().splitlines())
         return [line for line in lines if line["split"] == split]
 
     def state(self):
         return json.loads((self.output / "run.json").read_text())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["FTCLI_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

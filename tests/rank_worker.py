@@ -14,8 +14,8 @@ from ftcli.engines.launch import follow_launcher
 from ftcli.engines.ranks import join
 from ftcli.errors import FtcliError
 from ftcli.model import head
+from ftcli.observer import Observer
 from ftcli.recipe.load import load_recipe
-from ftcli.run.observer import Observer
 from ftcli.run.resume import Request
 from ftcli.run.stopping import StopRequest
 

@@ -12,7 +12,7 @@ import rank_worker
 import torch
 from conftest import Project
 from safetensors.torch import load_file
-from toys import EOS, assert_same_tensors, multimodal, save_model, tiny_model
+from toys import EOS, assert_same_tensors, multimodal, save_model, tiny_model, toy_tokenizer
 from transformers import AutoModelForCausalLM
 
 from ftcli.engines.base import require_fixed_route
@@ -53,6 +53,7 @@ MODELS = {
     "tied": lambda: tiny_model(tie_word_embeddings=True, **ODD),
     "untied": lambda: tiny_model(**ODD),
     "new-stop": lambda: tiny_model(eos_token_id=EOS, tie_word_embeddings=True),
+    "full-vocabulary": lambda: tiny_model(vocab_size=len(toy_tokenizer())),
     "experts": lambda: tiny_model("qwen3_moe"),
     "sinks": lambda: tiny_model("gpt_oss"),
     "mamba": lambda: tiny_model("mamba"),
@@ -85,6 +86,7 @@ CASES |= {
     "lora-on-head": ("untied", [*SGD, "adapter.target_modules=[v_proj, lm_head]"], SHARDED),
     "own-head": ("not-really-tied", SGD, ["fsdp"]),
     "stop-row": ("new-stop", SGD + LORA, SHARDED),
+    "new-token": ("full-vocabulary", [*SGD, *LORA, "preprocessing.new_special_tokens=[parcel]"], SHARDED),
     "experts": ("experts", SGD, ["ddp", "zero2", *SHARDED]),
     "fallback": ("sinks", SGD, SHARDED),
     "mamba": ("mamba", [*SGD, "optimizer.learning_rate=0.01"], SHARDED),

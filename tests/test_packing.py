@@ -120,7 +120,7 @@ def test_blockwise_attention_equals_one_dense_mask(examples, window, softcap, me
 
 @given(st.integers(1, 40), st.integers(1, 9), st.integers(0, 2**32 - 1))
 def test_each_epoch_visits_every_row_once(rows, batch_size, seed):
-    order = Order(rows, batch_size, seed)
+    order = Order(((rows, 1),), batch_size, seed)
     for epoch in range(3):
         first = epoch * order.steps_per_epoch + 1
         visited = [row for step in range(first, first + order.steps_per_epoch) for row in order.rows_of(step)]
@@ -128,6 +128,14 @@ def test_each_epoch_visits_every_row_once(rows, batch_size, seed):
 
 
 def test_the_order_changes_with_epoch_and_seed_unless_shuffling_is_off():
-    orders = [Order(30, 30, seed).rows_of(step) for seed in (0, 1) for step in (1, 2)]
+    orders = [Order(((30, 1),), 30, seed).rows_of(step) for seed in (0, 1) for step in (1, 2)]
     assert len(set(map(tuple, orders))) == 4
-    assert [Order(5, 3, None).rows_of(step) for step in (1, 2, 3)] == [[0, 1, 2], [3, 4], [0, 1, 2]]
+    assert [Order(((5, 1),), 3, None).rows_of(step) for step in (1, 2, 3)] == [[0, 1, 2], [3, 4], [0, 1, 2]]
+
+
+def test_a_weight_repeats_a_source_or_takes_another_part_each_epoch():
+    order = Order(((3, 2), (8, 0.25), (2, 1.5)), 4, seed=0)
+    epochs = [sorted(order.rows_in(epoch).tolist()) for epoch in range(4)]
+    assert order.steps_per_epoch == 3 and all(epoch[:6] == [0, 0, 1, 1, 2, 2] for epoch in epochs)
+    assert sorted(row for epoch in epochs for row in epoch[6:8]) == list(range(3, 11))
+    assert sorted(row for epoch in epochs[:2] for row in epoch[8:]) == [11, 11, 11, 12, 12, 12]

@@ -153,7 +153,7 @@ def test_anchors_and_merge_keys(load):
 def test_paths_start_from_where_they_were_written(load, tmp_path):
     (tmp_path / "rows.csv").write_text("text,category\nq,a\n")
     recipe = load(HEAD, "data.eval=rows.csv")
-    assert (recipe.data.train.path, recipe.data.eval.path) == (tmp_path / "in/rows.csv", tmp_path / "rows.csv")
+    assert (recipe.data.train.path, recipe.data.eval.path) == (f"{tmp_path}/in/rows.csv", f"{tmp_path}/rows.csv")
     assert recipe.output_dir == tmp_path / "runs/r"
     assert load(HEAD + "output_dir: o").output_dir == tmp_path / "in/o"
 
@@ -230,3 +230,26 @@ def test_shipped_recipes_are_valid_for_ftcli_and_for_editors(root):
         jsonschema.validate(yaml.load(path.read_text(), EditorLoader), keys.json_schema())
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(yaml.safe_load(HEAD + "optimizer: {momentum: 0.9}"), keys.json_schema())
+
+
+def test_mistakes_in_a_list_of_sources_are_placed_at_their_item(problems):
+    sources = "train:\n  - rows.csv\n  - {path: rows.csv, wieght: 2}\n  - gone.csv\n  - {limit: 3}\n"
+    sources += "  - {path: rows.csv, prompt: '{txet}'}\n  - {path: rows.csv, text: '{text}', system: a}"
+    found = problems(HEAD.replace("train: rows.csv", sources))
+    keys = ["1.wieght", "2", "3.path", "4.prompt", "5.system"]
+    assert [problem[:2] for problem in found] == [(line, f"data.train.{key}") for line, key in enumerate(keys, 5)]
+    assert "Did you mean weight?" in found[0][2]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "key"),
+    [
+        (["data.train=[a/b]", "data.train.limit=1"], "data.train.limit"),
+        (["data.train=[a/b]", "data.train.1.limit=1"], "data.train.1.limit"),
+        (["data.train.prompt={category}"], "data.prompt"),
+        (["data.eval={path: rows.csv, weight: 2}"], "data.eval.weight"),
+        (["preprocessing={chat_template: none, chat_template_args: {a: 1}}"], "preprocessing.chat_template_args"),
+    ],
+)
+def test_a_data_key_that_would_have_no_effect(problems, overrides, key):
+    assert [found for _, found, _ in problems(HEAD, *overrides)] == [key]

@@ -20,7 +20,7 @@ from ftcli.cli.progress import Display
 from ftcli.recipe.load import load_recipe
 from ftcli.run import checkpoints, loop
 from ftcli.run.folder import RunFolder
-from ftcli.run.resume import Request, pinned_revision
+from ftcli.run.resume import Request, with_pinned_revisions
 from ftcli.run.step import Stepper
 
 
@@ -144,11 +144,13 @@ def test_a_run_keeps_the_hub_commit_that_it_began_with(project, stop):
     state["recipe"]["base_model"] |= {"name": "owner/model", "revision": "abc123"}
     (project.output / "run.json").write_text(json.dumps(state))
     recipe, folder = load_recipe(project.path, ["base_model=owner/model"]), RunFolder(project.output)
-    assert [pinned_revision(recipe, folder, Request(overwrite)) for overwrite in (False, True)] == ["abc123", None]
+    assert [
+        with_pinned_revisions(recipe, folder, Request(overwrite)).base_model.revision for overwrite in (False, True)
+    ] == ["abc123", None]
     (project.output / "run.json").write_text(json.dumps(state | {"branch": "main"}))
     for asked, used in ("main", "abc123"), ("v2", "v2"):
         recipe = load_recipe(project.path, ["base_model=owner/model", f"base_model.revision={asked}"])
-        assert pinned_revision(recipe, folder, Request()) == used
+        assert with_pinned_revisions(recipe, folder, Request()).base_model.revision == used
 
 
 def test_overwrite_never_deletes_the_checkpoint_that_it_resumes_from(project, stop):

@@ -267,3 +267,46 @@ def test_a_users_own_files_are_never_overwritten(project):
     assert "recipe.yaml" in project.run("train", "output_dir=.", "--overwrite", status=2).stderr
     assert "rows.jsonl" in project.run("train", "output_dir=rows.jsonl/run", status=2).stderr
     assert "not an earlier dump" in project.run("preprocess", "--dump", "rows.jsonl", status=2).stderr
+
+
+@pytest.mark.parametrize(("adapter", "tied"), [(None, True), (LORA, True), (LORA, False)])
+def test_new_special_tokens_are_trained_and_saved(project, adapter, tied):
+    tokenizer = toy_tokenizer(template=None)
+    model = tiny_model(vocab_size=len(tokenizer), tie_word_embeddings=tied, eos_token_id=EOS)
+    base, new = save_model(model, project.folder / "base", tokenizer), ["<|turn|>", "<|done|>", "<label>"]
+    (project.folder / "chat.jinja").write_text(CHATML.replace("im_start", "turn").replace("im_end", "done"))
+    project.recipe |= {"base_model": str(base), "adapter": adapter, "preprocessing": {"chat_template": "chat.jinja"}}
+    project.recipe["data"] |= {"completion": "<label>{category}", "eval": "rows.jsonl"}
+    assert "<|turn|>, <|done|>, which the tokenizer has no token for" in project.run("preprocess").stderr
+    project.recipe["preprocessing"]["new_special_tokens"] = new
+    project.run("train", "optimizer.learning_rate=1e-2")
+    card = (project.output / "model/README.md").read_text().split("```python")[1].split("```")[0]
+    exec(card.replace('folder = "."', 'folder = "run/model"'), loaded := {})
+    model, tokenizer = loaded["model"], loaded["tokenizer"]
+    turn, done, label = tokenizer.convert_tokens_to_ids(new)
+    assert model.generation_config.eos_token_id[0] == done
+    examples = []
+    for row in ROWS:
+        chat = [{"role": "user", "content": row["text"]}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        answer = [label, *tokenizer.encode(row["category"], add_special_tokens=False), done]
+        examples.append(example(prompt + answer, skip=len(prompt)))
+    assert stock_loss(model, examples).item() == pytest.approx(project.metrics("eval")[-1]["loss"], rel=1e-5)
+    merged = model.merge_and_unload() if adapter else model
+    for rows in (merged.get_input_embeddings().weight[[turn, done, label]], merged.lm_head.weight[[done, label]]):
+        assert torch.pdist(rows).min() > 0.01  # they all began as the mean
+
+
+def test_template_arguments_take_effect_and_are_passed_on(project):
+    (project.folder / "chat.jinja").write_text("{{ 'six' if think is false }}" + CHATML)
+    project.recipe["preprocessing"] = {"chat_template": "chat.jinja", "chat_template_args": {"think": False}}
+    assert project.report()["examples"][0]["sequences"][0][0]["text"].startswith("six")
+    assert not project.report("preprocessing.chat_template_args.think='false'")["examples"][0]["sequences"][0][0][
+        "text"
+    ].startswith("six")
+    assert (
+        "Did you mean think?" in project.run("preprocess", "preprocessing.chat_template_args.thinks=1", status=2).stderr
+    )
+    assert "{'think': False}" in shlex.split(json.loads(project.run("train", "--json").stdout)["next"])[-1]
+    assert "think: false" in (project.output / "model/README.md").read_text()
+    assert "already finished" in project.run("train").stdout

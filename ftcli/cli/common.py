@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -36,16 +37,17 @@ Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks and the li
 out = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 err = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr=True)
 _FIRST_RANK_SPEAKS_WITHIN = 5  # seconds
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def checked_recipe(path: Path, overrides: list[str] | None, machine: bool) -> "Recipe":
-    """`machine` also asks whether this machine can train it."""
+def checked_recipe(path: Path, overrides: list[str] | None, machine: bool, every_row: bool = False) -> "Recipe":
+    """`machine` also asks whether this machine can train it; for `every_row`, see `check_files`."""
     from ftcli.data.checks import check_files
     from ftcli.recipe.load import load_recipe
     from ftcli.recipe.machine import check_machine
 
-    return load_recipe(path, overrides or (), [check_files, check_machine] if machine else [check_files])
+    files = partial(check_files, every_row=every_row)
+    return load_recipe(path, overrides or (), [files, check_machine] if machine else [files])
 
 
 def printable(text: str) -> str:
@@ -76,8 +78,10 @@ def guarded(as_json: bool, debug: bool) -> Iterator[None]:
     if not debug:
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+        os.environ.setdefault("DATASETS_VERBOSITY", "error")
     if not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     try:
         yield
     except KeyboardInterrupt:

@@ -1,116 +1,161 @@
-"""The dry run's report, for people and for scripts."""
+"""The dry run's facts, as one JSON document, and its dump of tokens."""
 
 import json
+import re
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from rich.table import Table
-from rich.text import Text
 
-from ftcli.cli.common import out, printable
-from ftcli.data.example import Example, TokenSequence
+from ftcli.data import findings
+from ftcli.data.example import TokenSequence
+from ftcli.data.order import visits
+from ftcli.data.packing import Packer
 from ftcli.data.splits import Split
 from ftcli.data.tokens import Tokens
-from ftcli.errors import InputError
+from ftcli.errors import InputError, listing
 from ftcli.prepare import Prepared
 
-_SHOWN = 600  # characters of one span
-_OPEN, _CLOSE = ("⟦", "⟧") if out.encoding.startswith("utf") else ("[[", "]]")
+_BINS = 8
 
 
-def report(prepared: Prepared, show: int) -> dict[str, Any]:
-    tokens, renderer = prepared.merger.tokens, prepared.merger.renderer
+def report(prepared: Prepared, show: str, budget: int) -> dict[str, Any]:
+    tokens, renderer, train = prepared.merger.tokens, prepared.merger.renderer, prepared.train
+    stored, computed, exact = findings.epoch_tokens(train, prepared.order, Packer("tree", budget))
+    held_out = prepared.eval
     return {
-        "train": _counts(prepared.train),
-        "eval": _counts(prepared.eval) if prepared.eval else None,
+        "train": _split(train),
+        "eval": None
+        if held_out is None
+        else _split(held_out) | {"also_trained": len(findings.shared(held_out, train))},
         "steps": prepared.rate.total,
         "steps_per_epoch": prepared.order.steps_per_epoch,
+        "batch_size": prepared.order.batch_size,
+        "epoch": {"stored_tokens": stored, "computed_tokens": computed, "exact": exact},
         "max_sequence_length": prepared.merger.cap,
-        "chat_template": renderer.template is not None,
-        "stop_token": tokens.spelling(renderer.stop_id),
-        "examples": [
-            {"source": example.source, "sequences": [_spans(sequence, tokens) for sequence in example.sequences]}
-            for example in _sample(prepared.train.examples, show)
-        ],
-        "warnings": prepared.warnings(),
+        "chat_template": renderer.template is not None and prepared.has_chats,
+        "stop_token": tokens.spelling(prepared.stop_ids[0]),
+        "examples": [_example(split, row, tokens) for split, row in _chosen(prepared, show)],
+        "warnings": list(prepared.warnings()),
     }
 
 
 def _counts(split: Split) -> dict[str, Any]:
-    sequences = [sequence for example in split.examples for sequence in example.sequences]
-    lengths = [len(sequence) for sequence in sequences]
-    marks = np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist()
     return {
         "read": split.read,
-        "used": len(split.examples),
-        "truncated": len(split.truncated),
-        "dropped": {reason: len(rows) for reason, rows in split.dropped.items()},
-        "tokens": sum(lengths),
-        "trained_tokens": sum(sequence.targets for sequence in sequences),
-        "lengths": dict(zip(("min", "median", "p95", "max"), marks, strict=True)),
+        "used": split.records(split.used),
+        "truncated": split.records(split.column("truncated")),
+        "dropped": {reason: split.records(rows) for reason, rows in split.phrases("dropped").items()},
+        "examples": len(split),
+        "tokens": int(split.column("tokens").sum()),
+        "trained_tokens": int(split.column("trained").sum()),
     }
 
 
-def _sample(examples: list[Example], count: int) -> list[Example]:
-    """Spread over the file, which is often sorted by label."""
-    return [examples[int(index)] for index in np.linspace(0, len(examples) - 1, min(count, len(examples)))]
+def _split(split: Split) -> dict[str, Any]:
+    lengths = split.column("longest")[split.used]
+    marks = np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist()
+    return _counts(split) | {
+        "lengths": dict(zip(("min", "median", "p95", "max"), marks, strict=True)),
+        "histogram": _histogram(lengths),
+        "lost_tokens": int(split.column("lost").sum()),
+        "length_for_99_percent": findings.length_to_keep(split, 0.99),
+        "duplicates": len(findings.duplicates(split)),
+        "conflicting": len(findings.conflicts(split)),
+        "sources": [_source(part) for part in split.by_source()],
+    }
+
+
+def _source(part: Split) -> dict[str, Any]:
+    origin = part.shares[0].origin
+    weight = origin.source.weight if part.name == "train" else 1
+    return {
+        "key": origin.key,
+        "name": origin.name,
+        "files": len(origin.found.files),
+        "split": origin.found.split,
+        "shapes": origin.store.summary.shapes,
+        "weight": weight,
+        "per_epoch": visits(len(part), weight),
+        "cached": origin.cached,
+    } | _counts(part)
+
+
+def _histogram(lengths: Any) -> list[dict[str, int]]:
+    """Lengths have a long tail, so each bin is a constant factor wider than the last."""
+    edges = np.unique(np.geomspace(lengths.min(), lengths.max() + 1, _BINS + 1).round().astype(int)).tolist()
+    counts = np.histogram(lengths, edges)[0].tolist()
+    return [{"from": a, "to": b - 1, "rows": n} for a, b, n in zip(edges, edges[1:], counts, strict=False)]
+
+
+def _chosen(prepared: Prepared, show: str) -> list[tuple[Split, int]]:
+    """A count is spread over the data, which is often sorted by label. `file:line` is the record that has the line."""
+    if show.isdecimal():
+        used = np.flatnonzero(prepared.train.used)
+        return [(prepared.train, used[int(i)]) for i in np.linspace(0, len(used) - 1, min(int(show), len(used)))]
+    name, _, line = show.replace("\\", "/").rpartition(":")
+    names = {known for origin in prepared.origins.values() for known in origin.store.names}
+    meant = [n for n in names if n == name] or [
+        n for n in names if f"/{n}".endswith(f"/{name}") or name.endswith(f"/{n}")
+    ]
+    if len(meant) != 1:
+        raise InputError(f"--show: {name} is not one of the data's files.\n  They are {listing(sorted(names))}.")
+    found = []
+    for part in (part for split in prepared.splits for part in split.by_source()):
+        store = part.shares[0].origin.store
+        if meant[0] in store.names:
+            file = store.names.index(meant[0])
+            lines = store.rows["line"][store.rows["file"] == file]
+            start = lines[lines <= int(line)].max(initial=0) if int(line) <= lines.max(initial=0) else 0
+            rows = np.flatnonzero((part.column("file") == file) & (part.column("line") == start))
+            found += [(part, int(row)) for row in rows]
+    if not found:
+        raise InputError(f"--show: {meant[0]} has no row at line {line}.\n  Give a line that a row starts on.")
+    return found
+
+
+def check_show(show: str) -> None:
+    if not re.fullmatch(r"(.+:)?[0-9]{1,18}", show):
+        raise InputError(f"--show: {show} is neither a count nor a place.\n  Write 5, or tickets.csv:37.")
+
+
+def _example(split: Split, row: int, tokens: Tokens) -> dict[str, Any]:
+    return {
+        "source": split.place(row),
+        "split": split.name,
+        "dropped": None
+        if split.used[row]
+        else next(why for why, rows in split.phrases("dropped").items() if rows[row]),
+        "sequences": [_spans(sequence, tokens) for sequence in split.example(row).sequences],
+    }
 
 
 def _spans(sequence: TokenSequence, tokens: Tokens) -> list[dict[str, Any]]:
-    """Runs of trained and untrained text. Prefixes are decoded, since a token's text can depend on what precedes it."""
+    """Runs of text with one weight. Prefixes are decoded, since a token's text can depend on what precedes it."""
     spans, end, before = [], 0, ""
-    for trained, run in groupby((sequence.weights > 0).tolist()):
+    for weight, run in groupby(sequence.weights.tolist()):
         end += len(list(run))
         text = tokens.decode(sequence.ids[:end].tolist())
-        spans.append({"text": text[len(before) :], "trained": trained})
+        spans.append({"text": text[len(before) :], "trained": weight > 0, "weight": round(weight, 6)})
         before = text
     return spans
 
 
-def print_report(prepared: Prepared, show: int) -> None:
-    facts = report(prepared, show)
-    for example in facts["examples"]:
-        out.print(printable(example["source"]), style="bold")
-        for spans in example["sequences"]:
-            out.print(Text.assemble(*map(_styled, spans)), end="\n\n")
-    if facts["examples"]:
-        out.print(f"Trained tokens are between {_OPEN} and {_CLOSE}.\n")
-    table = Table("", box=None, pad_edge=False, collapse_padding=True)
-    for name in ("read", "used", "truncated", "dropped", "tokens", "trained", "median", "p95", "longest"):
-        table.add_column(name, justify="right")
-    for split in prepared.splits:
-        counts = facts[split.name]
-        row = [counts["read"], counts["used"], counts["truncated"], sum(counts["dropped"].values()), counts["tokens"]]
-        row += [counts["trained_tokens"], *(counts["lengths"][mark] for mark in ("median", "p95", "max"))]
-        table.add_row(split.name, *(f"{value:,}" for value in row))
-    out.print(table)
-    steps, cap = facts["steps"], facts["max_sequence_length"]
-    out.print(
-        f"\nSteps: {steps:,} of {prepared.order.batch_size} records ({steps / facts['steps_per_epoch']:.3g} epochs)"
-    )
-    template = "yes" if facts["chat_template"] else "none"
-    out.print(f"Chat template: {template}. Stop token: {facts['stop_token']}. Length limit: {cap or 'none'}.")
-
-
-def _styled(span: dict[str, Any]) -> tuple[str, str]:
-    text = printable(span["text"])
-    if len(text) > _SHOWN:
-        text = f"{text[: _SHOWN // 2]} [{len(text) - _SHOWN:,} characters not shown] {text[-_SHOWN // 2 :]}"
-    return (_OPEN + text + _CLOSE, "bold green") if span["trained"] else (text, "dim")
-
-
-def write_dump(prepared: Prepared, path: Path) -> None:
+def write_dump(train: Split, path: Path) -> None:
+    """A line per record, so a document's windows share one."""
     try:
         if path.is_file() and path.stat().st_size:
             with path.open("rb") as old:
                 start = old.read(1024)
             if not (start.startswith(b'{"source": ') and b'"sequences": [{"input_ids": ' in start):
                 raise InputError(f"--dump: {path} exists and is not an earlier dump.\n  Choose another file.")
+        record_of = np.cumsum(train.begins)
         with path.open("w", encoding="utf-8") as file:
-            for example in prepared.train.examples:
-                rows = [{"input_ids": s.ids.tolist(), "weights": s.weights.tolist()} for s in example.sequences]
-                file.write(json.dumps({"source": example.source, "sequences": rows}) + "\n")
+            for _, rows in groupby(np.flatnonzero(train.used), record_of.__getitem__):
+                examples = [train.example(int(row)) for row in rows]
+                sequences = [sequence for example in examples for sequence in example.sequences]
+                listed = [{"input_ids": s.ids.tolist(), "weights": s.weights.tolist()} for s in sequences]
+                file.write(json.dumps({"source": examples[0].source, "sequences": listed}) + "\n")
     except OSError as error:
         raise InputError(f"--dump: cannot write {path}: {error.strerror}.\n  Choose another file.") from error

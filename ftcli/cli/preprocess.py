@@ -5,31 +5,38 @@ import typer
 
 from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, checked_recipe, guarded, print_json, warn
 
-Show = Annotated[int, typer.Option(min=0, metavar="COUNT", help="How many examples to print.")]
+Show = Annotated[str, typer.Option(metavar="COUNT|FILE:LINE", help="How many examples to print, or which row.")]
 Dump = Annotated[Path | None, typer.Option(metavar="FILE", help="Write every training row's tokens as JSON Lines.")]
 
 
 def preprocess(
     recipe_path: RecipePath,
     overrides: Overrides = None,
-    show: Show = 3,
+    show: Show = "3",
     dump: Dump = None,
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
-    """Dry run: show exactly what would be trained on. Loads the tokenizer, and no weights."""
+    """Dry run: show exactly what would be trained on. Loads no weights, and fills the cache for train."""
     with guarded(as_json, debug):
         recipe = checked_recipe(recipe_path, overrides, machine=False)
 
-        from ftcli.cli import dry_run
-        from ftcli.prepare import prepare
+        import torch
 
-        prepared = prepare(recipe)
+        from ftcli.cli import dry_run
+        from ftcli.cli.dry_run_text import print_report
+        from ftcli.cli.progress import display
+        from ftcli.prepare import prepare, token_budget
+
+        dry_run.check_show(show)
+        with display(visible=True) as observer:
+            prepared = prepare(recipe, observer)
+        facts = dry_run.report(prepared, show, token_budget(recipe, torch.cuda.is_available()))
         if dump:
-            dry_run.write_dump(prepared, dump)
+            dry_run.write_dump(prepared.train, dump)
         if as_json:
-            print_json(dry_run.report(prepared, show))
+            print_json(facts)
         else:
-            dry_run.print_report(prepared, show)
-        for warning in prepared.warnings():
+            print_report(facts, whole_rows=not show.isdecimal())
+        for warning in facts["warnings"]:
             warn(warning)

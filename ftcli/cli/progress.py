@@ -1,4 +1,4 @@
-"""Training progress on stderr: a live bar on a terminal, plain lines elsewhere."""
+"""Progress on stderr: a live bar on a terminal, plain lines elsewhere."""
 
 import time
 from collections import deque
@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from ftcli.cli.common import err, printable, warn
-from ftcli.run.observer import Observer
+from ftcli.observer import Observer
 
 _PLAIN_EVERY = 10  # seconds
 
@@ -28,13 +28,24 @@ def display(visible: bool) -> Iterator[Observer]:
         shown.close()
 
 
+def _is_live() -> bool:
+    return err.is_terminal and not err.is_dumb_terminal
+
+
+def _bar(transient: bool = False) -> Progress:
+    what, status = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[status]}")
+    bar = Progress(what, BarColumn(None), status, console=err, expand=True, redirect_stdout=False, transient=transient)
+    bar.add_task("", status="")
+    return bar
+
+
 class Display(Observer):
     def __init__(self) -> None:
-        columns = TextColumn("{task.description}"), BarColumn(bar_width=None), TextColumn("{task.fields[status]}")
-        self._bar = Progress(*columns, console=err, expand=True, redirect_stdout=False)
-        self._task = self._bar.add_task("", status="")
+        self._bar = _bar()
         self._recent: deque[dict[str, Any]] = deque(maxlen=20)
         self._printed = -float("inf")
+        self._waiting: Progress | None = None
+        self._waiting_since: float | None = None
 
     def close(self) -> None:
         if self._bar.live.is_started:
@@ -45,6 +56,25 @@ class Display(Observer):
 
     def warn(self, text: str) -> None:
         warn(text)
+
+    def progress(self, what: str, rows: int, share: float) -> None:
+        """Work that is over in a moment is not shown."""
+        now, what = time.monotonic(), printable(what)
+        self._waiting_since = self._waiting_since or now
+        if not _is_live():
+            if now - self._waiting_since >= _PLAIN_EVERY:
+                self._waiting_since = now
+                self.note(f"{what}: {rows:,} rows, {share:.0%}")
+        elif now - self._waiting_since >= 0.3:
+            if self._waiting is None:
+                self._waiting = _bar(transient=True)
+                self._waiting.start()
+            self._waiting.update(TaskID(0), description=what, completed=share, total=1, status=f"{rows:,} rows")
+
+    def progress_done(self) -> None:
+        if self._waiting is not None:
+            self._waiting.stop()
+        self._waiting = self._waiting_since = None
 
     def metrics(self, line: dict[str, Any], total_steps: int) -> None:
         step = line["step"]
@@ -57,8 +87,8 @@ class Display(Observer):
         speed = sum(recent["computed_tokens"] for recent in self._recent) / seconds
         left = duration((total_steps - step) * seconds / len(self._recent))
         where, status = f"step {step}/{total_steps}", f"loss {line['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
-        if err.is_terminal and not err.is_dumb_terminal:
-            self._bar.update(self._task, description=where, completed=step, total=total_steps, status=status)
+        if _is_live():
+            self._bar.update(TaskID(0), description=where, completed=step, total=total_steps, status=status)
             self._bar.start()
         elif step == total_steps or time.monotonic() - self._printed >= _PLAIN_EVERY:
             self._printed = time.monotonic()

@@ -36,16 +36,16 @@ def summary(outcome: Outcome) -> dict[str, Any]:
 def _next_command(outcome: Outcome) -> str:
     """A command that asks the saved model one of the data's own prompts, through stock transformers."""
     prepared = outcome.prepared
-    row = (prepared.eval or prepared.train).first
-    chat = [{"role": message.role, "content": message.content} for message in row.context()] if row else []
-    if not chat or len(str(chat)) > 500:
-        chat = [{"role": "user", "content": "Hello"}]
-    prompt = chat if prepared.merger.renderer.template else chat[-1]["content"]
+    prompt = prepared.splits[-1].shares[0].origin.store.summary.prompt or [{"role": "user", "content": "Hello"}]
+    if isinstance(prompt, list) and not prepared.merger.renderer.template:
+        prompt = prompt[-1]["content"]
+    args = prepared.merger.options.chat_template_args
+    with_args = f", tokenizer_encode_kwargs={args!r}" if args and isinstance(prompt, list) else ""
     trust = ", trust_remote_code=True" if prepared.base.spec.trust_remote_code else ""
-    folder, stop = _quoted(str(outcome.folder.model)), prepared.merger.renderer.stop_id
+    folder, stop = _quoted(str(outcome.folder.model)), prepared.stop_ids
     code = (
         f'from transformers import pipeline; ask = pipeline("text-generation", {folder}{trust}); '
-        f"print(ask({_quoted(prompt)}, do_sample=False, eos_token_id={stop}, return_full_text=False))"
+        f"print(ask({_quoted(prompt)}, do_sample=False, eos_token_id={stop}, return_full_text=False{with_args}))"
     )
     return f"python -c {shlex.quote(code)}"
 

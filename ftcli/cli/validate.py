@@ -20,7 +20,7 @@ def validate(arguments: Arguments, as_json: AsJson = False, debug: Debug = False
         for name in (word for word in arguments if word not in overrides):
             problems = []
             try:
-                checked_recipe(Path(name), overrides, machine=True)
+                checked_recipe(Path(name), overrides, machine=True, every_row=True)
             except RecipeError as error:
                 show_error(error)
                 problems = problems_json(error)

@@ -1,35 +1,59 @@
-"""What `validate` can say about the data at once: the files exist, and their first rows fit the recipe."""
+"""What `validate` can say about the data at once: local files exist, and their first rows fit the recipe."""
 
 from collections.abc import Iterator
 from itertools import islice
 
-from ftcli.data.conversation import read_conversations
-from ftcli.data.readers import DataError
+from ftcli.data.records import DataError
+from ftcli.data.shapes import Interpreter, wanted_columns
+from ftcli.data.sources.files import Found, Reading
+from ftcli.data.sources.reading import find, read_all
 from ftcli.recipe.conflicts import Conflict
-from ftcli.recipe.schema import Data, Recipe, Source
+from ftcli.recipe.data import TEMPLATES, Columns, Data, Source
+from ftcli.recipe.schema import Recipe
 from ftcli.recipe.template import columns
 
 ROWS_CHECKED = 100
-_TEMPLATES = ("system", "prompt", "completion")
 
 
-def check_files(recipe: Recipe) -> Iterator[Conflict]:
-    for name, source in (("train", recipe.data.train), ("eval", recipe.data.eval)):
-        if isinstance(source, Source):
-            yield from _check(f"data.{name}", source, recipe.data)
-
-
-def _check(key: str, source: Source, data: Data) -> Iterator[Conflict]:
-    """A missing column is blamed on the template that names it, and the other templates are still checked."""
-    depends_on = (key, *(f"data.{name}" for name in (*_TEMPLATES, "messages"))) if source.path.is_file() else ()
-    while True:
+def check_files(recipe: Recipe, every_row: bool = False) -> Iterator[Conflict]:
+    """Without `every_row`, one good row is enough: a command that reads them all will list the bad ones together."""
+    every_row = every_row and recipe.data.on_error == "stop"
+    for key, source in recipe.data.sources():
         try:
-            list(islice(read_conversations(source, data), ROWS_CHECKED))
-            return
+            if source.is_local:
+                found = find(recipe.data.completed(source), key.startswith("data.eval"))
+                yield from _check(key, source, recipe.data, found, every_row)
+            elif "://" in source.path:
+                from ftcli.data.sources.urls import require_package
+
+                require_package(source)
         except DataError as error:
-            blamed = [name for name in _TEMPLATES if error.column in columns(getattr(data, name) or "")]
-            if not blamed:
-                yield Conflict(key, error.cause, error.fix, depends_on)
-                return
-            yield Conflict(f"data.{blamed[0]}", error.cause, error.fix, (key,))
-            data = data.model_copy(update={blamed[0]: "checked"})
+            yield Conflict(key, error.cause, error.fix)
+
+
+def _check(key: str, written: Source, data: Data, found: Found, every_row: bool) -> Iterator[Conflict]:
+    """A missing column is blamed on the template that names it, and the other templates are still checked."""
+    source, depends_on = data.completed(written), (key, *(f"data.{name}" for name in Columns.model_fields))
+    while error := _first_fault(source, found, every_row):
+        blamed = [name for name in TEMPLATES if error.column in columns(getattr(source, name) or "")]
+        if not blamed:
+            yield Conflict(key, error.cause, error.fix, depends_on)
+            return
+        owner = key if getattr(written, blamed[0]) else "data"
+        yield Conflict(f"{owner}.{blamed[0]}", error.cause, error.fix, (key,) if owner == "data" else ())
+        source = source.model_copy(update={blamed[0]: "checked"})
+
+
+def _first_fault(source: Source, found: Found, every_row: bool) -> DataError | None:
+    interpreter, faults = Interpreter(source), []
+    try:
+        for _, record in islice(read_all(found, Reading(source, wanted_columns(source))), ROWS_CHECKED):
+            try:
+                interpreter.interpret(record)
+                if not every_row:
+                    return None
+            except DataError as error:
+                faults.append(error)
+    except DataError as error:
+        faults.append(error)
+    return next(iter(faults), None)

@@ -1,20 +1,13 @@
 """Looking up a record's columns, and filling templates with them."""
 
 import json
-from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
-from ftcli.data.readers import DataError, Number, Record, loose
+from ftcli.data.conversation import Part
+from ftcli.data.records import DataError, Number, Record, Unusable, loose
 from ftcli.errors import closest, listing
 from ftcli.recipe import template
-
-
-@dataclass(frozen=True)
-class Part:
-    """A piece of a message. Shortening a prompt never touches the fixed words of a column template."""
-
-    text: str
-    fixed: bool = False
 
 
 def _matches(fields: Any, name: str) -> list[Any]:
@@ -47,7 +40,7 @@ def column(record: Record, name: str) -> Any:
 
 def as_text(value: Any, record: Record, name: str) -> str:
     """A value as it was written in the file; null is empty."""
-    text = "" if value is None else value if isinstance(value, str) else _json(value)
+    text = "" if value is None else value if isinstance(value, str) else _json(value, record, name)
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -56,21 +49,28 @@ def as_text(value: Any, record: Record, name: str) -> str:
     return text
 
 
-def _json(value: Any) -> str:
+def _json(value: Any, record: Record, name: str) -> str:
+    if isinstance(value, Unusable):
+        raise DataError(record.source, f"{name} {value.cause}", value.fix)
     if isinstance(value, Number):
         return value.text
     if isinstance(value, list):
-        return "[" + ", ".join(map(_json, value)) + "]"
+        return "[" + ", ".join(_json(item, record, name) for item in value) + "]"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_json(key)}: {_json(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(": ".join(_json(x, record, name) for x in pair) for pair in value.items()) + "}"
     return json.dumps(value, ensure_ascii=False)
 
 
 def fill(text: str, record: Record) -> tuple[Part, ...]:
-    for name in record.fields:
-        if name and f"{{{name}}}" in text and name not in template.columns(text):
-            raise DataError(record.source, f"{{{name}}} would stay as it is written", f"Write {{{loose(name)}}}.")
+    if name := _left_as_written(text, tuple(record.fields)):
+        raise DataError(record.source, f"{{{name}}} would stay as it is written", f"Write {{{loose(name)}}}.")
     return tuple(
         Part(as_text(column(record, piece), record, piece)) if index % 2 else Part(piece, fixed=True)
         for index, piece in enumerate(template.split(text))
+        if piece
     )
+
+
+@lru_cache(maxsize=256)
+def _left_as_written(text: str, names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if name and f"{{{name}}}" in text and name not in template.columns(text)), None)

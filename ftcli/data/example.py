@@ -1,5 +1,6 @@
 """The one data type that trainers see. Nothing is padded, so no token id ever means padding."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ class TokenSequence:
     weights: NDArray[np.float32]  # weights[i] is the loss weight of predicting ids[i]; weights[0] is 0
 
     @classmethod
-    def of(cls, ids: list[int], weights: list[float]) -> "TokenSequence":
+    def of(cls, ids: Sequence[int], weights: list[float]) -> "TokenSequence":
         return cls(np.array(ids, np.int32), np.array(weights, np.float32))
 
     def __len__(self) -> int:

@@ -6,28 +6,44 @@ extends it, which is the usual case; otherwise it starts a new sequence, and the
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from ftcli.data.conversation import Conversation, Message
+import numpy as np
+
+from ftcli.data.chat_turns import END_THINK, THINK
+from ftcli.data.conversation import Conversation, Document, Message
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.readers import DataError
-from ftcli.data.rendering import Renderer
+from ftcli.data.packing import shared_prefix
+from ftcli.data.records import DataError
+from ftcli.data.rendering import Chat, Renderer, end_of_text
 from ftcli.data.shortening import shorten
-from ftcli.data.tokens import MARK, Tokens, UnfitError
-from ftcli.recipe.schema import Overflow, Preprocessing
+from ftcli.data.tokens import MARK, Ids, Tokens, UnfitError
+from ftcli.recipe.data import Overflow, Preprocessing, TrainOn
 
-Turn = tuple[list[int], list[int]]  # prompt ids, answer ids
-_CAP = "preprocessing.global_max_sequence_length"
-
-
-@dataclass(frozen=True)
-class Merged:
-    example: Example
-    truncated: bool
+TOO_LONG = "too long"
+WINDOW = 2048  # tokens, for a model that states no context length
 
 
-@dataclass(frozen=True)
-class Dropped:
-    reason: str
+class Merged(NamedTuple):
+    """What became of a row. Each of a document's windows is an Example."""
+
+    examples: Sequence[Example] = ()
+    dropped: str = ""  # the reason, if there are none
+    truncated: bool = False
+    length: int = 0  # of the longest sequence before any cut; 0 if the cap costs it nothing whatever its length
+    lost: int = 0  # trained tokens that the cap cost
+    warning: str = ""
+
+
+class Turn(NamedTuple):
+    prompt: Ids
+    answer: Ids
+    weight: float
+    warning: str
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.answer)
 
 
 @dataclass(frozen=True)
@@ -36,83 +52,141 @@ class Merger:
     renderer: Renderer
     options: Preprocessing
     cap: int | None
+    vocabulary: int | None = None  # the model's, which may be smaller than the tokenizer's
 
-    def merge(self, conversation: Conversation) -> Merged | Dropped:
-        messages = conversation.messages
-        answers = [i for i, message in enumerate(messages) if message.trained and not message.blank]
-        if not answers:
-            return Dropped("no answer")
-        chats = [messages[: i + 1] for i in answers if _has_prompt(messages[:i])]
-        if not chats:
-            return Dropped("no prompt")
+    def merge(self, row: Conversation | Document) -> Merged:
         try:
-            return self._fit(conversation.source, chats)
+            merged = self._windows(row) if isinstance(row, Document) else self._conversation(row)
+            top = max((int(s.ids.max()) for example in merged.examples for s in example.sequences), default=0)
+            if self.vocabulary and top >= self.vocabulary:
+                fix = "Use the tokenizer and template that belong to the model."
+                raise UnfitError(f"the model has no embedding for {self.tokens.spelling(top)}", fix)
         except UnfitError as error:
-            raise DataError(conversation.source, *error.args) from error
+            raise DataError(row.source, *error.args) from error
+        return merged
 
-    def _fit(self, source: str, chats: list[tuple[Message, ...]]) -> Merged | Dropped:
-        turns = [self._turn(chat) for chat in chats]
-        longest = max(map(_length, turns))
-        if self.cap is None or longest <= self.cap:
-            return Merged(Example(source, _join(turns)), truncated=False)
-        match self.options.overflow:
-            case Overflow.ERROR:
-                fix = f"Raise {_CAP}, or set preprocessing.overflow to truncate, truncate_prompt or drop."
-                raise UnfitError(f"has {longest:,} tokens, and the limit is {self.cap:,}", fix)
-            case Overflow.DROP:
-                return Dropped("too long")
-            case Overflow.TRUNCATE:
-                kept = [
-                    (prompt, answer[: self.cap - len(prompt)]) for prompt, answer in turns if len(prompt) < self.cap
-                ]
-                reason = "prompt fills the length limit"
-            case Overflow.TRUNCATE_PROMPT:
-                kept = [self._turn(short) for chat in chats if (short := shorten(chat, self._fits))]
-                reason = "too long even with a shortened prompt"
-        return Merged(Example(source, _join(kept)), truncated=True) if kept else Dropped(reason)
+    def _conversation(self, row: Conversation) -> Merged:
+        messages = row.messages
+        if self.options.train_on == TrainOn.EVERYTHING and any(m.weight not in (None, 1) for m in messages):
+            raise UnfitError("has weights, and preprocessing.train_on is everything", "Remove one or the other.")
+        answers = [i for i, message in enumerate(messages) if message.weight and not message.blank]
+        if not answers:
+            return Merged(dropped="no answer")
+        answers = [i for i in answers if _has_prompt(messages[:i])]
+        if not answers:
+            return Merged(dropped="no prompt")
+        answers = answers[-1:] if self.options.train_on == TrainOn.LAST_ANSWER else answers
+        chat = self._chat(row, messages[: answers[-1] + 1])
+        turns = [self._turn(chat.having(*chat.messages[: i + 1]), messages[i]) for i in answers]
+        length, warning = max(turn.length for turn in turns), max(turn.warning for turn in turns)
+        if self.cap is None or length <= self.cap:
+            return Merged([self._join(row.source, turns)], length=length, warning=warning)
+        kept, reason = self._fit(row, answers, turns, self.cap)
+        lost = sum(len(turn.answer) for turn in turns) - sum(len(turn.answer) for turn in kept)
+        if not kept:
+            return Merged(dropped=reason, length=length, lost=lost)
+        return Merged([self._join(row.source, kept)], truncated=True, length=length, lost=max(lost, 0), warning=warning)
 
-    def _fits(self, chat: Sequence[Message]) -> bool:
-        return self.cap is None or _length(self._turn(chat)) <= self.cap
+    def _fit(self, row: Conversation, answers: list[int], turns: list[Turn], cap: int) -> tuple[list[Turn], str]:
+        """The turns that are left, and why the row is dropped if none is."""
+        if self.options.overflow == Overflow.TRUNCATE:
+            kept = [t._replace(answer=t.answer[: cap - len(t.prompt)]) for t in turns if len(t.prompt) < cap]
+            return kept, "prompt fills the length limit"
+        if self.options.overflow != Overflow.TRUNCATE_PROMPT:
+            return [], TOO_LONG
 
-    def _turn(self, chat: Sequence[Message]) -> Turn:
-        *context, (_, content) = [(message.role, self._content(message)) for message in chat]
-        prompt = self.renderer.prompt(context)
-        prompt_ids, answer_ids = self.tokens.encode_pair(prompt, self.renderer.answer(context, prompt, content))
+        def turn(messages: Sequence[Message]) -> Turn:
+            return self._turn(self._chat(row, messages), messages[-1])
+
+        shortened = (shorten(row.messages[: i + 1], lambda messages: turn(messages).length <= cap) for i in answers)
+        return [turn(messages) for messages in shortened if messages], "too long even with a shortened prompt"
+
+    def _turn(self, chat: Chat, answer: Message) -> Turn:
+        text = self.renderer.turn(chat)
+        if "\\ufdd0" in text.prompt or "\\ufdd0" in text.answer:
+            fix = "Remove it, or set preprocessing.special_tokens to parse."
+            raise UnfitError("spells out a special token where the chat template cannot keep it as text", fix)
+        prompt_ids, answer_ids = self.tokens.encode_pair(text.prompt, text.answer)
         leading = self.renderer.leading_ids
         if prompt_ids[: len(leading)] != leading:
             prompt_ids = leading + prompt_ids
-        if not prompt_ids or answer_ids[-1:] != [self.renderer.stop_id]:
+        if not prompt_ids or text.stop_id not in answer_ids[-1:]:
             raise UnfitError("the tokenizer loses the prompt or the stop token", "Check the row and the tokenizer.")
-        return prompt_ids, answer_ids
+        return Turn(prompt_ids, answer_ids, answer.weight or 0, text.warning)
 
-    def _content(self, message: Message) -> str:
-        text = message.content
-        if MARK in text:
+    def _join(self, source: str, turns: list[Turn]) -> Example:
+        runs: list[tuple[Ids, list[Turn]]] = []
+        for turn in turns:
+            continues = runs and turn.prompt[: len(runs[-1][0])] == runs[-1][0]
+            runs.append((turn.prompt + turn.answer, [*(runs.pop()[1] if continues else ()), turn]))
+        sequences: list[TokenSequence] = []
+        for tokens, members in runs:
+            ids, weights = np.frombuffer(tokens, np.int32), np.zeros(len(tokens), np.float32)
+            if self.options.train_on == TrainOn.EVERYTHING:  # what an earlier sequence has trained is not trained again
+                weights[max([1, *(shared_prefix(ids, earlier.ids) for earlier in sequences)]) :] = 1
+            for turn in members:
+                weights[len(turn.prompt) : turn.length] = turn.weight
+            sequences.append(TokenSequence(ids, weights))
+        return Example(source, tuple(sequences))
+
+    def _windows(self, row: Document) -> Merged:
+        """Each window repeats the last token of the one before, so that every token is a target exactly once."""
+        if not row.text.strip():
+            return Merged(dropped="no text")
+        leading, stop = self.tokens.leading_ids, end_of_text(self.tokens)
+        ids = self.tokens.encode_document(self._shielded(row.text, pre_rendered=True))
+        ids = ids if ids[: len(leading)] == leading else leading + ids
+        if row.ends and stop not in ids[-1:]:
+            ids.append(stop)
+        size, length = self.cap or WINDOW, len(ids) * (self.options.overflow in (Overflow.DROP, Overflow.ERROR))
+        if length > size:
+            return Merged(dropped=TOO_LONG, length=length, lost=length - 1)
+        if len(ids) < 2 or size < len(leading) + 2:
+            return Merged(dropped="no text" if len(ids) < 2 else "no room within the length limit")
+        windows = [(ids[:size], 1)]
+        for start in range(size, len(ids), size - len(leading) - 1):
+            windows.append((leading + ids[start - 1 : start - 1 + size - len(leading)], len(leading) + 1))
+        sequences = [TokenSequence.of(window, [0.0] * skip + [1.0] * (len(window) - skip)) for window, skip in windows]
+        return Merged([Example(row.source, (sequence,)) for sequence in sequences], length=length)
+
+    def _chat(self, row: Conversation, messages: Sequence[Message]) -> Chat:
+        return Chat([self._message(message) for message in messages], self._shielded(row.tools), row.template_args)
+
+    def _message(self, message: Message) -> dict[str, Any]:
+        fields: dict[str, Any] = {"role": message.role, "content": self._shielded(message.content)}
+        if message.role == "assistant" and MARK in fields["content"] and self.renderer.template:
+            for tag in (THINK, END_THINK):  # where these are special tokens, an answer that has them means them
+                fields["content"] = fields["content"].replace(self.tokens.shield(tag), tag)
+        if not (message.calls or message.reasoning or message.name or message.call_id):
+            return fields
+        if message.calls:
+            fields["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in message.calls
+            ]
+        extra = {"reasoning_content": message.reasoning, "name": message.name, "tool_call_id": message.call_id}
+        fields |= {key: value for key, value in extra.items() if value}
+        return fields | {key: self._shielded(fields[key]) for key in fields if key not in ("role", "content")}
+
+    def _shielded(self, value: Any, pre_rendered: bool = False) -> Any:
+        if isinstance(value, list):
+            return [self._shielded(item) for item in value]
+        if isinstance(value, dict):
+            return {self._shielded(key): self._shielded(item) for key, item in value.items()}
+        if not isinstance(value, str):
+            return value
+        if MARK in value:
             raise UnfitError("holds U+FDD0, which is not a character", "Remove it.")
-        spelt = self.tokens.special.search(text)
+        spelt = self.tokens.reserved.search(value)
         if not spelt or self.options.special_tokens == "parse":
-            return text
-        if self.options.special_tokens == "auto" and self.renderer.template is None:
+            return value
+        if self.options.special_tokens == "auto" and (pre_rendered or self.renderer.template is None):
             fix = "Set preprocessing.special_tokens to parse if it stands for that token, or to text if it does not."
             raise UnfitError(f"spells out the special token {spelt[0]}", fix)
-        return self.tokens.shield(text)
+        return self.tokens.shield(value)
 
 
 def _has_prompt(context: Sequence[Message]) -> bool:
     """Whether the latest user message says anything; with no user message, whether any message does."""
-    users = [message for message in context if message.role == "user"]
-    return not users[-1].blank if users else any(not message.blank for message in context)
-
-
-def _length(turn: Turn) -> int:
-    return len(turn[0]) + len(turn[1])
-
-
-def _join(turns: list[Turn]) -> tuple[TokenSequence, ...]:
-    sequences: list[tuple[list[int], list[float]]] = []
-    for prompt, answer in turns:
-        weights: list[float] = []
-        if sequences and prompt[: len(sequences[-1][0])] == sequences[-1][0]:
-            weights = sequences.pop()[1]
-        sequences.append((prompt + answer, weights + [0.0] * (len(prompt) - len(weights)) + [1.0] * len(answer)))
-    return tuple(TokenSequence.of(ids, weights) for ids, weights in sequences)
+    asked = next((message for message in reversed(context) if message.role == "user"), None)
+    return not asked.blank if asked else any(not message.blank for message in context)

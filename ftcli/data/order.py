@@ -7,16 +7,18 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+Mix = tuple[tuple[int, float], ...]  # each source's rows and weight
+
 
 @dataclass(frozen=True)
 class Order:
-    rows: int
+    mix: Mix
     batch_size: int
-    seed: int | None  # None keeps the file's order
+    seed: int | None  # None keeps the files' order
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.rows / self.batch_size)
+        return math.ceil(sum(visits(*source) for source in self.mix) / self.batch_size)
 
     def steps(self, epochs: float) -> int:
         return max(1, math.ceil(round(epochs * self.steps_per_epoch, 9)))
@@ -25,10 +27,27 @@ class Order:
         """Steps count from 1. An epoch's last batch may be short."""
         epoch, index = divmod(step - 1, self.steps_per_epoch)
         start = index * self.batch_size
-        return [int(row) for row in _permutation(self.rows, self.seed, epoch)[start : start + self.batch_size]]
+        return [int(row) for row in self.rows_in(epoch)[start : start + self.batch_size]]
+
+    def rows_in(self, epoch: int) -> NDArray[np.int64]:
+        return _epoch(self.mix, self.seed, epoch)
+
+
+def visits(rows: int, weight: float) -> int:
+    """How many of an epoch's places a source takes."""
+    return max(1, round(rows * weight)) if rows else 0
 
 
 @lru_cache(maxsize=2)
-def _permutation(rows: int, seed: int | None, epoch: int) -> NDArray[np.int64]:
+def _epoch(mix: Mix, seed: int | None, epoch: int) -> NDArray[np.int64]:
+    """A weight's fraction is a part of the source, and each epoch takes up where the last left off."""
     # numpy promises that RandomState's streams never change, and makes no such promise for Generator.
-    return np.arange(rows) if seed is None else np.random.RandomState([seed, epoch]).permutation(rows)
+    chosen, start = [], 0
+    for rows, weight in (source for source in mix if source[0]):
+        passes, extra = divmod(visits(rows, weight), rows)
+        rota = np.random.RandomState(0).permutation(rows) if extra else np.arange(0)
+        part = np.sort(rota[(epoch * extra + np.arange(extra)) % rows])
+        chosen += [start + np.tile(np.arange(rows), passes), start + part]
+        start += rows
+    order = np.concatenate(chosen)
+    return order if seed is None else order[np.random.RandomState([seed, epoch]).permutation(len(order))]

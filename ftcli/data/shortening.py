@@ -6,10 +6,8 @@ values in the user's text lose their beginnings; the system message and a column
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
-from ftcli.data.columns import Part
-from ftcli.data.conversation import Message
+from ftcli.data.conversation import Message, Part
 
 Chat = Sequence[Message]
 
@@ -41,4 +39,4 @@ def _first_that_fits(options: Sequence[int], form: Callable[[int], Chat], fits: 
 def _cut(message: Message, keep: int) -> Message:
     if message.role != "user":
         return message
-    return replace(message, parts=tuple(p if p.fixed else Part(p.text[-keep:]) for p in message.parts))
+    return message._replace(parts=tuple(p if p.fixed else Part(p.text[-keep:]) for p in message.parts))

@@ -1,104 +1,179 @@
-"""Files to the training and evaluation Examples, with every row accounted for."""
+"""Sources to the training and evaluation Examples, with every row accounted for."""
 
 import hashlib
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, overload
 
-from ftcli.data.conversation import Conversation, read_conversations
+import numpy as np
+from numpy.typing import NDArray
+
+from ftcli.data.blocks import BAD_ROW, OVER_LIMIT
 from ftcli.data.example import Example
-from ftcli.data.merging import Dropped, Merger
+from ftcli.data.merging import TOO_LONG
+from ftcli.data.sources.reading import find, tell_apart
+from ftcli.data.tokenising import Tokenised, Tokeniser
 from ftcli.errors import InputError, listing
-from ftcli.recipe.schema import Data, HeldOut
+from ftcli.recipe.data import Data, HeldOut, Overflow
 
-_OVER_LIMIT = "over the row limit"
-
-
-@dataclass
-class Split:
-    """read = used + dropped; truncated rows are among the used."""
-
-    name: str
-    read: int
-    examples: list[Example] = field(default_factory=list)
-    truncated: list[str] = field(default_factory=list)
-    dropped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # reason -> sources
-    first: Conversation | None = None  # the first row that is used
-
-    def warnings(self) -> Iterator[str]:
-        losses = [("truncated to the length limit", self.truncated)]
-        losses += [(f"dropped: {reason}", rows) for reason, rows in self.dropped.items() if reason != _OVER_LIMIT]
-        for what, rows in losses:
-            if rows:
-                yield f"{len(rows):,} of {self.read:,} {self.name} rows {what} ({listing(rows, 3)})"
+Mask = NDArray[np.bool_]
+CAP = "preprocessing.global_max_sequence_length"
 
 
-def build_splits(data: Data, merger: Merger) -> tuple[Split, Split | None]:
-    train = list(read_conversations(data.train, data))
-    if data.eval is None:
-        evaluation = None
-    elif isinstance(data.eval, HeldOut):
-        train, held = _hold_out(train, data.eval)
-        evaluation = _merge("eval", held, None, merger)
-    else:
-        evaluation = _merge("eval", list(read_conversations(data.eval, data)), data.eval.limit, merger)
-    return _merge("train", train, data.train.limit, merger), evaluation
+@dataclass(frozen=True)
+class Share:
+    """The rows of one source's store that are in a split."""
+
+    origin: Tokenised
+    rows: NDArray[np.int64]
 
 
-def _rank(text: str) -> bytes:
-    """An order that looks random and is the same in every run, whatever the seed."""
-    return hashlib.blake2b(text.encode(), digest_size=16).digest()
+class Split(Sequence[Example]):
+    """A sequence of the Examples that are used. Its table also has the dropped records: read = used + dropped."""
+
+    def __init__(self, name: str, shares: list[Share]) -> None:
+        self.name, self.shares = name, shares
+        self._starts = np.cumsum([0, *(len(share.rows) for share in shares)])
+        self.used: Mask = self.column("dropped") == 0
+        self._used_rows = np.flatnonzero(self.used)
+
+    def column(self, name: str) -> NDArray[Any]:
+        return np.concatenate([share.origin.store.rows[name][share.rows] for share in self.shares])
+
+    def phrases(self, name: str) -> dict[str, Mask]:
+        """The rows that have each reason for a drop, or each warning."""
+        stores = [share.origin.store for share in self.shares]
+        every = list(dict.fromkeys(phrase for store in stores for phrase in store.summary.phrases))
+        numbers = np.concatenate(
+            [
+                np.array([every.index(phrase) for phrase in store.summary.phrases])[store.rows[name][share.rows]]
+                for store, share in zip(stores, self.shares, strict=True)
+            ]
+        )
+        return {every[number]: numbers == number for number in np.unique(numbers) if every[number]}
+
+    @cached_property
+    def begins(self) -> Mask:
+        """The rows that begin a record; the others are a document's later windows."""
+        lines, files = self.column("line"), self.column("file")
+        begins: Mask = self.column("window") == 0
+        begins[1:] |= (lines[1:] != lines[:-1]) | (files[1:] != files[:-1])
+        begins[self._starts[self._starts < len(begins)]] = True
+        return begins
+
+    def records(self, rows: Any) -> int:
+        """How many records are among `rows`, a mask."""
+        return int(np.count_nonzero(rows & self.begins))
+
+    @property
+    def read(self) -> int:
+        return self.records(True)
+
+    def place(self, row: int) -> str:
+        share, index = self._locate(row)
+        return share.origin.store.place(index)
+
+    def places(self, rows: Mask, most: int = 3) -> str:
+        found = np.flatnonzero(rows & self.begins)
+        rest = f" and {len(found) - most:,} more" if len(found) > most else ""
+        return listing([self.place(row) for row in found[:most]]) + rest
+
+    def example(self, row: int) -> Example:
+        share, index = self._locate(row)
+        return share.origin.store.example(index)
+
+    def _locate(self, row: int) -> tuple[Share, int]:
+        number = int(np.searchsorted(self._starts, row, side="right")) - 1
+        return self.shares[number], int(self.shares[number].rows[row - self._starts[number]])
+
+    def __len__(self) -> int:
+        return len(self._used_rows)
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Example]: ...
+
+    def __getitem__(self, index: int | slice) -> Example | list[Example]:
+        rows = self._used_rows
+        return [self.example(row) for row in rows[index]] if isinstance(index, slice) else self.example(rows[index])
+
+    def by_source(self) -> list["Split"]:
+        return [self] if len(self.shares) == 1 else [Split(self.name, [share]) for share in self.shares]
+
+    def only(self, name: str, rows: Mask) -> "Split":
+        masks = np.split(rows, self._starts[1:-1])
+        return Split(name, [Share(s.origin, s.rows[mask]) for s, mask in zip(self.shares, masks, strict=True)])
+
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.column("digest")[self.used].tobytes()).digest()
 
 
-def _hold_out(rows: list[Conversation], wanted: HeldOut) -> tuple[list[Conversation], list[Conversation]]:
+def build_splits(data: Data, tokeniser: Tokeniser) -> tuple[Split, Split | None]:
+    sources = {key: data.completed(source) for key, source in data.sources()}
+    found = {key: find(source, key.startswith("data.eval")) for key, source in sources.items()}
+    tell_apart(file for one in found.values() for file in one.files)
+    shares: dict[str, list[Share]] = {"train": [], "eval": []}
+    for key, source in sources.items():
+        origin = tokeniser.tokenise(key, source, found[key])
+        shares[key.split(".")[1]].append(Share(origin, np.arange(len(origin.store.rows))))
+    train, evaluation = Split("train", shares["train"]), Split("eval", shares["eval"]) if shares["eval"] else None
+    for split in [train] if evaluation is None else [train, evaluation]:
+        for part in split.by_source():
+            _require_rows(part, tokeniser, f" of {part.shares[0].origin.name}" if part is not split else "")
+    if isinstance(data.eval, HeldOut):
+        held = _hold_out(train, data.eval)
+        train, evaluation = train.only("train", ~held), train.only("eval", held)
+        for split in (train, evaluation):
+            _require_rows(split, tokeniser)
+    return train, evaluation
+
+
+def _require_rows(split: Split, tokeniser: Tokeniser, of: str = "") -> None:
+    dropped, merger = split.phrases("dropped"), tokeniser.merger
+    if merger.options.overflow == Overflow.ERROR and TOO_LONG in dropped:
+        rows, lengths = np.flatnonzero(dropped[TOO_LONG]), split.column("length")
+        causes = listing([f"{split.place(row)} has {lengths[row]:,} tokens" for row in rows[:5]])
+        fix = f"Raise {CAP}, or set preprocessing.overflow to truncate, truncate_prompt or drop."
+        raise InputError(f"{causes}; the limit is {merger.cap:,}, and {len(rows):,} rows are over it.\n  {fix}")
+    if len(split):
+        return
+    reasons = "; ".join(f"{split.records(rows):,} {reason}" for reason, rows in dropped.items())
+    fix = "Check the columns that the recipe names."
+    if faults := [fault for share in split.shares for fault in share.origin.store.summary.faults]:
+        fix = ". ".join(faults[0])
+    elif dropped.keys() - {"no answer", "no prompt", "no text", BAD_ROW, OVER_LIMIT}:
+        fix = f"Raise {CAP} (now {merger.cap}), or change preprocessing.overflow."
+    raise InputError(f"No {split.name} rows{of} are left: all {split.read:,} were dropped ({reasons}).\n  {fix}")
+
+
+def _hold_out(split: Split, wanted: HeldOut) -> Mask:
     """Rows with the same prompt stay on one side, so that evaluation never asks what was trained."""
-    count = wanted.hold_out if isinstance(wanted.hold_out, int) else max(1, round(wanted.hold_out * len(rows)))
+    eligible = split.column("opening") != 0
+    total = int(eligible.sum())
+    count = wanted.hold_out if isinstance(wanted.hold_out, int) else max(1, round(wanted.hold_out * total))
     count = min(count, wanted.limit or count)
+    first, last = split.column("opening"), split.column("prompt")
+    too_long = np.isin(first, first[split.column("window") >= count])  # a document to hold out whole
     # Chats that all open alike can only be told apart by what follows.
-    for answer in (0, -1) if count < len(rows) else ():
-        prompts = [_rank("\0".join(message.content for message in row.context(answer))) for row in rows]
-        sizes = Counter(prompts)
-        held = _about(count, sizes)
-        if (
-            count / 2
-            <= sum(sizes[prompt] for prompt in held)
-            <= min(2 * count, wanted.limit or len(rows), len(rows) - 1)
-        ):
-            pairs = list(zip(rows, prompts, strict=True))
-            return [row for row, key in pairs if key not in held], [row for row, key in pairs if key in held]
-    why = "would leave nothing to train on" if count >= len(rows) else "would split rows that share a prompt"
+    for prompts in (np.where(too_long, last, first), last) if count < total else ():
+        held: Mask = np.isin(prompts, _about(count, prompts[eligible]))
+        if count / 2 <= held.sum() <= min(2 * count, wanted.limit or total, total - 1):
+            return held
+    why = "would leave nothing to train on" if count >= total else "would split rows that share a prompt"
     fix = "Hold out another number, or give an evaluation file."
-    raise InputError(f"data.eval: holding out {count:,} of {len(rows):,} rows {why}.\n  {fix}")
+    raise InputError(f"data.eval: holding out {count:,} of {total:,} rows {why}.\n  {fix}")
 
 
-def _about(count: int, sizes: Counter[bytes]) -> set[bytes]:
+def _about(count: int, prompts: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Prompts whose rows add up to `count` or just under; failing that, the prompt with the fewest."""
-    held = set()
-    for prompt in sorted(sizes):
-        if sizes[prompt] <= count:
-            held.add(prompt)
-            count -= sizes[prompt]
-    return held or {min(sorted(sizes), key=sizes.__getitem__)}
-
-
-def _merge(name: str, rows: list[Conversation], limit: int | None, merger: Merger) -> Split:
-    split = Split(name, read=len(rows))
-    sample = set(sorted(range(len(rows)), key=lambda index: _rank(str(index)))[:limit]) if limit else range(len(rows))
-    for index, row in enumerate(rows):
-        result = merger.merge(row) if index in sample else Dropped(_OVER_LIMIT)
-        if isinstance(result, Dropped):
-            split.dropped[result.reason].append(row.source)
-            continue
-        split.first = split.first or row
-        split.examples.append(result.example)
-        if result.truncated:
-            split.truncated.append(row.source)
-    if not split.examples:
-        reasons = "; ".join(f"{len(rows):,} {reason}" for reason, rows in split.dropped.items())
-        fix = "Check the columns that the recipe names."
-        if any(reason not in ("no answer", "no prompt", _OVER_LIMIT) for reason in split.dropped):
-            fix = (
-                f"Raise preprocessing.global_max_sequence_length (now {merger.cap}), or change preprocessing.overflow."
-            )
-        raise InputError(f"No {name} rows are left: all {split.read:,} were dropped ({reasons}).\n  {fix}")
-    return split
+    distinct, sizes = np.unique(prompts, return_counts=True)
+    held = []
+    for index, size in enumerate(sizes.tolist()):
+        if size <= count:
+            held.append(index)
+            count -= size
+    chosen: NDArray[np.uint64] = distinct[held or [int(sizes.argmin())]]
+    return chosen

@@ -5,13 +5,27 @@ prompt's own tokens, which end in a lone space. So the prompt keeps its tokens a
 
 Shielding: a special token spelt out in a user's text must stay text. A mark inside its spelling carries it through
 the chat template, and is removed here.
+
+A tokenizer never merges across an added token. So text is cut before the template's markers and the pieces' tokens are
+remembered: a system prompt or an earlier turn is tokenised once.
 """
 
+import hashlib
 import re
-from typing import Any
+from array import array
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from operator import add
+from typing import Any, TypeAlias
 
+from ftcli.data.words import Words, goes_by_words
+
+Ids: TypeAlias = "array[int]"  # packed, so that joining and comparing them takes no time
 MARK = "\ufdd0"  # a Unicode noncharacter, reserved for a program's internal use
 _ANCHORS = ("\n", "0", "=", "a")
+_REMEMBERED = 1 << 20  # characters
+_AT_ONCE = 1 << 18  # characters of a document; a tokenizer needs hundreds of bytes for each
+_WORD_END = re.compile(r"(?<=\S)(?= \S)|(?<=\S\n)(?=\S)")
 
 
 class UnfitError(Exception):
@@ -19,14 +33,51 @@ class UnfitError(Exception):
 
 
 class Tokens:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, for_data: Collection[str] = ()) -> None:
+        """`for_data` are special tokens that were added for the data to spell out, so they are never shielded."""
         self.tokenizer = tokenizer
-        added = tokenizer.added_tokens_decoder
-        self.special_ids: set[int] = {i for i, token in added.items() if token.special} | set(tokenizer.all_special_ids)
-        spellings = sorted(tokenizer.convert_ids_to_tokens(list(self.special_ids)), key=len, reverse=True)
-        either = "|".join(re.escape(spelling) for spelling in spellings if len(spelling) > 1) or "(?!)"
-        self.special = re.compile(f"({either})")
-        self._first_character = re.compile(f"(?={either})(.)", re.DOTALL)
+        self.added: dict[int, Any] = dict(tokenizer.added_tokens_decoder)
+        self.special_ids = {i for i, token in self.added.items() if token.special} | set(tokenizer.all_special_ids)
+        spellings = set(tokenizer.convert_ids_to_tokens(list(self.special_ids)))
+        self.special = re.compile(f"({_either(spellings)})")
+        self.reserved = re.compile(_either(spellings - set(for_data)))
+        self._first_character = re.compile(f"(?={self.reserved.pattern})(.)", re.DOTALL)
+        self._backend: Any = None
+        self._words: Words | None = None
+        self._cuts = re.compile("(?!)")
+        self._known: dict[str, Ids] = {}
+        self._held = 0
+
+    def speed_up(self, marker_ids: Collection[int], sample: str) -> None:
+        """Calls the Rust tokenizer directly, and cuts at the markers, unless that changes the tokens of `sample`."""
+        expected, spellings = self._plain(sample), [token.content for token in self.added.values()]
+        markers = [self.added[i] for i in marker_ids if i in self.added]
+        clean = [token.content for token in markers if not (token.lstrip or token.single_word or token.normalized)]
+        clean = [marker for marker in clean if not any(marker in spelling[1:] for spelling in spellings)]
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)  # `_plain` has turned its truncation off
+        for self._backend, cuts in ((backend, clean), (backend, []), (None, [])):
+            self._cuts, self._known = re.compile(f"({_either(cuts)})"), {}
+            if self.encode(sample) == expected:
+                break
+        if self._backend is not None and goes_by_words(self._backend):
+            self._words = Words(self._backend)
+
+    def digest(self) -> str:
+        """Of everything in the tokenizer that decides a text's tokens."""
+        tokenizer, backend = self.tokenizer, getattr(self.tokenizer, "backend_tokenizer", None)
+        tokenizer.encode("a")  # puts the settings that transformers changes from call to call in one state
+        if backend is not None:
+            contents = backend.to_str()
+        else:
+            options = {key: value for key, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
+            contents = repr((sorted(tokenizer.get_vocab().items()), vars(tokenizer).get("bpe_ranks"), options))
+        settings = (
+            type(tokenizer).__name__,
+            tokenizer.special_tokens_map,
+            sorted(self.special_ids),
+            self.reserved.pattern,
+        )
+        return hashlib.sha256(f"{settings}{contents}".encode()).hexdigest()
 
     def shield(self, text: str) -> str:
         return self._first_character.sub(rf"\1{MARK}", text)
@@ -34,15 +85,44 @@ class Tokens:
     def spelling(self, token_id: int) -> str:
         return str(self.tokenizer.convert_ids_to_tokens(token_id))
 
-    def decode(self, ids: list[int]) -> str:
-        return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
-    def leading_ids(self) -> list[int]:
+    @cached_property
+    def leading_ids(self) -> Ids:
         """What the tokenizer puts before plain text: BOS, or nothing."""
-        bare, whole = self._plain("a"), list(self.tokenizer.encode("a"))
-        return whole[: whole.index(bare[0])] if bare and bare[0] in whole else []
+        bare, whole = self._plain("a"), array("i", self.tokenizer.encode("a"))
+        return whole[: whole.index(bare[0]) if bare and bare[0] in whole else 0]
 
-    def encode(self, text: str) -> list[int]:
+    def plain_markers(self, text: str) -> list[str]:
+        """What looks like a special token in `text`, and is not one."""
+        spellings = {token.content.strip() for token in self.added.values()}
+        return [word for word in dict.fromkeys(re.findall(r"<\|\w+\|>", text)) if word not in spellings]
+
+    def encode(self, text: str) -> Ids:
+        ids = array("i")
+        if self._held > _REMEMBERED:
+            self._known, self._held = {}, 0
+        first, *rest = self._cuts.split(text)
+        for piece in (first, *map(add, rest[::2], rest[1::2])):
+            if piece not in self._known:
+                self._known[piece] = self._encode(piece)
+                self._held += len(piece)
+            ids += self._known[piece]
+        return ids
+
+    def encode_document(self, text: str) -> Ids:
+        """A long text is cut between words or lines, where tokenizers seldom or never merge."""
+        ids = array("i")
+        start = 0
+        while start < len(text):
+            cut = _WORD_END.search(text, start + _AT_ONCE)
+            piece = text[start : cut.start() if cut else len(text)]
+            ids += self._following(piece) if start else self._encode(piece)
+            start += len(piece)
+        return ids
+
+    def _encode(self, text: str) -> Ids:
         if MARK not in text:
             return self._plain(text)
         pieces = self.special.split(text)  # the real special tokens are at the odd indices
@@ -54,18 +134,21 @@ class Tokens:
                 ids += self._plain(special + piece)
         return ids
 
-    def encode_pair(self, prompt: str, answer: str) -> tuple[list[int], list[int]]:
+    def encode_pair(self, prompt: str, answer: str) -> tuple[Ids, Ids]:
         """The prompt's own tokens, and the tokens that continue them into the answer."""
         prompt_ids, whole = self.encode(prompt), self.encode(prompt + answer)
         if whole[: len(prompt_ids)] == prompt_ids:
             return prompt_ids, whole[len(prompt_ids) :]
-        head = self.special.split(answer, maxsplit=1)[0]
-        answer_ids = self._continuation(head.replace(MARK, ""), as_text=True) + self.encode(answer[len(head) :])
+        answer_ids = self._following(answer)
         if self.decode(prompt_ids + answer_ids) != self.decode(whole):
             raise UnfitError("the answer cannot follow the prompt's tokens", "End the prompt with a line break.")
         return prompt_ids, answer_ids
 
-    def _continuation(self, text: str, as_text: bool) -> list[int]:
+    def _following(self, text: str) -> Ids:
+        head = self.special.split(text, maxsplit=1)[0]
+        return self._continuation(head.replace(MARK, ""), as_text=True) + self._encode(text[len(head) :])
+
+    def _continuation(self, text: str, as_text: bool) -> Ids:
         """Tokens for text in mid-sequence. An anchor in front takes the space that some tokenizers add at the start."""
         for anchor in _ANCHORS:
             start, ids = self._plain(anchor), self._plain(anchor + text, as_text)
@@ -73,5 +156,16 @@ class Tokens:
                 return ids[len(start) :]
         return self._plain(text, as_text)
 
-    def _plain(self, text: str, as_text: bool = False) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=as_text, verbose=False))
+    def _plain(self, text: str, as_text: bool = False) -> Ids:
+        if self._backend is None:
+            options = {"add_special_tokens": False, "split_special_tokens": as_text, "verbose": False}
+            return array("i", self.tokenizer.encode(text, **options))
+        if self._words is not None and not as_text:
+            return self._words.encode(text)
+        self._backend.encode_special_tokens = as_text
+        return array("i", self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+
+def _either(spellings: Collection[str]) -> str:
+    longest_first = sorted(spellings, key=lambda spelling: (-len(spelling), spelling))
+    return "|".join(re.escape(spelling) for spelling in longest_first if len(spelling) > 1) or "(?!)"

@@ -92,7 +92,7 @@ def _row_owners(model: Any, targets: list[str], rows: Sequence[int]) -> dict[str
     owners = [name for name, module in model.named_modules() if module is embedding or module is head]
     free = [name for name in owners if name not in targets]
     if rows and tied and len(free) == 1:
-        cause = "adapter.target_modules: the template's new tokens need their tied embedding rows trained."
+        cause = "adapter.target_modules: new tokens need their tied embedding rows trained."
         raise InputError(f"{cause}\n  Take the embedding and the head out of the list.")
     return {name: list(rows) for name in free if rows and not (tied and model.get_submodule(name) is head)}
 

@@ -1,17 +1,17 @@
 """Finding the base model, and reading everything about it but its weights."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors as hub
 from huggingface_hub import hf_hub_download
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AddedToken, AutoConfig, AutoTokenizer, GenerationConfig
 
-from ftcli.errors import FtcliError, InputError, RunError, first_line
+from ftcli.errors import FtcliError, InputError, RunError, causes, first_line
 from ftcli.recipe.schema import BaseModel
 
 
@@ -21,6 +21,8 @@ class Base:
     config: Any
     tokenizer: Any
     generation_config: Any
+    new_token_ids: tuple[int, ...] = ()
+    grown: bool = False  # `config` has a larger vocabulary than the checkpoint
 
     @property
     def text_config(self) -> Any:
@@ -58,6 +60,18 @@ def open_base(spec: BaseModel) -> Base:
     return Base(spec, config, tokenizer, generation_config)
 
 
+def with_tokens(base: Base, spellings: Sequence[str]) -> Base:
+    """Adds special tokens to the tokenizer, and room for them to the config."""
+    if not spellings:
+        return base
+    base.tokenizer.add_tokens([AddedToken(one, special=True, normalized=False) for one in spellings], True)
+    ids = tuple(dict.fromkeys(base.tokenizer.convert_tokens_to_ids(list(spellings))))
+    grown = max(ids) >= base.text_config.vocab_size
+    if grown:
+        base.text_config.vocab_size = len(base.tokenizer)
+    return replace(base, new_token_ids=ids, grown=grown)
+
+
 @contextmanager
 def explained(spec: BaseModel) -> Iterator[None]:
     """Turns a failure to fetch or open the model into a cause and a fix."""
@@ -70,9 +84,7 @@ def explained(spec: BaseModel) -> Iterator[None]:
 
 
 def _explain(spec: BaseModel, error: BaseException) -> FtcliError:
-    chain = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
-        chain.append(cause)
+    chain = causes(error)
 
     def caused_by(*kinds: type[BaseException]) -> bool:
         return any(isinstance(link, kinds) for link in chain)

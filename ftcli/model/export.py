@@ -24,7 +24,7 @@ class Exporter:
     adapter: Any | None  # peft's wrapper around `model`
     dtype: torch.dtype
     template: str | None
-    stop_id: int
+    stop_ids: list[int]
 
     def save(self, weights: dict[str, Tensor], folder: Path) -> None:
         """`weights` are named as in the model's state dict; for an adapter, the trained ones are enough."""
@@ -73,7 +73,7 @@ class Exporter:
 
     def _save_generation_config(self, folder: Path) -> None:
         config = copy.deepcopy(self.base.generation_config)
-        config.eos_token_id = list(dict.fromkeys([self.stop_id, *self.base.stop_ids]))
+        config.eos_token_id = list(dict.fromkeys([*self.stop_ids, *self.base.stop_ids]))
         config._from_model_config = False
         # Not save_pretrained, which refuses settings that published models do ship, such as top_p without sampling.
         config.to_json_file(folder / "generation_config.json")

@@ -39,6 +39,9 @@ def load_model(base: Base, dtype: torch.dtype) -> Any:
     if missing := sorted(report["missing_keys"]):
         cause = f"base_model: {base.spec.name} has no weights for {listing(missing, 3)}, which would start random."
         raise InputError(f"{cause}\n  Give a whole causal language model.")
+    if base.grown:
+        torch.manual_seed(0)  # new rows are the mean of the old, plus a trace of noise
+        model.resize_token_embeddings(base.text_config.vocab_size)
     return model
 
 

@@ -25,7 +25,7 @@ def what_trains(model: Any, token_rows: Sequence[str]) -> Iterator[str]:
         what = "every weight" + (f" except {listing(frozen)}" if frozen else "")
     yield f"Training {trained:,} of {total:,} parameters ({trained / total:.2%}): {what}"
     if token_rows:
-        yield f"Also training the embedding rows of {listing(token_rows)}: the model has not learnt this stop token"
+        yield f"Also training the embedding rows of {listing(token_rows)}, which the model has not learnt"
     if expert_count(model.config):
         fused = adapted and any(p.ndim == 3 and "expert" in name for name, p in parameters.items())
         tail = "; the experts' fused weights stay frozen" if fused else ""

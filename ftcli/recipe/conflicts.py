@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ftcli.recipe import template
+from ftcli.recipe.data import TEMPLATES, WAYS, Columns, Overflow, TrainOn
 from ftcli.recipe.schema import DeepSpeed, Offload, Precision, Recipe, Schedule
 
 
@@ -20,17 +21,26 @@ class Conflict:
 
 def conflicts(recipe: Recipe) -> Iterator[Conflict]:
     yield from _model(recipe)
-    yield from _templates(recipe)
+    yield from _data(recipe)
+    yield from _preprocessing(recipe)
     yield from _evaluation(recipe)
     yield from _engine(recipe)
     if recipe.optimizer.decay is not None and recipe.optimizer.schedule != Schedule.WSD:
         fix = "Remove it, or set optimizer.schedule to wsd."
         yield Conflict("optimizer.decay", "has no effect with this schedule", fix, ("optimizer.schedule",))
-    chat_template = recipe.preprocessing.chat_template
-    if isinstance(chat_template, Path) and not chat_template.is_file():
-        yield Conflict("preprocessing.chat_template", f"{chat_template} does not exist", "Correct the path.")
-    if chat_template == "none" and recipe.data.system:
-        yield Conflict("data.system", "has no place without a chat template", "Put the text in data.prompt.")
+
+
+def _preprocessing(recipe: Recipe) -> Iterator[Conflict]:
+    options, key = recipe.preprocessing, "preprocessing.chat_template"
+    if isinstance(options.chat_template, Path) and not options.chat_template.is_file():
+        yield Conflict(key, f"{options.chat_template} does not exist", "Correct the path.")
+    if options.chat_template == "none" and options.chat_template_args:
+        yield Conflict(f"{key}_args", "has no effect without a chat template", "Remove it.")
+    if all(recipe.data.completed(source).text for _, source in recipe.data.sources()):
+        if options.train_on == TrainOn.LAST_ANSWER:
+            yield Conflict("preprocessing.train_on", "has no effect on raw text", "Remove it.")
+        if options.overflow == Overflow.TRUNCATE_PROMPT:
+            yield Conflict("preprocessing.overflow", "has no prompt to shorten in raw text", "Remove it.")
 
 
 def _evaluation(recipe: Recipe) -> Iterator[Conflict]:
@@ -73,17 +83,33 @@ def _model(recipe: Recipe) -> Iterator[Conflict]:
         yield Conflict("base_model.revision", "has no effect on a local folder", "Remove it.")
 
 
-def _templates(recipe: Recipe) -> Iterator[Conflict]:
-    data = recipe.data
-    if data.messages and (data.prompt or data.completion):
-        yield Conflict("data.messages", "cannot be used with data.prompt or data.completion", "Keep one way.")
-    for key, text in (("system", data.system), ("prompt", data.prompt), ("completion", data.completion)):
-        if text is None:
+def _data(recipe: Recipe) -> Iterator[Conflict]:
+    data, sources = recipe.data, list(recipe.data.sources())
+    for key, columns in [("data", data), *sources]:
+        yield from _columns(key, columns, columns.system or data.system or "")
+        if columns.system and recipe.preprocessing.chat_template == "none":
+            yield Conflict(f"{key}.system", "has no place without a chat template", "Put the text in data.prompt.")
+    for name in Columns.model_fields:
+        if getattr(data, name) and not any(name in data.inherited(source) for _, source in sources):
+            cause = "has no effect: every source has keys of its own instead"
+            yield Conflict(f"data.{name}", cause, "Remove it.", ("data.train", "data.eval"))
+    for key, source in sources:
+        if key.startswith("data.eval") and source.weight != 1:
+            yield Conflict(f"{key}.weight", "has no effect on evaluation", "Remove it, or set limit.")
+
+
+def _columns(section: str, columns: Columns, system: str) -> Iterator[Conflict]:
+    given = [names[0] for way in WAYS if (names := [name for name in way if getattr(columns, name)])]
+    given += [name for name in ("system", "tools") if columns.text and getattr(columns, name)]
+    if len(given) > 1:
+        yield Conflict(f"{section}.{given[1]}", f"cannot be used with {section}.{given[0]}", "Keep one of them.")
+    for name in TEMPLATES:
+        if (text := getattr(columns, name)) is None:
             continue
-        constant_is_fine = key == "system" or (key == "prompt" and template.columns(data.system or ""))
+        key, constant_is_fine = f"{section}.{name}", name == "system" or (name == "prompt" and template.columns(system))
         if jinja := re.search(r"\{\{\s*([\w.]+)\s*\}\}", text):
-            yield Conflict(f"data.{key}", f"{jinja[0]} is not a column", f"Write {{{jinja[1]}}}, with single braces.")
+            yield Conflict(key, f"{jinja[0]} is not a column", f"Write {{{jinja[1]}}}, with single braces.")
         elif not template.columns(text) and not constant_is_fine:
-            name = re.sub(r"[^\w.]+", "_", text).strip("_") if re.fullmatch(r"[\w.]+|\{.{1,40}\}", text) else "column"
+            word = re.sub(r"[^\w.]+", "_", text).strip("_") if re.fullmatch(r"[\w.]+|\{.{1,40}\}", text) else "column"
             cause = "names no column, so every row would get the same text"
-            yield Conflict(f"data.{key}", cause, f'Put the column in braces: "{{{name}}}".')
+            yield Conflict(key, cause, f'Put the column in braces: "{{{word}}}".')

@@ -48,11 +48,12 @@ class Scalar(str):
     """A value as written, with the folder that it is relative to if it turns out to be a path."""
 
     folder: Path
+    quoted: bool
 
 
-def scalar(text: str, folder: Path) -> Scalar:
+def scalar(text: str, folder: Path, quoted: bool = False) -> Scalar:
     value = Scalar(text)
-    value.folder = folder
+    value.folder, value.quoted = folder, quoted
     return value
 
 
@@ -122,8 +123,11 @@ class _Converter:
     def convert(self, node: yaml.Node, key: Key, depth: int) -> Any:
         self._guard(node, depth)
         if isinstance(node, yaml.ScalarNode):
-            return None if not node.style and node.value in _NULLS else scalar(node.value, self.document.folder)
+            quoted = bool(node.style)
+            return None if not quoted and node.value in _NULLS else scalar(node.value, self.document.folder, quoted)
         if isinstance(node, yaml.SequenceNode):
+            for index, item in enumerate(node.value):
+                self.document.places[(*key, str(index))] = (self.document.name, item.start_mark.line + 1)
             return [self.convert(item, (*key, str(i)), depth + 1) for i, item in enumerate(node.value)]
         mapping = {}
         for name, (line, value) in self._entries(node, key, depth).items():

@@ -39,7 +39,7 @@ def _key(location: tuple[int | str, ...]) -> Key:
     """The recipe key in an error's location, without the names that pydantic adds for union members."""
     key: Key = ()
     for part in location:
-        if part in keys.fields(key):
+        if keys.forms((*key, str(part))):
             key = (*key, str(part))
     return key
 
@@ -67,7 +67,7 @@ def _unknown_key(section: Key, name: str) -> Mistake:
 def _meant_key(section: Key, name: str) -> Key | None:
     if near := closest(name, keys.fields(section), cutoff=0.8):
         return (*section, near)
-    everywhere = {key[-1]: key for key in reversed(list(keys.all_keys()))}
+    everywhere = {key[-1]: key for key in sorted(keys.all_keys(), key=len)[::-1]}
     known = foreign.KEYS | everywhere | {".".join(key): key for key in keys.all_keys()}
     if near := closest(name, known, cutoff=0.8):
         return known[near]

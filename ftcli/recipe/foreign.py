@@ -16,11 +16,17 @@ _THEIR_NAMES = {
     "data.messages": "field_messages",
     "data.prompt": "field_instruction instruction input",
     "data.completion": "field_output response answer output",
+    "data.text": "dataset_text_field",
+    "data.train.config": "dataset_config subset",
     "data.shuffle": "shuffle_dataset dataset_shuffle",
     "preprocessing.global_max_sequence_length": "cutoff_len sequence_len max_length max_seq_length max_seq_len "
     "max_sequence_length model_max_length block_size",
     "preprocessing.overflow": "truncation truncation_mode truncation_strategy excess_length_strategy",
     "preprocessing.chat_template": "template chat_template_path chat_template_jinja",
+    "preprocessing.chat_template_args": "chat_template_kwargs enable_thinking",
+    "preprocessing.train_on": "train_on_inputs train_on_prompt completion_only_loss assistant_only_loss mask_history "
+    "roles_to_train",
+    "preprocessing.new_special_tokens": "add_special_tokens additional_special_tokens tokens",
     "trainer": "training training_args",
     "trainer.type": "stage rl rlhf_type",
     "trainer.loss": "loss_type",
@@ -55,8 +61,8 @@ _NO_EQUIVALENT = {
     "per_device_train_batch_size per_device_eval_batch_size eval_batch_size",
     "Remove it: rows are always packed without padding.": "packing sample_packing neat_packing padding_free "
     "pad_to_sequence_len group_by_length",
-    "Remove it: answers are trained and prompts are not.": "train_on_inputs train_on_prompt completion_only_loss "
-    "assistant_only_loss",
+    "Remove it: rows are tokenised on every core, and the cache follows their contents.": "dataset_num_proc "
+    "preprocessing_num_workers dataset_processes overwrite_cache dataset_prepared_path",
     "Remove it: the attention function is chosen and checked at start-up.": "attn_implementation flash_attention "
     "flash_attn attn_impl",
     "Remove it: the same command resumes, and --resume-from chooses a checkpoint.": "resume_from_checkpoint "

@@ -40,6 +40,9 @@ def forms(key: Key) -> list[Node]:
     """The forms that the value at `key` may take; none if there is no such key."""
     if not key:
         return [json_schema()]
+    if key[-1].isdecimal():  # an item in a list of sections
+        items = [item for form in forms(key[:-1]) if "items" in form for item in _alternatives(form["items"])]
+        return items if any("properties" in item for item in items) else []
     return [form for node in fields(key[:-1]).get(key[-1], []) for form in _alternatives(node)]
 
 
@@ -64,11 +67,17 @@ def expected(key: Key) -> str:
 
 
 def _describe(form: Node) -> str:
+    if form["type"] == "object" and "properties" not in form:
+        return "names with their values"
     if form["type"] == "object":
         return "a section with keys such as " + ", ".join(list(form["properties"])[:3])
     if form["type"] == "array":
         items = form.get("prefixItems")
-        return f"a list of {len(items)}, each {_describe(items[0])}" if items else "a list of names"
+        if items:
+            return f"a list of {len(items)}, each {_describe(items[0])}"
+        return "a list of names" if form["items"].get("type") == "string" else "a list of those"
+    if form.get("maxLength") == 1:
+        return "one character"
     if "pattern" in form:
         return "a duration such as 90s, 15min or 2h"
     bounds = " and ".join(f"{word} {form[name]}" for name, word in _BOUNDS.items() if name in form)

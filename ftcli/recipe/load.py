@@ -16,7 +16,8 @@ from ftcli.recipe import keys
 from ftcli.recipe.conflicts import Conflict, conflicts
 from ftcli.recipe.document import Document, Key, Problem, RecipeError, parse, read, scalar
 from ftcli.recipe.explain import Mistake, explain
-from ftcli.recipe.schema import Recipe, long_form
+from ftcli.recipe.schema import Recipe
+from ftcli.recipe.values import long_form
 
 COMMAND_LINE = "command line"
 Check = Callable[[Recipe], Iterable[Conflict]]
@@ -75,7 +76,12 @@ def _apply(override: str, document: Document) -> None:
         parsed = parse(text, COMMAND_LINE, Path.cwd())
         value, places = parsed.data, [key, *((*key, *inner) for inner in parsed.places)]
         document.problems += [replace(problem, key=(*key, *problem.key), line=None) for problem in parsed.problems]
-    _section(document.data, key[:-1])[key[-1]] = value
+    try:
+        section = _section(document.data, key[:-1])
+        section[_slot(section, key[-1])] = value
+    except LookupError as error:
+        fix = "Name an item of a list by its number, counting from 0, as in data.train.0.limit=100."
+        raise RecipeError(Problem(key, "is not an item of the list", fix, COMMAND_LINE)) from error
     document.places = {place: at for place, at in document.places.items() if place[: len(key)] != key}
     for place in places:
         document.places[place] = (COMMAND_LINE, None)
@@ -83,15 +89,22 @@ def _apply(override: str, document: Document) -> None:
         document.places.setdefault(key[:n], (COMMAND_LINE, None))
 
 
-def _section(data: dict[str, Any], key: Key) -> dict[str, Any]:
-    """The mapping at `key`, made or written out in full if need be."""
+def _section(data: Any, key: Key) -> Any:
+    """The mapping or list at `key`, made or written out in full if need be."""
     for name in key:
-        value = long_form(name, data.get(name) or {})
-        if not isinstance(value, dict):
+        slot = _slot(data, name)
+        value = long_form(name, (data[int(slot)] if isinstance(data, list) else data.get(slot)) or {})
+        if not isinstance(value, dict) and not (isinstance(value, list) and name in ("train", "eval")):
             value = {"type": value} if "type" in keys.fields((name,)) else {}
-        data[name] = value
+        data[slot] = value
         data = value
     return data
+
+
+def _slot(section: Any, name: str) -> int | str:
+    if isinstance(section, list) and not name.isdecimal():
+        raise KeyError(name)
+    return int(name) if isinstance(section, list) else name
 
 
 def _validate(data: dict[str, Any]) -> tuple[Recipe | None, list[Mistake]]:
@@ -114,6 +127,9 @@ def _take_out(data: dict[str, Any], mistake: Mistake, missing: bool) -> None:
     key = mistake.key[:-1] if missing and mistake.key not in _STAND_INS and mistake.key[1:] else mistake.key
     key = key[:-1] if key[-1] == "hold_out" else key  # without it, the section would be taken for a file
     section = _section(data, key[:-1])
+    if isinstance(section, list):  # the later items keep their numbers
+        section[int(key[-1])] = _STAND_INS["data", "train"]
+        return
     section.pop(key[-1], None)
     if stand_in := _STAND_INS.get(key) or mistake.meant_value:
         section[key[-1]] = stand_in

@@ -1,12 +1,11 @@
-"""Every recipe key. A field's docstring is its description in editors and in docs/recipe.md."""
+"""The recipe's keys. A field's docstring is its description in editors and in docs/keys.md."""
 
-import codecs
 from enum import StrEnum
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
+from pydantic import Field
 
+from ftcli.recipe.data import Data, Preprocessing
 from ftcli.recipe.values import (
     AbsolutePath,
     Count,
@@ -17,17 +16,9 @@ from ftcli.recipe.values import (
     PositiveCountOrShare,
     Section,
     Text,
-    absolute,
     default_type,
-    is_number,
+    short_form,
 )
-
-
-class Overflow(StrEnum):
-    TRUNCATE = "truncate"
-    TRUNCATE_PROMPT = "truncate_prompt"
-    DROP = "drop"
-    ERROR = "error"
 
 
 class SftLoss(StrEnum):
@@ -80,90 +71,6 @@ class Lora(Section):
     """Dropout on the adapter's input."""
     target_modules: Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)] = "all-linear"
     """The layers to adapt, by the end of their names. all-linear leaves out the head, routers and vision towers."""
-
-
-class Source(Section):
-    path: AbsolutePath
-    """A CSV or JSON Lines file."""
-    format: Literal["auto", "csv", "jsonl"] = "auto"
-    """How to read the file; auto goes by its extension."""
-    encoding: Text | None = None
-    """The file's text encoding, such as cp1252; null reads UTF-8, or what a byte-order mark says."""
-    limit: Count | None = None
-    """Use at most this many rows, sampled from the whole file; the sample is the same in every run."""
-
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, name: str | None) -> str | None:
-        try:
-            "a".encode(name or "utf-8")
-        except LookupError:
-            raise ValueError(f"{name} is not a text encoding. Use a name such as utf-8 or cp1252.") from None
-        return name and codecs.lookup(name).name
-
-
-class HeldOut(Section):
-    hold_out: PositiveCountOrShare
-    """The rows of data.train to evaluate on instead: a count, or a share below 1."""
-    limit: Count | None = None
-    """Hold out at most this many rows."""
-
-
-def long_form(key: str, value: Any) -> Any:
-    """A section that was written as one value, as the mapping that it stands for."""
-    if not isinstance(value, str | int | float):
-        return value
-    if key == "eval" and is_number(value):
-        return {"hold_out": value}
-    short = {"base_model": "name", "train": "path", "eval": "path"}
-    return {short[key]: value} if key in short else value
-
-
-def _short(key: str, written: Any) -> BeforeValidator:
-    return BeforeValidator(lambda value: long_form(key, value), json_schema_input_type=written)
-
-
-def _eval_kind(value: Any) -> str:
-    return "held out" if isinstance(value, HeldOut) or (isinstance(value, dict) and "hold_out" in value) else "a file"
-
-
-_Eval = Annotated[Annotated[Source, Tag("a file")] | Annotated[HeldOut, Tag("held out")], Discriminator(_eval_kind)]
-
-
-class Data(Section):
-    train: Annotated[Source, _short("train", Path | Source)]
-    """The training data: a file, or a mapping with its path and options."""
-    eval: Annotated[_Eval | None, _short("eval", Path | PositiveCountOrShare | Source | HeldOut | None)] = None
-    """The evaluation data: a file, or a count or share of data.train to hold out."""
-    system: Text | None = None
-    """A template for the system message."""
-    prompt: Text | None = None
-    """A template for the user's message, such as "{text}"; null reads the column named prompt."""
-    completion: Text | None = None
-    """A template for the answer to train on; null reads the column named completion."""
-    messages: Text | None = None
-    """The column that holds a list of messages; null looks for one named messages."""
-    shuffle: bool = True
-    """Visit the rows in a new order each epoch."""
-
-
-def _template_file(value: Any) -> Any:
-    if value in ("auto", "none"):
-        return str(value)
-    if not str(value).endswith((".jinja", ".jinja2", ".j2")):
-        raise ValueError("is not a template. Write auto, none, or the path of a .jinja file.")
-    return Path(absolute(value))
-
-
-class Preprocessing(Section):
-    global_max_sequence_length: Annotated[int, Field(ge=2)] | None = None
-    """The most tokens in prompt, answer and stop token together; null is the model's context."""
-    overflow: Overflow = Overflow.TRUNCATE
-    """What happens to a longer row: cut its end, shorten its prompt, drop it, or stop."""
-    chat_template: Annotated[Literal["auto", "none"] | Path, BeforeValidator(_template_file)] = "auto"
-    """auto is the tokenizer's template, if it has one; none joins prompt and answer as they are; or a .jinja file."""
-    special_tokens: Literal["auto", "text", "parse"] = "auto"
-    """What a special token spelt out in the data is. auto: text under a chat template, an error without one."""
 
 
 class Sft(Section):
@@ -263,7 +170,7 @@ Optimizer = Annotated[AdamW | Sgd, Field(discriminator="type"), default_type("ad
 class Recipe(Section):
     """An ftcli recipe."""
 
-    base_model: Annotated[BaseModel, _short("base_model", Text | BaseModel)]
+    base_model: Annotated[BaseModel, short_form("base_model", Text | BaseModel)]
     """The model to start from: a Hub id, a folder, or a mapping with its name and options."""
     adapter: Adapter | None = None
     """Train an adapter and leave the model's own weights frozen. Without this section every weight trains."""

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DURATION = r"(\d+(?:\.\d+)?) ?(s|m|min|h)"
 
 
@@ -44,11 +45,25 @@ def _folder_or_hub_id(value: Any) -> Any:
     if not isinstance(value, str) or not value:
         return value
     path = absolute(value)
-    return value if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", value) and not os.path.exists(path) else path
+    return value if HUB_ID.fullmatch(value) and not os.path.exists(path) else path
 
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float | str) and bool(re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e-?\d+)?%?", str(value)))
+
+
+def long_form(key: str, value: Any) -> Any:
+    """A section that was written as one value, as the mapping that it stands for."""
+    if not isinstance(value, str | int | float):
+        return value
+    if key == "eval" and is_number(value):
+        return {"hold_out": value}
+    short = "path" if key.isdecimal() else {"base_model": "name", "train": "path", "eval": "path"}.get(key)
+    return {short: value} if short else value
+
+
+def short_form(key: str, written: Any) -> BeforeValidator:
+    return BeforeValidator(lambda value: long_form(key, value), json_schema_input_type=written)
 
 
 def _count_or_share(value: Any) -> int | float:

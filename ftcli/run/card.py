@@ -16,18 +16,20 @@ def model_card(recipe: Recipe, exporter: Exporter, history: History, step: int) 
     header: dict[str, Any] = {"library_name": "peft" if recipe.adapter else "transformers", "tags": ["ftcli"]}
     if not os.path.isabs(base.name):
         header["base_model"] = base.name
+    sources = [source for key, source in recipe.data.sources() if key.startswith("data.train")]
+    names = ", ".join(f"`{source.name}`" for source in sources)
     kind = "A LoRA adapter for" if recipe.adapter else "A full fine-tune of"
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
-        f"{kind} `{base.name}`, trained with ftcli ({recipe.trainer.type}) on `{recipe.data.train.path.name}` "
+        f"{kind} `{base.name}`, trained with ftcli ({recipe.trainer.type}) on {names} "
         f"for {step:,} steps of {recipe.trainer.batch_size} records.",
         f"## Use\n\n```python\n{loading_code(recipe, exporter)}\n```",
     ]
-    templates = {key: text for key in ("system", "prompt") if (text := getattr(recipe.data, key))}
-    if templates:
-        sections.append(
-            f"Build prompts as training did:\n\n```yaml\n{yaml.safe_dump(templates, allow_unicode=True)}```"
-        )
+    templates = [recipe.data.completed(source).model_dump(include={"system", "prompt"}) for source in sources]
+    templates.append(recipe.preprocessing.model_dump(include={"chat_template_args"}))
+    given = [{key: value for key, value in one.items() if value} for one in templates]
+    if blocks := dict.fromkeys(f"```yaml\n{yaml.safe_dump(one, allow_unicode=True)}```" for one in given if one):
+        sections += ["Build prompts as training did:", *blocks]
     if evaluations := history.evaluations:
         rows = [f"| {name} | {before:.4g} | {evaluations[step][name]:.4g} |" for name, before in evaluations[0].items()]
         sections.append("\n".join(["## Evaluation\n", "| Metric | Before | After |", "|---|---|---|", *rows]))
@@ -44,6 +46,8 @@ def loading_code(recipe: Recipe, exporter: Exporter) -> str:
         revision = f", revision={base.revision!r}" if base.revision else ""
         lines.insert(0, "from peft import PeftModel")
         lines.append(f"base = {auto}.from_pretrained({base.name!r}{revision}{trust}{eager})")
+        if exporter.base.grown:
+            lines.append(f"base.resize_token_embeddings({exporter.base.text_config.vocab_size})")
         lines.append("base.generation_config = GenerationConfig.from_pretrained(folder)")
         lines.append("model = PeftModel.from_pretrained(base, folder)")
     else:

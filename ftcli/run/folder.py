@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from ftcli.errors import InputError, RunError, first_line, listing
 from ftcli.recipe.load import dump_recipe
 from ftcli.recipe.machine import nearest_existing
-from ftcli.recipe.schema import Recipe, Source
+from ftcli.recipe.schema import Recipe
 from ftcli.run import files
 from ftcli.run.checkpoints import Checkpoints
 
@@ -81,10 +81,14 @@ class RunFolder:
         if taken and self.state() is None:
             cause = f"output_dir: {self.path} is not a run, and holds {listing(taken)}."
             raise InputError(f"{cause}\n  Choose another folder, or move those away.")
-        sources = [source.path for source in (recipe.data.train, recipe.data.eval) if isinstance(source, Source)]
+        sources = [Path(source.path) for _, source in recipe.data.sources()]
         for needed in (Path(recipe.base_model.name), Path(recipe.preprocessing.chat_template), *sources):
             if needed.is_absolute() and self.owns(needed):
                 raise InputError(f"output_dir: training there would delete {needed}.\n  Choose another folder.")
+        for source in sources:
+            if source.is_absolute() and self.path.resolve().is_relative_to(source.resolve()):
+                cause = f"output_dir: {self.path} is inside {source}, so the run's files would be read as data."
+                raise InputError(f"{cause}\n  Choose another folder.")
 
     @contextmanager
     def writing(self) -> Iterator[None]:

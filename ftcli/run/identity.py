@@ -13,8 +13,7 @@ _FREE = (
     "engine",
     "base_model.revision",
     "base_model.trust_remote_code",
-    "data.train.path",
-    "data.eval.path",
+    "data.on_error",
     "trainer.epochs",
     "trainer.max_steps",
     "trainer.micro_batch_tokens",
@@ -41,9 +40,13 @@ class Identity:
         recipe = Recipe.model_validate(stored["recipe"])
         return cls(recipe, stored["fingerprints"], stored["tokens"], stored["steps"], stored["warmup_steps"])
 
+    def has_other_tokens(self, old: "Identity") -> bool:
+        return self.tokens != old.tokens and self.tokens.rpartition(":")[0] == old.tokens.rpartition(":")[0]
+
     def changes_from(self, old: "Identity", finished: bool) -> list[str]:
         before, after = dict(_settings(old.recipe)), dict(_settings(self.recipe))
-        free = list(_FREE)
+        sources = [key for recipe in (old.recipe, self.recipe) for key, _ in recipe.data.sources()]
+        free = [*_FREE, *(f"{key}.{name}" for key in sources for name in ("path", "revision"))]
         if not self.recipe.trainer.keep_best:
             free.append("trainer.eval_every")
         if not finished or self.steps > old.steps:
@@ -65,14 +68,16 @@ class Identity:
 
 
 def _settings(recipe: Recipe) -> Iterator[tuple[str, Any]]:
-    def walk(prefix: str, section: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    def walk(prefix: str, section: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
         for name, value in section.items():
+            if isinstance(value, list) and prefix == "data.":
+                value = dict(enumerate(value))
             if isinstance(value, dict):
                 yield from walk(f"{prefix}{name}.", value)
-            elif prefix + name in ("base_model.name", "preprocessing.chat_template") and os.path.isabs(value):
-                yield prefix + name, "a local path"
+            elif f"{prefix}{name}" in ("base_model.name", "preprocessing.chat_template") and os.path.isabs(value):
+                yield f"{prefix}{name}", "a local path"
             else:
-                yield prefix + name, value
+                yield f"{prefix}{name}", value
 
     return walk("", recipe.model_dump(mode="json"))
 

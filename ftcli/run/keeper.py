@@ -10,6 +10,7 @@ from typing import Any
 from ftcli.engines.base import Engine
 from ftcli.errors import RunError
 from ftcli.model.export import Exporter
+from ftcli.observer import Observer
 from ftcli.recipe.schema import Recipe
 from ftcli.run import files
 from ftcli.run.card import model_card
@@ -17,7 +18,6 @@ from ftcli.run.checkpoints import DamagedError, Progress, open_state, read_progr
 from ftcli.run.folder import RunFolder
 from ftcli.run.history import History
 from ftcli.run.identity import Identity
-from ftcli.run.observer import Observer
 from ftcli.run.resume import Start
 from ftcli.run.step import LossScale
 

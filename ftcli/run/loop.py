@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from ftcli.errors import RunError
+from ftcli.observer import Observer
 from ftcli.optim.schedules import LearningRate
 from ftcli.recipe.schema import Schedule, Sft
 from ftcli.recipe.values import seconds
 from ftcli.run.keeper import Keeper
-from ftcli.run.observer import Observer
 from ftcli.run.resume import Start
 from ftcli.run.step import Metrics, Stepper
 from ftcli.run.stopping import StopRequest

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ftcli import __version__
-from ftcli.data.example import Example
-from ftcli.recipe.schema import BaseModel, Recipe, Source
+from ftcli.data.sources.files import file_digest
+from ftcli.data.splits import Split
+from ftcli.data.tokenising import Tokenised
+from ftcli.recipe.schema import BaseModel, Recipe
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".jinja", ".model", ".txt", ".py")
 
@@ -21,19 +23,16 @@ def versions(recipe: Recipe) -> dict[str, str]:
     return {"ftcli": __version__, "python": platform.python_version(), **libraries}
 
 
-def fingerprints(recipe: Recipe) -> dict[str, Any]:
-    sources = {"data.train": recipe.data.train, "data.eval": recipe.data.eval}
-    found = {key: _sha256(source.path) for key, source in sources.items() if isinstance(source, Source)}
+def fingerprints(recipe: Recipe, origins: dict[str, Tokenised]) -> dict[str, Any]:
+    found = {key: origin.fingerprint for key, origin in origins.items()}
     if isinstance(recipe.preprocessing.chat_template, Path):
-        found["preprocessing.chat_template"] = _sha256(recipe.preprocessing.chat_template)
+        found["preprocessing.chat_template"] = file_digest(recipe.preprocessing.chat_template)
     return found | {"base_model": _model(recipe.base_model)}
 
 
-def token_digest(examples: Iterable[Example]) -> str:
-    digest = hashlib.sha256()
-    for sequence in (sequence for example in examples for sequence in example.sequences):
-        digest.update(sequence.ids.tobytes() + sequence.weights.tobytes())
-    return digest.hexdigest()
+def token_digest(splits: Iterable[Split]) -> str:
+    """The prefix names the method, so that digests made in different ways are never compared."""
+    return "rows:" + hashlib.sha256(b"".join(split.digest() for split in splits)).hexdigest()
 
 
 def _model(spec: BaseModel) -> str | None:
@@ -41,9 +40,4 @@ def _model(spec: BaseModel) -> str | None:
     if not os.path.isabs(spec.name):
         return spec.revision
     files = sorted(path for path in Path(spec.name).iterdir() if path.suffix in _MODEL_FILES and path.is_file())
-    return hashlib.sha256("".join(path.name + _sha256(path) for path in files).encode()).hexdigest()
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return hashlib.sha256("".join(path.name + file_digest(path) for path in files).encode()).hexdigest()

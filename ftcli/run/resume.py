@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from ftcli.errors import InputError, listing
+from ftcli.observer import Observer
 from ftcli.recipe.schema import Recipe
 from ftcli.run.checkpoints import DamagedError, Progress, read_progress
 from ftcli.run.folder import RunFolder
 from ftcli.run.identity import Identity
-from ftcli.run.observer import Observer
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,21 @@ class Start:
     finished: dict[str, Any] | None = None  # run.json, if there is nothing left to do
 
 
-def pinned_revision(recipe: Recipe, folder: RunFolder, request: Request) -> str | None:
-    """A run goes on with the commit that it began with, even if the model's branch has moved since."""
-    spec = recipe.base_model
+def with_pinned_revisions(recipe: Recipe, folder: RunFolder, request: Request) -> Recipe:
+    """A run goes on with the commits that it began with, even if the model or the data has moved on since."""
     home = RunFolder(request.resume_from.parent.parent) if request.resume_from else folder
     state = None if request.overwrite and not request.resume_from else home.state()
-    if state and state["recipe"]["base_model"]["name"] == spec.name and spec.revision in (None, state.get("branch")):
-        return Identity.from_json(state).recipe.base_model.revision
-    return spec.revision
+    if not state:
+        return recipe
+    spec, earlier = recipe.base_model, Identity.from_json(state).recipe
+    if earlier.base_model.name == spec.name and spec.revision in (None, state.get("branch")):
+        spec = spec.model_copy(update={"revision": earlier.base_model.revision})
+    commits = {(key, source.path): source.revision for key, source in earlier.data.sources()}
+    sources = {
+        key: source.model_copy(update={"revision": source.revision or commits.get((key, source.path))})
+        for key, source in recipe.data.sources()
+    }
+    return recipe.model_copy(update={"base_model": spec, "data": recipe.data.with_sources(sources)})
 
 
 def choose_start(identity: Identity, folder: RunFolder, request: Request, observer: Observer) -> Start:

@@ -115,7 +115,7 @@ class Stepper:
         hands = self.packer.deal(examples, self.engine.ranks.size)
         own = hands[self.engine.ranks.rank]
         short = max(map(len, hands)) - len(own) if self.engine.lockstep else 0
-        filler = self.packer.cut([min(examples, key=lambda example: sum(map(len, example.sequences)))])[0]
+        filler = self.packer.cut([min(examples, key=lambda e: sum(map(len, e.sequences)))])[0] if short else []
         return [(micro, True) for micro in own] + [(filler, False)] * short
 
 

@@ -1,4 +1,4 @@
-"""Whoever is watching a run."""
+"""Whoever is watching a run, or the work before it."""
 
 from typing import Any
 
@@ -10,6 +10,12 @@ class Observer:
         pass
 
     def warn(self, text: str) -> None:
+        pass
+
+    def progress(self, what: str, rows: int, share: float) -> None:
+        pass
+
+    def progress_done(self) -> None:
         pass
 
     def metrics(self, line: dict[str, Any], total_steps: int) -> None:

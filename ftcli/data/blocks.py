@@ -1,0 +1,91 @@
+"""Records to a block of the store. This is the work that runs on every core."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ftcli.data.conversation import Conversation, Document
+from ftcli.data.example import Example, TokenSequence
+from ftcli.data.merging import Merged, Merger
+from ftcli.data.records import DataError, Record
+from ftcli.data.shapes import Interpreter
+from ftcli.data.store import ARRAYS, FAULTS_KEPT, ROW, Block, Summary
+
+BAD_ROW, OVER_LIMIT = "bad row", "over the row limit"
+Item = tuple[int, Record | int]  # the file's number, and a record; or its line alone, if it is over the row limit
+_LONGEST_PROMPT = 500  # characters, for one that is shown in a command
+
+
+def rank(data: bytes) -> int:
+    """An order that looks random and is the same in every run, whatever the seed."""
+    return int.from_bytes(hashlib.blake2b(data, digest_size=16).digest()[:8])
+
+
+@dataclass
+class BlockMaker:
+    interpreter: Interpreter
+    merger: Merger
+
+    def __call__(self, items: list[Item]) -> Block:
+        summary, shapes = Summary(), Counter[Any]()
+        rows: list[tuple[Any, ...]] = []
+        sequences: list[TokenSequence] = []
+        for file, record in items:
+            row, merged = None, Merged(dropped=OVER_LIMIT)
+            if isinstance(record, Record):
+                try:
+                    shape = self.interpreter.shape(record)
+                    shapes[shape.name, shape.unused] += 1
+                    merged = self.merger.merge(row := self.interpreter.interpret(record))
+                except DataError as error:
+                    row, merged = None, Merged(dropped=BAD_ROW)
+                    summary.faults, summary.bad = (
+                        [*summary.faults, (error.cause, error.fix)][:FAULTS_KEPT],
+                        summary.bad + 1,
+                    )
+            if row and merged.examples and not summary.prompt:
+                summary.prompt = _prompt(row)
+            line = record if isinstance(record, int) else record.line
+            rows += ((file, line, *rest) for rest in _rows(row, merged, summary))
+            sequences += (sequence for example in merged.examples for sequence in example.sequences)
+        for (name, unused), count in shapes.items():
+            summary.shapes[name] = summary.shapes.get(name, 0) + count
+            summary.unused += unused
+        arrays = {"rows": np.array(rows, ROW), "lengths": np.array(list(map(len, sequences)), ARRAYS["lengths"])}
+        for name in ("ids", "weights"):
+            arrays[name] = np.concatenate([np.empty(0, ARRAYS[name]), *(getattr(one, name) for one in sequences)])
+        return Block(arrays, summary)
+
+
+def _rows(row: Conversation | Document | None, merged: Merged, summary: Summary) -> Iterator[tuple[Any, ...]]:
+    opening = prompt = 0
+    if isinstance(row, Conversation):
+        opening = _prompt_hash(row, 0)
+        prompt = _prompt_hash(row, -1) if len(row.messages) > 2 else opening
+    elif row:
+        opening = prompt = rank(row.text.encode())
+    fate = summary.index(merged.dropped), summary.index(merged.warning), merged.truncated, merged.length, merged.lost
+    for window, example in enumerate(merged.examples or [Example("", ())]):
+        lengths = [len(sequence) for sequence in example.sequences]
+        sizes = len(lengths), sum(lengths), sum(s.targets for s in example.sequences), max(lengths, default=0)
+        digest = rank(b"".join(s.ids.tobytes() + s.weights.tobytes() for s in example.sequences))
+        yield window, *fate, *sizes, opening, digest if len(merged.examples) > 1 else prompt, digest
+
+
+def _prompt_hash(row: Conversation, answer: int) -> int:
+    context = row.context(answer)
+    extras = [json.dumps([call[1:] for call in message.calls]) for message in context if message.calls]
+    extras += [json.dumps(part) for part in (row.tools, row.template_args) if part]
+    return rank("\0".join([message.content for message in context] + extras).encode())
+
+
+def _prompt(row: Conversation | Document) -> Any:
+    if isinstance(row, Document):
+        return row.text[:60]
+    chat = [{"role": message.role, "content": message.content} for message in row.context()]
+    return chat if len(str(chat)) <= _LONGEST_PROMPT and not row.tools else None

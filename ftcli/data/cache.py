@@ -1,0 +1,81 @@
+"""The cache folder. An entry is complete or invisible, and only one process at a time builds it."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ftcli.errors import RunError
+
+VARIABLE = "FTCLI_CACHE"
+KEPT_DAYS = 30
+_OURS = re.compile(r"(tokens|url|hub)-[0-9a-f]{32}.*")
+
+
+def entry(kind: str, identity: object) -> Path:
+    """Where the entry is, or would be. This counts as using it."""
+    name = f"{kind}-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]}"
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ftcli")
+    path = Path(os.environ.get(VARIABLE) or usual).expanduser().absolute() / name
+    with suppress(OSError):
+        os.utime(path)
+    return path
+
+
+@contextmanager
+def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """The system releases the lock however the process ends."""
+    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    with _writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            on_wait()
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def building(path: Path) -> Iterator[Path]:
+    """Yields a folder that becomes `path` once it is whole. The caller holds the lock."""
+    partial = path.with_name(f"{path.name}.{socket.gethostname()}.partial")  # a lock may not reach other machines
+    _evict(path.parent)
+    shutil.rmtree(partial, ignore_errors=True)
+    shutil.rmtree(path, ignore_errors=True)  # it is there only if it is damaged
+    try:
+        with _writing(path):
+            partial.mkdir()
+            yield partial
+            if not path.exists():
+                partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        fix = f"Free some space, or set {VARIABLE} to another folder."
+        raise RunError(f"Cannot write the cache in {path.parent}: {error.strerror}.\n  {fix}") from error
+
+
+def _evict(folder: Path) -> None:
+    for path in folder.iterdir():
+        with suppress(OSError):
+            if _OURS.fullmatch(path.name) and time.time() - path.stat().st_mtime > KEPT_DAYS * 86400:
+                shutil.rmtree(path)
+                path.with_name(f".{path.name}.lock").unlink()

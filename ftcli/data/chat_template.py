@@ -1,0 +1,134 @@
+"""A chat template, used unmodified. What it can express and where its answers stop are found by rendering made-up
+messages, so there is no table of model families.
+"""
+
+import json
+from collections.abc import Collection
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from transformers.utils import chat_template_utils
+
+from ftcli.data.rendering import OTHER_TEMPLATE, Chat, end_of_text
+from ftcli.data.tokens import Tokens, UnfitError
+from ftcli.errors import InputError, first_line
+
+QUESTION, ANSWER = "Qzq7 question", "Azq7 answer"
+_SYSTEM, _ABOUT, _VALUE, _RESULT = "Szq7 system", "Dzq7", "Vzq7", "Rzq7"
+_USER, _ASSISTANT = {"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "a"}}, "required": ["key"]}
+_TOOLS = [{"type": "function", "function": {"name": "look", "description": _ABOUT, "parameters": _PARAMETERS}}]
+_CALL = {"id": "call00000", "type": "function", "function": {"name": "look", "arguments": {"key": _VALUE}}}
+_CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_TOOL = {"role": "tool", "content": _RESULT, "name": "look", "tool_call_id": "call00000"}
+
+
+class ChatTemplate:
+    def __init__(
+        self, tokens: Tokens, text: str, known_stops: Collection[int], args: dict[str, Any], for_tools: str
+    ) -> None:
+        """`for_tools` is the template for rows with tools, which a few tokenizers keep apart."""
+        self.tokens, self.text, self.args, self.for_tools = tokens, text, args, for_tools
+        self.as_parts = self.arguments_as_text = False
+        self._variables: dict[str, Any] | None = None
+        exchange = Chat([_USER, _ASSISTANT])
+        self.as_parts = not self._shows(exchange, QUESTION, ANSWER)  # multimodal templates may want a list of parts
+        try:
+            alone, self.sample = self.render(exchange), self.render(Chat([_USER, _ASSISTANT, _USER]), opened=True)
+        except UnfitError as error:
+            cause = f"The chat template fails on a plain exchange: {error.args[0]}"
+            raise InputError(f"{cause}\n  {OTHER_TEMPLATE}") from error
+        if QUESTION not in alone or ANSWER not in alone:
+            raise InputError(f"The chat template leaves out the messages' text.\n  {OTHER_TEMPLATE}")
+        self.keeps_system = self._shows(Chat([{"role": "system", "content": _SYSTEM}, _USER, _ASSISTANT]), _SYSTEM)
+        closing, opening = self._around(ANSWER, alone, self.sample, QUESTION)
+        # The token that closes an answer; or that opens the next turn, if the model stops on it; or end-of-text.
+        stops = [i for i in closing if i in known_stops] or closing or [i for i in opening if i in known_stops]
+        self.stop_id = self.call_stop_id = stops[0] if stops else end_of_text(tokens)
+        self._try_tools(known_stops)
+        self._speed_up()
+
+    def _speed_up(self) -> None:
+        """`apply_chat_template` spends most of its time checking input. Plain chats skip that, if the text agrees."""
+        plain = [(Chat([_USER, _ASSISTANT]), False), (Chat([_USER, _ASSISTANT, _USER]), True)]
+        expected = [self.render(*case) for case in plain]
+        self._variables = self.tokens.tokenizer.special_tokens_map | {"tools": None, "documents": None} | self.args
+        with suppress(UnfitError):
+            if [self.render(*case) for case in plain] == expected:
+                return
+        self._variables = None
+
+    def _try_tools(self, known_stops: Collection[int]) -> None:
+        calling, answered = Chat([_USER, _CALLING], _TOOLS), Chat([_USER, _CALLING, _TOOL], _TOOLS)
+        self.keeps_tools = self._shows(Chat([_USER, _ASSISTANT], _TOOLS), _ABOUT)
+        self.arguments_as_text = not self._shows(calling, _VALUE) or self._shows(calling, f"{{'key': '{_VALUE}'}}")
+        self.keeps_calls, self.keeps_results = self._shows(calling, _VALUE), self._shows(answered, _RESULT)
+        self.tool_sample = ""
+        if self.keeps_calls:
+            alone = self.render(calling)
+            self.tool_sample = self.render(answered) if self.keeps_results else alone
+            closing, opening = self._around(_VALUE, alone, self.tool_sample, _RESULT)
+            usual = [i for i in closing if i == self.stop_id]
+            stops = usual or [i for i in closing + opening if i in known_stops]
+            # A base model knows none. Where answers are closed by a token, calls are too.
+            closes = self.stop_id in self.markers(self.render(Chat([_USER, _ASSISTANT])).rpartition(ANSWER)[2])
+            self.call_stop_id = (stops or (closing[-1:] if closes else []) or [self.stop_id])[0]
+
+    def _around(self, word: str, alone: str, followed: str, next_word: str) -> tuple[list[int], list[int]]:
+        """The markers after `word` where it ends the chat, and the first one that another message adds."""
+        closing = self.markers(alone.rpartition(word)[2])
+        between = self.markers(followed.rpartition(word)[2].partition(next_word)[0])
+        return closing, [i for i in between if i not in closing][:1]
+
+    def markers(self, text: str) -> list[int]:
+        tokenizer = self.tokens.tokenizer
+        usable = (self.tokens.special_ids | set(self.tokens.added)) - (
+            {tokenizer.unk_token_id} - {tokenizer.eos_token_id}
+        )
+        return [i for i in self.tokens.encode(text) if i in usable and self.tokens.decode([i]).strip()]
+
+    def _shows(self, chat: Chat, *words: str) -> bool:
+        try:
+            text = self.render(chat)
+        except UnfitError:
+            return False
+        return all(word in text for word in words)
+
+    def render(self, chat: Chat, opened: bool = False) -> str:
+        """`opened` adds what starts the assistant's turn."""
+        messages = list(map(self._adapted, chat.messages) if self.as_parts or self.arguments_as_text else chat.messages)
+        try:
+            if self._variables and not (chat.tools or chat.template_args) and max(map(len, messages)) == 2:
+                compiled, built_in = _compiled(self.text)
+                variables = built_in | self._variables | {"messages": messages, "add_generation_prompt": opened}
+                return "".join(compiled.root_render_func(compiled.new_context(variables, shared=True)))
+            text: str = self.tokens.tokenizer.apply_chat_template(
+                messages,
+                tools=chat.tools,
+                chat_template=self.for_tools if chat.tools else self.text,
+                tokenize=False,
+                add_generation_prompt=opened,
+                **(self.args | (chat.template_args or {})),
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise UnfitError(f"the chat template refuses it ({first_line(error)})", "Correct the row.") from error
+        return text
+
+    def _adapted(self, message: dict[str, Any]) -> dict[str, Any]:
+        if self.as_parts:
+            message = message | {"content": [{"type": "text", "text": message["content"]}]}
+        if self.arguments_as_text and "tool_calls" in message:
+            message = message | {"tool_calls": list(map(_with_text_arguments, message["tool_calls"]))}
+        return message
+
+
+@cache
+def _compiled(text: str) -> tuple[Any, dict[str, Any]]:
+    compiled = chat_template_utils._compile_jinja_template(text)  # not public: if it goes, `_speed_up` finds out
+    return compiled, dict(compiled.globals)
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"]
+    return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}

@@ -1,0 +1,111 @@
+"""What is worth knowing about the data before a run: the dry run and training warn of the same things."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ftcli.data.blocks import BAD_ROW, OVER_LIMIT
+from ftcli.data.order import Order
+from ftcli.data.packing import Packer
+from ftcli.data.splits import Mask, Split
+from ftcli.errors import listing
+
+_SAMPLED = 4000  # examples, to count computed tokens on
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Rows of one split, each with an earlier row or a training row that it is like."""
+
+    rows: NDArray[np.int64]
+    others: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def shown(self, split: Split, other: Split) -> str:
+        pairs = zip(self.rows[:2], self.others, strict=False)
+        return "; ".join(f"{split.place(row)} and {other.place(like)}" for row, like in pairs)
+
+
+def _repeats(split: Split, name: str, among: Mask) -> Pairs:
+    rows = np.flatnonzero(among)
+    _, first, group = np.unique(split.column(name)[rows], return_index=True, return_inverse=True)
+    again = first[group] != np.arange(len(rows))
+    return Pairs(rows[again], rows[first[group[again]]])
+
+
+def duplicates(split: Split) -> Pairs:
+    """Rows with the same tokens as an earlier one."""
+    return _repeats(split, "digest", split.used)
+
+
+def conflicts(split: Split) -> Pairs:
+    """Rows with an earlier one's prompt and a new answer."""
+    distinct = split.used.copy()
+    distinct[duplicates(split).rows] = False
+    return _repeats(split, "prompt", distinct)
+
+
+def shared(evaluation: Split, train: Split) -> Pairs:
+    """Evaluation rows whose prompt is also trained."""
+    rows, asked = np.flatnonzero(evaluation.used), evaluation.column("prompt")[evaluation.used]
+    trained, first = np.unique(train.column("prompt")[train.used], return_index=True)
+    at = np.searchsorted(trained, asked).clip(max=len(trained) - 1)
+    same = trained[at] == asked
+    return Pairs(rows[same], np.flatnonzero(train.used)[first[at[same]]])
+
+
+def length_to_keep(split: Split, share: float) -> int | None:
+    """The least cap that leaves this share of the rows whole."""
+    lengths = split.column("length")
+    return int(np.quantile(lengths[lengths > 0], share, method="inverted_cdf")) if lengths.any() else None
+
+
+def epoch_tokens(train: Split, order: Order, packer: Packer) -> tuple[int, int, bool]:
+    """The first epoch's tokens, how many of them a prefix tree computes, and whether that was counted on every step."""
+    steps, sizes = order.steps_per_epoch, train.column("tokens")[train.used]
+    sampled = np.linspace(1, steps, min(steps, max(1, _SAMPLED // order.batch_size))).round().astype(int)
+    stored = computed = 0
+    for step in sampled.tolist():
+        rows = order.rows_of(step)
+        stored += int(sizes[rows].sum())
+        computed += sum(packer.batch(micro).input_ids.size for micro in packer.cut([train[row] for row in rows]))
+    total = int(sizes[order.rows_in(0)].sum())
+    return total, round(computed * total / stored), len(sampled) == steps
+
+
+def warnings(train: Split, evaluation: Split | None) -> Iterator[str]:
+    splits = [train] if evaluation is None else [train, evaluation]
+    for origin in {share.origin.key: share.origin for split in splits for share in split.shares}.values():
+        summary = origin.store.summary
+        yield from origin.found.warnings + summary.warnings
+        if summary.unused:
+            shapes = listing(list(summary.shapes))
+            yield f"{origin.name} is read as {shapes}, which leaves out the columns {listing(summary.unused)}"
+    for split in splits:
+        yield from _losses(split)
+        for pairs, what in (
+            (duplicates(split), "repeat an earlier row"),
+            (conflicts(split), "give another answer to an earlier row's prompt"),
+        ):
+            if len(pairs):
+                yield f"{len(pairs):,} {split.name} rows {what} ({pairs.shown(split, split)})"
+    if evaluation is not None and len(pairs := shared(evaluation, train)):
+        count = f"{len(pairs):,} of {len(evaluation):,} eval rows"
+        yield f"{count} have a prompt that is also trained ({pairs.shown(evaluation, train)})"
+
+
+def _losses(split: Split) -> Iterator[str]:
+    losses = {"truncated to the length limit": split.column("truncated")} | split.phrases("warning")
+    losses |= {f"dropped: {why}": rows for why, rows in split.phrases("dropped").items() if why != OVER_LIMIT}
+    for what, rows in losses.items():
+        if rows.any():
+            detail = split.places(rows)
+            if what.endswith(BAD_ROW):
+                detail = "; ".join(
+                    cause for share in split.shares for cause, _ in share.origin.store.summary.faults[:3]
+                )
+            yield f"{split.records(rows):,} of {split.read:,} {split.name} rows {what} ({detail})"

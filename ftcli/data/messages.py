@@ -1,0 +1,179 @@
+"""Lists of messages and of tools, in OpenAI's form or ShareGPT's, to one form."""
+
+from contextlib import suppress
+from typing import Any
+
+from ftcli.data.columns import as_text, column
+from ftcli.data.conversation import Call, Message, Part
+from ftcli.data.records import DataError, Record, parse_json
+from ftcli.errors import listing
+
+_ROLES = {
+    "system": "system developer",
+    "user": "user human",
+    "assistant": "assistant gpt model bot chatgpt",
+    "call": "function_call tool_call",
+    "tool": "tool function observation tool_response function_response ipython",
+}
+ROLES = {name: role for role, names in _ROLES.items() for name in names.split()}
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+def parsed(value: Any) -> Any:
+    """A list or an object may be held as JSON text, as it must be in a CSV cell."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError):
+            return parse_json(value)
+    return value
+
+
+def holds_messages(value: Any) -> bool:
+    """Whether a column that could be text is a message, or a list of them."""
+    items = value if isinstance(value, list) else [value]
+    return bool(items) and all(isinstance(item, dict) and _role(item) in ROLES for item in items)
+
+
+def _role(item: dict[str, Any]) -> str:
+    return str(item.get("role") or item.get("from") or "").strip().lower()
+
+
+def read_messages(record: Record, name: str, trained: bool, before: list[Message]) -> list[Message]:
+    """`before` and then the column's messages. `trained` says whether the assistant's are answers."""
+    items = parsed(column(record, name))
+    items = [items] if isinstance(items, dict) and holds_messages(items) else items
+    if not isinstance(items, list):
+        as_text(items, record, name)
+        fix = 'Write [{"role": "user", "content": "..."}, ...], in JSON with double quotes.'
+        raise DataError(record.source, f"{name} is not a list", fix)
+    messages = list(before)
+    for index, item in enumerate(items):
+        _add(messages, _Item(record, f"{name}[{index}]", parsed(item)), trained)
+    return messages
+
+
+class _Item:
+    """One object in a record, which names itself in its faults."""
+
+    def __init__(self, record: Record, name: str, value: Any) -> None:
+        self.record, self.name = record, name
+        if not isinstance(value, dict):
+            raise self.fault("is not an object", 'Write one, as in {"role": "user", "content": "..."}.')
+        self.value: dict[str, Any] = value
+
+    def fault(self, cause: str, fix: str) -> DataError:
+        return DataError(self.record.source, f"{self.name} {cause}", fix)
+
+    def text(self, *keys: str) -> str:
+        for key in keys:
+            if self.value.get(key) not in (None, ""):
+                return as_text(self.value[key], self.record, f"{self.name}.{key}")
+        return ""
+
+    def items(self, name: str, value: Any) -> list["_Item"]:
+        value = parsed(value)
+        values = value if isinstance(value, list) else [value] if value else []
+        return [_Item(self.record, f"{self.name}.{name}[{i}]", parsed(one)) for i, one in enumerate(values)]
+
+
+def _add(messages: list[Message], item: _Item, trained: bool) -> None:
+    value = item.value
+    role = ROLES.get(_role(value))
+    if role is None:
+        cause = f"has the role {item.text('role', 'from')[:60]}" if _role(value) else "has no role"
+        raise item.fault(cause, "Use one of system, user, assistant and tool, or ShareGPT's human and gpt.")
+    key = "content" if "content" in value else "value"
+    if len(value) == 2 and type(value.get(key)) is str and role in ("system", "user", "assistant"):  # the usual case
+        weight = 1.0 if trained and role == "assistant" else None
+        messages.append(Message(role, (Part(as_text(value[key], item.record, item.name)),), weight))
+        return
+    listed = value.get(key) if role == "call" else value.get("tool_calls") or value.get("function_call")
+    made = sum(len(message.calls) for message in messages)
+    calls = tuple(_call(call, made + i) for i, call in enumerate(item.items("tool_calls", listed)))
+    content, reasoning = ("", "") if role == "call" else _content(item, key)
+    reasoning = item.text(*_REASONING) or reasoning
+    if key not in value and not calls and not reasoning and not content:
+        raise item.fault(f"has no content (found: {listing(list(value))})", "Add it.")
+    if role not in ("assistant", "call") and (calls or reasoning):
+        raise item.fault("has reasoning or tool calls, and is not the assistant's", "Correct its role.")
+    weight = _weight(item, answers=role in ("assistant", "call"))
+    message = Message(role, (Part(content),), weight if trained else None, reasoning, calls, item.text("name"))
+    if role == "tool":
+        message = _with_its_call(message._replace(call_id=item.text("tool_call_id")), messages)
+    elif role == "call":  # ShareGPT writes what the assistant says and what it calls as separate turns
+        message = message._replace(role="assistant", name="")
+        if messages and messages[-1].role == "assistant" and messages[-1].weight == message.weight:
+            said = messages.pop()
+            message = said._replace(calls=said.calls + calls)
+    messages.append(message)
+
+
+def _content(item: _Item, key: str) -> tuple[str, str]:
+    """The text and the reasoning."""
+    content = item.value.get(key)
+    kinds = [part.get("type") if isinstance(part, dict) else None for part in content] if type(content) is list else []
+    is_result = ROLES[_role(item.value)] == "tool"  # which may be any JSON
+    if not kinds or None in kinds or (is_result and not all(kind in _TEXT_PARTS for kind in kinds)):
+        return ("" if content == [] and not is_result else item.text(key, "refusal")), ""
+    texts, thoughts = [], []
+    for kind, part in zip(kinds, item.items(key, content), strict=True):
+        if kind in _TEXT_PARTS and "text" in part.value:
+            texts.append(part.text("text"))
+        elif kind in _REASONING:
+            thoughts.append(part.text(*_REASONING, "text"))
+        else:
+            raise item.fault(f"has a part that is not text ({str(kind)[:40]})", "Remove it: only text is trained.")
+    return "".join(texts), "".join(thoughts)
+
+
+def _weight(item: _Item, answers: bool) -> float | None:
+    weight = next((item.value[key] for key in ("weight", "loss", "train") if item.value.get(key) is not None), None)
+    if weight is not None and not (isinstance(weight, int | float) and 0 <= weight < 1e6):
+        raise item.fault(f"has the weight {str(weight)[:40]}", "Write a number: 0 skips an answer, and 1 is usual.")
+    if weight and not answers:
+        raise item.fault("has a weight, and is not an answer", "Remove it; see preprocessing.train_on.")
+    return None if not answers else 1.0 if weight is None else float(weight)
+
+
+def _call(item: _Item, number: int) -> Call:
+    function = item.items("function", item.value["function"])[0] if item.value.get("function") else item
+    given: Any = next((function.value[key] for key in ("arguments", "parameters") if function.value.get(key)), {})
+    arguments = parsed(given)
+    if not function.text("name"):
+        raise item.fault("has no name", 'Write {"name": "...", "arguments": {...}}.')
+    if not isinstance(arguments, dict):
+        raise item.fault("has arguments that are not a JSON object", "Correct them.")
+    as_text(arguments, item.record, item.name)
+    return Call(item.text("id") or f"call{number:05}", function.text("name"), arguments)  # Mistral needs 9 characters
+
+
+def _with_its_call(result: Message, before: list[Message]) -> Message:
+    """Templates want a result's tool and call id. Results with neither answer the calls in order."""
+    asked = next((i for i in reversed(range(len(before))) if before[i].role != "tool"), None)
+    calls = before[asked].calls if asked is not None else ()
+    answered = [message.call_id for message in before[(asked or 0) + 1 :]]
+    matching = [call for call in calls if result.call_id in ("", call.id) and result.name in ("", call.name)]
+    if not matching:
+        return result
+    if result.call_id:  # some data gives every call the same id
+        call = matching[min(answered.count(result.call_id), len(matching) - 1)]
+    else:
+        call = next((call for call in matching if call.id not in answered), matching[-1])
+    return result._replace(name=call.name, call_id=call.id)
+
+
+def read_tools(record: Record, name: str) -> list[dict[str, Any]] | None:
+    value = parsed(column(record, name))
+    as_text(value, record, name)
+    if not value or (isinstance(value, str) and not value.strip()):
+        return None
+    tools = []
+    for index, tool in enumerate(map(parsed, value if isinstance(value, list) else [value])):
+        function = tool.get("function", tool) if isinstance(tool, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            fix = 'Write a JSON list, as in [{"name": "...", "description": "...", "parameters": {...}}].'
+            raise DataError(record.source, f"{name}[{index}] is not a tool with a name", fix)
+        if function is tool:
+            tool = {"type": "function", "function": {key: item for key, item in tool.items() if key != "type"}}
+        tools.append(tool)
+    return tools

@@ -1,0 +1,1 @@
+"""A source in a recipe to its files, and each kind of file to records."""

@@ -1,0 +1,82 @@
+"""What every reader is given: a file, and how to read it."""
+
+import bz2
+import gzip
+import hashlib
+import lzma
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from ftcli.data.records import DataError
+from ftcli.errors import first_line
+from ftcli.recipe.data import Format, Source
+
+_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def joined_digest(digests: Sequence[str]) -> str:
+    return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+@dataclass
+class DataFile:
+    path: Path
+    name: str  # as messages give it
+    format: Format
+    rows: tuple[int, int | None] = (0, None)  # the part of it that a slice of a Hub split takes
+    share_read: Callable[[], float] = field(default=lambda: 0.0, init=False)  # by whoever opened it last
+
+    def digest(self) -> str:
+        with self._explained():
+            whole = file_digest(self.path)
+        return whole if self.rows == (0, None) else joined_digest([whole, str(self.rows)])
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """Decompressed, whatever the file's name says."""
+        with self._explained(), self.path.open("rb") as raw:
+            start, size = raw.peek(8), self.path.stat().st_size
+            self.share_read = lambda: 1.0 if raw.closed or not size else raw.tell() / size
+            opener = next((opener for mark, opener in _COMPRESSIONS.items() if start.startswith(mark)), None)
+            yield opener(raw) if opener else raw
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            if getattr(error, "errno", None):
+                raise DataError(self.name, f"cannot be read: {first_line(error)}", "Check its permissions.") from error
+            raise self.damaged(error) from error
+
+    def damaged(self, error: Exception) -> DataError:
+        fix = "Fetch or save it again, or say what it is, as in {path: ..., format: csv}."
+        return DataError(self.name, f"is damaged, or is not a {self.format} file ({first_line(error)})", fix)
+
+
+@dataclass
+class Found:
+    """A source's files, in order."""
+
+    files: list[DataFile]
+    options: set[str] = field(default_factory=set)  # the source's keys that took effect in finding them
+    split: str | None = None
+    revision: str | None = None  # a Hub data set's commit
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Reading:
+    source: Source
+    wanted: frozenset[str]  # the loose names of the columns that may be used; they show which row is the header
+    warnings: list[str] = field(default_factory=list)
+    share_read: Callable[[], float] = lambda: 0.0

@@ -1,0 +1,110 @@
+"""Data sets on the Hugging Face Hub, through `datasets`.
+
+Which local files a request led to is noted in the cache, so that it can be answered again with no network.
+"""
+
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import datasets
+from datasets.arrow_reader import ArrowReader
+from huggingface_hub import HfFileSystem, hf_hub_download
+from huggingface_hub import errors as hub
+
+from ftcli.data import cache
+from ftcli.data.records import DataError
+from ftcli.data.sources.files import DataFile, Found
+from ftcli.data.sources.local import choose_split
+from ftcli.errors import FtcliError, RunError, causes, first_line
+from ftcli.recipe.data import Format, Source, format_of
+
+_TEXT = (Format.CSV, Format.JSON, Format.JSONL)
+_READER_OPTIONS = ("field", "names", "column_names", "skiprows")  # which a data set's card may set
+
+
+def find_on_hub(source: Source, evaluation: bool) -> Found:
+    try:
+        answer = _fetch(source, evaluation)
+        for revision in {source.revision, answer["revision"]}:
+            with cache.locked(note := _note(source, evaluation, revision)):
+                note.write_text(json.dumps(answer), encoding="utf-8")
+    except FtcliError:
+        raise
+    except Exception as error:  # datasets and the Hub's client raise many kinds
+        answer = _noted(source, evaluation) if _unreachable(error) else {}
+        if not answer:
+            raise _explain(source, error) from error
+    files = [
+        DataFile(Path(path), name, Format(kind), (start, stop)) for path, name, kind, start, stop in answer["files"]
+    ]
+    return Found(files, {"config", "split", "revision"}, answer["split"], answer["revision"], answer["warnings"])
+
+
+def _unreachable(error: Exception) -> bool:
+    """With no network `datasets` turns to its cache, and may fail there instead."""
+    return "Couldn't find cache" in str(error) or any(isinstance(link, ConnectionError) for link in causes(error))
+
+
+def _note(source: Source, evaluation: bool, revision: str | None) -> Path:
+    return cache.entry("hub", [source.path, source.config, source.split or evaluation, revision]) / "files.json"
+
+
+def _noted(source: Source, evaluation: bool) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        answer: dict[str, Any] = json.loads(_note(source, evaluation, source.revision).read_bytes())
+        if all(os.path.exists(file[0]) for file in answer["files"]):
+            return answer
+    return {}
+
+
+def _fetch(source: Source, evaluation: bool) -> dict[str, Any]:
+    if os.path.exists(source.path):  # datasets would read that instead
+        raise DataError(source.path, "is both a Hub id and a folder in the working directory", "Give the whole path.")
+    builder = datasets.load_dataset_builder(source.path, source.config, revision=source.revision)
+    if builder.name == "cache":  # its own answer to having no network, which may be another revision
+        raise ConnectionError
+    listed = builder.config.data_files or {}
+    plain = re.fullmatch(r"[\w.-]*", source.split or "")  # not train[:10%] or train+test
+    split = choose_split(list(map(str, listed)), source, evaluation) if plain else str(source.split)
+    answer = {"split": split, "revision": builder.hash, "warnings": []}
+    urls, has_options = listed.get(split), any(getattr(builder.config, name, None) for name in _READER_OPTIONS)
+    if urls and all(format_of(url) in _TEXT for url in urls) and not has_options:
+        return answer | {"files": list(map(_download, urls))}
+    if builder.name in ("csv", "json"):
+        answer["warnings"] = [f"{source.path} was parsed by datasets, which may have turned text such as 007 into 7"]
+    builder.download_and_prepare()
+    reader, files = ArrowReader(builder.cache_dir, builder.info), []
+    shards = reader.get_file_instructions(builder.dataset_name, split, builder.info.splits.values())
+    for number, shard in enumerate(shards):
+        name, start, take = f"{source.path}/{split}" + f"-{number}" * (len(shards) > 1), shard["skip"], shard["take"]
+        files.append((shard["filename"], name, Format.ARROW, start, start + take if take >= 0 else None))
+    return answer | {"files": files}
+
+
+def _download(url: str) -> tuple[Any, ...]:
+    """The loaders of `datasets` turn `NA` into nothing and `007` into 7, so text files are read like local ones."""
+    at: Any = HfFileSystem().resolve_path(url)
+    path = hf_hub_download(at.repo_id, at.path_in_repo, repo_type="dataset", revision=at.revision)
+    return path, f"{at.repo_id}/{at.path_in_repo}", format_of(url), 0, None
+
+
+def _explain(source: Source, error: Exception) -> FtcliError:
+    chain = causes(error)
+    if any(isinstance(link, hub.GatedRepoError) for link in chain):
+        return DataError(source.path, "is gated", "Accept its terms on huggingface.co, then run `hf auth login`.")
+    if any(isinstance(link, hub.RevisionNotFoundError) for link in chain):
+        return DataError(source.path, f"has no revision {source.revision}", "Give a branch, tag or commit.")
+    if _unreachable(error):
+        fix = "Check the network and HF_HUB_OFFLINE, or give local files."
+        return RunError(f"{source.path} is not in the cache, and the Hub cannot be reached.\n  {fix}")
+    if isinstance(error, FileNotFoundError):
+        fix = "Check the spelling. For a private data set, run `hf auth login`."
+        return DataError(source.path, "is not a file or folder, nor a data set that you can read on the Hub", fix)
+    if configs := re.search(r"(?:available configs|Available): \[(.*?)\]", str(error)):
+        cause = f"has no config named {source.config}" if source.config else "has several configs"
+        return DataError(source.path, cause, f"Set config to one of {configs[1][:300]}.")
+    return DataError(source.path, f"could not be loaded: {first_line(error)}", "Check its config and split.")

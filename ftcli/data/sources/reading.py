@@ -1,0 +1,99 @@
+"""Choosing how to find a source's files, and how to read each. A heavy library loads only when it is needed."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+from ftcli.data.records import DataError, Record
+from ftcli.data.sources.files import DataFile, Found, Reading
+from ftcli.data.sources.json_files import read_json
+from ftcli.data.sources.local import find_local
+from ftcli.data.sources.tables import read_csv
+from ftcli.data.sources.text import read_lines, read_text
+from ftcli.errors import listing
+from ftcli.recipe.data import Format, Source, format_of
+
+_OPTIONS = {
+    Format.CSV: {"encoding", "separator"},
+    Format.XLSX: {"sheet"},
+    Format.JSON: {"encoding", "field"},
+    Format.JSONL: {"encoding", "field"},
+    Format.TEXT: {"encoding"},
+    Format.LINES: {"encoding"},
+}
+
+
+def find(source: Source, evaluation: bool) -> Found:
+    """`source` has the column keys that it inherits."""
+    if source.is_local:
+        found = find_local(source, evaluation)
+    elif "://" in source.path:
+        from ftcli.data.sources.urls import find_url
+
+        found = find_url(source, evaluation)
+    else:
+        from ftcli.data.sources.hub import find_on_hub
+
+        found = find_on_hub(source, evaluation)
+        if source.format != Format.AUTO:
+            raise DataError(source.path, "format has no effect on a Hub data set", "Remove it.")
+    for file in found.files:  # a spreadsheet saves its "text" as tab-separated cells
+        if source.format == Format.AUTO and format_of(file.name) == Format.TEXT and (source.prompt or source.separator):
+            file.format = Format.CSV
+    used = found.options.union(*(_OPTIONS.get(file.format, ()) for file in found.files))
+    for name in ("encoding", "separator", "sheet", "field", "config", "split", "revision"):
+        if getattr(source, name) and name not in used:
+            raise DataError(found.files[0].name, f"{name} has no effect on this kind of source", "Remove it.")
+    return found
+
+
+def tell_apart(files: Iterable[DataFile]) -> None:
+    """Puts folders before the names that several files share, until `file:line` names one row."""
+    files = list(files)
+    while True:
+        shared = Counter(name for name, _ in {(file.name, file.path) for file in files})
+        clashing = [f for f in files if shared[f.name] > 1 and len(Path(f.name).parts) < len(f.path.parts) - 1]
+        if not clashing:
+            return
+        for file in clashing:
+            file.name = f"{file.path.parts[-len(Path(file.name).parts) - 1]}/{file.name}"
+
+
+def read(file: DataFile, reading: Reading) -> Iterator[Record]:
+    match file.format:
+        case Format.CSV:
+            return read_csv(file, reading)
+        case Format.JSON | Format.JSONL:
+            return read_json(file, reading)
+        case Format.TEXT:
+            return read_text(file, reading)
+        case Format.LINES:
+            return read_lines(file, reading)
+        case Format.XLSX:
+            from ftcli.data.sources.workbooks import read_workbook
+
+            return read_workbook(file, reading)
+        case _:
+            from ftcli.data.sources.arrow import read_arrow
+
+            return read_arrow(file, reading)
+
+
+def _share_read(found: Found, number: int) -> float:
+    return (number + found.files[number].share_read()) / len(found.files)
+
+
+def read_all(found: Found, reading: Reading) -> Iterator[tuple[int, Record]]:
+    """Each record with the number of its file."""
+    empty = []
+    for number, file in enumerate(found.files):
+        record, reading.share_read = None, partial(_share_read, found, number)
+        for record in read(file, reading):
+            yield number, record
+        if record is None:
+            empty.append(file.name)
+    if len(empty) == len(found.files):
+        raise DataError(empty[0] if len(empty) == 1 else reading.source.path, "has no rows", "Give another source.")
+    if empty:
+        reading.warnings.append(f"These files have no rows: {listing(empty, 5)}")

@@ -1,0 +1,126 @@
+"""Excel workbooks. A cell gives the text that the sheet shows, as saving it as CSV would; dates are in ISO form."""
+
+import datetime
+import re
+import warnings
+from collections.abc import Iterator
+from decimal import ROUND_HALF_UP, Decimal
+from itertools import chain, islice, repeat
+from typing import IO, Any
+
+import openpyxl
+from openpyxl.utils.cell import range_boundaries
+
+from ftcli.data.records import DataError, Record, Unusable, loose
+from ftcli.data.sources.files import DataFile, Reading
+from ftcli.data.sources.tables import HEADER_WITHIN, checked_header, header_evidence, is_record
+from ftcli.errors import listing
+
+_UNCALCULATED = Unusable("is a formula with no saved result", "Open the workbook in a spreadsheet, and save it.")
+_NUMBER_FORMAT = re.compile(r"([^#0?]*)([#,]*)(0+)(?:\.(0+))?([^#0?E/]*)")
+
+
+def read_workbook(file: DataFile, reading: Reading) -> Iterator[Record]:
+    with file.open() as raw:
+        try:
+            yield from _records(raw, file, reading)
+        except DataError:
+            raise
+        except Exception as error:  # zipfile, the XML parser and openpyxl each have their own
+            raise file.damaged(error) from error
+
+
+def _load(raw: IO[bytes], results: bool) -> Any:
+    warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions, which do not matter here
+    return openpyxl.load_workbook(raw, read_only=True, data_only=results, keep_links=False)
+
+
+def _records(raw: IO[bytes], file: DataFile, reading: Reading) -> Iterator[Record]:
+    sheet, skip = _choose_sheet(_load(raw, results=True), file, reading)
+    merged, has_formulas = _survey(sheet)
+    formulas = _rows(_load(raw, results=False)[sheet.title]) if has_formulas else repeat(())
+    header: list[str] = []
+    carried: dict[int, tuple[int, Any]] = {}  # column -> the last row of a merged cell, and its value
+    for number, (row, written) in enumerate(zip(_rows(sheet), formulas, strict=False), 1):
+        cells = [_value(cell, twin) for cell, twin in zip(row, chain(written, repeat(None)), strict=False)]
+        if number <= skip:
+            continue
+        if number == skip + 1:
+            header = checked_header([str(cell) for cell in cells], f"{file.name}:{number}", reading)
+            continue
+        cells += [""] * (len(header) - len(cells))
+        carried |= {column: (last, cells[column]) for column, last in merged.get(number, ()) if column < len(cells)}
+        if is_record(cells, header):
+            for column, (last, value) in carried.items():
+                if number <= last and column < len(cells):
+                    cells[column] = value
+            yield Record(file.name, number, dict(zip(header, cells, strict=False)))
+
+
+def _rows(sheet: Any) -> Iterator[Any]:
+    sheet.reset_dimensions()  # some programs write a wrong size, which would cut the sheet short
+    yield from sheet.iter_rows()
+
+
+def _choose_sheet(book: Any, file: DataFile, reading: Reading) -> tuple[Any, int]:
+    """The sheet, and the number of rows above its header."""
+    asked, sheets = reading.source.sheet, book.worksheets
+    chosen = [s for s in sheets if s.title == asked] or [s for s in sheets if asked and loose(s.title) == loose(asked)]
+    if asked and not chosen:
+        raise DataError(file.name, f"has no sheet named {asked}", f"It has {listing([s.title for s in sheets])}.")
+    found = []
+    for sheet in chosen or [sheet for sheet in sheets if sheet.sheet_state == "visible"]:
+        top = [header_evidence([cell.value for cell in row], reading) for row in islice(_rows(sheet), HEADER_WITHIN)]
+        found.append((max(top, default=(-1, False)), sheet, top.index(max(top)) if top else 0))
+    most = max(evidence for evidence, _, _ in found)
+    best = [(sheet, skip) for evidence, sheet, skip in found if evidence == most]
+    if len(best) > 1 and most[0] > 0:
+        cause = f"has the columns on several sheets: {listing([sheet.title for sheet, _ in best])}"
+        raise DataError(file.name, cause, f"Choose one, as in {{path: ..., sheet: {best[0][0].title}}}.")
+    return best[0]
+
+
+def _survey(sheet: Any) -> tuple[dict[int, list[tuple[int, int]]], bool]:
+    """By first row, the column and last row of each merged cell; and whether there are formulas.
+
+    openpyxl's streaming reader tells neither, so they are looked for in the sheet's XML.
+    """
+    ranges, has_formulas, tail = set(), False, b""
+    with sheet._get_source() as xml:
+        while block := xml.read(1 << 20):
+            ranges.update(re.findall(rb'[<:]mergeCell ref="([A-Z0-9:]+)"', tail + block))
+            has_formulas, tail = has_formulas or bool(re.search(rb"[<:]f[ >]", tail + block)), block[-64:]
+    merged: dict[int, list[tuple[int, int]]] = {}
+    for column, first, _, last in (range_boundaries(cells.decode()) for cells in ranges):
+        merged.setdefault(first, []).append((column - 1, last))
+    return merged, has_formulas
+
+
+def _value(cell: Any, written: Any) -> str | Unusable:
+    value = cell.value
+    if value is None:  # a formula whose result is empty text has the type of text
+        return _UNCALCULATED if written is not None and written.data_type == "f" and cell.data_type == "n" else ""
+    if cell.data_type == "e":
+        return Unusable(f"is the error {value}", "Correct the cell.")
+    if isinstance(value, str):
+        return re.sub(r"(_x000D_|\r)\n?", "\n", value)
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time() and "h" not in cell.number_format:
+        return value.date().isoformat()
+    return _number(value, cell.number_format) if isinstance(value, int | float) else str(value)
+
+
+def _number(value: float, style: str) -> str:
+    """Leading zeros, decimals, thousands, percent and a unit are as the cell shows them."""
+    exact = Decimal(f"{value:.15g}")  # a sheet has 15 digits
+    plain = re.sub(r'\[\$([^-\]]*)[^\]]*\]|\[[^\]]*\]|[_*].|["\\]', lambda match: match[1] or "", style.split(";")[0])
+    if not (parts := _NUMBER_FORMAT.fullmatch(plain)):
+        return str(value) if isinstance(value, int) else f"{value:.15g}"
+    before, grouping, digits, decimals, after = parts.groups("")
+    scaled = abs(exact) * (100 if "%" in after else 1)
+    rounded = scaled.scaleb(len(decimals)).to_integral(ROUND_HALF_UP).scaleb(-len(decimals))
+    whole, _, rest = f"{rounded:f}".partition(".")
+    whole = f"{int(whole):,}" if "," in grouping else whole.zfill(len(digits))
+    fraction = "." + rest.ljust(len(decimals), "0") if decimals else ""
+    return f"{'-' * (value < 0)}{before}{whole}{fraction}{after}"

@@ -1,0 +1,119 @@
+"""A source's tokens on disk: flat arrays that are mapped into memory, and a table with all that reports need.
+
+The table has a row for each Example and for each dropped record, so nothing but training reads the tokens.
+"""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ftcli.data.example import Example, TokenSequence
+
+ROW = np.dtype(
+    [
+        ("file", "<u4"),
+        ("line", "<i8"),
+        ("window", "<u4"),  # counts from 0 within a document
+        ("dropped", "<u2"),  # the reason, as an index into Summary.phrases
+        ("warning", "<u2"),  # likewise
+        ("truncated", "?"),
+        ("length", "<u4"),  # see Merged
+        ("lost", "<u4"),
+        ("sequences", "<u4"),
+        ("tokens", "<u4"),
+        ("trained", "<u4"),
+        ("longest", "<u4"),
+        ("opening", "<u8"),  # a hash of the prompt of the first answer, or of a document; 0 for a bad row
+        ("prompt", "<u8"),  # of the prompt of the last answer, or of a window
+        ("digest", "<u8"),  # of the tokens and weights
+    ]
+)
+ARRAYS: dict[str, Any] = {"rows": ROW, "lengths": "<u4", "ids": "<i4", "weights": "<f4"}
+FAULTS_KEPT = 5
+
+
+@dataclass
+class Summary:
+    phrases: list[str] = field(default_factory=lambda: [""])
+    shapes: dict[str, int] = field(default_factory=dict)
+    unused: list[str] = field(default_factory=list)  # columns
+    faults: list[tuple[str, str]] = field(default_factory=list)  # the first few bad rows: cause and fix
+    bad: int = 0
+    warnings: list[str] = field(default_factory=list)
+    prompt: Any = None  # one of the data's own, as messages or text
+    sizes: dict[str, int] = field(default_factory=dict)  # of the files, which shows one that was cut short
+
+    def index(self, phrase: str) -> int:
+        if phrase not in self.phrases:
+            self.phrases.append(phrase)
+        return self.phrases.index(phrase)
+
+
+@dataclass
+class Block:
+    """The result for some consecutive records."""
+
+    arrays: dict[str, NDArray[Any]]
+    summary: Summary
+
+
+@dataclass
+class Writer:
+    files: dict[str, IO[bytes]]
+    summary: Summary = field(default_factory=Summary)
+
+    def add(self, block: Block) -> None:
+        whole, part, rows = self.summary, block.summary, block.arrays["rows"]
+        renumbered = np.array([whole.index(phrase) for phrase in part.phrases])
+        rows["dropped"], rows["warning"] = renumbered[rows["dropped"]], renumbered[rows["warning"]]
+        whole.shapes = dict(Counter(whole.shapes) + Counter(part.shapes))
+        whole.unused = list(dict.fromkeys(whole.unused + part.unused))[:50]
+        whole.faults, whole.bad = (whole.faults + part.faults)[:FAULTS_KEPT], whole.bad + part.bad
+        whole.prompt = whole.prompt or part.prompt
+        for name, array in block.arrays.items():
+            self.files[name].write(array.data)
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[Writer]:
+    with ExitStack() as stack:
+        writer = Writer({name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS})
+        yield writer
+        for name, file in writer.files.items():
+            file.flush()
+            os.fsync(file.fileno())
+            writer.summary.sizes[name] = file.tell()
+    (folder / "summary.json").write_text(json.dumps(asdict(writer.summary)), encoding="utf-8")
+
+
+class Store:
+    def __init__(self, folder: Path, names: list[str]) -> None:
+        """`names` are those of the source's files. Raises OSError or ValueError unless the store is whole."""
+        self.names, self.summary = names, Summary(**json.loads((folder / "summary.json").read_bytes()))
+        if {name: (folder / name).stat().st_size for name in ARRAYS} != self.summary.sizes:
+            raise ValueError(f"{folder} is damaged")
+        self.rows, self._lengths, self._ids, self._weights = (self._map(folder, name) for name in ARRAYS)
+        self._first_sequence = np.cumsum(self.rows["sequences"], dtype=np.int64) - self.rows["sequences"]
+        self._first_token = np.cumsum(self.rows["tokens"], dtype=np.int64) - self.rows["tokens"]
+
+    def _map(self, folder: Path, name: str) -> NDArray[Any]:
+        kind = ARRAYS[name]
+        return np.asarray(np.memmap(folder / name, kind, mode="r")) if self.summary.sizes[name] else np.empty(0, kind)
+
+    def place(self, row: int) -> str:
+        return f"{self.names[self.rows['file'][row]]}:{self.rows['line'][row]}"
+
+    def example(self, row: int) -> Example:
+        first, start, sequences = self._first_sequence[row], int(self._first_token[row]), []
+        for length in self._lengths[first : first + self.rows["sequences"][row]].tolist():
+            sequences.append(TokenSequence(self._ids[start : start + length], self._weights[start : start + length]))
+            start += length
+        return Example(self.place(row), tuple(sequences))

@@ -1,0 +1,237 @@
+"""The recipe's `data` and `preprocessing` sections."""
+
+import codecs
+import json
+import os
+import re
+from collections.abc import Iterator
+from enum import StrEnum
+from pathlib import Path, PurePath
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
+
+from ftcli.recipe.document import Scalar
+from ftcli.recipe.values import HUB_ID, Count, PositiveCountOrShare, Section, Text, absolute, short_form
+
+
+class Format(StrEnum):
+    AUTO = "auto"
+    CSV = "csv"
+    XLSX = "xlsx"
+    JSON = "json"
+    JSONL = "jsonl"
+    PARQUET = "parquet"
+    ARROW = "arrow"
+    TEXT = "text"
+    LINES = "lines"
+
+
+class Overflow(StrEnum):
+    TRUNCATE = "truncate"
+    TRUNCATE_PROMPT = "truncate_prompt"
+    DROP = "drop"
+    ERROR = "error"
+
+
+class TrainOn(StrEnum):
+    ANSWERS = "answers"
+    LAST_ANSWER = "last_answer"
+    EVERYTHING = "everything"
+
+
+_FORMATS = {
+    Format.CSV: ".csv .tsv",
+    Format.XLSX: ".xlsx .xlsm",
+    Format.JSON: ".json",
+    Format.JSONL: ".jsonl .ndjson",
+    Format.PARQUET: ".parquet .pq",
+    Format.ARROW: ".arrow .feather",
+    Format.TEXT: ".txt .md",
+}
+
+
+def format_of(name: str) -> Format | None:
+    """What a file's extension says, behind that of its compression."""
+    suffix = PurePath(re.sub(r"\.(gz|bz2|xz)$", "", name.lower())).suffix
+    return next((kind for kind, suffixes in _FORMATS.items() if suffix in suffixes.split()), None)
+
+
+def _location(value: Any) -> Any:
+    """`owner/name` is a Hub id unless it looks like a file, or there is a folder named `owner`."""
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(value, str) or not value or "://" in value:
+        return value
+    path = absolute(value)
+    on_hub = "/" in value and HUB_ID.fullmatch(value) and not format_of(value)
+    return value if on_hub and not os.path.exists(os.path.dirname(path)) else path
+
+
+Location = Annotated[Text, BeforeValidator(_location), Field(json_schema_extra={"format": "path"})]
+# Ways to say where a row's text is. Keys of different ways do not go together.
+WAYS = (("prompt", "completion"), ("messages",), ("text",))
+TEMPLATES = ("system", "prompt", "completion", "text")
+
+
+class Columns(Section):
+    system: Text | None = None
+    """A template for the system message."""
+    prompt: Text | None = None
+    """A template for the user's message, such as "{text}"; null looks for a known column."""
+    completion: Text | None = None
+    """A template for the answer to train on; null looks for a known column."""
+    messages: Text | None = None
+    """The column that holds a list of messages; null looks for messages or conversations."""
+    tools: Text | None = None
+    """The column that holds the tool definitions; null looks for tools or functions."""
+    text: Text | None = None
+    """A template for raw text, all of which is trained, with no chat template."""
+
+
+class _Where(Section):
+    path: Location
+    """A file, a glob, a folder, a URL or a Hub data set."""
+    format: Format = Format.AUTO
+    """How to read the files; auto goes by extension. text makes a row of each file, lines of each line."""
+    encoding: Text | None = None
+    """The text encoding, such as cp1251; null reads UTF-8, UTF-16, UTF-32 and Western text in Windows-1252."""
+    separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    """For CSV: the character between cells; null finds a comma, semicolon, tab or bar."""
+    sheet: Text | None = None
+    """For xlsx: the sheet to read; null finds the one that has the columns."""
+    field: Text | None = None
+    """For a JSON file that is one object: the key that holds the rows; null finds the only list of objects."""
+    config: Text | None = None
+    """For a Hub data set: its configuration."""
+    split: Text | None = None
+    """For a Hub data set or a folder: the split; null is train, or under data.eval validation or else test."""
+    revision: Text | None = None
+    """For a Hub data set: a branch, tag or commit."""
+    limit: Count | None = None
+    """Use at most this many rows, sampled from the whole source; the sample is the same in every run."""
+    weight: Annotated[float, Field(gt=0, le=1000)] = 1
+    """How many times an epoch visits each row: 2 repeats them, and 0.5 takes half, another half each epoch."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError(f"{name} is not a text encoding. Use a name such as utf-8 or cp1252.") from None
+        return name and codecs.lookup(name).name
+
+    @field_validator("separator", mode="before")
+    @classmethod
+    def _tab(cls, value: Any) -> Any:
+        return "\t" if value in ("tab", "\\t") else value
+
+
+class Source(Columns, _Where):
+    @property
+    def is_local(self) -> bool:
+        return os.path.isabs(self.path)
+
+    @property
+    def name(self) -> str:
+        """Without a machine's folders, or the secrets of a signed URL."""
+        return Path(self.path).name if self.is_local else re.sub(r"(?<=//)[^/]*@|\?.*", "", self.path)
+
+
+class HeldOut(Section):
+    hold_out: PositiveCountOrShare
+    """The rows of data.train to evaluate on instead: a count, or a share below 1."""
+    limit: Count | None = None
+    """Hold out at most this many rows."""
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, HeldOut) or (isinstance(value, dict) and "hold_out" in value):
+        return "held out"
+    return "several" if isinstance(value, list) else "one"
+
+
+_One = Annotated[Source, Tag("one")]
+_Several = Annotated[list[Annotated[Source, short_form("train", Path | Source)]], Field(min_length=1), Tag("several")]
+_Train = Annotated[_One | _Several, Discriminator(lambda value: "several" if isinstance(value, list) else "one")]
+_Eval = Annotated[_One | _Several | Annotated[HeldOut, Tag("held out")], Discriminator(_kind)]
+_Written = Path | Source | list[Path | Source]
+
+
+class _Sources(Section):
+    train: Annotated[_Train, short_form("train", _Written)]
+    """The training data: a path, a mapping with a path and options, or a list of those."""
+    eval: Annotated[_Eval | None, short_form("eval", _Written | PositiveCountOrShare | HeldOut | None)] = None
+    """The evaluation data, in the same forms; or a count or share of data.train to hold out."""
+
+
+class Data(Columns, _Sources):
+    shuffle: bool = True
+    """Visit the rows in a new order each epoch."""
+    on_error: Literal["stop", "skip"] = "stop"
+    """What a bad row does: stop lists the first few, and skip drops and counts them."""
+
+    def sources(self) -> Iterator[tuple[str, Source]]:
+        """Each source with its key, such as data.train or data.eval.1."""
+        for key, value in (("data.train", self.train), ("data.eval", self.eval)):
+            if isinstance(value, list):
+                yield from ((f"{key}.{index}", source) for index, source in enumerate(value))
+            elif isinstance(value, Source):
+                yield key, value
+
+    def with_sources(self, new: dict[str, Source]) -> "Data":
+        def replaced(key: str, value: Any) -> Any:
+            if isinstance(value, list):
+                return [new.get(f"{key}.{index}", source) for index, source in enumerate(value)]
+            return new.get(key, value)
+
+        return self.model_copy(update={name: replaced(f"data.{name}", vars(self)[name]) for name in ("train", "eval")})
+
+    def inherited(self, source: Source) -> list[str]:
+        """The column keys that `source` takes from this section: those it lacks, unless it goes another way."""
+        own = {name for name in Columns.model_fields if getattr(source, name)}
+        ways = [way for way in WAYS if own.intersection(way)]
+        closed = own | {name for way in WAYS for name in way if ways and way not in ways}
+        closed |= {"system", "tools"} if source.text else set()
+        return [name for name in Columns.model_fields if getattr(self, name) and name not in closed]
+
+    def completed(self, source: Source) -> Source:
+        return source.model_copy(update={name: getattr(self, name) for name in self.inherited(source)})
+
+
+def _template_file(value: Any) -> Any:
+    if value in ("auto", "none"):
+        return str(value)
+    if not str(value).endswith((".jinja", ".jinja2", ".j2")):
+        raise ValueError("is not a template. Write auto, none, or the path of a .jinja file.")
+    return Path(absolute(value))
+
+
+def _typed(value: Any) -> Any:
+    """A template's argument has no declared type, so here alone `false` and `3` without quotes are not text."""
+    if isinstance(value, dict):
+        return {name: _typed(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_typed, value))
+    if not isinstance(value, Scalar):
+        return value
+    word = {"yes": "true", "on": "true", "no": "false", "off": "false"}.get(value.lower(), value.lower())
+    literal = not value.quoted and re.fullmatch(r"true|false|-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?", word)
+    return json.loads(word) if literal else str(value)
+
+
+class Preprocessing(Section):
+    global_max_sequence_length: Annotated[int, Field(ge=2)] | None = None
+    """The most tokens in prompt, answer and stop token together; null is the model's context."""
+    overflow: Overflow = Overflow.TRUNCATE
+    """What happens to a longer row: cut its end, shorten its prompt, drop it, or stop."""
+    chat_template: Annotated[Literal["auto", "none"] | Path, BeforeValidator(_template_file)] = "auto"
+    """auto is the tokenizer's template, if it has one; none joins prompt and answer as they are; or a .jinja file."""
+    chat_template_args: Annotated[dict[str, Any], BeforeValidator(_typed)] = Field(default_factory=dict)
+    """Variables for the chat template, such as enable_thinking: false."""
+    train_on: TrainOn = TrainOn.ANSWERS
+    """Which tokens of a conversation are trained: each answer's, the last answer's, or all."""
+    special_tokens: Literal["auto", "text", "parse"] = "auto"
+    """What a special token spelt out in the data is. auto: text under a chat template, an error without one."""
+    new_special_tokens: list[Text] = Field(default_factory=list)
+    """Tokens to add to the tokenizer. Their embedding rows are trained and saved, with an adapter too."""

@@ -1,0 +1,47 @@
+"""Short ways from a file or a row to what ftcli makes of it."""
+
+from toys import CHATML, EOS, toy_tokenizer
+
+from ftcli.data.chat_turns import ChatRenderer
+from ftcli.data.conversation import Document
+from ftcli.data.merging import Merger
+from ftcli.data.records import Record
+from ftcli.data.rendering import PlainRenderer
+from ftcli.data.shapes import Interpreter, wanted_columns
+from ftcli.data.sources.files import Reading
+from ftcli.data.sources.reading import find, read_all
+from ftcli.data.tokens import Tokens
+from ftcli.recipe.data import Columns, Preprocessing, Source
+
+TEMPLATES = {"prompt": "{text}", "completion": "{category}"}
+TOKENIZERS = {kind: toy_tokenizer(kind) for kind in ("bytes", "pieces")}
+BYTES = TOKENIZERS["bytes"]
+
+
+def rows_of(path, keys, evaluation=False, **options):
+    """Each row as its place and its texts."""
+    source = Source(path=path, **keys, **options)
+    records = read_all(find(source, evaluation), Reading(source, wanted_columns(source)))
+    rows = [Interpreter(source).interpret(record) for _, record in records]
+    return [row[:2] if isinstance(row, Document) else (row.source, *(m.content for m in row.messages)) for row in rows]
+
+
+def interpret(fields, **keys):
+    return Interpreter(Columns(**keys)).interpret(Record("rows.jsonl", 7, fields))
+
+
+def merger(tokenizer=BYTES, template=CHATML, cap=None, stops=(EOS,), **options):
+    tokens, options = Tokens(tokenizer), Preprocessing(**options)
+    renderer = ChatRenderer(tokens, template, stops, options.chat_template_args) if template else PlainRenderer(tokens)
+    tokens.speed_up(renderer.marker_ids, renderer.sample)
+    return Merger(tokens, renderer, options, cap)
+
+
+def merge(fields, *arguments, data=None, **options):
+    return merger(*arguments, **options).merge(interpret(fields, **data or {}))
+
+
+def texts(merged, tokenizer=BYTES):
+    """Each sequence as its whole text and its trained text."""
+    sequences = [sequence for example in merged.examples for sequence in example.sequences]
+    return [(tokenizer.decode(s.ids), tokenizer.decode(s.ids[s.weights > 0])) for s in sequences]

@@ -1,0 +1,206 @@
+"""What the dry run finds in the data, and the awkward and the published files that it must read."""
+
+import json
+from pathlib import Path
+
+import pytest
+from conftest import ROWS
+from reading import BYTES, TEMPLATES
+from test_templates import FOLDER as TEMPLATES_FOLDER
+from toys import save_model, tiny_model
+
+AWKWARD = Path(__file__).parent / "awkward"
+PUBLISHED = Path(__file__).parents[2] / "shared/data"
+
+
+def targets(dump):
+    sequences = [sequence for row in dump for sequence in row["sequences"]]
+    trained = [[i for i, weight in zip(*s.values(), strict=True) if weight] for s in sequences]
+    return [BYTES.decode(ids).removesuffix("<|im_end|>") for ids in trained]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("labels-that-look-missing.csv", ["None", "NA", "null", "0"]),
+        ("codes.csv", ["007", "010", "1.10"]),
+        ("excel-semicolon.csv", ["livraison", "facturation", "compte"]),
+        ("title-above-header.csv", ["shipping", "billing", "account"]),
+        ("mixed-types.jsonl", ["42", "007", "2026-01-05", "2.50"]),
+    ],
+)
+def test_awkward_files(project, name, expected):
+    assert targets(project.dump(f"data.train={AWKWARD / name}")) == expected
+    assert project.report(f"data.train={AWKWARD / name}")["train"]["read"] == len(expected)
+
+
+@pytest.mark.parametrize("command", ["validate", "preprocess", "train"])
+def test_awkward_faults(project, command):
+    assert (
+        "broken-line-4.jsonl:4:" in project.run(command, f"data.train={AWKWARD}/broken-line-4.jsonl", status=2).stderr
+    )
+    project.recipe["data"] = {"train": str(AWKWARD / "unknown-role.jsonl")}
+    assert "unknown-role.jsonl:2: conversations[0] has the role narrator" in project.run(command, status=2).stderr
+
+
+def test_the_awkward_accents_and_the_awkward_recipe(project):
+    first = project.dump(f"data.train={AWKWARD}/excel-semicolon.csv")[0]["sequences"][0]
+    assert "Où est mon colis, s'il vous plaît ?" in BYTES.decode(first["input_ids"])
+    result = project.run("validate", AWKWARD / "three-mistakes.yaml", "--json", status=2)
+    problems = [(p["line"], p["suggestion"]) for p in json.loads(result.stdout)["recipes"][1]["problems"]]
+    meant = ["learning_rate", "adamw", "preprocessing.global_max_sequence_length"]
+    assert problems == [(line, f"Did you mean {name}?") for line, name in enumerate(meant, 7)]
+
+
+def test_the_awkward_special_token_stays_text(project):
+    path = AWKWARD / "special-token-in-text.jsonl"
+    ((sequence,),) = (row["sequences"] for row in project.dump(f"data.train={path}"))
+    assert sequence["input_ids"].count(BYTES.convert_tokens_to_ids("<|im_end|>")) == 2  # those of the template
+    assert f"user\n{json.loads(path.read_text())['text']}<|im_end|>" in BYTES.decode(sequence["input_ids"])
+
+
+def test_bad_rows_are_listed_together_or_skipped_and_counted(project):
+    lines = [json.dumps(row) for row in ROWS]
+    lines[2], lines[5], lines[7] = "{", '{"text": "q"}', '{"text": "\\ufdd0", "category": "a"}'
+    (project.folder / "rows.jsonl").write_text("\n".join(lines))
+    said = project.run("preprocess", status=2).stderr
+    assert all(
+        words in said for words in ("jsonl:3: is not valid", "jsonl:6: has no column category", "jsonl:8:", "3 rows")
+    )
+    report = project.report("data.on_error=skip")
+    assert [report["train"][key] for key in ("read", "used", "dropped")] == [11, 8, {"bad row": 3}]
+    assert "3 of 11 train rows dropped: bad row (rows.jsonl:3: is" in project.run("train", "data.on_error=skip").stderr
+    project.run("validate", "data.on_error=skip")
+
+
+def test_a_file_of_bad_rows_is_given_up_on_early(project):
+    project.write_rows(ROWS[:1] + [{"text": "q"}] * 1500)
+    said = project.run("preprocess", status=2).stderr
+    assert "At least 499 rows are bad" in said and len(said.splitlines()) == 7
+
+
+def test_rows_over_the_limit_are_listed_when_that_is_an_error(project):
+    project.write_rows([*ROWS, {"text": "Hi", "category": "one " * 99}])
+    overrides = ["preprocessing={global_max_sequence_length: 60, overflow: error}", "data.on_error=skip"]
+    length = len(project.dump()[-1]["sequences"][0]["input_ids"])
+    assert f"rows.jsonl:12 has {length} tokens" in project.run("preprocess", *overrides, status=2).stderr
+
+
+def test_duplicates_conflicts_and_leaks_are_found_and_training_says_so_too(project):
+    project.write_rows([*ROWS, ROWS[0], ROWS[0], ROWS[4] | {"category": "other"}])
+    project.write_rows([{"text": "new", "category": "one"}, ROWS[7] | {"category": "other"}], "test.jsonl")
+    report = project.report("data.eval=test.jsonl")
+    assert (report["train"]["duplicates"], report["train"]["conflicting"], report["eval"]["also_trained"]) == (2, 1, 1)
+    places = ["rows.jsonl:12 and rows.jsonl:1;", "rows.jsonl:14 and rows.jsonl:5", "test.jsonl:2 and rows.jsonl:8"]
+    assert [place in warning for place, warning in zip(places, report["warnings"], strict=True)] == [True] * 3
+    said = project.run("train", "data.eval=test.jsonl").stderr
+    assert all(warning in said for warning in report["warnings"])
+
+
+def test_the_cost_of_the_limit_and_the_value_that_keeps_99_percent(project):
+    project.write_rows([{"text": "Hi", "category": "one" + " two" * count} for count in range(200)])
+    whole = [len(row["sequences"][0]["input_ids"]) for row in project.dump()]
+    train = project.report("preprocessing.global_max_sequence_length=150")["train"]
+    assert train["lost_tokens"] == sum(max(0, length - 150) for length in whole)
+    assert train["length_for_99_percent"] == whole[197]
+    assert [sum(b["from"] <= min(n, 150) <= b["to"] for n in whole) for b in train["histogram"]] == [
+        b["rows"] for b in train["histogram"]
+    ]
+    assert sum(b["rows"] for b in train["histogram"]) == 200
+
+
+def test_the_tokens_that_it_says_will_be_computed_are_those_that_training_computes(project):
+    overrides = ["data.train.weight=1.5", "trainer.micro_batch_tokens=60"]
+    epoch = project.report(*overrides)["epoch"]
+    project.run("train", *overrides)
+    assert epoch["exact"] and epoch["computed_tokens"] == sum(line["computed_tokens"] for line in project.metrics())
+    assert epoch["computed_tokens"] < epoch["stored_tokens"]
+
+
+def test_show_takes_a_place(project):
+    (project.folder / "a.csv").write_text('text,category\n"two\nlines",one\nblank,\nlast,' + "six " * 200)
+    project.recipe["data"]["train"] = "a.csv"
+    assert "lines<|im_end|>" in project.run("preprocess", "--show", "a.csv:3").stdout
+    assert "a.csv:4 (train, dropped: no answer)" in project.run("preprocess", "--show", "./a.csv:4").stdout
+    assert project.run("preprocess", "--show", "a.csv:5").stdout.count("six") == 200
+    for place, words in ("a.csv:9", "no row at line 9"), ("b.csv:2", "They are a.csv"), ("-1", "neither a count"):
+        assert words in project.run("preprocess", f"--show={place}", status=2).stderr
+
+
+def test_sources_mix_with_their_own_templates_weights_and_limits(project):
+    (project.folder / "old").mkdir()
+    project.write_rows([{"q": str(i), "category": "old"} for i in range(20)], "old/rows.jsonl")
+    (project.folder / "book.txt").write_text("one two six\n" * 40)
+    project.recipe["data"]["train"] = [
+        {"path": "rows.jsonl", "weight": 2},
+        {"path": "old/rows.jsonl", "prompt": "{q}", "limit": 9},
+        {"path": "book.txt", "text": "{text}"},
+    ]
+    overrides = ["preprocessing.global_max_sequence_length=50", "data.train.1.limit=5"]
+    train, dump = project.report(*overrides)["train"], project.dump(*overrides)
+    windows = len(dump[-1]["sequences"])
+    counts = [(s["read"], s["used"], s["per_epoch"], *s["shapes"]) for s in train["sources"]]
+    assert counts == [(11, 11, 22, "templates"), (20, 5, 5, "templates"), (1, 1, windows, "raw text")] and windows > 3
+    assert (train["read"], train["used"], train["dropped"], len(dump)) == (32, 17, {"over the row limit": 15}, 17)
+    assert dump[11]["source"].startswith("old/rows.jsonl:") and dump[0]["source"].endswith("0/rows.jsonl:1")
+    project.run("train", *overrides)
+    trained = [source["trained_tokens"] for source in train["sources"]]
+    assert sum(line["scored_tokens"] for line in project.metrics()) == trained[0] + sum(trained)
+    assert "already finished" in project.run("train", *overrides).stdout
+    assert "data.train.1.limit was 5 and is 9" in project.run("train", overrides[0], status=2).stderr
+
+
+def test_one_long_document_is_held_out_by_windows(project):
+    (project.folder / "book.txt").write_text("".join(f"line {i}\n" for i in range(300)))
+    project.recipe |= {"data": {"train": "book.txt"}, "preprocessing": {"global_max_sequence_length": 40}}
+    whole, report = project.report()["train"], project.report("data.eval=0.1")
+    assert report["eval"]["examples"] == round(whole["examples"] / 10) and not report["chat_template"]
+    assert report["train"]["trained_tokens"] + report["eval"]["trained_tokens"] == whole["trained_tokens"]
+
+
+def test_a_recognised_shape_says_which_columns_it_leaves_out(project):
+    project.write_rows([{"question": "q", "choices": ["a", "b"], "answer": "a"}])
+    project.recipe["data"] = {"train": "rows.jsonl"}
+    result = project.run("preprocess")
+    assert "rows.jsonl: question and answer" in result.stdout and "leaves out the columns choices" in result.stderr
+
+
+def test_names_from_the_data_are_printed_as_text(project):
+    name = "[bold]\x1b[2J\u202e"
+    project.write_rows([{"prompt": "q", "completion": "a", f"{name}x": 1}], f"{name}.jsonl")
+    project.recipe["data"] = {"train": [f"{name}.jsonl"] * 2}
+    said = project.run("preprocess").output
+    assert "[bold]\\x1b[2J\\u202e" in said and "\x1b" not in said and "\u202e" not in said
+
+
+@pytest.fixture
+def published(project, smol_tokenizer):
+    if not PUBLISHED.is_dir():
+        pytest.skip("the public data is not here")
+    base = save_model(tiny_model(max_position_embeddings=8192), project.folder / "base", smol_tokenizer)
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"vocab_size": len(smol_tokenizer), "eos_token_id": 2}))
+    (base / "generation_config.json").unlink()
+    project.recipe["base_model"] = str(base)
+    return project
+
+
+@pytest.mark.parametrize(
+    ("path", "shape", "rows"),
+    [
+        ("banking77/train.csv", "templates", 10003),
+        ("gsm8k/train.jsonl", "question and answer", 5000),
+        ("openai_cookbook/toy_chat_fine_tuning.jsonl", "messages", 5),
+        ("polite_dpo", "Alpaca", 1100),
+        ("tinyshakespeare", "raw text", 1),
+        ("openai_cookbook/drone_training.jsonl", "messages", 103),
+        ("glaive_toolcall", "ShareGPT", 300),
+    ],
+)
+def test_public_data_preprocesses_as_published(published, path, shape, rows):
+    published.recipe["data"] = {"train": str(PUBLISHED / path)} | (TEMPLATES if shape == "templates" else {})
+    if "drone" in path or "toolcall" in path:
+        assert "which the chat template cannot express" in published.run("preprocess", status=2).stderr
+        published.recipe["preprocessing"] = {"chat_template": str(TEMPLATES_FOLDER / "qwen2_5.jinja")}
+    train = published.report()["train"]
+    assert (train["read"], train["used"], train["sources"][0]["shapes"]) == (rows, rows, {shape: rows})
