@@ -157,6 +157,7 @@ def point_at(monkeypatch, tmp_path):
         monkeypatch.setattr(datasets.config, name, value)
     monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
     monkeypatch.setattr(Hub, "main", FIRST)
+    monkeypatch.setenv("FTCLI_CACHE", str(tmp_path / "cache"))
     return point_at
 
 

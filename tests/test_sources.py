@@ -72,6 +72,7 @@ def test_json_values_keep_their_spelling(read):
         ("a.json.xz", lzma.compress(json.dumps(ROWS).encode())),
         ("a.jsonl", "\n" + LINES.replace("\n", "\r\n\r\n\ufeff")),
         ("a.jsonl", LINES.encode("cp1252")),
+        ("a.jsonl", LINES.replace("\n", ",\n")),
         ("a.jsonl", json.dumps(ROWS, indent=1)),
         ("a.jsonl", "\n".join(json.dumps(row, indent=1) for row in ROWS)),
         ("a.json", LINES),

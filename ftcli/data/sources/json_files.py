@@ -21,7 +21,7 @@ def read_json(file: DataFile, reading: Reading) -> Iterator[Record]:
     if _is_lines(file, reading):
         if reading.source.field:
             raise DataError(file.name, "has a row on each line, so field has no effect", "Remove it.")
-        rows = ((n, line.strip().lstrip("\ufeff")) for n, line in enumerate(blocks(file, reading, by_line=True), 1))
+        rows = ((n, line.strip("\ufeff, \t\n")) for n, line in enumerate(blocks(file, reading, by_line=True), 1))
     else:
         rows = _values(file, reading)
     previous = 0

@@ -29,7 +29,7 @@ _NOT_WESTERN = re.compile(
 
 
 def undecodable(place: str) -> DataError:
-    return DataError(place, "holds bytes that are not text in the file's encoding", _ENCODING)
+    return DataError(place, "holds bytes that are not text in the file's encoding, or a NUL", _ENCODING)
 
 
 def has_undecoded(text: str) -> bool:
