@@ -1,12 +1,12 @@
 """Recipe to tokens and a schedule: all that the dry run shows, and that training starts from."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ftcli.data import findings
+from ftcli.data.chat_template import arguments
 from ftcli.data.chat_turns import ChatRenderer
 from ftcli.data.merging import Merger
 from ftcli.data.order import Order
@@ -75,7 +75,10 @@ def prepare(recipe: Recipe, observer: Observer) -> Prepared:
     total = trainer.max_steps or order.steps(trainer.epochs)
     warmup, decay = in_steps(optimizer.warmup, total), in_steps(optimizer.decay or WSD_DECAY, total)
     rate = LearningRate(recipe.learning_rate, optimizer.schedule, total, warmup, decay)
-    return Prepared(base, merger, train, held_out, order, rate)
+    prepared = Prepared(base, merger, train, held_out, order, rate)
+    for name in () if prepared.has_chats else recipe.preprocessing.only_for_chats():
+        raise InputError(f"preprocessing.{name} has no effect on raw text.\n  Remove it.")
+    return prepared
 
 
 def token_budget(recipe: Recipe, on_gpu: bool) -> int:
@@ -113,8 +116,7 @@ def _templates(options: Preprocessing, base: Base) -> list[str]:
 
 
 def _require_read(args: dict[str, Any], template: str) -> None:
-    code = " ".join(re.findall(r"\{[{%].*?[%}]\}", template, re.DOTALL))
-    names = set(re.findall(r"\w+", code)) - {"messages", "tools", "add_generation_prompt"}
+    names = arguments(template)
     for name in args.keys() - names:
         fix = f"Did you mean {near}?" if (near := closest(name, names, cutoff=0.8)) else "Remove it."
         cause = f"the chat template takes no {name}" if template else "there is no chat template"

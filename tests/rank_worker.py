@@ -1,6 +1,7 @@
 """Trains a list of cases on one group of ranks, so that they share the cost of starting it."""
 
 import faulthandler
+import gc
 import json
 import sys
 import traceback
@@ -47,6 +48,8 @@ def main(cases):
         return make_engine(recipe, scorer, ranks)
 
     builder._engine = spy
+    deepspeed._import_deepspeed()
+    gc.freeze()  # DeepSpeed collects garbage many times a run, and would go through every imported object
     with join(sharded=True) as ranks:
         for case in cases:
             faulthandler.dump_traceback_later(180, exit=True)  # ranks that disagree wait for each other

@@ -204,3 +204,24 @@ def test_public_data_preprocesses_as_published(published, path, shape, rows):
         published.recipe["preprocessing"] = {"chat_template": str(TEMPLATES_FOLDER / "qwen2_5.jinja")}
     train = published.report()["train"]
     assert (train["read"], train["used"], train["sources"][0]["shapes"]) == (rows, rows, {shape: rows})
+
+
+def test_only_rows_that_are_used_are_held_out(project):
+    project.write_rows([{"text": f"Question {i}", "category": "" if i % 4 else "one"} for i in range(100)])
+    report = project.report("data.eval=10")
+    assert (report["eval"]["read"], report["eval"]["used"], report["train"]["used"]) == (10, 10, 15)
+
+
+def test_an_evaluation_row_that_opens_a_trained_chat_is_a_leak(project):
+    messages = [{"role": ("user", "assistant")[i % 2], "content": str(i)} for i in range(4)]
+    project.write_rows([{"messages": messages}])
+    project.write_rows([{"messages": messages[:2]}], "test.jsonl")
+    project.recipe["data"] = {"train": "rows.jsonl", "eval": "test.jsonl"}
+    assert project.report()["eval"]["also_trained"] == 1
+
+
+def test_a_key_for_chats_is_an_error_on_raw_text(project):
+    (project.folder / "book.txt").write_text("one\ntwo\n")
+    project.recipe["data"] = {"train": "book.txt"}
+    assert "no effect on raw text" in project.run("preprocess", "preprocessing.train_on=last_answer", status=2).stderr
+    assert "two" in project.run("preprocess", "--show", "book.txt:2").stdout

@@ -269,7 +269,7 @@ def test_windows_train_every_token_of_a_document_once(kind, pieces, cap):
 
 
 def test_a_long_document_has_the_tokens_that_it_would_have_whole(smol_tokenizer, monkeypatch):
-    monkeypatch.setattr(tokens, "_AT_ONCE", 7)
+    monkeypatch.setattr(tokens, "_AT_ONCE", 30)
     text = "First line.\nSecond:\n\nthird \n  fourth\n12\n" * 20
     (example,) = merge({"text": text}, smol_tokenizer, None).examples
     assert example.sequences[0].ids.tolist() == [*smol_tokenizer.encode(text), 2]
@@ -313,3 +313,14 @@ def test_words_are_remembered_only_where_that_is_exact(smol_tokenizer, pattern, 
         assert list(ours.encode(text)) == tokenizer.encode(text, add_special_tokens=False)
 
     check()
+
+
+def test_an_answer_that_is_skipped_is_said_to_be():
+    assert "not trained" in merge(chat("Hi", "one", "", "two")).warning
+    assert merge(chat("Hi", "one", "Again", ""), train_on="last_answer").dropped == "no answer"
+    assert "tone" in merge(chat("Hi", "one") | {"chat_template_kwargs": {"tone": 1}}).warning
+
+
+def test_everything_keeps_the_start_of_a_prompt_that_fills_the_limit():
+    merged = merge(LONG, cap=6, train_on="everything")
+    assert (merged.examples[0].sequences[0].ids.tolist(), merged.lost) == (WHOLE.ids[:6].tolist(), len(WHOLE) - 6)

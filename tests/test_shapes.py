@@ -39,6 +39,12 @@ PLAIN = [("user", "q", None), ("assistant", "a", 1)]
         ({"prompt": "q", "completion": "a", "system": ""}, "prompt and completion"),
         ({"prompt": [ASKED], "completion": [ANSWERED]}, "prompt and completion"),
         ({"prompt": "q", "completion": ANSWERED}, "prompt and completion"),
+        ({"prompt": str([ASKED]), "completion": str([ANSWERED])}, "prompt and completion"),
+        (
+            {"messages": [message("user", [{"text": "q"}]), message("assistant", {"type": "text", "text": "a"})]},
+            "messages",
+        ),
+        ({"messages": [message("user", ["", {"type": "text", "text": "q"}]), ANSWERED]}, "messages"),
         ({"Question": "q", "Answer ": "a"}, "question and answer"),
         ({"input": "q", "output": "a"}, "input and output"),
     ],
@@ -165,8 +171,45 @@ def test_reasoning_under_any_name(answer):
         (message("user", "x", weight=1), "not an answer"),
         (message("user", [{"type": "image"}]), "not text"),
         ({"role": "user", "text": "x"}, "no content"),
+        (message("assistant", "x", thought="y"), "has thought"),
     ],
 )
 def test_what_cannot_reach_the_tokens_is_refused(item, expected):
     with pytest.raises(DataError, match=rf"rows\.jsonl:7: messages\[0\].* .*{expected}"):
         interpret({"messages": [item]})
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        '{"from": "bot", "value": 12, "unit": "kg"}',
+        '{"role": "assistant", "content": "yo"}',
+        '[{"name": "Ann", "role": "developer"}]',
+        '[{"from": "Oslo", "value": "3"}]',
+        "[]",
+    ],
+)
+def test_an_answer_in_json_is_text(answer):
+    assert said({"prompt": "q", "completion": answer})[-1] == ("assistant", answer, 1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"prompt": [ASKED], "completion": [message("asistant", "a")]}, "role asistant"),
+        ({"prompt": f"[{ASKED}\n {ANSWERED}]", "completion": "a"}, "prompt is not a list"),
+        ({"question": "q", "Answer": "a", "answer": "b"}, "columns Answer, answer"),
+        ({"messages": [ASKED, ANSWERED] * 1001}, "limit of 2,000 messages"),
+    ],
+)
+def test_what_is_nearly_a_known_shape_is_refused(fields, words):
+    with pytest.raises(DataError, match=words):
+        interpret(fields)
+
+
+def test_what_may_be_absent_and_what_is_left_out():
+    assert said({"prompt": [ASKED], "completion": []}) == PLAIN[:1]
+    assert interpret({"messages": [ASKED, ANSWERED]}, tools="t").tools is None
+    assert said({"system": [{"text": "s"}], "messages": []}) == [("system", "s", None)]
+    row = Record("a", 1, {"text": "q", "category": "a", "id": 1, "system": "s", "tools": []})
+    assert Interpreter(Columns(**TEMPLATES)).shape(row).unused == ("system", "tools")

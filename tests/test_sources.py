@@ -19,6 +19,8 @@ from reading import TEMPLATES, rows_of
 from ftcli.data import records
 from ftcli.data.records import DataError
 from ftcli.data.sources import json_files, tables, text
+from ftcli.data.sources.local import in_folder
+from ftcli.recipe.data import Source
 
 ROWS = [{"text": 'Café, "3"; 4\nmore', "category": "007"}, {"text": "NA", "category": "à"}]
 EXPECTED = [tuple(row.values()) for row in ROWS]
@@ -68,7 +70,7 @@ def test_json_values_keep_their_spelling(read):
         ("a.txt", 'text\tcategory\n"Café, ""3""; 4\nmore"\t007\nNA\tà'.encode("utf-16")),
         ("A.CSV.GZ", gzip.compress(CSV.encode())),
         ("a.csv", gzip.compress(CSV.encode("utf-16"))),
-        ("a.jsonl.bz2", bz2.compress(LINES.encode())),
+        ("a.jsonl.bz2", bz2.compress(LINES.encode(), 1)),
         ("a.json.xz", lzma.compress(json.dumps(ROWS).encode())),
         ("a.jsonl", "\n" + LINES.replace("\n", "\r\n\r\n\ufeff")),
         ("a.jsonl", LINES.encode("cp1252")),
@@ -149,6 +151,12 @@ def test_a_workbook_gives_what_its_cells_show(read, tmp_path):
         (-1234.5, '"$"#,##0.00', "-$1,234.50"),
         (0.1 + 0.2, "General", "0.3"),
         (42, "General", "42"),
+        (1234567, '#,##0,"K"', "1,235K"),
+        (2500000, '0.0,,"M"', "2.5M"),
+        (21341234, "00000-0000", "02134-1234"),
+        (0.5, "#%", "50%"),
+        (1.5, "0.0#", "1.5"),
+        (1500, "0.00E+00", "1500"),
         (True, "General", "TRUE"),
         (datetime.date(2026, 1, 5), "dd/mm/yyyy", "2026-01-05"),
         ("two_x000D_\nlines", "General", "two\nlines"),
@@ -198,6 +206,7 @@ def test_typed_columns_become_their_text(read, tmp_path):
         "d": [float("nan")],
         "e": [{"x": None}],
         "image": [b"\xff\xd8"],
+        "late": pa.array([2**62], pa.timestamp("ms")),
     }
     pq.write_table(pa.table(columns), tmp_path / "a.parquet")
     assert texts(read("a.parquet", keys={"prompt": "{a} {b}", "completion": "{c}{d}{e.x}"})) == [
@@ -255,7 +264,7 @@ GOOD = '{"text": "q", "category": "a"}\n'
         ("a.json", f"[\n{GOOD}", "it ends too soon"),
         ("a.json", "[]", "a.json: has no rows"),
         ("a.json", '{"text": {"0": "q"}, "category": {"0": "a"}}', "one object of columns"),
-        ("a.json", '{"text": ["q", "r"], "category": ["a", "b"]}', "one object of columns"),
+        ("a.json", '{"text": ["q", "r"], "category": ["a", "b"], "id": 1}', "one object of columns"),
         ("a.csv", "", "a.csv: has no rows"),
         ("a.csv", "text,category\n", "a.csv: has no rows"),
         ("a.csv", "text,category\nq,a\nwell, q,a\n", "a.csv:3: has 3 cells"),
@@ -287,3 +296,41 @@ def test_an_endless_row_is_refused_at_the_limit(read, monkeypatch, name, start, 
         monkeypatch.setattr(module, "MAX_RECORD", 2 << 20)
     with pytest.raises(DataError, match=f"{name}:2: is over the limit"):
         read(name, gzip.compress((start + more * (6 << 20)).encode(), 1))
+
+
+@pytest.mark.parametrize(
+    ("names", "trained", "warned"),
+    [
+        (["training.csv", "validation.csv", "test.csv"], ["training.csv"], False),
+        (["data.csv", "test.csv"], ["data.csv"], False),
+        (["train.csv", "train_test_split/test.csv"], ["train.csv"], False),
+        (["train_tickets.csv", "dev_tools.csv"], ["train_tickets.csv"], True),
+        (["train.txt", "test.txt"], ["train.txt"], False),
+        (["a.txt", "test_drive.txt"], ["a.txt", "test_drive.txt"], False),
+    ],
+)
+def test_which_files_of_a_folder_are_trained(tmp_path, names, trained, warned):
+    found = in_folder(tmp_path, names, Source(path=tmp_path), evaluation=False)
+    assert ([file.name for file in found.files], bool(found.warnings)) == (trained, warned)
+
+
+def test_a_table_inside_a_cell_is_not_the_header(read):
+    cell = "A table:\nQuestion|Answer|Context\nwhy|because|so"
+    assert texts(read("a.csv", f'text\n"{cell}"\n', {})) == [(cell,)]
+    assert texts(read("a.csv", f'prompt,completion\nq,"{cell}"\n', {})) == [("q", cell)]
+
+
+def test_tab_separated_text(read):
+    assert texts(read("a.txt", "prompt\tcompletion\r\nq\ta".encode("utf-16"), {})) == [("q", "a")]
+    assert texts(read("a.tsv", 'text\tcategory\n"Jaws" is a film\t"', quoted=False)) == [('"Jaws" is a film', '"')]
+
+
+def test_a_sheet_with_more_columns_does_not_hide_the_others(read, tmp_path):
+    workbook(tmp_path / "a.xlsx", May=[["question", "answer"]], June=[["question", "answer", "context"]])
+    with pytest.raises(DataError, match="May, June"):
+        read("a.xlsx", keys={})
+
+
+def test_a_nested_null_in_parquet_is_kept(read, tmp_path):
+    pq.write_table(pa.Table.from_pylist([{"text": "q", "category": [{"a": None, "b": 1}]}]), tmp_path / "a.parquet")
+    assert texts(read("a.parquet")) == [("q", '[{"a": null, "b": 1}]')]

@@ -127,7 +127,8 @@ def test_a_call_ends_with_the_stop_token_for_calls():
     (text,) = trained("gptoss", U1, CALLED[1] | {"reasoning": "R1"}, *CALLED[2:])[0]
     assert text.startswith("<|channel|>analysis<|message|>R1<|end|>")
     assert text.endswith('{"city": "A0"}<|call|><|channel|>final<|message|>A1<|return|>')
-    assert re.search(r"</tool_call><\|observation\|>.*A1<\|user\|>$", trained("glm4_7", *CALLED)[0][-1])
+    first, second = trained("glm4_7", *CALLED)[0]
+    assert first.endswith("</tool_call><|observation|>") and second == "</think>A1<|user|>"
 
 
 @pytest.mark.parametrize(

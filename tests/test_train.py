@@ -279,7 +279,7 @@ def test_new_special_tokens_are_trained_and_saved(project, adapter, tied):
     project.recipe["data"] |= {"completion": "<label>{category}", "eval": "rows.jsonl"}
     assert "<|turn|>, <|done|>, which the tokenizer has no token for" in project.run("preprocess").stderr
     project.recipe["preprocessing"]["new_special_tokens"] = new
-    project.run("train", "optimizer.learning_rate=1e-2")
+    exec(shlex.split(json.loads(project.run("train", "optimizer.learning_rate=1e-2", "--json").stdout)["next"])[-1], {})
     card = (project.output / "model/README.md").read_text().split("```python")[1].split("```")[0]
     exec(card.replace('folder = "."', 'folder = "run/model"'), loaded := {})
     model, tokenizer = loaded["model"], loaded["tokenizer"]

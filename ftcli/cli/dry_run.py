@@ -16,6 +16,7 @@ from ftcli.data.splits import Split
 from ftcli.data.tokens import Tokens
 from ftcli.errors import InputError, listing
 from ftcli.prepare import Prepared
+from ftcli.recipe.data import Format
 
 _BINS = 8
 
@@ -107,7 +108,9 @@ def _chosen(prepared: Prepared, show: str) -> list[tuple[Split, int]]:
         if meant[0] in store.names:
             file = store.names.index(meant[0])
             lines = store.rows["line"][store.rows["file"] == file]
-            start = lines[lines <= int(line)].max(initial=0) if int(line) <= lines.max(initial=0) else 0
+            one_line_each = part.shares[0].origin.found.files[file].format not in (Format.TEXT, Format.JSON)
+            beyond = one_line_each and int(line) > lines.max(initial=0)
+            start = 0 if beyond else lines[lines <= int(line)].max(initial=0)
             rows = np.flatnonzero((part.column("file") == file) & (part.column("line") == start))
             found += [(part, int(row)) for row in rows]
     if not found:

@@ -43,8 +43,12 @@ def _next_command(outcome: Outcome) -> str:
     with_args = f", tokenizer_encode_kwargs={args!r}" if args and isinstance(prompt, list) else ""
     trust = ", trust_remote_code=True" if prepared.base.spec.trust_remote_code else ""
     folder, stop = _quoted(str(outcome.folder.model)), prepared.stop_ids
+    imports, model = "from transformers import pipeline", folder + trust
+    if prepared.base.grown and outcome.state["recipe"]["adapter"]:  # only peft's own loader makes room for new tokens
+        imports += "; from peft import AutoPeftModelForCausalLM as Auto"
+        model = f"Auto.from_pretrained({model}), tokenizer={folder}"
     code = (
-        f'from transformers import pipeline; ask = pipeline("text-generation", {folder}{trust}); '
+        f'{imports}; ask = pipeline("text-generation", {model}); '
         f"print(ask({_quoted(prompt)}, do_sample=False, eos_token_id={stop}, return_full_text=False{with_args}))"
     )
     return f"python -c {shlex.quote(code)}"

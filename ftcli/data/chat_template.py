@@ -3,6 +3,7 @@ messages, so there is no table of model families.
 """
 
 import json
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
@@ -22,6 +23,13 @@ _TOOLS = [{"type": "function", "function": {"name": "look", "description": _ABOU
 _CALL = {"id": "call00000", "type": "function", "function": {"name": "look", "arguments": {"key": _VALUE}}}
 _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _TOOL = {"role": "tool", "content": _RESULT, "name": "look", "tool_call_id": "call00000"}
+
+
+@cache
+def arguments(template: str) -> set[str]:
+    """Every name that a template could take as an argument, among other words."""
+    code = " ".join(re.findall(r"\{[{%].*?[%}]\}", template, re.DOTALL))
+    return set(re.findall(r"\w+", code)) - {"messages", "tools", "add_generation_prompt"}
 
 
 class ChatTemplate:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from ftcli.data.chat_template import ANSWER, ChatTemplate
+from ftcli.data.chat_template import ANSWER, ChatTemplate, arguments
 from ftcli.data.rendering import OTHER_TEMPLATE, Chat, Rendered
 from ftcli.data.tokens import Tokens, UnfitError
 
@@ -57,6 +57,8 @@ class ChatRenderer:
         if end < 0 or not _holds(prompt[-64:] + text[:end], answer["content"].removesuffix(self._stops[stop_id])):
             end = len(text)
         warning = "" if _holds(text, reasoning) else _NO_REASONING
+        if chat.template_args and (unread := chat.template_args.keys() - arguments("".join(self.templates))):
+            warning = warning or f"have a template argument that the chat template does not take, {min(unread)[:40]}"
         return Rendered(prompt, text[:end] + self._stops[stop_id], stop_id, warning)
 
     def _require_expressible(self, chat: Chat) -> None:
@@ -87,6 +89,8 @@ class ChatRenderer:
         finished = after_context({key: value for key, value in answer.items() if key != "reasoning_content"})
         if finished.startswith(opening):
             return finished[len(opening) :]
+        if opening.rstrip().endswith(THINK) and END_THINK in finished:
+            return finished[finished.index(END_THINK) :]
         before = after_context({"role": "assistant", "content": ANSWER}).rpartition(ANSWER)[0]
         before = before if prompt.endswith(" ") else before.rstrip(" ")
         shared = os.path.commonprefix([before, finished])  # noqa: RUF071 (by character is what is meant)

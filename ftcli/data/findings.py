@@ -50,12 +50,13 @@ def conflicts(split: Split) -> Pairs:
 
 
 def shared(evaluation: Split, train: Split) -> Pairs:
-    """Evaluation rows whose prompt is also trained."""
+    """Evaluation rows whose last prompt is a training row's first or last."""
     rows, asked = np.flatnonzero(evaluation.used), evaluation.column("prompt")[evaluation.used]
-    trained, first = np.unique(train.column("prompt")[train.used], return_index=True)
+    prompts = np.concatenate([train.column(name)[train.used] for name in ("prompt", "opening")])
+    trained, first = np.unique(prompts, return_index=True)
     at = np.searchsorted(trained, asked).clip(max=len(trained) - 1)
     same = trained[at] == asked
-    return Pairs(rows[same], np.flatnonzero(train.used)[first[at[same]]])
+    return Pairs(rows[same], np.flatnonzero(train.used)[first[at[same]] % len(train)])
 
 
 def length_to_keep(split: Split, share: float) -> int | None:

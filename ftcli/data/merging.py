@@ -69,20 +69,24 @@ class Merger:
         messages = row.messages
         if self.options.train_on == TrainOn.EVERYTHING and any(m.weight not in (None, 1) for m in messages):
             raise UnfitError("has weights, and preprocessing.train_on is everything", "Remove one or the other.")
-        answers = [i for i, message in enumerate(messages) if message.weight and not message.blank]
-        if not answers:
+        meant = [i for i, message in enumerate(messages) if message.weight]
+        meant = meant[-1:] if self.options.train_on == TrainOn.LAST_ANSWER else meant
+        if all(messages[i].blank for i in meant):
             return Merged(dropped="no answer")
-        answers = [i for i in answers if _has_prompt(messages[:i])]
+        answers = [i for i in meant if not messages[i].blank and _has_prompt(messages[:i])]
         if not answers:
             return Merged(dropped="no prompt")
-        answers = answers[-1:] if self.options.train_on == TrainOn.LAST_ANSWER else answers
         chat = self._chat(row, messages[: answers[-1] + 1])
         turns = [self._turn(chat.having(*chat.messages[: i + 1]), messages[i]) for i in answers]
         length, warning = max(turn.length for turn in turns), max(turn.warning for turn in turns)
+        if len(answers) < sum(i > 0 for i in meant):
+            warning = "have an answer that is not trained, because it or its prompt is blank"
         if self.cap is None or length <= self.cap:
             return Merged([self._join(row.source, turns)], length=length, warning=warning)
         kept, reason = self._fit(row, answers, turns, self.cap)
         lost = sum(len(turn.answer) for turn in turns) - sum(len(turn.answer) for turn in kept)
+        if self.options.train_on == TrainOn.EVERYTHING:
+            lost = length - max((turn.length for turn in kept), default=1)
         if not kept:
             return Merged(dropped=reason, length=length, lost=lost)
         return Merged([self._join(row.source, kept)], truncated=True, length=length, lost=max(lost, 0), warning=warning)
@@ -91,6 +95,10 @@ class Merger:
         """The turns that are left, and why the row is dropped if none is."""
         if self.options.overflow == Overflow.TRUNCATE:
             kept = [t._replace(answer=t.answer[: cap - len(t.prompt)]) for t in turns if len(t.prompt) < cap]
+            if self.options.train_on == TrainOn.EVERYTHING and len(kept) < len(turns):
+                over = next(turn for turn in turns if len(turn.prompt) >= cap)
+                if all(turn.length < cap for turn in kept):
+                    kept.append(over._replace(prompt=over.prompt[:cap], answer=over.answer[:0]))
             return kept, "prompt fills the length limit"
         if self.options.overflow != Overflow.TRUNCATE_PROMPT:
             return [], TOO_LONG
@@ -150,7 +158,11 @@ class Merger:
         return Merged([Example(row.source, (sequence,)) for sequence in sequences], length=length)
 
     def _chat(self, row: Conversation, messages: Sequence[Message]) -> Chat:
-        return Chat([self._message(message) for message in messages], self._shielded(row.tools), row.template_args)
+        return Chat(
+            [self._message(message) for message in messages],
+            self._shielded(row.tools),
+            self._shielded(row.template_args),
+        )
 
     def _message(self, message: Message) -> dict[str, Any]:
         fields: dict[str, Any] = {"role": message.role, "content": self._shielded(message.content)}

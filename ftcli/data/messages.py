@@ -1,11 +1,14 @@
 """Lists of messages and of tools, in OpenAI's form or ShareGPT's, to one form."""
 
+import ast
+import json
+import re
 from contextlib import suppress
 from typing import Any
 
-from ftcli.data.columns import as_text, column
+from ftcli.data.columns import as_text, column, has_column
 from ftcli.data.conversation import Call, Message, Part
-from ftcli.data.records import DataError, Record, parse_json
+from ftcli.data.records import DataError, Record, parse_json, without_filler
 from ftcli.errors import listing
 
 _ROLES = {
@@ -17,21 +20,57 @@ _ROLES = {
 }
 ROLES = {name: role for role, names in _ROLES.items() for name in names.split()}
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+_KEYS = {"role", "content", "from", "value", "name", "weight", "tool_calls", "function_call", *_REASONING}
+# Keys whose meaning would be lost. Any other unknown key is taken for a note about the message.
+_UNREAD = ("tools", "functions", "tool_call", "function_calls", "thought", "thoughts", "analysis")
+_AS_PYTHON = re.compile(
+    r"\s*\[\{(?='(role|content|from)': ).*?'(role|from)': '(system|user|human|assistant|gpt)'", re.S
+)
+MAX_MESSAGES = 2000  # each turn is rendered in its context, which takes time in the square of their number
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 def parsed(value: Any) -> Any:
-    """A list or an object may be held as JSON text, as it must be in a CSV cell."""
+    """A list or an object may be held as JSON text, as it must be in a CSV cell; or messages as pandas writes them."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError):
-            return parse_json(value)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse_json(json.dumps(ast.literal_eval(value)) if _AS_PYTHON.match(value) else value)
     return value
 
 
 def holds_messages(value: Any) -> bool:
-    """Whether a column that could be text is a message, or a list of them."""
-    items = value if isinstance(value, list) else [value]
-    return bool(items) and all(isinstance(item, dict) and _role(item) in ROLES for item in items)
+    """Whether a column that could be text is messages. An answer may well be JSON that happens to have a role."""
+    if isinstance(value, str) and _AS_PYTHON.match(value):
+        return True
+    if isinstance(value, dict):
+        return _role(value) in ROLES and _is_message(value) and _given(value) <= _KEYS
+    items = parsed(value)
+    if not isinstance(items, list) or not all(isinstance(item, dict) and _is_message(item) for item in items):
+        return False
+    return any(_role(item) in ROLES or _given(item) == {"role", "content"} for item in items)
+
+
+def _given(item: dict[str, Any]) -> set[str]:
+    return {key for key, value in item.items() if value is not None}
+
+
+def _is_message(item: dict[str, Any]) -> bool:
+    if item.get("role") is not None:
+        return bool(item.keys() & {"content", "tool_calls", "function_call"})
+    return "from" in item and isinstance(item.get("value"), str)
+
+
+def text_of_parts(value: Any) -> str | None:
+    """The text, if `value` is one text part or a list of them."""
+    parts = value if isinstance(value, list) else [value]
+    texts = [part.get("text") if isinstance(part, dict) and _kind(part) in _TEXT_PARTS else None for part in parts]
+    return "".join(map(str, texts)) if texts and all(isinstance(text, str) for text in texts) else None
+
+
+def _kind(part: Any) -> Any:
+    if not isinstance(part, dict):
+        return None
+    return "text" if _given(part) == {"text"} else part.get("type") if isinstance(part.get("type"), str) else None
 
 
 def _role(item: dict[str, Any]) -> str:
@@ -41,11 +80,13 @@ def _role(item: dict[str, Any]) -> str:
 def read_messages(record: Record, name: str, trained: bool, before: list[Message]) -> list[Message]:
     """`before` and then the column's messages. `trained` says whether the assistant's are answers."""
     items = parsed(column(record, name))
-    items = [items] if isinstance(items, dict) and holds_messages(items) else items
+    items = [items] if isinstance(items, dict) and _role(items) else items
     if not isinstance(items, list):
         as_text(items, record, name)
         fix = 'Write [{"role": "user", "content": "..."}, ...], in JSON with double quotes.'
         raise DataError(record.source, f"{name} is not a list", fix)
+    if len(items) > MAX_MESSAGES:
+        raise DataError(record.source, f"{name} is over the limit of {MAX_MESSAGES:,} messages", "Split it.")
     messages = list(before)
     for index, item in enumerate(items):
         _add(messages, _Item(record, f"{name}[{index}]", parsed(item)), trained)
@@ -82,11 +123,13 @@ def _add(messages: list[Message], item: _Item, trained: bool) -> None:
     if role is None:
         cause = f"has the role {item.text('role', 'from')[:60]}" if _role(value) else "has no role"
         raise item.fault(cause, "Use one of system, user, assistant and tool, or ShareGPT's human and gpt.")
-    key = "content" if "content" in value else "value"
+    key = "content" if "content" in value and value.get("value") is None else "value"
     if len(value) == 2 and type(value.get(key)) is str and role in ("system", "user", "assistant"):  # the usual case
         weight = 1.0 if trained and role == "assistant" else None
         messages.append(Message(role, (Part(as_text(value[key], item.record, item.name)),), weight))
         return
+    for unread in filter(value.get, _UNREAD):
+        raise item.fault(f"has {unread}, which would not be trained", "Use tool_calls, reasoning or a tools column.")
     listed = value.get(key) if role == "call" else value.get("tool_calls") or value.get("function_call")
     made = sum(len(message.calls) for message in messages)
     calls = tuple(_call(call, made + i) for i, call in enumerate(item.items("tool_calls", listed)))
@@ -111,10 +154,14 @@ def _add(messages: list[Message], item: _Item, trained: bool) -> None:
 def _content(item: _Item, key: str) -> tuple[str, str]:
     """The text and the reasoning."""
     content = item.value.get(key)
-    kinds = [part.get("type") if isinstance(part, dict) else None for part in content] if type(content) is list else []
+    if (text := text_of_parts(content)) is not None:
+        return as_text(text, item.record, item.name), ""
+    kinds = list(map(_kind, content)) if isinstance(content, list) else []
     is_result = ROLES[_role(item.value)] == "tool"  # which may be any JSON
-    if not kinds or None in kinds or (is_result and not all(kind in _TEXT_PARTS for kind in kinds)):
+    if is_result or not any(kinds) or (None in kinds and not set(kinds).intersection(_TEXT_PARTS)):
         return ("" if content == [] and not is_result else item.text(key, "refusal")), ""
+    content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content or ()]
+    kinds = list(map(_kind, content))
     texts, thoughts = [], []
     for kind, part in zip(kinds, item.items(key, content), strict=True):
         if kind in _TEXT_PARTS and "text" in part.value:
@@ -138,7 +185,7 @@ def _weight(item: _Item, answers: bool) -> float | None:
 def _call(item: _Item, number: int) -> Call:
     function = item.items("function", item.value["function"])[0] if item.value.get("function") else item
     given: Any = next((function.value[key] for key in ("arguments", "parameters") if function.value.get(key)), {})
-    arguments = parsed(given)
+    arguments = without_filler(parsed(given))
     if not function.text("name"):
         raise item.fault("has no name", 'Write {"name": "...", "arguments": {...}}.')
     if not isinstance(arguments, dict):
@@ -163,7 +210,7 @@ def _with_its_call(result: Message, before: list[Message]) -> Message:
 
 
 def read_tools(record: Record, name: str) -> list[dict[str, Any]] | None:
-    value = parsed(column(record, name))
+    value = without_filler(parsed(column(record, name))) if "." in name or has_column(record, name) else None
     as_text(value, record, name)
     if not value or (isinstance(value, str) and not value.strip()):
         return None

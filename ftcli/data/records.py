@@ -36,6 +36,17 @@ class Number(float):
         self.text = text
 
 
+class Struct(dict[str, Any]):
+    """An object from Arrow, which has the keys of every object in its column. Those that it lacked are null."""
+
+
+def without_filler(value: Any) -> Any:
+    """Or each tool call would have every other tool's arguments."""
+    if isinstance(value, Struct):
+        return {key: without_filler(item) for key, item in value.items() if item is not None}
+    return list(map(without_filler, value)) if isinstance(value, list) else value
+
+
 @dataclass(frozen=True)
 class Unusable:
     """A value that cannot be text, such as an image or #N/A. It is a fault only if the recipe uses its column."""

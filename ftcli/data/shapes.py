@@ -5,8 +5,8 @@ from functools import lru_cache
 
 from ftcli.data.columns import as_text, column, fill
 from ftcli.data.conversation import Conversation, Document, Message, Part
-from ftcli.data.messages import holds_messages, parsed, read_messages, read_tools
-from ftcli.data.records import DataError, Record, loose
+from ftcli.data.messages import holds_messages, parsed, read_messages, read_tools, text_of_parts
+from ftcli.data.records import DataError, Record, loose, without_filler
 from ftcli.errors import listing
 from ftcli.recipe import template
 from ftcli.recipe.data import TEMPLATES, Columns
@@ -26,7 +26,7 @@ class Shape:
     """Where the parts of a row are. Some are templates, and some name a column."""
 
     name: str
-    unused: tuple[str, ...] = ()  # columns, when the shape was recognised rather than given
+    unused: tuple[str, ...] = ()  # columns that might have been expected to count
     system: str | None = None
     prompt: str | None = None
     completion: str | None = None
@@ -73,7 +73,13 @@ class Interpreter:
             messages = read_messages(record, shape.messages, True, [])
         else:
             messages = _side(record, shape.completion or "", "assistant", _prompt(record, shape))
-        if shape.system and (system := Message("system", fill(shape.system, record))).content.strip():
+            if (
+                messages[-1].content == "[]"
+                and (asked := _only_column(shape.prompt or ""))
+                and holds_messages(column(record, asked))
+            ):
+                messages.pop()  # an empty list of messages, and not an answer in JSON
+        if shape.system and (system := _system(record, shape.system)).content.strip():
             if not messages or messages[0].role != "system":
                 messages.insert(0, system)
             elif messages[0].content != system.content:
@@ -82,18 +88,21 @@ class Interpreter:
                 )
                 raise DataError(record.source, cause, "Remove one of them.")
         tools = read_tools(record, shape.tools) if shape.tools else None
-        arguments = parsed(column(record, shape.template_args)) or None if shape.template_args else None
+        arguments = without_filler(parsed(column(record, shape.template_args))) or None if shape.template_args else None
         if arguments is not None and not isinstance(arguments, dict):
             raise DataError(record.source, f"{shape.template_args} is not an object", "Correct the row.")
+        as_text(arguments, record, _TEMPLATE_ARGS)
         return Conversation(record.source, tuple(messages), tools, arguments)
 
 
 def _recognise(record: Record, columns: Columns) -> Shape:
     if columns.text:
         return Shape(RAW_TEXT, text=columns.text)
+    named = _named(columns)
+    free = {loose(name): name for name in record.fields if loose(name) and loose(name) not in named}
     if columns.prompt and columns.completion:
-        return Shape("templates", (), columns.system, columns.prompt, columns.completion, tools=columns.tools)
-    free = {loose(name): name for name in record.fields if loose(name) and loose(name) not in _named(columns)}
+        missed = tuple(free[name] for name in (*_SYSTEMS, *_TOOLS) if name in free)
+        return Shape("templates", missed, columns.system, columns.prompt, columns.completion, tools=columns.tools)
 
     def take(names: tuple[str, ...], key: str = "") -> str | None:
         """The first of `names` that the row has. If `key` would settle it, several are an error."""
@@ -101,6 +110,10 @@ def _recognise(record: Record, columns: Columns) -> Shape:
         if key and len(present) > 1 and present[0] != names[0]:
             cause = f"has several columns that could be the {key}: {listing([free[name] for name in present])}"
             raise DataError(record.source, cause, f'Choose, as in data.{key}: "{{{present[0]}}}".')
+        if len(alike := [name for name in record.fields if loose(name) in present[:1]]) > 1:
+            raise DataError(
+                record.source, f"has the columns {listing(alike)}", "Name one in a template, or rename one."
+            )
         return free.pop(present[0]) if present else None
 
     chat = columns.messages or (None if columns.prompt or columns.completion else take(_CHATS))
@@ -130,11 +143,20 @@ def _bare(name: str | None) -> str:
 def _raw_text(record: Record, columns: Columns, free: dict[str, str], alone: bool) -> Shape:
     """`alone` says that the row has neither half of a prompt and an answer."""
     given = any(getattr(columns, key) for key in Columns.model_fields)
+    if given and list(record.fields) == ["text"]:
+        raise DataError(
+            record.source, "is raw text, which the column keys do not fit", 'Give its source text: "{text}".'
+        )
     if given or not alone or "text" not in free or free.keys() & _TARGETS:
         cause = f"is in no shape that ftcli knows (columns: {listing([name for name in record.fields if name])})"
         raise DataError(record.source, cause, _NAME_THEM)
     text = _bare(free.pop("text"))
     return Shape(RAW_TEXT, tuple(free.values()), text=text)
+
+
+def _system(record: Record, text: str) -> Message:
+    in_parts = text_of_parts(column(record, name)) if (name := _only_column(text)) else None
+    return Message("system", fill(text, record) if in_parts is None else (Part(as_text(in_parts, record, "system")),))
 
 
 def _prompt(record: Record, shape: Shape) -> list[Message]:
@@ -154,8 +176,10 @@ def _prompt(record: Record, shape: Shape) -> list[Message]:
 
 def _side(record: Record, text: str, role: str, before: list[Message]) -> list[Message]:
     trained = role == "assistant"
-    if (name := _only_column(text)) and holds_messages(parsed(column(record, name))):
-        return read_messages(record, name, trained, before)
+    if name := _only_column(text):
+        value = column(record, name)
+        if holds_messages(value) or (value == [] and not trained):
+            return read_messages(record, name, trained, before)
     return [*before, Message(role, fill(text, record), 1.0 if trained else None)]
 
 

@@ -126,8 +126,6 @@ def build_splits(data: Data, tokeniser: Tokeniser) -> tuple[Split, Split | None]
     if isinstance(data.eval, HeldOut):
         held = _hold_out(train, data.eval)
         train, evaluation = train.only("train", ~held), train.only("eval", held)
-        for split in (train, evaluation):
-            _require_rows(split, tokeniser)
     return train, evaluation
 
 
@@ -151,7 +149,7 @@ def _require_rows(split: Split, tokeniser: Tokeniser, of: str = "") -> None:
 
 def _hold_out(split: Split, wanted: HeldOut) -> Mask:
     """Rows with the same prompt stay on one side, so that evaluation never asks what was trained."""
-    eligible = split.column("opening") != 0
+    eligible = split.used
     total = int(eligible.sum())
     count = wanted.hold_out if isinstance(wanted.hold_out, int) else max(1, round(wanted.hold_out * total))
     count = min(count, wanted.limit or count)
@@ -159,7 +157,7 @@ def _hold_out(split: Split, wanted: HeldOut) -> Mask:
     too_long = np.isin(first, first[split.column("window") >= count])  # a document to hold out whole
     # Chats that all open alike can only be told apart by what follows.
     for prompts in (np.where(too_long, last, first), last) if count < total else ():
-        held: Mask = np.isin(prompts, _about(count, prompts[eligible]))
+        held: Mask = eligible & np.isin(prompts, _about(count, prompts[eligible]))
         if count / 2 <= held.sum() <= min(2 * count, wanted.limit or total, total - 1):
             return held
     why = "would leave nothing to train on" if count >= total else "would split rows that share a prompt"

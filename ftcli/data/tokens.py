@@ -24,8 +24,9 @@ Ids: TypeAlias = "array[int]"  # packed, so that joining and comparing them take
 MARK = "\ufdd0"  # a Unicode noncharacter, reserved for a program's internal use
 _ANCHORS = ("\n", "0", "=", "a")
 _REMEMBERED = 1 << 20  # characters
-_AT_ONCE = 1 << 18  # characters of a document; a tokenizer needs hundreds of bytes for each
-_WORD_END = re.compile(r"(?<=\S)(?= \S)|(?<=\S\n)(?=\S)")
+_AT_ONCE = 1 << 16  # characters of a document; a tokenizer needs hundreds of bytes for each
+# Where to cut a document, best first: between words, between lines, after a sentence in a script without spaces.
+_BREAKS = [re.compile(p) for p in (r"(?<=\S)(?= \S)|(?<=\S\n)(?=\S)", r"(?<=\n)(?=\S)", r"(?<=[.,\u3002\uff0c])(?=\w)")]
 
 
 class UnfitError(Exception):
@@ -116,7 +117,8 @@ class Tokens:
         ids = array("i")
         start = 0
         while start < len(text):
-            cut = _WORD_END.search(text, start + _AT_ONCE)
+            cut = next(filter(None, (at.search(text, start + _AT_ONCE, start + 2 * _AT_ONCE) for at in _BREAKS)), None)
+            cut = cut or _BREAKS[0].search(text, start + _AT_ONCE)
             piece = text[start : cut.start() if cut else len(text)]
             ids += self._following(piece) if start else self._encode(piece)
             start += len(piece)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ftcli.recipe import template
-from ftcli.recipe.data import TEMPLATES, WAYS, Columns, Overflow, TrainOn
+from ftcli.recipe.data import TEMPLATES, WAYS, Columns
 from ftcli.recipe.schema import DeepSpeed, Offload, Precision, Recipe, Schedule
 
 
@@ -37,10 +37,8 @@ def _preprocessing(recipe: Recipe) -> Iterator[Conflict]:
     if options.chat_template == "none" and options.chat_template_args:
         yield Conflict(f"{key}_args", "has no effect without a chat template", "Remove it.")
     if all(recipe.data.completed(source).text for _, source in recipe.data.sources()):
-        if options.train_on == TrainOn.LAST_ANSWER:
-            yield Conflict("preprocessing.train_on", "has no effect on raw text", "Remove it.")
-        if options.overflow == Overflow.TRUNCATE_PROMPT:
-            yield Conflict("preprocessing.overflow", "has no prompt to shorten in raw text", "Remove it.")
+        for name in options.only_for_chats():
+            yield Conflict(f"preprocessing.{name}", "has no effect on raw text", "Remove it.")
 
 
 def _evaluation(recipe: Recipe) -> Iterator[Conflict]:

@@ -97,6 +97,8 @@ class _Where(Section):
     """The text encoding, such as cp1251; null reads UTF-8, UTF-16, UTF-32 and Western text in Windows-1252."""
     separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     """For CSV: the character between cells; null finds a comma, semicolon, tab or bar."""
+    quoted: bool = True
+    """For CSV: whether double quotes may enclose a cell; false reads them as text."""
     sheet: Text | None = None
     """For xlsx: the sheet to read; null finds the one that has the columns."""
     field: Text | None = None
@@ -235,3 +237,13 @@ class Preprocessing(Section):
     """What a special token spelt out in the data is. auto: text under a chat template, an error without one."""
     new_special_tokens: list[Text] = Field(default_factory=list)
     """Tokens to add to the tokenizer. Their embedding rows are trained and saved, with an adapter too."""
+
+    def only_for_chats(self) -> list[str]:
+        """The keys that are set to something which raw text has no use for."""
+        given = {
+            "overflow": self.overflow == Overflow.TRUNCATE_PROMPT,
+            "chat_template": isinstance(self.chat_template, Path),
+            "chat_template_args": bool(self.chat_template_args),
+            "train_on": self.train_on == TrainOn.LAST_ANSWER,
+        }
+        return [name for name in given if given[name]]

@@ -9,8 +9,9 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ftcli.data.records import Number, Record, Unusable, parse_json
+from ftcli.data.records import Number, Record, Struct, Unusable, parse_json
 from ftcli.data.sources.files import DataFile, Reading
+from ftcli.errors import first_line
 from ftcli.recipe.data import Format
 
 _BATCH = 256
@@ -38,16 +39,28 @@ def _open(raw: IO[bytes], kind: Format) -> tuple[Any, Iterator[Any]]:
 
 def _records(file: DataFile, schema: Any, batches: Iterator[Any]) -> Iterator[Record]:
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
-    converters = [_label(features.get(field.name)) or _converter(field.type, 0) for field in schema]
+    converters = [_label(features.get(field.name)) or _converter(field.type) for field in schema]
     rows = (
         row
         for batch in batches
         for start in range(0, len(batch), _BATCH)
-        for row in zip(*(column.to_pylist() for column in batch.slice(start, _BATCH).columns), strict=True)
+        for row in zip(*map(_values, batch.slice(start, _BATCH).columns), strict=True)
     )
     for number, row in enumerate(rows, 1):
-        values = (None if value is None else convert(value) for value, convert in zip(row, converters, strict=True))
+        values = (
+            v if v is None or isinstance(v, Unusable) else convert(v)
+            for v, convert in zip(row, converters, strict=True)
+        )
         yield Record(file.name, number, dict(zip(schema.names, values, strict=True)))
+
+
+def _values(column: Any) -> list[Any]:
+    try:
+        return list(column.to_pylist())
+    except (ValueError, OverflowError) as error:
+        if len(column) == 1:
+            return [Unusable(f"cannot be read ({first_line(error)})", "Correct the value.")]
+        return [_values(column.slice(index, 1))[0] for index in range(len(column))]
 
 
 def _label(feature: Any) -> Convert | None:
@@ -57,21 +70,18 @@ def _label(feature: Any) -> Convert | None:
     return dict(enumerate(feature.get("names") or ())).get
 
 
-def _converter(kind: Any, depth: int) -> Convert:
+def _converter(kind: Any) -> Convert:
     """From what pyarrow gives to what a JSON file would. It is never given None."""
     if getattr(kind, "extension_name", "") == "arrow.json":
         return _json
     if pa.types.is_struct(kind):
-        inner = {field.name: _converter(field.type, depth + 1) for field in kind}
-        # Every struct in a column has the keys of them all, so each tool call gets the other tools' arguments as nulls.
-        return lambda value: {
-            k: None if v is None else inner[k](v) for k, v in value.items() if v is not None or not depth
-        }
+        inner = {field.name: _converter(field.type) for field in kind}
+        return lambda value: Struct({key: None if v is None else inner[key](v) for key, v in value.items()})
     if pa.types.is_map(kind):
-        item = _converter(kind.item_type, depth + 1)
+        item = _converter(kind.item_type)
         return lambda value: {str(key): None if v is None else item(v) for key, v in value}
     if hasattr(kind, "value_field"):  # the several kinds of list
-        item = _converter(kind.value_type, depth + 1)
+        item = _converter(kind.value_type)
         return lambda value: [None if v is None else item(v) for v in value]
     return _single_precision if pa.types.is_float32(kind) else _scalar
 

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import hashlib
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from ftcli.data.records import DataError
 from ftcli.errors import first_line
 from ftcli.recipe.data import Format, Source
 
-_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}
+_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh[1-9]1AY": bz2.open, b"\xfd7zXZ": lzma.open}
 
 
 def file_digest(path: Path) -> str:
@@ -46,7 +47,7 @@ class DataFile:
         with self._explained(), self.path.open("rb") as raw:
             start, size = raw.peek(8), self.path.stat().st_size
             self.share_read = lambda: 1.0 if raw.closed or not size else raw.tell() / size
-            opener = next((opener for mark, opener in _COMPRESSIONS.items() if start.startswith(mark)), None)
+            opener = next((opener for mark, opener in _COMPRESSIONS.items() if re.match(mark, start)), None)
             yield opener(raw) if opener else raw
 
     @contextmanager

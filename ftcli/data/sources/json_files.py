@@ -71,7 +71,8 @@ def _key_of_rows(file: DataFile, reading: Reading) -> str | None:
     if len(lists) > 1:
         fix = f"Choose one, as in {{path: ..., field: {lists[0]}}}."
         raise DataError(file.name, f"has rows under several keys: {listing(lists)}", fix)
-    if not lists and len(set(shapes.values())) == 1 and opening in "[{":
+    used = [shape for name, shape in shapes.items() if loose(name) in reading.wanted] or list(shapes.values())
+    if not lists and len(set(used)) == 1 and used[0][0] in "[{":
         fix = 'Save a list of rows, as pandas does with to_json(orient="records").'
         raise DataError(file.name, "is one object of columns or of numbered rows", fix)
     return lists[0] if lists else None
@@ -106,6 +107,7 @@ class _Scanner:
             yield self._value()
 
     def _between(self, closing: str) -> Iterator[None]:
+        self.peek()
         self._advance(self.at + 1)
         while self.peek() != closing:
             yield None

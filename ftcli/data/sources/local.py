@@ -2,7 +2,6 @@
 
 import glob
 import json
-import os
 import re
 from collections.abc import Collection
 from pathlib import Path, PurePath
@@ -15,6 +14,9 @@ from ftcli.recipe.data import Format, Source, format_of
 from ftcli.recipe.machine import nearest_existing
 
 _EVALUATION = ("validation", "valid", "val", "dev", "eval", "test")
+_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_SPLITS |= dict.fromkeys([*_EVALUATION[:-1], "evaluation"], "validation")
+_ONLY_A_SPLIT = re.compile(rf"({'|'.join(_SPLITS)})([-_\d]|of)*(\..*)?", re.IGNORECASE)
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?|~\$.*", re.IGNORECASE)
 
 
@@ -55,19 +57,30 @@ def in_folder(root: Path, names: list[str], source: Source, evaluation: bool) ->
     chosen = [name for name in known if format_of(name) != Format.TEXT or source.format != Format.AUTO] or known
     if not chosen:
         raise DataError(source.path, "holds no data files", "Give another folder, or a glob and its format.")
-    # In a folder of documents, test_drive.txt is no split; a subfolder named test is.
-    parts = {name: os.path.dirname(name) if format_of(name) == Format.TEXT else name for name in chosen}
-    words = {name: set(re.findall("[a-z]+", part.lower())) for name, part in parts.items()}
-    splits = [split for split in ("train", *_EVALUATION, source.split) if any(split in one for one in words.values())]
-    found, others = Found([], {"split"}), []
-    if source.split or ("train" in splits and len(splits) > 1):
-        found.split = choose_split([split for split in splits if split], source, evaluation)
-        others = [name for name in chosen if words[name].intersection(splits)]
-        chosen = [name for name in chosen if found.split in words[name]]
-    if left := sorted(set(names) - set(chosen) - set(others)):
+    labels = {name: _split_of(name, source) for name in chosen}
+    if "train" not in labels.values():  # data.csv beside test.csv
+        labels = {name: label or "train" for name, label in labels.items()}
+    found, splits = Found([], {"split"}), sorted({label for label in labels.values() if label})
+    if source.split or len(splits) > 1:
+        found.split = choose_split(splits, source, evaluation)
+        chosen = [name for name in chosen if labels[name] == found.split]
+    plainly_other = {name for name in labels if any(_ONLY_A_SPLIT.fullmatch(part) for part in PurePath(name).parts)}
+    if left := sorted(set(names) - set(chosen) - plainly_other):
         found.warnings.append(f"These files in {source.path} are not read: {listing(left, 5)}")
     found.files = [data_file(root / name, name, source) for name in chosen]
     return found
+
+
+def _split_of(name: str, source: Source) -> str | None:
+    """The innermost part of the path that names one split. Among documents, test_drive.txt names none."""
+    for part in reversed(PurePath(name).parts):
+        words = set(re.findall("[a-z]+", part.lower()))
+        named = {_SPLITS[word] for word in words & _SPLITS.keys()}
+        if len(named) < 2 and source.split and re.search(rf"(?i)(?<![a-z]){re.escape(source.split)}(?![a-z])", part):
+            return source.split
+        if len(named) == 1 and (format_of(part) != Format.TEXT or _ONLY_A_SPLIT.fullmatch(part)):
+            return named.pop()
+    return None
 
 
 def choose_split(splits: Collection[str], source: Source, evaluation: bool) -> str:

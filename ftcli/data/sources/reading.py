@@ -9,13 +9,13 @@ from ftcli.data.records import DataError, Record
 from ftcli.data.sources.files import DataFile, Found, Reading
 from ftcli.data.sources.json_files import read_json
 from ftcli.data.sources.local import find_local
-from ftcli.data.sources.tables import read_csv
-from ftcli.data.sources.text import read_lines, read_text
+from ftcli.data.sources.tables import header_evidence, read_csv
+from ftcli.data.sources.text import blocks, read_lines, read_text
 from ftcli.errors import listing
 from ftcli.recipe.data import Format, Source, format_of
 
 _OPTIONS = {
-    Format.CSV: {"encoding", "separator"},
+    Format.CSV: {"encoding", "separator", "quoted"},
     Format.XLSX: {"sheet"},
     Format.JSON: {"encoding", "field"},
     Format.JSONL: {"encoding", "field"},
@@ -42,8 +42,8 @@ def find(source: Source, evaluation: bool) -> Found:
         if source.format == Format.AUTO and format_of(file.name) == Format.TEXT and (source.prompt or source.separator):
             file.format = Format.CSV
     used = found.options.union(*(_OPTIONS.get(file.format, ()) for file in found.files))
-    for name in ("encoding", "separator", "sheet", "field", "config", "split", "revision"):
-        if getattr(source, name) and name not in used:
+    for name in ("encoding", "separator", "quoted", "sheet", "field", "config", "split", "revision"):
+        if getattr(source, name) != Source.model_fields[name].default and name not in used:
             raise DataError(found.files[0].name, f"{name} has no effect on this kind of source", "Remove it.")
     return found
 
@@ -66,6 +66,8 @@ def read(file: DataFile, reading: Reading) -> Iterator[Record]:
             return read_csv(file, reading)
         case Format.JSON | Format.JSONL:
             return read_json(file, reading)
+        case Format.TEXT if _has_header(file, reading):
+            return read_csv(file, reading)
         case Format.TEXT:
             return read_text(file, reading)
         case Format.LINES:
@@ -78,6 +80,13 @@ def read(file: DataFile, reading: Reading) -> Iterator[Record]:
             from ftcli.data.sources.arrow import read_arrow
 
             return read_arrow(file, reading)
+
+
+def _has_header(file: DataFile, reading: Reading) -> bool:
+    if reading.source.format != Format.AUTO:
+        return False
+    first_line = next(blocks(file, reading), "")[:10_000].partition("\n")[0]
+    return header_evidence(first_line.split("\t"), reading)[0] > 1
 
 
 def _share_read(found: Found, number: int) -> float:

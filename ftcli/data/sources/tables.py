@@ -42,7 +42,10 @@ def read_csv(file: DataFile, reading: Reading) -> Iterator[Record]:
         return
     skip, separator = _find_header(top, reading)
     spaced = separator != " " and top[skip].count(separator + " ") == top[skip].count(separator) > 0  # `text, label`
-    reader = csv.reader(chain(top[skip:], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
+    quoting: Any = csv.QUOTE_MINIMAL if reading.source.quoted else csv.QUOTE_NONE
+    reader = csv.reader(
+        chain(top[skip:], lines), delimiter=separator, skipinitialspace=spaced, strict=True, quoting=quoting
+    )
     header: list[str] | None = None
     while True:
         line = skip + reader.line_num + 1
@@ -52,7 +55,7 @@ def read_csv(file: DataFile, reading: Reading) -> Iterator[Record]:
             if cells and header and separator == "\t" and _swallowed_rows(cells, len(header)):
                 raise csv.Error("it would join several rows into one")
         except csv.Error as error:
-            fix = 'Close the quote, and write a quote inside a quoted cell as "".'
+            fix = 'Close the quote, and write a quote inside a quoted cell as ""; or set quoted to false if no cell is.'
             fault = DataError(place, f"has a stray double quote ({error})", fix)
             if header is None or skip + reader.line_num > line:  # nobody can tell where the next row starts
                 raise (too_large(place) if "field limit" in str(error) else fault) from error
@@ -83,10 +86,12 @@ def _swallowed_rows(cells: list[str], width: int) -> bool:
 
 
 def _find_header(top: list[str], reading: Reading) -> tuple[int, str]:
-    def evidence(candidate: tuple[int, str]) -> tuple[int, bool, int, int]:
+    def evidence(candidate: tuple[int, str]) -> tuple[bool, int, bool, int, int]:
         index, separator = candidate
         cells = next(csv.reader([top[index][:100_000]], delimiter=separator), [])
-        return *header_evidence(cells, reading), -index, len(cells)
+        wanted, several = header_evidence(cells, reading)
+        inside_a_cell = sum(line.count('"') for line in top[:index]) % 2
+        return bool(wanted and not inside_a_cell), wanted, several, -index, len(cells)
 
     declared = re.fullmatch(r'"?sep=(.)"?\s*', top[0])  # a line that Excel understands
     separators = reading.source.separator or (declared[1] if declared else _SEPARATORS)

@@ -17,7 +17,7 @@ from ftcli.data.sources.tables import HEADER_WITHIN, checked_header, header_evid
 from ftcli.errors import listing
 
 _UNCALCULATED = Unusable("is a formula with no saved result", "Open the workbook in a spreadsheet, and save it.")
-_NUMBER_FORMAT = re.compile(r"([^#0?]*)([#,]*)(0+)(?:\.(0+))?([^#0?E/]*)")
+_NUMBER_FORMAT = re.compile(r"([^#0?]*)(?=[#0])([#,]*?)(0*)(?:\.(0*)(#*))?(?<!,)(,*)([^#0?E/,.][^#0?E/]*)?")
 
 
 def read_workbook(file: DataFile, reading: Reading) -> Iterator[Record]:
@@ -73,7 +73,7 @@ def _choose_sheet(book: Any, file: DataFile, reading: Reading) -> tuple[Any, int
         top = [header_evidence([cell.value for cell in row], reading) for row in islice(_rows(sheet), HEADER_WITHIN)]
         found.append((max(top, default=(-1, False)), sheet, top.index(max(top)) if top else 0))
     most = max(evidence for evidence, _, _ in found)
-    best = [(sheet, skip) for evidence, sheet, skip in found if evidence == most]
+    best = [(sheet, skip) for evidence, sheet, skip in found if evidence == most or evidence[0] > 1]
     if len(best) > 1 and most[0] > 0:
         cause = f"has the columns on several sheets: {listing([sheet.title for sheet, _ in best])}"
         raise DataError(file.name, cause, f"Choose one, as in {{path: ..., sheet: {best[0][0].title}}}.")
@@ -112,15 +112,18 @@ def _value(cell: Any, written: Any) -> str | Unusable:
 
 
 def _number(value: float, style: str) -> str:
-    """Leading zeros, decimals, thousands, percent and a unit are as the cell shows them."""
+    """Leading zeros, decimals, thousands, percent and a unit are as the cell shows them; other styles are ignored."""
     exact = Decimal(f"{value:.15g}")  # a sheet has 15 digits
     plain = re.sub(r'\[\$([^-\]]*)[^\]]*\]|\[[^\]]*\]|[_*].|["\\]', lambda match: match[1] or "", style.split(";")[0])
-    if not (parts := _NUMBER_FORMAT.fullmatch(plain)):
+    if re.fullmatch(r"\(?0+([-() ]+0+)+", plain) and 0 <= value == int(value) < 10 ** plain.count("0"):  # a postcode
+        figures = iter(str(int(value)).zfill(plain.count("0")))
+        return re.sub("0", lambda _: next(figures), plain)
+    if plain == "General" or not (parts := _NUMBER_FORMAT.fullmatch(plain)):
         return str(value) if isinstance(value, int) else f"{value:.15g}"
-    before, grouping, digits, decimals, after = parts.groups("")
-    scaled = abs(exact) * (100 if "%" in after else 1)
-    rounded = scaled.scaleb(len(decimals)).to_integral(ROUND_HALF_UP).scaleb(-len(decimals))
-    whole, _, rest = f"{rounded:f}".partition(".")
+    before, grouping, digits, decimals, optional, thousands, after = parts.groups("")
+    places = len(decimals + optional)
+    scaled = abs(exact).scaleb(2 * ("%" in after) - 3 * len(thousands) + places).to_integral(ROUND_HALF_UP)
+    whole, _, rest = f"{scaled.scaleb(-places):f}".partition(".")
     whole = f"{int(whole):,}" if "," in grouping else whole.zfill(len(digits))
-    fraction = "." + rest.ljust(len(decimals), "0") if decimals else ""
-    return f"{'-' * (value < 0)}{before}{whole}{fraction}{after}"
+    fraction = rest.rstrip("0").ljust(len(decimals), "0")
+    return f"{'-' * (value < 0)}{before}{whole}{'.' * bool(fraction)}{fraction}{after}"
