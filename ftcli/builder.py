@@ -1,5 +1,7 @@
 """Recipe to a run. This is the only module that knows every part."""
 
+import gc
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,33 +9,38 @@ from typing import Any, assert_never
 
 import torch
 
-from ftcli.data.packing import Packer
+from ftcli import weights
+from ftcli.data.example import Example
 from ftcli.engines.base import Engine, Setup
 from ftcli.engines.ddp import DdpEngine
 from ftcli.engines.deepspeed import DeepSpeedEngine
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError, listing
-from ftcli.model.adapter import add_lora, untrained_rows
 from ftcli.model.export import Exporter
-from ftcli.model.loading import checkpoint_activations, hollow_model, load_model, parameter_shapes, train_text_weights
-from ftcli.model.positions import rope_group
 from ftcli.model.precision import DTYPES, choose_precision
 from ftcli.model.scorer import Scorer
-from ftcli.model.selfcheck import PROBE_TEXT, self_check
-from ftcli.model.summary import parameter_counts, what_trains
+from ftcli.model.summary import parameter_counts
 from ftcli.observer import Observer
 from ftcli.optim.optimizers import build_optimizer
-from ftcli.prepare import WSD_DECAY, Prepared, prepare, token_budget
-from ftcli.recipe.schema import Ddp, DeepSpeed, Fsdp, Precision, Recipe, Schedule
+from ftcli.prepare import WSD_DECAY, Prepared, prepare
+from ftcli.recipe.schema import Ddp, DeepSpeed, Fsdp, Recipe, Schedule
+from ftcli.recipe.trainers import Dpo, Kto, Precision, Reward, Sft
+from ftcli.recipe.trainers import Trainer as Options
 from ftcli.run.folder import RunFolder
 from ftcli.run.history import History
 from ftcli.run.identity import Identity
 from ftcli.run.keeper import Keeper
 from ftcli.run.loop import Run
 from ftcli.run.provenance import fingerprints, token_digest, versions
-from ftcli.run.resume import Request, choose_start, with_pinned_revisions
+from ftcli.run.reference import Reference
+from ftcli.run.resume import Request, Start, choose_start, with_pinned_revisions
 from ftcli.run.step import LossScale, Stepper
 from ftcli.run.stopping import StopRequest
+from ftcli.trainers.base import Measure, Trainer
+from ftcli.trainers.dpo import DpoObjective
+from ftcli.trainers.kto import KtoTrainer, Mismatched
+from ftcli.trainers.pairs import PairTrainer
+from ftcli.trainers.reward import BradleyTerry
 from ftcli.trainers.sft import SftTrainer
 
 
@@ -66,7 +73,7 @@ def train(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequest, obs
             identity = replace(identity, warmup_steps=start.earlier.warmup_steps)
             if start.progress and identity.has_other_tokens(start.earlier):
                 observer.warn("The same data now gives other tokens: a library, or a date in the template, has changed")
-        run = _run(identity, recipe.base_model.revision, prepared, folder, ranks, stop, observer)
+        run = _run(identity, start, recipe.base_model.revision, prepared, folder, ranks, stop, observer)
         return Outcome(run.train(start), run.keeper.history, prepared, folder)
 
 
@@ -83,6 +90,10 @@ def _identity(recipe: Recipe, prepared: Prepared, ranks: Ranks) -> Identity:
         save_dtype = Precision.FP32 if recipe.adapter or precision == Precision.FP32 else stored
     decay = (recipe.optimizer.decay or WSD_DECAY) if recipe.optimizer.schedule == Schedule.WSD else None
     recipe = _updated(recipe, "base_model", revision=prepared.base.spec.revision)
+    if isinstance(recipe.trainer, Dpo):
+        recipe = recipe.model_copy(update={"trainer": recipe.trainer.resolved()})
+    if prepared.reference:
+        recipe = _updated(recipe, "trainer", reference=prepared.reference.spec)
     recipe = _updated(recipe, "trainer", precision=precision, save_dtype=save_dtype)
     recipe = _updated(recipe, "optimizer", learning_rate=recipe.learning_rate, decay=decay)
     origins = prepared.origins
@@ -100,6 +111,7 @@ def _identity(recipe: Recipe, prepared: Prepared, ranks: Ranks) -> Identity:
 
 def _run(
     identity: Identity,
+    start: Start,
     branch: str | None,
     prepared: Prepared,
     folder: RunFolder,
@@ -109,16 +121,24 @@ def _run(
 ) -> Run:
     recipe, base, renderer = identity.recipe, prepared.base, prepared.merger.renderer
     options, dtype = recipe.trainer, DTYPES[recipe.trainer.precision]
-    model, adapter = _model(recipe, prepared, ranks, observer)
+    reference = Reference(identity, prepared.order, observer)
+    make_trainer = _trainer(options, prepared, reference)
+    if start.earlier:
+        home = RunFolder(start.checkpoint.parent.parent) if start.checkpoint else folder
+        reference.adopt(
+            ranks.from_first(lambda: reference.stored(folder.reference) or reference.stored(home.reference))
+        )
+    if prepared.reference and any(reference.missing()):  # before the policy loads, so the two are never both in memory
+        reference.fill(weights.frozen(prepared.reference, recipe, prepared, ranks))
+        gc.collect()
+
+    model, adapter = weights.policy(recipe, prepared, ranks, observer)
     trained, total = parameter_counts(model)
-    engine = _engine(recipe, Scorer(model, ranks.device, dtype), ranks)
-    probe = list(prepared.merger.tokens.encode(PROBE_TEXT))
-    verdict = self_check(engine.scorer, engine.score, probe, lambda scores: ranks.from_first(lambda: scores))
+    engine = _engine(recipe, Scorer(model, ranks.device, dtype, options.has_dropout), ranks)
+    passes, verdict = weights.checked(engine.scorer, engine.score, engine.lockstep, prepared, ranks)
     where = f"{ranks.size} x {ranks.device.type} ({recipe.engine.type})" if ranks.size > 1 else ranks.device.type
     (observer.warn if verdict.reasons else observer.note)(f"Running on {where} in {options.precision}: {verdict}")
 
-    budget = token_budget(recipe, ranks.device.type == "cuda")
-    packer = Packer(verdict.path.layout, budget, partial(rope_group, base.text_config))
     scale = LossScale(enabled=dtype == torch.float16)
     facts = {
         "engine": recipe.engine.type,
@@ -136,32 +156,37 @@ def _run(
         recipe = _updated(recipe, "optimizer", warmup=rate.warmup)
     exporter = Exporter(base, model, adapter, DTYPES[options.save_dtype], renderer.template, prepared.stop_ids)
     keeper = Keeper(recipe, identity, facts, folder, engine, scale, exporter, History(options, []), observer)
-    trainer = SftTrainer(prepared.train, list(prepared.eval or ()), prepared.order)
-    return Run(options, trainer, Stepper(engine, packer, options.seed, scale), rate, keeper, stop, observer)
+    stepper = Stepper(engine, passes, options.seed, scale)
+    return Run(options, make_trainer(passes), stepper, reference, rate, keeper, stop, observer)
 
 
-def _model(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> tuple[Any, Any | None]:
-    """Weights that train are fp32. A frozen base is stored in the type that it computes in."""
-    base, renderer = prepared.base, prepared.merger.renderer
-    dtype = DTYPES[recipe.trainer.precision] if recipe.adapter else torch.float32
-    model: Any = load_model(base, dtype) if ranks.first or recipe.engine.type == "ddp" else None
-    shapes = ranks.from_first(lambda: parameter_shapes(model))
-    if model is None:  # a sharded engine fills it from the first rank, a piece at a time
-        model = hollow_model(base, dtype, shapes)
-    adapter, rows = None, []
-    if recipe.adapter:
-        markers = renderer.marker_ids if prepared.has_chats else prepared.stop_ids
-        rows = ranks.from_first(lambda: untrained_rows(model, base, prepared.stop_ids[0], markers))
-        rows = sorted({*rows, *base.new_token_ids})
-        torch.manual_seed(recipe.trainer.seed)
-        adapter = add_lora(model, base, recipe.adapter, rows)
-    else:
-        train_text_weights(model)
-    if recipe.trainer.activation_checkpointing:
-        checkpoint_activations(model)
-    for line in what_trains(model, [prepared.merger.tokens.spelling(row) for row in rows]):
-        observer.note(line)
-    return model, adapter
+def _trainer(options: Options, prepared: Prepared, reference: Reference) -> Callable[[Measure], Trainer]:
+    """Tells `reference` which examples it is to score."""
+    order, cap = prepared.order, prepared.merger.cap
+    train: Sequence[Example] = prepared.train
+    held_out: Sequence[Example] = prepared.eval or []
+
+    def referenced(name: str, *both: Sequence[Example]) -> tuple[Sequence[Example], Sequence[Example]]:
+        return reference.of(f"train/{name}", both[0], trained=True), reference.of(
+            f"eval/{name}", both[1], trained=False
+        )
+
+    match options:
+        case Sft():
+            return lambda _: SftTrainer(train, held_out, order)
+        case Dpo():
+            pairs = referenced("pairs", train, held_out) if options.needs_reference else (train, held_out)
+            return lambda measure: PairTrainer(*pairs, order, measure, partial(DpoObjective, options))
+        case Kto():
+            rows = referenced("rows", train, held_out)
+            mismatched = referenced("mismatched", Mismatched(train, cap), Mismatched(held_out, cap))
+            return lambda measure: KtoTrainer(*rows, *mismatched, order, measure, options)
+        case Reward():
+            return lambda measure: PairTrainer(
+                train, held_out, order, measure, lambda _: BradleyTerry(options.centring)
+            )
+        case _:
+            assert_never(options)
 
 
 def _engine(recipe: Recipe, scorer: Scorer, ranks: Ranks) -> Engine:

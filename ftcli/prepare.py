@@ -8,6 +8,7 @@ from typing import Any
 from ftcli.data import findings
 from ftcli.data.chat_template import arguments
 from ftcli.data.chat_turns import ChatRenderer
+from ftcli.data.judging import JudgedMerger, ScoredMerger
 from ftcli.data.merging import Merger
 from ftcli.data.order import Order
 from ftcli.data.rendering import PlainRenderer, Renderer, end_of_text
@@ -16,12 +17,14 @@ from ftcli.data.splits import Split, build_splits
 from ftcli.data.tokenising import Tokenised, Tokeniser
 from ftcli.data.tokens import Tokens
 from ftcli.errors import InputError, closest, listing
-from ftcli.model.base import Base, open_base, with_tokens
+from ftcli.model.base import Base, open_base, with_adapter, with_padding, with_tokens
 from ftcli.model.positions import context_length
 from ftcli.observer import Observer
 from ftcli.optim.schedules import LearningRate, in_steps
-from ftcli.recipe.data import Preprocessing
+from ftcli.recipe.data import Preprocessing, Task
+from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.schema import Recipe
+from ftcli.recipe.trainers import Kto, named_reference
 
 WSD_DECAY = 0.2
 
@@ -30,7 +33,9 @@ WSD_DECAY = 0.2
 class Prepared:
     """Everything that can be known without the weights."""
 
+    recipe: Recipe
     base: Base
+    reference: Base | None  # if the recipe names one
     merger: Merger
     train: Split
     eval: Split | None
@@ -57,7 +62,10 @@ class Prepared:
         return list(dict.fromkeys(for_chats + ([end_of_text(self.merger.tokens)] if has_text else [])))
 
     def warnings(self) -> Iterator[str]:
-        yield from findings.warnings(self.train, self.eval)
+        yield from findings.warnings(self.train, self.eval, self.recipe.trainer.task)
+        yield from self.base.warnings
+        if isinstance(self.recipe.trainer, Kto):
+            yield from _imbalance(self.recipe.trainer, self.train)
         if self.has_chats and (plain := self.merger.tokens.plain_markers(self.merger.renderer.sample)):
             fix = "list them in preprocessing.new_special_tokens"
             yield f"The chat template writes {listing(plain)}, which the tokenizer has no token for; {fix}"
@@ -66,16 +74,21 @@ class Prepared:
 
 
 def prepare(recipe: Recipe, observer: Observer) -> Prepared:
-    base = with_tokens(open_base(recipe.base_model), recipe.preprocessing.new_special_tokens)
+    task, adapter = recipe.trainer.task, recipe.adapter.path if isinstance(recipe.adapter, ContinuedLora) else None
+    base = open_base(recipe.base_model, scalar=task == Task.SCORED_PAIRS)
+    base = with_tokens(with_adapter(base, adapter) if adapter else base, recipe.preprocessing.new_special_tokens)
     merger = _merger(recipe, base)
-    train, held_out = build_splits(recipe.data, Tokeniser(merger, recipe.data.on_error == "skip", observer))
+    if base.scalar:
+        base = with_padding(base, merger.renderer.marker_ids)
+        merger = _merger(recipe, base)
+    train, held_out = build_splits(recipe.data, Tokeniser(merger, task, recipe.data.on_error == "skip", observer))
     trainer, optimizer = recipe.trainer, recipe.optimizer
     mix = tuple((len(part), part.shares[0].origin.source.weight) for part in train.by_source())
     order = Order(mix, trainer.batch_size, trainer.seed if recipe.data.shuffle else None)
     total = trainer.max_steps or order.steps(trainer.epochs)
     warmup, decay = in_steps(optimizer.warmup, total), in_steps(optimizer.decay or WSD_DECAY, total)
     rate = LearningRate(recipe.learning_rate, optimizer.schedule, total, warmup, decay)
-    prepared = Prepared(base, merger, train, held_out, order, rate)
+    prepared = Prepared(recipe, base, _reference(recipe, base, train, held_out), merger, train, held_out, order, rate)
     for name in () if prepared.has_chats else recipe.preprocessing.only_for_chats():
         raise InputError(f"preprocessing.{name} has no effect on raw text.\n  Remove it.")
     return prepared
@@ -84,6 +97,32 @@ def prepare(recipe: Recipe, observer: Observer) -> Prepared:
 def token_budget(recipe: Recipe, on_gpu: bool) -> int:
     budget = recipe.trainer.micro_batch_tokens
     return (4096 if on_gpu else 2048) if budget == "auto" else budget
+
+
+def _reference(recipe: Recipe, base: Base, *splits: Split | None) -> Base | None:
+    if (spec := named_reference(recipe.trainer)) is None:
+        return None
+    reference = open_base(spec, key="trainer.reference")
+    if reference.tokenizer.get_vocab() != base.tokenizer.get_vocab():
+        cause = f"trainer.reference: {spec.name} has another vocabulary than the model that is trained."
+        raise InputError(f"{cause}\n  Give a model with the same tokenizer.")
+    longest = max(int(split.column("longest").max()) for split in splits if split is not None)
+    if (context := context_length(reference.text_config)) and longest > context:
+        cause = f"trainer.reference: the data has {longest:,} tokens in a row, which is more than its context."
+        raise InputError(f"{cause}\n  Set preprocessing.global_max_sequence_length to {context}.")
+    return reference
+
+
+def _imbalance(options: Kto, train: Split) -> Iterator[str]:
+    good = findings.good_rows(train)
+    bad = len(train) - good
+    if not good or not bad:
+        yield f"Every train row is labelled {'good' if good else 'bad'}"
+    elif not 0.5 <= good * options.good_weight / (bad * options.bad_weight) <= 2:
+        key, even = (
+            ("bad", good * options.good_weight / bad) if good > bad else ("good", bad * options.bad_weight / good)
+        )
+        yield f"{good:,} rows are good and {bad:,} bad; trainer.{key}_weight {even:.3g} would give both the same weight"
 
 
 def _merger(recipe: Recipe, base: Base) -> Merger:
@@ -96,7 +135,8 @@ def _merger(recipe: Recipe, base: Base) -> Merger:
     if templates:
         renderer = ChatRenderer(tokens, templates[0], base.stop_ids, options.chat_template_args, templates[-1])
     tokens.speed_up(renderer.marker_ids, renderer.sample)
-    return Merger(tokens, renderer, options, _length_cap(recipe, base), getattr(base.text_config, "vocab_size", None))
+    kind = {Task.ANSWERS: Merger, Task.SCORED_PAIRS: ScoredMerger}.get(recipe.trainer.task, JudgedMerger)
+    return kind(tokens, renderer, options, _length_cap(recipe, base), getattr(base.text_config, "vocab_size", None))
 
 
 def _templates(options: Preprocessing, base: Base) -> list[str]:

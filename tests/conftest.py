@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 
 import pytest
@@ -25,6 +26,11 @@ ROWS = [
         "category": " ".join(["one", "two", "six"][: i % 3 + 1]),
     }
     for i in range(11)
+]
+
+JUDGED = [
+    {"prompt": row["text"], "chosen": row["category"], "rejected": "billing" + " seven" * (i % 5), "label": i % 3 > 0}
+    for i, row in enumerate(ROWS)
 ]
 
 

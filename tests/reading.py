@@ -4,14 +4,15 @@ from toys import CHATML, EOS, toy_tokenizer
 
 from ftcli.data.chat_turns import ChatRenderer
 from ftcli.data.conversation import Document
+from ftcli.data.interpreting import Interpreter
+from ftcli.data.judging import JudgedMerger, ScoredMerger
 from ftcli.data.merging import Merger
 from ftcli.data.records import Record
 from ftcli.data.rendering import PlainRenderer
-from ftcli.data.shapes import Interpreter, wanted_columns
 from ftcli.data.sources.files import Reading
 from ftcli.data.sources.reading import find, read_all
 from ftcli.data.tokens import Tokens
-from ftcli.recipe.data import Columns, Preprocessing, Source
+from ftcli.recipe.data import Columns, Preprocessing, Source, Task
 
 TEMPLATES = {"prompt": "{text}", "completion": "{category}"}
 TOKENIZERS = {kind: toy_tokenizer(kind) for kind in ("bytes", "pieces")}
@@ -21,24 +22,26 @@ BYTES = TOKENIZERS["bytes"]
 def rows_of(path, keys, evaluation=False, **options):
     """Each row as its place and its texts."""
     source = Source(path=path, **keys, **options)
-    records = read_all(find(source, evaluation), Reading(source, wanted_columns(source)))
+    records = read_all(find(source, evaluation), Reading(source, Interpreter(source).wanted))
     rows = [Interpreter(source).interpret(record) for _, record in records]
     return [row[:2] if isinstance(row, Document) else (row.source, *(m.content for m in row.messages)) for row in rows]
 
 
-def interpret(fields, **keys):
-    return Interpreter(Columns(**keys)).interpret(Record("rows.jsonl", 7, fields))
+def interpret(fields, task=Task.ANSWERS, **keys):
+    return Interpreter(Columns(**keys), task).interpret(Record("rows.jsonl", 7, fields))
 
 
-def merger(tokenizer=BYTES, template=CHATML, cap=None, stops=(EOS,), **options):
+def merger(tokenizer=BYTES, template=CHATML, cap=None, stops=(EOS,), task=Task.ANSWERS, **options):
     tokens, options = Tokens(tokenizer), Preprocessing(**options)
     renderer = ChatRenderer(tokens, template, stops, options.chat_template_args) if template else PlainRenderer(tokens)
     tokens.speed_up(renderer.marker_ids, renderer.sample)
-    return Merger(tokens, renderer, options, cap)
+    return {Task.ANSWERS: Merger, Task.SCORED_PAIRS: ScoredMerger}.get(task, JudgedMerger)(
+        tokens, renderer, options, cap
+    )
 
 
 def merge(fields, *arguments, data=None, **options):
-    return merger(*arguments, **options).merge(interpret(fields, **data or {}))
+    return merger(*arguments, **options).merge(interpret(fields, options.get("task", Task.ANSWERS), **data or {}))
 
 
 def texts(merged, tokenizer=BYTES):

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import rank_worker
 import torch
-from conftest import Project
+from conftest import JUDGED, Project
 from safetensors.torch import load_file
-from toys import EOS, assert_same_tensors, multimodal, save_model, tiny_model, toy_tokenizer
+from toys import EOS, assert_same_tensors, long_rope, multimodal, save_model, tiny_model, toy_tokenizer
 from transformers import AutoModelForCausalLM
 
 from ftcli.engines.base import require_fixed_route
@@ -20,8 +20,11 @@ from ftcli.engines.launch import launch
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
 
+PAIRS = "data={train: FOLDER/judged.jsonl, eval: {path: FOLDER/judged.jsonl, limit: 1}}"
 TRAINERS = {
-    "sft": [],
+    "dpo": [PAIRS, "trainer.type=dpo", "trainer.sft_weight=0.1"],
+    "kto": [PAIRS, "trainer.type=kto", "trainer.bad_weight=2", "data.completion={chosen}"],
+    "reward": [PAIRS, "trainer.type=reward", "trainer.centring=0.1"],
 }
 ENGINES = {
     "ddp": "{type: ddp}",
@@ -54,6 +57,7 @@ MODELS = {
     "untied": lambda: tiny_model(**ODD),
     "new-stop": lambda: tiny_model(eos_token_id=EOS, tie_word_embeddings=True),
     "full-vocabulary": lambda: tiny_model(vocab_size=len(toy_tokenizer())),
+    "long-rope": long_rope,
     "experts": lambda: tiny_model("qwen3_moe"),
     "sinks": lambda: tiny_model("gpt_oss"),
     "mamba": lambda: tiny_model("mamba"),
@@ -69,12 +73,11 @@ LORA = ["adapter.r=3"]
 RECOMPUTE = ["trainer.activation_checkpointing=true"]
 
 CASES = {
-    f"{trainer}-{method}-{model}": (
+    f"sft-{method}-{model}": (
         model,
-        [*SGD, *extra, *overrides],
+        [*SGD, *extra],
         [e for e in ENGINES if model == "untied" or "offload" not in e],
     )
-    for trainer, overrides in TRAINERS.items()
     for method, extra in (("full", []), ("lora", LORA))
     for model in ("tied", "untied")
 }
@@ -92,6 +95,15 @@ CASES |= {
     "mamba": ("mamba", [*SGD, "optimizer.learning_rate=0.01"], SHARDED),
     "multimodal": ("gemma3", SGD, SHARDED),
 }
+for trainer, overrides in TRAINERS.items():
+    CASES[f"{trainer}-full"] = ("untied", SGD + overrides, ["ddp", "zero1", "zero2", *SHARDED])
+    CASES[f"{trainer}-lora"] = ("tied", SGD + LORA + RECOMPUTE + overrides, SHARDED)
+CASES |= {
+    "one-pair": ("untied", [*SGD, *TRAINERS["dpo"], "trainer.batch_size=1", "trainer.max_steps=3"], ["ddp", *SHARDED]),
+    "pairs-apart": ("long-rope", SGD + TRAINERS["dpo"], SHARDED),
+    "named-reference": ("untied", [*SGD, *TRAINERS["dpo"], "trainer.reference=FOLDER/tied"], ["zero2", *SHARDED]),
+    "continued": ("tied", [*SGD, *TRAINERS["dpo"], "adapter.path=FOLDER/runs/sft-lora-tied/alone/model"], SHARDED),
+}
 HALF = {
     "bf16-full": ("untied", [*SGD, "trainer.precision=bf16"], ["ddp", "zero1", "zero2", *SHARDED]),
     "bf16-lora": ("untied", [*SGD, *LORA, "trainer.precision=bf16"], ["zero2", *SHARDED]),
@@ -102,6 +114,7 @@ RESUMED = {
     "adamw-full": ("untied", ADAMW, list(ENGINES)),
     "adamw-lora-dropout": ("tied", [*ADAMW, *LORA, "adapter.dropout=0.2"], ["ddp", "zero2", *SHARDED]),
     "adamw-bf16": ("untied", [*ADAMW, "trainer.precision=bf16"], ["zero2", *SHARDED]),
+    **{trainer: ("tied", ADAMW + overrides, ["zero3"]) for trainer, overrides in TRAINERS.items()},
     "best": ("untied", [*ADAMW, "data.eval=FOLDER/unlike.jsonl", "trainer.keep_best=loss"], SHARDED),
 }
 DIVERGING = ("untied", ["optimizer={type: sgd, learning_rate: 1e38, max_grad_norm: null}"], ["ddp", "zero2", *SHARDED])
@@ -118,6 +131,7 @@ class Runs:
         self.folder, self.project = folder, Project(folder, "unused")
         self.recipe = self.project.save()
         self.project.write_rows([{"text": "Hi", "category": "zq" * 20}], "unlike.jsonl")  # training only hurts here
+        self.project.write_rows(JUDGED, "judged.jsonl")
         for name, make in MODELS.items():
             save_model(make(), folder / name)
 
@@ -152,9 +166,11 @@ class Runs:
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     runs = Runs(tmp_path_factory.mktemp("engines"))
+    runs.alone("sft-lora-tied")  # which another case goes on from
     cases = [runs.case(name, engine, engine, fails=name == "diverging") for name, engine in pairs(ALL)]
     for name, engine in pairs(RESUMED):
-        cases += [runs.case(name, engine, f"{engine}-{use}", stop_after=2) for use in ("resumed", "handed")]
+        uses = ("resumed", "handed") if name == "adamw-full" else ("resumed",)
+        cases += [runs.case(name, engine, f"{engine}-{use}", stop_after=2) for use in uses]
         cases.append(runs.case(name, engine, f"{engine}-resumed"))
     for engine in ENGINES:
         runs.alone("adamw-full", f"{engine}-taken", stop_after=2)
@@ -164,8 +180,15 @@ def runs(tmp_path_factory):
     return runs
 
 
+def approximately(line, tolerance):
+    """Rewards are differences between sums of log-probabilities, so their error goes by the size of those."""
+    scale = abs(line.get("chosen_log_prob") or line.get("rejected_log_prob") or line.get("accuracy", 0))
+    differences = [key for key in line if key in ("margin", "kl") or key.endswith("_reward")]
+    return {key: pytest.approx(line[key], tolerance, tolerance * scale * (key in differences)) for key in line}
+
+
 def assert_close(found, expected, tolerance):
-    assert found[0] == [pytest.approx(line, rel=tolerance) for line in expected[0]]
+    assert found[0] == [approximately(line, tolerance) for line in expected[0]]
     assert_same_tensors(found[1], expected[1], tolerance)
     for name, tensor in expected[1].items():
         assert (found[1][name] - tensor).norm() <= tolerance * tensor.norm(), name

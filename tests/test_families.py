@@ -26,7 +26,7 @@ from ftcli.model.loading import checkpoint_activations
 from ftcli.model.positions import context_length, rope_group
 from ftcli.model.scorer import Path, Scorer
 from ftcli.model.selfcheck import self_check
-from ftcli.recipe.schema import Lora
+from ftcli.recipe.models import Lora
 from ftcli.trainers.sft import CrossEntropy
 
 FASTEST = Path("tree", chunked_head=True)

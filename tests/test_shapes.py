@@ -8,8 +8,8 @@ import pytest
 from reading import TEMPLATES, interpret
 
 from ftcli.data.conversation import Call, Document
+from ftcli.data.interpreting import Interpreter
 from ftcli.data.records import DataError, Record
-from ftcli.data.shapes import Interpreter
 from ftcli.data.sources.files import Reading
 from ftcli.data.sources.reading import find, read_all
 from ftcli.recipe.data import Columns, Source

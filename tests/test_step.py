@@ -18,6 +18,7 @@ from ftcli.model.scorer import Path, Scorer, Scores
 from ftcli.optim.optimizers import build_optimizer
 from ftcli.optim.schedules import LearningRate, in_steps
 from ftcli.recipe.schema import AdamW, Schedule, Sgd
+from ftcli.run.passes import Passes
 from ftcli.run.step import LossScale, Stepper
 from ftcli.trainers.base import Term
 from ftcli.trainers.sft import CrossEntropy
@@ -29,7 +30,12 @@ def stepper(model, budget=60, clip=None, dtype=torch.float32, scale=None, optimi
     engine = DdpEngine(
         Setup(scorer, Ranks(scorer.device), partial(build_optimizer, optimizer or Sgd(type="sgd")), clip)
     )
-    return Stepper(engine, Packer("tree", budget), 0, scale or LossScale(enabled=False))
+    return Stepper(
+        engine,
+        Passes(scorer, engine.score, engine.ranks, False, Packer("tree", budget)),
+        0,
+        scale or LossScale(enabled=False),
+    )
 
 
 def terms(examples=None):

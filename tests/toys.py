@@ -103,6 +103,12 @@ def tiny_model(family="llama", **changes):
     return AutoModelForCausalLM.from_config(tiny_config(family, **changes)).eval()
 
 
+def long_rope():
+    """Its frequencies change beyond 24 tokens, so a short and a long sequence cannot share a pass."""
+    factors = {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "original_max_position_embeddings": 24}
+    return tiny_model(rope_parameters={"rope_type": "longrope", "rope_theta": 10000.0, "factor": 2.0, **factors})
+
+
 def multimodal(family):
     torch.manual_seed(0)
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

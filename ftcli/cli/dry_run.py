@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from ftcli.data import findings
-from ftcli.data.example import TokenSequence
+from ftcli.data.example import Example, TokenSequence
 from ftcli.data.order import visits
 from ftcli.data.packing import Packer
 from ftcli.data.splits import Split
 from ftcli.data.tokens import Tokens
 from ftcli.errors import InputError, listing
 from ftcli.prepare import Prepared
-from ftcli.recipe.data import Format
+from ftcli.recipe.data import Format, Task
 
 _BINS = 8
 
@@ -24,12 +24,13 @@ _BINS = 8
 def report(prepared: Prepared, show: str, budget: int) -> dict[str, Any]:
     tokens, renderer, train = prepared.merger.tokens, prepared.merger.renderer, prepared.train
     stored, computed, exact = findings.epoch_tokens(train, prepared.order, Packer("tree", budget))
-    held_out = prepared.eval
+    held_out, task = prepared.eval, prepared.recipe.trainer.task
     return {
-        "train": _split(train),
+        "trainer": prepared.recipe.trainer.type,
+        "train": _split(train, task),
         "eval": None
         if held_out is None
-        else _split(held_out) | {"also_trained": len(findings.shared(held_out, train))},
+        else _split(held_out, task) | {"also_trained": len(findings.shared(held_out, train))},
         "steps": prepared.rate.total,
         "steps_per_epoch": prepared.order.steps_per_epoch,
         "batch_size": prepared.order.batch_size,
@@ -37,7 +38,7 @@ def report(prepared: Prepared, show: str, budget: int) -> dict[str, Any]:
         "max_sequence_length": prepared.merger.cap,
         "chat_template": renderer.template is not None and prepared.has_chats,
         "stop_token": tokens.spelling(prepared.stop_ids[0]),
-        "examples": [_example(split, row, tokens) for split, row in _chosen(prepared, show)],
+        "examples": [_example(split, row, tokens, task) for split, row in _chosen(prepared, show)],
         "warnings": list(prepared.warnings()),
     }
 
@@ -54,18 +55,27 @@ def _counts(split: Split) -> dict[str, Any]:
     }
 
 
-def _split(split: Split) -> dict[str, Any]:
+def _split(split: Split, task: Task) -> dict[str, Any]:
     lengths = split.column("longest")[split.used]
     marks = np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist()
-    return _counts(split) | {
-        "lengths": dict(zip(("min", "median", "p95", "max"), marks, strict=True)),
-        "histogram": _histogram(lengths),
-        "lost_tokens": int(split.column("lost").sum()),
-        "length_for_99_percent": findings.length_to_keep(split, 0.99),
-        "duplicates": len(findings.duplicates(split)),
-        "conflicting": len(findings.conflicts(split)),
-        "sources": [_source(part) for part in split.by_source()],
-    }
+    judgements: dict[str, Any] = {}
+    if task == Task.LABELLED:
+        judgements = {"good": findings.good_rows(split), "bad": len(split) - findings.good_rows(split)}
+    elif task != Task.ANSWERS:
+        judgements = {"chosen_longer": findings.chosen_longer(split)}
+    return (
+        _counts(split)
+        | judgements
+        | {
+            "lengths": dict(zip(("min", "median", "p95", "max"), marks, strict=True)),
+            "histogram": _histogram(lengths),
+            "lost_tokens": int(split.column("lost").sum()),
+            "length_for_99_percent": findings.length_to_keep(split, 0.99),
+            "duplicates": len(findings.duplicates(split)),
+            "conflicting": len(findings.conflicts(split)),
+            "sources": [_source(part) for part in split.by_source()],
+        }
+    )
 
 
 def _source(part: Split) -> dict[str, Any]:
@@ -123,8 +133,15 @@ def check_show(show: str) -> None:
         raise InputError(f"--show: {show} is neither a count nor a place.\n  Write 5, or tickets.csv:37.")
 
 
-def _example(split: Split, row: int, tokens: Tokens) -> dict[str, Any]:
-    return {
+def _rating(example: Example, task: Task) -> dict[str, Any]:
+    rating = example.sequences[0].columns["rating"] if example.sequences else None
+    if task == Task.LABELLED and rating is not None:
+        return {"label": bool(rating)}
+    return {"margin": rating} if rating else {}
+
+
+def _example(split: Split, row: int, tokens: Tokens, task: Task) -> dict[str, Any]:
+    return _rating(split.example(row), task) | {
         "source": split.place(row),
         "split": split.name,
         "dropped": None
@@ -145,7 +162,7 @@ def _spans(sequence: TokenSequence, tokens: Tokens) -> list[dict[str, Any]]:
     return spans
 
 
-def write_dump(train: Split, path: Path) -> None:
+def write_dump(train: Split, task: Task, path: Path) -> None:
     """A line per record, so a document's windows share one."""
     try:
         if path.is_file() and path.stat().st_size:
@@ -159,6 +176,8 @@ def write_dump(train: Split, path: Path) -> None:
                 examples = [train.example(int(row)) for row in rows]
                 sequences = [sequence for example in examples for sequence in example.sequences]
                 listed = [{"input_ids": s.ids.tolist(), "weights": s.weights.tolist()} for s in sequences]
-                file.write(json.dumps({"source": examples[0].source, "sequences": listed}) + "\n")
+                file.write(
+                    json.dumps({"source": examples[0].source, "sequences": listed} | _rating(examples[0], task)) + "\n"
+                )
     except OSError as error:
         raise InputError(f"--dump: cannot write {path}: {error.strerror}.\n  Choose another file.") from error

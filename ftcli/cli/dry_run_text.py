@@ -1,6 +1,7 @@
 """The dry run's report, for people."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import repeat
 from typing import Any
 
 from rich.table import Table
@@ -17,15 +18,25 @@ def print_report(facts: dict[str, Any], whole_rows: bool) -> None:
     for example in facts["examples"]:
         fate = f", dropped: {example['dropped']}" if example["dropped"] else ""
         out.print(printable(f"{example['source']} ({example['split']}{fate})"), style="bold")
-        for spans in example["sequences"]:
+        for spans, title in zip(example["sequences"], _titles(example, facts), strict=False):
+            if title:
+                out.print(f"{title}:", style="bold")
             out.print(Text.assemble(*(_styled(span, whole_rows) for span in spans)), end="\n\n")
     if any(example["sequences"] for example in facts["examples"]):
-        out.print(f"Trained tokens are between {_OPEN} and {_CLOSE}.\n")
+        marked = "The reward is read at the token" if facts["trainer"] == "reward" else "Trained tokens are"
+        out.print(f"{marked} between {_OPEN} and {_CLOSE}.\n")
     splits = {name: facts[name] for name in ("train", "eval") if facts[name]}
     out.print(_table(splits))
     out.print()
     for line in (*_sources(splits), "", *_lengths(facts["train"]), "", *_costs(facts)):
         out.print(printable(line))
+
+
+def _titles(example: dict[str, Any], facts: dict[str, Any]) -> Iterable[str]:
+    if "label" in example:
+        return ["good" if example["label"] else "bad"]
+    margin = f", by {example['margin']:g}" if "margin" in example else ""
+    return [f"chosen{margin}", "rejected"] if "chosen_longer" in facts["train"] else repeat("")
 
 
 def _styled(span: dict[str, Any], whole: bool) -> tuple[str, str]:
@@ -77,11 +88,17 @@ def _costs(facts: dict[str, Any]) -> Iterator[str]:
     cost = (
         f"costs {lost:,} trained tokens ({lost / (lost + train['trained_tokens']):.1%})" if lost else "costs no answer"
     )
+    if lost and facts["trainer"] == "reward":
+        cost = f"costs {lost:,} tokens ({lost / (lost + train['tokens']):.1%})"
     keep = f"; {enough:,} would keep 99% of the rows whole" if enough else ""
     yield (f"Length limit: {cap:,}, which {cost}" if cap else "Length limit: none") + f"{keep}."
     stored, computed = epoch["stored_tokens"], epoch["computed_tokens"]
     count = f"{'' if epoch['exact'] else 'about '}{computed:,} ({computed / stored:.0%})"
     yield f"An epoch has {stored:,} tokens. With shared prefixes computed once, {count} are computed."
+    if "chosen_longer" in train:
+        yield f"The chosen answer is the longer in {train['chosen_longer']:.0%} of the pairs."
+    if "good" in train:
+        yield f"{train['good']:,} rows are labelled good, and {train['bad']:,} bad."
     steps = facts["steps"]
     yield f"Steps: {steps:,} of {facts['batch_size']} records ({steps / facts['steps_per_epoch']:.3g} epochs)."
     yield f"Chat template: {'yes' if facts['chat_template'] else 'none'}. Stop token: {facts['stop_token']}"

@@ -33,7 +33,7 @@ def preprocess(
             prepared = prepare(recipe, observer)
         facts = dry_run.report(prepared, show, token_budget(recipe, torch.cuda.is_available()))
         if dump:
-            dry_run.write_dump(prepared.train, dump)
+            dry_run.write_dump(prepared.train, recipe.trainer.task, dump)
         if as_json:
             print_json(facts)
         else:

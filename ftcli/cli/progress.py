@@ -86,7 +86,11 @@ class Display(Observer):
         seconds = sum(recent["seconds"] for recent in self._recent)
         speed = sum(recent["computed_tokens"] for recent in self._recent) / seconds
         left = duration((total_steps - step) * seconds / len(self._recent))
-        where, status = f"step {step}/{total_steps}", f"loss {line['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
+        accuracy = f"  accuracy {line['accuracy']:.2f}" if "accuracy" in line else ""
+        where, status = (
+            f"step {step}/{total_steps}",
+            f"loss {line['loss']:.4f}{accuracy}  {speed:,.0f} tokens/s  {left} left",
+        )
         if _is_live():
             self._bar.update(TaskID(0), description=where, completed=step, total=total_steps, status=status)
             self._bar.start()

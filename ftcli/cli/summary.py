@@ -39,6 +39,8 @@ def _next_command(outcome: Outcome) -> str:
     prompt = prepared.splits[-1].shares[0].origin.store.summary.prompt or [{"role": "user", "content": "Hello"}]
     if isinstance(prompt, list) and not prepared.merger.renderer.template:
         prompt = prompt[-1]["content"]
+    if prepared.base.scalar:
+        return _scoring_command(outcome, prompt)
     args = prepared.merger.options.chat_template_args
     with_args = f", tokenizer_encode_kwargs={args!r}" if args and isinstance(prompt, list) else ""
     trust = ", trust_remote_code=True" if prepared.base.spec.trust_remote_code else ""
@@ -50,6 +52,23 @@ def _next_command(outcome: Outcome) -> str:
     code = (
         f'{imports}; ask = pipeline("text-generation", {model}); '
         f"print(ask({_quoted(prompt)}, do_sample=False, eos_token_id={stop}, return_full_text=False{with_args}))"
+    )
+    return f"python -c {shlex.quote(code)}"
+
+
+def _scoring_command(outcome: Outcome, prompt: Any) -> str:
+    prepared, folder = outcome.prepared, _quoted(str(outcome.folder.model))
+    trust = ", trust_remote_code=True" if prepared.base.spec.trust_remote_code else ""
+    if isinstance(prompt, list):
+        args = "".join(f", {name}={value!r}" for name, value in prepared.merger.options.chat_template_args.items())
+        chat = _quoted([*prompt, {"role": "assistant", "content": "I do not know."}])
+        inputs = f'tokenizer.apply_chat_template({chat}, return_tensors="pt"{args})'
+    else:
+        inputs = f'tokenizer({_quoted(prompt + " I do not know.")} + tokenizer.eos_token, return_tensors="pt")'
+    code = (
+        "from transformers import AutoModelForSequenceClassification as Auto, AutoTokenizer; "
+        f"model, tokenizer = Auto.from_pretrained({folder}{trust}), AutoTokenizer.from_pretrained({folder}{trust}); "
+        f"print(model(**{inputs}).logits.item())"
     )
     return f"python -c {shlex.quote(code)}"
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ftcli.data.conversation import Conversation, Document
+from ftcli.data.conversation import Conversation, Document, Judged, Row
 from ftcli.data.example import Example, TokenSequence
+from ftcli.data.interpreting import Interpreter
 from ftcli.data.merging import Merged, Merger
 from ftcli.data.records import DataError, Record
-from ftcli.data.shapes import Interpreter
 from ftcli.data.store import ARRAYS, FAULTS_KEPT, ROW, Block, Summary
 
 BAD_ROW, OVER_LIMIT = "bad row", "over the row limit"
@@ -62,9 +62,13 @@ class BlockMaker:
         return Block(arrays, summary)
 
 
-def _rows(row: Conversation | Document | None, merged: Merged, summary: Summary) -> Iterator[tuple[Any, ...]]:
+def _rows(row: Row | None, merged: Merged, summary: Summary) -> Iterator[tuple[Any, ...]]:
     opening = prompt = 0
-    if isinstance(row, Conversation):
+    rating = row.rating if isinstance(row, Judged) else 0.0
+    if isinstance(row, Judged):
+        asking = row.sides[0]._replace(messages=row.sides[0].messages[: row.shared])
+        opening = prompt = _prompt_hash(asking, 0)
+    elif isinstance(row, Conversation):
         opening = _prompt_hash(row, 0)
         prompt = _prompt_hash(row, -1) if len(row.messages) > 2 else opening
     elif row:
@@ -73,8 +77,13 @@ def _rows(row: Conversation | Document | None, merged: Merged, summary: Summary)
     for window, example in enumerate(merged.examples or [Example("", ())]):
         lengths = [len(sequence) for sequence in example.sequences]
         sizes = len(lengths), sum(lengths), sum(s.targets for s in example.sequences), max(lengths, default=0)
-        digest = rank(b"".join(s.ids.tobytes() + s.weights.tobytes() for s in example.sequences))
-        yield window, *fate, *sizes, opening, digest if len(merged.examples) > 1 else prompt, digest
+        packed = [sequence.ids.tobytes() + sequence.weights.tobytes() for sequence in example.sequences]
+        digest = rank(b"".join(packed) + (b"%a" % rating if rating else b""))
+        subject = prompt = digest if len(merged.examples) > 1 else prompt
+        if isinstance(row, Judged):
+            subject = rank(b"".join(sorted(packed)))
+        lead = lengths[0] - lengths[-1] if lengths else 0
+        yield window, *fate, *sizes, opening, prompt, subject, digest, rating, lead
 
 
 def _prompt_hash(row: Conversation, answer: int) -> int:
@@ -84,7 +93,9 @@ def _prompt_hash(row: Conversation, answer: int) -> int:
     return rank("\0".join([message.content for message in context] + extras).encode())
 
 
-def _prompt(row: Conversation | Document) -> Any:
+def _prompt(row: Row) -> Any:
+    if isinstance(row, Judged):
+        return _prompt(row.sides[0])
     if isinstance(row, Document):
         return row.text[:60]
     chat = [{"role": message.role, "content": message.content} for message in row.context()]

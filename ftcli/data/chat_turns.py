@@ -47,7 +47,7 @@ class ChatRenderer:
         if self._has_tags and "reasoning_content" not in answer and (inline := _INLINE.fullmatch(answer["content"])):
             answer = answer | {"reasoning_content": inline[1].strip("\n"), "content": inline[2]}
         text, reasoning = self._answer(chat.having(*context, answer), prompt), answer.get("reasoning_content", "")
-        if self._has_tags and END_THINK not in text:
+        if self._has_tags and (END_THINK not in text or text.startswith(END_THINK)):
             text = _with_reasoning(prompt, text, reasoning)
         names = [call["function"]["name"] for call in answer.get("tool_calls", ())]
         if not _holds(prompt[-64:] + text, answer["content"]) or any(text.count(n) < names.count(n) for n in names):
@@ -60,6 +60,9 @@ class ChatRenderer:
         if chat.template_args and (unread := chat.template_args.keys() - arguments("".join(self.templates))):
             warning = warning or f"have a template argument that the chat template does not take, {min(unread)[:40]}"
         return Rendered(prompt, text[:end] + self._stops[stop_id], stop_id, warning)
+
+    def whole(self, chat: Chat) -> str:
+        return self.chat.render(chat)
 
     def _require_expressible(self, chat: Chat) -> None:
         template = self.chat
@@ -101,7 +104,7 @@ def _with_reasoning(prompt: str, text: str, reasoning: str) -> str:
     """Some templates with think tags never write reasoning themselves, and leave that to the model."""
     end = prompt[-64:].rstrip()
     if end.endswith(THINK):
-        return f"{reasoning}\n{END_THINK}\n\n{text}"
+        return reasoning + (text if text.startswith(END_THINK) else f"\n{END_THINK}\n\n{text}")
     if end.endswith(END_THINK) or _holds(text, reasoning):
         return text
     return f"{THINK}\n{reasoning}\n{END_THINK}\n\n{text}"

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from itertools import islice
 
+from ftcli.data.interpreting import Interpreter
 from ftcli.data.records import DataError
-from ftcli.data.shapes import Interpreter, wanted_columns
 from ftcli.data.sources.files import Found, Reading
 from ftcli.data.sources.reading import find, read_all
 from ftcli.recipe.conflicts import Conflict
-from ftcli.recipe.data import TEMPLATES, Columns, Data, Source
+from ftcli.recipe.data import TEMPLATES, Columns, Source, Task
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.template import columns
 
@@ -22,7 +22,7 @@ def check_files(recipe: Recipe, every_row: bool = False) -> Iterator[Conflict]:
         try:
             if source.is_local:
                 found = find(recipe.data.completed(source), key.startswith("data.eval"))
-                yield from _check(key, source, recipe.data, found, every_row)
+                yield from _check(key, source, recipe, found, every_row)
             elif "://" in source.path:
                 from ftcli.data.sources.urls import require_package
 
@@ -31,10 +31,11 @@ def check_files(recipe: Recipe, every_row: bool = False) -> Iterator[Conflict]:
             yield Conflict(key, error.cause, error.fix)
 
 
-def _check(key: str, written: Source, data: Data, found: Found, every_row: bool) -> Iterator[Conflict]:
+def _check(key: str, written: Source, recipe: Recipe, found: Found, every_row: bool) -> Iterator[Conflict]:
     """A missing column is blamed on the template that names it, and the other templates are still checked."""
-    source, depends_on = data.completed(written), (key, *(f"data.{name}" for name in Columns.model_fields))
-    while error := _first_fault(source, found, every_row):
+    source = recipe.data.completed(written)
+    depends_on = (key, "trainer.type", *(f"data.{name}" for name in Columns.model_fields))
+    while error := _first_fault(source, recipe.trainer.task, found, every_row):
         blamed = [name for name in TEMPLATES if error.column in columns(getattr(source, name) or "")]
         if not blamed:
             yield Conflict(key, error.cause, error.fix, depends_on)
@@ -44,10 +45,10 @@ def _check(key: str, written: Source, data: Data, found: Found, every_row: bool)
         source = source.model_copy(update={blamed[0]: "checked"})
 
 
-def _first_fault(source: Source, found: Found, every_row: bool) -> DataError | None:
-    interpreter, faults = Interpreter(source), []
+def _first_fault(source: Source, task: Task, found: Found, every_row: bool) -> DataError | None:
+    interpreter, faults = Interpreter(source, task), []
     try:
-        for _, record in islice(read_all(found, Reading(source, wanted_columns(source))), ROWS_CHECKED):
+        for _, record in islice(read_all(found, Reading(source, interpreter.wanted)), ROWS_CHECKED):
             try:
                 interpreter.interpret(record)
                 if not every_row:

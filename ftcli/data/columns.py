@@ -22,13 +22,15 @@ def has_column(record: Record, name: str) -> bool:
     return bool(_matches(record.fields, name))
 
 
-def column(record: Record, name: str) -> Any:
+def column(record: Record, name: str, required: bool = True) -> Any:
     """The value at `name` or `a.b`. Only keys and list indices are followed, never attributes."""
     value: Any = record.fields
     for step in [name] if has_column(record, name) else name.split("."):
         found = _matches(value, step)
         if len(found) > 1:
             raise DataError(record.source, f"has several columns that could be {name}", "Write its exact name.")
+        if not found and not required:
+            return None
         if not found:
             present = [key for key in value if key] if isinstance(value, dict) else []
             near = closest(step, present)

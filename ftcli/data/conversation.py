@@ -1,4 +1,4 @@
-"""What a record means, whatever shape it came in: a conversation, or a document of raw text."""
+"""What a record means, whatever shape it came in: a conversation, a document of raw text, or a judgement."""
 
 from typing import Any, NamedTuple
 
@@ -53,3 +53,15 @@ class Document(NamedTuple):
     source: str
     text: str
     ends: bool = True  # or the next record goes on with it
+
+
+class Judged(NamedTuple):
+    """A chosen and a rejected conversation, or one with a label. Their answers come after `shared` messages."""
+
+    source: str
+    sides: tuple[Conversation, ...]
+    shared: int
+    rating: float  # a pair's margin, or 1 for good and 0 for bad
+
+
+Row = Conversation | Document | Judged

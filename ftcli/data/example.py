@@ -1,7 +1,9 @@
 """The one data type that trainers see. Nothing is padded, so no token id ever means padding."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +13,14 @@ from numpy.typing import NDArray
 class TokenSequence:
     ids: NDArray[np.int32]
     weights: NDArray[np.float32]  # weights[i] is the loss weight of predicting ids[i]; weights[0] is 0
+    columns: Mapping[str, float] = field(default_factory=dict)  # such as a reference log-probability
 
     @classmethod
     def of(cls, ids: Sequence[int], weights: list[float]) -> "TokenSequence":
         return cls(np.array(ids, np.int32), np.array(weights, np.float32))
+
+    def having(self, **columns: float) -> "TokenSequence":
+        return TokenSequence(self.ids, self.weights, {**self.columns, **columns})
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -26,7 +32,24 @@ class TokenSequence:
 
 @dataclass(frozen=True)
 class Example:
-    """One record's sequences: usually one, or one per turn where a turn does not continue the one before."""
+    """One record's sequences: usually one, two for a pair, or one for each turn that does not continue the last."""
 
     source: str
     sequences: tuple[TokenSequence, ...]
+
+
+class Examples(Sequence[Example]):
+    """Examples that are made when they are asked for."""
+
+    @abstractmethod
+    def at(self, index: int) -> Example: ...
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Example]: ...
+
+    def __getitem__(self, index: int | slice) -> Example | list[Example]:
+        rows = range(len(self))
+        return [self.at(row) for row in rows[index]] if isinstance(index, slice) else self.at(rows[index])

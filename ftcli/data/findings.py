@@ -11,7 +11,9 @@ from ftcli.data.order import Order
 from ftcli.data.packing import Packer
 from ftcli.data.splits import Mask, Split
 from ftcli.errors import listing
+from ftcli.recipe.data import Task
 
+_CONFLICT = ("give another answer to an earlier row's prompt", "judge an earlier row's answers differently")
 _SAMPLED = 4000  # examples, to count computed tokens on
 
 
@@ -43,10 +45,10 @@ def duplicates(split: Split) -> Pairs:
 
 
 def conflicts(split: Split) -> Pairs:
-    """Rows with an earlier one's prompt and a new answer."""
+    """Rows with an earlier one's prompt and a new answer, or with its answers and another judgement."""
     distinct = split.used.copy()
     distinct[duplicates(split).rows] = False
-    return _repeats(split, "prompt", distinct)
+    return _repeats(split, "subject", distinct)
 
 
 def shared(evaluation: Split, train: Split) -> Pairs:
@@ -57,6 +59,14 @@ def shared(evaluation: Split, train: Split) -> Pairs:
     at = np.searchsorted(trained, asked).clip(max=len(trained) - 1)
     same = trained[at] == asked
     return Pairs(rows[same], np.flatnonzero(train.used)[first[at[same]] % len(train)])
+
+
+def chosen_longer(split: Split) -> float:
+    return float((split.column("lead")[split.used] > 0).mean())
+
+
+def good_rows(split: Split) -> int:
+    return int(split.column("rating")[split.used].sum())
 
 
 def length_to_keep(split: Split, share: float) -> int | None:
@@ -78,7 +88,7 @@ def epoch_tokens(train: Split, order: Order, packer: Packer) -> tuple[int, int, 
     return total, round(computed * total / stored), len(sampled) == steps
 
 
-def warnings(train: Split, evaluation: Split | None) -> Iterator[str]:
+def warnings(train: Split, evaluation: Split | None, task: Task) -> Iterator[str]:
     splits = [train] if evaluation is None else [train, evaluation]
     for origin in {share.origin.key: share.origin for split in splits for share in split.shares}.values():
         summary = origin.store.summary
@@ -90,10 +100,12 @@ def warnings(train: Split, evaluation: Split | None) -> Iterator[str]:
         yield from _losses(split)
         for pairs, what in (
             (duplicates(split), "repeat an earlier row"),
-            (conflicts(split), "give another answer to an earlier row's prompt"),
+            (conflicts(split), _CONFLICT[task != Task.ANSWERS]),
         ):
             if len(pairs):
                 yield f"{len(pairs):,} {split.name} rows {what} ({pairs.shown(split, split)})"
+    if task in (Task.PAIRS, Task.SCORED_PAIRS) and len(train) >= 20 and (longer := chosen_longer(train)) >= 0.75:
+        yield f"The chosen answer is the longer in {longer:.0%} of the pairs, so the model may learn length alone"
     if evaluation is not None and len(pairs := shared(evaluation, train)):
         count = f"{len(pairs):,} of {len(evaluation):,} eval rows"
         yield f"{count} have a prompt that is also trained ({pairs.shown(evaluation, train)})"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ftcli.data.chat_turns import END_THINK, THINK
-from ftcli.data.conversation import Conversation, Document, Message
+from ftcli.data.conversation import Conversation, Document, Judged, Message, Row
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import shared_prefix
 from ftcli.data.records import DataError
@@ -54,9 +54,9 @@ class Merger:
     cap: int | None
     vocabulary: int | None = None  # the model's, which may be smaller than the tokenizer's
 
-    def merge(self, row: Conversation | Document) -> Merged:
+    def merge(self, row: Row) -> Merged:
         try:
-            merged = self._windows(row) if isinstance(row, Document) else self._conversation(row)
+            merged = self._merge(row)
             top = max((int(s.ids.max()) for example in merged.examples for s in example.sequences), default=0)
             if self.vocabulary and top >= self.vocabulary:
                 fix = "Use the tokenizer and template that belong to the model."
@@ -64,6 +64,10 @@ class Merger:
         except UnfitError as error:
             raise DataError(row.source, *error.args) from error
         return merged
+
+    def _merge(self, row: Row) -> Merged:
+        assert not isinstance(row, Judged)
+        return self._windows(row) if isinstance(row, Document) else self._conversation(row)
 
     def _conversation(self, row: Conversation) -> Merged:
         messages = row.messages

@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from ftcli.data.columns import as_text, column, has_column
+from ftcli.data.columns import as_text, column
 from ftcli.data.conversation import Call, Message, Part
 from ftcli.data.records import DataError, Record, parse_json, without_filler
 from ftcli.errors import listing
@@ -210,7 +210,7 @@ def _with_its_call(result: Message, before: list[Message]) -> Message:
 
 
 def read_tools(record: Record, name: str) -> list[dict[str, Any]] | None:
-    value = without_filler(parsed(column(record, name))) if "." in name or has_column(record, name) else None
+    value = without_filler(parsed(column(record, name, required=False)))
     as_text(value, record, name)
     if not value or (isinstance(value, str) and not value.strip()):
         return None

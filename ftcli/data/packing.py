@@ -41,6 +41,10 @@ class Batch:
     positions: Indices | None = None  # [tokens], for a tree
     ends: Indices | None = None  # [tokens], for a tree
 
+    @property
+    def sequences(self) -> list[TokenSequence]:
+        return [sequence for example in self.examples for sequence in example.sequences]
+
 
 def shared_prefix(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
     length = min(len(a), len(b))
@@ -59,7 +63,7 @@ def _walk(sequences: Sequence[TokenSequence], previous: TokenSequence | None = N
         previous = sequences[index]
 
 
-def tree_batch(examples: Sequence[Example]) -> Batch:
+def tree_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
     sequences = [sequence for example in examples for sequence in example.sequences]
     most = sum(map(len, sequences))
     ids, positions, ends = (np.empty(most, np.int64) for _ in range(3))
@@ -73,23 +77,23 @@ def tree_batch(examples: Sequence[Example]) -> Batch:
         paths[index] = path = np.concatenate([path[:shared], new])
         size += len(new)
     ends[path] = size
-    targets = _targets(sequences, [paths[index] for index in range(len(sequences))])
+    targets = _targets(sequences, [paths[index] for index in range(len(sequences))], shift)
     return Batch(examples, ids[None, :size], np.ones((1, size), np.int64), targets, positions[:size], ends[:size])
 
 
-def padded_batch(examples: Sequence[Example]) -> Batch:
+def padded_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
     sequences = [sequence for example in examples for sequence in example.sequences]
     width = max(map(len, sequences))
     ids, mask = np.zeros((2, len(sequences), width), np.int64)
     for row, sequence in enumerate(sequences):
         ids[row, : len(sequence)] = sequence.ids
         mask[row, : len(sequence)] = 1
-    return Batch(examples, ids, mask, _targets(sequences, list(np.arange(ids.size).reshape(ids.shape))))
+    return Batch(examples, ids, mask, _targets(sequences, list(np.arange(ids.size).reshape(ids.shape)), shift))
 
 
-def _targets(sequences: Sequence[TokenSequence], paths: Sequence[Indices]) -> Targets:
+def _targets(sequences: Sequence[TokenSequence], paths: Sequence[Indices], shift: int) -> Targets:
     scored = [np.flatnonzero(sequence.weights[1:]) + 1 for sequence in sequences]
-    source = np.concatenate([path[at - 1] for path, at in zip(paths, scored, strict=True)])
+    source = np.concatenate([path[at - shift] for path, at in zip(paths, scored, strict=True)])
     ids = np.concatenate([sequence.ids[at] for sequence, at in zip(sequences, scored, strict=True)])
     weights = np.concatenate([sequence.weights[at] for sequence, at in zip(sequences, scored, strict=True)])
     owner = np.repeat(np.arange(len(sequences)), [len(at) for at in scored])
@@ -103,9 +107,14 @@ class Packer:
     budget: int  # tokens per micro-batch, padding included
     # Sequences share a forward pass only if their lengths give the same answer here; see `rope_group`.
     group: Callable[[int], Hashable] = lambda length: None
+    shift: int = 1  # a token is predicted at the one before it; a reward is read at the token itself
 
     def batch(self, examples: Sequence[Example]) -> Batch:
-        return tree_batch(examples) if self.layout == "tree" else padded_batch(examples)
+        return (tree_batch if self.layout == "tree" else padded_batch)(examples, self.shift)
+
+    def separates(self, example: Example) -> bool:
+        """Whether `cut` may put its sequences in different micro-batches."""
+        return self.layout == "single" or len({self.group(len(sequence)) for sequence in example.sequences}) > 1
 
     def deal(self, examples: Sequence[Example], ranks: int) -> list[list[list[Example]]]:
         """Each rank's micro-batches: about equal shares of the tokens, with shared prefixes kept together."""

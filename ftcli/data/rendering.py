@@ -38,6 +38,9 @@ class Renderer(Protocol):
     def turn(self, chat: Chat) -> Rendered:
         """The last message is the answer."""
 
+    def whole(self, chat: Chat) -> str:
+        """The finished conversation, with whatever follows the stop token."""
+
 
 def end_of_text(tokens: Tokens) -> int:
     if tokens.tokenizer.eos_token_id is None:
@@ -69,3 +72,6 @@ class PlainRenderer:
         joined = prompt.isascii() and not prompt[-1:].isspace() and prompt[-1:] != ">" and text[0].isalnum()
         warning = "have no space between prompt and answer, as there is no chat template" if joined else ""
         return Rendered(prompt, text, self.stop_ids[0], warning)
+
+    def whole(self, chat: Chat) -> str:
+        return "".join(self.turn(chat)[:2])

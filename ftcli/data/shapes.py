@@ -1,20 +1,22 @@
-"""A record to a conversation or a document: by the recipe's column keys, or by a shape that its columns show."""
+"""Where the parts of a row are: as the recipe's column keys say, or in a shape that its columns show."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from typing import Any
 
-from ftcli.data.columns import as_text, column, fill
-from ftcli.data.conversation import Conversation, Document, Message, Part
-from ftcli.data.messages import holds_messages, parsed, read_messages, read_tools, text_of_parts
-from ftcli.data.records import DataError, Record, loose, without_filler
+from ftcli.data.columns import column
+from ftcli.data.messages import parsed
+from ftcli.data.records import DataError, Record, loose
 from ftcli.errors import listing
 from ftcli.recipe import template
-from ftcli.recipe.data import TEMPLATES, Columns
+from ftcli.recipe.data import TEMPLATES, Columns, Task
 
 RAW_TEXT = "raw text"
 _CHATS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input")
 _ANSWERS = ("completion", "output", "response", "answer", "solution")
+_CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen")
+_REJECTED = ("rejected", "non_preferred_output", "rejected_response", "response_rejected")
+_LABELS = ("label", "kto_tag")
 _SYSTEMS, _TOOLS, _TEMPLATE_ARGS = ("system", "system_prompt"), ("tools", "functions"), "chat_template_kwargs"
 # Beside `text`, these suggest that the rows are examples of a task, and not documents.
 _TARGETS = ("label", "labels", "category", "class", "intent", "target", "summary", "sentiment", "translation")
@@ -36,154 +38,128 @@ class Shape:
     material: str | None = None  # Alpaca's input or Dolly's context, which follows the instruction
     history: str | None = None  # Alpaca's earlier exchanges
     template_args: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
+    label: str | None = None
+    margin: str | None = None
 
 
-def wanted_columns(columns: Columns) -> frozenset[str]:
+def wanted_columns(columns: Columns, task: Task) -> frozenset[str]:
     names = _named(columns)
-    if not (columns.text or columns.messages or (columns.prompt and columns.completion)):
+    if task != Task.ANSWERS:
+        names |= {*_LABELS} if task == Task.LABELLED else {*_CHOSEN, *_REJECTED}
+    if not (columns.text or columns.messages or (columns.prompt and (columns.completion or columns.chosen))):
         names |= {*_CHATS, *_PROMPTS, *_ANSWERS, *_SYSTEMS, *_TOOLS, "context", "text"}
     return frozenset(names)
 
 
 def _named(columns: Columns) -> set[str]:
     names = [name for key in TEMPLATES for name in template.columns(getattr(columns, key) or "")]
-    names += filter(None, (columns.messages, columns.tools))
+    names += filter(None, (columns.messages, columns.tools, columns.label, columns.margin))
     return {loose(form) for name in names for form in (name, name.partition(".")[0])}
 
 
-class Interpreter:
-    def __init__(self, columns: Columns) -> None:
-        self.columns = columns
-        self._shapes: dict[tuple[str, ...], Shape] = {}
+class _Free:
+    """The row's columns that neither the recipe nor the shape has used yet."""
 
-    def shape(self, record: Record) -> Shape:
-        names = tuple(record.fields)
-        if names not in self._shapes:
-            if len(self._shapes) > 1000:
-                self._shapes.clear()
-            self._shapes[names] = _recognise(record, self.columns)
-        return self._shapes[names]
+    def __init__(self, record: Record, columns: Columns) -> None:
+        self.record, named = record, _named(columns)
+        self.names = {loose(name): name for name in record.fields if loose(name) and loose(name) not in named}
 
-    def interpret(self, record: Record) -> Conversation | Document:
-        shape = self.shape(record)
-        if shape.text:
-            text = Message("", fill(shape.text, record))
-            return Document(record.source, "" if text.blank else text.content, ends=not record.continues)
-        if shape.messages:
-            messages = read_messages(record, shape.messages, True, [])
-        else:
-            messages = _side(record, shape.completion or "", "assistant", _prompt(record, shape))
-            if (
-                messages[-1].content == "[]"
-                and (asked := _only_column(shape.prompt or ""))
-                and holds_messages(column(record, asked))
-            ):
-                messages.pop()  # an empty list of messages, and not an answer in JSON
-        if shape.system and (system := _system(record, shape.system)).content.strip():
-            if not messages or messages[0].role != "system":
-                messages.insert(0, system)
-            elif messages[0].content != system.content:
-                cause = (
-                    f"has its own system message as well as {'data.system' if self.columns.system else shape.system}"
-                )
-                raise DataError(record.source, cause, "Remove one of them.")
-        tools = read_tools(record, shape.tools) if shape.tools else None
-        arguments = without_filler(parsed(column(record, shape.template_args))) or None if shape.template_args else None
-        if arguments is not None and not isinstance(arguments, dict):
-            raise DataError(record.source, f"{shape.template_args} is not an object", "Correct the row.")
-        as_text(arguments, record, _TEMPLATE_ARGS)
-        return Conversation(record.source, tuple(messages), tools, arguments)
+    def take(self, names: tuple[str, ...], key: str = "") -> str | None:
+        """The first of `names` that the row has. If `key` would settle it, several are an error."""
+        present = [name for name in names if name in self.names]
+        if key and len(present) > 1 and present[0] != names[0]:
+            cause = f"has several columns that could be the {key}: {listing([self.names[name] for name in present])}"
+            raise DataError(self.record.source, cause, f'Choose, as in data.{key}: "{{{present[0]}}}".')
+        if len(alike := [name for name in self.record.fields if loose(name) in present[:1]]) > 1:
+            fix = "Name one in a template, or rename one."
+            raise DataError(self.record.source, f"has the columns {listing(alike)}", fix)
+        return self.names.pop(present[0]) if present else None
+
+    def lacking(self, cause: str, fix: str) -> DataError:
+        found = listing([name for name in self.record.fields if name], 20)
+        return DataError(self.record.source, f"{cause} (columns: {found})", fix)
 
 
-def _recognise(record: Record, columns: Columns) -> Shape:
+def recognise(record: Record, columns: Columns, task: Task) -> Shape:
     if columns.text:
         return Shape(RAW_TEXT, text=columns.text)
-    named = _named(columns)
-    free = {loose(name): name for name in record.fields if loose(name) and loose(name) not in named}
-    if columns.prompt and columns.completion:
-        missed = tuple(free[name] for name in (*_SYSTEMS, *_TOOLS) if name in free)
-        return Shape("templates", missed, columns.system, columns.prompt, columns.completion, tools=columns.tools)
-
-    def take(names: tuple[str, ...], key: str = "") -> str | None:
-        """The first of `names` that the row has. If `key` would settle it, several are an error."""
-        present = [name for name in names if name in free]
-        if key and len(present) > 1 and present[0] != names[0]:
-            cause = f"has several columns that could be the {key}: {listing([free[name] for name in present])}"
-            raise DataError(record.source, cause, f'Choose, as in data.{key}: "{{{present[0]}}}".')
-        if len(alike := [name for name in record.fields if loose(name) in present[:1]]) > 1:
-            raise DataError(
-                record.source, f"has the columns {listing(alike)}", "Name one in a template, or rename one."
-            )
-        return free.pop(present[0]) if present else None
-
-    chat = columns.messages or (None if columns.prompt or columns.completion else take(_CHATS))
-    if chat:
-        first = parsed(next(iter(items), None)) if isinstance(items := parsed(column(record, chat)), list) else None
-        name, parts = "ShareGPT" if isinstance(first, dict) and "from" in first else "messages", {"messages": chat}
-    else:
-        asked = None if columns.prompt else take(_PROMPTS[:-1], "prompt") or take(_PROMPTS[-1:])
-        answer = None if columns.completion else take(_ANSWERS, "completion")
-        if not (columns.prompt or asked) or not (columns.completion or answer):
-            return _raw_text(record, columns, free, alone=not asked and not answer)
-        parts = {"prompt": columns.prompt or _bare(asked), "completion": columns.completion or _bare(answer)}
-        name = " and ".join(loose(one) if one else "a template" for one in (asked, answer))
-        name = {"instruction and output": "Alpaca", "instruction and response": "Dolly"}.get(name, name)
-        if asked and loose(asked) != "prompt":
-            parts |= {"material": take(("input", "context")) or "", "history": take(("history",)) or ""}
-    own_system = None if columns.system or columns.prompt else take(_SYSTEMS)
-    system, tools = columns.system or (own_system and _bare(own_system)), columns.tools or take(_TOOLS)
-    arguments = take((_TEMPLATE_ARGS,))
-    return Shape(name, tuple(free.values()), system=system, tools=tools, template_args=arguments, **parts)
+    free = _Free(record, columns)
+    parts: dict[str, Any] = {key: value for key in Columns.model_fields if (value := getattr(columns, key))}
+    name = _find_pair(free, parts) if task in (Task.PAIRS, Task.SCORED_PAIRS) else _find_answer(free, parts, task)
+    if task == Task.SCORED_PAIRS:
+        parts["margin"] = columns.margin or free.take(("margin",))
+    if task == Task.LABELLED:
+        parts["label"] = columns.label or free.take(_LABELS)
+        if not parts["label"]:
+            raise free.lacking("has no label, which kto needs", "Name its column in data.label. Pairs are for dpo.")
+    if name == "templates":
+        return Shape(name, tuple(free.names[key] for key in (*_SYSTEMS, *_TOOLS) if key in free.names), **parts)
+    if name != RAW_TEXT:
+        parts["system"] = columns.system or (None if columns.prompt else _bare(free.take(_SYSTEMS)))
+        parts |= {"tools": parts.get("tools") or free.take(_TOOLS), "template_args": free.take((_TEMPLATE_ARGS,))}
+    return Shape(name, tuple(free.names.values()), **parts)
 
 
-def _bare(name: str | None) -> str:
-    return f"{{{loose(name or '')}}}" if template.columns(f"{{{name}}}") != (name,) else f"{{{name}}}"
+def _find_answer(free: _Free, parts: dict[str, Any], task: Task) -> str:
+    """Fills in `parts`, and returns the shape's name."""
+    given = set(parts)
+    if {"prompt", "completion"} <= given:
+        return "templates"
+    if not given & {"prompt", "completion"} and (name := _find_chat(free, parts)):
+        return name
+    asked = "a template" if "prompt" in given else _find_prompt(free, parts)
+    answer = "a template" if "completion" in given else free.take(_ANSWERS, "completion")
+    if asked and answer:
+        parts.setdefault("completion", _bare(answer))
+        name = f"{asked} and {answer if 'completion' in given else loose(answer)}"
+        return {"instruction and output": "Alpaca", "instruction and response": "Dolly"}.get(name, name)
+    if task == Task.ANSWERS and given and list(free.record.fields) == ["text"]:
+        raise free.lacking("is raw text, which the column keys do not fit", 'Give its source text: "{text}".')
+    if task != Task.ANSWERS or given or asked or answer or "text" not in free.names or free.names.keys() & _TARGETS:
+        is_pair = free.names.keys() & _CHOSEN and free.names.keys() & _REJECTED
+        fix = "For pairs, set trainer.type to dpo or reward. " * bool(is_pair) + _NAME_THEM
+        raise free.lacking("is in no shape that ftcli knows", fix)
+    parts["text"] = _bare(free.take(("text",)))
+    return RAW_TEXT
 
 
-def _raw_text(record: Record, columns: Columns, free: dict[str, str], alone: bool) -> Shape:
-    """`alone` says that the row has neither half of a prompt and an answer."""
-    given = any(getattr(columns, key) for key in Columns.model_fields)
-    if given and list(record.fields) == ["text"]:
-        raise DataError(
-            record.source, "is raw text, which the column keys do not fit", 'Give its source text: "{text}".'
-        )
-    if given or not alone or "text" not in free or free.keys() & _TARGETS:
-        cause = f"is in no shape that ftcli knows (columns: {listing([name for name in record.fields if name])})"
-        raise DataError(record.source, cause, _NAME_THEM)
-    text = _bare(free.pop("text"))
-    return Shape(RAW_TEXT, tuple(free.values()), text=text)
+def _find_pair(free: _Free, parts: dict[str, Any]) -> str:
+    if {"prompt", "chosen", "rejected"} <= parts.keys():
+        return "templates"
+    for key, names in (("chosen", _CHOSEN), ("rejected", _REJECTED)):
+        parts[key] = parts.get(key) or _bare(free.take(names, key))
+    if not (parts["chosen"] and parts["rejected"]):
+        fix = 'Name them, as in data.chosen: "{a}" and data.rejected: "{b}".'
+        raise free.lacking("has no chosen and rejected answers, which this trainer needs", fix)
+    if "prompt" in parts:
+        return "pairs"
+    if isinstance(request := free.record.fields.get("input"), dict) and "messages" in request and free.take(("input",)):
+        parts |= {"messages": "input.messages", "tools": parts.get("tools") or "input.tools"}
+        return "OpenAI pairs"
+    name = _find_chat(free, parts) or _find_prompt(free, parts)
+    return {"instruction": "Alpaca pairs", "ShareGPT": "ShareGPT pairs", None: "whole conversations"}.get(name, "pairs")
 
 
-def _system(record: Record, text: str) -> Message:
-    in_parts = text_of_parts(column(record, name)) if (name := _only_column(text)) else None
-    return Message("system", fill(text, record) if in_parts is None else (Part(as_text(in_parts, record, "system")),))
+def _find_chat(free: _Free, parts: dict[str, Any]) -> str | None:
+    if not (chat := parts.get("messages") or free.take(_CHATS)):
+        return None
+    parts["messages"], items = chat, parsed(column(free.record, chat))
+    first = parsed(next(iter(items), None)) if isinstance(items, list) else None
+    return "ShareGPT" if isinstance(first, dict) and "from" in first else "messages"
 
 
-def _prompt(record: Record, shape: Shape) -> list[Message]:
-    messages = []
-    for pair in (parsed(column(record, shape.history)) or []) if shape.history else []:
-        if not isinstance(pair, list) or len(pair) != 2:
-            raise DataError(record.source, f"{shape.history} is not a list of pairs", 'Write [["ask", "answer"], ...].')
-        asked, answer = ((Part(as_text(text, record, "history")),) for text in pair)
-        messages += [Message("user", asked), Message("assistant", answer, 1.0)]
-    messages = _side(record, shape.prompt or "", "user", messages)
-    if shape.material and (material := as_text(column(record, shape.material), record, shape.material)).strip():
-        last = messages.pop()
-        before = () if last.blank else (*last.parts, Part("\n\n", fixed=True))
-        messages.append(last._replace(parts=(*before, Part(material))))
-    return messages
+def _find_prompt(free: _Free, parts: dict[str, Any]) -> str | None:
+    if not (asked := free.take(_PROMPTS[:-1], "prompt") or free.take(_PROMPTS[-1:])):
+        return None
+    parts["prompt"] = _bare(asked)
+    if loose(asked) != "prompt":
+        parts |= {"material": free.take(("input", "context")), "history": free.take(("history",))}
+    return loose(asked)
 
 
-def _side(record: Record, text: str, role: str, before: list[Message]) -> list[Message]:
-    trained = role == "assistant"
-    if name := _only_column(text):
-        value = column(record, name)
-        if holds_messages(value) or (value == [] and not trained):
-            return read_messages(record, name, trained, before)
-    return [*before, Message(role, fill(text, record), 1.0 if trained else None)]
-
-
-@lru_cache(maxsize=256)
-def _only_column(text: str) -> str | None:
-    pieces = template.split(text)
-    return pieces[1] if len(pieces) == 3 and not pieces[0] + pieces[2] else None
+def _bare(name: str | None) -> str | None:
+    """The template that is just this column."""
+    exact = f"{{{name}}}"
+    return name and (exact if template.columns(exact) == (name,) else f"{{{loose(name)}}}")

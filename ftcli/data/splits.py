@@ -1,16 +1,16 @@
 """Sources to the training and evaluation Examples, with every row accounted for."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ftcli.data.blocks import BAD_ROW, OVER_LIMIT
-from ftcli.data.example import Example
+from ftcli.data.example import Example, Examples
+from ftcli.data.judging import IDENTICAL
 from ftcli.data.merging import TOO_LONG
 from ftcli.data.sources.reading import find, tell_apart
 from ftcli.data.tokenising import Tokenised, Tokeniser
@@ -29,7 +29,7 @@ class Share:
     rows: NDArray[np.int64]
 
 
-class Split(Sequence[Example]):
+class Split(Examples):
     """A sequence of the Examples that are used. Its table also has the dropped records: read = used + dropped."""
 
     def __init__(self, name: str, shares: list[Share]) -> None:
@@ -90,15 +90,8 @@ class Split(Sequence[Example]):
     def __len__(self) -> int:
         return len(self._used_rows)
 
-    @overload
-    def __getitem__(self, index: int) -> Example: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> list[Example]: ...
-
-    def __getitem__(self, index: int | slice) -> Example | list[Example]:
-        rows = self._used_rows
-        return [self.example(row) for row in rows[index]] if isinstance(index, slice) else self.example(rows[index])
+    def at(self, index: int) -> Example:
+        return self.example(self._used_rows[index])
 
     def by_source(self) -> list["Split"]:
         return [self] if len(self.shares) == 1 else [Split(self.name, [share]) for share in self.shares]
@@ -142,7 +135,7 @@ def _require_rows(split: Split, tokeniser: Tokeniser, of: str = "") -> None:
     fix = "Check the columns that the recipe names."
     if faults := [fault for share in split.shares for fault in share.origin.store.summary.faults]:
         fix = ". ".join(faults[0])
-    elif dropped.keys() - {"no answer", "no prompt", "no text", BAD_ROW, OVER_LIMIT}:
+    elif dropped.keys() - {"no answer", "no prompt", "no text", IDENTICAL, BAD_ROW, OVER_LIMIT}:
         fix = f"Raise {CAP} (now {merger.cap}), or change preprocessing.overflow."
     raise InputError(f"No {split.name} rows{of} are left: all {split.read:,} were dropped ({reasons}).\n  {fix}")
 

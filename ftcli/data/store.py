@@ -33,7 +33,10 @@ ROW = np.dtype(
         ("longest", "<u4"),
         ("opening", "<u8"),  # a hash of the prompt of the first answer, or of a document; 0 for a bad row
         ("prompt", "<u8"),  # of the prompt of the last answer, or of a window
-        ("digest", "<u8"),  # of the tokens and weights
+        ("subject", "<u8"),  # of what another row could contradict: the prompt, or the answers that are judged
+        ("digest", "<u8"),  # of the tokens, weights and rating
+        ("rating", "<f8"),  # see Judged
+        ("lead", "<i4"),  # how many tokens longer than the rejected answer the chosen one is
     ]
 )
 ARRAYS: dict[str, Any] = {"rows": ROW, "lengths": "<u4", "ids": "<i4", "weights": "<f4"}
@@ -113,7 +116,10 @@ class Store:
 
     def example(self, row: int) -> Example:
         first, start, sequences = self._first_sequence[row], int(self._first_token[row]), []
+        columns = {"rating": float(self.rows["rating"][row])}
         for length in self._lengths[first : first + self.rows["sequences"][row]].tolist():
-            sequences.append(TokenSequence(self._ids[start : start + length], self._weights[start : start + length]))
+            sequences.append(
+                TokenSequence(self._ids[start : start + length], self._weights[start : start + length], columns)
+            )
             start += length
         return Example(self.place(row), tuple(sequences))

@@ -12,16 +12,16 @@ from pathlib import Path
 
 from ftcli.data import cache
 from ftcli.data.blocks import BlockMaker, Item, rank
+from ftcli.data.interpreting import Interpreter
 from ftcli.data.merging import Merger
 from ftcli.data.records import Record
-from ftcli.data.shapes import Interpreter, wanted_columns
 from ftcli.data.sources.files import Found, Reading, joined_digest
 from ftcli.data.sources.reading import read_all
 from ftcli.data.store import Store, Summary, writing
 from ftcli.data.workers import in_parallel
 from ftcli.errors import InputError, RunError
 from ftcli.observer import Observer
-from ftcli.recipe.data import Source
+from ftcli.recipe.data import Source, Task
 
 BLOCK_ROWS, BLOCK_CHARACTERS = 500, 1 << 20
 _GIVE_UP = 100  # bad rows
@@ -44,6 +44,7 @@ class Tokenised:
 @dataclass
 class Tokeniser:
     merger: Merger
+    task: Task
     skip_bad_rows: bool
     observer: Observer
 
@@ -57,7 +58,7 @@ class Tokeniser:
     def tokenise(self, key: str, source: Source, found: Found) -> Tokenised:
         digests, names = [file.digest() for file in found.files], [file.name for file in found.files]
         options = source.model_dump(mode="json", exclude={"path", "weight", "config", "split", "revision"})
-        identity = self._settings, options, digests, names, [file.format for file in found.files]
+        identity = self._settings, self.task, options, digests, names, [file.format for file in found.files]
         folder = cache.entry("tokens", identity)
         store, cached = _opened(folder, names), True
         if store is None:
@@ -73,8 +74,9 @@ class Tokeniser:
         return Tokenised(key, source, found, joined_digest(digests), store, cached)
 
     def _build(self, folder: Path, source: Source, found: Found) -> None:
-        reading, done = Reading(source, wanted_columns(source)), 0
-        blocks = in_parallel(BlockMaker(Interpreter(source), self.merger), _tasks(found, reading))
+        interpreter = Interpreter(source, self.task)
+        reading, done = Reading(source, interpreter.wanted), 0
+        blocks = in_parallel(BlockMaker(interpreter, self.merger), _tasks(found, reading))
         with writing(folder) as writer, closing(blocks):
             try:
                 for block in blocks:

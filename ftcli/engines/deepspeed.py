@@ -17,6 +17,7 @@ from torch import Tensor
 from ftcli.data.packing import Batch
 from ftcli.engines.base import WEIGHT, Engine, Setup, fill, require_fixed_route
 from ftcli.errors import InputError
+from ftcli.model.loading import head_of
 from ftcli.model.scorer import Scores
 from ftcli.recipe.schema import DeepSpeed, Offload
 
@@ -98,7 +99,7 @@ class DeepSpeedEngine(Engine):
                 parameter.data = parameter.data.bfloat16()
             if sharder is not None:
                 sharder._convert_to_zero_parameters([parameter])  # the public way takes a whole module at once
-        if sharder is not None and (head := scorer.model.get_output_embeddings()) is not None:
+        if sharder is not None and (head := head_of(scorer.model)) is not None:
             for parameter in head.parameters():  # the chunked head reads these without calling their module
                 self.deepspeed.zero.register_external_parameter(scorer, parameter)
 

@@ -13,6 +13,21 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ftcli.engines.base import WEIGHT, Engine, Setup, fill, require_fixed_route
 from ftcli.engines.ddp import DdpEngine
+from ftcli.engines.ranks import Ranks
+from ftcli.model.scorer import Scorer
+
+
+def shard(scorer: Scorer, ranks: Ranks) -> None:
+    """Spreads the first rank's weights over all of them."""
+    require_fixed_route(scorer)
+    mesh = init_device_mesh(ranks.device.type, (ranks.size,))
+    policy = MixedPrecisionPolicy(scorer.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    fill(scorer.buffers(), ranks)
+    # fully_shard cannot split a scalar; frozen, it can simply stay whole.
+    scalars = {p for p in scorer.parameters() if p.ndim == 0 and not p.requires_grad}
+    for unit in (*_layers(scorer.model), scorer):  # one at a time, so that no device ever holds the whole model
+        fill([p for p in unit.parameters() if not isinstance(p, DTensor)], ranks)
+        fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=scalars)
 
 
 class FsdpEngine(DdpEngine):
@@ -21,16 +36,7 @@ class FsdpEngine(DdpEngine):
     lockstep = True
 
     def __init__(self, setup: Setup) -> None:
-        scorer, ranks = setup.scorer, setup.ranks
-        require_fixed_route(scorer)
-        mesh = init_device_mesh(ranks.device.type, (ranks.size,))
-        policy = MixedPrecisionPolicy(scorer.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        fill(scorer.buffers(), ranks)
-        # fully_shard cannot split a scalar; frozen, it can simply stay whole.
-        scalars = {p for p in scorer.parameters() if p.ndim == 0 and not p.requires_grad}
-        for unit in (*_layers(scorer.model), scorer):  # one at a time, so that no device ever holds the whole model
-            fill([p for p in unit.parameters() if not isinstance(p, DTensor)], ranks)
-            fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=scalars)
+        shard(setup.scorer, setup.ranks)
         Engine.__init__(self, setup)
 
     def backward(self, loss: Tensor) -> None:
@@ -45,8 +51,8 @@ class FsdpEngine(DdpEngine):
     def write(self, parameter: Tensor, slot: str, value: Tensor) -> None:
         assert isinstance(self.scorer, FSDPModule) and isinstance(parameter, DTensor)
         self.scorer.reshard()  # after a pass with no backward, the root still holds gathered copies
-        shard = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
-        super().read(parameter, slot).copy_(shard)
+        piece = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        super().read(parameter, slot).copy_(piece)
 
 
 def _whole(tensor: Tensor) -> Tensor:

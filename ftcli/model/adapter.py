@@ -1,53 +1,95 @@
 """LoRA through peft, with the targets resolved here so that each one is known to take effect."""
 
+import copy
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
-from torch import nn
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ftcli.errors import InputError, closest, first_line, listing
-from ftcli.model.base import Base
-from ftcli.model.loading import expert_count, text_modules
-from ftcli.recipe.schema import Lora
+from ftcli.model.base import Base, explained, trained_rows
+from ftcli.model.loading import expert_count, head_of, load_model, text_modules
+from ftcli.recipe.models import BaseModel, ContinuedLora, Lora
 
 _LINEAR = (nn.Linear, Conv1D)
 
 
 def add_lora(model: Any, base: Base, lora: Lora, token_rows: Sequence[int]) -> Any:
     """Changes `model` in place and returns peft's wrapper, which is needed only to save."""
-    modules = text_modules(model)
+    modules = {name: module for name, module in text_modules(model).items() if name != "score"}
     targets = (
         _all_linear(model, modules) if lora.target_modules == "all-linear" else _named(lora.target_modules, modules)
     )
     names = _short_names(targets, model)
     config = LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type=None if base.scalar else "CAUSAL_LM",
         r=lora.r,
         lora_alpha=int(lora.alpha) if float(lora.alpha).is_integer() else lora.alpha,  # type: ignore[arg-type]
         lora_dropout=lora.dropout,
         target_modules=names,
         trainable_token_indices=_row_owners(model, targets, token_rows) or None,
     )
+    wrapper = _attach(model, base, config, "adapter.target_modules")
+    # peft shortens a long list to endings, which on loading it may take to mean fused experts as well.
+    wrapper.peft_config["default"].target_modules = set(names)
+    return wrapper
+
+
+def continue_lora(model: Any, base: Base, lora: ContinuedLora, token_rows: Sequence[int], hollow: bool) -> Any:
+    """Like `add_lora`, with a saved adapter's shape and, unless the model is hollow, its weights."""
+    with explained(BaseModel(name=str(lora.path)), "adapter.path"):
+        config: Any = LoraConfig.from_pretrained(str(lora.path))
+        weights = load_peft_weights(str(lora.path), device="cpu")
+    config.inference_mode, config.lora_dropout, config.base_model_name_or_path = False, lora.dropout, None
+    if set(token_rows) - trained_rows(config.trainable_token_indices):
+        cause = "adapter.path: the template or the new tokens need embedding rows that this adapter does not train."
+        raise InputError(f"{cause}\n  Use the template that it was trained with, or start a new adapter.")
+    if base.scalar:  # what it did to the old head has no place under the new one
+        config.task_type, inside = None, f"{model.base_model_prefix}."
+        weights = {name: value for name, value in weights.items() if name.startswith(f"base_model.model.{inside}")}
+        if isinstance(rows := config.trainable_token_indices, dict):
+            config.trainable_token_indices = {name: rows[name] for name in rows if name.startswith(inside)} or None
+    wrapper = _attach(model, base, config, "adapter.path")
+    wanted = get_peft_model_state_dict(wrapper, save_embedding_layers=False)
+    if odd := sorted(
+        k for k in wanted | weights if k not in wanted or k not in weights or wanted[k].shape != weights[k].shape
+    ):
+        cause = f"adapter.path: {lora.path} does not fit {base.spec.name}, at {listing(odd, 2)}."
+        raise InputError(f"{cause}\n  Give the model that it was trained on in base_model.")
+    if not hollow:
+        set_peft_model_state_dict(wrapper, weights)
+    return wrapper
+
+
+def _attach(model: Any, base: Base, config: Any, key: str) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself
             wrapper: Any = get_peft_model(model, config, revision=base.spec.revision)
     except ValueError as error:
-        raise InputError(f"adapter.target_modules: {first_line(error)}\n  Choose other layers.") from error
-    # peft shortens a long list to endings, which on loading it may take to mean fused experts as well.
-    wrapper.peft_config["default"].target_modules = set(names)
+        raise InputError(f"{key}: {first_line(error)}\n  Choose layers that the model has.") from error
+    if base.scalar:
+        model.score.requires_grad_()
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
     return wrapper
 
 
+def merged(base: Base, adapter: Any, weights: dict[str, Tensor]) -> Any:
+    """A new fp32 model on the CPU, with the adapter's trained `weights` folded in."""
+    model = load_model(base, torch.float32)
+    wrapper = _attach(model, base, copy.deepcopy(adapter.peft_config["default"]), "adapter")
+    assert not model.load_state_dict(weights, strict=False).unexpected_keys
+    return wrapper.merge_and_unload()
+
+
 def _all_linear(model: Any, modules: dict[str, nn.Module]) -> list[str]:
-    experts, head = expert_count(model.config), model.get_output_embeddings()
+    experts, head = expert_count(model.config), head_of(model)
 
     def wanted(name: str, module: nn.Module) -> bool:
         parent, _, leaf = name.rpartition(".")

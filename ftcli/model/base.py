@@ -1,7 +1,8 @@
 """Finding the base model, and reading everything about it but its weights."""
 
+import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from huggingface_hub import hf_hub_download
 from transformers import AddedToken, AutoConfig, AutoTokenizer, GenerationConfig
 
 from ftcli.errors import FtcliError, InputError, RunError, causes, first_line
-from ftcli.recipe.schema import BaseModel
+from ftcli.recipe.models import BaseModel
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,9 @@ class Base:
     config: Any
     tokenizer: Any
     generation_config: Any
+    key: str = "base_model"  # where the recipe names it
+    scalar: bool = False  # it gets a reward head, in place of the one that predicts tokens
+    warnings: tuple[str, ...] = ()
     new_token_ids: tuple[int, ...] = ()
     grown: bool = False  # `config` has a larger vocabulary than the checkpoint
 
@@ -40,24 +44,62 @@ def hub_options(spec: BaseModel) -> dict[str, Any]:
     return {"revision": spec.revision, "trust_remote_code": spec.trust_remote_code}
 
 
-def open_base(spec: BaseModel) -> Base:
-    with explained(spec):
+def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") -> Base:
+    with explained(spec, key):
         if not os.path.isabs(spec.name):
             snapshot = Path(hf_hub_download(spec.name, "config.json", revision=spec.revision)).parent
             spec = spec.model_copy(update={"revision": snapshot.name})
         config = AutoConfig.from_pretrained(spec.name, **hub_options(spec))
         if config.is_encoder_decoder:
-            raise InputError(f"base_model: {spec.name} is an encoder-decoder model.\n  Give a causal language model.")
+            raise InputError(f"{key}: {spec.name} is an encoder-decoder model.\n  Give a causal language model.")
+        if not scalar and any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
+            raise InputError(f"{key}: {spec.name} is a reward model or classifier.\n  Give a causal language model.")
         if getattr(config, "quantization_config", None):
-            raise InputError(f"base_model: {spec.name} is quantised.\n  Give the unquantised checkpoint.")
+            raise InputError(f"{key}: {spec.name} is quantised.\n  Give the unquantised checkpoint.")
         tokenizer = AutoTokenizer.from_pretrained(spec.name, **hub_options(spec))
         if not set(tokenizer.encode("Hello, world", add_special_tokens=False)) - set(tokenizer.all_special_ids):
-            raise InputError(f"base_model: {spec.name} has no usable tokenizer.\n  Save one beside the model.")
+            raise InputError(f"{key}: {spec.name} has no usable tokenizer.\n  Save one beside the model.")
         try:
             generation_config = GenerationConfig.from_pretrained(spec.name, revision=spec.revision or "main")
         except OSError:
             generation_config = GenerationConfig.from_model_config(config)
-    return Base(spec, config, tokenizer, generation_config)
+    if scalar:
+        config.num_labels = 1
+    return Base(spec, config, tokenizer, generation_config, key, scalar)
+
+
+def with_adapter(base: Base, folder: Path) -> Base:
+    """Takes over what an adapter was trained with: its tokenizer, template, stop tokens and new tokens."""
+    with explained(BaseModel(name=str(folder)), "adapter.path"):
+        config = json.loads((folder / "adapter_config.json").read_bytes())
+        if config.get("peft_type") != "LORA" or config.get("task_type") not in ("CAUSAL_LM", None):
+            raise InputError(f"adapter.path: {folder} is not a LoRA adapter for generating text.\n  Give one that is.")
+        if (folder / "tokenizer_config.json").is_file():
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=base.spec.trust_remote_code)
+            base = replace(base, tokenizer=tokenizer)
+        if (folder / "generation_config.json").is_file():
+            base = replace(base, generation_config=GenerationConfig.from_pretrained(folder))
+    made_for = config.get("base_model_name_or_path") or base.spec.name
+    if Path(made_for).name != Path(base.spec.name).name:
+        base = replace(base, warnings=(f"adapter.path was trained on {made_for}, and base_model is {base.spec.name}",))
+    return _with_room(base, trained_rows(config.get("trainable_token_indices")))
+
+
+def trained_rows(indices: dict[str, list[int]] | list[int] | None) -> set[int]:
+    """The token ids in peft's `trainable_token_indices`."""
+    return {i for ids in indices.values() for i in ids} if isinstance(indices, dict) else set(indices or ())
+
+
+def with_padding(base: Base, marker_ids: Collection[int]) -> Base:
+    """A stock reward model reads the last token that is not padding, so padding must be one that never ends a row."""
+    tokenizer, specials = base.tokenizer, [i for i, t in base.tokenizer.added_tokens_decoder.items() if t.special]
+    taken = {None, tokenizer.eos_token_id, *marker_ids}
+    candidates = (tokenizer.pad_token_id, tokenizer.unk_token_id, *specials)
+    free = [i for i in candidates if i not in taken and i < base.text_config.vocab_size]
+    if not free:
+        base = replace(with_tokens(base, ["<|pad|>"]), new_token_ids=base.new_token_ids)  # it needs no training
+    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(free[0]) if free else "<|pad|>"
+    return base
 
 
 def with_tokens(base: Base, spellings: Sequence[str]) -> Base:
@@ -66,30 +108,34 @@ def with_tokens(base: Base, spellings: Sequence[str]) -> Base:
         return base
     base.tokenizer.add_tokens([AddedToken(one, special=True, normalized=False) for one in spellings], True)
     ids = tuple(dict.fromkeys(base.tokenizer.convert_tokens_to_ids(list(spellings))))
-    grown = max(ids) >= base.text_config.vocab_size
-    if grown:
-        base.text_config.vocab_size = len(base.tokenizer)
-    return replace(base, new_token_ids=ids, grown=grown)
+    return _with_room(replace(base, new_token_ids=ids), ids)
+
+
+def _with_room(base: Base, ids: Collection[int]) -> Base:
+    if max(ids, default=-1) < base.text_config.vocab_size:
+        return base
+    base.text_config.vocab_size = len(base.tokenizer)
+    return replace(base, grown=True)
 
 
 @contextmanager
-def explained(spec: BaseModel) -> Iterator[None]:
+def explained(spec: BaseModel, key: str) -> Iterator[None]:
     """Turns a failure to fetch or open the model into a cause and a fix."""
     try:
         yield
     except FtcliError:
         raise
     except Exception as error:  # loaders raise anything: their own types, and those of a model's custom code
-        raise _explain(spec, error) from error
+        raise _explain(spec, key, error) from error
 
 
-def _explain(spec: BaseModel, error: BaseException) -> FtcliError:
+def _explain(spec: BaseModel, key: str, error: BaseException) -> FtcliError:
     chain = causes(error)
 
     def caused_by(*kinds: type[BaseException]) -> bool:
         return any(isinstance(link, kinds) for link in chain)
 
-    name = f"base_model: {spec.name}"
+    name = f"{key}: {spec.name}"
     statuses = [link.response.status_code for link in chain if isinstance(link, hub.HfHubHTTPError)]
     if caused_by(hub.GatedRepoError):
         return InputError(f"{name} is gated.\n  Accept its terms on huggingface.co, then run `hf auth login`.")
@@ -103,7 +149,7 @@ def _explain(spec: BaseModel, error: BaseException) -> FtcliError:
         fix = "Check the network and HF_HUB_OFFLINE, or give a local model folder."
         return RunError(f"{name} is not in the cache, and the Hub cannot be reached.\n  {fix}")
     if "trust_remote_code" in str(error):
-        fix = "Read that code, then set base_model.trust_remote_code to true."
+        fix = f"Read that code, then set {key}.trust_remote_code to true."
         return InputError(f"{name} needs to run code of its own.\n  {fix}")
     if caused_by(MemoryError) or any(isinstance(link, OSError) and link.errno for link in chain):
         return RunError(f"{name} could not be loaded: {first_line(error)}\n  Check memory, disk and permissions.")

@@ -3,7 +3,7 @@
 import copy
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers.utils.hub import cached_file
 
 from ftcli.errors import RunError
+from ftcli.model.adapter import merged
 from ftcli.model.base import Base
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -26,15 +27,25 @@ class Exporter:
     template: str | None
     stop_ids: list[int]
 
+    @property
+    def saves_adapter(self) -> bool:
+        """A reward model is saved whole: an adapter cannot carry the config that makes transformers read it rightly."""
+        return self.adapter is not None and not self.base.scalar
+
     def save(self, weights: dict[str, Tensor], folder: Path) -> None:
         """`weights` are named as in the model's state dict; for an adapter, the trained ones are enough."""
+        if self.adapter is not None and not self.saves_adapter:
+            model = merged(self.base, self.adapter, weights)
+            replace(self, model=model, adapter=None).save(model.state_dict(), folder)
+            return
         weights = self._cast(weights)
         if self.adapter is not None:
             named = {f"base_model.model.{name}": tensor for name, tensor in weights.items()}
             self.adapter.save_pretrained(folder, state_dict=named, save_embedding_layers=False)
         else:
             self._save_whole(weights, folder)
-        self._save_generation_config(folder)
+        if not self.base.scalar:
+            self._save_generation_config(folder)
         tokenizer = copy.copy(self.base.tokenizer)
         if not isinstance(tokenizer.chat_template, dict) or self.template not in tokenizer.chat_template.values():
             tokenizer.chat_template = self.template
@@ -58,12 +69,15 @@ class Exporter:
         return result
 
     def _save_whole(self, weights: dict[str, Tensor], folder: Path) -> None:
-        self.model.generation_config = type(self.model.generation_config)()  # ours is written afterwards
+        if not self.base.scalar:
+            self.model.generation_config = type(self.model.generation_config)()  # ours is written afterwards
         self.model.save_pretrained(folder, state_dict=weights)
         config = copy.deepcopy(self.model.config)  # which now names the dtype in memory, not that of `weights`
         for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
             if part is not None:
                 part.dtype = self.dtype
+        if self.base.scalar:
+            config.get_text_config().pad_token_id = self.base.tokenizer.pad_token_id
         config.save_pretrained(folder)
         for name in _PROCESSOR_FILES if self.base.text_config is not self.base.config else ():
             spec = self.base.spec

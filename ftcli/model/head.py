@@ -63,6 +63,12 @@ def stock_head(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
     return _in_chunks(Tensor.float, [logits[rows]], logits.shape[-1], targets)
 
 
+def reward_head(head: nn.Linear, hidden: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+    """One value for each target, summed in fp32 whatever the autocast."""
+    values = (hidden[torch.from_numpy(targets.source).to(hidden.device)].float() * head.weight.float()).sum(-1)
+    return values, torch.zeros_like(values, dtype=torch.bool)
+
+
 def _in_chunks(
     logits: Callable[..., Tensor], inputs: Sequence[Tensor], vocabulary: int, targets: Targets
 ) -> tuple[Tensor, Tensor]:

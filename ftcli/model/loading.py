@@ -1,20 +1,25 @@
 """Loading weights in the checkpoint's own architecture, and telling its language model from the rest."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from ftcli.errors import InputError, RunError, listing
 from ftcli.model.base import Base, explained
 
 
-def auto_class(config: Any) -> Any:
+def auto_class(base: Base) -> Any:
     """For some multimodal checkpoints AutoModelForCausalLM loads the text part alone, as another architecture."""
+    config = base.config
+    if base.scalar:
+        return AutoModelForSequenceClassification
     whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
     return AutoModelForImageTextToText if whole in (config.architectures or ()) else AutoModelForCausalLM
 
@@ -32,17 +37,40 @@ def _options(base: Base, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def load_model(base: Base, dtype: torch.dtype) -> Any:
-    with explained(base.spec):
-        model, report = auto_class(base.config).from_pretrained(
-            base.spec.name, revision=base.spec.revision, output_loading_info=True, **_options(base, dtype)
+    head = {"num_labels": 1} if base.scalar else {}
+    with explained(base.spec, base.key):
+        model, report = auto_class(base).from_pretrained(
+            base.spec.name, revision=base.spec.revision, output_loading_info=True, **_options(base, dtype), **head
         )
-    if missing := sorted(report["missing_keys"]):
-        cause = f"base_model: {base.spec.name} has no weights for {listing(missing, 3)}, which would start random."
+    new_head = base.scalar and "score.weight" in report["missing_keys"]
+    if missing := sorted(set(report["missing_keys"]) - ({"score.weight"} if new_head else set())):
+        cause = f"{base.key}: {base.spec.name} has no weights for {listing(missing, 3)}, which would start random."
         raise InputError(f"{cause}\n  Give a whole causal language model.")
     if base.grown:
         torch.manual_seed(0)  # new rows are the mean of the old, plus a trace of noise
         model.resize_token_embeddings(base.text_config.vocab_size)
+    if base.scalar:
+        _prepare_reward_head(model, base, new_head)
     return model
+
+
+@torch.no_grad()
+def _prepare_reward_head(model: Any, base: Base, is_new: bool) -> None:
+    """A new head starts small, so that the first rewards are near zero and not noise to be unlearnt."""
+    head, ids = getattr(model, "score", None), torch.tensor([base.tokenizer.encode("a b", add_special_tokens=False)])
+    if type(head) is nn.Linear and head.bias is None:
+        if is_new:
+            noise = torch.randn(head.weight.shape, generator=torch.Generator().manual_seed(0))
+            head.weight.copy_(noise * 0.05 / head.in_features**0.5)
+        if torch.allclose(model(input_ids=ids).logits, head(model.base_model(input_ids=ids)[0])[:, -1], 1e-2, 1e-4):
+            return
+    cause = f"base_model: {type(model).__name__} does not score the last token with one linear layer."
+    raise InputError(f"{cause}\n  Choose another model for a reward model.")
+
+
+def head_of(model: Any) -> Any:
+    """The layer that gives logits, or a reward."""
+    return model.get_output_embeddings() or getattr(model, "score", None)
 
 
 def parameter_shapes(model: nn.Module) -> list[tuple[str, torch.Size]]:
@@ -51,8 +79,8 @@ def parameter_shapes(model: nn.Module) -> list[tuple[str, torch.Size]]:
 
 def hollow_model(base: Base, dtype: torch.dtype, shapes: list[tuple[str, torch.Size]]) -> Any:
     """The modules of the loaded model that `shapes` describes, with no memory behind their weights."""
-    with explained(base.spec), init_empty_weights(include_buffers=False):
-        model = auto_class(base.config).from_config(copy.deepcopy(base.config), **_options(base, dtype))
+    with explained(base.spec, base.key), init_empty_weights(include_buffers=False):
+        model = auto_class(base).from_config(copy.deepcopy(base.config), **_options(base, dtype))
     model.tie_weights()
     # Whatever the config says, transformers does not tie weights that the checkpoint stores with different values.
     for name in dict(shapes).keys() - dict(model.named_parameters()).keys():
@@ -67,7 +95,7 @@ def text_modules(model: Any) -> dict[str, nn.Module]:
     """The modules that text passes through: all of them, except in a multimodal model."""
     if model.config.get_text_config(decoder=True) is model.config:
         return dict(model.named_modules())
-    roots = (model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings())
+    roots = (model.get_decoder(), model.get_input_embeddings(), head_of(model))
     inside = {module for root in roots if root is not None for module in root.modules()}
     return {name: module for name, module in model.named_modules() if module in inside}
 
@@ -90,3 +118,24 @@ def checkpoint_activations(model: Any) -> None:
         raise InputError(f"trainer.activation_checkpointing: {type(model).__name__} cannot do it.\n  Remove the key.")
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
+
+
+def recompute_without_dropout(model: Any) -> list[nn.Module]:
+    """The layers that are recomputed, which they are only in training mode. Inside, they are now in evaluation mode."""
+
+    def wrapped(layer: nn.Module, checkpoint: Any, forward: Any, *inputs: Any) -> Any:
+        def run(*inputs: Any) -> Any:
+            layer.training = False
+            try:
+                return forward(*inputs)
+            finally:
+                layer.training = True
+
+        return checkpoint(run, *inputs)
+
+    layers: list[Any] = [
+        m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) and m.gradient_checkpointing
+    ]
+    for layer in layers:
+        layer._gradient_checkpointing_func = partial(wrapped, layer, layer._gradient_checkpointing_func)
+    return layers

@@ -3,7 +3,7 @@
 import torch
 
 from ftcli.errors import InputError
-from ftcli.recipe.schema import Precision
+from ftcli.recipe.trainers import Precision
 
 DTYPES = {Precision.FP32: torch.float32, Precision.BF16: torch.bfloat16, Precision.FP16: torch.float16}
 

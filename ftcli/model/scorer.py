@@ -3,21 +3,29 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ftcli.data.packing import Batch, Layout
 from ftcli.model import attention
-from ftcli.model.head import chunked_head, stock_head
+from ftcli.model.head import chunked_head, reward_head, stock_head
+from ftcli.model.loading import recompute_without_dropout
 from ftcli.model.positions import dynamic_ropes, forget_length
 
 
 class Scores(NamedTuple):
     """One entry per target, in the order of `Batch.targets`."""
 
-    log_probs: Tensor  # fp32
+    log_probs: Tensor  # fp32; from a reward model, rewards
     top1: Tensor  # whether the target is the model's first choice
     weights: Tensor
+
+
+def sequence_totals(scores: Scores, batch: Batch) -> Tensor:
+    """The weighted sum for each sequence, in fp32. A scatter would add in another order each time on a GPU."""
+    owned = torch.from_numpy(batch.targets.sequence == np.arange(len(batch.sequences))[:, None])
+    return torch.where(owned.to(scores.weights.device), scores.weights * scores.log_probs, 0).sum(1)
 
 
 @dataclass(frozen=True)
@@ -29,13 +37,23 @@ class Path:
 
 
 class Scorer(nn.Module):
-    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, dropout: bool = True) -> None:
         super().__init__()
         self.model, self.device, self.compute_dtype = model, device, dtype
         self.config = model.config.get_text_config(decoder=True)
         self.path = Path()
         self._stock_attention = self._attention_names(model.config)
         self._ropes = dynamic_ropes(model)
+        self.scalar = model.get_output_embeddings() is None and hasattr(model, "score")
+        self.dropout = dropout
+        self._recomputed = [] if dropout else recompute_without_dropout(model)
+
+    def train(self, mode: bool = True) -> "Scorer":
+        """Without dropout, the model trains in evaluation mode: models apply it in too many ways to find them all."""
+        super().train(mode and self.dropout)
+        for layer in self._recomputed:
+            layer.training = mode
+        return self
 
     @staticmethod
     def _attention_names(config: Any) -> dict[str, str]:
@@ -59,7 +77,10 @@ class Scorer(nn.Module):
         for rope in self._ropes:
             forget_length(rope)
         with self.autocast():
-            if self.path.chunked_head:
+            if self.scalar:
+                hidden = self.model.base_model(**inputs, use_cache=False)[0].flatten(0, 1)
+                log_probs, top1 = reward_head(self.model.score, hidden, batch.targets)
+            elif self.path.chunked_head:
                 hidden = self.model.base_model(**inputs, use_cache=False)[0].flatten(0, 1)
                 log_probs, top1 = chunked_head(self.model.get_output_embeddings(), self.config, hidden, batch.targets)
             else:

@@ -90,7 +90,7 @@ def self_check(
     _require_causal(probe.examples, stock, 3 * tolerance)
 
     distance, why = probe.distance(Path(verdict.path.layout, chunked_head=True), stock)
-    if distance <= tolerance and _head_is_ordinary(probe):
+    if scorer.scalar or (distance <= tolerance and _head_is_ordinary(probe)):
         verdict.path = Path(verdict.path.layout, chunked_head=True)
     else:
         verdict.reasons.append("this model computes its logits in a way of its own")

@@ -20,7 +20,7 @@ def what_trains(model: Any, token_rows: Sequence[str]) -> Iterator[str]:
     adapted = sorted({name.rpartition(".")[2] for name, m in model.named_modules() if isinstance(m, LoraLayer)})
     frozen = sorted({".".join(name.split(".")[:2]) for name, p in parameters.items() if not p.requires_grad})
     if adapted:
-        what = f"LoRA on {listing(adapted, 20)}"
+        what = f"LoRA on {listing(adapted, 20)}" + ", and the reward head" * hasattr(model, "score")
     else:
         what = "every weight" + (f" except {listing(frozen)}" if frozen else "")
     yield f"Training {trained:,} of {total:,} parameters ({trained / total:.2%}): {what}"

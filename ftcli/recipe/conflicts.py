@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ftcli.recipe import template
-from ftcli.recipe.data import TEMPLATES, WAYS, Columns
-from ftcli.recipe.schema import DeepSpeed, Offload, Precision, Recipe, Schedule
+from ftcli.recipe.data import READ_BY, TEMPLATES, WAYS, Columns, Task, TrainOn
+from ftcli.recipe.models import ContinuedLora
+from ftcli.recipe.schema import DeepSpeed, Offload, Recipe, Schedule
+from ftcli.recipe.trainers import Dpo, Precision, named_reference
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,8 @@ class Conflict:
 
 
 def conflicts(recipe: Recipe) -> Iterator[Conflict]:
-    yield from _model(recipe)
+    yield from _models(recipe)
+    yield from _trainer(recipe)
     yield from _data(recipe)
     yield from _preprocessing(recipe)
     yield from _evaluation(recipe)
@@ -66,19 +69,51 @@ def _engine(recipe: Recipe) -> Iterator[Conflict]:
         )
 
 
-def _model(recipe: Recipe) -> Iterator[Conflict]:
-    folder = Path(recipe.base_model.name)
-    if not os.path.isabs(folder):
+def _models(recipe: Recipe) -> Iterator[Conflict]:
+    for key, spec in (("base_model", recipe.base_model), ("trainer.reference", named_reference(recipe.trainer))):
+        if spec is None or not os.path.isabs(folder := Path(spec.name)):
+            continue
+        if (folder / "adapter_config.json").is_file():
+            fix = "Name its base model here, and the adapter in adapter.path."
+            yield Conflict(key, f"{folder} holds an adapter", fix if key == "base_model" else "Name a whole model.")
+        else:
+            yield from _holds(key, folder, "config.json", "Give a model folder, or a Hub id such as owner/name.")
+        if spec.revision:
+            yield Conflict(f"{key}.revision", "has no effect on a local folder", "Remove it.")
+    if isinstance(recipe.adapter, ContinuedLora):
+        fix = "Give an adapter's folder. A whole model goes in base_model."
+        yield from _holds("adapter.path", recipe.adapter.path, "adapter_config.json", fix)
+
+
+def _holds(key: str, folder: Path, name: str, fix: str) -> Iterator[Conflict]:
+    if not (folder / name).is_file():
+        cause = f"{folder} " + (f"has no {name}" if folder.exists() else "does not exist")
+        yield Conflict(key, cause, f"Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else fix)
+
+
+def _trainer(recipe: Recipe) -> Iterator[Conflict]:
+    trainer, on_type = recipe.trainer, ("trainer.type",)
+    unused: dict[str, object] = {
+        "adapter.dropout": recipe.adapter and recipe.adapter.dropout and not trainer.has_dropout,
+        "preprocessing.train_on": recipe.preprocessing.train_on != TrainOn.ANSWERS and trainer.task != Task.ANSWERS,
+    }
+    for key, columns in [("data", recipe.data), *recipe.data.sources()]:
+        unused |= {f"{key}.{name}": getattr(columns, name) and trainer.task not in READ_BY[name] for name in READ_BY}
+    for key in filter(unused.get, unused):
+        yield Conflict(key, f"has no effect on {trainer.type}", "Remove it, or change trainer.type.", on_type)
+    if not isinstance(trainer, Dpo):
         return
-    if (folder / "adapter_config.json").is_file():
-        yield Conflict("base_model", f"{folder} holds an adapter", "Name a whole model, or merge the adapter first.")
-    elif not (folder / "config.json").is_file():
-        cause = f"{folder} " + ("has no config.json" if folder.exists() else "does not exist")
-        inner = folder / "model"
-        fix = f"Did you mean {inner}?" if inner.is_dir() else "Give a model folder, or a Hub id such as owner/name."
-        yield Conflict("base_model", cause, fix)
-    if recipe.base_model.revision:
-        yield Conflict("base_model.revision", "has no effect on a local folder", "Remove it.")
+    unused = {
+        "label_smoothing": trainer.label_smoothing and trainer.loss not in ("sigmoid", "robust", "simpo"),
+        "target_margin": trainer.target_margin is not None and trainer.loss != "simpo",
+        "reference": trainer.reference and not trainer.needs_reference,
+    }
+    for name in filter(unused.get, unused):
+        cause = f"has no effect on the {trainer.loss} loss"
+        yield Conflict(f"trainer.{name}", cause, "Remove it, or change trainer.loss.", ("trainer.loss",))
+    if trainer.loss == "robust" and not trainer.label_smoothing:
+        fix = "Set trainer.label_smoothing to the share of wrong labels, such as 0.1."
+        yield Conflict("trainer.loss", "robust is sigmoid unless labels are noisy", fix, ("trainer.label_smoothing",))
 
 
 def _data(recipe: Recipe) -> Iterator[Conflict]:
@@ -104,7 +139,10 @@ def _columns(section: str, columns: Columns, system: str) -> Iterator[Conflict]:
     for name in TEMPLATES:
         if (text := getattr(columns, name)) is None:
             continue
-        key, constant_is_fine = f"{section}.{name}", name == "system" or (name == "prompt" and template.columns(system))
+        key, constant_is_fine = (
+            f"{section}.{name}",
+            name in ("system", "rejected") or (name == "prompt" and template.columns(system)),
+        )
         if jinja := re.search(r"\{\{\s*([\w.]+)\s*\}\}", text):
             yield Conflict(key, f"{jinja[0]} is not a column", f"Write {{{jinja[1]}}}, with single braces.")
         elif not template.columns(text) and not constant_is_fine:

@@ -27,6 +27,15 @@ class Format(StrEnum):
     LINES = "lines"
 
 
+class Task(StrEnum):
+    """What a trainer needs of a row."""
+
+    ANSWERS = "answers"
+    PAIRS = "pairs"
+    SCORED_PAIRS = "scored pairs"  # for a reward model
+    LABELLED = "labelled"
+
+
 class Overflow(StrEnum):
     TRUNCATE = "truncate"
     TRUNCATE_PROMPT = "truncate_prompt"
@@ -70,7 +79,16 @@ def _location(value: Any) -> Any:
 Location = Annotated[Text, BeforeValidator(_location), Field(json_schema_extra={"format": "path"})]
 # Ways to say where a row's text is. Keys of different ways do not go together.
 WAYS = (("prompt", "completion"), ("messages",), ("text",))
-TEMPLATES = ("system", "prompt", "completion", "text")
+TEMPLATES = ("system", "prompt", "completion", "text", "chosen", "rejected")
+# The column keys that only some tasks read.
+READ_BY = {
+    "text": {Task.ANSWERS},
+    "completion": {Task.ANSWERS, Task.LABELLED},
+    "chosen": {Task.PAIRS, Task.SCORED_PAIRS},
+    "rejected": {Task.PAIRS, Task.SCORED_PAIRS},
+    "label": {Task.LABELLED},
+    "margin": {Task.SCORED_PAIRS},
+}
 
 
 class Columns(Section):
@@ -86,6 +104,14 @@ class Columns(Section):
     """The column that holds the tool definitions; null looks for tools or functions."""
     text: Text | None = None
     """A template for raw text, all of which is trained, with no chat template."""
+    chosen: Text | None = None
+    """For dpo and reward: a template for the better answer; null looks for a known column."""
+    rejected: Text | None = None
+    """For dpo and reward: a template for the worse answer; null looks for a known column."""
+    label: Text | None = None
+    """For kto: the column that says whether the answer is good; null looks for label or kto_tag."""
+    margin: Text | None = None
+    """For reward: the column with the least lead that the chosen answer should have; null looks for margin."""
 
 
 class _Where(Section):

@@ -1,5 +1,6 @@
 """pydantic's errors, reworded as a key, a cause and a fix."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,8 @@ def explain(error: ErrorDetails) -> Mistake:
     if kind == "value_error":
         cause, _, fix = str(error["ctx"]["error"]).rpartition(". ")
         return Mistake(key, cause, fix)
+    if kind == "enum":  # of this member of a union, which may not be the only one to have the key
+        return _wrong_word(key, value, re.findall(r"'([^']*)'", error["ctx"]["expected"]))
     return _wrong_value(key, value)
 
 
@@ -47,10 +50,11 @@ def _key(location: tuple[int | str, ...]) -> Key:
 def _unknown_key(section: Key, name: str) -> Mistake:
     key, here = (*section, name), keys.fields(section)
     if name in here:  # another member of this union has it
-        owner = next(form["properties"] for form in keys.forms(section) if name in form.get("properties", {}))
-        if "type" not in owner:
-            return Mistake(key, "does not go with the other keys here", "Give either a path or hold_out.")
-        fix = f"Remove it, or set {'.'.join(section)}.type to {owner['type']['const']}."
+        types = keys.types_with(key)
+        if not types or len(keys.choices((*section, "type"))) == 1:
+            fix = "An adapter at a path brings its own." if types else "Give either a path or hold_out."
+            return Mistake(key, "does not go with the other keys here", fix)
+        fix = f"Remove it, or set {'.'.join(section)}.type to {' or '.join(types)}."
         return Mistake(key, f"has no effect with this {section[-1]}", fix)
     if name in foreign.ADVICE:
         return Mistake(key, "is another tool's key", foreign.ADVICE[name])
@@ -75,8 +79,17 @@ def _meant_key(section: Key, name: str) -> Key | None:
     return (*section, near) if near else None
 
 
-def _wrong_value(key: Key, value: Any) -> Mistake:
-    fix = f"Write {keys.expected(key)}."
+def _wrong_word(key: Key, value: Any, words: list[str]) -> Mistake:
+    if words == keys.choices(key):
+        return _wrong_value(key, value)
+    if types := keys.types_with(key, str(value)):
+        fix = f"Write {' or '.join(words)}, or set {key[0]}.type to {' or '.join(types)}."
+        return Mistake(key, f"cannot be {value} with this {key[0]}", fix)
+    return _wrong_value(key, value, words)
+
+
+def _wrong_value(key: Key, value: Any, words: list[str] | None = None) -> Mistake:
+    fix = f"Write {' or '.join(words) if words else keys.expected(key)}."
     if value == "" or value is None:
         return Mistake(key, "has no value", fix)
     if isinstance(value, dict | list):
@@ -85,7 +98,7 @@ def _wrong_value(key: Key, value: Any) -> Mistake:
         return Mistake(key, f"cannot be this {'list' if isinstance(value, list) else 'mapping'}", fix)
     text = str(value)
     cause = f"cannot be {text[:60]}"
-    words = keys.choices(key)
+    words = words or keys.choices(key)
     meant = foreign.VALUES[text] if foreign.VALUES.get(text) in words else closest(text, words, cutoff=0.7)
     if meant:
         return Mistake(key, cause, f"Did you mean {meant}?", meant_value=meant)

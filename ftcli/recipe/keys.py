@@ -54,7 +54,14 @@ def all_keys(under: Key = ()) -> Iterator[Key]:
 
 def choices(key: Key) -> list[str]:
     """The fixed words that `key` accepts."""
-    return [word for form in forms(key) for word in _words(form)]
+    return list(dict.fromkeys(word for form in forms(key) for word in _words(form)))
+
+
+def types_with(key: Key, word: str | None = None) -> list[str]:
+    """The values of the section's `type` under which it has `key`, and under which `key` accepts `word`."""
+    members = [form["properties"] for form in forms(key[:-1]) if {"type", key[-1]} <= form.get("properties", {}).keys()]
+    accepting = [m for m in members if word is None or any(word in _words(f) for f in _alternatives(m[key[-1]]))]
+    return [member["type"]["const"] for member in accepting]
 
 
 def _words(form: Node) -> list[str]:

@@ -20,15 +20,19 @@ def reference() -> str:
 
 
 def _repeats(key: Key) -> bool:
-    """A source's keys are listed once, under data.train, and its column keys under data."""
+    """A source's keys are listed once, under data.train, and its column keys under data; a model's likewise."""
+    if key[:2] == ("trainer", "reference"):
+        return len(key) > 2
     if key[0] != "data" or len(key) != 3:
         return False
     return key[2] in keys.fields(("data", "train") if key[1] == "eval" else ("data",))
 
 
 def _row(key: Key) -> str:
-    field = keys.fields(key[:-1])[key[-1]][0]
-    default = "`" + json.dumps(field["default"]).strip('"') + "`" if "default" in field else ""
+    fields = keys.fields(key[:-1])[key[-1]]
+    default = "`" + json.dumps(fields[0]["default"]).strip('"') + "`" if "default" in fields[0] else ""
     takes = "" if keys.fields(key) else keys.expected(key)
-    meaning = field["description"].replace("<", "&lt;")
+    meaning = " ".join(
+        dict.fromkeys(field["description"] for field in fields[: None if key[-1] == "loss" else 1])
+    ).replace("<", "&lt;")
     return f"| `{'.'.join(key)}` | {takes} | {default} | {meaning} |\n"

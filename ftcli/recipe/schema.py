@@ -6,42 +6,23 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from ftcli.recipe.data import Data, Preprocessing
+from ftcli.recipe.models import Adapter, ContinuedLora, NamedModel
+from ftcli.recipe.trainers import Sft, Trainer, named_reference
 from ftcli.recipe.values import (
     AbsolutePath,
     Count,
     CountOrShare,
-    Duration,
     Fraction,
-    ModelName,
     PositiveCountOrShare,
     Section,
-    Text,
     default_type,
-    short_form,
 )
-
-
-class SftLoss(StrEnum):
-    CROSS_ENTROPY = "next_token_softmax_cross_entropy"
-
-
-class SftMetric(StrEnum):
-    LOSS = "loss"
-    PERPLEXITY = "perplexity"
-    TOKEN_ACCURACY = "token_accuracy"
 
 
 class Offload(StrEnum):
     NONE = "none"
     OPTIMIZER = "optimizer"
     ALL = "all"
-
-
-class Precision(StrEnum):
-    AUTO = "auto"
-    FP32 = "fp32"
-    BF16 = "bf16"
-    FP16 = "fp16"
 
 
 class Schedule(StrEnum):
@@ -51,64 +32,9 @@ class Schedule(StrEnum):
     WSD = "wsd"
 
 
-class BaseModel(Section):
-    name: ModelName
-    """A Hugging Face Hub id or a model folder."""
-    revision: Text | None = None
-    """A branch, tag or commit on the Hub."""
-    trust_remote_code: bool = False
-    """Allow Python code that comes with the model to run."""
-
-
-class Lora(Section):
-    type: Literal["lora"] = "lora"
-    """The kind of adapter."""
-    r: Count = 16
-    """The rank of each update."""
-    alpha: Annotated[float, Field(gt=0)] = 32
-    """Updates are scaled by alpha / r."""
-    dropout: Fraction = 0
-    """Dropout on the adapter's input."""
-    target_modules: Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)] = "all-linear"
-    """The layers to adapt, by the end of their names. all-linear leaves out the head, routers and vision towers."""
-
-
-class Sft(Section):
-    type: Literal["sft"] = "sft"
-    """The training method."""
-    loss: SftLoss = SftLoss.CROSS_ENTROPY
-    """The loss, averaged over the step's trained tokens."""
-    epochs: Annotated[float, Field(gt=0)] = 1
-    """Passes over the data; may be a fraction."""
-    max_steps: Count | None = None
-    """The number of optimizer steps; overrides epochs."""
-    batch_size: Count = 16
-    """Records per optimizer step, over all processes."""
-    micro_batch_tokens: Literal["auto"] | Count = "auto"
-    """Tokens per forward pass. It sets memory use and never changes the result; a longer record runs alone."""
-    activation_checkpointing: bool = False
-    """Recompute each layer in the backward pass, for less memory and about a third more time."""
-    precision: Precision = Precision.AUTO
-    """The arithmetic; auto is the fastest that the device does natively. Trained weights are always fp32."""
-    save_dtype: Precision = Precision.AUTO
-    """The saved weights' type; auto is fp32 for adapters and fp32 runs, else that of the base checkpoint."""
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """Seeds the row order, the adapter's first weights and dropout."""
-    eval_every: Count | None = None
-    """Steps between evaluations. Evaluation also runs before the first step and after the last."""
-    save_every: Count | Duration | None = "15min"
-    """Steps, or time, between checkpoints; null saves one only when the run is stopped."""
-    keep_checkpoints: Count = 2
-    """How many of the latest checkpoints to keep."""
-    keep_best: SftMetric | None = None
-    """Also keep the checkpoint that is best by this evaluation metric, and save it as the model."""
-    early_stopping: Count | None = None
-    """Finish after this many evaluations in a row that do not beat the best. Needs keep_best."""
-
-
 class _Optimizer(Section):
     learning_rate: Annotated[float, Field(ge=0)] | None = None
-    """The peak rate; null is 2e-4 with an adapter and 1e-5 without."""
+    """The peak rate; null is 2e-4 with an adapter and 1e-5 without, or for dpo and kto 1e-5 and 1e-6."""
     weight_decay: Annotated[float, Field(ge=0)] = 0
     """Weight decay on matrices; norms and biases get none."""
     max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
@@ -162,15 +88,13 @@ class DeepSpeed(_Engine):
 
 
 Engine = Annotated[Ddp | Fsdp | DeepSpeed, Field(discriminator="type"), default_type("ddp")]
-Adapter = Annotated[Lora, Field(discriminator="type"), default_type("lora")]
-Trainer = Annotated[Sft, Field(discriminator="type"), default_type("sft")]
 Optimizer = Annotated[AdamW | Sgd, Field(discriminator="type"), default_type("adamw")]
 
 
 class Recipe(Section):
     """An ftcli recipe."""
 
-    base_model: Annotated[BaseModel, short_form("base_model", Text | BaseModel)]
+    base_model: NamedModel
     """The model to start from: a Hub id, a folder, or a mapping with its name and options."""
     adapter: Adapter | None = None
     """Train an adapter and leave the model's own weights frozen. Without this section every weight trains."""
@@ -187,8 +111,17 @@ class Recipe(Section):
     output_dir: AbsolutePath | None = None
     """The run folder; null is runs/<the recipe's name> under the working directory."""
 
+    def models(self) -> dict[str, str]:
+        """The Hub id or folder at each key that names weights."""
+        named = {"base_model": self.base_model.name}
+        if reference := named_reference(self.trainer):
+            named["trainer.reference"] = reference.name
+        if isinstance(self.adapter, ContinuedLora):
+            named["adapter.path"] = str(self.adapter.path)
+        return named
+
     @property
     def learning_rate(self) -> float:
         if self.optimizer.learning_rate is not None:
             return self.optimizer.learning_rate
-        return 2e-4 if self.adapter else 1e-5
+        return self.trainer.learning_rates[self.adapter is None]

@@ -58,7 +58,11 @@ def long_form(key: str, value: Any) -> Any:
         return value
     if key == "eval" and is_number(value):
         return {"hold_out": value}
-    short = "path" if key.isdecimal() else {"base_model": "name", "train": "path", "eval": "path"}.get(key)
+    short = (
+        "path"
+        if key.isdecimal()
+        else {"base_model": "name", "reference": "name", "train": "path", "eval": "path"}.get(key)
+    )
     return {short: value} if short else value
 
 

@@ -13,18 +13,22 @@ from ftcli.run.history import History
 
 def model_card(recipe: Recipe, exporter: Exporter, history: History, step: int) -> str:
     base = recipe.base_model
-    header: dict[str, Any] = {"library_name": "peft" if recipe.adapter else "transformers", "tags": ["ftcli"]}
+    header: dict[str, Any] = {"library_name": "peft" if exporter.saves_adapter else "transformers", "tags": ["ftcli"]}
     if not os.path.isabs(base.name):
         header["base_model"] = base.name
     sources = [source for key, source in recipe.data.sources() if key.startswith("data.train")]
     names = ", ".join(f"`{source.name}`" for source in sources)
     kind = "A LoRA adapter for" if recipe.adapter else "A full fine-tune of"
+    kind = "A reward model from" if exporter.base.scalar else kind
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
         f"{kind} `{base.name}`, trained with ftcli ({recipe.trainer.type}) on {names} "
         f"for {step:,} steps of {recipe.trainer.batch_size} records.",
         f"## Use\n\n```python\n{loading_code(recipe, exporter)}\n```",
     ]
+    if exporter.base.scalar:
+        text = "`tokenizer.apply_chat_template(messages)`" if exporter.template else "prompt + answer + `eos_token`"
+        sections.append(f"The reward is `logits[:, 0]`, for the tokens of {text}.")
     templates = [recipe.data.completed(source).model_dump(include={"system", "prompt"}) for source in sources]
     templates.append(recipe.preprocessing.model_dump(include={"chat_template_args"}))
     given = [{key: value for key, value in one.items() if value} for one in templates]
@@ -37,12 +41,12 @@ def model_card(recipe: Recipe, exporter: Exporter, history: History, step: int) 
 
 
 def loading_code(recipe: Recipe, exporter: Exporter) -> str:
-    base, auto = recipe.base_model, auto_class(exporter.base.config).__name__
+    base, auto = recipe.base_model, auto_class(exporter.base).__name__
     trust = ", trust_remote_code=True" if base.trust_remote_code else ""
     # Some versions of transformers leave an attention soft-cap out unless told otherwise.
     eager = ', attn_implementation="eager"' if needs_eager_attention(exporter.base) else ""
     lines = [f"from transformers import {auto}, AutoTokenizer, GenerationConfig", "", 'folder = "."']
-    if recipe.adapter:
+    if exporter.saves_adapter:
         revision = f", revision={base.revision!r}" if base.revision else ""
         lines.insert(0, "from peft import PeftModel")
         lines.append(f"base = {auto}.from_pretrained({base.name!r}{revision}{trust}{eager})")

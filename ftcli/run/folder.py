@@ -19,13 +19,14 @@ from ftcli.run import files
 from ftcli.run.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
-_ENTRIES = ("checkpoints", "model", "metrics.jsonl", "recipe.yaml", "run.json")
+_ENTRIES = ("checkpoints", "model", "metrics.jsonl", "recipe.yaml", "reference.safetensors", "run.json")
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model"
+        self.reference = path / "reference.safetensors"
         self.checkpoints = Checkpoints(path / "checkpoints")
 
     def state(self) -> dict[str, Any] | None:
@@ -82,7 +83,7 @@ class RunFolder:
             cause = f"output_dir: {self.path} is not a run, and holds {listing(taken)}."
             raise InputError(f"{cause}\n  Choose another folder, or move those away.")
         sources = [Path(source.path) for _, source in recipe.data.sources()]
-        for needed in (Path(recipe.base_model.name), Path(recipe.preprocessing.chat_template), *sources):
+        for needed in (*map(Path, recipe.models().values()), Path(recipe.preprocessing.chat_template), *sources):
             if needed.is_absolute() and self.owns(needed):
                 raise InputError(f"output_dir: training there would delete {needed}.\n  Choose another folder.")
         for source in sources:

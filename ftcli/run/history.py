@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ftcli.recipe.schema import Sft
+from ftcli.recipe.trainers import Trainer
 
 _LOWER_IS_BETTER = ("loss", "perplexity")
 
 
 @dataclass
 class History:
-    options: Sft
+    options: Trainer
     lines: list[dict[str, Any]]
 
     @property

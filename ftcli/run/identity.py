@@ -13,7 +13,10 @@ _FREE = (
     "engine",
     "base_model.revision",
     "base_model.trust_remote_code",
+    "adapter.path",
     "data.on_error",
+    "trainer.reference.revision",
+    "trainer.reference.trust_remote_code",
     "trainer.epochs",
     "trainer.max_steps",
     "trainer.micro_batch_tokens",
@@ -21,6 +24,7 @@ _FREE = (
     "trainer.save_every",
     "trainer.keep_checkpoints",
 )
+_PATHS = ("base_model.name", "trainer.reference.name", "preprocessing.chat_template")
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,7 @@ class Identity:
             for key in before | after
             if before.get(key) != after.get(key) and not any(f"{key}.".startswith(f"{name}.") for name in free)
         ]
+        changes += [f"{key} was added or removed" for key in {"adapter.path"} & (before.keys() ^ after.keys())]
         shared = [key for key in old.fingerprints if key in self.fingerprints]
         changes += [f"{key} has other contents" for key in shared if old.fingerprints[key] != self.fingerprints[key]]
         extended = self.steps > old.steps and self.recipe.optimizer.schedule == Schedule.CONSTANT
@@ -74,7 +79,7 @@ def _settings(recipe: Recipe) -> Iterator[tuple[str, Any]]:
                 value = dict(enumerate(value))
             if isinstance(value, dict):
                 yield from walk(f"{prefix}{name}.", value)
-            elif f"{prefix}{name}" in ("base_model.name", "preprocessing.chat_template") and os.path.isabs(value):
+            elif f"{prefix}{name}" in _PATHS and os.path.isabs(value):
                 yield f"{prefix}{name}", "a local path"
             else:
                 yield f"{prefix}{name}", value

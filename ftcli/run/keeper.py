@@ -18,6 +18,7 @@ from ftcli.run.checkpoints import DamagedError, Progress, open_state, read_progr
 from ftcli.run.folder import RunFolder
 from ftcli.run.history import History
 from ftcli.run.identity import Identity
+from ftcli.run.reference import Reference
 from ftcli.run.resume import Start
 from ftcli.run.step import LossScale
 
@@ -58,6 +59,9 @@ class Keeper:
     def log(self, line: dict[str, Any]) -> None:
         self.history.lines.append(line)
         self._write(lambda: self.folder.log(line))
+
+    def save_reference(self, reference: Reference) -> None:
+        self._write(lambda: reference.save(self.folder.reference))
 
     def save_checkpoint(self, step: int) -> None:
         if step <= self.saved_step:
@@ -115,7 +119,7 @@ class Keeper:
     def check_space(self) -> None:
         """A run whose model cannot fit on the disk fails now, not at its end."""
         trained, whole = self.facts["trained_parameters"], self.facts["parameters"]
-        model = (trained if self.exporter.adapter else whole) * self.exporter.dtype.itemsize
+        model = (trained if self.exporter.saves_adapter else whole) * self.exporter.dtype.itemsize
         options, free = self.recipe.trainer, self.engine.ranks.from_first(self.folder.free_bytes)
         checkpoint = 4 * trained * (2 if self.recipe.optimizer.type == "sgd" else 3)
         wanted = model + checkpoint * (options.keep_checkpoints + 1 + bool(options.keep_best))

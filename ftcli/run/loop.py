@@ -9,9 +9,11 @@ import torch
 from ftcli.errors import RunError
 from ftcli.observer import Observer
 from ftcli.optim.schedules import LearningRate
-from ftcli.recipe.schema import Schedule, Sft
+from ftcli.recipe.schema import Schedule
+from ftcli.recipe.trainers import Trainer as Options
 from ftcli.recipe.values import seconds
 from ftcli.run.keeper import Keeper
+from ftcli.run.reference import Reference
 from ftcli.run.resume import Start
 from ftcli.run.step import Metrics, Stepper
 from ftcli.run.stopping import StopRequest
@@ -20,9 +22,10 @@ from ftcli.trainers.base import Trainer
 
 @dataclass
 class Run:
-    options: Sft
+    options: Options
     trainer: Trainer
     stepper: Stepper
+    reference: Reference
     rate: LearningRate
     keeper: Keeper
     stop: StopRequest
@@ -31,9 +34,12 @@ class Run:
     def train(self, start: Start) -> dict[str, Any]:
         """Returns what run.json holds at the end."""
         self.keeper.check_space()
+        if start.checkpoint:  # the starting weights are about to be replaced
+            self.reference.fill(self.stepper.passes)
         step = self.keeper.begin(start)
-        self.stop.patient = True
         try:
+            self.reference.fill(self.stepper.passes, lambda: self.keeper.save_reference(self.reference))
+            self.stop.patient = True
             return self._loop(step)
         except Exception as error:
             self.keeper.fail()
@@ -60,7 +66,7 @@ class Run:
             if done:
                 return self.keeper.end("finished", last_step=step, model_step=self.keeper.save_model(step))
             step += 1
-            started = time.perf_counter()
+            started, self.stepper.passes.measured_tokens = time.perf_counter(), 0
             metrics = self.stepper.train(step, self.trainer.plan(step), self.rate.at(step))
             self._log("train", step, metrics | {"seconds": time.perf_counter() - started})
 
@@ -77,11 +83,13 @@ class Run:
 
     def _evaluate(self, step: int) -> bool:
         """Whether this step has an evaluation. It is run unless the checkpoint already held it."""
-        every, term = self.options.eval_every, self.trainer.evaluation()
-        if term is None or not (step in (0, self.rate.total) or (every and step % every == 0)):
+        every = self.options.eval_every
+        if not (step in (0, self.rate.total) or (every and step % every == 0)):
             return False
         if step not in self.keeper.history.evaluations:
             with self.keeper.rescuing(step, torch.OutOfMemoryError):
+                if (term := self.trainer.evaluation()) is None:
+                    return False
                 self._log("eval", step, self.stepper.evaluate(step, term))
         return True
 

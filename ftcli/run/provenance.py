@@ -12,7 +12,9 @@ from ftcli import __version__
 from ftcli.data.sources.files import file_digest
 from ftcli.data.splits import Split
 from ftcli.data.tokenising import Tokenised
-from ftcli.recipe.schema import BaseModel, Recipe
+from ftcli.recipe.models import ContinuedLora
+from ftcli.recipe.schema import Recipe
+from ftcli.recipe.trainers import named_reference
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".jinja", ".model", ".txt", ".py")
 
@@ -24,10 +26,14 @@ def versions(recipe: Recipe) -> dict[str, str]:
 
 
 def fingerprints(recipe: Recipe, origins: dict[str, Tokenised]) -> dict[str, Any]:
-    found = {key: origin.fingerprint for key, origin in origins.items()}
+    found: dict[str, Any] = {key: origin.fingerprint for key, origin in origins.items()}
     if isinstance(recipe.preprocessing.chat_template, Path):
         found["preprocessing.chat_template"] = file_digest(recipe.preprocessing.chat_template)
-    return found | {"base_model": _model(recipe.base_model)}
+    if reference := named_reference(recipe.trainer):
+        found["trainer.reference"] = _model(reference.name, reference.revision)
+    if isinstance(recipe.adapter, ContinuedLora):
+        found["adapter.path"] = _model(str(recipe.adapter.path), None)
+    return found | {"base_model": _model(recipe.base_model.name, recipe.base_model.revision)}
 
 
 def token_digest(splits: Iterable[Split]) -> str:
@@ -35,9 +41,9 @@ def token_digest(splits: Iterable[Split]) -> str:
     return "rows:" + hashlib.sha256(b"".join(split.digest() for split in splits)).hexdigest()
 
 
-def _model(spec: BaseModel) -> str | None:
+def _model(name: str, revision: str | None) -> str | None:
     """A Hub model's commit, or a hash of a folder's weights, configuration and tokenizer."""
-    if not os.path.isabs(spec.name):
-        return spec.revision
-    files = sorted(path for path in Path(spec.name).iterdir() if path.suffix in _MODEL_FILES and path.is_file())
+    if not os.path.isabs(name):
+        return revision
+    files = sorted(path for path in Path(name).iterdir() if path.suffix in _MODEL_FILES and path.is_file())
     return hashlib.sha256("".join(path.name + file_digest(path) for path in files).encode()).hexdigest()

@@ -7,6 +7,7 @@ from typing import Any
 from ftcli.errors import InputError, listing
 from ftcli.observer import Observer
 from ftcli.recipe.schema import Recipe
+from ftcli.recipe.trainers import named_reference
 from ftcli.run.checkpoints import DamagedError, Progress, read_progress
 from ftcli.run.folder import RunFolder
 from ftcli.run.identity import Identity
@@ -41,7 +42,10 @@ def with_pinned_revisions(recipe: Recipe, folder: RunFolder, request: Request) -
         key: source.model_copy(update={"revision": source.revision or commits.get((key, source.path))})
         for key, source in recipe.data.sources()
     }
-    return recipe.model_copy(update={"base_model": spec, "data": recipe.data.with_sources(sources)})
+    trainer, reference, before = recipe.trainer, named_reference(recipe.trainer), named_reference(earlier.trainer)
+    if reference and before and (reference.name, reference.revision) == (before.name, None):
+        trainer = trainer.model_copy(update={"reference": reference.model_copy(update={"revision": before.revision})})
+    return recipe.model_copy(update={"base_model": spec, "data": recipe.data.with_sources(sources), "trainer": trainer})
 
 
 def choose_start(identity: Identity, folder: RunFolder, request: Request, observer: Observer) -> Start:

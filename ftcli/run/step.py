@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from ftcli.data.example import Example
-from ftcli.data.packing import Packer
 from ftcli.engines.base import Engine
 from ftcli.errors import RunError, listing
+from ftcli.run.passes import Passes
 from ftcli.trainers.base import Term
 
 Metrics = dict[str, float]
@@ -53,7 +52,7 @@ class _Totals:
 @dataclass
 class Stepper:
     engine: Engine
-    packer: Packer
+    passes: Passes
     seed: int
     loss_scale: LossScale
 
@@ -73,7 +72,9 @@ class Stepper:
             if not self.loss_scale.back_off():
                 raise _not_finite(f"Step {step}: the gradient", [e.source for term in terms for e in term.examples])
         self.loss_scale.succeed()
-        return {"loss": totals.means["loss"], "grad_norm": norm, "learning_rate": learning_rate, **totals.tokens}
+        totals.tokens["computed_tokens"] += self.passes.measured_tokens  # in planning this step
+        metrics = terms[0].objective.report(dict(totals.means), training=True)
+        return {**metrics, "grad_norm": norm, "learning_rate": learning_rate, **totals.tokens}
 
     @torch.no_grad()
     def evaluate(self, step: int, term: Term) -> Metrics:
@@ -81,14 +82,14 @@ class Stepper:
         totals = self._run([term], backward=False)
         if totals.non_finite:
             raise _not_finite(f"Evaluation after step {step}: the loss", totals.non_finite)
-        return term.objective.report(dict(totals.means))
+        return term.objective.report(dict(totals.means), training=False)
 
     def _run(self, terms: Sequence[Term], backward: bool) -> _Totals:
         own, parts = _Totals(), []
         for term in terms:
             share = term.coefficient / term.objective.count(term.examples)
-            for examples, real in self._micro_batches(term.examples):
-                batch = self.packer.batch(examples)
+            for examples, real in self.passes.micro_batches(term.examples):
+                batch = self.passes.packer.batch(examples)
                 sums = term.objective.sums(self.engine.score, batch)
                 if backward:
                     self.engine.backward(sums["loss"] * (share * real * self.loss_scale.factor))
@@ -105,18 +106,6 @@ class Stepper:
             totals.tokens.update(other.tokens)
             totals.non_finite += other.non_finite
         return totals
-
-    def _micro_batches(self, examples: Sequence[Example]) -> list[tuple[list[Example], bool]]:
-        """This rank's micro-batches, and whether each counts.
-
-        Every rank deals the whole step alike, so each knows without asking how many passes the busiest will run. On
-        an engine that communicates in every pass, the others make up the number with a short example at weight zero.
-        """
-        hands = self.packer.deal(examples, self.engine.ranks.size)
-        own = hands[self.engine.ranks.rank]
-        short = max(map(len, hands)) - len(own) if self.engine.lockstep else 0
-        filler = self.packer.cut([min(examples, key=lambda e: sum(map(len, e.sequences)))])[0] if short else []
-        return [(micro, True) for micro in own] + [(filler, False)] * short
 
 
 def _not_finite(what: str, sources: list[str]) -> RunError:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ftcli.data.example import Example
@@ -22,8 +24,8 @@ class Objective(Protocol):
     def sums(self, score: Callable[[Batch], Scores], batch: Batch) -> dict[str, Tensor]:
         """`loss`, and any metrics, each summed over the batch."""
 
-    def report(self, means: dict[str, float]) -> dict[str, float]:
-        """An evaluation's metrics, from the means of those sums."""
+    def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
+        """A step's or an evaluation's metrics, from the means of those sums."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,20 @@ class Term:
     objective: Objective
     examples: Sequence[Example]
     coefficient: float = 1.0
+
+
+class Measure(Protocol):
+    """The model as it is now, for a trainer that must know some scores before it can state a step."""
+
+    def totals(self, examples: Sequence[Example]) -> NDArray[np.float32]:
+        """Each sequence's summed score, without gradients. Every rank must ask for the same, and gets it all."""
+
+    def separates(self, example: Example) -> bool:
+        """Whether the example's sequences cannot share a forward pass."""
+
+
+def column(batch: Batch, name: str, like: Tensor) -> Tensor:
+    return like.new_tensor([sequence.columns[name] for sequence in batch.sequences])
 
 
 class Trainer(Protocol):

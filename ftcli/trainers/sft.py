@@ -21,7 +21,9 @@ class CrossEntropy:
         log_probs, top1, weights = score(batch)
         return {"loss": -(weights * log_probs).sum(), "token_accuracy": (weights * top1).sum()}
 
-    def report(self, means: dict[str, float]) -> dict[str, float]:
+    def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
+        if training:
+            return {"loss": means["loss"]}
         perplexity = math.exp(min(means["loss"], 700))  # the largest that JSON and a float can hold
         return {"loss": means["loss"], "perplexity": perplexity, "token_accuracy": means["token_accuracy"]}
 
@@ -36,4 +38,4 @@ class SftTrainer:
         return [Term(CrossEntropy(), [self.train[row] for row in self.order.rows_of(step)])]
 
     def evaluation(self) -> Term | None:
-        return Term(CrossEntropy(), self.held_out) if self.held_out else None
+        return Term(CrossEntropy(), list(self.held_out)) if self.held_out else None

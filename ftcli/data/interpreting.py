@@ -1,0 +1,168 @@
+"""A record to what it means, by its shape."""
+
+import math
+import re
+from contextlib import suppress
+from functools import lru_cache
+
+from ftcli.data.columns import as_text, column, fill
+from ftcli.data.conversation import Conversation, Document, Judged, Message, Part, Row
+from ftcli.data.messages import holds_messages, parsed, read_messages, read_tools, text_of_parts
+from ftcli.data.records import DataError, Record, without_filler
+from ftcli.data.shapes import Shape, recognise, wanted_columns
+from ftcli.errors import listing
+from ftcli.recipe import template
+from ftcli.recipe.data import Columns, Task
+
+_LABELS = dict.fromkeys(("true", "1", "1.0", "good", "yes", "desirable"), 1.0)
+_LABELS |= dict.fromkeys(("false", "0", "0.0", "-1", "bad", "no", "undesirable"), 0.0)
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+
+
+class Interpreter:
+    def __init__(self, columns: Columns, task: Task = Task.ANSWERS) -> None:
+        self.columns, self.task, self.wanted = columns, task, wanted_columns(columns, task)
+        self._shapes: dict[tuple[str, ...], Shape] = {}
+
+    def shape(self, record: Record) -> Shape:
+        names = tuple(record.fields)
+        if names not in self._shapes:
+            if len(self._shapes) > 1000:
+                self._shapes.clear()
+            self._shapes[names] = recognise(record, self.columns, self.task)
+        return self._shapes[names]
+
+    def interpret(self, record: Record) -> Row:
+        shape = self.shape(record)
+        if shape.text:
+            text = Message("", fill(shape.text, record))
+            return Document(record.source, "" if text.blank else text.content, ends=not record.continues)
+        if shape.chosen and shape.rejected:
+            sides = tuple(_conversation(record, shape, _side(record, shape, t)) for t in (shape.chosen, shape.rejected))
+            return _judged(record, sides, _shared(*sides), _margin(record, shape.margin) if shape.margin else 0.0)
+        messages = (
+            _answered(record, shape) if shape.completion else read_messages(record, shape.messages or "", True, [])
+        )
+        row = _conversation(record, shape, messages)
+        if shape.label:  # it judges what follows the user's last message
+            asked = max((i + 1 for i, message in enumerate(row.messages) if message.role == "user"), default=0)
+            return _judged(record, (row,), asked, _label(record, shape.label))
+        return row
+
+
+def _conversation(record: Record, shape: Shape, messages: list[Message]) -> Conversation:
+    if shape.system and (system := _system(record, shape.system)).content.strip():
+        if not messages or messages[0].role != "system":
+            messages.insert(0, system)
+        elif messages[0].content != system.content:
+            cause = "has its own system message, as well as one from data.system or a column"
+            raise DataError(record.source, cause, "Remove one of them.")
+    tools, arguments = read_tools(record, shape.tools) if shape.tools else None, None
+    if shape.template_args and (arguments := without_filler(parsed(column(record, shape.template_args))) or None):
+        if not isinstance(arguments, dict):
+            raise DataError(record.source, f"{shape.template_args} is not an object", "Correct the row.")
+        as_text(arguments, record, shape.template_args)
+    return Conversation(record.source, tuple(messages), tools, arguments)
+
+
+def _answered(record: Record, shape: Shape) -> list[Message]:
+    messages = _extended(record, shape.completion or "", "assistant", _prompt(record, shape))
+    if messages[-1].content == "[]" and _listed(record, shape.prompt or ""):
+        messages.pop()  # an empty list of messages, and not an answer in JSON
+    return messages
+
+
+def _system(record: Record, text: str) -> Message:
+    in_parts = text_of_parts(column(record, name)) if (name := _only_column(text)) else None
+    return Message("system", fill(text, record) if in_parts is None else (Part(as_text(in_parts, record, "system")),))
+
+
+def _prompt(record: Record, shape: Shape) -> list[Message]:
+    messages = []
+    for pair in (parsed(column(record, shape.history)) or []) if shape.history else []:
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise DataError(record.source, f"{shape.history} is not a list of pairs", 'Write [["ask", "answer"], ...].')
+        asked, answer = ((Part(as_text(text, record, "history")),) for text in pair)
+        messages += [Message("user", asked), Message("assistant", answer, 1.0)]
+    messages = _extended(record, shape.prompt or "", "user", messages)
+    if shape.material and (material := as_text(column(record, shape.material), record, shape.material)).strip():
+        last = messages.pop()
+        before = () if last.blank else (*last.parts, Part("\n\n", fixed=True))
+        messages.append(last._replace(parts=(*before, Part(material))))
+    return messages
+
+
+def _extended(record: Record, text: str, role: str, before: list[Message]) -> list[Message]:
+    trained = role == "assistant"
+    if (name := _only_column(text)) and (_listed(record, text) or (not trained and column(record, name) == [])):
+        return read_messages(record, name, trained, before)
+    return [*before, Message(role, fill(text, record), 1.0 if trained else None)]
+
+
+def _listed(record: Record, text: str) -> bool:
+    """Whether the template is one bare column, and that holds messages."""
+    return bool((name := _only_column(text)) and holds_messages(column(record, name)))
+
+
+@lru_cache(maxsize=256)
+def _only_column(text: str) -> str | None:
+    pieces = template.split(text)
+    return pieces[1] if len(pieces) == 3 and not pieces[0] + pieces[2] else None
+
+
+def _side(record: Record, shape: Shape, text: str) -> list[Message]:
+    """One side of a pair, from its first message. It may hold the prompt itself, whatever other columns do."""
+    own = _extended(record, text, "assistant", [])
+    if len(own) == 1 and (transcript := _transcript(own[0].content)):
+        return transcript
+    if own[0].role in ("system", "user"):
+        return own
+    if shape.messages:
+        before = read_messages(record, shape.messages, False, [])
+    elif shape.prompt:
+        before = _prompt(record, shape)
+        if len(before) == 1 and (transcript := _transcript(before[0].content))[1:] and transcript[-1].blank:
+            before, own = transcript[:-1], [own[0]._replace(parts=(Part(own[0].content.strip()),)), *own[1:]]
+    else:
+        fix = 'Name its column, as in data.prompt: "{a}"; or give whole conversations as chosen and rejected.'
+        raise DataError(record.source, f"has no prompt (columns: {listing(list(record.fields))})", fix)
+    return [message._replace(weight=None) for message in before] + own
+
+
+def _transcript(text: str) -> list[Message]:
+    """Turns that begin with `Human:` and `Assistant:`, as in hh-rlhf."""
+    start, *pieces = _SPEAKER.split(text)
+    if start or pieces[:1] != ["Human"] or "Assistant" not in pieces[::2]:
+        return []
+    turns = zip(pieces[::2], ((Part(said.strip()),) for said in pieces[1::2]), strict=True)
+    return [Message("user", parts) if who == "Human" else Message("assistant", parts, 1.0) for who, parts in turns]
+
+
+def _shared(chosen: Conversation, rejected: Conversation) -> int:
+    """How many messages the two begin with alike. Each keeps at least its last."""
+    pairs = list(zip(chosen.messages, rejected.messages, strict=False))
+    said = [[(m.role, m.content, m.reasoning, [call[1:] for call in m.calls]) for m in pair] for pair in pairs]
+    return next((index for index, (a, b) in enumerate(said) if a != b), len(pairs) - 1)
+
+
+def _judged(record: Record, sides: tuple[Conversation, ...], shared: int, rating: float) -> Judged:
+    if any(message.weight not in (None, 1) for side in sides for message in side.messages[shared:]):
+        raise DataError(record.source, "has a weight on an answer that is judged", "Remove it: only sft takes weights.")
+    context = tuple(message._replace(weight=None) for message in sides[0].messages[:shared])
+    sides = tuple(side._replace(messages=context + side.messages[shared:]) for side in sides)
+    return Judged(record.source, sides, shared, rating)
+
+
+def _label(record: Record, name: str) -> float:
+    text = as_text(column(record, name), record, name)
+    if (label := _LABELS.get(text.strip().lower())) is None:
+        raise DataError(record.source, f"{name} is {text[:40] or 'blank'}", "Write true or false, 1 or 0, good or bad.")
+    return label
+
+
+def _margin(record: Record, name: str) -> float:
+    text = as_text(column(record, name), record, name)
+    with suppress(ValueError):
+        if math.isfinite(margin := float(text.strip() or 0)):
+            return margin
+    raise DataError(record.source, f"{name} is {text[:40]}", "Write a number, such as 0.5.")

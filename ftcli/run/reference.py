@@ -1,0 +1,108 @@
+"""The reference's log-probabilities: computed once for each example that the run will visit, and kept with the run.
+
+They are computed in the batches that training will use, so that the policy's first scores equal them exactly.
+"""
+
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from ftcli.data.example import Example, Examples
+from ftcli.data.order import Order
+from ftcli.errors import RunError
+from ftcli.observer import Observer
+from ftcli.run import files
+from ftcli.run.identity import Identity
+from ftcli.run.passes import Passes
+
+_SAVE_EVERY = 60  # seconds
+
+
+class Referenced(Examples):
+    """Examples whose sequences have the column `reference`."""
+
+    def __init__(self, examples: Sequence[Example], trained: bool) -> None:
+        self.examples, self.trained = examples, trained
+        self.log_probs = np.full((len(examples), len(examples[0].sequences) if examples else 1), np.nan, np.float32)
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def at(self, index: int) -> Example:
+        example = self.examples[index]
+        sides = zip(example.sequences, self.log_probs[index].tolist(), strict=True)
+        return Example(example.source, tuple(sequence.having(reference=value) for sequence, value in sides))
+
+
+@dataclass
+class Reference:
+    identity: Identity
+    order: Order
+    observer: Observer
+    sets: dict[str, Referenced] = field(default_factory=dict)
+
+    def of(self, name: str, examples: Sequence[Example], trained: bool) -> Referenced:
+        """`trained` says that the examples are visited in the run's order, and not all at once."""
+        return self.sets.setdefault(name, Referenced(examples, trained))
+
+    def missing(self) -> Iterator[tuple[Referenced, list[int]]]:
+        """The rows that have no value yet, a step at a time."""
+        for rows in self.sets.values():
+            wanted = np.isnan(rows.log_probs[:, 0])
+            steps = map(self.order.rows_of, range(1, self.identity.steps + 1)) if rows.trained else [range(len(rows))]
+            left = int(wanted.sum())
+            for step in steps:
+                if not left:
+                    break
+                if new := [row for row in step if wanted[row]]:
+                    wanted[new], left = False, left - len(set(new))
+                    yield rows, new
+
+    def fill(self, passes: Passes, save: Callable[[], None] = lambda: None) -> None:
+        """`passes` must be of the reference model: the policy's are until a checkpoint is restored or a step taken."""
+        work, done, saved_at = list(self.missing()), 0, time.monotonic()
+        total = sum(len(new) for _, new in work)
+        if work:
+            self.observer.note("Scoring the data with the reference model, once")
+        for rows, new in work:
+            values = passes.totals([rows.examples[row] for row in new]).reshape(len(new), -1)
+            if len(bad := np.flatnonzero(~np.isfinite(values).all(1))):
+                cause = f"The reference's log-probability is not finite on {rows.examples[new[bad[0]]].source}."
+                raise RunError(f"{cause}\n  Use bf16 or fp32, or look at that record.")
+            rows.log_probs[new], done = values, done + len(new)
+            self.observer.progress("Reference", done, done / total)
+            if time.monotonic() - saved_at > _SAVE_EVERY:
+                save()
+                saved_at = time.monotonic()
+        self.observer.progress_done()
+        if self.sets:
+            save()
+
+    def save(self, path: Path) -> None:
+        with files.replacing(path) as partial:
+            save_file(
+                {name: rows.log_probs for name, rows in self.sets.items()}, partial, {"made_from": self._made_from}
+            )
+
+    def stored(self, path: Path) -> dict[str, NDArray[np.float32]]:
+        """Nothing, unless the file is whole and from the same tokens and weights."""
+        with suppress(OSError, SafetensorError), safe_open(path, "np") as file:
+            if (file.metadata() or {}).get("made_from") == self._made_from:
+                return {name: file.get_tensor(name) for name in self.sets}
+        return {}
+
+    def adopt(self, stored: dict[str, NDArray[np.float32]]) -> None:
+        for name, values in stored.items():
+            self.sets[name].log_probs[:] = values
+
+    @property
+    def _made_from(self) -> str:
+        return json.dumps([self.identity.tokens, self.identity.fingerprints, self.identity.recipe.trainer.precision])

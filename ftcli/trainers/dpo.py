@@ -1,0 +1,63 @@
+"""Direct preference optimisation and its relatives. docs/preferences.md has each loss's formula.
+
+c and r are the chosen and the rejected answer's log-probability less the reference's; for ipo, simpo and orpo they
+are per token, and the last two have no reference. The step's loss is the mean over pairs, plus `sft_weight` times the
+cross-entropy per chosen token.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import assert_never
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from ftcli.data.example import Example
+from ftcli.data.packing import Batch
+from ftcli.model.scorer import Scores
+from ftcli.recipe.trainers import Dpo, DpoLoss
+from ftcli.trainers.pairs import PairObjective, Pairs
+
+_PER_TOKEN = (DpoLoss.IPO, DpoLoss.SIMPO, DpoLoss.ORPO)
+
+
+def pair_loss(options: Dpo, c: Tensor, r: Tensor) -> Tensor:
+    beta, noise = options.beta, options.label_smoothing
+    lead = beta * (c - r) - (options.target_margin or 0)
+    match options.loss:
+        case DpoLoss.SIGMOID | DpoLoss.SIMPO:
+            return -(1 - noise) * logsigmoid(lead) - noise * logsigmoid(-lead)
+        case DpoLoss.ROBUST:
+            return (-(1 - noise) * logsigmoid(lead) + noise * logsigmoid(-lead)) / (1 - 2 * noise)
+        case DpoLoss.HINGE:
+            return torch.relu(1 - lead)
+        case DpoLoss.IPO:
+            return (c - r - 1 / (2 * beta)) ** 2
+        case DpoLoss.APO_ZERO:
+            return torch.sigmoid(-beta * c) + torch.sigmoid(beta * r)
+        case DpoLoss.APO_DOWN:
+            return torch.sigmoid(beta * c) + torch.sigmoid(-lead)
+        case DpoLoss.ORPO:
+            return -beta * logsigmoid(_log_odds(c) - _log_odds(r))
+        case _:
+            assert_never(options.loss)
+
+
+def _log_odds(log_p: Tensor) -> Tensor:
+    return log_p - torch.log(-torch.expm1(log_p.clamp(max=-1e-7)))  # a certain answer would have infinite odds
+
+
+class DpoObjective(PairObjective):
+    def __init__(self, options: Dpo, pairs: Sequence[Example]) -> None:
+        self.options = options.resolved()
+        # Sums are divided by the pairs, and the cross-entropy is to be divided by the chosen tokens.
+        self.sft_scale = (self.options.sft_weight or 0) * len(pairs) / sum(p.sequences[0].targets for p in pairs)
+
+    def sums(self, score: Callable[[Batch], Scores], batch: Batch) -> dict[str, Tensor]:
+        options, pairs = self.options, Pairs(score(batch), batch)
+        log_probs, tokens = pairs.totals, pairs.sides("tokens")
+        ratios = log_probs - pairs.sides("reference") if options.needs_reference else log_probs
+        losses = pair_loss(options, *(ratios / tokens if options.loss in _PER_TOKEN else ratios))
+        rewards = options.beta * (ratios if options.needs_reference else ratios / tokens)
+        losses = losses - self.sft_scale * log_probs[0]
+        return pairs.sums(losses, rewards, chosen_log_prob=log_probs[0], rejected_log_prob=log_probs[1])

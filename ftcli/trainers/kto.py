@@ -1,0 +1,89 @@
+"""Kahneman-Tversky optimisation, on answers that are each labelled good or bad.
+
+With x the answer's log-probability less the reference's, a good row costs good_weight * sigmoid(beta * (z - x)) and a
+bad one bad_weight * sigmoid(beta * (x - z)). The baseline z estimates the KL from the reference: it is the mean x, at
+least 0, of the whole step's prompts with other rows' answers, and carries no gradient.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ftcli.data.example import Example, Examples, TokenSequence
+from ftcli.data.order import Order
+from ftcli.data.packing import Batch
+from ftcli.model.scorer import Scores, sequence_totals
+from ftcli.recipe.trainers import Kto
+from ftcli.trainers.base import Measure, Term, column
+
+
+@dataclass(frozen=True)
+class KtoObjective:
+    options: Kto
+    baseline: float
+
+    def count(self, examples: Sequence[Example]) -> float:
+        return len(examples)
+
+    def sums(self, score: Callable[[Batch], Scores], batch: Batch) -> dict[str, Tensor]:
+        log_probs = sequence_totals(score(batch), batch)
+        good, ratios = column(batch, "rating", log_probs), log_probs - column(batch, "reference", log_probs)
+        lead = (2 * good - 1) * self.options.beta * (ratios - self.baseline)
+        weights = good * self.options.good_weight + (1 - good) * self.options.bad_weight
+        sums = {"loss": (weights * torch.sigmoid(-lead)).sum(), "accuracy": ((torch.sign(lead) + 1) / 2).sum()}
+        for side, rows in (("chosen", good), ("rejected", 1 - good)):
+            rewards = self.options.beta * ratios * rows
+            sums |= {side: rows.sum(), f"{side}_reward": rewards.sum(), f"{side}_log_prob": (log_probs * rows).sum()}
+        return sums
+
+    def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
+        """A class's means are over its own rows, and are left out where it has none."""
+        sides = [side for side in ("chosen", "rejected") if means[side]]
+        shown = {f"{s}_{what}": means[f"{s}_{what}"] / means[s] for what in ("reward", "log_prob") for s in sides}
+        margin = shown.get("chosen_reward", 0.0) - shown.get("rejected_reward", 0.0)
+        return {"loss": means["loss"], "accuracy": means["accuracy"], "margin": margin, **shown, "kl": self.baseline}
+
+
+@dataclass(frozen=True)
+class Mismatched(Examples):
+    """Each prompt with the answer of the row half the data away, so always the same one, and seldom a related one."""
+
+    rows: Sequence[Example]
+    cap: int | None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def at(self, index: int) -> Example:
+        own = self.rows[index]
+        (prompt,), (answer,) = own.sequences, self.rows[(index + len(self) // 2) % len(self)].sequences
+        end, start = (int(np.flatnonzero(sequence.weights)[0]) for sequence in (prompt, answer))
+        ids = np.concatenate([prompt.ids[:end], answer.ids[start:]])[: self.cap]
+        weights = np.concatenate([prompt.weights[:end], answer.weights[start:]])[: self.cap]
+        return Example(own.source, (TokenSequence(ids, weights),))
+
+
+@dataclass(frozen=True)
+class KtoTrainer:
+    train: Sequence[Example]
+    held_out: Sequence[Example]
+    mismatched_train: Sequence[Example]
+    mismatched_held_out: Sequence[Example]
+    order: Order
+    measure: Measure
+    options: Kto
+
+    def plan(self, step: int) -> list[Term]:
+        rows = self.order.rows_of(step)
+        return [self._term([self.train[row] for row in rows], [self.mismatched_train[row] for row in rows])]
+
+    def evaluation(self) -> Term | None:
+        return self._term(list(self.held_out), list(self.mismatched_held_out)) if self.held_out else None
+
+    def _term(self, examples: list[Example], mismatched: list[Example]) -> Term:
+        reference = np.array([example.sequences[0].columns["reference"] for example in mismatched])
+        baseline = float(np.maximum(0, (self.measure.totals(mismatched) - reference).mean()))  # NaN stays NaN
+        return Term(KtoObjective(self.options, baseline), examples)

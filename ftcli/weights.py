@@ -1,0 +1,80 @@
+"""Recipe to models in memory: the one that trains, and one that is only consulted."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from ftcli.data.packing import Batch, Packer
+from ftcli.engines.ranks import Ranks
+from ftcli.model.adapter import add_lora, continue_lora, untrained_rows
+from ftcli.model.base import Base
+from ftcli.model.loading import checkpoint_activations, hollow_model, load_model, parameter_shapes, train_text_weights
+from ftcli.model.positions import rope_group
+from ftcli.model.precision import DTYPES
+from ftcli.model.scorer import Scorer, Scores
+from ftcli.model.selfcheck import PROBE_TEXT, Verdict, self_check
+from ftcli.model.summary import what_trains
+from ftcli.observer import Observer
+from ftcli.prepare import Prepared, token_budget
+from ftcli.recipe.models import ContinuedLora
+from ftcli.recipe.schema import DeepSpeed, Fsdp, Recipe
+from ftcli.run.passes import Passes
+
+
+def policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> tuple[Any, Any | None]:
+    """The model and peft's wrapper. Weights that train are fp32; a frozen base is in the type that it computes in."""
+    base, hollow = prepared.base, not ranks.first and recipe.engine.type != "ddp"
+    model = _load(base, DTYPES[recipe.trainer.precision] if recipe.adapter else torch.float32, ranks, hollow)
+    adapter, rows = None, []
+    if recipe.adapter:
+        markers = prepared.merger.renderer.marker_ids if prepared.has_chats else prepared.stop_ids
+        rows = (
+            [] if base.scalar else ranks.from_first(lambda: untrained_rows(model, base, prepared.stop_ids[0], markers))
+        )
+        rows = sorted({*rows, *base.new_token_ids})
+        torch.manual_seed(recipe.trainer.seed)
+        if isinstance(recipe.adapter, ContinuedLora):
+            adapter, rows = continue_lora(model, base, recipe.adapter, rows, hollow), []
+        else:
+            adapter = add_lora(model, base, recipe.adapter, rows)
+    else:
+        train_text_weights(model)
+    if recipe.trainer.activation_checkpointing:
+        checkpoint_activations(model)
+    for line in what_trains(model, [prepared.merger.tokens.spelling(row) for row in rows]):
+        observer.note(line)
+    return model, adapter
+
+
+def frozen(base: Base, recipe: Recipe, prepared: Prepared, ranks: Ranks) -> Passes:
+    """Where the engine shards weights, FSDP2 shards these: it needs no optimizer, and works beside DeepSpeed."""
+    engine, dtype = recipe.engine, DTYPES[recipe.trainer.precision]
+    sharded = isinstance(engine, Fsdp) or (isinstance(engine, DeepSpeed) and engine.zero_stage == 3)
+    scorer = Scorer(_load(base, dtype, ranks, sharded and not ranks.first).requires_grad_(False), ranks.device, dtype)
+    if sharded:
+        from ftcli.engines.fsdp import shard  # not every build of torch has it
+
+        shard(scorer, ranks)
+    else:
+        scorer.to(ranks.device)
+    return checked(scorer, scorer, sharded, prepared, ranks)[0]
+
+
+def checked(
+    scorer: Scorer, score: Callable[[Batch], Scores], lockstep: bool, prepared: Prepared, ranks: Ranks
+) -> tuple[Passes, Verdict]:
+    """Passes on the fastest path that the model is seen to allow."""
+    probe = list(prepared.merger.tokens.encode(PROBE_TEXT))
+    verdict = self_check(scorer, score, probe, lambda scores: ranks.from_first(lambda: scores))
+    budget = token_budget(prepared.recipe, ranks.device.type == "cuda")
+    packer = Packer(verdict.path.layout, budget, partial(rope_group, scorer.config), shift=0 if scorer.scalar else 1)
+    return Passes(scorer, score, ranks, lockstep, packer), verdict
+
+
+def _load(base: Base, dtype: torch.dtype, ranks: Ranks, hollow: bool) -> Any:
+    """A hollow model is filled from the first rank, a piece at a time, as it is sharded."""
+    model: Any = None if hollow else load_model(base, dtype)
+    shapes = ranks.from_first(lambda: parameter_shapes(model))
+    return hollow_model(base, dtype, shapes) if hollow else model
