@@ -24,13 +24,28 @@ FORMS = {
     "lists": {"prompt": HISTORY, "chosen": GOOD, "rejected": BAD},
     "texts": {"prompt": HISTORY, "chosen": "one", "rejected": "two six"},
     "whole": {"chosen": HISTORY + GOOD, "rejected": HISTORY + BAD},
-    "whole, with more": {"prompt": "Hi", "messages": HISTORY + GOOD, "chosen": HISTORY + GOOD, "rejected": HISTORY + BAD},
+    "whole, with more": {
+        "prompt": "Hi",
+        "messages": HISTORY + GOOD,
+        "chosen": HISTORY + GOOD,
+        "rejected": HISTORY + BAD,
+    },
     "transcripts": {"chosen": TRANSCRIPT + " one", "rejected": TRANSCRIPT + " two six"},
     "a transcript as the prompt": {"prompt": TRANSCRIPT, "chosen": " one", "rejected": " two six"},
-    "ShareGPT": {"conversations": SHARED, "chosen": {"from": "gpt", "value": "one"}, "rejected": {"from": "gpt", "value": "two six"}},
+    "ShareGPT": {
+        "conversations": SHARED,
+        "chosen": {"from": "gpt", "value": "one"},
+        "rejected": {"from": "gpt", "value": "two six"},
+    },
     "OpenAI": {"input": {"messages": HISTORY}, "preferred_output": GOOD, "non_preferred_output": BAD},
-    "Alpaca": {"history": [["Hi", "Hello"]], "instruction": "Where?", "input": "", "chosen": "one", "rejected": "two six"},
-}  # fmt: skip
+    "Alpaca": {
+        "history": [["Hi", "Hello"]],
+        "instruction": "Where?",
+        "input": "",
+        "chosen": "one",
+        "rejected": "two six",
+    },
+}
 PROMPT = BYTES.apply_chat_template(HISTORY, add_generation_prompt=True, tokenize=False)
 
 

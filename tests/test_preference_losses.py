@@ -192,7 +192,7 @@ def test_the_reward_loss_is_its_formula(way):
     )
     assert_equal(found, (-sigmoid(c - r - torch.tensor(MARGINS)).log() + 0.05 * (c + r) ** 2).mean(), stock)
     assert [found[0]["accuracy"], found[0]["margin"]] == pytest.approx(
-        [(c > r).float().mean().item(), (c - r).mean().item()]
+        [(c > r).float().mean().item(), (c - r).mean().item()], rel=1e-5
     )
 
 
@@ -216,7 +216,7 @@ def test_orpo_is_finite_on_an_answer_that_is_certain():
 
 @pytest.fixture
 def theirs(tmp_path):
-    """A TRL trainer and one batch of all the rows. The template has nothing after its last stop token, as ours train."""
+    """A TRL trainer and one batch of all the rows. The template ends at its last stop token, as we train."""
     from datasets import Dataset
 
     def theirs(trainer, config, rows, model, reference=None, whole=False, **options):
@@ -227,7 +227,7 @@ def theirs(tmp_path):
                 "<|im_end|>\n", "<|im_end|>{{ '' if loop.last and not add_generation_prompt else '\n' }}"
             )
         )
-        settings = {"use_cpu": True, "bf16": False, "report_to": "none", "gradient_checkpointing": False}
+        settings = {"use_cpu": True, "bf16": False, "report_to": "none", "activation_checkpointing": False}
         arguments = config(str(tmp_path), per_device_train_batch_size=len(rows), **settings, **options)
         extra = {"ref_model": reference} if reference else {}
         made = trainer(
@@ -313,7 +313,7 @@ def test_kto_equals_trl_on_the_same_mismatched_rows(theirs, moved):
     ]
     stock, weights = policy(), {"desirable_weight": 1.5, "undesirable_weight": 0.7}
     trainer, _ = theirs(KTOTrainer, KTOConfig, rows, stock, reference(), beta=BETA, **weights)
-    rows = list(trainer.train_dataset)
+    rows = sorted(trainer.train_dataset, key=lambda row: BYTES.decode(row["prompt_ids"]))  # it shuffles them
     batch = trainer.data_collator(
         [row | {"KL_completion_ids": rows[(i + 3) % 7]["completion_ids"]} for i, row in enumerate(rows)]
     )

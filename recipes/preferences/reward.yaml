@@ -1,0 +1,12 @@
+# yaml-language-server: $schema=../../schemas/recipe.schema.json
+# Trains a model that scores an answer lower for padding. The data is synthetic: see make_answers.py.
+base_model: HuggingFaceTB/SmolLM2-135M-Instruct
+adapter: {type: lora, r: 16}
+data:
+  train: pairs.csv
+  eval: 16
+trainer:
+  type: reward
+  batch_size: 8
+optimizer:
+  learning_rate: 2e-4
