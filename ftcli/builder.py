@@ -129,7 +129,7 @@ def _run(
             ranks.from_first(lambda: reference.stored(folder.reference) or reference.stored(home.reference))
         )
     if prepared.reference and any(reference.missing()):  # before the policy loads, so the two are never both in memory
-        reference.fill(weights.frozen(prepared.reference, recipe, prepared, ranks))
+        reference.fill(weights.frozen(prepared.reference, recipe, prepared, ranks, like_policy=True))
         gc.collect()
 
     model, adapter = weights.policy(recipe, prepared, ranks, observer)

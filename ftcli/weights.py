@@ -48,11 +48,12 @@ def policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer)
     return model, adapter
 
 
-def frozen(base: Base, recipe: Recipe, prepared: Prepared, ranks: Ranks) -> Passes:
+def frozen(base: Base, recipe: Recipe, prepared: Prepared, ranks: Ranks, like_policy: bool) -> Passes:
     """Where the engine shards weights, FSDP2 shards these: it needs no optimizer, and works beside DeepSpeed."""
     engine, dtype = recipe.engine, DTYPES[recipe.trainer.precision]
+    stored = torch.float32 if like_policy and not recipe.adapter else dtype  # a reference rounds as the policy does
     sharded = isinstance(engine, Fsdp) or (isinstance(engine, DeepSpeed) and engine.zero_stage == 3)
-    scorer = Scorer(_load(base, dtype, ranks, sharded and not ranks.first).requires_grad_(False), ranks.device, dtype)
+    scorer = Scorer(_load(base, stored, ranks, sharded and not ranks.first).requires_grad_(False), ranks.device, dtype)
     if sharded:
         from ftcli.engines.fsdp import shard  # not every build of torch has it
 

@@ -1,5 +1,7 @@
 """Pairs and labelled rows: their shapes, their tokens, and what the dry run says of them."""
 
+import json
+
 import pytest
 from conftest import JUDGED
 from hypothesis import given
@@ -22,6 +24,17 @@ TRANSCRIPT = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Where?\n\nAssistant:"
 SHARED = [{"from": {"user": "human", "assistant": "gpt"}[m["role"]], "value": m["content"]} for m in HISTORY]
 FORMS = {
     "lists": {"prompt": HISTORY, "chosen": GOOD, "rejected": BAD},
+    "the end of the prompt in each side": {
+        "prompt": HISTORY,
+        "chosen": HISTORY[2:] + GOOD,
+        "rejected": HISTORY[2:] + BAD,
+    },
+    "messages that end in the chosen": {"messages": HISTORY + GOOD, "chosen": "one", "rejected": "two six"},
+    "cells": {
+        "input": json.dumps({"messages": HISTORY}),
+        "chosen": str(GOOD[0]),
+        "rejected": json.dumps(BAD[0] | {"by": 1}),
+    },
     "texts": {"prompt": HISTORY, "chosen": "one", "rejected": "two six"},
     "whole": {"chosen": HISTORY + GOOD, "rejected": HISTORY + BAD},
     "whole, with more": {
@@ -133,6 +146,8 @@ def test_a_label_judges_the_last_answer(label, rating):
         (Task.SCORED_PAIRS, FORMS["lists"] | {"margin": "big"}, "margin is big"),
         (Task.PAIRS, {"chosen": "one", "rejected": "two"}, "has no prompt"),
         (Task.PAIRS, FORMS["lists"] | {"chosen": [GOOD[0] | {"weight": 2}]}, "has a weight"),
+        (Task.PAIRS, FORMS["texts"] | {"chosen": ["Hi", "one"]}, "list of texts"),
+        (Task.PAIRS, FORMS["texts"] | {"prompt": said("Hi", "Hello")}, "ends with an answer"),
         (Task.ANSWERS, FORMS["lists"], "set trainer.type to dpo"),
     ],
 )
@@ -189,3 +204,23 @@ def test_public_preference_data_preprocesses_as_published(published, path, train
     published.recipe |= {"data": {"train": str(PUBLISHED / path)}, "trainer": {"type": trainer}}
     train = published.report()["train"]
     assert (train["used"], list(train["sources"][0]["shapes"])) == (used, [shape])
+
+
+def test_a_prompt_is_never_set_aside_in_silence():
+    with pytest.raises(DataError, match="the prompt that the recipe names"):
+        interpret(FORMS["whole, with more"], Task.PAIRS, prompt="Be brief: {prompt}")
+    row = {"prompt": "Write a dialogue", "chosen": "Human: a\n\nAssistant: b", "rejected": "Human: a\n\nAssistant: c"}
+    assert [m.content for m in interpret(row, Task.PAIRS).sides[0].messages] == [row["prompt"], row["chosen"]]
+    assert merge(FORMS["lists"] | {"rejected": []}, task=Task.PAIRS).dropped == "no answer"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": TRANSCRIPT, "completion": " one"},
+        {"prompt": "Where?", "completion": HISTORY + GOOD},
+        {"messages": HISTORY, "completion": "one"},
+    ],
+)
+def test_labelled_rows_take_the_prompts_that_pairs_do(row):
+    assert texts(merge(row | {"label": -1.0}, task=Task.LABELLED)) == [(PROMPT + "one<|im_end|>", "one<|im_end|>")]

@@ -10,7 +10,7 @@ from conftest import JUDGED
 from reading import BYTES, merge
 from torch import sigmoid
 from torch.nn.utils.rnn import pad_sequence
-from toys import CHATML, assert_same_tensors, gradients, long_rope, tiny_config, tiny_model, toy_tokenizer
+from toys import CHATML, assert_same_tensors, example, gradients, long_rope, tiny_config, tiny_model, toy_tokenizer
 from transformers import AutoModelForSequenceClassification
 
 from ftcli.data.example import Example
@@ -326,3 +326,9 @@ def test_the_reward_loss_equals_trl(theirs):
     rows, stock = [pair | {"margin": margin} for pair, margin in zip(PAIRS, MARGINS, strict=True)], classifier()
     trainer, batch = theirs(RewardTrainer, RewardConfig, rows, stock, whole=True, center_rewards_coefficient=0.05)
     assert_equal(ours(classifier(), reward()), trainer.compute_loss(stock, batch), stock)
+
+
+@pytest.mark.parametrize("period", range(2, 12))
+def test_a_mismatched_row_is_never_a_real_one_however_prompts_repeat(period):
+    rows = [example([5, 10 + i % period, 100 + i], skip=2) for i in range(24)]
+    assert all((row.sequences[0].ids[2] - 100 - i) % period for i, row in enumerate(Mismatched(rows, None)))

@@ -7,7 +7,7 @@ import shlex
 import pytest
 import torch
 from conftest import JUDGED
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from reading import merge
 from safetensors.torch import load_file
 from test_preference_losses import chat, log_prob
@@ -263,3 +263,47 @@ def test_a_key_takes_effect(project, trainer, overrides):
     project.recipe["trainer"] |= {"type": trainer, "max_steps": 2}
     assert len({unbroken(project, *given)[1][0] for given in ([], *zip(overrides))}) == 1 + len(overrides)
     assert "already finished" in project.run("train", overrides[-1], "output_dir=unbroken").stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "grow"),
+    [
+        ({"target_modules": ["q_proj", "lm_head", "embed_tokens"]}, False),
+        ({"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}, True),
+        ({"target_modules": ["q_proj"], "trainable_token_indices": {"embed_tokens": [2, 3]}}, False),
+    ],
+)
+def test_an_adapter_from_stock_peft_is_continued(project, options, grow):
+    tokenizer = toy_tokenizer()
+    base = project.recipe["base_model"] = str(
+        save_model(tiny_model(vocab_size=len(tokenizer)), project.folder / "base")
+    )
+
+    def loaded():
+        model = AutoModelForCausalLM.from_pretrained(base)
+        model.resize_token_embeddings(len(tokenizer))
+        return model
+
+    tokenizer.add_tokens(["<|new|>"] * grow, special_tokens=True)
+    start = get_peft_model(loaded(), LoraConfig(init_lora_weights=False, task_type="CAUSAL_LM", **options)).eval()
+    start.save_pretrained("theirs")
+    tokenizer.save_pretrained("theirs")
+    project.run("train", "adapter.path=theirs")
+    assert project.metrics("eval")[-1]["margin"] == margin(PeftModel.from_pretrained(loaded(), "run/model"), start)
+    project.run("train", "adapter.path=theirs", "trainer.type=reward", "--overwrite")
+    assert project.metrics("eval")[-1]["margin"] == stock_margin("run/model")
+
+
+def test_a_named_reference_rounds_as_the_policy_does(project, llama_folder):
+    project.run("train", f"trainer.reference={llama_folder}", "trainer.precision=bf16")
+    assert project.metrics()[0]["margin"] == 0
+
+
+def test_a_padding_token_is_added_where_no_special_token_can_serve(project):
+    tokenizer = toy_tokenizer()
+    tokenizer.bos_token = "</s>"
+    tokenizer.chat_template = CHATML.replace("{{ bos_token }}", "<s>")
+    base = save_model(tiny_model(vocab_size=len(tokenizer)), project.folder / "base", tokenizer)
+    project.run("train", f"base_model={base}", "trainer.type=reward", "adapter.r=2")
+    assert AutoTokenizer.from_pretrained("run/model").pad_token == "<|pad|>"
+    assert project.metrics("eval")[-1]["margin"] == stock_margin("run/model")

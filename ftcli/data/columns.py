@@ -1,13 +1,28 @@
 """Looking up a record's columns, and filling templates with them."""
 
+import ast
 import json
+import re
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from ftcli.data.conversation import Part
-from ftcli.data.records import DataError, Number, Record, Unusable, loose
+from ftcli.data.records import DataError, Number, Record, Unusable, loose, parse_json
 from ftcli.errors import closest, listing
 from ftcli.recipe import template
+
+AS_PYTHON = re.compile(
+    r"\s*(\{'messages': )?\[?\{(?='(role|content|from)': ).*?'(role|from)': '(system|user|human|assistant|gpt)'", re.S
+)
+
+
+def parsed(value: Any) -> Any:
+    """A list or an object may be held as JSON text, as it must be in a CSV cell; or messages as pandas writes them."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse_json(json.dumps(ast.literal_eval(value)) if AS_PYTHON.match(value) else value)
+    return value
 
 
 def _matches(fields: Any, name: str) -> list[Any]:
@@ -26,7 +41,7 @@ def column(record: Record, name: str, required: bool = True) -> Any:
     """The value at `name` or `a.b`. Only keys and list indices are followed, never attributes."""
     value: Any = record.fields
     for step in [name] if has_column(record, name) else name.split("."):
-        found = _matches(value, step)
+        found = _matches(value := parsed(value), step)
         if len(found) > 1:
             raise DataError(record.source, f"has several columns that could be {name}", "Write its exact name.")
         if not found and not required:

@@ -5,9 +5,9 @@ import re
 from contextlib import suppress
 from functools import lru_cache
 
-from ftcli.data.columns import as_text, column, fill
+from ftcli.data.columns import as_text, column, fill, parsed
 from ftcli.data.conversation import Conversation, Document, Judged, Message, Part, Row
-from ftcli.data.messages import holds_messages, parsed, read_messages, read_tools, text_of_parts
+from ftcli.data.messages import holds_messages, is_answer, read_messages, read_tools, text_of_parts
 from ftcli.data.records import DataError, Record, without_filler
 from ftcli.data.shapes import Shape, recognise, wanted_columns
 from ftcli.errors import listing
@@ -15,7 +15,7 @@ from ftcli.recipe import template
 from ftcli.recipe.data import Columns, Task
 
 _LABELS = dict.fromkeys(("true", "1", "1.0", "good", "yes", "desirable"), 1.0)
-_LABELS |= dict.fromkeys(("false", "0", "0.0", "-1", "bad", "no", "undesirable"), 0.0)
+_LABELS |= dict.fromkeys(("false", "0", "0.0", "-1", "-1.0", "bad", "no", "undesirable"), 0.0)
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
@@ -37,13 +37,16 @@ class Interpreter:
         if shape.text:
             text = Message("", fill(shape.text, record))
             return Document(record.source, "" if text.blank else text.content, ends=not record.continues)
+        named = bool(self.columns.prompt or self.columns.messages)
         if shape.chosen and shape.rejected:
-            sides = tuple(_conversation(record, shape, _side(record, shape, t)) for t in (shape.chosen, shape.rejected))
+            sides = _sides(record, shape, [shape.chosen, shape.rejected], named)
             return _judged(record, sides, _shared(*sides), _margin(record, shape.margin) if shape.margin else 0.0)
-        messages = (
-            _answered(record, shape) if shape.completion else read_messages(record, shape.messages or "", True, [])
-        )
-        row = _conversation(record, shape, messages)
+        if not shape.completion:
+            row = _conversation(record, shape, read_messages(record, shape.messages or "", True, []))
+        elif shape.label:
+            (row,) = _sides(record, shape, [shape.completion], named)
+        else:
+            row = _conversation(record, shape, _answered(record, shape))
         if shape.label:  # it judges what follows the user's last message
             asked = max((i + 1 for i, message in enumerate(row.messages) if message.role == "user"), default=0)
             return _judged(record, (row,), asked, _label(record, shape.label))
@@ -110,23 +113,50 @@ def _only_column(text: str) -> str | None:
     return pieces[1] if len(pieces) == 3 and not pieces[0] + pieces[2] else None
 
 
-def _side(record: Record, shape: Shape, text: str) -> list[Message]:
-    """One side of a pair, from its first message. It may hold the prompt itself, whatever other columns do."""
-    own = _extended(record, text, "assistant", [])
-    if len(own) == 1 and (transcript := _transcript(own[0].content)):
-        return transcript
-    if own[0].role in ("system", "user"):
-        return own
-    if shape.messages:
-        before = read_messages(record, shape.messages, False, [])
-    elif shape.prompt:
-        before = _prompt(record, shape)
-        if len(before) == 1 and (transcript := _transcript(before[0].content))[1:] and transcript[-1].blank:
-            before, own = transcript[:-1], [own[0]._replace(parts=(Part(own[0].content.strip()),)), *own[1:]]
-    else:
-        fix = 'Name its column, as in data.prompt: "{a}"; or give whole conversations as chosen and rejected.'
+def _sides(record: Record, shape: Shape, texts: list[str], named: bool) -> tuple[Conversation, ...]:
+    """The judged answers, each after the prompt. `named` says that the recipe itself says where that is."""
+    sides = [_judged_answer(record, text) for text in texts]
+    before = read_messages(record, shape.messages, False, []) if shape.messages else []
+    before = _prompt(record, shape) if shape.prompt else before
+    if all(len(side) == 1 and _transcript(side[0].content) for side in sides):
+        if not before or all(before[-1].content.strip() in side[0].content for side in sides):
+            sides, before = [_transcript(side[0].content) for side in sides], []
+    elif len(before) == 1 and (transcript := _transcript(before[0].content)) and transcript[-1].blank:
+        before = transcript[:-1]
+        sides = [[side[0]._replace(parts=(Part(side[0].content.strip()),)), *side[1:]] for side in sides]
+    if before and before[-1].role == "assistant" and before[-1].content in [side[-1].content for side in sides]:
+        before.pop()  # a column of messages that ends in one of the answers
+    before = [message._replace(weight=None) for message in before]
+    return tuple(_conversation(record, shape, _after(record, before, side, named)) for side in sides)
+
+
+def _judged_answer(record: Record, text: str) -> list[Message]:
+    value = column(record, name) if (name := _only_column(text)) else None
+    if name and is_answer(parsed(value)):
+        return read_messages(record, name, True, [])
+    if value == []:
+        return [Message("assistant", (Part(""),), 1.0)]
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        raise DataError(record.source, f"{name} is a list of texts", f'Choose one, as in "{{{name}.0}}".')
+    return _extended(record, text, "assistant", [])
+
+
+def _after(record: Record, before: list[Message], side: list[Message], named: bool) -> list[Message]:
+    """A side that starts with the user's turn holds its own prompt, or the end of it."""
+    if side[0].role in ("system", "user"):
+        said, own = ([(message.role, message.content.strip()) for message in some] for some in (before, side))
+        if own[0] in said:
+            return before[: said.index(own[0])] + side
+        if named and not set(said) <= set(own):
+            cause = "has a whole conversation as an answer, and the prompt that the recipe names is not in it"
+            raise DataError(record.source, cause, "Remove data.prompt and data.messages.")
+        return side
+    if not before:
+        fix = 'Name its column, as in data.prompt: "{a}"; or give whole conversations as the answers.'
         raise DataError(record.source, f"has no prompt (columns: {listing(list(record.fields))})", fix)
-    return [message._replace(weight=None) for message in before] + own
+    if before[-1].role == "assistant":
+        raise DataError(record.source, "has a prompt that ends with an answer", "End it with the user's message.")
+    return before + side
 
 
 def _transcript(text: str) -> list[Message]:

@@ -1,14 +1,10 @@
 """Lists of messages and of tools, in OpenAI's form or ShareGPT's, to one form."""
 
-import ast
-import json
-import re
-from contextlib import suppress
 from typing import Any
 
-from ftcli.data.columns import as_text, column
+from ftcli.data.columns import AS_PYTHON, as_text, column, parsed
 from ftcli.data.conversation import Call, Message, Part
-from ftcli.data.records import DataError, Record, parse_json, without_filler
+from ftcli.data.records import DataError, Record, without_filler
 from ftcli.errors import listing
 
 _ROLES = {
@@ -23,24 +19,18 @@ _REASONING = ("reasoning_content", "reasoning", "thinking")
 _KEYS = {"role", "content", "from", "value", "name", "weight", "tool_calls", "function_call", *_REASONING}
 # Keys whose meaning would be lost. Any other unknown key is taken for a note about the message.
 _UNREAD = ("tools", "functions", "tool_call", "function_calls", "thought", "thoughts", "analysis")
-_AS_PYTHON = re.compile(
-    r"\s*\[\{(?='(role|content|from)': ).*?'(role|from)': '(system|user|human|assistant|gpt)'", re.S
-)
 MAX_MESSAGES = 2000  # each turn is rendered in its context, which takes time in the square of their number
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
-def parsed(value: Any) -> Any:
-    """A list or an object may be held as JSON text, as it must be in a CSV cell; or messages as pandas writes them."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse_json(json.dumps(ast.literal_eval(value)) if _AS_PYTHON.match(value) else value)
-    return value
+def is_answer(value: Any) -> bool:
+    """Whether it is one message of the assistant's, whatever else it holds."""
+    return isinstance(value, dict) and _is_message(value) and ROLES.get(_role(value)) in ("assistant", "call")
 
 
 def holds_messages(value: Any) -> bool:
     """Whether a column that could be text is messages. An answer may well be JSON that happens to have a role."""
-    if isinstance(value, str) and _AS_PYTHON.match(value):
+    if isinstance(value, str) and AS_PYTHON.match(value):
         return True
     if isinstance(value, dict):
         return _role(value) in ROLES and _is_message(value) and _given(value) <= _KEYS

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ftcli.data.columns import column
-from ftcli.data.messages import parsed
+from ftcli.data.columns import column, parsed
 from ftcli.data.records import DataError, Record, loose
 from ftcli.errors import listing
 from ftcli.recipe import template
@@ -108,6 +107,7 @@ def _find_answer(free: _Free, parts: dict[str, Any], task: Task) -> str:
     if {"prompt", "completion"} <= given:
         return "templates"
     if not given & {"prompt", "completion"} and (name := _find_chat(free, parts)):
+        parts["completion"] = _bare(free.take(("completion",))) if task == Task.LABELLED else None
         return name
     asked = "a template" if "prompt" in given else _find_prompt(free, parts)
     answer = "a template" if "completion" in given else free.take(_ANSWERS, "completion")
@@ -135,7 +135,11 @@ def _find_pair(free: _Free, parts: dict[str, Any]) -> str:
         raise free.lacking("has no chosen and rejected answers, which this trainer needs", fix)
     if "prompt" in parts:
         return "pairs"
-    if isinstance(request := free.record.fields.get("input"), dict) and "messages" in request and free.take(("input",)):
+    if (
+        isinstance(request := parsed(free.record.fields.get("input")), dict)
+        and "messages" in request
+        and free.take(("input",))
+    ):
         parts |= {"messages": "input.messages", "tools": parts.get("tools") or "input.tools"}
         return "OpenAI pairs"
     name = _find_chat(free, parts) or _find_prompt(free, parts)

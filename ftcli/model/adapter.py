@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ftcli.errors import InputError, closest, first_line, listing
-from ftcli.model.base import Base, explained, trained_rows
+from ftcli.model.base import Base, explained, saves_embeddings, trained_rows
 from ftcli.model.loading import expert_count, head_of, load_model, text_modules
 from ftcli.recipe.models import BaseModel, ContinuedLora, Lora
 
@@ -45,16 +45,23 @@ def continue_lora(model: Any, base: Base, lora: ContinuedLora, token_rows: Seque
         config: Any = LoraConfig.from_pretrained(str(lora.path))
         weights = load_peft_weights(str(lora.path), device="cpu")
     config.inference_mode, config.lora_dropout, config.base_model_name_or_path = False, lora.dropout, None
-    if set(token_rows) - trained_rows(config.trainable_token_indices):
+    if set(token_rows) - trained_rows(config.trainable_token_indices) and not saves_embeddings(config.modules_to_save):
         cause = "adapter.path: the template or the new tokens need embedding rows that this adapter does not train."
         raise InputError(f"{cause}\n  Use the template that it was trained with, or start a new adapter.")
     if base.scalar:  # what it did to the old head has no place under the new one
         config.task_type, inside = None, f"{model.base_model_prefix}."
         weights = {name: value for name, value in weights.items() if name.startswith(f"base_model.model.{inside}")}
         if isinstance(rows := config.trainable_token_indices, dict):
-            config.trainable_token_indices = {name: rows[name] for name in rows if name.startswith(inside)} or None
+            config.trainable_token_indices = {
+                name: rows[name] for name in rows if any(_ends_with(m, name) for m, _ in model.named_modules())
+            } or None
     wrapper = _attach(model, base, config, "adapter.path")
     wanted = get_peft_model_state_dict(wrapper, save_embedding_layers=False)
+    frozen = wrapper.state_dict()  # peft saves the base's embeddings beside an adapter on them, and spare copies
+    for name in weights.keys() - wanted.keys():
+        is_spare = ".original_module." in name or ".modules_to_save." in name
+        if is_spare or (name in frozen and (hollow or torch.equal(frozen[name], weights[name].to(frozen[name].dtype)))):
+            del weights[name]
     if odd := sorted(
         k for k in wanted | weights if k not in wanted or k not in weights or wanted[k].shape != weights[k].shape
     ):

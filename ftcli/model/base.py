@@ -10,7 +10,13 @@ from typing import Any
 
 from huggingface_hub import errors as hub
 from huggingface_hub import hf_hub_download
-from transformers import AddedToken, AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import (
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AddedToken,
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+)
 
 from ftcli.errors import FtcliError, InputError, RunError, causes, first_line
 from ftcli.recipe.models import BaseModel
@@ -63,6 +69,9 @@ def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") ->
             generation_config = GenerationConfig.from_pretrained(spec.name, revision=spec.revision or "main")
         except OSError:
             generation_config = GenerationConfig.from_model_config(config)
+    if scalar and type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not spec.trust_remote_code:
+        cause = f"{key}: transformers has no reward model for {config.model_type}, so the result could not be loaded."
+        raise InputError(f"{cause}\n  Choose a model of another family.")
     if scalar:
         config.num_labels = 1
     return Base(spec, config, tokenizer, generation_config, key, scalar)
@@ -82,7 +91,12 @@ def with_adapter(base: Base, folder: Path) -> Base:
     made_for = config.get("base_model_name_or_path") or base.spec.name
     if Path(made_for).name != Path(base.spec.name).name:
         base = replace(base, warnings=(f"adapter.path was trained on {made_for}, and base_model is {base.spec.name}",))
-    return _with_room(base, trained_rows(config.get("trainable_token_indices")))
+    whole = saves_embeddings(config.get("modules_to_save"))
+    return _with_room(base, [len(base.tokenizer) - 1] if whole else trained_rows(config.get("trainable_token_indices")))
+
+
+def saves_embeddings(modules_to_save: Sequence[str] | None) -> bool:
+    return any(word in name for name in modules_to_save or () for word in ("embed", "wte"))
 
 
 def trained_rows(indices: dict[str, list[int]] | list[int] | None) -> set[int]:
@@ -93,7 +107,7 @@ def trained_rows(indices: dict[str, list[int]] | list[int] | None) -> set[int]:
 def with_padding(base: Base, marker_ids: Collection[int]) -> Base:
     """A stock reward model reads the last token that is not padding, so padding must be one that never ends a row."""
     tokenizer, specials = base.tokenizer, [i for i, t in base.tokenizer.added_tokens_decoder.items() if t.special]
-    taken = {None, tokenizer.eos_token_id, *marker_ids}
+    taken = {None, tokenizer.eos_token_id, *(set(marker_ids) - {tokenizer.bos_token_id})}
     candidates = (tokenizer.pad_token_id, tokenizer.unk_token_id, *specials)
     free = [i for i in candidates if i not in taken and i < base.text_config.vocab_size]
     if not free:

@@ -45,6 +45,11 @@ class Measure(Protocol):
         """Whether the example's sequences cannot share a forward pass."""
 
 
+def wins(lead: Tensor) -> Tensor:
+    """1 for a lead, 0 for a loss, and a half for a tie, which is what a lead as small as rounding is."""
+    return (lead.sign() * (lead.abs() > 1e-5) + 1) / 2
+
+
 def column(batch: Batch, name: str, like: Tensor) -> Tensor:
     return like.new_tensor([sequence.columns[name] for sequence in batch.sequences])
 

@@ -17,7 +17,7 @@ from ftcli.data.order import Order
 from ftcli.data.packing import Batch
 from ftcli.model.scorer import Scores, sequence_totals
 from ftcli.recipe.trainers import Kto
-from ftcli.trainers.base import Measure, Term, column
+from ftcli.trainers.base import Measure, Term, column, wins
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class KtoObjective:
         good, ratios = column(batch, "rating", log_probs), log_probs - column(batch, "reference", log_probs)
         lead = (2 * good - 1) * self.options.beta * (ratios - self.baseline)
         weights = good * self.options.good_weight + (1 - good) * self.options.bad_weight
-        sums = {"loss": (weights * torch.sigmoid(-lead)).sum(), "accuracy": ((torch.sign(lead) + 1) / 2).sum()}
+        sums = {"loss": (weights * torch.sigmoid(-lead)).sum(), "accuracy": wins(lead).sum()}
         for side, rows in (("chosen", good), ("rejected", 1 - good)):
             rewards = self.options.beta * ratios * rows
             sums |= {side: rows.sum(), f"{side}_reward": rewards.sum(), f"{side}_log_prob": (log_probs * rows).sum()}
@@ -47,9 +47,13 @@ class KtoObjective:
         return {"loss": means["loss"], "accuracy": means["accuracy"], "margin": margin, **shown, "kl": self.baseline}
 
 
+def _answer_start(sequence: TokenSequence) -> int:
+    return int(np.flatnonzero(sequence.weights)[0])
+
+
 @dataclass(frozen=True)
 class Mismatched(Examples):
-    """Each prompt with the answer of the row half the data away, so always the same one, and seldom a related one."""
+    """Each prompt with the answer to another: always the same one, from far away in the data."""
 
     rows: Sequence[Example]
     cap: int | None
@@ -58,9 +62,13 @@ class Mismatched(Examples):
         return len(self.rows)
 
     def at(self, index: int) -> Example:
-        own = self.rows[index]
-        (prompt,), (answer,) = own.sequences, self.rows[(index + len(self) // 2) % len(self)].sequences
-        end, start = (int(np.flatnonzero(sequence.weights)[0]) for sequence in (prompt, answer))
+        own, stride = self.rows[index], max(1, round(0.382 * len(self)))  # no halves or thirds, as files repeat in
+        prompt = own.sequences[0]
+        end = _answer_start(prompt)
+        for further in range(16):
+            answer = self.rows[(index + stride + further) % len(self)].sequences[0]
+            if not np.array_equal(answer.ids[: (start := _answer_start(answer))], prompt.ids[:end]):
+                break
         ids = np.concatenate([prompt.ids[:end], answer.ids[start:]])[: self.cap]
         weights = np.concatenate([prompt.weights[:end], answer.weights[start:]])[: self.cap]
         return Example(own.source, (TokenSequence(ids, weights),))

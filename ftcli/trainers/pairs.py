@@ -14,7 +14,7 @@ from ftcli.data.example import Example
 from ftcli.data.order import Order
 from ftcli.data.packing import Batch
 from ftcli.model.scorer import Scores, sequence_totals
-from ftcli.trainers.base import Measure, Objective, Term, column
+from ftcli.trainers.base import Measure, Objective, Term, column, wins
 
 
 class Pairs:
@@ -38,7 +38,7 @@ class Pairs:
     def sums(self, losses: Tensor, rewards: Tensor, **metrics: Tensor) -> dict[str, Tensor]:
         """Every pair is here twice, so values count half. Gradients count whole, as each reaches one side only."""
         chosen, rejected = rewards.detach()
-        accuracy = (torch.sign(chosen - rejected) + 1) / 2
+        accuracy = wins(chosen - rejected)
         shown = {
             "accuracy": accuracy,
             "margin": chosen - rejected,
