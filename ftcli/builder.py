@@ -1,8 +1,7 @@
 """Recipe to a run. This is the only module that knows every part."""
 
 import gc
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, assert_never
@@ -10,12 +9,12 @@ from typing import Any, assert_never
 import torch
 
 from ftcli import weights
-from ftcli.data.example import Example
 from ftcli.engines.base import Engine, Setup
 from ftcli.engines.ddp import DdpEngine
 from ftcli.engines.deepspeed import DeepSpeedEngine
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError, listing
+from ftcli.methods import Method
 from ftcli.model.export import Exporter
 from ftcli.model.precision import DTYPES, choose_precision
 from ftcli.model.scorer import Scorer
@@ -24,8 +23,7 @@ from ftcli.observer import Observer
 from ftcli.optim.optimizers import build_optimizer
 from ftcli.prepare import WSD_DECAY, Prepared, prepare
 from ftcli.recipe.schema import Ddp, DeepSpeed, Fsdp, Recipe, Schedule
-from ftcli.recipe.trainers import Dpo, Kto, Precision, Reward, Sft
-from ftcli.recipe.trainers import Trainer as Options
+from ftcli.recipe.trainers import Dpo, Precision
 from ftcli.run.folder import RunFolder
 from ftcli.run.history import History
 from ftcli.run.identity import Identity
@@ -36,12 +34,6 @@ from ftcli.run.reference import Reference
 from ftcli.run.resume import Request, Start, choose_start, with_pinned_revisions
 from ftcli.run.step import LossScale, Stepper
 from ftcli.run.stopping import StopRequest
-from ftcli.trainers.base import Measure, Trainer
-from ftcli.trainers.dpo import DpoObjective
-from ftcli.trainers.kto import KtoTrainer, Mismatched
-from ftcli.trainers.pairs import PairTrainer
-from ftcli.trainers.reward import BradleyTerry
-from ftcli.trainers.sft import SftTrainer
 
 
 @dataclass(frozen=True)
@@ -56,7 +48,7 @@ class Outcome:
 def train(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequest, observer: Observer) -> Outcome:
     assert recipe.output_dir is not None
     folder = RunFolder(recipe.output_dir)
-    with folder.claimed(recipe) if ranks.first else nullcontext():
+    with folder.claimed(recipe) if ranks.first else nullcontext(), ExitStack() as closing:
         pinned = ranks.from_first(lambda: with_pinned_revisions(recipe, folder, request))
         prepared = prepare(pinned, observer)
         identity = _identity(recipe, prepared, ranks)
@@ -73,7 +65,12 @@ def train(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequest, obs
             identity = replace(identity, warmup_steps=start.earlier.warmup_steps)
             if start.progress and identity.has_other_tokens(start.earlier):
                 observer.warn("The same data now gives other tokens: a library, or a date in the template, has changed")
-        run = _run(identity, start, recipe.base_model.revision, prepared, folder, ranks, stop, observer)
+            if start.progress and identity.has_other_code(start.earlier):
+                observer.warn("A reward function's file has changed since this run stopped")
+        method = Method(
+            identity.recipe, prepared, Reference(identity, prepared.order, observer), ranks, observer, [], closing
+        )
+        run = _run(method, start, recipe.base_model.revision, folder, stop)
         return Outcome(run.train(start), run.keeper.history, prepared, folder)
 
 
@@ -92,8 +89,7 @@ def _identity(recipe: Recipe, prepared: Prepared, ranks: Ranks) -> Identity:
     recipe = _updated(recipe, "base_model", revision=prepared.base.spec.revision)
     if isinstance(recipe.trainer, Dpo):
         recipe = recipe.model_copy(update={"trainer": recipe.trainer.resolved()})
-    if prepared.reference:
-        recipe = _updated(recipe, "trainer", reference=prepared.reference.spec)
+    recipe = recipe.with_consulted({key: base.spec.revision for key, base in prepared.consulted.items()})
     recipe = _updated(recipe, "trainer", precision=precision, save_dtype=save_dtype)
     recipe = _updated(recipe, "optimizer", learning_rate=recipe.learning_rate, decay=decay)
     origins = prepared.origins
@@ -102,40 +98,36 @@ def _identity(recipe: Recipe, prepared: Prepared, ranks: Ranks) -> Identity:
         for key, source in recipe.data.sources()
     }
     recipe = recipe.model_copy(update={"data": recipe.data.with_sources(commits)})
-    tokens = token_digest(prepared.splits)
+    tokens = token_digest([*prepared.splits, *filter(None, [prepared.expert])])
     if len(set(ranks.gather((tokens, prepared.rate)))) > 1:
         raise InputError("The ranks made different tokens or schedules.\n  Give every node the same recipe and files.")
     files = ranks.from_first(lambda: fingerprints(recipe, origins))
+    if prepared.expert:
+        files["trainer.chord.expert"] = [share.origin.fingerprint for share in prepared.expert.shares]
     return Identity(recipe, files, tokens, prepared.rate.total, prepared.rate.warmup)
 
 
-def _run(
-    identity: Identity,
-    start: Start,
-    branch: str | None,
-    prepared: Prepared,
-    folder: RunFolder,
-    ranks: Ranks,
-    stop: StopRequest,
-    observer: Observer,
-) -> Run:
-    recipe, base, renderer = identity.recipe, prepared.base, prepared.merger.renderer
+def _run(method: Method, start: Start, branch: str | None, folder: RunFolder, stop: StopRequest) -> Run:
+    recipe, prepared, reference, ranks = method.recipe, method.prepared, method.reference, method.ranks
+    base, renderer, identity, observer = prepared.base, prepared.merger.renderer, reference.identity, method.observer
     options, dtype = recipe.trainer, DTYPES[recipe.trainer.precision]
-    reference = Reference(identity, prepared.order, observer)
-    make_trainer = _trainer(options, prepared, reference)
+    make_trainer = method.trainer()
     if start.earlier:
         home = RunFolder(start.checkpoint.parent.parent) if start.checkpoint else folder
         reference.adopt(
             ranks.from_first(lambda: reference.stored(folder.reference) or reference.stored(home.reference))
         )
-    if prepared.reference and any(reference.missing()):  # before the policy loads, so the two are never both in memory
-        reference.fill(weights.frozen(prepared.reference, recipe, prepared, ranks, like_policy=True))
+    if "trainer.reference" in prepared.consulted and any(reference.missing()):  # never in memory with the policy
+        reference.fill(method.consult("trainer.reference"))
         gc.collect()
 
     model, adapter = weights.policy(recipe, prepared, ranks, observer)
     trained, total = parameter_counts(model)
     engine = _engine(recipe, Scorer(model, ranks.device, dtype, options.has_dropout), ranks)
-    passes, verdict = weights.checked(engine.scorer, engine.score, engine.lockstep, prepared, ranks)
+    passes, verdict = weights.checked(
+        engine.scorer, engine.score, engine.lockstep, recipe, prepared.merger.tokens, ranks
+    )
+    trainer = make_trainer(passes)
     where = f"{ranks.size} x {ranks.device.type} ({recipe.engine.type})" if ranks.size > 1 else ranks.device.type
     (observer.warn if verdict.reasons else observer.note)(f"Running on {where} in {options.precision}: {verdict}")
 
@@ -144,7 +136,7 @@ def _run(
         "engine": recipe.engine.type,
         "world_size": ranks.size,
         "device": ranks.device.type,
-        "layout": verdict.path.layout,
+        "layout": passes.packer.layout,
         "head": "chunked" if verdict.path.chunked_head else "stock",
         "parameters": total,
         "trained_parameters": trained,
@@ -155,38 +147,11 @@ def _run(
     if rate != prepared.rate:
         recipe = _updated(recipe, "optimizer", warmup=rate.warmup)
     exporter = Exporter(base, model, adapter, DTYPES[options.save_dtype], renderer.template, prepared.stop_ids)
-    keeper = Keeper(recipe, identity, facts, folder, engine, scale, exporter, History(options, []), observer)
+    keeper = Keeper(
+        recipe, identity, facts, folder, engine, scale, exporter, History(options, []), observer, samples=method.samples
+    )
     stepper = Stepper(engine, passes, options.seed, scale)
-    return Run(options, make_trainer(passes), stepper, reference, rate, keeper, stop, observer)
-
-
-def _trainer(options: Options, prepared: Prepared, reference: Reference) -> Callable[[Measure], Trainer]:
-    """Tells `reference` which examples it is to score."""
-    order, cap = prepared.order, prepared.merger.cap
-    train: Sequence[Example] = prepared.train
-    held_out: Sequence[Example] = prepared.eval or []
-
-    def referenced(name: str, *both: Sequence[Example]) -> tuple[Sequence[Example], Sequence[Example]]:
-        return reference.of(f"train/{name}", both[0], trained=True), reference.of(
-            f"eval/{name}", both[1], trained=False
-        )
-
-    match options:
-        case Sft():
-            return lambda _: SftTrainer(train, held_out, order)
-        case Dpo():
-            pairs = referenced("pairs", train, held_out) if options.needs_reference else (train, held_out)
-            return lambda measure: PairTrainer(*pairs, order, measure, partial(DpoObjective, options))
-        case Kto():
-            rows = referenced("rows", train, held_out)
-            mismatched = referenced("mismatched", Mismatched(train, cap), Mismatched(held_out, cap))
-            return lambda measure: KtoTrainer(*rows, *mismatched, order, measure, options)
-        case Reward():
-            return lambda measure: PairTrainer(
-                train, held_out, order, measure, lambda _: BradleyTerry(options.centring)
-            )
-        case _:
-            assert_never(options)
+    return Run(options, trainer, stepper, reference, rate, keeper, stop, observer)
 
 
 def _engine(recipe: Recipe, scorer: Scorer, ranks: Ranks) -> Engine:

@@ -2,29 +2,28 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from ftcli.data import findings
-from ftcli.data.chat_template import arguments
-from ftcli.data.chat_turns import ChatRenderer
-from ftcli.data.judging import JudgedMerger, ScoredMerger
 from ftcli.data.merging import Merger
 from ftcli.data.order import Order
-from ftcli.data.rendering import PlainRenderer, Renderer, end_of_text
+from ftcli.data.rendering import end_of_text
 from ftcli.data.shapes import RAW_TEXT
 from ftcli.data.splits import Split, build_splits
 from ftcli.data.tokenising import Tokenised, Tokeniser
-from ftcli.data.tokens import Tokens
-from ftcli.errors import InputError, closest, listing
-from ftcli.model.base import Base, open_base, with_adapter, with_padding, with_tokens
+from ftcli.errors import InputError, listing
+from ftcli.mergers import base_and_merger, merger_for
+from ftcli.model.base import Base, open_base
 from ftcli.model.positions import context_length
 from ftcli.observer import Observer
 from ftcli.optim.schedules import LearningRate, in_steps
-from ftcli.recipe.data import Preprocessing, Task
-from ftcli.recipe.models import ContinuedLora
+from ftcli.recipe.data import Task
+from ftcli.recipe.rewards import Model
+from ftcli.recipe.sampling import Gkd, Grpo, Samples
 from ftcli.recipe.schema import Recipe
-from ftcli.recipe.trainers import Kto, named_reference
+from ftcli.recipe.trainers import Kto
+from ftcli.rewards.trial import require_answers
 
 WSD_DECAY = 0.2
 
@@ -35,10 +34,11 @@ class Prepared:
 
     recipe: Recipe
     base: Base
-    reference: Base | None  # if the recipe names one
+    consulted: dict[str, Base]  # see Recipe.consulted
     merger: Merger
     train: Split
     eval: Split | None
+    expert: Split | None
     order: Order
     rate: LearningRate
 
@@ -55,15 +55,20 @@ class Prepared:
         return any(origin.store.summary.shapes.keys() - {RAW_TEXT} for origin in self.origins.values())
 
     @property
+    def has_text(self) -> bool:
+        return any(RAW_TEXT in origin.store.summary.shapes for origin in self.origins.values())
+
+    @property
     def stop_ids(self) -> list[int]:
         """The stop tokens that the data trains, the usual one first."""
-        has_text = any(RAW_TEXT in origin.store.summary.shapes for origin in self.origins.values())
         for_chats = self.merger.renderer.stop_ids if self.has_chats else []
-        return list(dict.fromkeys(for_chats + ([end_of_text(self.merger.tokens)] if has_text else [])))
+        return list(dict.fromkeys(for_chats + ([end_of_text(self.merger.tokens)] if self.has_text else [])))
 
     def warnings(self) -> Iterator[str]:
         yield from findings.warnings(self.train, self.eval, self.recipe.trainer.task)
         yield from self.base.warnings
+        if self.expert is not None:
+            yield from findings.losses(self.expert)
         if isinstance(self.recipe.trainer, Kto):
             yield from _imbalance(self.recipe.trainer, self.train)
         if self.has_chats and (plain := self.merger.tokens.plain_markers(self.merger.renderer.sample)):
@@ -74,24 +79,30 @@ class Prepared:
 
 
 def prepare(recipe: Recipe, observer: Observer) -> Prepared:
-    task, adapter = recipe.trainer.task, recipe.adapter.path if isinstance(recipe.adapter, ContinuedLora) else None
-    base = open_base(recipe.base_model, scalar=task == Task.SCORED_PAIRS)
-    base = with_tokens(with_adapter(base, adapter) if adapter else base, recipe.preprocessing.new_special_tokens)
-    merger = _merger(recipe, base)
-    if base.scalar:
-        base = with_padding(base, merger.renderer.marker_ids)
-        merger = _merger(recipe, base)
+    trainer, optimizer, task = recipe.trainer, recipe.optimizer, recipe.trainer.task
+    base, merger = base_and_merger(recipe)
     train, held_out = build_splits(recipe.data, Tokeniser(merger, task, recipe.data.on_error == "skip", observer))
-    trainer, optimizer = recipe.trainer, recipe.optimizer
-    mix = tuple((len(part), part.shares[0].origin.source.weight) for part in train.by_source())
-    order = Order(mix, trainer.batch_size, trainer.seed if recipe.data.shuffle else None)
-    total = trainer.max_steps or order.steps(trainer.epochs)
+    if isinstance(trainer, Grpo):
+        require_answers(trainer, train, merger.tokens)
+    longest = max(int(split.column("longest").max()) for split in (train, held_out) if split is not None)
+    longest += trainer.sampling.max_new_tokens if isinstance(trainer, Samples) else 0
+    consulted = {key: _consulted(recipe, key, base, min(longest, merger.cap or longest)) for key in recipe.consulted()}
+    order = order_of(train, recipe, trainer.batch_size)
+    total = trainer.max_steps or order.steps(trainer.epochs) * trainer.updates_per_batch
     warmup, decay = in_steps(optimizer.warmup, total), in_steps(optimizer.decay or WSD_DECAY, total)
     rate = LearningRate(recipe.learning_rate, optimizer.schedule, total, warmup, decay)
-    prepared = Prepared(recipe, base, _reference(recipe, base, train, held_out), merger, train, held_out, order, rate)
+    expert = _expert(recipe, base, held_out, observer)
+    prepared = Prepared(recipe, base, consulted, merger, train, held_out, expert, order, rate)
     for name in () if prepared.has_chats else recipe.preprocessing.only_for_chats():
         raise InputError(f"preprocessing.{name} has no effect on raw text.\n  Remove it.")
+    if isinstance(trainer, Gkd) and trainer.on_policy and prepared.has_text:
+        raise InputError("trainer.on_policy: raw text has no prompt to sample from.\n  Set it to 0.")
     return prepared
+
+
+def order_of(split: Split, recipe: Recipe, batch_size: int) -> Order:
+    mix = tuple((len(part), part.shares[0].origin.source.weight) for part in split.by_source())
+    return Order(mix, batch_size, recipe.trainer.seed if recipe.data.shuffle else None)
 
 
 def token_budget(recipe: Recipe, on_gpu: bool) -> int:
@@ -99,18 +110,34 @@ def token_budget(recipe: Recipe, on_gpu: bool) -> int:
     return (4096 if on_gpu else 2048) if budget == "auto" else budget
 
 
-def _reference(recipe: Recipe, base: Base, *splits: Split | None) -> Base | None:
-    if (spec := named_reference(recipe.trainer)) is None:
-        return None
-    reference = open_base(spec, key="trainer.reference")
-    if reference.tokenizer.get_vocab() != base.tokenizer.get_vocab():
-        cause = f"trainer.reference: {spec.name} has another vocabulary than the model that is trained."
+def _consulted(recipe: Recipe, key: str, base: Base, longest: int) -> Base:
+    spec = recipe.consulted()[key]
+    if isinstance(spec, Model):
+        judge = open_base(spec, scalar=True, key=key)
+        if not any(name.endswith("ForSequenceClassification") for name in judge.config.architectures or ()):
+            raise InputError(f"{key}: {spec.name} is not a reward model.\n  Give the model folder of a reward run.")
+        return judge
+    other = open_base(spec, key=key)
+    ours, theirs = base.tokenizer.get_vocab(), other.tokenizer.get_vocab()
+    if odd := sorted(token for token in ours | theirs if ours.get(token) != theirs.get(token)):
+        cause = f"{key}: {spec.name} has another vocabulary than the model that is trained, as at {listing(odd, 3)}."
         raise InputError(f"{cause}\n  Give a model with the same tokenizer.")
-    longest = max(int(split.column("longest").max()) for split in splits if split is not None)
-    if (context := context_length(reference.text_config)) and longest > context:
-        cause = f"trainer.reference: the data has {longest:,} tokens in a row, which is more than its context."
+    if (context := context_length(other.text_config)) and longest > context:
+        cause = f"{key}: a row can have {longest:,} tokens, which is more than its context."
         raise InputError(f"{cause}\n  Set preprocessing.global_max_sequence_length to {context}.")
-    return reference
+    return other
+
+
+def _expert(recipe: Recipe, base: Base, held_out: Split | None, observer: Observer) -> Split | None:
+    """CHORD's rows, without any whose prompt is evaluated."""
+    if (data := recipe.expert_data()) is None:
+        return None
+    merger = merger_for(recipe.preprocessing, base, Task.ANSWERS)
+    rows = build_splits(data, Tokeniser(merger, Task.ANSWERS, data.on_error == "skip", observer))[0]
+    asked = np.empty(0, np.uint64) if held_out is None else held_out.column("prompt")[held_out.used]
+    if not (rows := rows.only("expert", ~np.isin(rows.column("prompt"), asked))):
+        raise InputError("trainer.chord: every expert row's prompt is also evaluated.\n  Hold out other rows.")
+    return rows
 
 
 def _imbalance(options: Kto, train: Split) -> Iterator[str]:
@@ -123,49 +150,3 @@ def _imbalance(options: Kto, train: Split) -> Iterator[str]:
             ("bad", good * options.good_weight / bad) if good > bad else ("good", bad * options.bad_weight / good)
         )
         yield f"{good:,} rows are good and {bad:,} bad; trainer.{key}_weight {even:.3g} would give both the same weight"
-
-
-def _merger(recipe: Recipe, base: Base) -> Merger:
-    options = recipe.preprocessing
-    templates = _templates(options, base)
-    _require_read(options.chat_template_args, "".join(templates))
-    # A new token that the template does not write can only be meant for the data to spell out.
-    tokens = Tokens(base.tokenizer, [new for new in options.new_special_tokens if new not in "".join(templates)])
-    renderer: Renderer = PlainRenderer(tokens)
-    if templates:
-        renderer = ChatRenderer(tokens, templates[0], base.stop_ids, options.chat_template_args, templates[-1])
-    tokens.speed_up(renderer.marker_ids, renderer.sample)
-    kind = {Task.ANSWERS: Merger, Task.SCORED_PAIRS: ScoredMerger}.get(recipe.trainer.task, JudgedMerger)
-    return kind(tokens, renderer, options, _length_cap(recipe, base), getattr(base.text_config, "vocab_size", None))
-
-
-def _templates(options: Preprocessing, base: Base) -> list[str]:
-    """None; or the chat template, and then that for rows with tools if the tokenizer has two."""
-    choice, tokenizer = options.chat_template, base.tokenizer
-    if not isinstance(choice, Path):
-        chosen = choice == "auto" and tokenizer.chat_template
-        return [tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])] if chosen else []
-    try:
-        template = choice.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"{choice} cannot be read as UTF-8 text.\n  Check the file.") from error
-    bos = "".join(tokenizer.convert_ids_to_tokens(list(Tokens(tokenizer).leading_ids)))
-    if bos and "bos_token" not in template and bos not in template:
-        template = "{{ bos_token }}" + template  # in the template, so that inference gets it too
-    return [template]
-
-
-def _require_read(args: dict[str, Any], template: str) -> None:
-    names = arguments(template)
-    for name in args.keys() - names:
-        fix = f"Did you mean {near}?" if (near := closest(name, names, cutoff=0.8)) else "Remove it."
-        cause = f"the chat template takes no {name}" if template else "there is no chat template"
-        raise InputError(f"preprocessing.chat_template_args: {cause}.\n  {fix}")
-
-
-def _length_cap(recipe: Recipe, base: Base) -> int | None:
-    cap, context = recipe.preprocessing.global_max_sequence_length, context_length(base.text_config)
-    if cap and context and cap > context:
-        cause = f"preprocessing.global_max_sequence_length: {cap:,} is more than the model's context."
-        raise InputError(f"{cause}\n  Write {context} or less.")
-    return cap or context

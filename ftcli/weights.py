@@ -1,19 +1,19 @@
 """Recipe to models in memory: the one that trains, and one that is only consulted."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from ftcli.data.packing import Batch, Packer
+from ftcli.data.packing import Packer
+from ftcli.data.tokens import Tokens
 from ftcli.engines.ranks import Ranks
 from ftcli.model.adapter import add_lora, continue_lora, untrained_rows
 from ftcli.model.base import Base
 from ftcli.model.loading import checkpoint_activations, hollow_model, load_model, parameter_shapes, train_text_weights
 from ftcli.model.positions import rope_group
 from ftcli.model.precision import DTYPES
-from ftcli.model.scorer import Scorer, Scores
+from ftcli.model.scorer import Score, Scorer
 from ftcli.model.selfcheck import PROBE_TEXT, Verdict, self_check
 from ftcli.model.summary import what_trains
 from ftcli.observer import Observer
@@ -48,28 +48,32 @@ def policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer)
     return model, adapter
 
 
-def frozen(base: Base, recipe: Recipe, prepared: Prepared, ranks: Ranks, like_policy: bool) -> Passes:
+def frozen(base: Base, recipe: Recipe, tokens: Tokens, ranks: Ranks, like_policy: bool = False) -> Passes:
     """Where the engine shards weights, FSDP2 shards these: it needs no optimizer, and works beside DeepSpeed."""
     engine, dtype = recipe.engine, DTYPES[recipe.trainer.precision]
     stored = torch.float32 if like_policy and not recipe.adapter else dtype  # a reference rounds as the policy does
     sharded = isinstance(engine, Fsdp) or (isinstance(engine, DeepSpeed) and engine.zero_stage == 3)
-    scorer = Scorer(_load(base, stored, ranks, sharded and not ranks.first).requires_grad_(False), ranks.device, dtype)
+    model = _load(base, stored, ranks, hollow := sharded and not ranks.first)
+    if base.key == "base_model" and isinstance(recipe.adapter, ContinuedLora):
+        continue_lora(model, base, recipe.adapter, [], hollow)
+    scorer = Scorer(model.requires_grad_(False), ranks.device, dtype)
     if sharded:
         from ftcli.engines.fsdp import shard  # not every build of torch has it
 
         shard(scorer, ranks)
     else:
         scorer.to(ranks.device)
-    return checked(scorer, scorer, sharded, prepared, ranks)[0]
+    return checked(scorer, scorer, sharded, recipe, tokens, ranks)[0]
 
 
 def checked(
-    scorer: Scorer, score: Callable[[Batch], Scores], lockstep: bool, prepared: Prepared, ranks: Ranks
+    scorer: Scorer, score: Score, lockstep: bool, recipe: Recipe, tokens: Tokens, ranks: Ranks
 ) -> tuple[Passes, Verdict]:
     """Passes on the fastest path that the model is seen to allow."""
-    probe = list(prepared.merger.tokens.encode(PROBE_TEXT))
-    verdict = self_check(scorer, score, probe, lambda scores: ranks.from_first(lambda: scores))
-    budget = token_budget(prepared.recipe, ranks.device.type == "cuda")
+    verdict = self_check(
+        scorer, score, list(tokens.encode(PROBE_TEXT)), lambda scores: ranks.from_first(lambda: scores)
+    )
+    budget = token_budget(recipe, ranks.device.type == "cuda")
     packer = Packer(verdict.path.layout, budget, partial(rope_group, scorer.config), shift=0 if scorer.scalar else 1)
     return Passes(scorer, score, ranks, lockstep, packer), verdict
 

@@ -32,6 +32,10 @@ JUDGED = [
     {"prompt": row["text"], "chosen": row["category"], "rejected": "billing" + " seven" * (i % 5), "label": i % 3 > 0}
     for i, row in enumerate(ROWS)
 ]
+REWARDS = """
+def even(completion_ids, **_):
+    return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+"""
 
 
 class Project:

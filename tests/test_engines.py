@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import rank_worker
 import torch
-from conftest import JUDGED, Project
+from conftest import JUDGED, REWARDS, Project
 from safetensors.torch import load_file
 from toys import EOS, assert_same_tensors, long_rope, multimodal, save_model, tiny_model, toy_tokenizer
 from transformers import AutoModelForCausalLM
@@ -21,10 +21,15 @@ from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
 
 PAIRS = "data={train: FOLDER/judged.jsonl, eval: {path: FOLDER/judged.jsonl, limit: 1}}"
+SAMPLED = ["trainer.sampling.max_new_tokens=4", "trainer.max_steps=4"]
+GKD = [*SAMPLED, "trainer.type=gkd", "trainer.teacher=FOLDER/teacher"]
+GRPO = [*SAMPLED, "trainer.type=grpo", "trainer.group_size=2", "trainer.rewards=[FOLDER/rewards.py:even]"]
 TRAINERS = {
     "dpo": [PAIRS, "trainer.type=dpo", "trainer.sft_weight=0.1"],
     "kto": [PAIRS, "trainer.type=kto", "trainer.bad_weight=2", "data.completion={chosen}"],
     "reward": [PAIRS, "trainer.type=reward", "trainer.centring=0.1"],
+    "gkd": [*GKD, "trainer.sft_weight=0.1"],
+    "chord": [*GRPO, "trainer.beta=0.1", "trainer.updates=2", "trainer.chord={decay: 3, batch_size: 1}"],
 }
 ENGINES = {
     "ddp": "{type: ddp}",
@@ -58,6 +63,7 @@ MODELS = {
     "new-stop": lambda: tiny_model(eos_token_id=EOS, tie_word_embeddings=True),
     "full-vocabulary": lambda: tiny_model(vocab_size=len(toy_tokenizer())),
     "long-rope": long_rope,
+    "teacher": lambda: tiny_model("qwen3", vocab_size=416),
     "experts": lambda: tiny_model("qwen3_moe"),
     "sinks": lambda: tiny_model("gpt_oss"),
     "mamba": lambda: tiny_model("mamba"),
@@ -99,6 +105,9 @@ for trainer, overrides in TRAINERS.items():
     CASES[f"{trainer}-full"] = ("untied", SGD + overrides, ["ddp", "zero1", "zero2", *SHARDED])
     CASES[f"{trainer}-lora"] = ("tied", SGD + LORA + RECOMPUTE + overrides, SHARDED)
 CASES |= {
+    "teacher-samples": ("untied", [*SGD, *GKD, "trainer.teacher_samples=true", "data.completion=null"], ["zero3"]),
+    "grpo-generate": ("sinks", [*SGD, *GRPO, "trainer.batch_size=1"], SHARDED),
+    "grpo-no-signal": ("untied", [*SGD, *GRPO, "trainer.rewards=[json]", "trainer.max_steps=1"], ["zero2", *SHARDED]),
     "one-pair": ("untied", [*SGD, *TRAINERS["dpo"], "trainer.batch_size=1", "trainer.max_steps=3"], ["ddp", *SHARDED]),
     "pairs-apart": ("long-rope", SGD + TRAINERS["dpo"], SHARDED),
     "named-reference": ("untied", [*SGD, *TRAINERS["dpo"], "trainer.reference=FOLDER/tied"], ["zero2", *SHARDED]),
@@ -132,6 +141,7 @@ class Runs:
         self.recipe = self.project.save()
         self.project.write_rows([{"text": "Hi", "category": "zq" * 20}], "unlike.jsonl")  # training only hurts here
         self.project.write_rows(JUDGED, "judged.jsonl")
+        (folder / "rewards.py").write_text(REWARDS)
         for name, make in MODELS.items():
             save_model(make(), folder / name)
 

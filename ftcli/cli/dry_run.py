@@ -17,6 +17,9 @@ from ftcli.data.tokens import Tokens
 from ftcli.errors import InputError, listing
 from ftcli.prepare import Prepared
 from ftcli.recipe.data import Format, Task
+from ftcli.recipe.sampling import Grpo
+from ftcli.rewards.judge import Judge
+from ftcli.rewards.trial import try_rewards
 
 _BINS = 8
 
@@ -25,22 +28,32 @@ def report(prepared: Prepared, show: str, budget: int) -> dict[str, Any]:
     tokens, renderer, train = prepared.merger.tokens, prepared.merger.renderer, prepared.train
     stored, computed, exact = findings.epoch_tokens(train, prepared.order, Packer("tree", budget))
     held_out, task = prepared.eval, prepared.recipe.trainer.task
+    rewards, doubts = _rewards(prepared)
     return {
         "trainer": prepared.recipe.trainer.type,
         "train": _split(train, task),
+        "expert": None if prepared.expert is None else _split(prepared.expert, Task.ANSWERS),
         "eval": None
         if held_out is None
         else _split(held_out, task) | {"also_trained": len(findings.shared(held_out, train))},
         "steps": prepared.rate.total,
-        "steps_per_epoch": prepared.order.steps_per_epoch,
+        "steps_per_epoch": prepared.order.steps_per_epoch * prepared.recipe.trainer.updates_per_batch,
         "batch_size": prepared.order.batch_size,
         "epoch": {"stored_tokens": stored, "computed_tokens": computed, "exact": exact},
         "max_sequence_length": prepared.merger.cap,
         "chat_template": renderer.template is not None and prepared.has_chats,
         "stop_token": tokens.spelling(prepared.stop_ids[0]),
         "examples": [_example(split, row, tokens, task) for split, row in _chosen(prepared, show)],
-        "warnings": list(prepared.warnings()),
+        "rewards": rewards,
+        "warnings": [*prepared.warnings(), *doubts],
     }
+
+
+def _rewards(prepared: Prepared) -> tuple[dict[str, float | None], list[str]]:
+    if not isinstance(options := prepared.recipe.trainer, Grpo):
+        return {}, []
+    with Judge(options, prepared.merger.renderer.template is not None, prepared.rate.total) as judge:
+        return try_rewards(judge, prepared.train, prepared.merger.tokens)
 
 
 def _counts(split: Split) -> dict[str, Any]:
@@ -61,7 +74,7 @@ def _split(split: Split, task: Task) -> dict[str, Any]:
     judgements: dict[str, Any] = {}
     if task == Task.LABELLED:
         judgements = {"good": findings.good_rows(split), "bad": len(split) - findings.good_rows(split)}
-    elif task != Task.ANSWERS:
+    elif task in (Task.PAIRS, Task.SCORED_PAIRS):
         judgements = {"chosen_longer": findings.chosen_longer(split)}
     return (
         _counts(split)

@@ -22,10 +22,10 @@ def print_report(facts: dict[str, Any], whole_rows: bool) -> None:
             if title:
                 out.print(f"{title}:", style="bold")
             out.print(Text.assemble(*(_styled(span, whole_rows) for span in spans)), end="\n\n")
-    if any(example["sequences"] for example in facts["examples"]):
+    if any(span["trained"] for example in facts["examples"] for spans in example["sequences"] for span in spans):
         marked = "The reward is read at the token" if facts["trainer"] == "reward" else "Trained tokens are"
         out.print(f"{marked} between {_OPEN} and {_CLOSE}.\n")
-    splits = {name: facts[name] for name in ("train", "eval") if facts[name]}
+    splits = {name: facts[name] for name in ("train", "eval", "expert") if facts[name]}
     out.print(_table(splits))
     out.print()
     for line in (*_sources(splits), "", *_lengths(facts["train"]), "", *_costs(facts)):
@@ -99,6 +99,9 @@ def _costs(facts: dict[str, Any]) -> Iterator[str]:
         yield f"The chosen answer is the longer in {train['chosen_longer']:.0%} of the pairs."
     if "good" in train:
         yield f"{train['good']:,} rows are labelled good, and {train['bad']:,} bad."
+    for name, mean in facts["rewards"].items():
+        given = "nothing" if mean is None else f"{mean:.3g} on average"
+        yield f"The reward {name} gives the rows' own answers {given}."
     steps = facts["steps"]
     yield f"Steps: {steps:,} of {facts['batch_size']} records ({steps / facts['steps_per_epoch']:.3g} epochs)."
     yield f"Chat template: {'yes' if facts['chat_template'] else 'none'}. Stop token: {facts['stop_token']}"

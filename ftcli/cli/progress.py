@@ -86,10 +86,10 @@ class Display(Observer):
         seconds = sum(recent["seconds"] for recent in self._recent)
         speed = sum(recent["computed_tokens"] for recent in self._recent) / seconds
         left = duration((total_steps - step) * seconds / len(self._recent))
-        accuracy = f"  accuracy {line['accuracy']:.2f}" if "accuracy" in line else ""
+        more = "".join(f"  {name} {line[name]:.2f}" for name in ("accuracy", "reward") if name in line)
         where, status = (
             f"step {step}/{total_steps}",
-            f"loss {line['loss']:.4f}{accuracy}  {speed:,.0f} tokens/s  {left} left",
+            f"loss {line['loss']:.4f}{more}  {speed:,.0f} tokens/s  {left} left",
         )
         if _is_live():
             self._bar.update(TaskID(0), description=where, completed=step, total=total_steps, status=status)

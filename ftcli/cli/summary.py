@@ -1,10 +1,12 @@
 """What `train` says when it is done."""
 
 import json
+import math
 import shlex
 from typing import Any
 
 from rich.table import Table
+from rich.text import Text
 
 from ftcli.builder import Outcome
 from ftcli.cli.common import out, printable
@@ -96,7 +98,7 @@ def print_summary(facts: dict[str, Any]) -> None:
         for name in facts["eval"]:
             table.add_column(name, justify="right")
         for name, before in facts["eval"]["before"].items():
-            table.add_row(name, f"{before:.4f}", f"{facts['eval']['after'][name]:.4f}")
+            table.add_row(Text(printable(name)), f"{before:.4f}", f"{facts['eval']['after'].get(name, math.nan):.4f}")
         out.print(table)
     else:
         out.print(f"The last step's loss was {facts['loss']:.4f}. Set data.eval to compare before and after.")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ftcli.data.conversation import Conversation, Document, Judged, Row
+from ftcli.data.conversation import Conversation, Document, Judged, Prompted, Row
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.interpreting import Interpreter
 from ftcli.data.merging import Merged, Merger
@@ -35,6 +35,7 @@ class BlockMaker:
         summary, shapes = Summary(), Counter[Any]()
         rows: list[tuple[Any, ...]] = []
         sequences: list[TokenSequence] = []
+        notes = bytearray()
         for file, record in items:
             row, merged = None, Merged(dropped=OVER_LIMIT)
             if isinstance(record, Record):
@@ -50,6 +51,7 @@ class BlockMaker:
                     )
             if row and merged.examples and not summary.prompt:
                 summary.prompt = _prompt(row)
+            notes += merged.note
             line = record if isinstance(record, int) else record.line
             rows += ((file, line, *rest) for rest in _rows(row, merged, summary))
             sequences += (sequence for example in merged.examples for sequence in example.sequences)
@@ -59,7 +61,7 @@ class BlockMaker:
         arrays = {"rows": np.array(rows, ROW), "lengths": np.array(list(map(len, sequences)), ARRAYS["lengths"])}
         for name in ("ids", "weights"):
             arrays[name] = np.concatenate([np.empty(0, ARRAYS[name]), *(getattr(one, name) for one in sequences)])
-        return Block(arrays, summary)
+        return Block(arrays | {"notes": np.frombuffer(notes, np.uint8)}, summary)
 
 
 def _rows(row: Row | None, merged: Merged, summary: Summary) -> Iterator[tuple[Any, ...]]:
@@ -68,22 +70,25 @@ def _rows(row: Row | None, merged: Merged, summary: Summary) -> Iterator[tuple[A
     if isinstance(row, Judged):
         asking = row.sides[0]._replace(messages=row.sides[0].messages[: row.shared])
         opening = prompt = _prompt_hash(asking, 0)
+    elif isinstance(row, Prompted):
+        opening = prompt = _prompt_hash(row.asking, 0)
     elif isinstance(row, Conversation):
         opening = _prompt_hash(row, 0)
         prompt = _prompt_hash(row, -1) if len(row.messages) > 2 else opening
     elif row:
         opening = prompt = rank(row.text.encode())
+    gold = (row.answer or "").encode() if isinstance(row, Prompted) else b""
     fate = summary.index(merged.dropped), summary.index(merged.warning), merged.truncated, merged.length, merged.lost
     for window, example in enumerate(merged.examples or [Example("", ())]):
         lengths = [len(sequence) for sequence in example.sequences]
         sizes = len(lengths), sum(lengths), sum(s.targets for s in example.sequences), max(lengths, default=0)
         packed = [sequence.ids.tobytes() + sequence.weights.tobytes() for sequence in example.sequences]
-        digest = rank(b"".join(packed) + (b"%a" % rating if rating else b""))
+        digest = rank(b"".join(packed) + (b"%a" % rating if rating else b"") + gold)
         subject = prompt = digest if len(merged.examples) > 1 else prompt
         if isinstance(row, Judged):
             subject = rank(b"".join(sorted(packed)))
         lead = lengths[0] - lengths[-1] if lengths else 0
-        yield window, *fate, *sizes, opening, prompt, subject, digest, rating, lead
+        yield window, *fate, *sizes, opening, prompt, subject, digest, rating, lead, len(merged.note)
 
 
 def _prompt_hash(row: Conversation, answer: int) -> int:
@@ -94,8 +99,8 @@ def _prompt_hash(row: Conversation, answer: int) -> int:
 
 
 def _prompt(row: Row) -> Any:
-    if isinstance(row, Judged):
-        return _prompt(row.sides[0])
+    if isinstance(row, Judged | Prompted):
+        return _prompt(row.sides[0] if isinstance(row, Judged) else row.asking)
     if isinstance(row, Document):
         return row.text[:60]
     chat = [{"role": message.role, "content": message.content} for message in row.context()]

@@ -8,7 +8,7 @@ from ftcli.data.records import DataError
 from ftcli.data.sources.files import Found, Reading
 from ftcli.data.sources.reading import find, read_all
 from ftcli.recipe.conflicts import Conflict
-from ftcli.recipe.data import TEMPLATES, Columns, Source, Task
+from ftcli.recipe.data import TEMPLATES, Columns, Data, Source, Task
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.template import columns
 
@@ -18,11 +18,14 @@ ROWS_CHECKED = 100
 def check_files(recipe: Recipe, every_row: bool = False) -> Iterator[Conflict]:
     """Without `every_row`, one good row is enough: a command that reads them all will list the bad ones together."""
     every_row = every_row and recipe.data.on_error == "stop"
-    for key, source in recipe.data.sources():
+    sources = [(key, source, recipe.trainer.task) for key, source in recipe.data.sources()]
+    if expert := recipe.expert_data():
+        sources += [("trainer.chord", source, Task.ANSWERS) for _, source in expert.sources()]
+    for key, source, task in sources:
         try:
             if source.is_local:
                 found = find(recipe.data.completed(source), key.startswith("data.eval"))
-                yield from _check(key, source, recipe, found, every_row)
+                yield from _check(key, source, recipe.data, task, found, every_row)
             elif "://" in source.path:
                 from ftcli.data.sources.urls import require_package
 
@@ -31,11 +34,11 @@ def check_files(recipe: Recipe, every_row: bool = False) -> Iterator[Conflict]:
             yield Conflict(key, error.cause, error.fix)
 
 
-def _check(key: str, written: Source, recipe: Recipe, found: Found, every_row: bool) -> Iterator[Conflict]:
+def _check(key: str, written: Source, data: Data, task: Task, found: Found, every_row: bool) -> Iterator[Conflict]:
     """A missing column is blamed on the template that names it, and the other templates are still checked."""
-    source = recipe.data.completed(written)
+    source = data.completed(written)
     depends_on = (key, "trainer.type", *(f"data.{name}" for name in Columns.model_fields))
-    while error := _first_fault(source, recipe.trainer.task, found, every_row):
+    while error := _first_fault(source, task, found, every_row):
         blamed = [name for name in TEMPLATES if error.column in columns(getattr(source, name) or "")]
         if not blamed:
             yield Conflict(key, error.cause, error.fix, depends_on)

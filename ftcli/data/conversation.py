@@ -1,4 +1,4 @@
-"""What a record means, whatever shape it came in: a conversation, a document of raw text, or a judgement."""
+"""What a record means, whatever shape it came in: a conversation, a document, a judgement or a prompt."""
 
 from typing import Any, NamedTuple
 
@@ -64,4 +64,13 @@ class Judged(NamedTuple):
     rating: float  # a pair's margin, or 1 for good and 0 for bad
 
 
-Row = Conversation | Document | Judged
+class Prompted(NamedTuple):
+    """A conversation that waits for its answer, and what a reward may ask about it."""
+
+    source: str
+    asking: Conversation
+    answer: str | None
+    columns: dict[str, Any] | None
+
+
+Row = Conversation | Document | Judged | Prompted

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import overload
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 class TokenSequence:
     ids: NDArray[np.int32]
     weights: NDArray[np.float32]  # weights[i] is the loss weight of predicting ids[i]; weights[0] is 0
-    columns: Mapping[str, float] = field(default_factory=dict)  # such as a reference log-probability
+    columns: Mapping[str, Any] = field(default_factory=dict)  # numbers, or arrays with one for each target
 
     @classmethod
     def of(cls, ids: Sequence[int], weights: list[float]) -> "TokenSequence":
         return cls(np.array(ids, np.int32), np.array(weights, np.float32))
 
-    def having(self, **columns: float) -> "TokenSequence":
+    def having(self, **columns: Any) -> "TokenSequence":
         return TokenSequence(self.ids, self.weights, {**self.columns, **columns})
 
     def __len__(self) -> int:

@@ -97,10 +97,10 @@ def warnings(train: Split, evaluation: Split | None, task: Task) -> Iterator[str
             shapes = listing(list(summary.shapes))
             yield f"{origin.name} is read as {shapes}, which leaves out the columns {listing(summary.unused)}"
     for split in splits:
-        yield from _losses(split)
+        yield from losses(split)
         for pairs, what in (
             (duplicates(split), "repeat an earlier row"),
-            (conflicts(split), _CONFLICT[task != Task.ANSWERS]),
+            (conflicts(split), _CONFLICT[task in (Task.PAIRS, Task.SCORED_PAIRS, Task.LABELLED)]),
         ):
             if len(pairs):
                 yield f"{len(pairs):,} {split.name} rows {what} ({pairs.shown(split, split)})"
@@ -111,10 +111,10 @@ def warnings(train: Split, evaluation: Split | None, task: Task) -> Iterator[str
         yield f"{count} have a prompt that is also trained ({pairs.shown(evaluation, train)})"
 
 
-def _losses(split: Split) -> Iterator[str]:
-    losses = {"truncated to the length limit": split.column("truncated")} | split.phrases("warning")
-    losses |= {f"dropped: {why}": rows for why, rows in split.phrases("dropped").items() if why != OVER_LIMIT}
-    for what, rows in losses.items():
+def losses(split: Split) -> Iterator[str]:
+    lost = {"truncated to the length limit": split.column("truncated")} | split.phrases("warning")
+    lost |= {f"dropped: {why}": rows for why, rows in split.phrases("dropped").items() if why != OVER_LIMIT}
+    for what, rows in lost.items():
         if rows.any():
             detail = split.places(rows)
             if what.endswith(BAD_ROW):

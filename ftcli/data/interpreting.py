@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from ftcli.data.columns import as_text, column, fill, parsed
-from ftcli.data.conversation import Conversation, Document, Judged, Message, Part, Row
+from ftcli.data.conversation import Conversation, Document, Judged, Message, Part, Prompted, Row
 from ftcli.data.messages import holds_messages, is_answer, read_messages, read_tools, text_of_parts
 from ftcli.data.records import DataError, Record, without_filler
 from ftcli.data.shapes import Shape, recognise, wanted_columns
@@ -38,6 +38,8 @@ class Interpreter:
             text = Message("", fill(shape.text, record))
             return Document(record.source, "" if text.blank else text.content, ends=not record.continues)
         named = bool(self.columns.prompt or self.columns.messages)
+        if self.task in (Task.PROMPTS, Task.REWARDED):
+            return _prompted(record, shape, self.task == Task.REWARDED)
         if shape.chosen and shape.rejected:
             sides = _sides(record, shape, [shape.chosen, shape.rejected], named)
             return _judged(record, sides, _shared(*sides), _margin(record, shape.margin) if shape.margin else 0.0)
@@ -66,6 +68,17 @@ def _conversation(record: Record, shape: Shape, messages: list[Message]) -> Conv
             raise DataError(record.source, f"{shape.template_args} is not an object", "Correct the row.")
         as_text(arguments, record, shape.template_args)
     return Conversation(record.source, tuple(messages), tools, arguments)
+
+
+def _prompted(record: Record, shape: Shape, with_columns: bool) -> Prompted:
+    if shape.messages:
+        messages = read_messages(record, shape.messages, True, [])
+    else:
+        messages = _answered(record, shape) if shape.completion else _prompt(record, shape)
+    answer = messages.pop() if messages and messages[-1].role == "assistant" else None
+    asking = _conversation(record, shape, [message._replace(weight=None) for message in messages])
+    gold = answer.content if answer and not answer.blank else None
+    return Prompted(record.source, asking, gold, record.fields if with_columns else None)
 
 
 def _answered(record: Record, shape: Shape) -> list[Message]:

@@ -77,11 +77,12 @@ class ScoredMerger(JudgedMerger):
         merged = super()._conversation(row)  # which finds anything that the template would lose
         if merged.dropped:
             return merged
-        ids = self.tokens.encode(self.renderer.whole(self._chat(row, row.messages)))
-        leading = self.renderer.leading_ids
+        return merged._replace(examples=[Example(row.source, (self.sequence(row),))])
+
+    def sequence(self, row: Conversation) -> TokenSequence:
+        ids, leading = self.tokens.encode(self.renderer.whole(self._chat(row, row.messages))), self.renderer.leading_ids
         ids = ids if ids[: len(leading)] == leading else leading + ids
-        sequence = self._cut(TokenSequence.of(ids, []), len(ids))
-        return merged._replace(examples=[Example(row.source, (sequence,))])
+        return self._cut(TokenSequence.of(ids, []), self.cap or len(ids))
 
     def _cut(self, sequence: TokenSequence, cap: int) -> TokenSequence:
         ids = sequence.ids[:cap]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ftcli.data.chat_turns import END_THINK, THINK
-from ftcli.data.conversation import Conversation, Document, Judged, Message, Row
+from ftcli.data.conversation import Conversation, Document, Message, Row
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import shared_prefix
 from ftcli.data.records import DataError
@@ -33,6 +33,7 @@ class Merged(NamedTuple):
     length: int = 0  # of the longest sequence before any cut; 0 if the cap costs it nothing whatever its length
     lost: int = 0  # trained tokens that the cap cost
     warning: str = ""
+    note: bytes = b""  # JSON that is stored with the row
 
 
 class Turn(NamedTuple):
@@ -66,7 +67,7 @@ class Merger:
         return merged
 
     def _merge(self, row: Row) -> Merged:
-        assert not isinstance(row, Judged)
+        assert isinstance(row, Conversation | Document)
         return self._windows(row) if isinstance(row, Document) else self._conversation(row)
 
     def _conversation(self, row: Conversation) -> Merged:
@@ -77,7 +78,7 @@ class Merger:
         meant = meant[-1:] if self.options.train_on == TrainOn.LAST_ANSWER else meant
         if all(messages[i].blank for i in meant):
             return Merged(dropped="no answer")
-        answers = [i for i in meant if not messages[i].blank and _has_prompt(messages[:i])]
+        answers = [i for i in meant if not messages[i].blank and has_prompt(messages[:i])]
         if not answers:
             return Merged(dropped="no prompt")
         chat = self._chat(row, messages[: answers[-1] + 1])
@@ -202,7 +203,7 @@ class Merger:
         return self.tokens.shield(value)
 
 
-def _has_prompt(context: Sequence[Message]) -> bool:
+def has_prompt(context: Sequence[Message]) -> bool:
     """Whether the latest user message says anything; with no user message, whether any message does."""
     asked = next((message for message in reversed(context) if message.role == "user"), None)
     return not asked.blank if asked else any(not message.blank for message in context)

@@ -30,6 +30,7 @@ class Targets:
     ids: Indices
     sequence: Indices  # counted over the batch's examples, in order
     weights: NDArray[np.float32]
+    order: Indices  # where each is among the targets when those are listed sequence by sequence
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def _targets(sequences: Sequence[TokenSequence], paths: Sequence[Indices], shift
     weights = np.concatenate([sequence.weights[at] for sequence, at in zip(sequences, scored, strict=True)])
     owner = np.repeat(np.arange(len(sequences)), [len(at) for at in scored])
     order = np.argsort(source, kind="stable")
-    return Targets(source[order], ids[order].astype(np.int64), owner[order], weights[order])
+    return Targets(source[order], ids[order].astype(np.int64), owner[order], weights[order], order)
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class Shape:
 
 def wanted_columns(columns: Columns, task: Task) -> frozenset[str]:
     names = _named(columns)
-    if task != Task.ANSWERS:
+    if task in (Task.PAIRS, Task.SCORED_PAIRS, Task.LABELLED):
         names |= {*_LABELS} if task == Task.LABELLED else {*_CHOSEN, *_REJECTED}
     if not (columns.text or columns.messages or (columns.prompt and (columns.completion or columns.chosen))):
         names |= {*_CHATS, *_PROMPTS, *_ANSWERS, *_SYSTEMS, *_TOOLS, "context", "text"}
@@ -98,7 +98,7 @@ def recognise(record: Record, columns: Columns, task: Task) -> Shape:
     if name != RAW_TEXT:
         parts["system"] = columns.system or (None if columns.prompt else _bare(free.take(_SYSTEMS)))
         parts |= {"tools": parts.get("tools") or free.take(_TOOLS), "template_args": free.take((_TEMPLATE_ARGS,))}
-    return Shape(name, tuple(free.names.values()), **parts)
+    return Shape(name, () if task == Task.REWARDED else tuple(free.names.values()), **parts)  # rewards get them all
 
 
 def _find_answer(free: _Free, parts: dict[str, Any], task: Task) -> str:
@@ -110,7 +110,11 @@ def _find_answer(free: _Free, parts: dict[str, Any], task: Task) -> str:
         parts["completion"] = _bare(free.take(("completion",))) if task == Task.LABELLED else None
         return name
     asked = "a template" if "prompt" in given else _find_prompt(free, parts)
+    if asked and task == Task.PROMPTS:
+        return "prompts"
     answer = "a template" if "completion" in given else free.take(_ANSWERS, "completion")
+    if asked and not answer and task == Task.REWARDED:
+        return "prompts"
     if asked and answer:
         parts.setdefault("completion", _bare(answer))
         name = f"{asked} and {answer if 'completion' in given else loose(answer)}"

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
@@ -37,9 +38,10 @@ ROW = np.dtype(
         ("digest", "<u8"),  # of the tokens, weights and rating
         ("rating", "<f8"),  # see Judged
         ("lead", "<i4"),  # how many tokens longer than the rejected answer the chosen one is
+        ("note", "<u4"),  # bytes
     ]
 )
-ARRAYS: dict[str, Any] = {"rows": ROW, "lengths": "<u4", "ids": "<i4", "weights": "<f4"}
+ARRAYS: dict[str, Any] = {"rows": ROW, "lengths": "<u4", "ids": "<i4", "weights": "<f4", "notes": "u1"}
 FAULTS_KEPT = 5
 
 
@@ -103,7 +105,7 @@ class Store:
         self.names, self.summary = names, Summary(**json.loads((folder / "summary.json").read_bytes()))
         if {name: (folder / name).stat().st_size for name in ARRAYS} != self.summary.sizes:
             raise ValueError(f"{folder} is damaged")
-        self.rows, self._lengths, self._ids, self._weights = (self._map(folder, name) for name in ARRAYS)
+        self.rows, self._lengths, self._ids, self._weights, self._notes = (self._map(folder, name) for name in ARRAYS)
         self._first_sequence = np.cumsum(self.rows["sequences"], dtype=np.int64) - self.rows["sequences"]
         self._first_token = np.cumsum(self.rows["tokens"], dtype=np.int64) - self.rows["tokens"]
 
@@ -113,6 +115,13 @@ class Store:
 
     def place(self, row: int) -> str:
         return f"{self.names[self.rows['file'][row]]}:{self.rows['line'][row]}"
+
+    @cached_property
+    def _note_ends(self) -> NDArray[np.int64]:
+        return np.cumsum(self.rows["note"], dtype=np.int64)
+
+    def note(self, row: int) -> Any:
+        return json.loads(self._notes[self._note_ends[row] - self.rows["note"][row] : self._note_ends[row]].tobytes())
 
     def example(self, row: int) -> Example:
         first, start, sequences = self._first_sequence[row], int(self._first_token[row]), []

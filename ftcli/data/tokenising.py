@@ -53,7 +53,8 @@ class Tokeniser:
         options = merger.options.model_dump(mode="json", exclude={"chat_template"})
         # The sample shows what else a template reads, such as today's date.
         rendering = renderer.templates, renderer.sample, renderer.stop_ids, list(renderer.leading_ids)
-        self._settings = _code_version(), merger.tokens.digest(), options, rendering, merger.cap, merger.vocabulary
+        limits = [value for value in vars(merger).values() if isinstance(value, int | None)]
+        self._settings = _code_version(), merger.tokens.digest(), options, rendering, limits
 
     def tokenise(self, key: str, source: Source, found: Found) -> Tokenised:
         digests, names = [file.digest() for file in found.files], [file.name for file in found.files]

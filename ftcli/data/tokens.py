@@ -36,7 +36,7 @@ class UnfitError(Exception):
 class Tokens:
     def __init__(self, tokenizer: Any, for_data: Collection[str] = ()) -> None:
         """`for_data` are special tokens that were added for the data to spell out, so they are never shielded."""
-        self.tokenizer = tokenizer
+        self.tokenizer, self.size = tokenizer, len(tokenizer)
         self.added: dict[int, Any] = dict(tokenizer.added_tokens_decoder)
         self.special_ids = {i for i, token in self.added.items() if token.special} | set(tokenizer.all_special_ids)
         spellings = set(tokenizer.convert_ids_to_tokens(list(self.special_ids)))

@@ -8,12 +8,13 @@ here is collective: all ranks call it, in the same order.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.packing import Batch, Packer
+from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
 from ftcli.model.scorer import Scorer, Scores
@@ -38,8 +39,8 @@ class Engine(ABC):
         self.optimizer = setup.optimizer(setup.scorer)
         self.trained = {name: p for name, p in self.scorer.model.named_parameters() if p.requires_grad}
 
-    def score(self, batch: Batch) -> Scores:
-        scores: Scores = self.scorer(batch)
+    def score(self, *work: Any) -> Scores:
+        scores: Scores = self.scorer(*work)
         return scores
 
     @abstractmethod
@@ -76,14 +77,17 @@ class Engine(ABC):
     def restore(self, load: Callable[[str], Tensor] | None, step: int) -> None:
         """`load` gives the tensors of `state` by key, on the first rank; the others pass None."""
         # Optimizers make their state at the first update, so take one that changes nothing.
-        nothing = Packer(self.scorer.path.layout, 0).batch([Example("", (TokenSequence.of([0, 0], [0, 1]),))])
-        self.backward(self.score(nothing).log_probs.sum() * 0)
+        self.backward_nothing()
         self.step(learning_rate=0.0, loss_scale=1.0)
         for key, parameter, slot in self._entries():
             self.write(parameter, slot, self.ranks.broadcast(load(key) if load else None))
         for state in self.optimizer.state.values():
             if "step" in state:
                 state["step"].fill_(step)
+
+    def backward_nothing(self) -> None:
+        nothing = Packer(self.scorer.path.layout, 0).batch([Example("", (TokenSequence.of([0, 0], [0, 1]),))])
+        self.backward(self.score(nothing).log_probs.sum() * 0)
 
     def _entries(self) -> Iterator[tuple[str, Tensor, str]]:
         slots = sorted({slot for state in self.optimizer.state.values() for slot in state} - {"step"})

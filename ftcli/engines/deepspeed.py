@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ftcli.data.packing import Batch
 from ftcli.engines.base import WEIGHT, Engine, Setup, fill, require_fixed_route
 from ftcli.errors import InputError
 from ftcli.model.loading import head_of
@@ -103,8 +102,8 @@ class DeepSpeedEngine(Engine):
             for parameter in head.parameters():  # the chunked head reads these without calling their module
                 self.deepspeed.zero.register_external_parameter(scorer, parameter)
 
-    def score(self, batch: Batch) -> Scores:
-        scores: Scores = self.engine(batch)
+    def score(self, *work: Any) -> Scores:
+        scores: Scores = self.engine(*work)
         return scores
 
     def backward(self, loss: Tensor) -> None:

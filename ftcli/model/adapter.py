@@ -2,11 +2,13 @@
 
 import copy
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -85,6 +87,20 @@ def _attach(model: Any, base: Base, config: Any, key: str) -> Any:
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
     return wrapper
+
+
+@contextmanager
+def switched_off(model: Any) -> Iterator[None]:
+    """The adapter adds nothing. peft's own switch also freezes weights, which sharded engines do not expect."""
+    scalings = [module.scaling for module in model.modules() if isinstance(module, LoraLayer)]
+    kept = [dict(scaling) for scaling in scalings]
+    for scaling in scalings:
+        scaling.update(dict.fromkeys(scaling, 0.0))
+    try:
+        yield
+    finally:
+        for scaling, values in zip(scalings, kept, strict=True):
+            scaling.update(values)
 
 
 def merged(base: Base, adapter: Any, weights: dict[str, Tensor]) -> Any:

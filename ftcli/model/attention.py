@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ftcli.data.packing import Indices
+from ftcli.model.kv_cache import KeyValueCache
 
 NAME = "ftcli_tree"
 LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -113,6 +114,7 @@ def tree_attention(
     sliding_window: int | None = None,
     is_causal: bool | None = None,
     ftcli_tree: Tree | None = None,
+    ftcli_cache: KeyValueCache | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     unknown = [
@@ -120,13 +122,18 @@ def tree_attention(
     ]
     if unknown or is_causal is False:
         raise UnsupportedError(f"its attention takes {', '.join(unknown) or 'is_causal'}")
-    if ftcli_tree is None or not len(ftcli_tree.ends) == query.shape[2] == key.shape[2]:
+    if ftcli_cache is None and (ftcli_tree is None or not len(ftcli_tree.ends) == query.shape[2] == key.shape[2]):
         raise UnsupportedError("its attention is not given the batch as it is")
     if attention_mask is not None and attention_mask.numel():
         raise UnsupportedError("it builds its own attention mask")
     window = sliding_window if attention_mask is None else attention_mask.shape[-1] or None
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
+    if ftcli_tree is None:
+        assert ftcli_cache is not None
+        return ftcli_cache.attend(query, key, value, scaling or query.shape[-1] ** -0.5, softcap, window), None
+    if ftcli_cache is not None:
+        ftcli_cache.add_prompts(key, value)
     if softcap or query.device.type != "cpu":  # only the CPU's fused kernel takes grouped keys together with a mask
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     plan = ftcli_tree.plan(window, bool(softcap), query)

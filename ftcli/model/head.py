@@ -5,7 +5,7 @@ its forward pass and made again in the backward pass.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -38,15 +38,27 @@ def is_supported(head: nn.Module | None) -> bool:
     return type(head) in (nn.Linear, lora.Linear, TrainableTokensWrapper)
 
 
-def chunked_head(head: Any, config: Any, hidden: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-    """`hidden` is [tokens, width]. The head's weights are read here once, however many chunks there are."""
-    rows = np.unique(targets.source)
-    hidden = hidden[torch.from_numpy(rows).to(hidden.device)]
+@dataclass(frozen=True)
+class Head:
+    """Logits that have not been made yet: `logits` takes any slice of the rows of `inputs`, and gives fp32."""
+
+    inputs: list[Tensor]
+    logits: Callable[..., Tensor]
+    vocabulary: int
+
+
+def chunked_head(head: Any, config: Any, hidden: Tensor, keep: bool = False) -> Head:
+    """`hidden` is [rows, width]. The head's weights are read here once, however many chunks there are.
+
+    `keep` copies them, for use after a sharded model's forward pass has released them.
+    """
     inputs, weights, bias = [hidden], [head.weight], getattr(head, "original_module", head).bias
     if isinstance(head, lora.Linear) and not head.disable_adapters:
         for name in head.active_adapters:
             inputs.append(head.lora_A[name](head.lora_dropout[name](hidden)) * head.scaling[name])
             weights.append(head.lora_B[name].weight)
+    if keep:
+        weights, bias = [weight.clone() for weight in weights], None if bias is None else bias.clone()
 
     def logits(*chunk: Tensor) -> Tensor:
         total = F.linear(chunk[0], weights[0], bias)
@@ -54,13 +66,11 @@ def chunked_head(head: Any, config: Any, hidden: Tensor, targets: Targets) -> tu
             total = total + F.linear(features, weight)
         return transform(total.float(), config)
 
-    return _in_chunks(logits, inputs, len(weights[0]), targets)
+    return Head(inputs, logits, len(weights[0]))
 
 
-def stock_head(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-    """The same readout from the model's own logits, [tokens, vocabulary]."""
-    rows = torch.from_numpy(np.unique(targets.source)).to(logits.device)
-    return _in_chunks(Tensor.float, [logits[rows]], logits.shape[-1], targets)
+def stock_head(logits: Tensor) -> Head:
+    return Head([logits], Tensor.float, logits.shape[-1])
 
 
 def reward_head(head: nn.Linear, hidden: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
@@ -69,24 +79,29 @@ def reward_head(head: nn.Linear, hidden: Tensor, targets: Targets) -> tuple[Tens
     return values, torch.zeros_like(values, dtype=torch.bool)
 
 
-def _in_chunks(
-    logits: Callable[..., Tensor], inputs: Sequence[Tensor], vocabulary: int, targets: Targets
-) -> tuple[Tensor, Tensor]:
-    """`inputs` have a row per distinct source. Sequences that fork after a source share its row."""
-    size = max(CHUNK_ROWS_AT_LEAST, CHUNK_LOGITS // vocabulary)
+class Readout:
+    """What is read from a chunk's logits: each target's log-probability, and here whether it is the first choice."""
+
+    inputs: Sequence[Tensor] = ()  # more tensors with a row per source, which `read` gets a chunk of
+
+    def read(self, logits: Tensor, rows: Tensor, ids: Tensor, *chunk: Tensor) -> tuple[Tensor, Tensor]:
+        return logits.log_softmax(-1)[rows, ids], logits.argmax(-1)[rows] == ids
+
+
+def in_chunks(head: Head, readout: Readout, targets: Targets) -> tuple[Tensor, Tensor]:
+    """`head` has a row per distinct source. Sequences that fork after a source share its row."""
+    size, own = max(CHUNK_ROWS_AT_LEAST, CHUNK_LOGITS // head.vocabulary), len(head.inputs)
     row = np.unique(targets.source, return_inverse=True)[1]
-    chunks = list(zip(*(x.split(size) for x in inputs), strict=True))
+    chunks = list(zip(*(x.split(size) for x in (*head.inputs, *readout.inputs)), strict=True))
     bounds = np.searchsorted(row, size * np.arange(len(chunks) + 1))
-    row_in_chunk, ids = (torch.from_numpy(x).to(inputs[0].device) for x in (row % size, targets.ids))
+    row_in_chunk, ids = (torch.from_numpy(x).to(head.inputs[0].device) for x in (row % size, targets.ids))
+
+    def read(rows: Tensor, ids: Tensor, *chunk: Tensor) -> tuple[Tensor, Tensor]:
+        return readout.read(head.logits(*chunk[:own]), rows, ids, *chunk[own:])
+
     results = [
-        checkpoint(partial(_read, logits), row_in_chunk[a:b], ids[a:b], *chunk, use_reentrant=False)
+        checkpoint(read, row_in_chunk[a:b], ids[a:b], *chunk, use_reentrant=False)
         for (a, b), chunk in zip(pairwise(bounds), chunks, strict=True)
     ]
-    log_probs, top1 = zip(*results, strict=True)
-    return torch.cat(log_probs), torch.cat(top1)
-
-
-def _read(logits: Callable[..., Tensor], rows: Tensor, ids: Tensor, *chunk: Tensor) -> tuple[Tensor, Tensor]:
-    values = logits(*chunk)
-    top1 = values.argmax(-1)[rows] == ids
-    return values.log_softmax(-1)[rows, ids], top1
+    log_probs, extra = zip(*results, strict=True)
+    return torch.cat(log_probs), torch.cat(extra)

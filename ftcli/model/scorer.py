@@ -1,5 +1,6 @@
 """The root module: a batch in, a score for each of its targets out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -7,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ftcli.data.packing import Batch, Layout
+from ftcli.data.packing import Batch, Indices, Layout
 from ftcli.model import attention
-from ftcli.model.head import chunked_head, reward_head, stock_head
+from ftcli.model.head import Head, Readout, chunked_head, in_chunks, reward_head, stock_head
 from ftcli.model.loading import recompute_without_dropout
 from ftcli.model.positions import dynamic_ropes, forget_length
 
@@ -18,8 +19,11 @@ class Scores(NamedTuple):
     """One entry per target, in the order of `Batch.targets`."""
 
     log_probs: Tensor  # fp32; from a reward model, rewards
-    top1: Tensor  # whether the target is the model's first choice
+    extra: Tensor  # see Readout
     weights: Tensor
+
+
+Score = Callable[..., Scores]  # calls a Scorer, through its engine
 
 
 def sequence_totals(scores: Scores, batch: Batch) -> Tensor:
@@ -66,7 +70,21 @@ class Scorer(nn.Module):
             self.model.set_attn_implementation(attention.NAME if path.layout == "tree" else self._stock_attention)
         self.path = path
 
-    def forward(self, batch: Batch) -> Scores:
+    def forward(self, work: Batch | Callable[[], None], readout: Readout | None = None) -> Scores | None:
+        """A function is run as a forward pass would be: under autocast, and with a sharded model's hooks in place."""
+        with self.autocast():
+            if not isinstance(work, Batch):
+                work()
+                return None
+            if self.scalar:
+                hidden = self.model.base_model(**self.inputs(work), use_cache=False)[0].flatten(0, 1)
+                log_probs, extra = reward_head(self.model.score, hidden, work.targets)
+            else:
+                head = self.head(self.inputs(work), np.unique(work.targets.source))
+                log_probs, extra = in_chunks(head, readout or Readout(), work.targets)
+        return Scores(log_probs, extra, self._tensor(work.targets.weights))
+
+    def inputs(self, batch: Batch) -> dict[str, Any]:
         inputs: dict[str, Any] = {
             "input_ids": self._tensor(batch.input_ids),
             "attention_mask": self._tensor(batch.mask),
@@ -74,18 +92,19 @@ class Scorer(nn.Module):
         if batch.positions is not None and batch.ends is not None:
             inputs["position_ids"] = self._tensor(batch.positions[None])
             inputs["ftcli_tree"] = attention.Tree(batch.positions, batch.ends)
+        self.forget_lengths()
+        return inputs
+
+    def forget_lengths(self) -> None:
         for rope in self._ropes:
             forget_length(rope)
-        with self.autocast():
-            if self.scalar:
-                hidden = self.model.base_model(**inputs, use_cache=False)[0].flatten(0, 1)
-                log_probs, top1 = reward_head(self.model.score, hidden, batch.targets)
-            elif self.path.chunked_head:
-                hidden = self.model.base_model(**inputs, use_cache=False)[0].flatten(0, 1)
-                log_probs, top1 = chunked_head(self.model.get_output_embeddings(), self.config, hidden, batch.targets)
-            else:
-                log_probs, top1 = stock_head(self.model(**inputs, use_cache=False).logits.flatten(0, 1), batch.targets)
-        return Scores(log_probs, top1, self._tensor(batch.targets.weights))
+
+    def head(self, inputs: dict[str, Any], rows: Indices, keep: bool = False) -> Head:
+        """Runs the model, for the logits at `rows` of its flattened input. Only within `forward`."""
+        if not self.path.chunked_head:
+            return stock_head(self.model(**inputs, use_cache=False).logits.flatten(0, 1)[self._tensor(rows)])
+        hidden = self.model.base_model(**inputs, use_cache=False)[0].flatten(0, 1)
+        return chunked_head(self.model.get_output_embeddings(), self.config, hidden[self._tensor(rows)], keep)
 
     def autocast(self) -> torch.autocast:
         half = self.compute_dtype != torch.float32

@@ -4,13 +4,16 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 from ftcli.recipe import template
 from ftcli.recipe.data import READ_BY, TEMPLATES, WAYS, Columns, Task, TrainOn
 from ftcli.recipe.models import ContinuedLora
+from ftcli.recipe.rewards import Python
+from ftcli.recipe.sampling import Gkd, Grpo
 from ftcli.recipe.schema import DeepSpeed, Offload, Recipe, Schedule
-from ftcli.recipe.trainers import Dpo, Precision, named_reference
+from ftcli.recipe.trainers import Dpo, Precision
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Conflict:
 def conflicts(recipe: Recipe) -> Iterator[Conflict]:
     yield from _models(recipe)
     yield from _trainer(recipe)
+    yield from _sampling(recipe)
     yield from _data(recipe)
     yield from _preprocessing(recipe)
     yield from _evaluation(recipe)
@@ -70,8 +74,8 @@ def _engine(recipe: Recipe) -> Iterator[Conflict]:
 
 
 def _models(recipe: Recipe) -> Iterator[Conflict]:
-    for key, spec in (("base_model", recipe.base_model), ("trainer.reference", named_reference(recipe.trainer))):
-        if spec is None or not os.path.isabs(folder := Path(spec.name)):
+    for key, spec in ({"base_model": recipe.base_model} | recipe.consulted()).items():
+        if not os.path.isabs(folder := Path(spec.name)):
             continue
         if (folder / "adapter_config.json").is_file():
             fix = "Name its base model here, and the adapter in adapter.path."
@@ -99,6 +103,10 @@ def _trainer(recipe: Recipe) -> Iterator[Conflict]:
     }
     for key, columns in [("data", recipe.data), *recipe.data.sources()]:
         unused |= {f"{key}.{name}": getattr(columns, name) and trainer.task not in READ_BY[name] for name in READ_BY}
+    if isinstance(trainer, Gkd) and trainer.on_policy:  # a sample needs a prompt
+        unused["preprocessing.train_on"] = (
+            unused["preprocessing.train_on"] or recipe.preprocessing.train_on == TrainOn.EVERYTHING
+        )
     for key in filter(unused.get, unused):
         yield Conflict(key, f"has no effect on {trainer.type}", "Remove it, or change trainer.type.", on_type)
     if not isinstance(trainer, Dpo):
@@ -114,6 +122,43 @@ def _trainer(recipe: Recipe) -> Iterator[Conflict]:
     if trainer.loss == "robust" and not trainer.label_smoothing:
         fix = "Set trainer.label_smoothing to the share of wrong labels, such as 0.1."
         yield Conflict("trainer.loss", "robust is sigmoid unless labels are noisy", fix, ("trainer.label_smoothing",))
+
+
+def _sampling(recipe: Recipe) -> Iterator[Conflict]:
+    trainer = recipe.trainer
+    if not isinstance(trainer, Gkd | Grpo):
+        return
+    idle: dict[str, str] = {}  # keys that have no effect, with when that is
+    if isinstance(trainer, Gkd) and trainer.on_policy == 1:
+        idle |= dict.fromkeys(("teacher_samples", "sft_weight"), "when on_policy is 1")
+    if isinstance(trainer, Gkd) and not trainer.on_policy and not trainer.teacher_samples:
+        idle["sampling"] = "when nothing is sampled"
+    if isinstance(trainer, Grpo):
+        idle |= dict.fromkeys(("clip_low", "clip_high", "ratio") * (trainer.updates == 1), "unless updates is above 1")
+        idle |= {} if trainer.beta else {"reference": "when beta is 0"}
+        yield from _grpo(trainer)
+    for name, when in idle.items():
+        if getattr(trainer, name) != type(trainer).model_fields[name].get_default(call_default_factory=True):
+            yield Conflict(f"trainer.{name}", f"has no effect {when}", "Remove it.")
+    if not trainer.sampling.temperature and (trainer.sampling.top_k or trainer.sampling.top_p < 1):
+        yield Conflict("trainer.sampling", "top_k and top_p have no effect at temperature 0", "Remove them.")
+
+
+def _grpo(trainer: Grpo) -> Iterator[Conflict]:
+    if not trainer.sampling.temperature or trainer.sampling.top_k == 1:
+        yield Conflict("trainer.sampling", "is greedy, so a group's samples would all be alike", "Let it draw.")
+    for name in ("max_steps", "eval_every", "save_every"):
+        if isinstance(steps := getattr(trainer, name), int) and steps % trainer.updates:
+            cause = "falls between the updates on one set of samples"
+            yield Conflict(f"trainer.{name}", cause, f"Write a multiple of trainer.updates, {trainer.updates}.")
+    for index, reward in enumerate(trainer.rewards):
+        if isinstance(reward, Python) and not os.path.isfile(file := reward.function.rpartition(":")[0]):
+            yield Conflict(f"trainer.rewards.{index}", f"{file} does not exist", "Correct the path.")
+        if reward.type == "math" and find_spec("math_verify") is None:
+            fix = "Install ftcli with its math extra, as in pip install '.[math]'."
+            yield Conflict(f"trainer.rewards.{index}", "needs math-verify, which is not installed", fix)
+    if trainer.chord and trainer.chord.expert and trainer.chord.expert.weight != 1:
+        yield Conflict("trainer.chord.expert.weight", "has no effect", "Set trainer.chord.batch_size instead.")
 
 
 def _data(recipe: Recipe) -> Iterator[Conflict]:

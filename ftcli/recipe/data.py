@@ -34,6 +34,8 @@ class Task(StrEnum):
     PAIRS = "pairs"
     SCORED_PAIRS = "scored pairs"  # for a reward model
     LABELLED = "labelled"
+    PROMPTS = "prompts"
+    REWARDED = "rewarded"  # prompts, with what a reward may need: the right answer and the other columns
 
 
 class Overflow(StrEnum):
@@ -83,7 +85,7 @@ TEMPLATES = ("system", "prompt", "completion", "text", "chosen", "rejected")
 # The column keys that only some tasks read.
 READ_BY = {
     "text": {Task.ANSWERS},
-    "completion": {Task.ANSWERS, Task.LABELLED},
+    "completion": {Task.ANSWERS, Task.LABELLED, Task.REWARDED},
     "chosen": {Task.PAIRS, Task.SCORED_PAIRS},
     "rejected": {Task.PAIRS, Task.SCORED_PAIRS},
     "label": {Task.LABELLED},
@@ -97,7 +99,7 @@ class Columns(Section):
     prompt: Text | None = None
     """A template for the user's message, such as "{text}"; null looks for a known column."""
     completion: Text | None = None
-    """A template for the answer to train on; null looks for a known column."""
+    """A template for the answer to train on, or for grpo the right answer; null looks for a known column."""
     messages: Text | None = None
     """The column that holds a list of messages; null looks for messages or conversations."""
     tools: Text | None = None

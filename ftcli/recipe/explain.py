@@ -29,7 +29,7 @@ def explain(error: ErrorDetails) -> Mistake:
         key = ("data", "train") if key == ("data",) else key
         return Mistake(key, "is missing", "Add it. " + keys.fields(key[:-1])[key[-1]][0]["description"])
     if kind == "union_tag_invalid":
-        return _wrong_value((*key, "type"), value["type"])
+        return _wrong_value((*key, "type"), error["ctx"]["tag"])
     if kind == "value_error":
         cause, _, fix = str(error["ctx"]["error"]).rpartition(". ")
         return Mistake(key, cause, fix)

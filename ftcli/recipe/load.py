@@ -16,13 +16,15 @@ from ftcli.recipe import keys
 from ftcli.recipe.conflicts import Conflict, conflicts
 from ftcli.recipe.document import Document, Key, Problem, RecipeError, parse, read, scalar
 from ftcli.recipe.explain import Mistake, explain
+from ftcli.recipe.rewards import reward_in_full
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.values import long_form
 
 COMMAND_LINE = "command line"
 Check = Callable[[Recipe], Iterable[Conflict]]
 # Stand-ins for required keys, so that a mistake in one does not hide the mistakes elsewhere.
-_STAND_INS = {("base_model",): "stand-in", ("data", "train"): "stand-in"}
+_STAND_INS: dict[Key, Any] = dict.fromkeys([("base_model",), ("data", "train"), ("trainer", "teacher")], "stand-in")
+_STAND_INS["trainer", "rewards"] = ("json",)
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = (), checks: Sequence[Check] = ()) -> Recipe:
@@ -59,7 +61,7 @@ def _overlap(a: Key, b: Key) -> bool:
 
 def _written(key: Key, document: Document) -> Key:
     """`data.eval`, not `data.eval.hold_out`, where the user wrote the short form."""
-    short = key[-1] in ("name", "path", "hold_out") and key not in document.places
+    short = key[-1] in ("name", "path", "hold_out", "function", "type") and key not in document.places
     has_keys = any(place[:-1] == key[:-1] for place in document.places)
     return key[:-1] if short and not has_keys else key
 
@@ -91,10 +93,11 @@ def _apply(override: str, document: Document) -> None:
 
 def _section(data: Any, key: Key) -> Any:
     """The mapping or list at `key`, made or written out in full if need be."""
-    for name in key:
+    for index, name in enumerate(key):
         slot = _slot(data, name)
-        value = long_form(name, (data[int(slot)] if isinstance(data, list) else data.get(slot)) or {})
-        if not isinstance(value, dict) and not (isinstance(value, list) and name in ("train", "eval")):
+        value = (data[int(slot)] if isinstance(data, list) else data.get(slot)) or {}
+        value = reward_in_full(value) if "rewards" in key[:index] else long_form(name, value)
+        if not isinstance(value, dict) and not (isinstance(value, list) and name in ("train", "eval", "rewards")):
             value = {"type": value} if "type" in keys.fields((name,)) else {}
         data[slot] = value
         data = value
@@ -125,10 +128,11 @@ def _validate(data: dict[str, Any]) -> tuple[Recipe | None, list[Mistake]]:
 
 def _take_out(data: dict[str, Any], mistake: Mistake, missing: bool) -> None:
     key = mistake.key[:-1] if missing and mistake.key not in _STAND_INS and mistake.key[1:] else mistake.key
+    key = key[:3] if key[:2] == ("trainer", "rewards") and not mistake.meant_value else key
     key = key[:-1] if key[-1] == "hold_out" else key  # without it, the section would be taken for a file
     section = _section(data, key[:-1])
     if isinstance(section, list):  # the later items keep their numbers
-        section[int(key[-1])] = _STAND_INS["data", "train"]
+        section[int(key[-1])] = "json" if "rewards" in key else "stand-in"
         return
     section.pop(key[-1], None)
     if stand_in := _STAND_INS.get(key) or mistake.meant_value:

@@ -1,13 +1,15 @@
 """The recipe's keys. A field's docstring is its description in editors and in docs/keys.md."""
 
 from enum import StrEnum
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from ftcli.recipe.data import Data, Preprocessing
-from ftcli.recipe.models import Adapter, ContinuedLora, NamedModel
-from ftcli.recipe.trainers import Sft, Trainer, named_reference
+from ftcli.recipe.models import Adapter, BaseModel, ContinuedLora, NamedModel
+from ftcli.recipe.rewards import Model
+from ftcli.recipe.sampling import Gkd, Grpo
+from ftcli.recipe.trainers import Dpo, Kto, Referring, Reward, Sft
 from ftcli.recipe.values import (
     AbsolutePath,
     Count,
@@ -34,7 +36,7 @@ class Schedule(StrEnum):
 
 class _Optimizer(Section):
     learning_rate: Annotated[float, Field(ge=0)] | None = None
-    """The peak rate; null is 2e-4 with an adapter and 1e-5 without, or for dpo and kto 1e-5 and 1e-6."""
+    """The peak rate; null is 2e-4 with an adapter and 1e-5 without, or for dpo, kto and grpo 1e-5 and 1e-6."""
     weight_decay: Annotated[float, Field(ge=0)] = 0
     """Weight decay on matrices; norms and biases get none."""
     max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
@@ -88,6 +90,7 @@ class DeepSpeed(_Engine):
 
 
 Engine = Annotated[Ddp | Fsdp | DeepSpeed, Field(discriminator="type"), default_type("ddp")]
+Trainer = Annotated[Sft | Dpo | Kto | Reward | Gkd | Grpo, Field(discriminator="type"), default_type("sft")]
 Optimizer = Annotated[AdamW | Sgd, Field(discriminator="type"), default_type("adamw")]
 
 
@@ -111,11 +114,32 @@ class Recipe(Section):
     output_dir: AbsolutePath | None = None
     """The run folder; null is runs/<the recipe's name> under the working directory."""
 
+    def consulted(self) -> dict[str, BaseModel]:
+        """The models that are used and not trained, by key."""
+        trainer, named = self.trainer, {}
+        if isinstance(trainer, Referring | Grpo) and trainer.reference:
+            named["trainer.reference"] = trainer.reference
+        if isinstance(trainer, Gkd):
+            named["trainer.teacher"] = trainer.teacher
+        rewards = enumerate(trainer.rewards if isinstance(trainer, Grpo) else ())
+        return named | {f"trainer.rewards.{i}": reward for i, reward in rewards if isinstance(reward, Model)}
+
+    def with_consulted(self, revisions: dict[str, str | None]) -> "Recipe":
+        specs = {key: spec.model_copy(update={"revision": revisions[key]}) for key, spec in self.consulted().items()}
+        changes: dict[str, Any] = {key.split(".")[1]: spec for key, spec in specs.items()}
+        if isinstance(self.trainer, Grpo):
+            changes["rewards"] = [specs.get(f"trainer.rewards.{i}", one) for i, one in enumerate(self.trainer.rewards)]
+        return self.model_copy(update={"trainer": self.trainer.model_copy(update=changes)})
+
+    def expert_data(self) -> Data | None:
+        """CHORD's rows, as the data section that would train on them."""
+        if not isinstance(self.trainer, Grpo) or self.trainer.chord is None:
+            return None
+        return self.data.model_copy(update={"train": self.trainer.chord.expert or self.data.train, "eval": None})
+
     def models(self) -> dict[str, str]:
         """The Hub id or folder at each key that names weights."""
-        named = {"base_model": self.base_model.name}
-        if reference := named_reference(self.trainer):
-            named["trainer.reference"] = reference.name
+        named = {key: spec.name for key, spec in ({"base_model": self.base_model} | self.consulted()).items()}
         if isinstance(self.adapter, ContinuedLora):
             named["adapter.path"] = str(self.adapter.path)
         return named

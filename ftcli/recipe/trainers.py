@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from ftcli.recipe.data import Task
-from ftcli.recipe.models import BaseModel, NamedModel
-from ftcli.recipe.values import Count, Duration, Section, default_type
+from ftcli.recipe.models import NamedModel
+from ftcli.recipe.values import Count, Duration, Section
 
 
 class SftLoss(StrEnum):
@@ -55,8 +55,7 @@ class Precision(StrEnum):
 Weight = Annotated[float, Field(ge=0)]
 
 
-class _Trainer(Section):
-    task: ClassVar[Task] = Task.ANSWERS
+class Common(Section):
     learning_rates: ClassVar[tuple[float, float]] = (2e-4, 1e-5)  # the default with an adapter, and without
     has_dropout: ClassVar[bool] = False
 
@@ -85,8 +84,16 @@ class _Trainer(Section):
     early_stopping: Count | None = None
     """Finish after this many evaluations in a row that do not beat the best. Needs keep_best."""
 
+    @property
+    def task(self) -> Task:
+        return Task.ANSWERS
 
-class Sft(_Trainer):
+    @property
+    def updates_per_batch(self) -> int:
+        return 1
+
+
+class Sft(Common):
     has_dropout = True
 
     type: Literal["sft"] = "sft"
@@ -97,11 +104,13 @@ class Sft(_Trainer):
     """Also keep the checkpoint that is best by this evaluation metric, and save it as the model."""
 
 
-class _Preference(_Trainer):
-    task = Task.PAIRS
-
+class _Preference(Common):
     keep_best: PreferenceMetric | None = None
     """Also keep the checkpoint that is best by this evaluation metric, and save it as the model."""
+
+    @property
+    def task(self) -> Task:
+        return Task.PAIRS
 
 
 class Referring(_Preference):
@@ -112,7 +121,7 @@ class Referring(_Preference):
     beta: Annotated[float, Field(gt=0)] = 0.1
     """For dpo and kto: the scale of the rewards. Higher keeps the model nearer its reference."""
     reference: NamedModel | None = None
-    """For dpo and kto: a model with the same tokenizer to measure against; null is the policy before training."""
+    """For dpo, kto and grpo: a model with the same tokenizer to measure against; null is the policy before training."""
 
     @property
     def needs_reference(self) -> bool:
@@ -142,8 +151,6 @@ class Dpo(Referring):
 
 
 class Kto(Referring):
-    task = Task.LABELLED
-
     type: Literal["kto"]
     """The training method."""
     loss: KtoLoss = KtoLoss.KTO
@@ -153,10 +160,12 @@ class Kto(Referring):
     bad_weight: Annotated[float, Field(gt=0)] = 1
     """For kto: the weight of each row that is labelled bad."""
 
+    @property
+    def task(self) -> Task:
+        return Task.LABELLED
+
 
 class Reward(_Preference):
-    task = Task.SCORED_PAIRS
-
     type: Literal["reward"]
     """The training method."""
     loss: RewardLoss = RewardLoss.BRADLEY_TERRY
@@ -164,9 +173,6 @@ class Reward(_Preference):
     centring: Weight = 0
     """For reward: the weight of (chosen + rejected)^2, which keeps rewards around zero; 0.01 is usual."""
 
-
-Trainer = Annotated[Sft | Dpo | Kto | Reward, Field(discriminator="type"), default_type("sft")]
-
-
-def named_reference(trainer: Trainer) -> BaseModel | None:
-    return trainer.reference if isinstance(trainer, Referring) else None
+    @property
+    def task(self) -> Task:
+        return Task.SCORED_PAIRS

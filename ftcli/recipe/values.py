@@ -61,7 +61,14 @@ def long_form(key: str, value: Any) -> Any:
     short = (
         "path"
         if key.isdecimal()
-        else {"base_model": "name", "reference": "name", "train": "path", "eval": "path"}.get(key)
+        else {
+            "base_model": "name",
+            "reference": "name",
+            "teacher": "name",
+            "expert": "path",
+            "train": "path",
+            "eval": "path",
+        }.get(key)
     )
     return {short: value} if short else value
 

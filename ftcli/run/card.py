@@ -35,7 +35,8 @@ def model_card(recipe: Recipe, exporter: Exporter, history: History, step: int) 
     if blocks := dict.fromkeys(f"```yaml\n{yaml.safe_dump(one, allow_unicode=True)}```" for one in given if one):
         sections += ["Build prompts as training did:", *blocks]
     if evaluations := history.evaluations:
-        rows = [f"| {name} | {before:.4g} | {evaluations[step][name]:.4g} |" for name, before in evaluations[0].items()]
+        before, after = evaluations[0], evaluations[step]
+        rows = [f"| {name} | {before[name]:.4g} | {after[name]:.4g} |" for name in before if name in after]
         sections.append("\n".join(["## Evaluation\n", "| Metric | Before | After |", "|---|---|---|", *rows]))
     return "\n\n".join(sections) + "\n"
 

@@ -19,7 +19,15 @@ from ftcli.run import files
 from ftcli.run.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
-_ENTRIES = ("checkpoints", "model", "metrics.jsonl", "recipe.yaml", "reference.safetensors", "run.json")
+_ENTRIES = (
+    "checkpoints",
+    "model",
+    "metrics.jsonl",
+    "recipe.yaml",
+    "reference.safetensors",
+    "run.json",
+    "samples.jsonl",
+)
 
 
 class RunFolder:
@@ -109,8 +117,15 @@ class RunFolder:
         self.set_status("running", facts)
         files.write_text(self.path / "recipe.yaml", dump_recipe(recipe))
         files.write_text(self.path / "metrics.jsonl", "".join(map(_json_line, history)))
+        if (samples := self.path / "samples.jsonl").exists():  # those after the checkpoint will be drawn again
+            heads = {_json_line({"split": line["split"], "step": line["step"]})[:-2] for line in history}
+            lines = samples.read_text(encoding="utf-8").splitlines(keepends=True)
+            files.write_text(samples, "".join(one for one in lines if one.partition(', "source"')[0] in heads))
 
-    def log(self, line: dict[str, Any]) -> None:
+    def log(self, line: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+        if samples:
+            with (self.path / "samples.jsonl").open("a", encoding="utf-8") as file:
+                file.writelines(_json_line({"split": line["split"], "step": line["step"]} | one) for one in samples)
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(_json_line(line))
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ftcli.recipe.trainers import Trainer
+from ftcli.recipe.schema import Trainer
 
-_LOWER_IS_BETTER = ("loss", "perplexity")
+_LOWER_IS_BETTER = ("loss", "perplexity", "divergence")
 
 
 @dataclass

@@ -15,8 +15,7 @@ _FREE = (
     "base_model.trust_remote_code",
     "adapter.path",
     "data.on_error",
-    "trainer.reference.revision",
-    "trainer.reference.trust_remote_code",
+    "trainer.chord.expert.path",
     "trainer.epochs",
     "trainer.max_steps",
     "trainer.micro_batch_tokens",
@@ -24,7 +23,7 @@ _FREE = (
     "trainer.save_every",
     "trainer.keep_checkpoints",
 )
-_PATHS = ("base_model.name", "trainer.reference.name", "preprocessing.chat_template")
+CODE = "the file of trainer.rewards."  # a fingerprint that may change, so that a faulty reward can be mended
 
 
 @dataclass(frozen=True)
@@ -47,10 +46,15 @@ class Identity:
     def has_other_tokens(self, old: "Identity") -> bool:
         return self.tokens != old.tokens and self.tokens.rpartition(":")[0] == old.tokens.rpartition(":")[0]
 
+    def has_other_code(self, old: "Identity") -> bool:
+        return any(key.startswith(CODE) and old.fingerprints.get(key) != new for key, new in self.fingerprints.items())
+
     def changes_from(self, old: "Identity", finished: bool) -> list[str]:
         before, after = dict(_settings(old.recipe)), dict(_settings(self.recipe))
         sources = [key for recipe in (old.recipe, self.recipe) for key, _ in recipe.data.sources()]
-        free = [*_FREE, *(f"{key}.{name}" for key in sources for name in ("path", "revision"))]
+        sources += [*old.recipe.consulted(), *self.recipe.consulted()]
+        free = [*_FREE, *(f"{key}.{name}" for key in sources for name in ("path", "revision", "trust_remote_code"))]
+        free += [key for key in after if key.endswith(".timeout")]
         if not self.recipe.trainer.keep_best:
             free.append("trainer.eval_every")
         if not finished or self.steps > old.steps:
@@ -63,7 +67,7 @@ class Identity:
             if before.get(key) != after.get(key) and not any(f"{key}.".startswith(f"{name}.") for name in free)
         ]
         changes += [f"{key} was added or removed" for key in {"adapter.path"} & (before.keys() ^ after.keys())]
-        shared = [key for key in old.fingerprints if key in self.fingerprints]
+        shared = [key for key in old.fingerprints if key in self.fingerprints and not key.startswith(CODE)]
         changes += [f"{key} has other contents" for key in shared if old.fingerprints[key] != self.fingerprints[key]]
         extended = self.steps > old.steps and self.recipe.optimizer.schedule == Schedule.CONSTANT
         if self.steps != old.steps and not extended and not changes:
@@ -75,12 +79,12 @@ class Identity:
 def _settings(recipe: Recipe) -> Iterator[tuple[str, Any]]:
     def walk(prefix: str, section: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
         for name, value in section.items():
-            if isinstance(value, list) and prefix == "data.":
+            if isinstance(value, list) and (prefix == "data." or name == "rewards"):
                 value = dict(enumerate(value))
             if isinstance(value, dict):
                 yield from walk(f"{prefix}{name}.", value)
-            elif f"{prefix}{name}" in _PATHS and os.path.isabs(value):
-                yield f"{prefix}{name}", "a local path"
+            elif name in ("name", "chat_template", "function") and os.path.isabs(str(value)):
+                yield f"{prefix}{name}", value.rpartition(":")[2] if name == "function" else "a local path"
             else:
                 yield f"{prefix}{name}", value
 

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ class Keeper:
     history: History
     observer: Observer
     saved_step: int = 0
+    samples: list[dict[str, Any]] = field(default_factory=list)  # to go with the next line of metrics
 
     def begin(self, start: Start) -> int:
         """Brings the engine and the folder to the starting point, and returns its step."""
@@ -58,7 +59,8 @@ class Keeper:
 
     def log(self, line: dict[str, Any]) -> None:
         self.history.lines.append(line)
-        self._write(lambda: self.folder.log(line))
+        self._write(lambda: self.folder.log(line, self.samples))
+        self.samples.clear()
 
     def save_reference(self, reference: Reference) -> None:
         self._write(lambda: reference.save(self.folder.reference))

@@ -10,7 +10,7 @@ from ftcli.errors import RunError
 from ftcli.observer import Observer
 from ftcli.optim.schedules import LearningRate
 from ftcli.recipe.schema import Schedule
-from ftcli.recipe.trainers import Trainer as Options
+from ftcli.recipe.schema import Trainer as Options
 from ftcli.recipe.values import seconds
 from ftcli.run.keeper import Keeper
 from ftcli.run.reference import Reference
@@ -72,6 +72,8 @@ class Run:
 
     def _agree(self, step: int, saved_at: float) -> tuple[int | None, bool]:
         """Signals and clocks differ between ranks: a signal to any stops all, and any clock saves for all."""
+        if step % self.options.updates_per_batch:  # the samples in use are not saved
+            return None, False
         every = self.options.save_every
         due = (
             time.monotonic() - saved_at >= seconds(every)
@@ -88,7 +90,7 @@ class Run:
             return False
         if step not in self.keeper.history.evaluations:
             with self.keeper.rescuing(step, torch.OutOfMemoryError):
-                if (term := self.trainer.evaluation()) is None:
+                if (term := self.trainer.evaluation(step)) is None:
                     return False
                 self._log("eval", step, self.stepper.evaluate(step, term))
         return True

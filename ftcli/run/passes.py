@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import count
+from functools import partial
+from itertools import count, islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,17 +13,20 @@ from numpy.typing import NDArray
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch, Packer
 from ftcli.engines.ranks import Ranks
-from ftcli.model.scorer import Scorer, Scores, sequence_totals
+from ftcli.model.head import Head, Readout
+from ftcli.model.sampler import Agree, Prompt, Sample, Settings, can_drive, sample_with_cache, sample_with_generate
+from ftcli.model.scorer import Score, Scorer, sequence_totals
+from ftcli.run.waves import CACHE_BUDGETS, IDLE, Wave, deal_waves
 
 
 @dataclass
 class Passes:
     scorer: Scorer
-    score: Callable[[Batch], Scores]
+    score: Score
     ranks: Ranks
     lockstep: bool  # see Engine
     packer: Packer
-    measured_tokens: int = 0  # computed by `totals`, on all ranks
+    measured_tokens: int = 0  # computed without gradients, on all ranks
 
     def micro_batches(self, examples: Sequence[Example]) -> list[tuple[list[Example], bool]]:
         """This rank's micro-batches, and whether each counts.
@@ -38,24 +43,68 @@ class Passes:
     def separates(self, example: Example) -> bool:
         return self.packer.separates(example)
 
-    @torch.no_grad()
     def totals(self, examples: Sequence[Example]) -> NDArray[np.float32]:
         """Each sequence's summed score, on every rank."""
-        if not examples:
-            return np.empty(0, np.float32)
+        return np.array(
+            self._measure(examples, lambda batch: sequence_totals(self.score(batch), batch).tolist()), np.float32
+        )
+
+    def log_probs(self, examples: Sequence[Example], readout: Readout) -> list[NDArray[np.float32]]:
+        """Each sequence's targets' scores, on every rank."""
+
+        def read(batch: Batch) -> list[Any]:
+            values = self.score(batch, readout).log_probs.cpu().numpy()[np.argsort(batch.targets.order)]
+            return np.split(values, np.cumsum([sequence.targets for sequence in batch.sequences])[:-1])
+
+        return self._measure(examples, read)
+
+    @torch.no_grad()
+    def _measure(self, examples: Sequence[Example], read: Callable[[Batch], list[Any]]) -> list[Any]:
         self.scorer.eval()
-        slots = count()
+        slots, own, tokens = count(), dict[int, Any](), 0
         numbered = [Example(e.source, tuple(s.having(slot=next(slots)) for s in e.sequences)) for e in examples]
-        own, tokens = [], 0
-        for micro, real in self.micro_batches(numbered):
+        for micro, real in self.micro_batches(numbered) if numbered else ():
             batch = self.packer.batch(micro)
-            values = sequence_totals(self.score(batch), batch)
+            values = read(batch)
             if real:
-                own.append(([int(sequence.columns["slot"]) for sequence in batch.sequences], values))
+                own.update(zip((sequence.columns["slot"] for sequence in batch.sequences), values, strict=True))
                 tokens += batch.input_ids.size
-        totals = np.empty(next(slots), np.float32)
-        for parts, computed in self.ranks.gather(([(where, values.tolist()) for where, values in own], tokens)):
-            self.measured_tokens += computed
-            for where, listed in parts:
-                totals[where] = listed
-        return totals
+        return self._gathered(own, tokens) if numbered else []
+
+    def _gathered(self, own: dict[int, Any], tokens: int) -> list[Any]:
+        """Every rank's results, in the order of their numbers."""
+        for results, computed in self.ranks.gather((own, tokens)):
+            own, self.measured_tokens = own | results, self.measured_tokens + computed
+        return [own[slot] for slot in range(len(own))]
+
+    @torch.no_grad()
+    def head(self, batch: Batch) -> Head:
+        """This model's logits for a batch, to be made during another model's pass."""
+        scorer, made = self.scorer, []
+        self.score(
+            lambda: made.append(scorer.head(scorer.inputs(batch), np.unique(batch.targets.source), self.lockstep))
+        )
+        return made[0]
+
+    @torch.no_grad()
+    def sample(self, prompts: Sequence[Prompt], settings: Settings) -> list[list[Sample]]:
+        """Each prompt's samples, on every rank."""
+        self.scorer.eval()
+        fast, own, tokens = can_drive(self.scorer), dict[int, Any](), 0
+        hands = deal_waves(prompts, self.ranks.size, CACHE_BUDGETS * self.packer.budget, together=fast)
+        waves = hands[self.ranks.rank]
+        waves += [IDLE] * (max(map(len, hands)) - len(waves)) * self.lockstep
+
+        def run(wave: Wave) -> None:
+            nonlocal tokens
+            agree: Agree = (lambda going: any(self.ranks.gather(going))) if self.lockstep else bool
+            samples, computed = (sample_with_cache if fast else sample_with_generate)(
+                self.scorer, wave.prompts, settings, agree
+            )
+            own.update(zip(wave.slots, samples, strict=False))
+            tokens += computed * bool(wave.slots)
+
+        for wave in waves:
+            self.score(partial(run, wave))
+        samples = iter(self._gathered(own, tokens))
+        return [list(islice(samples, len(prompt.seeds))) for prompt in prompts]

@@ -13,8 +13,10 @@ from ftcli.data.sources.files import file_digest
 from ftcli.data.splits import Split
 from ftcli.data.tokenising import Tokenised
 from ftcli.recipe.models import ContinuedLora
+from ftcli.recipe.rewards import Python
+from ftcli.recipe.sampling import Grpo
 from ftcli.recipe.schema import Recipe
-from ftcli.recipe.trainers import named_reference
+from ftcli.run.identity import CODE
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".jinja", ".model", ".txt", ".py")
 
@@ -29,8 +31,10 @@ def fingerprints(recipe: Recipe, origins: dict[str, Tokenised]) -> dict[str, Any
     found: dict[str, Any] = {key: origin.fingerprint for key, origin in origins.items()}
     if isinstance(recipe.preprocessing.chat_template, Path):
         found["preprocessing.chat_template"] = file_digest(recipe.preprocessing.chat_template)
-    if reference := named_reference(recipe.trainer):
-        found["trainer.reference"] = _model(reference.name, reference.revision)
+    found |= {key: _model(spec.name, spec.revision) for key, spec in recipe.consulted().items()}
+    for index, reward in enumerate(recipe.trainer.rewards if isinstance(recipe.trainer, Grpo) else ()):
+        if isinstance(reward, Python):
+            found[f"{CODE}{index}"] = file_digest(Path(reward.function.rpartition(":")[0]))
     if isinstance(recipe.adapter, ContinuedLora):
         found["adapter.path"] = _model(str(recipe.adapter.path), None)
     return found | {"base_model": _model(recipe.base_model.name, recipe.base_model.revision)}

@@ -7,7 +7,6 @@ from typing import Any
 from ftcli.errors import InputError, listing
 from ftcli.observer import Observer
 from ftcli.recipe.schema import Recipe
-from ftcli.recipe.trainers import named_reference
 from ftcli.run.checkpoints import DamagedError, Progress, read_progress
 from ftcli.run.folder import RunFolder
 from ftcli.run.identity import Identity
@@ -42,10 +41,11 @@ def with_pinned_revisions(recipe: Recipe, folder: RunFolder, request: Request) -
         key: source.model_copy(update={"revision": source.revision or commits.get((key, source.path))})
         for key, source in recipe.data.sources()
     }
-    trainer, reference, before = recipe.trainer, named_reference(recipe.trainer), named_reference(earlier.trainer)
-    if reference and before and (reference.name, reference.revision) == (before.name, None):
-        trainer = trainer.model_copy(update={"reference": reference.model_copy(update={"revision": before.revision})})
-    return recipe.model_copy(update={"base_model": spec, "data": recipe.data.with_sources(sources), "trainer": trainer})
+    before = {(key, one.name): one.revision for key, one in earlier.consulted().items()}
+    recipe = recipe.with_consulted(
+        {key: one.revision or before.get((key, one.name)) for key, one in recipe.consulted().items()}
+    )
+    return recipe.model_copy(update={"base_model": spec, "data": recipe.data.with_sources(sources)})
 
 
 def choose_start(identity: Identity, folder: RunFolder, request: Request, observer: Observer) -> Start:

@@ -44,9 +44,22 @@ class LossScale:
 
 @dataclass
 class _Totals:
-    means: Counter[str] = field(default_factory=Counter)
-    tokens: Counter[str] = field(default_factory=Counter)
+    means: Counter[tuple[int, str]] = field(default_factory=Counter)  # by term and name
+    tokens: Counter[str] = field(default_factory=lambda: Counter(scored_tokens=0, computed_tokens=0))
     non_finite: list[str] = field(default_factory=list)  # the records of micro-batches whose loss is not finite
+
+    def report(self, terms: Sequence[Term], training: bool) -> Metrics:
+        means = [
+            {name: float(value) for (i, name), value in self.means.items() if i == index} for index in range(len(terms))
+        ]
+        metrics: Metrics = {}
+        for term, own in zip(terms, means, strict=True):
+            metrics |= term.objective.report(own, training)
+        if training:
+            metrics["loss"] = sum(
+                term.coefficient * own.get("loss", 0.0) for term, own in zip(terms, means, strict=True)
+            )
+        return metrics
 
 
 @dataclass
@@ -73,7 +86,7 @@ class Stepper:
                 raise _not_finite(f"Step {step}: the gradient", [e.source for term in terms for e in term.examples])
         self.loss_scale.succeed()
         totals.tokens["computed_tokens"] += self.passes.measured_tokens  # in planning this step
-        metrics = terms[0].objective.report(dict(totals.means), training=True)
+        metrics = totals.report(terms, training=True)
         return {**metrics, "grad_norm": norm, "learning_rate": learning_rate, **totals.tokens}
 
     @torch.no_grad()
@@ -82,22 +95,24 @@ class Stepper:
         totals = self._run([term], backward=False)
         if totals.non_finite:
             raise _not_finite(f"Evaluation after step {step}: the loss", totals.non_finite)
-        return term.objective.report(dict(totals.means), training=False)
+        return totals.report([term], training=False)
 
     def _run(self, terms: Sequence[Term], backward: bool) -> _Totals:
         own, parts = _Totals(), []
-        for term in terms:
-            share = term.coefficient / term.objective.count(term.examples)
+        if backward and self.engine.lockstep and not any(term.examples for term in terms):
+            self.engine.backward_nothing()  # such an engine cannot step without one
+        for index, term in ((index, term) for index, term in enumerate(terms) if term.examples):
+            share = 1 / term.objective.count(term.examples)
             for examples, real in self.passes.micro_batches(term.examples):
                 batch = self.passes.packer.batch(examples)
                 sums = term.objective.sums(self.engine.score, batch)
                 if backward:
-                    self.engine.backward(sums["loss"] * (share * real * self.loss_scale.factor))
+                    self.engine.backward(sums["loss"] * (term.coefficient * share * real * self.loss_scale.factor))
                 if real:
-                    parts.append((examples, share, {name: value.detach() for name, value in sums.items()}))
+                    parts.append((index, examples, share, {name: value.detach() for name, value in sums.items()}))
                     own.tokens.update(scored_tokens=len(batch.targets.ids), computed_tokens=batch.input_ids.size)
-        for examples, share, sums in parts:  # read only now, so that the device is not kept waiting above
-            own.means.update({name: float(value) * share for name, value in sums.items()})
+        for index, examples, share, sums in parts:  # read only now, so that the device is not kept waiting above
+            own.means.update({(index, name): float(value) * share for name, value in sums.items()})
             if not sums["loss"].isfinite():
                 own.non_finite += [example.source for example in examples]
         totals = _Totals()

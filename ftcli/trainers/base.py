@@ -4,7 +4,7 @@ A step is a list of terms. An objective returns sums, and its divisor is counted
 forward pass. So how the step is cut into micro-batches cannot change the loss or the gradient.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -14,14 +14,15 @@ from torch import Tensor
 
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch
-from ftcli.model.scorer import Scores
+from ftcli.model.sampler import Prompt, Sample, Settings
+from ftcli.model.scorer import Score
 
 
 class Objective(Protocol):
     def count(self, examples: Sequence[Example]) -> float:
         """What the sums over these examples are divided by."""
 
-    def sums(self, score: Callable[[Batch], Scores], batch: Batch) -> dict[str, Tensor]:
+    def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
         """`loss`, and any metrics, each summed over the batch."""
 
     def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
@@ -50,6 +51,12 @@ def wins(lead: Tensor) -> Tensor:
     return (lead.sign() * (lead.abs() > 1e-5) + 1) / 2
 
 
+class Sampler(Protocol):
+    """All that is asked of whatever draws samples. Every rank must ask for the same, and gets it all."""
+
+    def __call__(self, prompts: Sequence[Prompt], settings: Settings) -> list[list[Sample]]: ...
+
+
 def column(batch: Batch, name: str, like: Tensor) -> Tensor:
     return like.new_tensor([sequence.columns[name] for sequence in batch.sequences])
 
@@ -58,4 +65,4 @@ class Trainer(Protocol):
     def plan(self, step: int) -> list[Term]:
         """The work of a step, counting from 1."""
 
-    def evaluation(self) -> Term | None: ...
+    def evaluation(self, step: int) -> Term | None: ...

@@ -5,7 +5,7 @@ are per token, and the last two have no reference. The step's loss is the mean o
 cross-entropy per chosen token.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import assert_never
 
 import torch
@@ -14,7 +14,7 @@ from torch.nn.functional import logsigmoid
 
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch
-from ftcli.model.scorer import Scores
+from ftcli.model.scorer import Score
 from ftcli.recipe.trainers import Dpo, DpoLoss
 from ftcli.trainers.pairs import PairObjective, Pairs
 
@@ -53,7 +53,7 @@ class DpoObjective(PairObjective):
         # Sums are divided by the pairs, and the cross-entropy is to be divided by the chosen tokens.
         self.sft_scale = (self.options.sft_weight or 0) * len(pairs) / sum(p.sequences[0].targets for p in pairs)
 
-    def sums(self, score: Callable[[Batch], Scores], batch: Batch) -> dict[str, Tensor]:
+    def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
         options, pairs = self.options, Pairs(score(batch), batch)
         log_probs, tokens = pairs.totals, pairs.sides("tokens")
         ratios = log_probs - pairs.sides("reference") if options.needs_reference else log_probs

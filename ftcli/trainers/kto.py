@@ -5,7 +5,7 @@ bad one bad_weight * sigmoid(beta * (x - z)). The baseline z estimates the KL fr
 least 0, of the whole step's prompts with other rows' answers, and carries no gradient.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,7 @@ from torch import Tensor
 from ftcli.data.example import Example, Examples, TokenSequence
 from ftcli.data.order import Order
 from ftcli.data.packing import Batch
-from ftcli.model.scorer import Scores, sequence_totals
+from ftcli.model.scorer import Score, sequence_totals
 from ftcli.recipe.trainers import Kto
 from ftcli.trainers.base import Measure, Term, column, wins
 
@@ -28,7 +28,7 @@ class KtoObjective:
     def count(self, examples: Sequence[Example]) -> float:
         return len(examples)
 
-    def sums(self, score: Callable[[Batch], Scores], batch: Batch) -> dict[str, Tensor]:
+    def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
         log_probs = sequence_totals(score(batch), batch)
         good, ratios = column(batch, "rating", log_probs), log_probs - column(batch, "reference", log_probs)
         lead = (2 * good - 1) * self.options.beta * (ratios - self.baseline)
@@ -88,7 +88,7 @@ class KtoTrainer:
         rows = self.order.rows_of(step)
         return [self._term([self.train[row] for row in rows], [self.mismatched_train[row] for row in rows])]
 
-    def evaluation(self) -> Term | None:
+    def evaluation(self, step: int) -> Term | None:
         return self._term(list(self.held_out), list(self.mismatched_held_out)) if self.held_out else None
 
     def _term(self, examples: list[Example], mismatched: list[Example]) -> Term:

@@ -68,7 +68,7 @@ class PairTrainer:
     def plan(self, step: int) -> list[Term]:
         return [self._term([self.train[row] for row in self.order.rows_of(step)])]
 
-    def evaluation(self) -> Term | None:
+    def evaluation(self, step: int) -> Term | None:
         return self._term(list(self.held_out)) if self.held_out else None
 
     def _term(self, examples: list[Example]) -> Term:

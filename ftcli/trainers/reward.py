@@ -1,13 +1,12 @@
 """A reward model, by Bradley and Terry: loss = -log sigmoid(c - r - margin) + centring * (c + r)^2, per pair."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from ftcli.data.packing import Batch
-from ftcli.model.scorer import Scores
+from ftcli.model.scorer import Score
 from ftcli.trainers.pairs import PairObjective, Pairs
 
 
@@ -15,7 +14,7 @@ from ftcli.trainers.pairs import PairObjective, Pairs
 class BradleyTerry(PairObjective):
     centring: float
 
-    def sums(self, score: Callable[[Batch], Scores], batch: Batch) -> dict[str, Tensor]:
+    def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
         pairs = Pairs(score(batch), batch)
         (c, r), margin = pairs.totals, pairs.sides("rating")[0]
         return pairs.sums(-logsigmoid(c - r - margin) + self.centring * (c + r) ** 2, pairs.totals)

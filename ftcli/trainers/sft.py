@@ -1,7 +1,7 @@
 """Supervised fine-tuning: loss = -sum(weight * log p(target | prefix)) / sum(weight), over the whole step."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from ftcli.data.example import Example
 from ftcli.data.order import Order
 from ftcli.data.packing import Batch
-from ftcli.model.scorer import Scores
+from ftcli.model.scorer import Score
 from ftcli.trainers.base import Term
 
 
@@ -17,7 +17,7 @@ class CrossEntropy:
     def count(self, examples: Sequence[Example]) -> float:
         return sum(float(sequence.weights.sum()) for example in examples for sequence in example.sequences)
 
-    def sums(self, score: Callable[[Batch], Scores], batch: Batch) -> dict[str, Tensor]:
+    def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
         log_probs, top1, weights = score(batch)
         return {"loss": -(weights * log_probs).sum(), "token_accuracy": (weights * top1).sum()}
 
@@ -37,5 +37,5 @@ class SftTrainer:
     def plan(self, step: int) -> list[Term]:
         return [Term(CrossEntropy(), [self.train[row] for row in self.order.rows_of(step)])]
 
-    def evaluation(self) -> Term | None:
+    def evaluation(self, step: int) -> Term | None:
         return Term(CrossEntropy(), list(self.held_out)) if self.held_out else None

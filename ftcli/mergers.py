@@ -1,0 +1,84 @@
+"""Recipe to a base model's description, and the Merger that makes its tokens."""
+
+from pathlib import Path
+from typing import Any
+
+from ftcli.data.chat_template import arguments
+from ftcli.data.chat_turns import ChatRenderer
+from ftcli.data.judging import JudgedMerger, ScoredMerger
+from ftcli.data.merging import Merger
+from ftcli.data.prompting import PromptMerger
+from ftcli.data.rendering import PlainRenderer, Renderer
+from ftcli.data.tokens import Tokens
+from ftcli.errors import InputError, closest
+from ftcli.model.base import Base, open_base, with_adapter, with_padding, with_tokens
+from ftcli.model.positions import context_length
+from ftcli.recipe.data import Preprocessing, Task
+from ftcli.recipe.models import ContinuedLora
+from ftcli.recipe.sampling import Samples
+from ftcli.recipe.schema import Recipe
+
+
+def base_and_merger(recipe: Recipe) -> tuple[Base, Merger]:
+    options, trainer = recipe.preprocessing, recipe.trainer
+    base = open_base(recipe.base_model, scalar=trainer.task == Task.SCORED_PAIRS)
+    base = with_adapter(base, recipe.adapter.path) if isinstance(recipe.adapter, ContinuedLora) else base
+    base = with_tokens(base, options.new_special_tokens)
+    if base.scalar:
+        base = with_padding(base, merger_for(options, base, trainer.task).renderer.marker_ids)
+    longest_sample = trainer.sampling.max_new_tokens if isinstance(trainer, Samples) else 0
+    return base, merger_for(options, base, trainer.task, longest_sample)
+
+
+def reward_merger(judge: Base) -> ScoredMerger:
+    """Makes a reward model's tokens, with its own tokenizer and template."""
+    merger = merger_for(Preprocessing(special_tokens="text"), judge, Task.SCORED_PAIRS)
+    assert isinstance(merger, ScoredMerger)
+    return merger
+
+
+def merger_for(options: Preprocessing, base: Base, task: Task, longest_sample: int = 0) -> Merger:
+    templates = _templates(options, base)
+    _require_read(options.chat_template_args, "".join(templates))
+    # A new token that the template does not write can only be meant for the data to spell out.
+    tokens = Tokens(base.tokenizer, [new for new in options.new_special_tokens if new not in "".join(templates)])
+    renderer: Renderer = PlainRenderer(tokens)
+    if templates:
+        renderer = ChatRenderer(tokens, templates[0], base.stop_ids, options.chat_template_args, templates[-1])
+    tokens.speed_up(renderer.marker_ids, renderer.sample)
+    parts = tokens, renderer, options, _length_cap(options, base), getattr(base.text_config, "vocab_size", None)
+    if task in (Task.PROMPTS, Task.REWARDED):
+        return PromptMerger(*parts, longest_sample)
+    return {Task.ANSWERS: Merger, Task.SCORED_PAIRS: ScoredMerger}.get(task, JudgedMerger)(*parts)
+
+
+def _templates(options: Preprocessing, base: Base) -> list[str]:
+    """None; or the chat template, and then that for rows with tools if the tokenizer has two."""
+    choice, tokenizer = options.chat_template, base.tokenizer
+    if not isinstance(choice, Path):
+        chosen = choice == "auto" and tokenizer.chat_template
+        return [tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])] if chosen else []
+    try:
+        template = choice.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"{choice} cannot be read as UTF-8 text.\n  Check the file.") from error
+    bos = "".join(tokenizer.convert_ids_to_tokens(list(Tokens(tokenizer).leading_ids)))
+    if bos and "bos_token" not in template and bos not in template:
+        template = "{{ bos_token }}" + template  # in the template, so that inference gets it too
+    return [template]
+
+
+def _require_read(args: dict[str, Any], template: str) -> None:
+    names = arguments(template)
+    for name in args.keys() - names:
+        fix = f"Did you mean {near}?" if (near := closest(name, names, cutoff=0.8)) else "Remove it."
+        cause = f"the chat template takes no {name}" if template else "there is no chat template"
+        raise InputError(f"preprocessing.chat_template_args: {cause}.\n  {fix}")
+
+
+def _length_cap(options: Preprocessing, base: Base) -> int | None:
+    cap, context = options.global_max_sequence_length, context_length(base.text_config)
+    if cap and context and cap > context:
+        cause = f"preprocessing.global_max_sequence_length: {cap:,} is more than the model's context."
+        raise InputError(f"{cause}\n  Write {context} or less.")
+    return cap or context

@@ -1,0 +1,168 @@
+"""Recipe to a trainer, with the models and rewards that it consults."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, assert_never
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ftcli import weights
+from ftcli.data.conversation import Conversation, Message, Part
+from ftcli.data.example import Example
+from ftcli.data.records import DataError
+from ftcli.data.tokens import MARK, UnfitError
+from ftcli.engines.ranks import Ranks
+from ftcli.errors import RunError
+from ftcli.mergers import reward_merger
+from ftcli.model.adapter import switched_off
+from ftcli.model.base import Base
+from ftcli.model.readouts import AsSampled
+from ftcli.model.sampler import Settings
+from ftcli.model.scorer import Path
+from ftcli.observer import Observer
+from ftcli.prepare import Prepared, order_of
+from ftcli.recipe.models import Lora
+from ftcli.recipe.rewards import reward_names
+from ftcli.recipe.sampling import Gkd, Grpo, Samples
+from ftcli.recipe.schema import Recipe
+from ftcli.recipe.trainers import Dpo, Kto, Reward, Sft
+from ftcli.rewards.judge import Entry, Judge, Marks
+from ftcli.run.passes import Passes
+from ftcli.run.reference import Reference, Referenced
+from ftcli.trainers.base import Trainer
+from ftcli.trainers.chord import Expert
+from ftcli.trainers.dpo import DpoObjective
+from ftcli.trainers.gkd import GkdTrainer
+from ftcli.trainers.grpo import GrpoTrainer
+from ftcli.trainers.kto import KtoTrainer, Mismatched
+from ftcli.trainers.pairs import PairTrainer
+from ftcli.trainers.reward import BradleyTerry
+from ftcli.trainers.rollouts import Rollouts
+from ftcli.trainers.sft import SftTrainer
+
+_LAYOUTS = ("single", "padded", "tree")  # slowest first
+
+
+@dataclass(frozen=True)
+class Method:
+    recipe: Recipe  # with defaults resolved
+    prepared: Prepared
+    reference: Reference
+    ranks: Ranks
+    observer: Observer
+    samples: list[dict[str, Any]]  # for the run folder
+    closing: ExitStack
+
+    def trainer(self) -> Callable[[Passes], Trainer]:
+        """Does what needs no weights, and tells `reference` which examples to score. The result takes the policy."""
+        options, order, cap = self.recipe.trainer, self.prepared.order, self.prepared.merger.cap
+        train: Sequence[Example] = self.prepared.train
+        held_out: Sequence[Example] = self.prepared.eval or []
+        match options:
+            case Sft():
+                return lambda _: SftTrainer(train, held_out, order)
+            case Dpo():
+                pairs = self._referenced("pairs", train, held_out) if options.needs_reference else (train, held_out)
+                return lambda policy: PairTrainer(*pairs, order, policy, partial(DpoObjective, options))
+            case Kto():
+                rows = self._referenced("rows", train, held_out)
+                mismatched = self._referenced("mismatched", Mismatched(train, cap), Mismatched(held_out, cap))
+                return lambda policy: KtoTrainer(*rows, *mismatched, order, policy, options)
+            case Reward():
+                return lambda policy: PairTrainer(
+                    train, held_out, order, policy, lambda _: BradleyTerry(options.centring)
+                )
+            case Gkd():
+                return partial(self._gkd, options)
+            case Grpo():
+                judge = Judge(options, self.prepared.merger.renderer.template is not None, self.prepared.rate.total)
+                self.ranks.from_first(self.closing.enter_context(judge).load)
+                return partial(self._grpo, options, judge)
+            case _:
+                assert_never(options)
+
+    def consult(self, key: str) -> Passes:
+        """The model at a key of the recipe; at base_model, the policy before training."""
+        base = self.prepared.base if key == "base_model" else self.prepared.consulted[key]
+        return weights.frozen(base, self.recipe, self.prepared.merger.tokens, self.ranks, key != "trainer.teacher")
+
+    def _referenced(
+        self, name: str, train: Sequence[Example], held_out: Sequence[Example]
+    ) -> tuple[Referenced, Referenced]:
+        return self.reference.of(f"train/{name}", train, True), self.reference.of(f"eval/{name}", held_out, False)
+
+    def _rollouts(self, options: Samples, *models: Base) -> Rollouts:
+        """Samples stop where any of the models would, and hold only ids that all of them know."""
+        merger = self.prepared.merger
+        stop_ids = {*self.prepared.stop_ids, *(i for base in models for i in base.stop_ids)}
+        sizes = {base.text_config.vocab_size for base in models}
+        settings = Settings(options.sampling, stop_ids, min(sizes))
+        return Rollouts(settings, merger.cap, options.seed, merger.tokens, self.samples.extend)
+
+    def _gkd(self, options: Gkd, student: Passes) -> Trainer:
+        teacher, prepared = self.consult("trainer.teacher"), self.prepared
+        layout = min(student.packer.layout, teacher.packer.layout, key=_LAYOUTS.index)  # they read the same batches
+        if layout != student.packer.layout:
+            self.observer.warn(f"The teacher needs {layout} rows, so the student uses them too")
+        groups = student.packer.group, teacher.packer.group
+        student.packer = replace(student.packer, layout=layout, group=lambda length: tuple(g(length) for g in groups))
+        for scorer in (student.scorer, teacher.scorer):
+            scorer.use(Path(layout, scorer.path.chunked_head))
+        rollouts = self._rollouts(options, prepared.base, prepared.consulted["trainer.teacher"])
+        data = prepared.train, prepared.eval or (), prepared.order
+        return GkdTrainer(*data, options, rollouts, student.sample, teacher.sample, teacher.head)
+
+    def _grpo(self, options: Grpo, judge: Judge, policy: Passes) -> Trainer:
+        prepared, expert = self.prepared, None
+        names = {f"trainer.rewards.{index}": name for index, name in enumerate(reward_names(options.rewards))}
+        models = {names[key]: self._reward_model(base) for key, base in prepared.consulted.items() if key in names}
+
+        def mark(entries: list[Entry], step: int) -> Marks:
+            marks = self.ranks.from_first(lambda: judge.mark(entries, step))
+            return marks._replace(values=marks.values | {name: model(entries) for name, model in models.items()})
+
+        if options.chord and prepared.expert is not None:
+            order = order_of(prepared.expert, self.recipe, options.chord.batch_size or options.batch_size)
+            expert = Expert(options.chord, prepared.expert, order)
+        reference = self._reference_per_token(options, policy) if options.beta else None
+        data, rollouts = (prepared.train, prepared.eval, prepared.order), self._rollouts(options, prepared.base)
+        return GrpoTrainer(*data, options, rollouts, policy.sample, mark, reference, expert, self.observer.warn)
+
+    def _reference_per_token(
+        self, options: Grpo, policy: Passes
+    ) -> Callable[[Sequence[Example]], list[NDArray[np.float32]]]:
+        """Under a new adapter that trains nothing else, the reference is already in memory."""
+        readout, model = AsSampled(options.sampling), policy.scorer.model
+        only_lora = all("lora_" in name for name, parameter in model.named_parameters() if parameter.requires_grad)
+        if options.reference or not (isinstance(self.recipe.adapter, Lora) and only_lora):
+            return partial(
+                self.consult("trainer.reference" if options.reference else "base_model").log_probs, readout=readout
+            )
+
+        def without_adapter(examples: Sequence[Example]) -> list[NDArray[np.float32]]:
+            with switched_off(model):
+                return policy.log_probs(examples, readout)
+
+        return without_adapter
+
+    def _reward_model(self, base: Base) -> Callable[[list[Entry]], list[float | None]]:
+        merger = reward_merger(base)
+        passes = weights.frozen(base, self.recipe, merger.tokens, self.ranks)
+
+        def example(entry: Entry) -> Example:
+            said = [*entry.messages, {"role": "assistant", "content": entry.text.replace(MARK, "")}]
+            messages = tuple(Message(message["role"], (Part(message["content"]),)) for message in said)
+            try:
+                return Example(entry.source, (merger.sequence(Conversation(entry.source, messages)),))
+            except UnfitError as error:
+                raise DataError(f"{base.key}: {entry.source}", *error.args) from error
+
+        def rewards(entries: list[Entry]) -> list[float | None]:
+            if not np.isfinite(values := passes.totals(list(map(example, entries)))).all():
+                raise RunError(f"{base.key}: {base.spec.name} gave a reward that is not finite.\n  Use bf16 or fp32.")
+            return list(values.tolist())
+
+        return rewards

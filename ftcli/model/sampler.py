@@ -1,0 +1,152 @@
+"""Drawing samples from a Scorer, a wave of prompts at a time.
+
+A token is drawn by inverting the cumulative distribution at a number that follows from its sample's seed alone. So
+what else is in the batch, and which of the two paths runs, does not change what is drawn.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import GenerationConfig
+
+from ftcli.data.example import Example, TokenSequence
+from ftcli.data.packing import Batch, Indices, tree_batch
+from ftcli.errors import RunError
+from ftcli.model.kv_cache import KeyValueCache
+from ftcli.model.positions import rope_group
+from ftcli.model.readouts import allowed
+from ftcli.model.scorer import Path, Scorer
+from ftcli.recipe.sampling import Sampling
+
+Agree = Callable[[bool], bool]  # from whether this rank has rows left, to whether it must run another pass
+
+
+class Prompt(NamedTuple):
+    ids: NDArray[np.int32]
+    seeds: Sequence[tuple[int, ...]]  # one for each sample
+    most: int  # tokens in a sample
+
+
+class Settings(NamedTuple):
+    sampling: Sampling
+    stop_ids: Collection[int]
+    vocabulary: int | None = None  # draw only ids below this
+
+
+@dataclass
+class Sample:
+    ids: list[int] = field(default_factory=list)  # with the stop token, if it stopped
+    log_probs: list[float] = field(default_factory=list)  # under the distribution that they were drawn from
+    entropy: float = 0.0  # of that distribution, summed over the tokens
+    stopped: bool = False
+
+
+class _Draws:
+    def __init__(self, prompts: Sequence[Prompt], settings: Settings) -> None:
+        # numpy promises that RandomState's streams never change.
+        self.dice = [np.random.RandomState(seed).random_sample(one.most) for one in prompts for seed in one.seeds]
+        self.samples, self.settings = [Sample() for _ in self.dice], settings
+
+    def is_going(self, row: int) -> bool:
+        return not self.samples[row].stopped and len(self.samples[row].ids) < len(self.dice[row])
+
+    def draw(self, logits: Tensor, rows: Sequence[int]) -> None:
+        sampling = self.settings.sampling
+        logits = logits[:, : self.settings.vocabulary] / (sampling.temperature or 1)
+        if (kept := allowed(logits, sampling)) is not None:
+            logits = logits.masked_fill(~kept, -torch.inf)
+        log_probs = logits.log_softmax(-1)
+        shares = log_probs.exp()
+        entropies = (
+            -torch.linalg.vecdot(shares, log_probs.clamp(min=-1e4)) if sampling.temperature else shares[:, 0] * 0
+        )
+        ids = logits.argmax(-1, keepdim=True) if not sampling.temperature else self._invert(shares.cumsum_(-1), rows)
+        drawn = zip(rows, ids[:, 0].tolist(), log_probs.gather(1, ids)[:, 0].tolist(), entropies.tolist(), strict=True)
+        for row, token, log_prob, entropy in drawn:
+            if not np.isfinite(log_prob):
+                raise RunError("The model's output is not finite while sampling.\n  Lower optimizer.learning_rate.")
+            sample = self.samples[row]
+            sample.ids.append(token)
+            sample.log_probs.append(log_prob)
+            sample.entropy, sample.stopped = sample.entropy + entropy, token in self.settings.stop_ids
+
+    def _invert(self, cumulative: Tensor, rows: Sequence[int]) -> Tensor:
+        dice = cumulative.new_tensor([[self.dice[row][len(self.samples[row].ids)]] for row in rows])
+        point = dice.clamp(max=1 - 2**-23) * cumulative[:, -1:]
+        return torch.searchsorted(cumulative, point, right=True).clamp(max=cumulative.shape[1] - 1)
+
+
+def can_drive(scorer: Scorer) -> bool:
+    """Not where RoPE's frequencies change with the length: cached keys would go stale."""
+    return scorer.path == Path("tree", chunked_head=True) and not rope_group(scorer.config, 1)
+
+
+def sample_with_cache(
+    scorer: Scorer, prompts: Sequence[Prompt], settings: Settings, agree: Agree
+) -> tuple[list[Sample], int]:
+    """The samples, prompt after prompt, and how many tokens were computed. Only within the Scorer's forward pass."""
+    draws, counts = _Draws(prompts, settings), [len(prompt.seeds) for prompt in prompts]
+    marked = [TokenSequence(prompt.ids, np.ones(len(prompt.ids), np.float32)) for prompt in prompts]
+    tree = tree_batch([Example("", (sequence,)) for sequence in marked], shift=0)
+    paths = _paths(tree, len(prompts))
+    cache = KeyValueCache(paths, counts, max(prompt.most for prompt in prompts), scorer.device)
+
+    def logits(inputs: dict[str, Any], at: Sequence[int]) -> Tensor:
+        head = scorer.head(inputs, np.array(at))
+        return head.logits(*head.inputs)
+
+    rows, computed = list(range(sum(counts))), tree.input_ids.size
+    first = logits(scorer.inputs(tree) | {"ftcli_cache": cache}, [path[-1] for path in paths])
+    draws.draw(first[np.repeat(np.arange(len(prompts)), counts).tolist()], rows)
+    while agree(bool(rows := [rows[i] for i in cache.keep(list(map(draws.is_going, rows)))])):
+        if not rows:  # a sharded model's other ranks need this one's part in every pass
+            logits(scorer.inputs(tree_batch([Example("", (TokenSequence.of([0], [0]),))])), [0])
+            continue
+        ids = torch.tensor([[draws.samples[row].ids[-1] for row in rows]], device=scorer.device)
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": cache.advance()[None]}
+        draws.draw(logits(inputs | {"ftcli_cache": cache}, range(len(rows))), rows)
+        computed += len(rows)
+    return draws.samples, computed
+
+
+def _paths(tree: Batch, count: int) -> list[Indices]:
+    """Where each sequence's tokens are. Every one is a target but its first, which is the root above them."""
+    assert tree.positions is not None and tree.ends is not None
+    roots = np.flatnonzero(tree.positions == 0)
+    firsts = dict(zip(tree.input_ids[0, roots].tolist(), roots.tolist(), strict=True))
+    later = [tree.targets.source[tree.targets.sequence == index] for index in range(count)]
+    return [np.array([firsts[int(s.ids[0])], *rest]) for s, rest in zip(tree.sequences, later, strict=True)]
+
+
+def sample_with_generate(
+    scorer: Scorer, prompts: Sequence[Prompt], settings: Settings, agree: Agree
+) -> tuple[list[Sample], int]:
+    """The same through transformers' `generate`, for one prompt, so that there is no padding."""
+    draws, (prompt,), model = _Draws(prompts, settings), prompts, scorer.model
+    ids = torch.from_numpy(np.tile(prompt.ids, (len(prompt.seeds), 1))).long().to(scorer.device)
+
+    def choose(_: Tensor, logits: Tensor) -> Tensor:
+        if rows := list(filter(draws.is_going, range(len(ids)))):
+            draws.draw(logits[rows].float(), rows)
+        chosen = torch.tensor([[sample.ids[-1]] for sample in draws.samples], device=logits.device)
+        return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
+
+    def is_done(*_: Any, **__: Any) -> Tensor:
+        return torch.full([len(ids)], not agree(any(map(draws.is_going, range(len(ids))))), device=ids.device)
+
+    path, own = scorer.path, model.generation_config
+    model.generation_config = GenerationConfig(max_new_tokens=settings.sampling.max_new_tokens, use_cache=True)
+    scorer.use(Path())
+    scorer.forget_lengths()
+    try:
+        hooks = {"logits_processor": [choose], "stopping_criteria": [is_done]}
+        whole = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), synced_gpus=False, **hooks)
+    finally:
+        model.generation_config = own
+        scorer.use(path)
+    return draws.samples, whole.numel() - len(ids)

@@ -1,0 +1,97 @@
+"""The items of `trainer.rewards`."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from ftcli.recipe.models import BaseModel
+from ftcli.recipe.values import Count, Section, Text, absolute
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"is not a regular expression: {error}. Correct it, in single quotes.") from None
+    return pattern
+
+
+def _function(value: Any) -> Any:
+    if not isinstance(value, str) or not re.fullmatch(r".+\.py:\w+", value):
+        raise ValueError("does not name a function. Write file.py:function.")
+    return absolute(value)
+
+
+Pattern = Annotated[Text, AfterValidator(_compiles)]
+
+
+class _Reward(Section):
+    weight: float = 1
+    """What this reward is multiplied by in the sum."""
+
+
+class _Computed(_Reward):
+    timeout: Annotated[float, Field(gt=0)] = 300
+    """Seconds for one step's samples, after which the reward is taken to hang."""
+
+
+class Math(_Computed):
+    type: Literal["math"]
+    """The kind of reward; see docs/sampling.md."""
+
+
+class ExactMatch(_Computed):
+    type: Literal["exact_match"]
+    """The kind of reward."""
+    pattern: Pattern | None = None
+    """For regex: what to look for. For exact_match: compare only its last match, or that match's first group."""
+
+
+class Regex(_Computed):
+    type: Literal["regex"]
+    """The kind of reward."""
+    pattern: Pattern
+    """What to look for."""
+
+
+class Json(_Computed):
+    type: Literal["json"]
+    """The kind of reward."""
+    keys: list[Text] = Field(default_factory=list)
+    """For json: keys that the object must have."""
+
+
+class Length(_Computed):
+    type: Literal["length"]
+    """The kind of reward."""
+    target: Count = 1
+    """For length: the best number of tokens."""
+
+
+class Python(_Computed):
+    type: Literal["python"]
+    """The kind of reward."""
+    function: Annotated[Text, BeforeValidator(_function)]
+    """For python: file.py:function."""
+
+
+class Model(BaseModel, _Reward):
+    type: Literal["model"]
+    """The kind of reward."""
+
+
+def reward_in_full(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return {"type": "python", "function": value} if ".py" in value else {"type": value}
+
+
+Reward = Annotated[Math | ExactMatch | Regex | Json | Length | Python | Model, Field(discriminator="type")]
+WrittenReward = Annotated[Reward, BeforeValidator(reward_in_full, json_schema_input_type=Text | Reward)]
+
+
+def reward_names(rewards: list[Reward]) -> list[str]:
+    """What each is logged as."""
+    names = [reward.function.rpartition(":")[2] if isinstance(reward, Python) else reward.type for reward in rewards]
+    return [f"{name}_{names[: i + 1].count(name)}" if names.count(name) > 1 else name for i, name in enumerate(names)]

@@ -1,0 +1,77 @@
+"""The built-in rewards. Each takes its options and one sample, and gives None where it cannot judge."""
+
+import json
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+Options = dict[str, Any]
+
+
+class Attempt(NamedTuple):
+    text: str
+    tokens: int
+    answer: str | None  # the row's own
+
+
+def exact_match(options: Options, attempt: Attempt) -> float | None:
+    def part(text: str) -> str | None:
+        matches = list(re.finditer(options["pattern"] or r"(?s).+", text))
+        return (matches[-1][min(1, matches[-1].re.groups)] or "").strip() if matches else None
+
+    return (
+        None
+        if attempt.answer is None
+        else float(part(attempt.text) == (part(attempt.answer) or attempt.answer.strip()))
+    )
+
+
+def regex(options: Options, attempt: Attempt) -> float:
+    return float(bool(re.search(options["pattern"], attempt.text)))
+
+
+def is_json(options: Options, attempt: Attempt) -> float:
+    try:
+        value = json.loads(attempt.text, parse_constant=int)  # NaN is not JSON, and int refuses it
+    except (ValueError, RecursionError):
+        return 0.0
+    return float(
+        (isinstance(value, dict) and all(key in value for key in options["keys"]))
+        or (isinstance(value, list) and not options["keys"])
+    )
+
+
+def length(options: Options, attempt: Attempt) -> float:
+    return float(-abs(attempt.tokens - options["target"]) / options["max_new_tokens"])
+
+
+def math(options: Options, attempt: Attempt) -> float | None:
+    from math_verify import verify
+
+    gold = _gold(attempt.answer) if attempt.answer else []
+    return float(verify(gold, _expressions(attempt.text))) if gold else None
+
+
+def _expressions(text: str) -> list[Any]:
+    from math_verify import parse
+
+    return list(parse(text.rpartition("####")[2].strip().partition("\n")[0] if "####" in text else text))
+
+
+@lru_cache(maxsize=4096)
+def _gold(answer: str) -> list[Any]:
+    """A bare answer is read as LaTeX, or 2\\sqrt{3} would be 2. A worked one is read as a sample would be."""
+    bare = answer.rpartition("####")[2].strip()
+    bare = bare if re.search("[A-Za-z]", bare) else bare.rpartition("=")[2]  # 12 + 19 = 31
+    is_worked = re.search(r"\\boxed|\$|\n|(?<![\\\w{])[A-Za-z]{3,}\b", bare)
+    return _expressions(bare if is_worked else f"${bare}$")
+
+
+BUILT_IN: dict[str, Callable[[Options, Attempt], float | None]] = {
+    "exact_match": exact_match,
+    "regex": regex,
+    "json": is_json,
+    "length": length,
+    "math": math,
+}

@@ -1,0 +1,104 @@
+"""The recipe's rewards, other than models, over a list of samples."""
+
+import math
+import os
+import pickle
+import select
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ftcli.errors import FtcliError, InputError, RunError
+from ftcli.recipe.rewards import Model, reward_names
+from ftcli.recipe.sampling import Grpo
+from ftcli.rewards.functions import Attempt
+
+
+class Entry(NamedTuple):
+    """A sample, with its row as the store has it."""
+
+    source: str
+    messages: list[dict[str, str]]
+    answer: str | None
+    columns: dict[str, Any]
+    text: str
+    ids: list[int]
+
+
+class Marks(NamedTuple):
+    values: dict[str, list[float | None]]  # by reward
+    logged: dict[str, float]  # what the user's functions asked to have logged
+
+
+class Judge:
+    def __init__(self, options: Grpo, as_chat: bool, steps: int) -> None:
+        """`as_chat` says that a user's function gets lists of messages, as it does from TRL under a chat template."""
+        named = zip(reward_names(options.rewards), options.rewards, strict=True)
+        longest = {"max_new_tokens": options.sampling.max_new_tokens}
+        self.rewards = {
+            name: one.model_dump(mode="json") | longest for name, one in named if not isinstance(one, Model)
+        }
+        self.as_chat, self.steps = as_chat, steps
+        self._worker: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> "Judge":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._worker is not None:
+            with suppress(OSError), self._worker:
+                os.killpg(self._worker.pid, signal.SIGKILL)  # with whatever the user's code started
+
+    def load(self) -> None:
+        for name in self.rewards:
+            self._ask(name, None, {}, InputError)
+
+    def mark(self, entries: Sequence[Entry], step: int, failure: type[FtcliError] = RunError) -> Marks:
+        attempts, marks = [Attempt(entry.text, len(entry.ids), entry.answer) for entry in entries], Marks({}, {})
+        for name, options in self.rewards.items():
+            arguments = self._arguments(entries, step) if options["type"] == "python" else {}
+            values, logged = self._ask(name, attempts, arguments, failure)
+            if len(values) != len(entries):
+                cause = f"The reward {name} returned {len(values)} values for {len(entries)} completions."
+                raise failure(f"{cause}\n  Return one for each, or None where it does not apply.")
+            for entry, value in zip(entries, values, strict=True):
+                if value is not None and not math.isfinite(value):
+                    cause = f"The reward {name} returned {value} for {entry.source}, on {entry.text[:60]!r}."
+                    raise failure(f"{cause}\n  Return a finite number, or None where it does not apply.")
+            marks.values[name] = values
+            marks.logged.update({f"{name}/{key}": value for key, value in logged.items() if math.isfinite(value)})
+        return marks
+
+    def _arguments(self, entries: Sequence[Entry], step: int) -> dict[str, Any]:
+        names = {name: None for entry in entries for name in entry.columns if name not in ("prompt", "completion")}
+        return {name: [entry.columns.get(name) for entry in entries] for name in names} | {
+            "prompts": [e.messages if self.as_chat else e.messages[-1]["content"] for e in entries],
+            "completions": [[{"role": "assistant", "content": e.text}] if self.as_chat else e.text for e in entries],
+            "completion_ids": [entry.ids for entry in entries],
+            "trainer_state": {"global_step": step, "max_steps": self.steps},
+        }
+
+    def _ask(
+        self, name: str, attempts: list[Attempt] | None, arguments: dict[str, Any], failure: type[FtcliError]
+    ) -> Any:
+        if self._worker is None:  # in a session of its own, so that Ctrl-C lets it finish the step
+            command, pipe = [sys.executable, "-P", "-m", "ftcli.rewards.worker"], subprocess.PIPE
+            self._worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
+        requests, replies, options = self._worker.stdin, self._worker.stdout, self.rewards[name]
+        assert requests is not None and replies is not None
+        try:
+            pickle.dump((options, attempts, arguments), requests)
+            requests.flush()
+            if not select.select([replies], [], [], options["timeout"] if attempts else 600)[0]:
+                cause = f"The reward {name} gave no answer within its timeout of {options['timeout']:g} seconds."
+                raise failure(f"{cause}\n  Look for what it hangs on, or raise timeout in its item of trainer.rewards.")
+            reply = pickle.load(replies)
+        except (EOFError, BrokenPipeError) as error:
+            cause = f"The reward {name} ended its process, with status {self._worker.wait()}."
+            raise failure(f"{cause}\n  Correct the function.") from error
+        if isinstance(reply, str):
+            raise failure(f"The reward {name} {reply}\n  Correct it; `ftcli preprocess` tries it on the rows' answers.")
+        return reply

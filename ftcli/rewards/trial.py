@@ -1,0 +1,47 @@
+"""The dry run's trial of each reward, on the rows' own answers."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ftcli.data.splits import Split
+from ftcli.data.tokens import Tokens
+from ftcli.errors import InputError
+from ftcli.recipe.sampling import Grpo
+from ftcli.rewards.judge import Entry, Judge
+
+_ROWS = 32
+_NEED_ANSWERS = ("math", "exact_match")
+
+
+def _entries(train: Split, tokens: Tokens) -> list[Entry]:
+    entries = []
+    for row in np.linspace(0, len(train) - 1, min(_ROWS, len(train))).astype(int).tolist():
+        note = train.note(row)
+        text = note["answer"] or "I do not know."
+        entries.append(Entry(train[row].source, **note, text=text, ids=list(tokens.encode(text))))
+    return entries
+
+
+def require_answers(options: Grpo, train: Split, tokens: Tokens) -> None:
+    needy = [reward.type for reward in options.rewards if reward.type in _NEED_ANSWERS]
+    if needy and not any(entry.answer for entry in _entries(train, tokens)):
+        cause = f"trainer.rewards: {needy[0]} needs each row's right answer, and the rows have none."
+        raise InputError(f'{cause}\n  Name its column, as in data.completion: "{{solution}}".')
+
+
+def try_rewards(judge: Judge, train: Split, tokens: Tokens) -> tuple[dict[str, float | None], list[str]]:
+    """Each reward's mean, and warnings."""
+    entries = _entries(train, tokens)
+    values = judge.mark(entries, 0, InputError).values
+    given = {name: [value for value in marks if value is not None] for name, marks in values.items()}
+
+    def warnings() -> Iterator[str]:
+        for name, marks in values.items():
+            missed = [entry.source for entry, mark in zip(entries, marks, strict=True) if mark != 1]
+            if judge.rewards[name]["type"] in _NEED_ANSWERS and missed:
+                yield f"The reward {name} refuses {len(missed)} of {len(entries)} rows' own answers ({missed[0]})"
+            elif not given[name]:
+                yield f"The reward {name} gave None for all {len(entries)} rows that it was tried on"
+
+    return {name: float(np.mean(marks)) if marks else None for name, marks in given.items()}, list(warnings())

@@ -1,0 +1,90 @@
+"""The process that runs reward functions, so that one which hangs or crashes can be ended and named.
+
+It reads pickled requests on stdin and answers on the stdout that it began with. It ends when stdin closes.
+"""
+
+import asyncio
+import importlib.util
+import inspect
+import os
+import pickle
+import queue
+import sys
+import threading
+import traceback
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from ftcli.rewards.functions import BUILT_IN, Attempt
+
+
+@cache
+def _module(file: str) -> Any:
+    sys.path.insert(0, str(Path(file).parent))  # for the modules beside it
+    spec = importlib.util.spec_from_file_location(f"ftcli_reward_{len(sys.path)}", file)
+    assert spec is not None and spec.loader is not None
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _answer(options: dict[str, Any], attempts: list[Attempt] | None, arguments: dict[str, Any], loop: Any) -> Any:
+    """With no attempts, only loads the function."""
+    if options["type"] != "python":
+        return [BUILT_IN[options["type"]](options, attempt) for attempt in attempts or ()], {}
+    file, _, name = options["function"].rpartition(":")
+    function, logged = getattr(_module(file), name), {}
+    parameters = inspect.signature(function).parameters
+    if attempts is None:
+        return [], {}
+
+    def log_metric(name: str, value: float) -> None:
+        logged[str(name)] = float(value)
+
+    arguments |= {"trainer_state": SimpleNamespace(**arguments["trainer_state"])}
+    arguments |= {"log_metric": log_metric, "log_extra": lambda *_, **__: None}
+    takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    values = function(**{key: value for key, value in arguments.items() if takes_all or key in parameters})
+    values = loop.run_until_complete(values) if inspect.isawaitable(values) else values
+    if isinstance(values, str | dict) or not hasattr(values, "__iter__"):
+        raise TypeError(f"it returned {type(values).__name__}, and not a list with a number for each completion")
+    return [None if value is None else float(value) for value in values], logged
+
+
+def _described(error: BaseException) -> str:
+    """With the last place in the user's own code."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename != __file__ and "<" not in f.filename]
+    where = f" at {Path(frames[0].filename).name}:{frames[0].lineno}" if frames else ""
+    return f"raised {type(error).__name__}{where}: {str(error)[:300]}"
+
+
+def main() -> None:
+    replies, requests = os.fdopen(os.dup(1), "wb"), os.fdopen(os.dup(0), "rb")
+    os.dup2(2, 1)  # what the user's code prints
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    waiting: queue.Queue[Any] = queue.Queue()
+
+    def listen() -> None:
+        try:
+            while True:
+                waiting.put(pickle.load(requests))
+        finally:
+            os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    loop = asyncio.new_event_loop()
+    while True:  # on the main thread, where math-verify's alarms work
+        options, attempts, arguments = waiting.get()
+        try:
+            reply = _answer(options, attempts, arguments, loop)
+        except BaseException as error:
+            reply = _described(error)
+        sys.stdout.flush()
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""CHORD: (1 - mu) times the policy's loss, plus mu times cross-entropy per token on expert answers.
+
+mu rises linearly to its peak, then falls by a cosine to its valley. With phi, each expert token's loss is weighted by
+p (1 - p), held constant, which spares the tokens that the policy already knows or finds quite alien.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ftcli.data.example import Example
+from ftcli.data.order import Order
+from ftcli.data.packing import Batch
+from ftcli.model.scorer import Score
+from ftcli.recipe.sampling import Chord
+from ftcli.trainers.base import Term
+from ftcli.trainers.sft import CrossEntropy
+
+
+def mu_at(options: Chord, step: int) -> float:
+    """Steps count from 1, and the schedule from the steps already taken."""
+    if step - 1 < options.warmup:
+        return options.peak * (step - 1) / options.warmup
+    progress = min(1, (step - 1 - options.warmup) / options.decay)
+    return options.valley + (options.peak - options.valley) * (1 + math.cos(math.pi * progress)) / 2
+
+
+@dataclass(frozen=True)
+class Imitation(CrossEntropy):
+    phi: bool
+    mu: float
+
+    def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
+        log_probs, _, weights = score(batch)
+        p = log_probs.detach().exp()
+        return {"loss": -(weights * (p * (1 - p) if self.phi else 1) * log_probs).sum()}
+
+    def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
+        return {"mu": self.mu} | ({"expert_loss": means["loss"]} if means else {})
+
+
+@dataclass(frozen=True)
+class Expert:
+    options: Chord
+    examples: Sequence[Example]
+    order: Order
+
+    def mixed(self, policy: Term, step: int) -> list[Term]:
+        mu = mu_at(self.options, step)
+        rows = [self.examples[row] for row in self.order.rows_of(step)] if mu else []
+        own = Term(policy.objective, policy.examples if mu < 1 else [], 1 - mu)
+        return [own, Term(Imitation(self.options.phi, mu), rows, mu)]

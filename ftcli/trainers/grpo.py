@@ -1,0 +1,161 @@
+"""Group-relative policy optimisation.
+
+Per token, with A the sample's advantage, r the ratio of its probability now to that when it was drawn, and d the
+reference's log-probability less the policy's:
+
+    -min(r A, clip(r, 1 - clip_low, 1 + clip_high) A) + beta r (exp(d) - d - 1)
+
+`dapo` divides the sum by the step's sampled tokens, `dr_grpo` by its samples times max_new_tokens, and `grpo` averages
+each sample first. A sample that would add nothing counts in the divisor, and is not computed.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ftcli.data.example import Example
+from ftcli.data.order import Order
+from ftcli.data.packing import Batch
+from ftcli.data.splits import Split
+from ftcli.model.readouts import AsSampled
+from ftcli.model.scorer import Score, sequence_totals
+from ftcli.recipe.rewards import reward_names
+from ftcli.recipe.sampling import Grpo, GrpoLoss, Ratio
+from ftcli.rewards.judge import Entry, Marks
+from ftcli.trainers.advantages import Table, advantages, combined
+from ftcli.trainers.base import Sampler, Term, column
+from ftcli.trainers.chord import Expert
+from ftcli.trainers.rollouts import EVALUATION, Drawn, Rollouts, sample_metrics
+
+_PATIENCE = 10  # sets of samples in a row with no signal, before a warning
+
+
+@dataclass(frozen=True)
+class PolicyGradient:
+    options: Grpo
+    samples: int
+    tokens: int  # sampled, without those that are masked
+    logged: dict[str, float]
+    fresh: bool = True  # the policy is still the one that drew the samples
+
+    def count(self, examples: Sequence[Example]) -> float:
+        longest = self.samples * self.options.sampling.max_new_tokens
+        return {GrpoLoss.GRPO: self.samples, GrpoLoss.DAPO: self.tokens, GrpoLoss.DR_GRPO: longest}[
+            self.options.loss
+        ] or 1
+
+    def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
+        options, scores = self.options, score(batch, AsSampled(self.options.sampling))
+        log_probs, owner = scores.log_probs, torch.from_numpy(batch.targets.sequence).to(scores.weights.device)
+        lengths = log_probs.new_tensor([sequence.targets for sequence in batch.sequences])
+        log_ratios = log_probs - (log_probs.detach() if self.fresh else _per_token(batch, "drawn", log_probs))
+        ratios = log_ratios.exp()
+        if options.ratio == Ratio.SEQUENCE:
+            ratios = (sequence_totals(scores._replace(log_probs=log_ratios), batch) / lengths).exp()[owner]
+        advantage = column(batch, "advantage", log_probs)[owner]
+        gain, clipped = ratios * advantage, ratios.clamp(1 - options.clip_low, 1 + options.clip_high) * advantage
+        losses, sums = -torch.minimum(gain, clipped), {"clip_fraction": (clipped < gain).sum()}
+        if options.beta:
+            gap = _per_token(batch, "reference", log_probs) - log_probs
+            kl = (torch.expm1(gap) - gap) * log_ratios.exp()
+            losses, sums["kl"] = losses + options.beta * kl, kl.sum()
+        return sums | {"loss": (losses / lengths[owner] if options.loss == GrpoLoss.GRPO else losses).sum()}
+
+    def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
+        if not training:
+            return {"loss": -self.logged["reward"], **self.logged}
+        per_token = ["clip_fraction", *["kl"] * bool(self.options.beta)]
+        shares = {name: means.get(name, 0.0) * self.count(()) / max(1, self.tokens) for name in per_token}
+        return {"loss": means.get("loss", 0.0), **self.logged, **shares}
+
+
+def _per_token(batch: Batch, name: str, like: Tensor) -> Tensor:
+    return like.new_tensor(np.concatenate([s.columns[name] for s in batch.sequences])[batch.targets.order])
+
+
+@dataclass
+class GrpoTrainer:
+    train: Split
+    held_out: Split | None
+    order: Order
+    options: Grpo
+    rollouts: Rollouts
+    sampler: Sampler
+    mark: Callable[[list[Entry], int], Marks]
+    reference: Callable[[Sequence[Example]], list[NDArray[np.float32]]] | None  # each target's log-probability
+    expert: Expert | None
+    warn: Callable[[str], None]
+    _current: Term = field(init=False)
+    _without_signal: int = 0
+
+    def plan(self, step: int) -> list[Term]:
+        """A checkpoint never falls between the updates on one set of samples, so that set need not be saved."""
+        batch, update = divmod(step - 1, self.options.updates)
+        if not update:
+            self._current = self._rollout(self.order.rows_of(batch + 1), step)
+        objective = self._current.objective
+        assert isinstance(objective, PolicyGradient)
+        term = Term(replace(objective, fresh=not update), self._current.examples)
+        return self.expert.mixed(term, step) if self.expert else [term]
+
+    def evaluation(self, step: int) -> Term | None:
+        """One sample of each prompt, and no loss to compute."""
+        if self.held_out is None:
+            return None
+        drawn = self.rollouts.draw(self.sampler, range(len(self.held_out)), self.held_out, EVALUATION, 1)
+        rewards, logged = self._rewards(self.held_out, drawn, step, 1)
+        self.rollouts.show(drawn, reward=_listed(rewards))
+        return Term(PolicyGradient(self.options, 0, 0, logged), [])
+
+    def _rollout(self, rows: list[int], step: int) -> Term:
+        options = self.options
+        drawn = self.rollouts.draw(self.sampler, rows, self.train, step, options.group_size)
+        rewards, logged = self._rewards(self.train, drawn, step - 1, options.group_size)
+        leads = advantages(rewards, options.scale_rewards)
+        self.rollouts.show(drawn, reward=_listed(rewards), advantage=_listed(leads))
+        kept = [
+            (one, lead)
+            for one, lead in zip(drawn, leads.flat, strict=True)
+            if one.sample.stopped or not options.mask_cut_off
+        ]
+        self._watch(any(lead for _, lead in kept), step)
+        sequences = [
+            (one, one.example.sequences[0].having(advantage=lead, drawn=one.sample.log_probs))
+            for one, lead in kept
+            if lead or options.beta
+        ]
+        examples = [Example(one.example.source, (sequence,)) for one, sequence in sequences]
+        if self.reference:
+            pairs = zip(examples, self.reference(examples), strict=True)
+            examples = [Example(e.source, (e.sequences[0].having(reference=values),)) for e, values in pairs]
+        logged["no_signal"] = float((leads == 0).all(1).mean())
+        return Term(PolicyGradient(options, len(drawn), sum(len(one.sample.ids) for one, _ in kept), logged), examples)
+
+    def _rewards(self, data: Split, drawn: list[Drawn], step: int, group: int) -> tuple[Table, dict[str, float]]:
+        notes = {row: data.note(row) for row in {one.row for one in drawn}}
+        entries = [Entry(one.example.source, **notes[one.row], text=one.text, ids=one.sample.ids) for one in drawn]
+        marks, names = self.mark(entries, step), reward_names(self.options.rewards)
+        tables = [np.array(marks.values[name], np.float64).reshape(-1, group) for name in names]
+        rewards = combined([one.weight * table for one, table in zip(self.options.rewards, tables, strict=True)])
+        given = rewards[~np.isnan(rewards)] if not np.isnan(rewards).all() else np.zeros(1)
+        each = {
+            f"reward/{n}": float(np.nanmean(t)) for n, t in zip(names, tables, strict=True) if not np.isnan(t).all()
+        }
+        overall = {"reward": float(given.mean()), "reward_std": float(given.std())}
+        return rewards, overall | each | marks.logged | sample_metrics(drawn)
+
+    def _watch(self, has_signal: bool, step: int) -> None:
+        self._without_signal = 0 if has_signal else self._without_signal + 1
+        if self._without_signal == _PATIENCE:
+            cause = (
+                f"Step {step}: in {_PATIENCE} batches in a row, no group had a better and a worse sample to train on"
+            )
+            self.warn(f"{cause}. See samples.jsonl: the task may be too hard or easy, or max_new_tokens too low")
+
+
+def _listed(table: Table) -> list[float | None]:
+    return [None if np.isnan(value) else float(value) for value in table.flat]

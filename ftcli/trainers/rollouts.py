@@ -1,0 +1,77 @@
+"""What gkd and grpo share: from rows to samples, and from samples to Examples."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ftcli.data.example import Example, TokenSequence
+from ftcli.data.tokens import Tokens
+from ftcli.model.sampler import Prompt, Sample, Settings
+from ftcli.trainers.base import Sampler
+
+EVALUATION = 0  # stands for the step in an evaluation's seeds, so that every evaluation throws the same dice
+SHOWN = 8  # samples of a step that are written to the run folder
+
+
+@dataclass(frozen=True)
+class Drawn:
+    row: int
+    example: Example  # the prompt and the sample, with the sample's tokens as targets
+    sample: Sample
+    text: str  # without the stop token
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    settings: Settings
+    cap: int | None
+    seed: int
+    tokens: Tokens
+    record: Callable[[list[dict[str, Any]]], None]  # keeps samples, to be written with the next line of metrics
+
+    def draw(
+        self, sampler: Sampler, rows: Sequence[int], data: Sequence[Example], step: int, count: int
+    ) -> list[Drawn]:
+        """`count` samples of each row, row after row."""
+        examples, prompts, seen = [data[row] for row in rows], [], Counter[int]()
+        for row, example in zip(rows, examples, strict=True):
+            ids, most = _prompt(example), self.settings.sampling.max_new_tokens
+            seeds = [(self.seed, step, row, seen[row] + number) for number in range(count)]
+            prompts.append(Prompt(ids, seeds, min(most, self.cap - len(ids)) if self.cap else most))
+            seen[row] += count  # a weight can put a row in a step twice
+        groups = zip(rows, examples, prompts, sampler(prompts, self.settings), strict=True)
+        return [self._drawn(row, e.source, prompt, one) for row, e, prompt, group in groups for one in group]
+
+    def _drawn(self, row: int, source: str, prompt: Prompt, sample: Sample) -> Drawn:
+        sequence = TokenSequence.of([*prompt.ids, *sample.ids], [0.0] * len(prompt.ids) + [1.0] * len(sample.ids))
+        shown = [token for token in sample.ids[: len(sample.ids) - sample.stopped] if token < self.tokens.size]
+        before = prompt.ids[-1:].tolist()  # some tokenizers drop the space that a text begins with
+        text = self.tokens.decode(before + shown)[len(self.tokens.decode(before)) :]
+        return Drawn(row, Example(source, (sequence,)), sample, text)
+
+    def show(self, drawn: Sequence[Drawn], **columns: Sequence[Any]) -> None:
+        rows = [
+            {"source": one.example.source, "completion": one.text, "stopped": one.sample.stopped}
+            | {name: values[index] for name, values in columns.items()}
+            for index, one in enumerate(drawn[:SHOWN])
+        ]
+        self.record(rows)
+
+
+def _prompt(example: Example) -> Any:
+    """What comes before the last answer; everything, if there is none."""
+    sequence = example.sequences[-1]
+    starts = np.flatnonzero(np.diff((sequence.weights > 0).astype(int)) > 0)
+    return sequence.ids[: starts[-1] + 1] if len(starts) else sequence.ids
+
+
+def sample_metrics(drawn: Sequence[Drawn]) -> dict[str, float]:
+    tokens = sum(len(one.sample.ids) for one in drawn)
+    return {
+        "sample_length": tokens / len(drawn),
+        "cut_off": sum(not one.sample.stopped for one in drawn) / len(drawn),
+        "entropy": sum(one.sample.entropy for one in drawn) / tokens,
+    }

@@ -1,0 +1,16 @@
+# yaml-language-server: $schema=../../schemas/recipe.schema.json
+# As grpo.yaml, and at first mostly imitating the rows' own answers.
+base_model: HuggingFaceTB/SmolLM2-135M-Instruct
+adapter: {type: lora, r: 16}
+data:
+  train: sums.csv
+  eval: 200
+trainer:
+  type: grpo
+  rewards: [math]
+  chord: {peak: 0.9, valley: 0.05, decay: 10}
+  batch_size: 4
+  max_steps: 15
+  sampling: {max_new_tokens: 24}
+optimizer:
+  learning_rate: 3e-4  # high, for a short run

@@ -1,0 +1,149 @@
+"""The sampler against `generate`, against stock logits, and against itself however the work is cut."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
+from toys import OTHER_FAMILIES, TREE_FAMILIES, VOCABULARY, example, long_rope, randomise_lora, tiny_model
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from ftcli.data.packing import Packer
+from ftcli.engines.ranks import Ranks
+from ftcli.model import readouts
+from ftcli.model.positions import rope_group
+from ftcli.model.readouts import AsSampled, allowed
+from ftcli.model.sampler import Prompt, Settings, _Draws, can_drive
+from ftcli.model.scorer import Path, Scorer
+from ftcli.recipe.sampling import Sampling
+from ftcli.run.passes import Passes
+from ftcli.run.waves import deal_waves
+
+_ids = np.random.RandomState(0).randint(4, VOCABULARY, 40).astype(np.int32)
+# They share a beginning, one lies inside another, one comes twice, and one is a lone token.
+PROMPTS = [_ids[:17], np.concatenate([_ids[:5], _ids[20:40]]), _ids[:9], _ids[:17], _ids[30:31]]
+STOPS = range(0, VOCABULARY, 12)
+
+
+def passes_of(model, layout="tree", budget=2048):
+    scorer = Scorer(model, torch.device("cpu"), torch.float32, dropout=False)
+    scorer.use(Path(layout, chunked_head=True))
+    return Passes(
+        scorer, scorer, Ranks(scorer.device), False, Packer(layout, budget, partial(rope_group, scorer.config))
+    )
+
+
+def sample(passes, count=3, prompts=PROMPTS, stops=STOPS, **options):
+    sampling = Sampling(max_new_tokens=14, **options)
+    asked = [Prompt(ids, [(0, 1, len(ids), i) for i in range(count)], 14) for ids in prompts]
+    return passes.sample(asked, Settings(sampling, stops))
+
+
+def ids_of(groups):
+    return [[one.ids for one in group] for group in groups]
+
+
+@pytest.mark.parametrize("family", [*TREE_FAMILIES, *OTHER_FAMILIES, "long rope"])
+def test_greedy_sampling_equals_generate(family):
+    make = long_rope if family == "long rope" else partial(tiny_model, family)
+    passes, stock = passes_of(make(), "padded" if family in OTHER_FAMILIES else "tree"), make()
+    stock.set_attn_implementation("eager")
+    assert can_drive(passes.scorer) == (family in TREE_FAMILIES)
+    for ids, (found,) in zip(PROMPTS, ids_of(sample(passes, 1, temperature=0)), strict=True):
+        ids = torch.tensor(ids).long()[None]
+        options = {"max_new_tokens": 14, "do_sample": False, "eos_token_id": list(STOPS)}
+        assert found == stock.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, ids.shape[1] :].tolist()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 0.6, "top_k": 20}, {"temperature": 1.3, "top_p": 0.7, "top_k": 99}]
+)
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_what_is_drawn_does_not_depend_on_batching_or_the_path(family, options):
+    model = tiny_model(family)
+    expected = ids_of(sample(passes_of(model), **options))
+    assert len({len(ids) for group in expected for ids in group}) > 3 and expected[0][0] != expected[0][1]
+    assert ids_of(sample(passes_of(model, budget=3), **options)) == expected
+    assert ids_of(sample(passes_of(model), 2, PROMPTS[1:2], **options)) == [expected[1][:2]]
+    model = tiny_model(family)
+    model.set_attn_implementation("eager")
+    model.generation_config.update(
+        repetition_penalty=9.0, do_sample=True, top_k=2, min_new_tokens=9, eos_token_id=expected[0][0][0]
+    )
+    assert ids_of(sample(passes_of(model, "padded"), **options)) == expected
+    assert model.generation_config.repetition_penalty == 9
+
+
+@pytest.mark.parametrize(
+    "options", [{"temperature": 0.5}, {"temperature": 0.8, "top_p": 0.6}, {"top_k": 5, "top_p": 0.9}]
+)
+def test_the_distribution_that_is_scored_is_the_one_that_was_sampled(options):
+    stock = tiny_model("mistral")
+    get_peft_model(stock, LoraConfig(target_modules=["v_proj", "lm_head"]))
+    randomise_lora(stock.eval())
+    passes, settings = passes_of(stock), Sampling(**options)
+    (group,) = sample(passes, 3, PROMPTS[:1], **options)
+    scored = passes.log_probs([example([*PROMPTS[0], *one.ids], skip=17) for one in group], AsSampled(settings))
+    passes.scorer.use(Path())
+    for one, found in zip(group, scored, strict=True):
+        logits = stock(torch.tensor([[*PROMPTS[0], *one.ids]])).logits[0, 16:-1].detach() / settings.temperature
+        logits = TopPLogitsWarper(settings.top_p)(None, TopKLogitsWarper(settings.top_k or VOCABULARY)(None, logits))
+        shares = torch.distributions.Categorical(logits=logits)
+        expected = pytest.approx(shares.log_prob(torch.tensor(one.ids)).tolist(), abs=1e-5)
+        assert one.log_probs == expected and found.tolist() == expected
+        assert one.entropy == pytest.approx(shares.entropy().sum().item(), rel=1e-5)
+
+
+def test_logits_of_2_and_0_at_half_temperature():
+    first = torch.zeros(1, dtype=torch.long)
+    log_prob, _ = AsSampled(Sampling(temperature=0.5)).read(torch.tensor([[2.0, 0.0]]), first, first)
+    assert log_prob.item() == pytest.approx(-0.01815, abs=1e-5)
+
+
+def test_a_target_that_is_no_longer_allowed_has_a_finite_score():
+    log_prob, _ = AsSampled(Sampling(top_k=1)).read(
+        torch.tensor([[2.0, 0.0, 1.0]]), torch.tensor([0]), torch.tensor([1])
+    )
+    assert log_prob.item() == pytest.approx(torch.tensor([2.0, 0.0]).log_softmax(0)[1].item())
+
+
+@given(st.floats(0.05, 0.99), st.sampled_from([None, 3, 30]), st.integers(0, 99))
+def test_top_k_and_top_p_are_those_of_transformers(top_p, top_k, seed):
+    logits = torch.randn(4, 50, generator=torch.Generator().manual_seed(seed), dtype=torch.float64) * 2
+    expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 50)(None, logits)).isfinite()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(readouts, "_LIKELIEST", 8)
+        assert torch.equal(allowed(logits, Sampling(top_p=top_p, top_k=top_k)), expected)
+
+
+def test_tokens_are_drawn_as_often_as_they_are_likely():
+    draws = _Draws([Prompt(PROMPTS[0], [(i,) for i in range(4000)], 1)], Settings(Sampling(), [], vocabulary=4))
+    draws.draw(torch.tensor([0.0, 0.5, 0.3, 0.2, 9.0]).log().expand(4000, -1), range(4000))
+    assert np.bincount([one.ids[0] for one in draws.samples]) / 4000 == pytest.approx([0, 0.5, 0.3, 0.2], abs=0.025)
+
+
+def test_every_stop_id_ends_a_sample_and_finished_rows_and_shared_prompts_cost_nothing():
+    passes = passes_of(tiny_model())
+    samples = [one for group in sample(passes, 8) for one in group]
+    assert all(not set(one.ids[:-1]) & set(STOPS) and one.stopped == (one.ids[-1] in STOPS) for one in samples)
+    assert len({one.ids[-1] for one in samples if one.stopped}) > 5 and all(
+        one.stopped or len(one.ids) == 14 for one in samples
+    )
+    assert passes.measured_tokens == (17 + 20 + 1) + sum(len(one.ids) - 1 for one in samples)
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 30), st.integers(1, 9)), min_size=1, max_size=9),
+    st.integers(1, 3),
+    st.integers(1, 300),
+)
+def test_waves_hold_every_sample_once_within_the_bound(shapes, ranks, tokens):
+    prompts = [Prompt(np.zeros(size), [(i, j) for j in range(count)], 10) for i, (size, count) in enumerate(shapes)]
+    seeds, found = [seed for prompt in prompts for seed in prompt.seeds], {}
+    for wave in (wave for hand in deal_waves(prompts, ranks, tokens, True) for wave in hand):
+        found |= dict(zip(wave.slots, (seed for prompt in wave.prompts for seed in prompt.seeds), strict=True))
+        assert len(wave.slots) == 1 or sum(len(p.ids) + 10 * len(p.seeds) for p in wave.prompts) <= tokens
+    assert found == dict(enumerate(seeds))
