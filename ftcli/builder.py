@@ -1,4 +1,4 @@
-"""Recipe to a run. This is the only module that knows every part."""
+"""Recipe to a run."""
 
 import gc
 from contextlib import ExitStack, nullcontext

@@ -302,7 +302,7 @@ def test_a_mistake_in_the_recipe_is_reported_once(project, use, method, override
     ],
 )
 def test_a_key_takes_effect(project, use, method, keys):
-    use(method, max_steps=4)
+    use(method, max_steps=4, sampling={"max_new_tokens": 20 if method == "grpo" else 6})  # so that lengths differ
     overrides = [[], *([f"trainer.{key}"] for key in keys.split())]
     assert len({unbroken(project, "data.eval=null", *given)[1][0] for given in overrides}) == len(overrides)
     assert "already finished" in project.run("train", "data.eval=null", *overrides[-1], "output_dir=unbroken").stdout
