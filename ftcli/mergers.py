@@ -1,15 +1,18 @@
 """Recipe to a base model's description, and the Merger that makes its tokens."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ftcli.data.chat_template import arguments
 from ftcli.data.chat_turns import ChatRenderer
+from ftcli.data.conversation import Conversation, Message, Part
+from ftcli.data.example import Example
 from ftcli.data.judging import JudgedMerger, ScoredMerger
 from ftcli.data.merging import Merger
 from ftcli.data.prompting import PromptMerger
 from ftcli.data.rendering import PlainRenderer, Renderer
-from ftcli.data.tokens import Tokens
+from ftcli.data.tokens import MARK, Tokens, UnfitError
 from ftcli.errors import InputError, closest
 from ftcli.model.base import Base, open_base, with_adapter, with_padding, with_tokens
 from ftcli.model.positions import context_length
@@ -35,6 +38,16 @@ def reward_merger(judge: Base) -> ScoredMerger:
     merger = merger_for(Preprocessing(special_tokens="text"), judge, Task.SCORED_PAIRS)
     assert isinstance(merger, ScoredMerger)
     return merger
+
+
+def reward_example(merger: ScoredMerger, judge: Base, source: str, prompt: list[dict[str, str]], text: str) -> Example:
+    said = [*prompt, {"role": "assistant", "content": text.replace(MARK, "")}]
+    messages = tuple(Message(message["role"], (Part(message["content"]),)) for message in said)
+    try:
+        return Example(source, (replace(merger, cap=None).sequence(Conversation(source, messages)),))
+    except UnfitError as error:
+        fix = "Use a reward model that was trained on such conversations."
+        raise InputError(f"{judge.key}: {judge.spec.name} cannot read {source}: {error.args[0]}.\n  {fix}") from error
 
 
 def merger_for(options: Preprocessing, base: Base, task: Task, longest_sample: int = 0) -> Merger:

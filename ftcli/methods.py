@@ -10,13 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftcli import weights
-from ftcli.data.conversation import Conversation, Message, Part
 from ftcli.data.example import Example
-from ftcli.data.records import DataError
-from ftcli.data.tokens import MARK, UnfitError
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import RunError
-from ftcli.mergers import reward_merger
+from ftcli.mergers import reward_example, reward_merger
 from ftcli.model.adapter import switched_off
 from ftcli.model.base import Base
 from ftcli.model.readouts import AsSampled
@@ -78,7 +75,7 @@ class Method:
             case Gkd():
                 return partial(self._gkd, options)
             case Grpo():
-                judge = Judge(options, self.prepared.merger.renderer.template is not None, self.prepared.rate.total)
+                judge = Judge(options, self.prepared.rate.total, self.prepared.steps_per_epoch)
                 self.ranks.from_first(self.closing.enter_context(judge).load)
                 return partial(self._grpo, options, judge)
             case _:
@@ -152,16 +149,14 @@ class Method:
         merger = reward_merger(base)
         passes = weights.frozen(base, self.recipe, merger.tokens, self.ranks)
 
-        def example(entry: Entry) -> Example:
-            said = [*entry.messages, {"role": "assistant", "content": entry.text.replace(MARK, "")}]
-            messages = tuple(Message(message["role"], (Part(message["content"]),)) for message in said)
-            try:
-                return Example(entry.source, (merger.sequence(Conversation(entry.source, messages)),))
-            except UnfitError as error:
-                raise DataError(f"{base.key}: {entry.source}", *error.args) from error
-
         def rewards(entries: list[Entry]) -> list[float | None]:
-            if not np.isfinite(values := passes.totals(list(map(example, entries)))).all():
+            examples = [reward_example(merger, base, entry.source, entry.messages, entry.text) for entry in entries]
+            if over := [e.source for e in examples if merger.cap and len(e.sequences[0]) > merger.cap]:
+                cause = (
+                    f"{base.key}: a sample of {over[0]} is longer than the reward model's context of {merger.cap:,}."
+                )
+                raise RunError(f"{cause}\n  Lower preprocessing.global_max_sequence_length.")
+            if not np.isfinite(values := passes.totals(examples)).all():
                 raise RunError(f"{base.key}: {base.spec.name} gave a reward that is not finite.\n  Use bf16 or fp32.")
             return list(values.tolist())
 

@@ -13,9 +13,9 @@ from ftcli.data.shapes import RAW_TEXT
 from ftcli.data.splits import Split, build_splits
 from ftcli.data.tokenising import Tokenised, Tokeniser
 from ftcli.errors import InputError, listing
-from ftcli.mergers import base_and_merger, merger_for
+from ftcli.mergers import base_and_merger, merger_for, reward_example, reward_merger
 from ftcli.model.base import Base, open_base
-from ftcli.model.positions import context_length
+from ftcli.model.positions import context_length, rope_group
 from ftcli.observer import Observer
 from ftcli.optim.schedules import LearningRate, in_steps
 from ftcli.recipe.data import Task
@@ -55,6 +55,10 @@ class Prepared:
         return any(origin.store.summary.shapes.keys() - {RAW_TEXT} for origin in self.origins.values())
 
     @property
+    def steps_per_epoch(self) -> int:
+        return self.order.steps_per_epoch * self.recipe.trainer.updates_per_batch
+
+    @property
     def has_text(self) -> bool:
         return any(RAW_TEXT in origin.store.summary.shapes for origin in self.origins.values())
 
@@ -67,6 +71,11 @@ class Prepared:
     def warnings(self) -> Iterator[str]:
         yield from findings.warnings(self.train, self.eval, self.recipe.trainer.task)
         yield from self.base.warnings
+        if isinstance(options := self.recipe.trainer, Grpo):
+            lengths, config = self.train.column("longest")[self.train.used], self.base.text_config
+            longest = min(int(lengths.max()) + options.sampling.max_new_tokens, self.merger.cap or 2**31)
+            if rope_group(config, int(lengths.min())) != rope_group(config, longest):
+                yield "RoPE changes within a sample's length here, so early tokens are not scored as they were drawn"
         if self.expert is not None:
             yield from findings.losses(self.expert)
         if isinstance(self.recipe.trainer, Kto):
@@ -83,10 +92,13 @@ def prepare(recipe: Recipe, observer: Observer) -> Prepared:
     base, merger = base_and_merger(recipe)
     train, held_out = build_splits(recipe.data, Tokeniser(merger, task, recipe.data.on_error == "skip", observer))
     if isinstance(trainer, Grpo):
-        require_answers(trainer, train, merger.tokens)
+        for split in filter(None, (train, held_out)):
+            require_answers(trainer, split, merger.tokens)
     longest = max(int(split.column("longest").max()) for split in (train, held_out) if split is not None)
     longest += trainer.sampling.max_new_tokens if isinstance(trainer, Samples) else 0
     consulted = {key: _consulted(recipe, key, base, min(longest, merger.cap or longest)) for key in recipe.consulted()}
+    for judge in (model for model in consulted.values() if model.scalar):  # fails now if it cannot read such rows
+        reward_example(reward_merger(judge), judge, train[0].source, train.note(0)["messages"], "An answer.")
     order = order_of(train, recipe, trainer.batch_size)
     total = trainer.max_steps or order.steps(trainer.epochs) * trainer.updates_per_batch
     warmup, decay = in_steps(optimizer.warmup, total), in_steps(optimizer.decay or WSD_DECAY, total)
@@ -112,16 +124,17 @@ def token_budget(recipe: Recipe, on_gpu: bool) -> int:
 
 def _consulted(recipe: Recipe, key: str, base: Base, longest: int) -> Base:
     spec = recipe.consulted()[key]
-    if isinstance(spec, Model):
-        judge = open_base(spec, scalar=True, key=key)
-        if not any(name.endswith("ForSequenceClassification") for name in judge.config.architectures or ()):
-            raise InputError(f"{key}: {spec.name} is not a reward model.\n  Give the model folder of a reward run.")
-        return judge
-    other = open_base(spec, key=key)
+    other = open_base(spec, scalar=isinstance(spec, Model), key=key)
     ours, theirs = base.tokenizer.get_vocab(), other.tokenizer.get_vocab()
-    if odd := sorted(token for token in ours | theirs if ours.get(token) != theirs.get(token)):
+    if other.scalar:
+        if not any(name.endswith("ForSequenceClassification") for name in other.config.architectures or ()):
+            raise InputError(f"{key}: {spec.name} is not a reward model.\n  Give the model folder of a reward run.")
+    elif odd := sorted(token for token in ours | theirs if ours.get(token) != theirs.get(token)):
         cause = f"{key}: {spec.name} has another vocabulary than the model that is trained, as at {listing(odd, 3)}."
         raise InputError(f"{cause}\n  Give a model with the same tokenizer.")
+    elif isinstance(recipe.trainer, Grpo) and other.text_config.vocab_size < base.text_config.vocab_size:
+        cause = f"{key}: {spec.name} has fewer embeddings than there are ids to sample."
+        raise InputError(f"{cause}\n  Give a model that is padded to the same size.")
     if (context := context_length(other.text_config)) and longest > context:
         cause = f"{key}: a row can have {longest:,} tokens, which is more than its context."
         raise InputError(f"{cause}\n  Set preprocessing.global_max_sequence_length to {context}.")
@@ -135,7 +148,9 @@ def _expert(recipe: Recipe, base: Base, held_out: Split | None, observer: Observ
     merger = merger_for(recipe.preprocessing, base, Task.ANSWERS)
     rows = build_splits(data, Tokeniser(merger, Task.ANSWERS, data.on_error == "skip", observer))[0]
     asked = np.empty(0, np.uint64) if held_out is None else held_out.column("prompt")[held_out.used]
-    if not (rows := rows.only("expert", ~np.isin(rows.column("prompt"), asked))):
+    if not (
+        rows := rows.only("expert", ~(np.isin(rows.column("prompt"), asked) | np.isin(rows.column("opening"), asked)))
+    ):
         raise InputError("trainer.chord: every expert row's prompt is also evaluated.\n  Hold out other rows.")
     return rows
 

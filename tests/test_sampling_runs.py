@@ -5,11 +5,13 @@ import json
 import psutil
 import pytest
 from conftest import JUDGED, REWARDS, ROWS
-from reading import BYTES
+from reading import BYTES, interpret
 from test_resume import result, stop, unbroken  # noqa: F401
 from toys import save_model, tiny_model, toy_tokenizer
 from transformers import AutoModelForSequenceClassification
 
+from ftcli.data.records import DataError
+from ftcli.recipe.data import Task
 from ftcli.rewards.functions import BUILT_IN, Attempt
 
 SAMPLING = {"max_new_tokens": 6}
@@ -165,7 +167,7 @@ def test_a_function_gets_trls_arguments_and_the_rows_columns(project, use):
     (project.folder / "seen.py").write_text(
         "import json\n"
         "def record(trainer_state, log_metric, log_extra, **given):\n"
-        "    print('noise'); log_metric('steps', trainer_state.max_steps)\n"
+        "    print('noise'); log_metric('steps', 0); log_metric('steps', 2 * trainer_state.max_steps)\n"
         f"    json.dump(given, open({str(project.folder / 'seen.json')!r}, 'w'))\n"
         "    return [None] * len(given['prompts'])\n"
         "async def later(category):\n"
@@ -174,7 +176,9 @@ def test_a_function_gets_trls_arguments_and_the_rows_columns(project, use):
     project.write_rows([ROWS[1] | {"extra": [1, {"a": 2.5}]}])
     project.run("validate")
     assert not (project.folder / "seen.json").exists()
-    project.run("train", "data.eval=null", "data.system=Hello")
+    project.run("preprocess", "data.eval=null")
+    assert json.loads((project.folder / "seen.json").read_text())["completions"] == ["one two"]
+    project.run("train", "data.eval=null", "data.system=Hello", "trainer.rewards.0.messages=true")
     seen, line = json.loads((project.folder / "seen.json").read_text()), project.metrics()[0]
     assert (
         seen["prompts"] == [[{"role": "system", "content": "Hello"}, {"role": "user", "content": ROWS[1]["text"]}]] * 3
@@ -229,6 +233,8 @@ def test_a_reward_model_from_ftcli_gives_its_own_scores(project, use):
         assert one["reward"] == pytest.approx(
             model(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item(), abs=1e-5
         )
+    (path := project.folder / "judge/model/config.json").write_text(path.read_text().replace(": 512", ": 16"))
+    assert "more than its context" in project.run("preprocess", status=2).stderr
     assert "is not a reward model" in project.run("preprocess", "trainer.rewards.0.name=other", status=2).stderr
 
 
@@ -242,6 +248,13 @@ def test_a_reward_model_from_ftcli_gives_its_own_scores(project, use):
         ("math", {}, "0.5", "Halve it: $\\boxed{\\frac{1}{2}}$", 1),
         ("math", {}, "The sum is 31.", "12 + 19 = 31", 1),
         ("math", {}, "12 + 19 = 30", "12 + 19 = 31", 0),
+        ("math", {}, "#### Step 2: add\n9+9 gives\n\\boxed{18}", "18", 1),
+        ("math", {}, "#### Step 2: add\n9+9 gives 18", "2", 0),
+        ("math", {}, "#### 2\\sqrt{3}", "2", 0),
+        ("math", {}, "2\\sqrt{3}", "2\\sqrt{3} \\text{ units}", 1),
+        ("math", {}, "It costs 18.9 dollars", "\\$18.90", 1),
+        ("math", {}, "0.00001", "1e-05", 1),
+        ("math", {}, "12 + 19 = 31", "31", 1),
         ("math", {}, "12", None, None),
         ("exact_match", {"pattern": None}, " yes\n", "yes", 1),
         ("exact_match", {"pattern": None}, "Yes", "yes", 0),
@@ -306,3 +319,34 @@ def test_a_key_takes_effect(project, use, method, keys):
     overrides = [[], *([f"trainer.{key}"] for key in keys.split())]
     assert len({unbroken(project, "data.eval=null", *given)[1][0] for given in overrides}) == len(overrides)
     assert "already finished" in project.run("train", "data.eval=null", *overrides[-1], "output_dir=unbroken").stdout
+
+
+def said(*turns):
+    return [{"role": role, "content": text} for role, text in map(str.split, turns)]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": said("user q"), "completion": said("assistant 42?", "user sure?", "assistant 42")},
+        {"messages": said("user q", "assistant 42?", "assistant 42")},
+        {"messages": said("user q"), "answer": 42},
+    ],
+)
+def test_no_part_of_the_answer_is_in_the_prompt(row):
+    found = interpret(row, Task.REWARDED)
+    assert ([message.content for message in found.asking.messages], found.answer, found.listed) == (["q"], "42", True)
+    with pytest.raises(DataError, match="ends with an answer"):
+        interpret({"prompt": said("user q", "assistant Let")}, Task.REWARDED)
+
+
+def test_a_reward_that_abstains_or_fails_in_mid_run(project, use):
+    use("grpo", rewards=["odd.py:one", "odd.py:penalty"], max_steps=3)
+    code = "def one(prompts): return [1] * len(prompts)\ndef penalty(prompts, trainer_state):\n    {}\n"
+    code += "    return [None if i % 2 else -5 for i in range(len(prompts))]\n"
+    (project.folder / "odd.py").write_text(code.format("assert trainer_state.global_step < 2"))
+    project.run("train", status=1)
+    (project.folder / "odd.py").write_text(code.format("pass"))
+    message = project.run("train").stderr
+    assert "Resuming after step 2" in message and "file has changed" in message
+    assert {line["reward"] for line in project.metrics() + project.metrics("eval")} == {-4}

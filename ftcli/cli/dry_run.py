@@ -37,7 +37,7 @@ def report(prepared: Prepared, show: str, budget: int) -> dict[str, Any]:
         if held_out is None
         else _split(held_out, task) | {"also_trained": len(findings.shared(held_out, train))},
         "steps": prepared.rate.total,
-        "steps_per_epoch": prepared.order.steps_per_epoch * prepared.recipe.trainer.updates_per_batch,
+        "steps_per_epoch": prepared.steps_per_epoch,
         "batch_size": prepared.order.batch_size,
         "epoch": {"stored_tokens": stored, "computed_tokens": computed, "exact": exact},
         "max_sequence_length": prepared.merger.cap,
@@ -52,7 +52,7 @@ def report(prepared: Prepared, show: str, budget: int) -> dict[str, Any]:
 def _rewards(prepared: Prepared) -> tuple[dict[str, float | None], list[str]]:
     if not isinstance(options := prepared.recipe.trainer, Grpo):
         return {}, []
-    with Judge(options, prepared.merger.renderer.template is not None, prepared.rate.total) as judge:
+    with Judge(options, prepared.rate.total, prepared.steps_per_epoch) as judge:
         return try_rewards(judge, prepared.train, prepared.merger.tokens)
 
 

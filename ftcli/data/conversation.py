@@ -69,6 +69,7 @@ class Prompted(NamedTuple):
 
     source: str
     asking: Conversation
+    listed: bool  # the row has it as a list of messages
     answer: str | None
     columns: dict[str, Any] | None
 

@@ -71,14 +71,18 @@ def _conversation(record: Record, shape: Shape, messages: list[Message]) -> Conv
 
 
 def _prompted(record: Record, shape: Shape, with_columns: bool) -> Prompted:
-    if shape.messages:
-        messages = read_messages(record, shape.messages, True, [])
-    else:
-        messages = _answered(record, shape) if shape.completion else _prompt(record, shape)
-    answer = messages.pop() if messages and messages[-1].role == "assistant" else None
+    messages = read_messages(record, shape.messages, True, []) if shape.messages else _prompt(record, shape)
+    answers: list[Message] = []
+    if shape.messages and messages and messages[-1].role == "assistant":  # all since the user spoke is the answer
+        asked = max((i + 1 for i, message in enumerate(messages) if message.role == "user"), default=len(messages) - 1)
+        messages, answers = messages[:asked], messages[asked:]
+    if messages and messages[-1].role == "assistant":
+        raise DataError(record.source, "has a prompt that ends with an answer", "End it with the user's message.")
+    answers = _extended(record, shape.completion, "assistant", []) if shape.completion else answers
     asking = _conversation(record, shape, [message._replace(weight=None) for message in messages])
-    gold = answer.content if answer and not answer.blank else None
-    return Prompted(record.source, asking, gold, record.fields if with_columns else None)
+    listed = bool(shape.messages) or _listed(record, shape.prompt or "")
+    gold = answers[-1].content if answers and not answers[-1].blank else None
+    return Prompted(record.source, asking, listed, gold, record.fields if with_columns else None)
 
 
 def _answered(record: Record, shape: Shape) -> list[Message]:

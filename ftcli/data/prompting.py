@@ -41,6 +41,7 @@ class PromptMerger(Merger):
         example = Example(row.source, (TokenSequence.of(ids, [0.0] * len(ids)),))
         chat = [{"role": message.role, "content": message.content} for message in messages]
         note = json.dumps(
-            {"messages": chat, "answer": row.answer, "columns": row.columns or {}}, default=lambda _: None
+            {"messages": chat, "listed": row.listed, "answer": row.answer, "columns": row.columns or {}},
+            default=lambda _: None,
         )
         return Merged([example], truncated=bool(cap and length > cap), length=length, note=note.encode())

@@ -106,8 +106,9 @@ def _find_answer(free: _Free, parts: dict[str, Any], task: Task) -> str:
     given = set(parts)
     if {"prompt", "completion"} <= given:
         return "templates"
-    if not given & {"prompt", "completion"} and (name := _find_chat(free, parts)):
-        parts["completion"] = _bare(free.take(("completion",))) if task == Task.LABELLED else None
+    beside = {Task.LABELLED: ("completion",), Task.REWARDED: _ANSWERS}.get(task, ())  # answers that messages may lack
+    if "prompt" not in given and (beside or "completion" not in given) and (name := _find_chat(free, parts)):
+        parts["completion"] = parts.get("completion") or _bare(free.take(beside, "completion"))
         return name
     asked = "a template" if "prompt" in given else _find_prompt(free, parts)
     if asked and task == Task.PROMPTS:

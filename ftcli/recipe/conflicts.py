@@ -11,7 +11,7 @@ from ftcli.recipe import template
 from ftcli.recipe.data import READ_BY, TEMPLATES, WAYS, Columns, Task, TrainOn
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.rewards import Python
-from ftcli.recipe.sampling import Gkd, Grpo
+from ftcli.recipe.sampling import Chord, Gkd, Grpo
 from ftcli.recipe.schema import DeepSpeed, Offload, Recipe, Schedule
 from ftcli.recipe.trainers import Dpo, Precision
 
@@ -157,6 +157,9 @@ def _grpo(trainer: Grpo) -> Iterator[Conflict]:
         if reward.type == "math" and find_spec("math_verify") is None:
             fix = "Install ftcli with its math extra, as in pip install '.[math]'."
             yield Conflict(f"trainer.rewards.{index}", "needs math-verify, which is not installed", fix)
+    if (chord := trainer.chord) and chord.peak == chord.valley and (chord.decay != Chord().decay or not chord.peak):
+        cause = "decay has no effect when peak and valley are equal" if chord.peak else "has no effect at a share of 0"
+        yield Conflict("trainer.chord", cause, "Remove it.")
     if trainer.chord and trainer.chord.expert and trainer.chord.expert.weight != 1:
         yield Conflict("trainer.chord.expert.weight", "has no effect", "Set trainer.chord.batch_size instead.")
 

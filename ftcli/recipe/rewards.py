@@ -32,7 +32,7 @@ class _Reward(Section):
 
 
 class _Computed(_Reward):
-    timeout: Annotated[float, Field(gt=0)] = 300
+    timeout: Annotated[float, Field(gt=0, le=1e6)] = 300
     """Seconds for one step's samples, after which the reward is taken to hang."""
 
 
@@ -74,6 +74,8 @@ class Python(_Computed):
     """The kind of reward."""
     function: Annotated[Text, BeforeValidator(_function)]
     """For python: file.py:function."""
+    messages: bool | None = None
+    """For python: whether it gets lists of messages, or text; null is as the rows have their prompts."""
 
 
 class Model(BaseModel, _Reward):

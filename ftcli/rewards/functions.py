@@ -3,10 +3,12 @@
 import json
 import re
 from collections.abc import Callable
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 Options = dict[str, Any]
+_PROSE = re.compile(r"\\boxed|\\[(\[]|(?<!\\)\$|\n|(?<![\\\w{])([A-Za-z]{3,}\b|[A-Za-z]{2}[\s:]|[A-Z]:)")
 
 
 class Attempt(NamedTuple):
@@ -54,18 +56,24 @@ def math(options: Options, attempt: Attempt) -> float | None:
 
 
 def _expressions(text: str) -> list[Any]:
+    """The answer in a text. A bare one, or one after GSM8K's ####, is read as LaTeX, or 2\\sqrt{3} would be 2."""
     from math_verify import parse
 
-    return list(parse(text.rpartition("####")[2].strip().partition("\n")[0] if "####" in text else text))
+    _, marker, after = text.rpartition("####")
+    bare = (after.strip().partition("\n")[0] if marker and "\\boxed" not in after else text).strip().removesuffix(".")
+    if _PROSE.search(re.sub(r"\\text\w*\{[^}]*\}", "", bare)):  # which a Markdown heading is too
+        return list(parse(text))
+    if re.fullmatch(r"-?\d+(\.\d+)?e-?\d\d?", bare):
+        bare = f"{Decimal(bare):f}"
+    bare = bare if re.search("[A-Za-z]", bare) else bare.rpartition("=")[2]  # 12 + 19 = 31
+    return list(parse(f"${bare}$") or parse(text))
 
 
 @lru_cache(maxsize=4096)
 def _gold(answer: str) -> list[Any]:
-    """A bare answer is read as LaTeX, or 2\\sqrt{3} would be 2. A worked one is read as a sample would be."""
-    bare = answer.rpartition("####")[2].strip()
-    bare = bare if re.search("[A-Za-z]", bare) else bare.rpartition("=")[2]  # 12 + 19 = 31
-    is_worked = re.search(r"\\boxed|\$|\n|(?<![\\\w{])[A-Za-z]{3,}\b", bare)
-    return _expressions(bare if is_worked else f"${bare}$")
+    from math_verify import parse
+
+    return _expressions(answer) or (list(parse(f"${answer}$")) if len(answer.split()) == 1 else [])
 
 
 BUILT_IN: dict[str, Callable[[Options, Attempt], float | None]] = {

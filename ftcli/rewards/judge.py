@@ -22,6 +22,7 @@ class Entry(NamedTuple):
 
     source: str
     messages: list[dict[str, str]]
+    listed: bool  # the row has its prompt as a list of messages
     answer: str | None
     columns: dict[str, Any]
     text: str
@@ -34,14 +35,13 @@ class Marks(NamedTuple):
 
 
 class Judge:
-    def __init__(self, options: Grpo, as_chat: bool, steps: int) -> None:
-        """`as_chat` says that a user's function gets lists of messages, as it does from TRL under a chat template."""
+    def __init__(self, options: Grpo, steps: int, steps_per_epoch: int) -> None:
         named = zip(reward_names(options.rewards), options.rewards, strict=True)
         longest = {"max_new_tokens": options.sampling.max_new_tokens}
         self.rewards = {
             name: one.model_dump(mode="json") | longest for name, one in named if not isinstance(one, Model)
         }
-        self.as_chat, self.steps = as_chat, steps
+        self.steps, self.steps_per_epoch = steps, steps_per_epoch
         self._worker: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> "Judge":
@@ -59,7 +59,7 @@ class Judge:
     def mark(self, entries: Sequence[Entry], step: int, failure: type[FtcliError] = RunError) -> Marks:
         attempts, marks = [Attempt(entry.text, len(entry.ids), entry.answer) for entry in entries], Marks({}, {})
         for name, options in self.rewards.items():
-            arguments = self._arguments(entries, step) if options["type"] == "python" else {}
+            arguments = self._arguments(entries, step, options["messages"]) if options["type"] == "python" else {}
             values, logged = self._ask(name, attempts, arguments, failure)
             if len(values) != len(entries):
                 cause = f"The reward {name} returned {len(values)} values for {len(entries)} completions."
@@ -72,13 +72,14 @@ class Judge:
             marks.logged.update({f"{name}/{key}": value for key, value in logged.items() if math.isfinite(value)})
         return marks
 
-    def _arguments(self, entries: Sequence[Entry], step: int) -> dict[str, Any]:
+    def _arguments(self, entries: Sequence[Entry], step: int, as_chat: bool | None) -> dict[str, Any]:
+        as_chat = any(entry.listed for entry in entries) if as_chat is None else as_chat
         names = {name: None for entry in entries for name in entry.columns if name not in ("prompt", "completion")}
         return {name: [entry.columns.get(name) for entry in entries] for name in names} | {
-            "prompts": [e.messages if self.as_chat else e.messages[-1]["content"] for e in entries],
-            "completions": [[{"role": "assistant", "content": e.text}] if self.as_chat else e.text for e in entries],
+            "prompts": [e.messages if as_chat else e.messages[-1]["content"] for e in entries],
+            "completions": [[{"role": "assistant", "content": e.text}] if as_chat else e.text for e in entries],
             "completion_ids": [entry.ids for entry in entries],
-            "trainer_state": {"global_step": step, "max_steps": self.steps},
+            "trainer_state": {"global_step": step, "max_steps": self.steps, "epoch": step / self.steps_per_epoch},
         }
 
     def _ask(

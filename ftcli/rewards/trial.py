@@ -23,10 +23,10 @@ def _entries(train: Split, tokens: Tokens) -> list[Entry]:
     return entries
 
 
-def require_answers(options: Grpo, train: Split, tokens: Tokens) -> None:
+def require_answers(options: Grpo, split: Split, tokens: Tokens) -> None:
     needy = [reward.type for reward in options.rewards if reward.type in _NEED_ANSWERS]
-    if needy and not any(entry.answer for entry in _entries(train, tokens)):
-        cause = f"trainer.rewards: {needy[0]} needs each row's right answer, and the rows have none."
+    if needy and not any(entry.answer for entry in _entries(split, tokens)):
+        cause = f"trainer.rewards: {needy[0]} needs each row's right answer, and the {split.name} rows have none."
         raise InputError(f'{cause}\n  Name its column, as in data.completion: "{{solution}}".')
 
 

@@ -12,8 +12,10 @@ import queue
 import sys
 import threading
 import traceback
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
+from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
@@ -35,13 +37,13 @@ def _answer(options: dict[str, Any], attempts: list[Attempt] | None, arguments: 
     if options["type"] != "python":
         return [BUILT_IN[options["type"]](options, attempt) for attempt in attempts or ()], {}
     file, _, name = options["function"].rpartition(":")
-    function, logged = getattr(_module(file), name), {}
+    function, logged = getattr(_module(file), name), defaultdict[str, list[float]](list)
     parameters = inspect.signature(function).parameters
     if attempts is None:
         return [], {}
 
     def log_metric(name: str, value: float) -> None:
-        logged[str(name)] = float(value)
+        logged[str(name)].append(float(value))
 
     arguments |= {"trainer_state": SimpleNamespace(**arguments["trainer_state"])}
     arguments |= {"log_metric": log_metric, "log_extra": lambda *_, **__: None}
@@ -50,7 +52,7 @@ def _answer(options: dict[str, Any], attempts: list[Attempt] | None, arguments: 
     values = loop.run_until_complete(values) if inspect.isawaitable(values) else values
     if isinstance(values, str | dict) or not hasattr(values, "__iter__"):
         raise TypeError(f"it returned {type(values).__name__}, and not a list with a number for each completion")
-    return [None if value is None else float(value) for value in values], logged
+    return [None if value is None else float(value) for value in values], {k: fmean(v) for k, v in logged.items()}
 
 
 def _described(error: BaseException) -> str:

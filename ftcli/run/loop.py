@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ftcli.errors import RunError
+from ftcli.errors import FtcliError, RunError
 from ftcli.observer import Observer
 from ftcli.optim.schedules import LearningRate
 from ftcli.recipe.schema import Schedule
@@ -67,7 +67,9 @@ class Run:
                 return self.keeper.end("finished", last_step=step, model_step=self.keeper.save_model(step))
             step += 1
             started, self.stepper.passes.measured_tokens = time.perf_counter(), 0
-            metrics = self.stepper.train(step, self.trainer.plan(step), self.rate.at(step))
+            with self.keeper.rescuing(step - 1, FtcliError):  # such as a reward that fails
+                terms = self.trainer.plan(step)
+            metrics = self.stepper.train(step, terms, self.rate.at(step))
             self._log("train", step, metrics | {"seconds": time.perf_counter() - started})
 
     def _agree(self, step: int, saved_at: float) -> tuple[int | None, bool]:
@@ -90,7 +92,9 @@ class Run:
             return False
         if step not in self.keeper.history.evaluations:
             with self.keeper.rescuing(step, torch.OutOfMemoryError):
-                if (term := self.trainer.evaluation(step)) is None:
+                with self.keeper.rescuing(step, FtcliError):
+                    term = self.trainer.evaluation(step)
+                if term is None:
                     return False
                 self._log("eval", step, self.stepper.evaluate(step, term))
         return True

@@ -21,6 +21,7 @@ from ftcli.data.example import Example
 from ftcli.data.order import Order
 from ftcli.data.packing import Batch
 from ftcli.data.splits import Split
+from ftcli.errors import RunError
 from ftcli.model.readouts import AsSampled
 from ftcli.model.scorer import Score, sequence_totals
 from ftcli.recipe.rewards import reward_names
@@ -107,7 +108,9 @@ class GrpoTrainer:
         if self.held_out is None:
             return None
         drawn = self.rollouts.draw(self.sampler, range(len(self.held_out)), self.held_out, EVALUATION, 1)
-        rewards, logged = self._rewards(self.held_out, drawn, step, 1)
+        rewards, logged = self._rewards(self.held_out, drawn, step, len(drawn))  # what is missing is the mean of all
+        if np.isnan(rewards).all():
+            raise RunError("Every reward gave None for every evaluation row.\n  Check them with `ftcli preprocess`.")
         self.rollouts.show(drawn, reward=_listed(rewards))
         return Term(PolicyGradient(self.options, 0, 0, logged), [])
 
@@ -115,6 +118,8 @@ class GrpoTrainer:
         options = self.options
         drawn = self.rollouts.draw(self.sampler, rows, self.train, step, options.group_size)
         rewards, logged = self._rewards(self.train, drawn, step - 1, options.group_size)
+        if np.isnan(rewards).all():
+            self.warn(f"Step {step}: every reward gave None for every sample, so reward is logged as 0")
         leads = advantages(rewards, options.scale_rewards)
         self.rollouts.show(drawn, reward=_listed(rewards), advantage=_listed(leads))
         kept = [
@@ -145,7 +150,11 @@ class GrpoTrainer:
         each = {
             f"reward/{n}": float(np.nanmean(t)) for n, t in zip(names, tables, strict=True) if not np.isnan(t).all()
         }
-        overall = {"reward": float(given.mean()), "reward_std": float(given.std())}
+        overall = {
+            "reward": float(given.mean()),
+            "reward_std": float(given.std()),
+            "unrewarded": float(np.isnan(rewards).mean()),
+        }
         return rewards, overall | each | marks.logged | sample_metrics(drawn)
 
     def _watch(self, has_signal: bool, step: int) -> None:
