@@ -19,7 +19,7 @@ demo: $(READY)
 	$(BIN)/python recipes/demo/compare.py runs/demo/model
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # in the commands that tests start, too
 os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 

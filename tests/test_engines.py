@@ -103,7 +103,11 @@ CASES |= {
 }
 for trainer, overrides in TRAINERS.items():
     CASES[f"{trainer}-full"] = ("untied", SGD + overrides, ["ddp", "zero1", "zero2", *SHARDED])
-    CASES[f"{trainer}-lora"] = ("tied", SGD + LORA + RECOMPUTE + overrides, SHARDED)
+    CASES[f"{trainer}-lora"] = (
+        "tied",
+        [*SGD, *LORA, "adapter.target_modules=[v_proj, up_proj]", *RECOMPUTE, *overrides],
+        SHARDED,
+    )
 CASES |= {
     "teacher-samples": ("untied", [*SGD, *GKD, "trainer.teacher_samples=true", "data.completion=null"], ["zero3"]),
     "grpo-generate": ("sinks", [*SGD, *GRPO, "trainer.batch_size=1"], SHARDED),
@@ -194,7 +198,8 @@ def approximately(line, tolerance):
     """Rewards are differences between sums of log-probabilities, so their error goes by the size of those."""
     scale = abs(line.get("chosen_log_prob") or line.get("rejected_log_prob") or line.get("accuracy", 0))
     differences = [key for key in line if key in ("margin", "kl") or key.endswith("_reward")]
-    return {key: pytest.approx(line[key], tolerance, tolerance * scale * (key in differences)) for key in line}
+    floors = dict.fromkeys(differences, max(tolerance * scale, tolerance**2))  # grpo's first kl is a square of rounding
+    return {key: pytest.approx(line[key], tolerance, floors.get(key, 0)) for key in line}
 
 
 def assert_close(found, expected, tolerance):

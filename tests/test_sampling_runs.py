@@ -200,7 +200,7 @@ def test_a_function_gets_trls_arguments_and_the_rows_columns(project, use):
     ],
 )
 def test_a_faulty_reward_is_named_with_its_cause(project, use, body, words):
-    use("grpo", rewards=[{"type": "python", "function": "bad.py:judge", "timeout": 0.5}])
+    use("grpo", rewards=[{"type": "python", "function": "bad.py:judge", "timeout": 0.5 if "sleep" in body else 60}])
     (project.folder / "bad.py").write_text(f"def judge(completions, **_):\n    {body}\n")
     for command, status in ("preprocess", 2), ("train", 1):
         said = project.run(command, status=status).stderr

@@ -9,15 +9,16 @@ with the one before gives every distinct prefix one token, and puts each token's
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ftcli.data.example import Example, TokenSequence
 
+T = TypeVar("T")
 Indices = NDArray[np.int64]
 Layout = Literal["tree", "padded", "single"]
 
@@ -45,6 +46,19 @@ class Batch:
     @property
     def sequences(self) -> list[TokenSequence]:
         return [sequence for example in self.examples for sequence in example.sequences]
+
+
+def runs_of(items: Iterable[T], size: Callable[[T], int], most: int) -> Iterator[list[T]]:
+    """Consecutive items whose sizes add up to at most `most`; a larger one is alone."""
+    run: list[T] = []
+    total = 0
+    for item in items:
+        if run and total + size(item) > most:
+            yield run
+            run, total = [], 0
+        run.append(item)
+        total += size(item)
+    yield run
 
 
 def shared_prefix(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:

@@ -4,12 +4,12 @@ Summing at the end, not during the backward pass, lets ranks run different numbe
 """
 
 import math
-from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ftcli.data.packing import runs_of
 from ftcli.engines.base import WEIGHT, Engine, Setup
 
 _BUCKET = 1 << 24  # elements in one all-reduce
@@ -43,7 +43,7 @@ class DdpEngine(Engine):
 
     def _reduce(self, gradients: list[Tensor]) -> float:
         """Completes the sum over ranks, and returns its norm."""
-        for bucket in _buckets(gradients) if self.ranks.size > 1 else ():
+        for bucket in runs_of(gradients, Tensor.numel, _BUCKET) if self.ranks.size > 1 else ():
             flat = torch.cat([gradient.flatten() for gradient in bucket])
             dist.all_reduce(flat)
             for gradient, part in zip(bucket, flat.split([g.numel() for g in bucket]), strict=True):
@@ -55,15 +55,3 @@ class DdpEngine(Engine):
 
     def write(self, parameter: Tensor, slot: str, value: Tensor) -> None:
         self.read(parameter, slot).copy_(value)
-
-
-def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
-    size = 0
-    for tensor in tensors:
-        if bucket and size + tensor.numel() > _BUCKET:
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(tensor)
-        size += tensor.numel()
-    yield bucket

@@ -38,7 +38,7 @@ class Judge:
     def __init__(self, options: Grpo, steps: int, steps_per_epoch: int) -> None:
         named = zip(reward_names(options.rewards), options.rewards, strict=True)
         longest = {"max_new_tokens": options.sampling.max_new_tokens}
-        self.rewards = {
+        self.rewards: dict[str, dict[str, Any]] = {
             name: one.model_dump(mode="json") | longest for name, one in named if not isinstance(one, Model)
         }
         self.steps, self.steps_per_epoch = steps, steps_per_epoch

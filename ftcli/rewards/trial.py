@@ -33,6 +33,7 @@ def require_answers(options: Grpo, split: Split, tokens: Tokens) -> None:
 def try_rewards(judge: Judge, train: Split, tokens: Tokens) -> tuple[dict[str, float | None], list[str]]:
     """Each reward's mean, and warnings."""
     entries = _entries(train, tokens)
+    judge.load()
     values = judge.mark(entries, 0, InputError).values
     given = {name: [value for value in marks if value is not None] for name, marks in values.items()}
 

@@ -20,6 +20,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ftcli.data.packing import runs_of
 from ftcli.errors import InputError
 from ftcli.run import files
 
@@ -110,15 +111,8 @@ def open_state(checkpoint: Path) -> Iterator[Callable[[str], Tensor]]:
 
 
 def _shards(state: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    size = 0
-    for key, tensor in state:
-        if shard and size + tensor.nbytes > SHARD_BYTES:
-            yield shard
-            shard, size = {}, 0
-        shard[key] = tensor.cpu().contiguous()
-        size += tensor.nbytes
-    yield shard
+    on_cpu = ((key, tensor.cpu().contiguous()) for key, tensor in state)
+    return map(dict, runs_of(on_cpu, lambda item: item[1].nbytes, SHARD_BYTES))
 
 
 def _checksum(path: Path) -> int:

@@ -68,7 +68,7 @@ class PolicyGradient:
 
     def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
         if not training:
-            return {"loss": -self.logged["reward"], **self.logged}
+            return {"loss": 0.0 - self.logged["reward"], **self.logged}
         per_token = ["clip_fraction", *["kl"] * bool(self.options.beta)]
         shares = {name: means.get(name, 0.0) * self.count(()) / max(1, self.tokens) for name in per_token}
         return {"loss": means.get("loss", 0.0), **self.logged, **shares}
