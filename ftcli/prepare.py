@@ -148,9 +148,8 @@ def _expert(recipe: Recipe, base: Base, held_out: Split | None, observer: Observ
     merger = merger_for(recipe.preprocessing, base, Task.ANSWERS)
     rows = build_splits(data, Tokeniser(merger, Task.ANSWERS, data.on_error == "skip", observer))[0]
     asked = np.empty(0, np.uint64) if held_out is None else held_out.column("prompt")[held_out.used]
-    if not (
-        rows := rows.only("expert", ~(np.isin(rows.column("prompt"), asked) | np.isin(rows.column("opening"), asked)))
-    ):
+    rows = rows.only("expert", ~(np.isin(rows.column("prompt"), asked) | np.isin(rows.column("opening"), asked)))
+    if not rows:
         raise InputError("trainer.chord: every expert row's prompt is also evaluated.\n  Hold out other rows.")
     return rows
 

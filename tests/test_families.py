@@ -38,7 +38,7 @@ def checked(model, dtype=torch.float32):
 
 
 def with_lora(model, rows=(), **options):
-    add_lora(model, SimpleNamespace(spec=SimpleNamespace(revision=None)), Lora(r=4, **options), rows)
+    add_lora(model, SimpleNamespace(scalar=False, spec=SimpleNamespace(revision=None)), Lora(r=4, **options), rows)
     randomise_lora(model)
     return model
 

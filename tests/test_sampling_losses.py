@@ -126,7 +126,7 @@ def test_length_weighting(loss, expected):
 
 PROMPT = [9, 8, 7, 6]
 ANSWERS = [[11, 12, 13], [11, 12, 40, 41, 42, 43, 44, 45], [20], [11, 30, 31, 32, 33], [50, 51]]
-LEADS = [1.2, -0.7, 0.0, 0.4, -0.6]
+LEADS = [1.2, -0.7, 0.0, 0.4, 0.9]
 SAMPLES = [example(PROMPT + answer, skip=4).sequences[0] for answer in ANSWERS]
 CASES = [
     {"loss": loss, "beta": beta, "ratio": ratio, "clip_low": 0.1, "clip_high": 0.25}

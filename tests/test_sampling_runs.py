@@ -289,7 +289,7 @@ def test_the_built_in_rewards(kind, options, text, answer, expected):
         ("grpo", "trainer.chord.expert=gone.csv", "gone.csv"),
         ("gkd", "trainer.on_policy=0", "when nothing is sampled"),
         ("gkd", "trainer.on_policy=1", "data.completion: has no effect on gkd"),
-        ("gkd", "trainer.beta=2", "at most 1"),
+        ("gkd", "trainer.beta=2", "Write a number that is at most 1."),
         ("gkd", "trainer={type:\tgkd}", "trainer.teacher: is missing"),
     ],
 )

@@ -23,17 +23,17 @@ def preprocess(
 
         import torch
 
-        from ftcli.cli import dry_run
+        from ftcli.cli import dry_run, rows
         from ftcli.cli.dry_run_text import print_report
         from ftcli.cli.progress import display
         from ftcli.prepare import prepare, token_budget
 
-        dry_run.check_show(show)
+        rows.check_show(show)
         with display(visible=True) as observer:
             prepared = prepare(recipe, observer)
         facts = dry_run.report(prepared, show, token_budget(recipe, torch.cuda.is_available()))
         if dump:
-            dry_run.write_dump(prepared.train, recipe.trainer.task, dump)
+            rows.write_dump(prepared.train, recipe.trainer.task, dump)
         if as_json:
             print_json(facts)
         else:

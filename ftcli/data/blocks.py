@@ -45,10 +45,8 @@ class BlockMaker:
                     merged = self.merger.merge(row := self.interpreter.interpret(record))
                 except DataError as error:
                     row, merged = None, Merged(dropped=BAD_ROW)
-                    summary.faults, summary.bad = (
-                        [*summary.faults, (error.cause, error.fix)][:FAULTS_KEPT],
-                        summary.bad + 1,
-                    )
+                    summary.faults = [*summary.faults, (error.cause, error.fix)][:FAULTS_KEPT]
+                    summary.bad += 1
             if row and merged.examples and not summary.prompt:
                 summary.prompt = _prompt(row)
             notes += merged.note

@@ -10,6 +10,13 @@ from ftcli.errors import closest
 from ftcli.recipe import foreign, keys
 from ftcli.recipe.document import Key
 
+_BOUNDS = {
+    "greater_than": "above",
+    "greater_than_equal": "at least",
+    "less_than": "below",
+    "less_than_equal": "at most",
+}
+
 
 @dataclass(frozen=True)
 class Mistake:
@@ -33,6 +40,9 @@ def explain(error: ErrorDetails) -> Mistake:
     if kind == "value_error":
         cause, _, fix = str(error["ctx"]["error"]).rpartition(". ")
         return Mistake(key, cause, fix)
+    if kind in _BOUNDS and len({str(form) for form in keys.forms(key) if form["type"] == "number"}) > 1:
+        (bound,) = error["ctx"].values()  # members of a union differ in what they allow
+        return Mistake(key, f"cannot be {value}", f"Write a number that is {_BOUNDS[kind]} {bound:g}.")
     if kind == "enum":  # of this member of a union, which may not be the only one to have the key
         return _wrong_word(key, value, re.findall(r"'([^']*)'", error["ctx"]["expected"]))
     return _wrong_value(key, value)

@@ -82,7 +82,7 @@ def _describe(form: Node) -> str:
         items = form.get("prefixItems")
         if items:
             return f"a list of {len(items)}, each {_describe(items[0])}"
-        return "a list of names" if form["items"].get("type") == "string" else "a list of those"
+        return "a list of names" if form["items"].get("type") == "string" else "a list"
     if form.get("maxLength") == 1:
         return "one character"
     if "pattern" in form:

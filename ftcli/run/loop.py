@@ -91,11 +91,11 @@ class Run:
         if not (step in (0, self.rate.total) or (every and step % every == 0)):
             return False
         if step not in self.keeper.history.evaluations:
+            with self.keeper.rescuing(step, FtcliError), self.keeper.rescuing(step, torch.OutOfMemoryError):
+                term = self.trainer.evaluation(step)
+            if term is None:
+                return False
             with self.keeper.rescuing(step, torch.OutOfMemoryError):
-                with self.keeper.rescuing(step, FtcliError):
-                    term = self.trainer.evaluation(step)
-                if term is None:
-                    return False
                 self._log("eval", step, self.stepper.evaluate(step, term))
         return True
 

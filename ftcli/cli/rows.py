@@ -1,0 +1,103 @@
+"""Single rows in the dry run: those that --show prints, and all of them for --dump."""
+
+import json
+import re
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ftcli.data.example import Example, TokenSequence
+from ftcli.data.splits import Split
+from ftcli.data.tokens import Tokens
+from ftcli.errors import InputError, listing
+from ftcli.prepare import Prepared
+from ftcli.recipe.data import Format, Task
+
+
+def _chosen(prepared: Prepared, show: str) -> list[tuple[Split, int]]:
+    """A count is spread over the data, which is often sorted by label. `file:line` is the record that has the line."""
+    if show.isdecimal():
+        used = np.flatnonzero(prepared.train.used)
+        return [(prepared.train, used[int(i)]) for i in np.linspace(0, len(used) - 1, min(int(show), len(used)))]
+    name, _, line = show.replace("\\", "/").rpartition(":")
+    names = {known for origin in prepared.origins.values() for known in origin.store.names}
+    meant = [n for n in names if n == name] or [
+        n for n in names if f"/{n}".endswith(f"/{name}") or name.endswith(f"/{n}")
+    ]
+    if len(meant) != 1:
+        raise InputError(f"--show: {name} is not one of the data's files.\n  They are {listing(sorted(names))}.")
+    found = []
+    for part in (part for split in prepared.splits for part in split.by_source()):
+        store = part.shares[0].origin.store
+        if meant[0] in store.names:
+            file = store.names.index(meant[0])
+            lines = store.rows["line"][store.rows["file"] == file]
+            one_line_each = part.shares[0].origin.found.files[file].format not in (Format.TEXT, Format.JSON)
+            beyond = one_line_each and int(line) > lines.max(initial=0)
+            start = 0 if beyond else lines[lines <= int(line)].max(initial=0)
+            rows = np.flatnonzero((part.column("file") == file) & (part.column("line") == start))
+            found += [(part, int(row)) for row in rows]
+    if not found:
+        raise InputError(f"--show: {meant[0]} has no row at line {line}.\n  Give a line that a row starts on.")
+    return found
+
+
+def check_show(show: str) -> None:
+    if not re.fullmatch(r"(.+:)?[0-9]{1,18}", show):
+        raise InputError(f"--show: {show} is neither a count nor a place.\n  Write 5, or tickets.csv:37.")
+
+
+def _rating(example: Example, task: Task) -> dict[str, Any]:
+    rating = example.sequences[0].columns["rating"] if example.sequences else None
+    if task == Task.LABELLED and rating is not None:
+        return {"label": bool(rating)}
+    return {"margin": rating} if rating else {}
+
+
+def shown(prepared: Prepared, show: str) -> list[dict[str, Any]]:
+    tokens, task = prepared.merger.tokens, prepared.recipe.trainer.task
+    return [_example(split, row, tokens, task) for split, row in _chosen(prepared, show)]
+
+
+def _example(split: Split, row: int, tokens: Tokens, task: Task) -> dict[str, Any]:
+    reasons = () if split.used[row] else (why for why, rows in split.phrases("dropped").items() if rows[row])
+    return _rating(split.example(row), task) | {
+        "source": split.place(row),
+        "split": split.name,
+        "dropped": next(iter(reasons), None),
+        "sequences": [_spans(sequence, tokens) for sequence in split.example(row).sequences],
+    }
+
+
+def _spans(sequence: TokenSequence, tokens: Tokens) -> list[dict[str, Any]]:
+    """Runs of text with one weight. Prefixes are decoded, since a token's text can depend on what precedes it."""
+    spans, end, before = [], 0, ""
+    for weight, run in groupby(sequence.weights.tolist()):
+        end += len(list(run))
+        text = tokens.decode(sequence.ids[:end].tolist())
+        spans.append({"text": text[len(before) :], "trained": weight > 0, "weight": round(weight, 6)})
+        before = text
+    return spans
+
+
+def write_dump(train: Split, task: Task, path: Path) -> None:
+    """A line per record, so a document's windows share one."""
+    try:
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as old:
+                start = old.read(1024)
+            if not (start.startswith(b'{"source": ') and b'"sequences": [{"input_ids": ' in start):
+                raise InputError(f"--dump: {path} exists and is not an earlier dump.\n  Choose another file.")
+        record_of = np.cumsum(train.begins)
+        with path.open("w", encoding="utf-8") as file:
+            for _, rows in groupby(np.flatnonzero(train.used), record_of.__getitem__):
+                examples = [train.example(int(row)) for row in rows]
+                sequences = [sequence for example in examples for sequence in example.sequences]
+                listed = [{"input_ids": s.ids.tolist(), "weights": s.weights.tolist()} for s in sequences]
+                file.write(
+                    json.dumps({"source": examples[0].source, "sequences": listed} | _rating(examples[0], task)) + "\n"
+                )
+    except OSError as error:
+        raise InputError(f"--dump: cannot write {path}: {error.strerror}.\n  Choose another file.") from error
