@@ -128,6 +128,7 @@ RESUMED = {
     "adamw-lora-dropout": ("tied", [*ADAMW, *LORA, "adapter.dropout=0.2"], ["ddp", "zero2", *SHARDED]),
     "adamw-bf16": ("untied", [*ADAMW, "trainer.precision=bf16"], ["zero2", *SHARDED]),
     **{trainer: ("tied", ADAMW + overrides, ["zero3"]) for trainer, overrides in TRAINERS.items()},
+    "chord-lora-resumed": ("tied", [*ADAMW, *LORA, *TRAINERS["chord"]], ["ddp", "zero1", "zero2", "fsdp"]),
     "best": ("untied", [*ADAMW, "data.eval=FOLDER/unlike.jsonl", "trainer.keep_best=loss"], SHARDED),
 }
 DIVERGING = ("untied", ["optimizer={type: sgd, learning_rate: 1e38, max_grad_norm: null}"], ["ddp", "zero2", *SHARDED])
