@@ -14,7 +14,7 @@ from ftcli.data.splits import Split, build_splits
 from ftcli.data.tokenising import Tokenised, Tokeniser
 from ftcli.errors import InputError, listing
 from ftcli.mergers import base_and_merger, merger_for, reward_example, reward_merger
-from ftcli.model.base import Base, open_base
+from ftcli.model.base import Base, is_classifier, open_base
 from ftcli.model.positions import context_length, rope_group
 from ftcli.observer import Observer
 from ftcli.optim.schedules import LearningRate, in_steps
@@ -127,7 +127,7 @@ def _consulted(recipe: Recipe, key: str, base: Base, longest: int) -> Base:
     other = open_base(spec, scalar=isinstance(spec, Model), key=key)
     ours, theirs = base.tokenizer.get_vocab(), other.tokenizer.get_vocab()
     if other.scalar:
-        if not any(name.endswith("ForSequenceClassification") for name in other.config.architectures or ()):
+        if not is_classifier(other.config):
             raise InputError(f"{key}: {spec.name} is not a reward model.\n  Give the model folder of a reward run.")
     elif odd := sorted(token for token in ours | theirs if ours.get(token) != theirs.get(token)):
         cause = f"{key}: {spec.name} has another vocabulary than the model that is trained, as at {listing(odd, 3)}."

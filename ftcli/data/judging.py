@@ -9,7 +9,7 @@ from ftcli.data.conversation import Conversation, Judged, Message, Row
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.merging import TOO_LONG, Merged, Merger
 from ftcli.data.shortening import shorten
-from ftcli.data.tokens import UnfitError
+from ftcli.data.tokens import UnfitError, led_by
 from ftcli.recipe.data import Overflow
 
 IDENTICAL = "identical pair"
@@ -80,8 +80,7 @@ class ScoredMerger(JudgedMerger):
         return merged._replace(examples=[Example(row.source, (self.sequence(row),))])
 
     def sequence(self, row: Conversation) -> TokenSequence:
-        ids, leading = self.tokens.encode(self.renderer.whole(self._chat(row, row.messages))), self.renderer.leading_ids
-        ids = ids if ids[: len(leading)] == leading else leading + ids
+        ids = led_by(self.renderer.leading_ids, self.tokens.encode(self.renderer.whole(self._chat(row, row.messages))))
         return self._cut(TokenSequence.of(ids, []), self.cap or len(ids))
 
     def _cut(self, sequence: TokenSequence, cap: int) -> TokenSequence:

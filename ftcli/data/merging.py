@@ -17,7 +17,7 @@ from ftcli.data.packing import shared_prefix
 from ftcli.data.records import DataError
 from ftcli.data.rendering import Chat, Renderer, end_of_text
 from ftcli.data.shortening import shorten
-from ftcli.data.tokens import MARK, Ids, Tokens, UnfitError
+from ftcli.data.tokens import MARK, Ids, Tokens, UnfitError, led_by
 from ftcli.recipe.data import Overflow, Preprocessing, TrainOn
 
 TOO_LONG = "too long"
@@ -120,9 +120,7 @@ class Merger:
             fix = "Remove it, or set preprocessing.special_tokens to parse."
             raise UnfitError("spells out a special token where the chat template cannot keep it as text", fix)
         prompt_ids, answer_ids = self.tokens.encode_pair(text.prompt, text.answer)
-        leading = self.renderer.leading_ids
-        if prompt_ids[: len(leading)] != leading:
-            prompt_ids = leading + prompt_ids
+        prompt_ids = led_by(self.renderer.leading_ids, prompt_ids)
         if not prompt_ids or text.stop_id not in answer_ids[-1:]:
             raise UnfitError("the tokenizer loses the prompt or the stop token", "Check the row and the tokenizer.")
         return Turn(prompt_ids, answer_ids, answer.weight or 0, text.warning)
@@ -147,8 +145,7 @@ class Merger:
         if not row.text.strip():
             return Merged(dropped="no text")
         leading, stop = self.tokens.leading_ids, end_of_text(self.tokens)
-        ids = self.tokens.encode_document(self._shielded(row.text, pre_rendered=True))
-        ids = ids if ids[: len(leading)] == leading else leading + ids
+        ids = led_by(leading, self.tokens.encode_document(self._shielded(row.text, pre_rendered=True)))
         if row.ends and stop not in ids[-1:]:
             ids.append(stop)
         size, length = self.cap or WINDOW, len(ids) * (self.options.overflow in (Overflow.DROP, Overflow.ERROR))

@@ -168,6 +168,11 @@ class Tokens:
         return array("i", self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
 
+def led_by(leading: Ids, ids: Ids) -> Ids:
+    """`ids`, with `leading` in front unless it is there already."""
+    return ids if ids[: len(leading)] == leading else leading + ids
+
+
 def _either(spellings: Collection[str]) -> str:
     longest_first = sorted(spellings, key=lambda spelling: (-len(spelling), spelling))
     return "|".join(re.escape(spelling) for spelling in longest_first if len(spelling) > 1) or "(?!)"

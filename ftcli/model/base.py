@@ -46,6 +46,10 @@ class Base:
         return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
 def hub_options(spec: BaseModel) -> dict[str, Any]:
     return {"revision": spec.revision, "trust_remote_code": spec.trust_remote_code}
 
@@ -58,7 +62,7 @@ def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") ->
         config = AutoConfig.from_pretrained(spec.name, **hub_options(spec))
         if config.is_encoder_decoder:
             raise InputError(f"{key}: {spec.name} is an encoder-decoder model.\n  Give a causal language model.")
-        if not scalar and any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
+        if not scalar and is_classifier(config):
             raise InputError(f"{key}: {spec.name} is a reward model or classifier.\n  Give a causal language model.")
         if getattr(config, "quantization_config", None):
             raise InputError(f"{key}: {spec.name} is quantised.\n  Give the unquantised checkpoint.")
