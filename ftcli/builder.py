@@ -13,22 +13,28 @@ from ftcli.engines.base import Engine, Setup
 from ftcli.engines.ddp import DdpEngine
 from ftcli.engines.deepspeed import DeepSpeedEngine
 from ftcli.engines.ranks import Ranks
-from ftcli.errors import InputError, listing
+from ftcli.errors import InputError, RunError, is_out_of_memory, listing
+from ftcli.memory.device import devices
+from ftcli.memory.plan import Plan, described, plan_memory
 from ftcli.methods import Method
 from ftcli.model.export import Exporter
 from ftcli.model.precision import DTYPES, choose_precision
 from ftcli.model.scorer import Scorer
+from ftcli.model.selfcheck import PROBE_TEXT, probe_examples
 from ftcli.model.summary import parameter_counts
 from ftcli.observer import Observer
 from ftcli.optim.optimizers import build_optimizer
+from ftcli.optim.qk_clip import QkClip
 from ftcli.prepare import WSD_DECAY, Prepared, prepare
-from ftcli.recipe.schema import Ddp, DeepSpeed, Fsdp, Recipe, Schedule
+from ftcli.recipe.optimizers import MuonClip, Schedule
+from ftcli.recipe.schema import Ddp, DeepSpeed, Fsdp, Recipe
 from ftcli.recipe.trainers import Dpo, Precision
 from ftcli.run.folder import RunFolder
 from ftcli.run.history import History
 from ftcli.run.identity import Identity
 from ftcli.run.keeper import Keeper
 from ftcli.run.loop import Run
+from ftcli.run.passes import Passes, TooLargeError
 from ftcli.run.provenance import fingerprints, token_digest, versions
 from ftcli.run.reference import Reference
 from ftcli.run.resume import Request, Start, choose_start, with_pinned_revisions
@@ -67,15 +73,30 @@ def train(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequest, obs
                 observer.warn("The same data now gives other tokens: a library, or a date in the template, has changed")
             if start.progress and identity.has_other_code(start.earlier):
                 observer.warn("A reward function's file has changed since this run stopped")
+        plan = _plan(identity.recipe, prepared, ranks, observer)
         method = Method(
-            identity.recipe, prepared, Reference(identity, prepared.order, observer), ranks, observer, [], closing
+            plan.recipe, prepared, Reference(identity, prepared.order, observer), ranks, observer, [], closing
         )
-        run = _run(method, start, recipe.base_model.revision, folder, stop)
-        return Outcome(run.train(start), run.keeper.history, prepared, folder)
+        facts = {"memory": plan.facts(), "branch": recipe.base_model.revision}  # the revision before it was pinned
+        try:
+            run = _run(method, start, facts, folder, stop)
+            return Outcome(run.train(start), run.keeper.history, prepared, folder)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            where = f": {error}" if isinstance(error, TooLargeError) else ""
+            raise RunError(f"The device ran out of memory{where}.\n  {plan.advice()}") from error
 
 
-def _updated(recipe: Recipe, section: str, **changes: Any) -> Recipe:
-    return recipe.model_copy(update={section: getattr(recipe, section).model_copy(update=changes)})
+def _plan(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> Plan:
+    """Before any weights are fetched. Every rank plans for the smallest device."""
+    own = devices(recipe, ranks.device, ranks.size)
+    plan = plan_memory(recipe, prepared, replace(own, capacity=min(ranks.gather(own.capacity))))
+    plan.require_room()
+    observer.note(described(plan.facts()))
+    for warning in plan.warnings():
+        observer.warn(warning)
+    return plan
 
 
 def _identity(recipe: Recipe, prepared: Prepared, ranks: Ranks) -> Identity:
@@ -86,12 +107,12 @@ def _identity(recipe: Recipe, prepared: Prepared, ranks: Ranks) -> Identity:
         stored = next((name for name, dtype in DTYPES.items() if dtype == prepared.base.config.dtype), Precision.FP32)
         save_dtype = Precision.FP32 if recipe.adapter or precision == Precision.FP32 else stored
     decay = (recipe.optimizer.decay or WSD_DECAY) if recipe.optimizer.schedule == Schedule.WSD else None
-    recipe = _updated(recipe, "base_model", revision=prepared.base.spec.revision)
+    recipe = recipe.updated("base_model", revision=prepared.base.spec.revision)
     if isinstance(recipe.trainer, Dpo):
         recipe = recipe.model_copy(update={"trainer": recipe.trainer.resolved()})
     recipe = recipe.with_consulted({key: base.spec.revision for key, base in prepared.consulted.items()})
-    recipe = _updated(recipe, "trainer", precision=precision, save_dtype=save_dtype)
-    recipe = _updated(recipe, "optimizer", learning_rate=recipe.learning_rate, decay=decay)
+    recipe = recipe.updated("trainer", precision=precision, save_dtype=save_dtype)
+    recipe = recipe.updated("optimizer", learning_rate=recipe.learning_rate, decay=decay)
     origins = prepared.origins
     commits = {
         key: source.model_copy(update={"revision": origins[key].found.revision})
@@ -107,7 +128,7 @@ def _identity(recipe: Recipe, prepared: Prepared, ranks: Ranks) -> Identity:
     return Identity(recipe, files, tokens, prepared.rate.total, prepared.rate.warmup)
 
 
-def _run(method: Method, start: Start, branch: str | None, folder: RunFolder, stop: StopRequest) -> Run:
+def _run(method: Method, start: Start, facts: dict[str, Any], folder: RunFolder, stop: StopRequest) -> Run:
     recipe, prepared, reference, ranks = method.recipe, method.prepared, method.reference, method.ranks
     base, renderer, identity, observer = prepared.base, prepared.merger.renderer, reference.identity, method.observer
     options, dtype = recipe.trainer, DTYPES[recipe.trainer.precision]
@@ -127,12 +148,13 @@ def _run(method: Method, start: Start, branch: str | None, folder: RunFolder, st
     passes, verdict = weights.checked(
         engine.scorer, engine.score, engine.lockstep, recipe, prepared.merger.tokens, ranks
     )
+    passes.warn = observer.warn
     trainer = make_trainer(passes)
     where = f"{ranks.size} x {ranks.device.type} ({recipe.engine.type})" if ranks.size > 1 else ranks.device.type
     (observer.warn if verdict.reasons else observer.note)(f"Running on {where} in {options.precision}: {verdict}")
 
     scale = LossScale(enabled=dtype == torch.float16)
-    facts = {
+    facts = facts | {
         "engine": recipe.engine.type,
         "world_size": ranks.size,
         "device": ranks.device.type,
@@ -141,21 +163,32 @@ def _run(method: Method, start: Start, branch: str | None, folder: RunFolder, st
         "parameters": total,
         "trained_parameters": trained,
         "versions": versions(recipe),
-        "branch": branch,  # the model's revision as it was asked for, before it was pinned
     }
     rate = replace(prepared.rate, warmup=identity.warmup_steps)
+    recipe = identity.recipe  # as it is stored, with the memory knobs as they were written
     if rate != prepared.rate:
-        recipe = _updated(recipe, "optimizer", warmup=rate.warmup)
-    exporter = Exporter(base, model, adapter, DTYPES[options.save_dtype], renderer.template, prepared.stop_ids)
+        recipe = recipe.updated("optimizer", warmup=rate.warmup)
+    exporter = Exporter(base, model, adapter, DTYPES[options.save_dtype], renderer.template, prepared.stop_ids, dtype)
     keeper = Keeper(
         recipe, identity, facts, folder, engine, scale, exporter, History(options, []), observer, samples=method.samples
     )
-    stepper = Stepper(engine, passes, options.seed, scale)
+    stepper = Stepper(engine, passes, options.seed, scale, _qk_clip(method, passes))
     return Run(options, trainer, stepper, reference, rate, keeper, stop, observer)
 
 
+def _qk_clip(method: Method, passes: Passes) -> QkClip | None:
+    if not isinstance(options := method.recipe.optimizer, MuonClip):
+        return None
+    probe = passes.packer.batch(probe_examples(list(method.prepared.merger.tokens.encode(PROBE_TEXT))))
+    clip = QkClip(passes.scorer, options.tau, partial(passes.score, probe))
+    if clip.by_layer:
+        method.observer.note("This model's heads share a query norm, so QK-Clip scales a layer's heads together")
+    return clip
+
+
 def _engine(recipe: Recipe, scorer: Scorer, ranks: Ranks) -> Engine:
-    setup = Setup(scorer, ranks, partial(build_optimizer, recipe.optimizer), recipe.optimizer.max_grad_norm)
+    optimizer = partial(build_optimizer, recipe.optimizer, lora_plus=recipe.adapter.lora_plus if recipe.adapter else 1)
+    setup = Setup(scorer, ranks, optimizer, recipe.optimizer.max_grad_norm)
     match recipe.engine:
         case Ddp():
             return DdpEngine(setup)

@@ -1,6 +1,7 @@
 """The failures that get a short message and an exit status instead of a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 
 
@@ -39,6 +40,13 @@ def causes(error: BaseException) -> list[BaseException]:
     while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
         chain.append(cause)
     return chain
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's allocator raises a type of its own; the CPU's, MPS's and the libraries' raise RuntimeError."""
+    said = re.search("out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc", str(error))
+    named = type(error).__name__ == "OutOfMemoryError"
+    return named or isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(said))
 
 
 def first_line(error: BaseException) -> str:

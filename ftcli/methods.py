@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from ftcli import weights
 from ftcli.data.example import Example
+from ftcli.data.tokens import Tokens
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import RunError
 from ftcli.mergers import reward_example, reward_merger
-from ftcli.model.adapter import switched_off
+from ftcli.model.adapter import can_switch_off, switched_off
 from ftcli.model.base import Base
 from ftcli.model.readouts import AsSampled
 from ftcli.model.sampler import Settings
@@ -84,7 +85,10 @@ class Method:
     def consult(self, key: str) -> Passes:
         """The model at a key of the recipe; at base_model, the policy before training."""
         base = self.prepared.base if key == "base_model" else self.prepared.consulted[key]
-        return weights.frozen(base, self.recipe, self.prepared.merger.tokens, self.ranks, key != "trainer.teacher")
+        return self._frozen(base, self.prepared.merger.tokens, like_policy=key != "trainer.teacher")
+
+    def _frozen(self, base: Base, tokens: Tokens, like_policy: bool = False) -> Passes:
+        return replace(weights.frozen(base, self.recipe, tokens, self.ranks, like_policy), warn=self.observer.warn)
 
     def _referenced(
         self, name: str, train: Sequence[Example], held_out: Sequence[Example]
@@ -133,8 +137,7 @@ class Method:
     ) -> Callable[[Sequence[Example]], list[NDArray[np.float32]]]:
         """Under a new adapter that trains nothing else, the reference is already in memory."""
         readout, model = AsSampled(options.sampling), policy.scorer.model
-        only_lora = all("lora_" in name for name, parameter in model.named_parameters() if parameter.requires_grad)
-        if options.reference or not (isinstance(self.recipe.adapter, Lora) and only_lora):
+        if options.reference or not (isinstance(self.recipe.adapter, Lora) and can_switch_off(model)):
             return partial(
                 self.consult("trainer.reference" if options.reference else "base_model").log_probs, readout=readout
             )
@@ -147,7 +150,7 @@ class Method:
 
     def _reward_model(self, base: Base) -> Callable[[list[Entry]], list[float | None]]:
         merger = reward_merger(base)
-        passes = weights.frozen(base, self.recipe, merger.tokens, self.ranks)
+        passes = self._frozen(base, merger.tokens)
 
         def rewards(entries: list[Entry]) -> list[float | None]:
             examples = [reward_example(merger, base, entry.source, entry.messages, entry.text) for entry in entries]

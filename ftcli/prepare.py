@@ -117,11 +117,6 @@ def order_of(split: Split, recipe: Recipe, batch_size: int) -> Order:
     return Order(mix, batch_size, recipe.trainer.seed if recipe.data.shuffle else None)
 
 
-def token_budget(recipe: Recipe, on_gpu: bool) -> int:
-    budget = recipe.trainer.micro_batch_tokens
-    return (4096 if on_gpu else 2048) if budget == "auto" else budget
-
-
 def _consulted(recipe: Recipe, key: str, base: Base, longest: int) -> Base:
     spec = recipe.consulted()[key]
     other = open_base(spec, scalar=isinstance(spec, Model), key=key)

@@ -17,7 +17,7 @@ from ftcli.model.scorer import Score, Scorer
 from ftcli.model.selfcheck import PROBE_TEXT, Verdict, self_check
 from ftcli.model.summary import what_trains
 from ftcli.observer import Observer
-from ftcli.prepare import Prepared, token_budget
+from ftcli.prepare import Prepared
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.schema import DeepSpeed, Fsdp, Recipe
 from ftcli.run.passes import Passes
@@ -41,7 +41,7 @@ def policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer)
             adapter = add_lora(model, base, recipe.adapter, rows)
     else:
         train_text_weights(model)
-    if recipe.trainer.activation_checkpointing:
+    if recipe.trainer.activation_checkpointing is True:
         checkpoint_activations(model)
     for line in what_trains(model, [prepared.merger.tokens.spelling(row) for row in rows]):
         observer.note(line)
@@ -53,6 +53,7 @@ def frozen(base: Base, recipe: Recipe, tokens: Tokens, ranks: Ranks, like_policy
     engine, dtype = recipe.engine, DTYPES[recipe.trainer.precision]
     stored = torch.float32 if like_policy and not recipe.adapter else dtype  # a reference rounds as the policy does
     sharded = isinstance(engine, Fsdp) or (isinstance(engine, DeepSpeed) and engine.zero_stage == 3)
+    sharded = sharded and not base.spec.quantization
     model = _load(base, stored, ranks, hollow := sharded and not ranks.first)
     if base.key == "base_model" and isinstance(recipe.adapter, ContinuedLora):
         continue_lora(model, base, recipe.adapter, [], hollow)
@@ -73,13 +74,13 @@ def checked(
     verdict = self_check(
         scorer, score, list(tokens.encode(PROBE_TEXT)), lambda scores: ranks.from_first(lambda: scores)
     )
-    budget = token_budget(recipe, ranks.device.type == "cuda")
+    budget = int(recipe.trainer.micro_batch_tokens)  # see memory/plan.py
     packer = Packer(verdict.path.layout, budget, partial(rope_group, scorer.config), shift=0 if scorer.scalar else 1)
     return Passes(scorer, score, ranks, lockstep, packer), verdict
 
 
 def _load(base: Base, dtype: torch.dtype, ranks: Ranks, hollow: bool) -> Any:
     """A hollow model is filled from the first rank, a piece at a time, as it is sharded."""
-    model: Any = None if hollow else load_model(base, dtype)
+    model: Any = None if hollow else load_model(base, dtype, ranks.device)
     shapes = ranks.from_first(lambda: parameter_shapes(model))
     return hollow_model(base, dtype, shapes) if hollow else model

@@ -9,13 +9,16 @@ from pathlib import Path
 
 import torch
 
-from ftcli import builder
+from ftcli import builder, weights
 from ftcli.engines import deepspeed
 from ftcli.engines.launch import follow_launcher
 from ftcli.engines.ranks import join
 from ftcli.errors import FtcliError
 from ftcli.model import head
+from ftcli.model.scorer import Path as LayoutPath
+from ftcli.model.selfcheck import Verdict
 from ftcli.observer import Observer
+from ftcli.optim import muon
 from ftcli.recipe.load import load_recipe
 from ftcli.run.resume import Request
 from ftcli.run.stopping import StopRequest
@@ -37,30 +40,64 @@ def run_case(ranks, recipe, overrides, stop_after=None):
     return builder.train(load_recipe(Path(recipe), overrides), Request(), ranks, observer.request, observer)
 
 
+class Spies:
+    """What one rank sees of a run, beyond its files."""
+
+    def __init__(self):
+        self.make_engine, self.iterate, self.check = builder._engine, muon.newton_schulz, weights.self_check
+        builder._engine, muon.newton_schulz, weights.self_check = self.engine, self.newton_schulz, self.self_check
+
+    def begin(self, case):
+        self.case, self.report = case, {"error": None, "orthogonalised": []}
+
+    def engine(self, recipe, scorer, ranks):
+        self.report["loaded"] = sum(p.numel() for p in scorer.parameters() if not p.is_meta)
+        self.made = self.make_engine(recipe, scorer, ranks)
+        return self.made
+
+    def newton_schulz(self, stack, *more):
+        self.report["orthogonalised"] += [list(matrix.shape) for matrix in stack]
+        return self.iterate(stack, *more)
+
+    def self_check(self, scorer, *more):
+        """Under ZeRO-3 the check takes most of a short run, so cases on a model that others have checked skip it."""
+        if not self.case.get("checked"):
+            return self.check(scorer, *more)
+        scorer.eval().use(LayoutPath("tree", chunked_head=True))
+        return Verdict(scorer.path)
+
+    def compare_copies(self):
+        """The weights that this rank computes with, against the masters."""
+        stale, total = [], 0.0
+        for name, parameter in self.made.trained.items():
+            master = self.made.read(parameter)
+            with deepspeed._import_deepspeed().zero.GatheredParameters([parameter]):
+                own = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter.data.clone()
+            stale += [name] * (not torch.equal(own, master.to(own.dtype)))
+            total += own.double().abs().sum().item()
+        self.report |= {"stale": stale, "checksum": total, "dtype": str(own.dtype)}
+
+
 def main(cases):
     follow_launcher()
-    deepspeed.SHARD_ABOVE = 0  # or nothing in a tiny model would really be sharded
     head.CHUNK_LOGITS, head.CHUNK_ROWS_AT_LEAST = 1, 3  # ranks then have different numbers of chunks
-    held, make_engine = [], builder._engine
-
-    def spy(recipe, scorer, ranks):
-        held.append(sum(p.numel() for p in scorer.parameters() if not p.is_meta))
-        return make_engine(recipe, scorer, ranks)
-
-    builder._engine = spy
+    spies = Spies()
     deepspeed._import_deepspeed()
-    gc.freeze()  # DeepSpeed collects garbage many times a run, and would go through every imported object
     with join(sharded=True) as ranks:
         for case in cases:
+            gc.freeze()  # DeepSpeed collects garbage many times a run, and would go through every older object
             faulthandler.dump_traceback_later(180, exit=True)  # ranks that disagree wait for each other
-            report = {"error": None}
+            deepspeed.SHARD_ABOVE = case.get("shard_above", 0)  # or nothing in a tiny model would really be sharded
+            spies.begin(case)
             try:
                 run_case(ranks, case["recipe"], case["overrides"], case.get("stop_after"))
             except Exception as error:
                 if not (case.get("fails") and isinstance(error, FtcliError)):
                     sys.exit(f"{case}\n{traceback.format_exc()}")
-                report["error"] = str(error)
-            reports = ranks.gather(report | {"loaded": held[-1]})
+                spies.report["error"] = str(error)
+            if case.get("copies"):
+                spies.compare_copies()
+            reports = ranks.gather(spies.report)
             if ranks.first:
                 Path(case["report"]).write_text(json.dumps(reports))
 

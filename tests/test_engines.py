@@ -21,7 +21,7 @@ from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
 
 PAIRS = "data={train: FOLDER/judged.jsonl, eval: {path: FOLDER/judged.jsonl, limit: 1}}"
-SAMPLED = ["trainer.sampling.max_new_tokens=4", "trainer.max_steps=4"]
+SAMPLED = ["trainer.sampling.max_new_tokens=3"]
 GKD = [*SAMPLED, "trainer.type=gkd", "trainer.teacher=FOLDER/teacher"]
 GRPO = [*SAMPLED, "trainer.type=grpo", "trainer.group_size=2", "trainer.rewards=[FOLDER/rewards.py:even]"]
 TRAINERS = {
@@ -40,6 +40,7 @@ ENGINES = {
     "zero2-offload": "{type: deepspeed, zero_stage: 2, offload: optimizer}",
     "zero3-offload": "{type: deepspeed, zero_stage: 3, offload: all}",
 }
+KEPT = {"zero3-kept": ENGINES["zero3"]}  # small parameters stay gathered between uses, as they do outside tests
 # Odd sizes, so that tensors do not divide between two ranks.
 ODD = {
     "vocab_size": 401,
@@ -48,6 +49,7 @@ ODD = {
     "num_key_value_heads": 1,
     "intermediate_size": 47,
 }
+SHALLOW = {"num_hidden_layers": 1}  # a case's time goes by its collectives, and those by its layers
 
 
 def said_to_be_tied():
@@ -56,14 +58,30 @@ def said_to_be_tied():
     return model
 
 
+def peaked():
+    """Its first head's logit is 50 at the token A, 200 at B, and 0 elsewhere."""
+    model, (a, b) = tiny_model(num_key_value_heads=4, **SHALLOW), toy_tokenizer().convert_tokens_to_ids(["A", "B"])
+    embedding, attention = model.model.embed_tokens.weight.data, model.model.layers[0].self_attn
+    embedding[:, 0], embedding[[a, b]] = 0, 0
+    embedding[[a, b], :2] = torch.tensor([[1, 31**0.5], [2, 28**0.5]])  # which the norm leaves as they are
+    for layer in (attention.q_proj, attention.k_proj):
+        layer.weight.data[:8] = 0
+        layer.weight.data[0, 0] = (50 * 8**0.5) ** 0.5
+    return model
+
+
 MODELS = {
+    "peaked": peaked,
+    "deep": lambda: tiny_model(attention_bias=True, **ODD),
+    "fused": lambda: tiny_model("gpt2", **SHALLOW),
+    "normed": lambda: tiny_model("gemma3_text", layer_types=["full_attention"], **SHALLOW),
     "not-really-tied": said_to_be_tied,
-    "tied": lambda: tiny_model(tie_word_embeddings=True, **ODD),
-    "untied": lambda: tiny_model(**ODD),
-    "new-stop": lambda: tiny_model(eos_token_id=EOS, tie_word_embeddings=True),
-    "full-vocabulary": lambda: tiny_model(vocab_size=len(toy_tokenizer())),
+    "tied": lambda: tiny_model(tie_word_embeddings=True, **ODD, **SHALLOW),
+    "untied": lambda: tiny_model(**ODD, **SHALLOW),
+    "new-stop": lambda: tiny_model(eos_token_id=EOS, tie_word_embeddings=True, **SHALLOW),
+    "full-vocabulary": lambda: tiny_model(vocab_size=len(toy_tokenizer()), **SHALLOW),
     "long-rope": long_rope,
-    "teacher": lambda: tiny_model("qwen3", vocab_size=416),
+    "teacher": lambda: tiny_model("qwen3", vocab_size=416, **SHALLOW),
     "experts": lambda: tiny_model("qwen3_moe"),
     "sinks": lambda: tiny_model("gpt_oss"),
     "mamba": lambda: tiny_model("mamba"),
@@ -71,23 +89,27 @@ MODELS = {
 }
 # 11 rows in steps of 5 end each epoch with one row, and there is one row to evaluate: a rank has nothing to score.
 # The budget gives the ranks different numbers of micro-batches.
-COMMON = ["trainer={batch_size: 5, epochs: 2, micro_batch_tokens: 45, eval_every: 2, precision: fp32}"]
+COMMON = ["trainer={batch_size: 5, max_steps: 4, micro_batch_tokens: 45, eval_every: 2, precision: fp32}"]
 COMMON += ["data.eval={path: FOLDER/rows.jsonl, limit: 1}"]
 SGD = ["optimizer={type: sgd, learning_rate: 0.1, momentum: 0.5, weight_decay: 0.1, max_grad_norm: 4}"]
 ADAMW = ["optimizer={learning_rate: 3e-3, weight_decay: 0.1, epsilon: 1e-4}"]
+MUON = ["optimizer={type: muon, learning_rate: 0.01, weight_decay: 0.1, epsilon: 1e-3, max_grad_norm: 4}"]
+MUON_CLIP = [*MUON, "optimizer.type=muon_clip", "optimizer.tau=2"]
+ADAFACTOR = ["optimizer={type: adafactor, learning_rate: 3e-3, weight_decay: 0.1}"]
 LORA = ["adapter.r=3"]
 RECOMPUTE = ["trainer.activation_checkpointing=true"]
 
+SHARDED = ["fsdp", "zero3"]
+PLAIN = ["ddp", "zero1", "zero2", *SHARDED]
 CASES = {
     f"sft-{method}-{model}": (
         model,
         [*SGD, *extra],
-        [e for e in ENGINES if model == "untied" or "offload" not in e],
+        list(ENGINES) if model == "untied" else ["ddp", "zero2", *SHARDED],
     )
     for method, extra in (("full", []), ("lora", LORA))
     for model in ("tied", "untied")
 }
-SHARDED = ["fsdp", "zero3"]
 CASES |= {
     "unclipped": ("untied", [*SGD, "optimizer.max_grad_norm=null"], ["fsdp", "zero1", "zero3"]),
     "recompute-full": ("untied", SGD + RECOMPUTE, SHARDED),
@@ -102,7 +124,7 @@ CASES |= {
     "multimodal": ("gemma3", SGD, SHARDED),
 }
 for trainer, overrides in TRAINERS.items():
-    CASES[f"{trainer}-full"] = ("untied", SGD + overrides, ["ddp", "zero1", "zero2", *SHARDED])
+    CASES[f"{trainer}-full"] = ("untied", SGD + overrides, PLAIN)
     CASES[f"{trainer}-lora"] = (
         "tied",
         [*SGD, *LORA, "adapter.target_modules=[v_proj, up_proj]", *RECOMPUTE, *overrides],
@@ -117,8 +139,23 @@ CASES |= {
     "named-reference": ("untied", [*SGD, *TRAINERS["dpo"], "trainer.reference=FOLDER/tied"], ["zero2", *SHARDED]),
     "continued": ("tied", [*SGD, *TRAINERS["dpo"], "adapter.path=FOLDER/runs/sft-lora-tied/alone/model"], SHARDED),
 }
+OPTIMIZERS = {
+    "muon": ("untied", MUON, PLAIN),
+    "muon_clip": ("deep", MUON_CLIP, list(ENGINES)),
+    "muon_clip-fused": ("fused", [*MUON_CLIP, "optimizer.tau=0.5"], ["zero2", *SHARDED]),
+    "muon_clip-normed": ("normed", [*MUON_CLIP, "optimizer.tau=0.4"], SHARDED),
+    "muon-experts": ("experts", [*MUON, "trainer.max_steps=2"], ["zero1", *SHARDED]),
+    "muon-lora-plus": ("tied", [*MUON, *LORA, "adapter.lora_plus=4"], ["zero2", *SHARDED]),
+    "adafactor": ("untied", ADAFACTOR, ["zero1", *SHARDED]),
+}
+CASES |= OPTIMIZERS | {
+    "dora": ("untied", [*SGD, "adapter={r: 3, dora: true, target_modules: [v_proj, up_proj]}"], SHARDED),
+    "saved": ("tied", [*SGD, "adapter={target_modules: [v_proj], modules_to_save: [lm_head, norm]}"], SHARDED),
+    "qlora": ("fused", [*SGD, *LORA, "base_model.quantization=nf4"], ["ddp"]),
+}
 HALF = {
-    "bf16-full": ("untied", [*SGD, "trainer.precision=bf16"], ["ddp", "zero1", "zero2", *SHARDED]),
+    "bf16-muon_clip": ("untied", [*MUON_CLIP, "trainer.precision=bf16"], ["zero2", "zero3-kept", *SHARDED]),
+    "bf16-full": ("untied", [*SGD, "trainer.precision=bf16"], PLAIN),
     "bf16-lora": ("untied", [*SGD, *LORA, "trainer.precision=bf16"], ["zero2", *SHARDED]),
     "fp16-lora": ("untied", [*SGD, *LORA, "trainer.precision=fp16"], ["ddp", "fsdp"]),
 }
@@ -129,11 +166,17 @@ RESUMED = {
     "adamw-bf16": ("untied", [*ADAMW, "trainer.precision=bf16"], ["zero2", *SHARDED]),
     **{trainer: ("tied", ADAMW + overrides, ["zero3"]) for trainer, overrides in TRAINERS.items()},
     "chord-lora-resumed": ("tied", [*ADAMW, *LORA, *TRAINERS["chord"]], ["ddp", "zero1", "zero2", "fsdp"]),
+    "muon_clip-resumed": ("untied", MUON_CLIP, PLAIN),
+    "adafactor-resumed": ("untied", ADAFACTOR, ["zero2", "fsdp"]),
     "best": ("untied", [*ADAMW, "data.eval=FOLDER/unlike.jsonl", "trainer.keep_best=loss"], SHARDED),
 }
+MOVED = {"adamw-full": RESUMED["adamw-full"], "muon_clip-resumed": ("untied", MUON_CLIP, ["zero2", "zero3"])}
 DIVERGING = ("untied", ["optimizer={type: sgd, learning_rate: 1e38, max_grad_norm: null}"], ["ddp", "zero2", *SHARDED])
 STILL = ("untied", ["optimizer.learning_rate=0", "trainer.precision=bf16", "trainer.max_steps=1"], ["zero2", "zero3"])
-ALL = CASES | HALF | RESUMED | {"diverging": DIVERGING, "still": STILL}
+HALVING = ["optimizer={type: muon_clip, learning_rate: 0}", "data.train=FOLDER/ab.jsonl", "trainer.max_steps=2"]
+ALL = CASES | HALF | RESUMED | {"diverging": DIVERGING, "still": STILL, "halving": ("peaked", HALVING, PLAIN)}
+CHECKED = {*RESUMED, *OPTIMIZERS, *(f"{trainer}-lora" for trainer in TRAINERS)} - {"adamw-full", "muon_clip"}
+CHECKED |= {"unclipped", "diverging", "still", "halving", "one-pair", "grpo-no-signal", "recompute-lora"}
 
 
 def pairs(cases):
@@ -146,18 +189,24 @@ class Runs:
         self.recipe = self.project.save()
         self.project.write_rows([{"text": "Hi", "category": "zq" * 20}], "unlike.jsonl")  # training only hurts here
         self.project.write_rows(JUDGED, "judged.jsonl")
+        self.project.write_rows([{"text": letter, "category": "one"} for letter in "AB"], "ab.jsonl")
         (folder / "rewards.py").write_text(REWARDS)
         for name, make in MODELS.items():
             save_model(make(), folder / name)
 
     def overrides(self, name, engine, output):
         model, extra, _ = ALL[name]
-        where = [f"base_model={self.folder / model}", f"output_dir={self.folder / 'runs' / name / output}"]
+        where = [f"base_model.name={self.folder / model}", f"output_dir={self.folder / 'runs' / name / output}"]
         settings = [text.replace("FOLDER", str(self.folder)) for text in (*COMMON, *extra)]
-        return [*settings, *where, f"engine={ENGINES[engine]}"]
+        return [*settings, *where, f"engine={(ENGINES | KEPT)[engine]}"]
 
     def case(self, name, engine, output, **options):
         report = str(self.folder / f"{name}-{output}.json")
+        options |= {
+            "checked": name in CHECKED or output.endswith(("handed", "taken")),
+            "shard_above": 1000 * (engine in KEPT),
+        }
+        options["copies"] = name in ("muon_clip", "bf16-muon_clip", "halving")
         return {"recipe": self.recipe, "overrides": self.overrides(name, engine, output), "report": report, **options}
 
     def alone(self, name, output="alone", **options):
@@ -184,12 +233,12 @@ def runs(tmp_path_factory):
     runs.alone("sft-lora-tied")  # which another case goes on from
     cases = [runs.case(name, engine, engine, fails=name == "diverging") for name, engine in pairs(ALL)]
     for name, engine in pairs(RESUMED):
-        uses = ("resumed", "handed") if name == "adamw-full" else ("resumed",)
+        uses = ("resumed", "handed") if (name, engine) in pairs(MOVED) else ("resumed",)
         cases += [runs.case(name, engine, f"{engine}-{use}", stop_after=2) for use in uses]
         cases.append(runs.case(name, engine, f"{engine}-resumed"))
-    for engine in ENGINES:
-        runs.alone("adamw-full", f"{engine}-taken", stop_after=2)
-        cases.append(runs.case("adamw-full", engine, f"{engine}-taken"))
+    for name, engine in pairs(MOVED):
+        runs.alone(name, f"{engine}-taken", stop_after=2)
+        cases.append(runs.case(name, engine, f"{engine}-taken"))
     (runs.folder / "cases.json").write_text(json.dumps(cases))
     assert launch([sys.executable, rank_worker.__file__, str(runs.folder / "cases.json")], 2, lambda: None) == 0
     return runs
@@ -239,12 +288,43 @@ def test_stop_and_resume_is_exact_on_every_engine(runs, name, engine):
     assert_close(runs.result(name, f"{engine}-resumed"), runs.result(name, engine), 0)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_a_run_moves_between_two_ranks_and_one_process(runs, engine):
-    expected = runs.alone("adamw-full")
-    assert len(runs.result("adamw-full", f"{engine}-handed")[0]) == 3  # two steps and the first evaluation
-    assert_close(runs.alone("adamw-full", f"{engine}-handed"), expected, 1e-5)
-    assert_close(runs.result("adamw-full", f"{engine}-taken"), expected, 1e-5)
+@pytest.mark.parametrize(("name", "engine"), pairs(MOVED))
+def test_a_run_moves_between_two_ranks_and_one_process(runs, name, engine):
+    expected = runs.alone(name)
+    assert len(runs.result(name, f"{engine}-handed")[0]) == 3  # two steps and the first evaluation
+    assert_close(runs.alone(name, f"{engine}-handed"), expected, 1e-5)
+    assert_close(runs.result(name, f"{engine}-taken"), expected, 1e-5)
+
+
+@pytest.mark.parametrize("engine", PLAIN)
+def test_the_ranks_share_out_each_whole_matrix_once_a_step(runs, engine):
+    first, second = (report["orthogonalised"] for report in runs.reports("muon", engine))
+    shapes = [list(tensor.shape) for name, tensor in runs.result("muon", engine)[1].items() if "_proj" in name]
+    assert first and second and sorted(first + second) == sorted(4 * shapes)
+
+
+@pytest.mark.parametrize(("name", "engine"), pairs({n: ALL[n] for n in ("muon_clip", "bf16-muon_clip", "halving")}))
+def test_updates_and_clipping_reach_the_weights_that_every_rank_computes_with(runs, name, engine):
+    first, second = runs.reports(name, engine)
+    assert first["stale"] == second["stale"] == [] and first["checksum"] == second["checksum"]
+    assert first["dtype"] == ("torch.bfloat16" if "bf16" in name and "zero" in engine else "torch.float32")
+
+
+def test_the_cases_clip_some_heads(runs):
+    for name in (name for name in ALL if "muon_clip" in name):
+        assert any(line.get("clipped_heads") for line in runs.alone(name)[0]), name
+
+
+@pytest.mark.parametrize("engine", PLAIN)
+def test_a_head_that_peaks_at_50_on_one_rank_and_200_on_the_other_is_halved(runs, engine):
+    lines, after = runs.result("halving", engine)
+    assert [line["max_attention_logit"] for line in lines[:2]] == pytest.approx([200, 100], 1e-5)
+    assert lines[0]["clipped_heads"] == 1
+    for name, tensor in load_file(runs.folder / "peaked/model.safetensors").items():
+        if "q_proj" in name or "k_proj" in name:
+            assert after[name][0, 0] == pytest.approx(tensor[0, 0] * 0.5**0.5, 1e-5)
+            tensor[0, 0] = after[name][0, 0]
+        assert torch.equal(after[name], tensor), name
 
 
 @pytest.mark.parametrize("engine", SHARDED)
@@ -252,7 +332,7 @@ def test_the_best_step_is_what_a_sharded_run_saves(runs, engine):
     folder = runs.folder / "runs/best" / engine
     step = json.loads((folder / "run.json").read_text())["model_step"]
     state = load_file(folder / f"checkpoints/step-{step}/state-1.safetensors")
-    assert step < 6
+    assert step < 4
     assert all(torch.equal(state[f"weight/{name}"], saved) for name, saved in runs.result("best", engine)[1].items())
 
 

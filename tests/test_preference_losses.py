@@ -23,7 +23,7 @@ from ftcli.model.positions import rope_group
 from ftcli.model.scorer import Path, Scorer, Scores
 from ftcli.optim.optimizers import build_optimizer
 from ftcli.recipe.data import Task
-from ftcli.recipe.schema import Sgd
+from ftcli.recipe.optimizers import Sgd
 from ftcli.recipe.trainers import Dpo, Kto
 from ftcli.run.passes import Passes
 from ftcli.run.step import LossScale, Stepper

@@ -17,18 +17,23 @@ from ftcli.errors import RunError
 from ftcli.model.scorer import Path, Scorer, Scores
 from ftcli.optim.optimizers import build_optimizer
 from ftcli.optim.schedules import LearningRate, in_steps
-from ftcli.recipe.schema import AdamW, Schedule, Sgd
+from ftcli.recipe.optimizers import AdamW, Schedule, Sgd
 from ftcli.run.passes import Passes
 from ftcli.run.step import LossScale, Stepper
 from ftcli.trainers.base import Term
 from ftcli.trainers.sft import CrossEntropy
 
 
-def stepper(model, budget=60, clip=None, dtype=torch.float32, scale=None, optimizer=None):
+def stepper(model, budget=60, clip=None, dtype=torch.float32, scale=None, optimizer=None, lora_plus=1):
     scorer = Scorer(model, torch.device("cpu"), dtype)
     scorer.use(Path("tree", chunked_head=True))
     engine = DdpEngine(
-        Setup(scorer, Ranks(scorer.device), partial(build_optimizer, optimizer or Sgd(type="sgd")), clip)
+        Setup(
+            scorer,
+            Ranks(scorer.device),
+            partial(build_optimizer, optimizer or Sgd(type="sgd"), lora_plus=lora_plus),
+            clip,
+        )
     )
     return Stepper(
         engine,

@@ -3,23 +3,31 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 from ftcli.cli.rows import shown
 from ftcli.data import findings
 from ftcli.data.order import visits
 from ftcli.data.packing import Packer
 from ftcli.data.splits import Split
+from ftcli.engines.ranks import choose_device
+from ftcli.memory.device import devices
+from ftcli.memory.plan import Plan, plan_memory
+from ftcli.model.precision import choose_precision
 from ftcli.prepare import Prepared
 from ftcli.recipe.data import Task
 from ftcli.recipe.sampling import Grpo
+from ftcli.recipe.trainers import Precision
 from ftcli.rewards.judge import Judge
 from ftcli.rewards.trial import try_rewards
 
 _BINS = 8
 
 
-def report(prepared: Prepared, show: str, budget: int) -> dict[str, Any]:
+def report(prepared: Prepared, show: str) -> dict[str, Any]:
     tokens, renderer, train = prepared.merger.tokens, prepared.merger.renderer, prepared.train
+    plan = _plan(prepared)
+    budget = int(plan.recipe.trainer.micro_batch_tokens)
     stored, computed, exact = findings.epoch_tokens(train, prepared.order, Packer("tree", budget))
     held_out, task = prepared.eval, prepared.recipe.trainer.task
     rewards, doubts = _rewards(prepared)
@@ -38,8 +46,19 @@ def report(prepared: Prepared, show: str, budget: int) -> dict[str, Any]:
         "stop_token": tokens.spelling(prepared.stop_ids[0]),
         "examples": shown(prepared, show),
         "rewards": rewards,
-        "warnings": [*prepared.warnings(), *doubts],
+        "memory": plan.facts(),
+        "warnings": [*prepared.warnings(), *doubts, *plan.warnings()],
     }
+
+
+def _plan(prepared: Prepared) -> Plan:
+    """For the devices that `train` would use here."""
+    recipe, asked = prepared.recipe, prepared.recipe.engine.processes
+    count = max(1, torch.cuda.device_count()) if asked == "auto" else asked
+    device = choose_device(0, alone=count == 1 and recipe.engine.type == "ddp")
+    if recipe.trainer.precision == Precision.AUTO:
+        recipe = recipe.updated("trainer", precision=choose_precision(Precision.AUTO, device))
+    return plan_memory(recipe, prepared, devices(recipe, device, count))
 
 
 def _rewards(prepared: Prepared) -> tuple[dict[str, float | None], list[str]]:

@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ftcli.cli.common import out, printable
+from ftcli.memory.plan import described
 
 _SHOWN = 600  # characters of one span, unless one row was asked for
 _BAR_WIDTH = 30
@@ -104,4 +105,5 @@ def _costs(facts: dict[str, Any]) -> Iterator[str]:
         yield f"The reward {name} gives the rows' own answers {given}."
     steps = facts["steps"]
     yield f"Steps: {steps:,} of {facts['batch_size']} records ({steps / facts['steps_per_epoch']:.3g} epochs)."
+    yield described(facts["memory"]) + "."
     yield f"Chat template: {'yes' if facts['chat_template'] else 'none'}. Stop token: {facts['stop_token']}"

@@ -21,17 +21,15 @@ def preprocess(
     with guarded(as_json, debug):
         recipe = checked_recipe(recipe_path, overrides, machine=False)
 
-        import torch
-
         from ftcli.cli import dry_run, rows
         from ftcli.cli.dry_run_text import print_report
         from ftcli.cli.progress import display
-        from ftcli.prepare import prepare, token_budget
+        from ftcli.prepare import prepare
 
         rows.check_show(show)
         with display(visible=True) as observer:
             prepared = prepare(recipe, observer)
-        facts = dry_run.report(prepared, show, token_budget(recipe, torch.cuda.is_available()))
+        facts = dry_run.report(prepared, show)
         if dump:
             rows.write_dump(prepared.train, recipe.trainer.task, dump)
         if as_json:

@@ -5,6 +5,7 @@ own names, so a checkpoint or a saved model is the same whichever engine and how
 here is collective: all ranks call it, in the same order.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -18,15 +19,15 @@ from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
 from ftcli.model.scorer import Scorer, Scores
-
-WEIGHT = "weight"
+from ftcli.optim.optimizers import UNSAVED
+from ftcli.optim.two_stage import DIRECTION, WEIGHT, TwoStage
 
 
 @dataclass(frozen=True)
 class Setup:
     scorer: Scorer
     ranks: Ranks
-    optimizer: Callable[[nn.Module], torch.optim.Optimizer]
+    optimizer: Callable[[Scorer], torch.optim.Optimizer]
     max_grad_norm: float | None
 
 
@@ -47,9 +48,17 @@ class Engine(ABC):
     def backward(self, loss: Tensor) -> None:
         """Adds to the step's gradient."""
 
-    @abstractmethod
     def step(self, learning_rate: float, loss_scale: float) -> float:
         """Unscales and clips the gradient, applies it if it is finite, clears it, and returns its unclipped norm."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate * group["rate"]
+        norm = self._step(loss_scale)
+        if math.isfinite(norm) and isinstance(self.optimizer, TwoStage):
+            self.optimizer.finish(self, learning_rate)
+        return norm
+
+    @abstractmethod
+    def _step(self, loss_scale: float) -> float: ...
 
     @abstractmethod
     def read(self, tensor: Tensor, slot: str = WEIGHT) -> Tensor:
@@ -58,10 +67,16 @@ class Engine(ABC):
     @abstractmethod
     def write(self, parameter: Tensor, slot: str, value: Tensor) -> None: ...
 
+    def add(self, parameter: Tensor, change: Tensor) -> None:
+        self.write(parameter, WEIGHT, self.read(parameter).to(change.device) + change)
+
     def weights(self, trained_only: bool) -> dict[str, Tensor]:
         """The model's state dict, in CPU memory on the first rank, and empty on the others. Tied weights stay tied."""
         state = self.scorer.model.state_dict(keep_vars=True)
-        state = {name: tensor for name, tensor in state.items() if tensor.requires_grad or not trained_only}
+        if trained_only:  # peft also saves the buffers of a module that trains whole
+            state = {
+                name: tensor for name, tensor in state.items() if tensor.requires_grad or ".modules_to_save." in name
+            }
         whole = {}
         for tensor in dict.fromkeys(state.values()):
             value = self.read(tensor)
@@ -71,31 +86,39 @@ class Engine(ABC):
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
         """The trained weights and the optimizer's state, gathered one tensor at a time."""
-        for key, parameter, slot in self._entries():
-            yield key, self.read(parameter, slot)
+        for name, parameter in self.trained.items():
+            yield from ((f"{slot}/{name}", self.read(parameter, slot)) for slot in self._slots(parameter))
+            yield from ((f"{slot}/{name}", tensor) for slot, tensor in self._unsharded(parameter).items())
 
     def restore(self, load: Callable[[str], Tensor] | None, step: int) -> None:
         """`load` gives the tensors of `state` by key, on the first rank; the others pass None."""
         # Optimizers make their state at the first update, so take one that changes nothing.
         self.backward_nothing()
         self.step(learning_rate=0.0, loss_scale=1.0)
-        for key, parameter, slot in self._entries():
-            self.write(parameter, slot, self.ranks.broadcast(load(key) if load else None))
+        for name, parameter in self.trained.items():
+            unsharded = self._unsharded(parameter)
+            for slot in (*self._slots(parameter), *unsharded):
+                value = self.ranks.broadcast(load(f"{slot}/{name}") if load else None)
+                if slot in unsharded:
+                    unsharded[slot].copy_(value)
+                else:
+                    self.write(parameter, slot, value)
         for state in self.optimizer.state.values():
             if "step" in state:
-                state["step"].fill_(step)
+                state["step"] = state["step"].fill_(step) if torch.is_tensor(state["step"]) else step
 
     def backward_nothing(self) -> None:
         nothing = Packer(self.scorer.path.layout, 0).batch([Example("", (TokenSequence.of([0, 0], [0, 1]),))])
         self.backward(self.score(nothing).log_probs.sum() * 0)
 
-    def _entries(self) -> Iterator[tuple[str, Tensor, str]]:
-        slots = sorted({slot for state in self.optimizer.state.values() for slot in state} - {"step"})
-        return ((f"{slot}/{name}", p, slot) for name, p in self.trained.items() for slot in (WEIGHT, *slots))
+    def _slots(self, parameter: Tensor) -> list[str]:
+        """What there is to save of a parameter. ZeRO keeps state under flat tensors of its own, one for each group."""
+        state, whole = self.optimizer.state, isinstance(self.optimizer, TwoStage) and parameter in self.optimizer.rates
+        alike = [state[parameter]] if parameter in state else [s for s in state.values() if (DIRECTION in s) == whole]
+        return [WEIGHT, *sorted({slot for one in alike for slot in one} - UNSAVED)]
 
-    def _set_rate(self, learning_rate: float) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+    def _unsharded(self, parameter: Tensor) -> dict[str, Tensor]:
+        return self.optimizer.unsharded[parameter] if isinstance(self.optimizer, TwoStage) else {}
 
 
 def fill(tensors: Iterable[Tensor], ranks: Ranks) -> None:

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ftcli.data.packing import runs_of
-from ftcli.engines.base import WEIGHT, Engine, Setup
+from ftcli.engines.base import Engine, Setup
+from ftcli.optim.two_stage import WEIGHT
 
 _BUCKET = 1 << 24  # elements in one all-reduce
 
@@ -25,7 +26,7 @@ class DdpEngine(Engine):
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
-    def step(self, learning_rate: float, loss_scale: float) -> float:
+    def _step(self, loss_scale: float) -> float:
         gradients = []
         for parameter in self.trained.values():
             if parameter.grad is None:  # zero, not skipped: momentum and decay must not depend on who saw which row
@@ -36,7 +37,6 @@ class DdpEngine(Engine):
             clip = min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
             if clip != loss_scale:
                 torch._foreach_mul_(gradients, clip / loss_scale)
-            self._set_rate(learning_rate)
             self.optimizer.step()
         self.optimizer.zero_grad()
         return norm
@@ -54,4 +54,10 @@ class DdpEngine(Engine):
         return (tensor if slot == WEIGHT else self.optimizer.state[tensor][slot]).detach()
 
     def write(self, parameter: Tensor, slot: str, value: Tensor) -> None:
-        self.read(parameter, slot).copy_(value)
+        DdpEngine.read(self, parameter, slot).copy_(self._own_part(parameter, value))
+
+    def add(self, parameter: Tensor, change: Tensor) -> None:
+        parameter.detach().add_(self._own_part(parameter, change))
+
+    def _own_part(self, parameter: Tensor, value: Tensor) -> Tensor:
+        return value

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ftcli.engines.base import WEIGHT, Engine, Setup, fill, require_fixed_route
+from ftcli.engines.base import Engine, Setup, fill, require_fixed_route
 from ftcli.errors import InputError
 from ftcli.model.loading import head_of
 from ftcli.model.scorer import Scores
+from ftcli.optim.two_stage import WEIGHT
 from ftcli.recipe.schema import DeepSpeed, Offload
 
 SHARD_ABOVE = 100_000  # at stage 3, smaller parameters stay gathered between uses
@@ -109,8 +110,7 @@ class DeepSpeedEngine(Engine):
     def backward(self, loss: Tensor) -> None:
         self.engine.backward(loss * self.ranks.size)  # DeepSpeed averages over ranks
 
-    def step(self, learning_rate: float, loss_scale: float) -> float:
-        self._set_rate(learning_rate)
+    def _step(self, loss_scale: float) -> float:
         self.engine.step()
         if self.relink and not self.zero.overflow:
             # Stages 1 and 2 map parameters to optimizer state once, when only the first group has any yet.

@@ -45,15 +45,18 @@ class Ranks:
             dist.broadcast_object_list(box, src=0, group=self.control)
         return cast(T, box[0])
 
-    def broadcast(self, tensor: Tensor | None) -> Tensor:
-        """The first rank's tensor, on this rank's device."""
-        shape, dtype = self.from_first(lambda: (cast(Tensor, tensor).shape, cast(Tensor, tensor).dtype))
-        if self.first:
+    def broadcast(self, tensor: Tensor | None, source: int = 0) -> Tensor:
+        """One rank's tensor, on this rank's device."""
+        box = [(tensor.shape, tensor.dtype) if tensor is not None and self.rank == source else None]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=source, group=self.control)
+        if self.rank == source:
             result = cast(Tensor, tensor).detach().to(self.device).contiguous()
         else:
+            shape, dtype = cast(tuple[torch.Size, torch.dtype], box[0])
             result = torch.empty(shape, dtype=dtype, device=self.device)
         if self.size > 1:
-            dist.broadcast(result, src=0)
+            dist.broadcast(result, src=source)
         return result
 
 
@@ -62,7 +65,7 @@ def join(sharded: bool) -> Iterator[Ranks]:
     """Joins the launcher's group. A sharded engine needs a group even when it is alone."""
     size, rank = launched_world() or 1, int(os.environ.get("RANK", 0)) if launched_world() else 0
     alone = size == 1 and not sharded
-    device = _device(int(os.environ.get("LOCAL_RANK", 0)) if size > 1 else 0, alone)
+    device = choose_device(int(os.environ.get("LOCAL_RANK", 0)) if size > 1 else 0, alone)
     # On any engine, saving a model imports DeepSpeed if it is installed, and it warns when left to guess the device.
     os.environ.setdefault("DS_ACCELERATOR", device.type)
     if alone:
@@ -83,7 +86,7 @@ def join(sharded: bool) -> Iterator[Ranks]:
     dist.destroy_process_group()  # not after a failure, when the other ranks may never answer
 
 
-def _device(local_rank: int, alone: bool) -> torch.device:
+def choose_device(local_rank: int, alone: bool) -> torch.device:
     """CUDA, else MPS, which has no collectives, else the CPU."""
     if not torch.cuda.is_available():
         return torch.device("mps" if alone and torch.backends.mps.is_available() else "cpu")

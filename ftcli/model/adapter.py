@@ -1,6 +1,7 @@
-"""LoRA through peft, with the targets resolved here so that each one is known to take effect."""
+"""LoRA through peft."""
 
 import copy
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,31 +10,32 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
 
-from ftcli.errors import InputError, closest, first_line, listing
+from ftcli.errors import InputError, first_line, listing
 from ftcli.model.base import Base, explained, saves_embeddings, trained_rows
-from ftcli.model.loading import expert_count, head_of, load_model, text_modules
+from ftcli.model.loading import load_model
+from ftcli.model.quantised import dequantise
+from ftcli.model.targets import adapted_layers, ends_with, row_owners, saved_modules, short_names, tied_ends
 from ftcli.recipe.models import BaseModel, ContinuedLora, Lora
-
-_LINEAR = (nn.Linear, Conv1D)
 
 
 def add_lora(model: Any, base: Base, lora: Lora, token_rows: Sequence[int]) -> Any:
     """Changes `model` in place and returns peft's wrapper, which is needed only to save."""
-    modules = {name: module for name, module in text_modules(model).items() if name != "score"}
-    targets = (
-        _all_linear(model, modules) if lora.target_modules == "all-linear" else _named(lora.target_modules, modules)
-    )
-    names = _short_names(targets, model)
+    saved = saved_modules(model, lora)
+    targets = adapted_layers(model, lora, saved)
+    names = short_names(targets, model)
     config = LoraConfig(
         task_type=None if base.scalar else "CAUSAL_LM",
         r=lora.r,
         lora_alpha=int(lora.alpha) if float(lora.alpha).is_integer() else lora.alpha,  # type: ignore[arg-type]
         lora_dropout=lora.dropout,
         target_modules=names,
-        trainable_token_indices=_row_owners(model, targets, token_rows) or None,
+        use_rslora=lora.rslora,
+        use_dora=lora.dora,
+        modules_to_save=short_names(saved, model) or None,
+        ensure_weight_tying=bool(set(tied_ends(model)) & set(saved)),
+        trainable_token_indices=row_owners(model, targets + saved, token_rows) or None,
     )
     wrapper = _attach(model, base, config, "adapter.target_modules")
     # peft shortens a long list to endings, which on loading it may take to mean fused experts as well.
@@ -41,23 +43,30 @@ def add_lora(model: Any, base: Base, lora: Lora, token_rows: Sequence[int]) -> A
     return wrapper
 
 
-def continue_lora(model: Any, base: Base, lora: ContinuedLora, token_rows: Sequence[int], hollow: bool) -> Any:
-    """Like `add_lora`, with a saved adapter's shape and, unless the model is hollow, its weights."""
+def add_lora_like(model: Any, base: Base, lora: ContinuedLora, token_rows: Sequence[int]) -> Any:
+    """A saved adapter's layers, without its weights."""
     with explained(BaseModel(name=str(lora.path)), "adapter.path"):
         config: Any = LoraConfig.from_pretrained(str(lora.path))
-        weights = load_peft_weights(str(lora.path), device="cpu")
     config.inference_mode, config.lora_dropout, config.base_model_name_or_path = False, lora.dropout, None
     if set(token_rows) - trained_rows(config.trainable_token_indices) and not saves_embeddings(config.modules_to_save):
         cause = "adapter.path: the template or the new tokens need embedding rows that this adapter does not train."
         raise InputError(f"{cause}\n  Use the template that it was trained with, or start a new adapter.")
     if base.scalar:  # what it did to the old head has no place under the new one
-        config.task_type, inside = None, f"{model.base_model_prefix}."
-        weights = {name: value for name, value in weights.items() if name.startswith(f"base_model.model.{inside}")}
+        config.task_type, config.ensure_weight_tying, config.modules_to_tie = None, False, None
         if isinstance(rows := config.trainable_token_indices, dict):
             config.trainable_token_indices = {
-                name: rows[name] for name in rows if any(_ends_with(m, name) for m, _ in model.named_modules())
+                name: rows[name] for name in rows if any(ends_with(m, name) for m, _ in model.named_modules())
             } or None
-    wrapper = _attach(model, base, config, "adapter.path")
+    return _attach(model, base, config, "adapter.path")
+
+
+def continue_lora(model: Any, base: Base, lora: ContinuedLora, token_rows: Sequence[int], hollow: bool) -> Any:
+    """Like `add_lora`, with a saved adapter's shape and, unless the model is hollow, its weights."""
+    wrapper = add_lora_like(model, base, lora, token_rows)
+    with explained(BaseModel(name=str(lora.path)), "adapter.path"):
+        weights = load_peft_weights(str(lora.path), device="cpu")
+    inside = f"base_model.model.{model.base_model_prefix}." if base.scalar else ""
+    weights = {name: value for name, value in weights.items() if name.startswith(inside)}
     wanted = get_peft_model_state_dict(wrapper, save_embedding_layers=False)
     frozen = wrapper.state_dict()  # peft saves the base's embeddings beside an adapter on them, and spare copies
     for name in weights.keys() - wanted.keys():
@@ -75,18 +84,28 @@ def continue_lora(model: Any, base: Base, lora: ContinuedLora, token_rows: Seque
 
 
 def _attach(model: Any, base: Base, config: Any, key: str) -> Any:
+    saved = copy.copy(config.modules_to_save)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself
+            warnings.filterwarnings("ignore", "Model has `tie_word_embeddings=True`")  # said of the config alone
             wrapper: Any = get_peft_model(model, config, revision=base.spec.revision)
     except ValueError as error:
         raise InputError(f"{key}: {first_line(error)}\n  Choose layers that the model has.") from error
+    config.modules_to_save = saved  # peft takes a tied head off the list, and then cannot tie GPT-2's when it loads
     if base.scalar:
         model.score.requires_grad_()
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
     return wrapper
+
+
+def can_switch_off(model: Any) -> bool:
+    """Whether all that trains is multiplied by LoRA's scale. DoRA's lengths and saved modules are not."""
+    return all(
+        re.search(r"\.lora_(embedding_)?[AB]\.", name) for name, p in model.named_parameters() if p.requires_grad
+    )
 
 
 @contextmanager
@@ -103,63 +122,14 @@ def switched_off(model: Any) -> Iterator[None]:
             scaling.update(values)
 
 
-def merged(base: Base, adapter: Any, weights: dict[str, Tensor]) -> Any:
-    """A new fp32 model on the CPU, with the adapter's trained `weights` folded in."""
-    model = load_model(base, torch.float32)
+def merged(base: Base, adapter: Any, weights: dict[str, Tensor], trained_in: torch.dtype) -> Any:
+    """A new fp32 model on the CPU, with the adapter's trained `weights` folded into the base that it saw."""
+    model = load_model(base, trained_in if base.spec.quantization else torch.float32)
+    if base.spec.quantization:
+        dequantise(model)
     wrapper = _attach(model, base, copy.deepcopy(adapter.peft_config["default"]), "adapter")
     assert not model.load_state_dict(weights, strict=False).unexpected_keys
     return wrapper.merge_and_unload()
-
-
-def _all_linear(model: Any, modules: dict[str, nn.Module]) -> list[str]:
-    experts, head = expert_count(model.config), head_of(model)
-
-    def wanted(name: str, module: nn.Module) -> bool:
-        parent, _, leaf = name.rpartition(".")
-        owner = model.get_submodule(parent)
-        routes = "router" in f"{name} {type(owner).__name__}".lower() or leaf.endswith("expert_gate")
-        routes = routes or ("gate" in name.split(".") and getattr(module, "out_features", 0) == experts)
-        # Mamba's kernels read these layers' weights without calling them, which would skip an adapter.
-        bypassed = leaf in ("dt_proj", "out_proj") and hasattr(owner, "A_log") and "Delta" not in type(owner).__name__
-        cross_attention = "encoder_attn" in parent or "crossattention" in parent  # idle without an encoder
-        grouped = "Grouped" in type(module).__name__  # a block-diagonal product, which peft would take for a dense one
-        return not (module is head or (experts and routes) or bypassed or cross_attention or grouped)
-
-    return [name for name, module in modules.items() if isinstance(module, _LINEAR) and wanted(name, module)]
-
-
-def _named(wanted: Sequence[str], modules: dict[str, nn.Module]) -> list[str]:
-    layers = [name for name, module in modules.items() if isinstance(module, (*_LINEAR, nn.Embedding))]
-    endings = sorted({name.rpartition(".")[2] for name in layers})
-    for target in wanted:
-        if not any(_ends_with(name, target) for name in layers):
-            near = closest(target, endings)
-            fix = (f"Did you mean {near}? " if near else "") + f"Its layers are {listing(endings, 20)}."
-            raise InputError(f"adapter.target_modules: the language model has no layer named {target}.\n  {fix}")
-    return [name for name in layers if any(_ends_with(name, target) for target in wanted)]
-
-
-def _ends_with(name: str, ending: str) -> bool:
-    return f".{name}".endswith(f".{ending}")
-
-
-def _short_names(targets: list[str], model: Any) -> list[str]:
-    """`q_proj` for every layer's `q_proj`, where that selects the same layers."""
-    endings = {name.rpartition(".")[2] for name in targets}
-    selected = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in endings}
-    return sorted(endings) if selected == set(targets) and not expert_count(model.config) else targets
-
-
-def _row_owners(model: Any, targets: list[str], rows: Sequence[int]) -> dict[str, list[int]]:
-    """The embedding and an untied head, each with the rows to train, unless an adapter already reaches it."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tied = head is not None and head.weight is embedding.weight
-    owners = [name for name, module in model.named_modules() if module is embedding or module is head]
-    free = [name for name in owners if name not in targets]
-    if rows and tied and len(free) == 1:
-        cause = "adapter.target_modules: new tokens need their tied embedding rows trained."
-        raise InputError(f"{cause}\n  Take the embedding and the head out of the list.")
-    return {name: list(rows) for name in free if rows and not (tied and model.get_submodule(name) is head)}
 
 
 def untrained_rows(model: Any, base: Base, stop_id: int, marker_ids: Sequence[int]) -> list[int]:

@@ -17,6 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from ftcli.data.packing import Indices
 from ftcli.model.kv_cache import KeyValueCache
+from ftcli.model.peaks import Peaks
 
 NAME = "ftcli_tree"
 LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -43,14 +44,14 @@ class _Plan:
 class Tree:
     """A micro-batch's shape, with the block plans that its layers share."""
 
-    def __init__(self, positions: Indices, ends: Indices) -> None:
-        self.positions, self.ends = positions, ends
+    def __init__(self, positions: Indices, ends: Indices, peaks: Peaks | None = None) -> None:
+        self.positions, self.ends, self.peaks = positions, ends, peaks
         self._plans: dict[tuple[int | None, bool, torch.dtype], _Plan] = {}
 
     def plan(self, window: int | None, masked: bool, like: Tensor) -> _Plan:
         key = (window, masked, like.dtype)
         if key not in self._plans:
-            queries, keys, kept, masks = zip(*self._blocks(window, masked), strict=True)
+            queries, keys, kept, masks = zip(*self.blocks(window, masked), strict=True)
             zero = like.new_zeros(())
             self._plans[key] = _Plan(
                 torch.from_numpy(np.concatenate(queries)).to(like.device),
@@ -62,7 +63,7 @@ class Tree:
             )
         return self._plans[key]
 
-    def _blocks(self, window: int | None, masked: bool) -> Iterator[tuple[Indices, Indices, int, Any]]:
+    def blocks(self, window: int | None, masked: bool) -> Iterator[tuple[Indices, Indices, int, Any]]:
         for start, stop in self._runs():
             keys = self._visible_from(start, stop)
             one_path = self.ends[keys].min() >= stop
@@ -134,12 +135,16 @@ def tree_attention(
         return ftcli_cache.attend(query, key, value, scaling or query.shape[-1] ** -0.5, softcap, window), None
     if ftcli_cache is not None:
         ftcli_cache.add_prompts(key, value)
+    key_heads = key.shape[1]
     if softcap or query.device.type != "cpu":  # only the CPU's fused kernel takes grouped keys together with a mask
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     plan = ftcli_tree.plan(window, bool(softcap), query)
     # One gather and one split each: slicing per block would cost a full-size gradient per block.
     queries = query.index_select(2, plan.queries).split(plan.query_sizes, dim=2)
     keys, values = (x.index_select(2, plan.keys).split(plan.key_sizes, dim=2) for x in (key, value))
+    if ftcli_tree.peaks and ftcli_tree.peaks.active:
+        blocks = zip(queries, keys, plan.masks, plan.kept, strict=True)
+        ftcli_tree.peaks.note(module, blocks, scaling or query.shape[-1] ** -0.5, key_heads)
     outputs = [
         _attend(q, k, v, mask, scaling, dropout, softcap)[:, :, -kept:].transpose(1, 2)
         for q, k, v, mask, kept in zip(queries, keys, values, plan.masks, plan.kept, strict=True)

@@ -18,7 +18,8 @@ from transformers import (
     GenerationConfig,
 )
 
-from ftcli.errors import FtcliError, InputError, RunError, causes, first_line
+from ftcli.errors import FtcliError, InputError, RunError, causes, first_line, is_out_of_memory
+from ftcli.model.quantised import SETTINGS, stored_as
 from ftcli.recipe.models import BaseModel
 
 
@@ -64,8 +65,9 @@ def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") ->
             raise InputError(f"{key}: {spec.name} is an encoder-decoder model.\n  Give a causal language model.")
         if not scalar and is_classifier(config):
             raise InputError(f"{key}: {spec.name} is a reward model or classifier.\n  Give a causal language model.")
-        if getattr(config, "quantization_config", None):
-            raise InputError(f"{key}: {spec.name} is quantised.\n  Give the unquantised checkpoint.")
+        if (stored := stored_as(config)) not in (None, spec.quantization):
+            fix = f"Set {key}.quantization to {stored}, or give" if stored in SETTINGS else "Give"
+            raise InputError(f"{key}: {spec.name} is quantised as {stored}.\n  {fix} the unquantised checkpoint.")
         tokenizer = AutoTokenizer.from_pretrained(spec.name, **hub_options(spec))
         if not set(tokenizer.encode("Hello, world", add_special_tokens=False)) - set(tokenizer.all_special_ids):
             raise InputError(f"{key}: {spec.name} has no usable tokenizer.\n  Save one beside the model.")
@@ -144,6 +146,8 @@ def explained(spec: BaseModel, key: str) -> Iterator[None]:
     except FtcliError:
         raise
     except Exception as error:  # loaders raise anything: their own types, and those of a model's custom code
+        if is_out_of_memory(error):
+            raise
         raise _explain(spec, key, error) from error
 
 
@@ -169,6 +173,6 @@ def _explain(spec: BaseModel, key: str, error: BaseException) -> FtcliError:
     if "trust_remote_code" in str(error):
         fix = f"Read that code, then set {key}.trust_remote_code to true."
         return InputError(f"{name} needs to run code of its own.\n  {fix}")
-    if caused_by(MemoryError) or any(isinstance(link, OSError) and link.errno for link in chain):
+    if any(isinstance(link, OSError) and link.errno for link in chain):
         return RunError(f"{name} could not be loaded: {first_line(error)}\n  Check memory, disk and permissions.")
     return InputError(f"{name} could not be loaded: {first_line(error)}\n  Give a whole causal language model.")

@@ -26,6 +26,7 @@ class Exporter:
     dtype: torch.dtype
     template: str | None
     stop_ids: list[int]
+    trained_in: torch.dtype
 
     @property
     def saves_adapter(self) -> bool:
@@ -35,7 +36,7 @@ class Exporter:
     def save(self, weights: dict[str, Tensor], folder: Path) -> None:
         """`weights` are named as in the model's state dict; for an adapter, the trained ones are enough."""
         if self.adapter is not None and not self.saves_adapter:
-            model = merged(self.base, self.adapter, weights)
+            model = merged(self.base, self.adapter, weights, self.trained_in)
             replace(self, model=model, adapter=None).save(model.state_dict(), folder)
             return
         weights = self._cast(weights)

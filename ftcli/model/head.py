@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from peft.tuners import lora
-from peft.utils.other import TrainableTokensWrapper
+from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -35,7 +35,14 @@ def transform(logits: Tensor, config: Any) -> Tensor:
 
 
 def is_supported(head: nn.Module | None) -> bool:
-    return type(head) in (nn.Linear, lora.Linear, TrainableTokensWrapper)
+    """Not DoRA, which adds nothing when it is fresh, so that scores could not show that it was left out."""
+    return type(_in_use(head)) in (nn.Linear, lora.Linear, TrainableTokensWrapper) and not getattr(
+        head, "lora_variant", None
+    )
+
+
+def _in_use(head: Any) -> Any:
+    return head.modules_to_save["default"] if isinstance(head, ModulesToSaveWrapper) else head
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,7 @@ def chunked_head(head: Any, config: Any, hidden: Tensor, keep: bool = False) -> 
 
     `keep` copies them, for use after a sharded model's forward pass has released them.
     """
+    head = _in_use(head)
     inputs, weights, bias = [hidden], [head.weight], getattr(head, "original_module", head).bias
     if isinstance(head, lora.Linear) and not head.disable_adapters:
         for name in head.active_adapters:

@@ -13,6 +13,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 from ftcli.errors import InputError, RunError, listing
 from ftcli.model.base import Base, explained
+from ftcli.model.quantised import loading_options, make_trainable_through
 
 
 def auto_class(base: Base) -> Any:
@@ -36,12 +37,16 @@ def _options(base: Base, dtype: torch.dtype) -> dict[str, Any]:
     return options
 
 
-def load_model(base: Base, dtype: torch.dtype) -> Any:
-    head = {"num_labels": 1} if base.scalar else {}
+def load_model(base: Base, dtype: torch.dtype, device: torch.device | None = None) -> Any:
+    """On the CPU, unless it is quantised: that is done on `device`, a weight at a time."""
+    more: dict[str, Any] = {"num_labels": 1} if base.scalar else {}
+    if base.spec.quantization:
+        more |= loading_options(base.spec.quantization, base.config, device or torch.device("cpu"))
     with explained(base.spec, base.key):
         model, report = auto_class(base).from_pretrained(
-            base.spec.name, revision=base.spec.revision, output_loading_info=True, **_options(base, dtype), **head
+            base.spec.name, revision=base.spec.revision, output_loading_info=True, **_options(base, dtype), **more
         )
+    make_trainable_through(model, dtype)
     new_head = base.scalar and "score.weight" in report["missing_keys"]
     if missing := sorted(set(report["missing_keys"]) - ({"score.weight"} if new_head else set())):
         cause = f"{base.key}: {base.spec.name} has no weights for {listing(missing, 3)}, which would start random."
@@ -57,7 +62,8 @@ def load_model(base: Base, dtype: torch.dtype) -> Any:
 @torch.no_grad()
 def _prepare_reward_head(model: Any, base: Base, is_new: bool) -> None:
     """A new head starts small, so that the first rewards are near zero and not noise to be unlearnt."""
-    head, ids = getattr(model, "score", None), torch.tensor([base.tokenizer.encode("a b", add_special_tokens=False)])
+    head = getattr(model, "score", None)
+    ids = torch.tensor([base.tokenizer.encode("a b", add_special_tokens=False)], device=model.device)
     if type(head) is nn.Linear and head.bias is None:
         if is_new:
             noise = torch.randn(head.weight.shape, generator=torch.Generator().manual_seed(0))
@@ -75,6 +81,12 @@ def head_of(model: Any) -> Any:
 
 def parameter_shapes(model: nn.Module) -> list[tuple[str, torch.Size]]:
     return [(name, parameter.shape) for name, parameter in model.named_parameters()]
+
+
+def skeleton(base: Base, dtype: torch.dtype) -> Any:
+    """The model's modules and shapes, from its config alone."""
+    with explained(base.spec, base.key), torch.device("meta"):
+        return auto_class(base).from_config(copy.deepcopy(base.config), **_options(base, dtype))
 
 
 def hollow_model(base: Base, dtype: torch.dtype, shapes: list[tuple[str, torch.Size]]) -> Any:

@@ -12,6 +12,7 @@ from ftcli.data.packing import Batch, Indices, Layout
 from ftcli.model import attention
 from ftcli.model.head import Head, Readout, chunked_head, in_chunks, reward_head, stock_head
 from ftcli.model.loading import recompute_without_dropout
+from ftcli.model.peaks import Peaks
 from ftcli.model.positions import dynamic_ropes, forget_length
 
 
@@ -49,7 +50,7 @@ class Scorer(nn.Module):
         self._stock_attention = self._attention_names(model.config)
         self._ropes = dynamic_ropes(model)
         self.scalar = model.get_output_embeddings() is None and hasattr(model, "score")
-        self.dropout = dropout
+        self.dropout, self.peaks = dropout, Peaks()
         self._recomputed = [] if dropout else recompute_without_dropout(model)
 
     def train(self, mode: bool = True) -> "Scorer":
@@ -91,7 +92,7 @@ class Scorer(nn.Module):
         }
         if batch.positions is not None and batch.ends is not None:
             inputs["position_ids"] = self._tensor(batch.positions[None])
-            inputs["ftcli_tree"] = attention.Tree(batch.positions, batch.ends)
+            inputs["ftcli_tree"] = attention.Tree(batch.positions, batch.ends, self.peaks)
         self.forget_lengths()
         return inputs
 

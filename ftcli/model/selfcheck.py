@@ -77,7 +77,7 @@ def self_check(
     `share` gives every rank the first rank's scores, so that rounding cannot lead them to different verdicts.
     """
     scorer.eval()
-    probe = _Probe(scorer, score, share, _examples(ids))
+    probe = _Probe(scorer, score, share, probe_examples(ids))
     stock = _stock_scores(probe)
     floor = _FLOOR[scorer.compute_dtype] * max(1.0, float(stock.abs().mean()))
     tolerance = max(floor, 3 * _rounding_noise(probe, stock))
@@ -108,7 +108,7 @@ def self_check(
     return verdict
 
 
-def _examples(ids: list[int]) -> list[Example]:
+def probe_examples(ids: list[int]) -> list[Example]:
     rows = [[ids[i % len(ids)] for span in shape for i in range(*span)] for shape in _SHAPES]
     return [Example("probe", (TokenSequence.of(row, [0.0] + [1.0] * (len(row) - 1)),)) for row in rows]
 

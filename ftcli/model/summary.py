@@ -4,23 +4,32 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from peft.tuners.lora import LoraLayer
+from peft.utils.other import ModulesToSaveWrapper
 
 from ftcli.errors import listing
+from ftcli.model.anatomy import shape_of
 from ftcli.model.loading import expert_count
+from ftcli.model.quantised import quantised_layers
 
 
 def parameter_counts(model: Any) -> tuple[int, int]:
     """Trained, and all."""
-    return sum(p.numel() for p in model.parameters() if p.requires_grad), sum(p.numel() for p in model.parameters())
+    sizes = [(p.requires_grad, shape_of(p).numel()) for p in model.parameters()]
+    return sum(size for trains, size in sizes if trains), sum(size for _, size in sizes)
 
 
 def what_trains(model: Any, token_rows: Sequence[str]) -> Iterator[str]:
     parameters = dict(model.named_parameters())
     trained, total = parameter_counts(model)
-    adapted = sorted({name.rpartition(".")[2] for name, m in model.named_modules() if isinstance(m, LoraLayer)})
+    adapted, saved = (
+        sorted({name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, kind)})
+        for kind in (LoraLayer, ModulesToSaveWrapper)
+    )
     frozen = sorted({".".join(name.split(".")[:2]) for name, p in parameters.items() if not p.requires_grad})
     if adapted:
-        what = f"LoRA on {listing(adapted, 20)}" + ", and the reward head" * hasattr(model, "score")
+        kind = "DoRA" if any("lora_magnitude" in name for name in parameters) else "LoRA"
+        what = f"{kind} on {listing(adapted, 20)}" + f"; all of {listing(saved)}" * bool(saved)
+        what += ", and the reward head" * hasattr(model, "score")
     else:
         what = "every weight" + (f" except {listing(frozen)}" if frozen else "")
     yield f"Training {trained:,} of {total:,} parameters ({trained / total:.2%}): {what}"
@@ -29,4 +38,5 @@ def what_trains(model: Any, token_rows: Sequence[str]) -> Iterator[str]:
     if expert_count(model.config):
         fused = adapted and any(p.ndim == 3 and "expert" in name for name, p in parameters.items())
         tail = "; the experts' fused weights stay frozen" if fused else ""
+        tail += ", and are not quantised" * bool(fused and quantised_layers(model))
         yield f"No router balancing loss is applied, since it would depend on the micro-batch{tail}"

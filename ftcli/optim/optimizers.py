@@ -1,30 +1,71 @@
-"""The recipe's optimizer over a module's trainable parameters."""
+"""The recipe's optimizer over a model's trainable parameters."""
 
+from collections import defaultdict
+from collections.abc import Container
 from typing import Any, assert_never
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ftcli.recipe.schema import AdamW, Sgd
+from ftcli.model.anatomy import hidden_matrices, shape_of
+from ftcli.model.precision import has_bf16
+from ftcli.model.scorer import Scorer
+from ftcli.optim.adafactor import Adafactor
+from ftcli.optim.muon import Muon
+from ftcli.optim.two_stage import DIRECTION
+from ftcli.recipe import optimizers as recipe
+
+UNSAVED = {"step", DIRECTION, "qmap1", "qmap2"}  # the last two are bitsandbytes' constant tables
 
 
-def parameter_groups(module: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
-    """Matrices decay; norms and biases do not. ZeRO-3 empties a parameter and keeps its shape in `ds_shape`."""
-    trained = {p: len(getattr(p, "ds_shape", p.shape)) for p in module.parameters() if p.requires_grad}
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p, dimensions in trained.items() if dimensions >= 2], "weight_decay": weight_decay},
-        {"params": [p for p, dimensions in trained.items() if dimensions < 2], "weight_decay": 0.0},
+def parameter_groups(model: Any, decay: float, lora_plus: float, whole: Container[Tensor] = ()) -> list[dict[str, Any]]:
+    """Matrices decay; norms and biases do not. `rate` multiplies the learning rate; for `whole`, see TwoStage."""
+    groups: dict[tuple[bool, bool, float], list[Tensor]] = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            exempt = len(shape_of(parameter)) < 2 or name.endswith("bias") or "norm" in name
+            groups[exempt, parameter in whole, lora_plus if ".lora_B." in name else 1].append(parameter)
+    return [
+        {"params": parameters, "weight_decay": 0.0 if exempt else decay, "whole": is_whole, "rate": rate}
+        for (exempt, is_whole, rate), parameters in groups.items()
     ]
-    return [group for group in groups if group["params"]]
 
 
-def build_optimizer(options: AdamW | Sgd, module: nn.Module) -> torch.optim.Optimizer:
-    """The loop sets the learning rate before every step."""
-    groups = parameter_groups(module, options.weight_decay)
+def build_optimizer(options: recipe.Optimizer, scorer: Scorer, lora_plus: float = 1) -> torch.optim.Optimizer:
+    """The engine sets the learning rate before every step."""
+    model, decay = scorer.model, options.weight_decay
     match options:
-        case AdamW():
-            return torch.optim.AdamW(groups, lr=0.0, betas=options.betas, eps=options.epsilon)
-        case Sgd():
-            return torch.optim.SGD(groups, lr=0.0, momentum=options.momentum)
+        case recipe.AdamW():
+            return torch.optim.AdamW(parameter_groups(model, decay, lora_plus), **_adamw(options, scorer))
+        case recipe.AdamW8bit():
+            return _adamw_8bit(options, model, parameter_groups(model, decay, lora_plus))
+        case recipe.Adafactor():
+            return Adafactor(parameter_groups(model, decay, lora_plus, set(model.parameters())))
+        case recipe.Sgd():
+            return torch.optim.SGD(parameter_groups(model, decay, lora_plus), lr=0.0, momentum=options.momentum)
+        case recipe.Muon() | recipe.MuonClip():
+            matrices = hidden_matrices(model)
+            half = scorer.compute_dtype == torch.bfloat16 and has_bf16(scorer.device)
+            groups = parameter_groups(model, decay, lora_plus, matrices)
+            return Muon(groups, options, matrices, torch.bfloat16 if half else torch.float32, **_adamw(options, scorer))
         case _:
             assert_never(options)
+
+
+def _adamw(options: recipe.AdamW | recipe.Orthogonal, scorer: Scorer) -> dict[str, Any]:
+    """Unless it is fused, a step on CUDA makes a temporary as large as all the weights."""
+    return {"lr": 0.0, "betas": options.betas, "eps": options.epsilon, "fused": scorer.device.type != "mps"}
+
+
+def _adamw_8bit(options: recipe.AdamW8bit, model: Any, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    """An embedding keeps 32 bits: a rare token's second moment would round to zero beside a common one's."""
+    from bitsandbytes.optim import AdamW8bit
+
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+
+    class Sparing(AdamW8bit):  # type: ignore[misc]
+        def get_config(self, group_index: int, index: int, group: dict[str, Any]) -> Any:
+            bits = 32 if group["params"][index] in embeddings else 8
+            return super().get_config(group_index, index, group) | {"optim_bits": bits}
+
+    return Sparing(groups, lr=0.0, betas=options.betas, eps=options.epsilon)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ftcli.recipe.schema import Schedule
+from ftcli.recipe.optimizers import Schedule
 
 
 def in_steps(amount: int | float, total: int) -> int:

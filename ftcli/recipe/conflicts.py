@@ -10,9 +10,10 @@ from pathlib import Path
 from ftcli.recipe import template
 from ftcli.recipe.data import READ_BY, TEMPLATES, WAYS, Columns, Task, TrainOn
 from ftcli.recipe.models import ContinuedLora
+from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.rewards import Python
 from ftcli.recipe.sampling import Chord, Gkd, Grpo
-from ftcli.recipe.schema import DeepSpeed, Offload, Recipe, Schedule
+from ftcli.recipe.schema import DeepSpeed, Offload, Recipe
 from ftcli.recipe.trainers import Dpo, Precision
 
 
@@ -32,6 +33,16 @@ def conflicts(recipe: Recipe) -> Iterator[Conflict]:
     yield from _preprocessing(recipe)
     yield from _evaluation(recipe)
     yield from _engine(recipe)
+    yield from _optimizer(recipe)
+
+
+def _optimizer(recipe: Recipe) -> Iterator[Conflict]:
+    if recipe.optimizer.type == "muon_clip" and recipe.adapter:
+        cause = "muon_clip scales the model's own weights, which an adapter leaves frozen"
+        yield Conflict("optimizer.type", cause, "Write muon, or remove adapter.")
+    if recipe.optimizer.type == "adamw_8bit" and recipe.engine.type != "ddp":
+        cause = f"adamw_8bit rounds its state in blocks, which {recipe.engine.type}'s shards would cut differently"
+        yield Conflict("optimizer.type", cause, "Write adamw or adafactor, or use the ddp engine.")
     if recipe.optimizer.decay is not None and recipe.optimizer.schedule != Schedule.WSD:
         fix = "Remove it, or set optimizer.schedule to wsd."
         yield Conflict("optimizer.decay", "has no effect with this schedule", fix, ("optimizer.schedule",))
@@ -74,6 +85,12 @@ def _engine(recipe: Recipe) -> Iterator[Conflict]:
 
 
 def _models(recipe: Recipe) -> Iterator[Conflict]:
+    if recipe.base_model.quantization and not recipe.adapter:
+        fix = "Add adapter: {type: lora}, or remove this key."
+        yield Conflict("base_model.quantization", "freezes the weights, so nothing would train", fix, ("adapter",))
+    if recipe.base_model.quantization and recipe.engine.type != "ddp":
+        cause = f"quantised weights cannot be spread by {recipe.engine.type}"
+        yield Conflict("base_model.quantization", cause, "Use the ddp engine, or remove this key.")
     for key, spec in ({"base_model": recipe.base_model} | recipe.consulted()).items():
         if not os.path.isabs(folder := Path(spec.name)):
             continue

@@ -108,6 +108,8 @@ def _wrong_value(key: Key, value: Any, words: list[str] | None = None) -> Mistak
         return Mistake(key, f"cannot be this {'list' if isinstance(value, list) else 'mapping'}", fix)
     text = str(value)
     cause = f"cannot be {text[:60]}"
+    if key[0] == "adapter" and text.lower() in foreign.ADAPTER_TYPES:
+        return Mistake(key, cause, foreign.ADAPTER_TYPES[text.lower()])
     words = words or keys.choices(key)
     meant = foreign.VALUES[text] if foreign.VALUES.get(text) in words else closest(text, words, cutoff=0.7)
     if meant:

@@ -3,12 +3,18 @@
 _THEIR_NAMES = {
     "base_model": "model model_name model_name_or_path model_id model_id_or_path pretrained_model_name_or_path",
     "base_model.revision": "model_revision revision_of_model",
+    "base_model.quantization": "load_in_4bit load_in_8bit quantization_bit quant_bits quantization_config "
+    "bnb_4bit_quant_type quantisation",
     "adapter": "lora peft use_peft peft_config lora_config finetuning_type train_type tuner_type",
     "adapter.path": "adapter_name_or_path lora_model_dir",
     "adapter.r": "lora_r lora_rank rank",
     "adapter.alpha": "lora_alpha",
     "adapter.dropout": "lora_dropout",
     "adapter.target_modules": "lora_target lora_target_modules lora_target_linear",
+    "adapter.dora": "use_dora peft_use_dora",
+    "adapter.rslora": "use_rslora peft_use_rslora",
+    "adapter.lora_plus": "loraplus_lr_ratio lorap_lr_ratio",
+    "adapter.modules_to_save": "lora_modules_to_save additional_target",
     "data.train": "dataset datasets dataset_name dataset_path data_path data_files train_file train_dataset",
     "data.eval": "eval_dataset val_dataset test_datasets validation_file val_set_size val_size split_dataset_ratio",
     "data.train.limit": "max_samples max_train_samples",
@@ -71,6 +77,8 @@ _THEIR_NAMES = {
     "optimizer.max_grad_norm": "gradient_clipping grad_clip clip_grad_norm",
     "optimizer.betas": "adam_beta1 adam_beta2",
     "optimizer.epsilon": "adam_epsilon eps",
+    "optimizer.newton_schulz_steps": "ns_steps",
+    "optimizer.tau": "qk_clip_tau",
     "output_dir": "out_dir save_dir",
 }
 KEYS = {theirs: tuple(ours.split(".")) for ours, names in _THEIR_NAMES.items() for theirs in names.split()}
@@ -91,8 +99,18 @@ _NO_EQUIVALENT = {
 }
 ADVICE = {theirs: advice for advice, names in _NO_EQUIVALENT.items() for theirs in names.split()}
 
+ADAPTER_TYPES = {
+    "dora": "Write lora, and set adapter.dora to true.",
+    "qlora": "Write lora, and set base_model.quantization to nf4.",
+    "rslora": "Write lora, and set adapter.rslora to true.",
+}
 VALUES = {
+    "4": "nf4",
+    "4bit": "nf4",
+    "8": "int8",
+    "8bit": "int8",
     "adam": "adamw",
+    "adamw_bnb_8bit": "adamw_8bit",
     "adamw_torch": "adamw",
     "adamw_torch_fused": "adamw",
     "all": "all-linear",
@@ -104,6 +122,7 @@ VALUES = {
     "float32": "fp32",
     "fsdp2": "fsdp",
     "nll": "next_token_softmax_cross_entropy",
+    "paged_adamw_8bit": "adamw_8bit",
     "rm": "reward",
     "warmup_stable_decay": "wsd",
     "zero": "deepspeed",

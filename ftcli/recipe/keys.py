@@ -86,7 +86,9 @@ def _describe(form: Node) -> str:
     if form.get("maxLength") == 1:
         return "one character"
     if "pattern" in form:
-        return "a duration such as 90s, 15min or 2h"
+        return (
+            "a size such as 24GB or 80GiB" if form["pattern"].endswith("B$") else "a duration such as 90s, 15min or 2h"
+        )
     bounds = " and ".join(f"{word} {form[name]}" for name, word in _BOUNDS.items() if name in form)
     kind = "a path" if form.get("format") == "path" else _KINDS.get(form["type"], "null")
     return f"{kind} ({bounds})" if bounds else kind

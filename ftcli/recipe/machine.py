@@ -30,10 +30,20 @@ def _gpus_at_most() -> int:
     return sum(name.strip() not in ("", "-1") for name in visible.split(","))
 
 
+def needs_bitsandbytes(recipe: Recipe) -> list[str]:
+    """The keys that ask for it."""
+    specs = {"base_model": recipe.base_model} | recipe.consulted()
+    quantised = [f"{key}.quantization" for key, spec in specs.items() if spec.quantization]
+    return quantised + ["optimizer.type"] * (recipe.optimizer.type == "adamw_8bit")
+
+
 def check_machine(recipe: Recipe) -> Iterator[Conflict]:
     if recipe.engine.type == "deepspeed" and find_spec("deepspeed") is None:
         fix = "Install ftcli with its deepspeed extra, as in pip install '.[deepspeed]', or use the fsdp engine."
         yield Conflict("engine.type", "needs deepspeed, which is not installed", fix)
+    for key in needs_bitsandbytes(recipe) if find_spec("bitsandbytes") is None else ():
+        fix = "Install ftcli with its bitsandbytes extra, as in pip install '.[bitsandbytes]'."
+        yield Conflict(key, "needs bitsandbytes, which is not installed", fix)
     asked, world, gpus = recipe.engine.processes, launched_world(), _gpus_at_most()
     if asked != "auto" and world not in (None, asked):
         yield Conflict("engine.processes", f"is {asked}, and the launcher started {world}", "Write auto.")

@@ -1,5 +1,6 @@
 """The recipe's keys that name a model or an adapter."""
 
+from enum import StrEnum
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
@@ -7,35 +8,49 @@ from pydantic import Discriminator, Field, Tag
 from ftcli.recipe.values import AbsolutePath, Count, Fraction, ModelName, Section, Text, default_type, short_form
 
 
+class Quantization(StrEnum):
+    NF4 = "nf4"
+    INT8 = "int8"
+
+
 class BaseModel(Section):
     name: ModelName
     """A Hugging Face Hub id or a model folder."""
     revision: Text | None = None
     """A branch, tag or commit on the Hub."""
+    quantization: Quantization | None = None
+    """Hold the frozen linear layers in 4 or 8 bits, through bitsandbytes. With an adapter, nf4 is QLoRA."""
     trust_remote_code: bool = False
     """Allow Python code that comes with the model to run."""
 
 
-class Lora(Section):
+class _Adapter(Section):
     type: Literal["lora"] = "lora"
     """The kind of adapter."""
+    dropout: Fraction = 0
+    """Dropout on the adapter's input."""
+    lora_plus: Annotated[float, Field(gt=0)] = 1
+    """LoRA+: the B matrices learn this many times as fast as the rest; 16 is usual."""
+
+
+class Lora(_Adapter):
     r: Count = 16
     """The rank of each update."""
     alpha: Annotated[float, Field(gt=0)] = 32
     """Updates are scaled by alpha / r."""
-    dropout: Fraction = 0
-    """Dropout on the adapter's input."""
+    rslora: bool = False
+    """Scale updates by alpha / sqrt(r) instead, which suits high ranks."""
+    dora: bool = False
+    """DoRA: train the length of each output's weights apart from their direction."""
     target_modules: Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)] = "all-linear"
     """The layers to adapt, by the end of their names. all-linear leaves out the head, routers and vision towers."""
+    modules_to_save: list[Text] = Field(default_factory=list)
+    """Modules to train whole and save with the adapter, by the end of their names, such as lm_head or norm."""
 
 
-class ContinuedLora(Section):
-    type: Literal["lora"] = "lora"
-    """The kind of adapter."""
+class ContinuedLora(_Adapter):
     path: AbsolutePath
     """An adapter to go on training, such as runs/sft/model. It brings its rank, layers, tokenizer and template."""
-    dropout: Fraction = 0
-    """Dropout on the adapter's input."""
 
 
 def _adapter_kind(value: Any) -> str:

@@ -7,18 +7,11 @@ from pydantic import Field
 
 from ftcli.recipe.data import Data, Preprocessing
 from ftcli.recipe.models import Adapter, BaseModel, ContinuedLora, NamedModel
+from ftcli.recipe.optimizers import AdamW, Optimizer
 from ftcli.recipe.rewards import Model
 from ftcli.recipe.sampling import Gkd, Grpo
 from ftcli.recipe.trainers import Dpo, Kto, Referring, Reward, Sft
-from ftcli.recipe.values import (
-    AbsolutePath,
-    Count,
-    CountOrShare,
-    Fraction,
-    PositiveCountOrShare,
-    Section,
-    default_type,
-)
+from ftcli.recipe.values import AbsolutePath, Count, Section, Size, default_type
 
 
 class Offload(StrEnum):
@@ -27,47 +20,11 @@ class Offload(StrEnum):
     ALL = "all"
 
 
-class Schedule(StrEnum):
-    COSINE = "cosine"
-    LINEAR = "linear"
-    CONSTANT = "constant"
-    WSD = "wsd"
-
-
-class _Optimizer(Section):
-    learning_rate: Annotated[float, Field(ge=0)] | None = None
-    """The peak rate; null is 2e-4 with an adapter and 1e-5 without, or for dpo, kto and grpo 1e-5 and 1e-6."""
-    weight_decay: Annotated[float, Field(ge=0)] = 0
-    """Weight decay on matrices; norms and biases get none."""
-    max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
-    """Gradients are scaled down to this norm; null does not clip."""
-    schedule: Schedule = Schedule.COSINE
-    """How the rate falls after warmup. wsd holds it, then falls linearly."""
-    warmup: CountOrShare = 0.05
-    """A number of steps, or a share of the run below 1. Step k of n uses k/n of the rate."""
-    decay: PositiveCountOrShare | None = None
-    """For wsd: the steps, or share of the run, over which the rate falls; null is 0.2."""
-
-
-class AdamW(_Optimizer):
-    type: Literal["adamw"] = "adamw"
-    """The optimizer."""
-    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    """For adamw: the decay rates of the two moments."""
-    epsilon: Annotated[float, Field(gt=0)] = 1e-8
-    """For adamw: added to the denominator."""
-
-
-class Sgd(_Optimizer):
-    type: Literal["sgd"]
-    """The optimizer."""
-    momentum: Fraction = 0
-    """For sgd: the momentum."""
-
-
 class _Engine(Section):
     processes: Literal["auto"] | Count = "auto"
     """How many processes train; auto is the launcher's world size, else every visible GPU, else 1."""
+    device_memory: Literal["auto"] | Size = "auto"
+    """The memory to plan for on each device, such as 24GB; auto is what this machine has."""
 
 
 class Ddp(_Engine):
@@ -91,7 +48,6 @@ class DeepSpeed(_Engine):
 
 Engine = Annotated[Ddp | Fsdp | DeepSpeed, Field(discriminator="type"), default_type("ddp")]
 Trainer = Annotated[Sft | Dpo | Kto | Reward | Gkd | Grpo, Field(discriminator="type"), default_type("sft")]
-Optimizer = Annotated[AdamW | Sgd, Field(discriminator="type"), default_type("adamw")]
 
 
 class Recipe(Section):
@@ -114,6 +70,9 @@ class Recipe(Section):
     output_dir: AbsolutePath | None = None
     """The run folder; null is runs/<the recipe's name> under the working directory."""
 
+    def updated(self, section: str, **changes: Any) -> "Recipe":
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=changes)})
+
     def consulted(self) -> dict[str, BaseModel]:
         """The models that are used and not trained, by key."""
         trainer, named = self.trainer, {}
@@ -129,7 +88,7 @@ class Recipe(Section):
         changes: dict[str, Any] = {key.split(".")[1]: spec for key, spec in specs.items()}
         if isinstance(self.trainer, Grpo):
             changes["rewards"] = [specs.get(f"trainer.rewards.{i}", one) for i, one in enumerate(self.trainer.rewards)]
-        return self.model_copy(update={"trainer": self.trainer.model_copy(update=changes)})
+        return self.updated("trainer", **changes)
 
     def expert_data(self) -> Data | None:
         """CHORD's rows, as the data section that would train on them."""

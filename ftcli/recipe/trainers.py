@@ -67,8 +67,8 @@ class Common(Section):
     """Records per optimizer step, over all processes."""
     micro_batch_tokens: Literal["auto"] | Count = "auto"
     """Tokens per forward pass. It sets memory use and never changes the result; a longer record runs alone."""
-    activation_checkpointing: bool = False
-    """Recompute each layer in the backward pass, for less memory and about a third more time."""
+    activation_checkpointing: Literal["auto"] | bool = "auto"
+    """Recompute each layer in the backward pass, for less memory and a third more time; auto does where needed."""
     precision: Precision = Precision.AUTO
     """The arithmetic; auto is the fastest that the device does natively. Trained weights are always fp32."""
     save_dtype: Precision = Precision.AUTO

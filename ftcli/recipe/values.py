@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DURATION = r"(\d+(?:\.\d+)?) ?(s|m|min|h)"
+_SIZE = r"(0*[1-9]\d*(?:\.\d+)?|0\.\d*[1-9]\d*) ?([MGT])(i?)B"
 
 
 class Section(BaseModel):
@@ -92,6 +93,12 @@ def seconds(duration: str) -> float:
     return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0]]
 
 
+def size_in_bytes(size: str) -> int:
+    match = re.fullmatch(_SIZE, size)
+    assert match is not None
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("MGT".index(match[2]) + 2))
+
+
 def _path(value: Any) -> Any:
     if value == "":
         raise ValueError("has no value. Give a path.")
@@ -104,5 +111,6 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 CountOrShare = Annotated[Annotated[int, Field(ge=0)] | Fraction, BeforeValidator(_count_or_share)]
 PositiveCountOrShare = Annotated[Count | Annotated[float, Field(gt=0, lt=1)], BeforeValidator(_count_or_share)]
 Duration = Annotated[str, Field(pattern=rf"^{_DURATION}$")]
+Size = Annotated[str, Field(pattern=rf"^{_SIZE}$")]
 AbsolutePath = Annotated[Path, BeforeValidator(_path)]
 ModelName = Annotated[Text, BeforeValidator(_folder_or_hub_id)]

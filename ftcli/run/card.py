@@ -7,6 +7,7 @@ import yaml
 
 from ftcli.model.export import Exporter
 from ftcli.model.loading import auto_class, needs_eager_attention
+from ftcli.model.quantised import SETTINGS, stored_as
 from ftcli.recipe.schema import Recipe
 from ftcli.run.history import History
 
@@ -50,7 +51,13 @@ def loading_code(recipe: Recipe, exporter: Exporter) -> str:
     if exporter.saves_adapter:
         revision = f", revision={base.revision!r}" if base.revision else ""
         lines.insert(0, "from peft import PeftModel")
-        lines.append(f"base = {auto}.from_pretrained({base.name!r}{revision}{trust}{eager})")
+        rounded = ""
+        if base.quantization and not stored_as(exporter.base.config):
+            settings = ", ".join(f"{name}={value!r}" for name, value in SETTINGS[base.quantization].items())
+            lines[1] = lines[1].replace("GenerationConfig", "BitsAndBytesConfig, GenerationConfig")
+            lines.append(f"quantization = BitsAndBytesConfig({settings})  # as in training")
+            rounded = ", quantization_config=quantization"
+        lines.append(f"base = {auto}.from_pretrained({base.name!r}{revision}{trust}{eager}{rounded})")
         if exporter.base.grown:
             lines.append(f"base.resize_token_embeddings({exporter.base.text_config.vocab_size})")
         lines.append("base.generation_config = GenerationConfig.from_pretrained(folder)")

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ftcli.recipe.schema import Recipe, Schedule
+from ftcli.recipe.optimizers import Schedule
+from ftcli.recipe.schema import Recipe
 
 # Keys that may change in mid-run. Files count by their contents, and the run's length by its steps.
 _FREE = (

@@ -22,6 +22,8 @@ from ftcli.run.reference import Reference
 from ftcli.run.resume import Start
 from ftcli.run.step import LossScale
 
+_CHECKPOINT_BYTES = {"adafactor": 4, "adamw_8bit": 8, "sgd": 8}  # for a trained parameter, at most
+
 
 @dataclass
 class Keeper:
@@ -93,17 +95,18 @@ class Keeper:
                 card = model_card(self.recipe, self.exporter, self.history, step)
                 (partial / "README.md").write_text(card, encoding="utf-8")
 
-        with self.rescuing(step, Exception):
+        with self.rescuing(step, lambda error: True):
             self._write(write)
         return step
 
     @contextmanager
-    def rescuing(self, step: int, kind: type[Exception]) -> Iterator[None]:
+    def rescuing(self, step: int, after: Callable[[Exception], bool]) -> Iterator[None]:
         """For work that fails with the weights unharmed: checkpoints them, where that needs no other rank."""
         try:
             yield
-        except kind:
-            if self.engine.ranks.size == 1 or not self.engine.lockstep:
+        except Exception as error:
+            alone = self.engine.ranks.size == 1 or not self.engine.lockstep
+            if alone and after(error) and not step % self.recipe.trainer.updates_per_batch:  # samples are not saved
                 with suppress(Exception):  # the first failure is the one to report
                     self.save_checkpoint(step)
             raise
@@ -123,7 +126,7 @@ class Keeper:
         trained, whole = self.facts["trained_parameters"], self.facts["parameters"]
         model = (trained if self.exporter.saves_adapter else whole) * self.exporter.dtype.itemsize
         options, free = self.recipe.trainer, self.engine.ranks.from_first(self.folder.free_bytes)
-        checkpoint = 4 * trained * (2 if self.recipe.optimizer.type == "sgd" else 3)
+        checkpoint = trained * _CHECKPOINT_BYTES.get(self.recipe.optimizer.type, 12)
         wanted = model + checkpoint * (options.keep_checkpoints + 1 + bool(options.keep_best))
         space = f"{self.folder.path} has {free / 1e9:.2f} GB free"
         if free < model:

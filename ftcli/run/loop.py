@@ -4,15 +4,14 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from ftcli.errors import FtcliError, RunError
+from ftcli.errors import FtcliError, is_out_of_memory
 from ftcli.observer import Observer
 from ftcli.optim.schedules import LearningRate
-from ftcli.recipe.schema import Schedule
+from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.schema import Trainer as Options
 from ftcli.recipe.values import seconds
 from ftcli.run.keeper import Keeper
+from ftcli.run.passes import TooLargeError
 from ftcli.run.reference import Reference
 from ftcli.run.resume import Start
 from ftcli.run.step import Metrics, Stepper
@@ -41,11 +40,8 @@ class Run:
             self.reference.fill(self.stepper.passes, lambda: self.keeper.save_reference(self.reference))
             self.stop.patient = True
             return self._loop(step)
-        except Exception as error:
+        except Exception:
             self.keeper.fail()
-            if isinstance(error, torch.OutOfMemoryError):
-                fix = "Lower trainer.micro_batch_tokens or the length limit, or set trainer.activation_checkpointing."
-                raise RunError(f"The device ran out of memory.\n  {fix}") from error
             raise
 
     def _loop(self, step: int) -> dict[str, Any]:
@@ -67,9 +63,10 @@ class Run:
                 return self.keeper.end("finished", last_step=step, model_step=self.keeper.save_model(step))
             step += 1
             started, self.stepper.passes.measured_tokens = time.perf_counter(), 0
-            with self.keeper.rescuing(step - 1, FtcliError):  # such as a reward that fails
+            with self.keeper.rescuing(step - 1, _is_harmless):  # such as a reward that fails
                 terms = self.trainer.plan(step)
-            metrics = self.stepper.train(step, terms, self.rate.at(step))
+            with self.keeper.rescuing(step - 1, lambda error: isinstance(error, TooLargeError)):
+                metrics = self.stepper.train(step, terms, self.rate.at(step))
             self._log("train", step, metrics | {"seconds": time.perf_counter() - started})
 
     def _agree(self, step: int, saved_at: float) -> tuple[int | None, bool]:
@@ -91,11 +88,11 @@ class Run:
         if not (step in (0, self.rate.total) or (every and step % every == 0)):
             return False
         if step not in self.keeper.history.evaluations:
-            with self.keeper.rescuing(step, FtcliError), self.keeper.rescuing(step, torch.OutOfMemoryError):
+            with self.keeper.rescuing(step, _is_harmless):
                 term = self.trainer.evaluation(step)
             if term is None:
                 return False
-            with self.keeper.rescuing(step, torch.OutOfMemoryError):
+            with self.keeper.rescuing(step, is_out_of_memory):
                 self._log("eval", step, self.stepper.evaluate(step, term))
         return True
 
@@ -103,3 +100,8 @@ class Run:
         line = {"split": split, "step": step, **metrics}
         self.keeper.log(line)
         self.observer.metrics(line, self.rate.total)
+
+
+def _is_harmless(error: Exception) -> bool:
+    """In work that does not train, these leave the weights as they were."""
+    return isinstance(error, FtcliError) or is_out_of_memory(error)

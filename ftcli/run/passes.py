@@ -1,10 +1,11 @@
 """Examples through a model, a micro-batch at a time, shared among the ranks."""
 
+import gc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,10 +14,17 @@ from numpy.typing import NDArray
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch, Packer
 from ftcli.engines.ranks import Ranks
+from ftcli.errors import is_out_of_memory
 from ftcli.model.head import Head, Readout
 from ftcli.model.sampler import Agree, Prompt, Sample, Settings, can_drive, sample_with_cache, sample_with_generate
 from ftcli.model.scorer import Score, Scorer, sequence_totals
 from ftcli.run.waves import CACHE_BUDGETS, IDLE, Wave, deal_waves
+
+T = TypeVar("T")
+
+
+class TooLargeError(MemoryError):
+    """A pass did not fit, and could not be made smaller. The weights are unharmed."""
 
 
 @dataclass
@@ -27,6 +35,36 @@ class Passes:
     lockstep: bool  # see Engine
     packer: Packer
     measured_tokens: int = 0  # computed without gradients, on all ranks
+    warn: Callable[[str], None] = lambda text: None
+
+    def fitting(self, work: Callable[[], T], groups: Sequence[Sequence[Example]]) -> T:
+        """Does work that passes these groups of examples through the model, and can be begun again."""
+        examples = (example for group in groups for example in group)
+        return self._halving(
+            work,
+            lambda packer: sum(len(packer.cut(group)) for group in groups),
+            lambda: max(((sum(map(len, e.sequences)), e.source) for e in examples), default=(0, "nothing")),
+        )
+
+    def _halving(
+        self, work: Callable[[], T], passes: Callable[[Packer], int], longest: Callable[[], tuple[int, str]]
+    ) -> T:
+        """On running out of memory, halves the budget until that changes the cut. It stays so for the rest of the run.
+
+        Not among several ranks, which would have to agree, nor on a sharded engine, which a failed pass leaves broken.
+        """
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or self.lockstep or self.ranks.size > 1:
+                    raise
+                halves = (replace(self.packer, budget=self.packer.budget >> times) for times in range(1, 40))
+                if not (smaller := next((one for one in halves if passes(one) > passes(self.packer)), None)):
+                    raise TooLargeError("{1} does not fit even alone, with {0:,} tokens".format(*longest())) from error
+            self.packer = smaller
+            gc.collect()  # only now, when the exception no longer holds the failed pass's tensors
+            self.warn(f"Out of memory: going on with micro-batches of {smaller.budget:,} tokens")
 
     def micro_batches(self, examples: Sequence[Example]) -> list[tuple[list[Example], bool]]:
         """This rank's micro-batches, and whether each counts.
@@ -58,8 +96,11 @@ class Passes:
 
         return self._measure(examples, read)
 
-    @torch.no_grad()
     def _measure(self, examples: Sequence[Example], read: Callable[[Batch], list[Any]]) -> list[Any]:
+        return self.fitting(partial(self._read, examples, read), [examples])
+
+    @torch.no_grad()
+    def _read(self, examples: Sequence[Example], read: Callable[[Batch], list[Any]]) -> list[Any]:
         self.scorer.eval()
         slots, own, tokens = count(), dict[int, Any](), 0
         numbered = [Example(e.source, tuple(s.having(slot=next(slots)) for s in e.sequences)) for e in examples]
@@ -86,12 +127,22 @@ class Passes:
         )
         return made[0]
 
-    @torch.no_grad()
     def sample(self, prompts: Sequence[Prompt], settings: Settings) -> list[list[Sample]]:
         """Each prompt's samples, on every rank."""
+        return self._halving(
+            partial(self._sample, prompts, settings),
+            lambda packer: len(self._waves(prompts, packer)[0]),
+            lambda: (max(len(prompt.ids) + prompt.most for prompt in prompts), "a sample"),
+        )
+
+    def _waves(self, prompts: Sequence[Prompt], packer: Packer) -> list[list[Wave]]:
+        return deal_waves(prompts, self.ranks.size, CACHE_BUDGETS * packer.budget, together=can_drive(self.scorer))
+
+    @torch.no_grad()
+    def _sample(self, prompts: Sequence[Prompt], settings: Settings) -> list[list[Sample]]:
         self.scorer.eval()
         fast, own, tokens = can_drive(self.scorer), dict[int, Any](), 0
-        hands = deal_waves(prompts, self.ranks.size, CACHE_BUDGETS * self.packer.budget, together=fast)
+        hands = self._waves(prompts, self.packer)
         waves = hands[self.ranks.rank]
         waves += [IDLE] * (max(map(len, hands)) - len(waves)) * self.lockstep
 

@@ -12,6 +12,7 @@ from ftcli import __version__
 from ftcli.data.sources.files import file_digest
 from ftcli.data.splits import Split
 from ftcli.data.tokenising import Tokenised
+from ftcli.recipe.machine import needs_bitsandbytes
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.rewards import Python
 from ftcli.recipe.sampling import Grpo
@@ -23,6 +24,7 @@ _MODEL_FILES = (".json", ".safetensors", ".bin", ".jinja", ".model", ".txt", ".p
 
 def versions(recipe: Recipe) -> dict[str, str]:
     names = ["torch", "transformers", "tokenizers", "peft"] + ["deepspeed"] * (recipe.engine.type == "deepspeed")
+    names += ["bitsandbytes"] * bool(needs_bitsandbytes(recipe))
     libraries = {name: version(name) for name in names}
     return {"ftcli": __version__, "python": platform.python_version(), **libraries}
 

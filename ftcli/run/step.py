@@ -4,12 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
 
 from ftcli.engines.base import Engine
 from ftcli.errors import RunError, listing
+from ftcli.optim.qk_clip import QkClip
 from ftcli.run.passes import Passes
 from ftcli.trainers.base import Term
 
@@ -68,15 +70,11 @@ class Stepper:
     passes: Passes
     seed: int
     loss_scale: LossScale
+    clip: QkClip | None = None
 
     def train(self, step: int, terms: Sequence[Term], learning_rate: float) -> Metrics:
-        self.engine.scorer.train()
         while True:
-            # Dropout depends on the step and the rank alone, so there is no random state to save.
-            torch.manual_seed(
-                int(np.random.SeedSequence([self.seed, step, self.engine.ranks.rank]).generate_state(1)[0])
-            )
-            totals = self._run(terms, backward=True)
+            totals = self.passes.fitting(partial(self._attempt, step, terms), [term.examples for term in terms])
             if totals.non_finite:
                 raise _not_finite(f"Step {step}: the loss", totals.non_finite)
             norm = self.engine.step(learning_rate, self.loss_scale.factor)
@@ -86,13 +84,23 @@ class Stepper:
                 raise _not_finite(f"Step {step}: the gradient", [e.source for term in terms for e in term.examples])
         self.loss_scale.succeed()
         totals.tokens["computed_tokens"] += self.passes.measured_tokens  # in planning this step
-        metrics = totals.report(terms, training=True)
+        metrics = totals.report(terms, training=True) | (self.clip.apply(self.engine) if self.clip else {})
         return {**metrics, "grad_norm": norm, "learning_rate": learning_rate, **totals.tokens}
+
+    def _attempt(self, step: int, terms: Sequence[Term]) -> _Totals:
+        """The step's gradient, from a clean start."""
+        scorer = self.engine.scorer.train()
+        scorer.peaks.largest.clear()
+        if not self.engine.lockstep:  # an attempt that ran out of memory leaves part of one
+            self.engine.optimizer.zero_grad()
+        # Dropout depends on the step and the rank alone, so there is no random state to save.
+        torch.manual_seed(int(np.random.SeedSequence([self.seed, step, self.engine.ranks.rank]).generate_state(1)[0]))
+        return self._run(terms, backward=True)
 
     @torch.no_grad()
     def evaluate(self, step: int, term: Term) -> Metrics:
         self.engine.scorer.eval()
-        totals = self._run([term], backward=False)
+        totals = self.passes.fitting(partial(self._run, [term], backward=False), [term.examples])
         if totals.non_finite:
             raise _not_finite(f"Evaluation after step {step}: the loss", totals.non_finite)
         return totals.report([term], training=False)
@@ -105,7 +113,8 @@ class Stepper:
             share = 1 / term.objective.count(term.examples)
             for examples, real in self.passes.micro_batches(term.examples):
                 batch = self.passes.packer.batch(examples)
-                sums = term.objective.sums(self.engine.score, batch)
+                with self.engine.scorer.peaks.measuring(backward and real and self.clip is not None):
+                    sums = term.objective.sums(self.engine.score, batch)
                 if backward:
                     self.engine.backward(sums["loss"] * (term.coefficient * share * real * self.loss_scale.factor))
                 if real:

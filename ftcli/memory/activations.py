@@ -1,0 +1,70 @@
+"""The bytes that a micro-batch takes: what autograd keeps in each decoder layer, and the head's chunk."""
+
+from dataclasses import dataclass
+
+from ftcli.memory.census import Census
+from ftcli.memory.workload import Load
+from ftcli.model.head import CHUNK_LOGITS, CHUNK_ROWS_AT_LEAST
+from ftcli.model.loading import expert_count
+
+
+@dataclass(frozen=True)
+class Activations:
+    model: Census
+    size: int  # of an element, in the type that the model computes in
+    on_cpu: bool
+
+    def _setting(self, *names: str, default: int = 0) -> int:
+        """The first that the config has; where there is one for each layer, the largest."""
+        value = next(filter(None, (getattr(self.model.config, name, None) for name in names)), default)
+        return int(max(value) if isinstance(value, list | tuple) else value)
+
+    @property
+    def layers(self) -> int:
+        return self._setting("num_hidden_layers", "num_layers", default=1)
+
+    @property
+    def hidden(self) -> int:
+        return self._setting("hidden_size", "d_model")
+
+    @property
+    def heads(self) -> int:
+        return self._setting("num_attention_heads", default=1)
+
+    @property
+    def head_width(self) -> int:
+        return self._setting("head_dim", default=self.hidden // self.heads)
+
+    @property
+    def key_width(self) -> int:
+        return self._setting("num_key_value_heads", default=self.heads) * self.head_width
+
+    def _mlp(self) -> int:
+        """Elements for a token. A gate keeps two products and its activation, as does GPT-2's written-out GELU."""
+        inner = self._setting("intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size", default=4 * self.hidden)
+        named = [str(getattr(self.model.config, name, "")) for name in ("hidden_act", "activation_function")]
+        if not expert_count(self.model.config):
+            return inner * (5 if "gelu_new" in named else 4 if self.model.gated else 2)
+        each = self._setting("moe_intermediate_size", default=inner)
+        shared = self._setting("shared_expert_intermediate_size", default=self._setting("n_shared_experts") * each)
+        return self._setting("num_experts_per_tok", default=1) * (4 * each + 2 * self.hidden) + 4 * shared
+
+    def layer(self, load: Load) -> int:
+        model, hidden, query_width = self.model, self.hidden, self.heads * self.head_width
+        capped = bool(getattr(model.config, "attn_logit_softcapping", None))
+        # Norms work in fp32. Under autocast, each projection keeps a cast of its input.
+        norms = model.norm_widths // self.layers * 4 * (1 if model.frozen > model.trained else 2)
+        inputs = hidden * (2 if self.size == 4 else 5) + query_width + model.dora_widths * 2 // self.layers
+        keys = self.key_width if self.on_cpu and not capped else query_width
+        elements = load.tokens * (inputs + self._mlp()) + 2 * (load.queries * query_width + load.keys * keys)
+        return load.tokens * norms + self.size * elements + capped * 8 * self.heads * load.pairs  # no fused kernel caps
+
+    def training(self, load: Load, recompute: bool, logit_copies: int) -> int:
+        """The backward pass adds about a layer's worth, and the head's gradient comes in two parts to be summed."""
+        layer, vocabulary = self.layer(load), self._setting("vocab_size")
+        kept = layer + self.layers * load.tokens * self.hidden * 4 if recompute else self.layers * layer
+        rows = min(load.scored, max(CHUNK_ROWS_AT_LEAST, CHUNK_LOGITS // vocabulary))
+        return kept + max(layer, 4 * (logit_copies * rows * vocabulary + 2 * self.model.head))
+
+    def cache(self, tokens: int) -> int:
+        return 2 * tokens * self.layers * self.key_width * self.size

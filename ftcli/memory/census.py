@@ -1,0 +1,78 @@
+"""A model's parameters, counted on a skeleton that has no memory behind it."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ftcli.model.adapter import add_lora, add_lora_like, can_switch_off
+from ftcli.model.anatomy import LINEAR, blocks, hidden_matrices
+from ftcli.model.base import Base
+from ftcli.model.loading import head_of, skeleton, train_text_weights
+from ftcli.recipe.models import ContinuedLora, Lora
+
+
+@dataclass(frozen=True)
+class Census:
+    config: Any
+    frozen: int
+    quantisable: int  # of the frozen
+    trained: int
+    matrices: int  # of the trained: those that Muon takes
+    embeddings: int  # of the trained
+    head: int  # of the trained; an embedding if it is tied
+    largest: int  # trained tensor
+    block: int  # the largest layer
+    outside_blocks: int
+    dora_widths: int  # the outputs of all DoRA layers
+    norm_widths: int  # the inputs of all norms
+    gated: bool  # its MLP
+    can_recompute: bool
+    can_switch_off: bool
+
+
+def census(base: Base, adapter: Lora | ContinuedLora | None) -> Census:
+    model = skeleton(base, torch.float32)
+    head, layers = head_of(model), blocks(model)
+    quantisable = _count(m.weight for m in model.modules() if type(m) in LINEAR and m is not head)
+    with torch.device("meta"):
+        if isinstance(adapter, ContinuedLora):
+            add_lora_like(model, base, adapter, [])
+        elif adapter:
+            add_lora(model, base, adapter, [])
+        else:
+            train_text_weights(model)
+    parameters, trained = dict(model.named_parameters()), [p for p in model.parameters() if p.requires_grad]
+    return Census(
+        config=base.text_config,
+        frozen=_count(parameters.values()) - _count(trained),
+        quantisable=quantisable,
+        trained=_count(trained),
+        matrices=_count(hidden_matrices(model)),
+        embeddings=_count(m.weight for m in model.modules() if isinstance(m, nn.Embedding) and m.weight.requires_grad),
+        head=_count(p for p in head_of(model).parameters() if p.requires_grad) if head is not None else 0,
+        largest=max(map(Tensor.numel, trained), default=0),
+        block=max((_count(layer.parameters()) for layer in layers), default=0),
+        outside_blocks=_count(parameters.values()) - sum(_count(layer.parameters()) for layer in layers),
+        dora_widths=_count(p for name, p in parameters.items() if "lora_magnitude" in name),
+        norm_widths=sum(_norm_width(name, p, base.text_config) for name, p in parameters.items()),
+        gated=any("gate" in name or ".w3." in name for name in parameters),
+        can_recompute=model.supports_gradient_checkpointing,
+        can_switch_off=can_switch_off(model),
+    )
+
+
+def _norm_width(name: str, parameter: Tensor, config: Any) -> int:
+    """A norm that is as wide as one attention head is applied to each."""
+    if not re.search(r"(norm|ln)\w*\.(original_module\.)?weight$", name):
+        return 0
+    per_head = parameter.numel() == getattr(config, "head_dim", None)
+    heads = getattr(config, "num_key_value_heads" if ".k_" in name else "num_attention_heads", None)
+    return parameter.numel() * ((heads or 1) if per_head else 1)
+
+
+def _count(tensors: Iterable[Tensor]) -> int:
+    return sum(map(Tensor.numel, set(tensors)))

@@ -1,0 +1,41 @@
+"""What there is to plan for."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ftcli.recipe.schema import Recipe
+from ftcli.recipe.values import size_in_bytes
+
+_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))  # a container's
+
+
+@dataclass(frozen=True)
+class Devices:
+    kind: str
+    count: int
+    capacity: int  # bytes on each
+
+
+def devices(recipe: Recipe, device: torch.device, count: int) -> Devices:
+    """All of the memory, not what is free now, so that the same command always makes the same plan."""
+    if recipe.engine.device_memory != "auto":
+        capacity = size_in_bytes(recipe.engine.device_memory)
+    elif device.type == "cuda":
+        capacity = torch.cuda.get_device_properties(device).total_memory
+    elif device.type == "mps":
+        capacity = torch.mps.recommended_max_memory()
+    else:
+        capacity = _host_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", count))
+    return Devices(device.type, count, capacity)
+
+
+def _host_memory() -> int:
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in _LIMITS:
+        with suppress(OSError, ValueError):
+            sizes.append(int(path.read_text(encoding="ascii")))
+    return min(sizes)

@@ -1,0 +1,113 @@
+"""Peak memory on one device, by what it holds."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from typing import assert_never
+
+from ftcli.memory.activations import Activations
+from ftcli.memory.census import Census
+from ftcli.memory.device import Devices
+from ftcli.memory.workload import Load
+from ftcli.model.precision import DTYPES
+from ftcli.recipe import optimizers
+from ftcli.recipe.models import Quantization
+from ftcli.recipe.sampling import Gkd, Grpo, Samples
+from ftcli.recipe.schema import DeepSpeed, Offload, Recipe
+from ftcli.recipe.trainers import Reward
+from ftcli.run.waves import CACHE_BUDGETS
+
+# A fixed cost, and the share of the activations that the allocator wastes. Only the CPU's are measured.
+_OVERHEAD = {"cpu": (0.5e9, 0.25), "cuda": (1e9, 0.1), "mps": (0.5e9, 0.1)}
+_QUANTISED_BYTES = {Quantization.NF4: 0.516, Quantization.INT8: 1.0}  # for a weight, with its share of the scales
+
+
+@dataclass(frozen=True)
+class Estimate:
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+    overhead: float
+
+    @property
+    def total(self) -> float:
+        return float(sum(astuple(self)))
+
+    @property
+    def state(self) -> float:
+        """The part that is counted, not modelled."""
+        return self.weights + self.gradients + self.optimizer
+
+
+def estimate(
+    recipe: Recipe,
+    model: Census,
+    consulted: Sequence[tuple[Census, Quantization | None]],
+    on: Devices,
+    loads: Sequence[Load],
+) -> Estimate:
+    """The recipe has no `auto` left in it. `consulted` are the frozen models that stay in memory."""
+    size, engine, quantised = DTYPES[recipe.trainer.precision].itemsize, recipe.engine, recipe.base_model.quantization
+    stage = engine.zero_stage if isinstance(engine, DeepSpeed) else 3 * (engine.type == "fsdp")
+    offload = engine.offload if isinstance(engine, DeepSpeed) and on.kind != "cpu" else Offload.NONE
+    zero_bf16 = isinstance(engine, DeepSpeed) and stage > 1 and size == 2 and not recipe.adapter
+
+    def spread(amount: float, from_stage: int) -> float:
+        return amount / on.count if stage >= from_stage else amount
+
+    weights = _frozen(model, size if recipe.adapter else 4, quantised) + model.trained * (2 if zero_bf16 else 4)
+    weights = spread(weights, 3) * (offload != Offload.ALL)
+    gradients, optimizer = spread(4 * model.trained, 2), spread(_optimizer(recipe, model), 1)
+    if stage == 3:  # the embedding, the head and two layers are whole while in use, as are their gradients
+        in_use = model.outside_blocks + 2 * model.block
+        weights, gradients = weights + size * in_use, gradients + 4 * in_use * (not recipe.adapter)
+    elif size == 2 and not zero_bf16:
+        weights += 2 * model.trained  # autocast's copies
+    if isinstance(engine, DeepSpeed):  # a master copy of its shard, a flat one of that shard's gradient, and a bucket
+        optimizer = (optimizer + 4 * model.trained / on.count) * (offload == Offload.NONE)
+        gradients += (
+            4 * model.trained / on.count if offload == Offload.NONE else -4 * model.trained / on.count * (stage > 1)
+        )
+        gradients += 4 * min(2 * model.trained, 1e8)
+    for other, kind in consulted:
+        whole = _frozen(other, size, kind) + size * other.trained
+        weights += (
+            whole / on.count + size * (other.outside_blocks + 2 * other.block) if stage == 3 and not kind else whole
+        )
+    activations = _activations(recipe, Activations(model, size, on.kind == "cpu"), on, loads)
+    fixed, wasted = _OVERHEAD[on.kind]
+    return Estimate(weights, gradients, optimizer, activations, fixed + wasted * activations)
+
+
+def _frozen(model: Census, size: int, quantization: Quantization | None) -> float:
+    return size * model.frozen - (model.quantisable * (size - _QUANTISED_BYTES[quantization]) if quantization else 0)
+
+
+def _optimizer(recipe: Recipe, model: Census) -> float:
+    """On DeepSpeed, an optimizer that needs whole tensors keeps a direction as well; see TwoStage."""
+    options, direction = recipe.optimizer, 4 * isinstance(recipe.engine, DeepSpeed)
+    match options:
+        case optimizers.AdamW():
+            return 8 * model.trained
+        case optimizers.AdamW8bit():
+            return 2.03 * (model.trained - model.embeddings) + 8 * model.embeddings
+        case optimizers.Adafactor():
+            return direction * model.trained
+        case optimizers.Sgd():
+            return 4 * model.trained * bool(options.momentum)
+        case optimizers.Muon() | optimizers.MuonClip():
+            return (4 + direction) * model.matrices + 8 * (model.trained - model.matrices)
+        case _:
+            assert_never(options)
+
+
+def _activations(recipe: Recipe, model: Activations, on: Devices, loads: Sequence[Load]) -> float:
+    """The largest of a training pass, a wave of samples, and the update of the largest tensor."""
+    options = recipe.trainer
+    copies = 0 if isinstance(options, Reward) else 10 if isinstance(options, Gkd) else 4  # of a chunk's logits
+    sizes = [model.training(load, options.activation_checkpointing is True, copies) for load in loads]
+    if isinstance(options, Samples):
+        prompts, each = -(-options.batch_size // on.count), options.group_size if isinstance(options, Grpo) else 1
+        wanted = prompts * each * options.sampling.max_new_tokens + prompts * max(load.tokens for load in loads)
+        sizes.append(model.cache(min(wanted, CACHE_BUDGETS * int(options.micro_batch_tokens))))
+    return max(*sizes, 8 * model.model.largest * (recipe.optimizer.type == "adafactor"))

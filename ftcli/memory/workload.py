@@ -1,0 +1,58 @@
+"""The heaviest micro-batches that the run's own data will make."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ftcli.data.example import Example, TokenSequence
+from ftcli.data.packing import Packer
+from ftcli.model.attention import Tree
+from ftcli.prepare import Prepared
+from ftcli.recipe.sampling import Gkd, Grpo, Samples
+
+_STEPS, _MICRO_BATCHES = 3, 4  # how many of the heaviest are looked at
+
+
+class Load(NamedTuple):
+    tokens: int
+    scored: int
+    queries: int  # summed over attention's blocks, each of which has its own copy of the prefix that it sees
+    keys: int
+    pairs: int
+
+
+def heavy_steps(prepared: Prepared) -> list[list[Example]]:
+    """Those of the first epoch with the most tokens, and the longest record alone. Samples run to their limit."""
+    train, order, options = prepared.train, prepared.order, prepared.recipe.trainer
+    sizes, steps = train.column("tokens")[train.used], prepared.rate.total // options.updates_per_batch
+    visited = order.rows_in(0)[: max(1, steps) * order.batch_size]
+    totals = np.add.reduceat(sizes[visited], np.arange(0, len(visited), order.batch_size))
+    chosen = [order.rows_of(int(index) + 1) for index in np.argsort(totals)[-_STEPS:]]
+    examples = [[train[row] for row in rows] for rows in (*chosen, [int(visited[sizes[visited].argmax()])])]
+    if isinstance(options, Grpo) or (isinstance(options, Gkd) and (options.on_policy or options.teacher_samples)):
+        examples += [[sample for one in step for sample in _samples(one, options)] for step in examples]
+    if expert := prepared.expert:
+        examples.append([expert[int(expert.column("tokens")[expert.used].argmax())]])
+    return examples
+
+
+def _samples(example: Example, options: Samples) -> Iterator[Example]:
+    sequence, most = example.sequences[-1], options.sampling.max_new_tokens
+    prompt = sequence.ids[: int(np.flatnonzero(sequence.weights)[0])] if sequence.weights.any() else sequence.ids
+    weights = np.concatenate([np.zeros(len(prompt), np.float32), np.ones(most, np.float32)])
+    for number in range(options.group_size if isinstance(options, Grpo) else 1):
+        yield Example("", (TokenSequence(np.concatenate([prompt, np.full(most, number, np.int32)]), weights),))
+
+
+def loads(steps: Sequence[Sequence[Example]], budget: int, ranks: int, cap: int | None) -> Iterator[Load]:
+    packer = Packer("tree", budget)
+    for step in steps:
+        cut = [Example("", tuple(TokenSequence(s.ids[:cap], s.weights[:cap]) for s in one.sequences)) for one in step]
+        micros = [micro for hand in packer.deal(cut, ranks) for micro in hand]
+        for micro in sorted(micros, key=lambda m: sum(len(s) for one in m for s in one.sequences))[-_MICRO_BATCHES:]:
+            batch = packer.batch(micro)
+            assert batch.positions is not None and batch.ends is not None
+            sizes = np.array([(len(q), len(k)) for q, k, *_ in Tree(batch.positions, batch.ends).blocks(None, False)])
+            queries, keys = sizes.sum(0).tolist()
+            yield Load(batch.input_ids.size, len(batch.targets.ids), queries, keys, int(sizes.prod(1).sum()))

@@ -1,0 +1,94 @@
+"""What a model's weights are for: which are hidden matrices, which route, and which hold several matrices in one."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from ftcli.model.loading import expert_count, head_of
+
+LINEAR = (nn.Linear, Conv1D)  # Conv1D is GPT-2's linear layer, whose weight is [inputs, outputs]
+_FUSED_QKV = ("qkv_proj", "c_attn", "Wqkv", "W_pack", "qkv", "query_key_value", "wqkv")
+_WRAPPING = re.compile(r"\.(base_layer|original_module|(lora_B|modules_to_save)\.default)(?=\.|$)")
+
+
+class Outputs(NamedTuple):
+    """How a weight's outputs divide into matrices: they are `runs` runs, and each has a piece of every matrix."""
+
+    axis: int = -2
+    runs: int = 1
+    pieces: tuple[int, ...] = ()  # none for a single matrix
+
+    def indices(self) -> list[Tensor]:
+        """Each matrix's outputs."""
+        table = torch.arange(self.runs * sum(self.pieces)).view(self.runs, -1)
+        return [part.flatten() for part in table.split(list(self.pieces), 1)]
+
+
+def shape_of(parameter: Tensor) -> torch.Size:
+    """ZeRO-3 empties a parameter, and bitsandbytes packs one; each keeps its shape aside."""
+    packed = getattr(parameter, "quant_state", None)
+    return torch.Size(packed.shape if packed else getattr(parameter, "ds_shape", parameter.shape))
+
+
+def blocks(model: Any) -> list[nn.Module]:
+    """The blocks of the model's layer stacks. One that shares a weight with another part is not a block."""
+    stacks = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    outermost = [stack for name, stack in stacks if not any(name.startswith(f"{other}.") for other, _ in stacks)]
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    found = [block for stack in outermost for block in stack if not isinstance(block, nn.ModuleList | nn.ModuleDict)]
+    return [block for block in found if all(uses[parameter] == 1 for parameter in block.parameters())]
+
+
+def is_router(model: Any, name: str, module: nn.Module) -> bool:
+    parent, _, leaf = name.rpartition(".")
+    experts, owner = expert_count(model.config), type(model.get_submodule(parent)).__name__
+    named = "router" in f"{name} {owner}".lower() or leaf.endswith("expert_gate")
+    return bool(experts) and (named or ("gate" in name.split(".") and getattr(module, "out_features", 0) == experts))
+
+
+def outputs_of(model: Any, name: str, layer: Any) -> Outputs:
+    """For a linear layer: query, key and value if it makes all three, or gate and up if it makes both."""
+    parent, _, leaf = name.rpartition(".")
+    axis = -1 if isinstance(layer, Conv1D) else -2
+    size, config = shape_of(layer.weight)[axis], model.config.get_text_config(decoder=True)
+    if leaf == "gate_up_proj":
+        return Outputs(axis, 1, (size // 2, size // 2))
+    heads = getattr(config, "num_attention_heads", 0)
+    if leaf not in _FUSED_QKV or not heads or config.model_type == "codegen":  # whose order is its own
+        return Outputs(axis)
+    width = getattr(model.get_submodule(parent), "head_dim", None) or config.hidden_size // heads
+    keys, rest = divmod(size - heads * width, 2 * width)
+    if rest or keys < 1 or heads % keys:
+        return Outputs(axis)
+    # NeoX, BLOOM, Falcon and their kin keep each key head beside its queries and its value.
+    beside = leaf in ("query_key_value", "wqkv") and config.model_type != "chatglm"
+    runs = keys if beside or config.model_type == "gpt_bigcode" else 1
+    return Outputs(axis, runs, (heads * width // runs, keys * width // runs, keys * width // runs))
+
+
+def hidden_matrices(model: Any) -> dict[Tensor, Outputs]:
+    """The trained weights of linear layers and of stacked experts, but for the embedding, the head and routers."""
+    ends = {p for module in (model.get_input_embeddings(), head_of(model)) if module for p in module.parameters()}
+    return {weight: outputs for weight, outputs in _matrices(model) if weight.requires_grad and weight not in ends}
+
+
+def _matrices(model: Any) -> Iterator[tuple[Tensor, Outputs]]:
+    width = getattr(model.config.get_text_config(decoder=True), "hidden_size", None)
+    for path, module in model.named_modules():
+        name = _WRAPPING.sub("", path)  # LoRA's B has the outputs of the layer that it adapts
+        if isinstance(module, LINEAR):
+            layer = name.removesuffix(".lora_A.default")
+            if not is_router(model, layer, model.get_submodule(layer)):
+                yield module.weight, outputs_of(model, name, module)
+        elif "expert" in f"{name} {type(module).__name__}".lower():
+            for leaf, weight in module.named_parameters(recurse=False):
+                if len(shape := shape_of(weight)) == 3:
+                    axis = -1 if getattr(module, "is_transposed", shape[-1] != width) else -2
+                    runs = 1 if getattr(module, "is_concatenated", True) else shape[axis] // 2
+                    halves = (shape[axis] // runs // 2,) * 2
+                    yield weight, Outputs(axis, runs, halves) if leaf == "gate_up_proj" else Outputs()

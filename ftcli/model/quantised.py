@@ -1,0 +1,77 @@
+"""Frozen linear layers in 4 or 8 bits, through bitsandbytes."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
+
+from ftcli.recipe.models import Quantization
+
+SETTINGS: dict[Quantization, dict[str, Any]] = {
+    Quantization.NF4: {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+    Quantization.INT8: {"load_in_8bit": True},
+}
+
+
+def stored_as(config: Any) -> str | None:
+    """How a checkpoint is quantised already, if it is."""
+    if not (stored := getattr(config, "quantization_config", None)):
+        return None
+    if stored.get("load_in_4bit") or stored.get("load_in_8bit"):
+        return str(stored.get("bnb_4bit_quant_type", "fp4") if stored.get("load_in_4bit") else Quantization.INT8)
+    return str(stored.get("quant_method", "an unknown kind"))
+
+
+def loading_options(kind: Quantization, config: Any, device: torch.device) -> dict[str, Any]:
+    asked = {} if stored_as(config) else {"quantization_config": BitsAndBytesConfig(**SETTINGS[kind])}
+    return asked | {"device_map": {"": device}}
+
+
+def quantised_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: m for name, m in model.named_modules() if type(m).__name__ in ("Linear4bit", "Linear8bitLt")}
+
+
+def make_trainable_through(model: nn.Module, dtype: torch.dtype) -> None:
+    """Each layer computes in `dtype` with its dequantised weight, whatever else is in the batch."""
+    for layer in quantised_layers(model).values():
+        if type(layer).__name__ == "Linear4bit":
+            layer.compute_dtype, layer.compute_type_is_set = dtype, True
+            layer.support_avx512bf16_for_cpu = False  # or a pass without gradients repacks it for inference only
+        else:  # LLM.int8 would round the activations too, by outliers that it finds across the micro-batch
+            layer.forward = partial(_int8_forward, layer, dtype)
+
+
+def _int8_forward(layer: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
+    scales = layer.weight.SCB[:, None] / 127
+    product: Tensor = _Int8Product.apply(inputs.to(dtype), layer.weight.data, scales)  # type: ignore[no-untyped-call]
+    return product if layer.bias is None else product + layer.bias.to(dtype)
+
+
+class _Int8Product(torch.autograd.Function):
+    """Dequantises again in the backward pass, so that no whole weight is kept."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+        context.save_for_backward(codes, scales)
+        return F.linear(inputs, (codes * scales).to(inputs.dtype))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        codes, scales = context.saved_tensors
+        return gradient @ (codes * scales).to(gradient.dtype), None, None
+
+
+def dequantise(model: Any) -> None:
+    """Leaves an ordinary fp32 model with the rounded weights."""
+    transposed = [name for name, layer in quantised_layers(model).items() if layer.source_cls is Conv1D]
+    model.dequantize(torch.float32)
+    model.float()
+    for name in transposed:  # transformers makes these Linear, which GPT-2's checkpoints would read the wrong way round
+        linear = model.get_submodule(name)
+        layer = Conv1D(linear.out_features, linear.in_features)
+        layer.weight, layer.bias = nn.Parameter(linear.weight.detach().T.contiguous()), linear.bias
+        model.set_submodule(name, layer)

@@ -1,0 +1,104 @@
+"""The modules that an adapter's keys name, resolved here so that each name is known to take effect."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from ftcli.errors import InputError, closest, listing
+from ftcli.model.anatomy import LINEAR, is_router
+from ftcli.model.loading import expert_count, head_of, text_modules
+from ftcli.model.quantised import quantised_layers
+from ftcli.recipe.models import Lora
+
+
+def adapted_layers(model: Any, lora: Lora, saved: Sequence[str]) -> list[str]:
+    layers = {name: module for name, module in _modules(model).items() if isinstance(module, (*LINEAR, nn.Embedding))}
+    if lora.target_modules == "all-linear":
+        return [name for name, layer in layers.items() if _is_plain(model, name, layer) and not _within(name, saved)]
+    targets = _named("target_modules", lora.target_modules, list(layers))
+    for name in (name for name in targets if _within(name, saved)):
+        raise InputError(
+            f"adapter.modules_to_save: {name} is in adapter.target_modules too.\n  Keep it in one of them."
+        )
+    return targets
+
+
+def saved_modules(model: Any, lora: Lora) -> list[str]:
+    """A tied embedding and head are one weight, so naming either trains both."""
+    modules = {
+        name: module
+        for name, module in _modules(model).items()
+        if name and any(True for _ in module.parameters()) and not isinstance(module, nn.ModuleList | nn.ModuleDict)
+    }
+    names, tied = _named("modules_to_save", lora.modules_to_save, list(modules)), tied_ends(model)
+    names += [name for name in tied if name not in names] if set(tied) & set(names) else []
+    for name in (name for name in quantised_layers(model) if _within(name, names)):
+        fix = "Remove it, or base_model.quantization."
+        raise InputError(f"adapter.modules_to_save: {name} is quantised, so it cannot train whole.\n  {fix}")
+    if set(tied) & set(names) and getattr(model.get_output_embeddings(), "bias", None) is not None:
+        raise InputError("adapter.modules_to_save: peft would drop this tied head's bias.\n  Leave the head out.")
+    return [name for name in names if not _within(name.rpartition(".")[0], names)]
+
+
+def tied_ends(model: Any) -> list[str]:
+    """The names of the embedding and the head, if they share a weight."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    return _ends(model) if head is not None and head.weight is embedding.weight else []
+
+
+def row_owners(model: Any, reached: list[str], rows: Sequence[int]) -> dict[str, list[int]]:
+    """The embedding and an untied head, each with the rows to train, unless the adapter already reaches it."""
+    free, tied = [name for name in _ends(model) if not _within(name, reached)], tied_ends(model)
+    if rows and tied and len(free) == 1:
+        cause = "adapter.target_modules: new tokens need their tied embedding rows trained."
+        raise InputError(f"{cause}\n  Take the embedding and the head out of the list.")
+    head = model.get_output_embeddings()
+    return {name: list(rows) for name in free if rows and not (tied and model.get_submodule(name) is head)}
+
+
+def short_names(targets: list[str], model: Any) -> list[str]:
+    """`q_proj` for every layer's `q_proj`, where that selects the same layers."""
+    endings = {name.rpartition(".")[2] for name in targets}
+    selected = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in endings}
+    return sorted(endings) if selected == set(targets) and not expert_count(model.config) else targets
+
+
+def ends_with(name: str, ending: str) -> bool:
+    return f".{name}".endswith(f".{ending}")
+
+
+def _modules(model: Any) -> dict[str, nn.Module]:
+    """A reward head always trains whole."""
+    return {name: module for name, module in text_modules(model).items() if name != "score"}
+
+
+def _ends(model: Any) -> list[str]:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    return [name for name, module in model.named_modules() if module is embedding or module is head]
+
+
+def _within(name: str, modules: Sequence[str]) -> bool:
+    return any(f"{name}.".startswith(f"{module}.") for module in modules)
+
+
+def _is_plain(model: Any, name: str, layer: nn.Module) -> bool:
+    """Whether all-linear takes it."""
+    parent, _, leaf = name.rpartition(".")
+    owner = model.get_submodule(parent)
+    # Mamba's kernels read these layers' weights without calling them, which would skip an adapter.
+    bypassed = leaf in ("dt_proj", "out_proj") and hasattr(owner, "A_log") and "Delta" not in type(owner).__name__
+    cross_attention = "encoder_attn" in parent or "crossattention" in parent  # idle without an encoder
+    grouped = "Grouped" in type(layer).__name__  # a block-diagonal product, which peft would take for a dense one
+    special = layer is head_of(model) or is_router(model, name, layer) or bypassed or cross_attention or grouped
+    return isinstance(layer, LINEAR) and not special
+
+
+def _named(key: str, wanted: Sequence[str], names: list[str]) -> list[str]:
+    endings = sorted({leaf for name in names if not (leaf := name.rpartition(".")[2]).isdecimal()})
+    for target in wanted:
+        if not any(ends_with(name, target) for name in names):
+            near = closest(target, endings)
+            fix = (f"Did you mean {near}? " if near else "") + f"Its layers are {listing(endings, 20)}."
+            raise InputError(f"adapter.{key}: the language model has no layer named {target}.\n  {fix}")
+    return [name for name in names if any(ends_with(name, target) for target in wanted)]

@@ -1,0 +1,79 @@
+"""Muon: a hidden matrix moves along its momentum, orthogonalised. Every other weight gets AdamW.
+
+    M = momentum M + (1 - momentum) G
+    W = (1 - rate decay) W - rate 0.2 sqrt(max(rows, columns)) NewtonSchulz(M)
+
+The factor gives the update about the size of AdamW's, so that learning rates carry over (Kimi K2). A fused weight is
+orthogonalised as the matrices that it holds, so a model trains alike however it stores them.
+"""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ftcli.model.anatomy import Outputs, shape_of
+from ftcli.optim.two_stage import DIRECTION, Store, TwoStage
+from ftcli.recipe.optimizers import Orthogonal
+
+STACK = 1 << 22  # elements that one rank orthogonalises at once, unless a single weight has more
+
+
+def newton_schulz(matrices: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
+    """Takes each matrix's singular values to about 1, working in `dtype`. Zero stays zero."""
+    tall = matrices.shape[-2] > matrices.shape[-1]
+    wide = matrices.mT if tall else matrices
+    x = (wide / torch.linalg.matrix_norm(wide, keepdim=True).clamp(min=1e-7)).to(dtype).reshape(-1, *wide.shape[-2:])
+    for _ in range(steps):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    result: Tensor = x.view(wide.shape).to(matrices.dtype)
+    return result.mT if tall else result
+
+
+class Muon(TwoStage):
+    def __init__(
+        self,
+        groups: list[dict[str, Any]],
+        options: Orthogonal,
+        matrices: dict[Tensor, Outputs],
+        dtype: torch.dtype,
+        **adamw: Any,
+    ) -> None:
+        super().__init__(groups, **adamw)
+        self.options, self.dtype = options, dtype
+        self.alike: dict[tuple[torch.Size, Outputs], list[Tensor]] = defaultdict(list)
+        for weight, outputs in matrices.items():
+            self.alike[shape_of(weight), outputs].append(weight)
+
+    def direction(self, gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
+        if "momentum" not in state:
+            state["momentum"] = torch.zeros_like(gradient)
+        momentum = state["momentum"].lerp_(gradient, 1 - self.options.momentum)
+        return gradient.lerp_(momentum, self.options.momentum) if self.options.nesterov else momentum
+
+    def update(self, store: Store, learning_rate: float) -> None:
+        for (shape, outputs), weights in self.alike.items():
+            count = store.ranks.size * max(1, STACK // shape.numel())
+            for first in range(0, len(weights), count):
+                self._share_out(store, weights[first : first + count], outputs, learning_rate)
+
+    def _share_out(self, store: Store, weights: list[Tensor], outputs: Outputs, learning_rate: float) -> None:
+        """Each matrix is orthogonalised once, by one rank, which sends the result to the others."""
+        ranks, directions = store.ranks, (store.read(weight, DIRECTION) for weight in weights)
+        own = [direction for index, direction in enumerate(directions) if index % ranks.size == ranks.rank]
+        updates = self._orthogonalised(torch.stack(own), outputs) if own else None
+        for rank in range(min(ranks.size, len(weights))):
+            for weight, update in zip(weights[rank :: ranks.size], ranks.broadcast(updates, rank), strict=True):
+                store.add(weight, update * (-learning_rate * self.rates[weight]))
+
+    def _orthogonalised(self, stack: Tensor, outputs: Outputs) -> Tensor:
+        if not outputs.pieces:
+            scale = 0.2 * math.sqrt(max(stack.shape[-2:]))
+            return newton_schulz(stack, self.options.newton_schulz_steps, self.dtype).mul_(scale)
+        for rows in (rows.to(stack.device) for rows in outputs.indices()):
+            part = self._orthogonalised(stack.index_select(outputs.axis, rows), Outputs())
+            stack.index_copy_(outputs.axis, rows, part)
+        return stack

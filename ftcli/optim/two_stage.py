@@ -1,0 +1,81 @@
+"""Optimizers that must see a tensor whole, on engines that keep it in pieces.
+
+`step` is elementwise, so it is right on any shard, even on ZeRO's flat ones, which cut across matrices. It decays the
+weights and leaves a direction. `finish` then reads each direction whole, and adds the update through the engine.
+"""
+
+from collections import defaultdict
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+WEIGHT, DIRECTION = "weight", "direction"
+
+
+class Peers(Protocol):
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def gather(self, value: Any) -> list[Any]: ...
+
+    def broadcast(self, tensor: Tensor | None, source: int) -> Tensor: ...
+
+
+class Store(Protocol):
+    """An engine, as an optimizer sees it. Tensors are whole, and every rank must make the same calls."""
+
+    @property
+    def ranks(self) -> Peers: ...
+
+    def read(self, tensor: Tensor, slot: str = WEIGHT) -> Tensor: ...
+
+    def write(self, parameter: Tensor, slot: str, value: Tensor) -> None: ...
+
+    def add(self, parameter: Tensor, change: Tensor) -> None: ...
+
+
+class TwoStage(torch.optim.AdamW):
+    """Groups that are marked `whole` take the two stages, and any others get AdamW."""
+
+    def __init__(self, groups: list[dict[str, Any]], **adamw: Any) -> None:
+        super().__init__(groups, **adamw)
+        self.rates: dict[Tensor, float] = {p: g["rate"] for g in groups if g["whole"] for p in g["params"]}
+        self.unsharded: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)  # state that every rank holds whole
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        groups = self.param_groups
+        for group in (group for group in groups if group["whole"]):
+            for shard in group["params"]:
+                if group["weight_decay"]:
+                    shard.mul_(1 - group["lr"] * group["weight_decay"])
+                state = self.state[shard]
+                direction = self.direction(shard.grad, state)
+                if shard in self.rates:  # the gradient's own memory holds it until `finish`
+                    state[DIRECTION] = direction
+                elif DIRECTION in state:  # ZeRO reuses that memory, and keeps views of this
+                    state[DIRECTION].copy_(direction)
+                else:
+                    state[DIRECTION] = direction.clone()
+        self.param_groups = [group for group in groups if not group["whole"]]
+        try:
+            super().step()
+        finally:
+            self.param_groups = groups
+
+    @torch.no_grad()
+    def finish(self, store: Store, learning_rate: float) -> None:
+        self.update(store, learning_rate)
+        for parameter in self.rates:
+            self.state.get(parameter, {}).pop(DIRECTION, None)
+
+    def direction(self, gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
+        """It may overwrite the gradient."""
+        return gradient
+
+    def update(self, store: Store, learning_rate: float) -> None:
+        raise NotImplementedError

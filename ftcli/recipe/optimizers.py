@@ -1,0 +1,85 @@
+"""The recipe's `optimizer` section."""
+
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ftcli.recipe.values import CountOrShare, Fraction, PositiveCountOrShare, Section, default_type
+
+
+class Schedule(StrEnum):
+    COSINE = "cosine"
+    LINEAR = "linear"
+    CONSTANT = "constant"
+    WSD = "wsd"
+
+
+class _Optimizer(Section):
+    learning_rate: Annotated[float, Field(ge=0)] | None = None
+    """The peak rate; null is 2e-4 with an adapter and 1e-5 without, or for dpo, kto and grpo 1e-5 and 1e-6."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0
+    """Weight decay on matrices; norms and biases get none."""
+    max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
+    """Gradients are scaled down to this norm; null does not clip."""
+    schedule: Schedule = Schedule.COSINE
+    """How the rate falls after warmup. wsd holds it, then falls linearly."""
+    warmup: CountOrShare = 0.05
+    """A number of steps, or a share of the run below 1. Step k of n uses k/n of the rate."""
+    decay: PositiveCountOrShare | None = None
+    """For wsd: the steps, or share of the run, over which the rate falls; null is 0.2."""
+
+
+class _Moments(_Optimizer):
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """For AdamW, which muon uses too: the decay rates of the two moments."""
+    epsilon: Annotated[float, Field(gt=0)] = 1e-8
+    """For AdamW, which muon uses too: added to the denominator."""
+
+
+class AdamW(_Moments):
+    type: Literal["adamw"] = "adamw"
+    """The optimizer."""
+
+
+class AdamW8bit(_Moments):
+    type: Literal["adamw_8bit"]
+    """The optimizer."""
+
+
+class Adafactor(_Optimizer):
+    type: Literal["adafactor"]
+    """The optimizer."""
+
+
+class Sgd(_Optimizer):
+    type: Literal["sgd"]
+    """The optimizer."""
+    momentum: Fraction = 0
+    """For sgd: the momentum."""
+
+
+class Orthogonal(_Moments):
+    momentum: Fraction = 0.95
+    """For muon and muon_clip: the matrices' momentum, 0.95 by default."""
+    nesterov: bool = True
+    """For muon and muon_clip: orthogonalise the momentum as it would be one step ahead."""
+    newton_schulz_steps: Annotated[int, Field(ge=1, le=20)] = 5
+    """For muon and muon_clip: the iterations that orthogonalise each update."""
+
+
+class Muon(Orthogonal):
+    type: Literal["muon"]
+    """The optimizer."""
+
+
+class MuonClip(Orthogonal):
+    type: Literal["muon_clip"]
+    """The optimizer."""
+    tau: Annotated[float, Field(gt=0)] = 100
+    """For muon_clip: a head whose largest attention logit is above this is scaled back to it."""
+
+
+Optimizer = Annotated[
+    AdamW | AdamW8bit | Adafactor | Sgd | Muon | MuonClip, Field(discriminator="type"), default_type("adamw")
+]

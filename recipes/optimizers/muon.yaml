@@ -1,0 +1,13 @@
+# yaml-language-server: $schema=../../schemas/recipe.schema.json
+# Trains every weight with Muon, at AdamW's learning rate. The data is synthetic: see ../demo/make_data.py.
+base_model: HuggingFaceTB/SmolLM2-135M
+data:
+  train: ../demo/commands.csv
+  eval: 24
+  prompt: "Request: {request}\nCall:"
+  completion: " {call}"
+trainer:
+  max_steps: 12
+optimizer:
+  type: muon
+  learning_rate: 2e-4  # high, for so short a run

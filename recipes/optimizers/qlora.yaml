@@ -1,0 +1,13 @@
+# yaml-language-server: $schema=../../schemas/recipe.schema.json
+# LoRA on a 4-bit model; it needs the bitsandbytes extra. The data is synthetic: see ../demo/make_data.py.
+base_model:
+  name: HuggingFaceTB/SmolLM2-135M
+  quantization: nf4
+adapter: {type: lora, r: 16}
+data:
+  train: ../demo/commands.csv
+  eval: 24
+  prompt: "Request: {request}\nCall:"
+  completion: " {call}"
+optimizer:
+  learning_rate: 1e-3

@@ -1,0 +1,203 @@
+"""The memory estimate, the knobs that are chosen from it, and running out."""
+
+import pytest
+import torch
+from conftest import JUDGED, REWARDS
+from test_families import checked, with_lora
+from test_resume import result, saved_steps, unbroken
+from toys import assert_same_tensors, example, save_model, tiny_config, tiny_model, toy_tokenizer
+from safetensors.torch import load_file
+
+from ftcli import builder
+from ftcli.data.packing import Packer
+from ftcli.memory.activations import Activations
+from ftcli.memory.census import census
+from ftcli.memory.workload import loads
+from ftcli.model.base import Base
+from ftcli.model.scorer import Scorer
+from ftcli.recipe.models import BaseModel, Lora
+from ftcli.recipe.values import size_in_bytes
+from ftcli.run import passes
+
+WIDE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
+EIGHT_B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
+EIGHT_B |= {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 128256, "max_position_embeddings": 8192}
+
+
+def kept_by_autograd(scorer, batch):
+    own, sizes = {p.untyped_storage().data_ptr() for p in scorer.parameters()}, {}
+
+    def pack(tensor):
+        if (storage := tensor.untyped_storage()).data_ptr() not in own:
+            sizes[storage.data_ptr()] = storage.nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        scores = scorer(batch)
+    assert scores.log_probs.requires_grad
+    return sum(sizes.values())
+
+
+@pytest.mark.parametrize(
+    ("family", "adapter", "dtype"),
+    [
+        *((family, adapter, torch.float32) for family in ("llama", "qwen3", "gpt2") for adapter in (None, Lora(r=4))),
+        *(("llama", adapter, torch.bfloat16) for adapter in (None, Lora(r=4))),
+        ("llama", Lora(r=4, dora=True), torch.float32),
+        *((family, None, torch.float32) for family in ("phi3", "gpt_neox", "gemma2", "olmo2", "mixtral", "qwen2_moe")),
+    ],
+)
+def test_a_layers_activations_are_within_a_quarter_of_what_autograd_keeps(family, adapter, dtype):
+    rows = [example([5] * 150 + [number] * 200) for number in range(6, 9)]
+    changes = WIDE | {"n_inner": 384, "moe_intermediate_size": 96 if "moe" in family else None, "sliding_window": 400}
+    kept = []
+    for layers in (2, 4):
+        types = {"layer_types": ["full_attention"] * layers}
+        model = tiny_model(family, num_hidden_layers=layers, **changes, **types)
+        model = with_lora(model.to(dtype), dora=adapter.dora) if adapter else model
+        kept.append(kept_by_autograd(checked(model, dtype)[0], Packer("tree", 9999).batch(rows)))
+    counts = census(Base(BaseModel(name="toy"), model.config, None, None), adapter)
+    (load,) = loads([rows], 9999, 1, None)
+    assert Activations(counts, dtype.itemsize, on_cpu=True).layer(load) == pytest.approx((kept[1] - kept[0]) / 2, 0.25)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "optimizer.type=adamw",
+        "optimizer.type=muon",
+        "optimizer.type=adamw_8bit",
+        "optimizer.type=sgd optimizer.momentum=0.9",
+        "adapter.modules_to_save=[norm] optimizer.type=muon",
+        "adapter.r=4 base_model.quantization=nf4",
+        "adapter.r=4 base_model.quantization=int8",
+    ],
+)
+def test_weights_gradients_and_optimizer_state_are_what_the_run_holds(project, monkeypatch, overrides):
+    engines, make = [], builder._engine
+    monkeypatch.setattr(builder, "_engine", lambda *given: engines.append(make(*given)) or engines[0])
+    project.recipe["base_model"] = str(save_model(tiny_model(**WIDE), project.folder / "base"))
+    project.run("train", "trainer.max_steps=1", *overrides.split())
+    (engine,), found = engines, project.state()["memory"]
+    assert found["weights"] == pytest.approx(sum(t.nbytes for t in engine.scorer.model.parameters()), 0.02)
+    assert found["gradients"] == sum(p.nbytes for p in engine.trained.values())
+    assert found["optimizer"] == pytest.approx(sum(t.nbytes for k, t in engine.state() if k[:7] != "weight/"), 0.01)
+    assert project.report("trainer.max_steps=1", *overrides.split())["memory"] == found
+
+
+@pytest.fixture
+def large(project):
+    """The shape of an 8B model, with no weights at all."""
+    tiny_config(**EIGHT_B).save_pretrained("large")
+    toy_tokenizer().save_pretrained("large")
+    project.write_rows([{"text": f"{i}" + "xq" * 700, "category": "one"} for i in range(4)])
+    project.recipe |= {"base_model": "large", "trainer": {"precision": "bf16"}}
+    return project
+
+
+def test_an_8b_model_is_sized_from_its_config_for_each_engine(large):
+    count, sharded = 8_030_261_248, ["engine={type: fsdp, processes: 8}"]
+    alone, fsdp = large.report()["memory"], large.report(*sharded)["memory"]
+    assert (alone["weights"], alone["gradients"], alone["optimizer"]) == (6 * count, 4 * count, 8 * count)
+    assert fsdp["optimizer"] == count and count / 2 < fsdp["weights"] < count
+    stages = [large.report(f"engine={{type: deepspeed, zero_stage: {n}, processes: 8}}")["memory"] for n in (1, 2, 3)]
+    assert alone["total"] > stages[0]["total"] > stages[1]["total"] > stages[2]["total"] > fsdp["total"]
+
+
+def test_a_run_that_cannot_fit_stops_before_its_weights_are_read_and_its_advice_holds(large):
+    said = large.run("train", "engine.device_memory=16GB", status=2).stderr
+    assert "each has 16.0 GB" in said and "adapter.type=lora and base_model.quantization=nf4" in said
+    assert any("quantization=nf4" in warning for warning in large.report("engine.device_memory=16GB")["warnings"])
+    followed = large.report("engine.device_memory=16GB", "adapter.type=lora", "base_model.quantization=nf4")
+    assert followed["memory"]["total"] < 16e9 and not any("GB" in warning for warning in followed["warnings"])
+
+
+def test_the_knobs_follow_the_memory_unless_they_are_set(large):
+    large.write_rows([{"text": f"{i}" + "xq" * 100, "category": "one"} for i in range(16)])
+
+    def knobs(size, *overrides):
+        plan = large.report("adapter.r=16", f"engine.device_memory={size}GB", *overrides)["memory"]
+        assert overrides or plan["total"] < size * 1e9
+        return plan["micro_batch_tokens"], plan["activation_checkpointing"]
+
+    assert [knobs(size) for size in (80, 33, 22)] == [(2048, False), (1024, False), (2048, True)]
+    assert knobs(22, "trainer.activation_checkpointing=false") == (256, False)
+    assert knobs(33, "trainer.micro_batch_tokens=2000") == (2000, True)
+
+
+def test_the_chosen_knobs_are_used_and_the_stored_recipe_keeps_auto(project, monkeypatch):
+    project.write_rows([{"text": f"{i}" + "xq" * 100, "category": "one"} for i in range(4)])
+    roomy, seen, forward = project.report()["memory"], [], Scorer.forward
+
+    def spy(self, *work):
+        seen.append(self.model.is_gradient_checkpointing)
+        return forward(self, *work)
+
+    monkeypatch.setattr(Scorer, "forward", spy)
+    said = project.run("train", f"engine.device_memory={roomy['total'] // 10**6 - 2}MB").stderr
+    assert "with activation checkpointing" in said and all(seen)
+    assert "activation_checkpointing: auto" in (project.output / "recipe.yaml").read_text()
+
+
+def test_samples_and_consulted_models_are_counted(project, llama_folder):
+    plain = project.report()["memory"]
+    gkd = project.report(f"trainer={{type: gkd, teacher: {llama_folder}, sampling: {{max_new_tokens: 200}}}}")["memory"]
+    assert gkd["weights"] == 2 * plain["weights"] and gkd["activations"] > 4 * plain["activations"]
+
+
+def test_sizes(project):
+    assert [size_in_bytes(size) for size in ("24GB", "80 GiB", "0.5TB", "512MB")] == [24e9, 80 * 2**30, 5e11, 512e6]
+    for wrong in ("24", "0GB"):
+        assert "a size such as 24GB" in project.run("validate", f"engine.device_memory={wrong}", status=2).stderr
+
+
+@pytest.fixture
+def room(monkeypatch):
+    """Makes a pass of more than so many tokens fail as the CPU's allocator does: in the backward pass if it has one."""
+
+    def room(tokens):
+        head = Scorer.head
+
+        def limited(self, inputs, *more):
+            made = head(self, inputs, *more)
+            if inputs["input_ids"].numel() > tokens and made.inputs[0].requires_grad:
+                made.inputs[0].register_hook(lambda _: torch.empty(1 << 60, dtype=torch.uint8))
+            elif inputs["input_ids"].numel() > tokens and "ftcli_tree" in inputs:
+                torch.empty(1 << 60, dtype=torch.uint8)
+            return made
+
+        monkeypatch.setattr(Scorer, "head", limited)
+        monkeypatch.setattr(passes, "CACHE_BUDGETS", 1)
+
+    return room
+
+
+@pytest.mark.parametrize(
+    "trainer",
+    [
+        "{type: sft}",
+        "{type: kto}",
+        "{type: grpo, rewards: [rewards.py:even], group_size: 2, beta: 0.1, sampling: {max_new_tokens: 4}}",
+    ],
+)
+@pytest.mark.parametrize("evaluates", [False, True])
+def test_running_out_halves_the_micro_batch_and_changes_nothing(project, room, trainer, evaluates):
+    (project.folder / "rewards.py").write_text(REWARDS)
+    project.write_rows([row | {"completion": row["chosen"], "chosen": None, "rejected": None} for row in JUDGED])
+    project.recipe["data"] = {"train": "rows.jsonl", "eval": "rows.jsonl" if evaluates else None}
+    project.recipe["data"] |= {"prompt": "{prompt}", "completion": "{completion}"}
+    settings = [f"trainer={trainer}", "trainer.batch_size=8", "optimizer={type: sgd, learning_rate: 0.1}"]
+    expected = unbroken(project, *settings)[0]
+    room(60)
+    assert "Out of memory: going on with micro-batches of" in project.run("train", *settings).stderr
+    for key in ("loss", "grad_norm", "scored_tokens"):
+        found = [line.get(key, 0) for line in result(project)[0]]
+        assert found == pytest.approx([line.get(key, 0) for line in expected], rel=1e-5, abs=1e-6)
+    assert_same_tensors(*(load_file(f"{run}/model/model.safetensors") for run in ("run", "unbroken")), 1e-6)
+
+
+def test_a_record_that_does_not_fit_alone_is_named_and_nothing_is_lost(project, room):
+    project.write_rows([{"text": "Hi" if i != 5 else "xq" * 200, "category": f"{i}"} for i in range(8)])
+    room(200)
+    said = project.run("train", "data.shuffle=false", status=1).stderr
+    assert "rows.jsonl:6 does not fit even alone, with 41" in said and saved_steps(project) == ["step-1"]
