@@ -8,7 +8,7 @@ COPY constraints.txt /src/
 RUN pip install --no-cache-dir "$(grep '^torch==' /src/constraints.txt)"
 COPY pyproject.toml README.md /src/
 COPY ftcli /src/ftcli
-RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[deepspeed,math]'
+RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[bitsandbytes,deepspeed,math]'
 
 # Everything written goes under /workspace, so the image also runs with --user set to the folder's owner.
 RUN useradd --create-home --uid 1000 trainer && install --directory --owner trainer /workspace

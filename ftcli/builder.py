@@ -14,8 +14,9 @@ from ftcli.engines.ddp import DdpEngine
 from ftcli.engines.deepspeed import DeepSpeedEngine
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError, RunError, is_out_of_memory, listing
+from ftcli.memory.advice import advice, described, memory_warnings, require_room
 from ftcli.memory.device import devices
-from ftcli.memory.plan import Plan, described, plan_memory
+from ftcli.memory.plan import Plan, plan_memory
 from ftcli.methods import Method
 from ftcli.model.export import Exporter
 from ftcli.model.precision import DTYPES, choose_precision
@@ -85,16 +86,16 @@ def train(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequest, obs
             if not is_out_of_memory(error):
                 raise
             where = f": {error}" if isinstance(error, TooLargeError) else ""
-            raise RunError(f"The device ran out of memory{where}.\n  {plan.advice()}") from error
+            raise RunError(f"The device ran out of memory{where}.\n  {advice(plan)}") from error
 
 
 def _plan(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> Plan:
     """Before any weights are fetched. Every rank plans for the smallest device."""
     own = devices(recipe, ranks.device, ranks.size)
     plan = plan_memory(recipe, prepared, replace(own, capacity=min(ranks.gather(own.capacity))))
-    plan.require_room()
+    require_room(plan)
     observer.note(described(plan.facts()))
-    for warning in plan.warnings():
+    for warning in memory_warnings(plan):
         observer.warn(warning)
     return plan
 

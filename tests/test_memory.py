@@ -3,10 +3,10 @@
 import pytest
 import torch
 from conftest import JUDGED, REWARDS
+from safetensors.torch import load_file
 from test_families import checked, with_lora
 from test_resume import result, saved_steps, unbroken
 from toys import assert_same_tensors, example, save_model, tiny_config, tiny_model, toy_tokenizer
-from safetensors.torch import load_file
 
 from ftcli import builder
 from ftcli.data.packing import Packer

@@ -11,6 +11,7 @@ from ftcli.data.order import visits
 from ftcli.data.packing import Packer
 from ftcli.data.splits import Split
 from ftcli.engines.ranks import choose_device
+from ftcli.memory.advice import memory_warnings
 from ftcli.memory.device import devices
 from ftcli.memory.plan import Plan, plan_memory
 from ftcli.model.precision import choose_precision
@@ -47,7 +48,7 @@ def report(prepared: Prepared, show: str) -> dict[str, Any]:
         "examples": shown(prepared, show),
         "rewards": rewards,
         "memory": plan.facts(),
-        "warnings": [*prepared.warnings(), *doubts, *plan.warnings()],
+        "warnings": [*prepared.warnings(), *doubts, *memory_warnings(plan)],
     }
 
 

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ftcli.cli.common import out, printable
-from ftcli.memory.plan import described
+from ftcli.memory.advice import described
 
 _SHOWN = 600  # characters of one span, unless one row was asked for
 _BAR_WIDTH = 30

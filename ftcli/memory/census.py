@@ -25,8 +25,7 @@ class Census:
     embeddings: int  # of the trained
     head: int  # of the trained; an embedding if it is tied
     largest: int  # trained tensor
-    block: int  # the largest layer
-    outside_blocks: int
+    in_use: int  # what a sharded model holds whole at once: the embedding, the head and two layers
     dora_widths: int  # the outputs of all DoRA layers
     norm_widths: int  # the inputs of all norms
     gated: bool  # its MLP
@@ -46,6 +45,7 @@ def census(base: Base, adapter: Lora | ContinuedLora | None) -> Census:
         else:
             train_text_weights(model)
     parameters, trained = dict(model.named_parameters()), [p for p in model.parameters() if p.requires_grad]
+    sizes = [_count(layer.parameters()) for layer in layers]
     return Census(
         config=base.text_config,
         frozen=_count(parameters.values()) - _count(trained),
@@ -55,8 +55,7 @@ def census(base: Base, adapter: Lora | ContinuedLora | None) -> Census:
         embeddings=_count(m.weight for m in model.modules() if isinstance(m, nn.Embedding) and m.weight.requires_grad),
         head=_count(p for p in head_of(model).parameters() if p.requires_grad) if head is not None else 0,
         largest=max(map(Tensor.numel, trained), default=0),
-        block=max((_count(layer.parameters()) for layer in layers), default=0),
-        outside_blocks=_count(parameters.values()) - sum(_count(layer.parameters()) for layer in layers),
+        in_use=_count(parameters.values()) - sum(sizes) + 2 * max(sizes, default=0),
         dora_widths=_count(p for name, p in parameters.items() if "lora_magnitude" in name),
         norm_widths=sum(_norm_width(name, p, base.text_config) for name, p in parameters.items()),
         gated=any("gate" in name or ".w3." in name for name in parameters),

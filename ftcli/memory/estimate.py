@@ -47,7 +47,7 @@ def estimate(
     loads: Sequence[Load],
 ) -> Estimate:
     """The recipe has no `auto` left in it. `consulted` are the frozen models that stay in memory."""
-    size, engine, quantised = DTYPES[recipe.trainer.precision].itemsize, recipe.engine, recipe.base_model.quantization
+    size, engine = DTYPES[recipe.trainer.precision].itemsize, recipe.engine
     stage = engine.zero_stage if isinstance(engine, DeepSpeed) else 3 * (engine.type == "fsdp")
     offload = engine.offload if isinstance(engine, DeepSpeed) and on.kind != "cpu" else Offload.NONE
     zero_bf16 = isinstance(engine, DeepSpeed) and stage > 1 and size == 2 and not recipe.adapter
@@ -55,25 +55,24 @@ def estimate(
     def spread(amount: float, from_stage: int) -> float:
         return amount / on.count if stage >= from_stage else amount
 
-    weights = _frozen(model, size if recipe.adapter else 4, quantised) + model.trained * (2 if zero_bf16 else 4)
-    weights = spread(weights, 3) * (offload != Offload.ALL)
+    frozen = _frozen(model, size if recipe.adapter else 4, recipe.base_model.quantization)
+    weights = spread(frozen + model.trained * (2 if zero_bf16 else 4), 3) * (offload != Offload.ALL)
     gradients, optimizer = spread(4 * model.trained, 2), spread(_optimizer(recipe, model), 1)
-    if stage == 3:  # the embedding, the head and two layers are whole while in use, as are their gradients
-        in_use = model.outside_blocks + 2 * model.block
-        weights, gradients = weights + size * in_use, gradients + 4 * in_use * (not recipe.adapter)
+    if stage == 3:
+        weights += size * model.in_use
+        gradients += 4 * model.in_use * (not recipe.adapter)
     elif size == 2 and not zero_bf16:
         weights += 2 * model.trained  # autocast's copies
-    if isinstance(engine, DeepSpeed):  # a master copy of its shard, a flat one of that shard's gradient, and a bucket
-        optimizer = (optimizer + 4 * model.trained / on.count) * (offload == Offload.NONE)
-        gradients += (
-            4 * model.trained / on.count if offload == Offload.NONE else -4 * model.trained / on.count * (stage > 1)
-        )
-        gradients += 4 * min(2 * model.trained, 1e8)
-    for other, kind in consulted:
-        whole = _frozen(other, size, kind) + size * other.trained
-        weights += (
-            whole / on.count + size * (other.outside_blocks + 2 * other.block) if stage == 3 and not kind else whole
-        )
+    if isinstance(engine, DeepSpeed):
+        shard = 4 * model.trained / on.count
+        if offload == Offload.NONE:  # a master copy of its shard, and a flat one of that shard's gradient
+            optimizer, gradients = optimizer + shard, gradients + shard
+        else:
+            optimizer, gradients = 0, gradients - shard * (stage > 1)
+        gradients += 4 * min(2 * model.trained, 1e8)  # its buckets
+    for other, quantization in consulted:
+        whole = _frozen(other, size, quantization) + size * other.trained
+        weights += whole / on.count + size * other.in_use if stage == 3 and not quantization else whole
     activations = _activations(recipe, Activations(model, size, on.kind == "cpu"), on, loads)
     fixed, wasted = _OVERHEAD[on.kind]
     return Estimate(weights, gradients, optimizer, activations, fixed + wasted * activations)

@@ -1,0 +1,92 @@
+"""A plan in words, and what to change if it does not fit."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ftcli.errors import InputError
+from ftcli.memory.plan import SMALLEST_BUDGET, Plan
+from ftcli.recipe.models import Lora, Quantization
+from ftcli.recipe.optimizers import Adafactor, AdamW, AdamW8bit, MuonClip
+from ftcli.recipe.schema import Fsdp
+
+_PARTS = ("weights", "gradients", "optimizer", "activations")
+
+
+def described(facts: dict[str, Any]) -> str:
+    """`Plan.facts` in words."""
+    share = f"{_gigabytes(facts['total'])} of {_gigabytes(facts['capacity'])}"
+    where = f"each of {facts['devices']} x {facts['device']}" if facts["devices"] > 1 else facts["device"]
+    parts = ", ".join(f"{name} {facts[name] / 1e9:,.1f}" for name in _PARTS)
+    how = f"micro-batches of {facts['micro_batch_tokens']:,} tokens in {facts['precision']}"
+    how += ", with activation checkpointing" * facts["activation_checkpointing"]
+    return f"Memory: about {share} on {where} ({parts}), for {how}"
+
+
+def memory_warnings(plan: Plan) -> Iterator[str]:
+    if plan.estimate.total > plan.devices.capacity:
+        yield f"{_shortfall(plan)}. {advice(plan)}"
+
+
+def require_room(plan: Plan) -> None:
+    """Only what is certain stops a run."""
+    if plan.estimate.state > plan.devices.capacity:
+        override = "If there is more memory than that, say so in engine.device_memory."
+        raise InputError(f"{_shortfall(plan)}.\n  {advice(plan)}\n  {override}")
+
+
+def advice(plan: Plan) -> str:
+    """The changes that would fit, or failing that those that save most, each with its own estimate."""
+    now, best = plan.estimate.total, dict[str, tuple[float, str]]()
+    enough = min(plan.devices.capacity, 0.9 * now)
+    for knob, words, other in _alternatives(plan):  # of a knob's settings, the mildest that is enough
+        before = best[knob][0] if knob in best else 0.98 * now
+        if before > enough and other.estimate.total < before:
+            best[knob] = other.estimate.total, words
+    chosen = [one for one in best.values() if one[0] <= enough] or sorted(best.values())
+    ways = "; ".join(f"{words} ({_gigabytes(total)})" for total, words in chosen[:4])
+    return f"It would need less with {ways}." if ways else "Use a smaller model, or a device with more memory."
+
+
+def _alternatives(plan: Plan) -> Iterator[tuple[str, str, Plan]]:
+    """Each knob's settings, mildest first. The knobs that leave the result alone come first."""
+    recipe, on_ddp = plan.recipe, plan.recipe.engine.type == "ddp"
+
+    def having(**sections: Any) -> Plan:
+        return replace(plan, recipe=recipe.model_copy(update=sections))
+
+    for budget in _halves(int(recipe.trainer.micro_batch_tokens)):
+        yield "budget", f"trainer.micro_batch_tokens={budget}", plan.changed("trainer", micro_batch_tokens=budget)
+    if plan.model.can_recompute:
+        recomputing = plan.changed("trainer", activation_checkpointing=True)
+        yield "recompute", "trainer.activation_checkpointing=true", recomputing
+    for count in (plan.devices.count << times for times in range(7 if plan.devices.kind == "cuda" else 1)):
+        if count > 1 and not recipe.base_model.quantization and not isinstance(recipe.optimizer, AdamW8bit):
+            sharded = replace(having(engine=Fsdp(type="fsdp")), devices=replace(plan.devices, count=count))
+            yield "engine", f"engine.type=fsdp on {count} devices", sharded
+    if isinstance(recipe.optimizer, AdamW):
+        for lean in [AdamW8bit(type="adamw_8bit")] * on_ddp + [Adafactor(type="adafactor")]:
+            yield "optimizer", f"optimizer.type={lean.type}", having(optimizer=lean)
+    if not isinstance(recipe.optimizer, MuonClip):
+        adapted = having(adapter=recipe.adapter or Lora())
+        yield "adapter", "adapter.type=lora", adapted
+        if on_ddp:
+            words = "adapter.type=lora and " * (not recipe.adapter) + "base_model.quantization=nf4"
+            yield "adapter", words, adapted.changed("base_model", quantization=Quantization.NF4)
+    for cap in _halves(max(len(sequence) for step in plan.steps for one in step for sequence in one.sequences)):
+        shorter = plan.changed("preprocessing", global_max_sequence_length=cap)
+        yield "length", f"preprocessing.global_max_sequence_length={cap}", shorter
+
+
+def _halves(size: int) -> list[int]:
+    """The powers of two below it, largest first."""
+    return [1 << power for power in reversed(range((size - 1).bit_length())) if 1 << power >= SMALLEST_BUDGET]
+
+
+def _shortfall(plan: Plan) -> str:
+    needs, has = _gigabytes(plan.estimate.total), _gigabytes(plan.devices.capacity)
+    return f"This run needs about {needs} on each device, and each has {has}"
+
+
+def _gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.{1 if size >= 1e9 else 2}f} GB"
