@@ -91,6 +91,7 @@ class RunFolder:
             cause = f"output_dir: {self.path} is not a run, and holds {listing(taken)}."
             raise InputError(f"{cause}\n  Choose another folder, or move those away.")
         sources = [Path(source.path) for _, source in recipe.data.sources()]
+        sources += [Path(source.path) for _, source in expert.sources()] if (expert := recipe.expert_data()) else []
         for needed in (*map(Path, recipe.models().values()), Path(recipe.preprocessing.chat_template), *sources):
             if needed.is_absolute() and self.owns(needed):
                 raise InputError(f"output_dir: training there would delete {needed}.\n  Choose another folder.")
