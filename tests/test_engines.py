@@ -322,7 +322,7 @@ def test_a_head_that_peaks_at_50_on_one_rank_and_200_on_the_other_is_halved(runs
     assert lines[0]["clipped_heads"] == 1
     for name, tensor in load_file(runs.folder / "peaked/model.safetensors").items():
         if "q_proj" in name or "k_proj" in name:
-            assert after[name][0, 0] == pytest.approx(tensor[0, 0] * 0.5**0.5, 1e-5)
+            assert after[name][0, 0].item() == pytest.approx(tensor[0, 0].item() * 0.5**0.5, 1e-5)
             tensor[0, 0] = after[name][0, 0]
         assert torch.equal(after[name], tensor), name
 

@@ -130,7 +130,7 @@ def test_the_chosen_knobs_are_used_and_the_stored_recipe_keeps_auto(project, mon
     roomy, seen, forward = project.report()["memory"], [], Scorer.forward
 
     def spy(self, *work):
-        seen.append(self.model.is_gradient_checkpointing)
+        seen.append(self.model.model.layers[0].gradient_checkpointing)
         return forward(self, *work)
 
     monkeypatch.setattr(Scorer, "forward", spy)
@@ -186,7 +186,8 @@ def test_running_out_halves_the_micro_batch_and_changes_nothing(project, room, t
     project.write_rows([row | {"completion": row["chosen"], "chosen": None, "rejected": None} for row in JUDGED])
     project.recipe["data"] = {"train": "rows.jsonl", "eval": "rows.jsonl" if evaluates else None}
     project.recipe["data"] |= {"prompt": "{prompt}", "completion": "{completion}"}
-    settings = [f"trainer={trainer}", "trainer.batch_size=8", "optimizer={type: sgd, learning_rate: 0.1}"]
+    settings = [f"trainer={trainer}", "trainer.batch_size=8", "trainer.precision=fp32"]
+    settings.append("optimizer={type: sgd, learning_rate: 0.1}")
     expected = unbroken(project, *settings)[0]
     room(60)
     assert "Out of memory: going on with micro-batches of" in project.run("train", *settings).stderr

@@ -82,7 +82,7 @@ def test_heads_above_tau_come_down_to_it_and_the_others_are_untouched(name):
     line = clipping(model, tau).train(1, terms(), 0.0)
     assert line["max_attention_logit"] == pytest.approx(float(before.max()), rel=1e-5)
     assert line["clipped_heads"] == 4
-    gamma = (tau / before).clamp(max=1)
+    gamma = tau / before.clamp(min=tau)
     gamma = gamma.amin(1, keepdim=True) if name in SHARE_A_NORM else gamma
     assert torch.allclose(stock_peaks(model, ROWS_OF_IDS, inputs), before * gamma, rtol=1e-5, atol=1e-5)
 
