@@ -8,6 +8,7 @@ COPY constraints.txt /src/
 RUN pip install --no-cache-dir "$(grep '^torch==' /src/constraints.txt)"
 COPY pyproject.toml README.md /src/
 COPY ftcli /src/ftcli
+COPY recipes /src/recipes
 RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[bitsandbytes,deepspeed,math]'
 
 # Everything written goes under /workspace, so the image also runs with --user set to the folder's owner.

@@ -16,7 +16,9 @@ $(READY): pyproject.toml constraints.txt
 
 demo: $(READY)
 	$(BIN)/ftcli train recipes/demo/demo.yaml --overwrite
-	$(BIN)/python recipes/demo/compare.py runs/demo/model
+	$(BIN)/ftcli evaluate runs/demo
+	$(BIN)/ftcli generate runs/demo --base --max-new-tokens 30 "Turn off the cellar lights"
+	$(BIN)/ftcli generate runs/demo "Turn off the cellar lights"
 
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile

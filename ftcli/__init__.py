@@ -1,3 +1,29 @@
-"""Fine-tune language models from one YAML recipe."""
+"""Fine-tune language models from one YAML recipe. The names here are the public API."""
 
-__version__ = "0.1.0"
+from ftcli.api import Chat, chat, evaluate, export, generate, init, preprocess, report, train, validate
+from ftcli.errors import FtcliError, InputError, RunError
+from ftcli.observer import Observer
+from ftcli.results import Answer, Evaluation, Exported, Trained
+from ftcli.version import __version__
+
+__all__ = [
+    "Answer",
+    "Chat",
+    "Evaluation",
+    "Exported",
+    "FtcliError",
+    "InputError",
+    "Observer",
+    "RunError",
+    "Trained",
+    "__version__",
+    "chat",
+    "evaluate",
+    "export",
+    "generate",
+    "init",
+    "preprocess",
+    "report",
+    "train",
+    "validate",
+]

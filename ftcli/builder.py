@@ -9,6 +9,7 @@ from typing import Any, assert_never
 import torch
 
 from ftcli import weights
+from ftcli.data.counts import split_facts
 from ftcli.engines.base import Engine, Setup
 from ftcli.engines.ddp import DdpEngine
 from ftcli.engines.deepspeed import DeepSpeedEngine
@@ -41,6 +42,7 @@ from ftcli.run.reference import Reference
 from ftcli.run.resume import Request, Start, choose_start, with_pinned_revisions
 from ftcli.run.step import LossScale, Stepper
 from ftcli.run.stopping import StopRequest
+from ftcli.run.trackers import Trackers
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def train(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequest, obs
         for split in prepared.splits:
             shapes = listing(list({name: 0 for s in split.shares for name in s.origin.store.summary.shapes}))
             observer.note(f"Using {split.records(split.used):,} of {split.read:,} {split.name} rows ({shapes})")
-        for warning in prepared.warnings():
+        for warning in (warnings := list(prepared.warnings())):
             observer.warn(warning)
         if start.earlier:  # a run that is made longer keeps the warmup that it began with
             identity = replace(identity, warmup_steps=start.earlier.warmup_steps)
@@ -79,6 +81,7 @@ def train(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequest, obs
             plan.recipe, prepared, Reference(identity, prepared.order, observer), ranks, observer, [], closing
         )
         facts = {"memory": plan.facts(), "branch": recipe.base_model.revision}  # the revision before it was pinned
+        facts |= _data_facts(prepared, warnings)
         try:
             run = _run(method, start, facts, folder, stop)
             return Outcome(run.train(start), run.keeper.history, prepared, folder)
@@ -87,6 +90,12 @@ def train(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequest, obs
                 raise
             where = f": {error}" if isinstance(error, TooLargeError) else ""
             raise RunError(f"The device ran out of memory{where}.\n  {advice(plan)}") from error
+
+
+def _data_facts(prepared: Prepared, warnings: list[str]) -> dict[str, Any]:
+    """What using the run needs to know of its data, which may be gone by then."""
+    splits = {split.name: split_facts(split, prepared.recipe.trainer.task) for split in prepared.splits}
+    return {"data": splits, "warnings": warnings, "stop_ids": prepared.stop_ids, "has_chats": prepared.has_chats}
 
 
 def _plan(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> Plan:
@@ -170,8 +179,10 @@ def _run(method: Method, start: Start, facts: dict[str, Any], folder: RunFolder,
     if rate != prepared.rate:
         recipe = recipe.updated("optimizer", warmup=rate.warmup)
     exporter = Exporter(base, model, adapter, DTYPES[options.save_dtype], renderer.template, prepared.stop_ids, dtype)
+    trackers = method.closing.enter_context(Trackers(recipe if ranks.first else None, folder, observer.warn))
+    history = History(options, [])
     keeper = Keeper(
-        recipe, identity, facts, folder, engine, scale, exporter, History(options, []), observer, samples=method.samples
+        recipe, identity, facts, folder, engine, scale, exporter, history, observer, trackers, method.samples
     )
     stepper = Stepper(engine, passes, options.seed, scale, _qk_clip(method, passes))
     return Run(options, trainer, stepper, reference, rate, keeper, stop, observer)

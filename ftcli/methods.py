@@ -76,9 +76,7 @@ class Method:
             case Gkd():
                 return partial(self._gkd, options)
             case Grpo():
-                judge = Judge(options, self.prepared.rate.total, self.prepared.steps_per_epoch)
-                self.ranks.from_first(self.closing.enter_context(judge).load)
-                return partial(self._grpo, options, judge)
+                return partial(self._grpo, options, self.judge(options))
             case _:
                 assert_never(options)
 
@@ -116,8 +114,14 @@ class Method:
         data = prepared.train, prepared.eval or (), prepared.order
         return GkdTrainer(*data, options, rollouts, student.sample, teacher.sample, teacher.head)
 
-    def _grpo(self, options: Grpo, judge: Judge, policy: Passes) -> Trainer:
-        prepared, expert = self.prepared, None
+    def judge(self, options: Grpo) -> Judge:
+        judge = Judge(options, self.prepared.rate.total, self.prepared.steps_per_epoch)
+        self.ranks.from_first(self.closing.enter_context(judge).load)
+        return judge
+
+    def marker(self, options: Grpo, judge: Judge) -> Callable[[list[Entry], int], Marks]:
+        """Every reward: the judge's, and the models'."""
+        prepared = self.prepared
         names = {f"trainer.rewards.{index}": name for index, name in enumerate(reward_names(options.rewards))}
         models = {names[key]: self._reward_model(base) for key, base in prepared.consulted.items() if key in names}
 
@@ -125,6 +129,10 @@ class Method:
             marks = self.ranks.from_first(lambda: judge.mark(entries, step))
             return marks._replace(values=marks.values | {name: model(entries) for name, model in models.items()})
 
+        return mark
+
+    def _grpo(self, options: Grpo, judge: Judge, policy: Passes) -> Trainer:
+        prepared, mark, expert = self.prepared, self.marker(options, judge), None
         if options.chord and prepared.expert is not None:
             order = order_of(prepared.expert, self.recipe, options.chord.batch_size or options.batch_size)
             expert = Expert(options.chord, prepared.expert, order)

@@ -27,25 +27,28 @@ def policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer)
     """The model and peft's wrapper. Weights that train are fp32; a frozen base is in the type that it computes in."""
     base, hollow = prepared.base, not ranks.first and recipe.engine.type != "ddp"
     model = _load(base, DTYPES[recipe.trainer.precision] if recipe.adapter else torch.float32, ranks, hollow)
-    adapter, rows = None, []
-    if recipe.adapter:
-        markers = prepared.merger.renderer.marker_ids if prepared.has_chats else prepared.stop_ids
-        rows = (
-            [] if base.scalar else ranks.from_first(lambda: untrained_rows(model, base, prepared.stop_ids[0], markers))
-        )
-        rows = sorted({*rows, *base.new_token_ids})
-        torch.manual_seed(recipe.trainer.seed)
-        if isinstance(recipe.adapter, ContinuedLora):
-            adapter, rows = continue_lora(model, base, recipe.adapter, rows, hollow), []
-        else:
-            adapter = add_lora(model, base, recipe.adapter, rows)
-    else:
-        train_text_weights(model)
+    markers = prepared.merger.renderer.marker_ids if prepared.has_chats else prepared.stop_ids
+    adapter, rows = make_trainable(model, recipe, base, prepared.stop_ids[0], markers, ranks, hollow)
     if recipe.trainer.activation_checkpointing is True:
         checkpoint_activations(model)
     for line in what_trains(model, [prepared.merger.tokens.spelling(row) for row in rows]):
         observer.note(line)
     return model, adapter
+
+
+def make_trainable(
+    model: Any, recipe: Recipe, base: Base, stop_id: int, markers: list[int], ranks: Ranks, hollow: bool = False
+) -> tuple[Any | None, list[int]]:
+    """Returns peft's wrapper, and the tokens whose embedding rows a new adapter trains."""
+    if not recipe.adapter:
+        train_text_weights(model)
+        return None, []
+    rows = [] if base.scalar else ranks.from_first(lambda: untrained_rows(model, base, stop_id, markers))
+    rows = sorted({*rows, *base.new_token_ids})
+    torch.manual_seed(recipe.trainer.seed)
+    if isinstance(recipe.adapter, ContinuedLora):
+        return continue_lora(model, base, recipe.adapter, rows, hollow), []
+    return add_lora(model, base, recipe.adapter, rows), rows
 
 
 def frozen(base: Base, recipe: Recipe, tokens: Tokens, ranks: Ranks, like_policy: bool = False) -> Passes:

@@ -39,6 +39,13 @@ def even(completion_ids, **_):
 """
 
 
+def ftcli(*arguments, status=0, stdin=None):
+    result = CliRunner().invoke(app, list(map(str, arguments)), stdin, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    assert "Traceback" not in result.output
+    return result
+
+
 class Project:
     """A folder with a recipe and its data, and the command line to run on it."""
 
@@ -60,10 +67,7 @@ class Project:
         return str(self.path)
 
     def run(self, command, *arguments, status=0):
-        result = CliRunner().invoke(app, [command, self.save(), *map(str, arguments)], catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        assert "Traceback" not in result.output
-        return result
+        return ftcli(command, self.save(), *arguments, status=status)
 
     def report(self, *arguments):
         return json.loads(self.run("preprocess", "--json", *arguments).stdout)

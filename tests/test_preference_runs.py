@@ -2,7 +2,6 @@
 
 import json
 import math
-import shlex
 
 import pytest
 import torch
@@ -203,7 +202,7 @@ def test_a_reward_model_loads_in_stock_transformers_with_the_same_scores(project
 
 
 @pytest.mark.parametrize("template", [None, CHATML.replace("<|im_end|>\n", "</s>")])
-def test_a_reward_is_read_at_a_final_token_that_was_the_padding(project, template, capsys):
+def test_a_reward_is_read_at_a_final_token_that_was_the_padding(project, template):
     project.recipe["base_model"] = str(
         save_model(tiny_model(), project.folder / "base", toy_tokenizer(template=template))
     )
@@ -211,8 +210,6 @@ def test_a_reward_is_read_at_a_final_token_that_was_the_padding(project, templat
     assert facts["eval"]["after"]["margin"] == stock_margin(project.output / "model", as_text=not template)
     model, ids = AutoModelForSequenceClassification.from_pretrained("run/model"), torch.tensor([[5, EOS, 7, 8, EOS]])
     assert torch.equal(model(ids).logits[0], model.score(model.model(ids)[0])[0, 4])
-    exec(shlex.split(facts["next"])[-1], {})
-    assert math.isfinite(float(capsys.readouterr().out.split()[-1]))
 
 
 def test_a_reward_model_can_be_trained_further_and_cannot_generate(project):

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 import yaml
-from conftest import ROWS
+from conftest import ROWS, ftcli
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from toys import BOS, CHATML, END, EOS, START, example, multimodal, save_model, stock_loss, tiny_model, toy_tokenizer
@@ -124,12 +124,13 @@ def test_the_saved_recipe_trains_the_same_run_again(project):
     assert (first / saved).read_bytes() == (project.folder / "again" / saved).read_bytes()
 
 
-def test_the_next_command_works(project):
-    project.recipe["adapter"] = LORA
+@pytest.mark.parametrize(("held_out", "words"), [("null", "billing\n"), ("rows.jsonl", "exact_match")])
+def test_the_next_command_works(project, held_out, words):
+    project.recipe |= {"adapter": LORA, "output_dir": "my run"}
     project.write_rows([{"text": "Hi", "category": "billing"}])
-    overrides = ["trainer.max_steps=40", "optimizer.learning_rate=1e-2", "--json"]
+    overrides = ["trainer.max_steps=40", "optimizer.learning_rate=1e-2", f"data.eval={held_out}", "--json"]
     command = shlex.split(json.loads(project.run("train", *overrides).stdout)["next"])
-    assert "'billing'" in subprocess.run([sys.executable, *command[1:]], capture_output=True, text=True).stdout
+    assert words in ftcli(*command[1:], stdin="Hi\n").stdout
 
 
 @pytest.mark.parametrize("budget", [1, 50, "auto"])
@@ -279,7 +280,7 @@ def test_new_special_tokens_are_trained_and_saved(project, adapter, tied):
     project.recipe["data"] |= {"completion": "<label>{category}", "eval": "rows.jsonl"}
     assert "<|turn|>, <|done|>, which the tokenizer has no token for" in project.run("preprocess").stderr
     project.recipe["preprocessing"]["new_special_tokens"] = new
-    exec(shlex.split(json.loads(project.run("train", "optimizer.learning_rate=1e-2", "--json").stdout)["next"])[-1], {})
+    project.run("train", "optimizer.learning_rate=1e-2")
     card = (project.output / "model/README.md").read_text().split("```python")[1].split("```")[0]
     exec(card.replace('folder = "."', 'folder = "run/model"'), loaded := {})
     model, tokenizer = loaded["model"], loaded["tokenizer"]
@@ -307,6 +308,6 @@ def test_template_arguments_take_effect_and_are_passed_on(project):
     assert (
         "Did you mean think?" in project.run("preprocess", "preprocessing.chat_template_args.thinks=1", status=2).stderr
     )
-    assert "{'think': False}" in shlex.split(json.loads(project.run("train", "--json").stdout)["next"])[-1]
+    project.run("train")
     assert "think: false" in (project.output / "model/README.md").read_text()
     assert "already finished" in project.run("train").stdout

@@ -3,19 +3,38 @@
 import gc
 import io
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from ftcli import __version__
+from ftcli.cli.chat import chat
+from ftcli.cli.evaluate import evaluate
+from ftcli.cli.export import export
+from ftcli.cli.generate import generate
+from ftcli.cli.init import init
 from ftcli.cli.preprocess import preprocess
+from ftcli.cli.report import report
 from ftcli.cli.schema import schema
 from ftcli.cli.train import train
 from ftcli.cli.validate import validate
+from ftcli.version import __version__
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (validate, preprocess, train, schema):
-    app.command()(command)
+_EXAMPLES: dict[Callable[..., None], list[str]] = {
+    init: ["tickets.csv", "tickets.xlsx --prompt Message --completion Team", "--example dpo"],
+    validate: ["tickets.yaml", "recipes/*.yaml engine.type=fsdp"],
+    preprocess: ["tickets.yaml", "tickets.yaml --show tickets.csv:37"],
+    train: ["tickets.yaml", "tickets.yaml optimizer.learning_rate=1e-3 output_dir=runs/fast"],
+    evaluate: ["runs/tickets", "runs/tickets --data new.csv --limit 200"],
+    generate: ["runs/tickets 'Where is my card?'", "runs/tickets --data new.csv -o answers.csv"],
+    chat: ["runs/tickets", "runs/tickets --base --temperature 0.7"],
+    export: ["runs/tickets", "runs/tickets/checkpoints/step-200 -o early --dtype bf16"],
+    report: ["runs/tickets", "runs/* -o comparison.html"],
+    schema: ["> ftcli.schema.json"],
+}
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+for command, examples in _EXAMPLES.items():
+    app.command(epilog="\n\n".join(["Examples:", *(f"ftcli {command.__name__} {one}" for one in examples)]))(command)
 
 
 def _version(asked: bool) -> None:

@@ -1,6 +1,7 @@
 """What the commands share: arguments, the two output streams, and how a failure ends."""
 
 import json
+import logging
 import os
 import re
 import signal
@@ -9,9 +10,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -21,9 +21,6 @@ from ftcli.engines.launch import tell_launcher
 from ftcli.errors import FtcliError, RunError, first_line
 from ftcli.recipe.document import RecipeError
 
-if TYPE_CHECKING:
-    from ftcli.recipe.schema import Recipe
-
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.", show_default=False)]
 Overrides = Annotated[
     list[str] | None,
@@ -31,6 +28,7 @@ Overrides = Annotated[
         metavar="[KEY=VALUE]...", help="Overrides, such as optimizer.learning_rate=1e-4.", show_default=False
     ),
 ]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is there.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Make stdout one JSON document.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks and the libraries' own messages.")]
 
@@ -40,19 +38,14 @@ _FIRST_RANK_SPEAKS_WITHIN = 5  # seconds
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def checked_recipe(path: Path, overrides: list[str] | None, machine: bool, every_row: bool = False) -> "Recipe":
-    """`machine` also asks whether this machine can train it; for `every_row`, see `check_files`."""
-    from ftcli.data.checks import check_files
-    from ftcli.recipe.load import load_recipe
-    from ftcli.recipe.machine import check_machine
-
-    files = partial(check_files, every_row=every_row)
-    return load_recipe(path, overrides or (), [files, check_machine] if machine else [files])
-
-
 def printable(text: str) -> str:
     """Text from a user's files, with nothing left in it that a terminal would act on."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def shown(text: str) -> str:
+    """A model's answer: exact for a file or a pipe, and harmless on a terminal."""
+    return printable(text) if sys.stdout.isatty() else text
 
 
 def warn(text: str) -> None:
@@ -65,7 +58,7 @@ def show_error(error: FtcliError) -> None:
 
 
 def print_json(document: Any) -> None:
-    print(json.dumps(document, indent=2))
+    print(json.dumps(document, indent=2, default=lambda unusable: None))
 
 
 def problems_json(error: FtcliError) -> list[dict[str, Any]]:
@@ -79,6 +72,7 @@ def guarded(as_json: bool, debug: bool) -> Iterator[None]:
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
         os.environ.setdefault("DATASETS_VERBOSITY", "error")
+        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     if not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")

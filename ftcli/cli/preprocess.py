@@ -3,7 +3,9 @@ from typing import Annotated
 
 import typer
 
-from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, checked_recipe, guarded, print_json, warn
+from ftcli import api
+from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, guarded, print_json, warn
+from ftcli.cli.progress import display
 
 Show = Annotated[str, typer.Option(metavar="COUNT|FILE:LINE", help="How many examples to print, or which row.")]
 Dump = Annotated[Path | None, typer.Option(metavar="FILE", help="Write every training row's tokens as JSON Lines.")]
@@ -19,19 +21,11 @@ def preprocess(
 ) -> None:
     """Dry run: show exactly what would be trained on. Loads no weights, and fills the cache for train."""
     with guarded(as_json, debug):
-        recipe = checked_recipe(recipe_path, overrides, machine=False)
-
-        from ftcli.cli import dry_run, rows
-        from ftcli.cli.dry_run_text import print_report
-        from ftcli.cli.progress import display
-        from ftcli.prepare import prepare
-
-        rows.check_show(show)
         with display(visible=True) as observer:
-            prepared = prepare(recipe, observer)
-        facts = dry_run.report(prepared, show)
-        if dump:
-            rows.write_dump(prepared.train, recipe.trainer.task, dump)
+            facts = api.preprocess(recipe_path, overrides or (), show=show, dump=dump, observer=observer)
+
+        from ftcli.cli.dry_run_text import print_report
+
         if as_json:
             print_json(facts)
         else:

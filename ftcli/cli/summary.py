@@ -1,9 +1,7 @@
 """What `train` says when it is done."""
 
-import json
 import math
 import shlex
-from typing import Any
 
 from rich.table import Table
 from rich.text import Text
@@ -11,11 +9,12 @@ from rich.text import Text
 from ftcli.builder import Outcome
 from ftcli.cli.common import out, printable
 from ftcli.cli.progress import duration
+from ftcli.results import Trained
 
 
-def summary(outcome: Outcome) -> dict[str, Any]:
+def summary(outcome: Outcome) -> Trained:
     state, steps, evaluations = outcome.state, outcome.history.steps, outcome.history.evaluations
-    facts = {
+    facts: Trained = {
         "status": state["status"],
         "output_dir": str(outcome.folder.path),
         "steps": len(steps),
@@ -23,7 +22,8 @@ def summary(outcome: Outcome) -> dict[str, Any]:
     }
     if state["status"] == "stopped":
         return facts
-    return facts | {
+    return {
+        **facts,
         "already_finished": outcome.already_finished,
         "model": str(outcome.folder.model),
         "model_step": state["model_step"],
@@ -36,50 +36,10 @@ def summary(outcome: Outcome) -> dict[str, Any]:
 
 
 def _next_command(outcome: Outcome) -> str:
-    """A command that asks the saved model one of the data's own prompts, through stock transformers."""
-    prepared = outcome.prepared
-    prompt = prepared.splits[-1].shares[0].origin.store.summary.prompt or [{"role": "user", "content": "Hello"}]
-    if isinstance(prompt, list) and not prepared.merger.renderer.template:
-        prompt = prompt[-1]["content"]
-    if prepared.base.scalar:
-        return _scoring_command(outcome, prompt)
-    args = prepared.merger.options.chat_template_args
-    with_args = f", tokenizer_encode_kwargs={args!r}" if args and isinstance(prompt, list) else ""
-    trust = ", trust_remote_code=True" if prepared.base.spec.trust_remote_code else ""
-    folder, stop = _quoted(str(outcome.folder.model)), prepared.stop_ids
-    imports, model = "from transformers import pipeline", folder + trust
-    if prepared.base.grown and outcome.state["recipe"]["adapter"]:  # only peft's own loader makes room for new tokens
-        imports += "; from peft import AutoPeftModelForCausalLM as Auto"
-        model = f"Auto.from_pretrained({model}), tokenizer={folder}"
-    code = (
-        f'{imports}; ask = pipeline("text-generation", {model}); '
-        f"print(ask({_quoted(prompt)}, do_sample=False, eos_token_id={stop}, return_full_text=False{with_args}))"
-    )
-    return f"python -c {shlex.quote(code)}"
+    return shlex.join(["ftcli", "evaluate" if outcome.prepared.eval else "chat", str(outcome.folder.path)])
 
 
-def _scoring_command(outcome: Outcome, prompt: Any) -> str:
-    prepared, folder = outcome.prepared, _quoted(str(outcome.folder.model))
-    trust = ", trust_remote_code=True" if prepared.base.spec.trust_remote_code else ""
-    if isinstance(prompt, list):
-        args = "".join(f", {name}={value!r}" for name, value in prepared.merger.options.chat_template_args.items())
-        chat = _quoted([*prompt, {"role": "assistant", "content": "I do not know."}])
-        inputs = f'tokenizer.apply_chat_template({chat}, return_tensors="pt"{args})'
-    else:
-        inputs = f'tokenizer({_quoted(prompt + " I do not know.")} + tokenizer.eos_token, return_tensors="pt")'
-    code = (
-        "from transformers import AutoModelForSequenceClassification as Auto, AutoTokenizer; "
-        f"model, tokenizer = Auto.from_pretrained({folder}{trust}), AutoTokenizer.from_pretrained({folder}{trust}); "
-        f"print(model(**{inputs}).logits.item())"
-    )
-    return f"python -c {shlex.quote(code)}"
-
-
-def _quoted(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def print_summary(facts: dict[str, Any]) -> None:
+def print_summary(facts: Trained) -> None:
     if facts["status"] == "stopped":
         saved = "a checkpoint is saved" if facts["steps"] else "there was nothing to save"
         out.print(f"Stopped after step {facts['steps']:,} of {facts['planned_steps']:,}; {saved}.")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, checked_recipe, err, guarded, print_json
+from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, err, guarded, print_json
 from ftcli.engines.launch import follow_launcher, launch
 from ftcli.run.stopping import StopRequest, watch_signals
 
@@ -26,6 +26,7 @@ def train(
     debug: Debug = False,
 ) -> None:
     """Train, evaluate and save. The same command resumes a run that was stopped."""
+    from ftcli.data.checks import checked_recipe
     from ftcli.recipe.machine import launched_world
 
     follow_launcher()

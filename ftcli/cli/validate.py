@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from ftcli.cli.common import AsJson, Debug, checked_recipe, guarded, out, print_json, problems_json, show_error
+from ftcli.cli.common import AsJson, Debug, guarded, out, print_json, problems_json, show_error
 from ftcli.errors import InputError
 from ftcli.recipe.document import RecipeError
 
@@ -14,6 +14,8 @@ Arguments = Annotated[
 
 def validate(arguments: Arguments, as_json: AsJson = False, debug: Debug = False) -> None:
     """List every mistake in a recipe, and check that its data files have the columns it uses."""
+    from ftcli.data.checks import checked_recipe
+
     with guarded(as_json, debug):
         overrides = [word for word in arguments[1:] if "=" in word and not word.endswith((".yaml", ".yml"))]
         results = []

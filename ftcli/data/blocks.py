@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ftcli.data.conversation import Conversation, Document, Judged, Prompted, Row
+from ftcli.data.conversation import Conversation, Judged, Prompted, Row
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.interpreting import Interpreter
 from ftcli.data.merging import Merged, Merger
@@ -18,7 +18,6 @@ from ftcli.data.store import ARRAYS, FAULTS_KEPT, ROW, Block, Summary
 
 BAD_ROW, OVER_LIMIT = "bad row", "over the row limit"
 Item = tuple[int, Record | int]  # the file's number, and a record; or its line alone, if it is over the row limit
-_LONGEST_PROMPT = 500  # characters, for one that is shown in a command
 
 
 def rank(data: bytes) -> int:
@@ -47,8 +46,6 @@ class BlockMaker:
                     row, merged = None, Merged(dropped=BAD_ROW)
                     summary.faults = [*summary.faults, (error.cause, error.fix)][:FAULTS_KEPT]
                     summary.bad += 1
-            if row and merged.examples and not summary.prompt:
-                summary.prompt = _prompt(row)
             notes += merged.note
             line = record if isinstance(record, int) else record.line
             rows += ((file, line, *rest) for rest in _rows(row, merged, summary))
@@ -94,12 +91,3 @@ def _prompt_hash(row: Conversation, answer: int) -> int:
     extras = [json.dumps([call[1:] for call in message.calls]) for message in context if message.calls]
     extras += [json.dumps(part) for part in (row.tools, row.template_args) if part]
     return rank("\0".join([message.content for message in context] + extras).encode())
-
-
-def _prompt(row: Row) -> Any:
-    if isinstance(row, Judged | Prompted):
-        return _prompt(row.sides[0] if isinstance(row, Judged) else row.asking)
-    if isinstance(row, Document):
-        return row.text[:60]
-    chat = [{"role": message.role, "content": message.content} for message in row.context()]
-    return chat if len(str(chat)) <= _LONGEST_PROMPT and not row.tools else None

@@ -1,7 +1,9 @@
 """What `validate` can say about the data at once: local files exist, and their first rows fit the recipe."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
+from pathlib import Path
 
 from ftcli.data.interpreting import Interpreter
 from ftcli.data.records import DataError
@@ -9,10 +11,20 @@ from ftcli.data.sources.files import Found, Reading
 from ftcli.data.sources.reading import find, read_all
 from ftcli.recipe.conflicts import Conflict
 from ftcli.recipe.data import TEMPLATES, Columns, Data, Source, Task
+from ftcli.recipe.load import load_recipe
+from ftcli.recipe.machine import check_machine
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.template import columns
 
 ROWS_CHECKED = 100
+
+
+def checked_recipe(
+    path: Path, overrides: Sequence[str] | None, machine: bool, every_row: bool = False, text: str | None = None
+) -> Recipe:
+    """`machine` also asks whether this machine can train it."""
+    files = partial(check_files, every_row=every_row)
+    return load_recipe(path, overrides or (), [files, check_machine] if machine else [files], text)
 
 
 def check_files(recipe: Recipe, every_row: bool = False) -> Iterator[Conflict]:

@@ -18,7 +18,7 @@ _REJECTED = ("rejected", "non_preferred_output", "rejected_response", "response_
 _LABELS = ("label", "kto_tag")
 _SYSTEMS, _TOOLS, _TEMPLATE_ARGS = ("system", "system_prompt"), ("tools", "functions"), "chat_template_kwargs"
 # Beside `text`, these suggest that the rows are examples of a task, and not documents.
-_TARGETS = ("label", "labels", "category", "class", "intent", "target", "summary", "sentiment", "translation")
+TARGETS = ("label", "labels", "category", "class", "intent", "target", "summary", "sentiment", "translation")
 _NAME_THEM = 'Name the columns, as in data.prompt: "{a}" and data.completion: "{b}"; data.text: "{a}" is raw text.'
 
 
@@ -96,7 +96,7 @@ def recognise(record: Record, columns: Columns, task: Task) -> Shape:
     if name == "templates":
         return Shape(name, tuple(free.names[key] for key in (*_SYSTEMS, *_TOOLS) if key in free.names), **parts)
     if name != RAW_TEXT:
-        parts["system"] = columns.system or (None if columns.prompt else _bare(free.take(_SYSTEMS)))
+        parts["system"] = columns.system or (None if columns.prompt else as_template(free.take(_SYSTEMS)))
         parts |= {"tools": parts.get("tools") or free.take(_TOOLS), "template_args": free.take((_TEMPLATE_ARGS,))}
     return Shape(name, () if task == Task.REWARDED else tuple(free.names.values()), **parts)  # rewards get them all
 
@@ -108,7 +108,7 @@ def _find_answer(free: _Free, parts: dict[str, Any], task: Task) -> str:
         return "templates"
     beside = {Task.LABELLED: ("completion",), Task.REWARDED: _ANSWERS}.get(task, ())  # answers that messages may lack
     if "prompt" not in given and (beside or "completion" not in given) and (name := _find_chat(free, parts)):
-        parts["completion"] = parts.get("completion") or _bare(free.take(beside, "completion"))
+        parts["completion"] = parts.get("completion") or as_template(free.take(beside, "completion"))
         return name
     asked = "a template" if "prompt" in given else _find_prompt(free, parts)
     if asked and task == Task.PROMPTS:
@@ -117,16 +117,16 @@ def _find_answer(free: _Free, parts: dict[str, Any], task: Task) -> str:
     if asked and not answer and task == Task.REWARDED:
         return "prompts"
     if asked and answer:
-        parts.setdefault("completion", _bare(answer))
+        parts.setdefault("completion", as_template(answer))
         name = f"{asked} and {answer if 'completion' in given else loose(answer)}"
         return {"instruction and output": "Alpaca", "instruction and response": "Dolly"}.get(name, name)
     if task == Task.ANSWERS and given and list(free.record.fields) == ["text"]:
         raise free.lacking("is raw text, which the column keys do not fit", 'Give its source text: "{text}".')
-    if task != Task.ANSWERS or given or asked or answer or "text" not in free.names or free.names.keys() & _TARGETS:
+    if task != Task.ANSWERS or given or asked or answer or "text" not in free.names or free.names.keys() & TARGETS:
         is_pair = free.names.keys() & _CHOSEN and free.names.keys() & _REJECTED
         fix = "For pairs, set trainer.type to dpo or reward. " * bool(is_pair) + _NAME_THEM
         raise free.lacking("is in no shape that ftcli knows", fix)
-    parts["text"] = _bare(free.take(("text",)))
+    parts["text"] = as_template(free.take(("text",)))
     return RAW_TEXT
 
 
@@ -134,7 +134,7 @@ def _find_pair(free: _Free, parts: dict[str, Any]) -> str:
     if {"prompt", "chosen", "rejected"} <= parts.keys():
         return "templates"
     for key, names in (("chosen", _CHOSEN), ("rejected", _REJECTED)):
-        parts[key] = parts.get(key) or _bare(free.take(names, key))
+        parts[key] = parts.get(key) or as_template(free.take(names, key))
     if not (parts["chosen"] and parts["rejected"]):
         fix = 'Name them, as in data.chosen: "{a}" and data.rejected: "{b}".'
         raise free.lacking("has no chosen and rejected answers, which this trainer needs", fix)
@@ -162,13 +162,13 @@ def _find_chat(free: _Free, parts: dict[str, Any]) -> str | None:
 def _find_prompt(free: _Free, parts: dict[str, Any]) -> str | None:
     if not (asked := free.take(_PROMPTS[:-1], "prompt") or free.take(_PROMPTS[-1:])):
         return None
-    parts["prompt"] = _bare(asked)
+    parts["prompt"] = as_template(asked)
     if loose(asked) != "prompt":
         parts |= {"material": free.take(("input", "context")), "history": free.take(("history",))}
     return loose(asked)
 
 
-def _bare(name: str | None) -> str | None:
+def as_template(name: str | None) -> str | None:
     """The template that is just this column."""
     exact = f"{{{name}}}"
     return name and (exact if template.columns(exact) == (name,) else f"{{{loose(name)}}}")

@@ -53,7 +53,6 @@ class Summary:
     faults: list[tuple[str, str]] = field(default_factory=list)  # the first few bad rows: cause and fix
     bad: int = 0
     warnings: list[str] = field(default_factory=list)
-    prompt: Any = None  # one of the data's own, as messages or text
     sizes: dict[str, int] = field(default_factory=dict)  # of the files, which shows one that was cut short
 
     def index(self, phrase: str) -> int:
@@ -82,7 +81,6 @@ class Writer:
         whole.shapes = dict(Counter(whole.shapes) + Counter(part.shapes))
         whole.unused = list(dict.fromkeys(whole.unused + part.unused))[:50]
         whole.faults, whole.bad = (whole.faults + part.faults)[:FAULTS_KEPT], whole.bad + part.bad
-        whole.prompt = whole.prompt or part.prompt
         for name, array in block.arrays.items():
             self.files[name].write(array.data)
 

@@ -124,12 +124,37 @@ def switched_off(model: Any) -> Iterator[None]:
 
 def merged(base: Base, adapter: Any, weights: dict[str, Tensor], trained_in: torch.dtype) -> Any:
     """A new fp32 model on the CPU, with the adapter's trained `weights` folded into the base that it saw."""
+    model = load_in_fp32(base, trained_in)
+    wrapper = _attach(model, base, copy.deepcopy(adapter.peft_config["default"]), "adapter")
+    assert not model.load_state_dict(weights, strict=False).unexpected_keys
+    return folded(wrapper)
+
+
+def load_in_fp32(base: Base, trained_in: torch.dtype) -> Any:
+    """On the CPU, and with the rounded weights that training saw if it is quantised."""
     model = load_model(base, trained_in if base.spec.quantization else torch.float32)
     if base.spec.quantization:
         dequantise(model)
-    wrapper = _attach(model, base, copy.deepcopy(adapter.peft_config["default"]), "adapter")
-    assert not model.load_state_dict(weights, strict=False).unexpected_keys
-    return wrapper.merge_and_unload()
+    return model
+
+
+def folded(wrapper: Any) -> Any:
+    """The plain model. An adapter on a tied embedding or head changes only its own end, so the two are untied."""
+    ends: list[Any] = [wrapper.get_input_embeddings(), wrapper.get_output_embeddings()]
+    if any(isinstance(end, LoraLayer) for end in ends):
+        embedding, head = (getattr(end, "base_layer", end) for end in ends)
+        if head is not None and head.weight is embedding.weight:
+            head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Model with `tie_word_embeddings=True`|Input and output embeddings")
+        model = wrapper.merge_and_unload()
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head is not None and not torch.equal(head.weight, embedding.weight):
+        for config in (model.config, model.config.get_text_config(decoder=True)):
+            config.tie_word_embeddings = False
+    elif head is not None:
+        head.weight = embedding.weight
+    return model
 
 
 def untrained_rows(model: Any, base: Base, stop_id: int, marker_ids: Sequence[int]) -> list[int]:

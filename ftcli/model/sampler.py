@@ -32,18 +32,19 @@ class Prompt(NamedTuple):
     most: int  # tokens in a sample
 
 
-class Settings(NamedTuple):
-    sampling: Sampling
-    stop_ids: Collection[int]
-    vocabulary: int | None = None  # draw only ids below this
-
-
 @dataclass
 class Sample:
     ids: list[int] = field(default_factory=list)  # with the stop token, if it stopped
     log_probs: list[float] = field(default_factory=list)  # under the distribution that they were drawn from
     entropy: float = 0.0  # of that distribution, summed over the tokens
     stopped: bool = False
+
+
+class Settings(NamedTuple):
+    sampling: Sampling
+    stop_ids: Collection[int]
+    vocabulary: int | None = None  # draw only ids below this
+    watch: Callable[[Sample], None] | None = None  # is shown a sample after each of its tokens
 
 
 class _Draws:
@@ -74,6 +75,8 @@ class _Draws:
             sample.ids.append(token)
             sample.log_probs.append(log_prob)
             sample.entropy, sample.stopped = sample.entropy + entropy, token in self.settings.stop_ids
+            if self.settings.watch:
+                self.settings.watch(sample)
 
     def _invert(self, cumulative: Tensor, rows: Sequence[int]) -> Tensor:
         dice = cumulative.new_tensor([[self.dice[row][len(self.samples[row].ids)]] for row in rows])

@@ -68,6 +68,10 @@ def format_of(name: str) -> Format | None:
     return next((kind for kind, suffixes in _FORMATS.items() if suffix in suffixes.split()), None)
 
 
+def without_secrets(url: str) -> str:
+    return re.sub(r"(?<=//)[^/]*@|\?.*", "", url)
+
+
 def _location(value: Any) -> Any:
     """`owner/name` is a Hub id unless it looks like a file, or there is a folder named `owner`."""
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -165,7 +169,7 @@ class Source(Columns, _Where):
     @property
     def name(self) -> str:
         """Without a machine's folders, or the secrets of a signed URL."""
-        return Path(self.path).name if self.is_local else re.sub(r"(?<=//)[^/]*@|\?.*", "", self.path)
+        return Path(self.path).name if self.is_local else without_secrets(self.path)
 
 
 class HeldOut(Section):

@@ -95,6 +95,7 @@ _NO_EQUIVALENT = {
     "flash_attn attn_impl",
     "Remove it: the same command resumes, and --resume-from chooses a checkpoint.": "resume_from_checkpoint "
     "auto_resume_from_checkpoints",
+    "List them in trackers, as in trackers: [wandb].": "report_to use_wandb use_tensorboard use_mlflow",
     "Remove it: every step is logged, in metrics.jsonl.": "logging_steps",
 }
 ADVICE = {theirs: advice for advice, names in _NO_EQUIVALENT.items() for theirs in names.split()}

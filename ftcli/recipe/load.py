@@ -4,7 +4,7 @@ pydantic stops at a bad `type` and never reaches checks across keys while a fiel
 and then taken out, and validation runs again on what is left.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from ftcli.recipe import keys
 from ftcli.recipe.conflicts import Conflict, conflicts
+from ftcli.recipe.data import without_secrets
 from ftcli.recipe.document import Document, Key, Problem, RecipeError, parse, read, scalar
 from ftcli.recipe.explain import Mistake, explain
 from ftcli.recipe.rewards import reward_in_full
@@ -27,8 +28,11 @@ _STAND_INS: dict[Key, Any] = dict.fromkeys([("base_model",), ("data", "train"), 
 _STAND_INS["trainer", "rewards"] = ("json",)
 
 
-def load_recipe(path: Path, overrides: Sequence[str] = (), checks: Sequence[Check] = ()) -> Recipe:
-    document = read(path)
+def load_recipe(
+    path: Path, overrides: Sequence[str] = (), checks: Sequence[Check] = (), text: str | None = None
+) -> Recipe:
+    """`text` stands for the file's contents."""
+    document = read(path) if text is None else parse(text, str(path), path.absolute().parent)
     if not isinstance(document.data, dict):
         raise RecipeError(document.problem((), "is not a recipe", "Write keys such as base_model: and data:."))
     for override in overrides:
@@ -53,6 +57,21 @@ def load_recipe(path: Path, overrides: Sequence[str] = (), checks: Sequence[Chec
 def dump_recipe(recipe: Recipe) -> str:
     """YAML that `load_recipe` reads back as the same recipe."""
     return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, width=120)
+
+
+def flattened(recipe: Recipe) -> dict[str, Any]:
+    """Each value under its dotted key, for showing to others: a URL is without its password and signature."""
+
+    def walk(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+            value = dict(enumerate(value))
+        if isinstance(value, dict):
+            for name, inner in value.items():
+                yield from walk(f"{key}.{name}", inner)
+        else:
+            yield key[1:], without_secrets(value) if key.endswith(".path") and "://" in value else value
+
+    return dict(walk("", recipe.model_dump(mode="json")))
 
 
 def _overlap(a: Key, b: Key) -> bool:

@@ -44,6 +44,8 @@ def check_machine(recipe: Recipe) -> Iterator[Conflict]:
     for key in needs_bitsandbytes(recipe) if find_spec("bitsandbytes") is None else ():
         fix = "Install ftcli with its bitsandbytes extra, as in pip install '.[bitsandbytes]'."
         yield Conflict(key, "needs bitsandbytes, which is not installed", fix)
+    for name in (name for name in recipe.trackers if find_spec(name) is None):
+        yield Conflict("trackers", f"needs {name}, which is not installed", f"Run pip install {name}, or remove it.")
     asked, world, gpus = recipe.engine.processes, launched_world(), _gpus_at_most()
     if asked != "auto" and world not in (None, asked):
         yield Conflict("engine.processes", f"is {asked}, and the launcher started {world}", "Write auto.")

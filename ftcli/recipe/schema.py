@@ -20,6 +20,14 @@ class Offload(StrEnum):
     ALL = "all"
 
 
+class Tracker(StrEnum):
+    """Each is the name of its package too."""
+
+    TENSORBOARD = "tensorboard"
+    WANDB = "wandb"
+    MLFLOW = "mlflow"
+
+
 class _Engine(Section):
     processes: Literal["auto"] | Count = "auto"
     """How many processes train; auto is the launcher's world size, else every visible GPU, else 1."""
@@ -67,6 +75,8 @@ class Recipe(Section):
     """The update rule and the learning rate."""
     engine: Engine = Field(default_factory=Ddp)
     """How training is spread over devices. It never changes the result."""
+    trackers: list[Tracker] = Field(default_factory=list)
+    """Where else to log the metrics: any of tensorboard, wandb and mlflow. A tracker's failure never ends a run."""
     output_dir: AbsolutePath | None = None
     """The run folder; null is runs/<the recipe's name> under the working directory."""
 

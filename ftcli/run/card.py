@@ -20,6 +20,7 @@ def model_card(recipe: Recipe, exporter: Exporter, history: History, step: int) 
     sources = [source for key, source in recipe.data.sources() if key.startswith("data.train")]
     names = ", ".join(f"`{source.name}`" for source in sources)
     kind = "A LoRA adapter for" if recipe.adapter else "A full fine-tune of"
+    kind = "A merged LoRA fine-tune of" if recipe.adapter and not exporter.saves_adapter else kind
     kind = "A reward model from" if exporter.base.scalar else kind
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
@@ -35,7 +36,7 @@ def model_card(recipe: Recipe, exporter: Exporter, history: History, step: int) 
     given = [{key: value for key, value in one.items() if value} for one in templates]
     if blocks := dict.fromkeys(f"```yaml\n{yaml.safe_dump(one, allow_unicode=True)}```" for one in given if one):
         sections += ["Build prompts as training did:", *blocks]
-    if evaluations := history.evaluations:
+    if {0, step} <= (evaluations := history.evaluations).keys():
         before, after = evaluations[0], evaluations[step]
         rows = [f"| {name} | {before[name]:.4g} | {after[name]:.4g} |" for name in before if name in after]
         sections.append("\n".join(["## Evaluation\n", "| Metric | Before | After |", "|---|---|---|", *rows]))

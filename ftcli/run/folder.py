@@ -21,12 +21,15 @@ from ftcli.run.checkpoints import Checkpoints
 FORMAT_VERSION = 1
 _ENTRIES = (
     "checkpoints",
+    "evaluations",
+    "export",
     "model",
     "metrics.jsonl",
     "recipe.yaml",
     "reference.safetensors",
     "run.json",
     "samples.jsonl",
+    "trackers",
 )
 
 
@@ -34,6 +37,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model"
+        self.export, self.evaluations, self.trackers = path / "export", path / "evaluations", path / "trackers"
         self.reference = path / "reference.safetensors"
         self.checkpoints = Checkpoints(path / "checkpoints")
 
@@ -52,7 +56,14 @@ class RunFolder:
         return state
 
     def metrics(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in (self.path / "metrics.jsonl").read_bytes().splitlines()]
+        return json_lines(self.path / "metrics.jsonl")
+
+    def samples(self) -> list[dict[str, Any]]:
+        return json_lines(self.path / "samples.jsonl")
+
+    def evaluation_numbers(self) -> list[int]:
+        """Of `ftcli evaluate`'s results, oldest first."""
+        return sorted(int(path.name) for path in self.evaluations.glob("*") if path.name.isdecimal())
 
     def owns(self, path: Path) -> bool:
         """Whether replacing the run would remove `path`."""
@@ -137,6 +148,31 @@ class RunFolder:
     def set_failed(self, facts: dict[str, Any]) -> None:
         with suppress(OSError):  # the disk may be what failed
             self.set_status("failed", facts)
+
+
+def open_run(path: Path) -> tuple[RunFolder, dict[str, Any]]:
+    """The run that `path` is, or is the model or a checkpoint of, with its run.json."""
+    whole = Path(os.path.abspath(path))
+    owner = (
+        whole.parent if whole.name == "model" else whole.parent.parent if whole.parent.name == "checkpoints" else path
+    )
+    for folder in map(RunFolder, (path, owner) if path.is_dir() else ()):
+        if state := folder.state():
+            return folder, state
+    near = next((found.parent for found in (*path.glob("*/run.json"), *Path("runs", path.stem).glob("run.json"))), None)
+    fix = f"Did you mean {near}?" if near else "Give the output_dir of `ftcli train`, such as runs/tickets."
+    cause = "is not a run: it has no run.json of ftcli's" if path.exists() else "does not exist"
+    raise InputError(f"{path} {cause}.\n  {fix}")
+
+
+def json_lines(path: Path) -> list[dict[str, Any]]:
+    """Without a last line that is still being written."""
+    try:
+        return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
+    except FileNotFoundError:
+        return []
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {first_line(error)}.\n  Restore it from a copy.") from error
 
 
 def _json_line(line: dict[str, Any]) -> str:

@@ -12,6 +12,7 @@ from ftcli.recipe.schema import Recipe
 _FREE = (
     "output_dir",
     "engine",
+    "trackers",
     "base_model.revision",
     "base_model.trust_remote_code",
     "adapter.path",

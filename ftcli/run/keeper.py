@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from ftcli.run.identity import Identity
 from ftcli.run.reference import Reference
 from ftcli.run.resume import Start
 from ftcli.run.step import LossScale
+from ftcli.run.trackers import Trackers
 
 _CHECKPOINT_BYTES = {"adafactor": 4, "adamw_8bit": 8, "sgd": 8}  # for a trained parameter, at most
 
@@ -36,8 +37,9 @@ class Keeper:
     exporter: Exporter
     history: History
     observer: Observer
+    trackers: Trackers
+    samples: list[dict[str, Any]]  # to go with the next line of metrics
     saved_step: int = 0
-    samples: list[dict[str, Any]] = field(default_factory=list)  # to go with the next line of metrics
 
     def begin(self, start: Start) -> int:
         """Brings the engine and the folder to the starting point, and returns its step."""
@@ -47,6 +49,7 @@ class Keeper:
             self.history.lines, self.saved_step = list(start.progress.history), start.progress.step
             self.observer.note(f"Resuming after step {self.saved_step:,}, from {start.checkpoint}")
         self._write(lambda: self._open_folder(start))
+        self.trackers.begin(self.history.lines)
         return self.saved_step
 
     def _open_folder(self, start: Start) -> None:
@@ -63,6 +66,7 @@ class Keeper:
         self.history.lines.append(line)
         self._write(lambda: self.folder.log(line, self.samples))
         self.samples.clear()
+        self.trackers.log(line)
 
     def save_reference(self, reference: Reference) -> None:
         self._write(lambda: reference.save(self.folder.reference))

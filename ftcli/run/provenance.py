@@ -8,7 +8,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from ftcli import __version__
 from ftcli.data.sources.files import file_digest
 from ftcli.data.splits import Split
 from ftcli.data.tokenising import Tokenised
@@ -18,6 +17,7 @@ from ftcli.recipe.rewards import Python
 from ftcli.recipe.sampling import Grpo
 from ftcli.recipe.schema import Recipe
 from ftcli.run.identity import CODE
+from ftcli.version import __version__
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".jinja", ".model", ".txt", ".py")
 
@@ -33,13 +33,13 @@ def fingerprints(recipe: Recipe, origins: dict[str, Tokenised]) -> dict[str, Any
     found: dict[str, Any] = {key: origin.fingerprint for key, origin in origins.items()}
     if isinstance(recipe.preprocessing.chat_template, Path):
         found["preprocessing.chat_template"] = file_digest(recipe.preprocessing.chat_template)
-    found |= {key: _model(spec.name, spec.revision) for key, spec in recipe.consulted().items()}
+    found |= {key: model_fingerprint(spec.name, spec.revision) for key, spec in recipe.consulted().items()}
     for index, reward in enumerate(recipe.trainer.rewards if isinstance(recipe.trainer, Grpo) else ()):
         if isinstance(reward, Python):
             found[f"{CODE}{index}"] = file_digest(Path(reward.function.rpartition(":")[0]))
     if isinstance(recipe.adapter, ContinuedLora):
-        found["adapter.path"] = _model(str(recipe.adapter.path), None)
-    return found | {"base_model": _model(recipe.base_model.name, recipe.base_model.revision)}
+        found["adapter.path"] = model_fingerprint(str(recipe.adapter.path))
+    return found | {"base_model": model_fingerprint(recipe.base_model.name, recipe.base_model.revision)}
 
 
 def token_digest(splits: Iterable[Split]) -> str:
@@ -47,7 +47,7 @@ def token_digest(splits: Iterable[Split]) -> str:
     return "rows:" + hashlib.sha256(b"".join(split.digest() for split in splits)).hexdigest()
 
 
-def _model(name: str, revision: str | None) -> str | None:
+def model_fingerprint(name: str, revision: str | None = None) -> str | None:
     """A Hub model's commit, or a hash of a folder's weights, configuration and tokenizer."""
     if not os.path.isabs(name):
         return revision

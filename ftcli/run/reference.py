@@ -47,6 +47,7 @@ class Reference:
     identity: Identity
     order: Order
     observer: Observer
+    held_out: Sequence[Sequence[int]] | None = None  # the groups of rows that evaluation scores; None is one of all
     sets: dict[str, Referenced] = field(default_factory=dict)
 
     def of(self, name: str, examples: Sequence[Example], trained: bool) -> Referenced:
@@ -57,9 +58,9 @@ class Reference:
         """The rows that have no value yet, a step at a time."""
         for rows in self.sets.values():
             wanted = np.isnan(rows.log_probs[:, 0])
-            steps = map(self.order.rows_of, range(1, self.identity.steps + 1)) if rows.trained else [range(len(rows))]
+            steps = map(self.order.rows_of, range(1, self.identity.steps + 1)) if rows.trained else None
             left = int(wanted.sum())
-            for step in steps:
+            for step in steps or self.held_out or [range(len(rows))]:
                 if not left:
                     break
                 if new := [row for row in step if wanted[row]]:

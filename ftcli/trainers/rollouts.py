@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.tokens import Tokens
@@ -38,7 +39,7 @@ class Rollouts:
         """`count` samples of each row, row after row."""
         examples, prompts, seen = [data[row] for row in rows], [], Counter[int]()
         for row, example in zip(rows, examples, strict=True):
-            ids, most = _prompt(example), self.settings.sampling.max_new_tokens
+            ids, most = prompt_of(example), self.settings.sampling.max_new_tokens
             seeds = [(self.seed, step, row, seen[row] + number) for number in range(count)]
             prompts.append(Prompt(ids, seeds, min(most, self.cap - len(ids)) if self.cap else most))
             seen[row] += count  # a weight can put a row in a step twice
@@ -47,10 +48,11 @@ class Rollouts:
 
     def _drawn(self, row: int, source: str, prompt: Prompt, sample: Sample) -> Drawn:
         sequence = TokenSequence.of([*prompt.ids, *sample.ids], [0.0] * len(prompt.ids) + [1.0] * len(sample.ids))
+        return Drawn(row, Example(source, (sequence,)), sample, self.text(prompt.ids, sample))
+
+    def text(self, prompt: NDArray[np.int32], sample: Sample) -> str:
         shown = [token for token in sample.ids[: len(sample.ids) - sample.stopped] if token < self.tokens.size]
-        before = prompt.ids[-1:].tolist()  # some tokenizers drop the space that a text begins with
-        text = self.tokens.decode(before + shown)[len(self.tokens.decode(before)) :]
-        return Drawn(row, Example(source, (sequence,)), sample, text)
+        return self.tokens.decode_after(prompt[-1:], shown)
 
     def show(self, drawn: Sequence[Drawn], **columns: Sequence[Any]) -> None:
         rows = [
@@ -61,7 +63,7 @@ class Rollouts:
         self.record(rows)
 
 
-def _prompt(example: Example) -> Any:
+def prompt_of(example: Example) -> NDArray[np.int32]:
     """What comes before the last answer; everything, if there is none."""
     sequence = example.sequences[-1]
     starts = np.flatnonzero(np.diff((sequence.weights > 0).astype(int)) > 0)

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schemas/recipe.schema.json
-# Trains every weight with Muon, and bounds the attention logits. The data is synthetic: see ../demo/make_data.py.
+# Trains every weight with Muon, and bounds the attention logits. The data is synthetic.
 base_model: HuggingFaceTB/SmolLM2-135M
 data:
   train: ../demo/commands.csv

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schemas/recipe.schema.json
-# Teaches a small model to answer without padding, from pairs. The data is synthetic: see make_answers.py.
+# Teaches a small model to answer without padding, from pairs. The data is synthetic.
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 adapter: {type: lora, r: 16}
 data:

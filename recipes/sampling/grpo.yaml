@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schemas/recipe.schema.json
-# Rewards a small model for getting sums right. The data is synthetic: see make_sums.py. Needs the math extra.
+# Rewards a small model for getting sums right. The data is synthetic. Needs the math extra.
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 adapter: {type: lora, r: 16}
 data:

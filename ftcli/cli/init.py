@@ -1,0 +1,82 @@
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ftcli import api
+from ftcli.cli.common import AsJson, Debug, Overwrite, err, guarded, out, print_json, printable
+from ftcli.cli.progress import Display
+
+_COLUMNS = "Columns: each a name, or a template such as 'Ticket: {text}'"
+
+
+def _column(meaning: str) -> object:
+    return typer.Option(metavar="COLUMN", help=meaning, rich_help_panel=_COLUMNS)
+
+
+def init(
+    data: Annotated[str | None, typer.Argument(metavar="[DATA]", help="A file, folder, URL or Hub data set.")] = None,
+    example: Annotated[str | None, typer.Option(metavar="NAME", help="Copy a shipped recipe and its data.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The recipe to write.")] = None,
+    trainer: Annotated[str | None, typer.Option(metavar="NAME", help="sft, dpo, kto, reward, gkd or grpo.")] = None,
+    base_model: Annotated[str | None, typer.Option(metavar="MODEL", help="A Hub id or a folder.")] = None,
+    teacher: Annotated[str | None, typer.Option(metavar="MODEL", help="For gkd.")] = None,
+    reward: Annotated[list[str] | None, typer.Option(metavar="NAME", help="For grpo; may be repeated.")] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
+    prompt: Annotated[str | None, _column("What the model is asked.")] = None,
+    completion: Annotated[str | None, _column("The answer.")] = None,
+    chosen: Annotated[str | None, _column("The better answer of a pair.")] = None,
+    rejected: Annotated[str | None, _column("The worse answer of a pair.")] = None,
+    label: Annotated[str | None, _column("For kto: whether the answer is good.")] = None,
+    messages: Annotated[str | None, _column("A list of messages.")] = None,
+    text: Annotated[str | None, _column("Raw text.")] = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+    debug: Debug = False,
+) -> None:
+    """Write a first recipe for a data file."""
+    given = {"system": system, "prompt": prompt, "completion": completion, "chosen": chosen, "rejected": rejected}
+    given |= {"label": label, "messages": messages, "text": text}
+    with guarded(as_json, debug):
+        path = api.init(
+            data,
+            example=example,
+            output=output,
+            trainer=trainer,
+            base_model=base_model,
+            teacher=teacher,
+            rewards=reward or (),
+            columns={name: value for name, value in given.items() if value},
+            overwrite=overwrite,
+            ask=_Asker() if sys.stdin.isatty() and sys.stderr.isatty() else None,
+            observer=Display(),
+        )
+        if as_json:
+            print_json({"recipe": str(path)})
+        else:
+            out.print(printable(path.read_text(encoding="utf-8")))
+            name = shlex.quote(str(path))
+            out.print(printable(f"Wrote {path}. Next:\n  ftcli preprocess {name}\n  ftcli train {name}"))
+
+
+class _Asker:
+    listed = False
+
+    def __call__(self, question: str, samples: dict[str, str]) -> str:
+        """Asks until the answer is a column's number or name, or a template."""
+        from ftcli.data.records import loose
+
+        choices = {str(number): name for number, name in enumerate(samples, 1)}
+        for number, name in () if self.listed else choices.items():
+            line = printable(" ".join(f"{name}: {samples[name][:200]}".split()))
+            err.print(f"{number:>3}  {line}", no_wrap=True, overflow="ellipsis", soft_wrap=False)
+        self.listed, choices = True, choices | {loose(name): name for name in samples}
+        while True:
+            err.print(f"{question} ", end="")
+            if not (answer := sys.stdin.readline()):
+                raise KeyboardInterrupt
+            if "{" in answer or loose(answer) in choices:
+                return answer.strip() if "{" in answer else choices[loose(answer)]
+            err.print("Type a number or a name from the list, or a template such as {a} {b}.")

@@ -1,0 +1,27 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ftcli import api
+from ftcli.cli.common import AsJson, Debug, Overwrite, guarded, out, print_json, printable
+
+Output = Annotated[
+    Path | None, typer.Option("--output", "-o", help="The page; RUN/report.html, or report.html for several.")
+]
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, finished or not.")],
+    output: Output = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+    debug: Debug = False,
+) -> None:
+    """Write one HTML page with curves, the data and sample answers."""
+    with guarded(as_json, debug):
+        page = api.report(*runs, output=output, overwrite=overwrite)
+        if as_json:
+            print_json({"report": str(page)})
+        else:
+            out.print(printable(f"Wrote {page}"))

@@ -1,0 +1,1 @@
+"""A first recipe: drafted from a data file, or copied from those that are shipped."""

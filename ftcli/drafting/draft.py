@@ -1,0 +1,149 @@
+"""A short, commented recipe for a data source."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ftcli.data.checks import checked_recipe
+from ftcli.data.records import DataError
+from ftcli.drafting.survey import TASKS, Ask, Survey, as_key, choose_columns, choose_trainer, survey
+from ftcli.drafting.writing import SCHEMA_LINE, check_free, write_files
+from ftcli.errors import InputError
+from ftcli.observer import Observer
+from ftcli.recipe.data import Columns, Source, Task
+from ftcli.recipe.document import RecipeError
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MOST_EVALUATED = 500  # rows; more would slow a first run, and narrow the intervals little
+
+
+@dataclass(frozen=True)
+class Wishes:
+    trainer: str | None = None
+    base_model: str | None = None
+    teacher: str | None = None
+    rewards: list[str] = field(default_factory=list)
+    columns: dict[str, str] = field(default_factory=dict)
+
+
+def draft(source: Source, wishes: Wishes, path: Path | None, overwrite: bool, ask: Ask | None, to: Observer) -> Path:
+    """Nothing is written unless the recipe is valid."""
+    _check(wishes)
+    check_free(path := path or Path(f"{_name(source)}.yaml"), overwrite)
+    given = source.model_dump(include=set(Columns.model_fields), exclude_none=True) | wishes.columns
+    seen = survey(source, given)
+    columns = {name: as_key(name, value, seen) for name, value in given.items()}
+    trainer = wishes.trainer or choose_trainer(seen, columns)
+    columns = choose_columns(seen, trainer, columns, ask)
+    model = wishes.base_model or SMALL_MODEL
+    lines = [
+        SCHEMA_LINE,
+        (f"base_model: {_place(model, path)}", "" if wishes.base_model else "small enough for a laptop"),
+        ("adapter: {type: lora, r: 16}", "leave this out to train every weight"),
+        "data:",
+        *_data(seen, trainer, columns, path),
+        "trainer:",
+        *_trainer(seen, trainer, columns, wishes, path),
+    ]
+    text = "".join(f"{_commented(*line) if isinstance(line, tuple) else line}\n" for line in lines)
+    _require_valid(text, path)
+    write_files({path: text.encode()}, path.parent)
+    for fault in seen.faults[:3]:
+        to.warn(f"{fault.cause}. Mend it, or set data.on_error to skip")
+    return path
+
+
+def _check(wishes: Wishes) -> None:
+    if wishes.trainer not in (None, *TASKS):
+        raise InputError(f"--trainer: {wishes.trainer} is not a trainer.\n  Write one of {', '.join(TASKS)}.")
+    if bool(wishes.teacher) != (wishes.trainer == "gkd"):
+        raise InputError("--teacher and --trainer gkd go together.\n  Give both, or neither.")
+    if wishes.rewards and wishes.trainer != "grpo":
+        raise InputError("--reward is for grpo.\n  Add --trainer grpo.")
+
+
+def _name(source: Source) -> str:
+    """tickets for tickets.csv, and for tickets/train.csv."""
+    *_, folder, name = ["", *Path(source.path if source.is_local else source.name).parts]
+    stem = name.partition(".")[0]
+    return re.sub(r"[^\w-]+", "_", folder if stem in ("train", "") or "*" in stem else stem).strip("_") or "recipe"
+
+
+def _data(seen: Survey, trainer: str, columns: dict[str, str], path: Path) -> Iterator[tuple[str, str]]:
+    shape = seen.shape(columns, TASKS[trainer]) or seen.shape(columns, Task.PROMPTS)
+    rows = f"{seen.count:,} rows" if seen.count < 100_000 else "100,000 rows or more"
+    yield f"  train: {_source(seen, path)}", rows + ("" if shape in ("templates", None) else f", read as {shape}")
+    if own := _own_evaluation(seen, columns):
+        limit = {"limit": _MOST_EVALUATED} if own.count > _MOST_EVALUATED else {}
+        yield f"  eval: {_source(own, path, **limit)}", ""
+    elif seen.count >= 10:
+        share = 0.1 if seen.count < 1000 else 0.05 if seen.count <= 20 * _MOST_EVALUATED else _MOST_EVALUATED
+        yield f"  eval: {share}", "held out, to compare before and after"
+    for name in Columns.model_fields:
+        if name in columns:
+            hint = "a template: text, with columns in braces" * (name == "prompt")
+            yield f"  {name}: {json.dumps(columns[name], ensure_ascii=False)}", hint
+
+
+def _own_evaluation(seen: Survey, columns: dict[str, str]) -> Survey | None:
+    """The validation or test split of a folder or a Hub data set."""
+    with suppress(DataError):
+        if seen.found.split and not seen.source.split:
+            other = survey(seen.source, columns, evaluation=True)
+            return other if other.found.split != seen.found.split else None
+    return None
+
+
+def _trainer(seen: Survey, name: str, columns: dict[str, str], wishes: Wishes, path: Path) -> Iterator[tuple[str, str]]:
+    yield f"  type: {name}", ""
+    if wishes.teacher:
+        yield f"  teacher: {_place(wishes.teacher, path)}", ""
+        yield from [("  on_policy: 1", "the rows have no answers")] * (not seen.shape(columns, Task.ANSWERS))
+    if name == "grpo":
+        rewards = wishes.rewards or [_reward(seen, columns)]
+        yield f"  rewards: [{', '.join(_place(reward, path) if '.py' in reward else reward for reward in rewards)}]", ""
+    yield f"  epochs: {3 if seen.count < 1000 else 1}", "passes over the data"
+    yield "  batch_size: 16", "rows in a step; memory is planned apart from this"
+
+
+def _reward(seen: Survey, columns: dict[str, str]) -> str:
+    if not (answers := seen.right_answers(columns)):
+        raise InputError(
+            "The rows have no right answer to reward.\n  Give --completion COLUMN, or --reward file.py:name."
+        )
+    return "math" if all(re.search(r"####|\\boxed|\A\s*-?[\d.,/]+\s*\Z", one) for one in answers) else "exact_match"
+
+
+def _source(seen: Survey, recipe: Path, **more: int) -> str:
+    source, files = seen.source, seen.found.files
+    is_one_file = source.is_local and seen.found.split and len(files) == 1 and files[0].format != "arrow"
+    left_out = {"path", *Columns.model_fields, *["split"] * bool(is_one_file)}
+    options = source.model_dump(mode="json", exclude_defaults=True, exclude=left_out) | more
+    where = _place(str(files[0].path) if is_one_file else source.path, recipe)
+    pairs = [f"path: {where}", *(f"{key}: {json.dumps(value)}" for key, value in options.items())]
+    return f"{{{', '.join(pairs)}}}" if options else where
+
+
+def _place(name: str, recipe: Path) -> str:
+    """As YAML. Paths in a recipe start from its folder."""
+    if os.path.isabs(name) or ".py:" in name or os.path.exists(name):
+        relative = os.path.relpath(name, recipe.absolute().parent)
+        name = os.path.abspath(name) if relative.startswith("../../") else relative
+    is_plain = re.fullmatch(r"[\w./][\w./-]*", name) and re.search(r"[a-zA-Z]", name) and name.lower() != "null"
+    return name if is_plain else json.dumps(name, ensure_ascii=False)
+
+
+def _commented(line: str, comment: str) -> str:
+    return f"{line:<31}  # {' '.join(comment.split())}" if comment else line
+
+
+def _require_valid(text: str, path: Path) -> None:
+    try:
+        checked_recipe(path, (), machine=False, text=text)
+    except RecipeError as error:
+        problems = (f"{'.'.join(one.key)}: {one.message}\n  {one.suggestion}" for one in error.problems)
+        raise InputError("\n".join(problems)) from error

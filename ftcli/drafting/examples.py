@@ -1,0 +1,31 @@
+"""The shipped recipes. A wheel has them inside the package, and a clone beside it."""
+
+from pathlib import Path
+
+import yaml
+
+from ftcli.drafting.writing import SCHEMA_LINE, check_free, write_files
+from ftcli.errors import InputError, closest
+
+
+def shipped() -> dict[str, Path]:
+    package = Path(__file__).parent.parent
+    folder = package / "examples" if (package / "examples").is_dir() else package.parent / "recipes"
+    return {path.stem: path for path in sorted(folder.glob("*/*.yaml"), key=lambda path: path.stem)}
+
+
+def copy_example(name: str, path: Path | None, overwrite: bool) -> Path:
+    if not (original := shipped().get(name)):
+        near = closest(name, shipped())
+        fix = f"Did you mean {near}? " * bool(near) + f"They are {', '.join(shipped())}."
+        raise InputError(f"--example: there is none named {name}.\n  {fix}")
+    check_free(path := path or Path(original.name), overwrite)
+    text, contents = original.read_text(encoding="utf-8").partition("\n")[2], {}
+    data = yaml.safe_load(text)["data"]["train"]
+    if isinstance(data, str) and (file := original.parent / data).is_file():
+        text, copy = text.replace(f"train: {data}", f"train: {file.name}"), path.with_name(file.name)
+        if copy.exists() and not overwrite and copy.read_bytes() != file.read_bytes():
+            raise InputError(f"{copy} exists.\n  Choose another folder with --output, or pass --overwrite.")
+        contents[copy] = file.read_bytes()
+    write_files(contents | {path: f"{SCHEMA_LINE}\n{text}".encode()}, path.parent)
+    return path

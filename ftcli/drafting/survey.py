@@ -1,0 +1,137 @@
+"""Looking at a data source: which trainer it suits, and which columns hold what."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+
+from ftcli.data.conversation import Prompted
+from ftcli.data.interpreting import Interpreter
+from ftcli.data.records import DataError, Record, loose
+from ftcli.data.shapes import RAW_TEXT, TARGETS, as_template, wanted_columns
+from ftcli.data.sources.files import Found, Reading
+from ftcli.data.sources.reading import find, read_all
+from ftcli.errors import InputError, closest, listing
+from ftcli.recipe import template
+from ftcli.recipe.data import Columns, Source, Task
+
+Ask = Callable[[str, dict[str, str]], str]  # from a question, and the columns with a sample of each, to an answer
+TASKS = {
+    "sft": Task.ANSWERS,
+    "dpo": Task.PAIRS,
+    "kto": Task.LABELLED,
+    "reward": Task.SCORED_PAIRS,
+    "gkd": Task.ANSWERS,
+    "grpo": Task.REWARDED,
+}
+_PAIR = ("prompt", "chosen", "rejected")
+_NEEDED = {"dpo": _PAIR, "reward": _PAIR, "kto": ("prompt", "completion", "label")}
+_MEANINGS = {
+    "prompt": "what the model is asked",
+    "completion": "the answer",
+    "chosen": "the better answer",
+    "rejected": "the worse answer",
+    "label": "whether the answer is good",
+}
+_NAMES_A_COLUMN = ("messages", "label")
+_SEEN, _COUNTED = 2000, 100_000  # rows
+
+
+@dataclass(frozen=True)
+class Survey:
+    source: Source
+    found: Found
+    records: list[Record]  # the first good ones
+    count: int  # of all, up to a limit
+    faults: list[DataError]
+
+    @property
+    def samples(self) -> dict[str, str]:
+        """Each column that has anything in it, with its first value."""
+        cells = ((name, value) for record in reversed(self.records) for name, value in record.fields.items())
+        return {name: str(value) for name, value in cells if loose(name) and value is not None and str(value).strip()}
+
+    def shape(self, columns: dict[str, str], task: Task) -> str | None:
+        """The name of the shape that most rows are in, if they can be read so."""
+        interpreter, shapes = Interpreter(Columns(**columns), task), Counter[str | None]()
+        for record in self.records[:100]:
+            try:
+                interpreter.interpret(record)
+                shapes[interpreter.shape(record).name] += 1
+            except DataError:
+                shapes[None] += 1
+        return shapes.most_common(1)[0][0]
+
+    def right_answers(self, columns: dict[str, str]) -> list[str]:
+        interpreter = Interpreter(Columns(**columns), Task.REWARDED)
+        rows = (interpreter.interpret(record) for record in self.records[:20])
+        return [row.answer for row in rows if isinstance(row, Prompted) and row.answer]
+
+
+def survey(source: Source, given: dict[str, str], evaluation: bool = False) -> Survey:
+    named = {loose(name) for text in given.values() for name in template.columns(text) or [text]}
+    wanted = frozenset(named).union(TARGETS, *(wanted_columns(Columns(), task) for task in Task))
+    found, records, faults, count = find(source, evaluation), list[Record](), list[DataError](), 0
+    for count, (_, record) in enumerate(islice(read_all(found, Reading(source, wanted)), _COUNTED), 1):
+        try:
+            if count <= _SEEN and record.fields:
+                records.append(record)
+        except DataError as error:
+            faults.append(error)
+    if not records:
+        raise faults[0] if faults else DataError(source.name, "has no columns", "Give another file.")
+    return Survey(source, found, records, count, faults)
+
+
+def as_key(name: str, value: str, seen: Survey) -> str:
+    """A flag or an answer may be a template, or just a column's name."""
+    matches = [column for column in seen.samples if loose(column) == loose(value)]
+    if name == "system" or (template.columns(value) and name not in _NAMES_A_COLUMN):
+        return value
+    if not matches:
+        near = closest(value, seen.samples)
+        fix = f"Did you mean {near}?" if near else f"It has {listing(list(seen.samples), 20)}."
+        raise InputError(f"--{name}: {seen.source.name} has no column {value}.\n  {fix}")
+    column = value if value in matches else matches[0]
+    return column if name in _NAMES_A_COLUMN else str(as_template(column))
+
+
+def choose_trainer(seen: Survey, columns: dict[str, str]) -> str:
+    for trainer, keys in (("dpo", {"chosen", "rejected"}), ("kto", {"label"})):
+        if keys & columns.keys() or (not columns.keys() - {"system"} and seen.shape(columns, TASKS[trainer])):
+            return trainer
+    return "sft"
+
+
+def choose_columns(seen: Survey, trainer: str, columns: dict[str, str], ask: Ask | None) -> dict[str, str]:
+    """Adds the keys that the rows need. It guesses only where one of two columns is plainly the answer."""
+    shape, task = seen.shape(columns, TASKS[trainer]), TASKS[trainer]
+    is_doubtful = shape == RAW_TEXT and len(seen.samples) > 1 and "text" not in columns  # another may be the answer
+    is_doubtful |= shape == "prompts" and len(seen.samples) == 2
+    if (shape and not is_doubtful) or (trainer == "gkd" and not shape and seen.shape(columns, Task.PROMPTS)):
+        return columns
+    missing = [key for key in _NEEDED.get(trainer, ("prompt", "completion")) if key not in columns]
+    if missing == ["prompt", "completion"] and (plain := _asked_and_answered(seen)):
+        return columns | dict(zip(missing, plain, strict=True))
+    if shape == "prompts" or columns.keys() & {"text", "messages"} or not missing:
+        return columns  # checking the recipe says what is wrong, if anything is
+    if ask is None:
+        flags = " ".join(f"--{key} COLUMN" for key in missing) + ", or --text COLUMN for raw text" * (task == "answers")
+        cause = f"{seen.source.name}: cannot tell what its columns are for ({listing(list(seen.samples), 20)})."
+        raise InputError(f"{cause}\n  Give {flags}.")
+    return columns | {
+        key: as_key(key, ask(f"Which column is {_MEANINGS[key]}?", seen.samples), seen) for key in missing
+    }
+
+
+def _asked_and_answered(seen: Survey) -> list[str] | None:
+    """Of two columns besides ids, the answer is named as one, or has few values where the other has many."""
+    names = [name for name in seen.samples if not re.fullmatch(r"(\w+_)?(id|idx|index)|unnamed_\d+", loose(name))]
+    kinds = [len({str(record.fields.get(name)) for record in seen.records}) for name in names]
+    for asked, answer in ((0, 1), (1, 0)) if len(names) == 2 else ():
+        is_named = loose(names[answer]) in TARGETS and loose(names[asked]) not in TARGETS
+        is_class = 1 < kinds[answer] <= kinds[asked] / 5 and loose(names[asked]) != "text"  # not where a text is from
+        if is_named or is_class:
+            return [str(as_template(names[index])) for index in (asked, answer)]
+    return None

@@ -1,0 +1,1 @@
+"""What `preprocess` finds, as data."""

@@ -1,0 +1,62 @@
+"""What the commands give back. Each is also the document that `--json` prints."""
+
+from typing import Any, NotRequired, TypedDict
+
+
+class Trained(TypedDict):
+    """A run that was stopped has only the first four."""
+
+    status: str
+    output_dir: str
+    steps: int
+    planned_steps: int
+    already_finished: NotRequired[bool]
+    model: NotRequired[str]
+    model_step: NotRequired[int]
+    seconds: NotRequired[float]
+    computed_tokens: NotRequired[int]
+    loss: NotRequired[float]
+    eval: NotRequired[dict[str, dict[str, float]] | None]  # before and after
+    next: NotRequired[str]  # a command
+
+
+class Answer(TypedDict, total=False):
+    source: str
+    columns: dict[str, Any]  # the row's own
+    generated: str
+    stopped: bool  # by itself, and not at the length limit
+    score: float  # from a reward model; for a pair, the next two instead
+    chosen_score: float
+    rejected_score: float
+    error: str  # why the row has no answer
+
+
+class Interval(TypedDict):
+    """A value, and its 95% confidence interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Comparison(TypedDict):
+    base: Interval
+    tuned: Interval
+    change: Interval
+
+
+class Evaluation(TypedDict):
+    step: int
+    data: str
+    rows: int
+    generated_rows: int
+    sampling: dict[str, Any] | None
+    metrics: dict[str, Comparison]
+    predictions: str  # a file
+
+
+class Exported(TypedDict):
+    folder: str
+    step: int
+    dtype: str
+    difference: float  # the largest between its logits, as stock transformers loads it, and the run's

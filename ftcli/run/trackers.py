@@ -1,0 +1,132 @@
+"""Copying a run's metrics to TensorBoard, Weights & Biases and MLflow.
+
+Each tracker works in a thread of its own, so one that fails or hangs costs a warning and nothing else. Servers, keys
+and projects are set as each client expects, in its environment variables.
+"""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from ftcli.errors import first_line
+from ftcli.recipe.load import flattened
+from ftcli.recipe.schema import Recipe, Tracker
+from ftcli.run import files
+from ftcli.run.folder import RunFolder
+
+Line = dict[str, Any]
+Log = Callable[[int, dict[str, float]], None]
+PATIENCE = 30  # seconds to wait at the end for what has not been sent
+
+
+@dataclass(frozen=True)
+class _Target:
+    folder: Path  # its own
+    name: str  # the run's
+    recipe: dict[str, Any]
+
+    def remembered(self, new: Callable[[], str]) -> tuple[str, bool]:
+        """The tracker's id for this run, and whether it is new."""
+        if is_new := not (path := self.folder / "id").is_file():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            files.write_text(path, new())
+        return path.read_text(encoding="utf-8"), is_new
+
+
+_Session = Iterator[tuple[Log, bool]]  # and whether it needs the steps before a resume
+
+
+@contextmanager
+def _tensorboard(target: _Target) -> _Session:
+    from torch.utils.tensorboard import SummaryWriter
+
+    files.remove(target.folder)  # it may hold steps after the checkpoint
+    with SummaryWriter(target.folder, flush_secs=10) as writer:
+
+        def log(step: int, values: dict[str, float]) -> None:
+            for name, value in values.items():
+                writer.add_scalar(name, value, step)
+
+        yield log, True
+
+
+@contextmanager
+def _wandb(target: _Target) -> _Session:
+    import wandb
+
+    known, is_new = target.remembered(lambda: secrets.token_hex(8))
+    settings = wandb.Settings(console="off", login_timeout=1)  # it must not take over the terminal, or ask for a key
+    options: dict[str, Any] = {"name": target.name, "config": target.recipe, "id": known, "resume": "allow"}
+    with wandb.init(dir=target.folder, settings=settings, reinit="create_new", **options) as run:
+        run.define_metric("*", step_metric="step")  # its own step cannot go back to a checkpoint's
+        yield lambda step, values: run.log({"step": step, **values}), is_new
+
+
+@contextmanager
+def _mlflow(target: _Target) -> _Session:
+    import mlflow
+
+    def create() -> str:
+        with mlflow.start_run(run_name=target.name) as run:
+            mlflow.log_params(target.recipe)
+            return str(run.info.run_id)
+
+    known, is_new = target.remembered(create)
+    with mlflow.start_run(known):
+        yield lambda step, values: mlflow.log_metrics(values, step), is_new
+
+
+_SESSIONS: dict[Tracker, Callable[[_Target], AbstractContextManager[tuple[Log, bool]]]] = {
+    Tracker.TENSORBOARD: _tensorboard,
+    Tracker.WANDB: _wandb,
+    Tracker.MLFLOW: _mlflow,
+}
+
+
+@dataclass
+class Trackers:
+    recipe: Recipe | None  # None on every rank but the first
+    folder: RunFolder
+    warn: Callable[[str], None]
+    _workers: dict[threading.Thread, SimpleQueue[Line | None]] = field(default_factory=dict)
+
+    def begin(self, history: list[Line]) -> None:
+        for name in dict.fromkeys(self.recipe.trackers if self.recipe else ()):
+            queue = SimpleQueue[Line | None]()
+            worker = threading.Thread(target=self._serve, args=(name, list(history), queue), name=name, daemon=True)
+            self._workers[worker] = queue
+            worker.start()
+
+    def log(self, line: Line | None) -> None:
+        for worker, queue in self._workers.items():
+            if worker.is_alive():
+                queue.put(line)
+
+    def _serve(self, name: Tracker, history: list[Line], queue: SimpleQueue[Line | None]) -> None:
+        assert self.recipe is not None
+        target = _Target(self.folder.trackers / name, self.folder.path.name, flattened(self.recipe))
+        try:
+            with _SESSIONS[name](target) as (log, needs_history):
+                for line in chain(history * needs_history, iter(queue.get, None)):
+                    values = {f"{line['split']}/{key}": line[key] for key in line if key not in ("split", "step")}
+                    log(line["step"], values)
+        except Exception as error:  # a client may fail in any way
+            self.warn(f"The tracker {name} failed, and the run goes on without it: {first_line(error)}")
+
+    def __enter__(self) -> "Trackers":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.log(None)
+        deadline = time.monotonic() + PATIENCE
+        for worker in self._workers:
+            worker.join(max(0, deadline - time.monotonic()))
+            if worker.is_alive():
+                self.warn(f"The tracker {worker.name} has not taken every metric; metrics.jsonl has them all")

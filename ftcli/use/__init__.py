@@ -1,0 +1,1 @@
+"""Using a trained run: answers, evaluation and export."""

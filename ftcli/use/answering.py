@@ -1,0 +1,146 @@
+"""A model's answers, or a reward model's scores: for one prompt, a file of them, or a conversation."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ftcli.data.conversation import Message, Part, Prompted
+from ftcli.data.example import Example
+from ftcli.data.tokens import MARK
+from ftcli.errors import InputError
+from ftcli.model.base import is_classifier
+from ftcli.model.positions import context_length
+from ftcli.model.sampler import Sample, Settings
+from ftcli.observer import Observer
+from ftcli.recipe.flags import sampling_of
+from ftcli.recipe.sampling import Samples, Sampling
+from ftcli.results import Answer
+from ftcli.run.passes import Passes
+from ftcli.trainers.rollouts import EVALUATION, Drawn, Rollouts
+from ftcli.use.asking import Asked, Asking
+from ftcli.use.models import Model, open_model
+from ftcli.use.stored import open_stored
+
+_AT_ONCE = 128  # rows, between reports of progress
+
+
+def rollouts_of(model: Model, sampling: Sampling, seed: int) -> Rollouts:
+    config = model.base.text_config
+    settings = Settings(sampling, model.stop_ids, config.vocab_size)
+    return Rollouts(settings, context_length(config), seed, model.merger.tokens, lambda samples: None)
+
+
+def in_parts(count: int, what: str, observer: Observer) -> Iterator[range]:
+    try:
+        for start in range(0, count, _AT_ONCE):
+            observer.progress(what, start, start / count)
+            yield range(count)[start : start + _AT_ONCE]
+    finally:
+        observer.progress_done()
+
+
+@dataclass
+class Answerer:
+    model: Model
+    asking: Asking
+    sampling: Sampling
+    seed: int
+    observer: Observer
+    history: list[Message] = field(default_factory=list)
+    _turns: int = 0
+    _passes: Passes | None = None
+
+    def load(self) -> Passes:
+        self._passes = self._passes or self.model.load(self.observer)
+        return self._passes
+
+    def rows(self, asked: Sequence[Asked]) -> Iterator[Answer]:
+        """In the file's order, as they are made."""
+        examples, cut = [one.example or Example("", ()) for one in asked], 0
+        for part in in_parts(len(asked), "Answering", self.observer):
+            made = iter(self._answers([row for row in part if asked[row].example], examples, EVALUATION))
+            for record, example, error in (asked[row] for row in part):
+                answer: Answer = next(made) if example else {"error": error}
+                cut += answer.get("stopped") is False
+                yield {"source": record.source, "columns": record.fields, **answer}
+        if cut:
+            self.observer.warn(f"{cut:,} answers were cut off; raise --max-new-tokens for longer ones")
+
+    def say(
+        self,
+        prompt: str | None,
+        values: Mapping[str, str],
+        answer: str | None = None,
+        stream: Callable[[str], None] | None = None,
+    ) -> Answer:
+        """The next turn. Without a chat template, and for a reward model, each turn stands alone."""
+        if (answer is not None) != self.model.stored.scores:
+            cause = "A reward model scores an answer" if answer is None else "Only a reward model takes an answer"
+            raise InputError(f"{cause}.\n  {'Give one with' if answer is None else 'Leave out'} --answer.")
+        row, said = self.asking.typed(prompt, values, answer), list[Message]()
+        if isinstance(row, Prompted) and self.asking.merger.renderer.template:
+            said = [*self.history, *(m for m in row.asking.messages if m.role != "system" or not self.history)]
+            row = row._replace(asking=row.asking._replace(messages=tuple(said)))
+        (result,) = self._answers([0], [self.asking.one(row)], self._turns, stream)
+        self._turns += 1
+        if result.get("stopped") is False and not stream:
+            self.observer.warn("The answer was cut off; raise --max-new-tokens for a longer one")
+        if said:
+            self.history = [*said, Message("assistant", (Part(result["generated"].replace(MARK, "")),))]
+        return result
+
+    def _answers(
+        self, rows: list[int], examples: Sequence[Example], turn: int, stream: Callable[[str], None] | None = None
+    ) -> list[Answer]:
+        if self.model.stored.scores:
+            totals = iter(self.load().totals([examples[row] for row in rows]).tolist())
+            return [_scored([next(totals) for _ in examples[row].sequences]) for row in rows]
+        rollouts = rollouts_of(self.model, self.sampling, self.seed)
+        if stream:
+            watch = _Stream(rollouts, examples[0], stream)
+            rollouts = replace(rollouts, settings=rollouts.settings._replace(watch=watch))
+        drawn: list[Drawn] = rollouts.draw(self.load().sample, rows, examples, turn, 1) if rows else []
+        if stream:
+            watch.flush(drawn[0].text)
+        return [{"generated": one.text, "stopped": one.sample.stopped} for one in drawn]
+
+
+def open_answerer(
+    run: Path,
+    base_model: Path | None,
+    base: bool,
+    system: str | None,
+    flags: Mapping[str, float | None],
+    seed: int,
+    observer: Observer,
+) -> Answerer:
+    stored = open_stored(run, base_model)
+    if stored.scores and any(value is not None for value in flags.values()):
+        raise InputError("A reward model samples nothing.\n  Leave the sampling flags out.")
+    trained = stored.recipe.trainer.sampling if isinstance(stored.recipe.trainer, Samples) else Sampling()
+    sampling = sampling_of(Sampling(max_new_tokens=trained.max_new_tokens, temperature=0), flags)
+    model = open_model(stored, tuned=not base)
+    if stored.scores and base and not is_classifier(model.base.config):
+        raise InputError("--base: this run's base model gives no scores.\n  Leave the flag out.")
+    return Answerer(model, Asking(model, system, observer), sampling, seed, observer)
+
+
+def _scored(scores: list[float]) -> Answer:
+    return {"score": scores[0]} if len(scores) == 1 else {"chosen_score": scores[0], "rejected_score": scores[1]}
+
+
+@dataclass
+class _Stream:
+    rollouts: Rollouts
+    prompt: Example
+    write: Callable[[str], None]
+    written: int = 0
+
+    def __call__(self, sample: Sample) -> None:
+        """Holds back a character whose bytes have not all been drawn."""
+        self.flush(self.rollouts.text(self.prompt.sequences[0].ids, sample).rstrip("\ufffd"))
+
+    def flush(self, text: str) -> None:
+        if len(text) > self.written:
+            self.write(text[self.written :])
+            self.written = len(text)

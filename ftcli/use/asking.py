@@ -1,0 +1,149 @@
+"""What a person asks, typed or in a file, to the tokens that training would have made of it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ftcli.data.conversation import Conversation, Document, Judged, Prompted, Row
+from ftcli.data.example import Example, TokenSequence
+from ftcli.data.interpreting import Interpreter
+from ftcli.data.judging import ScoredMerger
+from ftcli.data.records import DataError, Record, loose
+from ftcli.data.sources.files import Reading
+from ftcli.data.sources.reading import find, read_all
+from ftcli.data.tokens import UnfitError, led_by
+from ftcli.errors import InputError, listing
+from ftcli.mergers import merger_for
+from ftcli.model.positions import context_length
+from ftcli.observer import Observer
+from ftcli.recipe import template
+from ftcli.recipe.data import Columns, Format, Overflow, Source, Task, format_of
+from ftcli.use.models import Model
+
+_TYPED, _ANSWER = "the prompt", "typed answer"  # a place, and a column
+
+
+class Asked(NamedTuple):
+    record: Record
+    example: Example | None
+    error: str = ""  # why there is none
+
+
+class Asking:
+    def __init__(self, model: Model, system: str | None, observer: Observer) -> None:
+        recipe, self.stored, self.observer = model.recipe, model.stored, observer
+        self.trained_cap, self.context = model.merger.cap, context_length(model.base.text_config)
+        whole = recipe.preprocessing.model_copy(update={"global_max_sequence_length": None, "overflow": Overflow.DROP})
+        self.merger = merger_for(whole, model.base, Task.SCORED_PAIRS if self.stored.scores else Task.PROMPTS, 1)
+        sources = [recipe.data.completed(one) for key, one in recipe.data.sources() if key.startswith("data.train")]
+        sources = [one for one in sources if not one.text] or sources
+        self.columns: dict[str, Any] = sources[0].model_dump(include=set(Columns.model_fields), exclude_none=True)
+        if len({(one.system, one.prompt) for one in sources}) > 1:
+            observer.warn(f"The run's sources have different templates; using those of {sources[0].name}")
+        if system is not None and not self.merger.renderer.template:
+            raise InputError("--system: this run has no chat template, so it has no place.\n  Leave it out.")
+        self.columns |= {} if system is None else {"system": system or None}
+
+    def typed(self, prompt: str | None, values: Mapping[str, str], answer: str | None = None) -> Row:
+        """The prompt stands for the one column of the templates that `values` does not give."""
+        if not self.stored.has_chats:
+            if values:
+                raise InputError("--set: this run was trained on raw text, and has no columns.\n  Leave it out.")
+            return Document(_TYPED, prompt or "")
+        templates = {"system": self.columns.get("system"), "prompt": self.columns.get("prompt") or "{prompt}"}
+        names = list({loose(n): n for text in templates.values() for n in template.columns(text or "")}.values())
+        for name in (name for name in values if loose(name) not in map(loose, names)):
+            raise InputError(f"--set: the run's prompt has no column {name}.\n  It has {listing(names)}.")
+        left = [name for name in names if loose(name) not in map(loose, values)]
+        if len(left) != (prompt is not None):
+            fix = "Give each with --set NAME=VALUE, but for one, which the prompt may stand for."
+            raise InputError(f"The run's prompt is made from the columns {listing(names)}.\n  {fix}")
+        fields = {name: value for name in names for key, value in values.items() if loose(key) == loose(name)}
+        fields |= dict.fromkeys(left, prompt or "") | ({} if answer is None else {_ANSWER: answer})
+        columns = Columns(**templates, completion=None if answer is None else f"{{{_ANSWER}}}")
+        interpreter = Interpreter(columns, Task.PROMPTS if answer is None else Task.ANSWERS)
+        return interpreter.interpret(Record(_TYPED, 1, dict(fields)))
+
+    def in_file(self, source: Source) -> list[Asked]:
+        """Every row is read before any is answered, so that a bad one costs no time."""
+        asked = []
+        for record, row in self._rows(source):
+            try:
+                asked.append(Asked(record, self.example(row)))
+            except UnfitError as error:
+                asked.append(Asked(record, None, error.args[0]))
+        if failed := [f"{one.record.source} ({one.error})" for one in asked if one.error]:
+            self.observer.warn(f"{len(failed):,} of {len(asked):,} rows get no answer: {listing(failed, 3)}")
+        self.watch_lengths([one.example for one in asked if one.example])
+        return asked
+
+    def _rows(self, source: Source) -> Iterator[tuple[Record, Row]]:
+        if source.limit or source.weight != 1:
+            raise InputError("--data: limit and weight have no effect here.\n  Remove them.")
+        is_list = source.format == Format.AUTO and format_of(source.path) == Format.TEXT and not source.separator
+        if is_list or source.format in (Format.LINES, Format.TEXT):
+            source = source.model_copy(update={"format": Format.LINES if is_list else source.format})
+            for _, record in read_all(find(source, True), Reading(source, frozenset())):
+                yield record, self.typed(record.fields["text"].removesuffix("\n"), {})
+            return
+        ways = self._interpreters(source)
+        reading = Reading(source, frozenset().union(*(way.wanted for way in ways)))
+        for _, record in read_all(find(source, True), reading):
+            yield record, _first_that_fits(ways, record)
+
+    def _interpreters(self, source: Source) -> list[Interpreter]:
+        """Rows may be bare prompts, or like those that the run was trained on."""
+        own = source.model_dump(include=set(Columns.model_fields), exclude_none=True)
+        whole = self.columns | own
+        if not self.stored.has_chats:
+            return [Interpreter(Columns(**whole), Task.ANSWERS)]
+        kept = ("system", "prompt", "messages", "tools", *["completion"] * self.stored.scores)
+        bare = Columns(**{name: whole.get(name) for name in kept})
+        ways = [Interpreter(bare, Task.ANSWERS if self.stored.scores else Task.PROMPTS)]
+        if (task := self.stored.recipe.trainer.task) in (Task.PAIRS, Task.SCORED_PAIRS):
+            ways.insert(0, Interpreter(Columns(**whole), task))
+        return ways
+
+    def example(self, row: Row) -> Example:
+        """Raises UnfitError for a row that is blank or too long."""
+        merger, tokens = self.merger, self.merger.tokens
+        if isinstance(row, Document):
+            text = row.text if merger.options.special_tokens == "parse" else tokens.shield(row.text)
+            ids = led_by(tokens.leading_ids, tokens.encode(text))
+            sequences = [TokenSequence.of(ids, [0.0] * len(ids))] if row.text.strip() else []
+        elif isinstance(merger, ScoredMerger):
+            assert isinstance(row, Judged | Conversation)
+            sides = row.sides if isinstance(row, Judged) else [row]
+            sequences = [replace(merger, cap=None).sequence(side) for side in sides]
+        else:
+            if isinstance(row, Judged):
+                asking = row.sides[0]._replace(messages=row.sides[0].messages[: row.shared])
+                row = Prompted(row.source, asking, True, None, None)
+            sequences = [one.sequences[0] for one in replace(merger, cap=None).merge(row).examples]
+        if not sequences:
+            raise UnfitError("it is blank", "Give some text.")
+        if self.context and (length := max(map(len, sequences))) + (not self.stored.scores) > self.context:
+            raise UnfitError(f"it has {length:,} tokens, and the model's context is {self.context:,}", "Shorten it.")
+        return Example(row.source, tuple(sequences))
+
+    def one(self, row: Row) -> Example:
+        try:
+            example = self.example(row)
+        except UnfitError as error:
+            raise InputError(f"The prompt cannot be used: {error.args[0]}.\n  {error.args[1]}") from error
+        self.watch_lengths([example])
+        return example
+
+    def watch_lengths(self, examples: list[Example]) -> None:
+        cap = self.trained_cap
+        if cap and (over := sum(max(map(len, example.sequences)) > cap for example in examples)):
+            self.observer.warn(f"Prompts longer than the {cap:,} tokens that training allowed are given whole ({over})")
+
+
+def _first_that_fits(ways: list[Interpreter], record: Record) -> Row:
+    for way in ways[:-1]:
+        try:
+            return way.interpret(record)
+        except DataError:
+            continue
+    return ways[-1].interpret(record)

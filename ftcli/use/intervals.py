@@ -1,0 +1,65 @@
+"""Two models' metrics on the same rows, with 95% confidence intervals from a paired bootstrap."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ftcli.results import Comparison, Interval
+
+_RESAMPLES, _Z = 2000, 1.959964
+
+
+class Tally(NamedTuple):
+    """Sums for each unit that is resampled, which is a row or a random group of rows."""
+
+    sums: Sequence[Mapping[str, float]]
+    counts: Sequence[float]  # what they are divided by
+    report: Callable[[dict[str, float]], dict[str, float]] = dict  # means to metrics
+
+
+def compare(base: Tally, tuned: Tally) -> dict[str, Comparison]:
+    before, after = _resampled(base), _resampled(tuned)
+    return {
+        name: {"base": _interval(before[name]), "tuned": _interval(values), "change": _interval(values - before[name])}
+        for name, values in after.items()
+        if name in before
+    }
+
+
+def compare_rows(name: str, base: Sequence[float | None], tuned: Sequence[float | None]) -> dict[str, Comparison]:
+    """The mean of a value that each row has, unless it is None. A share of rows gets Wilson's interval."""
+    sides = {"base": base, "tuned": tuned}
+    found = compare(*(Tally([{name: v or 0} for v in side], [v is not None for v in side]) for side in sides.values()))
+    if found and {*base, *tuned} <= {0, 1, None}:  # the bootstrap would be sure of a share of 0, or of 1
+        wilsons = [_wilson([value for value in side if value is not None]) for side in sides.values()]
+        found[name]["base"], found[name]["tuned"] = wilsons
+    return found
+
+
+def _resampled(tally: Tally) -> dict[str, np.ndarray]:
+    """Each metric as it is, and then in each resample, where it may be NaN. Equal sizes get the same resamples."""
+    names, size = list({name: None for sums in tally.sums for name in sums}), len(tally.counts)
+    table = np.array([[sums.get(name, 0) for name in names] for sums in tally.sums], np.float64)
+    dice, found = np.random.RandomState(0), defaultdict[str, np.ndarray](lambda: np.full(1 + _RESAMPLES, np.nan))
+    counts = np.array(tally.counts, np.float64)
+    for turn in range(1 + _RESAMPLES):
+        times = np.bincount(dice.randint(size, size=size), minlength=size) if turn else np.ones(size)
+        if count := times @ counts:
+            for name, value in tally.report(dict(zip(names, (times @ table / count).tolist(), strict=True))).items():
+                found[name][turn] = value
+    return dict(found)
+
+
+def _interval(values: np.ndarray) -> Interval:
+    low, high = np.nanpercentile(values, [2.5, 97.5]).tolist()
+    return {"value": float(values[0]), "low": low, "high": high}
+
+
+def _wilson(values: Sequence[float]) -> Interval:
+    count, share = len(values), sum(values) / len(values)
+    centre, spread = share + _Z**2 / (2 * count), _Z * math.sqrt((share * (1 - share) + _Z**2 / (4 * count)) / count)
+    low, high = ((centre + sign * spread) / (1 + _Z**2 / count) for sign in (-1, 1))
+    return {"value": share, "low": max(0.0, min(low, share)), "high": min(1.0, max(high, share))}

@@ -1,0 +1,92 @@
+"""Opening a run's model or one of its checkpoints, and the recipe that loads it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ftcli.data.sources.files import file_digest
+from ftcli.errors import InputError
+from ftcli.recipe.models import BaseModel, ContinuedLora
+from ftcli.recipe.schema import Ddp, Recipe
+from ftcli.recipe.trainers import Reward
+from ftcli.run.checkpoints import DamagedError, read_progress
+from ftcli.run.folder import RunFolder, open_run
+from ftcli.run.identity import Identity
+from ftcli.run.provenance import model_fingerprint
+
+
+@dataclass(frozen=True)
+class Stored:
+    folder: RunFolder
+    state: dict[str, Any]  # as in run.json
+    recipe: Recipe  # as it was trained, but for one process
+    step: int
+    checkpoint: Path | None  # None for the run's final model
+
+    @property
+    def scores(self) -> bool:
+        return isinstance(self.recipe.trainer, Reward)
+
+    @property
+    def has_chats(self) -> bool:
+        """Or it was trained on raw text alone."""
+        return bool(self.state.get("has_chats", not self.recipe.data.text))
+
+    def tuned(self) -> Recipe:
+        """The final model brings its own tokenizer and template. A checkpoint has only the weights that trained."""
+        if self.checkpoint:
+            return self.untuned()
+        recipe, model = self.recipe, self.folder.model.absolute()
+        if isinstance(recipe.preprocessing.chat_template, Path):
+            recipe = recipe.updated("preprocessing", chat_template="auto")
+        if recipe.adapter and not self.scores:
+            self._require_base()
+            return recipe.model_copy(update={"adapter": ContinuedLora(path=model)})
+        whole = BaseModel(name=str(model), trust_remote_code=recipe.base_model.trust_remote_code)
+        return recipe.model_copy(update={"base_model": whole, "adapter": None})
+
+    def untuned(self) -> Recipe:
+        """What the run started from, with the tokens that it was given."""
+        recipe, template = self.recipe, self.recipe.preprocessing.chat_template
+        self._require_base()
+        if isinstance(recipe.adapter, ContinuedLora):
+            self._require_same("adapter.path", recipe.adapter.path, "Put it back.")
+        if isinstance(template, Path) and (saved := self.folder.model / "chat_template.jinja").is_file():
+            return recipe.updated("preprocessing", chat_template=saved)
+        if isinstance(template, Path):
+            self._require_same("preprocessing.chat_template", template, "Put it back.")
+        return recipe
+
+    def _require_base(self) -> None:
+        """A model from the Hub is pinned to its commit, and a copy of it cannot be told from another."""
+        name, fix = self.recipe.base_model.name, "Say where that model is now, with --base-model."
+        if os.path.isabs(name) and os.path.isabs(self.state["recipe"]["base_model"]["name"]):
+            self._require_same("base_model", Path(name), fix)
+
+    def _require_same(self, key: str, path: Path, fix: str) -> None:
+        if not path.exists():
+            raise InputError(f"{self.folder.path} needs its {key}, {path}, which does not exist.\n  {fix}")
+        if (file_digest(path) if path.is_file() else model_fingerprint(str(path))) != self.state["fingerprints"][key]:
+            raise InputError(f"{path} is not the {key} that {self.folder.path} was trained with.\n  {fix}")
+
+
+def open_stored(path: Path, base_model: Path | None = None) -> Stored:
+    """`path` is a run, its model, or one of its checkpoints. `base_model` is where the run's base is now."""
+    folder, state = open_run(path)
+    recipe = Identity.from_json(state).recipe.model_copy(update={"engine": Ddp()})
+    if base_model:
+        if not (base_model / "config.json").is_file():
+            raise InputError(f"--base-model: {base_model} has no config.json.\n  Give a model folder.")
+        recipe = recipe.updated("base_model", name=str(base_model.absolute()), revision=None)
+    if path.resolve().parent == folder.checkpoints.folder.resolve():
+        try:
+            return Stored(folder, state, recipe, read_progress(path).step, path)
+        except DamagedError as error:
+            raise InputError(f"{path} is not a whole checkpoint: {error}.\n  Give another.") from error
+    if state["status"] != "finished" or not folder.model.is_dir():
+        steps = folder.checkpoints.steps()
+        other = f", or give a checkpoint, as in {folder.checkpoints.path(steps[0])}" if steps else ""
+        cause = f"{folder.path} has no model yet: its status is {state['status']}."
+        raise InputError(f"{cause}\n  Let `ftcli train` finish it{other}.")
+    return Stored(folder, state, recipe, state["model_step"], None)

@@ -1,0 +1,76 @@
+"""Writing rows as JSON Lines or CSV."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from ftcli.data.records import Number
+from ftcli.errors import InputError, RunError
+from ftcli.results import Answer
+from ftcli.use.asking import Asked
+
+_FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
+_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+
+
+def check_output(path: Path, overwrite: bool, inputs: Iterable[str] = ()) -> None:
+    if path.suffix.lower() not in (".csv", ".jsonl"):
+        raise InputError(f"--output: {path} is neither .jsonl nor .csv.\n  Choose one of those.")
+    if not path.parent.is_dir():
+        raise InputError(f"--output: the folder {path.parent} does not exist.\n  Make it, or choose another.")
+    if path.resolve() in (Path(name).resolve() for name in inputs):
+        raise InputError(f"--output: {path} is the data itself.\n  Choose another file.")
+    if path.exists() and not overwrite:
+        raise InputError(f"--output: {path} exists.\n  Choose another file, or pass --overwrite.")
+
+
+def flat(answer: Answer) -> dict[str, Any]:
+    """The row's own columns beside the answer. One that has the name of an answer's field gets `input_` before it."""
+    made = {name: value for name, value in answer.items() if name != "columns"}
+    return {"source": answer["source"]} | {_apart(name): value for name, value in answer["columns"].items()} | made
+
+
+def flat_names(asked: Sequence[Asked], scores: bool) -> list[str]:
+    """Those of every row that `flat` will give."""
+    sizes = {len(one.example.sequences) for one in asked if one.example}
+    made = ["score"] * (1 in sizes) + ["chosen_score", "rejected_score"] * (2 in sizes)
+    own = dict.fromkeys(_apart(name) for one in asked for name in one.record.fields)
+    return ["source", *own, *(made if scores else ["generated", "stopped"]), *["error"] * any(a.error for a in asked)]
+
+
+def _apart(name: str) -> str:
+    return f"input_{name}" if re.sub("^(input_)*", "", name) in Answer.__optional_keys__ else name
+
+
+def json_line(row: Mapping[str, Any]) -> str:
+    return json.dumps(row, default=lambda unusable: None)
+
+
+def write_rows(path: Path, rows: Iterable[Mapping[str, Any]], names: Sequence[str]) -> None:
+    """Each row is on the disk once it is made. `names` are a CSV file's columns."""
+    is_csv, rest = path.suffix.lower() == ".csv", iter(rows)
+    first = list(islice(rest, 1))  # a model that cannot be loaded leaves an earlier file as it was
+    encoding = "utf-8-sig" if is_csv else "utf-8"  # Excel takes a CSV file for UTF-8 only after a byte order mark
+    try:
+        with path.open("w", 1, encoding, "backslashreplace", newline="") as file:
+            table = csv.writer(file)
+            table.writerows([map(_cell, names)] * is_csv)
+            for row in chain(first, rest):
+                if is_csv:
+                    table.writerow(_cell(row.get(name)) for name in names)
+                else:
+                    print(json_line(row), file=file)
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror}.\n  Free some space, or choose another file.") from error
+
+
+def _cell(value: Any) -> str:
+    """A spreadsheet would run text that starts like a formula, unless an apostrophe comes first."""
+    if value is None or isinstance(value, Number):
+        return "" if value is None else value.text
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=lambda unusable: None)
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -1,0 +1,18 @@
+# yaml-language-server: $schema=../../schemas/recipe.schema.json
+# GRPO on grade-school maths, for one 80 GB GPU; it needs the math extra. Checked by validate, and NOT RUN.
+base_model: Qwen/Qwen2.5-1.5B-Instruct
+data:
+  train: {path: openai/gsm8k, config: main}
+  eval: {path: openai/gsm8k, config: main, limit: 300}
+  system: Reason step by step, and put the final answer in \boxed{}.
+trainer:
+  type: grpo
+  rewards: [math]
+  batch_size: 32
+  group_size: 8
+  mask_cut_off: true
+  eval_every: 25
+  sampling: {max_new_tokens: 512}
+optimizer:
+  schedule: constant
+  warmup: 5

@@ -1,0 +1,122 @@
+"""`evaluate`: the run's own figures again, the text metrics, and the intervals."""
+
+import json
+
+import numpy as np
+import pytest
+import sacrebleu
+from conftest import JUDGED, REWARDS, ROWS, ftcli
+from rouge_score.rouge_scorer import RougeScorer
+from toys import save_model, tiny_model
+
+from ftcli import evaluate, generate
+from ftcli.use.intervals import Tally, compare, compare_rows
+from ftcli.use.likeness import likeness
+
+SAMPLED = "trainer.sampling.max_new_tokens=4"
+TRAINERS = {
+    "sft": ["data.completion={chosen}"],
+    "sft on everything": ["data.completion={chosen}", "preprocessing.train_on=everything"],
+    "dpo": ["trainer.type=dpo", "trainer.sft_weight=0.1", "adapter.r=4"],
+    "dpo with a reference": ["trainer.type=dpo", "trainer.reference=other"],
+    "kto": ["trainer.type=kto", "data.completion={chosen}"],
+    "reward": ["trainer.type=reward", "adapter.r=4"],
+    "gkd": ["trainer.type=gkd", "trainer.teacher=other", "data.completion={chosen}", SAMPLED],
+    "gkd on prompts": ["trainer.type=gkd", "trainer.teacher=other", "trainer.on_policy=1", SAMPLED],
+    "grpo": ["trainer.type=grpo", "trainer.rewards=[rewards.py:even, {type: length, weight: 2}]", SAMPLED],
+}
+
+
+def predictions(result):
+    with open(result["predictions"]) as file:
+        return [json.loads(line) for line in file]
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_the_trainers_metrics_are_those_of_the_runs_first_and_last_evaluation(project, name):
+    save_model(tiny_model(initializer_range=0.1), project.folder / "other")
+    (project.folder / "rewards.py").write_text(REWARDS)
+    project.write_rows(JUDGED)
+    project.recipe["data"] = {"train": "rows.jsonl", "eval": 6, "prompt": "{prompt}"}
+    project.run("train", "optimizer.learning_rate=1e-2", *TRAINERS[name])
+    result = evaluate("run")
+    shared = result["metrics"].keys() & project.metrics("eval")[0].keys()
+    assert ("reward" if name == "grpo" else "loss") in shared and result["rows"] == 6
+    for side, logged in zip(("base", "tuned"), project.metrics("eval"), strict=True):
+        for metric in shared:
+            found = result["metrics"][metric][side]
+            assert found["low"] <= found["value"] <= found["high"]
+            assert found["value"] == pytest.approx(logged[metric], rel=1e-4, abs=1e-5), (side, metric)
+    for row in predictions(result):
+        given = JUDGED[int(row["source"].split(":")[1]) - 1]
+        if name == "reward":
+            (scored,) = generate("run", given["prompt"], answer=given["chosen"])
+            assert row["tuned_chosen_score"] == pytest.approx(scored["score"], abs=1e-5)
+        else:
+            assert row["prompt"] == f"<s><|im_start|>user\n{given['prompt']}<|im_end|>\n<|im_start|>assistant\n"
+            assert row["reference"] == (None if name in ("grpo", "gkd on prompts") else given["chosen"])
+            assert given["label"] or name != "kto"
+
+
+def test_a_model_that_has_learnt_its_rows_matches_them_and_the_overlap_is_said(project):
+    project.write_rows(ROWS[:3])
+    project.run("train", "trainer.max_steps=50", "optimizer.learning_rate=1e-2")
+    assert "no data.eval" in ftcli("evaluate", "run", status=2).stderr
+    project.write_rows([*ROWS[:2], ROWS[2] | {"category": "one two"}], "new.jsonl")
+    result = ftcli("evaluate", "run", "--data", "new.jsonl")
+    assert "3 of 3 rows were trained on" in result.stderr and max(map(len, result.stdout.splitlines())) <= 80
+    summary = json.loads((project.output / "evaluations/1/summary.json").read_text())
+    found = {name: [one["value"] for one in sides.values()] for name, sides in summary["metrics"].items()}
+    assert found["exact_match"] == pytest.approx([0, 2 / 3, 2 / 3]) and found["stopped"][1] == 1
+    assert found["rouge_l"][1] == pytest.approx((1 + 1 + 0.8) / 3)
+    assert [row["tuned"] for row in predictions(summary)] == [row["category"] for row in ROWS[:3]]
+
+    (project.folder / "rows.jsonl").unlink()
+    result = ftcli("evaluate", "run", "--data", "new.jsonl", "--limit", 2, "--json")
+    assert "is not checked" in result.stderr and json.loads(result.stdout)["rows"] == 2
+    assert sorted(path.name for path in (project.output / "evaluations").iterdir()) == ["1", "2"]
+
+
+def test_changed_data_cannot_be_held_out_again(project):
+    project.run("train", "data.eval=3")
+    project.write_rows(ROWS[1:])
+    assert "other rows would now be held out" in ftcli("evaluate", "run", status=2).stderr
+
+
+def test_raw_text_and_cut_answers_are_scored_and_not_generated_for(project):
+    project.write_rows([*ROWS[:2], {"text": "Hi", "category": "one " * 99}], "new.jsonl")
+    project.run("train", "data.eval=new.jsonl", "preprocessing.global_max_sequence_length=60")
+    result = ftcli("evaluate", "run", "--json")
+    assert "1 rows are not generated for" in result.stderr and json.loads(result.stdout)["generated_rows"] == 2
+    project.run("train", "data={train: rows.jsonl, eval: 3, text: '{text}'}", "--overwrite")
+    assert not (project.output / "evaluations").exists()
+    assert list(evaluate("run")["metrics"]) == ["loss", "perplexity", "token_accuracy"]
+
+
+def test_likeness_is_the_libraries_own_and_reads_every_script():
+    made, right = "The parcel left on Monday, at 9.", "A parcel left the depot on monday"
+    assert likeness(made, right) == {
+        "exact_match": 0,
+        "rouge_l": RougeScorer(["rougeL"]).score(right, made)["rougeL"].fmeasure,
+        "chrf": sacrebleu.sentence_chrf(made, [right]).score / 100,
+    }
+    for made, right in (("кот спит", "кот ест"), ("你好", "你们"), ("मेरा घर", "मेरा नाम")):
+        assert likeness(made, right)["rouge_l"] == 0.5
+    assert likeness("<think>so</think>\n+ ", "+") == {"exact_match": 1, "rouge_l": 1, "chrf": 1}
+
+
+def test_a_share_gets_wilsons_interval():
+    (found,) = compare_rows("right", [0] * 100 + [None], [1] * 80 + [0] * 20 + [None]).values()
+    assert list(found["base"].values()) == pytest.approx([0, 0, 0.0370], abs=1e-4)
+    assert list(found["tuned"].values()) == pytest.approx([0.8, 0.7112, 0.8666], abs=1e-4)
+
+
+def test_the_bootstrap_is_paired_and_as_wide_as_the_standard_error():
+    dice = np.random.RandomState(1)
+    base, gain = dice.normal(5, 2, 400), dice.normal(0.1, 0.2, 400)
+    (found,) = compare_rows("x", list(base), list(base + gain)).values()
+    for name, values in (("base", base), ("change", gain)):
+        assert found[name]["value"] == pytest.approx(values.mean())
+        assert found[name]["high"] - found[name]["low"] == pytest.approx(2 * 1.96 * values.std() / 20, rel=0.07)
+    by_token = Tally([{"loss": 1}, {"loss": 9}], [1, 3])
+    assert compare(by_token, by_token)["loss"]["base"] == {"value": 2.5, "low": 1, "high": 3}
