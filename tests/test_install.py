@@ -1,11 +1,63 @@
-"""The wheel holds everything that training needs."""
+"""The manual's commands work, and the wheel holds everything that they need."""
 
+import csv
 import os
+import re
+import shlex
 import subprocess
 import sys
+from pathlib import Path
+
+import pytest
+from conftest import ROWS, ftcli
+
+from ftcli import InputError, __version__, train
+from ftcli.cli.app import app
+from ftcli.drafting import draft
 
 
-def test_the_built_wheel_trains_outside_the_checkout(project, root):
+@pytest.fixture
+def tickets(project, llama_folder, monkeypatch):
+    monkeypatch.setattr(draft, "SMALL_MODEL", str(llama_folder))
+    for name in ("tickets.csv", "new.csv"):
+        with open(name, "w", newline="") as file:
+            csv.writer(file).writerows([ROWS[0], *(row.values() for row in ROWS)])
+
+
+def test_the_readmes_commands_run_in_a_row(tickets, root):
+    commands = re.findall(r"^ftcli (.*)", (root / "README.md").read_text(), re.MULTILINE)
+    assert len(commands) >= 8
+    for command in commands:
+        assert ftcli(*shlex.split(command, comments=True)).stdout
+    assert Path("runs/tickets/export/model.safetensors").is_file() and Path("runs/tickets/report.html").is_file()
+
+
+def test_the_manuals_python_runs(tickets, root):
+    exec((root / "docs/using.md").read_text().split("```python")[1].split("```")[0], names := {})
+    assert len(names["answers"]) == len(ROWS) and names["gain"].keys() == {"value", "low", "high"}
+    assert "learning_rate: 0.001" in Path(names["run"], "recipe.yaml").read_text()
+    with pytest.raises(InputError, match=r"Did you mean trainer\.seed|Did you mean seed"):
+        train(names["recipe"], ["trainer.sede=1"])
+
+
+def test_every_link_in_the_manual_leads_somewhere(root):
+    for page in (root / "README.md", *root.glob("docs/*.md")):
+        for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.is_file(), (page, name)
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in titles], (page, anchor)
+
+
+def test_help_has_examples_and_the_shell_completes_commands():
+    for name in (command.callback.__name__ for command in app.registered_commands):
+        assert f"ftcli {name} " in ftcli(name, "--help").stdout.partition("Examples:")[2]
+    assert ftcli("--version").stdout == f"ftcli {__version__}\n"
+    asking = os.environ | {"_FTCLI_COMPLETE": "complete_bash", "COMP_WORDS": "ftcli e", "COMP_CWORD": "1"}
+    assert subprocess.check_output([sys.executable, "-m", "ftcli"], env=asking).split() == [b"evaluate", b"export"]
+
+
+def test_the_built_wheel_works_outside_the_checkout(project, root):
     def run(*command, **options):
         result = subprocess.run(command, capture_output=True, text=True, **options)
         assert result.returncode == 0, result.stderr
@@ -16,5 +68,10 @@ def test_the_built_wheel_trains_outside_the_checkout(project, root):
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", "site", str(wheel))
     environment = os.environ | {"PYTHONPATH": str(project.folder / "site")}
     assert str(project.folder) in run(sys.executable, "-c", "import ftcli; print(ftcli.__file__)", env=environment)
-    run("site/bin/ftcli", "train", project.save(), env=environment)
-    assert (project.output / "model/model.safetensors").is_file()
+    run("site/bin/ftcli", "init", "--example", "muon", env=environment)
+    overrides = [f"base_model={project.recipe['base_model']}", "trainer.max_steps=1"]
+    run("site/bin/ftcli", "train", "muon.yaml", *overrides, env=environment)
+    run("site/bin/ftcli", "report", "runs/muon", env=environment)
+    assert (
+        Path("runs/muon/model/model.safetensors").is_file() and "<polyline" in Path("runs/muon/report.html").read_text()
+    )

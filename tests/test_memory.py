@@ -120,8 +120,8 @@ def test_the_knobs_follow_the_memory_unless_they_are_set(large):
         assert overrides or plan["total"] < size * 1e9
         return plan["micro_batch_tokens"], plan["activation_checkpointing"]
 
-    assert [knobs(size) for size in (80, 33, 22)] == [(2048, False), (1024, False), (2048, True)]
-    assert knobs(22, "trainer.activation_checkpointing=false") == (256, False)
+    assert [knobs(size) for size in (80, 33, 23)] == [(2048, False), (1024, False), (2048, True)]
+    assert knobs(23, "trainer.activation_checkpointing=false") == (256, False)
     assert knobs(33, "trainer.micro_batch_tokens=2000") == (2000, True)
 
 

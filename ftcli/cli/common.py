@@ -48,13 +48,18 @@ def shown(text: str) -> str:
     return printable(text) if sys.stdout.isatty() else text
 
 
+def say(console: Console, text: str, label: tuple[str, str] = ("", "")) -> None:
+    """Prose breaks between words on a terminal, and not at all elsewhere."""
+    console.print(Text.assemble(label, printable(text)), soft_wrap=not console.is_terminal)
+
+
 def warn(text: str) -> None:
-    err.print(Text.assemble(("warning: ", "bold yellow"), printable(text)))
+    say(err, text, ("warning: ", "bold yellow"))
 
 
 def show_error(error: FtcliError) -> None:
     for item in error.problems if isinstance(error, RecipeError) else [error]:
-        err.print(Text.assemble(("error: ", "bold red"), printable(str(item))))
+        say(err, str(item), ("error: ", "bold red"))
 
 
 def print_json(document: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from ftcli.cli.common import out, printable
+from ftcli.cli.common import out, printable, say
 from ftcli.memory.advice import described
 
 _SHOWN = 600  # characters of one span, unless one row was asked for
@@ -30,7 +30,7 @@ def print_report(facts: dict[str, Any], whole_rows: bool) -> None:
     out.print(_table(splits))
     out.print()
     for line in (*_sources(splits), "", *_lengths(facts["train"]), "", *_costs(facts)):
-        out.print(printable(line))
+        say(out, line)
 
 
 def _titles(example: dict[str, Any], facts: dict[str, Any]) -> Iterable[str]:
@@ -103,7 +103,7 @@ def _costs(facts: dict[str, Any]) -> Iterator[str]:
     for name, mean in facts["rewards"].items():
         given = "nothing" if mean is None else f"{mean:.3g} on average"
         yield f"The reward {name} gives the rows' own answers {given}."
-    steps = facts["steps"]
-    yield f"Steps: {steps:,} of {facts['batch_size']} records ({steps / facts['steps_per_epoch']:.3g} epochs)."
+    steps, epochs = facts["steps"], f"{facts['steps'] / facts['steps_per_epoch']:.3g}"
+    yield f"Steps: {steps:,} of {facts['batch_size']} records ({epochs} epoch{'s' * (epochs != '1')})."
     yield described(facts["memory"]) + "."
     yield f"Chat template: {'yes' if facts['chat_template'] else 'none'}. Stop token: {facts['stop_token']}"

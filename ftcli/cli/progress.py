@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
-from ftcli.cli.common import err, printable, warn
+from ftcli.cli.common import err, printable, say, warn
 from ftcli.observer import Observer
 
 _PLAIN_EVERY = 10  # seconds
@@ -52,7 +52,7 @@ class Display(Observer):
             self._bar.stop()
 
     def note(self, text: str) -> None:
-        err.print(printable(text))
+        say(err, text)
 
     def warn(self, text: str) -> None:
         warn(text)
