@@ -25,7 +25,7 @@ RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recip
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[KEY=VALUE]...", help="Overrides, such as optimizer.learning_rate=1e-4.", show_default=False
+        metavar="KEY=VALUE...", help="Overrides, such as optimizer.learning_rate=1e-4.", show_default=False
     ),
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is there.")]

@@ -13,7 +13,7 @@ from ftcli.results import Answer
 
 def generate(
     run: flags.Run,
-    prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="One prompt; - reads stdin.")] = None,
+    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="One prompt; - reads stdin.")] = None,
     data: Annotated[str | None, typer.Option(metavar="FILE", help="Answer every row of this instead.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A .jsonl or .csv for those answers.")] = None,
     columns: flags.Columns = None,

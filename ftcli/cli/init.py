@@ -17,7 +17,7 @@ def _column(meaning: str) -> object:
 
 
 def init(
-    data: Annotated[str | None, typer.Argument(metavar="[DATA]", help="A file, folder, URL or Hub data set.")] = None,
+    data: Annotated[str | None, typer.Argument(metavar="DATA", help="A file, folder, URL or Hub data set.")] = None,
     example: Annotated[str | None, typer.Option(metavar="NAME", help="Copy a shipped recipe and its data.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The recipe to write.")] = None,
     trainer: Annotated[str | None, typer.Option(metavar="NAME", help="sft, dpo, kto, reward, gkd or grpo.")] = None,

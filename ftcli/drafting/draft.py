@@ -42,7 +42,7 @@ def draft(source: Source, wishes: Wishes, path: Path | None, overwrite: bool, as
     model = wishes.base_model or SMALL_MODEL
     lines = [
         SCHEMA_LINE,
-        (f"base_model: {_place(model, path)}", "" if wishes.base_model else "small enough for a laptop"),
+        (f"base_model: {_place(model, path)}", "" if wishes.base_model else "small, for a laptop"),
         ("adapter: {type: lora, r: 16}", "leave this out to train every weight"),
         "data:",
         *_data(seen, trainer, columns, path),
@@ -107,7 +107,7 @@ def _trainer(seen: Survey, name: str, columns: dict[str, str], wishes: Wishes, p
         rewards = wishes.rewards or [_reward(seen, columns)]
         yield f"  rewards: [{', '.join(_place(reward, path) if '.py' in reward else reward for reward in rewards)}]", ""
     yield f"  epochs: {3 if seen.count < 1000 else 1}", "passes over the data"
-    yield "  batch_size: 16", "rows in a step; memory is planned apart from this"
+    yield "  batch_size: 16", "rows in a step; it does not set memory use"
 
 
 def _reward(seen: Survey, columns: dict[str, str]) -> str:

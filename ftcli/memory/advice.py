@@ -10,7 +10,7 @@ from ftcli.recipe.models import Lora, Quantization
 from ftcli.recipe.optimizers import Adafactor, AdamW, AdamW8bit, MuonClip
 from ftcli.recipe.schema import Fsdp
 
-_PARTS = ("weights", "gradients", "optimizer", "activations")
+_PARTS = ("weights", "gradients", "optimizer", "activations", "overhead")
 
 
 def described(facts: dict[str, Any]) -> str:

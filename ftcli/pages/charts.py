@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 440, 220, 58, 426, 10, 196
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 440, 220, 66, 426, 10, 196
 _MOST_POINTS = 400
 Point = tuple[float, float]
 
