@@ -183,7 +183,7 @@ def generate(
 
     source, answers = source_of(data, "--data") if data else None, list[Answer]()
     if source and output:
-        check_output(Path(output), overwrite, [source.path])
+        check_output(Path(output), overwrite, [source])
     answerer = open_answerer(Path(run), _path(base_model), base, system, sampling or {}, seed, observer)
     if source is None:
         return [answerer.say(prompt, columns or {}, answer)]
@@ -223,7 +223,7 @@ def evaluate(
     stored, source = open_stored(Path(run), _path(base_model)), source_of(data, "--data") if data else None
     if output:
         sources = [*(one for _, one in stored.recipe.data.sources()), *filter(None, [source])]
-        check_output(Path(output), overwrite, [one.path for one in sources])
+        check_output(Path(output), overwrite, sources)
     elif not os.access(stored.folder.path, os.W_OK):
         raise InputError(f"{stored.folder.path} cannot be written.\n  Give a file for the predictions with --output.")
     base, tuned = open_model(stored, tuned=False), open_model(stored)
@@ -241,12 +241,11 @@ def export(
     observer: Observer = _LOGGED,
 ) -> Exported:
     """A plain transformers folder, with any adapter merged in. By default it is RUN/export."""
-    from ftcli.recipe.trainers import Precision
     from ftcli.use import exporting
     from ftcli.use.stored import open_stored
 
     stored = open_stored(Path(run), _path(base_model))
-    return exporting.export(stored, _path(output) or stored.folder.export, Precision(dtype), overwrite, observer)
+    return exporting.export(stored, _path(output) or stored.folder.export, dtype, overwrite, observer)
 
 
 def report(run: StrPath, *others: StrPath, output: StrPath | None = None, overwrite: bool = False) -> Path:

@@ -52,7 +52,7 @@ class Evaluation(TypedDict):
     generated_rows: int
     sampling: dict[str, Any] | None
     metrics: dict[str, Comparison]
-    predictions: str  # a file
+    predictions: str | None  # a file; raw text has none
 
 
 class Exported(TypedDict):

@@ -91,6 +91,33 @@ def test_raw_text_and_cut_answers_are_scored_and_not_generated_for(project):
     project.run("train", "data={train: rows.jsonl, eval: 3, text: '{text}'}", "--overwrite")
     assert not (project.output / "evaluations").exists()
     assert list(evaluate("run")["metrics"]) == ["loss", "perplexity", "token_accuracy"]
+    for flags in (["--temperature", 1], ["-o", "out.csv"]):
+        assert "othing is generated" in ftcli("evaluate", "run", *flags, status=2).stderr
+
+
+def test_other_rows_get_the_templates_that_they_do_not_name(project):
+    project.write_rows([{"text": "A story."}], "story.jsonl")
+    project.write_rows([{"text": "Hi", "question": "Why?", "gold": "six"}], "gold.jsonl")
+    tickets = {"path": "rows.jsonl", "system": "Sort it.", "prompt": "Ticket: {text}", "completion": "{category}"}
+    project.recipe["data"] = {"train": ["story.jsonl", tickets]}
+    project.run("train", "trainer.max_steps=1")
+    (row,) = predictions(evaluate("run", data="{path: gold.jsonl, completion: '{gold}'}"))
+    assert "Sort it.<|im_end|>\n<|im_start|>user\nTicket: Hi<" in row["prompt"] and row["reference"] == "six"
+
+
+def test_the_recipes_own_rows_are_found_in_a_folder_and_their_overlap_is_said(project):
+    (project.folder / "splits").mkdir()
+    for name, rows in (("validation", ROWS[:2]), ("test", ROWS[:3])):
+        project.write_rows(rows, f"splits/{name}.jsonl")
+    project.run("train", "data.eval=splits", "trainer.max_steps=1")
+    assert "2 of 2 rows were trained on" in ftcli("evaluate", "run").stderr
+
+
+def test_a_teacher_that_has_changed_is_refused(project):
+    save_model(tiny_model(initializer_range=0.1), project.folder / "other")
+    project.run("train", "data.eval=2", "trainer={type: gkd, teacher: other, on_policy: 0, max_steps: 1}")
+    save_model(tiny_model(initializer_range=0.2), project.folder / "other")
+    assert "is not the trainer.teacher that" in ftcli("evaluate", "run", status=2).stderr
 
 
 def test_likeness_is_the_libraries_own_and_reads_every_script():

@@ -120,3 +120,12 @@ def test_nothing_of_the_users_or_the_runs_is_replaced(project, trained):
     assert "--overwrite" in ftcli("export", "run", status=2).stderr
     ftcli("export", "run", "--overwrite")
     assert (project.folder / "mine/notes.txt").read_text() == "mine"
+    (project.output / "export/mine.gguf").write_text("mine")
+    assert "also holds mine.gguf" in ftcli("export", "run", "--overwrite", status=2).stderr
+    project.run("train", "output_dir=other")
+    assert "a run needs" in ftcli("export", "run", "-o", "other/model", "--overwrite", status=2).stderr
+    (project.folder / "mine").rename("disk.partial")
+    (project.folder / "disk").mkdir()
+    (project.folder / "link").symlink_to("disk")
+    ftcli("export", "run", "-o", "link")
+    assert (project.folder / "disk/config.json").is_file() and (project.folder / "disk.partial/notes.txt").is_file()

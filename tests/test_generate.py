@@ -154,6 +154,8 @@ def test_a_reward_model_scores_as_stock_transformers_does(project):
     ]
     assert single["score"] == reward("Hi", "six")
     assert "--answer" in ftcli("generate", "run", "Hi", status=2).stderr
+    assert "blank" in ftcli("generate", "run", " ", "--answer", "a", status=2).stderr
+    assert "scores answers" in ftcli("generate", "run", "--data", "prompts.txt", status=2).stderr
     assert "gives no scores" in ftcli("generate", "run", "Hi", "--answer", "a", "--base", status=2).stderr
 
 
@@ -194,6 +196,10 @@ def test_bad_flags_are_refused_and_no_file_is_lost(project):
         "Hi --max-new-tokens 0": "--max-new-tokens: ",
         "--data rows.jsonl -o mine.csv": "pass --overwrite",
         "--data rows.jsonl -o rows.jsonl --overwrite": "the data itself",
+        "--data *.jsonl -o rows.jsonl --overwrite": "the data itself",
+        "--data . -o mine.csv --overwrite": "the data itself",
+        "--data rows.jsonl -o run/metrics.jsonl --overwrite": "among the files of the run",
+        "Hi --seed -1": "out of range",
         "--data rows.jsonl -o out.txt": "neither .jsonl nor .csv",
         "--data odd.jsonl -o mine.csv --overwrite": "odd.jsonl:1: has no column text",
         "--data {pth:a}": "--data",
@@ -201,3 +207,38 @@ def test_bad_flags_are_refused_and_no_file_is_lost(project):
         assert words in ftcli("generate", "run", *flags.split(), status=2).stderr, flags
     assert (project.folder / "mine.csv").read_text() == "mine"
     assert len((project.folder / "rows.jsonl").read_text().splitlines()) == len(ROWS)
+
+
+def test_the_system_message_that_every_row_had_is_kept_unless_another_is_given(project):
+    def chat_row(system, text):
+        said = [("system", system), ("user", text), ("assistant", "one")][not system :]
+        return {"messages": [{"role": role, "content": content} for role, content in said]}
+
+    def expected(*system):
+        return stock(project.output / "model", [*(("system", text) for text in system), ("user", "Hi")])
+
+    project.write_rows([chat_row("Sort it.", row["text"]) for row in ROWS])
+    project.write_rows([chat_row("six", "Hi")], "own.jsonl")
+    project.recipe["data"] = {"train": "rows.jsonl"}
+    project.run("train", "trainer.max_steps=1")
+    assert answer("run", "Hi") == expected("Sort it.") != expected()
+    assert answer("run", "--data", "own.jsonl") == expected("six")
+    assert answer("run", "--data", "own.jsonl", "--system", "") == expected()
+    assert answer("run", "--data", "own.jsonl", "--system", "{prompt}") == expected("{prompt}")
+    project.run("train", "trainer.max_steps=1", "data.train=[rows.jsonl, own.jsonl]", "--overwrite")
+    assert "system messages of their own" in ftcli("generate", "run", "Hi", *SHORT).stderr
+
+
+def test_a_rows_numbers_and_repeated_columns_come_out_as_they_went_in(project):
+    project.run("train", "trainer.max_steps=1")
+    (project.folder / "a.jsonl").write_text('{"text": "Hi", "n": [12345678901234567890.10, 1e999]}')
+    assert '"n": [12345678901234567890.10, 1e999]' in ftcli("generate", "run", "--data", "a.jsonl", *SHORT).stdout
+    (project.folder / "a.csv").write_text("text,note,note\nHi,a,b\n")
+    assert '"note": "a", "note (2)": "b"' in ftcli("generate", "run", "--data", "a.csv", *SHORT).stdout
+
+
+def test_a_run_on_raw_text_refuses_what_is_for_chats(project):
+    project.run("train", "data={train: rows.jsonl, text: '{text}'}", "trainer.max_steps=1")
+    assert "no chat template" in ftcli("generate", "run", "Hi", "--system", "a", status=2).stderr
+    source = "{path: rows.jsonl, prompt: '{text}', completion: '{category}'}"
+    assert "trained on raw text" in ftcli("generate", "run", "--data", source, status=2).stderr

@@ -65,7 +65,12 @@ def test_the_trainer_and_the_columns_are_found(project, rows, flags, expected):
 def test_it_does_not_guess_and_writes_nothing(project):
     project.write_rows(UNCLEAR, "unclear.jsonl")
     project.write_rows([{"text": f"Story {i}", "origin": "web" * (i % 2) + "."} for i in range(20)], "stories.jsonl")
+    project.write_rows([{"theme": f"{i % 3}" * 20, "story": f"Story {i}"} for i in range(20)], "long.jsonl")
+    project.write_rows([{"topic": f"{i % 3}", "response": f"Story {i}"} for i in range(20)], "topics.jsonl")
     for flags, words in {
+        "long.jsonl": "cannot tell",
+        "topics.jsonl": "cannot tell",
+        ". --prompt text --completion category": "from outside that folder",
         "unclear.jsonl": "Give --prompt COLUMN --completion COLUMN",
         "stories.jsonl": "or --text COLUMN",
         "unclear.jsonl --trainer dpo --prompt german": "Give --chosen COLUMN --rejected COLUMN.",
@@ -99,12 +104,14 @@ def test_a_folders_test_split_is_the_evaluation_and_paths_start_from_the_recipe(
     recipe = validate(init("my data", output="recipes/first.yaml"))
     assert (recipe.data.train.path, recipe.data.eval.limit) == (str(project.folder / "my data/train.csv"), 500)
     assert str(project.folder) not in Path("recipes/first.yaml").read_text()
+    project.write_rows([{"text": "Hi"}], "my data/test.jsonl")
+    assert validate(init("my data", output="unlabelled.yaml")).data.eval is None
     assert init("my data/train.csv") == Path("my_data.yaml")
     assert validate(init("{path: my data/train.csv, separator: ;}", output="b.yaml")).data.train.separator == ";"
 
 
 def test_the_reward_follows_the_answers(project):
-    for answer, reward in (("4", "math"), ("So #### 4", "math"), ("Paris", "exact_match")):
+    for answer, reward in (("4", "math"), ("So #### 4", "math"), ("12/3/2020", "exact_match")):
         project.write_rows([{"question": "Which?", "answer": answer}])
         assert validate(init("rows.jsonl", trainer="grpo", overwrite=True)).trainer.rewards[0].type == reward
 

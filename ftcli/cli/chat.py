@@ -49,8 +49,10 @@ def _turn(session: api.Chat, said: str, values: dict[str, str]) -> None:
         if session.scores:
             print(f"{session.say(said, columns=values, answer=_read('answer> '))['score']:.6g}", flush=True)
         else:
-            session.say(said, columns=values, stream=lambda piece: print(shown(piece), end="", flush=True))
+            answer = session.say(said, columns=values, stream=lambda piece: print(shown(piece), end="", flush=True))
             print(flush=True)
+            if not answer["stopped"]:
+                err.print("(cut off: see --max-new-tokens)", style="dim")
     except KeyboardInterrupt:
         print()
     except InputError as error:

@@ -24,9 +24,7 @@ from ftcli.recipe.document import RecipeError
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.", show_default=False)]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(
-        metavar="KEY=VALUE...", help="Overrides, such as optimizer.learning_rate=1e-4.", show_default=False
-    ),
+    typer.Argument(metavar="KEY=VALUE...", help="Overrides, such as optimizer.learning_rate=1e-4.", show_default=False),
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is there.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Make stdout one JSON document.")]

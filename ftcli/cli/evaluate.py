@@ -55,7 +55,8 @@ def _print(result: Evaluation) -> None:
     if sampling := result["sampling"]:
         how = f"at temperature {sampling['temperature']:g}" if sampling["temperature"] else "greedily"
         out.print(f"\n{result['generated_rows']:,} were answered {how}, in up to {sampling['max_new_tokens']} tokens.")
-    out.print(printable(f"Each row is in {result['predictions']}"))
+    if result["predictions"]:
+        out.print(printable(f"Each row is in {result['predictions']}"))
 
 
 def _cell(interval: Interval, sign: str = "") -> Text:

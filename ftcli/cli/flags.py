@@ -18,7 +18,7 @@ MaxNewTokens = Annotated[int | None, typer.Option(help="The longest answer.", ri
 Temperature = Annotated[float | None, typer.Option(help="0 is greedy.", rich_help_panel="Sampling")]
 TopP = Annotated[float | None, typer.Option(help="Draw from this share of the mass.", rich_help_panel="Sampling")]
 TopK = Annotated[int | None, typer.Option(help="Draw from this many tokens.", rich_help_panel="Sampling")]
-Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="INTEGER", rich_help_panel="Sampling")]
+Seed = Annotated[int, typer.Option(help="Decides what is drawn.", rich_help_panel="Sampling")]
 
 
 def sampling(*values: float | None) -> dict[str, float | None]:

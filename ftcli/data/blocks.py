@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ftcli.data.conversation import Conversation, Judged, Prompted, Row
+from ftcli.data.conversation import Conversation, Document, Judged, Prompted, Row
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.interpreting import Interpreter
 from ftcli.data.merging import Merged, Merger
@@ -46,6 +46,8 @@ class BlockMaker:
                     row, merged = None, Merged(dropped=BAD_ROW)
                     summary.faults = [*summary.faults, (error.cause, error.fix)][:FAULTS_KEPT]
                     summary.bad += 1
+            if row and merged.examples and not isinstance(row, Document):
+                summary.systems = list(dict.fromkeys([*summary.systems, _system(row)]))[:2]
             notes += merged.note
             line = record if isinstance(record, int) else record.line
             rows += ((file, line, *rest) for rest in _rows(row, merged, summary))
@@ -84,6 +86,11 @@ def _rows(row: Row | None, merged: Merged, summary: Summary) -> Iterator[tuple[A
             subject = rank(b"".join(sorted(packed)))
         lead = lengths[0] - lengths[-1] if lengths else 0
         yield window, *fate, *sizes, opening, prompt, subject, digest, rating, lead, len(merged.note)
+
+
+def _system(row: Conversation | Judged | Prompted) -> str:
+    first = (row.sides[0] if isinstance(row, Judged) else row.asking if isinstance(row, Prompted) else row).messages[0]
+    return first.content if first.role == "system" else ""
 
 
 def _prompt_hash(row: Conversation, answer: int) -> int:

@@ -11,8 +11,8 @@ from ftcli.recipe.data import TEMPLATES, Columns, Task
 
 RAW_TEXT = "raw text"
 _CHATS = ("messages", "conversations", "conversation")
-_PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input")
-_ANSWERS = ("completion", "output", "response", "answer", "solution")
+PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input")
+ANSWERS = ("completion", "output", "response", "answer", "solution")
 _CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen")
 _REJECTED = ("rejected", "non_preferred_output", "rejected_response", "response_rejected")
 _LABELS = ("label", "kto_tag")
@@ -48,7 +48,7 @@ def wanted_columns(columns: Columns, task: Task) -> frozenset[str]:
     if task in (Task.PAIRS, Task.SCORED_PAIRS, Task.LABELLED):
         names |= {*_LABELS} if task == Task.LABELLED else {*_CHOSEN, *_REJECTED}
     if not (columns.text or columns.messages or (columns.prompt and (columns.completion or columns.chosen))):
-        names |= {*_CHATS, *_PROMPTS, *_ANSWERS, *_SYSTEMS, *_TOOLS, "context", "text"}
+        names |= {*_CHATS, *PROMPTS, *ANSWERS, *_SYSTEMS, *_TOOLS, "context", "text"}
     return frozenset(names)
 
 
@@ -106,14 +106,14 @@ def _find_answer(free: _Free, parts: dict[str, Any], task: Task) -> str:
     given = set(parts)
     if {"prompt", "completion"} <= given:
         return "templates"
-    beside = {Task.LABELLED: ("completion",), Task.REWARDED: _ANSWERS}.get(task, ())  # answers that messages may lack
+    beside = {Task.LABELLED: ("completion",), Task.REWARDED: ANSWERS}.get(task, ())  # answers that messages may lack
     if "prompt" not in given and (beside or "completion" not in given) and (name := _find_chat(free, parts)):
         parts["completion"] = parts.get("completion") or as_template(free.take(beside, "completion"))
         return name
     asked = "a template" if "prompt" in given else _find_prompt(free, parts)
     if asked and task == Task.PROMPTS:
         return "prompts"
-    answer = "a template" if "completion" in given else free.take(_ANSWERS, "completion")
+    answer = "a template" if "completion" in given else free.take(ANSWERS, "completion")
     if asked and not answer and task == Task.REWARDED:
         return "prompts"
     if asked and answer:
@@ -160,7 +160,7 @@ def _find_chat(free: _Free, parts: dict[str, Any]) -> str | None:
 
 
 def _find_prompt(free: _Free, parts: dict[str, Any]) -> str | None:
-    if not (asked := free.take(_PROMPTS[:-1], "prompt") or free.take(_PROMPTS[-1:])):
+    if not (asked := free.take(PROMPTS[:-1], "prompt") or free.take(PROMPTS[-1:])):
         return None
     parts["prompt"] = as_template(asked)
     if loose(asked) != "prompt":

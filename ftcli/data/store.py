@@ -53,6 +53,7 @@ class Summary:
     faults: list[tuple[str, str]] = field(default_factory=list)  # the first few bad rows: cause and fix
     bad: int = 0
     warnings: list[str] = field(default_factory=list)
+    systems: list[str] = field(default_factory=list)  # the first two different system messages; "" stands for none
     sizes: dict[str, int] = field(default_factory=dict)  # of the files, which shows one that was cut short
 
     def index(self, phrase: str) -> int:
@@ -81,6 +82,7 @@ class Writer:
         whole.shapes = dict(Counter(whole.shapes) + Counter(part.shapes))
         whole.unused = list(dict.fromkeys(whole.unused + part.unused))[:50]
         whole.faults, whole.bad = (whole.faults + part.faults)[:FAULTS_KEPT], whole.bad + part.bad
+        whole.systems = list(dict.fromkeys(whole.systems + part.systems))[:2]
         for name, array in block.arrays.items():
             self.files[name].write(array.data)
 

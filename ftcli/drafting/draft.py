@@ -60,6 +60,8 @@ def draft(source: Source, wishes: Wishes, path: Path | None, overwrite: bool, as
 def _check(wishes: Wishes) -> None:
     if wishes.trainer not in (None, *TASKS):
         raise InputError(f"--trainer: {wishes.trainer} is not a trainer.\n  Write one of {', '.join(TASKS)}.")
+    for name in wishes.columns.keys() - Columns.model_fields.keys():
+        raise InputError(f"columns: {name} is not a column key.\n  They are {', '.join(Columns.model_fields)}.")
     if bool(wishes.teacher) != (wishes.trainer == "gkd"):
         raise InputError("--teacher and --trainer gkd go together.\n  Give both, or neither.")
     if wishes.rewards and wishes.trainer != "grpo":
@@ -77,7 +79,7 @@ def _data(seen: Survey, trainer: str, columns: dict[str, str], path: Path) -> It
     shape = seen.shape(columns, TASKS[trainer]) or seen.shape(columns, Task.PROMPTS)
     rows = f"{seen.count:,} rows" if seen.count < 100_000 else "100,000 rows or more"
     yield f"  train: {_source(seen, path)}", rows + ("" if shape in ("templates", None) else f", read as {shape}")
-    if own := _own_evaluation(seen, columns):
+    if own := _own_evaluation(seen, columns, TASKS[trainer]):
         limit = {"limit": _MOST_EVALUATED} if own.count > _MOST_EVALUATED else {}
         yield f"  eval: {_source(own, path, **limit)}", ""
     elif seen.count >= 10:
@@ -89,12 +91,12 @@ def _data(seen: Survey, trainer: str, columns: dict[str, str], path: Path) -> It
             yield f"  {name}: {json.dumps(columns[name], ensure_ascii=False)}", hint
 
 
-def _own_evaluation(seen: Survey, columns: dict[str, str]) -> Survey | None:
-    """The validation or test split of a folder or a Hub data set."""
+def _own_evaluation(seen: Survey, columns: dict[str, str], task: Task) -> Survey | None:
+    """The validation or test split of a folder or a Hub data set, if it has the same columns."""
     with suppress(DataError):
         if seen.found.split and not seen.source.split:
             other = survey(seen.source, columns, evaluation=True)
-            return other if other.found.split != seen.found.split else None
+            return other if other.found.split != seen.found.split and other.shape(columns, task) else None
     return None
 
 
@@ -115,12 +117,19 @@ def _reward(seen: Survey, columns: dict[str, str]) -> str:
         raise InputError(
             "The rows have no right answer to reward.\n  Give --completion COLUMN, or --reward file.py:name."
         )
-    return "math" if all(re.search(r"####|\\boxed|\A\s*-?[\d.,/]+\s*\Z", one) for one in answers) else "exact_match"
+    return (
+        "math"
+        if all(re.search(r"####|\\boxed|\A\s*-?[\d,]*\.?\d+(/\d+)?\s*\Z", one) for one in answers)
+        else "exact_match"
+    )
 
 
 def _source(seen: Survey, recipe: Path, **more: int) -> str:
     source, files = seen.source, seen.found.files
-    is_one_file = source.is_local and seen.found.split and len(files) == 1 and files[0].format != "arrow"
+    is_one_file = os.path.isdir(source.path) and len(files) == 1 and files[0].format != "arrow"
+    if not is_one_file and any(one.resolve().is_relative_to(Path(source.path).resolve()) for one in (recipe, Path())):
+        cause = f"The recipe and its runs would be inside {source.path}, and be read as data."
+        raise InputError(f"{cause}\n  Run init from outside that folder, or give a file or a glob.")
     left_out = {"path", *Columns.model_fields, *["split"] * bool(is_one_file)}
     options = source.model_dump(mode="json", exclude_defaults=True, exclude=left_out) | more
     where = _place(str(files[0].path) if is_one_file else source.path, recipe)

@@ -9,7 +9,7 @@ from itertools import islice
 from ftcli.data.conversation import Prompted
 from ftcli.data.interpreting import Interpreter
 from ftcli.data.records import DataError, Record, loose
-from ftcli.data.shapes import RAW_TEXT, TARGETS, as_template, wanted_columns
+from ftcli.data.shapes import ANSWERS, PROMPTS, RAW_TEXT, TARGETS, as_template, wanted_columns
 from ftcli.data.sources.files import Found, Reading
 from ftcli.data.sources.reading import find, read_all
 from ftcli.errors import InputError, closest, listing
@@ -126,12 +126,14 @@ def choose_columns(seen: Survey, trainer: str, columns: dict[str, str], ask: Ask
 
 
 def _asked_and_answered(seen: Survey) -> list[str] | None:
-    """Of two columns besides ids, the answer is named as one, or has few values where the other has many."""
+    """Of two columns besides ids, the answer is named as one, or is short with few values where the other has many."""
     names = [name for name in seen.samples if not re.fullmatch(r"(\w+_)?(id|idx|index)|unnamed_\d+", loose(name))]
     kinds = [len({str(record.fields.get(name)) for record in seen.records}) for name in names]
+    sizes = [sum(len(str(record.fields.get(name))) for record in seen.records) for name in names]
     for asked, answer in ((0, 1), (1, 0)) if len(names) == 2 else ():
         is_named = loose(names[answer]) in TARGETS and loose(names[asked]) not in TARGETS
         is_class = 1 < kinds[answer] <= kinds[asked] / 5 and loose(names[asked]) != "text"  # not where a text is from
-        if is_named or is_class:
+        is_reversed = loose(names[answer]) in PROMPTS or loose(names[asked]) in ANSWERS or sizes[answer] > sizes[asked]
+        if is_named or (is_class and not is_reversed):
             return [str(as_template(names[index])) for index in (asked, answer)]
     return None

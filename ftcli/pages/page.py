@@ -45,10 +45,12 @@ def write_page(paths: Sequence[Path], output: Path | None, overwrite: bool) -> P
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
     )
     html = environment.get_template("page.html").render(runs=runs, charts=_charts(runs), keys=_keys(runs), box=charts)
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--output: {output} is not a name for a page.\n  End it with .html.")
     try:
         if output.is_dir() or (output.exists() and not overwrite and _MARK not in output.read_bytes()[:500]):
             raise InputError(f"{output} exists, and is not an earlier report.\n  Give --output, or pass --overwrite.")
-        files.write_text(output, html.encode(errors="backslashreplace").decode())
+        files.write_text(output.resolve(), html.encode(errors="backslashreplace").decode(), foreign=True)
     except OSError as error:
         raise InputError(f"Cannot write {output}: {first_line(error)}.\n  Give another file with --output.") from error
     return output
@@ -56,7 +58,7 @@ def write_page(paths: Sequence[Path], output: Path | None, overwrite: bool) -> P
 
 def _read(name: str, folder: RunFolder, state: dict[str, Any]) -> Run:
     recipe, evaluation, predictions = Identity.from_json(state).recipe, None, []
-    for number in folder.evaluation_numbers()[-1:]:
+    for number in [n for n in folder.evaluation_numbers() if (folder.evaluations / f"{n}/summary.json").exists()][-1:]:
         evaluation = json.loads((folder.evaluations / f"{number}/summary.json").read_bytes())
         predictions = json_lines(folder.evaluations / f"{number}/predictions.jsonl")
     predictions = [row for row in predictions if "prompt" in row]  # a reward model has only scores

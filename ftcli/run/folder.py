@@ -165,6 +165,11 @@ def open_run(path: Path) -> tuple[RunFolder, dict[str, Any]]:
     raise InputError(f"{path} {cause}.\n  {fix}")
 
 
+def owner_of(path: Path) -> RunFolder | None:
+    """The run, if any, among whose own files `path` is."""
+    return next((run for run in map(RunFolder, path.resolve().parents) if run.state() and run.owns(path)), None)
+
+
 def json_lines(path: Path) -> list[dict[str, Any]]:
     """Without a last line that is still being written."""
     try:

@@ -34,12 +34,15 @@ def fingerprints(recipe: Recipe, origins: dict[str, Tokenised]) -> dict[str, Any
     if isinstance(recipe.preprocessing.chat_template, Path):
         found["preprocessing.chat_template"] = file_digest(recipe.preprocessing.chat_template)
     found |= {key: model_fingerprint(spec.name, spec.revision) for key, spec in recipe.consulted().items()}
-    for index, reward in enumerate(recipe.trainer.rewards if isinstance(recipe.trainer, Grpo) else ()):
-        if isinstance(reward, Python):
-            found[f"{CODE}{index}"] = file_digest(Path(reward.function.rpartition(":")[0]))
+    found |= {key: file_digest(path) for key, path in reward_files(recipe).items()}
     if isinstance(recipe.adapter, ContinuedLora):
         found["adapter.path"] = model_fingerprint(str(recipe.adapter.path))
     return found | {"base_model": model_fingerprint(recipe.base_model.name, recipe.base_model.revision)}
+
+
+def reward_files(recipe: Recipe) -> dict[str, Path]:
+    rewards = enumerate(recipe.trainer.rewards if isinstance(recipe.trainer, Grpo) else ())
+    return {f"{CODE}{i}": Path(one.function.rpartition(":")[0]) for i, one in rewards if isinstance(one, Python)}
 
 
 def token_digest(splits: Iterable[Split]) -> str:

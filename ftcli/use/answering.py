@@ -115,6 +115,8 @@ def open_answerer(
     observer: Observer,
 ) -> Answerer:
     stored = open_stored(run, base_model)
+    if not 0 <= seed < 2**32:
+        raise InputError(f"--seed: {seed} is out of range.\n  Write a number from 0 to {2**32 - 1}.")
     if stored.scores and any(value is not None for value in flags.values()):
         raise InputError("A reward model samples nothing.\n  Leave the sampling flags out.")
     trained = stored.recipe.trainer.sampling if isinstance(stored.recipe.trainer, Samples) else Sampling()

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ftcli.data.conversation import Conversation, Document, Judged, Prompted, Row
+from ftcli.data.conversation import Conversation, Document, Judged, Message, Part, Prompted, Row
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.interpreting import Interpreter
 from ftcli.data.judging import ScoredMerger
+from ftcli.data.merging import has_prompt
 from ftcli.data.records import DataError, Record, loose
 from ftcli.data.sources.files import Reading
 from ftcli.data.sources.reading import find, read_all
@@ -35,14 +36,13 @@ class Asking:
         self.trained_cap, self.context = model.merger.cap, context_length(model.base.text_config)
         whole = recipe.preprocessing.model_copy(update={"global_max_sequence_length": None, "overflow": Overflow.DROP})
         self.merger = merger_for(whole, model.base, Task.SCORED_PAIRS if self.stored.scores else Task.PROMPTS, 1)
-        sources = [recipe.data.completed(one) for key, one in recipe.data.sources() if key.startswith("data.train")]
-        sources = [one for one in sources if not one.text] or sources
-        self.columns: dict[str, Any] = sources[0].model_dump(include=set(Columns.model_fields), exclude_none=True)
-        if len({(one.system, one.prompt) for one in sources}) > 1:
-            observer.warn(f"The run's sources have different templates; using those of {sources[0].name}")
-        if system is not None and not self.merger.renderer.template:
+        self.source, *others = self.stored.chat_sources
+        if any((one.system, one.prompt) != (self.source.system, self.source.prompt) for one in others):
+            observer.warn(f"The run's sources have different templates; using those of {self.source.name}")
+        if system is not None and not (self.stored.has_chats and self.merger.renderer.template):
             raise InputError("--system: this run has no chat template, so it has no place.\n  Leave it out.")
-        self.columns |= {} if system is None else {"system": system or None}
+        self.system = system
+        self.usual: list[str] = [] if self.source.system else self.stored.state.get("systems", [])  # the rows' own
 
     def typed(self, prompt: str | None, values: Mapping[str, str], answer: str | None = None) -> Row:
         """The prompt stands for the one column of the templates that `values` does not give."""
@@ -50,7 +50,11 @@ class Asking:
             if values:
                 raise InputError("--set: this run was trained on raw text, and has no columns.\n  Leave it out.")
             return Document(_TYPED, prompt or "")
-        templates = {"system": self.columns.get("system"), "prompt": self.columns.get("prompt") or "{prompt}"}
+        if len(self.usual) > 1 and self.system is None:
+            self.observer.warn("The training rows had system messages of their own; --system gives one")
+            self.usual = []
+        templates = {"system": self.source.system if self.system is None else None}
+        templates["prompt"] = self.source.prompt or "{prompt}"
         names = list({loose(n): n for text in templates.values() for n in template.columns(text or "")}.values())
         for name in (name for name in values if loose(name) not in map(loose, names)):
             raise InputError(f"--set: the run's prompt has no column {name}.\n  It has {listing(names)}.")
@@ -82,6 +86,8 @@ class Asking:
             raise InputError("--data: limit and weight have no effect here.\n  Remove them.")
         is_list = source.format == Format.AUTO and format_of(source.path) == Format.TEXT and not source.separator
         if is_list or source.format in (Format.LINES, Format.TEXT):
+            if self.stored.scores:
+                raise InputError("--data: a reward model scores answers.\n  Give rows with a prompt and an answer.")
             source = source.model_copy(update={"format": Format.LINES if is_list else source.format})
             for _, record in read_all(find(source, True), Reading(source, frozenset())):
                 yield record, self.typed(record.fields["text"].removesuffix("\n"), {})
@@ -89,12 +95,15 @@ class Asking:
         ways = self._interpreters(source)
         reading = Reading(source, frozenset().union(*(way.wanted for way in ways)))
         for _, record in read_all(find(source, True), reading):
-            yield record, _first_that_fits(ways, record)
+            if not isinstance(row := _first_that_fits(ways, record), Document) and not self.stored.has_chats:
+                fix = "Name the text to continue, as in --data '{path: ..., text: \"{prompt}\"}'."
+                raise DataError(record.source, "is a conversation, and this run was trained on raw text", fix)
+            yield record, row
 
     def _interpreters(self, source: Source) -> list[Interpreter]:
         """Rows may be bare prompts, or like those that the run was trained on."""
-        own = source.model_dump(include=set(Columns.model_fields), exclude_none=True)
-        whole = self.columns | own
+        whole = self.stored.completed(source).model_dump(include=set(Columns.model_fields))
+        whole |= {} if self.system is None else {"system": None}
         if not self.stored.has_chats:
             return [Interpreter(Columns(**whole), Task.ANSWERS)]
         kept = ("system", "prompt", "messages", "tools", *["completion"] * self.stored.scores)
@@ -107,24 +116,35 @@ class Asking:
     def example(self, row: Row) -> Example:
         """Raises UnfitError for a row that is blank or too long."""
         merger, tokens = self.merger, self.merger.tokens
-        if isinstance(row, Document):
+        if isinstance(row, Document) and not self.stored.scores:
             text = row.text if merger.options.special_tokens == "parse" else tokens.shield(row.text)
             ids = led_by(tokens.leading_ids, tokens.encode(text))
             sequences = [TokenSequence.of(ids, [0.0] * len(ids))] if row.text.strip() else []
         elif isinstance(merger, ScoredMerger):
-            assert isinstance(row, Judged | Conversation)
-            sides = row.sides if isinstance(row, Judged) else [row]
-            sequences = [replace(merger, cap=None).sequence(side) for side in sides]
+            if not isinstance(row, Judged | Conversation):
+                raise DataError(row.source, "is raw text, which cannot be scored", "Give a prompt and an answer.")
+            sides = map(self._with_system, row.sides if isinstance(row, Judged) else [row])
+            sequences = [replace(merger, cap=None).sequence(side) for side in sides if has_prompt(side.messages[:-1])]
         else:
             if isinstance(row, Judged):
                 asking = row.sides[0]._replace(messages=row.sides[0].messages[: row.shared])
                 row = Prompted(row.source, asking, True, None, None)
+            assert isinstance(row, Prompted)
+            row = row._replace(asking=self._with_system(row.asking))
             sequences = [one.sequences[0] for one in replace(merger, cap=None).merge(row).examples]
         if not sequences:
             raise UnfitError("it is blank", "Give some text.")
         if self.context and (length := max(map(len, sequences))) + (not self.stored.scores) > self.context:
             raise UnfitError(f"it has {length:,} tokens, and the model's context is {self.context:,}", "Shorten it.")
         return Example(row.source, tuple(sequences))
+
+    def _with_system(self, chat: Conversation) -> Conversation:
+        """The one that was asked for; else the row's own; else the one that every training row had."""
+        has_own = bool(chat.messages) and chat.messages[0].role == "system"
+        if self.system is None and (has_own or len(self.usual) != 1):
+            return chat
+        text = self.usual[0] if self.system is None else self.system
+        return chat._replace(messages=(*[Message("system", (Part(text),))] * bool(text), *chat.messages[has_own:]))
 
     def one(self, row: Row) -> Example:
         try:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ftcli.errors import RunError
+from ftcli.errors import InputError, RunError
 from ftcli.methods import Method
 from ftcli.observer import Observer
 from ftcli.recipe.rewards import reward_names
@@ -50,6 +50,8 @@ class _Result:
 def evaluate(base: Model, tuned: Model, exam: Exam, output: Path | None, observer: Observer) -> Evaluation:
     """One model is in memory at a time."""
     options, sampling = tuned.recipe.trainer, exam.sampling
+    if output and not exam.questions and not tuned.stored.scores:
+        raise InputError("--output: nothing is generated for these rows.\n  Leave it out.")
     groups = np.array_split(np.random.RandomState(0).permutation(len(exam.rows)), min(_GROUPS, len(exam.rows)))
     reference = Reference(
         Identity.from_json(tuned.stored.state), exam.prepared.order, observer, list(map(list, groups))
@@ -85,7 +87,7 @@ def evaluate(base: Model, tuned: Model, exam: Exam, output: Path | None, observe
         "generated_rows": len(exam.questions),
         "sampling": sampling.model_dump() if exam.questions else None,
         "metrics": _compared(*results.values()),
-        "predictions": str(output),
+        "predictions": str(output) if output else None,
     }
     return _save(summary, _predictions(tuned, exam, results), tuned.stored.folder, output)
 
@@ -164,10 +166,10 @@ def _scores(exam: Exam, results: dict[str, _Result]) -> list[dict[str, Any]]:
 def _save(summary: Evaluation, rows: list[dict[str, Any]], folder: RunFolder, output: Path | None) -> Evaluation:
     """To `output`, or else under a new number in the run."""
     if output:
-        write_rows(output, rows, list(rows[0]) if rows else [])
+        write_rows(output, rows, list(rows[0]))
         return summary
     home = folder.evaluations / str(max(folder.evaluation_numbers(), default=0) + 1)
-    summary["predictions"] = str(home / "predictions.jsonl")
+    summary["predictions"] = str(home / "predictions.jsonl") if rows else None
     with folder.writing(), files.replacing(home) as partial_home:
         partial_home.mkdir(parents=True)
         write_rows(partial_home / "predictions.jsonl", rows, [])

@@ -1,5 +1,6 @@
 """The rows that a run is evaluated on, and those of them that are answered by generating."""
 
+import glob
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,11 +11,12 @@ import numpy as np
 from ftcli.data import findings
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.shapes import RAW_TEXT
+from ftcli.data.sources.reading import find
 from ftcli.data.splits import Split
 from ftcli.errors import InputError, listing
 from ftcli.observer import Observer
 from ftcli.prepare import Prepared, prepare
-from ftcli.recipe.data import Columns, HeldOut, Source, Task, TrainOn
+from ftcli.recipe.data import HeldOut, Source, Task, TrainOn
 from ftcli.recipe.flags import sampling_of
 from ftcli.recipe.sampling import Gkd, Grpo, Sampling
 from ftcli.recipe.schema import Recipe
@@ -44,25 +46,31 @@ class Exam:
 def set_exam(
     model: Model, data: Source | None, limit: int | None, flags: Mapping[str, float | None], observer: Observer
 ) -> Exam:
-    recipe = _with_data(model.recipe, data, observer)
-    prepared = prepare(recipe, observer)
-    rows, knows_training = _some(prepared, limit), recipe.data.train is not recipe.data.eval
-    stored = model.stored.state["fingerprints"]
+    if limit is not None and limit < 1:
+        raise InputError("--limit: there would be no rows.\n  Write 1 or more.")
+    state, data = model.stored.state, data and model.stored.completed(data)
+    model.stored.check_judges(observer.warn)
+    recipe, has_training = _with_data(model.recipe, data, observer)
+    rows = _some(prepared := prepare(recipe, observer), limit)
     for key, origin in prepared.origins.items() if data is None else ():
-        if isinstance(recipe.data.eval, HeldOut) and origin.fingerprint != stored[key]:
+        if has_training and origin.fingerprint != state["fingerprints"][key]:
             cause = f"{origin.name} has changed since training, so other rows would now be held out."
             raise InputError(f"{cause}\n  Restore it, or give rows that were not trained on with --data.")
-        if key.startswith("data.eval") and origin.fingerprint != stored[key]:
+        if key.startswith("data.eval") and origin.fingerprint != state["fingerprints"][key]:
             observer.warn(f"{origin.name} has changed since training")
+    if not (data or has_training) and (known := state.get("data", {}).get("eval", {})).get("also_trained"):
+        observer.warn("{also_trained:,} of {used:,} rows were trained on".format(**known))
     for warning in findings.losses(rows):
         observer.warn(warning)
-    if knows_training and len(shared := findings.shared(rows, prepared.train)):
+    if has_training and len(shared := findings.shared(rows, prepared.train)):
         observer.warn(f"{len(shared):,} of {len(rows):,} rows were trained on ({shared.shown(rows, prepared.train)})")
     asked = rows
     if recipe.preprocessing.train_on == TrainOn.EVERYTHING and prepared.has_chats:  # no weight marks the answer
         asked = _some(prepare(recipe.updated("preprocessing", train_on=TrainOn.ANSWERS), observer), limit)
     nothing = prepared.train.only("train", np.zeros_like(prepared.train.used))
     questions = [] if model.stored.scores else _questions(asked, model, observer)
+    if not questions and any(value is not None for value in flags.values()):
+        raise InputError("Nothing is generated for these rows.\n  Leave the sampling flags out.")
     sampling = sampling_of(_usual_sampling(recipe, questions), flags)
     return Exam(replace(prepared, train=nothing, eval=rows), rows, questions, sampling)
 
@@ -75,21 +83,24 @@ def _usual_sampling(recipe: Recipe, questions: list[Question]) -> Sampling:
     return Sampling(max_new_tokens=max([least, *(2 * one.size for one in questions)]), temperature=0)
 
 
-def _with_data(recipe: Recipe, data: Source | None, observer: Observer) -> Recipe:
-    """The training data is read only to hold out its rows again, or to see whether `data` overlaps it."""
+def _with_data(recipe: Recipe, data: Source | None, observer: Observer) -> tuple[Recipe, bool]:
+    """And whether it has the training data, which is needed to hold rows out again or to see if `data` overlaps it."""
     if isinstance(recipe.trainer, Grpo):
         recipe = recipe.updated("trainer", chord=None)
     if data is None and recipe.data.eval is None:
         raise InputError("This run has no data.eval.\n  Give rows that it was not trained on, with --data.")
+    recipe = recipe.updated("data", eval=data or recipe.data.eval)
     trained = [source for key, source in recipe.data.sources() if key.startswith("data.train")]
-    if data is None:
-        return recipe if isinstance(recipe.data.eval, HeldOut) else recipe.updated("data", train=recipe.data.eval)
-    if not any(getattr(data, name) for name in Columns.model_fields):
-        data = data.model_copy(update=trained[0].model_dump(include=set(Columns.model_fields)))
-    if all(not source.is_local or "*" in source.path or os.path.exists(source.path) for source in trained):
-        return recipe.updated("data", eval=data)
-    observer.warn("The training data is not here, so whether these rows were trained on is not checked")
-    return recipe.updated("data", train=data, eval=data)
+    is_here = all(
+        not one.is_local or os.path.exists(one.path) or glob.glob(one.path, recursive=True) for one in trained
+    )
+    if isinstance(recipe.data.eval, HeldOut) or (data and is_here):
+        return recipe, True
+    if data:
+        observer.warn("The training data is not here, so whether these rows were trained on is not checked")
+    first = next(source for key, source in recipe.data.sources() if key.startswith("data.eval"))
+    split = first.split or find(recipe.data.completed(first), evaluation=True).split
+    return recipe.updated("data", train=first.model_copy(update={"split": split})), False  # it only fills the place
 
 
 def _some(prepared: Prepared, limit: int | None) -> Split:

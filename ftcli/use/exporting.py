@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from ftcli.errors import InputError, RunError, first_line
+from ftcli.errors import InputError, RunError, first_line, listing
 from ftcli.model.adapter import folded, load_in_fp32
 from ftcli.model.base import open_base
 from ftcli.model.export import Exporter
@@ -22,12 +23,22 @@ from ftcli.recipe.trainers import Precision
 from ftcli.results import Exported
 from ftcli.run import files
 from ftcli.run.card import model_card
+from ftcli.run.folder import owner_of
 from ftcli.run.history import History
 from ftcli.use.models import Model, open_model
 from ftcli.use.stored import Stored
 
+_MODEL_FILE = re.compile(
+    r"README\.md|\w*config\.json|model[-\w]*\.safetensors(\.index\.json)?|chat_template\.jinja"
+    r"|(tokenizer|special_tokens_map|added_tokens|vocab|merges)\.(json|txt|model)|additional_chat_templates"
+    r"|(modeling|configuration|tokenization)_\w+\.py"
+)
 
-def export(stored: Stored, output: Path, dtype: Precision, overwrite: bool, observer: Observer) -> Exported:
+
+def export(stored: Stored, output: Path, asked: str, overwrite: bool, observer: Observer) -> Exported:
+    if asked not in list(Precision):
+        raise InputError(f"--dtype: {asked} is not a type.\n  Write one of {', '.join(Precision)}.")
+    dtype = Precision(asked)
     _check_output(stored, output, overwrite)
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # see ranks.join
     model, trained_in = open_model(stored), stored.recipe.trainer.precision
@@ -37,8 +48,8 @@ def export(stored: Stored, output: Path, dtype: Precision, overwrite: bool, obse
     ids = torch.tensor([[*model.merger.tokens.leading_ids, *model.merger.tokens.encode(PROBE_TEXT)]])
     ids = torch.cat([ids, torch.tensor([[*model.base.new_token_ids, model.stop_ids[0]]])], 1)
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with files.replacing(output) as partial:
+        output.resolve().parent.mkdir(parents=True, exist_ok=True)
+        with files.replacing(output.resolve(), foreign=not owner_of(output)) as partial:
             partial.mkdir()
             expected = _write(model, partial, DTYPES[dtype], ids)
             gc.collect()
@@ -51,17 +62,20 @@ def export(stored: Stored, output: Path, dtype: Precision, overwrite: bool, obse
 
 
 def _check_output(stored: Stored, output: Path, overwrite: bool) -> None:
-    """Even --overwrite replaces only a model that ftcli wrote, and never one that the run needs."""
-    folder, target = stored.folder, output.resolve()
-    needed = [folder.path, *(Path(name) for name in stored.recipe.models().values() if os.path.isabs(name))]
-    is_inside = folder.owns(output) and not target.is_relative_to(folder.export.resolve())
-    if is_inside or any(path.resolve().is_relative_to(target) for path in needed):
-        raise InputError(f"--output: the run needs {output}.\n  Choose another folder.")
-    if not os.path.lexists(output) or (output.is_dir() and not any(output.iterdir())):
+    """Even --overwrite replaces only an earlier export, and only if nothing has been put beside it."""
+    target, owner = output.resolve(), owner_of(output)
+    needed = [stored.folder.path, *(Path(name) for name in stored.recipe.models().values() if os.path.isabs(name))]
+    if any(path.resolve().is_relative_to(target) for path in needed) or (owner and target != owner.export.resolve()):
+        raise InputError(f"--output: a run needs {output}.\n  Choose another folder.")
+    if target == Path.cwd():
+        raise InputError("--output: the working directory cannot be replaced.\n  Name a new folder.")
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
-    card = output / "README.md"
-    if not ((output / "config.json").is_file() and card.is_file() and b"trained with ftcli" in card.read_bytes()):
+    card = target / "README.md"
+    if not ((target / "config.json").is_file() and card.is_file() and b"trained with ftcli" in card.read_bytes()):
         raise InputError(f"--output: {output} exists, and is not a model that ftcli wrote.\n  Choose another folder.")
+    if others := sorted(name for name in os.listdir(target) if not _MODEL_FILE.fullmatch(name)):
+        raise InputError(f"--output: {output} also holds {listing(others)}.\n  Move that away, or choose another.")
     if not overwrite:
         raise InputError(f"{output} exists.\n  Pass --overwrite, or choose another folder with --output.")
 

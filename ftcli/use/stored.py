@@ -1,19 +1,22 @@
 """Opening a run's model or one of its checkpoints, and the recipe that loads it."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ftcli.data.shapes import RAW_TEXT
 from ftcli.data.sources.files import file_digest
 from ftcli.errors import InputError
+from ftcli.recipe.data import Columns, Source
 from ftcli.recipe.models import BaseModel, ContinuedLora
 from ftcli.recipe.schema import Ddp, Recipe
 from ftcli.recipe.trainers import Reward
 from ftcli.run.checkpoints import DamagedError, read_progress
 from ftcli.run.folder import RunFolder, open_run
 from ftcli.run.identity import Identity
-from ftcli.run.provenance import model_fingerprint
+from ftcli.run.provenance import model_fingerprint, reward_files
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,31 @@ class Stored:
     def has_chats(self) -> bool:
         """Or it was trained on raw text alone."""
         return bool(self.state.get("has_chats", not self.recipe.data.text))
+
+    @property
+    def chat_sources(self) -> list[Source]:
+        """The training sources with their column keys, but for raw text where there are others."""
+        data, facts = self.recipe.data, self.state.get("data", {}).get("train", {}).get("sources", [])
+        raw = {source["key"] for source in facts if set(source["shapes"]) == {RAW_TEXT}}
+        sources = {key: data.completed(one) for key, one in data.sources() if key.startswith("data.train")}
+        return [one for key, one in sources.items() if key not in raw and not one.text] or list(sources.values())
+
+    def completed(self, source: Source) -> Source:
+        """With the column keys that it lacks: those that the recipe has for that file, or else the first source's."""
+        same = [self.recipe.data.completed(one) for _, one in self.recipe.data.sources() if one.path == source.path]
+        keys = [*same, *self.chat_sources][0].model_dump(include=set(Columns.model_fields))
+        return self.recipe.data.model_copy(update=keys).completed(source)
+
+    def check_judges(self, warn: Callable[[str], None]) -> None:
+        """The models and the code that training measured against."""
+        for key, spec in self.recipe.consulted().items():
+            if os.path.isabs(spec.name):
+                self._require_same(key, Path(spec.name), "Put that model back.")
+        for key, path in reward_files(self.recipe).items():
+            if not path.is_file():
+                raise InputError(f"{self.folder.path} needs its reward's file, {path}.\n  Put it back.")
+            if file_digest(path) != self.state["fingerprints"][key]:
+                warn(f"{path} has changed since training")
 
     def tuned(self) -> Recipe:
         """The final model brings its own tokenizer and template. A checkpoint has only the weights that trained."""

@@ -2,30 +2,40 @@
 
 import csv
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatch
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from ftcli.data.records import Number
 from ftcli.errors import InputError, RunError
+from ftcli.recipe.data import Source
 from ftcli.results import Answer
+from ftcli.run.folder import owner_of
 from ftcli.use.asking import Asked
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
-def check_output(path: Path, overwrite: bool, inputs: Iterable[str] = ()) -> None:
+def check_output(path: Path, overwrite: bool, sources: Iterable[Source]) -> None:
     if path.suffix.lower() not in (".csv", ".jsonl"):
         raise InputError(f"--output: {path} is neither .jsonl nor .csv.\n  Choose one of those.")
     if not path.parent.is_dir():
         raise InputError(f"--output: the folder {path.parent} does not exist.\n  Make it, or choose another.")
-    if path.resolve() in (Path(name).resolve() for name in inputs):
-        raise InputError(f"--output: {path} is the data itself.\n  Choose another file.")
+    if any(_would_read(source, path.resolve()) for source in sources if source.is_local):
+        raise InputError(f"--output: {path} is the data itself, or would be read with it.\n  Choose another file.")
+    if owner := owner_of(path):
+        raise InputError(f"--output: {path} is among the files of the run {owner.path}.\n  Choose another file.")
     if path.exists() and not overwrite:
         raise InputError(f"--output: {path} exists.\n  Choose another file, or pass --overwrite.")
+
+
+def _would_read(source: Source, path: Path) -> bool:
+    return path.is_relative_to(Path(source.path).resolve()) or fnmatch(str(path), os.path.realpath(source.path))
 
 
 def flat(answer: Answer) -> dict[str, Any]:
@@ -46,8 +56,15 @@ def _apart(name: str) -> str:
     return f"input_{name}" if re.sub("^(input_)*", "", name) in Answer.__optional_keys__ else name
 
 
-def json_line(row: Mapping[str, Any]) -> str:
-    return json.dumps(row, default=lambda unusable: None)
+def json_line(value: Any, ascii_only: bool = True) -> str:
+    """A number keeps its spelling, and what cannot be text, such as an image, is null."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(": ".join(json_line(x, ascii_only) for x in pair) for pair in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(json_line(item, ascii_only) for item in value) + "]"
+    return (
+        value.text if isinstance(value, Number) else json.dumps(value, ensure_ascii=ascii_only, default=lambda _: None)
+    )
 
 
 def write_rows(path: Path, rows: Iterable[Mapping[str, Any]], names: Sequence[str]) -> None:
@@ -70,7 +87,5 @@ def write_rows(path: Path, rows: Iterable[Mapping[str, Any]], names: Sequence[st
 
 def _cell(value: Any) -> str:
     """A spreadsheet would run text that starts like a formula, unless an apostrophe comes first."""
-    if value is None or isinstance(value, Number):
-        return "" if value is None else value.text
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=lambda unusable: None)
+    text = "" if value is None else value if isinstance(value, str) else json_line(value, ascii_only=False)
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

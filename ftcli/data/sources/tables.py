@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
@@ -25,6 +26,12 @@ def checked_header(cells: list[str], place: str, reading: Reading) -> list[str]:
         if loose(name) in reading.wanted and cells.count(name) > 1:
             raise DataError(place, f"has two columns named {name}", "Rename one.")
     return cells
+
+
+@lru_cache(maxsize=16)
+def distinct(*header: str) -> list[str]:
+    """A second column named note, which no template uses, is `note (2)`."""
+    return [f"{name} ({n + 1})" if name and (n := header[:i].count(name)) else name for i, name in enumerate(header)]
 
 
 def is_record(cells: Sequence[Any], header: list[str]) -> bool:
@@ -76,7 +83,7 @@ def _fields(cells: list[str], header: list[str], place: str, separator: str) -> 
     if any(cell.strip() for cell in cells[width:]):
         cause = f"has {len(cells)} cells under {width} column names"
         return DataError(place, cause, f"Put double quotes around a cell that holds {separator!r}, or set separator.")
-    return undecodable(place) if any(map(has_undecoded, cells)) else dict(zip(header, cells, strict=False))
+    return undecodable(place) if any(map(has_undecoded, cells)) else dict(zip(distinct(*header), cells, strict=False))
 
 
 def _swallowed_rows(cells: list[str], width: int) -> bool:
