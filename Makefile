@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test lint generated
+.PHONY: install demo test lint generated bench
 
 install: $(READY)
 
@@ -28,6 +28,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.versus_trl $(or $(DATA),$(error Give the data folder, as in make bench DATA=path)) $(ARGS)
 
 generated: $(READY)
 	$(BIN)/ftcli schema > schemas/recipe.schema.json

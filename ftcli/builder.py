@@ -21,7 +21,7 @@ from ftcli.memory.device import devices
 from ftcli.memory.plan import Plan, plan_memory
 from ftcli.methods import Method
 from ftcli.model.export import Exporter
-from ftcli.model.precision import DTYPES, choose_precision
+from ftcli.model.precision import DTYPES, choose_precision, has_bf16, tf32
 from ftcli.model.scorer import Scorer
 from ftcli.model.selfcheck import PROBE_TEXT, probe_examples
 from ftcli.model.summary import parameter_counts
@@ -77,6 +77,9 @@ def train(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequest, obs
                 observer.warn("The same data now gives other tokens: a library, or a date in the template, has changed")
             if start.progress and identity.has_other_code(start.earlier):
                 observer.warn("A reward function's file has changed since this run stopped")
+        if recipe.trainer.tf32 and not (ranks.device.type == "cuda" and has_bf16(ranks.device)):  # the same GPUs
+            raise InputError("trainer.tf32: this device has no TF32.\n  Remove the key.")
+        closing.enter_context(tf32(recipe.trainer.tf32))
         plan = _plan(identity.recipe, prepared, ranks, observer)
         method = Method(
             plan.recipe, prepared, Reference(identity, prepared.order, observer), ranks, observer, [], closing
@@ -174,6 +177,7 @@ def _run(method: Method, start: Start, facts: dict[str, Any], folder: RunFolder,
         "world_size": ranks.size,
         "device": ranks.device.type,
         "layout": passes.packer.layout,
+        "flex_attention": verdict.path.flex,
         "head": "chunked" if verdict.path.chunked_head else "stock",
         "parameters": total,
         "trained_parameters": trained,

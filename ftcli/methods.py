@@ -19,7 +19,6 @@ from ftcli.model.adapter import can_switch_off, switched_off
 from ftcli.model.base import Base
 from ftcli.model.readouts import AsSampled
 from ftcli.model.sampler import Settings
-from ftcli.model.scorer import Path
 from ftcli.observer import Observer
 from ftcli.prepare import Prepared, order_of
 from ftcli.recipe.models import Lora
@@ -109,7 +108,7 @@ class Method:
         groups = student.packer.group, teacher.packer.group
         student.packer = replace(student.packer, layout=layout, group=lambda length: tuple(g(length) for g in groups))
         for scorer in (student.scorer, teacher.scorer):
-            scorer.use(Path(layout, scorer.path.chunked_head))
+            scorer.use(replace(scorer.path, layout=layout))
         rollouts = self._rollouts(options, prepared.base, prepared.consulted["trainer.teacher"])
         data = prepared.train, prepared.eval or (), prepared.order
         return GkdTrainer(*data, options, rollouts, student.sample, teacher.sample, teacher.head)

@@ -10,11 +10,12 @@ from ftcli.data.tokens import Tokens
 from ftcli.engines.ranks import Ranks
 from ftcli.model.adapter import add_lora, continue_lora, untrained_rows
 from ftcli.model.base import Base
+from ftcli.model.compiled import compile_regions
 from ftcli.model.loading import checkpoint_activations, hollow_model, load_model, parameter_shapes, train_text_weights
 from ftcli.model.positions import rope_group
-from ftcli.model.precision import DTYPES
+from ftcli.model.precision import DTYPES, tf32
 from ftcli.model.scorer import Score, Scorer
-from ftcli.model.selfcheck import PROBE_TEXT, Verdict, self_check
+from ftcli.model.selfcheck import PROBE_TEXT, Verdict, probe_examples, self_check
 from ftcli.model.summary import what_trains
 from ftcli.observer import Observer
 from ftcli.prepare import Prepared
@@ -74,9 +75,12 @@ def checked(
     scorer: Scorer, score: Score, lockstep: bool, recipe: Recipe, tokens: Tokens, ranks: Ranks
 ) -> tuple[Passes, Verdict]:
     """Passes on the fastest path that the model is seen to allow."""
-    verdict = self_check(
-        scorer, score, list(tokens.encode(PROBE_TEXT)), lambda scores: ranks.from_first(lambda: scores)
-    )
+    ids, try_flex = list(tokens.encode(PROBE_TEXT)), recipe.engine.attention == "auto"
+    with tf32(False):  # its rounding would hide a fault
+        verdict = self_check(scorer, score, ids, lambda value: ranks.from_first(lambda: value), try_flex)
+        if recipe.engine.compile:
+            probe = Packer(verdict.path.layout, 0, shift=int(not scorer.scalar)).batch(probe_examples(ids)[:1])
+            compile_regions(scorer, lambda: score(probe).log_probs, 3 * verdict.tolerance)
     budget = int(recipe.trainer.micro_batch_tokens)  # see memory/plan.py
     packer = Packer(verdict.path.layout, budget, partial(rope_group, scorer.config), shift=0 if scorer.scalar else 1)
     return Passes(scorer, score, ranks, lockstep, packer), verdict

@@ -223,6 +223,7 @@ def test_the_system_message_that_every_row_had_is_kept_unless_another_is_given(p
     project.run("train", "trainer.max_steps=1")
     assert answer("run", "Hi") == expected("Sort it.") != expected()
     assert answer("run", "--data", "own.jsonl") == expected("six")
+    assert "system message that training had" in ftcli("evaluate", "run", "--data", "own.jsonl").stderr
     assert answer("run", "--data", "own.jsonl", "--system", "") == expected()
     assert answer("run", "--data", "own.jsonl", "--system", "{prompt}") == expected("{prompt}")
     project.run("train", "trainer.max_steps=1", "data.train=[rows.jsonl, own.jsonl]", "--overwrite")

@@ -2,22 +2,26 @@
 
 Token i sees token j when j <= i < ends[j]. So a run of consecutive queries can see only itself and its first token's
 ancestors, and attention is computed block by block over just those keys. No mask spans the micro-batch.
+On CUDA, flex.py does the same in one kernel.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ftcli.data.packing import Indices
+from ftcli.model import flex
 from ftcli.model.kv_cache import KeyValueCache
 from ftcli.model.peaks import Peaks
+from ftcli.model.transfer import on_device
 
 NAME = "ftcli_tree"
 LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -40,13 +44,38 @@ class _Plan:
     kept: list[int]  # how many of a block's queries, from the end, are its own
     masks: list[Tensor | None]  # additive, [queries, keys]; None for plain causal attention
 
+    def split(self, query: Tensor, *others: Tensor) -> list[tuple[Tensor, ...]]:
+        """One gather and one split each: slicing per block would cost a full-size gradient per block."""
+        by_key = [x.index_select(2, self.keys).split(self.key_sizes, dim=2) for x in others]
+        return [query.index_select(2, self.queries).split(self.query_sizes, dim=2), *by_key]
 
+
+class Kind(NamedTuple):
+    """All that a kernel is compiled for, but the length."""
+
+    shapes: tuple[tuple[int, int], ...]  # the heads and their width, for the query, the key and the value
+    dtype: torch.dtype
+    scale: float | None
+    cap: float | None
+    window: int | None
+
+
+@dataclass(eq=False)
 class Tree:
     """A micro-batch's shape, with the block plans that its layers share."""
 
-    def __init__(self, positions: Indices, ends: Indices, peaks: Peaks | None = None) -> None:
-        self.positions, self.ends, self.peaks = positions, ends, peaks
-        self._plans: dict[tuple[int | None, bool, torch.dtype], _Plan] = {}
+    positions: Indices
+    ends: Indices
+    peaks: Peaks | None = None
+    flex: bool = False
+    kinds: set[Kind] = field(default_factory=set)  # of the layers that it has been through
+    _plans: dict[tuple[int | None, bool, torch.dtype], _Plan] = field(default_factory=dict)
+    _masks: dict[int | None, BlockMask] = field(default_factory=dict)
+
+    def block_mask(self, window: int | None, device: torch.device) -> BlockMask:
+        if window not in self._masks:
+            self._masks[window] = flex.block_mask(self.positions, self.ends, window, device)
+        return self._masks[window]
 
     def plan(self, window: int | None, masked: bool, like: Tensor) -> _Plan:
         key = (window, masked, like.dtype)
@@ -54,12 +83,12 @@ class Tree:
             queries, keys, kept, masks = zip(*self.blocks(window, masked), strict=True)
             zero = like.new_zeros(())
             self._plans[key] = _Plan(
-                torch.from_numpy(np.concatenate(queries)).to(like.device),
-                torch.from_numpy(np.concatenate(keys)).to(like.device),
+                on_device(np.concatenate(queries), like.device),
+                on_device(np.concatenate(keys), like.device),
                 [len(block) for block in queries],
                 [len(block) for block in keys],
                 list(kept),
-                [m if m is None else torch.where(torch.from_numpy(m).to(like.device), zero, -torch.inf) for m in masks],
+                [m if m is None else torch.where(on_device(m, like.device), zero, -torch.inf) for m in masks],
             )
         return self._plans[key]
 
@@ -135,21 +164,26 @@ def tree_attention(
         return ftcli_cache.attend(query, key, value, scaling or query.shape[-1] ** -0.5, softcap, window), None
     if ftcli_cache is not None:
         ftcli_cache.add_prompts(key, value)
-    key_heads = key.shape[1]
-    if softcap or query.device.type != "cpu":  # only the CPU's fused kernel takes grouped keys together with a mask
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-    plan = ftcli_tree.plan(window, bool(softcap), query)
-    # One gather and one split each: slicing per block would cost a full-size gradient per block.
-    queries = query.index_select(2, plan.queries).split(plan.query_sizes, dim=2)
-    keys, values = (x.index_select(2, plan.keys).split(plan.key_sizes, dim=2) for x in (key, value))
+    shapes = tuple((x.shape[1], x.shape[3]) for x in (query, key, value))
+    ftcli_tree.kinds.add(kind := Kind(shapes, query.dtype, scaling, softcap, window))
     if ftcli_tree.peaks and ftcli_tree.peaks.active:
-        blocks = zip(queries, keys, plan.masks, plan.kept, strict=True)
-        ftcli_tree.peaks.note(module, blocks, scaling or query.shape[-1] ** -0.5, key_heads)
+        plan = ftcli_tree.plan(window, bool(softcap), query)
+        blocks = zip(*plan.split(query.detach(), key.detach()), plan.masks, plan.kept, strict=True)
+        ftcli_tree.peaks.note(module, blocks, scaling or query.shape[-1] ** -0.5, key.shape[1])
+    if ftcli_tree.flex and not dropout and ftcli_cache is None:
+        return flex.attend(query, key, value, ftcli_tree.block_mask(window, query.device), scaling, softcap), None
+    return _by_subtree(query, key, value, ftcli_tree, kind, dropout), None
+
+
+def _by_subtree(query: Tensor, key: Tensor, value: Tensor, tree: Tree, kind: Kind, dropout: float) -> Tensor:
+    if kind.cap or query.device.type != "cpu":  # only the CPU's fused kernel takes grouped keys together with a mask
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    plan = tree.plan(kind.window, bool(kind.cap), query)
     outputs = [
-        _attend(q, k, v, mask, scaling, dropout, softcap)[:, :, -kept:].transpose(1, 2)
-        for q, k, v, mask, kept in zip(queries, keys, values, plan.masks, plan.kept, strict=True)
+        _attend(q, k, v, mask, kind.scale, dropout, kind.cap)[:, :, -kept:].transpose(1, 2)
+        for q, k, v, mask, kept in zip(*plan.split(query, key, value), plan.masks, plan.kept, strict=True)
     ]
-    return torch.cat(outputs, dim=1), None  # [1, tokens, heads, dim]
+    return torch.cat(outputs, dim=1)  # [1, tokens, heads, dim]
 
 
 def _attend(

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ftcli.data.packing import Targets
+from ftcli.model.transfer import on_device
 
 CHUNK_LOGITS = 1 << 24  # 64 MiB in fp32
 CHUNK_ROWS_AT_LEAST = 256  # with fewer, reading the head's weight would take longer than using it
@@ -83,7 +84,7 @@ def stock_head(logits: Tensor) -> Head:
 
 def reward_head(head: nn.Linear, hidden: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
     """One value for each target, summed in fp32 whatever the autocast."""
-    values = (hidden[torch.from_numpy(targets.source).to(hidden.device)].float() * head.weight.float()).sum(-1)
+    values = (hidden[on_device(targets.source, hidden.device)].float() * head.weight.float()).sum(-1)
     return values, torch.zeros_like(values, dtype=torch.bool)
 
 
@@ -102,7 +103,7 @@ def in_chunks(head: Head, readout: Readout, targets: Targets) -> tuple[Tensor, T
     row = np.unique(targets.source, return_inverse=True)[1]
     chunks = list(zip(*(x.split(size) for x in (*head.inputs, *readout.inputs)), strict=True))
     bounds = np.searchsorted(row, size * np.arange(len(chunks) + 1))
-    row_in_chunk, ids = (torch.from_numpy(x).to(head.inputs[0].device) for x in (row % size, targets.ids))
+    row_in_chunk, ids = (on_device(x, head.inputs[0].device) for x in (row % size, targets.ids))
 
     def read(rows: Tensor, ids: Tensor, *chunk: Tensor) -> tuple[Tensor, Tensor]:
         return readout.read(head.logits(*chunk[:own]), rows, ids, *chunk[own:])

@@ -1,5 +1,8 @@
 """Choosing the arithmetic."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from ftcli.errors import InputError
@@ -14,6 +17,20 @@ def has_bf16(device: torch.device) -> bool:
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     units: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)() if device.type == "cpu" else {}
     return bool(units.get("amx_bf16") or units.get("avx512_bf16"))
+
+
+@contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """Whether CUDA may round the factors of an fp32 product to 10 bits."""
+    settings = torch.backends.cuda.matmul
+    changes = allowed != (settings.fp32_precision == "tf32")
+    if changes:
+        settings.allow_tf32 = allowed  # this older switch sets both, and torch refuses to read it if they disagree
+    try:
+        yield
+    finally:
+        if changes:
+            settings.allow_tf32 = not allowed
 
 
 def choose_precision(asked: Precision, device: torch.device) -> Precision:

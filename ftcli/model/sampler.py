@@ -86,7 +86,7 @@ class _Draws:
 
 def can_drive(scorer: Scorer) -> bool:
     """Not where RoPE's frequencies change with the length: cached keys would go stale."""
-    return scorer.path == Path("tree", chunked_head=True) and not rope_group(scorer.config, 1)
+    return scorer.path.layout == "tree" and scorer.path.chunked_head and not rope_group(scorer.config, 1)
 
 
 def sample_with_cache(

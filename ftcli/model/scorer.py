@@ -14,6 +14,7 @@ from ftcli.model.head import Head, Readout, chunked_head, in_chunks, reward_head
 from ftcli.model.loading import recompute_without_dropout
 from ftcli.model.peaks import Peaks
 from ftcli.model.positions import dynamic_ropes, forget_length
+from ftcli.model.transfer import on_device
 
 
 class Scores(NamedTuple):
@@ -29,8 +30,8 @@ Score = Callable[..., Scores]  # calls a Scorer, through its engine
 
 def sequence_totals(scores: Scores, batch: Batch) -> Tensor:
     """The weighted sum for each sequence, in fp32. A scatter would add in another order each time on a GPU."""
-    owned = torch.from_numpy(batch.targets.sequence == np.arange(len(batch.sequences))[:, None])
-    return torch.where(owned.to(scores.weights.device), scores.weights * scores.log_probs, 0).sum(1)
+    owned = batch.targets.sequence == np.arange(len(batch.sequences))[:, None]
+    return torch.where(on_device(owned, scores.weights.device), scores.weights * scores.log_probs, 0).sum(1)
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Path:
 
     layout: Layout = "single"
     chunked_head: bool = False
+    flex: bool = False  # for a tree
 
 
 class Scorer(nn.Module):
@@ -51,6 +53,7 @@ class Scorer(nn.Module):
         self._ropes = dynamic_ropes(model)
         self.scalar = model.get_output_embeddings() is None and hasattr(model, "score")
         self.dropout, self.peaks = dropout, Peaks()
+        self.kinds: set[attention.Kind] = set()
         self._recomputed = [] if dropout else recompute_without_dropout(model)
 
     def train(self, mode: bool = True) -> "Scorer":
@@ -92,7 +95,7 @@ class Scorer(nn.Module):
         }
         if batch.positions is not None and batch.ends is not None:
             inputs["position_ids"] = self._tensor(batch.positions[None])
-            inputs["ftcli_tree"] = attention.Tree(batch.positions, batch.ends, self.peaks)
+            inputs["ftcli_tree"] = attention.Tree(batch.positions, batch.ends, self.peaks, self.path.flex, self.kinds)
         self.forget_lengths()
         return inputs
 
@@ -112,4 +115,4 @@ class Scorer(nn.Module):
         return torch.autocast(self.device.type, self.compute_dtype if half else None, enabled=half)
 
     def _tensor(self, array: Any) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
+        return on_device(array, self.device)

@@ -5,7 +5,7 @@ a short probe cannot see is refused outright: layer types here, attention argume
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Batch, Packer
 from ftcli.errors import InputError, RunError, first_line, listing
-from ftcli.model import attention, head
+from ftcli.model import attention, flex, head
+from ftcli.model.flex_check import flex_fault
 from ftcli.model.scorer import Path, Scorer, Scores
 
 PROBE_TEXT = (
@@ -32,9 +33,11 @@ _FLOOR = {torch.float32: 5e-6, torch.float16: 2e-4, torch.bfloat16: 1e-3}
 class Verdict:
     path: Path
     reasons: list[str] = field(default_factory=list)  # why it is not the fastest path
+    tolerance: float = 0.0  # on the mean difference in scores
 
     def __str__(self) -> str:
         layout = {"tree": "prefix tree", "padded": "padded rows", "single": "one row at a time"}[self.path.layout]
+        layout += " through FlexAttention" * self.path.flex
         why = f", because {'; '.join(self.reasons)}" if self.reasons else ""
         return f"{layout}, {'chunked' if self.path.chunked_head else 'stock'} head{why}"
 
@@ -70,7 +73,11 @@ class _Probe:
 
 @torch.no_grad()
 def self_check(
-    scorer: Scorer, score: Callable[[Batch], Scores], ids: list[int], share: Callable[[Tensor], Tensor] = Tensor.cpu
+    scorer: Scorer,
+    score: Callable[[Batch], Scores],
+    ids: list[int],
+    share: Callable[[Any], Any] = lambda value: value,
+    try_flex: bool = True,
 ) -> Verdict:
     """Sets the scorer to the fastest path that agrees with the stock model. `ids` are PROBE_TEXT's tokens.
 
@@ -104,8 +111,13 @@ def self_check(
         verdict.path = tree
     else:
         verdict.reasons.append(f"the prefix tree does not suit this model: {why}")
+    if verdict.path == tree and try_flex and flex.suits(scorer.device):
+        if not (why := share(flex_fault(scorer.kinds, scorer.device))):
+            distance, why = probe.distance(replace(tree, flex=True), stock)
+            verdict.path = replace(tree, flex=distance <= tolerance)
+        verdict.reasons += [f"FlexAttention does not suit this model or GPU: {why}"] * (not verdict.path.flex)
     scorer.use(verdict.path)
-    return verdict
+    return replace(verdict, tolerance=tolerance)
 
 
 def probe_examples(ids: list[int]) -> list[Example]:

@@ -74,6 +74,11 @@ def _evaluation(recipe: Recipe) -> Iterator[Conflict]:
 
 def _engine(recipe: Recipe) -> Iterator[Conflict]:
     engine = recipe.engine
+    if engine.compile and (engine.type != "ddp" or recipe.base_model.quantization):
+        yield Conflict("engine.compile", "does not work with sharded or quantised weights", "Remove it.")
+    if recipe.trainer.tf32 and recipe.trainer.precision != Precision.FP32:
+        fix = "Remove it, or set trainer.precision to fp32."
+        yield Conflict("trainer.tf32", "has no effect in half precision", fix, ("trainer.precision",))
     if not isinstance(engine, DeepSpeed):
         return
     if engine.offload == Offload.ALL and engine.zero_stage < 3:

@@ -33,6 +33,10 @@ class _Engine(Section):
     """How many processes train; auto is the launcher's world size, else every visible GPU, else 1."""
     device_memory: Literal["auto"] | Size = "auto"
     """The memory to plan for on each device, such as 24GB; auto is what this machine has."""
+    attention: Literal["auto", "sdpa"] = "auto"
+    """auto is FlexAttention on CUDA, if it passes the self-check; sdpa attends by subtree, and compiles nothing."""
+    compile: bool = False
+    """For ddp: torch.compile each layer's MLP and norms. It costs time at the start, and gains nothing on a CPU."""
 
 
 class Ddp(_Engine):

@@ -71,6 +71,8 @@ class Common(Section):
     """Recompute each layer in the backward pass, for less memory and a third more time; auto does where needed."""
     precision: Precision = Precision.AUTO
     """The arithmetic; auto is the fastest that the device does natively. Trained weights are always fp32."""
+    tf32: bool = False
+    """With precision fp32 on a recent NVIDIA GPU: faster matrix products, with factors rounded to 10 bits."""
     save_dtype: Precision = Precision.AUTO
     """The saved weights' type; auto is fp32 for adapters and fp32 runs, else that of the base checkpoint."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0

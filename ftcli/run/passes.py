@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch, Packer
@@ -21,6 +22,7 @@ from ftcli.model.scorer import Score, Scorer, sequence_totals
 from ftcli.run.waves import CACHE_BUDGETS, IDLE, Wave, deal_waves
 
 T = TypeVar("T")
+_Apart = Callable[[Batch, NDArray[np.float32]], list[Any]]  # from a batch's values, each sequence's
 
 
 class TooLargeError(MemoryError):
@@ -83,34 +85,35 @@ class Passes:
 
     def totals(self, examples: Sequence[Example]) -> NDArray[np.float32]:
         """Each sequence's summed score, on every rank."""
-        return np.array(
-            self._measure(examples, lambda batch: sequence_totals(self.score(batch), batch).tolist()), np.float32
+        sums = self._measure(
+            examples, lambda batch: sequence_totals(self.score(batch), batch), lambda _, own: list(own)
         )
+        return np.array(sums, np.float32)
 
     def log_probs(self, examples: Sequence[Example], readout: Readout) -> list[NDArray[np.float32]]:
         """Each sequence's targets' scores, on every rank."""
 
-        def read(batch: Batch) -> list[Any]:
-            values = self.score(batch, readout).log_probs.cpu().numpy()[np.argsort(batch.targets.order)]
-            return np.split(values, np.cumsum([sequence.targets for sequence in batch.sequences])[:-1])
+        def apart(batch: Batch, values: NDArray[np.float32]) -> list[Any]:
+            ends = np.cumsum([sequence.targets for sequence in batch.sequences])
+            return np.split(values[np.argsort(batch.targets.order)], ends[:-1])
 
-        return self._measure(examples, read)
+        return self._measure(examples, lambda batch: self.score(batch, readout).log_probs, apart)
 
-    def _measure(self, examples: Sequence[Example], read: Callable[[Batch], list[Any]]) -> list[Any]:
-        return self.fitting(partial(self._read, examples, read), [examples])
+    def _measure(self, examples: Sequence[Example], compute: Callable[[Batch], Tensor], apart: _Apart) -> list[Any]:
+        return self.fitting(partial(self._read, examples, compute, apart), [examples])
 
     @torch.no_grad()
-    def _read(self, examples: Sequence[Example], read: Callable[[Batch], list[Any]]) -> list[Any]:
+    def _read(self, examples: Sequence[Example], compute: Callable[[Batch], Tensor], apart: _Apart) -> list[Any]:
         self.scorer.eval()
-        slots, own, tokens = count(), dict[int, Any](), 0
+        slots, own, results = count(), dict[int, Any](), []
         numbered = [Example(e.source, tuple(s.having(slot=next(slots)) for s in e.sequences)) for e in examples]
         for micro, real in self.micro_batches(numbered) if numbered else ():
-            batch = self.packer.batch(micro)
-            values = read(batch)
-            if real:
-                own.update(zip((sequence.columns["slot"] for sequence in batch.sequences), values, strict=True))
-                tokens += batch.input_ids.size
-        return self._gathered(own, tokens) if numbered else []
+            values = compute(batch := self.packer.batch(micro))
+            results += [(batch, values)] * real
+        for batch, values in results:  # read only now, so that the device is not kept waiting above
+            numbers = (sequence.columns["slot"] for sequence in batch.sequences)
+            own.update(zip(numbers, apart(batch, values.cpu().numpy()), strict=True))
+        return self._gathered(own, sum(batch.input_ids.size for batch, _ in results)) if numbered else []
 
     def _gathered(self, own: dict[int, Any], tokens: int) -> list[Any]:
         """Every rank's results, in the order of their numbers."""

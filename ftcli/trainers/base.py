@@ -16,6 +16,7 @@ from ftcli.data.example import Example
 from ftcli.data.packing import Batch
 from ftcli.model.sampler import Prompt, Sample, Settings
 from ftcli.model.scorer import Score
+from ftcli.model.transfer import on_device
 
 
 class Objective(Protocol):
@@ -58,7 +59,7 @@ class Sampler(Protocol):
 
 
 def column(batch: Batch, name: str, like: Tensor) -> Tensor:
-    return like.new_tensor([sequence.columns[name] for sequence in batch.sequences])
+    return on_device([sequence.columns[name] for sequence in batch.sequences], like.device, like.dtype)
 
 
 class Trainer(Protocol):

@@ -24,6 +24,7 @@ from ftcli.data.splits import Split
 from ftcli.errors import RunError
 from ftcli.model.readouts import AsSampled
 from ftcli.model.scorer import Score, sequence_totals
+from ftcli.model.transfer import on_device
 from ftcli.recipe.rewards import reward_names
 from ftcli.recipe.sampling import Grpo, GrpoLoss, Ratio
 from ftcli.rewards.judge import Entry, Marks
@@ -51,8 +52,8 @@ class PolicyGradient:
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
         options, scores = self.options, score(batch, AsSampled(self.options.sampling))
-        log_probs, owner = scores.log_probs, torch.from_numpy(batch.targets.sequence).to(scores.weights.device)
-        lengths = log_probs.new_tensor([sequence.targets for sequence in batch.sequences])
+        log_probs, owner = scores.log_probs, on_device(batch.targets.sequence, scores.weights.device)
+        lengths = on_device([sequence.targets for sequence in batch.sequences], log_probs.device, log_probs.dtype)
         log_ratios = log_probs - (log_probs.detach() if self.fresh else _per_token(batch, "drawn", log_probs))
         ratios = log_ratios.exp()
         if options.ratio == Ratio.SEQUENCE:
@@ -75,7 +76,8 @@ class PolicyGradient:
 
 
 def _per_token(batch: Batch, name: str, like: Tensor) -> Tensor:
-    return like.new_tensor(np.concatenate([s.columns[name] for s in batch.sequences])[batch.targets.order])
+    values = np.concatenate([sequence.columns[name] for sequence in batch.sequences])
+    return on_device(values[batch.targets.order], like.device, like.dtype)
 
 
 @dataclass

@@ -6,6 +6,7 @@ pair's. The other score is usually in the same batch. Where the model cannot tak
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from ftcli.data.example import Example
 from ftcli.data.order import Order
 from ftcli.data.packing import Batch
 from ftcli.model.scorer import Scores, sequence_totals
+from ftcli.model.transfer import on_device
 from ftcli.trainers.base import Measure, Objective, Term, column, wins
 
 
@@ -24,7 +26,8 @@ class Pairs:
         self.batch, self.own = batch, sequence_totals(scores, batch)
         self.is_chosen = column(batch, "is_chosen", self.own) > 0
         sizes = [len(example.sequences) for example in batch.examples]
-        partners = [sum(sizes[: i + 1]) - 1 - side for i, size in enumerate(sizes) for side in range(size)]
+        others = [end - 1 - side for end, size in zip(accumulate(sizes), sizes, strict=True) for side in range(size)]
+        partners = on_device(others, self.own.device)
         measured = column(batch, "other_total", self.own)
         self.totals = self._line_up(self.own, torch.where(measured.isnan(), self.own.detach()[partners], measured))
 

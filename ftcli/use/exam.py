@@ -60,6 +60,9 @@ def set_exam(
             observer.warn(f"{origin.name} has changed since training")
     if not (data or has_training) and (known := state.get("data", {}).get("eval", {})).get("also_trained"):
         observer.warn("{also_trained:,} of {used:,} rows were trained on".format(**known))
+    systems = {text for share in rows.shares for text in share.origin.store.summary.systems}
+    if len(usual := state.get("systems", [])) == 1 and systems - set(usual):
+        observer.warn("These rows do not all have the system message that training had")
     for warning in findings.losses(rows):
         observer.warn(warning)
     if has_training and len(shared := findings.shared(rows, prepared.train)):

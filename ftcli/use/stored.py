@@ -23,7 +23,7 @@ from ftcli.run.provenance import model_fingerprint, reward_files
 class Stored:
     folder: RunFolder
     state: dict[str, Any]  # as in run.json
-    recipe: Recipe  # as it was trained, but for one process
+    recipe: Recipe  # as it was trained, but for one process that compiles nothing
     step: int
     checkpoint: Path | None  # None for the run's final model
 
@@ -102,7 +102,7 @@ class Stored:
 def open_stored(path: Path, base_model: Path | None = None) -> Stored:
     """`path` is a run, its model, or one of its checkpoints. `base_model` is where the run's base is now."""
     folder, state = open_run(path)
-    recipe = Identity.from_json(state).recipe.model_copy(update={"engine": Ddp()})
+    recipe = Identity.from_json(state).recipe.model_copy(update={"engine": Ddp(attention="sdpa")})
     if base_model:
         if not (base_model / "config.json").is_file():
             raise InputError(f"--base-model: {base_model} has no config.json.\n  Give a model folder.")

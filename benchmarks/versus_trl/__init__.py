@@ -1,0 +1,1 @@
+"""ftcli against TRL on the same rows, tokens and starting weights. See docs/performance.md."""

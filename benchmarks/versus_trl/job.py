@@ -1,0 +1,64 @@
+"""What the two tools' processes share: the work, and how it is measured."""
+
+import json
+import resource
+import sys
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+RECORDS, RANK, LEARNING_RATE = 8, 16, 2e-4
+GROUP, SAMPLE_TOKENS = 8, 128
+
+
+@dataclass(frozen=True)
+class Job:
+    trainer: str
+    folder: str  # with rows.jsonl, recipe.yaml and tokens.jsonl
+    model: str
+    teacher: str
+    start: str  # a safetensors file: LoRA's A matrices, and the reward head
+    steps: int
+    precision: str
+    adapter: bool
+    micro_batch: int = 1  # TRL's, in records or samples
+    checkpointing: bool = False  # TRL's
+    launched: float = 0.0
+
+
+@dataclass
+class Result:
+    seconds: float = 0.0  # from a ready model to the end of the last step
+    first_step: float = 0.0  # from the launch of the process to the end of the first
+    memory: float = 0.0
+    losses: list[float] = field(default_factory=list)
+    computed_tokens: int = 0
+    scored_tokens: int = 0
+
+
+def _resident_peak() -> int:
+    """On Linux, getrusage would count what the parent held when it started this process."""
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.job, self.result, self._started = Job(**json.loads(sys.argv[1])), Result(), 0.0
+
+    def start(self) -> None:
+        self._started = time.time()
+
+    def step(self, loss: Any) -> None:
+        """The memory is the GPU's if there is one, else the process's."""
+        import torch
+
+        self.result.losses.append(float(loss))  # which waits for the device
+        self.result.seconds = time.time() - self._started
+        self.result.first_step = self.result.first_step or time.time() - self.job.launched
+        self.result.memory = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else _resident_peak()
+
+    def save(self) -> None:
+        Path(self.job.folder, "result.json").write_text(json.dumps(asdict(self.result)))

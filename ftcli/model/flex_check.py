@@ -1,0 +1,46 @@
+"""FlexAttention against the per-subtree path, in value and gradients, for each kind of layer that a model has.
+
+The tensors are random, so no backward pass goes through the model or its engine. The tree is large enough to have
+empty, partial and full blocks, and padding.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from ftcli.data.example import Example, TokenSequence
+from ftcli.data.packing import tree_batch
+from ftcli.errors import first_line
+from ftcli.model.attention import Kind, Tree, tree_attention
+
+_BRANCHES = [[(1, 300), (2, 150)], [(1, 300), (3, 7)], [(1, 40), (4, 200)], [(5, 90)]]  # runs of a token
+_MOST_KINDS = 4
+
+
+def flex_fault(kinds: set[Kind], device: torch.device) -> str:
+    """What is wrong with it, if anything."""
+    if len(kinds) > _MOST_KINDS:
+        return f"its layers would need {len(kinds)} kernels for each length"
+    for kind in kinds:
+        try:
+            pairs = list(zip(_results(kind, device, flex=True), _results(kind, device, flex=False), strict=True))
+        except Exception as error:  # a compiler may fail in any way
+            return f"it fails ({first_line(error)[:80]})"
+        tolerance = max(1e-4, 4 * torch.finfo(kind.dtype).eps)
+        for name, (found, expected) in zip(("result", *["gradient"] * 3), pairs, strict=True):
+            if not (error_size := float((found - expected).norm() / expected.norm())) <= tolerance:
+                return f"its {name} differs by {error_size:.1e}"
+    return ""
+
+
+@torch.enable_grad()
+def _results(kind: Kind, device: torch.device, flex: bool) -> list[Tensor]:
+    rows = [[token for token, count in runs for _ in range(count)] for runs in _BRANCHES]
+    batch = tree_batch([Example("", (TokenSequence.of(row, [0.0] * len(row)),)) for row in rows])
+    assert batch.positions is not None and batch.ends is not None
+    dice, tree = torch.Generator().manual_seed(0), Tree(batch.positions, batch.ends, flex=flex)
+    drawn = (torch.randn(1, heads, len(batch.ends), width, generator=dice) for heads, width in kind.shapes)
+    query, key, value = inputs = [tensor.to(device, kind.dtype).requires_grad_() for tensor in drawn]
+    scale = kind.scale and min(kind.scale, query.shape[-1] ** -0.5)  # a larger one would magnify the rounding
+    result, _ = tree_attention(nn.Module(), query, key, value, None, scale, 0, kind.cap, kind.window, ftcli_tree=tree)
+    gradients = torch.autograd.grad(result, inputs, torch.randn(result.shape, generator=dice).to(result))
+    return [tensor.detach().float() for tensor in (result, *gradients)]

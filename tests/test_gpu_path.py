@@ -1,0 +1,197 @@
+"""What runs on CUDA: all that a CPU can show of it, and then tests that need a GPU."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+import torch
+from conftest import JUDGED, REWARDS
+from hypothesis import given
+from hypothesis import strategies as st
+from test_families import assert_matches_stock, checked, with_lora
+from torch.nn.attention.flex_attention import create_mask
+from torch.utils._python_dispatch import TorchDispatchMode
+from toys import assert_same_tensors, example, gradients, stock_loss, tiny_model, uneven_examples
+
+from ftcli.data.packing import Packer, tree_batch
+from ftcli.model import flex
+from ftcli.model.scorer import Path, Scorer
+from ftcli.model.selfcheck import self_check
+from ftcli.run.passes import Passes
+from ftcli.trainers.sft import CrossEntropy
+
+CPU, FLEX = torch.device("cpu"), Path("tree", chunked_head=True, flex=True)
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+RUNS = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 5, 127, 128, 300])), min_size=1, max_size=3)
+
+
+def dense(mask):
+    """As a kernel reads it: all of a full block, and the predicate within a partial one."""
+
+    def tokens(counts, indices):
+        table = torch.zeros_like(indices[0, 0], dtype=torch.bool)
+        for row, (count, blocks) in enumerate(zip(counts[0, 0], indices[0, 0], strict=True)):
+            table[row, blocks[:count]] = True
+        return table.repeat_interleave(flex.BLOCK, 0).repeat_interleave(flex.BLOCK, 1)
+
+    partial, full = tokens(mask.kv_num_blocks, mask.kv_indices), tokens(mask.full_kv_num_blocks, mask.full_kv_indices)
+    assert not (partial & full).any()
+    return full | (partial & create_mask(mask.mask_mod, 1, 1, *mask.shape[-2:], "cpu")[0, 0])
+
+
+@given(st.lists(RUNS, min_size=1, max_size=4), st.sampled_from([None, None, 3, 128, 260]))
+def test_the_block_mask_shows_each_token_its_own_prefix(shapes, window):
+    rows = [[token for token, count in runs for _ in range(count)] for runs in shapes]
+    batch = tree_batch([example(row) for row in rows])
+    found, size = dense(flex.block_mask(batch.positions, batch.ends, window, CPU)), len(batch.ends)
+    expected, path = torch.eye(len(found), dtype=torch.bool), []
+    for token, position in enumerate(batch.positions):
+        path = [*path[:position], token]
+        expected[token, path[-(window or size) :]] = True
+    assert torch.equal(found, expected) and len(found) in (256, 512, 1024, 2048, 4096)
+
+
+def test_rows_that_share_nothing_get_only_their_own_blocks():
+    batch = tree_batch([example([token] * 256) for token in range(16)])
+    mask = flex.block_mask(batch.positions, batch.ends, None, CPU)
+    assert (mask.kv_num_blocks.sum(), mask.full_kv_num_blocks.sum()) == (32, 16)
+
+
+@torch.no_grad()
+def test_the_compiled_kernel_gives_the_stock_loss():
+    """With grouped keys, a soft-cap and a window, over several blocks."""
+    model = tiny_model("gemma2", layer_types=["sliding_attention"] * 2, sliding_window=270, head_dim=16)
+    model.set_attn_implementation("eager")
+    shared, tails = list(range(4, 304)), np.random.RandomState(0).randint(4, 400, (2, 100)).tolist()
+    rows = [example(shared + tail) for tail in tails]
+    expected, scorer = stock_loss(model, rows), Scorer(model, CPU, torch.float32)
+    scorer.use(FLEX)
+    found = CrossEntropy().sums(scorer, tree_batch(rows))["loss"] / CrossEntropy().count(rows)
+    assert found.item() == pytest.approx(expected.item(), rel=1e-5)
+
+
+def written_out(query, key, value, score_mod, mask, scale, enable_gqa):
+    """Stands in for the kernel, which has no backward pass on a CPU."""
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = query @ key.mT * (scale or query.shape[-1] ** -0.5)
+    return (score_mod(scores) if score_mod else scores).masked_fill(~dense(mask), -torch.inf).softmax(-1) @ value
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "mistral"])
+def test_with_a_right_kernel_it_is_chosen_and_gives_the_stock_gradients(monkeypatch, family):
+    monkeypatch.setattr(flex, "suits", lambda device: True)
+    monkeypatch.setattr(flex, "kernel", lambda: written_out)
+    (model := tiny_model(family)).set_attn_implementation("eager")
+    stock = copy.deepcopy(model)
+    scorer, verdict = checked(model)
+    assert verdict.path == FLEX and not verdict.reasons
+    assert_matches_stock(scorer, stock)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"),
+    [
+        (lambda q, k, *rest, **more: written_out(q, (k + k.detach()) / 2, *rest, **more), "its gradient differs"),
+        (lambda *given, **more: written_out(*given, **more) * 1.01, "its result differs"),
+        (lambda *given, **more: 1 / 0, "it fails"),
+    ],
+)
+def test_a_wrong_kernel_falls_back_to_attention_by_subtree(monkeypatch, kernel, words):
+    monkeypatch.setattr(flex, "suits", lambda device: True)
+    monkeypatch.setattr(flex, "kernel", lambda: kernel)
+    scorer, verdict = checked(tiny_model())
+    assert verdict.path == Path("tree", chunked_head=True) and words in str(verdict)
+    assert_matches_stock(scorer, tiny_model())
+    assert not self_check(scorer, scorer, list(range(10, 34)), try_flex=False).reasons
+
+
+class NoWaiting(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.overloadpacket.__name__
+        by_mask = name == "index" and any(index is not None and index.dtype == torch.bool for index in args[1])
+        assert name not in ("_local_scalar_dense", "nonzero", "equal", "masked_select") and not by_mask, name
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    "trainer",
+    [
+        "{type: sft}",
+        "{type: dpo}",
+        "{type: kto}",
+        "{type: reward}",
+        "{type: gkd, teacher: BASE, on_policy: 0}",
+        "{type: grpo, rewards: [rewards.py:even], beta: 0.1, chord: {phi: true}, sampling: {max_new_tokens: 3}}",
+    ],
+)
+def test_nothing_is_read_back_between_a_steps_micro_batches(project, monkeypatch, llama_folder, trainer):
+    """On CUDA, torch's own check finds waits of every kind, in copies too."""
+    own, seen = Passes.micro_batches, []
+
+    def watched(self, examples):
+        if torch.cuda.is_available():
+            torch.cuda.set_sync_debug_mode("error" if seen else "default")  # the first pass compiles
+        try:
+            with monkeypatch.context() as patch, NoWaiting() if self.ranks.device == CPU else torch.device("cpu"):
+                for name in ("tolist", "numpy") * (self.ranks.device == CPU):
+                    patch.setattr(torch.Tensor, name, lambda _: pytest.fail("a tensor was read"))
+                yield from own(self, examples)
+        finally:
+            seen.append(examples)
+            if torch.cuda.is_available():
+                torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Passes, "micro_batches", watched)
+    (project.folder / "rewards.py").write_text(REWARDS)
+    project.write_rows([row | {"answer": row["chosen"]} for row in JUDGED])
+    project.recipe |= {"data": {"train": "rows.jsonl"}, "adapter": {"r": 2}}
+    options = ["trainer.max_steps=2", "trainer.batch_size=3", "trainer.micro_batch_tokens=60", "engine.attention=sdpa"]
+    project.run("train", f"trainer={trainer}".replace("BASE", str(llama_folder)), *options)
+    assert len(seen) >= 2
+
+
+def test_compiling_changes_nothing_and_does_not_recompile_for_each_length(project, monkeypatch):
+    graphs, own = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: own(function, backend=backend, **options))
+    settings = ["adapter.r=2", "trainer.micro_batch_tokens=40", "engine.attention=sdpa", "optimizer.learning_rate=1e-2"]
+    project.run("train", *settings, "output_dir=plain")
+    project.run("train", *settings, "engine.compile=true")
+    found, expected = ([line["loss"] for line in project.metrics(output=project.folder / n)] for n in ("run", "plain"))
+    assert found == pytest.approx(expected, 1e-6) and 2 <= len(graphs) <= 6
+    monkeypatch.setattr(torch, "compile", lambda function, **_: lambda x: function(x) * 1.01)
+    assert "scores differ" in project.run("train", "engine.compile=true", "--overwrite", status=1).stderr
+    assert "engine.compile" in project.run("validate", "engine={type: fsdp, compile: true}", status=2).stderr
+
+
+def test_tf32_is_an_error_where_it_would_do_nothing(project):
+    assert "trainer.tf32" in project.run("validate", "trainer={tf32: true, precision: bf16}", status=2).stderr
+    if not torch.cuda.is_available():
+        assert "has no TF32" in project.run("train", "trainer.tf32=true", status=2).stderr
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3", "mistral"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 5e-2)])
+def test_on_a_gpu_flex_attention_gives_the_stock_loss_and_gradients(family, dtype, tolerance):
+    (model := tiny_model(family, head_dim=32)).set_attn_implementation("eager")
+    stock, rows = copy.deepcopy(with_lora(model)), uneven_examples()
+    (expected := stock_loss(stock, rows)).backward()
+    scorer = Scorer(model.cuda(), torch.device("cuda"), dtype)
+    assert self_check(scorer, scorer, list(range(10, 34))).path == FLEX
+    loss = CrossEntropy().sums(scorer, Packer("tree", 999).batch(rows))["loss"] / CrossEntropy().count(rows)
+    loss.backward()
+    assert loss.item() == pytest.approx(expected.item(), tolerance)
+    assert_same_tensors({name: grad.cpu() for name, grad in gradients(model).items()}, gradients(stock), tolerance)
+
+
+@needs_gpu
+@pytest.mark.parametrize("option", ["trainer.tf32=true", "engine.compile=true", "trainer.precision=bf16"])
+def test_on_a_gpu_each_speed_up_stays_near_plain_fp32(project, option):
+    plain, fast = (json.loads(project.run("train", "--json", "--overwrite", *more).stdout) for more in ([], [option]))
+    assert project.state()["device"] == "cuda" and fast["loss"] == pytest.approx(plain["loss"], 1e-2)
