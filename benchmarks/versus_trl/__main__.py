@@ -86,13 +86,13 @@ def run(tool: str, job: Job) -> Result:
 
 
 def line(name: str, job: Job, pairs: list[tuple[Result, Result]], rate: float) -> str:
-    """grpo's tools draw different samples, so its ratio is per sampled token and its losses cannot be compared."""
+    """grpo's tools draw different samples, so their losses cannot be compared."""
 
     def both(field: str) -> list[float]:
         return [median(getattr(pair[side], field) for pair in pairs) for side in (0, 1)]
 
     is_sampled, (ours, theirs) = job.trainer == "grpo", both("seconds")
-    ratio = median(b.seconds / a.seconds * (a.scored_tokens / b.scored_tokens if is_sampled else 1) for a, b in pairs)
+    ratio = median(b.seconds / a.seconds for a, b in pairs)
     losses = [] if is_sampled else [two for a, b in pairs for two in zip(a.losses, b.losses, strict=True)]
     gap = max((abs(x / y - 1) for x, y in losses), default=0)
     if gap > (1e-3 if job.precision == "fp32" else 5e-2):

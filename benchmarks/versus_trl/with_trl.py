@@ -94,7 +94,6 @@ class Timed(TrainerCallback):
     def on_log(self, *_: Any, **given: Any) -> None:
         if "loss" in (logs := given["logs"]):
             self.clock.step(logs["loss"])
-            self.clock.result.scored_tokens += round(logs.get("completions/mean_length", 0) * RECORDS * GROUP)
 
 
 def main(clock: Clock) -> None:
