@@ -21,7 +21,7 @@ from ftcli.memory.device import devices
 from ftcli.memory.plan import Plan, plan_memory
 from ftcli.methods import Method
 from ftcli.model.export import Exporter
-from ftcli.model.precision import DTYPES, choose_precision, has_bf16, tf32
+from ftcli.model.precision import DTYPES, choose_precision, has_bf16, precision_of, tf32
 from ftcli.model.scorer import Scorer
 from ftcli.model.selfcheck import PROBE_TEXT, probe_examples
 from ftcli.model.summary import parameter_counts
@@ -122,7 +122,7 @@ def _identity(recipe: Recipe, prepared: Prepared, ranks: Ranks) -> Identity:
     precision = ranks.from_first(lambda: choose_precision(recipe.trainer.precision, ranks.device))
     save_dtype = recipe.trainer.save_dtype
     if save_dtype == Precision.AUTO:
-        stored = next((name for name, dtype in DTYPES.items() if dtype == prepared.base.config.dtype), Precision.FP32)
+        stored = precision_of(prepared.base.config.dtype)
         save_dtype = Precision.FP32 if recipe.adapter or precision == Precision.FP32 else stored
     decay = (recipe.optimizer.decay or WSD_DECAY) if recipe.optimizer.schedule == Schedule.WSD else None
     recipe = recipe.updated("base_model", revision=prepared.base.spec.revision)

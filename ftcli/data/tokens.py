@@ -13,7 +13,7 @@ remembered: a system prompt or an earlier turn is tokenised once.
 import hashlib
 import re
 from array import array
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from operator import add
 from typing import Any, TypeAlias
@@ -89,10 +89,9 @@ class Tokens:
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
-    def decode_after(self, prompt: Iterable[int], ids: list[int]) -> str:
+    def decode_after(self, last: int, ids: list[int]) -> str:
         """Some tokenizers drop the space that a text begins with."""
-        before = [int(token) for token in prompt][-1:]
-        return self.decode(before + ids)[len(self.decode(before)) :]
+        return self.decode([last, *ids])[len(self.decode([last])) :]
 
     @cached_property
     def leading_ids(self) -> Ids:

@@ -11,6 +11,11 @@ from ftcli.recipe.trainers import Precision
 DTYPES = {Precision.FP32: torch.float32, Precision.BF16: torch.bfloat16, Precision.FP16: torch.float16}
 
 
+def precision_of(dtype: torch.dtype | None) -> Precision:
+    """That of a checkpoint's type; fp32 if it states none."""
+    return next((name for name in DTYPES if DTYPES[name] == dtype), Precision.FP32)
+
+
 def has_bf16(device: torch.device) -> bool:
     """Whether it computes in bf16 natively. Emulated, bf16 is about ten times slower than fp32."""
     if device.type == "cuda":

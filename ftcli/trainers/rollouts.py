@@ -52,7 +52,7 @@ class Rollouts:
 
     def text(self, prompt: NDArray[np.int32], sample: Sample) -> str:
         shown = [token for token in sample.ids[: len(sample.ids) - sample.stopped] if token < self.tokens.size]
-        return self.tokens.decode_after(prompt[-1:], shown)
+        return self.tokens.decode_after(int(prompt[-1]), shown)
 
     def show(self, drawn: Sequence[Drawn], **columns: Sequence[Any]) -> None:
         rows = [

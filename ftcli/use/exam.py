@@ -131,7 +131,8 @@ def _questions(rows: Split, model: Model, observer: Observer) -> list[Question]:
                 cut += 1
             elif task != Task.LABELLED or sequence.columns["rating"]:
                 answer = sequence.ids[len(prompt) : -1].tolist()
-                questions.append(Question(asked, model.merger.tokens.decode_after(prompt, answer), len(answer)))
+                right = model.merger.tokens.decode_after(int(prompt[-1]), answer)
+                questions.append(Question(asked, right, len(answer)))
     if cut:
         observer.warn(f"{cut:,} rows are not generated for, because the length limit cuts their answers")
     return questions

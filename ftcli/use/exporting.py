@@ -15,7 +15,7 @@ from ftcli.model.adapter import folded, load_in_fp32
 from ftcli.model.base import open_base
 from ftcli.model.export import Exporter
 from ftcli.model.loading import load_model
-from ftcli.model.precision import DTYPES
+from ftcli.model.precision import DTYPES, precision_of
 from ftcli.model.selfcheck import PROBE_TEXT
 from ftcli.observer import Observer
 from ftcli.recipe.models import BaseModel
@@ -43,8 +43,7 @@ def export(stored: Stored, output: Path, asked: str, overwrite: bool, observer: 
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # see ranks.join
     model, trained_in = open_model(stored), stored.recipe.trainer.precision
     if dtype == Precision.AUTO:
-        own = next((name for name in DTYPES if DTYPES[name] == model.base.config.dtype), Precision.FP32)
-        dtype = Precision.FP32 if trained_in == Precision.FP32 else own
+        dtype = Precision.FP32 if trained_in == Precision.FP32 else precision_of(model.base.config.dtype)
     ids = torch.tensor([[*model.merger.tokens.leading_ids, *model.merger.tokens.encode(PROBE_TEXT)]])
     ids = torch.cat([ids, torch.tensor([[*model.base.new_token_ids, model.stop_ids[0]]])], 1)
     try:
