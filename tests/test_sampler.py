@@ -99,14 +99,12 @@ def test_the_distribution_that_is_scored_is_the_one_that_was_sampled(options):
 
 def test_logits_of_2_and_0_at_half_temperature():
     first = torch.zeros(1, dtype=torch.long)
-    log_prob, _ = AsSampled(Sampling(temperature=0.5)).read(torch.tensor([[2.0, 0.0]]), first, first)
+    log_prob, _ = AsSampled(Sampling(temperature=0.5)).read(torch.tensor([[2.0, 0.0]]), first)
     assert log_prob.item() == pytest.approx(-0.01815, abs=1e-5)
 
 
 def test_a_target_that_is_no_longer_allowed_has_a_finite_score():
-    log_prob, _ = AsSampled(Sampling(top_k=1)).read(
-        torch.tensor([[2.0, 0.0, 1.0]]), torch.tensor([0]), torch.tensor([1])
-    )
+    log_prob, _ = AsSampled(Sampling(top_k=1)).read(torch.tensor([[2.0, 0.0, 1.0]]), torch.tensor([1]))
     assert log_prob.item() == pytest.approx(torch.tensor([2.0, 0.0]).log_softmax(0)[1].item())
 
 

@@ -11,7 +11,8 @@ with the one before gives every distinct prefix one token, and puts each token's
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,14 @@ Indices = NDArray[np.int64]
 Layout = Literal["tree", "padded", "single"]
 
 
+class Distinct(NamedTuple):
+    """Targets without repeats: sequences that share a token share its score."""
+
+    source: Indices
+    ids: Indices
+    of_target: Indices  # which of these each target is
+
+
 @dataclass(frozen=True)
 class Targets:
     """The scored tokens, ordered by source. Making these is the only place where the next-token shift happens."""
@@ -32,6 +41,11 @@ class Targets:
     sequence: Indices  # counted over the batch's examples, in order
     weights: NDArray[np.float32]
     order: Indices  # where each is among the targets when those are listed sequence by sequence
+
+    @cached_property
+    def distinct(self) -> Distinct:
+        _, first, of_target = np.unique(self.source << 32 | self.ids, return_index=True, return_inverse=True)
+        return Distinct(self.source[first], self.ids[first], of_target)
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,15 @@
 """Hidden states to the log-probabilities of their targets, without a tokens x vocabulary tensor.
 
-Only positions that predict a target are visited, each once, a chunk at a time. A chunk's logits are dropped after
-its forward pass and made again in the backward pass.
+Only positions that predict a target are visited, a chunk at a time, and a chunk's logits do not outlive it. A score
+depends on one hidden state alone, so under a frozen head its gradient is that state's slope times a number that comes
+later, and the slope is taken at once. Under a head that trains, the logits are made again in the backward pass.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from peft.tuners import lora
@@ -20,8 +20,10 @@ from torch.utils.checkpoint import checkpoint
 from ftcli.data.packing import Targets
 from ftcli.model.transfer import on_device
 
+Inputs = Sequence[Tensor]
 CHUNK_LOGITS = 1 << 24  # 64 MiB in fp32
 CHUNK_ROWS_AT_LEAST = 256  # with fewer, reading the head's weight would take longer than using it
+CACHED_LOGITS = 1 << 19  # a CPU reads a chunk in pieces of this size, which stay in its cache
 
 
 def transform(logits: Tensor, config: Any) -> Tensor:
@@ -48,11 +50,12 @@ def _in_use(head: Any) -> Any:
 
 @dataclass(frozen=True)
 class Head:
-    """Logits that have not been made yet: `logits` takes any slice of the rows of `inputs`, and gives fp32."""
+    """Logits that have not been made yet: `logits` takes any slice of the rows of `inputs`, and gives new fp32 ones."""
 
     inputs: list[Tensor]
     logits: Callable[..., Tensor]
     vocabulary: int
+    trains: bool = False  # `logits` uses a weight that needs a gradient
 
 
 def chunked_head(head: Any, config: Any, hidden: Tensor, keep: bool = False) -> Head:
@@ -75,11 +78,11 @@ def chunked_head(head: Any, config: Any, hidden: Tensor, keep: bool = False) -> 
             total = total + F.linear(features, weight)
         return transform(total.float(), config)
 
-    return Head(inputs, logits, len(weights[0]))
+    return Head(inputs, logits, len(weights[0]), any(w is not None and w.requires_grad for w in (*weights, bias)))
 
 
 def stock_head(logits: Tensor) -> Head:
-    return Head([logits], Tensor.float, logits.shape[-1])
+    return Head([logits], lambda chunk: chunk.to(torch.float32, copy=True), logits.shape[-1])
 
 
 def reward_head(head: nn.Linear, hidden: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
@@ -89,28 +92,55 @@ def reward_head(head: nn.Linear, hidden: Tensor, targets: Targets) -> tuple[Tens
 
 
 class Readout:
-    """What is read from a chunk's logits: each target's log-probability, and here whether it is the first choice."""
+    """What is read from logits that have a row for each target: its score, and one more value, without a gradient.
 
-    inputs: Sequence[Tensor] = ()  # more tensors with a row per source, which `read` gets a chunk of
+    Here those are its log-probability, and whether it is the first choice.
+    """
 
-    def read(self, logits: Tensor, rows: Tensor, ids: Tensor, *chunk: Tensor) -> tuple[Tensor, Tensor]:
-        return logits.log_softmax(-1)[rows, ids], logits.argmax(-1)[rows] == ids
+    beside: Sequence[Head] = ()  # other models' logits for the same rows, which `read` gets as well
+
+    def read(self, logits: Tensor, ids: Tensor, *beside: Tensor) -> tuple[Tensor, Tensor]:
+        return -F.cross_entropy(logits, ids, reduction="none"), logits.argmax(-1) == ids
 
 
 def in_chunks(head: Head, readout: Readout, targets: Targets) -> tuple[Tensor, Tensor]:
-    """`head` has a row per distinct source. Sequences that fork after a source share its row."""
-    size, own = max(CHUNK_ROWS_AT_LEAST, CHUNK_LOGITS // head.vocabulary), len(head.inputs)
-    row = np.unique(targets.source, return_inverse=True)[1]
-    chunks = list(zip(*(x.split(size) for x in (*head.inputs, *readout.inputs)), strict=True))
-    bounds = np.searchsorted(row, size * np.arange(len(chunks) + 1))
-    row_in_chunk, ids = (on_device(x, head.inputs[0].device) for x in (row % size, targets.ids))
+    """`head` has a row for each of `targets.distinct`."""
+    size, device = max(CHUNK_ROWS_AT_LEAST, CHUNK_LOGITS // head.vocabulary), head.inputs[0].device
+    ids = on_device(targets.distinct.ids, device).split(size)
+    own, *beside = (zip(*(x.split(size) for x in one.inputs), strict=True) for one in (head, *readout.beside))
+    read = partial(_read_chunk, head, readout)
+    if head.trains:
+        read = partial(checkpoint, read, use_reentrant=False)
+    elif torch.is_grad_enabled() and any(x.requires_grad for x in head.inputs):
+        read = partial(_read_with_slope, head, readout)
+    scores, extra = _joined(read(*chunk) for chunk in zip(ids, own, *beside, strict=True))
+    rows = on_device(targets.distinct.of_target, device)
+    return scores[rows], extra[rows]
 
-    def read(rows: Tensor, ids: Tensor, *chunk: Tensor) -> tuple[Tensor, Tensor]:
-        return readout.read(head.logits(*chunk[:own]), rows, ids, *chunk[own:])
 
-    results = [
-        checkpoint(read, row_in_chunk[a:b], ids[a:b], *chunk, use_reentrant=False)
-        for (a, b), chunk in zip(pairwise(bounds), chunks, strict=True)
-    ]
-    log_probs, extra = zip(*results, strict=True)
-    return torch.cat(log_probs), torch.cat(extra)
+def _pieces(readout: Readout, logits: Tensor, ids: Tensor, beside: Sequence[Inputs]) -> Iterator[tuple[Tensor, ...]]:
+    size = max(1, CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
+    others = (head.logits(*inputs) for head, inputs in zip(readout.beside, beside, strict=True))
+    return zip(*(x.split(size) for x in (logits, ids, *others)), strict=True)
+
+
+def _read_chunk(head: Head, readout: Readout, ids: Tensor, own: Inputs, *beside: Inputs) -> tuple[Tensor, Tensor]:
+    return _joined(readout.read(*piece) for piece in _pieces(readout, head.logits(*own), ids, beside))
+
+
+def _read_with_slope(head: Head, readout: Readout, ids: Tensor, own: Inputs, *beside: Inputs) -> tuple[Tensor, Tensor]:
+    leaves = [x.detach().requires_grad_() for x in own]
+    logits, results = head.logits(*leaves), []
+    for piece, *given in _pieces(readout, slope := logits.detach(), ids, beside):
+        scores, extra = readout.read(leaf := piece.detach().requires_grad_(), *given)
+        piece.copy_(torch.autograd.grad(scores.sum(), leaf)[0])  # the logits make way for their gradient
+        results.append((scores.detach(), extra))
+    scores, extra = _joined(results)
+    for x, gradient in zip(own, torch.autograd.grad(logits, leaves, slope), strict=True):
+        scores = scores + ((x - x.detach()) * gradient.float()).sum(-1)  # zero, with that gradient
+    return scores, extra
+
+
+def _joined(results: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    scores, extra = zip(*results, strict=True)
+    return torch.cat(scores), torch.cat(extra)

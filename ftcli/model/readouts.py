@@ -1,9 +1,9 @@
 """Two more things to read from logits: the distribution that samples are drawn from, and a teacher's distance."""
 
-import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ftcli.model.head import Head, Readout
@@ -31,34 +31,39 @@ class AsSampled(Readout):
 
     settings: Sampling
 
-    def read(self, logits: Tensor, rows: Tensor, ids: Tensor, *chunk: Tensor) -> tuple[Tensor, Tensor]:
+    def read(self, logits: Tensor, ids: Tensor, *beside: Tensor) -> tuple[Tensor, Tensor]:
         logits = logits / self.settings.temperature
-        own, kept = logits[rows, ids], allowed(logits.detach(), self.settings)
-        total = (logits if kept is None else logits.masked_fill(~kept, -torch.inf)).logsumexp(-1)[rows]
-        if kept is not None:
-            total = torch.where(kept[rows, ids], total, torch.logaddexp(total, own))
-        return own - total, torch.zeros_like(ids, dtype=torch.bool)
+        if (kept := allowed(logits.detach(), self.settings)) is not None:
+            logits = logits.masked_fill(~kept.scatter_(1, ids[:, None], True), -torch.inf)
+        return -F.cross_entropy(logits, ids, reduction="none"), torch.zeros_like(ids, dtype=torch.bool)
 
 
 def divergence(teacher: Tensor, student: Tensor, beta: float) -> Tensor:
-    """beta KL(T || M) + (1 - beta) KL(S || M), with M = beta T + (1 - beta) S; at 0 KL(T || S), and at 1 KL(S || T)."""
+    """beta KL(T || M) + (1 - beta) KL(S || M), with M = beta T + (1 - beta) S; at 0 KL(T || S), and at 1 KL(S || T).
 
-    def kl(p: Tensor, q: Tensor) -> Tensor:
-        return (p.exp() * (p - q)).sum(-1)
-
-    if beta in (0, 1):
-        return kl(student, teacher) if beta else kl(teacher, student)
-    mixture = torch.logaddexp(teacher + math.log(beta), student + math.log1p(-beta))
-    return beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture)
+    The arguments are logits. Holding log S - log M constant leaves the gradient as it is, since S and M each sum to 1.
+    """
+    log_t = teacher.log_softmax(-1)
+    if not beta:
+        return (teacher.softmax(-1) * (log_t - student.log_softmax(-1))).sum(-1)
+    s, log_s = student.softmax(-1), student.detach().log_softmax(-1)
+    if beta == 1:
+        return (s * log_s.sub_(log_t)).sum(-1)
+    t = teacher.softmax(-1)
+    log_m = torch.lerp(s.detach(), t, beta).clamp_(min=1e-37).log_()  # where it underflows, so do both weights
+    return beta * t.mul_(log_t.sub_(log_m)).sum(-1) + (1 - beta) * (s * log_s.sub_(log_m)).sum(-1)
 
 
 class FromTeacher(Readout):
-    """The divergence at each target. Rows that only the larger head has are padding, and are left out."""
+    """A target's loss, and the divergence within it. Rows that only the larger head has are padding, and left out."""
 
-    def __init__(self, teacher: Head, beta: float, temperature: float) -> None:
-        self.teacher, self.inputs, self.beta, self.temperature = teacher, teacher.inputs, beta, temperature
+    def __init__(self, teacher: Head, beta: float, temperature: float, sft_weight: float) -> None:
+        self.beside, self.beta, self.temperature, self.sft_weight = [teacher], beta, temperature, sft_weight
 
-    def read(self, logits: Tensor, rows: Tensor, ids: Tensor, *chunk: Tensor) -> tuple[Tensor, Tensor]:
-        size = min(logits.shape[1], self.teacher.vocabulary)
-        both = [(each[:, :size] / self.temperature).log_softmax(-1) for each in (self.teacher.logits(*chunk), logits)]
-        return logits[rows, ids] - logits.logsumexp(-1)[rows], divergence(both[0], both[1], self.beta)[rows]
+    def read(self, logits: Tensor, ids: Tensor, *beside: Tensor) -> tuple[Tensor, Tensor]:
+        size = min(logits.shape[1], beside[0].shape[1])
+        teacher, student = (each[:, :size] / self.temperature for each in (beside[0], logits))
+        loss = apart = divergence(teacher, student, self.beta)
+        if self.sft_weight:
+            loss = loss + self.sft_weight * F.cross_entropy(logits, ids, reduction="none")
+        return loss, apart.detach()

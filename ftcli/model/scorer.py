@@ -20,7 +20,7 @@ from ftcli.model.transfer import on_device
 class Scores(NamedTuple):
     """One entry per target, in the order of `Batch.targets`."""
 
-    log_probs: Tensor  # fp32; from a reward model, rewards
+    log_probs: Tensor  # fp32; from a reward model, rewards; or what a Readout gives in their place
     extra: Tensor  # see Readout
     weights: Tensor
 
@@ -84,7 +84,7 @@ class Scorer(nn.Module):
                 hidden = self.model.base_model(**self.inputs(work), use_cache=False)[0].flatten(0, 1)
                 log_probs, extra = reward_head(self.model.score, hidden, work.targets)
             else:
-                head = self.head(self.inputs(work), np.unique(work.targets.source))
+                head = self.head(self.inputs(work), work.targets.distinct.source)
                 log_probs, extra = in_chunks(head, readout or Readout(), work.targets)
         return Scores(log_probs, extra, self._tensor(work.targets.weights))
 

@@ -125,9 +125,7 @@ class Passes:
     def head(self, batch: Batch) -> Head:
         """This model's logits for a batch, to be made during another model's pass."""
         scorer, made = self.scorer, []
-        self.score(
-            lambda: made.append(scorer.head(scorer.inputs(batch), np.unique(batch.targets.source), self.lockstep))
-        )
+        self.score(lambda: made.append(scorer.head(scorer.inputs(batch), batch.targets.distinct.source, self.lockstep)))
         return made[0]
 
     def sample(self, prompts: Sequence[Prompt], settings: Settings) -> list[list[Sample]]:

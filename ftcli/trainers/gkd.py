@@ -31,11 +31,9 @@ class Divergence(CrossEntropy):
     logged: dict[str, float]
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
-        readout = FromTeacher(self.teacher(batch), self.options.beta, self.options.temperature)
-        log_probs, divergences, weights = score(batch, readout)
-        total = (weights * divergences).sum()
-        loss = total - self.sft_weight * (weights * log_probs).sum() if self.sft_weight else total
-        return {"loss": loss, "divergence": total}
+        readout = FromTeacher(self.teacher(batch), self.options.beta, self.options.temperature, self.sft_weight)
+        losses, divergences, weights = score(batch, readout)
+        return {"loss": (weights * losses).sum(), "divergence": (weights * divergences).sum()}
 
     def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
         return means | self.logged
