@@ -40,6 +40,7 @@ def _options(base: Base, dtype: torch.dtype) -> dict[str, Any]:
 def load_model(base: Base, dtype: torch.dtype, device: torch.device | None = None) -> Any:
     """On the CPU, unless it is quantised: that is done on `device`, a weight at a time."""
     more: dict[str, Any] = {"num_labels": 1} if base.scalar else {}
+    more["use_kernels"] = False  # or it would fetch kernels, and swap them in training mode, after the self-check
     if base.spec.quantization:
         more |= loading_options(base.spec.quantization, base.config, device or torch.device("cpu"))
     with explained(base.spec, base.key):
