@@ -18,6 +18,7 @@ from ftcli.data.packing import Batch, Packer
 from ftcli.errors import InputError, RunError, first_line, listing
 from ftcli.model import attention, flex, head
 from ftcli.model.flex_check import flex_fault
+from ftcli.model.lean import make_lean
 from ftcli.model.scorer import Path, Scorer, Scores
 
 PROBE_TEXT = (
@@ -116,6 +117,11 @@ def self_check(
             distance, why = probe.distance(replace(tree, flex=True), stock)
             verdict.path = replace(tree, flex=distance <= tolerance)
         verdict.reasons += [f"FlexAttention does not suit this model or GPU: {why}"] * (not verdict.path.flex)
+    undo = make_lean(scorer.model)
+    distance, why = probe.distance(verdict.path, stock)
+    if not distance <= tolerance:
+        undo()
+        verdict.reasons.append(f"the lean layers do not suit this model: {why}")
     scorer.use(verdict.path)
     return replace(verdict, tolerance=tolerance)
 
