@@ -18,6 +18,7 @@ from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError, RunError, is_out_of_memory, listing
 from ftcli.memory.advice import advice, described, memory_warnings, require_room
 from ftcli.memory.device import devices
+from ftcli.memory.heap import keep_freed_memory
 from ftcli.memory.plan import Plan, plan_memory
 from ftcli.methods import Method
 from ftcli.model.export import Exporter
@@ -80,6 +81,8 @@ def train(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequest, obs
         if recipe.trainer.tf32 and not (ranks.device.type == "cuda" and has_bf16(ranks.device)):  # the same GPUs
             raise InputError("trainer.tf32: this device has no TF32.\n  Remove the key.")
         closing.enter_context(tf32(recipe.trainer.tf32))
+        if ranks.device.type == "cpu":
+            keep_freed_memory()
         plan = _plan(identity.recipe, prepared, ranks, observer)
         method = Method(
             plan.recipe, prepared, Reference(identity, prepared.order, observer), ranks, observer, [], closing

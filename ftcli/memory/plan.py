@@ -8,14 +8,14 @@ from ftcli.data.example import Example
 from ftcli.memory.census import Census, census
 from ftcli.memory.device import Devices
 from ftcli.memory.estimate import Estimate, estimate
-from ftcli.memory.workload import heavy_steps, loads
+from ftcli.memory.workload import heavy_steps, loads, sharing_budget
 from ftcli.prepare import Prepared
 from ftcli.recipe.models import Lora, Quantization
 from ftcli.recipe.sampling import Grpo
 from ftcli.recipe.schema import Recipe
 
-# Beyond the first budget there is little speed to gain. Below the second, recomputing costs less than shrinking.
-_BUDGETS = {"cuda": (8192, 1024), "cpu": (2048, 512), "mps": (2048, 512)}
+# Beyond the first budget, only more sharing gains speed. Below the second, recomputing costs less than shrinking.
+_BUDGETS = {"cuda": (8192, 1024), "cpu": (768, 384), "mps": (2048, 512)}
 SMALLEST_BUDGET = 128
 _KNOBS = {"precision", "micro_batch_tokens", "activation_checkpointing"}
 
@@ -60,6 +60,7 @@ class Plan:
     def settled(self) -> "Plan":
         """The fastest choice that fits with room for the estimate's error, or else the leanest."""
         options, (most, least) = self.recipe.trainer, _BUDGETS[self.devices.kind]
+        most = sharing_budget(self.steps, most)
         asked, recompute = options.micro_batch_tokens, options.activation_checkpointing
         halves = [most >> times for times in range((most // SMALLEST_BUDGET).bit_length())]
         budgets = halves if asked == "auto" else [asked]

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.packing import Packer
+from ftcli.data.packing import Packer, tree_batch
 from ftcli.model.attention import Tree
 from ftcli.prepare import Prepared
 from ftcli.recipe.sampling import Gkd, Grpo, Samples
 
 _STEPS, _MICRO_BATCHES = 3, 4  # how many of the heaviest are looked at
+_DOUBLINGS = 3
 
 
 class Load(NamedTuple):
@@ -43,6 +44,17 @@ def _samples(example: Example, options: Samples) -> Iterator[Example]:
     weights = np.concatenate([np.zeros(len(prompt), np.float32), np.ones(most, np.float32)])
     for number in range(options.group_size if isinstance(options, Grpo) else 1):
         yield Example("", (TokenSequence(np.concatenate([prompt, np.full(most, number, np.int32)]), weights),))
+
+
+def sharing_budget(steps: Sequence[Sequence[Example]], least: int) -> int:
+    """Each micro-batch computes a shared prefix again. The budget is doubled until that adds at most a fifth."""
+
+    def computed(budget: int) -> int:
+        return sum(tree_batch(micro).input_ids.size for step in steps for micro in Packer("tree", budget).cut(step))
+
+    budgets = [least << times for times in range(_DOUBLINGS + 1)]
+    fewest = computed(budgets[-1])
+    return next(budget for budget in budgets if computed(budget) <= 1.2 * fewest)
 
 
 def loads(steps: Sequence[Sequence[Example]], budget: int, ranks: int, cap: int | None) -> Iterator[Load]:

@@ -117,8 +117,10 @@ class Stepper:
                     sums = term.objective.sums(self.engine.score, batch)
                 if backward:
                     self.engine.backward(sums["loss"] * (term.coefficient * share * real * self.loss_scale.factor))
+                # The graph goes before the next pass, or its nodes would break up the freed activations.
+                sums = {name: value.detach() for name, value in sums.items()}
                 if real:
-                    parts.append((index, examples, share, {name: value.detach() for name, value in sums.items()}))
+                    parts.append((index, examples, share, sums))
                     own.tokens.update(scored_tokens=len(batch.targets.ids), computed_tokens=batch.input_ids.size)
         for index, examples, share, sums in parts:  # read only now, so that the device is not kept waiting above
             own.means.update({(index, name): float(value) * share for name, value in sums.items()})
