@@ -9,7 +9,7 @@ import tempfile
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
-from statistics import median
+from statistics import harmonic_mean, median
 from typing import Any, NamedTuple
 
 import torch
@@ -17,27 +17,29 @@ from safetensors.torch import load_file, save_file
 
 import ftcli
 from benchmarks.versus_trl.job import GROUP, LEARNING_RATE, RANK, RECORDS, SAMPLE_TOKENS, Job, Result
-from benchmarks.versus_trl.models import SIZES, matrix_rate, operations, save_random
+from benchmarks.versus_trl.models import SIZES, matrix_rates, operations, save_random
 
 
 class Workload(NamedTuple):
     trainer: str
     rows: str
+    steps: int  # unless --steps says otherwise; one of a long workload takes TRL minutes on a CPU
     adapter: bool = True
 
 
 WORKLOADS = {
-    "sft-dolly": Workload("sft", "workloads/sft-dolly.jsonl"),
-    "sft-banking": Workload("sft", "workloads/sft-banking.jsonl"),
-    "dpo-orca": Workload("dpo", "workloads/pairs-orca.jsonl"),
-    "dpo-qa": Workload("dpo", "workloads/pairs-qa.jsonl"),
-    "reward-qa": Workload("reward", "workloads/pairs-qa.jsonl"),
-    "gkd-dolly": Workload("gkd", "workloads/sft-dolly.jsonl"),
-    "grpo-gsm8k": Workload("grpo", "gsm8k/train.jsonl"),
-    "full-dolly": Workload("sft", "workloads/sft-dolly.jsonl", adapter=False),
+    "sft-dolly": Workload("sft", "workloads/sft-dolly.jsonl", 2),
+    "sft-banking": Workload("sft", "workloads/sft-banking.jsonl", 2),
+    "dpo-orca": Workload("dpo", "workloads/pairs-orca.jsonl", 1),
+    "dpo-qa": Workload("dpo", "workloads/pairs-qa.jsonl", 1),
+    "reward-qa": Workload("reward", "workloads/pairs-qa.jsonl", 1),
+    "gkd-dolly": Workload("gkd", "workloads/sft-dolly.jsonl", 2),
+    "grpo-gsm8k": Workload("grpo", "gsm8k/train.jsonl", 1),
+    "full-dolly": Workload("sft", "workloads/sft-dolly.jsonl", 2, adapter=False),
 }
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "TRL_EXPERIMENTAL_SILENCE": "1"}
-_HEAD = "Workload | ftcli, s | TRL, s | Ratio | Memory, GB | First step, s | Matrix rate | Losses differ by"
+_HEAD = ["Workload", "Steps", "Seconds", "Ratio", "Range", "Memory, GB", "First step, s", "Matrix rate", "Differ by"]
+_TENFOLD_HEAD = ["Workload", "Records", "Milliseconds a token", "Memory, GB"]
 
 
 def write_recipe(job: Job, rows: Path) -> Path:
@@ -85,22 +87,45 @@ def run(tool: str, job: Job) -> Result:
     return result
 
 
-def line(name: str, job: Job, pairs: list[tuple[Result, Result]], rate: float) -> str:
-    """grpo's tools draw different samples, so their losses cannot be compared."""
+def compared(job: Job, count: int) -> list[str]:
+    """A shared machine's speed drifts, so its matrix rate is measured just before and after each run of ftcli."""
+    pairs, rates = list[tuple[Result, Result]](), list[list[float]]()
+    for _ in range(count):
+        before, ours, after = matrix_rates(job.precision), run("ftcli", job), matrix_rates(job.precision)
+        rates.append(before + after)
+        print(f"GFLOP/s: {harmonic_mean(rates[-1]) / 1e9:,.0f}, at best {max(rates[-1]) / 1e9:,.0f}", file=sys.stderr)
+        pairs.append((ours, run("trl", job)))
 
-    def both(field: str) -> list[float]:
-        return [median(getattr(pair[side], field) for pair in pairs) for side in (0, 1)]
+    def both(field: str, unit: float = 1, digits: int = 1) -> str:
+        return " / ".join(f"{median(getattr(p[side], field) for p in pairs) / unit:,.{digits}f}" for side in (0, 1))
 
-    is_sampled, (ours, theirs) = job.trainer == "grpo", both("seconds")
-    ratio = median(b.seconds / a.seconds for a, b in pairs)
-    losses = [] if is_sampled else [two for a, b in pairs for two in zip(a.losses, b.losses, strict=True)]
-    gap = max((abs(x / y - 1) for x, y in losses), default=0)
-    if gap > (1e-3 if job.precision == "fp32" else 5e-2):
-        sys.exit(f"{name}: the tools' losses disagree, so their times cannot be compared")
-    needed = operations(job, pairs[0][0])
-    cells = [name, f"{ours:.1f}", f"{theirs:.1f}", f"{ratio:.2f}x"]
-    cells += [" / ".join(f"{size / 1e9:.1f}" for size in both("memory")), "{:.0f} / {:.0f}".format(*both("first_step"))]
-    return " | ".join([*cells, f"{needed / ours / rate:.0%}" if needed else "", "" if is_sampled else f"{gap:.0e}"])
+    ratios = sorted(theirs.seconds / ours.seconds for ours, theirs in pairs)
+    cells = [str(job.steps), both("seconds"), f"{median(ratios):.2f}x", f"{ratios[0]:.2f}-{ratios[-1]:.2f}"]
+    cells += [both("memory", 1e9), both("first_step", digits=0)]
+    if job.trainer == "grpo":  # its log does not tell its passes apart, and the tools draw different samples
+        return [*cells, "", f"{both('sampled_tokens', digits=0)} tokens drawn"]
+    gap = max(abs(x / y - 1) for ours, theirs in pairs for x, y in zip(ours.checks, theirs.checks, strict=True))
+    if not gap <= (1e-3 if job.precision == "fp32" else 5e-2):
+        sys.exit(f"{job.folder}: the tools' losses or gradients disagree, so their times cannot be compared")
+    achieved = [operations(job, ours) / ours.seconds for ours, _ in pairs]
+    shares = [median(a / of(r) for a, r in zip(achieved, rates, strict=True)) for of in (harmonic_mean, max)]
+    return [*cells, "{:.0%} ({:.0%})".format(*shares), f"{gap:.0e}"]
+
+
+def tenfold(job: Job, rows: Path) -> list[str]:
+    """ftcli alone, and then on ten times the records."""
+    jobs = [job, replace(job, steps=10 * job.steps, folder=f"{job.folder}-tenfold")]
+    write_recipe(jobs[1], rows)
+    results = [run("ftcli", one) for one in jobs]
+    return [
+        " / ".join(str(RECORDS * one.steps) for one in jobs),
+        " / ".join(f"{1e3 * result.seconds / result.computed_tokens:.2f}" for result in results),
+        " / ".join(f"{result.memory / 1e9:.1f}" for result in results),
+    ]
+
+
+def show(cells: list[str]) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
@@ -108,7 +133,8 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with workloads/ and gsm8k/")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--pairs", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--steps", type=int, help="in place of each workload's own number")
+    parser.add_argument("--tenfold", action="store_true", help=tenfold.__doc__)
     parser.add_argument(
         "--precision", choices=("fp32", "bf16"), default="bf16" if torch.cuda.is_available() else "fp32"
     )
@@ -122,17 +148,16 @@ def main() -> None:
         if size := asked.random_model:
             texts = sorted({str(asked.data / one.rows) for one in WORKLOADS.values()})
             model, teacher = (save_random(size, texts, Path(scratch, f"model-{seed}"), seed) for seed in (0, 1))
-        settings = asked.steps, asked.precision, True, asked.trl_micro_batch, asked.trl_checkpointing
+        settings = 1, asked.precision, True, asked.trl_micro_batch, asked.trl_checkpointing
         common = Job("sft", scratch, model, teacher, f"{scratch}/start.safetensors", *settings)
         save_start(common, asked.data)
-        rate = matrix_rate(asked.precision)
-        print(f"Matrix products: {rate / 1e9:,.0f} GFLOP/s\n\n| {_HEAD} |\n{'|---' * 8}|", flush=True)
+        show(head := _TENFOLD_HEAD if asked.tenfold else _HEAD)
+        show(["---"] * len(head))
         for name in asked.only:
-            trainer, rows, adapter = WORKLOADS[name]
-            job = replace(common, trainer=trainer, adapter=adapter, folder=f"{scratch}/{name}")
-            write_recipe(job, asked.data / rows)
-            pairs = [(run("ftcli", job), run("trl", job)) for _ in range(asked.pairs)]
-            print(f"| {line(name, job, pairs, rate)} |", flush=True)
+            trainer, rows, steps, adapter = WORKLOADS[name]
+            job = replace(common, trainer=trainer, adapter=adapter, steps=asked.steps or steps)
+            write_recipe(job := replace(job, folder=f"{scratch}/{name}"), asked.data / rows)
+            show([name, *(tenfold(job, asked.data / rows) if asked.tenfold else compared(job, asked.pairs))])
 
 
 if __name__ == "__main__":

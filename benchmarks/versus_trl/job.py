@@ -6,7 +6,6 @@ import sys
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 RECORDS, RANK, LEARNING_RATE = 8, 16, 2e-4
 GROUP, SAMPLE_TOKENS = 8, 128
@@ -32,8 +31,9 @@ class Result:
     seconds: float = 0.0  # from a ready model to the end of the last step
     first_step: float = 0.0  # from the launch of the process to the end of the first
     memory: float = 0.0
-    losses: list[float] = field(default_factory=list)
-    computed_tokens: int = 0
+    checks: list[float] = field(default_factory=list)  # each step's loss and gradient norm
+    sampled_tokens: int = 0
+    computed_tokens: int = 0  # ftcli's alone, as is the next
     scored_tokens: int = 0
 
 
@@ -51,11 +51,12 @@ class Clock:
     def start(self) -> None:
         self._started = time.time()
 
-    def step(self, loss: Any) -> None:
+    def step(self, loss: float, gradient_norm: float, sample_length: float) -> None:
         """The memory is the GPU's if there is one, else the process's."""
         import torch
 
-        self.result.losses.append(float(loss))  # which waits for the device
+        self.result.checks += [float(loss), float(gradient_norm)]
+        self.result.sampled_tokens += round(sample_length * RECORDS * GROUP)
         self.result.seconds = time.time() - self._started
         self.result.first_step = self.result.first_step or time.time() - self.job.launched
         self.result.memory = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else _resident_peak()

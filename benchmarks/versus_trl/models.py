@@ -41,10 +41,8 @@ def _multiplications(name: str) -> tuple[int, int]:
     return sum(p.numel() for p in model.model.layers.parameters() if p.ndim == 2), model.lm_head.weight.numel()
 
 
-def operations(job: Job, result: Result) -> float | None:
-    """The least that ftcli's tokens need, without attention or LoRA. grpo's log does not tell its passes apart."""
-    if job.trainer == "grpo":
-        return None
+def operations(job: Job, result: Result) -> float:
+    """The least that ftcli's tokens need, without attention or LoRA."""
 
     def forward(name: str) -> float:
         layers, head = _multiplications(name)
@@ -54,13 +52,14 @@ def operations(job: Job, result: Result) -> float | None:
     return passes * forward(job.model) + (forward(job.teacher) if job.trainer == "gkd" else 0)
 
 
-def matrix_rate(precision: str) -> float:
-    """Operations a second, in the best of ten large products."""
+def matrix_rates(precision: str) -> list[float]:
+    """Operations a second in each of the large products that two seconds allow, after one to warm up."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    size, best = 8192 if device == "cuda" else 2048, float("inf")
+    size, times = 8192 if device == "cuda" else 2048, list[float]()
     matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
-    for _ in range(10):
+    product = torch.empty_like(matrix)
+    while sum(times[1:]) < 2:
         started = time.perf_counter()
-        float((matrix @ matrix)[0, 0])
-        best = min(best, time.perf_counter() - started)
-    return 2 * size**3 / best
+        float(torch.mm(matrix, matrix, out=product)[0, 0])
+        times.append(time.perf_counter() - started)
+    return [2 * size**3 / seconds for seconds in times[1:]]

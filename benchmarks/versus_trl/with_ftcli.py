@@ -22,7 +22,7 @@ class Timed(Observer):
     warn = note  # which it is if the self-check has fallen back
 
     def metrics(self, line: dict[str, Any], total_steps: int) -> None:
-        self.clock.step(line["loss"])
+        self.clock.step(line["loss"], line["grad_norm"], line.get("sample_length", 0))
         self.clock.result.computed_tokens += line["computed_tokens"]
         self.clock.result.scored_tokens += line["scored_tokens"]
 

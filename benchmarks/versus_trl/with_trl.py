@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from trl.experimental.gkd import GKDConfig, GKDTrainer
 
 from benchmarks.versus_trl.job import GROUP, LEARNING_RATE, RANK, RECORDS, SAMPLE_TOKENS, Clock, Job
+from ftcli.memory.heap import keep_freed_memory
 from ftcli.rewards.functions import Attempt, math
 
 
@@ -93,10 +94,12 @@ class Timed(TrainerCallback):
 
     def on_log(self, *_: Any, **given: Any) -> None:
         if "loss" in (logs := given["logs"]):
-            self.clock.step(logs["loss"])
+            self.clock.step(logs["loss"], logs["grad_norm"], logs.get("completions/mean_length", 0))
 
 
 def main(clock: Clock) -> None:
+    if not torch.cuda.is_available():
+        keep_freed_memory()  # as ftcli does
     trainer, start = build(clock.job), load_file(clock.job.start)
     for name, parameter in trainer.model.named_parameters():
         if parameter.requires_grad and ("lora_A" in name or "score" in name):
