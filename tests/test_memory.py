@@ -120,9 +120,9 @@ def test_the_knobs_follow_the_memory_unless_they_are_set(large):
         assert overrides or plan["total"] < size * 1e9
         return plan["micro_batch_tokens"], plan["activation_checkpointing"]
 
-    assert [knobs(size) for size in (80, 33, 23)] == [(2048, False), (1024, False), (2048, True)]
-    assert knobs(23, "trainer.activation_checkpointing=false") == (256, False)
-    assert knobs(33, "trainer.micro_batch_tokens=2000") == (2000, True)
+    assert [knobs(size) for size in (80, 22, 19)] == [(768, False), (384, False), (384, True)]
+    assert knobs(19, "trainer.activation_checkpointing=false") == (192, False)
+    assert knobs(23, "trainer.micro_batch_tokens=2000") == (2000, True)
 
 
 def test_the_chosen_knobs_are_used_and_the_stored_recipe_keeps_auto(project, monkeypatch):

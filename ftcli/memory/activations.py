@@ -44,7 +44,7 @@ class Activations:
         inner = self._setting("intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size", default=4 * self.hidden)
         named = [str(getattr(self.model.config, name, "")) for name in ("hidden_act", "activation_function")]
         if not expert_count(self.model.config):
-            return inner * (5 if "gelu_new" in named else 4 if self.model.gated else 2)
+            return inner * (5 if "gelu_new" in named else 4 - self.model.lean_mlp if self.model.gated else 2)
         each = self._setting("moe_intermediate_size", default=inner)
         shared = self._setting("shared_expert_intermediate_size", default=self._setting("n_shared_experts") * each)
         return self._setting("num_experts_per_tok", default=1) * (4 * each + 2 * self.hidden) + 4 * shared
@@ -52,9 +52,12 @@ class Activations:
     def layer(self, load: Load) -> int:
         model, hidden, query_width = self.model, self.hidden, self.heads * self.head_width
         capped = bool(getattr(model.config, "attn_logit_softcapping", None))
-        # Norms work in fp32. Under autocast, each projection keeps a cast of its input.
-        norms = model.norm_widths // self.layers * 4 * (1 if model.frozen > model.trained else 2)
-        inputs = hidden * (2 if self.size == 4 else 5) + query_width + model.dora_widths * 2 // self.layers
+        # Stock norms work in fp32. Under autocast, each projection with an fp32 input keeps a cast of it.
+        adapted = model.frozen > model.trained
+        norm_size = (self.size if adapted else 4) if model.lean_norms else 4 if adapted else 8
+        norms = model.norm_widths // self.layers * norm_size
+        casts = self.size == 2 and (not adapted or model.dora_widths)
+        inputs = hidden * (5 if casts else 2) + query_width + model.dora_widths * 2 // self.layers
         keys = self.key_width if self.on_cpu and not capped else query_width
         elements = load.tokens * (inputs + self._mlp()) + 2 * (load.queries * query_width + load.keys * keys)
         return load.tokens * norms + self.size * elements + capped * 8 * self.heads * load.pairs  # no fused kernel caps

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ftcli.model.adapter import add_lora, add_lora_like, can_switch_off
 from ftcli.model.anatomy import LINEAR, blocks, hidden_matrices
 from ftcli.model.base import Base
+from ftcli.model.lean import is_rms_norm, is_silu_mlp
 from ftcli.model.loading import head_of, skeleton, train_text_weights
 from ftcli.recipe.models import ContinuedLora, Lora
 
@@ -29,6 +30,8 @@ class Census:
     dora_widths: int  # the outputs of all DoRA layers
     norm_widths: int  # the inputs of all norms
     gated: bool  # its MLP
+    lean_mlp: bool  # see model/lean.py
+    lean_norms: bool
     can_recompute: bool
     can_switch_off: bool
 
@@ -59,6 +62,8 @@ def census(base: Base, adapter: Lora | ContinuedLora | None) -> Census:
         dora_widths=_count(p for name, p in parameters.items() if "lora_magnitude" in name),
         norm_widths=sum(_norm_width(name, p, base.text_config) for name, p in parameters.items()),
         gated=any("gate" in name or ".w3." in name for name in parameters),
+        lean_mlp=any(map(is_silu_mlp, model.modules())),
+        lean_norms=any(map(is_rms_norm, model.modules())),
         can_recompute=model.supports_gradient_checkpointing,
         can_switch_off=can_switch_off(model),
     )

@@ -16,9 +16,8 @@ from ftcli.recipe.schema import DeepSpeed, Offload, Recipe
 from ftcli.recipe.trainers import Reward
 from ftcli.run.waves import CACHE_BUDGETS
 
-# A fixed cost, and the share of the activations that the allocator wastes, without an adapter and with one. Only the
-# CPU's are measured: glibc seldom reuses the holes that LoRA's temporaries leave between the tensors that are kept.
-_OVERHEAD = {"cpu": (0.5e9, 0.2, 1.0), "cuda": (1e9, 0.1, 0.1), "mps": (0.5e9, 0.1, 0.1)}
+# A fixed cost, and the share of the activations that the allocator wastes. Only the CPU's are measured.
+_OVERHEAD = {"cpu": (0.55e9, 0.35), "cuda": (1e9, 0.1), "mps": (0.5e9, 0.1)}
 _QUANTISED_BYTES = {Quantization.NF4: 0.516, Quantization.INT8: 1.0}  # for a weight, with its share of the scales
 
 
@@ -75,8 +74,8 @@ def estimate(
         whole = _frozen(other, size, quantization) + size * other.trained
         weights += whole / on.count + size * other.in_use if stage == 3 and not quantization else whole
     activations = _activations(recipe, Activations(model, size, on.kind == "cpu"), on, loads)
-    fixed, *wasted = _OVERHEAD[on.kind]
-    return Estimate(weights, gradients, optimizer, activations, fixed + wasted[bool(recipe.adapter)] * activations)
+    fixed, wasted = _OVERHEAD[on.kind]
+    return Estimate(weights, gradients, optimizer, activations, fixed + wasted * activations)
 
 
 def _frozen(model: Census, size: int, quantization: Quantization | None) -> float:
@@ -105,6 +104,8 @@ def _activations(recipe: Recipe, model: Activations, on: Devices, loads: Sequenc
     """The largest of a training pass, a wave of samples, and the update of the largest tensor."""
     options = recipe.trainer
     copies = 0 if isinstance(options, Reward) else 10 if isinstance(options, Gkd) else 4  # of a chunk's logits
+    if on.kind == "cpu" and not model.model.head:  # which reads them in small pieces
+        copies //= 4
     sizes = [model.training(load, options.activation_checkpointing is True, copies) for load in loads]
     if isinstance(options, Samples):
         prompts, each = -(-options.batch_size // on.count), options.group_size if isinstance(options, Grpo) else 1

@@ -28,17 +28,21 @@ def make_lean(model: nn.Module) -> Callable[[], None]:
     return undo
 
 
+def is_rms_norm(module: nn.Module) -> bool:
+    return _code(type(module)) == _code(LlamaRMSNorm)
+
+
+def is_silu_mlp(module: nn.Module) -> bool:
+    return _code(type(module)) == _code(LlamaMLP) and type(module.act_fn) in (SiLUActivation, nn.SiLU)
+
+
 def _stand_in(module: Any) -> Callable[[Any, Tensor], Tensor] | None:
     if "forward" in vars(module):
         return None
-    if _code(type(module)) == _code(LlamaRMSNorm):
-        return _norm
-    if _code(type(module)) == _code(LlamaMLP) and type(module.act_fn) in (SiLUActivation, nn.SiLU):
-        return _mlp
     if isinstance(module, LoraLayer) and type(module).__name__.startswith("Linear") and not module.lora_variant:
         second = module.lora_B["default"]  # under ZeRO-3, its weight is there only while it is called
         return _lora if second.bias is None and not hasattr(second.weight, "ds_id") else None
-    return None
+    return _norm if is_rms_norm(module) else _mlp if is_silu_mlp(module) else None
 
 
 def _code(kind: type[nn.Module]) -> tuple[Any, ...]:

@@ -1,0 +1,125 @@
+"""What is spared for speed and memory is really spared. test_families.py shows that it changes no result."""
+
+import copy
+import platform
+import resource
+import subprocess
+import sys
+
+import pytest
+import torch
+from test_families import assert_matches_stock, checked, with_lora
+from test_memory import WIDE, kept_by_autograd
+from torch.utils.flop_counter import FlopCounterMode
+from toys import VOCABULARY, assert_same_tensors, example, gradients, save_model, tiny_model, uneven_examples
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from ftcli import builder
+from ftcli.data.packing import tree_batch
+from ftcli.model import head, lean
+from ftcli.model.scorer import Scorer
+
+
+def changed(model):
+    return {name.rpartition(".")[2] for name, module in model.named_modules() if "forward" in vars(module)}
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        ("llama", {"mlp", "input_layernorm", "post_attention_layernorm", "norm"}),
+        ("qwen3", {"mlp", "input_layernorm", "post_attention_layernorm", "norm", "q_norm", "k_norm"}),
+        ("olmo2", {"mlp"}),  # its norm rounds after the weight
+        ("gemma2", set()),
+    ],
+)
+def test_only_the_very_same_code_is_replaced(family, expected):
+    assert changed(checked(tiny_model(family))[0].model) == expected
+
+
+def test_a_wrong_stand_in_is_caught_and_undone(monkeypatch):
+    monkeypatch.setattr(lean, "_norm", lambda norm, hidden: 1.01 * LlamaRMSNorm.forward(norm, hidden))
+    scorer, verdict = checked(tiny_model())
+    assert "lean layers do not suit" in str(verdict) and not changed(scorer.model)
+    assert_matches_stock(scorer, tiny_model())
+
+
+def test_they_are_still_in_place_when_a_run_trains(project, monkeypatch):
+    """transformers' Hub kernels, if allowed, replace norms at each change of mode."""
+    engines, make = [], builder._engine
+    monkeypatch.setattr(builder, "_engine", lambda *given: engines.append(make(*given)) or engines[0])
+    project.run("train", "adapter.r=2", "trainer.max_steps=1")
+    assert changed(engines[0].scorer.train()) >= {"mlp", "norm", "q_proj", "down_proj"}
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("given", [torch.float32, torch.bfloat16])
+def test_the_norm_with_uneven_weights_in_either_type(stored, given):
+    torch.manual_seed(0)
+    stock = LlamaRMSNorm(32, eps=0.1).to(stored)
+    torch.nn.init.normal_(stock.weight)
+    lean.make_lean(ours := copy.deepcopy(stock))
+    x, upstream, results = torch.randn(2, 3, 5, 32).to(given).requires_grad_(), torch.randn(2, 3, 5, 32), []
+    for norm in (ours, stock):
+        y = norm(x)
+        results.append([y, *torch.autograd.grad(y, [x, norm.weight], upstream.to(y))])
+    for found, expected in zip(*results, strict=True):
+        assert found.dtype == expected.dtype
+        assert_same_tensors(
+            {0: found.float()}, {0: expected.float()}, 1e-6 if stored == given == torch.float32 else 1e-2
+        )
+
+
+def test_lora_with_dropout_is_pefts():
+    stock, ids = with_lora(tiny_model(), dropout=0.3, rslora=True).train(), torch.arange(4, 24).view(2, 10)
+    lean.make_lean(ours := copy.deepcopy(stock))
+    for model in (ours, stock):
+        torch.manual_seed(1)
+        model(ids, labels=ids).loss.backward()
+    assert_same_tensors(gradients(ours), gradients(stock))
+
+
+@pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 0.9), (torch.bfloat16, 0.75)])
+def test_less_is_kept_for_the_backward_pass(dtype, share):
+    model, batch = with_lora(tiny_model(**WIDE).to(dtype)), tree_batch([example(list(range(4, 300)))])
+    plain = Scorer(copy.deepcopy(model), torch.device("cpu"), dtype)
+    scorer, verdict = checked(model, dtype)
+    plain.use(verdict.path)
+    assert kept_by_autograd(scorer, batch) < share * kept_by_autograd(plain, batch)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_frozen_head_makes_its_logits_once(trains, monkeypatch):
+    """One product for the logits and one for the gradient; a head that trains needs the first again, and its own."""
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(head, "CHUNK_ROWS_AT_LEAST", 7)
+    monkeypatch.setattr(head, "CACHED_LOGITS", 3 * VOCABULARY)
+    targets, layer = tree_batch(uneven_examples()).targets, torch.nn.Linear(32, VOCABULARY).requires_grad_(trains)
+    hidden = torch.randn(targets.source.max() + 1, 32, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    upstream = torch.linspace(-1, 2, len(targets.ids))
+    with FlopCounterMode(display=False) as counter:
+        found, _ = head.in_chunks(
+            head.chunked_head(layer, None, hidden[targets.distinct.source]), head.Readout(), targets
+        )
+        found.backward(upstream)
+    pairs = len(set(zip(targets.source, targets.ids, strict=True)))
+    assert pairs < len(targets.ids) and counter.get_total_flops() == (4 if trains else 2) * 2 * 32 * VOCABULARY * pairs
+    expected = layer(hidden).log_softmax(-1)[targets.source, targets.ids]
+    torch.testing.assert_close((found, hidden.grad), (expected, torch.autograd.grad(expected, hidden, upstream)[0]))
+
+
+def test_the_budget_grows_until_a_long_shared_prompt_is_computed_once(project):
+    project.recipe["base_model"] = str(save_model(tiny_model(max_position_embeddings=4096), project.folder / "base"))
+    project.recipe["data"]["system"] = "xq" * 1200
+    project.run("train", "trainer.max_steps=1")
+    assert 2400 < project.metrics()[0]["computed_tokens"] < 2600
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+@pytest.mark.parametrize(("environment", "is_kept"), [({}, True), ({"MALLOC_ARENA_MAX": "2"}, False)])
+def test_freed_memory_stays_unless_the_allocator_is_set_up_already(environment, is_kept):
+    program = (
+        "from ftcli.memory.heap import *; keep_freed_memory(); b'1' * 10**8; print(open('/proc/self/statm').read())"
+    )
+    pages = int(subprocess.check_output([sys.executable, "-c", program], env=environment).split()[1])
+    assert (pages * resource.getpagesize() > 1e8) == is_kept
