@@ -9,8 +9,7 @@ from typing import Any, assert_never
 import torch
 
 from ftcli import weights
-from ftcli.data import findings
-from ftcli.data.counts import split_facts
+from ftcli.data.counts import splits_facts
 from ftcli.engines.base import Engine, Setup
 from ftcli.engines.ddp import DdpEngine
 from ftcli.engines.deepspeed import DeepSpeedEngine
@@ -101,9 +100,7 @@ def train(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequest, obs
 
 def _data_facts(prepared: Prepared, warnings: list[str]) -> dict[str, Any]:
     """What using the run needs to know of its data, which may be gone by then."""
-    splits = {split.name: split_facts(split, prepared.recipe.trainer.task) for split in prepared.splits}
-    if prepared.eval:
-        splits["eval"]["also_trained"] = len(findings.shared(prepared.eval, prepared.train))
+    splits = splits_facts(prepared.train, prepared.eval, prepared.recipe.trainer.task)
     systems = {text: None for share in prepared.train.shares for text in share.origin.store.summary.systems}
     prompting = {"stop_ids": prepared.stop_ids, "has_chats": prepared.has_chats, "systems": list(systems)[:2]}
     return {"data": splits, "warnings": warnings, **prompting}

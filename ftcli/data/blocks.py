@@ -64,10 +64,7 @@ class BlockMaker:
 def _rows(row: Row | None, merged: Merged, summary: Summary) -> Iterator[tuple[Any, ...]]:
     opening = prompt = 0
     rating = row.rating if isinstance(row, Judged) else 0.0
-    if isinstance(row, Judged):
-        asking = row.sides[0]._replace(messages=row.sides[0].messages[: row.shared])
-        opening = prompt = _prompt_hash(asking, 0)
-    elif isinstance(row, Prompted):
+    if isinstance(row, Judged | Prompted):
         opening = prompt = _prompt_hash(row.asking, 0)
     elif isinstance(row, Conversation):
         opening = _prompt_hash(row, 0)

@@ -63,6 +63,10 @@ class Judged(NamedTuple):
     shared: int
     rating: float  # a pair's margin, or 1 for good and 0 for bad
 
+    @property
+    def asking(self) -> Conversation:
+        return self.sides[0]._replace(messages=self.sides[0].messages[: self.shared])
+
 
 class Prompted(NamedTuple):
     """A conversation that waits for its answer, and what a reward may ask about it."""

@@ -24,6 +24,13 @@ def _counts(split: Split) -> dict[str, Any]:
     }
 
 
+def splits_facts(train: Split, evaluation: Split | None, task: Task) -> dict[str, Any]:
+    facts = {"train": split_facts(train, task)}
+    if evaluation is not None:
+        facts["eval"] = split_facts(evaluation, task) | {"also_trained": len(findings.shared(evaluation, train))}
+    return facts
+
+
 def split_facts(split: Split, task: Task) -> dict[str, Any]:
     lengths = split.column("longest")[split.used]
     marks = np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist()

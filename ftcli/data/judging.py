@@ -59,7 +59,7 @@ class JudgedMerger(Merger):
             )
             return () if any(side.dropped for side in sides) else _sequences(sides)
 
-        context = shorten(row.sides[0].messages[: row.shared], lambda short: all(len(s) <= cap for s in after(short)))
+        context = shorten(row.asking.messages, lambda short: all(len(s) <= cap for s in after(short)))
         return after(context) if context else (), "too long even with a shortened prompt"
 
     def _cut(self, sequence: TokenSequence, cap: int) -> TokenSequence:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ftcli.data import findings
-from ftcli.data.counts import split_facts
+from ftcli.data.counts import split_facts, splits_facts
 from ftcli.data.packing import Packer
 from ftcli.dry_run.rows import shown
 from ftcli.engines.ranks import choose_device
@@ -26,14 +26,13 @@ def report(prepared: Prepared, show: str) -> dict[str, Any]:
     plan = _plan(prepared)
     budget = int(plan.recipe.trainer.micro_batch_tokens)
     stored, computed, exact = findings.epoch_tokens(train, prepared.order, Packer("tree", budget))
-    held_out, task = prepared.eval, prepared.recipe.trainer.task
+    splits = splits_facts(train, prepared.eval, prepared.recipe.trainer.task)
     rewards, doubts = _rewards(prepared)
-    leaks = {} if held_out is None else {"also_trained": len(findings.shared(held_out, train))}
     return {
         "trainer": prepared.recipe.trainer.type,
-        "train": split_facts(train, task),
+        "train": splits["train"],
         "expert": None if prepared.expert is None else split_facts(prepared.expert, Task.ANSWERS),
-        "eval": None if held_out is None else split_facts(held_out, task) | leaks,
+        "eval": splits.get("eval"),
         "steps": prepared.rate.total,
         "steps_per_epoch": prepared.steps_per_epoch,
         "batch_size": prepared.order.batch_size,

@@ -196,8 +196,8 @@ def _data(recipe: Recipe) -> Iterator[Conflict]:
         if getattr(data, name) and not any(name in data.inherited(source) for _, source in sources):
             cause = "has no effect: every source has keys of its own instead"
             yield Conflict(f"data.{name}", cause, "Remove it.", ("data.train", "data.eval"))
-    for key, source in sources:
-        if key.startswith("data.eval") and source.weight != 1:
+    for key, source in data.sources("eval"):
+        if source.weight != 1:
             yield Conflict(f"{key}.weight", "has no effect on evaluation", "Remove it, or set limit.")
 
 

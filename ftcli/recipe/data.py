@@ -205,9 +205,10 @@ class Data(Columns, _Sources):
     on_error: Literal["stop", "skip"] = "stop"
     """What a bad row does: stop lists the first few, and skip drops and counts them."""
 
-    def sources(self) -> Iterator[tuple[str, Source]]:
+    def sources(self, only: Literal["train", "eval"] | None = None) -> Iterator[tuple[str, Source]]:
         """Each source with its key, such as data.train or data.eval.1."""
-        for key, value in (("data.train", self.train), ("data.eval", self.eval)):
+        for name in [only] if only else ["train", "eval"]:
+            key, value = f"data.{name}", getattr(self, name)
             if isinstance(value, list):
                 yield from ((f"{key}.{index}", source) for index, source in enumerate(value))
             elif isinstance(value, Source):

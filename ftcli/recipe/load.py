@@ -60,7 +60,7 @@ def dump_recipe(recipe: Recipe) -> str:
 
 
 def flattened(recipe: Recipe) -> dict[str, Any]:
-    """Each value under its dotted key, for showing to others: a URL is without its password and signature."""
+    """Each value under its dotted key. A source's URL is without its password and signature."""
 
     def walk(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, list) and any(isinstance(item, dict) for item in value):
@@ -69,7 +69,8 @@ def flattened(recipe: Recipe) -> dict[str, Any]:
             for name, inner in value.items():
                 yield from walk(f"{key}.{name}", inner)
         else:
-            yield key[1:], without_secrets(value) if key.endswith(".path") and "://" in value else value
+            is_url = key.startswith((".data.", ".trainer.")) and key.endswith(".path") and "://" in value
+            yield key[1:], without_secrets(value) if is_url else value
 
     return dict(walk("", recipe.model_dump(mode="json")))
 

@@ -59,19 +59,9 @@ def long_form(key: str, value: Any) -> Any:
         return value
     if key == "eval" and is_number(value):
         return {"hold_out": value}
-    short = (
-        "path"
-        if key.isdecimal()
-        else {
-            "base_model": "name",
-            "reference": "name",
-            "teacher": "name",
-            "expert": "path",
-            "train": "path",
-            "eval": "path",
-        }.get(key)
-    )
-    return {short: value} if short else value
+    if key in ("base_model", "reference", "teacher"):
+        return {"name": value}
+    return {"path": value} if key in ("train", "eval", "expert") or key.isdecimal() else value
 
 
 def short_form(key: str, written: Any) -> BeforeValidator:

@@ -22,11 +22,9 @@ def exact_match(options: Options, attempt: Attempt) -> float | None:
         matches = list(re.finditer(options["pattern"] or r"(?s).+", text))
         return (matches[-1][min(1, matches[-1].re.groups)] or "").strip() if matches else None
 
-    return (
-        None
-        if attempt.answer is None
-        else float(part(attempt.text) == (part(attempt.answer) or attempt.answer.strip()))
-    )
+    if attempt.answer is None:
+        return None
+    return float(part(attempt.text) == (part(attempt.answer) or attempt.answer.strip()))
 
 
 def regex(options: Options, attempt: Attempt) -> float:

@@ -17,7 +17,7 @@ def model_card(recipe: Recipe, exporter: Exporter, history: History, step: int) 
     header: dict[str, Any] = {"library_name": "peft" if exporter.saves_adapter else "transformers", "tags": ["ftcli"]}
     if not os.path.isabs(base.name):
         header["base_model"] = base.name
-    sources = [source for key, source in recipe.data.sources() if key.startswith("data.train")]
+    sources = [source for _, source in recipe.data.sources("train")]
     names = ", ".join(f"`{source.name}`" for source in sources)
     kind = "A LoRA adapter for" if recipe.adapter else "A full fine-tune of"
     kind = "A merged LoRA fine-tune of" if recipe.adapter and not exporter.saves_adapter else kind

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ftcli.recipe.load import flattened
 from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.schema import Recipe
 
@@ -79,18 +80,12 @@ class Identity:
 
 
 def _settings(recipe: Recipe) -> Iterator[tuple[str, Any]]:
-    def walk(prefix: str, section: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
-        for name, value in section.items():
-            if isinstance(value, list) and (prefix == "data." or name == "rewards"):
-                value = dict(enumerate(value))
-            if isinstance(value, dict):
-                yield from walk(f"{prefix}{name}.", value)
-            elif name in ("name", "chat_template", "function") and os.path.isabs(str(value)):
-                yield f"{prefix}{name}", value.rpartition(":")[2] if name == "function" else "a local path"
-            else:
-                yield f"{prefix}{name}", value
-
-    return walk("", recipe.model_dump(mode="json"))
+    """Without where local files are."""
+    for key, value in flattened(recipe).items():
+        name = key.rpartition(".")[2]
+        if name in ("name", "chat_template", "function") and os.path.isabs(str(value)):
+            value = value.rpartition(":")[2] if name == "function" else "a local path"
+        yield key, value
 
 
 def _shown(value: Any) -> str:

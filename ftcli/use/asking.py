@@ -127,8 +127,7 @@ class Asking:
             sequences = [replace(merger, cap=None).sequence(side) for side in sides if has_prompt(side.messages[:-1])]
         else:
             if isinstance(row, Judged):
-                asking = row.sides[0]._replace(messages=row.sides[0].messages[: row.shared])
-                row = Prompted(row.source, asking, True, None, None)
+                row = Prompted(row.source, row.asking, True, None, None)
             assert isinstance(row, Prompted)
             row = row._replace(asking=self._with_system(row.asking))
             sequences = [one.sequences[0] for one in replace(merger, cap=None).merge(row).examples]

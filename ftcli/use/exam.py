@@ -93,7 +93,7 @@ def _with_data(recipe: Recipe, data: Source | None, observer: Observer) -> tuple
     if data is None and recipe.data.eval is None:
         raise InputError("This run has no data.eval.\n  Give rows that it was not trained on, with --data.")
     recipe = recipe.updated("data", eval=data or recipe.data.eval)
-    trained = [source for key, source in recipe.data.sources() if key.startswith("data.train")]
+    trained = [source for _, source in recipe.data.sources("train")]
     is_here = all(
         not one.is_local or os.path.exists(one.path) or glob.glob(one.path, recursive=True) for one in trained
     )
@@ -101,7 +101,7 @@ def _with_data(recipe: Recipe, data: Source | None, observer: Observer) -> tuple
         return recipe, True
     if data:
         observer.warn("The training data is not here, so whether these rows were trained on is not checked")
-    first = next(source for key, source in recipe.data.sources() if key.startswith("data.eval"))
+    _, first = next(recipe.data.sources("eval"))
     split = first.split or find(recipe.data.completed(first), evaluation=True).split
     return recipe.updated("data", train=first.model_copy(update={"split": split})), False  # it only fills the place
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ class Stored:
     recipe: Recipe  # as it was trained, but for one process that compiles nothing
     step: int
     checkpoint: Path | None  # None for the run's final model
+    _verified: set[str] = field(default_factory=set)  # keys whose files need not be hashed again
 
     @property
     def scores(self) -> bool:
@@ -41,7 +42,7 @@ class Stored:
         """The training sources with their column keys, but for raw text where there are others."""
         data, facts = self.recipe.data, self.state.get("data", {}).get("train", {}).get("sources", [])
         raw = {source["key"] for source in facts if set(source["shapes"]) == {RAW_TEXT}}
-        sources = {key: data.completed(one) for key, one in data.sources() if key.startswith("data.train")}
+        sources = {key: data.completed(one) for key, one in data.sources("train")}
         return [one for key, one in sources.items() if key not in raw and not one.text] or list(sources.values())
 
     def completed(self, source: Source) -> Source:
@@ -93,10 +94,13 @@ class Stored:
             self._require_same("base_model", Path(name), fix)
 
     def _require_same(self, key: str, path: Path, fix: str) -> None:
+        if key in self._verified:
+            return
         if not path.exists():
             raise InputError(f"{self.folder.path} needs its {key}, {path}, which does not exist.\n  {fix}")
         if (file_digest(path) if path.is_file() else model_fingerprint(str(path))) != self.state["fingerprints"][key]:
             raise InputError(f"{path} is not the {key} that {self.folder.path} was trained with.\n  {fix}")
+        self._verified.add(key)
 
 
 def open_stored(path: Path, base_model: Path | None = None) -> Stored:
