@@ -236,6 +236,8 @@ def test_a_rows_numbers_and_repeated_columns_come_out_as_they_went_in(project):
     assert '"n": [12345678901234567890.10, 1e999]' in ftcli("generate", "run", "--data", "a.jsonl", *SHORT).stdout
     (project.folder / "a.csv").write_text("text,note,note\nHi,a,b\n")
     assert '"note": "a", "note (2)": "b"' in ftcli("generate", "run", "--data", "a.csv", *SHORT).stdout
+    (project.folder / "a.csv").write_text("text,,,\nHi,a,b,\n")
+    assert '"": "a", "(2)": "b", "generated"' in ftcli("generate", "run", "--data", "a.csv", *SHORT).stdout
 
 
 def test_a_run_on_raw_text_refuses_what_is_for_chats(project):

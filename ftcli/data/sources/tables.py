@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice
@@ -28,10 +29,21 @@ def checked_header(cells: list[str], place: str, reading: Reading) -> list[str]:
     return cells
 
 
+def by_column(header: list[str], cells: Sequence[Any]) -> dict[str, Any]:
+    """Spreadsheets end rows with unnamed columns, so after the first of those only filled cells are kept."""
+    names, spare = _distinct(*header)
+    fields = dict(zip(names, cells, strict=False))
+    return {name: cell for name, cell in fields.items() if cell or name not in spare} if spare else fields
+
+
 @lru_cache(maxsize=16)
-def distinct(*header: str) -> list[str]:
-    """A second column named note, which no template uses, is `note (2)`."""
-    return [f"{name} ({n + 1})" if name and (n := header[:i].count(name)) else name for i, name in enumerate(header)]
+def _distinct(*header: str) -> tuple[list[str], set[str]]:
+    """A second column named note, which no template uses, is `note (2)`; a second with no name is `(2)`."""
+    seen, names = Counter[str](), []
+    for name in header:
+        seen[name] += 1
+        names.append(f"{name} ({seen[name]})".lstrip() if seen[name] > 1 else name)
+    return names, {name for name, given in zip(names, header, strict=True) if name and not given}
 
 
 def is_record(cells: Sequence[Any], header: list[str]) -> bool:
@@ -83,7 +95,7 @@ def _fields(cells: list[str], header: list[str], place: str, separator: str) -> 
     if any(cell.strip() for cell in cells[width:]):
         cause = f"has {len(cells)} cells under {width} column names"
         return DataError(place, cause, f"Put double quotes around a cell that holds {separator!r}, or set separator.")
-    return undecodable(place) if any(map(has_undecoded, cells)) else dict(zip(distinct(*header), cells, strict=False))
+    return undecodable(place) if any(map(has_undecoded, cells)) else by_column(header, cells)
 
 
 def _swallowed_rows(cells: list[str], width: int) -> bool:

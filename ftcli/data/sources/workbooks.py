@@ -13,7 +13,7 @@ from openpyxl.utils.cell import range_boundaries
 
 from ftcli.data.records import DataError, Record, Unusable, loose
 from ftcli.data.sources.files import DataFile, Reading
-from ftcli.data.sources.tables import HEADER_WITHIN, checked_header, distinct, header_evidence, is_record
+from ftcli.data.sources.tables import HEADER_WITHIN, by_column, checked_header, header_evidence, is_record
 from ftcli.errors import listing
 
 _UNCALCULATED = Unusable("is a formula with no saved result", "Open the workbook in a spreadsheet, and save it.")
@@ -54,7 +54,7 @@ def _records(raw: IO[bytes], file: DataFile, reading: Reading) -> Iterator[Recor
             for column, (last, value) in carried.items():
                 if number <= last and column < len(cells):
                     cells[column] = value
-            yield Record(file.name, number, dict(zip(distinct(*header), cells, strict=False)))
+            yield Record(file.name, number, by_column(header, cells))
 
 
 def _rows(sheet: Any) -> Iterator[Any]:
