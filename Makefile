@@ -22,6 +22,8 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	if $(BIN)/python -c 'import torch; raise SystemExit(not torch.cuda.is_available())'; then \
+		FTCLI_TEST_GPU=1 $(BIN)/python -m pytest -m gpu; fi
 
 lint: $(READY)
 	$(BIN)/ruff check .

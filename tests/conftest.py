@@ -6,6 +6,8 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # in the commands that tests start, too
 os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+if not os.environ.get("FTCLI_TEST_GPU"):  # only the tests that are marked gpu allow for its rounding and its paths
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 import torch

@@ -14,6 +14,7 @@ from torch.nn.attention.flex_attention import create_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 from toys import assert_same_tensors, example, gradients, stock_loss, tiny_model, uneven_examples
 
+from ftcli import api
 from ftcli.data.packing import Packer, tree_batch
 from ftcli.model import flex
 from ftcli.model.scorer import Path, Scorer
@@ -22,8 +23,11 @@ from ftcli.run.passes import Passes
 from ftcli.trainers.sft import CrossEntropy
 
 CPU, FLEX = torch.device("cpu"), Path("tree", chunked_head=True, flex=True)
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 RUNS = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 5, 127, 128, 300])), min_size=1, max_size=3)
+
+
+def needs_gpu(test):
+    return pytest.mark.gpu(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")(test))
 
 
 def dense(mask):
@@ -114,6 +118,7 @@ class NoWaiting(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "trainer",
     [
@@ -145,7 +150,7 @@ def test_nothing_is_read_back_between_a_steps_micro_batches(project, monkeypatch
     monkeypatch.setattr(Passes, "micro_batches", watched)
     (project.folder / "rewards.py").write_text(REWARDS)
     project.write_rows([row | {"answer": row["chosen"]} for row in JUDGED])
-    project.recipe |= {"data": {"train": "rows.jsonl"}, "adapter": {"r": 2}}
+    project.recipe |= {"data": {"train": "rows.jsonl"}, "adapter": {"r": 2}, "engine": {"processes": 1}}
     options = ["trainer.max_steps=2", "trainer.batch_size=3", "trainer.micro_batch_tokens=60", "engine.attention=sdpa"]
     project.run("train", f"trainer={trainer}".replace("BASE", str(llama_folder)), *options)
     assert len(seen) >= 2
@@ -193,5 +198,24 @@ def test_on_a_gpu_flex_attention_gives_the_stock_loss_and_gradients(family, dtyp
 @needs_gpu
 @pytest.mark.parametrize("option", ["trainer.tf32=true", "engine.compile=true", "trainer.precision=bf16"])
 def test_on_a_gpu_each_speed_up_stays_near_plain_fp32(project, option):
+    project.recipe["engine"] = {"processes": 1}
     plain, fast = (json.loads(project.run("train", "--json", "--overwrite", *more).stdout) for more in ([], [option]))
     assert project.state()["device"] == "cuda" and fast["loss"] == pytest.approx(plain["loss"], 1e-2)
+
+
+@needs_gpu
+@pytest.mark.parametrize("trainer", ["sft", "dpo"])
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "deepspeed"])
+def test_on_all_the_gpus_each_engine_gives_the_cpus_steps(project, monkeypatch, engine, trainer):
+    if trainer == "dpo":
+        project.write_rows(JUDGED)
+        project.recipe |= {"data": {"train": "rows.jsonl"}, "adapter": {"r": 2}}
+    settings = [f"trainer.type={trainer}", "optimizer={type: sgd, learning_rate: 0.1}"]
+    monkeypatch.delenv("DS_ACCELERATOR", raising=False)
+    api.train(project.save(), [*settings, f"engine.type={engine}"])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    api.train(project.save(), [*settings, "output_dir=cpu"])
+    for key in ("loss", "grad_norm"):
+        found, expected = ([line[key] for line in project.metrics(output=project.folder / n)] for n in ("run", "cpu"))
+        assert found == pytest.approx(expected, 1e-3)
+    assert project.state()["device"] == "cuda"
