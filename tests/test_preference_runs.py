@@ -57,10 +57,12 @@ def test_the_reference_is_the_starting_policy_without_dropout(project, trainer, 
 
 
 def test_layers_are_still_recomputed_without_dropout(project, monkeypatch):
-    from transformers.models.llama.modeling_llama import LlamaMLP
+    from transformers.models.llama.modeling_llama import LlamaAttention
 
-    forward, calls = LlamaMLP.forward, []
-    monkeypatch.setattr(LlamaMLP, "forward", lambda *given: calls.append(torch.is_grad_enabled()) or forward(*given))
+    forward, calls = LlamaAttention.forward, []
+    monkeypatch.setattr(
+        LlamaAttention, "forward", lambda *a, **k: calls.append(torch.is_grad_enabled()) or forward(*a, **k)
+    )
     for recompute in (False, True):
         project.run("train", f"trainer.activation_checkpointing={recompute}", "trainer.max_steps=1", "--overwrite")
     assert sum(calls) == 2 + 4
