@@ -113,7 +113,7 @@ def test_a_run_that_cannot_fit_stops_before_its_weights_are_read_and_its_advice_
 
 
 def test_the_knobs_follow_the_memory_unless_they_are_set(large):
-    large.write_rows([{"text": f"{i}" + "xq" * 100, "category": "one"} for i in range(16)])
+    large.write_rows([{"text": f"{i}" + "xq" * 40, "category": "one"} for i in range(32)])
 
     def knobs(size, *overrides):
         plan = large.report("adapter.r=16", f"engine.device_memory={size}GB", *overrides)["memory"]
