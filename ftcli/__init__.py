@@ -1,14 +1,15 @@
 """Fine-tune language models from one YAML recipe. The names here are the public API."""
 
-from ftcli.api import Chat, chat, evaluate, export, generate, init, preprocess, report, train, validate
+from ftcli.api import Chat, chat, doctor, evaluate, export, generate, init, preprocess, report, train, validate
 from ftcli.errors import FtcliError, InputError, RunError
 from ftcli.observer import Observer
-from ftcli.results import Answer, Evaluation, Exported, Trained
+from ftcli.results import Answer, Diagnosis, Evaluation, Exported, Trained
 from ftcli.version import __version__
 
 __all__ = [
     "Answer",
     "Chat",
+    "Diagnosis",
     "Evaluation",
     "Exported",
     "FtcliError",
@@ -18,6 +19,7 @@ __all__ = [
     "Trained",
     "__version__",
     "chat",
+    "doctor",
     "evaluate",
     "export",
     "generate",

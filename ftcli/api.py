@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 from ftcli.errors import InputError, RunError
 from ftcli.observer import Observer
-from ftcli.results import Answer, Evaluation, Exported, Trained
+from ftcli.results import Answer, CheckResult, Diagnosis, Evaluation, Exported, Trained
 
 if TYPE_CHECKING:
     from ftcli.recipe.schema import Recipe
@@ -253,6 +253,19 @@ def report(run: StrPath, *others: StrPath, output: StrPath | None = None, overwr
     from ftcli.pages.page import write_page
 
     return write_page([Path(one) for one in (run, *others)], _path(output), overwrite)
+
+
+def doctor(
+    recipe: StrPath | None = None,
+    *,
+    only: Sequence[str] = (),
+    each: Callable[[CheckResult], None] = lambda result: None,
+) -> Diagnosis:
+    """Runs the checks, or `only` some, in other processes. `each` gets their results as they come."""
+    from ftcli.checkup.examination import examine
+    from ftcli.recipe.load import load_recipe
+
+    return examine(load_recipe(Path(recipe)) if recipe else None, only, each)
 
 
 def _path(path: StrPath | None) -> Path | None:

@@ -13,6 +13,7 @@ from ftcli.data.counts import splits_facts
 from ftcli.engines.base import Engine, Setup
 from ftcli.engines.ddp import DdpEngine
 from ftcli.engines.deepspeed import DeepSpeedEngine
+from ftcli.engines.devices import idle_gpu_warning
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError, RunError, is_out_of_memory, listing
 from ftcli.memory.advice import advice, described, memory_warnings, require_room
@@ -22,8 +23,8 @@ from ftcli.memory.plan import Plan, plan_memory
 from ftcli.methods import Method
 from ftcli.model.export import Exporter
 from ftcli.model.precision import DTYPES, choose_precision, has_bf16, precision_of, tf32
+from ftcli.model.probe import PROBE_TEXT, probe_examples
 from ftcli.model.scorer import Scorer
-from ftcli.model.selfcheck import PROBE_TEXT, probe_examples
 from ftcli.model.summary import parameter_counts
 from ftcli.observer import Observer
 from ftcli.optim.optimizers import build_optimizer
@@ -69,7 +70,7 @@ def train(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequest, obs
         for split in prepared.splits:
             shapes = listing(list({name: 0 for s in split.shares for name in s.origin.store.summary.shapes}))
             observer.note(f"Using {split.records(split.used):,} of {split.read:,} {split.name} rows ({shapes})")
-        for warning in (warnings := list(prepared.warnings())):
+        for warning in (warnings := [*prepared.warnings(), *filter(None, [idle_gpu_warning(recipe.engine.device)])]):
             observer.warn(warning)
         if start.earlier:  # a run that is made longer keeps the warmup that it began with
             identity = replace(identity, warmup_steps=start.earlier.warmup_steps)
@@ -163,10 +164,8 @@ def _run(method: Method, start: Start, facts: dict[str, Any], folder: RunFolder,
     model, adapter = weights.policy(recipe, prepared, ranks, observer)
     trained, total = parameter_counts(model)
     engine = _engine(recipe, Scorer(model, ranks.device, dtype, options.has_dropout), ranks)
-    passes, verdict = weights.checked(
-        engine.scorer, engine.score, engine.lockstep, recipe, prepared.merger.tokens, ranks
-    )
-    passes.warn = observer.warn
+    tokens = prepared.merger.tokens
+    passes, verdict = weights.checked(engine.scorer, engine, engine.lockstep, recipe, tokens, ranks, observer)
     trainer = make_trainer(passes)
     where = f"{ranks.size} x {ranks.device.type} ({recipe.engine.type})" if ranks.size > 1 else ranks.device.type
     (observer.warn if verdict.reasons else observer.note)(f"Running on {where} in {options.precision}: {verdict}")

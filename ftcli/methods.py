@@ -85,7 +85,7 @@ class Method:
         return self._frozen(base, self.prepared.merger.tokens, like_policy=key != "trainer.teacher")
 
     def _frozen(self, base: Base, tokens: Tokens, like_policy: bool = False) -> Passes:
-        return replace(weights.frozen(base, self.recipe, tokens, self.ranks, like_policy), warn=self.observer.warn)
+        return weights.frozen(base, self.recipe, tokens, self.ranks, self.observer, like_policy)
 
     def _referenced(
         self, name: str, train: Sequence[Example], held_out: Sequence[Example]

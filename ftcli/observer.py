@@ -4,13 +4,17 @@ from typing import Any
 
 
 class Observer:
-    """This one ignores everything, which is what every rank but the first does."""
+    """This one ignores everything."""
 
     def note(self, text: str) -> None:
         pass
 
     def warn(self, text: str) -> None:
         pass
+
+    def warn_from_rank(self, text: str) -> None:
+        """A warning about something that happened in this process alone."""
+        self.warn(text)
 
     def progress(self, what: str, rows: int, share: float) -> None:
         pass

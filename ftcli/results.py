@@ -1,6 +1,6 @@
 """What the commands give back. Each is also the document that `--json` prints."""
 
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 
 class Trained(TypedDict):
@@ -60,3 +60,36 @@ class Exported(TypedDict):
     step: int
     dtype: str
     difference: float  # the largest between its logits, as stock transformers loads it, and the run's
+
+
+class CheckResult(TypedDict):
+    name: str
+    status: Literal["passed", "failed", "skipped"]
+    detail: str  # what was seen; for a failure the fix too, and for a skipped check the reason
+
+
+class Speed(TypedDict):
+    model: str  # its family
+    parameters: int
+    precision: str
+    tokens_per_second: float
+    matrix_rate: float  # operations a second, in a large product
+    matrix_share: float  # of that rate, for the arithmetic that the tokens need
+    peak_bytes: int
+    estimated_bytes: int | None  # ftcli's plan for its own run
+    first_loss: float
+
+
+class Installed(TypedDict):
+    system: str
+    driver: str | None  # NVIDIA's
+    versions: dict[str, str | None]  # None for what is not installed, here and in the next
+    extras: dict[str, str | None]
+
+
+class Diagnosis(Installed):
+    passed: bool  # no check failed
+    device: dict[str, Any] | None
+    free_bytes: dict[str, int] | None
+    checks: list[CheckResult]
+    speed: dict[str, Speed]  # of ftcli, and of a plain loop

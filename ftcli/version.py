@@ -1,1 +1,13 @@
+"""ftcli's version, and those of other packages."""
+
 __version__ = "0.1.0"
+
+
+def installed_version(package: str) -> str | None:
+    """None if it is not installed."""
+    from importlib.metadata import PackageNotFoundError, version  # which is slow to import
+
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None

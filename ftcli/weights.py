@@ -1,5 +1,7 @@
 """Recipe to models in memory: the one that trains, and one that is only consulted."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -7,27 +9,32 @@ import torch
 
 from ftcli.data.packing import Packer
 from ftcli.data.tokens import Tokens
+from ftcli.engines.base import Engine
 from ftcli.engines.ranks import Ranks
-from ftcli.model.adapter import add_lora, continue_lora, untrained_rows
+from ftcli.model.adapter import add_lora, continue_lora, stand_ins_for_zeros, untrained_rows
 from ftcli.model.base import Base
 from ftcli.model.compiled import compile_regions
 from ftcli.model.loading import checkpoint_activations, hollow_model, load_model, parameter_shapes, train_text_weights
 from ftcli.model.positions import rope_group
 from ftcli.model.precision import DTYPES, tf32
-from ftcli.model.scorer import Score, Scorer
-from ftcli.model.selfcheck import PROBE_TEXT, Verdict, probe_examples, self_check
+from ftcli.model.probe import PROBE_TEXT, probe_examples
+from ftcli.model.scorer import Scorer
+from ftcli.model.selfcheck import Verdict, self_check
 from ftcli.model.summary import what_trains
 from ftcli.observer import Observer
+from ftcli.optim.two_stage import WEIGHT
 from ftcli.prepare import Prepared
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.schema import DeepSpeed, Fsdp, Recipe
+from ftcli.recipe.values import size_in_bytes
 from ftcli.run.passes import Passes
 
 
 def policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> tuple[Any, Any | None]:
     """The model and peft's wrapper. Weights that train are fp32; a frozen base is in the type that it computes in."""
-    base, hollow = prepared.base, not ranks.first and recipe.engine.type != "ddp"
-    model = _load(base, DTYPES[recipe.trainer.precision] if recipe.adapter else torch.float32, ranks, hollow)
+    base, spread = prepared.base, recipe.engine.type != "ddp"
+    hollow = spread and not ranks.first
+    model = _load(base, DTYPES[recipe.trainer.precision] if recipe.adapter else torch.float32, ranks, spread)
     markers = prepared.merger.renderer.marker_ids if prepared.has_chats else prepared.stop_ids
     adapter, rows = make_trainable(model, recipe, base, prepared.stop_ids[0], markers, ranks, hollow)
     if recipe.trainer.activation_checkpointing is True:
@@ -52,15 +59,15 @@ def make_trainable(
     return add_lora(model, base, recipe.adapter, rows), rows
 
 
-def frozen(base: Base, recipe: Recipe, tokens: Tokens, ranks: Ranks, like_policy: bool = False) -> Passes:
+def frozen(base: Base, recipe: Recipe, tokens: Tokens, ranks: Ranks, observer: Observer, like_policy: bool) -> Passes:
     """Where the engine shards weights, FSDP2 shards these: it needs no optimizer, and works beside DeepSpeed."""
     engine, dtype = recipe.engine, DTYPES[recipe.trainer.precision]
     stored = torch.float32 if like_policy and not recipe.adapter else dtype  # a reference rounds as the policy does
     sharded = isinstance(engine, Fsdp) or (isinstance(engine, DeepSpeed) and engine.zero_stage == 3)
     sharded = sharded and not base.spec.quantization
-    model = _load(base, stored, ranks, hollow := sharded and not ranks.first)
+    model = _load(base, stored, ranks, sharded)
     if base.key == "base_model" and isinstance(recipe.adapter, ContinuedLora):
-        continue_lora(model, base, recipe.adapter, [], hollow)
+        continue_lora(model, base, recipe.adapter, [], hollow=sharded and not ranks.first)
     scorer = Scorer(model.requires_grad_(False), ranks.device, dtype)
     if sharded:
         from ftcli.engines.fsdp import shard  # not every build of torch has it
@@ -68,26 +75,52 @@ def frozen(base: Base, recipe: Recipe, tokens: Tokens, ranks: Ranks, like_policy
         shard(scorer, ranks)
     else:
         scorer.to(ranks.device)
-    return checked(scorer, scorer, sharded, recipe, tokens, ranks)[0]
+    return checked(scorer, None, sharded, recipe, tokens, ranks, observer)[0]
 
 
 def checked(
-    scorer: Scorer, score: Score, lockstep: bool, recipe: Recipe, tokens: Tokens, ranks: Ranks
+    scorer: Scorer,
+    engine: Engine | None,
+    lockstep: bool,
+    recipe: Recipe,
+    tokens: Tokens,
+    ranks: Ranks,
+    observer: Observer,
 ) -> tuple[Passes, Verdict]:
-    """Passes on the fastest path that the model is seen to allow."""
+    """Passes on the fastest path that the model is seen to allow. A frozen model has no engine."""
     ids, try_flex = list(tokens.encode(PROBE_TEXT)), recipe.engine.attention == "auto"
-    with tf32(False):  # its rounding would hide a fault
+    score = engine.score if engine else scorer
+    with tf32(False), _adapter_in_effect(engine) if engine else nullcontext():  # TF32's rounding would hide a fault
         verdict = self_check(scorer, score, ids, lambda value: ranks.from_first(lambda: value), try_flex)
         if recipe.engine.compile:
             probe = Packer(verdict.path.layout, 0, shift=int(not scorer.scalar)).batch(probe_examples(ids)[:1])
             compile_regions(scorer, lambda: score(probe).log_probs, 3 * verdict.tolerance)
+    scorer.warn = observer.warn_from_rank
     budget = int(recipe.trainer.micro_batch_tokens)  # see memory/plan.py
     packer = Packer(verdict.path.layout, budget, partial(rope_group, scorer.config), shift=0 if scorer.scalar else 1)
-    return Passes(scorer, score, ranks, lockstep, packer), verdict
+    capacity = None if recipe.engine.device_memory == "auto" else size_in_bytes(recipe.engine.device_memory)
+    return Passes(scorer, score, ranks, lockstep, packer, warn=observer.warn, capacity=capacity), verdict
 
 
-def _load(base: Base, dtype: torch.dtype, ranks: Ranks, hollow: bool) -> Any:
-    """A hollow model is filled from the first rank, a piece at a time, as it is sharded."""
-    model: Any = None if hollow else load_model(base, dtype, ranks.device)
+@contextmanager
+def _adapter_in_effect(engine: Engine) -> Iterator[None]:
+    """A new adapter adds zero and passes no gradient back, which would hide a wrong path through it."""
+    changed = []
+    for parameter, value in stand_ins_for_zeros(engine.scorer.model):
+        if not engine.read(parameter).any():
+            engine.write(parameter, WEIGHT, value.to(engine.ranks.device))
+            changed.append((parameter, value.shape))
+    yield
+    for parameter, shape in changed:
+        engine.write(parameter, WEIGHT, torch.zeros(shape, device=engine.ranks.device))
+
+
+def _load(base: Base, dtype: torch.dtype, ranks: Ranks, spread: bool) -> Any:
+    """Straight to the device, unless an engine is to spread it.
+
+    Then the first rank loads it on the CPU. The others make a hollow model, which is filled a piece at a time.
+    """
+    hollow = spread and not ranks.first
+    model: Any = None if hollow else load_model(base, dtype, None if spread else ranks.device)
     shapes = ranks.from_first(lambda: parameter_shapes(model))
     return hollow_model(base, dtype, shapes) if hollow else model

@@ -30,6 +30,11 @@ def needs_gpu(test):
     return pytest.mark.gpu(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")(test))
 
 
+def block_mask(batch, window):
+    mask = flex.tree_mask(batch.positions, batch.ends, window, CPU)
+    return mask.block_mask(len(mask.ends))
+
+
 def dense(mask):
     """As a kernel reads it: all of a full block, and the predicate within a partial one."""
 
@@ -41,30 +46,35 @@ def dense(mask):
 
     partial, full = tokens(mask.kv_num_blocks, mask.kv_indices), tokens(mask.full_kv_num_blocks, mask.full_kv_indices)
     assert not (partial & full).any()
-    return full | (partial & create_mask(mask.mask_mod, 1, 1, *mask.shape[-2:], "cpu")[0, 0])
+    assert torch.equal(partial.T, tokens(mask.q_num_blocks, mask.q_indices))  # the backward pass goes by these
+    assert torch.equal(full.T, tokens(mask.full_q_num_blocks, mask.full_q_indices))
+    size = mask.shape[-1]
+    return full[:size, :size] | (partial[:size, :size] & create_mask(mask.mask_mod, 1, 1, size, size, "cpu")[0, 0])
 
 
 @given(st.lists(RUNS, min_size=1, max_size=4), st.sampled_from([None, None, 3, 128, 260]))
 def test_the_block_mask_shows_each_token_its_own_prefix(shapes, window):
     rows = [[token for token, count in runs for _ in range(count)] for runs in shapes]
     batch = tree_batch([example(row) for row in rows])
-    found, size = dense(flex.block_mask(batch.positions, batch.ends, window, CPU)), len(batch.ends)
+    found, size = dense(block_mask(batch, window)), len(batch.ends)
     expected, path = torch.eye(len(found), dtype=torch.bool), []
     for token, position in enumerate(batch.positions):
         path = [*path[:position], token]
         expected[token, path[-(window or size) :]] = True
-    assert torch.equal(found, expected) and len(found) in (256, 512, 1024, 2048, 4096)
+    assert torch.equal(found, expected) and len(found) == max(256, size + -size % flex.BLOCK)
 
 
 def test_rows_that_share_nothing_get_only_their_own_blocks():
     batch = tree_batch([example([token] * 256) for token in range(16)])
-    mask = flex.block_mask(batch.positions, batch.ends, None, CPU)
+    mask = block_mask(batch, None)
     assert (mask.kv_num_blocks.sum(), mask.full_kv_num_blocks.sum()) == (32, 16)
 
 
 @torch.no_grad()
-def test_the_compiled_kernel_gives_the_stock_loss():
-    """With grouped keys, a soft-cap and a window, over several blocks."""
+def test_the_compiled_kernel_gives_the_stock_loss(monkeypatch):
+    """With grouped keys, a soft-cap and a window, over several blocks. A CPU's has no backward pass."""
+    compiled = torch.no_grad()(flex.kernel())
+    monkeypatch.setattr(flex, "kernel", lambda: lambda *given: compiled(*map(torch.detach, given[:3]), *given[3:]))
     model = tiny_model("gemma2", layer_types=["sliding_attention"] * 2, sliding_window=270, head_dim=16)
     model.set_attn_implementation("eager")
     shared, tails = list(range(4, 304)), np.random.RandomState(0).randint(4, 400, (2, 100)).tolist()
@@ -75,17 +85,22 @@ def test_the_compiled_kernel_gives_the_stock_loss():
     assert found.item() == pytest.approx(expected.item(), rel=1e-5)
 
 
-def written_out(query, key, value, score_mod, mask, scale, enable_gqa):
+def written_out(query, key, value, score_mod, mask, scale, enable_gqa, kernel_options):
     """Stands in for the kernel, which has no backward pass on a CPU."""
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = query @ key.mT * (scale or query.shape[-1] ** -0.5)
     return (score_mod(scores) if score_mod else scores).masked_fill(~dense(mask), -torch.inf).softmax(-1) @ value
 
 
+def use_kernel(monkeypatch, kernel):
+    monkeypatch.setattr(flex, "suits", lambda device: True)
+    monkeypatch.setattr(flex, "kernel", lambda: flex._attention)
+    monkeypatch.setattr(flex, "flex_attention", kernel)
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "mistral"])
 def test_with_a_right_kernel_it_is_chosen_and_gives_the_stock_gradients(monkeypatch, family):
-    monkeypatch.setattr(flex, "suits", lambda device: True)
-    monkeypatch.setattr(flex, "kernel", lambda: written_out)
+    use_kernel(monkeypatch, written_out)
     (model := tiny_model(family)).set_attn_implementation("eager")
     stock = copy.deepcopy(model)
     scorer, verdict = checked(model)
@@ -102,8 +117,7 @@ def test_with_a_right_kernel_it_is_chosen_and_gives_the_stock_gradients(monkeypa
     ],
 )
 def test_a_wrong_kernel_falls_back_to_attention_by_subtree(monkeypatch, kernel, words):
-    monkeypatch.setattr(flex, "suits", lambda device: True)
-    monkeypatch.setattr(flex, "kernel", lambda: kernel)
+    use_kernel(monkeypatch, kernel)
     scorer, verdict = checked(tiny_model())
     assert verdict.path == Path("tree", chunked_head=True) and words in str(verdict)
     assert_matches_stock(scorer, tiny_model())

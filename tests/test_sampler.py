@@ -20,7 +20,7 @@ from ftcli.model.sampler import Prompt, Settings, _Draws, can_drive
 from ftcli.model.scorer import Path, Scorer
 from ftcli.recipe.sampling import Sampling
 from ftcli.run.passes import Passes
-from ftcli.run.waves import deal_waves
+from ftcli.run.waves import Room, deal_waves
 
 _ids = np.random.RandomState(0).randint(4, VOCABULARY, 40).astype(np.int32)
 # They share a beginning, one lies inside another, one comes twice, and one is a lone token.
@@ -141,7 +141,7 @@ def test_every_stop_id_ends_a_sample_and_finished_rows_and_shared_prompts_cost_n
 def test_waves_hold_every_sample_once_within_the_bound(shapes, ranks, tokens):
     prompts = [Prompt(np.zeros(size), [(i, j) for j in range(count)], 10) for i, (size, count) in enumerate(shapes)]
     seeds, found = [seed for prompt in prompts for seed in prompt.seeds], {}
-    for wave in (wave for hand in deal_waves(prompts, ranks, tokens, True) for wave in hand):
+    for wave in (wave for hand in deal_waves(prompts, ranks, Room(tokens, tokens), True) for wave in hand):
         found |= dict(zip(wave.slots, (seed for prompt in wave.prompts for seed in prompt.seeds), strict=True))
         assert len(wave.slots) == 1 or sum(len(p.ids) + 10 * len(p.seeds) for p in wave.prompts) <= tokens
     assert found == dict(enumerate(seeds))

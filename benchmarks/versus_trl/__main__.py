@@ -17,7 +17,11 @@ from safetensors.torch import load_file, save_file
 
 import ftcli
 from benchmarks.versus_trl.job import GROUP, LEARNING_RATE, RANK, RECORDS, SAMPLE_TOKENS, Job, Result
-from benchmarks.versus_trl.models import SIZES, matrix_rates, operations, save_random
+from benchmarks.versus_trl.models import operations, save_random
+from ftcli.checkup.random_models import SIZES
+from ftcli.checkup.rates import matrix_rates
+from ftcli.model.precision import DTYPES
+from ftcli.recipe.trainers import Precision
 
 
 class Workload(NamedTuple):
@@ -37,6 +41,7 @@ WORKLOADS = {
     "grpo-gsm8k": Workload("grpo", "gsm8k/train.jsonl", 1),
     "full-dolly": Workload("sft", "workloads/sft-dolly.jsonl", 2, adapter=False),
 }
+_DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "TRL_EXPERIMENTAL_SILENCE": "1"}
 _HEAD = ["Workload", "Steps", "Seconds", "Ratio", "Range", "Memory, GB", "First step, s", "Matrix rate", "Differ by"]
 _TENFOLD_HEAD = ["Workload", "Records", "Milliseconds a token", "Memory, GB"]
@@ -90,8 +95,9 @@ def run(tool: str, job: Job) -> Result:
 def compared(job: Job, count: int) -> list[str]:
     """A shared machine's speed drifts, so its matrix rate is measured just before and after each run of ftcli."""
     pairs, rates = list[tuple[Result, Result]](), list[list[float]]()
+    dtype = DTYPES[Precision(job.precision)]
     for _ in range(count):
-        before, ours, after = matrix_rates(job.precision), run("ftcli", job), matrix_rates(job.precision)
+        before, ours, after = matrix_rates(_DEVICE, dtype), run("ftcli", job), matrix_rates(_DEVICE, dtype)
         rates.append(before + after)
         print(f"GFLOP/s: {harmonic_mean(rates[-1]) / 1e9:,.0f}, at best {max(rates[-1]) / 1e9:,.0f}", file=sys.stderr)
         pairs.append((ours, run("trl", job)))
@@ -147,7 +153,7 @@ def main() -> None:
         model, teacher = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
         if size := asked.random_model:
             texts = sorted({str(asked.data / one.rows) for one in WORKLOADS.values()})
-            model, teacher = (save_random(size, texts, Path(scratch, f"model-{seed}"), seed) for seed in (0, 1))
+            model, teacher = (save_random(size, texts, Path(scratch, f"model-{n}"), n, _DEVICE) for n in (0, 1))
         settings = 1, asked.precision, True, asked.trl_micro_batch, asked.trl_checkpointing
         common = Job("sft", scratch, model, teacher, f"{scratch}/start.safetensors", *settings)
         save_start(common, asked.data)

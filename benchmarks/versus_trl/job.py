@@ -1,7 +1,6 @@
 """What the two tools' processes share: the work, and how it is measured."""
 
 import json
-import resource
 import sys
 import time
 from dataclasses import asdict, dataclass, field
@@ -37,13 +36,6 @@ class Result:
     scored_tokens: int = 0
 
 
-def _resident_peak() -> int:
-    """On Linux, getrusage would count what the parent held when it started this process."""
-    if sys.platform != "linux":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
-
-
 class Clock:
     def __init__(self) -> None:
         self.job, self.result, self._started = Job(**json.loads(sys.argv[1])), Result(), 0.0
@@ -55,11 +47,14 @@ class Clock:
         """The memory is the GPU's if there is one, else the process's."""
         import torch
 
+        from ftcli.checkup.rates import peak_memory
+
         self.result.checks += [float(loss), float(gradient_norm)]
         self.result.sampled_tokens += round(sample_length * RECORDS * GROUP)
         self.result.seconds = time.time() - self._started
         self.result.first_step = self.result.first_step or time.time() - self.job.launched
-        self.result.memory = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else _resident_peak()
+        on_gpu = torch.cuda.is_available()
+        self.result.memory = torch.cuda.max_memory_allocated() if on_gpu else peak_memory(torch.device("cpu"))
 
     def save(self) -> None:
         Path(self.job.folder, "result.json").write_text(json.dumps(asdict(self.result)))

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from ftcli.cli.chat import chat
+from ftcli.cli.doctor import doctor
 from ftcli.cli.evaluate import evaluate
 from ftcli.cli.export import export
 from ftcli.cli.generate import generate
@@ -30,6 +31,7 @@ _EXAMPLES: dict[Callable[..., None], list[str]] = {
     chat: ["runs/tickets", "runs/tickets --base --temperature 0.7"],
     export: ["runs/tickets", "runs/tickets/checkpoints/step-200 -o early --dtype bf16"],
     report: ["runs/tickets", "runs/* -o comparison.html"],
+    doctor: ["--json > doctor.json", "tickets.yaml", "--only flex_attention"],
     schema: ["> ftcli.schema.json"],
 }
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)

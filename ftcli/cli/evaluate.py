@@ -27,7 +27,7 @@ def evaluate(
     debug: Debug = False,
 ) -> None:
     """Compare the base and the tuned model, with confidence intervals."""
-    with guarded(as_json, debug), display(visible=True) as observer:
+    with guarded(as_json, debug), display() as observer:
         sampling = flags.sampling(max_new_tokens, temperature, top_p, top_k)
         result = api.evaluate(
             run,

@@ -31,7 +31,7 @@ def generate(
     debug: Debug = False,
 ) -> None:
     """Answer one prompt or a file of them, built as in training. A reward model scores."""
-    with guarded(as_json, debug), display(visible=True) as observer:
+    with guarded(as_json, debug), display() as observer:
         answers = api.generate(
             run,
             sys.stdin.read().removesuffix("\n") if prompt == "-" else prompt,

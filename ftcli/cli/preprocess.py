@@ -21,7 +21,7 @@ def preprocess(
 ) -> None:
     """Dry run: show exactly what would be trained on. Loads no weights, and fills the cache for train."""
     with guarded(as_json, debug):
-        with display(visible=True) as observer:
+        with display() as observer:
             facts = api.preprocess(recipe_path, overrides or (), show=show, dump=dump, observer=observer)
 
         from ftcli.cli.dry_run_text import print_report

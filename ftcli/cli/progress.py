@@ -20,12 +20,22 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def display(visible: bool) -> Iterator[Observer]:
+def display(rank: int = 0) -> Iterator[Observer]:
     shown = Display()
     try:
-        yield shown if visible else Observer()
+        yield _OtherRank(rank) if rank else shown
     finally:
         shown.close()
+
+
+class _OtherRank(Observer):
+    """Shows only what the first rank cannot know."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+
+    def warn_from_rank(self, text: str) -> None:
+        warn(f"On rank {self._rank}: {text}")
 
 
 def _is_live() -> bool:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, err, guarded, print_json
+from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, err, guarded, print_json, warn
 from ftcli.engines.launch import follow_launcher, launch
 from ftcli.run.stopping import StopRequest, watch_signals
 
@@ -58,25 +58,28 @@ def _show_cursor() -> None:
 
 
 def _process_count(recipe: "Recipe") -> int:
-    if recipe.engine.processes != "auto":
+    if recipe.engine.processes != "auto":  # and the launcher need not wait for torch
         return recipe.engine.processes
-    import torch
+    from ftcli.engines.devices import process_count
 
-    return max(1, torch.cuda.device_count())
+    return process_count(recipe)
 
 
 def _train_here(recipe: "Recipe", overwrite: bool, resume_from: Path | None, as_json: bool, stop: StopRequest) -> int:
     from ftcli import builder
     from ftcli.cli.progress import display
     from ftcli.cli.summary import print_summary, summary
+    from ftcli.engines.devices import idle_gpu_warning
     from ftcli.engines.ranks import join
     from ftcli.run.resume import Request
 
     request = Request(overwrite, resume_from and resume_from.absolute())
-    with join(sharded=recipe.engine.type != "ddp") as ranks:
-        with redirect_stdout(sys.stderr), display(ranks.first) as observer:  # some libraries log to stdout
+    with join(recipe.engine.type != "ddp", recipe.engine.device) as ranks:
+        with redirect_stdout(sys.stderr), display(ranks.rank) as observer:  # some libraries log to stdout
             outcome = builder.train(recipe, request, ranks, stop, observer)
         if ranks.first:
             (print_json if as_json else print_summary)(summary(outcome))
+            if warning := idle_gpu_warning(recipe.engine.device):  # again, where it will not have scrolled away
+                warn(warning)
         ranks.gather(None)
     return 128 + int(outcome.state["signal"]) if outcome.state["status"] == "stopped" else 0

@@ -20,11 +20,14 @@ KEPT_DAYS = 30
 _OURS = re.compile(r"(tokens|url|hub)-[0-9a-f]{32}.*")
 
 
+def cache_root() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ftcli")
+    return Path(os.environ.get(VARIABLE) or usual).expanduser().absolute()
+
+
 def entry(kind: str, identity: object) -> Path:
     """Where the entry is, or would be. This counts as using it."""
-    name = f"{kind}-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]}"
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ftcli")
-    path = Path(os.environ.get(VARIABLE) or usual).expanduser().absolute() / name
+    path = cache_root() / f"{kind}-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]}"
     with suppress(OSError):
         os.utime(path)
     return path

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache as once
-from importlib.metadata import version
 from pathlib import Path
 
 from ftcli.data import cache
@@ -22,6 +21,7 @@ from ftcli.data.workers import in_parallel
 from ftcli.errors import InputError, RunError
 from ftcli.observer import Observer
 from ftcli.recipe.data import Source, Task
+from ftcli.version import __version__, installed_version
 
 BLOCK_ROWS, BLOCK_CHARACTERS = 500, 1 << 20
 _GIVE_UP = 100  # bad rows
@@ -131,9 +131,10 @@ def _bad_rows(summary: Summary, whole: bool) -> InputError:
 
 
 @once
-def _code_version() -> list[str]:
+def _code_version() -> list[str | None]:
     """The source that makes tokens, and the versions of the libraries that it calls."""
     package = Path(__file__).parent.parent
     files = sorted(path for folder in ("data", "recipe") for path in (package / folder).rglob("*.py"))
     code = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
-    return [code, sys.version, *map(version, ("ftcli", "transformers", "tokenizers", "jinja2", "pyarrow", "openpyxl"))]
+    libraries = ("transformers", "tokenizers", "jinja2", "pyarrow", "openpyxl")
+    return [code, sys.version, __version__, *map(installed_version, libraries)]

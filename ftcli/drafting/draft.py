@@ -16,6 +16,7 @@ from ftcli.errors import InputError
 from ftcli.observer import Observer
 from ftcli.recipe.data import Columns, Source, Task
 from ftcli.recipe.document import RecipeError
+from ftcli.recipe.machine import nvidia_gpus
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MOST_EVALUATED = 500  # rows; more would slow a first run, and narrow the intervals little
@@ -48,6 +49,7 @@ def draft(source: Source, wishes: Wishes, path: Path | None, overwrite: bool, as
         *_data(seen, trainer, columns, path),
         "trainer:",
         *_trainer(seen, trainer, columns, wishes, path),
+        *([("engine: {device: cuda}", "an error, not a slow run, if the GPU cannot be used")] if nvidia_gpus() else []),
     ]
     text = "".join(f"{_commented(*line) if isinstance(line, tuple) else line}\n" for line in lines)
     _require_valid(text, path)

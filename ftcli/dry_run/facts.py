@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import torch
-
 from ftcli.data import findings
 from ftcli.data.counts import split_facts, splits_facts
 from ftcli.data.packing import Packer
 from ftcli.dry_run.rows import shown
-from ftcli.engines.ranks import choose_device
+from ftcli.engines.devices import choose_device, idle_gpu_warning, process_count
 from ftcli.memory.advice import memory_warnings
 from ftcli.memory.device import devices
 from ftcli.memory.plan import Plan, plan_memory
@@ -28,6 +26,7 @@ def report(prepared: Prepared, show: str) -> dict[str, Any]:
     stored, computed, exact = findings.epoch_tokens(train, prepared.order, Packer("tree", budget))
     splits = splits_facts(train, prepared.eval, prepared.recipe.trainer.task)
     rewards, doubts = _rewards(prepared)
+    idle_gpu = idle_gpu_warning(prepared.recipe.engine.device)
     return {
         "trainer": prepared.recipe.trainer.type,
         "train": splits["train"],
@@ -43,15 +42,15 @@ def report(prepared: Prepared, show: str) -> dict[str, Any]:
         "examples": shown(prepared, show),
         "rewards": rewards,
         "memory": plan.facts(),
-        "warnings": [*prepared.warnings(), *doubts, *memory_warnings(plan)],
+        "warnings": [*prepared.warnings(), *doubts, *memory_warnings(plan), *filter(None, [idle_gpu])],
     }
 
 
 def _plan(prepared: Prepared) -> Plan:
     """For the devices that `train` would use here."""
-    recipe, asked = prepared.recipe, prepared.recipe.engine.processes
-    count = max(1, torch.cuda.device_count()) if asked == "auto" else asked
-    device = choose_device(0, alone=count == 1 and recipe.engine.type == "ddp")
+    recipe = prepared.recipe
+    count = process_count(recipe)
+    device = choose_device(recipe.engine.device, alone=count == 1 and recipe.engine.type == "ddp")
     if recipe.trainer.precision == Precision.AUTO:
         recipe = recipe.updated("trainer", precision=choose_precision(Precision.AUTO, device))
     return plan_memory(recipe, prepared, devices(recipe, device, count))

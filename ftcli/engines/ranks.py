@@ -12,9 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ftcli.engines.devices import choose_device
 from ftcli.engines.launch import RENDEZVOUS
+from ftcli.engines.network import shared_interface
 from ftcli.errors import InputError
 from ftcli.recipe.machine import launched_world
+from ftcli.recipe.schema import Device
 
 T = TypeVar("T")
 _TIMEOUT = timedelta(hours=2)  # the others wait while the first rank loads or writes a large model
@@ -61,38 +64,46 @@ class Ranks:
 
 
 @contextmanager
-def join(sharded: bool) -> Iterator[Ranks]:
+def join(sharded: bool, asked: Device = Device.AUTO) -> Iterator[Ranks]:
     """Joins the launcher's group. A sharded engine needs a group even when it is alone."""
     size, rank = launched_world() or 1, int(os.environ.get("RANK", 0)) if launched_world() else 0
     alone = size == 1 and not sharded
-    device = choose_device(int(os.environ.get("LOCAL_RANK", 0)) if size > 1 else 0, alone)
+    device = choose_device(asked, int(os.environ.get("LOCAL_RANK", 0)) if size > 1 else 0, alone)
     # On any engine, saving a model imports DeepSpeed if it is installed, and it warns when left to guess the device.
     os.environ.setdefault("DS_ACCELERATOR", device.type)
     if alone:
         yield Ranks(device)
         return
-    meeting: dict[str, Any] = {}  # torchrun's is in the environment
-    if size == 1:
-        meeting["store"] = dist.HashStore()  # type: ignore[attr-defined]
-    elif RENDEZVOUS in os.environ:
-        meeting["init_method"] = Path(os.environ[RENDEZVOUS], "store").as_uri()
-    if meeting:
-        loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(variable, loopback)
+    if device.type == "mps":
+        raise InputError("engine.device: mps cannot run several processes.\n  Start one, or write cpu.")
+    if device.type == "cuda":
+        os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed takes it for the number of the GPU
+    # DeepSpeed and FSDP make groups of their own and give no timeout, which would then be 10 minutes.
+    vars(dist.distributed_c10d).update(default_pg_timeout=_TIMEOUT, default_pg_nccl_timeout=_TIMEOUT)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, rank=rank, world_size=size, timeout=_TIMEOUT, **meeting)
-    yield Ranks(device, rank, size, dist.new_group(backend="gloo", timeout=_TIMEOUT))
+    dist.init_process_group(backend, rank=rank, world_size=size, timeout=_TIMEOUT, store=_meet(rank, size))
+    ranks = Ranks(device, rank, size, dist.new_group(backend="gloo", timeout=_TIMEOUT))
+    if device.type == "cuda":
+        _require_a_gpu_each(ranks)
+    yield ranks
     dist.destroy_process_group()  # not after a failure, when the other ranks may never answer
 
 
-def choose_device(local_rank: int, alone: bool) -> torch.device:
-    """CUDA, else MPS, which has no collectives, else the CPU."""
-    if not torch.cuda.is_available():
-        return torch.device("mps" if alone and torch.backends.mps.is_available() else "cpu")
-    if local_rank >= (gpus := torch.cuda.device_count()):
-        raise InputError(
-            f"engine.processes: there are more processes than the {gpus} GPUs here.\n  Start at most {gpus}."
-        )
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+def _meet(rank: int, size: int) -> dist.Store:
+    """The store that the ranks find each other through. Also tells gloo and NCCL which interface to use."""
+    if size > 1 and RENDEZVOUS not in os.environ:  # another launcher's ranks, which may be on several machines
+        store, *_ = next(dist.rendezvous("env://", rank, size, timeout=_TIMEOUT))
+        store = dist.PrefixStore(f"ftcli/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        if interface := shared_interface(store, rank, size, os.environ["MASTER_ADDR"]):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        return store
+    loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(variable, loopback)
+    return dist.HashStore() if size == 1 else dist.FileStore(str(Path(os.environ[RENDEZVOUS], "store")), size)
+
+
+def _require_a_gpu_each(ranks: Ranks) -> None:
+    gpus = len(set(ranks.gather(str(torch.cuda.get_device_properties(ranks.device).uuid))))
+    if gpus < ranks.size:
+        raise InputError(f"engine.processes: {ranks.size} processes would share {gpus} GPUs.\n  Start one for each.")

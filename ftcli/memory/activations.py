@@ -49,6 +49,15 @@ class Activations:
         shared = self._setting("shared_expert_intermediate_size", default=self._setting("n_shared_experts") * each)
         return self._setting("num_experts_per_tok", default=1) * (4 * each + 2 * self.hidden) + 4 * shared
 
+    def _dropout(self) -> int:
+        """Elements for a token. Each adapter keeps a mask and its own dropped input, in place of the shared one.
+
+        A GPU's mask takes a byte, and a CPU's an element.
+        """
+        widths = self.model.dropout_widths // self.layers
+        shared = min(widths // 2, 2 * self.hidden + self._setting("intermediate_size", default=4 * self.hidden))
+        return widths + (widths if self.on_cpu else widths // self.size) - shared
+
     def layer(self, load: Load) -> int:
         model, hidden, query_width = self.model, self.hidden, self.heads * self.head_width
         capped = bool(getattr(model.config, "attn_logit_softcapping", None))
@@ -60,6 +69,7 @@ class Activations:
         inputs = hidden * (5 if casts else 2) + query_width + model.dora_widths * 2 // self.layers
         keys = self.key_width if self.on_cpu and not capped else query_width
         elements = load.tokens * (inputs + self._mlp()) + 2 * (load.queries * query_width + load.keys * keys)
+        elements += load.tokens * self._dropout()
         return load.tokens * norms + self.size * elements + capped * 8 * self.heads * load.pairs  # no fused kernel caps
 
     def training(self, load: Load, recompute: bool, logit_copies: int) -> int:

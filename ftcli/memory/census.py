@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from peft.tuners import lora
 from torch import Tensor, nn
 
 from ftcli.model.adapter import add_lora, add_lora_like, can_switch_off
@@ -28,6 +29,7 @@ class Census:
     largest: int  # trained tensor
     in_use: int  # what a sharded model holds whole at once: the embedding, the head and two layers
     dora_widths: int  # the outputs of all DoRA layers
+    dropout_widths: int  # the inputs of all LoRA layers, if they have dropout
     norm_widths: int  # the inputs of all norms
     gated: bool  # its MLP
     lean_mlp: bool  # see model/lean.py
@@ -49,6 +51,7 @@ def census(base: Base, adapter: Lora | ContinuedLora | None) -> Census:
             train_text_weights(model)
     parameters, trained = dict(model.named_parameters()), [p for p in model.parameters() if p.requires_grad]
     sizes = [_count(layer.parameters()) for layer in layers]
+    adapted = [module for module in model.modules() if isinstance(module, lora.Linear)]
     return Census(
         config=base.text_config,
         frozen=_count(parameters.values()) - _count(trained),
@@ -60,6 +63,7 @@ def census(base: Base, adapter: Lora | ContinuedLora | None) -> Census:
         largest=max(map(Tensor.numel, trained), default=0),
         in_use=_count(parameters.values()) - sum(sizes) + 2 * max(sizes, default=0),
         dora_widths=_count(p for name, p in parameters.items() if "lora_magnitude" in name),
+        dropout_widths=sum(m.in_features or 0 for m in adapted) if adapter and adapter.dropout else 0,
         norm_widths=sum(_norm_width(name, p, base.text_config) for name, p in parameters.items()),
         gated=any("gate" in name or ".w3." in name for name in parameters),
         lean_mlp=any(map(is_silu_mlp, model.modules())),

@@ -23,14 +23,16 @@ class Devices:
 def devices(recipe: Recipe, device: torch.device, count: int) -> Devices:
     """All of the memory, not what is free now, so that the same command always makes the same plan."""
     if recipe.engine.device_memory != "auto":
-        capacity = size_in_bytes(recipe.engine.device_memory)
-    elif device.type == "cuda":
-        capacity = torch.cuda.get_device_properties(device).total_memory
-    elif device.type == "mps":
-        capacity = torch.mps.recommended_max_memory()
-    else:
-        capacity = _host_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", count))
-    return Devices(device.type, count, capacity)
+        return Devices(device.type, count, size_in_bytes(recipe.engine.device_memory))
+    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", count)) if device.type == "cpu" else 1
+    return Devices(device.type, count, device_capacity(device) // sharing)
+
+
+def device_capacity(device: torch.device) -> int:
+    """In bytes."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return torch.mps.recommended_max_memory() if device.type == "mps" else _host_memory()
 
 
 def _host_memory() -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
 from ftcli.memory.activations import Activations
 from ftcli.memory.census import Census
@@ -14,7 +14,7 @@ from ftcli.recipe.models import Quantization
 from ftcli.recipe.sampling import Gkd, Grpo, Samples
 from ftcli.recipe.schema import DeepSpeed, Offload, Recipe
 from ftcli.recipe.trainers import Reward
-from ftcli.run.waves import CACHE_BUDGETS
+from ftcli.run.waves import CACHE_BUDGETS, CACHE_SHARE
 
 # A fixed cost, and the share of the activations that the allocator wastes. Only the CPU's are measured.
 _OVERHEAD = {"cpu": (0.55e9, 0.35), "cuda": (1e9, 0.1), "mps": (0.5e9, 0.1)}
@@ -39,14 +39,18 @@ class Estimate:
         return self.weights + self.gradients + self.optimizer
 
 
+class Resident(NamedTuple):
+    """A frozen model that stays in memory."""
+
+    model: Census
+    quantization: Quantization | None
+    is_reference: bool  # and so is stored as the policy is: in fp32, if every weight trains
+
+
 def estimate(
-    recipe: Recipe,
-    model: Census,
-    consulted: Sequence[tuple[Census, Quantization | None]],
-    on: Devices,
-    loads: Sequence[Load],
+    recipe: Recipe, model: Census, consulted: Sequence[Resident], on: Devices, loads: Sequence[Load]
 ) -> Estimate:
-    """The recipe has no `auto` left in it. `consulted` are the frozen models that stay in memory."""
+    """The recipe has no `auto` left in it."""
     size, engine = DTYPES[recipe.trainer.precision].itemsize, recipe.engine
     stage = engine.zero_stage if isinstance(engine, DeepSpeed) else 3 * (engine.type == "fsdp")
     offload = engine.offload if isinstance(engine, DeepSpeed) and on.kind != "cpu" else Offload.NONE
@@ -70,11 +74,17 @@ def estimate(
         else:
             optimizer, gradients = 0, gradients - shard * (stage > 1)
         gradients += 4 * min(2 * model.trained, 1e8)  # its buckets
-    for other, quantization in consulted:
-        whole = _frozen(other, size, quantization) + size * other.trained
+    for other, quantization, is_reference in consulted:
+        stored = 4 if is_reference and not recipe.adapter else size
+        whole = _frozen(other, stored, quantization) + stored * other.trained
         weights += whole / on.count + size * other.in_use if stage == 3 and not quantization else whole
-    activations = _activations(recipe, Activations(model, size, on.kind == "cpu"), on, loads)
     fixed, wasted = _OVERHEAD[on.kind]
+    activations = _activations(recipe, Activations(model, size, on.kind == "cpu"), on, loads)
+    if isinstance(recipe.trainer, Samples):
+        teachers = [other.model for other in consulted if isinstance(recipe.trainer, Gkd)]
+        samplers = [Activations(one, size, on.kind == "cpu") for one in (model, *teachers)]
+        free = on.capacity - weights - optimizer - fixed
+        activations = max(activations, *(_cache(recipe.trainer, one, on, loads, free) for one in samplers))
     return Estimate(weights, gradients, optimizer, activations, fixed + wasted * activations)
 
 
@@ -101,14 +111,18 @@ def _optimizer(recipe: Recipe, model: Census) -> float:
 
 
 def _activations(recipe: Recipe, model: Activations, on: Devices, loads: Sequence[Load]) -> float:
-    """The largest of a training pass, a wave of samples, and the update of the largest tensor."""
+    """The larger of a training pass and the update of the largest tensor."""
     options = recipe.trainer
     copies = 0 if isinstance(options, Reward) else 10 if isinstance(options, Gkd) else 4  # of a chunk's logits
     if on.kind == "cpu" and not model.model.head:  # which reads them in small pieces
         copies //= 4
     sizes = [model.training(load, options.activation_checkpointing is True, copies) for load in loads]
-    if isinstance(options, Samples):
-        prompts, each = -(-options.batch_size // on.count), options.group_size if isinstance(options, Grpo) else 1
-        wanted = prompts * each * options.sampling.max_new_tokens + prompts * max(load.tokens for load in loads)
-        sizes.append(model.cache(min(wanted, CACHE_BUDGETS * int(options.micro_batch_tokens))))
     return max(*sizes, 8 * model.model.largest * (recipe.optimizer.type == "adafactor"))
+
+
+def _cache(options: Samples, model: Activations, on: Devices, loads: Sequence[Load], free: float) -> float:
+    """A wave's keys and values: those of all of a step's samples, or as many as there is room for."""
+    prompts, each = -(-options.batch_size // on.count), options.group_size if isinstance(options, Grpo) else 1
+    wanted = model.cache(prompts * (each * options.sampling.max_new_tokens + max(load.prompt for load in loads)))
+    room = CACHE_SHARE * free if on.kind == "cuda" else model.cache(CACHE_BUDGETS * int(options.micro_batch_tokens))
+    return min(wanted, room)

@@ -7,10 +7,10 @@ from typing import Any
 from ftcli.data.example import Example
 from ftcli.memory.census import Census, census
 from ftcli.memory.device import Devices
-from ftcli.memory.estimate import Estimate, estimate
+from ftcli.memory.estimate import Estimate, Resident, estimate
 from ftcli.memory.workload import heavy_steps, loads, sharing_budget
 from ftcli.prepare import Prepared
-from ftcli.recipe.models import Lora, Quantization
+from ftcli.recipe.models import Lora
 from ftcli.recipe.sampling import Grpo
 from ftcli.recipe.schema import Recipe
 
@@ -40,7 +40,7 @@ class Plan:
         heaviest = list(loads(self.steps, int(self.recipe.trainer.micro_batch_tokens), self.devices.count, cap))
         return estimate(self.recipe, self.model, self._resident(), self.devices, heaviest)
 
-    def _resident(self) -> list[tuple[Census, Quantization | None]]:
+    def _resident(self) -> list[Resident]:
         """The frozen models that stay in memory. The reference of dpo and kto has gone before the policy loads."""
         options, resident = self.recipe.trainer, []
         for key, base in self.prepared.consulted.items():
@@ -48,10 +48,10 @@ class Plan:
                 if key not in self.known:
                     whole = census(base, None)
                     self.known[key] = replace(whole, frozen=whole.frozen + whole.trained, trained=0)
-                resident.append((self.known[key], base.spec.quantization))
+                resident.append(Resident(self.known[key], base.spec.quantization, key == "trainer.reference"))
         is_own_reference = isinstance(self.recipe.adapter, Lora) and self.model.can_switch_off
         if isinstance(options, Grpo) and options.beta and not options.reference and not is_own_reference:
-            resident.append((self.model, self.recipe.base_model.quantization))
+            resident.append(Resident(self.model, self.recipe.base_model.quantization, is_reference=True))
         return resident
 
     def changed(self, section: str, **changes: Any) -> "Plan":

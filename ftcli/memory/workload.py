@@ -10,6 +10,7 @@ from ftcli.data.packing import Packer, tree_batch
 from ftcli.model.attention import Tree
 from ftcli.prepare import Prepared
 from ftcli.recipe.sampling import Gkd, Grpo, Samples
+from ftcli.trainers.rollouts import prompt_of
 
 _STEPS, _MICRO_BATCHES = 3, 4  # how many of the heaviest are looked at
 _DOUBLINGS = 3
@@ -21,6 +22,7 @@ class Load(NamedTuple):
     queries: int  # summed over attention's blocks, each of which has its own copy of the prefix that it sees
     keys: int
     pairs: int
+    prompt: int  # the longest
 
 
 def heavy_steps(prepared: Prepared) -> list[list[Example]]:
@@ -39,8 +41,7 @@ def heavy_steps(prepared: Prepared) -> list[list[Example]]:
 
 
 def _samples(example: Example, options: Samples) -> Iterator[Example]:
-    sequence, most = example.sequences[-1], options.sampling.max_new_tokens
-    prompt = sequence.ids[: int(np.flatnonzero(sequence.weights)[0])] if sequence.weights.any() else sequence.ids
+    prompt, most = prompt_of(example), options.sampling.max_new_tokens
     weights = np.concatenate([np.zeros(len(prompt), np.float32), np.ones(most, np.float32)])
     for number in range(options.group_size if isinstance(options, Grpo) else 1):
         yield Example("", (TokenSequence(np.concatenate([prompt, np.full(most, number, np.int32)]), weights),))
@@ -67,4 +68,5 @@ def loads(steps: Sequence[Sequence[Example]], budget: int, ranks: int, cap: int 
             assert batch.positions is not None and batch.ends is not None
             sizes = np.array([(len(q), len(k)) for q, k, *_ in Tree(batch.positions, batch.ends).blocks(None, False)])
             queries, keys = sizes.sum(0).tolist()
-            yield Load(batch.input_ids.size, len(batch.targets.ids), queries, keys, int(sizes.prod(1).sum()))
+            pairs, prompt = int(sizes.prod(1).sum()), max(len(prompt_of(one)) for one in micro)
+            yield Load(batch.input_ids.size, len(batch.targets.ids), queries, keys, pairs, prompt)

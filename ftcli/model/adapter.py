@@ -13,6 +13,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from ftcli.errors import InputError, first_line, listing
+from ftcli.model.anatomy import shape_of
 from ftcli.model.base import Base, explained, saves_embeddings, trained_rows
 from ftcli.model.loading import load_model
 from ftcli.model.quantised import dequantise
@@ -120,6 +121,16 @@ def switched_off(model: Any) -> Iterator[None]:
     finally:
         for scaling, values in zip(scalings, kept, strict=True):
             scaling.update(values)
+
+
+def stand_ins_for_zeros(model: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each matrix that LoRA starts at zero, with values that would move its layer's output by a few percent."""
+    dice = torch.Generator().manual_seed(0)
+    for layer in (module for module in model.modules() if isinstance(module, LoraLayer)):
+        matrices: list[Any] = [*(linear.weight for linear in layer.lora_B.values()), *layer.lora_embedding_A.values()]
+        size = 0.05 / (layer.scaling["default"] * layer.r["default"] ** 0.5)
+        for matrix in (matrix for matrix in matrices if matrix.requires_grad):
+            yield matrix, size * torch.randn(shape_of(matrix), generator=dice)
 
 
 def merged(base: Base, adapter: Any, weights: dict[str, Tensor], trained_in: torch.dtype) -> Any:

@@ -5,7 +5,7 @@ ancestors, and attention is computed block by block over just those keys. No mas
 On CUDA, flex.py does the same in one kernel.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -14,11 +14,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.flex_attention import BlockMask
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ftcli.data.packing import Indices
+from ftcli.errors import is_out_of_memory
 from ftcli.model import flex
+from ftcli.model.flex import TreeMask
 from ftcli.model.kv_cache import KeyValueCache
 from ftcli.model.peaks import Peaks
 from ftcli.model.transfer import on_device
@@ -69,12 +70,14 @@ class Tree:
     peaks: Peaks | None = None
     flex: bool = False
     kinds: set[Kind] = field(default_factory=set)  # of the layers that it has been through
+    on_flex_failure: Callable[[Exception], None] | None = None  # is told, and the pass goes on; without it, it raises
+    took_flex: dict[nn.Module, bool] = field(default_factory=dict)  # by layer, once that has run
     _plans: dict[tuple[int | None, bool, torch.dtype], _Plan] = field(default_factory=dict)
-    _masks: dict[int | None, BlockMask] = field(default_factory=dict)
+    _masks: dict[int | None, TreeMask] = field(default_factory=dict)
 
-    def block_mask(self, window: int | None, device: torch.device) -> BlockMask:
+    def block_mask(self, window: int | None, device: torch.device) -> TreeMask:
         if window not in self._masks:
-            self._masks[window] = flex.block_mask(self.positions, self.ends, window, device)
+            self._masks[window] = flex.tree_mask(self.positions, self.ends, window, device)
         return self._masks[window]
 
     def plan(self, window: int | None, masked: bool, like: Tensor) -> _Plan:
@@ -170,9 +173,26 @@ def tree_attention(
         plan = ftcli_tree.plan(window, bool(softcap), query)
         blocks = zip(*plan.split(query.detach(), key.detach()), plan.masks, plan.kept, strict=True)
         ftcli_tree.peaks.note(module, blocks, scaling or query.shape[-1] ** -0.5, key.shape[1])
-    if ftcli_tree.flex and not dropout and ftcli_cache is None:
-        return flex.attend(query, key, value, ftcli_tree.block_mask(window, query.device), scaling, softcap), None
-    return _by_subtree(query, key, value, ftcli_tree, kind, dropout), None
+    if dropout or ftcli_cache is not None:
+        return _by_subtree(query, key, value, ftcli_tree, kind, dropout), None
+    return _by_flex_or_subtree(module, query, key, value, ftcli_tree, kind), None
+
+
+def _by_flex_or_subtree(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, tree: Tree, kind: Kind) -> Tensor:
+    """A failure of FlexAttention is made good within the layer, so no other rank needs to know of it.
+
+    Under activation checkpointing a layer runs twice, and must go the same way both times.
+    """
+    is_first_run = layer not in tree.took_flex
+    if tree.took_flex.setdefault(layer, tree.flex):
+        try:
+            return flex.attend(query, key, value, tree.block_mask(kind.window, query.device), kind.scale, kind.cap)
+        except Exception as error:  # a compiler may fail in any way
+            if is_out_of_memory(error) or not is_first_run or tree.on_flex_failure is None:
+                raise
+            tree.flex = tree.took_flex[layer] = False
+            tree.on_flex_failure(error)
+    return _by_subtree(query, key, value, tree, kind, dropout=0.0)
 
 
 def _by_subtree(query: Tensor, key: Tensor, value: Tensor, tree: Tree, kind: Kind, dropout: float) -> Tensor:

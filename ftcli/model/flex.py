@@ -1,15 +1,16 @@
 """The prefix tree through FlexAttention: one block-sparse kernel for a whole micro-batch, on CUDA.
 
 Which blocks are empty, partial or full follows from each block's least and greatest end and position, so no mask of
-tokens x tokens is made. Lengths are padded to a power of two, which bounds the compilations; a padding token sees
-only itself.
+tokens x tokens is made. The number of tokens stays symbolic and the inputs always have one layout, so the kernel that
+the self-check proves is the one that trains.
 """
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch._functorch.config
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
@@ -18,55 +19,116 @@ from ftcli.data.packing import Indices
 from ftcli.model.transfer import on_device
 
 BLOCK = 128
-_SHORTEST = 256  # below 128 queries torch takes another kernel, which the self-check would not have seen
+_SHORTEST = 2 * BLOCK  # for a single block, torch would compile another kernel
+_AMPLE_SHARED_MEMORY = 160 * 1024  # bytes. An A100 or H100 has more; an RTX, A10 or L40S has 99 KiB
 
 
 def suits(device: torch.device) -> bool:
-    """Elsewhere it has no backward pass."""
-    return device.type == "cuda"
+    """Off CUDA it has no backward pass, and before Ampere (a T4, a V100) Triton does not use the tensor cores."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def block_mask(positions: Indices, ends: Indices, window: int | None, device: torch.device) -> BlockMask:
-    size = max(_SHORTEST, 1 << (len(ends) - 1).bit_length())
+class TreeMask(NamedTuple):
+    """A tree's tables on the device. It is padded to whole blocks, with tokens that see only themselves."""
+
+    ends: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    # Four lists for each block: its partial and its full key blocks, then its partial and its full query blocks.
+    counts: tuple[Tensor, ...]  # each [blocks]
+    blocks: tuple[Tensor, ...]  # each [blocks, blocks]
+    window: int | None
+
+    def block_mask(self, tokens: int) -> BlockMask:
+        """The same, as FlexAttention takes it."""
+        ends, positions, window = self.ends, self.positions, self.window
+
+        def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            seen = (key <= query) & (query < ends[key])
+            return seen & (positions[query] - positions[key] < window) if window else seen
+
+        lists: Any = [table[None, None] for pair in zip(self.counts, self.blocks, strict=True) for table in pair]
+        return BlockMask((tokens, tokens), *lists, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)  # type: ignore[misc]
+
+
+def tree_mask(positions: Indices, ends: Indices, window: int | None, device: torch.device) -> TreeMask:
+    """Sorts a tree's blocks into empty, partial and full, on the host."""
+    size = max(_SHORTEST, -(-len(ends) // BLOCK) * BLOCK)
     positions = np.pad(positions, (0, size - len(ends)))
     ends = np.concatenate([ends, np.arange(len(ends), size) + 1])
     end, at = ends.reshape(-1, BLOCK), positions.reshape(-1, BLOCK)
     first = np.arange(0, size, BLOCK)[:, None]  # these tables are [query blocks, key blocks]
     some = (first >= first.T) & (end.max(1) > first)
-    every = (first > first.T) & (end.min(1) >= first + BLOCK)
+    full = (first > first.T) & (end.min(1) >= first + BLOCK)
     if window:
         some &= at.min(1)[:, None] - at.max(1) < window
-        every &= at.max(1)[:, None] - at.min(1) < window
-    end_of, position_of = (on_device(values, device, torch.int32) for values in (ends, positions))
+        full &= at.max(1)[:, None] - at.min(1) < window
+    partial = some & ~full
+    tables = (partial, full, partial.T, full.T)
 
-    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        seen = (key <= query) & (query < end_of[key])
-        return seen & (position_of[query] - position_of[key] < window) if window else seen
+    def uploaded(values: Any) -> Tensor:
+        tensor = on_device(np.ascontiguousarray(values), device, torch.int32)
+        return _of_any_length(tensor, *range(tensor.ndim))
 
-    def listed(table: Any) -> list[Tensor]:
-        counts, blocks = table.sum(1), np.argsort(~table, axis=1, kind="stable")
-        return [on_device(values[None, None], device, torch.int32) for values in (counts, blocks)]
-
-    partial, full = listed(some & ~every), listed(every)
-    return BlockMask.from_kv_blocks(partial[0], partial[1], full[0], full[1], BLOCK, sees)
+    counts = tuple(uploaded(table.sum(1)) for table in tables)
+    blocks = tuple(uploaded(np.argsort(~table, axis=1, kind="stable")) for table in tables)
+    return TreeMask(uploaded(ends), uploaded(positions), counts, blocks, window)
 
 
-def attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float | None, cap: float | None
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: float | None, cap: float | None) -> Tensor:
+    """The inputs are [1, heads, tokens, dim], and the result is [1, tokens, heads, dim].
+
+    A pass that needs no gradient runs the same graph as one that does, so there is one forward kernel to prove.
+    """
+    tokens = query.shape[2]
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
+    inputs = [_in_kernel_layout(x) for x in (query, key, value)]
+    with (
+        torch.enable_grad(),
+        torch.autocast(query.device.type, enabled=False),  # the inputs are cast, and it would make for another graph
+        torch._dynamo.config.patch(recompile_limit=64),  # a graph for each kind of layer in each model
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),  # so that it fails here, if at all
+    ):
+        result: Tensor = kernel()(*inputs, mask, scale, cap, _tiles(query, value))
+    result = result if trains else result.detach()
+    return result[None] if len(result) == tokens else result[None, :tokens]
+
+
+def _in_kernel_layout(heads: Tensor) -> Tensor:
+    """[1, heads, tokens, dim] to a contiguous [tokens, heads, dim], which is how most models hold it already."""
+    rows = heads.squeeze(0).transpose(0, 1)
+    if len(rows) < _SHORTEST:
+        rows = F.pad(rows, (0, 0, 0, 0, 0, _SHORTEST - len(rows)))
+    rows = rows.contiguous()
+    if not (rows.requires_grad and torch.is_grad_enabled()):
+        rows = rows.detach().requires_grad_()
+    return _of_any_length(rows, 0)
+
+
+def _of_any_length(tensor: Tensor, *dimensions: int) -> Tensor:
+    torch._dynamo.maybe_mark_dynamic(tensor, list(dimensions))
+    return tensor
+
+
+def _tiles(query: Tensor, value: Tensor) -> dict[str, int]:
+    """torch's own tiles are for an A100's shared memory. On a card with less, wide heads get smaller ones."""
+    return {}
+
+
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: float | None, cap: float | None, tiles: Any
 ) -> Tensor:
-    """The inputs are [1, heads, tokens, dim], and the result is [1, tokens, heads, dim]."""
+    """What is compiled. The tensors and the result are [tokens, heads, dim]."""
 
     def capped(score: Tensor, *_: Tensor) -> Tensor:
         return torch.tanh(score / cap) * cap if cap else score
 
-    tokens = query.shape[2]
-    padded = [F.pad(x, (0, 0, 0, mask.shape[-1] - tokens)).contiguous() for x in (query, key, value)]
-    with torch._dynamo.config.patch(recompile_limit=256):  # lengths x kinds of layer x models, with gradients and not
-        result: Tensor = kernel()(*padded, capped if cap else None, mask, scale, enable_gqa=True)
-    return result[:, :, :tokens].transpose(1, 2).contiguous()
+    q, k, v = (x[None].transpose(1, 2) for x in (query, key, value))
+    blocks = mask.block_mask(query.shape[0])
+    result: Any = flex_attention(q, k, v, capped if cap else None, blocks, scale, True, kernel_options=tiles)
+    return result.transpose(1, 2).squeeze(0).contiguous()  # type: ignore[no-any-return]
 
 
 @cache
 def kernel() -> Any:
     """With `fullgraph`, a failure to compile raises. Otherwise torch would go on with the dense matrix."""
-    return torch.compile(flex_attention, dynamic=False, fullgraph=True)
+    return torch.compile(_attention, dynamic=False, fullgraph=True)

@@ -19,7 +19,7 @@ _MOST_KINDS = 4
 def flex_fault(kinds: set[Kind], device: torch.device) -> str:
     """What is wrong with it, if anything."""
     if len(kinds) > _MOST_KINDS:
-        return f"its layers would need {len(kinds)} kernels for each length"
+        return f"its layers would need {len(kinds)} kernels"
     for kind in kinds:
         try:
             pairs = list(zip(_results(kind, device, flex=True), _results(kind, device, flex=False), strict=True))
@@ -38,9 +38,11 @@ def _results(kind: Kind, device: torch.device, flex: bool) -> list[Tensor]:
     batch = tree_batch([Example("", (TokenSequence.of(row, [0.0] * len(row)),)) for row in rows])
     assert batch.positions is not None and batch.ends is not None
     dice, tree = torch.Generator().manual_seed(0), Tree(batch.positions, batch.ends, flex=flex)
-    drawn = (torch.randn(1, heads, len(batch.ends), width, generator=dice) for heads, width in kind.shapes)
+    drawn = [torch.randn(1, heads, len(batch.ends), width, generator=dice) for heads, width in kind.shapes]
+    if kind.scale:  # logits of the usual size: larger ones would magnify the rounding
+        drawn[0] *= drawn[0].shape[-1] ** -0.5 / kind.scale
     query, key, value = inputs = [tensor.to(device, kind.dtype).requires_grad_() for tensor in drawn]
-    scale = kind.scale and min(kind.scale, query.shape[-1] ** -0.5)  # a larger one would magnify the rounding
-    result, _ = tree_attention(nn.Module(), query, key, value, None, scale, 0, kind.cap, kind.window, ftcli_tree=tree)
+    options = kind.scale, 0.0, kind.cap, kind.window
+    result, _ = tree_attention(nn.Module(), query, key, value, None, *options, ftcli_tree=tree)
     gradients = torch.autograd.grad(result, inputs, torch.randn(result.shape, generator=dice).to(result))
     return [tensor.detach().float() for tensor in (result, *gradients)]

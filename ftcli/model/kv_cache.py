@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ftcli.data.packing import Indices
+from ftcli.model.transfer import on_device
 
 
 class _Layer(NamedTuple):
@@ -23,10 +24,10 @@ class KeyValueCache:
         """`paths` say where each prompt's tokens are in their tree, and `counts` how many rows go on from each."""
         longest = max(map(len, paths))
         self.most, self.group = most, max(counts)
-        self._gather = torch.from_numpy(np.stack([np.resize(path, longest) for path in paths])).to(device)
+        self._gather = on_device(np.stack([np.resize(path, longest) for path in paths]), device)
         slots = [prompt * self.group + i for prompt, count in enumerate(counts) for i in range(count)]
-        self._slots = torch.tensor(slots, device=device)  # each row's place in [prompts, group]
-        self._lengths = torch.tensor(list(map(len, paths)), device=device)[self._slots // self.group]
+        self._slots = on_device(slots, device)  # each row's place in [prompts, group]
+        self._lengths = on_device(list(map(len, paths)), device)[self._slots // self.group]
         self._layers: list[_Layer] = []
         self._tokens = self._next_layer = 0
 
@@ -44,13 +45,20 @@ class KeyValueCache:
     def keep(self, going: list[bool]) -> list[int]:
         """Drops the other rows, by moving the last into their places. Returns the old number of each row."""
         count = sum(going)
-        holes, movers = [i for i in range(count) if not going[i]], [i for i in range(count, len(going)) if going[i]]
-        for own in (own for layer in self._layers for own in layer.own if holes):
-            own[holes, :, : self._tokens] = own[movers, :, : self._tokens]
-        moved = dict(zip(holes, movers, strict=True))
-        order = [moved.get(row, row) for row in range(count)]
-        self._slots, self._lengths = self._slots[order], self._lengths[order]
-        return order
+        order = np.arange(count)
+        if count < len(going):
+            holes = np.flatnonzero(np.logical_not(going[:count]))
+            order[holes] = count + np.flatnonzero(going[count:])
+            self._reorder(order, holes)
+        return list(order.tolist())
+
+    def _reorder(self, order: Indices, holes: Indices) -> None:
+        kept, targets = (on_device(rows, self._slots.device) for rows in (order, holes))
+        sources = kept[targets]
+        for own in (own for layer in self._layers for own in layer.own if len(holes)):
+            filled = own[:, :, : self._tokens]
+            filled.index_copy_(0, targets, filled.index_select(0, sources))
+        self._slots, self._lengths = self._slots[kept], self._lengths[kept]
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float | None, window: int | None

@@ -38,11 +38,14 @@ def _options(base: Base, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def load_model(base: Base, dtype: torch.dtype, device: torch.device | None = None) -> Any:
-    """On the CPU, unless it is quantised: that is done on `device`, a weight at a time."""
+    """Each weight goes straight to `device`, and is quantised there if it is to be. The default is the CPU."""
+    device = device or torch.device("cpu")
     more: dict[str, Any] = {"num_labels": 1} if base.scalar else {}
     more["use_kernels"] = False  # or it would fetch kernels, and swap them in training mode, after the self-check
     if base.spec.quantization:
-        more |= loading_options(base.spec.quantization, base.config, device or torch.device("cpu"))
+        more |= loading_options(base.spec.quantization, base.config)
+    if base.spec.quantization or device.type != "cpu":
+        more["device_map"] = {"": device}
     with explained(base.spec, base.key):
         model, report = auto_class(base).from_pretrained(
             base.spec.name, revision=base.spec.revision, output_loading_info=True, **_options(base, dtype), **more

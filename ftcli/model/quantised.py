@@ -26,9 +26,8 @@ def stored_as(config: Any) -> str | None:
     return str(stored.get("quant_method", "an unknown kind"))
 
 
-def loading_options(kind: Quantization, config: Any, device: torch.device) -> dict[str, Any]:
-    asked = {} if stored_as(config) else {"quantization_config": BitsAndBytesConfig(**SETTINGS[kind])}
-    return asked | {"device_map": {"": device}}
+def loading_options(kind: Quantization, config: Any) -> dict[str, Any]:
+    return {} if stored_as(config) else {"quantization_config": BitsAndBytesConfig(**SETTINGS[kind])}
 
 
 def quantised_layers(model: nn.Module) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ftcli.model.head import Head, Readout
 from ftcli.recipe.sampling import Sampling
 
-_LIKELIEST = 512  # top_p is nearly always reached within these, which spares sorting the vocabulary
+_LIKELIEST = 512  # top_p is nearly always reached within these, which spares a CPU sorting the vocabulary
 
 
 def allowed(logits: Tensor, settings: Sampling) -> Tensor | None:
@@ -17,7 +17,8 @@ def allowed(logits: Tensor, settings: Sampling) -> Tensor | None:
     size = min(settings.top_k or logits.shape[1], logits.shape[1])
     if settings.top_p == 1:
         return logits >= logits.topk(size).values[:, -1:] if size < logits.shape[1] else None
-    best = logits.topk(size if settings.top_k else min(size, _LIKELIEST)).values
+    may_look_again = logits.is_cpu and not settings.top_k  # on a GPU, deciding to would make the host wait
+    best = logits.topk(min(size, _LIKELIEST) if may_look_again else size).values
     total = (best if settings.top_k else logits).logsumexp(-1, keepdim=True)
     if best.shape[1] < size and (best - total).exp().sum(-1).min() < settings.top_p:
         best = logits.sort(descending=True).values

@@ -4,6 +4,7 @@ A token is drawn by inverting the cumulative distribution at a number that follo
 what else is in the batch, and which of the two paths runs, does not change what is drawn.
 """
 
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,9 +22,11 @@ from ftcli.model.kv_cache import KeyValueCache
 from ftcli.model.positions import rope_group
 from ftcli.model.readouts import allowed
 from ftcli.model.scorer import Path, Scorer
+from ftcli.model.transfer import Download, on_device
 from ftcli.recipe.sampling import Sampling
 
 Agree = Callable[[bool], bool]  # from whether this rank has rows left, to whether it must run another pass
+LAG = {"cuda": 1}  # by device: how many tokens are queued before the one before them is read
 
 
 class Prompt(NamedTuple):
@@ -48,40 +51,67 @@ class Settings(NamedTuple):
 
 
 class _Draws:
-    def __init__(self, prompts: Sequence[Prompt], settings: Settings) -> None:
+    """The samples of a wave. Its rows all take a token at once.
+
+    With a `lag`, a token is read only once that many more are queued, so the device never waits for the host. A row
+    that has stopped then goes on for as many tokens, which are thrown away.
+    """
+
+    def __init__(self, prompts: Sequence[Prompt], settings: Settings, lag: int = 0) -> None:
         # numpy promises that RandomState's streams never change.
         self.dice = [np.random.RandomState(seed).random_sample(one.most) for one in prompts for seed in one.seeds]
-        self.samples, self.settings = [Sample() for _ in self.dice], settings
+        self.samples = [Sample() for _ in self.dice]
+        self.settings = settings
+        self._lag = lag
+        self._drawn = 0  # tokens in each row that is still going
+        self._unread: deque[tuple[Sequence[int], Download]] = deque()
 
     def is_going(self, row: int) -> bool:
-        return not self.samples[row].stopped and len(self.samples[row].ids) < len(self.dice[row])
+        return not self.samples[row].stopped and self._drawn < len(self.dice[row])
 
-    def draw(self, logits: Tensor, rows: Sequence[int]) -> None:
+    def draw(self, logits: Tensor, rows: Sequence[int]) -> Tensor:
+        """Returns the rows' next tokens, on the device."""
         sampling = self.settings.sampling
         logits = logits[:, : self.settings.vocabulary] / (sampling.temperature or 1)
         if (kept := allowed(logits, sampling)) is not None:
             logits = logits.masked_fill(~kept, -torch.inf)
-        log_probs = logits.log_softmax(-1)
-        shares = log_probs.exp()
-        entropies = (
-            -torch.linalg.vecdot(shares, log_probs.clamp(min=-1e4)) if sampling.temperature else shares[:, 0] * 0
-        )
-        ids = logits.argmax(-1, keepdim=True) if not sampling.temperature else self._invert(shares.cumsum_(-1), rows)
-        drawn = zip(rows, ids[:, 0].tolist(), log_probs.gather(1, ids)[:, 0].tolist(), entropies.tolist(), strict=True)
-        for row, token, log_prob, entropy in drawn:
-            if not np.isfinite(log_prob):
-                raise RunError("The model's output is not finite while sampling.\n  Lower optimizer.learning_rate.")
-            sample = self.samples[row]
-            sample.ids.append(token)
-            sample.log_probs.append(log_prob)
-            sample.entropy, sample.stopped = sample.entropy + entropy, token in self.settings.stop_ids
-            if self.settings.watch:
-                self.settings.watch(sample)
+        log_probs = logits.log_softmax(-1)  # [rows, vocabulary]
+        if sampling.temperature:
+            shares = log_probs.exp()
+            entropies = -torch.linalg.vecdot(shares, log_probs.clamp(min=-1e4))
+            ids = self._invert(shares.cumsum_(-1), rows)
+        else:
+            entropies = log_probs.new_zeros(len(rows))
+            ids = logits.argmax(-1)
+        chosen = log_probs.gather(1, ids[:, None])[:, 0]
+        results = torch.stack([ids.float(), chosen, entropies], 1)  # fp32 holds ids below 2^24 exactly
+        self._unread.append((rows, Download(results)))
+        self._drawn += 1
+        self.read(leaving=self._lag)
+        return ids
+
+    def read(self, leaving: int = 0) -> None:
+        """Adds the tokens that were drawn to their samples, but for the last `leaving`."""
+        while len(self._unread) > leaving:
+            rows, results = self._unread.popleft()
+            for row, (token, log_prob, entropy) in zip(rows, results.tolist(), strict=True):
+                if not self.samples[row].stopped:
+                    self._add(self.samples[row], int(token), log_prob, entropy)
+
+    def _add(self, sample: Sample, token: int, log_prob: float, entropy: float) -> None:
+        if not np.isfinite(log_prob):
+            raise RunError("The model's output is not finite while sampling.\n  Lower optimizer.learning_rate.")
+        sample.ids.append(token)
+        sample.log_probs.append(log_prob)
+        sample.entropy += entropy
+        sample.stopped = token in self.settings.stop_ids
+        if self.settings.watch:
+            self.settings.watch(sample)
 
     def _invert(self, cumulative: Tensor, rows: Sequence[int]) -> Tensor:
-        dice = cumulative.new_tensor([[self.dice[row][len(self.samples[row].ids)]] for row in rows])
+        dice = on_device([[self.dice[row][self._drawn]] for row in rows], cumulative.device, cumulative.dtype)
         point = dice.clamp(max=1 - 2**-23) * cumulative[:, -1:]
-        return torch.searchsorted(cumulative, point, right=True).clamp(max=cumulative.shape[1] - 1)
+        return torch.searchsorted(cumulative, point, right=True)[:, 0].clamp(max=cumulative.shape[1] - 1)
 
 
 def can_drive(scorer: Scorer) -> bool:
@@ -93,7 +123,8 @@ def sample_with_cache(
     scorer: Scorer, prompts: Sequence[Prompt], settings: Settings, agree: Agree
 ) -> tuple[list[Sample], int]:
     """The samples, prompt after prompt, and how many tokens were computed. Only within the Scorer's forward pass."""
-    draws, counts = _Draws(prompts, settings), [len(prompt.seeds) for prompt in prompts]
+    draws = _Draws(prompts, settings, LAG.get(scorer.device.type, 0))
+    counts = [len(prompt.seeds) for prompt in prompts]
     marked = [TokenSequence(prompt.ids, np.ones(len(prompt.ids), np.float32)) for prompt in prompts]
     tree = tree_batch([Example("", (sequence,)) for sequence in marked], shift=0)
     paths = _paths(tree, len(prompts))
@@ -105,15 +136,21 @@ def sample_with_cache(
 
     rows, computed = list(range(sum(counts))), tree.input_ids.size
     first = logits(scorer.inputs(tree) | {"ftcli_cache": cache}, [path[-1] for path in paths])
-    draws.draw(first[np.repeat(np.arange(len(prompts)), counts).tolist()], rows)
-    while agree(bool(rows := [rows[i] for i in cache.keep(list(map(draws.is_going, rows)))])):
+    ids = draws.draw(first[on_device(np.repeat(np.arange(len(prompts)), counts), scorer.device)], rows)
+    while True:
+        kept = cache.keep([draws.is_going(row) for row in rows])
+        if not agree(bool(kept)):
+            break
+        if len(kept) < len(rows):
+            rows = [rows[place] for place in kept]
+            ids = ids[on_device(kept, scorer.device, torch.int64)]
         if not rows:  # a sharded model's other ranks need this one's part in every pass
             logits(scorer.inputs(tree_batch([Example("", (TokenSequence.of([0], [0]),))])), [0])
             continue
-        ids = torch.tensor([[draws.samples[row].ids[-1] for row in rows]], device=scorer.device)
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": cache.advance()[None]}
-        draws.draw(logits(inputs | {"ftcli_cache": cache}, range(len(rows))), rows)
+        inputs = {"input_ids": ids[None], "position_ids": cache.advance()[None], "ftcli_cache": cache}
+        ids = draws.draw(logits(inputs | {"attention_mask": torch.ones_like(ids[None])}, range(len(rows))), rows)
         computed += len(rows)
+    draws.read()
     return draws.samples, computed
 
 

@@ -1,7 +1,7 @@
 """The root module: a batch in, a score for each of its targets out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ftcli.data.packing import Batch, Indices, Layout
+from ftcli.errors import first_line
 from ftcli.model import attention
 from ftcli.model.head import Head, Readout, chunked_head, in_chunks, reward_head, stock_head
 from ftcli.model.loading import recompute_without_dropout
@@ -29,9 +30,16 @@ Score = Callable[..., Scores]  # calls a Scorer, through its engine
 
 
 def sequence_totals(scores: Scores, batch: Batch) -> Tensor:
-    """The weighted sum for each sequence, in fp32. A scatter would add in another order each time on a GPU."""
-    owned = batch.targets.sequence == np.arange(len(batch.sequences))[:, None]
-    return torch.where(on_device(owned, scores.weights.device), scores.weights * scores.log_probs, 0).sum(1)
+    """The weighted sum for each sequence, in fp32.
+
+    Each sequence's scores are laid out in a row of their own. A scatter would add in another order each time on a GPU.
+    """
+    owners, values = batch.targets.sequence, scores.weights * scores.log_probs
+    counts = np.bincount(owners, minlength=len(batch.sequences))
+    width = int(counts.max())
+    column = batch.targets.order - (np.cumsum(counts) - counts)[owners]
+    places = on_device(owners * width + column, values.device)
+    return values.new_zeros(len(counts) * width).index_copy(0, places, values).view(len(counts), width).sum(1)
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,7 @@ class Scorer(nn.Module):
         self.scalar = model.get_output_embeddings() is None and hasattr(model, "score")
         self.dropout, self.peaks = dropout, Peaks()
         self.kinds: set[attention.Kind] = set()
+        self.warn: Callable[[str], None] | None = None  # is told if FlexAttention fails; without it, that raises
         self._recomputed = [] if dropout else recompute_without_dropout(model)
 
     def train(self, mode: bool = True) -> "Scorer":
@@ -95,9 +104,21 @@ class Scorer(nn.Module):
         }
         if batch.positions is not None and batch.ends is not None:
             inputs["position_ids"] = self._tensor(batch.positions[None])
-            inputs["ftcli_tree"] = attention.Tree(batch.positions, batch.ends, self.peaks, self.path.flex, self.kinds)
+            fallback = self._give_up_flex if self.warn else None
+            tree = attention.Tree(batch.positions, batch.ends, self.peaks, self.path.flex, self.kinds, fallback)
+            inputs["ftcli_tree"] = tree
         self.forget_lengths()
         return inputs
+
+    def _give_up_flex(self, error: Exception) -> None:
+        assert self.warn is not None
+        self.path = replace(self.path, flex=False)
+        self.warn(f"FlexAttention failed ({first_line(error)[:120]}). Going on with attention by subtree")
+
+    def cached_token_bytes(self) -> int:
+        """What a token's keys and values take in all layers, going by the widest that a tree has been through."""
+        widths = (sum(heads * width for heads, width in kind.shapes[1:]) for kind in self.kinds)
+        return int(max(widths) * self.compute_dtype.itemsize * self.config.num_hidden_layers)
 
     def forget_lengths(self) -> None:
         for rope in self._ropes:

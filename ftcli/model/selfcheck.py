@@ -1,33 +1,33 @@
 """Before step 1, the fast path proves itself against the model's stock forward pass, on this model and device.
 
-A few short sequences that share prefixes are scored one at a time by the stock model, then by each faster path. What
-a short probe cannot see is refused outright: layer types here, attention arguments in the attention function.
+A few short sequences that share prefixes go one at a time through the stock model, then through each faster path.
+Scores and gradients must agree. What a short probe cannot see is refused outright: layer types here, attention
+arguments in the attention function.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from ftcli.data.example import Example, TokenSequence
+from ftcli.data.example import Example
 from ftcli.data.packing import Batch, Packer
-from ftcli.errors import InputError, RunError, first_line, listing
+from ftcli.errors import InputError, RunError, listing
 from ftcli.model import attention, flex, head
 from ftcli.model.flex_check import flex_fault
 from ftcli.model.lean import make_lean
+from ftcli.model.probe import Distance, Probe, Reading, probe_examples
 from ftcli.model.scorer import Path, Scorer, Scores
 
-PROBE_TEXT = (
-    "The ferry left at nine, so Ada walked north past the old mill and counted 47 boats before it began to rain."
-)
-# Slices of the probe's tokens. They fork early and late, one ends inside another, and one has a root of its own.
-_SHAPES = [[(0, 13)], [(0, 6), (14, 19)], [(0, 9)], [(0, 2), (17, 24)], [(11, 18)]]
-# The least tolerance on the mean difference in log-probability, relative to the mean log-probability.
-_FLOOR = {torch.float32: 5e-6, torch.float16: 2e-4, torch.bfloat16: 1e-3}
+# The least tolerances. That on the scores is multiplied by the mean log-probability.
+_FLOOR = {
+    torch.float32: Distance(5e-6, 1e-4),
+    torch.float16: Distance(2e-4, 5e-2),
+    torch.bfloat16: Distance(1e-3, 0.2),
+}
 
 
 @dataclass
@@ -43,35 +43,6 @@ class Verdict:
         return f"{layout}, {'chunked' if self.path.chunked_head else 'stock'} head{why}"
 
 
-@dataclass
-class _Probe:
-    scorer: Scorer
-    score: Callable[[Batch], Scores]
-    share: Callable[[Tensor], Tensor]
-    examples: list[Example]
-
-    def run(self, path: Path) -> Tensor:
-        """Log-probabilities, sequence after sequence."""
-        self.scorer.use(path)
-        packer, rows = Packer(path.layout, budget=0), []
-        for micro in packer.cut(self.examples) if path.layout == "single" else [self.examples]:
-            batch = packer.batch(micro)
-            rows.append(self.score(batch).log_probs.cpu()[np.argsort(batch.targets.sequence, kind="stable")])
-        return self.share(torch.cat(rows))
-
-    def distance(self, path: Path, stock: Tensor) -> tuple[float, str]:
-        """The mean difference from the stock result, and that in words."""
-        try:
-            difference = float((self.run(path) - stock).abs().mean())
-        except attention.UnsupportedError as error:
-            return np.inf, str(error)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # a model that we do not know may fail in any way
-            return np.inf, f"it fails ({first_line(error)[:80]})"
-        return float(np.nan_to_num(difference, nan=np.inf)), f"its scores differ by {difference:.1e}"
-
-
 @torch.no_grad()
 def self_check(
     scorer: Scorer,
@@ -82,57 +53,55 @@ def self_check(
 ) -> Verdict:
     """Sets the scorer to the fastest path that agrees with the stock model. `ids` are PROBE_TEXT's tokens.
 
-    `share` gives every rank the first rank's scores, so that rounding cannot lead them to different verdicts.
+    `share` gives every rank the first rank's results, so that rounding cannot lead them to different verdicts.
     """
     scorer.eval()
-    probe = _Probe(scorer, score, share, probe_examples(ids))
-    stock = _stock_scores(probe)
-    floor = _FLOOR[scorer.compute_dtype] * max(1.0, float(stock.abs().mean()))
-    tolerance = max(floor, 3 * _rounding_noise(probe, stock))
-    noise, why = probe.distance(Path("padded"), stock)
-    verdict = Verdict(Path("padded"))
-    if noise <= 3 * tolerance:
-        tolerance = max(tolerance, 3 * noise)
-    else:
-        verdict = Verdict(Path("single"), [f"with padding {why}"])
-    _require_causal(probe.examples, stock, 3 * tolerance)
+    probe = Probe(scorer, score, share, probe_examples(ids))
+    stock = _stock_reading(probe)
+    floor = _FLOOR[scorer.compute_dtype]
+    floor = floor._replace(scores=floor.scores * max(1.0, float(stock.scores.abs().mean())))
+    tolerance = floor.at_least(_rounding_noise(probe, stock).times(3))
 
-    distance, why = probe.distance(Path(verdict.path.layout, chunked_head=True), stock)
-    if scorer.scalar or (distance <= tolerance and _head_is_ordinary(probe)):
-        verdict.path = Path(verdict.path.layout, chunked_head=True)
+    padding = probe.distance(Path("padded"), stock)
+    if why := padding.beyond(tolerance.times(3)):
+        verdict = Verdict(Path("single"), [f"with padding {why}"])
+    else:
+        verdict = Verdict(Path("padded"))
+        tolerance = tolerance.at_least(padding.times(3))
+    _require_causal(probe.examples, stock.scores, 3 * tolerance.scores)
+
+    def fault(path: Path) -> str:
+        return probe.distance(path, stock).beyond(tolerance)
+
+    chunked = replace(verdict.path, chunked_head=True)
+    if scorer.scalar or (not fault(chunked) and _head_is_ordinary(probe)):
+        verdict.path = chunked
     else:
         verdict.reasons.append("this model computes its logits in a way of its own")
 
-    tree = Path("tree", verdict.path.chunked_head)
-    if unhandled := sorted(set(getattr(scorer.config, "layer_types", None) or ()) - attention.LAYER_TYPES):
-        distance, why = np.inf, f"it has {listing(unhandled)} layers"
-    else:
-        distance, why = probe.distance(tree, stock)
-    if distance <= tolerance:
-        verdict.path = tree
-    else:
+    tree = replace(verdict.path, layout="tree")
+    unhandled = sorted(set(getattr(scorer.config, "layer_types", None) or ()) - attention.LAYER_TYPES)
+    if why := f"it has {listing(unhandled)} layers" if unhandled else fault(tree):
         verdict.reasons.append(f"the prefix tree does not suit this model: {why}")
+    else:
+        verdict.path = tree
+
     if verdict.path == tree and try_flex and flex.suits(scorer.device):
-        if not (why := share(flex_fault(scorer.kinds, scorer.device))):
-            distance, why = probe.distance(replace(tree, flex=True), stock)
-            verdict.path = replace(tree, flex=distance <= tolerance)
-        verdict.reasons += [f"FlexAttention does not suit this model or GPU: {why}"] * (not verdict.path.flex)
+        if why := share(flex_fault(scorer.kinds, scorer.device)) or fault(replace(tree, flex=True)):
+            verdict.reasons.append(f"FlexAttention does not suit this model or GPU: {why}")
+        else:
+            verdict.path = replace(tree, flex=True)
+
     undo = make_lean(scorer.model)
-    distance, why = probe.distance(verdict.path, stock)
-    if not distance <= tolerance:
+    if why := fault(verdict.path):
         undo()
         verdict.reasons.append(f"the lean layers do not suit this model: {why}")
     scorer.use(verdict.path)
-    return replace(verdict, tolerance=tolerance)
+    return replace(verdict, tolerance=tolerance.scores)
 
 
-def probe_examples(ids: list[int]) -> list[Example]:
-    rows = [[ids[i % len(ids)] for span in shape for i in range(*span)] for shape in _SHAPES]
-    return [Example("probe", (TokenSequence.of(row, [0.0] + [1.0] * (len(row) - 1)),)) for row in rows]
-
-
-def _stock_scores(probe: _Probe) -> Tensor:
-    """Also makes sure that every adapter is on the model's path; a fresh one adds zero, so scores cannot show that."""
+def _stock_reading(probe: Probe) -> Reading:
+    """Also makes sure that every adapter is on the model's path."""
     modules = probe.scorer.model.named_modules()
     idle: dict[Any, str] = {module: name for name, module in modules if isinstance(module, lora.LoraLayer)}
 
@@ -140,19 +109,19 @@ def _stock_scores(probe: _Probe) -> Tensor:
         idle.pop(module, None)
 
     hooks = [module.register_forward_pre_hook(called) for module in idle]
-    stock = probe.run(Path())
+    stock = probe.read(Path())
     for hook in hooks:
         hook.remove()
     if names := sorted({name.rpartition(".")[2] for name in idle.values() if "experts." not in name}):
         cause = f"adapter.target_modules: the model never calls {listing(names)}, so an adapter there would not train."
         raise InputError(f"{cause}\n  List the other layers in adapter.target_modules.")
-    if not stock.isfinite().all():
+    if not stock.scores.isfinite().all():
         raise RunError("The base model's own output is not finite.\n  Check its weights, or use bf16 or fp32.")
     return stock
 
 
-def _rounding_noise(probe: _Probe, stock: Tensor) -> float:
-    """How far the stock scores move when the embeddings are off in their last bit.
+def _rounding_noise(probe: Probe, stock: Reading) -> Distance:
+    """How far the stock results move when the embeddings are off in their last bit.
 
     Padding alone is no measure of that: where the kernels are the same for both shapes, it changes nothing at all.
     """
@@ -163,7 +132,8 @@ def _rounding_noise(probe: _Probe, stock: Tensor) -> float:
         return (output.float() * (1 + step * signs)).to(output.dtype)
 
     with probe.scorer.model.get_input_embeddings().register_forward_hook(nudge):
-        return float((probe.run(Path()) - stock).abs().mean())
+        noise = probe.distance(Path(), stock)
+    return Distance(0.0, 0.0) if noise.failure else noise
 
 
 def _require_causal(examples: list[Example], stock: Tensor, tolerance: float) -> None:
@@ -173,7 +143,7 @@ def _require_causal(examples: list[Example], stock: Tensor, tolerance: float) ->
         raise InputError("base_model: it sees the tokens that it is to predict.\n  Give a causal language model.")
 
 
-def _head_is_ordinary(probe: _Probe) -> bool:
+def _head_is_ordinary(probe: Probe) -> bool:
     """The probe's logits may be too small to show a soft-cap, so the model is made to finish some large ones."""
     model = probe.scorer.model
     if not head.is_supported(model.get_output_embeddings()):

@@ -1,4 +1,4 @@
-"""Arrays to the device without waiting for it, so that the next micro-batch is packed while this one computes."""
+"""Moving values to and from the device without waiting for it, so that the host can queue work ahead of it."""
 
 from typing import Any
 
@@ -10,3 +10,16 @@ def on_device(values: Any, device: torch.device, dtype: torch.dtype | None = Non
     """A copy from ordinary memory would first wait for all that is queued on the GPU."""
     tensor = torch.as_tensor(values, dtype=dtype)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+class Download:
+    """A copy to the host that is queued now and read later. Reading waits for no work that was queued after it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
+        self._arrived = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def tolist(self) -> Any:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._copy.tolist()

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ftcli.model.anatomy import Outputs, shape_of
+from ftcli.model.transfer import on_device
 from ftcli.optim.two_stage import DIRECTION, Store, TwoStage
 from ftcli.recipe.optimizers import Orthogonal
 
@@ -73,7 +74,7 @@ class Muon(TwoStage):
         if not outputs.pieces:
             scale = 0.2 * math.sqrt(max(stack.shape[-2:]))
             return newton_schulz(stack, self.options.newton_schulz_steps, self.dtype).mul_(scale)
-        for rows in (rows.to(stack.device) for rows in outputs.indices()):
+        for rows in (on_device(rows, stack.device) for rows in outputs.indices()):
             part = self._orthogonalised(stack.index_select(outputs.axis, rows), Outputs())
             stack.index_copy_(outputs.axis, rows, part)
         return stack

@@ -21,6 +21,7 @@ from ftcli.errors import InputError
 from ftcli.model.anatomy import LINEAR, outputs_of, shape_of
 from ftcli.model.peaks import Heads, Peaks
 from ftcli.model.scorer import Scorer
+from ftcli.model.transfer import on_device
 from ftcli.optim.two_stage import WEIGHT, Store
 
 _NORM, _QUERY, _KEY = r"(q|query)_(layer_?)?norm", r"q_b_proj|q_proj|query|wq", r"k_proj|key|wk"
@@ -44,7 +45,7 @@ class _Lever:
     def pull(self, store: Store, gamma: Tensor) -> None:
         for name, parameter in self.layer.named_parameters(recurse=False):
             value = store.read(parameter)
-            factors = self.factors(gamma).to(value.device)
+            factors = on_device(self.factors(gamma).contiguous(), value.device)
             factors = factors[:, None] if name == "weight" and isinstance(self.layer, nn.Linear) else factors
             store.write(parameter, WEIGHT, value * factors + (factors - 1) * (self.offset * (name == "weight")))
 
@@ -69,7 +70,8 @@ class QkClip:
     @torch.no_grad()
     def apply(self, store: Store) -> dict[str, float]:
         """Clips by the peaks of the step just taken, over all ranks, and returns what to log."""
-        own = [self.peaks.largest[module].cpu() for module in self.levers] if self.peaks.largest else []
+        own = [self.peaks.largest[module] for module in self.levers] if self.peaks.largest else []
+        own = list(torch.cat(own).cpu().split([len(peak) for peak in own])) if own else []  # in one copy
         seen = [peaks for peaks in store.ranks.gather(own) if peaks]
         peaks = [torch.stack(layer).amax(0) for layer in zip(*seen, strict=True)]
         for levers, peak in zip(self.levers.values(), peaks, strict=False):

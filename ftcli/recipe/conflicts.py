@@ -13,7 +13,7 @@ from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.rewards import Python
 from ftcli.recipe.sampling import Chord, Gkd, Grpo
-from ftcli.recipe.schema import DeepSpeed, Offload, Recipe
+from ftcli.recipe.schema import DeepSpeed, Device, Offload, Recipe
 from ftcli.recipe.trainers import Dpo, Precision
 
 
@@ -74,6 +74,8 @@ def _evaluation(recipe: Recipe) -> Iterator[Conflict]:
 
 def _engine(recipe: Recipe) -> Iterator[Conflict]:
     engine = recipe.engine
+    if engine.device == Device.MPS and (engine.type != "ddp" or engine.processes not in ("auto", 1)):
+        yield Conflict("engine.device", "mps runs one process, on the ddp engine", "Write auto or cpu.")
     if engine.compile and (engine.type != "ddp" or recipe.base_model.quantization):
         yield Conflict("engine.compile", "does not work with sharded or quantised weights", "Remove it.")
     if recipe.trainer.tf32 and recipe.trainer.precision != Precision.FP32:

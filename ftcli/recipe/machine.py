@@ -2,13 +2,17 @@
 
 import glob
 import os
+import re
 import shutil
+import subprocess
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from ftcli.recipe.conflicts import Conflict
-from ftcli.recipe.schema import Recipe
+from ftcli.recipe.schema import Device, Recipe
 
 _LEAST_FREE = 1 << 20  # bytes; the real need is known once the model is loaded
 
@@ -22,12 +26,28 @@ def nearest_existing(path: Path) -> Path:
     return next(folder for folder in (path, *path.parents) if os.path.exists(folder))
 
 
-def _gpus_at_most() -> int:
-    """0 where there are none or it cannot be told. Training asks torch as well."""
-    cards, visible = len(glob.glob("/dev/nvidia[0-9]*")), os.environ.get("CUDA_VISIBLE_DEVICES")
-    if not cards or visible is None:
-        return cards
-    return sum(name.strip() not in ("", "-1") for name in visible.split(","))
+class Gpus(NamedTuple):
+    """NVIDIA's GPUs, whether or not torch can use them."""
+
+    visible: int
+    driver: str | None  # its version
+
+    @property
+    def driver_major(self) -> int | None:
+        return int(self.driver.partition(".")[0]) if self.driver else None
+
+
+def nvidia_gpus() -> Gpus | None:
+    """None where there are none, or CUDA_VISIBLE_DEVICES hides them all."""
+    drivers: list[str] = []  # one for each GPU
+    with suppress(OSError, subprocess.SubprocessError):
+        query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+        answer = subprocess.run(query, capture_output=True, text=True, check=True, timeout=20).stdout
+        drivers = re.findall(r"\b\d{3}\.[\d.]+", answer)
+    count = len(drivers) or len(glob.glob("/dev/nvidia[0-9]*"))
+    if count and (names := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        count = sum(name.strip() not in ("", "-1") for name in names.split(","))
+    return Gpus(count, next(iter(drivers), None)) if count else None
 
 
 def needs_bitsandbytes(recipe: Recipe) -> list[str]:
@@ -46,11 +66,13 @@ def check_machine(recipe: Recipe) -> Iterator[Conflict]:
         yield Conflict(key, "needs bitsandbytes, which is not installed", fix)
     for name in (name for name in recipe.trackers if find_spec(name) is None):
         yield Conflict("trackers", f"needs {name}, which is not installed", f"Run pip install {name}, or remove it.")
-    asked, world, gpus = recipe.engine.processes, launched_world(), _gpus_at_most()
+    asked, world = recipe.engine.processes, launched_world()
     if asked != "auto" and world not in (None, asked):
         yield Conflict("engine.processes", f"is {asked}, and the launcher started {world}", "Write auto.")
-    elif asked != "auto" and world is None and 0 < gpus < asked:
-        yield Conflict("engine.processes", f"is {asked}, and there are {gpus} GPUs", f"Write auto, or at most {gpus}.")
+    wants_gpus = asked not in ("auto", 1) and world is None and recipe.engine.device != Device.CPU
+    if wants_gpus and (gpus := nvidia_gpus()) and gpus.visible < int(asked):
+        fix = f"Write auto, or at most {gpus.visible}."
+        yield Conflict("engine.processes", f"is {asked}, and there are {gpus.visible} GPUs", fix)
     disk = nearest_existing(recipe.output_dir or Path.cwd())
     if os.environ.get("RANK", "0") == "0" and shutil.disk_usage(disk).free < _LEAST_FREE:
         yield Conflict(

@@ -20,6 +20,13 @@ class Offload(StrEnum):
     ALL = "all"
 
 
+class Device(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+    MPS = "mps"
+
+
 class Tracker(StrEnum):
     """Each is the name of its package too."""
 
@@ -29,6 +36,8 @@ class Tracker(StrEnum):
 
 
 class _Engine(Section):
+    device: Device = Device.AUTO
+    """auto is CUDA, else MPS, else the CPU, with a warning if torch cannot use a GPU. cuda makes that an error."""
     processes: Literal["auto"] | Count = "auto"
     """How many processes train; auto is the launcher's world size, else every visible GPU, else 1."""
     device_memory: Literal["auto"] | Size = "auto"

@@ -19,10 +19,11 @@ from ftcli.errors import is_out_of_memory
 from ftcli.model.head import Head, Readout
 from ftcli.model.sampler import Agree, Prompt, Sample, Settings, can_drive, sample_with_cache, sample_with_generate
 from ftcli.model.scorer import Score, Scorer, sequence_totals
-from ftcli.run.waves import CACHE_BUDGETS, IDLE, Wave, deal_waves
+from ftcli.run.waves import CACHE_BUDGETS, CACHE_SHARE, IDLE, Room, Wave, deal_waves
 
 T = TypeVar("T")
 _Apart = Callable[[Batch, NDArray[np.float32]], list[Any]]  # from a batch's values, each sequence's
+_Own = tuple[dict[int, Any], int]  # one rank's results by their numbers, and the tokens that it computed
 
 
 class TooLargeError(MemoryError):
@@ -38,35 +39,44 @@ class Passes:
     packer: Packer
     measured_tokens: int = 0  # computed without gradients, on all ranks
     warn: Callable[[str], None] = lambda text: None
+    capacity: int | None = None  # the bytes of a GPU that may be used; None for all
+    _wave_halvings: int = 0  # how often sampling has run out of memory
 
     def fitting(self, work: Callable[[], T], groups: Sequence[Sequence[Example]]) -> T:
-        """Does work that passes these groups of examples through the model, and can be begun again."""
-        examples = (example for group in groups for example in group)
-        return self._halving(
-            work,
-            lambda packer: sum(len(packer.cut(group)) for group in groups),
-            lambda: max(((sum(map(len, e.sequences)), e.source) for e in examples), default=(0, "nothing")),
-        )
+        """Does this rank's part of passing these groups of examples through the model.
 
-    def _halving(
-        self, work: Callable[[], T], passes: Callable[[Packer], int], longest: Callable[[], tuple[int, str]]
-    ) -> T:
-        """On running out of memory, halves the budget until that changes the cut. It stays so for the rest of the run.
-
-        Not among several ranks, which would have to agree, nor on a sharded engine, which a failed pass leaves broken.
+        If any rank runs out of memory, all halve the budget until that changes the cut, and begin again. It stays so
+        for the rest of the run. So `work` must not communicate, unless the engine is sharded; see `_fits_everywhere`.
         """
-        while True:
-            try:
-                return work()
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error) or self.lockstep or self.ranks.size > 1:
-                    raise
-                halves = (replace(self.packer, budget=self.packer.budget >> times) for times in range(1, 40))
-                if not (smaller := next((one for one in halves if passes(one) > passes(self.packer)), None)):
-                    raise TooLargeError("{1} does not fit even alone, with {0:,} tokens".format(*longest())) from error
+
+        def passes(packer: Packer) -> int:
+            return sum(len(packer.cut(group)) for group in groups)
+
+        while not (done := self._fits_everywhere(work)):
+            halves = (replace(self.packer, budget=self.packer.budget >> times) for times in range(1, 40))
+            if not (smaller := next((one for one in halves if passes(one) > passes(self.packer)), None)):
+                sizes = ((sum(map(len, one.sequences)), one.source) for group in groups for one in group)
+                tokens, source = max(sizes, default=(0, "nothing"))
+                raise TooLargeError(f"{source} does not fit even alone, with {tokens:,} tokens")
             self.packer = smaller
-            gc.collect()  # only now, when the exception no longer holds the failed pass's tensors
             self.warn(f"Out of memory: going on with micro-batches of {smaller.budget:,} tokens")
+        return done[0]
+
+    def _fits_everywhere(self, work: Callable[[], T]) -> tuple[T] | None:
+        """The result, or None if any rank ran out of memory.
+
+        A sharded engine raises instead: the other ranks are by then waiting for this one in the middle of a pass.
+        """
+        done = None
+        try:
+            done = (work(),)
+        except (RuntimeError, MemoryError) as error:
+            if self.lockstep or not is_out_of_memory(error):
+                raise
+        if self.lockstep or all(self.ranks.gather(done is not None)):
+            return done
+        gc.collect()  # only now, when the exception no longer holds the failed pass's tensors
+        return None
 
     def micro_batches(self, examples: Sequence[Example]) -> list[tuple[list[Example], bool]]:
         """This rank's micro-batches, and whether each counts.
@@ -100,20 +110,22 @@ class Passes:
         return self._measure(examples, lambda batch: self.score(batch, readout).log_probs, apart)
 
     def _measure(self, examples: Sequence[Example], compute: Callable[[Batch], Tensor], apart: _Apart) -> list[Any]:
-        return self.fitting(partial(self._read, examples, compute, apart), [examples])
+        if not examples:
+            return []
+        return self._gathered(*self.fitting(partial(self._read, examples, compute, apart), [examples]))
 
     @torch.no_grad()
-    def _read(self, examples: Sequence[Example], compute: Callable[[Batch], Tensor], apart: _Apart) -> list[Any]:
+    def _read(self, examples: Sequence[Example], compute: Callable[[Batch], Tensor], apart: _Apart) -> _Own:
         self.scorer.eval()
         slots, own, results = count(), dict[int, Any](), []
         numbered = [Example(e.source, tuple(s.having(slot=next(slots)) for s in e.sequences)) for e in examples]
-        for micro, real in self.micro_batches(numbered) if numbered else ():
+        for micro, real in self.micro_batches(numbered):
             values = compute(batch := self.packer.batch(micro))
             results += [(batch, values)] * real
         for batch, values in results:  # read only now, so that the device is not kept waiting above
             numbers = (sequence.columns["slot"] for sequence in batch.sequences)
             own.update(zip(numbers, apart(batch, values.cpu().numpy()), strict=True))
-        return self._gathered(own, sum(batch.input_ids.size for batch, _ in results)) if numbered else []
+        return own, sum(batch.input_ids.size for batch, _ in results)
 
     def _gathered(self, own: dict[int, Any], tokens: int) -> list[Any]:
         """Every rank's results, in the order of their numbers."""
@@ -130,22 +142,40 @@ class Passes:
 
     def sample(self, prompts: Sequence[Prompt], settings: Settings) -> list[list[Sample]]:
         """Each prompt's samples, on every rank."""
-        return self._halving(
-            partial(self._sample, prompts, settings),
-            lambda packer: len(self._waves(prompts, packer)[0]),
-            lambda: (max(len(prompt.ids) + prompt.most for prompt in prompts), "a sample"),
-        )
+        room = self._room()
 
-    def _waves(self, prompts: Sequence[Prompt], packer: Packer) -> list[list[Wave]]:
-        return deal_waves(prompts, self.ranks.size, CACHE_BUDGETS * packer.budget, together=can_drive(self.scorer))
+        def waves(halvings: int) -> list[list[Wave]]:
+            smaller = Room(room.cached >> halvings, room.prompts >> halvings)
+            return deal_waves(prompts, self.ranks.size, smaller, together=can_drive(self.scorer))
+
+        hands = waves(self._wave_halvings)
+        while not (done := self._fits_everywhere(partial(self._sample, hands, settings))):
+            more = (n for n in range(self._wave_halvings + 1, 40) if sum(map(len, waves(n))) > sum(map(len, hands)))
+            if not (halvings := next(more, None)):
+                tokens = max(len(prompt.ids) + prompt.most for prompt in prompts)
+                raise TooLargeError(f"a sample does not fit even alone, with {tokens:,} tokens")
+            self._wave_halvings, hands = halvings, waves(halvings)
+            rows = max(len(wave.slots) for hand in hands for wave in hand)
+            self.warn(f"Out of memory: going on with at most {rows:,} samples at a time")
+        samples = iter(self._gathered(*done[0]))
+        return [list(islice(samples, len(prompt.seeds))) for prompt in prompts]
+
+    def _room(self) -> Room:
+        """On a GPU the cache gets a share of the memory that is free now, on the rank that has least."""
+        tokens, device = CACHE_BUDGETS * self.packer.budget, self.scorer.device
+        if device.type != "cuda" or not can_drive(self.scorer):
+            return Room(tokens, tokens)
+        used = torch.cuda.memory_allocated(device)
+        reachable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        free = min(self.ranks.gather(min(reachable, self.capacity or reachable) - used))
+        return Room(max(0, int(CACHE_SHARE * free / self.scorer.cached_token_bytes())), tokens)
 
     @torch.no_grad()
-    def _sample(self, prompts: Sequence[Prompt], settings: Settings) -> list[list[Sample]]:
+    def _sample(self, hands: list[list[Wave]], settings: Settings) -> _Own:
         self.scorer.eval()
         fast, own, tokens = can_drive(self.scorer), dict[int, Any](), 0
-        hands = self._waves(prompts, self.packer)
         waves = hands[self.ranks.rank]
-        waves += [IDLE] * (max(map(len, hands)) - len(waves)) * self.lockstep
+        waves = waves + [IDLE] * (max(map(len, hands)) - len(waves)) * self.lockstep
 
         def run(wave: Wave) -> None:
             nonlocal tokens
@@ -158,5 +188,4 @@ class Passes:
 
         for wave in waves:
             self.score(partial(run, wave))
-        samples = iter(self._gathered(own, tokens))
-        return [list(islice(samples, len(prompt.seeds))) for prompt in prompts]
+        return own, tokens

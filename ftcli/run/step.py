@@ -74,7 +74,8 @@ class Stepper:
 
     def train(self, step: int, terms: Sequence[Term], learning_rate: float) -> Metrics:
         while True:
-            totals = self.passes.fitting(partial(self._attempt, step, terms), [term.examples for term in terms])
+            own = self.passes.fitting(partial(self._attempt, step, terms), [term.examples for term in terms])
+            totals = self._over_ranks(own)
             if totals.non_finite:
                 raise _not_finite(f"Step {step}: the loss", totals.non_finite)
             norm = self.engine.step(learning_rate, self.loss_scale.factor)
@@ -100,12 +101,13 @@ class Stepper:
     @torch.no_grad()
     def evaluate(self, step: int, term: Term) -> Metrics:
         self.engine.scorer.eval()
-        totals = self.passes.fitting(partial(self._run, [term], backward=False), [term.examples])
+        totals = self._over_ranks(self.passes.fitting(partial(self._run, [term], backward=False), [term.examples]))
         if totals.non_finite:
             raise _not_finite(f"Evaluation after step {step}: the loss", totals.non_finite)
         return totals.report([term], training=False)
 
     def _run(self, terms: Sequence[Term], backward: bool) -> _Totals:
+        """This rank's micro-batches."""
         own, parts = _Totals(), []
         if backward and self.engine.lockstep and not any(term.examples for term in terms):
             self.engine.backward_nothing()  # such an engine cannot step without one
@@ -122,10 +124,17 @@ class Stepper:
                 if real:
                     parts.append((index, examples, share, sums))
                     own.tokens.update(scored_tokens=len(batch.targets.ids), computed_tokens=batch.input_ids.size)
-        for index, examples, share, sums in parts:  # read only now, so that the device is not kept waiting above
-            own.means.update({(index, name): float(value) * share for name, value in sums.items()})
-            if not sums["loss"].isfinite():
+        # Read only now, and in one copy, so that the device is not kept waiting above.
+        values = [value.float() for *_, sums in parts for value in sums.values()]
+        numbers = iter(torch.stack(values).tolist() if values else ())
+        for index, examples, share, sums in parts:
+            read = dict(zip(sums, numbers, strict=False))
+            own.means.update({(index, name): value * share for name, value in read.items()})
+            if not math.isfinite(read["loss"]):
                 own.non_finite += [example.source for example in examples]
+        return own
+
+    def _over_ranks(self, own: _Totals) -> _Totals:
         totals = _Totals()
         for other in self.engine.ranks.gather(own):
             totals.means.update(other.means)

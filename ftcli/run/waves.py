@@ -1,5 +1,6 @@
-"""Prompts to the waves that each rank samples, so that a wave's cache stays within a bound."""
+"""Prompts to the waves that each rank samples: as few as its memory allows, and all of about one size."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,8 +8,16 @@ import numpy as np
 
 from ftcli.model.sampler import Prompt
 
-CACHE_BUDGETS = 16  # a cached token takes far less memory than one that is trained, so a wave holds this many budgets
+CACHE_BUDGETS = 16  # a token that is not trained takes far less memory, so a wave holds this many micro-batches of them
+CACHE_SHARE = 0.5  # of a GPU's free memory; the rest is for reading the prompts, and for the logits
 _MOST_ROWS = 512  # bounds a pass's logits
+
+
+class Room(NamedTuple):
+    """How many tokens a wave may have."""
+
+    cached: int
+    prompts: int  # which are computed in one pass
 
 
 class Wave(NamedTuple):
@@ -19,24 +28,47 @@ class Wave(NamedTuple):
 IDLE = Wave([Prompt(np.zeros(1, np.int32), [(0,)], 1)], [])
 
 
-def deal_waves(prompts: Sequence[Prompt], ranks: int, tokens: int, together: bool) -> list[list[Wave]]:
-    """A group stays whole unless it is over the bound by itself. Without `together`, a wave has one prompt."""
+def deal_waves(prompts: Sequence[Prompt], ranks: int, room: Room, together: bool) -> list[list[Wave]]:
+    """A group stays whole unless it is too large by itself. Without `together`, a wave has one prompt."""
     starts = np.cumsum([0, *(len(prompt.seeds) for prompt in prompts)]).tolist()
     hands: list[list[Wave]] = [[] for _ in range(ranks)]
     for turn, index in enumerate(sorted(range(len(prompts)), key=lambda i: len(prompts[i].ids))):
-        prompt, waves = prompts[index], hands[turn % ranks]
-        each = prompt.most + len(prompt.ids) * (not together)
-        size = max(1, min(_MOST_ROWS, (tokens - len(prompt.ids) * together) // each))
-        for first in range(0, len(prompt.seeds), size):
-            part = prompt._replace(seeds=prompt.seeds[first : first + size])
-            if not (together and waves and _fits([*waves[-1].prompts, part], tokens)):
-                waves.append(Wave([], []))
-            waves[-1].prompts.append(part)
-            waves[-1].slots.extend(starts[index] + first + number for number in range(len(part.seeds)))
-    return hands
+        hands[turn % ranks] += _alone(prompts[index], starts[index], room, together)
+    return [_joined_evenly(hand, room) for hand in hands] if together else hands
 
 
-def _fits(prompts: list[Prompt], tokens: int) -> bool:
-    rows = sum(len(prompt.seeds) for prompt in prompts)
-    held = len(prompts) * max(len(prompt.ids) for prompt in prompts) + rows * max(prompt.most for prompt in prompts)
-    return rows <= _MOST_ROWS and held <= tokens
+def _alone(prompt: Prompt, first_slot: int, room: Room, together: bool) -> list[Wave]:
+    """One prompt's samples, in waves of their own."""
+    shared = len(prompt.ids) if together else 0
+    each = prompt.most + len(prompt.ids) - shared
+    rows = max(1, min(_MOST_ROWS, (room.cached - shared) // each))
+    parts = np.array_split(np.arange(len(prompt.seeds)), -(-len(prompt.seeds) // rows))
+    return [
+        Wave([prompt._replace(seeds=[prompt.seeds[row] for row in part])], (first_slot + part).tolist())
+        for part in parts
+    ]
+
+
+def _joined_evenly(parts: list[Wave], room: Room) -> list[Wave]:
+    """A wave of a few rows takes as long as a full one, and the largest sets the memory. So rows are spread evenly."""
+    fewest = len(_joined(parts, room, _MOST_ROWS))
+    rows = bisect_left(range(_MOST_ROWS), True, key=lambda rows: len(_joined(parts, room, rows)) <= fewest)
+    return _joined(parts, room, rows)
+
+
+def _joined(parts: list[Wave], room: Room, most_rows: int) -> list[Wave]:
+    """`parts` have one prompt each, and come shortest first. The cache pads a wave's prompts to the longest."""
+    waves: list[Wave] = []
+    longest_sample = 0
+    for (prompt,), slots in parts:
+        longest_sample = max(longest_sample, prompt.most)
+        last = waves[-1] if waves else Wave([], [])
+        rows = len(last.slots) + len(slots)
+        prompt_tokens = (len(last.prompts) + 1) * len(prompt.ids)
+        cached = prompt_tokens + rows * longest_sample
+        if not waves or rows > most_rows or prompt_tokens > room.prompts or cached > room.cached:
+            waves.append(Wave([], []))
+            longest_sample = prompt.most
+        waves[-1].prompts.append(prompt)
+        waves[-1].slots.extend(slots)
+    return waves

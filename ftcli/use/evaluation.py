@@ -57,7 +57,7 @@ def evaluate(base: Model, tuned: Model, exam: Exam, output: Path | None, observe
         Identity.from_json(tuned.stored.state), exam.prepared.order, observer, list(map(list, groups))
     )
     with ExitStack() as closing:
-        method = Method(tuned.recipe, exam.prepared, reference, alone(), observer, [], closing)
+        method = Method(tuned.recipe, exam.prepared, reference, alone(tuned.recipe), observer, [], closing)
         make_trainer: Callable[[Passes], Trainer] | None = None if isinstance(options, Grpo) else method.trainer()
         mark = _rewards(method, options, exam) if isinstance(options, Grpo) else partial(_likeness, exam)
         if "trainer.reference" in exam.prepared.consulted and reference.sets:

@@ -16,7 +16,7 @@ from ftcli.model.base import open_base
 from ftcli.model.export import Exporter
 from ftcli.model.loading import load_model
 from ftcli.model.precision import DTYPES, precision_of
-from ftcli.model.selfcheck import PROBE_TEXT
+from ftcli.model.probe import PROBE_TEXT
 from ftcli.observer import Observer
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.trainers import Precision

@@ -7,7 +7,8 @@ import torch
 
 from ftcli import weights
 from ftcli.data.merging import Merger
-from ftcli.engines.ranks import Ranks, choose_device
+from ftcli.engines.devices import choose_device, idle_gpu_warning
+from ftcli.engines.ranks import Ranks
 from ftcli.mergers import base_and_merger
 from ftcli.model.adapter import continue_lora
 from ftcli.model.base import Base
@@ -23,8 +24,8 @@ from ftcli.run.passes import Passes
 from ftcli.use.stored import Stored
 
 
-def alone() -> Ranks:
-    return Ranks(choose_device(0, alone=True))
+def alone(recipe: Recipe) -> Ranks:
+    return Ranks(choose_device(recipe.engine.device))
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Model:
             saved = recipe.adapter if isinstance(recipe.adapter, ContinuedLora) else None
             return saved and continue_lora(model, self.base, saved, [], hollow=False)
         markers = self.merger.renderer.marker_ids if self.stored.has_chats else self.stop_ids[:1]
-        adapter, _ = weights.make_trainable(model, recipe, self.base, self.stop_ids[0], markers, alone())
+        adapter, _ = weights.make_trainable(model, recipe, self.base, self.stop_ids[0], markers, alone(recipe))
         with open_state(checkpoint) as load, torch.no_grad():
             for name, parameter in model.named_parameters():
                 if parameter.requires_grad:
@@ -58,17 +59,17 @@ class Model:
         return adapter
 
     def load(self, observer: Observer) -> Passes:
-        ranks, dtype = alone(), DTYPES[self.recipe.trainer.precision]
+        if self.is_tuned and (warning := idle_gpu_warning(self.recipe.engine.device)):
+            observer.warn(warning)
+        ranks, dtype = alone(self.recipe), DTYPES[self.recipe.trainer.precision]
         self.restore(model := load_model(self.base, dtype, ranks.device))
         scorer = Scorer(model.requires_grad_(False), ranks.device, dtype).to(ranks.device)
-        passes, _ = weights.checked(scorer, scorer, False, self.recipe, self.merger.tokens, ranks)
-        passes.warn = observer.warn
-        return passes
+        return weights.checked(scorer, None, False, self.recipe, self.merger.tokens, ranks, observer)[0]
 
 
 def open_model(stored: Stored, tuned: bool = True) -> Model:
     """It computes as the run did, unless that is half precision and this device has no such arithmetic."""
-    recipe, device = stored.tuned() if tuned else stored.untuned(), alone().device
+    recipe, device = stored.tuned() if tuned else stored.untuned(), alone(stored.recipe).device
     precision = recipe.trainer.precision
     if precision != Precision.FP32 and not (has_bf16(device) if precision == Precision.BF16 else device.type == "cuda"):
         precision = Precision.FP32 if device.type != "cuda" else choose_precision(Precision.AUTO, device)

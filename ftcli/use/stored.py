@@ -11,7 +11,7 @@ from ftcli.data.sources.files import file_digest
 from ftcli.errors import InputError
 from ftcli.recipe.data import Columns, Source
 from ftcli.recipe.models import BaseModel, ContinuedLora
-from ftcli.recipe.schema import Ddp, Recipe
+from ftcli.recipe.schema import Ddp, Device, Recipe
 from ftcli.recipe.trainers import Reward
 from ftcli.run.checkpoints import DamagedError, read_progress
 from ftcli.run.folder import RunFolder, open_run
@@ -106,7 +106,9 @@ class Stored:
 def open_stored(path: Path, base_model: Path | None = None) -> Stored:
     """`path` is a run, its model, or one of its checkpoints. `base_model` is where the run's base is now."""
     folder, state = open_run(path)
-    recipe = Identity.from_json(state).recipe.model_copy(update={"engine": Ddp(attention="sdpa")})
+    recipe = Identity.from_json(state).recipe
+    device = Device.CPU if recipe.engine.device == Device.CPU else Device.AUTO  # a run may be used on another machine
+    recipe = recipe.model_copy(update={"engine": Ddp(device=device, attention="sdpa")})
     if base_model:
         if not (base_model / "config.json").is_file():
             raise InputError(f"--base-model: {base_model} has no config.json.\n  Give a model folder.")

@@ -1,0 +1,52 @@
+"""The list of checks. It imports none of them, so a library that cannot be imported fails only those that need it."""
+
+from typing import NamedTuple
+
+
+class Check(NamedTuple):
+    """A function that takes a Bench, and returns what it saw or raises."""
+
+    function: str  # module:name, within this package
+    fix: str  # what to do if it fails
+    arguments: tuple[str, ...] = ()
+    own_process: bool = False  # it measures the process's peak memory
+
+
+class FailedError(Exception):
+    """The check ran, and the result is wrong."""
+
+
+class SkippedError(Exception):
+    """The check does not apply here. The message says why."""
+
+
+def require(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise FailedError(otherwise)
+
+
+_REINSTALL = "Reinstall torch, and check the driver and the device."
+_REPORT = "If the checks above passed, report it with the output of `ftcli doctor --json`."
+_COMPILER = "It needs Triton, a C compiler and Python's headers. Or set engine.attention to sdpa."
+_PEERS = "NCCL_DEBUG=INFO shows why. Try NCCL_P2P_DISABLE=1, or in a container --ipc=host; or use one process."
+
+CHECKS = {
+    "device": Check("machine:device", _REINSTALL),
+    "disk": Check("machine:disk", "Free some space, or point FTCLI_CACHE, HF_HOME or TMPDIR at another disk."),
+    "fp32": Check("runs:precision", _REINSTALL, ("fp32",)),
+    "bf16": Check("runs:precision", "Set trainer.precision to fp32 or fp16.", ("bf16",)),
+    "fp16": Check("runs:precision", "Set trainer.precision to bf16 or fp32.", ("fp16",)),
+    "tree_attention": Check("kernels:tree_attention", _REINSTALL),
+    "flex_attention": Check("kernels:flex_attention", _COMPILER),
+    "sampler": Check("kernels:sampler", _REPORT),
+    **{name: Check("runs:trainer", _REPORT, (name,)) for name in ("sft", "dpo", "kto", "reward", "gkd", "grpo")},
+    "muon_clip": Check("runs:muon_clip", "Set optimizer.type to adamw."),
+    "qlora": Check("runs:qlora", "Reinstall bitsandbytes; `python -m bitsandbytes` says what it lacks."),
+    "save_and_resume": Check("runs:save_and_resume", _REPORT),
+    "export": Check("runs:export", _REPORT),
+    "collectives": Check("collectives:check", _PEERS),
+    "fsdp": Check("runs:engine", "Use the ddp engine.", ("fsdp",)),
+    "deepspeed": Check("runs:engine", "Use the fsdp engine; `ds_report` says what DeepSpeed lacks.", ("deepspeed",)),
+    "speed": Check("speed:with_ftcli", _REPORT, own_process=True),
+    "plain_speed": Check("speed:with_plain_loop", "Reinstall transformers and peft.", own_process=True),
+}

@@ -1,0 +1,157 @@
+"""LoRA fine-tuning by ftcli and by a plain transformers and peft loop, on the same random model and rows.
+
+The rows have uneven lengths, and share only the template's first tokens, so the prefix tree saves next to nothing.
+Both tools are credited with the same tokens and arithmetic: those of the rows, without padding.
+"""
+
+import gc
+import string
+import time
+from dataclasses import dataclass
+from statistics import harmonic_mean
+from typing import Any
+
+import numpy as np
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM
+
+from ftcli.checkup import random_models
+from ftcli.checkup.bench import Bench, Watch
+from ftcli.checkup.rates import forward_operations, matrix_rates, peak_memory
+from ftcli.memory.device import device_capacity
+from ftcli.model.precision import DTYPES
+from ftcli.results import Speed
+
+_WARM_STEPS = 2  # which are not timed
+_LEARNING_RATE = 2e-4
+_LEAST_FOR_1B = 11e9  # bytes of a GPU
+_PLAIN_ROW_BYTES = 4.5e9  # of a GPU, for each row in the plain loop's micro-batch
+_IGNORED = -100  # transformers' label for a token that is not scored
+
+
+@dataclass(frozen=True)
+class _Work:
+    config: Any
+    model: dict[str, Any]  # as a recipe names it
+    batch_size: int
+    rows: list[dict[str, str]]
+    ids: list[list[int]]
+    labels: list[list[int]]
+
+    @property
+    def steps(self) -> int:
+        return len(self.rows) // self.batch_size
+
+
+def with_ftcli(bench: Bench) -> str:
+    work, watch = _work(bench), Watch()
+    recipe = bench.write_recipe(
+        work.rows,
+        base_model=work.model,
+        adapter={"type": "lora"},
+        trainer={"batch_size": work.batch_size, "max_steps": work.steps},
+        optimizer={"learning_rate": _LEARNING_RATE},
+        engine={"attention": bench.recipe.engine.attention if bench.recipe else "auto"},
+    )
+    outcome = bench.train(recipe, watch)
+    speed = bench.figures["ftcli"] = _speed(bench, work, outcome.history.steps, outcome.state["memory"]["total"])
+    return "; ".join([_described(speed), *watch.warnings])
+
+
+def with_plain_loop(bench: Bench) -> str:
+    """As a tutorial has it: padded rows, the model's own loss, autocast and fused AdamW.
+
+    It has the benefit of ftcli's settings for the allocator and for cuDNN.
+    """
+    work, device, dtype = _work(bench), bench.device, DTYPES[bench.precision]
+    trusted = work.model["trust_remote_code"]
+    model: Any = AutoModelForCausalLM.from_pretrained(work.model["name"], dtype=dtype, trust_remote_code=trusted)
+    model = get_peft_model(model.to(device), LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).train()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, _LEARNING_RATE, weight_decay=0, fused=device.type != "mps")
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+    size = int(np.clip(device_capacity(device) // _PLAIN_ROW_BYTES, 1, 16)) if device.type == "cuda" else 4
+
+    steps = []
+    for first in range(0, len(work.rows), work.batch_size):
+        started, end = time.perf_counter(), first + work.batch_size
+        scored = sum(label != _IGNORED for labels in work.labels[first:end] for label in labels)
+        total = torch.zeros((), device=device)
+        for part in (slice(start, min(start + size, end)) for start in range(first, end, size)):
+            ids, labels = _padded(work.ids[part], 0).to(device), _padded(work.labels[part], _IGNORED).to(device)
+            inputs = {"input_ids": ids, "attention_mask": ids != 0, "labels": labels, "num_items_in_batch": scored}
+            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                loss = model(**inputs, use_cache=False).loss
+            scaler.scale(loss).backward()
+            total += loss.detach()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        steps.append({"loss": total.item(), "seconds": time.perf_counter() - started})
+    speed = bench.figures["plain"] = _speed(bench, work, steps, estimate=None)
+    return f"{_described(speed)}; {size} rows at a time"
+
+
+def _work(bench: Bench) -> _Work:
+    on_gpu = bench.device.type == "cuda"
+    if bench.recipe:
+        config = random_models.cut_down(bench.recipe.base_model)
+    else:
+        config = random_models.llama("1b" if on_gpu and device_capacity(bench.device) > _LEAST_FOR_1B else "30m")
+    model = bench.model("speed", config)
+    gc.collect()
+    if on_gpu:  # making the model is no part of the run
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+    steps, batch_size, longest = (10, 32, 480) if on_gpu else (5, 4, 120) if bench.recipe else (5, 8, 200)
+    dice, letters = np.random.RandomState(0), list(string.ascii_letters)
+
+    def text(most: int) -> str:
+        return "".join(dice.choice(letters, dice.randint(most // 8, most)))  # a letter is a token
+
+    rows = [{"prompt": text(longest // 2), "completion": text(longest)} for _ in range(steps * batch_size)]
+    tokenizer = random_models.byte_tokenizer()
+    ids, labels = [], []
+    for row in rows:
+        chat = [{"role": "user", "content": row["prompt"]}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        answer = [*tokenizer.encode(row["completion"]), tokenizer.eos_token_id]
+        ids.append(prompt + answer)
+        labels.append([_IGNORED] * len(prompt) + answer)
+    return _Work(config, model, batch_size, rows, ids, labels)
+
+
+def _padded(rows: list[list[int]], padding: int) -> torch.Tensor:
+    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=padding)
+
+
+def _speed(bench: Bench, work: _Work, steps: list[dict[str, Any]], estimate: int | None) -> Speed:
+    """With LoRA, the backward pass costs as much as the forward one."""
+    peak = peak_memory(bench.device)
+    timed = slice(_WARM_STEPS * work.batch_size, None)
+    tokens = sum(map(len, work.ids[timed]))
+    scored = sum(label != _IGNORED for labels in work.labels[timed] for label in labels)
+    seconds = sum(step["seconds"] for step in steps[_WARM_STEPS:])
+    trusted = work.model["trust_remote_code"]
+    operations = 2 * forward_operations(work.config, tokens, scored, trusted)
+    rate = harmonic_mean(matrix_rates(bench.device, DTYPES[bench.precision], seconds=1))
+    return {
+        "model": work.config.model_type,
+        "parameters": random_models.skeleton(work.config, trusted).num_parameters(),
+        "precision": str(bench.precision),
+        "tokens_per_second": tokens / seconds,
+        "matrix_rate": rate,
+        "matrix_share": operations / seconds / rate,
+        "peak_bytes": peak,
+        "estimated_bytes": estimate,
+        "first_loss": steps[0]["loss"],
+    }
+
+
+def _described(speed: Speed) -> str:
+    return f"{speed['tokens_per_second']:,.0f} tokens/s, from a first loss of {speed['first_loss']:.3f}"

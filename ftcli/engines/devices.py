@@ -1,0 +1,100 @@
+"""Which device a run trains on, and why torch cannot use a GPU that the machine has."""
+
+import os
+import re
+import warnings
+
+import torch
+
+from ftcli.errors import InputError
+from ftcli.recipe.machine import Gpus, nvidia_gpus
+from ftcli.recipe.schema import Device, Recipe
+
+_LEAST_DRIVER = {12: 525, 13: 580}  # by the major version of CUDA that torch is built for
+_BUILDS = "https://download.pytorch.org/whl"
+
+
+def device_type(asked: Device, alone: bool) -> str:
+    """auto is CUDA, else MPS, which has no collectives, else the CPU."""
+    _configure_allocator()
+    if asked == Device.CUDA and not _cuda_works():
+        why = unusable_gpu() or "no NVIDIA GPU is visible here.\n  Write auto or cpu, or run where there is one."
+        raise InputError(f"engine.device is cuda, and {why}")
+    if asked == Device.MPS and not torch.backends.mps.is_available():
+        raise InputError("engine.device is mps, and torch sees no Apple GPU here.\n  Write auto or cpu.")
+    if asked != Device.AUTO:
+        return str(asked)
+    return "cuda" if _cuda_works() else "mps" if alone and torch.backends.mps.is_available() else "cpu"
+
+
+def process_count(recipe: Recipe) -> int:
+    """How many processes train, unless another launcher has started them."""
+    if recipe.engine.processes != "auto":
+        return recipe.engine.processes
+    return torch.cuda.device_count() if device_type(recipe.engine.device, alone=False) == "cuda" else 1
+
+
+def choose_device(asked: Device, local_rank: int = 0, alone: bool = True) -> torch.device:
+    """Also sets a GPU up. A launcher may show each process only its own, as Slurm's --gpus-per-task does."""
+    if (kind := device_type(asked, alone)) != "cuda":
+        return torch.device(kind)
+    device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    # On an H100 or B200, SDPA would choose cuDNN, which builds a graph for each new shape. Ours always differ.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return device
+
+
+def idle_gpu_warning(asked: Device) -> str | None:
+    """What to say if auto passes over a GPU."""
+    if asked == Device.AUTO and (why := unusable_gpu()):
+        return f"THE GPU IS NOT USED: {why}\n  The CPU is far slower. If it is meant, set engine.device to cpu."
+    return None
+
+
+def unusable_gpu() -> str | None:
+    """The cause and the fix, if the machine has an NVIDIA GPU that torch cannot compute on."""
+    if _cuda_works():
+        return None
+    gpus = nvidia_gpus() or Gpus(torch.cuda.device_count(), None)
+    if not gpus.visible:
+        return None
+    install = _install_command(gpus)
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is built for the CPU alone.\n  {install}"
+    if torch.cuda.is_available():
+        cause = f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(0)}"
+        return f"{cause}.\n  {_pip('cu126')}"
+    needed = _LEAST_DRIVER.get(int(torch.version.cuda.partition(".")[0]), 0)
+    if gpus.driver_major and gpus.driver_major < needed:
+        return f"torch {torch.__version__} needs NVIDIA driver {needed}, and this is {gpus.driver}.\n  {install}"
+    fix = "See that nvidia-smi works, and that CUDA_VISIBLE_DEVICES names a GPU. A container needs --gpus all."
+    return f"torch cannot start CUDA.\n  {fix}"
+
+
+def _configure_allocator() -> None:
+    """Before CUDA starts. With ever-changing sizes, fixed segments would end up in pieces that are too small to use."""
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+
+
+def _cuda_works() -> bool:
+    """torch.cuda.device_count asks the driver alone, and counts GPUs that this build of torch cannot use."""
+    with warnings.catch_warnings(action="ignore"):  # `unusable_gpu` says it, with the fix
+        if not torch.cuda.is_available():
+            return False
+        built_for = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+        return not built_for or torch.cuda.get_device_capability(0) >= divmod(min(built_for), 10)
+
+
+def _install_command(gpus: Gpus) -> str:
+    if not gpus.driver_major or gpus.driver_major >= _LEAST_DRIVER[13]:
+        return _pip("cu130")
+    if gpus.driver_major >= _LEAST_DRIVER[12]:
+        return _pip("cu126")
+    return f"Update the driver to {_LEAST_DRIVER[13]} or newer. {_pip('cu130')}"
+
+
+def _pip(build: str) -> str:
+    release = torch.__version__.partition("+")[0]
+    return f"Run: pip install --force-reinstall torch=={release} --index-url {_BUILDS}/{build}"

@@ -1,0 +1,134 @@
+"""A few short sequences through a model on a given path, and how far the scores and gradients are from the stock ones.
+
+The gradients are those of the head and of the last two layers that train. So they have come back through every kind
+of shortcut, and not through so many layers that half precision would drown a fault. They are taken with
+`autograd.grad`, which leaves nothing in the parameters or in an engine's buffers.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ftcli.data.example import Example, TokenSequence
+from ftcli.data.packing import Batch, Packer
+from ftcli.errors import first_line, is_out_of_memory
+from ftcli.model.anatomy import blocks
+from ftcli.model.attention import UnsupportedError
+from ftcli.model.loading import head_of
+from ftcli.model.scorer import Path, Scorer, Scores
+
+PROBE_TEXT = (
+    "The ferry left at nine, so Ada walked north past the old mill and counted 47 boats before it began to rain."
+)
+# Slices of the probe's tokens. They fork early and late, one ends inside another, and one has a root of its own.
+_SHAPES = [[(0, 13)], [(0, 6), (14, 19)], [(0, 9)], [(0, 2), (17, 24)], [(11, 18)]]
+_MOST_TOLERATED = 0.5  # in a gradient, however noisy the model: a lost one is off by 1
+
+
+def probe_examples(ids: list[int]) -> list[Example]:
+    """`ids` are PROBE_TEXT's tokens."""
+    rows = [[ids[i % len(ids)] for span in shape for i in range(*span)] for shape in _SHAPES]
+    return [Example("probe", (TokenSequence.of(row, [0.0] + [1.0] * (len(row) - 1)),)) for row in rows]
+
+
+class Reading(NamedTuple):
+    scores: Tensor  # sequence after sequence, on the CPU
+    gradients: dict[str, Tensor]  # of their mean; none if nothing trains
+
+
+class Distance(NamedTuple):
+    """How far a reading is from the stock one, or may be."""
+
+    scores: float  # the mean difference
+    gradients: float  # that of the worst tensor, relative to its norm
+    failure: str = ""  # why there is no reading
+
+    def beyond(self, tolerance: "Distance") -> str:
+        """What is wrong, in words; nothing if it is within the tolerance."""
+        if self.failure:
+            return self.failure
+        if not self.scores <= tolerance.scores:
+            return f"its scores differ by {self.scores:.1e}"
+        return "" if self.gradients <= tolerance.gradients else f"its gradients differ by {self.gradients:.1e}"
+
+    def times(self, factor: float) -> "Distance":
+        return Distance(factor * self.scores, factor * self.gradients)
+
+    def at_least(self, other: "Distance") -> "Distance":
+        gradients = min(max(self.gradients, other.gradients), _MOST_TOLERATED)
+        return Distance(max(self.scores, other.scores), gradients)
+
+
+@dataclass
+class Probe:
+    scorer: Scorer
+    score: Callable[[Batch], Scores]
+    share: Callable[[Any], Any]  # gives every rank the first one's value
+    examples: list[Example]
+
+    def read(self, path: Path) -> Reading:
+        self.scorer.use(path)
+        packer = Packer(path.layout, budget=0)
+        targets = sum(example.sequences[0].targets for example in self.examples)
+        rows: list[Tensor] = []
+        gradients: dict[str, Tensor] = {}
+        for micro in packer.cut(self.examples) if path.layout == "single" else [self.examples]:
+            batch = packer.batch(micro)
+            with torch.enable_grad(), _watched_parameters(self.scorer.model) as watched:
+                scores = self.score(batch).log_probs
+                loss = scores.sum() / targets
+            if loss.requires_grad and watched:
+                found = torch.autograd.grad(loss, list(watched.values()), allow_unused=True)
+                for name, gradient in zip(watched, found, strict=True):
+                    if gradient is not None:
+                        gradients[name] = gradient.float() + gradients.get(name, 0)
+            rows.append(scores.detach().cpu()[np.argsort(batch.targets.sequence, kind="stable")])
+        return Reading(self.share(torch.cat(rows)), gradients)
+
+    def distance(self, path: Path, stock: Reading) -> Distance:
+        try:
+            reading = self.read(path)
+        except UnsupportedError as error:
+            return Distance(np.inf, np.inf, str(error))
+        except Exception as error:  # a model that we do not know may fail in any way
+            if is_out_of_memory(error):
+                raise
+            return Distance(np.inf, np.inf, f"it fails ({first_line(error)[:80]})")
+        scores = float((reading.scores - stock.scores).abs().mean())
+        return Distance(scores, self.share(_worst_error(reading.gradients, stock.gradients)))
+
+
+def _worst_error(found: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
+    """A gradient that is next to nothing, such as a key bias's, is all rounding. It is measured against the others."""
+    if not expected:
+        return 0.0
+    norms = torch.stack([gradient.norm() for gradient in expected.values()])
+    errors = torch.stack([(found.get(name, 0) - gradient).norm() for name, gradient in expected.items()])
+    return float((errors / norms.clamp(min=0.02 * norms.median()).clamp(min=1e-30)).max())
+
+
+@contextmanager
+def _watched_parameters(model: Any) -> Iterator[dict[str, Tensor]]:
+    """Collects the parameters during a forward pass, which is the only time that a sharded model has them whole."""
+    watched: dict[str, Tensor] = {}
+    layers = [block for block in blocks(model) if any(p.requires_grad for p in block.parameters())][-2:]
+
+    def watch(module: nn.Module | None, prefix: str, *_: object) -> None:
+        for name, parameter in module.named_parameters(prefix) if module is not None else ():
+            is_one_expert = re.search(r"experts\.\d", name)  # rounding may send its only token elsewhere
+            if parameter.requires_grad and not is_one_expert:
+                watched[name] = parameter
+
+    with ExitStack() as hooks:
+        first_to_run = model.get_input_embeddings()
+        hooks.enter_context(first_to_run.register_forward_pre_hook(partial(watch, head_of(model), "head")))
+        for index, layer in enumerate(layers):
+            hooks.enter_context(layer.register_forward_pre_hook(partial(watch, layer, str(index))))
+        yield watched
