@@ -91,7 +91,8 @@ def checked(
     ids, try_flex = list(tokens.encode(PROBE_TEXT)), recipe.engine.attention == "auto"
     score = engine.score if engine else scorer
     with tf32(False), _adapter_in_effect(engine) if engine else nullcontext():  # TF32's rounding would hide a fault
-        verdict = self_check(scorer, score, ids, lambda value: ranks.from_first(lambda: value), try_flex)
+        # Not through the engine: DeepSpeed would take the check's backward passes for those of a step.
+        verdict = self_check(scorer, scorer, ids, lambda value: ranks.from_first(lambda: value), try_flex)
         if recipe.engine.compile:
             probe = Packer(verdict.path.layout, 0, shift=int(not scorer.scalar)).batch(probe_examples(ids)[:1])
             compile_regions(scorer, lambda: score(probe).log_probs, 3 * verdict.tolerance)

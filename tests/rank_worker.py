@@ -16,6 +16,7 @@ from ftcli.engines.ranks import join
 from ftcli.errors import FtcliError
 from ftcli.model import head
 from ftcli.model.scorer import Path as LayoutPath
+from ftcli.model.scorer import Scorer
 from ftcli.model.selfcheck import Verdict
 from ftcli.observer import Observer
 from ftcli.optim import muon
@@ -28,7 +29,10 @@ class StopAfter(Observer):
     """Acts as a signal would that reaches one rank during a step."""
 
     def __init__(self, step):
-        self.step, self.request = step, StopRequest()
+        self.step, self.request, self.warnings = step, StopRequest(), []
+
+    def warn(self, text):
+        self.warnings.append(text)
 
     def metrics(self, line, total_steps):
         if line["step"] == self.step:
@@ -36,8 +40,23 @@ class StopAfter(Observer):
 
 
 def run_case(ranks, recipe, overrides, stop_after=None):
+    """Returns the warnings."""
     observer = StopAfter(stop_after if ranks.rank == ranks.size - 1 else None)
-    return builder.train(load_recipe(Path(recipe), overrides), Request(), ranks, observer.request, observer)
+    builder.train(load_recipe(Path(recipe), overrides), Request(), ranks, observer.request, observer)
+    return observer.warnings
+
+
+def cramped(head):
+    """Out of memory, after the self-check: in a pass of over 45 tokens that has several rows, or in decoding four."""
+
+    def limited(scorer, inputs, *more):
+        tree, tokens = inputs.get("ftcli_tree"), inputs["input_ids"].numel()
+        too_large = tokens > 45 and tree.positions.max() + 8 < tokens if tree else tokens > 3
+        if scorer.warn and too_large:
+            raise torch.OutOfMemoryError("out of memory")
+        return head(scorer, inputs, *more)
+
+    return limited
 
 
 class Spies:
@@ -53,6 +72,9 @@ class Spies:
     def engine(self, recipe, scorer, ranks):
         self.report["loaded"] = sum(p.numel() for p in scorer.parameters() if not p.is_meta)
         self.made = self.make_engine(recipe, scorer, ranks)
+        if recipe.engine.type == "deepspeed":
+            gloo = self.made.zero.dp_process_group._get_backend(ranks.device)
+            self.report["timeout"] = gloo.options._timeout.total_seconds()
         return self.made
 
     def newton_schulz(self, stack, *more):
@@ -81,7 +103,7 @@ class Spies:
 def main(cases):
     follow_launcher()
     head.CHUNK_LOGITS, head.CHUNK_ROWS_AT_LEAST = 1, 3  # ranks then have different numbers of chunks
-    spies = Spies()
+    spies, own_head = Spies(), Scorer.head
     deepspeed._import_deepspeed()
     with join(sharded=True) as ranks:
         for case in cases:
@@ -89,8 +111,9 @@ def main(cases):
             faulthandler.dump_traceback_later(180, exit=True)  # ranks that disagree wait for each other
             deepspeed.SHARD_ABOVE = case.get("shard_above", 0)  # or nothing in a tiny model would really be sharded
             spies.begin(case)
+            Scorer.head = cramped(own_head) if case.get("cramped") and not ranks.first else own_head
             try:
-                run_case(ranks, case["recipe"], case["overrides"], case.get("stop_after"))
+                spies.report["warnings"] = run_case(ranks, case["recipe"], case["overrides"], case.get("stop_after"))
             except Exception as error:
                 if not (case.get("fails") and isinstance(error, FtcliError)):
                     sys.exit(f"{case}\n{traceback.format_exc()}")

@@ -134,6 +134,7 @@ CASES |= {
     "teacher-samples": ("untied", [*SGD, *GKD, "trainer.teacher_samples=true", "data.completion=null"], ["zero3"]),
     "grpo-generate": ("sinks", [*SGD, *GRPO, "trainer.batch_size=1"], SHARDED),
     "grpo-no-signal": ("untied", [*SGD, *GRPO, "trainer.rewards=[json]", "trainer.max_steps=1"], ["zero2", *SHARDED]),
+    "out-of-memory": ("untied", [*SGD, *TRAINERS["chord"], "trainer.micro_batch_tokens=999"], ["ddp"]),
     "one-pair": ("untied", [*SGD, *TRAINERS["dpo"], "trainer.batch_size=1", "trainer.max_steps=3"], ["ddp", *SHARDED]),
     "pairs-apart": ("long-rope", SGD + TRAINERS["dpo"], SHARDED),
     "named-reference": ("untied", [*SGD, *TRAINERS["dpo"], "trainer.reference=FOLDER/tied"], ["zero2", *SHARDED]),
@@ -179,8 +180,18 @@ CHECKED = {*RESUMED, *OPTIMIZERS, *(f"{trainer}-lora" for trainer in TRAINERS)} 
 CHECKED |= {"unclipped", "diverging", "still", "halving", "one-pair", "grpo-no-signal", "recompute-lora"}
 
 
+# The quick tier has every engine and every trainer once or more.
+QUICK = {("sft-lora-tied", engine) for engine in ("ddp", "zero2", "fsdp", "zero3")}
+QUICK |= {("dpo-full", "zero1"), ("kto-full", "ddp"), ("reward-full", "zero2"), ("gkd-full", "fsdp")}
+QUICK |= {("chord-full", "ddp"), ("out-of-memory", "ddp")}
+
+
 def pairs(cases):
     return [(name, engine) for name, (_, _, engines) in cases.items() for engine in engines]
+
+
+def tiered(cases):
+    return [pytest.param(*pair, marks=[] if pair in QUICK else [pytest.mark.slow]) for pair in pairs(cases)]
 
 
 class Runs:
@@ -206,6 +217,7 @@ class Runs:
             "checked": name in CHECKED or output.endswith(("handed", "taken")),
             "shard_above": 1000 * (engine in KEPT),
         }
+        options["cramped"] = name == "out-of-memory"
         options["copies"] = name in ("muon_clip", "bf16-muon_clip", "halving")
         return {"recipe": self.recipe, "overrides": self.overrides(name, engine, output), "report": report, **options}
 
@@ -228,8 +240,17 @@ class Runs:
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def runs(tmp_path_factory, request):
     runs = Runs(tmp_path_factory.mktemp("engines"))
+    chosen = (item for item in request.session.items if item.module is request.module)
+    is_whole = any(item.get_closest_marker("slow") for item in chosen)
+    cases = all_cases(runs) if is_whole else [runs.case(*pair, pair[1]) for pair in pairs(ALL) if pair in QUICK]
+    (runs.folder / "cases.json").write_text(json.dumps(cases))
+    assert launch([sys.executable, rank_worker.__file__, str(runs.folder / "cases.json")], 2, lambda: None) == 0
+    return runs
+
+
+def all_cases(runs):
     runs.alone("sft-lora-tied")  # which another case goes on from
     cases = [runs.case(name, engine, engine, fails=name == "diverging") for name, engine in pairs(ALL)]
     for name, engine in pairs(RESUMED):
@@ -239,9 +260,7 @@ def runs(tmp_path_factory):
     for name, engine in pairs(MOVED):
         runs.alone(name, f"{engine}-taken", stop_after=2)
         cases.append(runs.case(name, engine, f"{engine}-taken"))
-    (runs.folder / "cases.json").write_text(json.dumps(cases))
-    assert launch([sys.executable, rank_worker.__file__, str(runs.folder / "cases.json")], 2, lambda: None) == 0
-    return runs
+    return cases
 
 
 def approximately(line, tolerance):
@@ -259,7 +278,7 @@ def assert_close(found, expected, tolerance):
         assert (found[1][name] - tensor).norm() <= tolerance * tensor.norm(), name
 
 
-@pytest.mark.parametrize(("name", "engine"), pairs(CASES))
+@pytest.mark.parametrize(("name", "engine"), tiered(CASES))
 def test_two_ranks_give_one_processs_losses_norms_and_weights(runs, name, engine):
     assert [report["error"] for report in runs.reports(name, engine)] == [None, None]
     assert_close(runs.result(name, engine), runs.alone(name), 1e-5)
@@ -267,13 +286,27 @@ def test_two_ranks_give_one_processs_losses_norms_and_weights(runs, name, engine
         json.loads(Path(runs.folder, "runs", name, o, "run.json").read_text())["layout"] for o in (engine, "alone")
     ]
     assert layouts[0] == layouts[1]
+    assert not [text for text in runs.reports(name, engine)[0]["warnings"] if "differ" in text or "it fails" in text]
 
 
+def test_when_one_rank_runs_out_of_memory_both_go_on_with_less(runs):
+    first, second = (report["warnings"] for report in runs.reports("out-of-memory", "ddp"))
+    assert first == second
+    assert any("samples at a time" in text for text in first) and any("micro-batches of" in text for text in first)
+
+
+@pytest.mark.parametrize("engine", ["zero2", "zero3"])
+def test_deepspeeds_own_group_waits_as_long_as_ours(runs, engine):
+    assert [report["timeout"] for report in runs.reports("sft-lora-tied", engine)] == [7200, 7200]
+
+
+@pytest.mark.slow
 def test_the_cases_clip_some_steps_and_not_others(runs):
     norms = [line["grad_norm"] for name in CASES for line in runs.alone(name)[0] if "grad_norm" in line]
     assert min(norms) < 4 < max(norms)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "engine"), pairs(HALF))
 def test_half_precision_stays_near_one_process(runs, name, engine):
     (lines, weights), (expected, reference) = runs.result(name, engine), runs.alone(name)
@@ -282,12 +315,14 @@ def test_half_precision_stays_near_one_process(runs, name, engine):
     assert_same_tensors(weights, reference, 1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "engine"), pairs(RESUMED))
 def test_stop_and_resume_is_exact_on_every_engine(runs, name, engine):
     assert (runs.folder / "runs" / name / f"{engine}-resumed/checkpoints/step-2").is_dir()
     assert_close(runs.result(name, f"{engine}-resumed"), runs.result(name, engine), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "engine"), pairs(MOVED))
 def test_a_run_moves_between_two_ranks_and_one_process(runs, name, engine):
     expected = runs.alone(name)
@@ -296,6 +331,7 @@ def test_a_run_moves_between_two_ranks_and_one_process(runs, name, engine):
     assert_close(runs.result(name, f"{engine}-taken"), expected, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", PLAIN)
 def test_the_ranks_share_out_each_whole_matrix_once_a_step(runs, engine):
     first, second = (report["orthogonalised"] for report in runs.reports("muon", engine))
@@ -303,6 +339,7 @@ def test_the_ranks_share_out_each_whole_matrix_once_a_step(runs, engine):
     assert first and second and sorted(first + second) == sorted(4 * shapes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "engine"), pairs({n: ALL[n] for n in ("muon_clip", "bf16-muon_clip", "halving")}))
 def test_updates_and_clipping_reach_the_weights_that_every_rank_computes_with(runs, name, engine):
     first, second = runs.reports(name, engine)
@@ -310,11 +347,13 @@ def test_updates_and_clipping_reach_the_weights_that_every_rank_computes_with(ru
     assert first["dtype"] == ("torch.bfloat16" if "bf16" in name and "zero" in engine else "torch.float32")
 
 
+@pytest.mark.slow
 def test_the_cases_clip_some_heads(runs):
     for name in (name for name in ALL if "muon_clip" in name):
         assert any(line.get("clipped_heads") for line in runs.alone(name)[0]), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", PLAIN)
 def test_a_head_that_peaks_at_50_on_one_rank_and_200_on_the_other_is_halved(runs, engine):
     lines, after = runs.result("halving", engine)
@@ -327,6 +366,7 @@ def test_a_head_that_peaks_at_50_on_one_rank_and_200_on_the_other_is_halved(runs
         assert torch.equal(after[name], tensor), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", SHARDED)
 def test_the_best_step_is_what_a_sharded_run_saves(runs, engine):
     folder = runs.folder / "runs/best" / engine
@@ -336,6 +376,7 @@ def test_the_best_step_is_what_a_sharded_run_saves(runs, engine):
     assert all(torch.equal(state[f"weight/{name}"], saved) for name, saved in runs.result("best", engine)[1].items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 @pytest.mark.parametrize("model", ["tied", "untied"])
 def test_a_sharded_run_loads_weights_once_and_saves_an_ordinary_model(runs, model, engine):
@@ -353,11 +394,13 @@ def test_a_module_per_expert_is_refused_and_fused_experts_are_not():
         require_fixed_route(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", STILL[2])
 def test_the_fp32_master_starts_from_the_unrounded_weights(runs, engine):
     assert_same_tensors(runs.result("still", engine)[1], load_file(runs.folder / "untied/model.safetensors"), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", DIVERGING[2])
 def test_every_rank_raises_the_same_error_on_a_non_finite_step(runs, engine):
     first, second = (report["error"] for report in runs.reports("diverging", engine))

@@ -6,11 +6,12 @@ import json
 import numpy as np
 import pytest
 import torch
+from attention_reference import dense, written_out
 from conftest import JUDGED, REWARDS
 from hypothesis import given
 from hypothesis import strategies as st
 from test_families import assert_matches_stock, checked, with_lora
-from torch.nn.attention.flex_attention import create_mask
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from toys import assert_same_tensors, example, gradients, stock_loss, tiny_model, uneven_examples
 
@@ -20,6 +21,7 @@ from ftcli.model import flex
 from ftcli.model.scorer import Path, Scorer
 from ftcli.model.selfcheck import self_check
 from ftcli.run.passes import Passes
+from ftcli.run.step import Stepper
 from ftcli.trainers.sft import CrossEntropy
 
 CPU, FLEX = torch.device("cpu"), Path("tree", chunked_head=True, flex=True)
@@ -35,28 +37,12 @@ def block_mask(batch, window):
     return mask.block_mask(len(mask.ends))
 
 
-def dense(mask):
-    """As a kernel reads it: all of a full block, and the predicate within a partial one."""
-
-    def tokens(counts, indices):
-        table = torch.zeros_like(indices[0, 0], dtype=torch.bool)
-        for row, (count, blocks) in enumerate(zip(counts[0, 0], indices[0, 0], strict=True)):
-            table[row, blocks[:count]] = True
-        return table.repeat_interleave(flex.BLOCK, 0).repeat_interleave(flex.BLOCK, 1)
-
-    partial, full = tokens(mask.kv_num_blocks, mask.kv_indices), tokens(mask.full_kv_num_blocks, mask.full_kv_indices)
-    assert not (partial & full).any()
-    assert torch.equal(partial.T, tokens(mask.q_num_blocks, mask.q_indices))  # the backward pass goes by these
-    assert torch.equal(full.T, tokens(mask.full_q_num_blocks, mask.full_q_indices))
-    size = mask.shape[-1]
-    return full[:size, :size] | (partial[:size, :size] & create_mask(mask.mask_mod, 1, 1, size, size, "cpu")[0, 0])
-
-
 @given(st.lists(RUNS, min_size=1, max_size=4), st.sampled_from([None, None, 3, 128, 260]))
 def test_the_block_mask_shows_each_token_its_own_prefix(shapes, window):
     rows = [[token for token, count in runs for _ in range(count)] for runs in shapes]
     batch = tree_batch([example(row) for row in rows])
     found, size = dense(block_mask(batch, window)), len(batch.ends)
+    assert torch.equal(found, dense(block_mask(batch, window), transposed=True))
     expected, path = torch.eye(len(found), dtype=torch.bool), []
     for token, position in enumerate(batch.positions):
         path = [*path[:position], token]
@@ -73,8 +59,13 @@ def test_rows_that_share_nothing_get_only_their_own_blocks():
 @torch.no_grad()
 def test_the_compiled_kernel_gives_the_stock_loss(monkeypatch):
     """With grouped keys, a soft-cap and a window, over several blocks. A CPU's has no backward pass."""
-    compiled = torch.no_grad()(flex.kernel())
-    monkeypatch.setattr(flex, "kernel", lambda: lambda *given: compiled(*map(torch.detach, given[:3]), *given[3:]))
+    compiled = torch.no_grad()(torch.compile(flex_attention, dynamic=False, fullgraph=True))
+
+    def kernel(*given, kernel_options):
+        return compiled(*(x.detach().contiguous() for x in given[:3]), *given[3:])
+
+    use_kernel(monkeypatch, kernel)
+    monkeypatch.setattr(flex, "_of_any_length", lambda tensor, *_: tensor)
     model = tiny_model("gemma2", layer_types=["sliding_attention"] * 2, sliding_window=270, head_dim=16)
     model.set_attn_implementation("eager")
     shared, tails = list(range(4, 304)), np.random.RandomState(0).randint(4, 400, (2, 100)).tolist()
@@ -83,13 +74,6 @@ def test_the_compiled_kernel_gives_the_stock_loss(monkeypatch):
     scorer.use(FLEX)
     found = CrossEntropy().sums(scorer, tree_batch(rows))["loss"] / CrossEntropy().count(rows)
     assert found.item() == pytest.approx(expected.item(), rel=1e-5)
-
-
-def written_out(query, key, value, score_mod, mask, scale, enable_gqa, kernel_options):
-    """Stands in for the kernel, which has no backward pass on a CPU."""
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    scores = query @ key.mT * (scale or query.shape[-1] ** -0.5)
-    return (score_mod(scores) if score_mod else scores).masked_fill(~dense(mask), -torch.inf).softmax(-1) @ value
 
 
 def use_kernel(monkeypatch, kernel):
@@ -122,6 +106,34 @@ def test_a_wrong_kernel_falls_back_to_attention_by_subtree(monkeypatch, kernel, 
     assert verdict.path == Path("tree", chunked_head=True) and words in str(verdict)
     assert_matches_stock(scorer, tiny_model())
     assert not self_check(scorer, scorer, list(range(10, 34)), try_flex=False).reasons
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("fails_at", [1, 2, 7])
+def test_a_kernel_that_fails_in_a_later_step_is_left_with_a_warning(project, monkeypatch, recompute, fails_at):
+    """In a pass's first layer, in its second, and in a later step."""
+    settings, layers, train = [f"trainer.activation_checkpointing={recompute}", "adapter.r=2"], [], Stepper.train
+    project.run("train", *settings, "output_dir=plain")
+
+    def failing(*given, **more):
+        if torch._C._current_graph_task_id() < 0:  # not while a layer is recomputed
+            layers.append(None)
+            if len(layers) == fails_at:
+                raise RuntimeError("No valid triton configs")
+        return written_out(*given, **more)
+
+    def train_with_failing_kernel(*given):
+        monkeypatch.setattr(flex, "flex_attention", failing)
+        return train(*given)
+
+    use_kernel(monkeypatch, written_out)
+    monkeypatch.setattr(Stepper, "train", train_with_failing_kernel)
+    said = project.run("train", *settings, "trainer.micro_batch_tokens=60").stderr
+    assert "through FlexAttention" in said and said.count("FlexAttention failed (No valid triton configs)") == 1
+    assert len(layers) == fails_at
+    for key in ("loss", "grad_norm"):
+        found, expected = ([line[key] for line in project.metrics(output=project.folder / n)] for n in ("run", "plain"))
+        assert found == pytest.approx(expected, 1e-5)
 
 
 class NoWaiting(TorchDispatchMode):

@@ -60,9 +60,13 @@ def test_layers_are_still_recomputed_without_dropout(project, monkeypatch):
     from transformers.models.llama.modeling_llama import LlamaAttention
 
     forward, calls = LlamaAttention.forward, []
-    monkeypatch.setattr(
-        LlamaAttention, "forward", lambda *a, **k: calls.append(torch.is_grad_enabled()) or forward(*a, **k)
-    )
+
+    def counted(*given, **more):
+        tree = more.get("ftcli_tree")
+        calls.append(torch.is_grad_enabled() and bool(tree and tree.on_flex_failure))  # not in the self-check
+        return forward(*given, **more)
+
+    monkeypatch.setattr(LlamaAttention, "forward", counted)
     for recompute in (False, True):
         project.run("train", f"trainer.activation_checkpointing={recompute}", "trainer.max_steps=1", "--overwrite")
     assert sum(calls) == 2 + 4

@@ -16,6 +16,9 @@ from benchmarks.versus_trl.job import GROUP, LEARNING_RATE, RANK, RECORDS, SAMPL
 from ftcli.memory.heap import keep_freed_memory
 from ftcli.rewards.functions import Attempt, math
 
+# transformers has renamed it within the versions that ftcli supports.
+_CHECKPOINTING = ("activation" if hasattr(trl.SFTConfig, "activation_checkpointing") else "gradient") + "_checkpointing"
+
 
 def rows(job: Job) -> list[dict[str, Any]]:
     """In the columns that each trainer takes for tokens."""
@@ -64,7 +67,7 @@ def build(job: Job) -> Any:
         "max_steps": job.steps,
         "per_device_train_batch_size": job.micro_batch,
         "gradient_accumulation_steps": RECORDS * (GROUP if job.trainer == "grpo" else 1) // job.micro_batch,
-        "activation_checkpointing": job.checkpointing,
+        _CHECKPOINTING: job.checkpointing,
         "learning_rate": LEARNING_RATE,
         "lr_scheduler_type": "constant",
         "bf16": job.precision == "bf16",

@@ -62,6 +62,8 @@ class _Worker:
             self._environment.pop(name, None)
         if recipe:
             (folder / "recipe.json").write_text(recipe.model_dump_json(), encoding="utf-8")
+        if not recipe or os.path.isabs(recipe.base_model.name):  # else its config may have to be fetched
+            self._environment["HF_HUB_OFFLINE"] = "1"
 
     def __enter__(self) -> "_Worker":
         return self

@@ -111,7 +111,15 @@ def _of_any_length(tensor: Tensor, *dimensions: int) -> Tensor:
 
 def _tiles(query: Tensor, value: Tensor) -> dict[str, int]:
     """torch's own tiles are for an A100's shared memory. On a card with less, wide heads get smaller ones."""
-    return {}
+    head_bytes = max(query.shape[-1], value.shape[-1]) * query.element_size()
+    if head_bytes <= 256 or not query.is_cuda:
+        return {}
+    if torch.cuda.get_device_properties(query.device).shared_memory_per_block_optin >= _AMPLE_SHARED_MEMORY:
+        return {}
+    side = 32 if head_bytes <= 512 else 16
+    forward = {"fwd_BLOCK_M": 2 * side, "fwd_BLOCK_N": side}
+    backward = {f"bwd_BLOCK_{name}": side for name in ("M1", "N1", "M2", "N2")}
+    return forward | backward | {"num_stages": 2, "num_warps": 4}
 
 
 def _attention(

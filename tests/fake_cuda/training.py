@@ -1,0 +1,103 @@
+"""Whole runs on the simulated GPU, with a note of every wait between the passes of a step or of a decode loop."""
+
+import os
+import traceback
+from contextlib import ExitStack
+from pathlib import Path
+from unittest.mock import patch
+
+import bitsandbytes  # noqa: F401  (peft imports it, and it is to find no GPU)
+import torch
+from attention_reference import written_out
+
+from fake_cuda import serve
+from fake_cuda.simulator import simulated_gpu
+from ftcli import Observer, builder
+from ftcli.engines.ranks import join
+from ftcli.model import flex, kv_cache, sampler, scorer
+from ftcli.recipe.load import load_recipe
+from ftcli.run import passes
+from ftcli.run.resume import Request
+from ftcli.run.stopping import StopRequest
+from ftcli.trainers import base
+
+_REORDER = kv_cache.KeyValueCache._reorder
+
+
+def _reorder_by_lists(cache, order, holes):
+    _REORDER(cache, order, holes)
+    cache._slots[order.argsort().tolist()]
+
+
+# Each puts back a fault of one kind.
+FAULTS = {
+    "left on the host": (base, "on_device", lambda values, device, dtype=None: torch.tensor(values, dtype=dtype)),
+    "blocking upload": (scorer, "on_device", lambda values, device: torch.as_tensor(values).to(device)),
+    "cache indexed by lists": (kv_cache.KeyValueCache, "_reorder", _reorder_by_lists),
+    "tokens read at once": (sampler, "Download", lambda tensor: tensor.cpu()),
+}
+
+
+class Watch(Observer):
+    def __init__(self):
+        self.said = []
+
+    def note(self, text):
+        self.said.append(text)
+
+    warn = note
+
+
+def train(recipe, overrides, fault=None, architecture=90):
+    found = {"waits": set(), "step_waits": [], "error": None}
+    micro_batches, sample, step = passes.Passes.micro_batches, passes.sample_with_cache, builder.Stepper.train
+
+    def watched_micro_batches(self, examples):
+        before = len(gpu.waits)
+        yield from micro_batches(self, examples)
+        found["waits"].update(gpu.waits[before:])
+
+    def watched_sampling(*given):
+        before = len(gpu.waits)
+        result = sample(*given)
+        found["waits"].update(gpu.waits[before:])
+        return result
+
+    def watched_step(*given):
+        before = len(gpu.waits)
+        metrics = step(*given)
+        found["step_waits"] = gpu.waits[before:]
+        return metrics
+
+    def watched_load(*given):
+        model = load(*given)
+        found["loaded_on"] = sorted({parameter.device.type for parameter in model.parameters()})
+        return model
+
+    load, watch = builder.weights.load_model, Watch()
+    patches = [
+        (passes.Passes, "micro_batches", watched_micro_batches),
+        (passes, "sample_with_cache", watched_sampling),
+        (builder.Stepper, "train", watched_step),
+        (builder.weights, "load_model", watched_load),
+        (flex, "kernel", lambda: flex._attention),
+        (flex, "flex_attention", written_out),
+        *([FAULTS[fault]] if fault else []),
+    ]
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    with simulated_gpu(architecture) as gpu, ExitStack() as stack, join(sharded=False) as ranks:
+        for owner, name, replacement in patches:
+            stack.enter_context(patch.object(owner, name, replacement))
+        try:
+            outcome = builder.train(load_recipe(Path(recipe), overrides), Request(), ranks, StopRequest(), watch)
+            found["metrics"] = outcome.history.lines
+        except Exception:
+            found["error"] = traceback.format_exc()
+    settings = {"cudnn": torch.backends.cuda.cudnn_sdp_enabled(), "allocator": os.environ["PYTORCH_CUDA_ALLOC_CONF"]}
+    return found | settings | {"waits": sorted(found["waits"]), "said": watch.said}
+
+
+if __name__ == "__main__":
+    os.environ |= {"HF_DEACTIVATE_ASYNC_LOAD": "1", "DS_ACCELERATOR": "cpu"}  # a dispatch mode belongs to one thread
+    torch.set_num_threads(1)
+    serve(train)

@@ -1,0 +1,98 @@
+"""The CUDA path without a GPU: whole runs on a simulated one, and the attention kernels compiled for real ones."""
+
+import json
+import shutil
+import sys
+
+import fake_cuda
+import pytest
+import torch
+from conftest import JUDGED, REWARDS, Project
+from toys import save_model, tiny_model
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or torch.version.cuda is not None or not shutil.which("g++"),
+    reason="needs Linux, g++ and a CPU build of torch",
+)
+
+SAMPLING = "sampling: {max_new_tokens: 12, top_p: 0.9}"
+GRPO = f"trainer={{type: grpo, rewards: [rewards.py:even], group_size: 4, beta: 0.1, chord: {{phi: true}}, {SAMPLING}}}"
+LORA = "adapter.r=2"
+RUNS = {
+    "sft": [LORA, "trainer.activation_checkpointing=true"],
+    "dpo": [LORA, "trainer.type=dpo"],
+    "kto": [LORA, "trainer.type=kto"],
+    "reward": [LORA, "trainer.type=reward"],
+    "gkd": [LORA, f"trainer={{type: gkd, teacher: teacher, on_policy: 1, {SAMPLING}}}"],
+    "grpo": [LORA, GRPO],
+    "by subtree": ["engine.attention=sdpa", "optimizer.type=adafactor"],
+    "muon_clip": ["base_model=fused", "optimizer={type: muon_clip, tau: 1}"],
+}
+FAULTS = {
+    "left on the host": "kto",
+    "blocking upload": "sft",
+    "cache indexed by lists": "grpo",
+    "tokens read at once": "grpo",
+}
+COMMON = ["trainer.max_steps=2", "trainer.batch_size=3", "trainer.micro_batch_tokens=60", "trainer.precision=fp32"]
+
+
+@pytest.fixture(scope="module")
+def stub(tmp_path_factory):
+    return fake_cuda.build_stub(tmp_path_factory.mktemp("stub"))
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """Its model has many stop tokens, so that rows leave the cache at many different steps."""
+    folder = tmp_path_factory.mktemp("simulated")
+    project = Project(folder, save_model(tiny_model(eos_token_id=[3, *range(20, 400, 9)]), folder / "base"))
+    save_model(tiny_model("qwen3"), folder / "teacher")
+    save_model(tiny_model("phi3"), folder / "fused")
+    (folder / "rewards.py").write_text(REWARDS)
+    project.write_rows([row | {"answer": row["chosen"]} for row in JUDGED])
+    project.recipe["data"] = {"train": "rows.jsonl", "eval": 2}
+    return project
+
+
+@pytest.fixture(scope="module")
+def simulated(stub, project):
+    cases = {name: {"overrides": [*overrides, *COMMON]} for name, overrides in RUNS.items()}
+    cases |= {fault: cases[name] | {"fault": fault} for fault, name in FAULTS.items()}
+    automatic = [LORA, *COMMON, "trainer.precision=auto"]
+    cases |= {f"sm{number}": {"overrides": automatic, "architecture": number} for number in (75, 90)}
+    for index, case in enumerate(cases.values()):
+        case |= {"recipe": project.save(), "overrides": [*case["overrides"], f"output_dir=simulated-{index}"]}
+    return fake_cuda.run(stub, "training", cases, project.folder)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_on_cuda_gives_the_cpus_steps_and_waits_only_at_a_steps_end(simulated, project, monkeypatch, name):
+    found = simulated[name]
+    assert found["error"] is None, found["error"]
+    assert found["waits"] == [] and found["loaded_on"] == ["cuda"]
+    at_the_end = ["read in step.py:_run", "read in ddp.py:_reduce"]  # the loss and metrics, and the gradient's norm
+    assert found["step_waits"] == at_the_end + ["read in qk_clip.py:apply"] * (name == "muon_clip")
+    assert any("through FlexAttention" in line for line in found["said"]) == (name != "by subtree")
+
+    monkeypatch.chdir(project.folder)
+    project.run("train", *RUNS[name], *COMMON, "--overwrite")
+    expected = list(map(json.loads, (project.output / "metrics.jsonl").read_text().splitlines()))
+    for ours, theirs in zip(found["metrics"], expected, strict=True):
+        compared = theirs.keys() - {"seconds", "computed_tokens", "split"}  # on a GPU, a row stops one token late
+        assert {key: ours[key] for key in compared} == pytest.approx({key: theirs[key] for key in compared}, 1e-4, 1e-5)
+
+
+def test_each_fault_is_caught_when_it_is_put_back(simulated):
+    assert "Expected all tensors to be on the same device" in simulated["left on the host"]["error"]
+    assert "blocking upload in scorer.py:_tensor" in simulated["blocking upload"]["waits"]
+    assert simulated["cache indexed by lists"]["waits"] == ["blocking upload in kv_cache.py:keep"]
+    assert simulated["tokens read at once"]["waits"] == ["read in sampler.py:draw"]
+
+
+def test_a_t4_gets_fp16_and_no_flex_attention_and_an_h100_no_cudnn(simulated):
+    assert "Running on cuda in fp16: prefix tree, chunked head" in simulated["sm75"]["said"]
+    assert "Running on cuda in bf16: prefix tree through FlexAttention, chunked head" in simulated["sm90"]["said"]
+    for found in (simulated["sm75"], simulated["sm90"]):
+        assert found["error"] is None and found["waits"] == []
+        assert found["cudnn"] is False and found["allocator"] == "expandable_segments:True"
