@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test lint generated bench
+.PHONY: install demo test test-all lint generated bench
 
 install: $(READY)
 
@@ -21,7 +21,10 @@ demo: $(READY)
 	$(BIN)/ftcli generate runs/demo "Turn off the cellar lights"
 
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow'
+
+test-all: test
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m slow
 	if $(BIN)/python -c 'import torch; raise SystemExit(not torch.cuda.is_available())'; then \
 		FTCLI_TEST_GPU=1 $(BIN)/python -m pytest -m gpu; fi
 

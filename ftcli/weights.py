@@ -112,6 +112,7 @@ def _adapter_in_effect(engine: Engine) -> Iterator[None]:
             engine.write(parameter, WEIGHT, value.to(engine.ranks.device))
             changed.append((parameter, value.shape))
     yield
+    engine.release()
     for parameter, shape in changed:
         engine.write(parameter, WEIGHT, torch.zeros(shape, device=engine.ranks.device))
 

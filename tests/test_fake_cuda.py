@@ -3,11 +3,13 @@
 import json
 import shutil
 import sys
+from importlib.util import find_spec
 
 import fake_cuda
 import pytest
 import torch
 from conftest import JUDGED, REWARDS, Project
+from fake_cuda.cards import SHARED_MEMORY
 from toys import save_model, tiny_model
 
 pytestmark = pytest.mark.skipif(
@@ -96,3 +98,42 @@ def test_a_t4_gets_fp16_and_no_flex_attention_and_an_h100_no_cudnn(simulated):
     for found in (simulated["sm75"], simulated["sm90"]):
         assert found["error"] is None and found["waits"] == []
         assert found["cudnn"] is False and found["allocator"] == "expandable_segments:True"
+
+
+LENGTHS = [33, 300, 256, 1024, 4097, 777]
+KERNELS = [(architecture, width) for architecture in (80, 86, 89, 90) for width in (64, 128, 256)]
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs triton")
+
+
+def test_varied_lengths_compile_one_forward_and_one_backward_graph(stub, tmp_path):
+    cases = {"ours": {"work": "count", "lengths": LENGTHS}}
+    cases["static"] = {"work": "count", "lengths": LENGTHS[:2], "fault": "static lengths"}
+    assert fake_cuda.run(stub, "compiling", cases, tmp_path) == {"ours": 2, "static": 4}
+
+
+@pytest.fixture(scope="module")
+def kernels(stub, tmp_path_factory):
+    """Each with a window and a soft-cap, which take a little more shared memory than a plain layer."""
+    common = {"work": "compile", "cap": 50.0, "window": 512}
+    cases = {f"{number} {width}": {"architecture": number, "width": width} for number, width in KERNELS}
+    cases["fp16"] = {"architecture": 89, "width": 256, "dtype": "float16"}
+    cases["fp32"] = {"architecture": 89, "width": 128, "dtype": "float32"}
+    cases["fault"] = {"architecture": 89, "width": 256, "fault": "torch's own tiles"}
+    cases = {name: common | case for name, case in cases.items()}
+    return fake_cuda.run(stub, "compiling", cases, tmp_path_factory.mktemp("kernels"))
+
+
+@pytest.mark.slow
+@needs_triton
+@pytest.mark.parametrize(("architecture", "width"), KERNELS)
+def test_both_kernels_compile_fit_shared_memory_and_use_the_tensor_cores(kernels, architecture, width):
+    forward, backward = kernels[f"{architecture} {width}"]
+    assert max(forward["shared"], backward["shared"]) <= SHARED_MEMORY[architecture]
+    assert forward["tensor_cores"] and backward["tensor_cores"]
+
+
+@pytest.mark.slow
+@needs_triton
+def test_on_an_rtx_4090_our_tiles_fit_in_every_precision_and_torchs_own_do_not(kernels):
+    assert all(kernel["shared"] <= SHARED_MEMORY[89] for kernel in kernels["fp16"] + kernels["fp32"])
+    assert all(kernel["shared"] > SHARED_MEMORY[89] for kernel in kernels["fault"])

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from test_families import assert_matches_stock, checked, with_lora
 from test_memory import WIDE, kept_by_autograd
 from torch.utils.flop_counter import FlopCounterMode
@@ -123,3 +124,19 @@ def test_freed_memory_stays_unless_the_allocator_is_set_up_already(environment, 
     )
     pages = int(subprocess.check_output([sys.executable, "-c", program], env=environment).split()[1])
     assert (pages * resource.getpagesize() > 1e8) == is_kept
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_wrong_backward_pass_is_caught_though_every_score_is_right(project, monkeypatch, precision):
+    backward = lean._Gate.backward
+    monkeypatch.setattr(lean._Gate, "backward", lambda context, dy: backward(context, dy)[::-1])
+    said = project.run("train", "adapter.r=2", "trainer.max_steps=1", f"trainer.precision={precision}").stderr
+    assert "the lean layers do not suit this model: its gradients differ" in said
+
+
+def test_a_fault_that_a_new_adapters_zeros_would_hide_is_caught_and_the_zeros_are_put_back(project, monkeypatch):
+    monkeypatch.setattr(lean, "_lora", lambda layer, inputs: layer.base_layer(inputs))
+    said = project.run("train", "adapter.r=2", "trainer.max_steps=1", "optimizer.learning_rate=0").stderr
+    assert "the lean layers do not suit this model: its scores differ" in said
+    saved = load_file(project.output / "model/adapter_model.safetensors")
+    assert not any(tensor.any() for name, tensor in saved.items() if "lora_B" in name)

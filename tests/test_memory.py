@@ -1,5 +1,7 @@
 """The memory estimate, the knobs that are chosen from it, and running out."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from conftest import JUDGED, REWARDS
@@ -8,13 +10,15 @@ from test_families import checked, with_lora
 from test_resume import result, saved_steps, unbroken
 from toys import assert_same_tensors, example, save_model, tiny_config, tiny_model, toy_tokenizer
 
-from ftcli import builder
+from ftcli import Observer, builder
 from ftcli.data.packing import Packer
 from ftcli.memory.activations import Activations
 from ftcli.memory.census import census
-from ftcli.memory.workload import loads
+from ftcli.memory.workload import heavy_steps, loads
 from ftcli.model.base import Base
 from ftcli.model.scorer import Scorer
+from ftcli.prepare import prepare
+from ftcli.recipe.load import load_recipe
 from ftcli.recipe.models import BaseModel, Lora
 from ftcli.recipe.values import size_in_bytes
 from ftcli.run import passes
@@ -44,6 +48,7 @@ def kept_by_autograd(scorer, batch):
         *((family, adapter, torch.float32) for family in ("llama", "qwen3", "gpt2") for adapter in (None, Lora(r=4))),
         *(("llama", adapter, torch.bfloat16) for adapter in (None, Lora(r=4))),
         ("llama", Lora(r=4, dora=True), torch.float32),
+        *(("llama", Lora(r=4, dropout=0.1), dtype) for dtype in (torch.float32, torch.bfloat16)),
         *((family, None, torch.float32) for family in ("phi3", "gpt_neox", "gemma2", "olmo2", "mixtral", "qwen2_moe")),
     ],
 )
@@ -54,8 +59,12 @@ def test_a_layers_activations_are_within_a_quarter_of_what_autograd_keeps(family
     for layers in (2, 4):
         types = {"layer_types": ["full_attention"] * layers}
         model = tiny_model(family, num_hidden_layers=layers, **changes, **types)
-        model = with_lora(model.to(dtype), dora=adapter.dora) if adapter else model
-        kept.append(kept_by_autograd(checked(model, dtype)[0], Packer("tree", 9999).batch(rows)))
+        model = with_lora(model.to(dtype), dora=adapter.dora, dropout=adapter.dropout) if adapter else model
+        kept.append(
+            kept_by_autograd(
+                checked(model, dtype)[0].train(bool(adapter and adapter.dropout)), Packer("tree", 9999).batch(rows)
+            )
+        )
     counts = census(Base(BaseModel(name="toy"), model.config, None, None), adapter)
     (load,) = loads([rows], 9999, 1, None)
     assert Activations(counts, dtype.itemsize, on_cpu=True).layer(load) == pytest.approx((kept[1] - kept[0]) / 2, 0.25)
@@ -143,6 +152,22 @@ def test_samples_and_consulted_models_are_counted(project, llama_folder):
     plain = project.report()["memory"]
     gkd = project.report(f"trainer={{type: gkd, teacher: {llama_folder}, sampling: {{max_new_tokens: 200}}}}")["memory"]
     assert gkd["weights"] == 2 * plain["weights"] and gkd["activations"] > 4 * plain["activations"]
+
+
+def test_grpos_reference_is_counted_in_fp32_when_every_weight_trains(large):
+    grpo, count = "trainer={type: grpo, rewards: [length], precision: bf16}", 8_030_261_248
+    without = large.report(grpo)["memory"]["weights"]
+    assert large.report(grpo, "trainer.beta=0.1")["memory"]["weights"] == without + 4 * count
+
+
+def test_gkd_is_planned_for_samples_after_a_conversations_last_turn(project, llama_folder):
+    turns = [("user", "Hi"), ("assistant", "Hello"), ("user", "xq" * 100), ("assistant", "one")]
+    project.write_rows([{"messages": [{"role": role, "content": text} for role, text in turns]}])
+    project.recipe["data"] = {"train": "rows.jsonl"}
+    project.recipe["trainer"] = {"type": "gkd", "teacher": str(llama_folder), "sampling": {"max_new_tokens": 50}}
+    prepared = prepare(load_recipe(Path(project.save())), Observer())
+    longest = max(len(one.sequences[0]) for step in heavy_steps(prepared) for one in step)
+    assert longest == len(prepared.train[0].sequences[0]) - 3 + 50  # in place of the answer and its stop token
 
 
 def test_sizes(project):

@@ -13,7 +13,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks
-from ftcli.model import readouts
+from ftcli.model import readouts, sampler
 from ftcli.model.positions import rope_group
 from ftcli.model.readouts import AsSampled, allowed
 from ftcli.model.sampler import Prompt, Settings, _Draws, can_drive
@@ -145,3 +145,37 @@ def test_waves_hold_every_sample_once_within_the_bound(shapes, ranks, tokens):
         found |= dict(zip(wave.slots, (seed for prompt in wave.prompts for seed in prompt.seeds), strict=True))
         assert len(wave.slots) == 1 or sum(len(p.ids) + 10 * len(p.seeds) for p in wave.prompts) <= tokens
     assert found == dict(enumerate(seeds))
+
+
+def test_waves_are_as_few_as_fit_and_of_even_size():
+    prompts = [Prompt(np.zeros(100), [(i, j) for j in range(8)], 512) for i in range(32)]
+    each = 100 + 8 * 512
+
+    def sizes(room):
+        return [len(wave.prompts) for wave in deal_waves(prompts, 1, room, True)[0]]
+
+    assert sizes(Room(32 * each, 10**6)) == [32]
+    assert sizes(Room(31 * each, 10**6)) == [16, 16]
+    assert sizes(Room(10**9, 1500)) == [11, 11, 10]
+
+
+def test_on_a_gpu_the_cache_gets_half_of_the_free_memory(monkeypatch):
+    passes = passes_of(tiny_model())
+    passes.scorer(passes.packer.batch([example([4, 5])]))
+    answers = {"memory_allocated": 3 << 20, "memory_reserved": 5 << 20, "mem_get_info": (6 << 20, 99 << 20)}
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)
+    passes.scorer.device = torch.device("cuda")
+    token = 2 * 2 * 2 * 8 * 4  # keys and values, layers, key heads, their width, bytes
+    assert passes._room().cached == (4 << 20) // token
+    passes.capacity = 5 << 20
+    assert passes._room().cached == (1 << 20) // token
+
+
+def test_reading_tokens_one_step_late_draws_the_same_and_computes_one_more_for_a_row_that_stops(monkeypatch):
+    prompt, late = passes_of(tiny_model()), passes_of(tiny_model())
+    expected = sample(prompt, 4)
+    monkeypatch.setitem(sampler.LAG, "cpu", 1)
+    assert ids_of(sample(late, 4)) == ids_of(expected)
+    stopped_early = sum(len(one.ids) < 14 for group in expected for one in group)
+    assert stopped_early and late.measured_tokens == prompt.measured_tokens + stopped_early

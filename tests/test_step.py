@@ -5,16 +5,18 @@ from functools import partial
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from toys import assert_same_tensors, example, stock_loss, tiny_model, uneven_examples
 from transformers import get_cosine_schedule_with_warmup, get_linear_schedule_with_warmup
 
 from ftcli.data.example import Example
-from ftcli.data.packing import Packer
+from ftcli.data.packing import Packer, tree_batch
 from ftcli.engines.base import Setup
 from ftcli.engines.ddp import DdpEngine
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import RunError
-from ftcli.model.scorer import Path, Scorer, Scores
+from ftcli.model.scorer import Path, Scorer, Scores, sequence_totals
 from ftcli.optim.optimizers import build_optimizer
 from ftcli.optim.schedules import LearningRate, in_steps
 from ftcli.recipe.optimizers import AdamW, Schedule, Sgd
@@ -138,3 +140,13 @@ def test_constant_and_wsd_schedules():
     assert [LearningRate(1, Schedule.CONSTANT, 4, 2, 0).at(step) for step in range(1, 5)] == [0.5, 1, 1, 1]
     assert [LearningRate(1, Schedule.WSD, 6, 0, 4).at(step) for step in range(1, 7)] == [1, 1, 1, 0.75, 0.5, 0.25]
     assert [in_steps(0.07, 100), in_steps(0.05, 3), in_steps(7, 3), in_steps(0.0, 3)] == [7, 1, 7, 0]
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=9), min_size=1, max_size=6))
+def test_each_sequences_total_is_the_sum_of_its_own_scores(rows):
+    batch = tree_batch([example(row, skip=1 + index % len(row)) for index, row in enumerate(rows)])
+    values = torch.arange(1.0, len(batch.targets.ids) + 1, requires_grad=True)
+    totals = sequence_totals(Scores(values, values, torch.full_like(values, 2)), batch)
+    assert totals.tolist() == [2 * values[batch.targets.sequence == index].sum().item() for index in range(len(rows))]
+    (totals * torch.arange(len(rows))).sum().backward()
+    assert values.grad.tolist() == (2 * batch.targets.sequence).tolist()

@@ -67,6 +67,9 @@ class Engine(ABC):
     @abstractmethod
     def write(self, parameter: Tensor, slot: str, value: Tensor) -> None: ...
 
+    def release(self) -> None:  # noqa: B027
+        """Lets go of the weights that are still gathered, after a backward pass that did not go through `backward`."""
+
     def add(self, parameter: Tensor, change: Tensor) -> None:
         self.write(parameter, WEIGHT, self.read(parameter).to(change.device) + change)
 

@@ -118,6 +118,9 @@ class DeepSpeedEngine(Engine):
             self.zero._lazy_init_hp_params_optimizer_state()
         return math.inf if self.zero.overflow else float(self.engine.get_global_grad_norm())
 
+    def release(self) -> None:
+        self.engine.empty_partition_cache()
+
     def read(self, tensor: Tensor, slot: str = WEIGHT) -> Tensor:
         value: Tensor
         if slot != WEIGHT:

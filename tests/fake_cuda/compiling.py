@@ -97,9 +97,8 @@ def compile_kernels(architecture, width, dtype="bfloat16", cap=None, window=None
     def run():
         with FakeTensorMode(allow_non_fake_inputs=True):
             mask = flex.tree_mask(np.arange(700), np.full(700, 700), window, CUDA)
-            inputs = (
-                torch.empty(1, heads, 700, width, dtype=getattr(torch, dtype), device=CUDA) for heads in (8, 2, 2)
-            )
+            like = {"dtype": getattr(torch, dtype), "device": CUDA}
+            inputs = (torch.empty(1, heads, 700, width, **like) for heads in (8, 2, 2))
             flex.attend(*inputs, mask, width**-0.5, cap)
 
     found = []
