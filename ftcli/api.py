@@ -158,7 +158,7 @@ def chat(
 
 def generate(
     run: StrPath,
-    prompt: str | None = None,
+    prompt: str | Sequence[str] | None = None,
     *,
     data: StrPath | None = None,
     output: StrPath | None = None,
@@ -173,7 +173,7 @@ def generate(
     each: Callable[[Answer], None] = lambda answer: None,
     observer: Observer = _LOGGED,
 ) -> list[Answer]:
-    """The answer to one prompt, or to every row of `data`; `each` gets those as they are made. See `chat` too."""
+    """The answer to a prompt, to each of a list, or to every row of `data`; `each` gets the rows' as they come."""
     if (data is None) == (prompt is None and not columns) or (data and answer) or (output and not data):
         raise InputError("generate takes either one prompt or a file.\n  Give a prompt, or --data with any --output.")
 
@@ -182,11 +182,12 @@ def generate(
     from ftcli.use.tables import check_output, flat, flat_names, write_rows
 
     source, answers = source_of(data, "--data") if data else None, list[Answer]()
-    if source and output:
-        check_output(Path(output), overwrite, [source])
     answerer = open_answerer(Path(run), _path(base_model), base, system, sampling or {}, seed, observer)
+    if output:
+        check_output(Path(output), overwrite, answerer.model.stored.recipe, source)
     if source is None:
-        return [answerer.say(prompt, columns or {}, answer)]
+        prompts = [prompt] if prompt is None or isinstance(prompt, str) else list(prompt)
+        return [answerer.alone(one, columns or {}, answer) for one in prompts]
 
     def kept(made: Answer) -> dict[str, Any]:
         answers.append(made)
@@ -196,7 +197,8 @@ def generate(
     asked = answerer.asking.in_file(source)
     rows = map(kept, answerer.rows(asked))
     if output:
-        write_rows(Path(output), rows, flat_names(asked, answerer.model.stored.scores))
+        reasons = bool(answerer.model.merger.renderer.replies.reasoning_closer)
+        write_rows(Path(output), rows, flat_names(asked, answerer.model.stored.scores, reasons))
     list(rows)
     return answers
 
@@ -213,6 +215,7 @@ def evaluate(
     observer: Observer = _LOGGED,
 ) -> Evaluation:
     """The base and the tuned model's metrics, on `data` or the recipe's data.eval."""
+    from ftcli.pages.page import renew_page
     from ftcli.recipe.flags import source_of
     from ftcli.use import evaluation
     from ftcli.use.exam import set_exam
@@ -220,15 +223,17 @@ def evaluate(
     from ftcli.use.stored import open_stored
     from ftcli.use.tables import check_output
 
-    stored, source = open_stored(Path(run), _path(base_model)), source_of(data, "--data") if data else None
+    stored = open_stored(Path(run), _path(base_model), observer.warn)
+    source = source_of(data, "--data") if data else None
     if output:
-        sources = [*(one for _, one in stored.recipe.data.sources()), *filter(None, [source])]
-        check_output(Path(output), overwrite, sources)
+        check_output(Path(output), overwrite, stored.recipe, source)
     elif not os.access(stored.folder.path, os.W_OK):
         raise InputError(f"{stored.folder.path} cannot be written.\n  Give a file for the predictions with --output.")
     base, tuned = open_model(stored, tuned=False), open_model(stored)
     exam = set_exam(tuned, source, limit, sampling or {}, observer)
-    return evaluation.evaluate(base, tuned, exam, _path(output), observer)
+    summary = evaluation.evaluate(base, tuned, exam, _path(output), observer)
+    renew_page(stored.folder)
+    return summary
 
 
 def export(
@@ -244,7 +249,7 @@ def export(
     from ftcli.use import exporting
     from ftcli.use.stored import open_stored
 
-    stored = open_stored(Path(run), _path(base_model))
+    stored = open_stored(Path(run), _path(base_model), observer.warn)
     return exporting.export(stored, _path(output) or stored.folder.export, dtype, overwrite, observer)
 
 

@@ -30,16 +30,18 @@ from ftcli.observer import Observer
 from ftcli.optim.optimizers import build_optimizer
 from ftcli.optim.qk_clip import QkClip
 from ftcli.prepare import WSD_DECAY, Prepared, prepare
+from ftcli.recipe.locations import without_credentials
 from ftcli.recipe.optimizers import MuonClip, Schedule
 from ftcli.recipe.schema import Ddp, DeepSpeed, Fsdp, Recipe
 from ftcli.recipe.trainers import Dpo, Precision
 from ftcli.run.folder import RunFolder
+from ftcli.run.guards import check_output_dir
 from ftcli.run.history import History
 from ftcli.run.identity import Identity
 from ftcli.run.keeper import Keeper
 from ftcli.run.loop import Run
 from ftcli.run.passes import Passes, TooLargeError
-from ftcli.run.provenance import fingerprints, token_digest, versions
+from ftcli.run.provenance import fingerprints, local_model_files, token_digest, versions
 from ftcli.run.reference import Reference
 from ftcli.run.resume import Request, Start, choose_start, with_pinned_revisions
 from ftcli.run.step import LossScale, Stepper
@@ -58,8 +60,10 @@ class Outcome:
 
 def train(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequest, observer: Observer) -> Outcome:
     assert recipe.output_dir is not None
-    folder = RunFolder(recipe.output_dir)
-    with folder.claimed(recipe) if ranks.first else nullcontext(), ExitStack() as closing:
+    folder = RunFolder(recipe.output_dir, observer.warn)
+    if ranks.first:
+        check_output_dir(folder, recipe, request.overwrite)
+    with folder.claimed() if ranks.first else nullcontext(), ExitStack() as closing:
         pinned = ranks.from_first(lambda: with_pinned_revisions(recipe, folder, request))
         prepared = prepare(pinned, observer)
         identity = _identity(recipe, prepared, ranks)
@@ -141,10 +145,12 @@ def _identity(recipe: Recipe, prepared: Prepared, ranks: Ranks) -> Identity:
     tokens = token_digest([*prepared.splits, *filter(None, [prepared.expert])])
     if len(set(ranks.gather((tokens, prepared.rate)))) > 1:
         raise InputError("The ranks made different tokens or schedules.\n  Give every node the same recipe and files.")
-    files = ranks.from_first(lambda: fingerprints(recipe, origins))
+    model_files = ranks.from_first(lambda: local_model_files(recipe))
+    files = ranks.from_first(lambda: fingerprints(recipe, origins, model_files))
     if prepared.expert:
         files["trainer.chord.expert"] = [share.origin.fingerprint for share in prepared.expert.shares]
-    return Identity(recipe, files, tokens, prepared.rate.total, prepared.rate.warmup)
+    lengths = prepared.rate.total, prepared.rate.warmup
+    return Identity(without_credentials(recipe), files, tokens, *lengths, model_files)
 
 
 def _run(method: Method, start: Start, facts: dict[str, Any], folder: RunFolder, stop: StopRequest) -> Run:
@@ -154,9 +160,8 @@ def _run(method: Method, start: Start, facts: dict[str, Any], folder: RunFolder,
     make_trainer = method.trainer()
     if start.earlier:
         home = RunFolder(start.checkpoint.parent.parent) if start.checkpoint else folder
-        reference.adopt(
-            ranks.from_first(lambda: reference.stored(folder.reference) or reference.stored(home.reference))
-        )
+        homes = [folder] if home.path.resolve() == folder.path.resolve() else [folder, home]
+        reference.adopt(ranks.from_first(lambda: next(filter(None, map(reference.stored, homes)), {})))
     if "trainer.reference" in prepared.consulted and any(reference.missing()):  # never in memory with the policy
         reference.fill(method.consult("trainer.reference"))
         gc.collect()

@@ -1,6 +1,8 @@
 """The failures that get a short message and an exit status instead of a traceback."""
 
 import difflib
+import errno
+import os
 import re
 from collections.abc import Iterable, Sequence
 
@@ -47,6 +49,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     said = re.search("out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc", str(error))
     named = type(error).__name__ == "OutOfMemoryError"
     return named or isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(said))
+
+
+def full_disk(error: BaseException) -> str | None:
+    """The system's words, if a full disk or quota is behind it. Libraries in Rust and C pass on only the words."""
+    words = (os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT))
+    return next((one for one in words if any(one in str(link) for link in causes(error))), None)
 
 
 def first_line(error: BaseException) -> str:

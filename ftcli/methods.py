@@ -98,7 +98,7 @@ class Method:
         stop_ids = {*self.prepared.stop_ids, *(i for base in models for i in base.stop_ids)}
         sizes = {base.text_config.vocab_size for base in models}
         settings = Settings(options.sampling, stop_ids, min(sizes))
-        return Rollouts(settings, merger.cap, options.seed, merger.tokens, self.samples.extend)
+        return Rollouts(settings, merger.cap, options.seed, merger.tokens, merger.renderer.replies, self.samples.extend)
 
     def _gkd(self, options: Gkd, student: Passes) -> Trainer:
         teacher, prepared = self.consult("trainer.teacher"), self.prepared
@@ -114,7 +114,8 @@ class Method:
         return GkdTrainer(*data, options, rollouts, student.sample, teacher.sample, teacher.head)
 
     def judge(self, options: Grpo) -> Judge:
-        judge = Judge(options, self.prepared.rate.total, self.prepared.steps_per_epoch)
+        prepared = self.prepared
+        judge = Judge(options, prepared.rate.total, prepared.steps_per_epoch, prepared.merger.renderer.replies)
         self.ranks.from_first(self.closing.enter_context(judge).load)
         return judge
 
@@ -160,7 +161,7 @@ class Method:
         passes = self._frozen(base, merger.tokens)
 
         def rewards(entries: list[Entry]) -> list[float | None]:
-            examples = [reward_example(merger, base, entry.source, entry.messages, entry.text) for entry in entries]
+            examples = [reward_example(merger, base, e.source, e.messages, e.reply.judged or "") for e in entries]
             if over := [e.source for e in examples if merger.cap and len(e.sequences[0]) > merger.cap]:
                 cause = (
                     f"{base.key}: a sample of {over[0]} is longer than the reward model's context of {merger.cap:,}."

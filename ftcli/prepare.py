@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ftcli.data import findings
+from ftcli.data.checks import missing_tools
 from ftcli.data.merging import Merger
 from ftcli.data.order import Order
 from ftcli.data.rendering import end_of_text
@@ -83,8 +84,18 @@ class Prepared:
         if self.has_chats and (plain := self.merger.tokens.plain_markers(self.merger.renderer.sample)):
             fix = "list them in preprocessing.new_special_tokens"
             yield f"The chat template writes {listing(plain)}, which the tokenizer has no token for; {fix}"
-        if self.rate.warmup > self.rate.total:
-            yield f"optimizer.warmup is {self.rate.warmup} steps and the run only {self.rate.total}"
+        for conflict in missing_tools(self.recipe.data, {key: one.found for key, one in self.origins.items()}):
+            yield f"{conflict.key}: {conflict.cause}"  # of a source that `validate` could not read
+        for key, steps in self._counts_of_steps().items():
+            if isinstance(steps, int) and steps > self.rate.total:
+                yield f"{key} is {steps} steps and the run only {self.rate.total}"
+
+    def _counts_of_steps(self) -> dict[str, object]:
+        trainer = self.recipe.trainer
+        counts = {"optimizer.warmup": self.rate.warmup, "optimizer.decay": self.recipe.optimizer.decay}
+        chord = trainer.chord if isinstance(trainer, Grpo) else None
+        counts |= {f"trainer.chord.{name}": getattr(chord, name) for name in ("warmup", "decay") if chord}
+        return {**counts, "trainer.eval_every": trainer.eval_every, "trainer.save_every": trainer.save_every}
 
 
 def prepare(recipe: Recipe, observer: Observer) -> Prepared:

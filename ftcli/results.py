@@ -24,6 +24,9 @@ class Answer(TypedDict, total=False):
     source: str
     columns: dict[str, Any]  # the row's own
     generated: str
+    generated_reasoning: str  # these three are the parts of `generated`, if it is more than an answer
+    generated_answer: str | None  # None if it ended while it was reasoning
+    generated_calls: str
     stopped: bool  # by itself, and not at the length limit
     score: float  # from a reward model; for a pair, the next two instead
     chosen_score: float
@@ -60,6 +63,7 @@ class Exported(TypedDict):
     step: int
     dtype: str
     difference: float  # the largest between its logits, as stock transformers loads it, and the run's
+    kept: float | None  # the share of the tuning; None if the base model is no longer there to measure it by
 
 
 class CheckResult(TypedDict):

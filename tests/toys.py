@@ -118,6 +118,16 @@ def multimodal(family):
     return AutoModelForImageTextToText.from_config(config)
 
 
+def qwen3_5():
+    """A multimodal checkpoint, of which AutoModelForCausalLM loads the text part as another architecture."""
+    torch.manual_seed(0)
+    linear = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 8}
+    text = _SMALL | linear | {"linear_value_head_dim": 8, "layer_types": ["linear_attention", "full_attention"]}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision | {"num_position_embeddings": 16})
+    return AutoModelForImageTextToText.from_config(config).eval()
+
+
 def save_model(model, folder, tokenizer=None):
     model.save_pretrained(folder)
     (tokenizer or toy_tokenizer()).save_pretrained(folder)

@@ -108,7 +108,7 @@ def _work(bench: Bench) -> _Work:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
 
-    steps, batch_size, longest = (10, 32, 480) if on_gpu else (5, 4, 120) if bench.recipe else (5, 8, 200)
+    steps, batch_size, longest = (10, 32, 480) if on_gpu else (5, 4, 120)
     dice, letters = np.random.RandomState(0), list(string.ascii_letters)
 
     def text(most: int) -> str:

@@ -18,7 +18,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ftcli.engines.launch import tell_launcher
-from ftcli.errors import FtcliError, RunError, first_line
+from ftcli.errors import FtcliError, RunError, first_line, full_disk
 from ftcli.recipe.document import RecipeError
 
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.", show_default=False)]
@@ -90,6 +90,9 @@ def guarded(as_json: bool, debug: bool) -> Iterator[None]:
         if debug:
             err.print_exception()
         unexpected = f"{type(cause).__name__}: {first_line(cause)}\n  Run with --debug to see where."
+        if full := full_disk(cause):
+            where = f" at {name}" if (name := getattr(cause, "filename", None)) else ""
+            unexpected = f"{full}{where}.\n  Free some space for the output, FTCLI_CACHE, HF_HOME and TMPDIR."
         error = cause if isinstance(cause, FtcliError) else RunError(unexpected)
         if not tell_launcher(error):
             _report(error, as_json)

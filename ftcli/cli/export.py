@@ -31,3 +31,5 @@ def export(
         else:
             out.print(printable("Wrote step {step:,} to {folder}, in {dtype}.".format(**result)))
             out.print(f"Loaded again by transformers, its logits are within {result['difference']:.2g} of the run's.")
+            if result["kept"] is not None:
+                out.print(f"It keeps {result['kept']:.1%} of the tuning.")

@@ -8,6 +8,7 @@ import typer
 from ftcli import api
 from ftcli.cli.common import AsJson, Debug, Overwrite, err, guarded, out, print_json, printable
 from ftcli.cli.progress import Display
+from ftcli.recipe.urls import masked
 
 _COLUMNS = "Columns: each a name, or a template such as 'Ticket: {text}'"
 
@@ -56,7 +57,7 @@ def init(
         if as_json:
             print_json({"recipe": str(path)})
         else:
-            out.print(printable(path.read_text(encoding="utf-8")))
+            out.print(printable(masked(path.read_text(encoding="utf-8"))))
             name = shlex.quote(str(path))
             out.print(printable(f"Wrote {path}. Next:\n  ftcli preprocess {name}\n  ftcli train {name}"))
 

@@ -1,6 +1,6 @@
 import os
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +9,7 @@ import typer
 from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, err, guarded, print_json, warn
 from ftcli.engines.launch import follow_launcher, launch
 from ftcli.run.stopping import StopRequest, watch_signals
+from ftcli.streams import outlive_readers
 
 if TYPE_CHECKING:
     from ftcli.recipe.schema import Recipe
@@ -30,6 +31,7 @@ def train(
     from ftcli.recipe.machine import launched_world
 
     follow_launcher()
+    outlive_readers()
     is_rank, speaks = launched_world() is not None, os.environ.get("RANK", "0") == "0"
 
     def announce() -> None:
@@ -54,7 +56,8 @@ def train(
 
 def _show_cursor() -> None:
     if sys.stderr.isatty():
-        os.write(2, b"\x1b[?25h\n")  # the live display hides it
+        with suppress(OSError):
+            os.write(2, b"\x1b[?25h\n")  # the live display hides it
 
 
 def _process_count(recipe: "Recipe") -> int:
@@ -71,6 +74,7 @@ def _train_here(recipe: "Recipe", overwrite: bool, resume_from: Path | None, as_
     from ftcli.cli.summary import print_summary, summary
     from ftcli.engines.devices import idle_gpu_warning
     from ftcli.engines.ranks import join
+    from ftcli.pages.page import renew_page
     from ftcli.run.resume import Request
 
     request = Request(overwrite, resume_from and resume_from.absolute())
@@ -78,6 +82,7 @@ def _train_here(recipe: "Recipe", overwrite: bool, resume_from: Path | None, as_
         with redirect_stdout(sys.stderr), display(ranks.rank) as observer:  # some libraries log to stdout
             outcome = builder.train(recipe, request, ranks, stop, observer)
         if ranks.first:
+            renew_page(outcome.folder)
             (print_json if as_json else print_summary)(summary(outcome))
             if warning := idle_gpu_warning(recipe.engine.device):  # again, where it will not have scrolled away
                 warn(warning)

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -12,12 +13,17 @@ Arguments = Annotated[
 ]
 
 
+def _is_override(word: str) -> bool:
+    """A recipe's name may hold = too, as in lr=1e-4.yaml."""
+    return "=" in word and not (word.endswith((".yaml", ".yml")) and os.path.isfile(word))
+
+
 def validate(arguments: Arguments, as_json: AsJson = False, debug: Debug = False) -> None:
     """List every mistake in a recipe, and check that its data files have the columns it uses."""
     from ftcli.data.checks import checked_recipe
 
     with guarded(as_json, debug):
-        overrides = [word for word in arguments[1:] if "=" in word and not word.endswith((".yaml", ".yml"))]
+        overrides = [word for word in arguments[1:] if _is_override(word)]
         results = []
         for name in (word for word in arguments if word not in overrides):
             problems = []

@@ -40,7 +40,7 @@ class BlockMaker:
             if isinstance(record, Record):
                 try:
                     shape = self.interpreter.shape(record)
-                    shapes[shape.name, shape.unused] += 1
+                    shapes[shape.name, shape.unused, shape.warnings] += 1
                     merged = self.merger.merge(row := self.interpreter.interpret(record))
                 except DataError as error:
                     row, merged = None, Merged(dropped=BAD_ROW)
@@ -52,9 +52,10 @@ class BlockMaker:
             line = record if isinstance(record, int) else record.line
             rows += ((file, line, *rest) for rest in _rows(row, merged, summary))
             sequences += (sequence for example in merged.examples for sequence in example.sequences)
-        for (name, unused), count in shapes.items():
+        for (name, unused, warnings), count in shapes.items():
             summary.shapes[name] = summary.shapes.get(name, 0) + count
             summary.unused += unused
+            summary.warnings += warnings
         arrays = {"rows": np.array(rows, ROW), "lengths": np.array(list(map(len, sequences)), ARRAYS["lengths"])}
         for name in ("ids", "weights"):
             arrays[name] = np.concatenate([np.empty(0, ARRAYS[name]), *(getattr(one, name) for one in sequences)])

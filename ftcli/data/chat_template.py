@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
+from itertools import product
 from typing import Any
 
 from transformers.utils import chat_template_utils
@@ -15,14 +16,17 @@ from ftcli.data.rendering import OTHER_TEMPLATE, Chat, end_of_text
 from ftcli.data.tokens import Tokens, UnfitError
 from ftcli.errors import InputError, first_line
 
-QUESTION, ANSWER = "Qzq7 question", "Azq7 answer"
+QUESTION, ANSWER, REASONING, FUNCTION = "Qzq7 question", "Azq7 answer", "Tzq7 thought", "look_zq7"
 _SYSTEM, _ABOUT, _VALUE, _RESULT = "Szq7 system", "Dzq7", "Vzq7", "Rzq7"
-_USER, _ASSISTANT = {"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}
+USER, ASSISTANT = {"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "a"}}, "required": ["key"]}
-_TOOLS = [{"type": "function", "function": {"name": "look", "description": _ABOUT, "parameters": _PARAMETERS}}]
-_CALL = {"id": "call00000", "type": "function", "function": {"name": "look", "arguments": {"key": _VALUE}}}
-_CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_TOOL = {"role": "tool", "content": _RESULT, "name": "look", "tool_call_id": "call00000"}
+_TOOLS = [{"type": "function", "function": {"name": FUNCTION, "description": _ABOUT, "parameters": _PARAMETERS}}]
+_CALL = {"id": "call00000", "type": "function", "function": {"name": FUNCTION, "arguments": {"key": _VALUE}}}
+CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_TOOL = {"role": "tool", "content": _RESULT, "name": FUNCTION, "tool_call_id": "call00000"}
+_AS_PART = "a part of the content"
+_DUMPED_PART = ("'type': 'thinking'", '"type": "thinking"')  # by a template that does not know such parts
+_REASONING_FORMS = ("reasoning_content", "reasoning", "thinking", "thought", _AS_PART)
 
 
 @cache
@@ -38,28 +42,50 @@ class ChatTemplate:
     ) -> None:
         """`for_tools` is the template for rows with tools, which a few tokenizers keep apart."""
         self.tokens, self.text, self.args, self.for_tools = tokens, text, args, for_tools
-        self.as_parts = self.arguments_as_text = False
+        self.as_parts = self.arguments_as_text = self.needs_tools = False
+        self.reasoning_as = _REASONING_FORMS[0]
         self._variables: dict[str, Any] | None = None
-        exchange = Chat([_USER, _ASSISTANT])
-        self.as_parts = not self._shows(exchange, QUESTION, ANSWER)  # multimodal templates may want a list of parts
+        for self.needs_tools, self.as_parts in product((False, True), repeat=2):  # multimodal ones may want parts
+            if self._shows(self.probe(USER, ASSISTANT), QUESTION, ANSWER):
+                break
+        else:
+            self.needs_tools = self.as_parts = False  # so that an error below is the template's first
         try:
-            alone, self.sample = self.render(exchange), self.render(Chat([_USER, _ASSISTANT, _USER]), opened=True)
+            alone = self.render(self.probe(USER, ASSISTANT))
+            self.sample = self.render(self.probe(USER, ASSISTANT, USER), opened=True)
         except UnfitError as error:
             cause = f"The chat template fails on a plain exchange: {error.args[0]}"
             raise InputError(f"{cause}\n  {OTHER_TEMPLATE}") from error
         if QUESTION not in alone or ANSWER not in alone:
             raise InputError(f"The chat template leaves out the messages' text.\n  {OTHER_TEMPLATE}")
-        self.keeps_system = self._shows(Chat([{"role": "system", "content": _SYSTEM}, _USER, _ASSISTANT]), _SYSTEM)
+        self.keeps_system = self._shows(self.probe({"role": "system", "content": _SYSTEM}, USER, ASSISTANT), _SYSTEM)
         closing, opening = self._around(ANSWER, alone, self.sample, QUESTION)
         # The token that closes an answer; or that opens the next turn, if the model stops on it; or end-of-text.
         stops = [i for i in closing if i in known_stops] or closing or [i for i in opening if i in known_stops]
         self.stop_id = self.call_stop_id = stops[0] if stops else end_of_text(tokens)
+        self.stop = tokens.spelling(self.stop_id)
         self._try_tools(known_stops)
-        self._speed_up()
+        self._try_reasoning()
+        if not self.needs_tools:
+            self._speed_up()
+
+    def probe(self, *messages: dict[str, Any], with_tools: bool = False) -> Chat:
+        """A made-up chat. Some templates fail on any that has no tools."""
+        return Chat(messages, _TOOLS if with_tools or self.needs_tools else None)
+
+    def _try_reasoning(self) -> None:
+        """Finds the field in which the template takes it."""
+        replies = [reply | {"reasoning_content": REASONING} for reply in (ASSISTANT, CALLING)]
+        chats = [self.probe(USER, reply, with_tools="tool_calls" in reply) for reply in replies]
+        for self.reasoning_as in _REASONING_FORMS:
+            shown = [chat for chat in chats if self._shows(chat, REASONING)]
+            if any(not any(self._shows(chat, dump) for dump in _DUMPED_PART) for chat in shown):
+                return
+        self.reasoning_as = _REASONING_FORMS[0]
 
     def _speed_up(self) -> None:
         """`apply_chat_template` spends most of its time checking input. Plain chats skip that, if the text agrees."""
-        plain = [(Chat([_USER, _ASSISTANT]), False), (Chat([_USER, _ASSISTANT, _USER]), True)]
+        plain = [(Chat([USER, ASSISTANT]), False), (Chat([USER, ASSISTANT, USER]), True)]
         expected = [self.render(*case) for case in plain]
         self._variables = self.tokens.tokenizer.special_tokens_map | {"tools": None, "documents": None} | self.args
         with suppress(UnfitError):
@@ -68,9 +94,11 @@ class ChatTemplate:
         self._variables = None
 
     def _try_tools(self, known_stops: Collection[int]) -> None:
-        calling, answered = Chat([_USER, _CALLING], _TOOLS), Chat([_USER, _CALLING, _TOOL], _TOOLS)
-        self.keeps_tools = self._shows(Chat([_USER, _ASSISTANT], _TOOLS), _ABOUT)
-        self.arguments_as_text = not self._shows(calling, _VALUE) or self._shows(calling, f"{{'key': '{_VALUE}'}}")
+        calling, answered = Chat([USER, CALLING], _TOOLS), Chat([USER, CALLING, _TOOL], _TOOLS)
+        self.keeps_tools = self._shows(Chat([USER, ASSISTANT], _TOOLS), _ABOUT)
+        if not self._shows(calling, _VALUE) or self._shows(calling, f"{{'key': '{_VALUE}'}}"):
+            self.arguments_as_text = True
+            self.arguments_as_text = self._shows(calling, _VALUE)  # or else an error would be about that
         self.keeps_calls, self.keeps_results = self._shows(calling, _VALUE), self._shows(answered, _RESULT)
         self.tool_sample = ""
         if self.keeps_calls:
@@ -80,7 +108,7 @@ class ChatTemplate:
             usual = [i for i in closing if i == self.stop_id]
             stops = usual or [i for i in closing + opening if i in known_stops]
             # A base model knows none. Where answers are closed by a token, calls are too.
-            closes = self.stop_id in self.markers(self.render(Chat([_USER, _ASSISTANT])).rpartition(ANSWER)[2])
+            closes = self.stop_id in self.markers(self.render(self.probe(USER, ASSISTANT)).rpartition(ANSWER)[2])
             self.call_stop_id = (stops or (closing[-1:] if closes else []) or [self.stop_id])[0]
 
     def _around(self, word: str, alone: str, followed: str, next_word: str) -> tuple[list[int], list[int]]:
@@ -105,7 +133,7 @@ class ChatTemplate:
 
     def render(self, chat: Chat, opened: bool = False) -> str:
         """`opened` adds what starts the assistant's turn."""
-        messages = list(map(self._adapted, chat.messages) if self.as_parts or self.arguments_as_text else chat.messages)
+        messages = list(map(self._adapted, chat.messages) if self._adapts else chat.messages)
         try:
             if self._variables and not (chat.tools or chat.template_args) and max(map(len, messages)) == 2:
                 compiled, built_in = _compiled(self.text)
@@ -123,9 +151,20 @@ class ChatTemplate:
             raise UnfitError(f"the chat template refuses it ({first_line(error)})", "Correct the row.") from error
         return text
 
+    @property
+    def _adapts(self) -> bool:
+        return self.as_parts or self.arguments_as_text or self.reasoning_as != _REASONING_FORMS[0]
+
     def _adapted(self, message: dict[str, Any]) -> dict[str, Any]:
-        if self.as_parts:
-            message = message | {"content": [{"type": "text", "text": message["content"]}]}
+        thoughts = []
+        if "reasoning_content" in message and self.reasoning_as != _REASONING_FORMS[0]:
+            message = dict(message)
+            if self.reasoning_as == _AS_PART:
+                thoughts = [{"type": "thinking", "thinking": message.pop("reasoning_content")}]
+            else:
+                message[self.reasoning_as] = message.pop("reasoning_content")
+        if self.as_parts or thoughts:
+            message = message | {"content": [*thoughts, {"type": "text", "text": message["content"]}]}
         if self.arguments_as_text and "tool_calls" in message:
             message = message | {"tool_calls": list(map(_with_text_arguments, message["tool_calls"]))}
         return message

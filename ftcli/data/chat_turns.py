@@ -1,18 +1,19 @@
 """A turn under a chat template: the answer is what the finished conversation adds to the open one."""
 
-import os
 import re
 from collections.abc import Collection
 from typing import Any
 
 from ftcli.data.chat_template import ANSWER, ChatTemplate, arguments
 from ftcli.data.rendering import OTHER_TEMPLATE, Chat, Rendered
+from ftcli.data.replies import END_THINK, MARKER, THINK
+from ftcli.data.reply_markers import reply_format, shared_length
 from ftcli.data.tokens import Tokens, UnfitError
 
-THINK, END_THINK = "<think>", "</think>"
 _INLINE = re.compile(rf"\s*{THINK}(.*?){END_THINK}\s*(.*)", re.DOTALL)
 _HERE = "Hzq7"
 _NO_REASONING = "have reasoning that is not trained: the chat template leaves it out, or needs chat_template_args"
+_STOPS_EARLY = "have a stop token inside an answer, where generation would end before the rest"
 _FOR_TOOLS = "Use a model whose template can express tools, or give such a .jinja file in preprocessing.chat_template."
 
 
@@ -34,6 +35,9 @@ class ChatRenderer:
         self.marker_ids = sorted({*self.stop_ids, *chat.markers(chat.sample), *chat.markers(chat.tool_sample)})
         self.sample = chat.sample + chat.tool_sample
         self._stops = {i: tokens.spelling(i) for i in self.stop_ids}
+        self._any_stop = [tokens.spelling(i) for i in {*self.stop_ids, *known_stops} if i < tokens.size]
+        self.replies = reply_format(chat)
+        self.fields = arguments("".join(self.templates))
         self._has_tags = THINK in template or END_THINK in template
 
     def turn(self, chat: Chat) -> Rendered:
@@ -47,8 +51,7 @@ class ChatRenderer:
         if self._has_tags and "reasoning_content" not in answer and (inline := _INLINE.fullmatch(answer["content"])):
             answer = answer | {"reasoning_content": inline[1].strip("\n"), "content": inline[2]}
         text, reasoning = self._answer(chat.having(*context, answer), prompt), answer.get("reasoning_content", "")
-        if self._has_tags and (END_THINK not in text or text.startswith(END_THINK)):
-            text = _with_reasoning(prompt, text, reasoning)
+        text = self._with_reasoning(prompt, text, reasoning)
         names = [call["function"]["name"] for call in answer.get("tool_calls", ())]
         if not _holds(prompt[-64:] + text, answer["content"]) or any(text.count(n) < names.count(n) for n in names):
             raise UnfitError("the chat template leaves out part of the answer", OTHER_TEMPLATE)
@@ -57,7 +60,9 @@ class ChatRenderer:
         if end < 0 or not _holds(prompt[-64:] + text[:end], answer["content"].removesuffix(self._stops[stop_id])):
             end = len(text)
         warning = "" if _holds(text, reasoning) else _NO_REASONING
-        if chat.template_args and (unread := chat.template_args.keys() - arguments("".join(self.templates))):
+        if any(stop in text[:end] for stop in self._any_stop):
+            warning = _STOPS_EARLY
+        if chat.template_args and (unread := chat.template_args.keys() - self.fields):
             warning = warning or f"have a template argument that the chat template does not take, {min(unread)[:40]}"
         return Rendered(prompt, text[:end] + self._stops[stop_id], stop_id, warning)
 
@@ -65,20 +70,22 @@ class ChatRenderer:
         return self.chat.render(chat)
 
     def _require_expressible(self, chat: Chat) -> None:
-        template = self.chat
-        for what, lost in (
+        """What the template showed of a made-up row, it shows of any. Otherwise this row decides."""
+        template, roles = self.chat, {message["role"] for message in chat.messages}
+        for what, is_doubtful in (
             ("tool calls", not template.keeps_calls and any("tool_calls" in m for m in chat.messages)),
-            ("tool results", not template.keeps_results and any(m["role"] == "tool" for m in chat.messages)),
+            ("tool results", not template.keeps_results and "tool" in roles),
             ("tools", not template.keeps_tools and chat.tools),
         ):
-            if lost:
+            if is_doubtful and _HERE not in template.render(_marked(chat, what)):
                 raise UnfitError(f"has {what}, which the chat template cannot express", _FOR_TOOLS)
 
     def _answer(self, chat: Chat, prompt: str) -> str:
+        """What the template writes for the last message, from where the generation prompt leaves off."""
         whole = self.chat.render(chat)
         if whole.startswith(prompt):
             return whole[len(prompt) :]
-        # The template rewrites earlier turns once this one is there. So compare only what follows them.
+        # The template may rewrite earlier turns once this one is there. So compare only what follows them.
         *earlier, last, answer = chat.messages
         context = [*earlier, last | {"content": last["content"] + _HERE}]
 
@@ -86,28 +93,82 @@ class ChatRenderer:
             return self.chat.render(chat.having(*context, *messages), opened=not messages).rpartition(_HERE)[2]
 
         opening, finished = after_context(), after_context(answer)
-        if finished.startswith(opening):
-            return finished[len(opening) :]
-        # It also opens a turn in a way that a finished one does not have, such as with an empty block of thought.
-        finished = after_context({key: value for key, value in answer.items() if key != "reasoning_content"})
-        if finished.startswith(opening):
-            return finished[len(opening) :]
-        if opening.rstrip().endswith(THINK) and END_THINK in finished:
-            return finished[finished.index(END_THINK) :]
-        before = after_context({"role": "assistant", "content": ANSWER}).rpartition(ANSWER)[0]
-        before = before if prompt.endswith(" ") else before.rstrip(" ")
-        shared = os.path.commonprefix([before, finished])  # noqa: RUF071 (by character is what is meant)
-        return finished[len(re.sub(r"<[^>\s]*\Z", "", shared)) :]  # never from the middle of a tag
+        if (rest := _continuation(opening, finished)) is not None:
+            return rest
+        # The prompt may rule reasoning out, as with an empty block of it.
+        unreasoned = after_context({key: value for key, value in answer.items() if key != "reasoning_content"})
+        if (rest := _continuation(opening, unreasoned)) is not None:
+            return rest
+        if (closer := self.replies.reasoning_closer) and opening.rstrip().endswith(closer):
+            finished = unreasoned
+        # The prompt ends with something that no finished turn has. The answer starts where the two part.
+        frame = after_context({"role": "assistant", "content": ANSWER}).partition(ANSWER)[0]
+        shared = shared_length(opening, finished, frame + ANSWER)
+        self._require_joinable(opening[shared:], frame[shared:])
+        return finished[shared:]
+
+    def _require_joinable(self, in_prompt: str, in_answer: str) -> None:
+        """The prompt may add a remark or a block of reasoning, but not open the turn otherwise, or another block."""
+        opener, closer = self.replies.reasoning_opener, self.replies.reasoning_closer or END_THINK
+        if in_prompt.rstrip().endswith(closer):
+            return
+        if self.replies.opened_by(in_prompt):
+            clashes = _has_words(in_answer.replace(opener, "").replace(closer, ""))
+        else:
+            leaves_a_block_open = len(MARKER.findall(in_prompt)) % 2 == 1
+            clashes = leaves_a_block_open or (_has_words(in_prompt) and _has_words(in_answer))
+        if clashes:
+            cause = f"the chat template asks for an answer with {in_prompt!r}, and starts one with {in_answer!r}"
+            raise UnfitError(cause, f"The one cannot follow the other. {OTHER_TEMPLATE}")
+
+    def _with_reasoning(self, prompt: str, text: str, reasoning: str) -> str:
+        """Closes a block that the prompt opens. And some templates with think tags leave writing them to the model."""
+        closer = self.replies.reasoning_closer
+        if not closer or (closer in text and not text.startswith(closer)):
+            return text
+        if opened := self.replies.opened_by(prompt):
+            if text.startswith(closer):
+                return reasoning + text
+            if opened.startswith(THINK):
+                return f"{reasoning}\n{END_THINK}\n\n{text}"
+            return f"{reasoning}\n{closer}{text}" if reasoning else closer + text
+        if not self._has_tags or prompt[-64:].rstrip().endswith(END_THINK) or _holds(text, reasoning):
+            return text
+        return f"{THINK}\n{reasoning}\n{END_THINK}\n\n{text}"
 
 
-def _with_reasoning(prompt: str, text: str, reasoning: str) -> str:
-    """Some templates with think tags never write reasoning themselves, and leave that to the model."""
-    end = prompt[-64:].rstrip()
-    if end.endswith(THINK):
-        return reasoning + (text if text.startswith(END_THINK) else f"\n{END_THINK}\n\n{text}")
-    if end.endswith(END_THINK) or _holds(text, reasoning):
-        return text
-    return f"{THINK}\n{reasoning}\n{END_THINK}\n\n{text}"
+def _marked(chat: Chat, what: str) -> Chat:
+    """The chat with _HERE in its tools, its calls' arguments or its results."""
+
+    def in_function(item: dict[str, Any], key: str, mark: Any) -> dict[str, Any]:
+        return item | {"function": item["function"] | {key: mark}}
+
+    def in_message(message: dict[str, Any]) -> dict[str, Any]:
+        if what == "tool calls" and "tool_calls" in message:
+            calls = [
+                in_function(c, "arguments", c["function"]["arguments"] | {_HERE: ""}) for c in message["tool_calls"]
+            ]
+            return message | {"tool_calls": calls}
+        return message | {"content": _HERE} if what == "tool results" and message["role"] == "tool" else message
+
+    if what == "tools":
+        return chat._replace(tools=[in_function(tool, "description", _HERE) for tool in chat.tools or ()])
+    return chat.having(*map(in_message, chat.messages))
+
+
+def _continuation(opening: str, finished: str) -> str | None:
+    """What `finished` adds to `opening`, if it starts with it apart from white space."""
+    if finished.startswith(opening):
+        return finished[len(opening) :]
+    if not (match := re.match(r"\s*" + r"\s*".join(map(re.escape, "".join(opening.split()))), finished)):
+        return None
+    rest, space = finished[match.end() :], opening[len(opening.rstrip()) :]
+    return rest[shared_length(space, rest) :]
+
+
+def _has_words(text: str) -> bool:
+    """Apart from its markers."""
+    return bool(re.search(r"\w", MARKER.sub("", text)))
 
 
 def _holds(text: str, part: str) -> bool:

@@ -1,10 +1,12 @@
 """What `validate` can say about the data at once: local files exist, and their first rows fit the recipe."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from ftcli.data.columns import column
 from ftcli.data.interpreting import Interpreter
 from ftcli.data.records import DataError
 from ftcli.data.sources.files import Found, Reading
@@ -44,6 +46,30 @@ def check_files(recipe: Recipe, every_row: bool = False) -> Iterator[Conflict]:
                 require_package(source)
         except DataError as error:
             yield Conflict(key, error.cause, error.fix)
+    local = {key: source for key, source in recipe.data.sources() if source.is_local}
+    with suppress(DataError):  # which is reported above
+        files = {key: find(recipe.data.completed(source), key.startswith("data.eval")) for key, source in local.items()}
+        yield from missing_tools(recipe.data, files)
+
+
+def missing_tools(data: Data, files: dict[str, Found]) -> Iterator[Conflict]:
+    """A row need not have the column that `tools` names, but some row must. `files` has the sources to look at."""
+    readers: dict[str, dict[str, Source]] = {}
+    for key, source in data.sources():
+        if data.completed(source).tools:
+            readers.setdefault(f"{key}.tools" if source.tools else "data.tools", {})[key] = data.completed(source)
+    for key, sources in readers.items():
+        if sources.keys() <= files.keys() and not any(_has_tools(sources[one], files[one]) for one in sources):
+            name = next(iter(sources.values())).tools
+            yield Conflict(key, f"no row has a column {name}", "Correct the name, or remove the key.")
+
+
+def _has_tools(source: Source, found: Found) -> bool:
+    for _, record in read_all(found, Reading(source, Interpreter(source).wanted)):
+        with suppress(DataError):
+            column(record, source.tools or "")
+            return True
+    return False
 
 
 def _check(key: str, written: Source, data: Data, task: Task, found: Found, every_row: bool) -> Iterator[Conflict]:

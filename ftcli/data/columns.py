@@ -49,7 +49,8 @@ def column(record: Record, name: str, required: bool = True) -> Any:
         if not found:
             present = [key for key in value if key] if isinstance(value, dict) else []
             near = closest(step, present)
-            fix = f"Did you mean {near}?" if near else "Correct the row, or the column's name in the recipe."
+            fix = f"Correct the row or the recipe. For the text {{{name}}}, write {{{template.LITERAL}{name}}}."
+            fix = f"Did you mean {near}?" if near else fix
             raise DataError(record.source, f"has no column {name} (found: {listing(present) or 'none'})", fix, name)
         value = found[0]
     return value
@@ -82,10 +83,16 @@ def fill(text: str, record: Record) -> tuple[Part, ...]:
     if name := _left_as_written(text, tuple(record.fields)):
         raise DataError(record.source, f"{{{name}}} would stay as it is written", f"Write {{{loose(name)}}}.")
     return tuple(
-        Part(as_text(column(record, piece), record, piece)) if index % 2 else Part(piece, fixed=True)
+        _filled(piece, record) if index % 2 else Part(piece, fixed=True)
         for index, piece in enumerate(template.split(text))
         if piece
     )
+
+
+def _filled(name: str, record: Record) -> Part:
+    if name.startswith(template.LITERAL) and column(record, name, required=False) is None:
+        return Part(f"{{{name.removeprefix(template.LITERAL)}}}", fixed=True)
+    return Part(as_text(column(record, name), record, name))
 
 
 @lru_cache(maxsize=256)

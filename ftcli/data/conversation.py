@@ -24,6 +24,7 @@ class Message(NamedTuple):
     calls: tuple[Call, ...] = ()
     name: str = ""  # of the speaker or the tool
     call_id: str = ""  # the call that a tool's message answers
+    others: dict[str, Any] | None = None  # its other fields, such as tool_plan, for a template that reads them
 
     @property
     def content(self) -> str:

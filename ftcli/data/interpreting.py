@@ -2,7 +2,9 @@
 
 import math
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import lru_cache
 
 from ftcli.data.columns import as_text, column, fill, parsed
@@ -10,6 +12,7 @@ from ftcli.data.conversation import Conversation, Document, Judged, Message, Par
 from ftcli.data.messages import holds_messages, is_answer, read_messages, read_tools, text_of_parts
 from ftcli.data.records import DataError, Record, without_filler
 from ftcli.data.shapes import Shape, recognise, wanted_columns
+from ftcli.data.template_warnings import template_warnings
 from ftcli.errors import listing
 from ftcli.recipe import template
 from ftcli.recipe.data import Columns, Task
@@ -29,11 +32,19 @@ class Interpreter:
         if names not in self._shapes:
             if len(self._shapes) > 1000:
                 self._shapes.clear()
-            self._shapes[names] = recognise(record, self.columns, self.task)
+            with _blaming_a_short_line(record):
+                shape = recognise(record, self.columns, self.task)
+            self._shapes[names] = replace(shape, warnings=tuple(template_warnings(shape, record)))
         return self._shapes[names]
 
     def interpret(self, record: Record) -> Row:
         shape = self.shape(record)
+        if not record.lacks:
+            return self._interpret(record, shape)
+        with _blaming_a_short_line(record):
+            return self._interpret(record, shape)
+
+    def _interpret(self, record: Record, shape: Shape) -> Row:
         if shape.text:
             text = Message("", fill(shape.text, record))
             return Document(record.source, "" if text.blank else text.content, ends=not record.continues)
@@ -53,6 +64,17 @@ class Interpreter:
             asked = max((i + 1 for i, message in enumerate(row.messages) if message.role == "user"), default=0)
             return _judged(record, (row,), asked, _label(record, shape.label))
         return row
+
+
+@contextmanager
+def _blaming_a_short_line(record: Record) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        if not record.lacks:
+            raise
+        cause = f"ends after {len(record.fields)} cells, before the column {record.lacks[0]}"
+        raise DataError(record.source, cause, "Complete the row, or remove it. The file may be cut short.") from error
 
 
 def _conversation(record: Record, shape: Shape, messages: list[Message]) -> Conversation:
@@ -87,8 +109,9 @@ def _prompted(record: Record, shape: Shape, with_columns: bool) -> Prompted:
 
 def _answered(record: Record, shape: Shape) -> list[Message]:
     messages = _extended(record, shape.completion or "", "assistant", _prompt(record, shape))
-    if messages[-1].content == "[]" and _listed(record, shape.prompt or ""):
-        messages.pop()  # an empty list of messages, and not an answer in JSON
+    name = _only_column(shape.completion or "")
+    if name and column(record, name) == [] and _listed(record, shape.prompt or ""):
+        messages.pop()  # an empty list of messages. The text "[]" is an answer
     return messages
 
 

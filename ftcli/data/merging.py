@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ftcli.data.chat_turns import END_THINK, THINK
 from ftcli.data.conversation import Conversation, Document, Message, Row
 from ftcli.data.example import Example, TokenSequence
+from ftcli.data.long_chats import MANY_ANSWERS, Turn, turns_of_long_chat
 from ftcli.data.packing import shared_prefix
 from ftcli.data.records import DataError
 from ftcli.data.rendering import Chat, Renderer, end_of_text
+from ftcli.data.replies import END_THINK, THINK
 from ftcli.data.shortening import shorten
 from ftcli.data.tokens import MARK, Ids, Tokens, UnfitError, led_by
 from ftcli.recipe.data import Overflow, Preprocessing, TrainOn
@@ -34,17 +35,6 @@ class Merged(NamedTuple):
     lost: int = 0  # trained tokens that the cap cost
     warning: str = ""
     note: bytes = b""  # JSON that is stored with the row
-
-
-class Turn(NamedTuple):
-    prompt: Ids
-    answer: Ids
-    weight: float
-    warning: str
-
-    @property
-    def length(self) -> int:
-        return len(self.prompt) + len(self.answer)
 
 
 @dataclass(frozen=True)
@@ -82,7 +72,7 @@ class Merger:
         if not answers:
             return Merged(dropped="no prompt")
         chat = self._chat(row, messages[: answers[-1] + 1])
-        turns = [self._turn(chat.having(*chat.messages[: i + 1]), messages[i]) for i in answers]
+        turns = self._turns(chat, messages, answers)
         length, warning = max(turn.length for turn in turns), max(turn.warning for turn in turns)
         if len(answers) < sum(i > 0 for i in meant):
             warning = "have an answer that is not trained, because it or its prompt is blank"
@@ -95,6 +85,15 @@ class Merger:
         if not kept:
             return Merged(dropped=reason, length=length, lost=lost)
         return Merged([self._join(row.source, kept)], truncated=True, length=length, lost=max(lost, 0), warning=warning)
+
+    def _turns(self, chat: Chat, messages: Sequence[Message], answers: list[int]) -> list[Turn]:
+        def turn(index: int, skipped: range = range(0)) -> Turn:
+            context = (*chat.messages[: skipped.start], *chat.messages[skipped.stop : index + 1])
+            return self._turn(chat.having(*context), messages[index])
+
+        roles = [message.role for message in messages]
+        found = turns_of_long_chat(roles, answers, turn) if len(answers) >= MANY_ANSWERS else None
+        return found or [turn(index) for index in answers]
 
     def _fit(self, row: Conversation, answers: list[int], turns: list[Turn], cap: int) -> tuple[list[Turn], str]:
         """The turns that are left, and why the row is dropped if none is."""
@@ -129,7 +128,9 @@ class Merger:
         runs: list[tuple[Ids, list[Turn]]] = []
         for turn in turns:
             continues = runs and turn.prompt[: len(runs[-1][0])] == runs[-1][0]
-            runs.append((turn.prompt + turn.answer, [*(runs.pop()[1] if continues else ()), turn]))
+            members = runs.pop()[1] if continues else []
+            members.append(turn)
+            runs.append((turn.prompt + turn.answer, members))
         sequences: list[TokenSequence] = []
         for tokens, members in runs:
             ids, weights = np.frombuffer(tokens, np.int32), np.zeros(len(tokens), np.float32)
@@ -171,8 +172,9 @@ class Merger:
         if message.role == "assistant" and MARK in fields["content"] and self.renderer.template:
             for tag in (THINK, END_THINK):  # where these are special tokens, an answer that has them means them
                 fields["content"] = fields["content"].replace(self.tokens.shield(tag), tag)
-        if not (message.calls or message.reasoning or message.name or message.call_id):
+        if not (message.calls or message.reasoning or message.name or message.call_id or message.others):
             return fields
+        fields |= {key: value for key, value in (message.others or {}).items() if key in self.renderer.fields}
         if message.calls:
             fields["tool_calls"] = [
                 {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

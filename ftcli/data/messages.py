@@ -17,9 +17,10 @@ _ROLES = {
 ROLES = {name: role for role, names in _ROLES.items() for name in names.split()}
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _KEYS = {"role", "content", "from", "value", "name", "weight", "tool_calls", "function_call", *_REASONING}
-# Keys whose meaning would be lost. Any other unknown key is taken for a note about the message.
+_READ = {*_KEYS, "tool_call_id", "loss", "train", "refusal"}
+# Keys whose meaning would be lost. Any other goes to the chat template, if that reads it.
 _UNREAD = ("tools", "functions", "tool_call", "function_calls", "thought", "thoughts", "analysis")
-MAX_MESSAGES = 2000  # each turn is rendered in its context, which takes time in the square of their number
+MAX_MESSAGES = 2000  # under a template that rewrites earlier turns, tokens grow as the square of their number
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -118,10 +119,12 @@ def _add(messages: list[Message], item: _Item, trained: bool) -> None:
         weight = 1.0 if trained and role == "assistant" else None
         messages.append(Message(role, (Part(as_text(value[key], item.record, item.name)),), weight))
         return
+    if role == "system" and key in value and _given(value) <= {"role", "from", "name"}:
+        return  # a null system message is none
     for unread in filter(value.get, _UNREAD):
         raise item.fault(f"has {unread}, which would not be trained", "Use tool_calls, reasoning or a tools column.")
     listed = value.get(key) if role == "call" else value.get("tool_calls") or value.get("function_call")
-    made = sum(len(message.calls) for message in messages)
+    made = sum(len(message.calls) for message in messages) if listed else 0
     calls = tuple(_call(call, made + i) for i, call in enumerate(item.items("tool_calls", listed)))
     content, reasoning = ("", "") if role == "call" else _content(item, key)
     reasoning = item.text(*_REASONING) or reasoning
@@ -131,13 +134,15 @@ def _add(messages: list[Message], item: _Item, trained: bool) -> None:
         raise item.fault("has reasoning or tool calls, and is not the assistant's", "Correct its role.")
     weight = _weight(item, answers=role in ("assistant", "call"))
     message = Message(role, (Part(content),), weight if trained else None, reasoning, calls, item.text("name"))
+    if others := {name: without_filler(value[name]) for name in value if name in _given(value) - _READ}:
+        message = message._replace(others=others)
     if role == "tool":
         message = _with_its_call(message._replace(call_id=item.text("tool_call_id")), messages)
     elif role == "call":  # ShareGPT writes what the assistant says and what it calls as separate turns
         message = message._replace(role="assistant", name="")
         if messages and messages[-1].role == "assistant" and messages[-1].weight == message.weight:
             said = messages.pop()
-            message = said._replace(calls=said.calls + calls)
+            message = said._replace(calls=said.calls + calls, others=message.others or said.others)
     messages.append(message)
 
 

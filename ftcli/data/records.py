@@ -61,6 +61,7 @@ class Record:
     line: int  # where it starts; its number, in a file that has no lines
     raw: dict[str, Any] | str | DataError  # JSON text is parsed when it is needed, by the process that needs it
     continues: bool = False  # the next record is more of the same text
+    lacks: tuple[str, ...] = ()  # wanted columns of a table that the line ends before
 
     @property
     def source(self) -> str:
@@ -84,7 +85,7 @@ class Record:
         return fields
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1 << 16)
 def loose(name: str) -> str:
     """A column name without its case, spacing and punctuation, so that a template can name any column."""
     return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+from ftcli.data.replies import ReplyFormat
 from ftcli.data.tokens import Ids, Tokens, UnfitError
 from ftcli.errors import InputError
 
@@ -34,6 +35,8 @@ class Renderer(Protocol):
     leading_ids: Ids  # put before the prompt's tokens
     marker_ids: list[int]  # the special tokens that rendering adds
     sample: str  # a made-up conversation, rendered
+    replies: ReplyFormat
+    fields: set[str]  # every name that the template could read of a message
 
     def turn(self, chat: Chat) -> Rendered:
         """The last message is the answer."""
@@ -53,11 +56,13 @@ class PlainRenderer:
 
     template: str | None = None
     templates: tuple[str, ...] = ()
+    replies = ReplyFormat()
 
     def __init__(self, tokens: Tokens) -> None:
         self.stop_ids = self.marker_ids = [end_of_text(tokens)]
         self.stop = tokens.spelling(self.stop_ids[0])
         self.leading_ids = tokens.leading_ids
+        self.fields: set[str] = set()
         self.sample = f" A question?\n{self.stop} An answer. {self.stop}"
 
     def turn(self, chat: Chat) -> Rendered:

@@ -41,6 +41,7 @@ class Shape:
     rejected: str | None = None
     label: str | None = None
     margin: str | None = None
+    warnings: tuple[str, ...] = ()  # about its templates
 
 
 def wanted_columns(columns: Columns, task: Task) -> frozenset[str]:

@@ -17,6 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftcli.data.example import Example, TokenSequence
+from ftcli.disk.manifest import listed, manifest_of
+from ftcli.disk.recognising import Kind
 
 ROW = np.dtype(
     [
@@ -54,7 +56,7 @@ class Summary:
     bad: int = 0
     warnings: list[str] = field(default_factory=list)
     systems: list[str] = field(default_factory=list)  # the first two different system messages; "" stands for none
-    sizes: dict[str, int] = field(default_factory=dict)  # of the files, which shows one that was cut short
+    sizes: dict[str, int] = field(default_factory=dict)  # of the files
 
     def index(self, phrase: str) -> int:
         if phrase not in self.phrases:
@@ -81,6 +83,7 @@ class Writer:
         rows["dropped"], rows["warning"] = renumbered[rows["dropped"]], renumbered[rows["warning"]]
         whole.shapes = dict(Counter(whole.shapes) + Counter(part.shapes))
         whole.unused = list(dict.fromkeys(whole.unused + part.unused))[:50]
+        whole.warnings = list(dict.fromkeys(whole.warnings + part.warnings))
         whole.faults, whole.bad = (whole.faults + part.faults)[:FAULTS_KEPT], whole.bad + part.bad
         whole.systems = list(dict.fromkeys(whole.systems + part.systems))[:2]
         for name, array in block.arrays.items():
@@ -97,14 +100,16 @@ def writing(folder: Path) -> Iterator[Writer]:
             os.fsync(file.fileno())
             writer.summary.sizes[name] = file.tell()
     (folder / "summary.json").write_text(json.dumps(asdict(writer.summary)), encoding="utf-8")
+    listed(folder, Kind.TOKENS)
 
 
 class Store:
     def __init__(self, folder: Path, names: list[str]) -> None:
-        """`names` are those of the source's files. Raises OSError or ValueError unless the store is whole."""
-        self.names, self.summary = names, Summary(**json.loads((folder / "summary.json").read_bytes()))
-        if {name: (folder / name).stat().st_size for name in ARRAYS} != self.summary.sizes:
+        """`names` are those of the source's files. Raises unless the store is as it was written."""
+        manifest = manifest_of(folder, Kind.TOKENS)
+        if manifest.files.keys() != {*ARRAYS, "summary.json"} or manifest.fault():
             raise ValueError(f"{folder} is damaged")
+        self.names, self.summary = names, Summary(**json.loads((folder / "summary.json").read_bytes()))
         self.rows, self._lengths, self._ids, self._weights, self._notes = (self._map(folder, name) for name in ARRAYS)
         self._first_sequence = np.cumsum(self.rows["sequences"], dtype=np.int64) - self.rows["sequences"]
         self._first_token = np.cumsum(self.rows["tokens"], dtype=np.int64) - self.rows["tokens"]

@@ -88,13 +88,13 @@ class Tokeniser:
                         raise _bad_rows(writer.summary, whole=False)
             finally:
                 self.observer.progress_done()
-            writer.summary.warnings = list(dict.fromkeys(reading.warnings))
+            writer.summary.warnings += dict.fromkeys(reading.warnings)
 
 
 def _opened(folder: Path, names: list[str]) -> Store | None:
     try:
         return Store(folder, names)
-    except (OSError, ValueError):
+    except (OSError, ValueError, InputError):
         return None
 
 

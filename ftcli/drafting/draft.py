@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ftcli.data.checks import checked_recipe
+from ftcli.data.inputs import is_among, source_files
 from ftcli.data.records import DataError
 from ftcli.drafting.survey import TASKS, Ask, Survey, as_key, choose_columns, choose_trainer, survey
 from ftcli.drafting.writing import SCHEMA_LINE, check_free, write_files
@@ -17,6 +18,7 @@ from ftcli.observer import Observer
 from ftcli.recipe.data import Columns, Source, Task
 from ftcli.recipe.document import RecipeError
 from ftcli.recipe.machine import nvidia_gpus
+from ftcli.recipe.urls import masked
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MOST_EVALUATED = 500  # rows; more would slow a first run, and narrow the intervals little
@@ -35,6 +37,8 @@ def draft(source: Source, wishes: Wishes, path: Path | None, overwrite: bool, as
     """Nothing is written unless the recipe is valid."""
     _check(wishes)
     check_free(path := path or Path(f"{_name(source)}.yaml"), overwrite)
+    if is_among(path, source_files([source])):
+        raise InputError(f"--output: {path} is the data itself.\n  Choose another name.")
     given = source.model_dump(include=set(Columns.model_fields), exclude_none=True) | wishes.columns
     seen = survey(source, given)
     columns = {name: as_key(name, value, seen) for name, value in given.items()}
@@ -54,6 +58,8 @@ def draft(source: Source, wishes: Wishes, path: Path | None, overwrite: bool, as
     text = "".join(f"{_commented(*line) if isinstance(line, tuple) else line}\n" for line in lines)
     _require_valid(text, path)
     write_files({path: text.encode()}, path.parent)
+    if masked(source.path) != source.path:
+        to.warn(f"{path} holds the URL's password or token, so do not share it. Runs keep neither")
     for fault in seen.faults[:3]:
         to.warn(f"{fault.cause}. Mend it, or set data.on_error to skip")
     return path

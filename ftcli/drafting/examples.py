@@ -1,5 +1,6 @@
 """The shipped recipes. A wheel has them inside the package, and a clone beside it."""
 
+import os
 from pathlib import Path
 
 import yaml
@@ -24,8 +25,9 @@ def copy_example(name: str, path: Path | None, overwrite: bool) -> Path:
     data = yaml.safe_load(text)["data"]["train"]
     if isinstance(data, str) and (file := original.parent / data).is_file():
         text, copy = text.replace(f"train: {data}", f"train: {file.name}"), path.with_name(file.name)
-        if copy.exists() and not overwrite and copy.read_bytes() != file.read_bytes():
-            raise InputError(f"{copy} exists.\n  Choose another folder with --output, or pass --overwrite.")
-        contents[copy] = file.read_bytes()
+        if not os.path.lexists(copy):
+            contents[copy] = file.read_bytes()
+        elif not copy.is_file() or copy.read_bytes() != file.read_bytes():  # --overwrite is for the recipe alone
+            raise InputError(f"{copy} exists.\n  Move it away, or choose another folder with --output.")
     write_files(contents | {path: f"{SCHEMA_LINE}\n{text}".encode()}, path.parent)
     return path

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from ftcli.disk.staging import write_file
 from ftcli.errors import InputError
 from ftcli.recipe.keys import json_schema
 
@@ -23,6 +24,6 @@ def write_files(contents: dict[Path, bytes], folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for path, data in contents.items():
-            path.write_bytes(data)
+            write_file(path.resolve(), data)
     except OSError as error:
-        raise InputError(f"Cannot write {error.filename}: {error.strerror}.\n  Give another --output.") from error
+        raise InputError(f"Cannot write in {folder}: {error.strerror}.\n  Give another --output.") from error

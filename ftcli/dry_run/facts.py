@@ -59,5 +59,5 @@ def _plan(prepared: Prepared) -> Plan:
 def _rewards(prepared: Prepared) -> tuple[dict[str, float | None], list[str]]:
     if not isinstance(options := prepared.recipe.trainer, Grpo):
         return {}, []
-    with Judge(options, prepared.rate.total, prepared.steps_per_epoch) as judge:
+    with Judge(options, prepared.rate.total, prepared.steps_per_epoch, prepared.merger.renderer.replies) as judge:
         return try_rewards(judge, prepared.train, prepared.merger.tokens)

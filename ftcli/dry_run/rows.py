@@ -15,6 +15,8 @@ from ftcli.errors import InputError, listing
 from ftcli.prepare import Prepared
 from ftcli.recipe.data import Format, Task
 
+_DUMPED = re.compile(rb'\{"source": ".*", "sequences": \[\{"input_ids": .*\]\}\](, "(label|margin)": [^,]*)?\}\n')
+
 
 def _chosen(prepared: Prepared, show: str) -> list[tuple[Split, int]]:
     """A count is spread over the data, which is often sorted by label. `file:line` is the record that has the line."""
@@ -85,11 +87,11 @@ def _spans(sequence: TokenSequence, tokens: Tokens) -> list[dict[str, Any]]:
 def write_dump(train: Split, task: Task, path: Path) -> None:
     """A line per record, so a document's windows share one."""
     try:
-        if path.is_file() and path.stat().st_size:
+        if path.is_file():
             with path.open("rb") as old:
-                start = old.read(1024)
-            if not (start.startswith(b'{"source": ') and b'"sequences": [{"input_ids": ' in start):
-                raise InputError(f"--dump: {path} exists and is not an earlier dump.\n  Choose another file.")
+                if not all(_DUMPED.fullmatch(line) for line in old):
+                    raise InputError(f"--dump: {path} exists and is not an earlier dump.\n  Choose another file.")
+            path.resolve().unlink()  # so that another hard link to it keeps its contents
         record_of = np.cumsum(train.begins)
         with path.open("w", encoding="utf-8") as file:
             for _, rows in groupby(np.flatnonzero(train.used), record_of.__getitem__):

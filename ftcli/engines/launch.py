@@ -20,7 +20,7 @@ from ftcli.errors import FtcliError, InputError, RunError
 
 RENDEZVOUS = "FTCLI_RENDEZVOUS"
 _FAILURE = "failure.json"
-_STOPPED = {128 + signal.SIGINT, 128 + signal.SIGTERM}
+_STOPPED = {128 + signal.SIGINT, 128 + signal.SIGTERM, 128 + signal.SIGHUP}
 _GRACE = {True: 30.0, False: 2.0}  # seconds for the rest to leave after one has stopped, or has failed
 
 

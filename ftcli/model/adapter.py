@@ -5,18 +5,21 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor
 
 from ftcli.errors import InputError, first_line, listing
+from ftcli.model.adapter_names import AdapterNames
 from ftcli.model.anatomy import shape_of
 from ftcli.model.base import Base, explained, saves_embeddings, trained_rows
-from ftcli.model.loading import load_model
-from ftcli.model.quantised import dequantise
+from ftcli.model.loading import has_text_only_class, load_model, text_modules
+from ftcli.model.quantised import dequantise, quantised_layers, stored_as
 from ftcli.model.targets import adapted_layers, ends_with, row_owners, saved_modules, short_names, tied_ends
 from ftcli.recipe.models import BaseModel, ContinuedLora, Lora
 
@@ -25,9 +28,10 @@ def add_lora(model: Any, base: Base, lora: Lora, token_rows: Sequence[int]) -> A
     """Changes `model` in place and returns peft's wrapper, which is needed only to save."""
     saved = saved_modules(model, lora)
     targets = adapted_layers(model, lora, saved)
-    names = short_names(targets, model)
+    # On the checkpoint's text part alone, which names its layers otherwise, endings would match and load nothing.
+    names = targets if has_text_only_class(base) else short_names(targets, model)
     config = LoraConfig(
-        task_type=None if base.scalar else "CAUSAL_LM",
+        task_type=_task_type(base),
         r=lora.r,
         lora_alpha=int(lora.alpha) if float(lora.alpha).is_integer() else lora.alpha,  # type: ignore[arg-type]
         lora_dropout=lora.dropout,
@@ -39,21 +43,39 @@ def add_lora(model: Any, base: Base, lora: Lora, token_rows: Sequence[int]) -> A
         trainable_token_indices=row_owners(model, targets + saved, token_rows) or None,
     )
     wrapper = _attach(model, base, config, "adapter.target_modules")
+    _give_zero_rows_a_direction(model)
     # peft shortens a long list to endings, which on loading it may take to mean fused experts as well.
     wrapper.peft_config["default"].target_modules = set(names)
     return wrapper
+
+
+def _task_type(base: Base) -> str | None:
+    """Without one, peft records the model's own class, and every AutoPeftModel loads that."""
+    return None if base.scalar or has_text_only_class(base) else "CAUSAL_LM"
+
+
+@torch.no_grad()
+def _give_zero_rows_a_direction(model: Any) -> None:
+    """DoRA divides each row by its length, and a padding token's is often zero. Its magnitude keeps it at zero."""
+    for layer in (module for module in model.modules() if isinstance(module, LoraLayer)):
+        for name in (name for name in layer.lora_magnitude_vector if name in layer.lora_B):
+            matrix: Any = layer.lora_B[name].weight
+            magnitudes: Any = layer.lora_magnitude_vector[name].weight
+            matrix.masked_fill_(magnitudes[:, None] == 0, 0.01)
 
 
 def add_lora_like(model: Any, base: Base, lora: ContinuedLora, token_rows: Sequence[int]) -> Any:
     """A saved adapter's layers, without its weights."""
     with explained(BaseModel(name=str(lora.path)), "adapter.path"):
         config: Any = LoraConfig.from_pretrained(str(lora.path))
+    AdapterNames(model).translate(config, _saved_weights(lora))
+    config.task_type = _task_type(base)
     config.inference_mode, config.lora_dropout, config.base_model_name_or_path = False, lora.dropout, None
     if set(token_rows) - trained_rows(config.trainable_token_indices) and not saves_embeddings(config.modules_to_save):
         cause = "adapter.path: the template or the new tokens need embedding rows that this adapter does not train."
         raise InputError(f"{cause}\n  Use the template that it was trained with, or start a new adapter.")
     if base.scalar:  # what it did to the old head has no place under the new one
-        config.task_type, config.ensure_weight_tying, config.modules_to_tie = None, False, None
+        config.ensure_weight_tying, config.modules_to_tie = False, None
         if isinstance(rows := config.trainable_token_indices, dict):
             config.trainable_token_indices = {
                 name: rows[name] for name in rows if any(ends_with(m, name) for m, _ in model.named_modules())
@@ -63,9 +85,9 @@ def add_lora_like(model: Any, base: Base, lora: ContinuedLora, token_rows: Seque
 
 def continue_lora(model: Any, base: Base, lora: ContinuedLora, token_rows: Sequence[int], hollow: bool) -> Any:
     """Like `add_lora`, with a saved adapter's shape and, unless the model is hollow, its weights."""
+    names = AdapterNames(model)
     wrapper = add_lora_like(model, base, lora, token_rows)
-    with explained(BaseModel(name=str(lora.path)), "adapter.path"):
-        weights = load_peft_weights(str(lora.path), device="cpu")
+    weights = {names.weight(name): value for name, value in _saved_weights(lora).items()}
     inside = f"base_model.model.{model.base_model_prefix}." if base.scalar else ""
     weights = {name: value for name, value in weights.items() if name.startswith(inside)}
     wanted = get_peft_model_state_dict(wrapper, save_embedding_layers=False)
@@ -82,6 +104,13 @@ def continue_lora(model: Any, base: Base, lora: ContinuedLora, token_rows: Seque
     if not hollow:
         set_peft_model_state_dict(wrapper, weights)
     return wrapper
+
+
+def _saved_weights(lora: ContinuedLora) -> dict[str, Tensor]:
+    if not any(lora.path.glob("adapter_model.*")):  # peft would look for them on the Hub
+        raise InputError(f"adapter.path: {lora.path} has no adapter_model.safetensors.\n  Give a whole adapter.")
+    with explained(BaseModel(name=str(lora.path)), "adapter.path"):
+        return dict(load_peft_weights(str(lora.path), device="cpu"))
 
 
 def _attach(model: Any, base: Base, config: Any, key: str) -> Any:
@@ -145,12 +174,30 @@ def load_in_fp32(base: Base, trained_in: torch.dtype) -> Any:
     """On the CPU, and with the rounded weights that training saw if it is quantised."""
     model = load_model(base, trained_in if base.spec.quantization else torch.float32)
     if base.spec.quantization:
+        if not stored_as(base.config):
+            _undo_other_rounding(model, base)
         dequantise(model)
     return model
 
 
+def _undo_other_rounding(model: Any, base: Base) -> None:
+    """Only the quantised layers that text passes through stay as training saw them. A vision tower is the base's."""
+    exact = load_model(replace(base, spec=base.spec.model_copy(update={"quantization": None})), base.config.dtype)
+    in_text = text_modules(model)
+    for name in quantised_layers(model).keys() - in_text.keys():
+        model.set_submodule(name, exact.get_submodule(name))
+    for name, parameter in model.named_parameters():
+        if type(parameter) is torch.nn.Parameter:
+            parameter.data = exact.get_parameter(name).data
+
+
 def folded(wrapper: Any) -> Any:
-    """The plain model. An adapter on a tied embedding or head changes only its own end, so the two are untied."""
+    """The plain model, in which only the weights that the adapter has changed require a gradient.
+
+    An adapter on a tied embedding or head changes only its own end, so the two are untied.
+    """
+    modules = wrapper.get_base_model().named_modules()
+    changed = tuple(f"{name}." for name, module in modules if isinstance(module, LoraLayer | AuxiliaryTrainingWrapper))
     ends: list[Any] = [wrapper.get_input_embeddings(), wrapper.get_output_embeddings()]
     if any(isinstance(end, LoraLayer) for end in ends):
         embedding, head = (getattr(end, "base_layer", end) for end in ends)
@@ -165,6 +212,10 @@ def folded(wrapper: Any) -> Any:
             config.tie_word_embeddings = False
     elif head is not None:
         head.weight = embedding.weight
+    model.requires_grad_(False)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name.startswith((*changed, "score.")):
+            parameter.requires_grad_()
     return model
 
 

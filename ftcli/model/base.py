@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,7 +19,8 @@ from transformers import (
     GenerationConfig,
 )
 
-from ftcli.errors import FtcliError, InputError, RunError, causes, first_line, is_out_of_memory
+from ftcli.errors import FtcliError, InputError, RunError, causes, first_line, full_disk, is_out_of_memory
+from ftcli.model.carrying import base_file
 from ftcli.model.quantised import SETTINGS, stored_as
 from ftcli.recipe.models import BaseModel
 
@@ -71,6 +73,8 @@ def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") ->
         tokenizer = AutoTokenizer.from_pretrained(spec.name, **hub_options(spec))
         if not set(tokenizer.encode("Hello, world", add_special_tokens=False)) - set(tokenizer.all_special_ids):
             raise InputError(f"{key}: {spec.name} has no usable tokenizer.\n  Save one beside the model.")
+        if not tokenizer.chat_template and (for_processor := base_file(spec, "chat_template.json")):
+            tokenizer.chat_template = json.loads(for_processor.read_bytes())["chat_template"]
         try:
             generation_config = GenerationConfig.from_pretrained(spec.name, revision=spec.revision or "main")
         except OSError:
@@ -159,6 +163,15 @@ def _explain(spec: BaseModel, key: str, error: BaseException) -> FtcliError:
 
     name = f"{key}: {spec.name}"
     statuses = [link.response.status_code for link in chain if isinstance(link, hub.HfHubHTTPError)]
+    if full := full_disk(error):
+        return RunError(f"{name} could not be fetched: {full}.\n  Free some space, or point HF_HOME at another disk.")
+    if missing := next((link for link in chain if isinstance(link, ImportError)), None):
+        package = re.search(r"pip install ([\w.-]+)|No module named '(\w+)", str(missing))
+        fix = f"Run pip install {package[1] or package[2]}." if package else first_line(missing)
+        return InputError(f"{name} needs a package that is not installed.\n  {fix}")
+    if os.path.isabs(spec.name) and caused_by(hub.HFValidationError, FileNotFoundError):
+        lacks = "lacks a file that it needs" if os.path.isdir(spec.name) else "does not exist"
+        return InputError(f"{name} {lacks}.\n  Give a folder with a config and weights.")
     if caused_by(hub.GatedRepoError):
         return InputError(f"{name} is gated.\n  Accept its terms on huggingface.co, then run `hf auth login`.")
     if caused_by(hub.RevisionNotFoundError):

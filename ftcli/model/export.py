@@ -1,21 +1,21 @@
 """Saving a plain transformers or PEFT folder, with the tokenizer, template and stop tokens that training used."""
 
 import copy
-import os
-import shutil
+import zlib
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.utils.hub import cached_file
 
 from ftcli.errors import RunError
+from ftcli.model import carrying
 from ftcli.model.adapter import merged
 from ftcli.model.base import Base
-
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+from ftcli.model.compatibility import write_for_older_transformers
+from ftcli.model.rounding import round_stochastically
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,10 @@ class Exporter:
         return self.adapter is not None and not self.base.scalar
 
     def save(self, weights: dict[str, Tensor], folder: Path) -> None:
-        """`weights` are named as in the model's state dict; for an adapter, the trained ones are enough."""
+        """`weights` are named as in the model's state dict; for an adapter, the trained ones are enough.
+
+        Those of the model's parameters that require a gradient are taken to have been trained.
+        """
         if self.adapter is not None and not self.saves_adapter:
             model = merged(self.base, self.adapter, weights, self.trained_in)
             replace(self, model=model, adapter=None).save(model.state_dict(), folder)
@@ -51,28 +54,47 @@ class Exporter:
         if not isinstance(tokenizer.chat_template, dict) or self.template not in tokenizer.chat_template.values():
             tokenizer.chat_template = self.template
         tokenizer.save_pretrained(folder)
+        write_for_older_transformers(folder, tokenizer)
+        if self.adapter is None:
+            carrying.copy_files(self.base.spec, folder)
 
     def _cast(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Tied weights stay one tensor, which is how transformers knows to write them once."""
         exact = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
-        parameters = {name for name, _ in self.model.named_parameters(remove_duplicate=False)}
+        parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        in_fp32 = self._stored_in_fp32()
         done: dict[tuple[int, torch.Size], Tensor] = {}
         result = {}
         for name, tensor in weights.items():
             key = (tensor.data_ptr(), tensor.shape)
             if key not in done:
-                convert = name in parameters and tensor.is_floating_point() and not any(part in name for part in exact)
-                done[key] = tensor.detach().to("cpu", self.dtype if convert else tensor.dtype)
-                if convert and not done[key].isfinite().all():
-                    fix = "Lower optimizer.learning_rate, or set trainer.save_dtype to bf16 or fp32."
-                    raise RunError(f"{name} is not finite as {self.dtype}, so the model was not saved.\n  {fix}")
+                done[key] = tensor.detach().cpu()
+                stays = any(part in name for part in exact) or _ending(name) in in_fp32
+                if name in parameters and tensor.is_floating_point() and not stays:
+                    done[key] = self._rounded(name, done[key], parameters[name].requires_grad)
             result[name] = done[key]
         return result
+
+    def _stored_in_fp32(self) -> Collection[str]:
+        """A half-precision checkpoint may keep a few weights in fp32. Saved in its own type, so does this model."""
+        if self.adapter is not None or self.dtype != self.base.config.dtype or self.dtype == torch.float32:
+            return ()
+        stored = carrying.stored_tensors(self.base.spec)
+        wide = {_ending(name) for name, (_, kind) in stored.items() if kind == "F32"}
+        return wide if any(kind in ("BF16", "F16") for _, kind in stored.values()) else ()
+
+    def _rounded(self, name: str, tensor: Tensor, trained: bool) -> Tensor:
+        if trained and self.dtype.itemsize < tensor.itemsize:
+            tensor = round_stochastically(tensor, self.dtype, seed=zlib.crc32(name.encode()))
+        if not (tensor := tensor.to(self.dtype)).isfinite().all():
+            fix = "Lower optimizer.learning_rate, or set trainer.save_dtype to bf16 or fp32."
+            raise RunError(f"{name} is not finite as {self.dtype}, so the model was not saved.\n  {fix}")
+        return tensor
 
     def _save_whole(self, weights: dict[str, Tensor], folder: Path) -> None:
         if not self.base.scalar:
             self.model.generation_config = type(self.model.generation_config)()  # ours is written afterwards
-        self.model.save_pretrained(folder, state_dict=weights)
+        self.model.save_pretrained(folder, state_dict=weights, max_shard_size="5GB")
         config = copy.deepcopy(self.model.config)  # which now names the dtype in memory, not that of `weights`
         for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
             if part is not None:
@@ -80,11 +102,8 @@ class Exporter:
         if self.base.scalar:
             config.get_text_config().pad_token_id = self.base.tokenizer.pad_token_id
         config.save_pretrained(folder)
-        for name in _PROCESSOR_FILES if self.base.text_config is not self.base.config else ():
-            spec = self.base.spec
-            found = cached_file(spec.name, name, revision=spec.revision, _raise_exceptions_for_missing_entries=False)
-            if found and os.path.isfile(found):
-                shutil.copyfile(found, folder / name)
+        if not self.base.scalar:
+            carrying.copy_unloaded_weights(self.base.spec, self.model, folder)
 
     def _save_generation_config(self, folder: Path) -> None:
         config = copy.deepcopy(self.base.generation_config)
@@ -92,3 +111,8 @@ class Exporter:
         config._from_model_config = False
         # Not save_pretrained, which refuses settings that published models do ship, such as top_p without sampling.
         config.to_json_file(folder / "generation_config.json")
+
+
+def _ending(name: str) -> str:
+    """Checkpoints and models differ in how their names begin."""
+    return ".".join(name.split(".")[-3:])

@@ -114,7 +114,8 @@ def _tiles(query: Tensor, value: Tensor) -> dict[str, int]:
     head_bytes = max(query.shape[-1], value.shape[-1]) * query.element_size()
     if head_bytes <= 256 or not query.is_cuda:
         return {}
-    if torch.cuda.get_device_properties(query.device).shared_memory_per_block_optin >= _AMPLE_SHARED_MEMORY:
+    card: Any = torch.cuda.get_device_properties(query.device)
+    if card.shared_memory_per_block_optin >= _AMPLE_SHARED_MEMORY:
         return {}
     side = 32 if head_bytes <= 512 else 16
     forward = {"fwd_BLOCK_M": 2 * side, "fwd_BLOCK_N": side}

@@ -9,7 +9,10 @@ from accelerate import init_empty_weights
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from ftcli.errors import InputError, RunError, listing
 from ftcli.model.base import Base, explained
@@ -23,6 +26,12 @@ def auto_class(base: Base) -> Any:
         return AutoModelForSequenceClassification
     whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
     return AutoModelForImageTextToText if whole in (config.architectures or ()) else AutoModelForCausalLM
+
+
+def has_text_only_class(base: Base) -> bool:
+    """Whether AutoModelForCausalLM would load another architecture than the one that ftcli trains."""
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(base.config.model_type)
+    return auto_class(base) is AutoModelForImageTextToText and causal not in base.config.architectures
 
 
 def needs_eager_attention(base: Base) -> bool:

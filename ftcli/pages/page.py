@@ -4,21 +4,24 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
+import markupsafe
 
+from ftcli.data.inputs import input_files, is_among
+from ftcli.disk.manifest import is_our_page, sealed
+from ftcli.disk.staging import write_file
 from ftcli.errors import InputError, first_line
 from ftcli.pages import charts
 from ftcli.recipe.load import flattened
-from ftcli.run import files
 from ftcli.run.folder import RunFolder, json_lines, open_run
 from ftcli.run.history import History
 from ftcli.run.identity import Identity
 
-_MARK = b'<meta name="generator" content="ftcli">'
 _ANSWERS = 8
 _LAST = ("grad_norm", "learning_rate", "tokens_per_second")
 _UNCHARTED = ("split", "step", "seconds", "scored_tokens", "computed_tokens", "perplexity", "on_policy")
@@ -37,7 +40,7 @@ class Run:
 
 def write_page(paths: Sequence[Path], output: Path | None, overwrite: bool) -> Path:
     opened = list({folder.path.resolve(): (folder, state) for folder, state in map(open_run, paths)}.values())
-    output = output or (opened[0][0].path if len(opened) == 1 else Path()) / "report.html"
+    output = output or (opened[0][0].report if len(opened) == 1 else Path("report.html"))
     names = [folder.path.resolve().name for folder, _ in opened]
     names = names if len(set(names)) == len(names) else [str(folder.path) for folder, _ in opened]
     runs = [_read(name, *one) for name, one in zip(names, opened, strict=True)]
@@ -47,13 +50,24 @@ def write_page(paths: Sequence[Path], output: Path | None, overwrite: bool) -> P
     html = environment.get_template("page.html").render(runs=runs, charts=_charts(runs), keys=_keys(runs), box=charts)
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--output: {output} is not a name for a page.\n  End it with .html.")
+    if any(is_among(output, input_files(Identity.from_json(state).recipe)) for _, state in opened):
+        raise InputError(f"--output: {output} is one of the run's inputs.\n  Choose another file.")
     try:
-        if output.is_dir() or (output.exists() and not overwrite and _MARK not in output.read_bytes()[:500]):
-            raise InputError(f"{output} exists, and is not an earlier report.\n  Give --output, or pass --overwrite.")
-        files.write_text(output.resolve(), html.encode(errors="backslashreplace").decode(), foreign=True)
+        if output.is_dir() or (output.exists() and not overwrite and not is_our_page(output)):
+            cause = f"{output} exists, and is not an earlier report as ftcli wrote it."
+            raise InputError(f"{cause}\n  Give --output, or pass --overwrite.")
+        write_file(output.resolve(), sealed(html.encode(errors="backslashreplace").decode()))
     except OSError as error:
         raise InputError(f"Cannot write {output}: {first_line(error)}.\n  Give another file with --output.") from error
     return output
+
+
+def renew_page(folder: RunFolder) -> None:
+    """After the run has changed: writes its report.html again, if it has one that is of this run alone."""
+    with suppress(OSError, InputError):  # the command itself has succeeded
+        title = f"<title>{markupsafe.escape(folder.path.resolve().name)}</title>"
+        if is_our_page(folder.report) and title in folder.report.read_text(encoding="utf-8"):
+            write_page([folder.path], None, overwrite=False)
 
 
 def _read(name: str, folder: RunFolder, state: dict[str, Any]) -> Run:

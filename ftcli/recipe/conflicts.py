@@ -219,5 +219,6 @@ def _columns(section: str, columns: Columns, system: str) -> Iterator[Conflict]:
             yield Conflict(key, f"{jinja[0]} is not a column", f"Write {{{jinja[1]}}}, with single braces.")
         elif not template.columns(text) and not constant_is_fine:
             word = re.sub(r"[^\w.]+", "_", text).strip("_") if re.fullmatch(r"[\w.]+|\{.{1,40}\}", text) else "column"
+            word = next((meant for _, meant in template.near_misses(text)), word)
             cause = "names no column, so every row would get the same text"
             yield Conflict(key, cause, f'Put the column in braces: "{{{word}}}".')

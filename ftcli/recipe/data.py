@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
 
 from ftcli.recipe.document import Scalar
+from ftcli.recipe.urls import without_secrets
 from ftcli.recipe.values import HUB_ID, Count, PositiveCountOrShare, Section, Text, absolute, short_form
 
 
@@ -68,10 +69,6 @@ def format_of(name: str) -> Format | None:
     return next((kind for kind, suffixes in _FORMATS.items() if suffix in suffixes.split()), None)
 
 
-def without_secrets(url: str) -> str:
-    return re.sub(r"(?<=//)[^/]*@|\?.*", "", url)
-
-
 def _location(value: Any) -> Any:
     """`owner/name` is a Hub id unless it looks like a file, or there is a folder named `owner`."""
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -126,7 +123,7 @@ class _Where(Section):
     format: Format = Format.AUTO
     """How to read the files; auto goes by extension. text makes a row of each file, lines of each line."""
     encoding: Text | None = None
-    """The text encoding, such as cp1251; null reads UTF-8, UTF-16, UTF-32 and Western text in Windows-1252."""
+    """The text encoding, such as cp1251; null guesses it, and warns unless it is Unicode."""
     separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     """For CSV: the character between cells; null finds a comma, semicolon, tab or bar."""
     quoted: bool = True

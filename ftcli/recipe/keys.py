@@ -46,6 +46,13 @@ def forms(key: Key) -> list[Node]:
     return [form for node in fields(key[:-1]).get(key[-1], []) for form in _alternatives(node)]
 
 
+def default(key: Key, of_type: str | None) -> Any:
+    """In the member of its section's union that has this `type`, or else in the first that has the key."""
+    members = [form["properties"] for form in forms(key[:-1]) if key[-1] in form.get("properties", {})]
+    chosen = [member for member in members if member.get("type", {}).get("const") == of_type] or members
+    return chosen[0][key[-1]].get("default")
+
+
 def all_keys(under: Key = ()) -> Iterator[Key]:
     for name in fields(under):
         yield (*under, name)

@@ -14,11 +14,11 @@ from pydantic import ValidationError
 
 from ftcli.recipe import keys
 from ftcli.recipe.conflicts import Conflict, conflicts
-from ftcli.recipe.data import without_secrets
 from ftcli.recipe.document import Document, Key, Problem, RecipeError, parse, read, scalar
 from ftcli.recipe.explain import Mistake, explain
 from ftcli.recipe.rewards import reward_in_full
 from ftcli.recipe.schema import Recipe
+from ftcli.recipe.urls import without_secrets
 from ftcli.recipe.values import long_form
 
 COMMAND_LINE = "command line"
@@ -99,6 +99,7 @@ def _apply(override: str, document: Document) -> None:
         value, places = parsed.data, [key, *((*key, *inner) for inner in parsed.places)]
         document.problems += [replace(problem, key=(*key, *problem.key), line=None) for problem in parsed.problems]
     try:
+        _write_out_list(document.data, key)
         section = _section(document.data, key[:-1])
         section[_slot(section, key[-1])] = value
     except LookupError as error:
@@ -111,13 +112,27 @@ def _apply(override: str, document: Document) -> None:
         document.places.setdefault(key[:n], (COMMAND_LINE, None))
 
 
+def _write_out_list(data: Any, key: Key) -> None:
+    """To change one of a list of plain values, such as optimizer.betas, the others must be there."""
+    if key[-1].isdecimal() and _is_plain_list(key[:-1]):
+        section = _section(data, key[:-2])
+        if not isinstance(section.get(key[-2]), list):
+            section[key[-2]] = list(keys.default(key[:-1], section.get("type")) or ())
+
+
+def _is_plain_list(key: Key) -> bool:
+    return any(form["type"] == "array" for form in keys.forms(key)) and not keys.forms((*key, "0"))
+
+
 def _section(data: Any, key: Key) -> Any:
     """The mapping or list at `key`, made or written out in full if need be."""
     for index, name in enumerate(key):
         slot = _slot(data, name)
-        value = (data[int(slot)] if isinstance(data, list) else data.get(slot)) or {}
+        value = data[int(slot)] if isinstance(data, list) else data.get(slot)
+        value = value if value or (value == [] and _is_plain_list(key[: index + 1])) else {}
         value = reward_in_full(value) if "rewards" in key[:index] else long_form(name, value)
-        if not isinstance(value, dict) and not (isinstance(value, list) and name in ("train", "eval", "rewards")):
+        is_list = name in ("train", "eval", "rewards") or _is_plain_list(key[: index + 1])
+        if not isinstance(value, dict) and not (isinstance(value, list) and is_list):
             value = {"type": value} if "type" in keys.fields((name,)) else {}
         data[slot] = value
         data = value

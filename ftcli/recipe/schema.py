@@ -1,14 +1,15 @@
 """The recipe's keys. A field's docstring is its description in editors and in docs/keys.md."""
 
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from ftcli.recipe.data import Data, Preprocessing
+from ftcli.recipe.data import Data, Preprocessing, Source
 from ftcli.recipe.models import Adapter, BaseModel, ContinuedLora, NamedModel
 from ftcli.recipe.optimizers import AdamW, Optimizer
-from ftcli.recipe.rewards import Model
+from ftcli.recipe.rewards import Model, Python
 from ftcli.recipe.sampling import Gkd, Grpo
 from ftcli.recipe.trainers import Dpo, Kto, Referring, Reward, Sft
 from ftcli.recipe.values import AbsolutePath, Count, Section, Size, default_type
@@ -118,6 +119,15 @@ class Recipe(Section):
         if not isinstance(self.trainer, Grpo) or self.trainer.chord is None:
             return None
         return self.data.model_copy(update={"train": self.trainer.chord.expert or self.data.train, "eval": None})
+
+    def all_sources(self) -> list[Source]:
+        """For training, for evaluation, and CHORD's."""
+        return [source for data in filter(None, (self.data, self.expert_data())) for _, source in data.sources()]
+
+    def reward_files(self) -> dict[int, Path]:
+        """The file of each reward that is a function, by its place in trainer.rewards."""
+        rewards = enumerate(self.trainer.rewards if isinstance(self.trainer, Grpo) else ())
+        return {index: Path(one.function.rpartition(":")[0]) for index, one in rewards if isinstance(one, Python)}
 
     def models(self) -> dict[str, str]:
         """The Hub id or folder at each key that names weights."""

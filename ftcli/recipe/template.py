@@ -1,10 +1,19 @@
-"""Column templates. `{name}` and `{a.b}` stand for a column; every other brace is literal, and nothing is evaluated."""
+"""Column templates. `{name}` and `{a.b}` stand for a column; every other brace is literal, and nothing is evaluated.
+
+`{literal.name}` is the text `{name}`, unless the row really has such a column.
+"""
 
 import re
+from collections.abc import Iterator
 from functools import cache
 
+LITERAL = "literal."
 _WORD = r"\w+(?:[ -]\w+)*"
 _PLACEHOLDER = re.compile(rf"\{{({_WORD}(?:\.{_WORD})*)\}}")
+# As Python's format strings and Jinja would name a column: {a[0].b}, {a['b']}, { a }, {a!r} or {a:>5}.
+_OTHER_WAYS = re.compile(
+    rf"""\{{\s*({_WORD}(?:\.{_WORD}|\[["']?{_WORD}["']?\])*)\s*(?:![rsa])?(?::[<>^.,\d]*[sdf]?)?\}}"""
+)
 
 
 @cache
@@ -15,3 +24,10 @@ def split(template: str) -> tuple[str, ...]:
 
 def columns(template: str) -> tuple[str, ...]:
     return split(template)[1::2]
+
+
+def near_misses(template: str) -> Iterator[tuple[str, str]]:
+    """What looks like a column and is literal text, each with the name that would be one."""
+    for match in _OTHER_WAYS.finditer(template):
+        if not _PLACEHOLDER.fullmatch(match[0]):
+            yield match[0], re.sub(r"""\[["']?([^]"']+)["']?\]""", r".\1", match[1])

@@ -12,7 +12,7 @@ _PROSE = re.compile(r"\\boxed|\\[(\[]|(?<!\\)\$|\n|(?<![\\\w{])([A-Za-z]{3,}\b|[
 
 
 class Attempt(NamedTuple):
-    text: str
+    text: str | None  # None if the sample ended while it was reasoning
     tokens: int
     answer: str | None  # the row's own
 
@@ -24,16 +24,16 @@ def exact_match(options: Options, attempt: Attempt) -> float | None:
 
     if attempt.answer is None:
         return None
-    return float(part(attempt.text) == (part(attempt.answer) or attempt.answer.strip()))
+    return float(part(attempt.text or "") == (part(attempt.answer) or attempt.answer.strip()))
 
 
 def regex(options: Options, attempt: Attempt) -> float:
-    return float(bool(re.search(options["pattern"], attempt.text)))
+    return float(attempt.text is not None and bool(re.search(options["pattern"], attempt.text)))
 
 
 def is_json(options: Options, attempt: Attempt) -> float:
     try:
-        value = json.loads(attempt.text, parse_constant=int)  # NaN is not JSON, and int refuses it
+        value = json.loads(attempt.text or "", parse_constant=int)  # NaN is not JSON, and int refuses it
     except (ValueError, RecursionError):
         return 0.0
     return float(
@@ -50,7 +50,7 @@ def math(options: Options, attempt: Attempt) -> float | None:
     from math_verify import verify
 
     gold = _gold(attempt.answer) if attempt.answer else []
-    return float(verify(gold, _expressions(attempt.text))) if gold else None
+    return float(bool(attempt.text and verify(gold, _expressions(attempt.text)))) if gold else None
 
 
 def _expressions(text: str) -> list[Any]:

@@ -11,10 +11,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from ftcli.data.replies import Reply, ReplyFormat
 from ftcli.errors import FtcliError, InputError, RunError
 from ftcli.recipe.rewards import Model, reward_names
 from ftcli.recipe.sampling import Grpo
 from ftcli.rewards.functions import Attempt
+
+_LARGEST = 1e15  # of a reward, whose square must fit in fp32
 
 
 class Entry(NamedTuple):
@@ -27,6 +30,7 @@ class Entry(NamedTuple):
     columns: dict[str, Any]
     text: str
     ids: list[int]
+    reply: Reply
 
 
 class Marks(NamedTuple):
@@ -35,13 +39,13 @@ class Marks(NamedTuple):
 
 
 class Judge:
-    def __init__(self, options: Grpo, steps: int, steps_per_epoch: int) -> None:
+    def __init__(self, options: Grpo, steps: int, steps_per_epoch: int, replies: ReplyFormat) -> None:
         named = zip(reward_names(options.rewards), options.rewards, strict=True)
         longest = {"max_new_tokens": options.sampling.max_new_tokens}
         self.rewards: dict[str, dict[str, Any]] = {
             name: one.model_dump(mode="json") | longest for name, one in named if not isinstance(one, Model)
         }
-        self.steps, self.steps_per_epoch = steps, steps_per_epoch
+        self.steps, self.steps_per_epoch, self.replies = steps, steps_per_epoch, replies
         self._worker: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> "Judge":
@@ -57,20 +61,28 @@ class Judge:
             self._ask(name, None, {}, InputError)
 
     def mark(self, entries: Sequence[Entry], step: int, failure: type[FtcliError] = RunError) -> Marks:
-        attempts, marks = [Attempt(entry.text, len(entry.ids), entry.answer) for entry in entries], Marks({}, {})
+        marks = Marks({}, {})
         for name, options in self.rewards.items():
+            attempts = [self._attempt(entry, options.get("pattern")) for entry in entries]
             arguments = self._arguments(entries, step, options["messages"]) if options["type"] == "python" else {}
             values, logged = self._ask(name, attempts, arguments, failure)
             if len(values) != len(entries):
                 cause = f"The reward {name} returned {len(values)} values for {len(entries)} completions."
                 raise failure(f"{cause}\n  Return one for each, or None where it does not apply.")
             for entry, value in zip(entries, values, strict=True):
-                if value is not None and not math.isfinite(value):
+                if value is not None and not abs(value) <= _LARGEST:
                     cause = f"The reward {name} returned {value} for {entry.source}, on {entry.text[:60]!r}."
-                    raise failure(f"{cause}\n  Return a finite number, or None where it does not apply.")
+                    raise failure(f"{cause}\n  Return a finite number up to {_LARGEST:g}, or None if none applies.")
             marks.values[name] = values
             marks.logged.update({f"{name}/{key}": value for key, value in logged.items() if math.isfinite(value)})
         return marks
+
+    def _attempt(self, entry: Entry, pattern: str | None) -> Attempt:
+        """A built-in reward judges the answer, unless its pattern is about the reasoning's markers."""
+        if pattern and self.replies.is_named_in(pattern):
+            return Attempt(entry.reply.whole, len(entry.ids), entry.answer)
+        right = entry.answer and (self.replies.split("", entry.answer).judged or entry.answer)
+        return Attempt(entry.reply.judged, len(entry.ids), right)
 
     def _arguments(self, entries: Sequence[Entry], step: int, as_chat: bool | None) -> dict[str, Any]:
         as_chat = any(entry.listed for entry in entries) if as_chat is None else as_chat

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ftcli.data.replies import ReplyFormat
 from ftcli.data.splits import Split
 from ftcli.data.tokens import Tokens
 from ftcli.errors import InputError
@@ -14,25 +15,26 @@ _ROWS = 32
 _NEED_ANSWERS = ("math", "exact_match")
 
 
-def _entries(train: Split, tokens: Tokens) -> list[Entry]:
+def _entries(train: Split, tokens: Tokens, replies: ReplyFormat) -> list[Entry]:
     entries = []
     for row in np.linspace(0, len(train) - 1, min(_ROWS, len(train))).astype(int).tolist():
         note = train.note(row)
         text = note["answer"] or "I do not know."
-        entries.append(Entry(train[row].source, **note, text=text, ids=list(tokens.encode(text))))
+        reply = replies.split("", text)
+        entries.append(Entry(train[row].source, **note, text=text, ids=list(tokens.encode(text)), reply=reply))
     return entries
 
 
 def require_answers(options: Grpo, split: Split, tokens: Tokens) -> None:
     needy = [reward.type for reward in options.rewards if reward.type in _NEED_ANSWERS]
-    if needy and not any(entry.answer for entry in _entries(split, tokens)):
+    if needy and not any(entry.answer for entry in _entries(split, tokens, ReplyFormat())):
         cause = f"trainer.rewards: {needy[0]} needs each row's right answer, and the {split.name} rows have none."
         raise InputError(f'{cause}\n  Name its column, as in data.completion: "{{solution}}".')
 
 
 def try_rewards(judge: Judge, train: Split, tokens: Tokens) -> tuple[dict[str, float | None], list[str]]:
     """Each reward's mean, and warnings."""
-    entries = _entries(train, tokens)
+    entries = _entries(train, tokens, judge.replies)
     judge.load()
     values = judge.mark(entries, 0, InputError).values
     given = {name: [value for value in marks if value is not None] for name, marks in values.items()}

@@ -10,6 +10,7 @@ import os
 import pickle
 import queue
 import sys
+import sysconfig
 import threading
 import traceback
 from collections import defaultdict
@@ -20,6 +21,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from ftcli.rewards.functions import BUILT_IN, Attempt
+from ftcli.streams import outlive_readers
+
+# They may lie in the user's folder, as in .venv.
+_LIBRARIES = [Path(__file__).parent, Path(sysconfig.get_path("stdlib")), Path(sysconfig.get_path("purelib"))]
 
 
 @cache
@@ -55,16 +60,23 @@ def _answer(options: dict[str, Any], attempts: list[Attempt] | None, arguments: 
     return [None if value is None else float(value) for value in values], {k: fmean(v) for k, v in logged.items()}
 
 
-def _described(error: BaseException) -> str:
-    """With the last place in the user's own code."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename != __file__ and "<" not in f.filename]
-    where = f" at {Path(frames[0].filename).name}:{frames[0].lineno}" if frames else ""
-    return f"raised {type(error).__name__}{where}: {str(error)[:300]}"
+def _described(error: BaseException, options: dict[str, Any]) -> str:
+    """With the last place in the user's own code: the function's file, or a module beside it."""
+    home = Path(options.get("function", "/").rpartition(":")[0]).parent
+    frames = [(Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    own = [
+        f" at {path.name}:{line}"
+        for path, line in frames
+        if home.is_absolute() and path.is_relative_to(home)
+        if not any(path.is_relative_to(library) for library in _LIBRARIES)
+    ]
+    return f"raised {type(error).__name__}{own[-1] if own else ''}: {str(error)[:300]}"
 
 
 def main() -> None:
     replies, requests = os.fdopen(os.dup(1), "wb"), os.fdopen(os.dup(0), "rb")
     os.dup2(2, 1)  # what the user's code prints
+    outlive_readers()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     waiting: queue.Queue[Any] = queue.Queue()
 
@@ -82,7 +94,7 @@ def main() -> None:
         try:
             reply = _answer(options, attempts, arguments, loop)
         except BaseException as error:
-            reply = _described(error)
+            reply = _described(error, options)
         sys.stdout.flush()
         pickle.dump(reply, replies)
         replies.flush()

@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 
+from ftcli.disk.recognising import MANIFEST
 from ftcli.model.export import Exporter
 from ftcli.model.loading import auto_class, needs_eager_attention
 from ftcli.model.quantised import SETTINGS, stored_as
@@ -40,6 +41,7 @@ def model_card(recipe: Recipe, exporter: Exporter, history: History, step: int) 
         before, after = evaluations[0], evaluations[step]
         rows = [f"| {name} | {before[name]:.4g} | {after[name]:.4g} |" for name in before if name in after]
         sections.append("\n".join(["## Evaluation\n", "| Metric | Before | After |", "|---|---|---|", *rows]))
+    sections.append(f"`{MANIFEST}` lists the files that ftcli wrote here, with their checksums.")
     return "\n\n".join(sections) + "\n"
 
 

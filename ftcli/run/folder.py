@@ -1,9 +1,9 @@
-"""The run folder. Only the entries named here are ever written or removed, and only by the first rank."""
+"""The run folder. Only the first rank writes it, and removes or replaces only what its manifests say is ftcli's."""
 
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -11,35 +11,38 @@ from typing import Any
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
+from ftcli.disk import staging
+from ftcli.disk.manifest import Manifest, is_our_page, manifest_of
+from ftcli.disk.recognising import MANIFEST, MODEL_FILE, Kind
 from ftcli.errors import InputError, RunError, first_line, listing
 from ftcli.recipe.load import dump_recipe
-from ftcli.recipe.machine import nearest_existing
 from ftcli.recipe.schema import Recipe
-from ftcli.run import files
 from ftcli.run.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
-_ENTRIES = (
-    "checkpoints",
-    "evaluations",
-    "export",
-    "model",
-    "metrics.jsonl",
-    "recipe.yaml",
-    "reference.safetensors",
-    "run.json",
-    "samples.jsonl",
-    "trackers",
-)
+STATE, RECIPE, REFERENCE = "run.json", "recipe.yaml", "reference.safetensors"
+METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
+FOLDERS = ("checkpoints", "evaluations", "export", "model", "trackers")
+ENTRIES = tuple(sorted((*FOLDERS, STATE, RECIPE, REFERENCE, METRICS, SAMPLES)))
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.model = path / "model"
-        self.export, self.evaluations, self.trackers = path / "export", path / "evaluations", path / "trackers"
-        self.reference = path / "reference.safetensors"
-        self.checkpoints = Checkpoints(path / "checkpoints")
+    def __init__(self, path: Path, warn: Callable[[str], None] = lambda text: None) -> None:
+        self.path, self.warn = path, warn
+        self.model, self.export = path / "model", path / "export"
+        self.evaluations, self.trackers = path / "evaluations", path / "trackers"
+        self.reference, self.report = path / REFERENCE, path / "report.html"
+        self.checkpoints = Checkpoints(path / "checkpoints", warn)
+
+    def manifest(self) -> Manifest:
+        """Of the files that lie directly in the folder."""
+        return manifest_of(self.path, Kind.RUN)
+
+    def model_manifest(self) -> Manifest:
+        return manifest_of(self.model, Kind.MODEL)
+
+    def has_model(self) -> bool:
+        return any(MODEL_FILE.fullmatch(path.name) for path in self.model.glob("*.safetensors"))
 
     def state(self) -> dict[str, Any] | None:
         """run.json, if it is one of ours."""
@@ -55,27 +58,31 @@ class RunFolder:
             )
         return state
 
+    def has_damaged_state(self) -> bool:
+        """Whether this is a run, or looks like one, whose run.json cannot be read."""
+        is_run = (self.path / MANIFEST).is_file() or all((self.path / name).is_file() for name in (RECIPE, METRICS))
+        return is_run and (self.path / STATE).is_file() and self.state() is None
+
     def metrics(self) -> list[dict[str, Any]]:
-        return json_lines(self.path / "metrics.jsonl")
+        return json_lines(self.path / METRICS)
 
     def samples(self) -> list[dict[str, Any]]:
-        return json_lines(self.path / "samples.jsonl")
+        return json_lines(self.path / SAMPLES) if SAMPLES in self.manifest().files else []
 
     def evaluation_numbers(self) -> list[int]:
         """Of `ftcli evaluate`'s results, oldest first."""
         return sorted(int(path.name) for path in self.evaluations.glob("*") if path.name.isdecimal())
 
-    def owns(self, path: Path) -> bool:
-        """Whether replacing the run would remove `path`."""
-        return any(path.resolve().is_relative_to((self.path / name).resolve()) for name in _ENTRIES)
+    def reserves(self, path: Path) -> bool:
+        """Whether `path` is one of the entries that a run writes, or is within one."""
+        return any(path.resolve().is_relative_to((self.path / name).resolve()) for name in ENTRIES)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.path).free
 
     @contextmanager
-    def claimed(self, recipe: Recipe) -> Iterator[None]:
+    def claimed(self) -> Iterator[None]:
         """Holds the folder against other runs. The system releases the lock however the process ends."""
-        self._check(recipe)
         made = not self.path.exists()
         lock = FileLock(self.path / ".lock", timeout=1)
         try:
@@ -93,24 +100,6 @@ class RunFolder:
                 shutil.rmtree(self.path, ignore_errors=True)
             lock.release()
 
-    def _check(self, recipe: Recipe) -> None:
-        existing = nearest_existing(self.path)
-        if not existing.is_dir() or not os.access(existing, os.W_OK):
-            raise InputError(f"output_dir: {existing} is not a folder that can be written.\n  Choose another.")
-        taken = [name for name in _ENTRIES if os.path.lexists(self.path / name)]
-        if taken and self.state() is None:
-            cause = f"output_dir: {self.path} is not a run, and holds {listing(taken)}."
-            raise InputError(f"{cause}\n  Choose another folder, or move those away.")
-        sources = [Path(source.path) for _, source in recipe.data.sources()]
-        sources += [Path(source.path) for _, source in expert.sources()] if (expert := recipe.expert_data()) else []
-        for needed in (*map(Path, recipe.models().values()), Path(recipe.preprocessing.chat_template), *sources):
-            if needed.is_absolute() and self.owns(needed):
-                raise InputError(f"output_dir: training there would delete {needed}.\n  Choose another folder.")
-        for source in sources:
-            if source.is_absolute() and self.path.resolve().is_relative_to(source.resolve()):
-                cause = f"output_dir: {self.path} is inside {source}, so the run's files would be read as data."
-                raise InputError(f"{cause}\n  Choose another folder.")
-
     @contextmanager
     def writing(self) -> Iterator[None]:
         try:
@@ -122,28 +111,65 @@ class RunFolder:
 
     def begin(self, recipe: Recipe, facts: dict[str, Any], history: list[dict[str, Any]], replace: bool) -> None:
         """Old results go before run.json names the new run, so a kill cannot leave them under its name."""
-        for name in _ENTRIES:
-            files.remove_leftovers(self.path / name)
-            if replace and name != "run.json":
-                files.remove(self.path / name)
+        for name in ENTRIES:
+            staging.remove_leftovers(self.path, name)
+        self.manifest().save()  # a run of the first release has none yet
+        if replace:
+            self._remove_results()
         self.set_status("running", facts)
-        files.write_text(self.path / "recipe.yaml", dump_recipe(recipe))
-        files.write_text(self.path / "metrics.jsonl", "".join(map(_json_line, history)))
-        if (samples := self.path / "samples.jsonl").exists():  # those after the checkpoint will be drawn again
-            heads = {_json_line({"split": line["split"], "step": line["step"]})[:-2] for line in history}
-            lines = samples.read_text(encoding="utf-8").splitlines(keepends=True)
-            files.write_text(samples, "".join(one for one in lines if one.partition(', "source"')[0] in heads))
+        if self.manifest().is_free(RECIPE):
+            self.put(RECIPE, dump_recipe(recipe))
+        else:
+            self.warn(f"{self.path / RECIPE} has been edited, so it is left as it is. run.json has this run's recipe")
+        self._open_log(METRICS, history)
+        if SAMPLES in self.manifest().files:  # those after the checkpoint will be drawn again
+            done = [(line["split"], line["step"]) for line in history]
+            self._open_log(SAMPLES, _lines_of_steps(self.path / SAMPLES, set(done)))
+
+    def _remove_results(self) -> None:
+        parts = [self.model_manifest(), manifest_of(self.export, Kind.EXPORT)]
+        parts += [manifest_of(self.evaluations / str(number), Kind.EVALUATION) for number in self.evaluation_numbers()]
+        parts += [manifest_of(path, Kind.TRACKER) for path in self.trackers.glob("*/")]
+        for part in (part for part in parts if part.files):
+            if kept := part.remove_folder():
+                self.warn(f"These files in {part.folder} are not ftcli's own, and stay: {listing(kept, 4)}")
+        self.checkpoints.keep_only([])
+        for emptied in (self.evaluations, self.trackers, self.checkpoints.folder):
+            with suppress(OSError):
+                emptied.rmdir()
+        if is_our_page(self.report):
+            self.report.unlink()
+        for name in {SAMPLES, REFERENCE} & self.manifest().files.keys():
+            self._make_way(name).remove(name)
+
+    def put(self, name: str, content: str | bytes) -> None:
+        """Writes one of the run's own files."""
+        self._make_way(name).write(name, content)
+
+    def _make_way(self, name: str) -> Manifest:
+        if not (manifest := self.manifest()).is_free(name):
+            aside = manifest.set_aside(name)
+            self.warn(f"{self.path / name} is not as ftcli wrote it, and is kept as {aside}")
+        return manifest
+
+    def _open_log(self, name: str, lines: list[dict[str, Any]]) -> None:
+        self.put(name, "".join(map(_json_line, lines)))
+        self.manifest().claim(name)
 
     def log(self, line: dict[str, Any], samples: list[dict[str, Any]]) -> None:
         if samples:
-            with (self.path / "samples.jsonl").open("a", encoding="utf-8") as file:
+            if SAMPLES not in self.manifest().files:
+                self._open_log(SAMPLES, [])
+            with (self.path / SAMPLES).open("a", encoding="utf-8") as file:
                 file.writelines(_json_line({"split": line["split"], "step": line["step"]} | one) for one in samples)
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+        with (self.path / METRICS).open("a", encoding="utf-8") as file:
             file.write(_json_line(line))
 
     def set_status(self, status: str, facts: dict[str, Any]) -> None:
         state = {"format_version": FORMAT_VERSION, "status": status, **facts}
-        files.write_text(self.path / "run.json", json.dumps(state, indent=2) + "\n")
+        if status != "running":
+            self.manifest().seal(METRICS, SAMPLES)
+        self.put(STATE, json.dumps(state, indent=2) + "\n")
 
     def set_failed(self, facts: dict[str, Any]) -> None:
         with suppress(OSError):  # the disk may be what failed
@@ -159,6 +185,8 @@ def open_run(path: Path) -> tuple[RunFolder, dict[str, Any]]:
     for folder in map(RunFolder, (path, owner) if path.is_dir() else ()):
         if state := folder.state():
             return folder, state
+        if folder.has_damaged_state():
+            raise InputError(f"{folder.path / STATE} is empty or damaged.\n  Restore it from a copy.")
     near = next((found.parent for found in (*path.glob("*/run.json"), *Path("runs", path.stem).glob("run.json"))), None)
     fix = f"Did you mean {near}?" if near else "Give the output_dir of `ftcli train`, such as runs/tickets."
     cause = "is not a run: it has no run.json of ftcli's" if path.exists() else "does not exist"
@@ -167,7 +195,7 @@ def open_run(path: Path) -> tuple[RunFolder, dict[str, Any]]:
 
 def owner_of(path: Path) -> RunFolder | None:
     """The run, if any, among whose own files `path` is."""
-    return next((run for run in map(RunFolder, path.resolve().parents) if run.state() and run.owns(path)), None)
+    return next((run for run in map(RunFolder, path.resolve().parents) if run.state() and run.reserves(path)), None)
 
 
 def json_lines(path: Path) -> list[dict[str, Any]]:
@@ -178,6 +206,16 @@ def json_lines(path: Path) -> list[dict[str, Any]]:
         return []
     except ValueError as error:
         raise InputError(f"{path} is damaged: {first_line(error)}.\n  Restore it from a copy.") from error
+
+
+def _lines_of_steps(path: Path, steps: set[tuple[str, int]]) -> list[dict[str, Any]]:
+    """A kill may have cut a line short."""
+    kept = []
+    for text in path.read_bytes().splitlines() if path.is_file() else ():
+        with suppress(ValueError, LookupError, TypeError):
+            line = json.loads(text)
+            kept += [line] if (line["split"], line["step"]) in steps else []
+    return kept
 
 
 def _json_line(line: dict[str, Any]) -> str:

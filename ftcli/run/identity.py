@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ftcli.recipe.load import flattened
 from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.schema import Recipe
+from ftcli.run.model_files import Digests, model_change
 
 # Keys that may change in mid-run. Files count by their contents, and the run's length by its steps.
 _FREE = (
@@ -36,6 +37,7 @@ class Identity:
     tokens: str
     steps: int
     warmup_steps: int
+    model_files: dict[str, Digests] = field(default_factory=dict)  # of each local model, by key
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"recipe": self.recipe.model_dump(mode="json")}
@@ -44,7 +46,13 @@ class Identity:
     def from_json(cls, stored: dict[str, Any]) -> "Identity":
         """Going through the schema gives the defaults to keys that were added after the run was stored."""
         recipe = Recipe.model_validate(stored["recipe"])
-        return cls(recipe, stored["fingerprints"], stored["tokens"], stored["steps"], stored["warmup_steps"])
+        lengths = stored["steps"], stored["warmup_steps"]
+        return cls(recipe, stored["fingerprints"], stored["tokens"], *lengths, stored.get("model_files", {}))
+
+    def model_change(self, key: str, now: Digests) -> str:
+        """How a local model with these files differs from the one at `key` in this run."""
+        spec = self.recipe.consulted().get(key, self.recipe.base_model)
+        return model_change(self.fingerprints[key], self.model_files.get(key), now, spec.trust_remote_code)
 
     def has_other_tokens(self, old: "Identity") -> bool:
         return self.tokens != old.tokens and self.tokens.rpartition(":")[0] == old.tokens.rpartition(":")[0]
@@ -71,7 +79,9 @@ class Identity:
         ]
         changes += [f"{key} was added or removed" for key in {"adapter.path"} & (before.keys() ^ after.keys())]
         shared = [key for key in old.fingerprints if key in self.fingerprints and not key.startswith(CODE)]
-        changes += [f"{key} has other contents" for key in shared if old.fingerprints[key] != self.fingerprints[key]]
+        for key in (key for key in shared if old.fingerprints[key] != self.fingerprints[key]):
+            change = old.model_change(key, self.model_files[key]) if key in self.model_files else "has other contents"
+            changes += [f"{key} {change}"] if change else []
         extended = self.steps > old.steps and self.recipe.optimizer.schedule == Schedule.CONSTANT
         if self.steps != old.steps and not extended and not changes:
             note = "trainer.epochs or trainer.max_steps; a run can only grow, and only on a constant schedule"

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ftcli.disk.manifest import manifest_of, writing_folder
+from ftcli.disk.recognising import Kind
 from ftcli.engines.base import Engine
-from ftcli.errors import RunError
+from ftcli.errors import RunError, listing
 from ftcli.model.export import Exporter
 from ftcli.observer import Observer
 from ftcli.recipe.schema import Recipe
-from ftcli.run import files
 from ftcli.run.card import model_card
 from ftcli.run.checkpoints import DamagedError, Progress, open_state, read_progress
-from ftcli.run.folder import RunFolder
+from ftcli.run.folder import REFERENCE, RunFolder
 from ftcli.run.history import History
 from ftcli.run.identity import Identity
 from ftcli.run.reference import Reference
@@ -53,7 +54,9 @@ class Keeper:
         return self.saved_step
 
     def _open_folder(self, start: Start) -> None:
-        checkpoints = self.folder.checkpoints
+        checkpoints, before = self.folder.checkpoints, self.folder.state() or {}
+        if "model_step" in before and not start.replace:  # that model stays in use until there is a new one
+            self.facts["model_step"] = before["model_step"]
         self.folder.begin(self.recipe, self._state(), self.history.lines, start.replace)
         if start.checkpoint and start.checkpoint.resolve().parent != checkpoints.folder.resolve():
             checkpoints.adopt(start.checkpoint, self.saved_step)
@@ -69,7 +72,7 @@ class Keeper:
         self.trackers.log(line)
 
     def save_reference(self, reference: Reference) -> None:
-        self._write(lambda: reference.save(self.folder.reference))
+        self._write(lambda: self.folder.put(REFERENCE, reference.to_bytes()))
 
     def save_checkpoint(self, step: int) -> None:
         if step <= self.saved_step:
@@ -93,15 +96,21 @@ class Keeper:
         weights = self.engine.weights(trained_only=self.exporter.adapter is not None)
 
         def write() -> None:
-            with files.replacing(self.folder.model) as partial:
-                partial.mkdir()
+            with writing_folder(self.folder.model, Kind.MODEL, step) as partial:
                 self.exporter.save(weights, partial)
                 card = model_card(self.recipe, self.exporter, self.history, step)
                 (partial / "README.md").write_text(card, encoding="utf-8")
+            self._warn_of_what_is_older()
 
         with self.rescuing(step, lambda error: True):
             self._write(write)
         return step
+
+    def _warn_of_what_is_older(self) -> None:
+        if manifest_of(self.folder.export, Kind.EXPORT).files:
+            self.observer.warn(f"{self.folder.export} is of earlier weights. Renew it with `ftcli export --overwrite`")
+        if older := self.folder.model_manifest().foreign():
+            self.observer.warn(f"{self.folder.model} has new weights, and still holds your {listing(older, 4)}")
 
     @contextmanager
     def rescuing(self, step: int, after: Callable[[Exception], bool]) -> Iterator[None]:
@@ -116,7 +125,7 @@ class Keeper:
             raise
 
     def end(self, status: str, **facts: Any) -> dict[str, Any]:
-        state = facts | self._state()
+        state = self._state() | facts
         self._write(lambda: self.folder.set_status(status, state))
         self.engine.ranks.gather(None)  # no rank leaves, and so has the rest killed, while the first still writes
         return {"status": status, **state}

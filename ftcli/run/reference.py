@@ -8,18 +8,17 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors import numpy as safe_numpy
 
 from ftcli.data.example import Example, Examples
 from ftcli.data.order import Order
 from ftcli.errors import RunError
 from ftcli.observer import Observer
-from ftcli.run import files
+from ftcli.run.folder import REFERENCE, RunFolder
 from ftcli.run.identity import Identity
 from ftcli.run.passes import Passes
 
@@ -87,15 +86,19 @@ class Reference:
         if self.sets:
             save()
 
-    def save(self, path: Path) -> None:
-        with files.replacing(path) as partial:
-            save_file(
-                {name: rows.log_probs for name, rows in self.sets.items()}, partial, {"made_from": self._made_from}
-            )
+    def to_bytes(self) -> bytes:
+        tensors = {name: rows.log_probs for name, rows in self.sets.items()}
+        return safe_numpy.save(tensors, {"made_from": self._made_from})
 
-    def stored(self, path: Path) -> dict[str, NDArray[np.float32]]:
-        """Nothing, unless the file is whole and from the same tokens and weights."""
-        with suppress(OSError, SafetensorError), safe_open(path, "np") as file:
+    def stored(self, run: RunFolder) -> dict[str, NDArray[np.float32]]:
+        """Nothing, unless the run's file is as it was written, and from the same tokens and weights."""
+        manifest = run.manifest()
+        if manifest.files.get(REFERENCE) is None:  # it has none, or one with no checksum to go by
+            return {}
+        if fault := manifest.fault(lambda name: name == REFERENCE):
+            self.observer.warn(f"{fault}, so the reference's scores are computed again")
+            return {}
+        with suppress(OSError, SafetensorError), safe_open(run.reference, "np") as file:
             if (file.metadata() or {}).get("made_from") == self._made_from:
                 return {name: file.get_tensor(name) for name in self.sets}
         return {}

@@ -9,6 +9,7 @@ from ftcli.observer import Observer
 from ftcli.recipe.schema import Recipe
 from ftcli.run.checkpoints import DamagedError, Progress, read_progress
 from ftcli.run.folder import RunFolder
+from ftcli.run.guards import check_model_folder
 from ftcli.run.identity import Identity
 
 
@@ -51,11 +52,15 @@ def with_pinned_revisions(recipe: Recipe, folder: RunFolder, request: Request) -
 def choose_start(identity: Identity, folder: RunFolder, request: Request, observer: Observer) -> Start:
     state = None if request.overwrite else folder.state()
     earlier = Identity.from_json(state) if state else None
-    finished = bool(state and state["status"] == "finished" and folder.model.is_dir() and not request.resume_from)
+    finished = bool(state and state["status"] == "finished" and folder.has_model() and not request.resume_from)
     if earlier:
         _require_same(identity, earlier, finished, f"output_dir: {folder.path} holds another run")
         if state and finished and (identity.steps == earlier.steps or state["last_step"] < earlier.steps):
+            if fault := folder.model_manifest().fault(lambda name: name.endswith(".safetensors")):
+                fix = f"Restore it; or delete {folder.model}, and the same command makes it again."
+                raise InputError(f"{folder.model} is damaged: {fault}.\n  {fix}")
             return Start(earlier=earlier, finished=state)
+    check_model_folder(folder)
     if request.resume_from:
         return _chosen(identity, request.resume_from, folder, request.overwrite)
     if earlier is None:
@@ -83,7 +88,7 @@ def _chosen(identity: Identity, path: Path, folder: RunFolder, overwrite: bool) 
     earlier = Identity.from_json(progress.identity)
     _require_same(identity, earlier, False, f"--resume-from: {path} is from another run", "Undo the change.")
     own = path.resolve().parent == folder.checkpoints.folder.resolve()
-    if overwrite and not own and folder.owns(path):
+    if overwrite and not own and folder.reserves(path):
         raise InputError(f"--overwrite would delete {path}.\n  Leave the flag out, or move the checkpoint.")
     return Start(replace=overwrite and not own, earlier=earlier, checkpoint=path, progress=progress)
 

@@ -1,4 +1,4 @@
-"""SIGINT and SIGTERM: the first asks the run to finish its step and save, the second exits at once.
+"""SIGINT, SIGTERM and SIGHUP: the first asks the run to finish its step and save, the second exits at once.
 
 Python runs a signal handler only when the main thread is back from C, which a long backward pass or a stuck
 collective call puts off. So a thread reads the signals from the interpreter's wake-up socket instead.
@@ -12,8 +12,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @dataclass
@@ -32,11 +30,15 @@ def watch_signals(
         yield request
         return
     receiver, sender = socket.socketpair()
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    watched = [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
 
     def watch() -> None:
         first = 0.0
         while received := receiver.recv(1):
-            if received[0] not in _SIGNALS:
+            if received[0] not in watched:
+                continue
+            if received[0] == signal.SIGHUP and request.number:  # the shell and the terminal each send one
                 continue
             if request.patient and request.number is None:
                 request.number, first = received[0], time.monotonic()
@@ -48,7 +50,7 @@ def watch_signals(
 
     sender.setblocking(False)
     wakeup = signal.set_wakeup_fd(sender.fileno())
-    handlers = {number: signal.signal(number, lambda *_: None) for number in _SIGNALS}
+    handlers = {number: signal.signal(number, lambda *_: None) for number in watched}
     threading.Thread(target=watch, daemon=True).start()
     try:
         yield request

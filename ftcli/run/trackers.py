@@ -15,10 +15,11 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+from ftcli.disk.manifest import Manifest, manifest_of
+from ftcli.disk.recognising import Kind
 from ftcli.errors import first_line
 from ftcli.recipe.load import flattened
 from ftcli.recipe.schema import Recipe, Tracker
-from ftcli.run import files
 from ftcli.run.folder import RunFolder
 
 Line = dict[str, Any]
@@ -32,11 +33,14 @@ class _Target:
     name: str  # the run's
     recipe: dict[str, Any]
 
+    def manifest(self) -> Manifest:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return manifest_of(self.folder, Kind.TRACKER)
+
     def remembered(self, new: Callable[[], str]) -> tuple[str, bool]:
         """The tracker's id for this run, and whether it is new."""
         if is_new := not (path := self.folder / "id").is_file():
-            self.folder.mkdir(parents=True, exist_ok=True)
-            files.write_text(path, new())
+            self.manifest().write("id", new())
         return path.read_text(encoding="utf-8"), is_new
 
 
@@ -47,14 +51,17 @@ _Session = Iterator[tuple[Log, bool]]  # and whether it needs the steps before a
 def _tensorboard(target: _Target) -> _Session:
     from torch.utils.tensorboard import SummaryWriter
 
-    files.remove(target.folder)  # it may hold steps after the checkpoint
-    with SummaryWriter(target.folder, flush_secs=10) as writer:
+    manifest, suffix = target.manifest(), f".{secrets.token_hex(4)}"
+    manifest.remove(*manifest.files)  # they may hold steps after the checkpoint
+    with SummaryWriter(target.folder, flush_secs=10, filename_suffix=suffix) as writer:
+        manifest.claim(*(names := [path.name for path in target.folder.glob(f"events.*{suffix}")]))
 
         def log(step: int, values: dict[str, float]) -> None:
             for name, value in values.items():
                 writer.add_scalar(name, value, step)
 
         yield log, True
+    manifest.seal(*names)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ each sample first. A sample that would add nothing counts in the divisor, and is
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -144,7 +145,7 @@ class GrpoTrainer:
 
     def _rewards(self, data: Split, drawn: list[Drawn], step: int, group: int) -> tuple[Table, dict[str, float]]:
         notes = {row: data.note(row) for row in {one.row for one in drawn}}
-        entries = [Entry(one.example.source, **notes[one.row], text=one.text, ids=one.sample.ids) for one in drawn]
+        entries = [entry_of(one, notes[one.row]) for one in drawn]
         marks, names = self.mark(entries, step), reward_names(self.options.rewards)
         tables = [np.array(marks.values[name], np.float64).reshape(-1, group) for name in names]
         rewards = combined([one.weight * table for one, table in zip(self.options.rewards, tables, strict=True)])
@@ -166,6 +167,11 @@ class GrpoTrainer:
                 f"Step {step}: in {_PATIENCE} batches in a row, no group had a better and a worse sample to train on"
             )
             self.warn(f"{cause}. See samples.jsonl: the task may be too hard or easy, or max_new_tokens too low")
+
+
+def entry_of(drawn: Drawn, note: dict[str, Any]) -> Entry:
+    """`note` is what the store has of the sample's row."""
+    return Entry(drawn.example.source, **note, text=drawn.text, ids=drawn.sample.ids, reply=drawn.reply)
 
 
 def _listed(table: Table) -> list[float | None]:

@@ -9,12 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftcli.data.example import Example, TokenSequence
+from ftcli.data.replies import Reply, ReplyFormat
 from ftcli.data.tokens import Tokens
 from ftcli.model.sampler import Prompt, Sample, Settings
 from ftcli.trainers.base import Sampler
 
 EVALUATION = 0  # stands for the step in an evaluation's seeds, so that every evaluation throws the same dice
 SHOWN = 8  # samples of a step that are written to the run folder
+_PROMPT_END = 64  # tokens, which hold all that opens the assistant's turn
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Drawn:
     example: Example  # the prompt and the sample, with the sample's tokens as targets
     sample: Sample
     text: str  # without the stop token
+    reply: Reply  # the same, in its parts
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Rollouts:
     cap: int | None
     seed: int
     tokens: Tokens
+    replies: ReplyFormat
     record: Callable[[list[dict[str, Any]]], None]  # keeps samples, to be written with the next line of metrics
 
     def draw(
@@ -48,7 +52,11 @@ class Rollouts:
 
     def _drawn(self, row: int, source: str, prompt: Prompt, sample: Sample) -> Drawn:
         sequence = TokenSequence.of([*prompt.ids, *sample.ids], [0.0] * len(prompt.ids) + [1.0] * len(sample.ids))
-        return Drawn(row, Example(source, (sequence,)), sample, self.text(prompt.ids, sample))
+        text = self.text(prompt.ids, sample)
+        return Drawn(row, Example(source, (sequence,)), sample, text, self.reply(prompt.ids, text))
+
+    def reply(self, prompt: NDArray[np.int32], text: str) -> Reply:
+        return self.replies.split(self.tokens.decode(prompt[-_PROMPT_END:].tolist()), text)
 
     def text(self, prompt: NDArray[np.int32], sample: Sample) -> str:
         shown = [token for token in sample.ids[: len(sample.ids) - sample.stopped] if token < self.tokens.size]

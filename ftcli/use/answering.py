@@ -27,7 +27,8 @@ _AT_ONCE = 128  # rows, between reports of progress
 def rollouts_of(model: Model, sampling: Sampling, seed: int) -> Rollouts:
     config = model.base.text_config
     settings = Settings(sampling, model.stop_ids, config.vocab_size)
-    return Rollouts(settings, context_length(config), seed, model.merger.tokens, lambda samples: None)
+    tokens, replies = model.merger.tokens, model.merger.renderer.replies
+    return Rollouts(settings, context_length(config), seed, tokens, replies, lambda samples: None)
 
 
 def in_parts(count: int, what: str, observer: Observer) -> Iterator[range]:
@@ -66,6 +67,11 @@ class Answerer:
         if cut:
             self.observer.warn(f"{cut:,} answers were cut off; raise --max-new-tokens for longer ones")
 
+    def alone(self, prompt: str | None, values: Mapping[str, str], answer: str | None) -> Answer:
+        """A conversation of one turn."""
+        self.history = []
+        return self.say(prompt, values, answer)
+
     def say(
         self,
         prompt: str | None,
@@ -74,6 +80,8 @@ class Answerer:
         stream: Callable[[str], None] | None = None,
     ) -> Answer:
         """The next turn. Without a chat template, and for a reward model, each turn stands alone."""
+        if not isinstance(prompt, str | None):
+            raise InputError(f"The prompt is a {type(prompt).__name__}.\n  Give text, or rows of messages as data.")
         if (answer is not None) != self.model.stored.scores:
             cause = "A reward model scores an answer" if answer is None else "Only a reward model takes an answer"
             raise InputError(f"{cause}.\n  {'Give one with' if answer is None else 'Leave out'} --answer.")
@@ -86,7 +94,7 @@ class Answerer:
         if result.get("stopped") is False and not stream:
             self.observer.warn("The answer was cut off; raise --max-new-tokens for a longer one")
         if said:
-            self.history = [*said, Message("assistant", (Part(result["generated"].replace(MARK, "")),))]
+            self.history = [*said, _as_message(result)]
         return result
 
     def _answers(
@@ -102,7 +110,7 @@ class Answerer:
         drawn: list[Drawn] = rollouts.draw(self.load().sample, rows, examples, turn, 1) if rows else []
         if stream:
             watch.flush(drawn[0].text)
-        return [{"generated": one.text, "stopped": one.sample.stopped} for one in drawn]
+        return list(map(_generated, drawn))
 
 
 def open_answerer(
@@ -114,7 +122,7 @@ def open_answerer(
     seed: int,
     observer: Observer,
 ) -> Answerer:
-    stored = open_stored(run, base_model)
+    stored = open_stored(run, base_model, observer.warn)
     if not 0 <= seed < 2**32:
         raise InputError(f"--seed: {seed} is out of range.\n  Write a number from 0 to {2**32 - 1}.")
     if stored.scores and any(value is not None for value in flags.values()):
@@ -125,6 +133,22 @@ def open_answerer(
     if stored.scores and base and not is_classifier(model.base.config):
         raise InputError("--base: this run's base model gives no scores.\n  Leave the flag out.")
     return Answerer(model, Asking(model, system, observer), sampling, seed, observer)
+
+
+def _generated(drawn: Drawn) -> Answer:
+    answer: Answer = {"generated": drawn.text, "stopped": drawn.sample.stopped}
+    if (reply := drawn.reply).answer != drawn.text:
+        answer["generated_reasoning"] = reply.reasoning
+        answer["generated_answer"] = reply.answer
+        answer["generated_calls"] = reply.calls
+    return answer
+
+
+def _as_message(answer: Answer) -> Message:
+    """In its parts, so that the template decides what later turns see of the reasoning."""
+    text = answer.get("generated_answer", answer["generated"]) or ""
+    text, reasoning = text + answer.get("generated_calls", ""), answer.get("generated_reasoning", "")
+    return Message("assistant", (Part(text.replace(MARK, "")),), reasoning=reasoning.replace(MARK, ""))
 
 
 def _scored(scores: list[float]) -> Answer:

@@ -56,6 +56,7 @@ class Asking:
         templates = {"system": self.source.system if self.system is None else None}
         templates["prompt"] = self.source.prompt or "{prompt}"
         names = list({loose(n): n for text in templates.values() for n in template.columns(text or "")}.values())
+        names = [name for name in names if name in values or not name.startswith(template.LITERAL)] or names
         for name in (name for name in values if loose(name) not in map(loose, names)):
             raise InputError(f"--set: the run's prompt has no column {name}.\n  It has {listing(names)}.")
         left = [name for name in names if loose(name) not in map(loose, values)]

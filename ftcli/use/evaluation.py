@@ -13,23 +13,24 @@ from typing import Any
 import numpy as np
 import torch
 
+from ftcli.disk.manifest import writing_folder
+from ftcli.disk.recognising import Kind
 from ftcli.errors import InputError, RunError
 from ftcli.methods import Method
 from ftcli.observer import Observer
 from ftcli.recipe.rewards import reward_names
 from ftcli.recipe.sampling import Grpo
 from ftcli.results import Comparison, Evaluation
-from ftcli.rewards.judge import Entry
-from ftcli.run import files
 from ftcli.run.folder import RunFolder
 from ftcli.run.identity import Identity
 from ftcli.run.passes import Passes
 from ftcli.run.reference import Reference
 from ftcli.trainers.advantages import combined
 from ftcli.trainers.base import Term, Trainer
-from ftcli.trainers.rollouts import EVALUATION, Drawn
+from ftcli.trainers.grpo import entry_of
+from ftcli.trainers.rollouts import EVALUATION, Drawn, Rollouts
 from ftcli.use.answering import in_parts, rollouts_of
-from ftcli.use.exam import Exam
+from ftcli.use.exam import Exam, Question
 from ftcli.use.intervals import Tally, compare, compare_rows
 from ftcli.use.likeness import likeness
 from ftcli.use.models import Model, alone
@@ -59,13 +60,14 @@ def evaluate(base: Model, tuned: Model, exam: Exam, output: Path | None, observe
     with ExitStack() as closing:
         method = Method(tuned.recipe, exam.prepared, reference, alone(tuned.recipe), observer, [], closing)
         make_trainer: Callable[[Passes], Trainer] | None = None if isinstance(options, Grpo) else method.trainer()
-        mark = _rewards(method, options, exam) if isinstance(options, Grpo) else partial(_likeness, exam)
+        rollouts = rollouts_of(tuned, sampling, options.seed)
+        mark = _rewards(method, options, exam) if isinstance(options, Grpo) else partial(_likeness, exam, rollouts)
         if "trainer.reference" in exam.prepared.consulted and reference.sets:
             reference.fill(method.consult("trainer.reference"))
 
         def sit(name: str, model: Model) -> _Result:
             gc.collect()
-            result, passes, rollouts = _Result(), model.load(observer), rollouts_of(tuned, sampling, options.seed)
+            result, passes = _Result(), model.load(observer)
             reference.fill(passes)  # unless it is named, the reference is the base
             if make_trainer and (term := make_trainer(passes).evaluation(EVALUATION)):
                 result.tally = _tally(term, passes, groups, f"Scoring with the {name} model", observer)
@@ -89,6 +91,7 @@ def evaluate(base: Model, tuned: Model, exam: Exam, output: Path | None, observe
         "metrics": _compared(*results.values()),
         "predictions": str(output) if output else None,
     }
+    tuned.stored.require_unchanged()
     return _save(summary, _predictions(tuned, exam, results), tuned.stored.folder, output)
 
 
@@ -115,9 +118,14 @@ def _tally(term: Term, passes: Passes, groups: Sequence[Any], what: str, observe
     return Tally(totals, list(map(term.objective.count, grouped)), report)
 
 
-def _likeness(exam: Exam, drawn: list[Drawn]) -> Marks:
-    pairs = zip(drawn, exam.questions, strict=True)
-    rows = [{} if question.right is None else likeness(one.text, question.right) for one, question in pairs]
+def _likeness(exam: Exam, rollouts: Rollouts, drawn: list[Drawn]) -> Marks:
+    def compared(one: Drawn, question: Question) -> dict[str, float]:
+        if question.right is None:
+            return {}
+        right = rollouts.reply(question.prompt.sequences[0].ids, question.right).judged
+        return likeness(one.reply.judged, question.right if right is None else right)
+
+    rows = [compared(*pair) for pair in zip(drawn, exam.questions, strict=True)]
     return {name: [row.get(name) for row in rows] for name in max(rows, key=len, default={})}
 
 
@@ -125,7 +133,7 @@ def _rewards(method: Method, options: Grpo, exam: Exam) -> Callable[[list[Drawn]
     marker = method.marker(options, method.judge(options))
 
     def mark(drawn: list[Drawn]) -> Marks:
-        entries = [Entry(d.example.source, **exam.rows.note(d.row), text=d.text, ids=d.sample.ids) for d in drawn]
+        entries = [entry_of(one, exam.rows.note(one.row)) for one in drawn]
         values, names = marker(entries, exam.prepared.rate.total).values, reward_names(options.rewards)
         weighted = zip(options.rewards, names, strict=True)
         (total,) = combined([one.weight * np.array([values[name]], np.float64) for one, name in weighted]).tolist()
@@ -170,8 +178,7 @@ def _save(summary: Evaluation, rows: list[dict[str, Any]], folder: RunFolder, ou
         return summary
     home = folder.evaluations / str(max(folder.evaluation_numbers(), default=0) + 1)
     summary["predictions"] = str(home / "predictions.jsonl") if rows else None
-    with folder.writing(), files.replacing(home) as partial_home:
-        partial_home.mkdir(parents=True)
+    with folder.writing(), writing_folder(home, Kind.EVALUATION) as partial_home:
         write_rows(partial_home / "predictions.jsonl", rows, [])
         (partial_home / "summary.json").write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
     return summary

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -10,29 +9,27 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from ftcli.errors import InputError, RunError, first_line, listing
+from ftcli.disk.manifest import manifest_of, writing_folder
+from ftcli.disk.recognising import MANIFEST, Kind
+from ftcli.disk.staging import files_in
+from ftcli.errors import FtcliError, InputError, RunError, first_line, listing
 from ftcli.model.adapter import folded, load_in_fp32
 from ftcli.model.base import open_base
 from ftcli.model.export import Exporter
-from ftcli.model.loading import load_model
+from ftcli.model.loading import load_model, train_text_weights
 from ftcli.model.precision import DTYPES, precision_of
 from ftcli.model.probe import PROBE_TEXT
 from ftcli.observer import Observer
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.trainers import Precision
 from ftcli.results import Exported
-from ftcli.run import files
 from ftcli.run.card import model_card
 from ftcli.run.folder import owner_of
 from ftcli.run.history import History
 from ftcli.use.models import Model, open_model
 from ftcli.use.stored import Stored
 
-_MODEL_FILE = re.compile(
-    r"README\.md|\w*config\.json|model[-\w]*\.safetensors(\.index\.json)?|chat_template\.jinja"
-    r"|(tokenizer|special_tokens_map|added_tokens|vocab|merges)\.(json|txt|model)|additional_chat_templates"
-    r"|(modeling|configuration|tokenization)_\w+\.py"
-)
+_ENOUGH_KEPT = 0.9
 
 
 def export(stored: Stored, output: Path, asked: str, overwrite: bool, observer: Observer) -> Exported:
@@ -44,20 +41,52 @@ def export(stored: Stored, output: Path, asked: str, overwrite: bool, observer: 
     model, trained_in = open_model(stored), stored.recipe.trainer.precision
     if dtype == Precision.AUTO:
         dtype = Precision.FP32 if trained_in == Precision.FP32 else precision_of(model.base.config.dtype)
-    ids = torch.tensor([[*model.merger.tokens.leading_ids, *model.merger.tokens.encode(PROBE_TEXT)]])
-    ids = torch.cat([ids, torch.tensor([[*model.base.new_token_ids, model.stop_ids[0]]])], 1)
+    ids = _probe(model)
+    # A whole model's folder has nothing left of what it started from.
+    is_whole = not (stored.checkpoint or model.recipe.adapter)
+    before = _before_training(stored, ids, observer) if is_whole else None
     try:
-        output.resolve().parent.mkdir(parents=True, exist_ok=True)
-        with files.replacing(output.resolve(), foreign=not owner_of(output)) as partial:
-            partial.mkdir()
-            expected = _write(model, partial, DTYPES[dtype], ids)
+        with writing_folder(output.resolve(), Kind.EXPORT, stored.step) as partial:
+            unadapted, expected = _write(model, partial, DTYPES[dtype], ids)
+            stored.require_unchanged()
             gc.collect()
-            spec = BaseModel(name=str(partial.absolute()), trust_remote_code=model.base.spec.trust_remote_code)
+            spec = BaseModel(name=str(partial), trust_remote_code=model.base.spec.trust_remote_code)
             found = _logits(load_model(open_base(spec, stored.scores), torch.float32), ids)
             difference = _judged(found, expected, dtype, observer)
     except (OSError, SafetensorError) as error:
         raise RunError(f"Cannot write {output}: {first_line(error)}.\n  Free some space, or choose another.") from error
-    return {"folder": str(output), "step": stored.step, "dtype": dtype.value, "difference": difference}
+    before = before if is_whole else unadapted
+    kept = None if before is None else share_kept(before, expected, found)
+    if kept is not None and kept < _ENOUGH_KEPT:
+        observer.warn(f"In {dtype}, the export keeps only {kept:.0%} of the tuning; --dtype fp32 keeps all of it")
+    return {"folder": str(output), "step": stored.step, "dtype": dtype.value, "difference": difference, "kept": kept}
+
+
+def share_kept(before: Tensor, trained: Tensor, exported: Tensor) -> float:
+    """The export's change in log-probabilities from the base, projected on the run's own. Rewards count as they are."""
+    if before.shape[-1] > 1:
+        before, trained, exported = (logits.double().log_softmax(-1) for logits in (before, trained, exported))
+    tuning = trained - before
+    return float(((exported - before) * tuning).sum() / (tuning * tuning).sum()) if tuning.any() else 1.0
+
+
+def _probe(model: Model) -> Tensor:
+    """Plain text, then a conversation in the run's format, then the tokens whose rows may be new."""
+    tokens, renderer = model.merger.tokens, model.merger.renderer
+    text = [*tokens.leading_ids, *tokens.encode(PROBE_TEXT), *tokens.encode(renderer.sample)[-64:]]
+    known = [token for token in text if token < model.base.text_config.vocab_size]
+    return torch.tensor([[*known, *model.base.new_token_ids, model.stop_ids[0]][-(model.merger.cap or 0) :]])
+
+
+def _before_training(stored: Stored, ids: Tensor, observer: Observer) -> Tensor | None:
+    """The base model's logits. The export does not need that model, so it goes on without."""
+    try:
+        model = open_model(stored, tuned=False)
+        model.restore(loaded := load_in_fp32(model.base, DTYPES[stored.recipe.trainer.precision]))
+    except FtcliError as error:
+        observer.warn(f"How much of the tuning is kept cannot be measured: {first_line(error)}")
+        return None
+    return _logits(loaded, ids)
 
 
 def _check_output(stored: Stored, output: Path, overwrite: bool) -> None:
@@ -68,23 +97,26 @@ def _check_output(stored: Stored, output: Path, overwrite: bool) -> None:
         raise InputError(f"--output: a run needs {output}.\n  Choose another folder.")
     if target == Path.cwd():
         raise InputError("--output: the working directory cannot be replaced.\n  Name a new folder.")
-    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+    if not target.exists() or (target.is_dir() and not set(files_in(target)) - {MANIFEST}):
         return
-    card = target / "README.md"
-    if not ((target / "config.json").is_file() and card.is_file() and b"trained with ftcli" in card.read_bytes()):
-        raise InputError(f"--output: {output} exists, and is not a model that ftcli wrote.\n  Choose another folder.")
-    if others := sorted(name for name in os.listdir(target) if not _MODEL_FILE.fullmatch(name)):
-        raise InputError(f"--output: {output} also holds {listing(others)}.\n  Move that away, or choose another.")
+    if not (earlier := manifest_of(target, Kind.EXPORT)).files:
+        raise InputError(f"--output: {output} exists, and is not an earlier export.\n  Choose another folder.")
+    if others := earlier.foreign():
+        cause = f"--output: {output} also holds {listing(others)}, which ftcli did not write, or which has changed."
+        raise InputError(f"{cause}\n  Move that away, or choose another folder.")
     if not overwrite:
         raise InputError(f"{output} exists.\n  Pass --overwrite, or choose another folder with --output.")
 
 
-def _write(model: Model, folder: Path, dtype: torch.dtype, ids: Tensor) -> Tensor:
-    """Returns the logits from before the adapter was merged."""
+def _write(model: Model, folder: Path, dtype: torch.dtype, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the logits of the model as it is loaded, and then with any adapter or checkpoint, before merging."""
     stored, trained_in = model.stored, DTYPES[model.stored.recipe.trainer.precision]
     loaded = load_in_fp32(model.base, trained_in)
+    unadapted = _logits(loaded, ids)
     adapter = model.restore(loaded)
     expected = _logits(loaded, ids)
+    if not adapter:
+        train_text_weights(loaded)  # which tells the Exporter what to round with care
     loaded, template = folded(adapter) if adapter else loaded, model.merger.renderer.template
     if not stored.scores:  # llama.cpp reads no generation config
         loaded.config.get_text_config(decoder=True).eos_token_id = model.stop_ids
@@ -94,7 +126,7 @@ def _write(model: Model, folder: Path, dtype: torch.dtype, ids: Tensor) -> Tenso
     exporter.save(loaded.state_dict(), folder)
     card = model_card(stored.recipe, exporter, History(stored.recipe.trainer, stored.folder.metrics()), stored.step)
     (folder / "README.md").write_text(card, encoding="utf-8")
-    return expected
+    return unadapted, expected
 
 
 @torch.no_grad()

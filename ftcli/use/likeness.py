@@ -6,8 +6,6 @@ from itertools import groupby
 from rouge_score.rouge_scorer import RougeScorer
 from sacrebleu.metrics import CHRF
 
-from ftcli.data.chat_turns import END_THINK
-
 
 class _Words:
     """rouge-score's own tokenizer drops all but a to z and digits, so Russian or Chinese would always score 0."""
@@ -21,9 +19,11 @@ class _Words:
 _ROUGE, _CHRF = RougeScorer(["rougeL"], tokenizer=_Words()), CHRF()
 
 
-def likeness(generated: str, right: str) -> dict[str, float]:
-    """Reasoning, and space at the ends, are not compared."""
-    generated, right = (text.rpartition(END_THINK)[2].strip() for text in (generated, right))
+def likeness(generated: str | None, right: str) -> dict[str, float]:
+    """Space at the ends is not compared. `generated` is None if the sample ended while it was reasoning."""
+    if generated is None:
+        return {"exact_match": 0.0, "rouge_l": 0.0, "chrf": 0.0}
+    generated, right = generated.strip(), right.strip()
     if generated == right:  # even with no word in it
         return {"exact_match": 1.0, "rouge_l": 1.0, "chrf": 1.0}
     rouge, chrf = _ROUGE.score(right, generated)["rougeL"].fmeasure, _CHRF.sentence_score(generated, [right]).score

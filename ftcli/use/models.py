@@ -63,6 +63,7 @@ class Model:
             observer.warn(warning)
         ranks, dtype = alone(self.recipe), DTYPES[self.recipe.trainer.precision]
         self.restore(model := load_model(self.base, dtype, ranks.device))
+        self.stored.require_unchanged()
         scorer = Scorer(model.requires_grad_(False), ranks.device, dtype).to(ranks.device)
         return weights.checked(scorer, None, False, self.recipe, self.merger.tokens, ranks, observer)[0]
 

@@ -2,21 +2,26 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ftcli.data.shapes import RAW_TEXT
 from ftcli.data.sources.files import file_digest
-from ftcli.errors import InputError
+from ftcli.disk.recognising import MANIFEST
+from ftcli.errors import InputError, RunError
 from ftcli.recipe.data import Columns, Source
+from ftcli.recipe.locations import relocated
 from ftcli.recipe.models import BaseModel, ContinuedLora
 from ftcli.recipe.schema import Ddp, Device, Recipe
 from ftcli.recipe.trainers import Reward
 from ftcli.run.checkpoints import DamagedError, read_progress
 from ftcli.run.folder import RunFolder, open_run
-from ftcli.run.identity import Identity
-from ftcli.run.provenance import model_fingerprint, reward_files
+from ftcli.run.identity import CODE, Identity
+from ftcli.run.model_files import model_digests
+
+_FREE_TO_EDIT = ("README.md", "generation_config.json")  # in model/
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Stored:
     recipe: Recipe  # as it was trained, but for one process that compiles nothing
     step: int
     checkpoint: Path | None  # None for the run's final model
+    files: list[tuple[str, int, int]]  # of those weights, when they were opened; see `require_unchanged`
     _verified: set[str] = field(default_factory=set)  # keys whose files need not be hashed again
 
     @property
@@ -51,15 +57,21 @@ class Stored:
         keys = [*same, *self.chat_sources][0].model_dump(include=set(Columns.model_fields))
         return self.recipe.data.model_copy(update=keys).completed(source)
 
+    def require_unchanged(self) -> None:
+        """Nothing keeps `train` out of the folder, so what was read is checked afterwards to be one run's."""
+        if _weight_files(self.checkpoint or self.folder.model) != self.files:
+            cause = f"{self.folder.path} was trained again while this command was reading it."
+            raise RunError(f"{cause}\n  Run the command again once training has ended.")
+
     def check_judges(self, warn: Callable[[str], None]) -> None:
         """The models and the code that training measured against."""
         for key, spec in self.recipe.consulted().items():
             if os.path.isabs(spec.name):
                 self._require_same(key, Path(spec.name), "Put that model back.")
-        for key, path in reward_files(self.recipe).items():
+        for index, path in self.recipe.reward_files().items():
             if not path.is_file():
                 raise InputError(f"{self.folder.path} needs its reward's file, {path}.\n  Put it back.")
-            if file_digest(path) != self.state["fingerprints"][key]:
+            if file_digest(path) != self.state["fingerprints"][f"{CODE}{index}"]:
                 warn(f"{path} has changed since training")
 
     def tuned(self) -> Recipe:
@@ -98,15 +110,19 @@ class Stored:
             return
         if not path.exists():
             raise InputError(f"{self.folder.path} needs its {key}, {path}, which does not exist.\n  {fix}")
-        if (file_digest(path) if path.is_file() else model_fingerprint(str(path))) != self.state["fingerprints"][key]:
-            raise InputError(f"{path} is not the {key} that {self.folder.path} was trained with.\n  {fix}")
+        if path.is_file():
+            change = "has other contents" if file_digest(path) != self.state["fingerprints"][key] else ""
+        else:
+            change = Identity.from_json(self.state).model_change(key, model_digests(path))
+        if change:
+            raise InputError(f"{path} is not the {key} that {self.folder.path} was trained with: it {change}.\n  {fix}")
         self._verified.add(key)
 
 
-def open_stored(path: Path, base_model: Path | None = None) -> Stored:
+def open_stored(path: Path, base_model: Path | None = None, warn: Callable[[str], None] = lambda text: None) -> Stored:
     """`path` is a run, its model, or one of its checkpoints. `base_model` is where the run's base is now."""
     folder, state = open_run(path)
-    recipe = Identity.from_json(state).recipe
+    recipe = relocated(Identity.from_json(state).recipe, folder.path.absolute())
     device = Device.CPU if recipe.engine.device == Device.CPU else Device.AUTO  # a run may be used on another machine
     recipe = recipe.model_copy(update={"engine": Ddp(device=device, attention="sdpa")})
     if base_model:
@@ -114,13 +130,38 @@ def open_stored(path: Path, base_model: Path | None = None) -> Stored:
             raise InputError(f"--base-model: {base_model} has no config.json.\n  Give a model folder.")
         recipe = recipe.updated("base_model", name=str(base_model.absolute()), revision=None)
     if path.resolve().parent == folder.checkpoints.folder.resolve():
+        files = _weight_files(path)
         try:
-            return Stored(folder, state, recipe, read_progress(path).step, path)
+            return Stored(folder, state, recipe, read_progress(path).step, path, files)
         except DamagedError as error:
             raise InputError(f"{path} is not a whole checkpoint: {error}.\n  Give another.") from error
-    if state["status"] != "finished" or not folder.model.is_dir():
-        steps = folder.checkpoints.steps()
-        other = f", or give a checkpoint, as in {folder.checkpoints.path(steps[0])}" if steps else ""
+    files = _weight_files(folder.model)
+    stored = Stored(folder, state, recipe, _model_step(folder, state, warn), None, files)
+    if folder.state() != state:
+        return open_stored(path, base_model, warn)  # `train` has just changed it
+    return stored
+
+
+def _model_step(folder: RunFolder, state: dict[str, Any], warn: Callable[[str], None]) -> int:
+    """Checks every byte of model/ too. A run that is being made longer still has the model of its earlier end."""
+    steps, manifest = folder.checkpoints.steps(), folder.model_manifest()
+    other = f", or give a checkpoint, as in {folder.checkpoints.path(steps[0])}" if steps else ""
+    if "model_step" not in state or not folder.has_model():
         cause = f"{folder.path} has no model yet: its status is {state['status']}."
+        if state["status"] == "finished":
+            cause = f"The weights in {folder.model} are gone."
         raise InputError(f"{cause}\n  Let `ftcli train` finish it{other}.")
-    return Stored(folder, state, recipe, state["model_step"], None)
+    if fault := manifest.fault(lambda name: name not in _FREE_TO_EDIT):
+        fix = f"Restore it from a copy{other}. If the change is meant, delete {folder.model / MANIFEST}."
+        raise InputError(f"{folder.model} is damaged: {fault}.\n  {fix}")
+    step = manifest.step or int(state["model_step"])
+    if state["status"] != "finished":
+        warn(f"The run has gone on since, and its status is {state['status']}. This is its model of step {step:,}")
+    return step
+
+
+def _weight_files(folder: Path) -> list[tuple[str, int, int]]:
+    """Each with its inode and the time that it was written."""
+    with suppress(FileNotFoundError):
+        return sorted((path.name, path.stat().st_ino, path.stat().st_mtime_ns) for path in folder.glob("*.safetensors"))
+    return []

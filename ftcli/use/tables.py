@@ -10,9 +10,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from ftcli.data.inputs import input_files, is_among, source_files
 from ftcli.data.records import Number
 from ftcli.errors import InputError, RunError
 from ftcli.recipe.data import Source
+from ftcli.recipe.schema import Recipe
 from ftcli.results import Answer
 from ftcli.run.folder import owner_of
 from ftcli.use.asking import Asked
@@ -21,12 +23,15 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
-def check_output(path: Path, overwrite: bool, sources: Iterable[Source]) -> None:
+def check_output(path: Path, overwrite: bool, recipe: Recipe, data: Source | None) -> None:
+    """`recipe` is the run's, and `data` what the command reads."""
+    sources = [*recipe.all_sources(), *filter(None, [data])]
     if path.suffix.lower() not in (".csv", ".jsonl"):
         raise InputError(f"--output: {path} is neither .jsonl nor .csv.\n  Choose one of those.")
     if not path.parent.is_dir():
         raise InputError(f"--output: the folder {path.parent} does not exist.\n  Make it, or choose another.")
-    if any(_would_read(source, path.resolve()) for source in sources if source.is_local):
+    is_input = is_among(path, chain(input_files(recipe), source_files(sources)))
+    if is_input or any(_would_read(source, path.resolve()) for source in sources if source.is_local):
         raise InputError(f"--output: {path} is the data itself, or would be read with it.\n  Choose another file.")
     if owner := owner_of(path):
         raise InputError(f"--output: {path} is among the files of the run {owner.path}.\n  Choose another file.")
@@ -44,12 +49,13 @@ def flat(answer: Answer) -> dict[str, Any]:
     return {"source": answer["source"]} | {_apart(name): value for name, value in answer["columns"].items()} | made
 
 
-def flat_names(asked: Sequence[Asked], scores: bool) -> list[str]:
+def flat_names(asked: Sequence[Asked], scores: bool, reasons: bool) -> list[str]:
     """Those of every row that `flat` will give."""
     sizes = {len(one.example.sequences) for one in asked if one.example}
     made = ["score"] * (1 in sizes) + ["chosen_score", "rejected_score"] * (2 in sizes)
     own = dict.fromkeys(_apart(name) for one in asked for name in one.record.fields)
-    return ["source", *own, *(made if scores else ["generated", "stopped"]), *["error"] * any(a.error for a in asked)]
+    generated = ["generated", "stopped", *["generated_reasoning", "generated_answer", "generated_calls"] * reasons]
+    return ["source", *own, *(made if scores else generated), *["error"] * any(a.error for a in asked)]
 
 
 def _apart(name: str) -> str:
@@ -73,6 +79,8 @@ def write_rows(path: Path, rows: Iterable[Mapping[str, Any]], names: Sequence[st
     first = list(islice(rest, 1))  # a model that cannot be loaded leaves an earlier file as it was
     encoding = "utf-8-sig" if is_csv else "utf-8"  # Excel takes a CSV file for UTF-8 only after a byte order mark
     try:
+        if path.is_file():
+            path.resolve().unlink()  # so that another hard link to it keeps its contents
         with path.open("w", 1, encoding, "backslashreplace", newline="") as file:
             table = csv.writer(file)
             table.writerows([map(_cell, names)] * is_csv)

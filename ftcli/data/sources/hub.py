@@ -19,7 +19,7 @@ from ftcli.data import cache
 from ftcli.data.records import DataError
 from ftcli.data.sources.files import DataFile, Found
 from ftcli.data.sources.local import choose_split
-from ftcli.errors import FtcliError, RunError, causes, first_line
+from ftcli.errors import FtcliError, RunError, causes, first_line, full_disk
 from ftcli.recipe.data import Format, Source, format_of
 
 _TEXT = (Format.CSV, Format.JSON, Format.JSONL)
@@ -94,6 +94,8 @@ def _download(url: str) -> tuple[Any, ...]:
 
 def _explain(source: Source, error: Exception) -> FtcliError:
     chain = causes(error)
+    if full := full_disk(error):
+        return RunError(f"{source.path} cannot be downloaded: {full}.\n  Free some space, or set HF_HOME.")
     if any(isinstance(link, hub.GatedRepoError) for link in chain):
         return DataError(source.path, "is gated", "Accept its terms on huggingface.co, then run `hf auth login`.")
     if any(isinstance(link, hub.RevisionNotFoundError) for link in chain):

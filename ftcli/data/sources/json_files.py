@@ -8,7 +8,7 @@ from typing import Any
 
 from ftcli.data.records import MAX_DEPTH, MAX_RECORD, DataError, Record, json_fault, loose, too_large
 from ftcli.data.sources.files import DataFile, Reading
-from ftcli.data.sources.text import blocks, has_undecoded, undecodable
+from ftcli.data.sources.text import blocks, has_undecoded, lines, undecodable
 from ftcli.errors import listing
 from ftcli.recipe.data import Format
 
@@ -21,7 +21,7 @@ def read_json(file: DataFile, reading: Reading) -> Iterator[Record]:
     if _is_lines(file, reading):
         if reading.source.field:
             raise DataError(file.name, "has a row on each line, so field has no effect", "Remove it.")
-        rows = ((n, line.strip("\ufeff, \t\n")) for n, line in enumerate(blocks(file, reading, by_line=True), 1))
+        rows = ((n, line.strip("\ufeff, \t\n")) for n, line in enumerate(lines(file, reading), 1))
     else:
         rows = _values(file, reading)
     previous = 0

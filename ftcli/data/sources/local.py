@@ -9,9 +9,11 @@ from typing import Any
 
 from ftcli.data.records import DataError
 from ftcli.data.sources.files import DataFile, Found
+from ftcli.data.sources.run_files import without_run_files
 from ftcli.errors import closest, listing
 from ftcli.recipe.data import Format, Source, format_of
 from ftcli.recipe.machine import nearest_existing
+from ftcli.recipe.urls import masked
 
 _EVALUATION = ("validation", "valid", "val", "dev", "eval", "test")
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -32,9 +34,10 @@ def find_local(source: Source, evaluation: bool) -> Found:
     root = nearest_existing(path)
     if path.is_dir():
         names = [name for name in glob.glob("**", root_dir=root, recursive=True) if (root / name).is_file()]
-        return in_folder(root, names, source, evaluation)
+        return in_folder(root, without_run_files(root, names), source, evaluation)
     names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True) if root != path else []
-    if names := sorted(name for name in names if (root / name).is_file()):
+    names = sorted(name for name in names if (root / name).is_file())
+    if names := without_run_files(root, names) if glob.has_magic(path.name) else names:
         return Found([data_file(root / name, name, source) for name in names])
     near = closest(path.name, [other.name for other in path.parent.glob("*")], cutoff=0.8)
     fix = "Paths in a recipe start from the recipe's folder, and a Hub data set is written owner/name."
@@ -56,7 +59,7 @@ def in_folder(root: Path, names: list[str], source: Source, evaluation: bool) ->
     known = [name for name in names if format_of(name)] or (names if source.format != Format.AUTO else [])
     chosen = [name for name in known if format_of(name) != Format.TEXT or source.format != Format.AUTO] or known
     if not chosen:
-        raise DataError(source.path, "holds no data files", "Give another folder, or a glob and its format.")
+        raise DataError(masked(source.path), "holds no data files", "Give another folder, or a glob and its format.")
     labels = {name: _split_of(name, source) for name in chosen}
     if "train" not in labels.values():  # data.csv beside test.csv
         labels = {name: label or "train" for name, label in labels.items()}
@@ -66,7 +69,7 @@ def in_folder(root: Path, names: list[str], source: Source, evaluation: bool) ->
         chosen = [name for name in chosen if labels[name] == found.split]
     plainly_other = {name for name in labels if any(_ONLY_A_SPLIT.fullmatch(part) for part in PurePath(name).parts)}
     if left := sorted(set(names) - set(chosen) - plainly_other):
-        found.warnings.append(f"These files in {source.path} are not read: {listing(left, 5)}")
+        found.warnings.append(f"These files in {masked(source.path)} are not read: {listing(left, 5)}")
     found.files = [data_file(root / name, name, source) for name in chosen]
     return found
 
@@ -88,7 +91,8 @@ def choose_split(splits: Collection[str], source: Source, evaluation: bool) -> s
     chosen = source.split or next(iter(usual or (splits if len(splits) == 1 else [])), None)
     if chosen is None or chosen not in splits:
         cause = f"has no split named {chosen or ('validation or test' if evaluation else 'train')}"
-        raise DataError(source.path, cause, f"Set split to one of {listing(list(splits))}." if splits else "Remove it.")
+        fix = f"Set split to one of {listing(list(splits))}." if splits else "Remove it."
+        raise DataError(masked(source.path), cause, fix)
     return chosen
 
 

@@ -103,6 +103,6 @@ def read_all(found: Found, reading: Reading) -> Iterator[tuple[int, Record]]:
         if record is None:
             empty.append(file.name)
     if len(empty) == len(found.files):
-        raise DataError(empty[0] if len(empty) == 1 else reading.source.path, "has no rows", "Give another source.")
+        raise DataError(empty[0] if len(empty) == 1 else reading.source.name, "has no rows", "Give another source.")
     if empty:
         reading.warnings.append(f"These files have no rows: {listing(empty, 5)}")

@@ -5,26 +5,53 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from typing import Any
 
 from ftcli.data.records import MAX_RECORD, DataError, Record, loose, too_large
 from ftcli.data.sources.files import DataFile, Reading
-from ftcli.data.sources.text import blocks, has_undecoded, undecodable
+from ftcli.data.sources.text import has_undecoded, lines, undecodable
 
 HEADER_WITHIN = 30  # rows
 _SEPARATORS = ",;\t|"
 
 
 def header_evidence(cells: Sequence[Any], reading: Reading) -> tuple[int, bool]:
-    """The header is the first row with the most wanted columns; failing that, the first with several cells."""
-    names = [loose(cell) for cell in cells if isinstance(cell, str) and cell.strip()]
+    """How many wanted columns a row names, and whether it has several cells."""
+    names = _names(cells)
     return len(reading.wanted.intersection(names)), len(names) > 1
 
 
+def _names(cells: Sequence[Any]) -> list[str]:
+    return [loose(cell) for cell in cells if isinstance(cell, str) and cell.strip()]
+
+
+def header_row(rows: Sequence[Sequence[Any]], reading: Reading) -> int:
+    """The first row with the most wanted columns; failing that, the first with several cells.
+
+    Under a lone `text`, a document may hold any words. So that gives way only to a row that adds to it.
+    """
+    named = [reading.wanted.intersection(_names(cells)) for cells in rows]
+    candidates: Sequence[int] = range(len(rows))
+    if not any(named):
+        return max(candidates, key=lambda index: len(_names(rows[index])) > 1, default=0)
+    first = next(index for index in candidates if named[index])
+    if named[first] == {"text"} and len(_names(rows[first])) == 1:
+        candidates = [index for index in candidates if "text" in named[index]]
+    return max(candidates, key=lambda index: len(named[index]))
+
+
+def warn_of_rows_above(rows: Sequence[Sequence[Any]], name: str, reading: Reading) -> None:
+    """A title or two is usual. More may be data, under a header that was not recognised."""
+    if (count := sum(bool(_names(cells)) for cells in rows)) > 2:
+        reading.warnings.append(
+            f"{name}:{len(rows) + 1} is taken for the header, so the {count} rows above are not read"
+        )
+
+
 def checked_header(cells: list[str], place: str, reading: Reading) -> list[str]:
-    for name in cells:
-        if loose(name) in reading.wanted and cells.count(name) > 1:
+    for name, count in Counter(cells).items():
+        if count > 1 and loose(name) in reading.wanted:
             raise DataError(place, f"has two columns named {name}", "Rename one.")
     return cells
 
@@ -55,15 +82,15 @@ def is_record(cells: Sequence[Any], header: list[str]) -> bool:
 
 def read_csv(file: DataFile, reading: Reading) -> Iterator[Record]:
     csv.field_size_limit(MAX_RECORD)
-    lines = blocks(file, reading, by_line=True)
-    top = list(islice(lines, HEADER_WITHIN))
+    rest = lines(file, reading)
+    top = list(islice(rest, HEADER_WITHIN))
     if not top:
         return
-    skip, separator = _find_header(top, reading)
+    skip, separator = _find_header(top, file.name, reading)
     spaced = separator != " " and top[skip].count(separator + " ") == top[skip].count(separator) > 0  # `text, label`
     quoting: Any = csv.QUOTE_MINIMAL if reading.source.quoted else csv.QUOTE_NONE
     reader = csv.reader(
-        chain(top[skip:], lines), delimiter=separator, skipinitialspace=spaced, strict=True, quoting=quoting
+        chain(top[skip:], rest), delimiter=separator, skipinitialspace=spaced, strict=True, quoting=quoting
     )
     header: list[str] | None = None
     while True:
@@ -85,7 +112,8 @@ def read_csv(file: DataFile, reading: Reading) -> Iterator[Record]:
         if header is None:
             header = checked_header(cells, place, reading)
         elif is_record(cells, header):
-            yield Record(file.name, line, _fields(cells, header, place, separator))
+            lacks = tuple(name for name in header[len(cells) :] if loose(name) in reading.wanted)
+            yield Record(file.name, line, _fields(cells, header, place, separator), lacks=lacks)
 
 
 def _fields(cells: list[str], header: list[str], place: str, separator: str) -> dict[str, str] | DataError:
@@ -100,18 +128,25 @@ def _fields(cells: list[str], header: list[str], place: str, separator: str) -> 
 
 def _swallowed_rows(cells: list[str], width: int) -> bool:
     """Tab files are often written with no quoting, so a text that starts with a quote can run on into later rows."""
-    lines = "\t".join(cells).split("\n")
-    return len(lines) > 1 and all(line.count("\t") == width - 1 for line in lines)
+    rows = "\t".join(cells).split("\n")
+    return len(rows) > 1 and all(row.count("\t") == width - 1 for row in rows)
 
 
-def _find_header(top: list[str], reading: Reading) -> tuple[int, str]:
-    def evidence(candidate: tuple[int, str]) -> tuple[bool, int, bool, int, int]:
-        index, separator = candidate
-        cells = next(csv.reader([top[index][:100_000]], delimiter=separator), [])
-        wanted, several = header_evidence(cells, reading)
-        inside_a_cell = sum(line.count('"') for line in top[:index]) % 2
-        return bool(wanted and not inside_a_cell), wanted, several, -index, len(cells)
-
+def _find_header(top: list[str], name: str, reading: Reading) -> tuple[int, str]:
+    """Its index among the first lines, and its separator."""
     declared = re.fullmatch(r'"?sep=(.)"?\s*', top[0])  # a line that Excel understands
     separators = reading.source.separator or (declared[1] if declared else _SEPARATORS)
-    return max(((index, separator) for index in range(len(top)) for separator in separators), key=evidence)
+
+    def best_split(line: str) -> tuple[list[str], str]:
+        splits = ((next(csv.reader([line[:1_000_000]], delimiter=one), []), one) for one in separators)
+        return max(splits, key=lambda split: (*header_evidence(split[0], reading), len(split[0])))
+
+    rows, chosen = zip(*map(best_split, top), strict=True)
+    open_quotes = accumulate((line.count('"') for line in top), initial=0)
+    outside_cells: list[list[str]] = [
+        [] if quotes % 2 else cells for cells, quotes in zip(rows, open_quotes, strict=False)
+    ]
+    is_found = any(header_evidence(cells, reading)[0] for cells in outside_cells)
+    index = header_row(outside_cells if is_found else rows, reading)
+    warn_of_rows_above(rows[:index], name, reading)
+    return index, chosen[index]

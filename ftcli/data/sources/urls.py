@@ -13,8 +13,10 @@ from ftcli.data import cache
 from ftcli.data.records import DataError
 from ftcli.data.sources.files import Found
 from ftcli.data.sources.local import data_file, find_local, in_folder
+from ftcli.disk.manifest import checksum
 from ftcli.errors import FtcliError, RunError, first_line
 from ftcli.recipe.data import Source
+from ftcli.recipe.urls import MASK, masked
 
 # What stores call a file's content hash. Without one, a copy is never taken for current.
 _TAGS = ("ETag", "etag", "md5Hash", "crc32c", "Content-MD5", "Digest", "blob_id")
@@ -32,6 +34,8 @@ def require_package(source: Source) -> None:
 def find_url(source: Source, evaluation: bool) -> Found:
     require_package(source)
     shown = source.name
+    if MASK in source.path:
+        return _fetched_earlier(source)
     try:
         return _fetch(source, evaluation)
     except FtcliError:
@@ -44,6 +48,18 @@ def find_url(source: Source, evaluation: bool) -> Found:
             raise DataError(shown, "does not exist, or may not be read", "Check it and your credentials.") from error
         cause = f"{shown} could not be fetched ({type(error.__cause__ or error).__name__})."
         raise RunError(f"{cause}\n  Check the network and your credentials; --debug says more.") from error
+
+
+def _fetched_earlier(source: Source) -> Found:
+    """A run keeps no credentials, so it goes by the copy that training left in the cache."""
+    if not (copy := cache.entry("url", source.path) / "file").is_file():
+        fix = "Give the whole URL with --data, or fetch it again with `ftcli preprocess RECIPE`."
+        raise DataError(source.name, "needs a password or token, which a run does not keep", fix)
+    return Found([data_file(copy, _file_name(source.path), source)])
+
+
+def _file_name(url: str) -> str:
+    return unquote(url.partition("?")[0]).rpartition("/")[2]
 
 
 def _fetch(source: Source, evaluation: bool) -> Found:
@@ -63,10 +79,14 @@ def _fetch(source: Source, evaluation: bool) -> Found:
         paths = sorted(system.glob(path)) if "*" in path and not on_web else [path]
         if not paths:
             raise FileNotFoundError(path)
-        found = Found([data_file(Path(), unquote(one.partition("?")[0]).rpartition("/")[2], source) for one in paths])
+        found = Found([data_file(Path(), _file_name(one), source) for one in paths])
     for file, remote in zip(found.files, paths, strict=True):
         file.path = cache.entry("url", system.unstrip_protocol(remote)) / "file"
         _copy(system, remote, file.path)
+    if paths == [path] and (stored := masked(source.path)) != source.path:
+        with cache.locked(link := cache.entry("url", stored) / "file"):
+            link.unlink(missing_ok=True)
+            link.symlink_to(found.files[0].path)
     return found
 
 
@@ -74,14 +94,14 @@ def _copy(system: Any, remote: str, local: Path) -> None:
     info = system.info(remote)
     tag, noted = "".join(str(info.get(name) or "") for name in _TAGS), local.with_name(f".{local.name}.tag")
     with cache.locked(local):
-        if tag and local.exists() and noted.exists() and noted.read_text() == tag:
+        if tag and local.exists() and noted.exists() and noted.read_text() == f"{tag} {checksum(local)}":
             return
         noted.unlink(missing_ok=True)
         partial = local.with_name(f".{local.name}.partial")
         with system.open(remote, "rb", **_streaming(remote)) as origin, partial.open("wb") as copy:
             shutil.copyfileobj(origin, copy, 1 << 22)
         partial.replace(local)
-        noted.write_text(tag)
+        noted.write_text(f"{tag} {checksum(local)}")
 
 
 def _streaming(remote: str) -> dict[str, int]:

@@ -3,6 +3,7 @@
 import datetime
 import re
 import warnings
+import zipfile
 from collections.abc import Iterator
 from decimal import ROUND_HALF_UP, Decimal
 from itertools import chain, islice, repeat
@@ -11,23 +12,50 @@ from typing import IO, Any
 import openpyxl
 from openpyxl.utils.cell import range_boundaries
 
-from ftcli.data.records import DataError, Record, Unusable, loose
+from ftcli.data.records import MAX_RECORD, DataError, Record, Unusable, loose, too_large
 from ftcli.data.sources.files import DataFile, Reading
-from ftcli.data.sources.tables import HEADER_WITHIN, by_column, checked_header, header_evidence, is_record
+from ftcli.data.sources.tables import (
+    HEADER_WITHIN,
+    by_column,
+    checked_header,
+    header_evidence,
+    header_row,
+    is_record,
+    warn_of_rows_above,
+)
 from ftcli.errors import listing
 
 _UNCALCULATED = Unusable("is a formula with no saved result", "Open the workbook in a spreadsheet, and save it.")
+_LAST_ROW = 1 << 20
+_FAR_ROW = re.compile(rb"""row\s(?:[^<>]*\s)?r=["'](\d{7,30})""")
 _NUMBER_FORMAT = re.compile(r"([^#0?]*)(?=[#0])([#,]*?)(0*)(?:\.(0*)(#*))?(?<!,)(,*)([^#0?E/,.][^#0?E/]*)?")
 
 
 def read_workbook(file: DataFile, reading: Reading) -> Iterator[Record]:
     with file.open() as raw:
         try:
+            _require_within_limits(raw, file)
             yield from _records(raw, file, reading)
         except DataError:
             raise
         except Exception as error:  # zipfile, the XML parser and openpyxl each have their own
             raise file.damaged(error) from error
+
+
+def _require_within_limits(raw: IO[bytes], file: DataFile) -> None:
+    """Before openpyxl, which would hold all of a huge cell in memory, and count its way up to any row number."""
+    with zipfile.ZipFile(raw) as archive:
+        for name in (name for name in archive.namelist() if name.endswith(".xml")):
+            untagged, tail = 0, b""
+            with archive.open(name) as xml:
+                while block := xml.read(1 << 20):
+                    untagged = 0 if b"<" in block else untagged + len(block)
+                    if untagged > MAX_RECORD:
+                        raise too_large(f"{file.name}: a cell")
+                    if far := next((row for row in _FAR_ROW.findall(tail + block) if int(row) > _LAST_ROW), None):
+                        cause = f"has a row numbered {int(far):,}, and a sheet ends at {_LAST_ROW:,}"
+                        raise DataError(file.name, cause, "Save it again, or as CSV.")
+                    tail = block[-200:]
 
 
 def _load(raw: IO[bytes], results: bool) -> Any:
@@ -70,14 +98,17 @@ def _choose_sheet(book: Any, file: DataFile, reading: Reading) -> tuple[Any, int
         raise DataError(file.name, f"has no sheet named {asked}", f"It has {listing([s.title for s in sheets])}.")
     found = []
     for sheet in chosen or [sheet for sheet in sheets if sheet.sheet_state == "visible"]:
-        top = [header_evidence([cell.value for cell in row], reading) for row in islice(_rows(sheet), HEADER_WITHIN)]
-        found.append((max(top, default=(-1, False)), sheet, top.index(max(top)) if top else 0))
+        top = [[cell.value for cell in row] for row in islice(_rows(sheet), HEADER_WITHIN)]
+        skip = header_row(top, reading)
+        found.append((header_evidence(top[skip], reading) if top else (-1, False), sheet, top[:skip]))
     most = max(evidence for evidence, _, _ in found)
-    best = [(sheet, skip) for evidence, sheet, skip in found if evidence == most or evidence[0] > 1]
+    best = [(sheet, above) for evidence, sheet, above in found if evidence == most or evidence[0] > 1]
     if len(best) > 1 and most[0] > 0:
         cause = f"has the columns on several sheets: {listing([sheet.title for sheet, _ in best])}"
         raise DataError(file.name, cause, f"Choose one, as in {{path: ..., sheet: {best[0][0].title}}}.")
-    return best[0]
+    sheet, above = best[0]
+    warn_of_rows_above(above, file.name, reading)
+    return sheet, len(above)
 
 
 def _survey(sheet: Any) -> tuple[dict[int, list[tuple[int, int]]], bool]:

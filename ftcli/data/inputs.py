@@ -1,0 +1,33 @@
+"""The local files that a recipe reads, which no command may replace."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ftcli.data.records import DataError
+from ftcli.data.sources.local import find_local
+from ftcli.recipe.data import Source
+from ftcli.recipe.schema import Recipe
+
+
+def source_files(sources: Iterable[Source]) -> Iterator[Path]:
+    """Of a folder, those of both the training and the evaluation split."""
+    for source in (source for source in sources if source.is_local):
+        for evaluation in (False, True):
+            with suppress(DataError):
+                yield from (file.path for file in find_local(source, evaluation).files)
+
+
+def input_files(recipe: Recipe) -> Iterator[Path]:
+    yield from source_files(recipe.all_sources())
+    yield from recipe.reward_files().values()
+    if isinstance(template := recipe.preprocessing.chat_template, Path):
+        yield template
+    for folder in filter(os.path.isabs, recipe.models().values()):
+        yield from Path(folder).glob("*")
+
+
+def is_among(path: Path, files: Iterable[Path]) -> bool:
+    """Under any name: a symbolic or a hard link is the file too."""
+    return path.exists() and any(other.exists() and path.samefile(other) for other in files)

@@ -1,0 +1,58 @@
+"""The turns of a long conversation, in time that grows with its length and not with the square of it.
+
+Most templates write a turn alike however many came before. So each is rendered with the middle of the conversation
+left out, and what it adds to the turn before is appended. Some turns, among them the last, are also rendered in full.
+If any differs, the template does depend on what was left out, and the caller renders every turn in full.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ftcli.data.tokens import Ids, UnfitError
+
+MANY_ANSWERS = 32
+_AT_ONCE = 8  # answers that share one shortened context
+
+
+class Turn(NamedTuple):
+    prompt: Ids
+    answer: Ids
+    weight: float
+    warning: str
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.answer)
+
+
+def turns_of_long_chat(
+    roles: Sequence[str], answers: list[int], turn: Callable[[int, range], Turn]
+) -> list[Turn] | None:
+    """`turn` renders the answer at an index without a range of messages. None if that is not exact."""
+    try:
+        turns = _pieced_together(roles, answers, turn)
+    except UnfitError:  # it is raised again in full, if it is the row's fault
+        return None
+    checked = (len(answers) // 3, 2 * len(answers) // 3, len(answers) - 1)
+    return turns if turns and all(turns[i] == turn(answers[i], range(0)) for i in checked) else None
+
+
+def _pieced_together(roles: Sequence[str], answers: list[int], turn: Callable[[int, range], Turn]) -> list[Turn]:
+    """Nothing, unless each turn's prompt goes on from the turn before."""
+    questions = [index for index, role in enumerate(roles) if role == "user"]
+    if len(questions) < 2:
+        return []
+    turns = [turn(answers[0], range(0))]
+    for first in range(1, len(answers), _AT_ONCE):
+        # The first exchange stays, and so does all from the question that the turn before answers.
+        latest = questions[max(0, bisect_right(questions, answers[first - 1]) - 1)]
+        skipped = range(questions[1], latest) if latest > questions[1] else range(0)
+        before = turn(answers[first - 1], skipped)
+        for index in answers[first : first + _AT_ONCE]:
+            short = turn(index, skipped)
+            if short.prompt[: before.length] != before.prompt + before.answer:
+                return []
+            turns.append(short._replace(prompt=turns[-1].prompt + turns[-1].answer + short.prompt[before.length :]))
+            before = short
+    return turns

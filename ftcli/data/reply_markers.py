@@ -1,0 +1,65 @@
+"""Reading a model's ReplyFormat from how its chat template writes made-up replies."""
+
+import os
+import re
+from typing import Any
+
+from ftcli.data.chat_template import ANSWER, ASSISTANT, CALLING, FUNCTION, QUESTION, REASONING, USER, ChatTemplate
+from ftcli.data.replies import END_THINK, MARKER, THINK, ReplyFormat
+from ftcli.data.tokens import UnfitError
+
+_THOUGHT = {"reasoning_content": REASONING}
+
+
+def reply_format(template: ChatTemplate) -> ReplyFormat:
+    def written(*reply: dict[str, Any]) -> str:
+        """What follows the question."""
+        try:
+            chat = template.probe(USER, *reply, with_tools=any("tool_calls" in message for message in reply))
+            return template.render(chat, opened=not reply).rpartition(QUESTION)[2]
+        except UnfitError:
+            return ""
+
+    opening, plain, calling = written(), written(ASSISTANT), written(CALLING)
+    opener, closer = _around_reasoning(opening, plain, [written(one | _THOUGHT) for one in (ASSISTANT, CALLING)])
+    if not closer and (THINK in template.text or END_THINK in template.text):  # it leaves them to the model
+        opener, closer = THINK, END_THINK
+
+    def lead(text: str, word: str) -> str:
+        """What the model writes before `word`, apart from a block of reasoning."""
+        before = text.partition(word)[0] if word in text else ""
+        before = before[shared_length(opening, before) :]
+        return (before.rpartition(closer)[2] if closer else before).strip()
+
+    answer_opener, call = lead(plain, ANSWER), lead(calling, FUNCTION)
+    call = call.removeprefix(answer_opener).strip()
+    after = plain.partition(ANSWER)[2]
+    answer_closer = after.partition(template.stop)[0].strip() if template.stop in after else ""
+    call_opener = first[0] if (first := MARKER.match(call)) else call if call.endswith(".") else ""  # to=functions.
+    tokenizer = template.tokens.tokenizer
+    is_described = getattr(tokenizer, "response_template", None) and template.text == tokenizer.chat_template
+    return ReplyFormat(opener, closer, answer_opener, answer_closer, call_opener, tokenizer if is_described else None)
+
+
+def _around_reasoning(opening: str, plain: str, reasoned: list[str]) -> tuple[str, str]:
+    """Some templates write reasoning only before a call."""
+    before, found, after = next((text for text in reasoned if REASONING in text), "").partition(REASONING)
+    if not found:
+        return "", ""
+    between = re.split(f"{ANSWER}|{FUNCTION}", after)[0].strip()
+    marker = MARKER.match(between)
+    opener = before[shared_length(opening, before, plain) :].strip()
+    if marker and not opener:  # every reply has it; or only the prompt does, in words
+        last = re.search(rf"({MARKER.pattern})\w*\s*\Z", before)
+        in_prompt = opening[shared_length(opening, before) :].strip()
+        is_ruled_out = marker[0] in in_prompt  # thinking is off, and the prompt has a closed block
+        opener = in_prompt if in_prompt and not is_ruled_out else last[0].strip() if last else ""
+    return opener, marker[0] if marker else between
+
+
+def shared_length(*texts: str) -> int:
+    """Of what the texts begin with alike, less any marker or word that some of them go on with."""
+    shared = os.path.commonprefix(texts)  # noqa: RUF071 (by character is what is meant)
+    if all(re.match(r"\w", text[len(shared) :]) for text in texts):
+        shared = re.sub(r"\w+\Z", "", shared)
+    return len(re.sub(r"<[^<>\s]*\Z|\[/?[A-Z_ ]*\Z", "", shared))

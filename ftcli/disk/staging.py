@@ -1,0 +1,103 @@
+"""Writing so that a kill, a power cut or a full disk leaves the old thing or the new one, never half of either.
+
+A thing is made under a hidden, random name, which cannot be one of the user's, and then renamed.
+"""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_STAGED = re.compile(r"\.(.*)\.ftcli-[0-9a-f]{16}")
+
+
+def is_staged(name: str) -> bool:
+    """Whether a file or folder of this name is work in progress, or was when its command was killed."""
+    return bool(_STAGED.fullmatch(name))
+
+
+@contextmanager
+def staged(path: Path, inside: bool = False) -> Iterator[Path]:
+    """Yields a free name beside `path`, or `inside` it. Whatever still has that name at the end is deleted."""
+    home = path if inside else path.parent
+    remove_leftovers(home, path.name[:100])
+    partial = home / f".{path.name[:100]}.ftcli-{secrets.token_hex(8)}"
+    try:
+        yield partial
+    finally:
+        _delete(partial)
+
+
+@contextmanager
+def staged_folder(path: Path) -> Iterator[Path]:
+    """An empty folder on the same disk as `path`, which may be a mount point. See `move_in`."""
+    with staged(path, inside=path.is_dir()) as partial:
+        partial.mkdir(parents=True)
+        yield partial
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    """Takes the place of any file at `path`, so another hard link to that one keeps its contents."""
+    with staged(path) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        _sync(partial)
+        partial.replace(path)
+        _sync(path.parent)
+
+
+def flush(partial: Path) -> None:
+    """Puts a staged folder's files on the disk, with the permissions that the umask gives."""
+    mode = partial.stat().st_mode & 0o666  # safetensors would leave them to their owner alone
+    for path in (*partial.rglob("*"), partial):
+        if path.is_file() and path.stat().st_mode & 0o777 != mode:
+            path.chmod(mode)
+        _sync(path)
+
+
+def move_in(partial: Path, path: Path) -> None:
+    """Makes a staged folder `path` at once. If that exists, it gets the files one by one, in the order of names."""
+    if not path.exists():
+        partial.rename(path)
+        _sync(path.parent)
+        return
+    for name in sorted(files_in(partial)):
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        (partial / name).replace(path / name)
+    _sync(path)
+
+
+def files_in(folder: Path) -> list[str]:
+    """The relative path of all but folders and work in progress. A link to a folder counts as a file."""
+    names = []
+    for entry in os.scandir(folder) if folder.is_dir() else ():
+        if is_staged(entry.name) or entry.name == "lost+found":
+            continue
+        is_folder = entry.is_dir(follow_symlinks=False)
+        names += [f"{entry.name}/{name}" for name in files_in(Path(entry))] if is_folder else [entry.name]
+    return names
+
+
+def remove_leftovers(folder: Path, name: str | None = None) -> None:
+    """Deletes what killed commands had staged in `folder`: for `name`, or for anything."""
+    for path in folder.glob(".*.ftcli-*"):
+        if (match := _STAGED.fullmatch(path.name)) and name in (None, match[1]):
+            _delete(path)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        path.unlink()
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,62 @@
+"""Adding to a saved model's JSON what transformers 4.57 needs, which many servers still pin.
+
+Version 5 writes some settings under new names. 4.57 ignores those, and takes its defaults without a word.
+"""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Settings = dict[str, Any]
+_ROPE_BY_LAYER_TYPE = ("gemma3_text", "gemma3n_text", "olmo3")  # the only such families that 4.57 knows
+
+
+def write_for_older_transformers(folder: Path, tokenizer: Any) -> None:
+    _edit(folder / "config.json", _add_older_names)
+    _edit(folder / "tokenizer_config.json", lambda config: _make_tokenizer_loadable(config, tokenizer))
+
+
+def _edit(path: Path, change: Callable[[Settings], None]) -> None:
+    if path.is_file():
+        change(settings := json.loads(path.read_bytes()))
+        path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def _add_older_names(config: Settings) -> None:
+    for part in (value for value in config.values() if isinstance(value, dict) and "model_type" in value):
+        _add_older_names(part)
+    if "dtype" in config:
+        config["torch_dtype"] = config["dtype"]
+    family, rope = config.get("model_type"), config.get("rope_parameters") or {}
+    if family in _ROPE_BY_LAYER_TYPE and "full_attention" in rope:
+        if family != "olmo3" and rope.get("sliding_attention"):
+            config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = rope["full_attention"] or {}
+    if "rope_theta" in rope:
+        config |= _older_rope(dict(rope), config)
+
+
+def _older_rope(rope: Settings, config: Settings) -> Settings:
+    older: Settings = {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    if config["model_type"].startswith("gpt_neox"):
+        older |= {"rotary_emb_base": older["rope_theta"], "rotary_pct": older.get("partial_rotary_factor", 1.0)}
+    if "original_max_position_embeddings" in config and rope.get("rope_type") == "longrope":  # Phi-3 takes no more
+        rope.pop("original_max_position_embeddings", None)
+        rope["type"] = rope.pop("rope_type")
+    is_scaled = rope.get("rope_type") != "default" or bool(rope.keys() - {"rope_type", "type"})
+    return older | ({"rope_scaling": rope} if is_scaled else {})
+
+
+def _make_tokenizer_loadable(config: Settings, tokenizer: Any) -> None:
+    if config.get("tokenizer_class") == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"  # which both versions know
+    if isinstance(config.get("extra_special_tokens"), list):  # 4.57 has a mapping under that name
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    if named := config.get("model_specific_special_tokens"):
+        config["extra_special_tokens"] = named
+    config["model_input_names"] = list(tokenizer.model_input_names)
+    # Some of 4.57's classes go by these two, and not by tokenizer.json.
+    plain, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    config["add_bos_token"] = whole[0] != plain[0] and whole[0] == tokenizer.bos_token_id
+    config["add_eos_token"] = whole[-1] != plain[-1] and whole[-1] == tokenizer.eos_token_id

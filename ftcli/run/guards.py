@@ -1,0 +1,58 @@
+"""What `train` checks of its output folder before it writes: that it can lose no input, and no file of the user's."""
+
+import os
+from pathlib import Path
+
+from ftcli.data.inputs import input_files
+from ftcli.data.sources.run_files import is_run_file
+from ftcli.disk.manifest import in_the_way
+from ftcli.disk.recognising import MODEL_FILE
+from ftcli.errors import InputError, listing
+from ftcli.recipe.machine import nearest_existing
+from ftcli.recipe.schema import Recipe
+from ftcli.run.folder import ENTRIES, FOLDERS, STATE, RunFolder
+
+_OTHER = "Choose another folder."
+
+
+def check_output_dir(folder: RunFolder, recipe: Recipe, overwrite: bool) -> None:
+    existing = nearest_existing(folder.path)
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise InputError(f"output_dir: {existing} is not a folder that can be written.\n  Choose another.")
+    for key, name in recipe.models().items():
+        if os.path.isabs(name) and Path(name).resolve() == folder.path.resolve():
+            raise InputError(f"output_dir: {folder.path} is also the {key}, which a run must not change.\n  {_OTHER}")
+    _require_run_or_nothing(folder, overwrite)
+    _require_inputs_outside(folder, recipe)
+
+
+def _require_run_or_nothing(folder: RunFolder, overwrite: bool) -> None:
+    taken = [name for name in ENTRIES if os.path.lexists(folder.path / name)]
+    is_known = bool(folder.manifest().files)
+    if folder.has_damaged_state() and not (overwrite and is_known):
+        fix = "start again with --overwrite" if is_known else "choose another output_dir"
+        raise InputError(f"{folder.path / STATE} is empty or damaged.\n  Restore it from a copy, or {fix}.")
+    if taken and folder.state() is None and not (overwrite and is_known):
+        cause = f"output_dir: {folder.path} is not a run, and holds {listing(taken)}."
+        raise InputError(f"{cause}\n  Choose another folder, or move those away.")
+    if files := [name for name in FOLDERS if name in taken and (folder.path / name).is_file()]:
+        raise in_the_way(folder.path, files)
+
+
+def _require_inputs_outside(folder: RunFolder, recipe: Recipe) -> None:
+    sources = [Path(source.path) for source in recipe.all_sources()]
+    named = [*map(Path, recipe.models().values()), Path(recipe.preprocessing.chat_template), *sources]
+    found = [path for path in input_files(recipe) if folder.reserves(path) and is_run_file(path.resolve())]
+    for needed in (path for path in [*named, *found] if path.is_absolute() and folder.reserves(path)):
+        raise InputError(f"output_dir: training there would delete {needed}.\n  {_OTHER}")
+    for source in sources:
+        if source.is_absolute() and folder.path.resolve().is_relative_to(source.resolve()):
+            cause = f"output_dir: {folder.path} is inside {source}, so the run's files would be read as data."
+            raise InputError(f"{cause}\n  {_OTHER}")
+
+
+def check_model_folder(folder: RunFolder) -> None:
+    """A file of the user's may stay in model/, unless it would be replaced, or be loaded with the new weights."""
+    foreign = folder.model_manifest().foreign()
+    if taken := [name for name in foreign if name == "README.md" or MODEL_FILE.fullmatch(name)]:
+        raise in_the_way(folder.model, taken)
