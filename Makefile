@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# What many servers still pin. The tests load exports with it.
+OLDER := 'transformers==4.57.*' 'huggingface_hub==0.36.*' 'tokenizers==0.22.*'
 
 .PHONY: install demo test test-all lint generated bench
 
@@ -12,6 +14,7 @@ $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "$$(grep '^torch==' constraints.txt)"
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,bitsandbytes,deepspeed,math]'
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/transformers-4.57 $(OLDER)
 	touch $@
 
 demo: $(READY)

@@ -9,6 +9,8 @@ from reading import BYTES, TEMPLATES
 from test_templates import FOLDER as TEMPLATES_FOLDER
 from toys import save_model, tiny_model
 
+from ftcli import validate
+
 AWKWARD = Path(__file__).parent / "awkward"
 PUBLISHED = Path(__file__).parents[2] / "shared/data"
 
@@ -225,3 +227,48 @@ def test_a_key_for_chats_is_an_error_on_raw_text(project):
     project.recipe["data"] = {"train": "book.txt"}
     assert "no effect on raw text" in project.run("preprocess", "preprocessing.train_on=last_answer", status=2).stderr
     assert "two" in project.run("preprocess", "--show", "book.txt:2").stdout
+
+
+def test_empty_brackets_after_a_list_of_messages_are_an_answer(project):
+    project.write_rows(
+        {"prompt": [{"role": "user", "content": "Cities?"}], "completion": a} for a in ('["Oslo"]', "[]")
+    )
+    assert targets(project.dump("data={train: rows.jsonl}")) == ['["Oslo"]', "[]"]
+
+
+def test_a_column_in_pythons_spelling_gets_advice_that_works(project):
+    project.write_rows([{"task": "Translate", "items": [{"src": "chat"}], "category": "cat"}])
+    project.recipe["data"]["prompt"] = "{task}: {items[0].src}"
+    assert "write {items.0.src}" in project.run("preprocess").output
+    project.recipe["data"]["prompt"] = "{items[0].src}"
+    assert '"{items.0.src}"' in project.run("validate", status=2).stderr
+    project.recipe["data"]["prompt"] = "{task}: {items.0.src}"
+    assert "Translate: chat" in project.run("preprocess").output
+
+
+def test_a_prompt_that_shows_the_answer_is_warned_about_and_can_be_made_literal(project):
+    project.write_rows([{"text": "6 x 7", "answer": "42"}])
+    project.recipe["data"] |= {"prompt": "{text} in \\boxed{answer}", "completion": "{answer}"}
+    assert "write {literal.answer}" in project.run("preprocess").output
+    project.recipe["data"]["prompt"] = "{text} in \\boxed{literal.answer}"
+    said = project.run("preprocess").output
+    assert "6 x 7 in \\boxed{answer}" in said and "shown the answer" not in said
+    project.write_rows([{"text": "6 x 7", "answer": "42", "literal": {"answer": "red"}}])
+    assert "6 x 7 in \\boxedred" in project.run("preprocess").output
+
+
+def test_tools_must_name_a_column_that_some_row_has(project):
+    project.write_rows([{"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]}])
+    project.recipe["data"] = {"train": "rows.jsonl", "messages": "messages", "tools": "toolz"}
+    assert "no row has a column toolz" in project.run("validate", status=2).stderr
+
+
+@pytest.mark.parametrize("key", ["trainer.eval_every", "trainer.save_every", "optimizer.decay"])
+def test_a_count_of_steps_beyond_the_runs_end_is_warned_about(project, key):
+    said = project.run("preprocess", "data.eval=2", "optimizer.schedule=wsd", f"{key}=50").output
+    assert f"{key} is 50 steps and the run only 3" in said
+
+
+def test_an_override_may_set_one_item_of_a_list_or_end_in_yaml(project):
+    assert validate(project.save(), ["optimizer.betas.1=0.95"]).optimizer.betas == (0.9, 0.95)
+    assert "error" not in project.run("validate", "output_dir=runs/a.yaml").output

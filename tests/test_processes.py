@@ -122,6 +122,36 @@ def test_a_second_signal_exits_at_once(start):
     assert process.wait(60) == 130
 
 
+def test_a_second_signal_exits_when_the_first_has_ended_the_reader_of_the_output(start):
+    process = start(program=("-c", STUCK))
+    assert any("stuck" in line for line in process.stderr)
+    process.stderr.close()  # as tee does
+    for _ in range(2):
+        process.send_signal(signal.SIGINT)
+        time.sleep(0.5)
+    assert process.wait(60) == 130
+
+
+@pytest.mark.parametrize("processes", ["engine.processes=1", TWO])
+def test_a_hang_up_saves_and_stops_with_nobody_left_to_read(project, start, processes):
+    process = start(ENDLESS, processes, start_new_session=True)
+    training(project, process)
+    process.stdout.close()
+    process.stderr.close()
+    os.killpg(process.pid, signal.SIGHUP)
+    assert process.wait(120) == 128 + signal.SIGHUP
+    assert os.listdir(project.output / "checkpoints") == [f"step-{steps_logged(project)}"]
+
+
+def test_under_nohup_and_with_closed_pipes_training_goes_on_to_its_end(project, start):
+    process = start("trainer.max_steps=60", preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
+    process.stdout.close()
+    process.stderr.close()
+    wait_for(lambda: steps_logged(project) or process.poll() is not None)
+    process.send_signal(signal.SIGHUP)
+    assert (process.wait(120), project.state()["status"], steps_logged(project)) == (0, "finished", 60)
+
+
 def test_ranks_stop_together_on_ctrl_c_and_one_process_resumes(project, start):
     project.recipe["trainer"] |= {"max_steps": 300}
     project.recipe["optimizer"] = {"type": "sgd", "learning_rate": 0.01}

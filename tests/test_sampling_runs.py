@@ -193,6 +193,8 @@ def test_a_function_gets_trls_arguments_and_the_rows_columns(project, use):
     [
         ("return 1 / 0", "raised ZeroDivisionError at bad.py:2"),
         ("return [float('nan')] * len(completions)", "returned nan for rows.jsonl:"),
+        ("return [1e200] * len(completions)", "returned 1e+200 for rows.jsonl:"),
+        ("return __import__('json').loads('{')", "raised JSONDecodeError at bad.py:2"),
         ("return [1.0]", "returned 1 values for"),
         ("return 1.0", "not a list"),
         ("__import__('time').sleep(99)", "no answer within its timeout of 0.5 seconds"),

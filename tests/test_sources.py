@@ -4,8 +4,11 @@ import bz2
 import datetime
 import decimal
 import gzip
+import io
 import json
 import lzma
+import tracemalloc
+import zipfile
 
 import openpyxl
 import pyarrow as pa
@@ -108,13 +111,18 @@ def test_json_is_read_alike_wherever_a_block_ends(tmp_path_factory, answers, ind
 
 
 @pytest.mark.parametrize(
-    ("word", "encoding"), [("Привет", "cp1251"), ("błąd", "cp1250"), ("こんにちは", "shift_jis"), ("café", "mac_roman")]
+    ("word", "encoding"),
+    [
+        *[("Привет", "cp1251"), ("błąd", "cp1250"), ("čas", "cp1250"), ("こんにちは", "shift_jis")],
+        *[(word, "cp1252") for word in ("mañana", "perché è così", "très", "Größe", "smørrebrød på")],
+    ],
 )
-def test_an_encoding_that_cannot_be_told_must_be_named(read, word, encoding):
-    content = f"text,category\nplain,x\n{word},x\n".encode(encoding)
-    with pytest.raises(DataError, match=r"(?s)a\.csv:3: is not UTF-8.*encoding"):
-        read("a.csv", content)
-    assert read("a.csv", content, encoding=encoding)[1][1] == word
+def test_one_word_is_enough_to_guess_an_encoding(read, word, encoding):
+    assert read("a.csv", f"text,category\nplain,x\n{word},x\n".encode(encoding))[1][1] == word
+
+
+def test_a_named_encoding_overrides_the_guess(read):
+    assert read("a.csv", "text,category\ncafé,x\n".encode("mac_roman"), encoding="mac_roman")[0][1] == "café"
 
 
 def test_a_key_settles_what_is_ambiguous(read):
@@ -268,12 +276,12 @@ GOOD = '{"text": "q", "category": "a"}\n'
         ("a.csv", "", "a.csv: has no rows"),
         ("a.csv", "text,category\n", "a.csv: has no rows"),
         ("a.csv", "text,category\nq,a\nwell, q,a\n", "a.csv:3: has 3 cells"),
-        ("a.csv", "text,category\nq,a\nq\n", "a.csv:3: has no column category"),
+        ("a.csv", "text,category\nq,a\nq\n", "a.csv:3: ends after 1 cells, before the column category"),
         ("a.csv", 'text,category\nq,a\n"q,a\nq,a\n', "a.csv:3: has a stray double quote"),
         ("a.csv", "text,text,category\nq,r,a\n", "a.csv:1: has two columns named text"),
         ("a.csv", "Text,Text,category\nq,r,a\n", "a.csv:1: has two columns named Text"),
         ("a.tsv", 'text\tcategory\n"Never\ta\nfine\tb\n15"\tc\n', "a.tsv:2: has a stray double quote"),
-        ("a.csv", b"PK\x03\x04", "is not a csv file"),
+        ("a.csv", b"PK\x03\x04\x14\x00", "is not a csv file"),
         ("a.csv.gz", gzip.compress(CSV.encode(), mtime=0)[:-12], "a.csv.gz: is damaged"),
         ("a.xlsx", "PK", "a.xlsx: is damaged"),
         ("a.parquet", "PAR1", "a.parquet: is damaged"),
@@ -334,3 +342,50 @@ def test_a_sheet_with_more_columns_does_not_hide_the_others(read, tmp_path):
 def test_a_nested_null_in_parquet_is_kept(read, tmp_path):
     pq.write_table(pa.Table.from_pylist([{"text": "q", "category": [{"a": None, "b": 1}]}]), tmp_path / "a.parquet")
     assert texts(read("a.parquet")) == [("q", '[{"a": null, "b": 1}]')]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "row"),
+    [("cp1250", ("Nemám čas na čekání", "zpoždění")), ("cp1251", ("Где моя карта?", "доставка"))],
+)
+def test_an_older_encoding_is_guessed_and_named(project, encoding, row):
+    (project.folder / "old.csv").write_text("text,category\n" + ",".join(row) + "\n", encoding)
+    assert texts(rows_of(project.folder / "old.csv", TEMPLATES)) == [row]
+    assert encoding[-4:] in project.run("preprocess", "data.train=old.csv").output
+    named = project.run("preprocess", f"data.train={{path: old.csv, encoding: {encoding}}}")
+    assert "is not UTF-8" not in named.output
+
+
+def test_a_document_with_bars_is_not_taken_for_the_header(read):
+    documents = ["First document.", "Second.", "image | text | audio", "one | two | three"]
+    assert texts(read("a.csv", "\n".join(["text", *documents]), keys={})) == [(one,) for one in documents]
+
+
+@pytest.mark.parametrize("keys", [TEMPLATES, {}])
+def test_a_short_last_line_is_blamed_on_that_line(read, keys):
+    header = "text,category" if keys else "prompt,completion"
+    with pytest.raises(DataError, match=r"a\.csv:3: ends after 1 cells"):
+        read("a.csv", f"{header}\nq,a\nWhere is m", keys=keys)
+
+
+def with_sheet_edited(path, old, new):
+    book = openpyxl.Workbook()
+    for row in (["text", "category"], [12345, "a"]):
+        book.active.append(row)
+    book.save(buffer := io.BytesIO())
+    with zipfile.ZipFile(buffer) as plain, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as edited:
+        for name in plain.namelist():
+            edited.writestr(name, plain.read(name).replace(old, new))
+
+
+def test_a_small_file_that_unpacks_to_too_much_is_refused_in_little_memory(read, tmp_path):
+    with_sheet_edited(tmp_path / "cell.xlsx", b"12345", b"1" * 100_000_000)
+    with_sheet_edited(tmp_path / "row.xlsx", b'<row r="2"', b'<row r="2000000000"')
+    (tmp_path / "blank.jsonl.gz").write_bytes(gzip.compress(b"\n" * 10_000_000) * 100)
+    tracemalloc.start()
+    for name, words in (("cell.xlsx", "a cell"), ("row.xlsx", "2,000,000,000"), ("blank.jsonl.gz", "blank lines")):
+        with pytest.raises(DataError, match=words):
+            read(name)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 200e6

@@ -5,6 +5,7 @@ A checkpoint lists its own files. The first release wrote no manifests, so its f
 
 import json
 import re
+import zlib
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
@@ -40,9 +41,8 @@ def recognise(folder: Path) -> tuple[Kind, Checksums] | None:
         return dict.fromkeys(name for name in names if (folder / name).is_file())
 
     if folder.name.startswith("step-") and "progress.json" in (checksums := _object(folder / "checksums.json")):
-        return Kind.CHECKPOINT, {name: checksums[name] for name in checksums if "/" not in name} | {
-            "checksums.json": None
-        }
+        own = {"checksums.json": zlib.crc32(json.dumps(checksums).encode())}  # as a checkpoint writes it
+        return Kind.CHECKPOINT, {name: checksums[name] for name in checksums if "/" not in name} | own
     if state := _run(folder):
         samples = ["samples.jsonl"] * (state["recipe"]["trainer"]["type"] in ("gkd", "grpo"))
         return Kind.RUN, present("run.json", "recipe.yaml", "metrics.jsonl", "reference.safetensors", *samples)

@@ -17,8 +17,8 @@ from ftcli.model.adapter import folded, load_in_fp32
 from ftcli.model.base import open_base
 from ftcli.model.export import Exporter
 from ftcli.model.loading import load_model, train_text_weights
+from ftcli.model.positions import context_length
 from ftcli.model.precision import DTYPES, precision_of
-from ftcli.model.probe import PROBE_TEXT
 from ftcli.observer import Observer
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.trainers import Precision
@@ -30,6 +30,21 @@ from ftcli.use.models import Model, open_model
 from ftcli.use.stored import Stored
 
 _ENOUGH_KEPT = 0.9
+# Rounding moves each token's logits at random, so it takes a few hundred tokens to see how much tuning is left.
+_PROBE_TEXT = """The harbour office opens at seven. By then the night ferry has tied up, and its crew are hosing salt
+from the deck. Could you tell me when the next boat leaves for the islands? Certainly: at 9:40, if the fog lifts.
+I am sorry, but your card was declined, so please try another way to pay. Thanks, that worked!
+
+A baker sells 48 rolls before noon and half as many after. At $0.75 each, she takes (48 + 24) * 0.75 = $54.
+
+def median(values):
+    ordered = sorted(values)
+    return ordered[len(ordered) // 2]
+
+{"city": "Lisbon", "rain": false, "degrees": 21}
+
+Leaves turn yellow in autumn because the tree takes back their chlorophyll. Il pleut depuis mardi, mais demain sera beau.
+No, that is wrong: Canberra, and not Sydney, is the capital of Australia. Here is a short summary of both drafts."""
 
 
 def export(stored: Stored, output: Path, asked: str, overwrite: bool, observer: Observer) -> Exported:
@@ -64,18 +79,22 @@ def export(stored: Stored, output: Path, asked: str, overwrite: bool, observer: 
 
 def share_kept(before: Tensor, trained: Tensor, exported: Tensor) -> float:
     """The export's change in log-probabilities from the base, projected on the run's own. Rewards count as they are."""
-    if before.shape[-1] > 1:
-        before, trained, exported = (logits.double().log_softmax(-1) for logits in (before, trained, exported))
-    tuning = trained - before
-    return float(((exported - before) * tuning).sum() / (tuning * tuning).sum()) if tuning.any() else 1.0
+    kept = whole = 0.0
+    for logits in zip(before[0], trained[0], exported[0], strict=True):  # a token at a time, since fp64 is large
+        start, *ends = (one.double().log_softmax(-1) if len(one) > 1 else one.double() for one in logits)
+        tuning, in_export = (end - start for end in ends)
+        kept += float(in_export @ tuning)
+        whole += float(tuning @ tuning)
+    return kept / whole if whole else 1.0
 
 
 def _probe(model: Model) -> Tensor:
     """Plain text, then a conversation in the run's format, then the tokens whose rows may be new."""
     tokens, renderer = model.merger.tokens, model.merger.renderer
-    text = [*tokens.leading_ids, *tokens.encode(PROBE_TEXT), *tokens.encode(renderer.sample)[-64:]]
+    text = [*tokens.leading_ids, *tokens.encode(_PROBE_TEXT), *tokens.encode(renderer.sample)[-64:]]
     known = [token for token in text if token < model.base.text_config.vocab_size]
-    return torch.tensor([[*known, *model.base.new_token_ids, model.stop_ids[0]][-(model.merger.cap or 0) :]])
+    ids = [*known, *model.base.new_token_ids, model.stop_ids[0]]
+    return torch.tensor([ids[-(context_length(model.base.text_config) or 0) :]])
 
 
 def _before_training(stored: Stored, ids: Tensor, observer: Observer) -> Tensor | None:

@@ -14,6 +14,7 @@ UNDECODED = re.compile("[\0\ud800-\udfff]")  # what a byte that the encoding doe
 _BLOCK = 1 << 20
 _PIECE = 4 << 20  # characters of a text file in one record
 _MOST_BLANK = 8 << 20  # characters of white space in a row
+_PRIOR = {"Windows-1252": 1.4}  # by far the commonest, so it wins the near ties that a few accents give
 _ENCODING = "Save it as UTF-8, or name its encoding, as in {path: ..., encoding: cp1252}."
 
 
@@ -70,7 +71,11 @@ def _guessed_encoding(file: DataFile, reading: Reading) -> str:
         return "utf-8"
     import chardet
 
-    guess = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=_BLOCK, prefer_superset=True)
+    era = chardet.EncodingEra.MODERN_WEB
+    guesses = chardet.detect_all(
+        sample, ignore_threshold=True, encoding_era=era, max_bytes=_BLOCK, prefer_superset=True
+    )
+    guess = max(guesses, key=lambda one: one["confidence"] * _PRIOR.get(one["encoding"] or "", 1))
     if not guess["encoding"] and guess["mime_type"] != "application/octet-stream":
         raise file.damaged(ValueError(f"it is {guess['mime_type']}"))
     name = guess["encoding"] or "utf-8"  # with a stray NUL, whose row is named
