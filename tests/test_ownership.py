@@ -158,26 +158,10 @@ COMMANDS = [
     "generate run --data rows.jsonl --max-new-tokens 1 -o answers.jsonl",
     "init rows.jsonl -o drafted.yaml",
 ]
-FOLDERS = [
-    "run",
-    "run/model",
-    "run/export",
-    "run/evaluations/1",
-    "run/checkpoints/step-1",
-    "run/checkpoints/step-3",
-    "served",
-    ".",
-]
-NAMES = [
-    "notes.txt",
-    "a/b.txt",
-    "README.md",
-    "config.json",
-    "samples.jsonl",
-    "report.html",
-    "summary.json",
-    "model.partial/x",
-]
+FOLDERS = [".", "served", "run", "run/model", "run/export", "run/evaluations/1"]
+FOLDERS += ["run/checkpoints/step-1", "run/checkpoints/step-3"]
+NAMES = ["notes.txt", "a/b.txt", "model.partial/x", "README.md", "config.json", "samples.jsonl", "report.html"]
+NAMES += ["summary.json"]
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])

@@ -43,7 +43,7 @@ def median(values):
 
 {"city": "Lisbon", "rain": false, "degrees": 21}
 
-Leaves turn yellow in autumn because the tree takes back their chlorophyll. Il pleut depuis mardi, mais demain sera beau.
+Leaves turn yellow in autumn as the tree takes back their chlorophyll. Il pleut depuis mardi, mais demain sera beau.
 No, that is wrong: Canberra, and not Sydney, is the capital of Australia. Here is a short summary of both drafts."""
 
 
