@@ -59,6 +59,7 @@ def project(project):
 @pytest.mark.parametrize("dora", [False, True])
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
+@pytest.mark.slow_after(1)
 def test_a_quantised_run_equals_one_on_the_rounded_weights(project, kind, family, dora):
     base = save_model(tiny_model(family, hidden_size=64), project.folder / "base")
     plain = save_model(rounded(tiny_model(family, hidden_size=64), kind), project.folder / "plain")
@@ -80,6 +81,7 @@ def test_a_quantised_run_equals_one_on_the_rounded_weights(project, kind, family
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
+@pytest.mark.slow
 def test_a_checkpoint_that_is_already_quantised_trains_alike_and_resumes(project, llama_folder, stop, kind):  # noqa: F811
     settings = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
     config = BitsAndBytesConfig(**(settings if kind == "nf4" else {"load_in_8bit": True}))
@@ -95,6 +97,7 @@ def test_a_checkpoint_that_is_already_quantised_trains_alike_and_resumes(project
 
 
 @pytest.mark.parametrize(("family", "kind"), [("llama", "nf4"), ("gpt2", "nf4"), ("llama", "int8")])
+@pytest.mark.slow_after(1)
 def test_a_reward_model_is_merged_into_the_rounded_weights(project, family, kind):
     project.write_rows(JUDGED)
     base = save_model(tiny_model(family, hidden_size=64), project.folder / "base")
@@ -110,6 +113,7 @@ def test_a_reward_model_is_merged_into_the_rounded_weights(project, family, kind
     assert not hasattr(model.config, "quantization_config")
 
 
+@pytest.mark.slow
 def test_a_quantised_teacher_equals_its_rounded_weights(project):
     save_model(tiny_model("qwen3", hidden_size=64), project.folder / "teacher")
     save_model(rounded(tiny_model("qwen3", hidden_size=64), "nf4"), project.folder / "plain")
@@ -162,6 +166,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow_after(1)
 def test_the_adapter_moves_reloads_in_stock_peft_and_can_be_continued(project, kind):
     base = save_model(tiny_model(**KINDS[kind][0]), project.folder / "base")
     project.recipe |= {"base_model": str(base), "adapter": {"r": 4, **KINDS[kind][1]}}
@@ -183,6 +188,7 @@ def test_the_adapter_moves_reloads_in_stock_peft_and_can_be_continued(project, k
 
 
 @pytest.mark.parametrize("adapter", ["{dora: true}", "{modules_to_save: [norm]}"])
+@pytest.mark.slow_after(1)
 def test_grpos_reference_is_the_starting_model_whatever_the_adapter_trains(project, llama_folder, adapter):
     (project.folder / "rewards.py").write_text(REWARDS)
     project.recipe["trainer"] |= {"type": "grpo", "rewards": ["rewards.py:even"], "group_size": 2, "beta": 0.1}

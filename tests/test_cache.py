@@ -146,6 +146,7 @@ def test_workers_give_one_processs_result(project, monkeypatch, platform):
 
 
 @pytest.mark.skipif(workers.cores() < 2, reason="there are no workers on one core")
+@pytest.mark.slow
 def test_a_killed_build_leaves_no_process_and_no_entry(project, folder):
     project.write_rows(ROWS * 3000)
     process = psutil.Popen([sys.executable, "-m", "ftcli", "preprocess", project.save()], stdout=subprocess.DEVNULL)

@@ -108,6 +108,7 @@ def test_a_tokenizer_that_does_not_belong_to_the_model(project):
     assert "tokenizer" in project.run("preprocess", "base_model=bare", status=2).stderr
 
 
+@pytest.mark.slow
 def test_the_dry_run_prints_on_a_terminal_that_has_only_ascii(project):
     project.write_rows([{"text": "Café", "category": "one"}])
     command = [sys.executable, "-m", "ftcli", "preprocess", project.save()]

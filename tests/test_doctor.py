@@ -95,6 +95,7 @@ def test_every_check_passes_offline_and_without_any_data_library(plant, tmp_path
     assert str(Path.home()) + "/" not in json.dumps(document)
 
 
+@pytest.mark.slow
 def test_a_broken_kernel_collective_and_precision_are_each_named(plant):
     plant(WRONG_KERNEL + WRONG_COLLECTIVE + WRONG_PRECISION)
     _, checks = doctor("device", "fp16", "tree_attention", "sampler", "collectives", status=1)

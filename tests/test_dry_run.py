@@ -199,6 +199,7 @@ def published(project, smol_tokenizer):
         ("glaive_toolcall", "ShareGPT", 300),
     ],
 )
+@pytest.mark.slow
 def test_public_data_preprocesses_as_published(published, path, shape, rows):
     published.recipe["data"] = {"train": str(PUBLISHED / path)} | (TEMPLATES if shape == "templates" else {})
     if "drone" in path or "toolcall" in path:

@@ -10,6 +10,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from toys import save_model, tiny_model
 
 from ftcli import evaluate, generate
+from ftcli.data.replies import ReplyFormat
 from ftcli.use.intervals import Tally, compare, compare_rows
 from ftcli.use.likeness import likeness
 
@@ -33,6 +34,7 @@ def predictions(result):
 
 
 @pytest.mark.parametrize("name", TRAINERS)
+@pytest.mark.slow_after(2)
 def test_the_trainers_metrics_are_those_of_the_runs_first_and_last_evaluation(project, name):
     save_model(tiny_model(initializer_range=0.1), project.folder / "other")
     (project.folder / "rewards.py").write_text(REWARDS)
@@ -58,6 +60,7 @@ def test_the_trainers_metrics_are_those_of_the_runs_first_and_last_evaluation(pr
             assert given["label"] or name != "kto"
 
 
+@pytest.mark.slow
 def test_a_model_that_has_learnt_its_rows_matches_them_and_the_overlap_is_said(project):
     project.write_rows(ROWS[:3])
     project.run("train", "trainer.max_steps=50", "optimizer.learning_rate=1e-2")
@@ -83,6 +86,7 @@ def test_changed_data_cannot_be_held_out_again(project):
     assert "other rows would now be held out" in ftcli("evaluate", "run", status=2).stderr
 
 
+@pytest.mark.slow
 def test_raw_text_and_cut_answers_are_scored_and_not_generated_for(project):
     project.write_rows([*ROWS[:2], {"text": "Hi", "category": "one " * 99}], "new.jsonl")
     project.run("train", "data.eval=new.jsonl", "preprocessing.global_max_sequence_length=60")
@@ -95,6 +99,7 @@ def test_raw_text_and_cut_answers_are_scored_and_not_generated_for(project):
         assert "othing is generated" in ftcli("evaluate", "run", *flags, status=2).stderr
 
 
+@pytest.mark.slow
 def test_other_rows_get_the_templates_that_they_do_not_name(project):
     project.write_rows([{"text": "A story."}], "story.jsonl")
     project.write_rows([{"text": "Hi", "question": "Why?", "gold": "six"}], "gold.jsonl")
@@ -105,6 +110,7 @@ def test_other_rows_get_the_templates_that_they_do_not_name(project):
     assert "Sort it.<|im_end|>\n<|im_start|>user\nTicket: Hi<" in row["prompt"] and row["reference"] == "six"
 
 
+@pytest.mark.slow
 def test_the_recipes_own_rows_are_found_in_a_folder_and_their_overlap_is_said(project):
     (project.folder / "splits").mkdir()
     for name, rows in (("validation", ROWS[:2]), ("test", ROWS[:3])):
@@ -129,7 +135,12 @@ def test_likeness_is_the_libraries_own_and_reads_every_script():
     }
     for made, right in (("кот спит", "кот ест"), ("你好", "你们"), ("मेरा घर", "मेरा नाम")):
         assert likeness(made, right)["rouge_l"] == 0.5
-    assert likeness("<think>so</think>\n+ ", "+") == {"exact_match": 1, "rouge_l": 1, "chrf": 1}
+    answer = ReplyFormat().split("", "<think>so</think>\n+ ").judged
+    assert likeness(answer, "+") == {
+        "exact_match": 1,
+        "rouge_l": 1,
+        "chrf": 1,
+    }
 
 
 def test_a_share_gets_wilsons_interval():

@@ -55,6 +55,7 @@ def trained(project, monkeypatch):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow_after(2)
 def test_the_model_and_its_checkpoint_export_to_the_live_logits(trained, name):
     family, changes, overrides = CASES[name]
     live = trained(multimodal(family) if family == "gemma3" else tiny_model(family, **changes), *overrides.split())
@@ -69,6 +70,7 @@ def test_the_model_and_its_checkpoint_export_to_the_live_logits(trained, name):
         assert not hasattr(model.config, "quantization_config") and not hasattr(model, "peft_config")
 
 
+@pytest.mark.slow
 def test_in_a_new_process_it_has_the_template_and_stops_by_itself(project, trained):
     (project.folder / "chat.jinja").write_text(CHATML)
     project.write_rows([{"text": "Hi", "category": "billing"}])
@@ -92,6 +94,7 @@ print(json.dumps([said, tokenizer.eos_token, model.config.eos_token_id, model(to
     )
 
 
+@pytest.mark.slow
 def test_a_reward_model_exports_from_a_checkpoint(project, trained):
     project.write_rows(JUDGED)
     live = trained(tiny_model(), "data={train: rows.jsonl}", "trainer.type=reward", "adapter.r=4")
@@ -100,6 +103,7 @@ def test_a_reward_model_exports_from_a_checkpoint(project, trained):
         assert model(IDS).logits.item() == pytest.approx(live.score(live.model(IDS)[0])[0, -1].item(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_dtype_is_chosen_and_a_wrong_merge_is_not_saved(project, trained, monkeypatch):
     trained(tiny_model().bfloat16(), "adapter.r=4", "trainer.precision=bf16")
     for asked, dtype in (("auto", torch.bfloat16), ("fp16", torch.float16)):

@@ -80,6 +80,7 @@ def test_a_bf16_export_keeps_a_small_update_and_says_how_much(train, monkeypatch
     assert "keeps only" in result.stderr and "% of the tuning" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_full_fine_tune_keeps_it_in_its_model_folder_and_in_an_export(train):
     train(tiny_model(**WIDE).bfloat16(), SMALL_STEP, "trainer.save_dtype=bf16")
     train(None, SMALL_STEP, "output_dir=exact", "trainer.save_dtype=fp32")
@@ -89,6 +90,7 @@ def test_a_full_fine_tune_keeps_it_in_its_model_folder_and_in_an_export(train):
 
 
 @pytest.mark.parametrize("adapter", ["adapter.r=4", "adapter=null"])
+@pytest.mark.slow_after(1)
 def test_what_the_base_had_and_was_not_loaded_is_carried_over(project, train, adapter):
     base = save_model(tiny_model(), project.folder / "base")
     extra = {"mtp.fc.weight": torch.randn(4, 4), "model.layers.2.eh_proj.weight": torch.randn(3).bfloat16()}
@@ -103,6 +105,7 @@ def test_what_the_base_had_and_was_not_loaded_is_carried_over(project, train, ad
     assert {name: (project.output / "export" / name).read_text() for name in files} == files
 
 
+@pytest.mark.slow
 def test_a_qlora_export_leaves_the_vision_tower_as_it_was(train):
     train(multimodal("gemma3"), "adapter.r=4", "base_model.quantization=nf4")
     export("run")
@@ -129,6 +132,7 @@ def test_weights_get_the_permissions_of_the_umask(project, train):
     assert modes == [0o640] * 2
 
 
+@pytest.mark.slow
 def test_dora_trains_on_a_tied_embedding_with_a_zero_row(project, train):
     model = tiny_model(tie_word_embeddings=True)
     assert not model.lm_head.weight[EOS].any()  # the padding token's
@@ -138,6 +142,7 @@ def test_dora_trains_on_a_tied_embedding_with_a_zero_row(project, train):
 
 
 @pytest.mark.parametrize("more", ["adapter.dora=false", "preprocessing.new_special_tokens=[parcel]"])
+@pytest.mark.slow
 def test_an_adapter_on_a_multimodal_checkpoint_is_never_loaded_as_nothing(train, more):
     train(qwen3_5(), "adapter.r=4", "optimizer.learning_rate=1e-2", more)
     merged = AutoModelForImageTextToText.from_pretrained(export("run")["folder"])
@@ -160,6 +165,7 @@ def continued(train):
 
 
 @pytest.mark.parametrize("old_name", ["language_model.model.layers", "model.layers"])
+@pytest.mark.slow_after(1)
 def test_a_gemma_3_adapter_with_another_versions_names_is_continued(project, train, old_name):
     save_model(multimodal("gemma3"), project.folder / "base")
     name = "model.language_model.layers"
@@ -171,6 +177,7 @@ def test_a_gemma_3_adapter_with_another_versions_names_is_continued(project, tra
     assert (continued(train) - expected).abs().max() < 1e-4
 
 
+@pytest.mark.slow
 def test_an_adapter_from_the_text_part_alone_is_continued(project, train):
     save_model(qwen3_5(), project.folder / "base")
     expected = theirs(in_fp32("base"), "theirs", target_modules=["q_proj", "down_proj"], modules_to_save=["lm_head"])

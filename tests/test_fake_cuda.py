@@ -69,6 +69,7 @@ def simulated(stub, project):
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_a_run_on_cuda_gives_the_cpus_steps_and_waits_only_at_a_steps_end(simulated, project, monkeypatch, name):
     found = simulated[name]
     assert found["error"] is None, found["error"]
@@ -85,6 +86,7 @@ def test_a_run_on_cuda_gives_the_cpus_steps_and_waits_only_at_a_steps_end(simula
         assert {key: ours[key] for key in compared} == pytest.approx({key: theirs[key] for key in compared}, 1e-4, 1e-5)
 
 
+@pytest.mark.slow
 def test_each_fault_is_caught_when_it_is_put_back(simulated):
     assert "Expected all tensors to be on the same device" in simulated["left on the host"]["error"]
     assert "blocking upload in scorer.py:_tensor" in simulated["blocking upload"]["waits"]
@@ -92,6 +94,7 @@ def test_each_fault_is_caught_when_it_is_put_back(simulated):
     assert simulated["tokens read at once"]["waits"] == ["read in sampler.py:draw"]
 
 
+@pytest.mark.slow
 def test_a_t4_gets_fp16_and_no_flex_attention_and_an_h100_no_cudnn(simulated):
     assert "Running on cuda in fp16: prefix tree, chunked head" in simulated["sm75"]["said"]
     assert "Running on cuda in bf16: prefix tree through FlexAttention, chunked head" in simulated["sm90"]["said"]
@@ -105,6 +108,7 @@ KERNELS = [(architecture, width) for architecture in (80, 86, 89, 90) for width 
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs triton")
 
 
+@pytest.mark.slow
 def test_varied_lengths_compile_one_forward_and_one_backward_graph(stub, tmp_path):
     cases = {"ours": {"work": "count", "lengths": LENGTHS}}
     cases["static"] = {"work": "count", "lengths": LENGTHS[:2], "fault": "static lengths"}

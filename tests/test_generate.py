@@ -37,6 +37,7 @@ def answer(*arguments):
 
 @pytest.mark.parametrize("adapter", [None, {"r": 4}])
 @pytest.mark.parametrize("family", ["llama", "bloom"])
+@pytest.mark.slow_after(1)
 def test_the_prompt_is_built_as_in_training_even_once_its_files_are_gone(project, adapter, family):
     base = save_model(tiny_model(family), project.folder / "base")
     (project.folder / "chat.jinja").write_text(template := "{{ 'six' if think is false }}" + CHATML)
@@ -64,6 +65,7 @@ def test_without_a_chat_template_the_text_is_continued(project, data):
     assert answer("run", "Hi") == stock(project.output / "model", "Q: Hi\nA:" if "prompt" in data else "Hi")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_answers_as_the_model_of_its_step(project):
     project.recipe |= {"adapter": {"r": 4}, "optimizer": {"schedule": "constant", "warmup": 0, "learning_rate": 3e-2}}
     project.run("train", "trainer.max_steps=2", "output_dir=short")
@@ -209,6 +211,7 @@ def test_bad_flags_are_refused_and_no_file_is_lost(project):
     assert len((project.folder / "rows.jsonl").read_text().splitlines()) == len(ROWS)
 
 
+@pytest.mark.slow
 def test_the_system_message_that_every_row_had_is_kept_unless_another_is_given(project):
     def chat_row(system, text):
         said = [("system", system), ("user", text), ("assistant", "one")][not system :]

@@ -38,6 +38,7 @@ def block_mask(batch, window):
 
 
 @given(st.lists(RUNS, min_size=1, max_size=4), st.sampled_from([None, None, 3, 128, 260]))
+@pytest.mark.slow
 def test_the_block_mask_shows_each_token_its_own_prefix(shapes, window):
     rows = [[token for token, count in runs for _ in range(count)] for runs in shapes]
     batch = tree_batch([example(row) for row in rows])
@@ -57,6 +58,7 @@ def test_rows_that_share_nothing_get_only_their_own_blocks():
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_compiled_kernel_gives_the_stock_loss(monkeypatch):
     """With grouped keys, a soft-cap and a window, over several blocks. A CPU's has no backward pass."""
     compiled = torch.no_grad()(torch.compile(flex_attention, dynamic=False, fullgraph=True))
@@ -83,6 +85,7 @@ def use_kernel(monkeypatch, kernel):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "mistral"])
+@pytest.mark.slow_after(1)
 def test_with_a_right_kernel_it_is_chosen_and_gives_the_stock_gradients(monkeypatch, family):
     use_kernel(monkeypatch, written_out)
     (model := tiny_model(family)).set_attn_implementation("eager")
@@ -110,6 +113,7 @@ def test_a_wrong_kernel_falls_back_to_attention_by_subtree(monkeypatch, kernel, 
 
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("fails_at", [1, 2, 7])
+@pytest.mark.slow_after(1)
 def test_a_kernel_that_fails_in_a_later_step_is_left_with_a_warning(project, monkeypatch, recompute, fails_at):
     """In a pass's first layer, in its second, and in a later step."""
     settings, layers, train = [f"trainer.activation_checkpointing={recompute}", "adapter.r=2"], [], Stepper.train
@@ -156,6 +160,7 @@ class NoWaiting(TorchDispatchMode):
         "{type: grpo, rewards: [rewards.py:even], beta: 0.1, chord: {phi: true}, sampling: {max_new_tokens: 3}}",
     ],
 )
+@pytest.mark.slow_after(1)
 def test_nothing_is_read_back_between_a_steps_micro_batches(project, monkeypatch, llama_folder, trainer):
     """On CUDA, torch's own check finds waits of every kind, in copies too."""
     own, seen = Passes.micro_batches, []
@@ -182,6 +187,7 @@ def test_nothing_is_read_back_between_a_steps_micro_batches(project, monkeypatch
     assert len(seen) >= 2
 
 
+@pytest.mark.slow
 def test_compiling_changes_nothing_and_does_not_recompile_for_each_length(project, monkeypatch):
     graphs, own = [], torch.compile
 

@@ -117,7 +117,7 @@ def test_the_reward_follows_the_answers(project):
 
 
 def test_a_users_files_are_kept(project):
-    for name, flags in (("rows.yaml", ["rows.jsonl"]), ("pairs.csv", ["--example", "dpo"])):
+    for name, flags in (("rows.yaml", ["rows.jsonl"]), ("dpo.yaml", ["--example", "dpo"])):
         Path(name).write_text("mine")
         assert "--overwrite" in ftcli("init", *flags, status=2).stderr and Path(name).read_text() == "mine"
         ftcli("init", *flags, "--overwrite")

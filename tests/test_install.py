@@ -32,6 +32,7 @@ def test_the_readmes_commands_run_in_a_row(tickets, root):
     assert Path("runs/tickets/export/model.safetensors").is_file() and Path("runs/tickets/report.html").is_file()
 
 
+@pytest.mark.slow
 def test_the_manuals_python_runs(tickets, root):
     exec((root / "docs/using.md").read_text().split("```python")[1].split("```")[0], names := {})
     assert len(names["answers"]) == len(ROWS) and names["gain"].keys() == {"value", "low", "high"}
@@ -57,6 +58,7 @@ def test_help_has_examples_and_the_shell_completes_commands():
     assert subprocess.check_output([sys.executable, "-m", "ftcli"], env=asking).split() == [b"evaluate", b"export"]
 
 
+@pytest.mark.slow
 def test_the_built_wheel_works_outside_the_checkout(project, root):
     def run(*command, **options):
         result = subprocess.run(command, capture_output=True, text=True, **options)

@@ -52,6 +52,7 @@ def kept_by_autograd(scorer, batch):
         *((family, None, torch.float32) for family in ("phi3", "gpt_neox", "gemma2", "olmo2", "mixtral", "qwen2_moe")),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_a_layers_activations_are_within_a_quarter_of_what_autograd_keeps(family, adapter, dtype):
     rows = [example([5] * 150 + [number] * 200) for number in range(6, 9)]
     changes = WIDE | {"n_inner": 384, "moe_intermediate_size": 96 if "moe" in family else None, "sliding_window": 400}
@@ -82,6 +83,7 @@ def test_a_layers_activations_are_within_a_quarter_of_what_autograd_keeps(family
         "adapter.r=4 base_model.quantization=int8",
     ],
 )
+@pytest.mark.slow_after(2)
 def test_weights_gradients_and_optimizer_state_are_what_the_run_holds(project, monkeypatch, overrides):
     engines, make = [], builder._engine
     monkeypatch.setattr(builder, "_engine", lambda *given: engines.append(make(*given)) or engines[0])
@@ -104,6 +106,7 @@ def large(project):
     return project
 
 
+@pytest.mark.slow
 def test_an_8b_model_is_sized_from_its_config_for_each_engine(large):
     count, sharded = 8_030_261_248, ["engine={type: fsdp, processes: 8}"]
     alone, fsdp = large.report()["memory"], large.report(*sharded)["memory"]
@@ -113,6 +116,7 @@ def test_an_8b_model_is_sized_from_its_config_for_each_engine(large):
     assert alone["total"] > stages[0]["total"] > stages[1]["total"] > stages[2]["total"] > fsdp["total"]
 
 
+@pytest.mark.slow
 def test_a_run_that_cannot_fit_stops_before_its_weights_are_read_and_its_advice_holds(large):
     said = large.run("train", "engine.device_memory=16GB", status=2).stderr
     assert "each has 16.0 GB" in said and "adapter.type=lora and base_model.quantization=nf4" in said
@@ -121,6 +125,7 @@ def test_a_run_that_cannot_fit_stops_before_its_weights_are_read_and_its_advice_
     assert followed["memory"]["total"] < 16e9 and not any("GB" in warning for warning in followed["warnings"])
 
 
+@pytest.mark.slow
 def test_the_knobs_follow_the_memory_unless_they_are_set(large):
     large.write_rows([{"text": f"{i}" + "xq" * 40, "category": "one"} for i in range(32)])
 
@@ -154,6 +159,7 @@ def test_samples_and_consulted_models_are_counted(project, llama_folder):
     assert gkd["weights"] == 2 * plain["weights"] and gkd["activations"] > 4 * plain["activations"]
 
 
+@pytest.mark.slow
 def test_grpos_reference_is_counted_in_fp32_when_every_weight_trains(large):
     grpo, count = "trainer={type: grpo, rewards: [length], precision: bf16}", 8_030_261_248
     without = large.report(grpo)["memory"]["weights"]
@@ -208,6 +214,7 @@ def room(monkeypatch):
     ],
 )
 @pytest.mark.parametrize("evaluates", [False, True])
+@pytest.mark.slow_after(1)
 def test_running_out_halves_the_micro_batch_and_changes_nothing(project, room, trainer, evaluates):
     (project.folder / "rewards.py").write_text(REWARDS)
     project.write_rows([row | {"completion": row["chosen"], "chosen": None, "rejected": None} for row in JUDGED])
@@ -224,6 +231,7 @@ def test_running_out_halves_the_micro_batch_and_changes_nothing(project, room, t
     assert_same_tensors(*(load_file(f"{run}/model/model.safetensors") for run in ("run", "unbroken")), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_record_that_does_not_fit_alone_is_named_and_nothing_is_lost(project, room):
     project.write_rows([{"text": "Hi" if i != 5 else "xq" * 200, "category": f"{i}"} for i in range(8)])
     room(200)

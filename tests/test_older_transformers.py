@@ -35,7 +35,6 @@ MODELS = {family: with_rope(family, THETA) for family in TREE_FAMILIES | OTHER_F
     "phi3 longrope": with_rope("phi3", THETA | LONG | {"rope_type": "longrope"}, original_max_position_embeddings=24),
     "gemma3": lambda: multimodal("gemma3"),
 }
-QUICK = ["llama", "gemma3_text"]
 SEEN = """
 def seen(folder):
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -55,8 +54,9 @@ print(json.dumps({{folder: seen(folder) for folder in sys.argv[1:]}}))
 """
 
 
-@pytest.mark.parametrize("names", [QUICK, pytest.param(sorted(MODELS.keys() - QUICK), marks=pytest.mark.slow)])
-def test_both_versions_give_the_same_tokens_and_logits(project, names):
+@pytest.mark.slow
+def test_both_versions_give_the_same_tokens_and_logits(project):
+    names = list(MODELS)
     for index, name in enumerate(names):
         base = save_model(
             MODELS[name](), project.folder / f"base-{index}", toy_tokenizer(["bytes", "pieces"][index % 2])

@@ -222,6 +222,7 @@ def test_a_norm_or_a_bias_with_two_dimensions_does_not_decay():
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "muon_clip, tau: 1", "adafactor", "adamw_8bit"])
+@pytest.mark.slow_after(1)
 def test_stop_and_resume_is_bit_exact(project, stop, optimizer):  # noqa: F811
     project.recipe["base_model"] = str(save_model(tiny_model(intermediate_size=128), project.folder / "base"))
     settings = [f"optimizer={{learning_rate: 0.01, weight_decay: 0.1, type: {optimizer}}}", "trainer.max_steps=5"]

@@ -39,6 +39,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_longer_run_keeps_the_users_files_and_its_own_samples(project):
     Path("rewards.py").write_text(REWARDS)
     sampling = {"max_new_tokens": 3}
@@ -52,6 +53,7 @@ def test_a_longer_run_keeps_the_users_files_and_its_own_samples(project):
 
 
 @pytest.mark.parametrize("output", ["run", "."])
+@pytest.mark.slow_after(1)
 def test_overwrite_removes_the_old_results_and_nothing_else(project, output):
     project.recipe["output_dir"] = output
     project.path = project.folder / "tickets.yaml"
@@ -77,6 +79,7 @@ def test_an_edited_file_in_the_way_is_named_before_anything_changes(project):
         assert contents("run") == before
 
 
+@pytest.mark.slow
 def test_data_inside_the_run_folder_is_kept_and_the_runs_own_files_are_not_data(project):
     project.recipe["data"]["train"] = "**/*.jsonl"
     project.run("train")
@@ -132,6 +135,7 @@ def test_the_base_model_cannot_be_the_output(project, llama_folder):
     assert contents("base") == before
 
 
+@pytest.mark.slow
 def test_a_finished_run_of_the_first_release_is_used_and_replaced_without_a_manifest(project, root):
     shutil.copytree(root / "tests/stored/format-1", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("run"))
     shutil.copytree(root / "tests/stored/format-1-finished", "run")
@@ -164,7 +168,8 @@ NAMES = ["notes.txt", "a/b.txt", "model.partial/x", "README.md", "config.json", 
 NAMES += ["summary.json"]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow_after(1)
 def test_no_sequence_of_commands_changes_or_loses_a_file_of_the_users(project, seed):
     """A file is the user's once they have written it, or edited one of ftcli's. That kind may be given another name."""
     rng, theirs, succeeded = random.Random(seed), {Path("rows.jsonl"): Path("rows.jsonl").read_bytes()}, 0

@@ -112,6 +112,7 @@ LONG = {
 
 @pytest.mark.parametrize("task", [Task.PAIRS, Task.SCORED_PAIRS])
 @given(cap=st.integers(2, 50), overflow=st.sampled_from(["truncate", "truncate_prompt"]))
+@pytest.mark.slow_after(1)
 def test_both_sides_keep_the_same_prompt_within_the_limit(task, cap, overflow):
     merged, whole = merge(LONG, cap=cap, overflow=overflow, task=task), merge(LONG, task=task).examples[0].sequences
     if merged.dropped:
@@ -200,6 +201,7 @@ def test_the_dry_run_counts_labels(project):
         ("lf_kto", "kto", "messages", 300),
     ],
 )
+@pytest.mark.slow
 def test_public_preference_data_preprocesses_as_published(published, path, trainer, shape, used):  # noqa: F811
     published.recipe |= {"data": {"train": str(PUBLISHED / path)}, "trainer": {"type": trainer}}
     train = published.report()["train"]

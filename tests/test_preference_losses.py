@@ -159,6 +159,7 @@ def test_a_pair_whose_sides_need_different_rope_frequencies():
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("moved", ["policy", "reference"])
+@pytest.mark.slow_after(2)
 def test_kto_is_its_formula_with_one_baseline_for_the_step(way, moved):
     policy, reference = (lambda: nudged(tiny_model()), tiny_model)[:: 1 if moved == "policy" else -1]
     found, stock, rows = ours(policy(), kto(reference()), *way), policy(), examples(Task.LABELLED)
@@ -244,6 +245,7 @@ PAIRS = [
 
 
 @pytest.mark.parametrize("name", ["sigmoid", "with sft", "hinge", "ipo", "robust", "apo_zero", "apo_down"])
+@pytest.mark.slow_after(2)
 def test_dpo_equals_trl(theirs, name):
     from trl import DPOConfig, DPOTrainer
 

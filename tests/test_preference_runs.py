@@ -45,6 +45,7 @@ def margin(policy, reference):
         ("opt", ["trainer.activation_checkpointing=true"]),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_the_reference_is_the_starting_policy_without_dropout(project, trainer, family, extra):
     dropout = {"llama": {"attention_dropout": 0.5}, "gpt2": {"resid_pdrop": 0.5}, "opt": {"dropout": 0.5}}[family]
     base = save_model(tiny_model(family, **dropout), project.folder / "base")
@@ -104,6 +105,7 @@ def test_each_example_that_is_visited_gets_one_reference_pass(project, stop, mon
 
 @pytest.mark.parametrize("lost", [False, True])
 @pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.slow_after(1)
 def test_stop_and_resume_is_bit_exact(project, stop, trainer, lost):  # noqa: F811
     project.recipe |= {"adapter": LORA if lost else None}
     project.recipe["trainer"] |= {"type": trainer, "eval_every": 2}
@@ -116,6 +118,7 @@ def test_stop_and_resume_is_bit_exact(project, stop, trainer, lost):  # noqa: F8
 
 
 @pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.slow_after(1)
 def test_periodic_evaluation_on_a_saved_data_set_and_on_a_file(project, trainer):
     import datasets
 
@@ -133,6 +136,7 @@ def test_periodic_evaluation_on_a_saved_data_set_and_on_a_file(project, trainer)
 
 
 @pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.slow
 def test_dpo_goes_on_from_an_adapter_with_its_template_and_tokens(project, tied):
     tokenizer = toy_tokenizer(template=None)
     base = save_model(
@@ -196,6 +200,7 @@ def stock_margin(folder, as_text=None):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "opt", "qwen3_moe", "bloom", "gemma3"])
 @pytest.mark.parametrize("adapter", [None, LORA])
+@pytest.mark.slow_after(2)
 def test_a_reward_model_loads_in_stock_transformers_with_the_same_scores(project, family, adapter):
     model = multimodal(family) if family == "gemma3" else tiny_model(family)
     project.recipe |= {"base_model": str(save_model(model, project.folder / "base")), "adapter": adapter}
@@ -261,6 +266,7 @@ def test_a_key_that_the_trainer_or_loss_does_not_use_is_an_error(project, overri
         ("reward", ["trainer.centring=1", "data.margin=lead"]),
     ],
 )
+@pytest.mark.slow
 def test_a_key_takes_effect(project, trainer, overrides):
     project.write_rows([row | {"completion": row["chosen"], "lead": i} for i, row in enumerate(JUDGED)])
     project.recipe["trainer"] |= {"type": trainer, "max_steps": 2}
@@ -276,6 +282,7 @@ def test_a_key_takes_effect(project, trainer, overrides):
         ({"target_modules": ["q_proj"], "trainable_token_indices": {"embed_tokens": [2, 3]}}, False),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_an_adapter_from_stock_peft_is_continued(project, options, grow):
     tokenizer = toy_tokenizer()
     base = project.recipe["base_model"] = str(

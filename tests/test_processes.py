@@ -73,6 +73,7 @@ def gone(processes):
         return False
 
 
+@pytest.mark.slow
 def test_twenty_kills_at_random_moments_end_with_the_weights_of_an_unbroken_run(project, start):
     project.recipe["adapter"] = {"r": 4, "dropout": 0.2}
     project.recipe["data"]["eval"] = 2
@@ -112,6 +113,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_a_second_signal_exits_at_once(start):
     process = start(program=("-c", STUCK))
     assert any("stuck" in line for line in process.stderr)
@@ -122,6 +124,7 @@ def test_a_second_signal_exits_at_once(start):
     assert process.wait(60) == 130
 
 
+@pytest.mark.slow
 def test_a_second_signal_exits_when_the_first_has_ended_the_reader_of_the_output(start):
     process = start(program=("-c", STUCK))
     assert any("stuck" in line for line in process.stderr)
@@ -133,6 +136,7 @@ def test_a_second_signal_exits_when_the_first_has_ended_the_reader_of_the_output
 
 
 @pytest.mark.parametrize("processes", ["engine.processes=1", TWO])
+@pytest.mark.slow
 def test_a_hang_up_saves_and_stops_with_nobody_left_to_read(project, start, processes):
     process = start(ENDLESS, processes, start_new_session=True)
     training(project, process)
@@ -143,6 +147,7 @@ def test_a_hang_up_saves_and_stops_with_nobody_left_to_read(project, start, proc
     assert os.listdir(project.output / "checkpoints") == [f"step-{steps_logged(project)}"]
 
 
+@pytest.mark.slow
 def test_under_nohup_and_with_closed_pipes_training_goes_on_to_its_end(project, start):
     process = start("trainer.max_steps=60", preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
     process.stdout.close()
@@ -152,6 +157,7 @@ def test_under_nohup_and_with_closed_pipes_training_goes_on_to_its_end(project, 
     assert (process.wait(120), project.state()["status"], steps_logged(project)) == (0, "finished", 60)
 
 
+@pytest.mark.slow
 def test_ranks_stop_together_on_ctrl_c_and_one_process_resumes(project, start):
     project.recipe["trainer"] |= {"max_steps": 300}
     project.recipe["optimizer"] = {"type": "sgd", "learning_rate": 0.01}
@@ -171,6 +177,7 @@ def test_ranks_stop_together_on_ctrl_c_and_one_process_resumes(project, start):
 
 
 @pytest.mark.parametrize("victim", ["rank", "launcher"])
+@pytest.mark.slow
 def test_killing_one_process_leaves_none(project, start, victim):
     process = start(TWO, ENDLESS)
     ranks = training(project, process)
@@ -190,6 +197,7 @@ if os.environ.get("RANK") == "1":
 """
 
 
+@pytest.mark.slow
 def test_one_ranks_failure_ends_them_all_with_its_message(project, start):
     (project.folder / "sitecustomize.py").write_text(FAULTY)
     process = start(TWO, "engine.type=fsdp", "--json", env=os.environ | {"PYTHONPATH": str(project.folder)})
@@ -198,12 +206,14 @@ def test_one_ranks_failure_ends_them_all_with_its_message(project, start):
     assert "On rank 1: ZeroDivisionError" in json.loads(out)["error"]
 
 
+@pytest.mark.slow
 def test_bad_input_that_every_rank_finds_is_said_once(start):
     process = start(TWO, "adapter.target_modules=[v_porj]")
     _, err = process.communicate(timeout=240)
     assert (process.returncode, err.count("v_porj")) == (2, 1)
 
 
+@pytest.mark.slow
 def test_ranks_started_as_torchrun_starts_them_join_one_group(project, start):
     """The test holds the store, as torchrun's agent does, but on a socket that listens on loopback alone."""
     from torch.distributed import TCPStore
@@ -221,6 +231,7 @@ def test_ranks_started_as_torchrun_starts_them_join_one_group(project, start):
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "deepspeed"])
+@pytest.mark.slow
 def test_a_sharded_engine_runs_in_one_process(project, start, engine):
     process = start(f"engine.type={engine}")
     assert process.wait(240) == 0, process.stderr.read()

@@ -156,6 +156,7 @@ def test_a_run_says_when_heads_are_scaled_together(project):
     assert "scales a layer's heads together" in project.run("train", "optimizer.type=muon_clip").stderr
 
 
+@pytest.mark.slow
 def test_a_run_blows_up_under_muon_and_stays_near_tau_under_muon_clip(project):
     project.recipe["trainer"] |= {"batch_size": 11, "max_steps": 30}
     project.recipe["optimizer"] = {"type": "muon", "learning_rate": 0.15, "schedule": "wsd", "warmup": 0, "decay": 10}

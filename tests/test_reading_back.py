@@ -37,6 +37,7 @@ def losses(run):
     return json.loads(ftcli("evaluate", run, *SHORT, "--json").stdout)["metrics"]["loss"]
 
 
+@pytest.mark.slow
 def test_damaged_reference_scores_are_computed_again(project, stop):  # noqa: F811
     project.write_rows(JUDGED)
     project.recipe["data"] = {"train": "rows.jsonl", "eval": 2}
@@ -67,6 +68,7 @@ def test_a_damaged_final_adapter_is_refused_and_can_be_made_again(project):
     assert result(project) == whole
 
 
+@pytest.mark.slow
 def test_a_run_that_is_overwritten_during_evaluate_gets_no_scores(project, monkeypatch):
     project.run("train")
     compared = evaluation._compared
@@ -81,6 +83,7 @@ def test_a_run_that_is_overwritten_during_evaluate_gets_no_scores(project, monke
     assert not Path("run/evaluations").exists()
 
 
+@pytest.mark.slow
 def test_a_stopped_extension_leaves_the_finished_model_in_use(project, stop):  # noqa: F811
     project.run("train")
     before = losses("run")
@@ -89,6 +92,7 @@ def test_a_stopped_extension_leaves_the_finished_model_in_use(project, stop):  #
     assert "model of step 3" in ftcli("export", "run").stderr
 
 
+@pytest.mark.slow
 def test_a_moved_project_finds_what_moved_with_it(project, llama_folder, monkeypatch, tmp_path_factory):
     shutil.copytree(llama_folder, "base")
     project.run("train", "base_model=base", "output_dir=first")
@@ -107,6 +111,7 @@ def test_only_a_file_that_is_part_of_the_base_blocks_a_resume_and_it_is_named(pr
     assert "Resuming after step 1" in project.run("train").stderr
 
 
+@pytest.mark.slow
 def test_a_urls_token_is_in_no_file_of_the_run_and_in_no_output(project):
     class Private(Quiet):
         def do_GET(self):
@@ -122,6 +127,7 @@ def test_a_urls_token_is_in_no_file_of_the_run_and_in_no_output(project):
     assert not [path for path in Path("run").rglob("*") if path.is_file() and b"s3cret" in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_a_report_is_renewed_when_the_run_changes(project):
     project.run("train")
     ftcli("report", "run")
@@ -132,6 +138,7 @@ def test_a_report_is_renewed_when_the_run_changes(project):
     assert "rouge_l" in evaluated and Path("run/report.html").read_text() != evaluated
 
 
+@pytest.mark.slow
 def test_a_missing_adapter_and_an_empty_state_are_called_what_they_are(project):
     project.run("train", "output_dir=first")
     project.run("train", "adapter={path: first/model}")

@@ -68,6 +68,7 @@ def saved_steps(project, output="run"):
 
 @pytest.mark.parametrize("step", [0, 2, 3, 6])
 @pytest.mark.parametrize("kind", ["lora", "full", "sgd", "fp16"])
+@pytest.mark.slow_after(3)
 def test_stop_and_resume_is_bit_exact(project, stop, kind, step, monkeypatch):
     monkeypatch.setattr(checkpoints, "SHARD_BYTES", 20_000)
     monkeypatch.setattr("ftcli.run.step.LossScale.GROW_AFTER", 2)
@@ -209,6 +210,7 @@ def flip_a_bit(path):
 @pytest.mark.parametrize(
     "damage", [flip_a_bit, os.remove, lambda path: os.truncate(path, 9)], ids=["flip", "rm", "cut"]
 )
+@pytest.mark.slow_after(2)
 def test_a_damaged_checkpoint_is_skipped_with_a_warning(project, stop, name, damage):
     stop(4, "trainer.save_every=3")
     damage(project.output / "checkpoints/step-4" / name)

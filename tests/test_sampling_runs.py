@@ -44,6 +44,7 @@ def samples(project, output="run"):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow_after(1)
 def test_stop_and_resume_is_bit_exact_and_the_micro_batch_changes_nothing(project, use, stop, method):  # noqa: F811
     use(method, max_steps=6, eval_every=2, save_every=2)
     stop(3)
@@ -63,6 +64,7 @@ def test_stop_and_resume_is_bit_exact_and_the_micro_batch_changes_nothing(projec
     ("keys", "by"),
     [({}, {"student"}), ({"on_policy": 1}, {"student"}), ({"on_policy": 0, "teacher_samples": True}, {"teacher"})],
 )
+@pytest.mark.slow_after(1)
 def test_gkd_brings_the_student_nearer(project, use, keys, by):
     use("gkd on prompts" if "teacher_samples" in keys else "gkd", max_steps=12, **keys)
     project.run("train")
@@ -82,6 +84,7 @@ def test_a_teacher_that_is_the_student_teaches_nothing(project, use, llama_folde
 @pytest.mark.parametrize(
     ("student", "teacher"), [({"vocab_size": 480}, {}), ({}, {"family": "bloom", "vocab_size": 480})]
 )
+@pytest.mark.slow
 def test_heads_padded_to_other_sizes_and_a_teacher_that_needs_padding(project, use, student, teacher):
     use("gkd on prompts", teacher="other", max_steps=6)
     save_model(tiny_model(**teacher), project.folder / "other")
@@ -114,6 +117,7 @@ def test_grpo_raises_the_reward_and_logs_what_it_drew(project, use):
 
 
 @pytest.mark.parametrize("start", ["full", "lora", "continued"])
+@pytest.mark.slow_after(1)
 def test_the_first_kl_is_zero_and_then_moves(project, use, start):
     if start == "continued":
         project.run("train", "adapter.r=2", "output_dir=sft")
@@ -201,6 +205,7 @@ def test_a_function_gets_trls_arguments_and_the_rows_columns(project, use):
         ("__import__('os')._exit(3)", "ended its process, with status 3"),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_a_faulty_reward_is_named_with_its_cause(project, use, body, words):
     use("grpo", rewards=[{"type": "python", "function": "bad.py:judge", "timeout": 0.5 if "sleep" in body else 60}])
     (project.folder / "bad.py").write_text(f"def judge(completions, **_):\n    {body}\n")
@@ -316,6 +321,7 @@ def test_a_mistake_in_the_recipe_is_reported_once(project, use, method, override
         ("chord", "chord.phi=true chord.warmup=2 chord.valley=0.5 chord.batch_size=1"),
     ],
 )
+@pytest.mark.slow
 def test_a_key_takes_effect(project, use, method, keys):
     use(method, max_steps=4, sampling={"max_new_tokens": 20 if method == "grpo" else 6})  # so that lengths differ
     overrides = [[], *([f"trainer.{key}"] for key in keys.split())]

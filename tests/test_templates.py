@@ -111,6 +111,7 @@ def outcome(name, case):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow_after(40)
 def test_the_mask_covers_the_assistant_and_nothing_else(name):
     outcomes = {case: outcome(name, case) for case in CASES}
     assert outcomes["single"] == outcomes["multi"] == "trained"

@@ -35,6 +35,7 @@ def test_tensorboard_has_each_step_once_after_a_rewind_and_may_join_late(project
             assert [(event.step, event.value) for event in events.Scalars(f"{split}/loss")] == losses(project, split)
 
 
+@pytest.mark.slow
 def test_mlflow_gets_the_recipe_and_one_run_across_a_resume(project):
     import mlflow
 

@@ -58,6 +58,7 @@ SAVED = {
 }
 
 
+@pytest.mark.slow
 def test_what_is_saved_is_what_was_trained(project):
     cases, reported = [], {}
     for index, (name, (make, adapter)) in enumerate(SAVED.items()):
@@ -146,6 +147,7 @@ def test_at_learning_rate_zero_training_and_evaluation_give_the_stock_loss(proje
 
 @pytest.mark.parametrize("adapter", [None, LORA])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.slow_after(2)
 def test_everything_meant_to_train_moves_and_is_counted(project, llama_folder, adapter, precision):
     project.recipe["adapter"] = adapter
     name = "model/adapter_model.safetensors" if adapter else "model/model.safetensors"
@@ -193,6 +195,7 @@ def test_small_updates_survive_bf16_and_the_model_is_saved_in_the_bases_type(pro
         "optimizer.schedule=constant",
     ],
 )
+@pytest.mark.slow_after(4)
 def test_a_key_takes_effect(project, override):
     project.recipe["adapter"] = LORA
     project.run("train")
