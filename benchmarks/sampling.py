@@ -15,10 +15,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks
-from ftcli.model import scorer
-from ftcli.model.sampler import Prompt, Settings
+from ftcli.forward import scorer
 from ftcli.recipe.sampling import Sampling
 from ftcli.run.passes import Passes
+from ftcli.sampling.sampler import Prompt, Settings
 
 MODEL, GROUP, MOST = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, Sampling().max_new_tokens
 

@@ -16,6 +16,8 @@ from ftcli.engines.deepspeed import DeepSpeedEngine
 from ftcli.engines.devices import idle_gpu_warning
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError, RunError, is_out_of_memory, listing
+from ftcli.forward.probe import PROBE_TEXT, probe_examples
+from ftcli.forward.scorer import Scorer
 from ftcli.memory.advice import advice, described, memory_warnings, require_room
 from ftcli.memory.device import devices
 from ftcli.memory.heap import keep_freed_memory
@@ -23,8 +25,6 @@ from ftcli.memory.plan import Plan, plan_memory
 from ftcli.methods import Method
 from ftcli.model.export import Exporter
 from ftcli.model.precision import DTYPES, choose_precision, has_bf16, precision_of, tf32
-from ftcli.model.probe import PROBE_TEXT, probe_examples
-from ftcli.model.scorer import Scorer
 from ftcli.model.summary import parameter_counts
 from ftcli.observer import Observer
 from ftcli.optim.optimizers import build_optimizer

@@ -14,11 +14,10 @@ from ftcli.data.example import Example
 from ftcli.data.tokens import Tokens
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import RunError
+from ftcli.forward.readouts import AsSampled
 from ftcli.mergers import reward_example, reward_merger
 from ftcli.model.adapter import can_switch_off, switched_off
 from ftcli.model.base import Base
-from ftcli.model.readouts import AsSampled
-from ftcli.model.sampler import Settings
 from ftcli.observer import Observer
 from ftcli.prepare import Prepared, order_of
 from ftcli.recipe.models import Lora
@@ -29,6 +28,7 @@ from ftcli.recipe.trainers import Dpo, Kto, Reward, Sft
 from ftcli.rewards.judge import Entry, Judge, Marks
 from ftcli.run.passes import Passes
 from ftcli.run.reference import Reference, Referenced
+from ftcli.sampling.sampler import Settings
 from ftcli.trainers.base import Trainer
 from ftcli.trainers.chord import Expert
 from ftcli.trainers.dpo import DpoObjective

@@ -11,15 +11,15 @@ from ftcli.data.packing import Packer
 from ftcli.data.tokens import Tokens
 from ftcli.engines.base import Engine
 from ftcli.engines.ranks import Ranks
+from ftcli.forward.compiled import compile_regions
+from ftcli.forward.probe import PROBE_TEXT, probe_examples
+from ftcli.forward.scorer import Scorer
+from ftcli.forward.self_check import Verdict, self_check
 from ftcli.model.adapter import add_lora, continue_lora, stand_ins_for_zeros, untrained_rows
 from ftcli.model.base import Base
-from ftcli.model.compiled import compile_regions
 from ftcli.model.loading import checkpoint_activations, hollow_model, load_model, parameter_shapes, train_text_weights
 from ftcli.model.positions import rope_group
 from ftcli.model.precision import DTYPES, tf32
-from ftcli.model.probe import PROBE_TEXT, probe_examples
-from ftcli.model.scorer import Scorer
-from ftcli.model.selfcheck import Verdict, self_check
 from ftcli.model.summary import what_trains
 from ftcli.observer import Observer
 from ftcli.optim.two_stage import WEIGHT

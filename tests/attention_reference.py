@@ -2,7 +2,7 @@
 
 import torch
 
-from ftcli.model.flex import BLOCK
+from ftcli.forward.flex import BLOCK
 
 
 def dense(mask, transposed=False):

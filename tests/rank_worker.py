@@ -14,10 +14,10 @@ from ftcli.engines import deepspeed
 from ftcli.engines.launch import follow_launcher
 from ftcli.engines.ranks import join
 from ftcli.errors import FtcliError
-from ftcli.model import head
-from ftcli.model.scorer import Path as LayoutPath
-from ftcli.model.scorer import Scorer
-from ftcli.model.selfcheck import Verdict
+from ftcli.forward import head
+from ftcli.forward.scorer import Path as LayoutPath
+from ftcli.forward.scorer import Scorer
+from ftcli.forward.self_check import Verdict
 from ftcli.observer import Observer
 from ftcli.optim import muon
 from ftcli.recipe.load import load_recipe

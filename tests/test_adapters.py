@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.pytorch_utils import Conv1D
 
 from ftcli import weights
-from ftcli.model.scorer import Path
+from ftcli.forward.scorer import Path
 
 
 def rounded(model, kind):

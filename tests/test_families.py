@@ -20,12 +20,12 @@ from toys import (
 
 from ftcli.data.packing import Packer
 from ftcli.errors import InputError
-from ftcli.model import attention, head
+from ftcli.forward import attention, head
+from ftcli.forward.scorer import Path, Scorer
+from ftcli.forward.self_check import self_check
 from ftcli.model.adapter import add_lora
 from ftcli.model.loading import checkpoint_activations
 from ftcli.model.positions import context_length, rope_group
-from ftcli.model.scorer import Path, Scorer
-from ftcli.model.selfcheck import self_check
 from ftcli.recipe.models import Lora
 from ftcli.trainers.sft import CrossEntropy
 

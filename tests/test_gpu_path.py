@@ -17,9 +17,9 @@ from toys import assert_same_tensors, example, gradients, stock_loss, tiny_model
 
 from ftcli import api
 from ftcli.data.packing import Packer, tree_batch
-from ftcli.model import flex
-from ftcli.model.scorer import Path, Scorer
-from ftcli.model.selfcheck import self_check
+from ftcli.forward import flex
+from ftcli.forward.scorer import Path, Scorer
+from ftcli.forward.self_check import self_check
 from ftcli.run.passes import Passes
 from ftcli.run.step import Stepper
 from ftcli.trainers.sft import CrossEntropy

@@ -17,8 +17,9 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from ftcli import builder
 from ftcli.data.packing import tree_batch
-from ftcli.model import head, lean
-from ftcli.model.scorer import Scorer
+from ftcli.forward import fused_layers as lean
+from ftcli.forward import head
+from ftcli.forward.scorer import Scorer
 
 
 def changed(model):

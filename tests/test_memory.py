@@ -12,11 +12,11 @@ from toys import assert_same_tensors, example, save_model, tiny_config, tiny_mod
 
 from ftcli import Observer, builder
 from ftcli.data.packing import Packer
+from ftcli.forward.scorer import Scorer
 from ftcli.memory.activations import Activations
 from ftcli.memory.census import census
 from ftcli.memory.workload import heavy_steps, loads
 from ftcli.model.base import Base
-from ftcli.model.scorer import Scorer
 from ftcli.prepare import prepare
 from ftcli.recipe.load import load_recipe
 from ftcli.recipe.models import BaseModel, Lora

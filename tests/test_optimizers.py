@@ -13,8 +13,8 @@ from test_step import stepper, terms, weights
 from toys import assert_same_tensors, save_model, stock_loss, tiny_model, uneven_examples
 from transformers import Adafactor as TheirAdafactor
 
-from ftcli.model.anatomy import hidden_matrices
-from ftcli.model.scorer import Scorer
+from ftcli.forward.scorer import Scorer
+from ftcli.model.weight_roles import hidden_matrices
 from ftcli.optim import muon, optimizers
 from ftcli.recipe.optimizers import Adafactor, AdamW, AdamW8bit, Muon, Sgd
 

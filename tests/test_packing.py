@@ -11,7 +11,7 @@ from toys import example
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.order import Order
 from ftcli.data.packing import Packer, padded_batch, tree_batch
-from ftcli.model import attention
+from ftcli.forward import attention
 
 # Few distinct ids make shared prefixes, duplicates and rows inside rows common; 256 and 70000 test the byte order.
 tokens = st.tuples(st.sampled_from([0, 1, 256, 70000]), st.sampled_from([0.0, 1.0, 0.5]))

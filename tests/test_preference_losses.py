@@ -19,8 +19,8 @@ from ftcli.data.packing import Packer
 from ftcli.engines.base import Setup
 from ftcli.engines.ddp import DdpEngine
 from ftcli.engines.ranks import Ranks
+from ftcli.forward.scorer import Path, Scorer, Scores
 from ftcli.model.positions import rope_group
-from ftcli.model.scorer import Path, Scorer, Scores
 from ftcli.optim.optimizers import build_optimizer
 from ftcli.recipe.data import Task
 from ftcli.recipe.optimizers import Sgd

@@ -12,7 +12,8 @@ from toys import TREE_FAMILIES, example, save_model, tiny_model, toy_tokenizer, 
 from transformers import AutoModelForCausalLM
 
 from ftcli.errors import InputError
-from ftcli.model import attention, peaks
+from ftcli.forward import attention
+from ftcli.forward import max_logits as peaks
 from ftcli.model.loading import checkpoint_activations
 from ftcli.optim.qk_clip import QkClip
 from ftcli.recipe.optimizers import Muon

@@ -13,14 +13,15 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks
-from ftcli.model import readouts, sampler
+from ftcli.forward import readouts
+from ftcli.forward.readouts import AsSampled, allowed
+from ftcli.forward.scorer import Path, Scorer
 from ftcli.model.positions import rope_group
-from ftcli.model.readouts import AsSampled, allowed
-from ftcli.model.sampler import Prompt, Settings, _Draws, can_drive
-from ftcli.model.scorer import Path, Scorer
 from ftcli.recipe.sampling import Sampling
 from ftcli.run.passes import Passes
-from ftcli.run.waves import Room, deal_waves
+from ftcli.sampling import sampler
+from ftcli.sampling.generation_batches import Room, deal_waves
+from ftcli.sampling.sampler import Prompt, Settings, _Draws, can_drive
 
 _ids = np.random.RandomState(0).randint(4, VOCABULARY, 40).astype(np.int32)
 # They share a beginning, one lies inside another, one comes twice, and one is a lone token.

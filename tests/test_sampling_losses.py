@@ -15,9 +15,9 @@ from toys import example, tiny_model, uneven_examples
 from ftcli.data.example import Example
 from ftcli.data.order import Order
 from ftcli.data.packing import Packer
-from ftcli.model import head
-from ftcli.model.readouts import divergence
-from ftcli.model.scorer import Scores
+from ftcli.forward import head
+from ftcli.forward.readouts import divergence
+from ftcli.forward.scorer import Scores
 from ftcli.recipe.sampling import Chord, Gkd, Grpo
 from ftcli.trainers.advantages import advantages, combined
 from ftcli.trainers.base import Term

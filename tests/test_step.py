@@ -16,7 +16,7 @@ from ftcli.engines.base import Setup
 from ftcli.engines.ddp import DdpEngine
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import RunError
-from ftcli.model.scorer import Path, Scorer, Scores, sequence_totals
+from ftcli.forward.scorer import Path, Scorer, Scores, sequence_totals
 from ftcli.optim.optimizers import build_optimizer
 from ftcli.optim.schedules import LearningRate, in_steps
 from ftcli.recipe.optimizers import AdamW, Schedule, Sgd

@@ -12,17 +12,17 @@ from ftcli.checkup.random_models import SMALL_VOCABULARY
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer, tree_batch
 from ftcli.engines.ranks import Ranks
-from ftcli.model import flex
+from ftcli.forward import flex
+from ftcli.forward.scorer import Scorer
+from ftcli.forward.self_check import Verdict, self_check
 from ftcli.model.adapter import add_lora, stand_ins_for_zeros
 from ftcli.model.base import open_base
 from ftcli.model.loading import load_model
 from ftcli.model.precision import DTYPES
-from ftcli.model.sampler import Prompt, Settings, can_drive
-from ftcli.model.scorer import Scorer
-from ftcli.model.selfcheck import Verdict, self_check
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.sampling import Sampling
 from ftcli.run.passes import Passes
+from ftcli.sampling.sampler import Prompt, Settings, can_drive
 from ftcli.trainers.sft import CrossEntropy
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ftcli.checkup.random_models import skeleton
-from ftcli.model.anatomy import blocks
 from ftcli.model.loading import expert_count
+from ftcli.model.weight_roles import blocks
 
 
 def forward_operations(config: Any, tokens: int, scored_tokens: int, trusted: bool = False) -> float:

@@ -18,7 +18,7 @@ from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
-from ftcli.model.scorer import Scorer, Scores
+from ftcli.forward.scorer import Scorer, Scores
 from ftcli.optim.optimizers import UNSAVED
 from ftcli.optim.two_stage import DIRECTION, WEIGHT, TwoStage
 

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from ftcli.engines.base import Engine, Setup, fill, require_fixed_route
 from ftcli.errors import InputError
+from ftcli.forward.scorer import Scores
 from ftcli.model.loading import head_of
-from ftcli.model.scorer import Scores
 from ftcli.optim.two_stage import WEIGHT
 from ftcli.recipe.schema import DeepSpeed, Offload
 

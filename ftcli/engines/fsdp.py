@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from ftcli.engines.base import Engine, Setup, fill, require_fixed_route
 from ftcli.engines.ddp import DdpEngine
 from ftcli.engines.ranks import Ranks
-from ftcli.model.anatomy import blocks
-from ftcli.model.scorer import Scorer
+from ftcli.forward.scorer import Scorer
+from ftcli.model.weight_roles import blocks
 from ftcli.optim.two_stage import WEIGHT
 
 

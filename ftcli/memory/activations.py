@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from ftcli.forward.head import CHUNK_LOGITS, CHUNK_ROWS_AT_LEAST
 from ftcli.memory.census import Census
 from ftcli.memory.workload import Load
-from ftcli.model.head import CHUNK_LOGITS, CHUNK_ROWS_AT_LEAST
 from ftcli.model.loading import expert_count
 
 

@@ -9,11 +9,11 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from ftcli.forward.fused_layers import is_rms_norm, is_silu_mlp
 from ftcli.model.adapter import add_lora, add_lora_like, can_switch_off
-from ftcli.model.anatomy import LINEAR, blocks, hidden_matrices
 from ftcli.model.base import Base
-from ftcli.model.lean import is_rms_norm, is_silu_mlp
 from ftcli.model.loading import head_of, skeleton, train_text_weights
+from ftcli.model.weight_roles import LINEAR, blocks, hidden_matrices
 from ftcli.recipe.models import ContinuedLora, Lora
 
 
@@ -32,7 +32,7 @@ class Census:
     dropout_widths: int  # the inputs of all LoRA layers, if they have dropout
     norm_widths: int  # the inputs of all norms
     gated: bool  # its MLP
-    lean_mlp: bool  # see model/lean.py
+    lean_mlp: bool  # see forward/fused_layers.py
     lean_norms: bool
     can_recompute: bool
     can_switch_off: bool

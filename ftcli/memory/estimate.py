@@ -14,7 +14,7 @@ from ftcli.recipe.models import Quantization
 from ftcli.recipe.sampling import Gkd, Grpo, Samples
 from ftcli.recipe.schema import DeepSpeed, Offload, Recipe
 from ftcli.recipe.trainers import Reward
-from ftcli.run.waves import CACHE_BUDGETS, CACHE_SHARE
+from ftcli.sampling.generation_batches import CACHE_BUDGETS, CACHE_SHARE
 
 # A fixed cost, and the share of the activations that the allocator wastes. Only the CPU's are measured.
 _OVERHEAD = {"cpu": (0.55e9, 0.35), "cuda": (1e9, 0.1), "mps": (0.5e9, 0.1)}

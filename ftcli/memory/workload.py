@@ -7,7 +7,7 @@ import numpy as np
 
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer, tree_batch
-from ftcli.model.attention import Tree
+from ftcli.forward.attention import Tree
 from ftcli.prepare import Prepared
 from ftcli.recipe.sampling import Gkd, Grpo, Samples
 from ftcli.trainers.rollouts import prompt_of

@@ -1,1 +1,1 @@
-"""Loading a model, scoring tokens with it, and saving it."""
+"""Loading a model and its adapter, quantising it, and saving it."""

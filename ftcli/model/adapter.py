@@ -16,11 +16,11 @@ from torch import Tensor
 
 from ftcli.errors import InputError, first_line, listing
 from ftcli.model.adapter_names import AdapterNames
-from ftcli.model.anatomy import shape_of
 from ftcli.model.base import Base, explained, saves_embeddings, trained_rows
 from ftcli.model.loading import has_text_only_class, load_model, text_modules
 from ftcli.model.quantised import dequantise, quantised_layers, stored_as
 from ftcli.model.targets import adapted_layers, ends_with, row_owners, saved_modules, short_names, tied_ends
+from ftcli.model.weight_roles import shape_of
 from ftcli.recipe.models import BaseModel, ContinuedLora, Lora
 
 

@@ -7,9 +7,9 @@ from peft.tuners.lora import LoraLayer
 from peft.utils.other import ModulesToSaveWrapper
 
 from ftcli.errors import listing
-from ftcli.model.anatomy import shape_of
 from ftcli.model.loading import expert_count
 from ftcli.model.quantised import quantised_layers
+from ftcli.model.weight_roles import shape_of
 
 
 def parameter_counts(model: Any) -> tuple[int, int]:

@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 
 from ftcli.errors import InputError, closest, listing
-from ftcli.model.anatomy import LINEAR, is_router
 from ftcli.model.loading import expert_count, head_of, text_modules
 from ftcli.model.quantised import quantised_layers
+from ftcli.model.weight_roles import LINEAR, is_router
 from ftcli.recipe.models import Lora
 
 

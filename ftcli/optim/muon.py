@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ftcli.model.anatomy import Outputs, shape_of
-from ftcli.model.transfer import on_device
+from ftcli.forward.transfer import on_device
+from ftcli.model.weight_roles import Outputs, shape_of
 from ftcli.optim.two_stage import DIRECTION, Store, TwoStage
 from ftcli.recipe.optimizers import Orthogonal
 

@@ -7,9 +7,9 @@ from typing import Any, assert_never
 import torch
 from torch import Tensor, nn
 
-from ftcli.model.anatomy import hidden_matrices, shape_of
+from ftcli.forward.scorer import Scorer
 from ftcli.model.precision import has_bf16
-from ftcli.model.scorer import Scorer
+from ftcli.model.weight_roles import hidden_matrices, shape_of
 from ftcli.optim.adafactor import Adafactor
 from ftcli.optim.muon import Muon
 from ftcli.optim.two_stage import DIRECTION

@@ -18,10 +18,10 @@ import torch
 from torch import Tensor, nn
 
 from ftcli.errors import InputError
-from ftcli.model.anatomy import LINEAR, outputs_of, shape_of
-from ftcli.model.peaks import Heads, Peaks
-from ftcli.model.scorer import Scorer
-from ftcli.model.transfer import on_device
+from ftcli.forward.max_logits import Heads, Peaks
+from ftcli.forward.scorer import Scorer
+from ftcli.forward.transfer import on_device
+from ftcli.model.weight_roles import LINEAR, outputs_of, shape_of
 from ftcli.optim.two_stage import WEIGHT, Store
 
 _NORM, _QUERY, _KEY = r"(q|query)_(layer_?)?norm", r"q_b_proj|q_proj|query|wq", r"k_proj|key|wk"

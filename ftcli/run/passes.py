@@ -16,10 +16,10 @@ from ftcli.data.example import Example
 from ftcli.data.packing import Batch, Packer
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import is_out_of_memory
-from ftcli.model.head import Head, Readout
-from ftcli.model.sampler import Agree, Prompt, Sample, Settings, can_drive, sample_with_cache, sample_with_generate
-from ftcli.model.scorer import Score, Scorer, sequence_totals
-from ftcli.run.waves import CACHE_BUDGETS, CACHE_SHARE, IDLE, Room, Wave, deal_waves
+from ftcli.forward.head import Head, Readout
+from ftcli.forward.scorer import Score, Scorer, sequence_totals
+from ftcli.sampling.generation_batches import CACHE_BUDGETS, CACHE_SHARE, IDLE, Room, Wave, deal_waves
+from ftcli.sampling.sampler import Agree, Prompt, Sample, Settings, can_drive, sample_with_cache, sample_with_generate
 
 T = TypeVar("T")
 _Apart = Callable[[Batch, NDArray[np.float32]], list[Any]]  # from a batch's values, each sequence's

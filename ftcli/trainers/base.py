@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch
-from ftcli.model.sampler import Prompt, Sample, Settings
-from ftcli.model.scorer import Score
-from ftcli.model.transfer import on_device
+from ftcli.forward.scorer import Score
+from ftcli.forward.transfer import on_device
+from ftcli.sampling.sampler import Prompt, Sample, Settings
 
 
 class Objective(Protocol):

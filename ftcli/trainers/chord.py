@@ -13,7 +13,7 @@ from torch import Tensor
 from ftcli.data.example import Example
 from ftcli.data.order import Order
 from ftcli.data.packing import Batch
-from ftcli.model.scorer import Score
+from ftcli.forward.scorer import Score
 from ftcli.recipe.sampling import Chord
 from ftcli.trainers.base import Term
 from ftcli.trainers.sft import CrossEntropy

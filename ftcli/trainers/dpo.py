@@ -14,7 +14,7 @@ from torch.nn.functional import logsigmoid
 
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch
-from ftcli.model.scorer import Score
+from ftcli.forward.scorer import Score
 from ftcli.recipe.trainers import Dpo, DpoLoss
 from ftcli.trainers.pairs import PairObjective, Pairs
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from ftcli.data.example import Example
 from ftcli.data.order import Order
 from ftcli.data.packing import Batch
-from ftcli.model.head import Head
-from ftcli.model.readouts import FromTeacher
-from ftcli.model.scorer import Score
+from ftcli.forward.head import Head
+from ftcli.forward.readouts import FromTeacher
+from ftcli.forward.scorer import Score
 from ftcli.recipe.data import Task
 from ftcli.recipe.sampling import Gkd
 from ftcli.trainers.base import Sampler, Term

@@ -23,9 +23,9 @@ from ftcli.data.order import Order
 from ftcli.data.packing import Batch
 from ftcli.data.splits import Split
 from ftcli.errors import RunError
-from ftcli.model.readouts import AsSampled
-from ftcli.model.scorer import Score, sequence_totals
-from ftcli.model.transfer import on_device
+from ftcli.forward.readouts import AsSampled
+from ftcli.forward.scorer import Score, sequence_totals
+from ftcli.forward.transfer import on_device
 from ftcli.recipe.rewards import reward_names
 from ftcli.recipe.sampling import Grpo, GrpoLoss, Ratio
 from ftcli.rewards.judge import Entry, Marks

@@ -15,7 +15,7 @@ from torch import Tensor
 from ftcli.data.example import Example, Examples, TokenSequence
 from ftcli.data.order import Order
 from ftcli.data.packing import Batch
-from ftcli.model.scorer import Score, sequence_totals
+from ftcli.forward.scorer import Score, sequence_totals
 from ftcli.recipe.trainers import Kto
 from ftcli.trainers.base import Measure, Term, column, wins
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from ftcli.data.example import Example
 from ftcli.data.order import Order
 from ftcli.data.packing import Batch
-from ftcli.model.scorer import Scores, sequence_totals
-from ftcli.model.transfer import on_device
+from ftcli.forward.scorer import Scores, sequence_totals
+from ftcli.forward.transfer import on_device
 from ftcli.trainers.base import Measure, Objective, Term, column, wins
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from ftcli.data.packing import Batch
-from ftcli.model.scorer import Score
+from ftcli.forward.scorer import Score
 from ftcli.trainers.pairs import PairObjective, Pairs
 
 

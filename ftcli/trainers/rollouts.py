@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.replies import Reply, ReplyFormat
 from ftcli.data.tokens import Tokens
-from ftcli.model.sampler import Prompt, Sample, Settings
+from ftcli.sampling.sampler import Prompt, Sample, Settings
 from ftcli.trainers.base import Sampler
 
 EVALUATION = 0  # stands for the step in an evaluation's seeds, so that every evaluation throws the same dice

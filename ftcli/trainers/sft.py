@@ -9,7 +9,7 @@ from torch import Tensor
 from ftcli.data.example import Example
 from ftcli.data.order import Order
 from ftcli.data.packing import Batch
-from ftcli.model.scorer import Score
+from ftcli.forward.scorer import Score
 from ftcli.trainers.base import Term
 
 

@@ -10,12 +10,12 @@ from ftcli.data.tokens import MARK
 from ftcli.errors import InputError
 from ftcli.model.base import is_classifier
 from ftcli.model.positions import context_length
-from ftcli.model.sampler import Sample, Settings
 from ftcli.observer import Observer
 from ftcli.recipe.flags import sampling_of
 from ftcli.recipe.sampling import Samples, Sampling
 from ftcli.results import Answer
 from ftcli.run.passes import Passes
+from ftcli.sampling.sampler import Sample, Settings
 from ftcli.trainers.rollouts import EVALUATION, Drawn, Rollouts
 from ftcli.use.asking import Asked, Asking
 from ftcli.use.models import Model, open_model

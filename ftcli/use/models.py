@@ -9,12 +9,12 @@ from ftcli import weights
 from ftcli.data.merging import Merger
 from ftcli.engines.devices import choose_device, idle_gpu_warning
 from ftcli.engines.ranks import Ranks
+from ftcli.forward.scorer import Scorer
 from ftcli.mergers import base_and_merger
 from ftcli.model.adapter import continue_lora
 from ftcli.model.base import Base
 from ftcli.model.loading import load_model
 from ftcli.model.precision import DTYPES, choose_precision, has_bf16
-from ftcli.model.scorer import Scorer
 from ftcli.observer import Observer
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.schema import Recipe

@@ -25,10 +25,10 @@ from transformers import AutoModelForCausalLM
 
 from fake_cuda import cards, serve
 from ftcli.data.packing import tree_batch
-from ftcli.model import flex
+from ftcli.forward import flex
+from ftcli.forward.scorer import Path as ScorerPath
+from ftcli.forward.scorer import Scorer
 from ftcli.model.loading import checkpoint_activations
-from ftcli.model.scorer import Path as ScorerPath
-from ftcli.model.scorer import Scorer
 
 CUDA = torch.device("cuda", 0)
 # Each puts a fault back.

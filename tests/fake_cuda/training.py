@@ -14,11 +14,12 @@ from fake_cuda import serve
 from fake_cuda.simulator import simulated_gpu
 from ftcli import Observer, builder
 from ftcli.engines.ranks import join
-from ftcli.model import flex, kv_cache, sampler, scorer
+from ftcli.forward import flex, kv_cache, scorer
 from ftcli.recipe.load import load_recipe
 from ftcli.run import passes
 from ftcli.run.resume import Request
 from ftcli.run.stopping import StopRequest
+from ftcli.sampling import sampler
 from ftcli.trainers import base
 
 _REORDER = kv_cache.KeyValueCache._reorder

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from ftcli.data.packing import Indices
-from ftcli.model.transfer import on_device
+from ftcli.forward.transfer import on_device
 
 BLOCK = 128
 _SHORTEST = 2 * BLOCK  # for a single block, torch would compile another kernel

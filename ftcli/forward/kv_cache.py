@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ftcli.data.packing import Indices
-from ftcli.model.transfer import on_device
+from ftcli.forward.transfer import on_device
 
 
 class _Layer(NamedTuple):

@@ -19,10 +19,10 @@ from torch import Tensor, nn
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Batch, Packer
 from ftcli.errors import first_line, is_out_of_memory
-from ftcli.model.anatomy import blocks
-from ftcli.model.attention import UnsupportedError
+from ftcli.forward.attention import UnsupportedError
+from ftcli.forward.scorer import Path, Scorer, Scores
 from ftcli.model.loading import head_of
-from ftcli.model.scorer import Path, Scorer, Scores
+from ftcli.model.weight_roles import blocks
 
 PROBE_TEXT = (
     "The ferry left at nine, so Ada walked north past the old mill and counted 47 boats before it began to rain."

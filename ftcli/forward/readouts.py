@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ftcli.model.head import Head, Readout
+from ftcli.forward.head import Head, Readout
 from ftcli.recipe.sampling import Sampling
 
 _LIKELIEST = 512  # top_p is nearly always reached within these, which spares a CPU sorting the vocabulary

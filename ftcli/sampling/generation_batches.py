@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ftcli.model.sampler import Prompt
+from ftcli.sampling.sampler import Prompt
 
 CACHE_BUDGETS = 16  # a token that is not trained takes far less memory, so a wave holds this many micro-batches of them
 CACHE_SHARE = 0.5  # of a GPU's free memory; the rest is for reading the prompts, and for the logits

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from ftcli.data.packing import Batch, Indices, Layout
 from ftcli.errors import first_line
-from ftcli.model import attention
-from ftcli.model.head import Head, Readout, chunked_head, in_chunks, reward_head, stock_head
+from ftcli.forward import attention
+from ftcli.forward.head import Head, Readout, chunked_head, in_chunks, reward_head, stock_head
+from ftcli.forward.max_logits import Peaks
+from ftcli.forward.transfer import on_device
 from ftcli.model.loading import recompute_without_dropout
-from ftcli.model.peaks import Peaks
 from ftcli.model.positions import dynamic_ropes, forget_length
-from ftcli.model.transfer import on_device
 
 
 class Scores(NamedTuple):

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch, Packer
 from ftcli.errors import InputError, RunError, listing
-from ftcli.model import attention, flex, head
-from ftcli.model.flex_check import flex_fault
-from ftcli.model.lean import make_lean
-from ftcli.model.probe import Distance, Probe, Reading, probe_examples
-from ftcli.model.scorer import Path, Scorer, Scores
+from ftcli.forward import attention, flex, head
+from ftcli.forward.flex_check import flex_fault
+from ftcli.forward.fused_layers import make_lean
+from ftcli.forward.probe import Distance, Probe, Reading, probe_examples
+from ftcli.forward.scorer import Path, Scorer, Scores
 
 # The least tolerances. That on the scores is multiplied by the mean log-probability.
 _FLOOR = {

@@ -18,11 +18,11 @@ from transformers import GenerationConfig
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Batch, Indices, tree_batch
 from ftcli.errors import RunError
-from ftcli.model.kv_cache import KeyValueCache
+from ftcli.forward.kv_cache import KeyValueCache
+from ftcli.forward.readouts import allowed
+from ftcli.forward.scorer import Path, Scorer
+from ftcli.forward.transfer import Download, on_device
 from ftcli.model.positions import rope_group
-from ftcli.model.readouts import allowed
-from ftcli.model.scorer import Path, Scorer
-from ftcli.model.transfer import Download, on_device
 from ftcli.recipe.sampling import Sampling
 
 Agree = Callable[[bool], bool]  # from whether this rank has rows left, to whether it must run another pass

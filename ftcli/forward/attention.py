@@ -18,11 +18,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from ftcli.data.packing import Indices
 from ftcli.errors import is_out_of_memory
-from ftcli.model import flex
-from ftcli.model.flex import TreeMask
-from ftcli.model.kv_cache import KeyValueCache
-from ftcli.model.peaks import Peaks
-from ftcli.model.transfer import on_device
+from ftcli.forward import flex
+from ftcli.forward.flex import TreeMask
+from ftcli.forward.kv_cache import KeyValueCache
+from ftcli.forward.max_logits import Peaks
+from ftcli.forward.transfer import on_device
 
 NAME = "ftcli_tree"
 LAYER_TYPES = {"full_attention", "sliding_attention"}

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ftcli.data.packing import Targets
-from ftcli.model.transfer import on_device
+from ftcli.forward.transfer import on_device
 
 Inputs = Sequence[Tensor]
 CHUNK_LOGITS = 1 << 24  # 64 MiB in fp32

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ftcli.errors import InputError, RunError, first_line, is_out_of_memory
-from ftcli.model.anatomy import blocks
+from ftcli.forward.scorer import Scorer
 from ftcli.model.loading import expert_count
-from ftcli.model.scorer import Scorer
+from ftcli.model.weight_roles import blocks
 
 _OFF = "Set engine.compile to false."
 
