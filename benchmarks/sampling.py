@@ -17,8 +17,8 @@ from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks
 from ftcli.forward import scorer
 from ftcli.recipe.sampling import Sampling
-from ftcli.run.passes import Passes
 from ftcli.sampling.sampler import Prompt, Settings
+from ftcli.training.micro_batches import Passes
 
 MODEL, GROUP, MOST = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, Sampling().max_new_tokens
 

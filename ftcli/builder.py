@@ -34,19 +34,19 @@ from ftcli.recipe.locations import without_credentials
 from ftcli.recipe.optimizers import MuonClip, Schedule
 from ftcli.recipe.schema import Ddp, DeepSpeed, Fsdp, Recipe
 from ftcli.recipe.trainers import Dpo, Precision
-from ftcli.run.folder import RunFolder
-from ftcli.run.guards import check_output_dir
-from ftcli.run.history import History
-from ftcli.run.identity import Identity
-from ftcli.run.keeper import Keeper
-from ftcli.run.loop import Run
-from ftcli.run.passes import Passes, TooLargeError
-from ftcli.run.provenance import fingerprints, local_model_files, token_digest, versions
-from ftcli.run.reference import Reference
-from ftcli.run.resume import Request, Start, choose_start, with_pinned_revisions
-from ftcli.run.step import LossScale, Stepper
-from ftcli.run.stopping import StopRequest
-from ftcli.run.trackers import Trackers
+from ftcli.runs.folder import RunFolder
+from ftcli.runs.guards import check_output_dir
+from ftcli.runs.history import History
+from ftcli.runs.identity import Identity
+from ftcli.runs.provenance import fingerprints, local_model_files, token_digest, versions
+from ftcli.runs.resume import Request, Start, choose_start, with_pinned_revisions
+from ftcli.runs.trackers import Trackers
+from ftcli.training.loop import Run
+from ftcli.training.micro_batches import Passes, TooLargeError
+from ftcli.training.reference import Reference
+from ftcli.training.run_writer import Keeper
+from ftcli.training.step import LossScale, Stepper
+from ftcli.training.stopping import StopRequest
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,6 @@ from ftcli.recipe.sampling import Gkd, Grpo, Samples
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Dpo, Kto, Reward, Sft
 from ftcli.rewards.judge import Entry, Judge, Marks
-from ftcli.run.passes import Passes
-from ftcli.run.reference import Reference, Referenced
 from ftcli.sampling.sampler import Settings
 from ftcli.trainers.base import Trainer
 from ftcli.trainers.chord import Expert
@@ -39,6 +37,8 @@ from ftcli.trainers.pairs import PairTrainer
 from ftcli.trainers.reward import BradleyTerry
 from ftcli.trainers.rollouts import Rollouts
 from ftcli.trainers.sft import SftTrainer
+from ftcli.training.micro_batches import Passes
+from ftcli.training.reference import Reference, Referenced
 
 _LAYOUTS = ("single", "padded", "tree")  # slowest first
 

@@ -27,7 +27,7 @@ from ftcli.prepare import Prepared
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.schema import DeepSpeed, Fsdp, Recipe
 from ftcli.recipe.values import size_in_bytes
-from ftcli.run.passes import Passes
+from ftcli.training.micro_batches import Passes
 
 
 def policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> tuple[Any, Any | None]:

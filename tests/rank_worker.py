@@ -21,8 +21,8 @@ from ftcli.forward.self_check import Verdict
 from ftcli.observer import Observer
 from ftcli.optim import muon
 from ftcli.recipe.load import load_recipe
-from ftcli.run.resume import Request
-from ftcli.run.stopping import StopRequest
+from ftcli.runs.resume import Request
+from ftcli.training.stopping import StopRequest
 
 
 class StopAfter(Observer):

@@ -20,9 +20,9 @@ from ftcli.data.packing import Packer, tree_batch
 from ftcli.forward import flex
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.forward.self_check import self_check
-from ftcli.run.passes import Passes
-from ftcli.run.step import Stepper
 from ftcli.trainers.sft import CrossEntropy
+from ftcli.training.micro_batches import Passes
+from ftcli.training.step import Stepper
 
 CPU, FLEX = torch.device("cpu"), Path("tree", chunked_head=True, flex=True)
 RUNS = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 5, 127, 128, 300])), min_size=1, max_size=3)

@@ -21,7 +21,7 @@ from ftcli.prepare import prepare
 from ftcli.recipe.load import load_recipe
 from ftcli.recipe.models import BaseModel, Lora
 from ftcli.recipe.values import size_in_bytes
-from ftcli.run import passes
+from ftcli.training import micro_batches as passes
 
 WIDE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
 EIGHT_B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}

@@ -25,12 +25,12 @@ from ftcli.optim.optimizers import build_optimizer
 from ftcli.recipe.data import Task
 from ftcli.recipe.optimizers import Sgd
 from ftcli.recipe.trainers import Dpo, Kto
-from ftcli.run.passes import Passes
-from ftcli.run.step import LossScale, Stepper
 from ftcli.trainers.dpo import DpoObjective, pair_loss
 from ftcli.trainers.kto import KtoTrainer, Mismatched
 from ftcli.trainers.pairs import PairTrainer
 from ftcli.trainers.reward import BradleyTerry
+from ftcli.training.micro_batches import Passes
+from ftcli.training.step import LossScale, Stepper
 
 ROWS = JUDGED[:7]
 ORDER = Order(((len(ROWS), 1),), len(ROWS), None)

@@ -15,7 +15,7 @@ from toys import CHATML, EOS, multimodal, save_model, tiny_model, toy_tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from ftcli.recipe.data import Task
-from ftcli.run.passes import Passes
+from ftcli.training.micro_batches import Passes
 
 LORA = {"r": 4}
 TRAINERS = ["dpo", "kto", "reward"]

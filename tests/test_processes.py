@@ -106,7 +106,7 @@ def test_twenty_kills_at_random_moments_end_with_the_weights_of_an_unbroken_run(
 
 STUCK = """
 import sys, time
-from ftcli.run.step import Stepper
+from ftcli.training.step import Stepper
 Stepper.train = lambda *_: (print("stuck", file=sys.stderr), time.sleep(600))
 from ftcli.cli.app import main
 main()
@@ -192,7 +192,7 @@ def test_killing_one_process_leaves_none(project, start, victim):
 FAULTY = """
 import os
 if os.environ.get("RANK") == "1":
-    from ftcli.run.step import Stepper
+    from ftcli.training.step import Stepper
     Stepper.train = lambda *_: 1 / 0
 """
 

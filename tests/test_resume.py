@@ -18,10 +18,11 @@ from toys import save_model, tiny_model
 
 from ftcli.cli.progress import Display
 from ftcli.recipe.load import load_recipe
-from ftcli.run import checkpoints, loop
-from ftcli.run.folder import RunFolder
-from ftcli.run.resume import Request, with_pinned_revisions
-from ftcli.run.step import Stepper
+from ftcli.runs import checkpoints
+from ftcli.runs.folder import RunFolder
+from ftcli.runs.resume import Request, with_pinned_revisions
+from ftcli.training import loop
+from ftcli.training.step import Stepper
 
 
 @pytest.fixture
@@ -71,7 +72,7 @@ def saved_steps(project, output="run"):
 @pytest.mark.slow_after(3)
 def test_stop_and_resume_is_bit_exact(project, stop, kind, step, monkeypatch):
     monkeypatch.setattr(checkpoints, "SHARD_BYTES", 20_000)
-    monkeypatch.setattr("ftcli.run.step.LossScale.GROW_AFTER", 2)
+    monkeypatch.setattr("ftcli.training.step.LossScale.GROW_AFTER", 2)
     if kind == "full":
         project.recipe |= {
             "adapter": None,
@@ -161,7 +162,7 @@ def test_overwrite_never_deletes_the_checkpoint_that_it_resumes_from(project, st
     assert "would delete" in said and saved_steps(project) == ["kept", "step-2"]
 
 
-@pytest.mark.parametrize("where", ["ftcli.model.export.Exporter.save", "ftcli.run.step.Stepper.evaluate"])
+@pytest.mark.parametrize("where", ["ftcli.model.export.Exporter.save", "ftcli.training.step.Stepper.evaluate"])
 def test_a_failure_after_the_last_step_loses_no_training(project, monkeypatch, where):
     evaluate = Stepper.evaluate
 

@@ -18,10 +18,10 @@ from ftcli.forward.readouts import AsSampled, allowed
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.model.positions import rope_group
 from ftcli.recipe.sampling import Sampling
-from ftcli.run.passes import Passes
 from ftcli.sampling import sampler
 from ftcli.sampling.generation_batches import Room, deal_waves
 from ftcli.sampling.sampler import Prompt, Settings, _Draws, can_drive
+from ftcli.training.micro_batches import Passes
 
 _ids = np.random.RandomState(0).randint(4, VOCABULARY, 40).astype(np.int32)
 # They share a beginning, one lies inside another, one comes twice, and one is a lone token.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from ftcli.run import trackers
+from ftcli.runs import trackers
 
 RESUMABLE = ["data.eval=2", "trainer.max_steps=4", "trainer.save_every=2"]
 

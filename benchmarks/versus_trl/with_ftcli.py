@@ -7,8 +7,8 @@ from benchmarks.versus_trl.job import Clock
 from ftcli import Observer, builder
 from ftcli.engines.ranks import join
 from ftcli.recipe.load import load_recipe
-from ftcli.run.resume import Request
-from ftcli.run.stopping import StopRequest
+from ftcli.runs.resume import Request
+from ftcli.training.stopping import StopRequest
 
 
 class Timed(Observer):

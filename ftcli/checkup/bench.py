@@ -23,8 +23,8 @@ from ftcli.recipe.load import load_recipe
 from ftcli.recipe.models import Lora
 from ftcli.recipe.schema import Device, Recipe
 from ftcli.recipe.trainers import Precision
-from ftcli.run.resume import Request
-from ftcli.run.stopping import StopRequest
+from ftcli.runs.resume import Request
+from ftcli.training.stopping import StopRequest
 
 USERS_CACHE = cache_root()  # before a run is given one of its own
 _BYTES_TO_CHECK = 10  # for a parameter: an fp32 reference, the model itself, and a copy on the way

@@ -21,9 +21,9 @@ from ftcli.model.loading import load_model
 from ftcli.model.precision import DTYPES
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.sampling import Sampling
-from ftcli.run.passes import Passes
 from ftcli.sampling.sampler import Prompt, Settings, can_drive
 from ftcli.trainers.sft import CrossEntropy
+from ftcli.training.micro_batches import Passes
 
 
 def tree_attention(bench: Bench) -> str:

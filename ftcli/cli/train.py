@@ -8,8 +8,8 @@ import typer
 
 from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, err, guarded, print_json, warn
 from ftcli.engines.launch import follow_launcher, launch
-from ftcli.run.stopping import StopRequest, watch_signals
 from ftcli.streams import outlive_readers
+from ftcli.training.stopping import StopRequest, watch_signals
 
 if TYPE_CHECKING:
     from ftcli.recipe.schema import Recipe
@@ -75,7 +75,7 @@ def _train_here(recipe: "Recipe", overwrite: bool, resume_from: Path | None, as_
     from ftcli.engines.devices import idle_gpu_warning
     from ftcli.engines.ranks import join
     from ftcli.pages.page import renew_page
-    from ftcli.run.resume import Request
+    from ftcli.runs.resume import Request
 
     request = Request(overwrite, resume_from and resume_from.absolute())
     with join(recipe.engine.type != "ddp", recipe.engine.device) as ranks:

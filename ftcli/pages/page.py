@@ -18,9 +18,9 @@ from ftcli.disk.staging import write_file
 from ftcli.errors import InputError, first_line
 from ftcli.pages import charts
 from ftcli.recipe.load import flattened
-from ftcli.run.folder import RunFolder, json_lines, open_run
-from ftcli.run.history import History
-from ftcli.run.identity import Identity
+from ftcli.runs.folder import RunFolder, json_lines, open_run
+from ftcli.runs.history import History
+from ftcli.runs.identity import Identity
 
 _ANSWERS = 8
 _LAST = ("grad_norm", "learning_rate", "tokens_per_second")

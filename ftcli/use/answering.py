@@ -14,9 +14,9 @@ from ftcli.observer import Observer
 from ftcli.recipe.flags import sampling_of
 from ftcli.recipe.sampling import Samples, Sampling
 from ftcli.results import Answer
-from ftcli.run.passes import Passes
 from ftcli.sampling.sampler import Sample, Settings
 from ftcli.trainers.rollouts import EVALUATION, Drawn, Rollouts
+from ftcli.training.micro_batches import Passes
 from ftcli.use.asking import Asked, Asking
 from ftcli.use.models import Model, open_model
 from ftcli.use.stored import open_stored

@@ -21,14 +21,14 @@ from ftcli.observer import Observer
 from ftcli.recipe.rewards import reward_names
 from ftcli.recipe.sampling import Grpo
 from ftcli.results import Comparison, Evaluation
-from ftcli.run.folder import RunFolder
-from ftcli.run.identity import Identity
-from ftcli.run.passes import Passes
-from ftcli.run.reference import Reference
+from ftcli.runs.folder import RunFolder
+from ftcli.runs.identity import Identity
 from ftcli.trainers.advantages import combined
 from ftcli.trainers.base import Term, Trainer
 from ftcli.trainers.grpo import entry_of
 from ftcli.trainers.rollouts import EVALUATION, Drawn, Rollouts
+from ftcli.training.micro_batches import Passes
+from ftcli.training.reference import Reference
 from ftcli.use.answering import in_parts, rollouts_of
 from ftcli.use.exam import Exam, Question
 from ftcli.use.intervals import Tally, compare, compare_rows

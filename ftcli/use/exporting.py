@@ -23,9 +23,9 @@ from ftcli.observer import Observer
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.trainers import Precision
 from ftcli.results import Exported
-from ftcli.run.card import model_card
-from ftcli.run.folder import owner_of
-from ftcli.run.history import History
+from ftcli.runs.card import model_card
+from ftcli.runs.folder import owner_of
+from ftcli.runs.history import History
 from ftcli.use.models import Model, open_model
 from ftcli.use.stored import Stored
 

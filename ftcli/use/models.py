@@ -19,8 +19,8 @@ from ftcli.observer import Observer
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Precision
-from ftcli.run.checkpoints import open_state
-from ftcli.run.passes import Passes
+from ftcli.runs.checkpoints import open_state
+from ftcli.training.micro_batches import Passes
 from ftcli.use.stored import Stored
 
 

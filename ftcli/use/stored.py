@@ -16,10 +16,10 @@ from ftcli.recipe.locations import relocated
 from ftcli.recipe.models import BaseModel, ContinuedLora
 from ftcli.recipe.schema import Ddp, Device, Recipe
 from ftcli.recipe.trainers import Reward
-from ftcli.run.checkpoints import DamagedError, read_progress
-from ftcli.run.folder import RunFolder, open_run
-from ftcli.run.identity import CODE, Identity
-from ftcli.run.model_files import model_digests
+from ftcli.runs.checkpoints import DamagedError, read_progress
+from ftcli.runs.folder import RunFolder, open_run
+from ftcli.runs.identity import CODE, Identity
+from ftcli.runs.model_files import model_digests
 
 _FREE_TO_EDIT = ("README.md", "generation_config.json")  # in model/
 

@@ -16,7 +16,7 @@ from ftcli.errors import InputError, RunError
 from ftcli.recipe.data import Source
 from ftcli.recipe.schema import Recipe
 from ftcli.results import Answer
-from ftcli.run.folder import owner_of
+from ftcli.runs.folder import owner_of
 from ftcli.use.asking import Asked
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")

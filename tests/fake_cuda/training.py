@@ -16,11 +16,11 @@ from ftcli import Observer, builder
 from ftcli.engines.ranks import join
 from ftcli.forward import flex, kv_cache, scorer
 from ftcli.recipe.load import load_recipe
-from ftcli.run import passes
-from ftcli.run.resume import Request
-from ftcli.run.stopping import StopRequest
+from ftcli.runs.resume import Request
 from ftcli.sampling import sampler
 from ftcli.trainers import base
+from ftcli.training import micro_batches as passes
+from ftcli.training.stopping import StopRequest
 
 _REORDER = kv_cache.KeyValueCache._reorder
 

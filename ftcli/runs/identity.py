@@ -8,7 +8,7 @@ from typing import Any
 from ftcli.recipe.load import flattened
 from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.schema import Recipe
-from ftcli.run.model_files import Digests, model_change
+from ftcli.runs.model_files import Digests, model_change
 
 # Keys that may change in mid-run. Files count by their contents, and the run's length by its steps.
 _FREE = (

@@ -12,8 +12,8 @@ import torch
 from ftcli.engines.base import Engine
 from ftcli.errors import RunError, listing
 from ftcli.optim.qk_clip import QkClip
-from ftcli.run.passes import Passes
 from ftcli.trainers.base import Term
+from ftcli.training.micro_batches import Passes
 
 Metrics = dict[str, float]
 

@@ -18,9 +18,9 @@ from ftcli.data.example import Example, Examples
 from ftcli.data.order import Order
 from ftcli.errors import RunError
 from ftcli.observer import Observer
-from ftcli.run.folder import REFERENCE, RunFolder
-from ftcli.run.identity import Identity
-from ftcli.run.passes import Passes
+from ftcli.runs.folder import REFERENCE, RunFolder
+from ftcli.runs.identity import Identity
+from ftcli.training.micro_batches import Passes
 
 _SAVE_EVERY = 60  # seconds
 

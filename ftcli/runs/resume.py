@@ -7,10 +7,10 @@ from typing import Any
 from ftcli.errors import InputError, listing
 from ftcli.observer import Observer
 from ftcli.recipe.schema import Recipe
-from ftcli.run.checkpoints import DamagedError, Progress, read_progress
-from ftcli.run.folder import RunFolder
-from ftcli.run.guards import check_model_folder
-from ftcli.run.identity import Identity
+from ftcli.runs.checkpoints import DamagedError, Progress, read_progress
+from ftcli.runs.folder import RunFolder
+from ftcli.runs.guards import check_model_folder
+from ftcli.runs.identity import Identity
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from ftcli.disk.recognising import Kind
 from ftcli.errors import first_line
 from ftcli.recipe.load import flattened
 from ftcli.recipe.schema import Recipe, Tracker
-from ftcli.run.folder import RunFolder
+from ftcli.runs.folder import RunFolder
 
 Line = dict[str, Any]
 Log = Callable[[int, dict[str, float]], None]

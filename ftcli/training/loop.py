@@ -10,13 +10,13 @@ from ftcli.optim.schedules import LearningRate
 from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.schema import Trainer as Options
 from ftcli.recipe.values import seconds
-from ftcli.run.keeper import Keeper
-from ftcli.run.passes import TooLargeError
-from ftcli.run.reference import Reference
-from ftcli.run.resume import Start
-from ftcli.run.step import Metrics, Stepper
-from ftcli.run.stopping import StopRequest
+from ftcli.runs.resume import Start
 from ftcli.trainers.base import Trainer
+from ftcli.training.micro_batches import TooLargeError
+from ftcli.training.reference import Reference
+from ftcli.training.run_writer import Keeper
+from ftcli.training.step import Metrics, Stepper
+from ftcli.training.stopping import StopRequest
 
 
 @dataclass

@@ -10,7 +10,7 @@ from ftcli.disk.recognising import MODEL_FILE
 from ftcli.errors import InputError, listing
 from ftcli.recipe.machine import nearest_existing
 from ftcli.recipe.schema import Recipe
-from ftcli.run.folder import ENTRIES, FOLDERS, STATE, RunFolder
+from ftcli.runs.folder import ENTRIES, FOLDERS, STATE, RunFolder
 
 _OTHER = "Choose another folder."
 

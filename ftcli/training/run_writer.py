@@ -14,15 +14,15 @@ from ftcli.errors import RunError, listing
 from ftcli.model.export import Exporter
 from ftcli.observer import Observer
 from ftcli.recipe.schema import Recipe
-from ftcli.run.card import model_card
-from ftcli.run.checkpoints import DamagedError, Progress, open_state, read_progress
-from ftcli.run.folder import REFERENCE, RunFolder
-from ftcli.run.history import History
-from ftcli.run.identity import Identity
-from ftcli.run.reference import Reference
-from ftcli.run.resume import Start
-from ftcli.run.step import LossScale
-from ftcli.run.trackers import Trackers
+from ftcli.runs.card import model_card
+from ftcli.runs.checkpoints import DamagedError, Progress, open_state, read_progress
+from ftcli.runs.folder import REFERENCE, RunFolder
+from ftcli.runs.history import History
+from ftcli.runs.identity import Identity
+from ftcli.runs.resume import Start
+from ftcli.runs.trackers import Trackers
+from ftcli.training.reference import Reference
+from ftcli.training.step import LossScale
 
 _CHECKPOINT_BYTES = {"adafactor": 4, "adamw_8bit": 8, "sgd": 8}  # for a trained parameter, at most
 

@@ -10,7 +10,7 @@ from ftcli.model.export import Exporter
 from ftcli.model.loading import auto_class, needs_eager_attention
 from ftcli.model.quantised import SETTINGS, stored_as
 from ftcli.recipe.schema import Recipe
-from ftcli.run.history import History
+from ftcli.runs.history import History
 
 
 def model_card(recipe: Recipe, exporter: Exporter, history: History, step: int) -> str:

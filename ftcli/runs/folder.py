@@ -17,7 +17,7 @@ from ftcli.disk.recognising import MANIFEST, MODEL_FILE, Kind
 from ftcli.errors import InputError, RunError, first_line, listing
 from ftcli.recipe.load import dump_recipe
 from ftcli.recipe.schema import Recipe
-from ftcli.run.checkpoints import Checkpoints
+from ftcli.runs.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
 STATE, RECIPE, REFERENCE = "run.json", "recipe.yaml", "reference.safetensors"

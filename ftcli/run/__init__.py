@@ -1,1 +1,0 @@
-"""The one training loop, evaluation, and the run folder."""

@@ -1,0 +1,1 @@
+"""The run folder: its state, checkpoints, metrics, model card and trackers."""

@@ -1,0 +1,1 @@
+"""The training loop and its step, which every trainer shares."""
