@@ -9,7 +9,7 @@ from typing import Any, assert_never
 import torch
 
 from ftcli import weights
-from ftcli.data.counts import splits_facts
+from ftcli.data.cache.counts import splits_facts
 from ftcli.engines.base import Engine, Setup
 from ftcli.engines.ddp import DdpEngine
 from ftcli.engines.deepspeed import DeepSpeedEngine

@@ -4,15 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ftcli.data.chat_template import arguments
-from ftcli.data.chat_turns import ChatRenderer
-from ftcli.data.conversation import Conversation, Message, Part
+from ftcli.data.encode.chat_template import arguments
+from ftcli.data.encode.chat_turns import ChatRenderer
+from ftcli.data.encode.merging import Merger
+from ftcli.data.encode.preference_pairs import JudgedMerger, ScoredMerger
+from ftcli.data.encode.prompts import PromptMerger
+from ftcli.data.encode.rendering import PlainRenderer, Renderer
+from ftcli.data.encode.tokens import MARK, Tokens, UnfitError
 from ftcli.data.example import Example
-from ftcli.data.judging import JudgedMerger, ScoredMerger
-from ftcli.data.merging import Merger
-from ftcli.data.prompting import PromptMerger
-from ftcli.data.rendering import PlainRenderer, Renderer
-from ftcli.data.tokens import MARK, Tokens, UnfitError
+from ftcli.data.formats.conversation import Conversation, Message, Part
 from ftcli.errors import InputError, closest
 from ftcli.model.base import Base, open_base, with_adapter, with_padding, with_tokens
 from ftcli.model.positions import context_length

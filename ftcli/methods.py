@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftcli import weights
+from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example
-from ftcli.data.tokens import Tokens
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import RunError
 from ftcli.forward.readouts import AsSampled

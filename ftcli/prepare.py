@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ftcli.data import findings
+from ftcli.data.cache import findings
+from ftcli.data.cache.order import Order
+from ftcli.data.cache.splits import Split, build_splits
+from ftcli.data.cache.tokenising import Tokenised, Tokeniser
 from ftcli.data.checks import missing_tools
-from ftcli.data.merging import Merger
-from ftcli.data.order import Order
-from ftcli.data.rendering import end_of_text
-from ftcli.data.shapes import RAW_TEXT
-from ftcli.data.splits import Split, build_splits
-from ftcli.data.tokenising import Tokenised, Tokeniser
+from ftcli.data.encode.merging import Merger
+from ftcli.data.encode.rendering import end_of_text
+from ftcli.data.formats.detect import RAW_TEXT
 from ftcli.errors import InputError, listing
 from ftcli.mergers import base_and_merger, merger_for, reward_example, reward_merger
 from ftcli.model.base import Base, is_classifier, open_base

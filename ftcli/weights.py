@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from ftcli.data.encode.tokens import Tokens
 from ftcli.data.packing import Packer
-from ftcli.data.tokens import Tokens
 from ftcli.engines.base import Engine
 from ftcli.engines.ranks import Ranks
 from ftcli.forward.compiled import compile_regions

@@ -2,16 +2,16 @@
 
 from toys import CHATML, EOS, toy_tokenizer
 
-from ftcli.data.chat_turns import ChatRenderer
-from ftcli.data.conversation import Document
-from ftcli.data.interpreting import Interpreter
-from ftcli.data.judging import JudgedMerger, ScoredMerger
-from ftcli.data.merging import Merger
+from ftcli.data.encode.chat_turns import ChatRenderer
+from ftcli.data.encode.merging import Merger
+from ftcli.data.encode.preference_pairs import JudgedMerger, ScoredMerger
+from ftcli.data.encode.rendering import PlainRenderer
+from ftcli.data.encode.tokens import Tokens
+from ftcli.data.formats.conversation import Document
+from ftcli.data.formats.parse_record import Interpreter
 from ftcli.data.records import Record
-from ftcli.data.rendering import PlainRenderer
 from ftcli.data.sources.files import Reading
 from ftcli.data.sources.reading import find, read_all
-from ftcli.data.tokens import Tokens
 from ftcli.recipe.data import Columns, Preprocessing, Source, Task
 
 TEMPLATES = {"prompt": "{text}", "completion": "{category}"}

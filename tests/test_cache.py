@@ -14,7 +14,8 @@ import pytest
 from conftest import ROWS
 from toys import CHATML, save_model, tiny_model, toy_tokenizer
 
-from ftcli.data import cache, store, tokenising, workers
+from ftcli.data.cache import store, tokenising, workers
+from ftcli.disk import cache
 from ftcli.observer import Observer
 from ftcli.prepare import prepare
 from ftcli.recipe.load import load_recipe

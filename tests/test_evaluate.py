@@ -10,7 +10,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from toys import save_model, tiny_model
 
 from ftcli import evaluate, generate
-from ftcli.data.replies import ReplyFormat
+from ftcli.data.encode.replies import ReplyFormat
 from ftcli.use.intervals import Tally, compare, compare_rows
 from ftcli.use.likeness import likeness
 

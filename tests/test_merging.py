@@ -9,9 +9,9 @@ from reading import BYTES, TOKENIZERS, merge, merger, texts
 from tokenizers import AddedToken, Regex, pre_tokenizers
 from toys import BOS, CHATML, END, EOS, START, toy_tokenizer
 
-from ftcli.data import tokens
+from ftcli.data.encode import tokens
+from ftcli.data.encode.words import goes_by_words
 from ftcli.data.records import DataError
-from ftcli.data.words import goes_by_words
 from ftcli.errors import InputError
 
 

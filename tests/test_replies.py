@@ -10,7 +10,7 @@ from toys import CHATML, save_model, tiny_model, toy_tokenizer
 from trl.chat_template_utils import qwen3_template
 
 from ftcli import chat, generate
-from ftcli.data.rendering import Chat
+from ftcli.data.encode.rendering import Chat
 from ftcli.recipe.sampling import Grpo
 from ftcli.rewards.judge import Entry, Judge
 from ftcli.trainers.rollouts import Rollouts

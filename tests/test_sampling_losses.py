@@ -12,8 +12,8 @@ from test_sampler import passes_of
 from torch.nn.utils.rnn import pad_sequence
 from toys import example, tiny_model, uneven_examples
 
+from ftcli.data.cache.order import Order
 from ftcli.data.example import Example
-from ftcli.data.order import Order
 from ftcli.data.packing import Packer
 from ftcli.forward import head
 from ftcli.forward.readouts import divergence

@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 from reading import TEMPLATES, interpret
 
-from ftcli.data.conversation import Call, Document
-from ftcli.data.interpreting import Interpreter
+from ftcli.data.formats.conversation import Call, Document
+from ftcli.data.formats.parse_record import Interpreter
 from ftcli.data.records import DataError, Record
 from ftcli.data.sources.files import Reading
 from ftcli.data.sources.reading import find, read_all

@@ -5,8 +5,8 @@ from reading import merge, texts
 from test_templates import A1, CASES, TOOLS, U1, call, message, setting
 from toys import CHATML, END, toy_tokenizer
 
-from ftcli.data import long_chats
-from ftcli.data.chat_template import ChatTemplate
+from ftcli.data.encode import long_chats
+from ftcli.data.encode.chat_template import ChatTemplate
 from ftcli.data.records import DataError
 
 TOKENIZER = toy_tokenizer()
@@ -116,7 +116,7 @@ def long_chat(turns):
 )
 def test_a_long_chat_gives_the_tokens_of_rendering_every_turn_in_full(monkeypatch, text):
     quickly = texts(merge(long_chat(50), template=text))
-    monkeypatch.setattr("ftcli.data.merging.MANY_ANSWERS", 10 * long_chats.MANY_ANSWERS)
+    monkeypatch.setattr("ftcli.data.encode.merging.MANY_ANSWERS", 10 * long_chats.MANY_ANSWERS)
     assert quickly == texts(merge(long_chat(50), template=text))
 
 

@@ -13,7 +13,7 @@ import torch
 from ftcli import builder
 from ftcli.checkup import random_models
 from ftcli.checkup.checks import SkippedError
-from ftcli.data.cache import cache_root
+from ftcli.disk.cache import cache_root
 from ftcli.engines.devices import choose_device
 from ftcli.engines.ranks import join
 from ftcli.memory.device import device_capacity

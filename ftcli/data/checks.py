@@ -6,8 +6,8 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from ftcli.data.columns import column
-from ftcli.data.interpreting import Interpreter
+from ftcli.data.formats.columns import column
+from ftcli.data.formats.parse_record import Interpreter
 from ftcli.data.records import DataError
 from ftcli.data.sources.files import Found, Reading
 from ftcli.data.sources.reading import find, read_all

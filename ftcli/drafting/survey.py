@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
-from ftcli.data.conversation import Prompted
-from ftcli.data.interpreting import Interpreter
+from ftcli.data.formats.conversation import Prompted
+from ftcli.data.formats.detect import ANSWERS, PROMPTS, RAW_TEXT, TARGETS, as_template, wanted_columns
+from ftcli.data.formats.parse_record import Interpreter
 from ftcli.data.records import DataError, Record, loose
-from ftcli.data.shapes import ANSWERS, PROMPTS, RAW_TEXT, TARGETS, as_template, wanted_columns
 from ftcli.data.sources.files import Found, Reading
 from ftcli.data.sources.reading import find, read_all
 from ftcli.errors import InputError, closest, listing

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ftcli.data import findings
-from ftcli.data.counts import split_facts, splits_facts
+from ftcli.data.cache import findings
+from ftcli.data.cache.counts import split_facts, splits_facts
 from ftcli.data.packing import Packer
 from ftcli.dry_run.rows import shown
 from ftcli.engines.devices import choose_device, idle_gpu_warning, process_count

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ftcli.data.cache.splits import Split
+from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.splits import Split
-from ftcli.data.tokens import Tokens
 from ftcli.errors import InputError, listing
 from ftcli.prepare import Prepared
 from ftcli.recipe.data import Format, Task

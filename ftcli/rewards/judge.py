@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ftcli.data.replies import Reply, ReplyFormat
+from ftcli.data.encode.replies import Reply, ReplyFormat
 from ftcli.errors import FtcliError, InputError, RunError
 from ftcli.recipe.rewards import Model, reward_names
 from ftcli.recipe.sampling import Grpo

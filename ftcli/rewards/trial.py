@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ftcli.data.replies import ReplyFormat
-from ftcli.data.splits import Split
-from ftcli.data.tokens import Tokens
+from ftcli.data.cache.splits import Split
+from ftcli.data.encode.replies import ReplyFormat
+from ftcli.data.encode.tokens import Tokens
 from ftcli.errors import InputError
 from ftcli.recipe.sampling import Grpo
 from ftcli.rewards.judge import Entry, Judge

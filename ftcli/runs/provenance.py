@@ -8,9 +8,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from ftcli.data.cache.splits import Split
+from ftcli.data.cache.tokenising import Tokenised
 from ftcli.data.sources.files import file_digest
-from ftcli.data.splits import Split
-from ftcli.data.tokenising import Tokenised
 from ftcli.disk.manifest import read_manifest
 from ftcli.disk.recognising import MANIFEST
 from ftcli.errors import InputError

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ftcli.data.cache.order import Order
 from ftcli.data.example import Example
-from ftcli.data.order import Order
 from ftcli.data.packing import Batch
 from ftcli.forward.scorer import Score
 from ftcli.recipe.sampling import Chord

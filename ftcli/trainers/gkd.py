@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from ftcli.data.cache.order import Order
 from ftcli.data.example import Example
-from ftcli.data.order import Order
 from ftcli.data.packing import Batch
 from ftcli.forward.head import Head
 from ftcli.forward.readouts import FromTeacher

@@ -18,10 +18,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ftcli.data.cache.order import Order
+from ftcli.data.cache.splits import Split
 from ftcli.data.example import Example
-from ftcli.data.order import Order
 from ftcli.data.packing import Batch
-from ftcli.data.splits import Split
 from ftcli.errors import RunError
 from ftcli.forward.readouts import AsSampled
 from ftcli.forward.scorer import Score, sequence_totals

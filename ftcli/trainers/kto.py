@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ftcli.data.cache.order import Order
 from ftcli.data.example import Example, Examples, TokenSequence
-from ftcli.data.order import Order
 from ftcli.data.packing import Batch
 from ftcli.forward.scorer import Score, sequence_totals
 from ftcli.recipe.trainers import Kto

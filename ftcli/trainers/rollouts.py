@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ftcli.data.encode.replies import Reply, ReplyFormat
+from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.replies import Reply, ReplyFormat
-from ftcli.data.tokens import Tokens
 from ftcli.sampling.sampler import Prompt, Sample, Settings
 from ftcli.trainers.base import Sampler
 

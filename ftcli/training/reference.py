@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors import numpy as safe_numpy
 
+from ftcli.data.cache.order import Order
 from ftcli.data.example import Example, Examples
-from ftcli.data.order import Order
 from ftcli.errors import RunError
 from ftcli.observer import Observer
 from ftcli.runs.folder import REFERENCE, RunFolder

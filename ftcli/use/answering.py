@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ftcli.data.conversation import Message, Part, Prompted
+from ftcli.data.encode.tokens import MARK
 from ftcli.data.example import Example
-from ftcli.data.tokens import MARK
+from ftcli.data.formats.conversation import Message, Part, Prompted
 from ftcli.errors import InputError
 from ftcli.model.base import is_classifier
 from ftcli.model.positions import context_length

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from ftcli.data.conversation import Conversation, Document, Judged, Message, Part, Prompted, Row
+from ftcli.data.encode.merging import has_prompt
+from ftcli.data.encode.preference_pairs import ScoredMerger
+from ftcli.data.encode.tokens import UnfitError, led_by
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.interpreting import Interpreter
-from ftcli.data.judging import ScoredMerger
-from ftcli.data.merging import has_prompt
+from ftcli.data.formats.conversation import Conversation, Document, Judged, Message, Part, Prompted, Row
+from ftcli.data.formats.parse_record import Interpreter
 from ftcli.data.records import DataError, Record, loose
 from ftcli.data.sources.files import Reading
 from ftcli.data.sources.reading import find, read_all
-from ftcli.data.tokens import UnfitError, led_by
 from ftcli.errors import InputError, listing
 from ftcli.mergers import merger_for
 from ftcli.model.positions import context_length

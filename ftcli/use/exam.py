@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ftcli.data import findings
+from ftcli.data.cache import findings
+from ftcli.data.cache.splits import Split
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.shapes import RAW_TEXT
+from ftcli.data.formats.detect import RAW_TEXT
 from ftcli.data.sources.reading import find
-from ftcli.data.splits import Split
 from ftcli.errors import InputError, listing
 from ftcli.observer import Observer
 from ftcli.prepare import Prepared, prepare

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ftcli import weights
-from ftcli.data.merging import Merger
+from ftcli.data.encode.merging import Merger
 from ftcli.engines.devices import choose_device, idle_gpu_warning
 from ftcli.engines.ranks import Ranks
 from ftcli.forward.scorer import Scorer

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ftcli.data.shapes import RAW_TEXT
+from ftcli.data.formats.detect import RAW_TEXT
 from ftcli.data.sources.files import file_digest
 from ftcli.disk.recognising import MANIFEST
 from ftcli.errors import InputError, RunError

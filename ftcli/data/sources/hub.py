@@ -15,10 +15,10 @@ from datasets.arrow_reader import ArrowReader
 from huggingface_hub import HfFileSystem, hf_hub_download
 from huggingface_hub import errors as hub
 
-from ftcli.data import cache
 from ftcli.data.records import DataError
 from ftcli.data.sources.files import DataFile, Found
 from ftcli.data.sources.local import choose_split
+from ftcli.disk import cache
 from ftcli.errors import FtcliError, RunError, causes, first_line, full_disk
 from ftcli.recipe.data import Format, Source, format_of
 

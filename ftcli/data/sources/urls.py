@@ -9,10 +9,10 @@ from urllib.parse import unquote
 import fsspec
 from fsspec.registry import known_implementations
 
-from ftcli.data import cache
 from ftcli.data.records import DataError
 from ftcli.data.sources.files import Found
 from ftcli.data.sources.local import data_file, find_local, in_folder
+from ftcli.disk import cache
 from ftcli.disk.manifest import checksum
 from ftcli.errors import FtcliError, RunError, first_line
 from ftcli.recipe.data import Source

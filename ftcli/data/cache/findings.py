@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ftcli.data.blocks import BAD_ROW, OVER_LIMIT
-from ftcli.data.order import Order
+from ftcli.data.cache.blocks import BAD_ROW, OVER_LIMIT
+from ftcli.data.cache.order import Order
+from ftcli.data.cache.splits import Mask, Split
 from ftcli.data.packing import Packer
-from ftcli.data.splits import Mask, Split
 from ftcli.errors import listing
 from ftcli.recipe.data import Task
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ftcli.data.blocks import BAD_ROW, OVER_LIMIT
+from ftcli.data.cache.blocks import BAD_ROW, OVER_LIMIT
+from ftcli.data.cache.tokenising import Tokenised, Tokeniser
+from ftcli.data.encode.merging import TOO_LONG
+from ftcli.data.encode.preference_pairs import IDENTICAL
 from ftcli.data.example import Example, Examples
-from ftcli.data.judging import IDENTICAL
-from ftcli.data.merging import TOO_LONG
 from ftcli.data.sources.reading import find, tell_apart
-from ftcli.data.tokenising import Tokenised, Tokeniser
 from ftcli.errors import InputError, listing
 from ftcli.recipe.data import Data, HeldOut, Overflow
 

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from functools import cache as once
 from pathlib import Path
 
-from ftcli.data import cache
-from ftcli.data.blocks import BlockMaker, Item, rank
-from ftcli.data.interpreting import Interpreter
-from ftcli.data.merging import Merger
+from ftcli.data.cache.blocks import BlockMaker, Item, rank
+from ftcli.data.cache.store import Store, Summary, writing
+from ftcli.data.cache.workers import in_parallel
+from ftcli.data.encode.merging import Merger
+from ftcli.data.formats.parse_record import Interpreter
 from ftcli.data.records import Record
 from ftcli.data.sources.files import Found, Reading, joined_digest
 from ftcli.data.sources.reading import read_all
-from ftcli.data.store import Store, Summary, writing
-from ftcli.data.workers import in_parallel
+from ftcli.disk import cache
 from ftcli.errors import InputError, RunError
 from ftcli.observer import Observer
 from ftcli.recipe.data import Source, Task
@@ -133,7 +133,7 @@ def _bad_rows(summary: Summary, whole: bool) -> InputError:
 @once
 def _code_version() -> list[str | None]:
     """The source that makes tokens, and the versions of the libraries that it calls."""
-    package = Path(__file__).parent.parent
+    package = Path(__file__).parents[2]
     files = sorted(path for folder in ("data", "recipe") for path in (package / folder).rglob("*.py"))
     code = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
     libraries = ("transformers", "tokenizers", "jinja2", "pyarrow", "openpyxl")

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ftcli.data.replies import ReplyFormat
-from ftcli.data.tokens import Ids, Tokens, UnfitError
+from ftcli.data.encode.replies import ReplyFormat
+from ftcli.data.encode.tokens import Ids, Tokens, UnfitError
 from ftcli.errors import InputError
 
 OTHER_TEMPLATE = "Give a .jinja file in preprocessing.chat_template."

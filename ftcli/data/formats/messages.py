@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ftcli.data.columns import AS_PYTHON, as_text, column, parsed
-from ftcli.data.conversation import Call, Message, Part
+from ftcli.data.formats.columns import AS_PYTHON, as_text, column, parsed
+from ftcli.data.formats.conversation import Call, Message, Part
 from ftcli.data.records import DataError, Record, without_filler
 from ftcli.errors import listing
 

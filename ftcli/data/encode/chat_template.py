@@ -12,8 +12,8 @@ from typing import Any
 
 from transformers.utils import chat_template_utils
 
-from ftcli.data.rendering import OTHER_TEMPLATE, Chat, end_of_text
-from ftcli.data.tokens import Tokens, UnfitError
+from ftcli.data.encode.rendering import OTHER_TEMPLATE, Chat, end_of_text
+from ftcli.data.encode.tokens import Tokens, UnfitError
 from ftcli.errors import InputError, first_line
 
 QUESTION, ANSWER, REASONING, FUNCTION = "Qzq7 question", "Azq7 answer", "Tzq7 thought", "look_zq7"

@@ -4,11 +4,11 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from ftcli.data.chat_template import ANSWER, ChatTemplate, arguments
-from ftcli.data.rendering import OTHER_TEMPLATE, Chat, Rendered
-from ftcli.data.replies import END_THINK, MARKER, THINK
-from ftcli.data.reply_markers import reply_format, shared_length
-from ftcli.data.tokens import Tokens, UnfitError
+from ftcli.data.encode.chat_template import ANSWER, ChatTemplate, arguments
+from ftcli.data.encode.rendering import OTHER_TEMPLATE, Chat, Rendered
+from ftcli.data.encode.replies import END_THINK, MARKER, THINK
+from ftcli.data.encode.reply_markers import reply_format, shared_length
+from ftcli.data.encode.tokens import Tokens, UnfitError
 
 _INLINE = re.compile(rf"\s*{THINK}(.*?){END_THINK}\s*(.*)", re.DOTALL)
 _HERE = "Hzq7"

@@ -4,9 +4,18 @@ import os
 import re
 from typing import Any
 
-from ftcli.data.chat_template import ANSWER, ASSISTANT, CALLING, FUNCTION, QUESTION, REASONING, USER, ChatTemplate
-from ftcli.data.replies import END_THINK, MARKER, THINK, ReplyFormat
-from ftcli.data.tokens import UnfitError
+from ftcli.data.encode.chat_template import (
+    ANSWER,
+    ASSISTANT,
+    CALLING,
+    FUNCTION,
+    QUESTION,
+    REASONING,
+    USER,
+    ChatTemplate,
+)
+from ftcli.data.encode.replies import END_THINK, MARKER, THINK, ReplyFormat
+from ftcli.data.encode.tokens import UnfitError
 
 _THOUGHT = {"reasoning_content": REASONING}
 

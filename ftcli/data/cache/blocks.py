@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ftcli.data.conversation import Conversation, Document, Judged, Prompted, Row
+from ftcli.data.cache.store import ARRAYS, FAULTS_KEPT, ROW, Block, Summary
+from ftcli.data.encode.merging import Merged, Merger
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.interpreting import Interpreter
-from ftcli.data.merging import Merged, Merger
+from ftcli.data.formats.conversation import Conversation, Document, Judged, Prompted, Row
+from ftcli.data.formats.parse_record import Interpreter
 from ftcli.data.records import DataError, Record
-from ftcli.data.store import ARRAYS, FAULTS_KEPT, ROW, Block, Summary
 
 BAD_ROW, OVER_LIMIT = "bad row", "over the row limit"
 Item = tuple[int, Record | int]  # the file's number, and a record; or its line alone, if it is over the row limit

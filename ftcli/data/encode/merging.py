@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ftcli.data.conversation import Conversation, Document, Message, Row
+from ftcli.data.encode.long_chats import MANY_ANSWERS, Turn, turns_of_long_chat
+from ftcli.data.encode.rendering import Chat, Renderer, end_of_text
+from ftcli.data.encode.replies import END_THINK, THINK
+from ftcli.data.encode.tokens import MARK, Ids, Tokens, UnfitError, led_by
+from ftcli.data.encode.truncation import shorten
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.long_chats import MANY_ANSWERS, Turn, turns_of_long_chat
+from ftcli.data.formats.conversation import Conversation, Document, Message, Row
 from ftcli.data.packing import shared_prefix
 from ftcli.data.records import DataError
-from ftcli.data.rendering import Chat, Renderer, end_of_text
-from ftcli.data.replies import END_THINK, THINK
-from ftcli.data.shortening import shorten
-from ftcli.data.tokens import MARK, Ids, Tokens, UnfitError, led_by
 from ftcli.recipe.data import Overflow, Preprocessing, TrainOn
 
 TOO_LONG = "too long"

@@ -7,12 +7,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
 
-from ftcli.data.columns import as_text, column, fill, parsed
-from ftcli.data.conversation import Conversation, Document, Judged, Message, Part, Prompted, Row
-from ftcli.data.messages import holds_messages, is_answer, read_messages, read_tools, text_of_parts
+from ftcli.data.formats.columns import as_text, column, fill, parsed
+from ftcli.data.formats.conversation import Conversation, Document, Judged, Message, Part, Prompted, Row
+from ftcli.data.formats.detect import Shape, recognise, wanted_columns
+from ftcli.data.formats.messages import holds_messages, is_answer, read_messages, read_tools, text_of_parts
+from ftcli.data.formats.template_warnings import template_warnings
 from ftcli.data.records import DataError, Record, without_filler
-from ftcli.data.shapes import Shape, recognise, wanted_columns
-from ftcli.data.template_warnings import template_warnings
 from ftcli.errors import listing
 from ftcli.recipe import template
 from ftcli.recipe.data import Columns, Task

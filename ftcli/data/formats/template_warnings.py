@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ftcli.data.columns import column
+from ftcli.data.formats.columns import column
+from ftcli.data.formats.detect import ANSWERS, Shape
 from ftcli.data.records import DataError, Record, loose
-from ftcli.data.shapes import ANSWERS, Shape
 from ftcli.recipe import template
 from ftcli.recipe.data import TEMPLATES
 

@@ -4,11 +4,11 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ftcli.data.conversation import Message, Part, Prompted, Row
+from ftcli.data.encode.merging import TOO_LONG, Merged, Merger, has_prompt
+from ftcli.data.encode.tokens import Ids
+from ftcli.data.encode.truncation import shorten
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.merging import TOO_LONG, Merged, Merger, has_prompt
-from ftcli.data.shortening import shorten
-from ftcli.data.tokens import Ids
+from ftcli.data.formats.conversation import Message, Part, Prompted, Row
 from ftcli.recipe.data import Overflow
 
 _STAND_IN = Message("assistant", (Part("."),), 1.0)

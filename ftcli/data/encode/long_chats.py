@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ftcli.data.tokens import Ids, UnfitError
+from ftcli.data.encode.tokens import Ids, UnfitError
 
 MANY_ANSWERS = 32
 _AT_ONCE = 8  # answers that share one shortened context

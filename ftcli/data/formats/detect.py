@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ftcli.data.columns import column, parsed
+from ftcli.data.formats.columns import column, parsed
 from ftcli.data.records import DataError, Record, loose
 from ftcli.errors import listing
 from ftcli.recipe import template

@@ -7,7 +7,7 @@ values in the user's text lose their beginnings; the system message and a column
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
-from ftcli.data.conversation import Message, Part
+from ftcli.data.formats.conversation import Message, Part
 
 Chat = Sequence[Message]
 

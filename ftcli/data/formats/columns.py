@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from ftcli.data.conversation import Part
+from ftcli.data.formats.conversation import Part
 from ftcli.data.records import DataError, Number, Record, Unusable, loose, parse_json
 from ftcli.errors import closest, listing
 from ftcli.recipe import template

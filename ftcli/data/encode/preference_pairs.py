@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ftcli.data.conversation import Conversation, Judged, Message, Row
+from ftcli.data.encode.merging import TOO_LONG, Merged, Merger
+from ftcli.data.encode.tokens import UnfitError, led_by
+from ftcli.data.encode.truncation import shorten
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.merging import TOO_LONG, Merged, Merger
-from ftcli.data.shortening import shorten
-from ftcli.data.tokens import UnfitError, led_by
+from ftcli.data.formats.conversation import Conversation, Judged, Message, Row
 from ftcli.recipe.data import Overflow
 
 IDENTICAL = "identical pair"

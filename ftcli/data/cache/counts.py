@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ftcli.data import findings
-from ftcli.data.order import visits
-from ftcli.data.splits import Split
+from ftcli.data.cache import findings
+from ftcli.data.cache.order import visits
+from ftcli.data.cache.splits import Split
 from ftcli.recipe.data import Task
 
 _BINS = 8

@@ -18,7 +18,7 @@ from functools import cached_property
 from operator import add
 from typing import Any, TypeAlias
 
-from ftcli.data.words import Words, goes_by_words
+from ftcli.data.encode.words import Words, goes_by_words
 
 Ids: TypeAlias = "array[int]"  # packed, so that joining and comparing them takes no time
 MARK = "\ufdd0"  # a Unicode noncharacter, reserved for a program's internal use

@@ -1,0 +1,1 @@
+"""The token cache, and the splits and the order in which its rows are trained."""

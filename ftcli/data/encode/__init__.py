@@ -1,0 +1,1 @@
+"""Conversation to Example: chat templates, merging of prompt and answer, and truncation."""

@@ -1,0 +1,1 @@
+"""Record to conversation: messages, ShareGPT, Alpaca, preference pairs and column templates."""
