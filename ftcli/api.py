@@ -19,8 +19,8 @@ from ftcli.observer import Observer
 from ftcli.results import Answer, CheckResult, Diagnosis, Evaluation, Exported, Trained
 
 if TYPE_CHECKING:
+    from ftcli.commands.generate.answering import Answerer
     from ftcli.recipe.schema import Recipe
-    from ftcli.use.answering import Answerer
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Overrides: TypeAlias = Mapping[str, Any] | Sequence[str]  # by dotted key, or as on the command line
@@ -49,8 +49,8 @@ def init(
     observer: Observer = _LOGGED,
 ) -> Path:
     """Writes a recipe for `data`, or copies a shipped one. `columns` has keys of the data section, such as prompt."""
-    from ftcli.drafting.draft import Wishes, draft
-    from ftcli.drafting.examples import copy_example
+    from ftcli.commands.init.draft import Wishes, draft
+    from ftcli.commands.init.examples import copy_example
     from ftcli.recipe.flags import source_of
 
     models = (os.fspath(name) if name else None for name in (base_model, teacher))
@@ -84,7 +84,7 @@ def preprocess(
 
     checked = checked_recipe(Path(recipe), _words(overrides), machine=False)
 
-    from ftcli.dry_run import facts, rows
+    from ftcli.commands.preprocess import facts, rows
     from ftcli.prepare import prepare
 
     rows.check_show(str(show))
@@ -149,7 +149,7 @@ def chat(
     observer: Observer = _LOGGED,
 ) -> Chat:
     """`run` may be one of its checkpoints. `sampling` has the keys of trainer.sampling, and is greedy by default."""
-    from ftcli.use.answering import open_answerer
+    from ftcli.commands.generate.answering import open_answerer
 
     answerer = open_answerer(Path(run), _path(base_model), base, system, sampling or {}, seed, observer)
     answerer.load()
@@ -177,9 +177,9 @@ def generate(
     if (data is None) == (prompt is None and not columns) or (data and answer) or (output and not data):
         raise InputError("generate takes either one prompt or a file.\n  Give a prompt, or --data with any --output.")
 
+    from ftcli.commands.generate.answering import open_answerer
+    from ftcli.commands.generate.tables import check_output, flat, flat_names, write_rows
     from ftcli.recipe.flags import source_of
-    from ftcli.use.answering import open_answerer
-    from ftcli.use.tables import check_output, flat, flat_names, write_rows
 
     source, answers = source_of(data, "--data") if data else None, list[Answer]()
     answerer = open_answerer(Path(run), _path(base_model), base, system, sampling or {}, seed, observer)
@@ -215,13 +215,13 @@ def evaluate(
     observer: Observer = _LOGGED,
 ) -> Evaluation:
     """The base and the tuned model's metrics, on `data` or the recipe's data.eval."""
-    from ftcli.pages.page import renew_page
+    from ftcli.commands.evaluate import evaluation
+    from ftcli.commands.evaluate.eval_set import set_exam
+    from ftcli.commands.generate.tables import check_output
+    from ftcli.commands.report.page import renew_page
+    from ftcli.commands.trained.models import open_model
+    from ftcli.commands.trained.stored import open_stored
     from ftcli.recipe.flags import source_of
-    from ftcli.use import evaluation
-    from ftcli.use.exam import set_exam
-    from ftcli.use.models import open_model
-    from ftcli.use.stored import open_stored
-    from ftcli.use.tables import check_output
 
     stored = open_stored(Path(run), _path(base_model), observer.warn)
     source = source_of(data, "--data") if data else None
@@ -246,8 +246,8 @@ def export(
     observer: Observer = _LOGGED,
 ) -> Exported:
     """A plain transformers folder, with any adapter merged in. By default it is RUN/export."""
-    from ftcli.use import exporting
-    from ftcli.use.stored import open_stored
+    from ftcli.commands import export as exporting
+    from ftcli.commands.trained.stored import open_stored
 
     stored = open_stored(Path(run), _path(base_model), observer.warn)
     return exporting.export(stored, _path(output) or stored.folder.export, dtype, overwrite, observer)
@@ -255,7 +255,7 @@ def export(
 
 def report(run: StrPath, *others: StrPath, output: StrPath | None = None, overwrite: bool = False) -> Path:
     """Writes one HTML page, and returns where."""
-    from ftcli.pages.page import write_page
+    from ftcli.commands.report.page import write_page
 
     return write_page([Path(one) for one in (run, *others)], _path(output), overwrite)
 
@@ -267,7 +267,7 @@ def doctor(
     each: Callable[[CheckResult], None] = lambda result: None,
 ) -> Diagnosis:
     """Runs the checks, or `only` some, in other processes. `each` gets their results as they come."""
-    from ftcli.checkup.examination import examine
+    from ftcli.commands.doctor.examination import examine
     from ftcli.recipe.load import load_recipe
 
     return examine(load_recipe(Path(recipe)) if recipe else None, only, each)

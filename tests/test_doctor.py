@@ -11,9 +11,9 @@ from conftest import ftcli
 from toys import save_model, tiny_config, tiny_model
 
 from ftcli import api
-from ftcli.checkup import examination, random_models
-from ftcli.checkup.checks import CHECKS
-from ftcli.checkup.rates import forward_operations
+from ftcli.commands.doctor import examination, random_models
+from ftcli.commands.doctor.checks import CHECKS
+from ftcli.commands.doctor.rates import forward_operations
 from ftcli.recipe.models import BaseModel
 
 WRONG_KERNEL = """
@@ -53,11 +53,11 @@ class Bench:
         self.figures = {}
 def leak(bench, name):
     raise OSError(f"{os.path.expanduser('~')}/cache is not {getpass.getuser()}'s: {os.environ['HF_TOKEN']}")
-sys.modules["ftcli.checkup.bench"] = types.SimpleNamespace(Bench=Bench)
-sys.modules["ftcli.checkup.machine"] = types.SimpleNamespace(
+sys.modules["ftcli.commands.doctor.bench"] = types.SimpleNamespace(Bench=Bench)
+sys.modules["ftcli.commands.doctor.machine"] = types.SimpleNamespace(
     device=lambda bench: os.kill(os.getpid(), signal.SIGSEGV), disk=lambda bench: time.sleep(600)
 )
-sys.modules["ftcli.checkup.runs"] = types.SimpleNamespace(precision=leak, export=lambda bench: "reached")
+sys.modules["ftcli.commands.doctor.runs"] = types.SimpleNamespace(precision=leak, export=lambda bench: "reached")
 """
 
 

@@ -10,9 +10,9 @@ from rouge_score.rouge_scorer import RougeScorer
 from toys import save_model, tiny_model
 
 from ftcli import evaluate, generate
+from ftcli.commands.evaluate.intervals import Tally, compare, compare_rows
+from ftcli.commands.evaluate.text_metrics import likeness
 from ftcli.data.encode.replies import ReplyFormat
-from ftcli.use.intervals import Tally, compare, compare_rows
-from ftcli.use.likeness import likeness
 
 SAMPLED = "trainer.sampling.max_new_tokens=4"
 TRAINERS = {

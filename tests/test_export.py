@@ -12,8 +12,8 @@ from toys import CHATML, END, EOS, multimodal, save_model, tiny_model, toy_token
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
 
 from ftcli import builder, export
+from ftcli.commands import export as exporting
 from ftcli.forward.scorer import Path
-from ftcli.use import exporting
 
 IDS = torch.tensor([[0, 2, 50, 60, 70, END, 2, 80, 90, EOS, 100]])
 TIED, WIDE = {"tie_word_embeddings": True}, {"hidden_size": 64, "intermediate_size": 128}

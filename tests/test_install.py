@@ -13,7 +13,7 @@ from conftest import ROWS, ftcli
 
 from ftcli import InputError, __version__, train
 from ftcli.cli.app import app
-from ftcli.drafting import draft
+from ftcli.commands.init import draft
 
 
 @pytest.fixture

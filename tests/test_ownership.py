@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from ftcli import export
 from ftcli.cli.app import app
-from ftcli.use import exporting
+from ftcli.commands import export as exporting
 
 SHORT = ["--max-new-tokens", "2"]
 

@@ -12,8 +12,8 @@ from test_remote_data import CSV, Quiet, serving
 from test_resume import result, stop, unbroken  # noqa: F401
 
 from ftcli import RunError, evaluate
+from ftcli.commands.evaluate import evaluation
 from ftcli.model import base as model_base
-from ftcli.use import evaluation
 
 SHORT = ["--max-new-tokens", "2"]
 

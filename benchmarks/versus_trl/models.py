@@ -6,8 +6,8 @@ import torch
 from transformers import AutoConfig
 
 from benchmarks.versus_trl.job import Job, Result
-from ftcli.checkup import random_models
-from ftcli.checkup.rates import forward_operations
+from ftcli.commands.doctor import random_models
+from ftcli.commands.doctor.rates import forward_operations
 
 
 def save_random(size: str, texts: list[str], folder: Path, seed: int, device: torch.device) -> str:

@@ -57,6 +57,6 @@ def generate(
 
 
 def _print_row(answer: Answer) -> None:
-    from ftcli.use.tables import flat, json_line
+    from ftcli.commands.generate.tables import flat, json_line
 
     print(json_line(flat(answer)), flush=True)

@@ -72,9 +72,9 @@ def _train_here(recipe: "Recipe", overwrite: bool, resume_from: Path | None, as_
     from ftcli import builder
     from ftcli.cli.progress import display
     from ftcli.cli.summary import print_summary, summary
+    from ftcli.commands.report.page import renew_page
     from ftcli.engines.devices import idle_gpu_warning
     from ftcli.engines.ranks import join
-    from ftcli.pages.page import renew_page
     from ftcli.runs.resume import Request
 
     request = Request(overwrite, resume_from and resume_from.absolute())

@@ -10,6 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from ftcli.commands.generate.asking import Asked
 from ftcli.data.inputs import input_files, is_among, source_files
 from ftcli.data.records import Number
 from ftcli.errors import InputError, RunError
@@ -17,7 +18,6 @@ from ftcli.recipe.data import Source
 from ftcli.recipe.schema import Recipe
 from ftcli.results import Answer
 from ftcli.runs.folder import owner_of
-from ftcli.use.asking import Asked
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")

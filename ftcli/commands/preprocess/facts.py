@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from ftcli.commands.preprocess.rows import shown
 from ftcli.data.cache import findings
 from ftcli.data.cache.counts import split_facts, splits_facts
 from ftcli.data.packing import Packer
-from ftcli.dry_run.rows import shown
 from ftcli.engines.devices import choose_device, idle_gpu_warning, process_count
 from ftcli.memory.advice import memory_warnings
 from ftcli.memory.device import devices

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ftcli.checkup import stock
-from ftcli.checkup.bench import Bench
-from ftcli.checkup.checks import SkippedError, require
-from ftcli.checkup.random_models import SMALL_VOCABULARY
+from ftcli.commands.doctor import stock
+from ftcli.commands.doctor.bench import Bench
+from ftcli.commands.doctor.checks import SkippedError, require
+from ftcli.commands.doctor.random_models import SMALL_VOCABULARY
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer, tree_batch
 from ftcli.engines.ranks import Ranks

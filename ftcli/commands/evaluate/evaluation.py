@@ -13,6 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from ftcli.commands.evaluate.eval_set import Exam, Question
+from ftcli.commands.evaluate.intervals import Tally, compare, compare_rows
+from ftcli.commands.evaluate.text_metrics import likeness
+from ftcli.commands.generate.answering import in_parts, rollouts_of
+from ftcli.commands.generate.tables import write_rows
+from ftcli.commands.trained.models import Model, alone
 from ftcli.disk.manifest import writing_folder
 from ftcli.disk.recognising import Kind
 from ftcli.errors import InputError, RunError
@@ -29,12 +35,6 @@ from ftcli.trainers.grpo import entry_of
 from ftcli.trainers.rollouts import EVALUATION, Drawn, Rollouts
 from ftcli.training.micro_batches import Passes
 from ftcli.training.reference import Reference
-from ftcli.use.answering import in_parts, rollouts_of
-from ftcli.use.exam import Exam, Question
-from ftcli.use.intervals import Tally, compare, compare_rows
-from ftcli.use.likeness import likeness
-from ftcli.use.models import Model, alone
-from ftcli.use.tables import write_rows
 
 _GROUPS = 100  # the trainer's metrics are summed over this many random groups of rows, which share forward passes
 _NOT_OF_ROWS = ("kl", "sample_length", "cut_off", "entropy")  # one value for the whole evaluation

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import yaml
 
-from ftcli.drafting.writing import SCHEMA_LINE, check_free, write_files
+from ftcli.commands.init.writing import SCHEMA_LINE, check_free, write_files
 from ftcli.errors import InputError, closest
 
 
 def shipped() -> dict[str, Path]:
-    package = Path(__file__).parent.parent
+    package = Path(__file__).parents[2]
     folder = package / "examples" if (package / "examples").is_dir() else package.parent / "recipes"
     return {path.stem: path for path in sorted(folder.glob("*/*.yaml"), key=lambda path: path.stem)}
 

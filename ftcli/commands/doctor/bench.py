@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ftcli import builder
-from ftcli.checkup import random_models
-from ftcli.checkup.checks import SkippedError
+from ftcli.commands.doctor import random_models
+from ftcli.commands.doctor.checks import SkippedError
 from ftcli.disk.cache import cache_root
 from ftcli.engines.devices import choose_device
 from ftcli.engines.ranks import join

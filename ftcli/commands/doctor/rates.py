@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ftcli.checkup.random_models import skeleton
+from ftcli.commands.doctor.random_models import skeleton
 from ftcli.model.loading import expert_count
 from ftcli.model.weight_roles import blocks
 

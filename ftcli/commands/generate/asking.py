@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from ftcli.commands.trained.models import Model
 from ftcli.data.encode.merging import has_prompt
 from ftcli.data.encode.preference_pairs import ScoredMerger
 from ftcli.data.encode.tokens import UnfitError, led_by
@@ -19,7 +20,6 @@ from ftcli.model.positions import context_length
 from ftcli.observer import Observer
 from ftcli.recipe import template
 from ftcli.recipe.data import Columns, Format, Overflow, Source, Task, format_of
-from ftcli.use.models import Model
 
 _TYPED, _ANSWER = "the prompt", "typed answer"  # a place, and a column
 

@@ -9,6 +9,8 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from ftcli.commands.trained.models import Model, open_model
+from ftcli.commands.trained.stored import Stored
 from ftcli.disk.manifest import manifest_of, writing_folder
 from ftcli.disk.recognising import MANIFEST, Kind
 from ftcli.disk.staging import files_in
@@ -26,8 +28,6 @@ from ftcli.results import Exported
 from ftcli.runs.card import model_card
 from ftcli.runs.folder import owner_of
 from ftcli.runs.history import History
-from ftcli.use.models import Model, open_model
-from ftcli.use.stored import Stored
 
 _ENOUGH_KEPT = 0.9
 # Rounding moves each token's logits at random, so it takes a few hundred tokens to see how much tuning is left.

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ftcli.checkup.checks import CHECKS, FailedError, SkippedError
+from ftcli.commands.doctor.checks import CHECKS, FailedError, SkippedError
 from ftcli.errors import FtcliError, first_line
 
 
@@ -33,7 +33,7 @@ def _is_healthy() -> bool:
 def _answer(name: str, folder: Path) -> dict[str, Any]:
     module, _, function = CHECKS[name].function.partition(":")
     try:
-        from ftcli.checkup.bench import Bench
+        from ftcli.commands.doctor.bench import Bench
 
         bench = Bench(folder, name)
         detail = getattr(import_module(f"{__package__}.{module}"), function)(bench, *CHECKS[name].arguments)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ftcli import weights
+from ftcli.commands.trained.stored import Stored
 from ftcli.data.encode.merging import Merger
 from ftcli.engines.devices import choose_device, idle_gpu_warning
 from ftcli.engines.ranks import Ranks
@@ -21,7 +22,6 @@ from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Precision
 from ftcli.runs.checkpoints import open_state
 from ftcli.training.micro_batches import Passes
-from ftcli.use.stored import Stored
 
 
 def alone(recipe: Recipe) -> Ranks:

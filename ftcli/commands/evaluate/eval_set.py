@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ftcli.commands.trained.models import Model
 from ftcli.data.cache import findings
 from ftcli.data.cache.splits import Split
 from ftcli.data.example import Example, TokenSequence
@@ -21,7 +22,6 @@ from ftcli.recipe.flags import sampling_of
 from ftcli.recipe.sampling import Gkd, Grpo, Sampling
 from ftcli.recipe.schema import Recipe
 from ftcli.trainers.rollouts import prompt_of
-from ftcli.use.models import Model
 
 
 class Question(NamedTuple):

@@ -12,11 +12,11 @@ from typing import Any
 import jinja2
 import markupsafe
 
+from ftcli.commands.report import charts
 from ftcli.data.inputs import input_files, is_among
 from ftcli.disk.manifest import is_our_page, sealed
 from ftcli.disk.staging import write_file
 from ftcli.errors import InputError, first_line
-from ftcli.pages import charts
 from ftcli.recipe.load import flattened
 from ftcli.runs.folder import RunFolder, json_lines, open_run
 from ftcli.runs.history import History

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from ftcli.checkup.bench import USERS_CACHE, Bench
-from ftcli.checkup.checks import require
+from ftcli.commands.doctor.bench import USERS_CACHE, Bench
+from ftcli.commands.doctor.checks import require
 from ftcli.engines.devices import unusable_gpu
 from ftcli.memory.device import device_capacity
 from ftcli.recipe.machine import nearest_existing

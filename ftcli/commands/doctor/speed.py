@@ -17,9 +17,9 @@ from peft import LoraConfig, get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
-from ftcli.checkup import random_models
-from ftcli.checkup.bench import Bench, Watch
-from ftcli.checkup.rates import forward_operations, matrix_rates, peak_memory
+from ftcli.commands.doctor import random_models
+from ftcli.commands.doctor.bench import Bench, Watch
+from ftcli.commands.doctor.rates import forward_operations, matrix_rates, peak_memory
 from ftcli.memory.device import device_capacity
 from ftcli.model.precision import DTYPES
 from ftcli.results import Speed

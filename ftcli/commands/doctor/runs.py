@@ -11,13 +11,13 @@ import torch
 from safetensors.torch import load_file
 
 from ftcli.builder import Outcome
-from ftcli.checkup import stock
-from ftcli.checkup.bench import Bench, Watch
-from ftcli.checkup.checks import SkippedError, require
+from ftcli.commands import export as exporting
+from ftcli.commands.doctor import stock
+from ftcli.commands.doctor.bench import Bench, Watch
+from ftcli.commands.doctor.checks import SkippedError, require
+from ftcli.commands.trained.stored import open_stored
 from ftcli.model.precision import DTYPES, has_bf16
 from ftcli.recipe.trainers import Precision
-from ftcli.use import exporting
-from ftcli.use.stored import open_stored
 
 ANSWERS = [
     {"prompt": f"Count on from {start}.", "completion": " ".join(str(start + i) for i in range(1, 3 + start))}

@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ftcli.commands.generate.asking import Asked, Asking
+from ftcli.commands.trained.models import Model, open_model
+from ftcli.commands.trained.stored import open_stored
 from ftcli.data.encode.tokens import MARK
 from ftcli.data.example import Example
 from ftcli.data.formats.conversation import Message, Part, Prompted
@@ -17,9 +20,6 @@ from ftcli.results import Answer
 from ftcli.sampling.sampler import Sample, Settings
 from ftcli.trainers.rollouts import EVALUATION, Drawn, Rollouts
 from ftcli.training.micro_batches import Passes
-from ftcli.use.asking import Asked, Asking
-from ftcli.use.models import Model, open_model
-from ftcli.use.stored import open_stored
 
 _AT_ONCE = 128  # rows, between reports of progress
 

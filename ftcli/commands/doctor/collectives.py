@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from ftcli.checkup.checks import FailedError, SkippedError
+from ftcli.commands.doctor.checks import FailedError, SkippedError
 from ftcli.engines.launch import follow_launcher, launch, tell_launcher
 from ftcli.engines.ranks import Ranks, join
 from ftcli.errors import RunError, first_line
 from ftcli.recipe.schema import Device
 
 if TYPE_CHECKING:  # a rank has no need of transformers, which is slow to import
-    from ftcli.checkup.bench import Bench
+    from ftcli.commands.doctor.bench import Bench
 
 _ELEMENTS = 1 << 20  # enough to go the way that gradients do
 

@@ -15,8 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ftcli.checkup.checks import CHECKS
-from ftcli.checkup.installed import installed
+from ftcli.commands.doctor.checks import CHECKS
+from ftcli.commands.doctor.installed import installed
 from ftcli.errors import InputError, closest
 from ftcli.recipe.schema import Recipe
 from ftcli.results import CheckResult, Diagnosis
@@ -89,7 +89,7 @@ class _Worker:
         return answer
 
     def _start(self) -> "subprocess.Popen[str]":
-        command = [sys.executable, "-P", "-m", "ftcli.checkup.worker", str(self._folder)]
+        command = [sys.executable, "-P", "-m", "ftcli.commands.doctor.worker", str(self._folder)]
         with (self._folder / "log").open("wb") as log:
             streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
             return subprocess.Popen(command, env=self._environment, text=True, process_group=0, **streams)

@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ftcli.commands.init.survey import TASKS, Ask, Survey, as_key, choose_columns, choose_trainer, survey
+from ftcli.commands.init.writing import SCHEMA_LINE, check_free, write_files
 from ftcli.data.checks import checked_recipe
 from ftcli.data.inputs import is_among, source_files
 from ftcli.data.records import DataError
-from ftcli.drafting.survey import TASKS, Ask, Survey, as_key, choose_columns, choose_trainer, survey
-from ftcli.drafting.writing import SCHEMA_LINE, check_free, write_files
 from ftcli.errors import InputError
 from ftcli.observer import Observer
 from ftcli.recipe.data import Columns, Source, Task

@@ -1,0 +1,1 @@
+"""`ftcli generate` and `ftcli chat`: a model's answers, or a reward model's scores."""

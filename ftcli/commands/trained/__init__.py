@@ -1,0 +1,1 @@
+"""Opening a trained run's model, for the commands that use one."""
