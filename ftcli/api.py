@@ -84,8 +84,8 @@ def preprocess(
 
     checked = checked_recipe(Path(recipe), _words(overrides), machine=False)
 
+    from ftcli.build.data import prepare
     from ftcli.commands.preprocess import facts, rows
-    from ftcli.prepare import prepare
 
     rows.check_show(str(show))
     prepared = prepare(checked, observer)
@@ -246,11 +246,11 @@ def export(
     observer: Observer = _LOGGED,
 ) -> Exported:
     """A plain transformers folder, with any adapter merged in. By default it is RUN/export."""
-    from ftcli.commands import export as exporting
+    from ftcli.commands.export import export_model
     from ftcli.commands.trained.stored import open_stored
 
     stored = open_stored(Path(run), _path(base_model), observer.warn)
-    return exporting.export(stored, _path(output) or stored.folder.export, dtype, overwrite, observer)
+    return export_model(stored, _path(output) or stored.folder.export, dtype, overwrite, observer)
 
 
 def report(run: StrPath, *others: StrPath, output: StrPath | None = None, overwrite: bool = False) -> Path:

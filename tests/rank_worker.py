@@ -9,7 +9,9 @@ from pathlib import Path
 
 import torch
 
-from ftcli import builder, weights
+from ftcli.build import model as model_builder
+from ftcli.build import run as run_builder
+from ftcli.commands.train import train_on_rank
 from ftcli.engines import deepspeed
 from ftcli.engines.launch import follow_launcher
 from ftcli.engines.ranks import join
@@ -42,7 +44,7 @@ class StopAfter(Observer):
 def run_case(ranks, recipe, overrides, stop_after=None):
     """Returns the warnings."""
     observer = StopAfter(stop_after if ranks.rank == ranks.size - 1 else None)
-    builder.train(load_recipe(Path(recipe), overrides), Request(), ranks, observer.request, observer)
+    train_on_rank(load_recipe(Path(recipe), overrides), Request(), ranks, observer.request, observer)
     return observer.warnings
 
 
@@ -63,8 +65,16 @@ class Spies:
     """What one rank sees of a run, beyond its files."""
 
     def __init__(self):
-        self.make_engine, self.iterate, self.check = builder._engine, muon.newton_schulz, weights.self_check
-        builder._engine, muon.newton_schulz, weights.self_check = self.engine, self.newton_schulz, self.self_check
+        self.make_engine, self.iterate, self.check = (
+            run_builder.build_engine,
+            muon.newton_schulz,
+            model_builder.self_check,
+        )
+        run_builder.build_engine, muon.newton_schulz, model_builder.self_check = (
+            self.engine,
+            self.newton_schulz,
+            self.self_check,
+        )
 
     def begin(self, case):
         self.case, self.report = case, {"error": None, "orthogonalised": []}

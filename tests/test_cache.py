@@ -14,10 +14,10 @@ import pytest
 from conftest import ROWS
 from toys import CHATML, save_model, tiny_model, toy_tokenizer
 
+from ftcli.build.data import prepare
 from ftcli.data.cache import store, tokenising, workers
 from ftcli.disk import cache
 from ftcli.observer import Observer
-from ftcli.prepare import prepare
 from ftcli.recipe.load import load_recipe
 
 

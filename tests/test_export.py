@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 from toys import CHATML, END, EOS, multimodal, save_model, tiny_model, toy_tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
 
-from ftcli import builder, export
+from ftcli import export
+from ftcli.build import run as run_builder
 from ftcli.commands import export as exporting
 from ftcli.forward.scorer import Path
 
@@ -42,8 +43,8 @@ STAY_TIED = {"full", "dora, rslora", "nf4, dora, gpt2", "int8", "saved modules",
 @pytest.fixture
 def trained(project, monkeypatch):
     """Trains, and gives the model as training left it."""
-    engines, make = [], builder._engine
-    monkeypatch.setattr(builder, "_engine", lambda *given: engines.append(make(*given)) or engines[-1])
+    engines, make = [], run_builder.build_engine
+    monkeypatch.setattr(run_builder, "build_engine", lambda *given: engines.append(make(*given)) or engines[-1])
 
     def trained(model, *overrides, tokenizer=None):
         project.recipe["base_model"] = str(save_model(model, project.folder / "base", tokenizer))

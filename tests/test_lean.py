@@ -15,10 +15,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from toys import VOCABULARY, assert_same_tensors, example, gradients, save_model, tiny_model, uneven_examples
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from ftcli import builder
+from ftcli.build import run as run_builder
 from ftcli.data.packing import tree_batch
-from ftcli.forward import fused_layers as lean
-from ftcli.forward import head
+from ftcli.forward import fused_layers, head
 from ftcli.forward.scorer import Scorer
 
 
@@ -40,7 +39,7 @@ def test_only_the_very_same_code_is_replaced(family, expected):
 
 
 def test_a_wrong_stand_in_is_caught_and_undone(monkeypatch):
-    monkeypatch.setattr(lean, "_norm", lambda norm, hidden: 1.01 * LlamaRMSNorm.forward(norm, hidden))
+    monkeypatch.setattr(fused_layers, "_norm", lambda norm, hidden: 1.01 * LlamaRMSNorm.forward(norm, hidden))
     scorer, verdict = checked(tiny_model())
     assert "lean layers do not suit" in str(verdict) and not changed(scorer.model)
     assert_matches_stock(scorer, tiny_model())
@@ -48,8 +47,8 @@ def test_a_wrong_stand_in_is_caught_and_undone(monkeypatch):
 
 def test_they_are_still_in_place_when_a_run_trains(project, monkeypatch):
     """transformers' Hub kernels, if allowed, replace norms at each change of mode."""
-    engines, make = [], builder._engine
-    monkeypatch.setattr(builder, "_engine", lambda *given: engines.append(make(*given)) or engines[0])
+    engines, make = [], run_builder.build_engine
+    monkeypatch.setattr(run_builder, "build_engine", lambda *given: engines.append(make(*given)) or engines[0])
     project.run("train", "adapter.r=2", "trainer.max_steps=1")
     assert changed(engines[0].scorer.train()) >= {"mlp", "norm", "q_proj", "down_proj"}
 
@@ -60,7 +59,7 @@ def test_the_norm_with_uneven_weights_in_either_type(stored, given):
     torch.manual_seed(0)
     stock = LlamaRMSNorm(32, eps=0.1).to(stored)
     torch.nn.init.normal_(stock.weight)
-    lean.make_lean(ours := copy.deepcopy(stock))
+    fused_layers.make_lean(ours := copy.deepcopy(stock))
     x, upstream, results = torch.randn(2, 3, 5, 32).to(given).requires_grad_(), torch.randn(2, 3, 5, 32), []
     for norm in (ours, stock):
         y = norm(x)
@@ -74,7 +73,7 @@ def test_the_norm_with_uneven_weights_in_either_type(stored, given):
 
 def test_lora_with_dropout_is_pefts():
     stock, ids = with_lora(tiny_model(), dropout=0.3, rslora=True).train(), torch.arange(4, 24).view(2, 10)
-    lean.make_lean(ours := copy.deepcopy(stock))
+    fused_layers.make_lean(ours := copy.deepcopy(stock))
     for model in (ours, stock):
         torch.manual_seed(1)
         model(ids, labels=ids).loss.backward()
@@ -129,14 +128,14 @@ def test_freed_memory_stays_unless_the_allocator_is_set_up_already(environment, 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_wrong_backward_pass_is_caught_though_every_score_is_right(project, monkeypatch, precision):
-    backward = lean._Gate.backward
-    monkeypatch.setattr(lean._Gate, "backward", lambda context, dy: backward(context, dy)[::-1])
+    backward = fused_layers._Gate.backward
+    monkeypatch.setattr(fused_layers._Gate, "backward", lambda context, dy: backward(context, dy)[::-1])
     said = project.run("train", "adapter.r=2", "trainer.max_steps=1", f"trainer.precision={precision}").stderr
     assert "the lean layers do not suit this model: its gradients differ" in said
 
 
 def test_a_fault_that_a_new_adapters_zeros_would_hide_is_caught_and_the_zeros_are_put_back(project, monkeypatch):
-    monkeypatch.setattr(lean, "_lora", lambda layer, inputs: layer.base_layer(inputs))
+    monkeypatch.setattr(fused_layers, "_lora", lambda layer, inputs: layer.base_layer(inputs))
     said = project.run("train", "adapter.r=2", "trainer.max_steps=1", "optimizer.learning_rate=0").stderr
     assert "the lean layers do not suit this model: its scores differ" in said
     saved = load_file(project.output / "model/adapter_model.safetensors")

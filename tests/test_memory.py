@@ -10,14 +10,15 @@ from test_families import checked, with_lora
 from test_resume import result, saved_steps, unbroken
 from toys import assert_same_tensors, example, save_model, tiny_config, tiny_model, toy_tokenizer
 
-from ftcli import Observer, builder
+from ftcli import Observer
+from ftcli.build import run as run_builder
+from ftcli.build.data import prepare
 from ftcli.data.packing import Packer
 from ftcli.forward.scorer import Scorer
 from ftcli.memory.activations import Activations
 from ftcli.memory.census import census
 from ftcli.memory.workload import heavy_steps, loads
 from ftcli.model.base import Base
-from ftcli.prepare import prepare
 from ftcli.recipe.load import load_recipe
 from ftcli.recipe.models import BaseModel, Lora
 from ftcli.recipe.values import size_in_bytes
@@ -85,8 +86,8 @@ def test_a_layers_activations_are_within_a_quarter_of_what_autograd_keeps(family
 )
 @pytest.mark.slow_after(2)
 def test_weights_gradients_and_optimizer_state_are_what_the_run_holds(project, monkeypatch, overrides):
-    engines, make = [], builder._engine
-    monkeypatch.setattr(builder, "_engine", lambda *given: engines.append(make(*given)) or engines[0])
+    engines, make = [], run_builder.build_engine
+    monkeypatch.setattr(run_builder, "build_engine", lambda *given: engines.append(make(*given)) or engines[0])
     project.recipe["base_model"] = str(save_model(tiny_model(**WIDE), project.folder / "base"))
     project.run("train", "trainer.max_steps=1", *overrides.split())
     (engine,), found = engines, project.state()["memory"]

@@ -20,7 +20,7 @@ ENDLESS = "trainer.max_steps=1000000"
 # Imports once, then forks the real command for each line on stdin, so that twenty starts take seconds.
 FORKER = """
 import os, sys
-import ftcli.builder, transformers.models.llama.modeling_llama
+import ftcli.commands.train, transformers.models.llama.modeling_llama
 from ftcli.cli.app import main
 for _ in sys.stdin:
     if not (child := os.fork()):

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.versus_trl.job import Clock
-from ftcli import Observer, builder
+from ftcli import Observer
+from ftcli.commands.train import train_on_rank
 from ftcli.engines.ranks import join
 from ftcli.recipe.load import load_recipe
 from ftcli.runs.resume import Request
@@ -31,5 +32,5 @@ if __name__ == "__main__":
     clock = Clock()
     with join(sharded=False) as ranks:
         recipe = load_recipe(Path(clock.job.folder, "recipe.yaml"))
-        builder.train(recipe, Request(overwrite=True), ranks, StopRequest(), Timed(clock))
+        train_on_rank(recipe, Request(overwrite=True), ranks, StopRequest(), Timed(clock))
     clock.save()

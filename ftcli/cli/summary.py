@@ -6,9 +6,9 @@ import shlex
 from rich.table import Table
 from rich.text import Text
 
-from ftcli.builder import Outcome
 from ftcli.cli.common import out, printable
 from ftcli.cli.progress import duration
+from ftcli.commands.train import Outcome
 from ftcli.results import Trained
 
 

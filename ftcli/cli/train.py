@@ -69,10 +69,10 @@ def _process_count(recipe: "Recipe") -> int:
 
 
 def _train_here(recipe: "Recipe", overwrite: bool, resume_from: Path | None, as_json: bool, stop: StopRequest) -> int:
-    from ftcli import builder
     from ftcli.cli.progress import display
     from ftcli.cli.summary import print_summary, summary
     from ftcli.commands.report.page import renew_page
+    from ftcli.commands.train import train_on_rank
     from ftcli.engines.devices import idle_gpu_warning
     from ftcli.engines.ranks import join
     from ftcli.runs.resume import Request
@@ -80,7 +80,7 @@ def _train_here(recipe: "Recipe", overwrite: bool, resume_from: Path | None, as_
     request = Request(overwrite, resume_from and resume_from.absolute())
     with join(recipe.engine.type != "ddp", recipe.engine.device) as ranks:
         with redirect_stdout(sys.stderr), display(ranks.rank) as observer:  # some libraries log to stdout
-            outcome = builder.train(recipe, request, ranks, stop, observer)
+            outcome = train_on_rank(recipe, request, ranks, stop, observer)
         if ranks.first:
             renew_page(outcome.folder)
             (print_json if as_json else print_summary)(summary(outcome))

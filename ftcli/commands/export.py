@@ -47,7 +47,7 @@ Leaves turn yellow in autumn as the tree takes back their chlorophyll. Il pleut 
 No, that is wrong: Canberra, and not Sydney, is the capital of Australia. Here is a short summary of both drafts."""
 
 
-def export(stored: Stored, output: Path, asked: str, overwrite: bool, observer: Observer) -> Exported:
+def export_model(stored: Stored, output: Path, asked: str, overwrite: bool, observer: Observer) -> Exported:
     if asked not in list(Precision):
         raise InputError(f"--dtype: {asked} is not a type.\n  Write one of {', '.join(Precision)}.")
     dtype = Precision(asked)

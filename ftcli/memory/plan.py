@@ -4,12 +4,12 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from ftcli.build.data import Prepared
 from ftcli.data.example import Example
 from ftcli.memory.census import Census, census
 from ftcli.memory.device import Devices
 from ftcli.memory.estimate import Estimate, Resident, estimate
 from ftcli.memory.workload import heavy_steps, loads, sharing_budget
-from ftcli.prepare import Prepared
 from ftcli.recipe.models import Lora
 from ftcli.recipe.sampling import Grpo
 from ftcli.recipe.schema import Recipe

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ftcli.build.data import Prepared
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer, tree_batch
 from ftcli.forward.attention import Tree
-from ftcli.prepare import Prepared
 from ftcli.recipe.sampling import Gkd, Grpo, Samples
 from ftcli.trainers.rollouts import prompt_of
 

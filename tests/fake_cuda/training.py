@@ -12,7 +12,9 @@ from attention_reference import written_out
 
 from fake_cuda import serve
 from fake_cuda.simulator import simulated_gpu
-from ftcli import Observer, builder
+from ftcli import Observer
+from ftcli.build import model as model_builder
+from ftcli.commands.train import train_on_rank
 from ftcli.engines.ranks import join
 from ftcli.forward import flex, kv_cache, scorer
 from ftcli.recipe.load import load_recipe
@@ -20,6 +22,7 @@ from ftcli.runs.resume import Request
 from ftcli.sampling import sampler
 from ftcli.trainers import base
 from ftcli.training import micro_batches as passes
+from ftcli.training.step import Stepper
 from ftcli.training.stopping import StopRequest
 
 _REORDER = kv_cache.KeyValueCache._reorder
@@ -51,7 +54,7 @@ class Watch(Observer):
 
 def train(recipe, overrides, fault=None, architecture=90):
     found = {"waits": set(), "step_waits": [], "error": None}
-    micro_batches, sample, step = passes.Passes.micro_batches, passes.sample_with_cache, builder.Stepper.train
+    micro_batches, sample, step = passes.Passes.micro_batches, passes.sample_with_cache, Stepper.train
 
     def watched_micro_batches(self, examples):
         before = len(gpu.waits)
@@ -75,12 +78,12 @@ def train(recipe, overrides, fault=None, architecture=90):
         found["loaded_on"] = sorted({parameter.device.type for parameter in model.parameters()})
         return model
 
-    load, watch = builder.weights.load_model, Watch()
+    load, watch = model_builder.load_model, Watch()
     patches = [
         (passes.Passes, "micro_batches", watched_micro_batches),
         (passes, "sample_with_cache", watched_sampling),
-        (builder.Stepper, "train", watched_step),
-        (builder.weights, "load_model", watched_load),
+        (Stepper, "train", watched_step),
+        (model_builder, "load_model", watched_load),
         (flex, "kernel", lambda: flex._attention),
         (flex, "flex_attention", written_out),
         *([FAULTS[fault]] if fault else []),
@@ -90,7 +93,7 @@ def train(recipe, overrides, fault=None, architecture=90):
         for owner, name, replacement in patches:
             stack.enter_context(patch.object(owner, name, replacement))
         try:
-            outcome = builder.train(load_recipe(Path(recipe), overrides), Request(), ranks, StopRequest(), watch)
+            outcome = train_on_rank(load_recipe(Path(recipe), overrides), Request(), ranks, StopRequest(), watch)
             found["metrics"] = outcome.history.lines
         except Exception:
             found["error"] = traceback.format_exc()

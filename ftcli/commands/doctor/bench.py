@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from ftcli import builder
 from ftcli.commands.doctor import random_models
 from ftcli.commands.doctor.checks import SkippedError
+from ftcli.commands.train import Outcome, train_on_rank
 from ftcli.disk.cache import cache_root
 from ftcli.engines.devices import choose_device
 from ftcli.engines.ranks import join
@@ -115,8 +115,8 @@ class Bench:
         (path := folder / f"{run}.yaml").write_text(json.dumps(recipe), encoding="utf-8")
         return path
 
-    def train(self, recipe_path: Path, watch: Watch | None = None) -> builder.Outcome:
+    def train(self, recipe_path: Path, watch: Watch | None = None) -> Outcome:
         """In this process."""
         recipe, watch = load_recipe(recipe_path), watch or Watch()
         with join(sharded=False, asked=recipe.engine.device) as ranks:
-            return builder.train(recipe, Request(), ranks, watch.stop, watch)
+            return train_on_rank(recipe, Request(), ranks, watch.stop, watch)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from ftcli.builder import Outcome
-from ftcli.commands import export as exporting
 from ftcli.commands.doctor import stock
 from ftcli.commands.doctor.bench import Bench, Watch
 from ftcli.commands.doctor.checks import SkippedError, require
+from ftcli.commands.export import export_model
+from ftcli.commands.train import Outcome
 from ftcli.commands.trained.stored import open_stored
 from ftcli.model.precision import DTYPES, has_bf16
 from ftcli.recipe.trainers import Precision
@@ -103,7 +103,7 @@ def save_and_resume(bench: Bench) -> str:
 def export(bench: Bench) -> str:
     """The command itself compares the merged model, as stock transformers loads it, with the run's."""
     folder = _trained(bench, adapter={"type": "lora"}, optimizer={"learning_rate": 1e-3}).folder
-    exported = exporting.export(open_stored(folder.path), folder.export, "fp32", False, Watch())
+    exported = export_model(open_stored(folder.path), folder.export, "fp32", False, Watch())
     return f"the merged model's logits differ from the run's by {exported['difference']:.0e}"
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ftcli.build.data import Prepared, prepare
 from ftcli.commands.trained.models import Model
 from ftcli.data.cache import findings
 from ftcli.data.cache.splits import Split
@@ -16,7 +17,6 @@ from ftcli.data.formats.detect import RAW_TEXT
 from ftcli.data.sources.reading import find
 from ftcli.errors import InputError, listing
 from ftcli.observer import Observer
-from ftcli.prepare import Prepared, prepare
 from ftcli.recipe.data import HeldOut, Source, Task, TrainOn
 from ftcli.recipe.flags import sampling_of
 from ftcli.recipe.sampling import Gkd, Grpo, Sampling

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ftcli.build.trainer import Method
 from ftcli.commands.evaluate.eval_set import Exam, Question
 from ftcli.commands.evaluate.intervals import Tally, compare, compare_rows
 from ftcli.commands.evaluate.text_metrics import likeness
@@ -22,7 +23,6 @@ from ftcli.commands.trained.models import Model, alone
 from ftcli.disk.manifest import writing_folder
 from ftcli.disk.recognising import Kind
 from ftcli.errors import InputError, RunError
-from ftcli.methods import Method
 from ftcli.observer import Observer
 from ftcli.recipe.rewards import reward_names
 from ftcli.recipe.sampling import Grpo

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from ftcli.build.tokenizer import merger_for
 from ftcli.commands.trained.models import Model
 from ftcli.data.encode.merging import has_prompt
 from ftcli.data.encode.preference_pairs import ScoredMerger
@@ -15,7 +16,6 @@ from ftcli.data.records import DataError, Record, loose
 from ftcli.data.sources.files import Reading
 from ftcli.data.sources.reading import find, read_all
 from ftcli.errors import InputError, listing
-from ftcli.mergers import merger_for
 from ftcli.model.positions import context_length
 from ftcli.observer import Observer
 from ftcli.recipe import template

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ftcli.build.data import Prepared
 from ftcli.commands.preprocess.rows import shown
 from ftcli.data.cache import findings
 from ftcli.data.cache.counts import split_facts, splits_facts
@@ -11,7 +12,6 @@ from ftcli.memory.advice import memory_warnings
 from ftcli.memory.device import devices
 from ftcli.memory.plan import Plan, plan_memory
 from ftcli.model.precision import choose_precision
-from ftcli.prepare import Prepared
 from ftcli.recipe.data import Task
 from ftcli.recipe.sampling import Grpo
 from ftcli.recipe.trainers import Precision

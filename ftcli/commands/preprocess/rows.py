@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ftcli.build.data import Prepared
 from ftcli.data.cache.splits import Split
 from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example, TokenSequence
 from ftcli.errors import InputError, listing
-from ftcli.prepare import Prepared
 from ftcli.recipe.data import Format, Task
 
 _DUMPED = re.compile(rb'\{"source": ".*", "sequences": \[\{"input_ids": .*\]\}\](, "(label|margin)": [^,]*)?\}\n')

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from ftcli import weights
+from ftcli.build.model import build_runner, make_trainable
+from ftcli.build.tokenizer import base_and_merger
 from ftcli.commands.trained.stored import Stored
 from ftcli.data.encode.merging import Merger
 from ftcli.engines.devices import choose_device, idle_gpu_warning
 from ftcli.engines.ranks import Ranks
 from ftcli.forward.scorer import Scorer
-from ftcli.mergers import base_and_merger
 from ftcli.model.adapter import continue_lora
 from ftcli.model.base import Base
 from ftcli.model.loading import load_model
@@ -51,7 +51,7 @@ class Model:
             saved = recipe.adapter if isinstance(recipe.adapter, ContinuedLora) else None
             return saved and continue_lora(model, self.base, saved, [], hollow=False)
         markers = self.merger.renderer.marker_ids if self.stored.has_chats else self.stop_ids[:1]
-        adapter, _ = weights.make_trainable(model, recipe, self.base, self.stop_ids[0], markers, alone(recipe))
+        adapter, _ = make_trainable(model, recipe, self.base, self.stop_ids[0], markers, alone(recipe))
         with open_state(checkpoint) as load, torch.no_grad():
             for name, parameter in model.named_parameters():
                 if parameter.requires_grad:
@@ -65,7 +65,7 @@ class Model:
         self.restore(model := load_model(self.base, dtype, ranks.device))
         self.stored.require_unchanged()
         scorer = Scorer(model.requires_grad_(False), ranks.device, dtype).to(ranks.device)
-        return weights.checked(scorer, None, False, self.recipe, self.merger.tokens, ranks, observer)[0]
+        return build_runner(scorer, None, False, self.recipe, self.merger.tokens, ranks, observer)[0]
 
 
 def open_model(stored: Stored, tuned: bool = True) -> Model:

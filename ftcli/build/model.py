@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ftcli.build.data import Prepared
 from ftcli.data.encode.tokens import Tokens
 from ftcli.data.packing import Packer
 from ftcli.engines.base import Engine
@@ -23,14 +24,13 @@ from ftcli.model.precision import DTYPES, tf32
 from ftcli.model.summary import what_trains
 from ftcli.observer import Observer
 from ftcli.optim.two_stage import WEIGHT
-from ftcli.prepare import Prepared
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.schema import DeepSpeed, Fsdp, Recipe
 from ftcli.recipe.values import size_in_bytes
 from ftcli.training.micro_batches import Passes
 
 
-def policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> tuple[Any, Any | None]:
+def build_policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> tuple[Any, Any | None]:
     """The model and peft's wrapper. Weights that train are fp32; a frozen base is in the type that it computes in."""
     base, spread = prepared.base, recipe.engine.type != "ddp"
     hollow = spread and not ranks.first
@@ -59,7 +59,9 @@ def make_trainable(
     return add_lora(model, base, recipe.adapter, rows), rows
 
 
-def frozen(base: Base, recipe: Recipe, tokens: Tokens, ranks: Ranks, observer: Observer, like_policy: bool) -> Passes:
+def build_frozen(
+    base: Base, recipe: Recipe, tokens: Tokens, ranks: Ranks, observer: Observer, like_policy: bool
+) -> Passes:
     """Where the engine shards weights, FSDP2 shards these: it needs no optimizer, and works beside DeepSpeed."""
     engine, dtype = recipe.engine, DTYPES[recipe.trainer.precision]
     stored = torch.float32 if like_policy and not recipe.adapter else dtype  # a reference rounds as the policy does
@@ -75,10 +77,10 @@ def frozen(base: Base, recipe: Recipe, tokens: Tokens, ranks: Ranks, observer: O
         shard(scorer, ranks)
     else:
         scorer.to(ranks.device)
-    return checked(scorer, None, sharded, recipe, tokens, ranks, observer)[0]
+    return build_runner(scorer, None, sharded, recipe, tokens, ranks, observer)[0]
 
 
-def checked(
+def build_runner(
     scorer: Scorer,
     engine: Engine | None,
     lockstep: bool,

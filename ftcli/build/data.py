@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ftcli.build.tokenizer import base_and_merger, merger_for, reward_example, reward_merger
 from ftcli.data.cache import findings
 from ftcli.data.cache.order import Order
 from ftcli.data.cache.splits import Split, build_splits
@@ -14,7 +15,6 @@ from ftcli.data.encode.merging import Merger
 from ftcli.data.encode.rendering import end_of_text
 from ftcli.data.formats.detect import RAW_TEXT
 from ftcli.errors import InputError, listing
-from ftcli.mergers import base_and_merger, merger_for, reward_example, reward_merger
 from ftcli.model.base import Base, is_classifier, open_base
 from ftcli.model.positions import context_length, rope_group
 from ftcli.observer import Observer

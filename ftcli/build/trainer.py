@@ -9,17 +9,17 @@ from typing import Any, assert_never
 import numpy as np
 from numpy.typing import NDArray
 
-from ftcli import weights
+from ftcli.build.data import Prepared, order_of
+from ftcli.build.model import build_frozen
+from ftcli.build.tokenizer import reward_example, reward_merger
 from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import RunError
 from ftcli.forward.readouts import AsSampled
-from ftcli.mergers import reward_example, reward_merger
 from ftcli.model.adapter import can_switch_off, switched_off
 from ftcli.model.base import Base
 from ftcli.observer import Observer
-from ftcli.prepare import Prepared, order_of
 from ftcli.recipe.models import Lora
 from ftcli.recipe.rewards import reward_names
 from ftcli.recipe.sampling import Gkd, Grpo, Samples
@@ -85,7 +85,7 @@ class Method:
         return self._frozen(base, self.prepared.merger.tokens, like_policy=key != "trainer.teacher")
 
     def _frozen(self, base: Base, tokens: Tokens, like_policy: bool = False) -> Passes:
-        return weights.frozen(base, self.recipe, tokens, self.ranks, self.observer, like_policy)
+        return build_frozen(base, self.recipe, tokens, self.ranks, self.observer, like_policy)
 
     def _referenced(
         self, name: str, train: Sequence[Example], held_out: Sequence[Example]

@@ -1,0 +1,100 @@
+"""`ftcli train`, on one rank: tokenise, choose where to start, plan the memory, build the run and train it."""
+
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ftcli.build.data import Prepared, prepare
+from ftcli.build.run import build_identity, build_run
+from ftcli.build.trainer import Method
+from ftcli.data.cache.counts import splits_facts
+from ftcli.engines.devices import idle_gpu_warning
+from ftcli.engines.ranks import Ranks
+from ftcli.errors import InputError, RunError, is_out_of_memory, listing
+from ftcli.memory.advice import advice, described, memory_warnings, require_room
+from ftcli.memory.device import devices
+from ftcli.memory.heap import keep_freed_memory
+from ftcli.memory.plan import Plan, plan_memory
+from ftcli.model.precision import has_bf16, tf32
+from ftcli.observer import Observer
+from ftcli.recipe.schema import Recipe
+from ftcli.runs.folder import RunFolder
+from ftcli.runs.guards import check_output_dir
+from ftcli.runs.history import History
+from ftcli.runs.resume import Request, choose_start, with_pinned_revisions
+from ftcli.training.micro_batches import TooLargeError
+from ftcli.training.reference import Reference
+from ftcli.training.stopping import StopRequest
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: dict[str, Any]  # as in run.json
+    history: History
+    prepared: Prepared
+    folder: RunFolder
+    already_finished: bool = False
+
+
+def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequest, observer: Observer) -> Outcome:
+    assert recipe.output_dir is not None
+    folder = RunFolder(recipe.output_dir, observer.warn)
+    if ranks.first:
+        check_output_dir(folder, recipe, request.overwrite)
+    with folder.claimed() if ranks.first else nullcontext(), ExitStack() as closing:
+        pinned = ranks.from_first(lambda: with_pinned_revisions(recipe, folder, request))
+        prepared = prepare(pinned, observer)
+        identity = build_identity(recipe, prepared, ranks)
+        start = ranks.from_first(lambda: choose_start(identity, folder, request, observer))
+        if start.finished:
+            history = History(recipe.trainer, ranks.from_first(folder.metrics))
+            return Outcome(start.finished, history, prepared, folder, already_finished=True)
+        for split in prepared.splits:
+            shapes = listing(list({name: 0 for s in split.shares for name in s.origin.store.summary.shapes}))
+            observer.note(f"Using {split.records(split.used):,} of {split.read:,} {split.name} rows ({shapes})")
+        for warning in (warnings := [*prepared.warnings(), *filter(None, [idle_gpu_warning(recipe.engine.device)])]):
+            observer.warn(warning)
+        if start.earlier:  # a run that is made longer keeps the warmup that it began with
+            identity = replace(identity, warmup_steps=start.earlier.warmup_steps)
+            if start.progress and identity.has_other_tokens(start.earlier):
+                observer.warn("The same data now gives other tokens: a library, or a date in the template, has changed")
+            if start.progress and identity.has_other_code(start.earlier):
+                observer.warn("A reward function's file has changed since this run stopped")
+        if recipe.trainer.tf32 and not (ranks.device.type == "cuda" and has_bf16(ranks.device)):  # the same GPUs
+            raise InputError("trainer.tf32: this device has no TF32.\n  Remove the key.")
+        closing.enter_context(tf32(recipe.trainer.tf32))
+        if ranks.device.type == "cpu":
+            keep_freed_memory()
+        plan = _plan(identity.recipe, prepared, ranks, observer)
+        method = Method(
+            plan.recipe, prepared, Reference(identity, prepared.order, observer), ranks, observer, [], closing
+        )
+        facts = {"memory": plan.facts(), "branch": recipe.base_model.revision}  # the revision before it was pinned
+        facts |= _data_facts(prepared, warnings)
+        try:
+            run = build_run(method, start, facts, folder, stop)
+            return Outcome(run.train(start), run.keeper.history, prepared, folder)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            where = f": {error}" if isinstance(error, TooLargeError) else ""
+            raise RunError(f"The device ran out of memory{where}.\n  {advice(plan)}") from error
+
+
+def _data_facts(prepared: Prepared, warnings: list[str]) -> dict[str, Any]:
+    """What using the run needs to know of its data, which may be gone by then."""
+    splits = splits_facts(prepared.train, prepared.eval, prepared.recipe.trainer.task)
+    systems = {text: None for share in prepared.train.shares for text in share.origin.store.summary.systems}
+    prompting = {"stop_ids": prepared.stop_ids, "has_chats": prepared.has_chats, "systems": list(systems)[:2]}
+    return {"data": splits, "warnings": warnings, **prompting}
+
+
+def _plan(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> Plan:
+    """Before any weights are fetched. Every rank plans for the smallest device."""
+    own = devices(recipe, ranks.device, ranks.size)
+    plan = plan_memory(recipe, prepared, replace(own, capacity=min(ranks.gather(own.capacity))))
+    require_room(plan)
+    observer.note(described(plan.facts()))
+    for warning in memory_warnings(plan):
+        observer.warn(warning)
+    return plan
