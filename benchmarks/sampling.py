@@ -18,7 +18,7 @@ from ftcli.engines.ranks import Ranks
 from ftcli.forward import scorer
 from ftcli.recipe.sampling import Sampling
 from ftcli.sampling.sampler import Prompt, Settings
-from ftcli.training.micro_batches import Passes
+from ftcli.training.micro_batches import MicroBatchRunner
 
 MODEL, GROUP, MOST = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, Sampling().max_new_tokens
 
@@ -28,8 +28,8 @@ def with_ftcli(model: Any, tokenizer: Any, chats: list[Any], seed: int) -> int:
     root.use(scorer.Path("tree", chunked_head=True))
     rows = enumerate(tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"])
     prompts = [Prompt(np.array(ids, np.int32), [(seed, row, i) for i in range(GROUP)], MOST) for row, ids in rows]
-    passes = Passes(root, root, Ranks(root.device), False, Packer("tree", 2048))
-    groups = passes.sample(prompts, Settings(Sampling(), [tokenizer.eos_token_id]))
+    runner = MicroBatchRunner(root, root, Ranks(root.device), False, Packer("tree", 2048))
+    groups = runner.sample(prompts, Settings(Sampling(), [tokenizer.eos_token_id]))
     root.use(scorer.Path())
     return sum(len(sample.ids) for group in groups for sample in group)
 

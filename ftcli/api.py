@@ -216,7 +216,7 @@ def evaluate(
 ) -> Evaluation:
     """The base and the tuned model's metrics, on `data` or the recipe's data.eval."""
     from ftcli.commands.evaluate import evaluation
-    from ftcli.commands.evaluate.eval_set import set_exam
+    from ftcli.commands.evaluate.eval_set import build_eval_set
     from ftcli.commands.generate.tables import check_output
     from ftcli.commands.report.page import renew_page
     from ftcli.commands.trained.models import open_model
@@ -230,8 +230,8 @@ def evaluate(
     elif not os.access(stored.folder.path, os.W_OK):
         raise InputError(f"{stored.folder.path} cannot be written.\n  Give a file for the predictions with --output.")
     base, tuned = open_model(stored, tuned=False), open_model(stored)
-    exam = set_exam(tuned, source, limit, sampling or {}, observer)
-    summary = evaluation.evaluate(base, tuned, exam, _path(output), observer)
+    eval_set = build_eval_set(tuned, source, limit, sampling or {}, observer)
+    summary = evaluation.evaluate(base, tuned, eval_set, _path(output), observer)
     renew_page(stored.folder)
     return summary
 

@@ -11,7 +11,7 @@ from toys import save_model, tiny_model
 
 from ftcli import evaluate, generate
 from ftcli.commands.evaluate.intervals import Tally, compare, compare_rows
-from ftcli.commands.evaluate.text_metrics import likeness
+from ftcli.commands.evaluate.text_metrics import text_metrics
 from ftcli.data.encode.replies import ReplyFormat
 
 SAMPLED = "trainer.sampling.max_new_tokens=4"
@@ -128,15 +128,15 @@ def test_a_teacher_that_has_changed_is_refused(project):
 
 def test_likeness_is_the_libraries_own_and_reads_every_script():
     made, right = "The parcel left on Monday, at 9.", "A parcel left the depot on monday"
-    assert likeness(made, right) == {
+    assert text_metrics(made, right) == {
         "exact_match": 0,
         "rouge_l": RougeScorer(["rougeL"]).score(right, made)["rougeL"].fmeasure,
         "chrf": sacrebleu.sentence_chrf(made, [right]).score / 100,
     }
     for made, right in (("кот спит", "кот ест"), ("你好", "你们"), ("मेरा घर", "मेरा नाम")):
-        assert likeness(made, right)["rouge_l"] == 0.5
+        assert text_metrics(made, right)["rouge_l"] == 0.5
     answer = ReplyFormat().split("", "<think>so</think>\n+ ").judged
-    assert likeness(answer, "+") == {
+    assert text_metrics(answer, "+") == {
         "exact_match": 1,
         "rouge_l": 1,
         "chrf": 1,
@@ -150,8 +150,8 @@ def test_a_share_gets_wilsons_interval():
 
 
 def test_the_bootstrap_is_paired_and_as_wide_as_the_standard_error():
-    dice = np.random.RandomState(1)
-    base, gain = dice.normal(5, 2, 400), dice.normal(0.1, 0.2, 400)
+    rng = np.random.RandomState(1)
+    base, gain = rng.normal(5, 2, 400), rng.normal(0.1, 0.2, 400)
     (found,) = compare_rows("x", list(base), list(base + gain)).values()
     for name, values in (("base", base), ("change", gain)):
         assert found[name]["value"] == pytest.approx(values.mean())

@@ -21,7 +21,7 @@ from ftcli.forward import flex
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.forward.self_check import self_check
 from ftcli.trainers.sft import CrossEntropy
-from ftcli.training.micro_batches import Passes
+from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.step import Stepper
 
 CPU, FLEX = torch.device("cpu"), Path("tree", chunked_head=True, flex=True)
@@ -163,7 +163,7 @@ class NoWaiting(TorchDispatchMode):
 @pytest.mark.slow_after(1)
 def test_nothing_is_read_back_between_a_steps_micro_batches(project, monkeypatch, llama_folder, trainer):
     """On CUDA, torch's own check finds waits of every kind, in copies too."""
-    own, seen = Passes.micro_batches, []
+    own, seen = MicroBatchRunner.micro_batches, []
 
     def watched(self, examples):
         if torch.cuda.is_available():
@@ -178,7 +178,7 @@ def test_nothing_is_read_back_between_a_steps_micro_batches(project, monkeypatch
             if torch.cuda.is_available():
                 torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Passes, "micro_batches", watched)
+    monkeypatch.setattr(MicroBatchRunner, "micro_batches", watched)
     (project.folder / "rewards.py").write_text(REWARDS)
     project.write_rows([row | {"answer": row["chosen"]} for row in JUDGED])
     project.recipe |= {"data": {"train": "rows.jsonl"}, "adapter": {"r": 2}, "engine": {"processes": 1}}

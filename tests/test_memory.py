@@ -16,13 +16,13 @@ from ftcli.build.data import prepare
 from ftcli.data.packing import Packer
 from ftcli.forward.scorer import Scorer
 from ftcli.memory.activations import Activations
-from ftcli.memory.census import census
+from ftcli.memory.parameter_count import count_parameters
 from ftcli.memory.workload import heavy_steps, loads
 from ftcli.model.base import Base
 from ftcli.recipe.load import load_recipe
 from ftcli.recipe.models import BaseModel, Lora
 from ftcli.recipe.values import size_in_bytes
-from ftcli.training import micro_batches as passes
+from ftcli.training import micro_batches as runner
 
 WIDE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
 EIGHT_B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
@@ -67,7 +67,7 @@ def test_a_layers_activations_are_within_a_quarter_of_what_autograd_keeps(family
                 checked(model, dtype)[0].train(bool(adapter and adapter.dropout)), Packer("tree", 9999).batch(rows)
             )
         )
-    counts = census(Base(BaseModel(name="toy"), model.config, None, None), adapter)
+    counts = count_parameters(Base(BaseModel(name="toy"), model.config, None, None), adapter)
     (load,) = loads([rows], 9999, 1, None)
     assert Activations(counts, dtype.itemsize, on_cpu=True).layer(load) == pytest.approx((kept[1] - kept[0]) / 2, 0.25)
 
@@ -201,7 +201,7 @@ def room(monkeypatch):
             return made
 
         monkeypatch.setattr(Scorer, "head", limited)
-        monkeypatch.setattr(passes, "CACHE_BUDGETS", 1)
+        monkeypatch.setattr(runner, "CACHE_BUDGETS", 1)
 
     return room
 

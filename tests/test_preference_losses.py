@@ -29,7 +29,7 @@ from ftcli.trainers.dpo import DpoObjective, pair_loss
 from ftcli.trainers.kto import KtoTrainer, Mismatched
 from ftcli.trainers.pairs import PairTrainer
 from ftcli.trainers.reward import BradleyTerry
-from ftcli.training.micro_batches import Passes
+from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.step import LossScale, Stepper
 
 ROWS = JUDGED[:7]
@@ -75,26 +75,26 @@ def ours(model, trainer, layout="tree", budget=4096):
     scorer.use(Path(layout, chunked_head=True))
     engine = DdpEngine(Setup(scorer, Ranks(scorer.device), partial(build_optimizer, Sgd(type="sgd")), None))
     packer = Packer(layout, budget, partial(rope_group, scorer.config), shift=int(not scorer.scalar))
-    passes, found = Passes(scorer, engine.score, engine.ranks, False, packer), {}
+    runner, found = MicroBatchRunner(scorer, engine.score, engine.ranks, False, packer), {}
     engine.step = lambda *_: found.update(gradients(model)) or 1.0
-    line = Stepper(engine, passes, 0, LossScale(False)).train(1, trainer(passes).plan(1), 0.0)
+    line = Stepper(engine, runner, 0, LossScale(False)).train(1, trainer(runner).plan(1), 0.0)
     return line, found
 
 
 def dpo(reference, **options):
     options, pairs = Dpo(type="dpo", beta=BETA, **options), with_reference(examples(Task.PAIRS), reference)
-    return lambda passes: PairTrainer(pairs, [], ORDER, passes, partial(DpoObjective, options))
+    return lambda runner: PairTrainer(pairs, [], ORDER, runner, partial(DpoObjective, options))
 
 
 def kto(reference):
     rows, options = examples(Task.LABELLED), Kto(type="kto", beta=BETA, good_weight=1.5, bad_weight=0.7)
     own, others = with_reference(rows, reference), with_reference(Mismatched(rows, None), reference)
-    return lambda passes: KtoTrainer(own, [], others, [], ORDER, passes, options)
+    return lambda runner: KtoTrainer(own, [], others, [], ORDER, runner, options)
 
 
 def reward():
     pairs = examples(Task.SCORED_PAIRS)
-    return lambda passes: PairTrainer(pairs, [], ORDER, passes, lambda _: BradleyTerry(0.05))
+    return lambda runner: PairTrainer(pairs, [], ORDER, runner, lambda _: BradleyTerry(0.05))
 
 
 def assert_equal(found, loss, model):

@@ -15,7 +15,7 @@ from toys import CHATML, EOS, multimodal, save_model, tiny_model, toy_tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from ftcli.recipe.data import Task
-from ftcli.training.micro_batches import Passes
+from ftcli.training.micro_batches import MicroBatchRunner
 
 LORA = {"r": 4}
 TRAINERS = ["dpo", "kto", "reward"]
@@ -90,9 +90,9 @@ def test_a_reference_with_other_tokens_is_refused(project):
 
 
 def test_each_example_that_is_visited_gets_one_reference_pass(project, stop, monkeypatch):  # noqa: F811
-    totals, scored = Passes.totals, []
+    totals, scored = MicroBatchRunner.totals, []
     monkeypatch.setattr(
-        Passes, "totals", lambda self, rows: scored.extend(r.source for r in rows) or totals(self, rows)
+        MicroBatchRunner, "totals", lambda self, rows: scored.extend(r.source for r in rows) or totals(self, rows)
     )
     project.recipe["data"].pop("eval")
     project.recipe["optimizer"] |= {"schedule": "constant", "warmup": 0}

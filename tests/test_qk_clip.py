@@ -12,8 +12,7 @@ from toys import TREE_FAMILIES, example, save_model, tiny_model, toy_tokenizer, 
 from transformers import AutoModelForCausalLM
 
 from ftcli.errors import InputError
-from ftcli.forward import attention
-from ftcli.forward import max_logits as peaks
+from ftcli.forward import attention, max_logits
 from ftcli.model.loading import checkpoint_activations
 from ftcli.optim.qk_clip import QkClip
 from ftcli.recipe.optimizers import Muon
@@ -46,7 +45,7 @@ ROWS_OF_IDS = [sequence.ids for one in uneven_examples() for sequence in one.seq
 
 def clipping(model, tau, **options):
     steps = stepper(model, optimizer=Muon(type="muon"), **options)
-    probe = steps.passes.packer.batch(uneven_examples()[:2])
+    probe = steps.runner.packer.batch(uneven_examples()[:2])
     steps.clip = QkClip(steps.engine.scorer, tau, partial(steps.engine.score, probe))
     return steps
 
@@ -116,19 +115,19 @@ def test_a_head_with_a_negative_peak_is_untouched():
 def test_blocks_chunks_and_micro_batches_do_not_change_the_peaks(budget, monkeypatch):
     monkeypatch.setattr(attention, "MERGE_UP_TO", 12)
     monkeypatch.setattr(attention, "SPLIT_ABOVE", 9)
-    monkeypatch.setattr(peaks, "CHUNK_LOGITS", 500)
+    monkeypatch.setattr(max_logits, "CHUNK_LOGITS", 500)
     model = tiny_model("qwen2")
     expected, steps = stock_peaks(model, ROWS_OF_IDS), clipping(model, 1e9, budget=budget)
     steps.train(1, terms([example([7] * 90)]), 0.0)  # which the next step must forget
     steps.train(2, terms(), 0.0)
-    assert torch.allclose(torch.stack(list(steps.clip.peaks.largest.values())), expected, rtol=1e-5)
+    assert torch.allclose(torch.stack(list(steps.clip.max_logits.largest.values())), expected, rtol=1e-5)
 
 
 def test_logits_are_measured_once_in_training_and_only_when_asked_for(monkeypatch):
     model, noted = tiny_model(), []
     checkpoint_activations(model)
     steps = clipping(model, 100, budget=1000)
-    monkeypatch.setattr(peaks.Peaks, "note", lambda self, module, *_: noted.append(module))
+    monkeypatch.setattr(max_logits.MaxLogits, "note", lambda self, module, *_: noted.append(module))
     steps.train(1, terms(), 0.0)
     steps.evaluate(1, *terms())
     stepper(tiny_model(), optimizer=Muon(type="muon")).train(1, terms(), 0.0)

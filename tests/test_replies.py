@@ -12,7 +12,7 @@ from trl.chat_template_utils import qwen3_template
 from ftcli import chat, generate
 from ftcli.data.encode.rendering import Chat
 from ftcli.recipe.sampling import Grpo
-from ftcli.rewards.judge import Entry, Judge
+from ftcli.rewards.pool import RewardInput, RewardPool
 from ftcli.trainers.rollouts import Rollouts
 
 OPENS_THINKING = CHATML.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
@@ -31,7 +31,7 @@ def as_sampled(renderer, *messages, tools=None):
     return turn.prompt, turn.answer.removesuffix(renderer.tokens.spelling(turn.stop_id))
 
 
-@pytest.mark.parametrize("name", REASONERS.split())
+@pytest.score.parametrize("name", REASONERS.split())
 def test_what_a_template_writes_is_split_back_and_a_cut_thought_has_no_answer(name):
     renderer = renderer_of(name)
     prompt, text = as_sampled(renderer, U1, A1 | {"reasoning_content": "R1"})
@@ -39,7 +39,7 @@ def test_what_a_template_writes_is_split_back_and_a_cut_thought_has_no_answer(na
     assert renderer.replies.split(prompt, text[: text.index("R1") + 2])[:2] == ("R1", None)
 
 
-@pytest.mark.parametrize(
+@pytest.score.parametrize(
     ("name", "text", "parts"),
     [
         ("gemma4_v5", "<|channel>thought\nR1\n<channel|>A1", ("R1", "A1", "")),
@@ -73,7 +73,7 @@ def test_gemma_4_closes_the_thought_that_its_prompt_opens_after_a_tool_result():
     assert prompt.endswith("<|channel>thought\n") and text == "<channel|>A1"
 
 
-@pytest.mark.parametrize("opened_by", ["the model", "the template"])
+@pytest.score.parametrize("opened_by", ["the model", "the template"])
 def test_built_in_rewards_judge_the_answer_and_a_function_gets_the_whole_text(tmp_path, opened_by):
     (tmp_path / "own.py").write_text("def size(completions, **_):\n    return [len(text) for text in completions]")
     own = {"type": "python", "function": f"{tmp_path}/own.py:size"}
@@ -89,9 +89,9 @@ def test_built_in_rewards_judge_the_answer_and_a_function_gets_the_whole_text(tm
     renderer = merger(template=OPENS_THINKING if by_template else CHATML).renderer
     prompt = as_sampled(renderer, U1, A1)[0]
     texts = [text if by_template else f"<think>{text}" for text in expected]
-    entries = [Entry("", [U1], False, "7", {}, text, [1], renderer.replies.split(prompt, text)) for text in texts]
-    with Judge(Grpo.model_validate({"type": "grpo", "rewards": rewards}), 1, 1, renderer.replies) as judge:
-        values = judge.mark(entries, 0).values
+    entries = [RewardInput("", [U1], False, "7", {}, text, [1], renderer.replies.split(prompt, text)) for text in texts]
+    with RewardPool(Grpo.model_validate({"type": "grpo", "rewards": rewards}), 1, 1, renderer.replies) as pool:
+        values = pool.score(entries, 0).values
     assert list(map(list, zip(values["math"], values["exact_match"], values["json"], strict=True))) == [
         *expected.values()
     ]

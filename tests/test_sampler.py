@@ -19,9 +19,9 @@ from ftcli.forward.scorer import Path, Scorer
 from ftcli.model.positions import rope_group
 from ftcli.recipe.sampling import Sampling
 from ftcli.sampling import sampler
-from ftcli.sampling.generation_batches import Room, deal_waves
+from ftcli.sampling.generation_batches import Room, generation_batches
 from ftcli.sampling.sampler import Prompt, Settings, _Draws, can_drive
-from ftcli.training.micro_batches import Passes
+from ftcli.training.micro_batches import MicroBatchRunner
 
 _ids = np.random.RandomState(0).randint(4, VOCABULARY, 40).astype(np.int32)
 # They share a beginning, one lies inside another, one comes twice, and one is a lone token.
@@ -29,18 +29,18 @@ PROMPTS = [_ids[:17], np.concatenate([_ids[:5], _ids[20:40]]), _ids[:9], _ids[:1
 STOPS = range(0, VOCABULARY, 12)
 
 
-def passes_of(model, layout="tree", budget=2048):
+def runner_of(model, layout="tree", budget=2048):
     scorer = Scorer(model, torch.device("cpu"), torch.float32, dropout=False)
     scorer.use(Path(layout, chunked_head=True))
-    return Passes(
+    return MicroBatchRunner(
         scorer, scorer, Ranks(scorer.device), False, Packer(layout, budget, partial(rope_group, scorer.config))
     )
 
 
-def sample(passes, count=3, prompts=PROMPTS, stops=STOPS, **options):
+def sample(runner, count=3, prompts=PROMPTS, stops=STOPS, **options):
     sampling = Sampling(max_new_tokens=14, **options)
     asked = [Prompt(ids, [(0, 1, len(ids), i) for i in range(count)], 14) for ids in prompts]
-    return passes.sample(asked, Settings(sampling, stops))
+    return runner.sample(asked, Settings(sampling, stops))
 
 
 def ids_of(groups):
@@ -50,10 +50,10 @@ def ids_of(groups):
 @pytest.mark.parametrize("family", [*TREE_FAMILIES, *OTHER_FAMILIES, "long rope"])
 def test_greedy_sampling_equals_generate(family):
     make = long_rope if family == "long rope" else partial(tiny_model, family)
-    passes, stock = passes_of(make(), "padded" if family in OTHER_FAMILIES else "tree"), make()
+    runner, stock = runner_of(make(), "padded" if family in OTHER_FAMILIES else "tree"), make()
     stock.set_attn_implementation("eager")
-    assert can_drive(passes.scorer) == (family in TREE_FAMILIES)
-    for ids, (found,) in zip(PROMPTS, ids_of(sample(passes, 1, temperature=0)), strict=True):
+    assert can_drive(runner.scorer) == (family in TREE_FAMILIES)
+    for ids, (found,) in zip(PROMPTS, ids_of(sample(runner, 1, temperature=0)), strict=True):
         ids = torch.tensor(ids).long()[None]
         options = {"max_new_tokens": 14, "do_sample": False, "eos_token_id": list(STOPS)}
         assert found == stock.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, ids.shape[1] :].tolist()
@@ -65,16 +65,16 @@ def test_greedy_sampling_equals_generate(family):
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_what_is_drawn_does_not_depend_on_batching_or_the_path(family, options):
     model = tiny_model(family)
-    expected = ids_of(sample(passes_of(model), **options))
+    expected = ids_of(sample(runner_of(model), **options))
     assert len({len(ids) for group in expected for ids in group}) > 3 and expected[0][0] != expected[0][1]
-    assert ids_of(sample(passes_of(model, budget=3), **options)) == expected
-    assert ids_of(sample(passes_of(model), 2, PROMPTS[1:2], **options)) == [expected[1][:2]]
+    assert ids_of(sample(runner_of(model, budget=3), **options)) == expected
+    assert ids_of(sample(runner_of(model), 2, PROMPTS[1:2], **options)) == [expected[1][:2]]
     model = tiny_model(family)
     model.set_attn_implementation("eager")
     model.generation_config.update(
         repetition_penalty=9.0, do_sample=True, top_k=2, min_new_tokens=9, eos_token_id=expected[0][0][0]
     )
-    assert ids_of(sample(passes_of(model, "padded"), **options)) == expected
+    assert ids_of(sample(runner_of(model, "padded"), **options)) == expected
     assert model.generation_config.repetition_penalty == 9
 
 
@@ -85,10 +85,10 @@ def test_the_distribution_that_is_scored_is_the_one_that_was_sampled(options):
     stock = tiny_model("mistral")
     get_peft_model(stock, LoraConfig(target_modules=["v_proj", "lm_head"]))
     randomise_lora(stock.eval())
-    passes, settings = passes_of(stock), Sampling(**options)
-    (group,) = sample(passes, 3, PROMPTS[:1], **options)
-    scored = passes.log_probs([example([*PROMPTS[0], *one.ids], skip=17) for one in group], AsSampled(settings))
-    passes.scorer.use(Path())
+    runner, settings = runner_of(stock), Sampling(**options)
+    (group,) = sample(runner, 3, PROMPTS[:1], **options)
+    scored = runner.log_probs([example([*PROMPTS[0], *one.ids], skip=17) for one in group], AsSampled(settings))
+    runner.scorer.use(Path())
     for one, found in zip(group, scored, strict=True):
         logits = stock(torch.tensor([[*PROMPTS[0], *one.ids]])).logits[0, 16:-1].detach() / settings.temperature
         logits = TopPLogitsWarper(settings.top_p)(None, TopKLogitsWarper(settings.top_k or VOCABULARY)(None, logits))
@@ -125,13 +125,13 @@ def test_tokens_are_drawn_as_often_as_they_are_likely():
 
 
 def test_every_stop_id_ends_a_sample_and_finished_rows_and_shared_prompts_cost_nothing():
-    passes = passes_of(tiny_model())
-    samples = [one for group in sample(passes, 8) for one in group]
+    runner = runner_of(tiny_model())
+    samples = [one for group in sample(runner, 8) for one in group]
     assert all(not set(one.ids[:-1]) & set(STOPS) and one.stopped == (one.ids[-1] in STOPS) for one in samples)
     assert len({one.ids[-1] for one in samples if one.stopped}) > 5 and all(
         one.stopped or len(one.ids) == 14 for one in samples
     )
-    assert passes.measured_tokens == (17 + 20 + 1) + sum(len(one.ids) - 1 for one in samples)
+    assert runner.measured_tokens == (17 + 20 + 1) + sum(len(one.ids) - 1 for one in samples)
 
 
 @given(
@@ -142,9 +142,9 @@ def test_every_stop_id_ends_a_sample_and_finished_rows_and_shared_prompts_cost_n
 def test_waves_hold_every_sample_once_within_the_bound(shapes, ranks, tokens):
     prompts = [Prompt(np.zeros(size), [(i, j) for j in range(count)], 10) for i, (size, count) in enumerate(shapes)]
     seeds, found = [seed for prompt in prompts for seed in prompt.seeds], {}
-    for wave in (wave for hand in deal_waves(prompts, ranks, Room(tokens, tokens), True) for wave in hand):
-        found |= dict(zip(wave.slots, (seed for prompt in wave.prompts for seed in prompt.seeds), strict=True))
-        assert len(wave.slots) == 1 or sum(len(p.ids) + 10 * len(p.seeds) for p in wave.prompts) <= tokens
+    for batch in (batch for own in generation_batches(prompts, ranks, Room(tokens, tokens), True) for batch in own):
+        found |= dict(zip(batch.slots, (seed for prompt in batch.prompts for seed in prompt.seeds), strict=True))
+        assert len(batch.slots) == 1 or sum(len(p.ids) + 10 * len(p.seeds) for p in batch.prompts) <= tokens
     assert found == dict(enumerate(seeds))
 
 
@@ -153,7 +153,7 @@ def test_waves_are_as_few_as_fit_and_of_even_size():
     each = 100 + 8 * 512
 
     def sizes(room):
-        return [len(wave.prompts) for wave in deal_waves(prompts, 1, room, True)[0]]
+        return [len(batch.prompts) for batch in generation_batches(prompts, 1, room, True)[0]]
 
     assert sizes(Room(32 * each, 10**6)) == [32]
     assert sizes(Room(31 * each, 10**6)) == [16, 16]
@@ -161,20 +161,20 @@ def test_waves_are_as_few_as_fit_and_of_even_size():
 
 
 def test_on_a_gpu_the_cache_gets_half_of_the_free_memory(monkeypatch):
-    passes = passes_of(tiny_model())
-    passes.scorer(passes.packer.batch([example([4, 5])]))
+    runner = runner_of(tiny_model())
+    runner.scorer(runner.packer.batch([example([4, 5])]))
     answers = {"memory_allocated": 3 << 20, "memory_reserved": 5 << 20, "mem_get_info": (6 << 20, 99 << 20)}
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)
-    passes.scorer.device = torch.device("cuda")
+    runner.scorer.device = torch.device("cuda")
     token = 2 * 2 * 2 * 8 * 4  # keys and values, layers, key heads, their width, bytes
-    assert passes._room().cached == (4 << 20) // token
-    passes.capacity = 5 << 20
-    assert passes._room().cached == (1 << 20) // token
+    assert runner._room().cached == (4 << 20) // token
+    runner.capacity = 5 << 20
+    assert runner._room().cached == (1 << 20) // token
 
 
 def test_reading_tokens_one_step_late_draws_the_same_and_computes_one_more_for_a_row_that_stops(monkeypatch):
-    prompt, late = passes_of(tiny_model()), passes_of(tiny_model())
+    prompt, late = runner_of(tiny_model()), runner_of(tiny_model())
     expected = sample(prompt, 4)
     monkeypatch.setitem(sampler.LAG, "cpu", 1)
     assert ids_of(sample(late, 4)) == ids_of(expected)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from test_preference_losses import PAIRS, WAYS, assert_equal, nudged, ours
-from test_sampler import passes_of
+from test_sampler import runner_of
 from torch.nn.utils.rnn import pad_sequence
 from toys import example, tiny_model, uneven_examples
 
@@ -66,7 +66,7 @@ def test_gkd_is_its_formula_and_trls(beta, way, monkeypatch):
         Gkd(type="gkd", teacher="a/b", beta=beta, temperature=1.5),
         uneven_examples()[:4] + uneven_examples()[5:],
     )
-    objective = Divergence(options, passes_of(teacher(), way[0]).head, 0.2, {})
+    objective = Divergence(options, runner_of(teacher(), way[0]).head, 0.2, {})
     found, sequences = ours(tiny_model(), planned(Term(objective, rows)), *way), [s for e in rows for s in e.sequences]
     for source in ("formula", "trl"):
         stock = tiny_model()

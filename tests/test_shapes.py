@@ -8,7 +8,7 @@ import pytest
 from reading import TEMPLATES, interpret
 
 from ftcli.data.formats.conversation import Call, Document
-from ftcli.data.formats.parse_record import Interpreter
+from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.records import DataError, Record
 from ftcli.data.sources.files import Reading
 from ftcli.data.sources.reading import find, read_all
@@ -51,7 +51,7 @@ PLAIN = [("user", "q", None), ("assistant", "a", 1)]
 )
 def test_a_known_shape_needs_no_keys(fields, name):
     assert said(fields) == PLAIN
-    assert Interpreter(Columns()).shape(Record("a", 1, fields)).name == name
+    assert RecordParser(Columns()).data_format(Record("a", 1, fields)).name == name
 
 
 def test_alpacas_input_system_and_history_reach_the_conversation():
@@ -143,7 +143,7 @@ def test_parquet_does_not_give_a_call_the_other_calls_arguments(tmp_path):
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     source = Source(path=tmp_path / "a.parquet")
     records = read_all(find(source, False), Reading(source, frozenset()))
-    found = [Interpreter(source).interpret(record).messages[1].calls[0].arguments for _, record in records]
+    found = [RecordParser(source).parse(record).messages[1].calls[0].arguments for _, record in records]
     assert found == [call["arguments"] for call in calls]
 
 
@@ -212,4 +212,4 @@ def test_what_may_be_absent_and_what_is_left_out():
     assert interpret({"messages": [ASKED, ANSWERED]}, tools="t").tools is None
     assert said({"system": [{"text": "s"}], "messages": []}) == [("system", "s", None)]
     row = Record("a", 1, {"text": "q", "category": "a", "id": 1, "system": "s", "tools": []})
-    assert Interpreter(Columns(**TEMPLATES)).shape(row).unused == ("system", "tools")
+    assert RecordParser(Columns(**TEMPLATES)).data_format(row).unused == ("system", "tools")

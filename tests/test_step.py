@@ -22,7 +22,7 @@ from ftcli.optim.schedules import LearningRate, in_steps
 from ftcli.recipe.optimizers import AdamW, Schedule, Sgd
 from ftcli.trainers.base import Term
 from ftcli.trainers.sft import CrossEntropy
-from ftcli.training.micro_batches import Passes
+from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.step import LossScale, Stepper
 
 
@@ -39,7 +39,7 @@ def stepper(model, budget=60, clip=None, dtype=torch.float32, scale=None, optimi
     )
     return Stepper(
         engine,
-        Passes(scorer, engine.score, engine.ranks, False, Packer("tree", budget)),
+        MicroBatchRunner(scorer, engine.score, engine.ranks, False, Packer("tree", budget)),
         0,
         scale or LossScale(enabled=False),
     )

@@ -35,7 +35,7 @@ class Prepared:
 
     recipe: Recipe
     base: Base
-    consulted: dict[str, Base]  # see Recipe.consulted
+    frozen_models: dict[str, Base]  # see Recipe.consulted
     merger: Merger
     train: Split
     eval: Split | None
@@ -107,15 +107,21 @@ def prepare(recipe: Recipe, observer: Observer) -> Prepared:
             require_answers(trainer, split, merger.tokens)
     longest = max(int(split.column("longest").max()) for split in (train, held_out) if split is not None)
     longest += trainer.sampling.max_new_tokens if isinstance(trainer, Samples) else 0
-    consulted = {key: _consulted(recipe, key, base, min(longest, merger.cap or longest)) for key in recipe.consulted()}
-    for judge in (model for model in consulted.values() if model.scalar):  # fails now if it cannot read such rows
-        reward_example(reward_merger(judge), judge, train[0].source, train.note(0)["messages"], "An answer.")
+    frozen_models = {
+        key: _open_frozen(recipe, key, base, min(longest, merger.cap or longest)) for key in recipe.frozen_models()
+    }
+    for reward_model in (
+        model for model in frozen_models.values() if model.scalar
+    ):  # fails now if it cannot read such rows
+        reward_example(
+            reward_merger(reward_model), reward_model, train[0].source, train.note(0)["messages"], "An answer."
+        )
     order = order_of(train, recipe, trainer.batch_size)
     total = trainer.max_steps or order.steps(trainer.epochs) * trainer.updates_per_batch
     warmup, decay = in_steps(optimizer.warmup, total), in_steps(optimizer.decay or WSD_DECAY, total)
     rate = LearningRate(recipe.learning_rate, optimizer.schedule, total, warmup, decay)
     expert = _expert(recipe, base, held_out, observer)
-    prepared = Prepared(recipe, base, consulted, merger, train, held_out, expert, order, rate)
+    prepared = Prepared(recipe, base, frozen_models, merger, train, held_out, expert, order, rate)
     for name in () if prepared.has_chats else recipe.preprocessing.only_for_chats():
         raise InputError(f"preprocessing.{name} has no effect on raw text.\n  Remove it.")
     if isinstance(trainer, Gkd) and trainer.on_policy and prepared.has_text:
@@ -128,8 +134,8 @@ def order_of(split: Split, recipe: Recipe, batch_size: int) -> Order:
     return Order(mix, batch_size, recipe.trainer.seed if recipe.data.shuffle else None)
 
 
-def _consulted(recipe: Recipe, key: str, base: Base, longest: int) -> Base:
-    spec = recipe.consulted()[key]
+def _open_frozen(recipe: Recipe, key: str, base: Base, longest: int) -> Base:
+    spec = recipe.frozen_models()[key]
     other = open_base(spec, scalar=isinstance(spec, Model), key=key)
     ours, theirs = base.tokenizer.get_vocab(), other.tokenizer.get_vocab()
     if other.scalar:

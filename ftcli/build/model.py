@@ -1,4 +1,4 @@
-"""Recipe to models in memory: the one that trains, and one that is only consulted."""
+"""Recipe to models in memory: the one that trains, and one that is frozen."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -27,7 +27,7 @@ from ftcli.optim.two_stage import WEIGHT
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.schema import DeepSpeed, Fsdp, Recipe
 from ftcli.recipe.values import size_in_bytes
-from ftcli.training.micro_batches import Passes
+from ftcli.training.micro_batches import MicroBatchRunner
 
 
 def build_policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> tuple[Any, Any | None]:
@@ -61,7 +61,7 @@ def make_trainable(
 
 def build_frozen(
     base: Base, recipe: Recipe, tokens: Tokens, ranks: Ranks, observer: Observer, like_policy: bool
-) -> Passes:
+) -> MicroBatchRunner:
     """Where the engine shards weights, FSDP2 shards these: it needs no optimizer, and works beside DeepSpeed."""
     engine, dtype = recipe.engine, DTYPES[recipe.trainer.precision]
     stored = torch.float32 if like_policy and not recipe.adapter else dtype  # a reference rounds as the policy does
@@ -88,7 +88,7 @@ def build_runner(
     tokens: Tokens,
     ranks: Ranks,
     observer: Observer,
-) -> tuple[Passes, Verdict]:
+) -> tuple[MicroBatchRunner, Verdict]:
     """Passes on the fastest path that the model is seen to allow. A frozen model has no engine."""
     ids, try_flex = list(tokens.encode(PROBE_TEXT)), recipe.engine.attention == "auto"
     score = engine.score if engine else scorer
@@ -102,7 +102,7 @@ def build_runner(
     budget = int(recipe.trainer.micro_batch_tokens)  # see memory/plan.py
     packer = Packer(verdict.path.layout, budget, partial(rope_group, scorer.config), shift=0 if scorer.scalar else 1)
     capacity = None if recipe.engine.device_memory == "auto" else size_in_bytes(recipe.engine.device_memory)
-    return Passes(scorer, score, ranks, lockstep, packer, warn=observer.warn, capacity=capacity), verdict
+    return MicroBatchRunner(scorer, score, ranks, lockstep, packer, warn=observer.warn, capacity=capacity), verdict
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import torch
 from ftcli.build.data import WSD_DECAY, Prepared
 from ftcli.build.engine import build_engine
 from ftcli.build.model import build_policy, build_runner
-from ftcli.build.trainer import Method
+from ftcli.build.trainer import TrainerBuilder
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
 from ftcli.forward.probe import PROBE_TEXT, probe_examples
@@ -30,8 +30,8 @@ from ftcli.runs.provenance import fingerprints, local_model_files, token_digest,
 from ftcli.runs.resume import Start
 from ftcli.runs.trackers import Trackers
 from ftcli.training.loop import Run
-from ftcli.training.micro_batches import Passes
-from ftcli.training.run_writer import Keeper
+from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.run_writer import RunWriter
 from ftcli.training.step import LossScale, Stepper
 from ftcli.training.stopping import StopRequest
 
@@ -47,7 +47,7 @@ def build_identity(recipe: Recipe, prepared: Prepared, ranks: Ranks) -> Identity
     recipe = recipe.updated("base_model", revision=prepared.base.spec.revision)
     if isinstance(recipe.trainer, Dpo):
         recipe = recipe.model_copy(update={"trainer": recipe.trainer.resolved()})
-    recipe = recipe.with_consulted({key: base.spec.revision for key, base in prepared.consulted.items()})
+    recipe = recipe.with_revisions({key: base.spec.revision for key, base in prepared.frozen_models.items()})
     recipe = recipe.updated("trainer", precision=precision, save_dtype=save_dtype)
     recipe = recipe.updated("optimizer", learning_rate=recipe.learning_rate, decay=decay)
     origins = prepared.origins
@@ -67,26 +67,28 @@ def build_identity(recipe: Recipe, prepared: Prepared, ranks: Ranks) -> Identity
     return Identity(without_credentials(recipe), files, tokens, *lengths, model_files)
 
 
-def build_run(method: Method, start: Start, facts: dict[str, Any], folder: RunFolder, stop: StopRequest) -> Run:
+def build_run(
+    builder: TrainerBuilder, start: Start, facts: dict[str, Any], folder: RunFolder, stop: StopRequest
+) -> Run:
     """Loads the model, and joins it with its engine, trainer and run folder. `facts` go into run.json."""
-    recipe, prepared, reference, ranks = method.recipe, method.prepared, method.reference, method.ranks
-    base, renderer, identity, observer = prepared.base, prepared.merger.renderer, reference.identity, method.observer
+    recipe, prepared, reference, ranks = builder.recipe, builder.prepared, builder.reference, builder.ranks
+    base, renderer, identity, observer = prepared.base, prepared.merger.renderer, reference.identity, builder.observer
     options, dtype = recipe.trainer, DTYPES[recipe.trainer.precision]
-    make_trainer = method.trainer()
+    make_trainer = builder.trainer()
     if start.earlier:
         home = RunFolder(start.checkpoint.parent.parent) if start.checkpoint else folder
         homes = [folder] if home.path.resolve() == folder.path.resolve() else [folder, home]
         reference.adopt(ranks.from_first(lambda: next(filter(None, map(reference.stored, homes)), {})))
-    if "trainer.reference" in prepared.consulted and any(reference.missing()):  # never in memory with the policy
-        reference.fill(method.consult("trainer.reference"))
+    if "trainer.reference" in prepared.frozen_models and any(reference.missing()):  # never in memory with the policy
+        reference.fill(builder.load_frozen("trainer.reference"))
         gc.collect()
 
     model, adapter = build_policy(recipe, prepared, ranks, observer)
     trained, total = parameter_counts(model)
     engine = build_engine(recipe, Scorer(model, ranks.device, dtype, options.has_dropout), ranks)
     tokens = prepared.merger.tokens
-    passes, verdict = build_runner(engine.scorer, engine, engine.lockstep, recipe, tokens, ranks, observer)
-    trainer = make_trainer(passes)
+    runner, verdict = build_runner(engine.scorer, engine, engine.lockstep, recipe, tokens, ranks, observer)
+    trainer = make_trainer(runner)
     where = f"{ranks.size} x {ranks.device.type} ({recipe.engine.type})" if ranks.size > 1 else ranks.device.type
     (observer.warn if verdict.reasons else observer.note)(f"Running on {where} in {options.precision}: {verdict}")
 
@@ -95,7 +97,7 @@ def build_run(method: Method, start: Start, facts: dict[str, Any], folder: RunFo
         "engine": recipe.engine.type,
         "world_size": ranks.size,
         "device": ranks.device.type,
-        "layout": passes.packer.layout,
+        "layout": runner.packer.layout,
         "flex_attention": verdict.path.flex,
         "head": "chunked" if verdict.path.chunked_head else "stock",
         "parameters": total,
@@ -107,20 +109,20 @@ def build_run(method: Method, start: Start, facts: dict[str, Any], folder: RunFo
     if rate != prepared.rate:
         recipe = recipe.updated("optimizer", warmup=rate.warmup)
     exporter = Exporter(base, model, adapter, DTYPES[options.save_dtype], renderer.template, prepared.stop_ids, dtype)
-    trackers = method.closing.enter_context(Trackers(recipe if ranks.first else None, folder, observer.warn))
+    trackers = builder.closing.enter_context(Trackers(recipe if ranks.first else None, folder, observer.warn))
     history = History(options, [])
-    keeper = Keeper(
-        recipe, identity, facts, folder, engine, scale, exporter, history, observer, trackers, method.samples
+    writer = RunWriter(
+        recipe, identity, facts, folder, engine, scale, exporter, history, observer, trackers, builder.samples
     )
-    stepper = Stepper(engine, passes, options.seed, scale, _qk_clip(method, passes))
-    return Run(options, trainer, stepper, reference, rate, keeper, stop, observer)
+    stepper = Stepper(engine, runner, options.seed, scale, _qk_clip(builder, runner))
+    return Run(options, trainer, stepper, reference, rate, writer, stop, observer)
 
 
-def _qk_clip(method: Method, passes: Passes) -> QkClip | None:
-    if not isinstance(options := method.recipe.optimizer, MuonClip):
+def _qk_clip(builder: TrainerBuilder, runner: MicroBatchRunner) -> QkClip | None:
+    if not isinstance(options := builder.recipe.optimizer, MuonClip):
         return None
-    probe = passes.packer.batch(probe_examples(list(method.prepared.merger.tokens.encode(PROBE_TEXT))))
-    clip = QkClip(passes.scorer, options.tau, partial(passes.score, probe))
+    probe = runner.packer.batch(probe_examples(list(builder.prepared.merger.tokens.encode(PROBE_TEXT))))
+    clip = QkClip(runner.scorer, options.tau, partial(runner.score, probe))
     if clip.by_layer:
-        method.observer.note("This model's heads share a query norm, so QK-Clip scales a layer's heads together")
+        builder.observer.note("This model's heads share a query norm, so QK-Clip scales a layer's heads together")
     return clip

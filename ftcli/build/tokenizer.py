@@ -7,7 +7,7 @@ from typing import Any
 from ftcli.data.encode.chat_template import arguments
 from ftcli.data.encode.chat_turns import ChatRenderer
 from ftcli.data.encode.merging import Merger
-from ftcli.data.encode.preference_pairs import JudgedMerger, ScoredMerger
+from ftcli.data.encode.preference_pairs import PreferenceMerger, RewardMerger
 from ftcli.data.encode.prompts import PromptMerger
 from ftcli.data.encode.rendering import PlainRenderer, Renderer
 from ftcli.data.encode.tokens import MARK, Tokens, UnfitError
@@ -33,21 +33,25 @@ def base_and_merger(recipe: Recipe) -> tuple[Base, Merger]:
     return base, merger_for(options, base, trainer.task, longest_sample)
 
 
-def reward_merger(judge: Base) -> ScoredMerger:
+def reward_merger(reward_model: Base) -> RewardMerger:
     """Makes a reward model's tokens, with its own tokenizer and template."""
-    merger = merger_for(Preprocessing(special_tokens="text"), judge, Task.SCORED_PAIRS)
-    assert isinstance(merger, ScoredMerger)
+    merger = merger_for(Preprocessing(special_tokens="text"), reward_model, Task.SCORED_PAIRS)
+    assert isinstance(merger, RewardMerger)
     return merger
 
 
-def reward_example(merger: ScoredMerger, judge: Base, source: str, prompt: list[dict[str, str]], text: str) -> Example:
+def reward_example(
+    merger: RewardMerger, reward_model: Base, source: str, prompt: list[dict[str, str]], text: str
+) -> Example:
     said = [*prompt, {"role": "assistant", "content": text.replace(MARK, "")}]
     messages = tuple(Message(message["role"], (Part(message["content"]),)) for message in said)
     try:
         return Example(source, (replace(merger, cap=None).sequence(Conversation(source, messages)),))
     except UnfitError as error:
         fix = "Use a reward model that was trained on such conversations."
-        raise InputError(f"{judge.key}: {judge.spec.name} cannot read {source}: {error.args[0]}.\n  {fix}") from error
+        raise InputError(
+            f"{reward_model.key}: {reward_model.spec.name} cannot read {source}: {error.args[0]}.\n  {fix}"
+        ) from error
 
 
 def merger_for(options: Preprocessing, base: Base, task: Task, longest_sample: int = 0) -> Merger:
@@ -62,7 +66,7 @@ def merger_for(options: Preprocessing, base: Base, task: Task, longest_sample: i
     parts = tokens, renderer, options, _length_cap(options, base), getattr(base.text_config, "vocab_size", None)
     if task in (Task.PROMPTS, Task.REWARDED):
         return PromptMerger(*parts, longest_sample)
-    return {Task.ANSWERS: Merger, Task.SCORED_PAIRS: ScoredMerger}.get(task, JudgedMerger)(*parts)
+    return {Task.ANSWERS: Merger, Task.SCORED_PAIRS: RewardMerger}.get(task, PreferenceMerger)(*parts)
 
 
 def _templates(options: Preprocessing, base: Base) -> list[str]:

@@ -1,4 +1,4 @@
-"""Recipe to a trainer, with the models and rewards that it consults."""
+"""Recipe to a trainer, with the models and rewards that it needs."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -25,7 +25,7 @@ from ftcli.recipe.rewards import reward_names
 from ftcli.recipe.sampling import Gkd, Grpo, Samples
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Dpo, Kto, Reward, Sft
-from ftcli.rewards.judge import Entry, Judge, Marks
+from ftcli.rewards.pool import RewardInput, RewardPool, RewardScores
 from ftcli.sampling.sampler import Settings
 from ftcli.trainers.base import Trainer
 from ftcli.trainers.chord import Expert
@@ -37,14 +37,14 @@ from ftcli.trainers.pairs import PairTrainer
 from ftcli.trainers.reward import BradleyTerry
 from ftcli.trainers.rollouts import Rollouts
 from ftcli.trainers.sft import SftTrainer
-from ftcli.training.micro_batches import Passes
+from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.reference import Reference, Referenced
 
 _LAYOUTS = ("single", "padded", "tree")  # slowest first
 
 
 @dataclass(frozen=True)
-class Method:
+class TrainerBuilder:
     recipe: Recipe  # with defaults resolved
     prepared: Prepared
     reference: Reference
@@ -53,7 +53,7 @@ class Method:
     samples: list[dict[str, Any]]  # for the run folder
     closing: ExitStack
 
-    def trainer(self) -> Callable[[Passes], Trainer]:
+    def trainer(self) -> Callable[[MicroBatchRunner], Trainer]:
         """Does what needs no weights, and tells `reference` which examples to score. The result takes the policy."""
         options, order, cap = self.recipe.trainer, self.prepared.order, self.prepared.merger.cap
         train: Sequence[Example] = self.prepared.train
@@ -75,16 +75,16 @@ class Method:
             case Gkd():
                 return partial(self._gkd, options)
             case Grpo():
-                return partial(self._grpo, options, self.judge(options))
+                return partial(self._grpo, options, self.reward_pool(options))
             case _:
                 assert_never(options)
 
-    def consult(self, key: str) -> Passes:
+    def load_frozen(self, key: str) -> MicroBatchRunner:
         """The model at a key of the recipe; at base_model, the policy before training."""
-        base = self.prepared.base if key == "base_model" else self.prepared.consulted[key]
+        base = self.prepared.base if key == "base_model" else self.prepared.frozen_models[key]
         return self._frozen(base, self.prepared.merger.tokens, like_policy=key != "trainer.teacher")
 
-    def _frozen(self, base: Base, tokens: Tokens, like_policy: bool = False) -> Passes:
+    def _frozen(self, base: Base, tokens: Tokens, like_policy: bool = False) -> MicroBatchRunner:
         return build_frozen(base, self.recipe, tokens, self.ranks, self.observer, like_policy)
 
     def _referenced(
@@ -100,8 +100,8 @@ class Method:
         settings = Settings(options.sampling, stop_ids, min(sizes))
         return Rollouts(settings, merger.cap, options.seed, merger.tokens, merger.renderer.replies, self.samples.extend)
 
-    def _gkd(self, options: Gkd, student: Passes) -> Trainer:
-        teacher, prepared = self.consult("trainer.teacher"), self.prepared
+    def _gkd(self, options: Gkd, student: MicroBatchRunner) -> Trainer:
+        teacher, prepared = self.load_frozen("trainer.teacher"), self.prepared
         layout = min(student.packer.layout, teacher.packer.layout, key=_LAYOUTS.index)  # they read the same batches
         if layout != student.packer.layout:
             self.observer.warn(f"The teacher needs {layout} rows, so the student uses them too")
@@ -109,45 +109,45 @@ class Method:
         student.packer = replace(student.packer, layout=layout, group=lambda length: tuple(g(length) for g in groups))
         for scorer in (student.scorer, teacher.scorer):
             scorer.use(replace(scorer.path, layout=layout))
-        rollouts = self._rollouts(options, prepared.base, prepared.consulted["trainer.teacher"])
+        rollouts = self._rollouts(options, prepared.base, prepared.frozen_models["trainer.teacher"])
         data = prepared.train, prepared.eval or (), prepared.order
         return GkdTrainer(*data, options, rollouts, student.sample, teacher.sample, teacher.head)
 
-    def judge(self, options: Grpo) -> Judge:
+    def reward_pool(self, options: Grpo) -> RewardPool:
         prepared = self.prepared
-        judge = Judge(options, prepared.rate.total, prepared.steps_per_epoch, prepared.merger.renderer.replies)
-        self.ranks.from_first(self.closing.enter_context(judge).load)
-        return judge
+        pool = RewardPool(options, prepared.rate.total, prepared.steps_per_epoch, prepared.merger.renderer.replies)
+        self.ranks.from_first(self.closing.enter_context(pool).load)
+        return pool
 
-    def marker(self, options: Grpo, judge: Judge) -> Callable[[list[Entry], int], Marks]:
-        """Every reward: the judge's, and the models'."""
+    def reward_function(self, options: Grpo, pool: RewardPool) -> Callable[[list[RewardInput], int], RewardScores]:
+        """Every reward: the pool's, and the models'."""
         prepared = self.prepared
         names = {f"trainer.rewards.{index}": name for index, name in enumerate(reward_names(options.rewards))}
-        models = {names[key]: self._reward_model(base) for key, base in prepared.consulted.items() if key in names}
+        models = {names[key]: self._reward_model(base) for key, base in prepared.frozen_models.items() if key in names}
 
-        def mark(entries: list[Entry], step: int) -> Marks:
-            marks = self.ranks.from_first(lambda: judge.mark(entries, step))
-            return marks._replace(values=marks.values | {name: model(entries) for name, model in models.items()})
+        def score(entries: list[RewardInput], step: int) -> RewardScores:
+            scores = self.ranks.from_first(lambda: pool.score(entries, step))
+            return scores._replace(values=scores.values | {name: model(entries) for name, model in models.items()})
 
-        return mark
+        return score
 
-    def _grpo(self, options: Grpo, judge: Judge, policy: Passes) -> Trainer:
-        prepared, mark, expert = self.prepared, self.marker(options, judge), None
+    def _grpo(self, options: Grpo, pool: RewardPool, policy: MicroBatchRunner) -> Trainer:
+        prepared, score, expert = self.prepared, self.reward_function(options, pool), None
         if options.chord and prepared.expert is not None:
             order = order_of(prepared.expert, self.recipe, options.chord.batch_size or options.batch_size)
             expert = Expert(options.chord, prepared.expert, order)
         reference = self._reference_per_token(options, policy) if options.beta else None
         data, rollouts = (prepared.train, prepared.eval, prepared.order), self._rollouts(options, prepared.base)
-        return GrpoTrainer(*data, options, rollouts, policy.sample, mark, reference, expert, self.observer.warn)
+        return GrpoTrainer(*data, options, rollouts, policy.sample, score, reference, expert, self.observer.warn)
 
     def _reference_per_token(
-        self, options: Grpo, policy: Passes
+        self, options: Grpo, policy: MicroBatchRunner
     ) -> Callable[[Sequence[Example]], list[NDArray[np.float32]]]:
         """Under a new adapter that trains nothing else, the reference is already in memory."""
         readout, model = AsSampled(options.sampling), policy.scorer.model
         if options.reference or not (isinstance(self.recipe.adapter, Lora) and can_switch_off(model)):
             return partial(
-                self.consult("trainer.reference" if options.reference else "base_model").log_probs, readout=readout
+                self.load_frozen("trainer.reference" if options.reference else "base_model").log_probs, readout=readout
             )
 
         def without_adapter(examples: Sequence[Example]) -> list[NDArray[np.float32]]:
@@ -156,18 +156,18 @@ class Method:
 
         return without_adapter
 
-    def _reward_model(self, base: Base) -> Callable[[list[Entry]], list[float | None]]:
+    def _reward_model(self, base: Base) -> Callable[[list[RewardInput]], list[float | None]]:
         merger = reward_merger(base)
-        passes = self._frozen(base, merger.tokens)
+        runner = self._frozen(base, merger.tokens)
 
-        def rewards(entries: list[Entry]) -> list[float | None]:
+        def rewards(entries: list[RewardInput]) -> list[float | None]:
             examples = [reward_example(merger, base, e.source, e.messages, e.reply.judged or "") for e in entries]
             if over := [e.source for e in examples if merger.cap and len(e.sequences[0]) > merger.cap]:
                 cause = (
                     f"{base.key}: a sample of {over[0]} is longer than the reward model's context of {merger.cap:,}."
                 )
                 raise RunError(f"{cause}\n  Lower preprocessing.global_max_sequence_length.")
-            if not np.isfinite(values := passes.totals(examples)).all():
+            if not np.isfinite(values := runner.totals(examples)).all():
                 raise RunError(f"{base.key}: {base.spec.name} gave a reward that is not finite.\n  Use bf16 or fp32.")
             return list(values.tolist())
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ftcli.build.data import Prepared, prepare
 from ftcli.build.run import build_identity, build_run
-from ftcli.build.trainer import Method
+from ftcli.build.trainer import TrainerBuilder
 from ftcli.data.cache.counts import splits_facts
 from ftcli.engines.devices import idle_gpu_warning
 from ftcli.engines.ranks import Ranks
@@ -66,14 +66,14 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
         if ranks.device.type == "cpu":
             keep_freed_memory()
         plan = _plan(identity.recipe, prepared, ranks, observer)
-        method = Method(
+        builder = TrainerBuilder(
             plan.recipe, prepared, Reference(identity, prepared.order, observer), ranks, observer, [], closing
         )
         facts = {"memory": plan.facts(), "branch": recipe.base_model.revision}  # the revision before it was pinned
         facts |= _data_facts(prepared, warnings)
         try:
-            run = build_run(method, start, facts, folder, stop)
-            return Outcome(run.train(start), run.keeper.history, prepared, folder)
+            run = build_run(builder, start, facts, folder, stop)
+            return Outcome(run.train(start), run.writer.history, prepared, folder)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

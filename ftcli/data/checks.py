@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from ftcli.data.formats.columns import column
-from ftcli.data.formats.parse_record import Interpreter
+from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.records import DataError
 from ftcli.data.sources.files import Found, Reading
 from ftcli.data.sources.reading import find, read_all
@@ -65,7 +65,7 @@ def missing_tools(data: Data, files: dict[str, Found]) -> Iterator[Conflict]:
 
 
 def _has_tools(source: Source, found: Found) -> bool:
-    for _, record in read_all(found, Reading(source, Interpreter(source).wanted)):
+    for _, record in read_all(found, Reading(source, RecordParser(source).wanted)):
         with suppress(DataError):
             column(record, source.tools or "")
             return True
@@ -87,11 +87,11 @@ def _check(key: str, written: Source, data: Data, task: Task, found: Found, ever
 
 
 def _first_fault(source: Source, task: Task, found: Found, every_row: bool) -> DataError | None:
-    interpreter, faults = Interpreter(source, task), []
+    parser, faults = RecordParser(source, task), []
     try:
-        for _, record in islice(read_all(found, Reading(source, interpreter.wanted)), ROWS_CHECKED):
+        for _, record in islice(read_all(found, Reading(source, parser.wanted)), ROWS_CHECKED):
             try:
-                interpreter.interpret(record)
+                parser.parse(record)
                 if not every_row:
                     return None
             except DataError as error:

@@ -21,7 +21,7 @@ from ftcli.errors import is_out_of_memory
 from ftcli.forward import flex
 from ftcli.forward.flex import TreeMask
 from ftcli.forward.kv_cache import KeyValueCache
-from ftcli.forward.max_logits import Peaks
+from ftcli.forward.max_logits import MaxLogits
 from ftcli.forward.transfer import on_device
 
 NAME = "ftcli_tree"
@@ -67,7 +67,7 @@ class Tree:
 
     positions: Indices
     ends: Indices
-    peaks: Peaks | None = None
+    max_logits: MaxLogits | None = None
     flex: bool = False
     kinds: set[Kind] = field(default_factory=set)  # of the layers that it has been through
     on_flex_failure: Callable[[Exception], None] | None = None  # is told, and the pass goes on; without it, it raises
@@ -169,10 +169,10 @@ def tree_attention(
         ftcli_cache.add_prompts(key, value)
     shapes = tuple((x.shape[1], x.shape[3]) for x in (query, key, value))
     ftcli_tree.kinds.add(kind := Kind(shapes, query.dtype, scaling, softcap, window))
-    if ftcli_tree.peaks and ftcli_tree.peaks.active:
+    if ftcli_tree.max_logits and ftcli_tree.max_logits.active:
         plan = ftcli_tree.plan(window, bool(softcap), query)
         blocks = zip(*plan.split(query.detach(), key.detach()), plan.masks, plan.kept, strict=True)
-        ftcli_tree.peaks.note(module, blocks, scaling or query.shape[-1] ** -0.5, key.shape[1])
+        ftcli_tree.max_logits.note(module, blocks, scaling or query.shape[-1] ** -0.5, key.shape[1])
     if dropout or ftcli_cache is not None:
         return _by_subtree(query, key, value, ftcli_tree, kind, dropout), None
     return _by_flex_or_subtree(module, query, key, value, ftcli_tree, kind), None

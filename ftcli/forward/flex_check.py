@@ -37,12 +37,12 @@ def _results(kind: Kind, device: torch.device, flex: bool) -> list[Tensor]:
     rows = [[token for token, count in runs for _ in range(count)] for runs in _BRANCHES]
     batch = tree_batch([Example("", (TokenSequence.of(row, [0.0] * len(row)),)) for row in rows])
     assert batch.positions is not None and batch.ends is not None
-    dice, tree = torch.Generator().manual_seed(0), Tree(batch.positions, batch.ends, flex=flex)
-    drawn = [torch.randn(1, heads, len(batch.ends), width, generator=dice) for heads, width in kind.shapes]
+    rng, tree = torch.Generator().manual_seed(0), Tree(batch.positions, batch.ends, flex=flex)
+    drawn = [torch.randn(1, heads, len(batch.ends), width, generator=rng) for heads, width in kind.shapes]
     if kind.scale:  # logits of the usual size: larger ones would magnify the rounding
         drawn[0] *= drawn[0].shape[-1] ** -0.5 / kind.scale
     query, key, value = inputs = [tensor.to(device, kind.dtype).requires_grad_() for tensor in drawn]
     options = kind.scale, 0.0, kind.cap, kind.window
     result, _ = tree_attention(nn.Module(), query, key, value, None, *options, ftcli_tree=tree)
-    gradients = torch.autograd.grad(result, inputs, torch.randn(result.shape, generator=dice).to(result))
+    gradients = torch.autograd.grad(result, inputs, torch.randn(result.shape, generator=rng).to(result))
     return [tensor.detach().float() for tensor in (result, *gradients)]

@@ -15,7 +15,7 @@ from transformers.activations import SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 
-def make_lean(model: nn.Module) -> Callable[[], None]:
+def fuse_layers(model: nn.Module) -> Callable[[], None]:
     """Returns what undoes it."""
     changed = {module: forward for module in model.modules() if (forward := _stand_in(module))}
     for module, forward in changed.items():

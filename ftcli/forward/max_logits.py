@@ -16,7 +16,7 @@ class Heads(NamedTuple):
     width: int
 
 
-class Peaks:
+class MaxLogits:
     def __init__(self) -> None:
         self.active = False
         self.largest: dict[nn.Module, Tensor] = {}  # by attention module: [heads], signed, before any soft-cap

@@ -12,7 +12,7 @@ from ftcli.data.packing import Batch, Indices, Layout
 from ftcli.errors import first_line
 from ftcli.forward import attention
 from ftcli.forward.head import Head, Readout, chunked_head, in_chunks, reward_head, stock_head
-from ftcli.forward.max_logits import Peaks
+from ftcli.forward.max_logits import MaxLogits
 from ftcli.forward.transfer import on_device
 from ftcli.model.loading import recompute_without_dropout
 from ftcli.model.positions import dynamic_ropes, forget_length
@@ -60,7 +60,7 @@ class Scorer(nn.Module):
         self._stock_attention = self._attention_names(model.config)
         self._ropes = dynamic_ropes(model)
         self.scalar = model.get_output_embeddings() is None and hasattr(model, "score")
-        self.dropout, self.peaks = dropout, Peaks()
+        self.dropout, self.max_logits = dropout, MaxLogits()
         self.kinds: set[attention.Kind] = set()
         self.warn: Callable[[str], None] | None = None  # is told if FlexAttention fails; without it, that raises
         self._recomputed = [] if dropout else recompute_without_dropout(model)
@@ -105,7 +105,7 @@ class Scorer(nn.Module):
         if batch.positions is not None and batch.ends is not None:
             inputs["position_ids"] = self._tensor(batch.positions[None])
             fallback = self._give_up_flex if self.warn else None
-            tree = attention.Tree(batch.positions, batch.ends, self.peaks, self.path.flex, self.kinds, fallback)
+            tree = attention.Tree(batch.positions, batch.ends, self.max_logits, self.path.flex, self.kinds, fallback)
             inputs["ftcli_tree"] = tree
         self.forget_lengths()
         return inputs

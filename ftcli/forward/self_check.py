@@ -18,7 +18,7 @@ from ftcli.data.packing import Batch, Packer
 from ftcli.errors import InputError, RunError, listing
 from ftcli.forward import attention, flex, head
 from ftcli.forward.flex_check import flex_fault
-from ftcli.forward.fused_layers import make_lean
+from ftcli.forward.fused_layers import fuse_layers
 from ftcli.forward.probe import Distance, Probe, Reading, probe_examples
 from ftcli.forward.scorer import Path, Scorer, Scores
 
@@ -92,10 +92,10 @@ def self_check(
         else:
             verdict.path = replace(tree, flex=True)
 
-    undo = make_lean(scorer.model)
+    undo = fuse_layers(scorer.model)
     if why := fault(verdict.path):
         undo()
-        verdict.reasons.append(f"the lean layers do not suit this model: {why}")
+        verdict.reasons.append(f"the fused layers do not suit this model: {why}")
     scorer.use(verdict.path)
     return replace(verdict, tolerance=tolerance.scores)
 

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from ftcli.forward.head import CHUNK_LOGITS, CHUNK_ROWS_AT_LEAST
-from ftcli.memory.census import Census
+from ftcli.memory.parameter_count import ParameterCount
 from ftcli.memory.workload import Load
 from ftcli.model.loading import expert_count
 
 
 @dataclass(frozen=True)
 class Activations:
-    model: Census
+    model: ParameterCount
     size: int  # of an element, in the type that the model computes in
     on_cpu: bool
 
@@ -44,7 +44,7 @@ class Activations:
         inner = self._setting("intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size", default=4 * self.hidden)
         named = [str(getattr(self.model.config, name, "")) for name in ("hidden_act", "activation_function")]
         if not expert_count(self.model.config):
-            return inner * (5 if "gelu_new" in named else 4 - self.model.lean_mlp if self.model.gated else 2)
+            return inner * (5 if "gelu_new" in named else 4 - self.model.fused_mlp if self.model.gated else 2)
         each = self._setting("moe_intermediate_size", default=inner)
         shared = self._setting("shared_expert_intermediate_size", default=self._setting("n_shared_experts") * each)
         return self._setting("num_experts_per_tok", default=1) * (4 * each + 2 * self.hidden) + 4 * shared

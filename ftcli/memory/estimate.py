@@ -5,8 +5,8 @@ from dataclasses import astuple, dataclass
 from typing import NamedTuple, assert_never
 
 from ftcli.memory.activations import Activations
-from ftcli.memory.census import Census
 from ftcli.memory.device import Devices
+from ftcli.memory.parameter_count import ParameterCount
 from ftcli.memory.workload import Load
 from ftcli.model.precision import DTYPES
 from ftcli.recipe import optimizers
@@ -42,13 +42,13 @@ class Estimate:
 class Resident(NamedTuple):
     """A frozen model that stays in memory."""
 
-    model: Census
+    model: ParameterCount
     quantization: Quantization | None
     is_reference: bool  # and so is stored as the policy is: in fp32, if every weight trains
 
 
 def estimate(
-    recipe: Recipe, model: Census, consulted: Sequence[Resident], on: Devices, loads: Sequence[Load]
+    recipe: Recipe, model: ParameterCount, frozen_models: Sequence[Resident], on: Devices, loads: Sequence[Load]
 ) -> Estimate:
     """The recipe has no `auto` left in it."""
     size, engine = DTYPES[recipe.trainer.precision].itemsize, recipe.engine
@@ -74,25 +74,25 @@ def estimate(
         else:
             optimizer, gradients = 0, gradients - shard * (stage > 1)
         gradients += 4 * min(2 * model.trained, 1e8)  # its buckets
-    for other, quantization, is_reference in consulted:
+    for other, quantization, is_reference in frozen_models:
         stored = 4 if is_reference and not recipe.adapter else size
         whole = _frozen(other, stored, quantization) + stored * other.trained
         weights += whole / on.count + size * other.in_use if stage == 3 and not quantization else whole
     fixed, wasted = _OVERHEAD[on.kind]
     activations = _activations(recipe, Activations(model, size, on.kind == "cpu"), on, loads)
     if isinstance(recipe.trainer, Samples):
-        teachers = [other.model for other in consulted if isinstance(recipe.trainer, Gkd)]
+        teachers = [other.model for other in frozen_models if isinstance(recipe.trainer, Gkd)]
         samplers = [Activations(one, size, on.kind == "cpu") for one in (model, *teachers)]
         free = on.capacity - weights - optimizer - fixed
         activations = max(activations, *(_cache(recipe.trainer, one, on, loads, free) for one in samplers))
     return Estimate(weights, gradients, optimizer, activations, fixed + wasted * activations)
 
 
-def _frozen(model: Census, size: int, quantization: Quantization | None) -> float:
+def _frozen(model: ParameterCount, size: int, quantization: Quantization | None) -> float:
     return size * model.frozen - (model.quantisable * (size - _QUANTISED_BYTES[quantization]) if quantization else 0)
 
 
-def _optimizer(recipe: Recipe, model: Census) -> float:
+def _optimizer(recipe: Recipe, model: ParameterCount) -> float:
     """On DeepSpeed, an optimizer that needs whole tensors keeps a direction as well; see TwoStage."""
     options, direction = recipe.optimizer, 4 * isinstance(recipe.engine, DeepSpeed)
     match options:
@@ -121,7 +121,7 @@ def _activations(recipe: Recipe, model: Activations, on: Devices, loads: Sequenc
 
 
 def _cache(options: Samples, model: Activations, on: Devices, loads: Sequence[Load], free: float) -> float:
-    """A wave's keys and values: those of all of a step's samples, or as many as there is room for."""
+    """A generation batch's keys and values: those of all of a step's samples, or as many as there is room for."""
     prompts, each = -(-options.batch_size // on.count), options.group_size if isinstance(options, Grpo) else 1
     wanted = model.cache(prompts * (each * options.sampling.max_new_tokens + max(load.prompt for load in loads)))
     room = CACHE_SHARE * free if on.kind == "cuda" else model.cache(CACHE_BUDGETS * int(options.micro_batch_tokens))

@@ -6,9 +6,9 @@ from typing import Any
 
 from ftcli.build.data import Prepared
 from ftcli.data.example import Example
-from ftcli.memory.census import Census, census
 from ftcli.memory.device import Devices
 from ftcli.memory.estimate import Estimate, Resident, estimate
+from ftcli.memory.parameter_count import ParameterCount, count_parameters
 from ftcli.memory.workload import heavy_steps, loads, sharing_budget
 from ftcli.recipe.models import Lora
 from ftcli.recipe.sampling import Grpo
@@ -26,12 +26,12 @@ class Plan:
     devices: Devices
     prepared: Prepared
     steps: list[list[Example]]
-    known: dict[str, Census] = field(default_factory=dict)  # shared with the plans that are made from this one
+    known: dict[str, ParameterCount] = field(default_factory=dict)  # shared with the plans that are made from this one
 
     @property
-    def model(self) -> Census:
+    def model(self) -> ParameterCount:
         if (key := repr(self.recipe.adapter)) not in self.known:
-            self.known[key] = census(self.prepared.base, self.recipe.adapter)
+            self.known[key] = count_parameters(self.prepared.base, self.recipe.adapter)
         return self.known[key]
 
     @cached_property
@@ -43,10 +43,10 @@ class Plan:
     def _resident(self) -> list[Resident]:
         """The frozen models that stay in memory. The reference of dpo and kto has gone before the policy loads."""
         options, resident = self.recipe.trainer, []
-        for key, base in self.prepared.consulted.items():
+        for key, base in self.prepared.frozen_models.items():
             if key != "trainer.reference" or isinstance(options, Grpo):
                 if key not in self.known:
-                    whole = census(base, None)
+                    whole = count_parameters(base, None)
                     self.known[key] = replace(whole, frozen=whole.frozen + whole.trained, trained=0)
                 resident.append(Resident(self.known[key], base.spec.quantization, key == "trainer.reference"))
         is_own_reference = isinstance(self.recipe.adapter, Lora) and self.model.can_switch_off

@@ -154,12 +154,12 @@ def switched_off(model: Any) -> Iterator[None]:
 
 def stand_ins_for_zeros(model: Any) -> Iterator[tuple[Tensor, Tensor]]:
     """Each matrix that LoRA starts at zero, with values that would move its layer's output by a few percent."""
-    dice = torch.Generator().manual_seed(0)
+    rng = torch.Generator().manual_seed(0)
     for layer in (module for module in model.modules() if isinstance(module, LoraLayer)):
         matrices: list[Any] = [*(linear.weight for linear in layer.lora_B.values()), *layer.lora_embedding_A.values()]
         size = 0.05 / (layer.scaling["default"] * layer.r["default"] ** 0.5)
         for matrix in (matrix for matrix in matrices if matrix.requires_grad):
-            yield matrix, size * torch.randn(shape_of(matrix), generator=dice)
+            yield matrix, size * torch.randn(shape_of(matrix), generator=rng)
 
 
 def merged(base: Base, adapter: Any, weights: dict[str, Tensor], trained_in: torch.dtype) -> Any:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from ftcli.errors import InputError
-from ftcli.forward.max_logits import Heads, Peaks
+from ftcli.forward.max_logits import Heads, MaxLogits
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.transfer import on_device
 from ftcli.model.weight_roles import LINEAR, outputs_of, shape_of
@@ -55,10 +55,10 @@ class QkClip:
         """`probe` runs a batch through the model."""
         if scorer.path.layout != "tree":
             raise _refusal("logits are measured on the prefix tree, which does not suit this run")
-        self.peaks, self.tau = scorer.peaks, tau
+        self.max_logits, self.tau = scorer.max_logits, tau
         names = {module: name for name, module in scorer.model.named_modules()}
-        _measured(self.peaks, probe)
-        self.levers = {m: _levers(scorer.model, names[m], m, heads) for m, heads in self.peaks.heads.items()}
+        _measured(self.max_logits, probe)
+        self.levers = {m: _levers(scorer.model, names[m], m, heads) for m, heads in self.max_logits.heads.items()}
         if failed := self._unproven(probe):
             raise _refusal(f"nothing that is known in {names[failed[0]]} scales each head's logits")
 
@@ -70,21 +70,21 @@ class QkClip:
     @torch.no_grad()
     def apply(self, store: Store) -> dict[str, float]:
         """Clips by the peaks of the step just taken, over all ranks, and returns what to log."""
-        own = [self.peaks.largest[module] for module in self.levers] if self.peaks.largest else []
+        own = [self.max_logits.largest[module] for module in self.levers] if self.max_logits.largest else []
         own = list(torch.cat(own).cpu().split([len(peak) for peak in own])) if own else []  # in one copy
-        seen = [peaks for peaks in store.ranks.gather(own) if peaks]
-        peaks = [torch.stack(layer).amax(0) for layer in zip(*seen, strict=True)]
-        for levers, peak in zip(self.levers.values(), peaks, strict=False):
+        seen = [max_logits for max_logits in store.ranks.gather(own) if max_logits]
+        max_logits = [torch.stack(layer).amax(0) for layer in zip(*seen, strict=True)]
+        for levers, peak in zip(self.levers.values(), max_logits, strict=False):
             for lever in levers if peak.max() > self.tau else ():
                 lever.pull(store, torch.where(peak > self.tau, self.tau / peak, 1.0))
-        clipped = {"clipped_heads": sum(int((peak > self.tau).sum()) for peak in peaks)}
-        return ({"max_attention_logit": float(torch.cat(peaks).max())} if peaks else {}) | clipped
+        clipped = {"clipped_heads": sum(int((peak > self.tau).sum()) for peak in max_logits)}
+        return ({"max_attention_logit": float(torch.cat(max_logits).max())} if max_logits else {}) | clipped
 
     def _unproven(self, probe: Callable[[], object]) -> list[nn.Module]:
         """Scales the levers' outputs, and replays each attention's first result so that later layers see no change."""
-        dice, results = torch.Generator().manual_seed(0), dict[nn.Module, Any]()
+        rng, results = torch.Generator().manual_seed(0), dict[nn.Module, Any]()
         # Powers of four and their roots scale exactly, in any precision.
-        gammas = {m: 0.25 ** torch.randint(1, 4, [h.queries], generator=dice) for m, h in self.peaks.heads.items()}
+        gammas = {m: 0.25 ** torch.randint(1, 4, [h.queries], generator=rng) for m, h in self.max_logits.heads.items()}
 
         def scale(factors: Tensor, _: nn.Module, __: object, output: Tensor) -> Tensor:
             return output * factors.to(output)
@@ -92,22 +92,22 @@ class QkClip:
         with ExitStack() as hooks:
             for module in self.levers:
                 hooks.enter_context(module.register_forward_hook(lambda m, _, output: results.setdefault(m, output)))
-            before = _measured(self.peaks, probe)
+            before = _measured(self.max_logits, probe)
             for module, levers in self.levers.items():
                 for lever in levers:
                     factors = lever.factors(gammas[module])
                     hooks.enter_context(lever.layer.register_forward_hook(partial(scale, factors)))
                     gammas[module] = gammas[module].min() if lever.rows is None else gammas[module]
-            after = _measured(self.peaks, probe)
+            after = _measured(self.max_logits, probe)
         return [m for m in self.levers if not torch.allclose(after[m], before[m] * gammas[m], 0.02, 1e-4)]
 
 
 @torch.no_grad()
-def _measured(peaks: Peaks, probe: Callable[[], object]) -> dict[nn.Module, Tensor]:
-    peaks.largest.clear()
-    with peaks.measuring():
+def _measured(max_logits: MaxLogits, probe: Callable[[], object]) -> dict[nn.Module, Tensor]:
+    max_logits.largest.clear()
+    with max_logits.measuring():
         probe()
-    return {module: peak.cpu() for module, peak in peaks.largest.items()}
+    return {module: peak.cpu() for module, peak in max_logits.largest.items()}
 
 
 def _levers(model: Any, name: str, attention: nn.Module, heads: Heads) -> list[_Lever]:

@@ -98,7 +98,7 @@ def _models(recipe: Recipe) -> Iterator[Conflict]:
     if recipe.base_model.quantization and recipe.engine.type != "ddp":
         cause = f"quantised weights cannot be spread by {recipe.engine.type}"
         yield Conflict("base_model.quantization", cause, "Use the ddp engine, or remove this key.")
-    for key, spec in ({"base_model": recipe.base_model} | recipe.consulted()).items():
+    for key, spec in ({"base_model": recipe.base_model} | recipe.frozen_models()).items():
         if not os.path.isabs(folder := Path(spec.name)):
             continue
         if (folder / "adapter_config.json").is_file():

@@ -52,7 +52,7 @@ def nvidia_gpus() -> Gpus | None:
 
 def needs_bitsandbytes(recipe: Recipe) -> list[str]:
     """The keys that ask for it."""
-    specs = {"base_model": recipe.base_model} | recipe.consulted()
+    specs = {"base_model": recipe.base_model} | recipe.frozen_models()
     quantised = [f"{key}.quantization" for key, spec in specs.items() if spec.quantization]
     return quantised + ["optimizer.type"] * (recipe.optimizer.type == "adamw_8bit")
 

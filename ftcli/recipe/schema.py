@@ -97,7 +97,7 @@ class Recipe(Section):
     def updated(self, section: str, **changes: Any) -> "Recipe":
         return self.model_copy(update={section: getattr(self, section).model_copy(update=changes)})
 
-    def consulted(self) -> dict[str, BaseModel]:
+    def frozen_models(self) -> dict[str, BaseModel]:
         """The models that are used and not trained, by key."""
         trainer, named = self.trainer, {}
         if isinstance(trainer, Referring | Grpo) and trainer.reference:
@@ -107,8 +107,10 @@ class Recipe(Section):
         rewards = enumerate(trainer.rewards if isinstance(trainer, Grpo) else ())
         return named | {f"trainer.rewards.{i}": reward for i, reward in rewards if isinstance(reward, Model)}
 
-    def with_consulted(self, revisions: dict[str, str | None]) -> "Recipe":
-        specs = {key: spec.model_copy(update={"revision": revisions[key]}) for key, spec in self.consulted().items()}
+    def with_revisions(self, revisions: dict[str, str | None]) -> "Recipe":
+        specs = {
+            key: spec.model_copy(update={"revision": revisions[key]}) for key, spec in self.frozen_models().items()
+        }
         changes: dict[str, Any] = {key.split(".")[1]: spec for key, spec in specs.items()}
         if isinstance(self.trainer, Grpo):
             changes["rewards"] = [specs.get(f"trainer.rewards.{i}", one) for i, one in enumerate(self.trainer.rewards)]
@@ -131,7 +133,7 @@ class Recipe(Section):
 
     def models(self) -> dict[str, str]:
         """The Hub id or folder at each key that names weights."""
-        named = {key: spec.name for key, spec in ({"base_model": self.base_model} | self.consulted()).items()}
+        named = {key: spec.name for key, spec in ({"base_model": self.base_model} | self.frozen_models()).items()}
         if isinstance(self.adapter, ContinuedLora):
             named["adapter.path"] = str(self.adapter.path)
         return named

@@ -9,19 +9,19 @@ from ftcli.data.encode.replies import ReplyFormat
 from ftcli.data.encode.tokens import Tokens
 from ftcli.errors import InputError
 from ftcli.recipe.sampling import Grpo
-from ftcli.rewards.judge import Entry, Judge
+from ftcli.rewards.pool import RewardInput, RewardPool
 
 _ROWS = 32
 _NEED_ANSWERS = ("math", "exact_match")
 
 
-def _entries(train: Split, tokens: Tokens, replies: ReplyFormat) -> list[Entry]:
+def _entries(train: Split, tokens: Tokens, replies: ReplyFormat) -> list[RewardInput]:
     entries = []
     for row in np.linspace(0, len(train) - 1, min(_ROWS, len(train))).astype(int).tolist():
         note = train.note(row)
         text = note["answer"] or "I do not know."
         reply = replies.split("", text)
-        entries.append(Entry(train[row].source, **note, text=text, ids=list(tokens.encode(text)), reply=reply))
+        entries.append(RewardInput(train[row].source, **note, text=text, ids=list(tokens.encode(text)), reply=reply))
     return entries
 
 
@@ -32,19 +32,19 @@ def require_answers(options: Grpo, split: Split, tokens: Tokens) -> None:
         raise InputError(f'{cause}\n  Name its column, as in data.completion: "{{solution}}".')
 
 
-def try_rewards(judge: Judge, train: Split, tokens: Tokens) -> tuple[dict[str, float | None], list[str]]:
+def try_rewards(pool: RewardPool, train: Split, tokens: Tokens) -> tuple[dict[str, float | None], list[str]]:
     """Each reward's mean, and warnings."""
-    entries = _entries(train, tokens, judge.replies)
-    judge.load()
-    values = judge.mark(entries, 0, InputError).values
-    given = {name: [value for value in marks if value is not None] for name, marks in values.items()}
+    entries = _entries(train, tokens, pool.replies)
+    pool.load()
+    values = pool.score(entries, 0, InputError).values
+    given = {name: [value for value in scores if value is not None] for name, scores in values.items()}
 
     def warnings() -> Iterator[str]:
-        for name, marks in values.items():
-            missed = [entry.source for entry, mark in zip(entries, marks, strict=True) if mark != 1]
-            if judge.rewards[name]["type"] in _NEED_ANSWERS and missed:
+        for name, scores in values.items():
+            missed = [entry.source for entry, score in zip(entries, scores, strict=True) if score != 1]
+            if pool.rewards[name]["type"] in _NEED_ANSWERS and missed:
                 yield f"The reward {name} refuses {len(missed)} of {len(entries)} rows' own answers ({missed[0]})"
             elif not given[name]:
                 yield f"The reward {name} gave None for all {len(entries)} rows that it was tried on"
 
-    return {name: float(np.mean(marks)) if marks else None for name, marks in given.items()}, list(warnings())
+    return {name: float(np.mean(scores)) if scores else None for name, scores in given.items()}, list(warnings())

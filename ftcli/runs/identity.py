@@ -51,7 +51,7 @@ class Identity:
 
     def model_change(self, key: str, now: Digests) -> str:
         """How a local model with these files differs from the one at `key` in this run."""
-        spec = self.recipe.consulted().get(key, self.recipe.base_model)
+        spec = self.recipe.frozen_models().get(key, self.recipe.base_model)
         return model_change(self.fingerprints[key], self.model_files.get(key), now, spec.trust_remote_code)
 
     def has_other_tokens(self, old: "Identity") -> bool:
@@ -63,7 +63,7 @@ class Identity:
     def changes_from(self, old: "Identity", finished: bool) -> list[str]:
         before, after = dict(_settings(old.recipe)), dict(_settings(self.recipe))
         sources = [key for recipe in (old.recipe, self.recipe) for key, _ in recipe.data.sources()]
-        sources += [*old.recipe.consulted(), *self.recipe.consulted()]
+        sources += [*old.recipe.frozen_models(), *self.recipe.frozen_models()]
         free = [*_FREE, *(f"{key}.{name}" for key in sources for name in ("path", "revision", "trust_remote_code"))]
         free += [key for key in after if key.endswith(".timeout")]
         if not self.recipe.trainer.keep_best:

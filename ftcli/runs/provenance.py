@@ -34,7 +34,7 @@ def fingerprints(recipe: Recipe, origins: dict[str, Tokenised], files: dict[str,
     if isinstance(recipe.preprocessing.chat_template, Path):
         found["preprocessing.chat_template"] = file_digest(recipe.preprocessing.chat_template)
     found |= {f"{CODE}{index}": file_digest(path) for index, path in recipe.reward_files().items()}
-    found |= {key: spec.revision for key, spec in ({"base_model": recipe.base_model} | recipe.consulted()).items()}
+    found |= {key: spec.revision for key, spec in ({"base_model": recipe.base_model} | recipe.frozen_models()).items()}
     return found | {key: fingerprint(digests) for key, digests in files.items()}
 
 

@@ -42,9 +42,9 @@ def with_pinned_revisions(recipe: Recipe, folder: RunFolder, request: Request) -
         key: source.model_copy(update={"revision": source.revision or commits.get((key, source.path))})
         for key, source in recipe.data.sources()
     }
-    before = {(key, one.name): one.revision for key, one in earlier.consulted().items()}
-    recipe = recipe.with_consulted(
-        {key: one.revision or before.get((key, one.name)) for key, one in recipe.consulted().items()}
+    before = {(key, one.name): one.revision for key, one in earlier.frozen_models().items()}
+    recipe = recipe.with_revisions(
+        {key: one.revision or before.get((key, one.name)) for key, one in recipe.frozen_models().items()}
     )
     return recipe.model_copy(update={"base_model": spec, "data": recipe.data.with_sources(sources)})
 

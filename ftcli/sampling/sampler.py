@@ -1,4 +1,4 @@
-"""Drawing samples from a Scorer, a wave of prompts at a time.
+"""Drawing samples from a Scorer, a generation batch at a time.
 
 A token is drawn by inverting the cumulative distribution at a number that follows from its sample's seed alone. So
 what else is in the batch, and which of the two paths runs, does not change what is drawn.
@@ -51,7 +51,7 @@ class Settings(NamedTuple):
 
 
 class _Draws:
-    """The samples of a wave. Its rows all take a token at once.
+    """The samples of a generation batch. Its rows all take a token at once.
 
     With a `lag`, a token is read only once that many more are queued, so the device never waits for the host. A row
     that has stopped then goes on for as many tokens, which are thrown away.
@@ -59,15 +59,15 @@ class _Draws:
 
     def __init__(self, prompts: Sequence[Prompt], settings: Settings, lag: int = 0) -> None:
         # numpy promises that RandomState's streams never change.
-        self.dice = [np.random.RandomState(seed).random_sample(one.most) for one in prompts for seed in one.seeds]
-        self.samples = [Sample() for _ in self.dice]
+        self.uniforms = [np.random.RandomState(seed).random_sample(one.most) for one in prompts for seed in one.seeds]
+        self.samples = [Sample() for _ in self.uniforms]
         self.settings = settings
         self._lag = lag
         self._drawn = 0  # tokens in each row that is still going
         self._unread: deque[tuple[Sequence[int], Download]] = deque()
 
     def is_going(self, row: int) -> bool:
-        return not self.samples[row].stopped and self._drawn < len(self.dice[row])
+        return not self.samples[row].stopped and self._drawn < len(self.uniforms[row])
 
     def draw(self, logits: Tensor, rows: Sequence[int]) -> Tensor:
         """Returns the rows' next tokens, on the device."""
@@ -109,8 +109,8 @@ class _Draws:
             self.settings.watch(sample)
 
     def _invert(self, cumulative: Tensor, rows: Sequence[int]) -> Tensor:
-        dice = on_device([[self.dice[row][self._drawn]] for row in rows], cumulative.device, cumulative.dtype)
-        point = dice.clamp(max=1 - 2**-23) * cumulative[:, -1:]
+        uniforms = on_device([[self.uniforms[row][self._drawn]] for row in rows], cumulative.device, cumulative.dtype)
+        point = uniforms.clamp(max=1 - 2**-23) * cumulative[:, -1:]
         return torch.searchsorted(cumulative, point, right=True)[:, 0].clamp(max=cumulative.shape[1] - 1)
 
 

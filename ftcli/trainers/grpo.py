@@ -28,7 +28,7 @@ from ftcli.forward.scorer import Score, sequence_totals
 from ftcli.forward.transfer import on_device
 from ftcli.recipe.rewards import reward_names
 from ftcli.recipe.sampling import Grpo, GrpoLoss, Ratio
-from ftcli.rewards.judge import Entry, Marks
+from ftcli.rewards.pool import RewardInput, RewardScores
 from ftcli.trainers.advantages import Table, advantages, combined
 from ftcli.trainers.base import Sampler, Term, column
 from ftcli.trainers.chord import Expert
@@ -89,7 +89,7 @@ class GrpoTrainer:
     options: Grpo
     rollouts: Rollouts
     sampler: Sampler
-    mark: Callable[[list[Entry], int], Marks]
+    score_rewards: Callable[[list[RewardInput], int], RewardScores]
     reference: Callable[[Sequence[Example]], list[NDArray[np.float32]]] | None  # each target's log-probability
     expert: Expert | None
     warn: Callable[[str], None]
@@ -146,8 +146,8 @@ class GrpoTrainer:
     def _rewards(self, data: Split, drawn: list[Drawn], step: int, group: int) -> tuple[Table, dict[str, float]]:
         notes = {row: data.note(row) for row in {one.row for one in drawn}}
         entries = [entry_of(one, notes[one.row]) for one in drawn]
-        marks, names = self.mark(entries, step), reward_names(self.options.rewards)
-        tables = [np.array(marks.values[name], np.float64).reshape(-1, group) for name in names]
+        scores, names = self.score_rewards(entries, step), reward_names(self.options.rewards)
+        tables = [np.array(scores.values[name], np.float64).reshape(-1, group) for name in names]
         rewards = combined([one.weight * table for one, table in zip(self.options.rewards, tables, strict=True)])
         given = rewards[~np.isnan(rewards)] if not np.isnan(rewards).all() else np.zeros(1)
         each = {
@@ -158,7 +158,7 @@ class GrpoTrainer:
             "reward_std": float(given.std()),
             "unrewarded": float(np.isnan(rewards).mean()),
         }
-        return rewards, overall | each | marks.logged | sample_metrics(drawn)
+        return rewards, overall | each | scores.logged | sample_metrics(drawn)
 
     def _watch(self, has_signal: bool, step: int) -> None:
         self._without_signal = 0 if has_signal else self._without_signal + 1
@@ -169,9 +169,9 @@ class GrpoTrainer:
             self.warn(f"{cause}. See samples.jsonl: the task may be too hard or easy, or max_new_tokens too low")
 
 
-def entry_of(drawn: Drawn, note: dict[str, Any]) -> Entry:
+def entry_of(drawn: Drawn, note: dict[str, Any]) -> RewardInput:
     """`note` is what the store has of the sample's row."""
-    return Entry(drawn.example.source, **note, text=drawn.text, ids=drawn.sample.ids, reply=drawn.reply)
+    return RewardInput(drawn.example.source, **note, text=drawn.text, ids=drawn.sample.ids, reply=drawn.reply)
 
 
 def _listed(table: Table) -> list[float | None]:

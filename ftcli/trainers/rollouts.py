@@ -14,7 +14,7 @@ from ftcli.data.example import Example, TokenSequence
 from ftcli.sampling.sampler import Prompt, Sample, Settings
 from ftcli.trainers.base import Sampler
 
-EVALUATION = 0  # stands for the step in an evaluation's seeds, so that every evaluation throws the same dice
+EVALUATION = 0  # stands for the step in an evaluation's seeds, so that every evaluation draws alike
 SHOWN = 8  # samples of a step that are written to the run folder
 _PROMPT_END = 64  # tokens, which hold all that opens the assistant's turn
 

@@ -14,7 +14,7 @@ from ftcli.runs.resume import Start
 from ftcli.trainers.base import Trainer
 from ftcli.training.micro_batches import TooLargeError
 from ftcli.training.reference import Reference
-from ftcli.training.run_writer import Keeper
+from ftcli.training.run_writer import RunWriter
 from ftcli.training.step import Metrics, Stepper
 from ftcli.training.stopping import StopRequest
 
@@ -26,27 +26,27 @@ class Run:
     stepper: Stepper
     reference: Reference
     rate: LearningRate
-    keeper: Keeper
+    writer: RunWriter
     stop: StopRequest
     observer: Observer
 
     def train(self, start: Start) -> dict[str, Any]:
         """Returns what run.json holds at the end."""
-        self.keeper.check_space()
+        self.writer.check_space()
         if start.checkpoint:  # the starting weights are about to be replaced
-            self.reference.fill(self.stepper.passes)
-        step = self.keeper.begin(start)
+            self.reference.fill(self.stepper.runner)
+        step = self.writer.begin(start)
         try:
-            self.reference.fill(self.stepper.passes, lambda: self.keeper.save_reference(self.reference))
+            self.reference.fill(self.stepper.runner, lambda: self.writer.save_reference(self.reference))
             self.stop.patient = True
             return self._loop(step)
         except Exception:
-            self.keeper.fail()
+            self.writer.fail()
             raise
 
     def _loop(self, step: int) -> dict[str, Any]:
         """Each turn settles the step just taken, then takes the next. So a resumed run enters where it left."""
-        history, saved_at = self.keeper.history, time.monotonic()
+        history, saved_at = self.writer.history, time.monotonic()
         while True:
             signal, save = self._agree(step, saved_at)
             done = step == self.rate.total
@@ -55,17 +55,17 @@ class Run:
                 save, done = save or step == history.best_step(), done or history.stalled()
             # Only a constant schedule can be extended, which needs a checkpoint of the last step.
             if signal or save or (step == self.rate.total and self.rate.schedule == Schedule.CONSTANT):
-                self.keeper.save_checkpoint(step)
+                self.writer.save_checkpoint(step)
                 saved_at = time.monotonic()
             if signal:
-                return self.keeper.end("stopped", last_step=step, signal=signal)
+                return self.writer.end("stopped", last_step=step, signal=signal)
             if done:
-                return self.keeper.end("finished", last_step=step, model_step=self.keeper.save_model(step))
+                return self.writer.end("finished", last_step=step, model_step=self.writer.save_model(step))
             step += 1
-            started, self.stepper.passes.measured_tokens = time.perf_counter(), 0
-            with self.keeper.rescuing(step - 1, _is_harmless):  # such as a reward that fails
+            started, self.stepper.runner.measured_tokens = time.perf_counter(), 0
+            with self.writer.rescuing(step - 1, _is_harmless):  # such as a reward that fails
                 terms = self.trainer.plan(step)
-            with self.keeper.rescuing(step - 1, lambda error: isinstance(error, TooLargeError)):
+            with self.writer.rescuing(step - 1, lambda error: isinstance(error, TooLargeError)):
                 metrics = self.stepper.train(step, terms, self.rate.at(step))
             self._log("train", step, metrics | {"seconds": time.perf_counter() - started})
 
@@ -87,18 +87,18 @@ class Run:
         every = self.options.eval_every
         if not (step in (0, self.rate.total) or (every and step % every == 0)):
             return False
-        if step not in self.keeper.history.evaluations:
-            with self.keeper.rescuing(step, _is_harmless):
+        if step not in self.writer.history.evaluations:
+            with self.writer.rescuing(step, _is_harmless):
                 term = self.trainer.evaluation(step)
             if term is None:
                 return False
-            with self.keeper.rescuing(step, is_out_of_memory):
+            with self.writer.rescuing(step, is_out_of_memory):
                 self._log("eval", step, self.stepper.evaluate(step, term))
         return True
 
     def _log(self, split: str, step: int, metrics: Metrics) -> None:
         line = {"split": split, "step": step, **metrics}
-        self.keeper.log(line)
+        self.writer.log(line)
         self.observer.metrics(line, self.rate.total)
 
 

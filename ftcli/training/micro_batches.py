@@ -18,7 +18,14 @@ from ftcli.engines.ranks import Ranks
 from ftcli.errors import is_out_of_memory
 from ftcli.forward.head import Head, Readout
 from ftcli.forward.scorer import Score, Scorer, sequence_totals
-from ftcli.sampling.generation_batches import CACHE_BUDGETS, CACHE_SHARE, IDLE, Room, Wave, deal_waves
+from ftcli.sampling.generation_batches import (
+    CACHE_BUDGETS,
+    CACHE_SHARE,
+    IDLE,
+    GenerationBatch,
+    Room,
+    generation_batches,
+)
 from ftcli.sampling.sampler import Agree, Prompt, Sample, Settings, can_drive, sample_with_cache, sample_with_generate
 
 T = TypeVar("T")
@@ -31,7 +38,7 @@ class TooLargeError(MemoryError):
 
 
 @dataclass
-class Passes:
+class MicroBatchRunner:
     scorer: Scorer
     score: Score
     ranks: Ranks
@@ -40,7 +47,7 @@ class Passes:
     measured_tokens: int = 0  # computed without gradients, on all ranks
     warn: Callable[[str], None] = lambda text: None
     capacity: int | None = None  # the bytes of a GPU that may be used; None for all
-    _wave_halvings: int = 0  # how often sampling has run out of memory
+    _generation_halvings: int = 0  # how often sampling has run out of memory
 
     def fitting(self, work: Callable[[], T], groups: Sequence[Sequence[Example]]) -> T:
         """Does this rank's part of passing these groups of examples through the model.
@@ -49,12 +56,12 @@ class Passes:
         for the rest of the run. So `work` must not communicate, unless the engine is sharded; see `_fits_everywhere`.
         """
 
-        def passes(packer: Packer) -> int:
+        def pass_count(packer: Packer) -> int:
             return sum(len(packer.cut(group)) for group in groups)
 
         while not (done := self._fits_everywhere(work)):
             halves = (replace(self.packer, budget=self.packer.budget >> times) for times in range(1, 40))
-            if not (smaller := next((one for one in halves if passes(one) > passes(self.packer)), None)):
+            if not (smaller := next((one for one in halves if pass_count(one) > pass_count(self.packer)), None)):
                 sizes = ((sum(map(len, one.sequences)), one.source) for group in groups for one in group)
                 tokens, source = max(sizes, default=(0, "nothing"))
                 raise TooLargeError(f"{source} does not fit even alone, with {tokens:,} tokens")
@@ -84,9 +91,9 @@ class Passes:
         Every rank deals the whole step alike, so each knows without asking how many passes the busiest will run. On
         an engine that communicates in every pass, the others make up the number with a short example at weight zero.
         """
-        hands = self.packer.deal(examples, self.ranks.size)
-        own = hands[self.ranks.rank]
-        short = max(map(len, hands)) - len(own) if self.lockstep else 0
+        by_rank = self.packer.deal(examples, self.ranks.size)
+        own = by_rank[self.ranks.rank]
+        short = max(map(len, by_rank)) - len(own) if self.lockstep else 0
         filler = self.packer.cut([min(examples, key=lambda e: sum(map(len, e.sequences)))])[0] if short else []
         return [(micro, True) for micro in own] + [(filler, False)] * short
 
@@ -144,18 +151,22 @@ class Passes:
         """Each prompt's samples, on every rank."""
         room = self._room()
 
-        def waves(halvings: int) -> list[list[Wave]]:
+        def batches(halvings: int) -> list[list[GenerationBatch]]:
             smaller = Room(room.cached >> halvings, room.prompts >> halvings)
-            return deal_waves(prompts, self.ranks.size, smaller, together=can_drive(self.scorer))
+            return generation_batches(prompts, self.ranks.size, smaller, together=can_drive(self.scorer))
 
-        hands = waves(self._wave_halvings)
-        while not (done := self._fits_everywhere(partial(self._sample, hands, settings))):
-            more = (n for n in range(self._wave_halvings + 1, 40) if sum(map(len, waves(n))) > sum(map(len, hands)))
+        by_rank = batches(self._generation_halvings)
+        while not (done := self._fits_everywhere(partial(self._sample, by_rank, settings))):
+            more = (
+                n
+                for n in range(self._generation_halvings + 1, 40)
+                if sum(map(len, batches(n))) > sum(map(len, by_rank))
+            )
             if not (halvings := next(more, None)):
                 tokens = max(len(prompt.ids) + prompt.most for prompt in prompts)
                 raise TooLargeError(f"a sample does not fit even alone, with {tokens:,} tokens")
-            self._wave_halvings, hands = halvings, waves(halvings)
-            rows = max(len(wave.slots) for hand in hands for wave in hand)
+            self._generation_halvings, by_rank = halvings, batches(halvings)
+            rows = max(len(batch.slots) for dealt in by_rank for batch in dealt)
             self.warn(f"Out of memory: going on with at most {rows:,} samples at a time")
         samples = iter(self._gathered(*done[0]))
         return [list(islice(samples, len(prompt.seeds))) for prompt in prompts]
@@ -171,21 +182,21 @@ class Passes:
         return Room(max(0, int(CACHE_SHARE * free / self.scorer.cached_token_bytes())), tokens)
 
     @torch.no_grad()
-    def _sample(self, hands: list[list[Wave]], settings: Settings) -> _Own:
+    def _sample(self, by_rank: list[list[GenerationBatch]], settings: Settings) -> _Own:
         self.scorer.eval()
         fast, own, tokens = can_drive(self.scorer), dict[int, Any](), 0
-        waves = hands[self.ranks.rank]
-        waves = waves + [IDLE] * (max(map(len, hands)) - len(waves)) * self.lockstep
+        batches = by_rank[self.ranks.rank]
+        batches = batches + [IDLE] * (max(map(len, by_rank)) - len(batches)) * self.lockstep
 
-        def run(wave: Wave) -> None:
+        def run(batch: GenerationBatch) -> None:
             nonlocal tokens
             agree: Agree = (lambda going: any(self.ranks.gather(going))) if self.lockstep else bool
             samples, computed = (sample_with_cache if fast else sample_with_generate)(
-                self.scorer, wave.prompts, settings, agree
+                self.scorer, batch.prompts, settings, agree
             )
-            own.update(zip(wave.slots, samples, strict=False))
-            tokens += computed * bool(wave.slots)
+            own.update(zip(batch.slots, samples, strict=False))
+            tokens += computed * bool(batch.slots)
 
-        for wave in waves:
-            self.score(partial(run, wave))
+        for batch in batches:
+            self.score(partial(run, batch))
         return own, tokens

@@ -20,7 +20,7 @@ from ftcli.errors import RunError
 from ftcli.observer import Observer
 from ftcli.runs.folder import REFERENCE, RunFolder
 from ftcli.runs.identity import Identity
-from ftcli.training.micro_batches import Passes
+from ftcli.training.micro_batches import MicroBatchRunner
 
 _SAVE_EVERY = 60  # seconds
 
@@ -66,14 +66,14 @@ class Reference:
                     wanted[new], left = False, left - len(set(new))
                     yield rows, new
 
-    def fill(self, passes: Passes, save: Callable[[], None] = lambda: None) -> None:
-        """`passes` must be of the reference model: the policy's are until a checkpoint is restored or a step taken."""
+    def fill(self, runner: MicroBatchRunner, save: Callable[[], None] = lambda: None) -> None:
+        """`runner` must be of the reference model: the policy's are until a checkpoint is restored or a step taken."""
         work, done, saved_at = list(self.missing()), 0, time.monotonic()
         total = sum(len(new) for _, new in work)
         if work:
             self.observer.note("Scoring the data with the reference model, once")
         for rows, new in work:
-            values = passes.totals([rows.examples[row] for row in new]).reshape(len(new), -1)
+            values = runner.totals([rows.examples[row] for row in new]).reshape(len(new), -1)
             if len(bad := np.flatnonzero(~np.isfinite(values).all(1))):
                 cause = f"The reference's log-probability is not finite on {rows.examples[new[bad[0]]].source}."
                 raise RunError(f"{cause}\n  Use bf16 or fp32, or look at that record.")

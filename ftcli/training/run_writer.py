@@ -28,7 +28,7 @@ _CHECKPOINT_BYTES = {"adafactor": 4, "adamw_8bit": 8, "sgd": 8}  # for a trained
 
 
 @dataclass
-class Keeper:
+class RunWriter:
     recipe: Recipe  # for recipe.yaml
     identity: Identity
     facts: dict[str, Any]  # for run.json, besides the identity

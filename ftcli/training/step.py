@@ -13,7 +13,7 @@ from ftcli.engines.base import Engine
 from ftcli.errors import RunError, listing
 from ftcli.optim.qk_clip import QkClip
 from ftcli.trainers.base import Term
-from ftcli.training.micro_batches import Passes
+from ftcli.training.micro_batches import MicroBatchRunner
 
 Metrics = dict[str, float]
 
@@ -67,14 +67,14 @@ class _Totals:
 @dataclass
 class Stepper:
     engine: Engine
-    passes: Passes
+    runner: MicroBatchRunner
     seed: int
     loss_scale: LossScale
     clip: QkClip | None = None
 
     def train(self, step: int, terms: Sequence[Term], learning_rate: float) -> Metrics:
         while True:
-            own = self.passes.fitting(partial(self._attempt, step, terms), [term.examples for term in terms])
+            own = self.runner.fitting(partial(self._attempt, step, terms), [term.examples for term in terms])
             totals = self._over_ranks(own)
             if totals.non_finite:
                 raise _not_finite(f"Step {step}: the loss", totals.non_finite)
@@ -84,14 +84,14 @@ class Stepper:
             if not self.loss_scale.back_off():
                 raise _not_finite(f"Step {step}: the gradient", [e.source for term in terms for e in term.examples])
         self.loss_scale.succeed()
-        totals.tokens["computed_tokens"] += self.passes.measured_tokens  # in planning this step
+        totals.tokens["computed_tokens"] += self.runner.measured_tokens  # in planning this step
         metrics = totals.report(terms, training=True) | (self.clip.apply(self.engine) if self.clip else {})
         return {**metrics, "grad_norm": norm, "learning_rate": learning_rate, **totals.tokens}
 
     def _attempt(self, step: int, terms: Sequence[Term]) -> _Totals:
         """The step's gradient, from a clean start."""
         scorer = self.engine.scorer.train()
-        scorer.peaks.largest.clear()
+        scorer.max_logits.largest.clear()
         if not self.engine.lockstep:  # an attempt that ran out of memory leaves part of one
             self.engine.optimizer.zero_grad()
         # Dropout depends on the step and the rank alone, so there is no random state to save.
@@ -101,7 +101,7 @@ class Stepper:
     @torch.no_grad()
     def evaluate(self, step: int, term: Term) -> Metrics:
         self.engine.scorer.eval()
-        totals = self._over_ranks(self.passes.fitting(partial(self._run, [term], backward=False), [term.examples]))
+        totals = self._over_ranks(self.runner.fitting(partial(self._run, [term], backward=False), [term.examples]))
         if totals.non_finite:
             raise _not_finite(f"Evaluation after step {step}: the loss", totals.non_finite)
         return totals.report([term], training=False)
@@ -113,9 +113,9 @@ class Stepper:
             self.engine.backward_nothing()  # such an engine cannot step without one
         for index, term in ((index, term) for index, term in enumerate(terms) if term.examples):
             share = 1 / term.objective.count(term.examples)
-            for examples, real in self.passes.micro_batches(term.examples):
-                batch = self.passes.packer.batch(examples)
-                with self.engine.scorer.peaks.measuring(backward and real and self.clip is not None):
+            for examples, real in self.runner.micro_batches(term.examples):
+                batch = self.runner.packer.batch(examples)
+                with self.engine.scorer.max_logits.measuring(backward and real and self.clip is not None):
                     sums = term.objective.sums(self.engine.score, batch)
                 if backward:
                     self.engine.backward(sums["loss"] * (term.coefficient * share * real * self.loss_scale.factor))

@@ -21,7 +21,7 @@ from ftcli.recipe.load import load_recipe
 from ftcli.runs.resume import Request
 from ftcli.sampling import sampler
 from ftcli.trainers import base
-from ftcli.training import micro_batches as passes
+from ftcli.training import micro_batches as runner_module
 from ftcli.training.step import Stepper
 from ftcli.training.stopping import StopRequest
 
@@ -54,7 +54,11 @@ class Watch(Observer):
 
 def train(recipe, overrides, fault=None, architecture=90):
     found = {"waits": set(), "step_waits": [], "error": None}
-    micro_batches, sample, step = passes.Passes.micro_batches, passes.sample_with_cache, Stepper.train
+    micro_batches, sample, step = (
+        runner_module.MicroBatchRunner.micro_batches,
+        runner_module.sample_with_cache,
+        Stepper.train,
+    )
 
     def watched_micro_batches(self, examples):
         before = len(gpu.waits)
@@ -80,8 +84,8 @@ def train(recipe, overrides, fault=None, architecture=90):
 
     load, watch = model_builder.load_model, Watch()
     patches = [
-        (passes.Passes, "micro_batches", watched_micro_batches),
-        (passes, "sample_with_cache", watched_sampling),
+        (runner_module.MicroBatchRunner, "micro_batches", watched_micro_batches),
+        (runner_module, "sample_with_cache", watched_sampling),
         (Stepper, "train", watched_step),
         (model_builder, "load_model", watched_load),
         (flex, "kernel", lambda: flex._attention),

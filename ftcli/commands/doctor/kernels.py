@@ -23,7 +23,7 @@ from ftcli.recipe.models import BaseModel
 from ftcli.recipe.sampling import Sampling
 from ftcli.sampling.sampler import Prompt, Settings, can_drive
 from ftcli.trainers.sft import CrossEntropy
-from ftcli.training.micro_batches import Passes
+from ftcli.training.micro_batches import MicroBatchRunner
 
 
 def tree_attention(bench: Bench) -> str:
@@ -48,11 +48,11 @@ def flex_attention(bench: Bench) -> str:
 def sampler(bench: Bench) -> str:
     """Each drawn token has the log-probability that the stock model gives it. Many stop ids make rows end unevenly."""
     scorer, verdict = _checked(bench, try_flex=False)
-    passes = Passes(scorer, scorer, Ranks(bench.device), False, Packer(verdict.path.layout, 2048))
+    runner = MicroBatchRunner(scorer, scorer, Ranks(bench.device), False, Packer(verdict.path.layout, 2048))
     shared = _random_ids(30, seed=0)
     prompts = [shared + _random_ids(length, seed=length) for length in (1, 9, 40)]
     asked = [Prompt(np.array(ids, np.int32), [(len(ids), row) for row in range(4)], 16) for ids in prompts]
-    groups = passes.sample(asked, Settings(Sampling(max_new_tokens=16), range(0, SMALL_VOCABULARY, 16)))
+    groups = runner.sample(asked, Settings(Sampling(max_new_tokens=16), range(0, SMALL_VOCABULARY, 16)))
     model = _with_adapter(bench, stock.stock_model(bench.users_model(), bench.device))
     samples = [(ids, sample) for ids, group in zip(prompts, groups, strict=True) for sample in group]
     with torch.no_grad():

@@ -109,10 +109,10 @@ def _work(bench: Bench) -> _Work:
         torch.cuda.reset_peak_memory_stats()
 
     steps, batch_size, longest = (10, 32, 480) if on_gpu else (5, 4, 120)
-    dice, letters = np.random.RandomState(0), list(string.ascii_letters)
+    rng, letters = np.random.RandomState(0), list(string.ascii_letters)
 
     def text(most: int) -> str:
-        return "".join(dice.choice(letters, dice.randint(most // 8, most)))  # a letter is a token
+        return "".join(rng.choice(letters, rng.randint(most // 8, most)))  # a letter is a token
 
     rows = [{"prompt": text(longest // 2), "completion": text(longest)} for _ in range(steps * batch_size)]
     tokenizer = random_models.byte_tokenizer()

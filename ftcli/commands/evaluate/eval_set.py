@@ -31,7 +31,7 @@ class Question(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Exam:
+class EvalSet:
     prepared: Prepared  # with nothing to train on
     rows: Split
     questions: list[Question]
@@ -43,9 +43,9 @@ class Exam:
         return f"{names} (held out)" if isinstance(self.prepared.recipe.data.eval, HeldOut) else names
 
 
-def set_exam(
+def build_eval_set(
     model: Model, data: Source | None, limit: int | None, flags: Mapping[str, float | None], observer: Observer
-) -> Exam:
+) -> EvalSet:
     if limit is not None and limit < 1:
         raise InputError("--limit: there would be no rows.\n  Write 1 or more.")
     state, data = model.stored.state, data and model.stored.completed(data)
@@ -75,7 +75,7 @@ def set_exam(
     if not questions and any(value is not None for value in flags.values()):
         raise InputError("Nothing is generated for these rows.\n  Leave the sampling flags out.")
     sampling = sampling_of(_usual_sampling(recipe, questions), flags)
-    return Exam(replace(prepared, train=nothing, eval=rows), rows, questions, sampling)
+    return EvalSet(replace(prepared, train=nothing, eval=rows), rows, questions, sampling)
 
 
 def _usual_sampling(recipe: Recipe, questions: list[Question]) -> Sampling:

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ftcli.build.trainer import Method
-from ftcli.commands.evaluate.eval_set import Exam, Question
+from ftcli.build.trainer import TrainerBuilder
+from ftcli.commands.evaluate.eval_set import EvalSet, Question
 from ftcli.commands.evaluate.intervals import Tally, compare, compare_rows
-from ftcli.commands.evaluate.text_metrics import likeness
+from ftcli.commands.evaluate.text_metrics import text_metrics
 from ftcli.commands.generate.answering import in_parts, rollouts_of
 from ftcli.commands.generate.tables import write_rows
 from ftcli.commands.trained.models import Model, alone
@@ -33,75 +33,83 @@ from ftcli.trainers.advantages import combined
 from ftcli.trainers.base import Term, Trainer
 from ftcli.trainers.grpo import entry_of
 from ftcli.trainers.rollouts import EVALUATION, Drawn, Rollouts
-from ftcli.training.micro_batches import Passes
+from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.reference import Reference
 
 _GROUPS = 100  # the trainer's metrics are summed over this many random groups of rows, which share forward passes
 _NOT_OF_ROWS = ("kl", "sample_length", "cut_off", "entropy")  # one value for the whole evaluation
-Marks = dict[str, Sequence[float | None]]
+RowMetrics = dict[str, Sequence[float | None]]
 
 
 @dataclass
 class _Result:
     tally: Tally | None = None
     drawn: list[Drawn] = field(default_factory=list)
-    marks: Marks = field(default_factory=dict)
+    metrics_by_row: RowMetrics = field(default_factory=dict)
 
 
-def evaluate(base: Model, tuned: Model, exam: Exam, output: Path | None, observer: Observer) -> Evaluation:
+def evaluate(base: Model, tuned: Model, eval_set: EvalSet, output: Path | None, observer: Observer) -> Evaluation:
     """One model is in memory at a time."""
-    options, sampling = tuned.recipe.trainer, exam.sampling
-    if output and not exam.questions and not tuned.stored.scores:
+    options, sampling = tuned.recipe.trainer, eval_set.sampling
+    if output and not eval_set.questions and not tuned.stored.scores:
         raise InputError("--output: nothing is generated for these rows.\n  Leave it out.")
-    groups = np.array_split(np.random.RandomState(0).permutation(len(exam.rows)), min(_GROUPS, len(exam.rows)))
+    groups = np.array_split(np.random.RandomState(0).permutation(len(eval_set.rows)), min(_GROUPS, len(eval_set.rows)))
     reference = Reference(
-        Identity.from_json(tuned.stored.state), exam.prepared.order, observer, list(map(list, groups))
+        Identity.from_json(tuned.stored.state), eval_set.prepared.order, observer, list(map(list, groups))
     )
     with ExitStack() as closing:
-        method = Method(tuned.recipe, exam.prepared, reference, alone(tuned.recipe), observer, [], closing)
-        make_trainer: Callable[[Passes], Trainer] | None = None if isinstance(options, Grpo) else method.trainer()
+        builder = TrainerBuilder(tuned.recipe, eval_set.prepared, reference, alone(tuned.recipe), observer, [], closing)
+        make_trainer: Callable[[MicroBatchRunner], Trainer] | None = (
+            None if isinstance(options, Grpo) else builder.trainer()
+        )
         rollouts = rollouts_of(tuned, sampling, options.seed)
-        mark = _rewards(method, options, exam) if isinstance(options, Grpo) else partial(_likeness, exam, rollouts)
-        if "trainer.reference" in exam.prepared.consulted and reference.sets:
-            reference.fill(method.consult("trainer.reference"))
+        measure = (
+            _rewards(builder, options, eval_set)
+            if isinstance(options, Grpo)
+            else partial(_text_metrics, eval_set, rollouts)
+        )
+        if "trainer.reference" in eval_set.prepared.frozen_models and reference.sets:
+            reference.fill(builder.load_frozen("trainer.reference"))
 
-        def sit(name: str, model: Model) -> _Result:
+        def run_model(name: str, model: Model) -> _Result:
             gc.collect()
-            result, passes = _Result(), model.load(observer)
-            reference.fill(passes)  # unless it is named, the reference is the base
-            if make_trainer and (term := make_trainer(passes).evaluation(EVALUATION)):
-                result.tally = _tally(term, passes, groups, f"Scoring with the {name} model", observer)
-            prompts = [question.prompt for question in exam.questions]
+            result, runner = _Result(), model.load(observer)
+            reference.fill(runner)  # unless it is named, the reference is the base
+            if make_trainer and (term := make_trainer(runner).evaluation(EVALUATION)):
+                result.tally = _tally(term, runner, groups, f"Scoring with the {name} model", observer)
+            prompts = [question.prompt for question in eval_set.questions]
             for part in in_parts(len(prompts), f"Generating with the {name} model", observer):
-                result.drawn += rollouts.draw(passes.sample, part, prompts, EVALUATION, 1)
+                result.drawn += rollouts.draw(runner.sample, part, prompts, EVALUATION, 1)
             if tuned.stored.scores:
-                chosen, rejected = passes.totals(list(exam.rows)).reshape(-1, 2).T.tolist()
-                result.marks = {"chosen_score": chosen, "rejected_score": rejected}
+                chosen, rejected = runner.totals(list(eval_set.rows)).reshape(-1, 2).T.tolist()
+                result.metrics_by_row = {"chosen_score": chosen, "rejected_score": rejected}
             else:
-                result.marks = mark(result.drawn) | {"stopped": [float(one.sample.stopped) for one in result.drawn]}
+                result.metrics_by_row = measure(result.drawn) | {
+                    "stopped": [float(one.sample.stopped) for one in result.drawn]
+                }
             return result
 
-        results = {"base": sit("base", base), "tuned": sit("tuned", tuned)}
+        results = {"base": run_model("base", base), "tuned": run_model("tuned", tuned)}
     summary: Evaluation = {
         "step": tuned.stored.step,
-        "data": exam.name,
-        "rows": len(exam.rows),
-        "generated_rows": len(exam.questions),
-        "sampling": sampling.model_dump() if exam.questions else None,
+        "data": eval_set.name,
+        "rows": len(eval_set.rows),
+        "generated_rows": len(eval_set.questions),
+        "sampling": sampling.model_dump() if eval_set.questions else None,
         "metrics": _compared(*results.values()),
         "predictions": str(output) if output else None,
     }
     tuned.stored.require_unchanged()
-    return _save(summary, _predictions(tuned, exam, results), tuned.stored.folder, output)
+    return _save(summary, _predictions(tuned, eval_set, results), tuned.stored.folder, output)
 
 
 @torch.no_grad()
-def _tally(term: Term, passes: Passes, groups: Sequence[Any], what: str, observer: Observer) -> Tally:
+def _tally(term: Term, runner: MicroBatchRunner, groups: Sequence[Any], what: str, observer: Observer) -> Tally:
     def sums(examples: Sequence[Any]) -> Counter[str]:
         total = Counter[str]()
-        for micro, _ in passes.micro_batches(examples):
+        for micro, _ in runner.micro_batches(examples):
             total.update(
-                {k: float(v) for k, v in term.objective.sums(passes.score, passes.packer.batch(micro)).items()}
+                {k: float(v) for k, v in term.objective.sums(runner.score, runner.packer.batch(micro)).items()}
             )
         if not np.isfinite(total["loss"]):
             raise RunError(f"The loss is not finite on {examples[0].source}, or a row near it.\n  Look at the row.")
@@ -113,61 +121,63 @@ def _tally(term: Term, passes: Passes, groups: Sequence[Any], what: str, observe
     grouped, totals = [[term.examples[row] for row in group] for group in groups], []
     for number, examples in enumerate(grouped):
         observer.progress(what, sum(map(len, grouped[:number])), number / len(grouped))
-        totals.append(passes.fitting(partial(sums, examples), [examples]))
+        totals.append(runner.fitting(partial(sums, examples), [examples]))
     observer.progress_done()
     return Tally(totals, list(map(term.objective.count, grouped)), report)
 
 
-def _likeness(exam: Exam, rollouts: Rollouts, drawn: list[Drawn]) -> Marks:
+def _text_metrics(eval_set: EvalSet, rollouts: Rollouts, drawn: list[Drawn]) -> RowMetrics:
     def compared(one: Drawn, question: Question) -> dict[str, float]:
         if question.right is None:
             return {}
         right = rollouts.reply(question.prompt.sequences[0].ids, question.right).judged
-        return likeness(one.reply.judged, question.right if right is None else right)
+        return text_metrics(one.reply.judged, question.right if right is None else right)
 
-    rows = [compared(*pair) for pair in zip(drawn, exam.questions, strict=True)]
+    rows = [compared(*pair) for pair in zip(drawn, eval_set.questions, strict=True)]
     return {name: [row.get(name) for row in rows] for name in max(rows, key=len, default={})}
 
 
-def _rewards(method: Method, options: Grpo, exam: Exam) -> Callable[[list[Drawn]], Marks]:
-    marker = method.marker(options, method.judge(options))
+def _rewards(builder: TrainerBuilder, options: Grpo, eval_set: EvalSet) -> Callable[[list[Drawn]], RowMetrics]:
+    score_rewards = builder.reward_function(options, builder.reward_pool(options))
 
-    def mark(drawn: list[Drawn]) -> Marks:
-        entries = [entry_of(one, exam.rows.note(one.row)) for one in drawn]
-        values, names = marker(entries, exam.prepared.rate.total).values, reward_names(options.rewards)
+    def measure(drawn: list[Drawn]) -> RowMetrics:
+        entries = [entry_of(one, eval_set.rows.note(one.row)) for one in drawn]
+        values, names = score_rewards(entries, eval_set.prepared.rate.total).values, reward_names(options.rewards)
         weighted = zip(options.rewards, names, strict=True)
         (total,) = combined([one.weight * np.array([values[name]], np.float64) for one, name in weighted]).tolist()
         each = {f"reward/{name}": values[name] for name in names if len(names) > 1}
         return {"reward": [None if np.isnan(value) else value for value in total], **each}
 
-    return mark
+    return measure
 
 
 def _compared(base: _Result, tuned: _Result) -> dict[str, Comparison]:
     metrics = compare(base.tally, tuned.tally) if base.tally and tuned.tally else {}
-    for name in tuned.marks if tuned.drawn else ():
-        metrics |= compare_rows(name, base.marks[name], tuned.marks[name])
+    for name in tuned.metrics_by_row if tuned.drawn else ():
+        metrics |= compare_rows(name, base.metrics_by_row[name], tuned.metrics_by_row[name])
     return metrics
 
 
-def _predictions(model: Model, exam: Exam, results: dict[str, _Result]) -> list[dict[str, Any]]:
+def _predictions(model: Model, eval_set: EvalSet, results: dict[str, _Result]) -> list[dict[str, Any]]:
     if model.stored.scores:
-        return _scores(exam, results)
+        return _scores(eval_set, results)
     rows: list[dict[str, Any]] = []
-    for index, (prompt, right, _) in enumerate(exam.questions):
+    for index, (prompt, right, _) in enumerate(eval_set.questions):
         text = model.merger.tokens.decode(prompt.sequences[0].ids.tolist())
         rows.append({"source": prompt.source, "prompt": text, "reference": right})
         for side, result in results.items():
-            marks = {f"{side}_{name}": values[index] for name, values in result.marks.items()}
-            rows[-1] |= {side: result.drawn[index].text, **marks}
+            metrics_by_row = {f"{side}_{name}": values[index] for name, values in result.metrics_by_row.items()}
+            rows[-1] |= {side: result.drawn[index].text, **metrics_by_row}
     return rows
 
 
-def _scores(exam: Exam, results: dict[str, _Result]) -> list[dict[str, Any]]:
-    named = {f"{side}_{name}": values for side, result in results.items() for name, values in result.marks.items()}
+def _scores(eval_set: EvalSet, results: dict[str, _Result]) -> list[dict[str, Any]]:
+    named = {
+        f"{side}_{name}": values for side, result in results.items() for name, values in result.metrics_by_row.items()
+    }
     return [
         {"source": pair.source} | {name: values[index] for name, values in named.items()}
-        for index, pair in enumerate(exam.rows)
+        for index, pair in enumerate(eval_set.rows)
     ]
 
 

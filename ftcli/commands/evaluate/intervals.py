@@ -43,10 +43,10 @@ def _resampled(tally: Tally) -> dict[str, np.ndarray]:
     """Each metric as it is, and then in each resample, where it may be NaN. Equal sizes get the same resamples."""
     names, size = list({name: None for sums in tally.sums for name in sums}), len(tally.counts)
     table = np.array([[sums.get(name, 0) for name in names] for sums in tally.sums], np.float64)
-    dice, found = np.random.RandomState(0), defaultdict[str, np.ndarray](lambda: np.full(1 + _RESAMPLES, np.nan))
+    rng, found = np.random.RandomState(0), defaultdict[str, np.ndarray](lambda: np.full(1 + _RESAMPLES, np.nan))
     counts = np.array(tally.counts, np.float64)
     for turn in range(1 + _RESAMPLES):
-        times = np.bincount(dice.randint(size, size=size), minlength=size) if turn else np.ones(size)
+        times = np.bincount(rng.randint(size, size=size), minlength=size) if turn else np.ones(size)
         if count := times @ counts:
             for name, value in tally.report(dict(zip(names, (times @ table / count).tolist(), strict=True))).items():
                 found[name][turn] = value

@@ -19,7 +19,7 @@ class _Words:
 _ROUGE, _CHRF = RougeScorer(["rougeL"], tokenizer=_Words()), CHRF()
 
 
-def likeness(generated: str | None, right: str) -> dict[str, float]:
+def text_metrics(generated: str | None, right: str) -> dict[str, float]:
     """Space at the ends is not compared. `generated` is None if the sample ended while it was reasoning."""
     if generated is None:
         return {"exact_match": 0.0, "rouge_l": 0.0, "chrf": 0.0}

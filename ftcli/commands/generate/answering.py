@@ -19,7 +19,7 @@ from ftcli.recipe.sampling import Samples, Sampling
 from ftcli.results import Answer
 from ftcli.sampling.sampler import Sample, Settings
 from ftcli.trainers.rollouts import EVALUATION, Drawn, Rollouts
-from ftcli.training.micro_batches import Passes
+from ftcli.training.micro_batches import MicroBatchRunner
 
 _AT_ONCE = 128  # rows, between reports of progress
 
@@ -49,11 +49,11 @@ class Answerer:
     observer: Observer
     history: list[Message] = field(default_factory=list)
     _turns: int = 0
-    _passes: Passes | None = None
+    _runner: MicroBatchRunner | None = None
 
-    def load(self) -> Passes:
-        self._passes = self._passes or self.model.load(self.observer)
-        return self._passes
+    def load(self) -> MicroBatchRunner:
+        self._runner = self._runner or self.model.load(self.observer)
+        return self._runner
 
     def rows(self, asked: Sequence[Asked]) -> Iterator[Answer]:
         """In the file's order, as they are made."""

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from ftcli.build.tokenizer import merger_for
 from ftcli.commands.trained.models import Model
 from ftcli.data.encode.merging import has_prompt
-from ftcli.data.encode.preference_pairs import ScoredMerger
+from ftcli.data.encode.preference_pairs import RewardMerger
 from ftcli.data.encode.tokens import UnfitError, led_by
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.conversation import Conversation, Document, Judged, Message, Part, Prompted, Row
-from ftcli.data.formats.parse_record import Interpreter
+from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.records import DataError, Record, loose
 from ftcli.data.sources.files import Reading
 from ftcli.data.sources.reading import find, read_all
@@ -66,8 +66,8 @@ class Asking:
         fields = {name: value for name in names for key, value in values.items() if loose(key) == loose(name)}
         fields |= dict.fromkeys(left, prompt or "") | ({} if answer is None else {_ANSWER: answer})
         columns = Columns(**templates, completion=None if answer is None else f"{{{_ANSWER}}}")
-        interpreter = Interpreter(columns, Task.PROMPTS if answer is None else Task.ANSWERS)
-        return interpreter.interpret(Record(_TYPED, 1, dict(fields)))
+        parser = RecordParser(columns, Task.PROMPTS if answer is None else Task.ANSWERS)
+        return parser.parse(Record(_TYPED, 1, dict(fields)))
 
     def in_file(self, source: Source) -> list[Asked]:
         """Every row is read before any is answered, so that a bad one costs no time."""
@@ -101,17 +101,17 @@ class Asking:
                 raise DataError(record.source, "is a conversation, and this run was trained on raw text", fix)
             yield record, row
 
-    def _interpreters(self, source: Source) -> list[Interpreter]:
+    def _interpreters(self, source: Source) -> list[RecordParser]:
         """Rows may be bare prompts, or like those that the run was trained on."""
         whole = self.stored.completed(source).model_dump(include=set(Columns.model_fields))
         whole |= {} if self.system is None else {"system": None}
         if not self.stored.has_chats:
-            return [Interpreter(Columns(**whole), Task.ANSWERS)]
+            return [RecordParser(Columns(**whole), Task.ANSWERS)]
         kept = ("system", "prompt", "messages", "tools", *["completion"] * self.stored.scores)
         bare = Columns(**{name: whole.get(name) for name in kept})
-        ways = [Interpreter(bare, Task.ANSWERS if self.stored.scores else Task.PROMPTS)]
+        ways = [RecordParser(bare, Task.ANSWERS if self.stored.scores else Task.PROMPTS)]
         if (task := self.stored.recipe.trainer.task) in (Task.PAIRS, Task.SCORED_PAIRS):
-            ways.insert(0, Interpreter(Columns(**whole), task))
+            ways.insert(0, RecordParser(Columns(**whole), task))
         return ways
 
     def example(self, row: Row) -> Example:
@@ -121,7 +121,7 @@ class Asking:
             text = row.text if merger.options.special_tokens == "parse" else tokens.shield(row.text)
             ids = led_by(tokens.leading_ids, tokens.encode(text))
             sequences = [TokenSequence.of(ids, [0.0] * len(ids))] if row.text.strip() else []
-        elif isinstance(merger, ScoredMerger):
+        elif isinstance(merger, RewardMerger):
             if not isinstance(row, Judged | Conversation):
                 raise DataError(row.source, "is raw text, which cannot be scored", "Give a prompt and an answer.")
             sides = map(self._with_system, row.sides if isinstance(row, Judged) else [row])
@@ -160,10 +160,10 @@ class Asking:
             self.observer.warn(f"Prompts longer than the {cap:,} tokens that training allowed are given whole ({over})")
 
 
-def _first_that_fits(ways: list[Interpreter], record: Record) -> Row:
+def _first_that_fits(ways: list[RecordParser], record: Record) -> Row:
     for way in ways[:-1]:
         try:
-            return way.interpret(record)
+            return way.parse(record)
         except DataError:
             continue
-    return ways[-1].interpret(record)
+    return ways[-1].parse(record)

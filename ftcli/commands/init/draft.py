@@ -84,9 +84,12 @@ def _name(source: Source) -> str:
 
 
 def _data(seen: Survey, trainer: str, columns: dict[str, str], path: Path) -> Iterator[tuple[str, str]]:
-    shape = seen.shape(columns, TASKS[trainer]) or seen.shape(columns, Task.PROMPTS)
+    data_format = seen.data_format(columns, TASKS[trainer]) or seen.data_format(columns, Task.PROMPTS)
     rows = f"{seen.count:,} rows" if seen.count < 100_000 else "100,000 rows or more"
-    yield f"  train: {_source(seen, path)}", rows + ("" if shape in ("templates", None) else f", read as {shape}")
+    yield (
+        f"  train: {_source(seen, path)}",
+        rows + ("" if data_format in ("templates", None) else f", read as {data_format}"),
+    )
     if own := _own_evaluation(seen, columns, TASKS[trainer]):
         limit = {"limit": _MOST_EVALUATED} if own.count > _MOST_EVALUATED else {}
         yield f"  eval: {_source(own, path, **limit)}", ""
@@ -104,7 +107,7 @@ def _own_evaluation(seen: Survey, columns: dict[str, str], task: Task) -> Survey
     with suppress(DataError):
         if seen.found.split and not seen.source.split:
             other = survey(seen.source, columns, evaluation=True)
-            return other if other.found.split != seen.found.split and other.shape(columns, task) else None
+            return other if other.found.split != seen.found.split and other.data_format(columns, task) else None
     return None
 
 
@@ -112,7 +115,7 @@ def _trainer(seen: Survey, name: str, columns: dict[str, str], wishes: Wishes, p
     yield f"  type: {name}", ""
     if wishes.teacher:
         yield f"  teacher: {_place(wishes.teacher, path)}", ""
-        yield from [("  on_policy: 1", "the rows have no answers")] * (not seen.shape(columns, Task.ANSWERS))
+        yield from [("  on_policy: 1", "the rows have no answers")] * (not seen.data_format(columns, Task.ANSWERS))
     if name == "grpo":
         rewards = wishes.rewards or [_reward(seen, columns)]
         yield f"  rewards: [{', '.join(_place(reward, path) if '.py' in reward else reward for reward in rewards)}]", ""

@@ -8,7 +8,7 @@ from itertools import islice
 
 from ftcli.data.formats.conversation import Prompted
 from ftcli.data.formats.detect import ANSWERS, PROMPTS, RAW_TEXT, TARGETS, as_template, wanted_columns
-from ftcli.data.formats.parse_record import Interpreter
+from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.records import DataError, Record, loose
 from ftcli.data.sources.files import Found, Reading
 from ftcli.data.sources.reading import find, read_all
@@ -52,20 +52,20 @@ class Survey:
         cells = ((name, value) for record in reversed(self.records) for name, value in record.fields.items())
         return {name: str(value) for name, value in cells if loose(name) and value is not None and str(value).strip()}
 
-    def shape(self, columns: dict[str, str], task: Task) -> str | None:
+    def data_format(self, columns: dict[str, str], task: Task) -> str | None:
         """The name of the shape that most rows are in, if they can be read so."""
-        interpreter, shapes = Interpreter(Columns(**columns), task), Counter[str | None]()
+        parser, shapes = RecordParser(Columns(**columns), task), Counter[str | None]()
         for record in self.records[:100]:
             try:
-                interpreter.interpret(record)
-                shapes[interpreter.shape(record).name] += 1
+                parser.parse(record)
+                shapes[parser.data_format(record).name] += 1
             except DataError:
                 shapes[None] += 1
         return shapes.most_common(1)[0][0]
 
     def right_answers(self, columns: dict[str, str]) -> list[str]:
-        interpreter = Interpreter(Columns(**columns), Task.REWARDED)
-        rows = (interpreter.interpret(record) for record in self.records[:20])
+        parser = RecordParser(Columns(**columns), Task.REWARDED)
+        rows = (parser.parse(record) for record in self.records[:20])
         return [row.answer for row in rows if isinstance(row, Prompted) and row.answer]
 
 
@@ -99,22 +99,26 @@ def as_key(name: str, value: str, seen: Survey) -> str:
 
 def choose_trainer(seen: Survey, columns: dict[str, str]) -> str:
     for trainer, keys in (("dpo", {"chosen", "rejected"}), ("kto", {"label"})):
-        if keys & columns.keys() or (not columns.keys() - {"system"} and seen.shape(columns, TASKS[trainer])):
+        if keys & columns.keys() or (not columns.keys() - {"system"} and seen.data_format(columns, TASKS[trainer])):
             return trainer
     return "sft"
 
 
 def choose_columns(seen: Survey, trainer: str, columns: dict[str, str], ask: Ask | None) -> dict[str, str]:
     """Adds the keys that the rows need. It guesses only where one of two columns is plainly the answer."""
-    shape, task = seen.shape(columns, TASKS[trainer]), TASKS[trainer]
-    is_doubtful = shape == RAW_TEXT and len(seen.samples) > 1 and "text" not in columns  # another may be the answer
-    is_doubtful |= shape == "prompts" and len(seen.samples) == 2
-    if (shape and not is_doubtful) or (trainer == "gkd" and not shape and seen.shape(columns, Task.PROMPTS)):
+    data_format, task = seen.data_format(columns, TASKS[trainer]), TASKS[trainer]
+    is_doubtful = (
+        data_format == RAW_TEXT and len(seen.samples) > 1 and "text" not in columns
+    )  # another may be the answer
+    is_doubtful |= data_format == "prompts" and len(seen.samples) == 2
+    if (data_format and not is_doubtful) or (
+        trainer == "gkd" and not data_format and seen.data_format(columns, Task.PROMPTS)
+    ):
         return columns
     missing = [key for key in _NEEDED.get(trainer, ("prompt", "completion")) if key not in columns]
     if missing == ["prompt", "completion"] and (plain := _asked_and_answered(seen)):
         return columns | dict(zip(missing, plain, strict=True))
-    if shape == "prompts" or columns.keys() & {"text", "messages"} or not missing:
+    if data_format == "prompts" or columns.keys() & {"text", "messages"} or not missing:
         return columns  # checking the recipe says what is wrong, if anything is
     if ask is None:
         flags = " ".join(f"--{key} COLUMN" for key in missing) + ", or --text COLUMN for raw text" * (task == "answers")

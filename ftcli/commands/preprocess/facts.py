@@ -15,7 +15,7 @@ from ftcli.model.precision import choose_precision
 from ftcli.recipe.data import Task
 from ftcli.recipe.sampling import Grpo
 from ftcli.recipe.trainers import Precision
-from ftcli.rewards.judge import Judge
+from ftcli.rewards.pool import RewardPool
 from ftcli.rewards.trial import try_rewards
 
 
@@ -59,5 +59,5 @@ def _plan(prepared: Prepared) -> Plan:
 def _rewards(prepared: Prepared) -> tuple[dict[str, float | None], list[str]]:
     if not isinstance(options := prepared.recipe.trainer, Grpo):
         return {}, []
-    with Judge(options, prepared.rate.total, prepared.steps_per_epoch, prepared.merger.renderer.replies) as judge:
-        return try_rewards(judge, prepared.train, prepared.merger.tokens)
+    with RewardPool(options, prepared.rate.total, prepared.steps_per_epoch, prepared.merger.renderer.replies) as pool:
+        return try_rewards(pool, prepared.train, prepared.merger.tokens)

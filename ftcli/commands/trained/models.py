@@ -21,7 +21,7 @@ from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Precision
 from ftcli.runs.checkpoints import open_state
-from ftcli.training.micro_batches import Passes
+from ftcli.training.micro_batches import MicroBatchRunner
 
 
 def alone(recipe: Recipe) -> Ranks:
@@ -58,7 +58,7 @@ class Model:
                     parameter.copy_(load(f"weight/{name}"))
         return adapter
 
-    def load(self, observer: Observer) -> Passes:
+    def load(self, observer: Observer) -> MicroBatchRunner:
         if self.is_tuned and (warning := idle_gpu_warning(self.recipe.engine.device)):
             observer.warn(warning)
         ranks, dtype = alone(self.recipe), DTYPES[self.recipe.trainer.precision]

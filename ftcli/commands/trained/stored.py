@@ -65,7 +65,7 @@ class Stored:
 
     def check_judges(self, warn: Callable[[str], None]) -> None:
         """The models and the code that training measured against."""
-        for key, spec in self.recipe.consulted().items():
+        for key, spec in self.recipe.frozen_models().items():
             if os.path.isabs(spec.name):
                 self._require_same(key, Path(spec.name), "Put that model back.")
         for index, path in self.recipe.reward_files().items():

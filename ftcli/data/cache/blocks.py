@@ -13,7 +13,7 @@ from ftcli.data.cache.store import ARRAYS, FAULTS_KEPT, ROW, Block, Summary
 from ftcli.data.encode.merging import Merged, Merger
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.conversation import Conversation, Document, Judged, Prompted, Row
-from ftcli.data.formats.parse_record import Interpreter
+from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.records import DataError, Record
 
 BAD_ROW, OVER_LIMIT = "bad row", "over the row limit"
@@ -27,7 +27,7 @@ def rank(data: bytes) -> int:
 
 @dataclass
 class BlockMaker:
-    interpreter: Interpreter
+    parser: RecordParser
     merger: Merger
 
     def __call__(self, items: list[Item]) -> Block:
@@ -39,9 +39,9 @@ class BlockMaker:
             row, merged = None, Merged(dropped=OVER_LIMIT)
             if isinstance(record, Record):
                 try:
-                    shape = self.interpreter.shape(record)
+                    shape = self.parser.data_format(record)
                     shapes[shape.name, shape.unused, shape.warnings] += 1
-                    merged = self.merger.merge(row := self.interpreter.interpret(record))
+                    merged = self.merger.merge(row := self.parser.parse(record))
                 except DataError as error:
                     row, merged = None, Merged(dropped=BAD_ROW)
                     summary.faults = [*summary.faults, (error.cause, error.fix)][:FAULTS_KEPT]

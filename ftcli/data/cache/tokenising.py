@@ -13,7 +13,7 @@ from ftcli.data.cache.blocks import BlockMaker, Item, rank
 from ftcli.data.cache.store import Store, Summary, writing
 from ftcli.data.cache.workers import in_parallel
 from ftcli.data.encode.merging import Merger
-from ftcli.data.formats.parse_record import Interpreter
+from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.records import Record
 from ftcli.data.sources.files import Found, Reading, joined_digest
 from ftcli.data.sources.reading import read_all
@@ -75,9 +75,9 @@ class Tokeniser:
         return Tokenised(key, source, found, joined_digest(digests), store, cached)
 
     def _build(self, folder: Path, source: Source, found: Found) -> None:
-        interpreter = Interpreter(source, self.task)
-        reading, done = Reading(source, interpreter.wanted), 0
-        blocks = in_parallel(BlockMaker(interpreter, self.merger), _tasks(found, reading))
+        parser = RecordParser(source, self.task)
+        reading, done = Reading(source, parser.wanted), 0
+        blocks = in_parallel(BlockMaker(parser, self.merger), _tasks(found, reading))
         with writing(folder) as writer, closing(blocks):
             try:
                 for block in blocks:

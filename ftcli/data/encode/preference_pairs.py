@@ -16,7 +16,7 @@ IDENTICAL = "identical pair"
 
 
 @dataclass(frozen=True)
-class JudgedMerger(Merger):
+class PreferenceMerger(Merger):
     """For dpo and kto, a side is what sft would train."""
 
     def _merge(self, row: Row) -> Merged:
@@ -70,7 +70,7 @@ class JudgedMerger(Merger):
 
 
 @dataclass(frozen=True)
-class ScoredMerger(JudgedMerger):
+class RewardMerger(PreferenceMerger):
     """For a reward model, a side is all that `apply_chat_template` gives, and its last token is marked to be read."""
 
     def _conversation(self, row: Conversation) -> Merged:

@@ -23,7 +23,7 @@ _NAME_THEM = 'Name the columns, as in data.prompt: "{a}" and data.completion: "{
 
 
 @dataclass(frozen=True)
-class Shape:
+class DataFormat:
     """Where the parts of a row are. Some are templates, and some name a column."""
 
     name: str
@@ -82,9 +82,9 @@ class _Free:
         return DataError(self.record.source, f"{cause} (columns: {found})", fix)
 
 
-def recognise(record: Record, columns: Columns, task: Task) -> Shape:
+def detect_format(record: Record, columns: Columns, task: Task) -> DataFormat:
     if columns.text:
-        return Shape(RAW_TEXT, text=columns.text)
+        return DataFormat(RAW_TEXT, text=columns.text)
     free = _Free(record, columns)
     parts: dict[str, Any] = {key: value for key in Columns.model_fields if (value := getattr(columns, key))}
     name = _find_pair(free, parts) if task in (Task.PAIRS, Task.SCORED_PAIRS) else _find_answer(free, parts, task)
@@ -95,11 +95,13 @@ def recognise(record: Record, columns: Columns, task: Task) -> Shape:
         if not parts["label"]:
             raise free.lacking("has no label, which kto needs", "Name its column in data.label. Pairs are for dpo.")
     if name == "templates":
-        return Shape(name, tuple(free.names[key] for key in (*_SYSTEMS, *_TOOLS) if key in free.names), **parts)
+        return DataFormat(name, tuple(free.names[key] for key in (*_SYSTEMS, *_TOOLS) if key in free.names), **parts)
     if name != RAW_TEXT:
         parts["system"] = columns.system or (None if columns.prompt else as_template(free.take(_SYSTEMS)))
         parts |= {"tools": parts.get("tools") or free.take(_TOOLS), "template_args": free.take((_TEMPLATE_ARGS,))}
-    return Shape(name, () if task == Task.REWARDED else tuple(free.names.values()), **parts)  # rewards get them all
+    return DataFormat(
+        name, () if task == Task.REWARDED else tuple(free.names.values()), **parts
+    )  # rewards get them all
 
 
 def _find_answer(free: _Free, parts: dict[str, Any], task: Task) -> str:

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from ftcli.data.formats.columns import as_text, column, fill, parsed
 from ftcli.data.formats.conversation import Conversation, Document, Judged, Message, Part, Prompted, Row
-from ftcli.data.formats.detect import Shape, recognise, wanted_columns
+from ftcli.data.formats.detect import DataFormat, detect_format, wanted_columns
 from ftcli.data.formats.messages import holds_messages, is_answer, read_messages, read_tools, text_of_parts
 from ftcli.data.formats.template_warnings import template_warnings
 from ftcli.data.records import DataError, Record, without_filler
@@ -22,47 +22,49 @@ _LABELS |= dict.fromkeys(("false", "0", "0.0", "-1", "-1.0", "bad", "no", "undes
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
-class Interpreter:
+class RecordParser:
     def __init__(self, columns: Columns, task: Task = Task.ANSWERS) -> None:
         self.columns, self.task, self.wanted = columns, task, wanted_columns(columns, task)
-        self._shapes: dict[tuple[str, ...], Shape] = {}
+        self._formats: dict[tuple[str, ...], DataFormat] = {}
 
-    def shape(self, record: Record) -> Shape:
+    def data_format(self, record: Record) -> DataFormat:
         names = tuple(record.fields)
-        if names not in self._shapes:
-            if len(self._shapes) > 1000:
-                self._shapes.clear()
+        if names not in self._formats:
+            if len(self._formats) > 1000:
+                self._formats.clear()
             with _blaming_a_short_line(record):
-                shape = recognise(record, self.columns, self.task)
-            self._shapes[names] = replace(shape, warnings=tuple(template_warnings(shape, record)))
-        return self._shapes[names]
+                data_format = detect_format(record, self.columns, self.task)
+            self._formats[names] = replace(data_format, warnings=tuple(template_warnings(data_format, record)))
+        return self._formats[names]
 
-    def interpret(self, record: Record) -> Row:
-        shape = self.shape(record)
+    def parse(self, record: Record) -> Row:
+        data_format = self.data_format(record)
         if not record.lacks:
-            return self._interpret(record, shape)
+            return self._parse(record, data_format)
         with _blaming_a_short_line(record):
-            return self._interpret(record, shape)
+            return self._parse(record, data_format)
 
-    def _interpret(self, record: Record, shape: Shape) -> Row:
-        if shape.text:
-            text = Message("", fill(shape.text, record))
+    def _parse(self, record: Record, data_format: DataFormat) -> Row:
+        if data_format.text:
+            text = Message("", fill(data_format.text, record))
             return Document(record.source, "" if text.blank else text.content, ends=not record.continues)
         named = bool(self.columns.prompt or self.columns.messages)
         if self.task in (Task.PROMPTS, Task.REWARDED):
-            return _prompted(record, shape, self.task == Task.REWARDED)
-        if shape.chosen and shape.rejected:
-            sides = _sides(record, shape, [shape.chosen, shape.rejected], named)
-            return _judged(record, sides, _shared(*sides), _margin(record, shape.margin) if shape.margin else 0.0)
-        if not shape.completion:
-            row = _conversation(record, shape, read_messages(record, shape.messages or "", True, []))
-        elif shape.label:
-            (row,) = _sides(record, shape, [shape.completion], named)
+            return _prompted(record, data_format, self.task == Task.REWARDED)
+        if data_format.chosen and data_format.rejected:
+            sides = _sides(record, data_format, [data_format.chosen, data_format.rejected], named)
+            return _judged(
+                record, sides, _shared(*sides), _margin(record, data_format.margin) if data_format.margin else 0.0
+            )
+        if not data_format.completion:
+            row = _conversation(record, data_format, read_messages(record, data_format.messages or "", True, []))
+        elif data_format.label:
+            (row,) = _sides(record, data_format, [data_format.completion], named)
         else:
-            row = _conversation(record, shape, _answered(record, shape))
-        if shape.label:  # it judges what follows the user's last message
+            row = _conversation(record, data_format, _answered(record, data_format))
+        if data_format.label:  # it judges what follows the user's last message
             asked = max((i + 1 for i, message in enumerate(row.messages) if message.role == "user"), default=0)
-            return _judged(record, (row,), asked, _label(record, shape.label))
+            return _judged(record, (row,), asked, _label(record, data_format.label))
         return row
 
 
@@ -77,40 +79,44 @@ def _blaming_a_short_line(record: Record) -> Iterator[None]:
         raise DataError(record.source, cause, "Complete the row, or remove it. The file may be cut short.") from error
 
 
-def _conversation(record: Record, shape: Shape, messages: list[Message]) -> Conversation:
-    if shape.system and (system := _system(record, shape.system)).content.strip():
+def _conversation(record: Record, data_format: DataFormat, messages: list[Message]) -> Conversation:
+    if data_format.system and (system := _system(record, data_format.system)).content.strip():
         if not messages or messages[0].role != "system":
             messages.insert(0, system)
         elif messages[0].content != system.content:
             cause = "has its own system message, as well as one from data.system or a column"
             raise DataError(record.source, cause, "Remove one of them.")
-    tools, arguments = read_tools(record, shape.tools) if shape.tools else None, None
-    if shape.template_args and (arguments := without_filler(parsed(column(record, shape.template_args))) or None):
+    tools, arguments = read_tools(record, data_format.tools) if data_format.tools else None, None
+    if data_format.template_args and (
+        arguments := without_filler(parsed(column(record, data_format.template_args))) or None
+    ):
         if not isinstance(arguments, dict):
-            raise DataError(record.source, f"{shape.template_args} is not an object", "Correct the row.")
-        as_text(arguments, record, shape.template_args)
+            raise DataError(record.source, f"{data_format.template_args} is not an object", "Correct the row.")
+        as_text(arguments, record, data_format.template_args)
     return Conversation(record.source, tuple(messages), tools, arguments)
 
 
-def _prompted(record: Record, shape: Shape, with_columns: bool) -> Prompted:
-    messages = read_messages(record, shape.messages, True, []) if shape.messages else _prompt(record, shape)
+def _prompted(record: Record, data_format: DataFormat, with_columns: bool) -> Prompted:
+    messages = (
+        read_messages(record, data_format.messages, True, []) if data_format.messages else _prompt(record, data_format)
+    )
     answers: list[Message] = []
-    if shape.messages and messages and messages[-1].role == "assistant":  # all since the user spoke is the answer
+    if data_format.messages and messages and messages[-1].role == "assistant":  # all since the user spoke is the answer
         asked = max((i + 1 for i, message in enumerate(messages) if message.role == "user"), default=len(messages) - 1)
         messages, answers = messages[:asked], messages[asked:]
     if messages and messages[-1].role == "assistant":
         raise DataError(record.source, "has a prompt that ends with an answer", "End it with the user's message.")
-    answers = _extended(record, shape.completion, "assistant", []) if shape.completion else answers
-    asking = _conversation(record, shape, [message._replace(weight=None) for message in messages])
-    listed = bool(shape.messages) or _listed(record, shape.prompt or "")
+    answers = _extended(record, data_format.completion, "assistant", []) if data_format.completion else answers
+    asking = _conversation(record, data_format, [message._replace(weight=None) for message in messages])
+    listed = bool(data_format.messages) or _listed(record, data_format.prompt or "")
     gold = answers[-1].content if answers and not answers[-1].blank else None
     return Prompted(record.source, asking, listed, gold, record.fields if with_columns else None)
 
 
-def _answered(record: Record, shape: Shape) -> list[Message]:
-    messages = _extended(record, shape.completion or "", "assistant", _prompt(record, shape))
-    name = _only_column(shape.completion or "")
-    if name and column(record, name) == [] and _listed(record, shape.prompt or ""):
+def _answered(record: Record, data_format: DataFormat) -> list[Message]:
+    messages = _extended(record, data_format.completion or "", "assistant", _prompt(record, data_format))
+    name = _only_column(data_format.completion or "")
+    if name and column(record, name) == [] and _listed(record, data_format.prompt or ""):
         messages.pop()  # an empty list of messages. The text "[]" is an answer
     return messages
 
@@ -120,15 +126,20 @@ def _system(record: Record, text: str) -> Message:
     return Message("system", fill(text, record) if in_parts is None else (Part(as_text(in_parts, record, "system")),))
 
 
-def _prompt(record: Record, shape: Shape) -> list[Message]:
+def _prompt(record: Record, data_format: DataFormat) -> list[Message]:
     messages = []
-    for pair in (parsed(column(record, shape.history)) or []) if shape.history else []:
+    for pair in (parsed(column(record, data_format.history)) or []) if data_format.history else []:
         if not isinstance(pair, list) or len(pair) != 2:
-            raise DataError(record.source, f"{shape.history} is not a list of pairs", 'Write [["ask", "answer"], ...].')
+            raise DataError(
+                record.source, f"{data_format.history} is not a list of pairs", 'Write [["ask", "answer"], ...].'
+            )
         asked, answer = ((Part(as_text(text, record, "history")),) for text in pair)
         messages += [Message("user", asked), Message("assistant", answer, 1.0)]
-    messages = _extended(record, shape.prompt or "", "user", messages)
-    if shape.material and (material := as_text(column(record, shape.material), record, shape.material)).strip():
+    messages = _extended(record, data_format.prompt or "", "user", messages)
+    if (
+        data_format.material
+        and (material := as_text(column(record, data_format.material), record, data_format.material)).strip()
+    ):
         last = messages.pop()
         before = () if last.blank else (*last.parts, Part("\n\n", fixed=True))
         messages.append(last._replace(parts=(*before, Part(material))))
@@ -153,11 +164,11 @@ def _only_column(text: str) -> str | None:
     return pieces[1] if len(pieces) == 3 and not pieces[0] + pieces[2] else None
 
 
-def _sides(record: Record, shape: Shape, texts: list[str], named: bool) -> tuple[Conversation, ...]:
+def _sides(record: Record, data_format: DataFormat, texts: list[str], named: bool) -> tuple[Conversation, ...]:
     """The judged answers, each after the prompt. `named` says that the recipe itself says where that is."""
     sides = [_judged_answer(record, text) for text in texts]
-    before = read_messages(record, shape.messages, False, []) if shape.messages else []
-    before = _prompt(record, shape) if shape.prompt else before
+    before = read_messages(record, data_format.messages, False, []) if data_format.messages else []
+    before = _prompt(record, data_format) if data_format.prompt else before
     if all(len(side) == 1 and _transcript(side[0].content) for side in sides):
         if not before or all(before[-1].content.strip() in side[0].content for side in sides):
             sides, before = [_transcript(side[0].content) for side in sides], []
@@ -167,7 +178,7 @@ def _sides(record: Record, shape: Shape, texts: list[str], named: bool) -> tuple
     if before and before[-1].role == "assistant" and before[-1].content in [side[-1].content for side in sides]:
         before.pop()  # a column of messages that ends in one of the answers
     before = [message._replace(weight=None) for message in before]
-    return tuple(_conversation(record, shape, _after(record, before, side, named)) for side in sides)
+    return tuple(_conversation(record, data_format, _after(record, before, side, named)) for side in sides)
 
 
 def _judged_answer(record: Record, text: str) -> list[Message]:

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from ftcli.data.formats.columns import column
-from ftcli.data.formats.detect import ANSWERS, Shape
+from ftcli.data.formats.detect import ANSWERS, DataFormat
 from ftcli.data.records import DataError, Record, loose
 from ftcli.recipe import template
 from ftcli.recipe.data import TEMPLATES
 
 
-def template_warnings(shape: Shape, record: Record) -> Iterator[str]:
-    texts = {key: getattr(shape, key) or "" for key in TEMPLATES}
+def template_warnings(data_format: DataFormat, record: Record) -> Iterator[str]:
+    texts = {key: getattr(data_format, key) or "" for key in TEMPLATES}
     for key, text in texts.items():
         for written, meant in template.near_misses(text):
             if _has(record, meant):

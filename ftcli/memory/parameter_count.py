@@ -18,7 +18,7 @@ from ftcli.recipe.models import ContinuedLora, Lora
 
 
 @dataclass(frozen=True)
-class Census:
+class ParameterCount:
     config: Any
     frozen: int
     quantisable: int  # of the frozen
@@ -32,13 +32,13 @@ class Census:
     dropout_widths: int  # the inputs of all LoRA layers, if they have dropout
     norm_widths: int  # the inputs of all norms
     gated: bool  # its MLP
-    lean_mlp: bool  # see forward/fused_layers.py
+    fused_mlp: bool  # see forward/fused_layers.py
     lean_norms: bool
     can_recompute: bool
     can_switch_off: bool
 
 
-def census(base: Base, adapter: Lora | ContinuedLora | None) -> Census:
+def count_parameters(base: Base, adapter: Lora | ContinuedLora | None) -> ParameterCount:
     model = skeleton(base, torch.float32)
     head, layers = head_of(model), blocks(model)
     quantisable = _count(m.weight for m in model.modules() if type(m) in LINEAR and m is not head)
@@ -52,7 +52,7 @@ def census(base: Base, adapter: Lora | ContinuedLora | None) -> Census:
     parameters, trained = dict(model.named_parameters()), [p for p in model.parameters() if p.requires_grad]
     sizes = [_count(layer.parameters()) for layer in layers]
     adapted = [module for module in model.modules() if isinstance(module, lora.Linear)]
-    return Census(
+    return ParameterCount(
         config=base.text_config,
         frozen=_count(parameters.values()) - _count(trained),
         quantisable=quantisable,
@@ -66,7 +66,7 @@ def census(base: Base, adapter: Lora | ContinuedLora | None) -> Census:
         dropout_widths=sum(m.in_features or 0 for m in adapted) if adapter and adapter.dropout else 0,
         norm_widths=sum(_norm_width(name, p, base.text_config) for name, p in parameters.items()),
         gated=any("gate" in name or ".w3." in name for name in parameters),
-        lean_mlp=any(map(is_silu_mlp, model.modules())),
+        fused_mlp=any(map(is_silu_mlp, model.modules())),
         lean_norms=any(map(is_rms_norm, model.modules())),
         can_recompute=model.supports_gradient_checkpointing,
         can_switch_off=can_switch_off(model),

@@ -41,7 +41,7 @@ def test_only_the_very_same_code_is_replaced(family, expected):
 def test_a_wrong_stand_in_is_caught_and_undone(monkeypatch):
     monkeypatch.setattr(fused_layers, "_norm", lambda norm, hidden: 1.01 * LlamaRMSNorm.forward(norm, hidden))
     scorer, verdict = checked(tiny_model())
-    assert "lean layers do not suit" in str(verdict) and not changed(scorer.model)
+    assert "fused layers do not suit" in str(verdict) and not changed(scorer.model)
     assert_matches_stock(scorer, tiny_model())
 
 
@@ -59,7 +59,7 @@ def test_the_norm_with_uneven_weights_in_either_type(stored, given):
     torch.manual_seed(0)
     stock = LlamaRMSNorm(32, eps=0.1).to(stored)
     torch.nn.init.normal_(stock.weight)
-    fused_layers.make_lean(ours := copy.deepcopy(stock))
+    fused_layers.fuse_layers(ours := copy.deepcopy(stock))
     x, upstream, results = torch.randn(2, 3, 5, 32).to(given).requires_grad_(), torch.randn(2, 3, 5, 32), []
     for norm in (ours, stock):
         y = norm(x)
@@ -73,7 +73,7 @@ def test_the_norm_with_uneven_weights_in_either_type(stored, given):
 
 def test_lora_with_dropout_is_pefts():
     stock, ids = with_lora(tiny_model(), dropout=0.3, rslora=True).train(), torch.arange(4, 24).view(2, 10)
-    fused_layers.make_lean(ours := copy.deepcopy(stock))
+    fused_layers.fuse_layers(ours := copy.deepcopy(stock))
     for model in (ours, stock):
         torch.manual_seed(1)
         model(ids, labels=ids).loss.backward()
@@ -131,12 +131,12 @@ def test_a_wrong_backward_pass_is_caught_though_every_score_is_right(project, mo
     backward = fused_layers._Gate.backward
     monkeypatch.setattr(fused_layers._Gate, "backward", lambda context, dy: backward(context, dy)[::-1])
     said = project.run("train", "adapter.r=2", "trainer.max_steps=1", f"trainer.precision={precision}").stderr
-    assert "the lean layers do not suit this model: its gradients differ" in said
+    assert "the fused layers do not suit this model: its gradients differ" in said
 
 
 def test_a_fault_that_a_new_adapters_zeros_would_hide_is_caught_and_the_zeros_are_put_back(project, monkeypatch):
     monkeypatch.setattr(fused_layers, "_lora", lambda layer, inputs: layer.base_layer(inputs))
     said = project.run("train", "adapter.r=2", "trainer.max_steps=1", "optimizer.learning_rate=0").stderr
-    assert "the lean layers do not suit this model: its scores differ" in said
+    assert "the fused layers do not suit this model: its scores differ" in said
     saved = load_file(project.output / "model/adapter_model.safetensors")
     assert not any(tensor.any() for name, tensor in saved.items() if "lora_B" in name)

@@ -20,7 +20,7 @@ from ftcli.rewards.functions import Attempt
 _LARGEST = 1e15  # of a reward, whose square must fit in fp32
 
 
-class Entry(NamedTuple):
+class RewardInput(NamedTuple):
     """A sample, with its row as the store has it."""
 
     source: str
@@ -33,12 +33,12 @@ class Entry(NamedTuple):
     reply: Reply
 
 
-class Marks(NamedTuple):
+class RewardScores(NamedTuple):
     values: dict[str, list[float | None]]  # by reward
     logged: dict[str, float]  # what the user's functions asked to have logged
 
 
-class Judge:
+class RewardPool:
     def __init__(self, options: Grpo, steps: int, steps_per_epoch: int, replies: ReplyFormat) -> None:
         named = zip(reward_names(options.rewards), options.rewards, strict=True)
         longest = {"max_new_tokens": options.sampling.max_new_tokens}
@@ -48,7 +48,7 @@ class Judge:
         self.steps, self.steps_per_epoch, self.replies = steps, steps_per_epoch, replies
         self._worker: subprocess.Popen[bytes] | None = None
 
-    def __enter__(self) -> "Judge":
+    def __enter__(self) -> "RewardPool":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -60,8 +60,8 @@ class Judge:
         for name in self.rewards:
             self._ask(name, None, {}, InputError)
 
-    def mark(self, entries: Sequence[Entry], step: int, failure: type[FtcliError] = RunError) -> Marks:
-        marks = Marks({}, {})
+    def score(self, entries: Sequence[RewardInput], step: int, failure: type[FtcliError] = RunError) -> RewardScores:
+        scores = RewardScores({}, {})
         for name, options in self.rewards.items():
             attempts = [self._attempt(entry, options.get("pattern")) for entry in entries]
             arguments = self._arguments(entries, step, options["messages"]) if options["type"] == "python" else {}
@@ -73,18 +73,18 @@ class Judge:
                 if value is not None and not abs(value) <= _LARGEST:
                     cause = f"The reward {name} returned {value} for {entry.source}, on {entry.text[:60]!r}."
                     raise failure(f"{cause}\n  Return a finite number up to {_LARGEST:g}, or None if none applies.")
-            marks.values[name] = values
-            marks.logged.update({f"{name}/{key}": value for key, value in logged.items() if math.isfinite(value)})
-        return marks
+            scores.values[name] = values
+            scores.logged.update({f"{name}/{key}": value for key, value in logged.items() if math.isfinite(value)})
+        return scores
 
-    def _attempt(self, entry: Entry, pattern: str | None) -> Attempt:
+    def _attempt(self, entry: RewardInput, pattern: str | None) -> Attempt:
         """A built-in reward judges the answer, unless its pattern is about the reasoning's markers."""
         if pattern and self.replies.is_named_in(pattern):
             return Attempt(entry.reply.whole, len(entry.ids), entry.answer)
         right = entry.answer and (self.replies.split("", entry.answer).judged or entry.answer)
         return Attempt(entry.reply.judged, len(entry.ids), right)
 
-    def _arguments(self, entries: Sequence[Entry], step: int, as_chat: bool | None) -> dict[str, Any]:
+    def _arguments(self, entries: Sequence[RewardInput], step: int, as_chat: bool | None) -> dict[str, Any]:
         as_chat = any(entry.listed for entry in entries) if as_chat is None else as_chat
         names = {name: None for entry in entries for name in entry.columns if name not in ("prompt", "completion")}
         return {name: [entry.columns.get(name) for entry in entries] for name in names} | {
