@@ -11,7 +11,7 @@ from trl.chat_template_utils import qwen3_template
 
 from ftcli import chat, generate
 from ftcli.data.encode.rendering import Chat
-from ftcli.recipe.sampling import Grpo
+from ftcli.recipe.trainers import Grpo
 from ftcli.rewards.pool import RewardInput, RewardPool
 from ftcli.trainers.rollouts import Rollouts
 

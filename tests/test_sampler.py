@@ -17,7 +17,7 @@ from ftcli.forward import readouts
 from ftcli.forward.readouts import AsSampled, allowed
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.model.positions import rope_group
-from ftcli.recipe.sampling import Sampling
+from ftcli.recipe.trainers import Sampling
 from ftcli.sampling import sampler
 from ftcli.sampling.generation_batches import Room, generation_batches
 from ftcli.sampling.sampler import Prompt, Settings, _Draws, can_drive

@@ -18,7 +18,7 @@ from ftcli.data.packing import Packer
 from ftcli.forward import head
 from ftcli.forward.readouts import divergence
 from ftcli.forward.scorer import Scores
-from ftcli.recipe.sampling import Chord, Gkd, Grpo
+from ftcli.recipe.trainers import Chord, Gkd, Grpo
 from ftcli.trainers.advantages import advantages, combined
 from ftcli.trainers.base import Term
 from ftcli.trainers.chord import Expert, mu_at

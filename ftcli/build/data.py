@@ -21,9 +21,8 @@ from ftcli.observer import Observer
 from ftcli.optim.schedules import LearningRate, in_steps
 from ftcli.recipe.data import Task
 from ftcli.recipe.rewards import Model
-from ftcli.recipe.sampling import Gkd, Grpo, Samples
 from ftcli.recipe.schema import Recipe
-from ftcli.recipe.trainers import Kto
+from ftcli.recipe.trainers import Gkd, Kto
 from ftcli.rewards.trial import require_answers
 
 WSD_DECAY = 0.2
@@ -72,9 +71,9 @@ class Prepared:
     def warnings(self) -> Iterator[str]:
         yield from findings.warnings(self.train, self.eval, self.recipe.trainer.task)
         yield from self.base.warnings
-        if isinstance(options := self.recipe.trainer, Grpo):
+        if self.recipe.trainer.task == Task.REWARDED:
             lengths, config = self.train.column("longest")[self.train.used], self.base.text_config
-            longest = min(int(lengths.max()) + options.sampling.max_new_tokens, self.merger.cap or 2**31)
+            longest = min(int(lengths.max()) + self.recipe.trainer.longest_sample, self.merger.cap or 2**31)
             if rope_group(config, int(lengths.min())) != rope_group(config, longest):
                 yield "RoPE changes within a sample's length here, so early tokens are not scored as they were drawn"
         if self.expert is not None:
@@ -93,7 +92,7 @@ class Prepared:
     def _counts_of_steps(self) -> dict[str, object]:
         trainer = self.recipe.trainer
         counts = {"optimizer.warmup": self.rate.warmup, "optimizer.decay": self.recipe.optimizer.decay}
-        chord = trainer.chord if isinstance(trainer, Grpo) else None
+        chord = trainer.expert_mixing
         counts |= {f"trainer.chord.{name}": getattr(chord, name) for name in ("warmup", "decay") if chord}
         return {**counts, "trainer.eval_every": trainer.eval_every, "trainer.save_every": trainer.save_every}
 
@@ -102,11 +101,11 @@ def prepare(recipe: Recipe, observer: Observer) -> Prepared:
     trainer, optimizer, task = recipe.trainer, recipe.optimizer, recipe.trainer.task
     base, merger = base_and_merger(recipe)
     train, held_out = build_splits(recipe.data, Tokeniser(merger, task, recipe.data.on_error == "skip", observer))
-    if isinstance(trainer, Grpo):
+    if trainer.reward_specs:
         for split in filter(None, (train, held_out)):
-            require_answers(trainer, split, merger.tokens)
+            require_answers(trainer.reward_specs, split, merger.tokens)
     longest = max(int(split.column("longest").max()) for split in (train, held_out) if split is not None)
-    longest += trainer.sampling.max_new_tokens if isinstance(trainer, Samples) else 0
+    longest += trainer.longest_sample
     frozen_models = {
         key: _open_frozen(recipe, key, base, min(longest, merger.cap or longest)) for key in recipe.frozen_models()
     }
@@ -144,7 +143,7 @@ def _open_frozen(recipe: Recipe, key: str, base: Base, longest: int) -> Base:
     elif odd := sorted(token for token in ours | theirs if ours.get(token) != theirs.get(token)):
         cause = f"{key}: {spec.name} has another vocabulary than the model that is trained, as at {listing(odd, 3)}."
         raise InputError(f"{cause}\n  Give a model with the same tokenizer.")
-    elif isinstance(recipe.trainer, Grpo) and other.text_config.vocab_size < base.text_config.vocab_size:
+    elif recipe.trainer.task == Task.REWARDED and other.text_config.vocab_size < base.text_config.vocab_size:
         cause = f"{key}: {spec.name} has fewer embeddings than there are ids to sample."
         raise InputError(f"{cause}\n  Give a model that is padded to the same size.")
     if (context := context_length(other.text_config)) and longest > context:

@@ -22,7 +22,7 @@ from ftcli.optim.qk_clip import QkClip
 from ftcli.recipe.locations import without_credentials
 from ftcli.recipe.optimizers import MuonClip, Schedule
 from ftcli.recipe.schema import Recipe
-from ftcli.recipe.trainers import Dpo, Precision
+from ftcli.recipe.trainers import Precision
 from ftcli.runs.folder import RunFolder
 from ftcli.runs.history import History
 from ftcli.runs.identity import Identity
@@ -45,8 +45,7 @@ def build_identity(recipe: Recipe, prepared: Prepared, ranks: Ranks) -> Identity
         save_dtype = Precision.FP32 if recipe.adapter or precision == Precision.FP32 else stored
     decay = (recipe.optimizer.decay or WSD_DECAY) if recipe.optimizer.schedule == Schedule.WSD else None
     recipe = recipe.updated("base_model", revision=prepared.base.spec.revision)
-    if isinstance(recipe.trainer, Dpo):
-        recipe = recipe.model_copy(update={"trainer": recipe.trainer.resolved()})
+    recipe = recipe.model_copy(update={"trainer": recipe.trainer.resolved()})
     recipe = recipe.with_revisions({key: base.spec.revision for key, base in prepared.frozen_models.items()})
     recipe = recipe.updated("trainer", precision=precision, save_dtype=save_dtype)
     recipe = recipe.updated("optimizer", learning_rate=recipe.learning_rate, decay=decay)

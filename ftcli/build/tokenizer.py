@@ -18,7 +18,6 @@ from ftcli.model.base import Base, open_base, with_adapter, with_padding, with_t
 from ftcli.model.positions import context_length
 from ftcli.recipe.data import Preprocessing, Task
 from ftcli.recipe.models import ContinuedLora
-from ftcli.recipe.sampling import Samples
 from ftcli.recipe.schema import Recipe
 
 
@@ -29,8 +28,7 @@ def base_and_merger(recipe: Recipe) -> tuple[Base, Merger]:
     base = with_tokens(base, options.new_special_tokens)
     if base.scalar:
         base = with_padding(base, merger_for(options, base, trainer.task).renderer.marker_ids)
-    longest_sample = trainer.sampling.max_new_tokens if isinstance(trainer, Samples) else 0
-    return base, merger_for(options, base, trainer.task, longest_sample)
+    return base, merger_for(options, base, trainer.task, trainer.longest_sample)
 
 
 def reward_merger(reward_model: Base) -> RewardMerger:

@@ -22,9 +22,8 @@ from ftcli.model.base import Base
 from ftcli.observer import Observer
 from ftcli.recipe.models import Lora
 from ftcli.recipe.rewards import reward_names
-from ftcli.recipe.sampling import Gkd, Grpo, Samples
 from ftcli.recipe.schema import Recipe
-from ftcli.recipe.trainers import Dpo, Kto, Reward, Sft
+from ftcli.recipe.trainers import Dpo, Gkd, Grpo, Kto, Reward, Samples, Sft
 from ftcli.rewards.pool import RewardInput, RewardPool, RewardScores
 from ftcli.sampling.sampler import Settings
 from ftcli.trainers.base import Trainer
@@ -75,7 +74,7 @@ class TrainerBuilder:
             case Gkd():
                 return partial(self._gkd, options)
             case Grpo():
-                return partial(self._grpo, options, self.reward_pool(options))
+                return partial(self._grpo, options, self.reward_pool())
             case _:
                 assert_never(options)
 
@@ -113,16 +112,21 @@ class TrainerBuilder:
         data = prepared.train, prepared.eval or (), prepared.order
         return GkdTrainer(*data, options, rollouts, student.sample, teacher.sample, teacher.head)
 
-    def reward_pool(self, options: Grpo) -> RewardPool:
+    def reward_pool(self) -> RewardPool:
         prepared = self.prepared
-        pool = RewardPool(options, prepared.rate.total, prepared.steps_per_epoch, prepared.merger.renderer.replies)
+        pool = RewardPool(
+            self.recipe.trainer, prepared.rate.total, prepared.steps_per_epoch, prepared.merger.renderer.replies
+        )
         self.ranks.from_first(self.closing.enter_context(pool).load)
         return pool
 
-    def reward_function(self, options: Grpo, pool: RewardPool) -> Callable[[list[RewardInput], int], RewardScores]:
+    def reward_function(self, pool: RewardPool) -> Callable[[list[RewardInput], int], RewardScores]:
         """Every reward: the pool's, and the models'."""
         prepared = self.prepared
-        names = {f"trainer.rewards.{index}": name for index, name in enumerate(reward_names(options.rewards))}
+        names = {
+            f"trainer.rewards.{index}": name
+            for index, name in enumerate(reward_names(self.recipe.trainer.reward_specs))
+        }
         models = {names[key]: self._reward_model(base) for key, base in prepared.frozen_models.items() if key in names}
 
         def score(entries: list[RewardInput], step: int) -> RewardScores:
@@ -132,7 +136,7 @@ class TrainerBuilder:
         return score
 
     def _grpo(self, options: Grpo, pool: RewardPool, policy: MicroBatchRunner) -> Trainer:
-        prepared, score, expert = self.prepared, self.reward_function(options, pool), None
+        prepared, score, expert = self.prepared, self.reward_function(pool), None
         if options.chord and prepared.expert is not None:
             order = order_of(prepared.expert, self.recipe, options.chord.batch_size or options.batch_size)
             expert = Expert(options.chord, prepared.expert, order)

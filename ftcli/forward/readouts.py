@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ftcli.forward.head import Head, Readout
-from ftcli.recipe.sampling import Sampling
+from ftcli.recipe.trainers import Sampling
 
 _LIKELIEST = 512  # top_p is nearly always reached within these, which spares a CPU sorting the vocabulary
 

@@ -63,7 +63,7 @@ class Activations:
         capped = bool(getattr(model.config, "attn_logit_softcapping", None))
         # Stock norms work in fp32. Under autocast, each projection with an fp32 input keeps a cast of it.
         adapted = model.frozen > model.trained
-        norm_size = (self.size if adapted else 4) if model.lean_norms else 4 if adapted else 8
+        norm_size = (self.size if adapted else 4) if model.fused_norms else 4 if adapted else 8
         norms = model.norm_widths // self.layers * norm_size
         casts = self.size == 2 and (not adapted or model.dora_widths)
         inputs = hidden * (5 if casts else 2) + query_width + model.dora_widths * 2 // self.layers

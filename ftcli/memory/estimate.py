@@ -11,9 +11,8 @@ from ftcli.memory.workload import Load
 from ftcli.model.precision import DTYPES
 from ftcli.recipe import optimizers
 from ftcli.recipe.models import Quantization
-from ftcli.recipe.sampling import Gkd, Grpo, Samples
 from ftcli.recipe.schema import DeepSpeed, Offload, Recipe
-from ftcli.recipe.trainers import Reward
+from ftcli.recipe.trainers import Common
 from ftcli.sampling.generation_batches import CACHE_BUDGETS, CACHE_SHARE
 
 # A fixed cost, and the share of the activations that the allocator wastes. Only the CPU's are measured.
@@ -80,8 +79,8 @@ def estimate(
         weights += whole / on.count + size * other.in_use if stage == 3 and not quantization else whole
     fixed, wasted = _OVERHEAD[on.kind]
     activations = _activations(recipe, Activations(model, size, on.kind == "cpu"), on, loads)
-    if isinstance(recipe.trainer, Samples):
-        teachers = [other.model for other in frozen_models if isinstance(recipe.trainer, Gkd)]
+    if recipe.trainer.sampling_options:
+        teachers = [other.model for other in frozen_models if "teacher" in recipe.trainer.frozen_models()]
         samplers = [Activations(one, size, on.kind == "cpu") for one in (model, *teachers)]
         free = on.capacity - weights - optimizer - fixed
         activations = max(activations, *(_cache(recipe.trainer, one, on, loads, free) for one in samplers))
@@ -113,16 +112,17 @@ def _optimizer(recipe: Recipe, model: ParameterCount) -> float:
 def _activations(recipe: Recipe, model: Activations, on: Devices, loads: Sequence[Load]) -> float:
     """The larger of a training pass and the update of the largest tensor."""
     options = recipe.trainer
-    copies = 0 if isinstance(options, Reward) else 10 if isinstance(options, Gkd) else 4  # of a chunk's logits
+    copies = options.logit_copies
     if on.kind == "cpu" and not model.model.head:  # which reads them in small pieces
         copies //= 4
     sizes = [model.training(load, options.activation_checkpointing is True, copies) for load in loads]
     return max(*sizes, 8 * model.model.largest * (recipe.optimizer.type == "adafactor"))
 
 
-def _cache(options: Samples, model: Activations, on: Devices, loads: Sequence[Load], free: float) -> float:
+def _cache(options: Common, model: Activations, on: Devices, loads: Sequence[Load], free: float) -> float:
     """A generation batch's keys and values: those of all of a step's samples, or as many as there is room for."""
-    prompts, each = -(-options.batch_size // on.count), options.group_size if isinstance(options, Grpo) else 1
-    wanted = model.cache(prompts * (each * options.sampling.max_new_tokens + max(load.prompt for load in loads)))
+    prompts = -(-options.batch_size // on.count)
+    each = max(1, options.samples_per_prompt)
+    wanted = model.cache(prompts * (each * options.longest_sample + max(load.prompt for load in loads)))
     room = CACHE_SHARE * free if on.kind == "cuda" else model.cache(CACHE_BUDGETS * int(options.micro_batch_tokens))
     return min(wanted, room)

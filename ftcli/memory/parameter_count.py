@@ -33,7 +33,7 @@ class ParameterCount:
     norm_widths: int  # the inputs of all norms
     gated: bool  # its MLP
     fused_mlp: bool  # see forward/fused_layers.py
-    lean_norms: bool
+    fused_norms: bool
     can_recompute: bool
     can_switch_off: bool
 
@@ -67,7 +67,7 @@ def count_parameters(base: Base, adapter: Lora | ContinuedLora | None) -> Parame
         norm_widths=sum(_norm_width(name, p, base.text_config) for name, p in parameters.items()),
         gated=any("gate" in name or ".w3." in name for name in parameters),
         fused_mlp=any(map(is_silu_mlp, model.modules())),
-        lean_norms=any(map(is_rms_norm, model.modules())),
+        fused_norms=any(map(is_rms_norm, model.modules())),
         can_recompute=model.supports_gradient_checkpointing,
         can_switch_off=can_switch_off(model),
     )

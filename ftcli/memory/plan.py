@@ -11,7 +11,6 @@ from ftcli.memory.estimate import Estimate, Resident, estimate
 from ftcli.memory.parameter_count import ParameterCount, count_parameters
 from ftcli.memory.workload import heavy_steps, loads, sharing_budget
 from ftcli.recipe.models import Lora
-from ftcli.recipe.sampling import Grpo
 from ftcli.recipe.schema import Recipe
 
 # Beyond the first budget, only more sharing gains speed. Below the second, recomputing costs less than shrinking.
@@ -44,13 +43,14 @@ class Plan:
         """The frozen models that stay in memory. The reference of dpo and kto has gone before the policy loads."""
         options, resident = self.recipe.trainer, []
         for key, base in self.prepared.frozen_models.items():
-            if key != "trainer.reference" or isinstance(options, Grpo):
+            if key != "trainer.reference" or options.keeps_reference:
                 if key not in self.known:
                     whole = count_parameters(base, None)
                     self.known[key] = replace(whole, frozen=whole.frozen + whole.trained, trained=0)
                 resident.append(Resident(self.known[key], base.spec.quantization, key == "trainer.reference"))
         is_own_reference = isinstance(self.recipe.adapter, Lora) and self.model.can_switch_off
-        if isinstance(options, Grpo) and options.beta and not options.reference and not is_own_reference:
+        is_named = "reference" in options.frozen_models()
+        if options.needs_reference and options.keeps_reference and not (is_named or is_own_reference):
             resident.append(Resident(self.model, self.recipe.base_model.quantization, is_reference=True))
         return resident
 

@@ -9,7 +9,7 @@ from ftcli.build.data import Prepared
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer, tree_batch
 from ftcli.forward.attention import Tree
-from ftcli.recipe.sampling import Gkd, Grpo, Samples
+from ftcli.recipe.trainers import Common
 from ftcli.trainers.rollouts import prompt_of
 
 _STEPS, _MICRO_BATCHES = 3, 4  # how many of the heaviest are looked at
@@ -33,17 +33,17 @@ def heavy_steps(prepared: Prepared) -> list[list[Example]]:
     totals = np.add.reduceat(sizes[visited], np.arange(0, len(visited), order.batch_size))
     chosen = [order.rows_of(int(index) + 1) for index in np.argsort(totals)[-_STEPS:]]
     examples = [[train[row] for row in rows] for rows in (*chosen, [int(visited[sizes[visited].argmax()])])]
-    if isinstance(options, Grpo) or (isinstance(options, Gkd) and (options.on_policy or options.teacher_samples)):
+    if options.samples_per_prompt:
         examples += [[sample for one in step for sample in _samples(one, options)] for step in examples]
     if expert := prepared.expert:
         examples.append([expert[int(expert.column("tokens")[expert.used].argmax())]])
     return examples
 
 
-def _samples(example: Example, options: Samples) -> Iterator[Example]:
-    prompt, most = prompt_of(example), options.sampling.max_new_tokens
+def _samples(example: Example, options: Common) -> Iterator[Example]:
+    prompt, most = prompt_of(example), options.longest_sample
     weights = np.concatenate([np.zeros(len(prompt), np.float32), np.ones(most, np.float32)])
-    for number in range(options.group_size if isinstance(options, Grpo) else 1):
+    for number in range(options.samples_per_prompt):
         yield Example("", (TokenSequence(np.concatenate([prompt, np.full(most, number, np.int32)]), weights),))
 
 

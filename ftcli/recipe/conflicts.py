@@ -12,9 +12,8 @@ from ftcli.recipe.data import READ_BY, TEMPLATES, WAYS, Columns, Task, TrainOn
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.rewards import Python
-from ftcli.recipe.sampling import Chord, Gkd, Grpo
 from ftcli.recipe.schema import DeepSpeed, Device, Offload, Recipe
-from ftcli.recipe.trainers import Dpo, Precision
+from ftcli.recipe.trainers import Chord, Dpo, Gkd, Grpo, Precision
 
 
 @dataclass(frozen=True)

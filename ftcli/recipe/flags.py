@@ -11,7 +11,7 @@ from ftcli.errors import InputError
 from ftcli.recipe.data import Source
 from ftcli.recipe.document import RecipeError, parse
 from ftcli.recipe.explain import explain
-from ftcli.recipe.sampling import Sampling
+from ftcli.recipe.trainers import Sampling
 from ftcli.recipe.values import Section
 
 S = TypeVar("S", bound=Section)

@@ -9,9 +9,8 @@ from pydantic import Field
 from ftcli.recipe.data import Data, Preprocessing, Source
 from ftcli.recipe.models import Adapter, BaseModel, ContinuedLora, NamedModel
 from ftcli.recipe.optimizers import AdamW, Optimizer
-from ftcli.recipe.rewards import Model, Python
-from ftcli.recipe.sampling import Gkd, Grpo
-from ftcli.recipe.trainers import Dpo, Kto, Referring, Reward, Sft
+from ftcli.recipe.rewards import Python
+from ftcli.recipe.trainers import Sft, Trainer
 from ftcli.recipe.values import AbsolutePath, Count, Section, Size, default_type
 
 
@@ -69,7 +68,6 @@ class DeepSpeed(_Engine):
 
 
 Engine = Annotated[Ddp | Fsdp | DeepSpeed, Field(discriminator="type"), default_type("ddp")]
-Trainer = Annotated[Sft | Dpo | Kto | Reward | Gkd | Grpo, Field(discriminator="type"), default_type("sft")]
 
 
 class Recipe(Section):
@@ -99,28 +97,21 @@ class Recipe(Section):
 
     def frozen_models(self) -> dict[str, BaseModel]:
         """The models that are used and not trained, by key."""
-        trainer, named = self.trainer, {}
-        if isinstance(trainer, Referring | Grpo) and trainer.reference:
-            named["trainer.reference"] = trainer.reference
-        if isinstance(trainer, Gkd):
-            named["trainer.teacher"] = trainer.teacher
-        rewards = enumerate(trainer.rewards if isinstance(trainer, Grpo) else ())
-        return named | {f"trainer.rewards.{i}": reward for i, reward in rewards if isinstance(reward, Model)}
+        return {f"trainer.{key}": spec for key, spec in self.trainer.frozen_models().items()}
 
     def with_revisions(self, revisions: dict[str, str | None]) -> "Recipe":
-        specs = {
-            key: spec.model_copy(update={"revision": revisions[key]}) for key, spec in self.frozen_models().items()
+        """A copy whose frozen models are pinned to these revisions, by key."""
+        pinned = {
+            key: spec.model_copy(update={"revision": revisions[f"trainer.{key}"]})
+            for key, spec in self.trainer.frozen_models().items()
         }
-        changes: dict[str, Any] = {key.split(".")[1]: spec for key, spec in specs.items()}
-        if isinstance(self.trainer, Grpo):
-            changes["rewards"] = [specs.get(f"trainer.rewards.{i}", one) for i, one in enumerate(self.trainer.rewards)]
-        return self.updated("trainer", **changes)
+        return self.model_copy(update={"trainer": self.trainer.with_frozen_models(pinned)})
 
     def expert_data(self) -> Data | None:
         """CHORD's rows, as the data section that would train on them."""
-        if not isinstance(self.trainer, Grpo) or self.trainer.chord is None:
+        if (chord := self.trainer.expert_mixing) is None:
             return None
-        return self.data.model_copy(update={"train": self.trainer.chord.expert or self.data.train, "eval": None})
+        return self.data.model_copy(update={"train": chord.expert or self.data.train, "eval": None})
 
     def all_sources(self) -> list[Source]:
         """For training, for evaluation, and CHORD's."""
@@ -128,7 +119,7 @@ class Recipe(Section):
 
     def reward_files(self) -> dict[int, Path]:
         """The file of each reward that is a function, by its place in trainer.rewards."""
-        rewards = enumerate(self.trainer.rewards if isinstance(self.trainer, Grpo) else ())
+        rewards = enumerate(self.trainer.reward_specs)
         return {index: Path(one.function.rpartition(":")[0]) for index, one in rewards if isinstance(one, Python)}
 
     def models(self) -> dict[str, str]:

@@ -1,13 +1,19 @@
-"""The recipe's `trainer` section."""
+"""The recipe's `trainer` section: a class for each trainer.
+
+Besides its keys, each class declares what the trainer needs: its kind of data, frozen models, samples and rewards.
+The rest of ftcli asks that, and not which trainer runs. `Common` lists the declarations, with their defaults.
+"""
 
 from enum import StrEnum
-from typing import Annotated, ClassVar, Literal
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from ftcli.recipe.data import Task
-from ftcli.recipe.models import NamedModel
-from ftcli.recipe.values import Count, Duration, Section
+from ftcli.recipe.data import Source, Task
+from ftcli.recipe.models import BaseModel, NamedModel
+from ftcli.recipe.rewards import Model, WrittenReward
+from ftcli.recipe.values import Count, Duration, Section, default_type, short_form
 
 
 class SftLoss(StrEnum):
@@ -45,6 +51,36 @@ class PreferenceMetric(StrEnum):
     MARGIN = "margin"
 
 
+class GkdLoss(StrEnum):
+    JSD = "generalised_jsd"
+
+
+class GkdMetric(StrEnum):
+    LOSS = "loss"
+    DIVERGENCE = "divergence"
+
+
+class GrpoLoss(StrEnum):
+    GRPO = "grpo"
+    DAPO = "dapo"
+    DR_GRPO = "dr_grpo"
+
+
+class GrpoMetric(StrEnum):
+    REWARD = "reward"
+
+
+class Scaling(StrEnum):
+    GROUP = "group"
+    BATCH = "batch"
+    NONE = "none"
+
+
+class Ratio(StrEnum):
+    TOKEN = "token"
+    SEQUENCE = "sequence"
+
+
 class Precision(StrEnum):
     AUTO = "auto"
     FP32 = "fp32"
@@ -53,11 +89,42 @@ class Precision(StrEnum):
 
 
 Weight = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Sampling(Section):
+    max_new_tokens: Count = 256
+    """The most tokens in a sample, with its stop token."""
+    temperature: Annotated[float, Field(ge=0)] = 1
+    """Logits are divided by this; 0 is greedy."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1
+    """Draw from the likeliest tokens that add up to this share."""
+    top_k: Count | None = None
+    """Draw from at most this many of the likeliest tokens."""
+
+
+class Chord(Section):
+    expert: Annotated[Source | None, short_form("train", Path | Source | None)] = None
+    """The rows to imitate, as a path or with the keys of data.train; null is data.train with its answers."""
+    batch_size: Count | None = None
+    """Expert rows per step; null is trainer.batch_size."""
+    peak: Share = 0.9
+    """The expert term's share of the loss after warmup."""
+    valley: Share = 0.05
+    """That share once it has decayed."""
+    warmup: Annotated[int, Field(ge=0)] = 0
+    """Steps over which the share rises from 0."""
+    decay: Count = 200
+    """Steps over which it then falls, by a cosine."""
+    phi: bool = False
+    """Weight each expert token by p (1 - p), where p is the policy's probability for it."""
 
 
 class Common(Section):
     learning_rates: ClassVar[tuple[float, float]] = (2e-4, 1e-5)  # the default with an adapter, and without
     has_dropout: ClassVar[bool] = False
+    logit_copies: ClassVar[int] = 4  # how many tensors the size of a chunk's logits the loss holds at once
+    keeps_reference: ClassVar[bool] = False  # in memory; else the reference scores the data once, before training
 
     epochs: Annotated[float, Field(gt=0)] = 1
     """Passes over the data; may be a fraction."""
@@ -88,11 +155,55 @@ class Common(Section):
 
     @property
     def task(self) -> Task:
+        """The kind of rows that it trains on."""
         return Task.ANSWERS
 
     @property
     def updates_per_batch(self) -> int:
+        """Optimizer steps on each batch of records."""
         return 1
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether its loss compares the policy with a reference model."""
+        return False
+
+    @property
+    def sampling_options(self) -> Sampling | None:
+        """How it draws samples, if it can."""
+        return None
+
+    @property
+    def samples_per_prompt(self) -> int:
+        """How many samples of each record a step may draw."""
+        return 0
+
+    @property
+    def longest_sample(self) -> int:
+        """The tokens that a sample may add to its prompt."""
+        return self.sampling_options.max_new_tokens if self.sampling_options else 0
+
+    @property
+    def reward_specs(self) -> list[WrittenReward]:
+        """The rewards that its samples get."""
+        return []
+
+    @property
+    def expert_mixing(self) -> Chord | None:
+        """How it mixes in cross-entropy on expert answers, if it does."""
+        return None
+
+    def frozen_models(self) -> dict[str, BaseModel]:
+        """The models that it uses and does not train, by their keys within this section."""
+        return {}
+
+    def with_frozen_models(self, models: dict[str, BaseModel]) -> Self:
+        """A copy that names these models, which have the keys of `frozen_models`."""
+        return self.model_copy(update=models)
+
+    def resolved(self) -> Self:
+        """A copy with the defaults written out that depend on other keys."""
+        return self
 
 
 class Sft(Common):
@@ -129,6 +240,9 @@ class Referring(_Preference):
     def needs_reference(self) -> bool:
         return True
 
+    def frozen_models(self) -> dict[str, BaseModel]:
+        return {"reference": self.reference} if self.reference else {}
+
 
 class Dpo(Referring):
     type: Literal["dpo"]
@@ -146,7 +260,7 @@ class Dpo(Referring):
     def needs_reference(self) -> bool:
         return self.loss not in (DpoLoss.SIMPO, DpoLoss.ORPO)
 
-    def resolved(self) -> "Dpo":
+    def resolved(self) -> Self:
         margin = 0.5 if self.target_margin is None and self.loss == DpoLoss.SIMPO else self.target_margin
         weight = float(self.loss == DpoLoss.ORPO) if self.sft_weight is None else self.sft_weight
         return self.model_copy(update={"target_margin": margin, "sft_weight": weight})
@@ -168,6 +282,8 @@ class Kto(Referring):
 
 
 class Reward(_Preference):
+    logit_copies = 0
+
     type: Literal["reward"]
     """The training method."""
     loss: RewardLoss = RewardLoss.BRADLEY_TERRY
@@ -178,3 +294,115 @@ class Reward(_Preference):
     @property
     def task(self) -> Task:
         return Task.SCORED_PAIRS
+
+
+class Samples(Common):
+    sampling: Sampling = Field(default_factory=Sampling)
+    """For gkd and grpo: how samples are drawn. The model's own generation settings are not used."""
+
+    @property
+    def sampling_options(self) -> Sampling:
+        return self.sampling
+
+
+class Gkd(Samples):
+    logit_copies = 10
+
+    type: Literal["gkd"]
+    """The training method."""
+    loss: GkdLoss = GkdLoss.JSD
+    """For gkd: generalised_jsd."""
+    teacher: NamedModel
+    """For gkd: the model to learn from. It must have the student's vocabulary."""
+    beta: Share = 0.5
+    """For gkd: 0.5 by default; 0 is KL(teacher, student), and 1 is KL(student, teacher)."""
+    temperature: Annotated[float, Field(gt=0)] = 1
+    """For gkd: both models' logits are divided by this in the loss."""
+    on_policy: Share = 0.5
+    """For gkd: the share of steps whose answers the student samples."""
+    teacher_samples: bool = False
+    """For gkd: on the other steps, use the teacher's samples and not the data's answers."""
+    sft_weight: Weight = 0
+    """For gkd: the weight of cross-entropy, on the steps that the student does not sample."""
+    keep_best: GkdMetric | None = None
+    """Also keep the checkpoint that is best by this evaluation metric, and save it as the model."""
+
+    @property
+    def task(self) -> Task:
+        return Task.PROMPTS if self.on_policy == 1 or self.teacher_samples else Task.ANSWERS
+
+    @property
+    def samples_per_prompt(self) -> int:
+        return 1 if self.on_policy or self.teacher_samples else 0
+
+    def frozen_models(self) -> dict[str, BaseModel]:
+        return {"teacher": self.teacher}
+
+
+class Grpo(Samples):
+    learning_rates = (1e-5, 1e-6)
+    keeps_reference = True
+
+    type: Literal["grpo"]
+    """The training method."""
+    loss: GrpoLoss = GrpoLoss.DAPO
+    """For grpo: dapo by default; they differ in what they divide by."""
+    rewards: Annotated[list[WrittenReward], Field(min_length=1)]
+    """For grpo: a list, each a name, file.py:function, or a mapping with a type."""
+    group_size: Annotated[int, Field(ge=2)] = 8
+    """For grpo: samples of each prompt."""
+    beta: Weight = 0
+    """For grpo: the weight of the KL from the reference; 0 by default."""
+    reference: NamedModel | None = None
+    """For grpo: the model that the KL is from."""
+    scale_rewards: Scaling = Scaling.GROUP
+    """For grpo: divide advantages by the rewards' spread in the group, in the step, or not at all."""
+    updates: Count = 1
+    """For grpo: optimizer steps on each set of samples."""
+    clip_low: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """For grpo with several updates: a ratio is clipped at 1 minus this."""
+    clip_high: Annotated[float, Field(gt=0)] = 0.2
+    """For grpo with several updates: a ratio is clipped at 1 plus this."""
+    ratio: Ratio = Ratio.TOKEN
+    """For grpo with several updates: each token's own ratio, or its sequence's geometric mean."""
+    mask_cut_off: bool = False
+    """For grpo: do not train on a sample that reached the length limit without stopping."""
+    chord: Chord | None = None
+    """For grpo: mix in cross-entropy on expert answers (CHORD)."""
+    keep_best: GrpoMetric | None = None
+    """Also keep the checkpoint that is best by this evaluation metric, and save it as the model."""
+
+    @property
+    def task(self) -> Task:
+        return Task.REWARDED
+
+    @property
+    def updates_per_batch(self) -> int:
+        return self.updates
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.beta > 0
+
+    @property
+    def samples_per_prompt(self) -> int:
+        return self.group_size
+
+    @property
+    def reward_specs(self) -> list[WrittenReward]:
+        return self.rewards
+
+    @property
+    def expert_mixing(self) -> Chord | None:
+        return self.chord
+
+    def frozen_models(self) -> dict[str, BaseModel]:
+        reference = {"reference": self.reference} if self.reference else {}
+        return reference | {f"rewards.{i}": one for i, one in enumerate(self.rewards) if isinstance(one, Model)}
+
+    def with_frozen_models(self, models: dict[str, BaseModel]) -> Self:
+        rewards = [models.get(f"rewards.{index}", reward) for index, reward in enumerate(self.rewards)]
+        return self.model_copy(update={"reference": models.get("reference"), "rewards": rewards})
+
+
+Trainer = Annotated[Sft | Dpo | Kto | Reward | Gkd | Grpo, Field(discriminator="type"), default_type("sft")]

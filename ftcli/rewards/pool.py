@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ftcli.data.encode.replies import Reply, ReplyFormat
 from ftcli.errors import FtcliError, InputError, RunError
 from ftcli.recipe.rewards import Model, reward_names
-from ftcli.recipe.sampling import Grpo
+from ftcli.recipe.trainers import Common
 from ftcli.rewards.functions import Attempt
 
 _LARGEST = 1e15  # of a reward, whose square must fit in fp32
@@ -39,9 +39,9 @@ class RewardScores(NamedTuple):
 
 
 class RewardPool:
-    def __init__(self, options: Grpo, steps: int, steps_per_epoch: int, replies: ReplyFormat) -> None:
-        named = zip(reward_names(options.rewards), options.rewards, strict=True)
-        longest = {"max_new_tokens": options.sampling.max_new_tokens}
+    def __init__(self, options: Common, steps: int, steps_per_epoch: int, replies: ReplyFormat) -> None:
+        named = zip(reward_names(options.reward_specs), options.reward_specs, strict=True)
+        longest = {"max_new_tokens": options.longest_sample}
         self.rewards: dict[str, dict[str, Any]] = {
             name: one.model_dump(mode="json") | longest for name, one in named if not isinstance(one, Model)
         }

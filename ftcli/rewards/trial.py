@@ -8,7 +8,7 @@ from ftcli.data.cache.splits import Split
 from ftcli.data.encode.replies import ReplyFormat
 from ftcli.data.encode.tokens import Tokens
 from ftcli.errors import InputError
-from ftcli.recipe.sampling import Grpo
+from ftcli.recipe.rewards import WrittenReward
 from ftcli.rewards.pool import RewardInput, RewardPool
 
 _ROWS = 32
@@ -25,8 +25,8 @@ def _entries(train: Split, tokens: Tokens, replies: ReplyFormat) -> list[RewardI
     return entries
 
 
-def require_answers(options: Grpo, split: Split, tokens: Tokens) -> None:
-    needy = [reward.type for reward in options.rewards if reward.type in _NEED_ANSWERS]
+def require_answers(rewards: list[WrittenReward], split: Split, tokens: Tokens) -> None:
+    needy = [reward.type for reward in rewards if reward.type in _NEED_ANSWERS]
     if needy and not any(entry.answer for entry in _entries(split, tokens, ReplyFormat())):
         cause = f"trainer.rewards: {needy[0]} needs each row's right answer, and the {split.name} rows have none."
         raise InputError(f'{cause}\n  Name its column, as in data.completion: "{{solution}}".')

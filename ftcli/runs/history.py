@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ftcli.recipe.schema import Trainer
+from ftcli.recipe.trainers import Trainer
 
 _LOWER_IS_BETTER = ("loss", "perplexity", "divergence")
 

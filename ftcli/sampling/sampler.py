@@ -23,7 +23,7 @@ from ftcli.forward.readouts import allowed
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.forward.transfer import Download, on_device
 from ftcli.model.positions import rope_group
-from ftcli.recipe.sampling import Sampling
+from ftcli.recipe.trainers import Sampling
 
 Agree = Callable[[bool], bool]  # from whether this rank has rows left, to whether it must run another pass
 LAG = {"cuda": 1}  # by device: how many tokens are queued before the one before them is read

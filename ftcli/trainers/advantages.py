@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ftcli.recipe.sampling import Scaling
+from ftcli.recipe.trainers import Scaling
 
 Table = NDArray[np.float64]  # [groups, samples]
 

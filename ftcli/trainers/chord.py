@@ -14,7 +14,7 @@ from ftcli.data.cache.order import Order
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch
 from ftcli.forward.scorer import Score
-from ftcli.recipe.sampling import Chord
+from ftcli.recipe.trainers import Chord
 from ftcli.trainers.base import Term
 from ftcli.trainers.sft import CrossEntropy
 

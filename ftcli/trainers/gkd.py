@@ -17,7 +17,7 @@ from ftcli.forward.head import Head
 from ftcli.forward.readouts import FromTeacher
 from ftcli.forward.scorer import Score
 from ftcli.recipe.data import Task
-from ftcli.recipe.sampling import Gkd
+from ftcli.recipe.trainers import Gkd
 from ftcli.trainers.base import Sampler, Term
 from ftcli.trainers.rollouts import EVALUATION, Rollouts, sample_metrics
 from ftcli.trainers.sft import CrossEntropy

@@ -27,7 +27,7 @@ from ftcli.forward.readouts import AsSampled
 from ftcli.forward.scorer import Score, sequence_totals
 from ftcli.forward.transfer import on_device
 from ftcli.recipe.rewards import reward_names
-from ftcli.recipe.sampling import Grpo, GrpoLoss, Ratio
+from ftcli.recipe.trainers import Grpo, GrpoLoss, Ratio
 from ftcli.rewards.pool import RewardInput, RewardScores
 from ftcli.trainers.advantages import Table, advantages, combined
 from ftcli.trainers.base import Sampler, Term, column

@@ -8,7 +8,7 @@ from ftcli.errors import FtcliError, is_out_of_memory
 from ftcli.observer import Observer
 from ftcli.optim.schedules import LearningRate
 from ftcli.recipe.optimizers import Schedule
-from ftcli.recipe.schema import Trainer as Options
+from ftcli.recipe.trainers import Trainer as Options
 from ftcli.recipe.values import seconds
 from ftcli.runs.resume import Start
 from ftcli.trainers.base import Trainer

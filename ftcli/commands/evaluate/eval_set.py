@@ -19,8 +19,8 @@ from ftcli.errors import InputError, listing
 from ftcli.observer import Observer
 from ftcli.recipe.data import HeldOut, Source, Task, TrainOn
 from ftcli.recipe.flags import sampling_of
-from ftcli.recipe.sampling import Gkd, Grpo, Sampling
 from ftcli.recipe.schema import Recipe
+from ftcli.recipe.trainers import Sampling
 from ftcli.trainers.rollouts import prompt_of
 
 
@@ -79,16 +79,17 @@ def build_eval_set(
 
 
 def _usual_sampling(recipe: Recipe, questions: list[Question]) -> Sampling:
-    """grpo's own. Otherwise greedy, with room for twice the longest right answer."""
-    if isinstance(options := recipe.trainer, Grpo):
-        return options.sampling
-    least = options.sampling.max_new_tokens if isinstance(options, Gkd) else 16
+    """Rewards are for samples that are drawn as in training. Otherwise greedy, with room for twice any right answer."""
+    options = recipe.trainer
+    if options.reward_specs and options.sampling_options:
+        return options.sampling_options
+    least = options.longest_sample or 16
     return Sampling(max_new_tokens=max([least, *(2 * one.size for one in questions)]), temperature=0)
 
 
 def _with_data(recipe: Recipe, data: Source | None, observer: Observer) -> tuple[Recipe, bool]:
     """And whether it has the training data, which is needed to hold rows out again or to see if `data` overlaps it."""
-    if isinstance(recipe.trainer, Grpo):
+    if recipe.trainer.expert_mixing:
         recipe = recipe.updated("trainer", chord=None)
     if data is None and recipe.data.eval is None:
         raise InputError("This run has no data.eval.\n  Give rows that it was not trained on, with --data.")

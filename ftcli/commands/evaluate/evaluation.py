@@ -25,12 +25,11 @@ from ftcli.disk.recognising import Kind
 from ftcli.errors import InputError, RunError
 from ftcli.observer import Observer
 from ftcli.recipe.rewards import reward_names
-from ftcli.recipe.sampling import Grpo
 from ftcli.results import Comparison, Evaluation
 from ftcli.runs.folder import RunFolder
 from ftcli.runs.identity import Identity
 from ftcli.trainers.advantages import combined
-from ftcli.trainers.base import Term, Trainer
+from ftcli.trainers.base import Term
 from ftcli.trainers.grpo import entry_of
 from ftcli.trainers.rollouts import EVALUATION, Drawn, Rollouts
 from ftcli.training.micro_batches import MicroBatchRunner
@@ -59,15 +58,9 @@ def evaluate(base: Model, tuned: Model, eval_set: EvalSet, output: Path | None, 
     )
     with ExitStack() as closing:
         builder = TrainerBuilder(tuned.recipe, eval_set.prepared, reference, alone(tuned.recipe), observer, [], closing)
-        make_trainer: Callable[[MicroBatchRunner], Trainer] | None = (
-            None if isinstance(options, Grpo) else builder.trainer()
-        )
+        make_trainer = None if options.reward_specs else builder.trainer()  # rewards take the place of its loss
         rollouts = rollouts_of(tuned, sampling, options.seed)
-        measure = (
-            _rewards(builder, options, eval_set)
-            if isinstance(options, Grpo)
-            else partial(_text_metrics, eval_set, rollouts)
-        )
+        measure = _rewards(builder, eval_set) if options.reward_specs else partial(_text_metrics, eval_set, rollouts)
         if "trainer.reference" in eval_set.prepared.frozen_models and reference.sets:
             reference.fill(builder.load_frozen("trainer.reference"))
 
@@ -137,13 +130,14 @@ def _text_metrics(eval_set: EvalSet, rollouts: Rollouts, drawn: list[Drawn]) -> 
     return {name: [row.get(name) for row in rows] for name in max(rows, key=len, default={})}
 
 
-def _rewards(builder: TrainerBuilder, options: Grpo, eval_set: EvalSet) -> Callable[[list[Drawn]], RowMetrics]:
-    score_rewards = builder.reward_function(options, builder.reward_pool(options))
+def _rewards(builder: TrainerBuilder, eval_set: EvalSet) -> Callable[[list[Drawn]], RowMetrics]:
+    specs = builder.recipe.trainer.reward_specs
+    score_rewards = builder.reward_function(builder.reward_pool())
 
     def measure(drawn: list[Drawn]) -> RowMetrics:
         entries = [entry_of(one, eval_set.rows.note(one.row)) for one in drawn]
-        values, names = score_rewards(entries, eval_set.prepared.rate.total).values, reward_names(options.rewards)
-        weighted = zip(options.rewards, names, strict=True)
+        values, names = score_rewards(entries, eval_set.prepared.rate.total).values, reward_names(specs)
+        weighted = zip(specs, names, strict=True)
         (total,) = combined([one.weight * np.array([values[name]], np.float64) for one, name in weighted]).tolist()
         each = {f"reward/{name}": values[name] for name in names if len(names) > 1}
         return {"reward": [None if np.isnan(value) else value for value in total], **each}

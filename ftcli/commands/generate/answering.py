@@ -15,7 +15,7 @@ from ftcli.model.base import is_classifier
 from ftcli.model.positions import context_length
 from ftcli.observer import Observer
 from ftcli.recipe.flags import sampling_of
-from ftcli.recipe.sampling import Samples, Sampling
+from ftcli.recipe.trainers import Sampling
 from ftcli.results import Answer
 from ftcli.sampling.sampler import Sample, Settings
 from ftcli.trainers.rollouts import EVALUATION, Drawn, Rollouts
@@ -127,7 +127,7 @@ def open_answerer(
         raise InputError(f"--seed: {seed} is out of range.\n  Write a number from 0 to {2**32 - 1}.")
     if stored.scores and any(value is not None for value in flags.values()):
         raise InputError("A reward model samples nothing.\n  Leave the sampling flags out.")
-    trained = stored.recipe.trainer.sampling if isinstance(stored.recipe.trainer, Samples) else Sampling()
+    trained = stored.recipe.trainer.sampling_options or Sampling()
     sampling = sampling_of(Sampling(max_new_tokens=trained.max_new_tokens, temperature=0), flags)
     model = open_model(stored, tuned=not base)
     if stored.scores and base and not is_classifier(model.base.config):

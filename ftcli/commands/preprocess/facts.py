@@ -13,7 +13,6 @@ from ftcli.memory.device import devices
 from ftcli.memory.plan import Plan, plan_memory
 from ftcli.model.precision import choose_precision
 from ftcli.recipe.data import Task
-from ftcli.recipe.sampling import Grpo
 from ftcli.recipe.trainers import Precision
 from ftcli.rewards.pool import RewardPool
 from ftcli.rewards.trial import try_rewards
@@ -57,7 +56,7 @@ def _plan(prepared: Prepared) -> Plan:
 
 
 def _rewards(prepared: Prepared) -> tuple[dict[str, float | None], list[str]]:
-    if not isinstance(options := prepared.recipe.trainer, Grpo):
+    if not (options := prepared.recipe.trainer).reward_specs:
         return {}, []
     with RewardPool(options, prepared.rate.total, prepared.steps_per_epoch, prepared.merger.renderer.replies) as pool:
         return try_rewards(pool, prepared.train, prepared.merger.tokens)

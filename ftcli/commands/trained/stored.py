@@ -11,11 +11,10 @@ from ftcli.data.formats.detect import RAW_TEXT
 from ftcli.data.sources.files import file_digest
 from ftcli.disk.recognising import MANIFEST
 from ftcli.errors import InputError, RunError
-from ftcli.recipe.data import Columns, Source
+from ftcli.recipe.data import Columns, Source, Task
 from ftcli.recipe.locations import relocated
 from ftcli.recipe.models import BaseModel, ContinuedLora
 from ftcli.recipe.schema import Ddp, Device, Recipe
-from ftcli.recipe.trainers import Reward
 from ftcli.runs.checkpoints import DamagedError, read_progress
 from ftcli.runs.folder import RunFolder, open_run
 from ftcli.runs.identity import CODE, Identity
@@ -36,7 +35,7 @@ class Stored:
 
     @property
     def scores(self) -> bool:
-        return isinstance(self.recipe.trainer, Reward)
+        return self.recipe.trainer.task == Task.SCORED_PAIRS
 
     @property
     def has_chats(self) -> bool:
