@@ -28,6 +28,7 @@ from ftcli.runs.history import History
 from ftcli.runs.identity import Identity
 from ftcli.runs.provenance import fingerprints, local_model_files, token_digest, versions
 from ftcli.runs.resume import Start
+from ftcli.runs.state import FORMAT_VERSION, RunState
 from ftcli.runs.trackers import Trackers
 from ftcli.training.loop import Run
 from ftcli.training.micro_batches import MicroBatchRunner
@@ -92,17 +93,21 @@ def build_run(
     (observer.warn if verdict.reasons else observer.note)(f"Running on {where} in {options.precision}: {verdict}")
 
     scale = LossScale(enabled=dtype == torch.float16)
-    facts = facts | {
-        "engine": recipe.engine.type,
-        "world_size": ranks.size,
-        "device": ranks.device.type,
-        "layout": runner.packer.layout,
-        "flex_attention": verdict.path.flex,
-        "head": "chunked" if verdict.path.chunked_head else "stock",
-        "parameters": total,
-        "trained_parameters": trained,
-        "versions": versions(recipe),
-    }
+    state = RunState(
+        format_version=FORMAT_VERSION,
+        status="running",
+        engine=recipe.engine.type,
+        world_size=ranks.size,
+        device=ranks.device.type,
+        layout=runner.packer.layout,
+        flex_attention=verdict.path.flex,
+        head="chunked" if verdict.path.chunked_head else "stock",
+        parameters=total,
+        trained_parameters=trained,
+        versions=versions(recipe),
+        **identity.to_json(),
+        **facts,
+    )
     rate = replace(prepared.rate, warmup=identity.warmup_steps)
     recipe = identity.recipe  # as it is stored, with the memory knobs as they were written
     if rate != prepared.rate:
@@ -110,9 +115,7 @@ def build_run(
     exporter = Exporter(base, model, adapter, DTYPES[options.save_dtype], renderer.template, prepared.stop_ids, dtype)
     trackers = builder.closing.enter_context(Trackers(recipe if ranks.first else None, folder, observer.warn))
     history = History(options, [])
-    writer = RunWriter(
-        recipe, identity, facts, folder, engine, scale, exporter, history, observer, trackers, builder.samples
-    )
+    writer = RunWriter(recipe, state, folder, engine, scale, exporter, history, observer, trackers, builder.samples)
     stepper = Stepper(engine, runner, options.seed, scale, _qk_clip(builder, runner))
     return Run(options, trainer, stepper, reference, rate, writer, stop, observer)
 

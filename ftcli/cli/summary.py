@@ -15,22 +15,22 @@ from ftcli.results import Trained
 def summary(outcome: Outcome) -> Trained:
     state, steps, evaluations = outcome.state, outcome.history.steps, outcome.history.evaluations
     facts: Trained = {
-        "status": state["status"],
+        "status": state.status,
         "output_dir": str(outcome.folder.path),
         "steps": len(steps),
-        "planned_steps": state["steps"],
+        "planned_steps": state.steps,
     }
-    if state["status"] == "stopped":
+    if state.status == "stopped" or state.model_step is None:
         return facts
     return {
         **facts,
         "already_finished": outcome.already_finished,
         "model": str(outcome.folder.model),
-        "model_step": state["model_step"],
+        "model_step": state.model_step,
         "seconds": sum(line["seconds"] for line in steps),
         "computed_tokens": sum(line["computed_tokens"] for line in steps),
         "loss": steps[-1]["loss"],
-        "eval": {"before": evaluations[0], "after": evaluations[state["model_step"]]} if evaluations else None,
+        "eval": {"before": evaluations[0], "after": evaluations[state.model_step]} if evaluations else None,
         "next": _next_command(outcome),
     }
 

@@ -87,4 +87,4 @@ def _train_here(recipe: "Recipe", overwrite: bool, resume_from: Path | None, as_
             if warning := idle_gpu_warning(recipe.engine.device):  # again, where it will not have scrolled away
                 warn(warning)
         ranks.gather(None)
-    return 128 + int(outcome.state["signal"]) if outcome.state["status"] == "stopped" else 0
+    return 128 + outcome.state.signal if outcome.state.status == "stopped" else 0

@@ -22,6 +22,7 @@ from ftcli.runs.folder import RunFolder
 from ftcli.runs.guards import check_output_dir
 from ftcli.runs.history import History
 from ftcli.runs.resume import Request, choose_start, with_pinned_revisions
+from ftcli.runs.state import RunState
 from ftcli.training.micro_batches import TooLargeError
 from ftcli.training.reference import Reference
 from ftcli.training.stopping import StopRequest
@@ -29,7 +30,7 @@ from ftcli.training.stopping import StopRequest
 
 @dataclass(frozen=True)
 class Outcome:
-    state: dict[str, Any]  # as in run.json
+    state: RunState  # as in run.json
     history: History
     prepared: Prepared
     folder: RunFolder

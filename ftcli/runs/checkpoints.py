@@ -11,10 +11,10 @@ import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -33,11 +33,13 @@ class DamagedError(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class Progress:
+class Progress(BaseModel):
+    """progress.json: what resuming needs besides the tensors."""
+
+    format_version: int = FORMAT_VERSION
     step: int
-    loss_scale: tuple[float, int]
-    history: list[dict[str, Any]]
+    loss_scale: tuple[float, int]  # fp16's, and the steps since it changed
+    history: list[dict[str, Any]]  # the lines of metrics.jsonl
     identity: dict[str, Any]
 
 
@@ -57,8 +59,7 @@ class Checkpoints:
         with self._writing(progress.step) as partial:
             for number, shard in enumerate(_shards(state), 1):
                 save_file(shard, partial / f"state-{number}.safetensors")
-            document = {"format_version": FORMAT_VERSION, **asdict(progress)}
-            (partial / "progress.json").write_text(json.dumps(document), encoding="utf-8")
+            (partial / "progress.json").write_text(json.dumps(progress.model_dump()), encoding="utf-8")
             checksums = {path.name: checksum(path) for path in sorted(partial.iterdir())}
             (partial / "checksums.json").write_text(json.dumps(checksums), encoding="utf-8")
 
@@ -113,9 +114,9 @@ def read_progress(checkpoint: Path) -> Progress:
         raise DamagedError(f"{Path(error.filename).name} is missing") from error
     except ValueError as error:
         raise DamagedError("its checksums cannot be read") from error
-    if document.pop("format_version") > FORMAT_VERSION:
+    if document["format_version"] > FORMAT_VERSION:
         raise InputError(f"{checkpoint} was written by a newer ftcli.\n  Upgrade ftcli.")
-    return Progress(**document)
+    return Progress.model_validate(document)
 
 
 @contextmanager

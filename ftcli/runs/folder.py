@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import ValidationError
 from safetensors import SafetensorError
 
 from ftcli.disk import staging
@@ -18,8 +19,8 @@ from ftcli.errors import InputError, RunError, first_line, listing
 from ftcli.recipe.load import dump_recipe
 from ftcli.recipe.schema import Recipe
 from ftcli.runs.checkpoints import Checkpoints
+from ftcli.runs.state import FORMAT_VERSION, RunState
 
-FORMAT_VERSION = 1
 STATE, RECIPE, REFERENCE = "run.json", "recipe.yaml", "reference.safetensors"
 METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
 FOLDERS = ("checkpoints", "evaluations", "export", "model", "trackers")
@@ -44,19 +45,20 @@ class RunFolder:
     def has_model(self) -> bool:
         return any(MODEL_FILE.fullmatch(path.name) for path in self.model.glob("*.safetensors"))
 
-    def state(self) -> dict[str, Any] | None:
-        """run.json, if it is one of ours."""
+    def state(self) -> RunState | None:
+        """run.json, if it is one of ours and is whole."""
         try:
-            state = json.loads((self.path / "run.json").read_bytes())
+            document = json.loads((self.path / STATE).read_bytes())
         except (OSError, ValueError):
             return None
-        if not isinstance(state, dict) or not {"format_version", "fingerprints"} <= state.keys():
+        match document:
+            case {"format_version": int(version), "fingerprints": _} if version > FORMAT_VERSION:
+                fix = "Upgrade ftcli, or choose another output_dir."
+                raise InputError(f"{self.path} was written by a newer ftcli.\n  {fix}")
+        try:
+            return RunState.model_validate(document)
+        except ValidationError:
             return None
-        if state["format_version"] > FORMAT_VERSION:
-            raise InputError(
-                f"{self.path} was written by a newer ftcli.\n  Upgrade ftcli, or choose another output_dir."
-            )
-        return state
 
     def has_damaged_state(self) -> bool:
         """Whether this is a run, or looks like one, whose run.json cannot be read."""
@@ -109,14 +111,14 @@ class RunFolder:
             fix = "Free some space and run the same command; it resumes from the last checkpoint, if there is one."
             raise RunError(f"Cannot write to {self.path}: {cause}.\n  {fix}") from error
 
-    def begin(self, recipe: Recipe, facts: dict[str, Any], history: list[dict[str, Any]], replace: bool) -> None:
+    def begin(self, recipe: Recipe, state: RunState, history: list[dict[str, Any]], replace: bool) -> None:
         """Old results go before run.json names the new run, so a kill cannot leave them under its name."""
         for name in ENTRIES:
             staging.remove_leftovers(self.path, name)
         self.manifest().save()  # a run of the first release has none yet
         if replace:
             self._remove_results()
-        self.set_status("running", facts)
+        self.save_state(state)
         if self.manifest().is_free(RECIPE):
             self.put(RECIPE, dump_recipe(recipe))
         else:
@@ -165,18 +167,14 @@ class RunFolder:
         with (self.path / METRICS).open("a", encoding="utf-8") as file:
             file.write(_json_line(line))
 
-    def set_status(self, status: str, facts: dict[str, Any]) -> None:
-        state = {"format_version": FORMAT_VERSION, "status": status, **facts}
-        if status != "running":
+    def save_state(self, state: RunState) -> None:
+        """Writes run.json. The logs get their checksums once the run has ended."""
+        if state.status != "running":
             self.manifest().seal(METRICS, SAMPLES)
-        self.put(STATE, json.dumps(state, indent=2) + "\n")
-
-    def set_failed(self, facts: dict[str, Any]) -> None:
-        with suppress(OSError):  # the disk may be what failed
-            self.set_status("failed", facts)
+        self.put(STATE, json.dumps(state.model_dump(exclude_unset=True), indent=2) + "\n")
 
 
-def open_run(path: Path) -> tuple[RunFolder, dict[str, Any]]:
+def open_run(path: Path) -> tuple[RunFolder, RunState]:
     """The run that `path` is, or is the model or a checkpoint of, with its run.json."""
     whole = Path(os.path.abspath(path))
     owner = (

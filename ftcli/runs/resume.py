@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ftcli.errors import InputError, listing
 from ftcli.observer import Observer
@@ -11,6 +10,7 @@ from ftcli.runs.checkpoints import DamagedError, Progress, read_progress
 from ftcli.runs.folder import RunFolder
 from ftcli.runs.guards import check_model_folder
 from ftcli.runs.identity import Identity
+from ftcli.runs.state import RunState
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Start:
     earlier: Identity | None = None  # this run, as it was when it last ran
     checkpoint: Path | None = None
     progress: Progress | None = None
-    finished: dict[str, Any] | None = None  # run.json, if there is nothing left to do
+    finished: RunState | None = None  # run.json, if there is nothing left to do
 
 
 def with_pinned_revisions(recipe: Recipe, folder: RunFolder, request: Request) -> Recipe:
@@ -34,8 +34,8 @@ def with_pinned_revisions(recipe: Recipe, folder: RunFolder, request: Request) -
     state = None if request.overwrite and not request.resume_from else home.state()
     if not state:
         return recipe
-    spec, earlier = recipe.base_model, Identity.from_json(state).recipe
-    if earlier.base_model.name == spec.name and spec.revision in (None, state.get("branch")):
+    spec, earlier = recipe.base_model, state.identity.recipe
+    if earlier.base_model.name == spec.name and spec.revision in (None, state.branch):
         spec = spec.model_copy(update={"revision": earlier.base_model.revision})
     commits = {(key, source.path): source.revision for key, source in earlier.data.sources()}
     sources = {
@@ -51,11 +51,11 @@ def with_pinned_revisions(recipe: Recipe, folder: RunFolder, request: Request) -
 
 def choose_start(identity: Identity, folder: RunFolder, request: Request, observer: Observer) -> Start:
     state = None if request.overwrite else folder.state()
-    earlier = Identity.from_json(state) if state else None
-    finished = bool(state and state["status"] == "finished" and folder.has_model() and not request.resume_from)
+    earlier = state.identity if state else None
+    finished = bool(state and state.status == "finished" and folder.has_model() and not request.resume_from)
     if earlier:
         _require_same(identity, earlier, finished, f"output_dir: {folder.path} holds another run")
-        if state and finished and (identity.steps == earlier.steps or state["last_step"] < earlier.steps):
+        if state and finished and (identity.steps == earlier.steps or state.last_step < earlier.steps):
             if fault := folder.model_manifest().fault(lambda name: name.endswith(".safetensors")):
                 fix = f"Restore it; or delete {folder.model}, and the same command makes it again."
                 raise InputError(f"{folder.model} is damaged: {fault}.\n  {fix}")

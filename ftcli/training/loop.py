@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass
-from typing import Any
 
 from ftcli.errors import FtcliError, is_out_of_memory
 from ftcli.observer import Observer
@@ -11,6 +10,7 @@ from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.trainers import Trainer as Options
 from ftcli.recipe.values import seconds
 from ftcli.runs.resume import Start
+from ftcli.runs.state import RunState
 from ftcli.trainers.base import Trainer
 from ftcli.training.micro_batches import TooLargeError
 from ftcli.training.reference import Reference
@@ -30,7 +30,7 @@ class Run:
     stop: StopRequest
     observer: Observer
 
-    def train(self, start: Start) -> dict[str, Any]:
+    def train(self, start: Start) -> RunState:
         """Returns what run.json holds at the end."""
         self.writer.check_space()
         if start.checkpoint:  # the starting weights are about to be replaced
@@ -44,7 +44,7 @@ class Run:
             self.writer.fail()
             raise
 
-    def _loop(self, step: int) -> dict[str, Any]:
+    def _loop(self, step: int) -> RunState:
         """Each turn settles the step just taken, then takes the next. So a resumed run enters where it left."""
         history, saved_at = self.writer.history, time.monotonic()
         while True:

@@ -18,8 +18,8 @@ from ftcli.runs.card import model_card
 from ftcli.runs.checkpoints import DamagedError, Progress, open_state, read_progress
 from ftcli.runs.folder import REFERENCE, RunFolder
 from ftcli.runs.history import History
-from ftcli.runs.identity import Identity
 from ftcli.runs.resume import Start
+from ftcli.runs.state import RunState, Status
 from ftcli.runs.trackers import Trackers
 from ftcli.training.reference import Reference
 from ftcli.training.step import LossScale
@@ -30,8 +30,7 @@ _CHECKPOINT_BYTES = {"adafactor": 4, "adamw_8bit": 8, "sgd": 8}  # for a trained
 @dataclass
 class RunWriter:
     recipe: Recipe  # for recipe.yaml
-    identity: Identity
-    facts: dict[str, Any]  # for run.json, besides the identity
+    state: RunState  # for run.json
     folder: RunFolder
     engine: Engine
     loss_scale: LossScale
@@ -54,10 +53,11 @@ class RunWriter:
         return self.saved_step
 
     def _open_folder(self, start: Start) -> None:
-        checkpoints, before = self.folder.checkpoints, self.folder.state() or {}
-        if "model_step" in before and not start.replace:  # that model stays in use until there is a new one
-            self.facts["model_step"] = before["model_step"]
-        self.folder.begin(self.recipe, self._state(), self.history.lines, start.replace)
+        checkpoints = self.folder.checkpoints
+        before = self.folder.state()
+        if before and before.model_step and not start.replace:  # that model stays in use until there is a new one
+            self.state = self.state.updated(model_step=before.model_step)
+        self.folder.begin(self.recipe, self.state, self.history.lines, start.replace)
         if start.checkpoint and start.checkpoint.resolve().parent != checkpoints.folder.resolve():
             checkpoints.adopt(start.checkpoint, self.saved_step)
             best = self.history.best_step()
@@ -77,9 +77,15 @@ class RunWriter:
     def save_checkpoint(self, step: int) -> None:
         if step <= self.saved_step:
             return
-        scale = (self.loss_scale.value, self.loss_scale.calm_steps)
-        progress, state = Progress(step, scale, self.history.lines, self.identity.to_json()), self.engine.state()
-        checkpoints, keep = self.folder.checkpoints, self.recipe.trainer.keep_checkpoints
+        progress = Progress(
+            step=step,
+            loss_scale=(self.loss_scale.value, self.loss_scale.calm_steps),
+            history=self.history.lines,
+            identity=self.state.identity.to_json(),
+        )
+        state = self.engine.state()
+        checkpoints = self.folder.checkpoints
+        keep = self.recipe.trainer.keep_checkpoints
         self._write(lambda: checkpoints.save(progress, state))
         deque(state, maxlen=0)  # the other ranks take part in gathering it
         self._write(lambda: checkpoints.keep_only([*checkpoints.steps()[:keep], self.history.best_step()]))
@@ -124,19 +130,22 @@ class RunWriter:
                     self.save_checkpoint(step)
             raise
 
-    def end(self, status: str, **facts: Any) -> dict[str, Any]:
-        state = self._state() | facts
-        self._write(lambda: self.folder.set_status(status, state))
+    def end(self, status: Status, **facts: int) -> RunState:
+        """Records how the run ended, with more fields of run.json."""
+        state = self.state.updated(status=status, **facts)
+        self._write(lambda: self.folder.save_state(state))
         self.engine.ranks.gather(None)  # no rank leaves, and so has the rest killed, while the first still writes
-        return {"status": status, **state}
+        return state
 
     def fail(self) -> None:
+        """Records that the run failed, without waiting for any other rank."""
         if self.engine.ranks.first:
-            self.folder.set_failed(self._state())
+            with suppress(OSError):  # the disk may be what failed
+                self.folder.save_state(self.state.updated(status="failed"))
 
     def check_space(self) -> None:
         """A run whose model cannot fit on the disk fails now, not at its end."""
-        trained, whole = self.facts["trained_parameters"], self.facts["parameters"]
+        trained, whole = self.state.trained_parameters, self.state.parameters
         model = (trained if self.exporter.saves_adapter else whole) * self.exporter.dtype.itemsize
         options, free = self.recipe.trainer, self.engine.ranks.from_first(self.folder.free_bytes)
         checkpoint = trained * _CHECKPOINT_BYTES.get(self.recipe.optimizer.type, 12)
@@ -158,9 +167,6 @@ class RunWriter:
     def _restore(self, checkpoint: Path, step: int) -> None:
         with open_state(checkpoint) if self.engine.ranks.first else nullcontext() as load:
             self.engine.restore(load, step)
-
-    def _state(self) -> dict[str, Any]:
-        return self.facts | self.identity.to_json()
 
     def _write(self, action: Callable[[], None]) -> None:
         if self.engine.ranks.first:

@@ -56,7 +56,7 @@ def with_ftcli(bench: Bench) -> str:
         engine={"attention": bench.recipe.engine.attention if bench.recipe else "auto"},
     )
     outcome = bench.train(recipe, watch)
-    speed = bench.figures["ftcli"] = _speed(bench, work, outcome.history.steps, outcome.state["memory"]["total"])
+    speed = bench.figures["ftcli"] = _speed(bench, work, outcome.history.steps, outcome.state.memory["total"])
     return "; ".join([_described(speed), *watch.warnings])
 
 

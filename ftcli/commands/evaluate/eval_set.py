@@ -53,15 +53,15 @@ def build_eval_set(
     recipe, has_training = _with_data(model.recipe, data, observer)
     rows = _some(prepared := prepare(recipe, observer), limit)
     for key, origin in prepared.origins.items() if data is None else ():
-        if has_training and origin.fingerprint != state["fingerprints"][key]:
+        if has_training and origin.fingerprint != state.fingerprints[key]:
             cause = f"{origin.name} has changed since training, so other rows would now be held out."
             raise InputError(f"{cause}\n  Restore it, or give rows that were not trained on with --data.")
-        if key.startswith("data.eval") and origin.fingerprint != state["fingerprints"][key]:
+        if key.startswith("data.eval") and origin.fingerprint != state.fingerprints[key]:
             observer.warn(f"{origin.name} has changed since training")
-    if not (data or has_training) and (known := state.get("data", {}).get("eval", {})).get("also_trained"):
+    if not (data or has_training) and (known := state.data.get("eval", {})).get("also_trained"):
         observer.warn("{also_trained:,} of {used:,} rows were trained on".format(**known))
     systems = {text for share in rows.shares for text in share.origin.store.summary.systems}
-    if len(usual := state.get("systems", [])) == 1 and systems - set(usual):
+    if len(usual := state.systems) == 1 and systems - set(usual):
         observer.warn("These rows do not all have the system message that training had")
     for warning in findings.losses(rows):
         observer.warn(warning)

@@ -27,7 +27,6 @@ from ftcli.observer import Observer
 from ftcli.recipe.rewards import reward_names
 from ftcli.results import Comparison, Evaluation
 from ftcli.runs.folder import RunFolder
-from ftcli.runs.identity import Identity
 from ftcli.trainers.advantages import combined
 from ftcli.trainers.base import Term
 from ftcli.trainers.grpo import entry_of
@@ -53,9 +52,7 @@ def evaluate(base: Model, tuned: Model, eval_set: EvalSet, output: Path | None, 
     if output and not eval_set.questions and not tuned.stored.scores:
         raise InputError("--output: nothing is generated for these rows.\n  Leave it out.")
     groups = np.array_split(np.random.RandomState(0).permutation(len(eval_set.rows)), min(_GROUPS, len(eval_set.rows)))
-    reference = Reference(
-        Identity.from_json(tuned.stored.state), eval_set.prepared.order, observer, list(map(list, groups))
-    )
+    reference = Reference(tuned.stored.state.identity, eval_set.prepared.order, observer, list(map(list, groups)))
     with ExitStack() as closing:
         builder = TrainerBuilder(tuned.recipe, eval_set.prepared, reference, alone(tuned.recipe), observer, [], closing)
         make_trainer = None if options.reward_specs else builder.trainer()  # rewards take the place of its loss

@@ -42,7 +42,7 @@ class Asking:
         if system is not None and not (self.stored.has_chats and self.merger.renderer.template):
             raise InputError("--system: this run has no chat template, so it has no place.\n  Leave it out.")
         self.system = system
-        self.usual: list[str] = [] if self.source.system else self.stored.state.get("systems", [])  # the rows' own
+        self.usual: list[str] = [] if self.source.system else self.stored.state.systems  # the rows' own
 
     def typed(self, prompt: str | None, values: Mapping[str, str], answer: str | None = None) -> Row:
         """The prompt stands for the one column of the templates that `values` does not give."""

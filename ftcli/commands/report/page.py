@@ -20,7 +20,7 @@ from ftcli.errors import InputError, first_line
 from ftcli.recipe.load import flattened
 from ftcli.runs.folder import RunFolder, json_lines, open_run
 from ftcli.runs.history import History
-from ftcli.runs.identity import Identity
+from ftcli.runs.state import RunState
 
 _ANSWERS = 8
 _LAST = ("grad_norm", "learning_rate", "tokens_per_second")
@@ -30,7 +30,7 @@ _UNCHARTED = ("split", "step", "seconds", "scored_tokens", "computed_tokens", "p
 @dataclass(frozen=True)
 class Run:
     name: str
-    state: dict[str, Any]
+    state: RunState
     keys: dict[str, Any]
     history: History
     evaluation: dict[str, Any] | None  # the latest of `ftcli evaluate`
@@ -50,7 +50,7 @@ def write_page(paths: Sequence[Path], output: Path | None, overwrite: bool) -> P
     html = environment.get_template("page.html").render(runs=runs, charts=_charts(runs), keys=_keys(runs), box=charts)
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--output: {output} is not a name for a page.\n  End it with .html.")
-    if any(is_among(output, input_files(Identity.from_json(state).recipe)) for _, state in opened):
+    if any(is_among(output, input_files(state.identity.recipe)) for _, state in opened):
         raise InputError(f"--output: {output} is one of the run's inputs.\n  Choose another file.")
     try:
         if output.is_dir() or (output.exists() and not overwrite and not is_our_page(output)):
@@ -70,8 +70,8 @@ def renew_page(folder: RunFolder) -> None:
             write_page([folder.path], None, overwrite=False)
 
 
-def _read(name: str, folder: RunFolder, state: dict[str, Any]) -> Run:
-    recipe, evaluation, predictions = Identity.from_json(state).recipe, None, []
+def _read(name: str, folder: RunFolder, state: RunState) -> Run:
+    recipe, evaluation, predictions = state.identity.recipe, None, []
     for number in [n for n in folder.evaluation_numbers() if (folder.evaluations / f"{n}/summary.json").exists()][-1:]:
         evaluation = json.loads((folder.evaluations / f"{number}/summary.json").read_bytes())
         predictions = json_lines(folder.evaluations / f"{number}/predictions.jsonl")

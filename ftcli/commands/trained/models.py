@@ -41,7 +41,7 @@ class Model:
     @property
     def stop_ids(self) -> list[int]:
         """Those that were trained come first."""
-        trained = self.stored.state.get("stop_ids") or self.merger.renderer.stop_ids
+        trained = self.stored.state.stop_ids or self.merger.renderer.stop_ids
         return list(dict.fromkeys([*trained, *self.base.stop_ids]))
 
     def restore(self, model: Any) -> Any | None:
@@ -74,6 +74,6 @@ def open_model(stored: Stored, tuned: bool = True) -> Model:
     precision = recipe.trainer.precision
     if precision != Precision.FP32 and not (has_bf16(device) if precision == Precision.BF16 else device.type == "cuda"):
         precision = Precision.FP32 if device.type != "cuda" else choose_precision(Precision.AUTO, device)
-    budget = stored.state.get("memory", {}).get("micro_batch_tokens", 2048)
+    budget = stored.state.memory.get("micro_batch_tokens", 2048)
     recipe = recipe.updated("trainer", precision=precision, micro_batch_tokens=budget)
     return Model(stored, tuned, recipe, *base_and_merger(recipe))

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from ftcli.data.formats.detect import RAW_TEXT
 from ftcli.data.sources.files import file_digest
@@ -17,8 +16,9 @@ from ftcli.recipe.models import BaseModel, ContinuedLora
 from ftcli.recipe.schema import Ddp, Device, Recipe
 from ftcli.runs.checkpoints import DamagedError, read_progress
 from ftcli.runs.folder import RunFolder, open_run
-from ftcli.runs.identity import CODE, Identity
+from ftcli.runs.identity import CODE
 from ftcli.runs.model_files import model_digests
+from ftcli.runs.state import RunState
 
 _FREE_TO_EDIT = ("README.md", "generation_config.json")  # in model/
 
@@ -26,7 +26,7 @@ _FREE_TO_EDIT = ("README.md", "generation_config.json")  # in model/
 @dataclass(frozen=True)
 class Stored:
     folder: RunFolder
-    state: dict[str, Any]  # as in run.json
+    state: RunState  # as in run.json
     recipe: Recipe  # as it was trained, but for one process that compiles nothing
     step: int
     checkpoint: Path | None  # None for the run's final model
@@ -40,12 +40,12 @@ class Stored:
     @property
     def has_chats(self) -> bool:
         """Or it was trained on raw text alone."""
-        return bool(self.state.get("has_chats", not self.recipe.data.text))
+        return not self.recipe.data.text if self.state.has_chats is None else self.state.has_chats
 
     @property
     def chat_sources(self) -> list[Source]:
         """The training sources with their column keys, but for raw text where there are others."""
-        data, facts = self.recipe.data, self.state.get("data", {}).get("train", {}).get("sources", [])
+        data, facts = self.recipe.data, self.state.data.get("train", {}).get("sources", [])
         raw = {source["key"] for source in facts if set(source["shapes"]) == {RAW_TEXT}}
         sources = {key: data.completed(one) for key, one in data.sources("train")}
         return [one for key, one in sources.items() if key not in raw and not one.text] or list(sources.values())
@@ -70,7 +70,7 @@ class Stored:
         for index, path in self.recipe.reward_files().items():
             if not path.is_file():
                 raise InputError(f"{self.folder.path} needs its reward's file, {path}.\n  Put it back.")
-            if file_digest(path) != self.state["fingerprints"][f"{CODE}{index}"]:
+            if file_digest(path) != self.state.fingerprints[f"{CODE}{index}"]:
                 warn(f"{path} has changed since training")
 
     def tuned(self) -> Recipe:
@@ -101,7 +101,7 @@ class Stored:
     def _require_base(self) -> None:
         """A model from the Hub is pinned to its commit, and a copy of it cannot be told from another."""
         name, fix = self.recipe.base_model.name, "Say where that model is now, with --base-model."
-        if os.path.isabs(name) and os.path.isabs(self.state["recipe"]["base_model"]["name"]):
+        if os.path.isabs(name) and os.path.isabs(self.state.recipe["base_model"]["name"]):
             self._require_same("base_model", Path(name), fix)
 
     def _require_same(self, key: str, path: Path, fix: str) -> None:
@@ -110,9 +110,9 @@ class Stored:
         if not path.exists():
             raise InputError(f"{self.folder.path} needs its {key}, {path}, which does not exist.\n  {fix}")
         if path.is_file():
-            change = "has other contents" if file_digest(path) != self.state["fingerprints"][key] else ""
+            change = "has other contents" if file_digest(path) != self.state.fingerprints[key] else ""
         else:
-            change = Identity.from_json(self.state).model_change(key, model_digests(path))
+            change = self.state.identity.model_change(key, model_digests(path))
         if change:
             raise InputError(f"{path} is not the {key} that {self.folder.path} was trained with: it {change}.\n  {fix}")
         self._verified.add(key)
@@ -121,7 +121,7 @@ class Stored:
 def open_stored(path: Path, base_model: Path | None = None, warn: Callable[[str], None] = lambda text: None) -> Stored:
     """`path` is a run, its model, or one of its checkpoints. `base_model` is where the run's base is now."""
     folder, state = open_run(path)
-    recipe = relocated(Identity.from_json(state).recipe, folder.path.absolute())
+    recipe = relocated(state.identity.recipe, folder.path.absolute())
     device = Device.CPU if recipe.engine.device == Device.CPU else Device.AUTO  # a run may be used on another machine
     recipe = recipe.model_copy(update={"engine": Ddp(device=device, attention="sdpa")})
     if base_model:
@@ -141,21 +141,21 @@ def open_stored(path: Path, base_model: Path | None = None, warn: Callable[[str]
     return stored
 
 
-def _model_step(folder: RunFolder, state: dict[str, Any], warn: Callable[[str], None]) -> int:
+def _model_step(folder: RunFolder, state: RunState, warn: Callable[[str], None]) -> int:
     """Checks every byte of model/ too. A run that is being made longer still has the model of its earlier end."""
     steps, manifest = folder.checkpoints.steps(), folder.model_manifest()
     other = f", or give a checkpoint, as in {folder.checkpoints.path(steps[0])}" if steps else ""
-    if "model_step" not in state or not folder.has_model():
-        cause = f"{folder.path} has no model yet: its status is {state['status']}."
-        if state["status"] == "finished":
+    if not state.model_step or not folder.has_model():
+        cause = f"{folder.path} has no model yet: its status is {state.status}."
+        if state.status == "finished":
             cause = f"The weights in {folder.model} are gone."
         raise InputError(f"{cause}\n  Let `ftcli train` finish it{other}.")
     if fault := manifest.fault(lambda name: name not in _FREE_TO_EDIT):
         fix = f"Restore it from a copy{other}. If the change is meant, delete {folder.model / MANIFEST}."
         raise InputError(f"{folder.model} is damaged: {fault}.\n  {fix}")
-    step = manifest.step or int(state["model_step"])
-    if state["status"] != "finished":
-        warn(f"The run has gone on since, and its status is {state['status']}. This is its model of step {step:,}")
+    step = manifest.step or state.model_step
+    if state.status != "finished":
+        warn(f"The run has gone on since, and its status is {state.status}. This is its model of step {step:,}")
     return step
 
 

@@ -1,0 +1,60 @@
+"""run.json: how far a run has come, which run it is, and what using its model needs to know."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from ftcli.runs.identity import Identity
+from ftcli.runs.model_files import Digests
+
+FORMAT_VERSION = 1
+Status = Literal["running", "finished", "failed", "stopped"]
+
+
+class RunState(BaseModel):
+    """The fields of run.json. One that has a default may be absent from a stored run, and is written only once set."""
+
+    model_config = ConfigDict(frozen=True)
+
+    format_version: int
+    status: Status
+    last_step: int = 0  # once it has finished or stopped
+    model_step: int | None = None  # of the weights in model/
+    signal: int = 0  # that stopped it
+
+    # Which run this is; see Identity.
+    recipe: dict[str, Any]
+    fingerprints: dict[str, Any]
+    tokens: str
+    steps: int
+    warmup_steps: int
+    model_files: dict[str, Digests] = {}
+    branch: str | None = None  # the base model's revision, before it was pinned to a commit
+
+    # Of the data, which may be gone by the time that the model is used.
+    data: dict[str, Any] = {}  # each split's counts, as in the dry run
+    warnings: list[str] = []
+    stop_ids: list[int] = []
+    has_chats: bool | None = None  # or it was trained on raw text alone
+    systems: list[str] = []  # up to two of the rows' different system messages
+
+    # How it ran.
+    engine: str = ""
+    world_size: int = 1
+    device: str = ""
+    layout: str = ""
+    flex_attention: bool = False
+    head: str = ""
+    memory: dict[str, Any] = {}  # the plan, as in the dry run
+    parameters: int = 0
+    trained_parameters: int = 0
+    versions: dict[str, str | None] = {}
+
+    @property
+    def identity(self) -> Identity:
+        """The stored recipe and fingerprints, to compare with another run's."""
+        return Identity.from_json(dict(self))
+
+    def updated(self, **changes: Any) -> "RunState":
+        """A copy with these fields set."""
+        return self.model_copy(update=changes)
