@@ -1,6 +1,7 @@
 """What is spared for speed and memory is really spared. test_families.py shows that it changes no result."""
 
 import copy
+import math
 import platform
 import resource
 import subprocess
@@ -12,8 +13,17 @@ from safetensors.torch import load_file
 from test_families import assert_matches_stock, checked, with_lora
 from test_memory import WIDE, kept_by_autograd
 from torch.utils.flop_counter import FlopCounterMode
-from toys import VOCABULARY, assert_same_tensors, example, gradients, save_model, tiny_model, uneven_examples
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from toys import (
+    VOCABULARY,
+    assert_same_tensors,
+    example,
+    gradients,
+    save_model,
+    tiny_config,
+    tiny_model,
+    uneven_examples,
+)
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from ftcli.build import run as run_builder
 from ftcli.data.packing import tree_batch
@@ -34,8 +44,24 @@ def changed(model):
         ("gemma2", set()),
     ],
 )
-def test_only_the_very_same_code_is_replaced(family, expected):
+def test_only_layers_that_compute_the_very_same_are_replaced(family, expected):
     assert changed(checked(tiny_model(family))[0].model) == expected
+
+
+def test_a_layer_is_known_by_its_results_and_not_by_its_code():
+    class Rewritten(LlamaMLP):
+        limit = math.inf
+
+        def forward(self, hidden):
+            gate = self.gate_proj(hidden).clamp(max=self.limit)
+            return self.down_proj(self.up_proj(hidden) * torch.nn.functional.silu(gate))
+
+    with torch.device("meta"):
+        mlp = Rewritten(tiny_config())
+        assert fused_layers.is_silu_mlp(mlp) and fused_layers.is_rms_norm(LlamaRMSNorm(8))
+        assert not fused_layers.is_silu_mlp(LlamaMLP(tiny_config(hidden_act="gelu")))
+    mlp.limit = 7
+    assert not fused_layers.is_silu_mlp(mlp)
 
 
 def test_a_wrong_stand_in_is_caught_and_undone(monkeypatch):

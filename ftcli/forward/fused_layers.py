@@ -1,9 +1,12 @@
-"""The same LoRA, RMS norm and gated MLP, with fewer tensors made and fewer kept for the backward pass.
+"""Fused layers: the same LoRA, RMS norm and gated MLP, with fewer tensors made and kept for the backward pass.
 
-A module is given one of these forward passes only if its own is the very code that it stands in for.
+A norm or an MLP is recognised by what it computes. A copy of it is given small made-up weights, and must then equal
+the formula to the bit. So no family is named here, and the model's own weights need not be loaded.
 """
 
+import inspect
 from collections.abc import Callable
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -11,12 +14,12 @@ import torch
 import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from transformers.activations import SiLUActivation
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+
+_WIDTH = 61  # a prime, so that a norm over groups of channels cannot pass
 
 
 def fuse_layers(model: nn.Module) -> Callable[[], None]:
-    """Returns what undoes it."""
+    """Gives every layer that has a fused form that forward pass. Returns what undoes it."""
     changed = {module: forward for module in model.modules() if (forward := _stand_in(module))}
     for module, forward in changed.items():
         module.forward = MethodType(forward, module)
@@ -28,12 +31,47 @@ def fuse_layers(model: nn.Module) -> Callable[[], None]:
     return undo
 
 
-def is_rms_norm(module: nn.Module) -> bool:
-    return _code(type(module)) == _code(LlamaRMSNorm)
+def is_rms_norm(module: Any) -> bool:
+    """Whether it computes weight * x / sqrt(mean(x^2) + epsilon), and rounds to x's type before the weight."""
+    if module._modules or list(module._parameters) != ["weight"] or not hasattr(module, "variance_epsilon"):
+        return False
+    x, weight = _made_up(8, _WIDTH).bfloat16(), _made_up(_WIDTH).bfloat16()
+    scale = torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + module.variance_epsilon)
+    return _computes(module, {"_parameters": {"weight": weight}}, x, expected=weight * (x * scale).to(x.dtype))
 
 
 def is_silu_mlp(module: nn.Module) -> bool:
-    return _code(type(module)) == _code(LlamaMLP) and type(module.act_fn) in (SiLUActivation, nn.SiLU)
+    """Whether it computes down_proj(silu(gate_proj(x)) * up_proj(x))."""
+    names = ("gate_proj", "up_proj", "down_proj")
+    if module._parameters or not module._modules.keys() >= set(names):
+        return False
+    gate, up, down = (partial(F.linear, weight=weight) for weight in _made_up(3, _WIDTH, _WIDTH))
+    children = module._modules | dict(zip(names, (gate, up, down), strict=True))
+    x = _made_up(8, _WIDTH)
+    return _computes(module, {"_modules": children}, x, expected=down(F.silu(gate(x)) * up(x)))
+
+
+def _made_up(*shape: int) -> Tensor:
+    """Random values from tiny to large, so that an epsilon or a clamp shows."""
+    rng = torch.Generator().manual_seed(0)
+    values = torch.randn(shape, generator=rng, device="cpu")
+    return values * torch.logspace(-4, 3, shape[0], device="cpu").view(-1, *[1] * (len(shape) - 1))
+
+
+@torch.no_grad()
+def _computes(module: nn.Module, parts: dict[str, Any], x: Tensor, expected: Tensor) -> bool:
+    """Whether a copy of the module that has these parts turns x into `expected`, and takes no other input."""
+    forward = type(module).forward
+    if len(inspect.signature(forward).parameters) != 2:
+        return False
+    trial = object.__new__(type(module))
+    vars(trial).update(vars(module) | parts | {"training": True})  # in training mode, any dropout shows
+    has_dropout = any(isinstance(child, nn.Dropout) and child.p for child in module.children())
+    try:
+        with torch.random.fork_rng(devices=[]):
+            return not has_dropout and torch.equal(forward(trial, x), expected)
+    except Exception:  # it is some other layer, which these parts do not fit
+        return False
 
 
 def _stand_in(module: Any) -> Callable[[Any, Tensor], Tensor] | None:
@@ -43,12 +81,6 @@ def _stand_in(module: Any) -> Callable[[Any, Tensor], Tensor] | None:
         second = module.lora_B["default"]  # under ZeRO-3, its weight is there only while it is called
         return _lora if second.bias is None and not hasattr(second.weight, "ds_id") else None
     return _norm if is_rms_norm(module) else _mlp if is_silu_mlp(module) else None
-
-
-def _code(kind: type[nn.Module]) -> tuple[Any, ...]:
-    """transformers copies Llama's classes into other families' files."""
-    code = getattr(kind.forward, "__code__", None)
-    return (code.co_code, code.co_names, code.co_consts) if code else ()
 
 
 def _lora(layer: Any, inputs: Tensor) -> Tensor:
