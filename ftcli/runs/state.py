@@ -48,7 +48,7 @@ class RunState(BaseModel):
     memory: dict[str, Any] = {}  # the plan, as in the dry run
     parameters: int = 0
     trained_parameters: int = 0
-    versions: dict[str, str | None] = {}
+    versions: dict[str, str] = {}
 
     @property
     def identity(self) -> Identity:

@@ -7,11 +7,11 @@ from conftest import JUDGED
 from hypothesis import given
 from hypothesis import strategies as st
 from reading import BYTES, interpret, merge, texts
-from test_dry_run import PUBLISHED, published  # noqa: F401
 from toys import CHATML
 
 from ftcli.data.records import DataError
 from ftcli.recipe.data import Task
+from tests.commands.test_dry_run import PUBLISHED, published  # noqa: F401
 
 
 def said(*turns):

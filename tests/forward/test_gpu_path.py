@@ -10,7 +10,6 @@ from attention_reference import dense, written_out
 from conftest import JUDGED, REWARDS
 from hypothesis import given
 from hypothesis import strategies as st
-from test_families import assert_matches_stock, checked, with_lora
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from toys import assert_same_tensors, example, gradients, stock_loss, tiny_model, uneven_examples
@@ -23,6 +22,7 @@ from ftcli.forward.self_check import self_check
 from ftcli.trainers.sft import CrossEntropy
 from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.step import Stepper
+from tests.forward.test_families import assert_matches_stock, checked, with_lora
 
 CPU, FLEX = torch.device("cpu"), Path("tree", chunked_head=True, flex=True)
 RUNS = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 5, 127, 128, 300])), min_size=1, max_size=3)

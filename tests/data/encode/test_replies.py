@@ -5,7 +5,6 @@ import json
 import pytest
 from conftest import ftcli
 from reading import merger
-from test_templates import A1, CALLED, TOOLS, U1, setting
 from toys import CHATML, save_model, tiny_model, toy_tokenizer
 from trl.chat_template_utils import qwen3_template
 
@@ -14,6 +13,7 @@ from ftcli.data.encode.rendering import Chat
 from ftcli.recipe.trainers import Grpo
 from ftcli.rewards.pool import RewardInput, RewardPool
 from ftcli.trainers.rollouts import Rollouts
+from tests.data.encode.test_templates import A1, CALLED, TOOLS, U1, setting
 
 OPENS_THINKING = CHATML.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
 REASONERS = "qwen3 qwen3_5_think deepseek_r1_distill_v2 glm4_7 gptoss nemotron_3_nano olmo3_think mistral_large_4"

@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 from conftest import ROWS
 from reading import BYTES, TEMPLATES
-from test_templates import FOLDER as TEMPLATES_FOLDER
 from toys import save_model, tiny_model
 
 from ftcli import validate
+from tests.data.encode.test_templates import FOLDER as TEMPLATES_FOLDER
 
-AWKWARD = Path(__file__).parent / "awkward"
-PUBLISHED = Path(__file__).parents[2] / "shared/data"
+AWKWARD = Path(__file__).parents[1] / "awkward"
+PUBLISHED = Path(__file__).parents[3] / "shared/data"
 
 
 def targets(dump):

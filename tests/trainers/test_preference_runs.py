@@ -9,13 +9,13 @@ from conftest import JUDGED
 from peft import LoraConfig, PeftModel, get_peft_model
 from reading import merge
 from safetensors.torch import load_file
-from test_preference_losses import chat, log_prob
-from test_resume import result, stop, unbroken  # noqa: F401
 from toys import CHATML, EOS, multimodal, save_model, tiny_model, toy_tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from ftcli.recipe.data import Task
 from ftcli.training.micro_batches import MicroBatchRunner
+from tests.runs.test_resume import result, stop, unbroken  # noqa: F401
+from tests.trainers.test_preference_losses import chat, log_prob
 
 LORA = {"r": 4}
 TRAINERS = ["dpo", "kto", "reward"]

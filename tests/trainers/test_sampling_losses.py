@@ -7,8 +7,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from test_preference_losses import PAIRS, WAYS, assert_equal, nudged, ours
-from test_sampler import runner_of
 from torch.nn.utils.rnn import pad_sequence
 from toys import example, tiny_model, uneven_examples
 
@@ -24,6 +22,8 @@ from ftcli.trainers.base import Term
 from ftcli.trainers.chord import Expert, mu_at
 from ftcli.trainers.gkd import Divergence
 from ftcli.trainers.grpo import PolicyGradient
+from tests.sampling.test_sampler import runner_of
+from tests.trainers.test_preference_losses import PAIRS, WAYS, assert_equal, nudged, ours
 
 
 def planned(*terms):

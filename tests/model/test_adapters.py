@@ -10,14 +10,14 @@ import torch
 from conftest import JUDGED, REWARDS, ROWS
 from peft import PeftModel
 from safetensors.torch import load_file
-from test_families import FASTEST, assert_matches_stock, checked, with_lora
-from test_resume import result, stop, unbroken  # noqa: F401
 from toys import END, EOS, assert_same_tensors, example, save_model, stock_loss, tiny_model, toy_tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
 from ftcli.build import run as run_builder
 from ftcli.forward.scorer import Path
+from tests.forward.test_families import FASTEST, assert_matches_stock, checked, with_lora
+from tests.runs.test_resume import result, stop, unbroken  # noqa: F401
 
 
 def rounded(model, kind):

@@ -6,8 +6,6 @@ from functools import partial
 import pytest
 import torch
 from conftest import ROWS
-from test_resume import result, unbroken
-from test_step import stepper, terms, weights
 from toys import TREE_FAMILIES, example, save_model, tiny_model, toy_tokenizer, uneven_examples
 from transformers import AutoModelForCausalLM
 
@@ -16,6 +14,8 @@ from ftcli.forward import attention, max_logits
 from ftcli.model.loading import checkpoint_activations
 from ftcli.optim.qk_clip import QkClip
 from ftcli.recipe.optimizers import Muon
+from tests.runs.test_resume import result, unbroken
+from tests.training.test_step import stepper, terms, weights
 
 
 @torch.no_grad()

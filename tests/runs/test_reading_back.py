@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 from conftest import JUDGED, ftcli
-from test_remote_data import CSV, Quiet, serving
-from test_resume import result, stop, unbroken  # noqa: F401
 
 from ftcli import RunError, evaluate
 from ftcli.commands.evaluate import evaluation
 from ftcli.model import base as model_base
+from tests.data.sources.test_remote_data import CSV, Quiet, serving
+from tests.runs.test_resume import result, stop, unbroken  # noqa: F401
 
 SHORT = ["--max-new-tokens", "2"]
 

@@ -6,13 +6,13 @@ import psutil
 import pytest
 from conftest import JUDGED, REWARDS, ROWS
 from reading import BYTES, interpret
-from test_resume import result, stop, unbroken  # noqa: F401
 from toys import save_model, tiny_model, toy_tokenizer
 from transformers import AutoModelForSequenceClassification
 
 from ftcli.data.records import DataError
 from ftcli.recipe.data import Task
 from ftcli.rewards.functions import BUILT_IN, Attempt
+from tests.runs.test_resume import result, stop, unbroken  # noqa: F401
 
 SAMPLING = {"max_new_tokens": 6}
 METHODS = {

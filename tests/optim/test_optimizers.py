@@ -7,9 +7,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from test_families import with_lora
-from test_resume import result, stop, unbroken  # noqa: F401
-from test_step import stepper, terms, weights
 from toys import assert_same_tensors, save_model, stock_loss, tiny_model, uneven_examples
 from transformers import Adafactor as TheirAdafactor
 
@@ -17,6 +14,9 @@ from ftcli.forward.scorer import Scorer
 from ftcli.model.weight_roles import hidden_matrices
 from ftcli.optim import muon, optimizers
 from ftcli.recipe.optimizers import Adafactor, AdamW, AdamW8bit, Muon, Sgd
+from tests.forward.test_families import with_lora
+from tests.runs.test_resume import result, stop, unbroken  # noqa: F401
+from tests.training.test_step import stepper, terms, weights
 
 MUON = Muon(type="muon", weight_decay=0.1, epsilon=1e-3)
 

@@ -10,8 +10,6 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file
-from test_families import assert_matches_stock, checked, with_lora
-from test_memory import WIDE, kept_by_autograd
 from torch.utils.flop_counter import FlopCounterMode
 from toys import (
     VOCABULARY,
@@ -29,6 +27,8 @@ from ftcli.build import run as run_builder
 from ftcli.data.packing import tree_batch
 from ftcli.forward import fused_layers, head
 from ftcli.forward.scorer import Scorer
+from tests.forward.test_families import assert_matches_stock, checked, with_lora
+from tests.memory.test_memory import WIDE, kept_by_autograd
 
 
 def changed(model):

@@ -2,12 +2,12 @@
 
 import pytest
 from reading import merge, texts
-from test_templates import A1, CASES, TOOLS, U1, call, message, setting
 from toys import CHATML, END, toy_tokenizer
 
 from ftcli.data.encode import long_chats
 from ftcli.data.encode.chat_template import ChatTemplate
 from ftcli.data.records import DataError
+from tests.data.encode.test_templates import A1, CASES, TOOLS, U1, call, message, setting
 
 TOKENIZER = toy_tokenizer()
 TOKENIZER.add_tokens(["<|mull|>", "<|done|>", "<|say|>", "<|said|>"], special_tokens=True)

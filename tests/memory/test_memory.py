@@ -6,8 +6,6 @@ import pytest
 import torch
 from conftest import JUDGED, REWARDS
 from safetensors.torch import load_file
-from test_families import checked, with_lora
-from test_resume import result, saved_steps, unbroken
 from toys import assert_same_tensors, example, save_model, tiny_config, tiny_model, toy_tokenizer
 
 from ftcli import Observer
@@ -23,6 +21,8 @@ from ftcli.recipe.load import load_recipe
 from ftcli.recipe.models import BaseModel, Lora
 from ftcli.recipe.values import size_in_bytes
 from ftcli.training import micro_batches as runner
+from tests.forward.test_families import checked, with_lora
+from tests.runs.test_resume import result, saved_steps, unbroken
 
 WIDE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
 EIGHT_B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}

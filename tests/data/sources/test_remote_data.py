@@ -17,9 +17,9 @@ import pytest
 import yaml
 from conftest import ROWS
 from huggingface_hub import HfFileSystem, constants
-from test_dry_run import targets
 
 from ftcli.data.sources import urls
+from tests.commands.test_dry_run import targets
 
 CSV = b"text,category\nq,007\nr,NA\n"
 
