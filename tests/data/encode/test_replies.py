@@ -31,7 +31,7 @@ def as_sampled(renderer, *messages, tools=None):
     return turn.prompt, turn.answer.removesuffix(renderer.tokens.spelling(turn.stop_id))
 
 
-@pytest.score.parametrize("name", REASONERS.split())
+@pytest.mark.parametrize("name", REASONERS.split())
 def test_what_a_template_writes_is_split_back_and_a_cut_thought_has_no_answer(name):
     renderer = renderer_of(name)
     prompt, text = as_sampled(renderer, U1, A1 | {"reasoning_content": "R1"})
@@ -39,7 +39,7 @@ def test_what_a_template_writes_is_split_back_and_a_cut_thought_has_no_answer(na
     assert renderer.replies.split(prompt, text[: text.index("R1") + 2])[:2] == ("R1", None)
 
 
-@pytest.score.parametrize(
+@pytest.mark.parametrize(
     ("name", "text", "parts"),
     [
         ("gemma4_v5", "<|channel>thought\nR1\n<channel|>A1", ("R1", "A1", "")),
@@ -73,7 +73,7 @@ def test_gemma_4_closes_the_thought_that_its_prompt_opens_after_a_tool_result():
     assert prompt.endswith("<|channel>thought\n") and text == "<channel|>A1"
 
 
-@pytest.score.parametrize("opened_by", ["the model", "the template"])
+@pytest.mark.parametrize("opened_by", ["the model", "the template"])
 def test_built_in_rewards_judge_the_answer_and_a_function_gets_the_whole_text(tmp_path, opened_by):
     (tmp_path / "own.py").write_text("def size(completions, **_):\n    return [len(text) for text in completions]")
     own = {"type": "python", "function": f"{tmp_path}/own.py:size"}
