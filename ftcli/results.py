@@ -21,6 +21,8 @@ class Trained(TypedDict):
 
 
 class Answer(TypedDict, total=False):
+    """What `generate` and `chat` give for one prompt: a model's text, a reward model's score, or an error."""
+
     source: str
     columns: dict[str, Any]  # the row's own
     generated: str
@@ -43,12 +45,16 @@ class Interval(TypedDict):
 
 
 class Comparison(TypedDict):
+    """One metric before and after tuning, with its change."""
+
     base: Interval
     tuned: Interval
     change: Interval
 
 
 class Evaluation(TypedDict):
+    """What `evaluate` gives."""
+
     step: int
     data: str
     rows: int
@@ -59,6 +65,8 @@ class Evaluation(TypedDict):
 
 
 class Exported(TypedDict):
+    """What `export` gives."""
+
     folder: str
     step: int
     dtype: str
@@ -67,12 +75,16 @@ class Exported(TypedDict):
 
 
 class CheckResult(TypedDict):
+    """One of `doctor`'s checks."""
+
     name: str
     status: Literal["passed", "failed", "skipped"]
     detail: str  # what was seen; for a failure the fix too, and for a skipped check the reason
 
 
 class Speed(TypedDict):
+    """One tool's speed and memory in `doctor`."""
+
     model: str  # its family
     parameters: int
     precision: str
@@ -85,6 +97,8 @@ class Speed(TypedDict):
 
 
 class Installed(TypedDict):
+    """The software on this machine."""
+
     system: str
     driver: str | None  # NVIDIA's
     versions: dict[str, str | None]  # None for what is not installed, here and in the next
@@ -92,6 +106,8 @@ class Installed(TypedDict):
 
 
 class Diagnosis(Installed):
+    """What `doctor` gives."""
+
     passed: bool  # no check failed
     device: dict[str, Any] | None
     free_bytes: dict[str, int] | None

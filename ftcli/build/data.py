@@ -1,4 +1,4 @@
-"""Recipe to tokens and a schedule: all that the dry run shows, and that training starts from."""
+"""Builds the data: tokenised splits, their order and the schedule. It loads no weights, so the dry run uses it too."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -98,6 +98,7 @@ class Prepared:
 
 
 def prepare(recipe: Recipe, observer: Observer) -> Prepared:
+    """Tokenises and splits the data, opens the frozen models' configs, and works out the schedule."""
     trainer, optimizer, task = recipe.trainer, recipe.optimizer, recipe.trainer.task
     base, merger = base_and_merger(recipe)
     train, held_out = build_splits(recipe.data, Tokeniser(merger, task, recipe.data.on_error == "skip", observer))
@@ -129,6 +130,7 @@ def prepare(recipe: Recipe, observer: Observer) -> Prepared:
 
 
 def order_of(split: Split, recipe: Recipe, batch_size: int) -> Order:
+    """The order in which steps of `batch_size` visit a split's rows, with each source's weight."""
     mix = tuple((len(part), part.shares[0].origin.source.weight) for part in split.by_source())
     return Order(mix, batch_size, recipe.trainer.seed if recipe.data.shuffle else None)
 

@@ -1,4 +1,4 @@
-"""Recipe to models in memory: the one that trains, and one that is frozen."""
+"""Builds the models in memory: the policy, which trains, and frozen ones such as a reference or a teacher."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext

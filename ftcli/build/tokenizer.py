@@ -1,4 +1,4 @@
-"""Recipe to a base model's description, and the Merger that makes its tokens."""
+"""Builds the tokenizer's side of a run: the base model's config, its chat template, and the Merger."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +22,7 @@ from ftcli.recipe.schema import Recipe
 
 
 def base_and_merger(recipe: Recipe) -> tuple[Base, Merger]:
+    """The base model's config and tokenizer, with any new tokens, and the Merger for the recipe's trainer."""
     options, trainer = recipe.preprocessing, recipe.trainer
     base = open_base(recipe.base_model, scalar=trainer.task == Task.SCORED_PAIRS)
     base = with_adapter(base, recipe.adapter.path) if isinstance(recipe.adapter, ContinuedLora) else base
@@ -41,6 +42,7 @@ def reward_merger(reward_model: Base) -> RewardMerger:
 def reward_example(
     merger: RewardMerger, reward_model: Base, source: str, prompt: list[dict[str, str]], text: str
 ) -> Example:
+    """A prompt and a sampled answer, in a reward model's own tokens."""
     said = [*prompt, {"role": "assistant", "content": text.replace(MARK, "")}]
     messages = tuple(Message(message["role"], (Part(message["content"]),)) for message in said)
     try:
@@ -53,6 +55,7 @@ def reward_example(
 
 
 def merger_for(options: Preprocessing, base: Base, task: Task, longest_sample: int = 0) -> Merger:
+    """The Merger that makes the kind of Example that `task` needs, under the chosen chat template."""
     templates = _templates(options, base)
     _require_read(options.chat_template_args, "".join(templates))
     # A new token that the template does not write can only be meant for the data to spell out.

@@ -1,4 +1,4 @@
-"""Recipe to a trainer, with the models and rewards that it needs."""
+"""Builds the trainer, with the frozen models and rewards that it needs. A new trainer is registered here."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -44,6 +44,8 @@ _LAYOUTS = ("single", "padded", "tree")  # slowest first
 
 @dataclass(frozen=True)
 class TrainerBuilder:
+    """Builds the recipe's trainer, and loads the frozen models and rewards that it declares."""
+
     recipe: Recipe  # with defaults resolved
     prepared: Prepared
     reference: Reference
@@ -53,7 +55,10 @@ class TrainerBuilder:
     closing: ExitStack
 
     def trainer(self) -> Callable[[MicroBatchRunner], Trainer]:
-        """Does what needs no weights, and tells `reference` which examples to score. The result takes the policy."""
+        """Returns a function that makes the trainer from the policy's runner.
+
+        It comes in two stages so that the reference can score the data, and leave memory, before the policy loads.
+        """
         options, order, cap = self.recipe.trainer, self.prepared.order, self.prepared.merger.cap
         train: Sequence[Example] = self.prepared.train
         held_out: Sequence[Example] = self.prepared.eval or []

@@ -55,6 +55,7 @@ def _root(
 
 
 def main() -> None:
+    """The entry point of the `ftcli` command."""
     gc.set_threshold(20_000)  # importing makes many objects and little garbage, and is most of a quick command
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # data may hold what the terminal's encoding lacks

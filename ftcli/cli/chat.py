@@ -1,3 +1,5 @@
+"""`ftcli chat`: its arguments, and the loop that reads a prompt and streams the answer."""
+
 import sys
 from contextlib import suppress
 

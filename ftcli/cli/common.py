@@ -52,25 +52,30 @@ def say(console: Console, text: str, label: tuple[str, str] = ("", "")) -> None:
 
 
 def warn(text: str) -> None:
+    """Prints a warning on stderr."""
     say(err, text, ("warning: ", "bold yellow"))
 
 
 def show_error(error: FtcliError) -> None:
+    """Prints an error on stderr, or each of a recipe's mistakes."""
     for item in error.problems if isinstance(error, RecipeError) else [error]:
         say(err, str(item), ("error: ", "bold red"))
 
 
 def print_json(document: Any) -> None:
+    """Prints the one document of `--json` on stdout."""
     print(json.dumps(document, indent=2, default=lambda unusable: None))
 
 
 def problems_json(error: FtcliError) -> list[dict[str, Any]]:
+    """A recipe's mistakes, as `--json` lists them."""
     problems = error.problems if isinstance(error, RecipeError) else ()
     return [asdict(problem) | {"key": ".".join(problem.key)} for problem in problems]
 
 
 @contextmanager
 def guarded(as_json: bool, debug: bool) -> Iterator[None]:
+    """Runs a command with the libraries quiet, and turns a failure into a short message and an exit status."""
     if not debug:
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")

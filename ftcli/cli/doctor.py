@@ -1,3 +1,5 @@
+"""`ftcli doctor`: its arguments, and the tables that it prints."""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -16,6 +16,7 @@ _OPEN, _CLOSE, _BAR = ("⟦", "⟧", "█") if out.encoding.startswith("utf") el
 
 
 def print_report(facts: dict[str, Any], whole_rows: bool) -> None:
+    """Prints the dry run's facts: some rows with their trained tokens marked, and then the counts."""
     for example in facts["examples"]:
         fate = f", dropped: {example['dropped']}" if example["dropped"] else ""
         out.print(printable(f"{example['source']} ({example['split']}{fate})"), style="bold")

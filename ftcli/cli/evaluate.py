@@ -1,3 +1,5 @@
+"""`ftcli evaluate`: its arguments, and the table that it prints."""
+
 from pathlib import Path
 from typing import Annotated
 

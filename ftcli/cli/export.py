@@ -1,3 +1,5 @@
+"""`ftcli export`: its arguments, and what it prints."""
+
 from pathlib import Path
 from typing import Annotated, Literal
 

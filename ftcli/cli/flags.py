@@ -22,10 +22,12 @@ Seed = Annotated[int, typer.Option(help="Decides what is drawn.", rich_help_pane
 
 
 def sampling(*values: float | None) -> dict[str, float | None]:
+    """The sampling flags' values, by their keys in trainer.sampling."""
     return dict(zip(("max_new_tokens", "temperature", "top_p", "top_k"), values, strict=True))
 
 
 def columns(pairs: list[str] | None) -> dict[str, str]:
+    """The values of `--set COLUMN=TEXT`, by column."""
     for pair in (pair for pair in pairs or () if "=" not in pair):
         raise InputError(f"--set: {pair} has no value.\n  Write COLUMN=TEXT.")
     return dict(pair.split("=", 1) for pair in pairs or ())

@@ -1,3 +1,5 @@
+"""`ftcli generate`: its arguments, and how answers are printed."""
+
 import sys
 from pathlib import Path
 from typing import Annotated

@@ -1,3 +1,5 @@
+"""`ftcli init`: its arguments, and the questions that it asks on a terminal."""
+
 import shlex
 import sys
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""`ftcli preprocess`: its arguments, and the choice between text and JSON."""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -16,11 +16,13 @@ _PLAIN_EVERY = 10  # seconds
 
 
 def duration(seconds: float) -> str:
+    """As hours:minutes:seconds."""
     return str(timedelta(seconds=round(seconds)))
 
 
 @contextmanager
 def display(rank: int = 0) -> Iterator[Observer]:
+    """The Observer for a command's process. Only the first rank shows progress."""
     shown = Display()
     try:
         yield _OtherRank(rank) if rank else shown
@@ -50,6 +52,8 @@ def _bar(transient: bool = False) -> Progress:
 
 
 class Display(Observer):
+    """The Observer that prints to stderr."""
+
     def __init__(self) -> None:
         self._bar = _bar()
         self._recent: deque[dict[str, Any]] = deque(maxlen=20)

@@ -1,3 +1,5 @@
+"""`ftcli report`: its arguments."""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""`ftcli schema`: prints the recipe's keys, as JSON Schema or Markdown."""
+
 from typing import Annotated
 
 import typer

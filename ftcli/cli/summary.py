@@ -13,6 +13,7 @@ from ftcli.results import Trained
 
 
 def summary(outcome: Outcome) -> Trained:
+    """The result of a run, as `--json` prints it."""
     state, steps, evaluations = outcome.state, outcome.history.steps, outcome.history.evaluations
     facts: Trained = {
         "status": state.status,
@@ -40,6 +41,7 @@ def _next_command(outcome: Outcome) -> str:
 
 
 def print_summary(facts: Trained) -> None:
+    """Prints how a run ended, and its evaluation before and after."""
     if facts["status"] == "stopped":
         saved = "a checkpoint is saved" if facts["steps"] else "there was nothing to save"
         out.print(f"Stopped after step {facts['steps']:,} of {facts['planned_steps']:,}; {saved}.")

@@ -1,3 +1,5 @@
+"""`ftcli train`: trains in this process, or launches a process for each device."""
+
 import os
 import sys
 from contextlib import redirect_stdout, suppress

@@ -1,3 +1,5 @@
+"""`ftcli validate`: its arguments, and what it prints."""
+
 import os
 from pathlib import Path
 from typing import Annotated

@@ -48,6 +48,7 @@ No, that is wrong: Canberra, and not Sydney, is the capital of Australia. Here i
 
 
 def export_model(stored: Stored, output: Path, asked: str, overwrite: bool, observer: Observer) -> Exported:
+    """Merges any adapter, saves the model in the type that is `asked`, and measures how much tuning it kept."""
     if asked not in list(Precision):
         raise InputError(f"--dtype: {asked} is not a type.\n  Write one of {', '.join(Precision)}.")
     dtype = Precision(asked)

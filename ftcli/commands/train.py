@@ -30,6 +30,8 @@ from ftcli.training.stopping import StopRequest
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a run ended, with its metrics and its data."""
+
     state: RunState  # as in run.json
     history: History
     prepared: Prepared
@@ -38,6 +40,7 @@ class Outcome:
 
 
 def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequest, observer: Observer) -> Outcome:
+    """Trains, or resumes, until the run finishes or is stopped. Every rank calls it."""
     assert recipe.output_dir is not None
     folder = RunFolder(recipe.output_dir, observer.warn)
     if ranks.first:

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class TokenSequence:
+    """One row of tokens, each with its weight in the loss. A token whose weight is not 0 is a target."""
+
     ids: NDArray[np.int32]
     weights: NDArray[np.float32]  # weights[i] is the loss weight of predicting ids[i]; weights[0] is 0
     columns: Mapping[str, Any] = field(default_factory=dict)  # numbers, or arrays with one for each target

@@ -20,6 +20,7 @@ def source_files(sources: Iterable[Source]) -> Iterator[Path]:
 
 
 def input_files(recipe: Recipe) -> Iterator[Path]:
+    """The data, the reward functions, the chat template, and the files of each local model."""
     yield from source_files(recipe.all_sources())
     yield from recipe.reward_files().values()
     if isinstance(template := recipe.preprocessing.chat_template, Path):

@@ -50,6 +50,8 @@ class Targets:
 
 @dataclass(frozen=True)
 class Batch:
+    """A micro-batch: the input of one forward pass, and the targets that are scored in it."""
+
     examples: Sequence[Example]
     input_ids: Indices  # [rows, tokens]; a tree is one row
     mask: Indices  # [rows, tokens]; 0 at padding
@@ -76,6 +78,7 @@ def runs_of(items: Iterable[T], size: Callable[[T], int], most: int) -> Iterator
 
 
 def shared_prefix(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
+    """How many tokens two sequences begin with alike."""
     length = min(len(a), len(b))
     differences = np.flatnonzero(a[:length] != b[:length])
     return int(differences[0]) if len(differences) else length
@@ -93,6 +96,7 @@ def _walk(sequences: Sequence[TokenSequence], previous: TokenSequence | None = N
 
 
 def tree_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
+    """The examples as one row, in which each distinct prefix stands once."""
     sequences = [sequence for example in examples for sequence in example.sequences]
     most = sum(map(len, sequences))
     ids, positions, ends = (np.empty(most, np.int64) for _ in range(3))
@@ -111,6 +115,7 @@ def tree_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
 
 
 def padded_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
+    """The examples as a row for each sequence, padded on the right."""
     sequences = [sequence for example in examples for sequence in example.sequences]
     width = max(map(len, sequences))
     ids, mask = np.zeros((2, len(sequences), width), np.int64)
@@ -132,6 +137,8 @@ def _targets(sequences: Sequence[TokenSequence], paths: Sequence[Indices], shift
 
 @dataclass(frozen=True)
 class Packer:
+    """Cuts examples into micro-batches within a budget of tokens, and deals them to the ranks."""
+
     layout: Layout
     budget: int  # tokens per micro-batch, padding included
     # Sequences share a forward pass only if their lengths give the same answer here; see `rope_group`.

@@ -25,6 +25,7 @@ class DataError(InputError):
 
 
 def too_large(place: str) -> DataError:
+    """The error for a row that is too long to be real."""
     fix = "Split it, or look there for a quote or bracket that is never closed."
     return DataError(place, f"is over the limit of {MAX_RECORD >> 20} million characters for a row", fix)
 
@@ -57,6 +58,8 @@ class Unusable:
 
 @dataclass
 class Record:
+    """One row of a file, with its place there."""
+
     file: str
     line: int  # where it starts; its number, in a file that has no lines
     raw: dict[str, Any] | str | DataError  # JSON text is parsed when it is needed, by the process that needs it
@@ -92,6 +95,7 @@ def loose(name: str) -> str:
 
 
 def json_fault(error: json.JSONDecodeError) -> str:
+    """What is wrong with a row's JSON, in words that follow its place."""
     return f"is not valid JSON: {error.msg.removesuffix(' at')}"
 
 

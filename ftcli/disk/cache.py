@@ -21,6 +21,7 @@ _OURS = re.compile(r"(tokens|url|hub)-[0-9a-f]{32}.*")
 
 
 def cache_root() -> Path:
+    """The folder of ftcli's cache."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ftcli")
     return Path(os.environ.get(VARIABLE) or usual).expanduser().absolute()
 

@@ -34,6 +34,8 @@ def checksum(path: Path) -> int:
 
 @dataclass
 class Manifest:
+    """The files that ftcli wrote in one folder."""
+
     folder: Path
     kind: Kind
     files: Checksums = field(default_factory=dict)
@@ -163,6 +165,7 @@ def writing_folder(path: Path, kind: Kind, step: int | None = None) -> Iterator[
 
 
 def in_the_way(folder: Path, names: list[str]) -> InputError:
+    """The error for files of the user's that stand where ftcli must write."""
     cause = f"{folder} holds {listing(names)}, which ftcli did not write, or which has changed since."
     return InputError(f"{cause}\n  Move that away or delete it, and run the same command.")
 

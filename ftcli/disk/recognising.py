@@ -25,6 +25,8 @@ MODEL_FILE = re.compile(
 
 
 class Kind(StrEnum):
+    """What a folder of ftcli's is."""
+
     RUN = "run"
     MODEL = "model"
     CHECKPOINT = "checkpoint"

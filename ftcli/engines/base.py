@@ -25,6 +25,8 @@ from ftcli.optim.two_stage import DIRECTION, WEIGHT, TwoStage
 
 @dataclass(frozen=True)
 class Setup:
+    """What every engine is built from."""
+
     scorer: Scorer
     ranks: Ranks
     optimizer: Callable[[Scorer], torch.optim.Optimizer]
@@ -32,6 +34,8 @@ class Setup:
 
 
 class Engine(ABC):
+    """Holds the weights on the devices, sums their gradients, and applies the optimizer."""
+
     lockstep = True  # whether every rank must run the same number of forward and backward passes
 
     def __init__(self, setup: Setup) -> None:

@@ -17,6 +17,8 @@ _BUCKET = 1 << 24  # elements in one all-reduce
 
 
 class DdpEngine(Engine):
+    """Data parallelism: each rank has the whole model."""
+
     lockstep = False
 
     def __init__(self, setup: Setup) -> None:

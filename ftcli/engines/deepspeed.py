@@ -36,6 +36,7 @@ def _import_deepspeed() -> Any:
 
 
 def zero_config(options: DeepSpeed, max_grad_norm: float | None, bf16: bool, pin_memory: bool) -> dict[str, Any]:
+    """DeepSpeed's config for the recipe's stage and offload."""
     zero: dict[str, Any] = {"stage": options.zero_stage, "overlap_comm": False}
     if options.zero_stage == 3:
         zero["stage3_param_persistence_threshold"] = SHARD_ABOVE
@@ -64,6 +65,8 @@ def _beyond_bf16(model: torch.nn.Module) -> dict[str, Tensor]:
 
 
 class DeepSpeedEngine(Engine):
+    """ZeRO: the optimizer's state is sharded, and by stage the gradients and weights too."""
+
     def __init__(self, setup: Setup, options: DeepSpeed, has_adapter: bool) -> None:
         scorer, ranks = setup.scorer, setup.ranks
         if scorer.compute_dtype == torch.float16:

@@ -25,6 +25,8 @@ _TIMEOUT = timedelta(hours=2)  # the others wait while the first rank loads or w
 
 @dataclass(frozen=True)
 class Ranks:
+    """The processes that train together, as one of them sees it, with ways to agree on small values."""
+
     device: torch.device
     rank: int = 0
     size: int = 1

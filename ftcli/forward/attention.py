@@ -150,6 +150,7 @@ def tree_attention(
     ftcli_cache: KeyValueCache | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
+    """Causal attention in which each token sees only its own prefix. transformers calls it in each layer."""
     unknown = [
         name for name, given in others.items() if given is not None and given is not False and name not in _INERT
     ]

@@ -82,6 +82,7 @@ def chunked_head(head: Any, config: Any, hidden: Tensor, keep: bool = False) -> 
 
 
 def stock_head(logits: Tensor) -> Head:
+    """A Head for logits that the model has already made, [rows, vocabulary]."""
     return Head([logits], lambda chunk: chunk.to(torch.float32, copy=True), logits.shape[-1])
 
 

@@ -20,6 +20,8 @@ class _Layer(NamedTuple):
 
 
 class KeyValueCache:
+    """Each layer's keys and values for one generation batch."""
+
     def __init__(self, paths: Sequence[Indices], counts: Sequence[int], most: int, device: torch.device) -> None:
         """`paths` say where each prompt's tokens are in their tree, and `counts` how many rows go on from each."""
         longest = max(map(len, paths))

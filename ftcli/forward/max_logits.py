@@ -11,12 +11,16 @@ CHUNK_LOGITS = 1 << 23  # held at once
 
 
 class Heads(NamedTuple):
+    """An attention layer's numbers of query and key heads, and their width."""
+
     queries: int
     keys: int
     width: int
 
 
 class MaxLogits:
+    """Collects the largest attention logits of a step, for QK-Clip."""
+
     def __init__(self) -> None:
         self.active = False
         self.largest: dict[nn.Module, Tensor] = {}  # by attention module: [heads], signed, before any soft-cap

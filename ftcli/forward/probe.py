@@ -39,6 +39,8 @@ def probe_examples(ids: list[int]) -> list[Example]:
 
 
 class Reading(NamedTuple):
+    """A model's scores and gradients on the probe."""
+
     scores: Tensor  # sequence after sequence, on the CPU
     gradients: dict[str, Tensor]  # of their mean; none if nothing trains
 
@@ -68,6 +70,8 @@ class Distance(NamedTuple):
 
 @dataclass
 class Probe:
+    """Runs the same few sequences on each path, for the self-check to compare."""
+
     scorer: Scorer
     score: Callable[[Batch], Scores]
     share: Callable[[Any], Any]  # gives every rank the first one's value

@@ -52,6 +52,8 @@ class Path:
 
 
 class Scorer(nn.Module):
+    """A language model as a function from a Batch to its targets' log-probabilities. Engines wrap this module."""
+
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, dropout: bool = True) -> None:
         super().__init__()
         self.model, self.device, self.compute_dtype = model, device, dtype

@@ -32,6 +32,8 @@ _FLOOR = {
 
 @dataclass
 class Verdict:
+    """The fastest path that agreed with the stock model."""
+
     path: Path
     reasons: list[str] = field(default_factory=list)  # why it is not the fastest path
     tolerance: float = 0.0  # on the mean difference in scores

@@ -10,6 +10,8 @@ from ftcli.model.loading import expert_count
 
 @dataclass(frozen=True)
 class Activations:
+    """Models the memory that one model needs for a training pass, or for a key-value cache."""
+
     model: ParameterCount
     size: int  # of an element, in the type that the model computes in
     on_cpu: bool

@@ -24,6 +24,7 @@ def described(facts: dict[str, Any]) -> str:
 
 
 def memory_warnings(plan: Plan) -> Iterator[str]:
+    """A warning if the estimate is over the device's memory, with what to change."""
     if plan.estimate.total > plan.devices.capacity:
         yield f"{_shortfall(plan)}. {advice(plan)}"
 

@@ -1,4 +1,4 @@
-"""What there is to plan for."""
+"""The devices that a memory plan is for: their kind, their number and their memory."""
 
 import os
 from contextlib import suppress
@@ -15,6 +15,8 @@ _LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory
 
 @dataclass(frozen=True)
 class Devices:
+    """The devices that a run will train on."""
+
     kind: str
     count: int
     capacity: int  # bytes on each

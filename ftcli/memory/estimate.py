@@ -22,6 +22,8 @@ _QUANTISED_BYTES = {Quantization.NF4: 0.516, Quantization.INT8: 1.0}  # for a we
 
 @dataclass(frozen=True)
 class Estimate:
+    """The bytes on one device, at the peak of a step."""
+
     weights: float
     gradients: float
     optimizer: float

@@ -19,6 +19,8 @@ from ftcli.recipe.models import ContinuedLora, Lora
 
 @dataclass(frozen=True)
 class ParameterCount:
+    """A model's parameters by their part in training, and the sizes that its activations depend on."""
+
     config: Any
     frozen: int
     quantisable: int  # of the frozen
@@ -39,6 +41,7 @@ class ParameterCount:
 
 
 def count_parameters(base: Base, adapter: Lora | ContinuedLora | None) -> ParameterCount:
+    """Counts from the config alone, with the adapter attached."""
     model = skeleton(base, torch.float32)
     head, layers = head_of(model), blocks(model)
     quantisable = _count(m.weight for m in model.modules() if type(m) in LINEAR and m is not head)

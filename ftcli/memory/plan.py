@@ -21,6 +21,8 @@ _KNOBS = {"precision", "micro_batch_tokens", "activation_checkpointing"}
 
 @dataclass(frozen=True)
 class Plan:
+    """A recipe with its memory settings chosen, and the estimate for them."""
+
     recipe: Recipe  # with the precision and the memory knobs resolved
     devices: Devices
     prepared: Prepared

@@ -17,6 +17,8 @@ _DOUBLINGS = 3
 
 
 class Load(NamedTuple):
+    """The sizes of one micro-batch that its memory depends on."""
+
     tokens: int
     scored: int
     queries: int  # summed over attention's blocks, each of which has its own copy of the prefix that it sees
@@ -59,6 +61,7 @@ def sharing_budget(steps: Sequence[Sequence[Example]], least: int) -> int:
 
 
 def loads(steps: Sequence[Sequence[Example]], budget: int, ranks: int, cap: int | None) -> Iterator[Load]:
+    """The sizes of each step's largest micro-batches, at this budget of tokens."""
     packer = Packer("tree", budget)
     for step in steps:
         cut = [Example("", tuple(TokenSequence(s.ids[:cap], s.weights[:cap]) for s in one.sequences)) for one in step]

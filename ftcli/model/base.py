@@ -27,6 +27,8 @@ from ftcli.recipe.models import BaseModel
 
 @dataclass(frozen=True)
 class Base:
+    """A model before its weights are loaded: its config, tokenizer and generation config."""
+
     spec: BaseModel  # with the revision pinned to a commit, for a Hub model
     config: Any
     tokenizer: Any
@@ -50,14 +52,17 @@ class Base:
 
 
 def is_classifier(config: Any) -> bool:
+    """Whether the checkpoint has a head that scores a sequence, as a reward model does."""
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
 def hub_options(spec: BaseModel) -> dict[str, Any]:
+    """The arguments that every `from_pretrained` of this model gets."""
     return {"revision": spec.revision, "trust_remote_code": spec.trust_remote_code}
 
 
 def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") -> Base:
+    """Reads all but a model's weights. `scalar` asks for a reward head, and `key` names the model in errors."""
     with explained(spec, key):
         if not os.path.isabs(spec.name):
             snapshot = Path(hf_hub_download(spec.name, "config.json", revision=spec.revision)).parent
@@ -106,6 +111,7 @@ def with_adapter(base: Base, folder: Path) -> Base:
 
 
 def saves_embeddings(modules_to_save: Sequence[str] | None) -> bool:
+    """Whether an adapter trains the embedding whole."""
     return any(word in name for name in modules_to_save or () for word in ("embed", "wte"))
 
 

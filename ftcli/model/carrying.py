@@ -31,6 +31,7 @@ def base_file(spec: BaseModel, name: str) -> Path | None:
 
 
 def copy_files(spec: BaseModel, folder: Path) -> None:
+    """Copies those of the base's tokenizer, processor and licence files that `folder` lacks."""
     for name in (name for name in _FILES if not (folder / name).exists()):
         if found := base_file(spec, name):
             shutil.copyfile(found, folder / name)

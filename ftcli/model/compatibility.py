@@ -13,6 +13,7 @@ _ROPE_BY_LAYER_TYPE = ("gemma3_text", "gemma3n_text", "olmo3")  # the only such 
 
 
 def write_for_older_transformers(folder: Path, tokenizer: Any) -> None:
+    """Adds the older names to the config and the tokenizer's config in `folder`."""
     _edit(folder / "config.json", _add_older_names)
     _edit(folder / "tokenizer_config.json", lambda config: _make_tokenizer_loadable(config, tokenizer))
 

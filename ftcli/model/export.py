@@ -20,6 +20,8 @@ from ftcli.model.rounding import round_stochastically
 
 @dataclass(frozen=True)
 class Exporter:
+    """Saves a trained model or adapter in a folder that transformers or peft loads."""
+
     base: Base
     model: Any
     adapter: Any | None  # peft's wrapper around `model`

@@ -93,6 +93,7 @@ def head_of(model: Any) -> Any:
 
 
 def parameter_shapes(model: nn.Module) -> list[tuple[str, torch.Size]]:
+    """Each parameter's name and shape, from which another rank can build the same model."""
     return [(name, parameter.shape) for name, parameter in model.named_parameters()]
 
 
@@ -133,12 +134,14 @@ def train_text_weights(model: Any) -> None:
 
 
 def expert_count(config: Any) -> int:
+    """The experts in each layer of a mixture of experts; 0 for a dense model."""
     names = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
     counts = [getattr(config.get_text_config(decoder=True), name, None) for name in names]
     return next((count for count in counts if isinstance(count, int) and count > 1), 0)
 
 
 def checkpoint_activations(model: Any) -> None:
+    """Has each layer recomputed in the backward pass."""
     if not model.supports_gradient_checkpointing:
         raise InputError(f"trainer.activation_checkpointing: {type(model).__name__} cannot do it.\n  Remove the key.")
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable

@@ -12,6 +12,7 @@ def _ropes(config: Any) -> list[dict[str, Any]]:
 
 
 def context_length(config: Any) -> int | None:
+    """The most tokens that the model takes, with any RoPE scaling. None if its config does not say."""
     length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     if not isinstance(length, int) or length <= 0:
         return None
@@ -35,6 +36,7 @@ def rope_group(config: Any, length: int) -> tuple[int, ...]:
 
 
 def dynamic_ropes(model: nn.Module) -> list[nn.Module]:
+    """The rotary embeddings that change with the longest sequence that they have seen."""
     return [module for module in model.modules() if "dynamic" in str(vars(module).get("rope_type", ""))]
 
 

@@ -39,6 +39,7 @@ def tf32(allowed: bool) -> Iterator[None]:
 
 
 def choose_precision(asked: Precision, device: torch.device) -> Precision:
+    """What is asked for, or for auto the fastest that the device does natively."""
     if asked == Precision.BF16 and device.type == "cuda" and not has_bf16(device):
         raise InputError("trainer.precision: this GPU has no bf16.\n  Write auto or fp16.")
     if asked != Precision.AUTO:

@@ -27,10 +27,12 @@ def stored_as(config: Any) -> str | None:
 
 
 def loading_options(kind: Quantization, config: Any) -> dict[str, Any]:
+    """The arguments of `from_pretrained` that quantise a model, unless it is stored so."""
     return {} if stored_as(config) else {"quantization_config": BitsAndBytesConfig(**SETTINGS[kind])}
 
 
 def quantised_layers(model: nn.Module) -> dict[str, Any]:
+    """The layers that bitsandbytes holds, by name."""
     return {name: m for name, m in model.named_modules() if type(m).__name__ in ("Linear4bit", "Linear8bitLt")}
 
 

@@ -19,6 +19,7 @@ def parameter_counts(model: Any) -> tuple[int, int]:
 
 
 def what_trains(model: Any, token_rows: Sequence[str]) -> Iterator[str]:
+    """Lines for the start of a run: how many parameters train, and in which layers."""
     parameters = dict(model.named_parameters())
     trained, total = parameter_counts(model)
     adapted, saved = (

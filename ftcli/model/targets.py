@@ -13,6 +13,7 @@ from ftcli.recipe.models import Lora
 
 
 def adapted_layers(model: Any, lora: Lora, saved: Sequence[str]) -> list[str]:
+    """The full names of the layers that get LoRA."""
     layers = {name: module for name, module in _modules(model).items() if isinstance(module, (*LINEAR, nn.Embedding))}
     if lora.target_modules == "all-linear":
         return [name for name, layer in layers.items() if _is_plain(model, name, layer) and not _within(name, saved)]
@@ -65,6 +66,7 @@ def short_names(targets: list[str], model: Any) -> list[str]:
 
 
 def ends_with(name: str, ending: str) -> bool:
+    """Whether a module's dotted name ends with these whole parts."""
     return f".{name}".endswith(f".{ending}")
 
 

@@ -45,6 +45,7 @@ def blocks(model: Any) -> list[nn.Module]:
 
 
 def is_router(model: Any, name: str, module: nn.Module) -> bool:
+    """Whether the layer chooses among experts."""
     parent, _, leaf = name.rpartition(".")
     experts, owner = expert_count(model.config), type(model.get_submodule(parent)).__name__
     named = "router" in f"{name} {owner}".lower() or leaf.endswith("expert_gate")

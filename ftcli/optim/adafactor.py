@@ -13,6 +13,8 @@ from ftcli.optim.two_stage import DIRECTION, Store, TwoStage
 
 
 class Adafactor(TwoStage):
+    """The optimizer. Its factored moments need each gradient whole."""
+
     def update(self, store: Store, learning_rate: float) -> None:
         for parameter, rate in self.rates.items():
             update = _normalised(store.read(parameter, DIRECTION), self.unsharded[parameter])

@@ -35,6 +35,8 @@ def newton_schulz(matrices: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
 
 
 class Muon(TwoStage):
+    """The optimizer. Orthogonalising needs each matrix whole."""
+
     def __init__(
         self,
         groups: list[dict[str, Any]],

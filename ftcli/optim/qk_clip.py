@@ -51,6 +51,8 @@ class _Lever:
 
 
 class QkClip:
+    """Finds the weights that scale each head's logits, and scales them after a step."""
+
     def __init__(self, scorer: Scorer, tau: float, probe: Callable[[], object]) -> None:
         """`probe` runs a batch through the model."""
         if scorer.path.layout != "tree":

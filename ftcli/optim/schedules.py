@@ -13,6 +13,8 @@ def in_steps(amount: int | float, total: int) -> int:
 
 @dataclass(frozen=True)
 class LearningRate:
+    """A schedule: warmup to a peak, and then a decay. Lengths are in steps."""
+
     peak: float
     schedule: Schedule
     total: int

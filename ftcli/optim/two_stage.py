@@ -14,6 +14,8 @@ WEIGHT, DIRECTION = "weight", "direction"
 
 
 class Peers(Protocol):
+    """What an optimizer needs of the ranks, to share its work among them."""
+
     @property
     def rank(self) -> int: ...
 

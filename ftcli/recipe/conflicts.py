@@ -18,6 +18,8 @@ from ftcli.recipe.trainers import Chord, Dpo, Gkd, Grpo, Precision
 
 @dataclass(frozen=True)
 class Conflict:
+    """A key that does not go with the rest of the recipe, or with this machine."""
+
     key: str
     cause: str
     fix: str
@@ -25,6 +27,7 @@ class Conflict:
 
 
 def conflicts(recipe: Recipe) -> Iterator[Conflict]:
+    """Every conflict among a recipe's keys."""
     yield from _models(recipe)
     yield from _trainer(recipe)
     yield from _sampling(recipe)

@@ -17,6 +17,8 @@ from ftcli.recipe.values import HUB_ID, Count, PositiveCountOrShare, Section, Te
 
 
 class Format(StrEnum):
+    """A file's format; auto goes by its extension."""
+
     AUTO = "auto"
     CSV = "csv"
     XLSX = "xlsx"
@@ -40,6 +42,8 @@ class Task(StrEnum):
 
 
 class Overflow(StrEnum):
+    """What becomes of a row that is over the length limit."""
+
     TRUNCATE = "truncate"
     TRUNCATE_PROMPT = "truncate_prompt"
     DROP = "drop"
@@ -47,6 +51,8 @@ class Overflow(StrEnum):
 
 
 class TrainOn(StrEnum):
+    """Which tokens of a conversation are in the loss."""
+
     ANSWERS = "answers"
     LAST_ANSWER = "last_answer"
     EVERYTHING = "everything"
@@ -95,6 +101,8 @@ READ_BY = {
 
 
 class Columns(Section):
+    """The keys that say which of a row's columns hold what."""
+
     system: Text | None = None
     """A template for the system message."""
     prompt: Text | None = None
@@ -159,6 +167,8 @@ class _Where(Section):
 
 
 class Source(Columns, _Where):
+    """One file, folder, URL or Hub data set, and how to read it."""
+
     @property
     def is_local(self) -> bool:
         return os.path.isabs(self.path)
@@ -170,6 +180,8 @@ class Source(Columns, _Where):
 
 
 class HeldOut(Section):
+    """Evaluation rows that are taken out of the training data."""
+
     hold_out: PositiveCountOrShare
     """The rows of data.train to evaluate on instead: a count, or a share below 1."""
     limit: Count | None = None
@@ -197,6 +209,8 @@ class _Sources(Section):
 
 
 class Data(Columns, _Sources):
+    """The rows to train and evaluate on."""
+
     shuffle: bool = True
     """Visit the rows in a new order each epoch."""
     on_error: Literal["stop", "skip"] = "stop"
@@ -253,6 +267,8 @@ def _typed(value: Any) -> Any:
 
 
 class Preprocessing(Section):
+    """The chat template, the length limit, and which tokens are trained."""
+
     global_max_sequence_length: Annotated[int, Field(ge=2)] | None = None
     """The most tokens in prompt, answer and stop token together; null is the model's context."""
     overflow: Overflow = Overflow.TRUNCATE

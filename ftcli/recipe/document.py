@@ -39,6 +39,8 @@ class Problem:
 
 
 class RecipeError(InputError):
+    """All of a recipe's mistakes at once."""
+
     def __init__(self, *problems: Problem) -> None:
         super().__init__("\n".join(map(str, problems)))
         self.problems = problems
@@ -52,6 +54,7 @@ class Scalar(str):
 
 
 def scalar(text: str, folder: Path, quoted: bool = False) -> Scalar:
+    """A value as written, which is relative to `folder` if it is a path."""
     value = Scalar(text)
     value.folder, value.quoted = folder, quoted
     return value
@@ -59,6 +62,8 @@ def scalar(text: str, folder: Path, quoted: bool = False) -> Scalar:
 
 @dataclass
 class Document:
+    """A recipe as plain containers, with the line of each key."""
+
     name: str
     folder: Path
     data: Any = None
@@ -72,6 +77,7 @@ class Document:
 
 
 def read(path: Path) -> Document:
+    """Reads a recipe's file."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -88,6 +94,7 @@ def read(path: Path) -> Document:
 
 
 def parse(text: str, name: str, folder: Path) -> Document:
+    """Reads YAML text. `name` is for messages, and paths in it are relative to `folder`."""
     document = Document(name, folder)
     try:
         node = yaml.compose(text, yaml.BaseLoader)

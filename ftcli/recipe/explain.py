@@ -20,6 +20,8 @@ _BOUNDS = {
 
 @dataclass(frozen=True)
 class Mistake:
+    """What is wrong at one key, and how to mend it."""
+
     key: Key
     cause: str
     fix: str
@@ -28,6 +30,7 @@ class Mistake:
 
 
 def explain(error: ErrorDetails) -> Mistake:
+    """One of pydantic's errors in the recipe's own terms."""
     kind, value = error["type"], error["input"]
     if kind == "extra_forbidden":
         return _unknown_key(_key(error["loc"][:-1]), str(error["loc"][-1]))

@@ -28,6 +28,7 @@ def source_of(data: str | os.PathLike[str], flag: str) -> Source:
 
 
 def sampling_of(default: Sampling, given: Mapping[str, float | None]) -> Sampling:
+    """The default with the flags that were given, checked as trainer.sampling is."""
     values = {name: value for name, value in given.items() if value is not None}
     greedy = {"top_p": 1, "top_k": None} if given.get("temperature") == 0 else {}
     sampling = _validated(Sampling, default.model_dump() | greedy | values, ("trainer", "sampling"), "")

@@ -14,6 +14,7 @@ _KINDS = {"integer": "a whole number", "number": "a number", "string": "text", "
 
 @cache
 def json_schema() -> Node:
+    """The recipe's JSON Schema."""
     return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | Recipe.model_json_schema()
 
 
@@ -54,6 +55,7 @@ def default(key: Key, of_type: str | None) -> Any:
 
 
 def all_keys(under: Key = ()) -> Iterator[Key]:
+    """Every key under a section, at any depth."""
     for name in fields(under):
         yield (*under, name)
         yield from all_keys((*under, name))

@@ -13,6 +13,7 @@ _KEYS = ("path", "name", "chat_template", "function")
 
 
 def without_credentials(recipe: Recipe) -> Recipe:
+    """The recipe as a run stores it, with each URL's password and tokens masked."""
     return _with_places(recipe, masked)
 
 

@@ -23,6 +23,7 @@ def launched_world() -> int | None:
 
 
 def nearest_existing(path: Path) -> Path:
+    """The path, or else the closest folder above it that exists."""
     return next(folder for folder in (path, *path.parents) if os.path.exists(folder))
 
 
@@ -58,6 +59,7 @@ def needs_bitsandbytes(recipe: Recipe) -> list[str]:
 
 
 def check_machine(recipe: Recipe) -> Iterator[Conflict]:
+    """What the recipe needs and this machine lacks, such as an extra."""
     if recipe.engine.type == "deepspeed" and find_spec("deepspeed") is None:
         fix = "Install ftcli with its deepspeed extra, as in pip install '.[deepspeed]', or use the fsdp engine."
         yield Conflict("engine.type", "needs deepspeed, which is not installed", fix)

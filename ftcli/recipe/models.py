@@ -9,11 +9,15 @@ from ftcli.recipe.values import AbsolutePath, Count, Fraction, ModelName, Sectio
 
 
 class Quantization(StrEnum):
+    """How bitsandbytes holds the frozen weights."""
+
     NF4 = "nf4"
     INT8 = "int8"
 
 
 class BaseModel(Section):
+    """A model on the Hub or in a folder."""
+
     name: ModelName
     """A Hugging Face Hub id or a model folder."""
     revision: Text | None = None
@@ -34,6 +38,8 @@ class _Adapter(Section):
 
 
 class Lora(_Adapter):
+    """A new LoRA adapter."""
+
     r: Count = 16
     """The rank of each update."""
     alpha: Annotated[float, Field(gt=0)] = 32
@@ -49,6 +55,8 @@ class Lora(_Adapter):
 
 
 class ContinuedLora(_Adapter):
+    """A saved LoRA adapter, trained further."""
+
     path: AbsolutePath
     """An adapter to go on training, such as runs/sft/model. It brings its rank, layers, tokenizer and template."""
 

@@ -9,6 +9,8 @@ from ftcli.recipe.values import CountOrShare, Fraction, PositiveCountOrShare, Se
 
 
 class Schedule(StrEnum):
+    """How the learning rate falls after warmup."""
+
     COSINE = "cosine"
     LINEAR = "linear"
     CONSTANT = "constant"
@@ -38,21 +40,29 @@ class _Moments(_Optimizer):
 
 
 class AdamW(_Moments):
+    """AdamW."""
+
     type: Literal["adamw"] = "adamw"
     """The optimizer."""
 
 
 class AdamW8bit(_Moments):
+    """AdamW with its moments in 8 bits, from bitsandbytes."""
+
     type: Literal["adamw_8bit"]
     """The optimizer."""
 
 
 class Adafactor(_Optimizer):
+    """Adafactor, which keeps almost no state."""
+
     type: Literal["adafactor"]
     """The optimizer."""
 
 
 class Sgd(_Optimizer):
+    """Stochastic gradient descent."""
+
     type: Literal["sgd"]
     """The optimizer."""
     momentum: Fraction = 0
@@ -60,6 +70,8 @@ class Sgd(_Optimizer):
 
 
 class Orthogonal(_Moments):
+    """The keys that muon and muon_clip share."""
+
     momentum: Fraction = 0.95
     """For muon and muon_clip: the matrices' momentum, 0.95 by default."""
     nesterov: bool = True
@@ -69,11 +81,15 @@ class Orthogonal(_Moments):
 
 
 class Muon(Orthogonal):
+    """Muon for the hidden matrices, and AdamW for the rest."""
+
     type: Literal["muon"]
     """The optimizer."""
 
 
 class MuonClip(Orthogonal):
+    """Muon with QK-Clip, which bounds the attention logits."""
+
     type: Literal["muon_clip"]
     """The optimizer."""
     tau: Annotated[float, Field(gt=0)] = 100

@@ -37,11 +37,15 @@ class _Computed(_Reward):
 
 
 class Math(_Computed):
+    """Rewards an answer that is mathematically equal to the right one."""
+
     type: Literal["math"]
     """The kind of reward; see docs/sampling.md."""
 
 
 class ExactMatch(_Computed):
+    """Rewards an answer that is the right one, as text."""
+
     type: Literal["exact_match"]
     """The kind of reward."""
     pattern: Pattern | None = None
@@ -49,6 +53,8 @@ class ExactMatch(_Computed):
 
 
 class Regex(_Computed):
+    """Rewards an answer in which a pattern is found."""
+
     type: Literal["regex"]
     """The kind of reward."""
     pattern: Pattern
@@ -56,6 +62,8 @@ class Regex(_Computed):
 
 
 class Json(_Computed):
+    """Rewards an answer that is JSON."""
+
     type: Literal["json"]
     """The kind of reward."""
     keys: list[Text] = Field(default_factory=list)
@@ -63,6 +71,8 @@ class Json(_Computed):
 
 
 class Length(_Computed):
+    """Rewards a sample for being near a length."""
+
     type: Literal["length"]
     """The kind of reward."""
     target: Count = 1
@@ -70,6 +80,8 @@ class Length(_Computed):
 
 
 class Python(_Computed):
+    """A reward function of the user's."""
+
     type: Literal["python"]
     """The kind of reward."""
     function: Annotated[Text, BeforeValidator(_function)]
@@ -79,11 +91,14 @@ class Python(_Computed):
 
 
 class Model(BaseModel, _Reward):
+    """A reward model."""
+
     type: Literal["model"]
     """The kind of reward."""
 
 
 def reward_in_full(value: Any) -> Any:
+    """A reward that is written as one word, as the mapping that it stands for."""
     if not isinstance(value, str):
         return value
     return {"type": "python", "function": value} if ".py" in value else {"type": value}

@@ -15,12 +15,16 @@ from ftcli.recipe.values import AbsolutePath, Count, Section, Size, default_type
 
 
 class Offload(StrEnum):
+    """What DeepSpeed keeps in CPU memory."""
+
     NONE = "none"
     OPTIMIZER = "optimizer"
     ALL = "all"
 
 
 class Device(StrEnum):
+    """The kind of device to train on."""
+
     AUTO = "auto"
     CPU = "cpu"
     CUDA = "cuda"
@@ -49,16 +53,22 @@ class _Engine(Section):
 
 
 class Ddp(_Engine):
+    """The whole model on each device."""
+
     type: Literal["ddp"] = "ddp"
     """ddp keeps the whole model on each device; fsdp and deepspeed shard it."""
 
 
 class Fsdp(_Engine):
+    """The model sharded by PyTorch's FSDP2."""
+
     type: Literal["fsdp"]
     """PyTorch's FSDP2: weights, gradients and optimizer state are sharded."""
 
 
 class DeepSpeed(_Engine):
+    """The model sharded by DeepSpeed ZeRO."""
+
     type: Literal["deepspeed"]
     """DeepSpeed ZeRO."""
     zero_stage: Annotated[int, Field(ge=1, le=3)] = 3

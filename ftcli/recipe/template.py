@@ -23,6 +23,7 @@ def split(template: str) -> tuple[str, ...]:
 
 
 def columns(template: str) -> tuple[str, ...]:
+    """The names of the columns that a template uses."""
     return split(template)[1::2]
 
 

@@ -17,16 +17,22 @@ from ftcli.recipe.values import Count, Duration, Section, default_type, short_fo
 
 
 class SftLoss(StrEnum):
+    """The losses of sft."""
+
     CROSS_ENTROPY = "next_token_softmax_cross_entropy"
 
 
 class SftMetric(StrEnum):
+    """What sft's best step can be chosen by."""
+
     LOSS = "loss"
     PERPLEXITY = "perplexity"
     TOKEN_ACCURACY = "token_accuracy"
 
 
 class DpoLoss(StrEnum):
+    """The losses of dpo."""
+
     SIGMOID = "sigmoid"
     HINGE = "hinge"
     IPO = "ipo"
@@ -38,50 +44,70 @@ class DpoLoss(StrEnum):
 
 
 class KtoLoss(StrEnum):
+    """The losses of kto."""
+
     KTO = "kto"
 
 
 class RewardLoss(StrEnum):
+    """The losses of a reward model."""
+
     BRADLEY_TERRY = "bradley_terry"
 
 
 class PreferenceMetric(StrEnum):
+    """What the best step of dpo, kto or a reward model can be chosen by."""
+
     LOSS = "loss"
     ACCURACY = "accuracy"
     MARGIN = "margin"
 
 
 class GkdLoss(StrEnum):
+    """The losses of gkd."""
+
     JSD = "generalised_jsd"
 
 
 class GkdMetric(StrEnum):
+    """What gkd's best step can be chosen by."""
+
     LOSS = "loss"
     DIVERGENCE = "divergence"
 
 
 class GrpoLoss(StrEnum):
+    """The losses of grpo."""
+
     GRPO = "grpo"
     DAPO = "dapo"
     DR_GRPO = "dr_grpo"
 
 
 class GrpoMetric(StrEnum):
+    """What grpo's best step can be chosen by."""
+
     REWARD = "reward"
 
 
 class Scaling(StrEnum):
+    """The rewards whose standard deviation divides an advantage."""
+
     GROUP = "group"
     BATCH = "batch"
     NONE = "none"
 
 
 class Ratio(StrEnum):
+    """Whether the importance ratio is a token's own or its sequence's."""
+
     TOKEN = "token"
     SEQUENCE = "sequence"
 
 
 class Precision(StrEnum):
+    """A floating-point type."""
+
     AUTO = "auto"
     FP32 = "fp32"
     BF16 = "bf16"
@@ -93,6 +119,8 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Sampling(Section):
+    """How samples are drawn."""
+
     max_new_tokens: Count = 256
     """The most tokens in a sample, with its stop token."""
     temperature: Annotated[float, Field(ge=0)] = 1
@@ -104,6 +132,8 @@ class Sampling(Section):
 
 
 class Chord(Section):
+    """Cross-entropy on expert answers, mixed into grpo's loss."""
+
     expert: Annotated[Source | None, short_form("train", Path | Source | None)] = None
     """The rows to imitate, as a path or with the keys of data.train; null is data.train with its answers."""
     batch_size: Count | None = None
@@ -121,6 +151,8 @@ class Chord(Section):
 
 
 class Common(Section):
+    """The keys that every trainer has, and what a trainer may declare."""
+
     learning_rates: ClassVar[tuple[float, float]] = (2e-4, 1e-5)  # the default with an adapter, and without
     has_dropout: ClassVar[bool] = False
     logit_copies: ClassVar[int] = 4  # how many tensors the size of a chunk's logits the loss holds at once
@@ -207,6 +239,8 @@ class Common(Section):
 
 
 class Sft(Common):
+    """Supervised fine-tuning."""
+
     has_dropout = True
 
     type: Literal["sft"] = "sft"
@@ -245,6 +279,8 @@ class Referring(_Preference):
 
 
 class Dpo(Referring):
+    """Direct preference optimisation and its relatives, on chosen and rejected answers."""
+
     type: Literal["dpo"]
     """The training method."""
     loss: DpoLoss = DpoLoss.SIGMOID
@@ -267,6 +303,8 @@ class Dpo(Referring):
 
 
 class Kto(Referring):
+    """Kahneman-Tversky optimisation, on answers that are labelled good or bad."""
+
     type: Literal["kto"]
     """The training method."""
     loss: KtoLoss = KtoLoss.KTO
@@ -282,6 +320,8 @@ class Kto(Referring):
 
 
 class Reward(_Preference):
+    """Training a reward model, on chosen and rejected answers."""
+
     logit_copies = 0
 
     type: Literal["reward"]
@@ -297,6 +337,8 @@ class Reward(_Preference):
 
 
 class Samples(Common):
+    """A trainer that can draw samples."""
+
     sampling: Sampling = Field(default_factory=Sampling)
     """For gkd and grpo: how samples are drawn. The model's own generation settings are not used."""
 
@@ -306,6 +348,8 @@ class Samples(Common):
 
 
 class Gkd(Samples):
+    """Generalised knowledge distillation from a teacher."""
+
     logit_copies = 10
 
     type: Literal["gkd"]
@@ -340,6 +384,8 @@ class Gkd(Samples):
 
 
 class Grpo(Samples):
+    """Group-relative policy optimisation, on rewarded samples."""
+
     learning_rates = (1e-5, 1e-6)
     keeps_reference = True
 

@@ -13,6 +13,8 @@ _SIZE = r"(0*[1-9]\d*(?:\.\d+)?|0\.\d*[1-9]\d*) ?([MGT])(i?)B"
 
 
 class Section(BaseModel):
+    """A part of a recipe. It refuses unknown keys, and cannot be changed."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
@@ -35,6 +37,7 @@ def default_type(name: str) -> BeforeValidator:
 
 
 def absolute(value: Any) -> Any:
+    """A path as written, made absolute from the folder that it is relative to."""
     if not isinstance(value, str) or not value:
         return value
     if "://" in value:
@@ -50,6 +53,7 @@ def _folder_or_hub_id(value: Any) -> Any:
 
 
 def is_number(value: Any) -> bool:
+    """Whether a value is a number or a percentage, or text that spells one."""
     return isinstance(value, int | float | str) and bool(re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e-?\d+)?%?", str(value)))
 
 
@@ -65,6 +69,7 @@ def long_form(key: str, value: Any) -> Any:
 
 
 def short_form(key: str, written: Any) -> BeforeValidator:
+    """Lets a section be written as the value of its one main key."""
     return BeforeValidator(lambda value: long_form(key, value), json_schema_input_type=written)
 
 
@@ -78,12 +83,14 @@ def _count_or_share(value: Any) -> int | float:
 
 
 def seconds(duration: str) -> float:
+    """Of a duration such as 15min."""
     match = re.fullmatch(_DURATION, duration)
     assert match is not None
     return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0]]
 
 
 def size_in_bytes(size: str) -> int:
+    """Of a size such as 24GB."""
     match = re.fullmatch(_SIZE, size)
     assert match is not None
     return int(float(match[1]) * (1024 if match[3] else 1000) ** ("MGT".index(match[2]) + 2))

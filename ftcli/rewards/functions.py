@@ -12,12 +12,16 @@ _PROSE = re.compile(r"\\boxed|\\[(\[]|(?<!\\)\$|\n|(?<![\\\w{])([A-Za-z]{3,}\b|[
 
 
 class Attempt(NamedTuple):
+    """What a built-in reward sees of a sample."""
+
     text: str | None  # None if the sample ended while it was reasoning
     tokens: int
     answer: str | None  # the row's own
 
 
 def exact_match(options: Options, attempt: Attempt) -> float | None:
+    """1 if the sample is the right answer. With a pattern, their last matches are compared."""
+
     def part(text: str) -> str | None:
         matches = list(re.finditer(options["pattern"] or r"(?s).+", text))
         return (matches[-1][min(1, matches[-1].re.groups)] or "").strip() if matches else None
@@ -28,10 +32,12 @@ def exact_match(options: Options, attempt: Attempt) -> float | None:
 
 
 def regex(options: Options, attempt: Attempt) -> float:
+    """1 if the pattern is found."""
     return float(attempt.text is not None and bool(re.search(options["pattern"], attempt.text)))
 
 
 def is_json(options: Options, attempt: Attempt) -> float:
+    """1 for a JSON object that has the keys; with no keys, for a list too."""
     try:
         value = json.loads(attempt.text or "", parse_constant=int)  # NaN is not JSON, and int refuses it
     except (ValueError, RecursionError):
@@ -43,10 +49,12 @@ def is_json(options: Options, attempt: Attempt) -> float:
 
 
 def length(options: Options, attempt: Attempt) -> float:
+    """Minus the distance from the target length, as a share of the longest sample."""
     return float(-abs(attempt.tokens - options["target"]) / options["max_new_tokens"])
 
 
 def math(options: Options, attempt: Attempt) -> float | None:
+    """1 if math-verify finds the sample's answer equal to the right one."""
     from math_verify import verify
 
     gold = _gold(attempt.answer) if attempt.answer else []

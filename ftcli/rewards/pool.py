@@ -34,11 +34,15 @@ class RewardInput(NamedTuple):
 
 
 class RewardScores(NamedTuple):
+    """Each reward's value for each sample."""
+
     values: dict[str, list[float | None]]  # by reward
     logged: dict[str, float]  # what the user's functions asked to have logged
 
 
 class RewardPool:
+    """Runs the rewards in a worker process, so that one that hangs or crashes can be named and ended."""
+
     def __init__(self, options: Common, steps: int, steps_per_epoch: int, replies: ReplyFormat) -> None:
         named = zip(reward_names(options.reward_specs), options.reward_specs, strict=True)
         longest = {"max_new_tokens": options.longest_sample}

@@ -26,6 +26,7 @@ def _entries(train: Split, tokens: Tokens, replies: ReplyFormat) -> list[RewardI
 
 
 def require_answers(rewards: list[WrittenReward], split: Split, tokens: Tokens) -> None:
+    """Raises if a reward compares with the right answer, and the rows have none."""
     needy = [reward.type for reward in rewards if reward.type in _NEED_ANSWERS]
     if needy and not any(entry.answer for entry in _entries(split, tokens, ReplyFormat())):
         cause = f"trainer.rewards: {needy[0]} needs each row's right answer, and the {split.name} rows have none."

@@ -74,6 +74,7 @@ def _described(error: BaseException, options: dict[str, Any]) -> str:
 
 
 def main() -> None:
+    """Answers the RewardPool's requests until it closes the pipe."""
     replies, requests = os.fdopen(os.dup(1), "wb"), os.fdopen(os.dup(0), "rb")
     os.dup2(2, 1)  # what the user's code prints
     outlive_readers()

@@ -14,6 +14,7 @@ from ftcli.runs.history import History
 
 
 def model_card(recipe: Recipe, exporter: Exporter, history: History, step: int) -> str:
+    """The README.md of a saved model."""
     base = recipe.base_model
     header: dict[str, Any] = {"library_name": "peft" if exporter.saves_adapter else "transformers", "tags": ["ftcli"]}
     if not os.path.isabs(base.name):
@@ -46,6 +47,7 @@ def model_card(recipe: Recipe, exporter: Exporter, history: History, step: int) 
 
 
 def loading_code(recipe: Recipe, exporter: Exporter) -> str:
+    """Python that loads the saved model as training had it."""
     base, auto = recipe.base_model, auto_class(exporter.base).__name__
     trust = ", trust_remote_code=True" if base.trust_remote_code else ""
     # Some versions of transformers leave an attention soft-cap out unless told otherwise.

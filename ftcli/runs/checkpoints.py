@@ -30,7 +30,7 @@ SHARD_BYTES = 2 << 30  # bounds the memory that saving needs
 
 
 class DamagedError(Exception):
-    pass
+    """A checkpoint is not as it was written."""
 
 
 class Progress(BaseModel):
@@ -44,6 +44,8 @@ class Progress(BaseModel):
 
 
 class Checkpoints:
+    """A run's checkpoints/ folder."""
+
     def __init__(self, folder: Path, warn: Callable[[str], None] = lambda text: None) -> None:
         self.folder, self.warn = folder, warn
 
@@ -121,6 +123,7 @@ def read_progress(checkpoint: Path) -> Progress:
 
 @contextmanager
 def open_state(checkpoint: Path) -> Iterator[Callable[[str], Tensor]]:
+    """Yields a function that loads one of a checkpoint's tensors by name."""
     with ExitStack() as stack:
         paths = [checkpoint / name for name in _parts(checkpoint) if name.startswith("state")]
         shards = [stack.enter_context(safe_open(path, "pt")) for path in paths]

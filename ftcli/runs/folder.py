@@ -28,6 +28,8 @@ ENTRIES = tuple(sorted((*FOLDERS, STATE, RECIPE, REFERENCE, METRICS, SAMPLES)))
 
 
 class RunFolder:
+    """A run's output_dir: where each of its files is, and how each is written."""
+
     def __init__(self, path: Path, warn: Callable[[str], None] = lambda text: None) -> None:
         self.path, self.warn = path, warn
         self.model, self.export = path / "model", path / "export"

@@ -16,6 +16,7 @@ _OTHER = "Choose another folder."
 
 
 def check_output_dir(folder: RunFolder, recipe: Recipe, overwrite: bool) -> None:
+    """Raises unless a run can be written there without harm."""
     existing = nearest_existing(folder.path)
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise InputError(f"output_dir: {existing} is not a folder that can be written.\n  Choose another.")

@@ -10,6 +10,8 @@ _LOWER_IS_BETTER = ("loss", "perplexity", "divergence")
 
 @dataclass
 class History:
+    """The lines of metrics.jsonl, in memory."""
+
     options: Trainer
     lines: list[dict[str, Any]]
 

@@ -32,6 +32,8 @@ CODE = "the file of trainer.rewards."  # a fingerprint that may change, so that 
 
 @dataclass(frozen=True)
 class Identity:
+    """All that decides a run's result. A run resumes only if this is as it was."""
+
     recipe: Recipe  # with defaults resolved
     fingerprints: dict[str, Any]
     tokens: str

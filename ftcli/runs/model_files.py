@@ -17,6 +17,7 @@ def model_digests(folder: Path) -> Digests:
 
 
 def fingerprint(digests: Digests) -> str:
+    """One digest for a model's files."""
     return hashlib.sha256("".join(name + digest for name, digest in digests.items()).encode()).hexdigest()
 
 

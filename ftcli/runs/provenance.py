@@ -22,6 +22,7 @@ from ftcli.version import __version__
 
 
 def versions(recipe: Recipe) -> dict[str, str]:
+    """Of ftcli, Python and the libraries that this recipe uses."""
     names = ["torch", "transformers", "tokenizers", "peft"] + ["deepspeed"] * (recipe.engine.type == "deepspeed")
     names += ["bitsandbytes"] * bool(needs_bitsandbytes(recipe))
     libraries = {name: version(name) for name in names}

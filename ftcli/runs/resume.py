@@ -15,12 +15,16 @@ from ftcli.runs.state import RunState
 
 @dataclass(frozen=True)
 class Request:
+    """The flags of `train` that say where to start."""
+
     overwrite: bool = False
     resume_from: Path | None = None
 
 
 @dataclass(frozen=True)
 class Start:
+    """Where training starts: at step 0, from a checkpoint, or nowhere because it has finished."""
+
     replace: bool = False  # what the folder holds is to be removed
     earlier: Identity | None = None  # this run, as it was when it last ran
     checkpoint: Path | None = None
@@ -50,6 +54,7 @@ def with_pinned_revisions(recipe: Recipe, folder: RunFolder, request: Request) -
 
 
 def choose_start(identity: Identity, folder: RunFolder, request: Request, observer: Observer) -> Start:
+    """Compares this run with what the folder holds. It raises if that is another run."""
     state = None if request.overwrite else folder.state()
     earlier = state.identity if state else None
     finished = bool(state and state.status == "finished" and folder.has_model() and not request.resume_from)

@@ -99,6 +99,8 @@ _SESSIONS: dict[Tracker, Callable[[_Target], AbstractContextManager[tuple[Log, b
 
 @dataclass
 class Trackers:
+    """Sends metrics to each tracker from a thread of its own, so that none can hold training up."""
+
     recipe: Recipe | None  # None on every rank but the first
     folder: RunFolder
     warn: Callable[[str], None]

@@ -24,6 +24,8 @@ class Room(NamedTuple):
 
 
 class GenerationBatch(NamedTuple):
+    """Prompts whose samples are drawn together."""
+
     prompts: list[Prompt]
     slots: list[int]  # its samples' places among all of them
 

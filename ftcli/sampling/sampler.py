@@ -30,6 +30,8 @@ LAG = {"cuda": 1}  # by device: how many tokens are queued before the one before
 
 
 class Prompt(NamedTuple):
+    """The tokens to go on from, and the samples that are wanted of them."""
+
     ids: NDArray[np.int32]
     seeds: Sequence[tuple[int, ...]]  # one for each sample
     most: int  # tokens in a sample
@@ -37,6 +39,8 @@ class Prompt(NamedTuple):
 
 @dataclass
 class Sample:
+    """The tokens that were drawn after a prompt."""
+
     ids: list[int] = field(default_factory=list)  # with the stop token, if it stopped
     log_probs: list[float] = field(default_factory=list)  # under the distribution that they were drawn from
     entropy: float = 0.0  # of that distribution, summed over the tokens
@@ -44,6 +48,8 @@ class Sample:
 
 
 class Settings(NamedTuple):
+    """How tokens are drawn, and where a sample stops."""
+
     sampling: Sampling
     stop_ids: Collection[int]
     vocabulary: int | None = None  # draw only ids below this

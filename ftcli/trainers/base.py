@@ -20,6 +20,8 @@ from ftcli.sampling.sampler import Prompt, Sample, Settings
 
 
 class Objective(Protocol):
+    """A loss, as a sum over each micro-batch and a divisor for the whole step."""
+
     def count(self, examples: Sequence[Example]) -> float:
         """What the sums over these examples are divided by."""
 
@@ -32,6 +34,8 @@ class Objective(Protocol):
 
 @dataclass(frozen=True)
 class Term:
+    """One part of a step's loss: coefficient * the objective's mean over these examples."""
+
     objective: Objective
     examples: Sequence[Example]
     coefficient: float = 1.0
@@ -59,10 +63,13 @@ class Sampler(Protocol):
 
 
 def column(batch: Batch, name: str, like: Tensor) -> Tensor:
+    """A number that each of the batch's sequences carries, as a tensor [sequences] of the same kind as `like`."""
     return on_device([sequence.columns[name] for sequence in batch.sequences], like.device, like.dtype)
 
 
 class Trainer(Protocol):
+    """Says what each step and each evaluation scores. It has no loop of its own."""
+
     def plan(self, step: int) -> list[Term]:
         """The work of a step, counting from 1."""
 

@@ -29,6 +29,8 @@ def mu_at(options: Chord, step: int) -> float:
 
 @dataclass(frozen=True)
 class Imitation(CrossEntropy):
+    """Cross-entropy on the expert's tokens; with `phi`, each is weighted by p (1 - p)."""
+
     phi: bool
     mu: float
 
@@ -43,6 +45,8 @@ class Imitation(CrossEntropy):
 
 @dataclass(frozen=True)
 class Expert:
+    """The expert rows, of which each step of grpo gets a batch."""
+
     options: Chord
     examples: Sequence[Example]
     order: Order

@@ -22,6 +22,7 @@ _PER_TOKEN = (DpoLoss.IPO, DpoLoss.SIMPO, DpoLoss.ORPO)
 
 
 def pair_loss(options: Dpo, c: Tensor, r: Tensor) -> Tensor:
+    """Each pair's loss, from the chosen answer's log-ratio `c` and the rejected one's `r`."""
     beta, noise = options.beta, options.label_smoothing
     lead = beta * (c - r) - (options.target_margin or 0)
     match options.loss:
@@ -48,6 +49,8 @@ def _log_odds(log_p: Tensor) -> Tensor:
 
 
 class DpoObjective(PairObjective):
+    """The mean of `pair_loss` over a step's pairs, plus any cross-entropy on the chosen answers."""
+
     def __init__(self, options: Dpo, pairs: Sequence[Example]) -> None:
         self.options = options.resolved()
         # Sums are divided by the pairs, and the cross-entropy is to be divided by the chosen tokens.

@@ -25,6 +25,8 @@ from ftcli.trainers.sft import CrossEntropy
 
 @dataclass(frozen=True)
 class Divergence(CrossEntropy):
+    """The generalised Jensen-Shannon divergence from the teacher, per scored token."""
+
     options: Gkd
     teacher: Callable[[Batch], Head]
     sft_weight: float
@@ -41,6 +43,8 @@ class Divergence(CrossEntropy):
 
 @dataclass(frozen=True)
 class GkdTrainer:
+    """Chooses whose answers a step trains on, and samples them if need be."""
+
     train: Sequence[Example]
     held_out: Sequence[Example]
     order: Order

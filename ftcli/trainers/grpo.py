@@ -39,6 +39,8 @@ _PATIENCE = 10  # sets of samples in a row with no signal, before a warning
 
 @dataclass(frozen=True)
 class PolicyGradient:
+    """The clipped policy-gradient loss, with any KL from the reference."""
+
     options: Grpo
     samples: int
     tokens: int  # sampled, without those that are masked
@@ -83,6 +85,8 @@ def _per_token(batch: Batch, name: str, like: Tensor) -> Tensor:
 
 @dataclass
 class GrpoTrainer:
+    """Samples a group for each prompt, rewards the samples, and trains on their advantages."""
+
     train: Split
     held_out: Split | None
     order: Order

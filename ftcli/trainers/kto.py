@@ -22,6 +22,8 @@ from ftcli.trainers.base import Measure, Term, column, wins
 
 @dataclass(frozen=True)
 class KtoObjective:
+    """The mean over rows of KTO's loss, at this step's baseline."""
+
     options: Kto
     baseline: float
 
@@ -76,6 +78,8 @@ class Mismatched(Examples):
 
 @dataclass(frozen=True)
 class KtoTrainer:
+    """Measures each step's baseline on mismatched rows, and then trains on the real ones."""
+
     train: Sequence[Example]
     held_out: Sequence[Example]
     mismatched_train: Sequence[Example]

@@ -53,6 +53,8 @@ class Pairs:
 
 
 class PairObjective:
+    """An objective that is a mean over pairs."""
+
     def count(self, examples: Sequence[Example]) -> float:
         return len(examples)
 
@@ -62,6 +64,8 @@ class PairObjective:
 
 @dataclass(frozen=True)
 class PairTrainer:
+    """The trainer for any objective on a chosen and a rejected answer."""
+
     train: Sequence[Example]
     held_out: Sequence[Example]
     order: Order

@@ -12,6 +12,8 @@ from ftcli.trainers.pairs import PairObjective, Pairs
 
 @dataclass(frozen=True)
 class BradleyTerry(PairObjective):
+    """The loss of a reward model."""
+
     centring: float
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:

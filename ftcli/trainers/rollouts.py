@@ -21,6 +21,8 @@ _PROMPT_END = 64  # tokens, which hold all that opens the assistant's turn
 
 @dataclass(frozen=True)
 class Drawn:
+    """One sample of a row's prompt: as tokens, as text, and as an Example to train on."""
+
     row: int
     example: Example  # the prompt and the sample, with the sample's tokens as targets
     sample: Sample
@@ -30,6 +32,8 @@ class Drawn:
 
 @dataclass(frozen=True)
 class Rollouts:
+    """Draws samples for rows. Each has a seed of its own, so batching does not change it."""
+
     settings: Settings
     cap: int | None
     seed: int
@@ -79,6 +83,7 @@ def prompt_of(example: Example) -> NDArray[np.int32]:
 
 
 def sample_metrics(drawn: Sequence[Drawn]) -> dict[str, float]:
+    """The samples' mean length and entropy, and the share that was cut off."""
     tokens = sum(len(one.sample.ids) for one in drawn)
     return {
         "sample_length": tokens / len(drawn),

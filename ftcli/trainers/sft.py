@@ -14,6 +14,8 @@ from ftcli.trainers.base import Term
 
 
 class CrossEntropy:
+    """The next-token loss, as a weighted mean over the step's targets."""
+
     def count(self, examples: Sequence[Example]) -> float:
         return sum(float(sequence.weights.sum()) for example in examples for sequence in example.sequences)
 
@@ -30,6 +32,8 @@ class CrossEntropy:
 
 @dataclass(frozen=True)
 class SftTrainer:
+    """Each step trains on its rows as they are."""
+
     train: Sequence[Example]
     held_out: Sequence[Example]
     order: Order

@@ -1,4 +1,7 @@
-"""The one training loop. It knows no algorithm, layout or engine."""
+"""The one training loop. It knows no algorithm, layout or engine.
+
+Each turn asks the trainer for a step's terms, has the Stepper apply them, and then logs, evaluates and saves.
+"""
 
 import time
 from dataclasses import dataclass
@@ -21,6 +24,8 @@ from ftcli.training.stopping import StopRequest
 
 @dataclass
 class Run:
+    """A built run: it takes steps, evaluates and saves until it finishes or is stopped."""
+
     options: Options
     trainer: Trainer
     stepper: Stepper

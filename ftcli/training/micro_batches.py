@@ -1,4 +1,8 @@
-"""Examples through a model, a micro-batch at a time, shared among the ranks."""
+"""Runs a step's examples through the model.
+
+The examples are cut into micro-batches of at most `micro_batch_tokens` and dealt to the ranks. Sharded engines need
+every rank to make the same number of forward passes, so a rank that is short runs batches of weight zero.
+"""
 
 import gc
 from collections.abc import Callable, Sequence
@@ -39,6 +43,8 @@ class TooLargeError(MemoryError):
 
 @dataclass
 class MicroBatchRunner:
+    """Runs examples through one model: to train on them, to score them, or to sample from them."""
+
     scorer: Scorer
     score: Score
     ranks: Ranks

@@ -43,6 +43,8 @@ class Referenced(Examples):
 
 @dataclass
 class Reference:
+    """The reference model's log-probability of every sequence, computed once and kept in the run folder."""
+
     identity: Identity
     order: Order
     observer: Observer

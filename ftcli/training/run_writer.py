@@ -1,4 +1,4 @@
-"""What a run keeps: metrics, checkpoints and the model. Every rank calls in; the first one writes."""
+"""Writes what a run keeps: metrics, checkpoints and the model. Every rank calls in, and the first one writes."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -29,6 +29,8 @@ _CHECKPOINT_BYTES = {"adafactor": 4, "adamw_8bit": 8, "sgd": 8}  # for a trained
 
 @dataclass
 class RunWriter:
+    """Writes a run's metrics, checkpoints and model, and restores a checkpoint."""
+
     recipe: Recipe  # for recipe.yaml
     state: RunState  # for run.json
     folder: RunFolder

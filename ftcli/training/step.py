@@ -1,4 +1,10 @@
-"""One optimizer step and one evaluation: counted first, then run a micro-batch at a time."""
+"""One optimizer step, and one evaluation.
+
+    loss = sum over terms of coefficient * (sum over micro-batches of the objective's sum) / count
+
+Each term's count is taken over the whole step before any forward pass, and the engine sums the gradients. So neither
+the micro-batches nor the number of ranks can change the result.
+"""
 
 import math
 from collections import Counter
@@ -66,6 +72,8 @@ class _Totals:
 
 @dataclass
 class Stepper:
+    """Takes an optimizer step on a trainer's terms, or evaluates one."""
+
     engine: Engine
     runner: MicroBatchRunner
     seed: int

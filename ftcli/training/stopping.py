@@ -16,6 +16,8 @@ from dataclasses import dataclass
 
 @dataclass
 class StopRequest:
+    """Whether a signal has asked the run to stop."""
+
     number: int | None = None  # the signal that asked
     patient: bool = False  # until there is work to save, the first signal exits too
 

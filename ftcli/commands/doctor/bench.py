@@ -48,6 +48,8 @@ class Watch(Observer):
 
 @dataclass
 class Bench:
+    """One check's workplace: a scratch folder, the device, and ways to make a model and train it."""
+
     folder: Path  # shared by all the checks
     name: str  # of this one
     figures: dict[str, Any] = field(default_factory=dict)  # for the report

@@ -21,6 +21,7 @@ class SkippedError(Exception):
 
 
 def require(holds: object, otherwise: str) -> None:
+    """Fails the check with these words, unless the condition holds."""
     if not holds:
         raise FailedError(otherwise)
 

@@ -19,6 +19,7 @@ _ELEMENTS = 1 << 20  # enough to go the way that gradients do
 
 
 def check(bench: "Bench") -> str:
+    """Launches the ranks, each of which runs every collective and compares the result."""
     kind = bench.device.type
     if kind == "mps":
         raise SkippedError("MPS has no collectives.")

@@ -11,6 +11,7 @@ _EXTRAS = {"bitsandbytes": "bitsandbytes", "deepspeed": "deepspeed", "math": "ma
 
 
 def installed() -> Installed:
+    """The system, the driver, and the versions of the libraries and extras."""
     gpus = nvidia_gpus()
     own = {"ftcli": __version__, "python": platform.python_version()}
     return {

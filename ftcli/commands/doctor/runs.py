@@ -68,6 +68,7 @@ def trainer(bench: Bench, name: str) -> str:
 
 
 def muon_clip(bench: Bench) -> str:
+    """Two steps with MuonClip lower the largest attention logit."""
     outcome = _trained(bench, optimizer={"type": "muon_clip", "tau": 1, "learning_rate": 1e-3})
     before, after = (line["max_attention_logit"] for line in outcome.history.steps)
     require(after < before, f"The largest attention logit went from {before:.2f} to {after:.2f}, above a tau of 1.")

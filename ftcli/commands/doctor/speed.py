@@ -46,6 +46,7 @@ class _Work:
 
 
 def with_ftcli(bench: Bench) -> str:
+    """Times a short LoRA run of ftcli."""
     work, watch = _work(bench), Watch()
     recipe = bench.write_recipe(
         work.rows,

@@ -37,9 +37,11 @@ def cross_entropy(model: Any, examples: Sequence[Example]) -> Tensor:
 
 
 def flat_gradient(model: nn.Module) -> Tensor:
+    """All of a model's gradients as one fp32 vector on the CPU."""
     return torch.cat([p.grad.flatten().float().cpu() for p in model.parameters() if p.grad is not None])
 
 
 def relative_error(found: Tensor | float, expected: Tensor | float) -> float:
+    """The norm of the difference, over that of the expected value."""
     found, expected = (torch.as_tensor(x).detach().cpu().double() for x in (found, expected))
     return float((found - expected).norm() / expected.norm())

@@ -13,6 +13,7 @@ from ftcli.errors import FtcliError, first_line
 
 
 def main(folder: Path) -> None:
+    """Runs each check that is asked for, with `folder` as its scratch space."""
     answers = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # libraries print, too
     for line in sys.stdin:

@@ -25,6 +25,8 @@ from ftcli.trainers.rollouts import prompt_of
 
 
 class Question(NamedTuple):
+    """A prompt to generate for, with the row's own answer if it has one."""
+
     prompt: Example
     right: str | None
     size: int  # of the right answer, in tokens
@@ -32,6 +34,8 @@ class Question(NamedTuple):
 
 @dataclass(frozen=True)
 class EvalSet:
+    """The rows that both models are scored on, and the prompts that they answer."""
+
     prepared: Prepared  # with nothing to train on
     rows: Split
     questions: list[Question]
@@ -46,6 +50,7 @@ class EvalSet:
 def build_eval_set(
     model: Model, data: Source | None, limit: int | None, flags: Mapping[str, float | None], observer: Observer
 ) -> EvalSet:
+    """From `data` or the run's data.eval. It warns of rows that have changed or were trained on."""
     if limit is not None and limit < 1:
         raise InputError("--limit: there would be no rows.\n  Write 1 or more.")
     state, data = model.stored.state, data and model.stored.completed(data)

@@ -21,6 +21,7 @@ class Tally(NamedTuple):
 
 
 def compare(base: Tally, tuned: Tally) -> dict[str, Comparison]:
+    """Each metric for both models and its change, from the same resamples of the groups of rows."""
     before, after = _resampled(base), _resampled(tuned)
     return {
         name: {"base": _interval(before[name]), "tuned": _interval(values), "change": _interval(values - before[name])}

@@ -25,6 +25,7 @@ _AT_ONCE = 128  # rows, between reports of progress
 
 
 def rollouts_of(model: Model, sampling: Sampling, seed: int) -> Rollouts:
+    """What draws a trained model's samples, with its stop tokens and its format of reply."""
     config = model.base.text_config
     settings = Settings(sampling, model.stop_ids, config.vocab_size)
     tokens, replies = model.merger.tokens, model.merger.renderer.replies
@@ -32,6 +33,7 @@ def rollouts_of(model: Model, sampling: Sampling, seed: int) -> Rollouts:
 
 
 def in_parts(count: int, what: str, observer: Observer) -> Iterator[range]:
+    """The row numbers up to `count`, some at a time, with progress shown between."""
     try:
         for start in range(0, count, _AT_ONCE):
             observer.progress(what, start, start / count)
@@ -42,6 +44,8 @@ def in_parts(count: int, what: str, observer: Observer) -> Iterator[range]:
 
 @dataclass
 class Answerer:
+    """A trained model that answers prompts, and the conversation so far. It loads its weights at the first."""
+
     model: Model
     asking: Asking
     sampling: Sampling
@@ -122,6 +126,7 @@ def open_answerer(
     seed: int,
     observer: Observer,
 ) -> Answerer:
+    """Opens a run's tuned model, or its `base`, and checks the sampling flags."""
     stored = open_stored(run, base_model, observer.warn)
     if not 0 <= seed < 2**32:
         raise InputError(f"--seed: {seed} is out of range.\n  Write a number from 0 to {2**32 - 1}.")

@@ -25,12 +25,16 @@ _TYPED, _ANSWER = "the prompt", "typed answer"  # a place, and a column
 
 
 class Asked(NamedTuple):
+    """One row of a file of prompts, as tokens or with the reason why it has none."""
+
     record: Record
     example: Example | None
     error: str = ""  # why there is none
 
 
 class Asking:
+    """Tokenises prompts with the run's own column templates, system message and chat template."""
+
     def __init__(self, model: Model, system: str | None, observer: Observer) -> None:
         recipe, self.stored, self.observer = model.recipe, model.stored, observer
         self.trained_cap, self.context = model.merger.cap, context_length(model.base.text_config)

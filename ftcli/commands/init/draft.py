@@ -26,6 +26,8 @@ _MOST_EVALUATED = 500  # rows; more would slow a first run, and narrow the inter
 
 @dataclass(frozen=True)
 class Wishes:
+    """What the flags of `init` have decided. The rest is chosen from the data."""
+
     trainer: str | None = None
     base_model: str | None = None
     teacher: str | None = None

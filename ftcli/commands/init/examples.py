@@ -10,12 +10,14 @@ from ftcli.errors import InputError, closest
 
 
 def shipped() -> dict[str, Path]:
+    """Each shipped recipe's file, by its name."""
     package = Path(__file__).parents[2]
     folder = package / "examples" if (package / "examples").is_dir() else package.parent / "recipes"
     return {path.stem: path for path in sorted(folder.glob("*/*.yaml"), key=lambda path: path.stem)}
 
 
 def copy_example(name: str, path: Path | None, overwrite: bool) -> Path:
+    """Copies a shipped recipe and the files that it names, and returns where the recipe is."""
     if not (original := shipped().get(name)):
         near = closest(name, shipped())
         fix = f"Did you mean {near}? " * bool(near) + f"They are {', '.join(shipped())}."

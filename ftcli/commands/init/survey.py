@@ -40,6 +40,8 @@ _SEEN, _COUNTED = 2000, 100_000  # rows
 
 @dataclass(frozen=True)
 class Survey:
+    """The first records of a source, and about how many it has."""
+
     source: Source
     found: Found
     records: list[Record]  # the first good ones
@@ -53,15 +55,15 @@ class Survey:
         return {name: str(value) for name, value in cells if loose(name) and value is not None and str(value).strip()}
 
     def data_format(self, columns: dict[str, str], task: Task) -> str | None:
-        """The name of the shape that most rows are in, if they can be read so."""
-        parser, shapes = RecordParser(Columns(**columns), task), Counter[str | None]()
+        """The name of the data format that most rows are in, if they can be read so."""
+        parser, formats = RecordParser(Columns(**columns), task), Counter[str | None]()
         for record in self.records[:100]:
             try:
                 parser.parse(record)
-                shapes[parser.data_format(record).name] += 1
+                formats[parser.data_format(record).name] += 1
             except DataError:
-                shapes[None] += 1
-        return shapes.most_common(1)[0][0]
+                formats[None] += 1
+        return formats.most_common(1)[0][0]
 
     def right_answers(self, columns: dict[str, str]) -> list[str]:
         parser = RecordParser(Columns(**columns), Task.REWARDED)
@@ -70,6 +72,7 @@ class Survey:
 
 
 def survey(source: Source, given: dict[str, str], evaluation: bool = False) -> Survey:
+    """Reads the start of a source. `given` has the column keys that flags have set."""
     named = {loose(name) for text in given.values() for name in template.columns(text) or [text]}
     wanted = frozenset(named).union(TARGETS, *(wanted_columns(Columns(), task) for task in Task))
     found, records, faults, count = find(source, evaluation), list[Record](), list[DataError](), 0
@@ -98,6 +101,7 @@ def as_key(name: str, value: str, seen: Survey) -> str:
 
 
 def choose_trainer(seen: Survey, columns: dict[str, str]) -> str:
+    """dpo for pairs, kto for labelled answers, and otherwise sft."""
     for trainer, keys in (("dpo", {"chosen", "rejected"}), ("kto", {"label"})):
         if keys & columns.keys() or (not columns.keys() - {"system"} and seen.data_format(columns, TASKS[trainer])):
             return trainer

@@ -12,6 +12,7 @@ SCHEMA_LINE = f"# yaml-language-server: $schema={_SCHEMA}"
 
 
 def check_free(path: Path, overwrite: bool) -> None:
+    """Raises unless a recipe may be written at `path`."""
     if path.suffix not in (".yaml", ".yml"):
         raise InputError(f"--output: {path} is not a name for a recipe.\n  End it with .yaml.")
     if path.exists() and not overwrite:
@@ -19,6 +20,7 @@ def check_free(path: Path, overwrite: bool) -> None:
 
 
 def write_files(contents: dict[Path, bytes], folder: Path) -> None:
+    """Writes the files, and the editor's schema if the folder has none."""
     if not (folder / _SCHEMA).exists():
         contents = contents | {folder / _SCHEMA: json.dumps(json_schema(), indent=2).encode() + b"\n"}
     try:

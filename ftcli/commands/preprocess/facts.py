@@ -19,6 +19,7 @@ from ftcli.rewards.trial import try_rewards
 
 
 def report(prepared: Prepared, show: str) -> dict[str, Any]:
+    """The counts, warnings, memory plan and shown rows of a dry run."""
     tokens, renderer, train = prepared.merger.tokens, prepared.merger.renderer, prepared.train
     plan = _plan(prepared)
     budget = int(plan.recipe.trainer.micro_batch_tokens)

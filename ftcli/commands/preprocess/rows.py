@@ -47,6 +47,7 @@ def _chosen(prepared: Prepared, show: str) -> list[tuple[Split, int]]:
 
 
 def check_show(show: str) -> None:
+    """Raises unless the value of `--show` is a count or a row's place."""
     if not re.fullmatch(r"(.+:)?[0-9]{1,18}", show):
         raise InputError(f"--show: {show} is neither a count nor a place.\n  Write 5, or tickets.csv:37.")
 
@@ -59,6 +60,7 @@ def _rating(example: Example, task: Task) -> dict[str, Any]:
 
 
 def shown(prepared: Prepared, show: str) -> list[dict[str, Any]]:
+    """The rows that `--show` chooses, each as spans of trained and untrained text."""
     tokens, task = prepared.merger.tokens, prepared.recipe.trainer.task
     return [_example(split, row, tokens, task) for split, row in _chosen(prepared, show)]
 

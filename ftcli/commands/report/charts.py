@@ -10,12 +10,16 @@ Point = tuple[float, float]
 
 
 class Series(NamedTuple):
+    """One curve: a metric of one run, in training or in evaluation."""
+
     run: int
     split: str
     points: Sequence[Point]
 
 
 class Chart(NamedTuple):
+    """One metric's curves and axes, ready to draw."""
+
     name: str
     series: list[Series]  # in pixels
     x_ticks: list[tuple[float, str]]
@@ -24,6 +28,7 @@ class Chart(NamedTuple):
 
 
 def chart(name: str, series: Sequence[Series]) -> Chart:
+    """Scales the curves to pixels. A long one is averaged down first."""
     sizes = [math.ceil(len(one.points) / _MOST_POINTS) for one in series]
     series = [one._replace(points=_averaged(one.points, size)) for one, size in zip(series, sizes, strict=True)]
     xs, ys = zip(*(point for one in series for point in one.points), strict=True)

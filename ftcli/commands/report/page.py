@@ -29,6 +29,8 @@ _UNCHARTED = ("split", "step", "seconds", "scored_tokens", "computed_tokens", "p
 
 @dataclass(frozen=True)
 class Run:
+    """All that the page shows of one run."""
+
     name: str
     state: RunState
     keys: dict[str, Any]
@@ -39,6 +41,7 @@ class Run:
 
 
 def write_page(paths: Sequence[Path], output: Path | None, overwrite: bool) -> Path:
+    """Writes the page for these runs, and returns where."""
     opened = list({folder.path.resolve(): (folder, state) for folder, state in map(open_run, paths)}.values())
     output = output or (opened[0][0].report if len(opened) == 1 else Path("report.html"))
     names = [folder.path.resolve().name for folder, _ in opened]

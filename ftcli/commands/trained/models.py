@@ -25,6 +25,7 @@ from ftcli.training.micro_batches import MicroBatchRunner
 
 
 def alone(recipe: Recipe) -> Ranks:
+    """One process, on the device that the recipe chooses."""
     return Ranks(choose_device(recipe.engine.device))
 
 

@@ -25,6 +25,8 @@ _FREE_TO_EDIT = ("README.md", "generation_config.json")  # in model/
 
 @dataclass(frozen=True)
 class Stored:
+    """A run's final model or one of its checkpoints, on the disk."""
+
     folder: RunFolder
     state: RunState  # as in run.json
     recipe: Recipe  # as it was trained, but for one process that compiles nothing

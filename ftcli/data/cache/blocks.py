@@ -27,6 +27,8 @@ def rank(data: bytes) -> int:
 
 @dataclass
 class BlockMaker:
+    """Parses and tokenises a list of records, in a worker process."""
+
     parser: RecordParser
     merger: Merger
 
@@ -39,8 +41,8 @@ class BlockMaker:
             row, merged = None, Merged(dropped=OVER_LIMIT)
             if isinstance(record, Record):
                 try:
-                    shape = self.parser.data_format(record)
-                    shapes[shape.name, shape.unused, shape.warnings] += 1
+                    data_format = self.parser.data_format(record)
+                    shapes[data_format.name, data_format.unused, data_format.warnings] += 1
                     merged = self.merger.merge(row := self.parser.parse(record))
                 except DataError as error:
                     row, merged = None, Merged(dropped=BAD_ROW)

@@ -25,6 +25,7 @@ def _counts(split: Split) -> dict[str, Any]:
 
 
 def splits_facts(train: Split, evaluation: Split | None, task: Task) -> dict[str, Any]:
+    """The counts of both splits, and how many evaluation rows are also trained on."""
     facts = {"train": split_facts(train, task)}
     if evaluation is not None:
         facts["eval"] = split_facts(evaluation, task) | {"also_trained": len(findings.shared(evaluation, train))}
@@ -32,6 +33,7 @@ def splits_facts(train: Split, evaluation: Split | None, task: Task) -> dict[str
 
 
 def split_facts(split: Split, task: Task) -> dict[str, Any]:
+    """A split's rows, tokens and lengths."""
     lengths = split.column("longest")[split.used]
     marks = np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist()
     facts = _counts(split)

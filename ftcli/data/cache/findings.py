@@ -62,10 +62,12 @@ def shared(evaluation: Split, train: Split) -> Pairs:
 
 
 def chosen_longer(split: Split) -> float:
+    """The share of pairs whose chosen answer is the longer."""
     return float((split.column("lead")[split.used] > 0).mean())
 
 
 def good_rows(split: Split) -> int:
+    """How many rows are labelled good."""
     return int(split.column("rating")[split.used].sum())
 
 
@@ -89,6 +91,7 @@ def epoch_tokens(train: Split, order: Order, packer: Packer) -> tuple[int, int, 
 
 
 def warnings(train: Split, evaluation: Split | None, task: Task) -> Iterator[str]:
+    """Every warning about the data, each as one line."""
     splits = [train] if evaluation is None else [train, evaluation]
     for origin in {share.origin.key: share.origin for split in splits for share in split.shares}.values():
         summary = origin.store.summary
@@ -112,6 +115,7 @@ def warnings(train: Split, evaluation: Split | None, task: Task) -> Iterator[str
 
 
 def losses(split: Split) -> Iterator[str]:
+    """A warning for each way in which rows were cut, dropped or only partly trained."""
     lost = {"truncated to the length limit": split.column("truncated")} | split.phrases("warning")
     lost |= {f"dropped: {why}": rows for why, rows in split.phrases("dropped").items() if why != OVER_LIMIT}
     for what, rows in lost.items():

@@ -12,6 +12,8 @@ Mix = tuple[tuple[int, float], ...]  # each source's rows and weight
 
 @dataclass(frozen=True)
 class Order:
+    """The rows of each step: every source is visited as often as its weight says, and each epoch is shuffled anew."""
+
     mix: Mix
     batch_size: int
     seed: int | None  # None keeps the files' order

@@ -110,6 +110,7 @@ class Split(Examples):
 
 
 def build_splits(data: Data, tokeniser: Tokeniser) -> tuple[Split, Split | None]:
+    """Tokenises every source, and returns the training split and any evaluation split."""
     sources = {key: data.completed(source) for key, source in data.sources()}
     found = {key: find(source, key.startswith("data.eval")) for key, source in sources.items()}
     tell_apart(file for one in found.values() for file in one.files)

@@ -49,6 +49,8 @@ FAULTS_KEPT = 5
 
 @dataclass
 class Summary:
+    """What a store knows of its source as a whole: the data formats, unused columns and bad rows."""
+
     phrases: list[str] = field(default_factory=lambda: [""])
     shapes: dict[str, int] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)  # columns
@@ -74,6 +76,8 @@ class Block:
 
 @dataclass
 class Writer:
+    """Appends blocks of tokenised rows to a store's files."""
+
     files: dict[str, IO[bytes]]
     summary: Summary = field(default_factory=Summary)
 
@@ -92,6 +96,7 @@ class Writer:
 
 @contextmanager
 def writing(folder: Path) -> Iterator[Writer]:
+    """Writes a store in `folder`. Its summary and checksums come last."""
     with ExitStack() as stack:
         writer = Writer({name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS})
         yield writer
@@ -104,6 +109,8 @@ def writing(folder: Path) -> Iterator[Writer]:
 
 
 class Store:
+    """One source's tokenised rows, read from the cache."""
+
     def __init__(self, folder: Path, names: list[str]) -> None:
         """`names` are those of the source's files. Raises unless the store is as it was written."""
         manifest = manifest_of(folder, Kind.TOKENS)

@@ -29,6 +29,8 @@ _GIVE_UP = 100  # bad rows
 
 @dataclass(frozen=True)
 class Tokenised:
+    """A source of the recipe, with its files and its store."""
+
     key: str  # in the recipe
     source: Source
     found: Found
@@ -43,6 +45,8 @@ class Tokenised:
 
 @dataclass
 class Tokeniser:
+    """Gives a source its store, and builds that if the cache has none."""
+
     merger: Merger
     task: Task
     skip_bad_rows: bool

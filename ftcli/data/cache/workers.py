@@ -22,10 +22,12 @@ _function: Callable[[Any], Any]  # in a worker
 
 
 def cores() -> int:
+    """How many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_parallel(function: Callable[[Task], Result], tasks: Iterable[Task]) -> Generator[Result, None, None]:
+    """Each task's result, in the tasks' order."""
     # A forked worker starts at once and shares the tokenizer's memory. Where that is not safe, one takes seconds.
     method, tasks_each = ("fork", 2) if sys.platform == "linux" else ("spawn", 32)
     tasks = iter(tasks)

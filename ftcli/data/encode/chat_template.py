@@ -37,6 +37,8 @@ def arguments(template: str) -> set[str]:
 
 
 class ChatTemplate:
+    """Renders messages with a Jinja chat template, in the form that the template takes them."""
+
     def __init__(
         self, tokens: Tokens, text: str, known_stops: Collection[int], args: dict[str, Any], for_tools: str
     ) -> None:

@@ -18,6 +18,8 @@ _FOR_TOOLS = "Use a model whose template can express tools, or give such a .jinj
 
 
 class ChatRenderer:
+    """The Renderer for a model with a chat template."""
+
     def __init__(
         self,
         tokens: Tokens,

@@ -16,6 +16,8 @@ _AT_ONCE = 8  # answers that share one shortened context
 
 
 class Turn(NamedTuple):
+    """One answer's tokens, and those of all that comes before it."""
+
     prompt: Ids
     answer: Ids
     weight: float

@@ -39,6 +39,8 @@ class Merged(NamedTuple):
 
 @dataclass(frozen=True)
 class Merger:
+    """Joins each prompt's tokens with its answer's, and gives every token its loss weight."""
+
     tokens: Tokens
     renderer: Renderer
     options: Preprocessing

@@ -22,6 +22,8 @@ class Chat(NamedTuple):
 
 
 class Rendered(NamedTuple):
+    """A turn as two texts. The answer ends with its stop token."""
+
     prompt: str
     answer: str
     stop_id: int
@@ -29,6 +31,8 @@ class Rendered(NamedTuple):
 
 
 class Renderer(Protocol):
+    """Turns messages into the text of a prompt and an answer."""
+
     template: str | None
     templates: tuple[str, ...]  # every one that it uses
     stop_ids: list[int]  # the usual one first
@@ -46,6 +50,7 @@ class Renderer(Protocol):
 
 
 def end_of_text(tokens: Tokens) -> int:
+    """The id of the tokenizer's end-of-text token, which it must have."""
     if tokens.tokenizer.eos_token_id is None:
         raise InputError("The tokenizer has no end-of-text token to stop with.\n  Set eos_token in its config.")
     return int(tokens.tokenizer.eos_token_id)

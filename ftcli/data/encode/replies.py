@@ -15,6 +15,8 @@ MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z][A-Z_ ]+\]")  # as templates spell the
 
 
 class Reply(NamedTuple):
+    """What a model said, in its parts."""
+
     reasoning: str
     answer: str | None  # None if the sample ended while it was reasoning
     calls: str  # as text

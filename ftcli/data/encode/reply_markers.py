@@ -21,6 +21,8 @@ _THOUGHT = {"reasoning_content": REASONING}
 
 
 def reply_format(template: ChatTemplate) -> ReplyFormat:
+    """The markers that this template puts around reasoning, answers and tool calls."""
+
     def written(*reply: dict[str, Any]) -> str:
         """What follows the question."""
         try:

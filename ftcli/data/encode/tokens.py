@@ -34,6 +34,8 @@ class UnfitError(Exception):
 
 
 class Tokens:
+    """A tokenizer, with ftcli's ways of encoding and decoding."""
+
     def __init__(self, tokenizer: Any, for_data: Collection[str] = ()) -> None:
         """`for_data` are special tokens that were added for the data to spell out, so they are never shielded."""
         self.tokenizer, self.size = tokenizer, len(tokenizer)

@@ -34,6 +34,8 @@ class _Remembered(dict[str, bytes]):
 
 
 class Words:
+    """Encodes text by looking up each word that it has seen before."""
+
     def __init__(self, backend: Any) -> None:
         self._first, self._later = _Remembered(backend, ""), _Remembered(backend, " ")
 

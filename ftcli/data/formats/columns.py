@@ -34,6 +34,7 @@ def _matches(fields: Any, name: str) -> list[Any]:
 
 
 def has_column(record: Record, name: str) -> bool:
+    """Whether the record has it, ignoring case, spacing and punctuation."""
     return bool(_matches(record.fields, name))
 
 
@@ -80,6 +81,7 @@ def _json(value: Any, record: Record, name: str) -> str:
 
 
 def fill(text: str, record: Record) -> tuple[Part, ...]:
+    """A column template with the record's values in it, as its fixed and its filled parts."""
     if name := _left_as_written(text, tuple(record.fields)):
         raise DataError(record.source, f"{{{name}}} would stay as it is written", f"Write {{{loose(name)}}}.")
     return tuple(

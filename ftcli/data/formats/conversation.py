@@ -1,4 +1,4 @@
-"""What a record means, whatever shape it came in: a conversation, a document, a judgement or a prompt."""
+"""What a record means in any data format: a conversation, a document, a preference or a prompt."""
 
 from typing import Any, NamedTuple
 
@@ -11,12 +11,16 @@ class Part(NamedTuple):
 
 
 class Call(NamedTuple):
+    """An assistant's call of a tool."""
+
     id: str
     name: str
     arguments: dict[str, Any]
 
 
 class Message(NamedTuple):
+    """One message of a conversation."""
+
     role: str  # system, user, assistant or tool
     parts: tuple[Part, ...]
     weight: float | None = None  # None unless it is an answer
@@ -38,6 +42,8 @@ class Message(NamedTuple):
 
 
 class Conversation(NamedTuple):
+    """Messages to train on, with any tools that the assistant may call."""
+
     source: str
     messages: tuple[Message, ...]
     tools: list[dict[str, Any]] | None = None
@@ -51,6 +57,8 @@ class Conversation(NamedTuple):
 
 
 class Document(NamedTuple):
+    """Raw text, which has no chat template."""
+
     source: str
     text: str
     ends: bool = True  # or the next record goes on with it

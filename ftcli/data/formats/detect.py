@@ -1,4 +1,4 @@
-"""Where the parts of a row are: as the recipe's column keys say, or in a shape that its columns show."""
+"""Finds a record's data format: as the recipe's column keys say, or a known one such as ShareGPT or Alpaca."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -45,6 +45,7 @@ class DataFormat:
 
 
 def wanted_columns(columns: Columns, task: Task) -> frozenset[str]:
+    """The names of the columns that may be read. They show a table's reader which row is the header."""
     names = _named(columns)
     if task in (Task.PAIRS, Task.SCORED_PAIRS, Task.LABELLED):
         names |= {*_LABELS} if task == Task.LABELLED else {*_CHOSEN, *_REJECTED}
@@ -60,7 +61,7 @@ def _named(columns: Columns) -> set[str]:
 
 
 class _Free:
-    """The row's columns that neither the recipe nor the shape has used yet."""
+    """The row's columns that neither the recipe nor the data format has used yet."""
 
     def __init__(self, record: Record, columns: Columns) -> None:
         self.record, named = record, _named(columns)
@@ -83,6 +84,7 @@ class _Free:
 
 
 def detect_format(record: Record, columns: Columns, task: Task) -> DataFormat:
+    """Which column holds each part of a record, going by the recipe's keys and then by the columns' names."""
     if columns.text:
         return DataFormat(RAW_TEXT, text=columns.text)
     free = _Free(record, columns)
@@ -105,7 +107,7 @@ def detect_format(record: Record, columns: Columns, task: Task) -> DataFormat:
 
 
 def _find_answer(free: _Free, parts: dict[str, Any], task: Task) -> str:
-    """Fills in `parts`, and returns the shape's name."""
+    """Fills in `parts`, and returns the data format's name."""
     given = set(parts)
     if {"prompt", "completion"} <= given:
         return "templates"

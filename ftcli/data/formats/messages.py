@@ -205,6 +205,7 @@ def _with_its_call(result: Message, before: list[Message]) -> Message:
 
 
 def read_tools(record: Record, name: str) -> list[dict[str, Any]] | None:
+    """The tools that a record's column lists, in OpenAI's form."""
     value = without_filler(parsed(column(record, name, required=False)))
     as_text(value, record, name)
     if not value or (isinstance(value, str) and not value.strip()):

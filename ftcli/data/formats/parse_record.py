@@ -1,4 +1,4 @@
-"""A record to what it means, by its shape."""
+"""Parses a record as a conversation, a document, a preference pair or a prompt, by its data format."""
 
 import math
 import re
@@ -23,6 +23,8 @@ _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
 class RecordParser:
+    """Makes a conversation, document, pair or prompt of each record of one source."""
+
     def __init__(self, columns: Columns, task: Task = Task.ANSWERS) -> None:
         self.columns, self.task, self.wanted = columns, task, wanted_columns(columns, task)
         self._formats: dict[tuple[str, ...], DataFormat] = {}

@@ -10,6 +10,7 @@ from ftcli.recipe.data import TEMPLATES
 
 
 def template_warnings(data_format: DataFormat, record: Record) -> Iterator[str]:
+    """Of a column that is spelt in another language's way, and of a prompt that shows the answer."""
     texts = {key: getattr(data_format, key) or "" for key in TEMPLATES}
     for key, text in texts.items():
         for written, meant in template.near_misses(text):

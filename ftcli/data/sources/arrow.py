@@ -20,6 +20,7 @@ Convert = Callable[[Any], Any]
 
 
 def read_arrow(file: DataFile, reading: Reading) -> Iterator[Record]:
+    """The rows of a Parquet or Arrow file."""
     with file.open() as raw:
         try:
             yield from islice(_records(file, *_open(raw, file.format)), *file.rows)

@@ -20,16 +20,20 @@ _COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh[1-9]1AY": bz2.o
 
 
 def file_digest(path: Path) -> str:
+    """The SHA-256 of a file's contents."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def joined_digest(digests: Sequence[str]) -> str:
+    """One digest for several files."""
     return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
 @dataclass
 class DataFile:
+    """A local file of rows, which may be compressed."""
+
     path: Path
     name: str  # as messages give it
     format: Format
@@ -77,6 +81,8 @@ class Found:
 
 @dataclass
 class Reading:
+    """The options for reading a source, and the warnings that its reader has gathered."""
+
     source: Source
     wanted: frozenset[str]  # the loose names of the columns that may be used; they show which row is the header
     warnings: list[str] = field(default_factory=list)

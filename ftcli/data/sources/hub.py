@@ -27,6 +27,7 @@ _READER_OPTIONS = ("field", "names", "column_names", "skiprows")  # which a data
 
 
 def find_on_hub(source: Source, evaluation: bool) -> Found:
+    """Downloads a data set's split, or finds the files of an earlier download."""
     try:
         answer = _fetch(source, evaluation)
         for revision in {source.revision, answer["revision"]}:

@@ -17,6 +17,7 @@ _PLAIN = json.JSONDecoder(strict=False)
 
 
 def read_json(file: DataFile, reading: Reading) -> Iterator[Record]:
+    """The objects of a JSON or JSON Lines file."""
     rows: Iterator[tuple[int, str]]
     if _is_lines(file, reading):
         if reading.source.field:

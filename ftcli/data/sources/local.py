@@ -23,6 +23,7 @@ _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?|~\$.*", re.I
 
 
 def find_local(source: Source, evaluation: bool) -> Found:
+    """The files that a local path stands for. `evaluation` says which split is the default."""
     path = Path(source.path)
     if path.is_file():
         return Found([data_file(path, path.name, source)])
@@ -46,6 +47,7 @@ def find_local(source: Source, evaluation: bool) -> Found:
 
 
 def data_file(path: Path, name: str, source: Source) -> DataFile:
+    """A file with its format: the source's, or else that of its extension."""
     kind = format_of(name) if source.format == Format.AUTO else source.format
     if kind is None:
         fix = "Save it as .csv, .xlsx, .jsonl or .parquet, or say what it is, as in {path: ..., format: jsonl}."
@@ -87,6 +89,7 @@ def _split_of(name: str, source: Source) -> str | None:
 
 
 def choose_split(splits: Collection[str], source: Source, evaluation: bool) -> str:
+    """The split that the source names, or else the usual one for training or evaluation."""
     usual = [split for split in (_EVALUATION if evaluation else ("train",)) if split in splits]
     chosen = source.split or next(iter(usual or (splits if len(splits) == 1 else [])), None)
     if chosen is None or chosen not in splits:

@@ -61,6 +61,7 @@ def tell_apart(files: Iterable[DataFile]) -> None:
 
 
 def read(file: DataFile, reading: Reading) -> Iterator[Record]:
+    """A file's records, from the reader for its format."""
     match file.format:
         case Format.CSV:
             return read_csv(file, reading)

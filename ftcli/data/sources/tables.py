@@ -50,6 +50,7 @@ def warn_of_rows_above(rows: Sequence[Sequence[Any]], name: str, reading: Readin
 
 
 def checked_header(cells: list[str], place: str, reading: Reading) -> list[str]:
+    """The column names. One that is used must not stand twice."""
     for name, count in Counter(cells).items():
         if count > 1 and loose(name) in reading.wanted:
             raise DataError(place, f"has two columns named {name}", "Rename one.")
@@ -81,6 +82,7 @@ def is_record(cells: Sequence[Any], header: list[str]) -> bool:
 
 
 def read_csv(file: DataFile, reading: Reading) -> Iterator[Record]:
+    """The rows under a CSV or TSV file's header."""
     csv.field_size_limit(MAX_RECORD)
     rest = lines(file, reading)
     top = list(islice(rest, HEADER_WITHIN))

@@ -19,10 +19,12 @@ _ENCODING = "Save it as UTF-8, or name its encoding, as in {path: ..., encoding:
 
 
 def undecodable(place: str) -> DataError:
+    """The error for a row with bytes that are not text."""
     return DataError(place, "holds bytes that are not text in the file's encoding, or a NUL", _ENCODING)
 
 
 def has_undecoded(text: str) -> bool:
+    """Whether the text has a NUL, or a byte that its encoding does not allow."""
     return "\0" in text or (not text.isascii() and bool(UNDECODED.search(text)))
 
 
@@ -96,6 +98,7 @@ def _is_mostly_utf8(sample: bytes) -> bool:
 
 
 def read_lines(file: DataFile, reading: Reading) -> Iterator[Record]:
+    """A record for each line that is not blank."""
     for number, line in enumerate(lines(file, reading), 1):
         if line.strip():
             yield _record(file, number, line.removesuffix("\n"))

@@ -23,6 +23,7 @@ _TAGS = ("ETag", "etag", "md5Hash", "crc32c", "Content-MD5", "Digest", "blob_id"
 
 
 def require_package(source: Source) -> None:
+    """Raises unless fsspec knows the URL's protocol, and has the package for it."""
     protocol = source.path.partition("://")[0]
     if protocol not in fsspec.available_protocols():
         raise DataError(source.name, f"{protocol}:// is not a kind of URL that fsspec knows", "Correct it.")
@@ -32,6 +33,7 @@ def require_package(source: Source) -> None:
 
 
 def find_url(source: Source, evaluation: bool) -> Found:
+    """Copies the files behind a URL into the cache."""
     require_package(source)
     shown = source.name
     if MASK in source.path:

@@ -32,6 +32,7 @@ _NUMBER_FORMAT = re.compile(r"([^#0?]*)(?=[#0])([#,]*?)(0*)(?:\.(0*)(#*))?(?<!,)
 
 
 def read_workbook(file: DataFile, reading: Reading) -> Iterator[Record]:
+    """The rows of the sheet that has the wanted columns."""
     with file.open() as raw:
         try:
             _require_within_limits(raw, file)
