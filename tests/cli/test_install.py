@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 from conftest import ROWS, ftcli
 
-from ftcli import InputError, __version__, train
+from ftcli import InputError, __version__, train, validate
 from ftcli.cli.app import app
 from ftcli.commands.init import draft
+from ftcli.recipe.keys import all_keys
 
 
 @pytest.fixture
@@ -39,6 +40,19 @@ def test_the_manuals_python_runs(tickets, root):
     assert "learning_rate: 0.001" in Path(names["run"], "recipe.yaml").read_text()
     with pytest.raises(InputError, match=r"Did you mean trainer\.seed|Did you mean seed"):
         train(names["recipe"], ["trainer.sede=1"])
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/annotated-recipe.md"])
+def test_the_manuals_recipes_are_valid(tickets, root, page):
+    Path("shown.yaml").write_text((root / page).read_text().split("```yaml")[1].split("```")[0])
+    assert validate("shown.yaml").adapter.r == 16
+
+
+def test_the_manual_names_real_keys_and_files(root):
+    ours = re.findall(r"^\| `([\w.]+)", (root / "docs/migrating.md").read_text(), re.MULTILINE)
+    assert len(ours) > 20 and set(ours) <= {".".join(key) for key in all_keys()}
+    files = re.findall(r"^\| `([\w/.]+)`", (root / "docs/architecture.md").read_text(), re.MULTILINE)
+    assert len(files) > 20 and all((root / "ftcli" / name).exists() for name in files if "name.py" not in name)
 
 
 def test_every_link_in_the_manual_leads_somewhere(root):
