@@ -35,7 +35,8 @@ def is_rms_norm(module: Any) -> bool:
     """Whether it computes weight * x / sqrt(mean(x^2) + epsilon), and rounds to x's type before the weight."""
     if module._modules or list(module._parameters) != ["weight"] or not hasattr(module, "variance_epsilon"):
         return False
-    x, weight = _made_up(8, _WIDTH).bfloat16(), _made_up(_WIDTH).bfloat16()
+    x = _probe_input().bfloat16()
+    weight = _random(_WIDTH).bfloat16()
     scale = torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + module.variance_epsilon)
     return _computes(module, {"_parameters": {"weight": weight}}, x, expected=weight * (x * scale).to(x.dtype))
 
@@ -45,17 +46,19 @@ def is_silu_mlp(module: nn.Module) -> bool:
     names = ("gate_proj", "up_proj", "down_proj")
     if module._parameters or not module._modules.keys() >= set(names):
         return False
-    gate, up, down = (partial(F.linear, weight=weight) for weight in _made_up(3, _WIDTH, _WIDTH))
+    gate, up, down = (partial(F.linear, weight=weight) for weight in _random(3, _WIDTH, _WIDTH))
     children = module._modules | dict(zip(names, (gate, up, down), strict=True))
-    x = _made_up(8, _WIDTH)
+    x = _probe_input()
     return _computes(module, {"_modules": children}, x, expected=down(F.silu(gate(x)) * up(x)))
 
 
-def _made_up(*shape: int) -> Tensor:
-    """Random values from tiny to large, so that an epsilon or a clamp shows."""
-    rng = torch.Generator().manual_seed(0)
-    values = torch.randn(shape, generator=rng, device="cpu")
-    return values * torch.logspace(-4, 3, shape[0], device="cpu").view(-1, *[1] * (len(shape) - 1))
+def _random(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)), device="cpu")
+
+
+def _probe_input() -> Tensor:
+    """Rows from tiny to large, so that an epsilon or a clamp shows."""
+    return _random(8, _WIDTH) * torch.logspace(-4, 3, 8, device="cpu")[:, None]
 
 
 @torch.no_grad()

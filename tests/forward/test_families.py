@@ -2,7 +2,6 @@
 
 import copy
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -24,9 +23,10 @@ from ftcli.forward import attention, head
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.forward.self_check import self_check
 from ftcli.model.adapter import add_lora
+from ftcli.model.base import Base
 from ftcli.model.loading import checkpoint_activations
 from ftcli.model.positions import context_length, rope_group
-from ftcli.recipe.models import Lora
+from ftcli.recipe.models import BaseModel, Lora
 from ftcli.trainers.sft import CrossEntropy
 
 FASTEST = Path("tree", chunked_head=True)
@@ -38,7 +38,7 @@ def checked(model, dtype=torch.float32):
 
 
 def with_lora(model, rows=(), **options):
-    add_lora(model, SimpleNamespace(scalar=False, spec=SimpleNamespace(revision=None)), Lora(r=4, **options), rows)
+    add_lora(model, Base(BaseModel(name="toy"), model.config, None, None), Lora(r=4, **options), rows)
     randomise_lora(model)
     return model
 
