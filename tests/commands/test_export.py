@@ -115,6 +115,7 @@ def test_the_dtype_is_chosen_and_a_wrong_merge_is_not_saved(project, trained, mo
     assert not list(project.output.glob("export*"))
 
 
+@pytest.mark.slow
 def test_nothing_of_the_users_or_the_runs_is_replaced(project, trained):
     trained(tiny_model(), "adapter.r=4")
     (project.folder / "mine").mkdir()

@@ -126,6 +126,7 @@ def test_the_saved_recipe_trains_the_same_run_again(project):
 
 
 @pytest.mark.parametrize(("held_out", "words"), [("null", "billing\n"), ("rows.jsonl", "exact_match")])
+@pytest.mark.slow
 def test_the_next_command_works(project, held_out, words):
     project.recipe |= {"adapter": LORA, "output_dir": "my run"}
     project.write_rows([{"text": "Hi", "category": "billing"}])

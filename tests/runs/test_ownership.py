@@ -91,6 +91,7 @@ def test_data_inside_the_run_folder_is_kept_and_the_runs_own_files_are_not_data(
     assert len(Path("run/evaluations/1/more.jsonl").read_text().splitlines()) == 3
 
 
+@pytest.mark.slow
 def test_a_file_that_arrives_during_an_export_stays(project, monkeypatch):
     project.run("train")
     export("run")

@@ -131,6 +131,7 @@ def test_files_count_by_their_contents_and_not_their_place(project, stop):
     )
 
 
+@pytest.mark.slow
 def test_memory_knobs_may_change(project, stop):
     project.recipe["adapter"]["dropout"] = 0
     stop(2)
@@ -188,6 +189,7 @@ def test_a_finished_run_on_a_constant_schedule_can_be_made_longer(project):
     assert load_recipe(project.output / "recipe.yaml").optimizer.warmup == 3
 
 
+@pytest.mark.slow
 def test_checkpoints_by_steps_and_by_time_with_a_retention_limit(project, monkeypatch):
     project.run("train", "trainer.save_every=1", "trainer.keep_checkpoints=3")
     assert saved_steps(project) == ["step-4", "step-5", "step-6"]
@@ -248,6 +250,7 @@ def scripted(monkeypatch):
 
 
 @pytest.mark.parametrize(("metric", "best"), [("loss", 2), ("token_accuracy", 3)])
+@pytest.mark.slow
 def test_the_best_step_is_kept_and_saved_and_the_run_stops_early(project, stop, scripted, metric, best):
     project.recipe["trainer"] |= {"eval_every": 1, "save_every": 1, "keep_checkpoints": 1}
     project.run("train", "trainer.keep_checkpoints=9", "output_dir=all")
@@ -269,6 +272,7 @@ def test_two_runs_cannot_share_a_folder(project):
     project.run("train")
 
 
+@pytest.mark.slow
 def test_a_full_disk_ends_the_run_with_the_last_checkpoint_intact(project, monkeypatch):
     project.recipe["trainer"] |= {"save_every": 2, "keep_checkpoints": 1}
     save_file = checkpoints.save_file

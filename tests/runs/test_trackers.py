@@ -48,6 +48,7 @@ def test_mlflow_gets_the_recipe_and_one_run_across_a_resume(project):
     )
 
 
+@pytest.mark.slow
 def test_wandb_writes_an_offline_run(project):
     import wandb
     from wandb.proto.wandb_internal_pb2 import Record

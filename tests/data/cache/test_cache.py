@@ -136,6 +136,7 @@ def test_commands_that_start_together_build_once(project, monkeypatch):
 
 
 @pytest.mark.parametrize("platform", ["linux", "darwin"])
+@pytest.mark.slow
 def test_workers_give_one_processs_result(project, monkeypatch, platform):
     project.write_rows([*ROWS * 3, {"text": "Hi"}, {"text": "Hi", "category": ""}, *ROWS * 3])
     expected = project.report("data.on_error=skip"), project.dump("data.on_error=skip")
