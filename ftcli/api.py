@@ -181,7 +181,8 @@ def generate(
     from ftcli.commands.generate.tables import check_output, flat, flat_names, write_rows
     from ftcli.recipe.flags import source_of
 
-    source, answers = source_of(data, "--data") if data else None, list[Answer]()
+    source = source_of(data, "--data") if data else None
+    answers = list[Answer]()
     answerer = open_answerer(Path(run), _path(base_model), base, system, sampling or {}, seed, observer)
     if output:
         check_output(Path(output), overwrite, answerer.model.stored.recipe, source)
@@ -229,7 +230,8 @@ def evaluate(
         check_output(Path(output), overwrite, stored.recipe, source)
     elif not os.access(stored.folder.path, os.W_OK):
         raise InputError(f"{stored.folder.path} cannot be written.\n  Give a file for the predictions with --output.")
-    base, tuned = open_model(stored, tuned=False), open_model(stored)
+    base = open_model(stored, tuned=False)
+    tuned = open_model(stored)
     eval_set = build_eval_set(tuned, source, limit, sampling or {}, observer)
     summary = evaluation.evaluate(base, tuned, eval_set, _path(output), observer)
     renew_page(stored.folder)

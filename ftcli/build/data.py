@@ -72,7 +72,8 @@ class Prepared:
         yield from findings.warnings(self.train, self.eval, self.recipe.trainer.task)
         yield from self.base.warnings
         if self.recipe.trainer.task == Task.REWARDED:
-            lengths, config = self.train.column("longest")[self.train.used], self.base.text_config
+            lengths = self.train.column("longest")[self.train.used]
+            config = self.base.text_config
             longest = min(int(lengths.max()) + self.recipe.trainer.longest_sample, self.merger.cap or 2**31)
             if rope_group(config, int(lengths.min())) != rope_group(config, longest):
                 yield "RoPE changes within a sample's length here, so early tokens are not scored as they were drawn"
@@ -99,7 +100,9 @@ class Prepared:
 
 def prepare(recipe: Recipe, observer: Observer) -> Prepared:
     """Tokenises and splits the data, opens the frozen models' configs, and works out the schedule."""
-    trainer, optimizer, task = recipe.trainer, recipe.optimizer, recipe.trainer.task
+    trainer = recipe.trainer
+    optimizer = recipe.optimizer
+    task = recipe.trainer.task
     base, merger = base_and_merger(recipe)
     train, held_out = build_splits(recipe.data, Tokeniser(merger, task, recipe.data.on_error == "skip", observer))
     if trainer.reward_specs:
@@ -118,7 +121,8 @@ def prepare(recipe: Recipe, observer: Observer) -> Prepared:
         )
     order = order_of(train, recipe, trainer.batch_size)
     total = trainer.max_steps or order.steps(trainer.epochs) * trainer.updates_per_batch
-    warmup, decay = in_steps(optimizer.warmup, total), in_steps(optimizer.decay or WSD_DECAY, total)
+    warmup = in_steps(optimizer.warmup, total)
+    decay = in_steps(optimizer.decay or WSD_DECAY, total)
     rate = LearningRate(recipe.learning_rate, optimizer.schedule, total, warmup, decay)
     expert = _expert(recipe, base, held_out, observer)
     prepared = Prepared(recipe, base, frozen_models, merger, train, held_out, expert, order, rate)
@@ -138,7 +142,8 @@ def order_of(split: Split, recipe: Recipe, batch_size: int) -> Order:
 def _open_frozen(recipe: Recipe, key: str, base: Base, longest: int) -> Base:
     spec = recipe.frozen_models()[key]
     other = open_base(spec, scalar=isinstance(spec, Model), key=key)
-    ours, theirs = base.tokenizer.get_vocab(), other.tokenizer.get_vocab()
+    ours = base.tokenizer.get_vocab()
+    theirs = other.tokenizer.get_vocab()
     if other.scalar:
         if not is_classifier(other.config):
             raise InputError(f"{key}: {spec.name} is not a reward model.\n  Give the model folder of a reward run.")

@@ -32,7 +32,8 @@ from ftcli.training.micro_batches import MicroBatchRunner
 
 def build_policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> tuple[Any, Any | None]:
     """The model and peft's wrapper. Weights that train are fp32; a frozen base is in the type that it computes in."""
-    base, spread = prepared.base, recipe.engine.type != "ddp"
+    base = prepared.base
+    spread = recipe.engine.type != "ddp"
     hollow = spread and not ranks.first
     model = _load(base, DTYPES[recipe.trainer.precision] if recipe.adapter else torch.float32, ranks, spread)
     markers = prepared.merger.renderer.marker_ids if prepared.has_chats else prepared.stop_ids
@@ -63,7 +64,8 @@ def build_frozen(
     base: Base, recipe: Recipe, tokens: Tokens, ranks: Ranks, observer: Observer, like_policy: bool
 ) -> MicroBatchRunner:
     """Where the engine shards weights, FSDP2 shards these: it needs no optimizer, and works beside DeepSpeed."""
-    engine, dtype = recipe.engine, DTYPES[recipe.trainer.precision]
+    engine = recipe.engine
+    dtype = DTYPES[recipe.trainer.precision]
     stored = torch.float32 if like_policy and not recipe.adapter else dtype  # a reference rounds as the policy does
     sharded = isinstance(engine, Fsdp) or (isinstance(engine, DeepSpeed) and engine.zero_stage == 3)
     sharded = sharded and not base.spec.quantization
@@ -90,7 +92,8 @@ def build_runner(
     observer: Observer,
 ) -> tuple[MicroBatchRunner, Verdict]:
     """Passes on the fastest path that the model is seen to allow. A frozen model has no engine."""
-    ids, try_flex = list(tokens.encode(PROBE_TEXT)), recipe.engine.attention == "auto"
+    ids = list(tokens.encode(PROBE_TEXT))
+    try_flex = recipe.engine.attention == "auto"
     score = engine.score if engine else scorer
     with tf32(False), _adapter_in_effect(engine) if engine else nullcontext():  # TF32's rounding would hide a fault
         # Not through the engine: DeepSpeed would take the check's backward passes for those of a step.

@@ -71,9 +71,16 @@ def build_run(
     builder: TrainerBuilder, start: Start, facts: dict[str, Any], folder: RunFolder, stop: StopRequest
 ) -> Run:
     """Loads the model, and joins it with its engine, trainer and run folder. `facts` go into run.json."""
-    recipe, prepared, reference, ranks = builder.recipe, builder.prepared, builder.reference, builder.ranks
-    base, renderer, identity, observer = prepared.base, prepared.merger.renderer, reference.identity, builder.observer
-    options, dtype = recipe.trainer, DTYPES[recipe.trainer.precision]
+    recipe = builder.recipe
+    prepared = builder.prepared
+    reference = builder.reference
+    ranks = builder.ranks
+    base = prepared.base
+    renderer = prepared.merger.renderer
+    identity = reference.identity
+    observer = builder.observer
+    options = recipe.trainer
+    dtype = DTYPES[recipe.trainer.precision]
     make_trainer = builder.trainer()
     if start.earlier:
         home = RunFolder(start.checkpoint.parent.parent) if start.checkpoint else folder

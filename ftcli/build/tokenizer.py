@@ -23,7 +23,8 @@ from ftcli.recipe.schema import Recipe
 
 def base_and_merger(recipe: Recipe) -> tuple[Base, Merger]:
     """The base model's config and tokenizer, with any new tokens, and the Merger for the recipe's trainer."""
-    options, trainer = recipe.preprocessing, recipe.trainer
+    options = recipe.preprocessing
+    trainer = recipe.trainer
     base = open_base(recipe.base_model, scalar=trainer.task == Task.SCORED_PAIRS)
     base = with_adapter(base, recipe.adapter.path) if isinstance(recipe.adapter, ContinuedLora) else base
     base = with_tokens(base, options.new_special_tokens)
@@ -72,7 +73,8 @@ def merger_for(options: Preprocessing, base: Base, task: Task, longest_sample: i
 
 def _templates(options: Preprocessing, base: Base) -> list[str]:
     """None; or the chat template, and then that for rows with tools if the tokenizer has two."""
-    choice, tokenizer = options.chat_template, base.tokenizer
+    choice = options.chat_template
+    tokenizer = base.tokenizer
     if not isinstance(choice, Path):
         chosen = choice == "auto" and tokenizer.chat_template
         return [tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])] if chosen else []
@@ -95,7 +97,8 @@ def _require_read(args: dict[str, Any], template: str) -> None:
 
 
 def _length_cap(options: Preprocessing, base: Base) -> int | None:
-    cap, context = options.global_max_sequence_length, context_length(base.text_config)
+    cap = options.global_max_sequence_length
+    context = context_length(base.text_config)
     if cap and context and cap > context:
         cause = f"preprocessing.global_max_sequence_length: {cap:,} is more than the model's context."
         raise InputError(f"{cause}\n  Write {context} or less.")

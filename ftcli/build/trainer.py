@@ -59,7 +59,9 @@ class TrainerBuilder:
 
         It comes in two stages so that the reference can score the data, and leave memory, before the policy loads.
         """
-        options, order, cap = self.recipe.trainer, self.prepared.order, self.prepared.merger.cap
+        options = self.recipe.trainer
+        order = self.prepared.order
+        cap = self.prepared.merger.cap
         train: Sequence[Example] = self.prepared.train
         held_out: Sequence[Example] = self.prepared.eval or []
         match options:
@@ -105,7 +107,8 @@ class TrainerBuilder:
         return Rollouts(settings, merger.cap, options.seed, merger.tokens, merger.renderer.replies, self.samples.extend)
 
     def _gkd(self, options: Gkd, student: MicroBatchRunner) -> Trainer:
-        teacher, prepared = self.load_frozen("trainer.teacher"), self.prepared
+        teacher = self.load_frozen("trainer.teacher")
+        prepared = self.prepared
         layout = min(student.packer.layout, teacher.packer.layout, key=_LAYOUTS.index)  # they read the same batches
         if layout != student.packer.layout:
             self.observer.warn(f"The teacher needs {layout} rows, so the student uses them too")
@@ -141,19 +144,23 @@ class TrainerBuilder:
         return score
 
     def _grpo(self, options: Grpo, pool: RewardPool, policy: MicroBatchRunner) -> Trainer:
-        prepared, score, expert = self.prepared, self.reward_function(pool), None
+        prepared = self.prepared
+        score = self.reward_function(pool)
+        expert = None
         if options.chord and prepared.expert is not None:
             order = order_of(prepared.expert, self.recipe, options.chord.batch_size or options.batch_size)
             expert = Expert(options.chord, prepared.expert, order)
         reference = self._reference_per_token(options, policy) if options.beta else None
-        data, rollouts = (prepared.train, prepared.eval, prepared.order), self._rollouts(options, prepared.base)
+        data = (prepared.train, prepared.eval, prepared.order)
+        rollouts = self._rollouts(options, prepared.base)
         return GrpoTrainer(*data, options, rollouts, policy.sample, score, reference, expert, self.observer.warn)
 
     def _reference_per_token(
         self, options: Grpo, policy: MicroBatchRunner
     ) -> Callable[[Sequence[Example]], list[NDArray[np.float32]]]:
         """Under a new adapter that trains nothing else, the reference is already in memory."""
-        readout, model = AsSampled(options.sampling), policy.scorer.model
+        readout = AsSampled(options.sampling)
+        model = policy.scorer.model
         if options.reference or not (isinstance(self.recipe.adapter, Lora) and can_switch_off(model)):
             return partial(
                 self.load_frozen("trainer.reference" if options.reference else "base_model").log_probs, readout=readout

@@ -25,7 +25,8 @@ def chat(
 ) -> None:
     """Talk to the model. A reward model scores the answers that you type."""
     with guarded(False, debug):
-        values, sampling = flags.columns(columns), flags.sampling(max_new_tokens, temperature, top_p, top_k)
+        values = flags.columns(columns)
+        sampling = flags.sampling(max_new_tokens, temperature, top_p, top_k)
         session = api.chat(
             run, base=base, system=system, sampling=sampling, seed=seed, base_model=base_model, observer=Display()
         )

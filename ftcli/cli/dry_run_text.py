@@ -77,7 +77,8 @@ def _sources(splits: dict[str, Any]) -> Iterator[str]:
 
 def _lengths(train: dict[str, Any]) -> Iterator[str]:
     yield "Length in tokens: median {median:,}, 95th percentile {p95:,}, longest {max:,}".format(**train["lengths"])
-    bins, width = train["histogram"], len(f"{train['lengths']['max']:,}")
+    bins = train["histogram"]
+    width = len(f"{train['lengths']['max']:,}")
     most = max(one["rows"] for one in bins)
     for one in bins:
         bar = _BAR * -(-one["rows"] * _BAR_WIDTH // most)
@@ -85,8 +86,11 @@ def _lengths(train: dict[str, Any]) -> Iterator[str]:
 
 
 def _costs(facts: dict[str, Any]) -> Iterator[str]:
-    train, cap, epoch = facts["train"], facts["max_sequence_length"], facts["epoch"]
-    lost, enough = train["lost_tokens"], train["length_for_99_percent"]
+    train = facts["train"]
+    cap = facts["max_sequence_length"]
+    epoch = facts["epoch"]
+    lost = train["lost_tokens"]
+    enough = train["length_for_99_percent"]
     cost = (
         f"costs {lost:,} trained tokens ({lost / (lost + train['trained_tokens']):.1%})" if lost else "costs no answer"
     )
@@ -94,7 +98,8 @@ def _costs(facts: dict[str, Any]) -> Iterator[str]:
         cost = f"costs {lost:,} tokens ({lost / (lost + train['tokens']):.1%})"
     keep = f"; {enough:,} would keep 99% of the rows whole" if enough else ""
     yield (f"Length limit: {cap:,}, which {cost}" if cap else "Length limit: none") + f"{keep}."
-    stored, computed = epoch["stored_tokens"], epoch["computed_tokens"]
+    stored = epoch["stored_tokens"]
+    computed = epoch["computed_tokens"]
     count = f"{'' if epoch['exact'] else 'about '}{computed:,} ({computed / stored:.0%})"
     yield f"An epoch has {stored:,} tokens. With shared prefixes computed once, {count} are computed."
     if "chosen_longer" in train:
@@ -104,7 +109,8 @@ def _costs(facts: dict[str, Any]) -> Iterator[str]:
     for name, mean in facts["rewards"].items():
         given = "nothing" if mean is None else f"{mean:.3g} on average"
         yield f"The reward {name} gives the rows' own answers {given}."
-    steps, epochs = facts["steps"], f"{facts['steps'] / facts['steps_per_epoch']:.3g}"
+    steps = facts["steps"]
+    epochs = f"{facts['steps'] / facts['steps_per_epoch']:.3g}"
     yield f"Steps: {steps:,} of {facts['batch_size']} records ({epochs} epoch{'s' * (epochs != '1')})."
     yield described(facts["memory"]) + "."
     yield f"Chat template: {'yes' if facts['chat_template'] else 'none'}. Stop token: {facts['stop_token']}"

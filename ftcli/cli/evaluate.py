@@ -63,7 +63,9 @@ def _print(result: Evaluation) -> None:
 
 def _cell(interval: Interval, sign: str = "") -> Text:
     """Fewer decimals for larger values, so that a row fits 80 columns."""
-    value, low, high = interval["value"], interval["low"], interval["high"]
+    value = interval["value"]
+    low = interval["low"]
+    high = interval["high"]
     size = max(abs(low), abs(high))
     kind = (
         ".3f" if size < 1.0005 else ".2f" if size < 9.995 else ".1f" if size < 99.95 else ".0f" if size < 1e5 else ".2g"

@@ -45,7 +45,8 @@ def _is_live() -> bool:
 
 
 def _bar(transient: bool = False) -> Progress:
-    what, status = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[status]}")
+    what = TextColumn("{task.description}", markup=False)
+    status = TextColumn("{task.fields[status]}")
     bar = Progress(what, BarColumn(None), status, console=err, expand=True, redirect_stdout=False, transient=transient)
     bar.add_task("", status="")
     return bar
@@ -73,7 +74,8 @@ class Display(Observer):
 
     def progress(self, what: str, rows: int, share: float) -> None:
         """Work that is over in a moment is not shown."""
-        now, what = time.monotonic(), printable(what)
+        now = time.monotonic()
+        what = printable(what)
         self._waiting_since = self._waiting_since or now
         if not _is_live():
             if now - self._waiting_since >= _PLAIN_EVERY:
@@ -101,10 +103,8 @@ class Display(Observer):
         speed = sum(recent["computed_tokens"] for recent in self._recent) / seconds
         left = duration((total_steps - step) * seconds / len(self._recent))
         more = "".join(f"  {name} {line[name]:.2f}" for name in ("accuracy", "reward") if name in line)
-        where, status = (
-            f"step {step}/{total_steps}",
-            f"loss {line['loss']:.4f}{more}  {speed:,.0f} tokens/s  {left} left",
-        )
+        where = f"step {step}/{total_steps}"
+        status = f"loss {line['loss']:.4f}{more}  {speed:,.0f} tokens/s  {left} left"
         if _is_live():
             self._bar.update(TaskID(0), description=where, completed=step, total=total_steps, status=status)
             self._bar.start()

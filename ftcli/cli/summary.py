@@ -14,7 +14,9 @@ from ftcli.results import Trained
 
 def summary(outcome: Outcome) -> Trained:
     """The result of a run, as `--json` prints it."""
-    state, steps, evaluations = outcome.state, outcome.history.steps, outcome.history.evaluations
+    state = outcome.state
+    steps = outcome.history.steps
+    evaluations = outcome.history.evaluations
     facts: Trained = {
         "status": state.status,
         "output_dir": str(outcome.folder.path),

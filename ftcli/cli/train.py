@@ -34,7 +34,8 @@ def train(
 
     follow_launcher()
     outlive_readers()
-    is_rank, speaks = launched_world() is not None, os.environ.get("RANK", "0") == "0"
+    is_rank = launched_world() is not None
+    speaks = os.environ.get("RANK", "0") == "0"
 
     def announce() -> None:
         if speaks:
@@ -52,7 +53,8 @@ def train(
             "--debug": debug,
         }
         command = [sys.executable, "-P", "-m", "ftcli", "train", *(flag for flag, given in flags.items() if given)]
-        stop.patient, speaks = True, False
+        stop.patient = True
+        speaks = False
         raise typer.Exit(launch([*command, "--", str(recipe_path), *(overrides or ())], count, lambda: stop.number))
 
 

@@ -54,7 +54,8 @@ def export_model(stored: Stored, output: Path, asked: str, overwrite: bool, obse
     dtype = Precision(asked)
     _check_output(stored, output, overwrite)
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # see ranks.join
-    model, trained_in = open_model(stored), stored.recipe.trainer.precision
+    model = open_model(stored)
+    trained_in = stored.recipe.trainer.precision
     if dtype == Precision.AUTO:
         dtype = Precision.FP32 if trained_in == Precision.FP32 else precision_of(model.base.config.dtype)
     ids = _probe(model)
@@ -91,7 +92,8 @@ def share_kept(before: Tensor, trained: Tensor, exported: Tensor) -> float:
 
 def _probe(model: Model) -> Tensor:
     """Plain text, then a conversation in the run's format, then the tokens whose rows may be new."""
-    tokens, renderer = model.merger.tokens, model.merger.renderer
+    tokens = model.merger.tokens
+    renderer = model.merger.renderer
     text = [*tokens.leading_ids, *tokens.encode(_PROBE_TEXT), *tokens.encode(renderer.sample)[-64:]]
     known = [token for token in text if token < model.base.text_config.vocab_size]
     ids = [*known, *model.base.new_token_ids, model.stop_ids[0]]
@@ -111,7 +113,8 @@ def _before_training(stored: Stored, ids: Tensor, observer: Observer) -> Tensor 
 
 def _check_output(stored: Stored, output: Path, overwrite: bool) -> None:
     """Even --overwrite replaces only an earlier export, and only if nothing has been put beside it."""
-    target, owner = output.resolve(), owner_of(output)
+    target = output.resolve()
+    owner = owner_of(output)
     needed = [stored.folder.path, *(Path(name) for name in stored.recipe.models().values() if os.path.isabs(name))]
     if any(path.resolve().is_relative_to(target) for path in needed) or (owner and target != owner.export.resolve()):
         raise InputError(f"--output: a run needs {output}.\n  Choose another folder.")
@@ -130,14 +133,16 @@ def _check_output(stored: Stored, output: Path, overwrite: bool) -> None:
 
 def _write(model: Model, folder: Path, dtype: torch.dtype, ids: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the logits of the model as it is loaded, and then with any adapter or checkpoint, before merging."""
-    stored, trained_in = model.stored, DTYPES[model.stored.recipe.trainer.precision]
+    stored = model.stored
+    trained_in = DTYPES[model.stored.recipe.trainer.precision]
     loaded = load_in_fp32(model.base, trained_in)
     unadapted = _logits(loaded, ids)
     adapter = model.restore(loaded)
     expected = _logits(loaded, ids)
     if not adapter:
         train_text_weights(loaded)  # which tells the Exporter what to round with care
-    loaded, template = folded(adapter) if adapter else loaded, model.merger.renderer.template
+    loaded = folded(adapter) if adapter else loaded
+    template = model.merger.renderer.template
     if not stored.scores:  # llama.cpp reads no generation config
         loaded.config.get_text_config(decoder=True).eos_token_id = model.stop_ids
         if "eos_token" not in "".join(model.merger.renderer.templates):
@@ -157,7 +162,8 @@ def _logits(model: Any, ids: Tensor) -> Tensor:
 
 
 def _judged(found: Tensor, expected: Tensor, dtype: Precision, observer: Observer) -> float:
-    difference, scale = float((found - expected).abs().max()), max(1.0, float(expected.abs().max()))
+    difference = float((found - expected).abs().max())
+    scale = max(1.0, float(expected.abs().max()))
     if dtype == Precision.FP32 and not difference <= 1e-3 * scale:
         cause = f"The merged model's logits are {difference:.2g} from the run's, so it was not saved."
         raise RunError(f"{cause}\n  Use the run's own model folder, as its README shows.")

@@ -87,7 +87,8 @@ def _check(key: str, written: Source, data: Data, task: Task, found: Found, ever
 
 
 def _first_fault(source: Source, task: Task, found: Found, every_row: bool) -> DataError | None:
-    parser, faults = RecordParser(source, task), []
+    parser = RecordParser(source, task)
+    faults = []
     try:
         for _, record in islice(read_all(found, Reading(source, parser.wanted)), ROWS_CHECKED):
             try:

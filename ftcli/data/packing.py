@@ -71,7 +71,8 @@ def runs_of(items: Iterable[T], size: Callable[[T], int], most: int) -> Iterator
     for item in items:
         if run and total + size(item) > most:
             yield run
-            run, total = [], 0
+            run = []
+            total = 0
         run.append(item)
         total += size(item)
     yield run
@@ -101,7 +102,8 @@ def tree_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
     most = sum(map(len, sequences))
     ids, positions, ends = (np.empty(most, np.int64) for _ in range(3))
     paths: dict[int, Indices] = {}  # where each of a sequence's tokens is in the tree
-    path, size = np.empty(0, np.int64), 0
+    path = np.empty(0, np.int64)
+    size = 0
     for index, shared in _walk(sequences):
         ends[path[shared:]] = size  # the walk leaves these subtrees for good
         new = np.arange(size, size + len(sequences[index]) - shared)
@@ -182,7 +184,9 @@ class Packer:
             cost = _tree_size(example, after=micro[-1] if micro else None)
             if micro and size + cost > self.budget:
                 yield micro
-                micro, size, cost = [], 0, _tree_size(example)
+                micro = []
+                size = 0
+                cost = _tree_size(example)
             micro.append(example)
             size += cost
         yield micro
@@ -195,7 +199,8 @@ class Packer:
             rows += len(example.sequences)
             if micro and (rows * _width(micro[0]) > self.budget or 2 * _width(example) < _width(micro[0])):
                 yield micro
-                micro, rows = [], len(example.sequences)
+                micro = []
+                rows = len(example.sequences)
             micro.append(example)
         yield micro
 

@@ -18,7 +18,9 @@ class DataError(InputError):
 
     def __init__(self, place: str, cause: str, fix: str, column: str = "") -> None:
         super().__init__(place, cause, fix, column)  # all of them, so that it can pass between processes
-        self.cause, self.fix, self.column = f"{place}: {cause}", fix, column
+        self.cause = f"{place}: {cause}"
+        self.fix = fix
+        self.column = column
 
     def __str__(self) -> str:
         return f"{self.cause}\n  {self.fix}"

@@ -154,7 +154,8 @@ def writing_folder(path: Path, kind: Kind, step: int | None = None) -> Iterator[
     """
     with staging.staged_folder(path) as partial:
         yield partial
-        new, old = listed(partial, kind, step), manifest_of(path, kind)
+        new = listed(partial, kind, step)
+        old = manifest_of(path, kind)
         staging.flush(partial)
         taken = [name for name in new.files if not old.is_free(name)]
         if taken or (not old.files and (other := read_manifest(path)) and other.kind != kind):

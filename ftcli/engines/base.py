@@ -40,7 +40,9 @@ class Engine(ABC):
 
     def __init__(self, setup: Setup) -> None:
         """Subclasses call this once the model is where it will train."""
-        self.scorer, self.ranks, self.max_grad_norm = setup.scorer, setup.ranks, setup.max_grad_norm
+        self.scorer = setup.scorer
+        self.ranks = setup.ranks
+        self.max_grad_norm = setup.max_grad_norm
         self.optimizer = setup.optimizer(setup.scorer)
         self.trained = {name: p for name, p in self.scorer.model.named_parameters() if p.requires_grad}
 
@@ -120,7 +122,8 @@ class Engine(ABC):
 
     def _slots(self, parameter: Tensor) -> list[str]:
         """What there is to save of a parameter. ZeRO keeps state under flat tensors of its own, one for each group."""
-        state, whole = self.optimizer.state, isinstance(self.optimizer, TwoStage) and parameter in self.optimizer.rates
+        state = self.optimizer.state
+        whole = isinstance(self.optimizer, TwoStage) and parameter in self.optimizer.rates
         alike = [state[parameter]] if parameter in state else [s for s in state.values() if (DIRECTION in s) == whole]
         return [WEIGHT, *sorted({slot for one in alike for slot in one} - UNSAVED)]
 

@@ -68,7 +68,8 @@ class DeepSpeedEngine(Engine):
     """ZeRO: the optimizer's state is sharded, and by stage the gradients and weights too."""
 
     def __init__(self, setup: Setup, options: DeepSpeed, has_adapter: bool) -> None:
-        scorer, ranks = setup.scorer, setup.ranks
+        scorer = setup.scorer
+        ranks = setup.ranks
         if scorer.compute_dtype == torch.float16:
             raise InputError("trainer.precision: fp16 does not work with deepspeed.\n  Use fp32, or the fsdp engine.")
         if options.zero_stage > 1:
@@ -136,7 +137,8 @@ class DeepSpeedEngine(Engine):
         return value.detach()
 
     def write(self, parameter: Tensor, slot: str, value: Tensor) -> None:
-        utils, key = self.deepspeed.utils, () if slot == WEIGHT else (slot,)
+        utils = self.deepspeed.utils
+        key = () if slot == WEIGHT else (slot,)
         if hasattr(parameter, "ds_id"):  # the setters for whole tensors fail on a size that the ranks do not divide
             size = parameter.ds_tensor.numel()  # type: ignore[attr-defined]
             padded = torch.nn.functional.pad(value.flatten(), (0, size * self.ranks.size - value.numel()))

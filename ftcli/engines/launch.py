@@ -47,7 +47,8 @@ def launch(command: Sequence[str], count: int, stop_requested: Callable[[], int 
 def _wait(
     ranks: list[subprocess.Popen[bytes]], failure: Path, stop_requested: Callable[[], int | None]
 ) -> list[int | None]:
-    deadline, forwarded = float("inf"), False
+    deadline = float("inf")
+    forwarded = False
     while True:
         statuses = [process.poll() for process in ranks]
         if None not in statuses or time.monotonic() > deadline:
@@ -94,7 +95,8 @@ def tell_launcher(error: FtcliError) -> bool:
     """Leaves a rank's failure for the launcher to report. False if there is none, or it cannot be told."""
     if RENDEZVOUS not in os.environ:
         return False
-    rank, folder = os.environ["RANK"], Path(os.environ[RENDEZVOUS])
+    rank = os.environ["RANK"]
+    folder = Path(os.environ[RENDEZVOUS])
     own = rank != "0" and not isinstance(error, InputError)
     try:
         report = {"status": error.status, "message": f"On rank {rank}: {error}" if own else str(error)}

@@ -68,7 +68,8 @@ class Ranks:
 @contextmanager
 def join(sharded: bool, asked: Device = Device.AUTO) -> Iterator[Ranks]:
     """Joins the launcher's group. A sharded engine needs a group even when it is alone."""
-    size, rank = launched_world() or 1, int(os.environ.get("RANK", 0)) if launched_world() else 0
+    size = launched_world() or 1
+    rank = int(os.environ.get("RANK", 0)) if launched_world() else 0
     alone = size == 1 and not sharded
     device = choose_device(asked, int(os.environ.get("LOCAL_RANK", 0)) if size > 1 else 0, alone)
     # On any engine, saving a model imports DeepSpeed if it is installed, and it warns when left to guess the device.

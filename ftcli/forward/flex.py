@@ -40,7 +40,9 @@ class TreeMask(NamedTuple):
 
     def block_mask(self, tokens: int) -> BlockMask:
         """The same, as FlexAttention takes it."""
-        ends, positions, window = self.ends, self.positions, self.window
+        ends = self.ends
+        positions = self.positions
+        window = self.window
 
         def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             seen = (key <= query) & (query < ends[key])
@@ -55,7 +57,8 @@ def tree_mask(positions: Indices, ends: Indices, window: int | None, device: tor
     size = max(_SHORTEST, -(-len(ends) // BLOCK) * BLOCK)
     positions = np.pad(positions, (0, size - len(ends)))
     ends = np.concatenate([ends, np.arange(len(ends), size) + 1])
-    end, at = ends.reshape(-1, BLOCK), positions.reshape(-1, BLOCK)
+    end = ends.reshape(-1, BLOCK)
+    at = positions.reshape(-1, BLOCK)
     first = np.arange(0, size, BLOCK)[:, None]  # these tables are [query blocks, key blocks]
     some = (first >= first.T) & (end.max(1) > first)
     full = (first > first.T) & (end.min(1) >= first + BLOCK)

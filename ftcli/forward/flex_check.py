@@ -37,7 +37,8 @@ def _results(kind: Kind, device: torch.device, flex: bool) -> list[Tensor]:
     rows = [[token for token, count in runs for _ in range(count)] for runs in _BRANCHES]
     batch = tree_batch([Example("", (TokenSequence.of(row, [0.0] * len(row)),)) for row in rows])
     assert batch.positions is not None and batch.ends is not None
-    rng, tree = torch.Generator().manual_seed(0), Tree(batch.positions, batch.ends, flex=flex)
+    rng = torch.Generator().manual_seed(0)
+    tree = Tree(batch.positions, batch.ends, flex=flex)
     drawn = [torch.randn(1, heads, len(batch.ends), width, generator=rng) for heads, width in kind.shapes]
     if kind.scale:  # logits of the usual size: larger ones would magnify the rounding
         drawn[0] *= drawn[0].shape[-1] ** -0.5 / kind.scale

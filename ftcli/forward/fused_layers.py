@@ -121,7 +121,8 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight, r = context.saved_tensors
-        n, g = x * r, dy.float() * weight
+        n = x * r
+        g = dy.float() * weight
         d_weight = (dy * n).sum_to_size(weight.shape) if context.needs_input_grad[1] else None
         return g.addcmul_(n, (g * n).mean(-1, keepdim=True), value=-1).mul_(r), d_weight, None
 

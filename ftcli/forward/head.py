@@ -64,13 +64,16 @@ def chunked_head(head: Any, config: Any, hidden: Tensor, keep: bool = False) -> 
     `keep` copies them, for use after a sharded model's forward pass has released them.
     """
     head = _in_use(head)
-    inputs, weights, bias = [hidden], [head.weight], getattr(head, "original_module", head).bias
+    inputs = [hidden]
+    weights = [head.weight]
+    bias = getattr(head, "original_module", head).bias
     if isinstance(head, lora.Linear) and not head.disable_adapters:
         for name in head.active_adapters:
             inputs.append(head.lora_A[name](head.lora_dropout[name](hidden)) * head.scaling[name])
             weights.append(head.lora_B[name].weight)
     if keep:
-        weights, bias = [weight.clone() for weight in weights], None if bias is None else bias.clone()
+        weights = [weight.clone() for weight in weights]
+        bias = None if bias is None else bias.clone()
 
     def logits(*chunk: Tensor) -> Tensor:
         total = F.linear(chunk[0], weights[0], bias)
@@ -106,7 +109,8 @@ class Readout:
 
 def in_chunks(head: Head, readout: Readout, targets: Targets) -> tuple[Tensor, Tensor]:
     """`head` has a row for each of `targets.distinct`."""
-    size, device = max(CHUNK_ROWS_AT_LEAST, CHUNK_LOGITS // head.vocabulary), head.inputs[0].device
+    size = max(CHUNK_ROWS_AT_LEAST, CHUNK_LOGITS // head.vocabulary)
+    device = head.inputs[0].device
     ids = on_device(targets.distinct.ids, device).split(size)
     own, *beside = (zip(*(x.split(size) for x in one.inputs), strict=True) for one in (head, *readout.beside))
     read = partial(_read_chunk, head, readout)
@@ -131,7 +135,8 @@ def _read_chunk(head: Head, readout: Readout, ids: Tensor, own: Inputs, *beside:
 
 def _read_with_slope(head: Head, readout: Readout, ids: Tensor, own: Inputs, *beside: Inputs) -> tuple[Tensor, Tensor]:
     leaves = [x.detach().requires_grad_() for x in own]
-    logits, results = head.logits(*leaves), []
+    logits = head.logits(*leaves)
+    results = []
     for piece, *given in _pieces(readout, slope := logits.detach(), ids, beside):
         scores, extra = readout.read(leaf := piece.detach().requires_grad_(), *given)
         piece.copy_(torch.autograd.grad(scores.sum(), leaf)[0])  # the logits make way for their gradient

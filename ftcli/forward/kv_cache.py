@@ -25,7 +25,8 @@ class KeyValueCache:
     def __init__(self, paths: Sequence[Indices], counts: Sequence[int], most: int, device: torch.device) -> None:
         """`paths` say where each prompt's tokens are in their tree, and `counts` how many rows go on from each."""
         longest = max(map(len, paths))
-        self.most, self.group = most, max(counts)
+        self.most = most
+        self.group = max(counts)
         self._gather = on_device(np.stack([np.resize(path, longest) for path in paths]), device)
         slots = [prompt * self.group + i for prompt, count in enumerate(counts) for i in range(count)]
         self._slots = on_device(slots, device)  # each row's place in [prompts, group]
@@ -40,7 +41,8 @@ class KeyValueCache:
 
     def advance(self) -> Tensor:
         """Makes room for one more token in each row, and returns their positions."""
-        self._tokens, self._next_layer = self._tokens + 1, 0
+        self._tokens = self._tokens + 1
+        self._next_layer = 0
         self._hidden: dict[int | None, Tensor] = {}
         return self._lengths + self._tokens - 1
 
@@ -66,7 +68,8 @@ class KeyValueCache:
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float | None, window: int | None
     ) -> Tensor:
         """The inputs are [1, heads, rows, dim], and the result is [1, rows, heads, dim]."""
-        layer, rows = self._layers[self._next_layer], len(self._slots)
+        layer = self._layers[self._next_layer]
+        rows = len(self._slots)
         self._next_layer += 1
         keys, values = (own[:rows, :, : self._tokens] for own in layer.own)
         keys[:, :, -1], values[:, :, -1] = key[0].transpose(0, 1), value[0].transpose(0, 1)
@@ -87,7 +90,8 @@ class KeyValueCache:
 
     def _unseen(self, window: int | None) -> Tensor:
         if window not in self._hidden:
-            lengths, longest = self._lengths[:, None], self._gather.shape[1]
+            lengths = self._lengths[:, None]
+            longest = self._gather.shape[1]
             at = torch.arange(longest + self._tokens, device=lengths.device)
             positions = torch.where(at < longest, at, at - longest + lengths)
             unseen = (at < longest) & (at >= lengths)

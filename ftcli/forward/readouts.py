@@ -47,7 +47,8 @@ def divergence(teacher: Tensor, student: Tensor, beta: float) -> Tensor:
     log_t = teacher.log_softmax(-1)
     if not beta:
         return (teacher.softmax(-1) * (log_t - student.log_softmax(-1))).sum(-1)
-    s, log_s = student.softmax(-1), student.detach().log_softmax(-1)
+    s = student.softmax(-1)
+    log_s = student.detach().log_softmax(-1)
     if beta == 1:
         return (s * log_s.sub_(log_t)).sum(-1)
     t = teacher.softmax(-1)
@@ -59,7 +60,10 @@ class FromTeacher(Readout):
     """A target's loss, and the divergence within it. Rows that only the larger head has are padding, and left out."""
 
     def __init__(self, teacher: Head, beta: float, temperature: float, sft_weight: float) -> None:
-        self.beside, self.beta, self.temperature, self.sft_weight = [teacher], beta, temperature, sft_weight
+        self.beside = [teacher]
+        self.beta = beta
+        self.temperature = temperature
+        self.sft_weight = sft_weight
 
     def read(self, logits: Tensor, ids: Tensor, *beside: Tensor) -> tuple[Tensor, Tensor]:
         size = min(logits.shape[1], beside[0].shape[1])

@@ -34,7 +34,8 @@ def sequence_totals(scores: Scores, batch: Batch) -> Tensor:
 
     Each sequence's scores are laid out in a row of their own. A scatter would add in another order each time on a GPU.
     """
-    owners, values = batch.targets.sequence, scores.weights * scores.log_probs
+    owners = batch.targets.sequence
+    values = scores.weights * scores.log_probs
     counts = np.bincount(owners, minlength=len(batch.sequences))
     width = int(counts.max())
     column = batch.targets.order - (np.cumsum(counts) - counts)[owners]
@@ -56,13 +57,16 @@ class Scorer(nn.Module):
 
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, dropout: bool = True) -> None:
         super().__init__()
-        self.model, self.device, self.compute_dtype = model, device, dtype
+        self.model = model
+        self.device = device
+        self.compute_dtype = dtype
         self.config = model.config.get_text_config(decoder=True)
         self.path = Path()
         self._stock_attention = self._attention_names(model.config)
         self._ropes = dynamic_ropes(model)
         self.scalar = model.get_output_embeddings() is None and hasattr(model, "score")
-        self.dropout, self.max_logits = dropout, MaxLogits()
+        self.dropout = dropout
+        self.max_logits = MaxLogits()
         self.kinds: set[attention.Kind] = set()
         self.warn: Callable[[str], None] | None = None  # is told if FlexAttention fails; without it, that raises
         self._recomputed = [] if dropout else recompute_without_dropout(model)

@@ -61,7 +61,9 @@ class Activations:
         return widths + (widths if self.on_cpu else widths // self.size) - shared
 
     def layer(self, load: Load) -> int:
-        model, hidden, query_width = self.model, self.hidden, self.heads * self.head_width
+        model = self.model
+        hidden = self.hidden
+        query_width = self.heads * self.head_width
         capped = bool(getattr(model.config, "attn_logit_softcapping", None))
         # Stock norms work in fp32. Under autocast, each projection with an fp32 input keeps a cast of it.
         adapted = model.frozen > model.trained
@@ -76,7 +78,8 @@ class Activations:
 
     def training(self, load: Load, recompute: bool, logit_copies: int) -> int:
         """The backward pass adds about a layer's worth, and the head's gradient comes in two parts to be summed."""
-        layer, vocabulary = self.layer(load), self._setting("vocab_size")
+        layer = self.layer(load)
+        vocabulary = self._setting("vocab_size")
         kept = layer + self.layers * load.tokens * self.hidden * 4 if recompute else self.layers * layer
         rows = min(load.scored, max(CHUNK_ROWS_AT_LEAST, CHUNK_LOGITS // vocabulary))
         return kept + max(layer, 4 * (logit_copies * rows * vocabulary + 2 * self.model.head))

@@ -38,7 +38,8 @@ def require_room(plan: Plan) -> None:
 
 def advice(plan: Plan) -> str:
     """The changes that would fit, or failing that those that save most, each with its own estimate."""
-    now, best = plan.estimate.total, dict[str, tuple[float, str]]()
+    now = plan.estimate.total
+    best = dict[str, tuple[float, str]]()
     enough = min(plan.devices.capacity, 0.9 * now)
     for knob, words, other in _alternatives(plan):  # of a knob's settings, the mildest that is enough
         before = best[knob][0] if knob in best else 0.98 * now
@@ -51,7 +52,8 @@ def advice(plan: Plan) -> str:
 
 def _alternatives(plan: Plan) -> Iterator[tuple[str, str, Plan]]:
     """Each knob's settings, mildest first. The knobs that leave the result alone come first."""
-    recipe, on_ddp = plan.recipe, plan.recipe.engine.type == "ddp"
+    recipe = plan.recipe
+    on_ddp = plan.recipe.engine.type == "ddp"
 
     def having(**sections: Any) -> Plan:
         return replace(plan, recipe=recipe.model_copy(update=sections))
@@ -85,7 +87,8 @@ def _halves(size: int) -> list[int]:
 
 
 def _shortfall(plan: Plan) -> str:
-    needs, has = _gigabytes(plan.estimate.total), _gigabytes(plan.devices.capacity)
+    needs = _gigabytes(plan.estimate.total)
+    has = _gigabytes(plan.devices.capacity)
     return f"This run needs about {needs} on each device, and each has {has}"
 
 

@@ -52,7 +52,8 @@ def estimate(
     recipe: Recipe, model: ParameterCount, frozen_models: Sequence[Resident], on: Devices, loads: Sequence[Load]
 ) -> Estimate:
     """The recipe has no `auto` left in it."""
-    size, engine = DTYPES[recipe.trainer.precision].itemsize, recipe.engine
+    size = DTYPES[recipe.trainer.precision].itemsize
+    engine = recipe.engine
     stage = engine.zero_stage if isinstance(engine, DeepSpeed) else 3 * (engine.type == "fsdp")
     offload = engine.offload if isinstance(engine, DeepSpeed) and on.kind != "cpu" else Offload.NONE
     zero_bf16 = isinstance(engine, DeepSpeed) and stage > 1 and size == 2 and not recipe.adapter
@@ -62,7 +63,8 @@ def estimate(
 
     frozen = _frozen(model, size if recipe.adapter else 4, recipe.base_model.quantization)
     weights = spread(frozen + model.trained * (2 if zero_bf16 else 4), 3) * (offload != Offload.ALL)
-    gradients, optimizer = spread(4 * model.trained, 2), spread(_optimizer(recipe, model), 1)
+    gradients = spread(4 * model.trained, 2)
+    optimizer = spread(_optimizer(recipe, model), 1)
     if stage == 3:
         weights += size * model.in_use
         gradients += 4 * model.in_use * (not recipe.adapter)
@@ -71,9 +73,11 @@ def estimate(
     if isinstance(engine, DeepSpeed):
         shard = 4 * model.trained / on.count
         if offload == Offload.NONE:  # a master copy of its shard, and a flat one of that shard's gradient
-            optimizer, gradients = optimizer + shard, gradients + shard
+            optimizer = optimizer + shard
+            gradients = gradients + shard
         else:
-            optimizer, gradients = 0, gradients - shard * (stage > 1)
+            optimizer = 0
+            gradients = gradients - shard * (stage > 1)
         gradients += 4 * min(2 * model.trained, 1e8)  # its buckets
     for other, quantization, is_reference in frozen_models:
         stored = 4 if is_reference and not recipe.adapter else size
@@ -95,7 +99,8 @@ def _frozen(model: ParameterCount, size: int, quantization: Quantization | None)
 
 def _optimizer(recipe: Recipe, model: ParameterCount) -> float:
     """On DeepSpeed, an optimizer that needs whole tensors keeps a direction as well; see TwoStage."""
-    options, direction = recipe.optimizer, 4 * isinstance(recipe.engine, DeepSpeed)
+    options = recipe.optimizer
+    direction = 4 * isinstance(recipe.engine, DeepSpeed)
     match options:
         case optimizers.AdamW():
             return 8 * model.trained

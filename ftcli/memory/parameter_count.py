@@ -43,7 +43,8 @@ class ParameterCount:
 def count_parameters(base: Base, adapter: Lora | ContinuedLora | None) -> ParameterCount:
     """Counts from the config alone, with the adapter attached."""
     model = skeleton(base, torch.float32)
-    head, layers = head_of(model), blocks(model)
+    head = head_of(model)
+    layers = blocks(model)
     quantisable = _count(m.weight for m in model.modules() if type(m) in LINEAR and m is not head)
     with torch.device("meta"):
         if isinstance(adapter, ContinuedLora):
@@ -52,7 +53,8 @@ def count_parameters(base: Base, adapter: Lora | ContinuedLora | None) -> Parame
             add_lora(model, base, adapter, [])
         else:
             train_text_weights(model)
-    parameters, trained = dict(model.named_parameters()), [p for p in model.parameters() if p.requires_grad]
+    parameters = dict(model.named_parameters())
+    trained = [p for p in model.parameters() if p.requires_grad]
     sizes = [_count(layer.parameters()) for layer in layers]
     adapted = [module for module in model.modules() if isinstance(module, lora.Linear)]
     return ParameterCount(

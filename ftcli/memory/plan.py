@@ -43,7 +43,8 @@ class Plan:
 
     def _resident(self) -> list[Resident]:
         """The frozen models that stay in memory. The reference of dpo and kto has gone before the policy loads."""
-        options, resident = self.recipe.trainer, []
+        options = self.recipe.trainer
+        resident = []
         for key, base in self.prepared.frozen_models.items():
             if key != "trainer.reference" or options.keeps_reference:
                 if key not in self.known:
@@ -61,9 +62,11 @@ class Plan:
 
     def settled(self) -> "Plan":
         """The fastest choice that fits with room for the estimate's error, or else the leanest."""
-        options, (most, least) = self.recipe.trainer, _BUDGETS[self.devices.kind]
+        options = self.recipe.trainer
+        (most, least) = _BUDGETS[self.devices.kind]
         most = sharing_budget(self.steps, most)
-        asked, recompute = options.micro_batch_tokens, options.activation_checkpointing
+        asked = options.micro_batch_tokens
+        recompute = options.activation_checkpointing
         halves = [most >> times for times in range((most // SMALLEST_BUDGET).bit_length())]
         budgets = halves if asked == "auto" else [asked]
         if recompute == "auto" and self.model.can_recompute:
@@ -79,7 +82,8 @@ class Plan:
         return next(plan for size, plan in tried if size <= 1.05 * min(size for size, _ in tried))
 
     def facts(self) -> dict[str, Any]:
-        need, on = self.estimate, self.devices
+        need = self.estimate
+        on = self.devices
         sizes = {name: round(size) for name, size in (asdict(need) | {"total": need.total}).items()}
         knobs = self.recipe.trainer.model_dump(mode="json", include=_KNOBS)
         return sizes | {"capacity": on.capacity, "device": on.kind, "devices": on.count} | knobs

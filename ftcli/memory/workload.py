@@ -29,8 +29,11 @@ class Load(NamedTuple):
 
 def heavy_steps(prepared: Prepared) -> list[list[Example]]:
     """Those of the first epoch with the most tokens, and the longest record alone. Samples run to their limit."""
-    train, order, options = prepared.train, prepared.order, prepared.recipe.trainer
-    sizes, steps = train.column("tokens")[train.used], prepared.rate.total // options.updates_per_batch
+    train = prepared.train
+    order = prepared.order
+    options = prepared.recipe.trainer
+    sizes = train.column("tokens")[train.used]
+    steps = prepared.rate.total // options.updates_per_batch
     visited = order.rows_in(0)[: max(1, steps) * order.batch_size]
     totals = np.add.reduceat(sizes[visited], np.arange(0, len(visited), order.batch_size))
     chosen = [order.rows_of(int(index) + 1) for index in np.argsort(totals)[-_STEPS:]]
@@ -43,7 +46,8 @@ def heavy_steps(prepared: Prepared) -> list[list[Example]]:
 
 
 def _samples(example: Example, options: Common) -> Iterator[Example]:
-    prompt, most = prompt_of(example), options.longest_sample
+    prompt = prompt_of(example)
+    most = options.longest_sample
     weights = np.concatenate([np.zeros(len(prompt), np.float32), np.ones(most, np.float32)])
     for number in range(options.samples_per_prompt):
         yield Example("", (TokenSequence(np.concatenate([prompt, np.full(most, number, np.int32)]), weights),))
@@ -71,5 +75,6 @@ def loads(steps: Sequence[Sequence[Example]], budget: int, ranks: int, cap: int 
             assert batch.positions is not None and batch.ends is not None
             sizes = np.array([(len(q), len(k)) for q, k, *_ in Tree(batch.positions, batch.ends).blocks(None, False)])
             queries, keys = sizes.sum(0).tolist()
-            pairs, prompt = int(sizes.prod(1).sum()), max(len(prompt_of(one)) for one in micro)
+            pairs = int(sizes.prod(1).sum())
+            prompt = max(len(prompt_of(one)) for one in micro)
             yield Load(batch.input_ids.size, len(batch.targets.ids), queries, keys, pairs, prompt)

@@ -70,12 +70,15 @@ def add_lora_like(model: Any, base: Base, lora: ContinuedLora, token_rows: Seque
         config: Any = LoraConfig.from_pretrained(str(lora.path))
     AdapterNames(model).translate(config, _saved_weights(lora))
     config.task_type = _task_type(base)
-    config.inference_mode, config.lora_dropout, config.base_model_name_or_path = False, lora.dropout, None
+    config.inference_mode = False
+    config.lora_dropout = lora.dropout
+    config.base_model_name_or_path = None
     if set(token_rows) - trained_rows(config.trainable_token_indices) and not saves_embeddings(config.modules_to_save):
         cause = "adapter.path: the template or the new tokens need embedding rows that this adapter does not train."
         raise InputError(f"{cause}\n  Use the template that it was trained with, or start a new adapter.")
     if base.scalar:  # what it did to the old head has no place under the new one
-        config.ensure_weight_tying, config.modules_to_tie = False, None
+        config.ensure_weight_tying = False
+        config.modules_to_tie = None
         if isinstance(rows := config.trainable_token_indices, dict):
             config.trainable_token_indices = {
                 name: rows[name] for name in rows if any(ends_with(m, name) for m, _ in model.named_modules())
@@ -206,7 +209,8 @@ def folded(wrapper: Any) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Model with `tie_word_embeddings=True`|Input and output embeddings")
         model = wrapper.merge_and_unload()
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     if head is not None and not torch.equal(head.weight, embedding.weight):
         for config in (model.config, model.config.get_text_config(decoder=True)):
             config.tie_word_embeddings = False

@@ -122,7 +122,8 @@ def trained_rows(indices: dict[str, list[int]] | list[int] | None) -> set[int]:
 
 def with_padding(base: Base, marker_ids: Collection[int]) -> Base:
     """A stock reward model reads the last token that is not padding, so padding must be one that never ends a row."""
-    tokenizer, specials = base.tokenizer, [i for i, t in base.tokenizer.added_tokens_decoder.items() if t.special]
+    tokenizer = base.tokenizer
+    specials = [i for i, t in base.tokenizer.added_tokens_decoder.items() if t.special]
     taken = {None, tokenizer.eos_token_id, *(set(marker_ids) - {tokenizer.bos_token_id})}
     candidates = (tokenizer.pad_token_id, tokenizer.unk_token_id, *specials)
     free = [i for i in candidates if i not in taken and i < base.text_config.vocab_size]

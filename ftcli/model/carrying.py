@@ -14,7 +14,8 @@ from transformers.utils.hub import cached_file
 
 from ftcli.recipe.models import BaseModel
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 _FILES = [
     *("tokenizer.model", "spiece.model", "tekken.json", "vocab.json", "merges.txt"),  # llama.cpp, and slow tokenizers
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
@@ -76,7 +77,8 @@ def _unloaded(stored: Collection[str], saved: Collection[str], model: Any) -> li
     def is_head(name: str) -> bool:
         return name.endswith("lm_head.weight") and "mtp" not in name  # which is not saved if it is tied
 
-    ours, theirs = set(map(plain, saved)), set(map(plain, stored))
+    ours = set(map(plain, saved))
+    theirs = set(map(plain, stored))
     accounted_for = ours | set(map(plain, model.state_dict()))
     left = [name for name in stored if plain(name) not in accounted_for and not is_head(name)]
     left = [name for name in left if ".weight." not in name and not name.endswith((".SCB", "_format"))]  # bitsandbytes'

@@ -29,7 +29,8 @@ def _add_older_names(config: Settings) -> None:
         _add_older_names(part)
     if "dtype" in config:
         config["torch_dtype"] = config["dtype"]
-    family, rope = config.get("model_type"), config.get("rope_parameters") or {}
+    family = config.get("model_type")
+    rope = config.get("rope_parameters") or {}
     if family in _ROPE_BY_LAYER_TYPE and "full_attention" in rope:
         if family != "olmo3" and rope.get("sliding_attention"):
             config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
@@ -58,6 +59,7 @@ def _make_tokenizer_loadable(config: Settings, tokenizer: Any) -> None:
         config["extra_special_tokens"] = named
     config["model_input_names"] = list(tokenizer.model_input_names)
     # Some of 4.57's classes go by these two, and not by tokenizer.json.
-    plain, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    plain = tokenizer.encode("a", add_special_tokens=False)
+    whole = tokenizer.encode("a")
     config["add_bos_token"] = whole[0] != plain[0] and whole[0] == tokenizer.bos_token_id
     config["add_eos_token"] = whole[-1] != plain[-1] and whole[-1] == tokenizer.eos_token_id

@@ -40,7 +40,8 @@ def make_trainable_through(model: nn.Module, dtype: torch.dtype) -> None:
     """Each layer computes in `dtype` with its dequantised weight, whatever else is in the batch."""
     for layer in quantised_layers(model).values():
         if type(layer).__name__ == "Linear4bit":
-            layer.compute_dtype, layer.compute_type_is_set = dtype, True
+            layer.compute_dtype = dtype
+            layer.compute_type_is_set = True
             layer.support_avx512bf16_for_cpu = False  # or a pass without gradients repacks it for inference only
         else:  # LLM.int8 would round the activations too, by outliers that it finds across the micro-batch
             layer.forward = partial(_int8_forward, layer, dtype)
@@ -74,5 +75,6 @@ def dequantise(model: Any) -> None:
     for name in transposed:  # transformers makes these Linear, which GPT-2's checkpoints would read the wrong way round
         linear = model.get_submodule(name)
         layer = Conv1D(linear.out_features, linear.in_features)
-        layer.weight, layer.bias = nn.Parameter(linear.weight.detach().T.contiguous()), linear.bias
+        layer.weight = nn.Parameter(linear.weight.detach().T.contiguous())
+        layer.bias = linear.bias
         model.set_submodule(name, layer)

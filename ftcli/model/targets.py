@@ -32,7 +32,8 @@ def saved_modules(model: Any, lora: Lora) -> list[str]:
         for name, module in _modules(model).items()
         if name and any(True for _ in module.parameters()) and not isinstance(module, nn.ModuleList | nn.ModuleDict)
     }
-    names, tied = _named("modules_to_save", lora.modules_to_save, list(modules)), tied_ends(model)
+    names = _named("modules_to_save", lora.modules_to_save, list(modules))
+    tied = tied_ends(model)
     names += [name for name in tied if name not in names] if set(tied) & set(names) else []
     for name in (name for name in quantised_layers(model) if _within(name, names)):
         fix = "Remove it, or base_model.quantization."
@@ -44,13 +45,15 @@ def saved_modules(model: Any, lora: Lora) -> list[str]:
 
 def tied_ends(model: Any) -> list[str]:
     """The names of the embedding and the head, if they share a weight."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     return _ends(model) if head is not None and head.weight is embedding.weight else []
 
 
 def row_owners(model: Any, reached: list[str], rows: Sequence[int]) -> dict[str, list[int]]:
     """The embedding and an untied head, each with the rows to train, unless the adapter already reaches it."""
-    free, tied = [name for name in _ends(model) if not _within(name, reached)], tied_ends(model)
+    free = [name for name in _ends(model) if not _within(name, reached)]
+    tied = tied_ends(model)
     if rows and tied and len(free) == 1:
         cause = "adapter.target_modules: new tokens need their tied embedding rows trained."
         raise InputError(f"{cause}\n  Take the embedding and the head out of the list.")
@@ -76,7 +79,8 @@ def _modules(model: Any) -> dict[str, nn.Module]:
 
 
 def _ends(model: Any) -> list[str]:
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     return [name for name, module in model.named_modules() if module is embedding or module is head]
 
 

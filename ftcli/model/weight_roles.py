@@ -47,7 +47,8 @@ def blocks(model: Any) -> list[nn.Module]:
 def is_router(model: Any, name: str, module: nn.Module) -> bool:
     """Whether the layer chooses among experts."""
     parent, _, leaf = name.rpartition(".")
-    experts, owner = expert_count(model.config), type(model.get_submodule(parent)).__name__
+    experts = expert_count(model.config)
+    owner = type(model.get_submodule(parent)).__name__
     named = "router" in f"{name} {owner}".lower() or leaf.endswith("expert_gate")
     return bool(experts) and (named or ("gate" in name.split(".") and getattr(module, "out_features", 0) == experts))
 
@@ -56,7 +57,8 @@ def outputs_of(model: Any, name: str, layer: Any) -> Outputs:
     """For a linear layer: query, key and value if it makes all three, or gate and up if it makes both."""
     parent, _, leaf = name.rpartition(".")
     axis = -1 if isinstance(layer, Conv1D) else -2
-    size, config = shape_of(layer.weight)[axis], model.config.get_text_config(decoder=True)
+    size = shape_of(layer.weight)[axis]
+    config = model.config.get_text_config(decoder=True)
     if leaf == "gate_up_proj":
         return Outputs(axis, 1, (size // 2, size // 2))
     heads = getattr(config, "num_attention_heads", 0)

@@ -46,7 +46,8 @@ class Muon(TwoStage):
         **adamw: Any,
     ) -> None:
         super().__init__(groups, **adamw)
-        self.options, self.dtype = options, dtype
+        self.options = options
+        self.dtype = dtype
         self.alike: dict[tuple[torch.Size, Outputs], list[Tensor]] = defaultdict(list)
         for weight, outputs in matrices.items():
             self.alike[shape_of(weight), outputs].append(weight)
@@ -65,7 +66,8 @@ class Muon(TwoStage):
 
     def _share_out(self, store: Store, weights: list[Tensor], outputs: Outputs, learning_rate: float) -> None:
         """Each matrix is orthogonalised once, by one rank, which sends the result to the others."""
-        ranks, directions = store.ranks, (store.read(weight, DIRECTION) for weight in weights)
+        ranks = store.ranks
+        directions = (store.read(weight, DIRECTION) for weight in weights)
         own = [direction for index, direction in enumerate(directions) if index % ranks.size == ranks.rank]
         updates = self._orthogonalised(torch.stack(own), outputs) if own else None
         for rank in range(min(ranks.size, len(weights))):

@@ -33,7 +33,8 @@ def parameter_groups(model: Any, decay: float, lora_plus: float, whole: Containe
 
 def build_optimizer(options: recipe.Optimizer, scorer: Scorer, lora_plus: float = 1) -> torch.optim.Optimizer:
     """The engine sets the learning rate before every step."""
-    model, decay = scorer.model, options.weight_decay
+    model = scorer.model
+    decay = options.weight_decay
     match options:
         case recipe.AdamW():
             return torch.optim.AdamW(parameter_groups(model, decay, lora_plus), **_adamw(options, scorer))

@@ -24,7 +24,9 @@ from ftcli.forward.transfer import on_device
 from ftcli.model.weight_roles import LINEAR, outputs_of, shape_of
 from ftcli.optim.two_stage import WEIGHT, Store
 
-_NORM, _QUERY, _KEY = r"(q|query)_(layer_?)?norm", r"q_b_proj|q_proj|query|wq", r"k_proj|key|wk"
+_NORM = r"(q|query)_(layer_?)?norm"
+_QUERY = r"q_b_proj|q_proj|query|wq"
+_KEY = r"k_proj|key|wk"
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ class QkClip:
         """`probe` runs a batch through the model."""
         if scorer.path.layout != "tree":
             raise _refusal("logits are measured on the prefix tree, which does not suit this run")
-        self.max_logits, self.tau = scorer.max_logits, tau
+        self.max_logits = scorer.max_logits
+        self.tau = tau
         names = {module: name for name, module in scorer.model.named_modules()}
         _measured(self.max_logits, probe)
         self.levers = {m: _levers(scorer.model, names[m], m, heads) for m, heads in self.max_logits.heads.items()}
@@ -84,7 +87,8 @@ class QkClip:
 
     def _unproven(self, probe: Callable[[], object]) -> list[nn.Module]:
         """Scales the levers' outputs, and replays each attention's first result so that later layers see no change."""
-        rng, results = torch.Generator().manual_seed(0), dict[nn.Module, Any]()
+        rng = torch.Generator().manual_seed(0)
+        results = dict[nn.Module, Any]()
         # Powers of four and their roots scale exactly, in any precision.
         gammas = {m: 0.25 ** torch.randint(1, 4, [h.queries], generator=rng) for m, h in self.max_logits.heads.items()}
 

@@ -10,7 +10,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-WEIGHT, DIRECTION = "weight", "direction"
+WEIGHT = "weight"
+DIRECTION = "direction"
 
 
 class Peers(Protocol):

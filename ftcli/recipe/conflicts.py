@@ -51,7 +51,8 @@ def _optimizer(recipe: Recipe) -> Iterator[Conflict]:
 
 
 def _preprocessing(recipe: Recipe) -> Iterator[Conflict]:
-    options, key = recipe.preprocessing, "preprocessing.chat_template"
+    options = recipe.preprocessing
+    key = "preprocessing.chat_template"
     if isinstance(options.chat_template, Path) and not options.chat_template.is_file():
         yield Conflict(key, f"{options.chat_template} does not exist", "Correct the path.")
     if options.chat_template == "none" and options.chat_template_args:
@@ -122,7 +123,8 @@ def _holds(key: str, folder: Path, name: str, fix: str) -> Iterator[Conflict]:
 
 
 def _trainer(recipe: Recipe) -> Iterator[Conflict]:
-    trainer, on_type = recipe.trainer, ("trainer.type",)
+    trainer = recipe.trainer
+    on_type = ("trainer.type",)
     unused: dict[str, object] = {
         "adapter.dropout": recipe.adapter and recipe.adapter.dropout and not trainer.has_dropout,
         "preprocessing.train_on": recipe.preprocessing.train_on != TrainOn.ANSWERS and trainer.task != Task.ANSWERS,
@@ -191,7 +193,8 @@ def _grpo(trainer: Grpo) -> Iterator[Conflict]:
 
 
 def _data(recipe: Recipe) -> Iterator[Conflict]:
-    data, sources = recipe.data, list(recipe.data.sources())
+    data = recipe.data
+    sources = list(recipe.data.sources())
     for key, columns in [("data", data), *sources]:
         yield from _columns(key, columns, columns.system or data.system or "")
         if columns.system and recipe.preprocessing.chat_template == "none":
@@ -213,10 +216,8 @@ def _columns(section: str, columns: Columns, system: str) -> Iterator[Conflict]:
     for name in TEMPLATES:
         if (text := getattr(columns, name)) is None:
             continue
-        key, constant_is_fine = (
-            f"{section}.{name}",
-            name in ("system", "rejected") or (name == "prompt" and template.columns(system)),
-        )
+        key = f"{section}.{name}"
+        constant_is_fine = name in ("system", "rejected") or (name == "prompt" and template.columns(system))
         if jinja := re.search(r"\{\{\s*([\w.]+)\s*\}\}", text):
             yield Conflict(key, f"{jinja[0]} is not a column", f"Write {{{jinja[1]}}}, with single braces.")
         elif not template.columns(text) and not constant_is_fine:

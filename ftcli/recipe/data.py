@@ -219,7 +219,8 @@ class Data(Columns, _Sources):
     def sources(self, only: Literal["train", "eval"] | None = None) -> Iterator[tuple[str, Source]]:
         """Each source with its key, such as data.train or data.eval.1."""
         for name in [only] if only else ["train", "eval"]:
-            key, value = f"data.{name}", getattr(self, name)
+            key = f"data.{name}"
+            value = getattr(self, name)
             if isinstance(value, list):
                 yield from ((f"{key}.{index}", source) for index, source in enumerate(value))
             elif isinstance(value, Source):

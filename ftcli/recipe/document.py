@@ -56,7 +56,8 @@ class Scalar(str):
 def scalar(text: str, folder: Path, quoted: bool = False) -> Scalar:
     """A value as written, which is relative to `folder` if it is a path."""
     value = Scalar(text)
-    value.folder, value.quoted = folder, quoted
+    value.folder = folder
+    value.quoted = quoted
     return value
 
 
@@ -110,7 +111,8 @@ def _syntax_problem(error: yaml.YAMLError, text: str, name: str) -> Problem:
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         line = text[: getattr(error, "position", 0)].count("\n") + 1
         return Problem((), "holds a control character", "Remove it.", name, line)
-    mark, cause = error.problem_mark, error.problem or ""
+    mark = error.problem_mark
+    cause = error.problem or ""
     if error.context_mark and "scanning" in (error.context or ""):
         mark = error.context_mark  # where the unfinished quote or key began
     if "\\t" in cause:

@@ -31,7 +31,8 @@ class Mistake:
 
 def explain(error: ErrorDetails) -> Mistake:
     """One of pydantic's errors in the recipe's own terms."""
-    kind, value = error["type"], error["input"]
+    kind = error["type"]
+    value = error["input"]
     if kind == "extra_forbidden":
         return _unknown_key(_key(error["loc"][:-1]), str(error["loc"][-1]))
     key = _key(error["loc"])
@@ -61,7 +62,8 @@ def _key(location: tuple[int | str, ...]) -> Key:
 
 
 def _unknown_key(section: Key, name: str) -> Mistake:
-    key, here = (*section, name), keys.fields(section)
+    key = (*section, name)
+    here = keys.fields(section)
     if name in here:  # another member of this union has it
         types = keys.types_with(key)
         if not types or len(keys.choices((*section, "type"))) == 1:

@@ -93,10 +93,12 @@ def _apply(override: str, document: Document) -> None:
         fix = "Write key=value, as in optimizer.learning_rate=1e-4."
         raise RecipeError(Problem((), f"{override} is not an override", fix, COMMAND_LINE))
     structured = any(form["type"] in ("object", "array") for form in keys.forms(key))
-    value, places = scalar(text, Path.cwd()), [key]
+    value = scalar(text, Path.cwd())
+    places = [key]
     if text in ("null", "~") or text.startswith(('"', "'")) or (structured and text.startswith(("[", "{"))):
         parsed = parse(text, COMMAND_LINE, Path.cwd())
-        value, places = parsed.data, [key, *((*key, *inner) for inner in parsed.places)]
+        value = parsed.data
+        places = [key, *((*key, *inner) for inner in parsed.places)]
         document.problems += [replace(problem, key=(*key, *problem.key), line=None) for problem in parsed.problems]
     try:
         _write_out_list(document.data, key)

@@ -68,7 +68,8 @@ def check_machine(recipe: Recipe) -> Iterator[Conflict]:
         yield Conflict(key, "needs bitsandbytes, which is not installed", fix)
     for name in (name for name in recipe.trackers if find_spec(name) is None):
         yield Conflict("trackers", f"needs {name}, which is not installed", f"Run pip install {name}, or remove it.")
-    asked, world = recipe.engine.processes, launched_world()
+    asked = recipe.engine.processes
+    world = launched_world()
     if asked != "auto" and world not in (None, asked):
         yield Conflict("engine.processes", f"is {asked}, and the launcher started {world}", "Write auto.")
     wants_gpus = asked not in ("auto", 1) and world is None and recipe.engine.device != Device.CPU

@@ -49,7 +49,9 @@ class RewardPool:
         self.rewards: dict[str, dict[str, Any]] = {
             name: one.model_dump(mode="json") | longest for name, one in named if not isinstance(one, Model)
         }
-        self.steps, self.steps_per_epoch, self.replies = steps, steps_per_epoch, replies
+        self.steps = steps
+        self.steps_per_epoch = steps_per_epoch
+        self.replies = replies
         self._worker: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> "RewardPool":
@@ -102,9 +104,12 @@ class RewardPool:
         self, name: str, attempts: list[Attempt] | None, arguments: dict[str, Any], failure: type[FtcliError]
     ) -> Any:
         if self._worker is None:  # in a session of its own, so that Ctrl-C lets it finish the step
-            command, pipe = [sys.executable, "-P", "-m", "ftcli.rewards.worker"], subprocess.PIPE
+            command = [sys.executable, "-P", "-m", "ftcli.rewards.worker"]
+            pipe = subprocess.PIPE
             self._worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
-        requests, replies, options = self._worker.stdin, self._worker.stdout, self.rewards[name]
+        requests = self._worker.stdin
+        replies = self._worker.stdout
+        options = self.rewards[name]
         assert requests is not None and replies is not None
         try:
             pickle.dump((options, attempts, arguments), requests)

@@ -42,7 +42,8 @@ def _answer(options: dict[str, Any], attempts: list[Attempt] | None, arguments: 
     if options["type"] != "python":
         return [BUILT_IN[options["type"]](options, attempt) for attempt in attempts or ()], {}
     file, _, name = options["function"].rpartition(":")
-    function, logged = getattr(_module(file), name), defaultdict[str, list[float]](list)
+    function = getattr(_module(file), name)
+    logged = defaultdict[str, list[float]](list)
     parameters = inspect.signature(function).parameters
     if attempts is None:
         return [], {}
@@ -75,7 +76,8 @@ def _described(error: BaseException, options: dict[str, Any]) -> str:
 
 def main() -> None:
     """Answers the RewardPool's requests until it closes the pipe."""
-    replies, requests = os.fdopen(os.dup(1), "wb"), os.fdopen(os.dup(0), "rb")
+    replies = os.fdopen(os.dup(1), "wb")
+    requests = os.fdopen(os.dup(0), "rb")
     os.dup2(2, 1)  # what the user's code prints
     outlive_readers()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -39,7 +39,8 @@ def model_card(recipe: Recipe, exporter: Exporter, history: History, step: int) 
     if blocks := dict.fromkeys(f"```yaml\n{yaml.safe_dump(one, allow_unicode=True)}```" for one in given if one):
         sections += ["Build prompts as training did:", *blocks]
     if {0, step} <= (evaluations := history.evaluations).keys():
-        before, after = evaluations[0], evaluations[step]
+        before = evaluations[0]
+        after = evaluations[step]
         rows = [f"| {name} | {before[name]:.4g} | {after[name]:.4g} |" for name in before if name in after]
         sections.append("\n".join(["## Evaluation\n", "| Metric | Before | After |", "|---|---|---|", *rows]))
     sections.append(f"`{MANIFEST}` lists the files that ftcli wrote here, with their checksums.")
@@ -48,7 +49,8 @@ def model_card(recipe: Recipe, exporter: Exporter, history: History, step: int) 
 
 def loading_code(recipe: Recipe, exporter: Exporter) -> str:
     """Python that loads the saved model as training had it."""
-    base, auto = recipe.base_model, auto_class(exporter.base).__name__
+    base = recipe.base_model
+    auto = auto_class(exporter.base).__name__
     trust = ", trust_remote_code=True" if base.trust_remote_code else ""
     # Some versions of transformers leave an attention soft-cap out unless told otherwise.
     eager = ', attn_implementation="eager"' if needs_eager_attention(exporter.base) else ""

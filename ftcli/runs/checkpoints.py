@@ -47,7 +47,8 @@ class Checkpoints:
     """A run's checkpoints/ folder."""
 
     def __init__(self, folder: Path, warn: Callable[[str], None] = lambda text: None) -> None:
-        self.folder, self.warn = folder, warn
+        self.folder = folder
+        self.warn = warn
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"

@@ -21,8 +21,11 @@ from ftcli.recipe.schema import Recipe
 from ftcli.runs.checkpoints import Checkpoints
 from ftcli.runs.state import FORMAT_VERSION, RunState
 
-STATE, RECIPE, REFERENCE = "run.json", "recipe.yaml", "reference.safetensors"
-METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
+STATE = "run.json"
+RECIPE = "recipe.yaml"
+REFERENCE = "reference.safetensors"
+METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"
 FOLDERS = ("checkpoints", "evaluations", "export", "model", "trackers")
 ENTRIES = tuple(sorted((*FOLDERS, STATE, RECIPE, REFERENCE, METRICS, SAMPLES)))
 
@@ -31,10 +34,14 @@ class RunFolder:
     """A run's output_dir: where each of its files is, and how each is written."""
 
     def __init__(self, path: Path, warn: Callable[[str], None] = lambda text: None) -> None:
-        self.path, self.warn = path, warn
-        self.model, self.export = path / "model", path / "export"
-        self.evaluations, self.trackers = path / "evaluations", path / "trackers"
-        self.reference, self.report = path / REFERENCE, path / "report.html"
+        self.path = path
+        self.warn = warn
+        self.model = path / "model"
+        self.export = path / "export"
+        self.evaluations = path / "evaluations"
+        self.trackers = path / "trackers"
+        self.reference = path / REFERENCE
+        self.report = path / "report.html"
         self.checkpoints = Checkpoints(path / "checkpoints", warn)
 
     def manifest(self) -> Manifest:

@@ -63,7 +63,8 @@ class Identity:
         return any(key.startswith(CODE) and old.fingerprints.get(key) != new for key, new in self.fingerprints.items())
 
     def changes_from(self, old: "Identity", finished: bool) -> list[str]:
-        before, after = dict(_settings(old.recipe)), dict(_settings(self.recipe))
+        before = dict(_settings(old.recipe))
+        after = dict(_settings(self.recipe))
         sources = [key for recipe in (old.recipe, self.recipe) for key, _ in recipe.data.sources()]
         sources += [*old.recipe.frozen_models(), *self.recipe.frozen_models()]
         free = [*_FREE, *(f"{key}.{name}" for key in sources for name in ("path", "revision", "trust_remote_code"))]

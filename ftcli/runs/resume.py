@@ -38,7 +38,8 @@ def with_pinned_revisions(recipe: Recipe, folder: RunFolder, request: Request) -
     state = None if request.overwrite and not request.resume_from else home.state()
     if not state:
         return recipe
-    spec, earlier = recipe.base_model, state.identity.recipe
+    spec = recipe.base_model
+    earlier = state.identity.recipe
     if earlier.base_model.name == spec.name and spec.revision in (None, state.branch):
         spec = spec.model_copy(update={"revision": earlier.base_model.revision})
     commits = {(key, source.path): source.revision for key, source in earlier.data.sources()}

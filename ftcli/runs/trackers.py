@@ -51,7 +51,8 @@ _Session = Iterator[tuple[Log, bool]]  # and whether it needs the steps before a
 def _tensorboard(target: _Target) -> _Session:
     from torch.utils.tensorboard import SummaryWriter
 
-    manifest, suffix = target.manifest(), f".{secrets.token_hex(4)}"
+    manifest = target.manifest()
+    suffix = f".{secrets.token_hex(4)}"
     manifest.remove(*manifest.files)  # they may hold steps after the checkpoint
     with SummaryWriter(target.folder, flush_secs=10, filename_suffix=suffix) as writer:
         manifest.claim(*(names := [path.name for path in target.folder.glob(f"events.*{suffix}")]))

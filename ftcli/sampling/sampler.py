@@ -140,7 +140,8 @@ def sample_with_cache(
         head = scorer.head(inputs, np.array(at))
         return head.logits(*head.inputs)
 
-    rows, computed = list(range(sum(counts))), tree.input_ids.size
+    rows = list(range(sum(counts)))
+    computed = tree.input_ids.size
     first = logits(scorer.inputs(tree) | {"ftcli_cache": cache}, [path[-1] for path in paths])
     ids = draws.draw(first[on_device(np.repeat(np.arange(len(prompts)), counts), scorer.device)], rows)
     while True:
@@ -173,7 +174,9 @@ def sample_with_generate(
     scorer: Scorer, prompts: Sequence[Prompt], settings: Settings, agree: Agree
 ) -> tuple[list[Sample], int]:
     """The same through transformers' `generate`, for one prompt, so that there is no padding."""
-    draws, (prompt,), model = _Draws(prompts, settings), prompts, scorer.model
+    draws = _Draws(prompts, settings)
+    (prompt,) = prompts
+    model = scorer.model
     ids = torch.from_numpy(np.tile(prompt.ids, (len(prompt.seeds), 1))).long().to(scorer.device)
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
@@ -185,7 +188,8 @@ def sample_with_generate(
     def is_done(*_: Any, **__: Any) -> Tensor:
         return torch.full([len(ids)], not agree(any(map(draws.is_going, range(len(ids))))), device=ids.device)
 
-    path, own = scorer.path, model.generation_config
+    path = scorer.path
+    own = model.generation_config
     model.generation_config = GenerationConfig(max_new_tokens=settings.sampling.max_new_tokens, use_cache=True)
     scorer.use(Path())
     scorer.forget_lengths()

@@ -22,7 +22,8 @@ def combined(weighted: list[Table]) -> Table:
 
 def advantages(rewards: Table, scaling: Scaling) -> Table:
     """Exactly 0 throughout a group whose rewards are equal to rounding, and for a sample that has none."""
-    centred, counts = np.nan_to_num(rewards - _means(rewards)), (~np.isnan(rewards)).sum(1, keepdims=True)
+    centred = np.nan_to_num(rewards - _means(rewards))
+    counts = (~np.isnan(rewards)).sum(1, keepdims=True)
     centred[np.abs(centred) <= 1e-12 * np.nan_to_num(np.abs(rewards)).max(1, keepdims=True)] = 0
     if scaling == Scaling.NONE or counts.sum() < 2:
         return centred

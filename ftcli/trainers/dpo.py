@@ -23,7 +23,8 @@ _PER_TOKEN = (DpoLoss.IPO, DpoLoss.SIMPO, DpoLoss.ORPO)
 
 def pair_loss(options: Dpo, c: Tensor, r: Tensor) -> Tensor:
     """Each pair's loss, from the chosen answer's log-ratio `c` and the rejected one's `r`."""
-    beta, noise = options.beta, options.label_smoothing
+    beta = options.beta
+    noise = options.label_smoothing
     lead = beta * (c - r) - (options.target_margin or 0)
     match options.loss:
         case DpoLoss.SIGMOID | DpoLoss.SIMPO:
@@ -57,8 +58,10 @@ class DpoObjective(PairObjective):
         self.sft_scale = (self.options.sft_weight or 0) * len(pairs) / sum(p.sequences[0].targets for p in pairs)
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
-        options, pairs = self.options, Pairs(score(batch), batch)
-        log_probs, tokens = pairs.totals, pairs.sides("tokens")
+        options = self.options
+        pairs = Pairs(score(batch), batch)
+        log_probs = pairs.totals
+        tokens = pairs.sides("tokens")
         ratios = log_probs - pairs.sides("reference") if options.needs_reference else log_probs
         losses = pair_loss(options, *(ratios / tokens if options.loss in _PER_TOKEN else ratios))
         rewards = options.beta * (ratios if options.needs_reference else ratios / tokens)

@@ -68,7 +68,8 @@ class GkdTrainer:
         if own or self.options.task == Task.PROMPTS:
             drawn = self.rollouts.draw(self.student if own else self.teacher, rows, data, step, 1)
             self.rollouts.show(drawn, by=["student" if own else "teacher"] * len(drawn))
-            examples, logged = [one.example for one in drawn], logged | sample_metrics(drawn)
+            examples = [one.example for one in drawn]
+            logged = logged | sample_metrics(drawn)
         else:
             examples = [data[row] for row in rows]
         return Term(Divergence(self.options, self.teacher_head, self.options.sft_weight * (not own), logged), examples)

@@ -54,20 +54,25 @@ class PolicyGradient:
         ] or 1
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
-        options, scores = self.options, score(batch, AsSampled(self.options.sampling))
-        log_probs, owner = scores.log_probs, on_device(batch.targets.sequence, scores.weights.device)
+        options = self.options
+        scores = score(batch, AsSampled(self.options.sampling))
+        log_probs = scores.log_probs
+        owner = on_device(batch.targets.sequence, scores.weights.device)
         lengths = on_device([sequence.targets for sequence in batch.sequences], log_probs.device, log_probs.dtype)
         log_ratios = log_probs - (log_probs.detach() if self.fresh else _per_token(batch, "drawn", log_probs))
         ratios = log_ratios.exp()
         if options.ratio == Ratio.SEQUENCE:
             ratios = (sequence_totals(scores._replace(log_probs=log_ratios), batch) / lengths).exp()[owner]
         advantage = column(batch, "advantage", log_probs)[owner]
-        gain, clipped = ratios * advantage, ratios.clamp(1 - options.clip_low, 1 + options.clip_high) * advantage
-        losses, sums = -torch.minimum(gain, clipped), {"clip_fraction": (clipped < gain).sum()}
+        gain = ratios * advantage
+        clipped = ratios.clamp(1 - options.clip_low, 1 + options.clip_high) * advantage
+        losses = -torch.minimum(gain, clipped)
+        sums = {"clip_fraction": (clipped < gain).sum()}
         if options.beta:
             gap = _per_token(batch, "reference", log_probs) - log_probs
             kl = (torch.expm1(gap) - gap) * log_ratios.exp()
-            losses, sums["kl"] = losses + options.beta * kl, kl.sum()
+            losses = losses + options.beta * kl
+            sums["kl"] = kl.sum()
         return sums | {"loss": (losses / lengths[owner] if options.loss == GrpoLoss.GRPO else losses).sum()}
 
     def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
@@ -150,7 +155,8 @@ class GrpoTrainer:
     def _rewards(self, data: Split, drawn: list[Drawn], step: int, group: int) -> tuple[Table, dict[str, float]]:
         notes = {row: data.note(row) for row in {one.row for one in drawn}}
         entries = [entry_of(one, notes[one.row]) for one in drawn]
-        scores, names = self.score_rewards(entries, step), reward_names(self.options.rewards)
+        scores = self.score_rewards(entries, step)
+        names = reward_names(self.options.rewards)
         tables = [np.array(scores.values[name], np.float64).reshape(-1, group) for name in names]
         rewards = combined([one.weight * table for one, table in zip(self.options.rewards, tables, strict=True)])
         given = rewards[~np.isnan(rewards)] if not np.isnan(rewards).all() else np.zeros(1)

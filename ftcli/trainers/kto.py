@@ -32,7 +32,8 @@ class KtoObjective:
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
         log_probs = sequence_totals(score(batch), batch)
-        good, ratios = column(batch, "rating", log_probs), log_probs - column(batch, "reference", log_probs)
+        good = column(batch, "rating", log_probs)
+        ratios = log_probs - column(batch, "reference", log_probs)
         lead = (2 * good - 1) * self.options.beta * (ratios - self.baseline)
         weights = good * self.options.good_weight + (1 - good) * self.options.bad_weight
         sums = {"loss": (weights * torch.sigmoid(-lead)).sum(), "accuracy": wins(lead).sum()}

@@ -23,7 +23,8 @@ class Pairs:
     """A batch, with a pair's two sides lined up at each of its sequences."""
 
     def __init__(self, scores: Scores, batch: Batch) -> None:
-        self.batch, self.own = batch, sequence_totals(scores, batch)
+        self.batch = batch
+        self.own = sequence_totals(scores, batch)
         self.is_chosen = column(batch, "is_chosen", self.own) > 0
         sizes = [len(example.sequences) for example in batch.examples]
         others = [end - 1 - side for end, size in zip(accumulate(sizes), sizes, strict=True) for side in range(size)]

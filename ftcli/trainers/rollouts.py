@@ -45,9 +45,12 @@ class Rollouts:
         self, sampler: Sampler, rows: Sequence[int], data: Sequence[Example], step: int, count: int
     ) -> list[Drawn]:
         """`count` samples of each row, row after row."""
-        examples, prompts, seen = [data[row] for row in rows], [], Counter[int]()
+        examples = [data[row] for row in rows]
+        prompts = []
+        seen = Counter[int]()
         for row, example in zip(rows, examples, strict=True):
-            ids, most = prompt_of(example), self.settings.sampling.max_new_tokens
+            ids = prompt_of(example)
+            most = self.settings.sampling.max_new_tokens
             seeds = [(self.seed, step, row, seen[row] + number) for number in range(count)]
             prompts.append(Prompt(ids, seeds, min(most, self.cap - len(ids)) if self.cap else most))
             seen[row] += count  # a weight can put a row in a step twice

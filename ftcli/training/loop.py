@@ -51,13 +51,15 @@ class Run:
 
     def _loop(self, step: int) -> RunState:
         """Each turn settles the step just taken, then takes the next. So a resumed run enters where it left."""
-        history, saved_at = self.writer.history, time.monotonic()
+        history = self.writer.history
+        saved_at = time.monotonic()
         while True:
             signal, save = self._agree(step, saved_at)
             done = step == self.rate.total
             if not signal and self._evaluate(step):  # a stop does not wait for an evaluation; the resumed run does it
                 signal = self._agree(step, saved_at)[0]
-                save, done = save or step == history.best_step(), done or history.stalled()
+                save = save or step == history.best_step()
+                done = done or history.stalled()
             # Only a constant schedule can be extended, which needs a checkpoint of the last step.
             if signal or save or (step == self.rate.total and self.rate.schedule == Schedule.CONSTANT):
                 self.writer.save_checkpoint(step)
@@ -67,7 +69,8 @@ class Run:
             if done:
                 return self.writer.end("finished", last_step=step, model_step=self.writer.save_model(step))
             step += 1
-            started, self.stepper.runner.measured_tokens = time.perf_counter(), 0
+            started = time.perf_counter()
+            self.stepper.runner.measured_tokens = 0
             with self.writer.rescuing(step - 1, _is_harmless):  # such as a reward that fails
                 terms = self.trainer.plan(step)
             with self.writer.rescuing(step - 1, lambda error: isinstance(error, TooLargeError)):

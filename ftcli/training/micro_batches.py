@@ -130,7 +130,9 @@ class MicroBatchRunner:
     @torch.no_grad()
     def _read(self, examples: Sequence[Example], compute: Callable[[Batch], Tensor], apart: _Apart) -> _Own:
         self.scorer.eval()
-        slots, own, results = count(), dict[int, Any](), []
+        slots = count()
+        own = dict[int, Any]()
+        results = []
         numbered = [Example(e.source, tuple(s.having(slot=next(slots)) for s in e.sequences)) for e in examples]
         for micro, real in self.micro_batches(numbered):
             values = compute(batch := self.packer.batch(micro))
@@ -143,13 +145,15 @@ class MicroBatchRunner:
     def _gathered(self, own: dict[int, Any], tokens: int) -> list[Any]:
         """Every rank's results, in the order of their numbers."""
         for results, computed in self.ranks.gather((own, tokens)):
-            own, self.measured_tokens = own | results, self.measured_tokens + computed
+            own = own | results
+            self.measured_tokens = self.measured_tokens + computed
         return [own[slot] for slot in range(len(own))]
 
     @torch.no_grad()
     def head(self, batch: Batch) -> Head:
         """This model's logits for a batch, to be made during another model's pass."""
-        scorer, made = self.scorer, []
+        scorer = self.scorer
+        made = []
         self.score(lambda: made.append(scorer.head(scorer.inputs(batch), batch.targets.distinct.source, self.lockstep)))
         return made[0]
 
@@ -179,7 +183,8 @@ class MicroBatchRunner:
 
     def _room(self) -> Room:
         """On a GPU the cache gets a share of the memory that is free now, on the rank that has least."""
-        tokens, device = CACHE_BUDGETS * self.packer.budget, self.scorer.device
+        tokens = CACHE_BUDGETS * self.packer.budget
+        device = self.scorer.device
         if device.type != "cuda" or not can_drive(self.scorer):
             return Room(tokens, tokens)
         used = torch.cuda.memory_allocated(device)
@@ -190,7 +195,9 @@ class MicroBatchRunner:
     @torch.no_grad()
     def _sample(self, by_rank: list[list[GenerationBatch]], settings: Settings) -> _Own:
         self.scorer.eval()
-        fast, own, tokens = can_drive(self.scorer), dict[int, Any](), 0
+        fast = can_drive(self.scorer)
+        own = dict[int, Any]()
+        tokens = 0
         batches = by_rank[self.ranks.rank]
         batches = batches + [IDLE] * (max(map(len, by_rank)) - len(batches)) * self.lockstep
 

@@ -29,7 +29,8 @@ class Referenced(Examples):
     """Examples whose sequences have the column `reference`."""
 
     def __init__(self, examples: Sequence[Example], trained: bool) -> None:
-        self.examples, self.trained = examples, trained
+        self.examples = examples
+        self.trained = trained
         self.log_probs = np.full((len(examples), len(examples[0].sequences) if examples else 1), np.nan, np.float32)
 
     def __len__(self) -> int:
@@ -70,7 +71,9 @@ class Reference:
 
     def fill(self, runner: MicroBatchRunner, save: Callable[[], None] = lambda: None) -> None:
         """`runner` must be of the reference model: the policy's are until a checkpoint is restored or a step taken."""
-        work, done, saved_at = list(self.missing()), 0, time.monotonic()
+        work = list(self.missing())
+        done = 0
+        saved_at = time.monotonic()
         total = sum(len(new) for _, new in work)
         if work:
             self.observer.note("Scoring the data with the reference model, once")

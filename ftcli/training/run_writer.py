@@ -48,7 +48,8 @@ class RunWriter:
         if start.checkpoint and start.progress:
             self._restore(start.checkpoint, start.progress.step)
             self.loss_scale.value, self.loss_scale.calm_steps = start.progress.loss_scale
-            self.history.lines, self.saved_step = list(start.progress.history), start.progress.step
+            self.history.lines = list(start.progress.history)
+            self.saved_step = start.progress.step
             self.observer.note(f"Resuming after step {self.saved_step:,}, from {start.checkpoint}")
         self._write(lambda: self._open_folder(start))
         self.trackers.begin(self.history.lines)
@@ -147,9 +148,11 @@ class RunWriter:
 
     def check_space(self) -> None:
         """A run whose model cannot fit on the disk fails now, not at its end."""
-        trained, whole = self.state.trained_parameters, self.state.parameters
+        trained = self.state.trained_parameters
+        whole = self.state.parameters
         model = (trained if self.exporter.saves_adapter else whole) * self.exporter.dtype.itemsize
-        options, free = self.recipe.trainer, self.engine.ranks.from_first(self.folder.free_bytes)
+        options = self.recipe.trainer
+        free = self.engine.ranks.from_first(self.folder.free_bytes)
         checkpoint = trained * _CHECKPOINT_BYTES.get(self.recipe.optimizer.type, 12)
         wanted = model + checkpoint * (options.keep_checkpoints + 1 + bool(options.keep_best))
         space = f"{self.folder.path} has {free / 1e9:.2f} GB free"

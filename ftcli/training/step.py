@@ -41,13 +41,15 @@ class LossScale:
         """Halves the scale, if it is not yet the smallest."""
         if self.factor <= 1:
             return False
-        self.value, self.calm_steps = self.value / 2, 0
+        self.value = self.value / 2
+        self.calm_steps = 0
         return True
 
     def succeed(self) -> None:
         self.calm_steps += 1
         if self.calm_steps == self.GROW_AFTER:
-            self.value, self.calm_steps = min(self.value * 2, 2.0**24), 0
+            self.value = min(self.value * 2, 2.0**24)
+            self.calm_steps = 0
 
 
 @dataclass
@@ -116,7 +118,8 @@ class Stepper:
 
     def _run(self, terms: Sequence[Term], backward: bool) -> _Totals:
         """This rank's micro-batches."""
-        own, parts = _Totals(), []
+        own = _Totals()
+        parts = []
         if backward and self.engine.lockstep and not any(term.examples for term in terms):
             self.engine.backward_nothing()  # such an engine cannot step without one
         for index, term in ((index, term) for index, term in enumerate(terms) if term.examples):

@@ -119,6 +119,7 @@ class Bench:
 
     def train(self, recipe_path: Path, watch: Watch | None = None) -> Outcome:
         """In this process."""
-        recipe, watch = load_recipe(recipe_path), watch or Watch()
+        recipe = load_recipe(recipe_path)
+        watch = watch or Watch()
         with join(sharded=False, asked=recipe.engine.device) as ranks:
             return train_on_rank(recipe, Request(), ranks, watch.stop, watch)

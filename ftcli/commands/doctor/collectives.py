@@ -36,8 +36,10 @@ def _wrong_collectives(ranks: Ranks) -> list[str]:
         return (torch.arange(_ELEMENTS * ranks.size, device=ranks.device) % 251 + rank).float()
 
     everyone = torch.stack([of_rank(rank) for rank in range(ranks.size)])
-    summed, sent = of_rank(ranks.rank), of_rank(ranks.rank)
-    gathered, scattered = list(torch.zeros_like(everyone)), summed.new_zeros(_ELEMENTS)
+    summed = of_rank(ranks.rank)
+    sent = of_rank(ranks.rank)
+    gathered = list(torch.zeros_like(everyone))
+    scattered = summed.new_zeros(_ELEMENTS)
     dist.all_reduce(summed)
     dist.broadcast(sent, src=ranks.size - 1)
     dist.all_gather(gathered, of_rank(ranks.rank))

@@ -25,10 +25,13 @@ def device(bench: Bench) -> str:
     require(not why, f"The GPU cannot be used: {why}")
     chosen = bench.device
     require(torch.arange(4.0, device=chosen).sum().item() == 6, "0 + 1 + 2 + 3 is not 6 on it.")
-    memory, count, capability = device_capacity(chosen), 1, None
+    memory = device_capacity(chosen)
+    count = 1
+    capability = None
     name = f"{platform.machine()} with {torch.get_num_threads()} threads"
     if chosen.type == "cuda":
-        count, name = torch.cuda.device_count(), torch.cuda.get_device_name(chosen)
+        count = torch.cuda.device_count()
+        name = torch.cuda.get_device_name(chosen)
         capability = "{}.{}".format(*torch.cuda.get_device_capability(chosen))
     facts = {"type": chosen.type, "name": name, "count": count, "memory_bytes": memory}
     bench.figures["device"] = facts | {"capability": capability, "cuda": torch.version.cuda}

@@ -57,7 +57,8 @@ def cut_down(spec: BaseModel, vocabulary: int | None = None) -> Any:
     """The config of a model's text part, with the fewest layers that have each of its types, and at least two."""
     with explained(spec, "base_model"):
         config = AutoConfig.from_pretrained(spec.name, **hub_options(spec)).get_text_config(decoder=True)
-    layers, types = config.num_hidden_layers, list(getattr(config, "layer_types", None) or ())
+    layers = config.num_hidden_layers
+    types = list(getattr(config, "layer_types", None) or ())
     kept = min(layers, max([2, *(types.index(one) + 1 for one in types)]))
     for name, value in list(vars(config).items()):
         if isinstance(value, list | tuple) and len(value) == layers and name != "architectures":

@@ -24,7 +24,8 @@ def forward_operations(config: Any, tokens: int, scored_tokens: int, trusted: bo
 
 def matrix_rates(device: torch.device, dtype: torch.dtype, seconds: float = 2) -> list[float]:
     """Operations a second in each of the large products that the time allows, after one to warm up."""
-    size, times = 8192 if device.type == "cuda" else 2048, list[float]()
+    size = 8192 if device.type == "cuda" else 2048
+    times = list[float]()
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     product = torch.empty_like(matrix)
     while sum(times[1:]) < seconds:

@@ -139,7 +139,8 @@ def _trained(bench: Bench, rows: list[dict[str, Any]] = ANSWERS, **sections: Any
 
 
 def _first_step_against_stock(bench: Bench, outcome: Outcome, chosen: Precision) -> str:
-    model, step = stock.stock_model(bench.tiny_model()), outcome.history.steps[0]
+    model = stock.stock_model(bench.tiny_model())
+    step = outcome.history.steps[0]
     (expected := stock.cross_entropy(model, list(outcome.prepared.train))).backward()
     loss = stock.relative_error(step["loss"], expected)
     norm = stock.relative_error(step["grad_norm"], stock.flat_gradient(model).norm())

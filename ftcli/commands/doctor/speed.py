@@ -47,7 +47,8 @@ class _Work:
 
 def with_ftcli(bench: Bench) -> str:
     """Times a short LoRA run of ftcli."""
-    work, watch = _work(bench), Watch()
+    work = _work(bench)
+    watch = Watch()
     recipe = bench.write_recipe(
         work.rows,
         base_model=work.model,
@@ -66,7 +67,9 @@ def with_plain_loop(bench: Bench) -> str:
 
     It has the benefit of ftcli's settings for the allocator and for cuDNN.
     """
-    work, device, dtype = _work(bench), bench.device, DTYPES[bench.precision]
+    work = _work(bench)
+    device = bench.device
+    dtype = DTYPES[bench.precision]
     trusted = work.model["trust_remote_code"]
     model: Any = AutoModelForCausalLM.from_pretrained(work.model["name"], dtype=dtype, trust_remote_code=trusted)
     model = get_peft_model(model.to(device), LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).train()
@@ -77,11 +80,13 @@ def with_plain_loop(bench: Bench) -> str:
 
     steps = []
     for first in range(0, len(work.rows), work.batch_size):
-        started, end = time.perf_counter(), first + work.batch_size
+        started = time.perf_counter()
+        end = first + work.batch_size
         scored = sum(label != _IGNORED for labels in work.labels[first:end] for label in labels)
         total = torch.zeros((), device=device)
         for part in (slice(start, min(start + size, end)) for start in range(first, end, size)):
-            ids, labels = _padded(work.ids[part], 0).to(device), _padded(work.labels[part], _IGNORED).to(device)
+            ids = _padded(work.ids[part], 0).to(device)
+            labels = _padded(work.labels[part], _IGNORED).to(device)
             inputs = {"input_ids": ids, "attention_mask": ids != 0, "labels": labels, "num_items_in_batch": scored}
             with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
                 loss = model(**inputs, use_cache=False).loss
@@ -110,14 +115,16 @@ def _work(bench: Bench) -> _Work:
         torch.cuda.reset_peak_memory_stats()
 
     steps, batch_size, longest = (10, 32, 480) if on_gpu else (5, 4, 120)
-    rng, letters = np.random.RandomState(0), list(string.ascii_letters)
+    rng = np.random.RandomState(0)
+    letters = list(string.ascii_letters)
 
     def text(most: int) -> str:
         return "".join(rng.choice(letters, rng.randint(most // 8, most)))  # a letter is a token
 
     rows = [{"prompt": text(longest // 2), "completion": text(longest)} for _ in range(steps * batch_size)]
     tokenizer = random_models.byte_tokenizer()
-    ids, labels = [], []
+    ids = []
+    labels = []
     for row in rows:
         chat = [{"role": "user", "content": row["prompt"]}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]

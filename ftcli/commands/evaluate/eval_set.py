@@ -53,7 +53,8 @@ def build_eval_set(
     """From `data` or the run's data.eval. It warns of rows that have changed or were trained on."""
     if limit is not None and limit < 1:
         raise InputError("--limit: there would be no rows.\n  Write 1 or more.")
-    state, data = model.stored.state, data and model.stored.completed(data)
+    state = model.stored.state
+    data = data and model.stored.completed(data)
     model.stored.check_judges(observer.warn)
     recipe, has_training = _with_data(model.recipe, data, observer)
     rows = _some(prepared := prepare(recipe, observer), limit)
@@ -125,7 +126,9 @@ def _some(prepared: Prepared, limit: int | None) -> Split:
 
 def _questions(rows: Split, model: Model, observer: Observer) -> list[Question]:
     """The last answer of a chat, the chosen one of a pair, or a good one. Raw text has none."""
-    task, questions, cut = model.recipe.trainer.task, [], 0
+    task = model.recipe.trainer.task
+    questions = []
+    cut = 0
     for part in (part for part in rows.by_source() if RAW_TEXT not in part.shares[0].origin.store.summary.shapes):
         for index, example in enumerate(part):
             sequence = example.sequences[0 if task == Task.PAIRS else -1]

@@ -48,7 +48,8 @@ class _Result:
 
 def evaluate(base: Model, tuned: Model, eval_set: EvalSet, output: Path | None, observer: Observer) -> Evaluation:
     """One model is in memory at a time."""
-    options, sampling = tuned.recipe.trainer, eval_set.sampling
+    options = tuned.recipe.trainer
+    sampling = eval_set.sampling
     if output and not eval_set.questions and not tuned.stored.scores:
         raise InputError("--output: nothing is generated for these rows.\n  Leave it out.")
     groups = np.array_split(np.random.RandomState(0).permutation(len(eval_set.rows)), min(_GROUPS, len(eval_set.rows)))
@@ -63,7 +64,8 @@ def evaluate(base: Model, tuned: Model, eval_set: EvalSet, output: Path | None, 
 
         def run_model(name: str, model: Model) -> _Result:
             gc.collect()
-            result, runner = _Result(), model.load(observer)
+            result = _Result()
+            runner = model.load(observer)
             reference.fill(runner)  # unless it is named, the reference is the base
             if make_trainer and (term := make_trainer(runner).evaluation(EVALUATION)):
                 result.tally = _tally(term, runner, groups, f"Scoring with the {name} model", observer)
@@ -108,7 +110,8 @@ def _tally(term: Term, runner: MicroBatchRunner, groups: Sequence[Any], what: st
     def report(means: dict[str, float]) -> dict[str, float]:
         return {k: v for k, v in term.objective.report(means, training=False).items() if k not in _NOT_OF_ROWS}
 
-    grouped, totals = [[term.examples[row] for row in group] for group in groups], []
+    grouped = [[term.examples[row] for row in group] for group in groups]
+    totals = []
     for number, examples in enumerate(grouped):
         observer.progress(what, sum(map(len, grouped[:number])), number / len(grouped))
         totals.append(runner.fitting(partial(sums, examples), [examples]))
@@ -133,7 +136,8 @@ def _rewards(builder: TrainerBuilder, eval_set: EvalSet) -> Callable[[list[Drawn
 
     def measure(drawn: list[Drawn]) -> RowMetrics:
         entries = [entry_of(one, eval_set.rows.note(one.row)) for one in drawn]
-        values, names = score_rewards(entries, eval_set.prepared.rate.total).values, reward_names(specs)
+        values = score_rewards(entries, eval_set.prepared.rate.total).values
+        names = reward_names(specs)
         weighted = zip(specs, names, strict=True)
         (total,) = combined([one.weight * np.array([values[name]], np.float64) for one, name in weighted]).tolist()
         each = {f"reward/{name}": values[name] for name in names if len(names) > 1}

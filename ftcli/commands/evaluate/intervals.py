@@ -9,7 +9,8 @@ import numpy as np
 
 from ftcli.results import Comparison, Interval
 
-_RESAMPLES, _Z = 2000, 1.959964
+_RESAMPLES = 2000
+_Z = 1.959964
 
 
 class Tally(NamedTuple):
@@ -22,7 +23,8 @@ class Tally(NamedTuple):
 
 def compare(base: Tally, tuned: Tally) -> dict[str, Comparison]:
     """Each metric for both models and its change, from the same resamples of the groups of rows."""
-    before, after = _resampled(base), _resampled(tuned)
+    before = _resampled(base)
+    after = _resampled(tuned)
     return {
         name: {"base": _interval(before[name]), "tuned": _interval(values), "change": _interval(values - before[name])}
         for name, values in after.items()
@@ -42,9 +44,11 @@ def compare_rows(name: str, base: Sequence[float | None], tuned: Sequence[float 
 
 def _resampled(tally: Tally) -> dict[str, np.ndarray]:
     """Each metric as it is, and then in each resample, where it may be NaN. Equal sizes get the same resamples."""
-    names, size = list({name: None for sums in tally.sums for name in sums}), len(tally.counts)
+    names = list({name: None for sums in tally.sums for name in sums})
+    size = len(tally.counts)
     table = np.array([[sums.get(name, 0) for name in names] for sums in tally.sums], np.float64)
-    rng, found = np.random.RandomState(0), defaultdict[str, np.ndarray](lambda: np.full(1 + _RESAMPLES, np.nan))
+    rng = np.random.RandomState(0)
+    found = defaultdict[str, np.ndarray](lambda: np.full(1 + _RESAMPLES, np.nan))
     counts = np.array(tally.counts, np.float64)
     for turn in range(1 + _RESAMPLES):
         times = np.bincount(rng.randint(size, size=size), minlength=size) if turn else np.ones(size)
@@ -60,7 +64,9 @@ def _interval(values: np.ndarray) -> Interval:
 
 
 def _wilson(values: Sequence[float]) -> Interval:
-    count, share = len(values), sum(values) / len(values)
-    centre, spread = share + _Z**2 / (2 * count), _Z * math.sqrt((share * (1 - share) + _Z**2 / (4 * count)) / count)
+    count = len(values)
+    share = sum(values) / len(values)
+    centre = share + _Z**2 / (2 * count)
+    spread = _Z * math.sqrt((share * (1 - share) + _Z**2 / (4 * count)) / count)
     low, high = ((centre + sign * spread) / (1 + _Z**2 / count) for sign in (-1, 1))
     return {"value": share, "low": max(0.0, min(low, share)), "high": min(1.0, max(high, share))}

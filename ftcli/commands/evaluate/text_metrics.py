@@ -16,15 +16,18 @@ class _Words:
         return ["".join(run) for is_word, run in runs if is_word]
 
 
-_ROUGE, _CHRF = RougeScorer(["rougeL"], tokenizer=_Words()), CHRF()
+_ROUGE = RougeScorer(["rougeL"], tokenizer=_Words())
+_CHRF = CHRF()
 
 
 def text_metrics(generated: str | None, right: str) -> dict[str, float]:
     """Space at the ends is not compared. `generated` is None if the sample ended while it was reasoning."""
     if generated is None:
         return {"exact_match": 0.0, "rouge_l": 0.0, "chrf": 0.0}
-    generated, right = generated.strip(), right.strip()
+    generated = generated.strip()
+    right = right.strip()
     if generated == right:  # even with no word in it
         return {"exact_match": 1.0, "rouge_l": 1.0, "chrf": 1.0}
-    rouge, chrf = _ROUGE.score(right, generated)["rougeL"].fmeasure, _CHRF.sentence_score(generated, [right]).score
+    rouge = _ROUGE.score(right, generated)["rougeL"].fmeasure
+    chrf = _CHRF.sentence_score(generated, [right]).score
     return {"exact_match": 0.0, "rouge_l": float(rouge), "chrf": chrf / 100}

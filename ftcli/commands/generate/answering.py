@@ -28,7 +28,8 @@ def rollouts_of(model: Model, sampling: Sampling, seed: int) -> Rollouts:
     """What draws a trained model's samples, with its stop tokens and its format of reply."""
     config = model.base.text_config
     settings = Settings(sampling, model.stop_ids, config.vocab_size)
-    tokens, replies = model.merger.tokens, model.merger.renderer.replies
+    tokens = model.merger.tokens
+    replies = model.merger.renderer.replies
     return Rollouts(settings, context_length(config), seed, tokens, replies, lambda samples: None)
 
 
@@ -61,7 +62,8 @@ class Answerer:
 
     def rows(self, asked: Sequence[Asked]) -> Iterator[Answer]:
         """In the file's order, as they are made."""
-        examples, cut = [one.example or Example("", ()) for one in asked], 0
+        examples = [one.example or Example("", ()) for one in asked]
+        cut = 0
         for part in in_parts(len(asked), "Answering", self.observer):
             made = iter(self._answers([row for row in part if asked[row].example], examples, EVALUATION))
             for record, example, error in (asked[row] for row in part):
@@ -89,7 +91,8 @@ class Answerer:
         if (answer is not None) != self.model.stored.scores:
             cause = "A reward model scores an answer" if answer is None else "Only a reward model takes an answer"
             raise InputError(f"{cause}.\n  {'Give one with' if answer is None else 'Leave out'} --answer.")
-        row, said = self.asking.typed(prompt, values, answer), list[Message]()
+        row = self.asking.typed(prompt, values, answer)
+        said = list[Message]()
         if isinstance(row, Prompted) and self.asking.merger.renderer.template:
             said = [*self.history, *(m for m in row.asking.messages if m.role != "system" or not self.history)]
             row = row._replace(asking=row.asking._replace(messages=tuple(said)))
@@ -152,7 +155,8 @@ def _generated(drawn: Drawn) -> Answer:
 def _as_message(answer: Answer) -> Message:
     """In its parts, so that the template decides what later turns see of the reasoning."""
     text = answer.get("generated_answer", answer["generated"]) or ""
-    text, reasoning = text + answer.get("generated_calls", ""), answer.get("generated_reasoning", "")
+    text = text + answer.get("generated_calls", "")
+    reasoning = answer.get("generated_reasoning", "")
     return Message("assistant", (Part(text.replace(MARK, "")),), reasoning=reasoning.replace(MARK, ""))
 
 

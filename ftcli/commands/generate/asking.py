@@ -36,8 +36,11 @@ class Asking:
     """Tokenises prompts with the run's own column templates, system message and chat template."""
 
     def __init__(self, model: Model, system: str | None, observer: Observer) -> None:
-        recipe, self.stored, self.observer = model.recipe, model.stored, observer
-        self.trained_cap, self.context = model.merger.cap, context_length(model.base.text_config)
+        recipe = model.recipe
+        self.stored = model.stored
+        self.observer = observer
+        self.trained_cap = model.merger.cap
+        self.context = context_length(model.base.text_config)
         whole = recipe.preprocessing.model_copy(update={"global_max_sequence_length": None, "overflow": Overflow.DROP})
         self.merger = merger_for(whole, model.base, Task.SCORED_PAIRS if self.stored.scores else Task.PROMPTS, 1)
         self.source, *others = self.stored.chat_sources
@@ -120,7 +123,8 @@ class Asking:
 
     def example(self, row: Row) -> Example:
         """Raises UnfitError for a row that is blank or too long."""
-        merger, tokens = self.merger, self.merger.tokens
+        merger = self.merger
+        tokens = self.merger.tokens
         if isinstance(row, Document) and not self.stored.scores:
             text = row.text if merger.options.special_tokens == "parse" else tokens.shield(row.text)
             ids = led_by(tokens.leading_ids, tokens.encode(text))

@@ -75,7 +75,8 @@ def json_line(value: Any, ascii_only: bool = True) -> str:
 
 def write_rows(path: Path, rows: Iterable[Mapping[str, Any]], names: Sequence[str]) -> None:
     """Each row is on the disk once it is made. `names` are a CSV file's columns."""
-    is_csv, rest = path.suffix.lower() == ".csv", iter(rows)
+    is_csv = path.suffix.lower() == ".csv"
+    rest = iter(rows)
     first = list(islice(rest, 1))  # a model that cannot be loaded leaves an earlier file as it was
     encoding = "utf-8-sig" if is_csv else "utf-8"  # Excel takes a CSV file for UTF-8 only after a byte order mark
     try:

@@ -138,7 +138,8 @@ def _reward(seen: Survey, columns: dict[str, str]) -> str:
 
 
 def _source(seen: Survey, recipe: Path, **more: int) -> str:
-    source, files = seen.source, seen.found.files
+    source = seen.source
+    files = seen.found.files
     is_one_file = os.path.isdir(source.path) and len(files) == 1 and files[0].format != "arrow"
     if not is_one_file and any(one.resolve().is_relative_to(Path(source.path).resolve()) for one in (recipe, Path())):
         cause = f"The recipe and its runs would be inside {source.path}, and be read as data."

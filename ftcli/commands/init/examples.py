@@ -23,10 +23,12 @@ def copy_example(name: str, path: Path | None, overwrite: bool) -> Path:
         fix = f"Did you mean {near}? " * bool(near) + f"They are {', '.join(shipped())}."
         raise InputError(f"--example: there is none named {name}.\n  {fix}")
     check_free(path := path or Path(original.name), overwrite)
-    text, contents = original.read_text(encoding="utf-8").partition("\n")[2], {}
+    text = original.read_text(encoding="utf-8").partition("\n")[2]
+    contents = {}
     data = yaml.safe_load(text)["data"]["train"]
     if isinstance(data, str) and (file := original.parent / data).is_file():
-        text, copy = text.replace(f"train: {data}", f"train: {file.name}"), path.with_name(file.name)
+        text = text.replace(f"train: {data}", f"train: {file.name}")
+        copy = path.with_name(file.name)
         if not os.path.lexists(copy):
             contents[copy] = file.read_bytes()
         elif not copy.is_file() or copy.read_bytes() != file.read_bytes():  # --overwrite is for the recipe alone

@@ -56,7 +56,8 @@ class Survey:
 
     def data_format(self, columns: dict[str, str], task: Task) -> str | None:
         """The name of the data format that most rows are in, if they can be read so."""
-        parser, formats = RecordParser(Columns(**columns), task), Counter[str | None]()
+        parser = RecordParser(Columns(**columns), task)
+        formats = Counter[str | None]()
         for record in self.records[:100]:
             try:
                 parser.parse(record)
@@ -75,7 +76,10 @@ def survey(source: Source, given: dict[str, str], evaluation: bool = False) -> S
     """Reads the start of a source. `given` has the column keys that flags have set."""
     named = {loose(name) for text in given.values() for name in template.columns(text) or [text]}
     wanted = frozenset(named).union(TARGETS, *(wanted_columns(Columns(), task) for task in Task))
-    found, records, faults, count = find(source, evaluation), list[Record](), list[DataError](), 0
+    found = find(source, evaluation)
+    records = list[Record]()
+    faults = list[DataError]()
+    count = 0
     for count, (_, record) in enumerate(islice(read_all(found, Reading(source, wanted)), _COUNTED), 1):
         try:
             if count <= _SEEN and record.fields:
@@ -110,7 +114,8 @@ def choose_trainer(seen: Survey, columns: dict[str, str]) -> str:
 
 def choose_columns(seen: Survey, trainer: str, columns: dict[str, str], ask: Ask | None) -> dict[str, str]:
     """Adds the keys that the rows need. It guesses only where one of two columns is plainly the answer."""
-    data_format, task = seen.data_format(columns, TASKS[trainer]), TASKS[trainer]
+    data_format = seen.data_format(columns, TASKS[trainer])
+    task = TASKS[trainer]
     is_doubtful = (
         data_format == RAW_TEXT and len(seen.samples) > 1 and "text" not in columns
     )  # another may be the answer

@@ -20,7 +20,9 @@ from ftcli.rewards.trial import try_rewards
 
 def report(prepared: Prepared, show: str) -> dict[str, Any]:
     """The counts, warnings, memory plan and shown rows of a dry run."""
-    tokens, renderer, train = prepared.merger.tokens, prepared.merger.renderer, prepared.train
+    tokens = prepared.merger.tokens
+    renderer = prepared.merger.renderer
+    train = prepared.train
     plan = _plan(prepared)
     budget = int(plan.recipe.trainer.micro_batch_tokens)
     stored, computed, exact = findings.epoch_tokens(train, prepared.order, Packer("tree", budget))

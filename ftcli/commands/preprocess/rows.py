@@ -61,7 +61,8 @@ def _rating(example: Example, task: Task) -> dict[str, Any]:
 
 def shown(prepared: Prepared, show: str) -> list[dict[str, Any]]:
     """The rows that `--show` chooses, each as spans of trained and untrained text."""
-    tokens, task = prepared.merger.tokens, prepared.recipe.trainer.task
+    tokens = prepared.merger.tokens
+    task = prepared.recipe.trainer.task
     return [_example(split, row, tokens, task) for split, row in _chosen(prepared, show)]
 
 
@@ -77,7 +78,9 @@ def _example(split: Split, row: int, tokens: Tokens, task: Task) -> dict[str, An
 
 def _spans(sequence: TokenSequence, tokens: Tokens) -> list[dict[str, Any]]:
     """Runs of text with one weight. Prefixes are decoded, since a token's text can depend on what precedes it."""
-    spans, end, before = [], 0, ""
+    spans = []
+    end = 0
+    before = ""
     for weight, run in groupby(sequence.weights.tolist()):
         end += len(list(run))
         text = tokens.decode(sequence.ids[:end].tolist())

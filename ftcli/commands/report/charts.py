@@ -4,7 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 440, 220, 66, 426, 10, 196
+WIDTH = 440
+HEIGHT = 220
+LEFT = 66
+RIGHT = 426
+TOP = 10
+BOTTOM = 196
 _MOST_POINTS = 400
 Point = tuple[float, float]
 
@@ -32,7 +37,8 @@ def chart(name: str, series: Sequence[Series]) -> Chart:
     sizes = [math.ceil(len(one.points) / _MOST_POINTS) for one in series]
     series = [one._replace(points=_averaged(one.points, size)) for one, size in zip(series, sizes, strict=True)]
     xs, ys = zip(*(point for one in series for point in one.points), strict=True)
-    x_ticks, y_ticks = _ticks(0, max(*xs, 1), least=1), _ticks(min(ys), max(ys))
+    x_ticks = _ticks(0, max(*xs, 1), least=1)
+    y_ticks = _ticks(min(ys), max(ys))
 
     def x(value: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * value / max(*xs, 1), 1)
@@ -53,7 +59,8 @@ def _averaged(points: Sequence[Point], size: int) -> list[Point]:
 def _ticks(low: float, high: float, least: float = 0) -> list[float]:
     """Round values that enclose the range."""
     if high - low <= 1e-5 * abs(high):
-        low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
+        low = low - (abs(low) / 10 or 1)
+        high = high + (abs(high) / 10 or 1)
     unit = 10.0 ** math.floor(math.log10((high - low) / 5))
     step = max(least, next(unit * times for times in (1, 2, 5, 10) if (high - low) / (unit * times) <= 5))
     return [index * step for index in range(math.floor(low / step), math.ceil(high / step) + 1)]

@@ -74,7 +74,9 @@ def renew_page(folder: RunFolder) -> None:
 
 
 def _read(name: str, folder: RunFolder, state: RunState) -> Run:
-    recipe, evaluation, predictions = state.identity.recipe, None, []
+    recipe = state.identity.recipe
+    evaluation = None
+    predictions = []
     for number in [n for n in folder.evaluation_numbers() if (folder.evaluations / f"{n}/summary.json").exists()][-1:]:
         evaluation = json.loads((folder.evaluations / f"{number}/summary.json").read_bytes())
         predictions = json_lines(folder.evaluations / f"{number}/predictions.jsonl")

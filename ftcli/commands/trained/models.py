@@ -47,7 +47,8 @@ class Model:
 
     def restore(self, model: Any) -> Any | None:
         """Gives the loaded base what it lacks, and returns peft's wrapper if that is an adapter."""
-        recipe, checkpoint = self.recipe, self.stored.checkpoint
+        recipe = self.recipe
+        checkpoint = self.stored.checkpoint
         if not (self.is_tuned and checkpoint):
             saved = recipe.adapter if isinstance(recipe.adapter, ContinuedLora) else None
             return saved and continue_lora(model, self.base, saved, [], hollow=False)
@@ -62,7 +63,8 @@ class Model:
     def load(self, observer: Observer) -> MicroBatchRunner:
         if self.is_tuned and (warning := idle_gpu_warning(self.recipe.engine.device)):
             observer.warn(warning)
-        ranks, dtype = alone(self.recipe), DTYPES[self.recipe.trainer.precision]
+        ranks = alone(self.recipe)
+        dtype = DTYPES[self.recipe.trainer.precision]
         self.restore(model := load_model(self.base, dtype, ranks.device))
         self.stored.require_unchanged()
         scorer = Scorer(model.requires_grad_(False), ranks.device, dtype).to(ranks.device)
@@ -71,7 +73,8 @@ class Model:
 
 def open_model(stored: Stored, tuned: bool = True) -> Model:
     """It computes as the run did, unless that is half precision and this device has no such arithmetic."""
-    recipe, device = stored.tuned() if tuned else stored.untuned(), alone(stored.recipe).device
+    recipe = stored.tuned() if tuned else stored.untuned()
+    device = alone(stored.recipe).device
     precision = recipe.trainer.precision
     if precision != Precision.FP32 and not (has_bf16(device) if precision == Precision.BF16 else device.type == "cuda"):
         precision = Precision.FP32 if device.type != "cuda" else choose_precision(Precision.AUTO, device)

@@ -47,7 +47,8 @@ class Stored:
     @property
     def chat_sources(self) -> list[Source]:
         """The training sources with their column keys, but for raw text where there are others."""
-        data, facts = self.recipe.data, self.state.data.get("train", {}).get("sources", [])
+        data = self.recipe.data
+        facts = self.state.data.get("train", {}).get("sources", [])
         raw = {source["key"] for source in facts if set(source["shapes"]) == {RAW_TEXT}}
         sources = {key: data.completed(one) for key, one in data.sources("train")}
         return [one for key, one in sources.items() if key not in raw and not one.text] or list(sources.values())
@@ -79,7 +80,8 @@ class Stored:
         """The final model brings its own tokenizer and template. A checkpoint has only the weights that trained."""
         if self.checkpoint:
             return self.untuned()
-        recipe, model = self.recipe, self.folder.model.absolute()
+        recipe = self.recipe
+        model = self.folder.model.absolute()
         if isinstance(recipe.preprocessing.chat_template, Path):
             recipe = recipe.updated("preprocessing", chat_template="auto")
         if recipe.adapter and not self.scores:
@@ -90,7 +92,8 @@ class Stored:
 
     def untuned(self) -> Recipe:
         """What the run started from, with the tokens that it was given."""
-        recipe, template = self.recipe, self.recipe.preprocessing.chat_template
+        recipe = self.recipe
+        template = self.recipe.preprocessing.chat_template
         self._require_base()
         if isinstance(recipe.adapter, ContinuedLora):
             self._require_same("adapter.path", recipe.adapter.path, "Put it back.")
@@ -102,7 +105,8 @@ class Stored:
 
     def _require_base(self) -> None:
         """A model from the Hub is pinned to its commit, and a copy of it cannot be told from another."""
-        name, fix = self.recipe.base_model.name, "Say where that model is now, with --base-model."
+        name = self.recipe.base_model.name
+        fix = "Say where that model is now, with --base-model."
         if os.path.isabs(name) and os.path.isabs(self.state.recipe["base_model"]["name"]):
             self._require_same("base_model", Path(name), fix)
 
@@ -145,7 +149,8 @@ def open_stored(path: Path, base_model: Path | None = None, warn: Callable[[str]
 
 def _model_step(folder: RunFolder, state: RunState, warn: Callable[[str], None]) -> int:
     """Checks every byte of model/ too. A run that is being made longer still has the model of its earlier end."""
-    steps, manifest = folder.checkpoints.steps(), folder.model_manifest()
+    steps = folder.checkpoints.steps()
+    manifest = folder.model_manifest()
     other = f", or give a checkpoint, as in {folder.checkpoints.path(steps[0])}" if steps else ""
     if not state.model_step or not folder.has_model():
         cause = f"{folder.path} has no model yet: its status is {state.status}."

@@ -16,7 +16,8 @@ from ftcli.data.formats.conversation import Conversation, Document, Judged, Prom
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.records import DataError, Record
 
-BAD_ROW, OVER_LIMIT = "bad row", "over the row limit"
+BAD_ROW = "bad row"
+OVER_LIMIT = "over the row limit"
 Item = tuple[int, Record | int]  # the file's number, and a record; or its line alone, if it is over the row limit
 
 
@@ -33,12 +34,14 @@ class BlockMaker:
     merger: Merger
 
     def __call__(self, items: list[Item]) -> Block:
-        summary, shapes = Summary(), Counter[Any]()
+        summary = Summary()
+        shapes = Counter[Any]()
         rows: list[tuple[Any, ...]] = []
         sequences: list[TokenSequence] = []
         notes = bytearray()
         for file, record in items:
-            row, merged = None, Merged(dropped=OVER_LIMIT)
+            row = None
+            merged = Merged(dropped=OVER_LIMIT)
             if isinstance(record, Record):
                 try:
                     data_format = self.parser.data_format(record)

@@ -53,7 +53,8 @@ def conflicts(split: Split) -> Pairs:
 
 def shared(evaluation: Split, train: Split) -> Pairs:
     """Evaluation rows whose last prompt is a training row's first or last."""
-    rows, asked = np.flatnonzero(evaluation.used), evaluation.column("prompt")[evaluation.used]
+    rows = np.flatnonzero(evaluation.used)
+    asked = evaluation.column("prompt")[evaluation.used]
     prompts = np.concatenate([train.column(name)[train.used] for name in ("prompt", "opening")])
     trained, first = np.unique(prompts, return_index=True)
     at = np.searchsorted(trained, asked).clip(max=len(trained) - 1)
@@ -79,7 +80,8 @@ def length_to_keep(split: Split, share: float) -> int | None:
 
 def epoch_tokens(train: Split, order: Order, packer: Packer) -> tuple[int, int, bool]:
     """The first epoch's tokens, how many of them a prefix tree computes, and whether that was counted on every step."""
-    steps, sizes = order.steps_per_epoch, train.column("tokens")[train.used]
+    steps = order.steps_per_epoch
+    sizes = train.column("tokens")[train.used]
     sampled = np.linspace(1, steps, min(steps, max(1, _SAMPLED // order.batch_size))).round().astype(int)
     stored = computed = 0
     for step in sampled.tolist():

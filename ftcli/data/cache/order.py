@@ -44,7 +44,8 @@ def visits(rows: int, weight: float) -> int:
 def _epoch(mix: Mix, seed: int | None, epoch: int) -> NDArray[np.int64]:
     """A weight's fraction is a part of the source, and each epoch takes up where the last left off."""
     # numpy promises that RandomState's streams never change, and makes no such promise for Generator.
-    chosen, start = [], 0
+    chosen = []
+    start = 0
     for rows, weight in (source for source in mix if source[0]):
         passes, extra = divmod(visits(rows, weight), rows)
         rota = np.random.RandomState(0).permutation(rows) if extra else np.arange(0)

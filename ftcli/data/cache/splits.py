@@ -33,7 +33,8 @@ class Split(Examples):
     """A sequence of the Examples that are used. Its table also has the dropped records: read = used + dropped."""
 
     def __init__(self, name: str, shares: list[Share]) -> None:
-        self.name, self.shares = name, shares
+        self.name = name
+        self.shares = shares
         self._starts = np.cumsum([0, *(len(share.rows) for share in shares)])
         self.used: Mask = self.column("dropped") == 0
         self._used_rows = np.flatnonzero(self.used)
@@ -56,7 +57,8 @@ class Split(Examples):
     @cached_property
     def begins(self) -> Mask:
         """The rows that begin a record; the others are a document's later windows."""
-        lines, files = self.column("line"), self.column("file")
+        lines = self.column("line")
+        files = self.column("file")
         begins: Mask = self.column("window") == 0
         begins[1:] |= (lines[1:] != lines[:-1]) | (files[1:] != files[:-1])
         begins[self._starts[self._starts < len(begins)]] = True
@@ -118,7 +120,8 @@ def build_splits(data: Data, tokeniser: Tokeniser) -> tuple[Split, Split | None]
     for key, source in sources.items():
         origin = tokeniser.tokenise(key, source, found[key])
         shares[key.split(".")[1]].append(Share(origin, np.arange(len(origin.store.rows))))
-    train, evaluation = Split("train", shares["train"]), Split("eval", shares["eval"]) if shares["eval"] else None
+    train = Split("train", shares["train"])
+    evaluation = Split("eval", shares["eval"]) if shares["eval"] else None
     for split in [train] if evaluation is None else [train, evaluation]:
         for part in split.by_source():
             _require_rows(part, tokeniser, f" of {part.shares[0].origin.name}" if part is not split else "")
@@ -129,9 +132,11 @@ def build_splits(data: Data, tokeniser: Tokeniser) -> tuple[Split, Split | None]
 
 
 def _require_rows(split: Split, tokeniser: Tokeniser, of: str = "") -> None:
-    dropped, merger = split.phrases("dropped"), tokeniser.merger
+    dropped = split.phrases("dropped")
+    merger = tokeniser.merger
     if merger.options.overflow == Overflow.ERROR and TOO_LONG in dropped:
-        rows, lengths = np.flatnonzero(dropped[TOO_LONG]), split.column("length")
+        rows = np.flatnonzero(dropped[TOO_LONG])
+        lengths = split.column("length")
         causes = listing([f"{split.place(row)} has {lengths[row]:,} tokens" for row in rows[:5]])
         fix = f"Raise {CAP}, or set preprocessing.overflow to truncate, truncate_prompt or drop."
         raise InputError(f"{causes}; the limit is {merger.cap:,}, and {len(rows):,} rows are over it.\n  {fix}")
@@ -152,7 +157,8 @@ def _hold_out(split: Split, wanted: HeldOut) -> Mask:
     total = int(eligible.sum())
     count = wanted.hold_out if isinstance(wanted.hold_out, int) else max(1, round(wanted.hold_out * total))
     count = min(count, wanted.limit or count)
-    first, last = split.column("opening"), split.column("prompt")
+    first = split.column("opening")
+    last = split.column("prompt")
     too_long = np.isin(first, first[split.column("window") >= count])  # a document to hold out whole
     # Chats that all open alike can only be told apart by what follows.
     for prompts in (np.where(too_long, last, first), last) if count < total else ():

@@ -82,7 +82,9 @@ class Writer:
     summary: Summary = field(default_factory=Summary)
 
     def add(self, block: Block) -> None:
-        whole, part, rows = self.summary, block.summary, block.arrays["rows"]
+        whole = self.summary
+        part = block.summary
+        rows = block.arrays["rows"]
         renumbered = np.array([whole.index(phrase) for phrase in part.phrases])
         rows["dropped"], rows["warning"] = renumbered[rows["dropped"]], renumbered[rows["warning"]]
         whole.shapes = dict(Counter(whole.shapes) + Counter(part.shapes))
@@ -116,7 +118,8 @@ class Store:
         manifest = manifest_of(folder, Kind.TOKENS)
         if manifest.files.keys() != {*ARRAYS, "summary.json"} or manifest.fault():
             raise ValueError(f"{folder} is damaged")
-        self.names, self.summary = names, Summary(**json.loads((folder / "summary.json").read_bytes()))
+        self.names = names
+        self.summary = Summary(**json.loads((folder / "summary.json").read_bytes()))
         self.rows, self._lengths, self._ids, self._weights, self._notes = (self._map(folder, name) for name in ARRAYS)
         self._first_sequence = np.cumsum(self.rows["sequences"], dtype=np.int64) - self.rows["sequences"]
         self._first_token = np.cumsum(self.rows["tokens"], dtype=np.int64) - self.rows["tokens"]
@@ -136,7 +139,9 @@ class Store:
         return json.loads(self._notes[self._note_ends[row] - self.rows["note"][row] : self._note_ends[row]].tobytes())
 
     def example(self, row: int) -> Example:
-        first, start, sequences = self._first_sequence[row], int(self._first_token[row]), []
+        first = self._first_sequence[row]
+        start = int(self._first_token[row])
+        sequences = []
         columns = {"rating": float(self.rows["rating"][row])}
         for length in self._lengths[first : first + self.rows["sequences"][row]].tolist():
             sequences.append(

@@ -23,7 +23,8 @@ from ftcli.observer import Observer
 from ftcli.recipe.data import Source, Task
 from ftcli.version import __version__, installed_version
 
-BLOCK_ROWS, BLOCK_CHARACTERS = 500, 1 << 20
+BLOCK_ROWS = 500
+BLOCK_CHARACTERS = 1 << 20
 _GIVE_UP = 100  # bad rows
 
 
@@ -53,7 +54,8 @@ class Tokeniser:
     observer: Observer
 
     def __post_init__(self) -> None:
-        merger, renderer = self.merger, self.merger.renderer
+        merger = self.merger
+        renderer = self.merger.renderer
         options = merger.options.model_dump(mode="json", exclude={"chat_template"})
         # The sample shows what else a template reads, such as today's date.
         rendering = renderer.templates, renderer.sample, renderer.stop_ids, list(renderer.leading_ids)
@@ -61,11 +63,13 @@ class Tokeniser:
         self._settings = _code_version(), merger.tokens.digest(), options, rendering, limits
 
     def tokenise(self, key: str, source: Source, found: Found) -> Tokenised:
-        digests, names = [file.digest() for file in found.files], [file.name for file in found.files]
+        digests = [file.digest() for file in found.files]
+        names = [file.name for file in found.files]
         options = source.model_dump(mode="json", exclude={"path", "weight", "config", "split", "revision"})
         identity = self._settings, self.task, options, digests, names, [file.format for file in found.files]
         folder = cache.entry("tokens", identity)
-        store, cached = _opened(folder, names), True
+        store = _opened(folder, names)
+        cached = True
         if store is None:
             with cache.locked(folder, lambda: self.observer.note(f"Waiting for another process to tokenise {key}")):
                 if (store := _opened(folder, names)) is None:
@@ -73,14 +77,16 @@ class Tokeniser:
                         self._build(partial, source, found)
                         if digests != [file.digest() for file in found.files]:
                             raise RunError(f"{source.name} changed while it was read.\n  Run the command again.")
-                    store, cached = Store(folder, names), False
+                    store = Store(folder, names)
+                    cached = False
         if store.summary.bad and not self.skip_bad_rows:
             raise _bad_rows(store.summary, whole=True)
         return Tokenised(key, source, found, joined_digest(digests), store, cached)
 
     def _build(self, folder: Path, source: Source, found: Found) -> None:
         parser = RecordParser(source, self.task)
-        reading, done = Reading(source, parser.wanted), 0
+        reading = Reading(source, parser.wanted)
+        done = 0
         blocks = in_parallel(BlockMaker(parser, self.merger), _tasks(found, reading))
         with writing(folder) as writer, closing(blocks):
             try:
@@ -112,10 +118,13 @@ def _tasks(found: Found, reading: Reading) -> Iterator[list[Item]]:
     for index, (file, record) in enumerate(read_all(found, reading)):
         wanted = sample is None or index in sample
         task.append((file, record if wanted else record.line))
-        rows, size = rows + wanted, size + _size(record) * wanted
+        rows = rows + wanted
+        size = size + _size(record) * wanted
         if rows >= BLOCK_ROWS or size >= BLOCK_CHARACTERS or len(task) >= 100 * BLOCK_ROWS:
             yield task
-            task, rows, size = [], 0, 0
+            task = []
+            rows = 0
+            size = 0
     if task:
         yield task
 

@@ -16,9 +16,16 @@ from ftcli.data.encode.rendering import OTHER_TEMPLATE, Chat, end_of_text
 from ftcli.data.encode.tokens import Tokens, UnfitError
 from ftcli.errors import InputError, first_line
 
-QUESTION, ANSWER, REASONING, FUNCTION = "Qzq7 question", "Azq7 answer", "Tzq7 thought", "look_zq7"
-_SYSTEM, _ABOUT, _VALUE, _RESULT = "Szq7 system", "Dzq7", "Vzq7", "Rzq7"
-USER, ASSISTANT = {"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}
+QUESTION = "Qzq7 question"
+ANSWER = "Azq7 answer"
+REASONING = "Tzq7 thought"
+FUNCTION = "look_zq7"
+_SYSTEM = "Szq7 system"
+_ABOUT = "Dzq7"
+_VALUE = "Vzq7"
+_RESULT = "Rzq7"
+USER = {"role": "user", "content": QUESTION}
+ASSISTANT = {"role": "assistant", "content": ANSWER}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "a"}}, "required": ["key"]}
 _TOOLS = [{"type": "function", "function": {"name": FUNCTION, "description": _ABOUT, "parameters": _PARAMETERS}}]
 _CALL = {"id": "call00000", "type": "function", "function": {"name": FUNCTION, "arguments": {"key": _VALUE}}}
@@ -43,7 +50,10 @@ class ChatTemplate:
         self, tokens: Tokens, text: str, known_stops: Collection[int], args: dict[str, Any], for_tools: str
     ) -> None:
         """`for_tools` is the template for rows with tools, which a few tokenizers keep apart."""
-        self.tokens, self.text, self.args, self.for_tools = tokens, text, args, for_tools
+        self.tokens = tokens
+        self.text = text
+        self.args = args
+        self.for_tools = for_tools
         self.as_parts = self.arguments_as_text = self.needs_tools = False
         self.reasoning_as = _REASONING_FORMS[0]
         self._variables: dict[str, Any] | None = None
@@ -96,7 +106,8 @@ class ChatTemplate:
         self._variables = None
 
     def _try_tools(self, known_stops: Collection[int]) -> None:
-        calling, answered = Chat([USER, CALLING], _TOOLS), Chat([USER, CALLING, _TOOL], _TOOLS)
+        calling = Chat([USER, CALLING], _TOOLS)
+        answered = Chat([USER, CALLING, _TOOL], _TOOLS)
         self.keeps_tools = self._shows(Chat([USER, ASSISTANT], _TOOLS), _ABOUT)
         if not self._shows(calling, _VALUE) or self._shows(calling, f"{{'key': '{_VALUE}'}}"):
             self.arguments_as_text = True

@@ -52,7 +52,8 @@ class ChatRenderer:
                 raise UnfitError("the chat template leaves out the system message", "Put it in the user's message.")
         if self._has_tags and "reasoning_content" not in answer and (inline := _INLINE.fullmatch(answer["content"])):
             answer = answer | {"reasoning_content": inline[1].strip("\n"), "content": inline[2]}
-        text, reasoning = self._answer(chat.having(*context, answer), prompt), answer.get("reasoning_content", "")
+        text = self._answer(chat.having(*context, answer), prompt)
+        reasoning = answer.get("reasoning_content", "")
         text = self._with_reasoning(prompt, text, reasoning)
         names = [call["function"]["name"] for call in answer.get("tool_calls", ())]
         if not _holds(prompt[-64:] + text, answer["content"]) or any(text.count(n) < names.count(n) for n in names):
@@ -73,7 +74,8 @@ class ChatRenderer:
 
     def _require_expressible(self, chat: Chat) -> None:
         """What the template showed of a made-up row, it shows of any. Otherwise this row decides."""
-        template, roles = self.chat, {message["role"] for message in chat.messages}
+        template = self.chat
+        roles = {message["role"] for message in chat.messages}
         for what, is_doubtful in (
             ("tool calls", not template.keeps_calls and any("tool_calls" in m for m in chat.messages)),
             ("tool results", not template.keeps_results and "tool" in roles),
@@ -94,7 +96,8 @@ class ChatRenderer:
         def after_context(*messages: dict[str, Any]) -> str:
             return self.chat.render(chat.having(*context, *messages), opened=not messages).rpartition(_HERE)[2]
 
-        opening, finished = after_context(), after_context(answer)
+        opening = after_context()
+        finished = after_context(answer)
         if (rest := _continuation(opening, finished)) is not None:
             return rest
         # The prompt may rule reasoning out, as with an empty block of it.
@@ -111,7 +114,8 @@ class ChatRenderer:
 
     def _require_joinable(self, in_prompt: str, in_answer: str) -> None:
         """The prompt may add a remark or a block of reasoning, but not open the turn otherwise, or another block."""
-        opener, closer = self.replies.reasoning_opener, self.replies.reasoning_closer or END_THINK
+        opener = self.replies.reasoning_opener
+        closer = self.replies.reasoning_closer or END_THINK
         if in_prompt.rstrip().endswith(closer):
             return
         if self.replies.opened_by(in_prompt):
@@ -164,7 +168,8 @@ def _continuation(opening: str, finished: str) -> str | None:
         return finished[len(opening) :]
     if not (match := re.match(r"\s*" + r"\s*".join(map(re.escape, "".join(opening.split()))), finished)):
         return None
-    rest, space = finished[match.end() :], opening[len(opening.rstrip()) :]
+    rest = finished[match.end() :]
+    space = opening[len(opening.rstrip()) :]
     return rest[shared_length(space, rest) :]
 
 

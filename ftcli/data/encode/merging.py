@@ -75,7 +75,8 @@ class Merger:
             return Merged(dropped="no prompt")
         chat = self._chat(row, messages[: answers[-1] + 1])
         turns = self._turns(chat, messages, answers)
-        length, warning = max(turn.length for turn in turns), max(turn.warning for turn in turns)
+        length = max(turn.length for turn in turns)
+        warning = max(turn.warning for turn in turns)
         if len(answers) < sum(i > 0 for i in meant):
             warning = "have an answer that is not trained, because it or its prompt is blank"
         if self.cap is None or length <= self.cap:
@@ -135,7 +136,8 @@ class Merger:
             runs.append((turn.prompt + turn.answer, members))
         sequences: list[TokenSequence] = []
         for tokens, members in runs:
-            ids, weights = np.frombuffer(tokens, np.int32), np.zeros(len(tokens), np.float32)
+            ids = np.frombuffer(tokens, np.int32)
+            weights = np.zeros(len(tokens), np.float32)
             if self.options.train_on == TrainOn.EVERYTHING:  # what an earlier sequence has trained is not trained again
                 weights[max([1, *(shared_prefix(ids, earlier.ids) for earlier in sequences)]) :] = 1
             for turn in members:
@@ -147,11 +149,13 @@ class Merger:
         """Each window repeats the last token of the one before, so that every token is a target exactly once."""
         if not row.text.strip():
             return Merged(dropped="no text")
-        leading, stop = self.tokens.leading_ids, end_of_text(self.tokens)
+        leading = self.tokens.leading_ids
+        stop = end_of_text(self.tokens)
         ids = led_by(leading, self.tokens.encode_document(self._shielded(row.text, pre_rendered=True)))
         if row.ends and stop not in ids[-1:]:
             ids.append(stop)
-        size, length = self.cap or WINDOW, len(ids) * (self.options.overflow in (Overflow.DROP, Overflow.ERROR))
+        size = self.cap or WINDOW
+        length = len(ids) * (self.options.overflow in (Overflow.DROP, Overflow.ERROR))
         if length > size:
             return Merged(dropped=TOO_LONG, length=length, lost=length - 1)
         if len(ids) < 2 or size < len(leading) + 2:

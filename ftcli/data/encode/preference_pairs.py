@@ -27,14 +27,16 @@ class PreferenceMerger(Merger):
         if reason := max(side.dropped for side in sides):
             return Merged(dropped=reason)
         whole = _sequences(sides)
-        length, warning = max(map(len, whole)), max(side.warning for side in sides)
+        length = max(map(len, whole))
+        warning = max(side.warning for side in sides)
         if _are_identical(whole):
             return Merged(dropped=IDENTICAL)
         if self.cap is None or length <= self.cap:
             return Merged([Example(row.source, whole)], length=length, warning=warning)
         kept, reason = self._fit_together(row, whole, self.cap)
         if _are_identical(kept):
-            kept, reason = (), "identical within the length limit"
+            kept = ()
+            reason = "identical within the length limit"
         lost = self._size(whole) - self._size(kept)
         if not kept:
             return Merged(dropped=reason, length=length, lost=lost)

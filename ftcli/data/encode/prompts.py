@@ -29,7 +29,8 @@ class PromptMerger(Merger):
         def tokens(context: Sequence[Message]) -> Ids:
             return self._turn(self._chat(row.asking, [*context, _STAND_IN]), _STAND_IN).prompt
 
-        ids, cap = tokens(messages), self.cap
+        ids = tokens(messages)
+        cap = self.cap
         length = len(ids) + self.longest_sample
         if cap and length > cap:
             if self.options.overflow in (Overflow.DROP, Overflow.ERROR):

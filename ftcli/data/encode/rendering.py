@@ -78,7 +78,8 @@ class PlainRenderer:
             )
         if [message["role"] for message in context] != ["user"]:
             raise UnfitError("has a system message or several turns, and there is no chat template", OTHER_TEMPLATE)
-        prompt, text = context[0]["content"], answer["content"].removesuffix(self.stop) + self.stop
+        prompt = context[0]["content"]
+        text = answer["content"].removesuffix(self.stop) + self.stop
         joined = prompt.isascii() and not prompt[-1:].isspace() and prompt[-1:] != ">" and text[0].isalnum()
         warning = "have no space between prompt and answer, as there is no chat template" if joined else ""
         return Rendered(prompt, text, self.stop_ids[0], warning)

@@ -34,7 +34,8 @@ def reply_format(template: ChatTemplate) -> ReplyFormat:
     opening, plain, calling = written(), written(ASSISTANT), written(CALLING)
     opener, closer = _around_reasoning(opening, plain, [written(one | _THOUGHT) for one in (ASSISTANT, CALLING)])
     if not closer and (THINK in template.text or END_THINK in template.text):  # it leaves them to the model
-        opener, closer = THINK, END_THINK
+        opener = THINK
+        closer = END_THINK
 
     def lead(text: str, word: str) -> str:
         """What the model writes before `word`, apart from a block of reasoning."""
@@ -42,7 +43,8 @@ def reply_format(template: ChatTemplate) -> ReplyFormat:
         before = before[shared_length(opening, before) :]
         return (before.rpartition(closer)[2] if closer else before).strip()
 
-    answer_opener, call = lead(plain, ANSWER), lead(calling, FUNCTION)
+    answer_opener = lead(plain, ANSWER)
+    call = lead(calling, FUNCTION)
     call = call.removeprefix(answer_opener).strip()
     after = plain.partition(ANSWER)[2]
     answer_closer = after.partition(template.stop)[0].strip() if template.stop in after else ""

@@ -38,7 +38,8 @@ class Tokens:
 
     def __init__(self, tokenizer: Any, for_data: Collection[str] = ()) -> None:
         """`for_data` are special tokens that were added for the data to spell out, so they are never shielded."""
-        self.tokenizer, self.size = tokenizer, len(tokenizer)
+        self.tokenizer = tokenizer
+        self.size = len(tokenizer)
         self.added: dict[int, Any] = dict(tokenizer.added_tokens_decoder)
         self.special_ids = {i for i, token in self.added.items() if token.special} | set(tokenizer.all_special_ids)
         spellings = set(tokenizer.convert_ids_to_tokens(list(self.special_ids)))
@@ -53,13 +54,15 @@ class Tokens:
 
     def speed_up(self, marker_ids: Collection[int], sample: str) -> None:
         """Calls the Rust tokenizer directly, and cuts at the markers, unless that changes the tokens of `sample`."""
-        expected, spellings = self._plain(sample), [token.content for token in self.added.values()]
+        expected = self._plain(sample)
+        spellings = [token.content for token in self.added.values()]
         markers = [self.added[i] for i in marker_ids if i in self.added]
         clean = [token.content for token in markers if not (token.lstrip or token.single_word or token.normalized)]
         clean = [marker for marker in clean if not any(marker in spelling[1:] for spelling in spellings)]
         backend = getattr(self.tokenizer, "backend_tokenizer", None)  # `_plain` has turned its truncation off
         for self._backend, cuts in ((backend, clean), (backend, []), (None, [])):
-            self._cuts, self._known = re.compile(f"({_either(cuts)})"), {}
+            self._cuts = re.compile(f"({_either(cuts)})")
+            self._known = {}
             if self.encode(sample) == expected:
                 break
         if self._backend is not None and goes_by_words(self._backend):
@@ -67,7 +70,8 @@ class Tokens:
 
     def digest(self) -> str:
         """Of everything in the tokenizer that decides a text's tokens."""
-        tokenizer, backend = self.tokenizer, getattr(self.tokenizer, "backend_tokenizer", None)
+        tokenizer = self.tokenizer
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
         tokenizer.encode("a")  # puts the settings that transformers changes from call to call in one state
         if backend is not None:
             contents = backend.to_str()
@@ -98,7 +102,8 @@ class Tokens:
     @cached_property
     def leading_ids(self) -> Ids:
         """What the tokenizer puts before plain text: BOS, or nothing."""
-        bare, whole = self._plain("a"), array("i", self.tokenizer.encode("a"))
+        bare = self._plain("a")
+        whole = array("i", self.tokenizer.encode("a"))
         return whole[: whole.index(bare[0]) if bare and bare[0] in whole else 0]
 
     def plain_markers(self, text: str) -> list[str]:
@@ -109,7 +114,8 @@ class Tokens:
     def encode(self, text: str) -> Ids:
         ids = array("i")
         if self._held > _REMEMBERED:
-            self._known, self._held = {}, 0
+            self._known = {}
+            self._held = 0
         first, *rest = self._cuts.split(text)
         for piece in (first, *map(add, rest[::2], rest[1::2])):
             if piece not in self._known:
@@ -144,7 +150,8 @@ class Tokens:
 
     def encode_pair(self, prompt: str, answer: str) -> tuple[Ids, Ids]:
         """The prompt's own tokens, and the tokens that continue them into the answer."""
-        prompt_ids, whole = self.encode(prompt), self.encode(prompt + answer)
+        prompt_ids = self.encode(prompt)
+        whole = self.encode(prompt + answer)
         if whole[: len(prompt_ids)] == prompt_ids:
             return prompt_ids, whole[len(prompt_ids) :]
         answer_ids = self._following(answer)
@@ -159,7 +166,8 @@ class Tokens:
     def _continuation(self, text: str, as_text: bool) -> Ids:
         """Tokens for text in mid-sequence. An anchor in front takes the space that some tokenizers add at the start."""
         for anchor in _ANCHORS:
-            start, ids = self._plain(anchor), self._plain(anchor + text, as_text)
+            start = self._plain(anchor)
+            ids = self._plain(anchor + text, as_text)
             if start and ids[: len(start)] == start:
                 return ids[len(start) :]
         return self._plain(text, as_text)

@@ -19,7 +19,8 @@ class _Remembered(dict[str, bytes]):
     """A word to the packed tokens of `before` and that word."""
 
     def __init__(self, backend: Any, before: str) -> None:
-        self.backend, self.before = backend, before
+        self.backend = backend
+        self.before = before
 
     def __missing__(self, word: str) -> bytes:
         self.backend.encode_special_tokens = False
@@ -37,7 +38,8 @@ class Words:
     """Encodes text by looking up each word that it has seen before."""
 
     def __init__(self, backend: Any) -> None:
-        self._first, self._later = _Remembered(backend, ""), _Remembered(backend, " ")
+        self._first = _Remembered(backend, "")
+        self._later = _Remembered(backend, " ")
 
     def encode(self, text: str) -> "array[int]":
         first, *rest = _BETWEEN_WORDS.split(text) if _OTHER_SPACE.search(text) else text.split(" ")

@@ -16,7 +16,9 @@ ANSWERS = ("completion", "output", "response", "answer", "solution")
 _CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen")
 _REJECTED = ("rejected", "non_preferred_output", "rejected_response", "response_rejected")
 _LABELS = ("label", "kto_tag")
-_SYSTEMS, _TOOLS, _TEMPLATE_ARGS = ("system", "system_prompt"), ("tools", "functions"), "chat_template_kwargs"
+_SYSTEMS = ("system", "system_prompt")
+_TOOLS = ("tools", "functions")
+_TEMPLATE_ARGS = "chat_template_kwargs"
 # Beside `text`, these suggest that the rows are examples of a task, and not documents.
 TARGETS = ("label", "labels", "category", "class", "intent", "target", "summary", "sentiment", "translation")
 _NAME_THEM = 'Name the columns, as in data.prompt: "{a}" and data.completion: "{b}"; data.text: "{a}" is raw text.'
@@ -64,7 +66,8 @@ class _Free:
     """The row's columns that neither the recipe nor the data format has used yet."""
 
     def __init__(self, record: Record, columns: Columns) -> None:
-        self.record, named = record, _named(columns)
+        self.record = record
+        named = _named(columns)
         self.names = {loose(name): name for name in record.fields if loose(name) and loose(name) not in named}
 
     def take(self, names: tuple[str, ...], key: str = "") -> str | None:

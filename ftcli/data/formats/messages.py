@@ -88,7 +88,8 @@ class _Item:
     """One object in a record, which names itself in its faults."""
 
     def __init__(self, record: Record, name: str, value: Any) -> None:
-        self.record, self.name = record, name
+        self.record = record
+        self.name = name
         if not isinstance(value, dict):
             raise self.fault("is not an object", 'Write one, as in {"role": "user", "content": "..."}.')
         self.value: dict[str, Any] = value
@@ -157,7 +158,8 @@ def _content(item: _Item, key: str) -> tuple[str, str]:
         return ("" if content == [] and not is_result else item.text(key, "refusal")), ""
     content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content or ()]
     kinds = list(map(_kind, content))
-    texts, thoughts = [], []
+    texts = []
+    thoughts = []
     for kind, part in zip(kinds, item.items(key, content), strict=True):
         if kind in _TEXT_PARTS and "text" in part.value:
             texts.append(part.text("text"))

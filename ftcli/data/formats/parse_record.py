@@ -26,7 +26,9 @@ class RecordParser:
     """Makes a conversation, document, pair or prompt of each record of one source."""
 
     def __init__(self, columns: Columns, task: Task = Task.ANSWERS) -> None:
-        self.columns, self.task, self.wanted = columns, task, wanted_columns(columns, task)
+        self.columns = columns
+        self.task = task
+        self.wanted = wanted_columns(columns, task)
         self._formats: dict[tuple[str, ...], DataFormat] = {}
 
     def data_format(self, record: Record) -> DataFormat:
@@ -88,7 +90,8 @@ def _conversation(record: Record, data_format: DataFormat, messages: list[Messag
         elif messages[0].content != system.content:
             cause = "has its own system message, as well as one from data.system or a column"
             raise DataError(record.source, cause, "Remove one of them.")
-    tools, arguments = read_tools(record, data_format.tools) if data_format.tools else None, None
+    tools = read_tools(record, data_format.tools) if data_format.tools else None
+    arguments = None
     if data_format.template_args and (
         arguments := without_filler(parsed(column(record, data_format.template_args))) or None
     ):
@@ -173,7 +176,8 @@ def _sides(record: Record, data_format: DataFormat, texts: list[str], named: boo
     before = _prompt(record, data_format) if data_format.prompt else before
     if all(len(side) == 1 and _transcript(side[0].content) for side in sides):
         if not before or all(before[-1].content.strip() in side[0].content for side in sides):
-            sides, before = [_transcript(side[0].content) for side in sides], []
+            sides = [_transcript(side[0].content) for side in sides]
+            before = []
     elif len(before) == 1 and (transcript := _transcript(before[0].content)) and transcript[-1].blank:
         before = transcript[:-1]
         sides = [[side[0]._replace(parts=(Part(side[0].content.strip()),)), *side[1:]] for side in sides]

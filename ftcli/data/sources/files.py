@@ -49,7 +49,8 @@ class DataFile:
     def open(self) -> Iterator[IO[bytes]]:
         """Decompressed, whatever the file's name says."""
         with self._explained(), self.path.open("rb") as raw:
-            start, size = raw.peek(8), self.path.stat().st_size
+            start = raw.peek(8)
+            size = self.path.stat().st_size
             self.share_read = lambda: 1.0 if raw.closed or not size else raw.tell() / size
             opener = next((opener for mark, opener in _COMPRESSIONS.items() if re.match(mark, start)), None)
             yield opener(raw) if opener else raw

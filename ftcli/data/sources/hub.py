@@ -72,16 +72,20 @@ def _fetch(source: Source, evaluation: bool) -> dict[str, Any]:
     plain = re.fullmatch(r"[\w.-]*", source.split or "")  # not train[:10%] or train+test
     split = choose_split(list(map(str, listed)), source, evaluation) if plain else str(source.split)
     answer = {"split": split, "revision": builder.hash, "warnings": []}
-    urls, has_options = listed.get(split), any(getattr(builder.config, name, None) for name in _READER_OPTIONS)
+    urls = listed.get(split)
+    has_options = any(getattr(builder.config, name, None) for name in _READER_OPTIONS)
     if urls and all(format_of(url) in _TEXT for url in urls) and not has_options:
         return answer | {"files": list(map(_download, urls))}
     if builder.name in ("csv", "json"):
         answer["warnings"] = [f"{source.path} was parsed by datasets, which may have turned text such as 007 into 7"]
     builder.download_and_prepare()
-    reader, files = ArrowReader(builder.cache_dir, builder.info), []
+    reader = ArrowReader(builder.cache_dir, builder.info)
+    files = []
     shards = reader.get_file_instructions(builder.dataset_name, split, builder.info.splits.values())
     for number, shard in enumerate(shards):
-        name, start, take = f"{source.path}/{split}" + f"-{number}" * (len(shards) > 1), shard["skip"], shard["take"]
+        name = f"{source.path}/{split}" + f"-{number}" * (len(shards) > 1)
+        start = shard["skip"]
+        take = shard["take"]
         files.append((shard["filename"], name, Format.ARROW, start, start + take if take >= 0 else None))
     return answer | {"files": files}
 

@@ -43,7 +43,8 @@ def _is_lines(file: DataFile, reading: Reading) -> bool:
 
 def _values(file: DataFile, reading: Reading) -> Iterator[tuple[int, str]]:
     """The items of a list, those of the list in an enclosing object, or objects one after another."""
-    key, scanner = _key_of_rows(file, reading), _Scanner(file, reading)
+    key = _key_of_rows(file, reading)
+    scanner = _Scanner(file, reading)
     if key is not None:
         for name in scanner.members():
             yield from ((line, text) for line, text, _ in scanner.items() if name == key)
@@ -53,10 +54,13 @@ def _values(file: DataFile, reading: Reading) -> Iterator[tuple[int, str]]:
 
 
 def _key_of_rows(file: DataFile, reading: Reading) -> str | None:
-    scanner, asked = _Scanner(file, reading), reading.source.field
-    lists, shapes = [], {}
+    scanner = _Scanner(file, reading)
+    asked = reading.source.field
+    lists = []
+    shapes = {}
     for name in scanner.members() if scanner.peek() == "{" else ():
-        opening, items = scanner.peek(), scanner.items()
+        opening = scanner.peek()
+        items = scanner.items()
         first = [value for _, _, value in islice(items, 1)]
         shapes[name] = (opening, len(first) + sum(1 for _ in items))
         if opening == "[" and first and isinstance(first[0], dict):
@@ -83,8 +87,11 @@ class _Scanner:
     """Walks the outer levels of a JSON text, holding little more than one value at a time."""
 
     def __init__(self, file: DataFile, reading: Reading) -> None:
-        self.name, self.blocks = file.name, blocks(file, reading)
-        self.text, self.at, self.line = "", 0, 1
+        self.name = file.name
+        self.blocks = blocks(file, reading)
+        self.text = ""
+        self.at = 0
+        self.line = 1
 
     def peek(self) -> str:
         """The next character that is not space; nothing at the end."""
@@ -142,12 +149,14 @@ class _Scanner:
                     return found
 
     def _advance(self, to: int) -> None:
-        self.line, self.at = self.line + self.text.count("\n", self.at, to), to
+        self.line = self.line + self.text.count("\n", self.at, to)
+        self.at = to
 
     def _read_more(self) -> bool:
         held = len(self.text) - self.at
         if held > MAX_RECORD:
             raise too_large(f"{self.name}:{self.line}")
         if more := "".join(islice(self.blocks, 1 + (held >> 21))):
-            self.text, self.at = self.text[self.at :] + more, 0
+            self.text = self.text[self.at :] + more
+            self.at = 0
         return bool(more)

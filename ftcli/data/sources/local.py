@@ -65,7 +65,8 @@ def in_folder(root: Path, names: list[str], source: Source, evaluation: bool) ->
     labels = {name: _split_of(name, source) for name in chosen}
     if "train" not in labels.values():  # data.csv beside test.csv
         labels = {name: label or "train" for name, label in labels.items()}
-    found, splits = Found([], {"split"}), sorted({label for label in labels.values() if label})
+    found = Found([], {"split"})
+    splits = sorted({label for label in labels.values() if label})
     if source.split or len(splits) > 1:
         found.split = choose_split(splits, source, evaluation)
         chosen = [name for name in chosen if labels[name] == found.split]

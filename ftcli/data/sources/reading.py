@@ -98,7 +98,8 @@ def read_all(found: Found, reading: Reading) -> Iterator[tuple[int, Record]]:
     """Each record with the number of its file."""
     empty = []
     for number, file in enumerate(found.files):
-        record, reading.share_read = None, partial(_share_read, found, number)
+        record = None
+        reading.share_read = partial(_share_read, found, number)
         for record in read(file, reading):
             yield number, record
         if record is None:

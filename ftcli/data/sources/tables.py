@@ -67,7 +67,8 @@ def by_column(header: list[str], cells: Sequence[Any]) -> dict[str, Any]:
 @lru_cache(maxsize=16)
 def _distinct(*header: str) -> tuple[list[str], set[str]]:
     """A second column named note, which no template uses, is `note (2)`; a second with no name is `(2)`."""
-    seen, names = Counter[str](), []
+    seen = Counter[str]()
+    names = []
     for name in header:
         seen[name] += 1
         names.append(f"{name} ({seen[name]})".lstrip() if seen[name] > 1 else name)

@@ -51,14 +51,17 @@ def blocks(file: DataFile, reading: Reading) -> Iterator[str]:
 
 def lines(file: DataFile, reading: Reading) -> Iterator[str]:
     """Each with its `\\n`."""
-    unfinished, count = "", 0
+    unfinished = ""
+    count = 0
     for block in blocks(file, reading):
         *whole, rest = block.split("\n")
         if len(unfinished) + len(whole[0] if whole else rest) > MAX_RECORD:
             raise too_large(f"{file.name}:{count + 1}")
         if whole:
-            whole[0], unfinished = unfinished + whole[0], ""
-        unfinished, count = unfinished + rest, count + len(whole)
+            whole[0] = unfinished + whole[0]
+            unfinished = ""
+        unfinished = unfinished + rest
+        count = count + len(whole)
         yield from (line + "\n" for line in whole)
     if unfinished:
         yield unfinished
@@ -106,7 +109,8 @@ def read_lines(file: DataFile, reading: Reading) -> Iterator[Record]:
 
 def read_text(file: DataFile, reading: Reading) -> Iterator[Record]:
     """A file is one document. A very long one goes on over several records, so that it is never all in memory."""
-    text, line = "", 1
+    text = ""
+    line = 1
     for block in blocks(file, reading):
         if len(text) >= _PIECE:
             end = text.rfind("\n") + 1 or len(text)

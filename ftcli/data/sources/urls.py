@@ -94,7 +94,8 @@ def _fetch(source: Source, evaluation: bool) -> Found:
 
 def _copy(system: Any, remote: str, local: Path) -> None:
     info = system.info(remote)
-    tag, noted = "".join(str(info.get(name) or "") for name in _TAGS), local.with_name(f".{local.name}.tag")
+    tag = "".join(str(info.get(name) or "") for name in _TAGS)
+    noted = local.with_name(f".{local.name}.tag")
     with cache.locked(local):
         if tag and local.exists() and noted.exists() and noted.read_text() == f"{tag} {checksum(local)}":
             return

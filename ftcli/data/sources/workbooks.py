@@ -47,7 +47,8 @@ def _require_within_limits(raw: IO[bytes], file: DataFile) -> None:
     """Before openpyxl, which would hold all of a huge cell in memory, and count its way up to any row number."""
     with zipfile.ZipFile(raw) as archive:
         for name in (name for name in archive.namelist() if name.endswith(".xml")):
-            untagged, tail = 0, b""
+            untagged = 0
+            tail = b""
             with archive.open(name) as xml:
                 while block := xml.read(1 << 20):
                     untagged = 0 if b"<" in block else untagged + len(block)
@@ -93,7 +94,8 @@ def _rows(sheet: Any) -> Iterator[Any]:
 
 def _choose_sheet(book: Any, file: DataFile, reading: Reading) -> tuple[Any, int]:
     """The sheet, and the number of rows above its header."""
-    asked, sheets = reading.source.sheet, book.worksheets
+    asked = reading.source.sheet
+    sheets = book.worksheets
     chosen = [s for s in sheets if s.title == asked] or [s for s in sheets if asked and loose(s.title) == loose(asked)]
     if asked and not chosen:
         raise DataError(file.name, f"has no sheet named {asked}", f"It has {listing([s.title for s in sheets])}.")
@@ -117,11 +119,14 @@ def _survey(sheet: Any) -> tuple[dict[int, list[tuple[int, int]]], bool]:
 
     openpyxl's streaming reader tells neither, so they are looked for in the sheet's XML.
     """
-    ranges, has_formulas, tail = set(), False, b""
+    ranges = set()
+    has_formulas = False
+    tail = b""
     with sheet._get_source() as xml:
         while block := xml.read(1 << 20):
             ranges.update(re.findall(rb'[<:]mergeCell ref="([A-Z0-9:]+)"', tail + block))
-            has_formulas, tail = has_formulas or bool(re.search(rb"[<:]f[ >]", tail + block)), block[-64:]
+            has_formulas = has_formulas or bool(re.search(rb"[<:]f[ >]", tail + block))
+            tail = block[-64:]
     merged: dict[int, list[tuple[int, int]]] = {}
     for column, first, _, last in (range_boundaries(cells.decode()) for cells in ranges):
         merged.setdefault(first, []).append((column - 1, last))
