@@ -1,4 +1,4 @@
 """From a recipe to finished objects. The only package that knows every part.
 
-In order: tokenizer.py, data.py, model.py, engine.py and trainer.py, which run.py puts together.
+In order: tokenizer.py, data.py, model.py, engine.py and trainer.py. run.py puts them together.
 """

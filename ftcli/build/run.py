@@ -7,26 +7,21 @@ from typing import Any
 
 import torch
 
-from ftcli.build.data import WSD_DECAY, Prepared
 from ftcli.build.engine import build_engine
 from ftcli.build.model import build_policy, build_runner
 from ftcli.build.trainer import TrainerBuilder
-from ftcli.engines.ranks import Ranks
-from ftcli.errors import InputError
+from ftcli.engines.base import Engine
 from ftcli.forward.probe import PROBE_TEXT, probe_examples
 from ftcli.forward.scorer import Scorer
+from ftcli.forward.self_check import Verdict
 from ftcli.model.export import Exporter
-from ftcli.model.precision import DTYPES, choose_precision, precision_of
+from ftcli.model.precision import DTYPES
 from ftcli.model.summary import parameter_counts
 from ftcli.optim.qk_clip import QkClip
-from ftcli.recipe.locations import without_credentials
-from ftcli.recipe.optimizers import MuonClip, Schedule
-from ftcli.recipe.schema import Recipe
-from ftcli.recipe.trainers import Precision
+from ftcli.recipe.optimizers import MuonClip
 from ftcli.runs.folder import RunFolder
 from ftcli.runs.history import History
-from ftcli.runs.identity import Identity
-from ftcli.runs.provenance import fingerprints, local_model_files, token_digest, versions
+from ftcli.runs.provenance import versions
 from ftcli.runs.resume import Start
 from ftcli.runs.state import FORMAT_VERSION, RunState
 from ftcli.runs.trackers import Trackers
@@ -37,69 +32,27 @@ from ftcli.training.step import LossScale, Stepper
 from ftcli.training.stopping import StopRequest
 
 
-def build_identity(recipe: Recipe, prepared: Prepared, ranks: Ranks) -> Identity:
-    """What tells this run from any other: its recipe with every default written out, and its files' fingerprints."""
-    precision = ranks.from_first(lambda: choose_precision(recipe.trainer.precision, ranks.device))
-    save_dtype = recipe.trainer.save_dtype
-    if save_dtype == Precision.AUTO:
-        stored = precision_of(prepared.base.config.dtype)
-        save_dtype = Precision.FP32 if recipe.adapter or precision == Precision.FP32 else stored
-    decay = (recipe.optimizer.decay or WSD_DECAY) if recipe.optimizer.schedule == Schedule.WSD else None
-    recipe = recipe.updated("base_model", revision=prepared.base.spec.revision)
-    recipe = recipe.model_copy(update={"trainer": recipe.trainer.resolved()})
-    recipe = recipe.with_revisions({key: base.spec.revision for key, base in prepared.frozen_models.items()})
-    recipe = recipe.updated("trainer", precision=precision, save_dtype=save_dtype)
-    recipe = recipe.updated("optimizer", learning_rate=recipe.learning_rate, decay=decay)
-    origins = prepared.origins
-    commits = {
-        key: source.model_copy(update={"revision": origins[key].found.revision})
-        for key, source in recipe.data.sources()
-    }
-    recipe = recipe.model_copy(update={"data": recipe.data.with_sources(commits)})
-    tokens = token_digest([*prepared.splits, *filter(None, [prepared.expert])])
-    if len(set(ranks.gather((tokens, prepared.rate)))) > 1:
-        raise InputError("The ranks made different tokens or schedules.\n  Give every node the same recipe and files.")
-    model_files = ranks.from_first(lambda: local_model_files(recipe))
-    files = ranks.from_first(lambda: fingerprints(recipe, origins, model_files))
-    if prepared.expert:
-        files["trainer.chord.expert"] = [share.origin.fingerprint for share in prepared.expert.shares]
-    lengths = prepared.rate.total, prepared.rate.warmup
-    return Identity(without_credentials(recipe), files, tokens, *lengths, model_files)
-
-
 def build_run(
     builder: TrainerBuilder, start: Start, facts: dict[str, Any], folder: RunFolder, stop: StopRequest
 ) -> Run:
     """Loads the model, and joins it with its engine, trainer and run folder. `facts` go into run.json."""
     recipe = builder.recipe
-    prepared = builder.prepared
-    reference = builder.reference
-    ranks = builder.ranks
-    base = prepared.base
-    renderer = prepared.merger.renderer
-    identity = reference.identity
-    observer = builder.observer
     options = recipe.trainer
-    dtype = DTYPES[recipe.trainer.precision]
-    make_trainer = builder.trainer()
-    if start.earlier:
-        home = RunFolder(start.checkpoint.parent.parent) if start.checkpoint else folder
-        homes = [folder] if home.path.resolve() == folder.path.resolve() else [folder, home]
-        reference.adopt(ranks.from_first(lambda: next(filter(None, map(reference.stored, homes)), {})))
-    if "trainer.reference" in prepared.frozen_models and any(reference.missing()):  # never in memory with the policy
-        reference.fill(builder.load_frozen("trainer.reference"))
-        gc.collect()
+    ranks = builder.ranks
+    observer = builder.observer
+    dtype = DTYPES[options.precision]
 
-    model, adapter = build_policy(recipe, prepared, ranks, observer)
-    trained, total = parameter_counts(model)
+    make_trainer = builder.trainer()
+    _score_reference(builder, start, folder)
+
+    model, adapter = build_policy(recipe, builder.prepared, ranks, observer)
+    trained, total = parameter_counts(model)  # before the engine shards them
     engine = build_engine(recipe, Scorer(model, ranks.device, dtype, options.has_dropout), ranks)
-    tokens = prepared.merger.tokens
+    tokens = builder.prepared.merger.tokens
     runner, verdict = build_runner(engine.scorer, engine, engine.lockstep, recipe, tokens, ranks, observer)
     trainer = make_trainer(runner)
-    where = f"{ranks.size} x {ranks.device.type} ({recipe.engine.type})" if ranks.size > 1 else ranks.device.type
-    (observer.warn if verdict.reasons else observer.note)(f"Running on {where} in {options.precision}: {verdict}")
+    _announce(builder, verdict)
 
-    scale = LossScale(enabled=dtype == torch.float16)
     state = RunState(
         format_version=FORMAT_VERSION,
         status="running",
@@ -112,22 +65,64 @@ def build_run(
         parameters=total,
         trained_parameters=trained,
         versions=versions(recipe),
-        **identity.to_json(),
+        **builder.reference.identity.to_json(),
         **facts,
     )
-    rate = replace(prepared.rate, warmup=identity.warmup_steps)
-    recipe = identity.recipe  # as it is stored, with the memory knobs as they were written
-    if rate != prepared.rate:
-        recipe = recipe.updated("optimizer", warmup=rate.warmup)
-    exporter = Exporter(base, model, adapter, DTYPES[options.save_dtype], renderer.template, prepared.stop_ids, dtype)
-    trackers = builder.closing.enter_context(Trackers(recipe if ranks.first else None, folder, observer.warn))
+    loss_scale = LossScale(enabled=dtype == torch.float16)
+    writer = _build_writer(builder, state, folder, engine, adapter, loss_scale)
+    stepper = Stepper(engine, runner, options.seed, loss_scale, _qk_clip(builder, runner))
+    rate = replace(builder.prepared.rate, warmup=state.warmup_steps)
+    return Run(options, trainer, stepper, builder.reference, rate, writer, stop, observer)
+
+
+def _score_reference(builder: TrainerBuilder, start: Start, folder: RunFolder) -> None:
+    """Takes over any stored scores. A named reference computes the rest now, so it never shares the policy's memory."""
+    reference = builder.reference
+    if start.earlier:
+        home = RunFolder(start.checkpoint.parent.parent) if start.checkpoint else folder
+        homes = [folder] if home.path.resolve() == folder.path.resolve() else [folder, home]
+        reference.adopt(builder.ranks.from_first(lambda: next(filter(None, map(reference.stored, homes)), {})))
+    if "trainer.reference" in builder.prepared.frozen_models and any(reference.missing()):
+        reference.fill(builder.load_frozen("trainer.reference"))
+        gc.collect()
+
+
+def _announce(builder: TrainerBuilder, verdict: Verdict) -> None:
+    """Says where the run is and on which path, as a warning if that is not the fastest."""
+    ranks = builder.ranks
+    where = (
+        f"{ranks.size} x {ranks.device.type} ({builder.recipe.engine.type})" if ranks.size > 1 else ranks.device.type
+    )
+    say = builder.observer.warn if verdict.reasons else builder.observer.note
+    say(f"Running on {where} in {builder.recipe.trainer.precision}: {verdict}")
+
+
+def _build_writer(
+    builder: TrainerBuilder, state: RunState, folder: RunFolder, engine: Engine, adapter: Any, loss_scale: LossScale
+) -> RunWriter:
+    prepared = builder.prepared
+    options = builder.recipe.trainer
+    observer = builder.observer
+
+    recipe = builder.reference.identity.recipe  # as it is stored, with the memory settings as they were written
+    if state.warmup_steps != prepared.rate.warmup:
+        recipe = recipe.updated("optimizer", warmup=state.warmup_steps)
+    exporter = Exporter(
+        base=prepared.base,
+        model=engine.scorer.model,
+        adapter=adapter,
+        dtype=DTYPES[options.save_dtype],
+        template=prepared.merger.renderer.template,
+        stop_ids=prepared.stop_ids,
+        trained_in=DTYPES[options.precision],
+    )
+    trackers = builder.closing.enter_context(Trackers(recipe if builder.ranks.first else None, folder, observer.warn))
     history = History(options, [])
-    writer = RunWriter(recipe, state, folder, engine, scale, exporter, history, observer, trackers, builder.samples)
-    stepper = Stepper(engine, runner, options.seed, scale, _qk_clip(builder, runner))
-    return Run(options, trainer, stepper, reference, rate, writer, stop, observer)
+    return RunWriter(recipe, state, folder, engine, loss_scale, exporter, history, observer, trackers, builder.samples)
 
 
 def _qk_clip(builder: TrainerBuilder, runner: MicroBatchRunner) -> QkClip | None:
+    """MuonClip's bound on the attention logits."""
     if not isinstance(options := builder.recipe.optimizer, MuonClip):
         return None
     probe = runner.packer.batch(probe_examples(list(builder.prepared.merger.tokens.encode(PROBE_TEXT))))

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ftcli.build.data import Prepared, prepare
-from ftcli.build.run import build_identity, build_run
+from ftcli.build.identity import build_identity
+from ftcli.build.run import build_run
 from ftcli.build.trainer import TrainerBuilder
 from ftcli.data.cache.counts import splits_facts
 from ftcli.engines.devices import idle_gpu_warning
@@ -54,8 +55,8 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
             history = History(recipe.trainer, ranks.from_first(folder.metrics))
             return Outcome(start.finished, history, prepared, folder, already_finished=True)
         for split in prepared.splits:
-            shapes = listing(list({name: 0 for s in split.shares for name in s.origin.store.summary.shapes}))
-            observer.note(f"Using {split.records(split.used):,} of {split.read:,} {split.name} rows ({shapes})")
+            formats = listing(list({name: 0 for s in split.shares for name in s.origin.store.summary.shapes}))
+            observer.note(f"Using {split.records(split.used):,} of {split.read:,} {split.name} rows ({formats})")
         for warning in (warnings := [*prepared.warnings(), *filter(None, [idle_gpu_warning(recipe.engine.device)])]):
             observer.warn(warning)
         if start.earlier:  # a run that is made longer keeps the warmup that it began with

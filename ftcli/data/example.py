@@ -19,9 +19,11 @@ class TokenSequence:
 
     @classmethod
     def of(cls, ids: Sequence[int], weights: list[float]) -> "TokenSequence":
+        """From plain lists."""
         return cls(np.array(ids, np.int32), np.array(weights, np.float32))
 
     def having(self, **columns: Any) -> "TokenSequence":
+        """A copy with more columns."""
         return TokenSequence(self.ids, self.weights, {**self.columns, **columns})
 
     def __len__(self) -> int:
@@ -29,6 +31,7 @@ class TokenSequence:
 
     @property
     def targets(self) -> int:
+        """How many of its tokens are targets."""
         return int(np.count_nonzero(self.weights))
 
 

@@ -44,6 +44,7 @@ class Targets:
 
     @cached_property
     def distinct(self) -> Distinct:
+        """Each pair of a source and a token id, once."""
         _, first, of_target = np.unique(self.source << 32 | self.ids, return_index=True, return_inverse=True)
         return Distinct(self.source[first], self.ids[first], of_target)
 
@@ -61,6 +62,7 @@ class Batch:
 
     @property
     def sequences(self) -> list[TokenSequence]:
+        """Those of all its examples, in order."""
         return [sequence for example in self.examples for sequence in example.sequences]
 
 
@@ -148,6 +150,7 @@ class Packer:
     shift: int = 1  # a token is predicted at the one before it; a reward is read at the token itself
 
     def batch(self, examples: Sequence[Example]) -> Batch:
+        """Lays one micro-batch's examples out for the model."""
         return (tree_batch if self.layout == "tree" else padded_batch)(examples, self.shift)
 
     def separates(self, example: Example) -> bool:

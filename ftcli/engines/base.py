@@ -47,6 +47,7 @@ class Engine(ABC):
         self.trained = {name: p for name, p in self.scorer.model.named_parameters() if p.requires_grad}
 
     def score(self, *work: Any) -> Scores:
+        """Calls the Scorer, with whatever the engine must do around a forward pass."""
         scores: Scores = self.scorer(*work)
         return scores
 
@@ -71,12 +72,14 @@ class Engine(ABC):
         """The whole of one of the model's tensors, or of the optimizer's state for it."""
 
     @abstractmethod
-    def write(self, parameter: Tensor, slot: str, value: Tensor) -> None: ...
+    def write(self, parameter: Tensor, slot: str, value: Tensor) -> None:
+        """Sets the whole of a parameter, or of the optimizer's state for it."""
 
     def release(self) -> None:  # noqa: B027
         """Lets go of the weights that are still gathered, after a backward pass that did not go through `backward`."""
 
     def add(self, parameter: Tensor, change: Tensor) -> None:
+        """Adds to the whole of a parameter."""
         self.write(parameter, WEIGHT, self.read(parameter).to(change.device) + change)
 
     def weights(self, trained_only: bool) -> dict[str, Tensor]:
@@ -117,6 +120,7 @@ class Engine(ABC):
                 state["step"] = state["step"].fill_(step) if torch.is_tensor(state["step"]) else step
 
     def backward_nothing(self) -> None:
+        """A forward and a backward pass whose gradient is zero."""
         nothing = Packer(self.scorer.path.layout, 0).batch([Example("", (TokenSequence.of([0, 0], [0, 1]),))])
         self.backward(self.score(nothing).log_probs.sum() * 0)
 

@@ -85,6 +85,7 @@ class Scorer(nn.Module):
         return {name: implementation or "eager" for name, implementation in names.items()}
 
     def use(self, path: Path) -> None:
+        """Switches to this layout, attention and head."""
         if (path.layout == "tree") != (self.path.layout == "tree"):
             self.model.set_attn_implementation(attention.NAME if path.layout == "tree" else self._stock_attention)
         self.path = path
@@ -104,6 +105,7 @@ class Scorer(nn.Module):
         return Scores(log_probs, extra, self._tensor(work.targets.weights))
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
+        """The batch as the model's keyword arguments, on the device."""
         inputs: dict[str, Any] = {
             "input_ids": self._tensor(batch.input_ids),
             "attention_mask": self._tensor(batch.mask),
@@ -127,6 +129,7 @@ class Scorer(nn.Module):
         return int(max(widths) * self.compute_dtype.itemsize * self.config.num_hidden_layers)
 
     def forget_lengths(self) -> None:
+        """Resets dynamic RoPE, so that a long batch does not change the next one."""
         for rope in self._ropes:
             forget_length(rope)
 
@@ -138,6 +141,7 @@ class Scorer(nn.Module):
         return chunked_head(self.model.get_output_embeddings(), self.config, hidden[self._tensor(rows)], keep)
 
     def autocast(self) -> torch.autocast:
+        """The context in which the model computes."""
         half = self.compute_dtype != torch.float32
         return torch.autocast(self.device.type, self.compute_dtype if half else None, enabled=half)
 

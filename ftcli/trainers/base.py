@@ -73,4 +73,5 @@ class Trainer(Protocol):
     def plan(self, step: int) -> list[Term]:
         """The work of a step, counting from 1."""
 
-    def evaluation(self, step: int) -> Term | None: ...
+    def evaluation(self, step: int) -> Term | None:
+        """The work of an evaluation after this step; None if there are no rows for one."""

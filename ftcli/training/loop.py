@@ -1,6 +1,6 @@
 """The one training loop. It knows no algorithm, layout or engine.
 
-Each turn asks the trainer for a step's terms, has the Stepper apply them, and then logs, evaluates and saves.
+Each time round, it asks the trainer for a step's terms, has the Stepper apply them, and then logs, evaluates and saves.
 """
 
 import time
@@ -50,7 +50,7 @@ class Run:
             raise
 
     def _loop(self, step: int) -> RunState:
-        """Each turn settles the step just taken, then takes the next. So a resumed run enters where it left."""
+        """Evaluates and saves after the step just taken, then takes the next. So a resumed run enters where it left."""
         history = self.writer.history
         saved_at = time.monotonic()
         while True:

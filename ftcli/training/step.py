@@ -35,6 +35,7 @@ class LossScale:
 
     @property
     def factor(self) -> float:
+        """What the loss is multiplied by."""
         return self.value if self.enabled else 1.0
 
     def back_off(self) -> bool:
@@ -46,6 +47,7 @@ class LossScale:
         return True
 
     def succeed(self) -> None:
+        """After a step whose gradient was finite. Many in a row double the scale."""
         self.calm_steps += 1
         if self.calm_steps == self.GROW_AFTER:
             self.value = min(self.value * 2, 2.0**24)
@@ -83,6 +85,7 @@ class Stepper:
     clip: QkClip | None = None
 
     def train(self, step: int, terms: Sequence[Term], learning_rate: float) -> Metrics:
+        """Takes the step and returns its metrics. In fp16, a step that overflows is tried again at half the scale."""
         while True:
             own = self.runner.fitting(partial(self._attempt, step, terms), [term.examples for term in terms])
             totals = self._over_ranks(own)
@@ -110,6 +113,7 @@ class Stepper:
 
     @torch.no_grad()
     def evaluate(self, step: int, term: Term) -> Metrics:
+        """The term's metrics, without dropout or gradients."""
         self.engine.scorer.eval()
         totals = self._over_ranks(self.runner.fitting(partial(self._run, [term], backward=False), [term.examples]))
         if totals.non_finite:

@@ -48,6 +48,7 @@ class Merger:
     vocabulary: int | None = None  # the model's, which may be smaller than the tokenizer's
 
     def merge(self, row: Row) -> Merged:
+        """Tokenises one row. It raises a DataError for a row that the template or the model cannot take."""
         try:
             merged = self._merge(row)
             top = max((int(s.ids.max()) for example in merged.examples for s in example.sequences), default=0)
