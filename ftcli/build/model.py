@@ -91,7 +91,7 @@ def build_runner(
     ranks: Ranks,
     observer: Observer,
 ) -> tuple[MicroBatchRunner, Verdict]:
-    """Passes on the fastest path that the model is seen to allow. A frozen model has no engine."""
+    """A runner on the fastest path that the model is seen to allow. A frozen model has no engine."""
     ids = list(tokens.encode(PROBE_TEXT))
     try_flex = recipe.engine.attention == "auto"
     score = engine.score if engine else scorer
@@ -116,8 +116,8 @@ def _adapter_in_effect(engine: Engine) -> Iterator[None]:
         if not engine.read(parameter).any():
             engine.write(parameter, WEIGHT, value.to(engine.ranks.device))
             changed.append((parameter, value.shape))
-    yield
-    engine.release()
+    with engine.outside_a_step():
+        yield
     for parameter, shape in changed:
         engine.write(parameter, WEIGHT, torch.zeros(shape, device=engine.ranks.device))
 

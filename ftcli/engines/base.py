@@ -8,6 +8,7 @@ here is collective: all ranks call it, in the same order.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,8 +76,10 @@ class Engine(ABC):
     def write(self, parameter: Tensor, slot: str, value: Tensor) -> None:
         """Sets the whole of a parameter, or of the optimizer's state for it."""
 
-    def release(self) -> None:  # noqa: B027
-        """Lets go of the weights that are still gathered, after a backward pass that did not go through `backward`."""
+    @contextmanager
+    def outside_a_step(self) -> Iterator[None]:
+        """For backward passes that are no part of a step, and so do not go through `backward`."""
+        yield
 
     def add(self, parameter: Tensor, change: Tensor) -> None:
         """Adds to the whole of a parameter."""

@@ -9,6 +9,8 @@ import logging
 import math
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -122,8 +124,15 @@ class DeepSpeedEngine(Engine):
             self.zero._lazy_init_hp_params_optimizer_state()
         return math.inf if self.zero.overflow else float(self.engine.get_global_grad_norm())
 
-    def release(self) -> None:
-        self.engine.empty_partition_cache()
+    @contextmanager
+    def outside_a_step(self) -> Iterator[None]:
+        """Stage 3 reduces a block of experts' gradients in a hook on any backward pass, and has no switch for that."""
+        handles = getattr(self.zero, "_leaf_module_hooks", [])
+        hooks = [handle.hooks_dict_ref().pop(handle.id) for handle in handles]
+        yield
+        for handle, hook in zip(handles, hooks, strict=True):
+            handle.hooks_dict_ref()[handle.id] = hook
+        self.engine.empty_partition_cache()  # the weights that are still gathered
 
     def read(self, tensor: Tensor, slot: str = WEIGHT) -> Tensor:
         value: Tensor
