@@ -46,7 +46,7 @@ def is_silu_mlp(module: nn.Module) -> bool:
     names = ("gate_proj", "up_proj", "down_proj")
     if module._parameters or not module._modules.keys() >= set(names):
         return False
-    gate, up, down = (partial(F.linear, weight=weight) for weight in _random(3, _WIDTH, _WIDTH))
+    gate, up, down = (partial(torch.matmul, other=weight) for weight in _random(3, _WIDTH, _WIDTH))
     children = module._modules | dict(zip(names, (gate, up, down), strict=True))
     x = _probe_input()
     return _computes(module, {"_modules": children}, x, expected=down(F.silu(gate(x)) * up(x)))

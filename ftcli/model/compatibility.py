@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from transformers import CONFIG_MAPPING
+
 Settings = dict[str, Any]
 _ROPE_BY_LAYER_TYPE = ("gemma3_text", "gemma3n_text", "olmo3")  # the only such families that 4.57 knows
 
@@ -27,6 +29,7 @@ def _edit(path: Path, change: Callable[[Settings], None]) -> None:
 def _add_older_names(config: Settings) -> None:
     for part in (value for value in config.values() if isinstance(value, dict) and "model_type" in value):
         _add_older_names(part)
+    config |= _older_spellings(config)
     if "dtype" in config:
         config["torch_dtype"] = config["dtype"]
     family = config.get("model_type")
@@ -37,6 +40,13 @@ def _add_older_names(config: Settings) -> None:
         rope = rope["full_attention"] or {}
     if "rope_theta" in rope:
         config |= _older_rope(dict(rope), config)
+
+
+def _older_spellings(config: Settings) -> Settings:
+    """Version 5 keeps a renamed setting's old name as an alias, as num_experts for Qwen3's num_local_experts."""
+    family = config.get("model_type")
+    aliases = CONFIG_MAPPING[family].attribute_map if family in CONFIG_MAPPING else {}
+    return {old: config[new] for old, new in aliases.items() if "expert" in old and new in config}
 
 
 def _older_rope(rope: Settings, config: Settings) -> Settings:
