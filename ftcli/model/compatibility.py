@@ -4,6 +4,7 @@ Version 5 writes some settings under new names. 4.57 ignores those, and takes it
 """
 
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING
 
 Settings = dict[str, Any]
+_SCALED_BY_DEFAULT = ("apertus", "gpt_oss")  # in 4.57, so plain RoPE must be said
 _ROPE_BY_LAYER_TYPE = ("gemma3_text", "gemma3n_text", "olmo3")  # the only such families that 4.57 knows
 
 
@@ -32,7 +34,7 @@ def _add_older_names(config: Settings) -> None:
     config |= _older_spellings(config)
     if "dtype" in config:
         config["torch_dtype"] = config["dtype"]
-    family = config.get("model_type")
+    family = config.get("model_type", "")
     rope = config.get("rope_parameters") or {}
     if family in _ROPE_BY_LAYER_TYPE and "full_attention" in rope:
         if family != "olmo3" and rope.get("sliding_attention"):
@@ -44,7 +46,7 @@ def _add_older_names(config: Settings) -> None:
 
 def _older_spellings(config: Settings) -> Settings:
     """Version 5 keeps a renamed setting's old name as an alias, as num_experts for Qwen3's num_local_experts."""
-    family = config.get("model_type")
+    family = config.get("model_type", "")
     aliases = CONFIG_MAPPING[family].attribute_map if family in CONFIG_MAPPING else {}
     return {old: config[new] for old, new in aliases.items() if "expert" in old and new in config}
 
@@ -56,8 +58,12 @@ def _older_rope(rope: Settings, config: Settings) -> Settings:
     if "original_max_position_embeddings" in config and rope.get("rope_type") == "longrope":  # Phi-3 takes no more
         rope.pop("original_max_position_embeddings", None)
         rope["type"] = rope.pop("rope_type")
+    elif rope.get("rope_type") == "longrope" and (length := rope.get("original_max_position_embeddings")):
+        older["original_max_position_embeddings"] = length  # 4.57 reads it only here, and then ignores `factor`
+        if (factor := rope.get("factor")) and not rope.get("attention_factor"):
+            rope["attention_factor"] = math.sqrt(1 + math.log(max(factor, 1)) / math.log(length))
     is_scaled = rope.get("rope_type") != "default" or bool(rope.keys() - {"rope_type", "type"})
-    return older | ({"rope_scaling": rope} if is_scaled else {})
+    return older | ({"rope_scaling": rope} if is_scaled or config["model_type"] in _SCALED_BY_DEFAULT else {})
 
 
 def _make_tokenizer_loadable(config: Settings, tokenizer: Any) -> None:

@@ -38,7 +38,8 @@ MODELS = {family: with_rope(family, THETA) for family in TREE_FAMILIES | OTHER_F
 SEEN = """
 def seen(folder):
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    # SDPA has no soft-cap. But with ALiBi, 4.57's eager Falcon disagrees with its own SDPA.
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="sdpa" if folder == "falcon" else "eager")
     chat = [{"role": "user", "content": "Where is my parcel? The parcel left the depot on Monday."}]
     ids = tokenizer.apply_chat_template(chat, return_dict=False) + tokenizer("Answer: yes.")["input_ids"]
     return ids, list(tokenizer("a")), model(input_ids=torch.tensor([ids])).logits[0, -1].tolist()
@@ -68,5 +69,8 @@ def test_both_versions_give_the_same_tokens_and_logits(project):
     assert done.returncode == 0, done.stderr[-2000:]
     here = {"torch": torch, "AutoTokenizer": AutoTokenizer, "AutoModelForCausalLM": AutoModelForCausalLM}
     exec(SEEN, here)
-    for name, (ids, inputs, logits) in json.loads(done.stdout).items():
-        assert here["seen"](name) == (ids, inputs, pytest.approx(logits, abs=1e-3)), name
+    expected = {
+        name: (ids, inputs, pytest.approx(logits, abs=1e-3))
+        for name, (ids, inputs, logits) in json.loads(done.stdout).items()
+    }
+    assert [name for name in names if here["seen"](name) != expected[name]] == []
