@@ -195,7 +195,7 @@ def generate(
         each(made)
         return flat(made)
 
-    asked = answerer.asking.in_file(source)
+    asked = answerer.encoder.in_file(source)
     rows = map(kept, answerer.rows(asked))
     if output:
         reasons = bool(answerer.model.merger.renderer.replies.reasoning_closer)

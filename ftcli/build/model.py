@@ -1,8 +1,7 @@
 """Builds the models in memory: the policy, which trains, and frozen ones such as a reference or a teacher."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +27,8 @@ from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.schema import DeepSpeed, Fsdp, Recipe
 from ftcli.recipe.values import size_in_bytes
 from ftcli.training.micro_batches import MicroBatchRunner
+
+_LAYOUTS = ("single", "padded", "tree")  # slowest first
 
 
 def build_policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> tuple[Any, Any | None]:
@@ -72,7 +73,7 @@ def build_frozen(
     model = _load(base, stored, ranks, sharded)
     if base.key == "base_model" and isinstance(recipe.adapter, ContinuedLora):
         continue_lora(model, base, recipe.adapter, [], hollow=sharded and not ranks.first)
-    scorer = Scorer(model.requires_grad_(False), ranks.device, dtype)
+    scorer = Scorer(model.requires_grad_(False), ranks.device, dtype, warn=observer.warn_from_rank)
     if sharded:
         from ftcli.engines.fsdp import shard  # not every build of torch has it
 
@@ -90,6 +91,7 @@ def build_runner(
     tokens: Tokens,
     ranks: Ranks,
     observer: Observer,
+    teacher: MicroBatchRunner | None = None,
 ) -> tuple[MicroBatchRunner, Verdict]:
     """A runner on the fastest path that the model is seen to allow. A frozen model has no engine."""
     ids = list(tokens.encode(PROBE_TEXT))
@@ -101,11 +103,22 @@ def build_runner(
         if recipe.engine.compile:
             probe = Packer(verdict.path.layout, 0, shift=int(not scorer.scalar)).batch(probe_examples(ids)[:1])
             compile_regions(scorer, lambda: score(probe).log_probs, 3 * verdict.tolerance)
-    scorer.warn = observer.warn_from_rank
-    budget = int(recipe.trainer.micro_batch_tokens)  # see memory/plan.py
-    packer = Packer(verdict.path.layout, budget, partial(rope_group, scorer.config), shift=0 if scorer.scalar else 1)
+    packer = _packer(scorer, teacher, int(recipe.trainer.micro_batch_tokens))  # see memory/plan.py
+    if packer.layout != verdict.path.layout:
+        observer.warn(f"The teacher needs {packer.layout} rows, so the student uses them too")
     capacity = None if recipe.engine.device_memory == "auto" else size_in_bytes(recipe.engine.device_memory)
     return MicroBatchRunner(scorer, score, ranks, lockstep, packer, warn=observer.warn, capacity=capacity), verdict
+
+
+def _packer(scorer: Scorer, teacher: MicroBatchRunner | None, budget: int) -> Packer:
+    """A teacher reads its student's micro-batches, so they must suit both."""
+    readers = [scorer, teacher.scorer] if teacher else [scorer]
+    layout = min((reader.path.layout for reader in readers), key=_LAYOUTS.index)
+
+    def group(length: int) -> Hashable:
+        return tuple(rope_group(reader.config, length) for reader in readers)
+
+    return Packer(layout, budget, group, shift=0 if scorer.scalar else 1)
 
 
 @contextmanager

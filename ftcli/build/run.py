@@ -47,9 +47,10 @@ def build_run(
 
     model, adapter = build_policy(recipe, builder.prepared, ranks, observer)
     trained, total = parameter_counts(model)  # before the engine shards them
-    engine = build_engine(recipe, Scorer(model, ranks.device, dtype, options.has_dropout), ranks)
+    scorer = Scorer(model, ranks.device, dtype, options.has_dropout, observer.warn_from_rank)
+    engine = build_engine(recipe, scorer, ranks)
     tokens = builder.prepared.merger.tokens
-    runner, verdict = build_runner(engine.scorer, engine, engine.lockstep, recipe, tokens, ranks, observer)
+    runner, verdict = build_runner(scorer, engine, engine.lockstep, recipe, tokens, ranks, observer, builder.teacher)
     trainer = make_trainer(runner)
     _announce(builder, verdict)
 

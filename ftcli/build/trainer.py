@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, assert_never
 
 import numpy as np
@@ -38,8 +38,6 @@ from ftcli.trainers.rollouts import Rollouts
 from ftcli.trainers.sft import SftTrainer
 from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.reference import Reference, Referenced
-
-_LAYOUTS = ("single", "padded", "tree")  # slowest first
 
 
 @dataclass(frozen=True)
@@ -85,6 +83,11 @@ class TrainerBuilder:
             case _:
                 assert_never(options)
 
+    @cached_property
+    def teacher(self) -> MicroBatchRunner | None:
+        """Loaded when it is first asked for."""
+        return self.load_frozen("trainer.teacher") if "trainer.teacher" in self.prepared.frozen_models else None
+
     def load_frozen(self, key: str) -> MicroBatchRunner:
         """The model at a key of the recipe; at base_model, the policy before training."""
         base = self.prepared.base if key == "base_model" else self.prepared.frozen_models[key]
@@ -107,15 +110,9 @@ class TrainerBuilder:
         return Rollouts(settings, merger.cap, options.seed, merger.tokens, merger.renderer.replies, self.samples.extend)
 
     def _gkd(self, options: Gkd, student: MicroBatchRunner) -> Trainer:
-        teacher = self.load_frozen("trainer.teacher")
+        teacher = self.teacher
+        assert teacher is not None
         prepared = self.prepared
-        layout = min(student.packer.layout, teacher.packer.layout, key=_LAYOUTS.index)  # they read the same batches
-        if layout != student.packer.layout:
-            self.observer.warn(f"The teacher needs {layout} rows, so the student uses them too")
-        groups = student.packer.group, teacher.packer.group
-        student.packer = replace(student.packer, layout=layout, group=lambda length: tuple(g(length) for g in groups))
-        for scorer in (student.scorer, teacher.scorer):
-            scorer.use(replace(scorer.path, layout=layout))
         rollouts = self._rollouts(options, prepared.base, prepared.frozen_models["trainer.teacher"])
         data = prepared.train, prepared.eval or (), prepared.order
         return GkdTrainer(*data, options, rollouts, student.sample, teacher.sample, teacher.head)
@@ -177,7 +174,7 @@ class TrainerBuilder:
         runner = self._frozen(base, merger.tokens)
 
         def rewards(entries: list[RewardInput]) -> list[float | None]:
-            examples = [reward_example(merger, base, e.source, e.messages, e.reply.judged or "") for e in entries]
+            examples = [reward_example(merger, base, e.source, e.messages, e.reply.output or "") for e in entries]
             if over := [e.source for e in examples if merger.cap and len(e.sequences[0]) > merger.cap]:
                 cause = (
                     f"{base.key}: a sample of {over[0]} is longer than the reward model's context of {merger.cap:,}."

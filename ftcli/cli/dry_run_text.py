@@ -65,8 +65,8 @@ def _table(splits: dict[str, Any]) -> Table:
 
 def _sources(splits: dict[str, Any]) -> Iterator[str]:
     for source in {s["key"]: s for split in reversed(splits.values()) for s in split["sources"]}.values():
-        shapes = source["shapes"]
-        facts = [f"{name} ({count:,})" if len(shapes) > 1 else name for name, count in shapes.items()]
+        formats = source["shapes"]
+        facts = [f"{name} ({count:,})" if len(formats) > 1 else name for name, count in formats.items()]
         facts += [f"{source['files']:,} files"] * (source["files"] > 1)
         facts += [f"split {source['split']}"] * bool(source["split"])
         facts += [f"cut into {source['examples']:,} windows"] * (source["examples"] > source["used"])

@@ -19,7 +19,7 @@ from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
-from ftcli.forward.scorer import Scorer, Scores
+from ftcli.forward.scorer import Scorer
 from ftcli.optim.optimizers import UNSAVED
 from ftcli.optim.two_stage import DIRECTION, WEIGHT, TwoStage
 
@@ -47,10 +47,9 @@ class Engine(ABC):
         self.optimizer = setup.optimizer(setup.scorer)
         self.trained = {name: p for name, p in self.scorer.model.named_parameters() if p.requires_grad}
 
-    def score(self, *work: Any) -> Scores:
+    def score(self, *work: Any) -> Any:
         """Calls the Scorer, with whatever the engine must do around a forward pass."""
-        scores: Scores = self.scorer(*work)
-        return scores
+        return self.scorer(*work)
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:

@@ -18,7 +18,6 @@ from torch import Tensor
 
 from ftcli.engines.base import Engine, Setup, fill, require_fixed_route
 from ftcli.errors import InputError
-from ftcli.forward.scorer import Scores
 from ftcli.model.loading import head_of
 from ftcli.optim.two_stage import WEIGHT
 from ftcli.recipe.schema import DeepSpeed, Offload
@@ -109,9 +108,8 @@ class DeepSpeedEngine(Engine):
             for parameter in head.parameters():  # the chunked head reads these without calling their module
                 self.deepspeed.zero.register_external_parameter(scorer, parameter)
 
-    def score(self, *work: Any) -> Scores:
-        scores: Scores = self.engine(*work)
-        return scores
+    def score(self, *work: Any) -> Any:
+        return self.engine(*work)
 
     def backward(self, loss: Tensor) -> None:
         self.engine.backward(loss * self.ranks.size)  # DeepSpeed averages over ranks

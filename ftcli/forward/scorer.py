@@ -1,8 +1,8 @@
 """The root module: a batch in, a score for each of its targets out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -26,7 +26,24 @@ class Scores(NamedTuple):
     weights: Tensor
 
 
-Score = Callable[..., Scores]  # calls a Scorer, through its engine
+Score = Callable[..., Any]  # calls a Scorer, through its engine
+
+
+class Job(Protocol):
+    """Other work that needs the model's weights, which a sharded engine gathers only for a forward pass."""
+
+    def run(self, scorer: "Scorer") -> Any: ...
+
+
+@dataclass(frozen=True)
+class LogitsOf:
+    """The job of running a teacher on a batch. Its logits are made later, a chunk at a time, in the student's pass."""
+
+    batch: Batch
+    keep: bool  # see `chunked_head`
+
+    def run(self, scorer: "Scorer") -> Head:
+        return scorer.head(scorer.inputs(self.batch), self.batch.targets.distinct.source, self.keep)
 
 
 def sequence_totals(scores: Scores, batch: Batch) -> Tensor:
@@ -50,12 +67,20 @@ class Path:
     layout: Layout = "single"
     chunked_head: bool = False
     flex: bool = False  # for a tree
+    is_proven: bool = field(default=False, compare=False)  # until it is, a kernel that fails is not replaced
 
 
 class Scorer(nn.Module):
     """A language model as a function from a Batch to its targets' log-probabilities. Engines wrap this module."""
 
-    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, dropout: bool = True) -> None:
+    def __init__(
+        self,
+        model: Any,
+        device: torch.device,
+        dtype: torch.dtype,
+        dropout: bool = True,
+        warn: Callable[[str], None] = lambda text: None,
+    ) -> None:
         super().__init__()
         self.model = model
         self.device = device
@@ -68,7 +93,8 @@ class Scorer(nn.Module):
         self.dropout = dropout
         self.max_logits = MaxLogits()
         self.kinds: set[attention.Kind] = set()
-        self.warn: Callable[[str], None] | None = None  # is told if FlexAttention fails; without it, that raises
+        self.warn = warn
+        self._has_tree_attention = False
         self._recomputed = [] if dropout else recompute_without_dropout(model)
 
     def train(self, mode: bool = True) -> "Scorer":
@@ -86,16 +112,19 @@ class Scorer(nn.Module):
 
     def use(self, path: Path) -> None:
         """Switches to this layout, attention and head."""
-        if (path.layout == "tree") != (self.path.layout == "tree"):
-            self.model.set_attn_implementation(attention.NAME if path.layout == "tree" else self._stock_attention)
+        self._switch_attention(to_tree=path.layout == "tree")
         self.path = path
 
-    def forward(self, work: Batch | Callable[[], None], readout: Readout | None = None) -> Scores | None:
-        """A function is run as a forward pass would be: under autocast, and with a sharded model's hooks in place."""
+    def _switch_attention(self, to_tree: bool) -> None:
+        if to_tree != self._has_tree_attention:
+            self.model.set_attn_implementation(attention.NAME if to_tree else self._stock_attention)
+            self._has_tree_attention = to_tree
+
+    def forward(self, work: Batch | Job, readout: Readout | None = None) -> Any:
+        """A batch's Scores, or a job's result."""
         with self.autocast():
             if not isinstance(work, Batch):
-                work()
-                return None
+                return work.run(self)
             if self.scalar:
                 hidden = self.model.base_model(**self.inputs(work), use_cache=False)[0].flatten(0, 1)
                 log_probs, extra = reward_head(self.model.score, hidden, work.targets)
@@ -105,21 +134,21 @@ class Scorer(nn.Module):
         return Scores(log_probs, extra, self._tensor(work.targets.weights))
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
-        """The batch as the model's keyword arguments, on the device."""
+        """The batch as the model's keyword arguments, on the device. Attention is switched to suit its layout."""
+        self._switch_attention(to_tree=batch.ends is not None)
         inputs: dict[str, Any] = {
             "input_ids": self._tensor(batch.input_ids),
             "attention_mask": self._tensor(batch.mask),
         }
         if batch.positions is not None and batch.ends is not None:
             inputs["position_ids"] = self._tensor(batch.positions[None])
-            fallback = self._give_up_flex if self.warn else None
+            fallback = self._give_up_flex if self.path.is_proven else None
             tree = attention.Tree(batch.positions, batch.ends, self.max_logits, self.path.flex, self.kinds, fallback)
             inputs["ftcli_tree"] = tree
         self.forget_lengths()
         return inputs
 
     def _give_up_flex(self, error: Exception) -> None:
-        assert self.warn is not None
         self.path = replace(self.path, flex=False)
         self.warn(f"FlexAttention failed ({first_line(error)[:120]}). Going on with attention by subtree")
 

@@ -98,7 +98,7 @@ def self_check(
     if why := fault(verdict.path):
         undo()
         verdict.reasons.append(f"the fused layers do not suit this model: {why}")
-    scorer.use(verdict.path)
+    scorer.use(replace(verdict.path, is_proven=True))
     return replace(verdict, tolerance=tolerance.scores)
 
 

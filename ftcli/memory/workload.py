@@ -69,7 +69,7 @@ def loads(steps: Sequence[Sequence[Example]], budget: int, ranks: int, cap: int 
     packer = Packer("tree", budget)
     for step in steps:
         cut = [Example("", tuple(TokenSequence(s.ids[:cap], s.weights[:cap]) for s in one.sequences)) for one in step]
-        micros = [micro for hand in packer.deal(cut, ranks) for micro in hand]
+        micros = [micro for own in packer.deal(cut, ranks) for micro in own]
         for micro in sorted(micros, key=lambda m: sum(len(s) for one in m for s in one.sequences))[-_MICRO_BATCHES:]:
             batch = packer.batch(micro)
             assert batch.positions is not None and batch.ends is not None

@@ -87,8 +87,8 @@ class RewardPool:
         """A built-in reward judges the answer, unless its pattern is about the reasoning's markers."""
         if pattern and self.replies.is_named_in(pattern):
             return Attempt(entry.reply.whole, len(entry.ids), entry.answer)
-        right = entry.answer and (self.replies.split("", entry.answer).judged or entry.answer)
-        return Attempt(entry.reply.judged, len(entry.ids), right)
+        right = entry.answer and (self.replies.split("", entry.answer).output or entry.answer)
+        return Attempt(entry.reply.output, len(entry.ids), right)
 
     def _arguments(self, entries: Sequence[RewardInput], step: int, as_chat: bool | None) -> dict[str, Any]:
         as_chat = any(entry.listed for entry in entries) if as_chat is None else as_chat

@@ -120,9 +120,22 @@ class _Draws:
         return torch.searchsorted(cumulative, point, right=True)[:, 0].clamp(max=cumulative.shape[1] - 1)
 
 
-def can_drive(scorer: Scorer) -> bool:
+def can_use_cache(scorer: Scorer) -> bool:
     """Not where RoPE's frequencies change with the length: cached keys would go stale."""
     return scorer.path.layout == "tree" and scorer.path.chunked_head and not rope_group(scorer.config, 1)
+
+
+@dataclass(frozen=True)
+class Generate:
+    """The Scorer's job of sampling one generation batch. It gives the samples, and how many tokens were computed."""
+
+    prompts: Sequence[Prompt]
+    settings: Settings
+    agree: Agree
+
+    def run(self, scorer: Scorer) -> tuple[list[Sample], int]:
+        sample = sample_with_cache if can_use_cache(scorer) else sample_with_generate
+        return sample(scorer, self.prompts, self.settings, self.agree)
 
 
 def sample_with_cache(

@@ -18,8 +18,9 @@ from ftcli.trainers.base import Trainer
 from ftcli.training.micro_batches import TooLargeError
 from ftcli.training.reference import Reference
 from ftcli.training.run_writer import RunWriter
-from ftcli.training.step import Metrics, Stepper
+from ftcli.training.step import Stepper
 from ftcli.training.stopping import StopRequest
+from ftcli.training.terms import Metrics
 
 
 @dataclass

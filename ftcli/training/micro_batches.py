@@ -21,7 +21,7 @@ from ftcli.data.packing import Batch, Packer
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import is_out_of_memory
 from ftcli.forward.head import Head, Readout
-from ftcli.forward.scorer import Score, Scorer, sequence_totals
+from ftcli.forward.scorer import LogitsOf, Score, Scorer, sequence_totals
 from ftcli.sampling.generation_batches import (
     CACHE_BUDGETS,
     CACHE_SHARE,
@@ -30,7 +30,7 @@ from ftcli.sampling.generation_batches import (
     Room,
     generation_batches,
 )
-from ftcli.sampling.sampler import Agree, Prompt, Sample, Settings, can_drive, sample_with_cache, sample_with_generate
+from ftcli.sampling.sampler import Generate, Prompt, Sample, Settings, can_use_cache
 
 T = TypeVar("T")
 _Apart = Callable[[Batch, NDArray[np.float32]], list[Any]]  # from a batch's values, each sequence's
@@ -55,7 +55,7 @@ class MicroBatchRunner:
     capacity: int | None = None  # the bytes of a GPU that may be used; None for all
     _generation_halvings: int = 0  # how often sampling has run out of memory
 
-    def fitting(self, work: Callable[[], T], groups: Sequence[Sequence[Example]]) -> T:
+    def within_memory(self, work: Callable[[], T], groups: Sequence[Sequence[Example]]) -> T:
         """Does this rank's part of passing these groups of examples through the model.
 
         If any rank runs out of memory, all halve the budget until that changes the cut, and begin again. It stays so
@@ -125,7 +125,7 @@ class MicroBatchRunner:
     def _measure(self, examples: Sequence[Example], compute: Callable[[Batch], Tensor], apart: _Apart) -> list[Any]:
         if not examples:
             return []
-        return self._gathered(*self.fitting(partial(self._read, examples, compute, apart), [examples]))
+        return self._gathered(*self.within_memory(partial(self._read, examples, compute, apart), [examples]))
 
     @torch.no_grad()
     def _read(self, examples: Sequence[Example], compute: Callable[[Batch], Tensor], apart: _Apart) -> _Own:
@@ -152,10 +152,8 @@ class MicroBatchRunner:
     @torch.no_grad()
     def head(self, batch: Batch) -> Head:
         """This model's logits for a batch, to be made during another model's pass."""
-        scorer = self.scorer
-        made = []
-        self.score(lambda: made.append(scorer.head(scorer.inputs(batch), batch.targets.distinct.source, self.lockstep)))
-        return made[0]
+        head: Head = self.score(LogitsOf(batch, keep=self.lockstep))
+        return head
 
     def sample(self, prompts: Sequence[Prompt], settings: Settings) -> list[list[Sample]]:
         """Each prompt's samples, on every rank."""
@@ -163,7 +161,7 @@ class MicroBatchRunner:
 
         def batches(halvings: int) -> list[list[GenerationBatch]]:
             smaller = Room(room.cached >> halvings, room.prompts >> halvings)
-            return generation_batches(prompts, self.ranks.size, smaller, together=can_drive(self.scorer))
+            return generation_batches(prompts, self.ranks.size, smaller, together=can_use_cache(self.scorer))
 
         by_rank = batches(self._generation_halvings)
         while not (done := self._fits_everywhere(partial(self._sample, by_rank, settings))):
@@ -185,7 +183,7 @@ class MicroBatchRunner:
         """On a GPU the cache gets a share of the memory that is free now, on the rank that has least."""
         tokens = CACHE_BUDGETS * self.packer.budget
         device = self.scorer.device
-        if device.type != "cuda" or not can_drive(self.scorer):
+        if device.type != "cuda" or not can_use_cache(self.scorer):
             return Room(tokens, tokens)
         used = torch.cuda.memory_allocated(device)
         reachable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
@@ -195,21 +193,16 @@ class MicroBatchRunner:
     @torch.no_grad()
     def _sample(self, by_rank: list[list[GenerationBatch]], settings: Settings) -> _Own:
         self.scorer.eval()
-        fast = can_drive(self.scorer)
         own = dict[int, Any]()
         tokens = 0
         batches = by_rank[self.ranks.rank]
         batches = batches + [IDLE] * (max(map(len, by_rank)) - len(batches)) * self.lockstep
 
-        def run(batch: GenerationBatch) -> None:
-            nonlocal tokens
-            agree: Agree = (lambda going: any(self.ranks.gather(going))) if self.lockstep else bool
-            samples, computed = (sample_with_cache if fast else sample_with_generate)(
-                self.scorer, batch.prompts, settings, agree
-            )
+        for batch in batches:
+            samples, computed = self.score(Generate(batch.prompts, settings, self._any_rank))
             own.update(zip(batch.slots, samples, strict=False))
             tokens += computed * bool(batch.slots)
-
-        for batch in batches:
-            self.score(partial(run, batch))
         return own, tokens
+
+    def _any_rank(self, has_rows_left: bool) -> bool:
+        return any(self.ranks.gather(has_rows_left)) if self.lockstep else has_rows_left

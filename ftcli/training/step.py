@@ -1,4 +1,4 @@
-"""One optimizer step, and one evaluation.
+"""One optimizer step.
 
     loss = sum over terms of coefficient * (sum over micro-batches of the objective's sum) / count
 
@@ -7,21 +7,20 @@ the micro-batches nor the number of ranks can change the result.
 """
 
 import math
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ftcli.engines.base import Engine
 from ftcli.errors import RunError, listing
 from ftcli.optim.qk_clip import QkClip
 from ftcli.trainers.base import Term
 from ftcli.training.micro_batches import MicroBatchRunner
-
-Metrics = dict[str, float]
+from ftcli.training.terms import Metrics, Totals, evaluate_term, run_terms, sum_over_ranks
 
 
 @dataclass
@@ -55,26 +54,6 @@ class LossScale:
 
 
 @dataclass
-class _Totals:
-    means: Counter[tuple[int, str]] = field(default_factory=Counter)  # by term and name
-    tokens: Counter[str] = field(default_factory=lambda: Counter(scored_tokens=0, computed_tokens=0))
-    non_finite: list[str] = field(default_factory=list)  # the records of micro-batches whose loss is not finite
-
-    def report(self, terms: Sequence[Term], training: bool) -> Metrics:
-        means = [
-            {name: float(value) for (i, name), value in self.means.items() if i == index} for index in range(len(terms))
-        ]
-        metrics: Metrics = {}
-        for term, own in zip(terms, means, strict=True):
-            metrics |= term.objective.report(own, training)
-        if training:
-            metrics["loss"] = sum(
-                term.coefficient * own.get("loss", 0.0) for term, own in zip(terms, means, strict=True)
-            )
-        return metrics
-
-
-@dataclass
 class Stepper:
     """Takes an optimizer step on a trainer's terms, or evaluates one."""
 
@@ -87,8 +66,8 @@ class Stepper:
     def train(self, step: int, terms: Sequence[Term], learning_rate: float) -> Metrics:
         """Takes the step and returns its metrics. In fp16, a step that overflows is tried again at half the scale."""
         while True:
-            own = self.runner.fitting(partial(self._attempt, step, terms), [term.examples for term in terms])
-            totals = self._over_ranks(own)
+            own = self.runner.within_memory(partial(self._attempt, step, terms), [term.examples for term in terms])
+            totals = sum_over_ranks(own, self.engine.ranks)
             if totals.non_finite:
                 raise _not_finite(f"Step {step}: the loss", totals.non_finite)
             norm = self.engine.step(learning_rate, self.loss_scale.factor)
@@ -101,7 +80,7 @@ class Stepper:
         metrics = totals.report(terms, training=True) | (self.clip.apply(self.engine) if self.clip else {})
         return {**metrics, "grad_norm": norm, "learning_rate": learning_rate, **totals.tokens}
 
-    def _attempt(self, step: int, terms: Sequence[Term]) -> _Totals:
+    def _attempt(self, step: int, terms: Sequence[Term]) -> Totals:
         """The step's gradient, from a clean start."""
         scorer = self.engine.scorer.train()
         scorer.max_logits.largest.clear()
@@ -109,53 +88,19 @@ class Stepper:
             self.engine.optimizer.zero_grad()
         # Dropout depends on the step and the rank alone, so there is no random state to save.
         torch.manual_seed(int(np.random.SeedSequence([self.seed, step, self.engine.ranks.rank]).generate_state(1)[0]))
-        return self._run(terms, backward=True)
+        if self.engine.lockstep and not any(term.examples for term in terms):
+            self.engine.backward_nothing()  # such an engine cannot step without one
+        return run_terms(self.runner, terms, self._backward, measure_logits=self.clip is not None)
 
-    @torch.no_grad()
+    def _backward(self, loss: Tensor, share: float) -> None:
+        self.engine.backward(loss * (share * self.loss_scale.factor))
+
     def evaluate(self, step: int, term: Term) -> Metrics:
         """The term's metrics, without dropout or gradients."""
-        self.engine.scorer.eval()
-        totals = self._over_ranks(self.runner.fitting(partial(self._run, [term], backward=False), [term.examples]))
+        totals = evaluate_term(self.runner, term)
         if totals.non_finite:
             raise _not_finite(f"Evaluation after step {step}: the loss", totals.non_finite)
         return totals.report([term], training=False)
-
-    def _run(self, terms: Sequence[Term], backward: bool) -> _Totals:
-        """This rank's micro-batches."""
-        own = _Totals()
-        parts = []
-        if backward and self.engine.lockstep and not any(term.examples for term in terms):
-            self.engine.backward_nothing()  # such an engine cannot step without one
-        for index, term in ((index, term) for index, term in enumerate(terms) if term.examples):
-            share = 1 / term.objective.count(term.examples)
-            for examples, real in self.runner.micro_batches(term.examples):
-                batch = self.runner.packer.batch(examples)
-                with self.engine.scorer.max_logits.measuring(backward and real and self.clip is not None):
-                    sums = term.objective.sums(self.engine.score, batch)
-                if backward:
-                    self.engine.backward(sums["loss"] * (term.coefficient * share * real * self.loss_scale.factor))
-                # The graph goes before the next pass, or its nodes would break up the freed activations.
-                sums = {name: value.detach() for name, value in sums.items()}
-                if real:
-                    parts.append((index, examples, share, sums))
-                    own.tokens.update(scored_tokens=len(batch.targets.ids), computed_tokens=batch.input_ids.size)
-        # Read only now, and in one copy, so that the device is not kept waiting above.
-        values = [value.float() for *_, sums in parts for value in sums.values()]
-        numbers = iter(torch.stack(values).tolist() if values else ())
-        for index, examples, share, sums in parts:
-            read = dict(zip(sums, numbers, strict=False))
-            own.means.update({(index, name): value * share for name, value in read.items()})
-            if not math.isfinite(read["loss"]):
-                own.non_finite += [example.source for example in examples]
-        return own
-
-    def _over_ranks(self, own: _Totals) -> _Totals:
-        totals = _Totals()
-        for other in self.engine.ranks.gather(own):
-            totals.means.update(other.means)
-            totals.tokens.update(other.tokens)
-            totals.non_finite += other.non_finite
-        return totals
 
 
 def _not_finite(what: str, sources: list[str]) -> RunError:

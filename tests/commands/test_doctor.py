@@ -48,16 +48,16 @@ sys.addaudithook(refuse)
 # In place of two checks that need no heavy library.
 CRASH_AND_HANG = """
 import getpass, os, signal, sys, time, types
-class Bench:
+class Sandbox:
     def __init__(self, folder, name):
         self.figures = {}
-def leak(bench, name):
+def leak(sandbox, name):
     raise OSError(f"{os.path.expanduser('~')}/cache is not {getpass.getuser()}'s: {os.environ['HF_TOKEN']}")
-sys.modules["ftcli.commands.doctor.bench"] = types.SimpleNamespace(Bench=Bench)
+sys.modules["ftcli.commands.doctor.sandbox"] = types.SimpleNamespace(Sandbox=Sandbox)
 sys.modules["ftcli.commands.doctor.machine"] = types.SimpleNamespace(
-    device=lambda bench: os.kill(os.getpid(), signal.SIGSEGV), disk=lambda bench: time.sleep(600)
+    device=lambda sandbox: os.kill(os.getpid(), signal.SIGSEGV), disk=lambda sandbox: time.sleep(600)
 )
-sys.modules["ftcli.commands.doctor.runs"] = types.SimpleNamespace(precision=leak, export=lambda bench: "reached")
+sys.modules["ftcli.commands.doctor.runs"] = types.SimpleNamespace(precision=leak, export=lambda sandbox: "reached")
 """
 
 

@@ -135,7 +135,7 @@ def test_likeness_is_the_libraries_own_and_reads_every_script():
     }
     for made, right in (("кот спит", "кот ест"), ("你好", "你们"), ("मेरा घर", "मेरा नाम")):
         assert text_metrics(made, right)["rouge_l"] == 0.5
-    answer = ReplyFormat().split("", "<think>so</think>\n+ ").judged
+    answer = ReplyFormat().split("", "<think>so</think>\n+ ").output
     assert text_metrics(answer, "+") == {
         "exact_match": 1,
         "rouge_l": 1,

@@ -20,7 +20,7 @@ from ftcli.model.positions import rope_group
 from ftcli.recipe.trainers import Sampling
 from ftcli.sampling import sampler
 from ftcli.sampling.generation_batches import Room, generation_batches
-from ftcli.sampling.sampler import Prompt, Settings, _Draws, can_drive
+from ftcli.sampling.sampler import Prompt, Settings, _Draws, can_use_cache
 from ftcli.training.micro_batches import MicroBatchRunner
 
 _ids = np.random.RandomState(0).randint(4, VOCABULARY, 40).astype(np.int32)
@@ -52,7 +52,7 @@ def test_greedy_sampling_equals_generate(family):
     make = long_rope if family == "long rope" else partial(tiny_model, family)
     runner, stock = runner_of(make(), "padded" if family in OTHER_FAMILIES else "tree"), make()
     stock.set_attn_implementation("eager")
-    assert can_drive(runner.scorer) == (family in TREE_FAMILIES)
+    assert can_use_cache(runner.scorer) == (family in TREE_FAMILIES)
     for ids, (found,) in zip(PROMPTS, ids_of(sample(runner, 1, temperature=0)), strict=True):
         ids = torch.tensor(ids).long()[None]
         options = {"max_new_tokens": 14, "do_sample": False, "eos_token_id": list(STOPS)}

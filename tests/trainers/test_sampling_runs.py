@@ -343,7 +343,7 @@ def said(*turns):
 )
 def test_no_part_of_the_answer_is_in_the_prompt(row):
     found = interpret(row, Task.REWARDED)
-    assert ([message.content for message in found.asking.messages], found.answer, found.listed) == (["q"], "42", True)
+    assert ([message.content for message in found.prompt.messages], found.answer, found.listed) == (["q"], "42", True)
     with pytest.raises(DataError, match="ends with an answer"):
         interpret({"prompt": said("user q", "assistant Let")}, Task.REWARDED)
 

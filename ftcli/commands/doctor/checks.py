@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Check(NamedTuple):
-    """A function that takes a Bench, and returns what it saw or raises."""
+    """A function that takes a Sandbox, and returns what it saw or raises."""
 
     function: str  # module:name, within this package
     fix: str  # what to do if it fails

@@ -13,14 +13,14 @@ from ftcli.errors import RunError, first_line
 from ftcli.recipe.schema import Device
 
 if TYPE_CHECKING:  # a rank has no need of transformers, which is slow to import
-    from ftcli.commands.doctor.bench import Bench
+    from ftcli.commands.doctor.sandbox import Sandbox
 
 _ELEMENTS = 1 << 20  # enough to go the way that gradients do
 
 
-def check(bench: "Bench") -> str:
+def check(sandbox: "Sandbox") -> str:
     """Launches the ranks, each of which runs every collective and compares the result."""
-    kind = bench.device.type
+    kind = sandbox.device.type
     if kind == "mps":
         raise SkippedError("MPS has no collectives.")
     count = torch.cuda.device_count() if kind == "cuda" else 2

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from ftcli.commands.doctor import stock
-from ftcli.commands.doctor.bench import Bench
 from ftcli.commands.doctor.checks import SkippedError, require
 from ftcli.commands.doctor.random_models import SMALL_VOCABULARY
+from ftcli.commands.doctor.sandbox import Sandbox
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer, tree_batch
 from ftcli.engines.ranks import Ranks
@@ -21,72 +21,72 @@ from ftcli.model.loading import load_model
 from ftcli.model.precision import DTYPES
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.trainers import Sampling
-from ftcli.sampling.sampler import Prompt, Settings, can_drive
+from ftcli.sampling.sampler import Prompt, Settings, can_use_cache
 from ftcli.trainers.sft import CrossEntropy
 from ftcli.training.micro_batches import MicroBatchRunner
 
 
-def tree_attention(bench: Bench) -> str:
+def tree_attention(sandbox: Sandbox) -> str:
     """By subtree, with torch's own kernels."""
-    scorer, verdict = _checked(bench, try_flex=False)
-    _require_tree(bench, verdict)
-    return _against_stock(bench, scorer)
+    scorer, verdict = _checked(sandbox, try_flex=False)
+    _require_tree(sandbox, verdict)
+    return _against_stock(sandbox, scorer)
 
 
-def flex_attention(bench: Bench) -> str:
+def flex_attention(sandbox: Sandbox) -> str:
     """The compiled kernel."""
-    if not flex.suits(bench.device):
+    if not flex.suits(sandbox.device):
         raise SkippedError("It is for NVIDIA GPUs from Ampere on. Here the tree is attended by subtree.")
-    if bench.recipe and bench.recipe.engine.attention != "auto":
+    if sandbox.recipe and sandbox.recipe.engine.attention != "auto":
         raise SkippedError("The recipe's engine.attention turns it off.")
-    scorer, verdict = _checked(bench, try_flex=True)
-    _require_tree(bench, verdict)
+    scorer, verdict = _checked(sandbox, try_flex=True)
+    _require_tree(sandbox, verdict)
     require(verdict.path.flex, f"The self-check chose {verdict}.")
-    return _against_stock(bench, scorer)
+    return _against_stock(sandbox, scorer)
 
 
-def sampler(bench: Bench) -> str:
+def sampler(sandbox: Sandbox) -> str:
     """Each drawn token has the log-probability that the stock model gives it. Many stop ids make rows end unevenly."""
-    scorer, verdict = _checked(bench, try_flex=False)
-    runner = MicroBatchRunner(scorer, scorer, Ranks(bench.device), False, Packer(verdict.path.layout, 2048))
+    scorer, verdict = _checked(sandbox, try_flex=False)
+    runner = MicroBatchRunner(scorer, scorer, Ranks(sandbox.device), False, Packer(verdict.path.layout, 2048))
     shared = _random_ids(30, seed=0)
     prompts = [shared + _random_ids(length, seed=length) for length in (1, 9, 40)]
     asked = [Prompt(np.array(ids, np.int32), [(len(ids), row) for row in range(4)], 16) for ids in prompts]
     groups = runner.sample(asked, Settings(Sampling(max_new_tokens=16), range(0, SMALL_VOCABULARY, 16)))
-    model = _with_adapter(bench, stock.stock_model(bench.users_model(), bench.device))
+    model = _with_adapter(sandbox, stock.stock_model(sandbox.users_model(), sandbox.device))
     samples = [(ids, sample) for ids, group in zip(prompts, groups, strict=True) for sample in group]
     with torch.no_grad():
         expected = torch.cat([stock.log_probs(model, ids + one.ids)[len(ids) - 1 :] for ids, one in samples])
     error = stock.relative_error(torch.tensor([value for _, one in samples for value in one.log_probs]), expected)
     said = f"{len(expected)} tokens' log-probabilities differ from the stock model's by {error:.0e}"
-    require(error <= stock.TOLERANCE[bench.precision] / 5, f"{said}.")
-    return said + ("" if can_drive(scorer) else ", through transformers' generate")
+    require(error <= stock.TOLERANCE[sandbox.precision] / 5, f"{said}.")
+    return said + ("" if can_use_cache(scorer) else ", through transformers' generate")
 
 
-def _checked(bench: Bench, try_flex: bool) -> tuple[Scorer, Verdict]:
-    dtype = DTYPES[bench.precision]
-    model = load_model(open_base(BaseModel(**bench.users_model())), dtype, bench.device)
-    scorer = Scorer(_with_adapter(bench, model), bench.device, dtype, dropout=False)
+def _checked(sandbox: Sandbox, try_flex: bool) -> tuple[Scorer, Verdict]:
+    dtype = DTYPES[sandbox.precision]
+    model = load_model(open_base(BaseModel(**sandbox.users_model())), dtype, sandbox.device)
+    scorer = Scorer(_with_adapter(sandbox, model), sandbox.device, dtype, dropout=False)
     return scorer, self_check(scorer, scorer, _random_ids(24, seed=0), try_flex=try_flex)
 
 
-def _with_adapter(bench: Bench, model: Any) -> Any:
+def _with_adapter(sandbox: Sandbox, model: Any) -> Any:
     """Always the same one, and not zero."""
     torch.manual_seed(0)
-    add_lora(model, open_base(BaseModel(**bench.users_model())), bench.lora, [])
+    add_lora(model, open_base(BaseModel(**sandbox.users_model())), sandbox.lora, [])
     for matrix, value in stand_ins_for_zeros(model):
         matrix.detach().copy_(value)
     return model.eval()
 
 
-def _require_tree(bench: Bench, verdict: Verdict) -> None:
+def _require_tree(sandbox: Sandbox, verdict: Verdict) -> None:
     """Some families do not suit it, and train on padded rows. The tiny Llama does."""
-    if verdict.path.layout != "tree" and bench.recipe:
+    if verdict.path.layout != "tree" and sandbox.recipe:
         raise SkippedError(f"This model trains on {verdict}.")
     require(verdict.path.layout == "tree", f"The self-check chose {verdict}.")
 
 
-def _against_stock(bench: Bench, scorer: Scorer) -> str:
+def _against_stock(sandbox: Sandbox, scorer: Scorer) -> str:
     """On a tree that spans several of the kernel's blocks, which the self-check's does not."""
     trunk = _random_ids(270, seed=1)
     rows = [trunk + _random_ids(140, seed=2), trunk + _random_ids(5, seed=3), trunk[:20] + _random_ids(90, seed=4)]
@@ -95,13 +95,13 @@ def _against_stock(bench: Bench, scorer: Scorer) -> str:
     total.backward()  # before it is divided, so that nothing underflows in fp16
     count = CrossEntropy().count(examples)
 
-    model = _with_adapter(bench, stock.stock_model(bench.users_model(), bench.device))
+    model = _with_adapter(sandbox, stock.stock_model(sandbox.users_model(), sandbox.device))
     (expected := stock.cross_entropy(model, examples)).backward()
     loss = stock.relative_error(total / count, expected)
     gradient = stock.relative_error(stock.flat_gradient(scorer) / count, stock.flat_gradient(model))
-    said = f"{scorer.config.model_type} in {bench.precision}: the loss differs from the stock fp32 one by {loss:.0e}"
+    said = f"{scorer.config.model_type} in {sandbox.precision}: the loss differs from the stock fp32 one by {loss:.0e}"
     said += f", the gradient by {gradient:.0e}"
-    tolerance = stock.TOLERANCE[bench.precision]
+    tolerance = stock.TOLERANCE[sandbox.precision]
     require(loss <= tolerance / 10 and gradient <= tolerance, f"{said}.")
     return said
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from ftcli.commands.doctor.bench import USERS_CACHE, Bench
 from ftcli.commands.doctor.checks import require
+from ftcli.commands.doctor.sandbox import USERS_CACHE, Sandbox
 from ftcli.engines.devices import unusable_gpu
 from ftcli.memory.device import device_capacity
 from ftcli.recipe.machine import nearest_existing
@@ -19,11 +19,11 @@ from ftcli.recipe.schema import Device
 _LEAST_FREE = 1e9  # bytes
 
 
-def device(bench: Bench) -> str:
+def device(sandbox: Sandbox) -> str:
     """torch computes on the device that a run would choose, and passes over no GPU."""
-    why = unusable_gpu() if bench.asked_device == Device.AUTO else None
+    why = unusable_gpu() if sandbox.asked_device == Device.AUTO else None
     require(not why, f"The GPU cannot be used: {why}")
-    chosen = bench.device
+    chosen = sandbox.device
     require(torch.arange(4.0, device=chosen).sum().item() == 6, "0 + 1 + 2 + 3 is not 6 on it.")
     memory = device_capacity(chosen)
     count = 1
@@ -34,21 +34,21 @@ def device(bench: Bench) -> str:
         name = torch.cuda.get_device_name(chosen)
         capability = "{}.{}".format(*torch.cuda.get_device_capability(chosen))
     facts = {"type": chosen.type, "name": name, "count": count, "memory_bytes": memory}
-    bench.figures["device"] = facts | {"capability": capability, "cuda": torch.version.cuda}
+    sandbox.figures["device"] = facts | {"capability": capability, "cuda": torch.version.cuda}
     cuda = f", capability {capability}, CUDA {torch.version.cuda}" if capability else ""
     return f"{count} x {chosen.type}: {name}, {memory / 1e9:.0f} GB{cuda}"
 
 
-def disk(bench: Bench) -> str:
+def disk(sandbox: Sandbox) -> str:
     """The folders are named by what they are for, since a path may hold the user's name."""
     folders = {
         "token cache": USERS_CACHE,
         "model cache": Path(HF_HUB_CACHE),
         "temporary files": Path(tempfile.gettempdir()),
-        "runs": (bench.recipe and bench.recipe.output_dir) or Path.cwd(),
+        "runs": (sandbox.recipe and sandbox.recipe.output_dir) or Path.cwd(),
     }
     existing = {purpose: nearest_existing(folder) for purpose, folder in folders.items()}
-    free = bench.figures["free_bytes"] = {purpose: shutil.disk_usage(at).free for purpose, at in existing.items()}
+    free = sandbox.figures["free_bytes"] = {purpose: shutil.disk_usage(at).free for purpose, at in existing.items()}
     for purpose in ("token cache", "temporary files"):  # the others may be read-only, or somewhere else in a run
         require(os.access(existing[purpose], os.W_OK), f"The folder for the {purpose} cannot be written.")
         require(free[purpose] >= _LEAST_FREE, f"Only {free[purpose] / 1e9:.2f} GB are free for the {purpose}.")

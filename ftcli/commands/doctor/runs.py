@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from ftcli.commands.doctor import stock
-from ftcli.commands.doctor.bench import Bench, Watch
 from ftcli.commands.doctor.checks import SkippedError, require
+from ftcli.commands.doctor.sandbox import Sandbox, Watch
 from ftcli.commands.export import export_model
 from ftcli.commands.train import Outcome
 from ftcli.commands.trained.stored import open_stored
@@ -32,91 +32,91 @@ _FIRST_LOSS = {"dpo": math.log(2), "kto": 0.5, "reward": math.log(2)}
 _WITHOUT_COMPILING = {"attention": "sdpa"}
 
 
-def precision(bench: Bench, name: str) -> str:
+def precision(sandbox: Sandbox, name: str) -> str:
     """A matrix product against fp64, and a step that trains every weight against the stock model on the CPU."""
     chosen = Precision(name)
-    if chosen == Precision.BF16 and bench.device.type == "cuda" and not has_bf16(bench.device):
+    if chosen == Precision.BF16 and sandbox.device.type == "cuda" and not has_bf16(sandbox.device):
         raise SkippedError("This GPU has no bf16, so trainer.precision: auto chooses fp16.")
     left, right = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0)).to(DTYPES[chosen])
-    error = stock.relative_error(left.to(bench.device) @ right.to(bench.device), left.double() @ right.double())
+    error = stock.relative_error(left.to(sandbox.device) @ right.to(sandbox.device), left.double() @ right.double())
     require(error <= max(1e-5, torch.finfo(left.dtype).eps), f"A matrix product in {name} is off by {error:.0e}.")
-    outcome = _trained(bench, trainer={"precision": name, "max_steps": 1}, engine=_WITHOUT_COMPILING)
-    return _first_step_against_stock(bench, outcome, chosen)
+    outcome = _trained(sandbox, trainer={"precision": name, "max_steps": 1}, engine=_WITHOUT_COMPILING)
+    return _first_step_against_stock(sandbox, outcome, chosen)
 
 
-def trainer(bench: Bench, name: str) -> str:
+def trainer(sandbox: Sandbox, name: str) -> str:
     """With LoRA on the tiny model. The recipe's own trainer gets the recipe's model, adapter and quantisation."""
     sampling = {"sampling": {"max_new_tokens": 8}}
     options: dict[str, Any] = {"type": name}
     if name == "gkd":
-        options |= {"teacher": bench.tiny_model(seed=1), "on_policy": 1, **sampling}
+        options |= {"teacher": sandbox.tiny_model(seed=1), "on_policy": 1, **sampling}
     if name == "grpo":
-        (bench.folder / "reward.py").write_text(_REWARD, encoding="utf-8")
-        options |= {"rewards": [f"{bench.folder}/reward.py:mean_id"], "group_size": 4, "beta": 0.1, **sampling}
+        (sandbox.folder / "reward.py").write_text(_REWARD, encoding="utf-8")
+        options |= {"rewards": [f"{sandbox.folder}/reward.py:mean_id"], "group_size": 4, "beta": 0.1, **sampling}
     sections: dict[str, Any] = {"adapter": {"type": "lora"}}
-    if bench.recipe and bench.recipe.trainer.type == name:
+    if sandbox.recipe and sandbox.recipe.trainer.type == name:
         sections = {
-            "base_model": bench.users_model() | {"quantization": bench.recipe.base_model.quantization},
-            "adapter": bench.recipe.adapter and bench.lora.model_dump(mode="json"),
-            "optimizer": {"type": bench.recipe.optimizer.type},
+            "base_model": sandbox.users_model() | {"quantization": sandbox.recipe.base_model.quantization},
+            "adapter": sandbox.recipe.adapter and sandbox.lora.model_dump(mode="json"),
+            "optimizer": {"type": sandbox.recipe.optimizer.type},
         }
-    outcome = _trained(bench, _ROWS.get(name, ANSWERS), trainer=options, **sections)
+    outcome = _trained(sandbox, _ROWS.get(name, ANSWERS), trainer=options, **sections)
     first = outcome.history.steps[0]["loss"]
     if name in _FIRST_LOSS:
         require(abs(first - _FIRST_LOSS[name]) < 0.05, f"The first loss is {first:.3f}, not {_FIRST_LOSS[name]:.3f}.")
     return _losses(outcome)
 
 
-def muon_clip(bench: Bench) -> str:
+def muon_clip(sandbox: Sandbox) -> str:
     """Two steps with MuonClip lower the largest attention logit."""
-    outcome = _trained(bench, optimizer={"type": "muon_clip", "tau": 1, "learning_rate": 1e-3})
+    outcome = _trained(sandbox, optimizer={"type": "muon_clip", "tau": 1, "learning_rate": 1e-3})
     before, after = (line["max_attention_logit"] for line in outcome.history.steps)
     require(after < before, f"The largest attention logit went from {before:.2f} to {after:.2f}, above a tau of 1.")
     return f"{_losses(outcome)}; the largest attention logit from {before:.2f} to {after:.2f}"
 
 
-def qlora(bench: Bench) -> str:
+def qlora(sandbox: Sandbox) -> str:
     """Four bits round the weights, so the loss is near the stock model's, and no more."""
     _require_extra("bitsandbytes")
-    base = bench.tiny_model() | {"quantization": "nf4"}
-    outcome = _trained(bench, base_model=base, adapter={"type": "lora"}, optimizer={"learning_rate": 1e-3})
+    base = sandbox.tiny_model() | {"quantization": "nf4"}
+    outcome = _trained(sandbox, base_model=base, adapter={"type": "lora"}, optimizer={"learning_rate": 1e-3})
     first, second = (line["loss"] for line in outcome.history.steps)
-    expected = stock.cross_entropy(stock.stock_model(bench.tiny_model()), list(outcome.prepared.train)).item()
+    expected = stock.cross_entropy(stock.stock_model(sandbox.tiny_model()), list(outcome.prepared.train)).item()
     require(abs(first / expected - 1) < 0.05, f"The first loss is {first:.3f}, and unquantised it is {expected:.3f}.")
     require(second < first, f"The loss rose from {first:.3f} to {second:.3f}.")
     return _losses(outcome)
 
 
-def save_and_resume(bench: Bench) -> str:
+def save_and_resume(sandbox: Sandbox) -> str:
     """A run that is stopped and resumed ends with the weights of one that was not."""
     sections = {"adapter": {"type": "lora"}, "trainer": {"max_steps": 3}}
-    unbroken = bench.train(bench.write_recipe(ANSWERS, "unbroken", **sections))
-    recipe = bench.write_recipe(ANSWERS, "resumed", **sections)
-    require(bench.train(recipe, Watch(stop_after=1)).folder.checkpoints.steps() == [1], "No checkpoint was saved.")
-    weights = (load_file(run.folder.model / "adapter_model.safetensors") for run in (bench.train(recipe), unbroken))
+    unbroken = sandbox.train(sandbox.write_recipe(ANSWERS, "unbroken", **sections))
+    recipe = sandbox.write_recipe(ANSWERS, "resumed", **sections)
+    require(sandbox.train(recipe, Watch(stop_after=1)).folder.checkpoints.steps() == [1], "No checkpoint was saved.")
+    weights = (load_file(run.folder.model / "adapter_model.safetensors") for run in (sandbox.train(recipe), unbroken))
     found, expected = (torch.cat([one[name].flatten() for name in sorted(one) if "lora_B" in name]) for one in weights)
     error = stock.relative_error(found, expected)
     said = f"the resumed run's adapter differs from an unbroken run's by {error:.0e}"
-    require(error <= stock.TOLERANCE[bench.precision], f"After three steps, {said}.")
+    require(error <= stock.TOLERANCE[sandbox.precision], f"After three steps, {said}.")
     return said
 
 
-def export(bench: Bench) -> str:
+def export(sandbox: Sandbox) -> str:
     """The command itself compares the merged model, as stock transformers loads it, with the run's."""
-    folder = _trained(bench, adapter={"type": "lora"}, optimizer={"learning_rate": 1e-3}).folder
+    folder = _trained(sandbox, adapter={"type": "lora"}, optimizer={"learning_rate": 1e-3}).folder
     exported = export_model(open_stored(folder.path), folder.export, "fp32", False, Watch())
     return f"the merged model's logits differ from the run's by {exported['difference']:.0e}"
 
 
-def engine(bench: Bench, name: str) -> str:
+def engine(sandbox: Sandbox, name: str) -> str:
     """`ftcli train` itself, on all the GPUs, against one process of ddp."""
     if name == "deepspeed":
         _require_extra("deepspeed")
-    if bench.device.type == "mps":
+    if sandbox.device.type == "mps":
         raise SkippedError("MPS has no collectives.")
-    options = {"precision": Precision.FP32 if bench.precision == Precision.FP16 else bench.precision}
-    expected = _trained(bench, trainer=options, engine=_WITHOUT_COMPILING).history.steps[-1]["loss"]
-    recipe = bench.write_recipe(ANSWERS, name, trainer=options, engine={"type": name, **_WITHOUT_COMPILING})
+    options = {"precision": Precision.FP32 if sandbox.precision == Precision.FP16 else sandbox.precision}
+    expected = _trained(sandbox, trainer=options, engine=_WITHOUT_COMPILING).history.steps[-1]["loss"]
+    recipe = sandbox.write_recipe(ANSWERS, name, trainer=options, engine={"type": name, **_WITHOUT_COMPILING})
     command = [sys.executable, "-P", "-m", "ftcli", "train", "--json", str(recipe)]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=False)
     said = json.loads(done.stdout or "{}")
@@ -124,22 +124,22 @@ def engine(bench: Bench, name: str) -> str:
     error = stock.relative_error(said["loss"], expected)
     require(error <= stock.TOLERANCE[options["precision"]] / 10, f"The second loss differs from ddp's by {error:.0e}.")
     ranks = json.loads((recipe.parent / name / "run.json").read_bytes())["world_size"]
-    return f"on {ranks} x {bench.device.type}, the second step's loss differs from ddp's by {error:.0e}"
+    return f"on {ranks} x {sandbox.device.type}, the second step's loss differs from ddp's by {error:.0e}"
 
 
-def _trained(bench: Bench, rows: list[dict[str, Any]] = ANSWERS, **sections: Any) -> Outcome:
+def _trained(sandbox: Sandbox, rows: list[dict[str, Any]] = ANSWERS, **sections: Any) -> Outcome:
     """A run in which every step had a gradient. The tiny model must also stay on the fastest path."""
     watch = Watch()
-    outcome = bench.train(bench.write_recipe(rows, **sections), watch)
+    outcome = sandbox.train(sandbox.write_recipe(rows, **sections), watch)
     require(all(line["grad_norm"] > 0 for line in outcome.history.steps), "A step had no gradient.")
-    if outcome.prepared.base.spec.name == bench.tiny_model()["name"]:
+    if outcome.prepared.base.spec.name == sandbox.tiny_model()["name"]:
         fallbacks = [text for text in watch.warnings if text.startswith(("Running on", "FlexAttention"))]
         require(not fallbacks, f"It left the fast path. {' '.join(fallbacks)}.")
     return outcome
 
 
-def _first_step_against_stock(bench: Bench, outcome: Outcome, chosen: Precision) -> str:
-    model = stock.stock_model(bench.tiny_model())
+def _first_step_against_stock(sandbox: Sandbox, outcome: Outcome, chosen: Precision) -> str:
+    model = stock.stock_model(sandbox.tiny_model())
     step = outcome.history.steps[0]
     (expected := stock.cross_entropy(model, list(outcome.prepared.train))).backward()
     loss = stock.relative_error(step["loss"], expected)

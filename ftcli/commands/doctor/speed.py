@@ -18,8 +18,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 from ftcli.commands.doctor import random_models
-from ftcli.commands.doctor.bench import Bench, Watch
 from ftcli.commands.doctor.rates import forward_operations, matrix_rates, peak_memory
+from ftcli.commands.doctor.sandbox import Sandbox, Watch
 from ftcli.memory.device import device_capacity
 from ftcli.model.precision import DTYPES
 from ftcli.results import Speed
@@ -45,31 +45,31 @@ class _Work:
         return len(self.rows) // self.batch_size
 
 
-def with_ftcli(bench: Bench) -> str:
+def with_ftcli(sandbox: Sandbox) -> str:
     """Times a short LoRA run of ftcli."""
-    work = _work(bench)
+    work = _work(sandbox)
     watch = Watch()
-    recipe = bench.write_recipe(
+    recipe = sandbox.write_recipe(
         work.rows,
         base_model=work.model,
         adapter={"type": "lora"},
         trainer={"batch_size": work.batch_size, "max_steps": work.steps},
         optimizer={"learning_rate": _LEARNING_RATE},
-        engine={"attention": bench.recipe.engine.attention if bench.recipe else "auto"},
+        engine={"attention": sandbox.recipe.engine.attention if sandbox.recipe else "auto"},
     )
-    outcome = bench.train(recipe, watch)
-    speed = bench.figures["ftcli"] = _speed(bench, work, outcome.history.steps, outcome.state.memory["total"])
+    outcome = sandbox.train(recipe, watch)
+    speed = sandbox.figures["ftcli"] = _speed(sandbox, work, outcome.history.steps, outcome.state.memory["total"])
     return "; ".join([_described(speed), *watch.warnings])
 
 
-def with_plain_loop(bench: Bench) -> str:
+def with_plain_loop(sandbox: Sandbox) -> str:
     """As a tutorial has it: padded rows, the model's own loss, autocast and fused AdamW.
 
     It has the benefit of ftcli's settings for the allocator and for cuDNN.
     """
-    work = _work(bench)
-    device = bench.device
-    dtype = DTYPES[bench.precision]
+    work = _work(sandbox)
+    device = sandbox.device
+    dtype = DTYPES[sandbox.precision]
     trusted = work.model["trust_remote_code"]
     model: Any = AutoModelForCausalLM.from_pretrained(work.model["name"], dtype=dtype, trust_remote_code=trusted)
     model = get_peft_model(model.to(device), LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).train()
@@ -98,17 +98,17 @@ def with_plain_loop(bench: Bench) -> str:
         scaler.update()
         optimizer.zero_grad()
         steps.append({"loss": total.item(), "seconds": time.perf_counter() - started})
-    speed = bench.figures["plain"] = _speed(bench, work, steps, estimate=None)
+    speed = sandbox.figures["plain"] = _speed(sandbox, work, steps, estimate=None)
     return f"{_described(speed)}; {size} rows at a time"
 
 
-def _work(bench: Bench) -> _Work:
-    on_gpu = bench.device.type == "cuda"
-    if bench.recipe:
-        config = random_models.cut_down(bench.recipe.base_model)
+def _work(sandbox: Sandbox) -> _Work:
+    on_gpu = sandbox.device.type == "cuda"
+    if sandbox.recipe:
+        config = random_models.cut_down(sandbox.recipe.base_model)
     else:
-        config = random_models.llama("1b" if on_gpu and device_capacity(bench.device) > _LEAST_FOR_1B else "30m")
-    model = bench.model("speed", config)
+        config = random_models.llama("1b" if on_gpu and device_capacity(sandbox.device) > _LEAST_FOR_1B else "30m")
+    model = sandbox.model("speed", config)
     gc.collect()
     if on_gpu:  # making the model is no part of the run
         torch.cuda.empty_cache()
@@ -138,20 +138,20 @@ def _padded(rows: list[list[int]], padding: int) -> torch.Tensor:
     return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=padding)
 
 
-def _speed(bench: Bench, work: _Work, steps: list[dict[str, Any]], estimate: int | None) -> Speed:
+def _speed(sandbox: Sandbox, work: _Work, steps: list[dict[str, Any]], estimate: int | None) -> Speed:
     """With LoRA, the backward pass costs as much as the forward one."""
-    peak = peak_memory(bench.device)
+    peak = peak_memory(sandbox.device)
     timed = slice(_WARM_STEPS * work.batch_size, None)
     tokens = sum(map(len, work.ids[timed]))
     scored = sum(label != _IGNORED for labels in work.labels[timed] for label in labels)
     seconds = sum(step["seconds"] for step in steps[_WARM_STEPS:])
     trusted = work.model["trust_remote_code"]
     operations = 2 * forward_operations(work.config, tokens, scored, trusted)
-    rate = harmonic_mean(matrix_rates(bench.device, DTYPES[bench.precision], seconds=1))
+    rate = harmonic_mean(matrix_rates(sandbox.device, DTYPES[sandbox.precision], seconds=1))
     return {
         "model": work.config.model_type,
         "parameters": random_models.skeleton(work.config, trusted).num_parameters(),
-        "precision": str(bench.precision),
+        "precision": str(sandbox.precision),
         "tokens_per_second": tokens / seconds,
         "matrix_rate": rate,
         "matrix_share": operations / seconds / rate,

@@ -34,10 +34,10 @@ def _is_healthy() -> bool:
 def _answer(name: str, folder: Path) -> dict[str, Any]:
     module, _, function = CHECKS[name].function.partition(":")
     try:
-        from ftcli.commands.doctor.bench import Bench
+        from ftcli.commands.doctor.sandbox import Sandbox
 
-        bench = Bench(folder, name)
-        detail = getattr(import_module(f"{__package__}.{module}"), function)(bench, *CHECKS[name].arguments)
+        sandbox = Sandbox(folder, name)
+        detail = getattr(import_module(f"{__package__}.{module}"), function)(sandbox, *CHECKS[name].arguments)
     except SkippedError as reason:
         return {"status": "skipped", "detail": str(reason)}
     except (FailedError, FtcliError) as error:
@@ -46,7 +46,7 @@ def _answer(name: str, folder: Path) -> dict[str, Any]:
         place = traceback.extract_tb(error.__traceback__)[-1]
         where = f"{Path(place.filename).name}:{place.lineno}"
         return {"status": "failed", "detail": f"{type(error).__name__} at {where}: {first_line(error)}"}
-    return {"status": "passed", "detail": detail, "figures": bench.figures}
+    return {"status": "passed", "detail": detail, "figures": sandbox.figures}
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ def build_eval_set(
         raise InputError("--limit: there would be no rows.\n  Write 1 or more.")
     state = model.stored.state
     data = data and model.stored.completed(data)
-    model.stored.check_judges(observer.warn)
+    model.stored.check_frozen_models_and_rewards(observer.warn)
     recipe, has_training = _with_data(model.recipe, data, observer)
     rows = _some(prepared := prepare(recipe, observer), limit)
     for key, origin in prepared.origins.items() if data is None else ():

@@ -2,16 +2,14 @@
 
 import gc
 import json
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from ftcli.build.trainer import TrainerBuilder
 from ftcli.commands.evaluate.eval_set import EvalSet, Question
@@ -33,6 +31,7 @@ from ftcli.trainers.grpo import entry_of
 from ftcli.trainers.rollouts import EVALUATION, Drawn, Rollouts
 from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.reference import Reference
+from ftcli.training.terms import evaluate_term
 
 _GROUPS = 100  # the trainer's metrics are summed over this many random groups of rows, which share forward passes
 _NOT_OF_ROWS = ("kl", "sample_length", "cut_off", "entropy")  # one value for the whole evaluation
@@ -65,7 +64,7 @@ def evaluate(base: Model, tuned: Model, eval_set: EvalSet, output: Path | None, 
         def run_model(name: str, model: Model) -> _Result:
             gc.collect()
             result = _Result()
-            runner = model.load(observer)
+            runner = model.load(observer, builder.teacher)
             reference.fill(runner)  # unless it is named, the reference is the base
             if make_trainer and (term := make_trainer(runner).evaluation(EVALUATION)):
                 result.tally = _tally(term, runner, groups, f"Scoring with the {name} model", observer)
@@ -95,17 +94,14 @@ def evaluate(base: Model, tuned: Model, eval_set: EvalSet, output: Path | None, 
     return _save(summary, _predictions(tuned, eval_set, results), tuned.stored.folder, output)
 
 
-@torch.no_grad()
 def _tally(term: Term, runner: MicroBatchRunner, groups: Sequence[Any], what: str, observer: Observer) -> Tally:
-    def sums(examples: Sequence[Any]) -> Counter[str]:
-        total = Counter[str]()
-        for micro, _ in runner.micro_batches(examples):
-            total.update(
-                {k: float(v) for k, v in term.objective.sums(runner.score, runner.packer.batch(micro)).items()}
-            )
-        if not np.isfinite(total["loss"]):
-            raise RunError(f"The loss is not finite on {examples[0].source}, or a row near it.\n  Look at the row.")
-        return total
+    """The term's sums for each group of rows."""
+
+    def sums(examples: Sequence[Any]) -> dict[str, float]:
+        totals = evaluate_term(runner, replace(term, examples=examples))
+        if totals.non_finite:
+            raise RunError(f"The loss is not finite on {totals.non_finite[0]}, or a row near it.\n  Look at the row.")
+        return {name: value for (_, name), value in totals.sums.items()}
 
     def report(means: dict[str, float]) -> dict[str, float]:
         return {k: v for k, v in term.objective.report(means, training=False).items() if k not in _NOT_OF_ROWS}
@@ -114,7 +110,7 @@ def _tally(term: Term, runner: MicroBatchRunner, groups: Sequence[Any], what: st
     totals = []
     for number, examples in enumerate(grouped):
         observer.progress(what, sum(map(len, grouped[:number])), number / len(grouped))
-        totals.append(runner.fitting(partial(sums, examples), [examples]))
+        totals.append(sums(examples))
     observer.progress_done()
     return Tally(totals, list(map(term.objective.count, grouped)), report)
 
@@ -123,8 +119,8 @@ def _text_metrics(eval_set: EvalSet, rollouts: Rollouts, drawn: list[Drawn]) -> 
     def compared(one: Drawn, question: Question) -> dict[str, float]:
         if question.right is None:
             return {}
-        right = rollouts.reply(question.prompt.sequences[0].ids, question.right).judged
-        return text_metrics(one.reply.judged, question.right if right is None else right)
+        right = rollouts.reply(question.prompt.sequences[0].ids, question.right).output
+        return text_metrics(one.reply.output, question.right if right is None else right)
 
     rows = [compared(*pair) for pair in zip(drawn, eval_set.questions, strict=True)]
     return {name: [row.get(name) for row in rows] for name in max(rows, key=len, default={})}

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ftcli.commands.generate.asking import Asked, Asking
+from ftcli.commands.generate.prompts import EncodedPrompt, PromptEncoder
 from ftcli.commands.trained.models import Model, open_model
 from ftcli.commands.trained.stored import open_stored
 from ftcli.data.encode.tokens import MARK
 from ftcli.data.example import Example
-from ftcli.data.formats.conversation import Message, Part, Prompted
+from ftcli.data.formats.conversation import Message, Part, PromptRow
 from ftcli.errors import InputError
 from ftcli.model.base import is_classifier
 from ftcli.model.positions import context_length
@@ -48,7 +48,7 @@ class Answerer:
     """A trained model that answers prompts, and the conversation so far. It loads its weights at the first."""
 
     model: Model
-    asking: Asking
+    encoder: PromptEncoder
     sampling: Sampling
     seed: int
     observer: Observer
@@ -60,7 +60,7 @@ class Answerer:
         self._runner = self._runner or self.model.load(self.observer)
         return self._runner
 
-    def rows(self, asked: Sequence[Asked]) -> Iterator[Answer]:
+    def rows(self, asked: Sequence[EncodedPrompt]) -> Iterator[Answer]:
         """In the file's order, as they are made."""
         examples = [one.example or Example("", ()) for one in asked]
         cut = 0
@@ -91,12 +91,12 @@ class Answerer:
         if (answer is not None) != self.model.stored.scores:
             cause = "A reward model scores an answer" if answer is None else "Only a reward model takes an answer"
             raise InputError(f"{cause}.\n  {'Give one with' if answer is None else 'Leave out'} --answer.")
-        row = self.asking.typed(prompt, values, answer)
+        row = self.encoder.typed(prompt, values, answer)
         said = list[Message]()
-        if isinstance(row, Prompted) and self.asking.merger.renderer.template:
-            said = [*self.history, *(m for m in row.asking.messages if m.role != "system" or not self.history)]
-            row = row._replace(asking=row.asking._replace(messages=tuple(said)))
-        (result,) = self._answers([0], [self.asking.one(row)], self._turns, stream)
+        if isinstance(row, PromptRow) and self.encoder.merger.renderer.template:
+            said = [*self.history, *(m for m in row.prompt.messages if m.role != "system" or not self.history)]
+            row = row._replace(prompt=row.prompt._replace(messages=tuple(said)))
+        (result,) = self._answers([0], [self.encoder.one(row)], self._turns, stream)
         self._turns += 1
         if result.get("stopped") is False and not stream:
             self.observer.warn("The answer was cut off; raise --max-new-tokens for a longer one")
@@ -140,7 +140,7 @@ def open_answerer(
     model = open_model(stored, tuned=not base)
     if stored.scores and base and not is_classifier(model.base.config):
         raise InputError("--base: this run's base model gives no scores.\n  Leave the flag out.")
-    return Answerer(model, Asking(model, system, observer), sampling, seed, observer)
+    return Answerer(model, PromptEncoder(model, system, observer), sampling, seed, observer)
 
 
 def _generated(drawn: Drawn) -> Answer:

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from ftcli.commands.generate.asking import Asked
+from ftcli.commands.generate.prompts import EncodedPrompt
 from ftcli.data.inputs import input_files, is_among, source_files
 from ftcli.data.records import Number
 from ftcli.errors import InputError, RunError
@@ -49,7 +49,7 @@ def flat(answer: Answer) -> dict[str, Any]:
     return {"source": answer["source"]} | {_apart(name): value for name, value in answer["columns"].items()} | made
 
 
-def flat_names(asked: Sequence[Asked], scores: bool, reasons: bool) -> list[str]:
+def flat_names(asked: Sequence[EncodedPrompt], scores: bool, reasons: bool) -> list[str]:
     """Those of every row that `flat` will give."""
     sizes = {len(one.example.sequences) for one in asked if one.example}
     made = ["score"] * (1 in sizes) + ["chosen_score", "rejected_score"] * (2 in sizes)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
-from ftcli.data.formats.conversation import Prompted
+from ftcli.data.formats.conversation import PromptRow
 from ftcli.data.formats.detect import ANSWERS, PROMPTS, RAW_TEXT, TARGETS, as_template, wanted_columns
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.records import DataError, Record, loose
@@ -69,7 +69,7 @@ class Survey:
     def right_answers(self, columns: dict[str, str]) -> list[str]:
         parser = RecordParser(Columns(**columns), Task.REWARDED)
         rows = (parser.parse(record) for record in self.records[:20])
-        return [row.answer for row in rows if isinstance(row, Prompted) and row.answer]
+        return [row.answer for row in rows if isinstance(row, PromptRow) and row.answer]
 
 
 def survey(source: Source, given: dict[str, str], evaluation: bool = False) -> Survey:

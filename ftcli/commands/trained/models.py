@@ -60,7 +60,8 @@ class Model:
                     parameter.copy_(load(f"weight/{name}"))
         return adapter
 
-    def load(self, observer: Observer) -> MicroBatchRunner:
+    def load(self, observer: Observer, teacher: MicroBatchRunner | None = None) -> MicroBatchRunner:
+        """Its weights on the device, checked and ready to score or sample."""
         if self.is_tuned and (warning := idle_gpu_warning(self.recipe.engine.device)):
             observer.warn(warning)
         ranks = alone(self.recipe)
@@ -68,7 +69,7 @@ class Model:
         self.restore(model := load_model(self.base, dtype, ranks.device))
         self.stored.require_unchanged()
         scorer = Scorer(model.requires_grad_(False), ranks.device, dtype).to(ranks.device)
-        return build_runner(scorer, None, False, self.recipe, self.merger.tokens, ranks, observer)[0]
+        return build_runner(scorer, None, False, self.recipe, self.merger.tokens, ranks, observer, teacher)[0]
 
 
 def open_model(stored: Stored, tuned: bool = True) -> Model:

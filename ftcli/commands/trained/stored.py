@@ -65,7 +65,7 @@ class Stored:
             cause = f"{self.folder.path} was trained again while this command was reading it."
             raise RunError(f"{cause}\n  Run the command again once training has ended.")
 
-    def check_judges(self, warn: Callable[[str], None]) -> None:
+    def check_frozen_models_and_rewards(self, warn: Callable[[str], None]) -> None:
         """The models and the code that training measured against."""
         for key, spec in self.recipe.frozen_models().items():
             if os.path.isabs(spec.name):

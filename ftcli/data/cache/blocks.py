@@ -12,7 +12,7 @@ import numpy as np
 from ftcli.data.cache.store import ARRAYS, FAULTS_KEPT, ROW, Block, Summary
 from ftcli.data.encode.merging import Merged, Merger
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.formats.conversation import Conversation, Document, Judged, Prompted, Row
+from ftcli.data.formats.conversation import Conversation, Document, Preference, PromptRow, Row
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.records import DataError, Record
 
@@ -35,7 +35,7 @@ class BlockMaker:
 
     def __call__(self, items: list[Item]) -> Block:
         summary = Summary()
-        shapes = Counter[Any]()
+        formats = Counter[Any]()
         rows: list[tuple[Any, ...]] = []
         sequences: list[TokenSequence] = []
         notes = bytearray()
@@ -45,7 +45,7 @@ class BlockMaker:
             if isinstance(record, Record):
                 try:
                     data_format = self.parser.data_format(record)
-                    shapes[data_format.name, data_format.unused, data_format.warnings] += 1
+                    formats[data_format.name, data_format.unused, data_format.warnings] += 1
                     merged = self.merger.merge(row := self.parser.parse(record))
                 except DataError as error:
                     row, merged = None, Merged(dropped=BAD_ROW)
@@ -57,7 +57,7 @@ class BlockMaker:
             line = record if isinstance(record, int) else record.line
             rows += ((file, line, *rest) for rest in _rows(row, merged, summary))
             sequences += (sequence for example in merged.examples for sequence in example.sequences)
-        for (name, unused, warnings), count in shapes.items():
+        for (name, unused, warnings), count in formats.items():
             summary.shapes[name] = summary.shapes.get(name, 0) + count
             summary.unused += unused
             summary.warnings += warnings
@@ -69,15 +69,15 @@ class BlockMaker:
 
 def _rows(row: Row | None, merged: Merged, summary: Summary) -> Iterator[tuple[Any, ...]]:
     opening = prompt = 0
-    rating = row.rating if isinstance(row, Judged) else 0.0
-    if isinstance(row, Judged | Prompted):
-        opening = prompt = _prompt_hash(row.asking, 0)
+    rating = row.rating if isinstance(row, Preference) else 0.0
+    if isinstance(row, Preference | PromptRow):
+        opening = prompt = _prompt_hash(row.prompt, 0)
     elif isinstance(row, Conversation):
         opening = _prompt_hash(row, 0)
         prompt = _prompt_hash(row, -1) if len(row.messages) > 2 else opening
     elif row:
         opening = prompt = rank(row.text.encode())
-    gold = (row.answer or "").encode() if isinstance(row, Prompted) else b""
+    gold = (row.answer or "").encode() if isinstance(row, PromptRow) else b""
     fate = summary.index(merged.dropped), summary.index(merged.warning), merged.truncated, merged.length, merged.lost
     for window, example in enumerate(merged.examples or [Example("", ())]):
         lengths = [len(sequence) for sequence in example.sequences]
@@ -85,14 +85,15 @@ def _rows(row: Row | None, merged: Merged, summary: Summary) -> Iterator[tuple[A
         packed = [sequence.ids.tobytes() + sequence.weights.tobytes() for sequence in example.sequences]
         digest = rank(b"".join(packed) + (b"%a" % rating if rating else b"") + gold)
         subject = prompt = digest if len(merged.examples) > 1 else prompt
-        if isinstance(row, Judged):
+        if isinstance(row, Preference):
             subject = rank(b"".join(sorted(packed)))
         lead = lengths[0] - lengths[-1] if lengths else 0
         yield window, *fate, *sizes, opening, prompt, subject, digest, rating, lead, len(merged.note)
 
 
-def _system(row: Conversation | Judged | Prompted) -> str:
-    first = (row.sides[0] if isinstance(row, Judged) else row.asking if isinstance(row, Prompted) else row).messages[0]
+def _system(row: Conversation | Preference | PromptRow) -> str:
+    conversation = row.sides[0] if isinstance(row, Preference) else row.prompt if isinstance(row, PromptRow) else row
+    first = conversation.messages[0]
     return first.content if first.role == "system" else ""
 
 

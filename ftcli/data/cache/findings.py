@@ -99,8 +99,8 @@ def warnings(train: Split, evaluation: Split | None, task: Task) -> Iterator[str
         summary = origin.store.summary
         yield from origin.found.warnings + summary.warnings
         if summary.unused:
-            shapes = listing(list(summary.shapes))
-            yield f"{origin.name} is read as {shapes}, which leaves out the columns {listing(summary.unused)}"
+            formats = listing(list(summary.shapes))
+            yield f"{origin.name} is read as {formats}, which leaves out the columns {listing(summary.unused)}"
     for split in splits:
         yield from losses(split)
         for pairs, what in (

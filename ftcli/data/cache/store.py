@@ -38,7 +38,7 @@ ROW = np.dtype(
         ("prompt", "<u8"),  # of the prompt of the last answer, or of a window
         ("subject", "<u8"),  # of what another row could contradict: the prompt, or the answers that are judged
         ("digest", "<u8"),  # of the tokens, weights and rating
-        ("rating", "<f8"),  # see Judged
+        ("rating", "<f8"),  # see Preference
         ("lead", "<i4"),  # how many tokens longer than the rejected answer the chosen one is
         ("note", "<u4"),  # bytes
     ]
@@ -52,7 +52,7 @@ class Summary:
     """What a store knows of its source as a whole: the data formats, unused columns and bad rows."""
 
     phrases: list[str] = field(default_factory=lambda: [""])
-    shapes: dict[str, int] = field(default_factory=dict)
+    shapes: dict[str, int] = field(default_factory=dict)  # the rows in each data format
     unused: list[str] = field(default_factory=list)  # columns
     faults: list[tuple[str, str]] = field(default_factory=list)  # the first few bad rows: cause and fix
     bad: int = 0

@@ -26,7 +26,7 @@ WINDOW = 2048  # tokens, for a model that states no context length
 
 
 class Merged(NamedTuple):
-    """What became of a row. Each of a document's windows is an Example."""
+    """The result of tokenising a row: one Example, one for each window of a document, or none if it is dropped."""
 
     examples: Sequence[Example] = ()
     dropped: str = ""  # the reason, if there are none
@@ -64,21 +64,22 @@ class Merger:
         return self._windows(row) if isinstance(row, Document) else self._conversation(row)
 
     def _conversation(self, row: Conversation) -> Merged:
+        """Chooses the answers to train on, tokenises each as a turn, and fits them within the cap."""
         messages = row.messages
         if self.options.train_on == TrainOn.EVERYTHING and any(m.weight not in (None, 1) for m in messages):
             raise UnfitError("has weights, and preprocessing.train_on is everything", "Remove one or the other.")
-        meant = [i for i, message in enumerate(messages) if message.weight]
-        meant = meant[-1:] if self.options.train_on == TrainOn.LAST_ANSWER else meant
-        if all(messages[i].blank for i in meant):
+        weighted = [i for i, message in enumerate(messages) if message.weight]
+        weighted = weighted[-1:] if self.options.train_on == TrainOn.LAST_ANSWER else weighted
+        if all(messages[i].blank for i in weighted):
             return Merged(dropped="no answer")
-        answers = [i for i in meant if not messages[i].blank and has_prompt(messages[:i])]
+        answers = [i for i in weighted if not messages[i].blank and has_prompt(messages[:i])]
         if not answers:
             return Merged(dropped="no prompt")
         chat = self._chat(row, messages[: answers[-1] + 1])
         turns = self._turns(chat, messages, answers)
         length = max(turn.length for turn in turns)
         warning = max(turn.warning for turn in turns)
-        if len(answers) < sum(i > 0 for i in meant):
+        if len(answers) < sum(i > 0 for i in weighted):
             warning = "have an answer that is not trained, because it or its prompt is blank"
         if self.cap is None or length <= self.cap:
             return Merged([self._join(row.source, turns)], length=length, warning=warning)
@@ -91,6 +92,8 @@ class Merger:
         return Merged([self._join(row.source, kept)], truncated=True, length=length, lost=max(lost, 0), warning=warning)
 
     def _turns(self, chat: Chat, messages: Sequence[Message], answers: list[int]) -> list[Turn]:
+        """A turn for each answer. A long chat's are rendered without its middle, where that gives the same tokens."""
+
         def turn(index: int, skipped: range = range(0)) -> Turn:
             context = (*chat.messages[: skipped.start], *chat.messages[skipped.stop : index + 1])
             return self._turn(chat.having(*context), messages[index])
@@ -118,6 +121,7 @@ class Merger:
         return [turn(messages) for messages in shortened if messages], "too long even with a shortened prompt"
 
     def _turn(self, chat: Chat, answer: Message) -> Turn:
+        """The chat's last message as an answer's tokens, and all before it as the prompt's."""
         text = self.renderer.turn(chat)
         if "\\ufdd0" in text.prompt or "\\ufdd0" in text.answer:
             fix = "Remove it, or set preprocessing.special_tokens to parse."
@@ -129,6 +133,7 @@ class Merger:
         return Turn(prompt_ids, answer_ids, answer.weight or 0, text.warning)
 
     def _join(self, source: str, turns: list[Turn]) -> Example:
+        """Turns that continue one another become one sequence, with a loss weight on each answer's tokens."""
         runs: list[tuple[Ids, list[Turn]]] = []
         for turn in turns:
             continues = runs and turn.prompt[: len(runs[-1][0])] == runs[-1][0]
@@ -168,6 +173,7 @@ class Merger:
         return Merged([Example(row.source, (sequence,)) for sequence in sequences], length=length)
 
     def _chat(self, row: Conversation, messages: Sequence[Message]) -> Chat:
+        """The chat template's input."""
         return Chat(
             [self._message(message) for message in messages],
             self._shielded(row.tools),
@@ -192,6 +198,7 @@ class Merger:
         return fields | {key: self._shielded(fields[key]) for key in fields if key not in ("role", "content")}
 
     def _shielded(self, value: Any, pre_rendered: bool = False) -> Any:
+        """The value, with any special token that its text spells out marked to stay text."""
         if isinstance(value, list):
             return [self._shielded(item) for item in value]
         if isinstance(value, dict):

@@ -9,7 +9,7 @@ from ftcli.data.encode.merging import TOO_LONG, Merged, Merger
 from ftcli.data.encode.tokens import UnfitError, led_by
 from ftcli.data.encode.truncation import shorten
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.formats.conversation import Conversation, Judged, Message, Row
+from ftcli.data.formats.conversation import Conversation, Message, Preference, Row
 from ftcli.recipe.data import Overflow
 
 IDENTICAL = "identical pair"
@@ -20,7 +20,7 @@ class PreferenceMerger(Merger):
     """For dpo and kto, a side is what sft would train."""
 
     def _merge(self, row: Row) -> Merged:
-        assert isinstance(row, Judged)
+        assert isinstance(row, Preference)
         if len(row.sides) == 2 and any(side.messages[row.shared].role != "assistant" for side in row.sides):
             return Merged(dropped="the two sides have different prompts")
         sides = self._sides(row.sides)
@@ -47,7 +47,7 @@ class PreferenceMerger(Merger):
         return list(map(replace(self, cap=None)._conversation, sides))
 
     def _fit_together(
-        self, row: Judged, whole: tuple[TokenSequence, ...], cap: int
+        self, row: Preference, whole: tuple[TokenSequence, ...], cap: int
     ) -> tuple[tuple[TokenSequence, ...], str]:
         if self.options.overflow == Overflow.TRUNCATE:
             kept = tuple(self._cut(sequence, cap) for sequence in whole)
@@ -61,7 +61,7 @@ class PreferenceMerger(Merger):
             )
             return () if any(side.dropped for side in sides) else _sequences(sides)
 
-        context = shorten(row.asking.messages, lambda short: all(len(s) <= cap for s in after(short)))
+        context = shorten(row.prompt.messages, lambda short: all(len(s) <= cap for s in after(short)))
         return after(context) if context else (), "too long even with a shortened prompt"
 
     def _cut(self, sequence: TokenSequence, cap: int) -> TokenSequence:
@@ -97,7 +97,7 @@ def _sequences(sides: Sequence[Merged]) -> tuple[TokenSequence, ...]:
     sequences = tuple(sequence for side in sides for sequence in side.examples[0].sequences)
     if len(sequences) > len(sides):
         cause = "has an answer of several turns, and the chat template rewrites the earlier ones"
-        raise UnfitError(cause, "Judge one turn, and put those before it in the prompt.")
+        raise UnfitError(cause, "Rate one turn, and put those before it in the prompt.")
     return sequences
 
 

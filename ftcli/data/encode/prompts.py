@@ -8,7 +8,7 @@ from ftcli.data.encode.merging import TOO_LONG, Merged, Merger, has_prompt
 from ftcli.data.encode.tokens import Ids
 from ftcli.data.encode.truncation import shorten
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.formats.conversation import Message, Part, Prompted, Row
+from ftcli.data.formats.conversation import Message, Part, PromptRow, Row
 from ftcli.recipe.data import Overflow
 
 _STAND_IN = Message("assistant", (Part("."),), 1.0)
@@ -21,13 +21,13 @@ class PromptMerger(Merger):
     longest_sample: int = 0
 
     def _merge(self, row: Row) -> Merged:
-        assert isinstance(row, Prompted)
-        messages: Sequence[Message] | None = row.asking.messages
+        assert isinstance(row, PromptRow)
+        messages: Sequence[Message] | None = row.prompt.messages
         if not messages or not has_prompt(messages):
             return Merged(dropped="no prompt")
 
         def tokens(context: Sequence[Message]) -> Ids:
-            return self._turn(self._chat(row.asking, [*context, _STAND_IN]), _STAND_IN).prompt
+            return self._turn(self._chat(row.prompt, [*context, _STAND_IN]), _STAND_IN).prompt
 
         ids = tokens(messages)
         cap = self.cap

@@ -24,7 +24,7 @@ class Reply(NamedTuple):
     whole: str  # with the opening marker, where it was the prompt that opened the reasoning
 
     @property
-    def judged(self) -> str | None:
+    def output(self) -> str | None:
         """What a reward or a metric looks at."""
         return None if self.answer is None else self.answer + self.calls
 

@@ -64,7 +64,7 @@ class Document(NamedTuple):
     ends: bool = True  # or the next record goes on with it
 
 
-class Judged(NamedTuple):
+class Preference(NamedTuple):
     """A chosen and a rejected conversation, or one with a label. Their answers come after `shared` messages."""
 
     source: str
@@ -73,18 +73,19 @@ class Judged(NamedTuple):
     rating: float  # a pair's margin, or 1 for good and 0 for bad
 
     @property
-    def asking(self) -> Conversation:
+    def prompt(self) -> Conversation:
+        """The messages that its sides share."""
         return self.sides[0]._replace(messages=self.sides[0].messages[: self.shared])
 
 
-class Prompted(NamedTuple):
+class PromptRow(NamedTuple):
     """A conversation that waits for its answer, and what a reward may ask about it."""
 
     source: str
-    asking: Conversation
+    prompt: Conversation
     listed: bool  # the row has it as a list of messages
     answer: str | None
     columns: dict[str, Any] | None
 
 
-Row = Conversation | Document | Judged | Prompted
+Row = Conversation | Document | Preference | PromptRow

@@ -133,7 +133,7 @@ def _find_answer(free: _Free, parts: dict[str, Any], task: Task) -> str:
     if task != Task.ANSWERS or given or asked or answer or "text" not in free.names or free.names.keys() & TARGETS:
         is_pair = free.names.keys() & _CHOSEN and free.names.keys() & _REJECTED
         fix = "For pairs, set trainer.type to dpo or reward. " * bool(is_pair) + _NAME_THEM
-        raise free.lacking("is in no shape that ftcli knows", fix)
+        raise free.lacking("is in no data format that ftcli knows", fix)
     parts["text"] = as_template(free.take(("text",)))
     return RAW_TEXT
 

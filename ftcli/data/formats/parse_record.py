@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from ftcli.data.formats.columns import as_text, column, fill, parsed
-from ftcli.data.formats.conversation import Conversation, Document, Judged, Message, Part, Prompted, Row
+from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Preference, PromptRow, Row
 from ftcli.data.formats.detect import DataFormat, detect_format, wanted_columns
 from ftcli.data.formats.messages import holds_messages, is_answer, read_messages, read_tools, text_of_parts
 from ftcli.data.formats.template_warnings import template_warnings
@@ -101,7 +101,7 @@ def _conversation(record: Record, data_format: DataFormat, messages: list[Messag
     return Conversation(record.source, tuple(messages), tools, arguments)
 
 
-def _prompted(record: Record, data_format: DataFormat, with_columns: bool) -> Prompted:
+def _prompted(record: Record, data_format: DataFormat, with_columns: bool) -> PromptRow:
     messages = (
         read_messages(record, data_format.messages, True, []) if data_format.messages else _prompt(record, data_format)
     )
@@ -112,10 +112,10 @@ def _prompted(record: Record, data_format: DataFormat, with_columns: bool) -> Pr
     if messages and messages[-1].role == "assistant":
         raise DataError(record.source, "has a prompt that ends with an answer", "End it with the user's message.")
     answers = _extended(record, data_format.completion, "assistant", []) if data_format.completion else answers
-    asking = _conversation(record, data_format, [message._replace(weight=None) for message in messages])
+    prompt = _conversation(record, data_format, [message._replace(weight=None) for message in messages])
     listed = bool(data_format.messages) or _listed(record, data_format.prompt or "")
     gold = answers[-1].content if answers and not answers[-1].blank else None
-    return Prompted(record.source, asking, listed, gold, record.fields if with_columns else None)
+    return PromptRow(record.source, prompt, listed, gold, record.fields if with_columns else None)
 
 
 def _answered(record: Record, data_format: DataFormat) -> list[Message]:
@@ -232,12 +232,12 @@ def _shared(chosen: Conversation, rejected: Conversation) -> int:
     return next((index for index, (a, b) in enumerate(said) if a != b), len(pairs) - 1)
 
 
-def _judged(record: Record, sides: tuple[Conversation, ...], shared: int, rating: float) -> Judged:
+def _judged(record: Record, sides: tuple[Conversation, ...], shared: int, rating: float) -> Preference:
     if any(message.weight not in (None, 1) for side in sides for message in side.messages[shared:]):
         raise DataError(record.source, "has a weight on an answer that is judged", "Remove it: only sft takes weights.")
     context = tuple(message._replace(weight=None) for message in sides[0].messages[:shared])
     sides = tuple(side._replace(messages=context + side.messages[shared:]) for side in sides)
-    return Judged(record.source, sides, shared, rating)
+    return Preference(record.source, sides, shared, rating)
 
 
 def _label(record: Record, name: str) -> float:

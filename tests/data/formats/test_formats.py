@@ -67,7 +67,7 @@ def test_text_is_raw_only_where_nothing_suggests_a_task():
     assert interpret({"text": "once", "url": "x"}) == Document("rows.jsonl:7", "once")
     assert interpret({"a": "x", "b": "y"}, text="{a}: {b}").text == "x: y"
     for other in ("category", "instruction", "output"):
-        with pytest.raises(DataError, match=r"(?s)no shape.*data\.text"):
+        with pytest.raises(DataError, match=r"(?s)no data format.*data\.text"):
             interpret({"text": "once", other: "x"})
 
 

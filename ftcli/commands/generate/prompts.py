@@ -10,7 +10,7 @@ from ftcli.data.encode.merging import has_prompt
 from ftcli.data.encode.preference_pairs import RewardMerger
 from ftcli.data.encode.tokens import UnfitError, led_by
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.formats.conversation import Conversation, Document, Judged, Message, Part, Prompted, Row
+from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Preference, PromptRow, Row
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.records import DataError, Record, loose
 from ftcli.data.sources.files import Reading
@@ -24,7 +24,7 @@ from ftcli.recipe.data import Columns, Format, Overflow, Source, Task, format_of
 _TYPED, _ANSWER = "the prompt", "typed answer"  # a place, and a column
 
 
-class Asked(NamedTuple):
+class EncodedPrompt(NamedTuple):
     """One row of a file of prompts, as tokens or with the reason why it has none."""
 
     record: Record
@@ -32,7 +32,7 @@ class Asked(NamedTuple):
     error: str = ""  # why there is none
 
 
-class Asking:
+class PromptEncoder:
     """Tokenises prompts with the run's own column templates, system message and chat template."""
 
     def __init__(self, model: Model, system: str | None, observer: Observer) -> None:
@@ -76,14 +76,14 @@ class Asking:
         parser = RecordParser(columns, Task.PROMPTS if answer is None else Task.ANSWERS)
         return parser.parse(Record(_TYPED, 1, dict(fields)))
 
-    def in_file(self, source: Source) -> list[Asked]:
+    def in_file(self, source: Source) -> list[EncodedPrompt]:
         """Every row is read before any is answered, so that a bad one costs no time."""
         asked = []
         for record, row in self._rows(source):
             try:
-                asked.append(Asked(record, self.example(row)))
+                asked.append(EncodedPrompt(record, self.example(row)))
             except UnfitError as error:
-                asked.append(Asked(record, None, error.args[0]))
+                asked.append(EncodedPrompt(record, None, error.args[0]))
         if failed := [f"{one.record.source} ({one.error})" for one in asked if one.error]:
             self.observer.warn(f"{len(failed):,} of {len(asked):,} rows get no answer: {listing(failed, 3)}")
         self.watch_lengths([one.example for one in asked if one.example])
@@ -130,15 +130,15 @@ class Asking:
             ids = led_by(tokens.leading_ids, tokens.encode(text))
             sequences = [TokenSequence.of(ids, [0.0] * len(ids))] if row.text.strip() else []
         elif isinstance(merger, RewardMerger):
-            if not isinstance(row, Judged | Conversation):
+            if not isinstance(row, Preference | Conversation):
                 raise DataError(row.source, "is raw text, which cannot be scored", "Give a prompt and an answer.")
-            sides = map(self._with_system, row.sides if isinstance(row, Judged) else [row])
+            sides = map(self._with_system, row.sides if isinstance(row, Preference) else [row])
             sequences = [replace(merger, cap=None).sequence(side) for side in sides if has_prompt(side.messages[:-1])]
         else:
-            if isinstance(row, Judged):
-                row = Prompted(row.source, row.asking, True, None, None)
-            assert isinstance(row, Prompted)
-            row = row._replace(asking=self._with_system(row.asking))
+            if isinstance(row, Preference):
+                row = PromptRow(row.source, row.prompt, True, None, None)
+            assert isinstance(row, PromptRow)
+            row = row._replace(prompt=self._with_system(row.prompt))
             sequences = [one.sequences[0] for one in replace(merger, cap=None).merge(row).examples]
         if not sequences:
             raise UnfitError("it is blank", "Give some text.")

@@ -47,7 +47,7 @@ class Watch(Observer):
 
 
 @dataclass
-class Bench:
+class Sandbox:
     """One check's workplace: a scratch folder, the device, and ways to make a model and train it."""
 
     folder: Path  # shared by all the checks
