@@ -50,7 +50,7 @@ def init(
 ) -> Path:
     """Writes a recipe for `data`, or copies a shipped one. `columns` has keys of the data section, such as prompt."""
     from ftcli.commands.init.draft import Wishes, draft
-    from ftcli.commands.init.examples import copy_example
+    from ftcli.commands.init.writing import copy_example
     from ftcli.recipe.flags import source_of
 
     models = (os.fspath(name) if name else None for name in (base_model, teacher))
@@ -85,13 +85,13 @@ def preprocess(
     checked = checked_recipe(Path(recipe), _words(overrides), machine=False)
 
     from ftcli.build.data import prepare
-    from ftcli.commands.preprocess import facts, rows
+    from ftcli.commands import preprocess as dry_run
 
-    rows.check_show(str(show))
+    dry_run.check_show(str(show))
     prepared = prepare(checked, observer)
-    found = facts.report(prepared, str(show))
+    found = dry_run.report(prepared, str(show))
     if dump:
-        rows.write_dump(prepared.train, checked.trainer.task, Path(dump))
+        dry_run.write_dump(prepared.train, checked.trainer.task, Path(dump))
     return found
 
 
@@ -220,8 +220,7 @@ def evaluate(
     from ftcli.commands.evaluate.eval_set import build_eval_set
     from ftcli.commands.generate.tables import check_output
     from ftcli.commands.report.page import renew_page
-    from ftcli.commands.trained.models import open_model
-    from ftcli.commands.trained.stored import open_stored
+    from ftcli.commands.trained import open_model, open_stored
     from ftcli.recipe.flags import source_of
 
     stored = open_stored(Path(run), _path(base_model), observer.warn)
@@ -249,7 +248,7 @@ def export(
 ) -> Exported:
     """A plain transformers folder, with any adapter merged in. By default it is RUN/export."""
     from ftcli.commands.export import export_model
-    from ftcli.commands.trained.stored import open_stored
+    from ftcli.commands.trained import open_stored
 
     stored = open_stored(Path(run), _path(base_model), observer.warn)
     return export_model(stored, _path(output) or stored.folder.export, dtype, overwrite, observer)

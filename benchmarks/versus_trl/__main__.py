@@ -19,7 +19,7 @@ import ftcli
 from benchmarks.versus_trl.job import GROUP, LEARNING_RATE, RANK, RECORDS, SAMPLE_TOKENS, Job, Result
 from benchmarks.versus_trl.models import operations, save_random
 from ftcli.commands.doctor.random_models import SIZES
-from ftcli.commands.doctor.rates import matrix_rates
+from ftcli.commands.doctor.speed import matrix_rates
 from ftcli.model.precision import DTYPES
 from ftcli.recipe.trainers import Precision
 

@@ -47,7 +47,7 @@ class Clock:
         """The memory is the GPU's if there is one, else the process's."""
         import torch
 
-        from ftcli.commands.doctor.rates import peak_memory
+        from ftcli.commands.doctor.speed import peak_memory
 
         self.result.checks += [float(loss), float(gradient_norm)]
         self.result.sampled_tokens += round(sample_length * RECORDS * GROUP)

@@ -7,7 +7,7 @@ from transformers import AutoConfig
 
 from benchmarks.versus_trl.job import Job, Result
 from ftcli.commands.doctor import random_models
-from ftcli.commands.doctor.rates import forward_operations
+from ftcli.commands.doctor.speed import forward_operations
 
 
 def save_random(size: str, texts: list[str], folder: Path, seed: int, device: torch.device) -> str:

@@ -8,17 +8,15 @@ from typing import Annotated
 
 import typer
 
-from ftcli.cli.chat import chat
 from ftcli.cli.doctor import doctor
 from ftcli.cli.evaluate import evaluate
 from ftcli.cli.export import export
-from ftcli.cli.generate import generate
+from ftcli.cli.generate import chat, generate
 from ftcli.cli.init import init
 from ftcli.cli.preprocess import preprocess
 from ftcli.cli.report import report
-from ftcli.cli.schema import schema
 from ftcli.cli.train import train
-from ftcli.cli.validate import validate
+from ftcli.cli.validate import schema, validate
 from ftcli.version import __version__
 
 _EXAMPLES: dict[Callable[..., None], list[str]] = {

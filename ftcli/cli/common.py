@@ -18,7 +18,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ftcli.engines.launch import tell_launcher
-from ftcli.errors import FtcliError, RunError, first_line, full_disk
+from ftcli.errors import FtcliError, InputError, RunError, first_line, full_disk
 from ftcli.recipe.document import RecipeError
 
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.", show_default=False)]
@@ -34,6 +34,18 @@ out = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 err = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr=True)
 _FIRST_RANK_SPEAKS_WITHIN = 5  # seconds
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")]
+BaseModel = Annotated[Path | None, typer.Option(metavar="FOLDER", help="Where the base model is, if it has moved.")]
+Base = Annotated[bool, typer.Option("--base", help="Use the model from before training.")]
+System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message, in place of the recipe's.")]
+Columns = Annotated[
+    list[str] | None, typer.Option("--set", metavar="COLUMN=TEXT", help="A value for the recipe's templates.")
+]
+MaxNewTokens = Annotated[int | None, typer.Option(help="The longest answer.", rich_help_panel="Sampling")]
+Temperature = Annotated[float | None, typer.Option(help="0 is greedy.", rich_help_panel="Sampling")]
+TopP = Annotated[float | None, typer.Option(help="Draw from this share of the mass.", rich_help_panel="Sampling")]
+TopK = Annotated[int | None, typer.Option(help="Draw from this many tokens.", rich_help_panel="Sampling")]
+Seed = Annotated[int, typer.Option(help="Decides what is drawn.", rich_help_panel="Sampling")]
 
 
 def printable(text: str) -> str:
@@ -113,3 +125,15 @@ def _report(error: FtcliError, as_json: bool) -> None:
     show_error(error)
     if as_json and not rank:
         print_json({"error": str(error), "problems": problems_json(error)})
+
+
+def sampling(*values: float | None) -> dict[str, float | None]:
+    """The sampling flags' values, by their keys in trainer.sampling."""
+    return dict(zip(("max_new_tokens", "temperature", "top_p", "top_k"), values, strict=True))
+
+
+def columns(pairs: list[str] | None) -> dict[str, str]:
+    """The values of `--set COLUMN=TEXT`, by column."""
+    for pair in (pair for pair in pairs or () if "=" not in pair):
+        raise InputError(f"--set: {pair} has no value.\n  Write COLUMN=TEXT.")
+    return dict(pair.split("=", 1) for pair in pairs or ())

@@ -8,29 +8,29 @@ from rich.table import Table
 from rich.text import Text
 
 from ftcli import api
-from ftcli.cli import flags
+from ftcli.cli import common
 from ftcli.cli.common import AsJson, Debug, Overwrite, guarded, out, print_json, printable
 from ftcli.cli.progress import display
 from ftcli.results import Evaluation, Interval
 
 
 def evaluate(
-    run: flags.Run,
+    run: common.Run,
     data: Annotated[str | None, typer.Option(metavar="FILE", help="Rows to use, in place of data.eval.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="ROWS", help="Use a fixed sample of them.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A .jsonl or .csv for the predictions.")] = None,
-    max_new_tokens: flags.MaxNewTokens = None,
-    temperature: flags.Temperature = None,
-    top_p: flags.TopP = None,
-    top_k: flags.TopK = None,
-    base_model: flags.BaseModel = None,
+    max_new_tokens: common.MaxNewTokens = None,
+    temperature: common.Temperature = None,
+    top_p: common.TopP = None,
+    top_k: common.TopK = None,
+    base_model: common.BaseModel = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
     """Compare the base and the tuned model, with confidence intervals."""
     with guarded(as_json, debug), display() as observer:
-        sampling = flags.sampling(max_new_tokens, temperature, top_p, top_k)
+        sampling = common.sampling(max_new_tokens, temperature, top_p, top_k)
         result = api.evaluate(
             run,
             data=data,

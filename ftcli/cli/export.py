@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from ftcli import api
-from ftcli.cli import flags
+from ftcli.cli import common
 from ftcli.cli.common import AsJson, Debug, Overwrite, guarded, out, print_json, printable
 from ftcli.cli.progress import Display
 
@@ -17,10 +17,10 @@ Dtype = Annotated[
 
 
 def export(
-    run: flags.Run,
+    run: common.Run,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The folder; RUN/export by default.")] = None,
     dtype: Dtype = "auto",
-    base_model: flags.BaseModel = None,
+    base_model: common.BaseModel = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
     debug: Debug = False,

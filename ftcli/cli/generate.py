@@ -1,33 +1,35 @@
-"""`ftcli generate`: its arguments, and how answers are printed."""
+"""`ftcli generate` and `ftcli chat`: their arguments, and how answers are printed."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ftcli import api
-from ftcli.cli import flags
-from ftcli.cli.common import AsJson, Debug, Overwrite, err, guarded, print_json, printable, shown
-from ftcli.cli.progress import display
+from ftcli.cli import common
+from ftcli.cli.common import AsJson, Debug, Overwrite, err, guarded, print_json, printable, show_error, shown
+from ftcli.cli.progress import Display, display
+from ftcli.errors import InputError
 from ftcli.results import Answer
 
 
 def generate(
-    run: flags.Run,
+    run: common.Run,
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="One prompt; - reads stdin.")] = None,
     data: Annotated[str | None, typer.Option(metavar="FILE", help="Answer every row of this instead.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A .jsonl or .csv for those answers.")] = None,
-    columns: flags.Columns = None,
+    columns: common.Columns = None,
     answer: Annotated[str | None, typer.Option(metavar="TEXT", help="For a reward model: what to score.")] = None,
-    base: flags.Base = False,
-    system: flags.System = None,
-    max_new_tokens: flags.MaxNewTokens = None,
-    temperature: flags.Temperature = None,
-    top_p: flags.TopP = None,
-    top_k: flags.TopK = None,
-    seed: flags.Seed = 0,
-    base_model: flags.BaseModel = None,
+    base: common.Base = False,
+    system: common.System = None,
+    max_new_tokens: common.MaxNewTokens = None,
+    temperature: common.Temperature = None,
+    top_p: common.TopP = None,
+    top_k: common.TopK = None,
+    seed: common.Seed = 0,
+    base_model: common.BaseModel = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
     debug: Debug = False,
@@ -40,11 +42,11 @@ def generate(
             data=data,
             output=output,
             overwrite=overwrite,
-            columns=flags.columns(columns),
+            columns=common.columns(columns),
             answer=answer,
             base=base,
             system=system,
-            sampling=flags.sampling(max_new_tokens, temperature, top_p, top_k),
+            sampling=common.sampling(max_new_tokens, temperature, top_p, top_k),
             seed=seed,
             base_model=base_model,
             each=(lambda answer: None) if output or as_json else _print_row,
@@ -62,3 +64,57 @@ def _print_row(answer: Answer) -> None:
     from ftcli.commands.generate.tables import flat, json_line
 
     print(json_line(flat(answer)), flush=True)
+
+
+def chat(
+    run: common.Run,
+    columns: common.Columns = None,
+    base: common.Base = False,
+    system: common.System = None,
+    max_new_tokens: common.MaxNewTokens = None,
+    temperature: common.Temperature = None,
+    top_p: common.TopP = None,
+    top_k: common.TopK = None,
+    seed: common.Seed = 0,
+    base_model: common.BaseModel = None,
+    debug: Debug = False,
+) -> None:
+    """Talk to the model. A reward model scores the answers that you type."""
+    with guarded(False, debug):
+        values = common.columns(columns)
+        sampling = common.sampling(max_new_tokens, temperature, top_p, top_k)
+        session = api.chat(
+            run, base=base, system=system, sampling=sampling, seed=seed, base_model=base_model, observer=Display()
+        )
+        if sys.stdin.isatty():
+            with suppress(ImportError):
+                import readline  # noqa: F401 (it gives input() editing and history)
+            err.print("/reset starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.", style="dim")
+        with suppress(EOFError):
+            while (said := _read("> ")).strip() not in ("/exit", "/quit"):
+                if said.strip() == "/reset":
+                    session.reset()
+                elif said.strip():
+                    _turn(session, said, values)
+
+
+def _read(label: str) -> str:
+    return input(label if sys.stdin.isatty() and sys.stdout.isatty() else "")
+
+
+def _turn(session: api.Chat, said: str, values: dict[str, str]) -> None:
+    """A turn that fails or is interrupted is left out of the conversation."""
+    try:
+        if session.scores:
+            print(f"{session.say(said, columns=values, answer=_read('answer> '))['score']:.6g}", flush=True)
+        else:
+            answer = session.say(said, columns=values, stream=lambda piece: print(shown(piece), end="", flush=True))
+            print(flush=True)
+            if not answer["stopped"]:
+                err.print("(cut off: see --max-new-tokens)", style="dim")
+    except KeyboardInterrupt:
+        print()
+    except InputError as error:
+        if not sys.stdin.isatty():
+            raise
+        show_error(error)

@@ -1,4 +1,4 @@
-"""`ftcli validate`: its arguments, and what it prints."""
+"""`ftcli validate` and `ftcli schema`, which check a recipe and list its keys."""
 
 import os
 from pathlib import Path
@@ -41,3 +41,15 @@ def validate(arguments: Arguments, as_json: AsJson = False, debug: Debug = False
         if as_json:
             print_json({"valid": valid, "recipes": results})
         raise typer.Exit(0 if valid else InputError.status)
+
+
+def schema(
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print a table of keys instead.")] = False,
+) -> None:
+    """Print the recipe's JSON Schema, for completion and checks in an editor."""
+    from ftcli.recipe.keys import json_schema, reference
+
+    if markdown:
+        print(reference(), end="")
+    else:
+        print_json(json_schema())

@@ -9,8 +9,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from ftcli.commands.trained.models import Model, open_model
-from ftcli.commands.trained.stored import Stored
+from ftcli.commands.trained import Model, Stored, open_model
 from ftcli.disk.manifest import manifest_of, writing_folder
 from ftcli.disk.recognising import MANIFEST, Kind
 from ftcli.disk.staging import files_in

@@ -8,13 +8,12 @@ from ftcli.build.data import Prepared, prepare
 from ftcli.build.identity import build_identity
 from ftcli.build.run import build_run
 from ftcli.build.trainer import TrainerBuilder
-from ftcli.data.cache.counts import splits_facts
+from ftcli.data.cache.findings import splits_facts
 from ftcli.engines.devices import idle_gpu_warning
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError, RunError, is_out_of_memory, listing
 from ftcli.memory.advice import advice, described, memory_warnings, require_room
-from ftcli.memory.device import devices
-from ftcli.memory.heap import keep_freed_memory
+from ftcli.memory.device import devices, keep_freed_memory
 from ftcli.memory.plan import Plan, plan_memory
 from ftcli.model.precision import has_bf16, tf32
 from ftcli.observer import Observer

@@ -1,6 +1,8 @@
 """This process's place among those that train together. One process is the trivial case, with no group at all."""
 
+import ipaddress
 import os
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,13 +10,13 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ftcli.engines.devices import choose_device
 from ftcli.engines.launch import RENDEZVOUS
-from ftcli.engines.network import shared_interface
 from ftcli.errors import InputError
 from ftcli.recipe.machine import launched_world
 from ftcli.recipe.schema import Device
@@ -110,3 +112,31 @@ def _require_a_gpu_each(ranks: Ranks) -> None:
     gpus = len(set(ranks.gather(str(torch.cuda.get_device_properties(ranks.device).uuid))))
     if gpus < ranks.size:
         raise InputError(f"engine.processes: {ranks.size} processes would share {gpus} GPUs.\n  Start one for each.")
+
+
+def shared_interface(store: dist.Store, rank: int, size: int, first_host: str) -> str | None:
+    """The interface that leads to the first machine. None if all the ranks are on one. Every rank must call it.
+
+    Left to itself, gloo takes the address that the machine's own name resolves to. That is often a loopback address, or
+    one on a network that the other machines are not on.
+
+    The first machine's name may be a loopback address there, so the other machines say where they found it.
+    """
+    store.set(f"first_address/{rank}", _resolved(first_host))
+    seen = store.multi_get([f"first_address/{other}" for other in range(size)])
+    addresses = [address.decode() for address in seen]
+    if not (outside := [address for address in addresses if not ipaddress.ip_address(address).is_loopback]):
+        return None
+    own = _address_towards(addresses[rank] if addresses[rank] in outside else outside[0])
+    return next((name for name, held in psutil.net_if_addrs().items() if own in (one.address for one in held)), None)
+
+
+def _resolved(host: str) -> str:
+    return str(socket.getaddrinfo(host, None)[0][4][0])
+
+
+def _address_towards(address: str) -> str:
+    """This machine's address on the route to another. Connecting a datagram socket sends nothing."""
+    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 1))
+        return str(probe.getsockname()[0])

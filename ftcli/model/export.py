@@ -1,4 +1,8 @@
-"""Saving a plain transformers or PEFT folder, with the tokenizer, template and stop tokens that training used."""
+"""Saving a plain transformers or PEFT folder, with the tokenizer, template and stop tokens that training used.
+
+An update is often far smaller than the gap between two bf16 numbers, so rounding to the nearest would put most weights
+back where they began. Stochastic rounding takes either neighbour, the nearer one more often, and keeps the mean.
+"""
 
 import copy
 import zlib
@@ -15,7 +19,8 @@ from ftcli.model import carrying
 from ftcli.model.adapter import merged
 from ftcli.model.base import Base
 from ftcli.model.compatibility import write_for_older_transformers
-from ftcli.model.rounding import round_stochastically
+
+_AT_ONCE = 1 << 22  # elements
 
 
 @dataclass(frozen=True)
@@ -118,3 +123,15 @@ class Exporter:
 def _ending(name: str) -> str:
     """Checkpoints and models differ in how their names begin."""
     return ".".join(name.split(".")[-3:])
+
+
+def round_stochastically(weights: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """A value that `dtype` holds exactly stays as it is."""
+    rng = torch.Generator().manual_seed(seed)
+    result = weights.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    for exact, nearest in zip(weights.reshape(-1).split(_AT_ONCE), result.view(-1).split(_AT_ONCE), strict=True):
+        error = exact - nearest
+        other = torch.nextafter(nearest, torch.where(error > 0, torch.inf, -torch.inf).to(dtype))
+        chance = error / (other.float() - nearest)
+        nearest.copy_(torch.where(torch.rand(exact.shape, generator=rng) < chance, other, nearest))
+    return result

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from ftcli.data.inputs import input_files
-from ftcli.data.sources.run_files import is_run_file
+from ftcli.data.sources.local import is_run_file
 from ftcli.disk.manifest import in_the_way
 from ftcli.disk.recognising import MODEL_FILE
 from ftcli.errors import InputError, listing

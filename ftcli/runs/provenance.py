@@ -16,8 +16,7 @@ from ftcli.disk.recognising import MANIFEST
 from ftcli.errors import InputError
 from ftcli.recipe.machine import needs_bitsandbytes
 from ftcli.recipe.schema import Recipe
-from ftcli.runs.identity import CODE
-from ftcli.runs.model_files import Digests, fingerprint, model_digests
+from ftcli.runs.identity import CODE, Digests, fingerprint, model_digests
 from ftcli.version import __version__
 
 

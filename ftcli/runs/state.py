@@ -4,8 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from ftcli.runs.identity import Identity
-from ftcli.runs.model_files import Digests
+from ftcli.runs.identity import Digests, Identity
 
 FORMAT_VERSION = 1
 Status = Literal["running", "finished", "failed", "stopped"]

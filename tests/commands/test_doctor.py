@@ -13,7 +13,7 @@ from toys import save_model, tiny_config, tiny_model
 from ftcli import api
 from ftcli.commands.doctor import examination, random_models
 from ftcli.commands.doctor.checks import CHECKS
-from ftcli.commands.doctor.rates import forward_operations
+from ftcli.commands.doctor.speed import forward_operations
 from ftcli.recipe.models import BaseModel
 
 WRONG_KERNEL = """

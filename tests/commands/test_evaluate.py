@@ -10,8 +10,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from toys import save_model, tiny_model
 
 from ftcli import evaluate, generate
-from ftcli.commands.evaluate.intervals import Tally, compare, compare_rows
-from ftcli.commands.evaluate.text_metrics import text_metrics
+from ftcli.commands.evaluate.metrics import Tally, compare, compare_rows, text_metrics
 from ftcli.data.encode.replies import ReplyFormat
 
 SAMPLED = "trainer.sampling.max_new_tokens=4"

@@ -13,7 +13,7 @@ import yaml
 from conftest import JUDGED, ROWS, ftcli
 
 from ftcli import init, validate
-from ftcli.commands.init.examples import shipped
+from ftcli.commands.init.writing import shipped
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "one"}]
 ROUTED = [{"id": i, "Team": f"team {i % 2}", "Message (raw)": f"Question {i}"} for i in range(20)]

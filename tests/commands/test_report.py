@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ftcli import evaluate, report
-from ftcli.commands.report import charts
+from ftcli.commands.report import page as charts
 
 HOSTILE = '<script src="//a.invalid/x"></script><img src=x onerror="a()">'
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from conftest import ftcli
 
-from ftcli.engines import devices, network, ranks
+from ftcli.engines import devices, ranks
 from ftcli.errors import InputError
 from ftcli.recipe.schema import Device
 
@@ -131,8 +131,8 @@ def test_the_allocators_own_settings_are_left_alone(monkeypatch):
 def test_gloo_gets_the_interface_by_which_the_other_machines_reach_the_first(monkeypatch, resolved, expected):
     held = {"lo": "127.0.0.1", "docker0": "198.51.100.1", "cluster": "192.0.2.1"}
     addresses = {name: [SimpleNamespace(family=socket.AF_INET, address=one)] for name, one in held.items()}
-    monkeypatch.setattr(network.psutil, "net_if_addrs", lambda: addresses)
-    monkeypatch.setattr(network, "_address_towards", lambda address: address)  # this is the first machine
+    monkeypatch.setattr(ranks.psutil, "net_if_addrs", lambda: addresses)
+    monkeypatch.setattr(ranks, "_address_towards", lambda address: address)  # this is the first machine
     store = torch.distributed.HashStore()
     store.set("first_address/1", resolved[1])
-    assert network.shared_interface(store, 0, 2, resolved[0]) == expected
+    assert ranks.shared_interface(store, 0, 2, resolved[0]) == expected

@@ -11,8 +11,8 @@ import yaml
 from ftcli.data.checks import check_files
 from ftcli.recipe import foreign, keys
 from ftcli.recipe.document import RecipeError
+from ftcli.recipe.keys import reference
 from ftcli.recipe.load import dump_recipe, load_recipe
-from ftcli.recipe.reference import reference
 
 HEAD = 'base_model: owner/model\ndata:\n  train: rows.csv\n  prompt: "{text}"\n  completion: "{category}"\n'
 

@@ -3,6 +3,7 @@
 import getpass
 import json
 import os
+import platform
 import re
 import select
 import signal
@@ -16,13 +17,16 @@ from pathlib import Path
 from typing import Any
 
 from ftcli.commands.doctor.checks import CHECKS
-from ftcli.commands.doctor.installed import installed
 from ftcli.errors import InputError, closest
+from ftcli.recipe.machine import nvidia_gpus
 from ftcli.recipe.schema import Recipe
-from ftcli.results import CheckResult, Diagnosis
+from ftcli.results import CheckResult, Diagnosis, Installed
+from ftcli.version import __version__, installed_version
 
 TIMEOUT = 180  # seconds for one check
 _SECRET_NAMES = re.compile("TOKEN|SECRET|PASSWORD|KEY|PROXY", re.IGNORECASE)
+_LIBRARIES = ("torch", "triton", "transformers", "tokenizers", "peft", "accelerate", "safetensors", "pydantic")
+_EXTRAS = {"bitsandbytes": "bitsandbytes", "deepspeed": "deepspeed", "math": "math-verify"}
 
 
 def examine(recipe: Recipe | None, only: Sequence[str], each: Callable[[CheckResult], None]) -> Diagnosis:
@@ -119,3 +123,15 @@ def _anonymous(text: str, scratch: str) -> str:
     for private, public in names.items():
         text = re.sub(rf"(?<![^\W_]){re.escape(private)}(?![^\W_])", public, text)
     return text
+
+
+def installed() -> Installed:
+    """The system, the driver, and the versions of the libraries and extras."""
+    gpus = nvidia_gpus()
+    own = {"ftcli": __version__, "python": platform.python_version()}
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "driver": gpus.driver if gpus else None,
+        "versions": own | {name: installed_version(name) for name in _LIBRARIES},
+        "extras": {extra: installed_version(package) for extra, package in _EXTRAS.items()},
+    }

@@ -15,7 +15,7 @@ from ftcli.commands.doctor.checks import SkippedError, require
 from ftcli.commands.doctor.sandbox import Sandbox, Watch
 from ftcli.commands.export import export_model
 from ftcli.commands.train import Outcome
-from ftcli.commands.trained.stored import open_stored
+from ftcli.commands.trained import open_stored
 from ftcli.model.precision import DTYPES, has_bf16
 from ftcli.recipe.trainers import Precision
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ftcli.build.data import Prepared, prepare
-from ftcli.commands.trained.models import Model
+from ftcli.commands.trained import Model
 from ftcli.data.cache import findings
 from ftcli.data.cache.splits import Split
 from ftcli.data.example import Example, TokenSequence

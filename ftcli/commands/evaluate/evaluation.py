@@ -13,11 +13,10 @@ import numpy as np
 
 from ftcli.build.trainer import TrainerBuilder
 from ftcli.commands.evaluate.eval_set import EvalSet, Question
-from ftcli.commands.evaluate.intervals import Tally, compare, compare_rows
-from ftcli.commands.evaluate.text_metrics import text_metrics
+from ftcli.commands.evaluate.metrics import Tally, compare, compare_rows, text_metrics
 from ftcli.commands.generate.answering import in_parts, rollouts_of
 from ftcli.commands.generate.tables import write_rows
-from ftcli.commands.trained.models import Model, alone
+from ftcli.commands.trained import Model, alone
 from ftcli.disk.manifest import writing_folder
 from ftcli.disk.recognising import Kind
 from ftcli.errors import InputError, RunError
@@ -25,9 +24,8 @@ from ftcli.observer import Observer
 from ftcli.recipe.rewards import reward_names
 from ftcli.results import Comparison, Evaluation
 from ftcli.runs.folder import RunFolder
-from ftcli.trainers.advantages import combined
 from ftcli.trainers.base import Term
-from ftcli.trainers.grpo import entry_of
+from ftcli.trainers.grpo import combined, entry_of
 from ftcli.trainers.rollouts import EVALUATION, Drawn, Rollouts
 from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.reference import Reference

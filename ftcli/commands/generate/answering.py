@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ftcli.commands.generate.prompts import EncodedPrompt, PromptEncoder
-from ftcli.commands.trained.models import Model, open_model
-from ftcli.commands.trained.stored import open_stored
+from ftcli.commands.trained import Model, open_model, open_stored
 from ftcli.data.encode.tokens import MARK
 from ftcli.data.example import Example
 from ftcli.data.formats.conversation import Message, Part, PromptRow

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ftcli.build.tokenizer import merger_for
-from ftcli.commands.trained.models import Model
+from ftcli.commands.trained import Model
 from ftcli.data.encode.merging import has_prompt
 from ftcli.data.encode.preference_pairs import RewardMerger
 from ftcli.data.encode.tokens import UnfitError, led_by

@@ -1,18 +1,21 @@
-"""What the page shows of each run. It reads only the run folders, and they may be in use."""
+"""What the page shows of each run, with the geometry of its charts, which page.html draws as SVG.
+
+It reads only the run folders, and they may be in use.
+"""
 
 import json
+import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import markupsafe
 
-from ftcli.commands.report import charts
 from ftcli.data.inputs import input_files, is_among
 from ftcli.disk.manifest import is_our_page, sealed
 from ftcli.disk.staging import write_file
@@ -22,9 +25,69 @@ from ftcli.runs.folder import RunFolder, json_lines, open_run
 from ftcli.runs.history import History
 from ftcli.runs.state import RunState
 
+WIDTH = 440
+HEIGHT = 220
+LEFT = 66
+RIGHT = 426
+TOP = 10
+BOTTOM = 196
+_MOST_POINTS = 400
+Point = tuple[float, float]
 _ANSWERS = 8
 _LAST = ("grad_norm", "learning_rate", "tokens_per_second")
 _UNCHARTED = ("split", "step", "seconds", "scored_tokens", "computed_tokens", "perplexity", "on_policy")
+
+
+class Series(NamedTuple):
+    """One curve: a metric of one run, in training or in evaluation."""
+
+    run: int
+    split: str
+    points: Sequence[Point]
+
+
+class Chart(NamedTuple):
+    """One metric's curves and axes, ready to draw."""
+
+    name: str
+    series: list[Series]  # in pixels
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    averaged: int  # the most steps that one point stands for
+
+
+def chart(name: str, series: Sequence[Series]) -> Chart:
+    """Scales the curves to pixels. A long one is averaged down first."""
+    sizes = [math.ceil(len(one.points) / _MOST_POINTS) for one in series]
+    series = [one._replace(points=_averaged(one.points, size)) for one, size in zip(series, sizes, strict=True)]
+    xs, ys = zip(*(point for one in series for point in one.points), strict=True)
+    x_ticks = _ticks(0, max(*xs, 1), least=1)
+    y_ticks = _ticks(min(ys), max(ys))
+
+    def x(value: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * value / max(*xs, 1), 1)
+
+    def y(value: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]), 1)
+
+    drawn = [one._replace(points=[(x(a), y(b)) for a, b in one.points]) for one in series]
+    steps = [(x(tick), f"{tick:,.0f}") for tick in x_ticks if tick <= max(*xs, 1)]
+    return Chart(name, drawn, steps, [(y(tick), f"{tick:.6g}") for tick in y_ticks], max(sizes))
+
+
+def _averaged(points: Sequence[Point], size: int) -> list[Point]:
+    runs = (points[start : start + size] for start in range(0, len(points), size))
+    return [(run[-1][0], sum(value for _, value in run) / len(run)) for run in runs]
+
+
+def _ticks(low: float, high: float, least: float = 0) -> list[float]:
+    """Round values that enclose the range."""
+    if high - low <= 1e-5 * abs(high):
+        low = low - (abs(low) / 10 or 1)
+        high = high + (abs(high) / 10 or 1)
+    unit = 10.0 ** math.floor(math.log10((high - low) / 5))
+    step = max(least, next(unit * times for times in (1, 2, 5, 10) if (high - low) / (unit * times) <= 5))
+    return [index * step for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
 
 @dataclass(frozen=True)
@@ -50,7 +113,8 @@ def write_page(paths: Sequence[Path], output: Path | None, overwrite: bool) -> P
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    html = environment.get_template("page.html").render(runs=runs, charts=_charts(runs), keys=_keys(runs), box=charts)
+    box = {"WIDTH": WIDTH, "HEIGHT": HEIGHT, "LEFT": LEFT, "RIGHT": RIGHT}
+    html = environment.get_template("page.html").render(runs=runs, charts=_charts(runs), keys=_keys(runs), box=box)
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--output: {output} is not a name for a page.\n  End it with .html.")
     if any(is_among(output, input_files(state.identity.recipe)) for _, state in opened):
@@ -92,8 +156,8 @@ def _trimmed(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [row | {"prompt": "… " + row["prompt"][start:]} for row in rows] if start and len(rows) > 1 else rows
 
 
-def _charts(runs: list[Run]) -> list[charts.Chart]:
-    curves: dict[str, dict[tuple[int, str], list[charts.Point]]] = defaultdict(lambda: defaultdict(list))
+def _charts(runs: list[Run]) -> list[Chart]:
+    curves: dict[str, dict[tuple[int, str], list[Point]]] = defaultdict(lambda: defaultdict(list))
     for number, run in enumerate(runs):
         for line in run.history.lines:
             speed = {"tokens_per_second": line["computed_tokens"] / line["seconds"]} if line.get("seconds") else {}
@@ -101,7 +165,7 @@ def _charts(runs: list[Run]) -> list[charts.Chart]:
                 if name not in _UNCHARTED:
                     curves[name][number, line["split"]].append((line["step"], value))
     names = sorted(curves, key=lambda name: (name != "loss", name in _LAST))
-    return [charts.chart(n, [charts.Series(*key, points) for key, points in curves[n].items()]) for n in names]
+    return [chart(n, [Series(*key, points) for key, points in curves[n].items()]) for n in names]
 
 
 def _keys(runs: list[Run]) -> dict[str, list[str]]:

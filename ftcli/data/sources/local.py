@@ -3,13 +3,14 @@
 import glob
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from pathlib import Path, PurePath
 from typing import Any
 
 from ftcli.data.records import DataError
 from ftcli.data.sources.files import DataFile, Found
-from ftcli.data.sources.run_files import without_run_files
+from ftcli.disk.manifest import Manifest, read_manifest
 from ftcli.errors import closest, listing
 from ftcli.recipe.data import Format, Source, format_of
 from ftcli.recipe.machine import nearest_existing
@@ -111,3 +112,14 @@ def _listed(path: Path, key: str) -> list[Any]:
         return list(json.loads(path.read_bytes())[key])
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise DataError(str(path), "is not as save_to_disk writes it", "Save the data set again.") from error
+
+
+def is_run_file(path: Path, manifest_in: Callable[[Path], Manifest | None] = read_manifest) -> bool:
+    """Whether ftcli wrote it."""
+    return bool((manifest := manifest_in(path.parent)) and path.name in manifest.files)
+
+
+def without_run_files(root: Path, names: Sequence[str]) -> list[str]:
+    """Unless there is nothing else, as with runs/*/evaluations/*/*.jsonl: then they are what is meant."""
+    manifest_in = cache(read_manifest)
+    return [name for name in names if not is_run_file(root / name, manifest_in)] or list(names)

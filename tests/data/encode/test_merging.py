@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, pre_tokenizers
 from toys import BOS, CHATML, END, EOS, START, toy_tokenizer
 
 from ftcli.data.encode import tokens
-from ftcli.data.encode.words import goes_by_words
+from ftcli.data.encode.tokens import goes_by_words
 from ftcli.data.records import DataError
 from ftcli.errors import InputError
 

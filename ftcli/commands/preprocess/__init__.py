@@ -1,1 +1,0 @@
-"""What `preprocess` finds, as data."""

@@ -1,1 +1,0 @@
-"""Opening a trained run's model, for the commands that use one."""
