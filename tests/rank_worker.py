@@ -54,7 +54,7 @@ def cramped(head):
     def limited(scorer, inputs, *more):
         tree, tokens = inputs.get("ftcli_tree"), inputs["input_ids"].numel()
         too_large = tokens > 45 and tree.positions.max() + 8 < tokens if tree else tokens > 3
-        if scorer.warn and too_large:
+        if scorer.path.is_proven and too_large:
             raise torch.OutOfMemoryError("out of memory")
         return head(scorer, inputs, *more)
 
@@ -95,7 +95,7 @@ class Spies:
         """Under ZeRO-3 the check takes most of a short run, so cases on a model that others have checked skip it."""
         if not self.case.get("checked"):
             return self.check(scorer, *more)
-        scorer.eval().use(LayoutPath("tree", chunked_head=True))
+        scorer.eval().use(LayoutPath("tree", chunked_head=True, is_proven=True))
         return Verdict(scorer.path)
 
     def compare_copies(self):

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from trl.experimental.gkd import GKDConfig, GKDTrainer
 
 from benchmarks.versus_trl.job import GROUP, LEARNING_RATE, RANK, RECORDS, SAMPLE_TOKENS, Clock, Job
-from ftcli.memory.device import keep_freed_memory
+from ftcli.memory.heap import keep_freed_memory
 from ftcli.rewards.functions import Attempt, math
 
 # transformers has renamed it within the versions that ftcli supports.

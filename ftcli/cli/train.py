@@ -1,22 +1,15 @@
-"""`ftcli train`: trains in this process, or launches a process for each device, and sums the run up."""
+"""`ftcli train`: trains in this process, or launches a process for each device."""
 
-import math
 import os
-import shlex
 import sys
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.table import Table
-from rich.text import Text
 
-from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, err, guarded, out, print_json, printable, warn
-from ftcli.cli.progress import duration
-from ftcli.commands.train import Outcome
+from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, err, guarded, print_json, warn
 from ftcli.engines.launch import follow_launcher, launch
-from ftcli.results import Trained
 from ftcli.streams import outlive_readers
 from ftcli.training.stopping import StopRequest, watch_signals
 
@@ -81,7 +74,7 @@ def _process_count(recipe: "Recipe") -> int:
 
 def _train_here(recipe: "Recipe", overwrite: bool, resume_from: Path | None, as_json: bool, stop: StopRequest) -> int:
     from ftcli.cli.progress import display
-    from ftcli.cli.train import print_summary, summary
+    from ftcli.cli.summary import print_summary, summary
     from ftcli.commands.report.page import renew_page
     from ftcli.commands.train import train_on_rank
     from ftcli.engines.devices import idle_gpu_warning
@@ -99,60 +92,3 @@ def _train_here(recipe: "Recipe", overwrite: bool, resume_from: Path | None, as_
                 warn(warning)
         ranks.gather(None)
     return 128 + outcome.state.signal if outcome.state.status == "stopped" else 0
-
-
-def summary(outcome: Outcome) -> Trained:
-    """The result of a run, as `--json` prints it."""
-    state = outcome.state
-    steps = outcome.history.steps
-    evaluations = outcome.history.evaluations
-    facts: Trained = {
-        "status": state.status,
-        "output_dir": str(outcome.folder.path),
-        "steps": len(steps),
-        "planned_steps": state.steps,
-    }
-    if state.status == "stopped" or state.model_step is None:
-        return facts
-    return {
-        **facts,
-        "already_finished": outcome.already_finished,
-        "model": str(outcome.folder.model),
-        "model_step": state.model_step,
-        "seconds": sum(line["seconds"] for line in steps),
-        "computed_tokens": sum(line["computed_tokens"] for line in steps),
-        "loss": steps[-1]["loss"],
-        "eval": {"before": evaluations[0], "after": evaluations[state.model_step]} if evaluations else None,
-        "next": _next_command(outcome),
-    }
-
-
-def _next_command(outcome: Outcome) -> str:
-    return shlex.join(["ftcli", "evaluate" if outcome.prepared.eval else "chat", str(outcome.folder.path)])
-
-
-def print_summary(facts: Trained) -> None:
-    """Prints how a run ended, and its evaluation before and after."""
-    if facts["status"] == "stopped":
-        saved = "a checkpoint is saved" if facts["steps"] else "there was nothing to save"
-        out.print(f"Stopped after step {facts['steps']:,} of {facts['planned_steps']:,}; {saved}.")
-        out.print("Run the same command, without --overwrite or --resume-from, to resume.")
-        return
-    if facts["already_finished"]:
-        out.print("This run has already finished. Pass --overwrite to train it again.")
-    speed = facts["computed_tokens"] / facts["seconds"]
-    out.print(f"\nTrained to step {facts['steps']:,} in {duration(facts['seconds'])}, at {speed:,.0f} tokens/s.")
-    if facts["steps"] < facts["planned_steps"]:
-        out.print(f"It stopped early, short of {facts['planned_steps']:,}, because evaluation was no longer improving.")
-    if facts["model_step"] != facts["steps"]:
-        out.print(f"The model is that of step {facts['model_step']:,}, which evaluated best.")
-    if facts["eval"]:
-        table = Table("evaluation", box=None, pad_edge=False)
-        for name in facts["eval"]:
-            table.add_column(name, justify="right")
-        for name, before in facts["eval"]["before"].items():
-            table.add_row(Text(printable(name)), f"{before:.4f}", f"{facts['eval']['after'].get(name, math.nan):.4f}")
-        out.print(table)
-    else:
-        out.print(f"The last step's loss was {facts['loss']:.4f}. Set data.eval to compare before and after.")
-    out.print(printable(f"The model is in {facts['model']}. Try it:\n  {facts['next']}"))

@@ -13,7 +13,8 @@ from ftcli.engines.devices import idle_gpu_warning
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError, RunError, is_out_of_memory, listing
 from ftcli.memory.advice import advice, described, memory_warnings, require_room
-from ftcli.memory.device import devices, keep_freed_memory
+from ftcli.memory.device import devices
+from ftcli.memory.heap import keep_freed_memory
 from ftcli.memory.plan import Plan, plan_memory
 from ftcli.model.precision import has_bf16, tf32
 from ftcli.observer import Observer

@@ -1,8 +1,6 @@
-"""The devices that a memory plan is for, with their memory, and the setting that keeps a CPU's freed memory in use."""
+"""The devices that a memory plan is for: their kind, their number and their memory."""
 
-import ctypes
 import os
-import platform
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +11,6 @@ from ftcli.recipe.schema import Recipe
 from ftcli.recipe.values import size_in_bytes
 
 _LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))  # a container's
-_TRIM_THRESHOLD, _MMAP_MAX, _LARGEST_FAST_CHUNK = -1, -4, 1  # the numbers of mallopt's options
 
 
 @dataclass(frozen=True)
@@ -46,14 +43,3 @@ def _host_memory() -> int:
         with suppress(OSError, ValueError):
             sizes.append(int(path.read_text(encoding="ascii")))
     return min(sizes)
-
-
-def keep_freed_memory() -> None:
-    """glibc gives a micro-batch's memory back to the kernel, and the next one then faults every page in again.
-
-    Settings in the environment are left as they are.
-    """
-    is_set = "malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(name.startswith("MALLOC_") for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not is_set:
-        for option, value in ((_TRIM_THRESHOLD, -1), (_MMAP_MAX, 0), (_LARGEST_FAST_CHUNK, 0)):
-            ctypes.CDLL(None).mallopt(option, value)

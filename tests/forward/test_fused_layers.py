@@ -146,7 +146,7 @@ def test_the_budget_grows_until_a_long_shared_prompt_is_computed_once(project):
 @pytest.mark.parametrize(("environment", "is_kept"), [({}, True), ({"MALLOC_ARENA_MAX": "2"}, False)])
 def test_freed_memory_stays_unless_the_allocator_is_set_up_already(environment, is_kept):
     program = (
-        "from ftcli.memory.device import *; keep_freed_memory(); b'1' * 10**8; print(open('/proc/self/statm').read())"
+        "from ftcli.memory.heap import *; keep_freed_memory(); b'1' * 10**8; print(open('/proc/self/statm').read())"
     )
     pages = int(subprocess.check_output([sys.executable, "-c", program], env=environment).split()[1])
     assert (pages * resource.getpagesize() > 1e8) == is_kept

@@ -192,7 +192,7 @@ def room(monkeypatch):
 
         def limited(self, inputs, *more):
             made = head(self, inputs, *more)
-            if self.warn is None:  # the self-check
+            if not self.path.is_proven:  # the self-check
                 return made
             if inputs["input_ids"].numel() > tokens and made.inputs[0].requires_grad:
                 made.inputs[0].register_hook(lambda _: torch.empty(1 << 60, dtype=torch.uint8))

@@ -59,7 +59,7 @@ def test_tokens_are_averaged_over_the_step_not_over_micro_batches():
         return Scores(torch.full([count], -4.0 if count == 1 else -2.0), torch.ones(count), torch.ones(count))
 
     steps = stepper(tiny_model(), budget=1)
-    steps.engine.score = score
+    steps.runner.score = score
     assert steps.evaluate(0, *terms([example([5, 6]), example([7] * 8)]))["loss"] == 2.25
 
 

@@ -1,0 +1,69 @@
+"""What `train` says when it is done."""
+
+import math
+import shlex
+
+from rich.table import Table
+from rich.text import Text
+
+from ftcli.cli.common import out, printable
+from ftcli.cli.progress import duration
+from ftcli.commands.train import Outcome
+from ftcli.results import Trained
+
+
+def summary(outcome: Outcome) -> Trained:
+    """The result of a run, as `--json` prints it."""
+    state = outcome.state
+    steps = outcome.history.steps
+    evaluations = outcome.history.evaluations
+    facts: Trained = {
+        "status": state.status,
+        "output_dir": str(outcome.folder.path),
+        "steps": len(steps),
+        "planned_steps": state.steps,
+    }
+    if state.status == "stopped" or state.model_step is None:
+        return facts
+    return {
+        **facts,
+        "already_finished": outcome.already_finished,
+        "model": str(outcome.folder.model),
+        "model_step": state.model_step,
+        "seconds": sum(line["seconds"] for line in steps),
+        "computed_tokens": sum(line["computed_tokens"] for line in steps),
+        "loss": steps[-1]["loss"],
+        "eval": {"before": evaluations[0], "after": evaluations[state.model_step]} if evaluations else None,
+        "next": _next_command(outcome),
+    }
+
+
+def _next_command(outcome: Outcome) -> str:
+    return shlex.join(["ftcli", "evaluate" if outcome.prepared.eval else "chat", str(outcome.folder.path)])
+
+
+def print_summary(facts: Trained) -> None:
+    """Prints how a run ended, and its evaluation before and after."""
+    if facts["status"] == "stopped":
+        saved = "a checkpoint is saved" if facts["steps"] else "there was nothing to save"
+        out.print(f"Stopped after step {facts['steps']:,} of {facts['planned_steps']:,}; {saved}.")
+        out.print("Run the same command, without --overwrite or --resume-from, to resume.")
+        return
+    if facts["already_finished"]:
+        out.print("This run has already finished. Pass --overwrite to train it again.")
+    speed = facts["computed_tokens"] / facts["seconds"]
+    out.print(f"\nTrained to step {facts['steps']:,} in {duration(facts['seconds'])}, at {speed:,.0f} tokens/s.")
+    if facts["steps"] < facts["planned_steps"]:
+        out.print(f"It stopped early, short of {facts['planned_steps']:,}, because evaluation was no longer improving.")
+    if facts["model_step"] != facts["steps"]:
+        out.print(f"The model is that of step {facts['model_step']:,}, which evaluated best.")
+    if facts["eval"]:
+        table = Table("evaluation", box=None, pad_edge=False)
+        for name in facts["eval"]:
+            table.add_column(name, justify="right")
+        for name, before in facts["eval"]["before"].items():
+            table.add_row(Text(printable(name)), f"{before:.4f}", f"{facts['eval']['after'].get(name, math.nan):.4f}")
+        out.print(table)
+    else:
+        out.print(f"The last step's loss was {facts['loss']:.4f}. Set data.eval to compare before and after.")
+    out.print(printable(f"The model is in {facts['model']}. Try it:\n  {facts['next']}"))
