@@ -2,13 +2,13 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
 from ftcli.build.data import Prepared
 from ftcli.data.encode.tokens import Tokens
-from ftcli.data.packing import Packer
+from ftcli.data.packing import Layout, Packer
 from ftcli.engines.base import Engine
 from ftcli.engines.ranks import Ranks
 from ftcli.forward.compiled import compile_regions
@@ -27,8 +27,6 @@ from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.schema import DeepSpeed, Fsdp, Recipe
 from ftcli.recipe.values import size_in_bytes
 from ftcli.training.micro_batches import MicroBatchRunner
-
-_LAYOUTS = ("single", "padded", "tree")  # slowest first
 
 
 def build_policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> tuple[Any, Any | None]:
@@ -113,7 +111,7 @@ def build_runner(
 def _packer(scorer: Scorer, teacher: MicroBatchRunner | None, budget: int) -> Packer:
     """A teacher reads its student's micro-batches, so they must suit both."""
     readers = [scorer, teacher.scorer] if teacher else [scorer]
-    layout = min((reader.path.layout for reader in readers), key=_LAYOUTS.index)
+    layout = max((reader.path.layout for reader in readers), key=get_args(Layout).index)
 
     def group(length: int) -> Hashable:
         return tuple(rope_group(reader.config, length) for reader in readers)

@@ -10,7 +10,7 @@ with the one before gives every distinct prefix one token, and puts each token's
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeVar
 
@@ -21,7 +21,7 @@ from ftcli.data.example import Example, TokenSequence
 
 T = TypeVar("T")
 Indices = NDArray[np.int64]
-Layout = Literal["tree", "padded", "single"]
+Layout = Literal["tree", "shared", "padded", "single"]  # fastest first
 
 
 class Distinct(NamedTuple):
@@ -59,6 +59,8 @@ class Batch:
     targets: Targets
     positions: Indices | None = None  # [tokens], for a tree
     ends: Indices | None = None  # [tokens], for a tree
+    lasts: Indices | None = None  # [sequences], for a tree: each one's last token
+    prefixes: Indices | None = None  # [rows, tokens], for shared rows: places with equal prefixes have equal numbers
 
     @property
     def sequences(self) -> list[TokenSequence]:
@@ -80,7 +82,7 @@ def runs_of(items: Iterable[T], size: Callable[[T], int], most: int) -> Iterator
     yield run
 
 
-def shared_prefix(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
+def shared_prefix(a: NDArray[np.integer], b: NDArray[np.integer]) -> int:
     """How many tokens two sequences begin with alike."""
     length = min(len(a), len(b))
     differences = np.flatnonzero(a[:length] != b[:length])
@@ -115,7 +117,9 @@ def tree_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
         size += len(new)
     ends[path] = size
     targets = _targets(sequences, [paths[index] for index in range(len(sequences))], shift)
-    return Batch(examples, ids[None, :size], np.ones((1, size), np.int64), targets, positions[:size], ends[:size])
+    lasts = np.array([paths[index][-1] for index in range(len(sequences))])
+    mask = np.ones((1, size), np.int64)
+    return Batch(examples, ids[None, :size], mask, targets, positions[:size], ends[:size], lasts)
 
 
 def padded_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
@@ -127,6 +131,22 @@ def padded_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
         ids[row, : len(sequence)] = sequence.ids
         mask[row, : len(sequence)] = 1
     return Batch(examples, ids, mask, _targets(sequences, list(np.arange(ids.size).reshape(ids.shape)), shift))
+
+
+def shared_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
+    """Padded rows that know which of their places repeat a prefix. Targets are read at the first such place."""
+    batch = padded_batch(examples, shift)
+    sequences = batch.sequences
+    prefixes = np.arange(batch.input_ids.size).reshape(batch.input_ids.shape)
+    before = 0
+    for row, shared in _walk(sequences):
+        prefixes[row, :shared] = prefixes[before, :shared]
+        prefixes[row, len(sequences[row]) :] = prefixes[row, len(sequences[row]) - 1]
+        before = row
+    # The first place that has a number is then the one that holds its token, and never padding.
+    _, firsts, numbers = np.unique(prefixes.ravel(), return_index=True, return_inverse=True)
+    prefixes = firsts[numbers].reshape(prefixes.shape)
+    return replace(batch, targets=_targets(sequences, list(prefixes), shift), prefixes=prefixes)
 
 
 def _targets(sequences: Sequence[TokenSequence], paths: Sequence[Indices], shift: int) -> Targets:
@@ -151,7 +171,8 @@ class Packer:
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         """Lays one micro-batch's examples out for the model."""
-        return (tree_batch if self.layout == "tree" else padded_batch)(examples, self.shift)
+        lay_out = {"tree": tree_batch, "shared": shared_batch}.get(self.layout, padded_batch)
+        return lay_out(examples, self.shift)
 
     def separates(self, example: Example) -> bool:
         """Whether `cut` may put its sequences in different micro-batches."""

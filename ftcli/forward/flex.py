@@ -13,10 +13,11 @@ import torch
 import torch._functorch.config
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from ftcli.data.packing import Indices
 from ftcli.forward.transfer import on_device
+from ftcli.forward.window import Window
 
 BLOCK = 128
 _SHORTEST = 2 * BLOCK  # for a single block, torch would compile another kernel
@@ -36,7 +37,7 @@ class TreeMask(NamedTuple):
     # Four lists for each block: its partial and its full key blocks, then its partial and its full query blocks.
     counts: tuple[Tensor, ...]  # each [blocks]
     blocks: tuple[Tensor, ...]  # each [blocks, blocks]
-    window: int | None
+    window: Window | None
 
     def block_mask(self, tokens: int) -> BlockMask:
         """The same, as FlexAttention takes it."""
@@ -46,13 +47,13 @@ class TreeMask(NamedTuple):
 
         def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             seen = (key <= query) & (query < ends[key])
-            return seen & (positions[query] - positions[key] < window) if window else seen
+            return seen & (positions[key] >= window.start(positions[query])) if window else seen
 
         lists: Any = [table[None, None] for pair in zip(self.counts, self.blocks, strict=True) for table in pair]
         return BlockMask((tokens, tokens), *lists, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)  # type: ignore[misc]
 
 
-def tree_mask(positions: Indices, ends: Indices, window: int | None, device: torch.device) -> TreeMask:
+def tree_mask(positions: Indices, ends: Indices, window: Window | None, device: torch.device) -> TreeMask:
     """Sorts a tree's blocks into empty, partial and full, on the host."""
     size = max(_SHORTEST, -(-len(ends) // BLOCK) * BLOCK)
     positions = np.pad(positions, (0, size - len(ends)))
@@ -63,8 +64,8 @@ def tree_mask(positions: Indices, ends: Indices, window: int | None, device: tor
     some = (first >= first.T) & (end.max(1) > first)
     full = (first > first.T) & (end.min(1) >= first + BLOCK)
     if window:
-        some &= at.min(1)[:, None] - at.max(1) < window
-        full &= at.max(1)[:, None] - at.min(1) < window
+        some &= at.max(1) >= window.start(at.min(1))[:, None]
+        full &= at.min(1) >= window.start(at.max(1))[:, None]
     partial = some & ~full
     tables = (partial, full, partial.T, full.T)
 
@@ -77,7 +78,15 @@ def tree_mask(positions: Indices, ends: Indices, window: int | None, device: tor
     return TreeMask(uploaded(ends), uploaded(positions), counts, blocks, window)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: float | None, cap: float | None) -> Tensor:
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: TreeMask,
+    scale: float | None,
+    cap: float | None,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """The inputs are [1, heads, tokens, dim], and the result is [1, tokens, heads, dim].
 
     A pass that needs no gradient runs the same graph as one that does, so there is one forward kernel to prove.
@@ -91,8 +100,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: flo
         torch._dynamo.config.patch(recompile_limit=64),  # a graph for each kind of layer in each model
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),  # so that it fails here, if at all
     ):
-        result: Tensor = kernel()(*inputs, mask, scale, cap, _tiles(query, value))
-    result = result if trains else result.detach()
+        outputs: list[Tensor] = kernel()(*inputs, mask, scale, cap, _tiles(query, value), sinks is not None)
+    outputs = [output if trains else output.detach() for output in outputs]
+    result = outputs[0]
+    if sinks is not None:  # a sink takes its share of each query's attention away
+        result = result * torch.sigmoid(outputs[1] - sinks)[..., None].to(result.dtype)
     return result[None] if len(result) == tokens else result[None, :tokens]
 
 
@@ -127,17 +139,28 @@ def _tiles(query: Tensor, value: Tensor) -> dict[str, int]:
 
 
 def _attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: float | None, cap: float | None, tiles: Any
-) -> Tensor:
-    """What is compiled. The tensors and the result are [tokens, heads, dim]."""
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: TreeMask,
+    scale: float | None,
+    cap: float | None,
+    tiles: Any,
+    with_log_totals: bool,
+) -> list[Tensor]:
+    """What is compiled. The tensors and the result are [tokens, heads, dim]; the logsumexp is [tokens, heads]."""
 
     def capped(score: Tensor, *_: Tensor) -> Tensor:
         return torch.tanh(score / cap) * cap if cap else score
 
     q, k, v = (x[None].transpose(1, 2) for x in (query, key, value))
     blocks = mask.block_mask(query.shape[0])
-    result: Any = flex_attention(q, k, v, capped if cap else None, blocks, scale, True, kernel_options=tiles)
-    return result.transpose(1, 2).squeeze(0).contiguous()  # type: ignore[no-any-return]
+    options: dict[str, Any] = {"kernel_options": tiles} | (
+        {"return_aux": AuxRequest(lse=True)} if with_log_totals else {}
+    )
+    found: Any = flex_attention(q, k, v, capped if cap else None, blocks, scale, True, **options)
+    outputs = (found[0], found[1].lse) if with_log_totals else (found,)
+    return [output.transpose(1, 2).squeeze(0).contiguous() for output in outputs]
 
 
 @cache

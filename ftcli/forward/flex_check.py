@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import tree_batch
 from ftcli.errors import first_line
-from ftcli.forward.attention import Kind, Tree, tree_attention
+from ftcli.forward.attention import Kind, Tree, tree_attention, window_marker
 
 _BRANCHES = [[(1, 300), (2, 150)], [(1, 300), (3, 7)], [(1, 40), (4, 200)], [(5, 90)]]  # runs of a token
 _MOST_KINDS = 4
@@ -43,7 +43,8 @@ def _results(kind: Kind, device: torch.device, flex: bool) -> list[Tensor]:
     if kind.scale:  # logits of the usual size: larger ones would magnify the rounding
         drawn[0] *= drawn[0].shape[-1] ** -0.5 / kind.scale
     query, key, value = inputs = [tensor.to(device, kind.dtype).requires_grad_() for tensor in drawn]
-    options = kind.scale, 0.0, kind.cap, kind.window
-    result, _ = tree_attention(nn.Module(), query, key, value, None, *options, ftcli_tree=tree)
+    sinks = 4 + torch.randn(query.shape[1], generator=rng).to(device) if kind.has_sinks else None
+    options = window_marker(kind.window), kind.scale, 0.0, kind.cap
+    result, _ = tree_attention(nn.Module(), query, key, value, *options, s_aux=sinks, ftcli_tree=tree)
     gradients = torch.autograd.grad(result, inputs, torch.randn(result.shape, generator=rng).to(result))
     return [tensor.detach().float() for tensor in (result, *gradients)]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ftcli.data.packing import Indices
 from ftcli.forward.transfer import on_device
+from ftcli.forward.window import Window
 
 
 class _Layer(NamedTuple):
@@ -43,8 +44,9 @@ class KeyValueCache:
         """Makes room for one more token in each row, and returns their positions."""
         self._tokens = self._tokens + 1
         self._next_layer = 0
-        self._hidden: dict[int | None, Tensor] = {}
-        return self._lengths + self._tokens - 1
+        self._hidden: dict[Window | None, Tensor] = {}
+        self.positions = self._lengths + self._tokens - 1
+        return self.positions
 
     def keep(self, going: list[bool]) -> list[int]:
         """Drops the other rows, by moving the last into their places. Returns the old number of each row."""
@@ -65,7 +67,14 @@ class KeyValueCache:
         self._slots, self._lengths = self._slots[kept], self._lengths[kept]
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float | None, window: int | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        cap: float | None,
+        window: Window | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         """The inputs are [1, heads, rows, dim], and the result is [1, rows, heads, dim]."""
         layer = self._layers[self._next_layer]
@@ -76,7 +85,10 @@ class KeyValueCache:
         query = (query[0].transpose(0, 1) * scale).unflatten(1, (keys.shape[1], -1))  # [rows, key heads, repeats, dim]
         logits = torch.cat([self._by_prompt(query, layer.prompts[0].mT), query @ keys.mT], -1).float()
         logits = cap * torch.tanh(logits / cap) if cap else logits
-        shares = logits.masked_fill_(self._unseen(window), -torch.inf).softmax(-1).to(values.dtype)
+        shares = logits.masked_fill_(self._unseen(window), -torch.inf).softmax(-1)
+        if sinks is not None:
+            shares = shares * torch.sigmoid(logits.logsumexp(-1) - sinks.view(logits.shape[1:3]))[..., None]
+        shares = shares.to(values.dtype)
         on_prompt, on_own = shares.split([self._gather.shape[1], self._tokens], -1)
         mixed: Tensor = self._by_prompt(on_prompt, layer.prompts[1]) + on_own @ values
         return mixed.flatten(1, 2)[None]
@@ -88,14 +100,14 @@ class KeyValueCache:
         by_slot: Tensor = product.unflatten(2, (self.group, -1))
         return by_slot[self._slots // self.group, :, self._slots % self.group]
 
-    def _unseen(self, window: int | None) -> Tensor:
+    def _unseen(self, window: Window | None) -> Tensor:
         if window not in self._hidden:
             lengths = self._lengths[:, None]
             longest = self._gather.shape[1]
             at = torch.arange(longest + self._tokens, device=lengths.device)
             positions = torch.where(at < longest, at, at - longest + lengths)
             unseen = (at < longest) & (at >= lengths)
-            self._hidden[window] = (unseen | (positions < lengths + self._tokens - window) if window else unseen)[
-                :, None, None
-            ]
+            if window:
+                unseen |= positions < window.start(self.positions[:, None])
+            self._hidden[window] = unseen[:, None, None]
         return self._hidden[window]

@@ -17,10 +17,12 @@ import torch
 from torch import Tensor, nn
 
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.packing import Batch, Packer
+from ftcli.data.packing import Packer
 from ftcli.errors import first_line, is_out_of_memory
 from ftcli.forward.attention import UnsupportedError
-from ftcli.forward.scorer import Path, Scorer, Scores
+from ftcli.forward.decoder import Decoder
+from ftcli.forward.scorer import Path, Score, Scorer
+from ftcli.forward.transfer import on_device
 from ftcli.model.loading import head_of
 from ftcli.model.weight_roles import blocks
 
@@ -28,13 +30,14 @@ PROBE_TEXT = (
     "The ferry left at nine, so Ada walked north past the old mill and counted 47 boats before it began to rain."
 )
 # Slices of the probe's tokens. They fork early and late, one ends inside another, and one has a root of its own.
-_SHAPES = [[(0, 13)], [(0, 6), (14, 19)], [(0, 9)], [(0, 2), (17, 24)], [(11, 18)]]
+_SLICES = [[(0, 13)], [(0, 6), (14, 19)], [(0, 9)], [(0, 2), (17, 24)], [(11, 18)]]
+_DECODED = 3  # tokens at the end of each sequence
 _MOST_TOLERATED = 0.5  # in a gradient, however noisy the model: a lost one is off by 1
 
 
 def probe_examples(ids: list[int]) -> list[Example]:
     """`ids` are PROBE_TEXT's tokens."""
-    rows = [[ids[i % len(ids)] for span in shape for i in range(*span)] for shape in _SHAPES]
+    rows = [[ids[i % len(ids)] for span in spans for i in range(*span)] for spans in _SLICES]
     return [Example("probe", (TokenSequence.of(row, [0.0] + [1.0] * (len(row) - 1)),)) for row in rows]
 
 
@@ -73,7 +76,7 @@ class Probe:
     """Runs the same few sequences on each path, for the self-check to compare."""
 
     scorer: Scorer
-    score: Callable[[Batch], Scores]
+    score: Score
     share: Callable[[Any], Any]  # gives every rank the first one's value
     examples: list[Example]
 
@@ -97,16 +100,51 @@ class Probe:
         return Reading(self.share(torch.cat(rows)), gradients)
 
     def distance(self, path: Path, stock: Reading) -> Distance:
-        try:
+        """How far the path's scores and gradients are from the stock ones."""
+
+        def measure() -> Distance:
             reading = self.read(path)
-        except UnsupportedError as error:
-            return Distance(np.inf, np.inf, str(error))
-        except Exception as error:  # a model that we do not know may fail in any way
-            if is_out_of_memory(error):
-                raise
-            return Distance(np.inf, np.inf, f"it fails ({first_line(error)[:80]})")
-        scores = float((reading.scores - stock.scores).abs().mean())
-        return Distance(scores, self.share(_worst_error(reading.gradients, stock.gradients)))
+            scores = float((reading.scores - stock.scores).abs().mean())
+            return Distance(scores, self.share(_worst_error(reading.gradients, stock.gradients)))
+
+        return _unless_it_fails(measure)
+
+    def decoding_distance(self, path: Path, stock: Reading) -> Distance:
+        """The same for each sequence's last few scores, when they are computed a token at a time."""
+        sequences = [example.sequences[0] for example in self.examples]
+        expected = torch.stack([own[-_DECODED:] for own in stock.scores.split([one.targets for one in sequences])])
+
+        def measure() -> Distance:
+            self.scorer.use(path)
+            found = self.share(self.score(_Decode([one.ids for one in sequences])).cpu())
+            return Distance(float((found - expected).abs().mean()), 0.0)
+
+        return _unless_it_fails(measure)
+
+
+@dataclass(frozen=True)
+class _Decode:
+    """The Scorer's job of giving the log-probabilities of these rows' last tokens, as the sampler would."""
+
+    rows: list[Any]
+
+    def run(self, scorer: Scorer) -> Tensor:
+        decoder = Decoder(scorer, [row[:-_DECODED] for row in self.rows], [1] * len(self.rows), _DECODED)
+        ids = on_device(np.stack([row[-_DECODED:] for row in self.rows]), scorer.device, torch.int64)
+        logits = [decoder.start(), *(decoder.step(ids[:, place]) for place in range(_DECODED - 1))]
+        scorer.state_bytes = sum(state.bytes_per_row for state in decoder.memory.states.values())
+        return torch.stack(logits, 1).log_softmax(-1).gather(2, ids[..., None])[..., 0]
+
+
+def _unless_it_fails(measure: Callable[[], Distance]) -> Distance:
+    try:
+        return measure()
+    except UnsupportedError as error:
+        return Distance(np.inf, np.inf, str(error))
+    except Exception as error:  # a model that we do not know may fail in any way
+        if is_out_of_memory(error):
+            raise
+        return Distance(np.inf, np.inf, f"it fails ({first_line(error)[:80]})")
 
 
 def _worst_error(found: dict[str, Tensor], expected: dict[str, Tensor]) -> float:

@@ -11,11 +11,18 @@ from torch import Tensor, nn
 from ftcli.data.packing import Batch, Indices, Layout
 from ftcli.errors import first_line
 from ftcli.forward import attention
+from ftcli.forward.branches import leaves, path_to, plan_calls
 from ftcli.forward.head import Head, Readout, chunked_head, in_chunks, reward_head, stock_head
 from ftcli.forward.max_logits import MaxLogits
+from ftcli.forward.mixers import Branches, Memory, Mixers
+from ftcli.forward.shared_rows import Repeats, SharedRows
 from ftcli.forward.transfer import on_device
-from ftcli.model.loading import recompute_without_dropout
+from ftcli.model.loading import body_of, recompute_without_dropout
 from ftcli.model.positions import dynamic_ropes, forget_length
+
+# One more call of a token mixer takes about as long as this many tokens. A probe's is low, so that it has trunks.
+CALL_COST = {"cpu": 48, "cuda": 1024, "mps": 256}
+_PROBE_CALL_COST = 3
 
 
 class Scores(NamedTuple):
@@ -67,6 +74,8 @@ class Path:
     layout: Layout = "single"
     chunked_head: bool = False
     flex: bool = False  # for a tree
+    trunks: bool = True  # for a tree: a token mixer computes a long shared prefix once, and hands its state on
+    decodes: bool = True  # for a tree: our own cache can sample from the model
     is_proven: bool = field(default=False, compare=False)  # until it is, a kernel that fails is not replaced
 
 
@@ -94,7 +103,10 @@ class Scorer(nn.Module):
         self.max_logits = MaxLogits()
         self.kinds: set[attention.Kind] = set()
         self.warn = warn
-        self._has_tree_attention = False
+        self.shared_rows = SharedRows()
+        self.mixers = Mixers(model, self.config, self.shared_rows)
+        self.state_bytes = 0  # what the token mixers remember of one sample; the self-check measures it
+        self._is_set_for: Layout = "single"
         self._recomputed = [] if dropout else recompute_without_dropout(model)
 
     def train(self, mode: bool = True) -> "Scorer":
@@ -112,13 +124,19 @@ class Scorer(nn.Module):
 
     def use(self, path: Path) -> None:
         """Switches to this layout, attention and head."""
-        self._switch_attention(to_tree=path.layout == "tree")
+        self._set_for(path.layout)
         self.path = path
 
-    def _switch_attention(self, to_tree: bool) -> None:
-        if to_tree != self._has_tree_attention:
-            self.model.set_attn_implementation(attention.NAME if to_tree else self._stock_attention)
-            self._has_tree_attention = to_tree
+    def _set_for(self, layout: Layout) -> None:
+        """Gives the model the attention function and the hooks that batches of this layout need."""
+        if layout == self._is_set_for:
+            return
+        is_tree = layout == "tree"
+        if is_tree != (self._is_set_for == "tree"):
+            self.model.set_attn_implementation(attention.NAME if is_tree else self._stock_attention)
+            self.mixers.switch(is_tree)
+        self.shared_rows.attach(self.mixers.modules if is_tree else [body_of(self.model)] * (layout == "shared"))
+        self._is_set_for = layout
 
     def forward(self, work: Batch | Job, readout: Readout | None = None) -> Any:
         """A batch's Scores, or a job's result."""
@@ -126,16 +144,20 @@ class Scorer(nn.Module):
             if not isinstance(work, Batch):
                 return work.run(self)
             if self.scalar:
-                hidden = self.model.base_model(**self.inputs(work), use_cache=False)[0].flatten(0, 1)
+                hidden = body_of(self.model)(**self.inputs(work), use_cache=False)[0].flatten(0, 1)
                 log_probs, extra = reward_head(self.model.score, hidden, work.targets)
             else:
                 head = self.head(self.inputs(work), work.targets.distinct.source)
                 log_probs, extra = in_chunks(head, readout or Readout(), work.targets)
         return Scores(log_probs, extra, self._tensor(work.targets.weights))
 
-    def inputs(self, batch: Batch) -> dict[str, Any]:
-        """The batch as the model's keyword arguments, on the device. Attention is switched to suit its layout."""
-        self._switch_attention(to_tree=batch.ends is not None)
+    def inputs(self, batch: Batch, memory: Memory | None = None) -> dict[str, Any]:
+        """Readies the model for the batch, and returns its keyword arguments, on the device.
+
+        `memory` is to get the token mixers' state at the end of each sequence.
+        """
+        self._set_for("tree" if batch.ends is not None else "padded" if batch.prefixes is None else "shared")
+        self.shared_rows.repeats = None if batch.prefixes is None else Repeats.among(batch.prefixes, self.device)
         inputs: dict[str, Any] = {
             "input_ids": self._tensor(batch.input_ids),
             "attention_mask": self._tensor(batch.mask),
@@ -145,8 +167,17 @@ class Scorer(nn.Module):
             fallback = self._give_up_flex if self.path.is_proven else None
             tree = attention.Tree(batch.positions, batch.ends, self.max_logits, self.path.flex, self.kinds, fallback)
             inputs["ftcli_tree"] = tree
+        if batch.ends is not None and self.mixers.modules:
+            self.mixers.branches = self._branches(batch, is_for_sampling=memory is not None)
+            self.mixers.memory = memory
         self.forget_lengths()
         return inputs
+
+    def _branches(self, batch: Batch, is_for_sampling: bool) -> Branches:
+        assert batch.ends is not None and batch.lasts is not None
+        paths = [path_to(last, batch.ends) for last in (batch.lasts if is_for_sampling else leaves(batch.ends))]
+        cost = CALL_COST[self.device.type] if self.path.is_proven else _PROBE_CALL_COST
+        return Branches(plan_calls(paths, cost, self.path.trunks, padding=not is_for_sampling), self.device)
 
     def _give_up_flex(self, error: Exception) -> None:
         self.path = replace(self.path, flex=False)
@@ -155,7 +186,9 @@ class Scorer(nn.Module):
     def cached_token_bytes(self) -> int:
         """What a token's keys and values take in all layers, going by the widest that a tree has been through."""
         widths = (sum(heads * width for heads, width in kind.shapes[1:]) for kind in self.kinds)
-        return int(max(widths) * self.compute_dtype.itemsize * self.config.num_hidden_layers)
+        return int(
+            max(widths, default=self.config.hidden_size) * self.compute_dtype.itemsize * self.config.num_hidden_layers
+        )
 
     def forget_lengths(self) -> None:
         """Resets dynamic RoPE, so that a long batch does not change the next one."""
@@ -166,7 +199,7 @@ class Scorer(nn.Module):
         """Runs the model, for the logits at `rows` of its flattened input. Only within `forward`."""
         if not self.path.chunked_head:
             return stock_head(self.model(**inputs, use_cache=False).logits.flatten(0, 1)[self._tensor(rows)])
-        hidden = self.model.base_model(**inputs, use_cache=False)[0].flatten(0, 1)
+        hidden = body_of(self.model)(**inputs, use_cache=False)[0].flatten(0, 1)
         return chunked_head(self.model.get_output_embeddings(), self.config, hidden[self._tensor(rows)], keep)
 
     def autocast(self) -> torch.autocast:

@@ -14,19 +14,25 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from ftcli.data.example import Example
-from ftcli.data.packing import Batch, Packer
+from ftcli.data.packing import Packer
 from ftcli.errors import InputError, RunError, listing
 from ftcli.forward import attention, flex, head
 from ftcli.forward.flex_check import flex_fault
 from ftcli.forward.fused_layers import fuse_layers
 from ftcli.forward.probe import Distance, Probe, Reading, probe_examples
-from ftcli.forward.scorer import Path, Scorer, Scores
+from ftcli.forward.scorer import Path, Score, Scorer
 
 # The least tolerances. That on the scores is multiplied by the mean log-probability.
 _FLOOR = {
     torch.float32: Distance(5e-6, 1e-4),
     torch.float16: Distance(2e-4, 5e-2),
     torch.bfloat16: Distance(1e-3, 0.2),
+}
+_LAYOUT_NAMES = {
+    "tree": "prefix tree",
+    "shared": "padded rows with shared prefixes",
+    "padded": "padded rows",
+    "single": "one row at a time",
 }
 
 
@@ -36,10 +42,11 @@ class Verdict:
 
     path: Path
     reasons: list[str] = field(default_factory=list)  # why it is not the fastest path
+    notes: list[str] = field(default_factory=list)  # the same, for sampling
     tolerance: float = 0.0  # on the mean difference in scores
 
     def __str__(self) -> str:
-        layout = {"tree": "prefix tree", "padded": "padded rows", "single": "one row at a time"}[self.path.layout]
+        layout = _LAYOUT_NAMES[self.path.layout]
         layout += " through FlexAttention" * self.path.flex
         why = f", because {'; '.join(self.reasons)}" if self.reasons else ""
         return f"{layout}, {'chunked' if self.path.chunked_head else 'stock'} head{why}"
@@ -48,7 +55,7 @@ class Verdict:
 @torch.no_grad()
 def self_check(
     scorer: Scorer,
-    score: Callable[[Batch], Scores],
+    score: Score,
     ids: list[int],
     share: Callable[[Any], Any] = lambda value: value,
     try_flex: bool = True,
@@ -81,14 +88,14 @@ def self_check(
     else:
         verdict.reasons.append("this model computes its logits in a way of its own")
 
-    tree = replace(verdict.path, layout="tree")
-    unhandled = sorted(set(getattr(scorer.config, "layer_types", None) or ()) - attention.LAYER_TYPES)
-    if why := f"it has {listing(unhandled)} layers" if unhandled else fault(tree):
-        verdict.reasons.append(f"the prefix tree does not suit this model: {why}")
-    else:
-        verdict.path = tree
+    _choose_layout(verdict, scorer, fault)
+    tree = verdict.path
+    may_decode = tree.layout == "tree" and tree.chunked_head and not scorer.scalar
+    if may_decode and (why := probe.decoding_distance(tree, stock).beyond(tolerance.times(3))):
+        verdict.path = tree = replace(tree, decodes=False)
+        verdict.notes.append(f"Samples come from transformers' generate, because with our cache {why}")
 
-    if verdict.path == tree and try_flex and flex.suits(scorer.device):
+    if tree.layout == "tree" and try_flex and scorer.kinds and flex.suits(scorer.device):
         if why := share(flex_fault(scorer.kinds, scorer.device)) or fault(replace(tree, flex=True)):
             verdict.reasons.append(f"FlexAttention does not suit this model or GPU: {why}")
         else:
@@ -102,10 +109,29 @@ def self_check(
     return replace(verdict, tolerance=tolerance.scores)
 
 
+def _choose_layout(verdict: Verdict, scorer: Scorer, fault: Callable[[Path], str]) -> None:
+    """The tree; or the tree with each token mixer on whole paths; or rows whose linear layers share prefixes."""
+    trees = [replace(verdict.path, layout="tree")]
+    if scorer.mixers.modules:
+        trees.append(replace(trees[0], trunks=False))
+    unhandled = sorted(set(getattr(scorer.config, "layer_types", None) or ()) - attention.LAYER_TYPES)
+    for tree in trees:
+        if not (why := f"it has {listing(unhandled)} layers" if unhandled else fault(tree)):
+            verdict.path = tree
+            return
+    verdict.reasons.append(f"the prefix tree does not suit this model: {why}")
+    if verdict.path.layout == "padded" and not fault(shared := replace(verdict.path, layout="shared")):
+        verdict.path = shared
+
+
 def _stock_reading(probe: Probe) -> Reading:
     """Also makes sure that every adapter is on the model's path."""
     modules = probe.scorer.model.named_modules()
-    idle: dict[Any, str] = {module: name for name, module in modules if isinstance(module, lora.LoraLayer)}
+    idle: dict[Any, str] = {
+        module: name
+        for name, module in modules
+        if isinstance(module, lora.LoraLayer) and not isinstance(module, lora.ParamWrapper)
+    }
 
     def called(module: nn.Module, _: object) -> None:
         idle.pop(module, None)

@@ -92,6 +92,14 @@ def head_of(model: Any) -> Any:
     return model.get_output_embeddings() or getattr(model, "score", None)
 
 
+def body_of(model: Any) -> Any:
+    """The model without its head. Llama 4 misnames that part, so that `base_model` is the whole."""
+    if model.base_model is not model:
+        return model.base_model
+    inner = getattr(model, "language_model", model)
+    return getattr(inner, "model", inner)
+
+
 def parameter_shapes(model: nn.Module) -> list[tuple[str, torch.Size]]:
     """Each parameter's name and shape, from which another rank can build the same model."""
     return [(name, parameter.shape) for name, parameter in model.named_parameters()]

@@ -21,6 +21,7 @@ class Room(NamedTuple):
 
     cached: int
     prompts: int  # which are computed in one pass
+    state: int = 0  # how many cached tokens a sample's recurrent state is as large as
 
 
 class GenerationBatch(NamedTuple):
@@ -47,7 +48,7 @@ def generation_batches(
 def _alone(prompt: Prompt, first_slot: int, room: Room, together: bool) -> list[GenerationBatch]:
     """One prompt's samples, in batches of their own."""
     shared = len(prompt.ids) if together else 0
-    each = prompt.most + len(prompt.ids) - shared
+    each = room.state + prompt.most + len(prompt.ids) - shared
     rows = max(1, min(_MOST_ROWS, (room.cached - shared) // each))
     parts = np.array_split(np.arange(len(prompt.seeds)), -(-len(prompt.seeds) // rows))
     return [
@@ -72,7 +73,7 @@ def _joined(parts: list[GenerationBatch], room: Room, most_rows: int) -> list[Ge
         last = batches[-1] if batches else GenerationBatch([], [])
         rows = len(last.slots) + len(slots)
         prompt_tokens = (len(last.prompts) + 1) * len(prompt.ids)
-        cached = prompt_tokens + rows * longest_sample
+        cached = prompt_tokens + rows * (room.state + longest_sample)
         if not batches or rows > most_rows or prompt_tokens > room.prompts or cached > room.cached:
             batches.append(GenerationBatch([], []))
             longest_sample = prompt.most

@@ -15,10 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ftcli.data.example import Example, TokenSequence
-from ftcli.data.packing import Batch, Indices, tree_batch
 from ftcli.errors import RunError
-from ftcli.forward.kv_cache import KeyValueCache
+from ftcli.forward.decoder import Decoder
 from ftcli.forward.readouts import allowed
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.forward.transfer import Download, on_device
@@ -122,7 +120,8 @@ class _Draws:
 
 def can_use_cache(scorer: Scorer) -> bool:
     """Not where RoPE's frequencies change with the length: cached keys would go stale."""
-    return scorer.path.layout == "tree" and scorer.path.chunked_head and not rope_group(scorer.config, 1)
+    path = scorer.path
+    return path.layout == "tree" and path.chunked_head and path.decodes and not rope_group(scorer.config, 1)
 
 
 @dataclass(frozen=True)
@@ -144,43 +143,22 @@ def sample_with_cache(
     """The samples, prompt after prompt, and how many tokens were computed. Only within the Scorer's forward pass."""
     draws = _Draws(prompts, settings, LAG.get(scorer.device.type, 0))
     counts = [len(prompt.seeds) for prompt in prompts]
-    marked = [TokenSequence(prompt.ids, np.ones(len(prompt.ids), np.float32)) for prompt in prompts]
-    tree = tree_batch([Example("", (sequence,)) for sequence in marked], shift=0)
-    paths = _paths(tree, len(prompts))
-    cache = KeyValueCache(paths, counts, max(prompt.most for prompt in prompts), scorer.device)
-
-    def logits(inputs: dict[str, Any], at: Sequence[int]) -> Tensor:
-        head = scorer.head(inputs, np.array(at))
-        return head.logits(*head.inputs)
-
+    decoder = Decoder(scorer, [prompt.ids for prompt in prompts], counts, max(prompt.most for prompt in prompts))
     rows = list(range(sum(counts)))
-    computed = tree.input_ids.size
-    first = logits(scorer.inputs(tree) | {"ftcli_cache": cache}, [path[-1] for path in paths])
-    ids = draws.draw(first[on_device(np.repeat(np.arange(len(prompts)), counts), scorer.device)], rows)
+    ids = draws.draw(decoder.start(), rows)
     while True:
-        kept = cache.keep([draws.is_going(row) for row in rows])
+        kept = decoder.keep([draws.is_going(row) for row in rows])
         if not agree(bool(kept)):
             break
         if len(kept) < len(rows):
             rows = [rows[place] for place in kept]
             ids = ids[on_device(kept, scorer.device, torch.int64)]
-        if not rows:  # a sharded model's other ranks need this one's part in every pass
-            logits(scorer.inputs(tree_batch([Example("", (TokenSequence.of([0], [0]),))])), [0])
-            continue
-        inputs = {"input_ids": ids[None], "position_ids": cache.advance()[None], "ftcli_cache": cache}
-        ids = draws.draw(logits(inputs | {"attention_mask": torch.ones_like(ids[None])}, range(len(rows))), rows)
-        computed += len(rows)
+        if rows:
+            ids = draws.draw(decoder.step(ids), rows)
+        else:
+            decoder.idle()
     draws.read()
-    return draws.samples, computed
-
-
-def _paths(tree: Batch, count: int) -> list[Indices]:
-    """Where each sequence's tokens are. Every one is a target but its first, which is the root above them."""
-    assert tree.positions is not None and tree.ends is not None
-    roots = np.flatnonzero(tree.positions == 0)
-    firsts = dict(zip(tree.input_ids[0, roots].tolist(), roots.tolist(), strict=True))
-    later = [tree.targets.source[tree.targets.sequence == index] for index in range(count)]
-    return [np.array([firsts[int(s.ids[0])], *rest]) for s, rest in zip(tree.sequences, later, strict=True)]
+    return draws.samples, decoder.computed_tokens
 
 
 def sample_with_generate(

@@ -160,7 +160,7 @@ class MicroBatchRunner:
         room = self._room()
 
         def batches(halvings: int) -> list[list[GenerationBatch]]:
-            smaller = Room(room.cached >> halvings, room.prompts >> halvings)
+            smaller = Room(room.cached >> halvings, room.prompts >> halvings, room.state)
             return generation_batches(prompts, self.ranks.size, smaller, together=can_use_cache(self.scorer))
 
         by_rank = batches(self._generation_halvings)
@@ -183,12 +183,16 @@ class MicroBatchRunner:
         """On a GPU the cache gets a share of the memory that is free now, on the rank that has least."""
         tokens = CACHE_BUDGETS * self.packer.budget
         device = self.scorer.device
-        if device.type != "cuda" or not can_use_cache(self.scorer):
+        if not can_use_cache(self.scorer):
             return Room(tokens, tokens)
+        token_bytes = self.scorer.cached_token_bytes()
+        state = self.scorer.state_bytes // token_bytes
+        if device.type != "cuda":
+            return Room(tokens, tokens, state)
         used = torch.cuda.memory_allocated(device)
         reachable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
         free = min(self.ranks.gather(min(reachable, self.capacity or reachable) - used))
-        return Room(max(0, int(CACHE_SHARE * free / self.scorer.cached_token_bytes())), tokens)
+        return Room(max(0, int(CACHE_SHARE * free / token_bytes)), tokens, state)
 
     @torch.no_grad()
     def _sample(self, by_rank: list[list[GenerationBatch]], settings: Settings) -> _Own:
