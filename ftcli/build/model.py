@@ -12,6 +12,7 @@ from ftcli.data.packing import Layout, Packer
 from ftcli.engines.base import Engine
 from ftcli.engines.ranks import Ranks
 from ftcli.forward.compiled import compile_regions
+from ftcli.forward.expert_lora import expert_adapters, is_low_rank_capable
 from ftcli.forward.probe import PROBE_TEXT, probe_examples
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import Verdict, self_check
@@ -20,6 +21,7 @@ from ftcli.model.base import Base
 from ftcli.model.loading import checkpoint_activations, hollow_model, load_model, parameter_shapes, train_text_weights
 from ftcli.model.positions import rope_group
 from ftcli.model.precision import DTYPES, tf32
+from ftcli.model.quantised import SETTINGS
 from ftcli.model.summary import what_trains
 from ftcli.observer import Observer
 from ftcli.optim.two_stage import WEIGHT
@@ -39,8 +41,14 @@ def build_policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Obs
     adapter, rows = make_trainable(model, recipe, base, prepared.stop_ids[0], markers, ranks, hollow)
     if recipe.trainer.activation_checkpointing is True:
         checkpoint_activations(model)
-    for line in what_trains(model, [prepared.merger.tokens.spelling(row) for row in rows]):
+    if stored := base.dequantised_from:
+        keep = f". base_model.quantization: {stored} would keep it so" * (stored in SETTINGS and bool(recipe.adapter))
+        observer.note(f"The checkpoint is quantised as {stored}, and is held at full size for training{keep}")
+    spelt = [prepared.merger.tokens.spelling(row) for row in rows]
+    for line in what_trains(model, spelt, is_balanced=bool(recipe.trainer.router_balancing)):
         observer.note(line)
+    if not all(map(is_low_rank_capable, expert_adapters(model))):
+        observer.warn("These experts are of an unusual kind, so LoRA makes a full-size copy of them in every pass")
     return model, adapter
 
 

@@ -11,6 +11,8 @@ from ftcli.build.engine import build_engine
 from ftcli.build.model import build_policy, build_runner
 from ftcli.build.trainer import TrainerBuilder
 from ftcli.engines.base import Engine
+from ftcli.errors import InputError
+from ftcli.forward.mixers import missing_kernels
 from ftcli.forward.probe import PROBE_TEXT, probe_examples
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import Verdict
@@ -48,11 +50,15 @@ def build_run(
     model, adapter = build_policy(recipe, builder.prepared, ranks, observer)
     trained, total = parameter_counts(model)  # before the engine shards them
     scorer = Scorer(model, ranks.device, dtype, options.has_dropout, observer.warn_from_rank)
+    if options.router_balancing and not scorer.routing.has_logits:
+        raise InputError(
+            "trainer.router_balancing: this model has no routers whose logits transformers shows.\n  Remove the key."
+        )
     engine = build_engine(recipe, scorer, ranks)
     tokens = builder.prepared.merger.tokens
     runner, verdict = build_runner(scorer, engine, engine.lockstep, recipe, tokens, ranks, observer, builder.teacher)
     trainer = make_trainer(runner)
-    _announce(builder, verdict)
+    _announce(builder, scorer, verdict)
 
     state = RunState(
         format_version=FORMAT_VERSION,
@@ -71,7 +77,7 @@ def build_run(
     )
     loss_scale = LossScale(enabled=dtype == torch.float16)
     writer = _build_writer(builder, state, folder, engine, adapter, loss_scale)
-    stepper = Stepper(engine, runner, options.seed, loss_scale, _qk_clip(builder, runner))
+    stepper = Stepper(engine, runner, options.seed, loss_scale, _qk_clip(builder, runner), options.router_balancing)
     rate = replace(builder.prepared.rate, warmup=state.warmup_steps)
     return Run(options, trainer, stepper, builder.reference, rate, writer, stop, observer)
 
@@ -88,7 +94,7 @@ def _score_reference(builder: TrainerBuilder, start: Start, folder: RunFolder) -
         gc.collect()
 
 
-def _announce(builder: TrainerBuilder, verdict: Verdict) -> None:
+def _announce(builder: TrainerBuilder, scorer: Scorer, verdict: Verdict) -> None:
     """Says where the run is and on which path, as a warning if that is not the fastest."""
     ranks = builder.ranks
     where = (
@@ -96,6 +102,12 @@ def _announce(builder: TrainerBuilder, verdict: Verdict) -> None:
     )
     say = builder.observer.warn if verdict.reasons else builder.observer.note
     say(f"Running on {where} in {builder.recipe.trainer.precision}: {verdict}")
+    for note in verdict.notes if builder.recipe.trainer.sampling_options else ():
+        builder.observer.warn(note)
+    if ranks.device.type == "cuda" and (missing := missing_kernels(scorer.mixers.modules)):
+        builder.observer.warn(
+            f"This model's token mixers are far slower without their kernels. Run pip install {' '.join(missing)}"
+        )
 
 
 def _build_writer(

@@ -104,6 +104,8 @@ class DeepSpeedEngine(Engine):
                 parameter.data = parameter.data.bfloat16()
             if sharder is not None:
                 sharder._convert_to_zero_parameters([parameter])  # the public way takes a whole module at once
+        for module in scorer.whole_modules if sharder is not None else ():
+            self.deepspeed.utils.set_z3_leaf_module(module, True)
         if sharder is not None and (head := head_of(scorer.model)) is not None:
             for parameter in head.parameters():  # the chunked head reads these without calling their module
                 self.deepspeed.zero.register_external_parameter(scorer, parameter)

@@ -35,7 +35,15 @@ LAYER_TYPES = {
 MERGE_UP_TO = 128  # short branches share a block, to save kernel launches
 SPLIT_ABOVE = 1024  # queries in a masked block, to bound the mask
 # Arguments that reach an attention function and have no bearing on its result.
-_INERT = {"position_ids", "cache_position", "use_cache", "return_dict", "labels", "logits_to_keep"}
+_INERT = {
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "return_dict",
+    "labels",
+    "logits_to_keep",
+    "output_router_logits",
+}
 
 
 class UnsupportedError(Exception):

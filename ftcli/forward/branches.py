@@ -18,6 +18,7 @@ import numpy as np
 
 from ftcli.data.packing import Indices, shared_prefix
 
+CALL_COST = {"cpu": 48, "cuda": 1024, "mps": 256}  # one more call takes about as long as this many tokens
 _LEAST_AFTER_A_TRUNK = 2  # a layer takes one token after a state for decoding, which has no backward pass
 
 

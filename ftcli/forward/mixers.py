@@ -7,9 +7,11 @@ inside it still see each distinct token once.
 
 import copy
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,12 +26,26 @@ from ftcli.forward.transfer import on_device
 from ftcli.model.loading import text_modules
 
 _CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
+# By a word in the names of a model's own functions: the module that has their kernels, and its package.
+_KERNELS = {
+    "causal_conv1d": ("causal_conv1d", "causal-conv1d"),
+    "delta_": ("fla", "flash-linear-attention"),
+    "mamba_inner": ("mamba_ssm", "mamba-ssm"),
+    "mamba2_": ("mamba_ssm", "mamba-ssm"),
+}
 
 
 def token_mixers(model: Any) -> list[nn.Module]:
     """The modules that have a convolution over tokens, which recurrent layers begin with too."""
     modules = text_modules(model).values()
     return [module for module in modules if any(isinstance(child, nn.Conv1d) for child in module.children())]
+
+
+def missing_kernels(mixers: Sequence[nn.Module]) -> list[str]:
+    """The packages that transformers would use for these mixers on a GPU, and that are not installed."""
+    names = {name for mixer in mixers for name in vars(sys.modules[type(mixer).__module__])}
+    wanted = {package for name in names for word, package in _KERNELS.items() if word in name}
+    return sorted(package for module, package in wanted if find_spec(module) is None)
 
 
 class State(LinearAttentionLayer):

@@ -11,18 +11,18 @@ from torch import Tensor, nn
 from ftcli.data.packing import Batch, Indices, Layout
 from ftcli.errors import first_line
 from ftcli.forward import attention
-from ftcli.forward.branches import leaves, path_to, plan_calls
+from ftcli.forward.branches import CALL_COST, leaves, path_to, plan_calls
+from ftcli.forward.expert_lora import expert_adapters, use_low_rank_products
 from ftcli.forward.head import Head, Readout, chunked_head, in_chunks, reward_head, stock_head
 from ftcli.forward.max_logits import MaxLogits
 from ftcli.forward.mixers import Branches, Memory, Mixers
+from ftcli.forward.routing import Routing
 from ftcli.forward.shared_rows import Repeats, SharedRows
 from ftcli.forward.transfer import on_device
 from ftcli.model.loading import body_of, recompute_without_dropout
 from ftcli.model.positions import dynamic_ropes, forget_length
 
-# One more call of a token mixer takes about as long as this many tokens. A probe's is low, so that it has trunks.
-CALL_COST = {"cpu": 48, "cuda": 1024, "mps": 256}
-_PROBE_CALL_COST = 3
+_PROBE_CALL_COST = 3  # so low that the self-check's short sequences have trunks
 
 
 class Scores(NamedTuple):
@@ -40,6 +40,16 @@ class Job(Protocol):
     """Other work that needs the model's weights, which a sharded engine gathers only for a forward pass."""
 
     def run(self, scorer: "Scorer") -> Any: ...
+
+
+@dataclass(frozen=True)
+class HiddenStatesOf:
+    """The job of running the model without its head."""
+
+    batch: Batch
+
+    def run(self, scorer: "Scorer") -> Tensor:
+        return scorer.hidden_states(scorer.inputs(self.batch))
 
 
 @dataclass(frozen=True)
@@ -105,6 +115,8 @@ class Scorer(nn.Module):
         self.warn = warn
         self.shared_rows = SharedRows()
         self.mixers = Mixers(model, self.config, self.shared_rows)
+        self.routing = Routing(model, device)
+        use_low_rank_products(model)
         self.state_bytes = 0  # what the token mixers remember of one sample; the self-check measures it
         self._is_set_for: Layout = "single"
         self._recomputed = [] if dropout else recompute_without_dropout(model)
@@ -144,7 +156,7 @@ class Scorer(nn.Module):
             if not isinstance(work, Batch):
                 return work.run(self)
             if self.scalar:
-                hidden = body_of(self.model)(**self.inputs(work), use_cache=False)[0].flatten(0, 1)
+                hidden = self.hidden_states(self.inputs(work))
                 log_probs, extra = reward_head(self.model.score, hidden, work.targets)
             else:
                 head = self.head(self.inputs(work), work.targets.distinct.source)
@@ -170,6 +182,8 @@ class Scorer(nn.Module):
         if batch.ends is not None and self.mixers.modules:
             self.mixers.branches = self._branches(batch, is_for_sampling=memory is not None)
             self.mixers.memory = memory
+        if self.routing.wants_logits:
+            inputs["output_router_logits"] = True
         self.forget_lengths()
         return inputs
 
@@ -199,8 +213,18 @@ class Scorer(nn.Module):
         """Runs the model, for the logits at `rows` of its flattened input. Only within `forward`."""
         if not self.path.chunked_head:
             return stock_head(self.model(**inputs, use_cache=False).logits.flatten(0, 1)[self._tensor(rows)])
-        hidden = body_of(self.model)(**inputs, use_cache=False)[0].flatten(0, 1)
+        hidden = self.hidden_states(inputs)
         return chunked_head(self.model.get_output_embeddings(), self.config, hidden[self._tensor(rows)], keep)
+
+    def hidden_states(self, inputs: dict[str, Any]) -> Tensor:
+        """What the head is given, [tokens, width]."""
+        hidden: Tensor = body_of(self.model)(**inputs, use_cache=False)[0]
+        return hidden.flatten(0, 1)
+
+    @property
+    def whole_modules(self) -> list[nn.Module]:
+        """Those whose parts are called a varying number of times, or not at all, so must be gathered together."""
+        return [*self.mixers.modules, *expert_adapters(self.model)]
 
     def autocast(self) -> torch.autocast:
         """The context in which the model computes."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ftcli.forward.head import CHUNK_LOGITS, CHUNK_ROWS_AT_LEAST
 from ftcli.memory.parameter_count import ParameterCount
 from ftcli.memory.workload import Load
-from ftcli.model.loading import expert_count
+from ftcli.model.loading import expert_count, experts_per_token, setting
 
 
 @dataclass(frozen=True)
@@ -17,9 +17,7 @@ class Activations:
     on_cpu: bool
 
     def _setting(self, *names: str, default: int = 0) -> int:
-        """The first that the config has; where there is one for each layer, the largest."""
-        value = next(filter(None, (getattr(self.model.config, name, None) for name in names)), default)
-        return int(max(value) if isinstance(value, list | tuple) else value)
+        return setting(self.model.config, *names, default=default)
 
     @property
     def layers(self) -> int:
@@ -41,6 +39,19 @@ class Activations:
     def key_width(self) -> int:
         return self._setting("num_key_value_heads", default=self.heads) * self.head_width
 
+    @property
+    def attention_layers(self) -> int:
+        kinds = getattr(self.model.config, "layer_types", None) or ()
+        return self.layers - sum(kind in ("linear_attention", "conv", "mlp", "moe") for kind in kinds)
+
+    def _mixer(self, load: Load) -> int:
+        """One token mixer. Without a kernel it pads each row to whole chunks, and keeps far more."""
+        mixers = self.model.mixers
+        if mixers.has_kernels and not self.on_cpu:
+            return sum(rows * length for rows, length in load.mixer_calls) * 4 * mixers.width * self.size
+        places = sum(rows * -(-length // mixers.chunk) * mixers.chunk for rows, length in load.mixer_calls)
+        return places * mixers.reference_bytes
+
     def _mlp(self) -> int:
         """Elements for a token. A gate keeps two products and its activation, as does GPT-2's written-out GELU."""
         inner = self._setting("intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size", default=4 * self.hidden)
@@ -49,7 +60,7 @@ class Activations:
             return inner * (5 if "gelu_new" in named else 4 - self.model.fused_mlp if self.model.gated else 2)
         each = self._setting("moe_intermediate_size", default=inner)
         shared = self._setting("shared_expert_intermediate_size", default=self._setting("n_shared_experts") * each)
-        return self._setting("num_experts_per_tok", default=1) * (4 * each + 2 * self.hidden) + 4 * shared
+        return experts_per_token(self.model.config) * (4 * each + 2 * self.hidden) + 4 * shared
 
     def _dropout(self) -> int:
         """Elements for a token. Each adapter keeps a mask and its own dropped input, in place of the shared one.
@@ -72,7 +83,8 @@ class Activations:
         casts = self.size == 2 and (not adapted or model.dora_widths)
         inputs = hidden * (5 if casts else 2) + query_width + model.dora_widths * 2 // self.layers
         keys = self.key_width if self.on_cpu and not capped else query_width
-        elements = load.tokens * (inputs + self._mlp()) + 2 * (load.queries * query_width + load.keys * keys)
+        attention = 2 * (load.queries * query_width + load.keys * keys)
+        elements = load.tokens * (inputs + self._mlp()) + attention * self.attention_layers // self.layers
         elements += load.tokens * self._dropout()
         return load.tokens * norms + self.size * elements + capped * 8 * self.heads * load.pairs  # no fused kernel caps
 
@@ -80,7 +92,10 @@ class Activations:
         """The backward pass adds about a layer's worth, and the head's gradient comes in two parts to be summed."""
         layer = self.layer(load)
         vocabulary = self._setting("vocab_size")
-        kept = layer + self.layers * load.tokens * self.hidden * 4 if recompute else self.layers * layer
+        kept = self.layers * layer + self.model.mixers.number * self._mixer(load)
+        layer += self._mixer(load)
+        if recompute:
+            kept = layer + self.layers * load.tokens * self.hidden * 4
         rows = min(load.scored, max(CHUNK_ROWS_AT_LEAST, CHUNK_LOGITS // vocabulary))
         return kept + max(layer, 4 * (logit_copies * rows * vocabulary + 2 * self.model.head))
 

@@ -73,7 +73,7 @@ def _alternatives(plan: Plan) -> Iterator[tuple[str, str, Plan]]:
     if not isinstance(recipe.optimizer, MuonClip):
         adapted = having(adapter=recipe.adapter or Lora())
         yield "adapter", "adapter.type=lora", adapted
-        if on_ddp:
+        if on_ddp and plan.prepared.base.dequantised_from in (None, Quantization.NF4):
             words = "adapter.type=lora and " * (not recipe.adapter) + "base_model.quantization=nf4"
             yield "adapter", words, adapted.changed("base_model", quantization=Quantization.NF4)
     for cap in _halves(max(len(sequence) for step in plan.steps for one in step for sequence in one.sequences)):

@@ -3,18 +3,31 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
 from ftcli.forward.fused_layers import is_rms_norm, is_silu_mlp
+from ftcli.forward.mixers import missing_kernels, token_mixers
 from ftcli.model.adapter import add_lora, add_lora_like, can_switch_off
 from ftcli.model.base import Base
-from ftcli.model.loading import head_of, skeleton, train_text_weights
+from ftcli.model.loading import head_of, setting, skeleton, train_text_weights
 from ftcli.model.weight_roles import LINEAR, blocks, hidden_matrices
 from ftcli.recipe.models import ContinuedLora, Lora
+
+_TRIAL_TOKENS = 256
+
+
+class MixerSizes(NamedTuple):
+    """A model's token mixers, going by the first."""
+
+    number: int = 0
+    width: int = 0  # the outputs of its linear layers
+    chunk: int = 1  # tokens that its reference code takes at a time
+    reference_bytes: int = 0  # what that code keeps of a token for the backward pass
+    has_kernels: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,7 @@ class ParameterCount:
     gated: bool  # its MLP
     fused_mlp: bool  # see forward/fused_layers.py
     fused_norms: bool
+    mixers: MixerSizes
     can_recompute: bool
     can_switch_off: bool
 
@@ -46,6 +60,7 @@ def count_parameters(base: Base, adapter: Lora | ContinuedLora | None) -> Parame
     head = head_of(model)
     layers = blocks(model)
     quantisable = _count(m.weight for m in model.modules() if type(m) in LINEAR and m is not head)
+    mixers = _mixer_sizes(token_mixers(model), setting(base.config, "hidden_size"))
     with torch.device("meta"):
         if isinstance(adapter, ContinuedLora):
             add_lora_like(model, base, adapter, [])
@@ -73,17 +88,41 @@ def count_parameters(base: Base, adapter: Lora | ContinuedLora | None) -> Parame
         gated=any("gate" in name or ".w3." in name for name in parameters),
         fused_mlp=any(map(is_silu_mlp, model.modules())),
         fused_norms=any(map(is_rms_norm, model.modules())),
+        mixers=mixers,
         can_recompute=model.supports_gradient_checkpointing,
         can_switch_off=can_switch_off(model),
     )
+
+
+def _mixer_sizes(mixers: list[Any], hidden: int) -> MixerSizes:
+    """Runs one on tensors that have no memory behind them, and adds up those that autograd keeps."""
+    if not mixers:
+        return MixerSizes()
+    mixer = mixers[0]
+    width = sum(layer.out_features for layer in mixer.modules() if isinstance(layer, nn.Linear)) or hidden
+    kept: dict[Any, int] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        kept[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    try:
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            mixer(torch.empty(1, _TRIAL_TOKENS, hidden, device="meta", requires_grad=True))
+        weights = {parameter.untyped_storage() for parameter in mixer.parameters()}
+        per_token = sum(size for storage, size in kept.items() if storage not in weights) // _TRIAL_TOKENS
+    except Exception:  # it takes other inputs, or looks at their values
+        per_token = 32 * width
+    chunk = getattr(mixer, "chunk_size", 64 if hasattr(mixer, "A_log") else 1)
+    return MixerSizes(len(mixers), width, chunk, per_token, has_kernels=not missing_kernels(mixers))
 
 
 def _norm_width(name: str, parameter: Tensor, config: Any) -> int:
     """A norm that is as wide as one attention head is applied to each."""
     if not re.search(r"(norm|ln)\w*\.(original_module\.)?weight$", name):
         return 0
-    per_head = parameter.numel() == getattr(config, "head_dim", None)
-    heads = getattr(config, "num_key_value_heads" if ".k_" in name else "num_attention_heads", None)
+    per_head = parameter.numel() == setting(config, "head_dim")
+    heads = setting(config, "num_key_value_heads" if ".k_" in name else "num_attention_heads")
     return parameter.numel() * ((heads or 1) if per_head else 1)
 
 

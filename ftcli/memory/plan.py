@@ -6,6 +6,7 @@ from typing import Any
 
 from ftcli.build.data import Prepared
 from ftcli.data.example import Example
+from ftcli.forward.branches import CALL_COST
 from ftcli.memory.device import Devices
 from ftcli.memory.estimate import Estimate, Resident, estimate
 from ftcli.memory.parameter_count import ParameterCount, count_parameters
@@ -38,7 +39,9 @@ class Plan:
     @cached_property
     def estimate(self) -> Estimate:
         cap = self.recipe.preprocessing.global_max_sequence_length or self.prepared.merger.cap
-        heaviest = list(loads(self.steps, int(self.recipe.trainer.micro_batch_tokens), self.devices.count, cap))
+        call_cost = CALL_COST[self.devices.kind] if self.model.mixers.number else None
+        budget = int(self.recipe.trainer.micro_batch_tokens)
+        heaviest = list(loads(self.steps, budget, self.devices.count, cap, call_cost))
         return estimate(self.recipe, self.model, self._resident(), self.devices, heaviest)
 
     def _resident(self) -> list[Resident]:

@@ -9,6 +9,7 @@ from ftcli.build.data import Prepared
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer, tree_batch
 from ftcli.forward.attention import Tree
+from ftcli.forward.branches import leaves, path_to, plan_calls
 from ftcli.recipe.trainers import Common
 from ftcli.trainers.rollouts import prompt_of
 
@@ -25,6 +26,7 @@ class Load(NamedTuple):
     keys: int
     pairs: int
     prompt: int  # the longest
+    mixer_calls: Sequence[tuple[int, ...]] = ()  # the rows and length of each call of a token mixer
 
 
 def heavy_steps(prepared: Prepared) -> list[list[Example]]:
@@ -64,8 +66,10 @@ def sharing_budget(steps: Sequence[Sequence[Example]], least: int) -> int:
     return next(budget for budget in budgets if computed(budget) <= 1.2 * fewest)
 
 
-def loads(steps: Sequence[Sequence[Example]], budget: int, ranks: int, cap: int | None) -> Iterator[Load]:
-    """The sizes of each step's largest micro-batches, at this budget of tokens."""
+def loads(
+    steps: Sequence[Sequence[Example]], budget: int, ranks: int, cap: int | None, call_cost: int | None = None
+) -> Iterator[Load]:
+    """The sizes of each step's largest micro-batches, at this budget of tokens. `call_cost` is for token mixers."""
     packer = Packer("tree", budget)
     for step in steps:
         cut = [Example("", tuple(TokenSequence(s.ids[:cap], s.weights[:cap]) for s in one.sequences)) for one in step]
@@ -77,4 +81,10 @@ def loads(steps: Sequence[Sequence[Example]], budget: int, ranks: int, cap: int 
             queries, keys = sizes.sum(0).tolist()
             pairs = int(sizes.prod(1).sum())
             prompt = max(len(prompt_of(one)) for one in micro)
-            yield Load(batch.input_ids.size, len(batch.targets.ids), queries, keys, pairs, prompt)
+            calls = (
+                plan_calls([path_to(leaf, batch.ends) for leaf in leaves(batch.ends)], call_cost, True)
+                if call_cost
+                else []
+            )
+            shapes = [call.tokens.shape for call in calls]
+            yield Load(batch.input_ids.size, len(batch.targets.ids), queries, keys, pairs, prompt, shapes)

@@ -19,7 +19,15 @@ from ftcli.model.adapter_names import AdapterNames
 from ftcli.model.base import Base, explained, saves_embeddings, trained_rows
 from ftcli.model.loading import has_text_only_class, load_model, text_modules
 from ftcli.model.quantised import dequantise, quantised_layers, stored_as
-from ftcli.model.targets import adapted_layers, ends_with, row_owners, saved_modules, short_names, tied_ends
+from ftcli.model.targets import (
+    adapted_experts,
+    adapted_layers,
+    ends_with,
+    row_owners,
+    saved_modules,
+    short_names,
+    tied_ends,
+)
 from ftcli.model.weight_roles import shape_of
 from ftcli.recipe.models import BaseModel, ContinuedLora, Lora
 
@@ -36,6 +44,7 @@ def add_lora(model: Any, base: Base, lora: Lora, token_rows: Sequence[int]) -> A
         lora_alpha=int(lora.alpha) if float(lora.alpha).is_integer() else lora.alpha,  # type: ignore[arg-type]
         lora_dropout=lora.dropout,
         target_modules=names,
+        target_parameters=adapted_experts(model, lora, saved) or None,
         use_rslora=lora.rslora,
         use_dora=lora.dora,
         modules_to_save=short_names(saved, model) or None,

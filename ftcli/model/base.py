@@ -21,7 +21,7 @@ from transformers import (
 
 from ftcli.errors import FtcliError, InputError, RunError, causes, first_line, full_disk, is_out_of_memory
 from ftcli.model.carrying import base_file
-from ftcli.model.quantised import SETTINGS, stored_as
+from ftcli.model.quantised import CAN_DEQUANTISE, SETTINGS, stored_as
 from ftcli.recipe.models import BaseModel
 
 
@@ -38,6 +38,7 @@ class Base:
     warnings: tuple[str, ...] = ()
     new_token_ids: tuple[int, ...] = ()
     grown: bool = False  # `config` has a larger vocabulary than the checkpoint
+    dequantised_from: str | None = None  # how the checkpoint is quantised, if it is loaded at full size
 
     @property
     def text_config(self) -> Any:
@@ -72,9 +73,7 @@ def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") ->
             raise InputError(f"{key}: {spec.name} is an encoder-decoder model.\n  Give a causal language model.")
         if not scalar and is_classifier(config):
             raise InputError(f"{key}: {spec.name} is a reward model or classifier.\n  Give a causal language model.")
-        if (stored := stored_as(config)) not in (None, spec.quantization):
-            fix = f"Set {key}.quantization to {stored}, or give" if stored in SETTINGS else "Give"
-            raise InputError(f"{key}: {spec.name} is quantised as {stored}.\n  {fix} the unquantised checkpoint.")
+        dequantised_from = _to_dequantise(config, spec, key)
         tokenizer = AutoTokenizer.from_pretrained(spec.name, **hub_options(spec))
         if not set(tokenizer.encode("Hello, world", add_special_tokens=False)) - set(tokenizer.all_special_ids):
             raise InputError(f"{key}: {spec.name} has no usable tokenizer.\n  Save one beside the model.")
@@ -89,7 +88,23 @@ def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") ->
         raise InputError(f"{cause}\n  Choose a model of another family.")
     if scalar:
         config.num_labels = 1
-    return Base(spec, config, tokenizer, generation_config, key, scalar)
+    return Base(spec, config, tokenizer, generation_config, key, scalar, dequantised_from=dequantised_from)
+
+
+def _to_dequantise(config: Any, spec: BaseModel, key: str) -> str | None:
+    """How the checkpoint is quantised, unless the recipe asks to keep it so. The config then loses that setting."""
+    if (stored := stored_as(config)) in (None, spec.quantization):
+        return None
+    cause = f"{key}: {spec.name} is quantised as {stored}."
+    if stored not in CAN_DEQUANTISE:
+        raise InputError(f"{cause}\n  Give the unquantised checkpoint.")
+    if spec.quantization:
+        fix = (
+            f"Set {key}.quantization to {stored}, or remove it" if stored in SETTINGS else f"Remove {key}.quantization"
+        )
+        raise InputError(f"{cause}\n  {fix} to have the weights dequantised.")
+    del config.quantization_config
+    return stored
 
 
 def with_adapter(base: Base, folder: Path) -> Base:

@@ -109,7 +109,7 @@ class Exporter:
         if self.base.scalar:
             config.get_text_config().pad_token_id = self.base.tokenizer.pad_token_id
         config.save_pretrained(folder)
-        if not self.base.scalar:
+        if not self.base.scalar and not self.base.dequantised_from:  # whose other tensors no longer fit the config
             carrying.copy_unloaded_weights(self.base.spec, self.model, folder)
 
     def _save_generation_config(self, folder: Path) -> None:

@@ -16,7 +16,7 @@ from transformers.models.auto.modeling_auto import (
 
 from ftcli.errors import InputError, RunError, listing
 from ftcli.model.base import Base, explained
-from ftcli.model.quantised import loading_options, make_trainable_through
+from ftcli.model.quantised import dequantising_options, finish_dequantising, loading_options, make_trainable_through
 
 
 def auto_class(base: Base) -> Any:
@@ -53,12 +53,16 @@ def load_model(base: Base, dtype: torch.dtype, device: torch.device | None = Non
     more["use_kernels"] = False  # or it would fetch kernels, and swap them in training mode, after the self-check
     if base.spec.quantization:
         more |= loading_options(base.spec.quantization, base.config)
-    if base.spec.quantization or device.type != "cpu":
+    elif base.dequantised_from:
+        more |= dequantising_options(base.dequantised_from)
+    if base.spec.quantization or base.dequantised_from or device.type != "cpu":
         more["device_map"] = {"": device}
     with explained(base.spec, base.key):
         model, report = auto_class(base).from_pretrained(
             base.spec.name, revision=base.spec.revision, output_loading_info=True, **_options(base, dtype), **more
         )
+    if base.dequantised_from:
+        finish_dequantising(model, dtype)
     make_trainable_through(model, dtype)
     new_head = base.scalar and "score.weight" in report["missing_keys"]
     if missing := sorted(set(report["missing_keys"]) - ({"score.weight"} if new_head else set())):
@@ -81,7 +85,7 @@ def _prepare_reward_head(model: Any, base: Base, is_new: bool) -> None:
         if is_new:
             noise = torch.randn(head.weight.shape, generator=torch.Generator().manual_seed(0))
             head.weight.copy_(noise * 0.05 / head.in_features**0.5)
-        if torch.allclose(model(input_ids=ids).logits, head(model.base_model(input_ids=ids)[0])[:, -1], 1e-2, 1e-4):
+        if torch.allclose(model(input_ids=ids).logits, head(body_of(model)(input_ids=ids)[0])[:, -1], 1e-2, 1e-4):
             return
     cause = f"base_model: {type(model).__name__} does not score the last token with one linear layer."
     raise InputError(f"{cause}\n  Choose another model for a reward model.")
@@ -141,11 +145,31 @@ def train_text_weights(model: Any) -> None:
         parameter.requires_grad_(parameter.requires_grad and parameter in used)
 
 
+def setting(config: Any, *names: str, default: int = 0) -> int:
+    """The first of these numbers that the text config has. Where it differs from layer to layer, the largest."""
+    text = config.get_text_config(decoder=True)
+    layers = list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text]
+    for name in names:
+        found = [getattr(layer, name, None) for layer in layers]
+        values = [value for one in found for value in (one if isinstance(one, list | tuple) else [one])]
+        if largest := max((value for value in values if isinstance(value, int)), default=0):
+            return largest
+    return default
+
+
 def expert_count(config: Any) -> int:
     """The experts in each layer of a mixture of experts; 0 for a dense model."""
-    names = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-    counts = [getattr(config.get_text_config(decoder=True), name, None) for name in names]
-    return next((count for count in counts if isinstance(count, int) and count > 1), 0)
+    counts = (
+        setting(config, name) for name in ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+    )
+    return next((count for count in counts if count > 1), 0)
+
+
+def experts_per_token(config: Any) -> int:
+    """How many experts a router chooses."""
+    return setting(
+        config, "num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk", default=1
+    )
 
 
 def checkpoint_activations(model: Any) -> None:

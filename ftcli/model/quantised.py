@@ -1,4 +1,4 @@
-"""Frozen linear layers in 4 or 8 bits, through bitsandbytes."""
+"""Frozen linear layers in 4 or 8 bits, through bitsandbytes, and checkpoints that are published quantised."""
 
 from functools import partial
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
+from transformers.utils.quantization_config import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config
 
 from ftcli.recipe.models import Quantization
 
@@ -15,6 +15,8 @@ SETTINGS: dict[Quantization, dict[str, Any]] = {
     Quantization.NF4: {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
     Quantization.INT8: {"load_in_8bit": True},
 }
+CAN_DEQUANTISE = ("nf4", "fp4", "int8", "mxfp4", "fp8")
+DEQUANTISING_CONFIGS: dict[str, Any] = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 
 
 def stored_as(config: Any) -> str | None:
@@ -29,6 +31,23 @@ def stored_as(config: Any) -> str | None:
 def loading_options(kind: Quantization, config: Any) -> dict[str, Any]:
     """The arguments of `from_pretrained` that quantise a model, unless it is stored so."""
     return {} if stored_as(config) else {"quantization_config": BitsAndBytesConfig(**SETTINGS[kind])}
+
+
+def dequantising_options(stored: str) -> dict[str, Any]:
+    """The arguments of `from_pretrained` that dequantise a checkpoint. bitsandbytes' is done after loading."""
+    return (
+        {"quantization_config": DEQUANTISING_CONFIGS[stored](dequantize=True)} if stored in DEQUANTISING_CONFIGS else {}
+    )
+
+
+def finish_dequantising(model: Any, dtype: torch.dtype) -> None:
+    """Leaves an ordinary model that can train. transformers unpacks some kinds to bf16, whatever it was asked for."""
+    if quantised_layers(model):
+        dequantise(model, dtype)
+    for parameter in model.parameters():
+        if parameter.dtype in (torch.bfloat16, torch.float16):
+            parameter.data = parameter.data.to(dtype)
+        parameter.requires_grad_(parameter.is_floating_point())
 
 
 def quantised_layers(model: nn.Module) -> dict[str, Any]:
@@ -67,11 +86,12 @@ class _Int8Product(torch.autograd.Function):
         return gradient @ (codes * scales).to(gradient.dtype), None, None
 
 
-def dequantise(model: Any) -> None:
-    """Leaves an ordinary fp32 model with the rounded weights."""
+def dequantise(model: Any, dtype: torch.dtype = torch.float32) -> None:
+    """Leaves an ordinary model with the rounded weights."""
     transposed = [name for name, layer in quantised_layers(model).items() if layer.source_cls is Conv1D]
-    model.dequantize(torch.float32)
-    model.float()
+    model.dequantize(dtype)
+    if dtype == torch.float32:
+        model.float()
     for name in transposed:  # transformers makes these Linear, which GPT-2's checkpoints would read the wrong way round
         linear = model.get_submodule(name)
         layer = Conv1D(linear.out_features, linear.in_features)

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.utils.other import ModulesToSaveWrapper
 
 from ftcli.errors import listing
+from ftcli.model.experts import expert_weights
 from ftcli.model.loading import expert_count
 from ftcli.model.quantised import quantised_layers
 from ftcli.model.weight_roles import shape_of
@@ -18,12 +19,18 @@ def parameter_counts(model: Any) -> tuple[int, int]:
     return sum(size for trains, size in sizes if trains), sum(size for _, size in sizes)
 
 
-def what_trains(model: Any, token_rows: Sequence[str]) -> Iterator[str]:
+def what_trains(model: Any, token_rows: Sequence[str], is_balanced: bool = False) -> Iterator[str]:
     """Lines for the start of a run: how many parameters train, and in which layers."""
     parameters = dict(model.named_parameters())
     trained, total = parameter_counts(model)
     adapted, saved = (
-        sorted({name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, kind)})
+        sorted(
+            {
+                name.replace(".base_layer", "").rpartition(".")[2]
+                for name, module in model.named_modules()
+                if isinstance(module, kind)
+            }
+        )
         for kind in (LoraLayer, ModulesToSaveWrapper)
     )
     frozen = sorted({".".join(name.split(".")[:2]) for name, p in parameters.items() if not p.requires_grad})
@@ -36,8 +43,11 @@ def what_trains(model: Any, token_rows: Sequence[str]) -> Iterator[str]:
     yield f"Training {trained:,} of {total:,} parameters ({trained / total:.2%}): {what}"
     if token_rows:
         yield f"Also training the embedding rows of {listing(token_rows)}, which the model has not learnt"
-    if expert_count(model.config):
-        fused = adapted and any(p.ndim == 3 and "expert" in name for name, p in parameters.items())
-        tail = "; the experts' fused weights stay frozen" if fused else ""
-        tail += ", and are not quantised" * bool(fused and quantised_layers(model))
-        yield f"No router balancing loss is applied, since it would depend on the micro-batch{tail}"
+    stacked = sum(shape_of(weight).numel() for weight in expert_weights(model).values())
+    experts = f"The routed experts, {stacked / total:.0%} of the weights,"
+    if adapted and stacked and not any(isinstance(module, ParamWrapper) for module in model.modules()):
+        yield f"{experts} have no adapter. adapter.experts: true adds one"
+    if stacked and quantised_layers(model):
+        yield f"{experts} are not quantised, since bitsandbytes takes only linear layers"
+    if expert_count(model.config) and not (adapted or is_balanced):
+        yield "No router balancing loss is applied. trainer.router_balancing adds one"

@@ -6,10 +6,21 @@ from typing import Any
 from torch import nn
 
 from ftcli.errors import InputError, closest, listing
+from ftcli.model.experts import expert_weights
 from ftcli.model.loading import expert_count, head_of, text_modules
 from ftcli.model.quantised import quantised_layers
 from ftcli.model.weight_roles import LINEAR, is_router
 from ftcli.recipe.models import Lora
+
+_EXPERT_NAMES = (
+    "experts",
+    "gate_proj",
+    "up_proj",
+    "down_proj",
+    "w1",
+    "w2",
+    "w3",
+)  # as checkpoints and other tools have them
 
 
 def adapted_layers(model: Any, lora: Lora, saved: Sequence[str]) -> list[str]:
@@ -17,12 +28,42 @@ def adapted_layers(model: Any, lora: Lora, saved: Sequence[str]) -> list[str]:
     layers = {name: module for name, module in _modules(model).items() if isinstance(module, (*LINEAR, nn.Embedding))}
     if lora.target_modules == "all-linear":
         return [name for name, layer in layers.items() if _is_plain(model, name, layer) and not _within(name, saved)]
-    targets = _named("target_modules", lora.target_modules, list(layers))
+    stacked = list(expert_weights(model))
+    expert_names = {*(name.rpartition(".")[2] for name in stacked), *_EXPERT_NAMES} if stacked else set()
+    of_experts_alone = [
+        target
+        for target in lora.target_modules
+        if target.rpartition(".")[2] in expert_names and not any(ends_with(name, target) for name in layers)
+    ]
+    if of_experts_alone and not lora.experts:
+        cause = f"adapter.target_modules: in this model, {listing(of_experts_alone)} can only mean the routed experts."
+        raise InputError(f"{cause}\n  Write adapter.experts: true, which adapts all of their projections.")
+    targets = _named(
+        "target_modules", [one for one in lora.target_modules if one not in of_experts_alone], list(layers)
+    )
+    if lora.experts:  # where each is a module of its own
+        targets += [
+            name
+            for name, layer in layers.items()
+            if ".experts." in name and name not in targets and _is_plain(model, name, layer)
+        ]
     for name in (name for name in targets if _within(name, saved)):
         raise InputError(
             f"adapter.modules_to_save: {name} is in adapter.target_modules too.\n  Keep it in one of them."
         )
     return targets
+
+
+def adapted_experts(model: Any, lora: Lora, saved: Sequence[str]) -> list[str]:
+    """The full names of the stacked weights that get LoRA."""
+    if not lora.experts:
+        return []
+    names = list(expert_weights(model))
+    if not names and not any(".experts." in name for name in _modules(model)):
+        raise InputError("adapter.experts: this model has no routed experts that ftcli can adapt.\n  Remove the key.")
+    for name in (name for name in names if _within(name, saved)):
+        raise InputError(f"adapter.modules_to_save: {name} gets LoRA from adapter.experts.\n  Keep one of them.")
+    return names
 
 
 def saved_modules(model: Any, lora: Lora) -> list[str]:

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ftcli.model.loading import expert_count, head_of
+from ftcli.model.loading import expert_count, head_of, setting
 
 LINEAR = (nn.Linear, Conv1D)  # Conv1D is GPT-2's linear layer, whose weight is [inputs, outputs]
 _FUSED_QKV = ("qkv_proj", "c_attn", "Wqkv", "W_pack", "qkv", "query_key_value", "wqkv")
@@ -61,7 +62,7 @@ def outputs_of(model: Any, name: str, layer: Any) -> Outputs:
     config = model.config.get_text_config(decoder=True)
     if leaf == "gate_up_proj":
         return Outputs(axis, 1, (size // 2, size // 2))
-    heads = getattr(config, "num_attention_heads", 0)
+    heads = setting(config, "num_attention_heads")
     if leaf not in _FUSED_QKV or not heads or config.model_type == "codegen":  # whose order is its own
         return Outputs(axis)
     width = getattr(model.get_submodule(parent), "head_dim", None) or config.hidden_size // heads
@@ -82,9 +83,12 @@ def hidden_matrices(model: Any) -> dict[Tensor, Outputs]:
 
 def _matrices(model: Any) -> Iterator[tuple[Tensor, Outputs]]:
     width = getattr(model.config.get_text_config(decoder=True), "hidden_size", None)
+    of_experts = {part for one in model.modules() if isinstance(one, ParamWrapper) for part in one.modules()}
     for path, module in model.named_modules():
         name = _WRAPPING.sub("", path)  # LoRA's B has the outputs of the layer that it adapts
-        if isinstance(module, LINEAR):
+        if isinstance(module, ParamWrapper):
+            yield from _expert_factors(module)
+        elif isinstance(module, LINEAR) and module not in of_experts:
             layer = name.removesuffix(".lora_A.default")
             if not is_router(model, layer, model.get_submodule(layer)):
                 yield module.weight, outputs_of(model, name, module)
@@ -95,3 +99,10 @@ def _matrices(model: Any) -> Iterator[tuple[Tensor, Outputs]]:
                     runs = 1 if getattr(module, "is_concatenated", True) else shape[axis] // 2
                     halves = (shape[axis] // runs // 2,) * 2
                     yield weight, Outputs(axis, runs, halves) if leaf == "gate_up_proj" else Outputs()
+
+
+def _expert_factors(wrapper: Any) -> Iterator[tuple[Tensor, Outputs]]:
+    """peft keeps all the experts' A in one weight, one after another, and their B in another, interleaved."""
+    rank = wrapper.r["default"]
+    yield wrapper.lora_A["default"].weight, Outputs(-2, 1, (rank,) * wrapper.num_experts)
+    yield wrapper.lora_B["default"].weight, Outputs(-1, rank, (1,) * wrapper.num_experts)

@@ -63,6 +63,8 @@ class QkClip:
         self.tau = tau
         names = {module: name for name, module in scorer.model.named_modules()}
         _measured(self.max_logits, probe)
+        if not self.max_logits.heads:
+            raise _refusal("it has no attention layers")
         self.levers = {m: _levers(scorer.model, names[m], m, heads) for m, heads in self.max_logits.heads.items()}
         if failed := self._unproven(probe):
             raise _refusal(f"nothing that is known in {names[failed[0]]} scales each head's logits")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ftcli.recipe import template
 from ftcli.recipe.data import READ_BY, TEMPLATES, WAYS, Columns, Task, TrainOn
-from ftcli.recipe.models import ContinuedLora
+from ftcli.recipe.models import ContinuedLora, Lora
 from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.rewards import Python
 from ftcli.recipe.schema import DeepSpeed, Device, Offload, Recipe
@@ -111,6 +111,13 @@ def _models(recipe: Recipe) -> Iterator[Conflict]:
             yield from _holds(key, folder, "config.json", "Give a model folder, or a Hub id such as owner/name.")
         if spec.revision:
             yield Conflict(f"{key}.revision", "has no effect on a local folder", "Remove it.")
+    if isinstance(recipe.adapter, Lora) and recipe.adapter.experts:
+        for name in (name for name in ("dropout", "dora") if getattr(recipe.adapter, name)):
+            yield Conflict(f"adapter.{name}", "does not work on experts", "Remove it, or adapter.experts.")
+    if recipe.trainer.router_balancing and recipe.adapter:
+        yield Conflict(
+            "trainer.router_balancing", "is for routers, which an adapter leaves frozen", "Remove it, or adapter."
+        )
     if isinstance(recipe.adapter, ContinuedLora):
         fix = "Give an adapter's folder. A whole model goes in base_model."
         yield from _holds("adapter.path", recipe.adapter.path, "adapter_config.json", fix)

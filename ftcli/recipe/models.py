@@ -50,6 +50,8 @@ class Lora(_Adapter):
     """DoRA: train the length of each output's weights apart from their direction."""
     target_modules: Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)] = "all-linear"
     """The layers to adapt, by the end of their names. all-linear leaves out the head, routers and vision towers."""
+    experts: bool = False
+    """Adapt the routed experts of a mixture of experts too, each at rank r."""
     modules_to_save: list[Text] = Field(default_factory=list)
     """Modules to train whole and save with the adapter, by the end of their names, such as lm_head or norm."""
 

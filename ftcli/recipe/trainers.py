@@ -170,6 +170,8 @@ class Common(Section):
     """Recompute each layer in the backward pass, for less memory and a third more time; auto does where needed."""
     precision: Precision = Precision.AUTO
     """The arithmetic; auto is the fastest that the device does natively. Trained weights are always fp32."""
+    router_balancing: Annotated[float, Field(ge=0)] = 0
+    """The weight of a loss that spreads tokens evenly over the experts, in full fine-tuning; 0.001 is usual."""
     tf32: bool = False
     """With precision fp32 on a recent NVIDIA GPU: faster matrix products, with factors rounded to 10 bits."""
     save_dtype: Precision = Precision.AUTO

@@ -8,7 +8,7 @@ import yaml
 from ftcli.disk.recognising import MANIFEST
 from ftcli.model.export import Exporter
 from ftcli.model.loading import auto_class, needs_eager_attention
-from ftcli.model.quantised import SETTINGS, stored_as
+from ftcli.model.quantised import DEQUANTISING_CONFIGS, SETTINGS, stored_as
 from ftcli.recipe.schema import Recipe
 from ftcli.runs.history import History
 
@@ -64,6 +64,9 @@ def loading_code(recipe: Recipe, exporter: Exporter) -> str:
             lines[1] = lines[1].replace("GenerationConfig", "BitsAndBytesConfig, GenerationConfig")
             lines.append(f"quantization = BitsAndBytesConfig({settings})  # as in training")
             rounded = ", quantization_config=quantization"
+        elif unpacking := DEQUANTISING_CONFIGS.get(exporter.base.dequantised_from or ""):
+            lines[1] = lines[1].replace("GenerationConfig", f"{unpacking.__name__}, GenerationConfig")
+            rounded = f", quantization_config={unpacking.__name__}(dequantize=True)"
         lines.append(f"base = {auto}.from_pretrained({base.name!r}{revision}{trust}{eager}{rounded})")
         if exporter.base.grown:
             lines.append(f"base.resize_token_embeddings({exporter.base.text_config.vocab_size})")

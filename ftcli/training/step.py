@@ -19,6 +19,7 @@ from ftcli.engines.base import Engine
 from ftcli.errors import RunError, listing
 from ftcli.optim.qk_clip import QkClip
 from ftcli.trainers.base import Term
+from ftcli.training.balancing import Balancing, plan_balancing
 from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.terms import Metrics, Totals, evaluate_term, run_terms, sum_over_ranks
 
@@ -62,11 +63,16 @@ class Stepper:
     seed: int
     loss_scale: LossScale
     clip: QkClip | None = None
+    router_balancing: float = 0.0
 
     def train(self, step: int, terms: Sequence[Term], learning_rate: float) -> Metrics:
         """Takes the step and returns its metrics. In fp16, a step that overflows is tried again at half the scale."""
+        groups = [term.examples for term in terms if term.examples]
+        balancing = (
+            plan_balancing(self.runner, groups, self.router_balancing) if self.router_balancing and groups else None
+        )
         while True:
-            own = self.runner.within_memory(partial(self._attempt, step, terms), [term.examples for term in terms])
+            own = self.runner.within_memory(partial(self._attempt, step, terms, balancing), groups)
             totals = sum_over_ranks(own, self.engine.ranks)
             if totals.non_finite:
                 raise _not_finite(f"Step {step}: the loss", totals.non_finite)
@@ -80,7 +86,7 @@ class Stepper:
         metrics = totals.report(terms, training=True) | (self.clip.apply(self.engine) if self.clip else {})
         return {**metrics, "grad_norm": norm, "learning_rate": learning_rate, **totals.tokens}
 
-    def _attempt(self, step: int, terms: Sequence[Term]) -> Totals:
+    def _attempt(self, step: int, terms: Sequence[Term], balancing: Balancing | None) -> Totals:
         """The step's gradient, from a clean start."""
         scorer = self.engine.scorer.train()
         scorer.max_logits.largest.clear()
@@ -90,10 +96,10 @@ class Stepper:
         torch.manual_seed(int(np.random.SeedSequence([self.seed, step, self.engine.ranks.rank]).generate_state(1)[0]))
         if self.engine.lockstep and not any(term.examples for term in terms):
             self.engine.backward_nothing()  # such an engine cannot step without one
-        return run_terms(self.runner, terms, self._backward, measure_logits=self.clip is not None)
+        return run_terms(self.runner, terms, self._backward, self.clip is not None, balancing)
 
-    def _backward(self, loss: Tensor, share: float) -> None:
-        self.engine.backward(loss * (share * self.loss_scale.factor))
+    def _backward(self, loss: Tensor) -> None:
+        self.engine.backward(loss * self.loss_scale.factor if self.loss_scale.enabled else loss)
 
     def evaluate(self, step: int, term: Term) -> Metrics:
         """The term's metrics, without dropout or gradients."""

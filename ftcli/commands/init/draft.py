@@ -46,11 +46,9 @@ def draft(source: Source, wishes: Wishes, path: Path | None, overwrite: bool, as
     columns = {name: as_key(name, value, seen) for name, value in given.items()}
     trainer = wishes.trainer or choose_trainer(seen, columns)
     columns = choose_columns(seen, trainer, columns, ask)
-    model = wishes.base_model or SMALL_MODEL
     lines = [
         SCHEMA_LINE,
-        (f"base_model: {_place(model, path)}", "" if wishes.base_model else "small, for a laptop"),
-        ("adapter: {type: lora, r: 16}", "leave this out to train every weight"),
+        *_model(wishes.base_model, path),
         "data:",
         *_data(seen, trainer, columns, path),
         "trainer:",
@@ -83,6 +81,29 @@ def _name(source: Source) -> str:
     *_, folder, name = ["", *Path(source.path if source.is_local else source.name).parts]
     stem = name.partition(".")[0]
     return re.sub(r"[^\w-]+", "_", folder if stem in ("train", "") or "*" in stem else stem).strip("_") or "recipe"
+
+
+def _model(name: str | None, path: Path) -> Iterator[tuple[str, str]]:
+    has_experts, quantization = _traits(name) if name else (False, None)
+    place = _place(name or SMALL_MODEL, path)
+    if quantization:
+        yield f"base_model: {{name: {place}, quantization: {quantization}}}", "as it is stored"
+    else:
+        yield f"base_model: {place}", "" if name else "small, for a laptop"
+    yield f"adapter: {{type: lora, r: 16{', experts: true' * has_experts}}}", "leave this out to train every weight"
+
+
+def _traits(name: str) -> tuple[bool, str | None]:
+    """Whether it has routed experts, and any quantisation that it can train in."""
+    from transformers import AutoConfig
+
+    from ftcli.model.loading import expert_count
+    from ftcli.model.quantised import SETTINGS, stored_as
+
+    with suppress(OSError, ValueError):  # `train` explains a model that cannot be opened
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return bool(expert_count(config)), stored if (stored := stored_as(config)) in SETTINGS else None
+    return False, None
 
 
 def _data(seen: Survey, trainer: str, columns: dict[str, str], path: Path) -> Iterator[tuple[str, str]]:
