@@ -1,6 +1,7 @@
 """FlexAttention, written out. It stands in for the kernel, which has no backward pass on a CPU."""
 
 import torch
+from torch.nn.attention.flex_attention import AuxOutput
 
 from ftcli.forward.flex import BLOCK
 
@@ -23,8 +24,9 @@ def dense(mask, transposed=False):
     return (partial & mask.mask_mod(None, None, at[:, None], at[None])) ^ full  # a block in both lists would show
 
 
-def written_out(query, key, value, score_mod, mask, scale, enable_gqa, kernel_options):
+def written_out(query, key, value, score_mod, mask, scale, enable_gqa, kernel_options, return_aux=None):
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = query.float() @ key.float().mT * (scale or query.shape[-1] ** -0.5)
-    shares = (score_mod(scores) if score_mod else scores).masked_fill(~dense(mask), -torch.inf).softmax(-1)
-    return (shares @ value.float()).to(query.dtype)
+    scores = (score_mod(scores) if score_mod else scores).masked_fill(~dense(mask), -torch.inf)
+    result = (scores.softmax(-1) @ value.float()).to(query.dtype)
+    return (result, AuxOutput(lse=scores.logsumexp(-1))) if return_aux else result

@@ -77,9 +77,6 @@ TREE_FAMILIES = {
     "phimoe": {"num_local_experts": 4, "sliding_window": 20, "router_jitter_noise": 0.0, **_EXPERTS},
     "qwen2_moe": {"num_experts": 4, "shared_expert_intermediate_size": 16, **_EXPERTS},
     "qwen3_moe": {"num_experts": 4, "mlp_only_layers": [0], **_EXPERTS},
-}
-OTHER_FAMILIES = {
-    "bloom": {},
     "gpt_oss": {
         "num_local_experts": 4,
         "num_experts_per_tok": 2,
@@ -88,6 +85,9 @@ OTHER_FAMILIES = {
     },
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 4},
+}
+OTHER_FAMILIES = {
+    "bloom": {},
     "mpt": {},
     "falcon": {"head_dim": None, "alibi": True},
 }

@@ -10,6 +10,7 @@ import pytest
 import torch
 import yaml
 from conftest import ROWS, ftcli
+from families import shrunk_model
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from toys import BOS, CHATML, END, EOS, START, example, multimodal, save_model, stock_loss, tiny_model, toy_tokenizer
@@ -48,7 +49,7 @@ SAVED = {
     "lora": (tiny_model, LORA),
     "lora, gpt2": (lambda: tiny_model("gpt2"), LORA),
     "lora, soft-cap": (lambda: tiny_model("gemma2"), LORA),
-    "lora, padded": (lambda: tiny_model("mamba"), LORA),
+    "lora, recurrent": (lambda: tiny_model("mamba"), LORA),
     "lora, dense and experts": (lambda: tiny_model("qwen3_moe", num_hidden_layers=5), LORA),
     "lora, shared expert": (lambda: tiny_model("qwen2_moe", num_hidden_layers=3), LORA),
     "lora, gemma3": (lambda: multimodal("gemma3"), LORA),
@@ -228,9 +229,9 @@ def test_a_model_trained_without_a_template_is_saved_without_one(project):
 
 
 def test_a_fallback_and_a_missing_balancing_loss_are_said(project):
-    project.recipe["base_model"] = str(save_model(tiny_model("gpt_oss"), project.folder / "base"))
+    project.recipe["base_model"] = str(save_model(shrunk_model("deepseek_v32"), project.folder / "base"))
     said = project.run("train").stderr
-    assert "padded rows" in said and "s_aux" in said and "No router balancing loss" in said
+    assert "padded rows" in said and "indexed_attention" in said and "No router balancing loss" in said
 
 
 def test_a_misspelt_lora_target_is_an_error(project):

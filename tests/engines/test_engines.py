@@ -11,6 +11,7 @@ import pytest
 import rank_worker
 import torch
 from conftest import JUDGED, REWARDS, Project
+from families import shrunk_model
 from safetensors.torch import load_file
 from toys import EOS, assert_same_tensors, long_rope, multimodal, save_model, tiny_model, toy_tokenizer
 from transformers import AutoModelForCausalLM
@@ -84,6 +85,10 @@ MODELS = {
     "teacher": lambda: tiny_model("qwen3", vocab_size=416, **SHALLOW),
     "experts": lambda: tiny_model("qwen3_moe"),
     "sinks": lambda: tiny_model("gpt_oss"),
+    "no-tree": lambda: tiny_model("bloom"),
+    "hybrid": lambda: shrunk_model(
+        "qwen3_5_text", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"]
+    ),
     "mamba": lambda: tiny_model("mamba"),
     "gemma3": lambda: multimodal("gemma3"),
 }
@@ -98,6 +103,8 @@ MUON_CLIP = [*MUON, "optimizer.type=muon_clip", "optimizer.tau=2"]
 ADAFACTOR = ["optimizer={type: adafactor, learning_rate: 3e-3, weight_decay: 0.1}"]
 LORA = ["adapter.r=3"]
 RECOMPUTE = ["trainer.activation_checkpointing=true"]
+
+LONG_PROMPTS = [f"data.system={'xq' * 30}", "trainer.micro_batch_tokens=130"]  # so that token mixers have trunks
 
 SHARDED = ["fsdp", "zero3"]
 PLAIN = ["ddp", "zero1", "zero2", *SHARDED]
@@ -119,7 +126,12 @@ CASES |= {
     "stop-row": ("new-stop", SGD + LORA, SHARDED),
     "new-token": ("full-vocabulary", [*SGD, *LORA, "preprocessing.new_special_tokens=[parcel]"], SHARDED),
     "experts": ("experts", SGD, ["ddp", "zero2", *SHARDED]),
-    "fallback": ("sinks", SGD, SHARDED),
+    "fallback": ("no-tree", SGD, SHARDED),
+    "sinks": ("sinks", [*SGD, "trainer.router_balancing=0.5"], ["ddp", *SHARDED]),
+    "expert-lora": ("experts", [*SGD, *LORA, *RECOMPUTE, "adapter.experts=true", *TRAINERS["chord"]], SHARDED),
+    "hybrid": ("hybrid", [*SGD, *LONG_PROMPTS], SHARDED),
+    "hybrid-dpo": ("hybrid", [*SGD, *LORA, *RECOMPUTE, *TRAINERS["dpo"], *LONG_PROMPTS], SHARDED),
+    "hybrid-grpo": ("hybrid", [*SGD, *GRPO, *LONG_PROMPTS, "trainer.max_steps=2"], SHARDED),
     "mamba": ("mamba", [*SGD, "optimizer.learning_rate=0.01"], SHARDED),
     "multimodal": ("gemma3", SGD, SHARDED),
 }
@@ -132,7 +144,7 @@ for trainer, overrides in TRAINERS.items():
     )
 CASES |= {
     "teacher-samples": ("untied", [*SGD, *GKD, "trainer.teacher_samples=true", "data.completion=null"], ["zero3"]),
-    "grpo-generate": ("sinks", [*SGD, *GRPO, "trainer.batch_size=1"], SHARDED),
+    "grpo-generate": ("no-tree", [*SGD, *GRPO, "trainer.batch_size=1"], SHARDED),
     "grpo-no-signal": ("untied", [*SGD, *GRPO, "trainer.rewards=[json]", "trainer.max_steps=1"], ["zero2", *SHARDED]),
     "out-of-memory": ("untied", [*SGD, *TRAINERS["chord"], "trainer.micro_batch_tokens=999"], ["ddp"]),
     "one-pair": ("untied", [*SGD, *TRAINERS["dpo"], "trainer.batch_size=1", "trainer.max_steps=3"], ["ddp", *SHARDED]),

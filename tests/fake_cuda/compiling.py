@@ -28,6 +28,7 @@ from ftcli.data.packing import tree_batch
 from ftcli.forward import flex
 from ftcli.forward.scorer import Path as ScorerPath
 from ftcli.forward.scorer import Scorer
+from ftcli.forward.window import Window
 from ftcli.model.loading import checkpoint_activations
 
 CUDA = torch.device("cuda", 0)
@@ -90,16 +91,16 @@ def _give_fake_weights(model):
             setattr(module, name, torch.empty(old.shape, dtype=old.dtype, device=CUDA))
 
 
-def compile_kernels(architecture, width, dtype="bfloat16", cap=None, window=None, fault=None):
+def compile_kernels(architecture, width, dtype="bfloat16", cap=None, window=None, fault=None, sinks=False):
     """The shared memory of the forward and the backward kernel, and whether each uses the tensor cores."""
     properties = cards.pretend(architecture)
 
     def run():
         with FakeTensorMode(allow_non_fake_inputs=True):
-            mask = flex.tree_mask(np.arange(700), np.full(700, 700), window, CUDA)
+            mask = flex.tree_mask(np.arange(700), np.full(700, 700), window and Window(window, is_chunked=sinks), CUDA)
             like = {"dtype": getattr(torch, dtype), "device": CUDA}
             inputs = (torch.empty(1, heads, 700, width, **like) for heads in (8, 2, 2))
-            flex.attend(*inputs, mask, width**-0.5, cap)
+            flex.attend(*inputs, mask, width**-0.5, cap, torch.empty(8, device=CUDA) if sinks else None)
 
     found = []
     for is_backward, graph in enumerate(traced_graphs(run, fault)):

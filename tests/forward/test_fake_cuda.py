@@ -10,6 +10,7 @@ import pytest
 import torch
 from conftest import JUDGED, REWARDS, Project
 from fake_cuda.cards import SHARED_MEMORY
+from families import shrunk_model
 from toys import save_model, tiny_model
 
 pytestmark = pytest.mark.skipif(
@@ -29,6 +30,8 @@ RUNS = {
     "grpo": [LORA, GRPO],
     "by subtree": ["engine.attention=sdpa", "optimizer.type=adafactor"],
     "muon_clip": ["base_model=fused", "optimizer={type: muon_clip, tau: 1}"],
+    "hybrid": ["base_model=hybrid", LORA, GRPO],
+    "experts": ["base_model=experts", "adapter={r: 2, experts: true}"],
 }
 FAULTS = {
     "left on the host": "kto",
@@ -51,6 +54,8 @@ def project(tmp_path_factory):
     project = Project(folder, save_model(tiny_model(eos_token_id=[3, *range(20, 400, 9)]), folder / "base"))
     save_model(tiny_model("qwen3"), folder / "teacher")
     save_model(tiny_model("phi3"), folder / "fused")
+    save_model(shrunk_model("qwen3_5_text", eos_token_id=[3, *range(20, 400, 9)]), folder / "hybrid")
+    save_model(tiny_model("gpt_oss"), folder / "experts")
     (folder / "rewards.py").write_text(REWARDS)
     project.write_rows([row | {"answer": row["chosen"]} for row in JUDGED])
     project.recipe["data"] = {"train": "rows.jsonl", "eval": 2}
@@ -74,7 +79,10 @@ def test_a_run_on_cuda_gives_the_cpus_steps_and_waits_only_at_a_steps_end(simula
     found = simulated[name]
     assert found["error"] is None, found["error"]
     assert found["waits"] == [] and found["loaded_on"] == ["cuda"]
-    at_the_end = ["read in step.py:_run", "read in ddp.py:_reduce"]  # the loss and metrics, and the gradient's norm
+    at_the_end = [
+        "read in terms.py:_added_up",
+        "read in ddp.py:_reduce",
+    ]  # the loss and metrics, and the gradient's norm
     assert found["step_waits"] == at_the_end + ["read in qk_clip.py:apply"] * (name == "muon_clip")
     assert any("through FlexAttention" in line for line in found["said"]) == (name != "by subtree")
 
@@ -122,6 +130,7 @@ def kernels(stub, tmp_path_factory):
     cases = {f"{number} {width}": {"architecture": number, "width": width} for number, width in KERNELS}
     cases["fp16"] = {"architecture": 89, "width": 256, "dtype": "float16"}
     cases["fp32"] = {"architecture": 89, "width": 128, "dtype": "float32"}
+    cases["sinks"] = {"architecture": 90, "width": 64, "sinks": True, "cap": None}
     cases["fault"] = {"architecture": 89, "width": 256, "fault": "torch's own tiles"}
     cases = {name: common | case for name, case in cases.items()}
     return fake_cuda.run(stub, "compiling", cases, tmp_path_factory.mktemp("kernels"))
@@ -134,6 +143,12 @@ def test_both_kernels_compile_fit_shared_memory_and_use_the_tensor_cores(kernels
     forward, backward = kernels[f"{architecture} {width}"]
     assert max(forward["shared"], backward["shared"]) <= SHARED_MEMORY[architecture]
     assert forward["tensor_cores"] and backward["tensor_cores"]
+
+
+@pytest.mark.slow
+@needs_triton
+def test_sinks_and_chunks_compile(kernels):
+    assert [kernel["tensor_cores"] for kernel in kernels["sinks"]] == [True, True]
 
 
 @pytest.mark.slow

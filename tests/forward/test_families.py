@@ -1,6 +1,7 @@
 """Loss and gradient equal the stock model's, on whichever path the self-check picks."""
 
 import copy
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -70,14 +71,15 @@ def test_family_matches_the_stock_model(family, adapter):
         stock.set_attn_implementation("eager")
         model.set_attn_implementation("eager")
     scorer, verdict = checked(model)
-    assert verdict.path == (FASTEST if family in TREE_FAMILIES else Path("padded", chunked_head=True)), verdict
+    tree = replace(FASTEST, trunks=family != "mamba")  # whose code takes a state only for a single token
+    assert verdict.path == (tree if family in TREE_FAMILIES else Path("shared", chunked_head=True)), verdict
     assert bool(verdict.reasons) == (family in OTHER_FAMILIES)
     assert_matches_stock(scorer, stock)
 
 
 @pytest.mark.parametrize("budget", [1, 70, 1000])
 @pytest.mark.parametrize("chunked", [False, True])
-@pytest.mark.parametrize("layout", ["tree", "padded", "single"])
+@pytest.mark.parametrize("layout", ["tree", "shared", "padded", "single"])
 def test_layout_head_and_micro_batch_size_change_nothing(layout, chunked, budget, monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
     monkeypatch.setattr(head, "CHUNK_ROWS_AT_LEAST", 7)
@@ -160,19 +162,17 @@ def test_a_scale_under_a_familiar_name_with_another_meaning_is_caught():
     assert_matches_stock(scorer, stock)
 
 
-def test_chunked_attention_is_refused_though_the_probe_cannot_see_it():
-    model = tiny_model("llama4_text", attention_chunk_size=20, intermediate_size_mlp=48, num_local_experts=2)
-    stock = copy.deepcopy(model)
-    scorer, verdict = checked(model)
-    assert verdict.path.layout == "padded"
-    assert "chunked_attention" in str(verdict)
-    assert_matches_stock(scorer, stock)
+def test_a_kind_of_layer_is_refused_though_the_probe_cannot_see_it():
+    model = tiny_model()
+    model.config.layer_types = ["full_attention", "indexed_attention"]
+    verdict = checked(model)[1]
+    assert verdict.path.layout == "shared" and "indexed_attention" in str(verdict)
 
 
 def test_a_model_that_ignores_positions_is_caught_even_with_small_weights():
     model = tiny_model(initializer_range=0.02)
     model.model.register_forward_pre_hook(lambda _, a, k: (a, k | {"position_ids": None}), with_kwargs=True)
-    assert checked(model)[1].path.layout == "padded"
+    assert checked(model)[1].path.layout == "shared"
 
 
 def test_a_model_that_padding_disturbs_runs_one_row_at_a_time():
@@ -196,7 +196,7 @@ def test_half_precision_keeps_the_fast_path_and_stays_near_fp32(dtype, tolerance
     expected.backward()
     assert our_loss(scorer, uneven_examples(), 1000) == pytest.approx(expected.item(), rel=tolerance / 10)
     assert_same_tensors(gradients(scorer.model), gradients(stock), tolerance)
-    assert checked(tiny_model("bloom"), dtype)[1].path.layout == "padded"
+    assert checked(tiny_model("bloom"), dtype)[1].path.layout == "shared"
 
 
 @pytest.mark.parametrize("family", ["mixtral", "phimoe", "qwen2_moe", "qwen3_moe", "gpt_oss"])

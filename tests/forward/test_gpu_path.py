@@ -19,6 +19,7 @@ from ftcli.data.packing import Packer, tree_batch
 from ftcli.forward import flex
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.forward.self_check import self_check
+from ftcli.forward.window import Window
 from ftcli.trainers.sft import CrossEntropy
 from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.step import Stepper
@@ -37,7 +38,12 @@ def block_mask(batch, window):
     return mask.block_mask(len(mask.ends))
 
 
-@given(st.lists(RUNS, min_size=1, max_size=4), st.sampled_from([None, None, 3, 128, 260]))
+@given(
+    st.lists(RUNS, min_size=1, max_size=4),
+    st.sampled_from(
+        [None, None, *(Window(size, is_chunked) for size in (3, 128, 260) for is_chunked in (False, True))]
+    ),
+)
 @pytest.mark.slow
 def test_the_block_mask_shows_each_token_its_own_prefix(shapes, window):
     rows = [[token for token, count in runs for _ in range(count)] for runs in shapes]
@@ -47,7 +53,8 @@ def test_the_block_mask_shows_each_token_its_own_prefix(shapes, window):
     expected, path = torch.eye(len(found), dtype=torch.bool), []
     for token, position in enumerate(batch.positions):
         path = [*path[:position], token]
-        expected[token, path[-(window or size) :]] = True
+        reach = size if not window else position % window.size + 1 if window.is_chunked else window.size
+        expected[token, path[-reach:]] = True
     assert torch.equal(found, expected) and len(found) == max(256, size + -size % flex.BLOCK)
 
 

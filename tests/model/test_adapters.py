@@ -87,7 +87,8 @@ def test_a_checkpoint_that_is_already_quantised_trains_alike_and_resumes(project
     config = BitsAndBytesConfig(**(settings if kind == "nf4" else {"load_in_8bit": True}))
     save_model(AutoModelForCausalLM.from_pretrained(llama_folder, quantization_config=config), project.folder / "small")
     project.recipe["trainer"]["precision"] = "bf16"
-    assert f"Set base_model.quantization to {kind}" in project.run("train", "base_model=small", status=2).stderr
+    said = project.run("train", "base_model=small", "output_dir=whole").stderr
+    assert f"base_model.quantization: {kind} would keep it so" in said
     project.recipe["base_model"] = {"name": "small", "quantization": kind}
     stop(1)
     project.run("train")

@@ -31,7 +31,7 @@ STOPS = range(0, VOCABULARY, 12)
 
 def runner_of(model, layout="tree", budget=2048):
     scorer = Scorer(model, torch.device("cpu"), torch.float32, dropout=False)
-    scorer.use(Path(layout, chunked_head=True))
+    scorer.use(Path(layout, chunked_head=True, trunks=model.config.model_type != "mamba"))
     return MicroBatchRunner(
         scorer, scorer, Ranks(scorer.device), False, Packer(layout, budget, partial(rope_group, scorer.config))
     )

@@ -209,7 +209,7 @@ def test_a_reward_model_loads_in_stock_transformers_with_the_same_scores(project
     assert facts["eval"]["after"]["accuracy"] > 0.8 and facts["eval"]["before"]["loss"] == pytest.approx(
         math.log(2), abs=0.05
     )
-    assert project.state()["layout"] == ("padded" if family == "bloom" else "tree")
+    assert project.state()["layout"] == ("shared" if family == "bloom" else "tree")
 
 
 @pytest.mark.parametrize("template", [None, CHATML.replace("<|im_end|>\n", "</s>")])
