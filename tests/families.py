@@ -9,7 +9,7 @@ from itertools import cycle, islice
 
 import torch
 from toys import BOS, END, EOS, VOCABULARY
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 LAYERS = 4
@@ -109,13 +109,34 @@ _OWN = {
 }
 
 
+_QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+# Multimodal families that are published in no other form.
+TOWERS = {
+    "qwen3_5": _QWEN_TOWER,
+    "qwen3_5_moe": _QWEN_TOWER,
+    "gemma3": _TOWER | {"image_size": 64, "patch_size": 4},
+    "gemma4": _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
+    "llama4": _TOWER | {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
+}
+
+
+def auto_class(family):
+    return AutoModelForImageTextToText if family in TOWERS else AutoModelForCausalLM
+
+
 def causal_families():
-    """Those that have no other family inside them: a multimodal one is known by its text model."""
-    return [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if "text_config" not in CONFIG_MAPPING[name].sub_configs]
+    """A multimodal one is known by its text model, unless it is in TOWERS."""
+    return [
+        name
+        for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        if name in TOWERS or "text_config" not in CONFIG_MAPPING[name].sub_configs
+    ]
 
 
 def shrunk_config(family, **changes):
     kind = CONFIG_MAPPING[family]
+    if family in TOWERS:
+        return kind(text_config=shrunk_config(f"{family}_text", **changes), vision_config=TOWERS[family])
     default = kind()
     fields = {field.name for field in dataclasses.fields(kind)}
     had = vars(default)
@@ -135,10 +156,10 @@ def shrunk_model(family, **changes):
     torch.manual_seed(0)
     config = shrunk_config(family, **changes)
     with torch.device("meta"):
-        size = AutoModelForCausalLM.from_config(config).num_parameters()
+        size = auto_class(family).from_config(config).num_parameters()
     if size > 5e6:
         raise ValueError(f"it still has {size:,} parameters")
-    model = AutoModelForCausalLM.from_config(config).eval()
+    model = auto_class(family).from_config(config).eval()
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.is_floating_point() and parameter.min() == parameter.max():

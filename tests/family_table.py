@@ -20,10 +20,9 @@ from unittest.mock import patch
 import conftest
 import torch
 import transformers
-from families import causal_families, shrunk_model
+from families import auto_class, causal_families, shrunk_model
 from peft import PeftModel
 from toys import assert_same_tensors, save_model, stock_loss
-from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from ftcli.cli.app import app
@@ -34,6 +33,7 @@ from ftcli.training.step import Stepper
 PAGE = Path(__file__).parent.parent / "docs/families.md"
 HEAD = ["Family", "Path", "Sampler", "Training", "Sampling", "Export", "Muon", "MuonClip", "Reward"]
 PATHS = {"tree": "tree", "shared": "shared rows", "padded": "padded", "single": "single rows"}
+SAMPLERS = {"sample_with_cache": "ftcli", "sample_with_generate": "generate", "sample_without_cache": "no cache"}
 # Long enough to be a trunk for token mixers, and to reach beyond every window.
 SYSTEM = "The parcel left the depot on Monday, and nobody has seen it since. Answer briefly."
 SAMPLED = ["trainer.group_size=3", "trainer.rewards=[rewards.py:even]", "trainer.sampling.max_new_tokens=5"]
@@ -53,6 +53,7 @@ class Trial:
 
     def __init__(self, family, folder, **changes):
         self.base = save_model(shrunk_model(family, **changes), folder / "base")
+        self.auto_class = auto_class(family)
         self.samples = []
         self.project = conftest.Project(folder, self.base)
         self.project.write_rows(
@@ -67,7 +68,7 @@ class Trial:
     def stock(self, folder=None):
         capped = getattr(transformers.AutoConfig.from_pretrained(self.base), "attn_logit_softcapping", None)
         options = {"attn_implementation": "eager"} if capped else {}
-        return AutoModelForCausalLM.from_pretrained(folder or self.base, dtype=torch.float32, **options).eval()
+        return self.auto_class.from_pretrained(folder or self.base, dtype=torch.float32, **options).eval()
 
     def run(self, *arguments):
         result = CliRunner().invoke(app, [*map(str, arguments), "--debug"], catch_exceptions=True)
@@ -90,7 +91,7 @@ class Trial:
         def spied_sample(runner, prompts, options):
             groups = sample(runner, prompts, options)
             seen["samples"] += [(p.ids, one) for p, group in zip(prompts, groups, strict=True) for one in group]
-            self.has_own_sampler = runner.scorer.path.decodes and runner.scorer.path.chunked_head
+            self.sampler = SAMPLERS[runner.sampling_method.__name__]
             return groups
 
         with patch.object(Stepper, "train", spied_train), patch.object(MicroBatchRunner, "sample", spied_sample):
@@ -190,8 +191,7 @@ def row_of(family):
         ) != "equal":
             return [family, "", "", training, *[""] * 5]
         layout = json.loads(Path("run/run.json").read_text())["layout"]
-        sampler = "ftcli" if layout == "tree" and trial.has_own_sampler else "generate"
-        cells = [PATHS[layout], sampler, training, outcome("equal", trial.check_sampling)]
+        cells = [PATHS[layout], trial.sampler, training, outcome("equal", trial.check_sampling)]
         cells.append(outcome("equal", trial.check_export))
         cells += [outcome("runs", lambda name=name: trial.check_optimizer(name)) for name in ("muon", "muon_clip")]
         return [family, *cells, outcome("runs", lambda: trial.train("trainer.type=reward"))]
@@ -199,8 +199,11 @@ def row_of(family):
 
 def main(families):
     names = families or causal_families()
-    with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=30) as pool:
-        found = dict(zip(names, pool.map(row_of, names), strict=True))
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        found = {}
+        for name, row in zip(names, pool.map(row_of, names), strict=True):
+            found[name] = row
+            print(*row or [name, "does not build"], file=sys.stderr, flush=True)
     rows = [row for row in found.values() if row]
     table = "".join(f"| {' | '.join(cells)} |\n" for cells in [HEAD, ["---"] * len(HEAD), *rows])
     if families:

@@ -1,8 +1,8 @@
 """A few short sequences through a model on a given path, and how far the scores and gradients are from the stock ones.
 
-The gradients are those of the head and of the last two layers that train. So they have come back through every kind
-of shortcut, and not through so many layers that half precision would drown a fault. They are taken with
-`autograd.grad`, which leaves nothing in the parameters or in an engine's buffers.
+The gradients are those of the head and of the last two layers that train, and of the last with a token mixer. So they
+have come back through every kind of shortcut, and not through so many layers that half precision would drown a fault.
+They are taken with `autograd.grad`, which leaves nothing in the parameters or in an engine's buffers.
 """
 
 import re
@@ -160,7 +160,9 @@ def _worst_error(found: dict[str, Tensor], expected: dict[str, Tensor]) -> float
 def _watched_parameters(model: Any) -> Iterator[dict[str, Tensor]]:
     """Collects the parameters during a forward pass, which is the only time that a sharded model has them whole."""
     watched: dict[str, Tensor] = {}
-    layers = [block for block in blocks(model) if any(p.requires_grad for p in block.parameters())][-2:]
+    trained = [block for block in blocks(model) if any(p.requires_grad for p in block.parameters())]
+    with_mixer = [block for block in trained if any(isinstance(module, nn.Conv1d) for module in block.modules())]
+    layers = list(dict.fromkeys([*with_mixer[-1:], *trained[-2:]]))
 
     def watch(module: nn.Module | None, prefix: str, *_: object) -> None:
         for name, parameter in module.named_parameters(prefix) if module is not None else ():

@@ -11,6 +11,8 @@ _THEIR_NAMES = {
     "adapter.alpha": "lora_alpha",
     "adapter.dropout": "lora_dropout",
     "adapter.target_modules": "lora_target lora_target_modules lora_target_linear",
+    "adapter.experts": "target_parameters lora_target_parameters",
+    "trainer.router_balancing": "router_aux_loss_coef moe_aux_loss_coef",
     "adapter.dora": "use_dora peft_use_dora",
     "adapter.rslora": "use_rslora peft_use_rslora",
     "adapter.lora_plus": "loraplus_lr_ratio lorap_lr_ratio",

@@ -1,7 +1,7 @@
 """Drawing samples from a Scorer, a generation batch at a time.
 
 A token is drawn by inverting the cumulative distribution at a number that follows from its sample's seed alone. So
-what else is in the batch, and which of the two paths runs, does not change what is drawn.
+what else is in the batch, and which of the three methods runs, does not change what is drawn.
 """
 
 from collections import deque
@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ftcli.errors import RunError
+from ftcli.data.example import Example, TokenSequence
+from ftcli.data.packing import padded_batch
+from ftcli.errors import RunError, is_out_of_memory
 from ftcli.forward.decoder import Decoder
 from ftcli.forward.readouts import allowed
 from ftcli.forward.scorer import Path, Scorer
@@ -25,6 +27,7 @@ from ftcli.recipe.trainers import Sampling
 
 Agree = Callable[[bool], bool]  # from whether this rank has rows left, to whether it must run another pass
 LAG = {"cuda": 1}  # by device: how many tokens are queued before the one before them is read
+_GENERATE_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.5}  # in log-probability
 
 
 class Prompt(NamedTuple):
@@ -52,6 +55,10 @@ class Settings(NamedTuple):
     stop_ids: Collection[int]
     vocabulary: int | None = None  # draw only ids below this
     watch: Callable[[Sample], None] | None = None  # is shown a sample after each of its tokens
+    forced: Sequence[int] = ()  # tokens to take in place of drawing, for comparing two methods
+
+
+Method = Callable[[Scorer, Sequence[Prompt], Settings, Agree], tuple[list[Sample], int]]
 
 
 class _Draws:
@@ -87,6 +94,8 @@ class _Draws:
         else:
             entropies = log_probs.new_zeros(len(rows))
             ids = logits.argmax(-1)
+        if self.settings.forced:
+            ids = torch.full_like(ids, self.settings.forced[self._drawn])
         chosen = log_probs.gather(1, ids[:, None])[:, 0]
         results = torch.stack([ids.float(), chosen, entropies], 1)  # fp32 holds ids below 2^24 exactly
         self._unread.append((rows, Download(results)))
@@ -128,13 +137,13 @@ def can_use_cache(scorer: Scorer) -> bool:
 class Generate:
     """The Scorer's job of sampling one generation batch. It gives the samples, and how many tokens were computed."""
 
+    method: Method
     prompts: Sequence[Prompt]
     settings: Settings
     agree: Agree
 
     def run(self, scorer: Scorer) -> tuple[list[Sample], int]:
-        sample = sample_with_cache if can_use_cache(scorer) else sample_with_generate
-        return sample(scorer, self.prompts, self.settings, self.agree)
+        return self.method(scorer, self.prompts, self.settings, self.agree)
 
 
 def sample_with_cache(
@@ -191,3 +200,41 @@ def sample_with_generate(
         model.generation_config = own
         scorer.use(path)
     return draws.samples, whole.numel() - len(ids)
+
+
+def sample_without_cache(
+    scorer: Scorer, prompts: Sequence[Prompt], settings: Settings, agree: Agree
+) -> tuple[list[Sample], int]:
+    """The same by computing each row again for every token, which is slow, and right for any model."""
+    draws = _Draws(prompts, settings)
+    (prompt,) = prompts
+    computed = 0
+    while agree(bool(rows := list(filter(draws.is_going, range(len(prompt.seeds)))))):
+        so_far = [[*prompt.ids, *draws.samples[row].ids] for row in rows] or [[0]]
+        batch = padded_batch([Example("", (TokenSequence.of(ids, [0.0] * len(ids)),)) for ids in so_far])
+        head = scorer.head(scorer.inputs(batch), np.arange(1, len(so_far) + 1) * len(so_far[0]) - 1)
+        if rows:
+            draws.draw(head.logits(*head.inputs), rows)
+            computed += batch.input_ids.size
+    return draws.samples, computed
+
+
+@dataclass(frozen=True)
+class GenerateAgrees:
+    """The Scorer's job of seeing whether `generate` draws from the distribution that the forward pass gives.
+
+    For some families it does not: it numbers their positions differently, or their cache is faulty.
+    """
+
+    def run(self, scorer: Scorer) -> bool:
+        prompts = [Prompt(np.arange(10, 22, dtype=np.int32), [(0,)], 3)]
+        settings = Settings(Sampling(max_new_tokens=3), stop_ids=())
+        (expected,), _ = sample_without_cache(scorer, prompts, settings, bool)
+        try:
+            (found,), _ = sample_with_generate(scorer, prompts, settings._replace(forced=expected.ids), bool)
+        except Exception as error:  # a model that we do not know may fail in any way
+            if is_out_of_memory(error):
+                raise
+            return False
+        tolerance = _GENERATE_TOLERANCE[scorer.compute_dtype]
+        return bool(np.abs(np.subtract(found.log_probs, expected.log_probs)).mean() <= tolerance)

@@ -47,7 +47,7 @@ def _count(runner: MicroBatchRunner, groups: Sequence[Sequence[Example]]) -> lis
     counts = []
     for examples, real in (micro for group in groups for micro in runner.micro_batches(group)):
         batch = runner.packer.batch(examples)
-        with runner.scorer.routing.watching(batch) as routes:
+        with runner.scorer.routing.watching(batch, with_logits=True) as routes:
             runner.score(HiddenStatesOf(batch))
         if real and (counted := routes.counts()) is not None:
             counts.append(counted)

@@ -7,7 +7,7 @@ every rank to make the same number of forward passes, so a rank that is short ru
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import count, islice
 from typing import Any, TypeVar
 
@@ -30,7 +30,18 @@ from ftcli.sampling.generation_batches import (
     Room,
     generation_batches,
 )
-from ftcli.sampling.sampler import Generate, Prompt, Sample, Settings, can_use_cache
+from ftcli.sampling.sampler import (
+    Generate,
+    GenerateAgrees,
+    Method,
+    Prompt,
+    Sample,
+    Settings,
+    can_use_cache,
+    sample_with_cache,
+    sample_with_generate,
+    sample_without_cache,
+)
 
 T = TypeVar("T")
 _Apart = Callable[[Batch, NDArray[np.float32]], list[Any]]  # from a batch's values, each sequence's
@@ -157,6 +168,7 @@ class MicroBatchRunner:
 
     def sample(self, prompts: Sequence[Prompt], settings: Settings) -> list[list[Sample]]:
         """Each prompt's samples, on every rank."""
+        method = self.sampling_method
         room = self._room()
 
         def batches(halvings: int) -> list[list[GenerationBatch]]:
@@ -164,7 +176,7 @@ class MicroBatchRunner:
             return generation_batches(prompts, self.ranks.size, smaller, together=can_use_cache(self.scorer))
 
         by_rank = batches(self._generation_halvings)
-        while not (done := self._fits_everywhere(partial(self._sample, by_rank, settings))):
+        while not (done := self._fits_everywhere(partial(self._sample, method, by_rank, settings))):
             more = (
                 n
                 for n in range(self._generation_halvings + 1, 40)
@@ -178,6 +190,20 @@ class MicroBatchRunner:
             self.warn(f"Out of memory: going on with at most {rows:,} samples at a time")
         samples = iter(self._gathered(*done[0]))
         return [list(islice(samples, len(prompt.seeds))) for prompt in prompts]
+
+    @cached_property
+    def sampling_method(self) -> Method:
+        """The fastest that gives this model's own distribution."""
+        if can_use_cache(self.scorer):
+            return sample_with_cache
+        with torch.no_grad():
+            self.scorer.eval()
+            if all(self.ranks.gather(self.score(GenerateAgrees()))):
+                return sample_with_generate
+        self.warn(
+            "transformers' generate disagrees with this model's forward pass, so sampling has no cache, and is slow"
+        )
+        return sample_without_cache
 
     def _room(self) -> Room:
         """On a GPU the cache gets a share of the memory that is free now, on the rank that has least."""
@@ -195,7 +221,7 @@ class MicroBatchRunner:
         return Room(max(0, int(CACHE_SHARE * free / token_bytes)), tokens, state)
 
     @torch.no_grad()
-    def _sample(self, by_rank: list[list[GenerationBatch]], settings: Settings) -> _Own:
+    def _sample(self, method: Method, by_rank: list[list[GenerationBatch]], settings: Settings) -> _Own:
         self.scorer.eval()
         own = dict[int, Any]()
         tokens = 0
@@ -203,7 +229,7 @@ class MicroBatchRunner:
         batches = batches + [IDLE] * (max(map(len, by_rank)) - len(batches)) * self.lockstep
 
         for batch in batches:
-            samples, computed = self.score(Generate(batch.prompts, settings, self._any_rank))
+            samples, computed = self.score(Generate(method, batch.prompts, settings, self._any_rank))
             own.update(zip(batch.slots, samples, strict=False))
             tokens += computed * bool(batch.slots)
         return own, tokens

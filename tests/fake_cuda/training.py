@@ -56,7 +56,7 @@ def train(recipe, overrides, fault=None, architecture=90):
     found = {"waits": set(), "step_waits": [], "error": None}
     micro_batches, sample, step = (
         runner_module.MicroBatchRunner.micro_batches,
-        sampler.sample_with_cache,
+        runner_module.sample_with_cache,
         Stepper.train,
     )
 
@@ -85,7 +85,7 @@ def train(recipe, overrides, fault=None, architecture=90):
     load, watch = model_builder.load_model, Watch()
     patches = [
         (runner_module.MicroBatchRunner, "micro_batches", watched_micro_batches),
-        (sampler, "sample_with_cache", watched_sampling),
+        (runner_module, "sample_with_cache", watched_sampling),
         (Stepper, "train", watched_step),
         (model_builder, "load_model", watched_load),
         (flex, "kernel", lambda: flex._attention),

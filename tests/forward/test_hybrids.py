@@ -31,7 +31,7 @@ def test_todays_families_take_the_tree_and_equal_stock(family):
     assert_matches_stock(scorer, stock)
 
 
-@pytest.mark.parametrize("family", [*TODAYS, "mamba", "deepseek_v32"])
+@pytest.mark.parametrize("family", [*TODAYS, "qwen3_5", "gemma4", "llama4", "mamba", "deepseek_v32"])
 @pytest.mark.slow
 def test_whole_runs_train_sample_and_export_as_stock_does(family, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -5,6 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from families import shrunk_model
+from family_table import log_probs
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
@@ -180,3 +182,14 @@ def test_reading_tokens_one_step_late_draws_the_same_and_computes_one_more_for_a
     assert ids_of(sample(late, 4)) == ids_of(expected)
     stopped_early = sum(len(one.ids) < 14 for group in expected for one in group)
     assert stopped_early and late.measured_tokens == prompt.measured_tokens + stopped_early
+
+
+def test_a_family_whose_generate_differs_from_its_forward_pass_is_sampled_without_it():
+    """generate numbers RoBERTa's positions from 0, and the model from after its padding token."""
+    runner = runner_of(model := shrunk_model("roberta"), "padded")
+    runner.scorer.use(Path("padded"))
+    for prompt, group in zip(PROMPTS, sample(runner, 2), strict=True):
+        for one in group:
+            expected = log_probs(model, [*prompt, *one.ids])[-len(one.ids) :]
+            assert one.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert runner.sampling_method is sampler.sample_without_cache
