@@ -71,11 +71,9 @@ class Trial:
         return self.auto_class.from_pretrained(folder or self.base, dtype=torch.float32, **options).eval()
 
     def run(self, *arguments):
-        result = CliRunner().invoke(app, [*map(str, arguments), "--debug"], catch_exceptions=True)
-        if type(result.exception).__name__ == "InputError" or result.exit_code == 2:
-            raise RefusedError(str(result.exception) if result.exit_code != 2 else result.output)
+        result = CliRunner().invoke(app, list(map(str, arguments)))
         if result.exit_code:
-            raise result.exception
+            raise (RefusedError if result.exit_code == 2 else RuntimeError)(result.output[-400:]) from result.exception
         return result
 
     def train(self, *settings):

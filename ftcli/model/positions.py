@@ -1,8 +1,11 @@
 """What a model's position encoding allows: how long a sequence may be, and which may share a forward pass."""
 
+import re
 from typing import Any
 
 from torch import nn
+
+_NUMBERED_AFTER_PADDING = re.compile("roberta|camembert|data2vec|xmod")  # their first position is the padding id + 1
 
 
 def _ropes(config: Any) -> list[dict[str, Any]]:
@@ -16,6 +19,8 @@ def context_length(config: Any) -> int | None:
     length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     if not isinstance(length, int) or length <= 0:
         return None
+    if _NUMBERED_AFTER_PADDING.search(config.model_type):
+        length -= config.pad_token_id + 1
     stretched = [
         int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", length))
         for rope in _ropes(config)

@@ -31,14 +31,14 @@ def test_todays_families_take_the_tree_and_equal_stock(family):
     assert_matches_stock(scorer, stock)
 
 
-@pytest.mark.parametrize("family", [*TODAYS, "qwen3_5", "gemma4", "llama4", "mamba", "deepseek_v32"])
+@pytest.mark.parametrize("family", [*TODAYS, "qwen3_5", "gemma4", "llama4", "mamba", "deepseek_v32", "roberta"])
 @pytest.mark.slow
 def test_whole_runs_train_sample_and_export_as_stock_does(family, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     trial = Trial(family, tmp_path)
     for trainer in TRAINERS:
         trial.check_training(trainer)
-        assert trial.project.state()["layout"] == ("shared" if family == "deepseek_v32" else "tree")
+        assert trial.project.state()["layout"] == ("shared" if family in ("deepseek_v32", "roberta") else "tree")
     trial.check_sampling()
     trial.check_export()
 
