@@ -71,6 +71,7 @@ _OWN = {
     },
     "deepseek_v2": {"num_experts_per_tok": 2},
     "doge": {"keep_window_size": 512},  # beyond it, repeated tokens tie, and the stock model's own choice is arbitrary
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "eos_token_id": END},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "gemma3n_text": {"layer_types": _GEMMA_4["layer_types"], "num_kv_shared_layers": 2},
     "gemma4_text": _GEMMA_4
@@ -88,6 +89,7 @@ _OWN = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"head_dim": 16, "index_num_heads": 2},
     "mamba2": {"head_dim": 16},
+    "minicpm3": {"scale_emb": 1, "dim_model_base": 16},
     "nemotron": {"num_key_value_heads": 2},
     "phi4_multimodal": {
         "vision_config": _TOWER,
@@ -102,6 +104,7 @@ _OWN = {
         },
     },
     "roc_bert": {"pronunciation_embed_dim": 8, "shape_embed_dim": 8},
+    "rwkv": {"rescale_every": 2},
     "xlm": {"causal": True, "pad_token_id": BOS},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"attention_hidden_size": 64, "layers_block_type": ["linear_attention", "hybrid"] * 2},

@@ -36,7 +36,8 @@ PATHS = {"tree": "tree", "shared": "shared rows", "padded": "padded", "single": 
 SAMPLERS = {"sample_with_cache": "ftcli", "sample_with_generate": "generate", "sample_without_cache": "no cache"}
 # Long enough to be a trunk for token mixers, and to reach beyond every window.
 SYSTEM = "The parcel left the depot on Monday, and nobody has seen it since. Answer briefly."
-SAMPLED = ["trainer.group_size=3", "trainer.rewards=[rewards.py:even]", "trainer.sampling.max_new_tokens=5"]
+REWARD = "def total(completion_ids, **_):\n    return [sum(ids) for ids in completion_ids]\n"
+SAMPLED = ["trainer.group_size=3", "trainer.rewards=[rewards.py:total]", "trainer.sampling.max_new_tokens=5"]
 TRAINERS = {
     "sft": ["data.prompt={prompt}", "data.completion={chosen}"],
     "dpo": ["trainer.type=dpo", "trainer.beta=0.5"],
@@ -59,7 +60,7 @@ class Trial:
         self.project.write_rows(
             [{key: row[key] for key in ("prompt", "chosen", "rejected")} for row in conftest.JUDGED]
         )
-        (folder / "rewards.py").write_text(conftest.REWARDS)
+        (folder / "rewards.py").write_text(REWARD)
         self.project.recipe["data"] = {"train": "rows.jsonl", "system": SYSTEM}
         self.project.recipe["trainer"] |= {"max_steps": 1, "save_dtype": "fp32"}
         sgd = {"type": "sgd", "learning_rate": 1, "schedule": "constant", "warmup": 0, "max_grad_norm": None}
@@ -68,7 +69,10 @@ class Trial:
     def stock(self, folder=None):
         capped = getattr(transformers.AutoConfig.from_pretrained(self.base), "attn_logit_softcapping", None)
         options = {"attn_implementation": "eager"} if capped else {}
-        return self.auto_class.from_pretrained(folder or self.base, dtype=torch.float32, **options).eval()
+        model = self.auto_class.from_pretrained(folder or self.base, dtype=torch.float32, **options).eval()
+        if hasattr(model.config, "rescale_every"):  # or RWKV would change its weights, and so their gradients
+            model.config.rescale_every = 0
+        return model
 
     def run(self, *arguments):
         result = CliRunner().invoke(app, list(map(str, arguments)))

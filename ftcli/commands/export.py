@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassFieldValidationError
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -68,7 +69,7 @@ def export_model(stored: Stored, output: Path, asked: str, overwrite: bool, obse
             gc.collect()
             spec = BaseModel(name=str(partial), trust_remote_code=model.base.spec.trust_remote_code)
             found = _logits(load_model(open_base(spec, stored.scores), torch.float32), ids)
-            difference = _judged(found, expected, dtype, observer)
+            difference = _checked_difference(found, expected, dtype, observer)
     except (OSError, SafetensorError) as error:
         raise RunError(f"Cannot write {output}: {first_line(error)}.\n  Free some space, or choose another.") from error
     before = before if is_whole else unadapted
@@ -143,7 +144,11 @@ def _write(model: Model, folder: Path, dtype: torch.dtype, ids: Tensor) -> tuple
     loaded = folded(adapter) if adapter else loaded
     template = model.merger.renderer.template
     if not stored.scores:  # llama.cpp reads no generation config
-        loaded.config.get_text_config(decoder=True).eos_token_id = model.stop_ids
+        config = loaded.config.get_text_config(decoder=True)
+        try:
+            config.eos_token_id = model.stop_ids
+        except StrictDataclassFieldValidationError:  # this family has room for only one
+            config.eos_token_id = model.stop_ids[0]
         if "eos_token" not in "".join(model.merger.renderer.templates):
             model.base.tokenizer.eos_token = model.merger.tokens.spelling(model.stop_ids[0])
     exporter = Exporter(model.base, loaded, None, dtype, template, model.stop_ids, trained_in)
@@ -160,7 +165,7 @@ def _logits(model: Any, ids: Tensor) -> Tensor:
     return torch.as_tensor(model.eval()(input_ids=ids, use_cache=False).logits)
 
 
-def _judged(found: Tensor, expected: Tensor, dtype: Precision, observer: Observer) -> float:
+def _checked_difference(found: Tensor, expected: Tensor, dtype: Precision, observer: Observer) -> float:
     difference = float((found - expected).abs().max())
     scale = max(1.0, float(expected.abs().max()))
     if dtype == Precision.FP32 and not difference <= 1e-3 * scale:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import Linear, LoraLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor
 
@@ -208,6 +208,7 @@ def folded(wrapper: Any) -> Any:
 
     An adapter on a tied embedding or head changes only its own end, so the two are untied.
     """
+    _require_own_weights(wrapper.get_base_model())
     modules = wrapper.get_base_model().named_modules()
     changed = tuple(f"{name}." for name, module in modules if isinstance(module, LoraLayer | AuxiliaryTrainingWrapper))
     ends: list[Any] = [wrapper.get_input_embeddings(), wrapper.get_output_embeddings()]
@@ -230,6 +231,16 @@ def folded(wrapper: Any) -> Any:
         if name.startswith((*changed, "score.")):
             parameter.requires_grad_()
     return model
+
+
+def _require_own_weights(model: Any) -> None:
+    """Layers that share a weight, as Zamba's do, each have an adapter of their own, and one weight cannot hold both."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    owners: dict[Tensor, str] = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, Linear) and layer not in ends and owners.setdefault(layer.weight, name) != name:
+            cause = f"{name} shares its weight with {owners[layer.weight]}, so their adapters cannot be merged."
+            raise InputError(f"{cause}\n  Serve the adapter as it is, or leave these out of adapter.target_modules.")
 
 
 def untrained_rows(model: Any, base: Base, stop_id: int, marker_ids: Sequence[int]) -> list[int]:

@@ -46,6 +46,12 @@ def _options(base: Base, dtype: torch.dtype) -> dict[str, Any]:
     return options
 
 
+def _keep_weights_still(model: Any) -> None:
+    """In evaluation mode RWKV divides its own weights in place, for fp16's sake. They would be saved so."""
+    if getattr(model.config, "rescale_every", 0):
+        model.config.rescale_every = 0
+
+
 def load_model(base: Base, dtype: torch.dtype, device: torch.device | None = None) -> Any:
     """Each weight goes straight to `device`, and is quantised there if it is to be. The default is the CPU."""
     device = device or torch.device("cpu")
@@ -64,6 +70,7 @@ def load_model(base: Base, dtype: torch.dtype, device: torch.device | None = Non
     if base.dequantised_from:
         finish_dequantising(model, dtype)
     make_trainable_through(model, dtype)
+    _keep_weights_still(model)
     new_head = base.scalar and "score.weight" in report["missing_keys"]
     if missing := sorted(set(report["missing_keys"]) - ({"score.weight"} if new_head else set())):
         cause = f"{base.key}: {base.spec.name} has no weights for {listing(missing, 3)}, which would start random."
@@ -120,6 +127,7 @@ def hollow_model(base: Base, dtype: torch.dtype, shapes: list[tuple[str, torch.S
     with explained(base.spec, base.key), init_empty_weights(include_buffers=False):
         model = auto_class(base).from_config(copy.deepcopy(base.config), **_options(base, dtype))
     model.tie_weights()
+    _keep_weights_still(model)
     # Whatever the config says, transformers does not tie weights that the checkpoint stores with different values.
     for name in dict(shapes).keys() - dict(model.named_parameters()).keys():
         owner, _, leaf = name.rpartition(".")

@@ -16,7 +16,8 @@ def _ropes(config: Any) -> list[dict[str, Any]]:
 
 def context_length(config: Any) -> int | None:
     """The most tokens that the model takes, with any RoPE scaling. None if its config does not say."""
-    length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    length = next(filter(None, (getattr(config, name, None) for name in names)), None)
     if not isinstance(length, int) or length <= 0:
         return None
     if _NUMBERED_AFTER_PADDING.search(config.model_type):

@@ -99,6 +99,9 @@ def row_owners(model: Any, reached: list[str], rows: Sequence[int]) -> dict[str,
         cause = "adapter.target_modules: new tokens need their tied embedding rows trained."
         raise InputError(f"{cause}\n  Take the embedding and the head out of the list.")
     head = model.get_output_embeddings()
+    if rows and free and isinstance(head, nn.Linear) and type(head).forward is not nn.Linear.forward:
+        cause = "adapter: some embedding rows must train, and peft would then skip part of this model's output layer."
+        raise InputError(f"{cause}\n  Use the model's own template and tokens, or remove adapter.")
     return {name: list(rows) for name in free if rows and not (tied and model.get_submodule(name) is head)}
 
 

@@ -55,7 +55,7 @@ class Settings(NamedTuple):
     stop_ids: Collection[int]
     vocabulary: int | None = None  # draw only ids below this
     watch: Callable[[Sample], None] | None = None  # is shown a sample after each of its tokens
-    forced: Sequence[int] = ()  # tokens to take in place of drawing, for comparing two methods
+    forced: Sequence[Sequence[int]] = ()  # each row's tokens, to take in place of drawing, for comparing two methods
 
 
 Method = Callable[[Scorer, Sequence[Prompt], Settings, Agree], tuple[list[Sample], int]]
@@ -95,7 +95,7 @@ class _Draws:
             entropies = log_probs.new_zeros(len(rows))
             ids = logits.argmax(-1)
         if self.settings.forced:
-            ids = torch.full_like(ids, self.settings.forced[self._drawn])
+            ids = on_device([self.settings.forced[row][self._drawn] for row in rows], ids.device)
         chosen = log_probs.gather(1, ids[:, None])[:, 0]
         results = torch.stack([ids.float(), chosen, entropies], 1)  # fp32 holds ids below 2^24 exactly
         self._unread.append((rows, Download(results)))
@@ -227,14 +227,14 @@ class GenerateAgrees:
     """
 
     def run(self, scorer: Scorer) -> bool:
-        prompts = [Prompt(np.arange(10, 22, dtype=np.int32), [(0,)], 3)]
-        settings = Settings(Sampling(max_new_tokens=3), stop_ids=())
-        (expected,), _ = sample_without_cache(scorer, prompts, settings, bool)
+        prompts = [Prompt(np.arange(10, 22, dtype=np.int32), [(0,), (1,)], 3)]
+        settings = Settings(Sampling(max_new_tokens=3), stop_ids=(), forced=[[30, 31, 32], [40, 41, 42]])
+        expected, _ = sample_without_cache(scorer, prompts, settings, bool)
         try:
-            (found,), _ = sample_with_generate(scorer, prompts, settings._replace(forced=expected.ids), bool)
+            found, _ = sample_with_generate(scorer, prompts, settings, bool)
         except Exception as error:  # a model that we do not know may fail in any way
             if is_out_of_memory(error):
                 raise
             return False
-        tolerance = _GENERATE_TOLERANCE[scorer.compute_dtype]
-        return bool(np.abs(np.subtract(found.log_probs, expected.log_probs)).mean() <= tolerance)
+        differences = np.subtract([one.log_probs for one in found], [one.log_probs for one in expected])
+        return bool(np.abs(differences).mean() <= _GENERATE_TOLERANCE[scorer.compute_dtype])

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 from families import shrunk_model
-from family_table import TRAINERS, Trial
+from family_table import TRAINERS, RefusedError, Trial
 from hypothesis import given
 from hypothesis import strategies as st
 from toys import example, stock_loss, tiny_model, uneven_examples
 
 from ftcli.data.packing import shared_batch, tree_batch
+from ftcli.errors import InputError
 from ftcli.forward import mixers
 from ftcli.forward.branches import path_to, plan_calls
 from ftcli.forward.scorer import Path
@@ -19,6 +20,7 @@ from tests.forward.test_families import FASTEST, assert_matches_stock, checked, 
 
 TODAYS = ["qwen3_5_text", "gpt_oss", "llama4_text", "qwen3_5_moe_text", "qwen3_next", "granitemoehybrid"]
 TODAYS += ["nemotron_h", "lfm2", "lfm2_moe", "gemma4_text", "gemma3n_text"]
+WITH_SHARED_ROWS = ["deepseek_v32", "roberta", "rwkv", "inkling_text"]
 ROWS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=9)
 
 
@@ -31,14 +33,14 @@ def test_todays_families_take_the_tree_and_equal_stock(family):
     assert_matches_stock(scorer, stock)
 
 
-@pytest.mark.parametrize("family", [*TODAYS, "qwen3_5", "gemma4", "llama4", "mamba", "deepseek_v32", "roberta"])
+@pytest.mark.parametrize("family", [*TODAYS, "qwen3_5", "gemma4", "llama4", "mamba", "whisper", *WITH_SHARED_ROWS])
 @pytest.mark.slow
 def test_whole_runs_train_sample_and_export_as_stock_does(family, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     trial = Trial(family, tmp_path)
     for trainer in TRAINERS:
         trial.check_training(trainer)
-        assert trial.project.state()["layout"] == ("shared" if family in ("deepseek_v32", "roberta") else "tree")
+        assert trial.project.state()["layout"] == ("shared" if family in WITH_SHARED_ROWS else "tree")
     trial.check_sampling()
     trial.check_export()
 
@@ -164,3 +166,15 @@ def test_the_kernels_that_a_model_would_use_are_named(monkeypatch):
     assert missing("qwen3_5_text") == ["causal-conv1d", "flash-linear-attention"]
     assert missing("granitemoehybrid") == ["causal-conv1d"]
     assert missing("llama") == []
+
+
+@pytest.mark.slow
+def test_adapters_on_layers_that_share_a_weight_are_not_merged(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(RefusedError, match="cannot be merged"):
+        Trial("zamba", tmp_path).check_export()
+
+
+def test_rows_are_not_trained_in_a_head_that_peft_would_compute_without_its_scale():
+    with pytest.raises(InputError, match="output layer"):
+        with_lora(shrunk_model("dory"), rows=[3])
