@@ -10,8 +10,8 @@ import torch
 from ftcli.build.engine import build_engine
 from ftcli.build.model import build_policy, build_runner
 from ftcli.build.trainer import TrainerBuilder
+from ftcli.data.packing import Batch
 from ftcli.engines.base import Engine
-from ftcli.errors import InputError
 from ftcli.forward.mixers import missing_kernels
 from ftcli.forward.probe import PROBE_TEXT, probe_examples
 from ftcli.forward.scorer import Scorer
@@ -27,6 +27,7 @@ from ftcli.runs.provenance import versions
 from ftcli.runs.resume import Start
 from ftcli.runs.state import FORMAT_VERSION, RunState
 from ftcli.runs.trackers import Trackers
+from ftcli.training.balancing import require_routers
 from ftcli.training.loop import Run
 from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.run_writer import RunWriter
@@ -50,13 +51,11 @@ def build_run(
     model, adapter = build_policy(recipe, builder.prepared, ranks, observer)
     trained, total = parameter_counts(model)  # before the engine shards them
     scorer = Scorer(model, ranks.device, dtype, options.has_dropout, observer.warn_from_rank)
-    if options.router_balancing and not scorer.routing.has_logits:
-        raise InputError(
-            "trainer.router_balancing: this model has no routers whose logits transformers shows.\n  Remove the key."
-        )
     engine = build_engine(recipe, scorer, ranks)
     tokens = builder.prepared.merger.tokens
     runner, verdict = build_runner(scorer, engine, engine.lockstep, recipe, tokens, ranks, observer, builder.teacher)
+    if options.router_balancing:
+        require_routers(runner, _probe_batch(builder, runner))
     trainer = make_trainer(runner)
     _announce(builder, scorer, verdict)
 
@@ -134,12 +133,15 @@ def _build_writer(
     return RunWriter(recipe, state, folder, engine, loss_scale, exporter, history, observer, trackers, builder.samples)
 
 
+def _probe_batch(builder: TrainerBuilder, runner: MicroBatchRunner) -> Batch:
+    return runner.packer.batch(probe_examples(list(builder.prepared.merger.tokens.encode(PROBE_TEXT))))
+
+
 def _qk_clip(builder: TrainerBuilder, runner: MicroBatchRunner) -> QkClip | None:
     """MuonClip's bound on the attention logits."""
     if not isinstance(options := builder.recipe.optimizer, MuonClip):
         return None
-    probe = runner.packer.batch(probe_examples(list(builder.prepared.merger.tokens.encode(PROBE_TEXT))))
-    clip = QkClip(runner.scorer, options.tau, partial(runner.score, probe))
+    clip = QkClip(runner.scorer, options.tau, partial(runner.score, _probe_batch(builder, runner)))
     if clip.by_layer:
         builder.observer.note("This model's heads share a query norm, so QK-Clip scales a layer's heads together")
     return clip

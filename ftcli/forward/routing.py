@@ -37,6 +37,12 @@ class Routes:
         times = self.occurrences[:, None].expand_as(chosen).flatten(1)
         return times.new_zeros(len(chosen), self.experts + 1).scatter_add_(1, chosen.flatten(1), times)[:, :-1]
 
+    @property
+    def has_every_logit(self) -> bool:
+        """Whether each layer that chose experts has shown one logit for each of them."""
+        shapes = {tuple(logits.shape) for logits in self.logits}
+        return shapes == {(len(self.occurrences), self.experts)} and len(self.choices) in (0, len(self.logits))
+
     def probabilities(self) -> Tensor:
         """Each expert's router probability, summed over the tokens, [layers, experts]."""
         shares = torch.stack(self.logits).float().softmax(-1)
@@ -58,10 +64,13 @@ class Routing:
         adapters = {unwrapped(adapter): adapter for adapter in expert_adapters(model)}
         stacked = (module for module in model.modules() if has_stacked_experts(module))
         self._layers = {adapters.get(unwrapped(module), module) for module in stacked}
-        self.has_logits = "router_logits" in (getattr(body_of(model), "can_record_outputs", None) or ())
+        parts = (body_of(model), model.get_decoder())
+        recording = [part for part in parts if "router_logits" in (getattr(part, "can_record_outputs", None) or ())]
+        self.has_logits = bool(recording)
         for layer in self._layers:
             layer.register_forward_pre_hook(self._note_choices)
-        body_of(model).register_forward_hook(self._note_logits)
+        if recording:
+            recording[0].register_forward_hook(self._note_logits)
 
     @contextmanager
     def watching(self, batch: Batch, with_logits: bool = False) -> Iterator[Routes]:
@@ -80,7 +89,9 @@ class Routing:
 
     def _note_logits(self, _: nn.Module, __: object, output: Any) -> None:
         if self._routes is not None and self.wants_logits:
-            self._routes.logits = [logits.reshape(-1, logits.shape[-1]) for logits in output.router_logits]
+            self._routes.logits = [
+                logits.reshape(-1, logits.shape[-1]) for logits in getattr(output, "router_logits", None) or ()
+            ]
 
 
 def _occurrences(batch: Batch) -> Indices:

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from ftcli.data.example import Example
+from ftcli.data.packing import Batch
+from ftcli.errors import InputError
 from ftcli.forward.routing import Routes
 from ftcli.forward.scorer import HiddenStatesOf
 from ftcli.training.micro_batches import MicroBatchRunner
@@ -30,6 +32,16 @@ class Balancing:
     def loss(self, routes: Routes) -> Tensor:
         """A micro-batch's part of it, without the coefficient."""
         return (self.weights * routes.probabilities()).sum()
+
+
+@torch.no_grad()
+def require_routers(runner: MicroBatchRunner, probe: Batch) -> None:
+    """Refuses a model whose routers the loss could not see."""
+    with runner.scorer.routing.watching(probe, with_logits=True) as routes:
+        runner.score(HiddenStatesOf(probe))
+    if not routes.has_every_logit:
+        cause = "trainer.router_balancing: this model has no routers that show a logit for each expert."
+        raise InputError(f"{cause}\n  Remove the key.")
 
 
 def plan_balancing(runner: MicroBatchRunner, groups: Sequence[Sequence[Example]], coefficient: float) -> Balancing:

@@ -8,11 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import ftcli
+from families import shrunk_config
 from toys import save_model, tiny_config, tiny_model
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from ftcli import api
 from ftcli.commands.doctor import examination, random_models
 from ftcli.commands.doctor.checks import CHECKS
+from ftcli.commands.doctor.random_models import cut_down
 from ftcli.commands.doctor.speed import forward_operations
 from ftcli.recipe.models import BaseModel
 
@@ -162,3 +165,13 @@ def test_bad_arguments_are_refused_before_any_check(project):
     assert "Did you mean sampler?" in ftcli("doctor", "--only", "sampeler", status=2).stderr
     project.recipe["engine"] = {"device": "gpu"}
     assert "engine.device" in project.run("doctor", status=2).stderr
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "gemma3n_text"])
+def test_a_model_is_cut_down_with_its_shared_keys_and_its_layers_own_settings(family, tmp_path):
+    layers = {"num_hidden_layers": 8, "layer_types": ["sliding_attention", "full_attention"] * 4}
+    shrunk_config(family, **layers, num_kv_shared_layers=4).save_pretrained(tmp_path)
+    cut_down(BaseModel(name=str(tmp_path))).save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path))
+    assert [layer.self_attn.is_kv_shared_layer for layer in model.model.layers] == [False, False, True, True]
+    assert model(torch.tensor([[5, 6, 7]])).logits.isfinite().all()

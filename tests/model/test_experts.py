@@ -8,7 +8,7 @@ import torch
 import yaml
 from conftest import ftcli
 from families import shrunk_model
-from family_table import TRAINERS, Trial
+from family_table import TRAINERS, RefusedError, Trial
 from peft.tuners.lora import ParamWrapper
 from toys import assert_same_tensors, save_model, stock_loss, tiny_model
 
@@ -112,6 +112,13 @@ def test_the_balancing_loss_is_that_of_the_whole_step(family, budget, tmp_path, 
     trained = trial.stock(trial.project.output / "model")
     moved = {name: (p - trained.get_parameter(name)).detach() for name, p in stock.named_parameters()}
     assert_same_tensors(moved, {name: p.grad for name, p in stock.named_parameters()}, 1e-4)
+
+
+@pytest.mark.slow
+def test_routers_that_choose_among_more_than_the_experts_are_not_balanced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(RefusedError, match="a logit for each expert"):
+        Trial("longcat_flash", tmp_path).train(*TRAINERS["sft"], "trainer.router_balancing=0.1")
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from ftcli.errors import InputError
 from ftcli.forward import attention, max_logits
+from ftcli.forward.scorer import Path
 from ftcli.model.loading import checkpoint_activations
 from ftcli.optim.qk_clip import QkClip
 from ftcli.recipe.optimizers import Muon
@@ -59,7 +60,8 @@ def lively(model):
 
 
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
-MODELS = {family: partial(tiny_model, family) for family in TREE_FAMILIES} | {
+MODELS = {family: partial(tiny_model, family) for family in TREE_FAMILIES if family != "mamba"} | {
+    "lfm2": partial(tiny_model, "lfm2", num_hidden_layers=3, layer_types=["full_attention", "conv", "full_attention"]),
     "llama, a key for each head": partial(tiny_model, num_key_value_heads=4, attention_bias=True),
     "cohere, with norms": partial(tiny_model, "cohere", use_qk_norm=True),
     "phi, with norms": partial(tiny_model, "phi", qk_layernorm=True),
@@ -71,7 +73,7 @@ MODELS = {family: partial(tiny_model, family) for family in TREE_FAMILIES} | {
     ),
     "deepseek_v3": partial(tiny_model, "deepseek_v3", num_key_value_heads=4, head_dim=None, **LATENT),
 }
-SHARE_A_NORM = ("qwen3", "gemma3_text", "qwen3_moe", "phi, with norms")
+SHARE_A_NORM = ("qwen3", "gemma3_text", "qwen3_moe", "phi, with norms", "lfm2")
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -79,12 +81,18 @@ def test_heads_above_tau_come_down_to_it_and_the_others_are_untouched(name):
     model, inputs = lively(MODELS[name]()), {}
     before = stock_peaks(model, ROWS_OF_IDS, inputs)
     tau = float(before.flatten().sort().values[3:5].mean())
-    line = clipping(model, tau).train(1, terms(), 0.0)
+    line = (steps := clipping(model, tau)).train(1, terms(), 0.0)
+    steps.engine.scorer.use(Path())
     assert line["max_attention_logit"] == pytest.approx(float(before.max()), rel=1e-5)
     assert line["clipped_heads"] == 4
     gamma = tau / before.clamp(min=tau)
     gamma = gamma.amin(1, keepdim=True) if name in SHARE_A_NORM else gamma
     assert torch.allclose(stock_peaks(model, ROWS_OF_IDS, inputs), before * gamma, rtol=1e-5, atol=1e-5)
+
+
+def test_a_model_without_attention_is_refused():
+    with pytest.raises(InputError, match="no attention layers"):
+        clipping(tiny_model("mamba"), 1)
 
 
 def test_query_and_key_share_gamma_unless_the_key_is_shared():

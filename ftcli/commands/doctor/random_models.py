@@ -60,10 +60,16 @@ def cut_down(spec: BaseModel, vocabulary: int | None = None) -> Any:
     layers = config.num_hidden_layers
     types = list(getattr(config, "layer_types", None) or ())
     kept = min(layers, max([2, *(types.index(one) + 1 for one in types)]))
+    if getattr(config, "num_kv_shared_layers", 0) and 2 * kept <= layers:  # these read the keys of as many before them
+        config.num_kv_shared_layers = kept
+        kept *= 2
+    by_layer = config.to_dict().get("per_layer_config")
     for name, value in list(vars(config).items()):
         if isinstance(value, list | tuple) and len(value) == layers and name != "architectures":
             setattr(config, name, value[:kept])
     config.update({"num_hidden_layers": kept, "vocab_size": vocabulary or config.vocab_size, **_TOKEN_IDS})
+    if by_layer:
+        config.per_layer_config = {int(index): own for index, own in by_layer.items() if int(index) < kept}
     vars(config).pop("quantization_config", None)
     return config
 
