@@ -5,19 +5,23 @@ that they were loaded in, under the Scorer's autocast, as on ddp. The exception 
 2 and 3, where DeepSpeed's bf16 mode halves what is gathered and keeps the fp32 master itself.
 """
 
+import inspect
 import logging
 import math
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ftcli.data.packing import Batch
 from ftcli.engines.base import Engine, Setup, fill, require_fixed_route
 from ftcli.errors import InputError
+from ftcli.forward.scorer import Job, Scorer
 from ftcli.model.loading import head_of
 from ftcli.optim.two_stage import WEIGHT
 from ftcli.recipe.schema import DeepSpeed, Offload
@@ -65,6 +69,31 @@ def _beyond_bf16(model: torch.nn.Module) -> dict[str, Tensor]:
     return {name: weight for name, weight in trained.items() if not torch.equal(weight.bfloat16().float(), weight)}
 
 
+def _with_input_gradient(module: torch.nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    """Stage 3 reduces the gradients of a module that it gathers whole when that of a positional input is ready.
+
+    If no such input needs one, it does so before they exist. So the hidden states are made positional, and need one.
+    """
+    if not inputs:
+        name = list(inspect.signature(type(module).forward).parameters)[1]
+        named = dict(named)
+        inputs = (named.pop(name),)
+    if torch.is_grad_enabled() and not inputs[0].requires_grad:
+        inputs = (inputs[0].detach().requires_grad_(), *inputs[1:])
+    return inputs, named
+
+
+@dataclass
+class _KeptResult:
+    """A job that returns nothing. Stage 3 searches what a forward pass returns, and fails on what it does not know."""
+
+    job: Job
+    result: Any = None
+
+    def run(self, scorer: Scorer) -> None:
+        self.result = self.job.run(scorer)
+
+
 class DeepSpeedEngine(Engine):
     """ZeRO: the optimizer's state is sharded, and by stage the gradients and weights too."""
 
@@ -86,6 +115,8 @@ class DeepSpeedEngine(Engine):
         self._place(setup, options, config, bf16)
         super().__init__(setup)
         self.engine, self.zero, _, _ = self.deepspeed.initialize(model=scorer, optimizer=self.optimizer, config=config)
+        for module in filter(self.deepspeed.utils.z3_leaf_module, scorer.modules()):
+            module.register_forward_pre_hook(_with_input_gradient, prepend=True, with_kwargs=True)
         self.relink = hasattr(self.zero, "_hp_optimizer_states_linked")
         for name in ranks.from_first(lambda: list(unrounded)):  # DeepSpeed made its master from the bf16 copy
             self.write(self.trained[name], WEIGHT, ranks.broadcast(unrounded.get(name)))
@@ -111,7 +142,10 @@ class DeepSpeedEngine(Engine):
                 self.deepspeed.zero.register_external_parameter(scorer, parameter)
 
     def score(self, *work: Any) -> Any:
-        return self.engine(*work)
+        if isinstance(work[0], Batch):
+            return self.engine(*work)
+        self.engine(job := _KeptResult(work[0]))
+        return job.result
 
     def backward(self, loss: Tensor) -> None:
         self.engine.backward(loss * self.ranks.size)  # DeepSpeed averages over ranks

@@ -129,6 +129,7 @@ CASES |= {
     "fallback": ("no-tree", SGD, SHARDED),
     "sinks": ("sinks", [*SGD, "trainer.router_balancing=0.5"], ["ddp", *SHARDED]),
     "expert-lora": ("experts", [*SGD, *LORA, *RECOMPUTE, "adapter.experts=true", *TRAINERS["chord"]], SHARDED),
+    "experts-alone": ("experts", [*SGD, "adapter={r: 3, experts: true, target_modules: [gate_up_proj]}"], ["zero3"]),
     "hybrid": ("hybrid", [*SGD, *LONG_PROMPTS], SHARDED),
     "hybrid-dpo": ("hybrid", [*SGD, *LORA, *RECOMPUTE, *TRAINERS["dpo"], *LONG_PROMPTS], SHARDED),
     "hybrid-grpo": ("hybrid", [*SGD, *GRPO, *LONG_PROMPTS, "trainer.max_steps=2"], SHARDED),
