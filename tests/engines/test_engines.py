@@ -85,7 +85,9 @@ MODELS = {
     "teacher": lambda: tiny_model("qwen3", vocab_size=416, **SHALLOW),
     "experts": lambda: tiny_model("qwen3_moe"),
     "sinks": lambda: tiny_model("gpt_oss"),
-    "no-tree": lambda: tiny_model("bloom"),
+    "no-tree": lambda: shrunk_model(
+        "deepseek_v32", layer_types=["indexed_attention"], mlp_layer_types=["sparse"], **SHALLOW
+    ),
     "hybrid": lambda: shrunk_model(
         "qwen3_5_text", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"]
     ),
@@ -131,7 +133,11 @@ CASES |= {
     "expert-lora": ("experts", [*SGD, *LORA, *RECOMPUTE, "adapter.experts=true", *TRAINERS["chord"]], SHARDED),
     "experts-alone": ("experts", [*SGD, "adapter={r: 3, experts: true, target_modules: [gate_up_proj]}"], ["zero3"]),
     "hybrid": ("hybrid", [*SGD, *LONG_PROMPTS], SHARDED),
-    "hybrid-dpo": ("hybrid", [*SGD, *LORA, *RECOMPUTE, *TRAINERS["dpo"], *LONG_PROMPTS], SHARDED),
+    "hybrid-dpo": (
+        "hybrid",
+        [*SGD, *LORA, *RECOMPUTE, *TRAINERS["dpo"], *LONG_PROMPTS, "optimizer.learning_rate=0.01"],
+        SHARDED,
+    ),
     "hybrid-grpo": ("hybrid", [*SGD, *GRPO, *LONG_PROMPTS, "trainer.max_steps=2"], SHARDED),
     "mamba": ("mamba", [*SGD, "optimizer.learning_rate=0.01"], SHARDED),
     "multimodal": ("gemma3", SGD, SHARDED),
