@@ -51,6 +51,10 @@ def missing_kernels(mixers: Sequence[nn.Module]) -> list[str]:
 class State(LinearAttentionLayer):
     """What a mixer remembers of each row: its convolution's last inputs, and its recurrent state."""
 
+    def __init__(self, number_of_states: int, device: torch.device) -> None:
+        super().__init__(number_of_states)
+        self.cumulative_length_linear = torch.zeros((), dtype=torch.int64, device=device)  # moving it there would wait
+
     def update_recurrent_state(self, recurrent_states: Any, state_idx: int = 0, **_: Any) -> Any:
         """transformers would overwrite the old state, which the backward pass still needs."""
         self.recurrent_states[state_idx] = recurrent_states
@@ -152,7 +156,7 @@ class Mixers:
             if call.after is not None:
                 state = states[call.after].rows(tokens.new_zeros(len(call.tokens)))
             elif self.memory is not None or not call.paths:
-                state = State(self._states_each)
+                state = State(self._states_each, tokens.device)
             self._shared.repeats = repeats
             try:
                 result = run(partial(_gathered, tokens, call.tokens.shape), len(branches.first_places), state)
