@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
@@ -117,9 +117,10 @@ def build_runner(
 
 
 def _packer(scorer: Scorer, teacher: MicroBatchRunner | None, budget: int) -> Packer:
-    """A teacher reads its student's micro-batches, so they must suit both."""
+    """A teacher reads its student's micro-batches, so their layout must be one that both were checked on."""
     readers = [scorer, teacher.scorer] if teacher else [scorer]
-    layout = max((reader.path.layout for reader in readers), key=get_args(Layout).index)
+    layouts = {reader.path.layout for reader in readers}
+    layout: Layout = scorer.path.layout if len(layouts) == 1 else "single" if "single" in layouts else "padded"
 
     def group(length: int) -> Hashable:
         return tuple(rope_group(reader.config, length) for reader in readers)

@@ -21,7 +21,7 @@ from ftcli.data.example import Example, TokenSequence
 
 T = TypeVar("T")
 Indices = NDArray[np.int64]
-Layout = Literal["tree", "shared", "padded", "single"]  # fastest first
+Layout = Literal["tree", "shared", "padded", "single"]
 
 
 class Distinct(NamedTuple):

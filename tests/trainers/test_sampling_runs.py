@@ -89,7 +89,7 @@ def test_heads_padded_to_other_sizes_and_a_teacher_that_needs_padding(project, u
     use("gkd on prompts", teacher="other", max_steps=6)
     save_model(tiny_model(**teacher), project.folder / "other")
     project.run("train", f"base_model={save_model(tiny_model('qwen3', **student), project.folder / 'student')}")
-    assert project.state()["layout"] == ("shared" if teacher else "tree")
+    assert project.state()["layout"] == ("padded" if teacher else "tree")
     assert project.metrics("eval")[-1]["loss"] < project.metrics("eval")[0]["loss"]
 
 
