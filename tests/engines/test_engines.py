@@ -138,7 +138,7 @@ CASES |= {
         [*SGD, *LORA, *RECOMPUTE, *TRAINERS["dpo"], *LONG_PROMPTS, "optimizer.learning_rate=0.01"],
         SHARDED,
     ),
-    "hybrid-grpo": ("hybrid", [*SGD, *GRPO, *LONG_PROMPTS, "trainer.max_steps=2"], SHARDED),
+    "hybrid-grpo": ("hybrid", [*SGD, *TRAINERS["chord"], *LONG_PROMPTS, "trainer.max_steps=2"], SHARDED),
     "mamba": ("mamba", [*SGD, "optimizer.learning_rate=0.01"], SHARDED),
     "multimodal": ("gemma3", SGD, SHARDED),
 }
