@@ -88,7 +88,7 @@ class Probe:
         gradients: dict[str, Tensor] = {}
         for micro in packer.cut(self.examples) if path.layout == "single" else [self.examples]:
             batch = packer.batch(micro)
-            with torch.enable_grad(), _watched_parameters(self.scorer.model) as watched:
+            with torch.enable_grad(), _watched_parameters(self.scorer) as watched:
                 scores = self.score(batch).log_probs
                 loss = scores.sum() / targets
             if loss.requires_grad and watched:
@@ -157,11 +157,13 @@ def _worst_error(found: dict[str, Tensor], expected: dict[str, Tensor]) -> float
 
 
 @contextmanager
-def _watched_parameters(model: Any) -> Iterator[dict[str, Tensor]]:
+def _watched_parameters(scorer: Scorer) -> Iterator[dict[str, Tensor]]:
     """Collects the parameters during a forward pass, which is the only time that a sharded model has them whole."""
     watched: dict[str, Tensor] = {}
+    model = scorer.model
+    mixers = set(scorer.mixers.modules)
     trained = [block for block in blocks(model) if any(p.requires_grad for p in block.parameters())]
-    with_mixer = [block for block in trained if any(isinstance(module, nn.Conv1d) for module in block.modules())]
+    with_mixer = [block for block in trained if mixers.intersection(block.modules())]
     layers = list(dict.fromkeys([*with_mixer[-1:], *trained[-2:]]))
 
     def watch(module: nn.Module | None, prefix: str, *_: object) -> None:

@@ -17,6 +17,7 @@ from ftcli.data.packing import Indices
 from ftcli.forward.fused_layers import is_silu_mlp
 from ftcli.forward.transfer import on_device
 from ftcli.model.experts import has_stacked_experts
+from ftcli.model.quantised import is_quantised
 from ftcli.model.weight_roles import LINEAR
 
 
@@ -78,7 +79,7 @@ class SharedRows:
 def _token_by_token(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost ones. A subclass of a linear layer may do anything, unless it is an adapter or quantised."""
     plain = getattr(module, "base_layer", module) if isinstance(module, lora.LoraLayer) else module
-    is_linear = type(plain) in LINEAR or type(plain).__name__ in ("Linear4bit", "Linear8bitLt", "FalconLinear")
+    is_linear = type(plain) in LINEAR or is_quantised(plain) or type(plain).__name__ == "FalconLinear"
     if is_linear or has_stacked_experts(module) or is_silu_mlp(module):
         yield module
     elif not isinstance(module, lora.LoraLayer):

@@ -50,9 +50,14 @@ def finish_dequantising(model: Any, dtype: torch.dtype) -> None:
         parameter.requires_grad_(parameter.is_floating_point())
 
 
+def is_quantised(module: object) -> bool:
+    """Whether it is one of bitsandbytes' linear layers."""
+    return type(module).__name__ in ("Linear4bit", "Linear8bitLt")
+
+
 def quantised_layers(model: nn.Module) -> dict[str, Any]:
     """The layers that bitsandbytes holds, by name."""
-    return {name: m for name, m in model.named_modules() if type(m).__name__ in ("Linear4bit", "Linear8bitLt")}
+    return {name: m for name, m in model.named_modules() if is_quantised(m)}
 
 
 def make_trainable_through(model: nn.Module, dtype: torch.dtype) -> None:

@@ -99,7 +99,7 @@ class Stepper:
         return run_terms(self.runner, terms, self._backward, self.clip is not None, balancing)
 
     def _backward(self, loss: Tensor) -> None:
-        self.engine.backward(loss * self.loss_scale.factor if self.loss_scale.enabled else loss)
+        self.engine.backward(loss * self.loss_scale.factor)
 
     def evaluate(self, step: int, term: Term) -> Metrics:
         """The term's metrics, without dropout or gradients."""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ftcli.data.example import Example
 from ftcli.data.packing import Batch
 from ftcli.engines.ranks import Ranks
 from ftcli.trainers.base import Term
@@ -52,7 +53,8 @@ class Totals:
 class _MicroBatchResult(NamedTuple):
     term: int  # its index
     share: float  # one over the term's count
-    batch: Batch
+    examples: Sequence[Example]
+    tokens: dict[str, int]  # scored and computed
     sums: dict[str, Tensor]
     expert_counts: Tensor | None
 
@@ -83,7 +85,8 @@ def run_terms(
             # The graph goes before the next pass, or its nodes would break up the freed activations.
             sums = {name: value.detach() for name, value in sums.items()}
             if real:
-                done.append(_MicroBatchResult(index, share, batch, sums, expert_counts))
+                tokens = {"scored_tokens": len(batch.targets.ids), "computed_tokens": batch.input_ids.size}
+                done.append(_MicroBatchResult(index, share, examples, tokens, sums, expert_counts))
     return _added_up(done)
 
 
@@ -103,15 +106,15 @@ def _added_up(done: list[_MicroBatchResult]) -> Totals:
     own = Totals()
     values = [value.float() for one in done for value in one.sums.values()]
     numbers = iter(torch.stack(values).tolist() if values else ())
-    for index, share, batch, sums, _ in done:
+    for index, share, examples, tokens, sums, _ in done:
         read = dict(zip(sums, numbers, strict=False))
         if _ROUTER_LOSS in read:
             own.router_loss.append(read.pop(_ROUTER_LOSS))
         own.sums.update({(index, name): value for name, value in read.items()})
         own.means.update({(index, name): value * share for name, value in read.items()})
-        own.tokens.update(scored_tokens=len(batch.targets.ids), computed_tokens=batch.input_ids.size)
+        own.tokens.update(tokens)
         if not math.isfinite(read["loss"]):
-            own.non_finite += [example.source for example in batch.examples]
+            own.non_finite += [example.source for example in examples]
     if counts := [one.expert_counts for one in done if one.expert_counts is not None]:
         own.expert_counts.append(torch.stack(counts).sum(0).cpu())
     return own
