@@ -16,7 +16,7 @@ from ftcli.engines import deepspeed
 from ftcli.engines.launch import follow_launcher
 from ftcli.engines.ranks import join
 from ftcli.errors import FtcliError
-from ftcli.forward import head
+from ftcli.forward import chunks
 from ftcli.forward.scorer import Path as LayoutPath
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import Verdict
@@ -112,7 +112,7 @@ class Spies:
 
 def main(cases):
     follow_launcher()
-    head.CHUNK_LOGITS, head.CHUNK_ROWS_AT_LEAST = 1, 3  # ranks then have different numbers of chunks
+    chunks.CHUNK_LOGITS, chunks.CHUNK_ROWS_AT_LEAST = 1, 3  # ranks then have different numbers of chunks
     spies, own_head = Spies(), Scorer.head
     deepspeed._import_deepspeed()
     with join(sharded=True) as ranks:

@@ -11,9 +11,8 @@ from ftcli.data.encode.tokens import Tokens
 from ftcli.data.packing import Layout, Packer
 from ftcli.engines.base import Engine
 from ftcli.engines.ranks import Ranks
-from ftcli.forward.compiled import compile_regions
 from ftcli.forward.expert_lora import expert_adapters, is_low_rank_capable
-from ftcli.forward.probe import PROBE_TEXT, probe_examples
+from ftcli.forward.probe import PROBE_TEXT
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import Verdict, self_check
 from ftcli.model.adapter import add_lora, continue_lora, stand_ins_for_zeros, untrained_rows
@@ -98,25 +97,33 @@ def build_runner(
     ranks: Ranks,
     observer: Observer,
     teacher: MicroBatchRunner | None = None,
+    samples: bool = False,
 ) -> tuple[MicroBatchRunner, Verdict]:
-    """A runner on the fastest path that the model is seen to allow. A frozen model has no engine."""
+    """A runner on the fastest path that the model is seen to allow. A frozen model has no engine.
+
+    `samples` says that it is to sample, even if the recipe's trainer does not.
+    """
     ids = list(tokens.encode(PROBE_TEXT))
-    try_flex = recipe.engine.attention == "auto"
     score = engine.score if engine else scorer
     with tf32(False), _adapter_in_effect(engine) if engine else nullcontext():  # TF32's rounding would hide a fault
-        # Not through the engine: DeepSpeed would take the check's backward passes for those of a step.
-        verdict = self_check(scorer, scorer, ids, lambda value: ranks.from_first(lambda: value), try_flex)
-        if recipe.engine.compile:
-            probe = Packer(verdict.path.layout, 0, shift=int(not scorer.scalar)).batch(probe_examples(ids)[:1])
-            compile_regions(scorer, lambda: score(probe).log_probs, 3 * verdict.tolerance)
-    packer = _packer(scorer, teacher, int(recipe.trainer.micro_batch_tokens))  # see memory/plan.py
+        verdict = self_check(
+            scorer,
+            scorer,  # not through the engine: DeepSpeed would take the check's backward passes for those of a step
+            ids,
+            share=lambda value: ranks.from_first(lambda: value),
+            try_flex=recipe.engine.attention == "auto",
+            try_compiling=recipe.engine.compile is True,  # see memory/plan.py for auto
+            samples=samples or recipe.trainer.sampling_options is not None,
+            is_sharded=lockstep,
+        )
+    packer = _packer(scorer, teacher, recipe)
     if packer.layout != verdict.path.layout:
         observer.warn(f"The teacher needs {packer.layout} rows, so the student uses them too")
     capacity = None if recipe.engine.device_memory == "auto" else size_in_bytes(recipe.engine.device_memory)
     return MicroBatchRunner(scorer, score, ranks, lockstep, packer, warn=observer.warn, capacity=capacity), verdict
 
 
-def _packer(scorer: Scorer, teacher: MicroBatchRunner | None, budget: int) -> Packer:
+def _packer(scorer: Scorer, teacher: MicroBatchRunner | None, recipe: Recipe) -> Packer:
     """A teacher reads its student's micro-batches, so their layout must be one that both were checked on."""
     readers = [scorer, teacher.scorer] if teacher else [scorer]
     layouts = {reader.path.layout for reader in readers}
@@ -125,7 +132,10 @@ def _packer(scorer: Scorer, teacher: MicroBatchRunner | None, budget: int) -> Pa
     def group(length: int) -> Hashable:
         return tuple(rope_group(reader.config, length) for reader in readers)
 
-    return Packer(layout, budget, group, shift=0 if scorer.scalar else 1)
+    # The balancing loss needs every token's router probabilities in the pass that it is computed in.
+    carries = all(reader.path.carries_prefixes for reader in readers) and not recipe.trainer.router_balancing
+    budget = int(recipe.trainer.micro_batch_tokens)  # see memory/plan.py
+    return Packer(layout, budget, group, shift=0 if scorer.scalar else 1, carries_prefixes=carries)
 
 
 @contextmanager

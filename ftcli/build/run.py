@@ -12,6 +12,7 @@ from ftcli.build.model import build_policy, build_runner
 from ftcli.build.trainer import TrainerBuilder
 from ftcli.data.packing import Batch
 from ftcli.engines.base import Engine
+from ftcli.errors import RunError
 from ftcli.forward.mixers import missing_kernels
 from ftcli.forward.probe import PROBE_TEXT, probe_examples
 from ftcli.forward.scorer import Scorer
@@ -54,6 +55,8 @@ def build_run(
     engine = build_engine(recipe, scorer, ranks)
     tokens = builder.prepared.merger.tokens
     runner, verdict = build_runner(scorer, engine, engine.lockstep, recipe, tokens, ranks, observer, builder.teacher)
+    if builder.reference.identity.recipe.engine.compile is True and not verdict.path.compiled:  # as it was written
+        raise RunError(f"engine.compile: {verdict.reasons[-1]}.\n  Set engine.compile to auto or false.")
     if options.router_balancing:
         require_routers(runner, _probe_batch(builder, runner))
     trainer = make_trainer(runner)
@@ -68,6 +71,7 @@ def build_run(
         layout=runner.packer.layout,
         flex_attention=verdict.path.flex,
         head="chunked" if verdict.path.chunked_head else "stock",
+        compiled=verdict.path.compiled,
         parameters=total,
         trained_parameters=trained,
         versions=versions(recipe),

@@ -22,7 +22,7 @@ from ftcli.recipe.schema import Recipe
 from ftcli.runs.folder import RunFolder
 from ftcli.runs.guards import check_output_dir
 from ftcli.runs.history import History
-from ftcli.runs.resume import Request, choose_start, with_pinned_revisions
+from ftcli.runs.resume import Request, Start, choose_start, with_pinned_revisions
 from ftcli.runs.state import RunState
 from ftcli.training.micro_batches import TooLargeError
 from ftcli.training.reference import Reference
@@ -71,6 +71,7 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
         if ranks.device.type == "cpu":
             keep_freed_memory()
         plan = _plan(identity.recipe, prepared, ranks, observer)
+        plan = plan.with_compiling_chosen(ranks.from_first(lambda: _was_compiled(start)))
         builder = TrainerBuilder(
             plan.recipe, prepared, Reference(identity, prepared.order, observer), ranks, observer, [], closing
         )
@@ -84,6 +85,12 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
                 raise
             where = f": {error}" if isinstance(error, TooLargeError) else ""
             raise RunError(f"The device ran out of memory{where}.\n  {advice(plan)}") from error
+
+
+def _was_compiled(start: Start) -> bool | None:
+    """Whether the run that is being resumed was. None for a new run."""
+    earlier = RunFolder(start.checkpoint.parent.parent).state() if start.checkpoint else None
+    return earlier.compiled if earlier else None
 
 
 def _data_facts(prepared: Prepared, warnings: list[str]) -> dict[str, Any]:

@@ -144,7 +144,7 @@ def open_stored(path: Path, base_model: Path | None = None, warn: Callable[[str]
     folder, state = open_run(path)
     recipe = relocated(state.identity.recipe, folder.path.absolute())
     device = Device.CPU if recipe.engine.device == Device.CPU else Device.AUTO  # a run may be used on another machine
-    recipe = recipe.model_copy(update={"engine": Ddp(device=device, attention="sdpa")})
+    recipe = recipe.model_copy(update={"engine": Ddp(device=device, attention="sdpa", compile=False)})
     if base_model:
         if not (base_model / "config.json").is_file():
             raise InputError(f"--base-model: {base_model} has no config.json.\n  Give a model folder.")
@@ -233,7 +233,8 @@ class Model:
         self.restore(model := load_model(self.base, dtype, ranks.device))
         self.stored.require_unchanged()
         scorer = Scorer(model.requires_grad_(False), ranks.device, dtype).to(ranks.device)
-        return build_runner(scorer, None, False, self.recipe, self.merger.tokens, ranks, observer, teacher)[0]
+        tokens = self.merger.tokens
+        return build_runner(scorer, None, False, self.recipe, tokens, ranks, observer, teacher, samples=True)[0]
 
 
 def open_model(stored: Stored, tuned: bool = True) -> Model:

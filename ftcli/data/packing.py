@@ -10,9 +10,9 @@ with the one before gives every distinct prefix one token, and puts each token's
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,6 +49,14 @@ class Targets:
         return Distinct(self.source[first], self.ids[first], of_target)
 
 
+@dataclass(eq=False)
+class SharedPrefix:
+    """Tokens that several micro-batches go on from. See shared_prefix.py."""
+
+    ids: NDArray[np.int32]
+    computed: dict[object, Any] = field(default_factory=dict)  # what each model has kept of them
+
+
 @dataclass(frozen=True)
 class Batch:
     """A micro-batch: the input of one forward pass, and the targets that are scored in it."""
@@ -61,6 +69,7 @@ class Batch:
     ends: Indices | None = None  # [tokens], for a tree
     lasts: Indices | None = None  # [sequences], for a tree: each one's last token
     prefixes: Indices | None = None  # [rows, tokens], for shared rows: places with equal prefixes have equal numbers
+    after: SharedPrefix | None = None  # for a tree: the tokens before all of these, which have a pass of their own
 
     @property
     def sequences(self) -> list[TokenSequence]:
@@ -122,6 +131,11 @@ def tree_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
     return Batch(examples, ids[None, :size], mask, targets, positions[:size], ends[:size], lasts)
 
 
+def unscored_tree(rows: Iterable[NDArray[np.int32]]) -> Batch:
+    """A tree with no targets."""
+    return tree_batch([Example("", (TokenSequence(ids, np.zeros(len(ids), np.float32)),)) for ids in rows])
+
+
 def padded_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
     """The examples as a row for each sequence, padded on the right."""
     sequences = [sequence for example in examples for sequence in example.sequences]
@@ -168,6 +182,7 @@ class Packer:
     # Sequences share a forward pass only if their lengths give the same answer here; see `rope_group`.
     group: Callable[[int], Hashable] = lambda length: None
     shift: int = 1  # a token is predicted at the one before it; a reward is read at the token itself
+    carries_prefixes: bool = False  # from one micro-batch to the next; see shared_prefix.py
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         """Lays one micro-batch's examples out for the model."""

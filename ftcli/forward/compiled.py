@@ -1,33 +1,50 @@
-"""torch.compile for each layer's MLP and norms. Layers share a compilation, and the number of tokens stays symbolic."""
+"""Compiles each decoder layer around its attention, so that its element-wise work is fused into a few kernels.
 
+That is the norms, RoPE, the gate, the residuals, LoRA's sums and the casts. Layers of a class share what is compiled,
+so the time that it takes does not grow with the model. Attention, token mixers and experts stay outside the graphs.
+"""
+
+import inspect
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
 
-from ftcli.errors import InputError, RunError, first_line, is_out_of_memory
-from ftcli.forward.scorer import Scorer
-from ftcli.model.loading import expert_count
+from ftcli.forward.compiler import Compiler
+from ftcli.forward.last_layer import LastLayer
+from ftcli.model.experts import has_stacked_experts
 from ftcli.model.weight_roles import blocks
 
-_OFF = "Set engine.compile to false."
+_CHECKPOINTING = "forward_with_checkpointing"  # what transformers wraps a layer's forward pass in
 
 
-@torch.no_grad()
-def compile_regions(scorer: Scorer, probe: Callable[[], Tensor], tolerance: float) -> None:
-    """`probe` gives some scores, whose mean must not move by more than `tolerance`. Experts are left as they are."""
-    names = ("norm", "ln_") if expert_count(scorer.config) else ("norm", "ln_", "mlp", "feed_forward")
-    children = (child for block in blocks(scorer.model) for child in block.named_children())
-    if not (regions := [module for name, module in children if any(part in name for part in names)]):
-        raise InputError(f"engine.compile: this model's layers have no MLP or norm that ftcli knows.\n  {_OFF}")
-    before = probe()
-    for module in regions:
-        module.forward = torch.compile(module.forward, dynamic=True)
-    try:
-        difference = float((probe() - before).abs().mean())
-    except Exception as error:  # a compiler may fail in any way
-        if is_out_of_memory(error):
-            raise
-        raise RunError(f"engine.compile: compiling failed: {first_line(error)}\n  {_OFF}") from error
-    if not difference <= tolerance:
-        raise RunError(f"engine.compile: the compiled model's scores differ by {difference:.1e}.\n  {_OFF}")
+def compile_layers(model: Any, compiler: Compiler, last: LastLayer) -> None:
+    """From now on, a layer runs compiled whenever the compiler is on."""
+    for layer in blocks(model):
+        if "forward" not in vars(layer):
+            layer.forward = partial(_forward, layer, compiler, last)
+        for child in filter(_has_experts, layer.children()):
+            child.forward = torch.compiler.disable(child.forward)
+
+
+def _has_experts(module: nn.Module) -> bool:
+    """How many tokens an expert gets is known only as the layer runs."""
+    return any(has_stacked_experts(part) or name.endswith("experts") for name, part in module.named_modules())
+
+
+def _forward(layer: Any, compiler: Compiler, last: LastLayer, *inputs: Any, **named: Any) -> Any:
+    """Checkpointing goes around the compiled layer, so that it runs the same way the second time."""
+    stock = type(layer).forward
+    is_spared = layer is last.block and last.rows is not None
+    if not compiler.is_on or is_spared or "ftcli_cache" in named:
+        return stock(layer, *inputs, **named)
+    own = inspect.unwrap(stock, stop=lambda function: function.__code__.co_name != _CHECKPOINTING)
+    is_recomputed = own is not stock and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()
+
+    def run(forward: Callable[..., Any]) -> Any:
+        bound = partial(forward, layer, **named)
+        return layer._gradient_checkpointing_func(bound, *inputs) if is_recomputed else bound(*inputs)
+
+    return compiler.attempt(own, run)

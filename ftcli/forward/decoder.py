@@ -1,6 +1,12 @@
-"""A model's logits for one token after another, with each prompt computed and remembered once for its whole group."""
+"""A model's logits for one token after another, with each prompt computed and remembered once for its whole group.
 
-from collections.abc import Sequence
+Rows come and go: one that has finished makes way for a waiting prompt's. On a GPU a step is rounded up to one of a few
+sizes, so that it can be replayed as a CUDA graph. The rows that this adds compute nothing of use.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,57 +14,159 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ftcli.data.example import Example, TokenSequence
-from ftcli.data.packing import tree_batch
+from ftcli.data.packing import SharedPrefix, shared_prefix, unscored_tree
+from ftcli.data.shared_prefix import without_prefix
 from ftcli.forward.branches import path_to
-from ftcli.forward.kv_cache import KeyValueCache
+from ftcli.forward.cuda_graphs import CudaGraphs
+from ftcli.forward.head import chunked_head
+from ftcli.forward.kv_cache import CacheStep, Capacity, KeyValueCache, Rows, StepSize
 from ftcli.forward.mixers import Memory
+from ftcli.forward.prefix_cache import PrefixCache
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.transfer import on_device
+from ftcli.model.loading import body_of
+
+Ids = NDArray[np.int32]
+SMALLEST_STEP = StepSize(rows=8, prompt_tokens=256, own_tokens=256)  # the others are these times powers of two
+
+
+@dataclass
+class _Row:
+    sample: int  # the caller's number for it
+    cell: int
+    prompt_length: int
+    own_length: int = 0
 
 
 class Decoder:
     """Rows that go on from some prompts. It works only within a job of the Scorer."""
 
-    def __init__(self, scorer: Scorer, prompts: Sequence[NDArray[np.int32]], counts: Sequence[int], most: int) -> None:
-        """`counts` rows go on from each prompt, for at most `most` tokens."""
+    def __init__(self, scorer: Scorer, capacity: Capacity, known: PrefixCache | None = None) -> None:
+        """Prompts that begin as `known` does are computed only from where they differ."""
         self.scorer = scorer
-        self._tree = tree_batch([_unscored(prompt) for prompt in prompts])
-        assert self._tree.ends is not None and self._tree.lasts is not None
-        self._paths = [path_to(last, self._tree.ends) for last in self._tree.lasts]
-        self._cache = KeyValueCache(self._paths, counts, most, scorer.device)
-        self.memory = Memory(np.repeat(np.arange(len(prompts)), counts).tolist())
+        self.known = known
         self.computed_tokens = 0
+        self.memory = Memory([])
+        self._is_static = scorer.path.replays_steps or scorer.path.compiles_steps
+        if self._is_static:  # a size of 1 would be compiled for separately
+            capacity = Capacity(*(max(2, size) for size in capacity))
+        self.cache = KeyValueCache(capacity, scorer.device)
+        self._graphs = CudaGraphs()
+        self._rows: dict[int, _Row] = {}  # by their places in the cache
+        self._latest: list[int] = []  # the places of those whose logits were given last
+        self._ids = torch.zeros(capacity.rows, dtype=torch.int64, device=scorer.device)
+        sizes = [capacity.rows] * 3 + [capacity.prompts * capacity.group]
+        self._where = Rows(*(self._ids.new_zeros(size) for size in sizes))
 
-    def start(self) -> Tensor:
-        """The logits of each row's first token, [rows, vocabulary]."""
-        inputs = self.scorer.inputs(self._tree, self.memory) | {"ftcli_cache": self._cache}
-        logits = self._logits(inputs, [path[-1] for path in self._paths])
-        return logits[on_device(self.memory.prompt_of_row, self.scorer.device)]
+    def __len__(self) -> int:
+        """How many rows are going."""
+        return len(self._rows)
 
-    def keep(self, going: list[bool]) -> list[int]:
-        """Drops the other rows. Returns the old number of each row that is left."""
-        kept = self._cache.keep(going)
-        if len(kept) < len(going) and self.memory.states:
-            self.memory.keep(on_device(kept, self.scorer.device, torch.int64))
-        return kept
+    def free_places(self) -> list[int]:
+        """The places for prompts that no row goes on from."""
+        taken = {row.cell // self.cache.capacity.group for row in self._rows.values()}
+        return [place for place in range(self.cache.capacity.prompts) if place not in taken]
 
-    def step(self, ids: Tensor) -> Tensor:
-        """The logits after one more token in each row."""
-        self.scorer.mixers.branches = None
-        self.scorer.mixers.memory = self.memory
-        inputs = {"input_ids": ids[None], "position_ids": self._cache.advance()[None], "ftcli_cache": self._cache}
-        return self._logits(inputs | {"attention_mask": torch.ones_like(ids[None])}, range(len(ids)))
+    def admit(self, prompts: Sequence[Ids], samples: Sequence[Sequence[int]]) -> Tensor:
+        """Starts a row for each of each prompt's samples. Returns their first logits, [rows, vocabulary].
+
+        A model with token mixers takes prompts only once.
+        """
+        places = self.free_places()[: len(prompts)]
+        free = (index for index in range(self.cache.capacity.rows) if index not in self._rows)
+        self._latest = []
+        for ids, place, group in zip(prompts, places, samples, strict=True):
+            for member, sample in enumerate(group):
+                self._latest.append(index := next(free))
+                self._rows[index] = _Row(sample, place * self.cache.capacity.group + member, len(ids))
+        self.memory = Memory([prompt for prompt, group in enumerate(samples) for _ in group])
+        return self._prefill(prompts, places)[on_device(self.memory.prompt_of_row, self.scorer.device)]
+
+    def _prefill(self, prompts: Sequence[Ids], places: list[int]) -> Tensor:
+        tree = unscored_tree(prompts)
+        assert tree.ends is not None and tree.lasts is not None
+        lasts = tree.lasts
+        self.cache.expect_prompts(places, [path_to(last, tree.ends) for last in lasts])
+        if self.known and (length := min(shared_prefix(self.known.ids, ids[:-1]) for ids in prompts)):
+            tree = without_prefix(tree, SharedPrefix(self.known.ids[:length], {self.scorer: self.known.start(length)}))
+            lasts = lasts - length
+        self.computed_tokens += tree.input_ids.size
+        return self.scorer.head(self.scorer.inputs(tree, self.memory) | {"ftcli_cache": self.cache}, lasts).logits()
+
+    def feed(self, ids: Tensor, is_going: Callable[[int], bool]) -> None:
+        """Takes the next token of each row whose logits were given last. Those whose samples are not going leave."""
+        self._ids.index_copy_(0, on_device(self._latest, ids.device), ids)
+        for index in self._latest:
+            if not is_going(self._rows[index].sample):
+                del self._rows[index]
+
+    def step(self) -> tuple[list[int], Tensor]:
+        """The rows' samples, and their logits after the tokens that they were fed."""
+        scorer = self.scorer
+        size = self._size()
+        self._close_up(size)
+        self._upload_rows()
+        scorer.mixers.branches = None
+        scorer.mixers.memory = self.memory
+        scorer.last_layer.rows = None
+
+        def work(function: Callable[..., Tensor]) -> Tensor:
+            step = partial(function, scorer.model, scorer.config, self._ids, self.cache.layers, self._where, size)
+            return self._graphs.run(size, step, scorer.path.is_proven) if scorer.path.replays_steps else step()
+
+        logits = scorer.compiler.attempt(_step, work, whole=True) if scorer.path.compiles_steps else work(_step)
+        self._latest = sorted(self._rows)
+        for row in self._rows.values():
+            row.own_length += 1
+        self.computed_tokens += len(self._rows)
+        samples = [self._rows[index].sample for index in self._latest]
+        return samples, logits if len(samples) == size.rows else logits[on_device(self._latest, scorer.device)]
 
     def idle(self) -> None:
         """A pass over nothing. A sharded model's other ranks need this one's part in every pass."""
-        self.scorer.head(self.scorer.inputs(tree_batch([_unscored(np.zeros(1, np.int32))])), np.zeros(1, np.int64))
+        self.scorer.head(self.scorer.inputs(unscored_tree([np.zeros(1, np.int32)])), np.zeros(1, np.int64))
 
-    def _logits(self, inputs: dict[str, Any], at: Sequence[int]) -> Tensor:
-        self.computed_tokens += inputs["input_ids"].numel()
-        head = self.scorer.head(inputs, np.array(at))
-        return head.logits(*head.inputs)
+    def _size(self) -> StepSize:
+        rows = self._rows.values()
+        needed = StepSize(len(rows), max(row.prompt_length for row in rows), max(row.own_length for row in rows) + 1)
+        if not self._is_static:
+            return needed
+        most = self.cache.capacity
+        limits = zip(needed, SMALLEST_STEP, (most.rows, most.prompt_tokens, most.own_tokens), strict=True)
+        return StepSize(*(min(least << ((size - 1) // least).bit_length(), limit) for size, least, limit in limits))
+
+    def _close_up(self, size: StepSize) -> None:
+        """Moves the rows that lie beyond the step into its holes."""
+        beyond = [index for index in self._rows if index >= size.rows]
+        holes = [index for index in range(size.rows) if index not in self._rows][: len(beyond)]
+        if self.memory.states and len(self.memory.prompt_of_row) > size.rows:
+            order = np.arange(size.rows)
+            order[holes] = beyond
+            self.memory.keep(order, self.scorer.device)
+        if beyond:
+            sources, targets = (on_device(places, self.scorer.device) for places in (beyond, holes))
+            self.cache.move_rows(sources, targets, size.own_tokens)
+            self._ids.index_copy_(0, targets, self._ids.index_select(0, sources))
+            for source, target in zip(beyond, holes, strict=True):
+                self._rows[target] = self._rows.pop(source)
+
+    def _upload_rows(self) -> None:
+        """An empty row or cell gets zeros, which point at something that can be read."""
+        tables = [np.zeros(len(table), np.int64) for table in self._where]
+        cells, prompt_lengths, own_lengths, row_of_cell = tables
+        for index, row in self._rows.items():
+            cells[index] = row.cell
+            prompt_lengths[index] = row.prompt_length
+            own_lengths[index] = row.own_length
+            row_of_cell[row.cell] = index
+        for table, values in zip(self._where, tables, strict=True):
+            table.copy_(on_device(values, table.device))
 
 
-def _unscored(ids: NDArray[np.int32]) -> Example:
-    return Example("", (TokenSequence(ids, np.zeros(len(ids), np.float32)),))
+def _step(model: Any, config: Any, ids: Tensor, layers: list[Any], rows: Rows, size: StepSize) -> Tensor:
+    """The logits after one more token in each row, [rows, vocabulary]. It is what is compiled and replayed."""
+    cache = CacheStep(layers, rows, size)
+    ids = ids[None, : size.rows]
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": cache.positions[None]}
+    hidden = body_of(model)(**inputs, ftcli_cache=cache, use_cache=False)[0][0]
+    return chunked_head(model.get_output_embeddings(), config, hidden).logits()

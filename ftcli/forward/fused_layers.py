@@ -12,15 +12,20 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+
+from ftcli.forward import fused_lora
 
 _WIDTH = 61  # a prime, so that a norm over groups of channels cannot pass
 
 
-def fuse_layers(model: nn.Module) -> Callable[[], None]:
-    """Gives every layer that has a fused form that forward pass. Returns what undoes it."""
+def fuse_layers(model: nn.Module, run: Callable[[], object] = lambda: None) -> Callable[[], None]:
+    """Gives every layer that has a fused form that forward pass. Returns what undoes it.
+
+    `run` is a forward pass, which shows the adapters that are given the same input.
+    """
     changed = {module: forward for module in model.modules() if (forward := _stand_in(module))}
+    fused_lora.group_by_input([module for module in changed if fused_lora.suits(module)], run)
     for module, forward in changed.items():
         module.forward = MethodType(forward, module)
 
@@ -80,21 +85,9 @@ def _computes(module: nn.Module, parts: dict[str, Any], x: Tensor, expected: Ten
 def _stand_in(module: Any) -> Callable[[Any, Tensor], Tensor] | None:
     if "forward" in vars(module):
         return None
-    if isinstance(module, LoraLayer) and type(module).__name__.startswith("Linear") and not module.lora_variant:
-        second = module.lora_B["default"]  # under ZeRO-3, its weight is there only while it is called
-        return _lora if second.bias is None and not hasattr(second.weight, "ds_id") else None
+    if fused_lora.suits(module):
+        return fused_lora.forward
     return _norm if is_rms_norm(module) else _mlp if is_silu_mlp(module) else None
-
-
-def _lora(layer: Any, inputs: Tensor) -> Tensor:
-    """The second product, the scale and the sum are one operation, and a half-precision input is never cast up."""
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    result: Tensor = layer.base_layer(rows)
-    if scale := layer.scaling["default"]:
-        low = layer.lora_A["default"](layer.lora_dropout["default"](rows))
-        add = Tensor.addmm_ if type(layer.base_layer) is nn.Linear else torch.addmm  # another may return a view
-        result = add(result, low.to(result.dtype), layer.lora_B["default"].weight.to(result.dtype).T, alpha=scale)
-    return result.view(*inputs.shape[:-1], result.shape[-1])
 
 
 def _norm(norm: Any, hidden: Tensor) -> Tensor:

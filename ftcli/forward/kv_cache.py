@@ -1,6 +1,7 @@
 """Keys and values while sampling: a prompt's are held once for its whole group, and each row holds only its own.
 
-Our attention function fills and reads it, so it needs nothing of a model beyond what the prefix tree does.
+Our attention function fills and reads it, so it needs nothing of a model beyond what the prefix tree does. It is
+allocated once, and a step finds all that varies in tensors, so that the step can be compiled and replayed.
 """
 
 from collections.abc import Sequence
@@ -8,63 +9,105 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from ftcli.data.packing import Indices
+from ftcli.forward.prefix_cache import PrefixCache
 from ftcli.forward.transfer import on_device
 from ftcli.forward.window import Window
 
 
+class Capacity(NamedTuple):
+    """The most that a cache holds at once."""
+
+    prompts: int
+    group: int  # rows for one prompt
+    rows: int
+    prompt_tokens: int
+    own_tokens: int
+
+
+class StepSize(NamedTuple):
+    """How much of the cache a step reads."""
+
+    rows: int
+    prompt_tokens: int
+    own_tokens: int
+
+
 class _Layer(NamedTuple):
-    prompts: tuple[Tensor, ...]  # keys and values, [prompts, key heads, longest prompt, dim]
-    own: tuple[Tensor, ...]  # [rows, key heads, most tokens, dim]
+    prompts: tuple[Tensor, ...]  # keys and values, [prompts, key heads, prompt tokens, dim]
+    own: tuple[Tensor, ...]  # [rows, key heads, own tokens, dim]
 
 
 class KeyValueCache:
-    """Each layer's keys and values for one generation batch."""
+    """Each layer's keys and values. A row's cell is its place in a grid of [prompts, group]."""
 
-    def __init__(self, paths: Sequence[Indices], counts: Sequence[int], most: int, device: torch.device) -> None:
-        """`paths` say where each prompt's tokens are in their tree, and `counts` how many rows go on from each."""
+    def __init__(self, capacity: Capacity, device: torch.device) -> None:
+        self.capacity = capacity
+        self.device = device
+        self.layers: list[_Layer] = []
+        self._modules: list[nn.Module] = []
+
+    def expect_prompts(self, places: Sequence[int], paths: Sequence[Indices]) -> None:
+        """Before a pass over new prompts. `paths` say where each one's tokens are in their tree."""
         longest = max(map(len, paths))
-        self.most = most
-        self.group = max(counts)
-        self._gather = on_device(np.stack([np.resize(path, longest) for path in paths]), device)
-        slots = [prompt * self.group + i for prompt, count in enumerate(counts) for i in range(count)]
-        self._slots = on_device(slots, device)  # each row's place in [prompts, group]
-        self._lengths = on_device(list(map(len, paths)), device)[self._slots // self.group]
-        self._layers: list[_Layer] = []
-        self._tokens = self._next_layer = 0
+        self._gather = on_device(np.stack([np.resize(path, longest) for path in paths]), self.device)
+        self._places = on_device(places, self.device)
+        self._next_layer = 0
 
-    def add_prompts(self, key: Tensor, value: Tensor) -> None:
-        prompts = tuple(x[0][:, self._gather].transpose(0, 1).contiguous() for x in (key, value))
-        own = tuple(x.new_empty(len(self._slots), x.shape[1], self.most, x.shape[3]) for x in (key, value))
-        self._layers.append(_Layer(prompts, own))
+    def add_prompts(self, module: nn.Module, key: Tensor, value: Tensor) -> None:
+        """Called in each layer of that pass, with the tree's keys and values."""
+        if self._next_layer == len(self.layers):
+            size = self.capacity
+            prompts = tuple(x.new_zeros(size.prompts, x.shape[1], size.prompt_tokens, x.shape[3]) for x in (key, value))
+            own = tuple(x.new_zeros(size.rows, x.shape[1], size.own_tokens, x.shape[3]) for x in (key, value))
+            self.layers.append(_Layer(prompts, own))
+            self._modules.append(module)
+        for held, new in zip(self.layers[self._next_layer].prompts, (key, value), strict=True):
+            held[:, :, : self._gather.shape[1]].index_copy_(0, self._places, new[0][:, self._gather].transpose(0, 1))
+        self._next_layer += 1
 
-    def advance(self) -> Tensor:
-        """Makes room for one more token in each row, and returns their positions."""
-        self._tokens = self._tokens + 1
+    def move_rows(self, sources: Tensor, targets: Tensor, tokens: int) -> None:
+        """The first `tokens` of their own."""
+        for filled in (own[:, :, :tokens] for layer in self.layers for own in layer.own):
+            filled.index_copy_(0, targets, filled.index_select(0, sources))
+
+    def as_prefix(self, ids: NDArray[np.int32], place: int, prompt_tokens: int, row: int = 0) -> PrefixCache:
+        """A copy of the first tokens of the prompt at this place, and of the row's own for the rest of the ids."""
+        prefix = PrefixCache(ids)
+        for module, layer in zip(self._modules, self.layers, strict=True):
+            parts = zip(layer.prompts, layer.own, strict=True)
+            own_tokens = len(ids) - prompt_tokens
+            key, value = (
+                torch.cat([held[place, :, :prompt_tokens], own[row, :, :own_tokens]], 1) for held, own in parts
+            )
+            prefix.keep(module, key[None], value[None])
+        return prefix
+
+
+class Rows(NamedTuple):
+    """Where each row is in the cache, on the device."""
+
+    cells: Tensor  # [rows]
+    prompt_lengths: Tensor  # [rows]
+    own_lengths: Tensor  # [rows], before the new token
+    row_of_cell: Tensor  # [prompts * group]
+
+
+class CacheStep:
+    """The cache, for one more token in each row."""
+
+    def __init__(self, layers: list[_Layer], rows: Rows, size: StepSize) -> None:
+        self._layers = layers
+        self._size = size
+        used = slice(size.rows)
+        self._rows = Rows(rows.cells[used], rows.prompt_lengths[used], rows.own_lengths[used], rows.row_of_cell)
+        self.positions = self._rows.prompt_lengths + self._rows.own_lengths
+        self._numbers = torch.arange(size.rows, device=self.positions.device)
         self._next_layer = 0
         self._hidden: dict[Window | None, Tensor] = {}
-        self.positions = self._lengths + self._tokens - 1
-        return self.positions
-
-    def keep(self, going: list[bool]) -> list[int]:
-        """Drops the other rows, by moving the last into their places. Returns the old number of each row."""
-        count = sum(going)
-        order = np.arange(count)
-        if count < len(going):
-            holes = np.flatnonzero(np.logical_not(going[:count]))
-            order[holes] = count + np.flatnonzero(going[count:])
-            self._reorder(order, holes)
-        return list(order.tolist())
-
-    def _reorder(self, order: Indices, holes: Indices) -> None:
-        kept, targets = (on_device(rows, self._slots.device) for rows in (order, holes))
-        sources = kept[targets]
-        for own in (own for layer in self._layers for own in layer.own if len(holes)):
-            filled = own[:, :, : self._tokens]
-            filled.index_copy_(0, targets, filled.index_select(0, sources))
-        self._slots, self._lengths = self._slots[kept], self._lengths[kept]
 
     def attend(
         self,
@@ -78,36 +121,38 @@ class KeyValueCache:
     ) -> Tensor:
         """The inputs are [1, heads, rows, dim], and the result is [1, rows, heads, dim]."""
         layer = self._layers[self._next_layer]
-        rows = len(self._slots)
+        size = self._size
         self._next_layer += 1
-        keys, values = (own[:rows, :, : self._tokens] for own in layer.own)
-        keys[:, :, -1], values[:, :, -1] = key[0].transpose(0, 1), value[0].transpose(0, 1)
+        for own, new in zip(layer.own, (key, value), strict=True):
+            own[self._numbers, :, self._rows.own_lengths] = new[0].transpose(0, 1)
+        keys, values = [own[: size.rows, :, : size.own_tokens] for own in layer.own]
+        prompt_keys, prompt_values = [held[:, :, : size.prompt_tokens] for held in layer.prompts]
+
         query = (query[0].transpose(0, 1) * scale).unflatten(1, (keys.shape[1], -1))  # [rows, key heads, repeats, dim]
-        logits = torch.cat([self._by_prompt(query, layer.prompts[0].mT), query @ keys.mT], -1).float()
+        logits = torch.cat([self._by_prompt(query, prompt_keys.mT), query @ keys.mT], -1).float()
         logits = cap * torch.tanh(logits / cap) if cap else logits
         shares = logits.masked_fill_(self._unseen(window), -torch.inf).softmax(-1)
         if sinks is not None:
             shares = shares * torch.sigmoid(logits.logsumexp(-1) - sinks.view(logits.shape[1:3]))[..., None]
-        shares = shares.to(values.dtype)
-        on_prompt, on_own = shares.split([self._gather.shape[1], self._tokens], -1)
-        mixed: Tensor = self._by_prompt(on_prompt, layer.prompts[1]) + on_own @ values
+        on_prompt, on_own = shares.to(values.dtype).split([size.prompt_tokens, size.own_tokens], -1)
+        mixed: Tensor = self._by_prompt(on_prompt, prompt_values) + on_own @ values
         return mixed.flatten(1, 2)[None]
 
     def _by_prompt(self, left: Tensor, right: Tensor) -> Tensor:
         """Each row of `left` times its prompt's `right`, as one product for each group."""
-        grouped = left.new_zeros(len(right) * self.group, *left.shape[1:]).index_copy_(0, self._slots, left)
-        product = grouped.unflatten(0, (-1, self.group)).transpose(1, 2).flatten(2, 3) @ right
-        by_slot: Tensor = product.unflatten(2, (self.group, -1))
-        return by_slot[self._slots // self.group, :, self._slots % self.group]
+        grid = left.index_select(0, self._rows.row_of_cell).unflatten(0, (len(right), -1))  # [prompts, group, ...]
+        group = grid.shape[1]
+        by_cell: Tensor = (grid.transpose(1, 2).flatten(2, 3) @ right).unflatten(2, (group, -1))
+        return by_cell[self._rows.cells // group, :, self._rows.cells % group]
 
     def _unseen(self, window: Window | None) -> Tensor:
         if window not in self._hidden:
-            lengths = self._lengths[:, None]
-            longest = self._gather.shape[1]
-            at = torch.arange(longest + self._tokens, device=lengths.device)
+            lengths = self._rows.prompt_lengths[:, None]
+            longest = self._size.prompt_tokens
+            at = torch.arange(longest + self._size.own_tokens, device=lengths.device)
             positions = torch.where(at < longest, at, at - longest + lengths)
-            unseen = (at < longest) & (at >= lengths)
+            unseen = torch.where(at < longest, at >= lengths, positions > self.positions[:, None])
             if window:
-                unseen |= positions < window.start(self.positions[:, None])
+                unseen = unseen | (positions < window.start(self.positions[:, None]))
             self._hidden[window] = unseen[:, None, None]
         return self._hidden[window]

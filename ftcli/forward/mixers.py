@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
+from ftcli.data.packing import Indices
 from ftcli.forward.attention import UnsupportedError
 from ftcli.forward.branches import Call
 from ftcli.forward.shared_rows import Repeats, SharedRows
@@ -105,8 +106,10 @@ class Memory:
     prompt_of_row: Sequence[int]
     states: dict[nn.Module, State] = field(default_factory=dict)
 
-    def keep(self, rows: Tensor) -> None:
+    def keep(self, order: Indices, device: torch.device) -> None:
         """Drops the other rows."""
+        self.prompt_of_row = [self.prompt_of_row[row] for row in order]
+        rows = on_device(order, device)
         for mixer, state in self.states.items():
             self.states[mixer] = state.rows(rows)
 
@@ -130,6 +133,7 @@ class Mixers:
             else:
                 vars(mixer).pop("forward", None)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _forward(self, mixer: nn.Module, cache_argument: str | None, *inputs: Any, **named: Any) -> Any:
         named = {name: value for name, value in named.items() if not name.startswith("ftcli_")}
 

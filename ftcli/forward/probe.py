@@ -17,11 +17,13 @@ import torch
 from torch import Tensor, nn
 
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.packing import Packer
+from ftcli.data.packing import Packer, SharedPrefix
+from ftcli.data.shared_prefix import without_prefix
 from ftcli.errors import first_line, is_out_of_memory
 from ftcli.forward.attention import UnsupportedError
 from ftcli.forward.decoder import Decoder
-from ftcli.forward.scorer import Path, Score, Scorer
+from ftcli.forward.kv_cache import Capacity
+from ftcli.forward.scorer import Path, Score, Scorer, WeightedSums
 from ftcli.forward.transfer import on_device
 from ftcli.model.loading import head_of
 from ftcli.model.weight_roles import blocks
@@ -31,6 +33,7 @@ PROBE_TEXT = (
 )
 # Slices of the probe's tokens. They fork early and late, one ends inside another, and one has a root of its own.
 _SLICES = [[(0, 13)], [(0, 6), (14, 19)], [(0, 9)], [(0, 2), (17, 24)], [(11, 18)]]
+_UNSCORED = 5  # tokens, of those that the first three sequences share
 _DECODED = 3  # tokens at the end of each sequence
 _MOST_TOLERATED = 0.5  # in a gradient, however noisy the model: a lost one is off by 1
 
@@ -39,6 +42,14 @@ def probe_examples(ids: list[int]) -> list[Example]:
     """`ids` are PROBE_TEXT's tokens."""
     rows = [[ids[i % len(ids)] for span in spans for i in range(*span)] for spans in _SLICES]
     return [Example("probe", (TokenSequence.of(row, [0.0] + [1.0] * (len(row) - 1)),)) for row in rows]
+
+
+def prompted_examples(ids: list[int]) -> list[Example]:
+    """Sequences that begin with one prompt, which is not scored."""
+    rows = [example.sequences[0].ids.tolist() for example in probe_examples(ids)[:3]]
+    return [
+        Example("probe", (TokenSequence.of(row, [0.0] * _UNSCORED + [1.0] * len(row[_UNSCORED:])),)) for row in rows
+    ]
 
 
 class Reading(NamedTuple):
@@ -80,7 +91,8 @@ class Probe:
     share: Callable[[Any], Any]  # gives every rank the first one's value
     examples: list[Example]
 
-    def read(self, path: Path) -> Reading:
+    def read(self, path: Path, summed: bool = False, prefix_apart: bool = False) -> Reading:
+        """With `summed`, the gradients come by way of WeightedSums. With `prefix_apart`, a prompt has its own pass."""
         self.scorer.use(path)
         packer = Packer(path.layout, budget=0)
         targets = sum(example.sequences[0].targets for example in self.examples)
@@ -88,23 +100,25 @@ class Probe:
         gradients: dict[str, Tensor] = {}
         for micro in packer.cut(self.examples) if path.layout == "single" else [self.examples]:
             batch = packer.batch(micro)
+            prefix = SharedPrefix(micro[0].sequences[0].ids[: _UNSCORED - 1])
+            batch = without_prefix(batch, prefix) if prefix_apart else batch
             with torch.enable_grad(), _watched_parameters(self.scorer) as watched:
-                scores = self.score(batch).log_probs
+                scores = self.score(WeightedSums(batch))[0] if summed else self.score(batch).log_probs
                 loss = scores.sum() / targets
             if loss.requires_grad and watched:
-                found = torch.autograd.grad(loss, list(watched.values()), allow_unused=True)
-                for name, gradient in zip(watched, found, strict=True):
-                    if gradient is not None:
-                        gradients[name] = gradient.float() + gradients.get(name, 0)
-            rows.append(scores.detach().cpu()[np.argsort(batch.targets.sequence, kind="stable")])
-        return Reading(self.share(torch.cat(rows)), gradients)
+                cut = prefix.computed[self.scorer].originals if prefix_apart else {}
+                for name, gradient in _gradients(loss, watched, cut):
+                    gradients[name] = gradient.float() + gradients.get(name, 0)
+            in_order = np.argsort(batch.targets.sequence, kind="stable")
+            rows.append(loss.detach().cpu()[None] if summed else scores.detach().cpu()[in_order])
+        return Reading(self.share(torch.cat(rows).sum() if summed else torch.cat(rows)), gradients)
 
-    def distance(self, path: Path, stock: Reading) -> Distance:
+    def distance(self, path: Path, stock: Reading, summed: bool = False, prefix_apart: bool = False) -> Distance:
         """How far the path's scores and gradients are from the stock ones."""
 
         def measure() -> Distance:
-            reading = self.read(path)
-            scores = float((reading.scores - stock.scores).abs().mean())
+            reading = self.read(path, summed, prefix_apart)
+            scores = float((reading.scores - (stock.scores.mean() if summed else stock.scores)).abs().mean())
             return Distance(scores, self.share(_worst_error(reading.gradients, stock.gradients)))
 
         return _unless_it_fails(measure)
@@ -129,11 +143,27 @@ class _Decode:
     rows: list[Any]
 
     def run(self, scorer: Scorer) -> Tensor:
-        decoder = Decoder(scorer, [row[:-_DECODED] for row in self.rows], [1] * len(self.rows), _DECODED)
+        prompts = [row[:-_DECODED] for row in self.rows]
+        count = len(prompts)
+        decoder = Decoder(scorer, Capacity(count, 1, count, max(map(len, prompts)), _DECODED))
         ids = on_device(np.stack([row[-_DECODED:] for row in self.rows]), scorer.device, torch.int64)
-        logits = [decoder.start(), *(decoder.step(ids[:, place]) for place in range(_DECODED - 1))]
+        logits = [decoder.admit(prompts, [[row] for row in range(count)])]
+        for place in range(_DECODED - 1):
+            decoder.feed(ids[:, place], lambda _: True)
+            logits.append(decoder.step()[1].clone())
         scorer.state_bytes = sum(state.bytes_per_row for state in decoder.memory.states.values())
         return torch.stack(logits, 1).log_softmax(-1).gather(2, ids[..., None])[..., 0]
+
+
+def _gradients(loss: Tensor, watched: dict[str, Tensor], cut: dict[Tensor, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """`cut` has a cached prefix's keys and values by their copies. What reaches those goes on through the prefix."""
+    parameters = list(watched.values())
+    found = torch.autograd.grad(loss, [*parameters, *cut], allow_unused=True)
+    parts = list(zip(watched, found, strict=False))
+    if reached := {cut[copy]: one for copy, one in zip(cut, found[len(watched) :], strict=True) if one is not None}:
+        rest = torch.autograd.grad(list(reached), parameters, list(reached.values()), allow_unused=True)
+        parts += zip(watched, rest, strict=True)
+    return ((name, gradient) for name, gradient in parts if gradient is not None)
 
 
 def _unless_it_fails(measure: Callable[[], Distance]) -> Distance:

@@ -28,6 +28,7 @@ class Routes:
     occurrences: Tensor  # [tokens]: how many sequences have each; 0 at padding
     choices: list[Tensor] = field(default_factory=list)  # each [tokens, chosen]
     logits: list[Tensor] = field(default_factory=list)  # each [tokens, experts]
+    of_prefix: Tensor | int = 0  # the counts of a prefix that had a pass of its own
 
     def counts(self) -> Tensor | None:
         """How many tokens each expert was given, [layers, experts]. None if the model does not show it."""
@@ -35,7 +36,10 @@ class Routes:
             return None
         chosen = torch.stack(choices).long().clamp(max=self.experts)  # beyond the experts, a token is passed through
         times = self.occurrences[:, None].expand_as(chosen).flatten(1)
-        return times.new_zeros(len(chosen), self.experts + 1).scatter_add_(1, chosen.flatten(1), times)[:, :-1]
+        return (
+            times.new_zeros(len(chosen), self.experts + 1).scatter_add_(1, chosen.flatten(1), times)[:, :-1]
+            + self.of_prefix
+        )
 
     @property
     def has_every_logit(self) -> bool:
@@ -75,14 +79,20 @@ class Routing:
     @contextmanager
     def watching(self, batch: Batch, with_logits: bool = False) -> Iterator[Routes]:
         """Around the batch's forward pass."""
+        around = self._routes, self.wants_logits
         self._routes = Routes(self.experts, self.per_token, on_device(_occurrences(batch), self._device))
         self.wants_logits = self.has_logits and (with_logits or not self._layers)
         try:
             yield self._routes
         finally:
-            self._routes = None
-            self.wants_logits = False
+            self._routes, self.wants_logits = around
 
+    def add_prefix(self, counts: Tensor | None, sequences: int) -> None:
+        """The batch that is being watched goes on from a prefix with these counts."""
+        if self._routes is not None and counts is not None:
+            self._routes.of_prefix = counts * sequences
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _note_choices(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if self._routes is not None and len(inputs) > 1 and len(inputs[1]) == len(self._routes.occurrences):
             self._routes.choices.append(inputs[1])

@@ -8,14 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ftcli.data.packing import Batch, Indices, Layout
+from ftcli.data.packing import Batch, Indices, Layout, SharedPrefix, unscored_tree
 from ftcli.errors import first_line
 from ftcli.forward import attention
 from ftcli.forward.branches import CALL_COST, leaves, path_to, plan_calls
+from ftcli.forward.chunks import Readout, each_score, weighted_sums
+from ftcli.forward.compiler import Compiler
 from ftcli.forward.expert_lora import expert_adapters, use_low_rank_products
-from ftcli.forward.head import Head, Readout, chunked_head, in_chunks, reward_head, stock_head
+from ftcli.forward.head import Head, chunked_head, reward_head, stock_head
+from ftcli.forward.last_layer import LastLayer
 from ftcli.forward.max_logits import MaxLogits
 from ftcli.forward.mixers import Branches, Memory, Mixers
+from ftcli.forward.prefix_cache import PrefixCache
 from ftcli.forward.routing import Routing
 from ftcli.forward.shared_rows import Repeats, SharedRows
 from ftcli.forward.transfer import on_device
@@ -23,6 +27,8 @@ from ftcli.model.loading import body_of, recompute_without_dropout
 from ftcli.model.positions import dynamic_ropes, forget_length
 
 _PROBE_CALL_COST = 3  # so low that the self-check's short sequences have trunks
+# The last layer skips unread tokens if at most this share is read. It is then not compiled, which has to be repaid.
+_READ_AT_MOST = {False: 0.9, True: 0.5}  # by whether the others are compiled
 
 
 class Scores(NamedTuple):
@@ -63,6 +69,19 @@ class LogitsOf:
         return scorer.head(scorer.inputs(self.batch), self.batch.targets.distinct.source, self.keep)
 
 
+@dataclass(frozen=True)
+class WeightedSums:
+    """The job of summing a batch's Scores, each times its weight. A loss that needs no more than that is cheaper."""
+
+    batch: Batch
+    readout: Readout = field(default_factory=Readout)
+
+    def run(self, scorer: "Scorer") -> tuple[Tensor, Tensor]:
+        targets = self.batch.targets
+        head = scorer.head(scorer.inputs(self.batch), targets.distinct.source)
+        return weighted_sums(head, self.readout, targets, scorer.compiler)
+
+
 def sequence_totals(scores: Scores, batch: Batch) -> Tensor:
     """The weighted sum for each sequence, in fp32.
 
@@ -84,8 +103,14 @@ class Path:
     layout: Layout = "single"
     chunked_head: bool = False
     flex: bool = False  # for a tree
+    cascade: bool = True  # for a tree: attention without masks, in the layers that allow it
     trunks: bool = True  # for a tree: a token mixer computes a long shared prefix once, and hands its state on
     decodes: bool = True  # for a tree: our own cache can sample from the model
+    # These come last, and are no part of what the path is compared by.
+    carries_prefixes: bool = field(default=False, compare=False)  # for a tree: it can go on from a PrefixCache
+    compiled: bool = field(default=False, compare=False)  # its layers, and the head's softmax
+    compiles_steps: bool = field(default=False, compare=False)  # of decoding, each as one graph
+    replays_steps: bool = field(default=False, compare=False)  # of decoding, as CUDA graphs
     is_proven: bool = field(default=False, compare=False)  # until it is, a kernel that fails is not replaced
 
 
@@ -116,6 +141,8 @@ class Scorer(nn.Module):
         self.shared_rows = SharedRows()
         self.mixers = Mixers(model, self.config, self.shared_rows)
         self.routing = Routing(model, device)
+        self.compiler = Compiler()
+        self.last_layer = LastLayer(model)
         use_low_rank_products(model)
         self.state_bytes = 0  # what the token mixers remember of one sample; the self-check measures it
         self._is_set_for: Layout = "single"
@@ -138,6 +165,8 @@ class Scorer(nn.Module):
         """Switches to this layout, attention and head."""
         self._set_for(path.layout)
         self.path = path
+        self.compiler.is_on = path.compiled
+        self.compiler.on_failure = self._give_up_compiling if path.is_proven else None
 
     def _set_for(self, layout: Layout) -> None:
         """Gives the model the attention function and the hooks that batches of this layout need."""
@@ -156,11 +185,11 @@ class Scorer(nn.Module):
             if not isinstance(work, Batch):
                 return work.run(self)
             if self.scalar:
-                hidden = self.hidden_states(self.inputs(work))
+                hidden = self.hidden_states(self.inputs(work), work.targets.source)
                 log_probs, extra = reward_head(self.model.score, hidden, work.targets)
             else:
                 head = self.head(self.inputs(work), work.targets.distinct.source)
-                log_probs, extra = in_chunks(head, readout or Readout(), work.targets)
+                log_probs, extra = each_score(head, readout or Readout(), work.targets, self.compiler)
         return Scores(log_probs, extra, self._tensor(work.targets.weights))
 
     def inputs(self, batch: Batch, memory: Memory | None = None) -> dict[str, Any]:
@@ -168,6 +197,9 @@ class Scorer(nn.Module):
 
         `memory` is to get the token mixers' state at the end of each sequence.
         """
+        prefix = self._prefix_cache(batch.after) if batch.after else None
+        self.routing.add_prefix(prefix.expert_counts if prefix else None, len(batch.sequences))
+        self.last_layer.rows = None
         self._set_for("tree" if batch.ends is not None else "padded" if batch.prefixes is None else "shared")
         self.shared_rows.repeats = None if batch.prefixes is None else Repeats.among(batch.prefixes, self.device)
         inputs: dict[str, Any] = {
@@ -176,9 +208,16 @@ class Scorer(nn.Module):
         }
         if batch.positions is not None and batch.ends is not None:
             inputs["position_ids"] = self._tensor(batch.positions[None])
-            fallback = self._give_up_flex if self.path.is_proven else None
-            tree = attention.Tree(batch.positions, batch.ends, self.max_logits, self.path.flex, self.kinds, fallback)
-            inputs["ftcli_tree"] = tree
+            inputs["ftcli_tree"] = attention.Tree(
+                batch.positions,
+                batch.ends,
+                flex=self.path.flex,
+                cascade=self.path.cascade,
+                prefix=prefix,
+                max_logits=self.max_logits,
+                kinds=self.kinds,
+                on_flex_failure=self._give_up_flex if self.path.is_proven else None,
+            )
         if batch.ends is not None and self.mixers.modules:
             self.mixers.branches = self._branches(batch, is_for_sampling=memory is not None)
             self.mixers.memory = memory
@@ -186,6 +225,27 @@ class Scorer(nn.Module):
             inputs["output_router_logits"] = True
         self.forget_lengths()
         return inputs
+
+    def _prefix_cache(self, prefix: SharedPrefix) -> PrefixCache:
+        """The first micro-batch that goes on from a prefix has it computed."""
+        if self not in prefix.computed:
+            cache = PrefixCache(prefix.ids)
+            batch = unscored_tree([prefix.ids])
+            with self.routing.watching(batch) as routes:
+                inputs = self.inputs(batch)
+                inputs["ftcli_tree"].kept_in = cache
+                self.hidden_states(inputs)
+            cache.expert_counts = routes.counts()
+            prefix.computed[self] = cache
+        found: PrefixCache = prefix.computed[self]
+        return found
+
+    def finish_prefix(self, prefix: SharedPrefix) -> None:
+        """After the last micro-batch that goes on from it: its one backward pass, if theirs have run."""
+        self.last_layer.rows = None
+        if self in prefix.computed:
+            prefix.computed[self].backward()
+        prefix.computed.clear()
 
     def _branches(self, batch: Batch, is_for_sampling: bool) -> Branches:
         assert batch.ends is not None and batch.lasts is not None
@@ -196,6 +256,10 @@ class Scorer(nn.Module):
     def _give_up_flex(self, error: Exception) -> None:
         self.path = replace(self.path, flex=False)
         self.warn(f"FlexAttention failed ({first_line(error)[:120]}). Going on with attention by subtree")
+
+    def _give_up_compiling(self, error: Exception) -> None:
+        self.path = replace(self.path, compiled=False, compiles_steps=False)
+        self.warn(f"Compiling failed ({first_line(error)[:120]}). Going on without it")
 
     def cached_token_bytes(self) -> int:
         """What a token's keys and values take in all layers, going by the widest that a tree has been through."""
@@ -213,11 +277,13 @@ class Scorer(nn.Module):
         """Runs the model, for the logits at `rows` of its flattened input. Only within `forward`."""
         if not self.path.chunked_head:
             return stock_head(self.model(**inputs, use_cache=False).logits.flatten(0, 1)[self._tensor(rows)])
-        hidden = self.hidden_states(inputs)
+        hidden = self.hidden_states(inputs, rows)
         return chunked_head(self.model.get_output_embeddings(), self.config, hidden[self._tensor(rows)], keep)
 
-    def hidden_states(self, inputs: dict[str, Any]) -> Tensor:
-        """What the head is given, [tokens, width]."""
+    def hidden_states(self, inputs: dict[str, Any], read: Indices | None = None) -> Tensor:
+        """What the head is given, [tokens, width]. If `read` is given, only those rows are of any use."""
+        if read is not None and "ftcli_tree" in inputs:
+            self.last_layer.read_only(read, inputs["input_ids"], _READ_AT_MOST[self.compiler.is_on])
         hidden: Tensor = body_of(self.model)(**inputs, use_cache=False)[0]
         return hidden.flatten(0, 1)
 

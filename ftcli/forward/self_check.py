@@ -16,11 +16,14 @@ from torch import Tensor, nn
 from ftcli.data.example import Example
 from ftcli.data.packing import Packer
 from ftcli.errors import InputError, RunError, listing
-from ftcli.forward import attention, flex, head
-from ftcli.forward.flex_check import flex_fault
+from ftcli.forward import attention, cuda_graphs, flex, head
+from ftcli.forward.attention_check import attention_fault
+from ftcli.forward.compiled import compile_layers
+from ftcli.forward.compiler import keep_kernels_between_runs
 from ftcli.forward.fused_layers import fuse_layers
-from ftcli.forward.probe import Distance, Probe, Reading, probe_examples
+from ftcli.forward.probe import Distance, Probe, Reading, probe_examples, prompted_examples
 from ftcli.forward.scorer import Path, Score, Scorer
+from ftcli.model.positions import rope_group
 
 # The least tolerances. That on the scores is multiplied by the mean log-probability.
 _FLOOR = {
@@ -43,13 +46,14 @@ class Verdict:
     path: Path
     reasons: list[str] = field(default_factory=list)  # why it is not the fastest path
     notes: list[str] = field(default_factory=list)  # the same, for sampling
-    tolerance: float = 0.0  # on the mean difference in scores
 
     def __str__(self) -> str:
         layout = _LAYOUT_NAMES[self.path.layout]
         layout += " through FlexAttention" * self.path.flex
         why = f", because {'; '.join(self.reasons)}" if self.reasons else ""
-        return f"{layout}, {'chunked' if self.path.chunked_head else 'stock'} head{why}"
+        return (
+            f"{layout}, {'chunked' if self.path.chunked_head else 'stock'} head{', compiled' * self.path.compiled}{why}"
+        )
 
 
 @torch.no_grad()
@@ -59,6 +63,9 @@ def self_check(
     ids: list[int],
     share: Callable[[Any], Any] = lambda value: value,
     try_flex: bool = True,
+    try_compiling: bool = False,
+    samples: bool = True,
+    is_sharded: bool = False,
 ) -> Verdict:
     """Sets the scorer to the fastest path that agrees with the stock model. `ids` are PROBE_TEXT's tokens.
 
@@ -78,50 +85,126 @@ def self_check(
         verdict = Verdict(Path("padded"))
         tolerance = tolerance.at_least(padding.times(3))
     _require_causal(probe.examples, stock.scores, 3 * tolerance.scores)
-
-    def fault(path: Path) -> str:
-        return probe.distance(path, stock).beyond(tolerance)
+    check = _Check(probe, stock, tolerance, verdict)
 
     chunked = replace(verdict.path, chunked_head=True)
-    if scorer.scalar or (not fault(chunked) and _head_is_ordinary(probe)):
+    if scorer.scalar or (not check.fault(chunked) and _head_is_ordinary(probe)):
         verdict.path = chunked
     else:
         verdict.reasons.append("this model computes its logits in a way of its own")
-
-    _choose_layout(verdict, scorer, fault)
-    tree = verdict.path
-    may_decode = tree.layout == "tree" and tree.chunked_head and not scorer.scalar
-    if may_decode and (why := probe.decoding_distance(tree, stock).beyond(tolerance.times(3))):
-        verdict.path = tree = replace(tree, decodes=False)
-        verdict.notes.append(f"Samples come from transformers' generate, because with our cache {why}")
-
-    if tree.layout == "tree" and try_flex and scorer.kinds and flex.suits(scorer.device):
-        if why := share(flex_fault(scorer.kinds, scorer.device)) or fault(replace(tree, flex=True)):
-            verdict.reasons.append(f"FlexAttention does not suit this model or GPU: {why}")
-        else:
-            verdict.path = replace(tree, flex=True)
-
-    undo = fuse_layers(scorer.model)
-    if why := fault(verdict.path):
-        undo()
-        verdict.reasons.append(f"the fused layers do not suit this model: {why}")
+    check.choose_layout()
+    if verdict.path.layout == "tree" and scorer.kinds:
+        check.choose_attention(try_flex and flex.suits(scorer.device))
+    check.fuse()
+    if verdict.path.layout == "tree":
+        check.skip_unscored(prompted_examples(ids), may_carry=not is_sharded)
+    if try_compiling:
+        check.compile()
+    if samples and verdict.path.layout == "tree" and verdict.path.chunked_head and not scorer.scalar:
+        check.choose_decoding(may_replay=not is_sharded)
     scorer.use(replace(verdict.path, is_proven=True))
-    return replace(verdict, tolerance=tolerance.scores)
+    return verdict
 
 
-def _choose_layout(verdict: Verdict, scorer: Scorer, fault: Callable[[Path], str]) -> None:
-    """The tree; or the tree with each token mixer on whole paths; or rows whose linear layers share prefixes."""
-    trees = [replace(verdict.path, layout="tree")]
-    if scorer.mixers.modules:
-        trees.append(replace(trees[0], trunks=False))
-    unhandled = sorted(set(getattr(scorer.config, "layer_types", None) or ()) - attention.LAYER_TYPES)
-    for tree in trees:
-        if not (why := f"it has {listing(unhandled)} layers" if unhandled else fault(tree)):
-            verdict.path = tree
+@dataclass
+class _Check:
+    """Tries one shortcut after another on top of those that have passed, and adds it to the verdict if it passes."""
+
+    probe: Probe
+    stock: Reading
+    tolerance: Distance
+    verdict: Verdict
+
+    @property
+    def scorer(self) -> Scorer:
+        return self.probe.scorer
+
+    def fault(self, path: Path) -> str:
+        return self.probe.distance(path, self.stock).beyond(self.tolerance)
+
+    def choose_layout(self) -> None:
+        """The tree; or the tree with each token mixer on whole paths; or rows whose linear layers share prefixes."""
+        verdict = self.verdict
+        trees = [replace(verdict.path, layout="tree", cascade=False)]
+        if self.scorer.mixers.modules:
+            trees.append(replace(trees[0], trunks=False))
+        unhandled = sorted(set(getattr(self.scorer.config, "layer_types", None) or ()) - attention.LAYER_TYPES)
+        for tree in trees:
+            if not (why := f"it has {listing(unhandled)} layers" if unhandled else self.fault(tree)):
+                verdict.path = replace(tree, cascade=True)
+                return
+        verdict.reasons.append(f"the prefix tree does not suit this model: {why}")
+        if verdict.path.layout == "padded" and not self.fault(shared := replace(verdict.path, layout="shared")):
+            verdict.path = shared
+
+    def choose_attention(self, try_flex: bool) -> None:
+        verdict = self.verdict
+
+        def fault(path: Path) -> str:
+            return self.probe.share(attention_fault(self.scorer.kinds, self.scorer.device, path.flex)) or self.fault(
+                path
+            )
+
+        if why := fault(verdict.path):
+            verdict.path = replace(verdict.path, cascade=False)
+            verdict.reasons.append(f"attention without masks does not suit this model or device: {why}")
+        if try_flex and (why := fault(replace(verdict.path, flex=True))):
+            verdict.reasons.append(f"FlexAttention does not suit this model or GPU: {why}")
+        elif try_flex:
+            verdict.path = replace(verdict.path, flex=True)
+
+    def fuse(self) -> None:
+        self.scorer.use(self.verdict.path)
+        batch = Packer(self.verdict.path.layout, budget=0).batch(self.probe.examples[:1])
+        undo = fuse_layers(self.scorer.model, lambda: self.probe.score(batch))
+        if why := self.fault(self.verdict.path):
+            undo()
+            self.verdict.reasons.append(f"the fused layers do not suit this model: {why}")
+
+    def skip_unscored(self, examples: list[Example], may_carry: bool) -> None:
+        """The last layer's work on a prompt, and a prompt's pass in each micro-batch. Either is left in silence."""
+        scorer = self.scorer
+        path = self.verdict.path
+        probe = replace(self.probe, examples=examples)
+        whole = probe.read(path)
+        scorer.last_layer.attach()
+        if probe.distance(path, whole, summed=not scorer.scalar).beyond(self.tolerance):
+            scorer.last_layer.detach()
+        # A token mixer's state is not among what is kept, and some RoPEs change with the length of a pass.
+        if may_carry and not scorer.mixers.modules and not rope_group(scorer.config, 1):
+            fault = probe.distance(path, whole, prefix_apart=True).beyond(self.tolerance)
+            self.verdict.path = replace(path, carries_prefixes=not fault)
+
+    def compile(self) -> None:
+        keep_kernels_between_runs()
+        compile_layers(self.scorer.model, self.scorer.compiler, self.scorer.last_layer)
+        compiled = replace(self.verdict.path, compiled=True)
+        if why := self.fault(compiled):
+            self.verdict.reasons.append(f"compiling does not suit this model or machine: {why}")
+        else:
+            self.verdict.path = compiled
+
+    def choose_decoding(self, may_replay: bool) -> None:
+        """Our cache; on a GPU, then its steps as CUDA graphs, and compiled if the layers are."""
+        verdict = self.verdict
+
+        def fault(path: Path) -> str:
+            return self.probe.decoding_distance(path, self.stock).beyond(self.tolerance.times(3))
+
+        if why := fault(verdict.path):
+            verdict.path = replace(verdict.path, decodes=False)
+            verdict.notes.append(f"Samples come from transformers' generate, because with our cache {why}")
             return
-    verdict.reasons.append(f"the prefix tree does not suit this model: {why}")
-    if verdict.path.layout == "padded" and not fault(shared := replace(verdict.path, layout="shared")):
-        verdict.path = shared
+        if not may_replay or self.scorer.mixers.modules or not cuda_graphs.suit(self.scorer.device):
+            return
+        if why := fault(replayed := replace(verdict.path, replays_steps=True)):
+            verdict.notes.append(f"Sampling is slower without CUDA graphs, with which {why}")
+            return
+        verdict.path = replayed
+        if replayed.compiled and (why := fault(replace(replayed, compiles_steps=True))):
+            verdict.notes.append(f"Sampling is not compiled, because then {why}")
+        elif replayed.compiled:
+            verdict.path = replace(replayed, compiles_steps=True)
 
 
 def _stock_reading(probe: Probe) -> Reading:
@@ -193,4 +276,4 @@ def _head_is_ordinary(probe: Probe) -> bool:
     if len(seen) != 2 or seen[0].shape != seen[1].shape:
         return False
     slack = 1e-4 if probe.scorer.compute_dtype == torch.float32 else 3e-2
-    return torch.allclose(head.transform(seen[0].float(), probe.scorer.config), seen[1].float(), slack, slack)
+    return torch.allclose(head.Transform.of(probe.scorer.config)(seen[0]), seen[1].float(), slack, slack)

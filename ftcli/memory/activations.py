@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ftcli.forward.head import CHUNK_LOGITS, CHUNK_ROWS_AT_LEAST
+from ftcli.forward.chunks import CHUNK_LOGITS, CHUNK_ROWS_AT_LEAST
 from ftcli.memory.parameter_count import ParameterCount
 from ftcli.memory.workload import Load
 from ftcli.model.loading import expert_count, experts_per_token, setting

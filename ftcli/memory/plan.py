@@ -7,16 +7,19 @@ from typing import Any
 from ftcli.build.data import Prepared
 from ftcli.data.example import Example
 from ftcli.forward.branches import CALL_COST
+from ftcli.memory.activations import Activations
 from ftcli.memory.device import Devices
 from ftcli.memory.estimate import Estimate, Resident, estimate
 from ftcli.memory.parameter_count import ParameterCount, count_parameters
-from ftcli.memory.workload import heavy_steps, loads, sharing_budget
+from ftcli.memory.workload import heavy_steps, largest_step, loads, sharing_budget
 from ftcli.recipe.models import Lora
 from ftcli.recipe.schema import Recipe
 
 # Beyond the first budget, only more sharing gains speed. Below the second, recomputing costs less than shrinking.
 _BUDGETS = {"cuda": (8192, 1024), "cpu": (768, 384), "mps": (2048, 512)}
 SMALLEST_BUDGET = 128
+# Tokens x layers x width. In the traced model of an H100, fusing so many saves the minute that compiling may take.
+_REPAYS_COMPILING = 3e11
 _KNOBS = {"precision", "micro_batch_tokens", "activation_checkpointing"}
 
 
@@ -67,7 +70,8 @@ class Plan:
         """The fastest choice that fits with room for the estimate's error, or else the leanest."""
         options = self.recipe.trainer
         (most, least) = _BUDGETS[self.devices.kind]
-        most = sharing_budget(self.steps, most)
+        is_plain = self.recipe.engine.type == "ddp" and not self.model.mixers.number and not options.router_balancing
+        most = sharing_budget(self.steps, most, carries_prefixes=is_plain)
         asked = options.micro_batch_tokens
         recompute = options.activation_checkpointing
         halves = [most >> times for times in range((most // SMALLEST_BUDGET).bit_length())]
@@ -83,6 +87,19 @@ class Plan:
                 return plan
             tried.append((need.activations, plan))
         return next(plan for size, plan in tried if size <= 1.05 * min(size for size, _ in tried))
+
+    def with_compiling_chosen(self, earlier: bool | None) -> "Plan":
+        """A run that is resumed on a GPU keeps its `earlier` choice, so that it rounds as it did."""
+        engine = self.recipe.engine
+        if engine.compile != "auto":
+            return self
+        if self.devices.kind != "cuda" or engine.attention != "auto" or not engine.can_compile:
+            return self.changed("engine", compile=False)
+        if earlier is not None:
+            return self.changed("engine", compile=earlier)
+        sizes = Activations(self.model, size=2, on_cpu=False)
+        tokens = self.prepared.rate.total * largest_step(self.steps) / self.devices.count
+        return self.changed("engine", compile=tokens * sizes.layers * sizes.hidden >= _REPAYS_COMPILING)
 
     def facts(self) -> dict[str, Any]:
         need = self.estimate

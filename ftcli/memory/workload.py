@@ -8,13 +8,15 @@ import numpy as np
 from ftcli.build.data import Prepared
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer, tree_batch
-from ftcli.forward.attention import Tree
+from ftcli.data.shared_prefix import by_shared_prefix
 from ftcli.forward.branches import leaves, path_to, plan_calls
+from ftcli.forward.masked import Subtrees
 from ftcli.recipe.trainers import Common
 from ftcli.trainers.rollouts import prompt_of
 
 _STEPS, _MICRO_BATCHES = 3, 4  # how many of the heaviest are looked at
-_DOUBLINGS = 3
+_PASS_COST = 1 / 16  # in tokens, as a share of the least budget at which the device is kept busy
+_TOLERATED = 1.15
 
 
 class Load(NamedTuple):
@@ -55,15 +57,31 @@ def _samples(example: Example, options: Common) -> Iterator[Example]:
         yield Example("", (TokenSequence(np.concatenate([prompt, np.full(most, number, np.int32)]), weights),))
 
 
-def sharing_budget(steps: Sequence[Sequence[Example]], least: int) -> int:
-    """Each micro-batch computes a shared prefix again. The budget is doubled until that adds at most a fifth."""
+def sharing_budget(steps: Sequence[Sequence[Example]], least: int, carries_prefixes: bool) -> int:
+    """The budget is doubled until the steps cost little more than they would in one micro-batch each.
 
-    def computed(budget: int) -> int:
-        return sum(tree_batch(micro).input_ids.size for step in steps for micro in Packer("tree", budget).cut(step))
+    They cost the tokens that are computed again in another micro-batch, and something for each pass.
+    """
 
-    budgets = [least << times for times in range(_DOUBLINGS + 1)]
-    fewest = computed(budgets[-1])
-    return next(budget for budget in budgets if computed(budget) <= 1.2 * fewest)
+    def cost(budget: int) -> float:
+        tokens = passes = 0
+        for micros in map(Packer("tree", budget).cut, steps):
+            tokens += sum(tree_batch(micro).input_ids.size for micro in micros)
+            passes += len(micros)
+            for prefix, group in by_shared_prefix(micros, budget) if carries_prefixes else ():
+                tokens -= len(prefix.ids) * (len(group) - 1) if prefix else 0
+                passes += bool(prefix)
+        return tokens + passes * least * _PASS_COST
+
+    whole = max(least, largest_step(steps))
+    budgets = [least << times for times in range(((whole - 1) // least).bit_length() + 1)]
+    lowest = cost(budgets[-1])
+    return next(budget for budget in budgets if cost(budget) <= _TOLERATED * lowest)
+
+
+def largest_step(steps: Sequence[Sequence[Example]]) -> int:
+    """Its tokens, as one tree."""
+    return max(tree_batch(step).input_ids.size for step in steps)
 
 
 def loads(
@@ -77,7 +95,9 @@ def loads(
         for micro in sorted(micros, key=lambda m: sum(len(s) for one in m for s in one.sequences))[-_MICRO_BATCHES:]:
             batch = packer.batch(micro)
             assert batch.positions is not None and batch.ends is not None
-            sizes = np.array([(len(q), len(k)) for q, k, *_ in Tree(batch.positions, batch.ends).blocks(None, False)])
+            sizes = np.array(
+                [(len(q), len(k)) for q, k, *_ in Subtrees(batch.positions, batch.ends).blocks(None, False)]
+            )
             queries, keys = sizes.sum(0).tolist()
             pairs = int(sizes.prod(1).sum())
             prompt = max(len(prompt_of(one)) for one in micro)

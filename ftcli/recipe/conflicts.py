@@ -79,8 +79,8 @@ def _engine(recipe: Recipe) -> Iterator[Conflict]:
     engine = recipe.engine
     if engine.device == Device.MPS and (engine.type != "ddp" or engine.processes not in ("auto", 1)):
         yield Conflict("engine.device", "mps runs one process, on the ddp engine", "Write auto or cpu.")
-    if engine.compile and (engine.type != "ddp" or recipe.base_model.quantization):
-        yield Conflict("engine.compile", "does not work with sharded or quantised weights", "Remove it.")
+    if engine.compile is True and not engine.can_compile:
+        yield Conflict("engine.compile", "does not work at zero_stage 3", "Remove it, or use fsdp.")
     if recipe.trainer.tf32 and recipe.trainer.precision != Precision.FP32:
         fix = "Remove it, or set trainer.precision to fp32."
         yield Conflict("trainer.tf32", "has no effect in half precision", fix, ("trainer.precision",))

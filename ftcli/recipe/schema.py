@@ -47,9 +47,14 @@ class _Engine(Section):
     device_memory: Literal["auto"] | Size = "auto"
     """The memory to plan for on each device, such as 24GB; auto is what this machine has."""
     attention: Literal["auto", "sdpa"] = "auto"
-    """auto is FlexAttention on CUDA, if it passes the self-check; sdpa attends by subtree, and compiles nothing."""
-    compile: bool = False
-    """For ddp: torch.compile each layer's MLP and norms. It costs time at the start, and gains nothing on a CPU."""
+    """auto is FlexAttention on CUDA, if it passes the self-check; sdpa uses only torch's built-in kernels."""
+    compile: Literal["auto"] | bool = "auto"
+    """torch.compile the layers and the loss. auto does on a GPU, if the run is long enough and attention is auto."""
+
+    @property
+    def can_compile(self) -> bool:
+        """ZeRO-3 gathers each weight by a hook in the middle of a layer."""
+        return getattr(self, "zero_stage", 0) < 3
 
 
 class Ddp(_Engine):

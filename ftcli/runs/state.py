@@ -44,6 +44,7 @@ class RunState(BaseModel):
     layout: str = ""
     flex_attention: bool = False
     head: str = ""
+    compiled: bool = False
     memory: dict[str, Any] = {}  # the plan, as in the dry run
     parameters: int = 0
     trained_parameters: int = 0

@@ -7,6 +7,7 @@ what else is in the batch, and which of the three methods runs, does not change 
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +17,11 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.packing import padded_batch
+from ftcli.data.packing import padded_batch, shared_prefix
 from ftcli.errors import RunError, is_out_of_memory
-from ftcli.forward.decoder import Decoder
+from ftcli.forward.decoder import Decoder, Ids
+from ftcli.forward.kv_cache import Capacity
+from ftcli.forward.prefix_cache import PrefixCache
 from ftcli.forward.readouts import allowed
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.forward.transfer import Download, on_device
@@ -27,6 +30,8 @@ from ftcli.recipe.trainers import Sampling
 
 Agree = Callable[[bool], bool]  # from whether this rank has rows left, to whether it must run another pass
 LAG = {"cuda": 1}  # by device: how many tokens are queued before the one before them is read
+SPARE_PLACES = 2  # for prompts, as a multiple of those whose groups fill the rows
+_REFILL_AT = 1 / 4  # of the rows are free: a pass over new prompts holds up the rows that are going
 _GENERATE_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.5}  # in log-probability
 
 
@@ -48,6 +53,13 @@ class Sample:
     stopped: bool = False
 
 
+@dataclass
+class Remembered:
+    """The keys and values of a conversation so far, for its next turn. They hold only while the weights stay."""
+
+    cache: PrefixCache | None = None
+
+
 class Settings(NamedTuple):
     """How tokens are drawn, and where a sample stops."""
 
@@ -56,13 +68,31 @@ class Settings(NamedTuple):
     vocabulary: int | None = None  # draw only ids below this
     watch: Callable[[Sample], None] | None = None  # is shown a sample after each of its tokens
     forced: Sequence[Sequence[int]] = ()  # each row's tokens, to take in place of drawing, for comparing two methods
+    remembered: Remembered | None = None  # is gone on from, and then gets the first sample with its prompt
 
 
-Method = Callable[[Scorer, Sequence[Prompt], Settings, Agree], tuple[list[Sample], int]]
+class GenerationBatch(NamedTuple):
+    """Prompts whose samples are drawn together."""
+
+    prompts: list[Prompt]
+    slots: list[int]  # its samples' places among all of them
+    at_once: int | None = None  # how many of the prompts there are rows for; None is all. The others wait
+
+    @property
+    def capacity(self) -> Capacity:
+        """A prompt is held until its last sample ends, so groups that wait need spare places."""
+        counts = sorted((len(prompt.seeds) for prompt in self.prompts), reverse=True)
+        at_once = self.at_once or len(counts)
+        places = min(len(counts), at_once * (SPARE_PLACES if counts[0] > 1 else 1))
+        longest = max(len(prompt.ids) for prompt in self.prompts)
+        return Capacity(places, counts[0], sum(counts[:at_once]), longest, max(prompt.most for prompt in self.prompts))
+
+
+Method = Callable[[Scorer, GenerationBatch, Settings, Agree], tuple[list[Sample], int]]
 
 
 class _Draws:
-    """The samples of a generation batch. Its rows all take a token at once.
+    """The samples of a generation batch.
 
     With a `lag`, a token is read only once that many more are queued, so the device never waits for the host. A row
     that has stopped then goes on for as many tokens, which are thrown away.
@@ -74,11 +104,11 @@ class _Draws:
         self.samples = [Sample() for _ in self.uniforms]
         self.settings = settings
         self._lag = lag
-        self._drawn = 0  # tokens in each row that is still going
+        self._drawn = [0] * len(self.samples)  # tokens, read or not
         self._unread: deque[tuple[Sequence[int], Download]] = deque()
 
     def is_going(self, row: int) -> bool:
-        return not self.samples[row].stopped and self._drawn < len(self.uniforms[row])
+        return not self.samples[row].stopped and self._drawn[row] < len(self.uniforms[row])
 
     def draw(self, logits: Tensor, rows: Sequence[int]) -> Tensor:
         """Returns the rows' next tokens, on the device."""
@@ -95,11 +125,12 @@ class _Draws:
             entropies = log_probs.new_zeros(len(rows))
             ids = logits.argmax(-1)
         if self.settings.forced:
-            ids = on_device([self.settings.forced[row][self._drawn] for row in rows], ids.device)
+            ids = on_device([self.settings.forced[row][self._drawn[row]] for row in rows], ids.device)
         chosen = log_probs.gather(1, ids[:, None])[:, 0]
         results = torch.stack([ids.float(), chosen, entropies], 1)  # fp32 holds ids below 2^24 exactly
         self._unread.append((rows, Download(results)))
-        self._drawn += 1
+        for row in rows:
+            self._drawn[row] += 1
         self.read(leaving=self._lag)
         return ids
 
@@ -122,7 +153,9 @@ class _Draws:
             self.settings.watch(sample)
 
     def _invert(self, cumulative: Tensor, rows: Sequence[int]) -> Tensor:
-        uniforms = on_device([[self.uniforms[row][self._drawn]] for row in rows], cumulative.device, cumulative.dtype)
+        uniforms = on_device(
+            [[self.uniforms[row][self._drawn[row]]] for row in rows], cumulative.device, cumulative.dtype
+        )
         point = uniforms.clamp(max=1 - 2**-23) * cumulative[:, -1:]
         return torch.searchsorted(cumulative, point, right=True)[:, 0].clamp(max=cumulative.shape[1] - 1)
 
@@ -138,44 +171,62 @@ class Generate:
     """The Scorer's job of sampling one generation batch. It gives the samples, and how many tokens were computed."""
 
     method: Method
-    prompts: Sequence[Prompt]
+    batch: GenerationBatch
     settings: Settings
     agree: Agree
 
     def run(self, scorer: Scorer) -> tuple[list[Sample], int]:
-        return self.method(scorer, self.prompts, self.settings, self.agree)
+        return self.method(scorer, self.batch, self.settings, self.agree)
 
 
 def sample_with_cache(
-    scorer: Scorer, prompts: Sequence[Prompt], settings: Settings, agree: Agree
+    scorer: Scorer, batch: GenerationBatch, settings: Settings, agree: Agree
 ) -> tuple[list[Sample], int]:
     """The samples, prompt after prompt, and how many tokens were computed. Only within the Scorer's forward pass."""
+    prompts = batch.prompts
     draws = _Draws(prompts, settings, LAG.get(scorer.device.type, 0))
-    counts = [len(prompt.seeds) for prompt in prompts]
-    decoder = Decoder(scorer, [prompt.ids for prompt in prompts], counts, max(prompt.most for prompt in prompts))
-    rows = list(range(sum(counts)))
-    ids = draws.draw(decoder.start(), rows)
-    while True:
-        kept = decoder.keep([draws.is_going(row) for row in rows])
-        if not agree(bool(kept)):
-            break
-        if len(kept) < len(rows):
-            rows = [rows[place] for place in kept]
-            ids = ids[on_device(kept, scorer.device, torch.int64)]
-        if rows:
-            ids = draws.draw(decoder.step(ids), rows)
+    remembered = settings.remembered if scorer.path.carries_prefixes else None
+    decoder = Decoder(scorer, batch.capacity, remembered.cache if remembered else None)
+    bounds = pairwise(accumulate((len(prompt.seeds) for prompt in prompts), initial=0))
+    waiting = deque((prompt.ids, range(*bound)) for prompt, bound in zip(prompts, bounds, strict=True))
+    while agree(bool(waiting or decoder)):
+        if entering := _entering(waiting, decoder):
+            is_first = not decoder.computed_tokens
+            rows = [row for _, group in entering for row in group]
+            logits = decoder.admit([ids for ids, _ in entering], [group for _, group in entering])
+            if is_first and waiting and scorer.path.carries_prefixes:  # what the prompts share is not computed again
+                length = max(shared_prefix(prompts[0].ids, ids) for ids, _ in waiting)
+                decoder.known = decoder.cache.as_prefix(prompts[0].ids[:length], place=0, prompt_tokens=length)
+        elif decoder:
+            rows, logits = decoder.step()
         else:
             decoder.idle()
+            continue
+        decoder.feed(draws.draw(logits, rows), draws.is_going)
     draws.read()
+    if remembered and len(draws.samples) == 1:
+        computed = np.array([*prompts[0].ids, *draws.samples[0].ids[:-1]], np.int32)
+        remembered.cache = decoder.cache.as_prefix(computed, place=0, prompt_tokens=len(prompts[0].ids))
     return draws.samples, decoder.computed_tokens
 
 
+def _entering(waiting: deque[tuple[Ids, range]], decoder: Decoder) -> list[tuple[Ids, range]]:
+    """Takes the prompts that there is room for, each with its samples' numbers, if a pass over them is worth it."""
+    if not waiting:
+        return []
+    rows = decoder.cache.capacity.rows
+    first = islice(waiting, len(decoder.free_places()))
+    fitting = [total for total in accumulate(len(group) for _, group in first) if total <= rows - len(decoder)]
+    is_worth_it = fitting and (not decoder or len(fitting) == len(waiting) or fitting[-1] >= _REFILL_AT * rows)
+    return [waiting.popleft() for _ in fitting] if is_worth_it else []
+
+
 def sample_with_generate(
-    scorer: Scorer, prompts: Sequence[Prompt], settings: Settings, agree: Agree
+    scorer: Scorer, batch: GenerationBatch, settings: Settings, agree: Agree
 ) -> tuple[list[Sample], int]:
     """The same through transformers' `generate`, for one prompt, so that there is no padding."""
-    draws = _Draws(prompts, settings)
-    (prompt,) = prompts
+    draws = _Draws(batch.prompts, settings)
+    (prompt,) = batch.prompts
     model = scorer.model
     ids = torch.from_numpy(np.tile(prompt.ids, (len(prompt.seeds), 1))).long().to(scorer.device)
 
@@ -203,19 +254,19 @@ def sample_with_generate(
 
 
 def sample_without_cache(
-    scorer: Scorer, prompts: Sequence[Prompt], settings: Settings, agree: Agree
+    scorer: Scorer, batch: GenerationBatch, settings: Settings, agree: Agree
 ) -> tuple[list[Sample], int]:
     """The same by computing each row again for every token, which is slow, and right for any model."""
-    draws = _Draws(prompts, settings)
-    (prompt,) = prompts
+    draws = _Draws(batch.prompts, settings)
+    (prompt,) = batch.prompts
     computed = 0
     while agree(bool(rows := list(filter(draws.is_going, range(len(prompt.seeds)))))):
         so_far = [[*prompt.ids, *draws.samples[row].ids] for row in rows] or [[0]]
-        batch = padded_batch([Example("", (TokenSequence.of(ids, [0.0] * len(ids)),)) for ids in so_far])
-        head = scorer.head(scorer.inputs(batch), np.arange(1, len(so_far) + 1) * len(so_far[0]) - 1)
+        padded = padded_batch([Example("", (TokenSequence.of(ids, [0.0] * len(ids)),)) for ids in so_far])
+        head = scorer.head(scorer.inputs(padded), np.arange(1, len(so_far) + 1) * len(so_far[0]) - 1)
         if rows:
-            draws.draw(head.logits(*head.inputs), rows)
-            computed += batch.input_ids.size
+            draws.draw(head.logits(), rows)
+            computed += padded.input_ids.size
     return draws.samples, computed
 
 
@@ -227,11 +278,11 @@ class GenerateAgrees:
     """
 
     def run(self, scorer: Scorer) -> bool:
-        prompts = [Prompt(np.arange(10, 22, dtype=np.int32), [(0,), (1,)], 3)]
+        batch = GenerationBatch([Prompt(np.arange(10, 22, dtype=np.int32), [(0,), (1,)], 3)], [])
         settings = Settings(Sampling(max_new_tokens=3), stop_ids=(), forced=[[30, 31, 32], [40, 41, 42]])
-        expected, _ = sample_without_cache(scorer, prompts, settings, bool)
+        expected, _ = sample_without_cache(scorer, batch, settings, bool)
         try:
-            found, _ = sample_with_generate(scorer, prompts, settings, bool)
+            found, _ = sample_with_generate(scorer, batch, settings, bool)
         except Exception as error:  # a model that we do not know may fail in any way
             if is_out_of_memory(error):
                 raise

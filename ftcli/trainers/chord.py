@@ -35,9 +35,11 @@ class Imitation(CrossEntropy):
     mu: float
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
+        if not self.phi:
+            return {"loss": super().sums(score, batch)["loss"]}
         log_probs, _, weights = score(batch)
         p = log_probs.detach().exp()
-        return {"loss": -(weights * (p * (1 - p) if self.phi else 1) * log_probs).sum()}
+        return {"loss": -(weights * p * (1 - p) * log_probs).sum()}
 
     def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
         return {"mu": self.mu} | ({"expert_loss": means["loss"]} if means else {})

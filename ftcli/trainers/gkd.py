@@ -15,7 +15,7 @@ from ftcli.data.example import Example
 from ftcli.data.packing import Batch
 from ftcli.forward.head import Head
 from ftcli.forward.readouts import FromTeacher
-from ftcli.forward.scorer import Score
+from ftcli.forward.scorer import Score, WeightedSums
 from ftcli.recipe.data import Task
 from ftcli.recipe.trainers import Gkd
 from ftcli.trainers.base import Sampler, Term
@@ -34,8 +34,8 @@ class Divergence(CrossEntropy):
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
         readout = FromTeacher(self.teacher(batch), self.options.beta, self.options.temperature, self.sft_weight)
-        losses, divergences, weights = score(batch, readout)
-        return {"loss": (weights * losses).sum(), "divergence": (weights * divergences).sum()}
+        loss, divergence = score(WeightedSums(batch, readout))
+        return {"loss": loss, "divergence": divergence}
 
     def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
         return means | self.logged

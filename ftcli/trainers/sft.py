@@ -9,7 +9,7 @@ from torch import Tensor
 from ftcli.data.cache.order import Order
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch
-from ftcli.forward.scorer import Score
+from ftcli.forward.scorer import Score, WeightedSums
 from ftcli.trainers.base import Term
 
 
@@ -20,8 +20,8 @@ class CrossEntropy:
         return sum(float(sequence.weights.sum()) for example in examples for sequence in example.sequences)
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
-        log_probs, top1, weights = score(batch)
-        return {"loss": -(weights * log_probs).sum(), "token_accuracy": (weights * top1).sum()}
+        log_probs, top1 = score(WeightedSums(batch))
+        return {"loss": -log_probs, "token_accuracy": top1}
 
     def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
         if training:

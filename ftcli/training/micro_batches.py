@@ -5,11 +5,12 @@ every rank to make the same number of forward passes, so a rank that is short ru
 """
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import count, islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -18,21 +19,24 @@ from torch import Tensor
 
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch, Packer
+from ftcli.data.shared_prefix import by_shared_prefix, without_prefix
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import is_out_of_memory
-from ftcli.forward.head import Head, Readout
+from ftcli.forward import fused_lora
+from ftcli.forward.chunks import Readout
+from ftcli.forward.head import Head
 from ftcli.forward.scorer import LogitsOf, Score, Scorer, sequence_totals
 from ftcli.sampling.generation_batches import (
     CACHE_BUDGETS,
     CACHE_SHARE,
     IDLE,
-    GenerationBatch,
     Room,
     generation_batches,
 )
 from ftcli.sampling.sampler import (
     Generate,
     GenerateAgrees,
+    GenerationBatch,
     Method,
     Prompt,
     Sample,
@@ -50,6 +54,14 @@ _Own = tuple[dict[int, Any], int]  # one rank's results by their numbers, and th
 
 class TooLargeError(MemoryError):
     """A pass did not fit, and could not be made smaller. The weights are unharmed."""
+
+
+class MicroBatch(NamedTuple):
+    """The input of one pass."""
+
+    batch: Batch
+    is_real: bool  # or it only keeps this rank in step with the others
+    computed_tokens: int  # with a shared prefix, if this is the first to go on from it
 
 
 @dataclass
@@ -102,17 +114,25 @@ class MicroBatchRunner:
         gc.collect()  # only now, when the exception no longer holds the failed pass's tensors
         return None
 
-    def micro_batches(self, examples: Sequence[Example]) -> list[tuple[list[Example], bool]]:
-        """This rank's micro-batches, and whether each counts.
+    def micro_batches(self, examples: Sequence[Example]) -> Iterator[MicroBatch]:
+        """This rank's micro-batches. Each is to be done with, backward pass and all, before the next is asked for.
 
         Every rank deals the whole step alike, so each knows without asking how many passes the busiest will run. On
         an engine that communicates in every pass, the others make up the number with a short example at weight zero.
         """
         by_rank = self.packer.deal(examples, self.ranks.size)
         own = by_rank[self.ranks.rank]
-        short = max(map(len, by_rank)) - len(own) if self.lockstep else 0
-        filler = self.packer.cut([min(examples, key=lambda e: sum(map(len, e.sequences)))])[0] if short else []
-        return [(micro, True) for micro in own] + [(filler, False)] * short
+        for prefix, micros in (
+            by_shared_prefix(own, self.packer.budget) if self.packer.carries_prefixes else [(None, own)]
+        ):
+            for index, batch in enumerate(map(self.packer.batch, micros)):
+                rest = without_prefix(batch, prefix) if prefix else batch
+                yield MicroBatch(rest, is_real=True, computed_tokens=(rest if index else batch).input_ids.size)
+            if prefix:
+                self.scorer.finish_prefix(prefix)
+        for _ in range(max(map(len, by_rank)) - len(own) if self.lockstep else 0):
+            filler = self.packer.cut([min(examples, key=lambda e: sum(map(len, e.sequences)))])[0]
+            yield MicroBatch(self.packer.batch(filler), is_real=False, computed_tokens=0)
 
     def separates(self, example: Example) -> bool:
         return self.packer.separates(example)
@@ -145,13 +165,14 @@ class MicroBatchRunner:
         own = dict[int, Any]()
         results = []
         numbered = [Example(e.source, tuple(s.having(slot=next(slots)) for s in e.sequences)) for e in examples]
-        for micro, real in self.micro_batches(numbered):
-            values = compute(batch := self.packer.batch(micro))
-            results += [(batch, values)] * real
+        tokens = 0
+        for batch, is_real, computed in self.micro_batches(numbered):
+            results += [(batch, compute(batch))] * is_real
+            tokens += computed
         for batch, values in results:  # read only now, so that the device is not kept waiting above
             numbers = (sequence.columns["slot"] for sequence in batch.sequences)
             own.update(zip(numbers, apart(batch, values.cpu().numpy()), strict=True))
-        return own, sum(batch.input_ids.size for batch, _ in results)
+        return own, tokens
 
     def _gathered(self, own: dict[int, Any], tokens: int) -> list[Any]:
         """Every rank's results, in the order of their numbers."""
@@ -170,10 +191,11 @@ class MicroBatchRunner:
         """Each prompt's samples, on every rank."""
         method = self.sampling_method
         room = self._room()
+        refills = self.scorer.path.carries_prefixes  # or each refill would compute what the prompts share again
 
         def batches(halvings: int) -> list[list[GenerationBatch]]:
             smaller = Room(room.cached >> halvings, room.prompts >> halvings, room.state)
-            return generation_batches(prompts, self.ranks.size, smaller, together=can_use_cache(self.scorer))
+            return generation_batches(prompts, self.ranks.size, smaller, can_use_cache(self.scorer), refills)
 
         by_rank = batches(self._generation_halvings)
         while not (done := self._fits_everywhere(partial(self._sample, method, by_rank, settings))):
@@ -186,7 +208,7 @@ class MicroBatchRunner:
                 tokens = max(len(prompt.ids) + prompt.most for prompt in prompts)
                 raise TooLargeError(f"a sample does not fit even alone, with {tokens:,} tokens")
             self._generation_halvings, by_rank = halvings, batches(halvings)
-            rows = max(len(batch.slots) for dealt in by_rank for batch in dealt)
+            rows = max(batch.capacity.rows for dealt in by_rank for batch in dealt)
             self.warn(f"Out of memory: going on with at most {rows:,} samples at a time")
         samples = iter(self._gathered(*done[0]))
         return [list(islice(samples, len(prompt.seeds))) for prompt in prompts]
@@ -228,10 +250,12 @@ class MicroBatchRunner:
         batches = by_rank[self.ranks.rank]
         batches = batches + [IDLE] * (max(map(len, by_rank)) - len(batches)) * self.lockstep
 
-        for batch in batches:
-            samples, computed = self.score(Generate(method, batch.prompts, settings, self._any_rank))
-            own.update(zip(batch.slots, samples, strict=False))
-            tokens += computed * bool(batch.slots)
+        may_merge = self.scorer.compute_dtype == torch.float32 and not self.lockstep
+        with fused_lora.merged(self.scorer.model) if may_merge else nullcontext():
+            for batch in batches:
+                samples, computed = self.score(Generate(method, batch, settings, self._any_rank))
+                own.update(zip(batch.slots, samples, strict=False))
+                tokens += computed * bool(batch.slots)
         return own, tokens
 
     def _any_rank(self, has_rows_left: bool) -> bool:

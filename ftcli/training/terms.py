@@ -72,8 +72,7 @@ def run_terms(
         if not term.examples:
             continue
         share = 1 / term.objective.count(term.examples)
-        for examples, real in runner.micro_batches(term.examples):
-            batch = runner.packer.batch(examples)
+        for batch, real, computed in runner.micro_batches(term.examples):
             with runner.scorer.max_logits.measuring(real and measure_logits):
                 sums, expert_counts = _forward(
                     runner, term, batch, is_training=backward is not None, balancing=balancing
@@ -85,8 +84,8 @@ def run_terms(
             # The graph goes before the next pass, or its nodes would break up the freed activations.
             sums = {name: value.detach() for name, value in sums.items()}
             if real:
-                tokens = {"scored_tokens": len(batch.targets.ids), "computed_tokens": batch.input_ids.size}
-                done.append(_MicroBatchResult(index, share, examples, tokens, sums, expert_counts))
+                tokens = {"scored_tokens": len(batch.targets.ids), "computed_tokens": computed}
+                done.append(_MicroBatchResult(index, share, batch.examples, tokens, sums, expert_counts))
     return _added_up(done)
 
 

@@ -11,7 +11,7 @@ from toys import example
 from ftcli.data.cache.order import Order
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer, padded_batch, tree_batch
-from ftcli.forward import attention
+from ftcli.forward import attention, masked
 
 # Few distinct ids make shared prefixes, duplicates and rows inside rows common; 256 and 70000 test the byte order.
 tokens = st.tuples(st.sampled_from([0, 1, 256, 70000]), st.sampled_from([0.0, 1.0, 0.5]))
@@ -110,7 +110,7 @@ def test_blockwise_attention_equals_one_dense_mask(examples, window, softcap, me
     logits = query @ key.repeat_interleave(2, 1).transpose(2, 3) * 0.3
     logits = softcap * torch.tanh(logits / softcap) if softcap else logits
     expected = logits.masked_fill(~torch.tensor(sees), -torch.inf).softmax(-1) @ value.repeat_interleave(2, 1)
-    with patch.multiple(attention, MERGE_UP_TO=merge, SPLIT_ABOVE=split):
+    with patch.multiple(masked, MERGE_UP_TO=merge, SPLIT_ABOVE=split):
         tree = attention.Tree(batch.positions, batch.ends)
         found, _ = attention.tree_attention(
             None, query, key, value, None, scaling=0.3, softcap=softcap, sliding_window=window, ftcli_tree=tree

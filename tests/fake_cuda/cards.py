@@ -40,5 +40,22 @@ def pretend(architecture):
     return properties
 
 
+def pretend_for_inductor(architecture):
+    """So that it writes Triton code for that card."""
+    import torch._inductor.scheduler
+    from torch._dynamo.device_interface import CudaInterface
+
+    properties = pretend(architecture)
+    answers = [
+        (torch.utils._triton, "triton_hash_with_backend", "offline"),
+        (torch._inductor.scheduler, "has_triton", True),
+        (CudaInterface, "get_device_properties", properties),
+        (CudaInterface.Worker, "get_device_properties", properties),
+        (CudaInterface, "get_compute_capability", 10 * properties.major + properties.minor),
+    ]
+    for owner, name, answer in answers:
+        answer_with(owner, name, answer)
+
+
 def answer_with(owner, name, answer):
     setattr(owner, name, lambda *_, **__: answer)

@@ -13,7 +13,6 @@ import torch
 from functorch.compile import make_boxed_func
 from peft import LoraConfig, get_peft_model
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.device_interface import CudaInterface
 from torch._inductor.debug import DebugContext
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.graph import GraphLowering
@@ -93,7 +92,7 @@ def _give_fake_weights(model):
 
 def compile_kernels(architecture, width, dtype="bfloat16", cap=None, window=None, fault=None, sinks=False):
     """The shared memory of the forward and the backward kernel, and whether each uses the tensor cores."""
-    properties = cards.pretend(architecture)
+    cards.pretend_for_inductor(architecture)
 
     def run():
         with FakeTensorMode(allow_non_fake_inputs=True):
@@ -104,24 +103,15 @@ def compile_kernels(architecture, width, dtype="bfloat16", cap=None, window=None
 
     found = []
     for is_backward, graph in enumerate(traced_graphs(run, fault)):
-        kernel = _through_triton(_through_inductor(graph, bool(is_backward), properties), architecture)
+        kernel = _through_triton(_through_inductor(graph, bool(is_backward)), architecture)
         found.append({"shared": kernel.metadata.shared, "tensor_cores": bool(re.search(r"mma[._]", kernel.asm["ptx"]))})
     return found
 
 
-def _through_inductor(graph, is_backward, properties):
+def _through_inductor(graph, is_backward):
     """The Python source that Inductor would run."""
     inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
     mode = next(value.fake_mode for value in inputs if isinstance(value, torch.Tensor))
-    answers = [
-        (torch.utils._triton, "triton_hash_with_backend", "offline"),
-        (torch._inductor.scheduler, "has_triton", True),
-        (CudaInterface, "get_device_properties", properties),
-        (CudaInterface.Worker, "get_device_properties", properties),
-        (CudaInterface, "get_compute_capability", 10 * properties.major + properties.minor),
-    ]
-    for owner, name, answer in answers:
-        cards.answer_with(owner, name, answer)
     with V.set_fake_mode(mode), DebugContext(), torch.no_grad(), torch._inductor.config.patch(compile_threads=1):
         lowering = GraphLowering(graph, inputs, mode.shape_env, is_backward=is_backward)
         with V.set_graph_handler(lowering), V.set_extern_kernel_nodes([]):

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from fake_cuda import cards
+from fake_cuda.kernels import STAND_INS
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 _READS = {"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "_unique2", "bincount", "is_nonzero"}
@@ -50,6 +51,9 @@ class Simulator(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.waits = []
+        self.sync_debug_mode = "default"
+        self.recording = None  # the operations of the CUDA graph that is being captured
+        self.replays = 0
         self._pinned = {}  # by address; holding them keeps the address from being used again
 
     def pin(self, tensor):
@@ -87,7 +91,11 @@ class Simulator(TorchDispatchMode):
             return OnDevice(result) if target == "cuda" else result
 
         args, kwargs = tree_map(lambda leaf: plain.get(id(leaf), leaf), (args, kwargs))
-        return tree_map(placed, function(*args, **kwargs))
+        results = STAND_INS.get(function, function)(*args, **kwargs)
+        if self.recording is not None and not function.is_view:
+            assert is_on_device or not tensors, "a graph would copy from host memory that is gone by its replay"
+            self.recording.append((function, args, kwargs, results))
+        return tree_map(placed, results)
 
     def _note_copy(self, source, to_device, non_blocking):
         if isinstance(source, OnDevice) and not to_device and not non_blocking:
@@ -106,8 +114,39 @@ class Simulator(TorchDispatchMode):
             self._note("blocking upload")
 
     def _note(self, kind):
+        assert self.recording is None, f"a {kind} while a graph is captured"
+        if self.sync_debug_mode == "error":
+            raise RuntimeError("called a synchronizing CUDA operation")
         ours = [frame for frame in traceback.extract_stack() if "ftcli" in Path(frame.filename).parts[-3:-1]]
         self.waits.append(f"{kind} in {Path(ours[-1].filename).name}:{ours[-1].name}" if ours else kind)
+
+
+class Graph:
+    """A CUDA graph: the same operations on the same memory, with no Python between them."""
+
+    def __init__(self, simulator):
+        self.simulator = simulator
+        self.operations = []
+
+    def pool(self):
+        return None
+
+    @contextmanager
+    def capturing(self, **_):
+        self.simulator.recording = self.operations
+        try:
+            yield
+        finally:
+            self.simulator.recording = None
+        self.operations[-1][-1].fill_(torch.nan)  # a capture computes nothing
+
+    def replay(self):
+        self.simulator.replays += 1
+        for function, args, kwargs, recorded in self.operations:
+            results = STAND_INS.get(function, function)(*args, **kwargs)
+            for old, new in zip(tree_leaves(recorded), tree_leaves(results), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
 
 
 @contextmanager
@@ -131,4 +170,8 @@ def simulated_gpu(architecture=90):
     torch.__future__.set_swap_module_params_on_conversion(True)  # so that a parameter can become an OnDevice
     with Simulator() as simulator:
         torch.Tensor.pin_memory = lambda tensor: simulator.pin(tensor)
+        torch.cuda.CUDAGraph = lambda: Graph(simulator)
+        torch.cuda.graph = Graph.capturing
+        torch.cuda.get_sync_debug_mode = lambda: simulator.sync_debug_mode
+        torch.cuda.set_sync_debug_mode = lambda mode: setattr(simulator, "sync_debug_mode", mode)
         yield simulator

@@ -15,8 +15,9 @@ from fake_cuda.simulator import simulated_gpu
 from ftcli import Observer
 from ftcli.build import model as model_builder
 from ftcli.commands.train import train_on_rank
+from ftcli.data import shared_prefix
 from ftcli.engines.ranks import join
-from ftcli.forward import flex, kv_cache, scorer
+from ftcli.forward import decoder, flex, kv_cache, scorer
 from ftcli.recipe.load import load_recipe
 from ftcli.runs.resume import Request
 from ftcli.sampling import sampler
@@ -25,19 +26,32 @@ from ftcli.training import micro_batches as runner_module
 from ftcli.training.step import Stepper
 from ftcli.training.stopping import StopRequest
 
-_REORDER = kv_cache.KeyValueCache._reorder
+_MOVE_ROWS = kv_cache.KeyValueCache.move_rows
+_STEP = decoder._step
 
 
-def _reorder_by_lists(cache, order, holes):
-    _REORDER(cache, order, holes)
-    cache._slots[order.argsort().tolist()]
+def _move_by_lists(cache, sources, targets, tokens):
+    _MOVE_ROWS(cache, sources, targets, tokens)
+    cache.layers[0].own[0][[0, 1]]
+
+
+def _step_that_waits(*given):
+    logits = _STEP(*given)
+    return logits if logits.isfinite().all() else None
+
+
+def _new_tensor_for_ids(self, ids, is_going, feed=decoder.Decoder.feed):
+    self._ids = self._ids.clone()
+    feed(self, ids, is_going)
 
 
 # Each puts back a fault of one kind.
 FAULTS = {
     "left on the host": (base, "on_device", lambda values, device, dtype=None: torch.tensor(values, dtype=dtype)),
     "blocking upload": (scorer, "on_device", lambda values, device: torch.as_tensor(values).to(device)),
-    "cache indexed by lists": (kv_cache.KeyValueCache, "_reorder", _reorder_by_lists),
+    "cache indexed by lists": (kv_cache.KeyValueCache, "move_rows", _move_by_lists),
+    "a step waits": (decoder, "_step", _step_that_waits),
+    "a graph's input moves": (decoder.Decoder, "feed", _new_tensor_for_ids),
     "tokens read at once": (sampler, "Download", lambda tensor: tensor.cpu()),
 }
 
@@ -88,6 +102,8 @@ def train(recipe, overrides, fault=None, architecture=90):
         (runner_module, "sample_with_cache", watched_sampling),
         (Stepper, "train", watched_step),
         (model_builder, "load_model", watched_load),
+        (decoder, "SMALLEST_STEP", kv_cache.StepSize(2, 8, 4)),
+        (shared_prefix, "SHORTEST", 8),
         (flex, "kernel", lambda: flex._attention),
         (flex, "flex_attention", written_out),
         *([FAULTS[fault]] if fault else []),
@@ -102,7 +118,7 @@ def train(recipe, overrides, fault=None, architecture=90):
         except Exception:
             found["error"] = traceback.format_exc()
     settings = {"cudnn": torch.backends.cuda.cudnn_sdp_enabled(), "allocator": os.environ["PYTORCH_CUDA_ALLOC_CONF"]}
-    return found | settings | {"waits": sorted(found["waits"]), "said": watch.said}
+    return found | settings | {"waits": sorted(found["waits"]), "said": watch.said, "replays": gpu.replays}
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ RUNS = {
     "gkd": [LORA, f"trainer={{type: gkd, teacher: teacher, on_policy: 1, {SAMPLING}}}"],
     "grpo": [LORA, GRPO],
     "by subtree": ["engine.attention=sdpa", "optimizer.type=adafactor"],
+    "long prompt": [LORA, f"data.system={'xq' * 30}"],
     "muon_clip": ["base_model=fused", "optimizer={type: muon_clip, tau: 1}"],
     "hybrid": ["base_model=hybrid", LORA, GRPO],
     "experts": ["base_model=experts", "adapter={r: 2, experts: true}"],
@@ -38,6 +39,8 @@ FAULTS = {
     "blocking upload": "sft",
     "cache indexed by lists": "grpo",
     "tokens read at once": "grpo",
+    "a step waits": "grpo",
+    "a graph's input moves": "grpo",
 }
 COMMON = ["trainer.max_steps=2", "trainer.batch_size=3", "trainer.micro_batch_tokens=60", "trainer.precision=fp32"]
 
@@ -88,6 +91,8 @@ def test_a_run_on_cuda_gives_the_cpus_steps_and_waits_only_at_a_steps_end(simula
     step_waits = [wait for wait in found["step_waits"] if wait not in in_transformers]
     assert step_waits == at_the_end + ["read in qk_clip.py:apply"] * (name == "muon_clip")
     assert any("through FlexAttention" in line for line in found["said"]) == (name != "by subtree")
+    assert not any("does not suit" in line or "do not suit" in line for line in found["said"])
+    assert (found["replays"] > 10) == (name in ("gkd", "grpo"))
 
     monkeypatch.chdir(project.folder)
     project.run("train", *RUNS[name], *COMMON, "--overwrite")
@@ -101,8 +106,19 @@ def test_a_run_on_cuda_gives_the_cpus_steps_and_waits_only_at_a_steps_end(simula
 def test_each_fault_is_caught_when_it_is_put_back(simulated):
     assert "Expected all tensors to be on the same device" in simulated["left on the host"]["error"]
     assert "blocking upload in scorer.py:_tensor" in simulated["blocking upload"]["waits"]
-    assert simulated["cache indexed by lists"]["waits"] == ["blocking upload in kv_cache.py:keep"]
+    assert simulated["cache indexed by lists"]["waits"] == ["blocking upload in decoder.py:_close_up"]
     assert simulated["tokens read at once"]["waits"] == ["read in sampler.py:draw"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "why"), [("a step waits", "synchronizing"), ("a graph's input moves", "scores differ")]
+)
+def test_a_step_that_cannot_be_replayed_is_run_without_graphs(simulated, fault, why):
+    found = simulated[fault]
+    assert any("slower without CUDA graphs" in line and why in line for line in found["said"])
+    losses = [line["loss"] for line in simulated["grpo"]["metrics"] if "loss" in line]
+    assert [line["loss"] for line in found["metrics"] if "loss" in line] == pytest.approx(losses, 1e-4, 1e-5)
 
 
 @pytest.mark.slow

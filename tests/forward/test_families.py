@@ -20,7 +20,7 @@ from toys import (
 
 from ftcli.data.packing import Packer
 from ftcli.errors import InputError
-from ftcli.forward import attention, head
+from ftcli.forward import chunks, masked
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.forward.self_check import self_check
 from ftcli.model.adapter import add_lora
@@ -81,10 +81,10 @@ def test_family_matches_the_stock_model(family, adapter):
 @pytest.mark.parametrize("chunked", [False, True])
 @pytest.mark.parametrize("layout", ["tree", "shared", "padded", "single"])
 def test_layout_head_and_micro_batch_size_change_nothing(layout, chunked, budget, monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
-    monkeypatch.setattr(head, "CHUNK_ROWS_AT_LEAST", 7)
-    monkeypatch.setattr(attention, "MERGE_UP_TO", 12)
-    monkeypatch.setattr(attention, "SPLIT_ABOVE", 9)
+    monkeypatch.setattr(chunks, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(chunks, "CHUNK_ROWS_AT_LEAST", 7)
+    monkeypatch.setattr(masked, "MERGE_UP_TO", 12)
+    monkeypatch.setattr(masked, "SPLIT_ABOVE", 9)
     scorer = Scorer(tiny_model("qwen2"), torch.device("cpu"), torch.float32)
     scorer.use(Path(layout, chunked))
     assert_matches_stock(scorer, tiny_model("qwen2"), budget)

@@ -25,7 +25,8 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from ftcli.build import run as run_builder
 from ftcli.data.packing import tree_batch
-from ftcli.forward import fused_layers, head
+from ftcli.forward import chunks, fused_layers, fused_lora, head
+from ftcli.forward.compiler import Compiler
 from ftcli.forward.scorer import Scorer
 from tests.forward.test_families import assert_matches_stock, checked, with_lora
 from tests.memory.test_memory import WIDE, kept_by_autograd
@@ -115,24 +116,56 @@ def test_less_is_kept_for_the_backward_pass(dtype, share):
     assert kept_by_autograd(scorer, batch) < share * kept_by_autograd(plain, batch)
 
 
+@pytest.mark.parametrize("summed", [False, True])
 @pytest.mark.parametrize("trains", [False, True])
-def test_a_frozen_head_makes_its_logits_once(trains, monkeypatch):
-    """One product for the logits and one for the gradient; a head that trains needs the first again, and its own."""
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
-    monkeypatch.setattr(head, "CHUNK_ROWS_AT_LEAST", 7)
-    monkeypatch.setattr(head, "CACHED_LOGITS", 3 * VOCABULARY)
+def test_logits_are_made_again_only_for_a_trained_head_under_a_loss_that_is_no_sum(trains, summed, monkeypatch):
+    """One product for the logits and one for the gradient; a head that trains needs one for its own."""
+    monkeypatch.setattr(chunks, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(chunks, "CHUNK_ROWS_AT_LEAST", 7)
+    monkeypatch.setattr(chunks, "CACHED_LOGITS", 3 * VOCABULARY)
+    monkeypatch.setattr(chunks, "_FORKS_WORTH_A_COPY", 1)
     targets, layer = tree_batch(uneven_examples()).targets, torch.nn.Linear(32, VOCABULARY).requires_grad_(trains)
-    hidden = torch.randn(targets.source.max() + 1, 32, generator=torch.Generator().manual_seed(0)).requires_grad_()
-    upstream = torch.linspace(-1, 2, len(targets.ids))
-    with FlopCounterMode(display=False) as counter:
-        found, _ = head.in_chunks(
-            head.chunked_head(layer, None, hidden[targets.distinct.source]), head.Readout(), targets
-        )
-        found.backward(upstream)
     pairs = len(set(zip(targets.source, targets.ids, strict=True)))
-    assert pairs < len(targets.ids) and counter.get_total_flops() == (4 if trains else 2) * 2 * 32 * VOCABULARY * pairs
-    expected = layer(hidden).log_softmax(-1)[targets.source, targets.ids]
-    torch.testing.assert_close((found, hidden.grad), (expected, torch.autograd.grad(expected, hidden, upstream)[0]))
+    products = head_products(layer, targets, summed)
+    assert pairs < len(targets.ids) and products == (2 if not trains else 3 if summed else 4) * pairs
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_row_of_a_fork_is_made_once(trains):
+    targets = tree_batch([example([4, 5, label, 9], skip=2) for label in range(10, 30)]).targets
+    layer = torch.nn.Linear(32, VOCABULARY).requires_grad_(trains)
+    assert head_products(layer, targets, summed=True) == (2 + trains) * (1 + 20)
+
+
+def head_products(layer, targets, summed):
+    """How many rows were multiplied by the head's matrix, for a loss and gradients that are seen to be right."""
+    hidden = torch.randn(targets.source.max() + 1, 32, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    weights = torch.from_numpy(targets.weights)
+    wanted = [hidden, *(parameter for parameter in layer.parameters() if parameter.requires_grad)]
+    with FlopCounterMode(display=False) as counter:
+        given = head.chunked_head(layer, None, hidden[targets.distinct.source]), chunks.Readout(), targets, Compiler()
+        found = chunks.weighted_sums(*given)[0] if summed else (weights * chunks.each_score(*given)[0]).sum()
+        (0.3 * found).backward()
+    expected = (weights * layer(hidden).log_softmax(-1)[targets.source, targets.ids]).sum()
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close([one.grad for one in wanted], list(torch.autograd.grad(0.3 * expected, wanted)))
+    return counter.get_total_flops() / (2 * 32 * VOCABULARY)
+
+
+@pytest.mark.parametrize(("family", "dropout", "groups"), [("llama", 0, [3, 2]), ("phi", 0, [3]), ("llama", 0.1, [])])
+def test_adapters_with_one_input_share_their_first_product(family, dropout, groups):
+    scorer, _ = checked(with_lora(tiny_model(family, num_hidden_layers=1), dropout=dropout))
+    found = [layer.ftcli_siblings for layer in scorer.model.modules() if getattr(layer, "ftcli_siblings", None)]
+    assert [len(siblings.layers) for siblings, place in found if place == 0] == groups
+
+
+def test_the_last_layers_mlp_is_given_only_the_tokens_that_are_read():
+    scorer, _ = checked(with_lora(tiny_model()))
+    rows = []
+    for layer in scorer.model.model.layers:
+        layer.mlp.down_proj.register_forward_pre_hook(lambda _, given: rows.append(given[0].shape[1]))
+    scorer(tree_batch([example(list(range(4, 44)), skip=33)]))
+    assert rows == [40, 7]
 
 
 def test_the_budget_grows_until_a_long_shared_prompt_is_computed_once(project):
@@ -161,7 +194,7 @@ def test_a_wrong_backward_pass_is_caught_though_every_score_is_right(project, mo
 
 
 def test_a_fault_that_a_new_adapters_zeros_would_hide_is_caught_and_the_zeros_are_put_back(project, monkeypatch):
-    monkeypatch.setattr(fused_layers, "_lora", lambda layer, inputs: layer.base_layer(inputs))
+    monkeypatch.setattr(fused_lora, "forward", lambda layer, inputs: layer.base_layer(inputs))
     said = project.run("train", "adapter.r=2", "trainer.max_steps=1", "optimizer.learning_rate=0").stderr
     assert "the fused layers do not suit this model: its scores differ" in said
     saved = load_file(project.output / "model/adapter_model.safetensors")

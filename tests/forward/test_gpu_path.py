@@ -194,25 +194,6 @@ def test_nothing_is_read_back_between_a_steps_micro_batches(project, monkeypatch
     assert len(seen) >= 2
 
 
-@pytest.mark.slow
-def test_compiling_changes_nothing_and_does_not_recompile_for_each_length(project, monkeypatch):
-    graphs, own = [], torch.compile
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph.forward
-
-    monkeypatch.setattr(torch, "compile", lambda function, **options: own(function, backend=backend, **options))
-    settings = ["adapter.r=2", "trainer.micro_batch_tokens=40", "engine.attention=sdpa", "optimizer.learning_rate=1e-2"]
-    project.run("train", *settings, "output_dir=plain")
-    project.run("train", *settings, "engine.compile=true")
-    found, expected = ([line["loss"] for line in project.metrics(output=project.folder / n)] for n in ("run", "plain"))
-    assert found == pytest.approx(expected, 1e-6) and 2 <= len(graphs) <= 6
-    monkeypatch.setattr(torch, "compile", lambda function, **_: lambda x: function(x) * 1.01)
-    assert "scores differ" in project.run("train", "engine.compile=true", "--overwrite", status=1).stderr
-    assert "engine.compile" in project.run("validate", "engine={type: fsdp, compile: true}", status=2).stderr
-
-
 def test_tf32_is_an_error_where_it_would_do_nothing(project):
     assert "trainer.tf32" in project.run("validate", "trainer={tf32: true, precision: bf16}", status=2).stderr
     if not torch.cuda.is_available():

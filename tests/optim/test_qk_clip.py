@@ -10,7 +10,7 @@ from toys import TREE_FAMILIES, example, save_model, tiny_model, toy_tokenizer, 
 from transformers import AutoModelForCausalLM
 
 from ftcli.errors import InputError
-from ftcli.forward import attention, max_logits
+from ftcli.forward import masked, max_logits
 from ftcli.forward.scorer import Path
 from ftcli.model.loading import checkpoint_activations
 from ftcli.optim.qk_clip import QkClip
@@ -121,8 +121,8 @@ def test_a_head_with_a_negative_peak_is_untouched():
 
 @pytest.mark.parametrize("budget", [1, 1000])
 def test_blocks_chunks_and_micro_batches_do_not_change_the_peaks(budget, monkeypatch):
-    monkeypatch.setattr(attention, "MERGE_UP_TO", 12)
-    monkeypatch.setattr(attention, "SPLIT_ABOVE", 9)
+    monkeypatch.setattr(masked, "MERGE_UP_TO", 12)
+    monkeypatch.setattr(masked, "SPLIT_ABOVE", 9)
     monkeypatch.setattr(max_logits, "CHUNK_LOGITS", 500)
     model = tiny_model("qwen2")
     expected, steps = stock_peaks(model, ROWS_OF_IDS), clipping(model, 1e9, budget=budget)

@@ -13,7 +13,7 @@ from toys import example, tiny_model, uneven_examples
 from ftcli.data.cache.order import Order
 from ftcli.data.example import Example
 from ftcli.data.packing import Packer
-from ftcli.forward import head
+from ftcli.forward import chunks
 from ftcli.forward.readouts import divergence
 from ftcli.forward.scorer import Scores
 from ftcli.recipe.trainers import Chord, Gkd, Grpo
@@ -59,8 +59,8 @@ def teacher():
 def test_gkd_is_its_formula_and_trls(beta, way, monkeypatch):
     from trl.experimental.gkd import GKDTrainer
 
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
-    monkeypatch.setattr(head, "CHUNK_ROWS_AT_LEAST", 7)
+    monkeypatch.setattr(chunks, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(chunks, "CHUNK_ROWS_AT_LEAST", 7)
     options, rows = (
         Gkd(type="gkd", teacher="a/b", beta=beta, temperature=1.5),
         uneven_examples()[:4] + uneven_examples()[5:],

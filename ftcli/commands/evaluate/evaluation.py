@@ -67,7 +67,7 @@ def evaluate(base: Model, tuned: Model, eval_set: EvalSet, output: Path | None, 
             if make_trainer and (term := make_trainer(runner).evaluation(EVALUATION)):
                 result.tally = _tally(term, runner, groups, f"Scoring with the {name} model", observer)
             prompts = [question.prompt for question in eval_set.questions]
-            for part in in_parts(len(prompts), f"Generating with the {name} model", observer):
+            for part in in_parts(len(prompts), f"Generating with the {name} model", observer, runner):
                 result.drawn += rollouts.draw(runner.sample, part, prompts, EVALUATION, 1)
             if tuned.stored.scores:
                 chosen, rejected = runner.totals(list(eval_set.rows)).reshape(-1, 2).T.tolist()

@@ -16,11 +16,12 @@ from ftcli.observer import Observer
 from ftcli.recipe.flags import sampling_of
 from ftcli.recipe.trainers import Sampling
 from ftcli.results import Answer
-from ftcli.sampling.sampler import Sample, Settings
+from ftcli.sampling.sampler import Remembered, Sample, Settings
 from ftcli.trainers.rollouts import EVALUATION, Drawn, Rollouts
 from ftcli.training.micro_batches import MicroBatchRunner
 
 _AT_ONCE = 128  # rows, between reports of progress
+_AT_ONCE_ON_A_GPU = 2048  # several times what is sampled at once, so that finished rows have others to make way for
 
 
 def rollouts_of(model: Model, sampling: Sampling, seed: int) -> Rollouts:
@@ -32,12 +33,13 @@ def rollouts_of(model: Model, sampling: Sampling, seed: int) -> Rollouts:
     return Rollouts(settings, context_length(config), seed, tokens, replies, lambda samples: None)
 
 
-def in_parts(count: int, what: str, observer: Observer) -> Iterator[range]:
+def in_parts(count: int, what: str, observer: Observer, runner: MicroBatchRunner) -> Iterator[range]:
     """The row numbers up to `count`, some at a time, with progress shown between."""
+    size = _AT_ONCE_ON_A_GPU if runner.scorer.device.type == "cuda" else _AT_ONCE
     try:
-        for start in range(0, count, _AT_ONCE):
+        for start in range(0, count, size):
             observer.progress(what, start, start / count)
-            yield range(count)[start : start + _AT_ONCE]
+            yield range(count)[start : start + size]
     finally:
         observer.progress_done()
 
@@ -53,6 +55,7 @@ class Answerer:
     observer: Observer
     history: list[Message] = field(default_factory=list)
     _turns: int = 0
+    _remembered: Remembered = field(default_factory=Remembered)
     _runner: MicroBatchRunner | None = None
 
     def load(self) -> MicroBatchRunner:
@@ -63,7 +66,7 @@ class Answerer:
         """In the file's order, as they are made."""
         examples = [one.example or Example("", ()) for one in asked]
         cut = 0
-        for part in in_parts(len(asked), "Answering", self.observer):
+        for part in in_parts(len(asked), "Answering", self.observer, self.load()):
             made = iter(self._answers([row for row in part if asked[row].example], examples, EVALUATION))
             for record, example, error in (asked[row] for row in part):
                 answer: Answer = next(made) if example else {"error": error}
@@ -110,6 +113,7 @@ class Answerer:
             totals = iter(self.load().totals([examples[row] for row in rows]).tolist())
             return [_scored([next(totals) for _ in examples[row].sequences]) for row in rows]
         rollouts = rollouts_of(self.model, self.sampling, self.seed)
+        rollouts = replace(rollouts, settings=rollouts.settings._replace(remembered=self._remembered))
         if stream:
             watch = _Stream(rollouts, examples[0], stream)
             rollouts = replace(rollouts, settings=rollouts.settings._replace(watch=watch))

@@ -1,4 +1,4 @@
-"""FlexAttention against the per-subtree path, in value and gradients, for each kind of layer that a model has.
+"""FlexAttention or the cascade against masked attention, in value and gradients, for each kind of layer.
 
 The tensors are random, so no backward pass goes through the model or its engine. The tree is large enough to have
 empty, partial and full blocks, and padding.
@@ -16,29 +16,30 @@ _BRANCHES = [[(1, 300), (2, 150)], [(1, 300), (3, 7)], [(1, 40), (4, 200)], [(5,
 _MOST_KINDS = 4
 
 
-def flex_fault(kinds: set[Kind], device: torch.device) -> str:
-    """What is wrong with it, if anything."""
-    if len(kinds) > _MOST_KINDS:
+def attention_fault(kinds: set[Kind], device: torch.device, flex: bool) -> str:
+    """What is wrong with FlexAttention, or else with the cascade, if anything."""
+    if flex and len(kinds) > _MOST_KINDS:
         return f"its layers would need {len(kinds)} kernels"
-    for kind in kinds:
+    for kind in kinds if flex else (kind for kind in kinds if not (kind.cap or kind.has_sinks)):
         try:
-            pairs = list(zip(_results(kind, device, flex=True), _results(kind, device, flex=False), strict=True))
-        except Exception as error:  # a compiler may fail in any way
+            found = _results(kind, device, flex, cascade=not flex)
+            pairs = list(zip(found, _results(kind, device, flex=False, cascade=False), strict=True))
+        except Exception as error:  # a kernel may fail in any way
             return f"it fails ({first_line(error)[:80]})"
         tolerance = max(1e-4, 4 * torch.finfo(kind.dtype).eps)
-        for name, (found, expected) in zip(("result", *["gradient"] * 3), pairs, strict=True):
-            if not (error_size := float((found - expected).norm() / expected.norm())) <= tolerance:
+        for name, (ours, expected) in zip(("result", *["gradient"] * 3), pairs, strict=True):
+            if not (error_size := float((ours - expected).norm() / expected.norm())) <= tolerance:
                 return f"its {name} differs by {error_size:.1e}"
     return ""
 
 
 @torch.enable_grad()
-def _results(kind: Kind, device: torch.device, flex: bool) -> list[Tensor]:
+def _results(kind: Kind, device: torch.device, flex: bool, cascade: bool) -> list[Tensor]:
     rows = [[token for token, count in runs for _ in range(count)] for runs in _BRANCHES]
     batch = tree_batch([Example("", (TokenSequence.of(row, [0.0] * len(row)),)) for row in rows])
     assert batch.positions is not None and batch.ends is not None
     rng = torch.Generator().manual_seed(0)
-    tree = Tree(batch.positions, batch.ends, flex=flex)
+    tree = Tree(batch.positions, batch.ends, flex=flex, cascade=cascade)
     drawn = [torch.randn(1, heads, len(batch.ends), width, generator=rng) for heads, width in kind.shapes]
     if kind.scale:  # logits of the usual size: larger ones would magnify the rounding
         drawn[0] *= drawn[0].shape[-1] ** -0.5 / kind.scale

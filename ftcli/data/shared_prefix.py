@@ -1,0 +1,63 @@
+"""A prefix that several micro-batches share, such as a long system prompt, taken out of them to be computed once.
+
+Only tokens that predict no target are taken, so the micro-batches need nothing of them but their keys and values.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ftcli.data.example import Example
+from ftcli.data.packing import Batch, SharedPrefix, shared_prefix
+
+MicroBatch = list[Example]
+SHORTEST = 64  # tokens
+_SHARE_OF_BUDGET = 8  # a prefix under an eighth of a micro-batch saves less than its own pass costs
+
+
+def by_shared_prefix(
+    micros: Sequence[MicroBatch], budget: int
+) -> Iterator[tuple[SharedPrefix | None, list[MicroBatch]]]:
+    """Groups of consecutive micro-batches, each with its prefix. A group grows while the tokens that it saves do."""
+    shortest = max(SHORTEST, budget // _SHARE_OF_BUDGET)
+    group: list[MicroBatch] = []
+    ids = np.zeros(0, np.int32)
+    for micro in micros:
+        own = _unscored_start(micro)
+        common = shared_prefix(ids, own)
+        if common >= shortest and common * len(group) >= len(ids) * (len(group) - 1):
+            group.append(micro)
+            ids = ids[:common]
+            continue
+        if group:
+            yield SharedPrefix(ids) if len(group) > 1 else None, group
+        group = [micro]
+        ids = own
+    if group:
+        yield SharedPrefix(ids) if len(group) > 1 else None, group
+
+
+def _unscored_start(micro: MicroBatch) -> NDArray[np.int32]:
+    """What all its sequences begin with, up to the first token that predicts a target."""
+    sequences = [sequence for example in micro for sequence in example.sequences]
+    first = sequences[0].ids
+    before_targets = (int(np.argmax(np.append(one.weights[1:-1] != 0, True))) for one in sequences)
+    return first[: min(*before_targets, *(shared_prefix(first, one.ids) for one in sequences))]
+
+
+def without_prefix(batch: Batch, prefix: SharedPrefix) -> Batch:
+    """What is left of a tree that begins with the prefix. Its tokens keep their positions."""
+    assert batch.positions is not None and batch.ends is not None and batch.lasts is not None
+    length = len(prefix.ids)
+    return replace(
+        batch,
+        input_ids=batch.input_ids[:, length:],
+        mask=batch.mask[:, length:],
+        targets=replace(batch.targets, source=batch.targets.source - length),
+        positions=batch.positions[length:],
+        ends=batch.ends[length:] - length,
+        lasts=batch.lasts - length,
+        after=prefix,
+    )

@@ -1,0 +1,132 @@
+"""Cascade attention: a prefix tree in dense and causal blocks, with no mask and no copy of a shared prefix.
+
+The tree is cut into runs of tokens that have no fork. A run attends to itself causally. All that comes after it in its
+subtree attends to all of it, as one dense block. Both are slices, since a subtree is contiguous.
+
+A query's results from two blocks merge by their logsumexps:  out = lerp(out_1, out_2, sigmoid(lse_2 - lse_1)).
+Given the merged result and logsumexp, a block's ordinary backward kernel yields that block's part of the gradient.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ftcli.data.packing import Indices
+
+# The CPU's causal kernel computes most of what it masks, so there a long run is halved until it is this short.
+LONGEST_CAUSAL = {"cpu": 192}
+_LSE_ALIGNMENT = 32  # the CUDA kernel pads its logsumexp to this
+_aten: Any = torch.ops.aten
+
+
+class Block(NamedTuple):
+    """Some queries and the keys that they attend to."""
+
+    queries: slice
+    keys: slice
+    is_causal: bool
+
+
+def suits(query: Tensor, value: Tensor) -> bool:
+    """Whether the device has a kernel for these heads that also gives the logsumexp."""
+    width = query.shape[-1]
+    return width == value.shape[-1] and (query.is_cpu or (query.is_cuda and width % 8 == 0))
+
+
+def plan_blocks(ends: Indices, prefix: int, device: torch.device) -> list[Block]:
+    """The keys begin with `prefix` more tokens, which every query sees. Causal blocks come first, and in order."""
+    starts = [0, *(np.flatnonzero(np.diff(ends)) + 1).tolist(), len(ends)]
+    longest = LONGEST_CAUSAL.get(device.type, len(ends))
+
+    def block(first: int, stop: int, first_key: int, stop_key: int) -> Block:
+        return Block(slice(first, stop), slice(prefix + first_key, prefix + stop_key), is_causal=first == first_key)
+
+    def within(first: int, stop: int) -> Iterator[Block]:
+        if stop - first <= longest:
+            yield block(first, stop, first, stop)
+            return
+        middle = (first + stop) // 2
+        yield from within(first, middle)
+        yield from within(middle, stop)
+        yield block(middle, stop, first, middle)
+
+    blocks = [one for first, stop in pairwise(starts) for one in within(first, stop)]
+    blocks += [block(stop, int(ends[first]), first, stop) for first, stop in pairwise(starts) if ends[first] > stop]
+    if prefix:
+        blocks.append(block(0, len(ends), -prefix, 0))
+    return sorted(blocks, key=lambda one: not one.is_causal)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float | None) -> Tensor:
+    """The inputs are [1, heads, tokens, dim], and the result is [1, tokens, heads, dim]."""
+    if query.is_cuda:  # its kernel does not take grouped keys
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
+    result: Tensor = _Cascade.apply(query, key, value, blocks, scale)  # type: ignore[no-untyped-call]
+    return result
+
+
+class _Cascade(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float | None
+    ) -> Tensor:
+        _, heads, tokens, width = query.shape
+        merged = query.new_empty(1, tokens, heads, width, dtype=torch.promote_types(query.dtype, torch.float32))
+        lse = merged.new_empty(1, heads, tokens)
+        for rows, keys, is_causal in blocks:
+            out, own_lse = _forward_kernel(query[:, :, rows], key[:, :, keys], value[:, :, keys], is_causal, scale)
+            so_far = merged[:, rows].transpose(1, 2)
+            if is_causal:  # each query's first block
+                so_far.copy_(out)
+                lse[:, :, rows] = own_lse
+            else:
+                so_far.lerp_(out.to(merged.dtype), torch.sigmoid(own_lse - lse[:, :, rows])[..., None])
+                lse[:, :, rows] = torch.logaddexp(lse[:, :, rows], own_lse)
+        result = merged.to(query.dtype)
+        context.save_for_backward(query, key, value, result, lse)
+        context.blocks = blocks
+        context.scale = scale
+        return result
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, result, lse = context.saved_tensors
+        upstream, result = (x.contiguous().transpose(1, 2) for x in (upstream, result))
+        totals = [torch.zeros_like(x, dtype=lse.dtype) for x in (query, key, value)]
+        for rows, keys, is_causal in context.blocks:
+            inputs = query[:, :, rows], key[:, :, keys], value[:, :, keys]
+            outputs = result[:, :, rows], lse[:, :, rows]
+            parts = _backward_kernel(upstream[:, :, rows], inputs, outputs, is_causal, context.scale)
+            for total, part, where in zip(totals, parts, (rows, keys, keys), strict=True):
+                total[:, :, where].add_(part)
+        return *totals, None, None
+
+
+def _forward_kernel(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None) -> tuple[Tensor, Tensor]:
+    """The result, [1, heads, queries, dim], and its logsumexp, [1, heads, queries]."""
+    if q.is_cuda:
+        out, lse, *_ = _aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, is_causal, scale=scale)
+    else:
+        out, lse = _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, is_causal, scale=scale)
+    return out, lse[:, :, : q.shape[2]]
+
+
+def _backward_kernel(
+    upstream: Tensor, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, Tensor], is_causal: bool, scale: float | None
+) -> Any:
+    """The gradients of the query, the key and the value."""
+    out, lse = outputs
+    if not upstream.is_cuda:
+        kernel = _aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return kernel(upstream, *inputs, out, lse, 0.0, is_causal, scale=scale)
+    kernel = _aten._scaled_dot_product_efficient_attention_backward
+    lse = F.pad(lse, (0, -lse.shape[2] % _LSE_ALIGNMENT), value=torch.inf).contiguous()
+    seed = torch.zeros((), dtype=torch.int64)  # for dropout, which there is not
+    wanted = [True, True, True, False]
+    return kernel(upstream, *inputs, None, out, lse, seed, seed, 0.0, wanted, is_causal, scale=scale)[:3]

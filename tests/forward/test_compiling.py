@@ -1,0 +1,140 @@
+"""Compiled layers and steps of decoding. Most tests stop short of generating code; one runs Inductor's on the CPU."""
+
+import copy
+import shutil
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from toys import example, tiny_model
+
+from ftcli.data.packing import tree_batch
+from ftcli.forward import compiler, decoder
+from ftcli.forward.kv_cache import StepSize
+from ftcli.forward.scorer import Scorer
+from ftcli.forward.self_check import self_check
+from ftcli.memory import plan
+from ftcli.model.loading import checkpoint_activations
+from tests.forward.test_families import assert_matches_stock, with_lora
+from tests.sampling.test_sampler import ids_of, runner_of, sample
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    yield
+    torch._dynamo.reset()
+    compiler._compiled.cache_clear()
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Each one that is compiled, forward or backward. They run as they were traced."""
+    made, own = [], torch.compile
+
+    def keep(graph, _):
+        made.append(graph)
+        return make_boxed_func(graph)
+
+    backend = aot_autograd(fw_compiler=keep)
+    monkeypatch.setattr(torch, "compile", lambda function, options, **more: own(function, backend=backend, **more))
+    return made
+
+
+def compiled(model):
+    scorer = Scorer(model, torch.device("cpu"), torch.float32, dropout=False)
+    return scorer, self_check(scorer, scorer, list(range(10, 34)), try_compiling=True)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_moe", "lfm2", "bloom"])
+def test_compiled_layers_give_the_stock_gradients(graphs, family):
+    (model := with_lora(tiny_model(family))).set_attn_implementation("eager")
+    stock = copy.deepcopy(model)
+    checkpoint_activations(model)
+    scorer, verdict = compiled(model)
+    assert verdict.path.compiled and graphs, verdict
+    assert_matches_stock(scorer.train(), stock)
+
+
+def test_neither_more_layers_nor_other_lengths_compile_more(graphs):
+    compiled(with_lora(tiny_model()))
+    count = len(graphs)
+    scorer, _ = compiled(with_lora(tiny_model(num_hidden_layers=5)))
+    for length in (7, 32, 300):
+        scorer.train()(tree_batch([example([4] * length), example([5, 6, 7])])).log_probs.sum().backward()
+    assert len(graphs) == count
+
+
+def test_a_step_of_decoding_is_one_graph_for_every_size(graphs, monkeypatch):
+    monkeypatch.setattr(decoder, "SMALLEST_STEP", StepSize(2, 16, 4))
+    expected = ids_of(sample(runner_of(with_lora(tiny_model("qwen2")))))
+    runner = runner_of(with_lora(tiny_model("qwen2")))
+    runner.scorer.use(replace(runner.scorer.path, compiled=True, compiles_steps=True))
+    assert ids_of(sample(runner)) == expected and len(graphs) == 1
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+def test_inductors_code_takes_the_same_steps_on_a_quantised_model(project, monkeypatch, tmp_path):
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    monkeypatch.setenv("FTCLI_CACHE", str(tmp_path / "kept"))
+    project.recipe["data"].pop("eval", None)
+    settings = ["adapter.r=2", "base_model.quantization=nf4", "optimizer={type: sgd, learning_rate: 0.1}"]
+    project.run("train", *settings, "output_dir=plain")
+    assert "chunked head, compiled" in project.run("train", *settings, "engine.compile=true").stderr
+    for key in ("loss", "grad_norm"):
+        found, expected = ([line[key] for line in project.metrics(output=project.folder / n)] for n in ("run", "plain"))
+        assert found == pytest.approx(expected, 1e-5)
+    assert project.state()["compiled"] and list((tmp_path / "kept/kernels").rglob("*.so"))
+
+
+def test_a_wrong_compiler_is_left_or_is_an_error_if_it_was_asked_for(project, monkeypatch):
+    def wrong(function, **_):
+        return lambda *given, **named: torch.utils._pytree.tree_map(lambda x: x * 1.01, function(*given, **named))
+
+    monkeypatch.setattr(torch, "compile", wrong)
+    scorer, verdict = compiled(tiny_model())
+    assert "compiling does not suit this model or machine: its scores differ" in str(verdict)
+    assert_matches_stock(scorer, tiny_model())
+    assert "engine.compile: compiling does not suit" in project.run("train", "engine.compile=true", status=1).stderr
+    assert "zero_stage 3" in project.run("validate", "engine={type: deepspeed, compile: true}", status=2).stderr
+
+
+@pytest.mark.parametrize("fails_at", [1, 2, 3])
+def test_a_compiler_that_fails_later_is_left_with_a_warning(monkeypatch, fails_at):
+    """In the first layer, in the second, and in the head."""
+    calls = []
+
+    def failing(function, *given, **named):
+        calls.append(None)
+        assert len(calls) != fails_at or not scorer, "No valid triton configs"
+        return function(*given, **named)
+
+    monkeypatch.setattr(torch, "compile", lambda function, **_: partial(failing, function))
+    checkpoint_activations(model := tiny_model())
+    scorer = None
+    scorer, _ = compiled(model)
+    said, calls = [], []
+    scorer.warn = said.append
+    assert_matches_stock(scorer.train(), tiny_model())
+    assert len(said) == 1 and "Compiling failed (No valid triton configs" in said[0] and not scorer.path.compiled
+
+
+def test_auto_compiles_a_long_run_on_a_gpu_and_a_resumed_run_keeps_its_choice(project, monkeypatch):
+    plans, choose = [], plan.Plan.with_compiling_chosen
+    monkeypatch.setattr(plan.Plan, "with_compiling_chosen", lambda *given: plans.append(given) or choose(*given))
+    for steps in (2, 3):
+        project.run("train", f"trainer.max_steps={steps}", "optimizer={schedule: constant, warmup: 0}")
+    assert [earlier for _, earlier in plans] == [None, False] and not project.state()["compiled"]
+
+    def chosen(kind, earlier, least, **engine):
+        monkeypatch.setattr(plan, "_REPAYS_COMPILING", least)
+        on_device = replace(plans[0][0], devices=replace(plans[0][0].devices, kind=kind))
+        return choose(on_device.changed("engine", **engine), earlier).recipe.engine.compile
+
+    assert chosen("cuda", None, 1e3) and chosen("cuda", True, 1e9) and chosen("cpu", None, 1e9, compile=True)
+    assert not any([chosen("cuda", None, 1e9), chosen("cuda", False, 1e3), chosen("cpu", None, 1e3)])
+    assert not chosen("cuda", None, 1e3, attention="sdpa")
