@@ -5,6 +5,7 @@ import gc
 import json
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -110,8 +111,14 @@ class Spies:
         self.report |= {"stale": stale, "checksum": total, "dtype": str(own.dtype)}
 
 
+def traced_only(compile, function, options=None, **more):
+    """Generating code would take minutes, and has its own test."""
+    return compile(function, backend="aot_eager", **more)
+
+
 def main(cases):
     follow_launcher()
+    torch.compile = partial(traced_only, torch.compile)
     chunks.CHUNK_LOGITS, chunks.CHUNK_ROWS_AT_LEAST = 1, 3  # ranks then have different numbers of chunks
     spies, own_head = Spies(), Scorer.head
     deepspeed._import_deepspeed()

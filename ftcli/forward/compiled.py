@@ -2,6 +2,7 @@
 
 That is the norms, RoPE, the gate, the residuals, LoRA's sums and the casts. Layers of a class share what is compiled,
 so the time that it takes does not grow with the model. Attention, token mixers and experts stay outside the graphs.
+In a step of decoding, attention is within, so a layer is one graph.
 """
 
 import inspect
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 from ftcli.forward.compiler import Compiler
+from ftcli.forward.kv_cache import CacheStep
 from ftcli.forward.last_layer import LastLayer
 from ftcli.model.experts import has_stacked_experts
 from ftcli.model.weight_roles import blocks
@@ -37,9 +39,12 @@ def _has_experts(module: nn.Module) -> bool:
 def _forward(layer: Any, compiler: Compiler, last: LastLayer, *inputs: Any, **named: Any) -> Any:
     """Checkpointing goes around the compiled layer, so that it runs the same way the second time."""
     stock = type(layer).forward
-    is_spared = layer is last.block and last.rows is not None
-    if not compiler.is_on or is_spared or "ftcli_cache" in named:
+    cache = named.get("ftcli_cache")
+    is_step = isinstance(cache, CacheStep) and cache.compiles
+    if not compiler.is_on or last.is_sparing(layer) or (cache is not None and not is_step):
         return stock(layer, *inputs, **named)
+    if is_step:
+        named["ftcli_cache"] = named["ftcli_cache"].of(layer)
     own = inspect.unwrap(stock, stop=lambda function: function.__code__.co_name != _CHECKPOINTING)
     is_recomputed = own is not stock and layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()
 

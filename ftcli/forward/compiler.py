@@ -31,11 +31,11 @@ class Compiler:
         self.is_on = False
         self.on_failure: Callable[[Exception], None] | None = None  # is told, and the work goes on; else it raises
 
-    def attempt(self, function: Callable[..., Any], work: Callable[[Any], T], whole: bool = False) -> T:
-        """Gives `work` the compiled function; or the plain one, if that fails. `whole` asks for a single graph."""
+    def attempt(self, function: Callable[..., Any], work: Callable[[Any], T]) -> T:
+        """Gives `work` the compiled function; or the plain one, if that fails."""
         if self.is_on:
             try:
-                return work(_compiled(function, whole))
+                return work(_compiled(function))
             except Exception as error:  # a compiler may fail in any way
                 if is_out_of_memory(error) or self.on_failure is None:
                     raise
@@ -45,10 +45,10 @@ class Compiler:
 
 
 @cache
-def _compiled(function: Callable[..., Any], whole: bool) -> Callable[..., Any]:
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Sizes stay symbolic, so a new number of tokens compiles nothing."""
     shapes: Any = torch.fx.experimental._config
-    compiled = torch.compile(function, dynamic=True, fullgraph=whole, options=INDUCTOR)
+    compiled = torch.compile(function, dynamic=True, options=INDUCTOR)
 
     def call(*given: Any, **named: Any) -> Any:
         with (

@@ -108,13 +108,9 @@ class Decoder:
         self._upload_rows()
         scorer.mixers.branches = None
         scorer.mixers.memory = self.memory
-        scorer.last_layer.rows = None
-
-        def work(function: Callable[..., Tensor]) -> Tensor:
-            step = partial(function, scorer.model, scorer.config, self._ids, self.cache.layers, self._where, size)
-            return self._graphs.run(size, step, scorer.path.is_proven) if scorer.path.replays_steps else step()
-
-        logits = scorer.compiler.attempt(_step, work, whole=True) if scorer.path.compiles_steps else work(_step)
+        scorer.last_layer.read_all()
+        step = partial(_step, scorer, self._ids, self.cache.layers, self._where, size)
+        logits = self._graphs.run(size, step, scorer.path.is_proven) if scorer.path.replays_steps else step()
         self._latest = sorted(self._rows)
         for row in self._rows.values():
             row.own_length += 1
@@ -163,10 +159,11 @@ class Decoder:
             table.copy_(on_device(values, table.device))
 
 
-def _step(model: Any, config: Any, ids: Tensor, layers: list[Any], rows: Rows, size: StepSize) -> Tensor:
-    """The logits after one more token in each row, [rows, vocabulary]. It is what is compiled and replayed."""
-    cache = CacheStep(layers, rows, size)
+def _step(scorer: Scorer, ids: Tensor, layers: list[Any], rows: Rows, size: StepSize) -> Tensor:
+    """The logits after one more token in each row, [rows, vocabulary]. It is what is replayed."""
+    model = scorer.model
+    cache = CacheStep(layers, rows, size, scorer.path.compiles_steps)
     ids = ids[None, : size.rows]
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": cache.positions[None]}
     hidden = body_of(model)(**inputs, ftcli_cache=cache, use_cache=False)[0][0]
-    return chunked_head(model.get_output_embeddings(), config, hidden).logits()
+    return chunked_head(model.get_output_embeddings(), scorer.config, hidden).logits()

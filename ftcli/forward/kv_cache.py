@@ -4,6 +4,7 @@ Our attention function fills and reads it, so it needs nothing of a model beyond
 allocated once, and a step finds all that varies in tensors, so that the step can be compiled and replayed.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from ftcli.data.packing import Indices
 from ftcli.forward.prefix_cache import PrefixCache
 from ftcli.forward.transfer import on_device
 from ftcli.forward.window import Window
+
+_SPARE = 8  # tokens. A step that read to the very end would be contiguous, and be compiled for separately
 
 
 class Capacity(NamedTuple):
@@ -37,6 +40,7 @@ class StepSize(NamedTuple):
 
 
 class _Layer(NamedTuple):
+    module: nn.Module
     prompts: tuple[Tensor, ...]  # keys and values, [prompts, key heads, prompt tokens, dim]
     own: tuple[Tensor, ...]  # [rows, key heads, own tokens, dim]
 
@@ -48,7 +52,6 @@ class KeyValueCache:
         self.capacity = capacity
         self.device = device
         self.layers: list[_Layer] = []
-        self._modules: list[nn.Module] = []
 
     def expect_prompts(self, places: Sequence[int], paths: Sequence[Indices]) -> None:
         """Before a pass over new prompts. `paths` say where each one's tokens are in their tree."""
@@ -61,10 +64,10 @@ class KeyValueCache:
         """Called in each layer of that pass, with the tree's keys and values."""
         if self._next_layer == len(self.layers):
             size = self.capacity
-            prompts = tuple(x.new_zeros(size.prompts, x.shape[1], size.prompt_tokens, x.shape[3]) for x in (key, value))
-            own = tuple(x.new_zeros(size.rows, x.shape[1], size.own_tokens, x.shape[3]) for x in (key, value))
-            self.layers.append(_Layer(prompts, own))
-            self._modules.append(module)
+            lengths = size.prompt_tokens + _SPARE, size.own_tokens + _SPARE
+            prompts = tuple(x.new_zeros(size.prompts, x.shape[1], lengths[0], x.shape[3]) for x in (key, value))
+            own = tuple(x.new_zeros(size.rows, x.shape[1], lengths[1], x.shape[3]) for x in (key, value))
+            self.layers.append(_Layer(module, prompts, own))
         for held, new in zip(self.layers[self._next_layer].prompts, (key, value), strict=True):
             held[:, :, : self._gather.shape[1]].index_copy_(0, self._places, new[0][:, self._gather].transpose(0, 1))
         self._next_layer += 1
@@ -77,13 +80,13 @@ class KeyValueCache:
     def as_prefix(self, ids: NDArray[np.int32], place: int, prompt_tokens: int, row: int = 0) -> PrefixCache:
         """A copy of the first tokens of the prompt at this place, and of the row's own for the rest of the ids."""
         prefix = PrefixCache(ids)
-        for module, layer in zip(self._modules, self.layers, strict=True):
+        for layer in self.layers:
             parts = zip(layer.prompts, layer.own, strict=True)
             own_tokens = len(ids) - prompt_tokens
             key, value = (
                 torch.cat([held[place, :, :prompt_tokens], own[row, :, :own_tokens]], 1) for held, own in parts
             )
-            prefix.keep(module, key[None], value[None])
+            prefix.keep(layer.module, key[None], value[None])
         return prefix
 
 
@@ -99,7 +102,8 @@ class Rows(NamedTuple):
 class CacheStep:
     """The cache, for one more token in each row."""
 
-    def __init__(self, layers: list[_Layer], rows: Rows, size: StepSize) -> None:
+    def __init__(self, layers: list[_Layer], rows: Rows, size: StepSize, compiles: bool) -> None:
+        self.compiles = compiles  # whether the layers that it goes through are to be compiled
         self._layers = layers
         self._size = size
         used = slice(size.rows)
@@ -108,6 +112,15 @@ class CacheStep:
         self._numbers = torch.arange(size.rows, device=self.positions.device)
         self._next_layer = 0
         self._hidden: dict[Window | None, Tensor] = {}
+
+    def of(self, block: nn.Module) -> "CacheStep":
+        """This step for one block alone. It looks alike for each, so they can share what is compiled."""
+        inside = set(block.modules())
+        own = copy.copy(self)
+        own._layers = [layer for layer in self._layers if layer.module in inside]
+        own._next_layer = 0
+        own._hidden = {}
+        return own
 
     def attend(
         self,

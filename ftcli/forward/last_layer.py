@@ -20,34 +20,31 @@ class LastLayer:
     def __init__(self, model: Any) -> None:
         text = set(text_modules(model).values())
         layers = [block for block in blocks(model) if block in text]
-        self.block = layers[-1] if layers and not expert_count(model.config) else None  # routers count every token
-        self.rows: Tensor | None = None  # it stays until the next pass, since a checkpointed layer runs again
-        self._tokens = 0
-        self._hooks: list[RemovableHandle] = []
-
-    def attach(self) -> None:
-        """Puts the hooks on, if the layer has an MLP."""
-        self.detach()
-        for name, mlp in self.block.named_children() if self.block is not None else ():
-            if name in _MLP_NAMES:
-                self._hooks += [mlp.register_forward_pre_hook(self._gather), mlp.register_forward_hook(self._scatter)]
-
-    def detach(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-        self.rows = None
+        self.is_allowed = False  # until the self-check has tried it
+        self._block = layers[-1] if layers and not expert_count(model.config) else None  # routers count every token
+        self._hooks: list[RemovableHandle] = []  # they stay until the next pass, since a checkpointed layer runs again
 
     def read_only(self, rows: Indices, ids: Tensor, most: float) -> None:
         """For the tree with these input ids, unless the rows are more than the share `most` of it."""
         distinct = np.unique(rows)
-        self._tokens = ids.numel()
-        if self._hooks and 0 < len(distinct) <= most * self._tokens:
-            self.rows = on_device(distinct, ids.device)
+        if self._block is None or not self.is_allowed or not 0 < len(distinct) <= most * ids.numel():
+            return
+        kept = on_device(distinct, ids.device)
 
-    def _gather(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        return None if self.rows is None else tuple(x.index_select(-2, self.rows) for x in inputs)
+        def gather(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            return tuple(x.index_select(-2, kept) for x in inputs)
 
-    def _scatter(self, _: nn.Module, __: object, output: Tensor) -> Tensor | None:
-        if self.rows is None:
-            return None
-        return output.new_zeros(*output.shape[:-2], self._tokens, output.shape[-1]).index_copy(-2, self.rows, output)
+        def scatter(_: nn.Module, __: object, output: Tensor) -> Tensor:
+            return output.new_zeros(*output.shape[:-2], ids.numel(), output.shape[-1]).index_copy(-2, kept, output)
+
+        for mlp in (child for name, child in self._block.named_children() if name in _MLP_NAMES):
+            self._hooks += [mlp.register_forward_pre_hook(gather), mlp.register_forward_hook(scatter)]
+
+    def read_all(self) -> None:
+        """Undoes `read_only`."""
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def is_sparing(self, block: nn.Module) -> bool:
+        """Whether this block skips some tokens in the pass at hand."""
+        return block is self._block and bool(self._hooks)

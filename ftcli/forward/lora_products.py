@@ -25,9 +25,17 @@ class Weights(NamedTuple):
 def lora_outputs(x: Tensor, layers: Sequence[Weights], scale: float) -> Sequence[Tensor]:
     """Each layer's, [rows, outputs]. `x` is [rows, inputs], and of the type to compute in. The ranks must be equal."""
     frozen = [one.base for one in layers if one.base is not None], [one.bias for one in layers]
-    adapters = [*(one.first for one in layers), *(one.second for one in layers)]
-    outputs: Sequence[Tensor] = _Lora.apply(x, scale, *frozen, *adapters)  # type: ignore[no-untyped-call]
+    firsts = [one.first for one in layers]
+    seconds = [one.second for one in layers]
+    if not (torch.is_grad_enabled() and any(one.requires_grad for one in (x, *firsts, *seconds))):
+        return _forward(x, firsts, seconds, *frozen, scale)[: len(layers)]
+    outputs: Sequence[Tensor] = _Lora.apply(x, scale, *frozen, *firsts, *seconds)  # type: ignore[no-untyped-call]
     return outputs
+
+
+def _forward(*given: Any) -> list[Tensor]:
+    results: list[Tensor] = _forward_operator(*given) if torch.compiler.is_compiling() else _forward_products(*given)
+    return results
 
 
 class _Lora(torch.autograd.Function):
@@ -36,8 +44,7 @@ class _Lora(torch.autograd.Function):
         context: Any, x: Tensor, scale: float, bases: list[Tensor], biases: list[Tensor | None], *adapters: Tensor
     ) -> tuple[Tensor, ...]:
         count = len(biases)
-        products: Any = _forward_operator if torch.compiler.is_compiling() else _forward_products
-        results = products(x, list(adapters[:count]), list(adapters[count:]), bases, biases, scale)
+        results = _forward(x, list(adapters[:count]), list(adapters[count:]), bases, biases, scale)
         context.save_for_backward(x, *results[count:], *bases)
         context.scale = scale
         context.dtype = adapters[0].dtype

@@ -109,7 +109,7 @@ class Path:
     # These come last, and are no part of what the path is compared by.
     carries_prefixes: bool = field(default=False, compare=False)  # for a tree: it can go on from a PrefixCache
     compiled: bool = field(default=False, compare=False)  # its layers, and the head's softmax
-    compiles_steps: bool = field(default=False, compare=False)  # of decoding, each as one graph
+    compiles_steps: bool = field(default=False, compare=False)  # of decoding: their layers are compiled too
     replays_steps: bool = field(default=False, compare=False)  # of decoding, as CUDA graphs
     is_proven: bool = field(default=False, compare=False)  # until it is, a kernel that fails is not replaced
 
@@ -164,6 +164,7 @@ class Scorer(nn.Module):
     def use(self, path: Path) -> None:
         """Switches to this layout, attention and head."""
         self._set_for(path.layout)
+        self.last_layer.read_all()
         self.path = path
         self.compiler.is_on = path.compiled
         self.compiler.on_failure = self._give_up_compiling if path.is_proven else None
@@ -199,7 +200,7 @@ class Scorer(nn.Module):
         """
         prefix = self._prefix_cache(batch.after) if batch.after else None
         self.routing.add_prefix(prefix.expert_counts if prefix else None, len(batch.sequences))
-        self.last_layer.rows = None
+        self.last_layer.read_all()
         self._set_for("tree" if batch.ends is not None else "padded" if batch.prefixes is None else "shared")
         self.shared_rows.repeats = None if batch.prefixes is None else Repeats.among(batch.prefixes, self.device)
         inputs: dict[str, Any] = {
@@ -242,7 +243,7 @@ class Scorer(nn.Module):
 
     def finish_prefix(self, prefix: SharedPrefix) -> None:
         """After the last micro-batch that goes on from it: its one backward pass, if theirs have run."""
-        self.last_layer.rows = None
+        self.last_layer.read_all()
         if self in prefix.computed:
             prefix.computed[self].backward()
         prefix.computed.clear()

@@ -167,9 +167,9 @@ class _Check:
         path = self.verdict.path
         probe = replace(self.probe, examples=examples)
         whole = probe.read(path)
-        scorer.last_layer.attach()
+        scorer.last_layer.is_allowed = True
         if probe.distance(path, whole, summed=not scorer.scalar).beyond(self.tolerance):
-            scorer.last_layer.detach()
+            scorer.last_layer.is_allowed = False
         # A token mixer's state is not among what is kept, and some RoPEs change with the length of a pass.
         if may_carry and not scorer.mixers.modules and not rope_group(scorer.config, 1):
             fault = probe.distance(path, whole, prefix_apart=True).beyond(self.tolerance)

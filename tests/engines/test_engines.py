@@ -42,6 +42,7 @@ ENGINES = {
     "zero3-offload": "{type: deepspeed, zero_stage: 3, offload: all}",
 }
 KEPT = {"zero3-kept": ENGINES["zero3"]}  # small parameters stay gathered between uses, as they do outside tests
+COMPILED = {f"{name}-compiled": ENGINES[name].replace("}", ", compile: true}") for name in ("fsdp", "zero2")}
 # Odd sizes, so that tensors do not divide between two ranks.
 ODD = {
     "vocab_size": 401,
@@ -122,7 +123,7 @@ CASES = {
 CASES |= {
     "unclipped": ("untied", [*SGD, "optimizer.max_grad_norm=null"], ["fsdp", "zero1", "zero3"]),
     "recompute-full": ("untied", SGD + RECOMPUTE, SHARDED),
-    "recompute-lora": ("untied", SGD + LORA + RECOMPUTE, SHARDED),
+    "recompute-lora": ("untied", SGD + LORA + RECOMPUTE, [*SHARDED, *COMPILED]),
     "lora-on-head": ("untied", [*SGD, "adapter.target_modules=[v_proj, lm_head]"], SHARDED),
     "own-head": ("not-really-tied", SGD, ["fsdp"]),
     "stop-row": ("new-stop", SGD + LORA, SHARDED),
@@ -228,7 +229,7 @@ class Runs:
         model, extra, _ = ALL[name]
         where = [f"base_model.name={self.folder / model}", f"output_dir={self.folder / 'runs' / name / output}"]
         settings = [text.replace("FOLDER", str(self.folder)) for text in (*COMMON, *extra)]
-        return [*settings, *where, f"engine={(ENGINES | KEPT)[engine]}"]
+        return [*settings, *where, f"engine={(ENGINES | KEPT | COMPILED)[engine]}"]
 
     def case(self, name, engine, output, **options):
         report = str(self.folder / f"{name}-{output}.json")

@@ -1,25 +1,28 @@
 """Compiled layers and steps of decoding. Most tests stop short of generating code; one runs Inductor's on the CPU."""
 
 import copy
+import math
 import shutil
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
+from conftest import JUDGED
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from toys import example, tiny_model
 
 from ftcli.data.packing import tree_batch
-from ftcli.forward import compiler, decoder
+from ftcli.forward import compiler, decoder, fused_lora
+from ftcli.forward.compiled import compile_layers
 from ftcli.forward.kv_cache import StepSize
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import self_check
 from ftcli.memory import plan
 from ftcli.model.loading import checkpoint_activations
-from tests.forward.test_families import assert_matches_stock, with_lora
-from tests.sampling.test_sampler import ids_of, runner_of, sample
+from tests.forward.test_families import assert_matches_stock, checked, with_lora
+from tests.sampling.test_sampler import PROMPTS, ids_of, runner_of, sample
 
 pytestmark = pytest.mark.slow
 
@@ -69,12 +72,23 @@ def test_neither_more_layers_nor_other_lengths_compile_more(graphs):
     assert len(graphs) == count
 
 
-def test_a_step_of_decoding_is_one_graph_for_every_size(graphs, monkeypatch):
+def test_in_decoding_all_layers_share_one_graph_for_every_size(graphs, monkeypatch):
     monkeypatch.setattr(decoder, "SMALLEST_STEP", StepSize(2, 16, 4))
-    expected = ids_of(sample(runner_of(with_lora(tiny_model("qwen2")))))
-    runner = runner_of(with_lora(tiny_model("qwen2")))
-    runner.scorer.use(replace(runner.scorer.path, compiled=True, compiles_steps=True))
+    expected = ids_of(sample(runner_of(tiny_model("qwen3"))))
+    scorer = (runner := runner_of(tiny_model("qwen3"))).scorer
+    compile_layers(scorer.model, scorer.compiler, scorer.last_layer)
+    scorer.use(replace(scorer.path, compiled=True, compiles_steps=True))
     assert ids_of(sample(runner)) == expected and len(graphs) == 1
+
+
+def test_a_whole_step_of_decoding_has_no_graph_break(monkeypatch):
+    scorer, _ = checked(with_lora(tiny_model("gemma2")))
+    whole = torch.compile(decoder._step, backend="eager", fullgraph=True)
+    expected = ids_of(sample(runner := runner_of(scorer.model), 1, PROMPTS[:2], stops=()))
+    monkeypatch.setattr(fused_lora, "MERGED_AT_MOST", 0)
+    monkeypatch.setattr(decoder, "_step", whole)
+    runner.scorer.use(replace(runner.scorer.path, compiles_steps=True))  # for its sizes
+    assert ids_of(sample(runner, 1, PROMPTS[:2], stops=())) == expected
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
@@ -89,6 +103,14 @@ def test_inductors_code_takes_the_same_steps_on_a_quantised_model(project, monke
         found, expected = ([line[key] for line in project.metrics(output=project.folder / n)] for n in ("run", "plain"))
         assert found == pytest.approx(expected, 1e-5)
     assert project.state()["compiled"] and list((tmp_path / "kept/kernels").rglob("*.so"))
+
+
+def test_the_reference_and_evaluation_run_compiled_too(project, graphs):
+    project.write_rows(JUDGED)
+    project.recipe |= {"data": {"train": "rows.jsonl", "eval": 2}, "adapter": {"r": 2}}
+    said = project.run("train", "trainer={type: dpo, max_steps: 2, precision: bf16}", "engine.compile=true").stderr
+    assert "compiled" in said and "Compiling failed" not in said
+    assert project.metrics()[0]["loss"] == pytest.approx(math.log(2), abs=1e-7)
 
 
 def test_a_wrong_compiler_is_left_or_is_an_error_if_it_was_asked_for(project, monkeypatch):

@@ -81,7 +81,8 @@ def simulated(stub, project):
 def test_a_run_on_cuda_gives_the_cpus_steps_and_waits_only_at_a_steps_end(simulated, project, monkeypatch, name):
     found = simulated[name]
     assert found["error"] is None, found["error"]
-    in_transformers = ["read in scorer.py:hidden_states"] * (name == "hybrid")  # it looks for padding in the mask
+    in_transformers = ["read in decoder.py:_step", "read in scorer.py:hidden_states"]  # it looks for padding
+    in_transformers *= name == "hybrid"
     assert found["waits"] == in_transformers and found["loaded_on"] == ["cuda"]
     at_the_end = [
         "read in terms.py:_added_up",
