@@ -92,10 +92,10 @@ class Spies:
         self.report["orthogonalised"] += [list(matrix.shape) for matrix in stack]
         return self.iterate(stack, *more)
 
-    def self_check(self, scorer, *more):
+    def self_check(self, scorer, *more, **named):
         """Under ZeRO-3 the check takes most of a short run, so cases on a model that others have checked skip it."""
         if not self.case.get("checked"):
-            return self.check(scorer, *more)
+            return self.check(scorer, *more, **named)
         scorer.eval().use(LayoutPath("tree", chunked_head=True, is_proven=True))
         return Verdict(scorer.path)
 

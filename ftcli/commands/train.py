@@ -22,7 +22,7 @@ from ftcli.recipe.schema import Recipe
 from ftcli.runs.folder import RunFolder
 from ftcli.runs.guards import check_output_dir
 from ftcli.runs.history import History
-from ftcli.runs.resume import Request, Start, choose_start, with_pinned_revisions
+from ftcli.runs.resume import Request, Start, choose_start, with_pinned_defaults
 from ftcli.runs.state import RunState
 from ftcli.training.micro_batches import TooLargeError
 from ftcli.training.reference import Reference
@@ -47,7 +47,7 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
     if ranks.first:
         check_output_dir(folder, recipe, request.overwrite)
     with folder.claimed() if ranks.first else nullcontext(), ExitStack() as closing:
-        pinned = ranks.from_first(lambda: with_pinned_revisions(recipe, folder, request))
+        pinned = ranks.from_first(lambda: with_pinned_defaults(recipe, folder, request))
         prepared = prepare(pinned, observer)
         identity = build_identity(recipe, prepared, ranks)
         start = ranks.from_first(lambda: choose_start(identity, folder, request, observer))

@@ -3,7 +3,7 @@
     M = momentum M + (1 - momentum) G
     W = (1 - rate decay) W - rate 0.2 sqrt(max(rows, columns)) NewtonSchulz(M)
 
-The factor gives the update about the size of AdamW's, so that learning rates carry over (Kimi K2). A fused weight is
+The factor gives the update about the size of AdamW's in a long run (Kimi K2). A fused weight is
 orthogonalised as the matrices that it holds, so a model trains alike however it stores them.
 """
 

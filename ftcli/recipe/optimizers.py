@@ -1,7 +1,7 @@
 """The recipe's `optimizer` section."""
 
 from enum import StrEnum
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -18,8 +18,10 @@ class Schedule(StrEnum):
 
 
 class _Optimizer(Section):
+    times_adamw_rate: ClassVar[int] = 1  # its default learning rate
+
     learning_rate: Annotated[float, Field(ge=0)] | None = None
-    """The peak rate; null is 2e-4 with an adapter and 1e-5 without, or for dpo, kto and grpo 1e-5 and 1e-6."""
+    """The peak rate; null is 2e-4 with an adapter, else 1e-5; for dpo, kto, grpo 1e-5 or 1e-6; for Muon, thrice."""
     weight_decay: Annotated[float, Field(ge=0)] = 0
     """Weight decay on matrices; norms and biases get none."""
     max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
@@ -71,6 +73,8 @@ class Sgd(_Optimizer):
 
 class Orthogonal(_Moments):
     """The keys that muon and muon_clip share."""
+
+    times_adamw_rate = 3
 
     momentum: Fraction = 0.95
     """For muon and muon_clip: the matrices' momentum, 0.95 by default."""

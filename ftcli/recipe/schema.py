@@ -146,6 +146,12 @@ class Recipe(Section):
 
     @property
     def learning_rate(self) -> float:
+        """The one that is given, or else the optimizer's default."""
         if self.optimizer.learning_rate is not None:
             return self.optimizer.learning_rate
+        return round(self.optimizer.times_adamw_rate * self.adamw_learning_rate, 12)
+
+    @property
+    def adamw_learning_rate(self) -> float:
+        """AdamW's default, for this trainer and with or without an adapter."""
         return self.trainer.learning_rates[self.adapter is None]

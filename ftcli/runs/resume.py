@@ -32,14 +32,17 @@ class Start:
     finished: RunState | None = None  # run.json, if there is nothing left to do
 
 
-def with_pinned_revisions(recipe: Recipe, folder: RunFolder, request: Request) -> Recipe:
-    """A run goes on with the commits that it began with, even if the model or the data has moved on since."""
+def with_pinned_defaults(recipe: Recipe, folder: RunFolder, request: Request) -> Recipe:
+    """A run goes on with the commits and the default rate that it began with, even if those have moved on since."""
     home = RunFolder(request.resume_from.parent.parent) if request.resume_from else folder
     state = None if request.overwrite and not request.resume_from else home.state()
     if not state:
         return recipe
-    spec = recipe.base_model
     earlier = state.identity.recipe
+    if recipe.optimizer.learning_rate is None and earlier.learning_rate == recipe.adamw_learning_rate:
+        # In the first release, that was Muon's default too.
+        recipe = recipe.updated("optimizer", learning_rate=earlier.learning_rate)
+    spec = recipe.base_model
     if earlier.base_model.name == spec.name and spec.revision in (None, state.branch):
         spec = spec.model_copy(update={"revision": earlier.base_model.revision})
     commits = {(key, source.path): source.revision for key, source in earlier.data.sources()}

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../../schemas/recipe.schema.json
-# Trains every weight with Muon, at AdamW's learning rate. The data is synthetic.
+# Trains every weight with Muon, at three times the rate of adamw.yaml. The data is synthetic.
 base_model: HuggingFaceTB/SmolLM2-135M
 data:
   train: ../demo/commands.csv
@@ -10,4 +10,4 @@ trainer:
   max_steps: 12
 optimizer:
   type: muon
-  learning_rate: 2e-4  # high, for so short a run
+  learning_rate: 6e-4  # high, for so short a run

@@ -18,9 +18,10 @@ from toys import save_model, tiny_model
 
 from ftcli.cli.progress import Display
 from ftcli.recipe.load import load_recipe
+from ftcli.recipe.optimizers import Orthogonal
 from ftcli.runs import checkpoints
 from ftcli.runs.folder import RunFolder
-from ftcli.runs.resume import Request, with_pinned_revisions
+from ftcli.runs.resume import Request, with_pinned_defaults
 from ftcli.training import loop
 from ftcli.training.step import Stepper
 
@@ -148,12 +149,22 @@ def test_a_run_keeps_the_hub_commit_that_it_began_with(project, stop):
     (project.output / "run.json").write_text(json.dumps(state))
     recipe, folder = load_recipe(project.path, ["base_model=owner/model"]), RunFolder(project.output)
     assert [
-        with_pinned_revisions(recipe, folder, Request(overwrite)).base_model.revision for overwrite in (False, True)
+        with_pinned_defaults(recipe, folder, Request(overwrite)).base_model.revision for overwrite in (False, True)
     ] == ["abc123", None]
     (project.output / "run.json").write_text(json.dumps(state | {"branch": "main"}))
     for asked, used in ("main", "abc123"), ("v2", "v2"):
         recipe = load_recipe(project.path, ["base_model=owner/model", f"base_model.revision={asked}"])
-        assert with_pinned_revisions(recipe, folder, Request()).base_model.revision == used
+        assert with_pinned_defaults(recipe, folder, Request()).base_model.revision == used
+
+
+def test_a_muon_run_keeps_the_default_rate_that_it_began_with(project, stop, monkeypatch):
+    project.recipe["optimizer"] = {"type": "muon"}
+    assert load_recipe(project.save()).learning_rate == 6e-4
+    with monkeypatch.context() as first_release:
+        first_release.setattr(Orthogonal, "times_adamw_rate", 1)
+        stop(2)
+    project.run("train")
+    assert result(project) == unbroken(project, "optimizer.learning_rate=2e-4")
 
 
 def test_overwrite_never_deletes_the_checkpoint_that_it_resumes_from(project, stop):

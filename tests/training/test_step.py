@@ -54,9 +54,9 @@ def weights(model):
 
 
 def test_tokens_are_averaged_over_the_step_not_over_micro_batches():
-    def score(batch):
-        count = len(batch.targets.ids)
-        return Scores(torch.full([count], -4.0 if count == 1 else -2.0), torch.ones(count), torch.ones(count))
+    def score(sums):
+        count = len(sums.batch.targets.ids)
+        return torch.tensor(-4.0 if count == 1 else -2.0 * count), torch.tensor(count)
 
     steps = stepper(tiny_model(), budget=1)
     steps.runner.score = score

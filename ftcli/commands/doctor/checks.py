@@ -10,6 +10,7 @@ class Check(NamedTuple):
     fix: str  # what to do if it fails
     arguments: tuple[str, ...] = ()
     own_process: bool = False  # it measures the process's peak memory
+    may_compile: bool = False  # and so gets more time
 
 
 class FailedError(Exception):
@@ -28,7 +29,7 @@ def require(holds: object, otherwise: str) -> None:
 
 _REINSTALL = "Reinstall torch, and check the driver and the device."
 _REPORT = "If the checks above passed, report it with the output of `ftcli doctor --json`."
-_COMPILER = "It needs Triton, a C compiler and Python's headers. Or set engine.attention to sdpa."
+_NEEDS = "It needs Triton, a C compiler and Python's headers."
 _PEERS = "NCCL_DEBUG=INFO shows why. Try NCCL_P2P_DISABLE=1, or in a container --ipc=host; or use one process."
 
 CHECKS = {
@@ -38,7 +39,10 @@ CHECKS = {
     "bf16": Check("runs:precision", "Set trainer.precision to fp32 or fp16.", ("bf16",)),
     "fp16": Check("runs:precision", "Set trainer.precision to bf16 or fp32.", ("fp16",)),
     "tree_attention": Check("kernels:tree_attention", _REINSTALL),
-    "flex_attention": Check("kernels:flex_attention", _COMPILER),
+    "flex_attention": Check("kernels:flex_attention", f"{_NEEDS} Or set engine.attention to sdpa.", may_compile=True),
+    "shared_prefix": Check("kernels:shared_prefix", _REPORT),
+    "compiled_layers": Check("kernels:compiled_layers", f"{_NEEDS} Or set engine.compile to false.", may_compile=True),
+    "cuda_graphs": Check("kernels:cuda_graphs", _REPORT),
     "sampler": Check("kernels:sampler", _REPORT),
     **{name: Check("runs:trainer", _REPORT, (name,)) for name in ("sft", "dpo", "kto", "reward", "gkd", "grpo")},
     "muon_clip": Check("runs:muon_clip", "Set optimizer.type to adamw."),
@@ -48,6 +52,6 @@ CHECKS = {
     "collectives": Check("collectives:check", _PEERS),
     "fsdp": Check("runs:engine", "Use the ddp engine.", ("fsdp",)),
     "deepspeed": Check("runs:engine", "Use the fsdp engine; `ds_report` says what DeepSpeed lacks.", ("deepspeed",)),
-    "speed": Check("speed:with_ftcli", _REPORT, own_process=True),
+    "speed": Check("speed:with_ftcli", _REPORT, own_process=True, may_compile=True),
     "plain_speed": Check("speed:with_plain_loop", "Reinstall transformers and peft.", own_process=True),
 }

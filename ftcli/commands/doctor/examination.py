@@ -24,6 +24,7 @@ from ftcli.results import CheckResult, Diagnosis, Installed
 from ftcli.version import __version__, installed_version
 
 TIMEOUT = 180  # seconds for one check
+_TIMES_AS_LONG_TO_COMPILE = 3
 _SECRET_NAMES = re.compile("TOKEN|SECRET|PASSWORD|KEY|PROXY", re.IGNORECASE)
 _LIBRARIES = ("torch", "triton", "transformers", "tokenizers", "peft", "accelerate", "safetensors", "pydantic")
 _EXTRAS = {"bitsandbytes": "bitsandbytes", "deepspeed": "deepspeed", "math": "math-verify"}
@@ -82,8 +83,9 @@ class _Worker:
         assert process.stdin is not None and process.stdout is not None
         with suppress(BrokenPipeError):  # it has died, which is reported below
             os.write(process.stdin.fileno(), f"{name}\n".encode())
-        if not select.select([process.stdout], [], [], TIMEOUT)[0]:
-            answer = {"status": "failed", "detail": f"It did not end within {TIMEOUT} seconds."}
+        timeout = TIMEOUT * (_TIMES_AS_LONG_TO_COMPILE if CHECKS[name].may_compile else 1)
+        if not select.select([process.stdout], [], [], timeout)[0]:
+            answer = {"status": "failed", "detail": f"It did not end within {timeout} seconds."}
         elif line := process.stdout.readline():
             answer = json.loads(line)
         else:

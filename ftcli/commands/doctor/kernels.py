@@ -1,4 +1,4 @@
-"""Checks of the fast path against the stock model: attention over a prefix tree, and the sampler."""
+"""Checks of the fast path against the stock model: attention, compiled layers, a shared prefix and the sampler."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from ftcli.commands.doctor.checks import SkippedError, require
 from ftcli.commands.doctor.random_models import SMALL_VOCABULARY
 from ftcli.commands.doctor.sandbox import Sandbox
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.packing import Packer, tree_batch
+from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks
 from ftcli.forward import flex
 from ftcli.forward.scorer import Scorer
@@ -27,9 +27,10 @@ from ftcli.training.micro_batches import MicroBatchRunner
 
 
 def tree_attention(sandbox: Sandbox) -> str:
-    """By subtree, with torch's own kernels."""
+    """With torch's own kernels, and the fused layers."""
     scorer, verdict = _checked(sandbox, try_flex=False)
     _require_tree(sandbox, verdict)
+    require(sandbox.recipe or not verdict.reasons, f"The self-check chose {verdict}.")
     return _against_stock(sandbox, scorer)
 
 
@@ -45,12 +46,53 @@ def flex_attention(sandbox: Sandbox) -> str:
     return _against_stock(sandbox, scorer)
 
 
+def shared_prefix(sandbox: Sandbox) -> str:
+    """Its keys and values are kept from one micro-batch to the next."""
+    scorer, verdict = _checked(sandbox, try_flex=False)
+    if not verdict.path.carries_prefixes and sandbox.recipe:
+        raise SkippedError("This model computes a shared prefix in each micro-batch.")
+    require(verdict.path.carries_prefixes, "The self-check found that it changes the result.")
+    return _against_stock(sandbox, scorer, budget=300, unscored=260)
+
+
+def compiled_layers(sandbox: Sandbox) -> str:
+    """With the loss, and on a GPU the steps of decoding."""
+    asked = sandbox.recipe.engine.compile if sandbox.recipe else "auto"
+    if not asked or (asked == "auto" and sandbox.device.type != "cuda"):
+        raise SkippedError("engine.compile is off here.")
+    scorer, verdict = _checked(sandbox, try_flex=False, try_compiling=True)
+    require(verdict.path.compiled, f"The self-check chose {verdict}.")
+    require(verdict.path.compiles_steps == verdict.path.replays_steps, f"{'; '.join(verdict.notes)}.")
+    said = _against_stock(sandbox, scorer)
+    require(scorer.path.compiled, "Compiling failed on a longer batch.")
+    return said + (f"; {_sampled_against_stock(sandbox, scorer)}" if verdict.path.compiles_steps else "")
+
+
+def cuda_graphs(sandbox: Sandbox) -> str:
+    """Steps of decoding are recorded and replayed. `sampler` compares what they draw."""
+    if sandbox.device.type != "cuda":
+        raise SkippedError("They are for NVIDIA GPUs.")
+    _, verdict = _checked(sandbox, try_flex=False)
+    if not verdict.path.replays_steps and sandbox.recipe:
+        raise SkippedError(f"{'; '.join(verdict.notes) or 'This model samples without them'}.")
+    require(verdict.path.replays_steps, f"{'; '.join(verdict.notes)}.")
+    return "a replayed step gives the stock model's scores"
+
+
 def sampler(sandbox: Sandbox) -> str:
     """Each drawn token has the log-probability that the stock model gives it. Many stop ids make rows end unevenly."""
-    scorer, verdict = _checked(sandbox, try_flex=False)
-    runner = MicroBatchRunner(scorer, scorer, Ranks(sandbox.device), False, Packer(verdict.path.layout, 2048))
+    return _sampled_against_stock(sandbox, _checked(sandbox, try_flex=False)[0])
+
+
+def _runner(scorer: Scorer, budget: int) -> MicroBatchRunner:
+    packer = Packer(scorer.path.layout, budget, carries_prefixes=scorer.path.carries_prefixes)
+    return MicroBatchRunner(scorer, scorer, Ranks(scorer.device), False, packer)
+
+
+def _sampled_against_stock(sandbox: Sandbox, scorer: Scorer) -> str:
+    runner = _runner(scorer, budget=20)  # so small that some groups wait for the rows that others free
     shared = _random_ids(30, seed=0)
-    prompts = [shared + _random_ids(length, seed=length) for length in (1, 9, 40)]
+    prompts = [shared + _random_ids(length, seed=length) for length in (1, 5, 9, 12, 14, 40)]
     asked = [Prompt(np.array(ids, np.int32), [(len(ids), row) for row in range(4)], 16) for ids in prompts]
     groups = runner.sample(asked, Settings(Sampling(max_new_tokens=16), range(0, SMALL_VOCABULARY, 16)))
     model = _with_adapter(sandbox, stock.stock_model(sandbox.users_model(), sandbox.device))
@@ -63,11 +105,11 @@ def sampler(sandbox: Sandbox) -> str:
     return said + ("" if can_use_cache(scorer) else ", through transformers' generate")
 
 
-def _checked(sandbox: Sandbox, try_flex: bool) -> tuple[Scorer, Verdict]:
+def _checked(sandbox: Sandbox, try_flex: bool, try_compiling: bool = False) -> tuple[Scorer, Verdict]:
     dtype = DTYPES[sandbox.precision]
     model = load_model(open_base(BaseModel(**sandbox.users_model())), dtype, sandbox.device)
     scorer = Scorer(_with_adapter(sandbox, model), sandbox.device, dtype, dropout=False)
-    return scorer, self_check(scorer, scorer, _random_ids(24, seed=0), try_flex=try_flex)
+    return scorer, self_check(scorer, scorer, _random_ids(24, seed=0), try_flex=try_flex, try_compiling=try_compiling)
 
 
 def _with_adapter(sandbox: Sandbox, model: Any) -> Any:
@@ -86,13 +128,16 @@ def _require_tree(sandbox: Sandbox, verdict: Verdict) -> None:
     require(verdict.path.layout == "tree", f"The self-check chose {verdict}.")
 
 
-def _against_stock(sandbox: Sandbox, scorer: Scorer) -> str:
+def _against_stock(sandbox: Sandbox, scorer: Scorer, budget: int = 2048, unscored: int = 1) -> str:
     """On a tree that spans several of the kernel's blocks, which the self-check's does not."""
     trunk = _random_ids(270, seed=1)
     rows = [trunk + _random_ids(140, seed=2), trunk + _random_ids(5, seed=3), trunk[:20] + _random_ids(90, seed=4)]
-    examples = [Example("", (TokenSequence.of(row, [0.0] + [1.0] * (len(row) - 1)),)) for row in rows]
-    total = CrossEntropy().sums(scorer, tree_batch(examples))["loss"]
-    total.backward()  # before it is divided, so that nothing underflows in fp16
+    weights = [np.arange(len(row)) >= min(unscored, len(row) - 1) for row in rows]
+    examples = [Example("", (TokenSequence.of(row, own.tolist()),)) for row, own in zip(rows, weights, strict=True)]
+    total = torch.zeros((), device=scorer.device)
+    for batch, *_ in _runner(scorer, budget).micro_batches(examples):
+        (own := CrossEntropy().sums(scorer, batch)["loss"]).backward()  # undivided, so that nothing underflows in fp16
+        total += own.detach()
     count = CrossEntropy().count(examples)
 
     model = _with_adapter(sandbox, stock.stock_model(sandbox.users_model(), sandbox.device))

@@ -27,6 +27,7 @@ from ftcli.memory.device import device_capacity
 from ftcli.model.loading import expert_count
 from ftcli.model.precision import DTYPES
 from ftcli.model.weight_roles import blocks
+from ftcli.recipe.schema import Ddp
 from ftcli.results import Speed
 
 _WARM_STEPS = 2  # which are not timed
@@ -60,11 +61,18 @@ def with_ftcli(sandbox: Sandbox) -> str:
         adapter={"type": "lora"},
         trainer={"batch_size": work.batch_size, "max_steps": work.steps},
         optimizer={"learning_rate": _LEARNING_RATE},
-        engine={"attention": sandbox.recipe.engine.attention if sandbox.recipe else "auto"},
+        engine=_engine(sandbox),
     )
     outcome = sandbox.train(recipe, watch)
     speed = sandbox.figures["ftcli"] = _speed(sandbox, work, outcome.history.steps, outcome.state.memory["total"])
     return "; ".join([_described(speed), *watch.warnings])
+
+
+def _engine(sandbox: Sandbox) -> dict[str, Any]:
+    """As a long run would have it."""
+    asked = sandbox.recipe.engine if sandbox.recipe else Ddp()
+    would_compile = sandbox.device.type == "cuda" and asked.attention == "auto"
+    return {"attention": asked.attention, "compile": would_compile if asked.compile == "auto" else asked.compile}
 
 
 def with_plain_loop(sandbox: Sandbox) -> str:
