@@ -38,7 +38,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
-	$(BIN)/python -m benchmarks.versus_trl $(or $(DATA),$(error Give the data folder, as in make bench DATA=path)) $(ARGS)
+	$(BIN)/python -m benchmarks.peers $(or $(DATA),$(error Give the data folder, as in make bench DATA=path)) $(ARGS)
 
 generated: $(READY)
 	$(BIN)/ftcli schema > schemas/recipe.schema.json

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from benchmarks.versus_trl.job import Clock
+from benchmarks.peers.job import Clock
 from ftcli import Observer
 from ftcli.commands.train import train_on_rank
 from ftcli.engines.ranks import join

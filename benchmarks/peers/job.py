@@ -1,4 +1,4 @@
-"""What the two tools' processes share: the work, and how it is measured."""
+"""What the tools' processes share: the work, and how it is measured. A peer's environment has no ftcli."""
 
 import json
 import sys
@@ -20,8 +20,9 @@ class Job:
     steps: int
     precision: str
     adapter: bool
-    micro_batch: int = 1  # TRL's, in records or samples
-    checkpointing: bool = False  # TRL's
+    micro_batch: int = 1  # a peer's, in records or samples
+    checkpointing: bool = False  # a peer's
+    tool: str = ""
     launched: float = 0.0
 
 
@@ -32,8 +33,14 @@ class Result:
     memory: float = 0.0
     checks: list[float] = field(default_factory=list)  # each step's loss and gradient norm
     sampled_tokens: int = 0
-    computed_tokens: int = 0  # ftcli's alone, as is the next
-    scored_tokens: int = 0
+    computed_tokens: int = 0  # by the model that trains, with padding
+    scored_tokens: int = 0  # ftcli's alone, as is the next
+    matrix_rate: float = 0.0  # the machine's, just before and after
+
+
+def _peak_resident() -> int:
+    """getrusage would count what the parent held when it started this process."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 class Clock:
@@ -47,14 +54,12 @@ class Clock:
         """The memory is the GPU's if there is one, else the process's."""
         import torch
 
-        from ftcli.commands.doctor.speed import peak_memory
-
         self.result.checks += [float(loss), float(gradient_norm)]
         self.result.sampled_tokens += round(sample_length * RECORDS * GROUP)
         self.result.seconds = time.time() - self._started
         self.result.first_step = self.result.first_step or time.time() - self.job.launched
         on_gpu = torch.cuda.is_available()
-        self.result.memory = torch.cuda.max_memory_allocated() if on_gpu else peak_memory(torch.device("cpu"))
+        self.result.memory = torch.cuda.max_memory_allocated() if on_gpu else _peak_resident()
 
     def save(self) -> None:
         Path(self.job.folder, "result.json").write_text(json.dumps(asdict(self.result)))

@@ -1,4 +1,4 @@
-"""One run of TRL, on the tokens that ftcli made."""
+"""One run of TRL, on the tokens that ftcli made. See `TOOLS` in tools.py for its variants."""
 
 import json
 from pathlib import Path
@@ -9,11 +9,11 @@ import trl
 from datasets import Dataset
 from peft import LoraConfig
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 from trl.experimental.gkd import GKDConfig, GKDTrainer
 
-from benchmarks.versus_trl.job import GROUP, LEARNING_RATE, RANK, RECORDS, SAMPLE_TOKENS, Clock, Job
-from ftcli.memory.heap import keep_freed_memory
+from benchmarks.peers.job import GROUP, LEARNING_RATE, RANK, RECORDS, SAMPLE_TOKENS, Clock, Job
+from benchmarks.peers.timing import time_the_trainer
 from ftcli.rewards.functions import Attempt, math
 
 # transformers has renamed it within the versions that ftcli supports.
@@ -60,6 +60,8 @@ def build(job: Job) -> Any:
         model: Any = AutoModelForSequenceClassification.from_pretrained(job.model, dtype=stored, **head)
     else:
         model = AutoModelForCausalLM.from_pretrained(job.model, dtype=stored)
+    if job.tool == "trl-liger":
+        model.set_attn_implementation("flash_attention_2")
     task = "SEQ_CLS" if job.trainer == "reward" else "CAUSAL_LM"
     lora = LoraConfig(task_type=task, r=RANK, lora_alpha=2 * RANK, target_modules="all-linear") if job.adapter else None
     common = {
@@ -75,6 +77,7 @@ def build(job: Job) -> Any:
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",
+        "use_liger_kernel": job.tool == "trl-liger",
     }
     parts = {"train_dataset": Dataset.from_list(rows(job)), "processing_class": tokenizer, "peft_config": lora}
     if job.trainer == "grpo":
@@ -85,32 +88,22 @@ def build(job: Job) -> Any:
         teacher = AutoModelForCausalLM.from_pretrained(job.teacher, dtype=frozen)
         return GKDTrainer(model, teacher, GKDConfig(**common, lmbda=0, temperature=1), **parts)
     if job.trainer == "sft":
-        return trl.SFTTrainer(model, trl.SFTConfig(**common, completion_only_loss=True), **parts)
+        config = trl.SFTConfig(**common, completion_only_loss=True, padding_free=job.tool == "trl-liger")
+        return trl.SFTTrainer(model, config, **parts)
     if job.trainer == "dpo":
         return Tokenised(model, args=trl.DPOConfig(**common), **parts)
     return trl.RewardTrainer(model, trl.RewardConfig(**common), **parts)
 
 
-class Timed(TrainerCallback):
-    def __init__(self, clock: Clock) -> None:
-        self.clock = clock
-
-    def on_log(self, *_: Any, **given: Any) -> None:
-        if "loss" in (logs := given["logs"]):
-            self.clock.step(logs["loss"], logs["grad_norm"], logs.get("completions/mean_length", 0))
-
-
 def main(clock: Clock) -> None:
-    if not torch.cuda.is_available():
-        keep_freed_memory()  # as ftcli does
+    if clock.job.tool == "trl-scored":
+        trl.trainer.utils._use_triton = lambda device: True  # there, it only chooses the positions that the head sees
+    time_the_trainer(clock)
     trainer, start = build(clock.job), load_file(clock.job.start)
     for name, parameter in trainer.model.named_parameters():
         if parameter.requires_grad and ("lora_A" in name or "score" in name):
             parameter.data.copy_(start["score.weight" if "score" in name else name.replace(".default", "")])
-    trainer.add_callback(Timed(clock))
-    clock.start()
     trainer.train()
-    clock.save()
 
 
 if __name__ == "__main__":

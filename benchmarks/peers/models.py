@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig
 
-from benchmarks.versus_trl.job import Job, Result
+from benchmarks.peers.job import Job, Result
 from ftcli.commands.doctor import random_models
 from ftcli.commands.doctor.speed import forward_operations
 

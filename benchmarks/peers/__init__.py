@@ -1,0 +1,1 @@
+"""ftcli against its peers, on the same model and rows. See docs/performance.md."""
