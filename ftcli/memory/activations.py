@@ -71,6 +71,16 @@ class Activations:
         shared = min(widths // 2, 2 * self.hidden + self._setting("intermediate_size", default=4 * self.hidden))
         return widths + (widths if self.on_cpu else widths // self.size) - shared
 
+    def _attention(self, load: Load, capped: bool) -> int:
+        """Elements. A cascade keeps each query, key and value once; masked blocks keep copies, and their results."""
+        query_width = self.heads * self.head_width
+        keys = self.key_width if self.on_cpu and not capped else query_width
+        window = self._setting("sliding_window", "attention_chunk_size", default=load.depth)
+        has_dropout = any(getattr(self.model.config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
+        if capped or has_dropout or load.depth > window or self._setting("v_head_dim"):
+            return 2 * (load.queries * query_width + load.keys * keys)
+        return load.tokens * (query_width + 2 * keys)
+
     def layer(self, load: Load) -> int:
         model = self.model
         hidden = self.hidden
@@ -82,9 +92,8 @@ class Activations:
         norms = model.norm_widths // self.layers * norm_size
         casts = self.size == 2 and (not adapted or model.dora_widths)
         inputs = hidden * (5 if casts else 2) + query_width + model.dora_widths * 2 // self.layers
-        keys = self.key_width if self.on_cpu and not capped else query_width
-        attention = 2 * (load.queries * query_width + load.keys * keys)
-        elements = load.tokens * (inputs + self._mlp()) + attention * self.attention_layers // self.layers
+        attention = self._attention(load, capped) * self.attention_layers // self.layers
+        elements = load.tokens * (inputs + self._mlp()) + attention
         elements += load.tokens * self._dropout()
         return load.tokens * norms + self.size * elements + capped * 8 * self.heads * load.pairs  # no fused kernel caps
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from typing import NamedTuple, assert_never
 
+from ftcli.forward.fused_lora import MERGED_AT_MOST
 from ftcli.memory.activations import Activations
 from ftcli.memory.device import Devices
 from ftcli.memory.parameter_count import ParameterCount
@@ -12,7 +13,7 @@ from ftcli.model.precision import DTYPES
 from ftcli.recipe import optimizers
 from ftcli.recipe.models import Quantization
 from ftcli.recipe.schema import DeepSpeed, Offload, Recipe
-from ftcli.recipe.trainers import Common
+from ftcli.recipe.trainers import Common, Precision
 from ftcli.sampling.generation_batches import CACHE_BUDGETS, CACHE_SHARE
 
 # A fixed cost, and the share of the activations that the allocator wastes. Only the CPU's are measured.
@@ -89,7 +90,8 @@ def estimate(
         teachers = [other.model for other in frozen_models if "teacher" in recipe.trainer.frozen_models()]
         samplers = [Activations(one, size, on.kind == "cpu") for one in (model, *teachers)]
         free = on.capacity - weights - optimizer - fixed
-        activations = max(activations, *(_cache(recipe.trainer, one, on, loads, free) for one in samplers))
+        merged = _merged_weights(recipe, model)
+        activations = max(activations, *(merged + _cache(recipe.trainer, one, on, loads, free) for one in samplers))
     return Estimate(weights, gradients, optimizer, activations, fixed + wasted * activations)
 
 
@@ -124,6 +126,13 @@ def _activations(recipe: Recipe, model: Activations, on: Devices, loads: Sequenc
         copies //= 4
     sizes = [model.training(load, options.activation_checkpointing is True, copies) for load in loads]
     return max(*sizes, 8 * model.model.largest * (recipe.optimizer.type == "adafactor"))
+
+
+def _merged_weights(recipe: Recipe, model: ParameterCount) -> int:
+    """The copy with the adapter added in, which the sampler makes where that is exact and small."""
+    is_exact = recipe.trainer.precision == Precision.FP32 and not recipe.base_model.quantization
+    copy = 4 * model.quantisable
+    return copy if recipe.adapter and is_exact and recipe.engine.type == "ddp" and copy <= MERGED_AT_MOST else 0
 
 
 def _cache(options: Common, model: Activations, on: Devices, loads: Sequence[Load], free: float) -> float:

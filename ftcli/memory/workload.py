@@ -24,10 +24,11 @@ class Load(NamedTuple):
 
     tokens: int
     scored: int
-    queries: int  # summed over attention's blocks, each of which has its own copy of the prefix that it sees
+    queries: int  # summed over masked attention's blocks, each of which has its own copy of the prefix that it sees
     keys: int
     pairs: int
     prompt: int  # the longest
+    depth: int  # the longest sequence
     mixer_calls: Sequence[tuple[int, ...]] = ()  # the rows and length of each call of a token mixer
 
 
@@ -107,4 +108,5 @@ def loads(
                 else []
             )
             shapes = [call.tokens.shape for call in calls]
-            yield Load(batch.input_ids.size, len(batch.targets.ids), queries, keys, pairs, prompt, shapes)
+            depth = int(batch.positions.max()) + 1
+            yield Load(batch.input_ids.size, len(batch.targets.ids), queries, keys, pairs, prompt, depth, shapes)
