@@ -50,6 +50,8 @@ def run(job: Job, environments: Path | None) -> Result:
     words = [python, "-m", f"{__package__}.{tool.module}", json.dumps(asdict(replace(job, launched=time.time())))]
     with tempfile.TemporaryDirectory() as cache:  # so that ftcli tokenises each time
         settings = NO_TELEMETRY | {"FTCLI_CACHE": cache, "TRL_EXPERIMENTAL_SILENCE": "1"}
+        if tool.has_own_environment:  # the model has been fetched, and Axolotl would ask the Hub who the user is
+            settings["HF_HUB_OFFLINE"] = "1"
         done = subprocess.run(words, env=os.environ | settings, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{job.tool} ended with status {done.returncode}:\n{done.stderr[-3000:]}")

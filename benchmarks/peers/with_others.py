@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.peers.job import LEARNING_RATE, RANK, RECORDS, Clock, Job
 from benchmarks.peers.timing import time_the_trainer
@@ -94,13 +95,21 @@ def axolotl(job: Job) -> None:
     import_module("axolotl.cli.train").do_cli(_saved(job, "config.yaml", config))
 
 
+def _stored_in_fp32(job: Job) -> str:
+    """LLaMA-Factory computes in the type that the model is stored in."""
+    folder = f"{job.folder}/{job.tool}/model"
+    AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(job.model).save_pretrained(folder)
+    return folder
+
+
 def llamafactory(job: Job) -> None:
     tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
     columns = {name: name for name in _messages(job)[0]}
     source = {"file_name": _saved(job, "rows.jsonl", _messages(job)), "formatting": "sharegpt", "columns": columns}
     described = {"rows": source | {"tags": tags | {"system_tag": "system"}, "ranking": job.trainer == "dpo"}}
     arguments = _trainer_arguments(job) | {
-        "model_name_or_path": job.model,
+        "model_name_or_path": _stored_in_fp32(job) if job.precision == "fp32" else job.model,
         "stage": job.trainer,
         "do_train": True,
         "dataset": "rows",
