@@ -16,7 +16,7 @@ from ftcli.trainers.rollouts import prompt_of
 
 _STEPS, _MICRO_BATCHES = 3, 4  # how many of the heaviest are looked at
 _PASS_COST = 1 / 16  # in tokens, as a share of the least budget at which the device is kept busy
-_TOLERATED = 1.15
+_TOLERATED = 1.2
 
 
 class Load(NamedTuple):
