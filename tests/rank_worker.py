@@ -18,6 +18,7 @@ from ftcli.engines.launch import follow_launcher
 from ftcli.engines.ranks import join
 from ftcli.errors import FtcliError
 from ftcli.forward import chunks
+from ftcli.forward.decoder import Decoder
 from ftcli.forward.scorer import Path as LayoutPath
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import Verdict
@@ -50,16 +51,22 @@ def run_case(ranks, recipe, overrides, stop_after=None):
 
 
 def cramped(head):
-    """Out of memory, after the self-check: in a pass of over 45 tokens that has several rows, or in decoding four."""
+    """Out of memory, after the self-check, in a pass of over 45 tokens that has several rows."""
 
     def limited(scorer, inputs, *more):
-        tree, tokens = inputs.get("ftcli_tree"), inputs["input_ids"].numel()
-        too_large = tokens > 45 and tree.positions.max() + 8 < tokens if tree else tokens > 3
-        if scorer.path.is_proven and too_large:
+        tokens = inputs["input_ids"].numel()
+        if scorer.path.is_proven and tokens > 45 and inputs["ftcli_tree"].positions.max() + 8 < tokens:
             raise torch.OutOfMemoryError("out of memory")
         return head(scorer, inputs, *more)
 
     return limited
+
+
+def cramped_step(decoder, step=Decoder.step):
+    """Likewise in decoding four rows."""
+    if decoder.scorer.path.is_proven and len(decoder) > 3:
+        raise torch.OutOfMemoryError("out of memory")
+    return step(decoder)
 
 
 class Spies:
@@ -121,6 +128,7 @@ def main(cases):
     torch.compile = partial(traced_only, torch.compile)
     chunks.CHUNK_LOGITS, chunks.CHUNK_ROWS_AT_LEAST = 1, 3  # ranks then have different numbers of chunks
     spies, own_head = Spies(), Scorer.head
+    own_step = Decoder.step
     deepspeed._import_deepspeed()
     with join(sharded=True) as ranks:
         for case in cases:
@@ -128,7 +136,8 @@ def main(cases):
             faulthandler.dump_traceback_later(180, exit=True)  # ranks that disagree wait for each other
             deepspeed.SHARD_ABOVE = case.get("shard_above", 0)  # or nothing in a tiny model would really be sharded
             spies.begin(case)
-            Scorer.head = cramped(own_head) if case.get("cramped") and not ranks.first else own_head
+            is_cramped = case.get("cramped") and not ranks.first
+            Scorer.head, Decoder.step = (cramped(own_head), cramped_step) if is_cramped else (own_head, own_step)
             try:
                 spies.report["warnings"] = run_case(ranks, case["recipe"], case["overrides"], case.get("stop_after"))
             except Exception as error:

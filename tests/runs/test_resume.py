@@ -16,6 +16,7 @@ from filelock import FileLock
 from safetensors.torch import load_file
 from toys import save_model, tiny_model
 
+from ftcli import validate
 from ftcli.cli.progress import Display
 from ftcli.recipe.load import load_recipe
 from ftcli.recipe.optimizers import Orthogonal
@@ -159,7 +160,7 @@ def test_a_run_keeps_the_hub_commit_that_it_began_with(project, stop):
 
 def test_a_muon_run_keeps_the_default_rate_that_it_began_with(project, stop, monkeypatch):
     project.recipe["optimizer"] = {"type": "muon"}
-    assert load_recipe(project.save()).learning_rate == 6e-4
+    assert validate(project.save()).learning_rate == 6e-4
     with monkeypatch.context() as first_release:
         first_release.setattr(Orthogonal, "times_adamw_rate", 1)
         stop(2)

@@ -114,6 +114,7 @@ def test_every_trainer_takes_the_steps_that_one_micro_batch_gives(project, monke
     project.write_rows([row | {"answer": row["chosen"]} for row in JUDGED])
     project.recipe |= {"data": {"train": "rows.jsonl", "system": "xq" * 50}, "adapter": {"r": 2}}
     options = [f"trainer={trainer}", "trainer.max_steps=2", "trainer.batch_size=3", "optimizer={type: sgd}"]
+    options.append("trainer.precision=fp32")
     for name, budget in (("whole", 2000), ("run", 100)):
         project.run(
             "train",
