@@ -1,9 +1,9 @@
 """Fine-tune language models from one YAML recipe. The names here are the public API."""
 
-from ftcli.api import Chat, chat, doctor, evaluate, export, generate, init, preprocess, report, train, validate
+from ftcli.api import Chat, chat, doctor, evaluate, export, generate, init, preprocess, report, sweep, train, validate
 from ftcli.errors import FtcliError, InputError, RunError
 from ftcli.observer import Observer
-from ftcli.results import Answer, Diagnosis, Evaluation, Exported, Trained
+from ftcli.results import Answer, Diagnosis, Evaluation, Exported, Sweep, Trained
 from ftcli.version import __version__
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "InputError",
     "Observer",
     "RunError",
+    "Sweep",
     "Trained",
     "__version__",
     "chat",
@@ -26,6 +27,7 @@ __all__ = [
     "init",
     "preprocess",
     "report",
+    "sweep",
     "train",
     "validate",
 ]

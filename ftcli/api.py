@@ -10,13 +10,15 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 from ftcli.errors import InputError, RunError
 from ftcli.observer import Observer
-from ftcli.results import Answer, CheckResult, Diagnosis, Evaluation, Exported, Trained
+from ftcli.results import Answer, CheckResult, Diagnosis, Evaluation, Exported, Sweep, Trained
 
 if TYPE_CHECKING:
     from ftcli.commands.generate.answering import Answerer
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Overrides: TypeAlias = Mapping[str, Any] | Sequence[str]  # by dotted key, or as on the command line
+RecipeLike: TypeAlias = StrPath | Mapping[str, Any]  # a file, or what it would hold; rows may stand for a source's path
+Rows: TypeAlias = Any  # a path, a mapping with a path and options, a list of mappings, a DataFrame or a Dataset
 
 
 class _Logged(Observer):
@@ -38,6 +42,9 @@ def init(
     data: StrPath | None = None,
     *,
     example: str | None = None,
+    config: StrPath | None = None,
+    devices: int | None = None,
+    from_run: StrPath | None = None,
     output: StrPath | None = None,
     trainer: str | None = None,
     base_model: StrPath | None = None,
@@ -48,31 +55,42 @@ def init(
     ask: Callable[[str, dict[str, str]], str] | None = None,
     observer: Observer = _LOGGED,
 ) -> Path:
-    """Writes a recipe for `data`, or copies a shipped one. `columns` has keys of the data section, such as prompt."""
+    """Writes a recipe for `data`, converts another tool's `config`, or copies a shipped `example`.
+
+    `columns` has keys of the data section, such as prompt.
+    """
+    from ftcli.commands.init.convert.conversion import convert_config
     from ftcli.commands.init.draft import Wishes, draft
     from ftcli.commands.init.writing import copy_example
     from ftcli.recipe.flags import source_of
 
     models = (os.fspath(name) if name else None for name in (base_model, teacher))
-    wishes = Wishes(trainer, next(models), next(models), list(rewards), dict(columns or {}))
+    wishes = Wishes(trainer, next(models), next(models), list(rewards), dict(columns or {}), _path(from_run))
+    source = source_of(data, "DATA") if data else None
+    if config:
+        if example or wishes != Wishes(wishes.trainer, wishes.base_model):
+            raise InputError("--from takes only data, --base-model, --trainer and --devices.\n  Leave the rest out.")
+        return convert_config(Path(config), source, wishes, devices, _path(output), overwrite, observer)
+    if devices:
+        raise InputError("--devices is for a config's batch size.\n  Leave it out, or give --from.")
     if example and not data and wishes == Wishes():
         return copy_example(example, _path(output), overwrite)
-    if data and not example:
-        return draft(source_of(data, "DATA"), wishes, _path(output), overwrite, ask, observer)
+    if source and not example:
+        return draft(source, wishes, _path(output), overwrite, ask, observer)
     raise InputError(
-        "init takes either data or an example.\n  Give a data file with its flags, or --example NAME alone."
+        "init takes either data or an example.\n  Give a data file with its flags, --from CONFIG, or --example NAME."
     )
 
 
-def validate(recipe: StrPath, overrides: Overrides = ()) -> "Recipe":
+def validate(recipe: RecipeLike, overrides: Overrides = ()) -> "Recipe":
     """The recipe, or an InputError whose `problems` are every mistake in it."""
-    from ftcli.data.checks import checked_recipe
+    from ftcli.commands.given import recipe_of
 
-    return checked_recipe(Path(recipe), _words(overrides), machine=True, every_row=True)
+    return recipe_of(recipe, overrides, machine=True, every_row=True)
 
 
 def preprocess(
-    recipe: StrPath,
+    recipe: RecipeLike,
     overrides: Overrides = (),
     *,
     show: int | str = 3,
@@ -80,9 +98,9 @@ def preprocess(
     observer: Observer = _LOGGED,
 ) -> dict[str, Any]:
     """The dry run's facts."""
-    from ftcli.data.checks import checked_recipe
+    from ftcli.commands.given import recipe_of
 
-    checked = checked_recipe(Path(recipe), _words(overrides), machine=False)
+    checked = recipe_of(recipe, overrides, machine=False)
 
     from ftcli.build.data import prepare
     from ftcli.commands import preprocess as dry_run
@@ -96,11 +114,31 @@ def preprocess(
 
 
 def train(
-    recipe: StrPath, overrides: Overrides = (), *, overwrite: bool = False, resume_from: StrPath | None = None
+    recipe: RecipeLike, overrides: Overrides = (), *, overwrite: bool = False, resume_from: StrPath | None = None
 ) -> Trained:
     """Runs the command in a process of its own, so every GPU is used and is free afterwards. Ctrl-C saves first."""
     flags = ["--json", *["--overwrite"] * overwrite, *[f"--resume-from={resume_from}"] * bool(resume_from)]
-    command = [sys.executable, "-P", "-m", "ftcli", "train", *flags, "--", os.fspath(recipe), *_words(overrides)]
+    with _as_arguments(recipe, overrides) as arguments:
+        return _run_training([sys.executable, "-P", "-m", "ftcli", "train", *flags, "--", *arguments])
+
+
+@contextmanager
+def _as_arguments(recipe: RecipeLike, overrides: Overrides, home: StrPath | None = None) -> Iterator[list[str]]:
+    """A recipe's file and its overrides. Rows that are in memory are kept in inputs/ under the run, or under `home`."""
+    from ftcli.commands.given import needs_a_file, recipe_of, words_of
+    from ftcli.recipe.load import dump_recipe
+
+    if not needs_a_file(recipe, overrides):
+        yield [str(recipe), *words_of(overrides)]
+        return
+    inputs = Path(home or recipe_of(recipe, overrides, machine=True).output_dir or "").absolute() / "inputs"
+    with tempfile.TemporaryDirectory(prefix="ftcli-") as folder:
+        path = Path(folder, "recipe.yaml")
+        path.write_text(dump_recipe(recipe_of(recipe, overrides, machine=True, folder=inputs)), encoding="utf-8")
+        yield [str(path)]
+
+
+def _run_training(command: list[str]) -> Trained:
     with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
         assert child.stdout is not None
         try:
@@ -114,6 +152,31 @@ def train(
         failure = InputError if child.returncode == InputError.status else RunError
         raise failure(result.get("error", f"Training ended with status {child.returncode}."))
     return cast(Trained, result)
+
+
+def sweep(
+    recipe: RecipeLike,
+    varied: Mapping[str, Sequence[Any] | str] | Sequence[str],
+    *,
+    trials: int | None = None,
+    metric: str | None = None,
+    output: StrPath | None = None,
+    parallel: int | None = None,
+    observer: Observer = _LOGGED,
+) -> Sweep:
+    """Trains with each of the settings, and ranks the runs. `varied` has a list for each key, or text as 1e-5..1e-3."""
+    from ftcli.commands.given import recipe_of, sweep_words
+    from ftcli.commands.sweep import sweeping
+    from ftcli.training.stopping import StopRequest
+
+    if isinstance(recipe, Mapping):
+        output = output or sweeping.default_folder(recipe_of(recipe, (), machine=True))
+    request = sweeping.Request(trials, metric, _path(output), parallel)
+    with _as_arguments(recipe, (), output) as (path, *_):
+        result = sweeping.sweep(Path(path), sweep_words(varied), request, StopRequest(), observer)
+    if result["status"] == "stopped":
+        raise KeyboardInterrupt
+    return result
 
 
 class Chat:
@@ -160,11 +223,12 @@ def generate(
     run: StrPath,
     prompt: str | Sequence[str] | None = None,
     *,
-    data: StrPath | None = None,
+    data: Rows = None,
     output: StrPath | None = None,
     overwrite: bool = False,
     columns: Mapping[str, str] | None = None,
     answer: str | None = None,
+    choices: str | Sequence[str] | None = None,
     base: bool = False,
     system: str | None = None,
     sampling: Mapping[str, float | None] | None = None,
@@ -174,21 +238,21 @@ def generate(
     observer: Observer = _LOGGED,
 ) -> list[Answer]:
     """The answer to a prompt, to each of a list, or to every row of `data`; `each` gets the rows' as they come."""
-    if (data is None) == (prompt is None and not columns) or (data and answer) or (output and not data):
+    if (data is None) == (prompt is None and not columns) or (data is not None and answer) or (output and data is None):
         raise InputError("generate takes either one prompt or a file.\n  Give a prompt, or --data with any --output.")
 
     from ftcli.commands.generate.answering import open_answerer
     from ftcli.commands.generate.tables import check_output, flat, flat_names, write_rows
-    from ftcli.recipe.flags import source_of
+    from ftcli.commands.given import given_source
 
-    source = source_of(data, "--data") if data else None
+    source = given_source(data, "--data")
     answers = list[Answer]()
-    answerer = open_answerer(Path(run), _path(base_model), base, system, sampling or {}, seed, observer)
+    answerer = open_answerer(Path(run), _path(base_model), base, system, sampling or {}, seed, observer, choices)
     if output:
         check_output(Path(output), overwrite, answerer.model.stored.recipe, source)
     if source is None:
         prompts = [prompt] if prompt is None or isinstance(prompt, str) else list(prompt)
-        return [answerer.alone(one, columns or {}, answer) for one in prompts]
+        return answerer.each(prompts, columns or {}, answer)
 
     def kept(made: Answer) -> dict[str, Any]:
         answers.append(made)
@@ -199,7 +263,7 @@ def generate(
     rows = map(kept, answerer.rows(asked))
     if output:
         reasons = bool(answerer.model.merger.renderer.replies.reasoning_closer)
-        write_rows(Path(output), rows, flat_names(asked, answerer.model.stored.scores, reasons))
+        write_rows(Path(output), rows, flat_names(asked, answerer.model.stored.scores, reasons, bool(choices)))
     list(rows)
     return answers
 
@@ -207,32 +271,38 @@ def generate(
 def evaluate(
     run: StrPath,
     *,
-    data: StrPath | None = None,
+    against: StrPath | None = None,
+    data: Rows = None,
     limit: int | None = None,
+    metrics: Sequence[str | Mapping[str, Any]] = (),
+    choices: str | Sequence[str] | None = None,
+    turns: str | None = None,
+    general: Rows = None,
     output: StrPath | None = None,
     overwrite: bool = False,
     sampling: Mapping[str, float | None] | None = None,
     base_model: StrPath | None = None,
     observer: Observer = _LOGGED,
 ) -> Evaluation:
-    """The base and the tuned model's metrics, on `data` or the recipe's data.eval."""
+    """The tuned model's metrics beside the base model's, or another run's; on `data` or the recipe's data.eval."""
     from ftcli.commands.evaluate import evaluation
-    from ftcli.commands.evaluate.eval_set import build_eval_set
+    from ftcli.commands.evaluate.eval_set import build_eval_sets
     from ftcli.commands.generate.tables import check_output
+    from ftcli.commands.given import given_source
     from ftcli.commands.report.page import renew_page
     from ftcli.commands.trained import open_model, open_stored
-    from ftcli.recipe.flags import source_of
+    from ftcli.recipe.flags import evaluation_of
 
-    stored = open_stored(Path(run), _path(base_model), observer.warn)
-    source = source_of(data, "--data") if data else None
-    if output:
-        check_output(Path(output), overwrite, stored.recipe, source)
-    elif not os.access(stored.folder.path, os.W_OK):
+    runs = [open_stored(Path(path), _path(base_model), observer.warn) for path in filter(None, (run, against))]
+    stored = runs[0]
+    source = given_source(data, "--data")
+    options = evaluation_of(stored.recipe, metrics, choices, turns, given_source(general, "--general"))
+    for one in runs if output else ():
+        check_output(Path(output or ""), overwrite, one.recipe.model_copy(update={"evaluation": options}), source)
+    if not output and not os.access(stored.folder.path, os.W_OK):
         raise InputError(f"{stored.folder.path} cannot be written.\n  Give a file for the predictions with --output.")
-    base = open_model(stored, tuned=False)
-    tuned = open_model(stored)
-    eval_set = build_eval_set(tuned, source, limit, sampling or {}, observer)
-    summary = evaluation.evaluate(base, tuned, eval_set, _path(output), observer)
+    sets = build_eval_sets([open_model(one) for one in runs], source, limit, observer)
+    summary = evaluation.evaluate(sets, options, sampling or {}, _path(output), observer)
     renew_page(stored.folder)
     return summary
 
@@ -276,9 +346,3 @@ def doctor(
 
 def _path(path: StrPath | None) -> Path | None:
     return None if path is None else Path(path)
-
-
-def _words(overrides: Overrides) -> list[str]:
-    if not isinstance(overrides, Mapping):
-        return [overrides] if isinstance(overrides, str) else list(overrides)
-    return [f"{key}={json.dumps(value, ensure_ascii=False, default=os.fspath)}" for key, value in overrides.items()]

@@ -29,6 +29,8 @@ class Answer(TypedDict, total=False):
     generated_reasoning: str  # these three are the parts of `generated`, if it is more than an answer
     generated_answer: str | None  # None if it ended while it was reasoning
     generated_calls: str
+    generated_probability: float  # with choices: that of the label that was chosen
+    generated_probabilities: dict[str, float]  # and of every label
     stopped: bool  # by itself, and not at the length limit
     score: float  # from a reward model; for a pair, the next two instead
     chosen_score: float
@@ -52,16 +54,74 @@ class Comparison(TypedDict):
     change: Interval
 
 
+class ClassFigures(TypedDict):
+    """How well one label is told from the rest."""
+
+    label: str
+    rows: int  # whose right answer it is
+    precision: float
+    recall: float
+    f1: float
+
+
+class Confusion(TypedDict):
+    """How often one label was answered with another."""
+
+    reference: str
+    answer: str | None  # None for answers that are no label
+    rows: int
+
+
+class CalibrationBin(TypedDict):
+    """The answers whose probability is from `low` to `high`."""
+
+    low: float
+    high: float
+    rows: int
+    confidence: float  # their mean probability
+    accuracy: float
+
+
 class Evaluation(TypedDict):
     """What `evaluate` gives."""
 
     step: int
+    against: str | None  # the run that stands in the base model's place
     data: str
     rows: int
-    generated_rows: int
+    generated_rows: int  # the prompts that were answered
     sampling: dict[str, Any] | None
+    choices: list[str] | None
     metrics: dict[str, Comparison]
     predictions: str | None  # a file; raw text has none
+    classes: NotRequired[list[ClassFigures]]  # these three are of the tuned model
+    confusions: NotRequired[list[Confusion]]
+    calibration: NotRequired[list[CalibrationBin]]
+    tool_call_turns: NotRequired[int]  # the prompts whose right answer has a call
+
+
+class TrialResult(TypedDict):
+    """One run of a sweep."""
+
+    number: int
+    settings: dict[str, str]  # the value of each key that is swept
+    status: Literal["waiting", "finished", "pruned", "failed"]
+    run: str
+    error: NotRequired[str]
+    value: NotRequired[Interval]  # of the metric, once it has finished
+    from_best: NotRequired[Interval]  # its value less the best trial's, on the same rows
+    within_noise: NotRequired[bool]  # that interval holds 0
+
+
+class Sweep(TypedDict):
+    """What `sweep` gives. One that was stopped has no ranking, and so no best recipe or report."""
+
+    status: Literal["finished", "stopped"]
+    folder: str
+    metric: str
+    trials: list[TrialResult]  # the best first
+    best_recipe: NotRequired[str]
+    report: NotRequired[str]
 
 
 class Exported(TypedDict):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ftcli.build.continuing import other_templates
 from ftcli.build.tokenizer import base_and_merger, merger_for, reward_example, reward_merger
 from ftcli.data.cache import findings
 from ftcli.data.cache.order import Order
@@ -71,6 +72,8 @@ class Prepared:
     def warnings(self) -> Iterator[str]:
         yield from findings.warnings(self.train, self.eval, self.recipe.trainer.task)
         yield from self.base.warnings
+        if self.has_chats:
+            yield from other_templates(self.recipe, self.train, self.merger.renderer.template)
         if self.recipe.trainer.task == Task.REWARDED:
             lengths = self.train.column("longest")[self.train.used]
             config = self.base.text_config
@@ -89,6 +92,13 @@ class Prepared:
         for key, steps in self._counts_of_steps().items():
             if isinstance(steps, int) and steps > self.rate.total:
                 yield f"{key} is {steps} steps and the run only {self.rate.total}"
+
+    def require_mapped_columns(self) -> None:
+        """A row need not have a column that data.map names, but some row must."""
+        origins = self.origins.values()
+        found = {name for origin in origins for name in origin.store.summary.mapped}
+        for name in (name for origin in origins for name in origin.source.map or () if name not in found):
+            raise InputError(f"data.map: no row has a column {name}.\n  Correct the name.")
 
     def _counts_of_steps(self) -> dict[str, object]:
         trainer = self.recipe.trainer

@@ -8,6 +8,7 @@ from ftcli.recipe.locations import without_credentials
 from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Precision
+from ftcli.recipe.values import epochs_in
 from ftcli.runs.identity import Identity
 from ftcli.runs.provenance import fingerprints, local_model_files, token_digest
 
@@ -38,7 +39,16 @@ def _with_defaults(recipe: Recipe, prepared: Prepared, ranks: Ranks) -> Recipe:
 
     recipe = recipe.model_copy(update={"trainer": recipe.trainer.resolved()})
     recipe = recipe.updated("trainer", precision=precision, save_dtype=save_dtype)
+    intervals = {name: _in_steps(getattr(recipe.trainer, name), prepared) for name in ("eval_every", "save_every")}
+    recipe = recipe.updated("trainer", **intervals)
     return recipe.updated("optimizer", learning_rate=recipe.learning_rate, decay=decay)
+
+
+def _in_steps(interval: int | str | None, prepared: Prepared) -> int | str | None:
+    """An interval in epochs, as a number of steps. Any other stays."""
+    if not isinstance(interval, str) or (epochs := epochs_in(interval)) is None:
+        return interval
+    return max(1, round(epochs * prepared.order.steps_per_epoch)) * prepared.recipe.trainer.updates_per_batch
 
 
 def _with_revisions(recipe: Recipe, prepared: Prepared) -> Recipe:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ftcli.build.engine import build_engine
+from ftcli.build.evaluation import build_training_evaluator
 from ftcli.build.model import build_policy, build_runner
 from ftcli.build.trainer import TrainerBuilder
 from ftcli.data.packing import Batch
@@ -47,6 +48,7 @@ def build_run(
     dtype = DTYPES[options.precision]
 
     make_trainer = builder.trainer()
+    task = build_training_evaluator(builder.prepared, ranks, observer, builder.closing)
     _score_reference(builder, start, folder)
 
     model, adapter = build_policy(recipe, builder.prepared, ranks, observer)
@@ -54,7 +56,10 @@ def build_run(
     scorer = Scorer(model, ranks.device, dtype, options.has_dropout, observer.warn_from_rank)
     engine = build_engine(recipe, scorer, ranks)
     tokens = builder.prepared.merger.tokens
-    runner, verdict = build_runner(scorer, engine, engine.lockstep, recipe, tokens, ranks, observer, builder.teacher)
+    samples = bool(task and task.questions and not task.choices)
+    runner, verdict = build_runner(
+        scorer, engine, engine.lockstep, recipe, tokens, ranks, observer, builder.teacher, samples
+    )
     if builder.reference.identity.recipe.engine.compile is True and not verdict.path.compiled:  # as it was written
         raise RunError(f"engine.compile: {verdict.reasons[-1]}.\n  Set engine.compile to auto or false.")
     if options.router_balancing:
@@ -82,7 +87,8 @@ def build_run(
     writer = _build_writer(builder, state, folder, engine, adapter, loss_scale)
     stepper = Stepper(engine, runner, options.seed, loss_scale, _qk_clip(builder, runner), options.router_balancing)
     rate = replace(builder.prepared.rate, warmup=state.warmup_steps)
-    return Run(options, trainer, stepper, builder.reference, rate, writer, stop, observer)
+    task_metrics = partial(task.in_training, runner, options.keep_best) if task else None
+    return Run(options, trainer, stepper, builder.reference, rate, writer, stop, observer, task_metrics)
 
 
 def _score_reference(builder: TrainerBuilder, start: Start, folder: RunFolder) -> None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ftcli.data.encode.chat_template import arguments
+from ftcli.data.encode.chat_template import CHATML_TOOLS, arguments
 from ftcli.data.encode.chat_turns import ChatRenderer
 from ftcli.data.encode.merging import Merger
 from ftcli.data.encode.preference_pairs import PreferenceMerger, RewardMerger
@@ -73,7 +73,7 @@ def merger_for(options: Preprocessing, base: Base, task: Task, longest_sample: i
 
 def _templates(options: Preprocessing, base: Base) -> list[str]:
     """None; or the chat template, and then that for rows with tools if the tokenizer has two."""
-    choice = options.chat_template
+    choice = CHATML_TOOLS if options.chat_template == "chatml_tools" else options.chat_template
     tokenizer = base.tokenizer
     if not isinstance(choice, Path):
         chosen = choice == "auto" and tokenizer.chat_template

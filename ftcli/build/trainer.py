@@ -24,7 +24,7 @@ from ftcli.recipe.models import Lora
 from ftcli.recipe.rewards import reward_names
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Dpo, Gkd, Grpo, Kto, Reward, Samples, Sft
-from ftcli.rewards.pool import RewardInput, RewardPool, RewardScores
+from ftcli.rewards.pool import RewardInput, RewardPool, RewardScores, computed_rewards
 from ftcli.sampling.sampler import Settings
 from ftcli.trainers.base import Trainer
 from ftcli.trainers.chord import Expert
@@ -119,9 +119,8 @@ class TrainerBuilder:
 
     def reward_pool(self) -> RewardPool:
         prepared = self.prepared
-        pool = RewardPool(
-            self.recipe.trainer, prepared.rate.total, prepared.steps_per_epoch, prepared.merger.renderer.replies
-        )
+        rewards = computed_rewards(self.recipe.trainer)
+        pool = RewardPool(rewards, prepared.rate.total, prepared.steps_per_epoch, prepared.merger.renderer.replies)
         self.ranks.from_first(self.closing.enter_context(pool).load)
         return pool
 

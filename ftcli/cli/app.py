@@ -15,16 +15,18 @@ from ftcli.cli.generate import chat, generate
 from ftcli.cli.init import init
 from ftcli.cli.preprocess import preprocess
 from ftcli.cli.report import report
+from ftcli.cli.sweep import sweep
 from ftcli.cli.train import train
 from ftcli.cli.validate import schema, validate
 from ftcli.version import __version__
 
 _EXAMPLES: dict[Callable[..., None], list[str]] = {
-    init: ["tickets.csv", "tickets.xlsx --prompt Message --completion Team", "--example dpo"],
+    init: ["tickets.csv", "tickets.xlsx --prompt Message --completion Team", "--example dpo", "--from qlora.yml"],
     validate: ["tickets.yaml", "recipes/*.yaml engine.type=fsdp"],
     preprocess: ["tickets.yaml", "tickets.yaml --show tickets.csv:37"],
     train: ["tickets.yaml", "tickets.yaml optimizer.learning_rate=1e-3 output_dir=runs/fast"],
-    evaluate: ["runs/tickets", "runs/tickets --data new.csv --limit 200"],
+    evaluate: ["runs/tickets", "runs/tickets --data new.csv --limit 200", "runs/new --against runs/old"],
+    sweep: ["tickets.yaml adapter.r=8,32", "tickets.yaml optimizer.learning_rate=1e-5..1e-3 --trials 20"],
     generate: ["runs/tickets 'Where is my card?'", "runs/tickets --data new.csv -o answers.csv"],
     chat: ["runs/tickets", "runs/tickets --base --temperature 0.7"],
     export: ["runs/tickets", "runs/tickets/checkpoints/step-200 -o early --dtype bf16"],

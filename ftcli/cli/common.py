@@ -41,6 +41,10 @@ System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system messa
 Columns = Annotated[
     list[str] | None, typer.Option("--set", metavar="COLUMN=TEXT", help="A value for the recipe's templates.")
 ]
+Choices = Annotated[
+    str | None,
+    typer.Option(metavar="LABELS", help="Answer with the likeliest of these: a,b,c, or auto for the data's."),
+]
 MaxNewTokens = Annotated[int | None, typer.Option(help="The longest answer.", rich_help_panel="Sampling")]
 Temperature = Annotated[float | None, typer.Option(help="0 is greedy.", rich_help_panel="Sampling")]
 TopP = Annotated[float | None, typer.Option(help="Draw from this share of the mass.", rich_help_panel="Sampling")]

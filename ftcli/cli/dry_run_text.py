@@ -30,7 +30,7 @@ def print_report(facts: dict[str, Any], whole_rows: bool) -> None:
     splits = {name: facts[name] for name in ("train", "eval", "expert") if facts[name]}
     out.print(_table(splits))
     out.print()
-    for line in (*_sources(splits), "", *_lengths(facts["train"]), "", *_costs(facts)):
+    for line in (*_sources(splits), *_shaping(splits), "", *_lengths(facts["train"]), "", *_costs(facts)):
         say(out, line)
 
 
@@ -71,8 +71,18 @@ def _sources(splits: dict[str, Any]) -> Iterator[str]:
         facts += [f"split {source['split']}"] * bool(source["split"])
         facts += [f"cut into {source['examples']:,} windows"] * (source["examples"] > source["used"])
         facts += [f"weight {source['weight']:g}, so {source['per_epoch']:,} an epoch"] * (source["weight"] != 1)
+        facts += [f"{name} mapped in {count:,} rows" for name, count in source["mapped"].items()]
         facts += ["from the cache"] * source["cached"]
         yield f"{source['name']}: {', '.join(facts)}"
+
+
+def _shaping(splits: dict[str, Any]) -> Iterator[str]:
+    for name, split in splits.items():
+        if split["dropped"]:
+            yield f"Dropped from {name}: " + ", ".join(f"{count:,} {why}" for why, count in split["dropped"].items())
+    for kind, key in (("groups", "group_by"), ("strata", "stratify_by")):
+        if splits["train"][kind]:
+            yield f"Values of {key}: {splits['train'][kind]:,} in train, and {splits['eval'][kind]:,} in eval"
 
 
 def _lengths(train: dict[str, Any]) -> Iterator[str]:

@@ -13,11 +13,20 @@ from ftcli.cli.common import AsJson, Debug, Overwrite, guarded, out, print_json,
 from ftcli.cli.progress import display
 from ftcli.results import Evaluation, Interval
 
+_METRICS = "Such as macro_f1,bleu or file.py:function. By default, those that suit the data."
+_MOST_CLASSES = 12
+_MOST_CONFUSIONS = 5
+
 
 def evaluate(
     run: common.Run,
+    against: Annotated[Path | None, typer.Option(metavar="RUN", help="Compare with this run, not the base.")] = None,
     data: Annotated[str | None, typer.Option(metavar="FILE", help="Rows to use, in place of data.eval.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="ROWS", help="Use a fixed sample of them.")] = None,
+    metrics: Annotated[list[str] | None, typer.Option(metavar="NAMES", help=_METRICS)] = None,
+    choices: common.Choices = None,
+    turns: Annotated[str | None, typer.Option(metavar="last|all", help="Which of a chat's turns to answer.")] = None,
+    general: Annotated[str | None, typer.Option(metavar="FILE", help="General text, to measure forgetting on.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A .jsonl or .csv for the predictions.")] = None,
     max_new_tokens: common.MaxNewTokens = None,
     temperature: common.Temperature = None,
@@ -28,41 +37,78 @@ def evaluate(
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
-    """Compare the base and the tuned model, with confidence intervals."""
+    """Compare the base and the tuned model, or two runs, with confidence intervals."""
     with guarded(as_json, debug), display() as observer:
         sampling = common.sampling(max_new_tokens, temperature, top_p, top_k)
         result = api.evaluate(
             run,
+            against=against,
             data=data,
             limit=limit,
+            metrics=metrics or (),
+            choices=choices,
+            turns=turns,
+            general=general,
             output=output,
             overwrite=overwrite,
             sampling=sampling,
             base_model=base_model,
             observer=observer,
         )
-        (print_json if as_json else _print)(result)
+        if as_json:
+            print_json(result)
+        else:
+            _print(result, run)
 
 
-def _print(result: Evaluation) -> None:
+def _print(result: Evaluation, run: Path) -> None:
     out.print(
         printable(f"Step {result['step']:,}, on {result['rows']:,} rows of {result['data']}, with 95% intervals:\n")
     )
-    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
-    for name in ("", "base", "tuned", "change"):
-        table.add_column(name, overflow="fold")
+    table = plain_table("", *((result["against"], str(run)) if result["against"] else ("base", "tuned")), "change")
     for name, sides in result["metrics"].items():
-        table.add_row(Text(printable(name)), _cell(sides["base"]), _cell(sides["tuned"]), _cell(sides["change"], "+"))
+        cells = interval_cell(sides["base"]), interval_cell(sides["tuned"]), interval_cell(sides["change"], "+")
+        table.add_row(Text(printable(name)), *cells)
     out.print(table)
+    _print_labels(result)
+    if choices := result["choices"]:
+        out.print(f"\n{result['generated_rows']:,} were answered with the likeliest of {len(choices):,} labels.")
     if sampling := result["sampling"]:
         how = f"at temperature {sampling['temperature']:g}" if sampling["temperature"] else "greedily"
         out.print(f"\n{result['generated_rows']:,} were answered {how}, in up to {sampling['max_new_tokens']} tokens.")
+    if "tool_call_turns" in result:
+        out.print(f"{result['tool_call_turns']:,} of those turns should call a tool.")
     if result["predictions"]:
         out.print(printable(f"Each row is in {result['predictions']}"))
 
 
-def _cell(interval: Interval, sign: str = "") -> Text:
-    """Fewer decimals for larger values, so that a row fits 80 columns."""
+def _print_labels(result: Evaluation) -> None:
+    """The tuned model's weakest classes and commonest confusions."""
+    if classes := sorted(result.get("classes", ()), key=lambda one: (one["f1"], -one["rows"])):
+        title = f"weakest of {len(classes)} labels" if len(classes) > _MOST_CLASSES else "label"
+        table = plain_table(title, "rows", "precision", "recall", "F1")
+        for one in classes[:_MOST_CLASSES]:
+            figures = (f"{value:.3f}" for value in (one["precision"], one["recall"], one["f1"]))
+            table.add_row(Text(printable(one["label"])), f"{one['rows']:,}", *figures)
+        out.print("", table)
+    if confusions := result.get("confusions"):
+        table = plain_table("right label", "answered as", "rows")
+        for pair in confusions[:_MOST_CONFUSIONS]:
+            names = (Text(printable(name)) for name in (pair["reference"], pair["answer"] or "(no label)"))
+            table.add_row(*names, f"{pair['rows']:,}")
+        out.print("", table)
+
+
+def plain_table(*names: str) -> Table:
+    """With no lines, and little space between its columns."""
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
+    for name in names:
+        table.add_column(Text(printable(name)), overflow="fold")
+    return table
+
+
+def interval_cell(interval: Interval, sign: str = "") -> Text:
+    """A value and its interval, with fewer decimals for larger values so that a row fits 80 columns."""
     value = interval["value"]
     low = interval["low"]
     high = interval["high"]

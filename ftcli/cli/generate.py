@@ -22,6 +22,7 @@ def generate(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A .jsonl or .csv for those answers.")] = None,
     columns: common.Columns = None,
     answer: Annotated[str | None, typer.Option(metavar="TEXT", help="For a reward model: what to score.")] = None,
+    choices: common.Choices = None,
     base: common.Base = False,
     system: common.System = None,
     max_new_tokens: common.MaxNewTokens = None,
@@ -44,6 +45,7 @@ def generate(
             overwrite=overwrite,
             columns=common.columns(columns),
             answer=answer,
+            choices=choices,
             base=base,
             system=system,
             sampling=common.sampling(max_new_tokens, temperature, top_p, top_k),
@@ -58,6 +60,8 @@ def generate(
             err.print(printable(f"Wrote {len(answers):,} rows to {output}"))
         elif not data:
             print(shown(answers[0]["generated"]) if "generated" in answers[0] else f"{answers[0]['score']:.6g}")
+            if "generated_probability" in answers[0]:
+                err.print(f"(probability {answers[0]['generated_probability']:.3f})", style="dim")
 
 
 def _print_row(answer: Answer) -> None:

@@ -12,6 +12,7 @@ from ftcli.cli.common import AsJson, Debug, Overwrite, err, guarded, out, print_
 from ftcli.cli.progress import Display
 from ftcli.recipe.urls import masked
 
+_FROM = "Convert a config of Axolotl, LLaMA-Factory, TRL or Ludwig."
 _COLUMNS = "Columns: each a name, or a template such as 'Ticket: {text}'"
 
 
@@ -22,6 +23,9 @@ def _column(meaning: str) -> object:
 def init(
     data: Annotated[str | None, typer.Argument(metavar="DATA", help="A file, folder, URL or Hub data set.")] = None,
     example: Annotated[str | None, typer.Option(metavar="NAME", help="Copy a shipped recipe and its data.")] = None,
+    config: Annotated[Path | None, typer.Option("--from", metavar="FILE", help=_FROM)] = None,
+    devices: Annotated[int | None, typer.Option(min=1, metavar="N", help="With --from: how many it ran on.")] = None,
+    from_run: Annotated[Path | None, typer.Option(metavar="RUN", help="Go on from this run's model.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The recipe to write.")] = None,
     trainer: Annotated[str | None, typer.Option(metavar="NAME", help="sft, dpo, kto, reward, gkd or grpo.")] = None,
     base_model: Annotated[str | None, typer.Option(metavar="MODEL", help="A Hub id or a folder.")] = None,
@@ -39,13 +43,16 @@ def init(
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
-    """Write a first recipe for a data file."""
+    """Write a first recipe for a data file, or convert another tool's config."""
     given = {"system": system, "prompt": prompt, "completion": completion, "chosen": chosen, "rejected": rejected}
     given |= {"label": label, "messages": messages, "text": text}
     with guarded(as_json, debug):
         path = api.init(
             data,
             example=example,
+            config=config,
+            devices=devices,
+            from_run=from_run,
             output=output,
             trainer=trainer,
             base_model=base_model,

@@ -23,7 +23,7 @@ from ftcli.memory.plan import Plan, plan_memory
 from ftcli.model.precision import choose_precision
 from ftcli.recipe.data import Format, Task
 from ftcli.recipe.trainers import Precision
-from ftcli.rewards.pool import RewardPool
+from ftcli.rewards.pool import RewardPool, computed_rewards
 from ftcli.rewards.trial import try_rewards
 
 _DUMPED = re.compile(rb'\{"source": ".*", "sequences": \[\{"input_ids": .*\]\}\](, "(label|margin)": [^,]*)?\}\n')
@@ -31,6 +31,7 @@ _DUMPED = re.compile(rb'\{"source": ".*", "sequences": \[\{"input_ids": .*\]\}\]
 
 def report(prepared: Prepared, show: str) -> dict[str, Any]:
     """The counts, warnings, memory plan and shown rows of a dry run."""
+    prepared.require_mapped_columns()
     tokens = prepared.merger.tokens
     renderer = prepared.merger.renderer
     train = prepared.train
@@ -72,7 +73,8 @@ def _plan(prepared: Prepared) -> Plan:
 def _rewards(prepared: Prepared) -> tuple[dict[str, float | None], list[str]]:
     if not (options := prepared.recipe.trainer).reward_specs:
         return {}, []
-    with RewardPool(options, prepared.rate.total, prepared.steps_per_epoch, prepared.merger.renderer.replies) as pool:
+    rewards = computed_rewards(options)
+    with RewardPool(rewards, prepared.rate.total, prepared.steps_per_epoch, prepared.merger.renderer.replies) as pool:
         return try_rewards(pool, prepared.train, prepared.merger.tokens)
 
 

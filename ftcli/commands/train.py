@@ -9,17 +9,18 @@ from ftcli.build.identity import build_identity
 from ftcli.build.run import build_run
 from ftcli.build.trainer import TrainerBuilder
 from ftcli.data.cache.findings import splits_facts
-from ftcli.engines.devices import idle_gpu_warning
+from ftcli.engines.devices import choose_device, idle_gpu_warning
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError, RunError, is_out_of_memory, listing
 from ftcli.memory.advice import advice, described, memory_warnings, require_room
 from ftcli.memory.device import devices
 from ftcli.memory.heap import keep_freed_memory
 from ftcli.memory.plan import Plan, plan_memory
+from ftcli.metrics.labels import labels_of
 from ftcli.model.precision import has_bf16, tf32
 from ftcli.observer import Observer
 from ftcli.recipe.schema import Recipe
-from ftcli.runs.folder import RunFolder
+from ftcli.runs.folder import RunFolder, open_run
 from ftcli.runs.guards import check_output_dir
 from ftcli.runs.history import History
 from ftcli.runs.resume import Request, Start, choose_start, with_pinned_defaults
@@ -49,7 +50,8 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
     with folder.claimed() if ranks.first else nullcontext(), ExitStack() as closing:
         pinned = ranks.from_first(lambda: with_pinned_defaults(recipe, folder, request))
         prepared = prepare(pinned, observer)
-        identity = build_identity(recipe, prepared, ranks)
+        prepared.require_mapped_columns()
+        identity = build_identity(pinned, prepared, ranks)
         start = ranks.from_first(lambda: choose_start(identity, folder, request, observer))
         if start.finished:
             history = History(recipe.trainer, ranks.from_first(folder.metrics))
@@ -87,6 +89,14 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
             raise RunError(f"The device ran out of memory{where}.\n  {advice(plan)}") from error
 
 
+def changes_to(folder: RunFolder, recipe: Recipe, observer: Observer) -> list[str]:
+    """How the recipe and its files differ from those of the finished run in the folder."""
+    _, state = open_run(folder.path)
+    pinned = with_pinned_defaults(recipe, folder, Request())
+    identity = build_identity(pinned, prepare(pinned, observer), Ranks(choose_device(recipe.engine.device)))
+    return identity.changes_from(state.identity, finished=True)
+
+
 def _was_compiled(start: Start) -> bool | None:
     """Whether the run that is being resumed was. None for a new run."""
     earlier = RunFolder(start.checkpoint.parent.parent).state() if start.checkpoint else None
@@ -98,7 +108,7 @@ def _data_facts(prepared: Prepared, warnings: list[str]) -> dict[str, Any]:
     splits = splits_facts(prepared.train, prepared.eval, prepared.recipe.trainer.task)
     systems = {text: None for share in prepared.train.shares for text in share.origin.store.summary.systems}
     prompting = {"stop_ids": prepared.stop_ids, "has_chats": prepared.has_chats, "systems": list(systems)[:2]}
-    return {"data": splits, "warnings": warnings, **prompting}
+    return {"data": splits, "warnings": warnings, "labels": labels_of(prepared.splits), **prompting}
 
 
 def _plan(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> Plan:

@@ -19,6 +19,7 @@ from ftcli.engines.devices import choose_device, idle_gpu_warning
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError, RunError
 from ftcli.forward.scorer import Scorer
+from ftcli.metrics.questions import answer_room
 from ftcli.model.adapter import continue_lora
 from ftcli.model.base import Base
 from ftcli.model.loading import load_model
@@ -51,6 +52,10 @@ class Stored:
     _verified: set[str] = field(default_factory=set)  # keys whose files need not be hashed again
 
     @property
+    def path(self) -> Path:
+        return self.checkpoint or self.folder.path
+
+    @property
     def scores(self) -> bool:
         return self.recipe.trainer.task == Task.SCORED_PAIRS
 
@@ -67,6 +72,10 @@ class Stored:
         raw = {source["key"] for source in facts if set(source["shapes"]) == {RAW_TEXT}}
         sources = {key: data.completed(one) for key, one in data.sources("train")}
         return [one for key, one in sources.items() if key not in raw and not one.text] or list(sources.values())
+
+    def answer_room(self, cap: int | None) -> int:
+        """The tokens that a shortened prompt leaves for its answer."""
+        return answer_room(self.recipe.trainer, cap, self.state.data.get("train", {}).get("long_answer"))
 
     def completed(self, source: Source) -> Source:
         """With the column keys that it lacks: those that the recipe has for that file, or else the first source's."""
@@ -97,7 +106,7 @@ class Stored:
             return self.untuned()
         recipe = self.recipe
         model = self.folder.model.absolute()
-        if isinstance(recipe.preprocessing.chat_template, Path):
+        if recipe.preprocessing.replaces_template:
             recipe = recipe.updated("preprocessing", chat_template="auto")
         if recipe.adapter and not self.scores:
             self._require_base()
@@ -112,7 +121,7 @@ class Stored:
         self._require_base()
         if isinstance(recipe.adapter, ContinuedLora):
             self._require_same("adapter.path", recipe.adapter.path, "Put it back.")
-        if isinstance(template, Path) and (saved := self.folder.model / "chat_template.jinja").is_file():
+        if recipe.preprocessing.replaces_template and (saved := self.folder.model / "chat_template.jinja").is_file():
             return recipe.updated("preprocessing", chat_template=saved)
         if isinstance(template, Path):
             self._require_same("preprocessing.chat_template", template, "Put it back.")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ftcli.data.formats.columns import column
 from ftcli.data.formats.parse_record import RecordParser
+from ftcli.data.formats.shaping import selected
 from ftcli.data.records import DataError
 from ftcli.data.sources.files import Found, Reading
 from ftcli.data.sources.reading import find, read_all
@@ -16,6 +17,7 @@ from ftcli.recipe.data import TEMPLATES, Columns, Data, Source, Task
 from ftcli.recipe.load import load_recipe
 from ftcli.recipe.machine import check_machine
 from ftcli.recipe.schema import Recipe
+from ftcli.recipe.shaping import holds_tools
 from ftcli.recipe.template import columns
 
 ROWS_CHECKED = 100
@@ -56,7 +58,7 @@ def missing_tools(data: Data, files: dict[str, Found]) -> Iterator[Conflict]:
     """A row need not have the column that `tools` names, but some row must. `files` has the sources to look at."""
     readers: dict[str, dict[str, Source]] = {}
     for key, source in data.sources():
-        if data.completed(source).tools:
+        if (tools := data.completed(source).tools) and not holds_tools(tools):
             readers.setdefault(f"{key}.tools" if source.tools else "data.tools", {})[key] = data.completed(source)
     for key, sources in readers.items():
         if sources.keys() <= files.keys() and not any(_has_tools(sources[one], files[one]) for one in sources):
@@ -90,7 +92,8 @@ def _first_fault(source: Source, task: Task, found: Found, every_row: bool) -> D
     parser = RecordParser(source, task)
     faults = []
     try:
-        for _, record in islice(read_all(found, Reading(source, parser.wanted)), ROWS_CHECKED):
+        first = islice(selected(source, read_all(found, Reading(source, parser.wanted))), ROWS_CHECKED)
+        for record in (record for _, record, is_kept in first if is_kept):
             try:
                 parser.parse(record)
                 if not every_row:

@@ -34,6 +34,7 @@ class Kind(StrEnum):
     EXPORT = "export"
     TRACKER = "tracker"
     TOKENS = "tokens"
+    SWEEP = "sweep"
 
 
 def recognise(folder: Path) -> tuple[Kind, Checksums] | None:

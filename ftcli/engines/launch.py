@@ -19,6 +19,7 @@ from pathlib import Path
 from ftcli.errors import FtcliError, InputError, RunError
 
 RENDEZVOUS = "FTCLI_RENDEZVOUS"
+FOLLOWS = "FTCLI_FOLLOWS_STDIN"  # is set for a command that another has started, as a sweep does its trials
 _FAILURE = "failure.json"
 _STOPPED = {128 + signal.SIGINT, 128 + signal.SIGTERM, 128 + signal.SIGHUP}
 _GRACE = {True: 30.0, False: 2.0}  # seconds for the rest to leave after one has stopped, or has failed
@@ -81,13 +82,13 @@ def _verdict(statuses: list[int | None], failure: Path, requested: int | None) -
 
 
 def follow_launcher() -> None:
-    """In a rank that `launch` started: exit as soon as the launcher is gone."""
+    """In a rank that `launch` started, or a sweep's trial: exit as soon as what started it is gone."""
 
     def watch() -> None:
         os.read(0, 1)
         os._exit(1)
 
-    if RENDEZVOUS in os.environ:
+    if RENDEZVOUS in os.environ or FOLLOWS in os.environ:
         threading.Thread(target=watch, daemon=True).start()
 
 

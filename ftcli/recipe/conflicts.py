@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from ftcli.errors import closest
 from ftcli.recipe import template
-from ftcli.recipe.data import READ_BY, TEMPLATES, WAYS, Columns, Task, TrainOn
+from ftcli.recipe.data import READ_BY, TEMPLATES, WAYS, Columns, KeepPrompt, Overflow, Task, TrainOn
+from ftcli.recipe.evaluation import FAMILY_OF, BuiltIn, Evaluation, Function, metric_name
 from ftcli.recipe.models import ContinuedLora, Lora
 from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.rewards import Python
 from ftcli.recipe.schema import DeepSpeed, Device, Offload, Recipe
-from ftcli.recipe.trainers import Chord, Dpo, Gkd, Grpo, Precision
+from ftcli.recipe.trainers import Chord, Common, Dpo, Gkd, Grpo, Precision
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ def conflicts(recipe: Recipe) -> Iterator[Conflict]:
     yield from _data(recipe)
     yield from _preprocessing(recipe)
     yield from _evaluation(recipe)
+    yield from _task_metrics(recipe)
     yield from _engine(recipe)
     yield from _optimizer(recipe)
 
@@ -57,6 +60,9 @@ def _preprocessing(recipe: Recipe) -> Iterator[Conflict]:
         yield Conflict(key, f"{options.chat_template} does not exist", "Correct the path.")
     if options.chat_template == "none" and options.chat_template_args:
         yield Conflict(f"{key}_args", "has no effect without a chat template", "Remove it.")
+    if options.keep_prompt != KeepPrompt.END and options.overflow != Overflow.TRUNCATE_PROMPT:
+        fix = "Set preprocessing.overflow to truncate_prompt, or remove this key."
+        yield Conflict("preprocessing.keep_prompt", "has no prompts to shorten", fix, ("preprocessing.overflow",))
     if all(recipe.data.completed(source).text for _, source in recipe.data.sources()):
         for name in options.only_for_chats():
             yield Conflict(f"preprocessing.{name}", "has no effect on raw text", "Remove it.")
@@ -67,12 +73,45 @@ def _evaluation(recipe: Recipe) -> Iterator[Conflict]:
     if trainer.eval_every and recipe.data.eval is None:
         fix = "Add data.eval, such as 0.05, or remove this key."
         yield Conflict("trainer.eval_every", "has nothing to evaluate on", fix, ("data.eval",))
+    known = [*trainer.own_metrics, *FAMILY_OF, *recipe.evaluation.names()]
+    if trainer.keep_best not in (None, *known):
+        fix = f"Write {' or '.join(trainer.own_metrics)}, or a metric of the answers such as macro_f1."
+        fix = f"Did you mean {near}?" if (near := closest(str(trainer.keep_best), known, cutoff=0.8)) else fix
+        yield Conflict("trainer.keep_best", f"cannot be {trainer.keep_best}", fix, ("trainer.type", "evaluation"))
     if trainer.keep_best and not trainer.eval_every:
         fix = "Set trainer.eval_every, and data.eval."
         yield Conflict("trainer.keep_best", "has no evaluations to choose from", fix, ("trainer.eval_every",))
     if trainer.early_stopping and not trainer.keep_best:
         fix = "Set trainer.keep_best, such as loss."
         yield Conflict("trainer.early_stopping", "has no metric to watch", fix, ("trainer.keep_best",))
+
+
+def _task_metrics(recipe: Recipe) -> Iterator[Conflict]:
+    options = recipe.evaluation_in_training()
+    yield from metric_conflicts(options, recipe.trainer)
+    if options.metrics and recipe.data.eval is None:
+        fix = "Add data.eval, such as 0.05, or remove this key."
+        yield Conflict("evaluation.metrics", "has nothing to evaluate on", fix, ("data.eval", "trainer.keep_best"))
+    if options.limit and not options.metrics:
+        fix = "Set evaluation.metrics, or remove this key."
+        yield Conflict("evaluation.limit", "has no effect without metrics", fix, ("evaluation.metrics",))
+
+
+def metric_conflicts(options: Evaluation, trainer: Common) -> Iterator[Conflict]:
+    """Those within an evaluation section, which flags may have set."""
+    if options != Evaluation() and options.metrics != [BuiltIn(type="auto")] and trainer.task == Task.SCORED_PAIRS:
+        yield Conflict("evaluation", "is about answers, and a reward model gives none", "Remove it.", ("trainer.type",))
+    if options.choices and options.max_new_tokens:
+        yield Conflict("evaluation.max_new_tokens", "has no effect with choices", "Remove it.")
+    taken = [*trainer.own_metrics, *FAMILY_OF, "split", "step", "stopped", "label", "probability"]
+    for index, metric in enumerate(options.metrics):
+        key = f"evaluation.metrics.{index}"
+        if isinstance(metric, Function) and not metric.file.is_file():
+            yield Conflict(key, f"{metric.file} does not exist", "Correct the path.")
+        if not isinstance(metric, BuiltIn):
+            if (name := metric_name(metric)) in taken:
+                yield Conflict(key, f"is a second metric named {name}", "Keep one, or rename the function.")
+            taken.append(name)
 
 
 def _engine(recipe: Recipe) -> Iterator[Conflict]:
@@ -220,6 +259,10 @@ def _columns(section: str, columns: Columns, system: str) -> Iterator[Conflict]:
     given += [name for name in ("system", "tools") if columns.text and getattr(columns, name)]
     if len(given) > 1:
         yield Conflict(f"{section}.{given[1]}", f"cannot be used with {section}.{given[0]}", "Keep one of them.")
+    optional = {*template.columns(columns.prompt or "")} - {*template.columns(columns.fallback_prompt or "")}
+    if columns.fallback_prompt and not optional:
+        cause = "is never used: there is no prompt beside it that has more columns"
+        yield Conflict(f"{section}.fallback_prompt", cause, "Remove it, or set prompt.", (f"{section}.prompt",))
     for name in TEMPLATES:
         if (text := getattr(columns, name)) is None:
             continue

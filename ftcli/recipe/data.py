@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
 
 from ftcli.recipe.document import Scalar
+from ftcli.recipe.shaping import Conditions, Mappings, Tools
 from ftcli.recipe.urls import without_secrets
 from ftcli.recipe.values import HUB_ID, Count, PositiveCountOrShare, Section, Text, absolute, short_form
 
@@ -48,6 +49,14 @@ class Overflow(StrEnum):
     TRUNCATE_PROMPT = "truncate_prompt"
     DROP = "drop"
     ERROR = "error"
+
+
+class KeepPrompt(StrEnum):
+    """Which part of a prompt stays when it is shortened."""
+
+    START = "start"
+    END = "end"
+    BOTH = "both"
 
 
 class TrainOn(StrEnum):
@@ -87,8 +96,8 @@ def _location(value: Any) -> Any:
 
 Location = Annotated[Text, BeforeValidator(_location), Field(json_schema_extra={"format": "path"})]
 # Ways to say where a row's text is. Keys of different ways do not go together.
-WAYS = (("prompt", "completion"), ("messages",), ("text",))
-TEMPLATES = ("system", "prompt", "completion", "text", "chosen", "rejected")
+WAYS = (("prompt", "fallback_prompt", "completion"), ("messages",), ("text",))
+TEMPLATES = ("system", "prompt", "fallback_prompt", "completion", "text", "chosen", "rejected")
 # The column keys that only some tasks read.
 READ_BY = {
     "text": {Task.ANSWERS},
@@ -107,12 +116,14 @@ class Columns(Section):
     """A template for the system message."""
     prompt: Text | None = None
     """A template for the user's message, such as "{text}"; null looks for a known column."""
+    fallback_prompt: Text | None = None
+    """A template in place of prompt, for rows in which a column that only prompt uses is blank."""
     completion: Text | None = None
     """A template for the answer to train on, or for grpo the right answer; null looks for a known column."""
     messages: Text | None = None
     """The column that holds a list of messages; null looks for messages or conversations."""
-    tools: Text | None = None
-    """The column that holds the tool definitions; null looks for tools or functions."""
+    tools: Tools | None = None
+    """The column with each row's tool definitions, or a .json file for all rows; null looks for tools or functions."""
     text: Text | None = None
     """A template for raw text, all of which is trained, with no chat template."""
     chosen: Text | None = None
@@ -123,6 +134,8 @@ class Columns(Section):
     """For kto: the column that says whether the answer is good; null looks for label or kto_tag."""
     margin: Text | None = None
     """For reward: the column with the least lead that the chosen answer should have; null looks for margin."""
+    map: Mappings | None = None
+    """New text for columns' values, as in {label: {1: billing}}; or for a column, a file with the two side by side."""
 
 
 class _Where(Section):
@@ -146,8 +159,10 @@ class _Where(Section):
     """For a Hub data set or a folder: the split; null is train, or under data.eval validation or else test."""
     revision: Text | None = None
     """For a Hub data set: a branch, tag or commit."""
+    where: Conditions | None = None
+    """Use only rows with these values, as in {reward: 1, language: [en, de], score: {min: 4}, tag: {not: spam}}."""
     limit: Count | None = None
-    """Use at most this many rows, sampled from the whole source; the sample is the same in every run."""
+    """Use at most this many rows, sampled from all that where keeps; the sample is the same in every run."""
     weight: Annotated[float, Field(gt=0, le=1000)] = 1
     """How many times an epoch visits each row: 2 repeats them, and 0.5 takes half, another half each epoch."""
 
@@ -186,6 +201,12 @@ class HeldOut(Section):
     """The rows of data.train to evaluate on instead: a count, or a share below 1."""
     limit: Count | None = None
     """Hold out at most this many rows."""
+    group_by: Text | None = None
+    """A column, such as task_id. Rows with the same value in it stay on one side."""
+    stratify_by: Text | None = None
+    """A column, such as label. Each of its values gets its share of the held-out rows."""
+    draw_from: Literal["all", "kept"] = "all"
+    """all draws from every row; kept is the first release's draw, which the length limit and the templates move."""
 
 
 def _kind(value: Any) -> str:
@@ -213,6 +234,8 @@ class Data(Columns, _Sources):
 
     shuffle: bool = True
     """Visit the rows in a new order each epoch."""
+    deduplicate: bool = False
+    """Drop each training row whose tokens are those of an earlier one."""
     on_error: Literal["stop", "skip"] = "stop"
     """What a bad row does: stop lists the first few, and skip drops and counts them."""
 
@@ -240,6 +263,7 @@ class Data(Columns, _Sources):
         ways = [way for way in WAYS if own.intersection(way)]
         closed = own | {name for way in WAYS for name in way if ways and way not in ways}
         closed |= {"system", "tools"} if source.text else set()
+        closed |= {"fallback_prompt"} if source.prompt else set()
         return [name for name in Columns.model_fields if getattr(self, name) and name not in closed]
 
     def completed(self, source: Source) -> Source:
@@ -247,10 +271,10 @@ class Data(Columns, _Sources):
 
 
 def _template_file(value: Any) -> Any:
-    if value in ("auto", "none"):
+    if value in ("auto", "none", "chatml_tools"):
         return str(value)
     if not str(value).endswith((".jinja", ".jinja2", ".j2")):
-        raise ValueError("is not a template. Write auto, none, or the path of a .jinja file.")
+        raise ValueError("is not a template. Write auto, none, chatml_tools, or the path of a .jinja file.")
     return Path(absolute(value))
 
 
@@ -274,8 +298,10 @@ class Preprocessing(Section):
     """The most tokens in prompt, answer and stop token together; null is the model's context."""
     overflow: Overflow = Overflow.TRUNCATE
     """What happens to a longer row: cut its end, shorten its prompt, drop it, or stop."""
-    chat_template: Annotated[Literal["auto", "none"] | Path, BeforeValidator(_template_file)] = "auto"
-    """auto is the tokenizer's template, if it has one; none joins prompt and answer as they are; or a .jinja file."""
+    keep_prompt: KeepPrompt = KeepPrompt.END
+    """With truncate_prompt: keep the prompt's start, its end, or both and not its middle."""
+    chat_template: Annotated[Literal["auto", "none", "chatml_tools"] | Path, BeforeValidator(_template_file)] = "auto"
+    """auto is the tokenizer's; none joins prompt and answer; chatml_tools is ChatML with tools; or a .jinja file."""
     chat_template_args: Annotated[dict[str, Any], BeforeValidator(_typed)] = Field(default_factory=dict)
     """Variables for the chat template, such as enable_thinking: false."""
     train_on: TrainOn = TrainOn.ANSWERS
@@ -285,11 +311,16 @@ class Preprocessing(Section):
     new_special_tokens: list[Text] = Field(default_factory=list)
     """Tokens to add to the tokenizer. Their embedding rows are trained and saved, with an adapter too."""
 
+    @property
+    def replaces_template(self) -> bool:
+        """Whether the chat template is another than the tokenizer's own."""
+        return self.chat_template not in ("auto", "none")
+
     def only_for_chats(self) -> list[str]:
         """The keys that are set to something which raw text has no use for."""
         given = {
             "overflow": self.overflow == Overflow.TRUNCATE_PROMPT,
-            "chat_template": isinstance(self.chat_template, Path),
+            "chat_template": self.replaces_template,
             "chat_template_args": bool(self.chat_template_args),
             "train_on": self.train_on == TrainOn.LAST_ANSWER,
         }

@@ -24,6 +24,8 @@ _THEIR_NAMES = {
     "data.system": "system_prompt default_system",
     "data.messages": "field_messages",
     "data.prompt": "field_instruction instruction input",
+    "data.fallback_prompt": "no_input_format",
+    "data.deduplicate": "dataset_exact_deduplication",
     "data.completion": "field_output response answer output",
     "data.text": "dataset_text_field",
     "data.train.config": "dataset_config subset",
@@ -64,8 +66,8 @@ _THEIR_NAMES = {
     "trainer.activation_checkpointing": "gradient_checkpointing use_gradient_checkpointing",
     "trainer.precision": "bf16 fp16 dtype torch_dtype mixed_precision",
     "trainer.seed": "random_state data_seed",
-    "trainer.eval_every": "eval_steps eval_strategy evaluation_strategy evals_per_epoch eval_interval",
-    "trainer.save_every": "save_steps save_strategy saves_per_epoch save_interval",
+    "trainer.eval_every": "eval_steps eval_strategy evaluation_strategy eval_interval",
+    "trainer.save_every": "save_steps save_strategy save_interval",
     "trainer.keep_checkpoints": "save_total_limit",
     "trainer.keep_best": "metric_for_best_model load_best_model_at_end",
     "trainer.early_stopping": "early_stopping_patience early_stop_interval",
@@ -98,9 +100,21 @@ _NO_EQUIVALENT = {
     "Remove it: the same command resumes, and --resume-from chooses a checkpoint.": "resume_from_checkpoint "
     "auto_resume_from_checkpoints",
     "List them in trackers, as in trackers: [wandb].": "report_to use_wandb use_tensorboard use_mlflow",
-    "Remove it: every step is logged, in metrics.jsonl.": "logging_steps",
+    "Remove it: every step is logged, in metrics.jsonl.": "logging_steps plot_loss",
+    "Set trainer.eval_every in epochs: for four in each, write 0.25 epochs.": "evals_per_epoch",
+    "Set trainer.save_every in epochs: for two in each, write 0.5 epochs.": "saves_per_epoch checkpoints_per_epoch",
+    'Name the column in data.prompt, as in "{question}".': "input_features",
+    'Name the column in data.completion, as in "{answer}".': "output_features",
+    "Remove it, and pass --overwrite to train.": "overwrite_output_dir",
+    "Remove it: the command says what to do, as in ftcli train.": "do_train do_eval do_predict",
 }
 ADVICE = {theirs: advice for advice, names in _NO_EQUIVALENT.items() for theirs in names.split()}
+
+# For keys that ftcli has too, with another meaning or in another section.
+SPECIAL_TOKENS = (
+    "List new tokens in preprocessing.new_special_tokens. No pad token is needed, and the stop token is found."
+)
+DATA_TYPE = "Remove it: the data format is found from the columns. For others, set data.prompt and data.completion."
 
 ADAPTER_TYPES = {
     "dora": "Write lora, and set adapter.dora to true.",

@@ -12,6 +12,8 @@ from ftcli.recipe.schema import Recipe
 Node = dict[str, Any]
 _BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "maximum": "at most", "exclusiveMaximum": "below"}
 _KINDS = {"integer": "a whole number", "number": "a number", "string": "text", "boolean": "true or false"}
+_PATTERNS = {"B$": "a size such as 24GB or 80GiB", "epochs?$": "epochs such as 0.5 epochs"}  # by their ends
+_DURATION = "a duration such as 90s, 15min or 2h"
 _BY_TYPE = ("loss", "beta", "sft_weight", "momentum")  # each trainer or optimizer says what it means by these
 _HEAD = """# Recipe keys
 
@@ -81,7 +83,7 @@ def types_with(key: Key, word: str | None = None) -> list[str]:
     """The values of the section's `type` under which it has `key`, and under which `key` accepts `word`."""
     members = [form["properties"] for form in forms(key[:-1]) if {"type", key[-1]} <= form.get("properties", {}).keys()]
     accepting = [m for m in members if word is None or any(word in _words(f) for f in _alternatives(m[key[-1]]))]
-    return [member["type"]["const"] for member in accepting]
+    return [word for member in accepting for word in _words(member["type"])]
 
 
 def _words(form: Node) -> list[str]:
@@ -106,9 +108,7 @@ def _describe(form: Node) -> str:
     if form.get("maxLength") == 1:
         return "one character"
     if "pattern" in form:
-        return (
-            "a size such as 24GB or 80GiB" if form["pattern"].endswith("B$") else "a duration such as 90s, 15min or 2h"
-        )
+        return next((words for end, words in _PATTERNS.items() if form["pattern"].endswith(end)), _DURATION)
     bounds = " and ".join(f"{word} {form[name]}" for name, word in _BOUNDS.items() if name in form)
     kind = "a path" if form.get("format") == "path" else _KINDS.get(form["type"], "null")
     return f"{kind} ({bounds})" if bounds else kind
@@ -122,13 +122,13 @@ def reference() -> str:
 def _keys() -> Iterator[Key]:
     for key in keys.all_keys():
         yield key
-        if key == ("trainer", "rewards"):
+        if key in (("trainer", "rewards"), ("evaluation", "metrics")):
             yield from keys.all_keys((*key, "0"))
 
 
 def _repeats(key: Key) -> bool:
     """A source's keys are listed once, under data.train, and its column keys under data; a model's likewise."""
-    if key[-2:-1] in (("reference",), ("teacher",), ("expert",)):
+    if key[-2:-1] in (("reference",), ("teacher",), ("expert",)) or key[-3:-1] == ("0", "data"):
         return True
     if key[0] != "data" or len(key) != 3:
         return False

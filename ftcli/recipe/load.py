@@ -18,6 +18,7 @@ from ftcli.recipe.document import Document, Key, Problem, RecipeError, parse, re
 from ftcli.recipe.explain import Mistake, explain
 from ftcli.recipe.rewards import reward_in_full
 from ftcli.recipe.schema import Recipe
+from ftcli.recipe.shaping import KEYED_BY_COLUMN
 from ftcli.recipe.urls import without_secrets
 from ftcli.recipe.values import long_form
 
@@ -26,6 +27,7 @@ Check = Callable[[Recipe], Iterable[Conflict]]
 # Stand-ins for required keys, so that a mistake in one does not hide the mistakes elsewhere.
 _STAND_INS: dict[Key, Any] = dict.fromkeys([("base_model",), ("data", "train"), ("trainer", "teacher")], "stand-in")
 _STAND_INS["trainer", "rewards"] = ("json",)
+_TYPED_LISTS = [("trainer", "rewards"), ("evaluation", "metrics")]  # json is an item of either
 
 
 def load_recipe(
@@ -65,11 +67,15 @@ def flattened(recipe: Recipe) -> dict[str, Any]:
     def walk(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, list) and any(isinstance(item, dict) for item in value):
             value = dict(enumerate(value))
-        if isinstance(value, dict):
+        if isinstance(value, dict) and not key.endswith(tuple(f".{name}" for name in KEYED_BY_COLUMN)):
             for name, inner in value.items():
                 yield from walk(f"{key}.{name}", inner)
         else:
-            is_url = key.startswith((".data.", ".trainer.")) and key.endswith(".path") and "://" in value
+            is_url = (
+                key.startswith((".data.", ".trainer.", ".evaluation."))
+                and key.endswith((".path", ".url"))
+                and "://" in value
+            )
             yield key[1:], without_secrets(value) if is_url else value
 
     return dict(walk("", recipe.model_dump(mode="json")))
@@ -93,6 +99,7 @@ def _apply(override: str, document: Document) -> None:
         fix = "Write key=value, as in optimizer.learning_rate=1e-4."
         raise RecipeError(Problem((), f"{override} is not an override", fix, COMMAND_LINE))
     structured = any(form["type"] in ("object", "array") for form in keys.forms(key))
+    structured |= any(section in KEYED_BY_COLUMN for section in key[:-1])
     value = scalar(text, Path.cwd())
     places = [key]
     if text in ("null", "~") or text.startswith(('"', "'")) or (structured and text.startswith(("[", "{"))):
@@ -132,8 +139,8 @@ def _section(data: Any, key: Key) -> Any:
         slot = _slot(data, name)
         value = data[int(slot)] if isinstance(data, list) else data.get(slot)
         value = value if value or (value == [] and _is_plain_list(key[: index + 1])) else {}
-        value = reward_in_full(value) if "rewards" in key[:index] else long_form(name, value)
-        is_list = name in ("train", "eval", "rewards") or _is_plain_list(key[: index + 1])
+        value = reward_in_full(value) if key[:index] in _TYPED_LISTS else long_form(name, value)
+        is_list = name in ("train", "eval", "rewards", "metrics") or _is_plain_list(key[: index + 1])
         if not isinstance(value, dict) and not (isinstance(value, list) and is_list):
             value = {"type": value} if "type" in keys.fields((name,)) else {}
         data[slot] = value
@@ -165,11 +172,11 @@ def _validate(data: dict[str, Any]) -> tuple[Recipe | None, list[Mistake]]:
 
 def _take_out(data: dict[str, Any], mistake: Mistake, missing: bool) -> None:
     key = mistake.key[:-1] if missing and mistake.key not in _STAND_INS and mistake.key[1:] else mistake.key
-    key = key[:3] if key[:2] == ("trainer", "rewards") and not mistake.meant_value else key
+    key = key[:3] if key[:2] in _TYPED_LISTS and not mistake.meant_value else key
     key = key[:-1] if key[-1] == "hold_out" else key  # without it, the section would be taken for a file
     section = _section(data, key[:-1])
     if isinstance(section, list):  # the later items keep their numbers
-        section[int(key[-1])] = "json" if "rewards" in key else "stand-in"
+        section[int(key[-1])] = "json" if key[:2] in _TYPED_LISTS else "stand-in"
         return
     section.pop(key[-1], None)
     if stand_in := _STAND_INS.get(key) or mistake.meant_value:

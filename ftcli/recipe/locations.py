@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ftcli.recipe.schema import Recipe
+from ftcli.recipe.shaping import KEYED_BY_COLUMN
 from ftcli.recipe.urls import masked
 
-_KEYS = ("path", "name", "chat_template", "function")
+_KEYS = ("path", "name", "chat_template", "function", "url")
 
 
 def without_credentials(recipe: Recipe) -> Recipe:
@@ -37,7 +38,7 @@ def relocated(recipe: Recipe, run: Path) -> Recipe:
 
 def _with_places(recipe: Recipe, change: Callable[[str], str]) -> Recipe:
     def walk(value: Any, key: str = "") -> Any:
-        if isinstance(value, dict) and key != "chat_template_args":
+        if isinstance(value, dict) and key not in ("chat_template_args", *KEYED_BY_COLUMN):
             return {name: walk(inner, name) for name, inner in value.items()}
         if isinstance(value, list):
             return [walk(item) for item in value]

@@ -23,6 +23,7 @@ def _function(value: Any) -> Any:
     return absolute(value)
 
 
+FunctionName = Annotated[Text, BeforeValidator(_function)]
 Pattern = Annotated[Text, AfterValidator(_compiles)]
 
 
@@ -84,7 +85,7 @@ class Python(_Computed):
 
     type: Literal["python"]
     """The kind of reward."""
-    function: Annotated[Text, BeforeValidator(_function)]
+    function: FunctionName
     """For python: file.py:function."""
     messages: bool | None = None
     """For python: whether it gets lists of messages, or text; null is as the rows have their prompts."""
@@ -98,7 +99,7 @@ class Model(BaseModel, _Reward):
 
 
 def reward_in_full(value: Any) -> Any:
-    """A reward that is written as one word, as the mapping that it stands for."""
+    """A reward or a metric that is written as one word, as the mapping that it stands for."""
     if not isinstance(value, str):
         return value
     return {"type": "python", "function": value} if ".py" in value else {"type": value}

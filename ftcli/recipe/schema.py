@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ftcli.recipe.data import Data, Preprocessing, Source
+from ftcli.recipe.evaluation import Evaluation, Function, GeneralLoss
 from ftcli.recipe.models import Adapter, BaseModel, ContinuedLora, NamedModel
 from ftcli.recipe.optimizers import AdamW, Optimizer
 from ftcli.recipe.rewards import Python
@@ -98,6 +99,8 @@ class Recipe(Section):
     """How a conversation becomes tokens."""
     trainer: Trainer = Field(default_factory=Sft)
     """The training method and the length of the run."""
+    evaluation: Evaluation = Field(default_factory=Evaluation)
+    """How the model's answers are scored: during training, and by default in ftcli evaluate."""
     optimizer: Optimizer = Field(default_factory=AdamW)
     """The update rule and the learning rate."""
     engine: Engine = Field(default_factory=Ddp)
@@ -129,8 +132,17 @@ class Recipe(Section):
         return self.data.model_copy(update={"train": chord.expert or self.data.train, "eval": None})
 
     def all_sources(self) -> list[Source]:
-        """For training, for evaluation, and CHORD's."""
-        return [source for data in filter(None, (self.data, self.expert_data())) for _, source in data.sources()]
+        """For training, for evaluation, CHORD's, and any general text."""
+        own = [source for data in filter(None, (self.data, self.expert_data())) for _, source in data.sources()]
+        return own + [metric.data for metric in self.evaluation.metrics if isinstance(metric, GeneralLoss)]
+
+    def evaluation_in_training(self) -> Evaluation:
+        """With the metric that trainer.keep_best names."""
+        return self.evaluation.having(self.trainer.keep_best)
+
+    def metric_files(self) -> list[Path]:
+        """The file of each metric that is a function."""
+        return [metric.file for metric in self.evaluation.metrics if isinstance(metric, Function)]
 
     def reward_files(self) -> dict[int, Path]:
         """The file of each reward that is a function, by its place in trainer.rewards."""

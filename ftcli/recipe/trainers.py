@@ -13,21 +13,13 @@ from pydantic import Field
 from ftcli.recipe.data import Source, Task
 from ftcli.recipe.models import BaseModel, NamedModel
 from ftcli.recipe.rewards import Model, WrittenReward
-from ftcli.recipe.values import Count, Duration, Section, default_type, short_form
+from ftcli.recipe.values import Count, Duration, Epochs, Section, Text, default_type, short_form
 
 
 class SftLoss(StrEnum):
     """The losses of sft."""
 
     CROSS_ENTROPY = "next_token_softmax_cross_entropy"
-
-
-class SftMetric(StrEnum):
-    """What sft's best step can be chosen by."""
-
-    LOSS = "loss"
-    PERPLEXITY = "perplexity"
-    TOKEN_ACCURACY = "token_accuracy"
 
 
 class DpoLoss(StrEnum):
@@ -55,25 +47,10 @@ class RewardLoss(StrEnum):
     BRADLEY_TERRY = "bradley_terry"
 
 
-class PreferenceMetric(StrEnum):
-    """What the best step of dpo, kto or a reward model can be chosen by."""
-
-    LOSS = "loss"
-    ACCURACY = "accuracy"
-    MARGIN = "margin"
-
-
 class GkdLoss(StrEnum):
     """The losses of gkd."""
 
     JSD = "generalised_jsd"
-
-
-class GkdMetric(StrEnum):
-    """What gkd's best step can be chosen by."""
-
-    LOSS = "loss"
-    DIVERGENCE = "divergence"
 
 
 class GrpoLoss(StrEnum):
@@ -82,12 +59,6 @@ class GrpoLoss(StrEnum):
     GRPO = "grpo"
     DAPO = "dapo"
     DR_GRPO = "dr_grpo"
-
-
-class GrpoMetric(StrEnum):
-    """What grpo's best step can be chosen by."""
-
-    REWARD = "reward"
 
 
 class Scaling(StrEnum):
@@ -154,6 +125,7 @@ class Common(Section):
     """The keys that every trainer has, and what a trainer may declare."""
 
     learning_rates: ClassVar[tuple[float, float]] = (2e-4, 1e-5)  # the default with an adapter, and without
+    own_metrics: ClassVar[tuple[str, ...]] = ("loss",)  # of its evaluations, which keep_best may name
     has_dropout: ClassVar[bool] = False
     logit_copies: ClassVar[int] = 4  # how many tensors the size of a chunk's logits the loss holds at once
     keeps_reference: ClassVar[bool] = False  # in memory; else the reference scores the data once, before training
@@ -178,12 +150,14 @@ class Common(Section):
     """The saved weights' type; auto is fp32 for adapters and fp32 runs, else that of the base checkpoint."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Seeds the row order, the adapter's first weights and dropout."""
-    eval_every: Count | None = None
-    """Steps between evaluations. Evaluation also runs before the first step and after the last."""
-    save_every: Count | Duration | None = "15min"
-    """Steps, or time, between checkpoints; null saves one only when the run is stopped."""
+    eval_every: Count | Epochs | None = None
+    """Steps, or epochs, between evaluations. Evaluation also runs before the first step and after the last."""
+    save_every: Count | Epochs | Duration | None = "15min"
+    """Steps, epochs or time between checkpoints; null saves one only when the run is stopped."""
     keep_checkpoints: Count = 2
     """How many of the latest checkpoints to keep."""
+    keep_best: Text | None = None
+    """Save the step that is best by this metric as the model: the trainer's own, such as loss, or one like macro_f1."""
     early_stopping: Count | None = None
     """Finish after this many evaluations in a row that do not beat the best. Needs keep_best."""
 
@@ -244,18 +218,16 @@ class Sft(Common):
     """Supervised fine-tuning."""
 
     has_dropout = True
+    own_metrics = ("loss", "perplexity", "token_accuracy")
 
     type: Literal["sft"] = "sft"
     """The training method."""
     loss: SftLoss = SftLoss.CROSS_ENTROPY
     """For sft: the loss, averaged over the step's trained tokens."""
-    keep_best: SftMetric | None = None
-    """Also keep the checkpoint that is best by this evaluation metric, and save it as the model."""
 
 
 class _Preference(Common):
-    keep_best: PreferenceMetric | None = None
-    """Also keep the checkpoint that is best by this evaluation metric, and save it as the model."""
+    own_metrics = ("loss", "accuracy", "margin")
 
     @property
     def task(self) -> Task:
@@ -353,6 +325,7 @@ class Gkd(Samples):
     """Generalised knowledge distillation from a teacher."""
 
     logit_copies = 10
+    own_metrics = ("loss", "divergence")
 
     type: Literal["gkd"]
     """The training method."""
@@ -370,8 +343,6 @@ class Gkd(Samples):
     """For gkd: on the other steps, use the teacher's samples and not the data's answers."""
     sft_weight: Weight = 0
     """For gkd: the weight of cross-entropy, on the steps that the student does not sample."""
-    keep_best: GkdMetric | None = None
-    """Also keep the checkpoint that is best by this evaluation metric, and save it as the model."""
 
     @property
     def task(self) -> Task:
@@ -390,6 +361,7 @@ class Grpo(Samples):
 
     learning_rates = (1e-5, 1e-6)
     keeps_reference = True
+    own_metrics = ("reward",)
 
     type: Literal["grpo"]
     """The training method."""
@@ -417,8 +389,6 @@ class Grpo(Samples):
     """For grpo: do not train on a sample that reached the length limit without stopping."""
     chord: Chord | None = None
     """For grpo: mix in cross-entropy on expert answers (CHORD)."""
-    keep_best: GrpoMetric | None = None
-    """Also keep the checkpoint that is best by this evaluation metric, and save it as the model."""
 
     @property
     def task(self) -> Task:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DURATION = r"(\d+(?:\.\d+)?) ?(s|m|min|h)"
+_EPOCHS = r"(0*[1-9]\d*(?:\.\d+)?|0?\.\d*[1-9]\d*) ?epochs?"
 _SIZE = r"(0*[1-9]\d*(?:\.\d+)?|0\.\d*[1-9]\d*) ?([MGT])(i?)B"
 
 
@@ -89,6 +90,11 @@ def seconds(duration: str) -> float:
     return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0]]
 
 
+def epochs_in(interval: str) -> float | None:
+    """Of an interval such as 0.5 epochs; None for a duration."""
+    return float(match[1]) if (match := re.fullmatch(_EPOCHS, interval)) else None
+
+
 def size_in_bytes(size: str) -> int:
     """Of a size such as 24GB."""
     match = re.fullmatch(_SIZE, size)
@@ -108,6 +114,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 CountOrShare = Annotated[Annotated[int, Field(ge=0)] | Fraction, BeforeValidator(_count_or_share)]
 PositiveCountOrShare = Annotated[Count | Annotated[float, Field(gt=0, lt=1)], BeforeValidator(_count_or_share)]
 Duration = Annotated[str, Field(pattern=rf"^{_DURATION}$")]
+Epochs = Annotated[str, Field(pattern=rf"^{_EPOCHS}$")]
 Size = Annotated[str, Field(pattern=rf"^{_SIZE}$")]
 AbsolutePath = Annotated[Path, BeforeValidator(_path)]
 ModelName = Annotated[Text, BeforeValidator(_folder_or_hub_id)]

@@ -15,7 +15,7 @@ from ftcli.data.encode.replies import Reply, ReplyFormat
 from ftcli.errors import FtcliError, InputError, RunError
 from ftcli.recipe.rewards import Model, reward_names
 from ftcli.recipe.trainers import Common
-from ftcli.rewards.functions import Attempt
+from ftcli.rewards.functions import Attempt, Options
 
 _LARGEST = 1e15  # of a reward, whose square must fit in fp32
 
@@ -40,18 +40,25 @@ class RewardScores(NamedTuple):
     logged: dict[str, float]  # what the user's functions asked to have logged
 
 
+def computed_rewards(options: Common) -> dict[str, Options]:
+    """The options of each of a trainer's rewards that is not a model, by name."""
+    named = zip(reward_names(options.reward_specs), options.reward_specs, strict=True)
+    longest = {"max_new_tokens": options.longest_sample}
+    return {name: one.model_dump(mode="json") | longest for name, one in named if not isinstance(one, Model)}
+
+
 class RewardPool:
     """Runs the rewards in a worker process, so that one that hangs or crashes can be named and ended."""
 
-    def __init__(self, options: Common, steps: int, steps_per_epoch: int, replies: ReplyFormat) -> None:
-        named = zip(reward_names(options.reward_specs), options.reward_specs, strict=True)
-        longest = {"max_new_tokens": options.longest_sample}
-        self.rewards: dict[str, dict[str, Any]] = {
-            name: one.model_dump(mode="json") | longest for name, one in named if not isinstance(one, Model)
-        }
+    def __init__(
+        self, rewards: dict[str, Options], steps: int, steps_per_epoch: int, replies: ReplyFormat, noun: str = "reward"
+    ) -> None:
+        """`rewards` has each one's options, by name. `noun` is what messages call them: metrics are run here too."""
+        self.rewards = rewards
         self.steps = steps
         self.steps_per_epoch = steps_per_epoch
         self.replies = replies
+        self.noun = noun
         self._worker: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> "RewardPool":
@@ -73,11 +80,11 @@ class RewardPool:
             arguments = self._arguments(entries, step, options["messages"]) if options["type"] == "python" else {}
             values, logged = self._ask(name, attempts, arguments, failure)
             if len(values) != len(entries):
-                cause = f"The reward {name} returned {len(values)} values for {len(entries)} completions."
+                cause = f"The {self.noun} {name} returned {len(values)} values for {len(entries)} completions."
                 raise failure(f"{cause}\n  Return one for each, or None where it does not apply.")
             for entry, value in zip(entries, values, strict=True):
                 if value is not None and not abs(value) <= _LARGEST:
-                    cause = f"The reward {name} returned {value} for {entry.source}, on {entry.text[:60]!r}."
+                    cause = f"The {self.noun} {name} returned {value} for {entry.source}, on {entry.text[:60]!r}."
                     raise failure(f"{cause}\n  Return a finite number up to {_LARGEST:g}, or None if none applies.")
             scores.values[name] = values
             scores.logged.update({f"{name}/{key}": value for key, value in logged.items() if math.isfinite(value)})
@@ -115,12 +122,13 @@ class RewardPool:
             pickle.dump((options, attempts, arguments), requests)
             requests.flush()
             if not select.select([replies], [], [], options["timeout"] if attempts else 600)[0]:
-                cause = f"The reward {name} gave no answer within its timeout of {options['timeout']:g} seconds."
-                raise failure(f"{cause}\n  Look for what it hangs on, or raise timeout in its item of trainer.rewards.")
+                cause = f"The {self.noun} {name} gave no answer within its timeout of {options['timeout']:g} seconds."
+                raise failure(f"{cause}\n  Look for what it hangs on, or raise its timeout.")
             reply = pickle.load(replies)
         except (EOFError, BrokenPipeError) as error:
-            cause = f"The reward {name} ended its process, with status {self._worker.wait()}."
+            cause = f"The {self.noun} {name} ended its process, with status {self._worker.wait()}."
             raise failure(f"{cause}\n  Correct the function.") from error
         if isinstance(reply, str):
-            raise failure(f"The reward {name} {reply}\n  Correct it; `ftcli preprocess` tries it on the rows' answers.")
+            trial = "; `ftcli preprocess` tries it on the rows' answers" * (self.noun == "reward")
+            raise failure(f"The {self.noun} {name} {reply}\n  Correct it{trial}.")
         return reply

@@ -33,7 +33,10 @@ def model_card(recipe: Recipe, exporter: Exporter, history: History, step: int) 
     if exporter.base.scalar:
         text = "`tokenizer.apply_chat_template(messages)`" if exporter.template else "prompt + answer + `eos_token`"
         sections.append(f"The reward is `logits[:, 0]`, for the tokens of {text}.")
-    templates = [recipe.data.completed(source).model_dump(include={"system", "prompt"}) for source in sources]
+    templates = [
+        recipe.data.completed(source).model_dump(include={"system", "prompt", "fallback_prompt", "tools"})
+        for source in sources
+    ]
     templates.append(recipe.preprocessing.model_dump(include={"chat_template_args"}))
     given = [{key: value for key, value in one.items() if value} for one in templates]
     if blocks := dict.fromkeys(f"```yaml\n{yaml.safe_dump(one, allow_unicode=True)}```" for one in given if one):

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ftcli.recipe.evaluation import LOWER_IS_BETTER
 from ftcli.recipe.trainers import Trainer
-
-_LOWER_IS_BETTER = ("loss", "perplexity", "divergence")
 
 
 @dataclass
@@ -31,7 +30,7 @@ class History:
         """The earliest of the best. The untrained model does not compete."""
         if not (metric := self.options.keep_best):
             return None
-        sign = 1 if metric in _LOWER_IS_BETTER else -1
+        sign = 1 if metric in LOWER_IS_BETTER else -1
         ranked = [(sign * values[metric], step) for step, values in self.evaluations.items() if step]
         return min(ranked)[1] if ranked else None
 

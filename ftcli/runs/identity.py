@@ -9,6 +9,7 @@ from typing import Any
 
 from ftcli.data.sources.files import file_digest
 from ftcli.disk.recognising import MODEL_FILE
+from ftcli.recipe.data import HeldOut
 from ftcli.recipe.load import flattened
 from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.schema import Recipe
@@ -53,6 +54,8 @@ class Identity:
     def from_json(cls, stored: dict[str, Any]) -> "Identity":
         """Going through the schema gives the defaults to keys that were added after the run was stored."""
         recipe = Recipe.model_validate(stored["recipe"])
+        if isinstance(held := recipe.data.eval, HeldOut) and "draw_from" not in held.model_fields_set:
+            recipe = recipe.updated("data", eval=held.model_copy(update={"draw_from": "kept"}))  # the first release's
         lengths = stored["steps"], stored["warmup_steps"]
         return cls(recipe, stored["fingerprints"], stored["tokens"], *lengths, stored.get("model_files", {}))
 
@@ -73,9 +76,11 @@ class Identity:
         sources = [key for recipe in (old.recipe, self.recipe) for key, _ in recipe.data.sources()]
         sources += [*old.recipe.frozen_models(), *self.recipe.frozen_models()]
         free = [*_FREE, *(f"{key}.{name}" for key in sources for name in ("path", "revision", "trust_remote_code"))]
-        free += [key for key in after if key.endswith(".timeout")]
+        free += [key for key in after if key.endswith((".timeout", ".url", ".api_key_variable", ".data.path"))]
         if not self.recipe.trainer.keep_best:
             free.append("trainer.eval_every")
+        if self.recipe.trainer.keep_best in (None, *self.recipe.trainer.own_metrics):
+            free.append("evaluation")
         if not finished or self.steps > old.steps:
             free.append("trainer.save_dtype")
         if after["optimizer.warmup"] == old.warmup_steps:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ftcli.errors import InputError, listing
 from ftcli.observer import Observer
+from ftcli.recipe.data import HeldOut
 from ftcli.recipe.schema import Recipe
 from ftcli.runs.checkpoints import DamagedError, Progress, read_progress
 from ftcli.runs.folder import RunFolder
@@ -33,7 +34,7 @@ class Start:
 
 
 def with_pinned_defaults(recipe: Recipe, folder: RunFolder, request: Request) -> Recipe:
-    """A run goes on with the commits and the default rate that it began with, even if those have moved on since."""
+    """A run goes on with the commits and the defaults that it began with, even if those have moved on since."""
     home = RunFolder(request.resume_from.parent.parent) if request.resume_from else folder
     state = None if request.overwrite and not request.resume_from else home.state()
     if not state:
@@ -42,6 +43,9 @@ def with_pinned_defaults(recipe: Recipe, folder: RunFolder, request: Request) ->
     if recipe.optimizer.learning_rate is None and earlier.learning_rate == recipe.adamw_learning_rate:
         # In the first release, that was Muon's default too.
         recipe = recipe.updated("optimizer", learning_rate=earlier.learning_rate)
+    held, held_before = recipe.data.eval, earlier.data.eval
+    if isinstance(held, HeldOut) and isinstance(held_before, HeldOut) and "draw_from" not in held.model_fields_set:
+        recipe = recipe.updated("data", eval=held.model_copy(update={"draw_from": held_before.draw_from}))
     spec = recipe.base_model
     if earlier.base_model.name == spec.name and spec.revision in (None, state.branch):
         spec = spec.model_copy(update={"revision": earlier.base_model.revision})

@@ -4,6 +4,7 @@ Each time round, it asks the trainer for a step's terms, has the Stepper apply t
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ftcli.errors import FtcliError, is_out_of_memory
@@ -35,6 +36,7 @@ class Run:
     writer: RunWriter
     stop: StopRequest
     observer: Observer
+    task_metrics: Callable[[int], Metrics] | None = None  # of the model's answers, after a step
 
     def train(self, start: Start) -> RunState:
         """Returns what run.json holds at the end."""
@@ -94,6 +96,7 @@ class Run:
     def _evaluate(self, step: int) -> bool:
         """Whether this step has an evaluation. It is run unless the checkpoint already held it."""
         every = self.options.eval_every
+        assert not isinstance(every, str)  # epochs have been made steps
         if not (step in (0, self.rate.total) or (every and step % every == 0)):
             return False
         if step not in self.writer.history.evaluations:
@@ -102,7 +105,10 @@ class Run:
             if term is None:
                 return False
             with self.writer.rescuing(step, is_out_of_memory):
-                self._log("eval", step, self.stepper.evaluate(step, term))
+                metrics = self.stepper.evaluate(step, term)
+            with self.writer.rescuing(step, _is_harmless):
+                metrics |= self.task_metrics(step) if self.task_metrics else {}
+            self._log("eval", step, metrics)
         return True
 
     def _log(self, split: str, step: int, metrics: Metrics) -> None:

@@ -2,16 +2,11 @@
 
 import json
 
-import numpy as np
 import pytest
-import sacrebleu
 from conftest import JUDGED, REWARDS, ROWS, ftcli
-from rouge_score.rouge_scorer import RougeScorer
 from toys import save_model, tiny_model
 
 from ftcli import evaluate, generate
-from ftcli.commands.evaluate.metrics import Tally, compare, compare_rows, text_metrics
-from ftcli.data.encode.replies import ReplyFormat
 
 SAMPLED = "trainer.sampling.max_new_tokens=4"
 TRAINERS = {
@@ -123,37 +118,3 @@ def test_a_teacher_that_has_changed_is_refused(project):
     project.run("train", "data.eval=2", "trainer={type: gkd, teacher: other, on_policy: 0, max_steps: 1}")
     save_model(tiny_model(initializer_range=0.2), project.folder / "other")
     assert "is not the trainer.teacher that" in ftcli("evaluate", "run", status=2).stderr
-
-
-def test_likeness_is_the_libraries_own_and_reads_every_script():
-    made, right = "The parcel left on Monday, at 9.", "A parcel left the depot on monday"
-    assert text_metrics(made, right) == {
-        "exact_match": 0,
-        "rouge_l": RougeScorer(["rougeL"]).score(right, made)["rougeL"].fmeasure,
-        "chrf": sacrebleu.sentence_chrf(made, [right]).score / 100,
-    }
-    for made, right in (("кот спит", "кот ест"), ("你好", "你们"), ("मेरा घर", "मेरा नाम")):
-        assert text_metrics(made, right)["rouge_l"] == 0.5
-    answer = ReplyFormat().split("", "<think>so</think>\n+ ").output
-    assert text_metrics(answer, "+") == {
-        "exact_match": 1,
-        "rouge_l": 1,
-        "chrf": 1,
-    }
-
-
-def test_a_share_gets_wilsons_interval():
-    (found,) = compare_rows("right", [0] * 100 + [None], [1] * 80 + [0] * 20 + [None]).values()
-    assert list(found["base"].values()) == pytest.approx([0, 0, 0.0370], abs=1e-4)
-    assert list(found["tuned"].values()) == pytest.approx([0.8, 0.7112, 0.8666], abs=1e-4)
-
-
-def test_the_bootstrap_is_paired_and_as_wide_as_the_standard_error():
-    rng = np.random.RandomState(1)
-    base, gain = rng.normal(5, 2, 400), rng.normal(0.1, 0.2, 400)
-    (found,) = compare_rows("x", list(base), list(base + gain)).values()
-    for name, values in (("base", base), ("change", gain)):
-        assert found[name]["value"] == pytest.approx(values.mean())
-        assert found[name]["high"] - found[name]["low"] == pytest.approx(2 * 1.96 * values.std() / 20, rel=0.07)
-    by_token = Tally([{"loss": 1}, {"loss": 9}], [1, 3])
-    assert compare(by_token, by_token)["loss"]["base"] == {"value": 2.5, "low": 1, "high": 3}

@@ -41,7 +41,7 @@ def test_the_page_has_the_losses_the_data_and_the_answers_as_text_and_loads_noth
     page = Page(report("run"))
     assert not {tag for tag, _ in page.tags} & {"script", "img", "link", "b"}
     assert not any(attributes.keys() & {"src", "href"} for _, attributes in page.tags)
-    assert page.texts.count(HOSTILE) == 2 and {"exact_match", "<b>.jsonl"} <= set(page.texts)
+    assert page.texts.count(HOSTILE) == 3 and {"exact_match", "<b>.jsonl"} <= set(page.texts)
     assert any("1 train rows repeat" in text for text in page.texts)
     (_, first), (_, second), (_, third) = page.curves[1]
     a, b, c = (line["loss"] for line in project.metrics())

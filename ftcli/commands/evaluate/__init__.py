@@ -1,1 +1,1 @@
-"""`ftcli evaluate`: the base and the tuned model on the same rows, with confidence intervals."""
+"""`ftcli evaluate`: a run's base and tuned model, or two runs, on the same rows, with confidence intervals."""

@@ -1,63 +1,88 @@
-"""The rows that a run is evaluated on, and those of them that are answered by generating."""
+"""The rows that a run is evaluated on; or that several runs are, each in its own tokens."""
 
 import glob
 import os
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
 from ftcli.build.data import Prepared, prepare
+from ftcli.build.evaluation import Answers, sample_of
 from ftcli.commands.trained import Model
 from ftcli.data.cache import findings
 from ftcli.data.cache.splits import Split
-from ftcli.data.example import Example, TokenSequence
-from ftcli.data.formats.detect import RAW_TEXT
 from ftcli.data.sources.reading import find
 from ftcli.errors import InputError, listing
+from ftcli.metrics.labels import labels_of
+from ftcli.metrics.questions import Place, places
 from ftcli.observer import Observer
-from ftcli.recipe.data import HeldOut, Source, Task, TrainOn
-from ftcli.recipe.flags import sampling_of
+from ftcli.recipe.data import Columns, HeldOut, Source
 from ftcli.recipe.schema import Recipe
-from ftcli.recipe.trainers import Sampling
-from ftcli.trainers.rollouts import prompt_of
-
-
-class Question(NamedTuple):
-    """A prompt to generate for, with the row's own answer if it has one."""
-
-    prompt: Example
-    right: str | None
-    size: int  # of the right answer, in tokens
 
 
 @dataclass(frozen=True)
 class EvalSet:
-    """The rows that both models are scored on, and the prompts that they answer."""
+    """One run's evaluation rows."""
 
-    prepared: Prepared  # with nothing to train on
-    rows: Split
-    questions: list[Question]
-    sampling: Sampling
+    model: Model  # the tuned one
+    prepared: Prepared
+    rows: Split  # those of `prepared.eval` that are scored
+    has_training: bool  # or `prepared.train` only fills its place
 
     @property
     def name(self) -> str:
         names = listing([share.origin.name for share in self.rows.shares])
         return f"{names} (held out)" if isinstance(self.prepared.recipe.data.eval, HeldOut) else names
 
+    @property
+    def answers(self) -> Answers:
+        """Of these rows, and of the training rows, which may be gone."""
+        state = self.model.stored.state
+        splits = self.prepared.splits[not self.has_training :]
+        labels = labels_of(splits)
+        if state.labels is not None:
+            labels = sorted({label.strip(): label for label in (*labels, *state.labels)}.values())
+        trained = state.data.get("train", {}).get("used", 0)
+        return Answers(labels if state.labels != [] else [], len(self.rows) + trained)
 
-def build_eval_set(
-    model: Model, data: Source | None, limit: int | None, flags: Mapping[str, float | None], observer: Observer
-) -> EvalSet:
-    """From `data` or the run's data.eval. It warns of rows that have changed or were trained on."""
+
+def _at(rows: Split, wanted: set[Place]) -> Split:
+    chosen = np.zeros_like(rows.used)
+    chosen[rows.used] = [place in wanted for place in places(rows)]
+    return rows.only("eval", chosen)
+
+
+def build_eval_sets(
+    models: Sequence[Model], data: Source | None, limit: int | None, observer: Observer
+) -> list[EvalSet]:
+    """From `data` or the first run's data.eval. Every run gets the same rows: those that they can all use."""
     if limit is not None and limit < 1:
         raise InputError("--limit: there would be no rows.\n  Write 1 or more.")
+    for model in models:
+        model.stored.check_frozen_models_and_rewards(observer.warn)
+    first = _own_rows(models[0], data, limit, observer)
+    sets = [first, *(_same_rows(model, first, data, observer) for model in models[1:])]
+    common = set.intersection(*(set(places(one.rows)) for one in sets))
+    if not common:
+        raise InputError("The runs can use none of the same rows.\n  Give other rows with --data.")
+    if lost := len(first.rows) - len(common):
+        observer.warn(f"{lost:,} of {len(first.rows):,} rows are left out, because another run drops them")
+    sets = [replace(one, rows=_at(one.rows, common)) for one in sets] if models[1:] else sets
+    for one in (one for one in sets if one.has_training):
+        if len(shared := findings.shared(one.rows, one.prepared.train)):
+            by = f" by {one.model.stored.folder.path}" if models[1:] else ""
+            where = shared.shown(one.rows, one.prepared.train)
+            observer.warn(f"{len(shared):,} of {len(one.rows):,} rows were trained on{by} ({where})")
+    return sets
+
+
+def _own_rows(model: Model, data: Source | None, limit: int | None, observer: Observer) -> EvalSet:
+    """It warns of rows that have changed, or that are unlike the training rows."""
     state = model.stored.state
-    data = data and model.stored.completed(data)
-    model.stored.check_frozen_models_and_rewards(observer.warn)
-    recipe, has_training = _with_data(model.recipe, data, observer)
-    rows = _some(prepared := prepare(recipe, observer), limit)
+    prepared, has_training = _prepared(model.recipe, data and model.stored.completed(data), observer)
+    assert prepared.eval is not None
+    rows = sample_of(prepared.eval, limit)
     for key, origin in prepared.origins.items() if data is None else ():
         if has_training and origin.fingerprint != state.fingerprints[key]:
             cause = f"{origin.name} has changed since training, so other rows would now be held out."
@@ -71,29 +96,41 @@ def build_eval_set(
         observer.warn("These rows do not all have the system message that training had")
     for warning in findings.losses(rows):
         observer.warn(warning)
-    if has_training and len(shared := findings.shared(rows, prepared.train)):
-        observer.warn(f"{len(shared):,} of {len(rows):,} rows were trained on ({shared.shown(rows, prepared.train)})")
-    asked = rows
-    if recipe.preprocessing.train_on == TrainOn.EVERYTHING and prepared.has_chats:  # no weight marks the answer
-        asked = _some(prepare(recipe.updated("preprocessing", train_on=TrainOn.ANSWERS), observer), limit)
-    nothing = prepared.train.only("train", np.zeros_like(prepared.train.used))
-    questions = [] if model.stored.scores else _questions(asked, model, observer)
-    if not questions and any(value is not None for value in flags.values()):
-        raise InputError("Nothing is generated for these rows.\n  Leave the sampling flags out.")
-    sampling = sampling_of(_usual_sampling(recipe, questions), flags)
-    return EvalSet(replace(prepared, train=nothing, eval=rows), rows, questions, sampling)
+    return EvalSet(model, prepared, rows, has_training)
 
 
-def _usual_sampling(recipe: Recipe, questions: list[Question]) -> Sampling:
-    """Rewards are for samples that are drawn as in training. Otherwise greedy, with room for twice any right answer."""
-    options = recipe.trainer
-    if options.reward_specs and options.sampling_options:
-        return options.sampling_options
-    least = options.longest_sample or 16
-    return Sampling(max_new_tokens=max([least, *(2 * one.size for one in questions)]), temperature=0)
+def _same_rows(model: Model, first: EvalSet, data: Source | None, observer: Observer) -> EvalSet:
+    """The first run's files, read with this run's own templates. A run of another kind is read as the first is."""
+    theirs = first.prepared.recipe
+    if model.stored.scores != first.model.stored.scores:
+        raise InputError("Only one of the runs is a reward model.\n  Compare it with another reward model.")
+    sources = [
+        share.origin.source.model_copy(update={"split": share.origin.found.split}) for share in first.rows.shares
+    ]
+    if model.recipe.trainer.task != theirs.trainer.task:
+        observer.warn(f"Whether {model.stored.folder.path} was trained on these rows is not checked")
+        recipe = model.recipe.model_copy(update={"data": theirs.data, "trainer": theirs.trainer})
+        prepared = prepare(recipe.updated("data", eval=sources), observer)
+        has_training = False
+    else:
+        bare = [source.model_copy(update=dict.fromkeys(Columns.model_fields)) for source in sources]
+        own = [model.stored.completed(source) for source in ([data] if data else bare)]
+        prepared, has_training = _prepared(model.recipe, own, observer)
+    assert prepared.eval is not None and first.prepared.eval is not None
+    rows = _at(prepared.eval, set(places(first.prepared.eval)))  # of training files, only what the first run held out
+    return EvalSet(model, replace(prepared, eval=rows), rows, has_training)
 
 
-def _with_data(recipe: Recipe, data: Source | None, observer: Observer) -> tuple[Recipe, bool]:
+def _prepared(recipe: Recipe, data: Source | list[Source] | None, observer: Observer) -> tuple[Prepared, bool]:
+    """With `data` to evaluate on. Rows that the run held out are still not among its training rows."""
+    with_data, has_training = _with_data(recipe, data, observer)
+    prepared = prepare(with_data, observer)
+    if data and has_training and isinstance(recipe.data.eval, HeldOut):
+        prepared = replace(prepared, train=prepare(with_data.updated("data", eval=recipe.data.eval), observer).train)
+    return prepared, has_training
+
+
+def _with_data(recipe: Recipe, data: Source | list[Source] | None, observer: Observer) -> tuple[Recipe, bool]:
     """And whether it has the training data, which is needed to hold rows out again or to see if `data` overlaps it."""
     if recipe.trainer.expert_mixing:
         recipe = recipe.updated("trainer", chord=None)
@@ -111,37 +148,3 @@ def _with_data(recipe: Recipe, data: Source | None, observer: Observer) -> tuple
     _, first = next(recipe.data.sources("eval"))
     split = first.split or find(recipe.data.completed(first), evaluation=True).split
     return recipe.updated("data", train=first.model_copy(update={"split": split})), False  # it only fills the place
-
-
-def _some(prepared: Prepared, limit: int | None) -> Split:
-    """Rows are often sorted, so a limit takes a fixed sample."""
-    rows = prepared.eval
-    assert rows is not None
-    if not limit or limit >= len(rows):
-        return rows
-    chosen = np.zeros_like(rows.used)
-    chosen[np.random.RandomState(0).permutation(np.flatnonzero(rows.used))[:limit]] = True
-    return rows.only("eval", chosen)
-
-
-def _questions(rows: Split, model: Model, observer: Observer) -> list[Question]:
-    """The last answer of a chat, the chosen one of a pair, or a good one. Raw text has none."""
-    task = model.recipe.trainer.task
-    questions = []
-    cut = 0
-    for part in (part for part in rows.by_source() if RAW_TEXT not in part.shares[0].origin.store.summary.shapes):
-        for index, example in enumerate(part):
-            sequence = example.sequences[0 if task == Task.PAIRS else -1]
-            prompt = prompt_of(Example("", (sequence,)))
-            asked = Example(example.source, (TokenSequence(prompt, np.zeros(len(prompt), np.float32)),))
-            if task in (Task.PROMPTS, Task.REWARDED):
-                questions.append(Question(asked, part.note(index)["answer"], 0))
-            elif sequence.ids[-1] not in model.stop_ids:
-                cut += 1
-            elif task != Task.LABELLED or sequence.columns["rating"]:
-                answer = sequence.ids[len(prompt) : -1].tolist()
-                right = model.merger.tokens.decode_after(int(prompt[-1]), answer)
-                questions.append(Question(asked, right, len(answer)))
-    if cut:
-        observer.warn(f"{cut:,} rows are not generated for, because the length limit cuts their answers")
-    return questions

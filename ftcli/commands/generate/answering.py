@@ -8,20 +8,20 @@ from ftcli.commands.generate.prompts import EncodedPrompt, PromptEncoder
 from ftcli.commands.trained import Model, open_model, open_stored
 from ftcli.data.encode.tokens import MARK
 from ftcli.data.example import Example
-from ftcli.data.formats.conversation import Message, Part, PromptRow
+from ftcli.data.formats.conversation import Message, Part, PromptRow, Row
 from ftcli.errors import InputError
+from ftcli.metrics.choices import Choices, build_choices
+from ftcli.metrics.questions import Response
+from ftcli.metrics.task import in_parts
 from ftcli.model.base import is_classifier
 from ftcli.model.positions import context_length
 from ftcli.observer import Observer
-from ftcli.recipe.flags import sampling_of
+from ftcli.recipe.flags import choices_of, sampling_of
 from ftcli.recipe.trainers import Sampling
 from ftcli.results import Answer
 from ftcli.sampling.sampler import Remembered, Sample, Settings
 from ftcli.trainers.rollouts import EVALUATION, Drawn, Rollouts
 from ftcli.training.micro_batches import MicroBatchRunner
-
-_AT_ONCE = 128  # rows, between reports of progress
-_AT_ONCE_ON_A_GPU = 2048  # several times what is sampled at once, so that finished rows have others to make way for
 
 
 def rollouts_of(model: Model, sampling: Sampling, seed: int) -> Rollouts:
@@ -33,17 +33,6 @@ def rollouts_of(model: Model, sampling: Sampling, seed: int) -> Rollouts:
     return Rollouts(settings, context_length(config), seed, tokens, replies, lambda samples: None)
 
 
-def in_parts(count: int, what: str, observer: Observer, runner: MicroBatchRunner) -> Iterator[range]:
-    """The row numbers up to `count`, some at a time, with progress shown between."""
-    size = _AT_ONCE_ON_A_GPU if runner.scorer.device.type == "cuda" else _AT_ONCE
-    try:
-        for start in range(0, count, size):
-            observer.progress(what, start, start / count)
-            yield range(count)[start : start + size]
-    finally:
-        observer.progress_done()
-
-
 @dataclass
 class Answerer:
     """A trained model that answers prompts, and the conversation so far. It loads its weights at the first."""
@@ -53,6 +42,7 @@ class Answerer:
     sampling: Sampling
     seed: int
     observer: Observer
+    choices: Choices | None = None
     history: list[Message] = field(default_factory=list)
     _turns: int = 0
     _remembered: Remembered = field(default_factory=Remembered)
@@ -75,10 +65,24 @@ class Answerer:
         if cut:
             self.observer.warn(f"{cut:,} answers were cut off; raise --max-new-tokens for longer ones")
 
-    def alone(self, prompt: str | None, values: Mapping[str, str], answer: str | None) -> Answer:
-        """A conversation of one turn."""
-        self.history = []
-        return self.say(prompt, values, answer)
+    def each(self, prompts: Sequence[str | None], values: Mapping[str, str], answer: str | None) -> list[Answer]:
+        """Conversations of one turn, which are answered together."""
+        examples = [self.encoder.one(self._typed(prompt, values, answer)) for prompt in prompts]
+        answers = []
+        for part in in_parts(len(examples), "Answering", self.observer, self.load()):
+            answers += self._answers(list(part), examples, EVALUATION)
+        if cut := sum(one.get("stopped") is False for one in answers):
+            which = "The answer was" if len(answers) == 1 else f"{cut:,} answers were"
+            self.observer.warn(f"{which} cut off; raise --max-new-tokens for more")
+        return answers
+
+    def _typed(self, prompt: str | None, values: Mapping[str, str], answer: str | None) -> Row:
+        if not isinstance(prompt, str | None):
+            raise InputError(f"The prompt is a {type(prompt).__name__}.\n  Give text, or rows of messages as data.")
+        if (answer is not None) != self.model.stored.scores:
+            cause = "A reward model scores an answer" if answer is None else "Only a reward model takes an answer"
+            raise InputError(f"{cause}.\n  {'Give one with' if answer is None else 'Leave out'} --answer.")
+        return self.encoder.typed(prompt, values, answer)
 
     def say(
         self,
@@ -88,12 +92,7 @@ class Answerer:
         stream: Callable[[str], None] | None = None,
     ) -> Answer:
         """The next turn. Without a chat template, and for a reward model, each turn stands alone."""
-        if not isinstance(prompt, str | None):
-            raise InputError(f"The prompt is a {type(prompt).__name__}.\n  Give text, or rows of messages as data.")
-        if (answer is not None) != self.model.stored.scores:
-            cause = "A reward model scores an answer" if answer is None else "Only a reward model takes an answer"
-            raise InputError(f"{cause}.\n  {'Give one with' if answer is None else 'Leave out'} --answer.")
-        row = self.encoder.typed(prompt, values, answer)
+        row = self._typed(prompt, values, answer)
         said = list[Message]()
         if isinstance(row, PromptRow) and self.encoder.merger.renderer.template:
             said = [*self.history, *(m for m in row.prompt.messages if m.role != "system" or not self.history)]
@@ -112,6 +111,8 @@ class Answerer:
         if self.model.stored.scores:
             totals = iter(self.load().totals([examples[row] for row in rows]).tolist())
             return [_scored([next(totals) for _ in examples[row].sequences]) for row in rows]
+        if self.choices:
+            return list(map(_generated, self.choices.choose(self.load(), [examples[row] for row in rows])))
         rollouts = rollouts_of(self.model, self.sampling, self.seed)
         rollouts = replace(rollouts, settings=rollouts.settings._replace(remembered=self._remembered))
         if stream:
@@ -120,7 +121,7 @@ class Answerer:
         drawn: list[Drawn] = rollouts.draw(self.load().sample, rows, examples, turn, 1) if rows else []
         if stream:
             watch.flush(drawn[0].text)
-        return list(map(_generated, drawn))
+        return list(map(_generated, map(Response.of, drawn)))
 
 
 def open_answerer(
@@ -131,6 +132,7 @@ def open_answerer(
     flags: Mapping[str, float | None],
     seed: int,
     observer: Observer,
+    choices: str | Sequence[str] | None = None,
 ) -> Answerer:
     """Opens a run's tuned model, or its `base`, and checks the sampling flags."""
     stored = open_stored(run, base_model, observer.warn)
@@ -143,12 +145,23 @@ def open_answerer(
     model = open_model(stored, tuned=not base)
     if stored.scores and base and not is_classifier(model.base.config):
         raise InputError("--base: this run's base model gives no scores.\n  Leave the flag out.")
-    return Answerer(model, PromptEncoder(model, system, observer), sampling, seed, observer)
+    encoder = PromptEncoder(model, system, observer)
+    if not (wanted := choices_of(choices)):
+        return Answerer(model, encoder, sampling, seed, observer)
+    if stored.scores or not stored.has_chats:
+        raise InputError("--choices: this run was not trained to answer prompts.\n  Leave the flag out.")
+    if any(value is not None for value in flags.values()):
+        raise InputError("With --choices, nothing is sampled.\n  Leave the sampling flags out.")
+    labels = build_choices(wanted, stored.state.labels or (), model.merger, observer.warn)
+    return Answerer(model, encoder, sampling, seed, observer, labels)
 
 
-def _generated(drawn: Drawn) -> Answer:
-    answer: Answer = {"generated": drawn.text, "stopped": drawn.sample.stopped}
-    if (reply := drawn.reply).answer != drawn.text:
+def _generated(response: Response) -> Answer:
+    answer: Answer = {"generated": response.text, "stopped": response.stopped}
+    if response.probabilities:
+        answer["generated_probability"] = max(response.probabilities.values())
+        answer["generated_probabilities"] = response.probabilities
+    if (reply := response.reply).answer != response.text:
         answer["generated_reasoning"] = reply.reasoning
         answer["generated_answer"] = reply.answer
         answer["generated_calls"] = reply.calls

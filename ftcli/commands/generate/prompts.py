@@ -12,6 +12,7 @@ from ftcli.data.encode.tokens import UnfitError, led_by
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Preference, PromptRow, Row
 from ftcli.data.formats.parse_record import RecordParser
+from ftcli.data.formats.shaping import ValueMapper, selected, value_of
 from ftcli.data.records import DataError, Record, loose
 from ftcli.data.sources.files import Reading
 from ftcli.data.sources.reading import find, read_all
@@ -20,6 +21,7 @@ from ftcli.model.positions import context_length
 from ftcli.observer import Observer
 from ftcli.recipe import template
 from ftcli.recipe.data import Columns, Format, Overflow, Source, Task, format_of
+from ftcli.recipe.shaping import holds_tools
 
 _TYPED, _ANSWER = "the prompt", "typed answer"  # a place, and a column
 
@@ -39,7 +41,7 @@ class PromptEncoder:
         recipe = model.recipe
         self.stored = model.stored
         self.observer = observer
-        self.trained_cap = model.merger.cap
+        self.trained = model.merger  # with the length limit, and the way of shortening a prompt
         self.context = context_length(model.base.text_config)
         whole = recipe.preprocessing.model_copy(update={"global_max_sequence_length": None, "overflow": Overflow.DROP})
         self.merger = merger_for(whole, model.base, Task.SCORED_PAIRS if self.stored.scores else Task.PROMPTS, 1)
@@ -49,6 +51,7 @@ class PromptEncoder:
         if system is not None and not (self.stored.has_chats and self.merger.renderer.template):
             raise InputError("--system: this run has no chat template, so it has no place.\n  Leave it out.")
         self.system = system
+        self._has_shortened = False
         self.usual: list[str] = [] if self.source.system else self.stored.state.systems  # the rows' own
 
     def typed(self, prompt: str | None, values: Mapping[str, str], answer: str | None = None) -> Row:
@@ -67,14 +70,26 @@ class PromptEncoder:
         for name in (name for name in values if loose(name) not in map(loose, names)):
             raise InputError(f"--set: the run's prompt has no column {name}.\n  It has {listing(names)}.")
         left = [name for name in names if loose(name) not in map(loose, values)]
+        if fallback := self.source.fallback_prompt:  # the columns that it does without need not be given
+            templates["fallback_prompt"] = fallback
+            needed = template.columns(f"{templates['system'] or ''}{fallback}")
+            left = [name for name in left if name in needed]
         if len(left) != (prompt is not None):
             fix = "Give each with --set NAME=VALUE, but for one, which the prompt may stand for."
             raise InputError(f"The run's prompt is made from the columns {listing(names)}.\n  {fix}")
         fields = {name: value for name in names for key, value in values.items() if loose(key) == loose(name)}
         fields |= dict.fromkeys(left, prompt or "") | ({} if answer is None else {_ANSWER: answer})
-        columns = Columns(**templates, completion=None if answer is None else f"{{{_ANSWER}}}")
+        fields = self._mapped(fields)
+        templates["tools"] = self.source.tools if holds_tools(self.source.tools or "") else None
+        columns = Columns.model_validate(templates | {"completion": None if answer is None else f"{{{_ANSWER}}}"})
         parser = RecordParser(columns, Task.PROMPTS if answer is None else Task.ANSWERS)
         return parser.parse(Record(_TYPED, 1, dict(fields)))
+
+    def _mapped(self, fields: dict[str, str]) -> dict[str, str]:
+        """A typed value may be as the data has it, or what data.map makes of that."""
+        record = Record(_TYPED, 1, dict(fields))
+        mappings = (self.source.map or {}).items()
+        return ValueMapper({n: one for n, one in mappings if value_of(record, n) not in one.values()})(record).fields
 
     def in_file(self, source: Source) -> list[EncodedPrompt]:
         """Every row is read before any is answered, so that a bad one costs no time."""
@@ -97,12 +112,11 @@ class PromptEncoder:
             if self.stored.scores:
                 raise InputError("--data: a reward model scores answers.\n  Give rows with a prompt and an answer.")
             source = source.model_copy(update={"format": Format.LINES if is_list else source.format})
-            for _, record in read_all(find(source, True), Reading(source, frozenset())):
+            for record in _records(source, frozenset()):
                 yield record, self.typed(record.fields["text"].removesuffix("\n"), {})
             return
         ways = self._interpreters(source)
-        reading = Reading(source, frozenset().union(*(way.wanted for way in ways)))
-        for _, record in read_all(find(source, True), reading):
+        for record in _records(source, frozenset().union(*(way.wanted for way in ways))):
             if not isinstance(row := _first_that_fits(ways, record), Document) and not self.stored.has_chats:
                 fix = "Name the text to continue, as in --data '{path: ..., text: \"{prompt}\"}'."
                 raise DataError(record.source, "is a conversation, and this run was trained on raw text", fix)
@@ -114,8 +128,10 @@ class PromptEncoder:
         whole |= {} if self.system is None else {"system": None}
         if not self.stored.has_chats:
             return [RecordParser(Columns(**whole), Task.ANSWERS)]
-        kept = ("system", "prompt", "messages", "tools", *["completion"] * self.stored.scores)
-        bare = Columns(**{name: whole.get(name) for name in kept})
+        kept = ("system", "prompt", "fallback_prompt", "messages", "tools", *["completion"] * self.stored.scores)
+        shown = {loose(name) for key in kept for name in template.columns(whole.get(key) or "")}
+        mappings = {name: one for name, one in (whole["map"] or {}).items() if loose(name) in shown or not shown}
+        bare = Columns(**{name: whole.get(name) for name in kept}, map=mappings or None)  # not the unused answers'
         ways = [RecordParser(bare, Task.ANSWERS if self.stored.scores else Task.PROMPTS)]
         if (task := self.stored.recipe.trainer.task) in (Task.PAIRS, Task.SCORED_PAIRS):
             ways.insert(0, RecordParser(Columns(**whole), task))
@@ -138,13 +154,23 @@ class PromptEncoder:
             if isinstance(row, Preference):
                 row = PromptRow(row.source, row.prompt, True, None, None)
             assert isinstance(row, PromptRow)
-            row = row._replace(prompt=self._with_system(row.prompt))
+            row = row._replace(prompt=self._shortened(self._with_system(row.prompt)))
             sequences = [one.sequences[0] for one in replace(merger, cap=None).merge(row).examples]
         if not sequences:
             raise UnfitError("it is blank", "Give some text.")
         if self.context and (length := max(map(len, sequences))) + (not self.stored.scores) > self.context:
             raise UnfitError(f"it has {length:,} tokens, and the model's context is {self.context:,}", "Shorten it.")
         return Example(row.source, tuple(sequences))
+
+    def _shortened(self, chat: Conversation) -> Conversation:
+        """As the recipe's truncate_prompt says. Otherwise it stays whole."""
+        if not has_prompt(chat.messages):
+            return chat
+        kept = self.trained.with_room(chat, chat.messages, self.stored.answer_room(self.trained.cap))
+        if kept and kept is not chat.messages and not self._has_shortened:
+            self._has_shortened = True
+            self.observer.warn(f"Long prompts are shortened as in training, starting with {chat.source}")
+        return chat._replace(messages=tuple(kept or chat.messages))
 
     def _with_system(self, chat: Conversation) -> Conversation:
         """The one that was asked for; else the row's own; else the one that every training row had."""
@@ -163,9 +189,14 @@ class PromptEncoder:
         return example
 
     def watch_lengths(self, examples: list[Example]) -> None:
-        cap = self.trained_cap
+        cap = self.trained.cap
         if cap and (over := sum(max(map(len, example.sequences)) > cap for example in examples)):
             self.observer.warn(f"Prompts longer than the {cap:,} tokens that training allowed are given whole ({over})")
+
+
+def _records(source: Source, wanted: frozenset[str]) -> Iterator[Record]:
+    every = selected(source, read_all(find(source, True), Reading(source, wanted)))
+    return (record for _, record, is_kept in every if is_kept)
 
 
 def _first_that_fits(ways: list[RecordParser], record: Record) -> Row:

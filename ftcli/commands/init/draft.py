@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from ftcli.commands.init.from_run import EarlierRun, open_earlier
 from ftcli.commands.init.survey import TASKS, Ask, Survey, as_key, choose_columns, choose_trainer, survey
 from ftcli.commands.init.writing import SCHEMA_LINE, check_free, write_files
 from ftcli.data.checks import checked_recipe
@@ -33,6 +35,7 @@ class Wishes:
     teacher: str | None = None
     rewards: list[str] = field(default_factory=list)
     columns: dict[str, str] = field(default_factory=dict)
+    from_run: Path | None = None
 
 
 def draft(source: Source, wishes: Wishes, path: Path | None, overwrite: bool, ask: Ask | None, to: Observer) -> Path:
@@ -41,16 +44,19 @@ def draft(source: Source, wishes: Wishes, path: Path | None, overwrite: bool, as
     check_free(path := path or Path(f"{_name(source)}.yaml"), overwrite)
     if is_among(path, source_files([source])):
         raise InputError(f"--output: {path} is the data itself.\n  Choose another name.")
-    given = source.model_dump(include=set(Columns.model_fields), exclude_none=True) | wishes.columns
+    earlier = wishes.from_run and open_earlier(wishes.from_run)
+    given = source.model_dump(include=set(Columns.model_fields) - {"map"}, exclude_none=True) | wishes.columns
     seen = survey(source, given)
     columns = {name: as_key(name, value, seen) for name, value in given.items()}
     trainer = wishes.trainer or choose_trainer(seen, columns)
-    columns = choose_columns(seen, trainer, columns, ask)
+    columns = choose_columns(seen, trainer, columns, ask, to.warn)
+    columns = earlier.columns(seen, trainer, columns) if earlier else columns
     lines = [
         SCHEMA_LINE,
-        *_model(wishes.base_model, path),
+        *(_continued(earlier, path) if earlier else _model(wishes.base_model, path)),
         "data:",
         *_data(seen, trainer, columns, path),
+        *(earlier.preprocessing() if earlier else ()),
         "trainer:",
         *_trainer(seen, trainer, columns, wishes, path),
         *([("engine: {device: cuda}", "an error, not a slow run, if the GPU cannot be used")] if nvidia_gpus() else []),
@@ -72,6 +78,8 @@ def _check(wishes: Wishes) -> None:
         raise InputError(f"columns: {name} is not a column key.\n  They are {', '.join(Columns.model_fields)}.")
     if bool(wishes.teacher) != (wishes.trainer == "gkd"):
         raise InputError("--teacher and --trainer gkd go together.\n  Give both, or neither.")
+    if wishes.base_model and wishes.from_run:
+        raise InputError("--from-run brings its own base model.\n  Leave out --base-model.")
     if wishes.rewards and wishes.trainer != "grpo":
         raise InputError("--reward is for grpo.\n  Add --trainer grpo.")
 
@@ -91,6 +99,26 @@ def _model(name: str | None, path: Path) -> Iterator[tuple[str, str]]:
     else:
         yield f"base_model: {place}", "" if name else "small, for a laptop"
     yield f"adapter: {{type: lora, r: 16{', experts: true' * has_experts}}}", "leave this out to train every weight"
+
+
+def _continued(earlier: EarlierRun, path: Path) -> Iterator[tuple[str, str]]:
+    model = _place(str(earlier.model), path)
+    if not earlier.recipe.adapter:
+        yield f"base_model: {model}", "every weight goes on training"
+        return
+    spec = earlier.recipe.base_model
+    options = spec.model_dump(mode="json", exclude_defaults=True, exclude={"name"})
+    yield f"base_model: {_mapping('name', _place(spec.name, path), options)}", ""
+    yield f"adapter: {{path: {model}}}", "with its rank, layers and chat template"
+
+
+def _mapping(key: str, place: str, options: dict[str, Any]) -> str:
+    """As YAML: the place alone, or under `key` with the options."""
+    pairs = [
+        f"{key}: {place}",
+        *(f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in options.items()),
+    ]
+    return f"{{{', '.join(pairs)}}}" if options else place
 
 
 def _traits(name: str) -> tuple[bool, str | None]:
@@ -165,18 +193,22 @@ def _source(seen: Survey, recipe: Path, **more: int) -> str:
     if not is_one_file and any(one.resolve().is_relative_to(Path(source.path).resolve()) for one in (recipe, Path())):
         cause = f"The recipe and its runs would be inside {source.path}, and be read as data."
         raise InputError(f"{cause}\n  Run init from outside that folder, or give a file or a glob.")
-    left_out = {"path", *Columns.model_fields, *["split"] * bool(is_one_file)}
+    left_out = {"path", *Columns.model_fields, *["split"] * bool(is_one_file)} - {"map"}
     options = source.model_dump(mode="json", exclude_defaults=True, exclude=left_out) | more
     where = _place(str(files[0].path) if is_one_file else source.path, recipe)
-    pairs = [f"path: {where}", *(f"{key}: {json.dumps(value)}" for key, value in options.items())]
-    return f"{{{', '.join(pairs)}}}" if options else where
+    return _mapping("path", where, options)
+
+
+def relative_place(name: str, recipe: Path) -> str:
+    """Paths in a recipe start from its folder. One that is far from there is absolute."""
+    relative = os.path.relpath(name, recipe.absolute().parent)
+    return os.path.abspath(name) if relative.startswith("../../") else relative
 
 
 def _place(name: str, recipe: Path) -> str:
-    """As YAML. Paths in a recipe start from its folder."""
+    """As YAML."""
     if os.path.isabs(name) or ".py:" in name or os.path.exists(name):
-        relative = os.path.relpath(name, recipe.absolute().parent)
-        name = os.path.abspath(name) if relative.startswith("../../") else relative
+        name = relative_place(name, recipe)
     is_plain = re.fullmatch(r"[\w./][\w./-]*", name) and re.search(r"[a-zA-Z]", name) and name.lower() != "null"
     return name if is_plain else json.dumps(name, ensure_ascii=False)
 

@@ -1,6 +1,8 @@
 """Looking at a data source: which trainer it suits, and which columns hold what."""
 
 import re
+import shlex
+import textwrap
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +10,9 @@ from itertools import islice
 
 from ftcli.data.formats.conversation import PromptRow
 from ftcli.data.formats.detect import ANSWERS, PROMPTS, RAW_TEXT, TARGETS, as_template, wanted_columns
+from ftcli.data.formats.messages import holds_messages
 from ftcli.data.formats.parse_record import RecordParser
+from ftcli.data.formats.shaping import selected
 from ftcli.data.records import DataError, Record, loose
 from ftcli.data.sources.files import Found, Reading
 from ftcli.data.sources.reading import find, read_all
@@ -35,6 +39,8 @@ _MEANINGS = {
     "label": "whether the answer is good",
 }
 _NAMES_A_COLUMN = ("messages", "label")
+_ANSWER_NAMES = (*TARGETS, "ref", "reference", "human_reference")
+_LONGEST_CLASS = 40  # characters, on average
 _SEEN, _COUNTED = 2000, 100_000  # rows
 
 
@@ -56,7 +62,7 @@ class Survey:
 
     def data_format(self, columns: dict[str, str], task: Task) -> str | None:
         """The name of the data format that most rows are in, if they can be read so."""
-        parser = RecordParser(Columns(**columns), task)
+        parser = RecordParser(Columns.model_validate(columns), task)
         formats = Counter[str | None]()
         for record in self.records[:100]:
             try:
@@ -67,7 +73,7 @@ class Survey:
         return formats.most_common(1)[0][0]
 
     def right_answers(self, columns: dict[str, str]) -> list[str]:
-        parser = RecordParser(Columns(**columns), Task.REWARDED)
+        parser = RecordParser(Columns.model_validate(columns), Task.REWARDED)
         rows = (parser.parse(record) for record in self.records[:20])
         return [row.answer for row in rows if isinstance(row, PromptRow) and row.answer]
 
@@ -80,7 +86,8 @@ def survey(source: Source, given: dict[str, str], evaluation: bool = False) -> S
     records = list[Record]()
     faults = list[DataError]()
     count = 0
-    for count, (_, record) in enumerate(islice(read_all(found, Reading(source, wanted)), _COUNTED), 1):
+    kept = (record for _, record, is_kept in selected(source, read_all(found, Reading(source, wanted))) if is_kept)
+    for count, record in enumerate(islice(kept, _COUNTED), 1):
         try:
             if count <= _SEEN and record.fields:
                 records.append(record)
@@ -94,7 +101,7 @@ def survey(source: Source, given: dict[str, str], evaluation: bool = False) -> S
 def as_key(name: str, value: str, seen: Survey) -> str:
     """A flag or an answer may be a template, or just a column's name."""
     matches = [column for column in seen.samples if loose(column) == loose(value)]
-    if name == "system" or (template.columns(value) and name not in _NAMES_A_COLUMN):
+    if name in ("system", "tools") or (template.columns(value) and name not in _NAMES_A_COLUMN):
         return value
     if not matches:
         near = closest(value, seen.samples)
@@ -112,8 +119,10 @@ def choose_trainer(seen: Survey, columns: dict[str, str]) -> str:
     return "sft"
 
 
-def choose_columns(seen: Survey, trainer: str, columns: dict[str, str], ask: Ask | None) -> dict[str, str]:
-    """Adds the keys that the rows need. It guesses only where one of two columns is plainly the answer."""
+def choose_columns(
+    seen: Survey, trainer: str, columns: dict[str, str], ask: Ask | None, warn: Callable[[str], None]
+) -> dict[str, str]:
+    """Adds the keys that the rows need. It guesses only where one of two columns is plainly the answer, and says so."""
     data_format = seen.data_format(columns, TASKS[trainer])
     task = TASKS[trainer]
     is_doubtful = (
@@ -126,11 +135,14 @@ def choose_columns(seen: Survey, trainer: str, columns: dict[str, str], ask: Ask
         return columns
     missing = [key for key in _NEEDED.get(trainer, ("prompt", "completion")) if key not in columns]
     if missing == ["prompt", "completion"] and (plain := _asked_and_answered(seen)):
-        return columns | dict(zip(missing, plain, strict=True))
+        warn(_guess(seen.records[0], *plain))
+        return columns | dict(zip(missing, map(str, map(as_template, plain)), strict=True))
     if data_format == "prompts" or columns.keys() & {"text", "messages"} or not missing:
         return columns  # checking the recipe says what is wrong, if anything is
     if ask is None:
         flags = " ".join(f"--{key} COLUMN" for key in missing) + ", or --text COLUMN for raw text" * (task == "answers")
+        if chats := [name for name, value in seen.records[0].fields.items() if holds_messages(value)]:
+            flags = f"--messages {shlex.quote(chats[0])}, which holds a conversation; or {flags}"
         cause = f"{seen.source.name}: cannot tell what its columns are for ({listing(list(seen.samples), 20)})."
         raise InputError(f"{cause}\n  Give {flags}.")
     return columns | {
@@ -138,15 +150,26 @@ def choose_columns(seen: Survey, trainer: str, columns: dict[str, str], ask: Ask
     }
 
 
+def _guess(record: Record, asked: str, answer: str) -> str:
+    shown = [textwrap.shorten(str(record.fields.get(name)), 70, placeholder=" ...") for name in (asked, answer)]
+    row = f"  In {record.source}, the prompt is: {shown[0]}\n  and the answer: {shown[1]}"
+    return (
+        f"Guessed that {asked} is the prompt and {answer} the answer.\n{row}\n  If not, give --prompt and --completion."
+    )
+
+
 def _asked_and_answered(seen: Survey) -> list[str] | None:
     """Of two columns besides ids, the answer is named as one, or is short with few values where the other has many."""
     names = [name for name in seen.samples if not re.fullmatch(r"(\w+_)?(id|idx|index)|unnamed_\d+", loose(name))]
+    if any(map(holds_messages, seen.records[0].fields.values())):
+        return None
     kinds = [len({str(record.fields.get(name)) for record in seen.records}) for name in names]
     sizes = [sum(len(str(record.fields.get(name))) for record in seen.records) for name in names]
     for asked, answer in ((0, 1), (1, 0)) if len(names) == 2 else ():
-        is_named = loose(names[answer]) in TARGETS and loose(names[asked]) not in TARGETS
+        is_named = loose(names[answer]) in _ANSWER_NAMES and loose(names[asked]) not in _ANSWER_NAMES
         is_class = 1 < kinds[answer] <= kinds[asked] / 5 and loose(names[asked]) != "text"  # not where a text is from
-        is_reversed = loose(names[answer]) in PROMPTS or loose(names[asked]) in ANSWERS or sizes[answer] > sizes[asked]
-        if is_named or (is_class and not is_reversed):
-            return [str(as_template(names[index])) for index in (asked, answer)]
+        is_short = sizes[answer] <= min(sizes[asked], _LONGEST_CLASS * len(seen.records))
+        is_reversed = loose(names[answer]) in PROMPTS or loose(names[asked]) in (*ANSWERS, *_ANSWER_NAMES)
+        if is_named or (is_class and is_short and not is_reversed):
+            return [names[asked], names[answer]]
     return None

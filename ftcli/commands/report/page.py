@@ -5,7 +5,6 @@ It reads only the run folders, and they may be in use.
 
 import json
 import math
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,11 +15,13 @@ from typing import Any, NamedTuple
 import jinja2
 import markupsafe
 
+from ftcli.commands.report.answers import Listing, Matrix, confusion_matrix, listings
 from ftcli.data.inputs import input_files, is_among
 from ftcli.disk.manifest import is_our_page, sealed
 from ftcli.disk.staging import write_file
 from ftcli.errors import InputError, first_line
 from ftcli.recipe.load import flattened
+from ftcli.results import Sweep
 from ftcli.runs.folder import RunFolder, json_lines, open_run
 from ftcli.runs.history import History
 from ftcli.runs.state import RunState
@@ -33,7 +34,7 @@ TOP = 10
 BOTTOM = 196
 _MOST_POINTS = 400
 Point = tuple[float, float]
-_ANSWERS = 8
+_SAMPLES = 8
 _LAST = ("grad_norm", "learning_rate", "tokens_per_second")
 _UNCHARTED = ("split", "step", "seconds", "scored_tokens", "computed_tokens", "perplexity", "on_policy")
 
@@ -99,12 +100,13 @@ class Run:
     keys: dict[str, Any]
     history: History
     evaluation: dict[str, Any] | None  # the latest of `ftcli evaluate`
-    predictions: list[dict[str, Any]]
+    answers: list[Listing]
+    matrix: Matrix | None
     samples: list[dict[str, Any]]
 
 
-def write_page(paths: Sequence[Path], output: Path | None, overwrite: bool) -> Path:
-    """Writes the page for these runs, and returns where."""
+def write_page(paths: Sequence[Path], output: Path | None, overwrite: bool, sweep: Sweep | None = None) -> Path:
+    """Writes the page for these runs, and returns where. They may be a sweep's, whose ranking then comes first."""
     opened = list({folder.path.resolve(): (folder, state) for folder, state in map(open_run, paths)}.values())
     output = output or (opened[0][0].report if len(opened) == 1 else Path("report.html"))
     names = [folder.path.resolve().name for folder, _ in opened]
@@ -114,7 +116,8 @@ def write_page(paths: Sequence[Path], output: Path | None, overwrite: bool) -> P
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
     )
     box = {"WIDTH": WIDTH, "HEIGHT": HEIGHT, "LEFT": LEFT, "RIGHT": RIGHT}
-    html = environment.get_template("page.html").render(runs=runs, charts=_charts(runs), keys=_keys(runs), box=box)
+    parts = {"runs": runs, "charts": _charts(runs), "keys": _keys(runs), "box": box, "sweep": sweep}
+    html = environment.get_template("page.html").render(parts)
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--output: {output} is not a name for a page.\n  End it with .html.")
     if any(is_among(output, input_files(state.identity.recipe)) for _, state in opened):
@@ -144,16 +147,10 @@ def _read(name: str, folder: RunFolder, state: RunState) -> Run:
     for number in [n for n in folder.evaluation_numbers() if (folder.evaluations / f"{n}/summary.json").exists()][-1:]:
         evaluation = json.loads((folder.evaluations / f"{number}/summary.json").read_bytes())
         predictions = json_lines(folder.evaluations / f"{number}/predictions.jsonl")
-    predictions = [row for row in predictions if "prompt" in row]  # a reward model has only scores
-    shown = predictions[:: max(1, len(predictions) // _ANSWERS)][:_ANSWERS]
+    answers = listings(predictions, evaluation) if evaluation else []
+    matrix = confusion_matrix(evaluation) if evaluation else None
     history = History(recipe.trainer, folder.metrics())
-    return Run(name, state, flattened(recipe), history, evaluation, _trimmed(shown), folder.samples()[-_ANSWERS:])
-
-
-def _trimmed(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Without the first lines that all the prompts share, which are mostly the system message."""
-    start = os.path.commonprefix([row["prompt"].rstrip() for row in rows]).rfind("\n") + 1  # noqa: RUF071
-    return [row | {"prompt": "… " + row["prompt"][start:]} for row in rows] if start and len(rows) > 1 else rows
+    return Run(name, state, flattened(recipe), history, evaluation, answers, matrix, folder.samples()[-_SAMPLES:])
 
 
 def _charts(runs: list[Run]) -> list[Chart]:

@@ -5,7 +5,8 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from decimal import Context
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,11 +15,27 @@ from ftcli.data.encode.merging import Merged, Merger
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.conversation import Conversation, Document, Preference, PromptRow, Row
 from ftcli.data.formats.parse_record import RecordParser
+from ftcli.data.formats.shaping import value_of
 from ftcli.data.records import DataError, Record
+from ftcli.recipe.shaping import comparable
 
 BAD_ROW = "bad row"
 OVER_LIMIT = "over the row limit"
-Item = tuple[int, Record | int]  # the file's number, and a record; or its line alone, if it is over the row limit
+FILTERED = "left out by where"
+DUPLICATE = "duplicate"
+ON_PURPOSE = (OVER_LIMIT, FILTERED, DUPLICATE)  # the recipe asks for these drops, so they get no warning
+LONGEST_LABEL = 200  # characters
+
+
+class Skipped(NamedTuple):
+    """A record that is counted and not read."""
+
+    line: int
+    reason: str
+
+
+Item = tuple[int, Record | Skipped]  # with its file's number
+SortedBy = tuple[str | None, str | None]  # the columns of data.eval.group_by and stratify_by
 
 
 def rank(data: bytes) -> int:
@@ -32,42 +49,56 @@ class BlockMaker:
 
     parser: RecordParser
     merger: Merger
+    sorted_by: SortedBy
 
     def __call__(self, items: list[Item]) -> Block:
         summary = Summary()
         formats = Counter[Any]()
+        mapped = Counter[str]()
         rows: list[tuple[Any, ...]] = []
         sequences: list[TokenSequence] = []
         notes = bytearray()
         for file, record in items:
             row = None
-            merged = Merged(dropped=OVER_LIMIT)
-            if isinstance(record, Record):
+            group_and_stratum = [0, 0]
+            if isinstance(record, Skipped):
+                merged = Merged(dropped=record.reason)
+            else:
                 try:
                     data_format = self.parser.data_format(record)
                     formats[data_format.name, data_format.unused, data_format.warnings] += 1
                     merged = self.merger.merge(row := self.parser.parse(record))
+                    group_and_stratum = [self._value_hash(record, name) for name in self.sorted_by]
+                    mapped.update(self.parser.mapped.columns_in(record))
                 except DataError as error:
                     row, merged = None, Merged(dropped=BAD_ROW)
                     summary.faults = [*summary.faults, (error.cause, error.fix)][:FAULTS_KEPT]
                     summary.bad += 1
             if row and merged.examples and not isinstance(row, Document):
                 summary.systems = list(dict.fromkeys([*summary.systems, _system(row)]))[:2]
+                summary.answers += filter(None, [_last_answer(row)])
             notes += merged.note
-            line = record if isinstance(record, int) else record.line
-            rows += ((file, line, *rest) for rest in _rows(row, merged, summary))
+            rows += ((file, record.line, *rest) for rest in _rows(row, merged, group_and_stratum, summary))
             sequences += (sequence for example in merged.examples for sequence in example.sequences)
         for (name, unused, warnings), count in formats.items():
             summary.shapes[name] = summary.shapes.get(name, 0) + count
             summary.unused += unused
             summary.warnings += warnings
+        summary.mapped = dict(mapped)
+        summary.unused = [name for name in summary.unused if name not in self.sorted_by]
         arrays = {"rows": np.array(rows, ROW), "lengths": np.array(list(map(len, sequences)), ARRAYS["lengths"])}
         for name in ("ids", "weights"):
             arrays[name] = np.concatenate([np.empty(0, ARRAYS[name]), *(getattr(one, name) for one in sequences)])
         return Block(arrays | {"notes": np.frombuffer(notes, np.uint8)}, summary)
 
+    def _value_hash(self, record: Record, name: str | None) -> int:
+        """0 for a blank value, or none."""
+        value = comparable(value_of(self.parser.mapped(record), name) or "") if name else ""
+        text = value if isinstance(value, str) else str(value.normalize(Context(prec=100)))
+        return rank(text.encode()) if text else 0
 
-def _rows(row: Row | None, merged: Merged, summary: Summary) -> Iterator[tuple[Any, ...]]:
+
+def _rows(row: Row | None, merged: Merged, group_and_stratum: list[int], summary: Summary) -> Iterator[tuple[Any, ...]]:
     opening = prompt = 0
     rating = row.rating if isinstance(row, Preference) else 0.0
     if isinstance(row, Preference | PromptRow):
@@ -77,6 +108,7 @@ def _rows(row: Row | None, merged: Merged, summary: Summary) -> Iterator[tuple[A
         prompt = _prompt_hash(row, -1) if len(row.messages) > 2 else opening
     elif row:
         opening = prompt = rank(row.text.encode())
+    asked = opening if row is None or isinstance(row, Document) else _own_text_hash(row)
     gold = (row.answer or "").encode() if isinstance(row, PromptRow) else b""
     fate = summary.index(merged.dropped), summary.index(merged.warning), merged.truncated, merged.length, merged.lost
     for window, example in enumerate(merged.examples or [Example("", ())]):
@@ -88,13 +120,31 @@ def _rows(row: Row | None, merged: Merged, summary: Summary) -> Iterator[tuple[A
         if isinstance(row, Preference):
             subject = rank(b"".join(sorted(packed)))
         lead = lengths[0] - lengths[-1] if lengths else 0
-        yield window, *fate, *sizes, opening, prompt, subject, digest, rating, lead, len(merged.note)
+        hashes = opening, prompt, subject, asked, *group_and_stratum, digest
+        yield window, *fate, *sizes, *hashes, rating, lead, len(merged.note)
 
 
 def _system(row: Conversation | Preference | PromptRow) -> str:
     conversation = row.sides[0] if isinstance(row, Preference) else row.prompt if isinstance(row, PromptRow) else row
     first = conversation.messages[0]
     return first.content if first.role == "system" else ""
+
+
+def _last_answer(row: Conversation | Preference | PromptRow) -> str | None:
+    """Cut to a length that still shows whether it is too long for a label."""
+    if isinstance(row, PromptRow):
+        text = row.answer
+    else:
+        messages = (row.sides[0] if isinstance(row, Preference) else row).messages
+        text = next((message.content for message in reversed(messages) if message.weight), None)
+    return text and text[: LONGEST_LABEL + 1]
+
+
+def _own_text_hash(row: Conversation | Preference | PromptRow) -> int:
+    """Of what the record itself gives to its first prompt."""
+    context = (row if isinstance(row, Conversation) else row.prompt).context(0)
+    texts = ("".join(part.text for part in message.parts if not part.fixed) for message in context)
+    return rank("\0".join(filter(None, texts)).encode())
 
 
 def _prompt_hash(row: Conversation, answer: int) -> int:

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftcli.data.cache import findings
-from ftcli.data.cache.blocks import BAD_ROW, OVER_LIMIT
+from ftcli.data.cache.blocks import BAD_ROW, ON_PURPOSE
 from ftcli.data.cache.order import Order, visits
-from ftcli.data.cache.splits import Mask, Split
+from ftcli.data.cache.splits import CAP, Mask, Split
+from ftcli.data.encode.merging import EVEN_SHORTENED
 from ftcli.data.packing import Packer
 from ftcli.errors import listing
 from ftcli.recipe.data import Task
@@ -18,6 +19,7 @@ from ftcli.recipe.data import Task
 _CONFLICT = ("give another answer to an earlier row's prompt", "judge an earlier row's answers differently")
 _SAMPLED = 4000  # examples, to count computed tokens on
 _BINS = 8
+_MANY = 0.05  # of the rows; a length limit that drops this share is worth changing
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ def warnings(train: Split, evaluation: Split | None, task: Task) -> Iterator[str
 def losses(split: Split) -> Iterator[str]:
     """A warning for each way in which rows were cut, dropped or only partly trained."""
     lost = {"truncated to the length limit": split.column("truncated")} | split.phrases("warning")
-    lost |= {f"dropped: {why}": rows for why, rows in split.phrases("dropped").items() if why != OVER_LIMIT}
+    lost |= {f"dropped: {why}": rows for why, rows in split.phrases("dropped").items() if why not in ON_PURPOSE}
     for what, rows in lost.items():
         if rows.any():
             detail = split.places(rows)
@@ -130,7 +132,17 @@ def losses(split: Split) -> Iterator[str]:
                 detail = "; ".join(
                     cause for share in split.shares for cause, _ in share.origin.store.summary.faults[:3]
                 )
-            yield f"{split.records(rows):,} of {split.read:,} {split.name} rows {what} ({detail})"
+            yield f"{split.records(rows):,} of {split.read:,} {split.name} rows {what} ({detail}){_remedy(split, rows)}"
+
+
+def _remedy(split: Split, rows: Mask) -> str:
+    """What would keep these rows, if they are many and it is the length limit that drops them."""
+    lengths = split.column("length")
+    if (rows & split.used).any() or not lengths[rows].all() or rows.sum() < _MANY * np.count_nonzero(lengths):
+        return ""
+    is_shortened = rows[split.phrases("dropped").get(EVEN_SHORTENED, slice(0))].any()
+    shorten = "" if is_shortened else "set preprocessing.overflow to truncate_prompt, or "
+    return f". To keep them, {shorten}raise {CAP} to {int(lengths[rows].max()):,}"
 
 
 def _counts(split: Split) -> dict[str, Any]:
@@ -165,12 +177,25 @@ def split_facts(split: Split, task: Task) -> dict[str, Any]:
     return facts | {
         "lengths": dict(zip(("min", "median", "p95", "max"), marks, strict=True)),
         "histogram": _histogram(lengths),
+        "long_answer": long_answer(split),
+        "groups": _distinct(split, "group"),
+        "strata": _distinct(split, "stratum"),
         "lost_tokens": int(split.column("lost").sum()),
         "length_for_99_percent": findings.length_to_keep(split, 0.99),
         "duplicates": len(findings.duplicates(split)),
         "conflicting": len(findings.conflicts(split)),
         "sources": [_source(part) for part in split.by_source()],
     }
+
+
+def long_answer(split: Split) -> int:
+    """The trained tokens that 95% of the rows are within."""
+    return int(np.percentile(split.column("trained")[split.used], 95, method="higher"))
+
+
+def _distinct(split: Split, name: str) -> int:
+    hashes = split.column(name)[split.used]
+    return len(np.unique(hashes[hashes > 0]))
 
 
 def _source(part: Split) -> dict[str, Any]:
@@ -182,6 +207,7 @@ def _source(part: Split) -> dict[str, Any]:
         "files": len(origin.found.files),
         "split": origin.found.split,
         "shapes": origin.store.summary.shapes,
+        "mapped": origin.store.summary.mapped,
         "weight": weight,
         "per_epoch": visits(len(part), weight),
         "cached": origin.cached,

@@ -1,14 +1,15 @@
 """Sources to the training and evaluation Examples, with every row accounted for."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ftcli.data.cache.blocks import BAD_ROW, OVER_LIMIT
+from ftcli.data.cache.blocks import BAD_ROW, DUPLICATE, ON_PURPOSE, SortedBy
+from ftcli.data.cache.hold_out import held_out_rows
 from ftcli.data.cache.tokenising import Tokenised, Tokeniser
 from ftcli.data.encode.merging import TOO_LONG
 from ftcli.data.encode.preference_pairs import IDENTICAL
@@ -107,6 +108,17 @@ class Split(Examples):
         masks = np.split(rows, self._starts[1:-1])
         return Split(name, [Share(s.origin, s.rows[mask]) for s, mask in zip(self.shares, masks, strict=True)])
 
+    def without_duplicates(self) -> "Split":
+        """Of the rows that have the same tokens, the first stays."""
+        _, first = np.unique(self.column("digest")[self.used], return_index=True)
+        again = self.used.copy()
+        again[self._used_rows[first]] = False
+        shares = []
+        for share, dropped in zip(self.shares, self.only(self.name, again).shares, strict=True):
+            store = share.origin.store.without(dropped.rows, DUPLICATE)
+            shares.append(Share(replace(share.origin, store=store), share.rows))
+        return Split(self.name, shares)
+
     def digest(self) -> bytes:
         return hashlib.sha256(self.column("digest")[self.used].tobytes()).digest()
 
@@ -117,18 +129,29 @@ def build_splits(data: Data, tokeniser: Tokeniser) -> tuple[Split, Split | None]
     found = {key: find(source, key.startswith("data.eval")) for key, source in sources.items()}
     tell_apart(file for one in found.values() for file in one.files)
     shares: dict[str, list[Share]] = {"train": [], "eval": []}
+    held_out = data.eval if isinstance(data.eval, HeldOut) else None
+    sorted_by: SortedBy = (held_out.group_by, held_out.stratify_by) if held_out else (None, None)
     for key, source in sources.items():
-        origin = tokeniser.tokenise(key, source, found[key])
+        origin = tokeniser.tokenise(key, source, found[key], sorted_by)
         shares[key.split(".")[1]].append(Share(origin, np.arange(len(origin.store.rows))))
     train = Split("train", shares["train"])
     evaluation = Split("eval", shares["eval"]) if shares["eval"] else None
     for split in [train] if evaluation is None else [train, evaluation]:
         for part in split.by_source():
             _require_rows(part, tokeniser, f" of {part.shares[0].origin.name}" if part is not split else "")
-    if isinstance(data.eval, HeldOut):
-        held = _hold_out(train, data.eval)
+    if held_out:
+        _require_columns(train, held_out)
+        held = held_out_rows(np.concatenate([share.origin.store.rows for share in train.shares]), held_out)
         train, evaluation = train.only("train", ~held), train.only("eval", held)
-    return train, evaluation
+        _require_rows(train, tokeniser)
+        _require_rows(evaluation, tokeniser)
+    return train.without_duplicates() if data.deduplicate else train, evaluation
+
+
+def _require_columns(split: Split, held_out: HeldOut) -> None:
+    for key, hashes in (("group_by", "group"), ("stratify_by", "stratum")):
+        if (name := getattr(held_out, key)) and not split.column(hashes).any():
+            raise InputError(f"data.eval.{key}: no row has a value in a column {name}.\n  Correct the name.")
 
 
 def _require_rows(split: Split, tokeniser: Tokeniser, of: str = "") -> None:
@@ -146,37 +169,6 @@ def _require_rows(split: Split, tokeniser: Tokeniser, of: str = "") -> None:
     fix = "Check the columns that the recipe names."
     if faults := [fault for share in split.shares for fault in share.origin.store.summary.faults]:
         fix = ". ".join(faults[0])
-    elif dropped.keys() - {"no answer", "no prompt", "no text", IDENTICAL, BAD_ROW, OVER_LIMIT}:
+    elif dropped.keys() - {"no answer", "no prompt", "no text", IDENTICAL, BAD_ROW, *ON_PURPOSE}:
         fix = f"Raise {CAP} (now {merger.cap}), or change preprocessing.overflow."
     raise InputError(f"No {split.name} rows{of} are left: all {split.read:,} were dropped ({reasons}).\n  {fix}")
-
-
-def _hold_out(split: Split, wanted: HeldOut) -> Mask:
-    """Rows with the same prompt stay on one side, so that evaluation never asks what was trained."""
-    eligible = split.used
-    total = int(eligible.sum())
-    count = wanted.hold_out if isinstance(wanted.hold_out, int) else max(1, round(wanted.hold_out * total))
-    count = min(count, wanted.limit or count)
-    first = split.column("opening")
-    last = split.column("prompt")
-    too_long = np.isin(first, first[split.column("window") >= count])  # a document to hold out whole
-    # Chats that all open alike can only be told apart by what follows.
-    for prompts in (np.where(too_long, last, first), last) if count < total else ():
-        held: Mask = eligible & np.isin(prompts, _about(count, prompts[eligible]))
-        if count / 2 <= held.sum() <= min(2 * count, wanted.limit or total, total - 1):
-            return held
-    why = "would leave nothing to train on" if count >= total else "would split rows that share a prompt"
-    fix = "Hold out another number, or give an evaluation file."
-    raise InputError(f"data.eval: holding out {count:,} of {total:,} rows {why}.\n  {fix}")
-
-
-def _about(count: int, prompts: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Prompts whose rows add up to `count` or just under; failing that, the prompt with the fewest."""
-    distinct, sizes = np.unique(prompts, return_counts=True)
-    held = []
-    for index, size in enumerate(sizes.tolist()):
-        if size <= count:
-            held.append(index)
-            count -= size
-    chosen: NDArray[np.uint64] = distinct[held or [int(sizes.argmin())]]
-    return chosen

@@ -3,12 +3,13 @@
 The table has a row for each Example and for each dropped record, so nothing but training reads the tokens.
 """
 
+import copy
 import json
 import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
@@ -37,6 +38,9 @@ ROW = np.dtype(
         ("opening", "<u8"),  # a hash of the prompt of the first answer, or of a document; 0 for a bad row
         ("prompt", "<u8"),  # of the prompt of the last answer, or of a window
         ("subject", "<u8"),  # of what another row could contradict: the prompt, or the answers that are judged
+        ("asked", "<u8"),  # as opening, but without a column template's own words
+        ("group", "<u8"),  # of the value in the column that data.eval.group_by names; 0 if it has none
+        ("stratum", "<u8"),  # likewise for stratify_by
         ("digest", "<u8"),  # of the tokens, weights and rating
         ("rating", "<f8"),  # see Preference
         ("lead", "<i4"),  # how many tokens longer than the rejected answer the chosen one is
@@ -45,6 +49,7 @@ ROW = np.dtype(
 )
 ARRAYS: dict[str, Any] = {"rows": ROW, "lengths": "<u4", "ids": "<i4", "weights": "<f4", "notes": "u1"}
 FAULTS_KEPT = 5
+MOST_LABELS = 1000
 
 
 @dataclass
@@ -58,6 +63,8 @@ class Summary:
     bad: int = 0
     warnings: list[str] = field(default_factory=list)
     systems: list[str] = field(default_factory=list)  # the first two different system messages; "" stands for none
+    answers: list[str] = field(default_factory=list)  # the different last answers, until there are too many for labels
+    mapped: dict[str, int] = field(default_factory=dict)  # the rows that have each column of data.map
     sizes: dict[str, int] = field(default_factory=dict)  # of the files
 
     def index(self, phrase: str) -> int:
@@ -92,6 +99,8 @@ class Writer:
         whole.warnings = list(dict.fromkeys(whole.warnings + part.warnings))
         whole.faults, whole.bad = (whole.faults + part.faults)[:FAULTS_KEPT], whole.bad + part.bad
         whole.systems = list(dict.fromkeys(whole.systems + part.systems))[:2]
+        whole.answers = list(dict.fromkeys(whole.answers + part.answers))[: MOST_LABELS + 1]
+        whole.mapped = dict(Counter(whole.mapped) + Counter(part.mapped))
         for name, array in block.arrays.items():
             self.files[name].write(array.data)
 
@@ -127,6 +136,21 @@ class Store:
     def _map(self, folder: Path, name: str) -> NDArray[Any]:
         kind = ARRAYS[name]
         return np.asarray(np.memmap(folder / name, kind, mode="r")) if self.summary.sizes[name] else np.empty(0, kind)
+
+    def without(self, rows: NDArray[np.int64], reason: str) -> "Store":
+        """A copy in which these rows are dropped too."""
+        store = copy.copy(self)
+        store.summary = replace(self.summary, phrases=list(self.summary.phrases))
+        store.rows = self.rows.copy()
+        store.rows["dropped"][rows] = store.summary.index(reason)
+        for name in ("warning", "truncated", "length", "lost", "sequences", "tokens", "trained", "longest"):
+            store.rows[name][rows] = 0
+        return store
+
+    @cached_property
+    def record_numbers(self) -> NDArray[np.int64]:
+        """For each row, which of the source's records it is from, counting from 0."""
+        return np.cumsum(self.rows["window"] == 0, dtype=np.int64) - 1
 
     def place(self, row: int) -> str:
         return f"{self.names[self.rows['file'][row]]}:{self.rows['line'][row]}"

@@ -20,10 +20,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ftcli.data.cache.blocks import BlockMaker, Item, rank
+from ftcli.data.cache.blocks import FILTERED, OVER_LIMIT, BlockMaker, Item, Skipped, SortedBy, rank
 from ftcli.data.cache.store import Store, Summary, writing
 from ftcli.data.encode.merging import Merger
 from ftcli.data.formats.parse_record import RecordParser
+from ftcli.data.formats.shaping import selected
 from ftcli.data.records import Record
 from ftcli.data.sources.files import Found, Reading, joined_digest
 from ftcli.data.sources.reading import read_all
@@ -75,11 +76,11 @@ class Tokeniser:
         limits = [value for value in vars(merger).values() if isinstance(value, int | None)]
         self._settings = _code_version(), merger.tokens.digest(), options, rendering, limits
 
-    def tokenise(self, key: str, source: Source, found: Found) -> Tokenised:
+    def tokenise(self, key: str, source: Source, found: Found, sorted_by: SortedBy = (None, None)) -> Tokenised:
         digests = [file.digest() for file in found.files]
         names = [file.name for file in found.files]
         options = source.model_dump(mode="json", exclude={"path", "weight", "config", "split", "revision"})
-        identity = self._settings, self.task, options, digests, names, [file.format for file in found.files]
+        identity = self._settings, self.task, options, sorted_by, digests, names, [file.format for file in found.files]
         folder = cache.entry("tokens", identity)
         store = _opened(folder, names)
         cached = True
@@ -87,7 +88,7 @@ class Tokeniser:
             with cache.locked(folder, lambda: self.observer.note(f"Waiting for another process to tokenise {key}")):
                 if (store := _opened(folder, names)) is None:
                     with cache.building(folder) as partial:
-                        self._build(partial, source, found)
+                        self._build(partial, source, found, sorted_by)
                         if digests != [file.digest() for file in found.files]:
                             raise RunError(f"{source.name} changed while it was read.\n  Run the command again.")
                     store = Store(folder, names)
@@ -96,11 +97,11 @@ class Tokeniser:
             raise _bad_rows(store.summary, whole=True)
         return Tokenised(key, source, found, joined_digest(digests), store, cached)
 
-    def _build(self, folder: Path, source: Source, found: Found) -> None:
+    def _build(self, folder: Path, source: Source, found: Found, sorted_by: SortedBy) -> None:
         parser = RecordParser(source, self.task)
         reading = Reading(source, parser.wanted)
         done = 0
-        blocks = in_parallel(BlockMaker(parser, self.merger), _tasks(found, reading))
+        blocks = in_parallel(BlockMaker(parser, self.merger, sorted_by), _tasks(found, reading))
         with writing(folder) as writer, closing(blocks):
             try:
                 for block in blocks:
@@ -122,15 +123,18 @@ def _opened(folder: Path, names: list[str]) -> Store | None:
 
 
 def _tasks(found: Found, reading: Reading) -> Iterator[list[Item]]:
+    def records() -> Iterator[tuple[int, Record, bool]]:
+        return selected(reading.source, read_all(found, reading))
+
     sample = None
     if limit := reading.source.limit:
-        count = sum(1 for _ in read_all(found, reading))
-        sample = set(heapq.nsmallest(limit, range(count), key=lambda index: rank(b"%d" % index)))
+        kept = (index for index, (_, _, is_kept) in enumerate(records()) if is_kept)
+        sample = set(heapq.nsmallest(limit, kept, key=lambda index: rank(b"%d" % index)))
     task: list[Item] = []
     rows = size = 0
-    for index, (file, record) in enumerate(read_all(found, reading)):
-        wanted = sample is None or index in sample
-        task.append((file, record if wanted else record.line))
+    for index, (file, record, is_kept) in enumerate(records()):
+        wanted = is_kept and (sample is None or index in sample)
+        task.append((file, record if wanted else Skipped(record.line, OVER_LIMIT if is_kept else FILTERED)))
         rows = rows + wanted
         size = size + _size(record) * wanted
         if rows >= BLOCK_ROWS or size >= BLOCK_CHARACTERS or len(task) >= 100 * BLOCK_ROWS:

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 from transformers.utils import chat_template_utils
@@ -16,6 +17,7 @@ from ftcli.data.encode.rendering import OTHER_TEMPLATE, Chat, end_of_text
 from ftcli.data.encode.tokens import Tokens, UnfitError
 from ftcli.errors import InputError, first_line
 
+CHATML_TOOLS = Path(__file__).with_name("chatml_tools.jinja")
 QUESTION = "Qzq7 question"
 ANSWER = "Azq7 answer"
 REASONING = "Tzq7 thought"

@@ -14,7 +14,7 @@ _INLINE = re.compile(rf"\s*{THINK}(.*?){END_THINK}\s*(.*)", re.DOTALL)
 _HERE = "Hzq7"
 _NO_REASONING = "have reasoning that is not trained: the chat template leaves it out, or needs chat_template_args"
 _STOPS_EARLY = "have a stop token inside an answer, where generation would end before the rest"
-_FOR_TOOLS = "Use a model whose template can express tools, or give such a .jinja file in preprocessing.chat_template."
+_FOR_TOOLS = "Set preprocessing.chat_template to chatml_tools, or use a model or a .jinja file that has tools."
 
 
 class ChatRenderer:

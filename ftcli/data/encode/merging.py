@@ -16,13 +16,15 @@ from ftcli.data.encode.replies import END_THINK, THINK
 from ftcli.data.encode.tokens import MARK, Ids, Tokens, UnfitError, led_by
 from ftcli.data.encode.truncation import shorten
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.formats.conversation import Conversation, Document, Message, Row
+from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Row
 from ftcli.data.packing import shared_prefix
 from ftcli.data.records import DataError
 from ftcli.recipe.data import Overflow, Preprocessing, TrainOn
 
 TOO_LONG = "too long"
+EVEN_SHORTENED = "too long even with a shortened prompt"
 WINDOW = 2048  # tokens, for a model that states no context length
+_STAND_IN = Message("assistant", (Part("."),), 1.0)
 
 
 class Merged(NamedTuple):
@@ -114,11 +116,25 @@ class Merger:
         if self.options.overflow != Overflow.TRUNCATE_PROMPT:
             return [], TOO_LONG
 
-        def turn(messages: Sequence[Message]) -> Turn:
-            return self._turn(self._chat(row, messages), messages[-1])
+        def fits(messages: Sequence[Message]) -> bool:
+            return self.last_turn(row, messages).length <= cap
 
-        shortened = (shorten(row.messages[: i + 1], lambda messages: turn(messages).length <= cap) for i in answers)
-        return [turn(messages) for messages in shortened if messages], "too long even with a shortened prompt"
+        shortened = (shorten(row.messages[: i + 1], fits, self.options.keep_prompt) for i in answers)
+        return [self.last_turn(row, messages) for messages in shortened if messages], EVEN_SHORTENED
+
+    def last_turn(self, row: Conversation, messages: Sequence[Message]) -> Turn:
+        """The tokens of these messages, of which the last is the answer. The tools are the row's."""
+        return self._turn(self._chat(row, messages), messages[-1])
+
+    def prompt_for(self, row: Conversation, context: Sequence[Message]) -> Ids:
+        """The tokens that ask for an answer to these messages."""
+        return self.last_turn(row, [*context, _STAND_IN]).prompt
+
+    def with_room(self, row: Conversation, context: Sequence[Message], room: int) -> Sequence[Message] | None:
+        """Under truncate_prompt, the messages cut to leave `room` tokens for an answer; None if they cannot be."""
+        if (cap := self.cap) is None or self.options.overflow != Overflow.TRUNCATE_PROMPT:
+            return context
+        return shorten(context, lambda short: len(self.prompt_for(row, short)) + room <= cap, self.options.keep_prompt)
 
     def _turn(self, chat: Chat, answer: Message) -> Turn:
         """The chat's last message as an answer's tokens, and all before it as the prompt's."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ftcli.data.encode.merging import TOO_LONG, Merged, Merger
+from ftcli.data.encode.merging import EVEN_SHORTENED, TOO_LONG, Merged, Merger
 from ftcli.data.encode.tokens import UnfitError, led_by
 from ftcli.data.encode.truncation import shorten
 from ftcli.data.example import Example, TokenSequence
@@ -61,8 +61,9 @@ class PreferenceMerger(Merger):
             )
             return () if any(side.dropped for side in sides) else _sequences(sides)
 
-        context = shorten(row.prompt.messages, lambda short: all(len(s) <= cap for s in after(short)))
-        return after(context) if context else (), "too long even with a shortened prompt"
+        keep = self.options.keep_prompt
+        context = shorten(row.prompt.messages, lambda short: all(len(s) <= cap for s in after(short)), keep)
+        return after(context) if context else (), EVEN_SHORTENED
 
     def _cut(self, sequence: TokenSequence, cap: int) -> TokenSequence:
         return TokenSequence(sequence.ids[:cap], sequence.weights[:cap])

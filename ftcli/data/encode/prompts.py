@@ -4,14 +4,10 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ftcli.data.encode.merging import TOO_LONG, Merged, Merger, has_prompt
-from ftcli.data.encode.tokens import Ids
-from ftcli.data.encode.truncation import shorten
+from ftcli.data.encode.merging import EVEN_SHORTENED, TOO_LONG, Merged, Merger, has_prompt
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.formats.conversation import Message, Part, PromptRow, Row
+from ftcli.data.formats.conversation import Message, PromptRow, Row
 from ftcli.recipe.data import Overflow
-
-_STAND_IN = Message("assistant", (Part("."),), 1.0)
 
 
 @dataclass(frozen=True)
@@ -25,19 +21,16 @@ class PromptMerger(Merger):
         messages: Sequence[Message] | None = row.prompt.messages
         if not messages or not has_prompt(messages):
             return Merged(dropped="no prompt")
-
-        def tokens(context: Sequence[Message]) -> Ids:
-            return self._turn(self._chat(row.prompt, [*context, _STAND_IN]), _STAND_IN).prompt
-
-        ids = tokens(messages)
+        ids = self.prompt_for(row.prompt, messages)
         cap = self.cap
         length = len(ids) + self.longest_sample
         if cap and length > cap:
             if self.options.overflow in (Overflow.DROP, Overflow.ERROR):
                 return Merged(dropped=TOO_LONG, length=length)
-            if self.options.overflow == Overflow.TRUNCATE_PROMPT:
-                messages = shorten(messages, lambda short: len(tokens(short)) + self.longest_sample <= cap)
-            if not messages or len(ids := tokens(messages)) >= cap:
+            messages = self.with_room(row.prompt, messages, self.longest_sample)
+            if not messages:
+                return Merged(dropped=EVEN_SHORTENED, length=length)
+            if len(ids := self.prompt_for(row.prompt, messages)) >= cap:
                 return Merged(dropped="prompt fills the length limit", length=length)
         example = Example(row.source, (TokenSequence.of(ids, [0.0] * len(ids)),))
         chat = [{"role": message.role, "content": message.content} for message in messages]

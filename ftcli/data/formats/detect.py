@@ -7,7 +7,7 @@ from ftcli.data.formats.columns import column, parsed
 from ftcli.data.records import DataError, Record, loose
 from ftcli.errors import listing
 from ftcli.recipe import template
-from ftcli.recipe.data import TEMPLATES, Columns, Task
+from ftcli.recipe.data import TEMPLATES, Columns, Source, Task
 
 RAW_TEXT = "raw text"
 _CHATS = ("messages", "conversations", "conversation")
@@ -21,7 +21,10 @@ _TOOLS = ("tools", "functions")
 _TEMPLATE_ARGS = "chat_template_kwargs"
 # Beside `text`, these suggest that the rows are examples of a task, and not documents.
 TARGETS = ("label", "labels", "category", "class", "intent", "target", "summary", "sentiment", "translation")
-_NAME_THEM = 'Name the columns, as in data.prompt: "{a}" and data.completion: "{b}"; data.text: "{a}" is raw text.'
+_NAME_THEM = (
+    'Name the columns, as in data.prompt: "{a}" and data.completion: "{b}"; data.messages: a is a conversation, '
+    'and data.text: "{a}" is raw text.'
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class DataFormat:
     unused: tuple[str, ...] = ()  # columns that might have been expected to count
     system: str | None = None
     prompt: str | None = None
+    fallback_prompt: str | None = None
     completion: str | None = None
     text: str | None = None
     messages: str | None = None
@@ -48,12 +52,16 @@ class DataFormat:
 
 def wanted_columns(columns: Columns, task: Task) -> frozenset[str]:
     """The names of the columns that may be read. They show a table's reader which row is the header."""
-    names = _named(columns)
+    names = _named(columns) | {loose(name) for name in (*(columns.map or ()), *_filtered_by(columns))}
     if task in (Task.PAIRS, Task.SCORED_PAIRS, Task.LABELLED):
         names |= {*_LABELS} if task == Task.LABELLED else {*_CHOSEN, *_REJECTED}
     if not (columns.text or columns.messages or (columns.prompt and (columns.completion or columns.chosen))):
         names |= {*_CHATS, *PROMPTS, *ANSWERS, *_SYSTEMS, *_TOOLS, "context", "text"}
     return frozenset(names)
+
+
+def _filtered_by(columns: Columns) -> list[str]:
+    return list(columns.where or ()) if isinstance(columns, Source) else []
 
 
 def _named(columns: Columns) -> set[str]:
@@ -92,6 +100,7 @@ def detect_format(record: Record, columns: Columns, task: Task) -> DataFormat:
         return DataFormat(RAW_TEXT, text=columns.text)
     free = _Free(record, columns)
     parts: dict[str, Any] = {key: value for key in Columns.model_fields if (value := getattr(columns, key))}
+    parts.pop("map", None)
     name = _find_pair(free, parts) if task in (Task.PAIRS, Task.SCORED_PAIRS) else _find_answer(free, parts, task)
     if task == Task.SCORED_PAIRS:
         parts["margin"] = columns.margin or free.take(("margin",))
@@ -104,9 +113,8 @@ def detect_format(record: Record, columns: Columns, task: Task) -> DataFormat:
     if name != RAW_TEXT:
         parts["system"] = columns.system or (None if columns.prompt else as_template(free.take(_SYSTEMS)))
         parts |= {"tools": parts.get("tools") or free.take(_TOOLS), "template_args": free.take((_TEMPLATE_ARGS,))}
-    return DataFormat(
-        name, () if task == Task.REWARDED else tuple(free.names.values()), **parts
-    )  # rewards get them all
+    unused = tuple(name for key, name in free.names.items() if key not in map(loose, _filtered_by(columns)))
+    return DataFormat(name, () if task == Task.REWARDED else unused, **parts)  # rewards get them all
 
 
 def _find_answer(free: _Free, parts: dict[str, Any], task: Task) -> str:

@@ -6,6 +6,7 @@ from ftcli.data.formats.columns import AS_PYTHON, as_text, column, parsed
 from ftcli.data.formats.conversation import Call, Message, Part
 from ftcli.data.records import DataError, Record, without_filler
 from ftcli.errors import listing
+from ftcli.recipe.shaping import holds_tools
 
 _ROLES = {
     "system": "system developer",
@@ -207,7 +208,10 @@ def _with_its_call(result: Message, before: list[Message]) -> Message:
 
 
 def read_tools(record: Record, name: str) -> list[dict[str, Any]] | None:
-    """The tools that a record's column lists, in OpenAI's form."""
+    """The tools that a record's column lists, in OpenAI's form. `name` may instead be the tools of every row."""
+    if holds_tools(name):
+        record = Record(record.file, record.line, {"data.tools": name})
+        name = "data.tools"
     value = without_filler(parsed(column(record, name, required=False)))
     as_text(value, record, name)
     if not value or (isinstance(value, str) and not value.strip()):

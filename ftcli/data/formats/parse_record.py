@@ -11,6 +11,7 @@ from ftcli.data.formats.columns import as_text, column, fill, parsed
 from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Preference, PromptRow, Row
 from ftcli.data.formats.detect import DataFormat, detect_format, wanted_columns
 from ftcli.data.formats.messages import holds_messages, is_answer, read_messages, read_tools, text_of_parts
+from ftcli.data.formats.shaping import ValueMapper, value_of
 from ftcli.data.formats.template_warnings import template_warnings
 from ftcli.data.records import DataError, Record, without_filler
 from ftcli.errors import listing
@@ -29,6 +30,7 @@ class RecordParser:
         self.columns = columns
         self.task = task
         self.wanted = wanted_columns(columns, task)
+        self.mapped = ValueMapper(columns.map or {})
         self._formats: dict[tuple[str, ...], DataFormat] = {}
 
     def data_format(self, record: Record) -> DataFormat:
@@ -43,6 +45,9 @@ class RecordParser:
 
     def parse(self, record: Record) -> Row:
         data_format = self.data_format(record)
+        record = self.mapped(record)
+        if data_format.fallback_prompt and _lacks_a_column(record, data_format):
+            data_format = replace(data_format, prompt=data_format.fallback_prompt)
         if not record.lacks:
             return self._parse(record, data_format)
         with _blaming_a_short_line(record):
@@ -70,6 +75,12 @@ class RecordParser:
             asked = max((i + 1 for i, message in enumerate(row.messages) if message.role == "user"), default=0)
             return _judged(record, (row,), asked, _label(record, data_format.label))
         return row
+
+
+def _lacks_a_column(record: Record, data_format: DataFormat) -> bool:
+    """Whether a column of the prompt's template that the fallback does without is blank, or is not there."""
+    optional = {*template.columns(data_format.prompt or "")} - {*template.columns(data_format.fallback_prompt or "")}
+    return any(not value_of(record, name) for name in optional if not name.startswith(template.LITERAL))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from trl.chat_template_utils import qwen3_template
 from ftcli import chat, generate
 from ftcli.data.encode.rendering import Chat
 from ftcli.recipe.trainers import Grpo
-from ftcli.rewards.pool import RewardInput, RewardPool
+from ftcli.rewards.pool import RewardInput, RewardPool, computed_rewards
 from ftcli.trainers.rollouts import Rollouts
 from tests.data.encode.test_templates import A1, CALLED, TOOLS, U1, setting
 
@@ -90,7 +90,8 @@ def test_built_in_rewards_judge_the_answer_and_a_function_gets_the_whole_text(tm
     prompt = as_sampled(renderer, U1, A1)[0]
     texts = [text if by_template else f"<think>{text}" for text in expected]
     entries = [RewardInput("", [U1], False, "7", {}, text, [1], renderer.replies.split(prompt, text)) for text in texts]
-    with RewardPool(Grpo.model_validate({"type": "grpo", "rewards": rewards}), 1, 1, renderer.replies) as pool:
+    options = Grpo.model_validate({"type": "grpo", "rewards": rewards})
+    with RewardPool(computed_rewards(options), 1, 1, renderer.replies) as pool:
         values = pool.score(entries, 0).values
     assert list(map(list, zip(values["math"], values["exact_match"], values["json"], strict=True))) == [
         *expected.values()

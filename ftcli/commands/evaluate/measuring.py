@@ -1,0 +1,145 @@
+"""Measures runs' models on their evaluation rows: by the trainer's own metrics, and by their answers.
+
+One model is in memory at a time.
+"""
+
+import gc
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ftcli.build.evaluation import EvaluatorBuilder, build_questions, choose_families, choose_sampling
+from ftcli.build.trainer import TrainerBuilder
+from ftcli.commands.evaluate.eval_set import EvalSet
+from ftcli.commands.trained import Model, alone, open_model
+from ftcli.errors import listing
+from ftcli.metrics.intervals import Scores, Tally, Values
+from ftcli.metrics.losses import random_groups, tally_of
+from ftcli.metrics.questions import Response
+from ftcli.metrics.task import TaskEvaluator
+from ftcli.observer import Observer
+from ftcli.recipe.evaluation import Evaluation, GeneralLoss
+from ftcli.recipe.rewards import reward_names
+from ftcli.recipe.trainers import Common, Sampling
+from ftcli.trainers.grpo import combined
+from ftcli.trainers.rollouts import EVALUATION
+from ftcli.training.reference import Reference
+
+_FREE_OF_SETTINGS = ("accuracy",)  # which means the same whatever the loss and its beta
+
+
+class Measurement(NamedTuple):
+    """What one model did on the rows."""
+
+    scores: Scores
+    responses: list[Response]
+
+
+class Measurer:
+    """Measures the base or the tuned model of one run."""
+
+    def __init__(self, eval_set: EvalSet, task: TaskEvaluator, closing: ExitStack, observer: Observer) -> None:
+        self.eval_set = eval_set
+        self.task = task
+        self.observer = observer
+        prepared = eval_set.prepared
+        prepared = replace(prepared, train=prepared.train.only("train", np.zeros_like(prepared.train.used)))
+        recipe = prepared.recipe
+        groups = random_groups(len(eval_set.rows))
+        self.reference = Reference(eval_set.model.stored.state.identity, prepared.order, observer, groups)
+        prepared = replace(prepared, eval=eval_set.rows)
+        self.builder = TrainerBuilder(recipe, prepared, self.reference, alone(recipe), observer, [], closing)
+        has_rewards = bool(recipe.trainer.reward_specs)  # which take the place of its loss
+        self.make_trainer = None if has_rewards else self.builder.trainer()
+        self.rewards = self.builder.reward_function(self.builder.reward_pool()) if has_rewards else None
+
+    def measure(self, model: Model, name: str) -> Measurement:
+        """`name` is for the progress."""
+        gc.collect()
+        if any(self.reference.missing()):
+            if "trainer.reference" in self.builder.prepared.frozen_models:
+                self.reference.fill(self.builder.load_frozen("trainer.reference"))
+            elif model.is_tuned:
+                self.reference.fill(open_model(model.stored, tuned=False).load(self.observer))
+            gc.collect()
+        runner = model.load(self.observer, self.builder.teacher)
+        self.reference.fill(runner)  # unless it is named, the reference is the base
+        scores = Scores()
+        if self.make_trainer and (term := self.make_trainer(runner).evaluation(EVALUATION)):
+            scores.losses["trainer"] = tally_of(term, runner, f"Scoring with {name}", self.observer)
+        if model.stored.scores:
+            chosen, rejected = runner.totals(list(self.eval_set.rows)).reshape(-1, 2).T.tolist()
+            scores.columns |= {"chosen_score": chosen, "rejected_score": rejected}
+        responses = self.task.answer(runner, name)
+        scores |= self._rewarded(responses) | self.task.general_loss(runner)
+        scores |= self.task.score(responses, self.builder.prepared.rate.total)
+        model.stored.require_unchanged()
+        return Measurement(scores, responses)
+
+    def _rewarded(self, responses: list[Response]) -> Scores:
+        if not self.rewards:
+            return Scores()
+        specs = self.builder.recipe.trainer.reward_specs
+        values = self.rewards(self.task.entries(responses, with_references=False), self.builder.prepared.rate.total)[0]
+        names = reward_names(specs)
+        weighted = zip(specs, names, strict=True)
+        (total,) = combined([one.weight * np.array([values[name]], np.float64) for one, name in weighted]).tolist()
+        each: dict[str, Values] = {f"reward/{name}": values[name] for name in names if len(names) > 1}
+        return Scores({"reward": [None if np.isnan(value) else value for value in total], **each})
+
+
+def build_measurers(
+    sets: Sequence[EvalSet],
+    options: Evaluation,
+    flags: Mapping[str, float | None],
+    closing: ExitStack,
+    observer: Observer,
+) -> tuple[list[Measurer], Sampling]:
+    """One for each run, all with the same questions. The first run's data decides the metrics and the sampling."""
+    needs_answers = options.choices or not all(isinstance(metric, GeneralLoss) for metric in options.metrics)
+    questions = []
+    for one in sets:
+        room = one.model.stored.answer_room(one.prepared.merger.cap)
+        is_asked = needs_answers or one.prepared.recipe.trainer.reward_specs
+        questions.append(build_questions(one.prepared, one.rows, options, room, observer.warn) if is_asked else [])
+    common = set.intersection(*({question.place for question in own} for own in questions))
+    if lost := len(questions[0]) - len(common):
+        observer.warn(f"{lost:,} of {len(questions[0]):,} prompts are not answered, because another run cannot")
+    questions = [[question for question in own if question.place in common] for own in questions]
+
+    families = choose_families(options, questions[0], sets[0].answers)
+    sampling = choose_sampling(sets[0].prepared, options, questions[0], flags)
+    measurers = []
+    for one, own in zip(sets, questions, strict=True):
+        builder = EvaluatorBuilder(one.prepared, options, one.answers, alone(one.prepared.recipe), observer, closing)
+        task = builder.evaluator(own, families, sampling, one.model.stop_ids)
+        measurers.append(Measurer(one, task, closing, observer))
+    return measurers, sampling
+
+
+def comparable(scores: Scores, own: EvalSet, other: EvalSet, warn: Callable[[str], None]) -> Scores:
+    """One run's scores, without the losses and rewards that mean something else in the other run."""
+    trainers = [one.model.stored.recipe.trainer for one in (own, other)]
+    settings = [one.model_dump(exclude=set(Common.model_fields)) for one in trainers]
+    tokenizers = [one.prepared.base.tokenizer for one in (own, other)]
+    has_same_vocabulary = tokenizers[0].get_vocab() == tokenizers[1].get_vocab()
+    targets = [one.rows.column("trained")[one.rows.used].tolist() for one in (own, other)]
+    is_same_loss = has_same_vocabulary and settings[0] == settings[1] and targets[0] == targets[1]
+    losses = dict(scores.losses) if has_same_vocabulary else {}
+    if "trainer" in scores.losses and not is_same_loss:
+        is_same_trainer = trainers[0].type == trainers[1].type
+        losses["trainer"] = _only(scores.losses["trainer"], _FREE_OF_SETTINGS if is_same_trainer else ())
+    means = scores.by_question
+    if trainers[0].reward_specs != trainers[1].reward_specs:
+        means = {name: values for name, values in means.items() if name.partition("/")[0] != "reward"}
+    kept = replace(scores, losses=losses, by_question=means)
+    if left_out := sorted(scores.values().keys() - kept.values().keys()):
+        warn(f"The runs differ in their tokens or their trainers' settings, so {listing(left_out)} is not compared")
+    return kept
+
+
+def _only(tally: Tally, names: Sequence[str]) -> Tally:
+    return tally._replace(report=lambda means: {k: v for k, v in tally.report(means).items() if k in names})

@@ -1,0 +1,1 @@
+"""`ftcli sweep`: several runs of one recipe with other settings, ranked on the same rows."""

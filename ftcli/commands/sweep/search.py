@@ -1,0 +1,89 @@
+"""Choosing trials, and ending poor ones early, with Optuna.
+
+The study is not stored. It is made again from the trials' settings and their metrics.jsonl whenever it is asked, so a
+resumed sweep goes on as an unbroken one would.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import TrialState, create_trial
+
+from ftcli.commands.sweep.space import Range, Settings, Space
+from ftcli.recipe.evaluation import LOWER_IS_BETTER
+from ftcli.results import TrialResult
+
+_RANDOM_TRIALS = 4  # before the sampler goes by the results
+_UNPRUNED_TRIALS = 3  # must finish before any is pruned
+_STATES = {"finished": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
+
+
+@dataclass(frozen=True)
+class Search:
+    """A tree-structured Parzen estimator, and pruning at the median."""
+
+    space: Space
+    metric: str
+    curve: Callable[[TrialResult], list[float]]  # the metric at each of a trial's evaluations after step 0
+    final: Callable[[TrialResult], float]  # that of its saved model
+
+    def suggest(self, trials: Sequence[TrialResult]) -> Settings:
+        """The next trial's settings: new ones, if a few tries find any."""
+        study = self._study(trials, seed=len(trials))
+        for _ in range(20):
+            chosen = study.ask(self._distributions()).params
+            settings = {
+                key: f"{value:.3g}" if isinstance(value, float) else str(value) for key, value in chosen.items()
+            }
+            if all(settings != trial["settings"] for trial in trials):
+                break
+        return settings
+
+    def should_prune(self, trial: TrialResult, trials: Sequence[TrialResult], most: int) -> bool:
+        """Whether it was behind the finished trials' median at any of its first `most` evaluations."""
+        running = self._study([other for other in trials if other is not trial], seed=0).ask()
+        for number, value in enumerate(self.curve(trial)[:most]):
+            running.report(value, number)
+            if running.should_prune():
+                return True
+        return False
+
+    def _distributions(self) -> dict[str, BaseDistribution]:
+        return {key: _distribution(values) for key, values in self.space.varied.items()}
+
+    def _study(self, trials: Sequence[TrialResult], seed: int) -> optuna.Study:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        study = optuna.create_study(
+            direction="minimize" if self.metric in LOWER_IS_BETTER else "maximize",
+            sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS),
+            pruner=optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS),
+        )
+        distributions = self._distributions()
+        for trial in (trial for trial in trials if trial["status"] in _STATES):
+            is_pruned = trial["status"] == "pruned"
+            done = create_trial(
+                state=_STATES[trial["status"]],
+                params={key: _typed(text, distributions[key]) for key, text in trial["settings"].items()},
+                distributions=distributions,
+                value=None if is_pruned else self.final(trial),
+                intermediate_values={} if is_pruned else dict(enumerate(self.curve(trial))),
+            )
+            study.add_trial(done)
+        return study
+
+
+def _distribution(values: list[str] | Range) -> BaseDistribution:
+    if not isinstance(values, Range):
+        return CategoricalDistribution(values)
+    if values.is_whole:
+        return IntDistribution(int(values.low), int(values.high), log=values.is_logarithmic)
+    return FloatDistribution(float(values.low), float(values.high), log=values.is_logarithmic)
+
+
+def _typed(text: str, distribution: BaseDistribution) -> Any:
+    if isinstance(distribution, FloatDistribution):
+        return min(max(float(text), distribution.low), distribution.high)  # rounding may have left the range
+    return int(text) if isinstance(distribution, IntDistribution) else text

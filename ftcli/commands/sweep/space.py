@@ -1,0 +1,87 @@
+"""What a sweep varies: `key=a,b,c` is a list of values, `key=low..high` a range, and `key=a` is fixed."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple, cast
+
+import yaml
+
+from ftcli.errors import InputError
+from ftcli.recipe.values import is_number
+
+Settings = dict[str, str]  # by key: each value as an override writes it
+
+
+class Range(NamedTuple):
+    """Numbers between two ends."""
+
+    low: str
+    high: str
+
+    @property
+    def is_whole(self) -> bool:
+        return self.low.isdecimal() and self.high.isdecimal() and self != ("0", "1")
+
+    @property
+    def is_logarithmic(self) -> bool:
+        """Over a factor of ten or more, each tenfold is as likely as the next."""
+        return 0 < 10 * float(self.low) <= float(self.high) * (1 + 1e-9)
+
+
+@dataclass(frozen=True)
+class Space:
+    """The settings that a sweep's trials are taken from."""
+
+    fixed: list[str]  # overrides
+    varied: dict[str, list[str] | Range]
+
+    def grid(self) -> list[Settings]:
+        """Every combination, with the two ends for a range."""
+        return [dict(zip(self.varied, values, strict=True)) for values in product(*self.varied.values())]
+
+    def overrides(self, settings: Settings) -> list[str]:
+        return [*self.fixed, *(f"{key}={value}" for key, value in settings.items())]
+
+
+def space_of(words: Sequence[str], has_trials: bool) -> Space:
+    """Without a number of trials, the space must be a grid."""
+    space = Space([], {})
+    for word in words:
+        key, _, text = word.partition("=")
+        values = _range(key, text) or _values(text)
+        if key in space.varied or (key == "output_dir" and len(values) > 1):
+            raise InputError(
+                f"{key} cannot be varied {'twice' if key in space.varied else 'by a sweep'}.\n  Remove it."
+            )
+        if isinstance(values, Range) and not has_trials:
+            raise InputError(f"{key}: a range needs a number of trials.\n  Add --trials 20, or list the values.")
+        if len(set(values)) < len(values):
+            raise InputError(f"{key}: {text} has a value twice.\n  Keep one.")
+        if len(values) > 1:
+            space.varied[key] = values
+        else:
+            space.fixed.append(word)
+    if not space.varied:
+        raise InputError("Nothing is varied.\n  Give a key several values, as in optimizer.learning_rate=1e-4,3e-4.")
+    return space
+
+
+def _range(key: str, text: str) -> Range | None:
+    ends = re.split(r"\.\.", text)
+    if len(ends) != 2 or not all(is_number(end) and not end.endswith("%") for end in ends):
+        return None
+    if float(ends[0]) >= float(ends[1]):
+        raise InputError(f"{key}: {text} does not rise.\n  Write the lower end first.")
+    return Range(*ends)
+
+
+def _values(text: str) -> list[str]:
+    """Split at the commas that are outside quotes and brackets. Text that YAML cannot read so is one value."""
+    listed = f"[{text}]"
+    try:
+        items = cast(yaml.Node, yaml.compose(listed, yaml.BaseLoader)).value
+    except yaml.YAMLError:
+        return [text]
+    return [listed[item.start_mark.index : item.end_mark.index] for item in items] or [text]

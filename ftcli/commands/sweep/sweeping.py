@@ -1,0 +1,255 @@
+"""A sweep from its start, or from where it stopped, to its ranking."""
+
+import json
+import signal
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+import yaml
+
+from ftcli.commands.report.page import write_page
+from ftcli.commands.sweep.folder import BEST, SweepFolder, SweepState
+from ftcli.commands.sweep.ranking import rank
+from ftcli.commands.sweep.space import Settings, Space, space_of
+from ftcli.commands.sweep.trials import Slot, TrialProcess, slots_for
+from ftcli.commands.train import changes_to
+from ftcli.data.checks import checked_recipe
+from ftcli.errors import InputError, RunError, closest
+from ftcli.observer import Observer
+from ftcli.recipe.data import Task
+from ftcli.recipe.evaluation import FAMILY_OF, LOWER_IS_BETTER
+from ftcli.recipe.load import load_recipe
+from ftcli.recipe.locations import without_credentials
+from ftcli.recipe.schema import Recipe
+from ftcli.results import Sweep, TrialResult
+from ftcli.runs.folder import RunFolder, open_run
+from ftcli.training.stopping import StopRequest
+
+if TYPE_CHECKING:
+    from ftcli.commands.sweep.search import Search
+
+_EVALUATIONS = 4  # in each of Optuna's trials, unless the recipe says when to evaluate
+_POLL_EVERY = 0.5  # seconds
+
+
+@dataclass(frozen=True)
+class Request:
+    """The flags of `sweep`."""
+
+    trials: int | None = None
+    metric: str | None = None
+    output: Path | None = None
+    parallel: int | None = None
+
+
+def sweep(path: Path, words: Sequence[str], request: Request, stop: StopRequest, observer: Observer) -> Sweep:
+    """Every value is checked against the recipe before any trial starts."""
+    if any(count is not None and count < 1 for count in (request.trials, request.parallel)):
+        raise InputError("--trials and --parallel count trials.\n  Write 1 or more.")
+    if request.trials and find_spec("optuna") is None:
+        raise InputError("--trials needs Optuna.\n  Install ftcli with its sweep extra, as in pip install '.[sweep]'.")
+    space = space_of(words, bool(request.trials))
+    grid = space.grid()
+    checked = grid if not request.trials else [grid[0], grid[-1]]
+    recipe, *_ = (checked_recipe(path, space.overrides(settings), machine=True) for settings in checked)
+    metric = _metric(recipe, request.metric)
+    folder = SweepFolder(request.output or default_folder(recipe))
+    with folder.claimed():
+        varied = {key: list(values) for key, values in space.varied.items()}
+        state = folder.resumed(SweepState(varied=varied, searched_by=metric if request.trials else None))
+        sweeper = _Sweeper(path, space, metric, request.trials, folder, state, stop, observer)
+        sweeper.run_trials(slots_for(recipe, request.parallel))
+        if stop.number:
+            return {"status": "stopped", "folder": str(folder.path), "metric": metric, "trials": sweeper.trials}
+        return sweeper.conclude()
+
+
+def default_folder(recipe: Recipe) -> Path:
+    """Beside where the recipe's own run would go."""
+    return Path(f"{recipe.output_dir}-sweep")
+
+
+def _metric(recipe: Recipe, named: str | None) -> str:
+    """By default keep_best's; or else one that does not depend on the trainer's settings."""
+    if recipe.data.eval is None:
+        raise InputError("A sweep compares its trials on data.eval.\n  Set it, as in data.eval=0.1.")
+    trainer = recipe.trainer
+    has_preferences = trainer.task in (Task.PAIRS, Task.SCORED_PAIRS, Task.LABELLED)
+    metric = named or trainer.keep_best or ("accuracy" if has_preferences else trainer.own_metrics[0])
+    known = [*trainer.own_metrics, *FAMILY_OF, *recipe.evaluation.names()]
+    if metric not in known:
+        fix = f"Did you mean {near}?" if (near := closest(metric, known)) else f"Write one of {', '.join(known)}."
+        raise InputError(f"--metric: these runs have no {metric}.\n  {fix}")
+    return metric
+
+
+@dataclass
+class _Sweeper:
+    path: Path  # of the recipe
+    space: Space
+    metric: str
+    count: int | None  # of Optuna's trials; None for a grid
+    folder: SweepFolder
+    state: SweepState
+    stop: StopRequest
+    observer: Observer
+    trials: list[TrialResult] = field(init=False)
+    search: "Search | None" = None
+
+    def __post_init__(self) -> None:
+        stored = cast(list[TrialResult], self.state.trials)
+        self.trials = [trial | {"run": str(self.folder.run(trial["number"]))} for trial in stored]  # it may have moved
+        for trial in self.trials:
+            is_gone = trial["status"] == "finished" and not RunFolder(Path(trial["run"])).has_model()
+            if is_gone or trial.pop("error", ""):  # a failure's cause may have been mended
+                trial["status"] = "waiting"
+        if self.count:
+            from ftcli.commands.sweep.search import Search
+
+            self.search = Search(self.space, self.metric, self._curve, self._final)
+        for settings in () if self.count else self.space.grid():
+            if all(settings != trial["settings"] for trial in self.trials):
+                self._add(settings)
+        self._require_same_runs()
+
+    def _require_same_runs(self) -> None:
+        """Finished trials are not started again, so `train` would not see that their recipe or data has changed."""
+        for trial in (trial for trial in self.trials if trial["status"] == "finished"):
+            recipe = checked_recipe(self.path, self._overrides(trial), machine=False)
+            if changes := changes_to(RunFolder(Path(trial["run"])), recipe, self.observer):
+                cause = f"{self.folder.path} holds another sweep: {'; '.join(changes[:6])}."
+                raise InputError(f"{cause}\n  Undo the change to resume it, or give another folder with --output.")
+
+    def _add(self, settings: Settings) -> TrialResult:
+        number = len(self.trials) + 1
+        self.trials.append(
+            {"number": number, "settings": settings, "status": "waiting", "run": str(self.folder.run(number))}
+        )
+        return self.trials[-1]
+
+    def run_trials(self, slots: list[Slot]) -> None:
+        """Until none is left, or a signal comes. Ctrl-C in Python counts as one."""
+        running: dict[int, TrialProcess] = {}
+        self.stop.patient = True
+        try:
+            while self._advance(running, slots):
+                time.sleep(_POLL_EVERY)
+        except KeyboardInterrupt:
+            self.stop.number = signal.SIGINT
+        finally:
+            for process in running.values():
+                process.stop()
+            for process in running.values():
+                process.result()
+            self.stop.patient = False
+
+    def _advance(self, running: dict[int, TrialProcess], free: list[Slot]) -> bool:
+        """Looks at the running trials and starts others. Returns whether to go on."""
+        for number, process in list(running.items()):
+            trial = self.trials[number - 1]
+            has_ended = process.has_ended()
+            is_poor = self._is_poor(trial)
+            if has_ended:
+                free.append(running.pop(number).slot)
+                self._end(trial, process.result(), is_poor)
+            elif is_poor:
+                process.stop()
+        while free and not self.stop.number and (waiting := self._next(running)):
+            self.state.ranked_by = None
+            self.folder.save(self.state, self.trials)
+            self.observer.note(f"Trial {waiting['number']}: {_shown(waiting['settings'])}")
+            log = self.folder.log(waiting["number"])
+            running[waiting["number"]] = TrialProcess(self.path, self._overrides(waiting), free.pop(0), log)
+        return bool(running) and not self.stop.number
+
+    def _next(self, running: dict[int, TrialProcess]) -> TrialResult | None:
+        for trial in self.trials:
+            if trial["status"] == "waiting" and trial["number"] not in running:
+                return trial
+        if self.search and len(self.trials) < (self.count or 0):
+            return self._add(self.search.suggest(self.trials))
+        return None
+
+    def _overrides(self, trial: TrialResult) -> list[str]:
+        """With what Optuna needs of a run: its metric, at several evaluations."""
+        overrides = [*self.space.overrides(trial["settings"]), f"output_dir={trial['run']}"]
+        try:
+            recipe = load_recipe(self.path, overrides)
+        except InputError:  # the trial will fail, and say why
+            return overrides
+        trainer = recipe.trainer
+        overrides += ["engine.processes=1"] * (recipe.engine.processes == "auto")
+        if self.search and not trainer.eval_every:
+            steps = max(1, (trainer.max_steps or 0) // trainer.updates_per_batch // _EVALUATIONS)
+            every = (
+                steps * trainer.updates_per_batch if trainer.max_steps else f"{trainer.epochs / _EVALUATIONS:f} epochs"
+            )
+            overrides.append(f"trainer.eval_every={every}")
+        if self.search and self.metric in FAMILY_OF:
+            metrics = recipe.evaluation.having(self.metric).model_dump(mode="json")["metrics"]
+            overrides.append(f"evaluation.metrics={json.dumps(metrics)}")
+        return overrides
+
+    def _is_poor(self, trial: TrialResult) -> bool:
+        if not self.search or not (state := RunFolder(Path(trial["run"])).state()):
+            return False
+        before_the_end = sum(0 < step < state.steps for step in self._evaluations(trial))
+        return self.search.should_prune(trial, self.trials, before_the_end)
+
+    def _end(self, trial: TrialResult, result: dict[str, Any], is_poor: bool) -> None:
+        if is_poor or result.get("status") == "finished":
+            trial["status"] = "pruned" if is_poor else "finished"
+            self.observer.note(f"Trial {trial['number']} {'is pruned' if is_poor else 'has finished'}")
+        else:
+            trial["status"] = "failed"
+            trial["error"] = " ".join(result.get("error", "It was stopped from outside.").split())
+            self.observer.warn(f"Trial {trial['number']} failed: {trial['error']}")
+        self.folder.save(self.state, self.trials)
+
+    def _evaluations(self, trial: TrialResult) -> dict[int, float]:
+        lines = RunFolder(Path(trial["run"])).metrics()
+        return {line["step"]: line[self.metric] for line in lines if line["split"] == "eval" and self.metric in line}
+
+    def _curve(self, trial: TrialResult) -> list[float]:
+        return [value for step, value in self._evaluations(trial).items() if step]
+
+    def _final(self, trial: TrialResult) -> float:
+        _, state = open_run(Path(trial["run"]))
+        return self._evaluations(trial)[state.model_step or state.last_step]
+
+    def conclude(self) -> Sweep:
+        """Ranks the finished trials, and writes the best one's recipe and the report."""
+        if not (finished := [trial for trial in self.trials if trial["status"] == "finished"]):
+            raise RunError(
+                f"Every trial failed. The first: {self.trials[0].get('error')}\n  Mend that, and run it again."
+            )
+        if self.state.ranked_by != self.metric:
+            self.observer.note(f"Ranking {len(finished)} trials by {self.metric}")
+            rank(finished, self.metric, self.observer)
+            self.state.ranked_by = self.metric
+            self.folder.save(self.state, self.trials)
+        sign = 1 if self.metric in LOWER_IS_BETTER else -1
+        finished.sort(key=lambda trial: sign * trial["value"]["value"])
+        recipe = without_credentials(load_recipe(self.path, self.space.overrides(finished[0]["settings"])))
+        written = recipe.model_dump(mode="json", exclude_defaults=True, exclude={"output_dir"})
+        text = yaml.safe_dump(written, sort_keys=False, allow_unicode=True, width=120)
+        self.folder.write(BEST, f"# The best by {self.metric}: {_shown(finished[0]['settings'])}\n{text}")
+        result: Sweep = {
+            "status": "finished",
+            "folder": str(self.folder.path),
+            "metric": self.metric,
+            "trials": finished + [trial for trial in self.trials if trial not in finished],
+            "best_recipe": str(self.folder.best),
+            "report": str(self.folder.report),
+        }
+        runs = [Path(trial["run"]) for trial in result["trials"] if RunFolder(Path(trial["run"])).state()]
+        write_page(runs, self.folder.report, overwrite=False, sweep=result)
+        return result
+
+
+def _shown(settings: Settings) -> str:
+    return " ".join(" ".join(f"{key}={value}" for key, value in settings.items()).split())

@@ -1,0 +1,69 @@
+"""Running trials as `ftcli train` commands, each on devices of its own."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ftcli.engines.devices import device_type, process_count
+from ftcli.engines.launch import FOLLOWS
+from ftcli.errors import InputError
+from ftcli.recipe.schema import Recipe
+
+Slot = dict[str, str]  # the environment variables that give a trial its devices
+
+
+def slots_for(recipe: Recipe, parallel: int | None) -> list[Slot]:
+    """One for each trial that can run at once: one for each GPU, or for as many as engine.processes says."""
+    size = 1 if recipe.engine.processes == "auto" else recipe.engine.processes
+    if device_type(recipe.engine.device, alone=False) != "cuda":
+        threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // (parallel * size)))} if parallel else {}
+        return [threads] * (parallel or 1)
+    count = process_count(recipe.updated("engine", processes="auto"))
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
+    slots = [{"CUDA_VISIBLE_DEVICES": ",".join(names[i : i + size])} for i in range(0, count - size + 1, size)]
+    if parallel and parallel > len(slots):
+        raise InputError(f"--parallel: there are GPUs for {len(slots)} trials at once.\n  Write that, or less.")
+    return slots[:parallel]
+
+
+class TrialProcess:
+    """One `ftcli train`. It has a session of its own, so it gets signals only from here, and it ends if this does."""
+
+    def __init__(self, recipe: Path, overrides: Sequence[str], slot: Slot, log: Path) -> None:
+        self.slot = slot
+        self.is_stopping = False
+        self._said = tempfile.TemporaryFile()  # noqa: SIM115 (`result` closes it)
+        command = [sys.executable, "-P", "-m", "ftcli", "train", "--json", "--", str(recipe), *overrides]
+        environment = os.environ | slot | {FOLLOWS: "1"}
+        with log.open("ab") as errors:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=self._said,
+                stderr=errors,
+                env=environment,
+                start_new_session=True,
+            )
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def stop(self) -> None:
+        """Asks it, once, to save and exit."""
+        if not self.is_stopping:
+            self.is_stopping = True
+            self._process.send_signal(signal.SIGTERM)
+
+    def result(self) -> dict[str, Any]:
+        """Waits for it. What `train --json` printed, or an error in the same form."""
+        status = self._process.wait()
+        with self._process, self._said as said:
+            said.seek(0)
+            printed: dict[str, Any] = json.loads(said.read() or "{}")
+        return printed or {"error": f"Training ended with status {status}."}

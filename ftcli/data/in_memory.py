@@ -1,0 +1,74 @@
+"""Rows that a Python program holds, written to files so that they are read as any others are.
+
+A file's folder is named after its contents. So the same rows are the same file again, and a run on them resumes.
+"""
+
+import hashlib
+import io
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ftcli.disk.cache import entry
+from ftcli.disk.staging import write_file
+from ftcli.errors import InputError, RunError
+from ftcli.recipe.data import Source
+
+
+def are_rows(value: Any) -> bool:
+    """A DataFrame, a Dataset, or a list of mappings that are not sources."""
+    if isinstance(value, list | tuple):
+        return bool(value) and all(isinstance(row, Mapping) for row in value) and not all(map(_is_source, value))
+    return hasattr(value, "to_parquet") and hasattr(value, "shape")
+
+
+def _is_source(item: Mapping[str, Any]) -> bool:
+    return "path" in item and item.keys() <= Source.model_fields.keys()
+
+
+def written(rows: Any, name: str, folder: Path | None = None) -> Path:
+    """The rows' file, under `folder` or else in the cache. `name` is what messages will call them."""
+    contents, suffix = _serialised(rows, name)
+    digest = hashlib.sha256(contents).hexdigest()
+    path = (folder / digest[:12] if folder else entry("rows", digest)) / f"{name}{suffix}"
+    try:
+        if not (path.is_file() and path.read_bytes() == contents):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_file(path, contents)
+    except OSError as error:
+        raise RunError(f"Cannot write {path}: {error.strerror}.\n  Free some space there.") from error
+    return path
+
+
+def with_files(value: Any, key: str, folder: Path | None) -> Any:
+    """A part of a recipe, with files in place of any rows. `key` is its dotted key."""
+    steps = [step for step in key.split(".") if step != "path" and not step.isdecimal()]
+    is_source = steps[-1:] in (["train"], ["eval"], ["expert"]) or steps == ["evaluation", "metrics", "data"]
+    if is_source and are_rows(value):
+        return str(written(value, steps[-1], folder))
+    if isinstance(value, Mapping):
+        return {name: with_files(inner, f"{key}.{name}".lstrip("."), folder) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [with_files(item, f"{key}.{index}", folder) for index, item in enumerate(value)]
+    return value
+
+
+def _serialised(rows: Any, name: str) -> tuple[bytes, str]:
+    if hasattr(rows, "features"):  # a Dataset, whose class labels keep their names in Parquet
+        rows.to_parquet(buffer := io.BytesIO())
+        return buffer.getvalue(), ".parquet"
+    if hasattr(rows, "to_parquet"):
+        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
+    try:
+        return "".join(json.dumps(dict(row), default=plain) + "\n" for row in rows).encode(), ".jsonl"
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The {name} rows cannot be written as JSON: {error}.\n  Make that value text.") from error
+
+
+def plain(value: Any) -> Any:
+    """What JSON has no type for, as what it has: numpy's values, dates and paths."""
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    return value.tolist() if hasattr(value, "tolist") else os.fspath(value)

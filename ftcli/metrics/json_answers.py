@@ -1,0 +1,60 @@
+"""Answers that are JSON: whether they are valid, whether they are the right value, and which fields are right."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ftcli.metrics.intervals import Scores
+from ftcli.metrics.questions import Question, Response
+from ftcli.recipe.evaluation import FAMILIES
+
+_FIELDS_SHOWN = 30  # the commonest
+
+
+def as_json(text: str | None) -> dict[str, Any] | list[Any] | None:
+    """The object or list that the whole text is, or None."""
+    try:
+        value = json.loads(text or "", parse_constant=int)  # NaN is not JSON, and int refuses it
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict | list) else None
+
+
+def are_equal(one: Any, other: Any) -> bool:
+    """As JSON values: the order of keys does not count, and 1 is 1.0 but is not true."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(are_equal(one[key], other[key]) for key in one)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(are_equal, one, other))
+    return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
+
+
+def _fields(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """An object's values by dotted name. A list counts as one value."""
+    if isinstance(value, dict) and value:
+        for key, inner in value.items():
+            yield from _fields(inner, f"{name}.{key}" if name else key)
+    elif name:
+        yield name, value
+
+
+def _against(made: Any, right: Any) -> dict[str, float]:
+    given = dict(_fields(made))
+    fields = {f"field/{name}": float(name in given and are_equal(given[name], value)) for name, value in _fields(right)}
+    is_equal = float(are_equal(made, right))
+    share = sum(fields.values()) / len(fields) if fields else is_equal
+    return {"json_match": is_equal, "json_fields": share} | fields
+
+
+def json_scores(questions: Sequence[Question], responses: Sequence[Response]) -> Scores:
+    """Each answer is compared with the right one that it is nearest to."""
+    rows = []
+    for question, response in zip(questions, responses, strict=True):
+        made = as_json(response.output)
+        rights = [value for right in question.rights if (value := as_json(right.output)) is not None]
+        compared = (_against(made, right) for right in rights)
+        best = max(compared, key=lambda row: (row["json_match"], row["json_fields"]), default={})
+        rows.append(best | {"json_valid": float(made is not None)})
+    commonest = Counter(name for row in rows for name in row if name.startswith("field/")).most_common(_FIELDS_SHOWN)
+    return Scores({name: [row.get(name) for row in rows] for name in (*FAMILIES["json"], *dict(commonest))})

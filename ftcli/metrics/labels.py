@@ -1,0 +1,128 @@
+"""Answers that are labels: macro F1, each class's own figures, the confusions, and calibration."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+from ftcli.data.cache.blocks import LONGEST_LABEL
+from ftcli.data.cache.splits import Split
+from ftcli.data.cache.store import MOST_LABELS
+from ftcli.metrics.intervals import Scores, Tally
+from ftcli.metrics.questions import Question, Response
+from ftcli.results import CalibrationBin, ClassFigures, Confusion
+
+_BINS = 10
+_ROWS_OF_A_LABEL = 4  # on average; with fewer, short answers are taken to be free text
+
+
+class Labelled(NamedTuple):
+    """A question's right label, and the one that was given: None for an answer that is no label."""
+
+    right: str
+    given: str | None
+
+
+def labels_of(splits: Iterable[Split]) -> list[str]:
+    """The rows' different answers, as they are written; none if they are too many or too long to be labels."""
+    answers = {text for split in splits for share in split.shares for text in share.origin.store.summary.answers}
+    if len(answers) > MOST_LABELS or any(len(text) > LONGEST_LABEL for text in answers):
+        return []
+    return sorted({text.strip(): text for text in sorted(answers)}.values())
+
+
+def are_classes(labels: Sequence[str], rows: int) -> bool:
+    """Whether so many rows with these answers look like a classification task."""
+    return 1 < len(labels) <= rows / _ROWS_OF_A_LABEL
+
+
+def labelled(question: Question, response: Response, labels: Collection[str]) -> Labelled | None:
+    """Of several right answers, the one that was given counts. None if the question has none."""
+    rights = [right.output for right in question.rights]
+    given = response.output if response.output in labels or response.output in rights else None
+    return Labelled(given if given in rights and given else rights[0], given) if rights else None
+
+
+def label_scores(pairs: Sequence[Labelled | None]) -> Scores:
+    """Macro F1 is the mean over the labels that are right or given somewhere.
+
+    A label's F1 is 2 hits / (times right + times given), so those counts are all that a resample needs.
+    """
+
+    def counts(pair: Labelled) -> dict[str, float]:
+        if pair.given == pair.right:
+            return {f"seen {pair.right}": 2, f"hit {pair.right}": 1}
+        return {f"seen {label}": 1 for label in pair if label is not None}
+
+    def report(means: dict[str, float]) -> dict[str, float]:
+        seen = {name.removeprefix("seen "): mean for name, mean in means.items() if name.startswith("seen ") and mean}
+        return {"macro_f1": fmean(2 * means.get(f"hit {label}", 0) / mean for label, mean in seen.items())}
+
+    tally = Tally([counts(pair) if pair else {} for pair in pairs], list(map(bool, pairs)), report)
+    no_label = [float(pair.given is None) if pair else None for pair in pairs]
+    return Scores({"not_a_label": no_label}, {"labels": tally}, columns={"label": [p and p.given for p in pairs]})
+
+
+def by_class(pairs: Sequence[Labelled]) -> tuple[list[ClassFigures], list[Confusion]]:
+    """scikit-learn's figures for each label, and the confusions, the commonest first."""
+    from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
+
+    names = sorted({label for pair in pairs for label in pair if label is not None})
+    number = {name: index for index, name in enumerate([*names, None])}
+    rights, givens = ([number[pair[side]] for pair in pairs] for side in (0, 1))
+    figures = precision_recall_fscore_support(rights, givens, labels=range(len(names)), zero_division=0)
+    classes: list[ClassFigures] = [
+        {"label": name, "rows": int(rows), "precision": float(precision), "recall": float(recall), "f1": float(f1)}
+        for name, precision, recall, f1, rows in zip(names, *figures, strict=True)
+    ]
+    matrix = confusion_matrix(rights, givens, labels=range(len(number)))  # [right, given]
+    confusions: list[Confusion] = [
+        {"reference": names[right], "answer": [*names, None][given], "rows": int(matrix[right, given])}
+        for right, given in np.argwhere(matrix)
+        if right != given
+    ]
+    return classes, sorted(confusions, key=lambda confusion: -confusion["rows"])
+
+
+def calibration_scores(pairs: Sequence[Labelled | None], responses: Sequence[Response]) -> Scores:
+    """The calibration error is the gap between confidence and accuracy, averaged over ten bins of confidence."""
+    gaps: list[dict[str, float]] = []
+    log_losses: list[float | None] = []
+    for pair, response in zip(pairs, responses, strict=True):
+        confidence = _confidence(response)
+        gaps.append({f"bin {_bin(confidence)}": confidence - (pair.given == pair.right)} if pair else {})
+        of_right = (response.probabilities or {}).get(pair.right) if pair else None
+        log_losses.append(None if of_right is None else -math.log(max(of_right, 1e-300)))
+    tally = Tally(gaps, list(map(bool, gaps)), lambda means: {"calibration_error": sum(map(abs, means.values()))})
+    columns = {"probability": list(map(_confidence, responses))}
+    return Scores({"log_loss": log_losses}, {"calibration": tally}, columns=dict(columns))
+
+
+def calibration_bins(pairs: Sequence[Labelled | None], responses: Sequence[Response]) -> list[CalibrationBin]:
+    """How often the answers of each confidence are right."""
+    bins = defaultdict[int, list[tuple[float, bool]]](list)
+    for pair, response in zip(pairs, responses, strict=True):
+        if pair:
+            bins[_bin(_confidence(response))].append((_confidence(response), pair.given == pair.right))
+    return [
+        {
+            "low": number / _BINS,
+            "high": (number + 1) / _BINS,
+            "rows": len(answers),
+            "confidence": fmean(confidence for confidence, _ in answers),
+            "accuracy": fmean(is_right for _, is_right in answers),
+        }
+        for number, answers in sorted(bins.items())
+    ]
+
+
+def _confidence(response: Response) -> float:
+    assert response.probabilities is not None
+    return max(response.probabilities.values())
+
+
+def _bin(confidence: float) -> int:
+    return min(int(confidence * _BINS), _BINS - 1)

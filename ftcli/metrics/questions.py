@@ -1,0 +1,185 @@
+"""Evaluation rows as questions: prompts to answer, each with its right answers.
+
+The token store has no text, so the rows are read again from their files.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ftcli.data.cache.splits import Split
+from ftcli.data.encode.merging import Merger, has_prompt
+from ftcli.data.encode.replies import Reply
+from ftcli.data.example import Example, TokenSequence
+from ftcli.data.formats.conversation import Call, Conversation, Message, Preference, Row
+from ftcli.data.formats.detect import RAW_TEXT
+from ftcli.data.formats.messages import holds_messages
+from ftcli.data.formats.parse_record import RecordParser
+from ftcli.data.records import Record
+from ftcli.data.sources.files import Reading
+from ftcli.data.sources.reading import read_all
+from ftcli.recipe.data import Overflow, Task
+from ftcli.recipe.evaluation import Turns
+from ftcli.recipe.trainers import Common
+from ftcli.trainers.rollouts import Drawn
+
+_PROMPT_END = 64  # tokens, which hold all that opens the assistant's turn
+
+
+class Right(NamedTuple):
+    """One right answer."""
+
+    text: str  # as the chat template writes it
+    reply: Reply  # the same, in its parts
+    calls: tuple[Call, ...] = ()
+    tokens: int = 0
+
+    @property
+    def output(self) -> str:
+        """What an answer is compared with."""
+        return (self.text if self.reply.output is None else self.reply.output).strip()
+
+
+class Place(NamedTuple):
+    """Which answer of which record. It is the same in runs that tokenise the rows differently."""
+
+    source: int
+    record: int
+    message: int
+
+
+@dataclass(frozen=True)
+class Question:
+    """A prompt, with every answer that the rows give to it."""
+
+    place: Place
+    prompt: Example
+    messages: list[dict[str, str]]  # as the row has them, with no template's markers
+    listed: bool  # the row has them as a list
+    columns: dict[str, Any]
+    rights: list[Right]
+    tools: list[str] = field(default_factory=list)  # their names
+
+
+class Response(NamedTuple):
+    """A model's answer to a question."""
+
+    text: str
+    reply: Reply
+    ids: list[int]
+    stopped: bool
+    probabilities: dict[str, float] | None = None  # of each label, if it was chosen among them
+
+    @classmethod
+    def of(cls, drawn: Drawn) -> "Response":
+        return cls(drawn.text, drawn.reply, drawn.sample.ids, drawn.sample.stopped)
+
+    @property
+    def output(self) -> str | None:
+        """What is scored. None if the answer ended while it was reasoning."""
+        return self.reply.output and self.reply.output.strip()
+
+
+def answer_room(trainer: Common, cap: int | None, long_answer: int | None) -> int:
+    """The tokens that a shortened prompt leaves for an unknown answer. `long_answer` is of the training rows."""
+    if cap is None or trainer.task in (Task.PROMPTS, Task.REWARDED):
+        return trainer.longest_sample
+    return min(long_answer or cap // 4, cap // 2)
+
+
+@dataclass
+class QuestionMaker:
+    """Makes the questions of a split's rows, with the prompts that `generate` would build."""
+
+    merger: Merger
+    task: Task
+    room: int  # see `answer_room`
+    turns: Turns
+    cut: int = 0  # answers that the length limit cuts, and which so have no question
+
+    def questions(self, rows: Split) -> list[Question]:
+        """Rows with one prompt become one question, unless they are for sampling. Raw text has none."""
+        if self.task in (Task.PROMPTS, Task.REWARDED):
+            return [self._stored(rows, index, place) for index, place in enumerate(places(rows))]
+        chats = [(place, record, chat) for place, record, row in self._read(rows) if (chat := self._good(row))]
+        has_calls = any(message.calls for _, _, chat in chats for message in chat.messages)
+        every_turn = self.turns == Turns.ALL or (self.turns == Turns.AUTO and has_calls)
+        by_prompt: dict[bytes, Question] = {}
+        for place, record, chat in chats:
+            answers = [i for i, message in enumerate(chat.messages) if _is_answer(message, chat.messages[:i])]
+            for index in answers if every_turn else answers[-1:]:
+                if question := self._question(place._replace(message=index), record, chat):
+                    first = by_prompt.setdefault(question.prompt.sequences[0].ids.tobytes(), question)
+                    first.rights.extend(right for right in question.rights if right not in first.rights)
+        return list(by_prompt.values())
+
+    def _read(self, rows: Split) -> Iterator[tuple[Place, Record, Row]]:
+        wanted = set(places(rows))
+        for number, share in enumerate(rows.shares):
+            origin = share.origin
+            if origin.store.summary.shapes.keys() == {RAW_TEXT} or not len(share.rows):
+                continue
+            parser = RecordParser(origin.source, self.task)
+            for index, (_, record) in enumerate(read_all(origin.found, Reading(origin.source, parser.wanted))):
+                if (place := Place(number, index, 0)) in wanted:
+                    yield place, parser.mapped(record), parser.parse(record)
+
+    def _good(self, row: Row) -> Conversation | None:
+        """A conversation, the chosen one of a pair, or one that is labelled good."""
+        if isinstance(row, Preference):
+            return row.sides[0] if row.rating or self.task != Task.LABELLED else None
+        return row if isinstance(row, Conversation) else None
+
+    def _question(self, place: Place, record: Record, chat: Conversation) -> Question | None:
+        merger = self.merger
+        *whole, answer = chat.messages[: place.message + 1]
+        context = merger.with_room(chat, whole, self.room)
+        turn = merger.last_turn(chat, [*(context or whole), answer])
+        is_cut = merger.cap and turn.length > merger.cap and merger.options.overflow != Overflow.TRUNCATE_PROMPT
+        if is_cut or not context:
+            self.cut += 1
+            return None
+        text = merger.tokens.decode_after(turn.prompt[-1], list(turn.answer[:-1]))
+        right = self._right(turn.prompt, text)._replace(calls=answer.calls, tokens=len(turn.answer) - 1)
+        prompt = Example(record.source, (TokenSequence.of(turn.prompt, [0.0] * len(turn.prompt)),))
+        listed = any(message.role == "assistant" for message in context) or _has_list(record)
+        tools = [tool["function"]["name"] for tool in chat.tools or ()]
+        return Question(place, prompt, list(map(_as_written, context)), listed, record.fields, [right], tools)
+
+    def _stored(self, rows: Split, index: int, place: Place) -> Question:
+        note = rows.note(index)
+        prompt = rows[index]
+        rights = [] if note["answer"] is None else [self._right(prompt.sequences[0].ids.tolist(), note["answer"])]
+        return Question(place, prompt, note["messages"], note["listed"], note["columns"], rights)
+
+    def _right(self, prompt: Sequence[int], text: str) -> Right:
+        return Right(text, reply_after(self.merger, prompt, text))
+
+
+def reply_after(merger: Merger, prompt: Sequence[int], text: str) -> Reply:
+    """An answer's parts, which depend on what the prompt has opened."""
+    return merger.renderer.replies.split(merger.tokens.decode(list(prompt[-_PROMPT_END:])), text)
+
+
+def places(rows: Split) -> list[Place]:
+    """Of each row that is used. A document's windows stand in for its messages."""
+    sources = np.repeat(np.arange(len(rows.shares)), [len(share.rows) for share in rows.shares])
+    records = np.concatenate([share.origin.store.record_numbers[share.rows] for share in rows.shares])
+    table = np.stack([sources, records, rows.column("window")], 1)[rows.used]
+    return [Place(*row) for row in table.tolist()]
+
+
+def _is_answer(message: Message, before: Sequence[Message]) -> bool:
+    return bool(message.weight) and not message.blank and has_prompt(before)
+
+
+def _has_list(record: Record) -> bool:
+    return any(map(holds_messages, record.fields.values()))
+
+
+def _as_written(message: Message) -> dict[str, str]:
+    calls = [f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in message.calls]
+    return {"role": message.role, "content": "\n".join(filter(None, [message.content, *calls]))}

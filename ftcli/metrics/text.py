@@ -1,0 +1,75 @@
+"""How near an answer's text is to the right ones: exact match, ROUGE-L, chrF and BLEU, each from 0 to 1."""
+
+import unicodedata
+from collections.abc import Sequence
+from itertools import groupby
+
+from rouge_score.rouge_scorer import RougeScorer
+from sacrebleu.metrics import BLEU, CHRF
+
+from ftcli.metrics.intervals import Scores, Tally
+from ftcli.metrics.questions import Question, Response
+from ftcli.recipe.evaluation import FAMILIES
+
+_ORDERS = range(4)  # BLEU counts runs of one to four words
+
+
+class _Words:
+    """rouge-score's own tokenizer drops all but a to z and digits, so Russian or Chinese would always score 0."""
+
+    def tokenize(self, text: str) -> list[str]:
+        spaced = "".join(f" {c} " if _is_wide(c) else c for c in text.lower())
+        runs = groupby(spaced, lambda character: unicodedata.category(character)[0] in "LMN")
+        return ["".join(run) for is_word, run in runs if is_word]
+
+
+def _is_wide(character: str) -> bool:
+    return unicodedata.east_asian_width(character) == "W"
+
+
+_ROUGE = RougeScorer(["rougeL"], tokenizer=_Words())
+_CHRF = CHRF()
+
+
+def text_metrics(generated: str | None, rights: Sequence[str]) -> dict[str, float]:
+    """Each against the right answer that suits it best. `generated` is None if it ended while it was reasoning."""
+    if generated is None:
+        return {"exact_match": 0.0, "rouge_l": 0.0, "chrf": 0.0}
+    if generated in rights:  # even with no word in it
+        return {"exact_match": 1.0, "rouge_l": 1.0, "chrf": 1.0}
+    rouge = _ROUGE.score_multi(rights, generated)["rougeL"].fmeasure
+    chrf = _CHRF.sentence_score(generated, rights).score
+    return {"exact_match": 0.0, "rouge_l": float(rouge), "chrf": chrf / 100}
+
+
+def text_scores(questions: Sequence[Question], responses: Sequence[Response]) -> Scores:
+    """Those that are means over the questions."""
+    rows = [
+        text_metrics(response.output, [right.output for right in question.rights]) if question.rights else {}
+        for question, response in zip(questions, responses, strict=True)
+    ]
+    return Scores({name: [row.get(name) for row in rows] for name in FAMILIES["text"]})
+
+
+def bleu_scores(questions: Sequence[Question], responses: Sequence[Response]) -> Scores:
+    """sacrebleu's corpus BLEU, from each answer's counts of matching words."""
+    text = "".join(right.output for question in questions for right in question.rights)
+    has_no_spaces = sum(map(_is_wide, text)) > len(text) / 2
+    counter = BLEU(tokenize="zh" if has_no_spaces else "13a", effective_order=True)
+
+    def counts(question: Question, response: Response) -> dict[str, float]:
+        if not question.rights:
+            return {}
+        found = counter.sentence_score(response.output or "", [right.output for right in question.rights])
+        runs = {f"{kind} {n}": getattr(found, kind)[n] for kind in ("counts", "totals") for n in _ORDERS}
+        return runs | {"length": found.sys_len, "right length": found.ref_len}
+
+    rows = list(map(counts, questions, responses))
+    scored = sum(map(bool, rows))
+
+    def report(means: dict[str, float]) -> dict[str, float]:
+        sums = {name: round(mean * scored) for name, mean in means.items()}
+        matched, made = ([sums[f"{kind} {n}"] for n in _ORDERS] for kind in ("counts", "totals"))
+        return {"bleu": BLEU.compute_bleu(matched, made, sums["length"], sums["right length"], "exp").score / 100}
+
+    return Scores(over_questions={"bleu": Tally(rows, list(map(bool, rows)), report)})
