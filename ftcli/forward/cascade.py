@@ -79,8 +79,9 @@ class _Cascade(torch.autograd.Function):
         _, heads, tokens, width = query.shape
         merged = query.new_empty(1, tokens, heads, width, dtype=torch.promote_types(query.dtype, torch.float32))
         lse = merged.new_empty(1, heads, tokens)
+        q, k, v = map(_for_kernel, (query, key, value))
         for rows, keys, is_causal in blocks:
-            out, own_lse = _forward_kernel(query[:, :, rows], key[:, :, keys], value[:, :, keys], is_causal, scale)
+            out, own_lse = _forward_kernel(q[:, :, rows], k[:, :, keys], v[:, :, keys], is_causal, scale)
             so_far = merged[:, rows].transpose(1, 2)
             if is_causal:  # each query's first block
                 so_far.copy_(out)
@@ -96,8 +97,8 @@ class _Cascade(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, result, lse = context.saved_tensors
-        upstream, result = (x.contiguous().transpose(1, 2) for x in (upstream, result))
+        query, key, value, result, lse = map(_for_kernel, context.saved_tensors)
+        upstream, result = (x.contiguous().transpose(1, 2) for x in (_for_kernel(upstream), result))
         totals = [torch.zeros_like(x, dtype=lse.dtype) for x in (query, key, value)]
         for rows, keys, is_causal in context.blocks:
             inputs = query[:, :, rows], key[:, :, keys], value[:, :, keys]
@@ -106,6 +107,11 @@ class _Cascade(torch.autograd.Function):
             for total, part, where in zip(totals, parts, (rows, keys, keys), strict=True):
                 total[:, :, where].add_(part)
         return *totals, None, None
+
+
+def _for_kernel(x: Tensor) -> Tensor:
+    """The CPU's kernels take over twice as long in half precision, even where it has units for that."""
+    return x.float() if x.is_cpu and x.dtype.itemsize < 4 else x
 
 
 def _forward_kernel(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None) -> tuple[Tensor, Tensor]:

@@ -49,6 +49,13 @@ gradient_accumulation_steps: 2
 deepspeed: zero.json
 overwrite_output_dir: true
 """
+LLAMA_FACTORY_V1 = """
+model: a/b
+train_dataset: sets.yaml
+peft_config: {name: lora, r: 4}
+dist_config: {name: fsdp2}
+global_batch_size: 6
+"""
 TRL = """
 model_name_or_path: a/b
 dataset_name: a/sums
@@ -78,6 +85,8 @@ EXPECTED = {
     LLAMA_FACTORY: "trainer.batch_size=32 trainer.epochs=3.0 adapter.alpha=8.0 optimizer.learning_rate=5e-05 "
     "optimizer.schedule=linear optimizer.warmup=0 engine.zero_stage=2 engine.offload=optimizer "
     "preprocessing.train_on=last_answer preprocessing.global_max_sequence_length=2048",
+    LLAMA_FACTORY_V1: "trainer.batch_size=6 adapter.alpha=16.0 engine.type=fsdp optimizer.weight_decay=0.01 "
+    "optimizer.schedule=constant data.train.prompt={instruction}{input}",
     TRL: "trainer.type=grpo trainer.batch_size=4 trainer.group_size=4 trainer.save_every=25 "
     "trainer.rewards.0.type=math trainer.sampling.max_new_tokens=512 optimizer.learning_rate=1e-06 adapter.dropout=0.0",
     LUDWIG: "trainer.batch_size=8 trainer.epochs=100.0 trainer.early_stopping=5 adapter.r=8 adapter.dropout=0.05 "
@@ -92,6 +101,7 @@ def files(project):
     Path("zero.json").write_text(
         json.dumps({"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}})
     )
+    Path("sets.yaml").write_text("mine: {path: alpaca.jsonl, converter: alpaca}")
     return project
 
 
@@ -117,7 +127,7 @@ def texts(recipe):
     ]
 
 
-@pytest.mark.parametrize("config", EXPECTED, ids=["axolotl", "llama-factory", "trl", "ludwig"])
+@pytest.mark.parametrize("config", EXPECTED, ids=["axolotl", "llama-factory", "v1", "trl", "ludwig"])
 def test_a_config_gets_its_tools_defaults_and_batch_and_every_key_is_accounted_for(files, config):
     path = converted(config, devices=2)
     found = flattened(validate(path))

@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
-from ftcli.commands.init.convert import axolotl, llama_factory, ludwig, trl
-from ftcli.commands.init.convert.ledger import NULL, Conversion, Fate
+from ftcli.commands.init.convert import axolotl, llama_factory, llama_factory_v1, ludwig, trl
+from ftcli.commands.init.convert.ledger import NULL, Conversion, Fate, read_config
 from ftcli.commands.init.draft import Wishes, relative_place
 from ftcli.commands.init.writing import SCHEMA_LINE, check_free, write_files
 from ftcli.data.checks import checked_recipe
@@ -28,11 +28,11 @@ _PLACES = ("path", "name", "base_model", "teacher", "reference", "chat_template"
 _ESSENTIAL = re.compile(r"base_model(\.name)?$|adapter\.path|data\.|trainer\.(type|loss|rewards|teacher|reference)")
 
 
-class _Loader(yaml.SafeLoader):
-    """These tools read 1e-4 as a number, which YAML 1.1 does not."""
+class _Dumper(yaml.SafeDumper):
+    """Writes a template's line breaks as \\n, where they can be seen."""
 
-
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$"), list("-+.0123456789"))
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, '"' if "\n" in value else style)
 
 
 def convert_config(
@@ -48,7 +48,7 @@ def convert_config(
     check_free(path := path or Path(f"{config.stem}.ftcli.yaml"), overwrite)
     if is_among(path, [config, *source_files(filter(None, [data]))]):
         raise InputError(f"--output: {path} is the config or the data itself.\n  Choose another name.")
-    c = Conversion(config, _read(config), devices or ((gpus := nvidia_gpus()) and gpus.visible) or 1)
+    c = Conversion(config, read_config(config), devices or ((gpus := nvidia_gpus()) and gpus.visible) or 1)
     try:
         tool = _convert(c, wishes, data)
     except (TypeError, AttributeError, KeyError, ValueError) as error:
@@ -66,15 +66,6 @@ def convert_config(
     for problem in problems:
         to.warn(f"{path} is not valid yet: {'.'.join(problem.key)}: {problem.message}. {problem.suggestion}")
     return path
-
-
-def _read(path: Path) -> dict[str, Any]:
-    """JSON is YAML too."""
-    try:
-        config = yaml.load(path.read_bytes(), _Loader)
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"--from: {path} cannot be read: {first_line(error)}.\n  Give a YAML or JSON file.") from error
-    return config if isinstance(config, dict) else {}
 
 
 def _convert(c: Conversion, wishes: Wishes, data: Source | None) -> str:
@@ -96,7 +87,8 @@ def _convert(c: Conversion, wishes: Wishes, data: Source | None) -> str:
         tool = "TRL"
         trl.convert(c, wishes.trainer, data)
     elif {"model", "train_dataset"} <= keys:
-        c.refuse("train_dataset", "conversion for LLaMA-Factory's experimental v1 configs")
+        tool = "LLaMA-Factory v1"
+        llama_factory_v1.convert(c)
     else:
         cause = f"--from: {c.path} is not a training config of Axolotl, LLaMA-Factory, TRL or Ludwig."
         raise InputError(f"{cause}\n  Give one that names a model, in base_model or model_name_or_path.")
@@ -152,7 +144,7 @@ def _as_yaml(c: Conversion, path: Path) -> str:
         for step in above:
             section = section.setdefault(step, {})
         section[name] = path.with_suffix(value).name if (value := c.recipe[key]) in list(c.files) else value
-    return yaml.safe_dump(_tidied(sections, "", path), sort_keys=False, allow_unicode=True, width=120)
+    return yaml.dump(_tidied(sections, "", path), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
 
 
 def _tidied(value: Any, key: str, path: Path) -> Any:

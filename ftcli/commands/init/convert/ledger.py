@@ -9,10 +9,30 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ftcli.errors import InputError
+import yaml
+
+from ftcli.errors import InputError, first_line
 from ftcli.recipe import template
 
 NULL = object()  # for a key of the recipe that is to be null, where None leaves it out
+
+
+class _Loader(yaml.SafeLoader):
+    """These tools read 1e-4 as a number, which YAML 1.1 does not."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def read_config(path: Path | str) -> dict[str, Any]:
+    """A YAML or JSON file's mapping."""
+    try:
+        config = yaml.load(Path(path).read_bytes(), _Loader)
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"--from: {path} cannot be read: {first_line(error)}.\n  Give a YAML or JSON file.") from error
+    return config if isinstance(config, dict) else {}
 
 
 class Fate(StrEnum):

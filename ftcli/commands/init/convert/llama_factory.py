@@ -35,7 +35,7 @@ def convert(c: Conversion) -> None:
     _model(c)
     _data(c, stage)
     shared.convert_length(c, "per_device_train_batch_size", "num_train_epochs", 8, 3)
-    _method(c, stage)
+    convert_method(c, stage)
     shared.convert_optimizer(c, "optim", "lr_scheduler_type", "linear", 5e-5)
     c.set("optimizer.type", "muon" if c.get("use_muon") else None, "use_muon")
     shared.convert_precision(c)
@@ -152,7 +152,8 @@ def _columns(columns: dict[str, str], formatting: str, stage: str) -> dict[str, 
     return keys | ({"label": columns.get("kto_tag")} if stage == "kto" else {})
 
 
-def _method(c: Conversion, stage: str) -> None:
+def convert_method(c: Conversion, stage: str) -> None:
+    """The keys of dpo and kto."""
     if stage in ("dpo", "kto"):
         c.copy("trainer.beta", "pref_beta")
         c.set("trainer.reference", c.get("ref_model") and c.place(c.get("ref_model")), "ref_model")

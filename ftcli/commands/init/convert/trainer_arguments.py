@@ -40,6 +40,8 @@ def convert_length(c: Conversion, batch: str, epochs: str, default_batch: int, d
     c.set("trainer.batch_size", rows * accumulation * c.devices, batch, "gradient_accumulation_steps")
     devices = f"{c.devices} device{'s' * (c.devices > 1)}"
     c.notes.append(f"trainer.batch_size is {rows} x {accumulation} accumulated x {devices}; --devices sets the last")
+    if c.get("packing") or c.get("sample_packing") or c.get("neat_packing"):
+        c.notes.append("There, packing made each of those several rows. For as many tokens a step, raise it")
     if int(c.get("max_steps", -1)) > 0:
         c.set("trainer.max_steps", c.get("max_steps"), "max_steps", epochs)
     else:
