@@ -82,12 +82,13 @@ def _pairs_in(name: str) -> list[tuple[Any, Any]]:
         value = _json_in(name)
         return list(value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ())
     lines = _contents(name).splitlines(keepends=True)
-    rows = csv.reader(lines, delimiter="\t" if name.endswith(".tsv") else ",")
+    separator = next((mark for mark in "\t;" if mark in "".join(lines[:1]).partition(",")[0]), ",")
+    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     pairs = []
-    for cells in filter(None, rows):
-        if len(cells) != 2:
+    for cells in (row for row in rows if "".join(row).strip()):
+        if len(cells) < 2 or any(cells[2:]):
             raise ValueError(f"{name}:{rows.line_num} does not have two cells. Write the value, and what it becomes.")
-        pairs.append((cells[0], cells[1]))
+        pairs.append((cells[0], cells[1].strip()))
     return pairs
 
 

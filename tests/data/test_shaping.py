@@ -84,10 +84,11 @@ def test_a_mistake_says_what_is_there(project, override, words):
     assert words in project.run("preprocess", override, status=2).stderr
 
 
-@pytest.mark.parametrize("mapping", ["{0: billing, 1: 'a, b', 2.0: '007'}", "labels.csv", "labels.json"])
+@pytest.mark.parametrize("mapping", ["{0: billing, 1: 'a, b', 2.0: '007'}", "labels.csv", "excel.csv", "labels.json"])
 def test_map_gives_what_the_mapped_file_would(project, mapping):
     names = ["billing", "a, b", "007"]
     Path("labels.csv").write_text('\ufeffid,name\r\n0,billing\r\n1,"a, b"\r\n\r\n2,007\r\n')
+    Path("excel.csv").write_text("0; billing;\n \n1;a, b;\n2;007;\n")
     Path("labels.json").write_text(json.dumps(names))
     project.write_rows([row | {"category": names[row["category"]]} for row in LOGS])
     expected = texts(project)

@@ -155,6 +155,8 @@ CASES |= {
     "grpo-generate": ("no-tree", [*SGD, *GRPO, "trainer.batch_size=1"], SHARDED),
     "grpo-no-signal": ("untied", [*SGD, *GRPO, "trainer.rewards=[json]", "trainer.max_steps=1"], ["zero2", *SHARDED]),
     "out-of-memory": ("untied", [*SGD, *TRAINERS["chord"], "trainer.micro_batch_tokens=999"], ["ddp"]),
+    "task-metrics": ("untied", [*SGD, "evaluation={metrics: [text], max_new_tokens: 3}"], ["zero3"]),
+    "choices": ("untied", [*SGD, "evaluation={metrics: [log_loss], choices: auto}"], ["fsdp"]),
     "one-pair": ("untied", [*SGD, *TRAINERS["dpo"], "trainer.batch_size=1", "trainer.max_steps=3"], ["ddp", *SHARDED]),
     "pairs-apart": ("long-rope", SGD + TRAINERS["dpo"], SHARDED),
     "named-reference": ("untied", [*SGD, *TRAINERS["dpo"], "trainer.reference=FOLDER/tied"], ["zero2", *SHARDED]),
