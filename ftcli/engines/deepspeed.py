@@ -21,7 +21,7 @@ from torch import Tensor
 from ftcli.data.packing import Batch
 from ftcli.engines.base import Engine, Setup, fill, require_fixed_route
 from ftcli.errors import InputError
-from ftcli.forward.scorer import Job, Scorer
+from ftcli.forward.scorer import Job, Scorer, WeightedSums
 from ftcli.model.loading import head_of
 from ftcli.optim.two_stage import WEIGHT
 from ftcli.recipe.schema import DeepSpeed, Offload
@@ -142,7 +142,8 @@ class DeepSpeedEngine(Engine):
                 self.deepspeed.zero.register_external_parameter(scorer, parameter)
 
     def score(self, *work: Any) -> Any:
-        if isinstance(work[0], Batch):
+        """Stage 3 gathers the head again for the backward pass only if it sees the tensors that come out."""
+        if isinstance(work[0], Batch | WeightedSums):
             return self.engine(*work)
         self.engine(job := _KeptResult(work[0]))
         return job.result
