@@ -62,6 +62,7 @@ def test_the_search_closes_in_is_repeatable_and_prunes_what_is_behind_the_median
         trials.append({"settings": search.suggest(trials), "status": "finished"})
     assert search.suggest(trials[:9]) == trials[9]["settings"] and min(map(loss, trials)) < 0.2
     assert {trial["settings"]["adapter.r"] for trial in trials} <= set("1234")
+    assert sorted(float(trial["settings"][RATE]) for trial in trials[:4]) == [4.22e-6, 7.5e-5, 1.33e-3, 2.37e-2]
     poor, good = ({"settings": {RATE: rate}, "status": "waiting"} for rate in ("1e-6", "1e-3"))
     assert search.should_prune(poor, trials, 2) and not search.should_prune(good, trials, 2)
     assert not search.should_prune(poor, trials[:2], 2) and not search.should_prune(poor, trials, 0)

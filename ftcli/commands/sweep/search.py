@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState, create_trial
@@ -16,7 +17,7 @@ from ftcli.commands.sweep.space import Range, Settings, Space
 from ftcli.recipe.evaluation import LOWER_IS_BETTER
 from ftcli.results import TrialResult
 
-_RANDOM_TRIALS = 4  # before the sampler goes by the results
+_SPREAD_TRIALS = 4  # cover the space evenly, before the sampler goes by the results
 _UNPRUNED_TRIALS = 3  # must finish before any is pruned
 _STATES = {"finished": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
 
@@ -33,14 +34,20 @@ class Search:
     def suggest(self, trials: Sequence[TrialResult]) -> Settings:
         """The next trial's settings: new ones, if a few tries find any."""
         study = self._study(trials, seed=len(trials))
+        if len(trials) < _SPREAD_TRIALS:
+            study.enqueue_trial(self._spread(len(trials)))
         for _ in range(20):
             chosen = study.ask(self._distributions()).params
-            settings = {
-                key: f"{value:.3g}" if isinstance(value, float) else str(value) for key, value in chosen.items()
-            }
+            settings = {key: _written(value) for key, value in chosen.items()}
             if all(settings != trial["settings"] for trial in trials):
                 break
         return settings
+
+    def _spread(self, number: int) -> dict[str, Any]:
+        """A point of a Latin hypercube: each key has each quarter of its range once. Random points may cluster."""
+        rng = np.random.RandomState(0)
+        shares = {key: (rng.permutation(_SPREAD_TRIALS)[number] + 0.5) / _SPREAD_TRIALS for key in self.space.varied}
+        return {key: _at(values, float(shares[key])) for key, values in self.space.varied.items()}
 
     def should_prune(self, trial: TrialResult, trials: Sequence[TrialResult], most: int) -> bool:
         """Whether it was behind the finished trials' median at any of its first `most` evaluations."""
@@ -58,7 +65,7 @@ class Search:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         study = optuna.create_study(
             direction="minimize" if self.metric in LOWER_IS_BETTER else "maximize",
-            sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS),
+            sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=_SPREAD_TRIALS - 1),
             pruner=optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS),
         )
         distributions = self._distributions()
@@ -81,6 +88,19 @@ def _distribution(values: list[str] | Range) -> BaseDistribution:
     if values.is_whole:
         return IntDistribution(int(values.low), int(values.high), log=values.is_logarithmic)
     return FloatDistribution(float(values.low), float(values.high), log=values.is_logarithmic)
+
+
+def _at(values: list[str] | Range, share: float) -> Any:
+    """The value that is this share of the way through."""
+    if not isinstance(values, Range):
+        return values[int(share * len(values))]
+    low, high = map(float, values)
+    value = low * (high / low) ** share if values.is_logarithmic else low + (high - low) * share
+    return round(value) if values.is_whole else value
+
+
+def _written(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
 def _typed(text: str, distribution: BaseDistribution) -> Any:
