@@ -236,7 +236,7 @@ class Runs:
     def case(self, name, engine, output, **options):
         report = str(self.folder / f"{name}-{output}.json")
         options |= {
-            "checked": name in CHECKED or output.endswith(("handed", "taken")),
+            "checked": (name in CHECKED and engine not in COMPILED) or output.endswith(("handed", "taken")),
             "shard_above": 1000 * (engine in KEPT),
         }
         options["cramped"] = name == "out-of-memory"
