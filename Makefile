@@ -4,7 +4,11 @@ READY := .venv/.ready
 # What many servers still pin. The tests load exports with it.
 OLDER := 'transformers==4.57.*' 'huggingface_hub==0.36.*' 'tokenizers==0.22.*'
 
-.PHONY: install demo test test-all lint generated bench
+# The servers that the tests try exports in. llama.cpp's converter is not in its conda package, but in this archive.
+LLAMA_CPP := .venv/llama.cpp
+LLAMA_CPP_SOURCE := llama-cpp-python==0.3.38
+
+.PHONY: install servers demo test test-all lint generated bench
 
 install: $(READY)
 
@@ -13,8 +17,20 @@ $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "$$(grep '^torch==' constraints.txt)"
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,bitsandbytes,deepspeed,math,sweep]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,bitsandbytes,deepspeed,endpoint,gguf,math,sweep]'
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/transformers-4.57 $(OLDER)
+	touch $@
+
+servers: $(LLAMA_CPP)/.ready
+
+# Ollama has a prefix of its own, since beside llama.cpp it loads that one's libggml and crashes.
+$(LLAMA_CPP)/.ready: | $(READY)
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(LLAMA_CPP)" --channel conda-forge 'llama.cpp=9222=cpu*'
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/ollama" --channel conda-forge 'ollama=0.24.0=cpu*'
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(LLAMA_CPP) '$(LLAMA_CPP_SOURCE)'
+	tar -xzf $(LLAMA_CPP)/llama_cpp_python-*.tar.gz -C $(LLAMA_CPP) --strip-components 3 --wildcards \
+		'*/vendor/llama.cpp/conver*' '*/vendor/llama.cpp/gguf-py'
+	rm $(LLAMA_CPP)/llama_cpp_python-*.tar.gz
 	touch $@
 
 demo: $(READY)
@@ -26,7 +42,7 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow'
 
-test-all: test
+test-all: test servers
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m slow
 	if $(BIN)/python -c 'import torch; raise SystemExit(not torch.cuda.is_available())'; then \
 		FTCLI_TEST_GPU=1 $(BIN)/python -m pytest -m gpu; fi

@@ -1,9 +1,23 @@
 """Fine-tune language models from one YAML recipe. The names here are the public API."""
 
-from ftcli.api import Chat, chat, doctor, evaluate, export, generate, init, preprocess, report, sweep, train, validate
+from ftcli.api import (
+    Chat,
+    chat,
+    doctor,
+    evaluate,
+    export,
+    generate,
+    init,
+    preprocess,
+    push,
+    report,
+    sweep,
+    train,
+    validate,
+)
 from ftcli.errors import FtcliError, InputError, RunError
 from ftcli.observer import Observer
-from ftcli.results import Answer, Diagnosis, Evaluation, Exported, Sweep, Trained
+from ftcli.results import Answer, Diagnosis, Evaluation, Exported, Pushed, Sweep, Trained
 from ftcli.version import __version__
 
 __all__ = [
@@ -15,6 +29,7 @@ __all__ = [
     "FtcliError",
     "InputError",
     "Observer",
+    "Pushed",
     "RunError",
     "Sweep",
     "Trained",
@@ -26,6 +41,7 @@ __all__ = [
     "generate",
     "init",
     "preprocess",
+    "push",
     "report",
     "sweep",
     "train",

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 from ftcli.errors import InputError, RunError
 from ftcli.observer import Observer
-from ftcli.results import Answer, CheckResult, Diagnosis, Evaluation, Exported, Sweep, Trained
+from ftcli.results import Answer, CheckResult, Diagnosis, Evaluation, Exported, Pushed, Sweep, Trained
 
 if TYPE_CHECKING:
     from ftcli.commands.generate.answering import Answerer
@@ -272,6 +272,11 @@ def evaluate(
     run: StrPath,
     *,
     against: StrPath | None = None,
+    endpoint: str | None = None,
+    model: str | None = None,
+    api_key_variable: str | None = None,
+    send: Literal["auto", "prompt", "text", "completion"] = "auto",
+    concurrency: int | None = None,
     data: Rows = None,
     limit: int | None = None,
     metrics: Sequence[str | Mapping[str, Any]] = (),
@@ -284,15 +289,19 @@ def evaluate(
     base_model: StrPath | None = None,
     observer: Observer = _LOGGED,
 ) -> Evaluation:
-    """The tuned model's metrics beside the base model's, or another run's; on `data` or the recipe's data.eval."""
+    """The tuned model's metrics beside the base model's, another run's or a server's; on `data` or data.eval."""
     from ftcli.commands.evaluate import evaluation
     from ftcli.commands.evaluate.eval_set import build_eval_sets
+    from ftcli.commands.evaluate.served import ServedModel, options_for_a_server
     from ftcli.commands.generate.tables import check_output
     from ftcli.commands.given import given_source
     from ftcli.commands.report.page import renew_page
     from ftcli.commands.trained import open_model, open_stored
     from ftcli.recipe.flags import evaluation_of
+    from ftcli.serving.endpoint import Endpoint
 
+    if not endpoint and (model or api_key_variable or concurrency or send != "auto"):
+        raise InputError("--model, --api-key-variable, --send and --concurrency are for a server.\n  Give --endpoint.")
     runs = [open_stored(Path(path), _path(base_model), observer.warn) for path in filter(None, (run, against))]
     stored = runs[0]
     source = given_source(data, "--data")
@@ -301,8 +310,16 @@ def evaluate(
         check_output(Path(output or ""), overwrite, one.recipe.model_copy(update={"evaluation": options}), source)
     if not output and not os.access(stored.folder.path, os.W_OK):
         raise InputError(f"{stored.folder.path} cannot be written.\n  Give a file for the predictions with --output.")
-    sets = build_eval_sets([open_model(one) for one in runs], source, limit, observer)
-    summary = evaluation.evaluate(sets, options, sampling or {}, _path(output), observer)
+    if endpoint:
+        others = {"--against": against, "--choices": choices, "--general": general}
+        options = options_for_a_server(stored, options, send, others)
+        server = Endpoint(endpoint, model, api_key_variable, concurrency, observer.warn)
+        (rows,) = build_eval_sets([open_model(stored)], source, limit, observer)
+        served = ServedModel(server, send, rows, observer)
+        summary = evaluation.evaluate_server(served, options, sampling or {}, _path(output), observer)
+    else:
+        sets = build_eval_sets([open_model(one) for one in runs], source, limit, observer)
+        summary = evaluation.evaluate(sets, options, sampling or {}, _path(output), observer)
     renew_page(stored.folder)
     return summary
 
@@ -311,17 +328,44 @@ def export(
     run: StrPath,
     output: StrPath | None = None,
     *,
+    format: Literal["transformers", "gguf", "ollama"] = "transformers",
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto",
+    quantize: str | None = None,
+    adapter_only: bool = False,
+    bake_prompt: bool = False,
+    shard_size: str | None = None,
+    llama_cpp: StrPath | None = None,
+    check: bool = True,
     overwrite: bool = False,
     base_model: StrPath | None = None,
     observer: Observer = _LOGGED,
 ) -> Exported:
-    """A plain transformers folder, with any adapter merged in. By default it is RUN/export."""
-    from ftcli.commands.export import export_model
+    """A folder to serve, with any adapter merged in, tried in the program that will run it. By default RUN/export."""
+    from ftcli.commands.export.exporting import export_model
+    from ftcli.commands.export.options import Options
     from ftcli.commands.trained import open_stored
 
     stored = open_stored(Path(run), _path(base_model), observer.warn)
-    return export_model(stored, _path(output) or stored.folder.export, dtype, overwrite, observer)
+    options = Options(format, dtype, quantize, adapter_only, bake_prompt, shard_size, _path(llama_cpp), check)
+    return export_model(stored, _path(output) or stored.folder.export, options, overwrite, observer)
+
+
+def push(
+    run: StrPath,
+    repo: str,
+    *,
+    export: StrPath | None = None,
+    public: bool = False,
+    overwrite: bool = False,
+    base_model: StrPath | None = None,
+    observer: Observer = _LOGGED,
+) -> Pushed:
+    """Uploads an export to the Hugging Face Hub, privately unless told otherwise. By default it is RUN/export."""
+    from ftcli.commands import push as pushing
+    from ftcli.commands.trained import open_stored
+
+    stored = open_stored(Path(run), _path(base_model), observer.warn)
+    return pushing.push(stored, repo, _path(export), public, overwrite, observer)
 
 
 def report(run: StrPath, *others: StrPath, output: StrPath | None = None, overwrite: bool = False) -> Path:

@@ -82,11 +82,20 @@ class CalibrationBin(TypedDict):
     accuracy: float
 
 
+class Served(TypedDict):
+    """The server that `evaluate --endpoint` asked."""
+
+    url: str
+    model: str
+    sent: str  # prompt, as training built it; text, for a baked prompt; or completion, with no chat template
+    same_prompt_length: int  # the prompts of which it counted the run's own number of tokens
+
+
 class Evaluation(TypedDict):
     """What `evaluate` gives."""
 
     step: int
-    against: str | None  # the run that stands in the base model's place
+    against: str | None  # the run or the server that stands in the base model's place
     data: str
     rows: int
     generated_rows: int  # the prompts that were answered
@@ -98,6 +107,8 @@ class Evaluation(TypedDict):
     confusions: NotRequired[list[Confusion]]
     calibration: NotRequired[list[CalibrationBin]]
     tool_call_turns: NotRequired[int]  # the prompts whose right answer has a call
+    endpoint: NotRequired[Served]
+    same_answers: NotRequired[int]  # the prompts that the server and the run answered alike
 
 
 class TrialResult(TypedDict):
@@ -124,6 +135,17 @@ class Sweep(TypedDict):
     report: NotRequired[str]
 
 
+class Proof(TypedDict):
+    """How an export did in one program."""
+
+    program: str
+    chats: int
+    same_tokens: int  # the chats that became the tokens of training
+    answers: NotRequired[int]  # that it was asked for
+    stopped: NotRequired[int]  # those that ended by themselves
+    kept: NotRequired[float]  # the share of the way from the base model's predictions to the run's
+
+
 class Exported(TypedDict):
     """What `export` gives."""
 
@@ -132,6 +154,25 @@ class Exported(TypedDict):
     dtype: str
     difference: float  # the largest between its logits, as stock transformers loads it, and the run's
     kept: float | None  # the share of the tuning; None if the base model is no longer there to measure it by
+    format: str
+    file: str | None  # the GGUF file. dtype, difference and kept are of the folder that it was converted from
+    quantization: str | None
+    adapter_only: bool
+    baked: bool
+    can_bake: bool
+    client_sends: list[str]  # beyond its text, for the model to see what it was trained on
+    proofs: list[Proof]
+    serve: list[str]  # commands, of which any one serves it
+
+
+class Pushed(TypedDict):
+    """What `push` gives."""
+
+    repo: str
+    url: str
+    private: bool
+    files: list[str]
+    bytes: int
 
 
 class CheckResult(TypedDict):

@@ -10,7 +10,7 @@ import typer
 
 from ftcli.cli.doctor import doctor
 from ftcli.cli.evaluate import evaluate
-from ftcli.cli.export import export
+from ftcli.cli.export import export, push
 from ftcli.cli.generate import chat, generate
 from ftcli.cli.init import init
 from ftcli.cli.preprocess import preprocess
@@ -25,11 +25,21 @@ _EXAMPLES: dict[Callable[..., None], list[str]] = {
     validate: ["tickets.yaml", "recipes/*.yaml engine.type=fsdp"],
     preprocess: ["tickets.yaml", "tickets.yaml --show tickets.csv:37"],
     train: ["tickets.yaml", "tickets.yaml optimizer.learning_rate=1e-3 output_dir=runs/fast"],
-    evaluate: ["runs/tickets", "runs/tickets --data new.csv --limit 200", "runs/new --against runs/old"],
+    evaluate: [
+        "runs/tickets",
+        "runs/tickets --data new.csv --limit 200",
+        "runs/new --against runs/old",
+        "runs/tickets --endpoint http://localhost:8080/v1",
+    ],
     sweep: ["tickets.yaml adapter.r=8,32", "tickets.yaml optimizer.learning_rate=1e-5..1e-3 --trials 20"],
     generate: ["runs/tickets 'Where is my card?'", "runs/tickets --data new.csv -o answers.csv"],
     chat: ["runs/tickets", "runs/tickets --base --temperature 0.7"],
-    export: ["runs/tickets", "runs/tickets/checkpoints/step-200 -o early --dtype bf16"],
+    export: [
+        "runs/tickets",
+        "runs/tickets --format ollama --quantize q8_0 --bake-prompt",
+        "runs/tickets/checkpoints/step-200 -o early --dtype bf16",
+    ],
+    push: ["runs/tickets you/tickets", "runs/tickets you/tickets-gguf --export gguf --public"],
     report: ["runs/tickets", "runs/* -o comparison.html"],
     doctor: ["--json > doctor.json", "tickets.yaml", "--only flex_attention"],
     schema: ["> ftcli.schema.json"],

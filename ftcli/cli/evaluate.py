@@ -1,7 +1,7 @@
 """`ftcli evaluate`: its arguments, and the table that it prints."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 from rich.table import Table
@@ -16,6 +16,21 @@ from ftcli.results import Evaluation, Interval
 _METRICS = "Such as macro_f1,bleu or file.py:function. By default, those that suit the data."
 _MOST_CLASSES = 12
 _MOST_CONFUSIONS = 5
+_SENT = {"prompt": "the whole prompts", "text": "only each row's text", "completion": "the prompts as plain text"}
+
+
+def _for_a_server(text: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=text, metavar=metavar, rich_help_panel="A server")
+
+
+Url = Annotated[str | None, _for_a_server("Compare with this OpenAI-compatible server, not the base.", "URL")]
+Name = Annotated[str | None, _for_a_server("Which of its models; by default its only one.", "NAME")]
+KeyVariable = Annotated[str | None, _for_a_server("The environment variable that holds its key.", "NAME")]
+Send = Annotated[
+    Literal["auto", "prompt", "text", "completion"],
+    _for_a_server("Whole prompts, only the text for a baked prompt, or no chat at all. auto tries each."),
+]
+Concurrency = Annotated[int | None, _for_a_server("Requests at a time; 8 by default.", "COUNT")]
 
 
 def evaluate(
@@ -28,6 +43,11 @@ def evaluate(
     turns: Annotated[str | None, typer.Option(metavar="last|all", help="Which of a chat's turns to answer.")] = None,
     general: Annotated[str | None, typer.Option(metavar="FILE", help="General text, to measure forgetting on.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A .jsonl or .csv for the predictions.")] = None,
+    endpoint: Url = None,
+    model: Name = None,
+    api_key_variable: KeyVariable = None,
+    send: Send = "auto",
+    concurrency: Concurrency = None,
     max_new_tokens: common.MaxNewTokens = None,
     temperature: common.Temperature = None,
     top_p: common.TopP = None,
@@ -37,12 +57,17 @@ def evaluate(
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
-    """Compare the base and the tuned model, or two runs, with confidence intervals."""
+    """Compare the tuned model with its base, another run or a server, with confidence intervals."""
     with guarded(as_json, debug), display() as observer:
         sampling = common.sampling(max_new_tokens, temperature, top_p, top_k)
         result = api.evaluate(
             run,
             against=against,
+            endpoint=endpoint,
+            model=model,
+            api_key_variable=api_key_variable,
+            send=send,
+            concurrency=concurrency,
             data=data,
             limit=limit,
             metrics=metrics or (),
@@ -65,7 +90,8 @@ def _print(result: Evaluation, run: Path) -> None:
     out.print(
         printable(f"Step {result['step']:,}, on {result['rows']:,} rows of {result['data']}, with 95% intervals:\n")
     )
-    table = plain_table("", *((result["against"], str(run)) if result["against"] else ("base", "tuned")), "change")
+    names = (result["against"], str(run)) if result["against"] else ("base", "tuned")
+    table = plain_table("", *(("server", "run") if "endpoint" in result else names), "change")
     for name, sides in result["metrics"].items():
         cells = interval_cell(sides["base"]), interval_cell(sides["tuned"]), interval_cell(sides["change"], "+")
         table.add_row(Text(printable(name)), *cells)
@@ -78,6 +104,11 @@ def _print(result: Evaluation, run: Path) -> None:
         out.print(f"\n{result['generated_rows']:,} were answered {how}, in up to {sampling['max_new_tokens']} tokens.")
     if "tool_call_turns" in result:
         out.print(f"{result['tool_call_turns']:,} of those turns should call a tool.")
+    if server := result.get("endpoint"):
+        total = result["generated_rows"]
+        out.print(printable(f"{result['against']} was sent {_SENT[server['sent']]}."))
+        out.print(f"It counted as many tokens as the run in {server['same_prompt_length']:,} of {total:,} prompts,")
+        out.print(f"and gave the run's own answer to {result['same_answers']:,}.")
     if result["predictions"]:
         out.print(printable(f"Each row is in {result['predictions']}"))
 

@@ -1,37 +1,122 @@
-"""`ftcli export`: its arguments, and what it prints."""
+"""`ftcli export` and `ftcli push`: their arguments, and what they print."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from ftcli import api
 from ftcli.cli import common
 from ftcli.cli.common import AsJson, Debug, Overwrite, guarded, out, print_json, printable
-from ftcli.cli.progress import Display
+from ftcli.cli.progress import display
+from ftcli.results import Exported, Proof
 
+
+def _for_gguf(text: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel="GGUF")
+
+
+Format = Annotated[
+    Literal["transformers", "gguf", "ollama"],
+    typer.Option(help="A folder for transformers and vLLM, a GGUF file for llama.cpp, or that with a Modelfile."),
+]
 Dtype = Annotated[
     Literal["auto", "fp32", "bf16", "fp16"],
     typer.Option(help="auto is fp32 after a run in fp32, else the base model's."),
 ]
+AdapterOnly = Annotated[bool, typer.Option("--adapter-only", help="The LoRA alone, for vLLM or llama.cpp.")]
+BakePrompt = Annotated[bool, typer.Option("--bake-prompt", help="Put the recipe's prompt in the chat template.")]
+ShardSize = Annotated[str | None, typer.Option(metavar="SIZE", help="Of each file of weights; 5GB by default.")]
+Quantize = Annotated[str | None, _for_gguf("One of llama.cpp's types, such as q8_0 or q4_k_m.", metavar="TYPE")]
+LlamaCpp = Annotated[Path | None, _for_gguf("Where llama.cpp is, if it is not on PATH.", metavar="FOLDER")]
+NoCheck = Annotated[bool, _for_gguf("Do not try the file in llama-server or Ollama.", "--no-check")]
 
 
 def export(
     run: common.Run,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The folder; RUN/export by default.")] = None,
+    format: Format = "transformers",
     dtype: Dtype = "auto",
+    bake_prompt: BakePrompt = False,
+    adapter_only: AdapterOnly = False,
+    shard_size: ShardSize = None,
+    quantize: Quantize = None,
+    llama_cpp: LlamaCpp = None,
+    no_check: NoCheck = False,
     base_model: common.BaseModel = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
-    """Write a plain transformers folder to serve, with any adapter merged in."""
-    with guarded(as_json, debug):
-        result = api.export(run, output, dtype=dtype, overwrite=overwrite, base_model=base_model, observer=Display())
+    """Write the model for a server, with any adapter merged in, and try it there."""
+    with guarded(as_json, debug), display() as observer:
+        result = api.export(
+            run,
+            output,
+            format=format,
+            dtype=dtype,
+            quantize=quantize,
+            adapter_only=adapter_only,
+            bake_prompt=bake_prompt,
+            shard_size=shard_size,
+            llama_cpp=llama_cpp,
+            check=not no_check,
+            overwrite=overwrite,
+            base_model=base_model,
+            observer=observer,
+        )
         if as_json:
             print_json(result)
         else:
-            out.print(printable("Wrote step {step:,} to {folder}, in {dtype}.".format(**result)))
-            out.print(f"Loaded again by transformers, its logits are within {result['difference']:.2g} of the run's.")
-            if result["kept"] is not None:
-                out.print(f"It keeps {result['kept']:.1%} of the tuning.")
+            out.print(printable("\n".join(_lines(result))))
+
+
+def _lines(result: Exported) -> list[str]:
+    where = result["file"] or result["folder"]
+    lines = [f"Wrote step {result['step']:,} to {where}, in {result['quantization'] or result['dtype']}."]
+    if not result["file"]:
+        lines.append(f"Loaded again by transformers, its logits are within {result['difference']:.2g} of the run's.")
+        if result["kept"] is not None:
+            lines.append(f"It keeps {result['kept']:.1%} of the tuning.")
+    lines += map(_proven, result["proofs"])
+    if result["client_sends"]:
+        lines += ["", "To prompt it as training did, a client sends:", *(f"  {x}" for x in result["client_sends"])]
+        if result["can_bake"] and not result["baked"] and result["client_sends"] != ["Its tools, with each request"]:
+            lines.append("With --bake-prompt, the chat template builds the prompt instead.")
+    elif result["baked"]:
+        lines += ["", "A client sends only its text."]
+    if result["serve"]:
+        lines += ["", "Serve it with:" if len(result["serve"]) == 1 else "Serve it with one of:"]
+    return lines + [f"  {command}" for command in result["serve"]]
+
+
+def _proven(proof: Proof) -> str:
+    facts = [f"{proof['same_tokens']} of {proof['chats']} chats became the tokens of training"]
+    if "stopped" in proof:
+        facts.append(f"{proof['stopped']} of {proof['answers']} answers stopped")
+    if "kept" in proof:
+        facts.append(f"it keeps {proof['kept']:.1%} of the tuning")
+    return f"In {proof['program']}: {'; '.join(facts)}."
+
+
+def push(
+    run: common.Run,
+    repo: Annotated[str, typer.Argument(metavar="REPO", help="A model's name on the Hub, such as you/tickets.")],
+    export: Annotated[Path | None, typer.Option(metavar="FOLDER", help="The export; RUN/export by default.")] = None,
+    public: Annotated[bool, typer.Option("--public", help="Let everyone see it.")] = False,
+    base_model: common.BaseModel = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+    debug: Debug = False,
+) -> None:
+    """Upload an export to the Hugging Face Hub, privately, with its card."""
+    with guarded(as_json, debug), display() as observer:
+        result = api.push(
+            run, repo, export=export, public=public, overwrite=overwrite, base_model=base_model, observer=observer
+        )
+        if as_json:
+            print_json(result)
+        else:
+            seen_by = "private" if result["private"] else "public"
+            size = f"{len(result['files'])} files, {result['bytes'] / 1e6:,.0f} MB"
+            out.print(printable(f"Pushed {size}, to {result['url']}, which is {seen_by}."))

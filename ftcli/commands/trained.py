@@ -213,13 +213,19 @@ class Model:
     merger: Merger
 
     @property
-    def stop_ids(self) -> list[int]:
-        """Those that were trained come first."""
-        trained = self.stored.state.stop_ids or self.merger.renderer.stop_ids
-        return list(dict.fromkeys([*trained, *self.base.stop_ids]))
+    def trained_stop_ids(self) -> list[int]:
+        return self.stored.state.stop_ids or self.merger.renderer.stop_ids
 
-    def restore(self, model: Any) -> Any | None:
-        """Gives the loaded base what it lacks, and returns peft's wrapper if that is an adapter."""
+    @property
+    def stop_ids(self) -> list[int]:
+        """Those that were trained, and then the base model's."""
+        return list(dict.fromkeys([*self.trained_stop_ids, *self.base.stop_ids]))
+
+    def restore(self, model: Any, is_mapped: bool = False) -> Any | None:
+        """Gives the loaded base what it lacks, and returns peft's wrapper if that is an adapter.
+
+        A mapped model takes a checkpoint's weights where they lie, in their own precision.
+        """
         recipe = self.recipe
         checkpoint = self.stored.checkpoint
         if not (self.is_tuned and checkpoint):
@@ -229,7 +235,9 @@ class Model:
         adapter, _ = make_trainable(model, recipe, self.base, self.stop_ids[0], markers, alone(recipe))
         with open_state(checkpoint) as load, torch.no_grad():
             for name, parameter in model.named_parameters():
-                if parameter.requires_grad:
+                if parameter.requires_grad and is_mapped:
+                    parameter.data = load(f"weight/{name}")
+                elif parameter.requires_grad:
                     parameter.copy_(load(f"weight/{name}"))
         return adapter
 

@@ -14,7 +14,7 @@ from ftcli.data.cache.splits import Split
 from ftcli.data.encode.merging import Merger, has_prompt
 from ftcli.data.encode.replies import Reply
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.formats.conversation import Call, Conversation, Message, Preference, Row
+from ftcli.data.formats.conversation import Call, Conversation, Message, Preference, PromptRow, Row
 from ftcli.data.formats.detect import RAW_TEXT
 from ftcli.data.formats.messages import holds_messages
 from ftcli.data.formats.parse_record import RecordParser
@@ -115,6 +115,19 @@ class QuestionMaker:
                     first = by_prompt.setdefault(question.prompt.sequences[0].ids.tobytes(), question)
                     first.rights.extend(right for right in question.rights if right not in first.rights)
         return list(by_prompt.values())
+
+    def chats(self, rows: Split, questions: Sequence[Question]) -> list[Conversation]:
+        """The conversation that each question's prompt was made from, with its tools."""
+        wanted = {question.place[:2] for question in questions}
+        read = {place[:2]: row for place, _, row in self._read(rows) if place[:2] in wanted}
+        chats = []
+        for place in (question.place for question in questions):
+            row = read[place[:2]]
+            chat = row.prompt if isinstance(row, PromptRow) else self._good(row)
+            assert chat is not None
+            whole = chat.messages if isinstance(row, PromptRow) else chat.messages[: place.message]
+            chats.append(chat._replace(messages=tuple(self.merger.with_room(chat, whole, self.room) or whole)))
+        return chats
 
     def _read(self, rows: Split) -> Iterator[tuple[Place, Record, Row]]:
         wanted = set(places(rows))

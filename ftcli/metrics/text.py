@@ -2,10 +2,9 @@
 
 import unicodedata
 from collections.abc import Sequence
+from functools import cache
 from itertools import groupby
-
-from rouge_score.rouge_scorer import RougeScorer
-from sacrebleu.metrics import BLEU, CHRF
+from typing import Any
 
 from ftcli.metrics.intervals import Scores, Tally
 from ftcli.metrics.questions import Question, Response
@@ -27,8 +26,13 @@ def _is_wide(character: str) -> bool:
     return unicodedata.east_asian_width(character) == "W"
 
 
-_ROUGE = RougeScorer(["rougeL"], tokenizer=_Words())
-_CHRF = CHRF()
+@cache
+def _scorers() -> tuple[Any, Any]:
+    """For ROUGE-L and chrF. Their libraries are slow to import, and training without these metrics needs neither."""
+    from rouge_score.rouge_scorer import RougeScorer
+    from sacrebleu.metrics import CHRF
+
+    return RougeScorer(["rougeL"], tokenizer=_Words()), CHRF()
 
 
 def text_metrics(generated: str | None, rights: Sequence[str]) -> dict[str, float]:
@@ -37,8 +41,9 @@ def text_metrics(generated: str | None, rights: Sequence[str]) -> dict[str, floa
         return {"exact_match": 0.0, "rouge_l": 0.0, "chrf": 0.0}
     if generated in rights:  # even with no word in it
         return {"exact_match": 1.0, "rouge_l": 1.0, "chrf": 1.0}
-    rouge = _ROUGE.score_multi(rights, generated)["rougeL"].fmeasure
-    chrf = _CHRF.sentence_score(generated, rights).score
+    rouge_scorer, chrf_scorer = _scorers()
+    rouge = rouge_scorer.score_multi(rights, generated)["rougeL"].fmeasure
+    chrf = chrf_scorer.sentence_score(generated, rights).score
     return {"exact_match": 0.0, "rouge_l": float(rouge), "chrf": chrf / 100}
 
 
@@ -53,6 +58,8 @@ def text_scores(questions: Sequence[Question], responses: Sequence[Response]) ->
 
 def bleu_scores(questions: Sequence[Question], responses: Sequence[Response]) -> Scores:
     """sacrebleu's corpus BLEU, from each answer's counts of matching words."""
+    from sacrebleu.metrics import BLEU
+
     text = "".join(right.output for question in questions for right in question.rights)
     has_no_spaces = sum(map(_is_wide, text)) > len(text) / 2
     counter = BLEU(tokenize="zh" if has_no_spaces else "13a", effective_order=True)

@@ -3,9 +3,8 @@
 import copy
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,8 +16,7 @@ from torch import Tensor
 from ftcli.errors import InputError, first_line, listing
 from ftcli.model.adapter_names import AdapterNames
 from ftcli.model.base import Base, explained, saves_embeddings, trained_rows
-from ftcli.model.loading import has_text_only_class, load_model, text_modules
-from ftcli.model.quantised import dequantise, quantised_layers, stored_as
+from ftcli.model.loading import has_text_only_class, load_dequantised, load_model
 from ftcli.model.targets import (
     adapted_experts,
     adapted_layers,
@@ -176,41 +174,30 @@ def stand_ins_for_zeros(model: Any) -> Iterator[tuple[Tensor, Tensor]]:
 
 def merged(base: Base, adapter: Any, weights: dict[str, Tensor], trained_in: torch.dtype) -> Any:
     """A new fp32 model on the CPU, with the adapter's trained `weights` folded into the base that it saw."""
-    model = load_in_fp32(base, trained_in)
+    is_quantised = base.spec.quantization
+    model = load_dequantised(base, trained_in, torch.float32) if is_quantised else load_model(base, torch.float32)
     wrapper = _attach(model, base, copy.deepcopy(adapter.peft_config["default"]), "adapter")
     assert not model.load_state_dict(weights, strict=False).unexpected_keys
     return folded(wrapper)
 
 
-def load_in_fp32(base: Base, trained_in: torch.dtype) -> Any:
-    """On the CPU, and with the rounded weights that training saw if it is quantised."""
-    model = load_model(base, trained_in if base.spec.quantization else torch.float32)
-    if base.spec.quantization:
-        if not stored_as(base.config):
-            _undo_other_rounding(model, base)
-        dequantise(model)
-    return model
+def lora_layers(module: Any) -> list[Any]:
+    """Those in a module. Each has a `merge` that adds its update to the weight that it adapts."""
+    return [layer for layer in module.modules() if isinstance(layer, LoraLayer)]
 
 
-def _undo_other_rounding(model: Any, base: Base) -> None:
-    """Only the quantised layers that text passes through stay as training saw them. A vision tower is the base's."""
-    exact = load_model(replace(base, spec=base.spec.model_copy(update={"quantization": None})), base.config.dtype)
-    in_text = text_modules(model)
-    for name in quantised_layers(model).keys() - in_text.keys():
-        model.set_submodule(name, exact.get_submodule(name))
-    for name, parameter in model.named_parameters():
-        if type(parameter) is torch.nn.Parameter:
-            parameter.data = exact.get_parameter(name).data
-
-
-def folded(wrapper: Any) -> Any:
+def folded(wrapper: Any, later: Collection[Any] = ()) -> Any:
     """The plain model, in which only the weights that the adapter has changed require a gradient.
 
     An adapter on a tied embedding or head changes only its own end, so the two are untied.
+    The LoRA layers in `later` are only taken out of the model, and are the caller's to merge.
     """
     _require_own_weights(wrapper.get_base_model())
-    modules = wrapper.get_base_model().named_modules()
+    modules = list(wrapper.get_base_model().named_modules())
     changed = tuple(f"{name}." for name, module in modules if isinstance(module, LoraLayer | AuxiliaryTrainingWrapper))
+    for name, layer in modules:
+        if layer in later and not name.endswith(".base_layer"):  # experts have one layer inside another
+            wrapper.get_base_model().set_submodule(name, layer.get_base_layer())
     ends: list[Any] = [wrapper.get_input_embeddings(), wrapper.get_output_embeddings()]
     if any(isinstance(end, LoraLayer) for end in ends):
         embedding, head = (getattr(end, "base_layer", end) for end in ends)

@@ -14,8 +14,8 @@ from transformers.utils.hub import cached_file
 
 from ftcli.recipe.models import BaseModel
 
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 _FILES = [
     *("tokenizer.model", "spiece.model", "tekken.json", "vocab.json", "merges.txt"),  # llama.cpp, and slow tokenizers
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
@@ -40,8 +40,8 @@ def copy_files(spec: BaseModel, folder: Path) -> None:
 
 def stored_tensors(spec: BaseModel) -> dict[str, tuple[Path, str]]:
     """Each tensor's file and type, such as BF16. Nothing if the checkpoint is not in safetensors."""
-    index = None if base_file(spec, _WEIGHTS) else base_file(spec, _INDEX)
-    names = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index else [_WEIGHTS]
+    index = None if base_file(spec, WEIGHTS) else base_file(spec, INDEX)
+    names = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index else [WEIGHTS]
     found: dict[str, tuple[Path, str]] = {}
     for path in filter(None, (base_file(spec, name) for name in names)):
         with safe_open(path, "pt") as file:
@@ -61,11 +61,11 @@ def copy_unloaded_weights(spec: BaseModel, model: Any, folder: Path) -> None:
             tensors[name] = file.get_tensor(name)
     save_file(tensors, longer := last.with_suffix(".longer"), {"format": "pt"})
     longer.replace(last)
-    if (folder / _INDEX).exists():
-        index = json.loads((folder / _INDEX).read_bytes())
+    if (folder / INDEX).exists():
+        index = json.loads((folder / INDEX).read_bytes())
         index["weight_map"] |= dict.fromkeys(names, last.name)
         index["metadata"]["total_size"] += sum(tensors[name].nbytes for name in names)
-        (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
 
 def _unloaded(stored: Collection[str], saved: Collection[str], model: Any) -> list[str]:

@@ -6,8 +6,9 @@ back where they began. Stochastic rounding takes either neighbour, the nearer on
 
 import copy
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,8 @@ from ftcli.model import carrying
 from ftcli.model.adapter import merged
 from ftcli.model.base import Base
 from ftcli.model.compatibility import write_for_older_transformers
-
-_AT_ONCE = 1 << 22  # elements
+from ftcli.model.scratch import Scratch, in_parts
+from ftcli.model.shards import SHARD_BYTES, write_shards
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,29 @@ class Exporter:
             self.adapter.save_pretrained(folder, state_dict=named, save_embedding_layers=False)
         else:
             self._save_whole(weights, folder)
+        self._save_the_rest(folder)
+
+    def save_streamed(
+        self, parts: Iterable[dict[str, Tensor]], folder: Path, shard_bytes: int, scratch: Scratch
+    ) -> None:
+        """Saves a plain model whose weights come a part at a time. The next part is asked for when one is rounded."""
+        parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        tied = self.model.all_tied_weights_keys.items()
+        left_out = {name for name, source in tied if parameters.get(name) is parameters.get(source)}
+        left_out |= set(self.model._keys_to_ignore_on_save or ())
+
+        def rounded(part: dict[str, Tensor]) -> dict[str, Tensor]:
+            names = (name for name in part if name not in left_out)
+            return {name: scratch.copy(self._cast_one(name, part[name], parameters)) for name in names}
+
+        self._save_whole({}, folder)
+        write_shards(self.model, map(rounded, parts), folder, shard_bytes, scratch)
+        self._save_the_rest(folder)
+
+    def _save_the_rest(self, folder: Path) -> None:
+        """All but the model's own weights and config."""
+        if self.adapter is None and not self.base.scalar and not self.base.dequantised_from:
+            carrying.copy_unloaded_weights(self.base.spec, self.model, folder)  # a quantised base's would not fit
         if not self.base.scalar:
             self._save_generation_config(folder)
         tokenizer = copy.copy(self.base.tokenizer)
@@ -67,21 +91,25 @@ class Exporter:
 
     def _cast(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Tied weights stay one tensor, which is how transformers knows to write them once."""
-        exact = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
         parameters = dict(self.model.named_parameters(remove_duplicate=False))
-        in_fp32 = self._stored_in_fp32()
         done: dict[tuple[int, torch.Size], Tensor] = {}
         result = {}
         for name, tensor in weights.items():
             key = (tensor.data_ptr(), tensor.shape)
             if key not in done:
-                done[key] = tensor.detach().cpu()
-                stays = any(part in name for part in exact) or _ending(name) in in_fp32
-                if name in parameters and tensor.is_floating_point() and not stays:
-                    done[key] = self._rounded(name, done[key], parameters[name].requires_grad)
+                done[key] = self._cast_one(name, tensor, parameters)
             result[name] = done[key]
         return result
 
+    def _cast_one(self, name: str, tensor: Tensor, parameters: dict[str, Tensor]) -> Tensor:
+        tensor = tensor.detach().cpu()
+        exact = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
+        stays = any(part in name for part in exact) or _ending(name) in self._stored_in_fp32
+        if stays or name not in parameters or not tensor.is_floating_point():
+            return tensor
+        return self._rounded(name, tensor, parameters[name].requires_grad)
+
+    @cached_property
     def _stored_in_fp32(self) -> Collection[str]:
         """A half-precision checkpoint may keep a few weights in fp32. Saved in its own type, so does this model."""
         if self.adapter is not None or self.dtype != self.base.config.dtype or self.dtype == torch.float32:
@@ -93,7 +121,8 @@ class Exporter:
     def _rounded(self, name: str, tensor: Tensor, trained: bool) -> Tensor:
         if trained and self.dtype.itemsize < tensor.itemsize:
             tensor = round_stochastically(tensor, self.dtype, seed=zlib.crc32(name.encode()))
-        if not (tensor := tensor.to(self.dtype)).isfinite().all():
+        tensor = tensor.to(self.dtype)
+        if not all(part.isfinite().all() for part in in_parts(tensor)):
             fix = "Lower optimizer.learning_rate, or set trainer.save_dtype to bf16 or fp32."
             raise RunError(f"{name} is not finite as {self.dtype}, so the model was not saved.\n  {fix}")
         return tensor
@@ -101,7 +130,7 @@ class Exporter:
     def _save_whole(self, weights: dict[str, Tensor], folder: Path) -> None:
         if not self.base.scalar:
             self.model.generation_config = type(self.model.generation_config)()  # ours is written afterwards
-        self.model.save_pretrained(folder, state_dict=weights, max_shard_size="5GB")
+        self.model.save_pretrained(folder, state_dict=weights, max_shard_size=SHARD_BYTES)
         config = copy.deepcopy(self.model.config)  # which now names the dtype in memory, not that of `weights`
         for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
             if part is not None:
@@ -109,8 +138,6 @@ class Exporter:
         if self.base.scalar:
             config.get_text_config().pad_token_id = self.base.tokenizer.pad_token_id
         config.save_pretrained(folder)
-        if not self.base.scalar and not self.base.dequantised_from:  # whose other tensors no longer fit the config
-            carrying.copy_unloaded_weights(self.base.spec, self.model, folder)
 
     def _save_generation_config(self, folder: Path) -> None:
         config = copy.deepcopy(self.base.generation_config)
@@ -129,7 +156,7 @@ def round_stochastically(weights: Tensor, dtype: torch.dtype, seed: int) -> Tens
     """A value that `dtype` holds exactly stays as it is."""
     rng = torch.Generator().manual_seed(seed)
     result = weights.to(dtype, copy=True, memory_format=torch.contiguous_format)
-    for exact, nearest in zip(weights.reshape(-1).split(_AT_ONCE), result.view(-1).split(_AT_ONCE), strict=True):
+    for exact, nearest in zip(in_parts(weights), in_parts(result), strict=True):
         error = exact - nearest
         other = torch.nextafter(nearest, torch.where(error > 0, torch.inf, -torch.inf).to(dtype))
         chance = error / (other.float() - nearest)

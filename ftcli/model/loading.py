@@ -1,6 +1,7 @@
 """Loading weights in the checkpoint's own architecture, and telling its language model from the rest."""
 
 import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,15 @@ from transformers.models.auto.modeling_auto import (
 
 from ftcli.errors import InputError, RunError, listing
 from ftcli.model.base import Base, explained
-from ftcli.model.quantised import dequantising_options, finish_dequantising, loading_options, make_trainable_through
+from ftcli.model.quantised import (
+    dequantise,
+    dequantising_options,
+    finish_dequantising,
+    loading_options,
+    make_trainable_through,
+    quantised_layers,
+    stored_as,
+)
 
 
 def auto_class(base: Base) -> Any:
@@ -54,6 +63,12 @@ def _keep_weights_still(model: Any) -> None:
 
 def load_model(base: Base, dtype: torch.dtype, device: torch.device | None = None) -> Any:
     """Each weight goes straight to `device`, and is quantised there if it is to be. The default is the CPU."""
+    model, has_new_head = load_weights(base, dtype, device)
+    return finish_loading(model, base, has_new_head)
+
+
+def load_weights(base: Base, dtype: torch.dtype, device: torch.device | None = None) -> tuple[Any, bool]:
+    """The checkpoint as it is, and whether it lacked the reward head that it now has."""
     device = device or torch.device("cpu")
     more: dict[str, Any] = {"num_labels": 1} if base.scalar else {}
     more["use_kernels"] = False  # or it would fetch kernels, and swap them in training mode, after the self-check
@@ -75,12 +90,37 @@ def load_model(base: Base, dtype: torch.dtype, device: torch.device | None = Non
     if missing := sorted(set(report["missing_keys"]) - ({"score.weight"} if new_head else set())):
         cause = f"{base.key}: {base.spec.name} has no weights for {listing(missing, 3)}, which would start random."
         raise InputError(f"{cause}\n  Give a whole causal language model.")
+    return model, new_head
+
+
+def finish_loading(model: Any, base: Base, has_new_head: bool) -> Any:
+    """Gives the model rows for any new tokens, and readies its reward head."""
     if base.grown:
         torch.manual_seed(0)  # new rows are the mean of the old, plus a trace of noise
         model.resize_token_embeddings(base.text_config.vocab_size)
     if base.scalar:
-        _prepare_reward_head(model, base, new_head)
+        _prepare_reward_head(model, base, has_new_head)
     return model
+
+
+def load_dequantised(base: Base, trained_in: torch.dtype, dtype: torch.dtype) -> Any:
+    """A model that was trained quantised, as an ordinary one on the CPU with the rounded weights that training saw."""
+    model = load_model(base, trained_in)
+    if not stored_as(base.config):
+        _undo_other_rounding(model, base)
+    dequantise(model, dtype)
+    return model
+
+
+def _undo_other_rounding(model: Any, base: Base) -> None:
+    """Only the quantised layers that text passes through stay as training saw them. A vision tower is the base's."""
+    exact = load_model(replace(base, spec=base.spec.model_copy(update={"quantization": None})), base.config.dtype)
+    in_text = text_modules(model)
+    for name in quantised_layers(model).keys() - in_text.keys():
+        model.set_submodule(name, exact.get_submodule(name))
+    for name, parameter in model.named_parameters():
+        if type(parameter) is nn.Parameter:
+            parameter.data = exact.get_parameter(name).data
 
 
 @torch.no_grad()
@@ -122,10 +162,15 @@ def skeleton(base: Base, dtype: torch.dtype) -> Any:
         return auto_class(base).from_config(copy.deepcopy(base.config), **_options(base, dtype))
 
 
+def without_weights(base: Base, dtype: torch.dtype) -> Any:
+    """The model's modules and buffers, with no memory behind its weights."""
+    with explained(base.spec, base.key), init_empty_weights(include_buffers=False):
+        return auto_class(base).from_config(copy.deepcopy(base.config), **_options(base, dtype))
+
+
 def hollow_model(base: Base, dtype: torch.dtype, shapes: list[tuple[str, torch.Size]]) -> Any:
     """The modules of the loaded model that `shapes` describes, with no memory behind their weights."""
-    with explained(base.spec, base.key), init_empty_weights(include_buffers=False):
-        model = auto_class(base).from_config(copy.deepcopy(base.config), **_options(base, dtype))
+    model = without_weights(base, dtype)
     model.tie_weights()
     _keep_weights_still(model)
     # Whatever the config says, transformers does not tie weights that the checkpoint stores with different values.

@@ -10,7 +10,7 @@ from ftcli.recipe.schema import Recipe
 from ftcli.recipe.shaping import KEYED_BY_COLUMN
 from ftcli.recipe.urls import masked
 
-_KEYS = ("path", "name", "chat_template", "function", "url")
+PLACE_KEYS = ("path", "name", "chat_template", "function", "url")
 
 
 def without_credentials(recipe: Recipe) -> Recipe:
@@ -42,7 +42,7 @@ def _with_places(recipe: Recipe, change: Callable[[str], str]) -> Recipe:
             return {name: walk(inner, name) for name, inner in value.items()}
         if isinstance(value, list):
             return [walk(item) for item in value]
-        return change(value) if isinstance(value, str) and key in _KEYS else value
+        return change(value) if isinstance(value, str) and key in PLACE_KEYS else value
 
     plain = recipe.model_dump(mode="json")
     return recipe if (changed := walk(plain)) == plain else Recipe.model_validate(changed)

@@ -41,11 +41,8 @@ def model_card(recipe: Recipe, exporter: Exporter, history: History, step: int) 
     given = [{key: value for key, value in one.items() if value} for one in templates]
     if blocks := dict.fromkeys(f"```yaml\n{yaml.safe_dump(one, allow_unicode=True)}```" for one in given if one):
         sections += ["Build prompts as training did:", *blocks]
-    if {0, step} <= (evaluations := history.evaluations).keys():
-        before = evaluations[0]
-        after = evaluations[step]
-        rows = [f"| {name} | {before[name]:.4g} | {after[name]:.4g} |" for name in before if name in after]
-        sections.append("\n".join(["## Evaluation\n", "| Metric | Before | After |", "|---|---|---|", *rows]))
+    if table := history.before_and_after(step):
+        sections += ["## Evaluation", "\n".join(table)]
     sections.append(f"`{MANIFEST}` lists the files that ftcli wrote here, with their checksums.")
     return "\n\n".join(sections) + "\n"
 

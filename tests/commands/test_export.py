@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from ftcli import export
 from ftcli.build import run as run_builder
-from ftcli.commands import export as exporting
+from ftcli.commands.export import weights
 from ftcli.forward.scorer import Path
 
 IDS = torch.tensor([[0, 2, 50, 60, 70, END, 2, 80, 90, EOS, 100]])
@@ -110,7 +110,8 @@ def test_the_dtype_is_chosen_and_a_wrong_merge_is_not_saved(project, trained, mo
     for asked, dtype in (("auto", torch.bfloat16), ("fp16", torch.float16)):
         assert 0 < export("run", asked, dtype=asked)["difference"] < 0.5
         assert {tensor.dtype for tensor in load_file(f"{asked}/model.safetensors").values()} == {dtype}
-    monkeypatch.setattr(exporting, "folded", lambda adapter: adapter.unload())
+    monkeypatch.setattr(weights, "lora_layers", lambda block: [])
+    monkeypatch.setattr(weights, "folded", lambda adapter, later: adapter.unload())
     assert "was not saved" in ftcli("export", "run", "--dtype", "fp32", status=1).stderr
     assert not list(project.output.glob("export*"))
 

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from ftcli import export
 from ftcli.cli.app import app
-from ftcli.commands import export as exporting
+from ftcli.commands.export.weights import WeightWriter
 
 SHORT = ["--max-new-tokens", "2"]
 
@@ -95,8 +95,8 @@ def test_data_inside_the_run_folder_is_kept_and_the_runs_own_files_are_not_data(
 def test_a_file_that_arrives_during_an_export_stays(project, monkeypatch):
     project.run("train")
     export("run")
-    write, checks = exporting._write, []
-    monkeypatch.setattr(exporting, "_write", lambda *given: checks.append(strew("run/export/late")) or write(*given))
+    write, checks = WeightWriter.save, []
+    monkeypatch.setattr(WeightWriter, "save", lambda *given: checks.append(strew("run/export/late")) or write(*given))
     export("run", overwrite=True)
     assert checks[0]() and Path("run/export/config.json").is_file()
 

@@ -71,13 +71,13 @@ def test_a_damaged_final_adapter_is_refused_and_can_be_made_again(project):
 @pytest.mark.slow
 def test_a_run_that_is_overwritten_during_evaluate_gets_no_scores(project, monkeypatch):
     project.run("train")
-    compared = evaluation._compared
+    compared = evaluation.compare_scores
 
     def after_an_overwrite(*results):
         project.run("train", "--overwrite", "trainer.seed=1")
         return compared(*results)
 
-    monkeypatch.setattr(evaluation, "_compared", after_an_overwrite)
+    monkeypatch.setattr(evaluation, "compare_scores", after_an_overwrite)
     with pytest.raises(RunError, match="trained again"):
         evaluate("run", sampling={"max_new_tokens": 2})
     assert not Path("run/evaluations").exists()

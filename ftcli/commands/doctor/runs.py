@@ -13,7 +13,8 @@ from safetensors.torch import load_file
 from ftcli.commands.doctor import stock
 from ftcli.commands.doctor.checks import SkippedError, require
 from ftcli.commands.doctor.sandbox import Sandbox, Watch
-from ftcli.commands.export import export_model
+from ftcli.commands.export.exporting import export_model
+from ftcli.commands.export.options import Options
 from ftcli.commands.train import Outcome
 from ftcli.commands.trained import open_stored
 from ftcli.model.precision import DTYPES, has_bf16
@@ -104,7 +105,7 @@ def save_and_resume(sandbox: Sandbox) -> str:
 def export(sandbox: Sandbox) -> str:
     """The command itself compares the merged model, as stock transformers loads it, with the run's."""
     folder = _trained(sandbox, adapter={"type": "lora"}, optimizer={"learning_rate": 1e-3}).folder
-    exported = export_model(open_stored(folder.path), folder.export, "fp32", False, Watch())
+    exported = export_model(open_stored(folder.path), folder.export, Options(dtype="fp32"), False, Watch())
     return f"the merged model's logits differ from the run's by {exported['difference']:.0e}"
 
 

@@ -1,4 +1,4 @@
-"""Two models on the same rows: a run's before and after training, or two runs'. The results are compared and saved."""
+"""Two models on the same rows: a run's tuned model, and its base, another run's or a server's."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,9 @@ from typing import Any
 
 from ftcli.commands.evaluate.eval_set import EvalSet
 from ftcli.commands.evaluate.measuring import Measurement, build_measurers, comparable
+from ftcli.commands.evaluate.served import ServedModel
 from ftcli.commands.generate.tables import write_rows
-from ftcli.commands.trained import open_model
+from ftcli.commands.trained import Stored, open_model
 from ftcli.disk.manifest import writing_folder
 from ftcli.disk.recognising import Kind
 from ftcli.errors import InputError
@@ -19,8 +20,8 @@ from ftcli.metrics.questions import Response
 from ftcli.metrics.task import TaskEvaluator
 from ftcli.observer import Observer
 from ftcli.recipe import evaluation as keys
+from ftcli.recipe.trainers import Sampling
 from ftcli.results import Evaluation
-from ftcli.runs.folder import RunFolder
 
 
 def evaluate(
@@ -43,10 +44,42 @@ def evaluate(
         tuned = measurers[0].measure(own.model, "the tuned model")
     if other is not own:
         base = base._replace(scores=comparable(base.scores, other, own, observer.warn))
+    summary = _summary(own, task, sampling, base, tuned, output)
+    summary["against"] = None if other is own else str(other.model.stored.path)
+    return _save(summary, _predictions(own, task, {"base": base, "tuned": tuned}), stored, output)
+
+
+def evaluate_server(
+    served: ServedModel,
+    options: keys.Evaluation,
+    flags: Mapping[str, float | None],
+    output: Path | None,
+    observer: Observer,
+) -> Evaluation:
+    """The server takes the base model's place. Only answers are compared, since it gives no losses."""
+    own = served.eval_set
+    with ExitStack() as closing:
+        (measurer,), sampling = build_measurers([own], options, flags, closing, observer, answers_only=True)
+        task = measurer.task
+        if not task.questions:
+            raise InputError("--endpoint: these rows have no prompts to answer.\n  Give others with --data.")
+        responses, facts = served.answer(task.questions, sampling)
+        base = measurer.of_answers(responses)
+        tuned = measurer.of_answers(task.answer(own.model.load(observer), "the tuned model"))
+    summary = _summary(own, task, sampling, base, tuned, output)
+    summary["against"] = f"{facts['model']} at {facts['url']}"
+    summary["endpoint"] = facts
+    summary["same_answers"] = sum(a.output == b.output for a, b in zip(responses, tuned.responses, strict=True))
+    return _save(summary, _predictions(own, task, {"base": base, "tuned": tuned}), own.model.stored, output)
+
+
+def _summary(
+    own: EvalSet, task: TaskEvaluator, sampling: Sampling, base: Measurement, tuned: Measurement, output: Path | None
+) -> Evaluation:
     judge_both(task, base, tuned)
     summary: Evaluation = {
-        "step": stored.step,
-        "against": None if other is own else str(other.model.stored.path),
+        "step": own.model.stored.step,
+        "against": None,
         "data": own.name,
         "rows": len(own.rows),
         "generated_rows": len(task.questions),
@@ -56,7 +89,7 @@ def evaluate(
         "predictions": str(output) if output else None,
     }
     _add_details(summary, task, tuned.responses)
-    return _save(summary, _predictions(own, task, {"base": base, "tuned": tuned}), stored.folder, output)
+    return summary
 
 
 def records_of(task: TaskEvaluator) -> list[tuple[int, int]]:
@@ -101,8 +134,10 @@ def _predictions(eval_set: EvalSet, task: TaskEvaluator, sides: dict[str, Measur
     return rows
 
 
-def _save(summary: Evaluation, rows: list[dict[str, Any]], folder: RunFolder, output: Path | None) -> Evaluation:
+def _save(summary: Evaluation, rows: list[dict[str, Any]], stored: Stored, output: Path | None) -> Evaluation:
     """To `output`, or else under a new number in the run."""
+    stored.require_unchanged()
+    folder = stored.folder
     if output:
         write_rows(output, rows, list(rows[0]))
         return summary

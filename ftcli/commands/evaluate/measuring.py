@@ -41,7 +41,9 @@ class Measurement(NamedTuple):
 class Measurer:
     """Measures the base or the tuned model of one run."""
 
-    def __init__(self, eval_set: EvalSet, task: TaskEvaluator, closing: ExitStack, observer: Observer) -> None:
+    def __init__(
+        self, eval_set: EvalSet, task: TaskEvaluator, closing: ExitStack, observer: Observer, answers_only: bool
+    ) -> None:
         self.eval_set = eval_set
         self.task = task
         self.observer = observer
@@ -53,7 +55,7 @@ class Measurer:
         prepared = replace(prepared, eval=eval_set.rows)
         self.builder = TrainerBuilder(recipe, prepared, self.reference, alone(recipe), observer, [], closing)
         has_rewards = bool(recipe.trainer.reward_specs)  # which take the place of its loss
-        self.make_trainer = None if has_rewards else self.builder.trainer()
+        self.make_trainer = None if has_rewards or answers_only else self.builder.trainer()
         self.rewards = self.builder.reward_function(self.builder.reward_pool()) if has_rewards else None
 
     def measure(self, model: Model, name: str) -> Measurement:
@@ -79,6 +81,11 @@ class Measurer:
         model.stored.require_unchanged()
         return Measurement(scores, responses)
 
+    def of_answers(self, responses: list[Response]) -> Measurement:
+        """By the metrics that need only the answers, which is all that a server gives."""
+        scores = self._rewarded(responses) | self.task.score(responses, self.builder.prepared.rate.total)
+        return Measurement(scores, responses)
+
     def _rewarded(self, responses: list[Response]) -> Scores:
         if not self.rewards:
             return Scores()
@@ -97,6 +104,7 @@ def build_measurers(
     flags: Mapping[str, float | None],
     closing: ExitStack,
     observer: Observer,
+    answers_only: bool = False,
 ) -> tuple[list[Measurer], Sampling]:
     """One for each run, all with the same questions. The first run's data decides the metrics and the sampling."""
     needs_answers = options.choices or not all(isinstance(metric, GeneralLoss) for metric in options.metrics)
@@ -116,7 +124,7 @@ def build_measurers(
     for one, own in zip(sets, questions, strict=True):
         builder = EvaluatorBuilder(one.prepared, options, one.answers, alone(one.prepared.recipe), observer, closing)
         task = builder.evaluator(own, families, sampling, one.model.stop_ids)
-        measurers.append(Measurer(one, task, closing, observer))
+        measurers.append(Measurer(one, task, closing, observer, answers_only))
     return measurers, sampling
 
 

@@ -148,7 +148,7 @@ class ChatTemplate:
 
     def render(self, chat: Chat, opened: bool = False) -> str:
         """`opened` adds what starts the assistant's turn."""
-        messages = list(map(self._adapted, chat.messages) if self._adapts else chat.messages)
+        messages = list(map(self.adapted, chat.messages) if self._adapts else chat.messages)
         try:
             if self._variables and not (chat.tools or chat.template_args) and max(map(len, messages)) == 2:
                 compiled, built_in = _compiled(self.text)
@@ -170,7 +170,8 @@ class ChatTemplate:
     def _adapts(self) -> bool:
         return self.as_parts or self.arguments_as_text or self.reasoning_as != _REASONING_FORMS[0]
 
-    def _adapted(self, message: dict[str, Any]) -> dict[str, Any]:
+    def adapted(self, message: dict[str, Any]) -> dict[str, Any]:
+        """The message in the form that this template takes."""
         thoughts = []
         if "reasoning_content" in message and self.reasoning_as != _REASONING_FORMS[0]:
             message = dict(message)
@@ -181,7 +182,7 @@ class ChatTemplate:
         if self.as_parts or thoughts:
             message = message | {"content": [*thoughts, {"type": "text", "text": message["content"]}]}
         if self.arguments_as_text and "tool_calls" in message:
-            message = message | {"tool_calls": list(map(_with_text_arguments, message["tool_calls"]))}
+            message = message | {"tool_calls": list(map(with_text_arguments, message["tool_calls"]))}
         return message
 
 
@@ -191,6 +192,7 @@ def _compiled(text: str) -> tuple[Any, dict[str, Any]]:
     return compiled, dict(compiled.globals)
 
 
-def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+def with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """A tool call with its arguments as JSON text."""
     function = call["function"]
     return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}

@@ -1,0 +1,143 @@
+"""Has a server answer a run's questions, so that its answers can be scored as the run's own are."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ftcli.commands.evaluate.eval_set import EvalSet
+from ftcli.commands.export.prompt import fixed_prompt, obstacle_to_baking
+from ftcli.commands.trained import Stored
+from ftcli.data.encode.replies import Reply
+from ftcli.data.encode.tokens import MARK, UnfitError
+from ftcli.data.formats.conversation import Call, Conversation, Message, Part
+from ftcli.errors import InputError
+from ftcli.metrics.json_answers import as_json
+from ftcli.metrics.questions import Question, QuestionMaker, Response, reply_after
+from ftcli.observer import Observer
+from ftcli.recipe.evaluation import FAMILIES, Evaluation, Turns
+from ftcli.recipe.trainers import Sampling
+from ftcli.results import Served
+from ftcli.serving.endpoint import Endpoint, Said
+from ftcli.serving.requests import Request
+
+WAYS = ("completion", "prompt", "text")
+
+
+def options_for_a_server(stored: Stored, options: Evaluation, send: str, flags: Mapping[str, object]) -> Evaluation:
+    """Without what needs a model's probabilities. Of `flags`, by name, none may be given."""
+    for flag in (flag for flag in flags if flags[flag]):
+        raise InputError(f"--endpoint does not go with {flag}.\n  Leave one of them out.")
+    if stored.scores or not stored.has_chats:
+        raise InputError("--endpoint: this run was not trained to answer prompts.\n  Leave the flag out.")
+    if send not in ("auto", *WAYS):
+        raise InputError(f"--send: there is no {send}.\n  Write one of auto, {', '.join(WAYS)}.")
+    needs_probabilities = ("general_loss", "calibration", *FAMILIES["calibration"])
+    metrics = [metric for metric in options.metrics if metric.type not in needs_probabilities]
+    return options.model_copy(update={"metrics": metrics, "choices": None})
+
+
+class Answered(NamedTuple):
+    """A server's answers, and how it was asked."""
+
+    responses: list[Response]
+    facts: Served
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """A server, in the place of a run's base model."""
+
+    endpoint: Endpoint
+    send: str  # auto, or one of WAYS
+    eval_set: EvalSet
+    observer: Observer
+
+    def answer(self, questions: Sequence[Question], sampling: Sampling) -> Answered:
+        """Nothing is kept if one request fails for good, since scores on the rest could mislead."""
+        stored = self.eval_set.model.stored
+        prepared = self.eval_set.prepared
+        assert prepared.eval is not None
+        room = stored.answer_room(prepared.merger.cap)
+        chats = QuestionMaker(prepared.merger, prepared.recipe.trainer.task, room, Turns.AUTO).chats(
+            prepared.eval, questions
+        )
+        requests = [Request.of(chat, stored.recipe.preprocessing.chat_template_args) for chat in chats]
+        lengths = [len(question.prompt.sequences[0]) for question in questions]
+        way = self._way(requests[0], lengths[0], sampling)
+        said = []
+        try:
+            for one in self.endpoint.ask_all([self._sent(r, way) for r in requests], sampling, way != "completion"):
+                said.append(one)
+                self.observer.progress(f"Asking {self.endpoint.model}", len(said), len(said) / len(requests))
+        finally:
+            self.observer.progress_done()
+        if cut := sum(not one.stopped for one in said):
+            self.observer.warn(f"{cut:,} of the server's answers were cut off; raise --max-new-tokens for longer ones")
+        same = sum(one.prompt_tokens == length for one, length in zip(said, lengths, strict=True))
+        facts: Served = {
+            "url": self.endpoint.url,
+            "model": self.endpoint.model,
+            "sent": way,
+            "same_prompt_length": same,
+        }
+        return Answered(list(map(self._response, questions, chats, said)), facts)
+
+    def _way(self, request: Request, length: int, sampling: Sampling) -> str:
+        """auto takes the way in which the server counts the run's own number of tokens. Another model gets prompts."""
+        model = self.eval_set.model
+        obstacles = {
+            "completion": "this run has a chat template" if model.merger.renderer.template else None,
+            "text": obstacle_to_baking(model.stored),
+        }
+        if self.send != "auto":
+            if obstacle := obstacles.get(self.send):
+                raise InputError(f"--send {self.send}: {obstacle}.\n  Leave the flag out.")
+            return self.send
+        brief = sampling.model_copy(update={"max_new_tokens": 16})
+        failure = None
+        answered = []
+        for way in (way for way in WAYS if not obstacles.get(way)):
+            try:
+                said = self.endpoint.ask(self._sent(request, way), brief, way != "completion", is_first=True)
+            except InputError as error:
+                failure = error
+                continue
+            if said.prompt_tokens == length:
+                return way
+            answered.append(way)
+        if failure and not answered:
+            raise failure
+        return "prompt" if "prompt" in answered else answered[0]
+
+    def _sent(self, request: Request, way: str) -> Request:
+        if way != "text":
+            return request
+        if bare := fixed_prompt(self.eval_set.model.stored).bare(request):
+            return bare
+        raise InputError("These rows are not in the run's prompt template.\n  Pass --send prompt.")
+
+    def _response(self, question: Question, chat: Conversation, said: Said) -> Response:
+        """The server has taken the answer apart. It is put in the form of the run's own, so that they compare."""
+        merger = self.eval_set.prepared.merger
+        text = said.content
+        reply = merger.renderer.replies.split("", text)
+        if said.calls:
+            text = self._with_calls(chat, said)
+            reply = reply_after(merger, question.prompt.sequences[0].ids.tolist(), text)
+        if said.reasoning:
+            is_cut_short = not (said.stopped or text)
+            reply = Reply(said.reasoning, None if is_cut_short else reply.answer, reply.calls, reply.whole)
+        return Response(text, reply, list(merger.tokens.encode(text.replace(MARK, ""))), said.stopped)
+
+    def _with_calls(self, chat: Conversation, said: Said) -> str:
+        """As the run's chat template writes them. Arguments that are not a JSON object count as none."""
+        merger = self.eval_set.prepared.merger
+        parsed = [(name, as_json(arguments)) for name, arguments in said.calls]
+        calls = [Call(f"call{i:05}", name, x if isinstance(x, dict) else {}) for i, (name, x) in enumerate(parsed)]
+        with suppress(UnfitError):
+            answer = Message("assistant", (Part(said.content),), 1.0, calls=tuple(calls))
+            turn = merger.last_turn(chat, [*chat.messages, answer])
+            return merger.tokens.decode_after(turn.prompt[-1], list(turn.answer[:-1]))
+        return said.content + "".join(json.dumps({"name": one.name, "arguments": one.arguments}) for one in calls)

@@ -1,0 +1,76 @@
+"""What an export is asked to be, and whether a run can give that."""
+
+import json
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from ftcli.commands.trained import Stored
+from ftcli.errors import InputError
+from ftcli.recipe.trainers import Precision
+from ftcli.recipe.values import Size, size_in_bytes
+
+
+class Format(StrEnum):
+    """What is written."""
+
+    TRANSFORMERS = "transformers"
+    GGUF = "gguf"
+    OLLAMA = "ollama"
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags of `ftcli export`, as they were given."""
+
+    format: str = Format.TRANSFORMERS
+    dtype: str = Precision.AUTO
+    quantize: str | None = None
+    adapter_only: bool = False
+    bake_prompt: bool = False
+    shard_size: str | None = None
+    llama_cpp: Path | None = None
+    check: bool = True  # in llama-server and Ollama
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.format != Format.TRANSFORMERS
+
+    @property
+    def shard_bytes(self) -> int | None:
+        return size_in_bytes(self.shard_size) if self.shard_size else None
+
+    def require_possible(self, stored: Stored) -> None:
+        """Raises for a flag that is misspelt, that would have no effect, or that this run cannot meet."""
+        for flag, value, known in (("--format", self.format, Format), ("--dtype", self.dtype, Precision)):
+            if value not in list(known):
+                raise InputError(f"{flag}: there is no {value}.\n  Write one of {', '.join(known)}.")
+        try:
+            TypeAdapter(Size | None).validate_python(self.shard_size)
+        except ValidationError:
+            raise InputError(f"--shard-size: {self.shard_size} is not a size.\n  Write one such as 500MB.") from None
+        for_gguf = {"--quantize": self.quantize, "--llama-cpp": self.llama_cpp, "--no-check": not self.check}
+        for flag in (flag for flag in for_gguf if for_gguf[flag] and not self.is_gguf):
+            raise InputError(f"{flag} is for GGUF files.\n  Add --format gguf or --format ollama.")
+        if self.shard_size and (self.is_gguf or self.adapter_only):
+            raise InputError("--shard-size: this export is one file.\n  Leave the flag out.")
+        if stored.scores and (self.is_gguf or self.adapter_only):
+            raise InputError("A reward model is exported only whole, and for transformers.\n  Leave the flag out.")
+        if self.adapter_only and not stored.recipe.adapter:
+            raise InputError("--adapter-only: this run trained every weight, and has no adapter.\n  Leave it out.")
+        if self.adapter_only and (self.quantize or self.format == Format.OLLAMA):
+            flag = "--quantize" if self.quantize else "--format ollama"
+            raise InputError(f"--adapter-only: {flag} needs the whole model.\n  Leave one of them out.")
+
+
+def name_of(stored: Stored) -> str:
+    """The run's, in the letters that a file, Ollama and vLLM all take."""
+    return re.sub(r"[^a-z0-9_.]+", "-", stored.folder.path.resolve().name.lower()).strip("-_.")[:64] or "model"
+
+
+def quoted(value: object) -> str:
+    """For a message, with every space and line break to be seen."""
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,91 @@
+"""What a run's model expects around a user's text: whether that can be baked in, and else what a client must send."""
+
+from ftcli.commands.export.options import quoted
+from ftcli.commands.trained import Stored
+from ftcli.data.records import loose
+from ftcli.errors import InputError, listing
+from ftcli.recipe import template
+from ftcli.recipe.data import Source
+from ftcli.serving.baking import FixedPrompt
+
+
+def fixed_system(stored: Stored) -> str | None:
+    """The system message that every training row had, if there is one."""
+    written = {source.system for source in stored.chat_sources}
+    if len(written) > 1 or not stored.has_chats:
+        return None
+    if text := written.pop():
+        return None if _columns(text) else _pieces(text)[0]
+    return (stored.state.systems[0] or None) if len(stored.state.systems) == 1 else None
+
+
+def fixed_prompt(stored: Stored) -> FixedPrompt:
+    """Raises if the model was trained on more than fixed words around one text."""
+    if obstacle := obstacle_to_baking(stored):
+        raise InputError(f"--bake-prompt: {obstacle}.\n  Leave the flag out; the export says what a client must send.")
+    pieces = _pieces(stored.chat_sources[0].prompt or "{prompt}")
+    return FixedPrompt(fixed_system(stored), pieces, stored.recipe.preprocessing.chat_template_args)
+
+
+def obstacle_to_baking(stored: Stored) -> str | None:
+    """Why a chat template cannot build this run's prompts from a client's text."""
+    source, *others = stored.chat_sources
+    columns = _columns(source.prompt or "{prompt}")
+    if not stored.has_chats:
+        return "this run was trained on raw text, and has no prompt"
+    if any((one.system, one.prompt) != (source.system, source.prompt) for one in others):
+        return "the run's sources have different templates"
+    if len(columns) != 1:
+        return f"the prompt is made from {len(columns)} columns ({listing(columns)}), and a client sends one text"
+    if in_system := _columns(source.system or ""):
+        return f"the system message is made from the column {listing(in_system)}"
+    if loose(columns[0]) in map(loose, source.map or ()):
+        return f"data.map rewrites the column {columns[0]}"
+    return None
+
+
+def _columns(text: str) -> list[str]:
+    names = (name for name in template.columns(text) if not name.startswith(template.LITERAL))
+    return list({loose(name): name for name in names}.values())
+
+
+def _pieces(text: str) -> tuple[str, ...]:
+    """The fixed words before, between and after a template's columns."""
+    first, *rest = template.split(text)
+    pieces = [first]
+    for name, after in zip(rest[::2], rest[1::2], strict=True):
+        if name.startswith(template.LITERAL):
+            pieces[-1] += f"{{{name.removeprefix(template.LITERAL)}}}{after}"
+        else:
+            pieces.append(after)
+    return tuple(pieces)
+
+
+def client_needs(stored: Stored, supplied: FixedPrompt, is_chat: bool, has_tools: bool, public: bool) -> list[str]:
+    """What a client must send beyond its text, given what the export `supplied`. A `public` list quotes no row."""
+    needs = []
+    if not is_chat:
+        needs.append("The text itself, to /v1/completions: this model has no chat template")
+    for source in stored.chat_sources if stored.has_chats else ():
+        needs += _for_source(source, supplied)
+    if not supplied.system and not any(source.system for source in stored.chat_sources):
+        if usual := fixed_system(stored):
+            needs.append("The system message " + ("that the training rows had" if public else quoted(usual)))
+        elif any(stored.state.systems):
+            needs.append("A system message like those of the training rows")
+    if (arguments := stored.recipe.preprocessing.chat_template_args) != supplied.template_args:
+        needs.append(f"chat_template_kwargs of {quoted(arguments)}")
+    if has_tools:
+        needs.append("Its tools, with each request")
+    return list(dict.fromkeys(needs))
+
+
+def _for_source(source: Source, supplied: FixedPrompt) -> list[str]:
+    needs = []
+    if source.system and not supplied.system:
+        needs.append(f"The system message {quoted(source.system)}")
+    if source.prompt and _pieces(source.prompt) != supplied.pieces:
+        fallback = f", or where a column is blank {quoted(source.fallback_prompt)}" if source.fallback_prompt else ""
+        needs.append(f"Each user's message as {quoted(source.prompt)}{fallback}")
+    shown = {loose(name) for name in _columns(f"{source.system or ''}{source.prompt or ''}")}
+    return needs + [f"{name} as data.map rewrites it" for name in source.map or () if loose(name) in shown]

@@ -1,0 +1,204 @@
+"""A run's model as a transformers or peft folder, which is then loaded again and compared with the run's own.
+
+No model is ever whole in memory: see model/mapped.py.
+"""
+
+import gc
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from huggingface_hub.errors import StrictDataclassFieldValidationError
+from peft import PeftModel
+from torch import Tensor
+
+from ftcli.commands.export.logits import LogitReader, Logits, share_kept
+from ftcli.commands.export.options import Options
+from ftcli.commands.trained import Model, open_model
+from ftcli.errors import FtcliError, InputError, RunError, first_line
+from ftcli.model.adapter import folded, lora_layers
+from ftcli.model.base import Base, open_base
+from ftcli.model.export import Exporter
+from ftcli.model.loading import train_text_weights
+from ftcli.model.mapped import blocks_of, load_mapped, widened
+from ftcli.model.precision import DTYPES, precision_of
+from ftcli.model.scratch import Scratch
+from ftcli.model.shards import SHARD_BYTES
+from ftcli.observer import Observer
+from ftcli.recipe.models import BaseModel
+from ftcli.recipe.trainers import Precision
+from ftcli.runs.card import loading_code
+
+ENOUGH_KEPT = 0.9
+
+
+class Saved(NamedTuple):
+    """What was written, and how it compares."""
+
+    dtype: Precision
+    difference: float
+    kept: float | None
+    before: Logits | None  # the base model's, if that is still there
+    tuned: Logits
+    code: str  # that loads it
+
+
+@dataclass(frozen=True)
+class WeightWriter:
+    """Writes one run's folder."""
+
+    model: Model
+    options: Options
+    template: str | None
+    reader: LogitReader
+    scratch: Scratch
+    observer: Observer
+
+    def save(self, folder: Path) -> Saved:
+        """It raises if the folder is in fp32 and does not give the run's logits."""
+        model = self.model
+        # A whole model's folder has nothing left of what it started from.
+        is_whole = not (model.stored.checkpoint or model.recipe.adapter)
+        before = self._before_training() if is_whole else None
+        loaded = self._load(model.base)
+        before = before if is_whole else self.reader.read(loaded)
+        adapter = model.restore(loaded, is_mapped=True)
+        tuned = self.reader.read(loaded)
+        write = self._write_adapter if self.options.adapter_only else self._write_merged
+        code = loading_code(model.stored.recipe, write(loaded, adapter, folder))
+        model.stored.require_unchanged()
+        del loaded, adapter
+
+        again = self._load_again(folder)
+        found = self.reader.on_text(again)
+        difference = self._checked_difference(found, tuned.text)
+        kept = None if before is None else share_kept(before.text, tuned.text, found)
+        if kept is not None and kept < ENOUGH_KEPT:
+            said = f"In {self.dtype}, the export keeps only {kept:.0%} of the tuning; --dtype fp32 keeps all of it"
+            self.observer.warn(said)
+        return Saved(self.dtype, difference, kept, before, tuned, code)
+
+    @property
+    def dtype(self) -> Precision:
+        """auto loses nothing of an adapter, or of a run in fp32."""
+        if self.options.dtype != Precision.AUTO:
+            return Precision(self.options.dtype)
+        is_exact = self.options.adapter_only or self._trained_in == torch.float32
+        return Precision.FP32 if is_exact else precision_of(self.model.base.config.dtype)
+
+    @property
+    def _trained_in(self) -> torch.dtype:
+        return DTYPES[self.model.stored.recipe.trainer.precision]
+
+    def _load(self, base: Base) -> Any:
+        gc.collect()  # an earlier model's files take up the disk until it is gone
+        return load_mapped(base, self._trained_in, self.scratch)
+
+    def _load_again(self, folder: Path) -> Any:
+        """As stock transformers and peft do."""
+        if self.options.adapter_only:
+            return PeftModel.from_pretrained(self._load(self.model.base), folder).get_base_model()
+        spec = BaseModel(name=str(folder), trust_remote_code=self.model.base.spec.trust_remote_code)
+        return self._load(open_base(spec, self.model.stored.scores))
+
+    def _before_training(self) -> Logits | None:
+        """The export does not need the base model, so it goes on without."""
+        try:
+            model = open_model(self.model.stored, tuned=False)
+            model.restore(loaded := self._load(model.base), is_mapped=True)
+        except FtcliError as error:
+            self.observer.warn(f"How much of the tuning is kept cannot be measured: {first_line(error)}")
+            return None
+        return self.reader.read(loaded)
+
+    def _exporter(self, loaded: Any, adapter: Any | None) -> Exporter:
+        model = self.model
+        return Exporter(
+            model.base, loaded, adapter, DTYPES[self.dtype], self.template, model.stop_ids, self._trained_in
+        )
+
+    def _write_merged(self, loaded: Any, adapter: Any | None, folder: Path) -> Exporter:
+        unmerged = {name: lora_layers(block) for name, block in blocks_of(loaded).items()}
+        if adapter:
+            loaded = folded(adapter, later={layer for layers in unmerged.values() for layer in layers})
+        else:
+            train_text_weights(loaded)  # which tells the Exporter what to round with care
+        if not self.model.stored.scores:
+            self._name_the_stop_token(loaded)
+        exporter = self._exporter(loaded, None)
+        parts = self._merged_parts(loaded, unmerged)
+        exporter.save_streamed(parts, folder, self.options.shard_bytes or SHARD_BYTES, self.scratch)
+        return exporter
+
+    def _merged_parts(self, loaded: Any, unmerged: dict[str, list[Any]]) -> Iterator[dict[str, Tensor]]:
+        """The weights outside the blocks, and then each block's with its LoRA layers merged in."""
+        inside = tuple(f"{name}." for name in unmerged)
+        yield {name: tensor for name, tensor in loaded.state_dict().items() if not name.startswith(inside)}
+        for done, (name, layers) in enumerate(unmerged.items()):
+            self.observer.progress("Writing the model's blocks", done, done / len(unmerged))
+            with widened(block := loaded.get_submodule(name), self.scratch), torch.no_grad():
+                for layer in layers:
+                    layer.merge()
+                weights = block.state_dict(prefix=f"{name}.")
+            yield weights
+            weights.clear()
+        self.observer.progress_done()
+
+    def _name_the_stop_token(self, loaded: Any) -> None:
+        """llama.cpp reads no generation config."""
+        model = self.model
+        config = loaded.config.get_text_config(decoder=True)
+        try:
+            config.eos_token_id = model.stop_ids
+        except StrictDataclassFieldValidationError:  # this family has room for only one
+            config.eos_token_id = model.stop_ids[0]
+        if "eos_token" not in "".join(model.merger.renderer.templates):
+            model.base.tokenizer.eos_token = model.merger.tokens.spelling(model.stop_ids[0])
+
+    def _write_adapter(self, loaded: Any, adapter: Any, folder: Path) -> Exporter:
+        """As plain LoRA, which is all that servers apply."""
+        _require_plain_lora(adapter.peft_config["default"], self.options)
+        trained = {name: weight for name, weight in loaded.named_parameters() if weight.requires_grad}
+        exporter = self._exporter(loaded, adapter)
+        exporter.save(trained, folder)
+        (folder / "README.md").unlink(missing_ok=True)  # peft's, which names the base model's folder
+        path = folder / "adapter_config.json"
+        config = json.loads(path.read_bytes())
+        if config["use_rslora"]:  # llama.cpp would divide by r, and not by its root
+            config |= {"use_rslora": False, "lora_alpha": config["lora_alpha"] * config["r"] ** 0.5}
+        if os.path.isabs(name := self.model.base.spec.name):
+            config["base_model_name_or_path"] = Path(name).name
+        path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+        if self.model.base.spec.quantization:
+            self.observer.warn("The adapter was trained on quantised weights. Only a merged export has those")
+        return exporter
+
+    def _checked_difference(self, found: Tensor, expected: Tensor) -> float:
+        difference = float(torch.stack([(a - b).abs().max() for a, b in zip(found, expected, strict=True)]).max())
+        scale = max(1.0, float(expected.max()), -float(expected.min()))
+        if self.dtype == Precision.FP32 and not difference <= 1e-3 * scale:
+            cause = f"The exported model's logits are {difference:.2g} from the run's, so it was not saved."
+            raise RunError(f"{cause}\n  Use the run's own model folder, as its README shows.")
+        if not difference <= 0.1 * scale:
+            said = f"In {self.dtype}, logits are up to {difference:.2g} from the run's; --dtype fp32 keeps them"
+            self.observer.warn(said)
+        return difference
+
+
+def _require_plain_lora(config: Any, options: Options) -> None:
+    """A server would refuse anything more, or leave it out without a word."""
+    extras = {
+        "is DoRA": config.use_dora,
+        "trains whole modules": config.modules_to_save,
+        "trains rows of the embedding, for new tokens or a new stop token": config.trainable_token_indices,
+        "trains biases": config.bias != "none" or config.lora_bias,
+        "has other ranks or scales for some layers": config.rank_pattern or config.alpha_pattern,
+        "is on stacked experts": config.target_parameters and options.is_gguf,
+    }
+    for what in (what for what in extras if extras[what]):
+        cause = f"--adapter-only: this adapter {what}, which {'llama.cpp' if options.is_gguf else 'vLLM'} cannot apply."
+        raise InputError(f"{cause}\n  Leave the flag out, to export it merged.")

@@ -1,0 +1,135 @@
+"""Running other people's programs: a tool to its end, or a server on loopback for as long as it is needed."""
+
+import ctypes
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from typing import Any
+
+from ftcli.errors import RunError
+
+LOOPBACK = "127.0.0.1"
+SKIP_CHECK = "To export without running it there, pass --no-check."
+_PATIENCE = 3600  # seconds, for a large model to load or to answer on a CPU
+_FULL_BELOW = 1 << 24  # free bytes
+_SET_PARENT_DEATH_SIGNAL = 1  # an operation of Linux's prctl
+
+
+def run_tool(
+    name: str, command: Sequence[str | Path], folder: Path, fix: str, environment: Mapping[str, str] | None = None
+) -> str:
+    """Runs it in `folder`, where it writes, and returns what it printed."""
+    with _started(command, folder, environment or {}) as (process, log):
+        status = process.wait()
+        if status:
+            raise _failure(name, status, log, fix)
+        return log.read_text(encoding="utf-8", errors="replace")
+
+
+def free_port() -> int:
+    """One that nothing listens on, on loopback."""
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+@dataclass(frozen=True)
+class Server:
+    """One that is running on this machine."""
+
+    name: str
+    port: int
+
+    def ask(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+        """Its JSON answer to a POST, or without a body to a GET."""
+        connection = HTTPConnection(LOOPBACK, self.port, timeout=_PATIENCE)
+        try:
+            content = None if body is None else json.dumps(body)
+            connection.request("POST" if content else "GET", path, content, {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            text = response.read().decode(errors="replace")
+        except (OSError, HTTPException) as error:
+            raise RunError(f"{self.name} stopped answering: {error}.\n  {SKIP_CHECK}") from error
+        finally:
+            connection.close()
+        if response.status != 200:
+            raise RunError(f"{self.name} refuses the export: {' '.join(text.split())[:300]}\n  {SKIP_CHECK}")
+        return json.loads(text)
+
+
+@contextmanager
+def serving(
+    server: Server, command: Sequence[str | Path], health: str, folder: Path, environment: Mapping[str, str]
+) -> Iterator[Server]:
+    """Starts it, and waits until the path `health` answers."""
+    with _started(command, folder, environment) as (process, log):
+        deadline = time.monotonic() + _PATIENCE
+        while not _answers(server, health):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise _failure(server.name, process.returncode, log, f"A newer release may load it. {SKIP_CHECK}")
+            time.sleep(0.1)
+        yield server
+
+
+def _answers(server: Server, path: str) -> bool:
+    try:
+        server.ask(path)
+    except RunError:
+        return False
+    return True
+
+
+@contextmanager
+def _started(
+    command: Sequence[str | Path], folder: Path, environment: Mapping[str, str]
+) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
+    """With the file that takes its output. Whatever it has started is ended with it."""
+    # The user's own settings for these programs could send them to another host, or change what is checked.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("LLAMA_", "OLLAMA_"))}
+    log = folder / f"{time.monotonic_ns()}.log"
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            cwd=folder,
+            env=inherited | dict(environment),
+            start_new_session=True,
+            preexec_fn=_ending_with_us(),
+        )
+    try:
+        yield process, log
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _ending_with_us() -> Callable[[], object] | None:
+    """On Linux, a child that calls this is ended even if we are killed."""
+    if sys.platform != "linux":
+        return None
+    return partial(ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, int(signal.SIGTERM))
+
+
+def _failure(name: str, status: int | None, log: Path, fix: str) -> RunError:
+    if shutil.disk_usage(log.parent).free < _FULL_BELOW:
+        return RunError(f"{name} failed, because the disk is full.\n  Free some space, or choose another --output.")
+    if status == -signal.SIGKILL:
+        return RunError(f"{name} was killed, probably for lack of memory.\n  {fix}")
+    lines = [line.strip() for line in log.read_text(encoding="utf-8", errors="replace").splitlines() if line.strip()]
+    complaints = [line for line in lines if "error" in line.lower() or "failed" in line.lower()]
+    is_python = any(line.startswith("Traceback") for line in lines)  # which gives the cause last, and C++ first
+    said = lines[-1:] if is_python or not complaints else complaints[:1]
+    return RunError(f"{name} failed: {''.join(said)[:300] or 'it printed nothing'}\n  {fix}")

@@ -1,0 +1,47 @@
+"""A conversation as a client sends it to a server."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ftcli.data.encode.chat_template import with_text_arguments
+from ftcli.data.formats.conversation import Conversation, Message
+
+
+class Request(NamedTuple):
+    """Messages that wait for an answer, in the form that `apply_chat_template` takes."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None
+    template_args: dict[str, Any]
+
+    @classmethod
+    def of(cls, chat: Conversation, template_args: Mapping[str, Any]) -> "Request":
+        """`template_args` are the recipe's, which a row's own override."""
+        return cls(list(map(_as_sent, chat.messages)), chat.tools, {**template_args, **(chat.template_args or {})})
+
+    @property
+    def text(self) -> str:
+        """All that a model without a chat template is given."""
+        return str(self.messages[-1]["content"])
+
+    def for_openai(self) -> dict[str, Any]:
+        """The fields of a chat completion's body."""
+        body = {"messages": list(map(_with_text_arguments, self.messages))}
+        extras = {"tools": self.tools, "chat_template_kwargs": self.template_args}
+        return body | {name: value for name, value in extras.items() if value}
+
+
+def _as_sent(message: Message) -> dict[str, Any]:
+    calls = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in message.calls
+    ]
+    extras = {"tool_calls": calls, "reasoning_content": message.reasoning}
+    extras |= {"name": message.name, "tool_call_id": message.call_id}
+    return {"role": message.role, "content": message.content} | {name: value for name, value in extras.items() if value}
+
+
+def _with_text_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    if "tool_calls" not in message:
+        return message
+    return message | {"tool_calls": list(map(with_text_arguments, message["tool_calls"]))}

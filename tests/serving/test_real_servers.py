@@ -1,0 +1,189 @@
+"""Exports in llama-server, Ollama and `transformers serve` themselves. `make servers` installs the first two."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import openai
+import pytest
+from conftest import Project, ftcli
+from toys import save_model, tiny_model
+
+from ftcli import evaluate, export, generate
+from ftcli.commands.export import gguf
+from ftcli.serving import llama_cpp, programs
+
+pytestmark = pytest.mark.slow
+TEAMS = {"card": "cards", "parcel": "shipping", "invoice": "billing"}
+ROWS = [{"text": f"{start} my {thing}?", "category": TEAMS[thing]} for thing in TEAMS for start in ("Where is", "And")]
+SHAPE = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "head_dim": 32, "num_hidden_layers": 1}
+SMOL = {"vocab_size": 49152, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "tie_word_embeddings": True}
+LEARN = ["trainer={batch_size: 6, max_steps: 50, precision: fp32}", "optimizer.learning_rate=1e-2"]
+WEATHER = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Says how it is.", "parameters": WEATHER}}]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _installed(root):
+    with pytest.MonkeyPatch.context() as patch:
+        places = [str(root / ".venv" / place) for place in ("llama.cpp", "llama.cpp/bin", "ollama/bin")]
+        patch.setenv("PATH", os.pathsep.join([*places, os.environ["PATH"]]))
+        if not (shutil.which("llama-server") and shutil.which("ollama")):
+            pytest.skip("run make servers")
+        yield
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory, smol_tokenizer):
+    """llama.cpp takes only tokenizers that it knows."""
+    model = tiny_model(initializer_range=0.05, **SHAPE, **SMOL)
+    return save_model(model, tmp_path_factory.mktemp("base"), smol_tokenizer)
+
+
+@pytest.fixture(scope="module")
+def tickets(tmp_path_factory, base):
+    project = Project(tmp_path_factory.mktemp("tickets"), base)
+    project.write_rows(ROWS)
+    project.recipe["data"] |= {
+        "eval": "rows.jsonl",
+        "system": 'Sort "mail".',
+        "prompt": "{literal.a} %}} {text}\nTeam?",
+    }
+    project.run("train", *LEARN)
+    return project.output
+
+
+@pytest.fixture
+def project(project, base):
+    project.recipe["base_model"] = str(base)
+    project.write_rows(ROWS)
+    return project
+
+
+@contextmanager
+def running(command, work, health="/health", environment=None, port=None):
+    """Yields its URL."""
+    server = programs.Server(command[0], port or programs.free_port())
+    where = [] if port else ["--host", "127.0.0.1", "--port", str(server.port)]
+    with programs.serving(server, [*command, *where], health, work, environment or {}):
+        yield f"http://127.0.0.1:{server.port}/v1"
+
+
+def assert_proven(result, *names):
+    assert [proof["program"] for proof in result["proofs"]] == list(names)
+    for proof in result["proofs"]:
+        assert proof["same_tokens"] == proof["chats"] > 0
+        assert proof.get("kept", 1) > 0.97
+
+
+def assert_is_the_run(run, url, sent="text", **options):
+    result = evaluate(run, endpoint=url, **options)
+    assert result["metrics"]["exact_match"]["base"]["value"] == result["metrics"]["stopped"]["base"]["value"] == 1
+    assert result["same_answers"] == result["endpoint"]["same_prompt_length"] == len(ROWS)
+    assert result["endpoint"]["sent"] == sent
+
+
+def test_a_quantised_export_with_its_prompt_baked_in_is_the_run_in_llama_server_and_ollama(tickets, tmp_path):
+    result = export(tickets, tmp_path / "out", format="ollama", quantize="q8_0", bake_prompt=True)
+    assert_proven(result, "llama-server", "Ollama")
+    assert all(proof["stopped"] == proof["answers"] == 3 for proof in result["proofs"])
+    assert sorted(os.listdir(tmp_path / "out")) == [".ftcli-manifest", "Modelfile", "README.md", "run-Q8_0.gguf"]
+    assert result["client_sends"] == []
+    with running(["llama-server", "-m", result["file"]], tmp_path) as url:
+        assert_is_the_run(tickets, url)
+
+    port = programs.free_port()
+    own = {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "HOME": str(tmp_path)}
+    with running(["ollama", "serve"], tmp_path, "/api/version", own, port) as url:
+        programs.run_tool("create", shlex.split(result["serve"][0].partition("&&")[0]), tmp_path, "", own)
+        assert_is_the_run(tickets, url)
+
+
+def test_a_baked_folder_is_the_run_in_transformers_serve(tickets, tmp_path):
+    result = export(tickets, tmp_path / "out", bake_prompt=True)
+    assert_proven(result, "transformers")
+    program, *arguments = shlex.split(result["serve"][0])
+    command = [str(Path(sys.executable).with_name(program)), *arguments]
+    with running(command, tmp_path, environment={"HF_HUB_OFFLINE": "1"}) as url:
+        assert_is_the_run(tickets, url, model=result["folder"])
+
+
+def test_too_few_bits_are_warned_about_and_an_unbaked_export_says_what_to_send(tickets, tmp_path, monkeypatch):
+    """The base model stands in for one that quantising has ruined."""
+    convert = llama_cpp.LlamaCpp.convert
+    base = Path(json.loads((tickets / "run.json").read_text())["recipe"]["base_model"]["name"])
+    monkeypatch.setattr(llama_cpp.LlamaCpp, "convert", lambda self, _, *rest: convert(self, base, *rest))
+    result = ftcli("export", tickets, "-o", tmp_path / "out", "--format", "gguf")
+    assert "keeps only 0% of the tuning" in result.stderr and "answers did not end" in result.stderr
+    assert 'The system message "Sort \\"mail\\"."' in result.stdout and "{text}\\nTeam?" in result.stdout
+    assert "8 of 8 chats became the tokens of training" in result.stdout
+
+
+def test_a_stop_token_that_llama_cpp_would_not_know_ends_answers(project, monkeypatch):
+    """The template uses eos_token for something else, so the stop token cannot take that place."""
+    turn = "{{ m.role }}: {{ m.content }}{{ '<filename>' if m.role == 'assistant' else eos_token }}"
+    opening = "{% if add_generation_prompt %}assistant:{% endif %}"
+    Path("own.jinja").write_text("{{ bos_token }}{% for m in messages %}" + turn + "{% endfor %}" + opening)
+    project.run("train", *LEARN, "preprocessing.chat_template=own.jinja")
+    result = export("run", "out", format="ollama")
+    assert_proven(result, "llama-server", "Ollama")
+    assert all(proof["stopped"] == 3 for proof in result["proofs"])
+
+    monkeypatch.setattr(gguf, "token_settings", lambda *_: [])
+    assert "does not end an answer at <filename>" in ftcli("export", "run", "--format", "gguf", status=1).stderr
+    assert not list(project.output.glob("*export*"))
+
+
+def test_tool_calls_come_back_parsed(project, tmp_path):
+    def chat(city):
+        call = {"type": "function", "function": {"name": "weather", "arguments": {"city": city}}}
+        messages = [{"role": "user", "content": f"Is it wet in {city}?"}, {"role": "assistant", "tool_calls": [call]}]
+        return {"messages": messages, "tools": TOOLS}
+
+    project.write_rows([chat("Paris"), chat("Rome")])
+    project.recipe["data"] = {"train": "rows.jsonl", "eval": "rows.jsonl", "system": "Use tools."}
+    project.run("train", *LEARN, "trainer.max_steps=120", "preprocessing.chat_template=chatml_tools")
+    result = export("run", format="gguf", bake_prompt=True)
+    assert_proven(result, "llama-server")
+    with running(shlex.split(result["serve"][0]), Path.cwd()) as url:
+        asking = {"messages": chat("Rome")["messages"][:1], "tools": TOOLS, "temperature": 0}
+        said = openai.OpenAI(base_url=url, api_key="none").chat.completions.create(model="run", **asking)
+        scored = evaluate("run", endpoint=url)
+    (call,) = said.choices[0].message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Rome"})
+    assert scored["metrics"]["tool_arguments"]["base"]["value"] == 1 and scored["same_answers"] == 2
+
+
+def test_an_rslora_adapter_alone_has_its_whole_effect_in_llama_server(project):
+    project.run("train", *LEARN, "trainer.max_steps=10", "adapter={r: 16, rslora: true}", "data.system=Sort.")
+    result = export("run", format="gguf", adapter_only=True, bake_prompt=True)
+    assert_proven(result, "llama-server")
+    assert result["proofs"][0]["kept"] > 0.99
+    assert "--lora run/export/run-LORA.gguf" in result["serve"][0]
+
+
+def test_a_run_with_no_chat_template_gets_one_by_baking(project):
+    project.recipe["data"] |= {"eval": "rows.jsonl", "prompt": "Ticket: {text}\nTeam:", "completion": " {category}"}
+    project.run("train", *LEARN, "preprocessing.chat_template=none")
+    assert generate("run", "And my card?")[0]["generated"] == " cards"
+    result = export("run", format="ollama", bake_prompt=True)
+    assert_proven(result, "llama-server", "Ollama")
+    with running(["llama-server", "-m", result["file"]], Path.cwd()) as url:
+        assert_is_the_run("run", url, sent="completion")
+        assert_is_the_run("run", url, send="text")
+
+
+def test_what_llama_cpp_lacks_is_said_and_leaves_nothing(project, llama_folder):
+    project.run("train", f"base_model={llama_folder}", "trainer.max_steps=1")
+    for kind, said in (("q4km", "Did you mean q4_k_m?"), ("iq2_xs", "importance matrix")):
+        assert said in ftcli("export", "run", "--format", "gguf", "--quantize", kind, status=2).stderr
+    assert "pre-tokenizer was not recognized" in ftcli("export", "run", "--format", "gguf", status=1).stderr
+
+    save_model(tiny_model("opt"), project.folder / "opt")
+    project.run("train", "base_model=opt", "trainer.max_steps=1", "--overwrite")
+    assert "no converter for OPTForCausalLM" in ftcli("export", "run", "--format", "gguf", status=2).stderr
+    assert not list(project.output.glob("*export*"))
