@@ -17,7 +17,7 @@ class Observer:
         self.warn(text)
 
     def progress(self, what: str, rows: int, share: float) -> None:
-        pass
+        """`rows` stays 0 for work that is not on rows."""
 
     def progress_done(self) -> None:
         pass

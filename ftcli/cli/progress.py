@@ -76,16 +76,17 @@ class Display(Observer):
         """Work that is over in a moment is not shown."""
         now = time.monotonic()
         what = printable(what)
+        count = f"{rows:,} rows" if rows else ""
         self._waiting_since = self._waiting_since or now
         if not _is_live():
             if now - self._waiting_since >= _PLAIN_EVERY:
                 self._waiting_since = now
-                self.note(f"{what}: {rows:,} rows, {share:.0%}")
+                self.note(f"{what}: {count}, {share:.0%}" if count else f"{what}: {share:.0%}")
         elif now - self._waiting_since >= 0.3:
             if self._waiting is None:
                 self._waiting = _bar(transient=True)
                 self._waiting.start()
-            self._waiting.update(TaskID(0), description=what, completed=share, total=1, status=f"{rows:,} rows")
+            self._waiting.update(TaskID(0), description=what, completed=share, total=1, status=count)
 
     def progress_done(self) -> None:
         if self._waiting is not None:

@@ -139,7 +139,7 @@ class WeightWriter:
         inside = tuple(f"{name}." for name in unmerged)
         yield {name: tensor for name, tensor in loaded.state_dict().items() if not name.startswith(inside)}
         for done, (name, layers) in enumerate(unmerged.items()):
-            self.observer.progress("Writing the model's blocks", done, done / len(unmerged))
+            self.observer.progress("Writing the weights", 0, done / len(unmerged))
             with widened(block := loaded.get_submodule(name), self.scratch), torch.no_grad():
                 for layer in layers:
                     layer.merge()
