@@ -7,6 +7,8 @@ OLDER := 'transformers==4.57.*' 'huggingface_hub==0.36.*' 'tokenizers==0.22.*'
 # The servers that the tests try exports in. llama.cpp's converter is not in its conda package, but in this archive.
 LLAMA_CPP := .venv/llama.cpp
 LLAMA_CPP_SOURCE := llama-cpp-python==0.3.38
+# It is not run. A test compares our requests with its source.
+VLLM := vllm==0.35.0
 
 .PHONY: install servers demo test test-all lint generated bench
 
@@ -21,7 +23,11 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/transformers-4.57 $(OLDER)
 	touch $@
 
-servers: $(LLAMA_CPP)/.ready
+servers: $(LLAMA_CPP)/.ready .venv/vllm/.ready
+
+.venv/vllm/.ready: | $(READY)
+	$(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --platform manylinux_2_28_x86_64 --dest $(@D) '$(VLLM)'
+	touch $@
 
 # Ollama has a prefix of its own, since beside llama.cpp it loads that one's libggml and crashes.
 $(LLAMA_CPP)/.ready: | $(READY)

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks
 from ftcli.forward import scorer
-from ftcli.recipe.trainers import Sampling
+from ftcli.recipe.sampling import Sampling
 from ftcli.sampling.sampler import Prompt, Settings
 from ftcli.training.micro_batches import MicroBatchRunner
 

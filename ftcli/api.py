@@ -263,7 +263,8 @@ def generate(
     rows = map(kept, answerer.rows(asked))
     if output:
         reasons = bool(answerer.model.merger.renderer.replies.reasoning_closer)
-        write_rows(Path(output), rows, flat_names(asked, answerer.model.stored.scores, reasons, bool(choices)))
+        names = flat_names(asked, answerer.model.stored.scores, reasons, bool(choices), bool(answerer.agent))
+        write_rows(Path(output), rows, names)
     list(rows)
     return answers
 

@@ -23,6 +23,14 @@ class RunError(FtcliError):
     """The input was acceptable, and the run failed."""
 
 
+class SharedError(RunError):
+    """A failure that every rank raises at the same point, so that they can still save a checkpoint together."""
+
+
+class TooLargeError(MemoryError):
+    """A pass did not fit, and could not be made smaller. The weights are unharmed."""
+
+
 def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The choice that `word` is most likely a misspelling of."""
     lowered = {choice.lower(): choice for choice in choices}

@@ -29,6 +29,7 @@ class Answer(TypedDict, total=False):
     generated_reasoning: str  # these three are the parts of `generated`, if it is more than an answer
     generated_answer: str | None  # None if it ended while it was reasoning
     generated_calls: str
+    generated_messages: list[dict[str, Any]]  # of an agent: its turns and its tools' results. `generated` is the last
     generated_probability: float  # with choices: that of the label that was chosen
     generated_probabilities: dict[str, float]  # and of every label
     stopped: bool  # by itself, and not at the length limit

@@ -27,7 +27,7 @@ from typer.testing import CliRunner
 
 from ftcli.cli.app import app
 from ftcli.model.experts import expert_weights
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.local_sampler import LocalSampler
 from ftcli.training.step import Stepper
 
 PAGE = Path(__file__).parent.parent / "docs/families.md"
@@ -83,20 +83,20 @@ class Trial:
     def train(self, *settings):
         """The step's examples, and any samples with their prompts. Dropout is off, as it is in the stock model."""
         seen = {"samples": []}
-        train, sample = Stepper.train, MicroBatchRunner.sample
+        train, sample = Stepper.train, LocalSampler.__call__
 
         def spied_train(stepper, step, terms, rate):
             stepper.engine.scorer.dropout = False
             seen["examples"] = terms[0].examples
             return train(stepper, step, terms, rate)
 
-        def spied_sample(runner, prompts, options):
-            groups = sample(runner, prompts, options)
+        def spied_sample(sampler, prompts, options):
+            groups = sample(sampler, prompts, options)
             seen["samples"] += [(p.ids, one) for p, group in zip(prompts, groups, strict=True) for one in group]
-            self.sampler = SAMPLERS[runner.sampling_method.__name__]
+            self.sampler = SAMPLERS[sampler.method.__name__]
             return groups
 
-        with patch.object(Stepper, "train", spied_train), patch.object(MicroBatchRunner, "sample", spied_sample):
+        with patch.object(Stepper, "train", spied_train), patch.object(LocalSampler, "__call__", spied_sample):
             self.said = self.run("train", self.project.save(), *settings, "--overwrite").stderr
         self.samples = seen["samples"] or self.samples
         return seen["examples"]

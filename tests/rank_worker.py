@@ -22,10 +22,12 @@ from ftcli.forward.decoder import Decoder
 from ftcli.forward.scorer import Path as LayoutPath
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import Verdict
+from ftcli.model.weight_roles import blocks
 from ftcli.observer import Observer
 from ftcli.optim import muon
 from ftcli.recipe.load import load_recipe
 from ftcli.runs.resume import Request
+from ftcli.training import local_sampler
 from ftcli.training.stopping import StopRequest
 
 
@@ -85,7 +87,15 @@ class Spies:
         )
 
     def begin(self, case):
-        self.case, self.report = case, {"error": None, "orthogonalised": []}
+        self.case, self.report = case, {"error": None, "orthogonalised": [], "sharded_while_sampling": False}
+        local_sampler.GATHERED_SHARE = 0.5 * case.get("gathers", True)
+
+    def step(self, decoder, step):
+        """Sees whether a layer's weights are in shards between two tokens."""
+        weight = next(blocks(decoder.scorer.model)[0].parameters())
+        is_sharded = hasattr(weight, "full_tensor") or not weight.numel()
+        self.report["sharded_while_sampling"] |= is_sharded and decoder.scorer.path.is_proven
+        return step(decoder)
 
     def engine(self, recipe, scorer, ranks):
         self.report["loaded"] = sum(p.numel() for p in scorer.parameters() if not p.is_meta)
@@ -137,7 +147,8 @@ def main(cases):
             deepspeed.SHARD_ABOVE = case.get("shard_above", 0)  # or nothing in a tiny model would really be sharded
             spies.begin(case)
             is_cramped = case.get("cramped") and not ranks.first
-            Scorer.head, Decoder.step = (cramped(own_head), cramped_step) if is_cramped else (own_head, own_step)
+            Scorer.head, step = (cramped(own_head), cramped_step) if is_cramped else (own_head, own_step)
+            Decoder.step = lambda decoder, step=step: spies.step(decoder, step)
             try:
                 spies.report["warnings"] = run_case(ranks, case["recipe"], case["overrides"], case.get("stop_after"))
             except Exception as error:

@@ -1,13 +1,14 @@
 """An HTTP server on loopback, whose answers come from a function."""
 
 import json
+import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
-def stand_in(answer):
+def stand_in(answer, port=0):
     """Yields its URL. `answer(method, path, headers, body)` gives a status, and a document or bytes."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -28,7 +29,14 @@ def stand_in(answer):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 256
+
+        def handle_error(self, *request):
+            if not isinstance(sys.exception(), ConnectionError):  # a client may stop waiting
+                super().handle_error(*request)
+
+    with Server(("127.0.0.1", port), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ftcli.build.agent import describe_tools, with_tools
 from ftcli.build.continuing import other_templates
 from ftcli.build.tokenizer import base_and_merger, merger_for, reward_example, reward_merger
 from ftcli.data.cache import findings
@@ -24,6 +25,7 @@ from ftcli.recipe.data import Task
 from ftcli.recipe.rewards import Model
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Gkd, Kto
+from ftcli.rewards.toolbox import Description
 from ftcli.rewards.trial import require_answers
 
 WSD_DECAY = 0.2
@@ -42,6 +44,7 @@ class Prepared:
     expert: Split | None
     order: Order
     rate: LearningRate
+    tools: Description | None = None  # of an agent
 
     @property
     def splits(self) -> list[Split]:
@@ -114,6 +117,8 @@ def prepare(recipe: Recipe, observer: Observer) -> Prepared:
     optimizer = recipe.optimizer
     task = recipe.trainer.task
     base, merger = base_and_merger(recipe)
+    tools = describe_tools(recipe)
+    merger = with_tools(merger, tools)
     train, held_out = build_splits(recipe.data, Tokeniser(merger, task, recipe.data.on_error == "skip", observer))
     if trainer.reward_specs:
         for split in filter(None, (train, held_out)):
@@ -134,8 +139,8 @@ def prepare(recipe: Recipe, observer: Observer) -> Prepared:
     warmup = in_steps(optimizer.warmup, total)
     decay = in_steps(optimizer.decay or WSD_DECAY, total)
     rate = LearningRate(recipe.learning_rate, optimizer.schedule, total, warmup, decay)
-    expert = _expert(recipe, base, held_out, observer)
-    prepared = Prepared(recipe, base, frozen_models, merger, train, held_out, expert, order, rate)
+    expert = _expert(recipe, base, tools, held_out, observer)
+    prepared = Prepared(recipe, base, frozen_models, merger, train, held_out, expert, order, rate, tools)
     for name in () if prepared.has_chats else recipe.preprocessing.only_for_chats():
         raise InputError(f"preprocessing.{name} has no effect on raw text.\n  Remove it.")
     if isinstance(trainer, Gkd) and trainer.on_policy and prepared.has_text:
@@ -169,11 +174,13 @@ def _open_frozen(recipe: Recipe, key: str, base: Base, longest: int) -> Base:
     return other
 
 
-def _expert(recipe: Recipe, base: Base, held_out: Split | None, observer: Observer) -> Split | None:
+def _expert(
+    recipe: Recipe, base: Base, tools: Description | None, held_out: Split | None, observer: Observer
+) -> Split | None:
     """CHORD's rows, without any whose prompt is evaluated."""
     if (data := recipe.expert_data()) is None:
         return None
-    merger = merger_for(recipe.preprocessing, base, Task.ANSWERS)
+    merger = with_tools(merger_for(recipe.preprocessing, base, Task.ANSWERS), tools)
     rows = build_splits(data, Tokeniser(merger, Task.ANSWERS, data.on_error == "skip", observer))[0]
     asked = np.empty(0, np.uint64) if held_out is None else held_out.column("prompt")[held_out.used]
     rows = rows.only("expert", ~(np.isin(rows.column("prompt"), asked) | np.isin(rows.column("opening"), asked)))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ftcli.build.agent import build_agent
 from ftcli.build.data import Prepared
 from ftcli.build.tokenizer import merger_for
 from ftcli.data.cache import findings
@@ -23,9 +24,10 @@ from ftcli.metrics.task import TaskEvaluator
 from ftcli.model.positions import context_length
 from ftcli.observer import Observer
 from ftcli.recipe.data import Data, Overflow, Task, TrainOn
-from ftcli.recipe.evaluation import FAMILIES, FAMILY_OF, BuiltIn, Evaluation, Function, GeneralLoss, Judge, metric_name
+from ftcli.recipe.evaluation import FAMILIES, FAMILY_OF, BuiltIn, Evaluation, Function, GeneralLoss, metric_name
 from ftcli.recipe.flags import sampling_of
-from ftcli.recipe.trainers import Sampling
+from ftcli.recipe.rewards import Judge
+from ftcli.recipe.sampling import Sampling
 from ftcli.rewards.pool import RewardPool
 from ftcli.sampling.sampler import Settings
 from ftcli.trainers.rollouts import Rollouts
@@ -109,7 +111,7 @@ def choose_sampling(
     trainer = prepared.recipe.trainer
     sizes = [2 * right.tokens for question in questions for right in question.rights]
     usual = Sampling(max_new_tokens=max([trainer.longest_sample or 16, *sizes]), temperature=0)
-    if trainer.reward_specs and trainer.sampling_options:
+    if trainer.task == Task.REWARDED and trainer.sampling_options:
         usual = trainer.sampling_options
     return sampling_of(sampling_of(usual, {"max_new_tokens": options.max_new_tokens}), flags)
 
@@ -139,7 +141,10 @@ class EvaluatorBuilder:
         settings = Settings(sampling, stop_ids, config.vocab_size)
         seed = prepared.recipe.trainer.seed
         replies = merger.renderer.replies
-        rollouts = Rollouts(settings, context_length(config), seed, merger.tokens, replies, lambda samples: None)
+        agent = build_agent(prepared.recipe, merger, prepared.tools, self.closing)
+        if agent and options.choices:
+            raise InputError("choices: an agent's answers come from its rollouts.\n  Leave them out.")
+        rollouts = Rollouts(settings, context_length(config), seed, merger.tokens, replies, lambda _: None, agent)
         choices = None
         if options.choices:
             choices = build_choices(options.choices, self.answers.labels, merger, self.observer.warn)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -82,10 +83,11 @@ def build_frozen(
     if sharded:
         from ftcli.engines.fsdp import shard  # not every build of torch has it
 
-        shard(scorer, ranks)
+        sharding = shard(scorer, ranks)
     else:
+        sharding = None
         scorer.to(ranks.device)
-    return build_runner(scorer, None, sharded, recipe, tokens, ranks, observer)[0]
+    return replace(build_runner(scorer, None, sharded, recipe, tokens, ranks, observer)[0], sharding=sharding)
 
 
 def build_runner(
@@ -120,7 +122,8 @@ def build_runner(
     if packer.layout != verdict.path.layout:
         observer.warn(f"The teacher needs {packer.layout} rows, so the student uses them too")
     capacity = None if recipe.engine.device_memory == "auto" else size_in_bytes(recipe.engine.device_memory)
-    return MicroBatchRunner(scorer, score, ranks, lockstep, packer, warn=observer.warn, capacity=capacity), verdict
+    runner = MicroBatchRunner(scorer, score, ranks, lockstep, packer, warn=observer.warn, capacity=capacity)
+    return replace(runner, sharding=engine.sharding if engine else None), verdict
 
 
 def _packer(scorer: Scorer, teacher: MicroBatchRunner | None, recipe: Recipe) -> Packer:

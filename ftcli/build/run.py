@@ -10,6 +10,7 @@ import torch
 from ftcli.build.engine import build_engine
 from ftcli.build.evaluation import build_training_evaluator
 from ftcli.build.model import build_policy, build_runner
+from ftcli.build.sampling_server import build_sampling_server
 from ftcli.build.trainer import TrainerBuilder
 from ftcli.data.packing import Batch
 from ftcli.engines.base import Engine
@@ -64,6 +65,9 @@ def build_run(
         raise RunError(f"engine.compile: {verdict.reasons[-1]}.\n  Set engine.compile to auto or false.")
     if options.router_balancing:
         require_routers(runner, _probe_batch(builder, runner))
+    exporter = _build_exporter(builder, model, adapter)
+    if options.server_options:
+        runner.server = build_sampling_server(builder, options.server_options, runner, engine, exporter)
     trainer = make_trainer(runner)
     _announce(builder, scorer, verdict)
 
@@ -84,7 +88,7 @@ def build_run(
         **facts,
     )
     loss_scale = LossScale(enabled=dtype == torch.float16)
-    writer = _build_writer(builder, state, folder, engine, adapter, loss_scale)
+    writer = _build_writer(builder, state, folder, engine, exporter, loss_scale)
     stepper = Stepper(engine, runner, options.seed, loss_scale, _qk_clip(builder, runner), options.router_balancing)
     rate = replace(builder.prepared.rate, warmup=state.warmup_steps)
     task_metrics = partial(task.in_training, runner, options.keep_best) if task else None
@@ -119,8 +123,27 @@ def _announce(builder: TrainerBuilder, scorer: Scorer, verdict: Verdict) -> None
         )
 
 
+def _build_exporter(builder: TrainerBuilder, model: Any, adapter: Any) -> Exporter:
+    prepared = builder.prepared
+    options = builder.recipe.trainer
+    return Exporter(
+        base=prepared.base,
+        model=model,
+        adapter=adapter,
+        dtype=DTYPES[options.save_dtype],
+        template=prepared.merger.renderer.template,
+        stop_ids=prepared.stop_ids,
+        trained_in=DTYPES[options.precision],
+    )
+
+
 def _build_writer(
-    builder: TrainerBuilder, state: RunState, folder: RunFolder, engine: Engine, adapter: Any, loss_scale: LossScale
+    builder: TrainerBuilder,
+    state: RunState,
+    folder: RunFolder,
+    engine: Engine,
+    exporter: Exporter,
+    loss_scale: LossScale,
 ) -> RunWriter:
     prepared = builder.prepared
     options = builder.recipe.trainer
@@ -129,15 +152,6 @@ def _build_writer(
     recipe = builder.reference.identity.recipe  # as it is stored, with the memory settings as they were written
     if state.warmup_steps != prepared.rate.warmup:
         recipe = recipe.updated("optimizer", warmup=state.warmup_steps)
-    exporter = Exporter(
-        base=prepared.base,
-        model=engine.scorer.model,
-        adapter=adapter,
-        dtype=DTYPES[options.save_dtype],
-        template=prepared.merger.renderer.template,
-        stop_ids=prepared.stop_ids,
-        trained_in=DTYPES[options.precision],
-    )
     trackers = builder.closing.enter_context(Trackers(recipe if builder.ranks.first else None, folder, observer.warn))
     history = History(options, [])
     return RunWriter(recipe, state, folder, engine, loss_scale, exporter, history, observer, trackers, builder.samples)

@@ -1,5 +1,6 @@
 """The dry run's report, for people."""
 
+import json
 from collections.abc import Iterable, Iterator
 from itertools import repeat
 from typing import Any
@@ -30,7 +31,15 @@ def print_report(facts: dict[str, Any], whole_rows: bool) -> None:
     splits = {name: facts[name] for name in ("train", "eval", "expert") if facts[name]}
     out.print(_table(splits))
     out.print()
-    for line in (*_sources(splits), *_shaping(splits), "", *_lengths(facts["train"]), "", *_costs(facts)):
+    for line in (
+        *_sources(splits),
+        *_shaping(splits),
+        "",
+        *_lengths(facts["train"]),
+        "",
+        *_costs(facts),
+        *_agent(facts),
+    ):
         say(out, line)
 
 
@@ -93,6 +102,18 @@ def _lengths(train: dict[str, Any]) -> Iterator[str]:
     for one in bins:
         bar = _BAR * -(-one["rows"] * _BAR_WIDTH // most)
         yield f"  {one['from']:>{width},} - {one['to']:>{width},}  {bar:<{_BAR_WIDTH}}  {one['rows']:,}"
+
+
+def _agent(facts: dict[str, Any]) -> Iterator[str]:
+    for tool in facts["tools"]:
+        yield f"Tool: {json.dumps(tool['function'], ensure_ascii=False)}"
+    if tried := facts["environment"]:
+        added = f"adds {tried['observation'][:_SHOWN]!r}" if tried["observation"] else "adds nothing"
+        yield f"Environment: {tried['name']}. Reset from {tried['source']}, it {added} to the prompt."
+        if tried["reply"] is not None:
+            yield f"To the row's own answer, it replies {tried['reply'][:_SHOWN]!r}."
+        if tried["reward"] is not None:
+            yield f"It rewards that rollout, which calls no tool, with {tried['reward']:.3g}."
 
 
 def _costs(facts: dict[str, Any]) -> Iterator[str]:

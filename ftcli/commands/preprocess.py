@@ -2,13 +2,16 @@
 
 import json
 import re
+from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ftcli.build.agent import build_agent
 from ftcli.build.data import Prepared
+from ftcli.commands.agent_trial import AgentTrial
 from ftcli.data.cache import findings
 from ftcli.data.cache.findings import split_facts, splits_facts
 from ftcli.data.cache.splits import Split
@@ -24,7 +27,7 @@ from ftcli.model.precision import choose_precision
 from ftcli.recipe.data import Format, Task
 from ftcli.recipe.trainers import Precision
 from ftcli.rewards.pool import RewardPool, computed_rewards
-from ftcli.rewards.trial import try_rewards
+from ftcli.rewards.trial import no_transcript, try_rewards
 
 _DUMPED = re.compile(rb'\{"source": ".*", "sequences": \[\{"input_ids": .*\]\}\](, "(label|margin)": [^,]*)?\}\n')
 
@@ -39,7 +42,11 @@ def report(prepared: Prepared, show: str) -> dict[str, Any]:
     budget = int(plan.recipe.trainer.micro_batch_tokens)
     stored, computed, exact = findings.epoch_tokens(train, prepared.order, Packer("tree", budget))
     splits = splits_facts(train, prepared.eval, prepared.recipe.trainer.task)
-    rewards, doubts = _rewards(prepared)
+    with ExitStack() as closing:
+        agent = build_agent(prepared.recipe, prepared.merger, prepared.tools, closing)
+        trial = AgentTrial(agent, train) if agent else None
+        environment = trial.environment() if trial else None
+        rewards, doubts = _rewards(prepared, trial)
     idle_gpu = idle_gpu_warning(prepared.recipe.engine.device)
     return {
         "trainer": prepared.recipe.trainer.type,
@@ -55,6 +62,8 @@ def report(prepared: Prepared, show: str) -> dict[str, Any]:
         "stop_token": tokens.spelling(prepared.stop_ids[0]),
         "examples": shown(prepared, show),
         "rewards": rewards,
+        "tools": prepared.tools.schemas if prepared.tools else [],
+        "environment": environment,
         "memory": plan.facts(),
         "warnings": [*prepared.warnings(), *doubts, *memory_warnings(plan), *filter(None, [idle_gpu])],
     }
@@ -70,12 +79,12 @@ def _plan(prepared: Prepared) -> Plan:
     return plan_memory(recipe, prepared, devices(recipe, device, count))
 
 
-def _rewards(prepared: Prepared) -> tuple[dict[str, float | None], list[str]]:
+def _rewards(prepared: Prepared, trial: AgentTrial | None) -> tuple[dict[str, float | None], list[str]]:
     if not (options := prepared.recipe.trainer).reward_specs:
         return {}, []
     rewards = computed_rewards(options)
     with RewardPool(rewards, prepared.rate.total, prepared.steps_per_epoch, prepared.merger.renderer.replies) as pool:
-        return try_rewards(pool, prepared.train, prepared.merger.tokens)
+        return try_rewards(pool, prepared.train, prepared.merger.tokens, trial.transcript if trial else no_transcript)
 
 
 def _chosen(prepared: Prepared, show: str) -> list[tuple[Split, int]]:

@@ -11,7 +11,7 @@ from ftcli.build.trainer import TrainerBuilder
 from ftcli.data.cache.findings import splits_facts
 from ftcli.engines.devices import choose_device, idle_gpu_warning
 from ftcli.engines.ranks import Ranks
-from ftcli.errors import InputError, RunError, is_out_of_memory, listing
+from ftcli.errors import InputError, RunError, TooLargeError, is_out_of_memory, listing
 from ftcli.memory.advice import advice, described, memory_warnings, require_room
 from ftcli.memory.device import devices
 from ftcli.memory.heap import keep_freed_memory
@@ -25,7 +25,6 @@ from ftcli.runs.guards import check_output_dir
 from ftcli.runs.history import History
 from ftcli.runs.resume import Request, Start, choose_start, with_pinned_defaults
 from ftcli.runs.state import RunState
-from ftcli.training.micro_batches import TooLargeError
 from ftcli.training.reference import Reference
 from ftcli.training.stopping import StopRequest
 
@@ -66,7 +65,7 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
             if start.progress and identity.has_other_tokens(start.earlier):
                 observer.warn("The same data now gives other tokens: a library, or a date in the template, has changed")
             if start.progress and identity.has_other_code(start.earlier):
-                observer.warn("A reward function's file has changed since this run stopped")
+                observer.warn("The file of a reward, a tool or the environment has changed since this run stopped")
         if recipe.trainer.tf32 and not (ranks.device.type == "cuda" and has_bf16(ranks.device)):  # the same GPUs
             raise InputError("trainer.tf32: this device has no TF32.\n  Remove the key.")
         closing.enter_context(tf32(recipe.trainer.tf32))

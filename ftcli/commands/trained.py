@@ -28,6 +28,7 @@ from ftcli.observer import Observer
 from ftcli.recipe.data import Columns, Source, Task
 from ftcli.recipe.locations import relocated
 from ftcli.recipe.models import BaseModel, ContinuedLora
+from ftcli.recipe.sampling import TrainingSampling
 from ftcli.recipe.schema import Ddp, Device, Recipe
 from ftcli.recipe.trainers import Precision
 from ftcli.runs.checkpoints import DamagedError, open_state, read_progress
@@ -45,7 +46,7 @@ class Stored:
 
     folder: RunFolder
     state: RunState  # as in run.json
-    recipe: Recipe  # as it was trained, but for one process that compiles nothing
+    recipe: Recipe  # as it was trained, but for one process that compiles nothing and needs no server
     step: int
     checkpoint: Path | None  # None for the run's final model
     files: list[tuple[str, int, int]]  # of those weights, when they were opened; see `require_unchanged`
@@ -94,10 +95,16 @@ class Stored:
         for key, spec in self.recipe.frozen_models().items():
             if os.path.isabs(spec.name):
                 self._require_same(key, Path(spec.name), "Put that model back.")
-        for index, path in self.recipe.reward_files().items():
+        self.check_code(warn)
+
+    def check_code(self, warn: Callable[[str], None], rewards: bool = True) -> None:
+        """The files of the tools and the environment, and those of the rewards."""
+        for key, path in self.recipe.code_files().items():
+            if not rewards and key.startswith("trainer.rewards"):
+                continue
             if not path.is_file():
-                raise InputError(f"{self.folder.path} needs its reward's file, {path}.\n  Put it back.")
-            if file_digest(path) != self.state.fingerprints[f"{CODE}{index}"]:
+                raise InputError(f"{self.folder.path} needs the file of its {key}, {path}.\n  Put it back.")
+            if file_digest(path) != self.state.fingerprints[f"{CODE}{key}"]:
                 warn(f"{path} has changed since training")
 
     def tuned(self) -> Recipe:
@@ -154,6 +161,8 @@ def open_stored(path: Path, base_model: Path | None = None, warn: Callable[[str]
     recipe = relocated(state.identity.recipe, folder.path.absolute())
     device = Device.CPU if recipe.engine.device == Device.CPU else Device.AUTO  # a run may be used on another machine
     recipe = recipe.model_copy(update={"engine": Ddp(device=device, attention="sdpa", compile=False)})
+    if recipe.trainer.server_options:
+        recipe = recipe.updated("trainer", sampling=TrainingSampling(**dict(recipe.trainer.server_options.drawing)))
     if base_model:
         if not (base_model / "config.json").is_file():
             raise InputError(f"--base-model: {base_model} has no config.json.\n  Give a model folder.")

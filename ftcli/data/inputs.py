@@ -20,9 +20,9 @@ def source_files(sources: Iterable[Source]) -> Iterator[Path]:
 
 
 def input_files(recipe: Recipe) -> Iterator[Path]:
-    """The data, the reward and metric functions, the chat template, and the files of each local model."""
+    """The data, the user's code, the chat template, and the files of each local model."""
     yield from source_files(recipe.all_sources())
-    yield from recipe.reward_files().values()
+    yield from recipe.code_files().values()
     yield from recipe.metric_files()
     if isinstance(template := recipe.preprocessing.chat_template, Path):
         yield template

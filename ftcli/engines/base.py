@@ -8,9 +8,9 @@ here is collective: all ranks call it, in the same order.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -34,10 +34,18 @@ class Setup:
     max_grad_norm: float | None
 
 
+class Sharding(NamedTuple):
+    """How a model's sharded weights are made whole on every rank for a while, so that its passes need no other rank."""
+
+    whole_bytes: int
+    gathered: Callable[[], AbstractContextManager[object]]  # within it, the Scorer is called directly
+
+
 class Engine(ABC):
     """Holds the weights on the devices, sums their gradients, and applies the optimizer."""
 
     lockstep = True  # whether every rank must run the same number of forward and backward passes
+    sharding: Sharding | None = None
 
     def __init__(self, setup: Setup) -> None:
         """Subclasses call this once the model is where it will train."""

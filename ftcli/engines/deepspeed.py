@@ -11,7 +11,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ftcli.data.packing import Batch
-from ftcli.engines.base import Engine, Setup, fill, require_fixed_route
+from ftcli.engines.base import Engine, Setup, Sharding, fill, require_fixed_route
 from ftcli.errors import InputError
 from ftcli.forward.scorer import Job, Scorer, WeightedSums
 from ftcli.model.loading import head_of
@@ -117,6 +117,8 @@ class DeepSpeedEngine(Engine):
         self.engine, self.zero, _, _ = self.deepspeed.initialize(model=scorer, optimizer=self.optimizer, config=config)
         for module in filter(self.deepspeed.utils.z3_leaf_module, scorer.modules()):
             module.register_forward_pre_hook(_with_input_gradient, prepend=True, with_kwargs=True)
+        whole = sum(getattr(p, "ds_numel", 0) * p.element_size() for p in scorer.parameters())
+        self.sharding = Sharding(whole, self._gathered if options.zero_stage == 3 else nullcontext)
         self.relink = hasattr(self.zero, "_hp_optimizer_states_linked")
         for name in ranks.from_first(lambda: list(unrounded)):  # DeepSpeed made its master from the bf16 copy
             self.write(self.trained[name], WEIGHT, ranks.broadcast(unrounded.get(name)))
@@ -168,6 +170,23 @@ class DeepSpeedEngine(Engine):
         for handle, hook in zip(handles, hooks, strict=True):
             handle.hooks_dict_ref()[handle.id] = hook
         self.engine.empty_partition_cache()  # the weights that are still gathered
+
+    @contextmanager
+    def _gathered(self) -> Iterator[None]:
+        """Stage 3's hooks would release each module's weights after its pass, so they do nothing meanwhile."""
+        offload = self.zero.parameter_offload
+        handles = [offload.fwd_pre_hook, *offload.forward_hooks, *offload.backward_hooks]
+        hooks = [(handle.hooks_dict_ref(), handle.id) for handle in handles]
+        before = [table[key] for table, key in hooks]
+        self.engine.empty_partition_cache()
+        with self.deepspeed.zero.GatheredParameters(list(self.scorer.parameters())):
+            try:
+                for table, key in hooks:
+                    table[key] = lambda *_: None
+                yield
+            finally:
+                for (table, key), hook in zip(hooks, before, strict=True):
+                    table[key] = hook
 
     def read(self, tensor: Tensor, slot: str = WEIGHT) -> Tensor:
         value: Tensor

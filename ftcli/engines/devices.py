@@ -28,10 +28,13 @@ def device_type(asked: Device, alone: bool) -> str:
 
 
 def process_count(recipe: Recipe) -> int:
-    """How many processes train, unless another launcher has started them."""
+    """How many processes train, unless another launcher has started them. A sampling server has the last GPUs."""
     if recipe.engine.processes != "auto":
         return recipe.engine.processes
-    return torch.cuda.device_count() if device_type(recipe.engine.device, alone=False) == "cuda" else 1
+    if device_type(recipe.engine.device, alone=False) != "cuda":
+        return 1
+    server = recipe.trainer.server_options
+    return max(1, min([torch.cuda.device_count(), *(server.gpus if server else ())]))
 
 
 def choose_device(asked: Device, local_rank: int = 0, alone: bool = True) -> torch.device:

@@ -2,13 +2,18 @@
 the head for the whole pass, so the chunked head makes no collective call however many chunks a rank has.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from ftcli.engines.base import Engine, Setup, fill, require_fixed_route
+from ftcli.engines.base import Engine, Setup, Sharding, fill, require_fixed_route
 from ftcli.engines.ddp import DdpEngine
 from ftcli.engines.ranks import Ranks
 from ftcli.forward.scorer import Scorer
@@ -16,7 +21,7 @@ from ftcli.model.weight_roles import blocks
 from ftcli.optim.two_stage import WEIGHT
 
 
-def shard(scorer: Scorer, ranks: Ranks) -> None:
+def shard(scorer: Scorer, ranks: Ranks) -> Sharding:
     """Spreads the first rank's weights over all of them."""
     require_fixed_route(scorer)
     mesh = init_device_mesh(ranks.device.type, (ranks.size,))
@@ -27,6 +32,23 @@ def shard(scorer: Scorer, ranks: Ranks) -> None:
     for unit in (*blocks(scorer.model), scorer):  # one at a time, so that no device ever holds the whole model
         fill([p for p in unit.parameters() if not isinstance(p, DTensor)], ranks)
         fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=scalars)
+    size = sum(parameter.numel() for parameter in scorer.parameters()) * scorer.compute_dtype.itemsize
+    return Sharding(size, partial(_gathered, scorer))
+
+
+@contextmanager
+def _gathered(scorer: Any) -> Iterator[None]:
+    layers: list[Any] = blocks(scorer.model)
+    scorer.unshard()
+    for layer in layers:
+        layer.set_reshard_after_forward(False, recurse=False)
+        layer.unshard()
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.set_reshard_after_forward(True, recurse=False)
+            layer.reshard()
 
 
 class FsdpEngine(DdpEngine):
@@ -35,7 +57,7 @@ class FsdpEngine(DdpEngine):
     lockstep = True
 
     def __init__(self, setup: Setup) -> None:
-        shard(setup.scorer, setup.ranks)
+        self.sharding = shard(setup.scorer, setup.ranks)
         Engine.__init__(self, setup)
 
     def backward(self, loss: Tensor) -> None:

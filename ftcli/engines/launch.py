@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ftcli.errors import FtcliError, InputError, RunError
+from ftcli.errors import FtcliError, InputError, RunError, SharedError
 
 RENDEZVOUS = "FTCLI_RENDEZVOUS"
 FOLLOWS = "FTCLI_FOLLOWS_STDIN"  # is set for a command that another has started, as a sweep does its trials
@@ -98,7 +98,7 @@ def tell_launcher(error: FtcliError) -> bool:
         return False
     rank = os.environ["RANK"]
     folder = Path(os.environ[RENDEZVOUS])
-    own = rank != "0" and not isinstance(error, InputError)
+    own = rank != "0" and not isinstance(error, InputError | SharedError)
     try:
         report = {"status": error.status, "message": f"On rank {rank}: {error}" if own else str(error)}
         (folder / rank).write_text(json.dumps(report), encoding="utf-8")

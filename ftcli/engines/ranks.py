@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ftcli.engines.devices import choose_device
 from ftcli.engines.launch import RENDEZVOUS
-from ftcli.errors import InputError
+from ftcli.errors import InputError, RunError, SharedError
 from ftcli.recipe.machine import launched_world
 from ftcli.recipe.schema import Device
 
@@ -51,6 +51,17 @@ class Ranks:
         if self.size > 1:
             dist.broadcast_object_list(box, src=0, group=self.control)
         return cast(T, box[0])
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Runs this rank's own work, which must not communicate. If that fails on any rank, it raises on all."""
+        failure = None
+        try:
+            result = work()
+        except RunError as error:
+            failure = error
+        if message := next(filter(None, self.gather(failure and str(failure))), None):
+            raise SharedError(message) from failure
+        return result
 
     def broadcast(self, tensor: Tensor | None, source: int = 0) -> Tensor:
         """One rank's tensor, on this rank's device."""

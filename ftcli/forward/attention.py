@@ -22,6 +22,7 @@ from ftcli.data.packing import Indices
 from ftcli.errors import is_out_of_memory
 from ftcli.forward import cascade, flex, masked
 from ftcli.forward.cascade import Block
+from ftcli.forward.extension import CacheExtension
 from ftcli.forward.flex import TreeMask
 from ftcli.forward.kv_cache import CacheStep, KeyValueCache
 from ftcli.forward.max_logits import MaxLogits
@@ -160,7 +161,7 @@ def _attention(
     sliding_window: int | None = None,
     is_causal: bool | None = None,
     s_aux: Tensor | None = None,  # [heads]: the logit of each head's sink, which takes attention and adds nothing
-    ftcli_cache: KeyValueCache | CacheStep | None = None,
+    ftcli_cache: KeyValueCache | CacheStep | CacheExtension | None = None,
     **others: Any,
 ) -> Tensor:
     unknown = [
@@ -181,7 +182,7 @@ def _attention(
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
     if tree is None:
-        assert isinstance(ftcli_cache, CacheStep)
+        assert isinstance(ftcli_cache, CacheStep | CacheExtension)
         return ftcli_cache.attend(query, key, value, scaling or query.shape[-1] ** -0.5, softcap, window, s_aux)
 
     if tree.prefix:

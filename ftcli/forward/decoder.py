@@ -2,12 +2,14 @@
 
 Rows come and go: one that has finished makes way for a waiting prompt's. On a GPU a step is rounded up to one of a few
 sizes, so that it can be replayed as a CUDA graph. The rows that this adds compute nothing of use.
+
+A row can also be parked between the turns of a conversation. It keeps its keys and values, and is extended later.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +20,7 @@ from ftcli.data.packing import SharedPrefix, shared_prefix, unscored_tree
 from ftcli.data.shared_prefix import without_prefix
 from ftcli.forward.branches import path_to
 from ftcli.forward.cuda_graphs import CudaGraphs
+from ftcli.forward.extension import Added, CacheExtension
 from ftcli.forward.head import chunked_head
 from ftcli.forward.kv_cache import CacheStep, Capacity, KeyValueCache, Rows, StepSize
 from ftcli.forward.mixers import Memory
@@ -38,6 +41,15 @@ class _Row:
     own_length: int = 0
 
 
+class Resumed(NamedTuple):
+    """A parked row's next turn."""
+
+    parked: int  # the sample that it was parked as
+    sample: int  # and that it goes on as
+    ids: Ids  # the turn's whole prompt
+    kept: int  # how many of them the row has computed already; at least the last is new
+
+
 class Decoder:
     """Rows that go on from some prompts. It works only within a job of the Scorer."""
 
@@ -53,6 +65,7 @@ class Decoder:
         self.cache = KeyValueCache(capacity, scorer.device)
         self._graphs = CudaGraphs()
         self._rows: dict[int, _Row] = {}  # by their places in the cache
+        self._parked: dict[int, _Row] = {}  # likewise
         self._latest: list[int] = []  # the places of those whose logits were given last
         self._ids = torch.zeros(capacity.rows, dtype=torch.int64, device=scorer.device)
         sizes = [capacity.rows] * 3 + [capacity.prompts * capacity.group]
@@ -62,9 +75,18 @@ class Decoder:
         """How many rows are going."""
         return len(self._rows)
 
+    @property
+    def free_rows(self) -> int:
+        return self.cache.capacity.rows - len(self._rows) - len(self._parked)
+
+    @property
+    def parked(self) -> list[int]:
+        """The samples whose rows are parked."""
+        return [row.sample for row in self._parked.values()]
+
     def free_places(self) -> list[int]:
         """The places for prompts that no row goes on from."""
-        taken = {row.cell // self.cache.capacity.group for row in self._rows.values()}
+        taken = {row.cell // self.cache.capacity.group for row in (self._rows | self._parked).values()}
         return [place for place in range(self.cache.capacity.prompts) if place not in taken]
 
     def admit(self, prompts: Sequence[Ids], samples: Sequence[Sequence[int]]) -> Tensor:
@@ -73,7 +95,7 @@ class Decoder:
         A model with token mixers takes prompts only once.
         """
         places = self.free_places()[: len(prompts)]
-        free = (index for index in range(self.cache.capacity.rows) if index not in self._rows)
+        free = iter(sorted(set(range(self.cache.capacity.rows)) - self._rows.keys() - self._parked.keys()))
         self._latest = []
         for ids, place, group in zip(prompts, places, samples, strict=True):
             for member, sample in enumerate(group):
@@ -93,12 +115,53 @@ class Decoder:
         self.computed_tokens += tree.input_ids.size
         return self.scorer.head(self.scorer.inputs(tree, self.memory) | {"ftcli_cache": self.cache}, lasts).logits()
 
-    def feed(self, ids: Tensor, is_going: Callable[[int], bool]) -> None:
-        """Takes the next token of each row whose logits were given last. Those whose samples are not going leave."""
+    def feed(self, ids: Tensor, is_going: Callable[[int], bool], parks: bool = False) -> None:
+        """Takes the next token of each row whose logits were given last. Those that are not going leave, or park."""
         self._ids.index_copy_(0, on_device(self._latest, ids.device), ids)
         for index in self._latest:
             if not is_going(self._rows[index].sample):
-                del self._rows[index]
+                row = self._rows.pop(index)
+                self._parked |= {index: row} if parks else {}
+
+    def release(self, sample: int) -> None:
+        """Frees a parked row."""
+        del self._parked[self._place_of(sample)]
+
+    def has_room(self, turn: Resumed, most: int) -> bool:
+        """Whether the row can hold the turn's prompt, and a sample of `most` tokens."""
+        shared = min(turn.kept, self._parked[self._place_of(turn.parked)].prompt_length)
+        return len(turn.ids) - shared + most <= self.cache.capacity.own_tokens
+
+    def _place_of(self, parked: int) -> int:
+        return next(index for index, row in self._parked.items() if row.sample == parked)
+
+    def extend(self, turns: Sequence[Resumed]) -> Tensor:
+        """Sets parked rows going again, and returns their first logits. A group's equal rows are computed once."""
+        added: list[Added] = []
+        ids = []
+        alike: dict[tuple[int, int, bytes], int] = {}  # to their place in `added`
+        sources = []
+        self._latest = [self._place_of(turn.parked) for turn in turns]
+        for index, turn in zip(self._latest, turns, strict=True):
+            cell = self._parked[index].cell
+            shared = min(turn.kept, self._parked.pop(index).prompt_length)
+            place = cell // self.cache.capacity.group
+            self._rows[index] = _Row(turn.sample, cell, shared, len(turn.ids) - shared)
+            sources.append(alike.setdefault((place, shared, turn.ids.tobytes()), len(added)))
+            if sources[-1] == len(added):
+                added.append(Added(index, place, shared, turn.kept - shared, len(turn.ids) - turn.kept))
+                ids.append(turn.ids[turn.kept :])
+        device = self.scorer.device
+        lasts = np.cumsum([one.tokens for one in added]) - 1
+        self.scorer.last_layer.read_all()
+        new = on_device(np.concatenate(ids).astype(np.int64), device)
+        hidden = _hidden(self.scorer, new, CacheExtension(self.cache, added))
+        self.computed_tokens += len(hidden)
+        if len(added) < len(turns):
+            computed = on_device([added[source].row for source in sources], device)
+            longest = max(self._rows[index].own_length for index in self._latest)
+            self.cache.move_rows(computed, on_device(self._latest, device), longest)
+        return _logits(self.scorer, hidden[on_device(lasts, device)])[on_device(sources, device)]
 
     def step(self) -> tuple[list[int], Tensor]:
         """The rows' samples, and their logits after the tokens that they were fed."""
@@ -132,22 +195,30 @@ class Decoder:
         return StepSize(*(min(least << ((size - 1) // least).bit_length(), limit) for size, least, limit in limits))
 
     def _close_up(self, size: StepSize) -> None:
-        """Moves the rows that lie beyond the step into its holes."""
+        """Moves the rows that lie beyond the step into its holes. A parked row that is in the way changes places."""
         beyond = [index for index in self._rows if index >= size.rows]
-        holes = [index for index in range(size.rows) if index not in self._rows][: len(beyond)]
+        holes = [index for index in range(size.rows) if index not in self._rows]
+        holes = sorted(holes, key=self._parked.__contains__)[: len(beyond)]
         if self.memory.states and len(self.memory.prompt_of_row) > size.rows:
             order = np.arange(size.rows)
             order[holes] = beyond
             self.memory.keep(order, self.scorer.device)
-        if beyond:
-            sources, targets = (on_device(places, self.scorer.device) for places in (beyond, holes))
-            self.cache.move_rows(sources, targets, size.own_tokens)
-            self._ids.index_copy_(0, targets, self._ids.index_select(0, sources))
-            for source, target in zip(beyond, holes, strict=True):
-                self._rows[target] = self._rows.pop(source)
+        if not beyond:
+            return
+        moves = dict(zip(beyond, holes, strict=True))
+        moves |= {hole: source for source, hole in moves.items() if hole in self._parked}
+        tokens = max([size.own_tokens, *(self._parked[hole].own_length for hole in holes if hole in self._parked)])
+        sources, targets = (on_device(list(places), self.scorer.device) for places in (moves, moves.values()))
+        self.cache.move_rows(sources, targets, tokens)
+        self._ids.index_copy_(0, targets, self._ids.index_select(0, sources))
+        self._rows = {moves.get(index, index): row for index, row in self._rows.items()}
+        self._parked = {moves.get(index, index): row for index, row in self._parked.items()}
 
     def _upload_rows(self) -> None:
-        """An empty row or cell gets zeros, which point at something that can be read."""
+        """An empty row or cell gets zeros, which point at something that can be read.
+
+        A parked row that lies within the step writes beyond all that is ever read.
+        """
         tables = [np.zeros(len(table), np.int64) for table in self._where]
         cells, prompt_lengths, own_lengths, row_of_cell = tables
         for index, row in self._rows.items():
@@ -155,15 +226,23 @@ class Decoder:
             prompt_lengths[index] = row.prompt_length
             own_lengths[index] = row.own_length
             row_of_cell[row.cell] = index
+        own_lengths[list(self._parked)] = self.cache.capacity.own_tokens
         for table, values in zip(self._where, tables, strict=True):
             table.copy_(on_device(values, table.device))
 
 
 def _step(scorer: Scorer, ids: Tensor, layers: list[Any], rows: Rows, size: StepSize) -> Tensor:
     """The logits after one more token in each row, [rows, vocabulary]. It is what is replayed."""
-    model = scorer.model
     cache = CacheStep(layers, rows, size, scorer.path.compiles_steps)
-    ids = ids[None, : size.rows]
+    return _logits(scorer, _hidden(scorer, ids[: size.rows], cache))
+
+
+def _hidden(scorer: Scorer, ids: Tensor, cache: CacheStep | CacheExtension) -> Tensor:
+    ids = ids[None]
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": cache.positions[None]}
-    hidden = body_of(model)(**inputs, ftcli_cache=cache, use_cache=False)[0][0]
-    return chunked_head(model.get_output_embeddings(), scorer.config, hidden).logits()
+    hidden: Tensor = body_of(scorer.model)(**inputs, ftcli_cache=cache, use_cache=False)[0][0]
+    return hidden
+
+
+def _logits(scorer: Scorer, hidden: Tensor) -> Tensor:
+    return chunked_head(scorer.model.get_output_embeddings(), scorer.config, hidden).logits()

@@ -142,11 +142,8 @@ class CacheStep:
         prompt_keys, prompt_values = [held[:, :, : size.prompt_tokens] for held in layer.prompts]
 
         query = (query[0].transpose(0, 1) * scale).unflatten(1, (keys.shape[1], -1))  # [rows, key heads, repeats, dim]
-        logits = torch.cat([self._by_prompt(query, prompt_keys.mT), query @ keys.mT], -1).float()
-        logits = cap * torch.tanh(logits / cap) if cap else logits
-        shares = logits.masked_fill_(self._unseen(window), -torch.inf).softmax(-1)
-        if sinks is not None:
-            shares = shares * torch.sigmoid(logits.logsumexp(-1) - sinks.view(logits.shape[1:3]))[..., None]
+        logits = torch.cat([self._by_prompt(query, prompt_keys.mT), query @ keys.mT], -1)
+        shares = attention_shares(logits, self._unseen(window), cap, sinks)
         on_prompt, on_own = shares.to(values.dtype).split([size.prompt_tokens, size.own_tokens], -1)
         mixed: Tensor = self._by_prompt(on_prompt, prompt_values) + on_own @ values
         return mixed.flatten(1, 2)[None]
@@ -160,12 +157,29 @@ class CacheStep:
 
     def _unseen(self, window: Window | None) -> Tensor:
         if window not in self._hidden:
-            lengths = self._rows.prompt_lengths[:, None]
-            longest = self._size.prompt_tokens
-            at = torch.arange(longest + self._size.own_tokens, device=lengths.device)
-            positions = torch.where(at < longest, at, at - longest + lengths)
-            unseen = torch.where(at < longest, at >= lengths, positions > self.positions[:, None])
-            if window:
-                unseen = unseen | (positions < window.start(self.positions[:, None]))
-            self._hidden[window] = unseen[:, None, None]
+            sizes = self._size.prompt_tokens, self._size.own_tokens
+            self._hidden[window] = unseen_keys(self.positions, self._rows.prompt_lengths, *sizes, window)
         return self._hidden[window]
+
+
+def unseen_keys(
+    positions: Tensor, prompt_lengths: Tensor, prompt_tokens: int, own_tokens: int, window: Window | None
+) -> Tensor:
+    """Which keys of its prompt's, and then of its row's own, each query does not see: [queries, 1, 1, keys]."""
+    lengths = prompt_lengths[:, None]
+    at = torch.arange(prompt_tokens + own_tokens, device=lengths.device)
+    key_positions = torch.where(at < prompt_tokens, at, at - prompt_tokens + lengths)
+    unseen = torch.where(at < prompt_tokens, at >= lengths, key_positions > positions[:, None])
+    if window:
+        unseen = unseen | (key_positions < window.start(positions[:, None]))
+    return unseen[:, None, None]
+
+
+def attention_shares(logits: Tensor, unseen: Tensor, cap: float | None, sinks: Tensor | None) -> Tensor:
+    """The softmax, in fp32, of logits that are [..., key heads, repeats, keys]."""
+    logits = logits.float()
+    logits = cap * torch.tanh(logits / cap) if cap else logits
+    shares = logits.masked_fill_(unseen, -torch.inf).softmax(-1)
+    if sinks is not None:
+        shares = shares * torch.sigmoid(logits.logsumexp(-1) - sinks.view(logits.shape[-3:-1]))[..., None]
+    return shares

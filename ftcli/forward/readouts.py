@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ftcli.forward.chunks import Readout
 from ftcli.forward.head import Head
-from ftcli.recipe.trainers import Sampling
+from ftcli.recipe.sampling import Sampling
 
 _LIKELIEST = 512  # top_p is nearly always reached within these, which spares a CPU sorting the vocabulary
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from ftcli.data.cache.splits import Split
 from ftcli.data.encode.merging import Merger, has_prompt
+from ftcli.data.encode.prompts import with_conversation
 from ftcli.data.encode.replies import Reply
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.conversation import Call, Conversation, Message, Preference, PromptRow, Row
@@ -24,6 +25,7 @@ from ftcli.data.sources.reading import read_all
 from ftcli.recipe.data import Overflow, Task
 from ftcli.recipe.evaluation import Turns
 from ftcli.recipe.trainers import Common
+from ftcli.rewards.transcript import Transcript
 from ftcli.trainers.rollouts import Drawn
 
 _PROMPT_END = 64  # tokens, which hold all that opens the assistant's turn
@@ -72,10 +74,11 @@ class Response(NamedTuple):
     ids: list[int]
     stopped: bool
     probabilities: dict[str, float] | None = None  # of each label, if it was chosen among them
+    transcript: Transcript | None = None  # of an agent, whose last turn the text is
 
     @classmethod
     def of(cls, drawn: Drawn) -> "Response":
-        return cls(drawn.text, drawn.reply, drawn.sample.ids, drawn.sample.stopped)
+        return cls(drawn.text, drawn.reply, drawn.sample.ids, drawn.sample.stopped, transcript=drawn.transcript)
 
     @property
     def output(self) -> str | None:
@@ -164,7 +167,7 @@ class QuestionMaker:
 
     def _stored(self, rows: Split, index: int, place: Place) -> Question:
         note = rows.note(index)
-        prompt = rows[index]
+        prompt = with_conversation(rows[index], note)
         rights = [] if note["answer"] is None else [self._right(prompt.sequences[0].ids.tolist(), note["answer"])]
         return Question(place, prompt, note["messages"], note["listed"], note["columns"], rights)
 

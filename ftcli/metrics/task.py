@@ -17,7 +17,7 @@ from ftcli.metrics.tool_calls import tool_scores
 from ftcli.observer import Observer
 from ftcli.rewards.pool import RewardInput, RewardPool
 from ftcli.trainers.base import Term
-from ftcli.trainers.rollouts import EVALUATION, Rollouts
+from ftcli.trainers.rollouts import EVALUATION, Ask, Rollouts
 from ftcli.trainers.sft import CrossEntropy
 from ftcli.training.micro_batches import MicroBatchRunner
 
@@ -58,7 +58,7 @@ class TaskEvaluator:
             if self.choices:
                 responses += self.choices.choose(runner, [prompts[row] for row in part])
             else:
-                responses += map(Response.of, self.rollouts.draw(runner.sample, part, prompts, EVALUATION, 1))
+                responses += map(Response.of, self.rollouts.draw(runner.sample, Ask(part, prompts, EVALUATION, 1)))
         return responses
 
     def score(self, responses: Sequence[Response], step: int) -> Scores:
@@ -69,6 +69,8 @@ class TaskEvaluator:
         for family in self.families:
             scores |= self._family(family, responses)
         scores |= Scores(dict(self.functions.score(self.entries(responses), step).values))
+        if counts := [one.transcript.counts() for one in responses if one.transcript]:
+            scores |= Scores({name: [one[name] for one in counts] for name in counts[0]})
         return scores if self.choices else scores | Scores({"stopped": [float(one.stopped) for one in responses]})
 
     def _family(self, name: str, responses: Sequence[Response]) -> Scores:
@@ -93,11 +95,11 @@ class TaskEvaluator:
     def entries(self, responses: Sequence[Response], with_references: bool = True) -> list[RewardInput]:
         """The answers as a reward function gets them. A metric's gets each one's right answers too."""
         entries = []
-        for question, (text, reply, ids, _, _) in zip(self.questions, responses, strict=True):
+        for question, (text, reply, ids, _, _, transcript) in zip(self.questions, responses, strict=True):
             right = question.rights[0].text if question.rights else None
             more = {"references": [one.output for one in question.rights]} if with_references else {}
             row = question.prompt.source, question.messages, question.listed, right, more | question.columns
-            entries.append(RewardInput(*row, text, ids, reply))
+            entries.append(RewardInput(*row, text, ids, reply, transcript))
         return entries
 
     def judged(self, responses: Sequence[Response]) -> Scores:

@@ -4,35 +4,15 @@ Most chat templates write a call as JSON, which is parsed. Where one does not, t
 and the arguments are right only if the text is the right one apart from white space.
 """
 
-import json
 import re
 from collections.abc import Sequence
-from typing import Any
 
+from ftcli.data.encode.call_syntax import Calls, json_calls
 from ftcli.data.encode.replies import Reply, ReplyFormat
 from ftcli.metrics.intervals import Scores
-from ftcli.metrics.json_answers import are_equal, as_json
+from ftcli.metrics.json_answers import are_equal
 from ftcli.metrics.questions import Question, Response, Right
 from ftcli.recipe.evaluation import FAMILIES
-
-Calls = list[tuple[str, Any]]  # each one's name and arguments
-_DECODER = json.JSONDecoder()
-
-
-def json_calls(text: str) -> Calls:
-    """Every JSON object in the text that has a name, and arguments or parameters."""
-    calls = []
-    end = 0
-    for start in (match.start() for match in re.finditer(r'\{\s*"', text)):
-        try:
-            value, after = _DECODER.raw_decode(text, start) if start >= end else ({}, end)
-        except (ValueError, RecursionError):
-            continue
-        if isinstance(value.get("name"), str) and (keys := value.keys() & {"arguments", "parameters"}):
-            arguments = value[min(keys)]
-            calls.append((value["name"], as_json(arguments) if isinstance(arguments, str) else arguments))
-            end = after
-    return calls
 
 
 def _are_the_same(made: Calls, right: Calls) -> bool:

@@ -35,6 +35,7 @@ class Exporter:
     template: str | None
     stop_ids: list[int]
     trained_in: torch.dtype
+    rounds_to_nearest: bool = False  # as the model does when it computes, for a server that is to agree with it
 
     @property
     def saves_adapter(self) -> bool:
@@ -119,7 +120,7 @@ class Exporter:
         return wide if any(kind in ("BF16", "F16") for _, kind in stored.values()) else ()
 
     def _rounded(self, name: str, tensor: Tensor, trained: bool) -> Tensor:
-        if trained and self.dtype.itemsize < tensor.itemsize:
+        if trained and not self.rounds_to_nearest and self.dtype.itemsize < tensor.itemsize:
             tensor = round_stochastically(tensor, self.dtype, seed=zlib.crc32(name.encode()))
         tensor = tensor.to(self.dtype)
         if not all(part.isfinite().all() for part in in_parts(tensor)):

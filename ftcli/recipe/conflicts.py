@@ -3,36 +3,25 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 from ftcli.errors import closest
 from ftcli.recipe import template
+from ftcli.recipe.conflict import Conflict
 from ftcli.recipe.data import READ_BY, TEMPLATES, WAYS, Columns, KeepPrompt, Overflow, Task, TrainOn
 from ftcli.recipe.evaluation import FAMILY_OF, BuiltIn, Evaluation, Function, metric_name
 from ftcli.recipe.models import ContinuedLora, Lora
 from ftcli.recipe.optimizers import Schedule
-from ftcli.recipe.rewards import Python
+from ftcli.recipe.sampling_conflicts import sampling_conflicts
 from ftcli.recipe.schema import DeepSpeed, Device, Offload, Recipe
-from ftcli.recipe.trainers import Chord, Common, Dpo, Gkd, Grpo, Precision
-
-
-@dataclass(frozen=True)
-class Conflict:
-    """A key that does not go with the rest of the recipe, or with this machine."""
-
-    key: str
-    cause: str
-    fix: str
-    depends_on: tuple[str, ...] = ()  # not reported while one of these keys has a mistake of its own
+from ftcli.recipe.trainers import Common, Dpo, Gkd, Precision
 
 
 def conflicts(recipe: Recipe) -> Iterator[Conflict]:
     """Every conflict among a recipe's keys."""
     yield from _models(recipe)
     yield from _trainer(recipe)
-    yield from _sampling(recipe)
+    yield from sampling_conflicts(recipe)
     yield from _data(recipe)
     yield from _preprocessing(recipe)
     yield from _evaluation(recipe)
@@ -104,6 +93,7 @@ def metric_conflicts(options: Evaluation, trainer: Common) -> Iterator[Conflict]
     if options.choices and options.max_new_tokens:
         yield Conflict("evaluation.max_new_tokens", "has no effect with choices", "Remove it.")
     taken = [*trainer.own_metrics, *FAMILY_OF, "split", "step", "stopped", "label", "probability"]
+    taken += ["turns", "tool_calls", "tool_failures"] * bool(trainer.agent_options)
     for index, metric in enumerate(options.metrics):
         key = f"evaluation.metrics.{index}"
         if isinstance(metric, Function) and not metric.file.is_file():
@@ -196,46 +186,6 @@ def _trainer(recipe: Recipe) -> Iterator[Conflict]:
     if trainer.loss == "robust" and not trainer.label_smoothing:
         fix = "Set trainer.label_smoothing to the share of wrong labels, such as 0.1."
         yield Conflict("trainer.loss", "robust is sigmoid unless labels are noisy", fix, ("trainer.label_smoothing",))
-
-
-def _sampling(recipe: Recipe) -> Iterator[Conflict]:
-    trainer = recipe.trainer
-    if not isinstance(trainer, Gkd | Grpo):
-        return
-    idle: dict[str, str] = {}  # keys that have no effect, with when that is
-    if isinstance(trainer, Gkd) and trainer.on_policy == 1:
-        idle |= dict.fromkeys(("teacher_samples", "sft_weight"), "when on_policy is 1")
-    if isinstance(trainer, Gkd) and not trainer.on_policy and not trainer.teacher_samples:
-        idle["sampling"] = "when nothing is sampled"
-    if isinstance(trainer, Grpo):
-        idle |= dict.fromkeys(("clip_low", "clip_high", "ratio") * (trainer.updates == 1), "unless updates is above 1")
-        idle |= {} if trainer.beta else {"reference": "when beta is 0"}
-        yield from _grpo(trainer)
-    for name, when in idle.items():
-        if getattr(trainer, name) != type(trainer).model_fields[name].get_default(call_default_factory=True):
-            yield Conflict(f"trainer.{name}", f"has no effect {when}", "Remove it.")
-    if not trainer.sampling.temperature and (trainer.sampling.top_k or trainer.sampling.top_p < 1):
-        yield Conflict("trainer.sampling", "top_k and top_p have no effect at temperature 0", "Remove them.")
-
-
-def _grpo(trainer: Grpo) -> Iterator[Conflict]:
-    if not trainer.sampling.temperature or trainer.sampling.top_k == 1:
-        yield Conflict("trainer.sampling", "is greedy, so a group's samples would all be alike", "Let it draw.")
-    for name in ("max_steps", "eval_every", "save_every"):
-        if isinstance(steps := getattr(trainer, name), int) and steps % trainer.updates:
-            cause = "falls between the updates on one set of samples"
-            yield Conflict(f"trainer.{name}", cause, f"Write a multiple of trainer.updates, {trainer.updates}.")
-    for index, reward in enumerate(trainer.rewards):
-        if isinstance(reward, Python) and not os.path.isfile(file := reward.function.rpartition(":")[0]):
-            yield Conflict(f"trainer.rewards.{index}", f"{file} does not exist", "Correct the path.")
-        if reward.type == "math" and find_spec("math_verify") is None:
-            fix = "Install ftcli with its math extra, as in pip install '.[math]'."
-            yield Conflict(f"trainer.rewards.{index}", "needs math-verify, which is not installed", fix)
-    if (chord := trainer.chord) and chord.peak == chord.valley and (chord.decay != Chord().decay or not chord.peak):
-        cause = "decay has no effect when peak and valley are equal" if chord.peak else "has no effect at a share of 0"
-        yield Conflict("trainer.chord", cause, "Remove it.")
-    if trainer.chord and trainer.chord.expert and trainer.chord.expert.weight != 1:
-        yield Conflict("trainer.chord.expert.weight", "has no effect", "Set trainer.chord.batch_size instead.")
 
 
 def _data(recipe: Recipe) -> Iterator[Conflict]:

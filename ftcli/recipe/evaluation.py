@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from ftcli.recipe.data import Source
-from ftcli.recipe.rewards import FunctionName, reward_in_full
-from ftcli.recipe.values import Count, Section, Text, short_form
+from ftcli.recipe.rewards import FunctionName, Judge, file_of, reward_in_full
+from ftcli.recipe.values import Count, Seconds, Section, Text, short_form
 
 # The built-in metrics, in the families that are computed together. Naming one gives its whole family.
 FAMILIES = {
@@ -47,35 +47,12 @@ class Function(Section):
     """For python: file.py:function. Higher is better."""
     messages: bool | None = None
     """For python: whether it gets lists of messages, or text; null is as the rows have their prompts."""
-    timeout: Annotated[float, Field(gt=0, le=1e6)] = 300
+    timeout: Seconds = 300
     """For python: seconds for all the answers. For judge: for one request."""
 
     @property
     def file(self) -> Path:
-        return Path(self.function.rpartition(":")[0])
-
-
-def _web_address(url: str) -> str:
-    if not url.startswith(("http://", "https://")):
-        raise ValueError("is not a web address. Write one such as http://localhost:8000/v1.")
-    return url
-
-
-class Judge(Section):
-    """A model at an OpenAI-compatible endpoint, which is asked which of two answers is better."""
-
-    type: Literal["judge"]
-    """The kind of metric."""
-    url: Annotated[Text, AfterValidator(_web_address)]
-    """For judge: the endpoint, up to /chat/completions. It is sent the prompts and the answers."""
-    model: Text
-    """For judge: the model's name there."""
-    api_key_variable: Text | None = None
-    """For judge: the environment variable that holds the key, such as OPENAI_API_KEY; null sends none."""
-    criteria: Text = "The better answer is more correct, and does more exactly what was asked."
-    """For judge: what makes one answer better."""
-    timeout: Annotated[float, Field(gt=0, le=1e6)] = 120
-    """For python: seconds for all the answers. For judge: for one request."""
+        return file_of(self.function)
 
 
 class GeneralLoss(Section):

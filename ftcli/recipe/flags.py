@@ -14,8 +14,8 @@ from ftcli.recipe.data import Source
 from ftcli.recipe.document import RecipeError, parse
 from ftcli.recipe.evaluation import Evaluation
 from ftcli.recipe.explain import explain
+from ftcli.recipe.sampling import Sampling
 from ftcli.recipe.schema import Recipe
-from ftcli.recipe.trainers import Sampling
 from ftcli.recipe.values import Section
 
 S = TypeVar("S", bound=Section)

@@ -13,7 +13,8 @@ import yaml
 from pydantic import ValidationError
 
 from ftcli.recipe import keys
-from ftcli.recipe.conflicts import Conflict, conflicts
+from ftcli.recipe.conflict import Conflict
+from ftcli.recipe.conflicts import conflicts
 from ftcli.recipe.document import Document, Key, Problem, RecipeError, parse, read, scalar
 from ftcli.recipe.explain import Mistake, explain
 from ftcli.recipe.rewards import reward_in_full
@@ -74,7 +75,7 @@ def flattened(recipe: Recipe) -> dict[str, Any]:
             is_url = (
                 key.startswith((".data.", ".trainer.", ".evaluation."))
                 and key.endswith((".path", ".url"))
-                and "://" in value
+                and "://" in (value or "")
             )
             yield key[1:], without_secrets(value) if is_url else value
 

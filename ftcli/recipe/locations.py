@@ -10,7 +10,7 @@ from ftcli.recipe.schema import Recipe
 from ftcli.recipe.shaping import KEYED_BY_COLUMN
 from ftcli.recipe.urls import masked
 
-PLACE_KEYS = ("path", "name", "chat_template", "function", "url")
+PLACE_KEYS = ("path", "name", "chat_template", "function", "tools", "environment", "shared_folder", "url")
 
 
 def without_credentials(recipe: Recipe) -> Recipe:
@@ -41,7 +41,7 @@ def _with_places(recipe: Recipe, change: Callable[[str], str]) -> Recipe:
         if isinstance(value, dict) and key not in ("chat_template_args", *KEYED_BY_COLUMN):
             return {name: walk(inner, name) for name, inner in value.items()}
         if isinstance(value, list):
-            return [walk(item) for item in value]
+            return [walk(item, key) for item in value]
         return change(value) if isinstance(value, str) and key in PLACE_KEYS else value
 
     plain = recipe.model_dump(mode="json")

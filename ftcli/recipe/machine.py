@@ -11,7 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from ftcli.recipe.conflicts import Conflict
+from ftcli.recipe.conflict import Conflict
+from ftcli.recipe.sampling import TrainingSampling
 from ftcli.recipe.schema import Device, Recipe
 
 _LEAST_FREE = 1 << 20  # bytes; the real need is known once the model is loaded
@@ -76,8 +77,26 @@ def check_machine(recipe: Recipe) -> Iterator[Conflict]:
     if wants_gpus and (gpus := nvidia_gpus()) and gpus.visible < int(asked):
         fix = f"Write auto, or at most {gpus.visible}."
         yield Conflict("engine.processes", f"is {asked}, and there are {gpus.visible} GPUs", fix)
+    if (server := recipe.trainer.server_options) and server.gpus:
+        yield from _own_server(server, 1 if asked == "auto" else asked)
     disk = nearest_existing(recipe.output_dir or Path.cwd())
     if os.environ.get("RANK", "0") == "0" and shutil.disk_usage(disk).free < _LEAST_FREE:
         yield Conflict(
             "output_dir", f"the disk that holds {disk} is full", "Free some space, or choose another folder."
         )
+
+
+def _own_server(options: TrainingSampling, processes: int) -> Iterator[Conflict]:
+    """Training takes the first GPUs, one for each process."""
+    key = "trainer.sampling.gpus"
+    if not shutil.which("vllm"):
+        fix = "Install vLLM in an environment of its own, and add its bin folder to the end of PATH."
+        yield Conflict(key, "needs the vllm command, which is not on PATH", fix)
+    if not (gpus := nvidia_gpus()):
+        return
+    if max(options.gpus) >= gpus.visible:
+        yield Conflict(key, f"names GPU {max(options.gpus)}, and {gpus.visible} are visible", "Count from 0.")
+    is_share_set = "gpu-memory-utilization" in " ".join(options.server_arguments).replace("_", "-")
+    if min(options.gpus) < int(os.environ.get("LOCAL_WORLD_SIZE", processes)) and not is_share_set:
+        fix = "Name the last GPUs; or to share one, put --gpu-memory-utilization=0.3 in server_arguments."
+        yield Conflict(key, f"names GPU {min(options.gpus)}, which trains", fix)

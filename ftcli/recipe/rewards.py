@@ -1,12 +1,14 @@
 """The items of `trainer.rewards`."""
 
 import re
+from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from ftcli.recipe.models import BaseModel
-from ftcli.recipe.values import Count, Section, Text, absolute
+from ftcli.recipe.values import Count, Seconds, Section, Text, WebAddress, absolute
 
 
 def _compiles(pattern: str) -> str:
@@ -17,13 +19,19 @@ def _compiles(pattern: str) -> str:
     return pattern
 
 
-def _function(value: Any) -> Any:
+def _in_a_file(kind: str, value: Any) -> Any:
     if not isinstance(value, str) or not re.fullmatch(r".+\.py:\w+", value):
-        raise ValueError("does not name a function. Write file.py:function.")
+        raise ValueError(f"does not name a {kind.lower()}. Write file.py:{kind}.")
     return absolute(value)
 
 
-FunctionName = Annotated[Text, BeforeValidator(_function)]
+def file_of(name: str) -> Path:
+    """Of a name that is written file.py:name."""
+    return Path(name.rpartition(":")[0])
+
+
+FunctionName = Annotated[Text, BeforeValidator(partial(_in_a_file, "function"))]
+ClassName = Annotated[Text, BeforeValidator(partial(_in_a_file, "Class"))]
 Pattern = Annotated[Text, AfterValidator(_compiles)]
 
 
@@ -33,8 +41,8 @@ class _Reward(Section):
 
 
 class _Computed(_Reward):
-    timeout: Annotated[float, Field(gt=0, le=1e6)] = 300
-    """Seconds for one step's samples, after which the reward is taken to hang."""
+    timeout: Seconds = 300
+    """Seconds for one step's samples, after which the reward is taken to hang. For judge: for one request."""
 
 
 class Math(_Computed):
@@ -91,6 +99,27 @@ class Python(_Computed):
     """For python: whether it gets lists of messages, or text; null is as the rows have their prompts."""
 
 
+class Judge(Section):
+    """A model at an OpenAI-compatible endpoint, which is asked which of two answers is better."""
+
+    type: Literal["judge"]
+    """The kind of metric."""
+    url: WebAddress
+    """For judge: the endpoint, up to /chat/completions. It is sent the prompts and the answers."""
+    model: Text
+    """For judge: the model's name there."""
+    api_key_variable: Text | None = None
+    """For judge: the environment variable that holds the key, such as OPENAI_API_KEY; null sends none."""
+    criteria: Text = "The better answer is more correct, and does more exactly what was asked."
+    """For judge: what makes one answer better."""
+    timeout: Seconds = 120
+    """For python: seconds for all the answers. For judge: for one request."""
+
+
+class Judged(Judge, _Reward):
+    """A judge, whose verdict on a sample is its reward."""
+
+
 class Model(BaseModel, _Reward):
     """A reward model."""
 
@@ -105,7 +134,7 @@ def reward_in_full(value: Any) -> Any:
     return {"type": "python", "function": value} if ".py" in value else {"type": value}
 
 
-Reward = Annotated[Math | ExactMatch | Regex | Json | Length | Python | Model, Field(discriminator="type")]
+Reward = Annotated[Math | ExactMatch | Regex | Json | Length | Python | Judged | Model, Field(discriminator="type")]
 WrittenReward = Annotated[Reward, BeforeValidator(reward_in_full, json_schema_input_type=Text | Reward)]
 
 

@@ -10,7 +10,7 @@ from ftcli.recipe.data import Data, Preprocessing, Source
 from ftcli.recipe.evaluation import Evaluation, Function, GeneralLoss
 from ftcli.recipe.models import Adapter, BaseModel, ContinuedLora, NamedModel
 from ftcli.recipe.optimizers import AdamW, Optimizer
-from ftcli.recipe.rewards import Python
+from ftcli.recipe.rewards import Python, file_of
 from ftcli.recipe.trainers import Sft, Trainer
 from ftcli.recipe.values import AbsolutePath, Count, Section, Size, default_type
 
@@ -144,10 +144,14 @@ class Recipe(Section):
         """The file of each metric that is a function."""
         return [metric.file for metric in self.evaluation.metrics if isinstance(metric, Function)]
 
-    def reward_files(self) -> dict[int, Path]:
-        """The file of each reward that is a function, by its place in trainer.rewards."""
+    def code_files(self) -> dict[str, Path]:
+        """The file of each reward function, tool and environment, by its key."""
         rewards = enumerate(self.trainer.reward_specs)
-        return {index: Path(one.function.rpartition(":")[0]) for index, one in rewards if isinstance(one, Python)}
+        named = {f"rewards.{index}": one.function for index, one in rewards if isinstance(one, Python)}
+        if agent := self.trainer.agent_options:
+            named |= {f"tools.{index}": tool for index, tool in enumerate(agent.tools)}
+            named |= {"environment": agent.environment} if agent.environment else {}
+        return {f"trainer.{key}": file_of(name) for key, name in named.items()}
 
     def models(self) -> dict[str, str]:
         """The Hub id or folder at each key that names weights."""

@@ -6,14 +6,15 @@ The rest of ftcli asks that, and not which trainer runs. `Common` lists the decl
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field
 
 from ftcli.recipe.data import Source, Task
 from ftcli.recipe.models import BaseModel, NamedModel
-from ftcli.recipe.rewards import Model, WrittenReward
-from ftcli.recipe.values import Count, Duration, Epochs, Section, Text, default_type, short_form
+from ftcli.recipe.rewards import ClassName, FunctionName, Model, WrittenReward
+from ftcli.recipe.sampling import Sampling, SamplingEngine, TrainingSampling
+from ftcli.recipe.values import Count, Duration, Epochs, Seconds, Section, Text, default_type, short_form
 
 
 class SftLoss(StrEnum):
@@ -89,19 +90,6 @@ Weight = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
-class Sampling(Section):
-    """How samples are drawn."""
-
-    max_new_tokens: Count = 256
-    """The most tokens in a sample, with its stop token."""
-    temperature: Annotated[float, Field(ge=0)] = 1
-    """Logits are divided by this; 0 is greedy."""
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1
-    """Draw from the likeliest tokens that add up to this share."""
-    top_k: Count | None = None
-    """Draw from at most this many of the likeliest tokens."""
-
-
 class Chord(Section):
     """Cross-entropy on expert answers, mixed into grpo's loss."""
 
@@ -119,6 +107,15 @@ class Chord(Section):
     """Steps over which it then falls, by a cosine."""
     phi: bool = False
     """Weight each expert token by p (1 - p), where p is the policy's probability for it."""
+
+
+class AgentOptions(NamedTuple):
+    """The keys that give a rollout several turns."""
+
+    tools: list[str]
+    environment: str | None
+    max_turns: int
+    timeout: float
 
 
 class Common(Section):
@@ -179,6 +176,16 @@ class Common(Section):
     @property
     def sampling_options(self) -> Sampling | None:
         """How it draws samples, if it can."""
+        return None
+
+    @property
+    def server_options(self) -> TrainingSampling | None:
+        """Those of the server that draws its samples, if one does."""
+        return None
+
+    @property
+    def agent_options(self) -> AgentOptions | None:
+        """The tools and the environment that its samples may use, if there are any."""
         return None
 
     @property
@@ -313,12 +320,16 @@ class Reward(_Preference):
 class Samples(Common):
     """A trainer that can draw samples."""
 
-    sampling: Sampling = Field(default_factory=Sampling)
+    sampling: TrainingSampling = Field(default_factory=TrainingSampling)
     """For gkd and grpo: how samples are drawn. The model's own generation settings are not used."""
 
     @property
     def sampling_options(self) -> Sampling:
-        return self.sampling
+        return self.sampling.drawing
+
+    @property
+    def server_options(self) -> TrainingSampling | None:
+        return self.sampling if self.sampling.engine == SamplingEngine.VLLM else None
 
 
 class Gkd(Samples):
@@ -367,8 +378,16 @@ class Grpo(Samples):
     """The training method."""
     loss: GrpoLoss = GrpoLoss.DAPO
     """For grpo: dapo by default; they differ in what they divide by."""
-    rewards: Annotated[list[WrittenReward], Field(min_length=1)]
-    """For grpo: a list, each a name, file.py:function, or a mapping with a type."""
+    rewards: list[WrittenReward] = Field(default_factory=list)
+    """For grpo: a list, each a name, file.py:function, or a mapping with a type. An environment may give one too."""
+    tools: list[FunctionName] = Field(default_factory=list)
+    """For grpo: functions that the model may call, each file.py:function; see docs/agents.md."""
+    environment: ClassName | None = None
+    """For grpo: file.py:Class. Each rollout has an instance, reset from its row, whose methods are tools."""
+    max_turns: Count = 8
+    """For grpo with tools or an environment: the most times that the model speaks in a rollout."""
+    tool_timeout: Seconds = 30
+    """For grpo with tools or an environment: seconds for one call."""
     group_size: Annotated[int, Field(ge=2)] = 8
     """For grpo: samples of each prompt."""
     beta: Weight = 0
@@ -387,6 +406,8 @@ class Grpo(Samples):
     """For grpo with several updates: each token's own ratio, or its sequence's geometric mean."""
     mask_cut_off: bool = False
     """For grpo: do not train on a sample that reached the length limit without stopping."""
+    resample: Annotated[int, Field(ge=0)] = 0
+    """For grpo: replace groups whose rewards are all equal by other prompts' groups, at most this many times a step."""
     chord: Chord | None = None
     """For grpo: mix in cross-entropy on expert answers (CHORD)."""
 
@@ -409,6 +430,11 @@ class Grpo(Samples):
     @property
     def reward_specs(self) -> list[WrittenReward]:
         return self.rewards
+
+    @property
+    def agent_options(self) -> AgentOptions | None:
+        options = AgentOptions(self.tools, self.environment, self.max_turns, self.tool_timeout)
+        return options if self.tools or self.environment else None
 
     @property
     def expert_mixing(self) -> Chord | None:

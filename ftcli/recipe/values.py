@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DURATION = r"(\d+(?:\.\d+)?) ?(s|m|min|h)"
@@ -108,8 +108,15 @@ def _path(value: Any) -> Any:
     return absolute(value)
 
 
+def _web_address(url: str) -> str:
+    if not url.startswith(("http://", "https://")):
+        raise ValueError("is not a web address. Write one such as http://localhost:8000/v1.")
+    return url
+
+
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1)]
+Seconds = Annotated[float, Field(gt=0, le=1e6)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 CountOrShare = Annotated[Annotated[int, Field(ge=0)] | Fraction, BeforeValidator(_count_or_share)]
 PositiveCountOrShare = Annotated[Count | Annotated[float, Field(gt=0, lt=1)], BeforeValidator(_count_or_share)]
@@ -117,4 +124,5 @@ Duration = Annotated[str, Field(pattern=rf"^{_DURATION}$")]
 Epochs = Annotated[str, Field(pattern=rf"^{_EPOCHS}$")]
 Size = Annotated[str, Field(pattern=rf"^{_SIZE}$")]
 AbsolutePath = Annotated[Path, BeforeValidator(_path)]
+WebAddress = Annotated[Text, AfterValidator(_web_address)]
 ModelName = Annotated[Text, BeforeValidator(_folder_or_hub_id)]

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 Options = dict[str, Any]
+LARGEST_REWARD = 1e15  # its square must fit in fp32
 _PROSE = re.compile(r"\\boxed|\\[(\[]|(?<!\\)\$|\n|(?<![\\\w{])([A-Za-z]{3,}\b|[A-Za-z]{2}[\s:]|[A-Z]:)")
 
 

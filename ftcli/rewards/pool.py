@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 from ftcli.data.encode.replies import Reply, ReplyFormat
 from ftcli.errors import FtcliError, InputError, RunError
-from ftcli.recipe.rewards import Model, reward_names
+from ftcli.recipe.rewards import Judged, Model, reward_names
 from ftcli.recipe.trainers import Common
-from ftcli.rewards.functions import Attempt, Options
-
-_LARGEST = 1e15  # of a reward, whose square must fit in fp32
+from ftcli.rewards.functions import LARGEST_REWARD, Attempt, Options
+from ftcli.rewards.transcript import Transcript
+from ftcli.rewards.user_code import SNAPSHOTS
 
 
 class RewardInput(NamedTuple):
@@ -31,6 +31,24 @@ class RewardInput(NamedTuple):
     text: str
     ids: list[int]
     reply: Reply
+    transcript: Transcript | None = None  # of an agent, whose last turn the text is
+
+    @classmethod
+    def of(
+        cls, source: str, note: dict[str, Any], text: str, ids: list[int], reply: Reply, transcript: Transcript | None
+    ) -> "RewardInput":
+        """`note` is what the store has of the row."""
+        return cls(
+            source, note["messages"], note["listed"], note["answer"], note["columns"], text, ids, reply, transcript
+        )
+
+    @property
+    def prompt_messages(self) -> list[dict[str, Any]]:
+        return self.transcript.prompt if self.transcript else self.messages
+
+    @property
+    def completion_messages(self) -> list[dict[str, Any]]:
+        return self.transcript.messages if self.transcript else [{"role": "assistant", "content": self.text}]
 
 
 class RewardScores(NamedTuple):
@@ -41,10 +59,10 @@ class RewardScores(NamedTuple):
 
 
 def computed_rewards(options: Common) -> dict[str, Options]:
-    """The options of each of a trainer's rewards that is not a model, by name."""
+    """The options of each of a trainer's rewards that is neither a model nor a judge, by name."""
     named = zip(reward_names(options.reward_specs), options.reward_specs, strict=True)
     longest = {"max_new_tokens": options.longest_sample}
-    return {name: one.model_dump(mode="json") | longest for name, one in named if not isinstance(one, Model)}
+    return {name: one.model_dump(mode="json") | longest for name, one in named if not isinstance(one, Model | Judged)}
 
 
 class RewardPool:
@@ -83,9 +101,9 @@ class RewardPool:
                 cause = f"The {self.noun} {name} returned {len(values)} values for {len(entries)} completions."
                 raise failure(f"{cause}\n  Return one for each, or None where it does not apply.")
             for entry, value in zip(entries, values, strict=True):
-                if value is not None and not abs(value) <= _LARGEST:
+                if value is not None and not abs(value) <= LARGEST_REWARD:
                     cause = f"The {self.noun} {name} returned {value} for {entry.source}, on {entry.text[:60]!r}."
-                    raise failure(f"{cause}\n  Return a finite number up to {_LARGEST:g}, or None if none applies.")
+                    raise failure(f"{cause}\n  Return a finite number up to {LARGEST_REWARD:g}, or None.")
             scores.values[name] = values
             scores.logged.update({f"{name}/{key}": value for key, value in logged.items() if math.isfinite(value)})
         return scores
@@ -98,11 +116,13 @@ class RewardPool:
         return Attempt(entry.reply.output, len(entry.ids), right)
 
     def _arguments(self, entries: Sequence[RewardInput], step: int, as_chat: bool | None) -> dict[str, Any]:
-        as_chat = any(entry.listed for entry in entries) if as_chat is None else as_chat
+        as_chat = any(entry.listed or entry.transcript for entry in entries) if as_chat is None else as_chat
         names = {name: None for entry in entries for name in entry.columns if name not in ("prompt", "completion")}
+        snapshots = [entry.transcript.outcome.snapshot for entry in entries if entry.transcript]
         return {name: [entry.columns.get(name) for entry in entries] for name in names} | {
-            "prompts": [e.messages if as_chat else e.messages[-1]["content"] for e in entries],
-            "completions": [[{"role": "assistant", "content": e.text}] if as_chat else e.text for e in entries],
+            SNAPSHOTS: snapshots if all(snapshots) else None,
+            "prompts": [e.prompt_messages if as_chat else e.prompt_messages[-1]["content"] for e in entries],
+            "completions": [entry.completion_messages if as_chat else entry.text for entry in entries],
             "completion_ids": [entry.ids for entry in entries],
             "trainer_state": {"global_step": step, "max_steps": self.steps, "epoch": step / self.steps_per_epoch},
         }

@@ -1,6 +1,6 @@
 """The dry run's trial of each reward, on the rows' own answers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -10,18 +10,28 @@ from ftcli.data.encode.tokens import Tokens
 from ftcli.errors import InputError
 from ftcli.recipe.rewards import WrittenReward
 from ftcli.rewards.pool import RewardInput, RewardPool
+from ftcli.rewards.transcript import Transcript
 
 _ROWS = 32
 _NEED_ANSWERS = ("math", "exact_match")
+Tried = Callable[[int, str], Transcript | None]  # from a row and its answer, an agent's rollout that gave it at once
 
 
-def _entries(train: Split, tokens: Tokens, replies: ReplyFormat) -> list[RewardInput]:
+def no_transcript(row: int, answer: str) -> None:
+    """For a trainer that has no agent."""
+
+
+def _entries(
+    train: Split, tokens: Tokens, replies: ReplyFormat, transcript: Tried = no_transcript
+) -> list[RewardInput]:
     entries = []
     for row in np.linspace(0, len(train) - 1, min(_ROWS, len(train))).astype(int).tolist():
         note = train.note(row)
         text = note["answer"] or "I do not know."
         reply = replies.split("", text)
-        entries.append(RewardInput(train[row].source, **note, text=text, ids=list(tokens.encode(text)), reply=reply))
+        entries.append(
+            RewardInput.of(train[row].source, note, text, list(tokens.encode(text)), reply, transcript(row, text))
+        )
     return entries
 
 
@@ -33,9 +43,11 @@ def require_answers(rewards: list[WrittenReward], split: Split, tokens: Tokens) 
         raise InputError(f'{cause}\n  Name its column, as in data.completion: "{{solution}}".')
 
 
-def try_rewards(pool: RewardPool, train: Split, tokens: Tokens) -> tuple[dict[str, float | None], list[str]]:
+def try_rewards(
+    pool: RewardPool, train: Split, tokens: Tokens, transcript: Tried
+) -> tuple[dict[str, float | None], list[str]]:
     """Each reward's mean, and warnings."""
-    entries = _entries(train, tokens, pool.replies)
+    entries = _entries(train, tokens, pool.replies, transcript)
     pool.load()
     values = pool.score(entries, 0, InputError).values
     given = {name: [value for value in scores if value is not None] for name, scores in values.items()}

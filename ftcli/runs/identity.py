@@ -12,6 +12,7 @@ from ftcli.disk.recognising import MODEL_FILE
 from ftcli.recipe.data import HeldOut
 from ftcli.recipe.load import flattened
 from ftcli.recipe.optimizers import Schedule
+from ftcli.recipe.sampling import SERVER_KEYS
 from ftcli.recipe.schema import Recipe
 
 # Keys that may change in mid-run. Files count by their contents, and the run's length by its steps.
@@ -30,8 +31,10 @@ _FREE = (
     "trainer.activation_checkpointing",
     "trainer.save_every",
     "trainer.keep_checkpoints",
+    "trainer.tool_timeout",
+    *(f"trainer.sampling.{name}" for name in SERVER_KEYS),
 )
-CODE = "the file of trainer.rewards."  # a fingerprint that may change, so that a faulty reward can be mended
+CODE = "the file of "  # a fingerprint that may change, so that a faulty reward or tool can be mended
 Digests = dict[str, str]  # by file name
 _SUFFIXES = (".json", ".safetensors", ".bin", ".jinja", ".model", ".txt", ".py")
 
@@ -106,8 +109,10 @@ def _settings(recipe: Recipe) -> Iterator[tuple[str, Any]]:
     """Without where local files are."""
     for key, value in flattened(recipe).items():
         name = key.rpartition(".")[2]
-        if name in ("name", "chat_template", "function") and os.path.isabs(str(value)):
-            value = value.rpartition(":")[2] if name == "function" else "a local path"
+        if key == "trainer.tools":
+            value = [tool.rpartition(":")[2] for tool in value]
+        elif name in ("name", "chat_template", "function", "environment") and os.path.isabs(str(value)):
+            value = "a local path" if name in ("name", "chat_template") else value.rpartition(":")[2]
         yield key, value
 
 

@@ -33,7 +33,7 @@ def fingerprints(recipe: Recipe, origins: dict[str, Tokenised], files: dict[str,
     found: dict[str, Any] = {key: origin.fingerprint for key, origin in origins.items()}
     if isinstance(recipe.preprocessing.chat_template, Path):
         found["preprocessing.chat_template"] = file_digest(recipe.preprocessing.chat_template)
-    found |= {f"{CODE}{index}": file_digest(path) for index, path in recipe.reward_files().items()}
+    found |= {f"{CODE}{key}": file_digest(path) for key, path in recipe.code_files().items()}
     found |= {key: spec.revision for key, spec in ({"base_model": recipe.base_model} | recipe.frozen_models()).items()}
     return found | {key: fingerprint(digests) for key, digests in files.items()}
 

@@ -19,20 +19,20 @@ from transformers import GenerationConfig
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import padded_batch, shared_prefix
 from ftcli.errors import RunError, is_out_of_memory
-from ftcli.forward.decoder import Decoder, Ids
+from ftcli.forward.decoder import Decoder
 from ftcli.forward.kv_cache import Capacity
 from ftcli.forward.prefix_cache import PrefixCache
 from ftcli.forward.readouts import allowed
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.forward.transfer import Download, on_device
 from ftcli.model.positions import rope_group
-from ftcli.recipe.trainers import Sampling
+from ftcli.recipe.sampling import Sampling
 
 Agree = Callable[[bool], bool]  # from whether this rank has rows left, to whether it must run another pass
 LAG = {"cuda": 1}  # by device: how many tokens are queued before the one before them is read
 SPARE_PLACES = 2  # for prompts, as a multiple of those whose groups fill the rows
-_REFILL_AT = 1 / 4  # of the rows are free: a pass over new prompts holds up the rows that are going
-_GENERATE_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.5}  # in log-probability
+REFILL_AT = 1 / 4  # of the rows are free: a pass over new prompts holds up the rows that are going
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.5}  # in log-probability
 
 
 class Prompt(NamedTuple):
@@ -91,7 +91,7 @@ class GenerationBatch(NamedTuple):
 Method = Callable[[Scorer, GenerationBatch, Settings, Agree], tuple[list[Sample], int]]
 
 
-class _Draws:
+class Draws:
     """The samples of a generation batch.
 
     With a `lag`, a token is read only once that many more are queued, so the device never waits for the host. A row
@@ -99,13 +99,26 @@ class _Draws:
     """
 
     def __init__(self, prompts: Sequence[Prompt], settings: Settings, lag: int = 0) -> None:
-        # numpy promises that RandomState's streams never change.
-        self.uniforms = [np.random.RandomState(seed).random_sample(one.most) for one in prompts for seed in one.seeds]
-        self.samples = [Sample() for _ in self.uniforms]
+        self.uniforms: list[NDArray[np.float64]] = []
+        self.samples: list[Sample] = []
         self.settings = settings
         self._lag = lag
-        self._drawn = [0] * len(self.samples)  # tokens, read or not
+        self._drawn: list[int] = []  # tokens, read or not
         self._unread: deque[tuple[Sequence[int], Download]] = deque()
+        for prompt in prompts:
+            self.add(prompt)
+
+    def add(self, prompt: Prompt) -> None:
+        """Its samples get the next numbers."""
+        for seed in prompt.seeds:
+            # numpy promises that RandomState's streams never change.
+            self.uniforms.append(np.random.RandomState(seed).random_sample(prompt.most))
+            self.samples.append(Sample())
+            self._drawn.append(0)
+
+    def is_whole(self, row: int) -> bool:
+        """Whether all its tokens have been drawn, and read."""
+        return self.samples[row].stopped or len(self.samples[row].ids) == len(self.uniforms[row])
 
     def is_going(self, row: int) -> bool:
         return not self.samples[row].stopped and self._drawn[row] < len(self.uniforms[row])
@@ -184,19 +197,13 @@ def sample_with_cache(
 ) -> tuple[list[Sample], int]:
     """The samples, prompt after prompt, and how many tokens were computed. Only within the Scorer's forward pass."""
     prompts = batch.prompts
-    draws = _Draws(prompts, settings, LAG.get(scorer.device.type, 0))
+    draws = Draws(prompts, settings, LAG.get(scorer.device.type, 0))
     remembered = settings.remembered if scorer.path.carries_prefixes else None
     decoder = Decoder(scorer, batch.capacity, remembered.cache if remembered else None)
-    bounds = pairwise(accumulate((len(prompt.seeds) for prompt in prompts), initial=0))
-    waiting = deque((prompt.ids, range(*bound)) for prompt, bound in zip(prompts, bounds, strict=True))
+    waiting = Waiting(prompts, decoder)
     while agree(bool(waiting or decoder)):
-        if entering := _entering(waiting, decoder):
-            is_first = not decoder.computed_tokens
-            rows = [row for _, group in entering for row in group]
-            logits = decoder.admit([ids for ids, _ in entering], [group for _, group in entering])
-            if is_first and waiting and scorer.path.carries_prefixes:  # what the prompts share is not computed again
-                length = max(shared_prefix(prompts[0].ids, ids) for ids, _ in waiting)
-                decoder.known = decoder.cache.as_prefix(prompts[0].ids[:length], place=0, prompt_tokens=length)
+        if admitted := waiting.admit():
+            rows, logits = admitted
         elif decoder:
             rows, logits = decoder.step()
         else:
@@ -210,22 +217,45 @@ def sample_with_cache(
     return draws.samples, decoder.computed_tokens
 
 
-def _entering(waiting: deque[tuple[Ids, range]], decoder: Decoder) -> list[tuple[Ids, range]]:
-    """Takes the prompts that there is room for, each with its samples' numbers, if a pass over them is worth it."""
-    if not waiting:
-        return []
-    rows = decoder.cache.capacity.rows
-    first = islice(waiting, len(decoder.free_places()))
-    fitting = [total for total in accumulate(len(group) for _, group in first) if total <= rows - len(decoder)]
-    is_worth_it = fitting and (not decoder or len(fitting) == len(waiting) or fitting[-1] >= _REFILL_AT * rows)
-    return [waiting.popleft() for _ in fitting] if is_worth_it else []
+class Waiting:
+    """A generation batch's prompts that have no rows yet."""
+
+    def __init__(self, prompts: Sequence[Prompt], decoder: Decoder) -> None:
+        bounds = pairwise(accumulate((len(prompt.seeds) for prompt in prompts), initial=0))
+        self._groups = deque((prompt.ids, range(*bound)) for prompt, bound in zip(prompts, bounds, strict=True))
+        self._decoder = decoder
+
+    def __bool__(self) -> bool:
+        return bool(self._groups)
+
+    def admit(self) -> tuple[list[int], Tensor] | None:
+        """Starts those that there is room for, if a pass over them is worth it. Gives their samples and logits."""
+        decoder = self._decoder
+        if not (entering := [self._groups.popleft() for _ in range(self._entering())]):
+            return None
+        is_first = not decoder.computed_tokens
+        logits = decoder.admit([ids for ids, _ in entering], [group for _, group in entering])
+        if is_first and self and decoder.scorer.path.carries_prefixes:  # what the prompts share is not computed again
+            first = entering[0][0]
+            length = max(shared_prefix(first, ids) for ids, _ in self._groups)
+            decoder.known = decoder.cache.as_prefix(first[:length], place=0, prompt_tokens=length)
+        return [row for _, group in entering for row in group], logits
+
+    def _entering(self) -> int:
+        if not self:
+            return 0
+        decoder = self._decoder
+        first = islice(self._groups, len(decoder.free_places()))
+        fitting = [total for total in accumulate(len(group) for _, group in first) if total <= decoder.free_rows]
+        are_many = bool(fitting) and fitting[-1] >= REFILL_AT * decoder.cache.capacity.rows
+        return len(fitting) if are_many or not decoder or len(fitting) == len(self._groups) else 0
 
 
 def sample_with_generate(
     scorer: Scorer, batch: GenerationBatch, settings: Settings, agree: Agree
 ) -> tuple[list[Sample], int]:
     """The same through transformers' `generate`, for one prompt, so that there is no padding."""
-    draws = _Draws(batch.prompts, settings)
+    draws = Draws(batch.prompts, settings)
     (prompt,) = batch.prompts
     model = scorer.model
     ids = torch.from_numpy(np.tile(prompt.ids, (len(prompt.seeds), 1))).long().to(scorer.device)
@@ -257,7 +287,7 @@ def sample_without_cache(
     scorer: Scorer, batch: GenerationBatch, settings: Settings, agree: Agree
 ) -> tuple[list[Sample], int]:
     """The same by computing each row again for every token, which is slow, and right for any model."""
-    draws = _Draws(batch.prompts, settings)
+    draws = Draws(batch.prompts, settings)
     (prompt,) = batch.prompts
     computed = 0
     while agree(bool(rows := list(filter(draws.is_going, range(len(prompt.seeds)))))):
@@ -288,4 +318,4 @@ class GenerateAgrees:
                 raise
             return False
         differences = np.subtract([one.log_probs for one in found], [one.log_probs for one in expected])
-        return bool(np.abs(differences).mean() <= _GENERATE_TOLERANCE[scorer.compute_dtype])
+        return bool(np.abs(differences).mean() <= TOLERANCE[scorer.compute_dtype])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 from ftcli.errors import FtcliError, InputError, RunError, first_line, listing
-from ftcli.recipe.trainers import Sampling
+from ftcli.recipe.sampling import Sampling
 from ftcli.recipe.urls import MASK, without_secrets
 from ftcli.serving.requests import Request
 

@@ -11,7 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ftcli.errors import InputError, closest, listing
-from ftcli.serving.programs import LOOPBACK, Server, free_port, run_tool, serving
+from ftcli.processes import LOOPBACK, free_port
+from ftcli.serving.programs import Server, run_tool, serving
 from ftcli.serving.requests import Request
 
 CONVERTER = "convert_hf_to_gguf.py"

@@ -15,8 +15,9 @@ from typing import Any
 
 from ftcli.data.encode.tokens import UnfitError
 from ftcli.errors import InputError
+from ftcli.processes import LOOPBACK, free_port
 from ftcli.serving.baking import FixedPrompt
-from ftcli.serving.programs import LOOPBACK, SKIP_CHECK, Server, free_port, run_tool, serving
+from ftcli.serving.programs import SKIP_CHECK, Server, run_tool, serving
 from ftcli.serving.requests import Request
 
 Render = Callable[[list[dict[str, Any]]], str]  # messages to the text that asks for an answer, without any BOS

@@ -1,46 +1,33 @@
 """Running other people's programs: a tool to its end, or a server on loopback for as long as it is needed."""
 
-import ctypes
 import json
-import os
 import shutil
 import signal
-import socket
-import subprocess
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any
 
 from ftcli.errors import RunError
+from ftcli.processes import LOOPBACK, started
 
-LOOPBACK = "127.0.0.1"
 SKIP_CHECK = "To export without running it there, pass --no-check."
 _PATIENCE = 3600  # seconds, for a large model to load or to answer on a CPU
 _FULL_BELOW = 1 << 24  # free bytes
-_SET_PARENT_DEATH_SIGNAL = 1  # an operation of Linux's prctl
 
 
 def run_tool(
     name: str, command: Sequence[str | Path], folder: Path, fix: str, environment: Mapping[str, str] | None = None
 ) -> str:
     """Runs it in `folder`, where it writes, and returns what it printed."""
-    with _started(command, folder, environment or {}) as (process, log):
+    with started(command, folder, environment or {}) as (process, log):
         status = process.wait()
         if status:
             raise _failure(name, status, log, fix)
         return log.read_text(encoding="utf-8", errors="replace")
-
-
-def free_port() -> int:
-    """One that nothing listens on, on loopback."""
-    with socket.create_server((LOOPBACK, 0)) as listener:
-        return int(listener.getsockname()[1])
 
 
 @dataclass(frozen=True)
@@ -72,7 +59,7 @@ def serving(
     server: Server, command: Sequence[str | Path], health: str, folder: Path, environment: Mapping[str, str]
 ) -> Iterator[Server]:
     """Starts it, and waits until the path `health` answers."""
-    with _started(command, folder, environment) as (process, log):
+    with started(command, folder, environment) as (process, log):
         deadline = time.monotonic() + _PATIENCE
         while not _answers(server, health):
             if process.poll() is not None or time.monotonic() > deadline:
@@ -87,40 +74,6 @@ def _answers(server: Server, path: str) -> bool:
     except RunError:
         return False
     return True
-
-
-@contextmanager
-def _started(
-    command: Sequence[str | Path], folder: Path, environment: Mapping[str, str]
-) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
-    """With the file that takes its output. Whatever it has started is ended with it."""
-    # The user's own settings for these programs could send them to another host, or change what is checked.
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("LLAMA_", "OLLAMA_"))}
-    log = folder / f"{time.monotonic_ns()}.log"
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            cwd=folder,
-            env=inherited | dict(environment),
-            start_new_session=True,
-            preexec_fn=_ending_with_us(),
-        )
-    try:
-        yield process, log
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-
-
-def _ending_with_us() -> Callable[[], object] | None:
-    """On Linux, a child that calls this is ended even if we are killed."""
-    if sys.platform != "linux":
-        return None
-    return partial(ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, int(signal.SIGTERM))
 
 
 def _failure(name: str, status: int | None, log: Path, fix: str) -> RunError:

@@ -4,9 +4,9 @@ A step is a list of terms. An objective returns sums, and its divisor is counted
 forward pass. So how the step is cut into micro-batches cannot change the loss or the gradient.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,10 @@ from ftcli.data.example import Example
 from ftcli.data.packing import Batch
 from ftcli.forward.scorer import Score
 from ftcli.forward.transfer import on_device
+from ftcli.sampling.episodes import Episode
 from ftcli.sampling.sampler import Prompt, Sample, Settings
+
+T = TypeVar("T")
 
 
 class Objective(Protocol):
@@ -57,9 +60,24 @@ def wins(lead: Tensor) -> Tensor:
 
 
 class Sampler(Protocol):
-    """All that is asked of whatever draws samples. Every rank must ask for the same, and gets it all."""
+    """What draws samples in the training processes. Every rank must ask for the same, and gets it all."""
 
     def __call__(self, prompts: Sequence[Prompt], settings: Settings) -> list[list[Sample]]: ...
+
+    def play(self, groups: Sequence[Sequence[Episode[T]]], settings: Settings) -> list[T]:
+        """Runs episodes of several turns, and gives their results."""
+
+
+class SamplingServer(Protocol):
+    """What draws the policy's samples elsewhere, from a copy of its weights. Every rank makes the same calls."""
+
+    gap: float  # between its log-probabilities and the policy's, when its weights were last checked
+
+    def update(self, step: int) -> None:
+        """Makes sure that it has the weights as they are now, after this step. Episodes that have begun end first."""
+
+    def begin(self, groups: Sequence[Sequence[Episode[T]]], settings: Settings) -> Callable[[], list[T]]:
+        """Starts episodes. The function waits for their results."""
 
 
 def column(batch: Batch, name: str, like: Tensor) -> Tensor:

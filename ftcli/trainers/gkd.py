@@ -19,7 +19,8 @@ from ftcli.forward.scorer import Score, WeightedSums
 from ftcli.recipe.data import Task
 from ftcli.recipe.trainers import Gkd
 from ftcli.trainers.base import Sampler, Term
-from ftcli.trainers.rollouts import EVALUATION, Rollouts, sample_metrics
+from ftcli.trainers.policy import Policy
+from ftcli.trainers.rollouts import EVALUATION, Ask, sample_metrics
 from ftcli.trainers.sft import CrossEntropy
 
 
@@ -49,27 +50,36 @@ class GkdTrainer:
     held_out: Sequence[Example]
     order: Order
     options: Gkd
-    rollouts: Rollouts
-    student: Sampler
+    student: Policy
     teacher: Sampler
     teacher_head: Callable[[Batch], Head]
 
     def plan(self, step: int) -> list[Term]:
-        own = np.random.RandomState([self.options.seed, step, 0]).random_sample() < self.options.on_policy
-        return [self._term(self.train, self.order.rows_of(step), step, own)]
+        term = self._term(self._ask(step), self._is_on_policy(step), step - 1)
+        if self._is_on_policy(step + 1):
+            self.student.expect(self._ask(step + 1))
+        return [term]
 
     def evaluation(self, step: int) -> Term | None:
         """On the data's answers or the teacher's, which are the same each time; failing those, the student's."""
-        rows = range(len(self.held_out))
-        return self._term(self.held_out, rows, EVALUATION, self.options.on_policy == 1) if rows else None
+        self.student.settle()
+        ask = Ask(range(len(self.held_out)), self.held_out, EVALUATION, 1)
+        return self._term(ask, self.options.on_policy == 1, step) if ask.rows else None
 
-    def _term(self, data: Sequence[Example], rows: Sequence[int], step: int, own: bool) -> Term:
-        logged = {"on_policy": float(own)} if step != EVALUATION else {}
+    def _ask(self, step: int) -> Ask:
+        return Ask(self.order.rows_of(step), self.train, step, 1)
+
+    def _is_on_policy(self, step: int) -> bool:
+        return np.random.RandomState([self.options.seed, step, 0]).random_sample() < self.options.on_policy
+
+    def _term(self, ask: Ask, own: bool, steps_taken: int) -> Term:
+        rollouts = self.student.rollouts
+        logged = {"on_policy": float(own)} if ask.step != EVALUATION else {}
         if own or self.options.task == Task.PROMPTS:
-            drawn = self.rollouts.draw(self.student if own else self.teacher, rows, data, step, 1)
-            self.rollouts.show(drawn, by=["student" if own else "teacher"] * len(drawn))
+            drawn = self.student.draw(ask, steps_taken) if own else rollouts.draw(self.teacher, ask)
+            rollouts.show(drawn, by=["student" if own else "teacher"] * len(drawn))
             examples = [one.example for one in drawn]
-            logged = logged | sample_metrics(drawn)
+            logged = logged | sample_metrics(drawn) | (self.student.metrics() if own else {})
         else:
-            examples = [data[row] for row in rows]
+            examples = [ask.data[row] for row in ask.rows]
         return Term(Divergence(self.options, self.teacher_head, self.options.sft_weight * (not own), logged), examples)

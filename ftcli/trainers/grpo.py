@@ -1,91 +1,52 @@
-"""Group-relative policy optimisation.
+"""Group-relative policy optimisation: each prompt gets a group of rollouts, and the better ones are made likelier.
 
-Per token, with A the sample's advantage, r the ratio of its probability now to that when it was drawn, and d the
-reference's log-probability less the policy's:
-
-    -min(r A, clip(r, 1 - clip_low, 1 + clip_high) A) + beta r (exp(d) - d - 1)
-
-`dapo` divides the sum by the step's sampled tokens, `dr_grpo` by its samples times max_new_tokens, and `grpo` averages
-each sample first. A sample that would add nothing counts in the divisor, and is not computed.
+This file goes from prompts to advantages. The loss is in policy_gradient.py.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ftcli.data.cache.order import Order
 from ftcli.data.cache.splits import Split
-from ftcli.data.example import Example
-from ftcli.data.packing import Batch
+from ftcli.data.encode.prompts import with_conversation
+from ftcli.data.example import Example, Examples
 from ftcli.errors import RunError
-from ftcli.forward.readouts import AsSampled
-from ftcli.forward.scorer import Score, sequence_totals
-from ftcli.forward.transfer import on_device
-from ftcli.recipe.rewards import reward_names
-from ftcli.recipe.trainers import Grpo, GrpoLoss, Ratio, Scaling
+from ftcli.recipe.rewards import Reward, reward_names
+from ftcli.recipe.trainers import Grpo, Scaling
 from ftcli.rewards.pool import RewardInput, RewardScores
-from ftcli.trainers.base import Sampler, Term, column
+from ftcli.trainers.base import Term
 from ftcli.trainers.chord import Expert
-from ftcli.trainers.rollouts import EVALUATION, Drawn, Rollouts, sample_metrics
+from ftcli.trainers.policy import Policy
+from ftcli.trainers.policy_gradient import PolicyGradient
+from ftcli.trainers.rollouts import EVALUATION, Ask, Drawn, sample_metrics
 
 _PATIENCE = 10  # sets of samples in a row with no signal, before a warning
 Table = NDArray[np.float64]  # [groups, samples]
+ScoreRewards = Callable[[list[RewardInput], int, int], RewardScores]  # from entries, the step and the size of a group
+PerToken = Callable[[Sequence[Example]], list[NDArray[np.float32]]]  # each sequence's targets' log-probabilities
+
+
+class Rewarded(NamedTuple):
+    """Rollouts with their rewards."""
+
+    drawn: list[Drawn]
+    rewards: Table
+    logged: dict[str, float]
 
 
 @dataclass(frozen=True)
-class PolicyGradient:
-    """The clipped policy-gradient loss, with any KL from the reference."""
+class _WithConversations(Examples):
+    split: Split
 
-    options: Grpo
-    samples: int
-    tokens: int  # sampled, without those that are masked
-    logged: dict[str, float]
-    fresh: bool = True  # the policy is still the one that drew the samples
+    def __len__(self) -> int:
+        return len(self.split)
 
-    def count(self, examples: Sequence[Example]) -> float:
-        longest = self.samples * self.options.sampling.max_new_tokens
-        return {GrpoLoss.GRPO: self.samples, GrpoLoss.DAPO: self.tokens, GrpoLoss.DR_GRPO: longest}[
-            self.options.loss
-        ] or 1
-
-    def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
-        options = self.options
-        scores = score(batch, AsSampled(self.options.sampling))
-        log_probs = scores.log_probs
-        owner = on_device(batch.targets.sequence, scores.weights.device)
-        lengths = on_device([sequence.targets for sequence in batch.sequences], log_probs.device, log_probs.dtype)
-        log_ratios = log_probs - (log_probs.detach() if self.fresh else _per_token(batch, "drawn", log_probs))
-        ratios = log_ratios.exp()
-        if options.ratio == Ratio.SEQUENCE:
-            ratios = (sequence_totals(scores._replace(log_probs=log_ratios), batch) / lengths).exp()[owner]
-        advantage = column(batch, "advantage", log_probs)[owner]
-        gain = ratios * advantage
-        clipped = ratios.clamp(1 - options.clip_low, 1 + options.clip_high) * advantage
-        losses = -torch.minimum(gain, clipped)
-        sums = {"clip_fraction": (clipped < gain).sum()}
-        if options.beta:
-            gap = _per_token(batch, "reference", log_probs) - log_probs
-            kl = (torch.expm1(gap) - gap) * log_ratios.exp()
-            losses = losses + options.beta * kl
-            sums["kl"] = kl.sum()
-        return sums | {"loss": (losses / lengths[owner] if options.loss == GrpoLoss.GRPO else losses).sum()}
-
-    def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
-        if not training:
-            return {"loss": 0.0 - self.logged["reward"], **self.logged}
-        per_token = ["clip_fraction", *["kl"] * bool(self.options.beta)]
-        shares = {name: means.get(name, 0.0) * self.count(()) / max(1, self.tokens) for name in per_token}
-        return {"loss": means.get("loss", 0.0), **self.logged, **shares}
-
-
-def _per_token(batch: Batch, name: str, like: Tensor) -> Tensor:
-    values = np.concatenate([sequence.columns[name] for sequence in batch.sequences])
-    return on_device(values[batch.targets.order], like.device, like.dtype)
+    def at(self, index: int) -> Example:
+        return with_conversation(self.split[index], self.split.note(index))
 
 
 @dataclass
@@ -96,10 +57,9 @@ class GrpoTrainer:
     held_out: Split | None
     order: Order
     options: Grpo
-    rollouts: Rollouts
-    sampler: Sampler
-    score_rewards: Callable[[list[RewardInput], int], RewardScores]
-    reference: Callable[[Sequence[Example]], list[NDArray[np.float32]]] | None  # each target's log-probability
+    policy: Policy
+    score_rewards: ScoreRewards
+    per_token: dict[str, PerToken]  # columns that the loss needs computed before the updates, by name
     expert: Expert | None
     warn: Callable[[str], None]
     _current: Term = field(init=False)
@@ -107,9 +67,11 @@ class GrpoTrainer:
 
     def plan(self, step: int) -> list[Term]:
         """A checkpoint never falls between the updates on one set of samples, so that set need not be saved."""
-        batch, update = divmod(step - 1, self.options.updates)
+        update = (step - 1) % self.options.updates
         if not update:
-            self._current = self._rollout(self.order.rows_of(batch + 1), step)
+            rewarded = self._rewarded(self._ask(step), self.train, step - 1)
+            self._current = self._term(self._with_signal(rewarded, step), step)
+            self.policy.expect(self._ask(step + 1))
         objective = self._current.objective
         assert isinstance(objective, PolicyGradient)
         term = Term(replace(objective, fresh=not update), self._current.examples)
@@ -119,56 +81,75 @@ class GrpoTrainer:
         """One sample of each prompt, and no loss to compute."""
         if self.held_out is None:
             return None
-        drawn = self.rollouts.draw(self.sampler, range(len(self.held_out)), self.held_out, EVALUATION, 1)
-        rewards, logged = self._rewards(self.held_out, drawn, step, len(drawn))  # what is missing is the mean of all
+        self.policy.settle()
+        ask = Ask(range(len(self.held_out)), _WithConversations(self.held_out), EVALUATION, 1)
+        drawn, rewards, logged = self._rewarded(ask, self.held_out, step)
         if np.isnan(rewards).all():
             raise RunError("Every reward gave None for every evaluation row.\n  Check them with `ftcli preprocess`.")
-        self.rollouts.show(drawn, reward=_listed(rewards))
+        self.policy.rollouts.show(drawn, reward=_listed(rewards))
         return Term(PolicyGradient(self.options, 0, 0, logged), [])
 
-    def _rollout(self, rows: list[int], step: int) -> Term:
+    def _ask(self, step: int) -> Ask:
+        rows = self.order.rows_of((step - 1) // self.options.updates + 1)
+        return Ask(rows, _WithConversations(self.train), step, self.options.group_size)
+
+    def _rewarded(self, ask: Ask, data: Split, steps_taken: int) -> Rewarded:
+        drawn = self.policy.draw(ask, steps_taken)
+        notes = {row: data.note(row) for row in ask.rows}
+        scores = self.score_rewards([entry_of(one, notes[one.row]) for one in drawn], steps_taken, ask.samples)
+        group = len(drawn) if ask.step == EVALUATION else ask.samples  # what is missing is the mean of this many
+        tables = {name: np.array(values, np.float64).reshape(-1, group) for name, values in scores.values.items()}
+        rewards = total_reward(self.options.rewards, tables)
+        given = rewards[~np.isnan(rewards)] if not np.isnan(rewards).all() else np.zeros(1)
+        each = {f"reward/{name}": float(np.nanmean(one)) for name, one in tables.items() if not np.isnan(one).all()}
+        overall = {
+            "reward": float(given.mean()),
+            "reward_std": float(given.std()),
+            "unrewarded": float(np.isnan(rewards).mean()),
+        }
+        return Rewarded(drawn, rewards, overall | each | scores.logged | sample_metrics(drawn) | self.policy.metrics())
+
+    def _with_signal(self, first: Rewarded, step: int) -> Rewarded:
+        """Dynamic sampling, as in DAPO: groups whose rewards are all equal make way for other prompts' groups.
+
+        Those prompts come from a shuffle of their own, so the steps' rows stay a function of the seed and the step. The
+        metrics stay those of the step's own prompts.
+        """
         options = self.options
-        drawn = self.rollouts.draw(self.sampler, rows, self.train, step, options.group_size)
-        rewards, logged = self._rewards(self.train, drawn, step - 1, options.group_size)
+        size = options.group_size
+        drawn, rewards = list(first.drawn), first.rewards.copy()
+        spare = replace(self.order, seed=(options.seed + 1) % 2**32)
+        replaced = 0
+        for attempt in range(1, options.resample + 1):
+            empty = np.flatnonzero((advantages(rewards, Scaling.NONE) == 0).all(1))
+            if not (rows := spare.rows_of((step - 1) // options.updates * options.resample + attempt)[: len(empty)]):
+                break
+            fresh = self._rewarded(self._ask(step)._replace(rows=rows, attempt=attempt), self.train, step - 1)
+            for index, group in enumerate(empty[: len(rows)]):
+                drawn[group * size : (group + 1) * size] = fresh.drawn[index * size : (index + 1) * size]
+                rewards[group] = fresh.rewards[index]
+            replaced += len(rows)
+        return Rewarded(drawn, rewards, first.logged | ({"resampled": replaced} if options.resample else {}))
+
+    def _term(self, rewarded: Rewarded, step: int) -> Term:
+        options = self.options
+        drawn, rewards, logged = rewarded
         if np.isnan(rewards).all():
             self.warn(f"Step {step}: every reward gave None for every sample, so reward is logged as 0")
         leads = advantages(rewards, options.scale_rewards)
-        self.rollouts.show(drawn, reward=_listed(rewards), advantage=_listed(leads))
+        self.policy.rollouts.show(drawn, reward=_listed(rewards), advantage=_listed(leads))
         kept = [
             (one, lead)
             for one, lead in zip(drawn, leads.flat, strict=True)
             if one.sample.stopped or not options.mask_cut_off
         ]
         self._watch(any(lead for _, lead in kept), step)
-        sequences = [
-            (one, one.example.sequences[0].having(advantage=lead, drawn=one.sample.log_probs))
-            for one, lead in kept
-            if lead or options.beta
-        ]
-        examples = [Example(one.example.source, (sequence,)) for one, sequence in sequences]
-        if self.reference:
-            pairs = zip(examples, self.reference(examples), strict=True)
-            examples = [Example(e.source, (e.sequences[0].having(reference=values),)) for e, values in pairs]
-        logged["no_signal"] = float((leads == 0).all(1).mean())
+        drawn_by = "served" if self.policy.server else "drawn"
+        examples = [_for_training(one, lead, drawn_by) for one, lead in kept if lead or options.beta]
+        for name, compute in self.per_token.items():
+            examples = _having(examples, name, compute(examples))
+        logged = logged | {"no_signal": float((leads == 0).all(1).mean())}
         return Term(PolicyGradient(options, len(drawn), sum(len(one.sample.ids) for one, _ in kept), logged), examples)
-
-    def _rewards(self, data: Split, drawn: list[Drawn], step: int, group: int) -> tuple[Table, dict[str, float]]:
-        notes = {row: data.note(row) for row in {one.row for one in drawn}}
-        entries = [entry_of(one, notes[one.row]) for one in drawn]
-        scores = self.score_rewards(entries, step)
-        names = reward_names(self.options.rewards)
-        tables = [np.array(scores.values[name], np.float64).reshape(-1, group) for name in names]
-        rewards = combined([one.weight * table for one, table in zip(self.options.rewards, tables, strict=True)])
-        given = rewards[~np.isnan(rewards)] if not np.isnan(rewards).all() else np.zeros(1)
-        each = {
-            f"reward/{n}": float(np.nanmean(t)) for n, t in zip(names, tables, strict=True) if not np.isnan(t).all()
-        }
-        overall = {
-            "reward": float(given.mean()),
-            "reward_std": float(given.std()),
-            "unrewarded": float(np.isnan(rewards).mean()),
-        }
-        return rewards, overall | each | scores.logged | sample_metrics(drawn)
 
     def _watch(self, has_signal: bool, step: int) -> None:
         self._without_signal = 0 if has_signal else self._without_signal + 1
@@ -181,7 +162,20 @@ class GrpoTrainer:
 
 def entry_of(drawn: Drawn, note: dict[str, Any]) -> RewardInput:
     """`note` is what the store has of the sample's row."""
-    return RewardInput(drawn.example.source, **note, text=drawn.text, ids=drawn.sample.ids, reply=drawn.reply)
+    return RewardInput.of(drawn.example.source, note, drawn.text, drawn.sample.ids, drawn.reply, drawn.transcript)
+
+
+def _for_training(drawn: Drawn, advantage: float, drawn_by: str) -> Example:
+    """With the columns that the loss reads. `drawn_by` names that of the sampler's log-probabilities."""
+    sequences = tuple(one.having(advantage=advantage, length=len(drawn.sample.ids)) for one in drawn.example.sequences)
+    parts = np.split(np.array(drawn.sample.log_probs), np.cumsum([one.targets for one in sequences])[:-1])
+    return _having([Example(drawn.example.source, sequences)], drawn_by, parts)[0]
+
+
+def _having(examples: list[Example], name: str, values: Sequence[NDArray[Any]]) -> list[Example]:
+    """`values` has an array for each of their sequences."""
+    each = iter(values)
+    return [Example(e.source, tuple(one.having(**{name: next(each)}) for one in e.sequences)) for e in examples]
 
 
 def _listed(table: Table) -> list[float | None]:
@@ -192,6 +186,12 @@ def _means(values: Table) -> Table:
     """Of what each group has; 0 if it has nothing."""
     means: Table = np.nansum(values, 1, keepdims=True) / np.maximum(1, (~np.isnan(values)).sum(1, keepdims=True))
     return means
+
+
+def total_reward(specs: list[Reward], tables: dict[str, Table]) -> Table:
+    """Each reward at its weight. An environment's own has a weight of 1."""
+    weights = {name: spec.weight for name, spec in zip(reward_names(specs), specs, strict=True)}
+    return combined([weights.get(name, 1) * table for name, table in tables.items()])
 
 
 def combined(weighted: list[Table]) -> Table:

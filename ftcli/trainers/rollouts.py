@@ -1,22 +1,37 @@
 """What gkd and grpo share: from rows to samples, and from samples to Examples."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ftcli.data.encode.replies import Reply, ReplyFormat
 from ftcli.data.encode.tokens import Tokens
-from ftcli.data.example import Example, TokenSequence
+from ftcli.data.example import Example
+from ftcli.rewards.transcript import Ending, Transcript
+from ftcli.sampling.episodes import Episode
 from ftcli.sampling.sampler import Prompt, Sample, Settings
+from ftcli.trainers.agent import Agent, Turn, sequences_of
 from ftcli.trainers.base import Sampler
 
 EVALUATION = 0  # stands for the step in an evaluation's seeds, so that every evaluation draws alike
 SHOWN = 8  # samples of a step that are written to the run folder
+_NUMBERS_IN_AN_ATTEMPT = 1 << 20  # for a row's samples in their seeds
 _PROMPT_END = 64  # tokens, which hold all that opens the assistant's turn
+
+
+class Ask(NamedTuple):
+    """The samples that are wanted: so many of each of these rows."""
+
+    rows: Sequence[int]
+    data: Sequence[Example]
+    step: int
+    samples: int
+    attempt: int = 0  # within the step, if groups are replaced
 
 
 @dataclass(frozen=True)
@@ -25,9 +40,10 @@ class Drawn:
 
     row: int
     example: Example  # the prompt and the sample, with the sample's tokens as targets
-    sample: Sample
-    text: str  # without the stop token
+    sample: Sample  # of an agent, all its turns' together
+    text: str  # without the stop token. Of an agent, its last turn
     reply: Reply  # the same, in its parts
+    transcript: Transcript | None = None  # of an agent
 
 
 @dataclass(frozen=True)
@@ -40,27 +56,59 @@ class Rollouts:
     tokens: Tokens
     replies: ReplyFormat
     record: Callable[[list[dict[str, Any]]], None]  # keeps samples, to be written with the next line of metrics
+    agent: Agent | None = None  # with one, the rows are as `with_conversation` makes them
 
-    def draw(
-        self, sampler: Sampler, rows: Sequence[int], data: Sequence[Example], step: int, count: int
-    ) -> list[Drawn]:
-        """`count` samples of each row, row after row."""
-        examples = [data[row] for row in rows]
-        prompts = []
+    def draw(self, sampler: Sampler, ask: Ask) -> list[Drawn]:
+        """Row after row."""
+        if self.agent:
+            return sampler.play(self.episodes(ask), self.settings)
+        asked = list(self._prompts(ask))
+        groups = zip(asked, sampler([prompt for _, _, prompt in asked], self.settings), strict=True)
+        return [
+            self.drawn(row, example.source, [Turn(prompt.ids, one, *self.read(prompt.ids, one))])
+            for (row, example, prompt), group in groups
+            for one in group
+        ]
+
+    def episodes(self, ask: Ask) -> list[list[Episode[Drawn]]]:
+        """The same samples as a group of episodes for each row, none of which has started."""
+        return [
+            [self._episode(row, example, prompt._replace(seeds=[seed]), prompt.seeds[0]) for seed in prompt.seeds]
+            for row, example, prompt in self._prompts(ask)
+        ]
+
+    def _prompts(self, ask: Ask) -> Iterator[tuple[int, Example, Prompt]]:
         seen = Counter[int]()
-        for row, example in zip(rows, examples, strict=True):
-            ids = prompt_of(example)
+        for row in ask.rows:
+            ids = prompt_of(example := ask.data[row])
             most = self.settings.sampling.max_new_tokens
-            seeds = [(self.seed, step, row, seen[row] + number) for number in range(count)]
-            prompts.append(Prompt(ids, seeds, min(most, self.cap - len(ids)) if self.cap else most))
-            seen[row] += count  # a weight can put a row in a step twice
-        groups = zip(rows, examples, prompts, sampler(prompts, self.settings), strict=True)
-        return [self._drawn(row, e.source, prompt, one) for row, e, prompt, group in groups for one in group]
+            first = ask.attempt * _NUMBERS_IN_AN_ATTEMPT + seen[row]
+            seeds = [(self.seed, ask.step, row, first + number) for number in range(ask.samples)]
+            seen[row] += ask.samples  # a weight can put a row in a step twice
+            yield row, example, Prompt(ids, seeds, min(most, self.cap - len(ids)) if self.cap else most)
 
-    def _drawn(self, row: int, source: str, prompt: Prompt, sample: Sample) -> Drawn:
-        sequence = TokenSequence.of([*prompt.ids, *sample.ids], [0.0] * len(prompt.ids) + [1.0] * len(sample.ids))
-        text = self.text(prompt.ids, sample)
-        return Drawn(row, Example(source, (sequence,)), sample, text, self.reply(prompt.ids, text))
+    def _episode(self, row: int, example: Example, prompt: Prompt, group_seed: tuple[int, ...]) -> Episode[Drawn]:
+        if not self.agent:
+            sample = yield prompt
+            return self.drawn(row, example.source, [Turn(prompt.ids, sample, *self.read(prompt.ids, sample))])
+        rollout = yield from self.agent.play(example, prompt, group_seed, self.read)
+        return self.drawn(row, example.source, rollout.turns, rollout.transcript)
+
+    @staticmethod
+    def drawn(row: int, source: str, turns: Sequence[Turn], transcript: Transcript | None = None) -> Drawn:
+        last = turns[-1]
+        sample = Sample(
+            ids=[token for turn in turns for token in turn.sample.ids],
+            log_probs=[value for turn in turns for value in turn.sample.log_probs],
+            entropy=sum(turn.sample.entropy for turn in turns),
+            stopped=transcript.ending == Ending.FINISHED if transcript else last.sample.stopped,
+        )
+        return Drawn(row, Example(source, sequences_of(turns)), sample, last.text, last.reply, transcript)
+
+    def read(self, prompt: NDArray[np.int32], sample: Sample) -> tuple[str, Reply]:
+        """A sample as text, and in its parts."""
+        text = self.text(prompt, sample)
+        return text, self.reply(prompt, text)
 
     def reply(self, prompt: NDArray[np.int32], text: str) -> Reply:
         return self.replies.split(self.tokens.decode(prompt[-_PROMPT_END:].tolist()), text)
@@ -73,6 +121,7 @@ class Rollouts:
         rows = [
             {"source": one.example.source, "completion": one.text, "stopped": one.sample.stopped}
             | {name: values[index] for name, values in columns.items()}
+            | (one.transcript.to_json() if one.transcript else {})
             for index, one in enumerate(drawn[:SHOWN])
         ]
         self.record(rows)
@@ -86,9 +135,10 @@ def prompt_of(example: Example) -> NDArray[np.int32]:
 
 
 def sample_metrics(drawn: Sequence[Drawn]) -> dict[str, float]:
-    """The samples' mean length and entropy, and the share that was cut off."""
+    """The samples' mean length and entropy, and the share that was cut off. An agent's turns and calls too."""
     tokens = sum(len(one.sample.ids) for one in drawn)
-    return {
+    counts = [one.transcript.counts() for one in drawn if one.transcript]
+    return {name: fmean(one[name] for one in counts) for name in next(iter(counts), ())} | {
         "sample_length": tokens / len(drawn),
         "cut_off": sum(not one.sample.stopped for one in drawn) / len(drawn),
         "entropy": sum(one.sample.entropy for one in drawn) / tokens,

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ftcli.errors import FtcliError, is_out_of_memory
+from ftcli.errors import FtcliError, TooLargeError, is_out_of_memory
 from ftcli.observer import Observer
 from ftcli.optim.schedules import LearningRate
 from ftcli.recipe.optimizers import Schedule
@@ -16,7 +16,6 @@ from ftcli.recipe.values import seconds
 from ftcli.runs.resume import Start
 from ftcli.runs.state import RunState
 from ftcli.trainers.base import Trainer
-from ftcli.training.micro_batches import TooLargeError
 from ftcli.training.reference import Reference
 from ftcli.training.run_writer import RunWriter
 from ftcli.training.step import Stepper

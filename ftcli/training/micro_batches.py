@@ -6,10 +6,9 @@ every rank to make the same number of forward passes, so a rank that is short ru
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import count, islice
+from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,40 +19,18 @@ from torch import Tensor
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch, Packer
 from ftcli.data.shared_prefix import by_shared_prefix, without_prefix
+from ftcli.engines.base import Sharding
 from ftcli.engines.ranks import Ranks
-from ftcli.errors import is_out_of_memory
-from ftcli.forward import fused_lora
+from ftcli.errors import TooLargeError, is_out_of_memory
 from ftcli.forward.chunks import Readout
 from ftcli.forward.head import Head
 from ftcli.forward.scorer import LogitsOf, Score, Scorer, sequence_totals
-from ftcli.sampling.generation_batches import (
-    CACHE_BUDGETS,
-    CACHE_SHARE,
-    IDLE,
-    Room,
-    generation_batches,
-)
-from ftcli.sampling.sampler import (
-    Generate,
-    GenerateAgrees,
-    GenerationBatch,
-    Method,
-    Prompt,
-    Sample,
-    Settings,
-    can_use_cache,
-    sample_with_cache,
-    sample_with_generate,
-    sample_without_cache,
-)
+from ftcli.trainers.base import SamplingServer
+from ftcli.training.local_sampler import LocalSampler
 
 T = TypeVar("T")
 _Apart = Callable[[Batch, NDArray[np.float32]], list[Any]]  # from a batch's values, each sequence's
 _Own = tuple[dict[int, Any], int]  # one rank's results by their numbers, and the tokens that it computed
-
-
-class TooLargeError(MemoryError):
-    """A pass did not fit, and could not be made smaller. The weights are unharmed."""
 
 
 class MicroBatch(NamedTuple):
@@ -76,19 +53,20 @@ class MicroBatchRunner:
     measured_tokens: int = 0  # computed without gradients, on all ranks
     warn: Callable[[str], None] = lambda text: None
     capacity: int | None = None  # the bytes of a GPU that may be used; None for all
-    _generation_halvings: int = 0  # how often sampling has run out of memory
+    sharding: Sharding | None = None  # of a model in lockstep, if its weights can be gathered for a while
+    server: SamplingServer | None = None  # of the policy, if one draws the samples that it trains on
 
     def within_memory(self, work: Callable[[], T], groups: Sequence[Sequence[Example]]) -> T:
         """Does this rank's part of passing these groups of examples through the model.
 
         If any rank runs out of memory, all halve the budget until that changes the cut, and begin again. It stays so
-        for the rest of the run. So `work` must not communicate, unless the engine is sharded; see `_fits_everywhere`.
+        for the rest of the run. So `work` must not communicate, unless the engine is sharded; see `fits_everywhere`.
         """
 
         def pass_count(packer: Packer) -> int:
             return sum(len(packer.cut(group)) for group in groups)
 
-        while not (done := self._fits_everywhere(work)):
+        while not (done := self.fits_everywhere(work)):
             halves = (replace(self.packer, budget=self.packer.budget >> times) for times in range(1, 40))
             if not (smaller := next((one for one in halves if pass_count(one) > pass_count(self.packer)), None)):
                 sizes = ((sum(map(len, one.sequences)), one.source) for group in groups for one in group)
@@ -98,7 +76,7 @@ class MicroBatchRunner:
             self.warn(f"Out of memory: going on with micro-batches of {smaller.budget:,} tokens")
         return done[0]
 
-    def _fits_everywhere(self, work: Callable[[], T]) -> tuple[T] | None:
+    def fits_everywhere(self, work: Callable[[], T]) -> tuple[T] | None:
         """The result, or None if any rank ran out of memory.
 
         A sharded engine raises instead: the other ranks are by then waiting for this one in the middle of a pass.
@@ -156,7 +134,7 @@ class MicroBatchRunner:
     def _measure(self, examples: Sequence[Example], compute: Callable[[Batch], Tensor], apart: _Apart) -> list[Any]:
         if not examples:
             return []
-        return self._gathered(*self.within_memory(partial(self._read, examples, compute, apart), [examples]))
+        return self.from_all_ranks(*self.within_memory(partial(self._read, examples, compute, apart), [examples]))
 
     @torch.no_grad()
     def _read(self, examples: Sequence[Example], compute: Callable[[Batch], Tensor], apart: _Apart) -> _Own:
@@ -174,7 +152,7 @@ class MicroBatchRunner:
             own.update(zip(numbers, apart(batch, values.cpu().numpy()), strict=True))
         return own, tokens
 
-    def _gathered(self, own: dict[int, Any], tokens: int) -> list[Any]:
+    def from_all_ranks(self, own: dict[int, Any], tokens: int) -> list[Any]:
         """Every rank's results, in the order of their numbers."""
         for results, computed in self.ranks.gather((own, tokens)):
             own = own | results
@@ -187,76 +165,7 @@ class MicroBatchRunner:
         head: Head = self.score(LogitsOf(batch, keep=self.lockstep))
         return head
 
-    def sample(self, prompts: Sequence[Prompt], settings: Settings) -> list[list[Sample]]:
-        """Each prompt's samples, on every rank."""
-        method = self.sampling_method
-        room = self._room()
-        refills = self.scorer.path.carries_prefixes  # or each refill would compute what the prompts share again
-
-        def batches(halvings: int) -> list[list[GenerationBatch]]:
-            smaller = Room(room.cached >> halvings, room.prompts >> halvings, room.state)
-            return generation_batches(prompts, self.ranks.size, smaller, can_use_cache(self.scorer), refills)
-
-        by_rank = batches(self._generation_halvings)
-        while not (done := self._fits_everywhere(partial(self._sample, method, by_rank, settings))):
-            more = (
-                n
-                for n in range(self._generation_halvings + 1, 40)
-                if sum(map(len, batches(n))) > sum(map(len, by_rank))
-            )
-            if not (halvings := next(more, None)):
-                tokens = max(len(prompt.ids) + prompt.most for prompt in prompts)
-                raise TooLargeError(f"a sample does not fit even alone, with {tokens:,} tokens")
-            self._generation_halvings, by_rank = halvings, batches(halvings)
-            rows = max(batch.capacity.rows for dealt in by_rank for batch in dealt)
-            self.warn(f"Out of memory: going on with at most {rows:,} samples at a time")
-        samples = iter(self._gathered(*done[0]))
-        return [list(islice(samples, len(prompt.seeds))) for prompt in prompts]
-
     @cached_property
-    def sampling_method(self) -> Method:
-        """The fastest that gives this model's own distribution."""
-        if can_use_cache(self.scorer):
-            return sample_with_cache
-        with torch.no_grad():
-            self.scorer.eval()
-            if all(self.ranks.gather(self.score(GenerateAgrees()))):
-                return sample_with_generate
-        self.warn(
-            "transformers' generate disagrees with this model's forward pass, so sampling has no cache, and is slow"
-        )
-        return sample_without_cache
-
-    def _room(self) -> Room:
-        """On a GPU the cache gets a share of the memory that is free now, on the rank that has least."""
-        tokens = CACHE_BUDGETS * self.packer.budget
-        device = self.scorer.device
-        if not can_use_cache(self.scorer):
-            return Room(tokens, tokens)
-        token_bytes = self.scorer.cached_token_bytes()
-        state = self.scorer.state_bytes // token_bytes
-        if device.type != "cuda":
-            return Room(tokens, tokens, state)
-        used = torch.cuda.memory_allocated(device)
-        reachable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        free = min(self.ranks.gather(min(reachable, self.capacity or reachable) - used))
-        return Room(max(0, int(CACHE_SHARE * free / token_bytes)), tokens, state)
-
-    @torch.no_grad()
-    def _sample(self, method: Method, by_rank: list[list[GenerationBatch]], settings: Settings) -> _Own:
-        self.scorer.eval()
-        own = dict[int, Any]()
-        tokens = 0
-        batches = by_rank[self.ranks.rank]
-        batches = batches + [IDLE] * (max(map(len, by_rank)) - len(batches)) * self.lockstep
-
-        may_merge = self.scorer.compute_dtype == torch.float32 and not self.lockstep
-        with fused_lora.merged(self.scorer.model) if may_merge else nullcontext():
-            for batch in batches:
-                samples, computed = self.score(Generate(method, batch, settings, self._any_rank))
-                own.update(zip(batch.slots, samples, strict=False))
-                tokens += computed * bool(batch.slots)
-        return own, tokens
-
-    def _any_rank(self, has_rows_left: bool) -> bool:
-        return any(self.ranks.gather(has_rows_left)) if self.lockstep else has_rows_left
+    def sample(self) -> LocalSampler:
+        """What draws samples from this model."""
+        return LocalSampler(self)

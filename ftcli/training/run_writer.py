@@ -10,7 +10,7 @@ from typing import Any
 from ftcli.disk.manifest import manifest_of, writing_folder
 from ftcli.disk.recognising import Kind
 from ftcli.engines.base import Engine
-from ftcli.errors import RunError, listing
+from ftcli.errors import RunError, SharedError, listing
 from ftcli.model.export import Exporter
 from ftcli.observer import Observer
 from ftcli.recipe.schema import Recipe
@@ -123,14 +123,17 @@ class RunWriter:
 
     @contextmanager
     def rescuing(self, step: int, after: Callable[[Exception], bool]) -> Iterator[None]:
-        """For work that fails with the weights unharmed: checkpoints them, where that needs no other rank."""
+        """For work that fails with the weights unharmed: checkpoints them, unless that needs ranks that go on."""
         try:
             yield
         except Exception as error:
-            alone = self.engine.ranks.size == 1 or not self.engine.lockstep
-            if alone and after(error) and not step % self.recipe.trainer.updates_per_batch:  # samples are not saved
+            is_shared = isinstance(error, SharedError)
+            can_save = is_shared or self.engine.ranks.size == 1 or not self.engine.lockstep
+            if can_save and after(error) and not step % self.recipe.trainer.updates_per_batch:  # samples are not saved
                 with suppress(Exception):  # the first failure is the one to report
                     self.save_checkpoint(step)
+            if is_shared:
+                self.engine.ranks.gather(None)  # a rank that left now would have the first killed as it writes
             raise
 
     def end(self, status: Status, **facts: int) -> RunState:

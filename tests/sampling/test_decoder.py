@@ -12,7 +12,7 @@ from toys import tiny_model
 
 from ftcli.forward import decoder, fused_lora
 from ftcli.forward.kv_cache import StepSize
-from ftcli.recipe.trainers import Sampling
+from ftcli.recipe.sampling import Sampling
 from ftcli.sampling.generation_batches import Room, generation_batches
 from ftcli.sampling.sampler import Generate, GenerationBatch, Prompt, Remembered, Settings, sample_with_cache
 from tests.forward.test_families import checked, with_lora

@@ -19,10 +19,10 @@ from ftcli.forward import readouts
 from ftcli.forward.readouts import AsSampled, allowed
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.model.positions import rope_group
-from ftcli.recipe.trainers import Sampling
+from ftcli.recipe.sampling import Sampling
 from ftcli.sampling import sampler
 from ftcli.sampling.generation_batches import Room, generation_batches
-from ftcli.sampling.sampler import Prompt, Settings, _Draws, can_use_cache
+from ftcli.sampling.sampler import Draws, Prompt, Settings, can_use_cache
 from ftcli.training.micro_batches import MicroBatchRunner
 
 _ids = np.random.RandomState(0).randint(4, VOCABULARY, 40).astype(np.int32)
@@ -121,7 +121,7 @@ def test_top_k_and_top_p_are_those_of_transformers(top_p, top_k, seed):
 
 
 def test_tokens_are_drawn_as_often_as_they_are_likely():
-    draws = _Draws([Prompt(PROMPTS[0], [(i,) for i in range(4000)], 1)], Settings(Sampling(), [], vocabulary=4))
+    draws = Draws([Prompt(PROMPTS[0], [(i,) for i in range(4000)], 1)], Settings(Sampling(), [], vocabulary=4))
     draws.draw(torch.tensor([0.0, 0.5, 0.3, 0.2, 9.0]).log().expand(4000, -1), range(4000))
     assert np.bincount([one.ids[0] for one in draws.samples]) / 4000 == pytest.approx([0, 0.5, 0.3, 0.2], abs=0.025)
 
@@ -170,9 +170,9 @@ def test_on_a_gpu_the_cache_gets_half_of_the_free_memory(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)
     runner.scorer.device = torch.device("cuda")
     token = 2 * 2 * 2 * 8 * 4  # keys and values, layers, key heads, their width, bytes
-    assert runner._room().cached == (4 << 20) // token
+    assert runner.sample.room().cached == (4 << 20) // token
     runner.capacity = 5 << 20
-    assert runner._room().cached == (1 << 20) // token
+    assert runner.sample.room().cached == (1 << 20) // token
 
 
 def test_reading_tokens_one_step_late_draws_the_same_and_computes_one_more_for_a_row_that_stops(monkeypatch):
@@ -192,4 +192,4 @@ def test_a_family_whose_generate_differs_from_its_forward_pass_is_sampled_withou
         for one in group:
             expected = log_probs(model, [*prompt, *one.ids])[-len(one.ids) :]
             assert one.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
-    assert runner.sampling_method is sampler.sample_without_cache
+    assert runner.sample.method is sampler.sample_without_cache

@@ -9,7 +9,7 @@ from conftest import ROWS, ftcli
 from stand_in import stand_in
 
 from ftcli import evaluate
-from ftcli.serving.programs import free_port
+from ftcli.processes import free_port
 
 RIGHT = {f"Ticket: {row['text']}": row["category"] for row in ROWS}
 

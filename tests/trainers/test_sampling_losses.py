@@ -20,7 +20,8 @@ from ftcli.recipe.trainers import Chord, Gkd, Grpo
 from ftcli.trainers.base import Term
 from ftcli.trainers.chord import Expert, mu_at
 from ftcli.trainers.gkd import Divergence
-from ftcli.trainers.grpo import PolicyGradient, advantages, combined
+from ftcli.trainers.grpo import advantages, combined
+from ftcli.trainers.policy_gradient import PolicyGradient
 from tests.sampling.test_sampler import runner_of
 from tests.trainers.test_preference_losses import PAIRS, WAYS, assert_equal, nudged, ours
 
@@ -117,7 +118,9 @@ def grpo(**options):
 
 @pytest.mark.parametrize(("loss", "expected"), [("grpo", 0), ("dapo", 0.6), ("dr_grpo", 0.375)])
 def test_length_weighting(loss, expected):
-    rows = [Example("", (example([5] * (n + 1)).sequences[0].having(advantage=a),)) for n, a in ((2, 1), (8, -1))]
+    rows = [
+        Example("", (example([5] * (n + 1)).sequences[0].having(advantage=a, length=n),)) for n, a in ((2, 1), (8, -1))
+    ]
     objective, batch = PolicyGradient(grpo(loss=loss), 2, 10, {}), Packer("padded", 0).batch(rows)
     total = objective.sums(lambda *_: Scores(-torch.ones(10), torch.ones(10), torch.ones(10)), batch)["loss"]
     assert total.item() / objective.count(rows) == pytest.approx(expected, abs=1e-7)
@@ -147,7 +150,7 @@ def earlier():
 def policy_term(options, fresh):
     columns = zip(SAMPLES, LEADS, *earlier(), strict=True)
     rows = [
-        Example("", (s.having(advantage=a, drawn=old, reference=ref),))
+        Example("", (s.having(advantage=a, length=s.targets, drawn=old, reference=ref),))
         for s, a, old, ref in columns
         if a or options["beta"]
     ]

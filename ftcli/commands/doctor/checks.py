@@ -45,6 +45,10 @@ CHECKS = {
     "cuda_graphs": Check("kernels:cuda_graphs", _REPORT),
     "sampler": Check("kernels:sampler", _REPORT),
     **{name: Check("runs:trainer", _REPORT, (name,)) for name in ("sft", "dpo", "kto", "reward", "gkd", "grpo")},
+    **{
+        f"vllm_{name}": Check("runs:vllm", "Set trainer.sampling.engine to ftcli.", (name,), may_compile=True)
+        for name in ("lora", "full")
+    },
     "muon_clip": Check("runs:muon_clip", "Set optimizer.type to adamw."),
     "qlora": Check("runs:qlora", "Reinstall bitsandbytes; `python -m bitsandbytes` says what it lacks."),
     "save_and_resume": Check("runs:save_and_resume", _REPORT),

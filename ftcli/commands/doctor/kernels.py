@@ -20,7 +20,7 @@ from ftcli.model.base import open_base
 from ftcli.model.loading import load_model
 from ftcli.model.precision import DTYPES
 from ftcli.recipe.models import BaseModel
-from ftcli.recipe.trainers import Sampling
+from ftcli.recipe.sampling import Sampling
 from ftcli.sampling.sampler import Prompt, Settings, can_use_cache
 from ftcli.trainers.sft import CrossEntropy
 from ftcli.training.micro_batches import MicroBatchRunner

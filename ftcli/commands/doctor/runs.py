@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -19,6 +20,7 @@ from ftcli.commands.train import Outcome
 from ftcli.commands.trained import open_stored
 from ftcli.model.precision import DTYPES, has_bf16
 from ftcli.recipe.trainers import Precision
+from ftcli.sampling.weight_check import ANOTHER_MODEL
 
 ANSWERS = [
     {"prompt": f"Count on from {start}.", "completion": " ".join(str(start + i) for i in range(1, 3 + start))}
@@ -52,8 +54,7 @@ def trainer(sandbox: Sandbox, name: str) -> str:
     if name == "gkd":
         options |= {"teacher": sandbox.tiny_model(seed=1), "on_policy": 1, **sampling}
     if name == "grpo":
-        (sandbox.folder / "reward.py").write_text(_REWARD, encoding="utf-8")
-        options |= {"rewards": [f"{sandbox.folder}/reward.py:mean_id"], "group_size": 4, "beta": 0.1, **sampling}
+        options |= {"rewards": [_reward(sandbox)], "group_size": 4, "beta": 0.1, **sampling}
     sections: dict[str, Any] = {"adapter": {"type": "lora"}}
     if sandbox.recipe and sandbox.recipe.trainer.type == name:
         sections = {
@@ -66,6 +67,30 @@ def trainer(sandbox: Sandbox, name: str) -> str:
     if name in _FIRST_LOSS:
         require(abs(first - _FIRST_LOSS[name]) < 0.05, f"The first loss is {first:.3f}, not {_FIRST_LOSS[name]:.3f}.")
     return _losses(outcome)
+
+
+def _reward(sandbox: Sandbox) -> str:
+    (sandbox.folder / "reward.py").write_text(_REWARD, encoding="utf-8")
+    return f"{sandbox.folder}/reward.py:mean_id"
+
+
+def vllm(sandbox: Sandbox, weights: str) -> str:
+    """grpo through a server that is started on the last GPU. The run itself checks that each update arrives."""
+    if not shutil.which("vllm"):
+        raise SkippedError("The vllm command is not on PATH.")
+    server = {"engine": "vllm", "gpus": [max(0, torch.cuda.device_count() - 1)]}
+    sampling = server | {"server_arguments": ["--gpu-memory-utilization=0.3", "--enforce-eager"]}
+    options = {"type": "grpo", "rewards": [_reward(sandbox)], "group_size": 4, "max_steps": 3}
+    outcome = _trained(
+        sandbox,
+        trainer=options | {"sampling": sampling | {"max_new_tokens": 8, "temperature": 0.8}},
+        adapter={"type": "lora"} if weights == "lora" else None,
+        optimizer={"learning_rate": 1e-3},
+    )
+    gap = max(line["sampler_gap"] for line in outcome.history.steps)
+    said = f"over three steps, its samples' log-probabilities differ from the trainer's by at most {gap:.0e} a token"
+    require(gap <= ANOTHER_MODEL, f"The server was sent each update, but {said}.")
+    return said
 
 
 def muon_clip(sandbox: Sandbox) -> str:

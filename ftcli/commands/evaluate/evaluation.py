@@ -20,7 +20,7 @@ from ftcli.metrics.questions import Response
 from ftcli.metrics.task import TaskEvaluator
 from ftcli.observer import Observer
 from ftcli.recipe import evaluation as keys
-from ftcli.recipe.trainers import Sampling
+from ftcli.recipe.sampling import Sampling
 from ftcli.results import Evaluation
 
 
@@ -125,6 +125,8 @@ def _predictions(eval_set: EvalSet, task: TaskEvaluator, sides: dict[str, Measur
         rows.append({"source": question.prompt.source, "prompt": prompt, "reference": next(iter(rights), None)})
     for side, (scores, responses) in sides.items():
         columns: dict[str, Sequence[Any]] = {side: [response.text for response in responses]} if responses else {}
+        if transcripts := [response.transcript for response in responses if response.transcript]:
+            columns[f"{side}_messages"] = [transcript.messages for transcript in transcripts]
         columns |= {f"{side}_{name}": values for name, values in {**scores.by_question, **scores.columns}.items()}
         for name, values in columns.items():
             for row, value in zip(rows, values, strict=True):

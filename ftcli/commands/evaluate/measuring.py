@@ -21,10 +21,11 @@ from ftcli.metrics.losses import random_groups, tally_of
 from ftcli.metrics.questions import Response
 from ftcli.metrics.task import TaskEvaluator
 from ftcli.observer import Observer
+from ftcli.recipe.data import Task
 from ftcli.recipe.evaluation import Evaluation, GeneralLoss
-from ftcli.recipe.rewards import reward_names
-from ftcli.recipe.trainers import Common, Sampling
-from ftcli.trainers.grpo import combined
+from ftcli.recipe.sampling import Sampling
+from ftcli.recipe.trainers import Common
+from ftcli.trainers.grpo import total_reward
 from ftcli.trainers.rollouts import EVALUATION
 from ftcli.training.reference import Reference
 
@@ -54,9 +55,9 @@ class Measurer:
         self.reference = Reference(eval_set.model.stored.state.identity, prepared.order, observer, groups)
         prepared = replace(prepared, eval=eval_set.rows)
         self.builder = TrainerBuilder(recipe, prepared, self.reference, alone(recipe), observer, [], closing)
-        has_rewards = bool(recipe.trainer.reward_specs)  # which take the place of its loss
+        has_rewards = recipe.trainer.task == Task.REWARDED  # which take the place of its loss
         self.make_trainer = None if has_rewards or answers_only else self.builder.trainer()
-        self.rewards = self.builder.reward_function(self.builder.reward_pool()) if has_rewards else None
+        self.rewards = self.builder.rewards if has_rewards else None
 
     def measure(self, model: Model, name: str) -> Measurement:
         """`name` is for the progress."""
@@ -90,11 +91,10 @@ class Measurer:
         if not self.rewards:
             return Scores()
         specs = self.builder.recipe.trainer.reward_specs
-        values = self.rewards(self.task.entries(responses, with_references=False), self.builder.prepared.rate.total)[0]
-        names = reward_names(specs)
-        weighted = zip(specs, names, strict=True)
-        (total,) = combined([one.weight * np.array([values[name]], np.float64) for one, name in weighted]).tolist()
-        each: dict[str, Values] = {f"reward/{name}": values[name] for name in names if len(names) > 1}
+        entries = self.task.entries(responses, with_references=False)
+        values = self.rewards(entries, self.builder.prepared.rate.total, 1).values
+        (total,) = total_reward(specs, {name: np.array([one], np.float64) for name, one in values.items()}).tolist()
+        each: dict[str, Values] = {f"reward/{name}": one for name, one in values.items() if len(values) > 1}
         return Scores({"reward": [None if np.isnan(value) else value for value in total], **each})
 
 
@@ -111,7 +111,7 @@ def build_measurers(
     questions = []
     for one in sets:
         room = one.model.stored.answer_room(one.prepared.merger.cap)
-        is_asked = needs_answers or one.prepared.recipe.trainer.reward_specs
+        is_asked = needs_answers or one.prepared.recipe.trainer.task == Task.REWARDED
         questions.append(build_questions(one.prepared, one.rows, options, room, observer.warn) if is_asked else [])
     common = set.intersection(*({question.place for question in own} for own in questions))
     if lost := len(questions[0]) - len(common):
@@ -141,7 +141,7 @@ def comparable(scores: Scores, own: EvalSet, other: EvalSet, warn: Callable[[str
         is_same_trainer = trainers[0].type == trainers[1].type
         losses["trainer"] = _only(scores.losses["trainer"], _FREE_OF_SETTINGS if is_same_trainer else ())
     means = scores.by_question
-    if trainers[0].reward_specs != trainers[1].reward_specs:
+    if any(getattr(trainers[0], key) != getattr(trainers[1], key) for key in ("reward_specs", "agent_options")):
         means = {name: values for name, values in means.items() if name.partition("/")[0] != "reward"}
     kept = replace(scores, losses=losses, by_question=means)
     if left_out := sorted(scores.values().keys() - kept.values().keys()):

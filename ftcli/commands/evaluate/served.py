@@ -17,7 +17,7 @@ from ftcli.metrics.json_answers import as_json
 from ftcli.metrics.questions import Question, QuestionMaker, Response, reply_after
 from ftcli.observer import Observer
 from ftcli.recipe.evaluation import FAMILIES, Evaluation, Turns
-from ftcli.recipe.trainers import Sampling
+from ftcli.recipe.sampling import Sampling
 from ftcli.results import Served
 from ftcli.serving.endpoint import Endpoint, Said
 from ftcli.serving.requests import Request
@@ -31,6 +31,8 @@ def options_for_a_server(stored: Stored, options: Evaluation, send: str, flags: 
         raise InputError(f"--endpoint does not go with {flag}.\n  Leave one of them out.")
     if stored.scores or not stored.has_chats:
         raise InputError("--endpoint: this run was not trained to answer prompts.\n  Leave the flag out.")
+    if stored.recipe.trainer.agent_options:
+        raise InputError("--endpoint: this run's tools are run only beside its own model.\n  Leave the flag out.")
     if send not in ("auto", *WAYS):
         raise InputError(f"--send: there is no {send}.\n  Write one of auto, {', '.join(WAYS)}.")
     needs_probabilities = ("general_loss", "calibration", *FAMILIES["calibration"])

@@ -1,9 +1,12 @@
 """A model's answers, or a reward model's scores: for one prompt, a file of them, or a conversation."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ftcli.build.agent import build_agent, describe_tools
 from ftcli.commands.generate.prompts import EncodedPrompt, PromptEncoder
 from ftcli.commands.trained import Model, open_model, open_stored
 from ftcli.data.encode.tokens import MARK
@@ -17,10 +20,13 @@ from ftcli.model.base import is_classifier
 from ftcli.model.positions import context_length
 from ftcli.observer import Observer
 from ftcli.recipe.flags import choices_of, sampling_of
-from ftcli.recipe.trainers import Sampling
+from ftcli.recipe.sampling import Sampling
 from ftcli.results import Answer
-from ftcli.sampling.sampler import Remembered, Sample, Settings
-from ftcli.trainers.rollouts import EVALUATION, Drawn, Rollouts
+from ftcli.rewards.toolbox import Session
+from ftcli.sampling.episodes import Episode
+from ftcli.sampling.sampler import Prompt, Remembered, Sample, Settings
+from ftcli.trainers.agent import Agent, Rollout
+from ftcli.trainers.rollouts import EVALUATION, Ask, Rollouts
 from ftcli.training.micro_batches import MicroBatchRunner
 
 
@@ -43,9 +49,11 @@ class Answerer:
     seed: int
     observer: Observer
     choices: Choices | None = None
+    agent: Agent | None = None
     history: list[Message] = field(default_factory=list)
     _turns: int = 0
     _remembered: Remembered = field(default_factory=Remembered)
+    _session: Session | None = None  # of the agent, in this conversation
     _runner: MicroBatchRunner | None = None
 
     def load(self) -> MicroBatchRunner:
@@ -97,11 +105,14 @@ class Answerer:
         if isinstance(row, PromptRow) and self.encoder.merger.renderer.template:
             said = [*self.history, *(m for m in row.prompt.messages if m.role != "system" or not self.history)]
             row = row._replace(prompt=row.prompt._replace(messages=tuple(said)))
-        (result,) = self._answers([0], [self.encoder.one(row)], self._turns, stream)
+        if self.agent:
+            result = self._say_to_agent(self.agent, self.encoder.one(row), stream)
+        else:
+            (result,) = self._answers([0], [self.encoder.one(row)], self._turns, stream)
         self._turns += 1
         if result.get("stopped") is False and not stream:
             self.observer.warn("The answer was cut off; raise --max-new-tokens for a longer one")
-        if said:
+        if said and not self.agent:
             self.history = [*said, _as_message(result)]
         return result
 
@@ -113,15 +124,42 @@ class Answerer:
             return [_scored([next(totals) for _ in examples[row].sequences]) for row in rows]
         if self.choices:
             return list(map(_generated, self.choices.choose(self.load(), [examples[row] for row in rows])))
-        rollouts = rollouts_of(self.model, self.sampling, self.seed)
-        rollouts = replace(rollouts, settings=rollouts.settings._replace(remembered=self._remembered))
-        if stream:
-            watch = _Stream(rollouts, examples[0], stream)
-            rollouts = replace(rollouts, settings=rollouts.settings._replace(watch=watch))
-        drawn: list[Drawn] = rollouts.draw(self.load().sample, rows, examples, turn, 1) if rows else []
-        if stream:
-            watch.flush(drawn[0].text)
+        rollouts = self._rollouts(self._stream(examples[0], stream))
+        drawn = rollouts.draw(self.load().sample, Ask(rows, examples, turn, 1)) if rows else []
+        if isinstance(rollouts.settings.watch, _Stream):
+            rollouts.settings.watch.flush(drawn[0].text)
         return list(map(_generated, map(Response.of, drawn)))
+
+    def _stream(self, prompt: Example, write: Callable[[str], None] | None) -> "_Stream | None":
+        return _Stream(self._rollouts(None), prompt, write) if write else None
+
+    def _rollouts(self, watch: Callable[[Sample], None] | None) -> Rollouts:
+        rollouts = rollouts_of(self.model, self.sampling, self.seed)
+        settings = rollouts.settings._replace(remembered=self._remembered, watch=watch)
+        return replace(rollouts, settings=settings, agent=self.agent)
+
+    def _say_to_agent(self, agent: Agent, example: Example, write: Callable[[str], None] | None) -> Answer:
+        """The person is the user, so the environment is not. It is reset once for the whole conversation."""
+        stream = self._stream(example, write)
+        rollouts = self._rollouts(stream)
+        first = Prompt(example.sequences[0].ids, [(self.seed, self._turns, 0, 0)], self.sampling.max_new_tokens)
+
+        def episode() -> Episode[Rollout]:
+            chat = example.sequences[0].columns["chat"]
+            if self._session is None or not self.history:
+                if self._session:
+                    self._session.close()
+                self._session = Session(agent.toolbox, example.source)
+                chat = yield from agent.begin(self._session, example, (self.seed,))
+            rollout = Rollout(agent, self._session, chat, answers_as_user=False)
+            if stream:
+                rollout.watch = lambda results: stream.end_turn(rollout.turns[-1].text, results)
+            yield from rollout.play(first, rollouts.read)
+            return rollout
+
+        (rollout,) = self.load().sample.play([[episode()]], rollouts.settings)
+        self.history = list(rollout.chat.messages)
+        return _generated(Response.of(rollouts.drawn(0, example.source, rollout.turns, rollout.transcript)))
 
 
 def open_answerer(
@@ -145,10 +183,17 @@ def open_answerer(
     model = open_model(stored, tuned=not base)
     if stored.scores and base and not is_classifier(model.base.config):
         raise InputError("--base: this run's base model gives no scores.\n  Leave the flag out.")
-    encoder = PromptEncoder(model, system, observer)
+    if stored.recipe.trainer.agent_options:
+        stored.check_code(observer.warn, rewards=False)
+    tools = describe_tools(stored.recipe)
+    encoder = PromptEncoder(model, system, observer, tools)
     if not (wanted := choices_of(choices)):
-        return Answerer(model, encoder, sampling, seed, observer)
-    if stored.scores or not stored.has_chats:
+        closing = ExitStack()
+        agent = build_agent(stored.recipe, encoder.merger, tools, closing)
+        answerer = Answerer(model, encoder, sampling, seed, observer, agent=agent)
+        weakref.finalize(answerer, closing.close)
+        return answerer
+    if stored.scores or not stored.has_chats or tools:
         raise InputError("--choices: this run was not trained to answer prompts.\n  Leave the flag out.")
     if any(value is not None for value in flags.values()):
         raise InputError("With --choices, nothing is sampled.\n  Leave the sampling flags out.")
@@ -158,6 +203,8 @@ def open_answerer(
 
 def _generated(response: Response) -> Answer:
     answer: Answer = {"generated": response.text, "stopped": response.stopped}
+    if response.transcript:
+        answer["generated_messages"] = response.transcript.messages
     if response.probabilities:
         answer["generated_probability"] = max(response.probabilities.values())
         answer["generated_probabilities"] = response.probabilities
@@ -195,3 +242,10 @@ class _Stream:
         if len(text) > self.written:
             self.write(text[self.written :])
             self.written = len(text)
+
+    def end_turn(self, text: str, results: list[Message]) -> None:
+        """Of an agent. Its tools' results are shown before its next turn."""
+        self.flush(text)
+        if results:
+            self.write("".join(f"\n[{result.name}] {result.content}" for result in results) + "\n")
+        self.written = 0

@@ -1,15 +1,19 @@
 """What a person asks, typed or in a file, to the tokens that training would have made of it."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from ftcli.build.agent import with_tools
 from ftcli.build.tokenizer import merger_for
 from ftcli.commands.trained import Model
 from ftcli.data.encode.merging import has_prompt
 from ftcli.data.encode.preference_pairs import RewardMerger
+from ftcli.data.encode.prompts import with_conversation
 from ftcli.data.encode.tokens import UnfitError, led_by
 from ftcli.data.example import Example, TokenSequence
+from ftcli.data.formats.columns import parsed
 from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Preference, PromptRow, Row
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.formats.shaping import ValueMapper, selected, value_of
@@ -22,6 +26,7 @@ from ftcli.observer import Observer
 from ftcli.recipe import template
 from ftcli.recipe.data import Columns, Format, Overflow, Source, Task, format_of
 from ftcli.recipe.shaping import holds_tools
+from ftcli.rewards.toolbox import Description
 
 _TYPED, _ANSWER = "the prompt", "typed answer"  # a place, and a column
 
@@ -37,14 +42,16 @@ class EncodedPrompt(NamedTuple):
 class PromptEncoder:
     """Tokenises prompts with the run's own column templates, system message and chat template."""
 
-    def __init__(self, model: Model, system: str | None, observer: Observer) -> None:
+    def __init__(self, model: Model, system: str | None, observer: Observer, tools: Description | None = None) -> None:
         recipe = model.recipe
         self.stored = model.stored
         self.observer = observer
         self.trained = model.merger  # with the length limit, and the way of shortening a prompt
         self.context = context_length(model.base.text_config)
         whole = recipe.preprocessing.model_copy(update={"global_max_sequence_length": None, "overflow": Overflow.DROP})
-        self.merger = merger_for(whole, model.base, Task.SCORED_PAIRS if self.stored.scores else Task.PROMPTS, 1)
+        merger = merger_for(whole, model.base, Task.SCORED_PAIRS if self.stored.scores else Task.PROMPTS, 1)
+        self.merger = with_tools(merger, tools)
+        self.prompts = Task.REWARDED if tools else Task.PROMPTS  # an environment is reset from a row's columns
         self.source, *others = self.stored.chat_sources
         if any((one.system, one.prompt) != (self.source.system, self.source.prompt) for one in others):
             observer.warn(f"The run's sources have different templates; using those of {self.source.name}")
@@ -67,7 +74,9 @@ class PromptEncoder:
         templates["prompt"] = self.source.prompt or "{prompt}"
         names = list({loose(n): n for text in templates.values() for n in template.columns(text or "")}.values())
         names = [name for name in names if name in values or not name.startswith(template.LITERAL)] or names
-        for name in (name for name in values if loose(name) not in map(loose, names)):
+        others = {name: parsed(value) for name, value in values.items() if loose(name) not in map(loose, names)}
+        agent = self.stored.recipe.trainer.agent_options
+        for name in () if agent and agent.environment else others:
             raise InputError(f"--set: the run's prompt has no column {name}.\n  It has {listing(names)}.")
         left = [name for name in names if loose(name) not in map(loose, values)]
         if fallback := self.source.fallback_prompt:  # the columns that it does without need not be given
@@ -82,8 +91,8 @@ class PromptEncoder:
         fields = self._mapped(fields)
         templates["tools"] = self.source.tools if holds_tools(self.source.tools or "") else None
         columns = Columns.model_validate(templates | {"completion": None if answer is None else f"{{{_ANSWER}}}"})
-        parser = RecordParser(columns, Task.PROMPTS if answer is None else Task.ANSWERS)
-        return parser.parse(Record(_TYPED, 1, dict(fields)))
+        parser = RecordParser(columns, self.prompts if answer is None else Task.ANSWERS)
+        return parser.parse(Record(_TYPED, 1, others | fields))
 
     def _mapped(self, fields: dict[str, str]) -> dict[str, str]:
         """A typed value may be as the data has it, or what data.map makes of that."""
@@ -132,7 +141,7 @@ class PromptEncoder:
         shown = {loose(name) for key in kept for name in template.columns(whole.get(key) or "")}
         mappings = {name: one for name, one in (whole["map"] or {}).items() if loose(name) in shown or not shown}
         bare = Columns(**{name: whole.get(name) for name in kept}, map=mappings or None)  # not the unused answers'
-        ways = [RecordParser(bare, Task.ANSWERS if self.stored.scores else Task.PROMPTS)]
+        ways = [RecordParser(bare, Task.ANSWERS if self.stored.scores else self.prompts)]
         if (task := self.stored.recipe.trainer.task) in (Task.PAIRS, Task.SCORED_PAIRS):
             ways.insert(0, RecordParser(Columns(**whole), task))
         return ways
@@ -155,7 +164,8 @@ class PromptEncoder:
                 row = PromptRow(row.source, row.prompt, True, None, None)
             assert isinstance(row, PromptRow)
             row = row._replace(prompt=self._shortened(self._with_system(row.prompt)))
-            sequences = [one.sequences[0] for one in replace(merger, cap=None).merge(row).examples]
+            merged = replace(merger, cap=None).merge(row)
+            sequences = [with_conversation(one, json.loads(merged.note)).sequences[0] for one in merged.examples]
         if not sequences:
             raise UnfitError("it is blank", "Give some text.")
         if self.context and (length := max(map(len, sequences))) + (not self.stored.scores) > self.context:

@@ -49,13 +49,13 @@ def flat(answer: Answer) -> dict[str, Any]:
     return {"source": answer["source"]} | {_apart(name): value for name, value in answer["columns"].items()} | made
 
 
-def flat_names(asked: Sequence[EncodedPrompt], scores: bool, reasons: bool, chooses: bool) -> list[str]:
+def flat_names(asked: Sequence[EncodedPrompt], scores: bool, reasons: bool, chooses: bool, is_agent: bool) -> list[str]:
     """Those of every row that `flat` will give."""
     sizes = {len(one.example.sequences) for one in asked if one.example}
     made = ["score"] * (1 in sizes) + ["chosen_score", "rejected_score"] * (2 in sizes)
     own = dict.fromkeys(_apart(name) for one in asked for name in one.record.fields)
     generated = ["generated", "stopped", *["generated_reasoning", "generated_answer", "generated_calls"] * reasons]
-    generated += ["generated_probability", "generated_probabilities"] * chooses
+    generated += ["generated_probability", "generated_probabilities"] * chooses + ["generated_messages"] * is_agent
     return ["source", *own, *(made if scores else generated), *["error"] * any(a.error for a in asked)]
 
 

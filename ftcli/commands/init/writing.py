@@ -2,9 +2,8 @@
 
 import json
 import os
+import re
 from pathlib import Path
-
-import yaml
 
 from ftcli.disk.staging import write_file
 from ftcli.errors import InputError, closest
@@ -50,9 +49,10 @@ def copy_example(name: str, path: Path | None, overwrite: bool) -> Path:
     check_free(path := path or Path(original.name), overwrite)
     text = original.read_text(encoding="utf-8").partition("\n")[2]
     contents = {}
-    data = yaml.safe_load(text)["data"]["train"]
-    if isinstance(data, str) and (file := original.parent / data).is_file():
-        text = text.replace(f"train: {data}", f"train: {file.name}")
+    for name in dict.fromkeys(re.findall(r"[\w./-]+\.(?:csv|jsonl|py)\b", text)):
+        if not (file := original.parent / name).is_file():
+            continue
+        text = text.replace(name, file.name)
         copy = path.with_name(file.name)
         if not os.path.lexists(copy):
             contents[copy] = file.read_bytes()

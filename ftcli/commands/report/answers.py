@@ -3,6 +3,8 @@
 import os
 from typing import Any, NamedTuple
 
+from ftcli.rewards.transcript import as_text
+
 Row = dict[str, Any]  # of predictions.jsonl
 _SAMPLED = 8
 _LISTED = 200
@@ -23,6 +25,8 @@ class Listing(NamedTuple):
 def listings(predictions: list[Row], evaluation: dict[str, Any]) -> list[Listing]:
     """Answers from all over the data, and then the worst ones first."""
     rows = _with_prompts([row for row in predictions if "prompt" in row])  # a reward model has only scores
+    for side in ("base", "tuned"):
+        rows = [with_whole_rollout(row, side, f"{side}_messages") for row in rows]
     names = [name for name in _TELLING if name != "exact_match" or "bleu" not in evaluation["metrics"]] + ["rouge_l"]
     scored = []
     for row in rows:
@@ -35,6 +39,11 @@ def listings(predictions: list[Row], evaluation: dict[str, Any]) -> list[Listing
     found = [Listing("Some answers", some, len(some))]
     found += [Listing(title, own[:_LISTED], len(own)) for title, own in (("Still wrong", wrong), ("Got worse", worse))]
     return found if rows else []
+
+
+def with_whole_rollout(row: Row, text: str, messages: str) -> Row:
+    """An agent's row, with all its turns and its tools' results in place of its last turn. Any other, as it is."""
+    return row | {text: as_text(row[messages])} if messages in row else row
 
 
 def _with_prompts(rows: list[Row]) -> list[Row]:

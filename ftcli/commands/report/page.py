@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jinja2
 import markupsafe
 
-from ftcli.commands.report.answers import Listing, Matrix, confusion_matrix, listings
+from ftcli.commands.report.answers import Listing, Matrix, confusion_matrix, listings, with_whole_rollout
 from ftcli.data.inputs import input_files, is_among
 from ftcli.disk.manifest import is_our_page, sealed
 from ftcli.disk.staging import write_file
@@ -150,7 +150,8 @@ def _read(name: str, folder: RunFolder, state: RunState) -> Run:
     answers = listings(predictions, evaluation) if evaluation else []
     matrix = confusion_matrix(evaluation) if evaluation else None
     history = History(recipe.trainer, folder.metrics())
-    return Run(name, state, flattened(recipe), history, evaluation, answers, matrix, folder.samples()[-_SAMPLES:])
+    samples = [with_whole_rollout(one, "completion", "messages") for one in folder.samples()[-_SAMPLES:]]
+    return Run(name, state, flattened(recipe), history, evaluation, answers, matrix, samples)
 
 
 def _charts(runs: list[Run]) -> list[Chart]:

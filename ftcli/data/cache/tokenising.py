@@ -74,7 +74,7 @@ class Tokeniser:
         # The sample shows what else a template reads, such as today's date.
         rendering = renderer.templates, renderer.sample, renderer.stop_ids, list(renderer.leading_ids)
         limits = [value for value in vars(merger).values() if isinstance(value, int | None)]
-        self._settings = _code_version(), merger.tokens.digest(), options, rendering, limits
+        self._settings = _code_version(), merger.tokens.digest(), options, rendering, limits, merger.tools
 
     def tokenise(self, key: str, source: Source, found: Found, sorted_by: SortedBy = (None, None)) -> Tokenised:
         digests = [file.digest() for file in found.files]

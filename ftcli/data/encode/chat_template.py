@@ -25,14 +25,14 @@ FUNCTION = "look_zq7"
 _SYSTEM = "Szq7 system"
 _ABOUT = "Dzq7"
 _VALUE = "Vzq7"
-_RESULT = "Rzq7"
+_RESULT_TEXT = "Rzq7"
 USER = {"role": "user", "content": QUESTION}
 ASSISTANT = {"role": "assistant", "content": ANSWER}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "a"}}, "required": ["key"]}
-_TOOLS = [{"type": "function", "function": {"name": FUNCTION, "description": _ABOUT, "parameters": _PARAMETERS}}]
+TOOLS = [{"type": "function", "function": {"name": FUNCTION, "description": _ABOUT, "parameters": _PARAMETERS}}]
 _CALL = {"id": "call00000", "type": "function", "function": {"name": FUNCTION, "arguments": {"key": _VALUE}}}
 CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_TOOL = {"role": "tool", "content": _RESULT, "name": FUNCTION, "tool_call_id": "call00000"}
+RESULT = {"role": "tool", "content": _RESULT_TEXT, "name": FUNCTION, "tool_call_id": "call00000"}
 _AS_PART = "a part of the content"
 _DUMPED_PART = ("'type': 'thinking'", '"type": "thinking"')  # by a template that does not know such parts
 _REASONING_FORMS = ("reasoning_content", "reasoning", "thinking", "thought", _AS_PART)
@@ -85,7 +85,7 @@ class ChatTemplate:
 
     def probe(self, *messages: dict[str, Any], with_tools: bool = False) -> Chat:
         """A made-up chat. Some templates fail on any that has no tools."""
-        return Chat(messages, _TOOLS if with_tools or self.needs_tools else None)
+        return Chat(messages, TOOLS if with_tools or self.needs_tools else None)
 
     def _try_reasoning(self) -> None:
         """Finds the field in which the template takes it."""
@@ -108,18 +108,18 @@ class ChatTemplate:
         self._variables = None
 
     def _try_tools(self, known_stops: Collection[int]) -> None:
-        calling = Chat([USER, CALLING], _TOOLS)
-        answered = Chat([USER, CALLING, _TOOL], _TOOLS)
-        self.keeps_tools = self._shows(Chat([USER, ASSISTANT], _TOOLS), _ABOUT)
+        calling = Chat([USER, CALLING], TOOLS)
+        answered = Chat([USER, CALLING, RESULT], TOOLS)
+        self.keeps_tools = self._shows(Chat([USER, ASSISTANT], TOOLS), _ABOUT)
         if not self._shows(calling, _VALUE) or self._shows(calling, f"{{'key': '{_VALUE}'}}"):
             self.arguments_as_text = True
             self.arguments_as_text = self._shows(calling, _VALUE)  # or else an error would be about that
-        self.keeps_calls, self.keeps_results = self._shows(calling, _VALUE), self._shows(answered, _RESULT)
+        self.keeps_calls, self.keeps_results = self._shows(calling, _VALUE), self._shows(answered, _RESULT_TEXT)
         self.tool_sample = ""
         if self.keeps_calls:
             alone = self.render(calling)
             self.tool_sample = self.render(answered) if self.keeps_results else alone
-            closing, opening = self._around(_VALUE, alone, self.tool_sample, _RESULT)
+            closing, opening = self._around(_VALUE, alone, self.tool_sample, _RESULT_TEXT)
             usual = [i for i in closing if i == self.stop_id]
             stops = usual or [i for i in closing + opening if i in known_stops]
             # A base model knows none. Where answers are closed by a token, calls are too.

@@ -5,7 +5,7 @@ extends it, which is the usual case; otherwise it starts a new sequence, and the
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ from ftcli.recipe.data import Overflow, Preprocessing, TrainOn
 TOO_LONG = "too long"
 EVEN_SHORTENED = "too long even with a shortened prompt"
 WINDOW = 2048  # tokens, for a model that states no context length
-_STAND_IN = Message("assistant", (Part("."),), 1.0)
+STAND_IN = Message("assistant", (Part("."),), 1.0)
 
 
 class Merged(NamedTuple):
@@ -48,6 +48,7 @@ class Merger:
     options: Preprocessing
     cap: int | None
     vocabulary: int | None = None  # the model's, which may be smaller than the tokenizer's
+    tools: list[dict[str, Any]] | None = field(default=None, kw_only=True)  # an agent's, for rows that list none
 
     def merge(self, row: Row) -> Merged:
         """Tokenises one row. It raises a DataError for a row that the template or the model cannot take."""
@@ -77,7 +78,7 @@ class Merger:
         answers = [i for i in weighted if not messages[i].blank and has_prompt(messages[:i])]
         if not answers:
             return Merged(dropped="no prompt")
-        chat = self._chat(row, messages[: answers[-1] + 1])
+        chat = self.chat(row, messages[: answers[-1] + 1])
         turns = self._turns(chat, messages, answers)
         length = max(turn.length for turn in turns)
         warning = max(turn.warning for turn in turns)
@@ -124,11 +125,11 @@ class Merger:
 
     def last_turn(self, row: Conversation, messages: Sequence[Message]) -> Turn:
         """The tokens of these messages, of which the last is the answer. The tools are the row's."""
-        return self._turn(self._chat(row, messages), messages[-1])
+        return self._turn(self.chat(row, messages), messages[-1])
 
     def prompt_for(self, row: Conversation, context: Sequence[Message]) -> Ids:
         """The tokens that ask for an answer to these messages."""
-        return self.last_turn(row, [*context, _STAND_IN]).prompt
+        return self.last_turn(row, [*context, STAND_IN]).prompt
 
     def with_room(self, row: Conversation, context: Sequence[Message], room: int) -> Sequence[Message] | None:
         """Under truncate_prompt, the messages cut to leave `room` tokens for an answer; None if they cannot be."""
@@ -188,11 +189,11 @@ class Merger:
         sequences = [TokenSequence.of(window, [0.0] * skip + [1.0] * (len(window) - skip)) for window, skip in windows]
         return Merged([Example(row.source, (sequence,)) for sequence in sequences], length=length)
 
-    def _chat(self, row: Conversation, messages: Sequence[Message]) -> Chat:
+    def chat(self, row: Conversation, messages: Sequence[Message]) -> Chat:
         """The chat template's input."""
         return Chat(
             [self._message(message) for message in messages],
-            self._shielded(row.tools),
+            self._shielded(row.tools or self.tools or None),
             self._shielded(row.template_args),
         )
 

@@ -83,7 +83,7 @@ class RewardMerger(PreferenceMerger):
         return merged._replace(examples=[Example(row.source, (self.sequence(row),))])
 
     def sequence(self, row: Conversation) -> TokenSequence:
-        ids = led_by(self.renderer.leading_ids, self.tokens.encode(self.renderer.whole(self._chat(row, row.messages))))
+        ids = led_by(self.renderer.leading_ids, self.tokens.encode(self.renderer.whole(self.chat(row, row.messages))))
         return self._cut(TokenSequence.of(ids, []), self.cap or len(ids))
 
     def _cut(self, sequence: TokenSequence, cap: int) -> TokenSequence:

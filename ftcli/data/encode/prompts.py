@@ -3,10 +3,13 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import starmap
+from typing import Any
 
 from ftcli.data.encode.merging import EVEN_SHORTENED, TOO_LONG, Merged, Merger, has_prompt
+from ftcli.data.encode.tokens import UnfitError
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.formats.conversation import Message, PromptRow, Row
+from ftcli.data.formats.conversation import Call, Conversation, Message, Part, PromptRow, Row
 from ftcli.recipe.data import Overflow
 
 
@@ -34,8 +37,28 @@ class PromptMerger(Merger):
                 return Merged(dropped="prompt fills the length limit", length=length)
         example = Example(row.source, (TokenSequence.of(ids, [0.0] * len(ids)),))
         chat = [{"role": message.role, "content": message.content} for message in messages]
-        note = json.dumps(
-            {"messages": chat, "listed": row.listed, "answer": row.answer, "columns": row.columns or {}},
-            default=lambda _: None,
-        )
-        return Merged([example], truncated=bool(cap and length > cap), length=length, note=note.encode())
+        note = {"messages": chat, "listed": row.listed, "answer": row.answer, "columns": row.columns or {}}
+        if self.tools is not None:
+            self._require_runnable(row.prompt)
+            note["conversation"] = row.prompt._replace(messages=tuple(messages))
+        written = json.dumps(note, default=lambda _: None).encode()
+        return Merged([example], truncated=bool(cap and length > cap), length=length, note=written)
+
+    def _require_runnable(self, chat: Conversation) -> None:
+        """A row may list some of the agent's tools, to be shown only those."""
+        known = [tool["function"]["name"] for tool in self.tools or ()]
+        for name in (name for tool in chat.tools or () if (name := tool["function"]["name"]) not in known):
+            raise UnfitError(f"lists the tool {name}, which nothing would run", "Add it to trainer.tools.")
+
+
+def with_conversation(example: Example, note: dict[str, Any]) -> Example:
+    """An agent's prompt, with what its rollouts need of its note: the columns `chat` and `row`. Any other, as it is."""
+    if "conversation" not in note:
+        return example
+    _, stored, tools, template_args = note["conversation"]
+    messages = (Message(*fields) for fields in stored)
+    rebuilt = tuple(
+        one._replace(parts=tuple(starmap(Part, one.parts)), calls=tuple(starmap(Call, one.calls))) for one in messages
+    )
+    chat = Conversation(example.source, rebuilt, tools, template_args)
+    return Example(example.source, (example.sequences[0].having(chat=chat, row=note["columns"]),))

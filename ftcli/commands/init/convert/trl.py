@@ -195,7 +195,7 @@ def convert_grpo(c: Conversion, under: str) -> None:
         c.copy("trainer.clip_high", clipping[1], c.get(clipping[0]))
         c.copy("trainer.ratio", clipping[2])
     c.not_needed({"nothing is clipped with one update on each set of samples": " ".join(clipping)})
-    c.not_needed({"ftcli samples in the training process": "*vllm*"})
+    c.not_needed({"ftcli samples in the training process, unless trainer.sampling.engine is vllm": "*vllm*"})
     _rewards(c, under)
 
 

@@ -1,0 +1,50 @@
+"""Builds an agent: the schemas of its tools for the prompts, and the processes that run them."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TypeVar
+
+from ftcli.data.encode.call_format import call_format
+from ftcli.data.encode.merging import Merger
+from ftcli.errors import InputError
+from ftcli.recipe.rewards import Python, reward_names
+from ftcli.recipe.schema import Recipe
+from ftcli.rewards.toolbox import Description, Toolbox
+from ftcli.trainers.agent import Agent
+
+M = TypeVar("M", bound=Merger)
+
+
+def describe_tools(recipe: Recipe) -> Description | None:
+    """Loads the user's files, in another process. None if the recipe has neither tools nor an environment."""
+    if (options := recipe.trainer.agent_options) is None:
+        return None
+    with Toolbox(options) as toolbox:
+        tools = toolbox.describe()
+    names = reward_names(recipe.trainer.reward_specs)
+    if not names and not tools.reward_name:
+        raise InputError("trainer.rewards: there are none.\n  List some, or give the environment a get_reward method.")
+    if tools.reward_name in names:
+        raise InputError(f"trainer.rewards: {tools.reward_name} is also the environment's name.\n  Rename one.")
+    return tools
+
+
+def with_tools(merger: M, tools: Description | None) -> M:
+    """The same Merger, which now shows the tools in every prompt. It raises if the template cannot have them."""
+    if tools is None:
+        return merger
+    if merger.renderer.template is None:
+        fix = "Set preprocessing.chat_template to chatml_tools."
+        raise InputError(f"Tools and environments need a chat template, and there is none.\n  {fix}")
+    if tools.schemas:
+        call_format(merger.renderer, merger.tokens)
+    return replace(merger, tools=tools.schemas)
+
+
+def build_agent(recipe: Recipe, merger: Merger, tools: Description | None, closing: ExitStack) -> Agent | None:
+    """`merger` is as `with_tools` gives it. The tools' processes end with `closing`."""
+    if tools is None or (options := recipe.trainer.agent_options) is None:
+        return None
+    calls = call_format(merger.renderer, merger.tokens) if tools.schemas else None
+    has_functions = any(isinstance(one, Python) for one in recipe.trainer.reward_specs) or recipe.metric_files()
+    return Agent(merger, calls, closing.enter_context(Toolbox(options)), tools, takes_snapshots=bool(has_functions))

@@ -1,0 +1,91 @@
+"""Builds the policy's vLLM server: connects to one, or starts one, and gives it the means to be sent weights."""
+
+import os
+import socket
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ftcli.build.data import Prepared
+from ftcli.build.trainer import TrainerBuilder
+from ftcli.engines.base import Engine
+from ftcli.errors import InputError
+from ftcli.forward.probe import PROBE_TEXT
+from ftcli.model.export import Exporter
+from ftcli.recipe.sampling import TrainingSampling
+from ftcli.sampling.vllm_client import VllmClient
+from ftcli.sampling.vllm_process import own_server, server_command
+from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.served_sampler import ServedSampler
+
+
+def build_sampling_server(
+    builder: TrainerBuilder, options: TrainingSampling, runner: MicroBatchRunner, engine: Engine, exporter: Exporter
+) -> ServedSampler:
+    """It gets weights in the type that the policy computes in."""
+    ranks = builder.ranks
+    closing = builder.closing
+    tokens = builder.prepared.merger.tokens
+    adapter = exporter.adapter.active_peft_config if exporter.adapter else None
+    if adapter:
+        _require_plain(adapter)
+    if (name := options.api_key_variable) and not os.environ.get(name):
+        raise InputError(f"The vLLM server's key is to be in {name}, which is not set.\n  Set it.")
+    if options.gpus and len(set(ranks.gather(socket.gethostname()))) > 1:
+        raise InputError("trainer.sampling.gpus: the ranks are on several machines.\n  Start vLLM, and give its url.")
+    folder = ranks.from_first(partial(_temporary_folder, options, closing))
+
+    def start() -> str:
+        builder.observer.note(f"Starting vLLM on GPU {', '.join(map(str, options.gpus))}")
+        rank = max([adapter.r, *adapter.rank_pattern.values()]) if adapter else None
+        dtype = str(exporter.trained_in).removeprefix("torch.")
+        command = server_command(builder.recipe.base_model, options, dtype, _longest(builder.prepared), rank)
+        return closing.enter_context(own_server(command, options.gpus, folder))
+
+    client = VllmClient(options.url or ranks.from_first(start), options.timeout, os.environ[name] if name else None)
+    server = ServedSampler(
+        client=client,
+        runner=runner,
+        probe=[*tokens.leading_ids, *tokens.encode(PROBE_TEXT)],
+        weights=partial(engine.weights, trained_only=adapter is not None),
+        save=replace(exporter, dtype=exporter.trained_in, rounds_to_nearest=True).save,
+        folder=folder,
+        base_model=client.base_model(),
+        has_adapter=adapter is not None,
+    )
+    closing.callback(server.close)
+    if options.temperature != 1 or options.top_k or options.top_p < 1:
+        server.require_processed_log_probs()
+    return server
+
+
+def _require_plain(adapter: Any) -> None:
+    """vLLM would refuse these parts of an adapter, or leave them out."""
+    parts = {
+        "uses DoRA": adapter.use_dora,
+        "trains whole modules": adapter.modules_to_save,
+        "trains the embeddings of new or untrained tokens": adapter.trainable_token_indices,
+    }
+    for part in filter(parts.get, parts):
+        fix = "Sample with the ftcli engine; or train that first, export it, and start from the export."
+        raise InputError(f"trainer.sampling.engine: the adapter {part}, which vLLM does not take.\n  {fix}")
+
+
+def _temporary_folder(options: TrainingSampling, closing: ExitStack) -> Path:
+    """Within a shared folder, others may read it: a server in a container may run as another user."""
+    folder = Path(closing.enter_context(tempfile.TemporaryDirectory(prefix="ftcli-", dir=options.shared_folder)))
+    if options.shared_folder:
+        folder.chmod(0o755)
+    return folder
+
+
+def _longest(prepared: Prepared) -> int:
+    """Of a prompt with its sample. An environment may add to a prompt without bound."""
+    options = prepared.recipe.trainer
+    longest = max(int(split.column("longest").max()) for split in prepared.splits) + options.longest_sample
+    cap = prepared.merger.cap or longest
+    is_known = not (options.agent_options and options.agent_options.environment)
+    return max(min(longest, cap) if is_known else cap, 2 * len(prepared.merger.tokens.encode(PROBE_TEXT)))

@@ -1,0 +1,55 @@
+"""The dry run's trial of an agent, without a model: a rollout that gives the row's own answer at once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ftcli.data.cache.splits import Split
+from ftcli.data.encode.prompts import with_conversation
+from ftcli.errors import InputError, RunError
+from ftcli.rewards.toolbox import Session
+from ftcli.rewards.transcript import Transcript, as_written
+from ftcli.sampling.episodes import Episode, Episodes
+from ftcli.trainers.agent import Agent
+
+
+@dataclass(frozen=True)
+class AgentTrial:
+    """Calls all of the environment but its tools, which may have effects outside it."""
+
+    agent: Agent
+    train: Split
+
+    def environment(self) -> dict[str, Any] | None:
+        """What it does on the first row, if there is one."""
+        if not (name := self.agent.toolbox.options.environment):
+            return None
+        note = self.train.note(0)
+        transcript = self.transcript(0, note["answer"] or "I do not know.")
+        return {
+            "name": name.rpartition(":")[2],
+            "source": self.train[0].source,
+            "observation": transcript.prompt[-1]["content"][len(note["messages"][-1]["content"]) :],
+            "reply": next((message["content"] for message in transcript.messages[1:]), None),
+            "reward": transcript.outcome.reward,
+        }
+
+    def transcript(self, row: int, answer: str) -> Transcript:
+        episodes = Episodes({0: self._episode(row, answer)})
+        try:
+            while episodes:
+                episodes.poll(None)
+        except RunError as error:
+            raise InputError(str(error)) from error
+        return episodes.results[0]
+
+    def _episode(self, row: int, answer: str) -> Episode[Transcript]:
+        agent = self.agent
+        example = with_conversation(self.train[row], self.train.note(row))
+        session = Session(agent.toolbox, example.source)
+        chat = yield from agent.begin(session, example, (row,))
+        agent.first_prompt(chat)
+        transcript = Transcript(list(map(as_written, chat.messages)), [{"role": "assistant", "content": answer}], 1)
+        if agent.description.answers_as_user and (reply := (yield session.reply(answer))) is not None:
+            transcript.messages.append({"role": "user", "content": reply})
+        transcript.outcome = yield from agent.finish(session)
+        return transcript

@@ -1,0 +1,59 @@
+"""The recipe's `trainer.sampling` section: how tokens are drawn, and what draws them."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from pydantic import Field
+
+from ftcli.recipe.values import AbsolutePath, Count, Seconds, Section, Text, WebAddress
+
+
+class Sampling(Section):
+    """How samples are drawn."""
+
+    max_new_tokens: Count = 256
+    """The most tokens in a sample, with its stop token. With tools, in all of a rollout's turns and results."""
+    temperature: Annotated[float, Field(ge=0)] = 1
+    """Logits are divided by this; 0 is greedy."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1
+    """Draw from the likeliest tokens that add up to this share."""
+    top_k: Count | None = None
+    """Draw from at most this many of the likeliest tokens."""
+
+
+class SamplingEngine(StrEnum):
+    """What draws the policy's samples in training."""
+
+    FTCLI = "ftcli"
+    VLLM = "vllm"
+
+
+class TrainingSampling(Sampling):
+    """How samples are drawn, and by what."""
+
+    engine: SamplingEngine = SamplingEngine.FTCLI
+    """ftcli samples in the training processes. vllm uses a server, and needs url or gpus; see docs/vllm.md."""
+    url: WebAddress | None = None
+    """For vllm: a server that is running, such as http://localhost:8000. Its weights are replaced."""
+    api_key_variable: Text | None = None
+    """For vllm at a url: the environment variable that holds its key."""
+    gpus: list[Annotated[int, Field(ge=0)]] = Field(default_factory=list)
+    """For vllm: start a server on these GPUs, counted among the visible ones. Training takes those before them."""
+    server_arguments: list[Text] = Field(default_factory=list)
+    """For vllm on gpus: more arguments for vllm serve, such as --gpu-memory-utilization=0.8."""
+    shared_folder: AbsolutePath | None = None
+    """For vllm: where weights are put for the server to read, by the same path; null is the temporary folder."""
+    timeout: Seconds = 600
+    """For vllm: seconds for one request, after which it is tried again."""
+    ahead: bool = False
+    """For vllm: draw the next step's samples while this one trains. They are then one step stale."""
+    max_importance: Annotated[float, Field(ge=1)] = 2
+    """For grpo with vllm: the most that a token's weight, its probability here over that in the server, may be."""
+
+    @property
+    def drawing(self) -> Sampling:
+        """The keys that say how tokens are drawn."""
+        return Sampling(**self.model_dump(include=set(Sampling.model_fields)))
+
+
+SERVER_KEYS = tuple(name for name in TrainingSampling.model_fields if name not in Sampling.model_fields)

@@ -1,0 +1,78 @@
+"""Starting a vLLM server on loopback for one run, and ending it."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from http.client import HTTPException
+from pathlib import Path
+
+from ftcli.errors import InputError, RunError
+from ftcli.processes import LOOPBACK, free_port, started
+from ftcli.recipe.models import BaseModel
+from ftcli.recipe.sampling import TrainingSampling
+from ftcli.sampling.vllm_client import VllmClient
+
+_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what vLLM takes for the largest rank of an adapter
+_LOADING = 3600  # seconds
+
+
+def server_command(model: BaseModel, options: TrainingSampling, dtype: str, length: int, rank: int | None) -> list[str]:
+    """Without its address. `length` is the longest prompt with its sample, and `rank` that of any adapter."""
+    command = ["vllm", "serve", model.name, "--dtype", dtype, "--max-model-len", str(length)]
+    command += ["--tensor-parallel-size", str(len(options.gpus))]
+    command += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
+    command += ["--revision", model.revision] if model.revision else []
+    command += ["--trust-remote-code"] if model.trust_remote_code else []
+    if rank and rank > _RANKS[-1]:
+        raise InputError(f"adapter.r: vLLM takes ranks up to {_RANKS[-1]}.\n  Lower it.")
+    if rank:
+        command += ["--enable-lora", "--max-lora-rank", str(next(size for size in _RANKS if size >= rank))]
+    return command + options.server_arguments
+
+
+@contextmanager
+def own_server(command: list[str], gpus: list[int], folder: Path) -> Iterator[str]:
+    """Gives its URL once it answers. Its output goes to a file in `folder`."""
+    port = free_port()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    environment = {
+        "CUDA_VISIBLE_DEVICES": ",".join(
+            visible[gpu] if gpu < len(visible) and visible[0] else str(gpu) for gpu in gpus
+        ),
+        "PYTORCH_CUDA_ALLOC_CONF": "",  # ours is for training
+        "VLLM_HOST_IP": LOOPBACK,
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "VLLM_SERVER_DEV_MODE": "0" if "--enable-lora" in command else "1",
+        "VLLM_NO_USAGE_STATS": "1",
+    }
+    client = VllmClient(f"http://{LOOPBACK}:{port}", timeout=10)
+    with started([*command, "--host", LOOPBACK, "--port", str(port)], folder, environment) as (process, log):
+        deadline = time.monotonic() + _LOADING
+        while not _is_up(client):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise RunError(
+                    f"vLLM did not start: {_cause(log)}\n  Its whole output shows if you run: {' '.join(command)}"
+                )
+            time.sleep(0.2)
+        try:
+            yield client.url
+        except RunError as error:
+            if process.poll() is None:
+                raise
+            raise RunError(f"vLLM has ended: {_cause(log)}\n  Run the same command to resume.") from error
+
+
+def _is_up(client: VllmClient) -> bool:
+    with suppress(OSError, HTTPException):
+        client.send("/health", None)
+        return True
+    return False
+
+
+def _cause(log: Path) -> str:
+    """The first exception in its output, since the later ones only say that the engine has failed; or the last line."""
+    text = log.read_text(encoding="utf-8", errors="replace")
+    exceptions = re.findall(r"\b\w+Error: .*", text.partition("Traceback")[2])
+    return str([*exceptions, text.strip().rpartition("\n")[2]][0])[:300] or "it printed nothing"

@@ -1,0 +1,192 @@
+"""One rollout of an agent: the model speaks, its calls are run or the environment answers, and it speaks again.
+
+Token in, token out. A sampled turn's ids stay as they were drawn, and what the template puts between turns is added as
+tokens of its own, which are not scored. Where the template rewrites history, the next turn starts a new sequence.
+"""
+
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ftcli.data.encode.call_format import CallFormat, Said
+from ftcli.data.encode.merging import Merger
+from ftcli.data.encode.next_turn import next_turn
+from ftcli.data.encode.replies import Reply
+from ftcli.data.encode.tokens import MARK, UnfitError
+from ftcli.data.example import Example, TokenSequence
+from ftcli.data.formats.conversation import Call, Conversation, Message, Part
+from ftcli.errors import RunError
+from ftcli.rewards.toolbox import Description, Outcome, Result, Session, Toolbox
+from ftcli.rewards.transcript import Ending, Transcript, as_written
+from ftcli.sampling.episodes import Episode
+from ftcli.sampling.sampler import Prompt, Sample
+
+Ids = NDArray[np.int32]
+Reader = Callable[[Ids, Sample], tuple[str, Reply]]  # from a prompt and its sample, the text and its parts
+_MALFORMED = "malformed_call"  # stands for such a call where the template writes the history
+_UNREADABLE = Result.error("The call cannot be read. Check its form, and try again.")
+
+
+class Turn(NamedTuple):
+    """The model speaking once."""
+
+    prompt: Ids
+    sample: Sample
+    text: str
+    reply: Reply
+
+
+def sequences_of(turns: Sequence[Turn]) -> tuple[TokenSequence, ...]:
+    """A turn whose prompt goes on from the last turn joins its sequence. Only sampled tokens have weight."""
+    sequences: list[TokenSequence] = []
+    for prompt, sample, _, _ in turns:
+        ids = np.concatenate([prompt, np.array(sample.ids, np.int32)])
+        weights = (np.arange(len(ids)) >= len(prompt)).astype(np.float32)
+        if sequences and np.array_equal(sequences[-1].ids, prompt[: len(sequences[-1])]):
+            earlier = sequences.pop().weights
+            weights[: len(earlier)] = earlier
+        sequences.append(TokenSequence(ids, weights))
+    return tuple(sequences)
+
+
+@dataclass(frozen=True)
+class Agent:
+    """What all rollouts with the recipe's tools and environment share."""
+
+    merger: Merger
+    calls: CallFormat | None  # None if there are no tools
+    toolbox: Toolbox
+    description: Description
+    takes_snapshots: bool  # for reward functions
+
+    def play(self, opening: Example, first: Prompt, task_seed: tuple[int, ...], read: Reader) -> Episode["Rollout"]:
+        """`opening` has the row's conversation. `first` has the rollout's seed, and the most tokens that it may add."""
+        session = Session(self.toolbox, opening.source)
+        chat = yield from self.begin(session, opening, task_seed)
+        rollout = Rollout(self, session, chat, self.description.answers_as_user)
+        yield from rollout.play(first, read)
+        if session.is_lost:
+            rollout.transcript.ending = Ending.LOST
+        else:
+            rollout.transcript.outcome = yield from self.finish(session)
+        return rollout
+
+    def begin(self, session: Session, opening: Example, task_seed: tuple[int, ...]) -> Episode[Conversation]:
+        """Resets any environment from the row. What that returns is added to the prompt's last message."""
+        columns = opening.sequences[0].columns
+        chat: Conversation = columns["chat"]
+        if not self.toolbox.options.environment:
+            return chat
+        observation = yield session.reset(columns["row"], zlib.crc32(repr(task_seed).encode()))
+        *earlier, last = chat.messages
+        return chat._replace(messages=(*earlier, last._replace(parts=(*last.parts, _part(observation or "")))))
+
+    def first_prompt(self, chat: Conversation) -> Ids:
+        """It raises if there would be no room to answer."""
+        merger = self.merger
+        where = f"{chat.source}, with the tools and what the environment adds,"
+        try:
+            ids = merger.prompt_for(chat, chat.messages)
+        except UnfitError as error:
+            raise RunError(f"{where} cannot be used: {error.args[0]}.\n  {error.args[1]}") from error
+        if merger.cap and len(ids) >= merger.cap:
+            raise RunError(f"{where} fills the length limit of {merger.cap:,} tokens.\n  Shorten it, or raise that.")
+        return np.array(ids, np.int32)
+
+    def finish(self, session: Session) -> Episode[Outcome]:
+        """What any environment says at the end."""
+        if not self.toolbox.options.environment:
+            return Outcome()
+        outcome: Outcome = yield session.finish(bool(self.description.reward_name), self.takes_snapshots)
+        return outcome
+
+
+@dataclass
+class Rollout:
+    """A conversation that goes on until nothing answers the model any more, or a limit is reached."""
+
+    agent: Agent
+    session: Session
+    chat: Conversation  # so far, as the template is given it
+    answers_as_user: bool
+    watch: Callable[[list[Message]], None] = lambda answers: None  # is shown what answers each turn
+    turns: list[Turn] = field(default_factory=list)
+    transcript: Transcript = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.transcript = Transcript(list(map(as_written, self.chat.messages)))
+
+    def play(self, first: Prompt, read: Reader) -> Episode[None]:
+        prompt: Ids | None = self.agent.first_prompt(self.chat)
+        assert prompt is not None
+        limit = min(len(prompt) + first.most, self.agent.merger.cap or 2**31)  # of any prompt with its sample
+        while prompt is not None:
+            sampled = sum(len(turn.sample.ids) for turn in self.turns)
+            if (most := min(limit - len(prompt), first.most - sampled)) <= 0:
+                self.transcript.ending = Ending.LENGTH
+                return
+            seed = (*first.seeds[0], len(self.turns)) if self.turns else first.seeds[0]
+            sample = yield Prompt(prompt, [seed], most)
+            said = self._speak(Turn(prompt, sample, *read(prompt, sample)))
+            answers = (yield from self._answers(said)) if sample.stopped else []
+            self.watch(answers)
+            prompt = self._next_prompt(answers)
+            self.transcript.messages += map(as_written, answers)
+            self.chat = self.chat._replace(messages=(*self.chat.messages, *answers))
+
+    @property
+    def _schemas(self) -> list[dict[str, Any]]:
+        return self.chat.tools or self.agent.description.schemas
+
+    def _speak(self, turn: Turn) -> Said:
+        """Adds the model's turn to the conversation. One that was cut off calls nothing."""
+        reply = turn.reply
+        said = Said(reply.output or "", [])
+        if turn.sample.stopped and self.agent.calls:
+            said = self.agent.calls.read(reply, self._schemas)
+        made = [(_MALFORMED, {})] if said.is_malformed else said.calls
+        calls = tuple(Call(f"call{self.transcript.calls + index:05}", *call) for index, call in enumerate(made))
+        message = Message("assistant", (_part(said.words),), 1.0, reply.reasoning.replace(MARK, ""), calls)
+        self.chat = self.chat._replace(messages=(*self.chat.messages, message))
+        self.turns.append(turn)
+        as_it_was = message._replace(parts=(Part(reply.output or ""),), calls=()) if said.is_malformed else message
+        self.transcript.messages.append(as_written(as_it_was))
+        self.transcript.turns += 1
+        return said
+
+    def _answers(self, said: Said) -> Episode[list[Message]]:
+        """The results of the model's calls, or else any reply of the user's."""
+        if not (calls := self.chat.messages[-1].calls):
+            reply = (yield self.session.reply(said.words)) if self.answers_as_user else None
+            return [] if reply is None else [Message("user", (_part(reply),))]
+        known = [schema["function"]["name"] for schema in self._schemas]
+        results: list[Result] = [_UNREADABLE] if said.is_malformed else (yield self.session.call(said.calls, known))
+        self.transcript.calls += len(results)
+        self.transcript.failures += sum(result.has_failed for result in results)
+        answered = zip(calls, results, strict=True)
+        return [Message("tool", (_part(result.text),), name=call.name, call_id=call.id) for call, result in answered]
+
+    def _next_prompt(self, answers: list[Message]) -> Ids | None:
+        """None if the rollout ends here, and the transcript then says why."""
+        prompt, sample, _, _ = self.turns[-1]
+        if not answers:
+            self.transcript.ending = Ending.FINISHED if sample.stopped else Ending.LENGTH
+        elif self.session.is_lost:
+            self.transcript.ending = Ending.LOST
+        elif len(self.turns) == self.agent.toolbox.options.max_turns:
+            self.transcript.ending = Ending.TURNS
+        else:
+            try:
+                ids, continues = next_turn(self.agent.merger, self.chat, answers, sample.ids[-1])
+                return np.array([*prompt, *sample.ids, *ids] if continues else ids, np.int32)
+            except UnfitError:  # such as several calls, where the template takes one
+                self.transcript.ending = Ending.REFUSED
+        return None
+
+
+def _part(text: str) -> Part:
+    return Part(text.replace(MARK, ""))

@@ -1,0 +1,103 @@
+"""The loss of group-relative policy optimisation.
+
+Per token, with A the rollout's advantage, r the ratio of its probability now to that before this set's updates, and d
+the reference's log-probability less the policy's:
+
+    -w min(r A, clip(r, 1 - clip_low, 1 + clip_high) A) + beta r (exp(d) - d - 1)
+
+w is 1, unless a server drew the token. Then it is the token's probability here over that in the server, held constant
+and truncated at max_importance.
+
+`dapo` divides the sum by the step's sampled tokens, `dr_grpo` by its rollouts times max_new_tokens, and `grpo` averages
+each rollout first. A rollout that would add nothing counts in the divisor, and is not computed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ftcli.data.example import Example
+from ftcli.data.packing import Batch
+from ftcli.errors import RunError
+from ftcli.forward.readouts import AsSampled
+from ftcli.forward.scorer import Score, sequence_totals
+from ftcli.forward.transfer import on_device
+from ftcli.recipe.trainers import Grpo, GrpoLoss, Ratio
+from ftcli.trainers.base import column
+
+
+@dataclass(frozen=True)
+class PolicyGradient:
+    """The clipped policy-gradient loss, with any KL from the reference.
+
+    A sequence has its rollout's `advantage` and `length`. For each target it has log-probabilities: `drawn` from before
+    the updates, and where they apply `reference` and `served`.
+    """
+
+    options: Grpo
+    samples: int
+    tokens: int  # sampled, without those that are masked
+    logged: dict[str, float]
+    fresh: bool = True  # the policy is still the one that drew the samples
+
+    def count(self, examples: Sequence[Example]) -> float:
+        longest = self.samples * self.options.sampling.max_new_tokens
+        return {GrpoLoss.GRPO: self.samples, GrpoLoss.DAPO: self.tokens, GrpoLoss.DR_GRPO: longest}[
+            self.options.loss
+        ] or 1
+
+    def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
+        options = self.options
+        scores = score(batch, AsSampled(self.options.sampling))
+        log_probs = scores.log_probs
+        owner = on_device(batch.targets.sequence, scores.weights.device)
+        lengths = column(batch, "length", log_probs)
+        before = log_probs.detach() if self.fresh else _per_token(batch, "drawn", log_probs)
+        log_ratios = log_probs - before
+        ratios = log_ratios.exp()
+        if options.ratio == Ratio.SEQUENCE:
+            totals = _rollout_sums(sequence_totals(scores._replace(log_probs=log_ratios), batch), batch)
+            ratios = (totals / lengths).exp()[owner]
+        advantage = column(batch, "advantage", log_probs)[owner]
+        gain = ratios * advantage
+        clipped = ratios.clamp(1 - options.clip_low, 1 + options.clip_high) * advantage
+        losses = -torch.minimum(gain, clipped)
+        sums = {"clip_fraction": (clipped < gain).sum()}
+        if options.server_options:
+            apart = before - _per_token(batch, "served", log_probs)
+            most = options.sampling.max_importance
+            losses = losses * apart.exp().clamp(max=most)
+            sums |= {"sampler_gap": apart.abs().sum(), "truncated": (apart.exp() > most).sum()}
+            sums["weighted"] = torch.ones_like(apart).sum()
+        if options.beta:
+            gap = _per_token(batch, "reference", log_probs) - log_probs
+            kl = (torch.expm1(gap) - gap) * log_ratios.exp()
+            losses = losses + options.beta * kl
+            sums["kl"] = kl.sum()
+        return sums | {"loss": (losses / lengths[owner] if options.loss == GrpoLoss.GRPO else losses).sum()}
+
+    def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
+        if not training:
+            return {"loss": 0.0 - self.logged["reward"], **self.logged}
+        per_token = ["clip_fraction", *["kl"] * bool(self.options.beta)]
+        shares = {name: means.get(name, 0.0) * self.count(()) / max(1, self.tokens) for name in per_token}
+        if weighted := means.get("weighted"):  # of the tokens that were computed, which alone have a gap
+            shares |= {name: means[name] / weighted for name in ("sampler_gap", "truncated")}
+        return {"loss": means.get("loss", 0.0), **self.logged, **shares}
+
+
+def _per_token(batch: Batch, name: str, like: Tensor) -> Tensor:
+    values = np.concatenate([sequence.columns[name] for sequence in batch.sequences])
+    return on_device(values[batch.targets.order], like.device, like.dtype)
+
+
+def _rollout_sums(totals: Tensor, batch: Batch) -> Tensor:
+    """For each sequence, the sum over all of its rollout's. One has several where the template rewrites history."""
+    for example in batch.examples:
+        if sum(one.targets for one in example.sequences) != example.sequences[0].columns["length"]:
+            raise RunError("trainer.ratio: a rollout's turns cannot share a pass of this model.\n  Write token.")
+    rollouts = np.repeat(np.arange(len(batch.examples)), [len(example.sequences) for example in batch.examples])
+    return (on_device(rollouts[:, None] == rollouts, totals.device) * totals).sum(1)

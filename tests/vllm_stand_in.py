@@ -1,0 +1,110 @@
+"""A stand-in for `vllm serve`. It samples with stock transformers, and loads the weights that it is sent.
+
+Run as a program, it takes vLLM's command line. It knows the seeds that tests use, and draws for each as ftcli would.
+"""
+
+import argparse
+import json
+import os
+import threading
+from functools import cache
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import torch
+from peft import PeftModel
+from stand_in import stand_in
+from transformers import AutoModelForCausalLM
+
+from ftcli.sampling.vllm_client import server_seed
+
+
+@cache
+def known_seeds():
+    numbers = [attempt << 20 | number for attempt in range(3) for number in range(4)]
+    seeds = [(0, *three, *turn) for three in product(range(7), range(11), numbers) for turn in ((), (1,), (2,))]
+    return {server_seed(seed): seed for seed in seeds}
+
+
+class Vllm:
+    """`script(seed, prompt)` may give a sample's ids. `fault(path, request)` may give an answer in place of its own."""
+
+    def __init__(self, folder, script=None):
+        self.folder, self.script, self.fault = folder, script, lambda path, request: None
+        self.models = {"base": AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)}
+        self.requests, self.lock = [], threading.Lock()
+        self.is_paused = self.is_raw = False
+        self.shift = 0.0  # of each sampled token's log-probability, up and down in turn
+
+    def __call__(self, method, path, headers, body):
+        request = json.loads(body) if body else None
+        self.requests.append((method, path, request))
+        self.key = headers.get("Authorization")
+        if answer := self.fault(path, request):
+            return answer
+        with self.lock, torch.no_grad():
+            return self.answer(path.partition("?")[0], request)
+
+    def answer(self, path, request):
+        match path:
+            case "/v1/models":
+                return 200, {
+                    "data": [{"id": name, "parent": None if name == "base" else "base"} for name in self.models]
+                }
+            case "/v1/completions" if self.is_paused or request["model"] not in self.models:
+                return (503 if self.is_paused else 404), {"error": {"message": "No such model, or paused."}}
+            case "/v1/completions":
+                return 200, {"choices": [self.complete(self.models[request["model"]], request)]}
+            case "/v1/load_lora_adapter":
+                base = AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
+                self.models[request["lora_name"]] = PeftModel.from_pretrained(base, request["lora_path"])
+            case "/v1/unload_lora_adapter":
+                del self.models[request["lora_name"]]
+            case "/pause" | "/resume":
+                self.is_paused = path == "/pause"
+            case "/collective_rpc" if self.is_paused and request["method"] == "reload_weights":
+                path = request["kwargs"]["weights_path"]
+                self.models["base"] = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+            case _ if path != "/health":
+                return 404, {"detail": "Not Found"}
+        return 200, b"Success"
+
+    def complete(self, model, request):
+        prompt = request["prompt"]
+        if "prompt_logprobs" in request:
+            scores = model(input_ids=torch.tensor([prompt])).logits[0].log_softmax(-1)
+            return {
+                "prompt_logprobs": [None, *({t: {"logprob": scores[i, t].item()}} for i, t in enumerate(prompt[1:]))]
+            }
+        seed = known_seeds().get(request["seed"], request["seed"] % 2**32)
+        scripted = self.script and isinstance(seed, tuple) and self.script(seed, prompt)
+        whole = model(input_ids=torch.tensor([prompt + scripted])).logits[0, len(prompt) - 1 :] if scripted else None
+        ids, log_probs = [], []
+        for uniform in np.random.RandomState(seed).random_sample(request["max_tokens"]):
+            raw = whole[len(ids)] if scripted else model(input_ids=torch.tensor([prompt + ids])).logits[0, -1]
+            logits = raw / request["temperature"]
+            logits[logits < logits.topk(request["top_k"] or len(logits)).values[-1]] = -torch.inf
+            ids.append(scripted[len(ids)] if scripted else int((logits.softmax(-1).cumsum(0) <= uniform).sum()))
+            log_probs.append(
+                (raw if self.is_raw else logits).log_softmax(-1)[ids[-1]].item() + self.shift * (-1) ** len(ids)
+            )
+            if ids[-1] in request["stop_token_ids"]:
+                break
+        return {"token_ids": ids, "logprobs": {"token_logprobs": log_probs}}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    for name in ("command", "model", "--port"):
+        parser.add_argument(name)
+    asked, others = parser.parse_known_args()
+    started = {"pid": os.getpid(), "arguments": others, "environment": dict(os.environ)}
+    Path(os.environ["STAND_IN_REPORT"]).write_text(json.dumps(started))
+    if "--wrong" in others:
+        raise SystemExit("error: unrecognized arguments: --wrong")
+    server = Vllm(asked.model)
+    if "--die" in others:
+        server.fault = lambda path, request: "step-2" in str(request) and os._exit(print("CUDA error", flush=True) or 1)
+    with stand_in(server, int(asked.port)):
+        threading.Event().wait()
