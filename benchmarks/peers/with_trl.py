@@ -17,7 +17,7 @@ from benchmarks.peers.timing import time_the_trainer
 from ftcli.rewards.functions import Attempt, math
 
 # transformers has renamed it within the versions that ftcli supports.
-_CHECKPOINTING = ("activation" if hasattr(trl.SFTConfig, "activation_checkpointing") else "gradient") + "_checkpointing"
+CHECKPOINTING = ("activation" if hasattr(trl.SFTConfig, "activation_checkpointing") else "gradient") + "_checkpointing"
 
 
 def rows(job: Job) -> list[dict[str, Any]]:
@@ -69,7 +69,7 @@ def build(job: Job) -> Any:
         "max_steps": job.steps,
         "per_device_train_batch_size": job.micro_batch,
         "gradient_accumulation_steps": RECORDS * (GROUP if job.trainer == "grpo" else 1) // job.micro_batch,
-        _CHECKPOINTING: job.checkpointing,
+        CHECKPOINTING: job.checkpointing,
         "learning_rate": LEARNING_RATE,
         "lr_scheduler_type": "constant",
         "bf16": job.precision == "bf16",

@@ -1,1 +1,1 @@
-"""The rewards of grpo's samples: the built-in ones, and the process that runs them and the user's."""
+"""The rewards of grpo's samples: the built-in ones, and the processes that run the user's rewards and tools."""

@@ -1,1 +1,1 @@
-"""Drawing samples from a model, with a key-value cache that holds each prompt once."""
+"""Drawing samples from a model: with a key-value cache that holds each prompt once, or through vLLM."""

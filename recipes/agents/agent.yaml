@@ -5,7 +5,7 @@ base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 adapter: {type: lora, r: 16}
 data:
   train: parcels.jsonl
-  eval: 200
+  eval: 100
   prompt: "{prompt}"
   completion: "It is in {city}."  # the right answer, which the dry run tries the reward on
 preprocessing:
