@@ -7,7 +7,7 @@ from typing import TypeVar
 from ftcli.data.encode.call_format import call_format
 from ftcli.data.encode.merging import Merger
 from ftcli.errors import InputError
-from ftcli.recipe.rewards import Python, reward_names
+from ftcli.recipe.rewards import reward_names
 from ftcli.recipe.schema import Recipe
 from ftcli.rewards.toolbox import Description, Toolbox
 from ftcli.trainers.agent import Agent
@@ -46,5 +46,8 @@ def build_agent(recipe: Recipe, merger: Merger, tools: Description | None, closi
     if tools is None or (options := recipe.trainer.agent_options) is None:
         return None
     calls = call_format(merger.renderer, merger.tokens) if tools.schemas else None
-    has_functions = any(isinstance(one, Python) for one in recipe.trainer.reward_specs) or recipe.metric_files()
-    return Agent(merger, calls, closing.enter_context(Toolbox(options)), tools, takes_snapshots=bool(has_functions))
+    rewards = [file for key, file in recipe.code_files().items() if key.startswith("trainer.rewards")]
+    # A function may take them through **kwargs, so its signature would not tell. An environment can be large.
+    files = (file for file in (*rewards, *recipe.metric_files()) if file.is_file())
+    are_read = any(b"environments" in file.read_bytes() for file in files)
+    return Agent(merger, calls, closing.enter_context(Toolbox(options)), tools, takes_snapshots=are_read)

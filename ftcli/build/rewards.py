@@ -17,7 +17,6 @@ from ftcli.model.base import Base
 from ftcli.observer import Observer
 from ftcli.recipe.rewards import Judged, reward_names
 from ftcli.rewards.pool import RewardInput, RewardPool, RewardScores, computed_rewards
-from ftcli.rewards.transcript import Ending
 from ftcli.sampling.episodes import dealt
 from ftcli.training.micro_batches import MicroBatchRunner
 
@@ -39,7 +38,7 @@ class Rewards:
     def __call__(self, entries: list[RewardInput], step: int, group: int) -> RewardScores:
         """A rollout whose environment was lost has no rewards."""
         groups = [entries[start : start + group] for start in range(0, len(entries), group)]
-        own = {n: one for n, one in dealt(groups, self.ranks.rank, self.ranks.size).items() if not _is_lost(one)}
+        own = {n: one for n, one in dealt(groups, self.ranks.rank, self.ranks.size).items() if not one.is_lost}
         scores = self.ranks.together(partial(self._own, list(own.values()), step))
         values: dict[str, Values] = {name: [None] * len(entries) for name in self.names}
         logged: dict[str, list[tuple[float, int]]] = {}
@@ -50,7 +49,7 @@ class Rewards:
             for name, mean in theirs.logged.items():
                 logged.setdefault(name, []).append((mean, len(numbers)))
         for name, model in self.models.items():
-            values[name] = [None if _is_lost(e) else value for e, value in zip(entries, model(entries), strict=True)]
+            values[name] = [None if e.is_lost else value for e, value in zip(entries, model(entries), strict=True)]
         if self.environment:
             values[self.environment] = [e.transcript.outcome.reward if e.transcript else None for e in entries]
         return RewardScores(values, {name: _weighted_mean(means) for name, means in logged.items()})
@@ -60,10 +59,6 @@ class Rewards:
             return RewardScores({}, {})
         scores = self.pool.score(entries, step)
         return scores._replace(values=scores.values | {name: one.rewards(entries) for name, one in self.judges.items()})
-
-
-def _is_lost(entry: RewardInput) -> bool:
-    return entry.transcript is not None and entry.transcript.ending == Ending.LOST
 
 
 def _weighted_mean(means: list[tuple[float, int]]) -> float:

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ftcli.build.data import Prepared
 from ftcli.build.trainer import TrainerBuilder
 from ftcli.engines.base import Engine
@@ -32,6 +34,9 @@ def build_sampling_server(
     adapter = exporter.adapter.active_peft_config if exporter.adapter else None
     if adapter:
         _require_plain(adapter)
+    _require_same_layout(exporter)
+    if adapter and ranks.device.type == "cuda" and options.gpus and exporter.trained_in == torch.float32:
+        raise InputError("trainer.precision: vLLM runs adapters only in half precision.\n  Write bf16 or fp16.")
     if (name := options.api_key_variable) and not os.environ.get(name):
         raise InputError(f"The vLLM server's key is to be in {name}, which is not set.\n  Set it.")
     if options.gpus and len(set(ranks.gather(socket.gethostname()))) > 1:
@@ -57,6 +62,7 @@ def build_sampling_server(
         has_adapter=adapter is not None,
     )
     closing.callback(server.close)
+    server.resume()
     if options.temperature != 1 or options.top_k or options.top_p < 1:
         server.require_processed_log_probs()
     return server
@@ -72,6 +78,15 @@ def _require_plain(adapter: Any) -> None:
     for part in filter(parts.get, parts):
         fix = "Sample with the ftcli engine; or train that first, export it, and start from the export."
         raise InputError(f"trainer.sampling.engine: the adapter {part}, which vLLM does not take.\n  {fix}")
+
+
+def _require_same_layout(exporter: Exporter) -> None:
+    """The server loads base_model as it is stored."""
+    base = exporter.base
+    if base.grown or base.dequantised_from:
+        cause = "has more embeddings than" if base.grown else "is dequantised, unlike"
+        fix = "Sample with the ftcli engine; or export a short run, and start from that."
+        raise InputError(f"trainer.sampling.engine: the model in training {cause} the one that vLLM loads.\n  {fix}")
 
 
 def _temporary_folder(options: TrainingSampling, closing: ExitStack) -> Path:

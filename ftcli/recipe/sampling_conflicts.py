@@ -84,6 +84,8 @@ def _server(trainer: Samples, recipe: Recipe) -> Iterator[Conflict]:
         yield from _idle(options, key, ("server_arguments",), "on a server that is already running")
     else:
         yield from _idle(options, key, ("api_key_variable",), "on a server that ftcli starts")
+    if options.temperature and not 0.01 <= options.temperature <= 2:
+        yield Conflict(f"{key}.temperature", "is outside what vLLM takes", "Write a number from 0.01 to 2.")
     if len(set(options.gpus)) < len(options.gpus):
         yield Conflict(f"{key}.gpus", "names a GPU twice", "Name each once.")
     if options.shared_folder and not options.shared_folder.is_dir():

@@ -16,7 +16,7 @@ from ftcli.errors import FtcliError, InputError, RunError
 from ftcli.recipe.rewards import Judged, Model, reward_names
 from ftcli.recipe.trainers import Common
 from ftcli.rewards.functions import LARGEST_REWARD, Attempt, Options
-from ftcli.rewards.transcript import Transcript
+from ftcli.rewards.transcript import Ending, Transcript
 from ftcli.rewards.user_code import SNAPSHOTS
 
 
@@ -41,6 +41,10 @@ class RewardInput(NamedTuple):
         return cls(
             source, note["messages"], note["listed"], note["answer"], note["columns"], text, ids, reply, transcript
         )
+
+    @property
+    def is_lost(self) -> bool:
+        return self.transcript is not None and self.transcript.ending == Ending.LOST
 
     @property
     def prompt_messages(self) -> list[dict[str, Any]]:
@@ -92,6 +96,15 @@ class RewardPool:
             self._ask(name, None, {}, InputError)
 
     def score(self, entries: Sequence[RewardInput], step: int, failure: type[FtcliError] = RunError) -> RewardScores:
+        """A rollout whose environment was lost gets None."""
+        kept = [entry for entry in entries if not entry.is_lost]
+        values, logged = self._score(kept, step, failure) if kept else RewardScores({}, {})
+        given = {name: iter(values.get(name, ())) for name in self.rewards}
+        return RewardScores(
+            {n: [None if e.is_lost else next(own) for e in entries] for n, own in given.items()}, logged
+        )
+
+    def _score(self, entries: Sequence[RewardInput], step: int, failure: type[FtcliError]) -> RewardScores:
         scores = RewardScores({}, {})
         for name, options in self.rewards.items():
             attempts = [self._attempt(entry, options.get("pattern")) for entry in entries]

@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from ftcli.rewards.functions import LARGEST_REWARD
-from ftcli.rewards.user_code import Snapshot, call_with, described, leave_standard_streams, load
+from ftcli.rewards.user_code import Snapshot, call_with, described, globals_beside, leave_standard_streams, load
 
 _NOT_TOOLS = ("reset", "get_reward", "get_user_reply")
 
@@ -68,9 +68,7 @@ class _Host:
     def reset(self, row: dict[str, Any], seed: int) -> str | None:
         """A group's rollouts have one seed, so an environment that draws its task gives them all the same."""
         instance = self._instance
-        random.seed(seed)
-        if numpy := sys.modules.get("numpy"):
-            numpy.random.seed(seed)
+        _seed_generators(seed, globals_beside(self._name or ""))
         return _text_or_none(self._awaited(call_with(instance.reset, row)))
 
     def call(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
@@ -92,6 +90,20 @@ class _Host:
 
     def snapshot(self) -> Snapshot:
         return Snapshot.of(self._name or "", self._instance)
+
+
+def _seed_generators(seed: int, values: list[Any]) -> None:
+    """The global ones, and those among the values, which every process would otherwise have in the same state."""
+    numpy = sys.modules.get("numpy")
+    random.seed(seed)
+    if numpy:
+        numpy.random.seed(seed)
+    for place, value in enumerate(values, 1):
+        own = (seed + place) % 2**32
+        if isinstance(value, random.Random) or (numpy and isinstance(value, numpy.random.RandomState)):
+            value.seed(own)
+        elif numpy and isinstance(value, numpy.random.Generator):
+            value.bit_generator.state = type(value.bit_generator)(own).state
 
 
 def _text(value: Any) -> str:

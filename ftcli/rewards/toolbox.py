@@ -5,6 +5,7 @@ Processes are used again, so an environment is constructed once and reset often.
 """
 
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -81,6 +82,8 @@ class Toolbox:
     """Runs the user's tools and environment outside this process, many at once."""
 
     def __init__(self, options: AgentOptions) -> None:
+        with suppress(ValueError, OSError):  # each process takes a socket, and the usual limit is only 1,024
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self.options = options
         self.threads = ThreadPoolExecutor(AT_ONCE)  # which only wait
         self._idle: list[_Process] = []
@@ -135,7 +138,7 @@ class Toolbox:
                     socket.send_fds(self._socket, [b"+"], [theirs.fileno()])
             return _Process(Connection(ours.detach()))
         except (EOFError, OSError) as error:
-            fix = "Lower trainer.batch_size, or raise the limits on open files and processes."
+            fix = "Raise the limits on open files and processes, as ulimit shows them."
             raise RunError(f"No process can be started for a tool ({error!r}).\n  {fix}") from error
 
     def put_back(self, process: _Process) -> None:

@@ -39,6 +39,11 @@ def _module(file: str) -> Any:
     return module
 
 
+def globals_beside(name: str) -> list[Any]:
+    """The values at the top of the file in file.py:name."""
+    return list(vars(_module(name.rpartition(":")[0])).values())
+
+
 def call_with(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     """Calls it with those of the keyword arguments that it takes."""
     parameters = inspect.signature(function).parameters
@@ -76,7 +81,7 @@ class Snapshot(NamedTuple):
     @classmethod
     def of(cls, name: str, environment: Any) -> "Snapshot":
         attributes = {}
-        for key, value in vars(environment).items():
+        for key, value in getattr(environment, "__dict__", {}).items():
             with suppress(Exception):  # such as a connection; pickling may fail in any way
                 attributes[key] = pickle.dumps(value)
         return cls(name, pickle.dumps(type(environment)), attributes)
@@ -84,5 +89,7 @@ class Snapshot(NamedTuple):
     def restored(self) -> Any:
         load(self.name)
         environment = object.__new__(pickle.loads(self.kind))
-        vars(environment).update({key: pickle.loads(value) for key, value in self.attributes.items()})
+        for key, value in self.attributes.items():
+            with suppress(Exception):
+                vars(environment)[key] = pickle.loads(value)
         return environment

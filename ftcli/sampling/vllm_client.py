@@ -100,7 +100,10 @@ class VllmClient:
             body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
             self._ask("/collective_rpc", body, bytes, f"{_FOR_WEIGHTS} {_SHARED}")
         finally:
-            self._ask("/resume", {}, bytes, _RESUME)
+            self.resume()
+
+    def resume(self) -> None:
+        self._ask("/resume", {}, bytes, _FOR_WEIGHTS)
 
     def send(self, path: str, body: dict[str, Any] | None) -> bytes:
         """One try. Without a body it is a GET."""

@@ -73,6 +73,11 @@ class ServedSampler:
         self._begun = results
         return results
 
+    def resume(self) -> None:
+        """A run that was killed while it sent full weights has left the server paused."""
+        if not self.has_adapter:
+            self._on_first_rank(self.client.resume)
+
     def require_processed_log_probs(self) -> None:
         """Under top_k 1, a token has probability 1 in the distribution that it is drawn from."""
 
@@ -98,6 +103,8 @@ class ServedSampler:
         folder = self.folder / f"step-{step}"
         try:
             self.save(weights, folder)
+            for file in folder.iterdir():  # safetensors lets only the owner read; the folder above decides who may
+                file.chmod(0o644)
         except (OSError, SafetensorError) as error:
             fix = "Free some space, or set trainer.sampling.shared_folder."
             raise RunError(

@@ -36,14 +36,20 @@ def act(how: str) -> str:
         return "met"
     return {"crash": lambda: os._exit(3), "exit": exit, "pid": os.getpid, "odd": lambda: "a\\ud800"}[how]()
 
+RNG = random.Random()
+
+class Odd(Exception):  # it can be pickled, and not read back
+    def __init__(self, a, b):
+        super().__init__(a)
+
 class Counter:
     made = 0
     def __init__(self):
         Counter.made += 1
-        self.lock = threading.Lock()
+        self.lock, self.odd = threading.Lock(), Odd(1, 2)
     def reset(self, start):
         self.count = int(start)
-        return f"{Counter.made} {random.random()}"
+        return f"{Counter.made} {random.random()} {RNG.random()}"
     async def add(self, n: int) -> int:
         '''Adds.
 
@@ -99,7 +105,8 @@ def test_each_rollout_has_its_own_instance_which_is_reset_and_not_made_again(box
     reward, snapshot = first.finish(True, True).result()
     assert (reward, second.finish(True, False).result()) == (6, (10, None))
     assert vars(snapshot.restored()) == {"count": 6}
-    assert said[0] == said[1] == third.reset({"start": 0}, 7).result() != third.reset({"start": 0}, 8).result()
+    same, other = (third.reset({"start": 0}, seed).result() for seed in (7, 8))
+    assert said == [same, same] and set(same.split()) & set(other.split()) == {"1"}
 
 
 def test_what_goes_wrong_in_a_call_is_its_result_and_the_environment_lives_on(box):

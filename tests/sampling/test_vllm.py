@@ -116,7 +116,7 @@ def test_stale_weights_are_caught_before_a_sample_is_drawn_from_them(project, se
 def test_another_model_and_raw_log_probabilities_are_refused(project, server):
     server.folder = save_model(tiny_model("qwen3"), project.folder / "other")
     assert "has another model" in failure(project, *LORA)
-    server.is_raw = True
+    server.is_raw = server.is_paused = True  # as a run that was killed may leave it
     assert "--logprobs-mode processed_logprobs" in failure(project, "trainer.sampling.temperature=0.5", "--overwrite")
 
 
@@ -128,6 +128,14 @@ def test_a_server_that_is_restarted_with_the_base_weights_while_it_samples_is_ca
         and server.models.update(base=first)
     )
     assert "answers with the weights of step 0" in failure(project) and len(project.metrics()) == 2
+
+
+@pytest.mark.parametrize(("overrides", "words"), [([], "has more embeddings"), (LORA, "the embeddings of new")])
+@pytest.mark.slow
+def test_new_tokens_are_refused(project, server, overrides, words):
+    full = save_model(tiny_model(vocab_size=len(agents.TOKENIZER)), project.folder / "full")
+    keys = [f"base_model={full}", "preprocessing.new_special_tokens=[parcel]"]
+    assert words in failure(project, *keys, *overrides, status=2)
 
 
 def test_in_half_precision_noise_is_no_fault_and_a_server_that_never_moves_is():
@@ -197,6 +205,7 @@ def test_ahead_each_steps_samples_are_exactly_one_update_stale(project, server, 
         (["trainer.sampling.gpus=[1]", "adapter.dora=true"], "an adapter that vLLM does not take"),
         (["trainer.sampling.gpus=[1]", "trainer.sampling.ahead=true", "trainer.updates=3"], "several steps stale"),
         (["trainer.sampling.gpus=[1]"], "needs the vllm command"),
+        (["trainer.sampling.gpus=[1]", "trainer.sampling.temperature=3"], "outside what vLLM takes"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(project, grpo, overrides, words, monkeypatch):

@@ -47,13 +47,30 @@ class CallFormat:
         """Where no marker opens a call, an answer that can be read as one is a call, and none is malformed."""
         opener = self.replies.call_opener
         words = reply.answer or ""
-        if reply.calls.startswith('[{"') and self.replies.tokenizer:  # whose response_template has read them
-            return Said(words, json_calls(reply.calls))
-        calls = self.parse(reply.calls if opener else words)
-        is_whole = bool(calls) and all(isinstance(arguments, dict) for _, arguments in calls)
-        if is_whole and len(calls) >= (reply.calls.count(opener) if opener else 0):
-            return Said(words if opener else "", [(name, _typed(name, given, schemas)) for name, given in calls])
+        if self.replies.tokenizer and reply.calls.startswith('[{"'):  # its response_template has read them
+            calls, begun = json_calls(reply.calls), _length_of_list(reply.calls)
+        else:
+            calls, begun = self.parse(reply.calls if opener else words), reply.calls.count(opener) if opener else 0
+        typed = [(name, _typed(name, given, schemas)) for name, given in calls if isinstance(given, dict)]
+        if typed and len(typed) == len(calls) >= begun and _is_plain_json(typed):
+            return Said(words if reply.calls else "", typed)
         return Said(words, [], is_malformed=bool(reply.calls))
+
+
+def _length_of_list(text: str) -> int:
+    try:
+        return len(json.loads(text))
+    except (ValueError, RecursionError):
+        return 1
+
+
+def _is_plain_json(calls: Calls) -> bool:
+    """Python reads more than can be logged or tokenised: NaN, 1e999, and half of a surrogate pair."""
+    try:
+        json.dumps(calls, allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _typed(name: str, arguments: dict[str, Any], schemas: Sequence[Schema]) -> dict[str, Any]:

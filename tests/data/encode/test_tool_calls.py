@@ -1,5 +1,7 @@
 """Calls are read back as each chat template writes them, and a conversation goes on in that template's own tokens."""
 
+import copy
+
 import pytest
 from reading import BYTES, interpret, merger
 
@@ -55,6 +57,27 @@ def test_calls_are_read_back_or_the_template_is_refused(name):
     if opener := one.renderer.replies.call_opener:
         broken = reply._replace(calls=reply.calls[: reply.calls.index("007")])
         assert found.read(broken, SCHEMAS)[1:] == found.read(reply._replace(calls=opener), SCHEMAS)[1:] == ([], True)
+
+
+@pytest.mark.parametrize("is_described", [False, True])
+def test_what_cannot_be_run_or_logged_is_malformed_whether_or_not_the_tokenizer_describes_replies(is_described):
+    from trl.chat_template_utils import qwen3_template
+
+    template, tokenizer, stops, _ = setting("qwen2_5")
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.chat_template, tokenizer.response_template = template, qwen3_template if is_described else None
+    one = merger(tokenizer, template, stops=tokenizer.convert_tokens_to_ids(stops))
+    found = call_format(one.renderer, one.tokens)
+
+    def read(*arguments):
+        text = "\n".join(f'<tool_call>\n{{"name": "look_up"{given}}}\n</tool_call>' for given in arguments)
+        return found.read(one.renderer.replies.split("<|im_start|>assistant\n", text), SCHEMAS)[1:]
+
+    good = ', "arguments": {"n": 1}'
+    assert bool(one.renderer.replies.tokenizer) == is_described and read(good) == ([("look_up", {"n": 1})], False)
+    for value in ('{"n": NaN}', '{"n": 1e999}', '{"city": "\\ud83d"}', '"zz"', "[1]", "{", None):
+        bad = f', "arguments": {value}' * bool(value)
+        assert read(bad) == read(good, bad) == ([], True), value
 
 
 @pytest.mark.parametrize("name", FIRST)
