@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from collections import Counter
@@ -100,6 +101,13 @@ class Project:
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["FTCLI_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """`evaluate` and `export` collect garbage, which would go through all that the libraries and earlier tests hold."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
