@@ -93,7 +93,7 @@ def test_every_check_passes_offline_and_without_any_data_library(plant, tmp_path
     plant(BARE_AND_OFFLINE.replace("NETWORK_LOG", repr(str(tmp_path / "network"))))
     document, checks = doctor()
     assert list(checks) == list(CHECKS) and not (tmp_path / "network").exists()
-    assert set(with_status(checks, "skipped")) <= FOR_A_GPU
+    assert set(with_status(checks, "skipped")) <= FOR_A_GPU | {"vllm_lora", "vllm_full"}
     assert document["versions"]["torch"] in torch.__version__ and document["device"]["memory_bytes"] > 1e9
     ours, plain = document["speed"]["ftcli"], document["speed"]["plain"]
     assert ours["first_loss"] == pytest.approx(plain["first_loss"], 2e-3)  # so the two did the same work

@@ -20,7 +20,7 @@ from ftcli.model.base import Base
 from ftcli.recipe.load import load_recipe
 from ftcli.recipe.models import BaseModel, Lora
 from ftcli.recipe.values import size_in_bytes
-from ftcli.training import micro_batches as runner
+from ftcli.training import local_sampler
 from tests.forward.test_families import checked, with_lora
 from tests.runs.test_resume import result, saved_steps, unbroken
 
@@ -201,7 +201,7 @@ def room(monkeypatch):
             return made
 
         monkeypatch.setattr(Scorer, "head", limited)
-        monkeypatch.setattr(runner, "CACHE_BUDGETS", 1)
+        monkeypatch.setattr(local_sampler, "CACHE_BUDGETS", 1)
 
     return room
 

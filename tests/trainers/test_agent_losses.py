@@ -32,6 +32,7 @@ SHARDED = {
     "zero3": ["engine.type=deepspeed"],
     "zero3 with lora": ["engine.type=deepspeed", "adapter.r=2"],
     "fsdp, too large to gather": ["engine.type=fsdp"],
+    "zero3, too large to gather": ["engine.type=deepspeed"],
 }
 
 

@@ -356,5 +356,5 @@ def test_a_reward_that_abstains_or_fails_in_mid_run(project, use):
     project.run("train", status=1)
     (project.folder / "odd.py").write_text(code.format("pass"))
     message = project.run("train").stderr
-    assert "Resuming after step 2" in message and "file has changed" in message
+    assert "Resuming after step 2" in message and "has changed since this run stopped" in message
     assert {line["reward"] for line in project.metrics() + project.metrics("eval")} == {-4}
