@@ -3,6 +3,7 @@
 import os
 import traceback
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,8 +21,9 @@ from ftcli.engines.ranks import join
 from ftcli.forward import decoder, flex, kv_cache, scorer
 from ftcli.recipe.load import load_recipe
 from ftcli.runs.resume import Request
-from ftcli.sampling import sampler
+from ftcli.sampling import sampler, turns
 from ftcli.trainers import base
+from ftcli.training import local_sampler
 from ftcli.training import micro_batches as runner_module
 from ftcli.training.step import Stepper
 from ftcli.training.stopping import StopRequest
@@ -68,18 +70,14 @@ class Watch(Observer):
 
 def train(recipe, overrides, fault=None, architecture=90):
     found = {"waits": set(), "step_waits": [], "error": None}
-    micro_batches, sample, step = (
-        runner_module.MicroBatchRunner.micro_batches,
-        runner_module.sample_with_cache,
-        Stepper.train,
-    )
+    micro_batches, step = runner_module.MicroBatchRunner.micro_batches, Stepper.train
 
     def watched_micro_batches(self, examples):
         before = len(gpu.waits)
         yield from micro_batches(self, examples)
         found["waits"].update(gpu.waits[before:])
 
-    def watched_sampling(*given):
+    def watched_sampling(sample, *given):
         before = len(gpu.waits)
         result = sample(*given)
         found["waits"].update(gpu.waits[before:])
@@ -99,7 +97,8 @@ def train(recipe, overrides, fault=None, architecture=90):
     load, watch = model_builder.load_model, Watch()
     patches = [
         (runner_module.MicroBatchRunner, "micro_batches", watched_micro_batches),
-        (runner_module, "sample_with_cache", watched_sampling),
+        (local_sampler, "sample_with_cache", partial(watched_sampling, sampler.sample_with_cache)),
+        (turns.Converse, "run", lambda *given, run=turns.Converse.run: watched_sampling(run, *given)),
         (Stepper, "train", watched_step),
         (model_builder, "load_model", watched_load),
         (decoder, "SMALLEST_STEP", kv_cache.StepSize(2, 8, 4)),

@@ -5,6 +5,7 @@ import shutil
 import sys
 from importlib.util import find_spec
 
+import agents
 import fake_cuda
 import pytest
 import torch
@@ -28,6 +29,7 @@ RUNS = {
     "reward": [LORA, "trainer.type=reward"],
     "gkd": [LORA, f"trainer={{type: gkd, teacher: teacher, on_policy: 1, {SAMPLING}}}"],
     "grpo": [LORA, GRPO],
+    "agent": [LORA, "trainer={type: grpo, environment: shelf.py:Talker, max_turns: 3, group_size: 4}"],
     "by subtree": ["engine.attention=sdpa", "optimizer.type=adafactor"],
     "long prompt": [LORA, f"data.system={'xq' * 30}"],
     "muon_clip": ["base_model=fused", "optimizer={type: muon_clip, tau: 1}"],
@@ -60,6 +62,7 @@ def project(tmp_path_factory):
     save_model(shrunk_model("qwen3_5_text", eos_token_id=[3, *range(20, 400, 9)]), folder / "hybrid")
     save_model(tiny_model("gpt_oss"), folder / "experts")
     (folder / "rewards.py").write_text(REWARDS)
+    (folder / "shelf.py").write_text(agents.CODE)
     project.write_rows([row | {"answer": row["chosen"]} for row in JUDGED])
     project.recipe["data"] = {"train": "rows.jsonl", "eval": 2}
     return project
@@ -81,7 +84,7 @@ def simulated(stub, project):
 def test_a_run_on_cuda_gives_the_cpus_steps_and_waits_only_at_a_steps_end(simulated, project, monkeypatch, name):
     found = simulated[name]
     assert found["error"] is None, found["error"]
-    in_transformers = ["read in decoder.py:_step", "read in scorer.py:hidden_states"]  # it looks for padding
+    in_transformers = ["read in decoder.py:_hidden", "read in scorer.py:hidden_states"]  # it looks for padding
     in_transformers *= name == "hybrid"
     assert found["waits"] == in_transformers and found["loaded_on"] == ["cuda"]
     at_the_end = [
@@ -93,7 +96,7 @@ def test_a_run_on_cuda_gives_the_cpus_steps_and_waits_only_at_a_steps_end(simula
     assert step_waits == at_the_end + ["read in qk_clip.py:apply"] * (name == "muon_clip")
     assert any("through FlexAttention" in line for line in found["said"]) == (name != "by subtree")
     assert not any("does not suit" in line or "do not suit" in line for line in found["said"])
-    assert (found["replays"] > 10) == (name in ("gkd", "grpo"))
+    assert (found["replays"] > 10) == (name in ("gkd", "grpo", "agent"))
 
     monkeypatch.chdir(project.folder)
     project.run("train", *RUNS[name], *COMMON, "--overwrite")

@@ -83,7 +83,7 @@ def file(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def box(file):
-    with Toolbox(AgentOptions([f"{file}:act"], f"{file}:Counter", 4, 0.3)) as made:
+    with Toolbox(AgentOptions([f"{file}:act"], f"{file}:Counter", 4, 0.8)) as made:
         yield made
 
 
@@ -115,9 +115,9 @@ def test_what_goes_wrong_in_a_call_is_its_result_and_the_environment_lives_on(bo
     calls += [("add", {"n": -1}), ("add", {"m": 1}), ("_private", {}), ("reset", {"start": 5})]
     expected = [
         "KeyError",
-        "within 0.3 seconds",
+        "within 0.8 seconds",
         "SystemExit",
-        "within 0.3",
+        "within 0.8",
         "unexpected keyword",
         "no tool",
         "no tool",

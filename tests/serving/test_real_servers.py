@@ -15,6 +15,7 @@ from toys import save_model, tiny_model
 
 from ftcli import evaluate, export, generate
 from ftcli.commands.export import gguf
+from ftcli.processes import free_port
 from ftcli.serving import llama_cpp, programs
 
 pytestmark = pytest.mark.slow
@@ -67,7 +68,7 @@ def project(project, base):
 @contextmanager
 def running(command, work, health="/health", environment=None, port=None):
     """Yields its URL."""
-    server = programs.Server(command[0], port or programs.free_port())
+    server = programs.Server(command[0], port or free_port())
     where = [] if port else ["--host", "127.0.0.1", "--port", str(server.port)]
     with programs.serving(server, [*command, *where], health, work, environment or {}):
         yield f"http://127.0.0.1:{server.port}/v1"
@@ -96,7 +97,7 @@ def test_a_quantised_export_with_its_prompt_baked_in_is_the_run_in_llama_server_
     with running(["llama-server", "-m", result["file"]], tmp_path) as url:
         assert_is_the_run(tickets, url)
 
-    port = programs.free_port()
+    port = free_port()
     own = {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "HOME": str(tmp_path)}
     with running(["ollama", "serve"], tmp_path, "/api/version", own, port) as url:
         programs.run_tool("create", shlex.split(result["serve"][0].partition("&&")[0]), tmp_path, "", own)
