@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-ANOTHER_MODEL = 0.15  # a mean gap that half precision does not explain
+ANOTHER_MODEL = 0.3  # a mean gap that half precision does not explain; in bf16, a small model's is nearly 0.1
 _ROUNDING = 1e-5  # a move that fp32 could make by itself
 _BEYOND_NOISE = 4  # times the gap
 
