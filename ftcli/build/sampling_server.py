@@ -20,6 +20,7 @@ from ftcli.model.export import Exporter
 from ftcli.recipe.sampling import TrainingSampling
 from ftcli.sampling.vllm_client import VllmClient
 from ftcli.sampling.vllm_process import own_server, server_command
+from ftcli.sampling.weight_check import WeightCheck
 from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.served_sampler import ServedSampler
 
@@ -60,6 +61,7 @@ def build_sampling_server(
         folder=folder,
         base_model=client.base_model(),
         has_adapter=adapter is not None,
+        check=WeightCheck(is_policy_fp32=exporter.trained_in == torch.float32),
     )
     closing.callback(server.close)
     server.resume()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-ANOTHER_MODEL = 0.3  # a mean gap that half precision does not explain; in bf16, a small model's is nearly 0.1
+HALF_PRECISION_GAP = 0.15  # the most that one side's rounding explains; in bf16, a small model's makes nearly 0.1
 _ROUNDING = 1e-5  # a move that fp32 could make by itself
 _BEYOND_NOISE = 4  # times the gap
 
@@ -31,6 +31,7 @@ class Reading(NamedTuple):
 class WeightCheck:
     """Judges each reading against the first, and the last at which the server moved."""
 
+    is_policy_fp32: bool  # the server's precision is not known, so it is taken to be half
     _earlier: list[Reading] = field(default_factory=list)
     _unmoved_at: set[int] = field(default_factory=set)  # steps since then, at which only the policy had moved
 
@@ -40,7 +41,7 @@ class WeightCheck:
             moved = _apart(now.ours, old.ours)
             if moved > _ROUNDING + _BEYOND_NOISE * old.gap and _apart(now.theirs, old.theirs) < moved / 2:
                 return _stale(old, now)
-        if not now.gap <= ANOTHER_MODEL:
+        if not now.gap <= HALF_PRECISION_GAP * (1 if self.is_policy_fp32 else 2):
             return f"has another model: its log-probabilities differ from the policy's by {now.gap:.2f} a token"
         last = self._earlier[-1] if self._earlier else None
         if last is None or _apart(now.theirs, last.theirs):

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -43,10 +43,10 @@ class ServedSampler:
     folder: Path  # which the server can read, and whose name no other run has
     base_model: str  # the server's name for it
     has_adapter: bool
+    check: WeightCheck
     gap: float = 0.0
     _step: int | None = None  # whose weights the server has
     _expected: Any = None  # the policy's log-probabilities of the probe then
-    _check: WeightCheck = field(default_factory=WeightCheck)
     _begun: Callable[[], object] = lambda: None
 
     def update(self, step: int) -> None:
@@ -123,7 +123,7 @@ class ServedSampler:
         def gap() -> float:
             assert self._step is not None
             theirs = np.array(self.client.log_probs(self._model(self._step), self.probe))
-            if fault := self._check.fault(reading := Reading(self._step, self._expected, theirs)):
+            if fault := self.check.fault(reading := Reading(self._step, self._expected, theirs)):
                 fix = "Serve base_model, unquantised and for this run alone. Then run the same command to resume."
                 raise RunError(f"{self.client.name} {fault}.\n  {fix}")
             return reading.gap

@@ -144,9 +144,9 @@ def test_in_half_precision_noise_is_no_fault_and_a_server_that_never_moves_is():
     def noisy():
         return -3 + 0.03 * random.randn(25)
 
-    check, stuck = WeightCheck(), noisy()
+    check, stuck = WeightCheck(is_policy_fp32=False), noisy()
     assert not any(check.fault(Reading(step, noisy(), noisy())) for step in range(2000))
-    check = WeightCheck()
+    check = WeightCheck(is_policy_fp32=False)
     faults = [check.fault(Reading(step, noisy(), stuck)) for step in range(3)]
     assert faults == [None, None, "answers with the weights of step 0, and was sent those of step 2"]
 

@@ -20,7 +20,7 @@ from ftcli.commands.train import Outcome
 from ftcli.commands.trained import open_stored
 from ftcli.model.precision import DTYPES, has_bf16
 from ftcli.recipe.trainers import Precision
-from ftcli.sampling.weight_check import ANOTHER_MODEL
+from ftcli.sampling.weight_check import HALF_PRECISION_GAP
 
 ANSWERS = [
     {"prompt": f"Count on from {start}.", "completion": " ".join(str(start + i) for i in range(1, 3 + start))}
@@ -89,7 +89,7 @@ def vllm(sandbox: Sandbox, weights: str) -> str:
     )
     gap = max(line["sampler_gap"] for line in outcome.history.steps)
     said = f"over three steps, its samples' log-probabilities differ from the trainer's by at most {gap:.0e} a token"
-    require(gap <= ANOTHER_MODEL, f"The server was sent each update, but {said}.")
+    require(gap <= HALF_PRECISION_GAP, f"The server was sent each update, but {said}.")
     return said
 
 
