@@ -55,8 +55,6 @@ class Rewards:
         return RewardScores(values, {name: _weighted_mean(means) for name, means in logged.items()})
 
     def _own(self, entries: list[RewardInput], step: int) -> RewardScores:
-        if not entries:
-            return RewardScores({}, {})
         scores = self.pool.score(entries, step)
         return scores._replace(values=scores.values | {name: one.rewards(entries) for name, one in self.judges.items()})
 

@@ -8,6 +8,7 @@ from ftcli.data.encode.prompts import with_conversation
 from ftcli.errors import InputError, RunError
 from ftcli.rewards.toolbox import Session
 from ftcli.rewards.transcript import Transcript, as_written
+from ftcli.rewards.trial import trial_answer
 from ftcli.sampling.episodes import Episode, Episodes
 from ftcli.trainers.agent import Agent
 
@@ -24,7 +25,7 @@ class AgentTrial:
         if not (name := self.agent.toolbox.options.environment):
             return None
         note = self.train.note(0)
-        transcript = self.transcript(0, note["answer"] or "I do not know.")
+        transcript = self.transcript(0, trial_answer(note))
         return {
             "name": name.rpartition(":")[2],
             "source": self.train[0].source,

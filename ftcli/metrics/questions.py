@@ -3,7 +3,6 @@
 The token store has no text, so the rows are read again from their files.
 """
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -25,7 +24,7 @@ from ftcli.data.sources.reading import read_all
 from ftcli.recipe.data import Overflow, Task
 from ftcli.recipe.evaluation import Turns
 from ftcli.recipe.trainers import Common
-from ftcli.rewards.transcript import Transcript
+from ftcli.rewards.transcript import Transcript, as_written, content_with_calls
 from ftcli.trainers.rollouts import Drawn
 
 _PROMPT_END = 64  # tokens, which hold all that opens the assistant's turn
@@ -197,5 +196,4 @@ def _has_list(record: Record) -> bool:
 
 
 def _as_written(message: Message) -> dict[str, str]:
-    calls = [f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in message.calls]
-    return {"role": message.role, "content": "\n".join(filter(None, [message.content, *calls]))}
+    return {"role": message.role, "content": content_with_calls(as_written(message))}

@@ -48,9 +48,11 @@ def as_written(message: Message) -> dict[str, Any]:
 
 def as_text(messages: list[dict[str, Any]]) -> str:
     """For a person, or a judge, to read."""
-    lines = []
-    for message in messages:
-        calls = (call["function"] for call in message.get("tool_calls", ()))
-        written = [f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in calls]
-        lines.append(f"{message['role']}: " + "\n".join(filter(None, [message["content"], *written])))
-    return "\n".join(lines)
+    return "\n".join(f"{message['role']}: {content_with_calls(message)}" for message in messages)
+
+
+def content_with_calls(message: dict[str, Any]) -> str:
+    """A message's text, and then a line for each of its calls."""
+    calls = (call["function"] for call in message.get("tool_calls", ()))
+    written = [f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in calls]
+    return "\n".join(filter(None, [message["content"], *written]))

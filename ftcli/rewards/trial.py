@@ -1,6 +1,7 @@
 """The dry run's trial of each reward, on the rows' own answers."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,11 @@ _NEED_ANSWERS = ("math", "exact_match")
 Tried = Callable[[int, str], Transcript | None]  # from a row and its answer, an agent's rollout that gave it at once
 
 
+def trial_answer(note: dict[str, Any]) -> str:
+    """What stands for a sample of the row whose note this is."""
+    return str(note["answer"] or "I do not know.")
+
+
 def no_transcript(row: int, answer: str) -> None:
     """For a trainer that has no agent."""
 
@@ -27,7 +33,7 @@ def _entries(
     entries = []
     for row in np.linspace(0, len(train) - 1, min(_ROWS, len(train))).astype(int).tolist():
         note = train.note(row)
-        text = note["answer"] or "I do not know."
+        text = trial_answer(note)
         reply = replies.split("", text)
         entries.append(
             RewardInput.of(train[row].source, note, text, list(tokens.encode(text)), reply, transcript(row, text))

@@ -32,7 +32,7 @@ Agree = Callable[[bool], bool]  # from whether this rank has rows left, to wheth
 LAG = {"cuda": 1}  # by device: how many tokens are queued before the one before them is read
 SPARE_PLACES = 2  # for prompts, as a multiple of those whose groups fill the rows
 REFILL_AT = 1 / 4  # of the rows are free: a pass over new prompts holds up the rows that are going
-TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.5}  # in log-probability
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.5}  # in log-probability
 
 
 class Prompt(NamedTuple):
@@ -311,11 +311,16 @@ class GenerateAgrees:
         batch = GenerationBatch([Prompt(np.arange(10, 22, dtype=np.int32), [(0,), (1,)], 3)], [])
         settings = Settings(Sampling(max_new_tokens=3), stop_ids=(), forced=[[30, 31, 32], [40, 41, 42]])
         expected, _ = sample_without_cache(scorer, batch, settings, bool)
-        try:
-            found, _ = sample_with_generate(scorer, batch, settings, bool)
-        except Exception as error:  # a model that we do not know may fail in any way
-            if is_out_of_memory(error):
-                raise
-            return False
-        differences = np.subtract([one.log_probs for one in found], [one.log_probs for one in expected])
-        return bool(np.abs(differences).mean() <= TOLERANCE[scorer.compute_dtype])
+        return draws_alike(scorer, expected, lambda: sample_with_generate(scorer, batch, settings, bool)[0])
+
+
+def draws_alike(scorer: Scorer, expected: list[Sample], shortcut: Callable[[], list[Sample]]) -> bool:
+    """Whether another way of sampling works, and gives the same forced tokens the expected log-probabilities."""
+    try:
+        found = shortcut()
+    except Exception as error:  # a model that we do not know may fail in any way
+        if is_out_of_memory(error):
+            raise
+        return False
+    differences = np.subtract([one.log_probs for one in found], [one.log_probs for one in expected])
+    return bool(np.abs(differences).mean() <= _TOLERANCE[scorer.compute_dtype])

@@ -12,7 +12,6 @@ import numpy as np
 from torch import Tensor
 
 from ftcli.data.packing import shared_prefix
-from ftcli.errors import is_out_of_memory
 from ftcli.forward.decoder import Decoder, Resumed
 from ftcli.forward.scorer import Scorer
 from ftcli.recipe.sampling import Sampling
@@ -20,13 +19,13 @@ from ftcli.sampling.episodes import Episode, Episodes
 from ftcli.sampling.sampler import (
     LAG,
     REFILL_AT,
-    TOLERANCE,
     Draws,
     GenerationBatch,
     Prompt,
     Sample,
     Settings,
     Waiting,
+    draws_alike,
     sample_with_cache,
 )
 
@@ -149,13 +148,11 @@ class KeepsTurns:
             sample: Sample = yield second
             return sample
 
-        (episodes := Episodes({0: two_turns()})).poll()
-        (expected,), _ = sample_with_cache(scorer, GenerationBatch([second], []), settings, bool)
-        try:
+        def with_kept_cache() -> list[Sample]:
+            episodes = Episodes({0: two_turns()})
+            episodes.poll()
             Converse(episodes, GenerationBatch([first], [0]), settings, len(second.ids)).run(scorer)
-            differences = np.subtract(episodes.results[0].log_probs, expected.log_probs)
-        except Exception as error:  # a model that we do not know may fail in any way
-            if is_out_of_memory(error):
-                raise
-            return False
-        return bool(np.abs(differences).mean() <= TOLERANCE[scorer.compute_dtype])
+            return [episodes.results[0]]
+
+        expected, _ = sample_with_cache(scorer, GenerationBatch([second], []), settings, bool)
+        return draws_alike(scorer, expected, with_kept_cache)

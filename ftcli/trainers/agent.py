@@ -69,9 +69,7 @@ class Agent:
         chat = yield from self.begin(session, opening, task_seed)
         rollout = Rollout(self, session, chat, self.description.answers_as_user)
         yield from rollout.play(first, read)
-        if session.is_lost:
-            rollout.transcript.ending = Ending.LOST
-        else:
+        if not session.is_lost:
             rollout.transcript.outcome = yield from self.finish(session)
         return rollout
 
