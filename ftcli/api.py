@@ -109,7 +109,7 @@ def preprocess(
     prepared = prepare(checked, observer)
     found = dry_run.report(prepared, str(show))
     if dump:
-        dry_run.write_dump(prepared.train, checked.trainer.task, Path(dump))
+        dry_run.write_dump(prepared, Path(dump))
     return found
 
 
@@ -193,9 +193,10 @@ class Chat:
         columns: Mapping[str, str] | None = None,
         answer: str | None = None,
         stream: Callable[[str], None] | None = None,
+        images: Sequence[StrPath] = (),
     ) -> Answer:
         """`columns` fill the recipe's templates, `answer` is for a reward model, and `stream` gets each new piece."""
-        return self._answerer.say(prompt, columns or {}, answer, stream)
+        return self._answerer.say(prompt, columns or {}, answer, stream, _listed(images))
 
     def reset(self) -> None:
         self._answerer.history.clear()
@@ -227,6 +228,7 @@ def generate(
     output: StrPath | None = None,
     overwrite: bool = False,
     columns: Mapping[str, str] | None = None,
+    images: Sequence[StrPath] = (),
     answer: str | None = None,
     choices: str | Sequence[str] | None = None,
     base: bool = False,
@@ -238,7 +240,8 @@ def generate(
     observer: Observer = _LOGGED,
 ) -> list[Answer]:
     """The answer to a prompt, to each of a list, or to every row of `data`; `each` gets the rows' as they come."""
-    if (data is None) == (prompt is None and not columns) or (data is not None and answer) or (output and data is None):
+    is_typed = prompt is not None or bool(columns or images)
+    if (data is not None) == is_typed or (data is not None and answer) or (output and data is None):
         raise InputError("generate takes either one prompt or a file.\n  Give a prompt, or --data with any --output.")
 
     from ftcli.commands.generate.answering import open_answerer
@@ -252,7 +255,7 @@ def generate(
         check_output(Path(output), overwrite, answerer.model.stored.recipe, source)
     if source is None:
         prompts = [prompt] if prompt is None or isinstance(prompt, str) else list(prompt)
-        return answerer.each(prompts, columns or {}, answer)
+        return answerer.each(prompts, columns or {}, answer, _listed(images))
 
     def kept(made: Answer) -> dict[str, Any]:
         answers.append(made)
@@ -387,6 +390,11 @@ def doctor(
     from ftcli.recipe.load import load_recipe
 
     return examine(load_recipe(Path(recipe)) if recipe else None, only, each)
+
+
+def _listed(images: Sequence[StrPath]) -> list[str]:
+    """One may be given without a list."""
+    return [os.fspath(image) for image in ([images] if isinstance(images, str | os.PathLike) else images)]
 
 
 def _path(path: StrPath | None) -> Path | None:

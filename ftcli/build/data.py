@@ -1,7 +1,7 @@
 """Builds the data: tokenised splits, their order and the schedule. It loads no weights, so the dry run uses it too."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,12 +19,13 @@ from ftcli.data.formats.detect import RAW_TEXT
 from ftcli.errors import InputError, listing
 from ftcli.model.base import Base, is_classifier, open_base
 from ftcli.model.positions import context_length, rope_group
+from ftcli.model.vision import placeholder_id
 from ftcli.observer import Observer
 from ftcli.optim.schedules import LearningRate, in_steps
 from ftcli.recipe.data import Task
 from ftcli.recipe.rewards import Model
 from ftcli.recipe.schema import Recipe
-from ftcli.recipe.trainers import Gkd, Kto
+from ftcli.recipe.trainers import Gkd, Kto, TrainVision
 from ftcli.rewards.toolbox import Description
 from ftcli.rewards.trial import require_answers
 
@@ -103,6 +104,18 @@ class Prepared:
         for name in (name for origin in origins for name in origin.source.map or () if name not in found):
             raise InputError(f"data.map: no row has a column {name}.\n  Correct the name.")
 
+    def require_images_for_their_keys(self) -> None:
+        """A row need not have an image, but if a key is about them, some row must."""
+        recipe = self.recipe
+        is_trained_on = any(split is not None and split.has_images for split in (self.train, self.expert))
+        idle = {
+            "data.images": any(origin.source.images for origin in self.origins.values()) and not self.base.sees_images,
+            "preprocessing.max_image_pixels": recipe.preprocessing.max_image_pixels and not self.base.sees_images,
+            "trainer.train_vision": recipe.trainer.train_vision != TrainVision.NONE and not is_trained_on,
+        }
+        for key in filter(idle.get, idle):
+            raise InputError(f"{key} has no effect: no row has an image.\n  Check data.images, or remove the key.")
+
     def _counts_of_steps(self) -> dict[str, object]:
         trainer = self.recipe.trainer
         counts = {"optimizer.warmup": self.rate.warmup, "optimizer.decay": self.recipe.optimizer.decay}
@@ -120,6 +133,8 @@ def prepare(recipe: Recipe, observer: Observer) -> Prepared:
     tools = describe_tools(recipe)
     merger = with_tools(merger, tools)
     train, held_out = build_splits(recipe.data, Tokeniser(merger, task, recipe.data.on_error == "skip", observer))
+    expert = _expert(recipe, base, tools, held_out, observer)
+    base = replace(base, sees_images=_has_images(recipe, merger, [train, held_out, expert]))
     if trainer.reward_specs:
         for split in filter(None, (train, held_out)):
             require_answers(trainer.reward_specs, split, merger.tokens)
@@ -139,13 +154,24 @@ def prepare(recipe: Recipe, observer: Observer) -> Prepared:
     warmup = in_steps(optimizer.warmup, total)
     decay = in_steps(optimizer.decay or WSD_DECAY, total)
     rate = LearningRate(recipe.learning_rate, optimizer.schedule, total, warmup, decay)
-    expert = _expert(recipe, base, tools, held_out, observer)
     prepared = Prepared(recipe, base, frozen_models, merger, train, held_out, expert, order, rate, tools)
     for name in () if prepared.has_chats else recipe.preprocessing.only_for_chats():
         raise InputError(f"preprocessing.{name} has no effect on raw text.\n  Remove it.")
     if isinstance(trainer, Gkd) and trainer.on_policy and prepared.has_text:
         raise InputError("trainer.on_policy: raw text has no prompt to sample from.\n  Set it to 0.")
     return prepared
+
+
+def _has_images(recipe: Recipe, merger: Merger, splits: list[Split | None]) -> bool:
+    """It raises if the rows have some that the recipe cannot train on."""
+    for split in (split for split in splits if split is not None and split.has_images):
+        if obstacle := recipe.obstacle_to_images():
+            first = split.place(int(np.flatnonzero(split.column("images"))[0]))
+            raise InputError(f"{first} has an image, and {obstacle[0]}.\n  {obstacle[1]}")
+        assert merger.images is not None
+        merger.images.require_limit_in_effect()
+        return True
+    return False
 
 
 def order_of(split: Split, recipe: Recipe, batch_size: int) -> Order:
@@ -157,6 +183,9 @@ def order_of(split: Split, recipe: Recipe, batch_size: int) -> Order:
 def _open_frozen(recipe: Recipe, key: str, base: Base, longest: int) -> Base:
     spec = recipe.frozen_models()[key]
     other = open_base(spec, scalar=isinstance(spec, Model), key=key)
+    other = replace(other, sees_images=base.sees_images and not other.scalar)
+    if other.sees_images and placeholder_id(other.config) != placeholder_id(base.config):
+        raise InputError(f"{key}: {spec.name} does not take base_model's images.\n  Give a model of its family.")
     ours = base.tokenizer.get_vocab()
     theirs = other.tokenizer.get_vocab()
     if other.scalar:

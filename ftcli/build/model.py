@@ -8,11 +8,14 @@ from typing import Any
 import torch
 
 from ftcli.build.data import Prepared
+from ftcli.build.tokenizer import image_processor_for
+from ftcli.data.encode.image_processor import ImageProcessor
 from ftcli.data.encode.tokens import Tokens
 from ftcli.data.packing import Layout, Packer
 from ftcli.engines.base import Engine
 from ftcli.engines.ranks import Ranks
 from ftcli.forward.expert_lora import expert_adapters, is_low_rank_capable
+from ftcli.forward.image_check import check_images
 from ftcli.forward.probe import PROBE_TEXT
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import Verdict, self_check
@@ -23,12 +26,20 @@ from ftcli.model.positions import rope_group
 from ftcli.model.precision import DTYPES, tf32
 from ftcli.model.quantised import SETTINGS
 from ftcli.model.summary import what_trains
+from ftcli.model.vision import require_separate_tower, trained_whole, what_trains_of_vision
 from ftcli.observer import Observer
 from ftcli.optim.two_stage import WEIGHT
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.schema import DeepSpeed, Fsdp, Recipe
+from ftcli.recipe.trainers import TrainVision
 from ftcli.recipe.values import size_in_bytes
 from ftcli.training.micro_batches import MicroBatchRunner
+
+_OF_VISION = {
+    TrainVision.NONE: "The vision tower and the projector are frozen. trainer.train_vision trains them",
+    TrainVision.PROJECTOR: "The projector trains, and the vision tower is frozen",
+    TrainVision.TOWER: "The vision tower and the projector train",
+}
 
 
 def build_policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> tuple[Any, Any | None]:
@@ -47,6 +58,8 @@ def build_policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Obs
     spelt = [prepared.merger.tokens.spelling(row) for row in rows]
     for line in what_trains(model, spelt, is_balanced=bool(recipe.trainer.router_balancing)):
         observer.note(line)
+    if base.sees_images:
+        observer.note(_OF_VISION[what_trains_of_vision(model)])
     if not all(map(is_low_rank_capable, expert_adapters(model))):
         observer.warn("These experts are of an unusual kind, so LoRA makes a full-size copy of them in every pass")
     return model, adapter
@@ -57,14 +70,14 @@ def make_trainable(
 ) -> tuple[Any | None, list[int]]:
     """Returns peft's wrapper, and the tokens whose embedding rows a new adapter trains."""
     if not recipe.adapter:
-        train_text_weights(model)
+        train_text_weights(model, trained_whole(model, recipe.trainer.train_vision, has_adapter=False))
         return None, []
     rows = [] if base.scalar else ranks.from_first(lambda: untrained_rows(model, base, stop_id, markers))
     rows = sorted({*rows, *base.new_token_ids})
     torch.manual_seed(recipe.trainer.seed)
     if isinstance(recipe.adapter, ContinuedLora):
         return continue_lora(model, base, recipe.adapter, rows, hollow), []
-    return add_lora(model, base, recipe.adapter, rows), rows
+    return add_lora(model, base, recipe.adapter, rows, recipe.trainer.train_vision), rows
 
 
 def build_frozen(
@@ -79,7 +92,8 @@ def build_frozen(
     model = _load(base, stored, ranks, sharded)
     if base.key == "base_model" and isinstance(recipe.adapter, ContinuedLora):
         continue_lora(model, base, recipe.adapter, [], hollow=sharded and not ranks.first)
-    scorer = Scorer(model.requires_grad_(False), ranks.device, dtype, warn=observer.warn_from_rank)
+    processor = processor_of(model, base, recipe)
+    scorer = Scorer(model.requires_grad_(False), ranks.device, dtype, warn=observer.warn_from_rank, processor=processor)
     if sharded:
         from ftcli.engines.fsdp import shard  # not every build of torch has it
 
@@ -88,6 +102,14 @@ def build_frozen(
         sharding = None
         scorer.to(ranks.device)
     return replace(build_runner(scorer, None, sharded, recipe, tokens, ranks, observer)[0], sharding=sharding)
+
+
+def processor_of(model: Any, base: Base, recipe: Recipe) -> ImageProcessor | None:
+    """For its Scorer. None unless the model is to be given images."""
+    if not base.sees_images:
+        return None
+    require_separate_tower(model, base)
+    return image_processor_for(recipe.preprocessing, base)
 
 
 def build_runner(
@@ -107,7 +129,13 @@ def build_runner(
     """
     ids = list(tokens.encode(PROBE_TEXT))
     score = engine.score if engine else scorer
-    with tf32(False), _adapter_in_effect(engine) if engine else nullcontext():  # TF32's rounding would hide a fault
+    if scorer.images and lockstep:
+        scorer.images.tower.most_calls = lambda calls: max(ranks.gather(calls))
+    with (
+        tf32(False),  # TF32's rounding would hide a fault
+        _adapter_in_effect(engine) if engine else nullcontext(),
+        scorer.images.tower.as_if_frozen() if scorer.images else nullcontext(),
+    ):
         verdict = self_check(
             scorer,
             scorer,  # not through the engine: DeepSpeed would take the check's backward passes for those of a step
@@ -117,6 +145,7 @@ def build_runner(
             try_compiling=recipe.engine.compile is True,  # see memory/plan.py for auto
             samples=samples or recipe.trainer.sampling_options is not None,
             is_sharded=lockstep,
+            images=check_images(scorer, tokens) if scorer.images else (),
         )
     packer = _packer(scorer, teacher, recipe)
     if packer.layout != verdict.path.layout:

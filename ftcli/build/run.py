@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from ftcli.build.data import Prepared
 from ftcli.build.engine import build_engine
 from ftcli.build.evaluation import build_training_evaluator
-from ftcli.build.model import build_policy, build_runner
+from ftcli.build.model import build_policy, build_runner, processor_of
 from ftcli.build.sampling_server import build_sampling_server
 from ftcli.build.trainer import TrainerBuilder
 from ftcli.data.packing import Batch
@@ -54,7 +55,8 @@ def build_run(
 
     model, adapter = build_policy(recipe, builder.prepared, ranks, observer)
     trained, total = parameter_counts(model)  # before the engine shards them
-    scorer = Scorer(model, ranks.device, dtype, options.has_dropout, observer.warn_from_rank)
+    processor = processor_of(model, builder.prepared.base, recipe)
+    scorer = Scorer(model, ranks.device, dtype, options.has_dropout, observer.warn_from_rank, processor)
     engine = build_engine(recipe, scorer, ranks)
     tokens = builder.prepared.merger.tokens
     samples = bool(task and task.questions and not task.choices)
@@ -92,7 +94,14 @@ def build_run(
     stepper = Stepper(engine, runner, options.seed, loss_scale, _qk_clip(builder, runner), options.router_balancing)
     rate = replace(builder.prepared.rate, warmup=state.warmup_steps)
     task_metrics = partial(task.in_training, runner, options.keep_best) if task else None
-    return Run(options, trainer, stepper, builder.reference, rate, writer, stop, observer, task_metrics)
+    look_ahead = partial(_look_ahead, builder.prepared, runner)
+    return Run(options, trainer, stepper, builder.reference, rate, writer, stop, observer, task_metrics, look_ahead)
+
+
+def _look_ahead(prepared: Prepared, runner: MicroBatchRunner, step: int) -> None:
+    if prepared.base.sees_images:
+        rows = prepared.order.rows_of((step - 1) // prepared.recipe.trainer.updates_per_batch + 1)
+        runner.look_ahead([prepared.train[row] for row in rows])
 
 
 def _score_reference(builder: TrainerBuilder, start: Start, folder: RunFolder) -> None:
@@ -134,6 +143,7 @@ def _build_exporter(builder: TrainerBuilder, model: Any, adapter: Any) -> Export
         template=prepared.merger.renderer.template,
         stop_ids=prepared.stop_ids,
         trained_in=DTYPES[options.precision],
+        processor=prepared.merger.images if prepared.base.sees_images else None,
     )
 
 

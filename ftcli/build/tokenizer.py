@@ -1,11 +1,13 @@
 """Builds the tokenizer's side of a run: the base model's config, its chat template, and the Merger."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ftcli.data.encode.chat_template import CHATML_TOOLS, arguments
 from ftcli.data.encode.chat_turns import ChatRenderer
+from ftcli.data.encode.image_processor import ImageProcessor
 from ftcli.data.encode.merging import Merger
 from ftcli.data.encode.preference_pairs import PreferenceMerger, RewardMerger
 from ftcli.data.encode.prompts import PromptMerger
@@ -16,6 +18,7 @@ from ftcli.data.formats.conversation import Conversation, Message, Part
 from ftcli.errors import InputError, closest
 from ftcli.model.base import Base, open_base, with_adapter, with_padding, with_tokens
 from ftcli.model.positions import context_length
+from ftcli.model.vision import load_processor, placeholder_id, processor_digest
 from ftcli.recipe.data import Preprocessing, Task
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.schema import Recipe
@@ -66,9 +69,18 @@ def merger_for(options: Preprocessing, base: Base, task: Task, longest_sample: i
         renderer = ChatRenderer(tokens, templates[0], base.stop_ids, options.chat_template_args, templates[-1])
     tokens.speed_up(renderer.marker_ids, renderer.sample)
     parts = tokens, renderer, options, _length_cap(options, base), getattr(base.text_config, "vocab_size", None)
+    images = image_processor_for(options, base)
     if task in (Task.PROMPTS, Task.REWARDED):
-        return PromptMerger(*parts, longest_sample)
-    return {Task.ANSWERS: Merger, Task.SCORED_PAIRS: RewardMerger}.get(task, PreferenceMerger)(*parts)
+        return PromptMerger(*parts, longest_sample, images=images)
+    return {Task.ANSWERS: Merger, Task.SCORED_PAIRS: RewardMerger}.get(task, PreferenceMerger)(*parts, images=images)
+
+
+def image_processor_for(options: Preprocessing, base: Base) -> ImageProcessor | None:
+    """None for a model that takes only text."""
+    if (placeholder := placeholder_id(base.config)) is None:
+        return None
+    load = partial(load_processor, base.spec, base.config, base.key)
+    return ImageProcessor(load, processor_digest(base.spec), placeholder, options.max_image_pixels)
 
 
 def _templates(options: Preprocessing, base: Base) -> list[str]:

@@ -14,6 +14,10 @@ from ftcli.cli.progress import Display, display
 from ftcli.errors import InputError
 from ftcli.results import Answer
 
+_Images = Annotated[
+    list[str] | None, typer.Option(metavar="FILE", help="An image or its URL, to go with the prompt; may be repeated.")
+]
+
 
 def generate(
     run: common.Run,
@@ -21,6 +25,7 @@ def generate(
     data: Annotated[str | None, typer.Option(metavar="FILE", help="Answer every row of this instead.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A .jsonl or .csv for those answers.")] = None,
     columns: common.Columns = None,
+    image: _Images = None,
     answer: Annotated[str | None, typer.Option(metavar="TEXT", help="For a reward model: what to score.")] = None,
     choices: common.Choices = None,
     base: common.Base = False,
@@ -44,6 +49,7 @@ def generate(
             output=output,
             overwrite=overwrite,
             columns=common.columns(columns),
+            images=image or (),
             answer=answer,
             choices=choices,
             base=base,
@@ -73,6 +79,7 @@ def _print_row(answer: Answer) -> None:
 def chat(
     run: common.Run,
     columns: common.Columns = None,
+    image: _Images = None,
     base: common.Base = False,
     system: common.System = None,
     max_new_tokens: common.MaxNewTokens = None,
@@ -94,25 +101,34 @@ def chat(
             with suppress(ImportError):
                 import readline  # noqa: F401 (it gives input() editing and history)
             err.print("/reset starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.", style="dim")
+            err.print("/image FILE adds an image to your next message.", style="dim")
+        images = list(image or ())
         with suppress(EOFError):
             while (said := _read("> ")).strip() not in ("/exit", "/quit"):
                 if said.strip() == "/reset":
                     session.reset()
-                elif said.strip():
-                    _turn(session, said, values)
+                    images = []
+                elif said.startswith("/image "):
+                    images.append(said.removeprefix("/image ").strip())
+                elif said.strip() or images:
+                    _turn(session, said if said.strip() else None, values, images)
+                    images = []
 
 
 def _read(label: str) -> str:
     return input(label if sys.stdin.isatty() and sys.stdout.isatty() else "")
 
 
-def _turn(session: api.Chat, said: str, values: dict[str, str]) -> None:
+def _turn(session: api.Chat, said: str | None, values: dict[str, str], images: list[str]) -> None:
     """A turn that fails or is interrupted is left out of the conversation."""
     try:
         if session.scores:
-            print(f"{session.say(said, columns=values, answer=_read('answer> '))['score']:.6g}", flush=True)
+            answer = session.say(said, columns=values, answer=_read("answer> "), images=images)
+            print(f"{answer['score']:.6g}", flush=True)
         else:
-            answer = session.say(said, columns=values, stream=lambda piece: print(shown(piece), end="", flush=True))
+            answer = session.say(
+                said, columns=values, stream=lambda piece: print(shown(piece), end="", flush=True), images=images
+            )
             print(flush=True)
             if not answer["stopped"]:
                 err.print("(cut off: see --max-new-tokens)", style="dim")

@@ -38,6 +38,7 @@ def init(
     rejected: Annotated[str | None, _column("The worse answer of a pair.")] = None,
     label: Annotated[str | None, _column("For kto: whether the answer is good.")] = None,
     messages: Annotated[str | None, _column("A list of messages.")] = None,
+    images: Annotated[str | None, _column("A row's image or images.")] = None,
     text: Annotated[str | None, _column("Raw text.")] = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
@@ -45,7 +46,7 @@ def init(
 ) -> None:
     """Write a first recipe for a data file, or convert another tool's config."""
     given = {"system": system, "prompt": prompt, "completion": completion, "chosen": chosen, "rejected": rejected}
-    given |= {"label": label, "messages": messages, "text": text}
+    given |= {"label": label, "messages": messages, "images": images, "text": text}
     with guarded(as_json, debug):
         path = api.init(
             data,

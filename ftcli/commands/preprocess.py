@@ -17,6 +17,7 @@ from ftcli.data.cache.findings import split_facts, splits_facts
 from ftcli.data.cache.splits import Split
 from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example, TokenSequence
+from ftcli.data.image_ids import image_ids, image_with
 from ftcli.data.packing import Packer
 from ftcli.engines.devices import choose_device, idle_gpu_warning, process_count
 from ftcli.errors import InputError, listing
@@ -35,6 +36,7 @@ _DUMPED = re.compile(rb'\{"source": ".*", "sequences": \[\{"input_ids": .*\]\}\]
 def report(prepared: Prepared, show: str) -> dict[str, Any]:
     """The counts, warnings, memory plan and shown rows of a dry run."""
     prepared.require_mapped_columns()
+    prepared.require_images_for_their_keys()
     tokens = prepared.merger.tokens
     renderer = prepared.merger.renderer
     train = prepared.train
@@ -158,8 +160,17 @@ def _spans(sequence: TokenSequence, tokens: Tokens) -> list[dict[str, Any]]:
     return spans
 
 
-def write_dump(train: Split, task: Task, path: Path) -> None:
+def _dumped(sequence: TokenSequence, placeholder_id: int) -> dict[str, Any]:
+    ids = np.where(sequence.ids < 0, placeholder_id, sequence.ids)
+    images = [str(image_with(image).path) for image in image_ids(sequence.ids)]
+    return {"input_ids": ids.tolist(), "weights": sequence.weights.tolist()} | ({"images": images} if images else {})
+
+
+def write_dump(prepared: Prepared, path: Path) -> None:
     """A line per record, so a document's windows share one."""
+    train = prepared.train
+    task = prepared.recipe.trainer.task
+    placeholder_id = prepared.merger.images.placeholder_id if prepared.merger.images else 0
     try:
         if path.is_file():
             with path.open("rb") as old:
@@ -171,7 +182,7 @@ def write_dump(train: Split, task: Task, path: Path) -> None:
             for _, rows in groupby(np.flatnonzero(train.used), record_of.__getitem__):
                 examples = [train.example(int(row)) for row in rows]
                 sequences = [sequence for example in examples for sequence in example.sequences]
-                listed = [{"input_ids": s.ids.tolist(), "weights": s.weights.tolist()} for s in sequences]
+                listed = [_dumped(sequence, placeholder_id) for sequence in sequences]
                 file.write(
                     json.dumps({"source": examples[0].source, "sequences": listed} | _rating(examples[0], task)) + "\n"
                 )

@@ -50,6 +50,7 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
         pinned = ranks.from_first(lambda: with_pinned_defaults(recipe, folder, request))
         prepared = prepare(pinned, observer)
         prepared.require_mapped_columns()
+        prepared.require_images_for_their_keys()
         identity = build_identity(pinned, prepared, ranks)
         start = ranks.from_first(lambda: choose_start(identity, folder, request, observer))
         if start.finished:
@@ -107,6 +108,7 @@ def _data_facts(prepared: Prepared, warnings: list[str]) -> dict[str, Any]:
     splits = splits_facts(prepared.train, prepared.eval, prepared.recipe.trainer.task)
     systems = {text: None for share in prepared.train.shares for text in share.origin.store.summary.systems}
     prompting = {"stop_ids": prepared.stop_ids, "has_chats": prepared.has_chats, "systems": list(systems)[:2]}
+    prompting["has_images"] = prepared.base.sees_images
     return {"data": splits, "warnings": warnings, "labels": labels_of(prepared.splits), **prompting}
 
 

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ftcli.build.model import build_runner, make_trainable
+from ftcli.build.model import build_runner, make_trainable, processor_of
 from ftcli.build.tokenizer import base_and_merger
 from ftcli.data.encode.merging import Merger
 from ftcli.data.formats.detect import RAW_TEXT
@@ -64,6 +64,11 @@ class Stored:
     def has_chats(self) -> bool:
         """Or it was trained on raw text alone."""
         return not self.recipe.data.text if self.state.has_chats is None else self.state.has_chats
+
+    @property
+    def has_images(self) -> bool:
+        """Whether it was given any."""
+        return self.state.has_images
 
     @property
     def chat_sources(self) -> list[Source]:
@@ -230,6 +235,10 @@ class Model:
         """Those that were trained, and then the base model's."""
         return list(dict.fromkeys([*self.trained_stop_ids, *self.base.stop_ids]))
 
+    def for_images(self) -> "Model":
+        """Ready to be given some, even if the run was not."""
+        return replace(self, base=replace(self.base, sees_images=True))
+
     def restore(self, model: Any, is_mapped: bool = False) -> Any | None:
         """Gives the loaded base what it lacks, and returns peft's wrapper if that is an adapter.
 
@@ -258,7 +267,8 @@ class Model:
         dtype = DTYPES[self.recipe.trainer.precision]
         self.restore(model := load_model(self.base, dtype, ranks.device))
         self.stored.require_unchanged()
-        scorer = Scorer(model.requires_grad_(False), ranks.device, dtype).to(ranks.device)
+        processor = processor_of(model, self.base, self.recipe)
+        scorer = Scorer(model.requires_grad_(False), ranks.device, dtype, processor=processor).to(ranks.device)
         tokens = self.merger.tokens
         return build_runner(scorer, None, False, self.recipe, tokens, ranks, observer, teacher, samples=True)[0]
 
@@ -272,4 +282,5 @@ def open_model(stored: Stored, tuned: bool = True) -> Model:
         precision = Precision.FP32 if device.type != "cuda" else choose_precision(Precision.AUTO, device)
     budget = stored.state.memory.get("micro_batch_tokens", 2048)
     recipe = recipe.updated("trainer", precision=precision, micro_batch_tokens=budget)
-    return Model(stored, tuned, recipe, *base_and_merger(recipe))
+    model = Model(stored, tuned, recipe, *base_and_merger(recipe))
+    return model.for_images() if stored.has_images else model

@@ -8,12 +8,14 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from ftcli.data.image_ids import image_ids, whole_images
+
 
 @dataclass(frozen=True)
 class TokenSequence:
     """One row of tokens, each with its weight in the loss. A token whose weight is not 0 is a target."""
 
-    ids: NDArray[np.int32]
+    ids: NDArray[np.int32]  # those of an image are negative; see image_ids.py
     weights: NDArray[np.float32]  # weights[i] is the loss weight of predicting ids[i]; weights[0] is 0
     columns: Mapping[str, Any] = field(default_factory=dict)  # numbers, or arrays with one for each target
 
@@ -25,6 +27,11 @@ class TokenSequence:
     def having(self, **columns: Any) -> "TokenSequence":
         """A copy with more columns."""
         return TokenSequence(self.ids, self.weights, {**self.columns, **columns})
+
+    def cut(self, cap: int | None) -> "TokenSequence":
+        """At most its first `cap` tokens, and no part of an image. It has no columns."""
+        length = whole_images(self.ids, cap)
+        return TokenSequence(self.ids[:length], self.weights[:length])
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -41,6 +48,11 @@ class Example:
 
     source: str
     sequences: tuple[TokenSequence, ...]
+
+    @property
+    def image_ids(self) -> list[int]:
+        """Those of its distinct images."""
+        return list(dict.fromkeys(image for one in self.sequences for image in image_ids(one.ids)))
 
 
 class Examples(Sequence[Example]):

@@ -3,6 +3,7 @@
 A file's folder is named after its contents. So the same rows are the same file again, and a run on them resumes.
 """
 
+import base64
 import hashlib
 import io
 import json
@@ -68,7 +69,13 @@ def _serialised(rows: Any, name: str) -> tuple[bytes, str]:
 
 
 def plain(value: Any) -> Any:
-    """What JSON has no type for, as what it has: numpy's values, dates and paths."""
+    """What JSON has no type for, as what it has: numpy's values, dates, paths, and images as data URLs."""
+    if hasattr(value, "getexif"):  # one of Pillow's
+        from ftcli.data.pixels import as_shown, data_url
+
+        return data_url(as_shown(value))
+    if isinstance(value, bytes):
+        return f"data:;base64,{base64.b64encode(value).decode()}"
     if hasattr(value, "isoformat"):
         return value.isoformat()
     return value.tolist() if hasattr(value, "tolist") else os.fspath(value)

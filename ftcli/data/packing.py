@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftcli.data.example import Example, TokenSequence
+from ftcli.data.image_ids import image_ids
 
 T = TypeVar("T")
 Indices = NDArray[np.int64]
@@ -244,8 +245,9 @@ class Packer:
         yield micro
 
 
-def _first_key(example: Example) -> bytes:
-    return min(map(_sort_key, example.sequences))
+def _first_key(example: Example) -> tuple[list[int], bytes]:
+    """Rows about one image come together, even if their text comes before it."""
+    return image_ids(example.sequences[0].ids)[:1], min(map(_sort_key, example.sequences))
 
 
 def _tree_size(example: Example, after: Example | None = None) -> int:

@@ -2,11 +2,13 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
+from ftcli.data.image_file import ImageFile
 from ftcli.errors import InputError
 
 MAX_RECORD = 64 << 20  # characters
@@ -52,10 +54,17 @@ def without_filler(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Unusable:
-    """A value that cannot be text, such as an image or #N/A. It is a fault only if the recipe uses its column."""
+    """A value that cannot be text, such as bytes or #N/A. It is a fault only if the recipe uses its column."""
 
     cause: str
     fix: str
+
+
+@dataclass(frozen=True)
+class Binary(Unusable):
+    """Bytes that are not text. They may be an image."""
+
+    contents: bytes = field(repr=False)
 
 
 @dataclass
@@ -67,6 +76,8 @@ class Record:
     raw: dict[str, Any] | str | DataError  # JSON text is parsed when it is needed, by the process that needs it
     continues: bool = False  # the next record is more of the same text
     lacks: tuple[str, ...] = ()  # wanted columns of a table that the line ends before
+    path: Path | None = field(default=None, compare=False)  # of its file, where its images' paths start from
+    images: list[ImageFile] = field(default_factory=list, compare=False)  # those that it was found to name
 
     @property
     def source(self) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftcli.data.example import Example
+from ftcli.data.image_ids import whole_images
 from ftcli.data.packing import Batch, SharedPrefix, shared_prefix
 
 MicroBatch = list[Example]
@@ -44,7 +45,8 @@ def _unscored_start(micro: MicroBatch) -> NDArray[np.int32]:
     sequences = [sequence for example in micro for sequence in example.sequences]
     first = sequences[0].ids
     before_targets = (int(np.argmax(np.append(one.weights[1:-1] != 0, True))) for one in sequences)
-    return first[: min(*before_targets, *(shared_prefix(first, one.ids) for one in sequences))]
+    length = min(*before_targets, *(shared_prefix(first, one.ids) for one in sequences))
+    return first[: whole_images(first, length)]
 
 
 def without_prefix(batch: Batch, prefix: SharedPrefix) -> Batch:

@@ -17,7 +17,7 @@ from ftcli.errors import RunError
 
 VARIABLE = "FTCLI_CACHE"
 KEPT_DAYS = 30
-_OURS = re.compile(r"(tokens|url|hub|rows)-[0-9a-f]{32}.*")
+_OURS = re.compile(r"(tokens|url|hub|rows|images)-[0-9a-f]{32}.*")
 
 
 def cache_root() -> Path:
@@ -38,7 +38,7 @@ def entry(kind: str, identity: object) -> Path:
 def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
     """The system releases the lock however the process ends."""
     lock = FileLock(path.with_name(f".{path.name}.lock"))
-    with _writing(path):
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire(timeout=0)
@@ -59,7 +59,7 @@ def building(path: Path) -> Iterator[Path]:
     shutil.rmtree(partial, ignore_errors=True)
     shutil.rmtree(path, ignore_errors=True)  # it is there only if it is damaged
     try:
-        with _writing(path):
+        with writing(path):
             partial.mkdir()
             yield partial
             if not path.exists():
@@ -69,7 +69,8 @@ def building(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
+    """Explains a failure to write this entry."""
     try:
         yield
     except OSError as error:

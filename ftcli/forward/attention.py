@@ -7,8 +7,8 @@ Token i sees token j when j <= i < ends[j]. Three modules compute that, and each
     masked.py    a masked block for each subtree: for dropout, a soft-cap, sinks, or a window that is reached
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -63,6 +63,13 @@ class Kind(NamedTuple):
     has_sinks: bool = False
 
 
+class TwoWay(NamedTuple):
+    """Where an image's tokens also see those that come after them."""
+
+    reach: Indices  # [tokens]: the last token that each sees
+    layers: Collection[nn.Module]
+
+
 @dataclass(eq=False)
 class Tree:
     """A micro-batch's shape, how it is to be attended, and the plans for that, which its layers share."""
@@ -76,6 +83,8 @@ class Tree:
     max_logits: MaxLogits | None = None
     kinds: set[Kind] = field(default_factory=set)  # of the layers that it has been through
     on_flex_failure: Callable[[Exception], None] | None = None  # is told, and the pass goes on; without it, it raises
+    two_way: TwoWay | None = None
+    reach: Indices | None = None  # in the tree that those layers get
     took_flex: dict[nn.Module, bool] = field(default_factory=dict)  # by layer, once that has run
     _blocks: list[Block] = field(default_factory=list)
     _masks: dict[Window | None, TreeMask] = field(default_factory=dict)
@@ -83,6 +92,15 @@ class Tree:
     @property
     def prefix_length(self) -> int:
         return len(self.prefix.ids) if self.prefix else 0
+
+    def for_layer(self, layer: nn.Module) -> "Tree":
+        return self._with_reach if self.two_way and layer in self.two_way.layers else self
+
+    @cached_property
+    def _with_reach(self) -> "Tree":
+        """FlexAttention's kernel is compiled for causal attention alone."""
+        assert self.two_way is not None
+        return replace(self, reach=self.two_way.reach, flex=False, took_flex={}, _blocks=[], _masks={})
 
     @cached_property
     def depth(self) -> int:
@@ -94,10 +112,12 @@ class Tree:
         """With the prefix."""
         before = self.prefix_length
         positions = np.concatenate([np.arange(before), self.positions])
-        return masked.Subtrees(positions, np.concatenate([np.full(before, len(positions)), self.ends + before]))
+        ends = np.concatenate([np.full(before, len(positions)), self.ends + before])
+        reach = None if self.reach is None else np.concatenate([np.arange(before), self.reach + before])
+        return masked.Subtrees(positions, ends, reach)
 
     def cascade_blocks(self, device: torch.device) -> list[Block]:
-        self._blocks = self._blocks or cascade.plan_blocks(self.ends, self.prefix_length, device)
+        self._blocks = self._blocks or cascade.plan_blocks(self.ends, self.prefix_length, device, self.reach)
         return self._blocks
 
     def block_mask(self, window: Window | None, device: torch.device) -> TreeMask:
@@ -145,7 +165,7 @@ def tree_attention(
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _outside_graphs(tree: Tree, module: nn.Module, tokens_first: Any, given: Any, named: Any) -> Tensor:
     query, key, value = (x.transpose(1, 2) for x in tokens_first)
-    return _attention(tree, module, query, key, value, *given, **named)
+    return _attention(tree.for_layer(module), module, query, key, value, *given, **named)
 
 
 def _attention(

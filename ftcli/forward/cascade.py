@@ -31,6 +31,10 @@ class Block(NamedTuple):
     keys: slice
     is_causal: bool
 
+    def is_own(self, prefix: int) -> bool:
+        """Whether its keys are its queries. Each query has one such block."""
+        return bool(self.keys.start == prefix + self.queries.start)
+
 
 def suits(query: Tensor, value: Tensor) -> bool:
     """Whether the device has a kernel for these heads that also gives the logsumexp."""
@@ -38,16 +42,21 @@ def suits(query: Tensor, value: Tensor) -> bool:
     return width == value.shape[-1] and (query.is_cpu or (query.is_cuda and width % 8 == 0))
 
 
-def plan_blocks(ends: Indices, prefix: int, device: torch.device) -> list[Block]:
-    """The keys begin with `prefix` more tokens, which every query sees. Causal blocks come first, and in order."""
-    starts = [0, *(np.flatnonzero(np.diff(ends)) + 1).tolist(), len(ends)]
+def plan_blocks(ends: Indices, prefix: int, device: torch.device, reach: Indices | None = None) -> list[Block]:
+    """The keys begin with `prefix` more tokens, which every query sees. The runs' own blocks come first, and in order.
+
+    Tokens with the same `reach` all see one another, so they are a run of their own that is not causal.
+    """
+    two_way = {} if reach is None else {first: int(reach[first]) + 1 for first in _two_way_starts(reach)}
+    starts = sorted({0, *(np.flatnonzero(np.diff(ends)) + 1).tolist(), *two_way, *two_way.values(), len(ends)})
     longest = LONGEST_CAUSAL.get(device.type, len(ends))
 
     def block(first: int, stop: int, first_key: int, stop_key: int) -> Block:
-        return Block(slice(first, stop), slice(prefix + first_key, prefix + stop_key), is_causal=first == first_key)
+        is_causal = first == first_key and first not in two_way
+        return Block(slice(first, stop), slice(prefix + first_key, prefix + stop_key), is_causal)
 
     def within(first: int, stop: int) -> Iterator[Block]:
-        if stop - first <= longest:
+        if stop - first <= longest or first in two_way:
             yield block(first, stop, first, stop)
             return
         middle = (first + stop) // 2
@@ -59,7 +68,12 @@ def plan_blocks(ends: Indices, prefix: int, device: torch.device) -> list[Block]
     blocks += [block(stop, int(ends[first]), first, stop) for first, stop in pairwise(starts) if ends[first] > stop]
     if prefix:
         blocks.append(block(0, len(ends), -prefix, 0))
-    return sorted(blocks, key=lambda one: not one.is_causal)
+    return sorted(blocks, key=lambda one: not one.is_own(prefix))
+
+
+def _two_way_starts(reach: Indices) -> list[int]:
+    _, firsts, counts = np.unique(reach, return_index=True, return_counts=True)
+    return list(firsts[counts > 1].tolist())
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float | None) -> Tensor:
@@ -80,10 +94,11 @@ class _Cascade(torch.autograd.Function):
         merged = query.new_empty(1, tokens, heads, width, dtype=torch.promote_types(query.dtype, torch.float32))
         lse = merged.new_empty(1, heads, tokens)
         q, k, v = map(_for_kernel, (query, key, value))
-        for rows, keys, is_causal in blocks:
+        for block in blocks:
+            rows, keys, is_causal = block
             out, own_lse = _forward_kernel(q[:, :, rows], k[:, :, keys], v[:, :, keys], is_causal, scale)
             so_far = merged[:, rows].transpose(1, 2)
-            if is_causal:  # each query's first block
+            if block.is_own(prefix=key.shape[2] - tokens):  # each query's first
                 so_far.copy_(out)
                 lse[:, :, rows] = own_lse
             else:

@@ -17,14 +17,14 @@ from ftcli.forward.compiler import Compiler
 from ftcli.forward.kv_cache import CacheStep
 from ftcli.forward.last_layer import LastLayer
 from ftcli.model.experts import has_stacked_experts
-from ftcli.model.weight_roles import blocks
+from ftcli.model.weight_roles import text_blocks
 
 _CHECKPOINTING = "forward_with_checkpointing"  # what transformers wraps a layer's forward pass in
 
 
 def compile_layers(model: Any, compiler: Compiler, last: LastLayer) -> None:
     """From now on, a layer runs compiled whenever the compiler is on."""
-    for layer in blocks(model):
+    for layer in text_blocks(model):
         if "forward" not in vars(layer):
             layer.forward = partial(_forward, layer, compiler, last)
         for child in filter(_has_experts, layer.children()):

@@ -39,6 +39,7 @@ class _Row:
     cell: int
     prompt_length: int
     own_length: int = 0
+    shift: int = 0  # what its prompt's images add to its positions
 
 
 class Resumed(NamedTuple):
@@ -69,6 +70,7 @@ class Decoder:
         self._latest: list[int] = []  # the places of those whose logits were given last
         self._ids = torch.zeros(capacity.rows, dtype=torch.int64, device=scorer.device)
         sizes = [capacity.rows] * 3 + [capacity.prompts * capacity.group]
+        self._shifts = torch.zeros_like(self._ids) if scorer.images and scorer.images.has_axes else None
         self._where = Rows(*(self._ids.new_zeros(size) for size in sizes))
 
     def __len__(self) -> int:
@@ -102,7 +104,11 @@ class Decoder:
                 self._latest.append(index := next(free))
                 self._rows[index] = _Row(sample, place * self.cache.capacity.group + member, len(ids))
         self.memory = Memory([prompt for prompt, group in enumerate(samples) for _ in group])
-        return self._prefill(prompts, places)[on_device(self.memory.prompt_of_row, self.scorer.device)]
+        logits = self._prefill(prompts, places)
+        shifts = [self.scorer.images.shift(ids) if self.scorer.images else 0 for ids in prompts]
+        for index, prompt in zip(self._latest, self.memory.prompt_of_row, strict=True):
+            self._rows[index].shift = shifts[prompt]
+        return logits[on_device(self.memory.prompt_of_row, self.scorer.device)]
 
     def _prefill(self, prompts: Sequence[Ids], places: list[int]) -> Tensor:
         tree = unscored_tree(prompts)
@@ -172,7 +178,9 @@ class Decoder:
         scorer.mixers.branches = None
         scorer.mixers.memory = self.memory
         scorer.last_layer.read_all()
-        step = partial(_step, scorer, self._ids, self.cache.layers, self._where, size)
+        if scorer.images:
+            scorer.images.keep_in_step()
+        step = partial(_step, scorer, self._ids, self._shifts, self.cache.layers, self._where, size)
         logits = self._graphs.run(size, step, scorer.path.is_proven) if scorer.path.replays_steps else step()
         self._latest = sorted(self._rows)
         for row in self._rows.values():
@@ -229,17 +237,21 @@ class Decoder:
         own_lengths[list(self._parked)] = self.cache.capacity.own_tokens
         for table, values in zip(self._where, tables, strict=True):
             table.copy_(on_device(values, table.device))
+        if self._shifts is not None:
+            shifts = [self._rows[index].shift if index in self._rows else 0 for index in range(len(self._shifts))]
+            self._shifts.copy_(on_device(shifts, self._shifts.device))
 
 
-def _step(scorer: Scorer, ids: Tensor, layers: list[Any], rows: Rows, size: StepSize) -> Tensor:
+def _step(scorer: Scorer, ids: Tensor, shifts: Tensor | None, layers: list[Any], rows: Rows, size: StepSize) -> Tensor:
     """The logits after one more token in each row, [rows, vocabulary]. It is what is replayed."""
     cache = CacheStep(layers, rows, size, scorer.path.compiles_steps)
-    return _logits(scorer, _hidden(scorer, ids[: size.rows], cache))
+    return _logits(scorer, _hidden(scorer, ids[: size.rows], cache, None if shifts is None else shifts[: size.rows]))
 
 
-def _hidden(scorer: Scorer, ids: Tensor, cache: CacheStep | CacheExtension) -> Tensor:
+def _hidden(scorer: Scorer, ids: Tensor, cache: CacheStep | CacheExtension, shifts: Tensor | None = None) -> Tensor:
     ids = ids[None]
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": cache.positions[None]}
+    positions = cache.positions if shifts is None else cache.positions + shifts
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": positions[None]}
     hidden: Tensor = body_of(scorer.model)(**inputs, ftcli_cache=cache, use_cache=False)[0][0]
     return hidden
 

@@ -8,8 +8,8 @@ from torch.utils.hooks import RemovableHandle
 
 from ftcli.data.packing import Indices
 from ftcli.forward.transfer import on_device
-from ftcli.model.loading import expert_count, text_modules
-from ftcli.model.weight_roles import blocks
+from ftcli.model.loading import expert_count
+from ftcli.model.weight_roles import text_blocks
 
 _MLP_NAMES = ("mlp", "feed_forward")
 
@@ -18,8 +18,7 @@ class LastLayer:
     """Hooks that give the MLP only the rows that are read. Its output for the others is zero."""
 
     def __init__(self, model: Any) -> None:
-        text = set(text_modules(model).values())
-        layers = [block for block in blocks(model) if block in text]
+        layers = text_blocks(model)
         self.is_allowed = False  # until the self-check has tried it
         self._block = layers[-1] if layers and not expert_count(model.config) else None  # routers count every token
         self._hooks: list[RemovableHandle] = []  # they stay until the next pass, since a checkpointed layer runs again

@@ -46,6 +46,7 @@ class Subtrees:
 
     positions: Indices
     ends: Indices
+    reach: Indices | None = None  # the last token that each sees, if that is not always itself
     _plans: dict[tuple[Window | None, bool, torch.dtype], Plan] = field(default_factory=dict)
 
     def plan(self, window: Window | None, masked: bool, like: Tensor) -> Plan:
@@ -64,20 +65,22 @@ class Subtrees:
         return self._plans[key]
 
     def blocks(self, window: Window | None, masked: bool) -> Iterator[tuple[Indices, Indices, int, Any]]:
+        reach = np.arange(len(self.ends)) if self.reach is None else self.reach
         for start, stop in self._runs():
             keys = self._visible_from(start, stop)
             one_path = self.ends[keys].min() >= stop
             sees_all = not window or len(keys) <= window.size
-            if one_path and not masked and sees_all and len(keys) <= 2 * (stop - start):
+            is_causal = np.array_equal(reach[start:stop], np.arange(start, stop))
+            if one_path and is_causal and not masked and sees_all and len(keys) <= 2 * (stop - start):
                 # Repeating a short prefix's queries costs less than a mask, and lets the causal kernel run.
                 yield keys, keys, stop - start, None
                 continue
             for first in range(start, stop, SPLIT_ABOVE):
                 queries = np.arange(first, min(first + SPLIT_ABOVE, stop))
-                keys = self._visible_from(first, first + len(queries))
+                keys = self._visible_from(first, reach[queries].max() + 1)
                 if window:
                     keys = keys[self.positions[keys] >= window.start(self.positions[queries].min())]
-                sees = (keys <= queries[:, None]) & (queries[:, None] < self.ends[keys])
+                sees = (keys <= reach[queries, None]) & (queries[:, None] < self.ends[keys])
                 if window:
                     sees &= self.positions[keys] >= window.start(self.positions[queries, None])
                 yield queries, keys, len(queries), sees

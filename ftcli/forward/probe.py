@@ -6,7 +6,7 @@ They are taken with `autograd.grad`, which leaves nothing in the parameters or i
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -26,7 +26,7 @@ from ftcli.forward.kv_cache import Capacity
 from ftcli.forward.scorer import Path, Score, Scorer, WeightedSums
 from ftcli.forward.transfer import on_device
 from ftcli.model.loading import head_of
-from ftcli.model.weight_roles import blocks
+from ftcli.model.weight_roles import text_blocks
 
 PROBE_TEXT = (
     "The ferry left at nine, so Ada walked north past the old mill and counted 47 boats before it began to rain."
@@ -34,22 +34,31 @@ PROBE_TEXT = (
 # Slices of the probe's tokens. They fork early and late, one ends inside another, and one has a root of its own.
 _SLICES = [[(0, 13)], [(0, 6), (14, 19)], [(0, 9)], [(0, 2), (17, 24)], [(11, 18)]]
 _UNSCORED = 5  # tokens, of those that the first three sequences share
+_BEFORE_AN_IMAGE = 2  # tokens
 _DECODED = 3  # tokens at the end of each sequence
 _MOST_TOLERATED = 0.5  # in a gradient, however noisy the model: a lost one is off by 1
 
 
-def probe_examples(ids: list[int]) -> list[Example]:
-    """`ids` are PROBE_TEXT's tokens."""
-    rows = [[ids[i % len(ids)] for span in spans for i in range(*span)] for spans in _SLICES]
-    return [Example("probe", (TokenSequence.of(row, [0.0] + [1.0] * (len(row) - 1)),)) for row in rows]
+def probe_examples(ids: list[int], images: Sequence[list[int]] = ()) -> list[Example]:
+    """`ids` are PROBE_TEXT's tokens, and `images` those of two. The third row differs from the first by its image."""
+    inserted = [images[0], images[0], images[1], [], images[1]] if images else [[]] * len(_SLICES)
+    return [_example(row, 1, image) for row, image in zip(_rows(ids), inserted, strict=True)]
 
 
-def prompted_examples(ids: list[int]) -> list[Example]:
+def prompted_examples(ids: list[int], images: Sequence[list[int]] = ()) -> list[Example]:
     """Sequences that begin with one prompt, which is not scored."""
-    rows = [example.sequences[0].ids.tolist() for example in probe_examples(ids)[:3]]
-    return [
-        Example("probe", (TokenSequence.of(row, [0.0] * _UNSCORED + [1.0] * len(row[_UNSCORED:])),)) for row in rows
-    ]
+    return [_example(row, _UNSCORED, images[0] if images else []) for row in _rows(ids)[:3]]
+
+
+def _rows(ids: list[int]) -> list[list[int]]:
+    return [[ids[i % len(ids)] for span in spans for i in range(*span)] for spans in _SLICES]
+
+
+def _example(row: list[int], unscored: int, image: list[int]) -> Example:
+    weights = [0.0] * unscored + [1.0] * (len(row) - unscored)
+    ids = row[:_BEFORE_AN_IMAGE] + image + row[_BEFORE_AN_IMAGE:]
+    weights = weights[:_BEFORE_AN_IMAGE] + [0.0] * len(image) + weights[_BEFORE_AN_IMAGE:]
+    return Example("probe", (TokenSequence.of(ids, weights),))
 
 
 class Reading(NamedTuple):
@@ -100,7 +109,8 @@ class Probe:
         gradients: dict[str, Tensor] = {}
         for micro in packer.cut(self.examples) if path.layout == "single" else [self.examples]:
             batch = packer.batch(micro)
-            prefix = SharedPrefix(micro[0].sequences[0].ids[: _UNSCORED - 1])
+            first = micro[0].sequences[0]
+            prefix = SharedPrefix(first.ids[: np.flatnonzero(first.weights)[0] - 1])
             batch = without_prefix(batch, prefix) if prefix_apart else batch
             with torch.enable_grad(), _watched_parameters(self.scorer) as watched:
                 scores = self.score(WeightedSums(batch))[0] if summed else self.score(batch).log_probs
@@ -192,7 +202,7 @@ def _watched_parameters(scorer: Scorer) -> Iterator[dict[str, Tensor]]:
     watched: dict[str, Tensor] = {}
     model = scorer.model
     mixers = set(scorer.mixers.modules)
-    trained = [block for block in blocks(model) if any(p.requires_grad for p in block.parameters())]
+    trained = [block for block in text_blocks(model) if any(p.requires_grad for p in block.parameters())]
     with_mixer = [block for block in trained if mixers.intersection(block.modules())]
     layers = list(dict.fromkeys([*with_mixer[-1:], *trained[-2:]]))
 

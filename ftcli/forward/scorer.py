@@ -8,20 +8,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ftcli.data.encode.image_processor import ImageProcessor
 from ftcli.data.packing import Batch, Indices, Layout, SharedPrefix, unscored_tree
 from ftcli.errors import first_line
 from ftcli.forward import attention
+from ftcli.forward.attention import TwoWay
 from ftcli.forward.branches import CALL_COST, leaves, path_to, plan_calls
 from ftcli.forward.chunks import Readout, each_score, weighted_sums
 from ftcli.forward.compiler import Compiler
 from ftcli.forward.expert_lora import expert_adapters, use_low_rank_products
 from ftcli.forward.head import Head, chunked_head, reward_head, stock_head
+from ftcli.forward.images import Images
 from ftcli.forward.last_layer import LastLayer
 from ftcli.forward.max_logits import MaxLogits
 from ftcli.forward.mixers import Branches, Memory, Mixers
 from ftcli.forward.prefix_cache import PrefixCache
 from ftcli.forward.routing import Routing
 from ftcli.forward.shared_rows import Repeats, SharedRows
+from ftcli.forward.tower import Tower
 from ftcli.forward.transfer import on_device
 from ftcli.model.loading import body_of, recompute_without_dropout
 from ftcli.model.positions import dynamic_ropes, forget_length
@@ -124,7 +128,9 @@ class Scorer(nn.Module):
         dtype: torch.dtype,
         dropout: bool = True,
         warn: Callable[[str], None] = lambda text: None,
+        processor: ImageProcessor | None = None,
     ) -> None:
+        """With a `processor`, its batches may have images."""
         super().__init__()
         self.model = model
         self.device = device
@@ -141,6 +147,7 @@ class Scorer(nn.Module):
         self.shared_rows = SharedRows()
         self.mixers = Mixers(model, self.config, self.shared_rows)
         self.routing = Routing(model, device)
+        self.images = Images(model, Tower(model, processor, device), device) if processor else None
         self.compiler = Compiler()
         self.last_layer = LastLayer(model)
         use_low_rank_products(model)
@@ -153,6 +160,8 @@ class Scorer(nn.Module):
         super().train(mode and self.dropout)
         for layer in self._recomputed:
             layer.training = mode
+        if self.images:
+            self.images.tower.keep_frozen_in_evaluation_mode()
         return self
 
     @staticmethod
@@ -175,7 +184,10 @@ class Scorer(nn.Module):
             return
         is_tree = layout == "tree"
         if is_tree != (self._is_set_for == "tree"):
-            self.model.set_attn_implementation(attention.NAME if is_tree else self._stock_attention)
+            ours = {
+                name: stock if "vision" in name else attention.NAME for name, stock in self._stock_attention.items()
+            }
+            self.model.set_attn_implementation(ours if is_tree else self._stock_attention)
             self.mixers.switch(is_tree)
         self.shared_rows.attach(self.mixers.modules if is_tree else [body_of(self.model)] * (layout == "shared"))
         self._is_set_for = layout
@@ -202,6 +214,8 @@ class Scorer(nn.Module):
         self.routing.add_prefix(prefix.expert_counts if prefix else None, len(batch.sequences))
         self.last_layer.read_all()
         self._set_for("tree" if batch.ends is not None else "padded" if batch.prefixes is None else "shared")
+        self.shared_rows.repeats = None  # while the tower runs
+        of_images, reach = self.images.inputs(batch) if self.images else ({}, None)
         self.shared_rows.repeats = None if batch.prefixes is None else Repeats.among(batch.prefixes, self.device)
         inputs: dict[str, Any] = {
             "input_ids": self._tensor(batch.input_ids),
@@ -218,6 +232,7 @@ class Scorer(nn.Module):
                 max_logits=self.max_logits,
                 kinds=self.kinds,
                 on_flex_failure=self._give_up_flex if self.path.is_proven else None,
+                two_way=TwoWay(reach, self.images.two_way_layers) if self.images and reach is not None else None,
             )
         if batch.ends is not None and self.mixers.modules:
             self.mixers.branches = self._branches(batch, is_for_sampling=memory is not None)
@@ -225,7 +240,7 @@ class Scorer(nn.Module):
         if self.routing.wants_logits:
             inputs["output_router_logits"] = True
         self.forget_lengths()
-        return inputs
+        return inputs | of_images
 
     def _prefix_cache(self, prefix: SharedPrefix) -> PrefixCache:
         """The first micro-batch that goes on from a prefix has it computed."""

@@ -5,7 +5,7 @@ Scores and gradients must agree. What a short probe cannot see is refused outrig
 arguments in the attention function.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from ftcli.forward.compiler import keep_kernels_between_runs
 from ftcli.forward.fused_layers import fuse_layers
 from ftcli.forward.probe import Distance, Probe, Reading, probe_examples, prompted_examples
 from ftcli.forward.scorer import Path, Score, Scorer
+from ftcli.model.loading import text_modules
 from ftcli.model.positions import rope_group
 
 # The least tolerances. That on the scores is multiplied by the mean log-probability.
@@ -66,13 +67,15 @@ def self_check(
     try_compiling: bool = False,
     samples: bool = True,
     is_sharded: bool = False,
+    images: Sequence[list[int]] = (),
 ) -> Verdict:
     """Sets the scorer to the fastest path that agrees with the stock model. `ids` are PROBE_TEXT's tokens.
 
-    `share` gives every rank the first rank's results, so that rounding cannot lead them to different verdicts.
+    `share` gives every rank the first rank's results, so that rounding cannot lead them to different verdicts. With
+    `images`, which `check_images` gives, the probe has those in it.
     """
     scorer.eval()
-    probe = Probe(scorer, score, share, probe_examples(ids))
+    probe = Probe(scorer, score, share, probe_examples(ids, images))
     stock = _stock_reading(probe)
     floor = _FLOOR[scorer.compute_dtype]
     floor = floor._replace(scores=floor.scores * max(1.0, float(stock.scores.abs().mean())))
@@ -97,7 +100,7 @@ def self_check(
         check.choose_attention(try_flex and flex.suits(scorer.device))
     check.fuse()
     if verdict.path.layout == "tree":
-        check.skip_unscored(prompted_examples(ids), may_carry=not is_sharded)
+        check.skip_unscored(prompted_examples(ids, images), may_carry=not is_sharded)
     if try_compiling:
         check.compile()
     if samples and verdict.path.layout == "tree" and verdict.path.chunked_head and not scorer.scalar:
@@ -209,7 +212,7 @@ class _Check:
 
 def _stock_reading(probe: Probe) -> Reading:
     """Also makes sure that every adapter is on the model's path."""
-    modules = probe.scorer.model.named_modules()
+    modules = text_modules(probe.scorer.model).items()
     idle: dict[Any, str] = {
         module: name
         for name, module in modules
@@ -249,7 +252,7 @@ def _rounding_noise(probe: Probe, stock: Reading) -> Distance:
 
 def _require_causal(examples: list[Example], stock: Tensor, tolerance: float) -> None:
     """The first two sequences share six tokens, so a model that cannot see ahead scores those alike."""
-    second = len(examples[0].sequences[0]) - 1
+    second = examples[0].sequences[0].targets
     if (stock[:5] - stock[second : second + 5]).abs().mean() > tolerance:
         raise InputError("base_model: it sees the tokens that it is to predict.\n  Give a causal language model.")
 

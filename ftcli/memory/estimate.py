@@ -7,6 +7,7 @@ from typing import NamedTuple, assert_never
 from ftcli.forward.fused_lora import MERGED_AT_MOST
 from ftcli.memory.activations import Activations
 from ftcli.memory.device import Devices
+from ftcli.memory.images import ImageSizes
 from ftcli.memory.parameter_count import ParameterCount
 from ftcli.memory.workload import Load
 from ftcli.model.precision import DTYPES
@@ -50,7 +51,12 @@ class Resident(NamedTuple):
 
 
 def estimate(
-    recipe: Recipe, model: ParameterCount, frozen_models: Sequence[Resident], on: Devices, loads: Sequence[Load]
+    recipe: Recipe,
+    model: ParameterCount,
+    frozen_models: Sequence[Resident],
+    on: Devices,
+    loads: Sequence[Load],
+    images: ImageSizes | None = None,
 ) -> Estimate:
     """The recipe has no `auto` left in it."""
     size = DTYPES[recipe.trainer.precision].itemsize
@@ -86,6 +92,12 @@ def estimate(
         weights += whole / on.count + size * other.in_use if stage == 3 and not quantization else whole
     fixed, wasted = _OVERHEAD[on.kind]
     activations = _activations(recipe, Activations(model, size, on.kind == "cpu"), on, loads)
+    if images:
+        recompute = recipe.trainer.activation_checkpointing is True
+        activations += images.activations(
+            max(load.image_tokens for load in loads), size, model.trains_vision, recompute
+        )
+        fixed += images.in_cpu_memory(size, model.trains_vision) * (on.kind == "cpu")
     if recipe.trainer.sampling_options:
         teachers = [other.model for other in frozen_models if "teacher" in recipe.trainer.frozen_models()]
         samplers = [Activations(one, size, on.kind == "cpu") for one in (model, *teachers)]

@@ -13,9 +13,11 @@ from ftcli.forward.fused_layers import is_rms_norm, is_silu_mlp
 from ftcli.forward.mixers import missing_kernels, token_mixers
 from ftcli.model.adapter import add_lora, add_lora_like, can_switch_off
 from ftcli.model.base import Base
-from ftcli.model.loading import head_of, setting, skeleton, train_text_weights
+from ftcli.model.loading import head_of, setting, skeleton, text_modules, train_text_weights
+from ftcli.model.vision import trained_whole, what_trains_of_vision
 from ftcli.model.weight_roles import LINEAR, blocks, hidden_matrices
 from ftcli.recipe.models import ContinuedLora, Lora
+from ftcli.recipe.trainers import TrainVision
 
 _TRIAL_TOKENS = 256
 
@@ -52,22 +54,26 @@ class ParameterCount:
     mixers: MixerSizes
     can_recompute: bool
     can_switch_off: bool
+    trains_vision: TrainVision  # a saved adapter may have it too
 
 
-def count_parameters(base: Base, adapter: Lora | ContinuedLora | None) -> ParameterCount:
+def count_parameters(
+    base: Base, adapter: Lora | ContinuedLora | None, vision: TrainVision = TrainVision.NONE
+) -> ParameterCount:
     """Counts from the config alone, with the adapter attached."""
     model = skeleton(base, torch.float32)
     head = head_of(model)
     layers = blocks(model)
-    quantisable = _count(m.weight for m in model.modules() if type(m) in LINEAR and m is not head)
+    linear: Iterable[Any] = text_modules(model).values() if base.sees_images else model.modules()
+    quantisable = _count(m.weight for m in linear if type(m) in LINEAR and m is not head)
     mixers = _mixer_sizes(token_mixers(model), setting(base.config, "hidden_size"))
     with torch.device("meta"):
         if isinstance(adapter, ContinuedLora):
             add_lora_like(model, base, adapter, [])
         elif adapter:
-            add_lora(model, base, adapter, [])
+            add_lora(model, base, adapter, [], vision)
         else:
-            train_text_weights(model)
+            train_text_weights(model, trained_whole(model, vision, has_adapter=False))
     parameters = dict(model.named_parameters())
     trained = [p for p in model.parameters() if p.requires_grad]
     sizes = [_count(layer.parameters()) for layer in layers]
@@ -91,6 +97,7 @@ def count_parameters(base: Base, adapter: Lora | ContinuedLora | None) -> Parame
         mixers=mixers,
         can_recompute=model.supports_gradient_checkpointing,
         can_switch_off=can_switch_off(model),
+        trains_vision=what_trains_of_vision(model) if base.sees_images else TrainVision.NONE,
     )
 
 

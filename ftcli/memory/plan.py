@@ -10,6 +10,7 @@ from ftcli.forward.branches import CALL_COST
 from ftcli.memory.activations import Activations
 from ftcli.memory.device import Devices
 from ftcli.memory.estimate import Estimate, Resident, estimate
+from ftcli.memory.images import ImageSizes, image_sizes
 from ftcli.memory.parameter_count import ParameterCount, count_parameters
 from ftcli.memory.workload import heavy_steps, largest_step, loads, sharing_budget
 from ftcli.recipe.models import Lora
@@ -32,11 +33,14 @@ class Plan:
     prepared: Prepared
     steps: list[list[Example]]
     known: dict[str, ParameterCount] = field(default_factory=dict)  # shared with the plans that are made from this one
+    images: ImageSizes | None = None
 
     @property
     def model(self) -> ParameterCount:
         if (key := repr(self.recipe.adapter)) not in self.known:
-            self.known[key] = count_parameters(self.prepared.base, self.recipe.adapter)
+            self.known[key] = count_parameters(
+                self.prepared.base, self.recipe.adapter, self.recipe.trainer.train_vision
+            )
         return self.known[key]
 
     @cached_property
@@ -45,7 +49,7 @@ class Plan:
         call_cost = CALL_COST[self.devices.kind] if self.model.mixers.number else None
         budget = int(self.recipe.trainer.micro_batch_tokens)
         heaviest = list(loads(self.steps, budget, self.devices.count, cap, call_cost))
-        return estimate(self.recipe, self.model, self._resident(), self.devices, heaviest)
+        return estimate(self.recipe, self.model, self._resident(), self.devices, heaviest, self.images)
 
     def _resident(self) -> list[Resident]:
         """The frozen models that stay in memory. The reference of dpo and kto has gone before the policy loads."""
@@ -111,4 +115,4 @@ class Plan:
 
 def plan_memory(recipe: Recipe, prepared: Prepared, devices: Devices) -> Plan:
     """The recipe's precision must be resolved."""
-    return Plan(recipe, devices, prepared, heavy_steps(prepared)).settled()
+    return Plan(recipe, devices, prepared, heavy_steps(prepared), images=image_sizes(prepared)).settled()

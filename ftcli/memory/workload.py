@@ -30,6 +30,7 @@ class Load(NamedTuple):
     prompt: int  # the longest
     depth: int  # the longest sequence
     mixer_calls: Sequence[tuple[int, ...]] = ()  # the rows and length of each call of a token mixer
+    image_tokens: int = 0
 
 
 def heavy_steps(prepared: Prepared) -> list[list[Example]]:
@@ -91,7 +92,7 @@ def loads(
     """The sizes of each step's largest micro-batches, at this budget of tokens. `call_cost` is for token mixers."""
     packer = Packer("tree", budget)
     for step in steps:
-        cut = [Example("", tuple(TokenSequence(s.ids[:cap], s.weights[:cap]) for s in one.sequences)) for one in step]
+        cut = [Example("", tuple(s.cut(cap) for s in one.sequences)) for one in step]
         micros = [micro for own in packer.deal(cut, ranks) for micro in own]
         for micro in sorted(micros, key=lambda m: sum(len(s) for one in m for s in one.sequences))[-_MICRO_BATCHES:]:
             batch = packer.batch(micro)
@@ -109,4 +110,5 @@ def loads(
             )
             shapes = [call.tokens.shape for call in calls]
             depth = int(batch.positions.max()) + 1
-            yield Load(batch.input_ids.size, len(batch.targets.ids), queries, keys, pairs, prompt, depth, shapes)
+            tokens = batch.input_ids.size, len(batch.targets.ids)
+            yield Load(*tokens, queries, keys, pairs, prompt, depth, shapes, int((batch.input_ids < 0).sum()))

@@ -26,14 +26,20 @@ from ftcli.model.targets import (
     short_names,
     tied_ends,
 )
+from ftcli.model.vision import tower_layers, trained_whole
 from ftcli.model.weight_roles import shape_of
 from ftcli.recipe.models import BaseModel, ContinuedLora, Lora
+from ftcli.recipe.trainers import TrainVision
 
 
-def add_lora(model: Any, base: Base, lora: Lora, token_rows: Sequence[int]) -> Any:
+def add_lora(
+    model: Any, base: Base, lora: Lora, token_rows: Sequence[int], vision: TrainVision = TrainVision.NONE
+) -> Any:
     """Changes `model` in place and returns peft's wrapper, which is needed only to save."""
     saved = saved_modules(model, lora)
     targets = adapted_layers(model, lora, saved)
+    targets += tower_layers(model) if vision == TrainVision.TOWER else []
+    projectors = trained_whole(model, vision, has_adapter=True)
     # On the checkpoint's text part alone, which names its layers otherwise, endings would match and load nothing.
     names = targets if has_text_only_class(base) else short_names(targets, model)
     config = LoraConfig(
@@ -45,7 +51,7 @@ def add_lora(model: Any, base: Base, lora: Lora, token_rows: Sequence[int]) -> A
         target_parameters=adapted_experts(model, lora, saved) or None,
         use_rslora=lora.rslora,
         use_dora=lora.dora,
-        modules_to_save=short_names(saved, model) or None,
+        modules_to_save=short_names(saved, model) + projectors or None,
         ensure_weight_tying=bool(set(tied_ends(model)) & set(saved)),
         trainable_token_indices=row_owners(model, targets + saved, token_rows) or None,
     )

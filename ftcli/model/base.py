@@ -39,6 +39,7 @@ class Base:
     new_token_ids: tuple[int, ...] = ()
     grown: bool = False  # `config` has a larger vocabulary than the checkpoint
     dequantised_from: str | None = None  # how the checkpoint is quantised, if it is loaded at full size
+    sees_images: bool = False  # it is to be given some
 
     @property
     def text_config(self) -> Any:

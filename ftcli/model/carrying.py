@@ -16,9 +16,10 @@ from ftcli.recipe.models import BaseModel
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _FILES = [
     *("tokenizer.model", "spiece.model", "tekken.json", "vocab.json", "merges.txt"),  # llama.cpp, and slow tokenizers
-    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    *PROCESSOR_FILES,
     *("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE"),
 ]
 

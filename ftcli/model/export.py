@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ftcli.data.encode.image_processor import ImageProcessor
 from ftcli.errors import RunError
 from ftcli.model import carrying
 from ftcli.model.adapter import merged
@@ -22,6 +23,7 @@ from ftcli.model.base import Base
 from ftcli.model.compatibility import write_for_older_transformers
 from ftcli.model.scratch import Scratch, in_parts
 from ftcli.model.shards import SHARD_BYTES, write_shards
+from ftcli.model.vision import save_processor
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Exporter:
     stop_ids: list[int]
     trained_in: torch.dtype
     rounds_to_nearest: bool = False  # as the model does when it computes, for a server that is to agree with it
+    processor: ImageProcessor | None = None  # if it was given images
 
     @property
     def saves_adapter(self) -> bool:
@@ -87,6 +90,8 @@ class Exporter:
             tokenizer.chat_template = self.template
         tokenizer.save_pretrained(folder)
         write_for_older_transformers(folder, tokenizer)
+        if self.processor:
+            save_processor(self.base.spec, self.processor.size_setting, folder)
         if self.adapter is None:
             carrying.copy_files(self.base.spec, folder)
 

@@ -1,6 +1,7 @@
 """Loading weights in the checkpoint's own architecture, and telling its language model from the rest."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -73,7 +74,9 @@ def load_weights(base: Base, dtype: torch.dtype, device: torch.device | None = N
     more: dict[str, Any] = {"num_labels": 1} if base.scalar else {}
     more["use_kernels"] = False  # or it would fetch kernels, and swap them in training mode, after the self-check
     if base.spec.quantization:
-        more |= loading_options(base.spec.quantization, base.config)
+        more |= loading_options(
+            base.spec.quantization, base.config, unquantised_modules(base) if base.sees_images else None
+        )
     elif base.dequantised_from:
         more |= dequantising_options(base.dequantised_from)
     if base.spec.quantization or base.dequantised_from or device.type != "cpu":
@@ -91,6 +94,12 @@ def load_weights(base: Base, dtype: torch.dtype, device: torch.device | None = N
         cause = f"{base.key}: {base.spec.name} has no weights for {listing(missing, 3)}, which would start random."
         raise InputError(f"{cause}\n  Give a whole causal language model.")
     return model, new_head
+
+
+def unquantised_modules(base: Base) -> list[str]:
+    """The head, as always; and the modules for images, which are small, may train, and are exported as they are."""
+    model = skeleton(base, torch.float32)
+    return [*image_modules(model), *(name for name, module in model.named_modules() if module is head_of(model))]
 
 
 def finish_loading(model: Any, base: Base, has_new_head: bool) -> Any:
@@ -191,9 +200,26 @@ def text_modules(model: Any) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules() if module in inside}
 
 
-def train_text_weights(model: Any) -> None:
-    """Full fine-tuning. A vision tower gets no gradient from text, so it is frozen and said to be."""
+def image_modules(model: Any) -> dict[str, nn.Module]:
+    """The outermost modules that only images pass through: the vision tower, and any projector beside it."""
+    text = set(text_modules(model).values())
+    found: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        is_within = name.startswith(tuple(f"{outer}." for outer in found))
+        if (
+            not is_within
+            and "audio" not in name
+            and text.isdisjoint(module.modules())
+            and any(True for _ in module.parameters())
+        ):
+            found[name] = module
+    return found
+
+
+def train_text_weights(model: Any, others: Sequence[str] = ()) -> None:
+    """Full fine-tuning, of the language model and the modules that are named. The rest is frozen and said to be."""
     used = {parameter for module in text_modules(model).values() for parameter in module.parameters(recurse=False)}
+    used |= {parameter for name in others for parameter in model.get_submodule(name).parameters()}
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.requires_grad and parameter in used)
 
@@ -231,6 +257,11 @@ def checkpoint_activations(model: Any) -> None:
         raise InputError(f"trainer.activation_checkpointing: {type(model).__name__} cannot do it.\n  Remove the key.")
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
+    # That makes every embedding's output need a gradient, which would send one back through all of a frozen tower.
+    for_images = [part._forward_hooks for module in image_modules(model).values() for part in module.modules()]
+    for hook in getattr(model, "_require_grads_hooks", ()):
+        if any(hook.id in hooks for hooks in for_images):
+            hook.remove()
 
 
 def recompute_without_dropout(model: Any) -> list[nn.Module]:

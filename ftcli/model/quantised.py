@@ -28,9 +28,10 @@ def stored_as(config: Any) -> str | None:
     return str(stored.get("quant_method", "an unknown kind"))
 
 
-def loading_options(kind: Quantization, config: Any) -> dict[str, Any]:
+def loading_options(kind: Quantization, config: Any, skipped: list[str] | None = None) -> dict[str, Any]:
     """The arguments of `from_pretrained` that quantise a model, unless it is stored so."""
-    return {} if stored_as(config) else {"quantization_config": BitsAndBytesConfig(**SETTINGS[kind])}
+    settings = SETTINGS[kind] | {"llm_int8_skip_modules": skipped}
+    return {} if stored_as(config) else {"quantization_config": BitsAndBytesConfig(**settings)}
 
 
 def dequantising_options(stored: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ftcli.model.loading import expert_count, head_of, setting
+from ftcli.model.loading import expert_count, head_of, setting, text_modules
 
 LINEAR = (nn.Linear, Conv1D)  # Conv1D is GPT-2's linear layer, whose weight is [inputs, outputs]
 _FUSED_QKV = ("qkv_proj", "c_attn", "Wqkv", "W_pack", "qkv", "query_key_value", "wqkv")
@@ -43,6 +43,12 @@ def blocks(model: Any) -> list[nn.Module]:
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     found = [block for stack in outermost for block in stack if not isinstance(block, nn.ModuleList | nn.ModuleDict)]
     return [block for block in found if all(uses[parameter] == 1 for parameter in block.parameters())]
+
+
+def text_blocks(model: Any) -> list[nn.Module]:
+    """Those of the language model, without a vision tower's."""
+    text = set(text_modules(model).values())
+    return [block for block in blocks(model) if block in text]
 
 
 def is_router(model: Any, name: str, module: nn.Module) -> bool:

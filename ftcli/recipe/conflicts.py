@@ -8,13 +8,13 @@ from pathlib import Path
 from ftcli.errors import closest
 from ftcli.recipe import template
 from ftcli.recipe.conflict import Conflict
-from ftcli.recipe.data import READ_BY, TEMPLATES, WAYS, Columns, KeepPrompt, Overflow, Task, TrainOn
+from ftcli.recipe.data import READ_BY, TEMPLATES, WAYS, Columns, KeepPrompt, Overflow, Source, Task, TrainOn
 from ftcli.recipe.evaluation import FAMILY_OF, BuiltIn, Evaluation, Function, metric_name
 from ftcli.recipe.models import ContinuedLora, Lora
 from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.sampling_conflicts import sampling_conflicts
 from ftcli.recipe.schema import DeepSpeed, Device, Offload, Recipe
-from ftcli.recipe.trainers import Common, Dpo, Gkd, Precision
+from ftcli.recipe.trainers import Common, Dpo, Gkd, Precision, TrainVision
 
 
 def conflicts(recipe: Recipe) -> Iterator[Conflict]:
@@ -24,6 +24,7 @@ def conflicts(recipe: Recipe) -> Iterator[Conflict]:
     yield from sampling_conflicts(recipe)
     yield from _data(recipe)
     yield from _preprocessing(recipe)
+    yield from _images(recipe)
     yield from _evaluation(recipe)
     yield from _task_metrics(recipe)
     yield from _engine(recipe)
@@ -55,6 +56,15 @@ def _preprocessing(recipe: Recipe) -> Iterator[Conflict]:
     if all(recipe.data.completed(source).text for _, source in recipe.data.sources()):
         for name in options.only_for_chats():
             yield Conflict(f"preprocessing.{name}", "has no effect on raw text", "Remove it.")
+
+
+def _images(recipe: Recipe) -> Iterator[Conflict]:
+    """Images in messages show only when the rows are read, and are checked then."""
+    named = [key for key, columns in [("data", recipe.data), *recipe.data.sources()] if columns.images]
+    if named and (obstacle := recipe.obstacle_to_images()):
+        yield Conflict(f"{named[0]}.images", *obstacle, ("trainer", "preprocessing.chat_template"))
+    if recipe.trainer.train_vision != TrainVision.NONE and isinstance(recipe.adapter, ContinuedLora):
+        yield Conflict("trainer.train_vision", "has no effect: a saved adapter brings its own layers", "Remove it.")
 
 
 def _evaluation(recipe: Recipe) -> Iterator[Conflict]:
@@ -192,7 +202,8 @@ def _data(recipe: Recipe) -> Iterator[Conflict]:
     data = recipe.data
     sources = list(recipe.data.sources())
     for key, columns in [("data", data), *sources]:
-        yield from _columns(key, columns, columns.system or data.system or "")
+        varies = template.columns(columns.system or data.system or "") or _has_images(recipe, columns)
+        yield from _columns(key, columns, bool(varies))
         if columns.system and recipe.preprocessing.chat_template == "none":
             yield Conflict(f"{key}.system", "has no place without a chat template", "Put the text in data.prompt.")
     for name in Columns.model_fields:
@@ -204,9 +215,15 @@ def _data(recipe: Recipe) -> Iterator[Conflict]:
             yield Conflict(f"{key}.weight", "has no effect on evaluation", "Remove it, or set limit.")
 
 
-def _columns(section: str, columns: Columns, system: str) -> Iterator[Conflict]:
+def _has_images(recipe: Recipe, columns: Columns) -> bool:
+    sources = [columns] if isinstance(columns, Source) else [source for _, source in recipe.data.sources()]
+    return any(recipe.data.completed(source).images for source in sources)
+
+
+def _columns(section: str, columns: Columns, has_other_input: bool) -> Iterator[Conflict]:
+    """With `has_other_input`, rows differ by their system message or their images."""
     given = [names[0] for way in WAYS if (names := [name for name in way if getattr(columns, name)])]
-    given += [name for name in ("system", "tools") if columns.text and getattr(columns, name)]
+    given += [name for name in ("system", "tools", "images") if columns.text and getattr(columns, name)]
     if len(given) > 1:
         yield Conflict(f"{section}.{given[1]}", f"cannot be used with {section}.{given[0]}", "Keep one of them.")
     optional = {*template.columns(columns.prompt or "")} - {*template.columns(columns.fallback_prompt or "")}
@@ -217,7 +234,7 @@ def _columns(section: str, columns: Columns, system: str) -> Iterator[Conflict]:
         if (text := getattr(columns, name)) is None:
             continue
         key = f"{section}.{name}"
-        constant_is_fine = name in ("system", "rejected") or (name == "prompt" and template.columns(system))
+        constant_is_fine = name in ("system", "rejected") or (name == "prompt" and has_other_input)
         if jinja := re.search(r"\{\{\s*([\w.]+)\s*\}\}", text):
             yield Conflict(key, f"{jinja[0]} is not a column", f"Write {{{jinja[1]}}}, with single braces.")
         elif not template.columns(text) and not constant_is_fine:

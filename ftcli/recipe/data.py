@@ -124,6 +124,8 @@ class Columns(Section):
     """The column that holds a list of messages; null looks for messages or conversations."""
     tools: Tools | None = None
     """The column with each row's tool definitions, or a .json file for all rows; null looks for tools or functions."""
+    images: Text | None = None
+    """The column with a row's image or images: paths, URLs or bytes. null looks for one to fill <image> markers."""
     text: Text | None = None
     """A template for raw text, all of which is trained, with no chat template."""
     chosen: Text | None = None
@@ -262,7 +264,7 @@ class Data(Columns, _Sources):
         own = {name for name in Columns.model_fields if getattr(source, name)}
         ways = [way for way in WAYS if own.intersection(way)]
         closed = own | {name for way in WAYS for name in way if ways and way not in ways}
-        closed |= {"system", "tools"} if source.text else set()
+        closed |= {"system", "tools", "images"} if source.text else set()
         closed |= {"fallback_prompt"} if source.prompt else set()
         return [name for name in Columns.model_fields if getattr(self, name) and name not in closed]
 
@@ -310,6 +312,8 @@ class Preprocessing(Section):
     """What a special token spelt out in the data is. auto: text under a chat template, an error without one."""
     new_special_tokens: list[Text] = Field(default_factory=list)
     """Tokens to add to the tokenizer. Their embedding rows are trained and saved, with an adapter too."""
+    max_image_pixels: Annotated[int, Field(ge=1024)] | None = None
+    """Scale larger images down to about this many pixels, which bounds their tokens; null is the model's own limit."""
 
     @property
     def replaces_template(self) -> bool:

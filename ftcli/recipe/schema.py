@@ -131,6 +131,19 @@ class Recipe(Section):
             return None
         return self.data.model_copy(update={"train": chord.expert or self.data.train, "eval": None})
 
+    def obstacle_to_images(self) -> tuple[str, str] | None:
+        """Why this recipe could not train on images, and the fix."""
+        trainer = self.trainer
+        if trainer.type in ("reward", "gkd"):
+            return f"{trainer.type} cannot train on images", "Use sft, dpo, kto or grpo."
+        if trainer.agent_options:
+            return "an agent cannot be given images", "Remove trainer.tools and trainer.environment."
+        if trainer.server_options:
+            return "vLLM is not sent images", "Sample with the ftcli engine."
+        if self.preprocessing.chat_template in ("none", "chatml_tools"):
+            return "images need a chat template that has a place for them", "Remove preprocessing.chat_template."
+        return None
+
     def all_sources(self) -> list[Source]:
         """For training, for evaluation, CHORD's, and any general text."""
         own = [source for data in filter(None, (self.data, self.expert_data())) for _, source in data.sources()]

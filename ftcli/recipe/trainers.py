@@ -86,6 +86,14 @@ class Precision(StrEnum):
     FP16 = "fp16"
 
 
+class TrainVision(StrEnum):
+    """Which of the weights that images pass through train."""
+
+    NONE = "none"
+    PROJECTOR = "projector"
+    TOWER = "tower"
+
+
 Weight = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -133,6 +141,8 @@ class Common(Section):
     """The number of optimizer steps; overrides epochs."""
     batch_size: Count = 16
     """Records per optimizer step, over all processes."""
+    train_vision: TrainVision = TrainVision.NONE
+    """With images: also train the projector, or that and the vision tower. With an adapter, the tower gets LoRA."""
     micro_batch_tokens: Literal["auto"] | Count = "auto"
     """Tokens per forward pass. It sets memory use and never changes the result; a longer record runs alone."""
     activation_checkpointing: Literal["auto"] | bool = "auto"

@@ -7,7 +7,7 @@ import yaml
 
 from ftcli.disk.recognising import MANIFEST
 from ftcli.model.export import Exporter
-from ftcli.model.loading import auto_class, needs_eager_attention
+from ftcli.model.loading import auto_class, needs_eager_attention, unquantised_modules
 from ftcli.model.quantised import DEQUANTISING_CONFIGS, SETTINGS, stored_as
 from ftcli.recipe.schema import Recipe
 from ftcli.runs.history import History
@@ -60,7 +60,8 @@ def loading_code(recipe: Recipe, exporter: Exporter) -> str:
         lines.insert(0, "from peft import PeftModel")
         rounded = ""
         if base.quantization and not stored_as(exporter.base.config):
-            settings = ", ".join(f"{name}={value!r}" for name, value in SETTINGS[base.quantization].items())
+            skipped = {"llm_int8_skip_modules": unquantised_modules(exporter.base)} if exporter.processor else {}
+            settings = ", ".join(f"{name}={value!r}" for name, value in (SETTINGS[base.quantization] | skipped).items())
             lines[1] = lines[1].replace("GenerationConfig", "BitsAndBytesConfig, GenerationConfig")
             lines.append(f"quantization = BitsAndBytesConfig({settings})  # as in training")
             rounded = ", quantization_config=quantization"
@@ -75,4 +76,7 @@ def loading_code(recipe: Recipe, exporter: Exporter) -> str:
     else:
         lines[0] = lines[0].removesuffix(", GenerationConfig")
         lines.append(f"model = {auto}.from_pretrained(folder{trust}{eager})")
+    if exporter.processor:
+        lines = [line.replace("AutoTokenizer", "AutoProcessor") for line in lines]
+        return "\n".join([*lines, f"processor = AutoProcessor.from_pretrained(folder{trust})"])
     return "\n".join([*lines, f"tokenizer = AutoTokenizer.from_pretrained(folder{trust})"])

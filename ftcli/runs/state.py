@@ -35,6 +35,7 @@ class RunState(BaseModel):
     warnings: list[str] = []
     stop_ids: list[int] = []
     has_chats: bool | None = None  # or it was trained on raw text alone
+    has_images: bool = False
     systems: list[str] = []  # up to two of the rows' different system messages
     labels: list[str] | None = None  # the rows' different answers; none, if they are too many or too long for labels
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ftcli.data.encode.chat_template import with_text_arguments
-from ftcli.data.formats.conversation import Conversation, Message
+from ftcli.data.formats.conversation import Conversation, Message, Part
 
 
 class Request(NamedTuple):
@@ -38,7 +38,17 @@ def _as_sent(message: Message) -> dict[str, Any]:
     ]
     extras = {"tool_calls": calls, "reasoning_content": message.reasoning}
     extras |= {"name": message.name, "tool_call_id": message.call_id}
-    return {"role": message.role, "content": message.content} | {name: value for name, value in extras.items() if value}
+    content = [_part(part) for part in message.parts] if message.images else message.content
+    return {"role": message.role, "content": content} | {name: value for name, value in extras.items() if value}
+
+
+def _part(part: Part) -> dict[str, Any]:
+    """An image goes as training saw it, since a server may not turn it upright or put it on white."""
+    if not part.image:
+        return {"type": "text", "text": part.text}
+    from ftcli.data.pixels import data_url, decoded
+
+    return {"type": "image_url", "image_url": {"url": data_url(decoded(part.image))}}
 
 
 def _with_text_arguments(message: dict[str, Any]) -> dict[str, Any]:

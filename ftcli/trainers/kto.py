@@ -72,9 +72,9 @@ class Mismatched(Examples):
             answer = self.rows[(index + stride + further) % len(self)].sequences[0]
             if not np.array_equal(answer.ids[: (start := _answer_start(answer))], prompt.ids[:end]):
                 break
-        ids = np.concatenate([prompt.ids[:end], answer.ids[start:]])[: self.cap]
-        weights = np.concatenate([prompt.weights[:end], answer.weights[start:]])[: self.cap]
-        return Example(own.source, (TokenSequence(ids, weights),))
+        ids = np.concatenate([prompt.ids[:end], answer.ids[start:]])
+        weights = np.concatenate([prompt.weights[:end], answer.weights[start:]])
+        return Example(own.source, (TokenSequence(ids, weights).cut(self.cap),))
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ftcli.data.encode.replies import Reply, ReplyFormat
 from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example
+from ftcli.data.image_ids import image_with
 from ftcli.rewards.transcript import Ending, Transcript
 from ftcli.sampling.episodes import Episode
 from ftcli.sampling.sampler import Prompt, Sample, Settings
@@ -122,6 +123,7 @@ class Rollouts:
             {"source": one.example.source, "completion": one.text, "stopped": one.sample.stopped}
             | {name: values[index] for name, values in columns.items()}
             | (one.transcript.to_json() if one.transcript else {})
+            | ({"images": [str(image_with(i).path) for i in images]} if (images := one.example.image_ids) else {})
             for index, one in enumerate(drawn[:SHOWN])
         ]
         self.record(rows)

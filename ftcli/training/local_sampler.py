@@ -79,6 +79,7 @@ class LocalSampler:
             torch.no_grad(),
             sharding.gathered() if sharding else nullcontext(),
             fused_lora.merged(self.scorer.model) if may_merge else nullcontext(),
+            self.scorer.images.tower.sampling(alone=sharding is not None) if self.scorer.images else nullcontext(),
         ):
             self._is_gathered = sharding is not None
             yield
@@ -98,6 +99,9 @@ class LocalSampler:
         """The fastest that gives this model's own distribution."""
         if can_use_cache(self.scorer):
             return sample_with_cache
+        if self.scorer.images:
+            self.runner.warn("This model cannot use our cache, so sampling about images has none, and is slow")
+            return sample_without_cache
         if all(self.ranks.gather(self._run(GenerateAgrees()))):
             return sample_with_generate
         self.runner.warn(

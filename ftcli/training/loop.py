@@ -36,6 +36,7 @@ class Run:
     stop: StopRequest
     observer: Observer
     task_metrics: Callable[[int], Metrics] | None = None  # of the model's answers, after a step
+    look_ahead: Callable[[int], None] = lambda step: None  # is told a step while the one before it trains
 
     def train(self, start: Start) -> RunState:
         """Returns what run.json holds at the end."""
@@ -75,6 +76,8 @@ class Run:
             self.stepper.runner.measured_tokens = 0
             with self.writer.rescuing(step - 1, _is_harmless):  # such as a reward that fails
                 terms = self.trainer.plan(step)
+            if step < self.rate.total:
+                self.look_ahead(step + 1)
             with self.writer.rescuing(step - 1, lambda error: isinstance(error, TooLargeError)):
                 metrics = self.stepper.train(step, terms, self.rate.at(step))
             self._log("train", step, metrics | {"seconds": time.perf_counter() - started})

@@ -100,17 +100,27 @@ class MicroBatchRunner:
         """
         by_rank = self.packer.deal(examples, self.ranks.size)
         own = by_rank[self.ranks.rank]
-        for prefix, micros in (
-            by_shared_prefix(own, self.packer.budget) if self.packer.carries_prefixes else [(None, own)]
-        ):
+        tower = self.scorer.images.tower if self.scorer.images else None
+        if tower:
+            tower.begin([_image_ids(micro) for micro in own])
+        groups = by_shared_prefix(own, self.packer.budget) if self.packer.carries_prefixes else [(None, own)]
+        for prefix, micros in groups:
             for index, batch in enumerate(map(self.packer.batch, micros)):
                 rest = without_prefix(batch, prefix) if prefix else batch
                 yield MicroBatch(rest, is_real=True, computed_tokens=(rest if index else batch).input_ids.size)
-            if prefix:
-                self.scorer.finish_prefix(prefix)
+                if prefix and index == len(micros) - 1:
+                    self.scorer.finish_prefix(prefix)
+                if tower:
+                    tower.end_pass()
         for _ in range(max(map(len, by_rank)) - len(own) if self.lockstep else 0):
             filler = self.packer.cut([min(examples, key=lambda e: sum(map(len, e.sequences)))])[0]
             yield MicroBatch(self.packer.batch(filler), is_real=False, computed_tokens=0)
+
+    def look_ahead(self, examples: Sequence[Example]) -> None:
+        """Is told the next step's rows, so that the pixels of this rank's first images are ready in time."""
+        if self.scorer.images:
+            own = self.packer.deal(examples, self.ranks.size)[self.ranks.rank]
+            self.scorer.images.tower.upcoming = _image_ids([example for micro in own for example in micro])
 
     def separates(self, example: Example) -> bool:
         return self.packer.separates(example)
@@ -169,3 +179,7 @@ class MicroBatchRunner:
     def sample(self) -> LocalSampler:
         """What draws samples from this model."""
         return LocalSampler(self)
+
+
+def _image_ids(examples: Sequence[Example]) -> list[int]:
+    return list(dict.fromkeys(image for example in examples for image in example.image_ids))

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import rank_worker
 import torch
+import vision
 from conftest import JUDGED, REWARDS, Project
 from families import shrunk_model
 from safetensors.torch import load_file
@@ -162,6 +163,21 @@ CASES |= {
     "named-reference": ("untied", [*SGD, *TRAINERS["dpo"], "trainer.reference=FOLDER/tied"], ["zero2", *SHARDED]),
     "continued": ("tied", [*SGD, *TRAINERS["dpo"], "adapter.path=FOLDER/runs/sft-lora-tied/alone/model"], SHARDED),
 }
+# Of 7 rows in steps of 5, one has no image. The ranks have different numbers of images, and at times none.
+IMAGES = [*SGD, "data={train: FOLDER/images.jsonl, eval: {path: FOLDER/images.jsonl, limit: 1}, images: images}"]
+IMAGES += ["trainer.max_steps=2"]
+TOWER = ["trainer.train_vision=tower"]
+PROJECTOR = [*LORA, "adapter.target_modules=[v_proj]", "trainer.train_vision=projector"]
+IMAGE_PAIRS = ["trainer.type=dpo", "data.chosen={answer}"]
+CASES |= {f"images-{family}": (f"see-{family}", IMAGES + TOWER, ["ddp", *SHARDED]) for family in vision.FAMILIES}
+CASES |= {
+    "images-frozen": ("see-qwen3_vl", IMAGES + LORA, ["zero2", *SHARDED]),
+    "images-one-row": ("see-llava", [*IMAGES, *TOWER, "trainer.batch_size=1", "trainer.max_steps=7"], PLAIN),
+    "images-projector": ("see-qwen3_vl", IMAGES + PROJECTOR + RECOMPUTE, ["zero2", *SHARDED]),
+    "images-dpo": ("see-gemma3", IMAGES + PROJECTOR + IMAGE_PAIRS, SHARDED),
+    "images-grpo": ("see-qwen3_vl", [*IMAGES, *PROJECTOR, *GRPO, "trainer.beta=0.1"], SHARDED),
+    "images-lockstep": ("see-llava", [*IMAGES, *LORA, *GRPO, "trainer.batch_size=3"], SHARDED),
+}
 OPTIMIZERS = {
     "muon": ("untied", MUON, PLAIN),
     "muon_clip": ("deep", MUON_CLIP, list(ENGINES)),
@@ -205,7 +221,7 @@ CHECKED |= {"unclipped", "diverging", "still", "halving", "one-pair", "grpo-no-s
 # The quick tier has every engine and every trainer once or more.
 QUICK = {("sft-lora-tied", engine) for engine in ("ddp", "zero2", "fsdp", "zero3")}
 QUICK |= {("dpo-full", "zero1"), ("kto-full", "ddp"), ("reward-full", "zero2"), ("gkd-full", "fsdp")}
-QUICK |= {("chord-full", "ddp"), ("out-of-memory", "ddp")}
+QUICK |= {("chord-full", "ddp"), ("out-of-memory", "ddp"), ("images-qwen3_vl", "fsdp")}
 
 
 def pairs(cases):
@@ -226,6 +242,9 @@ class Runs:
         (folder / "rewards.py").write_text(REWARDS)
         for name, make in MODELS.items():
             save_model(make(), folder / name)
+        for family in vision.FAMILIES:
+            vision.save_vlm(family, folder / f"see-{family}")
+        vision.write_rows(folder)
 
     def overrides(self, name, engine, output):
         model, extra, _ = ALL[name]
@@ -240,6 +259,7 @@ class Runs:
             "shard_above": 1000 * (engine in KEPT),
         }
         options["cramped"] = name == "out-of-memory"
+        options["gathers"] = name != "images-lockstep"
         options["copies"] = name in ("muon_clip", "bf16-muon_clip", "halving")
         return {"recipe": self.recipe, "overrides": self.overrides(name, engine, output), "report": report, **options}
 

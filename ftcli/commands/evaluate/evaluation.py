@@ -11,6 +11,7 @@ from ftcli.commands.evaluate.measuring import Measurement, build_measurers, comp
 from ftcli.commands.evaluate.served import ServedModel
 from ftcli.commands.generate.tables import write_rows
 from ftcli.commands.trained import Stored, open_model
+from ftcli.data.image_ids import image_with
 from ftcli.disk.manifest import writing_folder
 from ftcli.disk.recognising import Kind
 from ftcli.errors import InputError
@@ -65,7 +66,7 @@ def evaluate_server(
             raise InputError("--endpoint: these rows have no prompts to answer.\n  Give others with --data.")
         responses, facts = served.answer(task.questions, sampling)
         base = measurer.of_answers(responses)
-        tuned = measurer.of_answers(task.answer(own.model.load(observer), "the tuned model"))
+        tuned = measurer.of_answers(task.answer(measurer.load(own.model), "the tuned model"))
     summary = _summary(own, task, sampling, base, tuned, output)
     summary["against"] = f"{facts['model']} at {facts['url']}"
     summary["endpoint"] = facts
@@ -133,6 +134,8 @@ def _predictions(eval_set: EvalSet, task: TaskEvaluator, sides: dict[str, Measur
                 row[name] = value
     for row, question in zip(rows, task.questions, strict=False):
         row |= {"messages": question.messages, "references": [right.text for right in question.rights]}
+        if images := question.prompt.image_ids:
+            row["images"] = [str(image_with(image).path) for image in images]
     return rows
 
 
@@ -141,7 +144,7 @@ def _save(summary: Evaluation, rows: list[dict[str, Any]], stored: Stored, outpu
     stored.require_unchanged()
     folder = stored.folder
     if output:
-        write_rows(output, rows, list(rows[0]))
+        write_rows(output, rows, list({name: None for row in rows for name in row}))
         return summary
     home = folder.evaluations / str(max(folder.evaluation_numbers(), default=0) + 1)
     summary["predictions"] = str(home / "predictions.jsonl") if rows else None

@@ -27,6 +27,7 @@ from ftcli.recipe.sampling import Sampling
 from ftcli.recipe.trainers import Common
 from ftcli.trainers.grpo import total_reward
 from ftcli.trainers.rollouts import EVALUATION
+from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.reference import Reference
 
 _FREE_OF_SETTINGS = ("accuracy",)  # which means the same whatever the loss and its beta
@@ -66,9 +67,9 @@ class Measurer:
             if "trainer.reference" in self.builder.prepared.frozen_models:
                 self.reference.fill(self.builder.load_frozen("trainer.reference"))
             elif model.is_tuned:
-                self.reference.fill(open_model(model.stored, tuned=False).load(self.observer))
+                self.reference.fill(self.load(open_model(model.stored, tuned=False)))
             gc.collect()
-        runner = model.load(self.observer, self.builder.teacher)
+        runner = self.load(model, self.builder.teacher)
         self.reference.fill(runner)  # unless it is named, the reference is the base
         scores = Scores()
         if self.make_trainer and (term := self.make_trainer(runner).evaluation(EVALUATION)):
@@ -81,6 +82,10 @@ class Measurer:
         scores |= self.task.score(responses, self.builder.prepared.rate.total)
         model.stored.require_unchanged()
         return Measurement(scores, responses)
+
+    def load(self, model: Model, teacher: MicroBatchRunner | None = None) -> MicroBatchRunner:
+        """The rows may have images, even if the run had none."""
+        return (model.for_images() if self.eval_set.rows.has_images else model).load(self.observer, teacher)
 
     def of_answers(self, responses: list[Response]) -> Measurement:
         """By the metrics that need only the answers, which is all that a server gives."""

@@ -15,7 +15,7 @@ from ftcli.commands.export.card import CARD, export_card
 from ftcli.commands.export.gguf import GgufWriter, find_llama_cpp
 from ftcli.commands.export.logits import LogitReader
 from ftcli.commands.export.options import Format, Options, name_of
-from ftcli.commands.export.probes import Probe, build_probes
+from ftcli.commands.export.probes import Probe, build_probes, image_probe
 from ftcli.commands.export.prompt import client_needs, fixed_prompt, fixed_system, obstacle_to_baking
 from ftcli.commands.export.proof import Prover, measured
 from ftcli.commands.export.weights import Saved, WeightWriter
@@ -71,6 +71,8 @@ class _Export:
     def for_transformers(self) -> Exported:
         saved = self._save(self.folder, ())
         proofs = [self._prover.in_transformers(self.folder)]
+        if self.model.stored.has_images:
+            proofs.append(self._prover.in_processor(self.folder, image_probe(self.model)))
         return self._finished(saved, proofs, None, self._commands(self.output), self._commands(Path()))
 
     def as_gguf(self, tools: LlamaCpp) -> Exported:

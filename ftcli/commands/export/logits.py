@@ -29,6 +29,8 @@ def median(values):
 Leaves turn yellow in autumn as the tree takes back their chlorophyll. Il pleut depuis mardi, mais demain sera beau.
 No, that is wrong: Canberra, and not Sydney, is the capital of Australia. Here is a short summary of both drafts."""
 
+_AFTER_IMAGE = 16  # tokens
+
 
 class Logits(NamedTuple):
     """Each is (tokens, vocabulary). A reward model has one value for each token."""
@@ -44,6 +46,7 @@ class LogitReader:
     text: Tensor  # (1, tokens)
     probes: Sequence[Probe]
     scratch: Scratch
+    with_image: Any = None  # the processor's output for an image and a few words, if the run had images
 
     @classmethod
     def of(cls, model: Model, probes: Sequence[Probe], scratch: Scratch) -> "LogitReader":
@@ -52,7 +55,9 @@ class LogitReader:
         text = [*tokens.leading_ids, *tokens.encode(_TEXT), *tokens.encode(model.merger.renderer.sample)[-64:]]
         known = [token for token in text if token < model.base.text_config.vocab_size]
         ids = [*known, *model.base.new_token_ids, model.stop_ids[0]]
-        return cls(torch.tensor([ids[-(context_length(model.base.text_config) or 0) :]]), probes, scratch)
+        return cls(
+            torch.tensor([ids[-(context_length(model.base.text_config) or 0) :]]), probes, scratch, _with_image(model)
+        )
 
     def read(self, model: Any) -> Logits:
         return Logits(self.on_text(model), self._on_answers(model) if self.probes else None)
@@ -61,7 +66,11 @@ class LogitReader:
     def on_text(self, model: Any) -> Tensor:
         if model.get_output_embeddings() is None:  # a reward at every position, whatever counts as padding
             return self.scratch.copy(model.score(model.eval().base_model(input_ids=self.text)[0])[0])
-        return self.scratch.copy(model.eval()(input_ids=self.text, use_cache=False).logits[0])
+        logits = model.eval()(input_ids=self.text, use_cache=False).logits[0]
+        if self.with_image:
+            last = model(**self.with_image, use_cache=False, logits_to_keep=_AFTER_IMAGE).logits[0]
+            logits = torch.cat([logits, last])
+        return self.scratch.copy(logits)
 
     @torch.no_grad()
     def _on_answers(self, model: Any) -> Tensor:
@@ -73,6 +82,15 @@ class LogitReader:
         head = model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, inputs: inputs[0][counts][None]):
             return self.scratch.copy(model.eval()(input_ids=ids, use_cache=False).logits[0])
+
+
+def _with_image(model: Model) -> Any:
+    if not (model.stored.has_images and (processor := model.merger.images)):
+        return None
+    from ftcli.data.pixels import made_up
+
+    text = processor.stock.image_token + _TEXT.partition("\n")[0]
+    return processor.stock(text=[text], images=[[made_up(64, 224)]], return_tensors="pt")
 
 
 def share_kept(before: Tensor, trained: Tensor, exported: Tensor) -> float:

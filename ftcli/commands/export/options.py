@@ -59,6 +59,9 @@ class Options:
             raise InputError("--shard-size: this export is one file.\n  Leave the flag out.")
         if stored.scores and (self.is_gguf or self.adapter_only):
             raise InputError("A reward model is exported only whole, and for transformers.\n  Leave the flag out.")
+        if stored.has_images and self.is_gguf:
+            cause = f"--format {self.format}: this run takes images, and the file would have no vision tower."
+            raise InputError(f"{cause}\n  Leave the flag out, and serve the export with transformers or vLLM.")
         if self.adapter_only and not stored.recipe.adapter:
             raise InputError("--adapter-only: this run trained every weight, and has no adapter.\n  Leave it out.")
         if self.adapter_only and (self.quantize or self.format == Format.OLLAMA):

@@ -10,6 +10,7 @@ from ftcli.commands.trained import Model
 from ftcli.data.encode.merging import has_prompt
 from ftcli.data.encode.tokens import UnfitError, led_by
 from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Preference, PromptRow, Row
+from ftcli.data.formats.images import UNFILLED
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.formats.shaping import selected
 from ftcli.data.sources.files import Reading
@@ -23,6 +24,7 @@ _ROWS = 8
 _LOOKED_AT = 2000  # records, over which those rows are spread
 _MOST_TOKENS = 4096  # in the rows together, padding included
 _ANSWER_TOKENS = 24
+_LARGE_IMAGE = (1600, 1200)
 _QUESTIONS = ("My ferry leaves at 9:40 from the café pier. Can I change my ticket?", "And what does it cost?")
 _ANSWER = "Yes, at the harbour office, until ten minutes before it sails."
 
@@ -44,6 +46,17 @@ def build_probes(model: Model, baked: FixedPrompt | None) -> list[Probe]:
     longest = accumulate((len(probe.prompt) + len(probe.answer) for probe in real), max)
     fitting = sum(count * length <= _MOST_TOKENS for count, length in enumerate(longest, 1))
     return [*real[:fitting], *_probes(model, _made_up_rows(model), baked, is_real=False)]
+
+
+def image_probe(model: Model) -> Probe:
+    """A made-up chat with an image that is larger than most limits. Its ids are the model's own."""
+    from ftcli.data.pixels import made_up_file
+
+    assert model.merger.images is not None
+    asked = Message("user", (UNFILLED._replace(image=made_up_file(*_LARGE_IMAGE)), Part(_QUESTIONS[0])))
+    chat = Conversation("a made-up chat with an image", (asked,))
+    ids = [model.merger.images.placeholder_id if i < 0 else i for i in model.merger.prompt_for(chat, chat.messages)]
+    return Probe(chat.source, Request.of(chat, model.recipe.preprocessing.chat_template_args), ids, [], False)
 
 
 def _own_rows(model: Model) -> list[Row]:
@@ -111,7 +124,7 @@ def _chat(model: Model, row: Conversation | Preference | PromptRow) -> tuple[Req
     else:
         chat = row.sides[0] if isinstance(row, Preference) else row
     last = max((index for index, message in enumerate(chat.messages) if message.weight), default=0)
-    if not has_prompt(chat.messages[:last]) or chat.messages[last].blank:
+    if not has_prompt(chat.messages[:last]) or chat.messages[last].blank or chat.images:  # see `image_probe`
         raise UnfitError
     turn = model.merger.last_turn(chat, chat.messages[: last + 1])
     request = Request.of(chat._replace(messages=chat.messages[:last]), model.recipe.preprocessing.chat_template_args)

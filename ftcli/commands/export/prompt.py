@@ -33,6 +33,8 @@ def obstacle_to_baking(stored: Stored) -> str | None:
     columns = _columns(source.prompt or "{prompt}")
     if not stored.has_chats:
         return "this run was trained on raw text, and has no prompt"
+    if stored.has_images:
+        return "this run's prompts have images"
     if any((one.system, one.prompt) != (source.system, source.prompt) for one in others):
         return "the run's sources have different templates"
     if len(columns) != 1:
@@ -75,6 +77,10 @@ def client_needs(stored: Stored, supplied: FixedPrompt, is_chat: bool, has_tools
             needs.append("A system message like those of the training rows")
     if (arguments := stored.recipe.preprocessing.chat_template_args) != supplied.template_args:
         needs.append(f"chat_template_kwargs of {quoted(arguments)}")
+    if stored.has_images:
+        needs.append(
+            "Its images, as parts of the message where the training rows had them: by default, before the text"
+        )
     if has_tools:
         needs.append("Its tools, with each request")
     return list(dict.fromkeys(needs))

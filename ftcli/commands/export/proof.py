@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig, ProcessorMixin
 from transformers.generation.stopping_criteria import EosTokenCriteria
 
 from ftcli.commands.export.logits import share_of_the_way
@@ -15,7 +15,9 @@ from ftcli.commands.export.weights import ENOUGH_KEPT, Saved
 from ftcli.commands.trained import Model
 from ftcli.data.encode.chat_turns import ChatRenderer
 from ftcli.errors import RunError
+from ftcli.model.vision import load_processor
 from ftcli.observer import Observer
+from ftcli.recipe.models import BaseModel
 from ftcli.results import Proof
 from ftcli.serving.llama_cpp import SERVER, LlamaServer
 from ftcli.serving.ollama import OllamaServer
@@ -60,6 +62,16 @@ class Prover:
             for token in self.model.trained_stop_ids:
                 self._require_stop("transformers", token, bool(is_over(torch.tensor([[token]]), None)))  # type: ignore[arg-type]
         return proof
+
+    def in_processor(self, folder: Path, probe: Probe) -> Proof:
+        """Servers make an image's tokens with the folder's processor."""
+        base = self.model.base
+        spec = BaseModel(name=str(folder.absolute()), trust_remote_code=base.spec.trust_remote_code)
+        options = {"add_generation_prompt": True, "tokenize": True, **probe.request.template_args}
+        processor = load_processor(spec, base.config, "The export")
+        # Not the processor's own method, which may read the settings of the video processor that it was loaded without.
+        (ids,) = ProcessorMixin.apply_chat_template(processor, probe.request.messages, **options)  # type: ignore[misc]
+        return self._compared("transformers' processor", [probe], [list(map(int, ids))])
 
     def in_llama_server(self, server: LlamaServer, saved: Saved) -> Proof:
         """Each stop token is forced once, since the model may not choose to say it."""

@@ -28,6 +28,7 @@ from ftcli.model.mapped import blocks_of, load_mapped, widened
 from ftcli.model.precision import DTYPES, precision_of
 from ftcli.model.scratch import Scratch
 from ftcli.model.shards import SHARD_BYTES
+from ftcli.model.vision import trained_whole
 from ftcli.observer import Observer
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.trainers import Precision
@@ -117,16 +118,17 @@ class WeightWriter:
 
     def _exporter(self, loaded: Any, adapter: Any | None) -> Exporter:
         model = self.model
-        return Exporter(
-            model.base, loaded, adapter, DTYPES[self.dtype], self.template, model.stop_ids, self._trained_in
-        )
+        processor = model.merger.images if model.stored.has_images else None
+        facts = DTYPES[self.dtype], self.template, model.stop_ids, self._trained_in
+        return Exporter(model.base, loaded, adapter, *facts, processor=processor)
 
     def _write_merged(self, loaded: Any, adapter: Any | None, folder: Path) -> Exporter:
         unmerged = {name: lora_layers(block) for name, block in blocks_of(loaded).items()}
         if adapter:
             loaded = folded(adapter, later={layer for layers in unmerged.values() for layer in layers})
         else:
-            train_text_weights(loaded)  # which tells the Exporter what to round with care
+            for_images = trained_whole(loaded, self.model.stored.recipe.trainer.train_vision, has_adapter=False)
+            train_text_weights(loaded, for_images)  # which tells the Exporter what to round with care
         if not self.model.stored.scores:
             self._name_the_stop_token(loaded)
         exporter = self._exporter(loaded, None)

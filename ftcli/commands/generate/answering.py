@@ -56,7 +56,12 @@ class Answerer:
     _session: Session | None = None  # of the agent, in this conversation
     _runner: MicroBatchRunner | None = None
 
-    def load(self) -> MicroBatchRunner:
+    def load(self, examples: Sequence[Example] = ()) -> MicroBatchRunner:
+        """A run that had no images is loaded again for the first."""
+        if not self.model.base.sees_images and any(example.image_ids for example in examples):
+            self.model = self.model.for_images()
+            self._runner = None
+            self._remembered = Remembered()
         self._runner = self._runner or self.model.load(self.observer)
         return self._runner
 
@@ -64,7 +69,7 @@ class Answerer:
         """In the file's order, as they are made."""
         examples = [one.example or Example("", ()) for one in asked]
         cut = 0
-        for part in in_parts(len(asked), "Answering", self.observer, self.load()):
+        for part in in_parts(len(asked), "Answering", self.observer, self.load(examples)):
             made = iter(self._answers([row for row in part if asked[row].example], examples, EVALUATION))
             for record, example, error in (asked[row] for row in part):
                 answer: Answer = next(made) if example else {"error": error}
@@ -73,24 +78,26 @@ class Answerer:
         if cut:
             self.observer.warn(f"{cut:,} answers were cut off; raise --max-new-tokens for longer ones")
 
-    def each(self, prompts: Sequence[str | None], values: Mapping[str, str], answer: str | None) -> list[Answer]:
+    def each(
+        self, prompts: Sequence[str | None], values: Mapping[str, str], answer: str | None, images: Sequence[str] = ()
+    ) -> list[Answer]:
         """Conversations of one turn, which are answered together."""
-        examples = [self.encoder.one(self._typed(prompt, values, answer)) for prompt in prompts]
+        examples = [self.encoder.one(self._typed(prompt, values, answer, images)) for prompt in prompts]
         answers = []
-        for part in in_parts(len(examples), "Answering", self.observer, self.load()):
+        for part in in_parts(len(examples), "Answering", self.observer, self.load(examples)):
             answers += self._answers(list(part), examples, EVALUATION)
         if cut := sum(one.get("stopped") is False for one in answers):
             which = "The answer was" if len(answers) == 1 else f"{cut:,} answers were"
             self.observer.warn(f"{which} cut off; raise --max-new-tokens for more")
         return answers
 
-    def _typed(self, prompt: str | None, values: Mapping[str, str], answer: str | None) -> Row:
+    def _typed(self, prompt: str | None, values: Mapping[str, str], answer: str | None, images: Sequence[str]) -> Row:
         if not isinstance(prompt, str | None):
             raise InputError(f"The prompt is a {type(prompt).__name__}.\n  Give text, or rows of messages as data.")
         if (answer is not None) != self.model.stored.scores:
             cause = "A reward model scores an answer" if answer is None else "Only a reward model takes an answer"
             raise InputError(f"{cause}.\n  {'Give one with' if answer is None else 'Leave out'} --answer.")
-        return self.encoder.typed(prompt, values, answer)
+        return self.encoder.typed(prompt, values, answer, images)
 
     def say(
         self,
@@ -98,9 +105,10 @@ class Answerer:
         values: Mapping[str, str],
         answer: str | None = None,
         stream: Callable[[str], None] | None = None,
+        images: Sequence[str] = (),
     ) -> Answer:
         """The next turn. Without a chat template, and for a reward model, each turn stands alone."""
-        row = self._typed(prompt, values, answer)
+        row = self._typed(prompt, values, answer, images)
         said = list[Message]()
         if isinstance(row, PromptRow) and self.encoder.merger.renderer.template:
             said = [*self.history, *(m for m in row.prompt.messages if m.role != "system" or not self.history)]
@@ -108,7 +116,8 @@ class Answerer:
         if self.agent:
             result = self._say_to_agent(self.agent, self.encoder.one(row), stream)
         else:
-            (result,) = self._answers([0], [self.encoder.one(row)], self._turns, stream)
+            self.load(examples := [self.encoder.one(row)])
+            (result,) = self._answers([0], examples, self._turns, stream)
         self._turns += 1
         if result.get("stopped") is False and not stream:
             self.observer.warn("The answer was cut off; raise --max-new-tokens for a longer one")

@@ -1,7 +1,7 @@
 """What a person asks, typed or in a file, to the tokens that training would have made of it."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ from ftcli.data.formats.columns import parsed
 from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Preference, PromptRow, Row
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.formats.shaping import ValueMapper, selected, value_of
+from ftcli.data.image_file import ImageError
+from ftcli.data.image_ids import image_ids
 from ftcli.data.records import DataError, Record, loose
 from ftcli.data.sources.files import Reading
 from ftcli.data.sources.reading import find, read_all
@@ -28,7 +30,8 @@ from ftcli.recipe.data import Columns, Format, Overflow, Source, Task, format_of
 from ftcli.recipe.shaping import holds_tools
 from ftcli.rewards.toolbox import Description
 
-_TYPED, _ANSWER = "the prompt", "typed answer"  # a place, and a column
+_TYPED = "the prompt"  # a place
+_ANSWER, _IMAGES = "typed answer", "--image"  # columns
 
 
 class EncodedPrompt(NamedTuple):
@@ -61,11 +64,15 @@ class PromptEncoder:
         self._has_shortened = False
         self.usual: list[str] = [] if self.source.system else self.stored.state.systems  # the rows' own
 
-    def typed(self, prompt: str | None, values: Mapping[str, str], answer: str | None = None) -> Row:
+    def typed(
+        self, prompt: str | None, values: Mapping[str, str], answer: str | None = None, images: Sequence[str] = ()
+    ) -> Row:
         """The prompt stands for the one column of the templates that `values` does not give."""
         if not self.stored.has_chats:
             if values:
                 raise InputError("--set: this run was trained on raw text, and has no columns.\n  Leave it out.")
+            if images:
+                raise InputError("--image: this run was trained on raw text.\n  Leave it out.")
             return Document(_TYPED, prompt or "")
         if len(self.usual) > 1 and self.system is None:
             self.observer.warn("The training rows had system messages of their own; --system gives one")
@@ -84,15 +91,18 @@ class PromptEncoder:
             needed = template.columns(f"{templates['system'] or ''}{fallback}")
             left = [name for name in left if name in needed]
         if len(left) != (prompt is not None):
+            if not names:
+                raise InputError(f"The run's prompt is always {self.source.prompt!r}.\n  Give only --image.")
             fix = "Give each with --set NAME=VALUE, but for one, which the prompt may stand for."
             raise InputError(f"The run's prompt is made from the columns {listing(names)}.\n  {fix}")
         fields = {name: value for name in names for key, value in values.items() if loose(key) == loose(name)}
         fields |= dict.fromkeys(left, prompt or "") | ({} if answer is None else {_ANSWER: answer})
         fields = self._mapped(fields)
         templates["tools"] = self.source.tools if holds_tools(self.source.tools or "") else None
+        templates["images"] = _IMAGES if images else None
         columns = Columns.model_validate(templates | {"completion": None if answer is None else f"{{{_ANSWER}}}"})
         parser = RecordParser(columns, self.prompts if answer is None else Task.ANSWERS)
-        return parser.parse(Record(_TYPED, 1, others | fields))
+        return parser.parse(Record(_TYPED, 1, others | fields | ({_IMAGES: list(images)} if images else {})))
 
     def _mapped(self, fields: dict[str, str]) -> dict[str, str]:
         """A typed value may be as the data has it, or what data.map makes of that."""
@@ -137,7 +147,15 @@ class PromptEncoder:
         whole |= {} if self.system is None else {"system": None}
         if not self.stored.has_chats:
             return [RecordParser(Columns(**whole), Task.ANSWERS)]
-        kept = ("system", "prompt", "fallback_prompt", "messages", "tools", *["completion"] * self.stored.scores)
+        kept = (
+            "system",
+            "prompt",
+            "fallback_prompt",
+            "messages",
+            "tools",
+            "images",
+            *["completion"] * self.stored.scores,
+        )
         shown = {loose(name) for key in kept for name in template.columns(whole.get(key) or "")}
         mappings = {name: one for name, one in (whole["map"] or {}).items() if loose(name) in shown or not shown}
         bare = Columns(**{name: whole.get(name) for name in kept}, map=mappings or None)  # not the unused answers'
@@ -166,6 +184,8 @@ class PromptEncoder:
             row = row._replace(prompt=self._shortened(self._with_system(row.prompt)))
             merged = replace(merger, cap=None).merge(row)
             sequences = [with_conversation(one, json.loads(merged.note)).sequences[0] for one in merged.examples]
+        if any(image_ids(one.ids) for one in sequences) and self.stored.recipe.trainer.agent_options:
+            raise UnfitError("an agent cannot be given images", "Leave them out.")
         if not sequences:
             raise UnfitError("it is blank", "Give some text.")
         if self.context and (length := max(map(len, sequences))) + (not self.stored.scores) > self.context:
@@ -176,7 +196,10 @@ class PromptEncoder:
         """As the recipe's truncate_prompt says. Otherwise it stays whole."""
         if not has_prompt(chat.messages):
             return chat
-        kept = self.trained.with_room(chat, chat.messages, self.stored.answer_room(self.trained.cap))
+        try:
+            kept = self.trained.with_room(chat, chat.messages, self.stored.answer_room(self.trained.cap))
+        except ImageError as error:
+            raise DataError(chat.source, *error.args) from error
         if kept and kept is not chat.messages and not self._has_shortened:
             self._has_shortened = True
             self.observer.warn(f"Long prompts are shortened as in training, starting with {chat.source}")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ftcli.commands.init.from_run import EarlierRun, open_earlier
+from ftcli.commands.init.images import images_column
 from ftcli.commands.init.survey import TASKS, Ask, Survey, as_key, choose_columns, choose_trainer, survey
 from ftcli.commands.init.writing import SCHEMA_LINE, check_free, write_files
 from ftcli.data.checks import checked_recipe
@@ -21,8 +22,10 @@ from ftcli.recipe.data import Columns, Source, Task
 from ftcli.recipe.document import RecipeError
 from ftcli.recipe.machine import nvidia_gpus
 from ftcli.recipe.urls import masked
+from ftcli.runs.folder import open_run
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _MOST_EVALUATED = 500  # rows; more would slow a first run, and narrow the intervals little
 
 
@@ -48,15 +51,20 @@ def draft(source: Source, wishes: Wishes, path: Path | None, overwrite: bool, as
     given = source.model_dump(include=set(Columns.model_fields) - {"map"}, exclude_none=True) | wishes.columns
     seen = survey(source, given)
     columns = {name: as_key(name, value, seen) for name, value in given.items()}
+    if not columns.keys() & {"images", "text"} and (found := images_column(seen.records)) and _may_take_images(wishes):
+        columns["images"] = found
     trainer = wishes.trainer or choose_trainer(seen, columns)
     columns = choose_columns(seen, trainer, columns, ask, to.warn)
     columns = earlier.columns(seen, trainer, columns) if earlier else columns
+    has_images = "images" in columns or seen.has_images(columns, TASKS[trainer])
+    is_small = has_images and not (earlier or wishes.base_model)
     lines = [
         SCHEMA_LINE,
-        *(_continued(earlier, path) if earlier else _model(wishes.base_model, path)),
+        *(_continued(earlier, path) if earlier else _model(wishes.base_model, has_images, path)),
         "data:",
         *_data(seen, trainer, columns, path),
-        *(earlier.preprocessing() if earlier else ()),
+        *(earlier.preprocessing(has_images) if earlier else ()),
+        *(["preprocessing:", ("  max_image_pixels: 262144", "512 x 512; raise it for small print")] * is_small),
         "trainer:",
         *_trainer(seen, trainer, columns, wishes, path),
         *([("engine: {device: cuda}", "an error, not a slow run, if the GPU cannot be used")] if nvidia_gpus() else []),
@@ -91,9 +99,19 @@ def _name(source: Source) -> str:
     return re.sub(r"[^\w-]+", "_", folder if stem in ("train", "") or "*" in stem else stem).strip("_") or "recipe"
 
 
-def _model(name: str | None, path: Path) -> Iterator[tuple[str, str]]:
+def _may_take_images(wishes: Wishes) -> bool:
+    """Or a column of images is just one that the recipe does not use."""
+    if wishes.trainer in ("reward", "gkd"):
+        return False
+    if wishes.from_run:
+        return open_run(wishes.from_run)[1].has_images
+    config = _config(wishes.base_model) if wishes.base_model else None
+    return config is None or "vision_config" in config.sub_configs
+
+
+def _model(name: str | None, has_images: bool, path: Path) -> Iterator[tuple[str, str]]:
     has_experts, quantization = _traits(name) if name else (False, None)
-    place = _place(name or SMALL_MODEL, path)
+    place = _place(name or (SMALL_VISION_MODEL if has_images else SMALL_MODEL), path)
     if quantization:
         yield f"base_model: {{name: {place}, quantization: {quantization}}}", "as it is stored"
     else:
@@ -123,15 +141,21 @@ def _mapping(key: str, place: str, options: dict[str, Any]) -> str:
 
 def _traits(name: str) -> tuple[bool, str | None]:
     """Whether it has routed experts, and any quantisation that it can train in."""
-    from transformers import AutoConfig
-
     from ftcli.model.loading import expert_count
     from ftcli.model.quantised import SETTINGS, stored_as
 
-    with suppress(OSError, ValueError):  # `train` explains a model that cannot be opened
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        return bool(expert_count(config)), stored if (stored := stored_as(config)) in SETTINGS else None
-    return False, None
+    if (config := _config(name)) is None:
+        return False, None
+    return bool(expert_count(config)), stored if (stored := stored_as(config)) in SETTINGS else None
+
+
+def _config(name: str) -> Any:
+    """None for a model that cannot be opened, which `train` explains."""
+    from transformers import AutoConfig
+
+    with suppress(OSError, ValueError):
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+    return None
 
 
 def _data(seen: Survey, trainer: str, columns: dict[str, str], path: Path) -> Iterator[tuple[str, str]]:

@@ -54,9 +54,10 @@ class EarlierRun:
             return {"prompt": source.prompt, "fallback_prompt": source.fallback_prompt}
         return {"prompt": str(source.prompt).replace(f"{{{names[0]}}}", str(own))} if len(set(names)) == 1 else {}
 
-    def preprocessing(self) -> Iterator[str]:
+    def preprocessing(self, has_images: bool) -> Iterator[str]:
         """The lines of that section. The saved model brings its chat template and its new tokens."""
         kept = {"global_max_sequence_length", "overflow", "keep_prompt", "chat_template_args", "special_tokens"}
+        kept |= {"max_image_pixels"} if has_images else set()
         options = self.recipe.preprocessing
         values = options.model_dump(mode="json", exclude_defaults=True, include=kept)
         values |= {"chat_template": "none"} if options.chat_template == "none" else {}

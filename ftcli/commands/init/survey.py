@@ -5,6 +5,7 @@ import shlex
 import textwrap
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
@@ -38,7 +39,7 @@ _MEANINGS = {
     "rejected": "the worse answer",
     "label": "whether the answer is good",
 }
-_NAMES_A_COLUMN = ("messages", "label")
+_NAMES_A_COLUMN = ("messages", "label", "images")
 _ANSWER_NAMES = (*TARGETS, "ref", "reference", "human_reference")
 _LONGEST_CLASS = 40  # characters, on average
 _SEEN, _COUNTED = 2000, 100_000  # rows
@@ -71,6 +72,14 @@ class Survey:
             except DataError:
                 formats[None] += 1
         return formats.most_common(1)[0][0]
+
+    def has_images(self, columns: dict[str, str], task: Task) -> bool:
+        """In a column or in messages."""
+        parser = RecordParser(Columns.model_validate(columns), task)
+        for record in self.records[:100]:
+            with suppress(DataError):
+                parser.parse(record)
+        return any(record.images for record in self.records)
 
     def right_answers(self, columns: dict[str, str]) -> list[str]:
         parser = RecordParser(Columns.model_validate(columns), Task.REWARDED)
@@ -114,7 +123,9 @@ def as_key(name: str, value: str, seen: Survey) -> str:
 def choose_trainer(seen: Survey, columns: dict[str, str]) -> str:
     """dpo for pairs, kto for labelled answers, and otherwise sft."""
     for trainer, keys in (("dpo", {"chosen", "rejected"}), ("kto", {"label"})):
-        if keys & columns.keys() or (not columns.keys() - {"system"} and seen.data_format(columns, TASKS[trainer])):
+        if keys & columns.keys() or (
+            not columns.keys() - {"system", "images"} and seen.data_format(columns, TASKS[trainer])
+        ):
             return trainer
     return "sft"
 
@@ -134,7 +145,7 @@ def choose_columns(
     ):
         return columns
     missing = [key for key in _NEEDED.get(trainer, ("prompt", "completion")) if key not in columns]
-    if missing == ["prompt", "completion"] and (plain := _asked_and_answered(seen)):
+    if missing == ["prompt", "completion"] and (plain := _asked_and_answered(seen, columns.get("images"))):
         warn(_guess(seen.records[0], *plain))
         return columns | dict(zip(missing, map(str, map(as_template, plain)), strict=True))
     if data_format == "prompts" or columns.keys() & {"text", "messages"} or not missing:
@@ -158,9 +169,10 @@ def _guess(record: Record, asked: str, answer: str) -> str:
     )
 
 
-def _asked_and_answered(seen: Survey) -> list[str] | None:
-    """Of two columns besides ids, the answer is named as one, or is short with few values where the other has many."""
+def _asked_and_answered(seen: Survey, images: str | None) -> list[str] | None:
+    """Of two columns besides ids and images, the answer is named as one, or is short and has far fewer values."""
     names = [name for name in seen.samples if not re.fullmatch(r"(\w+_)?(id|idx|index)|unnamed_\d+", loose(name))]
+    names = [name for name in names if name != images]
     if any(map(holds_messages, seen.records[0].fields.values())):
         return None
     kinds = [len({str(record.fields.get(name)) for record in seen.records}) for name in names]

@@ -16,6 +16,7 @@ import jinja2
 import markupsafe
 
 from ftcli.commands.report.answers import Listing, Matrix, confusion_matrix, listings, with_whole_rollout
+from ftcli.commands.report.thumbnails import thumbnail
 from ftcli.data.inputs import input_files, is_among
 from ftcli.disk.manifest import is_our_page, sealed
 from ftcli.disk.staging import write_file
@@ -115,6 +116,7 @@ def write_page(paths: Sequence[Path], output: Path | None, overwrite: bool, swee
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
     )
+    environment.filters["thumbnail"] = thumbnail
     box = {"WIDTH": WIDTH, "HEIGHT": HEIGHT, "LEFT": LEFT, "RIGHT": RIGHT}
     parts = {"runs": runs, "charts": _charts(runs), "keys": _keys(runs), "box": box, "sweep": sweep}
     html = environment.get_template("page.html").render(parts)

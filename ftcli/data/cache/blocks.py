@@ -3,19 +3,21 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Context
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ftcli.data.cache.image_files import as_stored, listing_of, readable_digest, written
 from ftcli.data.cache.store import ARRAYS, FAULTS_KEPT, ROW, Block, Summary
 from ftcli.data.encode.merging import Merged, Merger
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.formats.conversation import Conversation, Document, Preference, PromptRow, Row
-from ftcli.data.formats.parse_record import RecordParser
+from ftcli.data.formats.conversation import Conversation, Document, Message, Preference, PromptRow, Row
+from ftcli.data.formats.parse_record import RecordParser, unused_columns
 from ftcli.data.formats.shaping import value_of
+from ftcli.data.image_file import ImageFile
 from ftcli.data.records import DataError, Record
 from ftcli.recipe.shaping import comparable
 
@@ -58,6 +60,7 @@ class BlockMaker:
         rows: list[tuple[Any, ...]] = []
         sequences: list[TokenSequence] = []
         notes = bytearray()
+        image_notes = bytearray()
         for file, record in items:
             row = None
             group_and_stratum = [0, 0]
@@ -66,8 +69,11 @@ class BlockMaker:
             else:
                 try:
                     data_format = self.parser.data_format(record)
-                    formats[data_format.name, data_format.unused, data_format.warnings] += 1
-                    merged = self.merger.merge(row := self.parser.parse(record))
+                    try:
+                        row = self.parser.parse(record)
+                    finally:
+                        formats[data_format.name, unused_columns(data_format, record), data_format.warnings] += 1
+                    merged = self.merger.merge(row)
                     group_and_stratum = [self._value_hash(record, name) for name in self.sorted_by]
                     mapped.update(self.parser.mapped.columns_in(record))
                 except DataError as error:
@@ -77,8 +83,13 @@ class BlockMaker:
             if row and merged.examples and not isinstance(row, Document):
                 summary.systems = list(dict.fromkeys([*summary.systems, _system(row)]))[:2]
                 summary.answers += filter(None, [_last_answer(row)])
+            images: list[ImageFile] = []
+            if isinstance(record, Record) and record.images and merged.examples:
+                stored, images = as_stored(merged.examples[0].sequences)
+                merged = merged._replace(examples=[Example(record.source, tuple(stored))])
             notes += merged.note
-            rows += ((file, record.line, *rest) for rest in _rows(row, merged, group_and_stratum, summary))
+            image_notes += written(images)
+            rows += ((file, record.line, *rest) for rest in _rows(row, merged, images, group_and_stratum, summary))
             sequences += (sequence for example in merged.examples for sequence in example.sequences)
         for (name, unused, warnings), count in formats.items():
             summary.shapes[name] = summary.shapes.get(name, 0) + count
@@ -89,7 +100,9 @@ class BlockMaker:
         arrays = {"rows": np.array(rows, ROW), "lengths": np.array(list(map(len, sequences)), ARRAYS["lengths"])}
         for name in ("ids", "weights"):
             arrays[name] = np.concatenate([np.empty(0, ARRAYS[name]), *(getattr(one, name) for one in sequences)])
-        return Block(arrays | {"notes": np.frombuffer(notes, np.uint8)}, summary)
+        files = listing_of(image for _, record in items if isinstance(record, Record) for image in record.images)
+        texts = {"notes": bytes(notes), "image_notes": bytes(image_notes), "image_files": files}
+        return Block(arrays | {name: np.frombuffer(text, np.uint8) for name, text in texts.items()}, summary)
 
     def _value_hash(self, record: Record, name: str | None) -> int:
         """0 for a blank value, or none."""
@@ -98,7 +111,9 @@ class BlockMaker:
         return rank(text.encode()) if text else 0
 
 
-def _rows(row: Row | None, merged: Merged, group_and_stratum: list[int], summary: Summary) -> Iterator[tuple[Any, ...]]:
+def _rows(
+    row: Row | None, merged: Merged, images: list[ImageFile], group_and_stratum: list[int], summary: Summary
+) -> Iterator[tuple[Any, ...]]:
     opening = prompt = 0
     rating = row.rating if isinstance(row, Preference) else 0.0
     if isinstance(row, Preference | PromptRow):
@@ -115,13 +130,16 @@ def _rows(row: Row | None, merged: Merged, group_and_stratum: list[int], summary
         lengths = [len(sequence) for sequence in example.sequences]
         sizes = len(lengths), sum(lengths), sum(s.targets for s in example.sequences), max(lengths, default=0)
         packed = [sequence.ids.tobytes() + sequence.weights.tobytes() for sequence in example.sequences]
+        packed += [image.digest.encode() for image in images]
         digest = rank(b"".join(packed) + (b"%a" % rating if rating else b"") + gold)
         subject = prompt = digest if len(merged.examples) > 1 else prompt
         if isinstance(row, Preference):
             subject = rank(b"".join(sorted(packed)))
         lead = lengths[0] - lengths[-1] if lengths else 0
         hashes = opening, prompt, subject, asked, *group_and_stratum, digest
-        yield window, *fate, *sizes, *hashes, rating, lead, len(merged.note)
+        image_tokens = sum(int((sequence.ids < 0).sum()) for sequence in example.sequences) if images else 0
+        of_images = len(images), image_tokens, len(written(images))
+        yield window, *fate, *sizes, *hashes, rating, lead, len(merged.note), *of_images
 
 
 def _system(row: Conversation | Preference | PromptRow) -> str:
@@ -141,8 +159,10 @@ def _last_answer(row: Conversation | Preference | PromptRow) -> str | None:
 
 
 def _own_text_hash(row: Conversation | Preference | PromptRow) -> int:
-    """Of what the record itself gives to its first prompt."""
+    """Of what the record itself gives to its first prompt. Questions about one image are held out together."""
     context = (row if isinstance(row, Conversation) else row.prompt).context(0)
+    if images := _image_digests(context):
+        return rank("".join(images).encode())
     texts = ("".join(part.text for part in message.parts if not part.fixed) for message in context)
     return rank("\0".join(filter(None, texts)).encode())
 
@@ -151,4 +171,9 @@ def _prompt_hash(row: Conversation, answer: int) -> int:
     context = row.context(answer)
     extras = [json.dumps([call[1:] for call in message.calls]) for message in context if message.calls]
     extras += [json.dumps(part) for part in (row.tools, row.template_args) if part]
+    extras += _image_digests(context)
     return rank("\0".join([message.content for message in context] + extras).encode())
+
+
+def _image_digests(messages: Sequence[Message]) -> list[str]:
+    return [readable_digest(image) for message in messages for image in message.images]

@@ -12,7 +12,9 @@ from ftcli.data.cache.blocks import BAD_ROW, ON_PURPOSE
 from ftcli.data.cache.order import Order, visits
 from ftcli.data.cache.splits import CAP, Mask, Split
 from ftcli.data.encode.merging import EVEN_SHORTENED
+from ftcli.data.formats.images import IMAGE_COLUMNS
 from ftcli.data.packing import Packer
+from ftcli.data.records import loose
 from ftcli.errors import listing
 from ftcli.recipe.data import Task
 
@@ -105,7 +107,8 @@ def warnings(train: Split, evaluation: Split | None, task: Task) -> Iterator[str
         yield from origin.found.warnings + summary.warnings
         if summary.unused:
             formats = listing(list(summary.shapes))
-            yield f"{origin.name} is read as {formats}, which leaves out the columns {listing(summary.unused)}"
+            fix = ". To use images, set data.images" * any(loose(name) in IMAGE_COLUMNS for name in summary.unused)
+            yield f"{origin.name} is read as {formats}, which leaves out the columns {listing(summary.unused)}{fix}"
     for split in splits:
         yield from losses(split)
         for pairs, what in (
@@ -154,6 +157,8 @@ def _counts(split: Split) -> dict[str, Any]:
         "examples": len(split),
         "tokens": int(split.column("tokens").sum()),
         "trained_tokens": int(split.column("trained").sum()),
+        "images": int(split.column("images").sum()),
+        "image_tokens": int(split.column("image_tokens").sum()),
     }
 
 

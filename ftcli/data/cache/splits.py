@@ -73,6 +73,10 @@ class Split(Examples):
     def read(self) -> int:
         return self.records(True)
 
+    @property
+    def has_images(self) -> bool:
+        return bool(self.column("images").any())
+
     def place(self, row: int) -> str:
         share, index = self._locate(row)
         return share.origin.store.place(index)

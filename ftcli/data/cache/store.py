@@ -17,6 +17,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ftcli.data.cache.image_files import restored
 from ftcli.data.example import Example, TokenSequence
 from ftcli.disk.manifest import listed, manifest_of
 from ftcli.disk.recognising import Kind
@@ -45,9 +46,13 @@ ROW = np.dtype(
         ("rating", "<f8"),  # see Preference
         ("lead", "<i4"),  # how many tokens longer than the rejected answer the chosen one is
         ("note", "<u4"),  # bytes
+        ("images", "<u4"),  # distinct ones
+        ("image_tokens", "<u4"),
+        ("image_note", "<u4"),  # bytes
     ]
 )
 ARRAYS: dict[str, Any] = {"rows": ROW, "lengths": "<u4", "ids": "<i4", "weights": "<f4", "notes": "u1"}
+ARRAYS |= {"image_notes": "u1", "image_files": "u1"}  # see image_files.py
 FAULTS_KEPT = 5
 MOST_LABELS = 1000
 
@@ -129,7 +134,9 @@ class Store:
             raise ValueError(f"{folder} is damaged")
         self.names = names
         self.summary = Summary(**json.loads((folder / "summary.json").read_bytes()))
-        self.rows, self._lengths, self._ids, self._weights, self._notes = (self._map(folder, name) for name in ARRAYS)
+        *arrays, files = (self._map(folder, name) for name in ARRAYS)
+        self.rows, self._lengths, self._ids, self._weights, self._notes, self._image_notes = arrays
+        self.image_files = files.tobytes()
         self._first_sequence = np.cumsum(self.rows["sequences"], dtype=np.int64) - self.rows["sequences"]
         self._first_token = np.cumsum(self.rows["tokens"], dtype=np.int64) - self.rows["tokens"]
 
@@ -145,6 +152,7 @@ class Store:
         store.rows["dropped"][rows] = store.summary.index(reason)
         for name in ("warning", "truncated", "length", "lost", "sequences", "tokens", "trained", "longest"):
             store.rows[name][rows] = 0
+        store.rows["images"][rows] = store.rows["image_tokens"][rows] = 0
         return store
 
     @cached_property
@@ -162,6 +170,10 @@ class Store:
     def note(self, row: int) -> Any:
         return json.loads(self._notes[self._note_ends[row] - self.rows["note"][row] : self._note_ends[row]].tobytes())
 
+    @cached_property
+    def _image_note_ends(self) -> NDArray[np.int64]:
+        return np.cumsum(self.rows["image_note"], dtype=np.int64)
+
     def example(self, row: int) -> Example:
         first = self._first_sequence[row]
         start = int(self._first_token[row])
@@ -172,4 +184,7 @@ class Store:
                 TokenSequence(self._ids[start : start + length], self._weights[start : start + length], columns)
             )
             start += length
+        if self.rows["images"][row]:
+            end = self._image_note_ends[row]
+            sequences = restored(sequences, self._image_notes[end - self.rows["image_note"][row] : end].tobytes())
         return Example(self.place(row), tuple(sequences))

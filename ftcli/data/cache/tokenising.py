@@ -21,10 +21,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ftcli.data.cache.blocks import FILTERED, OVER_LIMIT, BlockMaker, Item, Skipped, SortedBy, rank
+from ftcli.data.cache.image_files import are_unchanged, contents_digest
 from ftcli.data.cache.store import Store, Summary, writing
 from ftcli.data.encode.merging import Merger
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.formats.shaping import selected
+from ftcli.data.image_file import images_folder
 from ftcli.data.records import Record
 from ftcli.data.sources.files import Found, Reading, joined_digest
 from ftcli.data.sources.reading import read_all
@@ -35,6 +37,7 @@ from ftcli.recipe.data import Source, Task
 from ftcli.version import __version__, installed_version
 
 BLOCK_ROWS = 500
+IMAGE_BLOCK_ROWS = 32  # for a model that takes images, each of which is decoded
 BLOCK_CHARACTERS = 1 << 20
 _GIVE_UP = 100  # bad rows
 Work = TypeVar("Work")
@@ -49,7 +52,7 @@ class Tokenised:
     key: str  # in the recipe
     source: Source
     found: Found
-    fingerprint: str  # of the files' contents
+    fingerprint: str  # of the files' contents, and their images'
     store: Store
     cached: bool
 
@@ -74,14 +77,17 @@ class Tokeniser:
         # The sample shows what else a template reads, such as today's date.
         rendering = renderer.templates, renderer.sample, renderer.stop_ids, list(renderer.leading_ids)
         limits = [value for value in vars(merger).values() if isinstance(value, int | None)]
-        self._settings = _code_version(), merger.tokens.digest(), options, rendering, limits, merger.tools
+        processor = merger.images and merger.images.settings
+        self._settings = _code_version(), merger.tokens.digest(), options, rendering, limits, merger.tools, processor
 
     def tokenise(self, key: str, source: Source, found: Found, sorted_by: SortedBy = (None, None)) -> Tokenised:
         digests = [file.digest() for file in found.files]
         names = [file.name for file in found.files]
         options = source.model_dump(mode="json", exclude={"path", "weight", "config", "split", "revision"})
         identity = self._settings, self.task, options, sorted_by, digests, names, [file.format for file in found.files]
-        folder = cache.entry("tokens", identity)
+        # Images' paths start from the data's own. This also keeps the cache's copies of them from being evicted.
+        homes = [images_folder(file.path).name for file in found.files] if self.merger.images else []
+        folder = cache.entry("tokens", (identity, homes))
         store = _opened(folder, names)
         cached = True
         if store is None:
@@ -95,13 +101,15 @@ class Tokeniser:
                     cached = False
         if store.summary.bad and not self.skip_bad_rows:
             raise _bad_rows(store.summary, whole=True)
+        digests += [contents_digest(store.image_files)] if store.image_files else []
         return Tokenised(key, source, found, joined_digest(digests), store, cached)
 
     def _build(self, folder: Path, source: Source, found: Found, sorted_by: SortedBy) -> None:
         parser = RecordParser(source, self.task)
         reading = Reading(source, parser.wanted)
         done = 0
-        blocks = in_parallel(BlockMaker(parser, self.merger, sorted_by), _tasks(found, reading))
+        tasks = _tasks(found, reading, IMAGE_BLOCK_ROWS if self.merger.images else BLOCK_ROWS)
+        blocks = in_parallel(BlockMaker(parser, self.merger, sorted_by), tasks)
         with writing(folder) as writer, closing(blocks):
             try:
                 for block in blocks:
@@ -117,12 +125,13 @@ class Tokeniser:
 
 def _opened(folder: Path, names: list[str]) -> Store | None:
     try:
-        return Store(folder, names)
+        store = Store(folder, names)
     except (OSError, ValueError, InputError):
         return None
+    return store if are_unchanged(store.image_files) else None
 
 
-def _tasks(found: Found, reading: Reading) -> Iterator[list[Item]]:
+def _tasks(found: Found, reading: Reading, most_rows: int) -> Iterator[list[Item]]:
     def records() -> Iterator[tuple[int, Record, bool]]:
         return selected(reading.source, read_all(found, reading))
 
@@ -137,7 +146,7 @@ def _tasks(found: Found, reading: Reading) -> Iterator[list[Item]]:
         task.append((file, record if wanted else Skipped(record.line, OVER_LIMIT if is_kept else FILTERED)))
         rows = rows + wanted
         size = size + _size(record) * wanted
-        if rows >= BLOCK_ROWS or size >= BLOCK_CHARACTERS or len(task) >= 100 * BLOCK_ROWS:
+        if rows >= most_rows or size >= BLOCK_CHARACTERS or len(task) >= 100 * BLOCK_ROWS:
             yield task
             task = []
             rows = 0
@@ -166,7 +175,7 @@ def _code_version() -> list[str | None]:
     package = Path(__file__).parents[2]
     files = sorted(path for folder in ("data", "recipe") for path in (package / folder).rglob("*.py"))
     code = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
-    libraries = ("transformers", "tokenizers", "jinja2", "pyarrow", "openpyxl")
+    libraries = ("transformers", "tokenizers", "jinja2", "pyarrow", "openpyxl", "pillow")
     return [code, sys.version, __version__, *map(installed_version, libraries)]
 
 

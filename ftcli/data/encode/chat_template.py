@@ -13,8 +13,9 @@ from typing import Any
 
 from transformers.utils import chat_template_utils
 
+from ftcli.data.encode.image_processor import IMAGE_IN_TEXT
 from ftcli.data.encode.rendering import OTHER_TEMPLATE, Chat, end_of_text
-from ftcli.data.encode.tokens import Tokens, UnfitError
+from ftcli.data.encode.tokens import MARK, Tokens, UnfitError
 from ftcli.errors import InputError, first_line
 
 CHATML_TOOLS = Path(__file__).with_name("chatml_tools.jinja")
@@ -148,7 +149,8 @@ class ChatTemplate:
 
     def render(self, chat: Chat, opened: bool = False) -> str:
         """`opened` adds what starts the assistant's turn."""
-        messages = list(map(self.adapted, chat.messages) if self._adapts else chat.messages)
+        adapts = self._adapts or any(MARK in message["content"] for message in chat.messages)
+        messages = list(map(self.adapted, chat.messages) if adapts else chat.messages)
         try:
             if self._variables and not (chat.tools or chat.template_args) and max(map(len, messages)) == 2:
                 compiled, built_in = _compiled(self.text)
@@ -179,11 +181,17 @@ class ChatTemplate:
                 thoughts = [{"type": "thinking", "thinking": message.pop("reasoning_content")}]
             else:
                 message[self.reasoning_as] = message.pop("reasoning_content")
-        if self.as_parts or thoughts:
-            message = message | {"content": [*thoughts, {"type": "text", "text": message["content"]}]}
+        if self.as_parts or thoughts or IMAGE_IN_TEXT.search(message["content"]):
+            message = message | {"content": [*thoughts, *_parts(message["content"])]}
         if self.arguments_as_text and "tool_calls" in message:
             message = message | {"tool_calls": list(map(with_text_arguments, message["tool_calls"]))}
         return message
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    pieces = IMAGE_IN_TEXT.split(content)  # the images are at the odd indices
+    kept = [(index, piece) for index, piece in enumerate(pieces) if piece or len(pieces) == 1]
+    return [{"type": "image"} if index % 2 else {"type": "text", "text": piece} for index, piece in kept]
 
 
 @cache

@@ -6,19 +6,24 @@ extends it, which is the usual case; otherwise it starts a new sequence, and the
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ftcli.data.encode.image_processor import IMAGE_IN_TEXT, ImageProcessor, in_text
 from ftcli.data.encode.long_chats import MANY_ANSWERS, Turn, turns_of_long_chat
-from ftcli.data.encode.rendering import Chat, Renderer, end_of_text
+from ftcli.data.encode.rendering import OTHER_TEMPLATE, Chat, Renderer, end_of_text
 from ftcli.data.encode.replies import END_THINK, THINK
 from ftcli.data.encode.tokens import MARK, Ids, Tokens, UnfitError, led_by
 from ftcli.data.encode.truncation import shorten
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Row
+from ftcli.data.image_file import ImageError
+from ftcli.data.image_ids import id_of, whole_images
 from ftcli.data.packing import shared_prefix
 from ftcli.data.records import DataError
+from ftcli.errors import InputError
 from ftcli.recipe.data import Overflow, Preprocessing, TrainOn
 
 TOO_LONG = "too long"
@@ -49,6 +54,7 @@ class Merger:
     cap: int | None
     vocabulary: int | None = None  # the model's, which may be smaller than the tokenizer's
     tools: list[dict[str, Any]] | None = field(default=None, kw_only=True)  # an agent's, for rows that list none
+    images: ImageProcessor | None = field(default=None, kw_only=True)  # None if the model takes only text
 
     def merge(self, row: Row) -> Merged:
         """Tokenises one row. It raises a DataError for a row that the template or the model cannot take."""
@@ -58,7 +64,7 @@ class Merger:
             if self.vocabulary and top >= self.vocabulary:
                 fix = "Use the tokenizer and template that belong to the model."
                 raise UnfitError(f"the model has no embedding for {self.tokens.spelling(top)}", fix)
-        except UnfitError as error:
+        except (UnfitError, ImageError) as error:
             raise DataError(row.source, *error.args) from error
         return merged
 
@@ -112,7 +118,8 @@ class Merger:
             if self.options.train_on == TrainOn.EVERYTHING and len(kept) < len(turns):
                 over = next(turn for turn in turns if len(turn.prompt) >= cap)
                 if all(turn.length < cap for turn in kept):
-                    kept.append(over._replace(prompt=over.prompt[:cap], answer=over.answer[:0]))
+                    length = whole_images(np.frombuffer(over.prompt, np.int32), cap)
+                    kept.append(over._replace(prompt=over.prompt[:length], answer=over.answer[:0]))
             return kept, "prompt fills the length limit"
         if self.options.overflow != Overflow.TRUNCATE_PROMPT:
             return [], TOO_LONG
@@ -143,7 +150,10 @@ class Merger:
         if "\\ufdd0" in text.prompt or "\\ufdd0" in text.answer:
             fix = "Remove it, or set preprocessing.special_tokens to parse."
             raise UnfitError("spells out a special token where the chat template cannot keep it as text", fix)
-        prompt_ids, answer_ids = self.tokens.encode_pair(text.prompt, text.answer)
+        if self.images and (images := _images_in(chat)):
+            prompt_ids, answer_ids = self.images.encode_pair(self.tokens, text.prompt, text.answer, images)
+        else:
+            prompt_ids, answer_ids = self.tokens.encode_pair(text.prompt, text.answer)
         prompt_ids = led_by(self.renderer.leading_ids, prompt_ids)
         if not prompt_ids or text.stop_id not in answer_ids[-1:]:
             raise UnfitError("the tokenizer loses the prompt or the stop token", "Check the row and the tokenizer.")
@@ -163,6 +173,7 @@ class Merger:
             weights = np.zeros(len(tokens), np.float32)
             if self.options.train_on == TrainOn.EVERYTHING:  # what an earlier sequence has trained is not trained again
                 weights[max([1, *(shared_prefix(ids, earlier.ids) for earlier in sequences)]) :] = 1
+                weights[ids < 0] = 0  # an image is given, and never predicted
             for turn in members:
                 weights[len(turn.prompt) : turn.length] = turn.weight
             sequences.append(TokenSequence(ids, weights))
@@ -191,14 +202,33 @@ class Merger:
 
     def chat(self, row: Conversation, messages: Sequence[Message]) -> Chat:
         """The chat template's input."""
+        if any(message.images for message in messages):
+            self._require_images(row.source)
         return Chat(
             [self._message(message) for message in messages],
             self._shielded(row.tools or self.tools or None),
             self._shielded(row.template_args),
         )
 
+    def _require_images(self, source: str) -> None:
+        """It is no fault of one row, so it is not skipped as a bad one."""
+        if self.images is None:
+            fix = "Give a vision-language model, such as HuggingFaceTB/SmolVLM-256M-Instruct."
+            raise InputError(f"{source} has an image, and base_model takes only text.\n  {fix}")
+        if self.renderer.template is None:
+            raise InputError(f"{source} has an image, and there is no chat template to place it.\n  {OTHER_TEMPLATE}")
+
+    def _content(self, message: Message) -> str:
+        if not message.images:
+            return str(self._shielded(message.content))
+        pieces = []
+        for image, parts in groupby(message.parts, lambda part: part.image):
+            texts = [part.text for part in parts]
+            pieces.append(in_text(id_of(image)) * len(texts) if image else self._shielded("".join(texts)))
+        return "".join(pieces)
+
     def _message(self, message: Message) -> dict[str, Any]:
-        fields: dict[str, Any] = {"role": message.role, "content": self._shielded(message.content)}
+        fields: dict[str, Any] = {"role": message.role, "content": self._content(message)}
         if message.role == "assistant" and MARK in fields["content"] and self.renderer.template:
             for tag in (THINK, END_THINK):  # where these are special tokens, an answer that has them means them
                 fields["content"] = fields["content"].replace(self.tokens.shield(tag), tag)
@@ -231,6 +261,10 @@ class Merger:
             fix = "Set preprocessing.special_tokens to parse if it stands for that token, or to text if it does not."
             raise UnfitError(f"spells out the special token {spelt[0]}", fix)
         return self.tokens.shield(value)
+
+
+def _images_in(chat: Chat) -> list[int]:
+    return [int(image) for message in chat.messages for image in IMAGE_IN_TEXT.findall(message["content"])]
 
 
 def has_prompt(context: Sequence[Message]) -> bool:

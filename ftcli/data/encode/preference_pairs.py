@@ -10,6 +10,7 @@ from ftcli.data.encode.tokens import UnfitError, led_by
 from ftcli.data.encode.truncation import shorten
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.conversation import Conversation, Message, Preference, Row
+from ftcli.errors import InputError
 from ftcli.recipe.data import Overflow
 
 IDENTICAL = "identical pair"
@@ -66,7 +67,7 @@ class PreferenceMerger(Merger):
         return after(context) if context else (), EVEN_SHORTENED
 
     def _cut(self, sequence: TokenSequence, cap: int) -> TokenSequence:
-        return TokenSequence(sequence.ids[:cap], sequence.weights[:cap])
+        return sequence.cut(cap)
 
     def _size(self, sequences: Sequence[TokenSequence]) -> int:
         return sum(sequence.targets for sequence in sequences)
@@ -81,6 +82,9 @@ class RewardMerger(PreferenceMerger):
         if merged.dropped:
             return merged
         return merged._replace(examples=[Example(row.source, (self.sequence(row),))])
+
+    def _require_images(self, source: str) -> None:
+        raise InputError(f"{source} has an image, and a reward model takes none.\n  Use sft, dpo, kto or grpo.")
 
     def sequence(self, row: Conversation) -> TokenSequence:
         ids = led_by(self.renderer.leading_ids, self.tokens.encode(self.renderer.whole(self.chat(row, row.messages))))

@@ -1,6 +1,7 @@
 """A prompt to an Example with nothing to train: the tokens that sampling starts from."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import starmap
@@ -10,6 +11,7 @@ from ftcli.data.encode.merging import EVEN_SHORTENED, TOO_LONG, Merged, Merger, 
 from ftcli.data.encode.tokens import UnfitError
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.conversation import Call, Conversation, Message, Part, PromptRow, Row
+from ftcli.data.image_file import ImageFile
 from ftcli.recipe.data import Overflow
 
 
@@ -38,6 +40,8 @@ class PromptMerger(Merger):
         example = Example(row.source, (TokenSequence.of(ids, [0.0] * len(ids)),))
         chat = [{"role": message.role, "content": message.content} for message in messages]
         note = {"messages": chat, "listed": row.listed, "answer": row.answer, "columns": row.columns or {}}
+        if images := row.prompt.images:
+            note["columns"] = _with_paths(row.columns or {}, images)
         if self.tools is not None:
             self._require_runnable(row.prompt)
             note["conversation"] = row.prompt._replace(messages=tuple(messages))
@@ -49,6 +53,12 @@ class PromptMerger(Merger):
         known = [tool["function"]["name"] for tool in self.tools or ()]
         for name in (name for tool in chat.tools or () if (name := tool["function"]["name"]) not in known):
             raise UnfitError(f"lists the tool {name}, which nothing would run", "Add it to trainer.tools.")
+
+
+def _with_paths(columns: dict[str, Any], images: list[ImageFile]) -> dict[str, Any]:
+    """A reward gets the images' files, and the token cache gets no data URL."""
+    text = re.sub(r"data:image/[\w+.-]+;base64,[\w+/=]*", "", json.dumps(columns, default=lambda _: None))
+    return {**json.loads(text), "images": [str(image.path) for image in images]}
 
 
 def with_conversation(example: Example, note: dict[str, Any]) -> Example:

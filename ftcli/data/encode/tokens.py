@@ -19,7 +19,7 @@ import re
 from array import array
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from itertools import product
+from itertools import groupby, product
 from operator import add
 from typing import Any, TypeAlias
 
@@ -100,6 +100,10 @@ class Tokens:
         return str(self.tokenizer.convert_ids_to_tokens(token_id))
 
     def decode(self, ids: Sequence[int]) -> str:
+        """A run of an image's tokens is shown by its length."""
+        if min(ids, default=0) < 0:
+            runs = (list(run) for _, run in groupby(ids, lambda token: min(token, 0)))
+            return "".join(f"[{len(run):,} image tokens]" if run[0] < 0 else self.decode(run) for run in runs)
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     def decode_after(self, last: int, ids: list[int]) -> str:

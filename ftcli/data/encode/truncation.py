@@ -1,7 +1,8 @@
 """`truncate_prompt`: make a turn fit by shortening the text before its answer, never the tokens.
 
 The result goes through the template again, so its markers are whole. Whole exchanges go first, the oldest first, and
-then the longest values in the user's text are cut. The system message and a column template's own words stay.
+then the longest values in the user's text are cut. The system message and a column template's own words stay, and so
+does every exchange up to the last that has an image.
 """
 
 from bisect import bisect_left
@@ -22,7 +23,11 @@ def shorten(chat: Chat, fits: Callable[[Chat], bool], keep: KeepPrompt) -> Chat 
     if not exchanges:
         return None
 
+    last_image = max((i for i, message in enumerate(chat) if message.images), default=None)
+    with_images = 0 if last_image is None else next((i for i in exchanges if i > last_image), len(chat))
+
     def since(start: int, opening: int = 0) -> Chat:
+        opening = max(opening, with_images)
         return [message for i, message in enumerate(chat) if i >= start or i < opening or message.role == "system"]
 
     later = exchanges[2:] if keep != KeepPrompt.END else []  # the first exchange often states the task

@@ -2,12 +2,15 @@
 
 from typing import Any, NamedTuple
 
+from ftcli.data.image_file import ImageFile
+
 
 class Part(NamedTuple):
     """A piece of a message. Shortening a prompt never touches the fixed words of a column template."""
 
     text: str
     fixed: bool = False
+    image: ImageFile | None = None  # which the text then only stands for
 
 
 class Call(NamedTuple):
@@ -35,10 +38,14 @@ class Message(NamedTuple):
         return self.parts[0].text if len(self.parts) == 1 else "".join(part.text for part in self.parts)
 
     @property
+    def images(self) -> list[ImageFile]:
+        return [part.image for part in self.parts if part.image]
+
+    @property
     def blank(self) -> bool:
         """Whether the row gave it nothing, whatever fixed words a template put around that."""
         given = [part for part in self.parts if not part.fixed] or self.parts
-        return not self.calls and not any(part.text.strip() for part in given)
+        return not self.calls and not any(part.text.strip() for part in given) and not self.images
 
 
 class Conversation(NamedTuple):
@@ -48,6 +55,10 @@ class Conversation(NamedTuple):
     messages: tuple[Message, ...]
     tools: list[dict[str, Any]] | None = None
     template_args: dict[str, Any] | None = None
+
+    @property
+    def images(self) -> list[ImageFile]:
+        return [image for message in self.messages for image in message.images]
 
     def context(self, answer: int = 0) -> tuple[Message, ...]:
         """What comes before the first trained answer, or before the last for -1. An opening greeting is no answer."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ftcli.data.formats.columns import column, parsed
+from ftcli.data.formats.images import IMAGE_COLUMNS
 from ftcli.data.records import DataError, Record, loose
 from ftcli.errors import listing
 from ftcli.recipe import template
@@ -40,6 +41,8 @@ class DataFormat:
     text: str | None = None
     messages: str | None = None
     tools: str | None = None
+    images: str | None = None
+    unnamed_images: str | None = None  # a column that the recipe does not name, for rows with places for images
     material: str | None = None  # Alpaca's input or Dolly's context, which follows the instruction
     history: str | None = None  # Alpaca's earlier exchanges
     template_args: str | None = None
@@ -66,7 +69,7 @@ def _filtered_by(columns: Columns) -> list[str]:
 
 def _named(columns: Columns) -> set[str]:
     names = [name for key in TEMPLATES for name in template.columns(getattr(columns, key) or "")]
-    names += filter(None, (columns.messages, columns.tools, columns.label, columns.margin))
+    names += filter(None, (columns.messages, columns.tools, columns.images, columns.label, columns.margin))
     return {loose(form) for name in names for form in (name, name.partition(".")[0])}
 
 
@@ -108,6 +111,8 @@ def detect_format(record: Record, columns: Columns, task: Task) -> DataFormat:
         parts["label"] = columns.label or free.take(_LABELS)
         if not parts["label"]:
             raise free.lacking("has no label, which kto needs", "Name its column in data.label. Pairs are for dpo.")
+    if name != RAW_TEXT and not columns.images:
+        parts["unnamed_images"] = free.take(IMAGE_COLUMNS)
     if name == "templates":
         return DataFormat(name, tuple(free.names[key] for key in (*_SYSTEMS, *_TOOLS) if key in free.names), **parts)
     if name != RAW_TEXT:

@@ -4,6 +4,7 @@ from typing import Any
 
 from ftcli.data.formats.columns import AS_PYTHON, as_text, column, parsed
 from ftcli.data.formats.conversation import Call, Message, Part
+from ftcli.data.formats.images import IMAGE_PARTS, image_part
 from ftcli.data.records import DataError, Record, without_filler
 from ftcli.errors import listing
 from ftcli.recipe.shaping import holds_tools
@@ -62,7 +63,9 @@ def text_of_parts(value: Any) -> str | None:
 def _kind(part: Any) -> Any:
     if not isinstance(part, dict):
         return None
-    return "text" if _given(part) == {"text"} else part.get("type") if isinstance(part.get("type"), str) else None
+    if len(given := _given(part)) == 1 and given <= {"text", "image"}:
+        return given.pop()
+    return part.get("type") if isinstance(part.get("type"), str) else None
 
 
 def _role(item: dict[str, Any]) -> str:
@@ -128,14 +131,14 @@ def _add(messages: list[Message], item: _Item, trained: bool) -> None:
     listed = value.get(key) if role == "call" else value.get("tool_calls") or value.get("function_call")
     made = sum(len(message.calls) for message in messages) if listed else 0
     calls = tuple(_call(call, made + i) for i, call in enumerate(item.items("tool_calls", listed)))
-    content, reasoning = ("", "") if role == "call" else _content(item, key)
+    parts, reasoning = ((Part(""),), "") if role == "call" else _content(item, key)
     reasoning = item.text(*_REASONING) or reasoning
-    if key not in value and not calls and not reasoning and not content:
+    if key not in value and not calls and not reasoning and not parts[0].text:
         raise item.fault(f"has no content (found: {listing(list(value))})", "Add it.")
     if role not in ("assistant", "call") and (calls or reasoning):
         raise item.fault("has reasoning or tool calls, and is not the assistant's", "Correct its role.")
     weight = _weight(item, answers=role in ("assistant", "call"))
-    message = Message(role, (Part(content),), weight if trained else None, reasoning, calls, item.text("name"))
+    message = Message(role, parts, weight if trained else None, reasoning, calls, item.text("name"))
     if others := {name: without_filler(value[name]) for name in value if name in _given(value) - _READ}:
         message = message._replace(others=others)
     if role == "tool":
@@ -148,27 +151,35 @@ def _add(messages: list[Message], item: _Item, trained: bool) -> None:
     messages.append(message)
 
 
-def _content(item: _Item, key: str) -> tuple[str, str]:
-    """The text and the reasoning."""
+def _content(item: _Item, key: str) -> tuple[tuple[Part, ...], str]:
+    """The text with any images, and the reasoning."""
     content = item.value.get(key)
     if (text := text_of_parts(content)) is not None:
-        return as_text(text, item.record, item.name), ""
+        return (Part(as_text(text, item.record, item.name)),), ""
     kinds = list(map(_kind, content)) if isinstance(content, list) else []
-    is_result = ROLES[_role(item.value)] == "tool"  # which may be any JSON
-    if is_result or not any(kinds) or (None in kinds and not set(kinds).intersection(_TEXT_PARTS)):
-        return ("" if content == [] and not is_result else item.text(key, "refusal")), ""
+    is_result = ROLES[_role(item.value)] == "tool" and not set(kinds).intersection(IMAGE_PARTS)  # any JSON
+    if is_result or not any(kinds) or (None in kinds and not set(kinds).intersection(_TEXT_PARTS + IMAGE_PARTS)):
+        return (Part("" if content == [] and not is_result else item.text(key, "refusal")),), ""
     content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content or ()]
     kinds = list(map(_kind, content))
-    texts = []
+    parts: list[Part] = []
     thoughts = []
     for kind, part in zip(kinds, item.items(key, content), strict=True):
         if kind in _TEXT_PARTS and "text" in part.value:
-            texts.append(part.text("text"))
+            before = parts.pop().text if parts and not parts[-1].fixed else ""
+            parts.append(Part(before + part.text("text")))
+        elif kind in IMAGE_PARTS and ROLES[_role(item.value)] == "assistant":
+            raise item.fault("is an answer with an image", "Remove it: a model is trained to write text.")
+        elif kind in IMAGE_PARTS:
+            parts.append(image_part(part.value, item.record, part.name))
         elif kind in _REASONING:
             thoughts.append(part.text(*_REASONING, "text"))
         else:
-            raise item.fault(f"has a part that is not text ({str(kind)[:40]})", "Remove it: only text is trained.")
-    return "".join(texts), "".join(thoughts)
+            raise item.fault(
+                f"has a part that is not text or an image ({str(kind)[:40]})",
+                "Remove it: audio and video cannot be trained.",
+            )
+    return tuple(parts) or (Part(""),), "".join(thoughts)
 
 
 def _weight(item: _Item, answers: bool) -> float | None:

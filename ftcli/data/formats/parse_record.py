@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import Path
 
 from ftcli.data.formats.columns import as_text, column, fill, parsed
 from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Preference, PromptRow, Row
 from ftcli.data.formats.detect import DataFormat, detect_format, wanted_columns
+from ftcli.data.formats.images import listed_images, with_images
 from ftcli.data.formats.messages import holds_messages, is_answer, read_messages, read_tools, text_of_parts
 from ftcli.data.formats.shaping import ValueMapper, value_of
 from ftcli.data.formats.template_warnings import template_warnings
@@ -77,6 +79,13 @@ class RecordParser:
         return row
 
 
+def unused_columns(data_format: DataFormat, record: Record) -> tuple[str, ...]:
+    """Of a record that has been parsed. Among them is a column of images that it had no place for."""
+    name = data_format.unnamed_images
+    is_unused = name and not record.images and listed_images(record, name)
+    return (*data_format.unused, name) if name and is_unused else data_format.unused
+
+
 def _lacks_a_column(record: Record, data_format: DataFormat) -> bool:
     """Whether a column of the prompt's template that the fallback does without is blank, or is not there."""
     optional = {*template.columns(data_format.prompt or "")} - {*template.columns(data_format.fallback_prompt or "")}
@@ -101,6 +110,8 @@ def _conversation(record: Record, data_format: DataFormat, messages: list[Messag
         elif messages[0].content != system.content:
             cause = "has its own system message, as well as one from data.system or a column"
             raise DataError(record.source, cause, "Remove one of them.")
+    images = data_format.images or data_format.unnamed_images
+    messages = with_images(messages, record, images, is_named=bool(data_format.images))
     tools = read_tools(record, data_format.tools) if data_format.tools else None
     arguments = None
     if data_format.template_args and (
@@ -239,8 +250,14 @@ def _transcript(text: str) -> list[Message]:
 def _shared(chosen: Conversation, rejected: Conversation) -> int:
     """How many messages the two begin with alike. Each keeps at least its last."""
     pairs = list(zip(chosen.messages, rejected.messages, strict=False))
-    said = [[(m.role, m.content, m.reasoning, [call[1:] for call in m.calls]) for m in pair] for pair in pairs]
+    said = [
+        [(m.role, m.content, _paths(m), m.reasoning, [call[1:] for call in m.calls]) for m in pair] for pair in pairs
+    ]
     return next((index for index, (a, b) in enumerate(said) if a != b), len(pairs) - 1)
+
+
+def _paths(message: Message) -> list[Path]:
+    return [image.path for image in message.images]
 
 
 def _judged(record: Record, sides: tuple[Conversation, ...], shared: int, rating: float) -> Preference:

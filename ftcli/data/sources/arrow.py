@@ -9,13 +9,12 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ftcli.data.records import Number, Record, Struct, Unusable, parse_json
+from ftcli.data.records import Binary, Number, Record, Struct, Unusable, parse_json
 from ftcli.data.sources.files import DataFile, Reading
 from ftcli.errors import first_line
 from ftcli.recipe.data import Format
 
 _BATCH = 256
-_BYTES = Unusable("holds bytes that are not text", "Use a column of text: images and audio cannot be trained.")
 Convert = Callable[[Any], Any]
 
 
@@ -104,7 +103,8 @@ def _scalar(value: Any) -> Any:
         try:
             return value.decode()
         except UnicodeDecodeError:
-            return _BYTES
+            fix = "Use a column of text. One of images goes in data.images, and audio cannot be trained."
+            return Binary("holds bytes that are not text", fix, value)
     if isinstance(value, float) and math.isnan(value):
         return None
     return value if isinstance(value, str | int | float) else str(value)

@@ -101,6 +101,7 @@ def read_all(found: Found, reading: Reading) -> Iterator[tuple[int, Record]]:
         record = None
         reading.share_read = partial(_share_read, found, number)
         for record in read(file, reading):
+            record.path = file.path
             yield number, record
         if record is None:
             empty.append(file.name)

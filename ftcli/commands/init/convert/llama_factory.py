@@ -18,8 +18,7 @@ _OTHER_METHODS = {
 _TRAINERS = {"sft": "sft", "pt": "sft", "dpo": "dpo", "kto": "kto", "rm": "reward"}
 _DPO_LOSSES = ("sigmoid", "hinge", "ipo", "orpo", "simpo")
 _NOT_NEEDED = {
-    "only text is trained, and a vision tower stays frozen": "image_* video_* freeze_vision_tower "
-    "freeze_multi_modal_projector",
+    "video is not trained": "video_*",
     "trained weights are fp32, and the rest are in trainer.precision": "pure_bf16 upcast_* infer_dtype",
 }
 
@@ -34,6 +33,7 @@ def convert(c: Conversion) -> None:
     c.set("trainer.type", _TRAINERS[stage], "stage")
     _model(c)
     _data(c, stage)
+    _images(c)
     shared.convert_length(c, "per_device_train_batch_size", "num_train_epochs", 8, 3)
     convert_method(c, stage)
     shared.convert_optimizer(c, "optim", "lr_scheduler_type", "linear", 5e-5)
@@ -107,6 +107,22 @@ def _data(c: Conversion, stage: str) -> None:
         c.set("data.system", literal(system), "default_system")
 
 
+def _images(c: Conversion) -> None:
+    frozen = "freeze_vision_tower", "freeze_multi_modal_projector"
+    if not any(source.get("images") for source in c.recipe.get("data.train", ())):
+        c.not_needed({"the data has no images": f"image_* {' '.join(frozen)}"})
+        return
+    c.copy("preprocessing.max_image_pixels", "image_max_pixels")
+    is_tower_frozen, is_projector_frozen = (c.get(key, True) for key in frozen)
+    c.set(
+        "trainer.train_vision",
+        "tower" if not is_tower_frozen else None if is_projector_frozen else "projector",
+        *frozen,
+    )
+    if is_projector_frozen and not is_tower_frozen:
+        c.notes.append("The projector trains together with the vision tower")
+
+
 def _source(c: Conversion, name: str, stage: str) -> dict[str, Any]:
     index = Path(c.place(f"{c.get('dataset_dir', 'data')}/dataset_info.json"))
     try:
@@ -116,8 +132,10 @@ def _source(c: Conversion, name: str, stage: str) -> dict[str, Any]:
         fix = "Run this where LLaMA-Factory is run, or give the data: ftcli init DATA --from CONFIG."
         raise InputError(f"{c.path}: dataset: {index} {cause}.\n  {fix}") from error
     columns = entry.get("columns", {})
-    if columns.keys() & {"images", "videos", "audios"}:
-        c.refuse("dataset", f"training on images or audio, which {name} has")
+    if columns.keys() & {"videos", "audios"}:
+        c.refuse("dataset", f"training on video or audio, which {name} has")
+    if "images" in columns and stage == "rm":
+        c.refuse("dataset", f"reward model for images, which {name} has")
     if "hf_hub_url" in entry:
         source = {"path": entry["hf_hub_url"], "config": entry.get("subset"), "split": entry.get("split")}
     elif "file_name" in entry:
@@ -137,6 +155,7 @@ def _columns(columns: dict[str, str], formatting: str, stage: str) -> dict[str, 
     if stage == "pt":
         return {"text": instruction}
     keys: dict[str, Any] = {"system": template("system"), "tools": columns.get("tools")}
+    keys["images"] = columns.get("images")
     if formatting == "alpaca":
         material = template("query", "input")
         keys |= (

@@ -1,0 +1,75 @@
+"""What a store keeps of its images: where they are and their digests, and never their pixels.
+
+The files lie outside the data's own, so they are read again whenever the store is opened. If one has changed, or one
+that was missing is there now, the store is built again.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from ftcli.data.example import TokenSequence
+from ftcli.data.image_file import ImageError, ImageFile
+from ftcli.data.image_ids import id_of, image_ids, image_with, renumbered
+
+_UNREADABLE = ""
+_NOT_FETCHED = "not fetched"  # which no file's digest equals, so the URL is tried again
+
+
+def as_stored(sequences: Sequence[TokenSequence]) -> tuple[list[TokenSequence], list[ImageFile]]:
+    """An Example's sequences with their images numbered -1, -2 and so on, and those images."""
+    ids = list(dict.fromkeys(image for one in sequences for image in image_ids(one.ids)))
+    numbers = {image: -number for number, image in enumerate(ids, 1)}
+    return _renumbered(sequences, numbers), list(map(image_with, ids))
+
+
+def written(images: Sequence[ImageFile]) -> bytes:
+    """Nothing for none."""
+    return json.dumps([(str(one.path), one.name, one.digest) for one in images]).encode() if images else b""
+
+
+def restored(sequences: Sequence[TokenSequence], images: bytes) -> list[TokenSequence]:
+    """From what `as_stored` and `written` gave."""
+    files = [ImageFile(Path(path), name, known_digest=digest) for path, name, digest in json.loads(images)]
+    return _renumbered(sequences, {-number: id_of(image) for number, image in enumerate(files, 1)})
+
+
+def _renumbered(sequences: Sequence[TokenSequence], new: dict[int, int]) -> list[TokenSequence]:
+    return [TokenSequence(renumbered(one.ids, new), one.weights, one.columns) for one in sequences]
+
+
+def listing_of(images: Iterable[ImageFile]) -> bytes:
+    """A line for each file that some records name, those of bad rows too."""
+    digests = {str(one.path): readable_digest(one) or _NOT_FETCHED * bool(one.url) for one in images}
+    return "".join(json.dumps(pair) + "\n" for pair in digests.items()).encode()
+
+
+def readable_digest(image: ImageFile) -> str:
+    """Its digest, or what stands for one that cannot be had. Nothing is downloaded."""
+    if not os.path.isfile(image.path):
+        return _UNREADABLE
+    try:
+        return image.digest
+    except ImageError:
+        return _UNREADABLE
+
+
+def _read(listing: bytes) -> dict[str, str]:
+    return dict(map(json.loads, listing.splitlines()))
+
+
+def are_unchanged(listing: bytes) -> bool:
+    """Whether every listed file is as it was."""
+    before = _read(listing)
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(readable_digest, (ImageFile(Path(path), path) for path in before))) == list(
+            before.values()
+        )
+
+
+def contents_digest(listing: bytes) -> str:
+    """Of the listed files, wherever they are."""
+    return hashlib.sha256("\n".join(_read(listing).values()).encode()).hexdigest()

@@ -1,0 +1,123 @@
+"""A record's images, and their places in its messages.
+
+An image is a part of a message, or a value in the images column. That column's images go, in order, to the `<image>`
+markers and to the image parts that have no image of their own. If there are none of those, they open the user's first
+message.
+"""
+
+import base64
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ftcli.data.formats.columns import column, parsed
+from ftcli.data.formats.conversation import Message, Part
+from ftcli.data.image_file import ImageFile, images_folder, in_cache
+from ftcli.data.records import Binary, DataError, Record, without_filler
+from ftcli.recipe.urls import without_secrets
+
+MARKER = "<image>"
+IMAGE_COLUMNS = ("images", "image")
+IMAGE_PARTS = ("image", "image_url", "input_image")
+UNFILLED = Part(MARKER, fixed=True)  # an image part that waits for the column's next image
+
+_HOLDERS = ("bytes", "image_url", "image", "url", "path", "source")  # keys under which an object has its image
+_ENCODED = ("base64", "data")
+
+
+def image_part(value: dict[str, Any], record: Record, name: str) -> Part:
+    """For a part of a message's content."""
+    has_own = any(value.get(key) for key in (*_HOLDERS, *_ENCODED))
+    return UNFILLED._replace(image=_image(value, record, name)) if has_own else UNFILLED
+
+
+def listed_images(record: Record, name: str) -> list[Any]:
+    """The values in an images column: one, a list, or none if the row lacks the column or leaves it blank."""
+    value = without_filler(parsed(column(record, name, required=False)))
+    return [one for one in (value if isinstance(value, list) else [value]) if one not in (None, "", {})]
+
+
+def with_images(messages: Sequence[Message], record: Record, name: str | None, is_named: bool) -> list[Message]:
+    """`name` is the images column. Unless the recipe names it, a row uses it only if it has a place for an image."""
+    _require_no_other_media(messages, record)
+    if name:
+        messages = [message._replace(parts=tuple(_cut_at_markers(message))) for message in messages]
+    places = sum(part is UNFILLED for message in messages for part in message.parts)
+    values = listed_images(record, name) if name and (places or is_named) else []
+    if values and not places:
+        messages = _opened_by(messages, len(values), record)
+    elif places != len(values):
+        cause = f"has {_count(places, 'place')} for an image, and {_count(len(values), 'image')}"
+        fix = f"Give each {MARKER} marker or image part one image" + ("." if name else ", and set data.images.")
+        raise DataError(record.source, cause + f" in {name}" * bool(name), fix)
+    images = iter([_image(value, record, name or "") for value in values])
+
+    def filled(message: Message) -> Message:
+        parts = tuple(part._replace(image=next(images)) if part is UNFILLED else part for part in message.parts)
+        return message._replace(parts=parts)
+
+    return list(map(filled, messages)) if values else list(messages)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _require_no_other_media(messages: Sequence[Message], record: Record) -> None:
+    for kind in (kind for kind in ("video", "audio") if record.fields.get(f"{kind}s") or record.fields.get(kind)):
+        if any(f"<{kind}>" in message.content for message in messages):
+            raise DataError(record.source, f"has {kind}, which cannot be trained", "Use only text and images.")
+
+
+def _cut_at_markers(message: Message) -> Iterator[Part]:
+    """In an answer, a marker is text."""
+    for part in message.parts:
+        if part is UNFILLED or part.image or message.role == "assistant" or MARKER not in part.text:
+            yield part
+            continue
+        for piece in filter(None, re.split(f"({MARKER})", part.text)):
+            yield UNFILLED if piece == MARKER else part._replace(text=piece)
+
+
+def _opened_by(messages: Sequence[Message], images: int, record: Record) -> list[Message]:
+    first = next((message for message in messages if message.role == "user"), None)
+    if first is None:
+        raise DataError(record.source, "has images, and no message of the user's to put them in", "Add one.")
+    opened = first._replace(parts=(*[UNFILLED] * images, *first.parts))
+    return [opened if message is first else message for message in messages]
+
+
+def _image(value: Any, record: Record, name: str) -> ImageFile:
+    """From a path, a URL, a data URL, bytes, or an object that holds one of them."""
+    if isinstance(value, dict):
+        key = next((key for key in (*_HOLDERS, *_ENCODED) if value.get(key)), "")
+        inner = value.get(key)
+        is_base64 = isinstance(inner, str) and key in ("bytes", *_ENCODED) and not inner.startswith("data:")
+        return _image(f"data:;base64,{inner}" if is_base64 else inner, record, name)
+    if isinstance(value, Binary):
+        image = in_cache(value.contents, f"in {name}", record.path)
+    elif not isinstance(value, str) or "\0" in value:
+        raise DataError(record.source, f"{name} is not an image", "Give a path, a URL, a data URL or bytes.")
+    elif value.startswith("data:"):
+        image = in_cache(_from_base64(value.partition(",")[2], record, name), f"in {name}", record.path)
+    elif "://" in value and not value.startswith("file://"):
+        path = images_folder(record.path) / hashlib.sha256(value.encode()).hexdigest()
+        image = ImageFile(path, without_secrets(value), url=value)
+    else:
+        folder = record.path.parent if record.path else Path.cwd()
+        image = ImageFile(folder / os.path.expanduser(value.removeprefix("file://")), value[:200])
+    record.images.append(image)
+    if not image.url and not os.path.isfile(image.path):
+        fix = f"Correct it. A relative path starts from {record.path.parent if record.path else Path.cwd()}."
+        raise DataError(record.source, f"the image {image.name} does not exist", fix)
+    return image
+
+
+def _from_base64(text: str, record: Record, name: str) -> bytes:
+    try:
+        return base64.b64decode("".join(text.split()), validate=True)
+    except ValueError as error:
+        raise DataError(record.source, f"{name} holds an image that is not valid base64", "Encode it again.") from error

@@ -1,0 +1,53 @@
+"""Makes images' pixels on other threads, a few ahead of the model. Pillow and numpy let go of the GIL as they work."""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import Any
+
+from ftcli.data.cache.tokenising import cores
+from ftcli.data.encode.image_processor import ImageProcessor
+from ftcli.data.image_file import ImageError
+from ftcli.errors import RunError
+
+_MOST_WORKERS = 8
+
+
+def images_ahead() -> int:
+    """How many images' pixels are made or held at once: two for each worker."""
+    own_cores = cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return 2 * min(_MOST_WORKERS, max(1, own_cores // 2))
+
+
+class PixelQueue:
+    """The processor's output for each image, in the order that they are expected."""
+
+    def __init__(self, processor: ImageProcessor) -> None:
+        self._processor = processor
+        self._ahead = images_ahead()
+        self._workers = ThreadPoolExecutor(self._ahead // 2, "ftcli-pixels")
+        self._expected: dict[int, None] = {}  # as an ordered set
+        self._begun: dict[int, Future[Any]] = {}
+
+    def expect(self, image_ids: Iterable[int]) -> None:
+        """In place of those that were expected before."""
+        self._expected = dict.fromkeys(image_ids)
+        self._begin()
+
+    def take(self, image_id: int) -> Any:
+        """It need not have been expected."""
+        begun = self._begun.pop(image_id, None)
+        self._expected.pop(image_id, None)
+        self._begin()
+        try:
+            return begun.result() if begun else self._make(image_id)
+        except ImageError as error:
+            raise RunError(f"{error.args[0][:1].upper()}{error.args[0][1:]}.\n  {error.args[1]}") from error
+
+    def _begin(self) -> None:
+        first = islice(self._expected, self._ahead)
+        self._begun = {one: self._begun.get(one) or self._workers.submit(self._make, one) for one in first}
+
+    def _make(self, image_id: int) -> Any:
+        return self._processor.process(self._processor.pixels(image_id))

@@ -1,0 +1,74 @@
+"""The bytes that images take: the vision tower's activations, its features that are kept, and waiting pixels."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ftcli.build.data import Prepared
+from ftcli.forward.pixel_queue import images_ahead
+from ftcli.forward.tower import KEPT_BYTES
+from ftcli.model.loading import setting
+from ftcli.recipe.trainers import TrainVision
+
+
+@dataclass(frozen=True)
+class ImageSizes:
+    """A run's images and its vision tower, going by the row whose images have the most tokens."""
+
+    tokens: int  # of one image
+    patches: int  # of that image
+    pixel_bytes: int  # of all that the processor makes of it
+    all_tokens: int  # of the training rows' images
+    feature_width: int  # of a token
+    layers: int
+    width: int
+    inner_width: int
+
+    def activations(self, image_tokens: int, size: int, trains: TrainVision, recompute: bool) -> int:
+        """For a micro-batch with so many tokens of images. `size` is that of an element."""
+        layer = (7 * self.width + 2 * self.inner_width) * size  # what autograd keeps of a patch
+        patches = image_tokens * self.patches // self.tokens
+        one_image = (
+            self.patches * (layer + self.layers * self.width * size) + self.pixel_bytes
+        )  # some keep each layer's
+        if trains == TrainVision.TOWER:
+            return one_image + patches * (layer + self.layers * self.width * 4 if recompute else self.layers * layer)
+        return one_image + patches * 4 * self.width * size * (trains == TrainVision.PROJECTOR)
+
+    def in_cpu_memory(self, size: int, trains: TrainVision) -> int:
+        """The pixels that are made ahead, and a frozen tower's features."""
+        kept = min(KEPT_BYTES, self.all_tokens * self.feature_width * size)
+        return images_ahead() * self.pixel_bytes + kept * (trains == TrainVision.NONE)
+
+
+def image_sizes(prepared: Prepared) -> ImageSizes | None:
+    """None if no training row has an image."""
+    train = prepared.train
+    processor = prepared.merger.images
+    if processor is None or not train.has_images:
+        return None
+    each = train.column("image_tokens") / np.maximum(1, train.column("images") * train.column("sequences"))
+    example = train.example(int(each.argmax()))
+    inputs = processor.process(processor.pixels(example.image_ids[0]))
+    config = prepared.base.config.vision_config
+    deepstack = len(getattr(config, "deepstack_visual_indexes", None) or ())
+    width = setting(config, "embed_dim", "hidden_size")
+    return ImageSizes(
+        tokens=int((inputs["input_ids"] == processor.placeholder_id).sum()),
+        patches=_patches(inputs["pixel_values"], config),
+        pixel_bytes=sum(value.nbytes for value in inputs.values()),
+        all_tokens=int(train.column("image_tokens").sum()),
+        feature_width=setting(prepared.base.config, "hidden_size") * (1 + deepstack),
+        layers=setting(config, "num_hidden_layers", "depth", default=1),
+        width=width,
+        inner_width=setting(config, "intermediate_size", default=4 * width),
+    )
+
+
+def _patches(pixels: Tensor, config: Any) -> int:
+    """Some processors repeat an image as the frames of a video."""
+    patch = 3 * setting(config, "patch_size", default=16) ** 2 * setting(config, "temporal_patch_size", default=1)
+    return math.ceil(pixels.numel() / patch)

@@ -1,0 +1,122 @@
+"""The parts of a vision-language model that images pass through, and its processor.
+
+The tower encodes an image's patches. The projector turns those into the embeddings of the image's tokens.
+"""
+
+import hashlib
+import inspect
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
+
+from ftcli.errors import InputError
+from ftcli.model import carrying
+from ftcli.model.base import Base, explained, hub_options
+from ftcli.model.loading import body_of, image_modules
+from ftcli.model.quantised import quantised_layers
+from ftcli.recipe.models import BaseModel
+from ftcli.recipe.trainers import TrainVision
+
+FEATURES = "mm_encoder_outputs"  # the argument in which a model takes images that are encoded already
+
+_PROJECTOR_IN_A_TOWER = re.compile("merger|projector|adapter")
+
+
+def placeholder_id(config: Any) -> int | None:
+    """The token that an image's embeddings take the place of. None for a model that takes only text."""
+    return getattr(config, "image_token_id", None) if "vision_config" in config.sub_configs else None
+
+
+def processor_digest(spec: BaseModel) -> str:
+    """Of the files that hold the processor's settings."""
+    files = filter(None, (carrying.base_file(spec, name) for name in carrying.PROCESSOR_FILES))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def load_processor(spec: BaseModel, config: Any, key: str) -> Any:
+    """With Pillow's image processor, and without that for video, which would need torchvision."""
+    if type(config) not in PROCESSOR_MAPPING:
+        raise InputError(f"{key}: transformers has no processor for {config.model_type}.\n  Choose another model.")
+    if not any(carrying.base_file(spec, name) for name in carrying.PROCESSOR_FILES):
+        raise InputError(f"{key}: {spec.name} has no processor, which images need.\n  Save one beside the model.")
+    with explained(spec, key):
+        stock: Any = PROCESSOR_MAPPING[type(config)]
+        attributes = [name for name in stock.get_attributes() if "video" not in name]
+        for_images: Any = type(stock.__name__, (stock,), {"get_attributes": classmethod(lambda _: attributes)})
+        no_video = dict.fromkeys(set(stock.get_attributes()) - set(attributes))
+        return for_images.from_pretrained(spec.name, backend="pil", **no_video, **hub_options(spec))
+
+
+def save_processor(spec: BaseModel, size: dict[str, int], folder: Path) -> None:
+    """The base's own files, with any `size` that training limited images to."""
+    for name in carrying.PROCESSOR_FILES:
+        if not (file := carrying.base_file(spec, name)):
+            continue
+        settings = json.loads(file.read_bytes())
+        for_images = settings if name == "preprocessor_config.json" else settings.get("image_processor")
+        if size and for_images:
+            for_images["size"] = size
+            for older in for_images.keys() & {"min_pixels", "max_pixels"}:  # which would override it
+                for_images[older] = size.get("shortest_edge" if older == "min_pixels" else "longest_edge")
+        (folder / name).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def require_separate_tower(model: Any, base: Base) -> None:
+    """Images are encoded apart from the text, so that each is encoded once."""
+    body = body_of(model)
+    if not hasattr(body, "get_image_features") or FEATURES not in inspect.signature(type(body).forward).parameters:
+        cause = f"{base.key}: {type(model).__name__} cannot be given images that are encoded apart from its text."
+        raise InputError(f"{cause}\n  Choose a model of another family, or install the vision extra's transformers.")
+
+
+def projectors(model: Any) -> list[str]:
+    """The names of the modules beside the tower, and of those in it that merge its patches into tokens."""
+    tower = model.get_encoder("image")
+    names = []
+    for name, module in image_modules(model).items():
+        parts = module.named_children() if module is tower else ()
+        inner = [f"{name}.{part}" for part, _ in parts if _PROJECTOR_IN_A_TOWER.search(part)]
+        names += inner if module is tower else [name]
+    return [member for name in names for member in _members(model, name)]
+
+
+def _members(model: Any, name: str) -> list[str]:
+    """A list of modules is never called itself."""
+    module = model.get_submodule(name)
+    return [f"{name}.{index}" for index in range(len(module))] if isinstance(module, nn.ModuleList) else [name]
+
+
+def tower_layers(model: Any) -> list[str]:
+    """The names of the tower's linear layers, which get LoRA. torch's own attention reads its layers' weights."""
+    inside = tuple(f"{name}." for name in image_modules(model))
+    whole = tuple(f"{name}." for name in projectors(model))
+    linear = (name for name, module in model.named_modules() if type(module) is nn.Linear)
+    return [name for name in linear if name.startswith(inside) and not f"{name}.".startswith(whole)]
+
+
+def trained_whole(model: Any, wanted: TrainVision, has_adapter: bool) -> list[str]:
+    """The names of the modules for images of which every weight trains."""
+    if wanted == TrainVision.NONE:
+        return []
+    if wanted == TrainVision.TOWER and not has_adapter:
+        return list(image_modules(model))
+    if any(name.startswith(tuple(image_modules(model))) for name in quantised_layers(model)):
+        cause = "trainer.train_vision: this checkpoint stores its vision tower quantised."
+        raise InputError(f"{cause}\n  Give the unquantised checkpoint, or remove the key.")
+    if not (names := projectors(model)):
+        raise InputError("trainer.train_vision: this model has no projector that ftcli can find.\n  Remove the key.")
+    return names
+
+
+def what_trains_of_vision(model: Any) -> TrainVision:
+    """Going by the weights that need a gradient."""
+    inside = tuple(f"{name}." for name in image_modules(model))
+    trained = [name for name, weight in model.named_parameters() if weight.requires_grad and name.startswith(inside)]
+    if not trained:
+        return TrainVision.NONE
+    whole = tuple(f"{name}." for name in projectors(model))
+    return TrainVision.PROJECTOR if all(name.startswith(whole) for name in trained) else TrainVision.TOWER
