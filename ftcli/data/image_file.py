@@ -87,6 +87,6 @@ def in_cache(contents: bytes, name: str, data_file: Path | None = None) -> Image
 def _keep(path: Path, contents: bytes) -> None:
     if path.is_file() and path.read_bytes() == contents:
         return
-    with cache.writing(path.parent):
+    with cache.locked(path.parent), cache.writing(path.parent):  # other ranks and workers may have the same image
         path.parent.mkdir(parents=True, exist_ok=True)
         write_file(path, contents)

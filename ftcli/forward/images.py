@@ -93,7 +93,7 @@ class Images:
         return None if strays is None else (inputs[0].masked_fill(strays, self._placeholder),)
 
     def _with_zero(self, _: nn.Module, __: object, embeddings: Tensor) -> Tensor | None:
-        """It gives the tower's spare calls a backward pass, at the point where other ranks' images have theirs."""
+        """So every rank's backward pass goes through the same modules in the same order, whatever its images."""
         zero, self._zero = self._zero, None
         return None if zero is None else embeddings + zero.to(embeddings.dtype)
 

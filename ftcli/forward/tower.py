@@ -73,13 +73,17 @@ class Tower:
                 torch.autograd.backward([original for original, _ in reached], [grad for _, grad in reached])
 
     def encode(self, image_ids: Sequence[int]) -> tuple[dict[int, Features], Tensor | None]:
-        """Each image's features. Also a zero to add to the embeddings, if calls were made only to keep in step."""
+        """Each image's features; and on a sharded engine, a zero that depends on all the calls that need a gradient.
+
+        A rank that has fewer images than another makes up the number with blank ones.
+        """
         features = {image: known for image in image_ids if (known := self._known(image))}
         missing = [image for image in image_ids if image not in features]
         spare_calls = self.most_calls(len(missing)) - len(missing) if self.most_calls else 0
         features |= {image: self._encoded(image) for image in missing}
-        spare = [one for _ in range(spare_calls) for one in self._call(self._blank) if one.requires_grad]
-        return features, torch.stack([one.float().mean() for one in spare]).sum() * 0 if spare else None
+        made = [*(features[image] for image in missing), *(self._call(self._blank) for _ in range(spare_calls))]
+        means = [one.float().mean() for own in made for one in own if self.most_calls and one.requires_grad]
+        return features, torch.stack(means).sum() * 0 if means else None
 
     def joined(self, features: Sequence[Features]) -> Any:
         """As the model takes them. It reads them token by token, so they can be given as one image's."""

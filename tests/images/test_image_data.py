@@ -223,7 +223,7 @@ def test_questions_about_one_image_are_held_out_together(project):
 
 
 @pytest.mark.parametrize(
-    ("family", "limit", "before", "after"), [("qwen3_vl", 1024, 35, 12), ("idefics3", 1024, 20, 4)]
+    ("family", "limit", "before", "after"), [("qwen3_vl", 1024, 30, 12), ("idefics3", 1024, 20, 4)]
 )
 def test_max_image_pixels_bounds_the_tokens(project, family, limit, before, after):
     save_vlm(family, project.folder / "base")

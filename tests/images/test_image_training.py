@@ -191,8 +191,13 @@ def test_grpo_has_the_formulas_gradient(project, family):
 
 
 def continued(model, processor, folder, row, ids):
-    """The stock log-probabilities of tokens that are fed one at a time after a prompt, as a server does."""
+    """The stock log-probabilities of tokens after a prompt. With a placeholder among them, they are fed one at a time."""
     inputs = stock_inputs(processor, folder, row)
+    if processor.image_token_id not in ids:  # a hybrid's cache has no backward pass
+        for name in {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"} & inputs.keys():
+            added = ids if name == "input_ids" else [int(name == "attention_mask")] * len(ids)
+            inputs[name] = torch.cat([inputs[name], torch.tensor([added])], 1)
+        return model(**inputs, use_cache=False).logits[0, -len(ids) - 1 : -1].log_softmax(-1)[range(len(ids)), ids]
     output = model(**inputs, use_cache=True)
     found = []
     for token in ids:
