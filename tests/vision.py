@@ -5,11 +5,13 @@ import json
 import numpy as np
 import torch
 import transformers
+from families import TOWERS, shrunk_config
 from PIL import Image
 from toys import END, EOS, VOCABULARY, tiny_config, toy_tokenizer
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 FAMILIES = ("qwen3_vl", "gemma3", "qwen3_5", "llava", "idefics3", "smolvlm")
+MORE_FAMILIES = ("gemma4", "qwen2_5_vl", "llava_next")
 _ROOM = VOCABULARY + 64  # for the processors' own tokens
 _TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 _TOWER |= {"image_size": 16, "patch_size": 4, "initializer_range": 0.15}
@@ -20,10 +22,10 @@ _QWEN_TOKENS |= {"vision_start_token": "<|vision_start|>", "vision_end_token": "
 _AXES = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
 
 
-def _tokenizer(written, **special):
+def _tokenizer(written, opening="{{ bos_token }}", **special):
     """Its template writes `written` for an image."""
-    template = (
-        "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    template = opening + (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
         "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
         "{% if part.type == 'image' %}" + written + "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}"
         "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -36,10 +38,11 @@ def _tokenizer(written, **special):
 def _processor(name, image_processor, tokenizer, **options):
     """A video processor cannot be made without torchvision."""
     stock = getattr(transformers, name)
-    has_video = "video_processor" in stock.get_attributes()
-    kind = type(name, (stock,), {"get_attributes": classmethod(lambda _: ["image_processor", "tokenizer"])})
-    options |= {"video_processor": None} if has_video else {}
-    return kind(image_processor=image_processor, tokenizer=tokenizer, chat_template=tokenizer.chat_template, **options)
+    kind = type(name, (stock,), {"check_argument_for_proper_class": lambda *_: None})
+    options |= dict.fromkeys(set(stock.get_attributes()) - {"image_processor", "tokenizer"})
+    made = kind(image_processor=image_processor, tokenizer=tokenizer, chat_template=tokenizer.chat_template, **options)
+    kind.get_attributes = classmethod(lambda _: ["image_processor", "tokenizer"])  # which are those that it saves
+    return made
 
 
 def _text(family, **changes):
@@ -54,12 +57,16 @@ def _qwen(family):
     if family == "qwen3_vl":
         text = _text("qwen3_vl_text", rope_parameters=_AXES)
         tower = _QWEN_TOWER | {"deepstack_visual_indexes": [0]}
+    elif family == "qwen2_5_vl":
+        text = _text("qwen2_5_vl_text", rope_parameters=_AXES)
+        tower = _QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]}
     else:
         linear = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 8}
         linear |= {"linear_value_head_dim": 8, "layer_types": ["linear_attention", "full_attention"]}
         text = _text("qwen3_5_text", rope_parameters=_AXES, **linear)
         tower = _QWEN_TOWER
-    return _processor("Qwen3VLProcessor", pixels, tokenizer), {"text_config": text, "vision_config": tower, **ids}
+    name = "Qwen2_5_VLProcessor" if family == "qwen2_5_vl" else "Qwen3VLProcessor"
+    return _processor(name, pixels, tokenizer), {"text_config": text, "vision_config": tower, **ids}
 
 
 def _gemma(_):
@@ -73,12 +80,30 @@ def _gemma(_):
     }
 
 
-def _llava(_):
-    tokenizer = _tokenizer("<image>\n", image_token="<image>")
-    pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})
+def _gemma4(_):
+    """Only its sliding layers attend both ways."""
+    names = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>", "audio_token": "<|audio|>"}
+    tokenizer = _tokenizer("<|image|>", **names, boa_token="<|audio>", eoa_token="<audio|>")
+    pixels = transformers.Gemma4ImageProcessorPil(patch_size=4, max_soft_tokens=70, pooling_kernel_size=2)
+    text = shrunk_config(
+        "gemma4_text", vocab_size=_ROOM, vocab_size_per_layer_input=_ROOM, use_bidirectional_attention="vision"
+    )
+    tower = TOWERS["gemma4"] | {"patch_size": 4, "pooling_kernel_size": 2, "position_embedding_size": 80}
+    ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in names.items()}
+    return _processor("Gemma4Processor", pixels, tokenizer), {"text_config": text, "vision_config": tower, **ids}
+
+
+def _llava(family):
+    """Its template leaves BOS to the processor."""
+    tokenizer = _tokenizer("<image>\n", opening="", image_token="<image>")
+    sizes = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16}}
+    grids = {"image_grid_pinpoints": [[16, 32], [32, 16], [32, 32]]} if family == "llava_next" else {}
+    pixels = (transformers.LlavaNextImageProcessorPil if grids else transformers.CLIPImageProcessorPil)(
+        **sizes, **grids
+    )
     options = {"patch_size": 4, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
     config = {"text_config": _text("llama"), "vision_config": _TOWER, "image_token_index": tokenizer.image_token_id}
-    return _processor("LlavaProcessor", pixels, tokenizer, **options), config
+    return _processor("LlavaNextProcessor" if grids else "LlavaProcessor", pixels, tokenizer, **options), config | grids
 
 
 def _smol(family):
@@ -96,8 +121,8 @@ def _smol(family):
 
 def tiny_vlm(family):
     """A model and its processor. Weights that start as constants, such as Gemma's projector, are moved."""
-    make = {"gemma3": _gemma, "llava": _llava, "idefics3": _smol, "smolvlm": _smol}.get(family, _qwen)
-    processor, config = make(family)
+    makers = {"gemma3": _gemma, "gemma4": _gemma4, "llava": _llava, "llava_next": _llava}
+    processor, config = (makers | {"idefics3": _smol, "smolvlm": _smol}).get(family, _qwen)(family)
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **config)).eval()
     with torch.no_grad():
@@ -149,7 +174,7 @@ def stock_inputs(processor, folder, row, answer=None):
     )
     text += "" if answer is None else f"{answer}<|im_end|>"
     opened = [[Image.open(folder / name) for name in images]] if row["images"] else None
-    return processor(text=[text], images=opened, add_special_tokens=False, return_tensors="pt")
+    return processor(text=[text], images=opened, add_special_tokens=not text.startswith("<s>"), return_tensors="pt")
 
 
 def stock_log_probs(model, processor, folder, row, answer):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ftcli.build.agent import describe_tools, with_tools
 from ftcli.build.continuing import other_templates
@@ -23,7 +24,7 @@ from ftcli.model.vision import placeholder_id
 from ftcli.observer import Observer
 from ftcli.optim.schedules import LearningRate, in_steps
 from ftcli.recipe.data import Task
-from ftcli.recipe.rewards import Model
+from ftcli.recipe.rewards import Judge, Model
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Gkd, Kto, TrainVision
 from ftcli.rewards.toolbox import Description
@@ -84,6 +85,9 @@ class Prepared:
             longest = min(int(lengths.max()) + self.recipe.trainer.longest_sample, self.merger.cap or 2**31)
             if rope_group(config, int(lengths.min())) != rope_group(config, longest):
                 yield "RoPE changes within a sample's length here, so early tokens are not scored as they were drawn"
+        judges = [*self.recipe.trainer.reward_specs, *self.recipe.evaluation.metrics]
+        if self.base.sees_images and any(isinstance(one, Judge | Model) for one in judges):
+            yield "A judge or a reward model is shown the rows' text, and not their images"
         if self.expert is not None:
             yield from findings.losses(self.expert)
         if isinstance(self.recipe.trainer, Kto):
@@ -111,6 +115,7 @@ class Prepared:
         idle = {
             "data.images": any(origin.source.images for origin in self.origins.values()) and not self.base.sees_images,
             "preprocessing.max_image_pixels": recipe.preprocessing.max_image_pixels and not self.base.sees_images,
+            "data.shuffle: by_image": recipe.data.shuffle == "by_image" and not is_trained_on,
             "trainer.train_vision": recipe.trainer.train_vision != TrainVision.NONE and not is_trained_on,
         }
         for key in filter(idle.get, idle):
@@ -177,7 +182,14 @@ def _has_images(recipe: Recipe, merger: Merger, splits: list[Split | None]) -> b
 def order_of(split: Split, recipe: Recipe, batch_size: int) -> Order:
     """The order in which steps of `batch_size` visit a split's rows, with each source's weight."""
     mix = tuple((len(part), part.shares[0].origin.source.weight) for part in split.by_source())
-    return Order(mix, batch_size, recipe.trainer.seed if recipe.data.shuffle else None)
+    groups = _by_image(split).tobytes() if recipe.data.shuffle == "by_image" else b""
+    return Order(mix, batch_size, recipe.trainer.seed if recipe.data.shuffle else None, groups)
+
+
+def _by_image(split: Split) -> NDArray[np.uint64]:
+    """A number for each row, which rows share if their first prompts have the same images."""
+    alone = np.arange(len(split), dtype=np.uint64)
+    return np.where(split.column("images")[split.used] > 0, split.column("asked")[split.used], alone)
 
 
 def _open_frozen(recipe: Recipe, key: str, base: Base, longest: int) -> Base:

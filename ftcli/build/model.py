@@ -133,6 +133,7 @@ def build_runner(
         scorer.images.tower.most_calls = lambda calls: max(ranks.gather(calls))
     with (
         tf32(False),  # TF32's rounding would hide a fault
+        torch.backends.cudnn.flags(enabled=False) if scorer.images else nullcontext(),  # its convolutions use TF32 too
         _adapter_in_effect(engine) if engine else nullcontext(),
         scorer.images.tower.as_if_frozen() if scorer.images else nullcontext(),
     ):

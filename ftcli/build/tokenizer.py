@@ -89,15 +89,21 @@ def _templates(options: Preprocessing, base: Base) -> list[str]:
     tokenizer = base.tokenizer
     if not isinstance(choice, Path):
         chosen = choice == "auto" and tokenizer.chat_template
-        return [tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])] if chosen else []
+        own = [tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])] if chosen else []
+        # A processor adds BOS to a prompt that lacks it, where a tokenizer does not.
+        return own if placeholder_id(base.config) is None else [_with_bos(one, tokenizer) for one in own]
     try:
         template = choice.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise InputError(f"{choice} cannot be read as UTF-8 text.\n  Check the file.") from error
+    return [_with_bos(template, tokenizer)]
+
+
+def _with_bos(template: str, tokenizer: Any) -> str:
+    """In the template, so that inference gets it too."""
     bos = "".join(tokenizer.convert_ids_to_tokens(list(Tokens(tokenizer).leading_ids)))
-    if bos and "bos_token" not in template and bos not in template:
-        template = "{{ bos_token }}" + template  # in the template, so that inference gets it too
-    return [template]
+    lacks_it = bos and "bos_token" not in template and bos not in template
+    return "{{ bos_token }}" + template if lacks_it else template
 
 
 def _require_read(args: dict[str, Any], template: str) -> None:

@@ -134,8 +134,8 @@ def _costs(facts: dict[str, Any]) -> Iterator[str]:
     count = f"{'' if epoch['exact'] else 'about '}{computed:,} ({computed / stored:.0%})"
     yield f"An epoch has {stored:,} tokens. With shared prefixes computed once, {count} are computed."
     if train["images"]:
-        share = f"{train['image_tokens']:,} of their tokens ({train['image_tokens'] / train['tokens']:.0%})"
-        yield f"The train rows have {train['images']:,} images, which make {share}."
+        share = train["image_tokens"] / train["tokens"]
+        yield f"Images make {train['image_tokens']:,} of the train rows' tokens ({share:.0%})."
     if "chosen_longer" in train:
         yield f"The chosen answer is the longer in {train['chosen_longer']:.0%} of the pairs."
     if "good" in train:

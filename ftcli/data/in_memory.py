@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ftcli.data.formats.columns import BYTES_FROM_PYTHON
 from ftcli.disk.cache import entry
 from ftcli.disk.staging import write_file
 from ftcli.errors import InputError, RunError
@@ -69,13 +70,13 @@ def _serialised(rows: Any, name: str) -> tuple[bytes, str]:
 
 
 def plain(value: Any) -> Any:
-    """What JSON has no type for, as what it has: numpy's values, dates, paths, and images as data URLs."""
+    """What JSON has no type for, as what it has: numpy's values, dates, paths, and bytes and images as data URLs."""
     if hasattr(value, "getexif"):  # one of Pillow's
-        from ftcli.data.pixels import as_shown, data_url
+        from ftcli.data.pixels import as_shown, saved
 
-        return data_url(as_shown(value))
+        value = saved(as_shown(value), "PNG")
     if isinstance(value, bytes):
-        return f"data:;base64,{base64.b64encode(value).decode()}"
+        return BYTES_FROM_PYTHON + base64.b64encode(value).decode()
     if hasattr(value, "isoformat"):
         return value.isoformat()
     return value.tolist() if hasattr(value, "tolist") else os.fspath(value)

@@ -21,6 +21,8 @@ def decoded(image: ImageFile) -> Image.Image:
     try:
         with warnings.catch_warnings(action="ignore"):  # about its size, which is checked here
             opened = Image.open(io.BytesIO(contents), formats=_FORMATS)
+        if opened.format == "TIFF" and (pages := getattr(opened, "n_frames", 1)) > 1:
+            raise ImageError(f"the image {image.name} has {pages} pages", "Save each as a file, and list them.")
         if opened.width * opened.height <= MAX_PIXELS:
             return as_shown(opened)
     except Image.DecompressionBombError:
@@ -68,14 +70,15 @@ def shrunk(image: Image.Image, max_pixels: int) -> Image.Image:
     return image.resize((max(1, int(image.width * scale)), max(1, int(image.height * scale)))) if scale < 1 else image
 
 
-def _saved(image: Image.Image, kind: str) -> bytes:
+def saved(image: Image.Image, kind: str) -> bytes:
+    """The contents of its file, in a format such as PNG."""
     image.save(buffer := io.BytesIO(), kind)
     return buffer.getvalue()
 
 
 def data_url(image: Image.Image, kind: str = "PNG") -> str:
     """As a page or a request holds an image."""
-    return f"data:image/{kind.lower()};base64,{base64.b64encode(_saved(image, kind)).decode()}"
+    return f"data:image/{kind.lower()};base64,{base64.b64encode(saved(image, kind)).decode()}"
 
 
 def made_up(width: int, height: int) -> Image.Image:
@@ -86,4 +89,4 @@ def made_up(width: int, height: int) -> Image.Image:
 
 def made_up_file(width: int, height: int) -> ImageFile:
     """The same, as a row would have it."""
-    return in_cache(_saved(made_up(width, height), "PNG"), "that is made up")
+    return in_cache(saved(made_up(width, height), "PNG"), "that is made up")

@@ -22,7 +22,7 @@ from ftcli.data.packing import Batch
 from ftcli.engines.base import Engine, Setup, Sharding, fill, require_fixed_route
 from ftcli.errors import InputError
 from ftcli.forward.scorer import Job, Scorer, WeightedSums
-from ftcli.model.loading import head_of
+from ftcli.model.loading import body_of, head_of
 from ftcli.optim.two_stage import WEIGHT
 from ftcli.recipe.schema import DeepSpeed, Offload
 
@@ -142,6 +142,9 @@ class DeepSpeedEngine(Engine):
         if sharder is not None and (head := head_of(scorer.model)) is not None:
             for parameter in head.parameters():  # the chunked head reads these without calling their module
                 self.deepspeed.zero.register_external_parameter(scorer, parameter)
+
+        for parameter in body_of(scorer.model).parameters(recurse=False) if sharder and scorer.images else ():
+            self.deepspeed.zero.register_external_parameter(scorer, parameter)  # as LLaVA-NeXT's image_newline
 
     def score(self, *work: Any) -> Any:
         """Stage 3 gathers the head again for the backward pass only if it sees the tensors that come out."""

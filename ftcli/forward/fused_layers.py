@@ -5,7 +5,7 @@ the formula to the bit. So no family is named here, and the model's own weights 
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -19,12 +19,14 @@ from ftcli.forward import fused_lora
 _WIDTH = 61  # a prime, so that a norm over groups of channels cannot pass
 
 
-def fuse_layers(model: nn.Module, run: Callable[[], object] = lambda: None) -> Callable[[], None]:
+def fuse_layers(
+    model: nn.Module, run: Callable[[], object] = lambda: None, spared: Container[nn.Module] = ()
+) -> Callable[[], None]:
     """Gives every layer that has a fused form that forward pass. Returns what undoes it.
 
-    `run` is a forward pass, which shows the adapters that are given the same input.
+    `run` is a forward pass, which shows the adapters that are given the same input. `spared` stay as they are.
     """
-    changed = {module: forward for module in model.modules() if (forward := _stand_in(module))}
+    changed = {module: forward for module in model.modules() if module not in spared and (forward := _stand_in(module))}
     fused_lora.group_by_input([module for module in changed if fused_lora.suits(module)], run)
     for module, forward in changed.items():
         module.forward = MethodType(forward, module)

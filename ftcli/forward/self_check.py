@@ -23,7 +23,7 @@ from ftcli.forward.compiler import keep_kernels_between_runs
 from ftcli.forward.fused_layers import fuse_layers
 from ftcli.forward.probe import Distance, Probe, Reading, probe_examples, prompted_examples
 from ftcli.forward.scorer import Path, Score, Scorer
-from ftcli.model.loading import text_modules
+from ftcli.model.loading import image_modules, text_modules
 from ftcli.model.positions import rope_group
 
 # The least tolerances. That on the scores is multiplied by the mean log-probability.
@@ -159,7 +159,10 @@ class _Check:
     def fuse(self) -> None:
         self.scorer.use(self.verdict.path)
         batch = Packer(self.verdict.path.layout, budget=0).batch(self.probe.examples[:1])
-        undo = fuse_layers(self.scorer.model, lambda: self.probe.score(batch))
+        tower = {part for module in image_modules(self.scorer.model).values() for part in module.modules()}
+        undo = fuse_layers(
+            self.scorer.model, lambda: self.probe.score(batch), spared=tower
+        )  # the probe does not run it
         if why := self.fault(self.verdict.path):
             undo()
             self.verdict.reasons.append(f"the fused layers do not suit this model: {why}")

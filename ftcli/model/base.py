@@ -78,7 +78,8 @@ def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") ->
         tokenizer = AutoTokenizer.from_pretrained(spec.name, **hub_options(spec))
         if not set(tokenizer.encode("Hello, world", add_special_tokens=False)) - set(tokenizer.all_special_ids):
             raise InputError(f"{key}: {spec.name} has no usable tokenizer.\n  Save one beside the model.")
-        if not tokenizer.chat_template and (for_processor := base_file(spec, "chat_template.json")):
+        lacks_images = "vision_config" in config.sub_configs and "image" not in str(tokenizer.chat_template)
+        if (lacks_images or not tokenizer.chat_template) and (for_processor := base_file(spec, "chat_template.json")):
             tokenizer.chat_template = json.loads(for_processor.read_bytes())["chat_template"]
         try:
             generation_config = GenerationConfig.from_pretrained(spec.name, revision=spec.revision or "main")

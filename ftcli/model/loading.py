@@ -220,6 +220,7 @@ def train_text_weights(model: Any, others: Sequence[str] = ()) -> None:
     """Full fine-tuning, of the language model and the modules that are named. The rest is frozen and said to be."""
     used = {parameter for module in text_modules(model).values() for parameter in module.parameters(recurse=False)}
     used |= {parameter for name in others for parameter in model.get_submodule(name).parameters()}
+    used |= set(body_of(model).parameters(recurse=False) if others else ())  # such as LLaVA-NeXT's image_newline
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.requires_grad and parameter in used)
 

@@ -38,17 +38,21 @@ def processor_digest(spec: BaseModel) -> str:
 
 
 def load_processor(spec: BaseModel, config: Any, key: str) -> Any:
-    """With Pillow's image processor, and without that for video, which would need torchvision."""
+    """With Pillow's image processor, and without those for video and audio, which need more libraries."""
     if type(config) not in PROCESSOR_MAPPING:
         raise InputError(f"{key}: transformers has no processor for {config.model_type}.\n  Choose another model.")
     if not any(carrying.base_file(spec, name) for name in carrying.PROCESSOR_FILES):
         raise InputError(f"{key}: {spec.name} has no processor, which images need.\n  Save one beside the model.")
     with explained(spec, key):
         stock: Any = PROCESSOR_MAPPING[type(config)]
-        attributes = [name for name in stock.get_attributes() if "video" not in name]
-        for_images: Any = type(stock.__name__, (stock,), {"get_attributes": classmethod(lambda _: attributes)})
-        no_video = dict.fromkeys(set(stock.get_attributes()) - set(attributes))
-        return for_images.from_pretrained(spec.name, backend="pil", **no_video, **hub_options(spec))
+        others = [name for name in stock.get_attributes() if not ("image" in name or "tokenizer" in name)]
+
+        def check(processor: Any, name: str, part: Any) -> Any:
+            return None if name in others else stock.check_argument_for_proper_class(processor, name, part)
+
+        for_images: Any = type(stock.__name__, (stock,), {"check_argument_for_proper_class": check})
+        unused = dict.fromkeys(others, False)  # a part that is given as anything but None is not loaded
+        return for_images.from_pretrained(spec.name, backend="pil", **unused, **hub_options(spec))
 
 
 def save_processor(spec: BaseModel, size: dict[str, int], folder: Path) -> None:

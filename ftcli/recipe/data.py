@@ -234,8 +234,8 @@ class _Sources(Section):
 class Data(Columns, _Sources):
     """The rows to train and evaluate on."""
 
-    shuffle: bool = True
-    """Visit the rows in a new order each epoch."""
+    shuffle: Literal["by_image"] | bool = True
+    """Visit the rows in a new order each epoch. by_image keeps those about one image together, to compute it once."""
     deduplicate: bool = False
     """Drop each training row whose tokens are those of an earlier one."""
     on_error: Literal["stop", "skip"] = "stop"

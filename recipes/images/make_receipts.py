@@ -22,7 +22,7 @@ data:
   images: image
   prompt: "{question}"
   completion: "{answer}"
-  shuffle: false            # so a step has all four questions about each of its receipts
+  shuffle: by_image         # so a step has all four questions about each of its receipts
 preprocessing:
   max_image_pixels: 262144  # one tile of 512 x 512
 trainer:

@@ -169,10 +169,11 @@ IMAGES += ["trainer.max_steps=2"]
 TOWER = ["trainer.train_vision=tower"]
 PROJECTOR = [*LORA, "adapter.target_modules=[v_proj]", "trainer.train_vision=projector"]
 IMAGE_PAIRS = ["trainer.type=dpo", "data.chosen={answer}"]
-CASES |= {f"images-{family}": (f"see-{family}", IMAGES + TOWER, ["ddp", *SHARDED]) for family in vision.FAMILIES}
+SEEING = ("qwen3_vl", "qwen3_5", "gemma3", "llava", "smolvlm")
+CASES |= {f"images-{family}": (f"see-{family}", IMAGES + TOWER, SHARDED) for family in SEEING}
 CASES |= {
-    "images-frozen": ("see-qwen3_vl", IMAGES + LORA, ["zero2", *SHARDED]),
-    "images-one-row": ("see-llava", [*IMAGES, *TOWER, "trainer.batch_size=1", "trainer.max_steps=7"], PLAIN),
+    "images-frozen": ("see-qwen3_vl", IMAGES + LORA, ["ddp", *SHARDED]),
+    "images-one-row": ("see-llava_next", [*IMAGES, *TOWER, "trainer.batch_size=1", "trainer.max_steps=4"], PLAIN),
     "images-projector": ("see-qwen3_vl", IMAGES + PROJECTOR + RECOMPUTE, ["zero2", *SHARDED]),
     "images-dpo": ("see-gemma3", IMAGES + PROJECTOR + IMAGE_PAIRS, SHARDED),
     "images-grpo": ("see-qwen3_vl", [*IMAGES, *PROJECTOR, *GRPO, "trainer.beta=0.1"], SHARDED),
@@ -242,7 +243,7 @@ class Runs:
         (folder / "rewards.py").write_text(REWARDS)
         for name, make in MODELS.items():
             save_model(make(), folder / name)
-        for family in vision.FAMILIES:
+        for family in (*SEEING, "llava_next"):
             vision.save_vlm(family, folder / f"see-{family}")
         vision.write_rows(folder)
 

@@ -4,6 +4,7 @@ import base64
 import functools
 import http.server
 import io
+import itertools
 import json
 import subprocess
 import sys
@@ -17,12 +18,16 @@ from conftest import ftcli
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms
+from toys import CHATML
 from vision import ROWS, noise, save_vlm, stock_inputs, write_rows
 
+from ftcli import Observer
+from ftcli.build.data import prepare
 from ftcli.data import image_ids, pixels
 from ftcli.data.image_file import ImageFile
 from ftcli.data.image_ids import id_of, image_with, whole_images
 from ftcli.data.pixels import decoded
+from ftcli.recipe.load import load_recipe
 
 ASKED = "Where is my parcel?"
 ANSWER = {"role": "assistant", "content": "The depot"}
@@ -165,6 +170,9 @@ BAD = {
     "images is not an image": {"images": [7]},
     "1 place for an image, and 2 images": {"images": ["a.png", "b.png"]},
     "1 place for an image, and 0 images": {"images": []},
+    "the image pages.tiff has 2 pages": {"images": ["pages.tiff"]},
+    "an <image> marker, and no images column": {"images": None},
+    "0 places for an image, and 1 image": {"prompt": chat({"type": "image", "image": "b.png"})["messages"][:1]},
     "has video": {"prompt": "<video>What?", "images": [], "videos": ["a.mp4"]},
     "(input_audio)": {"prompt": [{"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]}]},
     "an answer with an image": {"answer": [{"role": "assistant", "content": [{"type": "image", "image": "a.png"}]}]},
@@ -178,7 +186,9 @@ def test_a_bad_image_is_a_bad_row_before_any_weights_load(project, cause, monkey
     noise(300, 1).save("thin.png")
     if "million" in cause:
         Image.new("1", (9000, 9000)).save("huge.png")
-    project.write_rows([ROWS[0], ROWS[0] | BAD[cause]])
+    noise(8, 8).save("pages.tiff", append_images=[noise(8, 8)])
+    project.write_rows([ROWS[0], {name: value for name, value in (ROWS[0] | BAD[cause]).items() if value is not None}])
+    project.recipe["data"]["images"] = "images" if cause.startswith("0 places") else None
     failure = said(project.run("train", status=2))
     assert "rows.jsonl:2: " in failure and cause in failure
     assert project.report("data.on_error=skip")["train"]["dropped"] == {"bad row": 1}
@@ -326,3 +336,45 @@ def test_text_needs_no_pillow_and_images_say_what_to_install(project):
     project.write_rows(ROWS)
     assert "'.[vision]'" in subprocess.run(command, capture_output=True, text=True).stderr
     assert json.loads((project.output / "run.json").read_text())["has_images"] is False
+
+
+def test_shuffling_by_image_visits_every_row_and_keeps_an_images_rows_together(project):
+    for number in range(6):
+        noise(16, 16, number).save(f"{number}.png")
+    project.write_rows(
+        [ROWS[0] | {"prompt": f"<image>{n}?", "images": [f"{n % 6}.png"]} for n in range(18)] + ROWS[3:4]
+    )
+    order = prepare(load_recipe(Path(project.save()), ["data.shuffle=by_image"]), Observer()).order
+    epochs = [order.rows_in(epoch).tolist() for epoch in (0, 1)]
+    assert epochs[0] != epochs[1]
+    for rows in epochs:
+        assert sorted(rows) == list(range(19))
+        assert len(list(itertools.groupby(row % 6 if row < 18 else None for row in rows))) == 7
+
+
+def test_json_that_only_mentions_images_stays_text(project, llama_folder):
+    call = {"role": "assistant", "tool_calls": [{"name": "find", "arguments": {}}]}
+    result = {"role": "tool", "content": [{"type": "image", "url": "found.png"}, {"image": "nginx"}]}
+    project.write_rows([{"messages": [*chat()["messages"][:1], call, result, ANSWER | {"content": [{"image": "x"}]}]}])
+    facts = project.report(f"base_model={llama_folder}", "preprocessing.chat_template=chatml_tools")
+    text = "".join(span["text"] for span in facts["examples"][0]["sequences"][0])
+    assert "found.png" in text and '[{"image": "x"}]' in text
+
+
+def test_a_source_without_the_column_is_warned_of_and_a_repeated_image_is_given_once(project):
+    project.write_rows([FORMS["path part"]() | {"scan": "a.png"}])
+    project.write_rows([{"prompt": ASKED, "answer": "yes", "img": "a.png"}], "other.jsonl")
+    project.recipe["data"] |= {"images": "scan", "eval": "other.jsonl"}
+    assert_is_the_first_row(project)
+    assert "No row of other.jsonl has an image in a column scan" in project.report()["warnings"]
+
+
+def test_a_processors_template_is_taken_over_one_for_text_alone(project):
+    save_vlm("qwen3_vl", base := project.folder / "base")
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": (base / "chat_template.jinja").read_text()}))
+    (base / "chat_template.jinja").unlink()
+    settings = json.loads((base / "tokenizer_config.json").read_text())
+    (base / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": CHATML}))
+    project.recipe["base_model"] = "./base"
+    project.write_rows(ROWS[:1])
+    assert_is_the_first_row(project)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from toys import END, EOS
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 from transformers.image_utils import load_image
-from vision import FAMILIES, ROWS, noise, save_vlm, stock_inputs, stock_loss, write_rows
+from vision import FAMILIES, MORE_FAMILIES, ROWS, noise, save_vlm, stock_inputs, stock_loss, write_rows
 
 from ftcli.data.formats.conversation import Conversation, Message, Part
 from ftcli.data.image_file import ImageFile
@@ -42,8 +42,8 @@ def generated(*arguments):
     return [answer["generated"] for answer in answers]
 
 
-@pytest.mark.slow_after(2)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("family", FAMILIES + MORE_FAMILIES)
 def test_generate_answers_as_the_stock_model_does(project, family):
     _, processor = trained(project, family)
     model = AutoModelForImageTextToText.from_pretrained("run/model")
@@ -54,6 +54,7 @@ def test_generate_answers_as_the_stock_model_does(project, family):
     assert "gone.png does not exist" in ftcli("generate", "run", "Hi", "--image", "gone.png", status=2).output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("train_on", ["images.jsonl", "text.jsonl"])
 def test_a_chat_keeps_its_images_even_if_the_run_had_none(project, train_on):
     from ftcli import chat
@@ -145,3 +146,11 @@ def test_a_server_is_sent_images_as_data_urls(project):
     image, text = Request.of(Conversation("", (message,)), {}).for_openai()["messages"][0]["content"]
     assert text == {"type": "text", "text": "What?"}
     assert load_image(image["image_url"]["url"]).tobytes() == noise(8, 8).tobytes()
+
+
+@pytest.mark.slow
+def test_a_templates_marker_needs_an_image_in_the_first_turn_alone(project):
+    project.write_rows([ROWS[0] | {"prompt": "Where?"}], "asked.jsonl")
+    trained(project, "llava", "data.train=asked.jsonl", "data.eval=null", "data.prompt=Look: <image>{prompt}")
+    assert "1 place for an image, and 0 images" in " ".join(ftcli("generate", "run", "Where?", status=2).output.split())
+    assert ftcli("chat", "run", "--max-new-tokens", 2, stdin="/image a.png\nWhere?\nAnd?\n").stdout

@@ -1,13 +1,14 @@
 """Training on images gives the stock processor's tokens, and the stock model's loss and gradient, row by row."""
 
 import json
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
 from toys import assert_same_tensors, example, gradients
 from transformers import AutoModelForImageTextToText
-from vision import FAMILIES, ROWS, save_vlm, stock_inputs, stock_log_probs, stock_loss, write_rows
+from vision import FAMILIES, MORE_FAMILIES, ROWS, save_vlm, stock_inputs, stock_log_probs, stock_loss, write_rows
 
 from ftcli.data import shared_prefix
 from ftcli.data.encode.image_processor import ImageProcessor
@@ -50,8 +51,8 @@ def stock_gradients(model, loss):
     return {name: torch.zeros_like(weight) for name, weight in model.named_parameters()} | gradients(model)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("budget", [2048, 40])
+@pytest.mark.slow_after(2)
+@pytest.mark.parametrize(("family", "budget"), [*product(FAMILIES + MORE_FAMILIES, [40]), *product(FAMILIES, [2048])])
 def test_the_loss_and_every_gradient_equal_the_stock_ones(project, family, budget):
     model, processor = prepared(project, family)
     said = project.run("train", "trainer.train_vision=tower", f"trainer.micro_batch_tokens={budget}").output
@@ -61,6 +62,7 @@ def test_the_loss_and_every_gradient_equal_the_stock_ones(project, family, budge
     assert_same_tensors(steps_taken(project, model), stock_gradients(model, loss))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("family", ["qwen3_vl", "llava"])
 @pytest.mark.parametrize(("part", "words"), [("none", ()), ("projector", ("merger", "projector"))])
 def test_only_what_train_vision_names_moves(project, family, part, words):
@@ -96,6 +98,7 @@ def test_a_steps_features_stay_when_there_is_no_room_to_keep_any(project, tower_
     assert tower_calls() == ["a.png", "b.png", "c.png"]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
 def test_an_image_that_several_micro_batches_share_is_computed_once(project, family, monkeypatch):
     model, processor = prepared(project, family)
@@ -152,6 +155,7 @@ def test_dpo_has_the_formulas_gradient(project, family, tower_calls):
     assert_same_tensors(steps_taken(project, model), stock_gradients(model, loss))
 
 
+@pytest.mark.slow
 def test_kto_has_the_formulas_gradient(project):
     model, processor = prepared(project, "qwen3_vl")
     project.run("train", "trainer.type=kto", "trainer.beta=0.5", "trainer.train_vision=tower")
@@ -191,7 +195,7 @@ def test_grpo_has_the_formulas_gradient(project, family):
 
 
 def continued(model, processor, folder, row, ids):
-    """The stock log-probabilities of tokens after a prompt. With a placeholder among them, they are fed one at a time."""
+    """The stock log-probabilities of tokens after a prompt. With a placeholder among them, they go one at a time."""
     inputs = stock_inputs(processor, folder, row)
     if processor.image_token_id not in ids:  # a hybrid's cache has no backward pass
         for name in {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"} & inputs.keys():

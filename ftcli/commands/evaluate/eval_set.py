@@ -94,6 +94,8 @@ def _own_rows(model: Model, data: Source | None, limit: int | None, observer: Ob
     systems = {text for share in rows.shares for text in share.origin.store.summary.systems}
     if len(usual := state.systems) == 1 and systems - set(usual):
         observer.warn("These rows do not all have the system message that training had")
+    if state.data.get("train", {}).get("images") and not rows.has_images:
+        observer.warn("None of these rows has an image, and the training rows had. Check the column's name")
     for warning in findings.losses(rows):
         observer.warn(warning)
     return EvalSet(model, prepared, rows, has_training)

@@ -101,6 +101,8 @@ def records_of(task: TaskEvaluator) -> list[tuple[int, int]]:
 def judge_both(task: TaskEvaluator, base: Measurement, tuned: Measurement) -> None:
     """Gives each model its share of wins over the other, if there is a judge."""
     if task.judge:
+        if any(question.prompt.image_ids for question in task.questions):
+            task.observer.warn("The judge is shown the rows' text and their right answers, and not their images")
         ours, theirs = ([response.output or "" for response in one.responses] for one in (tuned, base))
         wins = task.judge.wins(task.questions, ours, theirs, show_right=True)
         tuned.scores.by_question["judge_wins"] = wins

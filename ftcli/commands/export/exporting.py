@@ -166,6 +166,9 @@ class _Export:
         options = self.options
         is_ollama = options.format == Format.OLLAMA
         facts = stored, self._supplied, self._is_chat or is_ollama, self._has_tools and not is_ollama
+        images = self.model.merger.images if stored.has_images else None
+        limit = images.max_pixels if images and not images.size_setting else None  # which no setting carries
+        shrunk = [f"Its images shrunk to at most {limit:,} pixels"] if limit else []
         result: Exported = {
             "folder": str(self.output),
             "step": stored.step,
@@ -178,12 +181,12 @@ class _Export:
             "adapter_only": options.adapter_only,
             "baked": options.bake_prompt,
             "can_bake": not obstacle_to_baking(stored),
-            "client_sends": client_needs(*facts, public=False),
+            "client_sends": client_needs(*facts, public=False) + shrunk,
             "proofs": proofs,
             "serve": commands,
         }
         public = result.copy()
-        public["client_sends"] = client_needs(*facts, public=True)
+        public["client_sends"] = client_needs(*facts, public=True) + shrunk
         public["serve"] = commands_on_card
         code = None if options.is_gguf or options.adapter_only else saved.code
         (self.folder / CARD).write_text(export_card(stored, public, code), encoding="utf-8")

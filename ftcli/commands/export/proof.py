@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoTokenizer, GenerationConfig, ProcessorMixin
@@ -70,8 +71,8 @@ class Prover:
         options = {"add_generation_prompt": True, "tokenize": True, **probe.request.template_args}
         processor = load_processor(spec, base.config, "The export")
         # Not the processor's own method, which may read the settings of the video processor that it was loaded without.
-        (ids,) = ProcessorMixin.apply_chat_template(processor, probe.request.messages, **options)  # type: ignore[misc]
-        return self._compared("transformers' processor", [probe], [list(map(int, ids))])
+        found: Any = ProcessorMixin.apply_chat_template(processor, probe.request.messages, **options)
+        return self._compared("transformers' processor", [probe], [list(map(int, found[0]))])
 
     def in_llama_server(self, server: LlamaServer, saved: Saved) -> Proof:
         """Each stop token is forced once, since the model may not choose to say it."""

@@ -97,7 +97,7 @@ class Answerer:
         if (answer is not None) != self.model.stored.scores:
             cause = "A reward model scores an answer" if answer is None else "Only a reward model takes an answer"
             raise InputError(f"{cause}.\n  {'Give one with' if answer is None else 'Leave out'} --answer.")
-        return self.encoder.typed(prompt, values, answer, images)
+        return self.encoder.typed(prompt, values, answer, images, follows=bool(self.history))
 
     def say(
         self,

@@ -15,6 +15,7 @@ from ftcli.data.encode.tokens import UnfitError, led_by
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.columns import parsed
 from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Preference, PromptRow, Row
+from ftcli.data.formats.images import MARKER
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.formats.shaping import ValueMapper, selected, value_of
 from ftcli.data.image_file import ImageError
@@ -65,9 +66,17 @@ class PromptEncoder:
         self.usual: list[str] = [] if self.source.system else self.stored.state.systems  # the rows' own
 
     def typed(
-        self, prompt: str | None, values: Mapping[str, str], answer: str | None = None, images: Sequence[str] = ()
+        self,
+        prompt: str | None,
+        values: Mapping[str, str],
+        answer: str | None = None,
+        images: Sequence[str] = (),
+        follows: bool = False,
     ) -> Row:
-        """The prompt stands for the one column of the templates that `values` does not give."""
+        """The prompt stands for the one column of the templates that `values` does not give.
+
+        `follows` says that it is a later turn of a conversation.
+        """
         if not self.stored.has_chats:
             if values:
                 raise InputError("--set: this run was trained on raw text, and has no columns.\n  Leave it out.")
@@ -99,7 +108,9 @@ class PromptEncoder:
         fields |= dict.fromkeys(left, prompt or "") | ({} if answer is None else {_ANSWER: answer})
         fields = self._mapped(fields)
         templates["tools"] = self.source.tools if holds_tools(self.source.tools or "") else None
-        templates["images"] = _IMAGES if images else None
+        templates["images"] = _IMAGES if images or self.stored.has_images else None
+        if follows and not images:  # the template's image has been given
+            templates["prompt"] = str(templates["prompt"]).replace(MARKER, "")
         columns = Columns.model_validate(templates | {"completion": None if answer is None else f"{{{_ANSWER}}}"})
         parser = RecordParser(columns, self.prompts if answer is None else Task.ANSWERS)
         return parser.parse(Record(_TYPED, 1, others | fields | ({_IMAGES: list(images)} if images else {})))
@@ -120,7 +131,10 @@ class PromptEncoder:
                 asked.append(EncodedPrompt(record, None, error.args[0]))
         if failed := [f"{one.record.source} ({one.error})" for one in asked if one.error]:
             self.observer.warn(f"{len(failed):,} of {len(asked):,} rows get no answer: {listing(failed, 3)}")
-        self.watch_lengths([one.example for one in asked if one.example])
+        examples = [one.example for one in asked if one.example]
+        if self.stored.has_images and not any(example.image_ids for example in examples):
+            self.observer.warn("None of these rows has an image, and the run's rows had. Check the column's name")
+        self.watch_lengths(examples)
         return asked
 
     def _rows(self, source: Source) -> Iterator[tuple[Record, Row]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ftcli.commands.init.from_run import EarlierRun, open_earlier
-from ftcli.commands.init.images import images_column
+from ftcli.commands.init.images import images_column, repeats_images
 from ftcli.commands.init.survey import TASKS, Ask, Survey, as_key, choose_columns, choose_trainer, survey
 from ftcli.commands.init.writing import SCHEMA_LINE, check_free, write_files
 from ftcli.data.checks import checked_recipe
@@ -56,7 +56,7 @@ def draft(source: Source, wishes: Wishes, path: Path | None, overwrite: bool, as
     trainer = wishes.trainer or choose_trainer(seen, columns)
     columns = choose_columns(seen, trainer, columns, ask, to.warn)
     columns = earlier.columns(seen, trainer, columns) if earlier else columns
-    has_images = "images" in columns or seen.has_images(columns, TASKS[trainer])
+    has_images = seen.has_images(columns, TASKS[trainer]) or "images" in columns
     is_small = has_images and not (earlier or wishes.base_model)
     lines = [
         SCHEMA_LINE,
@@ -171,6 +171,8 @@ def _data(seen: Survey, trainer: str, columns: dict[str, str], path: Path) -> It
     elif seen.count >= 10:
         share = 0.1 if seen.count < 1000 else 0.05 if seen.count <= 20 * _MOST_EVALUATED else _MOST_EVALUATED
         yield f"  eval: {share}", "held out, to compare before and after"
+    if repeats_images(seen.records):
+        yield "  shuffle: by_image", "so that an image is computed once for all its rows"
     for name in Columns.model_fields:
         if name in columns:
             hint = "a template: text, with columns in braces" * (name == "prompt")

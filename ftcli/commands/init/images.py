@@ -22,6 +22,12 @@ def images_column(records: Sequence[Record]) -> str | None:
     return None
 
 
+def repeats_images(records: Sequence[Record]) -> bool:
+    """Whether several of the records that have been parsed begin with the same image."""
+    firsts = [record.images[0].path for record in records if record.images]
+    return len(set(firsts)) < len(firsts)
+
+
 def _is_image(value: Any, record: Record, is_named_so: bool) -> bool:
     if isinstance(value, dict):
         return value.keys() <= {"bytes", "path", "url"} and any(

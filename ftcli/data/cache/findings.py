@@ -105,6 +105,8 @@ def warnings(train: Split, evaluation: Split | None, task: Task) -> Iterator[str
     for origin in {share.origin.key: share.origin for split in splits for share in split.shares}.values():
         summary = origin.store.summary
         yield from origin.found.warnings + summary.warnings
+        if origin.source.images and not origin.store.rows["images"].any():
+            yield f"No row of {origin.name} has an image in a column {origin.source.images}"
         if summary.unused:
             formats = listing(list(summary.shapes))
             fix = ". To use images, set data.images" * any(loose(name) in IMAGE_COLUMNS for name in summary.unused)

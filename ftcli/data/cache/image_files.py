@@ -16,7 +16,6 @@ from ftcli.data.image_file import ImageError, ImageFile
 from ftcli.data.image_ids import id_of, image_ids, image_with, renumbered
 
 _UNREADABLE = ""
-_NOT_FETCHED = "not fetched"  # which no file's digest equals, so the URL is tried again
 
 
 def as_stored(sequences: Sequence[TokenSequence]) -> tuple[list[TokenSequence], list[ImageFile]]:
@@ -42,14 +41,15 @@ def _renumbered(sequences: Sequence[TokenSequence], new: dict[int, int]) -> list
 
 
 def listing_of(images: Iterable[ImageFile]) -> bytes:
-    """A line for each file that some records name, those of bad rows too."""
-    digests = {str(one.path): readable_digest(one) or _NOT_FETCHED * bool(one.url) for one in images}
-    return "".join(json.dumps(pair) + "\n" for pair in digests.items()).encode()
+    """A line for each file that some records name, those of bad rows too. One that was not fetched has its URL."""
+    digests = {image: readable_digest(image) for image in images}
+    lines = ((str(image.path), digest, "" if digest else image.url) for image, digest in digests.items())
+    return "".join(json.dumps(line) + "\n" for line in lines).encode()
 
 
 def readable_digest(image: ImageFile) -> str:
-    """Its digest, or what stands for one that cannot be had. Nothing is downloaded."""
-    if not os.path.isfile(image.path):
+    """Its digest, or what stands for one that cannot be had."""
+    if not (image.url or os.path.isfile(image.path)):
         return _UNREADABLE
     try:
         return image.digest
@@ -57,17 +57,15 @@ def readable_digest(image: ImageFile) -> str:
         return _UNREADABLE
 
 
-def _read(listing: bytes) -> dict[str, str]:
-    return dict(map(json.loads, listing.splitlines()))
+def _read(listing: bytes) -> dict[ImageFile, str]:
+    return {ImageFile(Path(path), path, url): digest for path, digest, url in map(json.loads, listing.splitlines())}
 
 
 def are_unchanged(listing: bytes) -> bool:
     """Whether every listed file is as it was."""
     before = _read(listing)
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(readable_digest, (ImageFile(Path(path), path) for path in before))) == list(
-            before.values()
-        )
+        return list(pool.map(readable_digest, before)) == list(before.values())
 
 
 def contents_digest(listing: bytes) -> str:

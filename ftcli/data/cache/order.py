@@ -17,6 +17,7 @@ class Order:
     mix: Mix
     batch_size: int
     seed: int | None  # None keeps the files' order
+    groups: bytes = b""  # an int64 for each row, if rows with the same are to follow one another
 
     @property
     def steps_per_epoch(self) -> int:
@@ -32,7 +33,7 @@ class Order:
         return [int(row) for row in self.rows_in(epoch)[start : start + self.batch_size]]
 
     def rows_in(self, epoch: int) -> NDArray[np.int64]:
-        return _epoch(self.mix, self.seed, epoch)
+        return _epoch(self.mix, self.seed, epoch, self.groups)
 
 
 def visits(rows: int, weight: float) -> int:
@@ -41,7 +42,7 @@ def visits(rows: int, weight: float) -> int:
 
 
 @lru_cache(maxsize=2)
-def _epoch(mix: Mix, seed: int | None, epoch: int) -> NDArray[np.int64]:
+def _epoch(mix: Mix, seed: int | None, epoch: int, groups: bytes) -> NDArray[np.int64]:
     """A weight's fraction is a part of the source, and each epoch takes up where the last left off."""
     # numpy promises that RandomState's streams never change, and makes no such promise for Generator.
     chosen = []
@@ -53,4 +54,11 @@ def _epoch(mix: Mix, seed: int | None, epoch: int) -> NDArray[np.int64]:
         chosen += [start + np.tile(np.arange(rows), passes), start + part]
         start += rows
     order = np.concatenate(chosen)
-    return order if seed is None else order[np.random.RandomState([seed, epoch]).permutation(len(order))]
+    if seed is None:
+        return order
+    rng = np.random.RandomState([seed, epoch])
+    order = order[rng.permutation(len(order))]
+    if not groups:
+        return order
+    distinct, group_of = np.unique(np.frombuffer(groups, np.int64)[order], return_inverse=True)
+    return order[np.argsort(rng.permutation(len(distinct))[group_of], kind="stable")]

@@ -20,10 +20,12 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ftcli.data.cache.blocks import FILTERED, OVER_LIMIT, BlockMaker, Item, Skipped, SortedBy, rank
+import numpy as np
+
+from ftcli.data.cache.blocks import BAD_ROW, FILTERED, OVER_LIMIT, BlockMaker, Item, Skipped, SortedBy, rank
 from ftcli.data.cache.image_files import are_unchanged, contents_digest
-from ftcli.data.cache.store import Store, Summary, writing
-from ftcli.data.encode.merging import Merger
+from ftcli.data.cache.store import FAULTS_KEPT, Store, Summary, writing
+from ftcli.data.encode.merging import NO_IMAGE, Merger
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.formats.shaping import selected
 from ftcli.data.image_file import images_folder
@@ -99,6 +101,7 @@ class Tokeniser:
                             raise RunError(f"{source.name} changed while it was read.\n  Run the command again.")
                     store = Store(folder, names)
                     cached = False
+        store = _without_stray_markers(store)
         if store.summary.bad and not self.skip_bad_rows:
             raise _bad_rows(store.summary, whole=True)
         digests += [contents_digest(store.image_files)] if store.image_files else []
@@ -121,6 +124,20 @@ class Tokeniser:
             finally:
                 self.observer.progress_done()
             writer.summary.warnings += dict.fromkeys(reading.warnings)
+
+
+def _without_stray_markers(store: Store) -> Store:
+    """Among rows that have images, one with a marker and no column for its image is a bad row."""
+    if NO_IMAGE not in store.summary.phrases or not store.rows["images"].any():
+        return store
+    rows = np.flatnonzero(store.rows["warning"] == store.summary.index(NO_IMAGE))
+    store = store.without(rows, BAD_ROW)
+    faults = [
+        (f"{store.place(row)}: has an <image> marker, and no images column", "Add it.") for row in rows[:FAULTS_KEPT]
+    ]
+    store.summary.faults = (store.summary.faults + faults)[:FAULTS_KEPT]
+    store.summary.bad += len(rows)
+    return store
 
 
 def _opened(folder: Path, names: list[str]) -> Store | None:

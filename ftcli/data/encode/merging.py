@@ -19,6 +19,7 @@ from ftcli.data.encode.tokens import MARK, Ids, Tokens, UnfitError, led_by
 from ftcli.data.encode.truncation import shorten
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Row
+from ftcli.data.formats.images import MARKER
 from ftcli.data.image_file import ImageError
 from ftcli.data.image_ids import id_of, whole_images
 from ftcli.data.packing import shared_prefix
@@ -28,6 +29,7 @@ from ftcli.recipe.data import Overflow, Preprocessing, TrainOn
 
 TOO_LONG = "too long"
 EVEN_SHORTENED = "too long even with a shortened prompt"
+NO_IMAGE = "have an <image> marker and no images column, so it is trained as text"
 WINDOW = 2048  # tokens, for a model that states no context length
 STAND_IN = Message("assistant", (Part("."),), 1.0)
 
@@ -66,7 +68,7 @@ class Merger:
                 raise UnfitError(f"the model has no embedding for {self.tokens.spelling(top)}", fix)
         except (UnfitError, ImageError) as error:
             raise DataError(row.source, *error.args) from error
-        return merged
+        return merged._replace(warning=NO_IMAGE) if self.images and merged.examples and _has_marker(row) else merged
 
     def _merge(self, row: Row) -> Merged:
         assert isinstance(row, Conversation | Document)
@@ -261,6 +263,15 @@ class Merger:
             fix = "Set preprocessing.special_tokens to parse if it stands for that token, or to text if it does not."
             raise UnfitError(f"spells out the special token {spelt[0]}", fix)
         return self.tokens.shield(value)
+
+
+def _has_marker(row: Row) -> bool:
+    """One that has stayed text."""
+    messages = (
+        () if isinstance(row, Document) else row.messages if isinstance(row, Conversation) else row.prompt.messages
+    )
+    parts = (part for message in messages if message.role == "user" for part in message.parts)
+    return any(MARKER in part.text and not part.image for part in parts)
 
 
 def _images_in(chat: Chat) -> list[int]:

@@ -12,6 +12,7 @@ from ftcli.data.records import DataError, Number, Record, Unusable, loose, parse
 from ftcli.errors import closest, listing
 from ftcli.recipe import template
 
+BYTES_FROM_PYTHON = "data:application/x-ftcli-bytes;base64,"  # how rows that were in memory hold them
 AS_PYTHON = re.compile(
     r"\s*(\{'messages': )?\[?\{(?='(role|content|from)': ).*?'(role|from)': '(system|user|human|assistant|gpt)'", re.S
 )
@@ -60,6 +61,8 @@ def column(record: Record, name: str, required: bool = True) -> Any:
 def as_text(value: Any, record: Record, name: str) -> str:
     """A value as it was written in the file; null is empty."""
     text = "" if value is None else value if isinstance(value, str) else _json(value, record, name)
+    if text.startswith(BYTES_FROM_PYTHON):
+        raise DataError(record.source, f"{name} holds bytes or an image", "Use text. Images go in data.images.")
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -34,6 +34,14 @@ def image_part(value: dict[str, Any], record: Record, name: str) -> Part:
     return UNFILLED._replace(image=_image(value, record, name)) if has_own else UNFILLED
 
 
+def is_image_in_a_result(part: Any) -> bool:
+    """A tool's result may be any JSON, such as a search's `{"type": "image", "url": ...}`. These can only be images."""
+    if not isinstance(part, dict) or part.get("type") not in IMAGE_PARTS:
+        return False
+    given = {key for key, value in part.items() if value is not None}
+    return given == {"type"} or bool(given & {"image_url", "source", *_ENCODED})
+
+
 def listed_images(record: Record, name: str) -> list[Any]:
     """The values in an images column: one, a list, or none if the row lacks the column or leaves it blank."""
     value = without_filler(parsed(column(record, name, required=False)))
@@ -47,7 +55,10 @@ def with_images(messages: Sequence[Message], record: Record, name: str | None, i
         messages = [message._replace(parts=tuple(_cut_at_markers(message))) for message in messages]
     places = sum(part is UNFILLED for message in messages for part in message.parts)
     values = listed_images(record, name) if name and (places or is_named) else []
-    if values and not places:
+    own = [image.path for message in messages for image in message.images]
+    if values and own and not places and own == [_image(value, record, name or "").path for value in values]:
+        return list(messages)  # the column repeats them
+    if values and not (places or own):
         messages = _opened_by(messages, len(values), record)
     elif places != len(values):
         cause = f"has {_count(places, 'place')} for an image, and {_count(len(values), 'image')}"
@@ -105,6 +116,8 @@ def _image(value: Any, record: Record, name: str) -> ImageFile:
         image = in_cache(_from_base64(value.partition(",")[2], record, name), f"in {name}", record.path)
     elif "://" in value and not value.startswith("file://"):
         path = images_folder(record.path) / hashlib.sha256(value.encode()).hexdigest()
+        if record.path is None:  # it is typed, and may show something else by now
+            path.unlink(missing_ok=True)
         image = ImageFile(path, without_secrets(value), url=value)
     else:
         folder = record.path.parent if record.path else Path.cwd()

@@ -4,7 +4,7 @@ from typing import Any
 
 from ftcli.data.formats.columns import AS_PYTHON, as_text, column, parsed
 from ftcli.data.formats.conversation import Call, Message, Part
-from ftcli.data.formats.images import IMAGE_PARTS, image_part
+from ftcli.data.formats.images import IMAGE_PARTS, image_part, is_image_in_a_result
 from ftcli.data.records import DataError, Record, without_filler
 from ftcli.errors import listing
 from ftcli.recipe.shaping import holds_tools
@@ -63,9 +63,7 @@ def text_of_parts(value: Any) -> str | None:
 def _kind(part: Any) -> Any:
     if not isinstance(part, dict):
         return None
-    if len(given := _given(part)) == 1 and given <= {"text", "image"}:
-        return given.pop()
-    return part.get("type") if isinstance(part.get("type"), str) else None
+    return "text" if _given(part) == {"text"} else part.get("type") if isinstance(part.get("type"), str) else None
 
 
 def _role(item: dict[str, Any]) -> str:
@@ -156,8 +154,11 @@ def _content(item: _Item, key: str) -> tuple[tuple[Part, ...], str]:
     content = item.value.get(key)
     if (text := text_of_parts(content)) is not None:
         return (Part(as_text(text, item.record, item.name)),), ""
+    role = ROLES[_role(item.value)]
+    if role == "user" and isinstance(content, list):  # Qwen's own form has no types
+        content = [{**p, "type": "image"} if isinstance(p, dict) and _given(p) == {"image"} else p for p in content]
     kinds = list(map(_kind, content)) if isinstance(content, list) else []
-    is_result = ROLES[_role(item.value)] == "tool" and not set(kinds).intersection(IMAGE_PARTS)  # any JSON
+    is_result = role == "tool" and not (kinds and any(map(is_image_in_a_result, content or ())))  # any JSON
     if is_result or not any(kinds) or (None in kinds and not set(kinds).intersection(_TEXT_PARTS + IMAGE_PARTS)):
         return (Part("" if content == [] and not is_result else item.text(key, "refusal")),), ""
     content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content or ()]
@@ -168,7 +169,7 @@ def _content(item: _Item, key: str) -> tuple[tuple[Part, ...], str]:
         if kind in _TEXT_PARTS and "text" in part.value:
             before = parts.pop().text if parts and not parts[-1].fixed else ""
             parts.append(Part(before + part.text("text")))
-        elif kind in IMAGE_PARTS and ROLES[_role(item.value)] == "assistant":
+        elif kind in IMAGE_PARTS and role == "assistant":
             raise item.fault("is an answer with an image", "Remove it: a model is trained to write text.")
         elif kind in IMAGE_PARTS:
             parts.append(image_part(part.value, item.record, part.name))

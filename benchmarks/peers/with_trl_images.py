@@ -1,0 +1,59 @@
+"""One run of TRL on the receipts. Its head sees only scored positions, as it does on a GPU."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import trl
+from datasets import Dataset, Image
+from peft import LoraConfig
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from benchmarks.peers.images import EDGE
+from benchmarks.peers.job import LEARNING_RATE, RANK, RECORDS, Clock, Job
+from benchmarks.peers.timing import time_the_trainer
+from benchmarks.peers.with_trl import CHECKPOINTING
+
+
+def rows(job: Job) -> Any:
+    listed = [
+        {
+            "image": str(Path(job.folder, row["image"])),
+            "prompt": [{"role": "user", "content": row["question"]}],
+            "completion": [{"role": "assistant", "content": row["answer"]}],
+        }
+        for row in map(json.loads, Path(job.folder, "rows.jsonl").read_bytes().splitlines())
+    ]
+    return Dataset.from_list(listed).cast_column("image", Image())
+
+
+def build(job: Job) -> Any:
+    dtype = torch.bfloat16 if job.precision == "bf16" else torch.float32
+    model = AutoModelForImageTextToText.from_pretrained(job.model, dtype=dtype)
+    processor = AutoProcessor.from_pretrained(job.model, size={"longest_edge": EDGE})
+    lora = LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules=r".*text_model.*_proj")
+    config = trl.SFTConfig(
+        output_dir=f"{job.folder}/trl",
+        max_steps=job.steps,
+        per_device_train_batch_size=job.micro_batch,
+        gradient_accumulation_steps=RECORDS // job.micro_batch,
+        learning_rate=LEARNING_RATE,
+        lr_scheduler_type="constant",
+        bf16=job.precision == "bf16",
+        use_cpu=not torch.cuda.is_available(),
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        train_sampling_strategy="sequential",
+        max_length=None,
+        completion_only_loss=True,
+        **{CHECKPOINTING: False},
+    )
+    return trl.SFTTrainer(model, config, train_dataset=rows(job), processing_class=processor, peft_config=lora)
+
+
+if __name__ == "__main__":
+    trl.trainer.utils._use_triton = lambda device: True  # there, it only chooses the positions that the head sees
+    time_the_trainer(clock := Clock())
+    build(clock.job).train()
