@@ -3,7 +3,6 @@
     python -m benchmarks.peers.images
 
 Both tools get the same rows in the same order, one tile for each image, a frozen tower, and LoRA of one rank.
-TRL's loss also has the line break after the stop token, so the losses are close and not equal.
 """
 
 import argparse
@@ -25,7 +24,7 @@ EDGE = 512  # pixels
 QUESTIONS = 4
 
 
-def write_task(job: Job, shuffled: bool) -> None:
+def write_task(job: Job, shuffled: bool, micro_batch_tokens: int | None) -> None:
     """Unless they are shuffled, a step has all the questions about its receipts."""
     folder = Path(job.folder)
     script = runpy.run_path(str(Path(__file__).parents[2] / "recipes/images/make_receipts.py"))
@@ -37,7 +36,11 @@ def write_task(job: Job, shuffled: bool) -> None:
         "adapter": {"r": RANK, "alpha": 2 * RANK},
         "data": {"train": "rows.jsonl", "images": "image", "shuffle": False},
         "preprocessing": {"max_image_pixels": EDGE**2},
-        "trainer": {"batch_size": RECORDS, "precision": job.precision},
+        "trainer": {
+            "batch_size": RECORDS,
+            "precision": job.precision,
+            "micro_batch_tokens": micro_batch_tokens or "auto",
+        },
         "optimizer": {"learning_rate": LEARNING_RATE, "schedule": "constant", "warmup": 0},
         "engine": {"processes": 1},
         "output_dir": "run",
@@ -67,6 +70,7 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=3)
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="bf16")
     parser.add_argument("--trl-micro-batch", type=int, default=4)
+    parser.add_argument("--micro-batch-tokens", type=int, help="ftcli's; auto by default")
     parser.add_argument("--shuffled", action="store_true", help="part the questions about a receipt")
     asked = parser.parse_args()
     os.environ.update(NO_TELEMETRY)
@@ -74,7 +78,7 @@ def main() -> None:
         ours = Job(
             "sft", folder, MODEL, "", "", asked.steps, asked.precision, True, asked.trl_micro_batch, tool="ftcli"
         )
-        write_task(ours, asked.shuffled)
+        write_task(ours, asked.shuffled, asked.micro_batch_tokens)
         pairs = [(run(ours, None), run(replace(ours, tool="trl-images"), None)) for _ in range(asked.pairs)]
     show(["Seconds", "Ratio", "Range", "Memory, GB", "First loss"])
     show(compared(pairs))

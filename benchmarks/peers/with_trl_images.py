@@ -32,6 +32,9 @@ def build(job: Job) -> Any:
     dtype = torch.bfloat16 if job.precision == "bf16" else torch.float32
     model = AutoModelForImageTextToText.from_pretrained(job.model, dtype=dtype)
     processor = AutoProcessor.from_pretrained(job.model, size={"longest_edge": EDGE})
+    # Or it would also score the line break after the stop token.
+    closing = "{% if add_generation_prompt or not loop.last %}{{ '\\n' }}{% endif %}"
+    processor.chat_template = processor.chat_template.replace("<end_of_utterance>\n", f"<end_of_utterance>{closing}")
     lora = LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules=r".*text_model.*_proj")
     config = trl.SFTConfig(
         output_dir=f"{job.folder}/trl",

@@ -107,7 +107,7 @@ class Probe:
         targets = sum(example.sequences[0].targets for example in self.examples)
         rows: list[Tensor] = []
         gradients: dict[str, Tensor] = {}
-        for micro in packer.cut(self.examples) if path.layout == "single" else [self.examples]:
+        for micro in self._passes(packer):
             batch = packer.batch(micro)
             first = micro[0].sequences[0]
             prefix = SharedPrefix(first.ids[: np.flatnonzero(first.weights)[0] - 1])
@@ -122,6 +122,12 @@ class Probe:
             in_order = np.argsort(batch.targets.sequence, kind="stable")
             rows.append(loss.detach().cpu()[None] if summed else scores.detach().cpu()[in_order])
         return Reading(self.share(torch.cat(rows).sum() if summed else torch.cat(rows)), gradients)
+
+    def _passes(self, packer: Packer) -> list[list[Example]]:
+        """Plain rows share nothing, so with an image in each, all at once would take more memory than training."""
+        if packer.layout == "padded" and self.examples[0].image_ids:
+            return [self.examples[start : start + 2] for start in range(0, len(self.examples), 2)]
+        return packer.cut(self.examples) if packer.layout == "single" else [self.examples]
 
     def distance(self, path: Path, stock: Reading, summed: bool = False, prefix_apart: bool = False) -> Distance:
         """How far the path's scores and gradients are from the stock ones."""

@@ -79,7 +79,7 @@ def client_needs(stored: Stored, supplied: FixedPrompt, is_chat: bool, has_tools
         needs.append(f"chat_template_kwargs of {quoted(arguments)}")
     if stored.has_images:
         needs.append(
-            "Its images, as parts of the message where the training rows had them: by default, before the text"
+            "Its images, in the place that the training rows had them: by default, before the text"
         )
     if has_tools:
         needs.append("Its tools, with each request")
