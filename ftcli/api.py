@@ -113,6 +113,26 @@ def preprocess(
     return found
 
 
+def plan(
+    recipe: RecipeLike,
+    overrides: Overrides = (),
+    *,
+    gpu: str,
+    gpus: int = 1,
+    price: float | None = None,
+    length: int | None = None,
+    observer: Observer = _LOGGED,
+) -> dict[str, Any]:
+    """Estimates of memory, time and cost on those GPUs. With `length`, only the model's config is read."""
+    from ftcli.commands.given import recipe_of
+
+    checked = recipe_of(recipe, overrides, machine=False, data=length is None)
+
+    from ftcli.commands.plan import Request, report
+
+    return report(checked, Request(gpu, gpus, price, length), observer)
+
+
 def train(
     recipe: RecipeLike, overrides: Overrides = (), *, overwrite: bool = False, resume_from: StrPath | None = None
 ) -> Trained:

@@ -13,11 +13,11 @@ import torch
 from ftcli.build import model as model_builder
 from ftcli.build import run as run_builder
 from ftcli.commands.train import train_on_rank
-from ftcli.engines import deepspeed
+from ftcli.engines import deepspeed, reducer
 from ftcli.engines.launch import follow_launcher
 from ftcli.engines.ranks import join
 from ftcli.errors import FtcliError
-from ftcli.forward import chunks
+from ftcli.forward import chunks, long_sequences
 from ftcli.forward.decoder import Decoder
 from ftcli.forward.scorer import Path as LayoutPath
 from ftcli.forward.scorer import Scorer
@@ -26,8 +26,10 @@ from ftcli.model.weight_roles import blocks
 from ftcli.observer import Observer
 from ftcli.optim import muon
 from ftcli.recipe.load import load_recipe
+from ftcli.runs.checkpoints import fingerprint
 from ftcli.runs.resume import Request
-from ftcli.training import local_sampler
+from ftcli.training import local_sampler, run_writer
+from ftcli.training.background_saver import all_reach
 from ftcli.training.stopping import StopRequest
 
 
@@ -98,7 +100,7 @@ class Spies:
         return step(decoder)
 
     def engine(self, recipe, scorer, ranks):
-        self.report["loaded"] = sum(p.numel() for p in scorer.parameters() if not p.is_meta)
+        self.report["loaded"] = sum(int(p.count_nonzero()) for p in scorer.parameters() if not p.is_meta)
         self.made = self.make_engine(recipe, scorer, ranks)
         if recipe.engine.type == "deepspeed":
             gloo = self.made.zero.dp_process_group._get_backend(ranks.device)
@@ -137,6 +139,7 @@ def main(cases):
     follow_launcher()
     torch.compile = partial(traced_only, torch.compile)
     chunks.CHUNK_LOGITS, chunks.CHUNK_ROWS_AT_LEAST = 1, 3  # ranks then have different numbers of chunks
+    long_sequences.TILE["cpu"], reducer.BUCKET = 7, 1000  # so that a tiny model has several of each
     spies, own_head = Spies(), Scorer.head
     own_step = Decoder.step
     deepspeed._import_deepspeed()
@@ -146,6 +149,9 @@ def main(cases):
             faulthandler.dump_traceback_later(180, exit=True)  # ranks that disagree wait for each other
             deepspeed.SHARD_ABOVE = case.get("shard_above", 0)  # or nothing in a tiny model would really be sharded
             spies.begin(case)
+            is_apart = case.get("apart")  # as if the run folder were on the first machine's own disk
+            run_writer.all_reach = (lambda *_: False) if is_apart else all_reach
+            run_writer.fingerprint = (lambda _: None) if is_apart and not ranks.first else fingerprint
             is_cramped = case.get("cramped") and not ranks.first
             Scorer.head, step = (cramped(own_head), cramped_step) if is_cramped else (own_head, own_step)
             Decoder.step = lambda decoder, step=step: spies.step(decoder, step)

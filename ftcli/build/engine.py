@@ -22,7 +22,7 @@ def build_engine(recipe: Recipe, scorer: Scorer, ranks: Ranks) -> Engine:
         case Fsdp():
             from ftcli.engines.fsdp import FsdpEngine  # not every build of torch has it
 
-            return FsdpEngine(setup)
+            return FsdpEngine(setup, recipe.engine)
         case DeepSpeed():
             return DeepSpeedEngine(setup, recipe.engine, has_adapter=recipe.adapter is not None)
         case _:

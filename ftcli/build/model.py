@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ftcli.build.data import Prepared
+from ftcli.build.placing import load_for
 from ftcli.build.tokenizer import image_processor_for
 from ftcli.data.encode.image_processor import ImageProcessor
 from ftcli.data.encode.tokens import Tokens
@@ -16,12 +17,18 @@ from ftcli.engines.base import Engine
 from ftcli.engines.ranks import Ranks
 from ftcli.forward.expert_lora import expert_adapters, is_low_rank_capable
 from ftcli.forward.image_check import check_images
-from ftcli.forward.probe import PROBE_TEXT
+from ftcli.forward.long_sequences import offload_inputs
+from ftcli.forward.probe import PROBE_TEXT, probe_examples
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import Verdict, self_check
+from ftcli.forward.team_check import join_team
 from ftcli.model.adapter import add_lora, continue_lora, stand_ins_for_zeros, untrained_rows
 from ftcli.model.base import Base
-from ftcli.model.loading import checkpoint_activations, hollow_model, load_model, parameter_shapes, train_text_weights
+from ftcli.model.loading import (
+    checkpoint_activations,
+    setting,
+    train_text_weights,
+)
 from ftcli.model.positions import rope_group
 from ftcli.model.precision import DTYPES, tf32
 from ftcli.model.quantised import SETTINGS
@@ -30,7 +37,7 @@ from ftcli.model.vision import require_separate_tower, trained_whole, what_train
 from ftcli.observer import Observer
 from ftcli.optim.two_stage import WEIGHT
 from ftcli.recipe.models import ContinuedLora
-from ftcli.recipe.schema import DeepSpeed, Fsdp, Recipe
+from ftcli.recipe.schema import Ddp, DeepSpeed, Fsdp, Recipe
 from ftcli.recipe.trainers import TrainVision
 from ftcli.recipe.values import size_in_bytes
 from ftcli.training.micro_batches import MicroBatchRunner
@@ -45,13 +52,14 @@ _OF_VISION = {
 def build_policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> tuple[Any, Any | None]:
     """The model and peft's wrapper. Weights that train are fp32; a frozen base is in the type that it computes in."""
     base = prepared.base
-    spread = recipe.engine.type != "ddp"
-    hollow = spread and not ranks.first
-    model = _load(base, DTYPES[recipe.trainer.precision] if recipe.adapter else torch.float32, ranks, spread)
+    dtype = DTYPES[recipe.trainer.precision] if recipe.adapter else torch.float32
+    model = load_for(recipe.engine, base, dtype, recipe.adapter, ranks)
     markers = prepared.merger.renderer.marker_ids if prepared.has_chats else prepared.stop_ids
-    adapter, rows = make_trainable(model, recipe, base, prepared.stop_ids[0], markers, ranks, hollow)
-    if recipe.trainer.activation_checkpointing is True:
+    adapter, rows = make_trainable(model, recipe, base, prepared.stop_ids[0], markers, ranks)
+    if recipe.trainer.recomputes:
         checkpoint_activations(model)
+    if recipe.trainer.activation_checkpointing == "offloaded":
+        offload_inputs(model, ranks.device)
     if stored := base.dequantised_from:
         keep = f". base_model.quantization: {stored} would keep it so" * (stored in SETTINGS and bool(recipe.adapter))
         observer.note(f"The checkpoint is quantised as {stored}, and is held at full size for training{keep}")
@@ -66,7 +74,7 @@ def build_policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Obs
 
 
 def make_trainable(
-    model: Any, recipe: Recipe, base: Base, stop_id: int, markers: list[int], ranks: Ranks, hollow: bool = False
+    model: Any, recipe: Recipe, base: Base, stop_id: int, markers: list[int], ranks: Ranks
 ) -> tuple[Any | None, list[int]]:
     """Returns peft's wrapper, and the tokens whose embedding rows a new adapter trains."""
     if not recipe.adapter:
@@ -76,7 +84,7 @@ def make_trainable(
     rows = sorted({*rows, *base.new_token_ids})
     torch.manual_seed(recipe.trainer.seed)
     if isinstance(recipe.adapter, ContinuedLora):
-        return continue_lora(model, base, recipe.adapter, rows, hollow), []
+        return continue_lora(model, base, recipe.adapter, rows), []
     return add_lora(model, base, recipe.adapter, rows, recipe.trainer.train_vision), rows
 
 
@@ -89,15 +97,17 @@ def build_frozen(
     stored = torch.float32 if like_policy and not recipe.adapter else dtype  # a reference rounds as the policy does
     sharded = isinstance(engine, Fsdp) or (isinstance(engine, DeepSpeed) and engine.zero_stage == 3)
     sharded = sharded and not base.spec.quantization
-    model = _load(base, stored, ranks, sharded)
-    if base.key == "base_model" and isinstance(recipe.adapter, ContinuedLora):
-        continue_lora(model, base, recipe.adapter, [], hollow=sharded and not ranks.first)
+    fsdp = engine if isinstance(engine, Fsdp) else Fsdp(type="fsdp")
+    adapter = recipe.adapter if base.key == "base_model" and isinstance(recipe.adapter, ContinuedLora) else None
+    model = load_for(fsdp if sharded else Ddp(), base, stored, adapter, ranks)
+    if adapter:
+        continue_lora(model, base, adapter, [])
     processor = processor_of(model, base, recipe)
     scorer = Scorer(model.requires_grad_(False), ranks.device, dtype, warn=observer.warn_from_rank, processor=processor)
     if sharded:
         from ftcli.engines.fsdp import shard  # not every build of torch has it
 
-        sharding = shard(scorer, ranks)
+        sharding = shard(scorer, ranks, fsdp)
     else:
         sharding = None
         scorer.to(ranks.device)
@@ -148,6 +158,9 @@ def build_runner(
             is_sharded=lockstep,
             images=check_images(scorer, tokens) if scorer.images else (),
         )
+        if recipe.engine.sequence_parallel > 1 and ranks.size > 1:
+            probe = Packer("tree", 0, shift=0 if scorer.scalar else 1).batch(probe_examples(ids))
+            join_team(scorer, ranks.team(recipe.engine.sequence_parallel), probe)
     packer = _packer(scorer, teacher, recipe)
     if packer.layout != verdict.path.layout:
         observer.warn(f"The teacher needs {packer.layout} rows, so the student uses them too")
@@ -167,8 +180,11 @@ def _packer(scorer: Scorer, teacher: MicroBatchRunner | None, recipe: Recipe) ->
 
     # The balancing loss needs every token's router probabilities in the pass that it is computed in.
     carries = all(reader.path.carries_prefixes for reader in readers) and not recipe.trainer.router_balancing
+    carries = carries and not scorer.team
     budget = int(recipe.trainer.micro_batch_tokens)  # see memory/plan.py
-    return Packer(layout, budget, group, shift=0 if scorer.scalar else 1, carries_prefixes=carries)
+    # In a layer, a token takes about 24 w^2 operations, and attention 4 w for each pair of tokens.
+    pair_cost = 1 / (6 * setting(scorer.config, "hidden_size", "d_model", default=4096))
+    return Packer(layout, budget, group, 0 if scorer.scalar else 1, carries, pair_cost)
 
 
 @contextmanager
@@ -183,14 +199,3 @@ def _adapter_in_effect(engine: Engine) -> Iterator[None]:
         yield
     for parameter, shape in changed:
         engine.write(parameter, WEIGHT, torch.zeros(shape, device=engine.ranks.device))
-
-
-def _load(base: Base, dtype: torch.dtype, ranks: Ranks, spread: bool) -> Any:
-    """Straight to the device, unless an engine is to spread it.
-
-    Then the first rank loads it on the CPU. The others make a hollow model, which is filled a piece at a time.
-    """
-    hollow = spread and not ranks.first
-    model: Any = None if hollow else load_model(base, dtype, None if spread else ranks.device)
-    shapes = ranks.from_first(lambda: parameter_shapes(model))
-    return hollow_model(base, dtype, shapes) if hollow else model

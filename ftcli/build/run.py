@@ -15,7 +15,8 @@ from ftcli.build.sampling_server import build_sampling_server
 from ftcli.build.trainer import TrainerBuilder
 from ftcli.data.packing import Batch
 from ftcli.engines.base import Engine
-from ftcli.errors import RunError
+from ftcli.errors import InputError, RunError
+from ftcli.forward.long_sequences import dense_mlps, tile
 from ftcli.forward.mixers import missing_kernels
 from ftcli.forward.probe import PROBE_TEXT, probe_examples
 from ftcli.forward.scorer import Scorer
@@ -57,12 +58,16 @@ def build_run(
     trained, total = parameter_counts(model)  # before the engine shards them
     processor = processor_of(model, builder.prepared.base, recipe)
     scorer = Scorer(model, ranks.device, dtype, options.has_dropout, observer.warn_from_rank, processor)
+    scorer.tiled_mlps = dense_mlps(model) if options.tiles else []
     engine = build_engine(recipe, scorer, ranks)
     tokens = builder.prepared.merger.tokens
     samples = bool(task and task.questions and not task.choices)
     runner, verdict = build_runner(
         scorer, engine, engine.lockstep, recipe, tokens, ranks, observer, builder.teacher, samples
     )
+    tile(scorer.tiled_mlps, ranks.device)  # only now, around what the self-check has fused
+    if options.activation_checkpointing == "tiled" and not scorer.tiled_mlps:
+        raise InputError("trainer.activation_checkpointing: this model has no MLP to tile.\n  Write true or offloaded.")
     if builder.reference.identity.recipe.engine.compile is True and not verdict.path.compiled:  # as it was written
         raise RunError(f"engine.compile: {verdict.reasons[-1]}.\n  Set engine.compile to auto or false.")
     if options.router_balancing:

@@ -13,6 +13,7 @@ from ftcli.cli.evaluate import evaluate
 from ftcli.cli.export import export, push
 from ftcli.cli.generate import chat, generate
 from ftcli.cli.init import init
+from ftcli.cli.plan import plan
 from ftcli.cli.preprocess import preprocess
 from ftcli.cli.report import report
 from ftcli.cli.sweep import sweep
@@ -24,6 +25,7 @@ _EXAMPLES: dict[Callable[..., None], list[str]] = {
     init: ["tickets.csv", "tickets.xlsx --prompt Message --completion Team", "--example dpo", "--from qlora.yml"],
     validate: ["tickets.yaml", "recipes/*.yaml engine.type=fsdp"],
     preprocess: ["tickets.yaml", "tickets.yaml --show tickets.csv:37"],
+    plan: ["tickets.yaml --gpu h100 --price 2.5", "large.yaml --gpu a100 --gpus 32 --length 8192"],
     train: ["tickets.yaml", "tickets.yaml optimizer.learning_rate=1e-3 output_dir=runs/fast"],
     evaluate: [
         "runs/tickets",

@@ -51,13 +51,14 @@ def recipe_of(
     machine: bool,
     every_row: bool = False,
     folder: Path | None = None,
+    data: bool = True,
 ) -> Recipe:
     """A mapping's paths start from the working directory, as those of a recipe's file there would."""
     words = words_of(overrides, folder)
     if not isinstance(recipe, Mapping):
-        return checked_recipe(Path(recipe), words, machine, every_row)
+        return checked_recipe(Path(recipe), words, machine, every_row, data=data)
     try:
-        return checked_recipe(Path("recipe"), words, machine, every_row, text_of(recipe, folder))
+        return checked_recipe(Path("recipe"), words, machine, every_row, text_of(recipe, folder), data)
     except RecipeError as error:
         raise RecipeError(*(replace(problem, line=None) for problem in error.problems)) from None
 

@@ -19,6 +19,7 @@ from ftcli.memory.plan import Plan, plan_memory
 from ftcli.metrics.labels import labels_of
 from ftcli.model.precision import has_bf16, tf32
 from ftcli.observer import Observer
+from ftcli.recipe.conflicts import group_conflicts
 from ftcli.recipe.schema import Recipe
 from ftcli.runs.folder import RunFolder, open_run
 from ftcli.runs.guards import check_output_dir
@@ -43,6 +44,8 @@ class Outcome:
 def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequest, observer: Observer) -> Outcome:
     """Trains, or resumes, until the run finishes or is stopped. Every rank calls it."""
     assert recipe.output_dir is not None
+    for conflict in group_conflicts(recipe, ranks.size):
+        raise InputError(f"{conflict.key}: {conflict.cause}.\n  {conflict.fix}")
     folder = RunFolder(recipe.output_dir, observer.warn)
     if ranks.first:
         check_output_dir(folder, recipe, request.overwrite)

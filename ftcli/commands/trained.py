@@ -31,7 +31,7 @@ from ftcli.recipe.models import BaseModel, ContinuedLora
 from ftcli.recipe.sampling import TrainingSampling
 from ftcli.recipe.schema import Ddp, Device, Recipe
 from ftcli.recipe.trainers import Precision
-from ftcli.runs.checkpoints import DamagedError, open_state, read_progress
+from ftcli.runs.checkpoints import DamagedError, StoredState, read_progress
 from ftcli.runs.folder import RunFolder, open_run
 from ftcli.runs.identity import CODE, model_digests
 from ftcli.runs.state import RunState
@@ -248,15 +248,16 @@ class Model:
         checkpoint = self.stored.checkpoint
         if not (self.is_tuned and checkpoint):
             saved = recipe.adapter if isinstance(recipe.adapter, ContinuedLora) else None
-            return saved and continue_lora(model, self.base, saved, [], hollow=False)
+            return saved and continue_lora(model, self.base, saved, [])
         markers = self.merger.renderer.marker_ids if self.stored.has_chats else self.stop_ids[:1]
         adapter, _ = make_trainable(model, recipe, self.base, self.stop_ids[0], markers, alone(recipe))
-        with open_state(checkpoint) as load, torch.no_grad():
+        stored = StoredState(checkpoint)
+        with torch.no_grad():
             for name, parameter in model.named_parameters():
                 if parameter.requires_grad and is_mapped:
-                    parameter.data = load(f"weight/{name}")
+                    parameter.data = stored.read(f"weight/{name}").view_as(parameter)
                 elif parameter.requires_grad:
-                    parameter.copy_(load(f"weight/{name}"))
+                    parameter.copy_(stored.read(f"weight/{name}").view_as(parameter))
         return adapter
 
     def load(self, observer: Observer, teacher: MicroBatchRunner | None = None) -> MicroBatchRunner:

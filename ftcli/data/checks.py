@@ -24,11 +24,16 @@ ROWS_CHECKED = 100
 
 
 def checked_recipe(
-    path: Path, overrides: Sequence[str] | None, machine: bool, every_row: bool = False, text: str | None = None
+    path: Path,
+    overrides: Sequence[str] | None,
+    machine: bool,
+    every_row: bool = False,
+    text: str | None = None,
+    data: bool = True,
 ) -> Recipe:
-    """`machine` also asks whether this machine can train it."""
+    """`machine` also asks whether this machine can train it. Without `data`, its files need not be here."""
     files = partial(check_files, every_row=every_row)
-    return load_recipe(path, overrides or (), [files, check_machine] if machine else [files], text)
+    return load_recipe(path, overrides or (), [files] * data + [check_machine] * machine, text)
 
 
 def check_files(recipe: Recipe, every_row: bool = False) -> Iterator[Conflict]:

@@ -184,6 +184,7 @@ class Packer:
     group: Callable[[int], Hashable] = lambda length: None
     shift: int = 1  # a token is predicted at the one before it; a reward is read at the token itself
     carries_prefixes: bool = False  # from one micro-batch to the next; see shared_prefix.py
+    pair_cost: float = 0.0  # of one token's attention to another, as a share of a token's other work
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         """Lays one micro-batch's examples out for the model."""
@@ -195,12 +196,16 @@ class Packer:
         return self.layout == "single" or len({self.group(len(sequence)) for sequence in example.sequences}) > 1
 
     def deal(self, examples: Sequence[Example], ranks: int) -> list[list[list[Example]]]:
-        """Each rank's micro-batches: about equal shares of the tokens, with shared prefixes kept together."""
+        """Each rank's micro-batches: about equal shares of the work, with shared prefixes kept together."""
         ordered = sorted(examples, key=_first_key)
         after = [None, *ordered[:-1]] if self.layout == "tree" else [None] * len(ordered)
-        costs = np.array([_tree_size(example, before) for example, before in zip(ordered, after, strict=True)])
+        costs = np.array([self._cost(example, before) for example, before in zip(ordered, after, strict=True)])
         owners = np.minimum((np.cumsum(costs) - costs / 2) * ranks // costs.sum(), ranks - 1)
         return [self.cut([ordered[i] for i in np.flatnonzero(owners == rank)]) for rank in range(ranks)]
+
+    def _cost(self, example: Example, after: Example | None) -> float:
+        spans = _new_spans(example, after)
+        return sum(stop - start + self.pair_cost * (stop**2 - start**2) / 2 for start, stop in spans)
 
     def cut(self, examples: Sequence[Example]) -> list[list[Example]]:
         """Micro-batches within the budget. An Example stays whole unless its sequences cannot share a pass."""
@@ -250,9 +255,14 @@ def _first_key(example: Example) -> tuple[list[int], bytes]:
     return image_ids(example.sequences[0].ids)[:1], min(map(_sort_key, example.sequences))
 
 
-def _tree_size(example: Example, after: Example | None = None) -> int:
+def _new_spans(example: Example, after: Example | None) -> Iterator[tuple[int, int]]:
+    """For each sequence, the positions that it adds to a tree: the first, and the one after the last."""
     previous = min(after.sequences, key=_sort_key) if after else None
-    return sum(len(example.sequences[index]) - shared for index, shared in _walk(example.sequences, previous))
+    return ((shared, len(example.sequences[index])) for index, shared in _walk(example.sequences, previous))
+
+
+def _tree_size(example: Example, after: Example | None = None) -> int:
+    return sum(stop - start for start, stop in _new_spans(example, after))
 
 
 def _width(example: Example) -> int:

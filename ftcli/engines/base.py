@@ -1,8 +1,8 @@
 """What the loop needs from an engine, and what all engines do alike.
 
-An engine sums gradients over micro-batches and ranks. Its state goes in and out as whole tensors under the model's
-own names, so a checkpoint or a saved model is the same whichever engine and however many ranks made it. Every method
-here is collective: all ranks call it, in the same order.
+An engine sums gradients over micro-batches and ranks. Its state goes in and out under the model's own names, as
+whole tensors or as runs of their elements, so any engine on any number of ranks can go on from any other's checkpoint.
+Every method here is collective: all ranks call it, in the same order.
 """
 
 import math
@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +19,16 @@ from torch import Tensor, nn
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks
+from ftcli.engines.spans import span_of_elements
 from ftcli.errors import InputError
 from ftcli.forward.scorer import Scorer
+from ftcli.model.loading import is_hollow
+from ftcli.model.mapped import blocks_of
 from ftcli.optim.optimizers import UNSAVED
 from ftcli.optim.two_stage import DIRECTION, WEIGHT, TwoStage
+from ftcli.runs.parts import Part
+
+Read = Callable[[slice], Tensor]  # gives a span of one flattened tensor
 
 
 @dataclass(frozen=True)
@@ -54,10 +61,20 @@ class Engine(ABC):
         self.max_grad_norm = setup.max_grad_norm
         self.optimizer = setup.optimizer(setup.scorer)
         self.trained = {name: p for name, p in self.scorer.model.named_parameters() if p.requires_grad}
+        self.before_update: Callable[[], None] = lambda: None  # waits for whatever still reads its `parts`
 
     def score(self, *work: Any) -> Any:
         """Calls the Scorer, with whatever the engine must do around a forward pass."""
         return self.scorer(*work)
+
+    def begin_passes(self) -> None:  # noqa: B027
+        """Before a step's passes, or another attempt at them."""
+
+    def expect_last_pass(self) -> None:  # noqa: B027
+        """Nothing will add to this rank's gradient after the next backward pass. Not every rank need say so."""
+
+    def end_passes(self) -> None:  # noqa: B027
+        """After them, the gradient is the sum over all ranks."""
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:
@@ -65,6 +82,7 @@ class Engine(ABC):
 
     def step(self, learning_rate: float, loss_scale: float) -> float:
         """Unscales and clips the gradient, applies it if it is finite, clears it, and returns its unclipped norm."""
+        self.before_update()
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate * group["rate"]
         norm = self._step(loss_scale)
@@ -99,6 +117,18 @@ class Engine(ABC):
             state = {
                 name: tensor for name, tensor in state.items() if tensor.requires_grad or ".modules_to_save." in name
             }
+        return self._on_first_rank(state)
+
+    def weights_by_layer(self) -> Iterator[dict[str, Tensor]]:
+        """The same for the whole model: what lies outside its layers, and then one layer after another."""
+        model = self.scorer.model
+        state = model.state_dict(keep_vars=True)
+        prefixes = tuple(f"{name}." for name in blocks_of(model))
+        yield self._on_first_rank({name: tensor for name, tensor in state.items() if not name.startswith(prefixes)})
+        for prefix in prefixes:
+            yield self._on_first_rank({name: tensor for name, tensor in state.items() if name.startswith(prefix)})
+
+    def _on_first_rank(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         whole = {}
         for tensor in dict.fromkeys(state.values()):
             value = self.read(tensor)
@@ -112,19 +142,33 @@ class Engine(ABC):
             yield from ((f"{slot}/{name}", self.read(parameter, slot)) for slot in self._slots(parameter))
             yield from ((f"{slot}/{name}", tensor) for slot, tensor in self._unsharded(parameter).items())
 
-    def restore(self, load: Callable[[str], Tensor] | None, step: int) -> None:
-        """`load` gives the tensors of `state` by key, on the first rank; the others pass None."""
+    def parts(self) -> Iterator[tuple[str, Part]]:
+        """This rank's part of each tensor of `state`. They may be views, which the next update changes."""
+        for name, parameter in self.trained.items():
+            yield from ((f"{slot}/{name}", self._part(parameter, slot)) for slot in self._slots(parameter))
+            yield from ((f"{slot}/{name}", self._part_of(whole)) for slot, whole in self._unsharded(parameter).items())
+
+    def _part(self, parameter: Tensor, slot: str) -> Part:
+        return self._part_of(self.read(parameter, slot))
+
+    def _part_of(self, whole: Tensor) -> Part:
+        own = span_of_elements(whole.shape, self.ranks.rank, self.ranks.size)
+        return Part(whole.flatten()[own], own.start, whole.numel())
+
+    def _load(self, parameter: Tensor, slot: str, read: Read) -> None:
+        """Calls `read` once, for what this rank holds."""
+        self.write(parameter, slot, read(slice(None)))
+
+    def restore(self, read: Callable[[str, slice], Tensor], step: int) -> None:
+        """`read` gives a span of one of the flattened tensors of `state`. Every rank asks for the same keys in turn."""
         # Optimizers make their state at the first update, so take one that changes nothing.
         self.backward_nothing()
         self.step(learning_rate=0.0, loss_scale=1.0)
         for name, parameter in self.trained.items():
-            unsharded = self._unsharded(parameter)
-            for slot in (*self._slots(parameter), *unsharded):
-                value = self.ranks.broadcast(load(f"{slot}/{name}") if load else None)
-                if slot in unsharded:
-                    unsharded[slot].copy_(value)
-                else:
-                    self.write(parameter, slot, value)
+            for slot in self._slots(parameter):
+                self._load(parameter, slot, partial(read, f"{slot}/{name}"))
+            for slot, whole in self._unsharded(parameter).items():
+                whole.copy_(read(f"{slot}/{name}", slice(None)).view_as(whole))
         for state in self.optimizer.state.values():
             if "step" in state:
                 state["step"] = state["step"].fill_(step) if torch.is_tensor(state["step"]) else step
@@ -145,10 +189,14 @@ class Engine(ABC):
         return self.optimizer.unsharded[parameter] if isinstance(self.optimizer, TwoStage) else {}
 
 
-def fill(tensors: Iterable[Tensor], ranks: Ranks) -> None:
-    """Puts the first rank's values on every rank's device, in place. The other ranks' models start hollow."""
+def filler(model: nn.Module, ranks: Ranks) -> Callable[[Iterable[Tensor]], None]:
+    """What puts some of the model's tensors on this rank's device, in place. A hollow model gets the first rank's."""
+    return partial(_fill, ranks, any(ranks.gather(is_hollow(model))))
+
+
+def _fill(ranks: Ranks, from_first: bool, tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
-        value = ranks.broadcast(tensor)
+        value = ranks.broadcast(tensor) if from_first else tensor.detach().to(ranks.device)
         # Either way a new tensor object: the collective may still hold `value`, which would forbid the swap.
         fresh = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value.detach()
         torch.utils.swap_tensors(tensor, fresh)

@@ -1,32 +1,44 @@
-"""The whole model on every device, with gradients summed once a step. One process is the trivial case.
-
-Summing at the end, not during the backward pass, lets ranks run different numbers of micro-batches, or none.
-"""
+"""The whole model on every device, with gradients summed once a step. One process is the trivial case."""
 
 import math
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from ftcli.data.packing import runs_of
 from ftcli.engines.base import Engine, Setup
+from ftcli.engines.reducer import Reducer
 from ftcli.optim.two_stage import WEIGHT
-
-_BUCKET = 1 << 24  # elements in one all-reduce
 
 
 class DdpEngine(Engine):
     """Data parallelism: each rank has the whole model."""
 
     lockstep = False
+    _reducer: Reducer | None = None
+    _is_in_passes = False
 
     def __init__(self, setup: Setup) -> None:
         setup.scorer.to(setup.ranks.device)
         super().__init__(setup)
+        if self.ranks.size > 1:
+            self._reducer = Reducer(list(self.trained.values()))
+
+    def begin_passes(self) -> None:
+        self.end_passes()  # those of an attempt that ran out of memory, which leave part of a gradient
+        self.optimizer.zero_grad()
+        self._is_in_passes = True
+
+    def expect_last_pass(self) -> None:
+        if self._reducer:
+            self._reducer.expect_last_pass()
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
+
+    def end_passes(self) -> None:
+        if self._reducer and self._is_in_passes:
+            self._reducer.finish()
+        self._is_in_passes = False
 
     def _step(self, loss_scale: float) -> float:
         gradients = []
@@ -34,7 +46,7 @@ class DdpEngine(Engine):
             if parameter.grad is None:  # zero, not skipped: momentum and decay must not depend on who saw which row
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad)
-        norm = self._reduce(gradients) / loss_scale
+        norm = self._norm(gradients) / loss_scale
         if math.isfinite(norm):
             clip = min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
             if clip != loss_scale:
@@ -43,23 +55,18 @@ class DdpEngine(Engine):
         self.optimizer.zero_grad()
         return norm
 
-    def _reduce(self, gradients: list[Tensor]) -> float:
-        """Completes the sum over ranks, and returns its norm."""
-        for bucket in runs_of(gradients, Tensor.numel, _BUCKET) if self.ranks.size > 1 else ():
-            flat = torch.cat([gradient.flatten() for gradient in bucket])
-            dist.all_reduce(flat)
-            for gradient, part in zip(bucket, flat.split([g.numel() for g in bucket]), strict=True):
-                gradient.copy_(part.view_as(gradient))
+    def _norm(self, gradients: list[Tensor]) -> float:
         return float(nn.utils.get_total_norm(gradients))
 
-    def read(self, tensor: Tensor, slot: str = WEIGHT) -> Tensor:
+    def _held(self, tensor: Tensor, slot: str) -> Tensor:
         return (tensor if slot == WEIGHT else self.optimizer.state[tensor][slot]).detach()
 
+    def read(self, tensor: Tensor, slot: str = WEIGHT) -> Tensor:
+        return self._held(tensor, slot)
+
     def write(self, parameter: Tensor, slot: str, value: Tensor) -> None:
-        DdpEngine.read(self, parameter, slot).copy_(self._own_part(parameter, value))
+        held = self._held(parameter, slot)
+        held.copy_(value.reshape_as(held))
 
     def add(self, parameter: Tensor, change: Tensor) -> None:
-        parameter.detach().add_(self._own_part(parameter, change))
-
-    def _own_part(self, parameter: Tensor, value: Tensor) -> Tensor:
-        return value
+        parameter.detach().add_(change)

@@ -19,12 +19,15 @@ import torch
 from torch import Tensor
 
 from ftcli.data.packing import Batch
-from ftcli.engines.base import Engine, Setup, Sharding, fill, require_fixed_route
+from ftcli.engines.base import Engine, Read, Setup, Sharding, filler, require_fixed_route
+from ftcli.engines.spans import span_of_elements
 from ftcli.errors import InputError
 from ftcli.forward.scorer import Job, Scorer, WeightedSums
 from ftcli.model.loading import body_of, head_of
+from ftcli.model.weight_roles import shape_of
 from ftcli.optim.two_stage import WEIGHT
 from ftcli.recipe.schema import DeepSpeed, Offload
+from ftcli.runs.parts import Part
 
 SHARD_ABOVE = 100_000  # at stage 3, smaller parameters stay gathered between uses
 
@@ -40,15 +43,15 @@ def _import_deepspeed() -> Any:
     return deepspeed
 
 
-def zero_config(options: DeepSpeed, max_grad_norm: float | None, bf16: bool, pin_memory: bool) -> dict[str, Any]:
+def zero_config(options: DeepSpeed, max_grad_norm: float | None, bf16: bool, on_gpu: bool) -> dict[str, Any]:
     """DeepSpeed's config for the recipe's stage and offload."""
-    zero: dict[str, Any] = {"stage": options.zero_stage, "overlap_comm": False}
+    zero: dict[str, Any] = {"stage": options.zero_stage, "overlap_comm": on_gpu}
     if options.zero_stage == 3:
         zero["stage3_param_persistence_threshold"] = SHARD_ABOVE
     if options.offload != Offload.NONE:
-        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": pin_memory}
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": on_gpu}
     if options.offload == Offload.ALL:
-        zero["offload_param"] = {"device": "cpu", "pin_memory": pin_memory}
+        zero["offload_param"] = {"device": "cpu", "pin_memory": on_gpu}
     return {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
@@ -63,10 +66,11 @@ def zero_config(options: DeepSpeed, max_grad_norm: float | None, bf16: bool, pin
     }
 
 
-def _beyond_bf16(model: torch.nn.Module) -> dict[str, Tensor]:
-    """The trained weights that bf16 would round: none, for a checkpoint that is stored in it."""
-    trained = {name: parameter.detach() for name, parameter in model.named_parameters() if parameter.requires_grad}
-    return {name: weight for name, weight in trained.items() if not torch.equal(weight.bfloat16().float(), weight)}
+def _shard(parameter: Any, sharder: Any, ranks: int) -> None:
+    """The public way takes a whole module at once, and gives every rank the first one's values."""
+    sharder._convert_to_deepspeed_param(parameter)
+    parameter.partition()
+    assert parameter.ds_tensor.numel() == -(-parameter.ds_numel // ranks), "ZeRO-3 cuts weights in another way"
 
 
 def _with_input_gradient(module: torch.nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -107,12 +111,11 @@ class DeepSpeedEngine(Engine):
         self.deepspeed = _import_deepspeed()
         self.deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
         bf16 = scorer.compute_dtype == torch.bfloat16 and not has_adapter and options.zero_stage > 1
-        config = zero_config(options, setup.max_grad_norm, bf16, pin_memory=ranks.device.type == "cuda")
+        config = zero_config(options, setup.max_grad_norm, bf16, on_gpu=ranks.device.type == "cuda")
         # Buckets are allocated whole, and DeepSpeed's default is 2 GB whatever is trained.
         trained = sum(parameter.numel() for parameter in scorer.parameters() if parameter.requires_grad)
         config["zero_optimization"]["reduce_bucket_size"] = min(2 * trained, 100_000_000)
-        unrounded = _beyond_bf16(scorer.model) if bf16 and ranks.first else {}
-        self._place(setup, options, config, bf16)
+        unrounded = self._place(setup, options, config, bf16)
         super().__init__(setup)
         self.engine, self.zero, _, _ = self.deepspeed.initialize(model=scorer, optimizer=self.optimizer, config=config)
         for module in filter(self.deepspeed.utils.z3_leaf_module, scorer.modules()):
@@ -120,23 +123,33 @@ class DeepSpeedEngine(Engine):
         whole = sum(getattr(p, "ds_numel", 0) * p.element_size() for p in scorer.parameters())
         self.sharding = Sharding(whole, self._gathered if options.zero_stage == 3 else nullcontext)
         self.relink = hasattr(self.zero, "_hp_optimizer_states_linked")
-        for name in ranks.from_first(lambda: list(unrounded)):  # DeepSpeed made its master from the bf16 copy
-            self.write(self.trained[name], WEIGHT, ranks.broadcast(unrounded.get(name)))
+        for parameter, own in unrounded.items():  # DeepSpeed made its master from the bf16 copy
+            self.write(parameter, WEIGHT, torch.cat(ranks.gather(own)))
 
-    def _place(self, setup: Setup, options: DeepSpeed, config: dict[str, Any], bf16: bool) -> None:
-        """At stage 3 a parameter is sharded as soon as it arrives, so that no device ever holds the whole model."""
+    def _place(self, setup: Setup, options: DeepSpeed, config: dict[str, Any], bf16: bool) -> dict[Tensor, Tensor]:
+        """At stage 3 a parameter is sharded as soon as it arrives, so that no device ever holds the whole model.
+
+        Returns this rank's span of each trained weight that bf16 rounds: none, for a checkpoint that is stored in it.
+        """
         scorer = setup.scorer
-        fill(scorer.buffers(), setup.ranks)
+        ranks = setup.ranks
+        fill = filler(scorer, ranks)
+        fill(scorer.buffers())
+        unrounded: dict[Tensor, Tensor] = {}
         remote = "cpu" if options.offload == Offload.ALL else None
         sharder = None
         if options.zero_stage == 3:
             sharder = self.deepspeed.zero.Init(config_dict_or_path=config, remote_device=remote)
         for parameter in scorer.parameters():
-            fill([parameter], setup.ranks)
+            fill([parameter])
+            if bf16 and parameter.requires_grad:
+                own = parameter.data.flatten()[span_of_elements(parameter.shape, ranks.rank, ranks.size)]
+                if any(ranks.gather(not torch.equal(own.bfloat16().float(), own))):
+                    unrounded[parameter] = own.to("cpu", copy=True)
             if bf16:
                 parameter.data = parameter.data.bfloat16()
             if sharder is not None:
-                sharder._convert_to_zero_parameters([parameter])  # the public way takes a whole module at once
+                _shard(parameter, sharder, ranks.size)
         for module in scorer.whole_modules if sharder is not None else ():
             self.deepspeed.utils.set_z3_leaf_module(module, True)
         if sharder is not None and (head := head_of(scorer.model)) is not None:
@@ -145,6 +158,7 @@ class DeepSpeedEngine(Engine):
 
         for parameter in body_of(scorer.model).parameters(recurse=False) if sharder and scorer.images else ():
             self.deepspeed.zero.register_external_parameter(scorer, parameter)  # as LLaVA-NeXT's image_newline
+        return unrounded
 
     def score(self, *work: Any) -> Any:
         """Stage 3 gathers the head again for the backward pass only if it sees the tensors that come out."""
@@ -204,14 +218,44 @@ class DeepSpeedEngine(Engine):
 
     def write(self, parameter: Tensor, slot: str, value: Tensor) -> None:
         utils = self.deepspeed.utils
-        key = () if slot == WEIGHT else (slot,)
+        value = value.reshape(shape_of(parameter)).to(self.ranks.device)
         if hasattr(parameter, "ds_id"):  # the setters for whole tensors fail on a size that the ranks do not divide
-            size = parameter.ds_tensor.numel()  # type: ignore[attr-defined]
-            padded = torch.nn.functional.pad(value.flatten(), (0, size * self.ranks.size - value.numel()))
-            setter = utils.safe_set_local_optimizer_state if key else utils.safe_set_local_fp32_param
-            setter(parameter, padded.split(size)[self.ranks.rank], *key)
+            self._set_own(parameter, slot, value.flatten()[self._span(parameter)])
+        elif slot == WEIGHT:
+            utils.safe_set_full_fp32_param(parameter, value)
         else:
-            (utils.safe_set_full_optimizer_state if key else utils.safe_set_full_fp32_param)(parameter, value, *key)
+            utils.safe_set_full_optimizer_state(parameter, value, slot)
         if slot == WEIGHT:  # the copy that computes, besides the master
             with self.deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
                 parameter.data.copy_(value)
+
+    def _part(self, parameter: Tensor, slot: str) -> Part:
+        if not hasattr(parameter, "ds_id"):
+            part = super()._part(parameter, slot)
+            return part._replace(values=part.values.clone())  # or it would hold on to the gathered tensor
+        utils = self.deepspeed.utils
+        if slot == WEIGHT:
+            padded = utils.safe_get_local_fp32_param(parameter)
+        else:
+            padded = utils.safe_get_local_optimizer_state(parameter, slot)
+        span = self._span(parameter)
+        return Part(padded.detach()[: span.stop - span.start], span.start, shape_of(parameter).numel())
+
+    def _load(self, parameter: Any, slot: str, read: Read) -> None:
+        if getattr(parameter, "ds_persist", True):  # it is whole on every rank
+            super()._load(parameter, slot, read)
+            return
+        own = read(self._span(parameter))
+        self._set_own(parameter, slot, own)
+        if slot == WEIGHT:
+            parameter.ds_tensor.data[: len(own)] = own
+
+    def _span(self, parameter: Tensor) -> slice:
+        return span_of_elements(shape_of(parameter), self.ranks.rank, self.ranks.size)
+
+    def _set_own(self, parameter: Any, slot: str, own: Tensor) -> None:
+        padded = torch.nn.functional.pad(own, (0, parameter.ds_tensor.numel() - len(own)))
+        if slot == WEIGHT:
+            self.deepspeed.utils.safe_set_local_fp32_param(parameter, padded)
+        else:
+            self.deepspeed.utils.safe_set_local_optimizer_state(parameter, padded, slot)

@@ -2,38 +2,58 @@
 the head for the whole pass, so the chunked head makes no collective call however many chunks a rank has.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from itertools import pairwise
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
-from ftcli.engines.base import Engine, Setup, Sharding, fill, require_fixed_route
+from ftcli.engines.base import Engine, Read, Setup, Sharding, filler, require_fixed_route
 from ftcli.engines.ddp import DdpEngine
 from ftcli.engines.ranks import Ranks
+from ftcli.engines.spans import span_of_elements, span_of_rows
 from ftcli.forward.scorer import Scorer
-from ftcli.model.weight_roles import blocks
+from ftcli.model.quantised import make_shardable
+from ftcli.model.weight_roles import blocks, text_blocks
 from ftcli.optim.two_stage import WEIGHT
+from ftcli.recipe.schema import Fsdp, Offload
+from ftcli.runs.parts import Part
 
 
-def shard(scorer: Scorer, ranks: Ranks) -> Sharding:
-    """Spreads the first rank's weights over all of them."""
+def shard(scorer: Scorer, ranks: Ranks, options: Fsdp) -> Sharding:
+    """Leaves each rank its shard of every weight."""
     require_fixed_route(scorer)
-    mesh = init_device_mesh(ranks.device.type, (ranks.size,))
+    make_shardable(scorer.model)
+    mesh = _mesh(ranks, options.shards(ranks.size))
     policy = MixedPrecisionPolicy(scorer.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    fill(scorer.buffers(), ranks)
+    on_cpu = CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda")
+    offload = on_cpu if options.offload == Offload.ALL else OffloadPolicy()
+    fill = filler(scorer, ranks)
+    fill(scorer.buffers())
     # fully_shard cannot split a scalar; frozen, it can simply stay whole.
     scalars = {p for p in scorer.parameters() if p.ndim == 0 and not p.requires_grad}
     for unit in (*blocks(scorer.model), scorer):  # one at a time, so that no device ever holds the whole model
-        fill([p for p in unit.parameters() if not isinstance(p, DTensor)], ranks)
-        fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=scalars)
-    size = sum(parameter.numel() for parameter in scorer.parameters()) * scorer.compute_dtype.itemsize
+        fill([p for p in unit.parameters() if not isinstance(p, DTensor)])
+        fully_shard(unit, mesh=mesh, mp_policy=policy, offload_policy=offload, ignored_params=scalars)
+    layers: list[Any] = text_blocks(scorer.model)
+    for layer, following in pairwise(layers):  # FSDP does the same in the backward pass by itself
+        layer.set_modules_to_forward_prefetch([following])
+    size = sum(p.numel() * min(p.itemsize, scorer.compute_dtype.itemsize) for p in scorer.parameters())
     return Sharding(size, partial(_gathered, scorer))
+
+
+def _mesh(ranks: Ranks, shards: int) -> DeviceMesh:
+    """Consecutive ranks, which launchers put on one machine, hold one copy of the model between them."""
+    if shards == ranks.size:
+        return init_device_mesh(ranks.device.type, (shards,))
+    return init_device_mesh(ranks.device.type, (ranks.size // shards, shards), mesh_dim_names=("replicate", "shard"))
 
 
 @contextmanager
@@ -56,24 +76,45 @@ class FsdpEngine(DdpEngine):
 
     lockstep = True
 
-    def __init__(self, setup: Setup) -> None:
-        self.sharding = shard(setup.scorer, setup.ranks)
+    def __init__(self, setup: Setup, options: Fsdp) -> None:
+        self.sharding = shard(setup.scorer, setup.ranks, options)
+        self._shards = options.shards(setup.ranks.size)
         Engine.__init__(self, setup)
 
     def backward(self, loss: Tensor) -> None:
         (loss * self.ranks.size).backward()  # FSDP averages over ranks
 
-    def _reduce(self, gradients: list[Tensor]) -> float:
-        return float(_whole(nn.utils.get_total_norm(gradients)))
+    def _norm(self, gradients: list[Tensor]) -> float:
+        own = float(nn.utils.get_total_norm([cast(DTensor, gradient).to_local() for gradient in gradients]))
+        return math.hypot(*self.ranks.gather(own)[: self._shards])
 
     def read(self, tensor: Tensor, slot: str = WEIGHT) -> Tensor:
-        return _whole(super().read(tensor, slot))
+        held = self._held(tensor, slot).to(self.ranks.device)
+        return held.full_tensor() if isinstance(held, DTensor) else held
 
-    def _own_part(self, parameter: Tensor, value: Tensor) -> Tensor:
-        assert isinstance(self.scorer, FSDPModule) and isinstance(parameter, DTensor)
-        self.scorer.reshard()  # after a pass with no backward, the root still holds gathered copies
-        return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    def write(self, parameter: Tensor, slot: str, value: Tensor) -> None:
+        self._load(parameter, slot, value.flatten().__getitem__)
 
+    def add(self, parameter: Tensor, change: Tensor) -> None:
+        own = self._to_change(parameter, WEIGHT)
+        own.add_(change.flatten()[self._span(parameter)].view_as(own).to(own.device))
 
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    def _part(self, parameter: Tensor, slot: str) -> Part:
+        """The replicas of a shard each save a piece of it."""
+        own = self._own(parameter, slot).flatten()
+        piece = span_of_elements(own.shape, self.ranks.rank // self._shards, self.ranks.size // self._shards)
+        return Part(own[piece], self._span(parameter).start + piece.start, parameter.numel())
+
+    def _load(self, parameter: Tensor, slot: str, read: Read) -> None:
+        own = self._to_change(parameter, slot)
+        own.copy_(read(self._span(parameter)).view_as(own))
+
+    def _span(self, parameter: Tensor) -> slice:
+        return span_of_rows(parameter.shape, self.ranks.rank % self._shards, self._shards)
+
+    def _own(self, parameter: Tensor, slot: str) -> Tensor:
+        return cast(DTensor, self._held(parameter, slot)).to_local()
+
+    def _to_change(self, parameter: Tensor, slot: str) -> Tensor:
+        cast(Any, self.scorer).reshard()  # after a pass with no backward, the root still holds gathered copies
+        return self._own(parameter, slot)

@@ -2,9 +2,10 @@
 
 import ipaddress
 import os
+import re
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -16,8 +17,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ftcli.engines.devices import choose_device
+from ftcli.engines.heartbeat import RESUME, heartbeat
 from ftcli.engines.launch import RENDEZVOUS
 from ftcli.errors import InputError, RunError, SharedError
+from ftcli.forward.team import Team
 from ftcli.recipe.machine import launched_world
 from ftcli.recipe.schema import Device
 
@@ -33,6 +36,7 @@ class Ranks:
     rank: int = 0
     size: int = 1
     control: Any = None  # a gloo group for small values, so that agreeing never waits for the GPU
+    background: Any = None  # another, for the thread that writes checkpoints
 
     @property
     def first(self) -> bool:
@@ -62,6 +66,10 @@ class Ranks:
         if message := next(filter(None, self.gather(failure and str(failure))), None):
             raise SharedError(message) from failure
         return result
+
+    def team(self, size: int) -> Team:
+        """This rank and its neighbours, `size` in all."""
+        return Team(dist.new_subgroups(size, timeout=_TIMEOUT)[0], self.rank % size, size)
 
     def broadcast(self, tensor: Tensor | None, source: int = 0) -> Tensor:
         """One rank's tensor, on this rank's device."""
@@ -97,12 +105,26 @@ def join(sharded: bool, asked: Device = Device.AUTO) -> Iterator[Ranks]:
     # DeepSpeed and FSDP make groups of their own and give no timeout, which would then be 10 minutes.
     vars(dist.distributed_c10d).update(default_pg_timeout=_TIMEOUT, default_pg_nccl_timeout=_TIMEOUT)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, rank=rank, world_size=size, timeout=_TIMEOUT, store=_meet(rank, size))
-    ranks = Ranks(device, rank, size, dist.new_group(backend="gloo", timeout=_TIMEOUT))
+    store = _meet(rank, size)
+    dist.init_process_group(backend, rank=rank, world_size=size, timeout=_TIMEOUT, store=store)
+    ranks = Ranks(device, rank, size, *(dist.new_group(backend="gloo", timeout=_TIMEOUT) for _ in range(2)))
     if device.type == "cuda":
         _require_a_gpu_each(ranks)
-    yield ranks
+    with _watching_the_others(store, ranks) if size > 1 and RENDEZVOUS not in os.environ else nullcontext():
+        yield ranks
     dist.destroy_process_group()  # not after a failure, when the other ranks may never answer
+
+
+@contextmanager
+def _watching_the_others(store: dist.Store, ranks: Ranks) -> Iterator[None]:
+    """ftcli's own launcher sees a rank die. Another's ranks may be on machines that know nothing of each other."""
+    try:
+        with heartbeat(store, ranks.rank, ranks.size):
+            yield
+    except RuntimeError as error:
+        if not (lost := re.search("Connection (closed|reset) by peer|Broken pipe|remote process exited", str(error))):
+            raise
+        raise RunError(f"Another rank has ended ({lost[0]}); its own output may say why.\n  {RESUME}") from error
 
 
 def _meet(rank: int, size: int) -> dist.Store:

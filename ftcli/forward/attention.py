@@ -27,6 +27,7 @@ from ftcli.forward.flex import TreeMask
 from ftcli.forward.kv_cache import CacheStep, KeyValueCache
 from ftcli.forward.max_logits import MaxLogits
 from ftcli.forward.prefix_cache import PrefixCache
+from ftcli.forward.team import Team
 from ftcli.forward.transfer import on_device
 from ftcli.forward.window import Window
 
@@ -85,6 +86,7 @@ class Tree:
     on_flex_failure: Callable[[Exception], None] | None = None  # is told, and the pass goes on; without it, it raises
     two_way: TwoWay | None = None
     reach: Indices | None = None  # in the tree that those layers get
+    team: Team | None = None  # of ranks, each of which has only a run of these tokens outside attention
     took_flex: dict[nn.Module, bool] = field(default_factory=dict)  # by layer, once that has run
     _blocks: list[Block] = field(default_factory=list)
     _masks: dict[Window | None, TreeMask] = field(default_factory=dict)
@@ -165,7 +167,14 @@ def tree_attention(
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _outside_graphs(tree: Tree, module: nn.Module, tokens_first: Any, given: Any, named: Any) -> Tensor:
     query, key, value = (x.transpose(1, 2) for x in tokens_first)
-    return _attention(tree.for_layer(module), module, query, key, value, *given, **named)
+    if not tree.team:
+        return _attention(tree.for_layer(module), module, query, key, value, *given, **named)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, heads: slice) -> Tensor:
+        sinks = {} if named.get("s_aux") is None else {"s_aux": named["s_aux"][heads]}
+        return _attention(tree, module, query, key, value, *given, **named | sinks)
+
+    return tree.team.attention(query, key, value, len(tree.ends), attend)
 
 
 def _attention(

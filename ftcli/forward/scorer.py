@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ftcli.data.encode.image_processor import ImageProcessor
-from ftcli.data.packing import Batch, Indices, Layout, SharedPrefix, unscored_tree
+from ftcli.data.packing import Batch, Indices, Layout, SharedPrefix, Targets, unscored_tree
 from ftcli.errors import first_line
 from ftcli.forward import attention
 from ftcli.forward.attention import TwoWay
@@ -25,6 +25,7 @@ from ftcli.forward.mixers import Branches, Memory, Mixers
 from ftcli.forward.prefix_cache import PrefixCache
 from ftcli.forward.routing import Routing
 from ftcli.forward.shared_rows import Repeats, SharedRows
+from ftcli.forward.team import Team
 from ftcli.forward.tower import Tower
 from ftcli.forward.transfer import on_device
 from ftcli.model.loading import body_of, recompute_without_dropout
@@ -70,7 +71,8 @@ class LogitsOf:
     keep: bool  # see `chunked_head`
 
     def run(self, scorer: "Scorer") -> Head:
-        return scorer.head(scorer.inputs(self.batch), self.batch.targets.distinct.source, self.keep)
+        inputs, targets = scorer.own_work(self.batch)
+        return scorer.head(inputs, targets.distinct.source, self.keep)
 
 
 @dataclass(frozen=True)
@@ -81,9 +83,10 @@ class WeightedSums:
     readout: Readout = field(default_factory=Readout)
 
     def run(self, scorer: "Scorer") -> tuple[Tensor, Tensor]:
-        targets = self.batch.targets
-        head = scorer.head(scorer.inputs(self.batch), targets.distinct.source)
-        return weighted_sums(head, self.readout, targets, scorer.compiler)
+        inputs, targets = scorer.own_work(self.batch)
+        head = scorer.head(inputs, targets.distinct.source)
+        scores, extra = weighted_sums(head, self.readout, targets, scorer.compiler)
+        return (scorer.team.summed(scores), scorer.team.summed(extra)) if scorer.team else (scores, extra)
 
 
 def sequence_totals(scores: Scores, batch: Batch) -> Tensor:
@@ -152,6 +155,8 @@ class Scorer(nn.Module):
         self.last_layer = LastLayer(model)
         use_low_rank_products(model)
         self.state_bytes = 0  # what the token mixers remember of one sample; the self-check measures it
+        self.team: Team | None = None  # the ranks that it shares each batch with; see team_check.py
+        self.tiled_mlps: list[nn.Module] = []  # see long_sequences.py
         self._is_set_for: Layout = "single"
         self._recomputed = [] if dropout else recompute_without_dropout(model)
 
@@ -197,13 +202,25 @@ class Scorer(nn.Module):
         with self.autocast():
             if not isinstance(work, Batch):
                 return work.run(self)
+            inputs, targets = self.own_work(work)
             if self.scalar:
-                hidden = self.hidden_states(self.inputs(work), work.targets.source)
-                log_probs, extra = reward_head(self.model.score, hidden, work.targets)
+                log_probs, extra = reward_head(self.model.score, self.hidden_states(inputs, targets.source), targets)
             else:
-                head = self.head(self.inputs(work), work.targets.distinct.source)
-                log_probs, extra = each_score(head, readout or Readout(), work.targets, self.compiler)
+                head = self.head(inputs, targets.distinct.source)
+                log_probs, extra = each_score(head, readout or Readout(), targets, self.compiler)
+        if self.team:
+            log_probs, extra = self.team.joined(log_probs, work), self.team.joined(extra, work)
         return Scores(log_probs, extra, self._tensor(work.targets.weights))
+
+    def own_work(self, batch: Batch) -> tuple[dict[str, Any], Targets]:
+        """The batch's `inputs` and targets; in a team, this rank's part of them."""
+        inputs = self.inputs(batch)
+        if not self.team:
+            return inputs, batch.targets
+        inputs["ftcli_tree"].team = self.team
+        for name, padding in (("input_ids", 0), ("position_ids", 0), ("attention_mask", 1)):
+            inputs[name] = self.team.own_tokens(inputs[name], padding)
+        return inputs, self.team.own_targets(batch)
 
     def inputs(self, batch: Batch, memory: Memory | None = None) -> dict[str, Any]:
         """Readies the model for the batch, and returns its keyword arguments, on the device.
@@ -306,7 +323,7 @@ class Scorer(nn.Module):
     @property
     def whole_modules(self) -> list[nn.Module]:
         """Those whose parts are called a varying number of times, or not at all, so must be gathered together."""
-        return [*self.mixers.modules, *expert_adapters(self.model)]
+        return [*self.mixers.modules, *expert_adapters(self.model), *self.tiled_mlps]
 
     def autocast(self) -> torch.autocast:
         """The context in which the model computes."""

@@ -1,11 +1,21 @@
 """The bytes that a micro-batch takes: what autograd keeps in each decoder layer, and the head's chunk."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ftcli.forward.chunks import CHUNK_LOGITS, CHUNK_ROWS_AT_LEAST
 from ftcli.memory.parameter_count import ParameterCount
 from ftcli.memory.workload import Load
 from ftcli.model.loading import expert_count, experts_per_token, setting
+
+
+class Savings(NamedTuple):
+    """The ways in which a pass keeps less."""
+
+    recompute: bool
+    tile: int | None  # the tokens that an MLP takes at a time
+    offload: bool  # the recomputed layers' inputs
+    team: int  # the ranks that share its tokens
 
 
 @dataclass(frozen=True)
@@ -97,14 +107,17 @@ class Activations:
         elements += load.tokens * self._dropout()
         return load.tokens * norms + self.size * elements + capped * 8 * self.heads * load.pairs  # no fused kernel caps
 
-    def training(self, load: Load, recompute: bool, logit_copies: int) -> int:
+    def training(self, load: Load, savings: Savings, logit_copies: int) -> int:
         """The backward pass adds about a layer's worth, and the head's gradient comes in two parts to be summed."""
-        layer = self.layer(load)
+        tokens = load.tokens // savings.team
+        layer = self.layer(load) // savings.team
+        if savings.tile:
+            layer -= max(0, tokens - savings.tile) * self._mlp() * self.size
         vocabulary = self._setting("vocab_size")
         kept = self.layers * layer + self.model.mixers.number * self._mixer(load)
         layer += self._mixer(load)
-        if recompute:
-            kept = layer + self.layers * load.tokens * self.hidden * 4
+        if savings.recompute:
+            kept = layer + (2 if savings.offload else self.layers) * tokens * self.hidden * 4
         rows = min(load.scored, max(CHUNK_ROWS_AT_LEAST, CHUNK_LOGITS // vocabulary))
         return kept + max(layer, 4 * (logit_copies * rows * vocabulary + 2 * self.model.head))
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ftcli.errors import InputError
+from ftcli.memory.estimate import loading_peak
 from ftcli.memory.plan import SMALLEST_BUDGET, Plan
 from ftcli.recipe.models import Lora, Quantization
 from ftcli.recipe.optimizers import Adafactor, AdamW, AdamW8bit, MuonClip
@@ -20,6 +21,7 @@ def described(facts: dict[str, Any]) -> str:
     parts = ", ".join(f"{name} {facts[name] / 1e9:,.1f}" for name in _PARTS)
     how = f"micro-batches of {facts['micro_batch_tokens']:,} tokens in {facts['precision']}"
     how += ", with activation checkpointing" * facts["activation_checkpointing"]
+    how += ", MLPs in tiles" * facts.get("tiled", False) + ", and offloaded activations" * facts.get("offloaded", False)
     return f"Memory: about {share} on {where} ({parts}), for {how}"
 
 
@@ -27,6 +29,9 @@ def memory_warnings(plan: Plan) -> Iterator[str]:
     """A warning if the estimate is over the device's memory, with what to change."""
     if plan.estimate.total > plan.devices.capacity:
         yield f"{_shortfall(plan)}. {advice(plan)}"
+    elif not plan.fits:
+        whole = _gigabytes(loading_peak(plan.recipe, plan.model, plan.devices))
+        yield f"Before it is sharded, the quantised model takes about {whole}, which is more than a device has"
 
 
 def require_room(plan: Plan) -> None:
@@ -63,17 +68,22 @@ def _alternatives(plan: Plan) -> Iterator[tuple[str, str, Plan]]:
     if plan.model.can_recompute:
         recomputing = plan.changed("trainer", activation_checkpointing=True)
         yield "recompute", "trainer.activation_checkpointing=true", recomputing
+        for level in ["tiled"] * plan.model.can_tile + ["offloaded"] if plan.has_long_rows else []:
+            further = plan.changed("trainer", activation_checkpointing=level)
+            yield "recompute", f"trainer.activation_checkpointing={level}", further
     for count in (plan.devices.count << times for times in range(7 if plan.devices.kind == "cuda" else 1)):
-        if count > 1 and not recipe.base_model.quantization and not isinstance(recipe.optimizer, AdamW8bit):
+        can_shard = recipe.base_model.quantization in (None, Quantization.NF4)
+        if count > 1 and can_shard and not isinstance(recipe.optimizer, AdamW8bit):
             sharded = replace(having(engine=Fsdp(type="fsdp")), devices=replace(plan.devices, count=count))
-            yield "engine", f"engine.type=fsdp on {count} devices", sharded
+            if loading_peak(recipe, plan.model, plan.devices) <= plan.devices.capacity:
+                yield "engine", f"engine.type=fsdp on {count} devices", sharded
     if isinstance(recipe.optimizer, AdamW):
         for lean in [AdamW8bit(type="adamw_8bit")] * on_ddp + [Adafactor(type="adafactor")]:
             yield "optimizer", f"optimizer.type={lean.type}", having(optimizer=lean)
     if not isinstance(recipe.optimizer, MuonClip):
         adapted = having(adapter=recipe.adapter or Lora())
         yield "adapter", "adapter.type=lora", adapted
-        if on_ddp and plan.prepared.base.dequantised_from in (None, Quantization.NF4):
+        if recipe.engine.type != "deepspeed" and plan.subject.base.dequantised_from in (None, Quantization.NF4):
             words = "adapter.type=lora and " * (not recipe.adapter) + "base_model.quantization=nf4"
             yield "adapter", words, adapted.changed("base_model", quantization=Quantization.NF4)
     for cap in _halves(max(len(sequence) for step in plan.steps for one in step for sequence in one.sequences)):

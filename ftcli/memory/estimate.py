@@ -5,7 +5,8 @@ from dataclasses import astuple, dataclass
 from typing import NamedTuple, assert_never
 
 from ftcli.forward.fused_lora import MERGED_AT_MOST
-from ftcli.memory.activations import Activations
+from ftcli.forward.long_sequences import TILE
+from ftcli.memory.activations import Activations, Savings
 from ftcli.memory.device import Devices
 from ftcli.memory.images import ImageSizes
 from ftcli.memory.parameter_count import ParameterCount
@@ -13,13 +14,14 @@ from ftcli.memory.workload import Load
 from ftcli.model.precision import DTYPES
 from ftcli.recipe import optimizers
 from ftcli.recipe.models import Quantization
-from ftcli.recipe.schema import DeepSpeed, Offload, Recipe
+from ftcli.recipe.schema import DeepSpeed, Fsdp, Offload, Recipe
 from ftcli.recipe.trainers import Common, Precision
 from ftcli.sampling.generation_batches import CACHE_BUDGETS, CACHE_SHARE
 
 # A fixed cost, and the share of the activations that the allocator wastes. Only the CPU's are measured.
 _OVERHEAD = {"cpu": (0.55e9, 0.35), "cuda": (1e9, 0.1), "mps": (0.5e9, 0.1)}
 _QUANTISED_BYTES = {Quantization.NF4: 0.516, Quantization.INT8: 1.0}  # for a weight, with its share of the scales
+_NF4_SCALES = 0.016  # that share, which is not sharded
 
 
 @dataclass(frozen=True)
@@ -62,18 +64,21 @@ def estimate(
     size = DTYPES[recipe.trainer.precision].itemsize
     engine = recipe.engine
     stage = engine.zero_stage if isinstance(engine, DeepSpeed) else 3 * (engine.type == "fsdp")
-    offload = engine.offload if isinstance(engine, DeepSpeed) and on.kind != "cpu" else Offload.NONE
+    offload = engine.offload if isinstance(engine, DeepSpeed | Fsdp) and on.kind != "cpu" else Offload.NONE
+    shards = engine.shards(on.count) if isinstance(engine, Fsdp) else on.count
     zero_bf16 = isinstance(engine, DeepSpeed) and stage > 1 and size == 2 and not recipe.adapter
 
     def spread(amount: float, from_stage: int) -> float:
-        return amount / on.count if stage >= from_stage else amount
+        return amount / shards if stage >= from_stage else amount
 
     frozen = _frozen(model, size if recipe.adapter else 4, recipe.base_model.quantization)
     weights = spread(frozen + model.trained * (2 if zero_bf16 else 4), 3) * (offload != Offload.ALL)
     gradients = spread(4 * model.trained, 2)
     optimizer = spread(_optimizer(recipe, model), 1)
+    if isinstance(engine, Fsdp) and offload == Offload.ALL:
+        gradients = optimizer = 0
     if stage == 3:
-        weights += size * model.in_use
+        weights += size * model.in_use + _NF4_SCALES * model.quantisable * bool(recipe.base_model.quantization)
         gradients += 4 * model.in_use * (not recipe.adapter)
     elif size == 2 and not zero_bf16:
         weights += 2 * model.trained  # autocast's copies
@@ -89,11 +94,11 @@ def estimate(
     for other, quantization, is_reference in frozen_models:
         stored = 4 if is_reference and not recipe.adapter else size
         whole = _frozen(other, stored, quantization) + stored * other.trained
-        weights += whole / on.count + size * other.in_use if stage == 3 and not quantization else whole
+        weights += whole / shards + size * other.in_use if stage == 3 and not quantization else whole
     fixed, wasted = _OVERHEAD[on.kind]
     activations = _activations(recipe, Activations(model, size, on.kind == "cpu"), on, loads)
     if images:
-        recompute = recipe.trainer.activation_checkpointing is True
+        recompute = recipe.trainer.recomputes
         activations += images.activations(
             max(load.image_tokens for load in loads), size, model.trains_vision, recompute
         )
@@ -105,6 +110,12 @@ def estimate(
         merged = _merged_weights(recipe, model)
         activations = max(activations, *(merged + _cache(recipe.trainer, one, on, loads, free) for one in samplers))
     return Estimate(weights, gradients, optimizer, activations, fixed + wasted * activations)
+
+
+def loading_peak(recipe: Recipe, model: ParameterCount, on: Devices) -> float:
+    """What a quantised model takes before it is sharded; nothing for any other."""
+    kind = recipe.base_model.quantization
+    return _frozen(model, DTYPES[recipe.trainer.precision].itemsize, kind) + _OVERHEAD[on.kind][0] if kind else 0
 
 
 def _frozen(model: ParameterCount, size: int, quantization: Quantization | None) -> float:
@@ -136,7 +147,13 @@ def _activations(recipe: Recipe, model: Activations, on: Devices, loads: Sequenc
     copies = options.logit_copies
     if on.kind == "cpu" and not model.model.head:  # which reads them in small pieces
         copies //= 4
-    sizes = [model.training(load, options.activation_checkpointing is True, copies) for load in loads]
+    savings = Savings(
+        recompute=options.recomputes,
+        tile=TILE[on.kind] if options.tiles and model.model.can_tile else None,
+        offload=options.activation_checkpointing == "offloaded",
+        team=recipe.engine.sequence_parallel,
+    )
+    sizes = [model.training(load, savings, copies) for load in loads]
     return max(*sizes, 8 * model.model.largest * (recipe.optimizer.type == "adafactor"))
 
 

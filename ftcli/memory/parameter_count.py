@@ -10,12 +10,21 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from ftcli.forward.fused_layers import is_rms_norm, is_silu_mlp
+from ftcli.forward.long_sequences import dense_mlps
 from ftcli.forward.mixers import missing_kernels, token_mixers
 from ftcli.model.adapter import add_lora, add_lora_like, can_switch_off
 from ftcli.model.base import Base
-from ftcli.model.loading import head_of, setting, skeleton, text_modules, train_text_weights
+from ftcli.model.loading import (
+    expert_count,
+    experts_per_token,
+    head_of,
+    setting,
+    skeleton,
+    text_modules,
+    train_text_weights,
+)
 from ftcli.model.vision import trained_whole, what_trains_of_vision
-from ftcli.model.weight_roles import LINEAR, blocks, hidden_matrices
+from ftcli.model.weight_roles import LINEAR, blocks, hidden_matrices, text_blocks
 from ftcli.recipe.models import ContinuedLora, Lora
 from ftcli.recipe.trainers import TrainVision
 
@@ -44,6 +53,7 @@ class ParameterCount:
     embeddings: int  # of the trained
     head: int  # of the trained; an embedding if it is tied
     largest: int  # trained tensor
+    active: int  # the weights that a token is multiplied by
     in_use: int  # what a sharded model holds whole at once: the embedding, the head and two layers
     dora_widths: int  # the outputs of all DoRA layers
     dropout_widths: int  # the inputs of all LoRA layers, if they have dropout
@@ -53,6 +63,7 @@ class ParameterCount:
     fused_norms: bool
     mixers: MixerSizes
     can_recompute: bool
+    can_tile: bool
     can_switch_off: bool
     trains_vision: TrainVision  # a saved adapter may have it too
 
@@ -66,6 +77,7 @@ def count_parameters(
     layers = blocks(model)
     linear: Iterable[Any] = text_modules(model).values() if base.sees_images else model.modules()
     quantisable = _count(m.weight for m in linear if type(m) in LINEAR and m is not head)
+    active = _active(model)
     mixers = _mixer_sizes(token_mixers(model), setting(base.config, "hidden_size"))
     with torch.device("meta"):
         if isinstance(adapter, ContinuedLora):
@@ -87,6 +99,7 @@ def count_parameters(
         embeddings=_count(m.weight for m in model.modules() if isinstance(m, nn.Embedding) and m.weight.requires_grad),
         head=_count(p for p in head_of(model).parameters() if p.requires_grad) if head is not None else 0,
         largest=max(map(Tensor.numel, trained), default=0),
+        active=active,
         in_use=_count(parameters.values()) - sum(sizes) + 2 * max(sizes, default=0),
         dora_widths=_count(p for name, p in parameters.items() if "lora_magnitude" in name),
         dropout_widths=sum(m.in_features or 0 for m in adapted) if adapter and adapter.dropout else 0,
@@ -96,9 +109,19 @@ def count_parameters(
         fused_norms=any(map(is_rms_norm, model.modules())),
         mixers=mixers,
         can_recompute=model.supports_gradient_checkpointing,
+        can_tile=bool(dense_mlps(model)),
         can_switch_off=can_switch_off(model),
         trains_vision=what_trains_of_vision(model) if base.sees_images else TrainVision.NONE,
     )
+
+
+def _active(model: Any) -> int:
+    """The text layers and the head, with as many experts as a token is given."""
+    in_layers = [pair for layer in text_blocks(model) for pair in layer.named_parameters()]
+    routed = _count(parameter for name, parameter in in_layers if ".experts." in f".{name}")
+    idle = 1 - experts_per_token(model.config) / (expert_count(model.config) or 1)
+    head = head_of(model)
+    return _count(p for _, p in in_layers) - round(routed * idle) + (_count(head.parameters()) if head else 0)
 
 
 def _mixer_sizes(mixers: list[Any], hidden: int) -> MixerSizes:

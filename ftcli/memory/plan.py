@@ -1,18 +1,20 @@
-"""Choosing the micro-batch and activation checkpointing from the estimate."""
+"""Choosing the micro-batch and the kind of activation checkpointing from the estimate."""
 
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ftcli.build.data import Prepared
 from ftcli.data.example import Example
 from ftcli.forward.branches import CALL_COST
+from ftcli.forward.long_sequences import TILE
 from ftcli.memory.activations import Activations
 from ftcli.memory.device import Devices
-from ftcli.memory.estimate import Estimate, Resident, estimate
+from ftcli.memory.estimate import Estimate, Resident, estimate, loading_peak
 from ftcli.memory.images import ImageSizes, image_sizes
 from ftcli.memory.parameter_count import ParameterCount, count_parameters
 from ftcli.memory.workload import heavy_steps, largest_step, loads, sharing_budget
+from ftcli.model.base import Base
 from ftcli.recipe.models import Lora
 from ftcli.recipe.schema import Recipe
 
@@ -21,7 +23,16 @@ _BUDGETS = {"cuda": (8192, 1024), "cpu": (768, 384), "mps": (2048, 512)}
 SMALLEST_BUDGET = 128
 # Tokens x layers x width. In the traced model of an H100, fusing so many saves the minute that compiling may take.
 _REPAYS_COMPILING = 3e11
-_KNOBS = {"precision", "micro_batch_tokens", "activation_checkpointing"}
+_KNOBS = {"precision", "micro_batch_tokens"}
+
+
+class Subject(NamedTuple):
+    """What a plan needs to know of a run, besides its recipe and its heaviest steps."""
+
+    base: Base
+    frozen_models: dict[str, Base]
+    cap: int | None  # on a sequence's tokens
+    total_steps: int
 
 
 @dataclass(frozen=True)
@@ -30,7 +41,7 @@ class Plan:
 
     recipe: Recipe  # with the precision and the memory knobs resolved
     devices: Devices
-    prepared: Prepared
+    subject: Subject
     steps: list[list[Example]]
     known: dict[str, ParameterCount] = field(default_factory=dict)  # shared with the plans that are made from this one
     images: ImageSizes | None = None
@@ -38,24 +49,38 @@ class Plan:
     @property
     def model(self) -> ParameterCount:
         if (key := repr(self.recipe.adapter)) not in self.known:
-            self.known[key] = count_parameters(
-                self.prepared.base, self.recipe.adapter, self.recipe.trainer.train_vision
-            )
+            self.known[key] = count_parameters(self.subject.base, self.recipe.adapter, self.recipe.trainer.train_vision)
         return self.known[key]
 
     @cached_property
     def estimate(self) -> Estimate:
-        cap = self.recipe.preprocessing.global_max_sequence_length or self.prepared.merger.cap
+        cap = self.recipe.preprocessing.global_max_sequence_length or self.subject.cap
         call_cost = CALL_COST[self.devices.kind] if self.model.mixers.number else None
         budget = int(self.recipe.trainer.micro_batch_tokens)
-        heaviest = list(loads(self.steps, budget, self.devices.count, cap, call_cost))
+        teams = max(1, self.devices.count // self.recipe.engine.sequence_parallel)
+        heaviest = list(loads(self.steps, budget, teams, cap, call_cost))
         return estimate(self.recipe, self.model, self._resident(), self.devices, heaviest, self.images)
+
+    @property
+    def peak(self) -> float:
+        """In a step, or in loading a quantised model, which is whole before it is sharded."""
+        return max(self.estimate.total, loading_peak(self.recipe, self.model, self.devices))
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.devices.capacity
+
+    @property
+    def has_long_rows(self) -> bool:
+        """Whether one is longer than a tile, so that checkpointing has more to offer."""
+        longest = max(sum(map(len, one.sequences)) for step in self.steps for one in step)
+        return longest > TILE[self.devices.kind] * self.recipe.engine.sequence_parallel
 
     def _resident(self) -> list[Resident]:
         """The frozen models that stay in memory. The reference of dpo and kto has gone before the policy loads."""
         options = self.recipe.trainer
         resident = []
-        for key, base in self.prepared.frozen_models.items():
+        for key, base in self.subject.frozen_models.items():
             if key != "trainer.reference" or options.keeps_reference:
                 if key not in self.known:
                     whole = count_parameters(base, None)
@@ -80,10 +105,13 @@ class Plan:
         recompute = options.activation_checkpointing
         halves = [most >> times for times in range((most // SMALLEST_BUDGET).bit_length())]
         budgets = halves if asked == "auto" else [asked]
+        choices: list[tuple[int, bool | str]]
         if recompute == "auto" and self.model.can_recompute:
-            choices = [(b, False) for b in budgets if b >= least or b == asked] + [(b, True) for b in budgets]
+            choices = [(budget, False) for budget in budgets if budget >= least or budget == asked]
+            further = ["tiled"] * self.model.can_tile + ["offloaded"] if self.has_long_rows else []
+            choices += [(budget, level) for level in (True, *further) for budget in budgets]
         else:
-            choices = [(budget, recompute is True) for budget in budgets]
+            choices = [(budget, False if recompute == "auto" else recompute) for budget in budgets]
         tried = []
         for budget, again in choices:
             plan = self.changed("trainer", micro_batch_tokens=budget, activation_checkpointing=again)
@@ -102,17 +130,21 @@ class Plan:
         if earlier is not None:
             return self.changed("engine", compile=earlier)
         sizes = Activations(self.model, size=2, on_cpu=False)
-        tokens = self.prepared.rate.total * largest_step(self.steps) / self.devices.count
+        tokens = self.subject.total_steps * largest_step(self.steps) / self.devices.count
         return self.changed("engine", compile=tokens * sizes.layers * sizes.hidden >= _REPAYS_COMPILING)
 
     def facts(self) -> dict[str, Any]:
         need = self.estimate
         on = self.devices
         sizes = {name: round(size) for name, size in (asdict(need) | {"total": need.total}).items()}
-        knobs = self.recipe.trainer.model_dump(mode="json", include=_KNOBS)
+        options = self.recipe.trainer
+        knobs = options.model_dump(mode="json", include=_KNOBS)
+        knobs |= {"activation_checkpointing": options.recomputes, "tiled": options.tiles and self.model.can_tile}
+        knobs |= {"offloaded": options.activation_checkpointing == "offloaded"}
         return sizes | {"capacity": on.capacity, "device": on.kind, "devices": on.count} | knobs
 
 
 def plan_memory(recipe: Recipe, prepared: Prepared, devices: Devices) -> Plan:
     """The recipe's precision must be resolved."""
-    return Plan(recipe, devices, prepared, heavy_steps(prepared), images=image_sizes(prepared)).settled()
+    subject = Subject(prepared.base, prepared.frozen_models, prepared.merger.cap, prepared.rate.total)
+    return Plan(recipe, devices, subject, heavy_steps(prepared), images=image_sizes(prepared)).settled()

@@ -51,6 +51,13 @@ def heavy_steps(prepared: Prepared) -> list[list[Example]]:
     return examples
 
 
+def steps_of_length(length: int, options: Common) -> list[list[Example]]:
+    """In place of data: a step of rows that have this many tokens, share none, and are trained on whole."""
+    weights = np.ones(length, np.float32)
+    rows = [Example("", (TokenSequence(np.full(length, row, np.int32), weights),)) for row in range(options.batch_size)]
+    return [[sample for row in rows for sample in _samples(row, options)] if options.samples_per_prompt else rows]
+
+
 def _samples(example: Example, options: Common) -> Iterator[Example]:
     prompt = prompt_of(example)
     most = options.longest_sample

@@ -16,7 +16,7 @@ from torch import Tensor
 from ftcli.errors import InputError, first_line, listing
 from ftcli.model.adapter_names import AdapterNames
 from ftcli.model.base import Base, explained, saves_embeddings, trained_rows
-from ftcli.model.loading import has_text_only_class, load_dequantised, load_model
+from ftcli.model.loading import has_text_only_class, is_hollow, load_dequantised, load_model
 from ftcli.model.targets import (
     adapted_experts,
     adapted_layers,
@@ -99,8 +99,9 @@ def add_lora_like(model: Any, base: Base, lora: ContinuedLora, token_rows: Seque
     return _attach(model, base, config, "adapter.path")
 
 
-def continue_lora(model: Any, base: Base, lora: ContinuedLora, token_rows: Sequence[int], hollow: bool) -> Any:
+def continue_lora(model: Any, base: Base, lora: ContinuedLora, token_rows: Sequence[int]) -> Any:
     """Like `add_lora`, with a saved adapter's shape and, unless the model is hollow, its weights."""
+    hollow = is_hollow(model)
     names = AdapterNames(model)
     wrapper = add_lora_like(model, base, lora, token_rows)
     weights = {names.weight(name): value for name, value in _saved_weights(lora).items()}

@@ -93,6 +93,15 @@ def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") ->
     return Base(spec, config, tokenizer, generation_config, key, scalar, dequantised_from=dequantised_from)
 
 
+def config_alone(spec: BaseModel, scalar: bool = False, key: str = "base_model") -> Base:
+    """Enough to plan with: it has no tokenizer and no generation config."""
+    with explained(spec, key):
+        config = AutoConfig.from_pretrained(spec.name, **hub_options(spec))
+    if scalar:
+        config.num_labels = 1
+    return Base(spec, config, None, None, key, scalar, dequantised_from=_to_dequantise(config, spec, key))
+
+
 def _to_dequantise(config: Any, spec: BaseModel, key: str) -> str | None:
     """How the checkpoint is quantised, unless the recipe asks to keep it so. The config then loses that setting."""
     if (stored := stored_as(config)) in (None, spec.quantization):

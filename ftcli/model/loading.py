@@ -28,6 +28,8 @@ from ftcli.model.quantised import (
     stored_as,
 )
 
+ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # a variable; without it transformers reads the whole checkpoint ahead
+
 
 def auto_class(base: Base) -> Any:
     """For some multimodal checkpoints AutoModelForCausalLM loads the text part alone, as another architecture."""
@@ -189,6 +191,11 @@ def hollow_model(base: Base, dtype: torch.dtype, shapes: list[tuple[str, torch.S
     if parameter_shapes(model) != shapes:
         raise RunError("The ranks built different models.\n  Give every node the same model and libraries.")
     return model
+
+
+def is_hollow(model: nn.Module) -> bool:
+    """Whether its weights have no values."""
+    return any(parameter.is_meta for parameter in model.parameters())
 
 
 def text_modules(model: Any) -> dict[str, nn.Module]:

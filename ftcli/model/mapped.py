@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file
@@ -21,10 +22,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ftcli.model.base import Base
 from ftcli.model.carrying import stored_tensors
-from ftcli.model.loading import finish_loading, load_dequantised, load_weights, without_weights
+from ftcli.model.loading import ONE_AT_A_TIME, finish_loading, load_dequantised, load_weights, without_weights
 from ftcli.model.scratch import SMALL, Scratch, in_parts, is_in_a_file
 
-_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # or transformers' threads read the whole checkpoint ahead
 _WIDE_IN_MEMORY = 1 << 28  # bytes of a weight that is widened for a moment
 
 
@@ -124,13 +124,8 @@ def _kept_in_files(scratch: Scratch, checkpoint: _Checkpoint | None) -> Iterator
         elif weight.nbytes >= SMALL:
             parameter.data = scratch.copy(weight)
 
-    before = os.environ.get(_ONE_AT_A_TIME, "0")
-    os.environ[_ONE_AT_A_TIME] = "1"
-    try:
-        with register_module_parameter_registration_hook(move):
-            yield
-    finally:
-        os.environ[_ONE_AT_A_TIME] = before
+    with patch.dict(os.environ, {ONE_AT_A_TIME: "1"}), register_module_parameter_registration_hook(move):
+        yield
 
 
 def _narrowest(weight: Tensor) -> torch.dtype:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.quantization_config import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config
 
+from ftcli.errors import InputError
 from ftcli.recipe.models import Quantization
 
 SETTINGS: dict[Quantization, dict[str, Any]] = {
@@ -70,6 +71,24 @@ def make_trainable_through(model: nn.Module, dtype: torch.dtype) -> None:
             layer.support_avx512bf16_for_cpu = False  # or a pass without gradients repacks it for inference only
         else:  # LLM.int8 would round the activations too, by outliers that it finds across the micro-batch
             layer.forward = partial(_int8_forward, layer, dtype)
+
+
+def make_shardable(model: nn.Module) -> None:
+    """Each 4-bit weight becomes an ordinary parameter that holds its codes. Its scales stay whole, with the layer."""
+    layers = [one for one in quantised_layers(model).values() if "weight" in one._parameters]  # not peft's wrappers
+    if layers and any("lora_magnitude" in name for name, _ in model.named_parameters()):
+        raise InputError("adapter.path: DoRA does not work on sharded nf4 weights.\n  Use the ddp engine.")
+    for layer in layers:
+        layer.forward = partial(_nf4_forward, layer, layer.weight.quant_state)
+        layer.weight = nn.Parameter(layer.weight.data, requires_grad=False)
+
+
+def _nf4_forward(layer: Any, scales: Any, inputs: Tensor) -> Tensor:
+    from bitsandbytes import matmul_4bit
+
+    bias = None if layer.bias is None else layer.bias.to(layer.compute_dtype)
+    product: Tensor = matmul_4bit(inputs.to(layer.compute_dtype), layer.weight, scales, bias=bias)
+    return product.to(inputs.dtype)
 
 
 def _int8_forward(layer: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:

@@ -10,10 +10,10 @@ from ftcli.recipe import template
 from ftcli.recipe.conflict import Conflict
 from ftcli.recipe.data import READ_BY, TEMPLATES, WAYS, Columns, KeepPrompt, Overflow, Source, Task, TrainOn
 from ftcli.recipe.evaluation import FAMILY_OF, BuiltIn, Evaluation, Function, metric_name
-from ftcli.recipe.models import ContinuedLora, Lora
+from ftcli.recipe.models import ContinuedLora, Lora, Quantization
 from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.sampling_conflicts import sampling_conflicts
-from ftcli.recipe.schema import DeepSpeed, Device, Offload, Recipe
+from ftcli.recipe.schema import DeepSpeed, Device, Fsdp, Offload, Recipe
 from ftcli.recipe.trainers import Common, Dpo, Gkd, Precision, TrainVision
 
 
@@ -123,6 +123,14 @@ def _engine(recipe: Recipe) -> Iterator[Conflict]:
     if recipe.trainer.tf32 and recipe.trainer.precision != Precision.FP32:
         fix = "Remove it, or set trainer.precision to fp32."
         yield Conflict("trainer.tf32", "has no effect in half precision", fix, ("trainer.precision",))
+    if engine.processes != "auto":
+        yield from group_conflicts(recipe, engine.processes)
+    needs_whole = {"optimizer.type": recipe.optimizer.type == "muon_clip"}
+    needs_whole["trainer.router_balancing"] = bool(recipe.trainer.router_balancing)
+    for key in filter(needs_whole.get, needs_whole) if engine.sequence_parallel > 1 else ():
+        yield Conflict("engine.sequence_parallel", f"does not work with this {key}", "Remove one of them.", (key,))
+    if isinstance(engine, Fsdp) and engine.offload == Offload.OPTIMIZER:
+        yield Conflict("engine.offload", "fsdp offloads all or nothing", "Write all, or use deepspeed.")
     if not isinstance(engine, DeepSpeed):
         return
     if engine.offload == Offload.ALL and engine.zero_stage < 3:
@@ -133,13 +141,29 @@ def _engine(recipe: Recipe) -> Iterator[Conflict]:
         )
 
 
+def group_conflicts(recipe: Recipe, processes: int) -> Iterator[Conflict]:
+    """The keys that put the processes in groups, which must come out even."""
+    engine = recipe.engine
+    sizes = {"sequence_parallel": engine.sequence_parallel}
+    sizes |= {"shard_over": engine.shards(processes)} if isinstance(engine, Fsdp) else {}
+    for name, size in sizes.items():
+        if processes % size:
+            cause = f"is {size}, which does not divide the number of processes, {processes}"
+            yield Conflict(f"engine.{name}", cause, "Change it, or engine.processes.", ("engine.processes",))
+
+
 def _models(recipe: Recipe) -> Iterator[Conflict]:
     if recipe.base_model.quantization and not recipe.adapter:
         fix = "Add adapter: {type: lora}, or remove this key."
         yield Conflict("base_model.quantization", "freezes the weights, so nothing would train", fix, ("adapter",))
-    if recipe.base_model.quantization and recipe.engine.type != "ddp":
-        cause = f"quantised weights cannot be spread by {recipe.engine.type}"
-        yield Conflict("base_model.quantization", cause, "Use the ddp engine, or remove this key.")
+    if (kind := recipe.base_model.quantization) and recipe.engine.type != "ddp":
+        if recipe.engine.type != "fsdp" or kind != Quantization.NF4:
+            cause = f"{kind} weights cannot be spread by {recipe.engine.type}"
+            yield Conflict(
+                "base_model.quantization", cause, "Use nf4 with fsdp, or the ddp engine, or remove this key."
+            )
+        elif isinstance(recipe.adapter, Lora) and recipe.adapter.dora:
+            yield Conflict("adapter.dora", "does not work on sharded nf4 weights", "Remove it, or use the ddp engine.")
     for key, spec in ({"base_model": recipe.base_model} | recipe.frozen_models()).items():
         if not os.path.isabs(folder := Path(spec.name)):
             continue

@@ -16,7 +16,7 @@ from ftcli.recipe.values import AbsolutePath, Count, Section, Size, default_type
 
 
 class Offload(StrEnum):
-    """What DeepSpeed keeps in CPU memory."""
+    """What a sharded engine keeps in CPU memory."""
 
     NONE = "none"
     OPTIMIZER = "optimizer"
@@ -51,6 +51,8 @@ class _Engine(Section):
     """auto is FlexAttention on CUDA, if it passes the self-check; sdpa uses only torch's built-in kernels."""
     compile: Literal["auto"] | bool = "auto"
     """torch.compile the layers and the loss. auto does on a GPU, if the run is long enough and attention is auto."""
+    sequence_parallel: Count = 1
+    """So many processes share each micro-batch's tokens, for a sequence that is too long for one device."""
 
     @property
     def can_compile(self) -> bool:
@@ -70,6 +72,14 @@ class Fsdp(_Engine):
 
     type: Literal["fsdp"]
     """PyTorch's FSDP2: weights, gradients and optimizer state are sharded."""
+    shard_over: Literal["all"] | Count = "all"
+    """For fsdp: how many processes hold one copy of the model. A machine's GPUs keep most traffic within it."""
+    offload: Offload = Offload.NONE
+    """What fsdp or deepspeed keeps in CPU memory. all adds the weights, and needs fsdp or zero_stage 3."""
+
+    def shards(self, processes: int) -> int:
+        """The number that each weight is cut into."""
+        return processes if self.shard_over == "all" else self.shard_over
 
 
 class DeepSpeed(_Engine):
@@ -80,7 +90,7 @@ class DeepSpeed(_Engine):
     zero_stage: Annotated[int, Field(ge=1, le=3)] = 3
     """For deepspeed: 1 shards the optimizer's state, 2 the gradients too, 3 the weights too."""
     offload: Offload = Offload.NONE
-    """For deepspeed: what is kept in CPU memory. all adds the weights, and needs zero_stage 3."""
+    """What fsdp or deepspeed keeps in CPU memory. all adds the weights, and needs fsdp or zero_stage 3."""
 
 
 Engine = Annotated[Ddp | Fsdp | DeepSpeed, Field(discriminator="type"), default_type("ddp")]
@@ -138,6 +148,8 @@ class Recipe(Section):
             return f"{trainer.type} cannot train on images", "Use sft, dpo, kto or grpo."
         if trainer.agent_options:
             return "an agent cannot be given images", "Remove trainer.tools and trainer.environment."
+        if self.engine.sequence_parallel > 1:
+            return "an image's tokens cannot be shared among processes", "Remove engine.sequence_parallel."
         if trainer.server_options:
             return "vLLM is not sent images", "Sample with the ftcli engine."
         if self.preprocessing.chat_template in ("none", "chatml_tools"):

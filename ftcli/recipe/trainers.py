@@ -145,8 +145,8 @@ class Common(Section):
     """With images: also train the projector, or that and the vision tower. With an adapter, the tower gets LoRA."""
     micro_batch_tokens: Literal["auto"] | Count = "auto"
     """Tokens per forward pass. It sets memory use and never changes the result; a longer record runs alone."""
-    activation_checkpointing: Literal["auto"] | bool = "auto"
-    """Recompute each layer in the backward pass, for less memory and a third more time; auto does where needed."""
+    activation_checkpointing: Literal["auto", "tiled", "offloaded"] | bool = "auto"
+    """Recompute layers in the backward pass; auto does where needed. tiled and offloaded save more on long rows."""
     precision: Precision = Precision.AUTO
     """The arithmetic; auto is the fastest that the device does natively. Trained weights are always fp32."""
     router_balancing: Annotated[float, Field(ge=0)] = 0
@@ -167,6 +167,16 @@ class Common(Section):
     """Save the step that is best by this metric as the model: the trainer's own, such as loss, or one like macro_f1."""
     early_stopping: Count | None = None
     """Finish after this many evaluations in a row that do not beat the best. Needs keep_best."""
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether activations are checkpointed, once the memory plan has replaced auto."""
+        return self.activation_checkpointing is True or self.tiles
+
+    @property
+    def tiles(self) -> bool:
+        """Whether the MLPs go a tile of tokens at a time."""
+        return self.activation_checkpointing in ("tiled", "offloaded")
 
     @property
     def task(self) -> Task:

@@ -57,7 +57,7 @@ def plan_balancing(runner: MicroBatchRunner, groups: Sequence[Sequence[Example]]
 def _count(runner: MicroBatchRunner, groups: Sequence[Sequence[Example]]) -> list[Tensor]:
     runner.scorer.eval()
     counts = []
-    for batch, real, _ in (micro for group in groups for micro in runner.micro_batches(group)):
+    for batch, real, *_ in (micro for group in groups for micro in runner.micro_batches(group)):
         with runner.scorer.routing.watching(batch, with_logits=True) as routes:
             runner.score(HiddenStatesOf(batch))
         if real and (counted := routes.counts()) is not None:

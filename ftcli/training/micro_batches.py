@@ -39,6 +39,7 @@ class MicroBatch(NamedTuple):
     batch: Batch
     is_real: bool  # or it only keeps this rank in step with the others
     computed_tokens: int  # with a shared prefix, if this is the first to go on from it
+    is_last: bool = False  # nothing adds to the gradient after its backward pass, which may then overlap the reduction
 
 
 @dataclass
@@ -79,13 +80,13 @@ class MicroBatchRunner:
     def fits_everywhere(self, work: Callable[[], T]) -> tuple[T] | None:
         """The result, or None if any rank ran out of memory.
 
-        A sharded engine raises instead: the other ranks are by then waiting for this one in the middle of a pass.
+        A sharded engine or a team raises instead: the other ranks are by then waiting in the middle of a pass.
         """
         done = None
         try:
             done = (work(),)
         except (RuntimeError, MemoryError) as error:
-            if self.lockstep or not is_out_of_memory(error):
+            if self.lockstep or self.scorer.team or not is_out_of_memory(error):
                 raise
         if self.lockstep or all(self.ranks.gather(done is not None)):
             return done
@@ -98,16 +99,21 @@ class MicroBatchRunner:
         Every rank deals the whole step alike, so each knows without asking how many passes the busiest will run. On
         an engine that communicates in every pass, the others make up the number with a short example at weight zero.
         """
-        by_rank = self.packer.deal(examples, self.ranks.size)
-        own = by_rank[self.ranks.rank]
+        team_size = self.scorer.team.size if self.scorer.team else 1  # a team's ranks all get the same
+        by_rank = self.packer.deal(examples, self.ranks.size // team_size)
+        own = by_rank[self.ranks.rank // team_size]
         tower = self.scorer.images.tower if self.scorer.images else None
         if tower:
             tower.begin([_image_ids(micro) for micro in own])
         groups = by_shared_prefix(own, self.packer.budget) if self.packer.carries_prefixes else [(None, own)]
+        left = len(own)
         for prefix, micros in groups:
             for index, batch in enumerate(map(self.packer.batch, micros)):
                 rest = without_prefix(batch, prefix) if prefix else batch
-                yield MicroBatch(rest, is_real=True, computed_tokens=(rest if index else batch).input_ids.size)
+                computed = (rest if index else batch).input_ids.size * self.reports
+                left -= 1
+                is_last = not (left or prefix or tower or self.scorer.team)
+                yield MicroBatch(rest, is_real=True, computed_tokens=computed, is_last=is_last)
                 if prefix and index == len(micros) - 1:
                     self.scorer.finish_prefix(prefix)
                 if tower:
@@ -115,6 +121,11 @@ class MicroBatchRunner:
         for _ in range(max(map(len, by_rank)) - len(own) if self.lockstep else 0):
             filler = self.packer.cut([min(examples, key=lambda e: sum(map(len, e.sequences)))])[0]
             yield MicroBatch(self.packer.batch(filler), is_real=False, computed_tokens=0)
+
+    @property
+    def reports(self) -> bool:
+        """Whether this rank's metrics count. A team's ranks all have the same, so only its first one's do."""
+        return not (self.scorer.team and self.scorer.team.rank)
 
     def look_ahead(self, examples: Sequence[Example]) -> None:
         """Is told the next step's rows, so that the pixels of this rank's first images are ready in time."""
@@ -154,7 +165,7 @@ class MicroBatchRunner:
         results = []
         numbered = [Example(e.source, tuple(s.having(slot=next(slots)) for s in e.sequences)) for e in examples]
         tokens = 0
-        for batch, is_real, computed in self.micro_batches(numbered):
+        for batch, is_real, computed, _ in self.micro_batches(numbered):
             results += [(batch, compute(batch))] * is_real
             tokens += computed
         for batch, values in results:  # read only now, so that the device is not kept waiting above

@@ -1,8 +1,11 @@
-"""Writes what a run keeps: metrics, checkpoints and the model. Every rank calls in, and the first one writes."""
+"""Writes what a run keeps: metrics, checkpoints and the model. Every rank calls in.
+
+The first one writes, apart from the checkpoints in a folder that all of them reach.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,19 +15,23 @@ from ftcli.disk.recognising import Kind
 from ftcli.engines.base import Engine
 from ftcli.errors import RunError, SharedError, listing
 from ftcli.model.export import Exporter
+from ftcli.model.scratch import Scratch
+from ftcli.model.shards import SHARD_BYTES
 from ftcli.observer import Observer
 from ftcli.recipe.schema import Recipe
 from ftcli.runs.card import model_card
-from ftcli.runs.checkpoints import DamagedError, Progress, open_state, read_progress
+from ftcli.runs.checkpoints import IN_PARTS, WHOLE, DamagedError, Progress, StoredState, fingerprint, read_progress
 from ftcli.runs.folder import REFERENCE, RunFolder
 from ftcli.runs.history import History
 from ftcli.runs.resume import Start
 from ftcli.runs.state import RunState, Status
 from ftcli.runs.trackers import Trackers
+from ftcli.training.background_saver import BackgroundSaver, all_reach
 from ftcli.training.reference import Reference
 from ftcli.training.step import LossScale
 
 _CHECKPOINT_BYTES = {"adafactor": 4, "adamw_8bit": 8, "sgd": 8}  # for a trained parameter, at most
+_SMALLEST_SHARD = 1 << 28
 
 
 @dataclass
@@ -42,6 +49,7 @@ class RunWriter:
     trackers: Trackers
     samples: list[dict[str, Any]]  # to go with the next line of metrics
     saved_step: int = 0
+    saver: BackgroundSaver | None = None  # if there are several ranks, and all reach the folder
 
     def begin(self, start: Start) -> int:
         """Brings the engine and the folder to the starting point, and returns its step."""
@@ -52,6 +60,8 @@ class RunWriter:
             self.saved_step = start.progress.step
             self.observer.note(f"Resuming after step {self.saved_step:,}, from {start.checkpoint}")
         self._write(lambda: self._open_folder(start))
+        if self.engine.ranks.size > 1 and all_reach(self.folder, self.engine.ranks):
+            self.saver = BackgroundSaver(self.engine, self.folder)
         self.trackers.begin(self.history.lines)
         return self.saved_step
 
@@ -73,47 +83,78 @@ class RunWriter:
         self._write(lambda: self.folder.log(line, self.samples))
         self.samples.clear()
         self.trackers.log(line)
+        if self.saver:
+            self.saver.check()
 
     def save_reference(self, reference: Reference) -> None:
         self._write(lambda: self.folder.put(REFERENCE, reference.to_bytes()))
 
-    def save_checkpoint(self, step: int) -> None:
+    def save_checkpoint(self, step: int, by_first_rank: bool = False) -> None:
+        """Where every rank writes its part, that goes on in the background."""
         if step <= self.saved_step:
             return
+        self._finish_saving()
+        saver = None if by_first_rank else self.saver
         progress = Progress(
+            format_version=IN_PARTS if saver else WHOLE,
             step=step,
             loss_scale=(self.loss_scale.value, self.loss_scale.calm_steps),
             history=self.history.lines,
             identity=self.state.identity.to_json(),
         )
-        state = self.engine.state()
         checkpoints = self.folder.checkpoints
         keep = self.recipe.trainer.keep_checkpoints
-        self._write(lambda: checkpoints.save(progress, state))
-        deque(state, maxlen=0)  # the other ranks take part in gathering it
-        self._write(lambda: checkpoints.keep_only([*checkpoints.steps()[:keep], self.history.best_step()]))
+        best = self.history.best_step()
+
+        def remove_older() -> None:
+            self._write(lambda: checkpoints.keep_only([*checkpoints.steps()[:keep], best]))
+
+        if saver:
+            saver.start(progress, remove_older)
+        else:
+            state = self.engine.state()
+            self._write(lambda: checkpoints.save(progress, state))
+            deque(state, maxlen=0)  # the other ranks take part in gathering it
+            remove_older()
         self.saved_step = step
+
+    def _finish_saving(self) -> None:
+        if self.saver:
+            self.saver.finish()
 
     def save_model(self, last_step: int) -> int:
         """Returns the step whose weights were saved."""
+        self._finish_saving()
         step = self.history.best_step() or last_step
         if step != last_step:
             if self.engine.ranks.from_first(lambda: self._is_whole(step)):
                 self._restore(self.folder.checkpoints.path(step), step)
             else:
                 step = last_step
-        weights = self.engine.weights(trained_only=self.exporter.adapter is not None)
+        engine = self.engine
+        has_adapter = self.exporter.adapter is not None
+        is_by_layer = engine.lockstep and engine.ranks.size > 1 and not has_adapter
+        weights = engine.weights_by_layer() if is_by_layer else iter([engine.weights(trained_only=has_adapter)])
 
         def write() -> None:
             with writing_folder(self.folder.model, Kind.MODEL, step) as partial:
-                self.exporter.save(weights, partial)
+                if is_by_layer:
+                    self.exporter.save_streamed(weights, partial, self._shard_bytes(), Scratch(partial))
+                else:
+                    self.exporter.save(next(weights), partial)
                 card = model_card(self.recipe, self.exporter, self.history, step)
                 (partial / "README.md").write_text(card, encoding="utf-8")
             self._warn_of_what_is_older()
 
         with self.rescuing(step, lambda error: True):
             self._write(write)
+        deque(weights, maxlen=0)  # the other ranks take part in gathering them
         return step
+
+    def _shard_bytes(self) -> int:
+        """Of one of the model's files, which the first rank holds whole: no more than a rank's share."""
+        share = self.state.parameters * self.exporter.dtype.itemsize // self.engine.ranks.size
+        return min(SHARD_BYTES, max(_SMALLEST_SHARD, share))
 
     def _warn_of_what_is_older(self) -> None:
         if manifest_of(self.folder.export, Kind.EXPORT).files:
@@ -131,20 +172,23 @@ class RunWriter:
             can_save = is_shared or self.engine.ranks.size == 1 or not self.engine.lockstep
             if can_save and after(error) and not step % self.recipe.trainer.updates_per_batch:  # samples are not saved
                 with suppress(Exception):  # the first failure is the one to report
-                    self.save_checkpoint(step)
+                    self.save_checkpoint(step, by_first_rank=True)
             if is_shared:
                 self.engine.ranks.gather(None)  # a rank that left now would have the first killed as it writes
             raise
 
     def end(self, status: Status, **facts: int) -> RunState:
         """Records how the run ended, with more fields of run.json."""
+        self._finish_saving()
         state = self.state.updated(status=status, **facts)
         self._write(lambda: self.folder.save_state(state))
         self.engine.ranks.gather(None)  # no rank leaves, and so has the rest killed, while the first still writes
         return state
 
     def fail(self) -> None:
-        """Records that the run failed, without waiting for any other rank."""
+        """Records that the run failed, without waiting long for any other rank."""
+        if self.saver:
+            self.saver.finish_if_possible()
         if self.engine.ranks.first:
             with suppress(OSError):  # the disk may be what failed
                 self.folder.save_state(self.state.updated(status="failed"))
@@ -173,8 +217,14 @@ class RunWriter:
         return True
 
     def _restore(self, checkpoint: Path, step: int) -> None:
-        with open_state(checkpoint) if self.engine.ranks.first else nullcontext() as load:
-            self.engine.restore(load, step)
+        """Each rank reads its own shards. Unless all reach the checkpoint, the first reads and sends whole tensors."""
+        ranks = self.engine.ranks
+        seen = ranks.gather(fingerprint(checkpoint))
+        if seen.count(seen[0]) == ranks.size:
+            self.engine.restore(StoredState(checkpoint).read, step)
+            return
+        stored = StoredState(checkpoint) if ranks.first else None
+        self.engine.restore(lambda key, span: ranks.broadcast(stored.read(key) if stored else None)[span], step)
 
     def _write(self, action: Callable[[], None]) -> None:
         if self.engine.ranks.first:

@@ -7,6 +7,7 @@ the micro-batches nor the number of ranks can change the result.
 """
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -73,6 +74,7 @@ class Stepper:
         )
         while True:
             own = self.runner.within_memory(partial(self._attempt, step, terms, balancing), groups)
+            self.engine.end_passes()
             totals = sum_over_ranks(own, self.engine.ranks)
             if totals.non_finite:
                 raise _not_finite(f"Step {step}: the loss", totals.non_finite)
@@ -84,19 +86,24 @@ class Stepper:
         self.loss_scale.succeed()
         totals.tokens["computed_tokens"] += self.runner.measured_tokens  # in planning this step
         metrics = totals.report(terms, training=True) | (self.clip.apply(self.engine) if self.clip else {})
+        if self.engine.ranks.size > 1 and not self.engine.lockstep:  # sharded engines wait within the passes
+            metrics["waiting_seconds"] = max(totals.seconds) - sum(totals.seconds) / len(totals.seconds)
         return {**metrics, "grad_norm": norm, "learning_rate": learning_rate, **totals.tokens}
 
     def _attempt(self, step: int, terms: Sequence[Term], balancing: Balancing | None) -> Totals:
         """The step's gradient, from a clean start."""
         scorer = self.engine.scorer.train()
         scorer.max_logits.largest.clear()
-        if not self.engine.lockstep:  # an attempt that ran out of memory leaves part of one
-            self.engine.optimizer.zero_grad()
+        self.engine.begin_passes()
+        started = time.perf_counter()
         # Dropout depends on the step and the rank alone, so there is no random state to save.
         torch.manual_seed(int(np.random.SeedSequence([self.seed, step, self.engine.ranks.rank]).generate_state(1)[0]))
         if self.engine.lockstep and not any(term.examples for term in terms):
             self.engine.backward_nothing()  # such an engine cannot step without one
-        return run_terms(self.runner, terms, self._backward, self.clip is not None, balancing)
+        clips = self.clip is not None
+        own = run_terms(self.runner, terms, self._backward, clips, balancing, self.engine.expect_last_pass)
+        own.seconds.append(time.perf_counter() - started)
+        return own
 
     def _backward(self, loss: Tensor) -> None:
         self.engine.backward(loss * self.loss_scale.factor)

@@ -33,6 +33,7 @@ class Totals:
     tokens: Counter[str] = field(default_factory=lambda: Counter(scored_tokens=0, computed_tokens=0))
     non_finite: list[str] = field(default_factory=list)  # the records of micro-batches whose loss is not finite
     expert_counts: list[Tensor] = field(default_factory=list)  # to be summed: each expert's tokens, [layers, experts]
+    seconds: list[float] = field(default_factory=list)  # that each rank's passes took
     router_loss: list[float] = field(default_factory=list)  # to be summed
 
     def report(self, terms: Sequence[Term], training: bool) -> Metrics:
@@ -65,6 +66,7 @@ def run_terms(
     backward: Callable[[Tensor], None] | None = None,
     measure_logits: bool = False,
     balancing: Balancing | None = None,
+    before_last_pass: Callable[[], None] = lambda: None,
 ) -> Totals:
     """This rank's micro-batches. `measure_logits` has their largest attention logits noted, for QK-Clip."""
     done = []
@@ -72,18 +74,20 @@ def run_terms(
         if not term.examples:
             continue
         share = 1 / term.objective.count(term.examples)
-        for batch, real, computed in runner.micro_batches(term.examples):
+        for batch, real, computed, is_last in runner.micro_batches(term.examples):
             with runner.scorer.max_logits.measuring(real and measure_logits):
                 sums, expert_counts = _forward(
                     runner, term, batch, is_training=backward is not None, balancing=balancing
                 )
+            if is_last and not any(later.examples for later in terms[index + 1 :]):
+                before_last_pass()
             if backward:
                 loss = sums["loss"] * (term.coefficient * share * real)
                 backward(loss + sums[_ROUTER_LOSS] * (balancing.coefficient * real) if balancing else loss)
                 del loss
             # The graph goes before the next pass, or its nodes would break up the freed activations.
             sums = {name: value.detach() for name, value in sums.items()}
-            if real:
+            if real and runner.reports:
                 tokens = {"scored_tokens": len(batch.targets.ids), "computed_tokens": computed}
                 done.append(_MicroBatchResult(index, share, batch.examples, tokens, sums, expert_counts))
     return _added_up(done)
@@ -93,7 +97,7 @@ def _forward(
     runner: MicroBatchRunner, term: Term, batch: Batch, is_training: bool, balancing: Balancing | None
 ) -> tuple[dict[str, Tensor], Tensor | None]:
     """The objective's sums, with any balancing loss among them, and the tokens that each expert was given."""
-    if not (is_training and runner.scorer.routing.experts):
+    if not (is_training and runner.scorer.routing.experts) or runner.scorer.team:
         return term.objective.sums(runner.score, batch), None
     with runner.scorer.routing.watching(batch, with_logits=balancing is not None) as routes:
         sums = term.objective.sums(runner.score, batch)
@@ -137,4 +141,5 @@ def sum_over_ranks(own: Totals, ranks: Ranks) -> Totals:
         totals.non_finite += other.non_finite
         totals.expert_counts += other.expert_counts
         totals.router_loss += other.router_loss
+        totals.seconds += other.seconds
     return totals

@@ -32,6 +32,7 @@ evals_per_epoch: 4
 saves_per_epoch: 2
 special_tokens: {pad_token: <pad>, eos_token: <end>}
 fsdp: [full_shard]
+fsdp_config: {offload_params: true}
 wandb_project:
 sample_packing: true
 loss_watchdog_threshold: 5
@@ -140,8 +141,10 @@ def test_a_config_gets_its_tools_defaults_and_batch_and_every_key_is_accounted_f
 def test_what_is_not_supported_is_warned_of_with_its_reason(files):
     Path("theirs.yml").write_text(AXOLOTL)
     result = ftcli("init", "--from", "theirs.yml")
-    assert "special_tokens.eos_token, fsdp, loss_watchdog_threshold" in result.stderr
-    assert "fsdp: quantised weights cannot be sharded" in result.stdout
+    assert "special_tokens.eos_token, loss_watchdog_threshold" in result.stderr
+    assert validate("theirs.ftcli.yaml").engine.offload == "all"
+    Path("int8.yml").write_text(AXOLOTL.replace("load_in_4bit", "load_in_8bit").replace("qlora", "lora"))
+    assert "fsdp: only nf4 under plain LoRA is sharded" in ftcli("init", "--from", "int8.yml").stdout
     trainer = validate("theirs.ftcli.yaml").trainer
     assert (trainer.eval_every, trainer.save_every) == ("0.25 epochs", "0.5 epochs")
 

@@ -139,3 +139,13 @@ def test_a_weight_repeats_a_source_or_takes_another_part_each_epoch():
     assert order.steps_per_epoch == 3 and all(epoch[:6] == [0, 0, 1, 1, 2, 2] for epoch in epochs)
     assert sorted(row for epoch in epochs for row in epoch[6:8]) == list(range(3, 11))
     assert sorted(row for epoch in epochs[:2] for row in epoch[8:]) == [11, 11, 11, 12, 12, 12]
+
+
+def test_ranks_get_equal_work_with_attentions_cost_included():
+    rows = [example([5] * 300), *(example([number] * 30) for number in range(6, 36))]
+
+    def short_rows_beside_the_long_one(pair_cost):
+        return sum(map(len, Packer("tree", 999, pair_cost=pair_cost).deal(rows, 2)[0])) - 1
+
+    assert short_rows_beside_the_long_one(0) == 10  # 600 tokens each
+    assert short_rows_beside_the_long_one(0.01) == 4  # the long row costs 750, and a short one 34.5

@@ -160,7 +160,7 @@ def test_a_row_that_the_trainer_cannot_use(task, row, words):
 @pytest.mark.parametrize("trainer", ["dpo", "reward"])
 @pytest.mark.parametrize("command", ["validate", "preprocess", "train"])
 def test_data_without_pairs_is_an_error_before_any_weights_load(project, monkeypatch, trainer, command):
-    monkeypatch.setattr("ftcli.build.model.load_model", None)
+    monkeypatch.setattr("ftcli.build.placing.load_model", None)
     project.write_rows([{"prompt": "q", "completion": "a", "worse": "b"}])
     project.recipe["data"] = {"train": "rows.jsonl"}
     message = project.run(command, f"trainer.type={trainer}", status=2).stderr

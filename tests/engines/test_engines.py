@@ -21,6 +21,7 @@ from ftcli.engines.base import require_fixed_route
 from ftcli.engines.launch import launch
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
+from ftcli.runs.checkpoints import StoredState
 
 PAIRS = "data={train: FOLDER/judged.jsonl, eval: {path: FOLDER/judged.jsonl, limit: 1}}"
 SAMPLED = ["trainer.sampling.max_new_tokens=3"]
@@ -44,6 +45,8 @@ ENGINES = {
 }
 KEPT = {"zero3-kept": ENGINES["zero3"]}  # small parameters stay gathered between uses, as they do outside tests
 COMPILED = {f"{name}-compiled": ENGINES[name].replace("}", ", compile: true}") for name in ("fsdp", "zero2")}
+MORE = {"fsdp-offload": "{type: fsdp, offload: all}", "replicas": "{type: fsdp, shard_over: 1}"}
+MORE |= {f"{name}-team": ENGINES[name].replace("}", ", sequence_parallel: 2}") for name in ("ddp", "fsdp", "zero3")}
 # Odd sizes, so that tensors do not divide between two ranks.
 ODD = {
     "vocab_size": 401,
@@ -106,6 +109,7 @@ MUON = ["optimizer={type: muon, learning_rate: 0.01, weight_decay: 0.1, epsilon:
 MUON_CLIP = [*MUON, "optimizer.type=muon_clip", "optimizer.tau=2"]
 ADAFACTOR = ["optimizer={type: adafactor, learning_rate: 3e-3, weight_decay: 0.1}"]
 LORA = ["adapter.r=3"]
+TIMES = {"seconds", "waiting_seconds"}
 RECOMPUTE = ["trainer.activation_checkpointing=true"]
 
 LONG_PROMPTS = [f"data.system={'xq' * 30}", "trainer.micro_batch_tokens=130"]  # so that token mixers have trunks
@@ -145,7 +149,7 @@ CASES |= {
     "multimodal": ("gemma3", SGD, SHARDED),
 }
 for trainer, overrides in TRAINERS.items():
-    CASES[f"{trainer}-full"] = ("untied", SGD + overrides, PLAIN)
+    CASES[f"{trainer}-full"] = ("untied", SGD + overrides, PLAIN if trainer == "dpo" else ["ddp", "zero2", *SHARDED])
     CASES[f"{trainer}-lora"] = (
         "tied",
         [*SGD, *LORA, "adapter.target_modules=[v_proj, up_proj]", *RECOMPUTE, *overrides],
@@ -191,17 +195,24 @@ OPTIMIZERS = {
 CASES |= OPTIMIZERS | {
     "dora": ("untied", [*SGD, "adapter={r: 3, dora: true, target_modules: [v_proj, up_proj]}"], SHARDED),
     "saved": ("tied", [*SGD, "adapter={target_modules: [v_proj], modules_to_save: [lm_head, norm]}"], SHARDED),
-    "qlora": ("fused", [*SGD, *LORA, "base_model.quantization=nf4"], ["ddp"]),
+    "qlora": ("fused", [*SGD, *LORA, "base_model.quantization=nf4"], ["ddp", "fsdp"]),
+    "offloaded": ("untied", [*SGD, "trainer.activation_checkpointing=offloaded"], SHARDED),
+    "team": ("deep", SGD, ["ddp-team", "zero3-team"]),
+    "team-dpo": ("sinks", [*SGD, *LORA, *TRAINERS["dpo"], "trainer.activation_checkpointing=offloaded"], ["fsdp-team"]),
+    **{f"team-{name}": ("untied", SGD + TRAINERS[name], ["fsdp-team"]) for name in ("kto", "reward", "gkd", "chord")},
 }
 HALF = {
     "bf16-muon_clip": ("untied", [*MUON_CLIP, "trainer.precision=bf16"], ["zero2", "zero3-kept", *SHARDED]),
     "bf16-full": ("untied", [*SGD, "trainer.precision=bf16"], PLAIN),
+    "bf16-qlora": ("untied", [*SGD, *LORA, "base_model.quantization=nf4", "trainer.precision=bf16"], ["fsdp-team"]),
     "bf16-lora": ("untied", [*SGD, *LORA, "trainer.precision=bf16"], ["zero2", *SHARDED]),
     "fp16-lora": ("untied", [*SGD, *LORA, "trainer.precision=fp16"], ["ddp", "fsdp"]),
 }
 # Each is run unbroken, and stopped after step 2 and resumed: on its own engine, and by one plain process.
 RESUMED = {
     "adamw-full": ("untied", ADAMW, list(ENGINES)),
+    "adamw-more": ("untied", ADAMW, ["fsdp-offload", "replicas"]),
+    "apart": ("untied", ADAMW, SHARDED),
     "adamw-lora-dropout": ("tied", [*ADAMW, *LORA, "adapter.dropout=0.2"], ["ddp", "zero2", *SHARDED]),
     "adamw-bf16": ("untied", [*ADAMW, "trainer.precision=bf16"], ["zero2", *SHARDED]),
     **{trainer: ("tied", ADAMW + overrides, ["zero3"]) for trainer, overrides in TRAINERS.items()},
@@ -216,13 +227,26 @@ STILL = ("untied", ["optimizer.learning_rate=0", "trainer.precision=bf16", "trai
 HALVING = ["optimizer={type: muon_clip, learning_rate: 0}", "data.train=FOLDER/ab.jsonl", "trainer.max_steps=2"]
 ALL = CASES | HALF | RESUMED | {"diverging": DIVERGING, "still": STILL, "halving": ("peaked", HALVING, PLAIN)}
 CHECKED = {*RESUMED, *OPTIMIZERS, *(f"{trainer}-lora" for trainer in TRAINERS)} - {"adamw-full", "muon_clip"}
-CHECKED |= {"unclipped", "diverging", "still", "halving", "one-pair", "grpo-no-signal", "recompute-lora"}
+CHECKED |= {
+    "team-kto",
+    "team-reward",
+    "team-gkd",
+    "team-chord",
+    "offloaded",
+    "unclipped",
+    "diverging",
+    "still",
+    "halving",
+    "one-pair",
+    "grpo-no-signal",
+    "recompute-lora",
+}
 
 
 # The quick tier has every engine and every trainer once or more.
 QUICK = {("sft-lora-tied", engine) for engine in ("ddp", "zero2", "fsdp", "zero3")}
 QUICK |= {("dpo-full", "zero1"), ("kto-full", "ddp"), ("reward-full", "zero2"), ("gkd-full", "fsdp")}
-QUICK |= {("chord-full", "ddp"), ("out-of-memory", "ddp"), ("images-qwen3_vl", "fsdp")}
+QUICK |= {("chord-full", "ddp"), ("out-of-memory", "ddp"), ("images-qwen3_vl", "fsdp"), ("team", "ddp-team")}
 
 
 def pairs(cases):
@@ -231,6 +255,16 @@ def pairs(cases):
 
 def tiered(cases):
     return [pytest.param(*pair, marks=[] if pair in QUICK else [pytest.mark.slow]) for pair in pairs(cases)]
+
+
+def result_in(folder):
+    """The measured values that do not depend on how the work was cut, and the saved tensors."""
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    lines = sorted(lines, key=lambda line: line["split"] == "eval")
+    lines = [
+        {key: line[key] for key in line.keys() - {"split", "perplexity", "computed_tokens", *TIMES}} for line in lines
+    ]
+    return lines, {k: v for path in folder.glob("model/*.safetensors") for k, v in load_file(path).items()}
 
 
 class Runs:
@@ -251,7 +285,7 @@ class Runs:
         model, extra, _ = ALL[name]
         where = [f"base_model.name={self.folder / model}", f"output_dir={self.folder / 'runs' / name / output}"]
         settings = [text.replace("FOLDER", str(self.folder)) for text in (*COMMON, *extra)]
-        return [*settings, *where, f"engine={(ENGINES | KEPT | COMPILED)[engine]}"]
+        return [*settings, *where, f"engine={(ENGINES | KEPT | COMPILED | MORE)[engine]}"]
 
     def case(self, name, engine, output, **options):
         report = str(self.folder / f"{name}-{output}.json")
@@ -260,6 +294,7 @@ class Runs:
             "shard_above": 1000 * (engine in KEPT),
         }
         options["cramped"] = name == "out-of-memory"
+        options["apart"] = name == "apart"
         options["gathers"] = name != "images-lockstep"
         options["copies"] = name in ("muon_clip", "bf16-muon_clip", "halving")
         return {"recipe": self.recipe, "overrides": self.overrides(name, engine, output), "report": report, **options}
@@ -269,14 +304,7 @@ class Runs:
         return self.result(name, output)
 
     def result(self, name, output):
-        """The measured values that do not depend on how the work was cut, and the saved tensors."""
-        folder = self.folder / "runs" / name / output
-        lines = self.project.metrics("train", folder) + self.project.metrics("eval", folder)
-        lines = [
-            {key: line[key] for key in line.keys() - {"split", "perplexity", "seconds", "computed_tokens"}}
-            for line in lines
-        ]
-        return lines, {k: v for path in folder.glob("model/*.safetensors") for k, v in load_file(path).items()}
+        return result_in(self.folder / "runs" / name / output)
 
     def reports(self, name, output):
         return json.loads((self.folder / f"{name}-{output}.json").read_text())
@@ -324,7 +352,12 @@ def assert_close(found, expected, tolerance):
 @pytest.mark.parametrize(("name", "engine"), tiered(CASES))
 def test_two_ranks_give_one_processs_losses_norms_and_weights(runs, name, engine):
     assert [report["error"] for report in runs.reports(name, engine)] == [None, None]
-    assert_close(runs.result(name, engine), runs.alone(name), 1e-5)
+    lines, weights = runs.alone(name)
+    if "team" in engine:  # which does not log the experts' load
+        lines = [
+            {key: value for key, value in line.items() if "expert" not in key or "chord" in name} for line in lines
+        ]
+    assert_close(runs.result(name, engine), (lines, weights), 1e-5)
     layouts = [
         json.loads(Path(runs.folder, "runs", name, o, "run.json").read_text())["layout"] for o in (engine, "alone")
     ]
@@ -361,7 +394,10 @@ def test_half_precision_stays_near_one_process(runs, name, engine):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "engine"), pairs(RESUMED))
 def test_stop_and_resume_is_exact_on_every_engine(runs, name, engine):
-    assert (runs.folder / "runs" / name / f"{engine}-resumed/checkpoints/step-2").is_dir()
+    progress = json.loads(
+        (runs.folder / "runs" / name / f"{engine}-resumed/checkpoints/step-2/progress.json").read_text()
+    )
+    assert progress["format_version"] == (1 if name == "apart" else 2)
     assert_close(runs.result(name, f"{engine}-resumed"), runs.result(name, engine), 0)
 
 
@@ -414,17 +450,22 @@ def test_a_head_that_peaks_at_50_on_one_rank_and_200_on_the_other_is_halved(runs
 def test_the_best_step_is_what_a_sharded_run_saves(runs, engine):
     folder = runs.folder / "runs/best" / engine
     step = json.loads((folder / "run.json").read_text())["model_step"]
-    state = load_file(folder / f"checkpoints/step-{step}/state-1.safetensors")
+    state = StoredState(folder / f"checkpoints/step-{step}")
+    saved = runs.result("best", engine)[1]
     assert step < 4
-    assert all(torch.equal(state[f"weight/{name}"], saved) for name, saved in runs.result("best", engine)[1].items())
+    assert all(torch.equal(state.read(f"weight/{name}"), one.flatten()) for name, one in saved.items())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 @pytest.mark.parametrize("model", ["tied", "untied"])
-def test_a_sharded_run_loads_weights_once_and_saves_an_ordinary_model(runs, model, engine):
+def test_a_sharded_run_loads_each_matrix_of_a_layer_once_and_saves_an_ordinary_model(runs, model, engine):
     saved = AutoModelForCausalLM.from_pretrained(runs.folder / f"runs/sft-full-{model}" / engine / "model")
-    assert [report["loaded"] for report in runs.reports(f"sft-full-{model}", engine)] == [saved.num_parameters(), 0]
+    base = AutoModelForCausalLM.from_pretrained(runs.folder / model)
+    cut = sum(p.numel() for p in base.model.layers.parameters() if p.ndim > 1)
+    whole = sum(int(p.count_nonzero()) for p in base.parameters()) - cut
+    loaded = [report["loaded"] - whole for report in runs.reports(f"sft-full-{model}", engine)]
+    assert sum(loaded) == cut and max(loaded) < 0.55 * cut
     assert type(saved).__name__ == saved.config.architectures[0] == "LlamaForCausalLM"
     assert (saved.lm_head.weight is saved.model.embed_tokens.weight) == (model == "tied")
 

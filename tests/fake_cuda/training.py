@@ -14,7 +14,7 @@ from attention_reference import written_out
 from fake_cuda import serve
 from fake_cuda.simulator import simulated_gpu
 from ftcli import Observer
-from ftcli.build import model as model_builder
+from ftcli.build import placing
 from ftcli.commands.train import train_on_rank
 from ftcli.data import shared_prefix
 from ftcli.engines.ranks import join
@@ -94,13 +94,13 @@ def train(recipe, overrides, fault=None, architecture=90):
         found["loaded_on"] = sorted({parameter.device.type for parameter in model.parameters()})
         return model
 
-    load, watch = model_builder.load_model, Watch()
+    load, watch = placing.load_model, Watch()
     patches = [
         (runner_module.MicroBatchRunner, "micro_batches", watched_micro_batches),
         (local_sampler, "sample_with_cache", partial(watched_sampling, sampler.sample_with_cache)),
         (turns.Converse, "run", lambda *given, run=turns.Converse.run: watched_sampling(run, *given)),
         (Stepper, "train", watched_step),
-        (model_builder, "load_model", watched_load),
+        (placing, "load_model", watched_load),
         (decoder, "SMALLEST_STEP", kv_cache.StepSize(2, 8, 4)),
         (shared_prefix, "SHORTEST", 8),
         (flex, "kernel", lambda: flex._attention),

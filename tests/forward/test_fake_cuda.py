@@ -89,7 +89,7 @@ def test_a_run_on_cuda_gives_the_cpus_steps_and_waits_only_at_a_steps_end(simula
     assert found["waits"] == in_transformers and found["loaded_on"] == ["cuda"]
     at_the_end = [
         "read in terms.py:_added_up",
-        "read in ddp.py:_reduce",
+        "read in ddp.py:_norm",
     ]  # the loss and metrics, and the gradient's norm
     at_the_end = at_the_end[:1] * (name == "experts") + at_the_end  # and their load
     step_waits = [wait for wait in found["step_waits"] if wait not in in_transformers]

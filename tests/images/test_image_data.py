@@ -181,7 +181,7 @@ BAD = {
 
 @pytest.mark.parametrize("cause", BAD)
 def test_a_bad_image_is_a_bad_row_before_any_weights_load(project, cause, monkeypatch):
-    monkeypatch.setattr("ftcli.build.model.load_model", None)
+    monkeypatch.setattr("ftcli.build.placing.load_model", None)
     Path("cut.png").write_bytes(Path("a.png").read_bytes()[:900])
     noise(300, 1).save("thin.png")
     if "million" in cause:

@@ -12,11 +12,13 @@ from ftcli import Observer
 from ftcli.build import run as run_builder
 from ftcli.build.data import prepare
 from ftcli.data.packing import Packer
+from ftcli.forward import long_sequences
 from ftcli.forward.scorer import Scorer
 from ftcli.memory.activations import Activations
 from ftcli.memory.parameter_count import count_parameters
 from ftcli.memory.workload import heavy_steps, loads
 from ftcli.model.base import Base
+from ftcli.model.scratch import Scratch
 from ftcli.recipe.load import load_recipe
 from ftcli.recipe.models import BaseModel, Lora
 from ftcli.recipe.values import size_in_bytes
@@ -238,3 +240,18 @@ def test_a_record_that_does_not_fit_alone_is_named_and_nothing_is_lost(project, 
     room(200)
     said = project.run("train", "data.shuffle=false", status=1).stderr
     assert "rows.jsonl:6 does not fit even alone, with 41" in said and saved_steps(project) == ["step-1"]
+
+
+@pytest.mark.parametrize("level", ["tiled", "offloaded"])
+def test_tiles_and_offloading_change_nothing(project, monkeypatch, level):
+    monkeypatch.setitem(long_sequences.TILE, "cpu", 7)
+    tiles, kept, recompute, copy = [], [], long_sequences.checkpoint, Scratch.copy
+    monkeypatch.setattr(
+        long_sequences, "checkpoint", lambda f, x, **k: tiles.append(x.shape[1]) or recompute(f, x, **k)
+    )
+    monkeypatch.setattr(Scratch, "copy", lambda self, x: kept.append(x.shape) or copy(self, x, in_memory_below=1))
+    settings = ["adapter.r=2", "optimizer={type: sgd, learning_rate: 0.1}", "trainer.max_steps=2"]
+    project.run("train", *settings, "output_dir=plain")
+    project.run("train", *settings, f"trainer.activation_checkpointing={level}")
+    assert max(tiles) == 7 and bool(kept) == (level == "offloaded")
+    assert_same_tensors(*(load_file(f"{run}/model/adapter_model.safetensors") for run in ("run", "plain")), 1e-6)

@@ -213,7 +213,7 @@ def test_a_frozen_base_stays_in_half_precision(project, monkeypatch):
     ("command", "overrides", "said"),
     [
         ("validate", "base_model.quantization=nf4 adapter=null", "nothing would train"),
-        ("validate", "base_model.quantization=nf4 engine.type=fsdp", "Use the ddp engine"),
+        ("validate", "base_model.quantization=int8 engine.type=fsdp", "Use nf4 with fsdp"),
         ("validate", "base_model.quantization=4bit", "Did you mean nf4?"),
         ("validate", "adapter.type=qlora", "base_model.quantization to nf4"),
         ("validate", "adapter.use_dora=true", "Did you mean dora?"),

@@ -316,7 +316,7 @@ def test_a_run_from_a_newer_ftcli_is_left_alone(project):
     assert "newer ftcli" in project.run("train", status=2).stderr
 
 
-@pytest.mark.parametrize("version", ["format-1"])
+@pytest.mark.parametrize("version", ["format-1", "format-2"])
 def test_a_stored_run_resumes_to_the_result_that_it_had(project, root, version):
     shutil.copytree(root / "tests/stored" / version, project.folder, dirs_exist_ok=True)
     project.recipe = yaml.safe_load(project.path.read_text())

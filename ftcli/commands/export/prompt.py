@@ -78,9 +78,7 @@ def client_needs(stored: Stored, supplied: FixedPrompt, is_chat: bool, has_tools
     if (arguments := stored.recipe.preprocessing.chat_template_args) != supplied.template_args:
         needs.append(f"chat_template_kwargs of {quoted(arguments)}")
     if stored.has_images:
-        needs.append(
-            "Its images, in the place that the training rows had them: by default, before the text"
-        )
+        needs.append("Its images, in the place that the training rows had them: by default, before the text")
     if has_tools:
         needs.append("Its tools, with each request")
     return list(dict.fromkeys(needs))

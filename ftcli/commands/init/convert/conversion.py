@@ -101,8 +101,9 @@ def _convert(c: Conversion, wishes: Wishes, data: Source | None) -> str:
         _use_data(c, data)
     if "data.train" not in c.recipe:
         raise InputError(f"{c.path} names no data.\n  Give it too: ftcli init DATA --from {c.path}.")
-    if c.recipe.get("base_model.quantization") and c.recipe.get("engine.type", "ddp") != "ddp":
-        _leave_out(c, "engine", "quantised weights cannot be sharded, so each device holds the whole model")
+    kind, engine = c.recipe.get("base_model.quantization"), c.recipe.get("engine.type", "ddp")
+    if kind and engine != "ddp" and ((kind, engine) != ("nf4", "fsdp") or c.recipe.get("adapter.dora")):
+        _leave_out(c, "engine", "only nf4 under plain LoRA is sharded, and only by fsdp, so each device holds it whole")
     return tool
 
 

@@ -118,7 +118,7 @@ def convert_engine(c: Conversion) -> None:
     if c.get("fsdp") or c.get("fsdp_config") or c.get("fsdp_version"):
         c.set("engine.type", "fsdp", "fsdp", "fsdp_version")
         for key in filter(c.get, ("fsdp_config.offload_params", "fsdp_config.fsdp_offload_params")):
-            c.settle(Fate.UNSUPPORTED, "fsdp does not offload; deepspeed does, with engine.offload", key)
+            c.set("engine.offload", "all", key)
     elif c.get("deepspeed"):
         convert_deepspeed(c, "deepspeed")
 

@@ -1,0 +1,67 @@
+"""`ftcli plan`: its arguments, and the plan as text."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from ftcli import api
+from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, guarded, out, print_json, say
+from ftcli.cli.progress import display
+
+Gpu = Annotated[str, typer.Option(metavar="NAME", help="The GPU, such as h100, a100, l40s or rtx4090.")]
+Gpus = Annotated[int, typer.Option(help="How many, over all machines.")]
+Price = Annotated[float | None, typer.Option(help="What one GPU costs for an hour.")]
+Length = Annotated[int | None, typer.Option(metavar="TOKENS", help="Plan for rows this long, from the config alone.")]
+
+
+def plan(
+    recipe_path: RecipePath,
+    gpu: Gpu,
+    overrides: Overrides = None,
+    gpus: Gpus = 1,
+    price: Price = None,
+    length: Length = None,
+    as_json: AsJson = False,
+    debug: Debug = False,
+) -> None:
+    """Estimate memory, time and cost on GPUs that are not here, and choose an engine that fits."""
+    with guarded(as_json, debug):
+        with display() as observer:
+            facts = api.plan(
+                recipe_path, overrides or (), gpu=gpu, gpus=gpus, price=price, length=length, observer=observer
+            )
+        if as_json:
+            print_json(facts)
+            return
+        for line in _lines(facts, has_price=price is not None):
+            say(out, line)
+
+
+def _lines(facts: dict[str, Any], has_price: bool) -> Iterator[str]:
+    from ftcli.memory.advice import described
+
+    yield f"Estimates for {facts['memory']['devices']} x {facts['gpu']}. They are computed, not measured."
+    for one in facts["too_large"]:
+        yield f"Does not fit: {' '.join(one['overrides']) or 'the recipe as it is'} ({one['total'] / 1e9:,.1f} GB)"
+    if not facts["fits"]:
+        yield facts["advice"]
+        return
+    yield f"Fits: {shlex.join(facts['overrides']) or 'the recipe as it is'}"
+    yield described(facts["memory"])
+    if not facts["step_seconds"]:
+        yield "Time and cost are not estimated for a trainer that samples, nor for fp32."
+        return
+    yield f"Time: {_between(facts['step_seconds'])} seconds a step"
+    if not facts["hours"]:
+        yield f"Set trainer.max_steps for the whole run's time{' and cost' * has_price}."
+        return
+    yield f"The run's {facts['steps']:,} steps: {_between(facts['hours'])} hours"
+    if facts["cost"]:
+        yield f"Cost: {_between(facts['cost'])}"
+
+
+def _between(bounds: list[float]) -> str:
+    """To two digits, since no more are known."""
+    return " to ".join(f"{float(f'{bound:.2g}'):,g}" for bound in bounds)

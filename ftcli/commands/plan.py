@@ -1,0 +1,125 @@
+"""`ftcli plan`: a recipe's memory, time and cost on GPUs that are not here."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ftcli.build.data import prepare
+from ftcli.data.cache.findings import epoch_tokens
+from ftcli.data.packing import Packer
+from ftcli.errors import InputError
+from ftcli.memory.advice import advice
+from ftcli.memory.device import Devices
+from ftcli.memory.gpus import Gpu, gpu_named, step_seconds
+from ftcli.memory.plan import Plan, Subject, plan_memory
+from ftcli.memory.workload import steps_of_length
+from ftcli.model.base import config_alone
+from ftcli.observer import Observer
+from ftcli.recipe.conflicts import conflicts, group_conflicts
+from ftcli.recipe.data import Task
+from ftcli.recipe.rewards import Model
+from ftcli.recipe.schema import Fsdp, Recipe
+from ftcli.recipe.trainers import Precision
+from ftcli.recipe.values import size_in_bytes
+
+_GPUS_OF_A_MACHINE = 8
+
+
+class Request(NamedTuple):
+    """The flags of `plan`."""
+
+    gpu: str
+    gpus: int = 1
+    price: float | None = None  # of one GPU for an hour
+    length: int | None = None  # the tokens of every row; None to read the data
+
+
+class _Work(NamedTuple):
+    """What a step computes, on average."""
+
+    tokens: float
+    length: float
+
+
+def report(recipe: Recipe, request: Request, observer: Observer) -> dict[str, Any]:
+    """The recipe's own engine if that fits, or else the first that does."""
+    gpu = gpu_named(request.gpu)
+    for flag in (flag for flag in ("gpus", "price", "length") if (getattr(request, flag) or 0) < 0):
+        raise InputError(f"--{flag} is negative.\n  Give a number above 0.")
+    if not request.gpus or request.length in (0, 1):
+        raise InputError("--gpus and --length leave nothing to plan.\n  Give at least 1 GPU and 2 tokens.")
+    for conflict in group_conflicts(recipe, request.gpus):
+        raise InputError(f"{conflict.key}: {conflict.cause}.\n  Change it, or --gpus.")
+    recipe = _with_precision(recipe, gpu).updated("engine", processes=request.gpus)
+    memory = recipe.engine.device_memory
+    on = Devices("cuda", request.gpus, gpu.gigabytes * 10**9 if memory == "auto" else size_in_bytes(memory))
+    own, work = _from_config(recipe, on, request.length) if request.length else _from_data(recipe, on, observer)
+
+    tried: list[tuple[list[str], Plan]] = []
+    for overrides, candidate in _candidates(recipe, request.gpus):
+        tried.append((overrides, replace(own, recipe=candidate).settled()))
+        if tried[-1][1].fits:
+            break
+    overrides, plan = tried[-1] if tried[-1][1].fits else tried[0]
+    return {
+        "gpu": request.gpu.lower(),
+        "fits": plan.fits,
+        "engine": plan.recipe.engine.type,
+        "overrides": overrides,
+        "memory": plan.facts(),
+        "too_large": [{"overrides": words, "total": round(one.peak)} for words, one in tried if not one.fits],
+        "advice": None if plan.fits else advice(plan),
+        "steps": plan.subject.total_steps or None,
+        **_time_and_cost(plan, gpu, work, request.price),
+    }
+
+
+def _with_precision(recipe: Recipe, gpu: Gpu) -> Recipe:
+    if recipe.trainer.precision == Precision.BF16 and not gpu.has_bf16:
+        raise InputError("trainer.precision: this GPU has no bf16.\n  Write auto or fp16.")
+    if recipe.trainer.precision != Precision.AUTO:
+        return recipe
+    return recipe.updated("trainer", precision=Precision.BF16 if gpu.has_bf16 else Precision.FP16)
+
+
+def _from_data(recipe: Recipe, on: Devices, observer: Observer) -> tuple[Plan, _Work]:
+    prepared = prepare(recipe, observer)
+    plan = plan_memory(recipe, prepared, on)
+    packer = Packer("tree", int(plan.recipe.trainer.micro_batch_tokens))
+    computed = epoch_tokens(prepared.train, prepared.order, packer)[1]
+    lengths = prepared.train.column("longest")[prepared.train.used].astype(float)
+    return plan, _Work(computed / prepared.order.steps_per_epoch, float((lengths**2).sum() / lengths.sum()))
+
+
+def _from_config(recipe: Recipe, on: Devices, length: int) -> tuple[Plan, _Work]:
+    """Reads neither the data nor a tokenizer."""
+    options = recipe.trainer
+    base = config_alone(recipe.base_model, scalar=options.task == Task.SCORED_PAIRS)
+    frozen = {key: config_alone(spec, isinstance(spec, Model), key) for key, spec in recipe.frozen_models().items()}
+    subject = Subject(base, frozen, cap=None, total_steps=options.max_steps or 0)
+    length = min(length, recipe.preprocessing.global_max_sequence_length or length)
+    return Plan(recipe, on, subject, steps_of_length(length, options)), _Work(options.batch_size * length, length)
+
+
+def _candidates(recipe: Recipe, gpus: int) -> Iterator[tuple[list[str], Recipe]]:
+    """The recipe, and then engines that take less memory and more time, each with the overrides that ask for it."""
+    yield [], recipe
+    settings: list[dict[str, Any]] = [{"shard_over": _GPUS_OF_A_MACHINE}] * (gpus > _GPUS_OF_A_MACHINE)
+    settings += [{}] * (gpus > 1) + [{"offload": "all"}]
+    settings += [{"sequence_parallel": size, **more} for more in ({}, {"offload": "all"}) for size in (2, 4, 8)]
+    for setting in settings:
+        engine = Fsdp(type="fsdp", processes=gpus, device_memory=recipe.engine.device_memory, **setting)
+        other = recipe.model_copy(update={"engine": engine})
+        if engine != recipe.engine and not any(conflicts(other)):
+            yield ["engine={" + ", ".join(f"{k}: {v}" for k, v in ({"type": "fsdp"} | setting).items()) + "}"], other
+
+
+def _time_and_cost(plan: Plan, gpu: Gpu, work: _Work, price: float | None) -> dict[str, list[float] | None]:
+    """Each is the least and the most. The GPU's rate says little of sampling, or of fp32."""
+    options = plan.recipe.trainer
+    is_known = plan.fits and not options.sampling_options and options.precision != Precision.FP32
+    seconds = step_seconds(plan, gpu, *work) if is_known else None
+    steps = plan.subject.total_steps
+    hours = [one * steps / 3600 for one in seconds] if seconds and steps else None
+    cost = [one * price * plan.devices.count for one in hours] if hours and price is not None else None
+    return {"step_seconds": seconds, "hours": hours, "cost": cost}

@@ -1,0 +1,86 @@
+"""`ftcli plan`, for GPUs that are not here."""
+
+import json
+
+import pytest
+from toys import tiny_config
+
+from tests.memory.test_memory import EIGHT_B
+
+SEVENTY_B = EIGHT_B | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+SEVENTY_B |= {"num_attention_heads": 64}
+
+
+def planned(project, shape, *arguments):
+    """The model is a config alone, and the data is not here."""
+    tiny_config(**shape).save_pretrained("large")
+    project.recipe |= {"base_model": "./large", "trainer": {"batch_size": 32, "max_steps": 100}}
+    project.recipe["data"]["train"] = "elsewhere.jsonl"
+    return json.loads(project.run("plan", "--json", *arguments).stdout)
+
+
+def test_time_and_cost_follow_the_operations_of_a_step(project):
+    found = planned(project, EIGHT_B, "--gpu=h100", "--gpus=8", "--length=1024", "--price=2.5")
+    assert found["overrides"] == ["engine={type: fsdp}"] and found["too_large"][0]["total"] > 80e9
+    memory = found["memory"]
+    assert (memory["precision"], memory["optimizer"], memory["activation_checkpointing"]) == (
+        "bf16",
+        8_030_261_248,
+        False,
+    )
+    operations = 32 * 1024 * (6 * (8_030_261_248 - 128256 * 4096) + 7 * 1024 * 32 * 4096)
+    assert found["step_seconds"] == pytest.approx([operations / (8 * 989e12 * share) for share in (0.45, 0.25)], 1e-3)
+    assert found["cost"] == pytest.approx([seconds * 100 / 3600 * 8 * 2.5 for seconds in found["step_seconds"]])
+
+
+@pytest.mark.slow
+def test_the_engines_keys_change_what_a_device_holds(project):
+    def memory(engine):
+        found = planned(project, EIGHT_B, "--gpu=b200", "--gpus=16", "--length=4096", f"engine={engine}")
+        return found["memory"]
+
+    plain = memory("{type: fsdp}")
+    assert memory("{type: fsdp, shard_over: 8}")["optimizer"] == 2 * plain["optimizer"]
+    assert memory("{type: fsdp, offload: all}")["optimizer"] == 0
+    assert memory("{type: fsdp, sequence_parallel: 2}")["activations"] < 0.6 * plain["activations"]
+
+
+@pytest.mark.slow
+def test_a_quantised_70b_model_fits_two_48_gb_cards_and_not_two_of_24(project):
+    qlora = ["--gpus=2", "--length=4096", "adapter.r=16", "base_model.quantization=nf4", "engine.type=fsdp"]
+    found = planned(project, SEVENTY_B, "--gpu=l40s", *qlora)
+    assert found["fits"] and not found["overrides"]
+    assert not planned(project, SEVENTY_B, "--gpu=l4", *qlora)["fits"]  # it is loaded whole first
+
+
+@pytest.mark.slow
+def test_longer_rows_get_tiles_and_then_offloading(project):
+    plans = [planned(project, EIGHT_B, "--gpu=h100", f"--length={n}", "adapter.r=16") for n in (32768, 60000, 131072)]
+    assert [one["overrides"] for one in plans] == [[], [], []]
+    found = [(one["memory"]["tiled"], one["memory"]["offloaded"]) for one in plans]
+    assert (found[0], found[2]) == ((False, False), (True, True)) and found[1][0]
+
+
+def test_with_data_it_counts_the_runs_steps_and_says_that_it_estimates(project):
+    said = project.run("plan", "--gpu", "T4", "--price", "1").stdout
+    assert "not measured" in said and "in fp32" in said and "not estimated" in said
+    said = project.run("plan", "--gpu", "t4", "--price", "1", "trainer.precision=auto").stdout
+    assert "in fp16" in said and f"The run's {project.report()['steps']} steps" in said and "Cost:" in said
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("plan --gpu h1000", "Write one of t4"),
+        ("plan --gpu h100 --gpus 0", "at least 1 GPU"),
+        ("plan --gpu h100 --price -1", "--price is negative"),
+        ("plan --gpu t4 trainer.precision=bf16", "no bf16"),
+        ("plan --gpu h100 --gpus 6 engine.sequence_parallel=4", "does not divide"),
+        ("train engine.sequence_parallel=2", "does not divide the number of processes, 1"),
+        ("validate engine.type=fsdp engine.processes=6 engine.shard_over=4", "does not divide"),
+        ("validate engine.type=fsdp engine.offload=optimizer", "all or nothing"),
+        ("validate engine.sequence_parallel=2 optimizer.type=muon_clip", "does not work with"),
+    ],
+)
+def test_what_cannot_be_planned_or_run_is_refused(project, arguments, message):
+    assert message in project.run(*arguments.split(), status=2).stderr

@@ -1,0 +1,125 @@
+base_model:
+  name: /example/base
+  revision: null
+  quantization: null
+  trust_remote_code: false
+adapter:
+  type: lora
+  dropout: 0.0
+  lora_plus: 1.0
+  r: 2
+  alpha: 32.0
+  rslora: false
+  dora: false
+  target_modules: all-linear
+  experts: false
+  modules_to_save: []
+data:
+  train:
+    path: /example/rows.jsonl
+    format: auto
+    encoding: null
+    separator: null
+    quoted: true
+    sheet: null
+    field: null
+    config: null
+    split: null
+    revision: null
+    where: null
+    limit: null
+    weight: 1.0
+    system: null
+    prompt: null
+    fallback_prompt: null
+    completion: null
+    messages: null
+    tools: null
+    images: null
+    text: null
+    chosen: null
+    rejected: null
+    label: null
+    margin: null
+    map: null
+  eval:
+    hold_out: 2
+    limit: null
+    group_by: null
+    stratify_by: null
+    draw_from: all
+  system: null
+  prompt: '{text}'
+  fallback_prompt: null
+  completion: '{category}'
+  messages: null
+  tools: null
+  images: null
+  text: null
+  chosen: null
+  rejected: null
+  label: null
+  margin: null
+  map: null
+  shuffle: true
+  deduplicate: false
+  on_error: stop
+preprocessing:
+  global_max_sequence_length: null
+  overflow: truncate
+  keep_prompt: end
+  chat_template: auto
+  chat_template_args: {}
+  train_on: answers
+  special_tokens: auto
+  new_special_tokens: []
+  max_image_pixels: null
+trainer:
+  epochs: 2.0
+  max_steps: null
+  batch_size: 4
+  train_vision: none
+  micro_batch_tokens: auto
+  activation_checkpointing: auto
+  precision: fp32
+  router_balancing: 0.0
+  tf32: false
+  save_dtype: fp32
+  seed: 0
+  eval_every: null
+  save_every: 15min
+  keep_checkpoints: 2
+  keep_best: null
+  early_stopping: null
+  type: sft
+  loss: next_token_softmax_cross_entropy
+evaluation:
+  metrics: []
+  choices: null
+  turns: auto
+  max_new_tokens: null
+  limit: null
+optimizer:
+  learning_rate: 0.05
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+  schedule: cosine
+  warmup: 0.05
+  decay: null
+  betas:
+  - 0.9
+  - 0.999
+  epsilon: 1.0e-08
+  type: adamw
+engine:
+  device: auto
+  processes: auto
+  device_memory: auto
+  attention: auto
+  compile: auto
+  sequence_parallel: 1
+  type: fsdp
+  shard_over: all
+  offload: none
+trackers: []
+output_dir: /example/run
