@@ -44,11 +44,11 @@ def _lines(facts: dict[str, Any], has_price: bool) -> Iterator[str]:
 
     yield f"Estimates for {facts['memory']['devices']} x {facts['gpu']}. They are computed, not measured."
     for one in facts["too_large"]:
-        yield f"Does not fit: {' '.join(one['overrides']) or 'the recipe as it is'} ({one['total'] / 1e9:,.1f} GB)"
+        yield f"Too large or too tight: {_named(one['overrides'])} ({one['total'] / 1e9:,.1f} GB)"
     if not facts["fits"]:
         yield facts["advice"]
         return
-    yield f"Fits: {shlex.join(facts['overrides']) or 'the recipe as it is'}"
+    yield f"Fits: {_named(facts['overrides'])}"
     yield described(facts["memory"])
     if not facts["step_seconds"]:
         yield "Time and cost are not estimated for a trainer that samples, nor for fp32."
@@ -60,6 +60,10 @@ def _lines(facts: dict[str, Any], has_price: bool) -> Iterator[str]:
     yield f"The run's {facts['steps']:,} steps: {_between(facts['hours'])} hours"
     if facts["cost"]:
         yield f"Cost: {_between(facts['cost'])}"
+
+
+def _named(overrides: list[str]) -> str:
+    return shlex.join(overrides) or "the recipe as it is"
 
 
 def _between(bounds: list[float]) -> str:

@@ -42,7 +42,7 @@ class _Work(NamedTuple):
 
 
 def report(recipe: Recipe, request: Request, observer: Observer) -> dict[str, Any]:
-    """The recipe's own engine if that fits, or else the first that does."""
+    """The recipe's own engine if that fits with room to spare, or else the first that does."""
     gpu = gpu_named(request.gpu)
     for flag in (flag for flag in ("gpus", "price", "length") if (getattr(request, flag) or 0) < 0):
         raise InputError(f"--{flag} is negative.\n  Give a number above 0.")
@@ -58,20 +58,27 @@ def report(recipe: Recipe, request: Request, observer: Observer) -> dict[str, An
     tried: list[tuple[list[str], Plan]] = []
     for overrides, candidate in _candidates(recipe, request.gpus):
         tried.append((overrides, replace(own, recipe=candidate).settled()))
-        if tried[-1][1].fits:
+        if not _worry(tried[-1][1]):
             break
-    overrides, plan = tried[-1] if tried[-1][1].fits else tried[0]
+    chosen = min(range(len(tried)), key=lambda index: _worry(tried[index][1]))
+    overrides, plan = tried[chosen]
+    passed_over = tried[:chosen] if plan.fits else tried
     return {
         "gpu": request.gpu.lower(),
         "fits": plan.fits,
         "engine": plan.recipe.engine.type,
         "overrides": overrides,
         "memory": plan.facts(),
-        "too_large": [{"overrides": words, "total": round(one.peak)} for words, one in tried if not one.fits],
+        "too_large": [{"overrides": words, "total": round(one.peak)} for words, one in passed_over],
         "advice": None if plan.fits else advice(plan),
         "steps": plan.subject.total_steps or None,
         **_time_and_cost(plan, gpu, work, request.price),
     }
+
+
+def _worry(plan: Plan) -> int:
+    """The less the better: it has room, it only just fits, or it does not fit."""
+    return 2 if not plan.fits else 0 if plan.has_room else 1
 
 
 def _with_precision(recipe: Recipe, gpu: Gpu) -> Recipe:

@@ -68,7 +68,7 @@ def _alternatives(plan: Plan) -> Iterator[tuple[str, str, Plan]]:
     if plan.model.can_recompute:
         recomputing = plan.changed("trainer", activation_checkpointing=True)
         yield "recompute", "trainer.activation_checkpointing=true", recomputing
-        for level in ["tiled"] * plan.model.can_tile + ["offloaded"] if plan.has_long_rows else []:
+        for level in plan.further_checkpointing:
             further = plan.changed("trainer", activation_checkpointing=level)
             yield "recompute", f"trainer.activation_checkpointing={level}", further
     for count in (plan.devices.count << times for times in range(7 if plan.devices.kind == "cuda" else 1)):

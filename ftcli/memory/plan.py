@@ -21,6 +21,7 @@ from ftcli.recipe.schema import Recipe
 # Beyond the first budget, only more sharing gains speed. Below the second, recomputing costs less than shrinking.
 _BUDGETS = {"cuda": (8192, 1024), "cpu": (768, 384), "mps": (2048, 512)}
 SMALLEST_BUDGET = 128
+_OFFLOADED_ABOVE = 512  # tokens in a row. With shorter ones, a smaller micro-batch saves as much
 # Tokens x layers x width. In the traced model of an H100, fusing so many saves the minute that compiling may take.
 _REPAYS_COMPILING = 3e11
 _KNOBS = {"precision", "micro_batch_tokens"}
@@ -71,10 +72,17 @@ class Plan:
         return self.peak <= self.devices.capacity
 
     @property
-    def has_long_rows(self) -> bool:
-        """Whether one is longer than a tile, so that checkpointing has more to offer."""
+    def has_room(self) -> bool:
+        """Whether a step would fit even if the estimate is somewhat low."""
+        return self.estimate.total + self.estimate.activations / 4 <= 0.95 * self.devices.capacity
+
+    @property
+    def further_checkpointing(self) -> list[str]:
+        """The settings beyond `true` that would save memory on rows as long as these."""
         longest = max(sum(map(len, one.sequences)) for step in self.steps for one in step)
-        return longest > TILE[self.devices.kind] * self.recipe.engine.sequence_parallel
+        own = longest / self.recipe.engine.sequence_parallel
+        is_worth = {"tiled": self.model.can_tile and own > TILE[self.devices.kind], "offloaded": own > _OFFLOADED_ABOVE}
+        return list(filter(is_worth.get, is_worth))
 
     def _resident(self) -> list[Resident]:
         """The frozen models that stay in memory. The reference of dpo and kto has gone before the policy loads."""
@@ -108,16 +116,15 @@ class Plan:
         choices: list[tuple[int, bool | str]]
         if recompute == "auto" and self.model.can_recompute:
             choices = [(budget, False) for budget in budgets if budget >= least or budget == asked]
-            further = ["tiled"] * self.model.can_tile + ["offloaded"] if self.has_long_rows else []
-            choices += [(budget, level) for level in (True, *further) for budget in budgets]
+            choices += [(budget, level) for level in (True, *self.further_checkpointing) for budget in budgets]
         else:
             choices = [(budget, False if recompute == "auto" else recompute) for budget in budgets]
         tried = []
         for budget, again in choices:
             plan = self.changed("trainer", micro_batch_tokens=budget, activation_checkpointing=again)
-            if (need := plan.estimate).total + need.activations / 4 <= 0.95 * self.devices.capacity:
+            if plan.has_room:
                 return plan
-            tried.append((need.activations, plan))
+            tried.append((plan.estimate.activations, plan))
         return next(plan for size, plan in tried if size <= 1.05 * min(size for size, _ in tried))
 
     def with_compiling_chosen(self, earlier: bool | None) -> "Plan":

@@ -6,7 +6,7 @@ until they are written.
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -42,6 +42,7 @@ class BackgroundSaver:
         self._folder = folder
         self._ranks = replace(engine.ranks, control=engine.ranks.background)
         self._done: Future[None] | None = None
+        self._thread: threading.Thread | None = None
 
     def start(self, progress: Progress, afterwards: Callable[[], None]) -> None:
         """Every rank calls it. Once the checkpoint is whole, the first rank runs `afterwards`."""
@@ -64,7 +65,8 @@ class BackgroundSaver:
                 for future in (future for future in (written, done) if not future.done()):
                     future.set_exception(error)
 
-        threading.Thread(target=run, daemon=True).start()  # or a rank that waits for a dead one could never exit
+        self._thread = threading.Thread(target=run, daemon=True)  # or one that waits for a dead rank blocks the exit
+        self._thread.start()
 
     def _write(self, progress: Progress, parts: dict[str, Part], written: Future[None]) -> None:
         ranks = self._ranks
@@ -85,9 +87,11 @@ class BackgroundSaver:
 
     def finish(self) -> None:
         """Waits for the checkpoint that is under way, and raises if it fails."""
-        if self._done:
-            self._done.result()
+        if self._thread:
+            self._thread.join()
+        self.check()
 
     def finish_if_possible(self) -> None:
         """For a run that has failed, whose other ranks may be gone."""
-        wait([self._done] if self._done else [], _AFTER_A_FAILURE)
+        if self._thread:
+            self._thread.join(_AFTER_A_FAILURE)
