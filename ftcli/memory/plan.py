@@ -116,7 +116,8 @@ class Plan:
         choices: list[tuple[int, bool | str]]
         if recompute == "auto" and self.model.can_recompute:
             choices = [(budget, False) for budget in budgets if budget >= least or budget == asked]
-            choices += [(budget, level) for level in (True, *self.further_checkpointing) for budget in budgets]
+            levels: list[bool | str] = [True, *self.further_checkpointing]
+            choices += [(budget, level) for level in levels for budget in budgets]
         else:
             choices = [(budget, False if recompute == "auto" else recompute) for budget in budgets]
         tried = []

@@ -80,8 +80,8 @@ output_features: [{name: output, type: text}]
 trainer: {type: finetune, gradient_accumulation_steps: 4, learning_rate_scheduler: {warmup_fraction: 0.01}}
 """
 EXPECTED = {
-    AXOLOTL: "trainer.batch_size=12 trainer.seed=42 optimizer.type=adamw_8bit optimizer.learning_rate=2e-05 "
-    "optimizer.warmup=0.03 base_model.quantization=nf4 engine.type=ddp preprocessing.overflow=drop "
+    AXOLOTL: "trainer.batch_size=12 trainer.seed=42 optimizer.type=adamw optimizer.learning_rate=2e-05 "
+    "optimizer.warmup=0.03 base_model.quantization=nf4 engine.type=fsdp preprocessing.overflow=drop "
     "preprocessing.global_max_sequence_length=512 preprocessing.chat_template=none data.eval.hold_out=0.5",
     LLAMA_FACTORY: "trainer.batch_size=32 trainer.epochs=3.0 adapter.alpha=8.0 optimizer.learning_rate=5e-05 "
     "optimizer.schedule=linear optimizer.warmup=0 engine.zero_stage=2 engine.offload=optimizer "
@@ -141,10 +141,10 @@ def test_a_config_gets_its_tools_defaults_and_batch_and_every_key_is_accounted_f
 def test_what_is_not_supported_is_warned_of_with_its_reason(files):
     Path("theirs.yml").write_text(AXOLOTL)
     result = ftcli("init", "--from", "theirs.yml")
-    assert "special_tokens.eos_token, loss_watchdog_threshold" in result.stderr
+    assert "special_tokens.eos_token, optimizer, loss_watchdog_threshold" in result.stderr
     assert validate("theirs.ftcli.yaml").engine.offload == "all"
     Path("int8.yml").write_text(AXOLOTL.replace("load_in_4bit", "load_in_8bit").replace("qlora", "lora"))
-    assert "fsdp: only nf4 under plain LoRA is sharded" in ftcli("init", "--from", "int8.yml").stdout
+    assert "only nf4 under plain LoRA is sharded" in ftcli("init", "--from", "int8.yml").stdout
     trainer = validate("theirs.ftcli.yaml").trainer
     assert (trainer.eval_every, trainer.save_every) == ("0.25 epochs", "0.5 epochs")
 
