@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import yaml
+
 from ftcli.build.data import prepare
 from ftcli.data.cache.findings import epoch_tokens
 from ftcli.data.packing import Packer
@@ -23,6 +25,7 @@ from ftcli.recipe.trainers import Precision
 from ftcli.recipe.values import size_in_bytes
 
 _GPUS_OF_A_MACHINE = 8
+_OF_ANY_ENGINE = {"device", "device_memory", "attention", "compile"}
 
 
 class Request(NamedTuple):
@@ -114,11 +117,11 @@ def _candidates(recipe: Recipe, gpus: int) -> Iterator[tuple[list[str], Recipe]]
     settings: list[dict[str, Any]] = [{"shard_over": _GPUS_OF_A_MACHINE}] * (gpus > _GPUS_OF_A_MACHINE)
     settings += [{}] * (gpus > 1) + [{"offload": "all"}]
     settings += [{"sequence_parallel": size, **more} for more in ({}, {"offload": "all"}) for size in (2, 4, 8)]
-    for setting in settings:
-        engine = Fsdp(type="fsdp", processes=gpus, device_memory=recipe.engine.device_memory, **setting)
-        other = recipe.model_copy(update={"engine": engine})
-        if engine != recipe.engine and not any(conflicts(other)):
-            yield ["engine={" + ", ".join(f"{k}: {v}" for k, v in ({"type": "fsdp"} | setting).items()) + "}"], other
+    kept = recipe.engine.model_dump(mode="json", include=_OF_ANY_ENGINE, exclude_defaults=True)
+    for keys in ({"type": "fsdp"} | setting | kept for setting in settings):
+        other = recipe.model_copy(update={"engine": Fsdp.model_validate(keys | {"processes": gpus})})
+        if other != recipe and not any(conflicts(other)):
+            yield [f"engine={yaml.safe_dump(keys, default_flow_style=True, sort_keys=False, width=999).strip()}"], other
 
 
 def _time_and_cost(plan: Plan, gpu: Gpu, work: _Work, price: float | None) -> dict[str, list[float] | None]:

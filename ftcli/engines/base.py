@@ -74,7 +74,7 @@ class Engine(ABC):
         """Nothing will add to this rank's gradient after the next backward pass. Not every rank need say so."""
 
     def end_passes(self) -> None:  # noqa: B027
-        """After them, the gradient is the sum over all ranks."""
+        """Every rank calls it after each attempt. Then the gradient is the sum over all ranks."""
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:

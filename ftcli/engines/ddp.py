@@ -15,7 +15,6 @@ class DdpEngine(Engine):
 
     lockstep = False
     _reducer: Reducer | None = None
-    _is_in_passes = False
 
     def __init__(self, setup: Setup) -> None:
         setup.scorer.to(setup.ranks.device)
@@ -24,9 +23,7 @@ class DdpEngine(Engine):
             self._reducer = Reducer(list(self.trained.values()))
 
     def begin_passes(self) -> None:
-        self.end_passes()  # those of an attempt that ran out of memory, which leave part of a gradient
-        self.optimizer.zero_grad()
-        self._is_in_passes = True
+        self.optimizer.zero_grad()  # an attempt that ran out of memory leaves part of a gradient
 
     def expect_last_pass(self) -> None:
         if self._reducer:
@@ -36,9 +33,8 @@ class DdpEngine(Engine):
         loss.backward()
 
     def end_passes(self) -> None:
-        if self._reducer and self._is_in_passes:
+        if self._reducer:
             self._reducer.finish()
-        self._is_in_passes = False
 
     def _step(self, loss_scale: float) -> float:
         gradients = []

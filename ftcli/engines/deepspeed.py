@@ -233,11 +233,9 @@ class DeepSpeedEngine(Engine):
         if not hasattr(parameter, "ds_id"):
             part = super()._part(parameter, slot)
             return part._replace(values=part.values.clone())  # or it would hold on to the gathered tensor
-        utils = self.deepspeed.utils
-        if slot == WEIGHT:
-            padded = utils.safe_get_local_fp32_param(parameter)
-        else:
-            padded = utils.safe_get_local_optimizer_state(parameter, slot)
+        key = None if slot == WEIGHT else slot
+        # The public getters would move an offloaded partition to the GPU, and saving would copy it back.
+        padded, _ = self.zero._get_fp32_opt_state_partition(parameter, release_swap_buffers=True, optim_state_key=key)
         span = self._span(parameter)
         return Part(padded.detach()[: span.stop - span.start], span.start, shape_of(parameter).numel())
 

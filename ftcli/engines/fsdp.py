@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ftcli.engines.base import Engine, Read, Setup, Sharding, filler, require_fixed_route
 from ftcli.engines.ddp import DdpEngine
@@ -42,7 +43,8 @@ def shard(scorer: Scorer, ranks: Ranks, options: Fsdp) -> Sharding:
     for unit in (*blocks(scorer.model), scorer):  # one at a time, so that no device ever holds the whole model
         fill([p for p in unit.parameters() if not isinstance(p, DTensor)])
         fully_shard(unit, mesh=mesh, mp_policy=policy, offload_policy=offload, ignored_params=scalars)
-    layers: list[Any] = text_blocks(scorer.model)
+    # Only the decoder's layers are sure to run in this order. A gather that is not used would later be stale.
+    layers: list[Any] = [one for one in text_blocks(scorer.model) if isinstance(one, GradientCheckpointingLayer)]
     for layer, following in pairwise(layers):  # FSDP does the same in the backward pass by itself
         layer.set_modules_to_forward_prefetch([following])
     size = sum(p.numel() * min(p.itemsize, scorer.compute_dtype.itemsize) for p in scorer.parameters())

@@ -181,7 +181,8 @@ class Scorer(nn.Module):
         self.last_layer.read_all()
         self.path = path
         self.compiler.is_on = path.compiled
-        self.compiler.on_failure = self._give_up_compiling if path.is_proven else None
+        # A rank that ran a layer again would repeat its exchanges with the team.
+        self.compiler.on_failure = self._give_up_compiling if path.is_proven and not self.team else None
 
     def _set_for(self, layout: Layout) -> None:
         """Gives the model the attention function and the hooks that batches of this layout need."""

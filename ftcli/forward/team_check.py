@@ -35,6 +35,7 @@ def _obstacle(scorer: Scorer, team: Team) -> str:
 def _difference(scorer: Scorer, team: Team, probe: Batch) -> str:
     alone = scorer(probe).log_probs
     scorer.team = team
+    scorer.use(scorer.path)
     try:
         distance = float((scorer(probe).log_probs - alone).abs().mean())
     except (RuntimeError, ValueError, IndexError) as error:

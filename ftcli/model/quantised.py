@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.quantization_config import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config
 
-from ftcli.errors import InputError
+from ftcli.errors import InputError, RunError
 from ftcli.recipe.models import Quantization
 
 SETTINGS: dict[Quantization, dict[str, Any]] = {
@@ -86,6 +86,10 @@ def make_shardable(model: nn.Module) -> None:
 def _nf4_forward(layer: Any, scales: Any, inputs: Tensor) -> Tensor:
     from bitsandbytes import matmul_4bit
 
+    if layer.weight.dtype != torch.uint8:
+        raise RunError(
+            "This torch's FSDP converts 4-bit weights as if they were numbers.\n  Upgrade torch, or use ddp."
+        )
     bias = None if layer.bias is None else layer.bias.to(layer.compute_dtype)
     product: Tensor = matmul_4bit(inputs.to(layer.compute_dtype), layer.weight, scales, bias=bias)
     return product.to(inputs.dtype)

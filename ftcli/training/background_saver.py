@@ -50,8 +50,9 @@ class BackgroundSaver:
         parts = {}
         written: Future[None] = Future()
         for key, part in self._engine.parts():
-            parts[key] = part._replace(values=part.values.cpu())
-            if part.values.is_cpu:
+            is_lent = part.values.is_cpu and part.total > 1  # a counter stays on the CPU in any run
+            parts[key] = part._replace(values=part.values.to("cpu", copy=not is_lent))
+            if is_lent:
                 self._engine.before_update = written.result
         done = self._done = Future()
 

@@ -57,7 +57,9 @@ class MicroBatchRunner:
     sharding: Sharding | None = None  # of a model in lockstep, if its weights can be gathered for a while
     server: SamplingServer | None = None  # of the policy, if one draws the samples that it trains on
 
-    def within_memory(self, work: Callable[[], T], groups: Sequence[Sequence[Example]]) -> T:
+    def within_memory(
+        self, work: Callable[[], T], groups: Sequence[Sequence[Example]], settle: Callable[[], None] = lambda: None
+    ) -> T:
         """Does this rank's part of passing these groups of examples through the model.
 
         If any rank runs out of memory, all halve the budget until that changes the cut, and begin again. It stays so
@@ -67,7 +69,7 @@ class MicroBatchRunner:
         def pass_count(packer: Packer) -> int:
             return sum(len(packer.cut(group)) for group in groups)
 
-        while not (done := self.fits_everywhere(work)):
+        while not (done := self.fits_everywhere(work, settle)):
             halves = (replace(self.packer, budget=self.packer.budget >> times) for times in range(1, 40))
             if not (smaller := next((one for one in halves if pass_count(one) > pass_count(self.packer)), None)):
                 sizes = ((sum(map(len, one.sequences)), one.source) for group in groups for one in group)
@@ -77,10 +79,11 @@ class MicroBatchRunner:
             self.warn(f"Out of memory: going on with micro-batches of {smaller.budget:,} tokens")
         return done[0]
 
-    def fits_everywhere(self, work: Callable[[], T]) -> tuple[T] | None:
+    def fits_everywhere(self, work: Callable[[], T], settle: Callable[[], None] = lambda: None) -> tuple[T] | None:
         """The result, or None if any rank ran out of memory.
 
         A sharded engine or a team raises instead: the other ranks are by then waiting in the middle of a pass.
+        `settle` completes any collective that the work has begun, which under NCCL may hold another rank up.
         """
         done = None
         try:
@@ -88,9 +91,11 @@ class MicroBatchRunner:
         except (RuntimeError, MemoryError) as error:
             if self.lockstep or self.scorer.team or not is_out_of_memory(error):
                 raise
+        if done is None:
+            gc.collect()  # only now, when the exception no longer holds the failed pass's tensors
+        settle()
         if self.lockstep or all(self.ranks.gather(done is not None)):
             return done
-        gc.collect()  # only now, when the exception no longer holds the failed pass's tensors
         return None
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[MicroBatch]:

@@ -73,8 +73,8 @@ class Stepper:
             plan_balancing(self.runner, groups, self.router_balancing) if self.router_balancing and groups else None
         )
         while True:
-            own = self.runner.within_memory(partial(self._attempt, step, terms, balancing), groups)
-            self.engine.end_passes()
+            attempt = partial(self._attempt, step, terms, balancing)
+            own = self.runner.within_memory(attempt, groups, self.engine.end_passes)
             totals = sum_over_ranks(own, self.engine.ranks)
             if totals.non_finite:
                 raise _not_finite(f"Step {step}: the loss", totals.non_finite)

@@ -84,3 +84,8 @@ def test_with_data_it_counts_the_runs_steps_and_says_that_it_estimates(project):
 )
 def test_what_cannot_be_planned_or_run_is_refused(project, arguments, message):
     assert message in project.run(*arguments.split(), status=2).stderr
+
+
+def test_the_override_keeps_the_engine_keys_that_were_planned_with(project):
+    found = planned(project, EIGHT_B, "--gpu=h100", "--gpus=8", "--length=256", "engine.device_memory=60GB")
+    assert found["overrides"] == ["engine={type: fsdp, device_memory: 60GB}"]
