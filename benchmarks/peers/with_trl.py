@@ -20,6 +20,23 @@ from ftcli.rewards.functions import Attempt, math
 CHECKPOINTING = ("activation" if hasattr(trl.SFTConfig, "activation_checkpointing") else "gradient") + "_checkpointing"
 
 
+def plain_settings(job: Job, learning_rate: float) -> dict[str, Any]:
+    """For any of TRL's configs: a constant rate, with nothing saved, reported or recomputed."""
+    return {
+        "output_dir": f"{job.folder}/trl",
+        "max_steps": job.steps,
+        "per_device_train_batch_size": job.micro_batch,
+        "learning_rate": learning_rate,
+        "lr_scheduler_type": "constant",
+        "bf16": job.precision == "bf16",
+        "use_cpu": not torch.cuda.is_available(),
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        CHECKPOINTING: False,
+    }
+
+
 def rows(job: Job) -> list[dict[str, Any]]:
     """In the columns that each trainer takes for tokens."""
     if job.trainer == "grpo":

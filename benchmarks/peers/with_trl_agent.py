@@ -14,7 +14,7 @@ from trl.chat_template_utils import qwen3_template
 from benchmarks.peers.agent import SAMPLE_TOKENS, TASK, TURNS
 from benchmarks.peers.job import GROUP, LEARNING_RATE, RECORDS, Clock, Job
 from benchmarks.peers.timing import time_the_trainer
-from benchmarks.peers.with_trl import CHECKPOINTING
+from benchmarks.peers.with_trl import plain_settings
 
 
 def build(job: Job) -> Any:
@@ -28,22 +28,12 @@ def build(job: Job) -> Any:
         AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype), job.start, is_trainable=True
     )
     config = trl.GRPOConfig(
-        output_dir=f"{job.folder}/trl",
-        max_steps=job.steps,
-        per_device_train_batch_size=job.micro_batch,
         gradient_accumulation_steps=RECORDS * GROUP // job.micro_batch,
-        learning_rate=LEARNING_RATE,
-        lr_scheduler_type="constant",
-        bf16=job.precision == "bf16",
-        use_cpu=not torch.cuda.is_available(),
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
         num_generations=GROUP,
         max_completion_length=SAMPLE_TOKENS,
         max_tool_calling_iterations=TURNS - 1,
         shuffle_dataset=False,
-        **{CHECKPOINTING: False},
+        **plain_settings(job, LEARNING_RATE),
     )
     parts = {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer}
     return trl.GRPOTrainer(model, task["success"], config, environment_factory=task["Depot"], **parts)

@@ -13,7 +13,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from benchmarks.peers.images import EDGE
 from benchmarks.peers.job import LEARNING_RATE, RANK, RECORDS, Clock, Job
 from benchmarks.peers.timing import time_the_trainer
-from benchmarks.peers.with_trl import CHECKPOINTING
+from benchmarks.peers.with_trl import plain_settings
 
 
 def rows(job: Job) -> Any:
@@ -37,21 +37,11 @@ def build(job: Job) -> Any:
     processor.chat_template = processor.chat_template.replace("<end_of_utterance>\n", f"<end_of_utterance>{closing}")
     lora = LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules=r".*text_model.*_proj")
     config = trl.SFTConfig(
-        output_dir=f"{job.folder}/trl",
-        max_steps=job.steps,
-        per_device_train_batch_size=job.micro_batch,
         gradient_accumulation_steps=RECORDS // job.micro_batch,
-        learning_rate=LEARNING_RATE,
-        lr_scheduler_type="constant",
-        bf16=job.precision == "bf16",
-        use_cpu=not torch.cuda.is_available(),
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
         train_sampling_strategy="sequential",
         max_length=None,
         completion_only_loss=True,
-        **{CHECKPOINTING: False},
+        **plain_settings(job, LEARNING_RATE),
     )
     return trl.SFTTrainer(model, config, train_dataset=rows(job), processing_class=processor, peft_config=lora)
 

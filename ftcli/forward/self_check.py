@@ -160,9 +160,8 @@ class _Check:
         self.scorer.use(self.verdict.path)
         batch = Packer(self.verdict.path.layout, budget=0).batch(self.probe.examples[:1])
         tower = {part for module in image_modules(self.scorer.model).values() for part in module.modules()}
-        undo = fuse_layers(
-            self.scorer.model, lambda: self.probe.score(batch), spared=tower
-        )  # the probe does not run it
+        # The probe does not run the tower, so it could not show a fault there.
+        undo = fuse_layers(self.scorer.model, lambda: self.probe.score(batch), spared=tower)
         if why := self.fault(self.verdict.path):
             undo()
             self.verdict.reasons.append(f"the fused layers do not suit this model: {why}")

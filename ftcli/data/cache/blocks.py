@@ -85,8 +85,8 @@ class BlockMaker:
                 summary.answers += filter(None, [_last_answer(row)])
             images: list[ImageFile] = []
             if isinstance(record, Record) and record.images and merged.examples:
-                stored, images = as_stored(merged.examples[0].sequences)
-                merged = merged._replace(examples=[Example(record.source, tuple(stored))])
+                stored, images = as_stored(merged.examples[0])
+                merged = merged._replace(examples=[stored])
             notes += merged.note
             image_notes += written(images)
             rows += ((file, record.line, *rest) for rest in _rows(row, merged, images, group_and_stratum, summary))

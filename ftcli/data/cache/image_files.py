@@ -11,18 +11,18 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ftcli.data.example import TokenSequence
+from ftcli.data.example import Example, TokenSequence
 from ftcli.data.image_file import ImageError, ImageFile
-from ftcli.data.image_ids import id_of, image_ids, image_with, renumbered
+from ftcli.data.image_ids import id_of, image_with, renumbered
 
 _UNREADABLE = ""
 
 
-def as_stored(sequences: Sequence[TokenSequence]) -> tuple[list[TokenSequence], list[ImageFile]]:
-    """An Example's sequences with their images numbered -1, -2 and so on, and those images."""
-    ids = list(dict.fromkeys(image for one in sequences for image in image_ids(one.ids)))
+def as_stored(example: Example) -> tuple[Example, list[ImageFile]]:
+    """The Example with its images numbered -1, -2 and so on, and those images."""
+    ids = example.image_ids
     numbers = {image: -number for number, image in enumerate(ids, 1)}
-    return _renumbered(sequences, numbers), list(map(image_with, ids))
+    return Example(example.source, tuple(_renumbered(example.sequences, numbers))), list(map(image_with, ids))
 
 
 def written(images: Sequence[ImageFile]) -> bytes:
