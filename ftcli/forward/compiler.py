@@ -20,7 +20,8 @@ INDUCTOR: dict[str, Any] = {
 _DYNAMO = {
     "recompile_limit": 64,  # with and without gradients, for each kind of layer, in each model
     "specialize_float": True,
-    "nested_graph_breaks": True,  # so that what leads up to attention stays in the graph before it
+    # So that what leads up to attention stays in the graph before it. torch 2.11 resumes with the wrong globals.
+    "nested_graph_breaks": torch.__version__ >= "2.13",
 }
 
 

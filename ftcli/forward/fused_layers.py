@@ -103,6 +103,11 @@ def _mlp(mlp: Any, hidden: Tensor) -> Tensor:
     return result
 
 
+def _times(fresh: Tensor, factor: Tensor) -> Tensor:
+    """In place, unless it is being compiled: torch 2.11 then loses the gradient of a result that was changed so."""
+    return fresh * factor if torch.compiler.is_compiling() or fresh.dtype != factor.dtype else fresh.mul_(factor)
+
+
 class _Norm(torch.autograd.Function):
     """y = w n, with n = r x and r = 1 / rms(x). So dx = r (g - n mean(g n)), where g = w dy. It works in fp32."""
 
@@ -111,7 +116,7 @@ class _Norm(torch.autograd.Function):
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
         context.save_for_backward(x, weight, r := torch.rsqrt(length.square() / x.shape[-1] + epsilon))
         normed: Tensor = (x * r).to(x.dtype)
-        return normed.mul_(weight) if weight.dtype == x.dtype else normed * weight
+        return _times(normed, weight)
 
     @staticmethod
     def backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor | None, None]:
@@ -128,7 +133,7 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, gate: Tensor, up: Tensor) -> Tensor:
         context.save_for_backward(gate, up)
-        return F.silu(gate).mul_(up)
+        return _times(F.silu(gate), up)
 
     @staticmethod
     def backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor]:

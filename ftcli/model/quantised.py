@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.quantization_config import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config
 
-from ftcli.errors import InputError, RunError
+from ftcli.errors import InputError
 from ftcli.recipe.models import Quantization
 
 SETTINGS: dict[Quantization, dict[str, Any]] = {
@@ -76,6 +76,8 @@ def make_trainable_through(model: nn.Module, dtype: torch.dtype) -> None:
 def make_shardable(model: nn.Module) -> None:
     """Each 4-bit weight becomes an ordinary parameter that holds its codes. Its scales stay whole, with the layer."""
     layers = [one for one in quantised_layers(model).values() if "weight" in one._parameters]  # not peft's wrappers
+    if layers and torch.__version__ < "2.13":  # whose FSDP takes every weight for a floating-point one
+        raise InputError("engine.type: fsdp needs torch 2.13 to shard nf4 weights.\n  Upgrade torch, or use ddp.")
     if layers and any("lora_magnitude" in name for name, _ in model.named_parameters()):
         raise InputError("adapter.path: DoRA does not work on sharded nf4 weights.\n  Use the ddp engine.")
     for layer in layers:
@@ -86,10 +88,6 @@ def make_shardable(model: nn.Module) -> None:
 def _nf4_forward(layer: Any, scales: Any, inputs: Tensor) -> Tensor:
     from bitsandbytes import matmul_4bit
 
-    if layer.weight.dtype != torch.uint8:
-        raise RunError(
-            "This torch's FSDP converts 4-bit weights as if they were numbers.\n  Upgrade torch, or use ddp."
-        )
     bias = None if layer.bias is None else layer.bias.to(layer.compute_dtype)
     product: Tensor = matmul_4bit(inputs.to(layer.compute_dtype), layer.weight, scales, bias=bias)
     return product.to(inputs.dtype)
