@@ -17,6 +17,7 @@ class Trained(TypedDict):
     computed_tokens: NotRequired[int]
     loss: NotRequired[float]
     eval: NotRequired[dict[str, dict[str, float]] | None]  # before and after
+    streamed: NotRequired[dict[str, dict[str, Any]]]  # the counts of each source that streams
     next: NotRequired[str]  # a command
 
 

@@ -10,13 +10,16 @@ from ftcli.build.agent import describe_tools, with_tools
 from ftcli.build.continuing import other_templates
 from ftcli.build.tokenizer import base_and_merger, merger_for, reward_example, reward_merger
 from ftcli.data.cache import findings
-from ftcli.data.cache.order import Order
+from ftcli.data.cache.order import InTurn, Order
 from ftcli.data.cache.splits import Split, build_splits
 from ftcli.data.cache.tokenising import Tokenised, Tokeniser
 from ftcli.data.checks import missing_tools
 from ftcli.data.encode.merging import Merger
 from ftcli.data.encode.rendering import end_of_text
 from ftcli.data.formats.detect import RAW_TEXT
+from ftcli.data.stream.feed import require_text
+from ftcli.data.stream.sample import SamplingTokeniser
+from ftcli.data.stream.stream import Stream
 from ftcli.errors import InputError, listing
 from ftcli.model.base import Base, is_classifier, open_base
 from ftcli.model.positions import context_length, rope_group
@@ -41,12 +44,13 @@ class Prepared:
     base: Base
     frozen_models: dict[str, Base]  # see Recipe.consulted
     merger: Merger
-    train: Split
+    train: Split  # of a stream, only a sample, which `order` is for too
     eval: Split | None
     expert: Split | None
     order: Order
     rate: LearningRate
     tools: Description | None = None  # of an agent
+    stream: Stream | None = None
 
     @property
     def splits(self) -> list[Split]:
@@ -137,14 +141,17 @@ def prepare(recipe: Recipe, observer: Observer) -> Prepared:
     base, merger = base_and_merger(recipe)
     tools = describe_tools(recipe)
     merger = with_tools(merger, tools)
-    train, held_out = build_splits(recipe.data, Tokeniser(merger, task, recipe.data.on_error == "skip", observer))
+    tokeniser = SamplingTokeniser(merger, task, recipe.data.on_error == "skip", observer)
+    train, held_out = build_splits(recipe.data, tokeniser)
+    if train.is_sample:
+        require_text(train)
     expert = _expert(recipe, base, tools, held_out, observer)
     base = replace(base, sees_images=_has_images(recipe, merger, [train, held_out, expert]))
     if trainer.reward_specs:
         for split in filter(None, (train, held_out)):
             require_answers(trainer.reward_specs, split, merger.tokens)
     longest = max(int(split.column("longest").max()) for split in (train, held_out) if split is not None)
-    longest += trainer.longest_sample
+    longest = (merger.cap or longest) if train.is_sample else longest + trainer.longest_sample
     frozen_models = {
         key: _open_frozen(recipe, key, base, min(longest, merger.cap or longest)) for key in recipe.frozen_models()
     }
@@ -159,7 +166,9 @@ def prepare(recipe: Recipe, observer: Observer) -> Prepared:
     warmup = in_steps(optimizer.warmup, total)
     decay = in_steps(optimizer.decay or WSD_DECAY, total)
     rate = LearningRate(recipe.learning_rate, optimizer.schedule, total, warmup, decay)
-    prepared = Prepared(recipe, base, frozen_models, merger, train, held_out, expert, order, rate, tools)
+    origins = [share.origin for share in train.shares]
+    stream = Stream(origins, tokeniser, InTurn((), order.batch_size, order.seed), total) if train.is_sample else None
+    prepared = Prepared(recipe, base, frozen_models, merger, train, held_out, expert, order, rate, tools, stream)
     for name in () if prepared.has_chats else recipe.preprocessing.only_for_chats():
         raise InputError(f"preprocessing.{name} has no effect on raw text.\n  Remove it.")
     if isinstance(trainer, Gkd) and trainer.on_policy and prepared.has_text:
@@ -182,6 +191,9 @@ def _has_images(recipe: Recipe, merger: Merger, splits: list[Split | None]) -> b
 def order_of(split: Split, recipe: Recipe, batch_size: int) -> Order:
     """The order in which steps of `batch_size` visit a split's rows, with each source's weight."""
     mix = tuple((len(part), part.shares[0].origin.source.weight) for part in split.by_source())
+    if split.is_sample:  # a stream's weights are shares of the rows, and its steps are always full
+        places = max(len(split), batch_size) / sum(weight for _, weight in mix)
+        mix = tuple((rows, places * weight / rows) for rows, weight in mix)
     groups = _by_image(split).tobytes() if recipe.data.shuffle == "by_image" else b""
     return Order(mix, batch_size, recipe.trainer.seed if recipe.data.shuffle else None, groups)
 

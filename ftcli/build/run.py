@@ -50,6 +50,9 @@ def build_run(
     observer = builder.observer
     dtype = DTYPES[options.precision]
 
+    if stream := builder.prepared.stream:  # its first buffer is made while the model loads
+        step, cursors = (start.progress.step, start.progress.stream) if start.progress else (0, {})
+        stream.open(step, cursors, observer.warn, builder.closing)
     make_trainer = builder.trainer()
     task = build_training_evaluator(builder.prepared, ranks, observer, builder.closing)
     _score_reference(builder, start, folder)
@@ -104,7 +107,7 @@ def build_run(
 
 
 def _look_ahead(prepared: Prepared, runner: MicroBatchRunner, step: int) -> None:
-    if prepared.base.sees_images:
+    if prepared.base.sees_images and not prepared.stream:
         rows = prepared.order.rows_of((step - 1) // prepared.recipe.trainer.updates_per_batch + 1)
         runner.look_ahead([prepared.train[row] for row in rows])
 
@@ -169,7 +172,8 @@ def _build_writer(
         recipe = recipe.updated("optimizer", warmup=state.warmup_steps)
     trackers = builder.closing.enter_context(Trackers(recipe if builder.ranks.first else None, folder, observer.warn))
     history = History(options, [])
-    return RunWriter(recipe, state, folder, engine, loss_scale, exporter, history, observer, trackers, builder.samples)
+    parts = recipe, state, folder, engine, loss_scale, exporter, history, observer, trackers
+    return RunWriter(*parts, builder.samples, prepared.stream)
 
 
 def _probe_batch(builder: TrainerBuilder, runner: MicroBatchRunner) -> Batch:

@@ -13,6 +13,7 @@ from ftcli.build.agent import build_agent
 from ftcli.build.data import Prepared, order_of
 from ftcli.build.model import build_frozen
 from ftcli.build.rewards import Rewards, build_rewards
+from ftcli.data.cache.order import Order
 from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example
 from ftcli.engines.ranks import Ranks
@@ -57,9 +58,8 @@ class TrainerBuilder:
         It comes in two stages so that the reference can score the data, and leave memory, before the policy loads.
         """
         options = self.recipe.trainer
-        order = self.prepared.order
+        train, order = self._rows_in_order()
         cap = self.prepared.merger.cap
-        train: Sequence[Example] = self.prepared.train
         held_out: Sequence[Example] = self.prepared.eval or []
         match options:
             case Sft():
@@ -81,6 +81,10 @@ class TrainerBuilder:
                 return partial(self._grpo, options, self.rewards)
             case _:
                 assert_never(options)
+
+    def _rows_in_order(self) -> tuple[Sequence[Example], Order]:
+        prepared = self.prepared
+        return (prepared.stream, prepared.stream.order) if prepared.stream else (prepared.train, prepared.order)
 
     @cached_property
     def teacher(self) -> MicroBatchRunner | None:
@@ -116,8 +120,8 @@ class TrainerBuilder:
         assert teacher is not None
         prepared = self.prepared
         policy = self._policy(options, student, prepared.base, prepared.frozen_models["trainer.teacher"])
-        data = prepared.train, prepared.eval or (), prepared.order
-        return GkdTrainer(*data, options, policy, teacher.sample, teacher.head)
+        train, order = self._rows_in_order()
+        return GkdTrainer(train, prepared.eval or (), order, options, policy, teacher.sample, teacher.head)
 
     @cached_property
     def rewards(self) -> Rewards:

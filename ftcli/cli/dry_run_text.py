@@ -29,6 +29,8 @@ def print_report(facts: dict[str, Any], whole_rows: bool) -> None:
         marked = "The reward is read at the token" if facts["trainer"] == "reward" else "Trained tokens are"
         out.print(f"{marked} between {_OPEN} and {_CLOSE}.\n")
     splits = {name: facts[name] for name in ("train", "eval", "expert") if facts[name]}
+    if facts["train"]["is_sample"]:
+        say(out, "The train rows are streamed. These counts are of a sample, from the start of the files.\n")
     out.print(_table(splits))
     out.print()
     for line in (
@@ -79,7 +81,8 @@ def _sources(splits: dict[str, Any]) -> Iterator[str]:
         facts += [f"{source['files']:,} files"] * (source["files"] > 1)
         facts += [f"split {source['split']}"] * bool(source["split"])
         facts += [f"cut into {source['examples']:,} windows"] * (source["examples"] > source["used"])
-        facts += [f"weight {source['weight']:g}, so {source['per_epoch']:,} an epoch"] * (source["weight"] != 1)
+        visits = "" if splits["train"]["is_sample"] else f", so {source['per_epoch']:,} an epoch"
+        facts += [f"weight {source['weight']:g}{visits}"] * (source["weight"] != 1)
         facts += [f"{name} mapped in {count:,} rows" for name, count in source["mapped"].items()]
         facts += ["from the cache"] * source["cached"]
         yield f"{source['name']}: {', '.join(facts)}"
@@ -132,7 +135,8 @@ def _costs(facts: dict[str, Any]) -> Iterator[str]:
     stored = epoch["stored_tokens"]
     computed = epoch["computed_tokens"]
     count = f"{'' if epoch['exact'] else 'about '}{computed:,} ({computed / stored:.0%})"
-    yield f"An epoch has {stored:,} tokens. With shared prefixes computed once, {count} are computed."
+    whole = "The sample" if train["is_sample"] else "An epoch"
+    yield f"{whole} has {stored:,} tokens. With shared prefixes computed once, {count} are computed."
     if train["images"]:
         share = train["image_tokens"] / train["tokens"]
         yield f"Images make {train['image_tokens']:,} of the train rows' tokens ({share:.0%})."
@@ -145,6 +149,7 @@ def _costs(facts: dict[str, Any]) -> Iterator[str]:
         yield f"The reward {name} gives the rows' own answers {given}."
     steps = facts["steps"]
     epochs = f"{facts['steps'] / facts['steps_per_epoch']:.3g}"
-    yield f"Steps: {steps:,} of {facts['batch_size']} records ({epochs} epoch{'s' * (epochs != '1')})."
+    length = "" if train["is_sample"] else f" ({epochs} epoch{'s' * (epochs != '1')})"
+    yield f"Steps: {steps:,} of {facts['batch_size']} records{length}."
     yield described(facts["memory"]) + "."
     yield f"Chat template: {'yes' if facts['chat_template'] else 'none'}. Stop token: {facts['stop_token']}"

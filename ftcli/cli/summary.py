@@ -34,6 +34,7 @@ def summary(outcome: Outcome) -> Trained:
         "computed_tokens": sum(line["computed_tokens"] for line in steps),
         "loss": steps[-1]["loss"],
         "eval": {"before": evaluations[0], "after": evaluations[state.model_step]} if evaluations else None,
+        "streamed": state.streamed,
         "next": _next_command(outcome),
     }
 
@@ -53,6 +54,10 @@ def print_summary(facts: Trained) -> None:
         out.print("This run has already finished. Pass --overwrite to train it again.")
     speed = facts["computed_tokens"] / facts["seconds"]
     out.print(f"\nTrained to step {facts['steps']:,} in {duration(facts['seconds'])}, at {speed:,.0f} tokens/s.")
+    for key, counts in facts["streamed"].items():
+        lost = {"truncated": counts["truncated"]} | {f"dropped ({why})": n for why, n in counts["dropped"].items()}
+        fates = "".join(f", {count:,} {what}" for what, count in lost.items() if count)
+        out.print(f"{key}: {counts['read']:,} rows read{fates}.")
     if facts["steps"] < facts["planned_steps"]:
         out.print(f"It stopped early, short of {facts['planned_steps']:,}, because evaluation was no longer improving.")
     if facts["model_step"] != facts["steps"]:

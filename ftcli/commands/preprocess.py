@@ -113,7 +113,8 @@ def _chosen(prepared: Prepared, show: str) -> list[tuple[Split, int]]:
             rows = np.flatnonzero((part.column("file") == file) & (part.column("line") == start))
             found += [(part, int(row)) for row in rows]
     if not found:
-        raise InputError(f"--show: {meant[0]} has no row at line {line}.\n  Give a line that a row starts on.")
+        among = " in the stream's sample" * prepared.train.is_sample
+        raise InputError(f"--show: {meant[0]} has no row at line {line}{among}.\n  Give a line that a row starts on.")
     return found
 
 
@@ -171,6 +172,8 @@ def write_dump(prepared: Prepared, path: Path) -> None:
     train = prepared.train
     task = prepared.recipe.trainer.task
     placeholder_id = prepared.merger.images.placeholder_id if prepared.merger.images else 0
+    if train.is_sample:
+        raise InputError("--dump: only a sample of a stream is tokenised.\n  Remove streaming, and set limit.")
     try:
         if path.is_file():
             with path.open("rb") as old:

@@ -9,6 +9,8 @@ from ftcli.build.identity import build_identity
 from ftcli.build.run import build_run
 from ftcli.build.trainer import TrainerBuilder
 from ftcli.data.cache.findings import splits_facts
+from ftcli.data.cache.splits import Split
+from ftcli.data.stream.stream import Stream
 from ftcli.engines.devices import choose_device, idle_gpu_warning
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError, RunError, TooLargeError, is_out_of_memory, listing
@@ -60,8 +62,7 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
             history = History(recipe.trainer, ranks.from_first(folder.metrics))
             return Outcome(start.finished, history, prepared, folder, already_finished=True)
         for split in prepared.splits:
-            formats = listing(list({name: 0 for s in split.shares for name in s.origin.store.summary.shapes}))
-            observer.note(f"Using {split.records(split.used):,} of {split.read:,} {split.name} rows ({formats})")
+            observer.note(_rows_in_use(split, prepared.stream))
         for warning in (warnings := [*prepared.warnings(), *filter(None, [idle_gpu_warning(recipe.engine.device)])]):
             observer.warn(warning)
         if start.earlier:  # a run that is made longer keeps the warmup that it began with
@@ -90,6 +91,14 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
                 raise
             where = f": {error}" if isinstance(error, TooLargeError) else ""
             raise RunError(f"The device ran out of memory{where}.\n  {advice(plan)}") from error
+
+
+def _rows_in_use(split: Split, stream: Stream | None) -> str:
+    formats = listing(list({name: 0 for share in split.shares for name in share.origin.store.summary.shapes}))
+    if not (stream and split.is_sample):
+        return f"Using {split.records(split.used):,} of {split.read:,} {split.name} rows ({formats})"
+    sources = [f"{share:.0%} from {origin.name}" for origin, share in zip(stream.origins, stream.shares, strict=True)]
+    return f"Streaming the train rows ({formats}): {listing(sources)}. The plan goes by a sample of {split.read:,}"
 
 
 def changes_to(folder: RunFolder, recipe: Recipe, observer: Observer) -> list[str]:

@@ -6,9 +6,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import Any
 
-from ftcli.data.cache.tokenising import cores
 from ftcli.data.encode.image_processor import ImageProcessor
 from ftcli.data.image_file import ImageError
+from ftcli.data.workers import cores
 from ftcli.errors import RunError
 
 _MOST_WORKERS = 8

@@ -14,6 +14,7 @@ from ftcli.recipe.models import ContinuedLora, Lora, Quantization
 from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.sampling_conflicts import sampling_conflicts
 from ftcli.recipe.schema import DeepSpeed, Device, Fsdp, Offload, Recipe
+from ftcli.recipe.streaming_conflicts import streaming_conflicts
 from ftcli.recipe.trainers import Common, Dpo, Gkd, Precision, TrainVision
 
 
@@ -23,6 +24,7 @@ def conflicts(recipe: Recipe) -> Iterator[Conflict]:
     yield from _trainer(recipe)
     yield from sampling_conflicts(recipe)
     yield from _data(recipe)
+    yield from streaming_conflicts(recipe)
     yield from _preprocessing(recipe)
     yield from _images(recipe)
     yield from _evaluation(recipe)

@@ -167,6 +167,8 @@ class _Where(Section):
     """Use at most this many rows, sampled from all that where keeps; the sample is the same in every run."""
     weight: Annotated[float, Field(gt=0, le=1000)] = 1
     """How many times an epoch visits each row: 2 repeats them, and 0.5 takes half, another half each epoch."""
+    streaming: bool = False
+    """For data.train: tokenise while training, a buffer at a time. weight is then the source's share of the rows."""
 
     @field_validator("encoding")
     @classmethod
@@ -250,6 +252,11 @@ class Data(Columns, _Sources):
                 yield from ((f"{key}.{index}", source) for index, source in enumerate(value))
             elif isinstance(value, Source):
                 yield key, value
+
+    @property
+    def streams(self) -> bool:
+        """Whether the training rows do."""
+        return any(source.streaming for _, source in self.sources("train"))
 
     def with_sources(self, new: dict[str, Source]) -> "Data":
         def replaced(key: str, value: Any) -> Any:

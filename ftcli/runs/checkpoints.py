@@ -49,6 +49,7 @@ class Progress(BaseModel):
     loss_scale: tuple[float, int]  # fp16's, and the steps since it changed
     history: list[dict[str, Any]]  # the lines of metrics.jsonl
     identity: dict[str, Any]
+    stream: dict[str, Any] = {}  # where each streamed source has come to
 
 
 class Checkpoints:

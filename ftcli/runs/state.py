@@ -32,6 +32,7 @@ class RunState(BaseModel):
 
     # Of the data, which may be gone by the time that the model is used.
     data: dict[str, Any] = {}  # each split's counts, as in the dry run
+    streamed: dict[str, Any] = {}  # each streamed source's counts, once the run has finished or stopped
     warnings: list[str] = []
     stop_ids: list[int] = []
     has_chats: bool | None = None  # or it was trained on raw text alone

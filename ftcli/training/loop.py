@@ -6,8 +6,9 @@ Each time round, it asks the trainer for a step's terms, has the Stepper apply t
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-from ftcli.errors import FtcliError, TooLargeError, is_out_of_memory
+from ftcli.errors import FtcliError, SharedError, TooLargeError, is_out_of_memory
 from ftcli.observer import Observer
 from ftcli.optim.schedules import LearningRate
 from ftcli.recipe.optimizers import Schedule
@@ -75,12 +76,21 @@ class Run:
             started = time.perf_counter()
             self.stepper.runner.measured_tokens = 0
             with self.writer.rescuing(step - 1, _is_harmless):  # such as a reward that fails
+                self._read_stream(step)
                 terms = self.trainer.plan(step)
             if step < self.rate.total:
                 self.look_ahead(step + 1)
             with self.writer.rescuing(step - 1, lambda error: isinstance(error, TooLargeError)):
                 metrics = self.stepper.train(step, terms, self.rate.at(step))
             self._log("train", step, metrics | {"seconds": time.perf_counter() - started})
+
+    def _read_stream(self, step: int) -> None:
+        """This step's rows and the next's, which a trainer may ask for early. Each rank reads its own copy."""
+        if stream := self.writer.stream:
+            ranks = self.stepper.engine.ranks
+            ranks.together(partial(stream.read_to, step + 1))
+            if (own := ranks.gather(stream.cursors(step))).count(own[0]) < len(own):
+                raise SharedError(f"Step {step}: the ranks read different rows.\n  Give every node the same files.")
 
     def _agree(self, step: int, saved_at: float) -> tuple[int | None, bool]:
         """Signals and clocks differ between ranks: a signal to any stops all, and any clock saves for all."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ftcli.data.stream.stream import Stream
 from ftcli.disk.manifest import manifest_of, writing_folder
 from ftcli.disk.recognising import Kind
 from ftcli.engines.base import Engine
@@ -48,6 +49,7 @@ class RunWriter:
     observer: Observer
     trackers: Trackers
     samples: list[dict[str, Any]]  # to go with the next line of metrics
+    stream: Stream | None = None
     saved_step: int = 0
     saver: BackgroundSaver | None = None  # if there are several ranks, and all reach the folder
 
@@ -101,6 +103,7 @@ class RunWriter:
             loss_scale=(self.loss_scale.value, self.loss_scale.calm_steps),
             history=self.history.lines,
             identity=self.state.identity.to_json(),
+            stream=self.stream.cursors(step) if self.stream else {},
         )
         checkpoints = self.folder.checkpoints
         keep = self.recipe.trainer.keep_checkpoints
@@ -181,6 +184,8 @@ class RunWriter:
         """Records how the run ended, with more fields of run.json."""
         self._finish_saving()
         state = self.state.updated(status=status, **facts)
+        if self.stream:
+            state = state.updated(streamed=self.stream.facts(state.last_step))
         self._write(lambda: self.folder.save_state(state))
         self.engine.ranks.gather(None)  # no rank leaves, and so has the rest killed, while the first still writes
         return state

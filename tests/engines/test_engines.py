@@ -147,6 +147,7 @@ CASES |= {
     "hybrid-grpo": ("hybrid", [*SGD, *TRAINERS["chord"], *LONG_PROMPTS, "trainer.max_steps=2"], SHARDED),
     "mamba": ("mamba", [*SGD, "optimizer.learning_rate=0.01"], SHARDED),
     "multimodal": ("gemma3", SGD, SHARDED),
+    "streamed": ("untied", [*SGD, "data.train={path: FOLDER/rows.jsonl, streaming: true}"], ["fsdp"]),
 }
 for trainer, overrides in TRAINERS.items():
     CASES[f"{trainer}-full"] = ("untied", SGD + overrides, PLAIN if trainer == "dpo" else ["ddp", "zero2", *SHARDED])

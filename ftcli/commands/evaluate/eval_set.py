@@ -143,10 +143,11 @@ def _with_data(recipe: Recipe, data: Source | list[Source] | None, observer: Obs
     is_here = all(
         not one.is_local or os.path.exists(one.path) or glob.glob(one.path, recursive=True) for one in trained
     )
-    if isinstance(recipe.data.eval, HeldOut) or (data and is_here):
+    if isinstance(recipe.data.eval, HeldOut) or (data and is_here and not recipe.data.streams):
         return recipe, True
     if data:
-        observer.warn("The training data is not here, so whether these rows were trained on is not checked")
+        why = "was streamed" if recipe.data.streams else "is not here"
+        observer.warn(f"The training data {why}, so whether these rows were trained on is not checked")
     _, first = next(recipe.data.sources("eval"))
     split = first.split or find(recipe.data.completed(first), evaluation=True).split
     return recipe.updated("data", train=first.model_copy(update={"split": split})), False  # it only fills the place

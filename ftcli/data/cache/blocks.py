@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Context
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ FILTERED = "left out by where"
 DUPLICATE = "duplicate"
 ON_PURPOSE = (OVER_LIMIT, FILTERED, DUPLICATE)  # the recipe asks for these drops, so they get no warning
 LONGEST_LABEL = 200  # characters
+_MOST_ITEMS = 200_000  # in a load, with those that are skipped
 
 
 class Skipped(NamedTuple):
@@ -38,6 +39,26 @@ class Skipped(NamedTuple):
 
 Item = tuple[int, Record | Skipped]  # with its file's number
 SortedBy = tuple[str | None, str | None]  # the columns of data.eval.group_by and stratify_by
+
+
+@dataclass
+class Load:
+    """Items that are gathered until they are enough to tokenise together."""
+
+    rows_left: int
+    characters_left: int
+    items: list[Item] = field(default_factory=list)
+
+    def add(self, item: Item) -> None:
+        self.items.append(item)
+        if isinstance(record := item[1], Record):
+            values = record.raw.values() if isinstance(record.raw, dict) else [record.raw]
+            self.rows_left -= 1
+            self.characters_left -= sum(len(value) for value in values if isinstance(value, str))
+
+    @property
+    def is_full(self) -> bool:
+        return self.rows_left <= 0 or self.characters_left <= 0 or len(self.items) >= _MOST_ITEMS
 
 
 def rank(data: bytes) -> int:

@@ -128,6 +128,12 @@ def warnings(train: Split, evaluation: Split | None, task: Task) -> Iterator[str
 
 def losses(split: Split) -> Iterator[str]:
     """A warning for each way in which rows were cut, dropped or only partly trained."""
+    return iter(losses_by_kind(split).values())
+
+
+def losses_by_kind(split: Split) -> dict[str, str]:
+    """The same, by the words that say what happened to them."""
+    found = {}
     lost = {"truncated to the length limit": split.column("truncated")} | split.phrases("warning")
     lost |= {f"dropped: {why}": rows for why, rows in split.phrases("dropped").items() if why not in ON_PURPOSE}
     for what, rows in lost.items():
@@ -137,7 +143,9 @@ def losses(split: Split) -> Iterator[str]:
                 detail = "; ".join(
                     cause for share in split.shares for cause, _ in share.origin.store.summary.faults[:3]
                 )
-            yield f"{split.records(rows):,} of {split.read:,} {split.name} rows {what} ({detail}){_remedy(split, rows)}"
+            count = f"{split.records(rows):,} of {split.read:,} {split.name} rows"
+            found[what] = f"{count} {what} ({detail}){_remedy(split, rows)}"
+    return found
 
 
 def _remedy(split: Split, rows: Mask) -> str:
@@ -182,6 +190,7 @@ def split_facts(split: Split, task: Task) -> dict[str, Any]:
     elif task in (Task.PAIRS, Task.SCORED_PAIRS):
         facts["chosen_longer"] = findings.chosen_longer(split)
     return facts | {
+        "is_sample": split.is_sample,
         "lengths": dict(zip(("min", "median", "p95", "max"), marks, strict=True)),
         "histogram": _histogram(lengths),
         "long_answer": long_answer(split),

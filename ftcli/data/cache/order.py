@@ -36,6 +36,13 @@ class Order:
         return _epoch(self.mix, self.seed, epoch, self.groups)
 
 
+class InTurn(Order):
+    """For a stream, whose rows come in the order that they are trained in."""
+
+    def rows_of(self, step: int) -> list[int]:
+        return list(range((step - 1) * self.batch_size, step * self.batch_size))
+
+
 def visits(rows: int, weight: float) -> int:
     """How many of an epoch's places a source takes."""
     return max(1, round(rows * weight)) if rows else 0

@@ -124,25 +124,31 @@ def writing(folder: Path) -> Iterator[Writer]:
     listed(folder, Kind.TOKENS)
 
 
-class Store:
-    """One source's tokenised rows, read from the cache."""
+def open_store(folder: Path, names: list[str]) -> "Store":
+    """Maps a store into memory. Raises unless it is as it was written."""
+    manifest = manifest_of(folder, Kind.TOKENS)
+    if manifest.files.keys() != {*ARRAYS, "summary.json"} or manifest.fault():
+        raise ValueError(f"{folder} is damaged")
+    summary = Summary(**json.loads((folder / "summary.json").read_bytes()))
+    arrays = {
+        name: np.asarray(np.memmap(folder / name, kind, mode="r")) if summary.sizes[name] else np.empty(0, kind)
+        for name, kind in ARRAYS.items()
+    }
+    return Store(Block(arrays, summary), names)
 
-    def __init__(self, folder: Path, names: list[str]) -> None:
-        """`names` are those of the source's files. Raises unless the store is as it was written."""
-        manifest = manifest_of(folder, Kind.TOKENS)
-        if manifest.files.keys() != {*ARRAYS, "summary.json"} or manifest.fault():
-            raise ValueError(f"{folder} is damaged")
+
+class Store:
+    """Tokenised rows: all of a source's, or one buffer of a stream."""
+
+    def __init__(self, block: Block, names: list[str]) -> None:
+        """`names` are those of the source's files."""
         self.names = names
-        self.summary = Summary(**json.loads((folder / "summary.json").read_bytes()))
-        *arrays, files = (self._map(folder, name) for name in ARRAYS)
+        self.summary = block.summary
+        *arrays, files = (block.arrays[name] for name in ARRAYS)
         self.rows, self._lengths, self._ids, self._weights, self._notes, self._image_notes = arrays
         self.image_files = files.tobytes()
         self._first_sequence = np.cumsum(self.rows["sequences"], dtype=np.int64) - self.rows["sequences"]
         self._first_token = np.cumsum(self.rows["tokens"], dtype=np.int64) - self.rows["tokens"]
-
-    def _map(self, folder: Path, name: str) -> NDArray[Any]:
-        kind = ARRAYS[name]
-        return np.asarray(np.memmap(folder / name, kind, mode="r")) if self.summary.sizes[name] else np.empty(0, kind)
 
     def without(self, rows: NDArray[np.int64], reason: str) -> "Store":
         """A copy in which these rows are dropped too."""

@@ -1,30 +1,19 @@
 """A source to its store: from the cache, or built there on every core."""
 
-import gc
 import hashlib
 import heapq
-import multiprocessing
-import os
-import signal
 import sys
-import threading
-import warnings
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache as once
-from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeVar
 
 import numpy as np
 
-from ftcli.data.cache.blocks import BAD_ROW, FILTERED, OVER_LIMIT, BlockMaker, Item, Skipped, SortedBy, rank
+from ftcli.data.cache.blocks import BAD_ROW, FILTERED, OVER_LIMIT, BlockMaker, Item, Load, Skipped, SortedBy, rank
 from ftcli.data.cache.image_files import are_unchanged, contents_digest
-from ftcli.data.cache.store import FAULTS_KEPT, Store, Summary, writing
+from ftcli.data.cache.store import FAULTS_KEPT, Store, Summary, open_store, writing
 from ftcli.data.encode.merging import NO_IMAGE, Merger
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.formats.shaping import selected
@@ -32,6 +21,7 @@ from ftcli.data.image_file import images_folder
 from ftcli.data.records import Record
 from ftcli.data.sources.files import Found, Reading, joined_digest
 from ftcli.data.sources.reading import read_all
+from ftcli.data.workers import in_parallel
 from ftcli.disk import cache
 from ftcli.errors import InputError, RunError
 from ftcli.observer import Observer
@@ -42,9 +32,6 @@ BLOCK_ROWS = 500
 IMAGE_BLOCK_ROWS = 32  # for a model that takes images, each of which is decoded
 BLOCK_CHARACTERS = 1 << 20
 _GIVE_UP = 100  # bad rows
-Work = TypeVar("Work")
-Result = TypeVar("Result")
-_function: Callable[[Any], Any]  # in a worker
 
 
 @dataclass(frozen=True)
@@ -99,11 +86,11 @@ class Tokeniser:
                         self._build(partial, source, found, sorted_by)
                         if digests != [file.digest() for file in found.files]:
                             raise RunError(f"{source.name} changed while it was read.\n  Run the command again.")
-                    store = Store(folder, names)
+                    store = open_store(folder, names)
                     cached = False
         store = _without_stray_markers(store)
         if store.summary.bad and not self.skip_bad_rows:
-            raise _bad_rows(store.summary, whole=True)
+            raise bad_rows(store.summary, whole=True)
         digests += [contents_digest(store.image_files)] if store.image_files else []
         return Tokenised(key, source, found, joined_digest(digests), store, cached)
 
@@ -120,7 +107,7 @@ class Tokeniser:
                     done += int((block.arrays["rows"]["window"] == 0).sum())
                     self.observer.progress(f"Tokenising {source.name}", done, reading.share_read())
                     if writer.summary.bad >= _GIVE_UP and not self.skip_bad_rows:
-                        raise _bad_rows(writer.summary, whole=False)
+                        raise bad_rows(writer.summary, whole=False)
             finally:
                 self.observer.progress_done()
             writer.summary.warnings += dict.fromkeys(reading.warnings)
@@ -142,7 +129,7 @@ def _without_stray_markers(store: Store) -> Store:
 
 def _opened(folder: Path, names: list[str]) -> Store | None:
     try:
-        store = Store(folder, names)
+        store = open_store(folder, names)
     except (OSError, ValueError, InputError):
         return None
     return store if are_unchanged(store.image_files) else None
@@ -156,28 +143,19 @@ def _tasks(found: Found, reading: Reading, most_rows: int) -> Iterator[list[Item
     if limit := reading.source.limit:
         kept = (index for index, (_, _, is_kept) in enumerate(records()) if is_kept)
         sample = set(heapq.nsmallest(limit, kept, key=lambda index: rank(b"%d" % index)))
-    task: list[Item] = []
-    rows = size = 0
+    task = Load(most_rows, BLOCK_CHARACTERS)
     for index, (file, record, is_kept) in enumerate(records()):
         wanted = is_kept and (sample is None or index in sample)
-        task.append((file, record if wanted else Skipped(record.line, OVER_LIMIT if is_kept else FILTERED)))
-        rows = rows + wanted
-        size = size + _size(record) * wanted
-        if rows >= most_rows or size >= BLOCK_CHARACTERS or len(task) >= 100 * BLOCK_ROWS:
-            yield task
-            task = []
-            rows = 0
-            size = 0
-    if task:
-        yield task
+        task.add((file, record if wanted else Skipped(record.line, OVER_LIMIT if is_kept else FILTERED)))
+        if task.is_full:
+            yield task.items
+            task = Load(most_rows, BLOCK_CHARACTERS)
+    if task.items:
+        yield task.items
 
 
-def _size(record: Record) -> int:
-    values = record.raw.values() if isinstance(record.raw, dict) else [record.raw]
-    return sum(len(value) for value in values if isinstance(value, str))
-
-
-def _bad_rows(summary: Summary, whole: bool) -> InputError:
+def bad_rows(summary: Summary, whole: bool) -> InputError:
+    """The error that lists the first few. `whole` says that all of the source was read."""
     lines = []
     for index, (cause, fix) in enumerate(summary.faults):
         repeated = any(fix == later for _, later in summary.faults[index + 1 : index + 2])
@@ -194,57 +172,3 @@ def _code_version() -> list[str | None]:
     code = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
     libraries = ("transformers", "tokenizers", "jinja2", "pyarrow", "openpyxl", "pillow")
     return [code, sys.version, __version__, *map(installed_version, libraries)]
-
-
-def cores() -> int:
-    """How many cores this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def in_parallel(function: Callable[[Work], Result], tasks: Iterable[Work]) -> Generator[Result, None, None]:
-    """Each task's result, in the tasks' order."""
-    # A forked worker starts at once and shares the tokenizer's memory. Where that is not safe, one takes seconds.
-    method, tasks_each = ("fork", 2) if sys.platform == "linux" else ("spawn", 32)
-    tasks = iter(tasks)
-    first = list(islice(tasks, cores() * tasks_each))
-    count = len(first) // tasks_each
-    if count < 2:
-        yield from map(function, chain(first, tasks))
-        return
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads would not survive the fork
-    warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context(method), _start, (function,))
-    pending: deque[Future[Result]] = deque()
-    try:
-        for task in chain(first, tasks):
-            pending.append(pool.submit(_run, task))
-            if len(pending) > 3 * count:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
-    except BrokenProcessPool as error:
-        fix = "It probably ran out of memory. Look for very long rows, or use fewer cores, as with taskset."
-        raise RunError(f"A process that was tokenising died.\n  {fix}") from error
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _start(function: Callable[[Any], Any]) -> None:
-    """Signals are the parent's to handle, and a worker ends when the parent does, however that ends."""
-    global _function
-    _function = function
-    gc.freeze()  # collecting would write to, and so copy, all that was inherited
-    signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-    def follow() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent is not None
-        parent.join()
-        os._exit(1)
-
-    threading.Thread(target=follow, daemon=True).start()
-
-
-def _run(task: Any) -> Any:
-    return _function(task)

@@ -26,14 +26,19 @@ def value_of(record: Record, name: str) -> str | None:
 
 
 def selected(source: Source, records: Iterable[tuple[int, Record]]) -> Iterator[tuple[int, Record, bool]]:
-    """Each of a source's records with whether `where` keeps it. One that cannot be judged is kept, as a bad row."""
+    """Each of a source's records with whether `where` keeps it."""
     chooser = RowFilter(source)
     for file, record in records:
-        try:
-            yield file, record, not source.where or chooser.keeps(replace(record))  # a copy holds what is parsed
-        except DataError as error:
-            yield file, replace(record, raw=error), True
+        yield file, *judged(chooser, record)
     chooser.require_matches()
+
+
+def judged(chooser: "RowFilter", record: Record) -> tuple[Record, bool]:
+    """The record, and whether it is kept. One that cannot be judged is kept, as a bad row."""
+    try:
+        return record, not chooser.conditions or chooser.keeps(replace(record))  # a copy holds what is parsed
+    except DataError as error:
+        return replace(record, raw=error), True
 
 
 class RowFilter:

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import hashlib
+import io
 import lzma
 import re
 import zlib
@@ -32,12 +33,13 @@ def joined_digest(digests: Sequence[str]) -> str:
 
 @dataclass
 class DataFile:
-    """A local file of rows, which may be compressed."""
+    """A file of rows, which may be compressed."""
 
     path: Path
     name: str  # as messages give it
     format: Format
     rows: tuple[int, int | None] = (0, None)  # the part of it that a slice of a Hub split takes
+    url: str | None = None  # of a file that is streamed from where it is; `path` is then only a name
     share_read: Callable[[], float] = field(default=lambda: 0.0, init=False)  # by whoever opened it last
 
     def digest(self) -> str:
@@ -48,12 +50,19 @@ class DataFile:
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """Decompressed, whatever the file's name says."""
-        with self._explained(), self.path.open("rb") as raw:
+        with self._explained(), self._raw() as raw:
             start = raw.peek(8)
-            size = self.path.stat().st_size
+            size = 0 if self.url else self.path.stat().st_size
             self.share_read = lambda: 1.0 if raw.closed or not size else raw.tell() / size
             opener = next((opener for mark, opener in _COMPRESSIONS.items() if re.match(mark, start)), None)
             yield opener(raw) if opener else raw
+
+    def _raw(self) -> io.BufferedReader:
+        if not self.url:
+            return self.path.open("rb")
+        from ftcli.data.sources.remote import RemoteFile
+
+        return io.BufferedReader(RemoteFile(self.url, self.name))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

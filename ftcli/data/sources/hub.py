@@ -17,7 +17,7 @@ from huggingface_hub import errors as hub
 
 from ftcli.data.records import DataError
 from ftcli.data.sources.files import DataFile, Found
-from ftcli.data.sources.local import choose_split
+from ftcli.data.sources.local import choose_split, data_file
 from ftcli.disk import cache
 from ftcli.errors import FtcliError, RunError, causes, first_line, full_disk
 from ftcli.recipe.data import Format, Source, format_of
@@ -28,6 +28,8 @@ _READER_OPTIONS = ("field", "names", "column_names", "skiprows")  # which a data
 
 def find_on_hub(source: Source, evaluation: bool) -> Found:
     """Downloads a data set's split, or finds the files of an earlier download."""
+    if source.streaming:
+        return _to_stream(source)
     try:
         answer = _fetch(source, evaluation)
         for revision in {source.revision, answer["revision"]}:
@@ -43,6 +45,25 @@ def find_on_hub(source: Source, evaluation: bool) -> Found:
         DataFile(Path(path), name, Format(kind), (start, stop)) for path, name, kind, start, stop in answer["files"]
     ]
     return Found(files, {"config", "split", "revision"}, answer["split"], answer["revision"], answer["warnings"])
+
+
+def _to_stream(source: Source) -> Found:
+    """Downloads nothing. The files are those of one commit."""
+    try:
+        builder, split = _open(source, evaluation=False)
+    except FtcliError:
+        raise
+    except Exception as error:
+        raise _explain(source, error) from error
+    urls = (builder.config.data_files or {}).get(split)
+    if not urls or not all(map(format_of, urls)) or _has_reader_options(builder):
+        cause = "cannot be streamed: that takes a whole split, in files that ftcli itself reads"
+        raise DataError(source.path, cause, "Remove streaming, or give its files as an hf:// glob.")
+    names = [f"{source.path}/{url.partition(f'@{builder.hash}/')[2]}" for url in urls]
+    files = [data_file(Path(name), name, source) for name in names]
+    for file, url in zip(files, urls, strict=True):
+        file.url = url
+    return Found(files, {"config", "split", "revision"}, split, builder.hash)
 
 
 def _unreachable(error: Exception) -> bool:
@@ -62,7 +83,8 @@ def _noted(source: Source, evaluation: bool) -> dict[str, Any]:
     return {}
 
 
-def _fetch(source: Source, evaluation: bool) -> dict[str, Any]:
+def _open(source: Source, evaluation: bool) -> tuple[Any, str]:
+    """What `datasets` knows of it, and the split."""
     if os.path.exists(source.path):  # datasets would read that instead
         raise DataError(source.path, "is both a Hub id and a folder in the working directory", "Give the whole path.")
     builder = datasets.load_dataset_builder(source.path, source.config, revision=source.revision)
@@ -70,11 +92,18 @@ def _fetch(source: Source, evaluation: bool) -> dict[str, Any]:
         raise ConnectionError
     listed = builder.config.data_files or {}
     plain = re.fullmatch(r"[\w.-]*", source.split or "")  # not train[:10%] or train+test
-    split = choose_split(list(map(str, listed)), source, evaluation) if plain else str(source.split)
+    return builder, choose_split(list(map(str, listed)), source, evaluation) if plain else str(source.split)
+
+
+def _has_reader_options(builder: Any) -> bool:
+    return any(getattr(builder.config, name, None) for name in _READER_OPTIONS)
+
+
+def _fetch(source: Source, evaluation: bool) -> dict[str, Any]:
+    builder, split = _open(source, evaluation)
     answer = {"split": split, "revision": builder.hash, "warnings": []}
-    urls = listed.get(split)
-    has_options = any(getattr(builder.config, name, None) for name in _READER_OPTIONS)
-    if urls and all(format_of(url) in _TEXT for url in urls) and not has_options:
+    urls = (builder.config.data_files or {}).get(split)
+    if urls and all(format_of(url) in _TEXT for url in urls) and not _has_reader_options(builder):
         return answer | {"files": list(map(_download, urls))}
     if builder.name in ("csv", "json"):
         answer["warnings"] = [f"{source.path} was parsed by datasets, which may have turned text such as 007 into 7"]

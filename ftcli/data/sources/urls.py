@@ -1,4 +1,4 @@
-"""Files behind a URL, through fsspec. They are copied into the cache and read from there."""
+"""Files behind a URL, through fsspec. They are copied into the cache and read from there, unless they stream."""
 
 import shutil
 from importlib.util import find_spec
@@ -71,6 +71,8 @@ def _fetch(source: Source, evaluation: bool) -> Found:
         root = path.rstrip("/") + "/"
         names = [name.removeprefix(root) for name in system.find(path) if "/." not in name[len(root) - 1 :]]
         if {"state.json", "dataset_dict.json"}.intersection(names):
+            if source.streaming:
+                raise DataError(source.name, "is a saved data set", "To stream it, give a glob of its .arrow files.")
             folder = cache.entry("url", source.path) / root.split("/")[-2]
             for name in names:
                 _copy(system, root + name, folder / name)
@@ -84,8 +86,12 @@ def _fetch(source: Source, evaluation: bool) -> Found:
         found = Found([data_file(Path(), _file_name(one), source) for one in paths])
     for file, remote in zip(found.files, paths, strict=True):
         file.path = cache.entry("url", system.unstrip_protocol(remote)) / "file"
-        _copy(system, remote, file.path)
-    if paths == [path] and (stored := masked(source.path)) != source.path:
+        if source.streaming:
+            file.path = Path(masked(remote))
+            file.url = source.path if on_web else system.unstrip_protocol(remote)
+        else:
+            _copy(system, remote, file.path)
+    if paths == [path] and not source.streaming and (stored := masked(source.path)) != source.path:
         with cache.locked(link := cache.entry("url", stored) / "file"):
             link.unlink(missing_ok=True)
             link.symlink_to(found.files[0].path)

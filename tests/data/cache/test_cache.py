@@ -15,6 +15,7 @@ from conftest import ROWS
 from toys import CHATML, save_model, tiny_model, toy_tokenizer
 
 from ftcli.build.data import prepare
+from ftcli.data import workers
 from ftcli.data.cache import store, tokenising
 from ftcli.disk import cache
 from ftcli.observer import Observer
@@ -142,12 +143,12 @@ def test_workers_give_one_processs_result(project, monkeypatch, platform):
     expected = project.report("data.on_error=skip"), project.dump("data.on_error=skip")
     monkeypatch.setenv("FTCLI_CACHE", str(project.folder / "other"))
     monkeypatch.setattr(tokenising, "BLOCK_ROWS", 1)
-    monkeypatch.setattr(tokenising, "cores", lambda: 2)
-    monkeypatch.setattr(tokenising, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(workers, "cores", lambda: 2)
+    monkeypatch.setattr(workers, "sys", SimpleNamespace(platform=platform))
     assert (project.report("data.on_error=skip"), project.dump("data.on_error=skip")) == expected
 
 
-@pytest.mark.skipif(tokenising.cores() < 2, reason="there are no workers on one core")
+@pytest.mark.skipif(workers.cores() < 2, reason="there are no workers on one core")
 @pytest.mark.slow
 def test_a_killed_build_leaves_no_process_and_no_entry(project, folder):
     project.write_rows(ROWS * 3000)

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import re
 import socket
 import threading
 from contextlib import contextmanager
@@ -32,6 +33,8 @@ def parquet(rows):
 class Quiet(BaseHTTPRequestHandler):
     def reply(self, status, body=b"", **headers):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        if status == 200 and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            status, body = 206, body[int(span[1]) : int(span[2]) + 1]
         self.send_response(status)
         for name, value in (headers | {"Content_Length": len(body)}).items():
             self.send_header(name.replace("_", "-"), str(value))
@@ -175,6 +178,34 @@ def test_a_hub_data_sets_config_split_and_revision(project, hub):
     assert project.report(f"data.train.revision={SECOND}")["train"]["used"] == 5
     assert project.report("data.train.split=train[:3]")["train"]["used"] == 3
     assert targets(project.dump("data.train.config=text")) == ["007", "NA"]
+
+
+@pytest.mark.parametrize("config", ["typed", "text"])
+def test_a_hub_data_set_streams_without_being_downloaded(project, hub, tmp_path, config):
+    settings = [f"data.train.config={config}", "data.shuffle=false", "trainer={max_steps: 2, batch_size: 1}"]
+    project.run("train", *settings, "data.train.streaming=true")
+    assert not [path for path in tmp_path.rglob("*-train*") if path.is_file()]
+    assert project.state()["recipe"]["data"]["train"]["revision"] == FIRST
+    project.run("train", *settings, "output_dir=whole")
+    whole = project.metrics(output=project.folder / "whole")
+    assert [line["loss"] for line in project.metrics()] == [line["loss"] for line in whole]
+    said = project.run("preprocess", *settings, "data.train.streaming=true", "data.train.split=train[:3]", status=2)
+    assert "cannot be streamed" in said.stderr
+
+
+def test_a_web_file_streams_and_a_failure_keeps_its_secret(project):
+    status = [200]
+
+    class Web(Quiet):
+        def do_GET(self):
+            self.reply(status[0], parquet(ROWS))
+
+    with serving(Web) as address:
+        project.recipe["data"]["train"] = {"path": f"{address}/rows.parquet?signature=secret", "streaming": True}
+        assert "11 rows read" in project.run("train", "trainer.max_steps=2").stdout
+        status[0] = 503
+        said = project.run("train", "trainer.max_steps=2", "--overwrite", status=1).output
+    assert "rows.parquet could not be streamed" in said and "secret" not in said
 
 
 def test_a_run_keeps_the_data_sets_commit(project, hub):

@@ -1,0 +1,89 @@
+"""A streamed source as tokenised buffers. They follow from the files and the seed alone."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count, takewhile
+from typing import NamedTuple
+
+import numpy as np
+
+from ftcli.data.cache.blocks import FILTERED, BlockMaker, Item, Load, Skipped
+from ftcli.data.cache.store import Block
+from ftcli.data.formats.shaping import RowFilter, judged, selected
+from ftcli.data.records import Record
+from ftcli.data.sources.files import Found, Reading
+from ftcli.data.stream.lanes import LANES, Lanes, Position
+from ftcli.recipe.data import Source
+
+BUFFER = (20_000, 16 << 20)  # at most so many rows and characters are shuffled together
+SAMPLE = (2_000, 2 << 20)
+
+
+class Buffer(NamedTuple):
+    """Some of a source's records, tokenised."""
+
+    epoch: int  # counts from 0
+    start: Position
+    block: Block
+    digest: str  # of the records, as they were read
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """Reads and tokenises one source."""
+
+    source: Source
+    found: Found
+    make_block: BlockMaker
+
+    def sample(self) -> Buffer:
+        """The first records of files from all over the source, whatever the seed."""
+        files = self.found.files
+        order = np.unique(np.linspace(0, len(files) - 1, LANES).round().astype(int)).tolist()
+        order += sorted(set(range(len(files))) - set(order))
+        reading = self._reading()
+        load = Load(*SAMPLE)
+        records = takewhile(lambda _: not load.is_full, Lanes(files, order, reading, Position()))
+        for file, record, is_kept in selected(self.source, records):
+            load.add(_item(file, record, is_kept))
+        return self._buffer(0, Position(), load.items, reading)
+
+    def endless(self, seed: int | None, first_epoch: int, start: Position) -> Iterator[Buffer]:
+        """Pass after pass over the files, each in a new order. A buffer ends with its pass."""
+        files = self.found.files
+        reading = self._reading()
+        chooser = RowFilter(self.source)
+        for epoch in count(first_epoch):
+            lanes = Lanes(files, shuffled(len(files), seed, epoch), reading, start)
+            load = Load(*BUFFER)
+            for file, record in lanes:
+                load.add(_item(file, *judged(chooser, record)))
+                if load.is_full:
+                    yield self._buffer(epoch, start, load.items, reading)
+                    load = Load(*BUFFER)
+                    start = lanes.position
+            if load.items:
+                yield self._buffer(epoch, start, load.items, reading)
+            start = Position()
+
+    def _reading(self) -> Reading:
+        return Reading(self.source, self.make_block.parser.wanted)
+
+    def _buffer(self, epoch: int, start: Position, items: list[Item], reading: Reading) -> Buffer:
+        digest = hashlib.sha256()
+        for file, record in items:
+            digest.update(ascii((file, record.line, record.raw if isinstance(record, Record) else None)).encode())
+        block = self.make_block(items)
+        block = replace(block, summary=replace(block.summary, warnings=block.summary.warnings + reading.warnings))
+        reading.warnings.clear()
+        return Buffer(epoch, start, block, digest.hexdigest())
+
+
+def _item(file: int, record: Record, is_kept: bool) -> Item:
+    return file, record if is_kept else Skipped(record.line, FILTERED)
+
+
+def shuffled(size: int, seed: int | None, *salt: int) -> list[int]:
+    """The numbers below `size`; in order, if there is no seed."""
+    return list(range(size) if seed is None else np.random.RandomState([seed, *salt]).permutation(size).tolist())

@@ -1,0 +1,127 @@
+"""One streamed source's rows, one after another, with every row accounted for."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from ftcli.data.cache import findings
+from ftcli.data.cache.splits import Share, Split, require_within_limit
+from ftcli.data.cache.store import Store
+from ftcli.data.cache.tokenising import Tokenised, bad_rows
+from ftcli.data.example import Example
+from ftcli.data.formats.detect import RAW_TEXT
+from ftcli.data.stream.buffers import Buffer, shuffled
+from ftcli.data.stream.lanes import Position
+from ftcli.data.stream.sample import SamplingTokeniser
+from ftcli.data.workers import Ahead
+from ftcli.errors import InputError
+
+
+class Cursor(BaseModel):
+    """Where a source has come to. The counts are of all the buffers that it has begun."""
+
+    epoch: int = 0
+    start: Position = Position()  # of its buffer
+    digest: str = ""  # of that buffer's records
+    buffers: int = 0
+    taken: int = 0  # of that buffer's rows
+    read: int = 0
+    truncated: int = 0
+    dropped: dict[str, int] = {}
+
+    def facts(self) -> dict[str, Any]:
+        return {"epochs_begun": self.epoch + 1} | self.model_dump(include={"read", "truncated", "dropped"})
+
+
+class Feed:
+    """Gives out each buffer's rows in a shuffled order, while another process makes the next buffer."""
+
+    def __init__(
+        self,
+        origin: Tokenised,
+        tokeniser: SamplingTokeniser,
+        seed: int | None,
+        cursor: Cursor,
+        warn: Callable[[str], None],
+    ) -> None:
+        self.origin = origin
+        self.cursor = cursor
+        self._tokeniser = tokeniser
+        self._seed = seed
+        self._warn = warn
+        self._said = set(_warnings(self._split(origin.store)))  # as the sample's were, before step 1
+        self._rows: Split | None = None
+        self._order: list[int] = []
+        buffers = tokeniser.buffers(origin.source, origin.found)
+        self.buffers = Ahead(partial(buffers.endless, seed, cursor.epoch, cursor.start))
+
+    def next_row(self) -> Example:
+        while self._rows is None or self.cursor.taken == len(self._rows):
+            self._begin(self.buffers.take())
+        self.cursor.taken += 1
+        return self._rows[self._order[self.cursor.taken - 1]]
+
+    def _begin(self, buffer: Buffer) -> None:
+        store = Store(buffer.block, self.origin.store.names)
+        rows = self._split(store)
+        self._require_usable(rows, store)
+        if self._rows is not None or not self.cursor.buffers:
+            self._count(buffer, rows)
+            self._warn_of_what_is_new(rows)
+        elif buffer.digest != self.cursor.digest:  # it is the one that the run stopped in
+            raise InputError(
+                f"{self.origin.name} has changed since this run stopped.\n  Restore it, or pass --overwrite."
+            )
+        self._rows = rows
+        self._order = shuffled(len(rows), self._seed, self.cursor.epoch, self.cursor.buffers)
+
+    def _split(self, store: Store) -> Split:
+        return Split("train", [Share(replace(self.origin, store=store), np.arange(len(store.rows)))])
+
+    def _require_usable(self, rows: Split, store: Store) -> None:
+        """The run was built for rows like the sample's: their kind decides the stop tokens that are trained."""
+        if store.summary.bad and not self._tokeniser.skip_bad_rows:
+            raise bad_rows(store.summary, whole=False)
+        require_within_limit(rows, self._tokeniser.merger)
+        require_text(rows)
+        kinds = {name == RAW_TEXT for name in self.origin.store.summary.shapes}
+        if others := [name for name in store.summary.shapes if (name == RAW_TEXT) not in kinds]:
+            cause = f"{self.origin.name} has rows of {others[0]} from about {rows.place(0)}, and none among its first."
+            raise InputError(f"{cause}\n  List raw text and conversations as separate sources.")
+
+    def _count(self, buffer: Buffer, rows: Split) -> None:
+        before = self.cursor
+        if buffer.epoch == 1 != before.epoch:
+            self._warn(f"{self.origin.name} has ended after {before.read:,} rows, which will now be repeated")
+        dropped = Counter({reason: rows.records(mask) for reason, mask in rows.phrases("dropped").items()})
+        self.cursor = Cursor(
+            epoch=buffer.epoch,
+            start=buffer.start,
+            digest=buffer.digest,
+            buffers=before.buffers + 1,
+            read=before.read + rows.read,
+            truncated=before.truncated + rows.records(rows.column("truncated")),
+            dropped=dropped + Counter(before.dropped),
+        )
+
+    def _warn_of_what_is_new(self, rows: Split) -> None:
+        for kind, text in _warnings(rows).items():
+            if kind not in self._said:
+                self._said.add(kind)
+                self._warn(f"Further on in {self.origin.name}: {text}")
+
+
+def _warnings(rows: Split) -> dict[str, str]:
+    return {text: text for text in rows.shares[0].origin.store.summary.warnings} | findings.losses_by_kind(rows)
+
+
+def require_text(rows: Split) -> None:
+    """Raises if streamed rows have images."""
+    if rows.has_images:
+        first = rows.place(int(np.flatnonzero(rows.column("images"))[0]))
+        raise InputError(f"{first} has an image, and rows with images cannot be streamed.\n  Remove streaming.")

@@ -1,0 +1,167 @@
+"""Streamed sources, in buffers of a few rows."""
+
+import gzip
+import json
+import multiprocessing
+from collections import Counter
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+from conftest import JUDGED, ROWS, ftcli
+
+from ftcli.build.data import prepare
+from ftcli.data.stream import buffers, lanes
+from ftcli.observer import Observer
+from ftcli.recipe.load import load_recipe
+from tests.runs.test_resume import result, stop, unbroken  # noqa: F401
+
+
+@pytest.fixture
+def project(project, monkeypatch):
+    monkeypatch.setattr(buffers, "BUFFER", (5, 1000))
+    monkeypatch.setattr(buffers, "SAMPLE", (3, 1000))
+    monkeypatch.setattr(lanes, "LANES", 2)
+    project.recipe["data"]["train"] = {"path": "rows.jsonl", "streaming": True}
+    project.recipe["trainer"]["max_steps"] = 5
+    return project
+
+
+def write_shards(project, sizes):
+    """Returns the places of the rows."""
+    (project.folder / "shards").mkdir()
+    for number, size in enumerate(sizes):
+        lines = [json.dumps({"text": f"{number} {row}", "category": "one", "odd": row % 2}) for row in range(size)]
+        (project.folder / f"shards/{number}.jsonl.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
+    project.recipe["data"]["train"]["path"] = "shards"
+    return [f"{number}.jsonl.gz:{row + 1}" for number, size in enumerate(sizes) for row in range(size)]
+
+
+def visits(project, *overrides, start=(0, {})):
+    """The place of each row that is trained after `start`, and the cursors after each step."""
+    project.save()
+    prepared = prepare(load_recipe(project.path, overrides), Observer())
+    places, cursors = [], {}
+    with ExitStack() as stack:
+        (stream := prepared.stream).open(*start, lambda text: None, stack)
+        for step in range(start[0] + 1, prepared.rate.total + 1):
+            stream.read_to(step)
+            places += [stream[row].source for row in stream.order.rows_of(step)]
+            cursors[step] = json.loads(json.dumps(stream.cursors(step)))
+    assert not multiprocessing.active_children()
+    return places, cursors
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_each_pass_has_every_row_once_and_any_step_can_be_gone_on_from(project, seed):
+    random = np.random.RandomState(seed)
+    rows = write_shards(project, [*random.randint(0, 9, random.randint(1, 6)), 7])
+    settings = [f"trainer={{batch_size: 3, max_steps: {len(rows)}, seed: {seed}}}"]
+    places, cursors = visits(project, *settings)
+    passes = np.reshape(places, (3, -1)).tolist()
+    assert all(sorted(one) == sorted(rows) for one in passes) and passes[0] != passes[1] != passes[2]
+    for step in random.choice(list(cursors), 4).tolist():
+        assert visits(project, *settings, start=(step, cursors[step]))[0] == places[3 * step :]
+    assert visits(project, *settings, "trainer.batch_size=1")[0] == places[: len(rows)]
+
+
+def test_the_order_of_the_files_is_shuffled_too(project):
+    write_shards(project, [5] * 12)
+    firsts = {visits(project, f"trainer.seed={seed}", "trainer.max_steps=1")[0][0][:2] for seed in range(8)}
+    assert len(firsts) > 3
+
+
+def test_weights_are_shares_of_the_rows_and_where_still_filters(project):
+    write_shards(project, [40])
+    project.recipe["data"]["train"] = [
+        {"path": "shards", "streaming": True, "where": {"odd": 1}, "weight": 3},
+        {"path": "rows.jsonl", "streaming": True},
+    ]
+    places, cursors = visits(project, "trainer.max_steps=25")
+    assert Counter(place.startswith("rows") for place in places)[True] == pytest.approx(25, abs=1)
+    assert all(int(place.rpartition(":")[2]) % 2 == 0 for place in places if not place.startswith("rows"))
+    assert cursors[25]["data.train.0"]["dropped"]["left out by where"] >= 70
+
+
+@pytest.mark.parametrize(
+    "trainer", ["{type: sft}", "{type: reward}", "{type: dpo, loss: simpo}", "{type: gkd, teacher: BASE}"]
+)
+@pytest.mark.slow_after(1)
+def test_unshuffled_it_trains_as_the_whole_file_does(project, llama_folder, trainer):
+    if "reward" in trainer or "dpo" in trainer:
+        project.write_rows(JUDGED)
+        project.recipe["data"] = {"train": project.recipe["data"]["train"]}
+    settings = [f"trainer={trainer}".replace("BASE", str(llama_folder)), "data.shuffle=false", "trainer.batch_size=3"]
+    settings += ["trainer.max_steps=3", *["trainer.sampling.max_new_tokens=3"] * ("gkd" in trainer)]
+    assert "100% from rows.jsonl" in project.run("train", *settings).stderr
+    assert result(project) == unbroken(project, *settings, "data.train.streaming=false")
+
+
+def test_stop_and_resume_is_bit_exact(project, stop):  # noqa: F811
+    stop(2)
+    said = project.run("train")
+    assert "has ended after 11 rows" in said.stderr and "data.train: 21 rows read." in said.stdout
+    assert project.state()["streamed"] == {"data.train": {"epochs_begun": 2, "read": 21, "truncated": 0, "dropped": {}}}
+    assert result(project) == unbroken(project)
+
+
+def test_a_change_that_keeps_the_size_is_seen_on_resuming(project, stop):  # noqa: F811
+    stop(2)
+    path = project.folder / "rows.jsonl"
+    path.write_text(path.read_text().replace("Question 7", "Question 0"))
+    assert "rows.jsonl has changed since this run stopped" in project.run("train", status=1).stderr
+    project.write_rows([*ROWS, ROWS[0]])
+    assert "data.train has other contents" in project.run("train", status=2).stderr
+
+
+def test_a_bad_row_further_on_stops_with_a_checkpoint_and_can_be_skipped(project):
+    project.write_rows([*ROWS[:10], {"text": "no answer"}, *ROWS])
+    assert "rows.jsonl:11" in project.run("train", status=1).stderr
+    said = project.run("train", "data.on_error=skip")
+    assert "Resuming after step 1" in said.stderr and "1 dropped (bad row)" in said.stdout
+    assert "Further on in rows.jsonl: 1 of 5 train rows dropped: bad row" in said.stderr
+    assert result(project) == unbroken(project, "data.on_error=skip")
+
+
+@pytest.mark.parametrize(
+    ("late", "override", "words"),
+    [
+        ({"text": "A document."}, "data.shuffle=true", "has rows of raw text"),
+        (
+            {"prompt": "q " * 90, "completion": "a"},
+            "preprocessing={global_max_sequence_length: 50, overflow: error}",
+            "rows.jsonl:7 has",
+        ),
+    ],
+)
+def test_what_would_have_stopped_a_whole_file_stops_a_stream(project, late, override, words):
+    project.write_rows([{"prompt": "q", "completion": "a"}] * 6 + [late])
+    project.recipe["data"] = {"train": project.recipe["data"]["train"]}
+    assert words in project.run("train", override, status=1).stderr
+
+
+def test_the_dry_run_and_evaluate_say_that_they_have_not_seen_every_row(project):
+    assert (project.report()["train"]["is_sample"], project.report()["train"]["read"]) == (True, 3)
+    shown = project.run("preprocess").stdout
+    assert "These counts are of a sample" in shown and "epoch" not in shown
+    assert "only a sample" in project.run("preprocess", "--dump", "all.jsonl", status=2).stderr
+    project.run("train", "trainer.max_steps=1")
+    assert "was streamed" in ftcli("evaluate", "run", "--data", "rows.jsonl", "--limit", 1).stderr
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("trainer.max_steps=null", "needs trainer.max_steps"),
+        ("trainer.type=kto", "does not work with kto"),
+        ("trainer.save_every=1 epoch", "counts epochs"),
+        ("data.eval=2", "cannot hold rows out"),
+        ("data.eval={path: rows.jsonl, streaming: true}", "not data.train"),
+        ("data.deduplicate=true", "does not work on a stream"),
+        ("data.train.limit=3", "samples from all the rows"),
+        ("data.train.weight=2", "has no effect"),
+        ("data.train=[rows.jsonl, {path: rows.jsonl, streaming: true}]", "does not stream"),
+    ],
+)
+def test_keys_that_need_all_the_rows_are_errors(project, override, words):
+    assert words in project.run("validate", override, status=2).stderr
