@@ -1,13 +1,14 @@
 """What sharding and the settings for long sequences save, on random models. Linux only.
 
 python -m benchmarks.scale shards FOLDER    four ranks on 0.5B parameters: peak memory, and the pause for a save
-python -m benchmarks.scale length FOLDER    the memory that one more token of a sequence takes
+python -m benchmarks.scale length FOLDER    the memory that a step on one long sequence takes
 """
 
 import ctypes
 import json
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -34,7 +35,8 @@ from ftcli.training.stopping import StopRequest
 
 HALF_A_BILLION = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 30, "num_attention_heads": 16}
 NARROW = {"hidden_size": 256, "intermediate_size": 896, "num_hidden_layers": 32, "num_attention_heads": 4}
-LENGTHS = (64, 2048, 4096)  # the first warms up
+# Each run's ranks, setting and sequence: 3 times the first, and then 1.7 times that. A short one warms it up.
+LENGTHS = ((1, "true", 1536), (1, "offloaded", 4608), (2, "offloaded", 7834))
 Found = dict[str, float]
 
 
@@ -44,11 +46,30 @@ def _gigabytes(field: str) -> float:
 
 @contextmanager
 def _peak(found: Found, name: str) -> Iterator[None]:
+    """The process's own memory, read every few milliseconds. The pages of files that it maps are the system's cache."""
     ctypes.CDLL(None).malloc_trim(0)  # what was freed before is no part of this peak
-    Path("/proc/self/clear_refs").write_text("5")
+    seen = [_gigabytes("RssAnon")]
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.003):
+            seen.append(_gigabytes("RssAnon"))
+
+    threading.Thread(target=watch, daemon=True).start()
     yield
-    found[name] = max(found.get(name, 0), _gigabytes("VmHWM") - found["idle GB"])
+    done.set()
+    found[name] = max(found.get(name, 0), max(seen) - found["idle GB"])
     print(name, round(found[name], 3), file=sys.stderr)
+
+
+@contextmanager
+def _growth(found: Found, name: str) -> Iterator[None]:
+    """How far the resident memory rises, mapped files included."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _gigabytes("VmRSS")
+    yield
+    found[name] = _gigabytes("VmHWM") - before
 
 
 @contextmanager
@@ -110,18 +131,18 @@ def _on_rank(what: str, folder: Path, overrides: list[str]) -> None:
     follow_launcher()
     recipe = load_recipe(folder / "recipe.yaml", overrides)
     with join(sharded=recipe.engine.type != "ddp") as ranks:
-        found = {"idle GB": _gigabytes("VmRSS")}
+        found = {"idle GB": _gigabytes("RssAnon")}
         if what == "shards":
             _watch_shards(found, ranks)
         else:
-            _around(Stepper, "train", lambda _, step, *__: _peak(found, f"{LENGTHS[step - 1]} tokens GB"))
+            _around(Stepper, "train", lambda _, step, *__: _growth(found, f"step {step} GB"))
         train_on_rank(recipe, Request(overwrite=True), ranks, StopRequest(), Observer())
         by_rank = ranks.gather(found)
         if ranks.first:
             print(overrides, {name: round(max(one[name] for one in by_rank), 3) for name in found}, flush=True)
 
 
-def _prepare(folder: Path, shape: dict[str, Any], lengths: tuple[int, ...], batch_size: int) -> None:
+def _prepare(folder: Path, shape: dict[str, Any], batch_size: int) -> None:
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M")
     sizes: Any = {"vocab_size": len(tokenizer), "num_key_value_heads": 2, "max_position_embeddings": 8192} | shape
     model: Any = LlamaForCausalLM
@@ -129,8 +150,6 @@ def _prepare(folder: Path, shape: dict[str, Any], lengths: tuple[int, ...], batc
     print(f"{model.num_parameters():,} parameters", flush=True)
     model.save_pretrained(folder / "base")
     tokenizer.save_pretrained(folder / "base")
-    rows = [{"prompt": f"{row}" + " the" * (length - 4), "completion": "a"} for row, length in enumerate(lengths)]
-    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     recipe = {
         "base_model": "./base",
         "data": {"train": "rows.jsonl", "shuffle": False},
@@ -141,15 +160,24 @@ def _prepare(folder: Path, shape: dict[str, Any], lengths: tuple[int, ...], batc
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
 
 
+def _rows(folder: Path, lengths: tuple[int, ...]) -> str:
+    """Writes rows of these lengths, and returns the override that names them."""
+    rows = [{"prompt": f"{row}" + " the" * (length - 3), "completion": "a"} for row, length in enumerate(lengths)]
+    (path := folder / f"{max(lengths)}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return f"data.train={path}"
+
+
 def main(what: str, folder: Path) -> None:
-    """Prints each run's figures: the largest over its ranks, above what an idle one takes."""
+    """Prints each run's figures: the largest over its ranks."""
     if what == "shards":
-        _prepare(folder, HALF_A_BILLION, (128,) * 8, batch_size=4)
-        runs = [(4, ["engine.type=fsdp", "trainer.save_every=1"])]
+        _prepare(folder, HALF_A_BILLION, batch_size=4)
+        runs = [(4, [_rows(folder, (128,) * 8), "engine.type=fsdp", "trainer.save_every=1"])]
     else:
-        _prepare(folder, NARROW, LENGTHS, batch_size=1)
-        runs = [(1, [f"trainer.activation_checkpointing={level}"]) for level in ("true", "offloaded")]
-        runs.append((2, [*runs[-1][1], "engine.sequence_parallel=2"]))
+        _prepare(folder, NARROW, batch_size=1)
+        runs = []
+        for count, level, length in LENGTHS:
+            settings = [f"trainer.activation_checkpointing={level}", f"engine.sequence_parallel={count}"]
+            runs.append((count, [_rows(folder, (64, length)), "adapter.r=4", *settings]))
     for count, overrides in runs:
         launch([sys.executable, "-m", "benchmarks.scale", "rank", what, str(folder), *overrides], count, lambda: None)
 

@@ -17,7 +17,6 @@ from ftcli.data.checks import missing_tools
 from ftcli.data.encode.merging import Merger
 from ftcli.data.encode.rendering import end_of_text
 from ftcli.data.formats.detect import RAW_TEXT
-from ftcli.data.stream.feed import require_text
 from ftcli.data.stream.sample import SamplingTokeniser
 from ftcli.data.stream.stream import Stream
 from ftcli.errors import InputError, listing
@@ -143,8 +142,6 @@ def prepare(recipe: Recipe, observer: Observer) -> Prepared:
     merger = with_tools(merger, tools)
     tokeniser = SamplingTokeniser(merger, task, recipe.data.on_error == "skip", observer)
     train, held_out = build_splits(recipe.data, tokeniser)
-    if train.is_sample:
-        require_text(train)
     expert = _expert(recipe, base, tools, held_out, observer)
     base = replace(base, sees_images=_has_images(recipe, merger, [train, held_out, expert]))
     if trainer.reward_specs:

@@ -16,7 +16,7 @@ from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError, RunError, TooLargeError, is_out_of_memory, listing
 from ftcli.memory.advice import advice, described, memory_warnings, require_room
 from ftcli.memory.device import devices
-from ftcli.memory.heap import keep_freed_memory
+from ftcli.memory.heap import keep_freed_memory, return_freed_memory
 from ftcli.memory.plan import Plan, plan_memory
 from ftcli.metrics.labels import labels_of
 from ftcli.model.precision import has_bf16, tf32
@@ -74,9 +74,10 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
         if recipe.trainer.tf32 and not (ranks.device.type == "cuda" and has_bf16(ranks.device)):  # the same GPUs
             raise InputError("trainer.tf32: this device has no TF32.\n  Remove the key.")
         closing.enter_context(tf32(recipe.trainer.tf32))
-        if ranks.device.type == "cpu":
-            keep_freed_memory()
         plan = _plan(identity.recipe, prepared, ranks, observer)
+        if ranks.device.type == "cpu":
+            saves_memory = plan.recipe.trainer.recomputes or recipe.engine.type != "ddp"
+            (return_freed_memory if saves_memory else keep_freed_memory)()
         plan = plan.with_compiling_chosen(ranks.from_first(lambda: _was_compiled(start)))
         builder = TrainerBuilder(
             plan.recipe, prepared, Reference(identity, prepared.order, observer), ranks, observer, [], closing

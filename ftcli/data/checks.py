@@ -21,6 +21,7 @@ from ftcli.recipe.shaping import holds_tools
 from ftcli.recipe.template import columns
 
 ROWS_CHECKED = 100
+_OF_A_STREAM = 20_000  # rows in which to look for a column
 
 
 def checked_recipe(
@@ -72,7 +73,8 @@ def missing_tools(data: Data, files: dict[str, Found]) -> Iterator[Conflict]:
 
 
 def _has_tools(source: Source, found: Found) -> bool:
-    for _, record in read_all(found, Reading(source, RecordParser(source).wanted)):
+    records = read_all(found, Reading(source, RecordParser(source).wanted))
+    for _, record in islice(records, _OF_A_STREAM if source.streaming else None):
         with suppress(DataError):
             column(record, source.tools or "")
             return True

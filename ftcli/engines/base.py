@@ -52,6 +52,7 @@ class Engine(ABC):
     """Holds the weights on the devices, sums their gradients, and applies the optimizer."""
 
     lockstep = True  # whether every rank must run the same number of forward and backward passes
+    needs_gradients = True  # whether it cannot step without a backward pass
     sharding: Sharding | None = None
 
     def __init__(self, setup: Setup) -> None:
@@ -162,7 +163,8 @@ class Engine(ABC):
     def restore(self, read: Callable[[str, slice], Tensor], step: int) -> None:
         """`read` gives a span of one of the flattened tensors of `state`. Every rank asks for the same keys in turn."""
         # Optimizers make their state at the first update, so take one that changes nothing.
-        self.backward_nothing()
+        if self.needs_gradients:
+            self.backward_nothing()
         self.step(learning_rate=0.0, loss_scale=1.0)
         for name, parameter in self.trained.items():
             for slot in self._slots(parameter):

@@ -14,6 +14,7 @@ class DdpEngine(Engine):
     """Data parallelism: each rank has the whole model."""
 
     lockstep = False
+    needs_gradients = False
     _reducer: Reducer | None = None
 
     def __init__(self, setup: Setup) -> None:

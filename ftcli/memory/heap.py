@@ -1,18 +1,25 @@
-"""Keeping freed memory in the process, for training on a CPU."""
+"""What glibc does with freed memory, when training on a CPU. Settings in the environment are left as they are."""
 
 import ctypes
 import os
 import platform
 
-_TRIM_THRESHOLD, _MMAP_MAX, _LARGEST_FAST_CHUNK = -1, -4, 1  # the numbers of mallopt's options
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _LARGEST_FAST_CHUNK = -1, -3, -4, 1  # the numbers of mallopt's options
+_USUAL_MMAP_MAX = 65536
 
 
 def keep_freed_memory() -> None:
-    """glibc gives a micro-batch's memory back to the kernel, and the next one then faults every page in again.
+    """glibc gives a micro-batch's memory back to the kernel, and the next one then faults every page in again."""
+    _set({_TRIM_THRESHOLD: -1, _MMAP_MAX: 0, _LARGEST_FAST_CHUNK: 0})
 
-    Settings in the environment are left as they are.
-    """
+
+def return_freed_memory() -> None:
+    """For checkpointing or sharding. In a heap, the little that each layer keeps would break up all that it frees."""
+    _set({_MMAP_THRESHOLD: 1 << 18, _MMAP_MAX: _USUAL_MMAP_MAX})
+
+
+def _set(options: dict[int, int]) -> None:
     is_set = "malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(name.startswith("MALLOC_") for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not is_set:
-        for option, value in ((_TRIM_THRESHOLD, -1), (_MMAP_MAX, 0), (_LARGEST_FAST_CHUNK, 0)):
+        for option, value in options.items():
             ctypes.CDLL(None).mallopt(option, value)

@@ -28,7 +28,10 @@ def source_of(data: str | os.PathLike[str], flag: str) -> Source:
     document = parse(text, flag, Path.cwd())
     if document.problems:
         raise RecipeError(*document.problems)
-    return _validated(Source, document.data, ("data", "train"), f"{flag}: ")
+    source = _validated(Source, document.data, ("data", "train"), f"{flag}: ")
+    if source.streaming:
+        raise InputError(f"{flag}: only a recipe's data.train can stream.\n  Remove streaming, and set limit.")
+    return source
 
 
 def sampling_of(default: Sampling, given: Mapping[str, float | None]) -> Sampling:

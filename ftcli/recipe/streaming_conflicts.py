@@ -21,7 +21,7 @@ def streaming_conflicts(recipe: Recipe) -> Iterator[Conflict]:
     on_streaming = ("data.train",)
     first = next(f"{key}.streaming" for key, source in trained.items() if source.streaming)
     if trainer.needs_reference or trainer.task == Task.REWARDED:
-        cause = f"does not work with {trainer.type}, which goes through all the rows before step 1"
+        cause = f"does not work with {trainer.type}, which needs all the rows before step 1"
         yield Conflict(first, cause, "Remove it, and set limit if there are too many.", ("trainer",))
         return
     if not trainer.max_steps:

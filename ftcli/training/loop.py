@@ -90,7 +90,8 @@ class Run:
             ranks = self.stepper.engine.ranks
             ranks.together(partial(stream.read_to, step + 1))
             if (own := ranks.gather(stream.cursors(step))).count(own[0]) < len(own):
-                raise SharedError(f"Step {step}: the ranks read different rows.\n  Give every node the same files.")
+                fix = "Give every node the same files. If the chat template writes the date, just resume."
+                raise SharedError(f"Step {step}: the ranks made different tokens of the stream.\n  {fix}")
 
     def _agree(self, step: int, saved_at: float) -> tuple[int | None, bool]:
         """Signals and clocks differ between ranks: a signal to any stops all, and any clock saves for all."""

@@ -185,6 +185,15 @@ def test_freed_memory_stays_unless_the_allocator_is_set_up_already(environment, 
     assert (pages * resource.getpagesize() > 1e8) == is_kept
 
 
+@pytest.mark.parametrize(("recomputes", "expected"), [(False, "keep_freed_memory"), (True, "return_freed_memory")])
+def test_under_activation_checkpointing_freed_memory_goes_back(project, monkeypatch, recomputes, expected):
+    called = []
+    for name in ("keep_freed_memory", "return_freed_memory"):
+        monkeypatch.setattr(f"ftcli.commands.train.{name}", lambda name=name: called.append(name))
+    project.run("train", "trainer.max_steps=1", f"trainer.activation_checkpointing={recomputes}")
+    assert called == [expected]
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_wrong_backward_pass_is_caught_though_every_score_is_right(project, monkeypatch, precision):
     backward = fused_layers._Gate.backward

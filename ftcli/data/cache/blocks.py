@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Context
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ FILTERED = "left out by where"
 DUPLICATE = "duplicate"
 ON_PURPOSE = (OVER_LIMIT, FILTERED, DUPLICATE)  # the recipe asks for these drops, so they get no warning
 LONGEST_LABEL = 200  # characters
-_MOST_ITEMS = 200_000  # in a load, with those that are skipped
+MOST_ITEMS = 200_000  # in a load, with those that are skipped
 
 
 class Skipped(NamedTuple):
@@ -39,6 +39,7 @@ class Skipped(NamedTuple):
 
 Item = tuple[int, Record | Skipped]  # with its file's number
 SortedBy = tuple[str | None, str | None]  # the columns of data.eval.group_by and stratify_by
+Check = Callable[[Row, Merged], None]  # may raise a DataError, which makes it a bad row
 
 
 @dataclass
@@ -52,13 +53,18 @@ class Load:
     def add(self, item: Item) -> None:
         self.items.append(item)
         if isinstance(record := item[1], Record):
-            values = record.raw.values() if isinstance(record.raw, dict) else [record.raw]
             self.rows_left -= 1
-            self.characters_left -= sum(len(value) for value in values if isinstance(value, str))
+            self.characters_left -= _characters(record.raw)
 
     @property
     def is_full(self) -> bool:
-        return self.rows_left <= 0 or self.characters_left <= 0 or len(self.items) >= _MOST_ITEMS
+        return self.rows_left <= 0 or self.characters_left <= 0 or len(self.items) >= MOST_ITEMS
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0
 
 
 def rank(data: bytes) -> int:
@@ -73,6 +79,7 @@ class BlockMaker:
     parser: RecordParser
     merger: Merger
     sorted_by: SortedBy
+    check: Check | None = None
 
     def __call__(self, items: list[Item]) -> Block:
         summary = Summary()
@@ -95,6 +102,8 @@ class BlockMaker:
                     finally:
                         formats[data_format.name, unused_columns(data_format, record), data_format.warnings] += 1
                     merged = self.merger.merge(row)
+                    if self.check:
+                        self.check(row, merged)
                     group_and_stratum = [self._value_hash(record, name) for name in self.sorted_by]
                     mapped.update(self.parser.mapped.columns_in(record))
                 except DataError as error:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ftcli.data.cache.blocks import BAD_ROW, DUPLICATE, ON_PURPOSE, SortedBy
 from ftcli.data.cache.hold_out import held_out_rows
 from ftcli.data.cache.tokenising import Tokenised, Tokeniser
-from ftcli.data.encode.merging import TOO_LONG, Merger
+from ftcli.data.encode.merging import TOO_LONG
 from ftcli.data.encode.preference_pairs import IDENTICAL
 from ftcli.data.example import Example, Examples
 from ftcli.data.sources.reading import find, tell_apart
@@ -163,22 +163,17 @@ def _require_columns(split: Split, held_out: HeldOut) -> None:
             raise InputError(f"data.eval.{key}: no row has a value in a column {name}.\n  Correct the name.")
 
 
-def require_within_limit(split: Split, merger: Merger) -> None:
-    """Raises if a row is too long, and the recipe makes that an error."""
-    if merger.options.overflow == Overflow.ERROR and TOO_LONG in (dropped := split.phrases("dropped")):
+def _require_rows(split: Split, tokeniser: Tokeniser, of: str = "") -> None:
+    dropped = split.phrases("dropped")
+    merger = tokeniser.merger
+    if merger.options.overflow == Overflow.ERROR and TOO_LONG in dropped:
         rows = np.flatnonzero(dropped[TOO_LONG])
         lengths = split.column("length")
         causes = listing([f"{split.place(row)} has {lengths[row]:,} tokens" for row in rows[:5]])
         fix = f"Raise {CAP}, or set preprocessing.overflow to truncate, truncate_prompt or drop."
         raise InputError(f"{causes}; the limit is {merger.cap:,}, and {len(rows):,} rows are over it.\n  {fix}")
-
-
-def _require_rows(split: Split, tokeniser: Tokeniser, of: str = "") -> None:
-    merger = tokeniser.merger
-    require_within_limit(split, merger)
     if len(split):
         return
-    dropped = split.phrases("dropped")
     reasons = "; ".join(f"{split.records(rows):,} {reason}" for reason, rows in dropped.items())
     fix = "Check the columns that the recipe names."
     if faults := [fault for share in split.shares for fault in share.origin.store.summary.faults]:

@@ -29,7 +29,7 @@ def read_arrow(file: DataFile, reading: Reading) -> Iterator[Record]:
 
 def _open(raw: IO[bytes], kind: Format) -> tuple[Any, Iterator[Any]]:
     if kind == Format.PARQUET:
-        parquet = pq.ParquetFile(raw)
+        parquet = pq.ParquetFile(raw, pre_buffer=False, buffer_size=1 << 20)  # or it keeps all that it has read
         return parquet.schema_arrow, parquet.iter_batches(_BATCH, use_threads=False)
     has_footer = raw.read(6) == b"ARROW1"
     raw.seek(0)

@@ -39,8 +39,16 @@ class DataFile:
     name: str  # as messages give it
     format: Format
     rows: tuple[int, int | None] = (0, None)  # the part of it that a slice of a Hub split takes
-    url: str | None = None  # of a file that is streamed from where it is; `path` is then only a name
-    share_read: Callable[[], float] = field(default=lambda: 0.0, init=False)  # by whoever opened it last
+    remote: tuple[str, str] | None = None  # if it is streamed from where it lies: its source's URL, and its path there
+    _reader: io.BufferedReader | None = field(default=None, init=False)  # the last that was opened, while it is open
+
+    @property
+    def size(self) -> int:
+        """In bytes; 0 if it is remote."""
+        return 0 if self.remote else self.path.stat().st_size
+
+    def share_read(self) -> float:
+        return self._reader.tell() / self.size if self._reader and self.size else 1.0
 
     def digest(self) -> str:
         with self._explained():
@@ -52,17 +60,20 @@ class DataFile:
         """Decompressed, whatever the file's name says."""
         with self._explained(), self._raw() as raw:
             start = raw.peek(8)
-            size = 0 if self.url else self.path.stat().st_size
-            self.share_read = lambda: 1.0 if raw.closed or not size else raw.tell() / size
             opener = next((opener for mark, opener in _COMPRESSIONS.items() if re.match(mark, start)), None)
-            yield opener(raw) if opener else raw
+            self._reader = raw
+            try:
+                yield opener(raw) if opener else raw
+            finally:
+                if self._reader is raw:
+                    self._reader = None
 
     def _raw(self) -> io.BufferedReader:
-        if not self.url:
+        if not self.remote:
             return self.path.open("rb")
         from ftcli.data.sources.remote import RemoteFile
 
-        return io.BufferedReader(RemoteFile(self.url, self.name))
+        return io.BufferedReader(RemoteFile(*self.remote, self.name))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

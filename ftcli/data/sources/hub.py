@@ -62,7 +62,7 @@ def _to_stream(source: Source) -> Found:
     names = [f"{source.path}/{url.partition(f'@{builder.hash}/')[2]}" for url in urls]
     files = [data_file(Path(name), name, source) for name in names]
     for file, url in zip(files, urls, strict=True):
-        file.url = url
+        file.remote = url, url
     return Found(files, {"config", "split", "revision"}, split, builder.hash)
 
 

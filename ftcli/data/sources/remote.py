@@ -13,11 +13,18 @@ from ftcli.errors import RunError
 class RemoteFile(io.RawIOBase):
     """Its failures are the network's, and must not be taken for faults in the data."""
 
-    def __init__(self, url: str, name: str) -> None:
+    _file: Any = None
+
+    def __init__(self, url: str, path: str, name: str) -> None:
+        """`url` says which file system, with any host and login."""
         self._name = name
         with self._explained():
-            system, path = fsspec.url_to_fs(url)
-            self._file = system.open(path, "rb")
+            self._file = fsspec.url_to_fs(url)[0].open(path, "rb")
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        super().close()
 
     def readable(self) -> bool:
         return True

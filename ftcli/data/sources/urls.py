@@ -88,7 +88,7 @@ def _fetch(source: Source, evaluation: bool) -> Found:
         file.path = cache.entry("url", system.unstrip_protocol(remote)) / "file"
         if source.streaming:
             file.path = Path(masked(remote))
-            file.url = source.path if on_web else system.unstrip_protocol(remote)
+            file.remote = source.path, remote
         else:
             _copy(system, remote, file.path)
     if paths == [path] and not source.streaming and (stored := masked(source.path)) != source.path:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ftcli.data.cache.blocks import FILTERED, BlockMaker, Item, Load, Skipped
+from ftcli.data.cache.blocks import FILTERED, MOST_ITEMS, BlockMaker, Item, Load, Skipped
 from ftcli.data.cache.store import Block
 from ftcli.data.formats.shaping import RowFilter, judged, selected
-from ftcli.data.records import Record
+from ftcli.data.records import DataError, Record
 from ftcli.data.sources.files import Found, Reading
-from ftcli.data.stream.lanes import LANES, Lanes, Position
+from ftcli.data.stream.lanes import Lanes, Position
 from ftcli.recipe.data import Source
 
 BUFFER = (20_000, 16 << 20)  # at most so many rows and characters are shuffled together
@@ -40,13 +40,16 @@ class Buffers:
     def sample(self) -> Buffer:
         """The first records of files from all over the source, whatever the seed."""
         files = self.found.files
-        order = np.unique(np.linspace(0, len(files) - 1, LANES).round().astype(int)).tolist()
-        order += sorted(set(range(len(files))) - set(order))
         reading = self._reading()
         load = Load(*SAMPLE)
-        records = takewhile(lambda _: not load.is_full, Lanes(files, order, reading, Position()))
-        for file, record, is_kept in selected(self.source, records):
-            load.add(_item(file, record, is_kept))
+        # Where `where` keeps little, that must not be because the first few files have none.
+        most = max(SAMPLE[0], MOST_ITEMS // len(files)) if self.source.where else None
+        lanes = Lanes(files, shuffled(len(files), seed=0), reading, Position(), most)
+        try:
+            for file, record, is_kept in selected(self.source, takewhile(lambda _: not load.is_full, lanes)):
+                load.add(_item(file, record, is_kept))
+        except DataError as error:
+            raise DataError(f"A sample of {self.source.name}", *error.args[1:]) from error
         return self._buffer(0, Position(), load.items, reading)
 
     def endless(self, seed: int | None, first_epoch: int, start: Position) -> Iterator[Buffer]:

@@ -10,14 +10,13 @@ import numpy as np
 from pydantic import BaseModel
 
 from ftcli.data.cache import findings
-from ftcli.data.cache.splits import Share, Split, require_within_limit
+from ftcli.data.cache.splits import Share, Split
 from ftcli.data.cache.store import Store
 from ftcli.data.cache.tokenising import Tokenised, bad_rows
 from ftcli.data.example import Example
-from ftcli.data.formats.detect import RAW_TEXT
 from ftcli.data.stream.buffers import Buffer, shuffled
 from ftcli.data.stream.lanes import Position
-from ftcli.data.stream.sample import SamplingTokeniser
+from ftcli.data.stream.sample import LikeTheSample, SamplingTokeniser
 from ftcli.data.workers import Ahead
 from ftcli.errors import InputError
 
@@ -29,7 +28,9 @@ class Cursor(BaseModel):
     start: Position = Position()  # of its buffer
     digest: str = ""  # of that buffer's records
     buffers: int = 0
-    taken: int = 0  # of that buffer's rows
+    tokens: str = ""  # a digest of what they gave, for ranks to compare
+    size: int = 0  # that buffer's rows
+    taken: int = 0  # of those
     read: int = 0
     truncated: int = 0
     dropped: dict[str, int] = {}
@@ -57,7 +58,8 @@ class Feed:
         self._said = set(_warnings(self._split(origin.store)))  # as the sample's were, before step 1
         self._rows: Split | None = None
         self._order: list[int] = []
-        buffers = tokeniser.buffers(origin.source, origin.found)
+        check = LikeTheSample(list(origin.store.summary.shapes), tokeniser.merger.options.overflow)
+        buffers = tokeniser.buffers(origin.source, origin.found, check)
         self.buffers = Ahead(partial(buffers.endless, seed, cursor.epoch, cursor.start))
 
     def next_row(self) -> Example:
@@ -69,30 +71,24 @@ class Feed:
     def _begin(self, buffer: Buffer) -> None:
         store = Store(buffer.block, self.origin.store.names)
         rows = self._split(store)
-        self._require_usable(rows, store)
+        if store.summary.bad and not self._tokeniser.skip_bad_rows:
+            raise bad_rows(store.summary, whole=False)
         if self._rows is not None or not self.cursor.buffers:
             self._count(buffer, rows)
             self._warn_of_what_is_new(rows)
-        elif buffer.digest != self.cursor.digest:  # it is the one that the run stopped in
+        elif (buffer.digest, len(rows)) != (
+            self.cursor.digest,
+            self.cursor.size,
+        ):  # it is the one that the run stopped in
             raise InputError(
                 f"{self.origin.name} has changed since this run stopped.\n  Restore it, or pass --overwrite."
             )
         self._rows = rows
+        self.cursor.tokens = rows.digest().hex()
         self._order = shuffled(len(rows), self._seed, self.cursor.epoch, self.cursor.buffers)
 
     def _split(self, store: Store) -> Split:
         return Split("train", [Share(replace(self.origin, store=store), np.arange(len(store.rows)))])
-
-    def _require_usable(self, rows: Split, store: Store) -> None:
-        """The run was built for rows like the sample's: their kind decides the stop tokens that are trained."""
-        if store.summary.bad and not self._tokeniser.skip_bad_rows:
-            raise bad_rows(store.summary, whole=False)
-        require_within_limit(rows, self._tokeniser.merger)
-        require_text(rows)
-        kinds = {name == RAW_TEXT for name in self.origin.store.summary.shapes}
-        if others := [name for name in store.summary.shapes if (name == RAW_TEXT) not in kinds]:
-            cause = f"{self.origin.name} has rows of {others[0]} from about {rows.place(0)}, and none among its first."
-            raise InputError(f"{cause}\n  List raw text and conversations as separate sources.")
 
     def _count(self, buffer: Buffer, rows: Split) -> None:
         before = self.cursor
@@ -103,6 +99,7 @@ class Feed:
             epoch=buffer.epoch,
             start=buffer.start,
             digest=buffer.digest,
+            size=len(rows),
             buffers=before.buffers + 1,
             read=before.read + rows.read,
             truncated=before.truncated + rows.records(rows.column("truncated")),
@@ -118,10 +115,3 @@ class Feed:
 
 def _warnings(rows: Split) -> dict[str, str]:
     return {text: text for text in rows.shares[0].origin.store.summary.warnings} | findings.losses_by_kind(rows)
-
-
-def require_text(rows: Split) -> None:
-    """Raises if streamed rows have images."""
-    if rows.has_images:
-        first = rows.place(int(np.flatnonzero(rows.column("images"))[0]))
-        raise InputError(f"{first} has an image, and rows with images cannot be streamed.\n  Remove streaming.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from ftcli.data.records import Record
+from ftcli.data.records import DataError, Record
 from ftcli.data.sources.files import DataFile, Reading
 from ftcli.data.sources.reading import read
 
@@ -22,7 +22,11 @@ class Position(NamedTuple):
 class Lanes(Iterator[tuple[int, Record]]):
     """Each record with the number of its file. A file that ends leaves its lane to the next of `order`."""
 
-    def __init__(self, files: list[DataFile], order: Sequence[int], reading: Reading, start: Position) -> None:
+    def __init__(
+        self, files: list[DataFile], order: Sequence[int], reading: Reading, start: Position, most: int | None = None
+    ) -> None:
+        """`most` is the records to take of one file."""
+        self._most = most
         self._files = files
         self._order = order
         self._reading = reading
@@ -34,7 +38,18 @@ class Lanes(Iterator[tuple[int, Record]]):
         return Position(self._opened, [(number, given) for number, given, _ in self._lanes])
 
     def _lane(self, number: int, given: int) -> tuple[int, int, Iterator[Record]]:
-        return number, given, islice(read(self._files[number], self._reading), given, None)
+        return number, given, islice(self._records(self._files[number]), given, self._most)
+
+    def _records(self, file: DataFile) -> Iterator[Record]:
+        """A fault that hides the rest of a file is a bad row, so that a run can be told to go on past it."""
+        line = 0
+        try:
+            for record in read(file, self._reading):
+                line = record.line
+                yield record
+        except DataError as error:
+            place, cause, fix, _ = error.args
+            yield Record(file.name, line + 1, DataError(place, f"{cause}, so the rest of the file is not read", fix))
 
     def __next__(self) -> tuple[int, Record]:
         while self._lanes or self._opened < len(self._order):

@@ -11,9 +11,12 @@ import pytest
 from conftest import JUDGED, ROWS, ftcli
 
 from ftcli.build.data import prepare
+from ftcli.data import workers
 from ftcli.data.stream import buffers, lanes
+from ftcli.engines.ranks import Ranks
 from ftcli.observer import Observer
 from ftcli.recipe.load import load_recipe
+from tests.data.sources.test_remote_data import parquet
 from tests.runs.test_resume import result, stop, unbroken  # noqa: F401
 
 
@@ -126,11 +129,11 @@ def test_a_bad_row_further_on_stops_with_a_checkpoint_and_can_be_skipped(project
 @pytest.mark.parametrize(
     ("late", "override", "words"),
     [
-        ({"text": "A document."}, "data.shuffle=true", "has rows of raw text"),
+        ({"text": "A document."}, "data.shuffle=true", "rows.jsonl:7: is raw text"),
         (
             {"prompt": "q " * 90, "completion": "a"},
             "preprocessing={global_max_sequence_length: 50, overflow: error}",
-            "rows.jsonl:7 has",
+            "rows.jsonl:7: has",
         ),
     ],
 )
@@ -138,6 +141,46 @@ def test_what_would_have_stopped_a_whole_file_stops_a_stream(project, late, over
     project.write_rows([{"prompt": "q", "completion": "a"}] * 6 + [late])
     project.recipe["data"] = {"train": project.recipe["data"]["train"]}
     assert words in project.run("train", override, status=1).stderr
+    assert "dropped (bad row)" in project.run("train", override, "data.on_error=skip").stdout
+
+
+def test_a_run_can_go_on_past_a_file_that_is_cut_off(project, monkeypatch):
+    monkeypatch.setattr("ftcli.data.sources.text._BLOCK", 100)
+    (project.folder / "rows.json").write_text(json.dumps(ROWS)[:-9])
+    settings = ["data.train.path=rows.json"]
+    assert "the rest of the file is not read" in project.run("train", *settings, status=1).stderr
+    assert "Resuming after step 1" in project.run("train", *settings, "data.on_error=skip").stderr
+
+
+def test_a_buffer_is_bounded_by_nested_text_too(project):
+    chats = [{"messages": [{"role": role, "content": "x" * 300} for role in ("user", "assistant")]}] * 9
+    (project.folder / "chats.parquet").write_bytes(parquet(chats))
+    project.recipe["data"] = {"train": {"path": "chats.parquet", "streaming": True}}
+    assert visits(project, "trainer={max_steps: 1, batch_size: 1}")[1][1]["data.train"]["read"] == 2
+
+
+def test_the_plan_allows_for_a_later_row_that_fills_the_limit(project):
+    plain, capped = (project.report(*more)["memory"] for more in ([], ["preprocessing.global_max_sequence_length=500"]))
+    assert capped["activations"] > 3 * plain["activations"]
+
+
+def test_ranks_that_make_different_tokens_stop(project, monkeypatch):
+    gather = Ranks.gather
+
+    def with_another_rank(ranks, value):
+        is_cursors = isinstance(value, dict) and "data.train" in value
+        other = {"data.train": value["data.train"] | {"tokens": "other"}} if is_cursors else None
+        return [value, other] if other else gather(ranks, value)
+
+    monkeypatch.setattr(Ranks, "gather", with_another_rank)
+    assert "the ranks made different tokens" in project.run("train", status=1).stderr
+
+
+@pytest.mark.slow
+def test_a_spawned_worker_gives_the_same_rows(project, monkeypatch):
+    forked = visits(project)
+    monkeypatch.setattr(workers, "_can_fork", lambda: False)
+    assert visits(project) == forked
 
 
 def test_the_dry_run_and_evaluate_say_that_they_have_not_seen_every_row(project):
@@ -147,6 +190,7 @@ def test_the_dry_run_and_evaluate_say_that_they_have_not_seen_every_row(project)
     assert "only a sample" in project.run("preprocess", "--dump", "all.jsonl", status=2).stderr
     project.run("train", "trainer.max_steps=1")
     assert "was streamed" in ftcli("evaluate", "run", "--data", "rows.jsonl", "--limit", 1).stderr
+    assert "can stream" in ftcli("evaluate", "run", "--data", "{path: rows.jsonl, streaming: true}", status=2).stderr
 
 
 @pytest.mark.parametrize(
