@@ -4,8 +4,9 @@ import ipaddress
 import os
 import re
 import socket
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -102,6 +103,8 @@ def join(sharded: bool, asked: Device = Device.AUTO) -> Iterator[Ranks]:
         raise InputError("engine.device: mps cannot run several processes.\n  Start one, or write cpu.")
     if device.type == "cuda":
         os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed takes it for the number of the GPU
+    elif size > 1:
+        _let_threads_finish()
     # DeepSpeed and FSDP make groups of their own and give no timeout, which would then be 10 minutes.
     vars(dist.distributed_c10d).update(default_pg_timeout=_TIMEOUT, default_pg_nccl_timeout=_TIMEOUT)
     backend = "nccl" if device.type == "cuda" else "gloo"
@@ -113,6 +116,13 @@ def join(sharded: bool, asked: Device = Device.AUTO) -> Iterator[Ranks]:
     with _watching_the_others(store, ranks) if size > 1 and RENDEZVOUS not in os.environ else nullcontext():
         yield ranks
     dist.destroy_process_group()  # not after a failure, when the other ranks may never answer
+
+
+def _let_threads_finish() -> None:
+    """With few cores, gloo's thread would displace the one that holds its lock, and then spin on that lock."""
+    if sys.platform == "linux":
+        with suppress(OSError):  # a sandbox may forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @contextmanager

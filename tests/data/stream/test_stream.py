@@ -178,6 +178,7 @@ def test_ranks_that_make_different_tokens_stop(project, monkeypatch):
 
 @pytest.mark.slow
 def test_a_spawned_worker_gives_the_same_rows(project, monkeypatch):
+    monkeypatch.setattr(buffers, "BUFFER", (99, 9999))  # one for the file, as in a process that is not patched
     forked = visits(project)
     monkeypatch.setattr(workers, "_can_fork", lambda: False)
     assert visits(project) == forked
