@@ -27,10 +27,10 @@ class Cursor(BaseModel):
     epoch: int = 0
     start: Position = Position()  # of its buffer
     digest: str = ""  # of that buffer's records
-    buffers: int = 0
     tokens: str = ""  # a digest of what they gave, for ranks to compare
     size: int = 0  # that buffer's rows
     taken: int = 0  # of those
+    buffers: int = 0
     read: int = 0
     truncated: int = 0
     dropped: dict[str, int] = {}
@@ -63,7 +63,10 @@ class Feed:
         self.buffers = Ahead(partial(buffers.endless, seed, cursor.epoch, cursor.start))
 
     def next_row(self) -> Example:
+        epoch = self.cursor.epoch
         while self._rows is None or self.cursor.taken == len(self._rows):
+            if self.cursor.epoch > epoch + 1:
+                raise InputError(f"A whole pass over {self.origin.name} gave no row.\n  Restore its files, and resume.")
             self._begin(self.buffers.take())
         self.cursor.taken += 1
         return self._rows[self._order[self.cursor.taken - 1]]
@@ -73,16 +76,13 @@ class Feed:
         rows = self._split(store)
         if store.summary.bad and not self._tokeniser.skip_bad_rows:
             raise bad_rows(store.summary, whole=False)
-        if self._rows is not None or not self.cursor.buffers:
+        is_resumed = self._rows is None and self.cursor.buffers  # so it is the one that the run stopped in
+        if not is_resumed:
             self._count(buffer, rows)
             self._warn_of_what_is_new(rows)
-        elif (buffer.digest, len(rows)) != (
-            self.cursor.digest,
-            self.cursor.size,
-        ):  # it is the one that the run stopped in
-            raise InputError(
-                f"{self.origin.name} has changed since this run stopped.\n  Restore it, or pass --overwrite."
-            )
+        elif buffer.digest != self.cursor.digest or len(rows) != self.cursor.size:
+            fix = "Restore it, or pass --overwrite."
+            raise InputError(f"{self.origin.name} has changed since this run stopped.\n  {fix}")
         self._rows = rows
         self.cursor.tokens = rows.digest().hex()
         self._order = shuffled(len(rows), self._seed, self.cursor.epoch, self.cursor.buffers)
@@ -92,7 +92,7 @@ class Feed:
 
     def _count(self, buffer: Buffer, rows: Split) -> None:
         before = self.cursor
-        if buffer.epoch == 1 != before.epoch:
+        if (before.epoch, buffer.epoch) == (0, 1):
             self._warn(f"{self.origin.name} has ended after {before.read:,} rows, which will now be repeated")
         dropped = Counter({reason: rows.records(mask) for reason, mask in rows.phrases("dropped").items()})
         self.cursor = Cursor(

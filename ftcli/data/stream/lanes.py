@@ -49,7 +49,9 @@ class Lanes(Iterator[tuple[int, Record]]):
                 yield record
         except DataError as error:
             place, cause, fix, _ = error.args
-            yield Record(file.name, line + 1, DataError(place, f"{cause}, so the rest of the file is not read", fix))
+            fault = DataError(place, f"{cause}, so the rest of the file is not read", fix)
+            self._reading.warnings.append(fault.cause)  # other bad rows are warned of only once
+            yield Record(file.name, line + 1, fault)
 
     def __next__(self) -> tuple[int, Record]:
         while self._lanes or self._opened < len(self._order):

@@ -13,6 +13,7 @@ from conftest import JUDGED, ROWS, ftcli
 from ftcli.build.data import prepare
 from ftcli.data import workers
 from ftcli.data.stream import buffers, lanes
+from ftcli.data.stream.stream import Stream
 from ftcli.engines.ranks import Ranks
 from ftcli.observer import Observer
 from ftcli.recipe.load import load_recipe
@@ -149,7 +150,17 @@ def test_a_run_can_go_on_past_a_file_that_is_cut_off(project, monkeypatch):
     (project.folder / "rows.json").write_text(json.dumps(ROWS)[:-9])
     settings = ["data.train.path=rows.json"]
     assert "the rest of the file is not read" in project.run("train", *settings, status=1).stderr
-    assert "Resuming after step 1" in project.run("train", *settings, "data.on_error=skip").stderr
+    said = project.run("train", *settings, "data.on_error=skip").stderr
+    assert "Resuming after step 1" in said and "Further on in rows.json: rows.json:1: is not valid JSON" in said
+
+
+def test_files_that_have_gone_are_not_read_for_ever(project, monkeypatch):
+    def open_without_the_file(stream, *given, open=Stream.open):
+        (project.folder / "rows.jsonl").unlink()
+        open(stream, *given)
+
+    monkeypatch.setattr(Stream, "open", open_without_the_file)
+    assert "gave no row" in project.run("train", "data.on_error=skip", status=1).stderr
 
 
 def test_a_buffer_is_bounded_by_nested_text_too(project):
