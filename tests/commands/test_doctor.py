@@ -102,15 +102,6 @@ def test_every_check_passes_offline_and_without_any_data_library(plant, tmp_path
 
 
 @pytest.mark.slow
-def test_a_broken_kernel_collective_and_precision_are_each_named(plant):
-    plant(WRONG_KERNEL + WRONG_COLLECTIVE + WRONG_PRECISION)
-    _, checks = doctor("device", "fp16", "tree_attention", "sampler", "collectives", status=1)
-    assert with_status(checks, "failed") == ["fp16", "tree_attention", "collectives"]
-    assert "all_reduce gave a wrong result" in checks["collectives"]["detail"]
-    assert all(checks[name]["detail"].endswith(CHECKS[name].fix) for name in with_status(checks, "failed"))
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "name"),
     [(WRONG_KERNEL, "tree_attention"), (WRONG_COLLECTIVE, "collectives"), (WRONG_PRECISION, "fp16")],
@@ -118,7 +109,10 @@ def test_a_broken_kernel_collective_and_precision_are_each_named(plant):
 )
 def test_each_fault_alone_fails_only_the_checks_that_depend_on_it(plant, fault, name):
     plant(fault)
-    failed = with_status(doctor("fp16", "tree_attention", "collectives", status=1)[1], "failed")
+    _, checks = doctor("device", "fp16", "tree_attention", "sampler", "collectives", status=1)
+    failed = with_status(checks, "failed")
+    assert all(checks[one]["detail"].endswith(CHECKS[one].fix) for one in failed)
+    assert ("all_reduce gave a wrong result" in checks["collectives"]["detail"]) == (fault == WRONG_COLLECTIVE)
     assert failed == (["fp16", name] if fault == WRONG_KERNEL else [name])  # a step in fp16 needs the kernel too
 
 

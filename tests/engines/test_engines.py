@@ -216,19 +216,24 @@ RESUMED = {
     "apart": ("untied", ADAMW, SHARDED),
     "adamw-lora-dropout": ("tied", [*ADAMW, *LORA, "adapter.dropout=0.2"], ["ddp", "zero2", *SHARDED]),
     "adamw-bf16": ("untied", [*ADAMW, "trainer.precision=bf16"], ["zero2", *SHARDED]),
-    **{trainer: ("tied", ADAMW + overrides, ["zero3"]) for trainer, overrides in TRAINERS.items()},
-    "chord-lora-resumed": ("tied", [*ADAMW, *LORA, *TRAINERS["chord"]], ["ddp", "zero1", "zero2", "fsdp"]),
-    "muon_clip-resumed": ("untied", MUON_CLIP, PLAIN),
+    **{trainer: ("tied", ADAMW + TRAINERS[trainer], ["zero3"]) for trainer in ("dpo", "chord")},
+    **{trainer: ("tied", ADAMW + TRAINERS[trainer], ["zero2"]) for trainer in ("kto", "reward", "gkd")},
+    "chord-lora-resumed": ("tied", [*ADAMW, *LORA, *TRAINERS["chord"]], ["ddp", "fsdp"]),
+    "muon_clip-resumed": ("untied", MUON_CLIP, ["zero2", *SHARDED]),
     "adafactor-resumed": ("untied", ADAFACTOR, ["zero2", "fsdp"]),
     "best": ("untied", [*ADAMW, "data.eval=FOLDER/unlike.jsonl", "trainer.keep_best=loss"], SHARDED),
 }
-MOVED = {"adamw-full": RESUMED["adamw-full"], "muon_clip-resumed": ("untied", MUON_CLIP, ["zero2", "zero3"])}
+MOVED = {"adamw-full": ("untied", ADAMW, PLAIN), "muon_clip-resumed": ("untied", MUON_CLIP, ["zero2", "zero3"])}
 DIVERGING = ("untied", ["optimizer={type: sgd, learning_rate: 1e38, max_grad_norm: null}"], ["ddp", "zero2", *SHARDED])
 STILL = ("untied", ["optimizer.learning_rate=0", "trainer.precision=bf16", "trainer.max_steps=1"], ["zero2", "zero3"])
 HALVING = ["optimizer={type: muon_clip, learning_rate: 0}", "data.train=FOLDER/ab.jsonl", "trainer.max_steps=2"]
 ALL = CASES | HALF | RESUMED | {"diverging": DIVERGING, "still": STILL, "halving": ("peaked", HALVING, PLAIN)}
 CHECKED = {*RESUMED, *OPTIMIZERS, *(f"{trainer}-lora" for trainer in TRAINERS)} - {"adamw-full", "muon_clip"}
 CHECKED |= {
+    "streamed",
+    "recompute-full",
+    "kto-full",
+    "chord-full",
     "team-kto",
     "team-reward",
     "team-gkd",

@@ -75,6 +75,7 @@ def test_every_turn_is_drawn_from_the_stock_model(family, monkeypatch):
     st.booleans(),
     st.integers(0, 1),
 )
+@pytest.mark.slow
 def test_parking_rewriting_little_room_and_replayed_steps_change_no_sample(shapes, budget, is_static, lag):
     def groups():
         return [[episode(g, m, *how) for m in range(size)] for g, (size, *how) in enumerate([(2, [1, 2], 0), *shapes])]

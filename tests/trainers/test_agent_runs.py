@@ -100,6 +100,7 @@ def test_a_rollout_whose_environment_is_lost_has_no_reward(project, say):
     ]
 
 
+@pytest.mark.slow
 def test_evaluate_generate_chat_and_the_report_run_the_tools(project, say):
     agents.set_up(project)
     project.recipe["data"]["eval"] = 2

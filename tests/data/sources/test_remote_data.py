@@ -181,6 +181,7 @@ def test_a_hub_data_sets_config_split_and_revision(project, hub):
 
 
 @pytest.mark.parametrize("config", ["typed", "text"])
+@pytest.mark.slow_after(1)
 def test_a_hub_data_set_streams_without_being_downloaded(project, hub, tmp_path, config):
     settings = [f"data.train.config={config}", "data.shuffle=false", "trainer={max_steps: 2, batch_size: 1}"]
     project.run("train", *settings, "data.train.streaming=true")

@@ -57,6 +57,7 @@ def visits(project, *overrides, start=(0, {})):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow_after(1)
 def test_each_pass_has_every_row_once_and_any_step_can_be_gone_on_from(project, seed):
     random = np.random.RandomState(seed)
     rows = write_shards(project, [*random.randint(0, 9, random.randint(1, 6)), 7])
@@ -69,6 +70,7 @@ def test_each_pass_has_every_row_once_and_any_step_can_be_gone_on_from(project, 
     assert visits(project, *settings, "trainer.batch_size=1")[0] == places[: len(rows)]
 
 
+@pytest.mark.slow
 def test_the_order_of_the_files_is_shuffled_too(project):
     write_shards(project, [5] * 12)
     firsts = {visits(project, f"trainer.seed={seed}", "trainer.max_steps=1")[0][0][:2] for seed in range(8)}
@@ -109,6 +111,7 @@ def test_stop_and_resume_is_bit_exact(project, stop):  # noqa: F811
     assert result(project) == unbroken(project)
 
 
+@pytest.mark.slow
 def test_a_change_that_keeps_the_size_is_seen_on_resuming(project, stop):  # noqa: F811
     stop(2)
     path = project.folder / "rows.jsonl"
@@ -138,6 +141,7 @@ def test_a_bad_row_further_on_stops_with_a_checkpoint_and_can_be_skipped(project
         ),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_what_would_have_stopped_a_whole_file_stops_a_stream(project, late, override, words):
     project.write_rows([{"prompt": "q", "completion": "a"}] * 6 + [late])
     project.recipe["data"] = {"train": project.recipe["data"]["train"]}
@@ -145,6 +149,7 @@ def test_what_would_have_stopped_a_whole_file_stops_a_stream(project, late, over
     assert "dropped (bad row)" in project.run("train", override, "data.on_error=skip").stdout
 
 
+@pytest.mark.slow
 def test_a_run_can_go_on_past_a_file_that_is_cut_off(project, monkeypatch):
     monkeypatch.setattr("ftcli.data.sources.text._BLOCK", 100)
     (project.folder / "rows.json").write_text(json.dumps(ROWS)[:-9])
