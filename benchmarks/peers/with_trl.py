@@ -81,19 +81,9 @@ def build(job: Job) -> Any:
         model.set_attn_implementation("flash_attention_2")
     task = "SEQ_CLS" if job.trainer == "reward" else "CAUSAL_LM"
     lora = LoraConfig(task_type=task, r=RANK, lora_alpha=2 * RANK, target_modules="all-linear") if job.adapter else None
-    common = {
-        "output_dir": f"{job.folder}/trl",
-        "max_steps": job.steps,
-        "per_device_train_batch_size": job.micro_batch,
+    common = plain_settings(job, LEARNING_RATE) | {
         "gradient_accumulation_steps": RECORDS * (GROUP if job.trainer == "grpo" else 1) // job.micro_batch,
         CHECKPOINTING: job.checkpointing,
-        "learning_rate": LEARNING_RATE,
-        "lr_scheduler_type": "constant",
-        "bf16": job.precision == "bf16",
-        "use_cpu": not torch.cuda.is_available(),
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
         "use_liger_kernel": job.tool == "trl-liger",
     }
     parts = {"train_dataset": Dataset.from_list(rows(job)), "processing_class": tokenizer, "peft_config": lora}

@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ftcli.data.workers import cores
 from ftcli.errors import FtcliError, InputError, RunError, SharedError
 
 RENDEZVOUS = "FTCLI_RENDEZVOUS"
@@ -27,9 +28,8 @@ _GRACE = {True: 30.0, False: 2.0}  # seconds for the rest to leave after one has
 
 def launch(command: Sequence[str], count: int, stop_requested: Callable[[], int | None]) -> int:
     """Runs `command` on `count` ranks and returns their exit status, or raises the first failure."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with tempfile.TemporaryDirectory(prefix="ftcli-") as folder:
-        shared = {"OMP_NUM_THREADS": str(max(1, cores // count)), **os.environ}
+        shared = {"OMP_NUM_THREADS": str(max(1, cores() // count)), **os.environ}
         shared |= {RENDEZVOUS: folder, "WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
         ranks: list[subprocess.Popen[bytes]] = []
         failure = Path(folder) / _FAILURE

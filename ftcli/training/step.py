@@ -99,7 +99,7 @@ class Stepper:
         # Dropout depends on the step and the rank alone, so there is no random state to save.
         torch.manual_seed(int(np.random.SeedSequence([self.seed, step, self.engine.ranks.rank]).generate_state(1)[0]))
         if self.engine.lockstep and not any(term.examples for term in terms):
-            self.engine.backward_nothing()  # such an engine cannot step without one
+            self.engine.backward_nothing()  # DeepSpeed needs one to step, and fsdp to release what it has gathered
         clips = self.clip is not None
         own = run_terms(self.runner, terms, self._backward, clips, balancing, self.engine.expect_last_pass)
         own.seconds.append(time.perf_counter() - started)

@@ -48,6 +48,7 @@ class Load:
 
     rows_left: int
     characters_left: int
+    most_items: int = MOST_ITEMS
     items: list[Item] = field(default_factory=list)
 
     def add(self, item: Item) -> None:
@@ -58,7 +59,7 @@ class Load:
 
     @property
     def is_full(self) -> bool:
-        return self.rows_left <= 0 or self.characters_left <= 0 or len(self.items) >= MOST_ITEMS
+        return self.rows_left <= 0 or self.characters_left <= 0 or len(self.items) >= self.most_items
 
 
 def _characters(value: Any) -> int:

@@ -143,13 +143,14 @@ def _tasks(found: Found, reading: Reading, most_rows: int) -> Iterator[list[Item
     if limit := reading.source.limit:
         kept = (index for index, (_, _, is_kept) in enumerate(records()) if is_kept)
         sample = set(heapq.nsmallest(limit, kept, key=lambda index: rank(b"%d" % index)))
-    task = Load(most_rows, BLOCK_CHARACTERS)
+    limits = most_rows, BLOCK_CHARACTERS, 100 * BLOCK_ROWS
+    task = Load(*limits)
     for index, (file, record, is_kept) in enumerate(records()):
         wanted = is_kept and (sample is None or index in sample)
         task.add((file, record if wanted else Skipped(record.line, OVER_LIMIT if is_kept else FILTERED)))
         if task.is_full:
             yield task.items
-            task = Load(most_rows, BLOCK_CHARACTERS)
+            task = Load(*limits)
     if task.items:
         yield task.items
 

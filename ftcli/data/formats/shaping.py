@@ -29,16 +29,8 @@ def selected(source: Source, records: Iterable[tuple[int, Record]]) -> Iterator[
     """Each of a source's records with whether `where` keeps it."""
     chooser = RowFilter(source)
     for file, record in records:
-        yield file, *judged(chooser, record)
+        yield file, *chooser.judged(record)
     chooser.require_matches()
-
-
-def judged(chooser: "RowFilter", record: Record) -> tuple[Record, bool]:
-    """The record, and whether it is kept. One that cannot be judged is kept, as a bad row."""
-    try:
-        return record, not chooser.conditions or chooser.keeps(replace(record))  # a copy holds what is parsed
-    except DataError as error:
-        return replace(record, raw=error), True
 
 
 class RowFilter:
@@ -51,6 +43,13 @@ class RowFilter:
         self._columns: list[str] = []
         self._left_out = 0
         self._kept = 0
+
+    def judged(self, record: Record) -> tuple[Record, bool]:
+        """The record, and whether it is kept. One that cannot be judged is kept, as a bad row."""
+        try:
+            return record, not self.conditions or self.keeps(replace(record))  # a copy holds what is parsed
+        except DataError as error:
+            return replace(record, raw=error), True
 
     def keeps(self, record: Record) -> bool:
         self._columns = self._columns or list(record.fields)

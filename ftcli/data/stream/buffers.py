@@ -10,7 +10,7 @@ import numpy as np
 
 from ftcli.data.cache.blocks import FILTERED, MOST_ITEMS, BlockMaker, Item, Load, Skipped
 from ftcli.data.cache.store import Block
-from ftcli.data.formats.shaping import RowFilter, judged, selected
+from ftcli.data.formats.shaping import RowFilter, selected
 from ftcli.data.records import DataError, Record
 from ftcli.data.sources.files import Found, Reading
 from ftcli.data.stream.lanes import Lanes, Position
@@ -61,7 +61,7 @@ class Buffers:
             lanes = Lanes(files, shuffled(len(files), seed, epoch), reading, start)
             load = Load(*BUFFER)
             for file, record in lanes:
-                load.add(_item(file, *judged(chooser, record)))
+                load.add(_item(file, *chooser.judged(record)))
                 if load.is_full:
                     yield self._buffer(epoch, start, load.items, reading)
                     load = Load(*BUFFER)
