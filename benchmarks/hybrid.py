@@ -52,7 +52,7 @@ def save_hybrid(folder: Path) -> int:
 
 def train(recipe: Path, layout: str) -> dict[str, float]:
     """In a process of its own. The self-check keeps padded rows if it is offered nothing faster."""
-    padded = patch("ftcli.forward.self_check._choose_layout") if layout == "padded" else nullcontext()
+    padded = patch("ftcli.forward.self_check._Check.choose_layout") if layout == "padded" else nullcontext()
     with padded, join(sharded=False) as ranks:
         outcome = train_on_rank(load_recipe(recipe, []), Request(overwrite=True), ranks, StopRequest(), Observer())
     assert outcome.state.layout == layout

@@ -12,10 +12,9 @@ from statistics import harmonic_mean, median
 import torch
 
 from benchmarks.peers.job import RECORDS, Job, Result
-from benchmarks.peers.models import operations, save_random
+from benchmarks.peers.models import operations
 from benchmarks.peers.tools import NO_TELEMETRY, TOOLS, Results, can_run, run
 from benchmarks.peers.workloads import WORKLOADS, save_start, write_recipe
-from ftcli.commands.doctor.random_models import SIZES
 from ftcli.commands.doctor.speed import matrix_rates
 from ftcli.model.precision import DTYPES
 from ftcli.recipe.trainers import Precision
@@ -83,7 +82,6 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, help="in place of each workload's own number")
     parser.add_argument("--tenfold", action="store_true", help=tenfold.__doc__)
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="bf16" if _DEVICE.type == "cuda" else "fp32")
-    parser.add_argument("--random-model", choices=SIZES, help="in place of SmolLM2, with no download")
     parser.add_argument("--peer-micro-batch", "--trl-micro-batch", type=int, choices=(1, 2, 4, 8), default=1)
     parser.add_argument("--peer-checkpointing", "--trl-checkpointing", action="store_true")
     return parser.parse_args()
@@ -94,9 +92,6 @@ def main() -> None:
     os.environ.update(NO_TELEMETRY)
     with tempfile.TemporaryDirectory() as scratch:
         model, teacher = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
-        if size := asked.random_model:
-            texts = sorted({str(asked.data / one.rows) for one in WORKLOADS.values()})
-            model, teacher = (save_random(size, texts, Path(scratch, f"{size}-{n}"), n, _DEVICE) for n in (0, 1))
         settings = 1, asked.precision, True, asked.peer_micro_batch, asked.peer_checkpointing, "ftcli"
         common = Job("sft", scratch, model, teacher, f"{scratch}/start.safetensors", *settings)
         save_start(common, asked.data)

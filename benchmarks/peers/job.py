@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 RECORDS, RANK, LEARNING_RATE = 8, 16, 2e-4
+SEED = 0
 GROUP, SAMPLE_TOKENS = 8, 128
 
 
@@ -14,12 +15,12 @@ GROUP, SAMPLE_TOKENS = 8, 128
 class Job:
     trainer: str
     folder: str  # with rows.jsonl, recipe.yaml and tokens.jsonl
-    model: str
-    teacher: str
-    start: str  # a safetensors file: LoRA's A matrices, and the reward head
-    steps: int
-    precision: str
-    adapter: bool
+    model: str = ""
+    teacher: str = ""
+    start: str = ""  # a safetensors file: LoRA's A matrices, and the reward head
+    steps: int = 1
+    precision: str = "fp32"
+    adapter: bool = True
     micro_batch: int = 1  # a peer's, in records or samples
     checkpointing: bool = False  # a peer's
     tool: str = ""
@@ -38,7 +39,7 @@ class Result:
     matrix_rate: float = 0.0  # the machine's, just before and after
 
 
-def _peak_resident() -> int:
+def peak_resident() -> int:
     """getrusage would count what the parent held when it started this process."""
     return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
@@ -59,7 +60,7 @@ class Clock:
         self.result.seconds = time.time() - self._started
         self.result.first_step = self.result.first_step or time.time() - self.job.launched
         on_gpu = torch.cuda.is_available()
-        self.result.memory = torch.cuda.max_memory_allocated() if on_gpu else _peak_resident()
+        self.result.memory = torch.cuda.max_memory_allocated() if on_gpu else peak_resident()
 
     def save(self) -> None:
         Path(self.job.folder, "result.json").write_text(json.dumps(asdict(self.result)))

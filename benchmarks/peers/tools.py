@@ -26,8 +26,7 @@ TOOLS = {
     "trl-scored": Tool("with_trl", ("sft", "dpo", "grpo")),  # its head on scored positions only, as it is on a GPU
     "trl-agent": Tool("with_trl_agent", ("agent",)),  # see agent.py
     "trl-images": Tool("with_trl_images", ("images",)),  # see images.py
-    "trl-liger": Tool("with_trl", ("sft", "dpo")),  # for a GPU: Liger's kernels, and for sft no padding
-    **{name: Tool("with_others", ("sft", "dpo"), True) for name in ("axolotl", "llamafactory", "swift", "unsloth")},
+    **{name: Tool("with_others", ("sft", "dpo"), True) for name in ("axolotl", "llamafactory", "swift")},
 }
 NO_TELEMETRY = {
     "HF_HUB_DISABLE_TELEMETRY": "1",

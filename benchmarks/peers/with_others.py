@@ -1,4 +1,4 @@
-"""One sft or dpo run of Axolotl, LLaMA-Factory, ms-swift or Unsloth, in that tool's own environment.
+"""One sft or dpo run of Axolotl, LLaMA-Factory or ms-swift, in that tool's own environment.
 
 Each gets the conversations that ftcli trains on, and tokenises them itself.
 """
@@ -157,24 +157,10 @@ def swift(job: Job) -> None:
         pipelines.sft_main(words)
 
 
-def unsloth(job: Job) -> None:
-    """It needs a GPU."""
-    models = import_module("unsloth").FastLanguageModel  # before TRL, which it changes
-    trl = import_module("trl")
-    checkpointing = "unsloth" if job.checkpointing else False
-    loading = {"max_seq_length": _LONGEST, "load_in_4bit": False, "use_gradient_checkpointing": checkpointing}
-    model, tokenizer = models.from_pretrained(job.model, **loading)
-    model = models.get_peft_model(model, r=RANK, lora_alpha=2 * RANK, use_gradient_checkpointing=checkpointing)
-    trainer, config = (trl.DPOTrainer, trl.DPOConfig) if job.trainer == "dpo" else (trl.SFTTrainer, trl.SFTConfig)
-    arguments = config(**_trainer_arguments(job), max_length=_LONGEST, gradient_checkpointing=job.checkpointing)
-    rows = import_module("datasets").Dataset.from_list(conversations(job))
-    trainer(model, args=arguments, train_dataset=rows, processing_class=tokenizer).train()
-
-
 if __name__ == "__main__":
     clock = Clock()
     time_the_trainer(clock)
-    tools: dict[str, Callable[[Job], None]] = {tool.__name__: tool for tool in (axolotl, llamafactory, swift, unsloth)}
+    tools: dict[str, Callable[[Job], None]] = {tool.__name__: tool for tool in (axolotl, llamafactory, swift)}
     job = clock.job
     sys.argv[1:] = []  # some of them read it
     tools[job.tool](job)

@@ -14,7 +14,7 @@ from trl.chat_template_utils import qwen3_template
 from benchmarks.peers.agent import SAMPLE_TOKENS, TASK, TURNS
 from benchmarks.peers.job import GROUP, LEARNING_RATE, RECORDS, Clock, Job
 from benchmarks.peers.timing import time_the_trainer
-from benchmarks.peers.with_trl import plain_settings
+from benchmarks.peers.trl_inputs import plain_settings
 
 
 def build(job: Job) -> Any:

@@ -13,7 +13,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from benchmarks.peers.images import EDGE
 from benchmarks.peers.job import LEARNING_RATE, RANK, RECORDS, Clock, Job
 from benchmarks.peers.timing import time_the_trainer
-from benchmarks.peers.with_trl import plain_settings
+from benchmarks.peers.trl_inputs import plain_settings
 
 
 def rows(job: Job) -> Any:

@@ -1,0 +1,118 @@
+"""Times a tool's steps. Every tool goes through the same sequence:
+
+1. An epoch beside the other jobs, which compiles the kernels for every shape that will come.
+2. With the machine to itself: a step to settle, whole epochs on the clock, and a step under the profiler.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Generator
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks.gpu import kernel_profile
+from benchmarks.gpu.cases import OPERATIONS, Task
+from benchmarks.gpu.stages import Stage, alone, enter, save_figures
+from benchmarks.peers.job import GROUP, peak_resident
+
+STEPS = 10_000  # what each tool is asked for. The meter ends the process long before
+_TIMED_SECONDS = 2  # at the least, on a GPU
+
+
+class Step(NamedTuple):
+    """What a tool says of a step that it has taken."""
+
+    loss: float
+    gradient_norm: float
+    sample_length: float = 0  # the mean, in grpo
+    computed_tokens: int | None = None  # if the tool computes fewer tokens than the rows have
+
+
+class Meter:
+    """Is told of each step, and exits the process when it has its figures."""
+
+    def __init__(self, task: Task, *packages: str) -> None:
+        self.task = task
+        self.figures: dict[str, Any] = {"versions": {name: version(name) for name in ("torch", *packages)}}
+        self._on_gpu = not task.rehearse
+        self._steps: list[Step] = []
+        self._sequence = self._single_step() if task.case.is_context else self._warm_and_timed_steps()
+
+    def start(self) -> None:
+        """Waits for the memory that steps need. The tool calls it when its model is loaded."""
+        next(self._sequence)
+
+    def step(self, step: Step) -> None:
+        if self._on_gpu:
+            torch.cuda.synchronize()
+        self._steps.append(step)
+        print(f"Step {len(self._steps)}: {step}")
+        try:
+            next(self._sequence)
+        except StopIteration:
+            sys.exit(0)
+
+    # In the two sequences, each `yield` lets the tool take a step.
+
+    def _warm_and_timed_steps(self) -> Generator[None]:
+        epoch_steps = self.task.workload.epoch_steps
+        enter(Stage.TRAIN)
+        yield
+        enter(Stage.FIRST_STEP)
+        for _ in range(epoch_steps - 1):
+            yield
+
+        profiler = kernel_profile.profiler(self._on_gpu)
+        with alone():
+            yield  # the suspended jobs' queued kernels finish meanwhile
+            first_timed = len(self._steps)
+            started = time.perf_counter()
+            while True:
+                for _ in range(epoch_steps):
+                    yield
+                seconds = time.perf_counter() - started
+                if seconds >= _TIMED_SECONDS or not self._on_gpu:
+                    break
+            self._save(self._steps[first_timed:], seconds)
+            with profiler:
+                yield
+        self.figures["profile"] = kernel_profile.summary(profiler, self._on_gpu)
+        save_figures(self.figures)
+
+    def _single_step(self) -> Generator[None]:
+        enter(Stage.TRAIN)
+        with alone():
+            started = time.perf_counter()
+            yield
+            self._save(self._steps, time.perf_counter() - started)
+
+    def _save(self, timed: list[Step], seconds: float) -> None:
+        self.figures |= {
+            "step_seconds": seconds / len(timed),
+            **self._work_per_step(timed),
+            "peak_bytes": torch.cuda.max_memory_reserved() if self._on_gpu else peak_resident(),
+            "losses": [step.loss for step in self._steps],
+            "gradient_norms": [step.gradient_norm for step in self._steps],
+        }
+        save_figures(self.figures)
+
+    def _work_per_step(self, timed: list[Step]) -> dict[str, float]:
+        """Returns the mean step's tokens without padding, and the operations in its base products."""
+        task = self.task
+        workload = task.workload
+        if workload.trainer == "grpo":
+            sample_length = sum(step.sample_length for step in timed) / len(timed)
+            return {"step_tokens": sample_length * workload.batch_size * GROUP}
+
+        lines = (task.workload_folder(task.case.workload) / "tokens.jsonl").read_bytes().splitlines()
+        weights = [sequence["weights"] for line in lines for sequence in json.loads(line)["sequences"]]
+        tokens = sum(map(len, weights)) / workload.epoch_steps
+        scored = sum(map(sum, weights)) / workload.epoch_steps
+        computed = sum(step.computed_tokens or tokens for step in timed) / len(timed)
+        operations = json.loads((task.model_folder(task.case.model) / OPERATIONS).read_bytes())
+        forward = operations["token"] * computed + operations["scored_token"] * scored
+        passes = 3 if task.case.method == "full" else 2  # a frozen weight's gradient is not computed
+        return {"step_tokens": tokens, "computed_tokens": computed, "step_operations": passes * forward}
