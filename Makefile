@@ -10,7 +10,7 @@ LLAMA_CPP_SOURCE := llama-cpp-python==0.3.38
 # It is not run. A test compares our requests with its source.
 VLLM := vllm==0.35.0
 
-.PHONY: install servers demo test test-all lint generated bench
+.PHONY: install servers demo test test-all test-simulated lint generated bench
 
 install: $(READY)
 
@@ -52,6 +52,10 @@ test-all: test servers
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m slow
 	if $(BIN)/python -c 'import torch; raise SystemExit(not torch.cuda.is_available())'; then \
 		FTCLI_TEST_GPU=1 $(BIN)/python -m pytest -m gpu; fi
+
+# doctor's speed checks would train a 1B model on the CPU.
+test-simulated: $(READY)
+	FTCLI_TEST_GPU=1 $(BIN)/python -m tests.fake_cuda -m pytest --numprocesses 2 -m gpu -k 'not test_every_check_passes'
 
 lint: $(READY)
 	$(BIN)/ruff check .

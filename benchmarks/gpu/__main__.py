@@ -28,7 +28,7 @@ def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("data", type=Path, nargs="?", default=KIT / "data", help="default: the packed data")
     parser.add_argument("--minutes", type=float, default=30, help="the time limit; default: %(default)s")
-    parser.add_argument("--rehearse", action="store_true", help="run on the CPU, with tiny models")
+    parser.add_argument("--rehearse", action="store_true", help="use tiny models, on the CPU if there is no GPU")
     parser.add_argument("--only", nargs="+", metavar="JOB", help="jobs or cases to run, even if they have passed")
     parser.add_argument("--folder", type=Path, help=f"for results and scratch files; default: {KIT}/run or rehearsal")
     return parser.parse_args()
@@ -37,7 +37,7 @@ def arguments() -> argparse.Namespace:
 def examine_machine(rehearse: bool) -> dict[str, Any]:
     """Returns what machine.py prints. It runs before any job, so that its matrix product has the device to itself."""
     command = [sys.executable, "-m", f"{__package__}.machine", *["--rehearse"] * rehearse]
-    environment = os.environ | jobs.environment("ftcli", rehearse)
+    environment = os.environ | jobs.environment("ftcli")
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True)
     if done.returncode:
         sys.exit(done.returncode)
@@ -55,7 +55,7 @@ def main() -> None:
     machine = examine_machine(asked.rehearse)
     results = Results.open(folder / "results", machine)
 
-    task = Task(str(scratch), asked.rehearse, machine["memory"])
+    task = Task(str(scratch), asked.rehearse, machine["on_gpu"], machine["memory"])
     every_job = jobs.all_jobs(task, asked.data.absolute())
     if asked.only:
         names = jobs.chosen_jobs(every_job, asked.only)
@@ -73,7 +73,7 @@ def main() -> None:
 
     cores = len(os.sched_getaffinity(0))
     print(f"{len(chosen)} jobs on {machine['device']} and {cores} cores. Logs go to {results.logs}", flush=True)
-    memory = _REHEARSED_BYTES if asked.rehearse else machine["memory"] - _UNSCHEDULED_BYTES
+    memory = machine["memory"] - _UNSCHEDULED_BYTES if task.on_gpu else _REHEARSED_BYTES
     scheduler = Scheduler(memory, cores, scratch / "jobs", results.logs, keep)
     try:
         scheduler.run(chosen, 60 * asked.minutes - (time.monotonic() - started))

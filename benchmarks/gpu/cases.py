@@ -72,6 +72,7 @@ class Workload:
     epoch_steps: int = 4
     row_tokens: int = 0  # the length of the rows that are cut from a source of plain text
     sample_tokens: int = 0  # for grpo
+    is_context: bool = False  # it shows that a long row fits: a short row to warm up on, and then that row, once
 
     def shrunk(self) -> "Workload":
         """Returns the workload for a rehearsal."""
@@ -85,14 +86,17 @@ class Workload:
 
 
 _TEXT = "tinyshakespeare/input.txt"
-CONTEXTS = {f"{length >> 10}k": length for length in (1 << 15, 1 << 17, LONGEST)}
+_CONTEXTS = {f"{length >> 10}k": length for length in (1 << 15, 1 << 17, LONGEST)}
 WORKLOADS = {
     "short": Workload("sft", "workloads/sft-dolly.jsonl", batch_size=16),
     "long": Workload("sft", _TEXT, batch_size=8, epoch_steps=2, row_tokens=2048),
     "prefix": Workload("sft", "workloads/sft-banking.jsonl", batch_size=32, epoch_steps=2),
     "pairs": Workload("dpo", "workloads/pairs-orca.jsonl", batch_size=16, epoch_steps=2),
     "prompts": Workload("grpo", "gsm8k/train.jsonl", batch_size=32, epoch_steps=1, sample_tokens=256),
-    **{name: Workload("sft", _TEXT, 1, epoch_steps=1, row_tokens=length) for name, length in CONTEXTS.items()},
+    **{
+        name: Workload("sft", _TEXT, 1, epoch_steps=2, row_tokens=length, is_context=True)
+        for name, length in _CONTEXTS.items()
+    },
 }
 MAIN_JOB_ROWS = "banking77/train.csv"
 SOURCES = sorted({MAIN_JOB_ROWS, *(workload.source for workload in WORKLOADS.values())})
@@ -109,8 +113,7 @@ class Case:
 
     @property
     def is_context(self) -> bool:
-        """Says whether the case only shows that one long row fits. It then takes a single step."""
-        return self.workload in CONTEXTS
+        return WORKLOADS[self.workload].is_context
 
 
 CASES = {
@@ -127,7 +130,7 @@ CASES = {
     "grpo": Case("1b", "prompts"),
     "experts": Case("experts", "long"),
     "hybrid": Case("hybrid", "long"),
-    **{f"context-{name}": Case("8b", name, "qlora") for name in CONTEXTS},
+    **{f"context-{name}": Case("8b", name, "qlora") for name in _CONTEXTS},
 }
 
 
@@ -136,7 +139,8 @@ class Task:
     """What a job's process is told, as JSON on its command line."""
 
     scratch: str  # the folder with the models and the rows
-    rehearse: bool
+    rehearse: bool  # with tiny models and few rows
+    on_gpu: bool
     gpu_bytes: int
     subject: str = ""  # the name of a case, or of a shape or a folder to prepare
     compiles: bool = True  # for ftcli: whether engine.compile has its default
@@ -160,7 +164,7 @@ class Task:
 
     @property
     def precision(self) -> str:
-        return "fp32" if self.rehearse else "bf16"
+        return "bf16" if self.on_gpu else "fp32"
 
     def sized(self, workload: Workload) -> Workload:
         return workload.shrunk() if self.rehearse else workload

@@ -24,23 +24,22 @@ _FULL_TUNING_GB = 16  # the 1B model's fp32 weights and gradients, with AdamW's 
 _SECONDS_ALONE = {"grpo": 120, "context-128k": 240, "context-256k": 540}
 
 
-def environment(tool: str, rehearse: bool, has_mixers: bool = False) -> dict[str, str]:
-    """Returns the variables for a process of one tool. A relative folder is in the job's working directory."""
-    variables = NO_TELEMETRY | {
-        "PYTHONPATH": os.pathsep.join(map(str, [PROJECT, *library_folders(tool, has_mixers and not rehearse)])),
+def environment(tool: str, needs_mixer_kernels: bool = False) -> dict[str, str]:
+    """Returns the variables for a process of one tool."""
+    path = [PROJECT, *library_folders(tool, needs_mixer_kernels), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return NO_TELEMETRY | {
+        "PYTHONPATH": os.pathsep.join(map(str, path)),
         "PYTHONUNBUFFERED": "1",
         "HF_HUB_OFFLINE": "1",
         "USE_HUB_KERNELS": "0",
         "TRL_EXPERIMENTAL_SILENCE": "1",
         "TQDM_DISABLE": "1",
+        "UNSLOTH_CPU_COMPILE": "0",  # in a rehearsal it would take a minute a job
         "OMP_NUM_THREADS": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",  # ftcli's default, which the peers get too
         "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0],
     }
-    if rehearse:
-        variables["CUDA_VISIBLE_DEVICES"] = ""
-    return variables
 
 
 def all_jobs(task: Task, data: Path) -> list[Job]:
@@ -80,8 +79,8 @@ def is_preparation(name: str) -> bool:
 
 def _job(name: str, module: str, task: Task, tool: str = "ftcli") -> Job:
     command = [sys.executable, "-m", f"{__package__}.{module}", task.to_json()]
-    has_mixers = name.startswith("hybrid.")
-    return Job(name, command, environment(tool, task.rehearse, has_mixers) | _empty_caches(task, name))
+    needs_mixer_kernels = task.on_gpu and name.startswith("hybrid.")
+    return Job(name, command, environment(tool, needs_mixer_kernels) | _empty_caches(task, name))
 
 
 def _empty_caches(task: Task, name: str) -> dict[str, str]:
@@ -101,7 +100,7 @@ def _proofs(task: Task, data: Path) -> Iterator[Job]:
     yield Job(
         "tests",
         [*command, f"--numprocesses={processes}", "--basetemp=temporary"],
-        environment("ftcli", task.rehearse) | _empty_caches(task, "tests") | {"FTCLI_TEST_GPU": "1"},
+        environment("ftcli") | _empty_caches(task, "tests") | {"FTCLI_TEST_GPU": "1"},
         memory={Stage.START: 2 * processes * _GB},
         cores=processes,
         seconds=_PROOF_SECONDS,
@@ -118,7 +117,7 @@ def _doctor(name: str, task: Task, of_speed: bool) -> Job:
     return Job(
         name,
         [sys.executable, "-m", "ftcli", "doctor", *checks],
-        environment("ftcli", task.rehearse) | _empty_caches(task, name),
+        environment("ftcli") | _empty_caches(task, name),
         memory={Stage.START: (40 if of_speed else 2) * _GB},
         seconds=_PROOF_SECONDS,
     )

@@ -1,11 +1,11 @@
 """Sums a profiled step's kernels by name and by kind."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
-from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
+import torch
+from torch.profiler import DeviceType, ProfilerActivity, profile, supported_activities
 
 KINDS = {  # a kernel is of the first kind whose pattern is in its name, or else "other"
     "attention": "flash|fmha|flex|attention|sdpa",
@@ -15,27 +15,31 @@ KINDS = {  # a kernel is of the first kind whose pattern is in its name, or else
 _LISTED = 40
 
 
-def profiler(on_gpu: bool) -> profile:
-    return profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU])
+def profiler() -> profile:
+    """Returns a profiler of the GPU's kernels. Without a GPU, torch's operators stand in for them, and overlap."""
+    return profile(activities=[ProfilerActivity.CUDA if _sees_kernels() else ProfilerActivity.CPU])
 
 
-def summary(profiled: profile, on_gpu: bool) -> dict[str, Any]:
-    """Returns the number of kernels, the seconds in each kind, and the kernels that took longest.
+def _sees_kernels() -> bool:
+    return torch.cuda.is_available() and ProfilerActivity.CUDA in supported_activities()
 
-    On a CPU, torch's operators stand in for kernels.
-    """
-    seconds = Counter[str]()
+
+def summary(profiled: Any) -> dict[str, Any]:
+    """Returns the number of kernels, the seconds in each kind, and the kernels that took longest."""
+    device = DeviceType.CUDA if _sees_kernels() else DeviceType.CPU
+    seconds: dict[str, float] = defaultdict(float)
     calls = Counter[str]()
-    for event in profiled.key_averages():
-        if event.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU) and not event.is_user_annotation:
-            seconds[event.key] += (event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e6
-            calls[event.key] += event.count
+    for event in profiled.profiler.kineto_results.events():  # torch's own summaries are too slow for grpo's step
+        if event.device_type() == device and not event.is_user_annotation():
+            seconds[event.name()] += event.duration_ns() / 1e9
+            calls[event.name()] += 1
 
     by_kind = dict.fromkeys([*KINDS, "other"], 0.0)
     for name, taken in seconds.items():
         by_kind[kind_of(name)] += taken
-    longest = [{"name": name[:160], "calls": calls[name], "seconds": taken} for name, taken in seconds.most_common()]
-    return {"kernels": calls.total(), "seconds": by_kind, "longest": longest[:_LISTED]}
+    names = sorted(seconds, key=seconds.__getitem__, reverse=True)[:_LISTED]
+    longest = [{"name": name[:160], "calls": calls[name], "seconds": seconds[name]} for name in names]
+    return {"kernels": calls.total(), "seconds": by_kind, "longest": longest}
 
 
 def kind_of(kernel: str) -> str:

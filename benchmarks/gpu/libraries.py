@@ -34,13 +34,13 @@ _WITHOUT_WHEELS = ("deepspeed", "docopt", "rouge_score")  # pure Python, so a wh
 _PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_24_x86_64", "manylinux_2_17_x86_64", "manylinux2014_x86_64")
 
 
-def library_folders(tool: str, has_mixers: bool) -> list[Path]:
+def library_folders(tool: str, needs_mixer_kernels: bool) -> list[Path]:
     """Returns the packed folders that go on a tool's path. Outside an archive there are none.
 
     A peer also gets the stand-in for flash-attn, unless the package itself is installed.
     """
     groups = ["unsloth" if tool == "unsloth" else "current", "common"]
-    if has_mixers:
+    if needs_mixer_kernels:
         groups.append("mixers")
     folders = [PROJECT / KIT / "libraries" / group for group in groups]
     if tool != "ftcli" and find_spec("flash_attn") is None:

@@ -7,26 +7,27 @@ from statistics import harmonic_mean
 import torch
 
 from ftcli.commands.doctor.speed import matrix_rates
-from ftcli.engines.devices import choose_device
-from ftcli.errors import InputError
+from ftcli.engines.devices import choose_device, unusable_gpu
 from ftcli.memory.device import device_capacity
 from ftcli.model.precision import has_bf16
 from ftcli.recipe.schema import Device
 
 
 def main(rehearse: bool) -> None:
-    try:
-        device = choose_device(Device.CPU if rehearse else Device.CUDA)
-    except InputError as error:
-        cause = str(error).partition("\n")[0].removeprefix("engine.device is cuda, and ")
-        sys.exit(f"The benchmark needs a GPU, and {cause}\n  --rehearse runs it on the CPU, with tiny models.")
-    if not rehearse and not has_bf16(device):
+    device = choose_device(Device.AUTO, alone=False)
+    on_gpu = device.type == "cuda"
+    if not (on_gpu or rehearse):
+        why = unusable_gpu() or "none is visible here.\n  --rehearse runs it on the CPU, with tiny models."
+        sys.exit(f"The benchmark needs an NVIDIA GPU, and {why}")
+    if on_gpu and not has_bf16(device):
         sys.exit("The benchmark trains in bf16, which this GPU lacks.\n  `ftcli doctor` checks and times it in fp16.")
-    memory = device_capacity(device)
-    rates = matrix_rates(device, torch.float32 if rehearse else torch.bfloat16, seconds=0.2 if rehearse else 2)
-    name = "CPU (a rehearsal)" if rehearse else torch.cuda.get_device_name(device)
-    facts = {"device": name, "is_rehearsal": rehearse, "memory": memory, "matrix_rate": harmonic_mean(rates)}
-    print(json.dumps(facts))
+
+    name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
+    facts = {"device": name + " (a rehearsal)" * rehearse, "on_gpu": on_gpu, "is_rehearsal": rehearse}
+    facts["memory"] = device_capacity(device)
+    dtype = torch.bfloat16 if on_gpu else torch.float32
+    rates = matrix_rates(device, dtype, seconds=0.1, size=256) if rehearse else matrix_rates(device, dtype)
+    print(json.dumps(facts | {"matrix_rate": harmonic_mean(rates)}))
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ def main(task: Task) -> None:
     pairs = zip(losses["compiled"], losses["plain"], strict=True)
     difference = max(abs(compiled / plain - 1) for compiled, plain in pairs)
     save_figures({"losses": losses, "difference": difference})
-    found = faults(json.loads(Path("compiled/run.json").read_bytes()), outputs["compiled"], not task.rehearse)
+    found = faults(json.loads(Path("compiled/run.json").read_bytes()), outputs["compiled"], task.on_gpu)
     if not difference <= _TOLERANCE[task.precision]:
         found.append(f"the compiled run's losses differ by {difference:.0e}")
     if found:

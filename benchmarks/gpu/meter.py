@@ -1,7 +1,9 @@
 """Times a tool's steps. Every tool goes through the same sequence:
 
-1. An epoch beside the other jobs, which compiles the kernels for every shape that will come.
+1. Whole epochs beside the other jobs, until an epoch compiles nothing. Every later epoch has the same shapes.
 2. With the machine to itself: a step to settle, whole epochs on the clock, and a step under the profiler.
+
+A context case takes only two steps, and the second is on the clock.
 """
 
 import json
@@ -12,6 +14,7 @@ from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import torch
+from torch._dynamo.utils import counters
 
 from benchmarks.gpu import kernel_profile
 from benchmarks.gpu.cases import OPERATIONS, Task
@@ -19,7 +22,7 @@ from benchmarks.gpu.stages import Stage, alone, enter, save_figures
 from benchmarks.peers.job import GROUP, peak_resident
 
 STEPS = 10_000  # what each tool is asked for. The meter ends the process long before
-_TIMED_SECONDS = 2  # at the least, on a GPU
+_TIMED_SECONDS = 2  # at the least, except in a rehearsal
 
 
 class Step(NamedTuple):
@@ -37,7 +40,7 @@ class Meter:
     def __init__(self, task: Task, *packages: str) -> None:
         self.task = task
         self.figures: dict[str, Any] = {"versions": {name: version(name) for name in ("torch", *packages)}}
-        self._on_gpu = not task.rehearse
+        self._on_gpu = task.on_gpu
         self._steps: list[Step] = []
         self._sequence = self._single_step() if task.case.is_context else self._warm_and_timed_steps()
 
@@ -55,39 +58,54 @@ class Meter:
         except StopIteration:
             sys.exit(0)
 
-    # In the two sequences, each `yield` lets the tool take a step.
+    # In the methods below, each `yield` lets the tool take a step.
 
-    def _warm_and_timed_steps(self) -> Generator[None]:
-        epoch_steps = self.task.workload.epoch_steps
+    def _first_step(self) -> Generator[None]:
         enter(Stage.TRAIN)
         yield
         enter(Stage.FIRST_STEP)
-        for _ in range(epoch_steps - 1):
-            yield
 
-        profiler = kernel_profile.profiler(self._on_gpu)
+    def _warm_and_timed_steps(self) -> Generator[None]:
+        yield from self._first_step()
+        while (yield from self._epoch()):
+            pass
+
+        profiler = kernel_profile.profiler()
         with alone():
             yield  # the suspended jobs' queued kernels finish meanwhile
-            first_timed = len(self._steps)
-            started = time.perf_counter()
-            while True:
-                for _ in range(epoch_steps):
-                    yield
-                seconds = time.perf_counter() - started
-                if seconds >= _TIMED_SECONDS or not self._on_gpu:
-                    break
-            self._save(self._steps[first_timed:], seconds)
+            yield from self._timed_epochs()
             with profiler:
                 yield
-        self.figures["profile"] = kernel_profile.summary(profiler, self._on_gpu)
+        self.figures["profile"] = kernel_profile.summary(profiler)
         save_figures(self.figures)
 
+    def _epoch(self) -> Generator[None, None, bool]:
+        """Takes a step on each of the workload's batches, and returns whether torch.compile made a graph meanwhile."""
+        graphs = counters["stats"]["unique_graphs"]
+        for _ in range(self.task.workload.epoch_steps):
+            yield
+        return counters["stats"]["unique_graphs"] > graphs
+
+    def _timed_epochs(self) -> Generator[None]:
+        """Starts the clock again if a tool compiles late, as Unsloth may once it has timed its own steps."""
+        first_timed = len(self._steps)
+        started = time.perf_counter()
+        while True:
+            has_compiled = yield from self._epoch()
+            seconds = time.perf_counter() - started
+            if has_compiled:
+                first_timed = len(self._steps)
+                started = time.perf_counter()
+            elif seconds >= _TIMED_SECONDS or self.task.rehearse:
+                self._save(self._steps[first_timed:], seconds)
+                return
+
     def _single_step(self) -> Generator[None]:
-        enter(Stage.TRAIN)
+        yield from self._first_step()
         with alone():
             started = time.perf_counter()
             yield
-            self._save(self._steps, time.perf_counter() - started)
+            self._save(self._steps[1:], time.perf_counter() - started)
 
     def _save(self, timed: list[Step], seconds: float) -> None:
         self.figures |= {
@@ -108,9 +126,12 @@ class Meter:
             return {"step_tokens": sample_length * workload.batch_size * GROUP}
 
         lines = (task.workload_folder(task.case.workload) / "tokens.jsonl").read_bytes().splitlines()
+        if workload.is_context:
+            del lines[0]
+        steps = len(lines) / workload.batch_size
         weights = [sequence["weights"] for line in lines for sequence in json.loads(line)["sequences"]]
-        tokens = sum(map(len, weights)) / workload.epoch_steps
-        scored = sum(map(sum, weights)) / workload.epoch_steps
+        tokens = sum(map(len, weights)) / steps
+        scored = sum(map(sum, weights)) / steps
         computed = sum(step.computed_tokens or tokens for step in timed) / len(timed)
         operations = json.loads((task.model_folder(task.case.model) / OPERATIONS).read_bytes())
         forward = operations["token"] * computed + operations["scored_token"] * scored

@@ -77,8 +77,10 @@ def train(meter: Meter, model: Any, tokenizer: Any, settings: dict[str, Any], sf
         )
         trainer = Tokenised(model=model, args=config, **parts)
     else:
-        unprepared = {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
-        config = trl.SFTConfig(**common, train_sampling_strategy="sequential", **unprepared, **sft_settings)
+        # The rows are tokens already, but Unsloth would turn padding-free batches off if it did not prepare them.
+        # ftcli adds no balancing loss for experts under LoRA.
+        plain = {"train_sampling_strategy": "sequential", "max_length": None, "router_aux_loss_coef": 0.0}
+        config = trl.SFTConfig(**common, **plain, **sft_settings)
         trainer = trl.SFTTrainer(model=model, args=config, **parts)
 
     facts = {
@@ -88,6 +90,8 @@ def train(meter: Meter, model: Any, tokenizer: Any, settings: dict[str, Any], sf
         f"{micro_batch} of {step_rows} rows a pass": True,
     }
     meter.figures["how"] = ", ".join(words for words, holds in facts.items() if holds)
+    trained = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
+    meter.figures["trained_parameters"] = sum(parameter.numel() for parameter in trained)
     trainer.train()
 
 

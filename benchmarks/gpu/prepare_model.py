@@ -17,7 +17,7 @@ def main(task: Task) -> None:
         return
     config = AutoConfig.for_model(SHAPES[task.subject].family, **model_config(task.subject, task.rehearse))
     enter(Stage.LOAD)
-    save_random(config, folder, seed=0, device=torch.device("cpu" if task.rehearse else "cuda"))
+    save_random(config, folder, seed=0, device=torch.device("cuda" if task.on_gpu else "cpu"))
     operations = {"token": forward_operations(config, 1, 0), "scored_token": forward_operations(config, 0, 1)}
     (folder / OPERATIONS).write_text(json.dumps(operations))
 

@@ -12,17 +12,22 @@ from benchmarks.gpu.cases import SHAPES, SOURCES, WORKLOADS, Task, Workload, mod
 from ftcli.commands.doctor.random_models import byte_tokenizer
 
 _VOCABULARY = 16384  # on this data, a token then has about as many letters as a published tokenizer's
-_CONTINUE = "Go on."
+_WARM_UP_TOKENS = 8192
 
 
 def passages(text: str, workload: Workload, tokenizer: Any) -> list[dict[str, str]]:
     """Cuts rows from plain text. With the template, each is a few tokens short of the workload's length."""
-    empty_chat = [{"role": "user", "content": _CONTINUE}, {"role": "assistant", "content": ""}]
-    template_tokens = len(tokenizer.apply_chat_template(empty_chat)["input_ids"])
-    length = workload.row_tokens - template_tokens - 2  # a passage's ends may be tokenised differently alone
     tokens = cycle(tokenizer.encode(text))
-    count = workload.batch_size * workload.epoch_steps
-    return [{"prompt": _CONTINUE, "completion": tokenizer.decode(list(islice(tokens, length)))} for _ in range(count)]
+    rows = []
+    for number in range(workload.batch_size * workload.epoch_steps):
+        prompt = f"Recite part {number}."
+        unanswered = [{"role": "user", "content": prompt}, {"role": "assistant", "content": ""}]
+        is_warm_up = workload.is_context and number == 0
+        length = min(workload.row_tokens // 2, _WARM_UP_TOKENS) if is_warm_up else workload.row_tokens
+        room = length - len(tokenizer.apply_chat_template(unanswered)["input_ids"])
+        passage = islice(tokens, room - 2)  # its ends may be tokenised differently alone
+        rows.append({"prompt": prompt, "completion": tokenizer.decode(list(passage))})
+    return rows
 
 
 def write_workload(workload: Workload, source: Path, folder: Path, model: Path, tokenizer: Any) -> None:

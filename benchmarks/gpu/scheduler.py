@@ -5,6 +5,7 @@ stages: first for its weights, and only later for its steps. Requests are grante
 """
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -21,7 +22,7 @@ import psutil
 from benchmarks.gpu.stages import FIGURES, POLL_SECONDS, SKIPPED, Stage
 from ftcli.processes import started
 
-_LAST_WORDS_SECONDS = 3  # for an interrupted job to print where it was, or which tests had failed
+_ENDING_SECONDS = 3  # for an interrupted job to print where it was, or which tests had failed
 
 
 @dataclass(frozen=True)
@@ -98,22 +99,40 @@ class _Running:
 
     def close(self) -> str:
         """Ends the processes that are left, and returns the job's output."""
-        _send(self._family() + self._suspended, signal.SIGKILL)
+        _send(self._family(), signal.SIGKILL)
+        _wait_until(lambda: not self._family())  # so that their memory is free for the next job
         self._closing.close()
         return self.log.read_text(errors="replace")
 
     def _family(self) -> list[psutil.Process]:
-        """Finds children by their parents, since `doctor` gives its worker another process group."""
-        if self.process.poll() is not None:
-            return []
-        root = psutil.Process(self.process.pid)
-        return [root, *root.children(recursive=True)]
+        """Returns the job's session. `doctor` gives its worker another process group, and a child may be orphaned."""
+        family = []
+        for process in psutil.process_iter():
+            with suppress(ProcessLookupError, psutil.NoSuchProcess):
+                if os.getsid(process.pid) == self.process.pid and process.status() != psutil.STATUS_ZOMBIE:
+                    family.append(process)
+        return family
 
 
 def _send(processes: Sequence[psutil.Process], number: signal.Signals) -> None:
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.send_signal(number)
+
+
+def _last_words(output: str) -> str:
+    """Returns the first line of the exception that a job's output ends with, or else its last line."""
+    _, has_traceback, frames = output.rpartition("Traceback (most recent call last):\n")
+    unindented = [line for line in frames.splitlines() if line and not line[0].isspace()]
+    if not unindented:
+        return "it printed nothing"
+    return unindented[0] if has_traceback else unindented[-1]
+
+
+def _wait_until(have_ended: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _ENDING_SECONDS
+    while not have_ended() and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
 
 
 @dataclass
@@ -136,7 +155,7 @@ class Scheduler:
         self._retried: set[str] = set()
         self.logs.mkdir(parents=True, exist_ok=True)
         before = time.monotonic()
-        deadline = before + seconds - _LAST_WORDS_SECONDS
+        deadline = before + seconds - _ENDING_SECONDS
         try:
             while (self._pending or self._running) and before < deadline:
                 time.sleep(POLL_SECONDS)
@@ -202,7 +221,7 @@ class Scheduler:
         free = self.memory - sum(held for _, held in holders)
         still_needed = [(min(self.memory, max(job.memory.values(), default=0)) - held, held) for job, held in holders]
         for needed, held in sorted(still_needed):
-            if needed > free + 1:  # a byte, for rounding
+            if needed > free + 1e-9 * self.memory:  # which allows for rounding
                 return False
             free += held
         return True
@@ -236,14 +255,12 @@ class Scheduler:
     def _stop(self, stopped: Sequence[_Running], status: Status, cause: str) -> None:
         for running in stopped:
             running.interrupt()
-        deadline = time.monotonic() + _LAST_WORDS_SECONDS
-        while time.monotonic() < deadline and any(running.process.poll() is None for running in stopped):
-            time.sleep(POLL_SECONDS)
+        _wait_until(lambda: all(running.process.poll() is not None for running in stopped))
         for running in stopped:
             self._finish(running, status, cause)
 
     def _finish(self, running: _Running, status: Status, cause: str) -> None:
-        """Keeps the job's log and figures. Without a `cause`, a job that did not pass gets its last line."""
+        """Keeps the job's log and figures. Without a `cause`, a job that did not pass gets one from its output."""
         job = running.job
         output = running.close()
         self._running.remove(running)
@@ -258,7 +275,7 @@ class Scheduler:
             self._pending.sort(key=lambda job: self._order.index(job.name))
             return
         if status != Status.PASSED and not cause:
-            cause = output.strip().rpartition("\n")[2].strip()
+            cause = _last_words(output)
         path = running.folder / FIGURES
         figures = json.loads(path.read_bytes()) if path.exists() else {}
         self._record(job.name, Result(status, cause, running.seconds_to | {"end": running.seconds}, figures))

@@ -70,7 +70,9 @@ class Metered(Observer):
 
     def metrics(self, line: dict[str, Any], total_steps: int) -> None:
         if line["step"] == 1:
-            self.meter.figures["estimated_bytes"] = json.loads(Path("run/run.json").read_bytes())["memory"]["total"]
+            state = json.loads(Path("run/run.json").read_bytes())
+            self.meter.figures["estimated_bytes"] = state["memory"]["total"]
+            self.meter.figures["trained_parameters"] = state["trained_parameters"]
         self.meter.step(Step(line["loss"], line["grad_norm"], line.get("sample_length", 0), line["computed_tokens"]))
 
 

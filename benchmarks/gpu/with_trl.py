@@ -17,12 +17,12 @@ from benchmarks.peers.job import RANK, SEED
 def load(task: Task) -> Any:
     """Returns the model with its adapter. Weights that train are in fp32, as they are in ftcli."""
     case = task.case
-    compute_dtype = torch.float32 if task.rehearse else torch.bfloat16
+    compute_dtype = torch.bfloat16 if task.on_gpu else torch.float32
     options: dict[str, Any] = {
         "dtype": torch.float32 if case.method == "full" else compute_dtype,
-        "device_map": "cpu" if task.rehearse else "cuda",
+        "device_map": "cuda" if task.on_gpu else "cpu",
         # grpo and dpo pad their rows, and FlashAttention would take the padding out again in every layer.
-        "attn_implementation": "flash_attention_2" if task.workload.trainer == "sft" and not task.rehearse else "sdpa",
+        "attn_implementation": "flash_attention_2" if task.workload.trainer == "sft" and task.on_gpu else "sdpa",
     }
     if case.method == "qlora":
         four_bits = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -34,21 +34,23 @@ def load(task: Task) -> Any:
         return model
 
     experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"] if case.model == "experts" else None
-    lora = {"r": RANK, "lora_alpha": 2 * RANK, "target_modules": "all-linear", "target_parameters": experts}
+    lora = LoraConfig(
+        task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", target_parameters=experts
+    )
     torch.manual_seed(SEED)  # so that LoRA starts from ftcli's values
-    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **lora))
+    return get_peft_model(model, lora)
 
 
 def main(task: Task) -> None:
     if not task.rehearse:
         skip_without("liger_kernel")
-    has_liger = find_spec("liger_kernel") is not None and not task.rehearse
+    has_liger = task.on_gpu and find_spec("liger_kernel") is not None
     meter = Meter(task, "transformers", "trl", *["liger_kernel"] * has_liger)
     enter(Stage.LOAD)
     tokenizer = AutoTokenizer.from_pretrained(task.model_folder(task.case.model))
     sft_settings = {
         "padding_free": task.case.model != "hybrid",  # whose convolutions would need causal-conv1d to keep rows apart
-        "activation_offloading": task.case.is_context and not task.rehearse,
+        "activation_offloading": task.case.is_context and task.on_gpu,
     }
     peer_trainer.train(meter, load(task), tokenizer, {"use_liger_kernel": has_liger}, sft_settings)
 

@@ -24,7 +24,7 @@ def main(task: Task) -> None:
     model, tokenizer = models.from_pretrained(
         str(task.model_folder(case.model)),
         max_seq_length=max(task.workload.row_tokens, _LONGEST_OF_THE_DATA),
-        dtype=torch.float32 if task.rehearse else torch.bfloat16,
+        dtype=torch.bfloat16 if task.on_gpu else torch.float32,
         load_in_4bit=case.method == "qlora",
         full_finetuning=case.method == "full",
         use_gradient_checkpointing=checkpointing,

@@ -126,9 +126,9 @@ def _data_facts(prepared: Prepared, warnings: list[str]) -> dict[str, Any]:
 
 
 def _plan(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> Plan:
-    """Before any weights are fetched. Every rank plans for the smallest device."""
-    own = devices(recipe, ranks.device, ranks.size)
-    plan = plan_memory(recipe, prepared, replace(own, capacity=min(ranks.gather(own.capacity))))
+    """Before any weights are fetched. Every rank plans for the device that has least room."""
+    by_rank = ranks.gather(devices(recipe, ranks.device, ranks.size))
+    plan = plan_memory(recipe, prepared, min(by_rank, key=lambda found: found.capacity))
     require_room(plan)
     observer.note(described(plan.facts()))
     for warning in memory_warnings(plan):

@@ -45,7 +45,8 @@ def _import_deepspeed() -> Any:
 
 def zero_config(options: DeepSpeed, max_grad_norm: float | None, bf16: bool, on_gpu: bool) -> dict[str, Any]:
     """DeepSpeed's config for the recipe's stage and offload."""
-    zero: dict[str, Any] = {"stage": options.zero_stage, "overlap_comm": on_gpu}
+    overlaps = on_gpu and options.zero_stage > 1  # at stage 1, DeepSpeed overlaps only if it counts the micro-batches
+    zero: dict[str, Any] = {"stage": options.zero_stage, "overlap_comm": overlaps}
     if options.zero_stage == 3:
         zero["stage3_param_persistence_threshold"] = SHARD_ABOVE
     if options.offload != Offload.NONE:

@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from ftcli.errors import InputError
+from ftcli.errors import InputError, RunError, first_line
 from ftcli.recipe.machine import Gpus, nvidia_gpus
 from ftcli.recipe.schema import Device, Recipe
 
@@ -42,10 +42,20 @@ def choose_device(asked: Device, local_rank: int = 0, alone: bool = True) -> tor
     if (kind := device_type(asked, alone)) != "cuda":
         return torch.device(kind)
     device = torch.device("cuda", local_rank % torch.cuda.device_count())
-    torch.cuda.set_device(device)
+    try:
+        torch.cuda.set_device(device)
+    except RuntimeError as error:  # as when other programs hold all of its memory
+        fix = "See what holds it with nvidia-smi, or name another GPU in CUDA_VISIBLE_DEVICES."
+        raise RunError(f"CUDA cannot start on GPU {device.index}: {first_line(error)}.\n  {fix}") from error
     # On an H100 or B200, SDPA would choose cuDNN, which builds a graph for each new shape. Ours always differ.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return device
+
+
+def free_gpu_memory(device: torch.device) -> int:
+    """Returns the bytes that this process can still allocate, including those that its allocator has cached."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def idle_gpu_warning(asked: Device) -> str | None:

@@ -148,7 +148,10 @@ def _meet(rank: int, size: int) -> dist.Store:
     loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, loopback)
-    return dist.HashStore() if size == 1 else dist.FileStore(str(Path(os.environ[RENDEZVOUS], "store")), size)
+    store = dist.HashStore() if size == 1 else dist.FileStore(str(Path(os.environ[RENDEZVOUS], "store")), size)
+    # NCCL's ranks meet through the store at a group's first collective, which one may reach long before another.
+    store.set_timeout(_TIMEOUT)
+    return store
 
 
 def _require_a_gpu_each(ranks: Ranks) -> None:

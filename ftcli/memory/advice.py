@@ -12,6 +12,7 @@ from ftcli.recipe.optimizers import Adafactor, AdamW, AdamW8bit, MuonClip
 from ftcli.recipe.schema import Fsdp
 
 _PARTS = ("weights", "gradients", "optimizer", "activations", "overhead")
+_WORTH_FREEING = 1.5e9  # bytes. The driver and this process's CUDA context take less
 
 
 def described(facts: dict[str, Any]) -> str:
@@ -99,6 +100,8 @@ def _halves(size: int) -> list[int]:
 def _shortfall(plan: Plan) -> str:
     needs = _gigabytes(plan.estimate.total)
     has = _gigabytes(plan.devices.capacity)
+    if plan.devices.occupied > _WORTH_FREEING:
+        has += f" free. Another {_gigabytes(plan.devices.occupied)} is in use, and nvidia-smi shows by what"
     return f"This run needs about {needs} on each device, and each has {has}"
 
 

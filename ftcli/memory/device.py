@@ -1,5 +1,6 @@
 """The devices that a memory plan is for: their kind, their number and their memory."""
 
+import gc
 import os
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from ftcli.engines.devices import free_gpu_memory
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.values import size_in_bytes
 
@@ -19,19 +21,32 @@ class Devices:
 
     kind: str
     count: int
-    capacity: int  # bytes on each
+    capacity: int  # the bytes on each that the run may use
+    occupied: int = 0  # the bytes of a GPU that are in use already, and so are not in `capacity`
 
 
 def devices(recipe: Recipe, device: torch.device, count: int) -> Devices:
-    """All of the memory, not what is free now, so that the same command always makes the same plan."""
+    """Returns the devices with the memory that a run would find on them now, unless the recipe states it."""
     if recipe.engine.device_memory != "auto":
         return Devices(device.type, count, size_in_bytes(recipe.engine.device_memory))
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", count)) if device.type == "cpu" else 1
-    return Devices(device.type, count, device_capacity(device) // sharing)
+    capacity = device_capacity(device)
+    return Devices(device.type, count, capacity // sharing, total_memory(device) - capacity)
 
 
 def device_capacity(device: torch.device) -> int:
-    """In bytes."""
+    """Returns the bytes that a run may plan with: a GPU's free memory, or all the memory of another device.
+
+    The host's other programs can be paged out. A display or another job on a GPU cannot.
+    """
+    if device.type != "cuda":
+        return total_memory(device)
+    gc.collect()  # an earlier run in this process may have left its model in a reference cycle
+    return free_gpu_memory(device)
+
+
+def total_memory(device: torch.device) -> int:
+    """Returns all of a device's memory, in bytes."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     return torch.mps.recommended_max_memory() if device.type == "mps" else _host_memory()

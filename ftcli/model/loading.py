@@ -19,6 +19,7 @@ from transformers.models.auto.modeling_auto import (
 from ftcli.errors import InputError, RunError, listing
 from ftcli.model.base import Base, explained
 from ftcli.model.quantised import (
+    correct_cpu_dequantising,
     dequantise,
     dequantising_options,
     finish_dequantising,
@@ -87,6 +88,8 @@ def load_weights(base: Base, dtype: torch.dtype, device: torch.device | None = N
         model, report = auto_class(base).from_pretrained(
             base.spec.name, revision=base.spec.revision, output_loading_info=True, **_options(base, dtype), **more
         )
+    if quantised_layers(model):
+        correct_cpu_dequantising()
     if base.dequantised_from:
         finish_dequantising(model, dtype)
     make_trainable_through(model, dtype)

@@ -1,6 +1,8 @@
 """Frozen linear layers in 4 or 8 bits, through bitsandbytes, and checkpoints that are published quantised."""
 
-from functools import partial
+import math
+import warnings
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -60,6 +62,26 @@ def is_quantised(module: object) -> bool:
 def quantised_layers(model: nn.Module) -> dict[str, Any]:
     """The layers that bitsandbytes holds, by name."""
     return {name: m for name, m in model.named_modules() if is_quantised(m)}
+
+
+@cache
+def correct_cpu_dequantising() -> Any:
+    """Wraps bitsandbytes' CPU kernel for 4-bit weights, and returns the registration, which must stay alive.
+
+    With AVX-512, that kernel takes each row to begin a new block of weights. If a row is not a whole number of blocks,
+    most weights then get another block's scale. Such a matrix is dequantised as a single row instead.
+    """
+    operator = torch.ops.bitsandbytes.dequantize_4bit.default
+    kernel = torch.library.get_kernel(operator, "CPU")
+
+    def dequantise(keys: Any, codes: Tensor, scales: Tensor, block: int, kind: str, shape: Any, dtype: Any) -> Any:
+        rows = [1, math.prod(shape)] if shape[-1] % block else shape
+        return kernel.call_boxed(keys, codes, scales, block, kind, rows, dtype).view(shape)
+
+    library = torch.library.Library("bitsandbytes", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+        library.impl(operator, dequantise, "CPU", with_keyset=True, allow_override=True)
+    return library
 
 
 def make_trainable_through(model: nn.Module, dtype: torch.dtype) -> None:

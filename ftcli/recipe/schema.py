@@ -46,7 +46,7 @@ class _Engine(Section):
     processes: Literal["auto"] | Count = "auto"
     """How many processes train; auto is the launcher's world size, else every visible GPU, else 1."""
     device_memory: Literal["auto"] | Size = "auto"
-    """The memory to plan for on each device, such as 24GB; auto is what this machine has."""
+    """The memory to plan for on each device, such as 24GB; auto is a GPU's free memory, or all of the host's."""
     attention: Literal["auto", "sdpa"] = "auto"
     """auto is FlexAttention on CUDA, if it passes the self-check; sdpa uses only torch's built-in kernels."""
     compile: Literal["auto"] | bool = "auto"

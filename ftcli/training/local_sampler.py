@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import psutil
 import torch
 
+from ftcli.engines.devices import free_gpu_memory
 from ftcli.errors import TooLargeError, is_out_of_memory
 from ftcli.forward import fused_lora
 from ftcli.sampling.episodes import Episode, Episodes, dealt
@@ -134,8 +135,9 @@ class LocalSampler:
         device = self.scorer.device
         if device.type != "cuda":
             return min(self.ranks.gather(psutil.virtual_memory().available // self.ranks.size))
-        reachable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        free = min(reachable, self.runner.capacity or reachable) - torch.cuda.memory_allocated(device)
+        free = free_gpu_memory(device)
+        if self.runner.capacity:
+            free = min(free, self.runner.capacity - torch.cuda.memory_allocated(device))
         return min(self.ranks.gather(free))
 
     def _batches(self, prompts: Sequence[Prompt], room: Room, ranks: int, halvings: int) -> list[list[GenerationBatch]]:

@@ -3,14 +3,17 @@
 import json
 import os
 import socket
+from datetime import timedelta
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 from conftest import ftcli
 
 from ftcli.engines import devices, ranks
-from ftcli.errors import InputError
+from ftcli.engines.launch import RENDEZVOUS
+from ftcli.errors import InputError, RunError
 from ftcli.recipe.schema import Device
 
 
@@ -108,6 +111,23 @@ def test_a_task_that_is_shown_only_its_own_gpu_takes_that(monkeypatch, visible, 
     monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     assert devices.choose_device(Device.AUTO, local_rank, alone=False) == torch.device("cuda", index)
+
+
+def test_a_gpu_that_other_programs_have_filled_is_an_error_with_a_fix(monkeypatch):
+    def set_device(_):
+        raise torch.AcceleratorError("CUDA error: out of memory\nCompile with TORCH_USE_CUDA_DSA")
+
+    monkeypatch.setattr(devices, "_cuda_works", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", set_device)
+    with pytest.raises(RunError, match=r"cannot start on GPU 0: CUDA error: out of memory.\n  See what holds it"):
+        devices.choose_device(Device.AUTO)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_store_that_nccl_meets_through_waits_as_long_as_a_collective(tmp_path, size):
+    with patch.dict(os.environ, {RENDEZVOUS: str(tmp_path)}):
+        assert ranks._meet(0, size).timeout == timedelta(hours=2)
 
 
 def test_ranks_that_would_share_a_gpu_are_refused(monkeypatch):

@@ -12,6 +12,7 @@ from ftcli.commands.train import train_on_rank
 from ftcli.engines.ranks import Ranks, join
 from ftcli.forward import long_sequences
 from ftcli.recipe.load import load_recipe
+from ftcli.recipe.schema import Device
 from ftcli.runs.resume import Request
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -36,6 +37,7 @@ TRAINERS = {
 ENGINES = {
     "fsdp": "{type: fsdp}",
     "fsdp-offload": "{type: fsdp, offload: all}",
+    "zero1": "{type: deepspeed, zero_stage: 1}",
     "zero2": "{type: deepspeed, zero_stage: 2}",
     "zero2-offload": "{type: deepspeed, zero_stage: 2, offload: optimizer}",
     "zero3": "{type: deepspeed, zero_stage: 3}",
@@ -70,7 +72,9 @@ def train(project, gpu):
         recipe = load_recipe(project.path, [*COMMON, f"output_dir={device}-run", *overrides])
         ranks = gpu if device == "gpu" else Ranks(torch.device("cpu"))
         watch = Watch(stop_after)
-        outcome = train_on_rank(recipe.updated("engine", device=ranks.device.type), Request(), ranks, watch.stop, watch)
+        outcome = train_on_rank(
+            recipe.updated("engine", device=Device(ranks.device.type)), Request(), ranks, watch.stop, watch
+        )
         assert not [text for text in watch.warnings if text.startswith(("Running on", "Flex", "Compiling", "Sampl"))]
         return outcome
 

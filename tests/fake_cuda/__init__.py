@@ -11,19 +11,29 @@ HERE = Path(__file__).parent
 
 
 def build_stub(folder):
+    """Compiles stub.so, which is to be preloaded, and device.so beside it."""
     torch = Path(find_spec("torch").origin).parent
-    library = folder / "stub.so"
     options = ["-std=c++20", "-shared", "-fPIC", f"-I{torch}/include", f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib"]
-    subprocess.run(["g++", HERE / "stub.cpp", *options, "-lc10", "-o", library], check=True)
-    return library
+    for name, libraries in {"stub": ["-lc10"], "device": ["-lc10", "-ltorch_cpu"]}.items():
+        subprocess.run(["g++", HERE / f"{name}.cpp", *options, *libraries, "-o", folder / f"{name}.so"], check=True)
+    return folder / "stub.so"
+
+
+def environment(stub, gpus=0):
+    """With `gpus`, every Python process that imports torch has so many simulated GPUs, as its children do."""
+    folders = [HERE / "startup"] * bool(gpus) + [HERE.parent, *filter(None, [os.environ.get("PYTHONPATH")])]
+    variables = {"LD_PRELOAD": str(stub), "PYTHONPATH": os.pathsep.join(map(str, folders)), "FAKE_GPUS": str(gpus)}
+    inherited = {
+        name: value for name, value in os.environ.items() if name not in ("CUDA_VISIBLE_DEVICES", "DS_ACCELERATOR")
+    }
+    return inherited | variables
 
 
 def run(stub, module, cases, folder):
     """Gives the module's main its cases, and returns what that made of each."""
     (folder / "cases.json").write_text(json.dumps(cases))
-    environment = os.environ | {"LD_PRELOAD": str(stub), "PYTHONPATH": str(HERE.parent)}
     command = [sys.executable, "-m", f"fake_cuda.{module}"]
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=folder, env=environment(stub), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     return json.loads((folder / "results.json").read_text())
 

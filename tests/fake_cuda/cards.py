@@ -1,5 +1,6 @@
 """What torch.cuda says of a GPU that is not there."""
 
+import os
 from types import SimpleNamespace
 
 import torch
@@ -13,6 +14,7 @@ def pretend(architecture):
     major, minor = divmod(architecture, 10)
     properties = SimpleNamespace(
         name=f"sm{architecture}",
+        uuid=os.getpid(),
         gcnArchName="",
         major=major,
         minor=minor,
@@ -22,6 +24,8 @@ def pretend(architecture):
         regs_per_multiprocessor=1 << 16,
         max_threads_per_multi_processor=1536,
         max_threads_per_block=1024,
+        memory_clock_rate=2_619_000,
+        memory_bus_width=5120,
         warp_size=32,
         L2_cache_size=1 << 25,
     )

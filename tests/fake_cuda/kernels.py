@@ -1,7 +1,10 @@
 """Operations that only CUDA has, written out, with the conditions that its kernels put on their arguments."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
 
@@ -33,7 +36,45 @@ def mm_in_fp32(left, right, dtype):
     return left.float() @ right.float()
 
 
+def in_fp32_if_asked(softmax, x, dimension, half_to_float):
+    return softmax(x.cpu().float() if half_to_float else x.cpu(), dimension, False).cuda()
+
+
+def on_the_cpu(operator, *given):
+    """For an operator that would choose a CUDA kernel by itself."""
+    assert all(x.is_cuda for x in given if isinstance(x, torch.Tensor))
+    return tree_map_only(
+        torch.Tensor, torch.Tensor.cuda, operator(*tree_map_only(torch.Tensor, torch.Tensor.cpu, given))
+    )
+
+
+def flash_attention(
+    query, key, value, query_starts, key_starts, longest_query, longest_key, dropout, causal, *_, scale=None
+):
+    """Of rows that are stacked, or laid end to end between the starts. Autograd differentiates it."""
+    assert query.dtype == key.dtype == value.dtype != torch.float32 and not dropout
+    assert query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
+
+    def attend(*rows):
+        heads_first = (x.transpose(-2, -3).float() for x in rows)
+        output = F.scaled_dot_product_attention(*heads_first, is_causal=causal, scale=scale, enable_gqa=True)
+        return output.transpose(-2, -3).to(query.dtype)
+
+    if query_starts is None:
+        return attend(query, key, value).contiguous(), *[torch.zeros(())] * 4
+    lengths = query_starts.diff().tolist()
+    assert query_starts.dtype == torch.int32 and query_starts.is_cuda and torch.equal(query_starts, key_starts)
+    assert max(lengths) <= longest_query == longest_key
+    rows = zip(*(x.split(lengths) for x in (query, key, value)), strict=True)
+    return torch.cat([attend(*row) for row in rows if len(row[0])]), *[torch.zeros(())] * 4
+
+
 STAND_INS = {
+    aten.histc.default: lambda x, *limits: x.cpu().double().histc(*limits).to(x),
+    aten.convolution.default: partial(on_the_cpu, aten.convolution),
+    aten.convolution_backward.default: partial(on_the_cpu, aten.convolution_backward),
+    aten._softmax.default: partial(in_fp32_if_asked, aten._softmax),
+    aten._log_softmax.default: partial(in_fp32_if_asked, aten._log_softmax),
     aten._scaled_dot_product_efficient_attention.default: efficient_attention,
     aten._scaled_dot_product_efficient_attention_backward.default: efficient_attention_backward,
     aten.mm.dtype: mm_in_fp32,

@@ -2,23 +2,22 @@
 
 import os
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-import bitsandbytes  # noqa: F401  (peft imports it, and it is to find no GPU)
 import torch
-from attention_reference import written_out
+from typer.testing import CliRunner
 
-from fake_cuda import serve
-from fake_cuda.simulator import simulated_gpu
+from fake_cuda import cards, serve, simulator, without_triton
 from ftcli import Observer
 from ftcli.build import placing
+from ftcli.cli.app import app
 from ftcli.commands.train import train_on_rank
 from ftcli.data import shared_prefix
 from ftcli.engines.ranks import join
-from ftcli.forward import decoder, flex, kv_cache, scorer
+from ftcli.forward import decoder, kv_cache, scorer
 from ftcli.recipe.load import load_recipe
 from ftcli.runs.resume import Request
 from ftcli.sampling import sampler, turns
@@ -68,7 +67,8 @@ class Watch(Observer):
     warn = note
 
 
-def train(recipe, overrides, fault=None, architecture=90):
+def train(gpu, recipe, overrides, fault=None, architecture=90, commands=()):
+    """Trains on a GPU of that architecture, and then runs the `commands`."""
     found = {"waits": set(), "step_waits": [], "error": None}
     micro_batches, step = runner_module.MicroBatchRunner.micro_batches, Stepper.train
 
@@ -103,12 +103,13 @@ def train(recipe, overrides, fault=None, architecture=90):
         (placing, "load_model", watched_load),
         (decoder, "SMALLEST_STEP", kv_cache.StepSize(2, 8, 4)),
         (shared_prefix, "SHORTEST", 8),
-        (flex, "kernel", lambda: flex._attention),
-        (flex, "flex_attention", written_out),
         *([FAULTS[fault]] if fault else []),
     ]
     torch.backends.cuda.enable_cudnn_sdp(True)
-    with simulated_gpu(architecture) as gpu, ExitStack() as stack, join(sharded=False) as ranks:
+    cards.pretend(architecture)
+    gpu.replays = 0
+    is_compiled = "engine.compile=true" in overrides  # torch compiles nothing while a dispatch mode watches
+    with nullcontext() if is_compiled else gpu, ExitStack() as stack, join(sharded=False) as ranks:
         for owner, name, replacement in patches:
             stack.enter_context(patch.object(owner, name, replacement))
         try:
@@ -116,11 +117,13 @@ def train(recipe, overrides, fault=None, architecture=90):
             found["metrics"] = outcome.history.lines
         except Exception:
             found["error"] = traceback.format_exc()
+    found["printed"] = [CliRunner().invoke(app, [*command, "--json"]).stdout for command in commands]
     settings = {"cudnn": torch.backends.cuda.cudnn_sdp_enabled(), "allocator": os.environ["PYTORCH_CUDA_ALLOC_CONF"]}
     return found | settings | {"waits": sorted(found["waits"]), "said": watch.said, "replays": gpu.replays}
 
 
 if __name__ == "__main__":
-    os.environ |= {"HF_DEACTIVATE_ASYNC_LOAD": "1", "DS_ACCELERATOR": "cpu"}  # a dispatch mode belongs to one thread
     torch.set_num_threads(1)
-    serve(train)
+    watcher = simulator.install()
+    without_triton.install()
+    serve(partial(train, watcher))

@@ -1,18 +1,25 @@
 """The CUDA path without a GPU: whole runs on a simulated one, and the attention kernels compiled for real ones."""
 
 import json
+import os
 import shutil
+import subprocess
 import sys
 from importlib.util import find_spec
+from unittest.mock import patch
 
 import agents
 import fake_cuda
 import pytest
+import rank_worker
 import torch
-from conftest import JUDGED, REWARDS, Project
+from conftest import JUDGED, REWARDS, Project, ftcli
 from fake_cuda.cards import SHARED_MEMORY
 from families import shrunk_model
 from toys import save_model, tiny_model
+
+from ftcli.engines.launch import launch
+from tests.engines import test_engines
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or torch.version.cuda is not None or not shutil.which("g++"),
@@ -23,7 +30,7 @@ SAMPLING = "sampling: {max_new_tokens: 12, top_p: 0.9}"
 GRPO = f"trainer={{type: grpo, rewards: [rewards.py:even], group_size: 4, beta: 0.1, chord: {{phi: true}}, {SAMPLING}}}"
 LORA = "adapter.r=2"
 RUNS = {
-    "sft": [LORA, "trainer.activation_checkpointing=true"],
+    "sft": [LORA, "trainer.activation_checkpointing=offloaded"],
     "dpo": [LORA, "trainer.type=dpo"],
     "kto": [LORA, "trainer.type=kto"],
     "reward": [LORA, "trainer.type=reward"],
@@ -68,14 +75,24 @@ def project(tmp_path_factory):
     return project
 
 
+def uses_of(run):
+    return [["generate", run, "Hi", "--max-new-tokens=8"], ["evaluate", run], ["export", run, "--overwrite"]]
+
+
 @pytest.fixture(scope="module")
 def simulated(stub, project):
     cases = {name: {"overrides": [*overrides, *COMMON]} for name, overrides in RUNS.items()}
     cases |= {fault: cases[name] | {"fault": fault} for fault, name in FAULTS.items()}
     automatic = [LORA, *COMMON, "trainer.precision=auto"]
     cases |= {f"sm{number}": {"overrides": automatic, "architecture": number} for number in (75, 90)}
-    for index, case in enumerate(cases.values()):
-        case |= {"recipe": project.save(), "overrides": [*case["overrides"], f"output_dir=simulated-{index}"]}
+    cases["compiled"] = {"overrides": [*cases["sft"]["overrides"], "engine.compile=true", "trainer.tf32=true"]}
+    cases["used"] = {"overrides": [LORA, *COMMON, "evaluation.metrics=[exact_match]"], "commands": uses_of("used")}
+    cases["bf16 on a T4"] = {"overrides": [*COMMON, "trainer.precision=bf16"], "architecture": 75}
+    cases["bf16 on a T4"]["commands"] = [["generate", "sm90", "Hi", "--max-new-tokens=2"]]
+    served = [LORA, GRPO, "trainer.sampling={engine: vllm, gpus: [1], top_p: 1}"]
+    cases["vllm in fp32"] = {"overrides": [*served, *COMMON]}
+    for name, case in cases.items():
+        case |= {"recipe": project.save(), "overrides": [*case["overrides"], f"output_dir={name}"]}
     return fake_cuda.run(stub, "training", cases, project.folder)
 
 
@@ -96,6 +113,7 @@ def test_a_run_on_cuda_gives_the_cpus_steps_and_waits_only_at_a_steps_end(simula
     assert step_waits == at_the_end + ["read in qk_clip.py:apply"] * (name == "muon_clip")
     assert any("through FlexAttention" in line for line in found["said"]) == (name != "by subtree")
     assert not any("does not suit" in line or "do not suit" in line for line in found["said"])
+    assert any("pip install causal-conv1d" in line for line in found["said"]) == (name == "hybrid")
     assert (found["replays"] > 10) == (name in ("gkd", "grpo", "agent"))
 
     monkeypatch.chdir(project.folder)
@@ -132,6 +150,72 @@ def test_a_t4_gets_fp16_and_no_flex_attention_and_an_h100_no_cudnn(simulated):
     for found in (simulated["sm75"], simulated["sm90"]):
         assert found["error"] is None and found["waits"] == []
         assert found["cudnn"] is False and found["allocator"] == "expandable_segments:True"
+
+
+@pytest.mark.slow
+def test_compiled_layers_and_larger_chunks_give_the_same_steps(simulated):
+    found = simulated["compiled"]
+    assert found["error"] is None and any(line.endswith("chunked head, compiled") for line in found["said"])
+    losses = [[line["loss"] for line in simulated[name]["metrics"]] for name in ("compiled", "sft")]
+    assert losses[0] == pytest.approx(losses[1], 1e-5)
+
+
+@pytest.mark.slow
+def test_a_run_answers_scores_and_exports_on_cuda_as_on_the_cpu(simulated, project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    answer, scores, export = map(json.loads, simulated["used"]["printed"])
+    expected = [json.loads(ftcli(*command, "--json").stdout) for command in uses_of("used")[:2]]
+    assert answer == expected[0] and "error" not in export
+    assert scores["metrics"].keys() == expected[1]["metrics"].keys()
+    assert scores["metrics"]["loss"]["tuned"] == pytest.approx(expected[1]["metrics"]["loss"]["tuned"], 1e-5)
+
+
+@pytest.mark.slow
+def test_what_a_gpu_cannot_do_is_refused_but_a_t4_answers_with_a_run_from_an_h100(simulated):
+    assert "vLLM runs adapters only in half precision" in simulated["vllm in fp32"]["error"]
+    assert "this GPU has no bf16" in simulated["bf16 on a T4"]["error"]
+    assert "error" not in json.loads(simulated["bf16 on a T4"]["printed"][0])
+
+
+# ZeRO gets its overlapped reduction and its pinned buffers only on a GPU. Offloading moves tensors only there.
+ON_TWO_GPUS = {
+    "adamw-full": ["ddp", "zero1", "zero2-offload", "zero3-offload", "fsdp-offload"],
+    "team": ["ddp-team"],
+}
+
+
+@pytest.fixture(scope="module")
+def on_two_gpus(stub, tmp_path_factory):
+    """Each case is stopped after two steps and resumed, with DeepSpeed's and FSDP's own code for CUDA."""
+    runs = test_engines.Runs(tmp_path_factory.mktemp("two-gpus"))
+    cases = [
+        runs.case(name, engine, engine, stop_after=step) | {"checked": True}
+        for name, engines in ON_TWO_GPUS.items()
+        for engine in engines
+        for step in (2, None)
+    ]
+    (runs.folder / "cases.json").write_text(json.dumps(cases))
+    command = [sys.executable, rank_worker.__file__, str(runs.folder / "cases.json")]
+    with patch.dict(os.environ, fake_cuda.environment(stub, gpus=2), clear=True):
+        assert launch(command, 2, lambda: None) == 0
+    return runs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "engine"), [(name, one) for name in ON_TWO_GPUS for one in ON_TWO_GPUS[name]])
+def test_two_gpus_give_the_steps_of_one_process_on_the_cpu(on_two_gpus, name, engine):
+    state = json.loads((on_two_gpus.folder / "runs" / name / engine / "run.json").read_text())
+    assert (state["device"], state["world_size"], state["status"]) == ("cuda", 2, "finished")
+    test_engines.assert_close(on_two_gpus.result(name, engine), on_two_gpus.alone(name), 1e-4)
+
+
+@pytest.mark.slow
+def test_doctors_checks_for_a_gpu_pass(stub):
+    names = ["device", "flex_attention", "cuda_graphs", "collectives"]
+    command = [sys.executable, "-m", "ftcli", "doctor", "--json", *(f"--only={name}" for name in names)]
+    done = subprocess.run(command, env=fake_cuda.environment(stub, gpus=1), capture_output=True, text=True)
+    checks = json.loads(done.stdout)["checks"]
+    assert [check["status"] for check in checks] == ["passed"] * len(names), checks
 
 
 LENGTHS = [33, 300, 256, 1024, 4097, 777]

@@ -1,6 +1,7 @@
 """The memory estimate, the knobs that are chosen from it, and running out."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from toys import assert_same_tensors, example, save_model, tiny_config, tiny_mod
 from ftcli import Observer
 from ftcli.build import run as run_builder
 from ftcli.build.data import prepare
+from ftcli.commands import preprocess
 from ftcli.data.packing import Packer
 from ftcli.forward import long_sequences
 from ftcli.forward.scorer import Scorer
@@ -126,6 +128,25 @@ def test_a_run_that_cannot_fit_stops_before_its_weights_are_read_and_its_advice_
     assert any("quantization=nf4" in warning for warning in large.report("engine.device_memory=16GB")["warnings"])
     followed = large.report("engine.device_memory=16GB", "adapter.type=lora", "base_model.quantization=nf4")
     assert followed["memory"]["total"] < 16e9 and not any("GB" in warning for warning in followed["warnings"])
+
+
+def test_on_a_gpu_the_plan_goes_by_the_memory_that_is_free(large, monkeypatch):
+    def report(free, *overrides):
+        answers = {
+            "mem_get_info": (free - 10**9, 80 * 10**9),
+            "memory_reserved": 3 * 10**9,
+            "memory_allocated": 2 * 10**9,
+        }
+        answers["get_device_properties"] = SimpleNamespace(total_memory=80 * 10**9)
+        for name, answer in answers.items():
+            monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)
+        return large.report("adapter.r=16", *overrides)
+
+    monkeypatch.setattr(preprocess, "choose_device", lambda *_, **__: torch.device("cuda"))
+    empty, shared = report(80 * 10**9)["memory"], report(24 * 10**9)["memory"]
+    assert shared == report(80 * 10**9, "engine.device_memory=24GB")["memory"]
+    assert shared["total"] < shared["capacity"] == 24e9 < empty["total"]
+    assert any("has 10.0 GB free. Another 70.0 GB is in use" in warning for warning in report(10**10)["warnings"])
 
 
 @pytest.mark.slow

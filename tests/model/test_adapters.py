@@ -26,7 +26,9 @@ def rounded(model, kind):
         if isinstance(layer, torch.nn.Linear | Conv1D) and name != "lm_head":
             weight = (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).detach().contiguous()
             if kind == "nf4":
-                weight = bnb.dequantize_4bit(*bnb.quantize_4bit(weight, quant_type="nf4", compress_statistics=True))
+                row = weight.view(1, -1)  # with AVX-512, bitsandbytes misreads rows that are not whole blocks
+                codes = bnb.quantize_4bit(row, quant_type="nf4", compress_statistics=True)
+                weight = bnb.dequantize_4bit(*codes).view_as(weight)
             else:
                 weight = bnb.int8_vectorwise_dequant(*bnb.int8_vectorwise_quant(weight.half())[:2])
             layer.weight.data = weight.T.contiguous() if isinstance(layer, Conv1D) else weight

@@ -12,7 +12,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from ftcli.commands.doctor.checks import require
 from ftcli.commands.doctor.sandbox import USERS_CACHE, Sandbox
 from ftcli.engines.devices import unusable_gpu
-from ftcli.memory.device import device_capacity
+from ftcli.memory.device import total_memory
 from ftcli.recipe.machine import nearest_existing
 from ftcli.recipe.schema import Device
 
@@ -25,7 +25,7 @@ def device(sandbox: Sandbox) -> str:
     require(not why, f"The GPU cannot be used: {why}")
     chosen = sandbox.device
     require(torch.arange(4.0, device=chosen).sum().item() == 6, "0 + 1 + 2 + 3 is not 6 on it.")
-    memory = device_capacity(chosen)
+    memory = total_memory(chosen)
     count = 1
     capability = None
     name = f"{platform.machine()} with {torch.get_num_threads()} threads"

@@ -187,9 +187,9 @@ def forward_operations(config: Any, tokens: int, scored_tokens: int, trusted: bo
     return float(2 * (layers * tokens + model.get_output_embeddings().weight.numel() * scored_tokens))
 
 
-def matrix_rates(device: torch.device, dtype: torch.dtype, seconds: float = 2) -> list[float]:
+def matrix_rates(device: torch.device, dtype: torch.dtype, seconds: float = 2, size: int | None = None) -> list[float]:
     """Operations a second in each of the large products that the time allows, after one to warm up."""
-    size = 8192 if device.type == "cuda" else 2048
+    size = size or (8192 if device.type == "cuda" else 2048)
     times = list[float]()
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     product = torch.empty_like(matrix)

@@ -4,7 +4,7 @@ It has what transformers and Unsloth import, so that both get their padding-free
 arguments that they honour.
 """
 
-from flash_attn.flash_attn_interface import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from .flash_attn_interface import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 __version__ = "2.8.3"

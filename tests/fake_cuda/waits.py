@@ -1,0 +1,106 @@
+"""Notes whatever would make the host wait for the GPU's queue, and records CUDA graphs."""
+
+import traceback
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_READS = {"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "_unique2", "bincount", "is_nonzero"}
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+
+
+class Watcher(TorchDispatchMode):
+    """Sees the operations of its own thread, while it is entered."""
+
+    def __init__(self):
+        super().__init__()
+        self.waits = []
+        self.sync_debug_mode = "default"
+        self.recording = None  # the operations of the CUDA graph that is being captured
+        self.replays = 0
+        self._entered_to_debug = False
+
+    @property
+    def is_entered(self):
+        return self in torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+
+    def set_sync_debug_mode(self, mode):
+        self.sync_debug_mode = mode
+        if mode == "error" and not self.is_entered:
+            self._entered_to_debug = True
+            self.__enter__()
+        elif mode != "error" and self._entered_to_debug:
+            self._entered_to_debug = False
+            self.__exit__(None, None, None)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, function.overloadpacket.__name__
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        is_on_device = any(tensor.is_cuda for tensor in tensors)
+        to_device = torch.device(kwargs["device"]).type == "cuda" if kwargs.get("device") else is_on_device
+        if name == "_to_copy":
+            self._note_copy(args[0], to_device, kwargs.get("non_blocking"))
+        elif name == "copy_":
+            self._note_copy(args[1], args[0].is_cuda, any(args[2:]))
+        elif is_on_device:
+            self._note_indexing_or_read(name, args)
+
+        results = function(*args, **kwargs)
+        if self.recording is not None and (is_on_device or to_device) and not function.is_view:
+            assert is_on_device or not tensors, "a graph would copy from host memory that is gone by its replay"
+            self.recording.append((function, args, kwargs, results))
+        return results
+
+    def _note_copy(self, source, to_device, non_blocking):
+        if source.is_cuda and not to_device and not non_blocking:
+            self._note("read")
+        if source.is_cpu and to_device and source.numel() and not (non_blocking and source.is_pinned()):
+            self._note("blocking upload")
+
+    def _note_indexing_or_read(self, name, args):
+        indices = [index for index in args[1] if index is not None] if name in _INDEXING else []
+        if name in _READS or any(index.dtype == torch.bool for index in indices):
+            self._note("read")
+        for _ in (index for index in indices if index.is_cpu and index.ndim):
+            self._note("blocking upload")
+
+    def _note(self, kind):
+        assert self.recording is None, f"a {kind} while a graph is captured"
+        if self.sync_debug_mode == "error":
+            raise RuntimeError("called a synchronizing CUDA operation")
+        ours = [frame for frame in traceback.extract_stack() if "ftcli" in Path(frame.filename).parts[-3:-1]]
+        self.waits.append(f"{kind} in {Path(ours[-1].filename).name}:{ours[-1].name}" if ours else kind)
+
+
+class Graph:
+    """A CUDA graph: the same operations on the same memory, with no Python between them."""
+
+    watcher = None  # the device's
+
+    def __init__(self):
+        self.operations = []
+
+    def pool(self):
+        return None
+
+    @contextmanager
+    def capturing(self, **_):
+        self.watcher.recording = self.operations
+        try:
+            with nullcontext() if self.watcher.is_entered else self.watcher:
+                yield
+        finally:
+            self.watcher.recording = None
+        self.operations[-1][-1].fill_(torch.nan)  # a capture computes nothing
+
+    def replay(self):
+        self.watcher.replays += 1
+        with torch.autocast("cuda", enabled=False), torch.utils._python_dispatch._disable_current_modes():
+            for function, args, kwargs, recorded in self.operations:
+                results = function(*args, **kwargs)
+                for old, new in zip(tree_leaves(recorded), tree_leaves(results), strict=True):
+                    if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
