@@ -20,6 +20,7 @@ PROOFS = ("doctor", "tests", "main-job", "doctor-speed")
 _GB = 1e9
 _TEST_PROCESSES = 4
 _PROOF_SECONDS = 1200
+_HYBRID_SECONDS = 600  # its kernels are tuned, by compiling many forms of each
 _FULL_TUNING_GB = 16  # the 1B model's fp32 weights and gradients, with AdamW's state
 _SECONDS_ALONE = {"grpo": 120, "context-128k": 240, "context-256k": 540}
 
@@ -146,6 +147,7 @@ def _training(task: Task, tool: str) -> Job:
             _job(f"{task.subject}.{tool}", f"with_{library}", attempt, library),
             memory=_memory(attempt),
             after=("rows", f"model-{case.model}", *_shorter_context(task.subject, tool)),
+            seconds=_HYBRID_SECONDS if case.model == "hybrid" else Job.seconds,
             seconds_alone=_SECONDS_ALONE.get(task.subject, Job.seconds_alone),
             if_out_of_memory=job,
         )

@@ -4,6 +4,7 @@ from typing import Any
 
 import trl
 from datasets import Dataset
+from torch import nn
 from transformers import TrainerCallback
 
 from benchmarks.gpu.cases import SHAPES, Task
@@ -24,6 +25,12 @@ class Metered(TrainerCallback):
         if "loss" in logs:
             sample_length = logs.get("completions/mean_length", 0)
             self.meter.step(Step(float(logs["loss"]), float(logs["grad_norm"]), sample_length))
+
+
+def linear_layers(model: Any) -> list[str]:
+    """Returns the last names of the layers that get LoRA. peft's "all-linear" would also take a mixture's routers."""
+    names = {name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    return sorted(names - {"lm_head"})
 
 
 def rows_in_a_pass(task: Task, dataset: list[dict[str, Any]]) -> int:

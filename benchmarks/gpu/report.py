@@ -30,7 +30,7 @@ def in_a_line(result: Result) -> str:
 
 
 def disagreements(results: Results) -> list[str]:
-    """Returns the jobs whose first step differs from ftcli's, so that their speed cannot be compared.
+    """Returns the jobs whose first step or trained weights differ from ftcli's, so that their speed cannot be compared.
 
     grpo's tools draw different samples, so they are not held to this.
     """
@@ -40,7 +40,8 @@ def disagreements(results: Results) -> list[str]:
         if case == "grpo" or not (ours and "losses" in ours.figures and "losses" in result.figures):
             continue
         firsts = [(result.figures[key][0], ours.figures[key][0]) for key in ("losses", "gradient_norms")]
-        if not all(abs(theirs - expected) <= _TOLERANCE * expected for theirs, expected in firsts):
+        is_close = all(abs(theirs - expected) <= _TOLERANCE * expected for theirs, expected in firsts)
+        if not is_close or result.figures["trained_parameters"] != ours.figures["trained_parameters"]:
             found.append(f"{case}.{tool}")
     return found
 

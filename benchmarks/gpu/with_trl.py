@@ -35,7 +35,11 @@ def load(task: Task) -> Any:
 
     experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"] if case.model == "experts" else None
     lora = LoraConfig(
-        task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules="all-linear", target_parameters=experts
+        task_type="CAUSAL_LM",
+        r=RANK,
+        lora_alpha=2 * RANK,
+        target_modules=peer_trainer.linear_layers(model),
+        target_parameters=experts,
     )
     torch.manual_seed(SEED)  # so that LoRA starts from ftcli's values
     return get_peft_model(model, lora)
@@ -52,7 +56,10 @@ def main(task: Task) -> None:
         "padding_free": task.case.model != "hybrid",  # whose convolutions would need causal-conv1d to keep rows apart
         "activation_offloading": task.case.is_context and task.on_gpu,
     }
-    peer_trainer.train(meter, load(task), tokenizer, {"use_liger_kernel": has_liger}, sft_settings)
+    settings: dict[str, Any] = {"use_liger_kernel": has_liger}
+    if task.case.model == "experts":  # Liger's experts do not work under peft's LoRA
+        settings["liger_kernel_config"] = {"swiglu": False}
+    peer_trainer.train(meter, load(task), tokenizer, settings, sft_settings)
 
 
 if __name__ == "__main__":

@@ -30,16 +30,14 @@ def main(task: Task) -> None:
         use_gradient_checkpointing=checkpointing,
     )
     if case.method != "full":
-        layers = {
-            name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)
-        }
+        layers = peer_trainer.linear_layers(model)
         if case.model == "experts":  # by these names Unsloth finds the stacked weights
-            layers |= {"gate_proj", "up_proj", "down_proj"}
+            layers += ["gate_proj", "up_proj", "down_proj"]
         model = models.get_peft_model(
             model,
             r=RANK,
             lora_alpha=2 * RANK,
-            target_modules=sorted(layers - {"lm_head"}),
+            target_modules=layers,
             use_gradient_checkpointing=checkpointing,
             random_state=SEED,
         )

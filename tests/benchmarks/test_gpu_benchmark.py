@@ -18,7 +18,7 @@ MACHINE = {"device": "H100", "on_gpu": True, "is_rehearsal": False, "memory": 80
 
 def timed(seconds, loss=12.0, **more):
     figures = {"step_seconds": seconds, "step_tokens": 16000, "step_operations": 400e12, "peak_bytes": 55e9}
-    figures |= {"losses": [loss, 11.0], "gradient_norms": [1.0, 1.0], "how": "plainly", **more}
+    figures |= {"losses": [loss, 11.0], "gradient_norms": [1.0, 1.0], "how": "plainly", "trained_parameters": 9, **more}
     return Result(Status.PASSED, "", {"first_step": 61.2}, figures)
 
 
@@ -31,6 +31,7 @@ def test_the_docs_get_the_figures_and_no_lead_over_a_tool_that_trained_something
     results.keep("8b-long.ftcli", timed(1.0, estimated_bytes=60e9, profile=profile))
     results.keep("8b-long.unsloth", timed(1.6))
     results.keep("8b-long.trl", timed(2.0, loss=float("nan")))
+    results.keep("8b-long.uncompiled", timed(1.0, trained_parameters=8))
     results.keep("8b-long.unsloth", Result(Status.NOT_STARTED))  # by a later command
     results.keep("qlora.ftcli", Result(Status.FAILED, "no kernel"))
 
@@ -39,6 +40,7 @@ def test_the_docs_get_the_figures_and_no_lead_over_a_tool_that_trained_something
     text = page.read_text()
     assert "| 8b-long | ftcli | 16,000 |  | 50% | 55.0 | 60.0 | 61 | 12.000, 11.000 |" in text
     assert "| 8b-long | Unsloth | 10,000 | 1.60x | 31% |" in text and "| TRL | 8,000 | steps differ |" in text
+    assert "| ftcli, not compiled | 16,000 | steps differ |" in text
     assert "| 2,000 | 80% | 75% | 15% | 0% | 10% | plainly |" in text and "qlora.ftcli: failed: no kernel" in text
     assert text.startswith(before.partition("<!--")[0]) and text.endswith(before.rpartition("-->")[2])
     with pytest.raises(SystemExit, match="results from H100, and this is A100"):
