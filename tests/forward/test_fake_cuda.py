@@ -86,13 +86,13 @@ def simulated(stub, project):
     automatic = [LORA, *COMMON, "trainer.precision=auto"]
     cases |= {f"sm{number}": {"overrides": automatic, "architecture": number} for number in (75, 90)}
     cases["compiled"] = {"overrides": [*cases["sft"]["overrides"], "engine.compile=true", "trainer.tf32=true"]}
-    cases["used"] = {"overrides": [LORA, *COMMON, "evaluation.metrics=[exact_match]"], "commands": uses_of("used")}
+    cases["used"] = {"overrides": [LORA, *COMMON, "evaluation.metrics=[exact_match]"], "commands": uses_of("runs/used")}
     cases["bf16 on a T4"] = {"overrides": [*COMMON, "trainer.precision=bf16"], "architecture": 75}
-    cases["bf16 on a T4"]["commands"] = [["generate", "sm90", "Hi", "--max-new-tokens=2"]]
+    cases["bf16 on a T4"]["commands"] = [["generate", "runs/sm90", "Hi", "--max-new-tokens=2"]]
     served = [LORA, GRPO, "trainer.sampling={engine: vllm, gpus: [1], top_p: 1}"]
     cases["vllm in fp32"] = {"overrides": [*served, *COMMON]}
     for name, case in cases.items():
-        case |= {"recipe": project.save(), "overrides": [*case["overrides"], f"output_dir={name}"]}
+        case |= {"recipe": project.save(), "overrides": [*case["overrides"], f"output_dir=runs/{name}"]}
     return fake_cuda.run(stub, "training", cases, project.folder)
 
 
@@ -164,7 +164,7 @@ def test_compiled_layers_and_larger_chunks_give_the_same_steps(simulated):
 def test_a_run_answers_scores_and_exports_on_cuda_as_on_the_cpu(simulated, project, monkeypatch):
     monkeypatch.chdir(project.folder)
     answer, scores, export = map(json.loads, simulated["used"]["printed"])
-    expected = [json.loads(ftcli(*command, "--json").stdout) for command in uses_of("used")[:2]]
+    expected = [json.loads(ftcli(*command, "--json").stdout) for command in uses_of("runs/used")[:2]]
     assert answer == expected[0] and "error" not in export
     assert scores["metrics"].keys() == expected[1]["metrics"].keys()
     assert scores["metrics"]["loss"]["tuned"] == pytest.approx(expected[1]["metrics"]["loss"]["tuned"], 1e-5)
