@@ -1,6 +1,6 @@
 """Proves ftcli on this GPU and times it against Unsloth and TRL, as far as the time goes. It needs no network.
 
-The same command goes on with the jobs that have not passed yet.
+The same command goes on with the jobs that have not finished yet.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("data", type=Path, nargs="?", default=KIT / "data", help="default: the packed data")
     parser.add_argument("--minutes", type=float, default=30, help="the time limit; default: %(default)s")
     parser.add_argument("--rehearse", action="store_true", help="use tiny models, on the CPU if there is no GPU")
-    parser.add_argument("--only", nargs="+", metavar="JOB", help="jobs or cases to run, even if they have passed")
+    parser.add_argument("--only", nargs="+", metavar="JOB", help="jobs or cases to run, even if they have finished")
     parser.add_argument("--folder", type=Path, help=f"for results and scratch files; default: {KIT}/run or rehearsal")
     return parser.parse_args()
 
@@ -52,15 +53,15 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that suspended jobs are not left behind
     folder = (asked.folder or KIT / ("rehearsal" if asked.rehearse else "run")).absolute()
     scratch = folder / "scratch"
+    task = Task(str(scratch), asked.rehearse, on_gpu=False, gpu_bytes=0)
+    names = jobs.chosen_jobs(jobs.all_jobs(task, asked.data), asked.only or ())  # a misspelt name fails at once
     machine = examine_machine(asked.rehearse)
     results = Results.open(folder / "results", machine)
 
-    task = Task(str(scratch), asked.rehearse, machine["on_gpu"], machine["memory"])
+    task = replace(task, on_gpu=machine["on_gpu"], gpu_bytes=machine["memory"])
     every_job = jobs.all_jobs(task, asked.data.absolute())
-    if asked.only:
-        names = jobs.chosen_jobs(every_job, asked.only)
-    else:
-        names = {job.name for job in every_job if not (results.has_passed(job.name) or jobs.is_preparation(job.name))}
+    if not asked.only:
+        names = {job.name for job in every_job if not (results.has_finished(job.name) or jobs.is_preparation(job.name))}
     chosen = jobs.with_preparations(every_job, names)
     failed = []
 
@@ -80,6 +81,9 @@ def main() -> None:
     except KeyboardInterrupt:
         failed.append("interrupted")
     report.publish(results)
+    unfinished = [name for name in names if not results.has_finished(name)]
+    if unfinished:
+        print(f"{len(unfinished)} of {len(names)} jobs have not finished. Run the command again to go on.")
     sys.exit(1 if failed or report.disagreements(results) else 0)
 
 

@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import asdict, dataclass, replace
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ class Shape:
     family: str
     config: dict[str, Any]
     weights_gb: float  # with the CUDA context
-    step_gb: float
+    peer_step_gb: float  # what a peer's step adds to that
     peer_pass_tokens: int  # the most in a peer's micro-batch, which then fits without activation checkpointing
 
 
@@ -42,10 +43,10 @@ _QWEN3_5_2B = _sizes(2048, 6144, 24, 8, 2, 256, 248320) | _TIED
 _QWEN3_5_2B |= {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
 _QWEN3_5_2B |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 SHAPES = {
-    "1b": Shape("llama", _LLAMA_3_2_1B, weights_gb=3.5, step_gb=18, peer_pass_tokens=8192),
-    "8b": Shape("qwen3", _QWEN3_8B, weights_gb=18, step_gb=42, peer_pass_tokens=4096),
-    "experts": Shape("qwen3_moe", _QWEN3_30B_A3B_CUT, weights_gb=16, step_gb=26, peer_pass_tokens=8192),
-    "hybrid": Shape("qwen3_5_text", _QWEN3_5_2B, weights_gb=5, step_gb=30, peer_pass_tokens=8192),
+    "1b": Shape("llama", _LLAMA_3_2_1B, weights_gb=3.5, peer_step_gb=18, peer_pass_tokens=8192),
+    "8b": Shape("qwen3", _QWEN3_8B, weights_gb=18, peer_step_gb=34, peer_pass_tokens=4096),
+    "experts": Shape("qwen3_moe", _QWEN3_30B_A3B_CUT, weights_gb=16, peer_step_gb=30, peer_pass_tokens=8192),
+    "hybrid": Shape("qwen3_5_text", _QWEN3_5_2B, weights_gb=5, peer_step_gb=40, peer_pass_tokens=8192),
 }
 _TINY = _sizes(64, 128, 2, 4, 2, 16, 2048) | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _TINY |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
@@ -108,6 +109,7 @@ class Case:
 
     model: str
     workload: str
+    ftcli_gb: float  # what the scheduler sets aside for ftcli: a little over its estimate on an 80 GB GPU
     method: str = "lora"  # or qlora, or full
     times_uncompiled: bool = False  # ftcli runs it without compiling too, as it does a short run by default
 
@@ -117,20 +119,20 @@ class Case:
 
 
 CASES = {
-    "1b-short": Case("1b", "short", times_uncompiled=True),
-    "1b-long": Case("1b", "long"),
-    "1b-prefix": Case("1b", "prefix"),
-    "1b-pairs": Case("1b", "pairs"),
-    "8b-long": Case("8b", "long", times_uncompiled=True),
-    "8b-short": Case("8b", "short"),
-    "8b-prefix": Case("8b", "prefix"),
-    "8b-pairs": Case("8b", "pairs"),
-    "qlora": Case("8b", "long", "qlora"),
-    "full": Case("1b", "long", "full"),
-    "grpo": Case("1b", "prompts"),
-    "experts": Case("experts", "long"),
-    "hybrid": Case("hybrid", "long"),
-    **{f"context-{name}": Case("8b", name, "qlora") for name in _CONTEXTS},
+    "1b-short": Case("1b", "short", 11, times_uncompiled=True),
+    "1b-long": Case("1b", "long", 18),
+    "1b-prefix": Case("1b", "prefix", 8),
+    "1b-pairs": Case("1b", "pairs", 17),
+    "8b-long": Case("8b", "long", 69, times_uncompiled=True),
+    "8b-short": Case("8b", "short", 42),
+    "8b-prefix": Case("8b", "prefix", 28),
+    "8b-pairs": Case("8b", "pairs", 66),
+    "qlora": Case("8b", "long", 59, "qlora"),
+    "full": Case("1b", "long", 42, "full"),
+    "grpo": Case("1b", "prompts", 18),
+    "experts": Case("experts", "long", 30),
+    "hybrid": Case("hybrid", "long", 38),
+    **{f"context-{name}": Case("8b", name, inf, "qlora") for name in _CONTEXTS},
 }
 
 

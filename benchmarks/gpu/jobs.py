@@ -45,11 +45,10 @@ def environment(tool: str, needs_mixer_kernels: bool = False) -> dict[str, str]:
 
 def all_jobs(task: Task, data: Path) -> list[Job]:
     """Returns every job. `task` has the settings that they share."""
-    jobs = [_job("rows", "prepare_rows", replace(task, subject=str(data))), *_proofs(task, data)]
+    jobs = [_job("rows", "prepare_rows", replace(task, subject=str(data))), _model(task, "1b"), *_proofs(task, data)]
     for name, case in CASES.items():
         if not any(job.name == f"model-{case.model}" for job in jobs):
-            model = _job(f"model-{case.model}", "prepare_model", replace(task, subject=case.model))
-            jobs.append(replace(model, memory={Stage.LOAD: SHAPES[case.model].weights_gb * _GB}))
+            jobs.append(_model(task, case.model))
         if case.is_context and not any(job.name == "doctor-speed" for job in jobs):
             jobs.append(_doctor("doctor-speed", task, of_speed=True))
         jobs += [_training(replace(task, subject=name), tool) for tool in _tools(case)]
@@ -89,6 +88,11 @@ def _empty_caches(task: Task, name: str) -> dict[str, str]:
     folder = Path(task.scratch, "jobs", name)
     variables = ("FTCLI_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "HF_DATASETS_CACHE")
     return {variable: str(folder / variable.lower()) for variable in variables}
+
+
+def _model(task: Task, model: str) -> Job:
+    job = _job(f"model-{model}", "prepare_model", replace(task, subject=model))
+    return replace(job, memory={Stage.LOAD: SHAPES[model].weights_gb * _GB})
 
 
 def _proofs(task: Task, data: Path) -> Iterator[Job]:
@@ -145,7 +149,7 @@ def _training(task: Task, tool: str) -> Job:
         library = tool if is_peer else "ftcli"
         job = replace(
             _job(f"{task.subject}.{tool}", f"with_{library}", attempt, library),
-            memory=_memory(attempt),
+            memory=_memory(attempt, is_peer),
             after=("rows", f"model-{case.model}", *_shorter_context(task.subject, tool)),
             seconds=_HYBRID_SECONDS if case.model == "hybrid" else Job.seconds,
             seconds_alone=_SECONDS_ALONE.get(task.subject, Job.seconds_alone),
@@ -155,10 +159,12 @@ def _training(task: Task, tool: str) -> Job:
     return job
 
 
-def _memory(task: Task) -> dict[Stage, float]:
+def _memory(task: Task, is_peer: bool) -> dict[Stage, float]:
     shape = SHAPES[task.case.model]
     weights = shape.weights_gb + (_FULL_TUNING_GB if task.case.method == "full" else 0)
-    peak = inf if task.has_whole_gpu else weights + shape.step_gb
+    peak = weights + shape.peer_step_gb if is_peer else task.case.ftcli_gb
+    if task.has_whole_gpu:
+        peak = inf
     return {Stage.LOAD: weights * _GB, Stage.TRAIN: peak * _GB}
 
 

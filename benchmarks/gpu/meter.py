@@ -115,6 +115,8 @@ class Meter:
             "losses": [step.loss for step in self._steps],
             "gradient_norms": [step.gradient_norm for step in self._steps],
         }
+        if self._on_gpu:  # some tools size their work by it
+            self.figures["free_bytes"] = torch.cuda.mem_get_info()[0]
         save_figures(self.figures)
 
     def _work_per_step(self, timed: list[Step]) -> dict[str, float]:

@@ -33,6 +33,11 @@ def linear_layers(model: Any) -> list[str]:
     return sorted(names - {"lm_head"})
 
 
+def expert_weights(task: Task) -> list[str] | None:
+    """Returns the stacked weights that get LoRA."""
+    return ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"] if task.case.model == "experts" else None
+
+
 def rows_in_a_pass(task: Task, dataset: list[dict[str, Any]]) -> int:
     """Returns the largest micro-batch that divides a step, and whose mean size is within the shape's limit."""
     workload = task.workload

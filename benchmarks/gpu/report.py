@@ -113,7 +113,7 @@ def _speed_rows(results: Results) -> Iterator[list[str]]:
         lead = share = estimate = first_step = ""
         if f"{case}.{tool}" in disagreeing:
             lead = "steps differ"
-        elif tool != "ftcli" and ours and "step_tokens" in ours.figures:
+        elif tool != "ftcli" and ours and "step_tokens" in ours.figures and not CASES[case].is_context:
             lead = f"{_tokens_per_second(ours.figures) / speed:.2f}x"
         if "step_operations" in figures and not CASES[case].is_context:  # where attention is most of the work
             share = f"{figures['step_operations'] / figures['step_seconds'] / results.machine['matrix_rate']:.0%}"

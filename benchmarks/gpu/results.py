@@ -9,6 +9,7 @@ from typing import Any
 from benchmarks.gpu.scheduler import Result, Status
 
 _FILE = "results.json"
+_UNFINISHED = (Status.CUT_OFF, Status.NOT_STARTED)
 
 
 @dataclass
@@ -41,12 +42,12 @@ class Results:
     def logs(self) -> Path:
         return self.folder / "logs"
 
-    def has_passed(self, name: str) -> bool:
-        return name in self.jobs and self.jobs[name].status == Status.PASSED
+    def has_finished(self, name: str) -> bool:
+        return name in self.jobs and self.jobs[name].status not in _UNFINISHED
 
     def keep(self, name: str, result: Result) -> None:
-        """Stores a job's result. A job that did not start this time keeps any earlier result."""
-        if result.status != Status.NOT_STARTED or name not in self.jobs:
+        """Stores a job's result. A job that the time limit has stopped keeps any result that it finished with earlier."""
+        if not (result.status in _UNFINISHED and self.has_finished(name)):
             self.jobs[name] = result
         stored = {"machine": self.machine, "jobs": {name: asdict(job) for name, job in self.jobs.items()}}
         unfinished = self.folder / f"{_FILE}.partial"

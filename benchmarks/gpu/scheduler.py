@@ -23,6 +23,7 @@ from benchmarks.gpu.stages import FIGURES, POLL_SECONDS, SKIPPED, Stage
 from ftcli.processes import started
 
 _ENDING_SECONDS = 3  # for an interrupted job to print where it was, or which tests had failed
+_OUT_OF_MEMORY = re.compile("out of memory|negligible GPU memory", re.IGNORECASE)  # the second is Unsloth's
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Job:
     environment: Mapping[str, str] = field(default_factory=dict)
     memory: Mapping[Stage, float] = field(default_factory=dict)  # the GPU's bytes that it holds from each stage on
     cores: int = 1
-    after: tuple[str, ...] = ()  # jobs that must pass first
+    after: tuple[str, ...] = ()  # earlier jobs that must pass first
     seconds: float = 360  # it is ended after running so long; waits and suspensions do not count
     seconds_alone: float = 60  # likewise, for the time that it keeps the others suspended
     if_out_of_memory: "Job | None" = None  # what to try in its place
@@ -227,19 +228,21 @@ class Scheduler:
         return True
 
     def _start_jobs(self) -> None:
-        for job in list(self._pending):
-            statuses = {name: self._statuses.get(name) for name in job.after}
-            failed = [name for name, status in statuses.items() if status not in (None, Status.PASSED)]
+        """Starts jobs strictly in order, so that a later job takes no memory from a job that matters more."""
+        while self._pending:
+            job = self._pending[0]
+            if not all(name in self._statuses for name in job.after):
+                return
+            failed = [name for name in job.after if self._statuses[name] != Status.PASSED]
+            memory = min(self.memory, job.memory.get(Stage.START, 0))
+            cores = job.cores + sum(running.job.cores for running in self._running)
             if failed:
-                self._pending.remove(job)
                 self._record(job.name, Result(Status.SKIPPED, f"{failed[0]} did not pass"))
-            elif all(statuses.values()):
-                memory = min(self.memory, job.memory.get(Stage.START, 0))
-                cores = job.cores + sum(running.job.cores for running in self._running)
-                if self._running and (cores > self.cores or not self._is_safe(job, memory)):
-                    return
-                self._pending.remove(job)
+            elif self._running and (cores > self.cores or not self._is_safe(job, memory)):
+                return
+            else:
                 self._running.append(_Running(job, self.folder / job.name, memory))
+            del self._pending[0]
 
     def _begin_timing(self, timed: _Running) -> None:
         self._timed = timed
@@ -269,7 +272,7 @@ class Scheduler:
         with (self.logs / f"{job.name}.log").open("a" if job.name in self._retried else "w") as log:
             log.write(output)
 
-        if status == Status.FAILED and job.if_out_of_memory and re.search("out of memory", output, re.IGNORECASE):
+        if status == Status.FAILED and job.if_out_of_memory and _OUT_OF_MEMORY.search(output):
             self._retried.add(job.name)
             self._pending.append(job.if_out_of_memory)
             self._pending.sort(key=lambda job: self._order.index(job.name))

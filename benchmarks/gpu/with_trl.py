@@ -33,13 +33,12 @@ def load(task: Task) -> Any:
     if case.method == "full":
         return model
 
-    experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"] if case.model == "experts" else None
     lora = LoraConfig(
         task_type="CAUSAL_LM",
         r=RANK,
         lora_alpha=2 * RANK,
         target_modules=peer_trainer.linear_layers(model),
-        target_parameters=experts,
+        target_parameters=peer_trainer.expert_weights(task),
     )
     torch.manual_seed(SEED)  # so that LoRA starts from ftcli's values
     return get_peft_model(model, lora)

@@ -27,17 +27,16 @@ def main(task: Task) -> None:
         dtype=torch.bfloat16 if task.on_gpu else torch.float32,
         load_in_4bit=case.method == "qlora",
         full_finetuning=case.method == "full",
+        float32_mixed_precision=True if case.method == "full" else None,  # fp32 weights, as in the other tools
         use_gradient_checkpointing=checkpointing,
     )
     if case.method != "full":
-        layers = peer_trainer.linear_layers(model)
-        if case.model == "experts":  # by these names Unsloth finds the stacked weights
-            layers += ["gate_proj", "up_proj", "down_proj"]
         model = models.get_peft_model(
             model,
             r=RANK,
             lora_alpha=2 * RANK,
-            target_modules=layers,
+            target_modules=peer_trainer.linear_layers(model),
+            target_parameters=peer_trainer.expert_weights(task),
             use_gradient_checkpointing=checkpointing,
             random_state=SEED,
         )

@@ -32,7 +32,7 @@ def test_the_docs_get_the_figures_and_no_lead_over_a_tool_that_trained_something
     results.keep("8b-long.unsloth", timed(1.6))
     results.keep("8b-long.trl", timed(2.0, loss=float("nan")))
     results.keep("8b-long.uncompiled", timed(1.0, trained_parameters=8))
-    results.keep("8b-long.unsloth", Result(Status.NOT_STARTED))  # by a later command
+    results.keep("8b-long.unsloth", Result(Status.CUT_OFF))  # by a later command
     results.keep("qlora.ftcli", Result(Status.FAILED, "no kernel"))
 
     before = page.read_text()
@@ -58,6 +58,14 @@ def test_a_chosen_job_brings_its_model_and_rows_and_nothing_else(tmp_path):
     ]
     with pytest.raises(SystemExit, match="no job is called 70b"):
         jobs.chosen_jobs(every_job, ["70b"])
+
+
+def test_a_job_waits_only_for_earlier_jobs(tmp_path):
+    """They start strictly in order, so waiting for a later job would never end."""
+    earlier = set()
+    for job in jobs.all_jobs(Task(str(tmp_path), rehearse=False, on_gpu=True, gpu_bytes=1), tmp_path):
+        assert earlier.issuperset(job.after)
+        earlier.add(job.name)
 
 
 def test_the_main_job_fails_on_a_fallback_before_or_during_the_run():

@@ -95,8 +95,8 @@ def test_a_job_that_fails_crashes_or_hangs_stops_no_other_and_keeps_its_log_and_
 
 
 def test_at_the_time_limit_no_process_is_left_and_a_log_says_where_its_job_was(run, tmp_path):
-    results = run(job("long", WITH_A_CHILD), job("later", "", after=("long",)), seconds=5)
-    assert [results[name].status for name in ("long", "later")] == ["cut off", "not started"]
+    results = run(job("long", WITH_A_CHILD), job("later", "", after=("long",)), job("last", ""), seconds=5)
+    assert [results[name].status for name in ("long", "later", "last")] == ["cut off", "not started", "not started"]
     assert "in wait_for" in (tmp_path / "logs/long.log").read_text()
     assert not any(is_running(int(pid)) for pid in (tmp_path / "pids").read_text().split())
 
