@@ -46,7 +46,7 @@ class Results:
         return name in self.jobs and self.jobs[name].status not in _UNFINISHED
 
     def keep(self, name: str, result: Result) -> None:
-        """Stores a job's result. A job that the time limit has stopped keeps any result that it finished with earlier."""
+        """Stores a job's result. If the time limit has stopped the job, an earlier, finished result stays."""
         if not (result.status in _UNFINISHED and self.has_finished(name)):
             self.jobs[name] = result
         stored = {"machine": self.machine, "jobs": {name: asdict(job) for name, job in self.jobs.items()}}
