@@ -40,6 +40,11 @@ def in_fp32_if_asked(softmax, x, dimension, half_to_float):
     return softmax(x.cpu().float() if half_to_float else x.cpu(), dimension, False).cuda()
 
 
+def softmax_backward(backward, upstream, output, dimension, input_dtype):
+    """CUDA's kernel also takes an fp32 output of an fp16 input."""
+    return backward(upstream.cpu(), output.cpu(), dimension, output.dtype).to("cuda", input_dtype)
+
+
 def on_the_cpu(operator, *given):
     """For an operator that would choose a CUDA kernel by itself."""
     assert all(x.is_cuda for x in given if isinstance(x, torch.Tensor))
@@ -70,6 +75,8 @@ def flash_attention(
 
 
 STAND_INS = {
+    aten._softmax_backward_data.default: partial(softmax_backward, aten._softmax_backward_data),
+    aten._log_softmax_backward_data.default: partial(softmax_backward, aten._log_softmax_backward_data),
     aten.histc.default: lambda x, *limits: x.cpu().double().histc(*limits).to(x),
     aten.convolution.default: partial(on_the_cpu, aten.convolution),
     aten.convolution_backward.default: partial(on_the_cpu, aten.convolution_backward),
