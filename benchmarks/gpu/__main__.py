@@ -83,7 +83,7 @@ def main() -> None:
     report.publish(results)
     unfinished = [name for name in names if not results.has_finished(name)]
     if unfinished:
-        print(f"{len(unfinished)} of {len(names)} jobs have not finished. Run the command again to go on.")
+        print(f"{len(unfinished)} of {len(names)} jobs have not finished. To go on, run it without --only.")
     sys.exit(1 if failed or report.disagreements(results) else 0)
 
 

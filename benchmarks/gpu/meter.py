@@ -40,7 +40,6 @@ class Meter:
     def __init__(self, task: Task, *packages: str) -> None:
         self.task = task
         self.figures: dict[str, Any] = {"versions": {name: version(name) for name in ("torch", *packages)}}
-        self._on_gpu = task.on_gpu
         self._steps: list[Step] = []
         self._sequence = self._single_step() if task.case.is_context else self._warm_and_timed_steps()
 
@@ -49,7 +48,7 @@ class Meter:
         next(self._sequence)
 
     def step(self, step: Step) -> None:
-        if self._on_gpu:
+        if self.task.on_gpu:
             torch.cuda.synchronize()
         self._steps.append(step)
         print(f"Step {len(self._steps)}: {step}")
@@ -111,11 +110,11 @@ class Meter:
         self.figures |= {
             "step_seconds": seconds / len(timed),
             **self._work_per_step(timed),
-            "peak_bytes": torch.cuda.max_memory_reserved() if self._on_gpu else peak_resident(),
+            "peak_bytes": torch.cuda.max_memory_reserved() if self.task.on_gpu else peak_resident(),
             "losses": [step.loss for step in self._steps],
             "gradient_norms": [step.gradient_norm for step in self._steps],
         }
-        if self._on_gpu:  # some tools size their work by it
+        if self.task.on_gpu:  # some tools size their work by it
             self.figures["free_bytes"] = torch.cuda.mem_get_info()[0]
         save_figures(self.figures)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu.scheduler import Result, Status
+from ftcli.disk.staging import write_file
 
 _FILE = "results.json"
 _UNFINISHED = (Status.CUT_OFF, Status.NOT_STARTED)
@@ -50,6 +51,4 @@ class Results:
         if not (result.status in _UNFINISHED and self.has_finished(name)):
             self.jobs[name] = result
         stored = {"machine": self.machine, "jobs": {name: asdict(job) for name, job in self.jobs.items()}}
-        unfinished = self.folder / f"{_FILE}.partial"
-        unfinished.write_text(json.dumps(stored, indent=1))
-        unfinished.replace(self.folder / _FILE)
+        write_file(self.folder / _FILE, json.dumps(stored, indent=1))

@@ -20,7 +20,7 @@ def build_stub(folder):
 
 
 def environment(stub, gpus=0):
-    """With `gpus`, every Python process that imports torch has so many simulated GPUs, as its children do."""
+    """With `gpus`, every Python process has so many simulated GPUs, as its children do."""
     folders = [HERE / "startup"] * bool(gpus) + [HERE.parent, *filter(None, [os.environ.get("PYTHONPATH")])]
     variables = {"LD_PRELOAD": str(stub), "PYTHONPATH": os.pathsep.join(map(str, folders)), "FAKE_GPUS": str(gpus)}
     inherited = {
