@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 from ftcli.errors import InputError, RunError
+from ftcli.masking import masked
 from ftcli.observer import Observer
 from ftcli.results import Answer, CheckResult, Diagnosis, Evaluation, Exported, Pushed, Sweep, Trained
 
@@ -32,7 +33,7 @@ Rows: TypeAlias = Any  # a path, a mapping with a path and options, a list of ma
 
 class _Logged(Observer):
     def warn(self, text: str) -> None:
-        logging.getLogger("ftcli").warning(text)
+        logging.getLogger("ftcli").warning(masked(text))
 
 
 _LOGGED = _Logged()
@@ -121,6 +122,7 @@ def plan(
     gpus: int = 1,
     price: float | None = None,
     length: int | None = None,
+    host_memory: str | None = None,
     observer: Observer = _LOGGED,
 ) -> dict[str, Any]:
     """Estimates of memory, time and cost on those GPUs. With `length`, only the model's config is read."""
@@ -130,7 +132,7 @@ def plan(
 
     from ftcli.commands.plan import Request, report
 
-    return report(checked, Request(gpu, gpus, price, length), observer)
+    return report(checked, Request(gpu, gpus, price, length, host_memory), observer)
 
 
 def train(
@@ -154,7 +156,8 @@ def _as_arguments(recipe: RecipeLike, overrides: Overrides, home: StrPath | None
     inputs = Path(home or recipe_of(recipe, overrides, machine=True).output_dir or "").absolute() / "inputs"
     with tempfile.TemporaryDirectory(prefix="ftcli-") as folder:
         path = Path(folder, "recipe.yaml")
-        path.write_text(dump_recipe(recipe_of(recipe, overrides, machine=True, folder=inputs)), encoding="utf-8")
+        checked = recipe_of(recipe, overrides, machine=True, folder=inputs)
+        path.write_text(dump_recipe(checked, with_defaults=False), encoding="utf-8")  # a resumed run has its defaults
         yield [str(path)]
 
 
@@ -265,14 +268,12 @@ def generate(
         raise InputError("generate takes either one prompt or a file.\n  Give a prompt, or --data with any --output.")
 
     from ftcli.commands.generate.answering import open_answerer
-    from ftcli.commands.generate.tables import check_output, flat, flat_names, write_rows
+    from ftcli.commands.generate.tables import claimed_output, flat, flat_names, write_rows
     from ftcli.commands.given import given_source
 
     source = given_source(data, "--data")
     answers = list[Answer]()
     answerer = open_answerer(Path(run), _path(base_model), base, system, sampling or {}, seed, observer, choices)
-    if output:
-        check_output(Path(output), overwrite, answerer.model.stored.recipe, source)
     if source is None:
         prompts = [prompt] if prompt is None or isinstance(prompt, str) else list(prompt)
         return answerer.each(prompts, columns or {}, answer, _listed(images))
@@ -282,12 +283,13 @@ def generate(
         each(made)
         return flat(made)
 
-    asked = answerer.encoder.in_file(source)
-    rows = map(kept, answerer.rows(asked))
-    if output:
-        reasons = bool(answerer.model.merger.renderer.replies.reasoning_closer)
-        names = flat_names(asked, answerer.model.stored.scores, reasons, bool(choices), bool(answerer.agent))
-        write_rows(Path(output), rows, names)
+    with claimed_output(_path(output), overwrite, [answerer.model.stored.recipe], source):
+        asked = answerer.encoder.in_file(source)
+        rows = map(kept, answerer.rows(asked))
+        if output:
+            reasons = bool(answerer.model.merger.renderer.replies.reasoning_closer)
+            names = flat_names(asked, answerer.model.stored.scores, reasons, bool(choices), bool(answerer.agent))
+            write_rows(Path(output), rows, names)
     list(rows)
     return answers
 
@@ -317,7 +319,7 @@ def evaluate(
     from ftcli.commands.evaluate import evaluation
     from ftcli.commands.evaluate.eval_set import build_eval_sets
     from ftcli.commands.evaluate.served import ServedModel, options_for_a_server
-    from ftcli.commands.generate.tables import check_output
+    from ftcli.commands.generate.tables import claimed_output
     from ftcli.commands.given import given_source
     from ftcli.commands.report.page import renew_page
     from ftcli.commands.trained import open_model, open_stored
@@ -330,20 +332,20 @@ def evaluate(
     stored = runs[0]
     source = given_source(data, "--data")
     options = evaluation_of(stored.recipe, metrics, choices, turns, given_source(general, "--general"))
-    for one in runs if output else ():
-        check_output(Path(output or ""), overwrite, one.recipe.model_copy(update={"evaluation": options}), source)
     if not output and not os.access(stored.folder.path, os.W_OK):
         raise InputError(f"{stored.folder.path} cannot be written.\n  Give a file for the predictions with --output.")
-    if endpoint:
-        others = {"--against": against, "--choices": choices, "--general": general}
-        options = options_for_a_server(stored, options, send, others)
-        server = Endpoint(endpoint, model, api_key_variable, concurrency, observer.warn)
-        (rows,) = build_eval_sets([open_model(stored)], source, limit, observer)
-        served = ServedModel(server, send, rows, observer)
-        summary = evaluation.evaluate_server(served, options, sampling or {}, _path(output), observer)
-    else:
-        sets = build_eval_sets([open_model(one) for one in runs], source, limit, observer)
-        summary = evaluation.evaluate(sets, options, sampling or {}, _path(output), observer)
+    recipes = [one.recipe.model_copy(update={"evaluation": options}) for one in runs]
+    with claimed_output(_path(output), overwrite, recipes, source):
+        if endpoint:
+            others = {"--against": against, "--choices": choices, "--general": general}
+            options = options_for_a_server(stored, options, send, others)
+            server = Endpoint(endpoint, model, api_key_variable, concurrency, observer.warn)
+            (rows,) = build_eval_sets([open_model(stored)], source, options, limit, observer)
+            served = ServedModel(server, send, rows, observer)
+            summary = evaluation.evaluate_server(served, options, sampling or {}, _path(output), observer)
+        else:
+            sets = build_eval_sets([open_model(one) for one in runs], source, options, limit, observer)
+            summary = evaluation.evaluate(sets, options, sampling or {}, _path(output), observer)
     renew_page(stored.folder)
     return summary
 

@@ -100,7 +100,9 @@ class Evaluation(TypedDict):
     against: str | None  # the run or the server that stands in the base model's place
     data: str
     rows: int
+    trained_rows: int | None  # how many of those rows were trained on; None if that could not be checked
     generated_rows: int  # the prompts that were answered
+    references: int  # their right answers. Only a prompt of free text can have several
     sampling: dict[str, Any] | None
     choices: list[str] | None
     metrics: dict[str, Comparison]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,6 +61,14 @@ class Prepared:
         return {share.origin.key: share.origin for split in self.splits for share in split.shares}
 
     @property
+    def fingerprints(self) -> dict[str, Any]:
+        """The digest of each source's contents, by its key."""
+        found: dict[str, Any] = {key: origin.fingerprint for key, origin in self.origins.items()}
+        if self.expert:
+            found["trainer.chord.expert"] = [share.origin.fingerprint for share in self.expert.shares]
+        return found
+
+    @property
     def has_chats(self) -> bool:
         return any(origin.store.summary.shapes.keys() - {RAW_TEXT} for origin in self.origins.values())
 
@@ -104,14 +113,21 @@ class Prepared:
             if isinstance(steps, int) and steps > self.rate.total:
                 yield f"{key} is {steps} steps and the run only {self.rate.total}"
 
-    def require_mapped_columns(self) -> None:
+    def require_keys_in_effect(self) -> None:
+        """Raises for a key that these rows give nothing to do."""
+        for name in () if self.has_chats else self.recipe.preprocessing.only_for_chats():
+            raise InputError(f"preprocessing.{name} has no effect on raw text.\n  Remove it.")
+        self._require_mapped_columns()
+        self._require_images_for_their_keys()
+
+    def _require_mapped_columns(self) -> None:
         """A row need not have a column that data.map names, but some row must."""
         origins = self.origins.values()
         found = {name for origin in origins for name in origin.store.summary.mapped}
         for name in (name for origin in origins for name in origin.source.map or () if name not in found):
             raise InputError(f"data.map: no row has a column {name}.\n  Correct the name.")
 
-    def require_images_for_their_keys(self) -> None:
+    def _require_images_for_their_keys(self) -> None:
         """A row need not have an image, but if a key is about them, some row must."""
         recipe = self.recipe
         is_trained_on = any(split is not None and split.has_images for split in (self.train, self.expert))
@@ -164,10 +180,11 @@ def prepare(recipe: Recipe, observer: Observer) -> Prepared:
     decay = in_steps(optimizer.decay or WSD_DECAY, total)
     rate = LearningRate(recipe.learning_rate, optimizer.schedule, total, warmup, decay)
     origins = [share.origin for share in train.shares]
-    stream = Stream(origins, tokeniser, InTurn((), order.batch_size, order.seed), total) if train.is_sample else None
+    stream = None
+    if train.is_sample:
+        evaluated = held_out if recipe.data.on_overlap == "drop" else None
+        stream = Stream(origins, tokeniser, InTurn((), order.batch_size, order.seed), total, evaluated)
     prepared = Prepared(recipe, base, frozen_models, merger, train, held_out, expert, order, rate, tools, stream)
-    for name in () if prepared.has_chats else recipe.preprocessing.only_for_chats():
-        raise InputError(f"preprocessing.{name} has no effect on raw text.\n  Remove it.")
     if isinstance(trainer, Gkd) and trainer.on_policy and prepared.has_text:
         raise InputError("trainer.on_policy: raw text has no prompt to sample from.\n  Set it to 0.")
     return prepared
@@ -227,13 +244,15 @@ def _open_frozen(recipe: Recipe, key: str, base: Base, longest: int) -> Base:
 def _expert(
     recipe: Recipe, base: Base, tools: Description | None, held_out: Split | None, observer: Observer
 ) -> Split | None:
-    """CHORD's rows, without any whose prompt is evaluated."""
+    """Returns CHORD's rows. They may be data.train's, so exact copies of evaluation rows go even under `keep`."""
     if (data := recipe.expert_data()) is None:
         return None
     merger = with_tools(merger_for(recipe.preprocessing, base, Task.ANSWERS), tools)
     rows = build_splits(data, Tokeniser(merger, Task.ANSWERS, data.on_error == "skip", observer))[0]
     asked = np.empty(0, np.uint64) if held_out is None else held_out.column("prompt")[held_out.used]
     rows = rows.only("expert", ~(np.isin(rows.column("prompt"), asked) | np.isin(rows.column("opening"), asked)))
+    if held_out is not None and recipe.data.on_overlap == "drop":
+        rows = rows.only("expert", ~rows.overlap(held_out))
     if not rows:
         raise InputError("trainer.chord: every expert row's prompt is also evaluated.\n  Hold out other rows.")
     return rows

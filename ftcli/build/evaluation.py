@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,16 +10,17 @@ from ftcli.build.agent import build_agent
 from ftcli.build.data import Prepared
 from ftcli.build.tokenizer import merger_for
 from ftcli.data.cache import findings
-from ftcli.data.cache.splits import Split, build_splits
+from ftcli.data.cache.splits import Split, build_splits, labels_among
 from ftcli.data.cache.tokenising import Tokeniser
+from ftcli.data.encode.merging import Merger
 from ftcli.data.example import Example
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
-from ftcli.metrics.choices import build_choices
+from ftcli.metrics.choices import Choices, build_choices
 from ftcli.metrics.json_answers import as_json
 from ftcli.metrics.judge import JudgeClient
 from ftcli.metrics.labels import are_classes, labels_of
-from ftcli.metrics.questions import Question, QuestionMaker, answer_room
+from ftcli.metrics.questions import Question, QuestionMaker, answer_room, with_references
 from ftcli.metrics.task import TaskEvaluator
 from ftcli.model.positions import context_length
 from ftcli.observer import Observer
@@ -36,32 +37,6 @@ _WINDOW = 512  # tokens of general text
 _MOSTLY = 0.9  # of the right answers, for the task to be one of JSON
 
 
-def sample_of(rows: Split, limit: int | None) -> Split:
-    """Rows are often sorted, so a limit takes a fixed sample."""
-    if not limit or limit >= len(rows):
-        return rows
-    chosen = np.zeros_like(rows.used)
-    chosen[np.random.RandomState(0).permutation(np.flatnonzero(rows.used))[:limit]] = True
-    return rows.only("eval", chosen)
-
-
-def build_questions(
-    prepared: Prepared, rows: Split, options: Evaluation, room: int, warn: Callable[[str], None]
-) -> list[Question]:
-    """Of `rows`, which are some of the evaluation rows. The others with the same prompts give their answers too."""
-    task = prepared.recipe.trainer.task
-    if task == Task.SCORED_PAIRS:
-        return []
-    every = prepared.eval
-    if every is not None and task not in (Task.PROMPTS, Task.REWARDED):
-        rows = every.only("eval", np.isin(every.column("prompt"), rows.column("prompt")[rows.used]))
-    maker = QuestionMaker(prepared.merger, task, room, options.turns)
-    questions = maker.questions(rows)
-    if maker.cut:
-        warn(f"{maker.cut:,} rows are not generated for, because the length limit cuts their answers")
-    return questions
-
-
 @dataclass(frozen=True)
 class Answers:
     """What is known of the right answers in the data as a whole, with the training rows."""
@@ -70,14 +45,59 @@ class Answers:
     rows: int
 
 
-def choose_families(options: Evaluation, questions: Sequence[Question], answers: Answers) -> list[str]:
-    """Of built-in metrics. It raises if one that is named cannot be scored on these rows."""
+def sample_of(rows: Split, limit: int | None, by_prompt: bool = False) -> Split:
+    """Returns a fixed sample, since rows are often sorted: of `limit` rows, or of all the rows of `limit` prompts."""
+    if not limit or limit >= len(rows):
+        return rows
+    units = rows.column("prompt") if by_prompt else np.arange(len(rows.used))
+    chosen = np.random.RandomState(0).permutation(np.unique(units[rows.used]))[:limit]
+    return rows.only("eval", rows.used & np.isin(units, chosen))
+
+
+def sample_for(
+    prepared: Prepared, rows: Split, limit: int | None, options: Evaluation, answers: Answers, room: int
+) -> Split:
+    """Samples the unit that will be scored. A sample of rows would favour the prompts that have many references."""
+    sample = sample_of(rows, limit)
+    task = prepared.recipe.trainer.task
+    has_repeats = len(np.unique(rows.column("prompt")[rows.used])) < len(rows)
+    if sample is rows or not has_repeats or task in (Task.PROMPTS, Task.REWARDED):
+        return sample
+    questions = build_questions(prepared, sample, options, room, lambda text: None)
+    return sample_of(rows, limit, by_prompt=is_scored_by_prompt(options, questions, answers))
+
+
+def build_questions(
+    prepared: Prepared, rows: Split, options: Evaluation, room: int, warn: Callable[[str], None]
+) -> list[Question]:
+    """Returns a question for each of `rows`, which are some of the evaluation rows."""
+    task = prepared.recipe.trainer.task
+    if task == Task.SCORED_PAIRS:
+        return []
+    maker = QuestionMaker(prepared.merger, task, room, options.turns)
+    questions = maker.questions(rows)
+    if maker.cut:
+        warn(f"{maker.cut:,} rows are not generated for, because the length limit cuts their answers")
+    return questions
+
+
+def is_scored_by_prompt(options: Evaluation, questions: Sequence[Question], answers: Answers) -> bool:
+    """Returns whether rows with the same prompt are one item, with several references. Only free text is scored so.
+
+    A label, a JSON value or a call is right or wrong for its row, whatever another row with that prompt wants.
+    """
+    named = {FAMILY_OF.get(metric.type, metric.type) for metric in options.metrics}
+    is_free_text = bool(questions) and _suited_families(options, questions, answers)["bleu"]
+    return is_free_text and named.isdisjoint(("labels", "json", "tools"))
+
+
+def _suited_families(options: Evaluation, questions: Sequence[Question], answers: Answers) -> dict[str, bool]:
     rights = [right for question in questions for right in question.rights]
     in_json = sum(as_json(right.output) is not None for right in rights)
     has_calls = any(right.calls for right in rights)
     is_json = bool(rights) and in_json >= _MOSTLY * len(rights) and not has_calls
     is_classes = bool(options.choices) or (are_classes(answers.labels, answers.rows) and not (has_calls or is_json))
-    suited = {
+    return {
         "text": True,
         "bleu": not (is_classes or is_json or has_calls),
         "labels": is_classes,
@@ -85,18 +105,24 @@ def choose_families(options: Evaluation, questions: Sequence[Question], answers:
         "json": is_json,
         "tools": has_calls,
     }
+
+
+def choose_families(options: Evaluation, questions: Sequence[Question], answers: Answers) -> list[str]:
+    """Returns the families of built-in metrics. It raises if one that is named cannot be scored on these rows."""
+    has_rights = any(question.rights for question in questions)
+    suited = _suited_families(options, questions, answers)
     needs = {
         "labels": (answers.labels or options.choices, "answers that are a set of labels"),
         "calibration": (options.choices, "choices, such as --choices auto"),
         "json": (questions, "prompts to answer"),
-        "tools": (has_calls, "tool calls among the answers; with --turns all, every turn counts"),
+        "tools": (suited["tools"], "tool calls among the answers; with --turns all, every turn counts"),
     }
     named = [metric.type for metric in options.metrics if isinstance(metric, BuiltIn)]
-    chosen = {family for family in FAMILIES if "auto" in named and rights and suited[family]}
+    chosen = {family for family in FAMILIES if "auto" in named and has_rights and suited[family]}
     for name in (name for name in named if name != "auto"):
         chosen.add(family := FAMILY_OF.get(name, name))
         is_possible, needed = needs.get(family, (True, ""))
-        if not is_possible or not (rights or family == "json"):
+        if not is_possible or not (has_rights or family == "json"):
             cause = f"The metric {name} needs {'rows with right answers' if is_possible else needed}."
             raise InputError(f"{cause}\n  Name other metrics, or auto.")
     return [family for family in FAMILIES if family in chosen]
@@ -145,10 +171,7 @@ class EvaluatorBuilder:
         if agent and options.choices:
             raise InputError("choices: an agent's answers come from its rollouts.\n  Leave them out.")
         rollouts = Rollouts(settings, context_length(config), seed, merger.tokens, replies, lambda _: None, agent)
-        choices = None
-        if options.choices:
-            choices = build_choices(options.choices, self.answers.labels, merger, self.observer.warn)
-        labels = frozenset(label.strip() for label in (*self.answers.labels, *(choices.answers if choices else ())))
+        choices, labels = _choices_and_labels(options, self.answers.labels, merger, self.observer.warn)
         scorers = self._functions(), self._judge(), self._general_text()
         return TaskEvaluator(questions, rollouts, choices, families, labels, *scorers, self.observer)
 
@@ -184,6 +207,23 @@ class EvaluatorBuilder:
         return sample_of(rows, metric.windows)
 
 
+def _choices_and_labels(
+    options: Evaluation, known: Sequence[str], merger: Merger, warn: Callable[[str], None]
+) -> tuple[Choices | None, frozenset[str]]:
+    """Returns any choices, and the answers that count as labels. `known` are the labels of the data."""
+    choices = build_choices(options.choices, known, merger, warn) if options.choices else None
+    return choices, frozenset(label.strip() for label in (*known, *(choices.answers if choices else ())))
+
+
+def with_streamed_labels(task: TaskEvaluator, prepared: Prepared, step: int) -> TaskEvaluator:
+    """Returns the evaluator with the labels that a stream has shown by this step, which its sample may lack."""
+    if prepared.stream is None or not task.questions or not (sampled := labels_of(prepared.splits)):
+        return task
+    known = labels_among([*sampled, *(prepared.stream.seen(step).labels or ())]) or sampled
+    choices, labels = _choices_and_labels(prepared.recipe.evaluation, known, prepared.merger, lambda text: None)
+    return replace(task, choices=choices, labels=labels)
+
+
 def build_training_evaluator(
     prepared: Prepared, ranks: Ranks, observer: Observer, closing: ExitStack
 ) -> TaskEvaluator | None:
@@ -192,14 +232,19 @@ def build_training_evaluator(
     options = recipe.evaluation_in_training()
     if not options.metrics or prepared.eval is None:
         return None
+    answers = Answers(labels_of(prepared.splits), sum(map(len, prepared.splits)))
+    if prepared.stream:
+        answers = replace(answers, rows=max(answers.rows, len(prepared.stream)))
     questions = []
     if not all(isinstance(metric, GeneralLoss) for metric in options.metrics):
         room = answer_room(recipe.trainer, prepared.merger.cap, findings.long_answer(prepared.train))
-        questions = build_questions(prepared, sample_of(prepared.eval, options.limit), options, room, observer.warn)
+        rows = sample_for(prepared, prepared.eval, options.limit, options, answers, room)
+        questions = build_questions(prepared, rows, options, room, observer.warn)
     else:
         options = options.model_copy(update={"choices": None})
-    answers = Answers(labels_of(prepared.splits), sum(map(len, prepared.splits)))
     families = choose_families(options, questions, answers)
+    if is_scored_by_prompt(options, questions, answers):
+        questions = with_references(questions)
     sampling = choose_sampling(prepared, options, questions, {})
     builder = EvaluatorBuilder(prepared, options, answers, ranks, observer, closing)
     return builder.evaluator(questions, families, sampling, [*prepared.stop_ids, *prepared.base.stop_ids])

@@ -4,8 +4,8 @@ from ftcli.build.data import WSD_DECAY, Prepared
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
 from ftcli.model.precision import choose_precision, precision_of
-from ftcli.recipe.locations import without_credentials
 from ftcli.recipe.optimizers import Schedule
+from ftcli.recipe.privacy import without_credentials
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Precision
 from ftcli.recipe.values import epochs_in
@@ -22,9 +22,7 @@ def build_identity(recipe: Recipe, prepared: Prepared, ranks: Ranks) -> Identity
         raise InputError("The ranks made different tokens or schedules.\n  Give every node the same recipe and files.")
 
     model_files = ranks.from_first(lambda: local_model_files(recipe))
-    files = ranks.from_first(lambda: fingerprints(recipe, prepared.origins, model_files))
-    if prepared.expert:
-        files["trainer.chord.expert"] = [share.origin.fingerprint for share in prepared.expert.shares]
+    files = prepared.fingerprints | ranks.from_first(lambda: fingerprints(recipe, prepared.origins, model_files))
     return Identity(without_credentials(recipe), files, tokens, prepared.rate.total, prepared.rate.warmup, model_files)
 
 

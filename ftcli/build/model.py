@@ -1,6 +1,6 @@
 """Builds the models in memory: the policy, which trains, and frozen ones such as a reference or a teacher."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ftcli.build.data import Prepared
+from ftcli.build.packer import build_packer
 from ftcli.build.placing import load_for
 from ftcli.build.tokenizer import image_processor_for
 from ftcli.data.encode.image_processor import ImageProcessor
@@ -26,10 +27,8 @@ from ftcli.model.adapter import add_lora, continue_lora, stand_ins_for_zeros, un
 from ftcli.model.base import Base
 from ftcli.model.loading import (
     checkpoint_activations,
-    setting,
     train_text_weights,
 )
-from ftcli.model.positions import rope_group
 from ftcli.model.precision import DTYPES, tf32
 from ftcli.model.quantised import SETTINGS
 from ftcli.model.summary import what_trains
@@ -174,17 +173,11 @@ def _packer(scorer: Scorer, teacher: MicroBatchRunner | None, recipe: Recipe) ->
     readers = [scorer, teacher.scorer] if teacher else [scorer]
     layouts = {reader.path.layout for reader in readers}
     layout: Layout = scorer.path.layout if len(layouts) == 1 else "single" if "single" in layouts else "padded"
-
-    def group(length: int) -> Hashable:
-        return tuple(rope_group(reader.config, length) for reader in readers)
-
-    # The balancing loss needs every token's router probabilities in the pass that it is computed in.
-    carries = all(reader.path.carries_prefixes for reader in readers) and not recipe.trainer.router_balancing
-    carries = carries and not scorer.team
+    configs = [reader.config for reader in readers]
     budget = int(recipe.trainer.micro_batch_tokens)  # see memory/plan.py
-    # In a layer, a token takes about 24 w^2 operations, and attention 4 w for each pair of tokens.
-    pair_cost = 1 / (6 * setting(scorer.config, "hidden_size", "d_model", default=4096))
-    return Packer(layout, budget, group, 0 if scorer.scalar else 1, carries, pair_cost)
+    packer = build_packer(recipe, configs, scorer.scalar, bool(scorer.mixers.modules), budget)
+    carries = packer.carries_prefixes and all(reader.path.carries_prefixes for reader in readers)
+    return replace(packer, layout=layout, carries_prefixes=carries)
 
 
 @contextmanager

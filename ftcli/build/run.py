@@ -9,7 +9,7 @@ import torch
 
 from ftcli.build.data import Prepared
 from ftcli.build.engine import build_engine
-from ftcli.build.evaluation import build_training_evaluator
+from ftcli.build.evaluation import build_training_evaluator, with_streamed_labels
 from ftcli.build.model import build_policy, build_runner, processor_of
 from ftcli.build.sampling_server import build_sampling_server
 from ftcli.build.trainer import TrainerBuilder
@@ -21,6 +21,7 @@ from ftcli.forward.mixers import missing_kernels
 from ftcli.forward.probe import PROBE_TEXT, probe_examples
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import Verdict
+from ftcli.metrics.task import TaskEvaluator
 from ftcli.model.export import Exporter
 from ftcli.model.precision import DTYPES
 from ftcli.model.summary import parameter_counts
@@ -101,9 +102,13 @@ def build_run(
     writer = _build_writer(builder, state, folder, engine, exporter, loss_scale)
     stepper = Stepper(engine, runner, options.seed, loss_scale, _qk_clip(builder, runner), options.router_balancing)
     rate = replace(builder.prepared.rate, warmup=state.warmup_steps)
-    task_metrics = partial(task.in_training, runner, options.keep_best) if task else None
+    task_metrics = partial(_task_metrics, task, builder.prepared, runner) if task else None
     look_ahead = partial(_look_ahead, builder.prepared, runner)
     return Run(options, trainer, stepper, builder.reference, rate, writer, stop, observer, task_metrics, look_ahead)
+
+
+def _task_metrics(task: TaskEvaluator, prepared: Prepared, runner: MicroBatchRunner, step: int) -> dict[str, float]:
+    return with_streamed_labels(task, prepared, step).in_training(runner, prepared.recipe.trainer.keep_best, step)
 
 
 def _look_ahead(prepared: Prepared, runner: MicroBatchRunner, step: int) -> None:

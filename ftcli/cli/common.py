@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -19,6 +20,7 @@ from rich.text import Text
 
 from ftcli.engines.launch import tell_launcher
 from ftcli.errors import FtcliError, InputError, RunError, first_line, full_disk
+from ftcli.masking import masked
 from ftcli.recipe.document import RecipeError
 
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.", show_default=False)]
@@ -67,15 +69,20 @@ def say(console: Console, text: str, label: tuple[str, str] = ("", "")) -> None:
     console.print(Text.assemble(label, printable(text)), soft_wrap=not console.is_terminal)
 
 
+def tell(text: str, label: tuple[str, str] = ("", "")) -> None:
+    """Prints a message on stderr. It is masked whole, since it may quote any value, or a library's words."""
+    say(err, masked(text), label)
+
+
 def warn(text: str) -> None:
     """Prints a warning on stderr."""
-    say(err, text, ("warning: ", "bold yellow"))
+    tell(text, ("warning: ", "bold yellow"))
 
 
 def show_error(error: FtcliError) -> None:
     """Prints an error on stderr, or each of a recipe's mistakes."""
     for item in error.problems if isinstance(error, RecipeError) else [error]:
-        say(err, str(item), ("error: ", "bold red"))
+        tell(str(item), ("error: ", "bold red"))
 
 
 def print_json(document: Any) -> None:
@@ -86,7 +93,7 @@ def print_json(document: Any) -> None:
 def problems_json(error: FtcliError) -> list[dict[str, Any]]:
     """A recipe's mistakes, as `--json` lists them."""
     problems = error.problems if isinstance(error, RecipeError) else ()
-    return [asdict(problem) | {"key": ".".join(problem.key)} for problem in problems]
+    return [asdict(one) | {"key": ".".join(one.key), "message": masked(one.message)} for one in problems]
 
 
 @contextmanager
@@ -109,7 +116,7 @@ def guarded(as_json: bool, debug: bool) -> Iterator[None]:
         raise
     except Exception as cause:
         if debug:
-            err.print_exception()
+            tell(traceback.format_exc())
         unexpected = f"{type(cause).__name__}: {first_line(cause)}\n  Run with --debug to see where."
         if full := full_disk(cause):
             where = f" at {name}" if (name := getattr(cause, "filename", None)) else ""
@@ -128,7 +135,7 @@ def _report(error: FtcliError, as_json: bool) -> None:
         error = type(error)(f"On rank {rank}: {error}") if not isinstance(error, RecipeError) else error
     show_error(error)
     if as_json and not rank:
-        print_json({"error": str(error), "problems": problems_json(error)})
+        print_json({"error": masked(str(error)), "problems": problems_json(error)})
 
 
 def sampling(*values: float | None) -> dict[str, float | None]:

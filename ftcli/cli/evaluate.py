@@ -37,7 +37,7 @@ def evaluate(
     run: common.Run,
     against: Annotated[Path | None, typer.Option(metavar="RUN", help="Compare with this run, not the base.")] = None,
     data: Annotated[str | None, typer.Option(metavar="FILE", help="Rows to use, in place of data.eval.")] = None,
-    limit: Annotated[int | None, typer.Option(min=1, metavar="ROWS", help="Use a fixed sample of them.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="COUNT", help="Score a fixed sample of them.")] = None,
     metrics: Annotated[list[str] | None, typer.Option(metavar="NAMES", help=_METRICS)] = None,
     choices: common.Choices = None,
     turns: Annotated[str | None, typer.Option(metavar="last|all", help="Which of a chat's turns to answer.")] = None,
@@ -102,6 +102,10 @@ def _print(result: Evaluation, run: Path) -> None:
     if sampling := result["sampling"]:
         how = f"at temperature {sampling['temperature']:g}" if sampling["temperature"] else "greedily"
         out.print(f"\n{result['generated_rows']:,} were answered {how}, in up to {sampling['max_new_tokens']} tokens.")
+    if result["references"] > result["generated_rows"]:
+        out.print(f"Rows with the same prompt count once, and their {result['references']:,} answers are references.")
+    if result["trained_rows"]:
+        out.print(f"{result['trained_rows']:,} of the rows were trained on, so these scores are flattered.")
     if "tool_call_turns" in result:
         out.print(f"{result['tool_call_turns']:,} of those turns should call a tool.")
     if server := result.get("endpoint"):

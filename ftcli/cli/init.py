@@ -10,7 +10,6 @@ import typer
 from ftcli import api
 from ftcli.cli.common import AsJson, Debug, Overwrite, err, guarded, out, print_json, printable
 from ftcli.cli.progress import Display
-from ftcli.recipe.urls import masked
 
 _FROM = "Convert a config of Axolotl, LLaMA-Factory, TRL or Ludwig."
 _COLUMNS = "Columns: each a name, or a template such as 'Ticket: {text}'"
@@ -67,7 +66,9 @@ def init(
         if as_json:
             print_json({"recipe": str(path)})
         else:
-            out.print(printable(masked(path.read_text(encoding="utf-8"))))
+            from ftcli.recipe.privacy import masked_yaml
+
+            out.print(printable(masked_yaml(path.read_text(encoding="utf-8"))))
             name = shlex.quote(str(path))
             out.print(printable(f"Wrote {path}. Next:\n  ftcli preprocess {name}\n  ftcli train {name}"))
 

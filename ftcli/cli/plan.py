@@ -14,6 +14,7 @@ Gpu = Annotated[str, typer.Option(metavar="NAME", help="The GPU, such as h100, a
 Gpus = Annotated[int, typer.Option(help="How many, over all machines.")]
 Price = Annotated[float | None, typer.Option(help="What one GPU costs for an hour.")]
 Length = Annotated[int | None, typer.Option(metavar="TOKENS", help="Plan for rows this long, from the config alone.")]
+HostMemory = Annotated[str | None, typer.Option(metavar="SIZE", help="A machine's CPU memory, such as 512GB.")]
 
 
 def plan(
@@ -23,6 +24,7 @@ def plan(
     gpus: Gpus = 1,
     price: Price = None,
     length: Length = None,
+    host_memory: HostMemory = None,
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
@@ -30,30 +32,42 @@ def plan(
     with guarded(as_json, debug):
         with display() as observer:
             facts = api.plan(
-                recipe_path, overrides or (), gpu=gpu, gpus=gpus, price=price, length=length, observer=observer
+                recipe_path,
+                overrides or (),
+                gpu=gpu,
+                gpus=gpus,
+                price=price,
+                length=length,
+                host_memory=host_memory,
+                observer=observer,
             )
         if as_json:
             print_json(facts)
             return
-        for line in _lines(facts, has_price=price is not None):
+        for line in _lines(facts, has_price=price is not None, knows_host=host_memory is not None):
             say(out, line)
 
 
-def _lines(facts: dict[str, Any], has_price: bool) -> Iterator[str]:
+def _lines(facts: dict[str, Any], has_price: bool, knows_host: bool) -> Iterator[str]:
     from ftcli.memory.advice import described
 
     yield f"Estimates for {facts['memory']['devices']} x {facts['gpu']}. They are computed, not measured."
+    if facts["is_sample"]:
+        yield "They go by the stream's first rows. Later rows may be as long as the length limit allows."
     for one in facts["too_large"]:
         yield f"Too large or too tight: {_named(one['overrides'])} ({one['total'] / 1e9:,.1f} GB)"
     if not facts["fits"]:
         yield facts["advice"]
         return
-    yield f"Fits: {_named(facts['overrides'])}"
+    host = facts["memory"]["host"]
+    condition = f" if each machine has {host / 1e9:,.1f} GB of CPU memory to spare" if host and not knows_host else ""
+    yield f"Fits{condition}: {_named(facts['overrides'])}"
     yield described(facts["memory"])
     if not facts["step_seconds"]:
         yield "Time and cost are not estimated for a trainer that samples, nor for fp32."
         return
-    yield f"Time: {_between(facts['step_seconds'])} seconds a step"
+    offloading = f", of which offloading takes {_between(facts['offload_seconds'])}" if host else ""
+    yield f"Time: {_between(facts['step_seconds'])} seconds a step{offloading}"
     if not facts["hours"]:
         yield f"Set trainer.max_steps for the whole run's time{' and cost' * has_price}."
         return

@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
-from ftcli.cli.common import err, printable, say, warn
+from ftcli.cli.common import err, printable, tell, warn
 from ftcli.observer import Observer
 
 _PLAIN_EVERY = 10  # seconds
@@ -67,7 +67,7 @@ class Display(Observer):
             self._bar.stop()
 
     def note(self, text: str) -> None:
-        say(err, text)
+        tell(text)
 
     def warn(self, text: str) -> None:
         warn(text)

@@ -1,30 +1,31 @@
 """`ftcli plan`: a recipe's memory, time and cost on GPUs that are not here."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import yaml
 
-from ftcli.build.data import prepare
-from ftcli.data.cache.findings import epoch_tokens
-from ftcli.data.packing import Packer
+from ftcli.build.data import Prepared, prepare
 from ftcli.errors import InputError
 from ftcli.memory.advice import advice
 from ftcli.memory.device import Devices
-from ftcli.memory.gpus import Gpu, gpu_named, step_seconds
+from ftcli.memory.gpus import Gpu, gpu_named, offload_seconds, step_seconds
 from ftcli.memory.plan import Plan, Subject, plan_memory
 from ftcli.memory.workload import steps_of_length
 from ftcli.model.base import config_alone
+from ftcli.model.positions import context_length
 from ftcli.observer import Observer
 from ftcli.recipe.conflicts import conflicts, group_conflicts
 from ftcli.recipe.data import Task
 from ftcli.recipe.rewards import Model
 from ftcli.recipe.schema import Fsdp, Recipe
 from ftcli.recipe.trainers import Precision
-from ftcli.recipe.values import size_in_bytes
+from ftcli.recipe.values import is_size, size_in_bytes
 
 _GPUS_OF_A_MACHINE = 8
+_LONGEST_ROW = 1 << 24  # tokens, for a model whose config states no context
 _OF_ANY_ENGINE = {"device", "device_memory", "attention", "compile"}
 
 
@@ -35,6 +36,7 @@ class Request(NamedTuple):
     gpus: int = 1
     price: float | None = None  # of one GPU for an hour
     length: int | None = None  # the tokens of every row; None to read the data
+    host_memory: str | None = None  # a machine's CPU memory, as a size
 
 
 class _Work(NamedTuple):
@@ -42,6 +44,7 @@ class _Work(NamedTuple):
 
     tokens: float
     length: float
+    passes: float  # on each GPU
 
 
 def report(recipe: Recipe, request: Request, observer: Observer) -> dict[str, Any]:
@@ -54,9 +57,9 @@ def report(recipe: Recipe, request: Request, observer: Observer) -> dict[str, An
     for conflict in group_conflicts(recipe, request.gpus):
         raise InputError(f"{conflict.key}: {conflict.cause}.\n  Change it, or --gpus.")
     recipe = _with_precision(recipe, gpu).updated("engine", processes=request.gpus)
-    memory = recipe.engine.device_memory
-    on = Devices("cuda", request.gpus, gpu.gigabytes * 10**9 if memory == "auto" else size_in_bytes(memory))
-    own, work = _from_config(recipe, on, request.length) if request.length else _from_data(recipe, on, observer)
+    on = _devices(recipe, gpu, request)
+    prepared = None if request.length else prepare(recipe, observer)
+    own = plan_memory(recipe, prepared, on) if prepared else _from_config(recipe, on, request.length or 0)
 
     tried: list[tuple[list[str], Plan]] = []
     for overrides, candidate in _candidates(recipe, request.gpus):
@@ -75,7 +78,8 @@ def report(recipe: Recipe, request: Request, observer: Observer) -> dict[str, An
         "too_large": [{"overrides": words, "total": round(one.peak)} for words, one in passed_over],
         "advice": None if plan.fits else advice(plan),
         "steps": plan.subject.total_steps or None,
-        **_time_and_cost(plan, gpu, work, request.price),
+        "is_sample": bool(prepared and prepared.stream),
+        **_time_and_cost(plan, gpu, _work(plan, prepared), request.price),
     }
 
 
@@ -92,23 +96,41 @@ def _with_precision(recipe: Recipe, gpu: Gpu) -> Recipe:
     return recipe.updated("trainer", precision=Precision.BF16 if gpu.has_bf16 else Precision.FP16)
 
 
-def _from_data(recipe: Recipe, on: Devices, observer: Observer) -> tuple[Plan, _Work]:
-    prepared = prepare(recipe, observer)
-    plan = plan_memory(recipe, prepared, on)
-    packer = Packer("tree", int(plan.recipe.trainer.micro_batch_tokens))
-    computed = epoch_tokens(prepared.train, prepared.order, packer)[1]
-    lengths = prepared.train.column("longest")[prepared.train.used].astype(float)
-    return plan, _Work(computed / prepared.order.steps_per_epoch, float((lengths**2).sum() / lengths.sum()))
+def _devices(recipe: Recipe, gpu: Gpu, request: Request) -> Devices:
+    memory = recipe.engine.device_memory
+    capacity = gpu.gigabytes * 10**9 if memory == "auto" else size_in_bytes(memory)
+    if request.host_memory is not None and not is_size(request.host_memory):
+        raise InputError(f"--host-memory: {request.host_memory} is not a size.\n  Write one such as 512GB or 2TB.")
+    host = size_in_bytes(request.host_memory) if request.host_memory else None
+    return Devices("cuda", request.gpus, capacity, 0, min(request.gpus, _GPUS_OF_A_MACHINE), host)
 
 
-def _from_config(recipe: Recipe, on: Devices, length: int) -> tuple[Plan, _Work]:
-    """Reads neither the data nor a tokenizer."""
+def _from_config(recipe: Recipe, on: Devices, length: int) -> Plan:
+    """Returns the plan for rows of this length. It reads neither the data nor a tokenizer."""
     options = recipe.trainer
     base = config_alone(recipe.base_model, scalar=options.task == Task.SCORED_PAIRS)
     frozen = {key: config_alone(spec, isinstance(spec, Model), key) for key, spec in recipe.frozen_models().items()}
+    sides = 2 if options.task in (Task.PAIRS, Task.SCORED_PAIRS) else 1
+    if cap := recipe.preprocessing.global_max_sequence_length:
+        length = min(length, sides * cap)
+    most = sides * (context_length(base.text_config) or _LONGEST_ROW)
+    if length > most:
+        raise InputError(f"--length: {length:,} tokens are more than the model takes.\n  Write {most} or less.")
     subject = Subject(base, frozen, cap=None, total_steps=options.max_steps or 0)
-    length = min(length, recipe.preprocessing.global_max_sequence_length or length)
-    return Plan(recipe, on, subject, steps_of_length(length, options)), _Work(options.batch_size * length, length)
+    return Plan(recipe, on, subject, steps_of_length(length, options))
+
+
+def _work(plan: Plan, prepared: Prepared | None) -> _Work:
+    if prepared is None:
+        (step,) = plan.steps
+        length = len(step[0].sequences[0])
+        rows_in_a_pass = max(1, int(plan.recipe.trainer.micro_batch_tokens) // length)
+        return _Work(len(step) * length, length, math.ceil(len(step) / plan.teams / rows_in_a_pass))
+    epoch = plan.epoch(prepared)
+    steps = prepared.order.steps_per_epoch
+    lengths = prepared.train.column("longest")[prepared.train.used].astype(float)
+    passes = max(1, epoch.passes / steps / plan.teams)
+    return _Work(epoch.computed_tokens / steps, float((lengths**2).sum() / lengths.sum()), passes)
 
 
 def _candidates(recipe: Recipe, gpus: int) -> Iterator[tuple[list[str], Recipe]]:
@@ -128,8 +150,12 @@ def _time_and_cost(plan: Plan, gpu: Gpu, work: _Work, price: float | None) -> di
     """Each is the least and the most. The GPU's rate says little of sampling, or of fp32."""
     options = plan.recipe.trainer
     is_known = plan.fits and not options.sampling_options and options.precision != Precision.FP32
-    seconds = step_seconds(plan, gpu, *work) if is_known else None
+    if not is_known:
+        return dict.fromkeys(("step_seconds", "offload_seconds", "hours", "cost"))
+    offloading = offload_seconds(plan, gpu, work.passes)
+    computing = step_seconds(plan, gpu, work.tokens, work.length)
+    seconds = [sum(parts) for parts in zip(computing, offloading, strict=True)]
     steps = plan.subject.total_steps
-    hours = [one * steps / 3600 for one in seconds] if seconds and steps else None
+    hours = [one * steps / 3600 for one in seconds] if steps else None
     cost = [one * price * plan.devices.count for one in hours] if hours and price is not None else None
-    return {"step_seconds": seconds, "hours": hours, "cost": cost}
+    return {"step_seconds": seconds, "offload_seconds": offloading, "hours": hours, "cost": cost}

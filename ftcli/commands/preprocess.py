@@ -2,7 +2,7 @@
 
 import json
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,12 @@ import numpy as np
 from ftcli.build.agent import build_agent
 from ftcli.build.data import Prepared
 from ftcli.commands.agent_trial import AgentTrial
-from ftcli.data.cache import findings
 from ftcli.data.cache.findings import split_facts, splits_facts
 from ftcli.data.cache.splits import Split
 from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.image_ids import image_ids, image_with
-from ftcli.data.packing import Packer
+from ftcli.disk.staging import replacing
 from ftcli.engines.devices import choose_device, idle_gpu_warning, process_count
 from ftcli.errors import InputError, listing
 from ftcli.memory.advice import memory_warnings
@@ -35,14 +34,12 @@ _DUMPED = re.compile(rb'\{"source": ".*", "sequences": \[\{"input_ids": .*\]\}\]
 
 def report(prepared: Prepared, show: str) -> dict[str, Any]:
     """The counts, warnings, memory plan and shown rows of a dry run."""
-    prepared.require_mapped_columns()
-    prepared.require_images_for_their_keys()
+    prepared.require_keys_in_effect()
     tokens = prepared.merger.tokens
     renderer = prepared.merger.renderer
     train = prepared.train
     plan = _plan(prepared)
-    budget = int(plan.recipe.trainer.micro_batch_tokens)
-    stored, computed, exact = findings.epoch_tokens(train, prepared.order, Packer("tree", budget))
+    epoch = plan.epoch(prepared)
     splits = splits_facts(train, prepared.eval, prepared.recipe.trainer.task)
     with ExitStack() as closing:
         agent = build_agent(prepared.recipe, prepared.merger, prepared.tools, closing)
@@ -58,7 +55,11 @@ def report(prepared: Prepared, show: str) -> dict[str, Any]:
         "steps": prepared.rate.total,
         "steps_per_epoch": prepared.steps_per_epoch,
         "batch_size": prepared.order.batch_size,
-        "epoch": {"stored_tokens": stored, "computed_tokens": computed, "exact": exact},
+        "epoch": {
+            "stored_tokens": epoch.stored_tokens,
+            "computed_tokens": epoch.computed_tokens,
+            "exact": epoch.is_exact,
+        },
         "max_sequence_length": prepared.merger.cap,
         "chat_template": renderer.template is not None and prepared.has_chats,
         "stop_token": tokens.spelling(prepared.stop_ids[0]),
@@ -179,9 +180,12 @@ def write_dump(prepared: Prepared, path: Path) -> None:
             with path.open("rb") as old:
                 if not all(_DUMPED.fullmatch(line) for line in old):
                     raise InputError(f"--dump: {path} exists and is not an earlier dump.\n  Choose another file.")
-            path.resolve().unlink()  # so that another hard link to it keeps its contents
         record_of = np.cumsum(train.begins)
-        with path.open("w", encoding="utf-8") as file:
+        is_special = path.exists() and not path.is_file()  # such as a pipe
+        with (
+            nullcontext(path) if is_special else replacing(path.resolve()) as target,
+            target.open("w", encoding="utf-8") as file,
+        ):
             for _, rows in groupby(np.flatnonzero(train.used), record_of.__getitem__):
                 examples = [train.example(int(row)) for row in rows]
                 sequences = [sequence for example in examples for sequence in example.sequences]

@@ -49,8 +49,9 @@ def _checked_manifest(stored: Stored, folder: Path) -> Manifest:
     again = "Make it again with `ftcli export --overwrite`."
     if not manifest.files:
         raise InputError(f"--export: {folder} is not an export.\n  Give a folder that `ftcli export` wrote.")
-    if manifest.step != stored.step:
-        raise InputError(f"{folder} does not hold the run's weights of step {stored.step:,}.\n  {again}")
+    if manifest.made_from != stored.fingerprint:
+        what = "was made from other weights than" if manifest.made_from else "does not record that it was made from"
+        raise InputError(f"{folder} {what} the run's, of step {stored.step:,}.\n  {again}")
     if fault := manifest.fault(lambda name: name.endswith(_WEIGHTS)):
         raise InputError(f"{folder} is damaged: {fault}.\n  {again}")
     return manifest

@@ -54,8 +54,7 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
     with folder.claimed() if ranks.first else nullcontext(), ExitStack() as closing:
         pinned = ranks.from_first(lambda: with_pinned_defaults(recipe, folder, request))
         prepared = prepare(pinned, observer)
-        prepared.require_mapped_columns()
-        prepared.require_images_for_their_keys()
+        prepared.require_keys_in_effect()
         identity = build_identity(pinned, prepared, ranks)
         start = ranks.from_first(lambda: choose_start(identity, folder, request, observer))
         if start.finished:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ from ftcli.build.model import build_runner, make_trainable, processor_of
 from ftcli.build.tokenizer import base_and_merger
 from ftcli.data.encode.merging import Merger
 from ftcli.data.formats.detect import RAW_TEXT
-from ftcli.data.sources.files import file_digest
-from ftcli.disk.recognising import MANIFEST
+from ftcli.disk.fingerprint import WEIGHTS, code_digest, file_digest, weights_digest
+from ftcli.disk.recognising import MANIFEST, Fingerprint
 from ftcli.engines.devices import choose_device, idle_gpu_warning
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError, RunError
@@ -55,6 +56,11 @@ class Stored:
     @property
     def path(self) -> Path:
         return self.checkpoint or self.folder.path
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        """What an export or an evaluation records of these weights."""
+        return {WEIGHTS: weights_digest(self.checkpoint or self.folder.model)}
 
     @property
     def scores(self) -> bool:
@@ -109,7 +115,7 @@ class Stored:
                 continue
             if not path.is_file():
                 raise InputError(f"{self.folder.path} needs the file of its {key}, {path}.\n  Put it back.")
-            if file_digest(path) != self.state.fingerprints[f"{CODE}{key}"]:
+            if code_digest(path) != self.state.fingerprints[f"{CODE}{key}"]:
                 warn(f"{path} has changed since training")
 
     def tuned(self) -> Recipe:
@@ -163,7 +169,7 @@ class Stored:
 def open_stored(path: Path, base_model: Path | None = None, warn: Callable[[str], None] = lambda text: None) -> Stored:
     """`path` is a run, its model, or one of its checkpoints. `base_model` is where the run's base is now."""
     folder, state = open_run(path)
-    recipe = relocated(state.identity.recipe, folder.path.absolute())
+    recipe = relocated(state.identity.recipe, folder.path)
     device = Device.CPU if recipe.engine.device == Device.CPU else Device.AUTO  # a run may be used on another machine
     recipe = recipe.model_copy(update={"engine": Ddp(device=device, attention="sdpa", compile=False)})
     if recipe.trainer.server_options:

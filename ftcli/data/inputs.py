@@ -8,6 +8,7 @@ from pathlib import Path
 from ftcli.data.records import DataError
 from ftcli.data.sources.local import find_local
 from ftcli.recipe.data import Source
+from ftcli.recipe.evaluation import GeneralLoss
 from ftcli.recipe.schema import Recipe
 
 
@@ -28,6 +29,13 @@ def input_files(recipe: Recipe) -> Iterator[Path]:
         yield template
     for folder in filter(os.path.isabs, recipe.models().values()):
         yield from Path(folder).glob("*")
+
+
+def scoring_files(recipe: Recipe) -> Iterator[Path]:
+    """Yields the files that scores depend on, besides the evaluation rows: the user's code, and any general text."""
+    yield from recipe.code_files().values()
+    yield from recipe.metric_files()
+    yield from source_files(metric.data for metric in recipe.evaluation.metrics if isinstance(metric, GeneralLoss))
 
 
 def is_among(path: Path, files: Iterable[Path]) -> bool:

@@ -5,17 +5,36 @@ Only tokens that predict no target are taken, so the micro-batches need nothing 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ftcli.data.example import Example
 from ftcli.data.image_ids import whole_images
-from ftcli.data.packing import Batch, SharedPrefix, shared_prefix
+from ftcli.data.packing import Batch, Packer, SharedPrefix, shared_prefix
 
 MicroBatch = list[Example]
 SHORTEST = 64  # tokens
 _SHARE_OF_BUDGET = 8  # a prefix under an eighth of a micro-batch saves less than its own pass costs
+
+
+class Pass(NamedTuple):
+    """One forward pass of a step."""
+
+    batch: Batch  # without any prefix that is carried
+    computed_tokens: int  # a carried prefix counts in the first pass that goes on from it
+    ends_prefix: bool  # it is the last to go on from its prefix
+
+
+def passes_of(packer: Packer, micros: Sequence[MicroBatch]) -> Iterator[Pass]:
+    """Yields the passes that compute a rank's micro-batches."""
+    groups = by_shared_prefix(micros, packer.budget) if packer.carries_prefixes else [(None, list(micros))]
+    for prefix, group in groups:
+        for index, batch in enumerate(map(packer.batch, group)):
+            rest = without_prefix(batch, prefix) if prefix else batch
+            computed = rest if index else batch
+            yield Pass(rest, computed.input_ids.size, ends_prefix=prefix is not None and index == len(group) - 1)
 
 
 def by_shared_prefix(

@@ -17,7 +17,7 @@ from itertools import count
 from pathlib import Path
 
 from ftcli.disk import staging
-from ftcli.disk.recognising import MANIFEST, Checksums, Kind, recognise
+from ftcli.disk.recognising import MANIFEST, Checksums, Fingerprint, Kind, recognise
 from ftcli.errors import InputError, listing
 
 FORMAT_VERSION = 1
@@ -40,6 +40,7 @@ class Manifest:
     kind: Kind
     files: Checksums = field(default_factory=dict)
     step: int | None = None  # of the weights, in a model or an export
+    made_from: Fingerprint = field(default_factory=dict)  # in an export or an evaluation
 
     def is_unchanged(self, name: str) -> bool:
         """Whether the file is listed and is there, as it was written."""
@@ -114,6 +115,7 @@ class Manifest:
 
     def save(self) -> None:
         document = {"format_version": FORMAT_VERSION, "kind": self.kind, "step": self.step, "files": self.files}
+        document |= {"made_from": self.made_from} if self.made_from else {}
         staging.write_file(self.folder / MANIFEST, json.dumps(document, indent=2) + "\n")
 
 
@@ -126,7 +128,7 @@ def read_manifest(folder: Path) -> Manifest | None:
         files = dict(document["files"])
         if any(Path(name).is_absolute() or ".." in Path(name).parts for name in files):
             raise ValueError("a file is outside the folder")
-        return Manifest(folder, Kind(document["kind"]), files, document["step"])
+        return Manifest(folder, Kind(document["kind"]), files, document["step"], dict(document.get("made_from", {})))
     except (FileNotFoundError, NotADirectoryError):
         return Manifest(folder, *known) if (known := recognise(folder)) else None
     except (ValueError, LookupError, TypeError) as error:
@@ -139,22 +141,25 @@ def manifest_of(folder: Path, kind: Kind) -> Manifest:
     return found if found and found.kind == kind else Manifest(folder, kind)
 
 
-def listed(folder: Path, kind: Kind, step: int | None = None) -> Manifest:
+def listed(folder: Path, kind: Kind, step: int | None = None, made_from: Fingerprint | None = None) -> Manifest:
     """Gives a folder that ftcli has just filled its manifest."""
-    manifest = Manifest(folder, kind, {name: checksum(folder / name) for name in staging.files_in(folder)}, step)
+    files: Checksums = {name: checksum(folder / name) for name in staging.files_in(folder)}
+    manifest = Manifest(folder, kind, files, step, made_from or {})
     manifest.save()
     return manifest
 
 
 @contextmanager
-def writing_folder(path: Path, kind: Kind, step: int | None = None) -> Iterator[Path]:
+def writing_folder(
+    path: Path, kind: Kind, step: int | None = None, made_from: Fingerprint | None = None
+) -> Iterator[Path]:
     """Yields an empty folder to fill. Its files then take the place of those that ftcli wrote in `path` before.
 
     Any other file there stays as it is. If one is in the way, nothing is changed.
     """
     with staging.staged_folder(path) as partial:
         yield partial
-        new = listed(partial, kind, step)
+        new = listed(partial, kind, step, made_from)
         old = manifest_of(path, kind)
         staging.flush(partial)
         taken = [name for name in new.files if not old.is_free(name)]

@@ -15,6 +15,7 @@ from ftcli.disk.staging import files_in
 
 MANIFEST = ".ftcli-manifest"
 Checksums = dict[str, int | None]  # by relative path; None if it is not known
+Fingerprint = dict[str, str]  # the digest of each source of a result, by its name; see fingerprint.py
 # What transformers and peft read of a model's folder.
 MODEL_FILE = re.compile(
     r"(|adapter_|generation_|tokenizer_|processor_|preprocessor_|video_preprocessor_)config\.json"

@@ -11,12 +11,42 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
+from ftcli.errors import InputError
+
+_LOCK = ".ftcli-lock"
 _STAGED = re.compile(r"\.(.*)\.ftcli-[0-9a-f]{16}")
 
 
 def is_staged(name: str) -> bool:
     """Whether a file or folder of this name is work in progress, or was when its command was killed."""
-    return bool(_STAGED.fullmatch(name))
+    return bool(_STAGED.fullmatch(name)) or name.endswith(_LOCK)
+
+
+@contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Holds an output against other commands, from the check that it is free until it is written.
+
+    A second command is refused. The system releases the lock however the process ends.
+    """
+    target = path.resolve()
+    homes = [home for home in (target.parent, target) if home.is_dir() and os.access(home, os.W_OK)]
+    lock_path = (
+        next(iter(homes), target.parent) / f".{target.name[:100]}{_LOCK}"
+    )  # a mount point's parent may be closed
+    lock = FileLock(lock_path, timeout=0)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise InputError(f"Another command is writing {path}.\n  Wait for it, or choose another --output.") from error
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.\n  Choose another --output.") from error
+    try:
+        yield
+    finally:
+        lock_path.unlink(missing_ok=True)
+        lock.release()
 
 
 @contextmanager
@@ -39,13 +69,23 @@ def staged_folder(path: Path) -> Iterator[Path]:
         yield partial
 
 
-def write_file(path: Path, content: str | bytes) -> None:
-    """Takes the place of any file at `path`, so another hard link to that one keeps its contents."""
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a name to write, which takes the place of any file at `path` once it is whole.
+
+    Another hard link to the old file keeps its contents.
+    """
     with staged(path) as partial:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        yield partial
         _sync(partial)
         partial.replace(path)
         _sync(path.parent)
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    """Writes a whole file, in the place of any that is there."""
+    with replacing(path) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def flush(partial: Path) -> None:

@@ -117,9 +117,13 @@ class Activations:
         kept = self.layers * layer + self.model.mixers.number * self._mixer(load)
         layer += self._mixer(load)
         if savings.recompute:
-            kept = layer + (2 if savings.offload else self.layers) * tokens * self.hidden * 4
+            kept = layer + self.layer_inputs(tokens) * (2 if savings.offload else self.layers) // self.layers
         rows = min(load.scored, max(CHUNK_ROWS_AT_LEAST, CHUNK_LOGITS // vocabulary))
         return kept + max(layer, 4 * (logit_copies * rows * vocabulary + 2 * self.model.head))
+
+    def layer_inputs(self, tokens: int) -> int:
+        """Returns the bytes that checkpointing keeps of so many tokens: each layer's input."""
+        return self.layers * tokens * self.hidden * 4
 
     def cache(self, tokens: int) -> int:
         return 2 * tokens * self.layers * self.key_width * self.size

@@ -1,17 +1,17 @@
 """A plan in words, and what to change if it does not fit."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from ftcli.errors import InputError
-from ftcli.memory.estimate import loading_peak
+from ftcli.memory.estimate import PARTS, loading_peak
 from ftcli.memory.plan import SMALLEST_BUDGET, Plan
 from ftcli.recipe.models import Lora, Quantization
 from ftcli.recipe.optimizers import Adafactor, AdamW, AdamW8bit, MuonClip
 from ftcli.recipe.schema import Fsdp
 
-_PARTS = ("weights", "gradients", "optimizer", "activations", "overhead")
 _WORTH_FREEING = 1.5e9  # bytes. The driver and this process's CUDA context take less
 
 
@@ -19,10 +19,12 @@ def described(facts: dict[str, Any]) -> str:
     """`Plan.facts` in words."""
     share = f"{_gigabytes(facts['total'])} of {_gigabytes(facts['capacity'])}"
     where = f"each of {facts['devices']} x {facts['device']}" if facts["devices"] > 1 else facts["device"]
-    parts = ", ".join(f"{name} {facts[name] / 1e9:,.1f}" for name in _PARTS)
+    parts = ", ".join(f"{name} {facts[name] / 1e9:,.1f}" for name in PARTS)
     how = f"micro-batches of {facts['micro_batch_tokens']:,} tokens in {facts['precision']}"
     how += ", with activation checkpointing" * facts["activation_checkpointing"]
     how += ", MLPs in tiles" * facts.get("tiled", False) + ", and offloaded activations" * facts.get("offloaded", False)
+    if facts.get("host"):
+        how += f". Offloading takes {_gigabytes(facts['host'])} of each machine's CPU memory"
     return f"Memory: about {share} on {where} ({parts}), for {how}"
 
 
@@ -30,6 +32,8 @@ def memory_warnings(plan: Plan) -> Iterator[str]:
     """A warning if the estimate is over the device's memory, with what to change."""
     if plan.estimate.total > plan.devices.capacity:
         yield f"{_shortfall(plan)}. {advice(plan)}"
+    elif not plan.fits_host:
+        yield _host_shortfall(plan)
     elif not plan.fits:
         whole = _gigabytes(loading_peak(plan.recipe, plan.model, plan.devices))
         yield f"Before it is sharded, the quantised model takes about {whole}, which is more than a device has"
@@ -40,10 +44,15 @@ def require_room(plan: Plan) -> None:
     if plan.estimate.state > plan.devices.capacity:
         override = "If there is more memory than that, say so in engine.device_memory."
         raise InputError(f"{_shortfall(plan)}.\n  {advice(plan)}\n  {override}")
+    offloaded = plan.estimate.offloaded
+    if (offloaded.total - offloaded.activations) * plan.devices.on_a_machine > (plan.devices.host_capacity or math.inf):
+        raise InputError(_host_shortfall(plan))
 
 
 def advice(plan: Plan) -> str:
     """The changes that would fit, or failing that those that save most, each with its own estimate."""
+    if plan.peak <= plan.devices.capacity and not plan.fits_host:
+        return _host_shortfall(plan)
     now = plan.estimate.total
     best = dict[str, tuple[float, str]]()
     enough = min(plan.devices.capacity, 0.9 * now)
@@ -103,6 +112,13 @@ def _shortfall(plan: Plan) -> str:
     if plan.devices.occupied > _WORTH_FREEING:
         has += f" free. Another {_gigabytes(plan.devices.occupied)} is in use, and nvidia-smi shows by what"
     return f"This run needs about {needs} on each device, and each has {has}"
+
+
+def _host_shortfall(plan: Plan) -> str:
+    needs = _gigabytes(plan.host_memory)
+    has = _gigabytes(plan.devices.host_capacity or 0)
+    fix = "Use more machines, an adapter or a smaller model."
+    return f"Offloading needs about {needs} of CPU memory on each machine, and each has {has}. {fix}"
 
 
 def _gigabytes(size: float) -> str:

@@ -3,7 +3,7 @@
 import gc
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -23,15 +23,22 @@ class Devices:
     count: int
     capacity: int  # the bytes on each that the run may use
     occupied: int = 0  # the bytes of a GPU that are in use already, and so are not in `capacity`
+    on_a_machine: int = 1  # how many of them share a machine's CPU memory
+    host_capacity: int | None = None  # the bytes of that memory, if they are known
 
 
 def devices(recipe: Recipe, device: torch.device, count: int) -> Devices:
     """Returns the devices with the memory that a run would find on them now, unless the recipe states it."""
+    on_a_machine = int(os.environ.get("LOCAL_WORLD_SIZE", count))
+    if device.type == "cuda":
+        on_a_machine = min(on_a_machine, torch.cuda.device_count())
+    found = Devices(device.type, count, 0, on_a_machine=on_a_machine)
     if recipe.engine.device_memory != "auto":
-        return Devices(device.type, count, size_in_bytes(recipe.engine.device_memory))
-    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", count)) if device.type == "cpu" else 1
+        return replace(found, capacity=size_in_bytes(recipe.engine.device_memory))
+    sharing = on_a_machine if device.type == "cpu" else 1
     capacity = device_capacity(device)
-    return Devices(device.type, count, capacity // sharing, total_memory(device) - capacity)
+    occupied = total_memory(device) - capacity
+    return replace(found, capacity=capacity // sharing, occupied=occupied, host_capacity=_host_memory())
 
 
 def device_capacity(device: torch.device) -> int:

@@ -1,7 +1,7 @@
 """Peak memory on one device, by what it holds."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple, assert_never
 
 from ftcli.forward.fused_lora import MERGED_AT_MOST
@@ -24,6 +24,22 @@ _QUANTISED_BYTES = {Quantization.NF4: 0.516, Quantization.INT8: 1.0}  # for a we
 _NF4_SCALES = 0.016  # that share, which is not sharded
 
 
+PARTS = ("weights", "gradients", "optimizer", "activations", "overhead")
+
+
+class Offloaded(NamedTuple):
+    """The bytes that one GPU keeps in its machine's CPU memory."""
+
+    weights: float = 0
+    gradients: float = 0
+    optimizer: float = 0
+    activations: float = 0
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
 @dataclass(frozen=True)
 class Estimate:
     """The bytes on one device, at the peak of a step."""
@@ -33,10 +49,11 @@ class Estimate:
     optimizer: float
     activations: float
     overhead: float
+    offloaded: Offloaded
 
     @property
     def total(self) -> float:
-        return float(sum(astuple(self)))
+        return self.state + self.activations + self.overhead
 
     @property
     def state(self) -> float:
@@ -72,10 +89,15 @@ def estimate(
         return amount / shards if stage >= from_stage else amount
 
     frozen = _frozen(model, size if recipe.adapter else 4, recipe.base_model.quantization)
-    weights = spread(frozen + model.trained * (2 if zero_bf16 else 4), 3) * (offload != Offload.ALL)
+    weights = spread(frozen + model.trained * (2 if zero_bf16 else 4), 3)
     gradients = spread(4 * model.trained, 2)
     optimizer = spread(_optimizer(recipe, model), 1)
+    offloaded = Offloaded()
+    if offload == Offload.ALL:
+        offloaded = Offloaded(weights)
+        weights = 0
     if isinstance(engine, Fsdp) and offload == Offload.ALL:
+        offloaded = offloaded._replace(gradients=gradients, optimizer=optimizer)
         gradients = optimizer = 0
     if stage == 3:
         weights += size * model.in_use + _NF4_SCALES * model.quantisable * bool(recipe.base_model.quantization)
@@ -88,6 +110,7 @@ def estimate(
             optimizer = optimizer + shard
             gradients = gradients + shard
         else:
+            offloaded = offloaded._replace(gradients=shard, optimizer=optimizer + shard)
             optimizer = 0
             gradients = gradients - shard * (stage > 1)
         gradients += 4 * min(2 * model.trained, 1e8)  # its buckets
@@ -109,7 +132,10 @@ def estimate(
         free = on.capacity - weights - optimizer - fixed
         merged = _merged_weights(recipe, model)
         activations = max(activations, *(merged + _cache(recipe.trainer, one, on, loads, free) for one in samplers))
-    return Estimate(weights, gradients, optimizer, activations, fixed + wasted * activations)
+    if recipe.trainer.activation_checkpointing == "offloaded" and on.kind == "cuda":  # elsewhere they go to a file
+        tokens = max(load.tokens for load in loads) // engine.sequence_parallel
+        offloaded = offloaded._replace(activations=Activations(model, size, on_cpu=False).layer_inputs(tokens))
+    return Estimate(weights, gradients, optimizer, activations, fixed + wasted * activations, offloaded)
 
 
 def loading_peak(recipe: Recipe, model: ParameterCount, on: Devices) -> float:

@@ -7,6 +7,8 @@ from ftcli.memory.activations import Activations
 from ftcli.memory.plan import Plan
 
 SHARES_OF_PEAK = (0.45, 0.25)  # of the matrix rate, which a good run and a poor one reach. Assumed, not measured
+_SHARES_OF_LINK = (0.8, 0.3)  # likewise, of a PCIe link that other GPUs may share
+_HOST_RATES = (100e9, 20e9)  # likewise, the bytes a second that a machine's CPUs read and write in an optimizer's step
 
 
 class Gpu(NamedTuple):
@@ -14,22 +16,23 @@ class Gpu(NamedTuple):
 
     gigabytes: int
     teraflops: int  # dense, in half precision with fp32 sums
+    link: int  # its PCIe link, in gigabytes a second each way
     has_bf16: bool = True
 
 
 GPUS = {
-    "t4": Gpu(16, 65, has_bf16=False),
-    "l4": Gpu(24, 121),
-    "rtx3090": Gpu(24, 71),
-    "rtx4090": Gpu(24, 165),
-    "rtx5090": Gpu(32, 209),
-    "a100-40gb": Gpu(40, 312),
-    "a6000": Gpu(48, 155),
-    "l40s": Gpu(48, 362),
-    "a100": Gpu(80, 312),
-    "h100": Gpu(80, 989),
-    "h200": Gpu(141, 989),
-    "b200": Gpu(180, 2250),
+    "t4": Gpu(16, 65, 16, has_bf16=False),
+    "l4": Gpu(24, 121, 32),
+    "rtx3090": Gpu(24, 71, 32),
+    "rtx4090": Gpu(24, 165, 32),
+    "rtx5090": Gpu(32, 209, 64),
+    "a100-40gb": Gpu(40, 312, 32),
+    "a6000": Gpu(48, 155, 32),
+    "l40s": Gpu(48, 362, 32),
+    "a100": Gpu(80, 312, 32),
+    "h100": Gpu(80, 989, 64),
+    "h200": Gpu(141, 989, 64),
+    "b200": Gpu(180, 2250, 64),
 }
 
 
@@ -50,3 +53,14 @@ def step_seconds(plan: Plan, gpu: Gpu, tokens: float, length: float) -> list[flo
     attention = 2 * length * sizes.attention_layers * sizes.heads * sizes.head_width * (forward_passes + 2.5)
     at_peak = tokens * (products + attention) / (gpu.teraflops * 1e12 * plan.devices.count)
     return [at_peak / share for share in SHARES_OF_PEAK]
+
+
+def offload_seconds(plan: Plan, gpu: Gpu, passes: float) -> list[float]:
+    """Returns the least and the most that offloading adds to a step, in which each GPU runs so many passes."""
+    offloaded = plan.estimate.offloaded
+    # A pass fetches the weights on its way forward and again on its way back, and sends its gradients out.
+    copied = passes * (2 * offloaded.weights + offloaded.gradients + 2 * offloaded.activations)
+    # The update reads the gradients, and reads and writes the optimizer's state and as many weights as gradients.
+    updated = plan.devices.on_a_machine * (3 * offloaded.gradients + 2 * offloaded.optimizer)
+    bounds = zip(_SHARES_OF_LINK, _HOST_RATES, strict=True)
+    return [copied / (gpu.link * 1e9 * share) + updated / rate for share, rate in bounds]

@@ -1,19 +1,21 @@
 """Choosing the micro-batch and the kind of activation checkpointing from the estimate."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from ftcli.build.data import Prepared
+from ftcli.build.packer import build_packer
 from ftcli.data.example import Example
+from ftcli.data.packing import Packer
 from ftcli.forward.branches import CALL_COST
 from ftcli.forward.long_sequences import TILE
 from ftcli.memory.activations import Activations
 from ftcli.memory.device import Devices
-from ftcli.memory.estimate import Estimate, Resident, estimate, loading_peak
+from ftcli.memory.estimate import PARTS, Estimate, Resident, estimate, loading_peak
 from ftcli.memory.images import ImageSizes, image_sizes
 from ftcli.memory.parameter_count import ParameterCount, count_parameters
-from ftcli.memory.workload import heavy_steps, largest_step, loads, sharing_budget
+from ftcli.memory.workload import Epoch, epoch_of, heavy_steps, largest_step, loads, sharing_budget
 from ftcli.model.base import Base
 from ftcli.recipe.models import Lora
 from ftcli.recipe.schema import Recipe
@@ -53,13 +55,28 @@ class Plan:
             self.known[key] = count_parameters(self.subject.base, self.recipe.adapter, self.recipe.trainer.train_vision)
         return self.known[key]
 
+    @property
+    def teams(self) -> int:
+        """How many sets of ranks a step is dealt to."""
+        return max(1, self.devices.count // self.recipe.engine.sequence_parallel)
+
+    def _packer(self, budget: int) -> Packer:
+        base = self.subject.base
+        readers = [base, *filter(None, [self.subject.frozen_models.get("trainer.teacher")])]
+        configs = [reader.text_config for reader in readers]
+        return build_packer(self.recipe, configs, base.scalar, bool(self.model.mixers.number), budget)
+
+    def epoch(self, prepared: Prepared) -> Epoch:
+        """Returns the work in the first epoch, under this plan."""
+        packer = self._packer(int(self.recipe.trainer.micro_batch_tokens))
+        return epoch_of(prepared.train, prepared.order, packer, self.teams)
+
     @cached_property
     def estimate(self) -> Estimate:
         cap = self.recipe.preprocessing.global_max_sequence_length or self.subject.cap
         call_cost = CALL_COST[self.devices.kind] if self.model.mixers.number else None
         budget = int(self.recipe.trainer.micro_batch_tokens)
-        teams = max(1, self.devices.count // self.recipe.engine.sequence_parallel)
-        heaviest = list(loads(self.steps, budget, teams, cap, call_cost))
+        heaviest = list(loads(self.steps, budget, self.teams, cap, call_cost))
         return estimate(self.recipe, self.model, self._resident(), self.devices, heaviest, self.images)
 
     @property
@@ -69,7 +86,16 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return self.peak <= self.devices.capacity
+        return self.peak <= self.devices.capacity and self.fits_host
+
+    @property
+    def host_memory(self) -> float:
+        """The CPU memory that offloading takes on one machine."""
+        return self.estimate.offloaded.total * self.devices.on_a_machine
+
+    @property
+    def fits_host(self) -> bool:
+        return self.devices.host_capacity is None or self.host_memory <= self.devices.host_capacity
 
     @property
     def has_room(self) -> bool:
@@ -107,8 +133,7 @@ class Plan:
         """The fastest choice that fits with room for the estimate's error, or else the leanest."""
         options = self.recipe.trainer
         (most, least) = _BUDGETS[self.devices.kind]
-        is_plain = self.recipe.engine.type == "ddp" and not self.model.mixers.number and not options.router_balancing
-        most = sharing_budget(self.steps, most, carries_prefixes=is_plain)
+        most = sharing_budget(self.steps, self._packer(most))
         asked = options.micro_batch_tokens
         recompute = options.activation_checkpointing
         halves = [most >> times for times in range((most // SMALLEST_BUDGET).bit_length())]
@@ -144,7 +169,7 @@ class Plan:
     def facts(self) -> dict[str, Any]:
         need = self.estimate
         on = self.devices
-        sizes = {name: round(size) for name, size in (asdict(need) | {"total": need.total}).items()}
+        sizes = {name: round(getattr(need, name)) for name in (*PARTS, "total")} | {"host": round(self.host_memory)}
         options = self.recipe.trainer
         knobs = options.model_dump(mode="json", include=_KNOBS)
         knobs |= {"activation_checkpointing": options.recomputes, "tiled": options.tiles and self.model.can_tile}

@@ -1,14 +1,17 @@
 """The heaviest micro-batches that the run's own data will make."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ftcli.build.data import Prepared
+from ftcli.data.cache.order import Order
+from ftcli.data.cache.splits import Split
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer, tree_batch
-from ftcli.data.shared_prefix import by_shared_prefix
+from ftcli.data.shared_prefix import passes_of
 from ftcli.forward.branches import leaves, path_to, plan_calls
 from ftcli.forward.masked import Subtrees
 from ftcli.recipe.trainers import Common
@@ -17,6 +20,7 @@ from ftcli.trainers.rollouts import prompt_of
 _STEPS, _MICRO_BATCHES = 3, 4  # how many of the heaviest are looked at
 _PASS_COST = 1 / 16  # in tokens, as a share of the least budget at which the device is kept busy
 _TOLERATED = 1.2
+_SAMPLED = 4000  # examples, to count computed tokens on
 
 
 class Load(NamedTuple):
@@ -68,21 +72,44 @@ def _samples(example: Example, options: Common) -> Iterator[Example]:
         yield Example("", (TokenSequence(np.concatenate([prompt, np.full(most, number, np.int32)]), weights),))
 
 
-def sharing_budget(steps: Sequence[Sequence[Example]], least: int, carries_prefixes: bool) -> int:
-    """The budget is doubled until the steps cost little more than they would in one micro-batch each.
+class Epoch(NamedTuple):
+    """The work in the first epoch."""
+
+    stored_tokens: int
+    computed_tokens: int
+    passes: int  # over all ranks
+    is_exact: bool  # or it is scaled up from a sample of the steps
+
+
+def epoch_of(train: Split, order: Order, packer: Packer, ranks: int) -> Epoch:
+    """Counts what training will compute, by cutting the steps as it will."""
+    steps = order.steps_per_epoch
+    sizes = train.column("tokens")[train.used]
+    sampled = np.linspace(1, steps, min(steps, max(1, _SAMPLED // order.batch_size))).round().astype(int)
+    stored = 0
+    computed: list[int] = []
+    for step in sampled.tolist():
+        rows = order.rows_of(step)
+        stored += int(sizes[rows].sum())
+        for micros in packer.deal([train[row] for row in rows], ranks):
+            computed += [one.computed_tokens for one in passes_of(packer, micros)]
+    total = int(sizes[order.rows_in(0)].sum())
+    scale = total / stored
+    return Epoch(total, round(sum(computed) * scale), round(len(computed) * scale), len(sampled) == steps)
+
+
+def sharing_budget(steps: Sequence[Sequence[Example]], packer: Packer) -> int:
+    """Doubles the packer's budget until the steps cost little more than they would in one micro-batch each.
 
     They cost the tokens that are computed again in another micro-batch, and something for each pass.
     """
+    least = packer.budget
 
     def cost(budget: int) -> float:
-        tokens = passes = 0
-        for micros in map(Packer("tree", budget).cut, steps):
-            tokens += sum(tree_batch(micro).input_ids.size for micro in micros)
-            passes += len(micros)
-            for prefix, group in by_shared_prefix(micros, budget) if carries_prefixes else ():
-                tokens -= len(prefix.ids) * (len(group) - 1) if prefix else 0
-                passes += bool(prefix)
-        return tokens + passes * least * _PASS_COST
+        tried = replace(packer, budget=budget)
+        passes = [one for step in steps for one in passes_of(tried, tried.cut(step))]
+        count = len(passes) + sum(one.ends_prefix for one in passes)  # a prefix has a pass of its own
+        return sum(one.computed_tokens for one in passes) + count * least * _PASS_COST
 
     whole = max(least, largest_step(steps))
     budgets = [least << times for times in range(((whole - 1) // least).bit_length() + 1)]

@@ -48,13 +48,12 @@ def _against(made: Any, right: Any) -> dict[str, float]:
 
 
 def json_scores(questions: Sequence[Question], responses: Sequence[Response]) -> Scores:
-    """Each answer is compared with the right one that it is nearest to."""
+    """Compares each answer with its row's."""
     rows = []
     for question, response in zip(questions, responses, strict=True):
         made = as_json(response.output)
-        rights = [value for right in question.rights if (value := as_json(right.output)) is not None]
-        compared = (_against(made, right) for right in rights)
-        best = max(compared, key=lambda row: (row["json_match"], row["json_fields"]), default={})
-        rows.append(best | {"json_valid": float(made is not None)})
+        right = as_json(question.rights[0].output) if question.rights else None
+        compared = {} if right is None else _against(made, right)
+        rows.append(compared | {"json_valid": float(made is not None)})
     commonest = Counter(name for row in rows for name in row if name.startswith("field/")).most_common(_FIELDS_SHOWN)
     return Scores({name: [row.get(name) for row in rows] for name in (*FAMILIES["json"], *dict(commonest))})

@@ -16,9 +16,9 @@ from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from ftcli.errors import FtcliError, InputError, RunError, first_line
+from ftcli.masking import without_secrets
 from ftcli.metrics.questions import Question
 from ftcli.recipe.rewards import Judge
-from ftcli.recipe.urls import without_secrets
 from ftcli.rewards.pool import RewardInput
 from ftcli.rewards.transcript import as_text
 

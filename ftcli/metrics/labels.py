@@ -8,9 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ftcli.data.cache.blocks import LONGEST_LABEL
-from ftcli.data.cache.splits import Split
-from ftcli.data.cache.store import MOST_LABELS
+from ftcli.data.cache.splits import Split, labels_among
 from ftcli.metrics.intervals import Scores, Tally
 from ftcli.metrics.questions import Question, Response
 from ftcli.results import CalibrationBin, ClassFigures, Confusion
@@ -27,11 +25,9 @@ class Labelled(NamedTuple):
 
 
 def labels_of(splits: Iterable[Split]) -> list[str]:
-    """The rows' different answers, as they are written; none if they are too many or too long to be labels."""
-    answers = {text for split in splits for share in split.shares for text in share.origin.store.summary.answers}
-    if len(answers) > MOST_LABELS or any(len(text) > LONGEST_LABEL for text in answers):
-        return []
-    return sorted({text.strip(): text for text in sorted(answers)}.values())
+    """Returns the rows' different answers. There are none if they are too many or too long to be labels."""
+    summaries = [share.origin.store.summary for split in splits for share in split.shares]
+    return labels_among(text for summary in summaries for text in summary.answers) or []
 
 
 def are_classes(labels: Sequence[str], rows: int) -> bool:
@@ -40,10 +36,11 @@ def are_classes(labels: Sequence[str], rows: int) -> bool:
 
 
 def labelled(question: Question, response: Response, labels: Collection[str]) -> Labelled | None:
-    """Of several right answers, the one that was given counts. None if the question has none."""
-    rights = [right.output for right in question.rights]
-    given = response.output if response.output in labels or response.output in rights else None
-    return Labelled(given if given in rights and given else rights[0], given) if rights else None
+    """Returns the row's label and the answer's. None if the row has no right answer."""
+    if not question.rights:
+        return None
+    right = question.rights[0].output
+    return Labelled(right, response.output if response.output in labels or response.output == right else None)
 
 
 def label_scores(pairs: Sequence[Labelled | None]) -> Scores:

@@ -4,11 +4,12 @@ The token store has no text, so the rows are read again from their files.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ftcli.data.cache.blocks import prompt_hash
 from ftcli.data.cache.splits import Split
 from ftcli.data.encode.merging import Merger, has_prompt
 from ftcli.data.encode.prompts import with_conversation
@@ -54,7 +55,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Question:
-    """A prompt, with every answer that the rows give to it."""
+    """A prompt and its right answer. Free text may have several, from the rows that have the same prompt."""
 
     place: Place
     prompt: Example
@@ -63,6 +64,7 @@ class Question:
     columns: dict[str, Any]
     rights: list[Right]
     tools: list[str] = field(default_factory=list)  # their names
+    written: int | None = None  # a hash of the prompt as the row has it, before any shortening
 
 
 class Response(NamedTuple):
@@ -103,20 +105,19 @@ class QuestionMaker:
     cut: int = 0  # answers that the length limit cuts, and which so have no question
 
     def questions(self, rows: Split) -> list[Question]:
-        """Rows with one prompt become one question, unless they are for sampling. Raw text has none."""
+        """Returns a question for each row, or for each of its turns. Raw text has none."""
         if self.task in (Task.PROMPTS, Task.REWARDED):
             return [self._stored(rows, index, place) for index, place in enumerate(places(rows))]
         chats = [(place, record, chat) for place, record, row in self._read(rows) if (chat := self._good(row))]
         has_calls = any(message.calls for _, _, chat in chats for message in chat.messages)
         every_turn = self.turns == Turns.ALL or (self.turns == Turns.AUTO and has_calls)
-        by_prompt: dict[bytes, Question] = {}
+        questions = []
         for place, record, chat in chats:
             answers = [i for i, message in enumerate(chat.messages) if _is_answer(message, chat.messages[:i])]
             for index in answers if every_turn else answers[-1:]:
                 if question := self._question(place._replace(message=index), record, chat):
-                    first = by_prompt.setdefault(question.prompt.sequences[0].ids.tobytes(), question)
-                    first.rights.extend(right for right in question.rights if right not in first.rights)
-        return list(by_prompt.values())
+                    questions.append(question)
+        return questions
 
     def chats(self, rows: Split, questions: Sequence[Question]) -> list[Conversation]:
         """The conversation that each question's prompt was made from, with its tools."""
@@ -162,7 +163,8 @@ class QuestionMaker:
         prompt = Example(record.source, (TokenSequence.of(turn.prompt, [0.0] * len(turn.prompt)),))
         listed = any(message.role == "assistant" for message in context) or _has_list(record)
         tools = [tool["function"]["name"] for tool in chat.tools or ()]
-        return Question(place, prompt, list(map(_as_written, context)), listed, record.fields, [right], tools)
+        messages = list(map(_as_written, context))
+        return Question(place, prompt, messages, listed, record.fields, [right], tools, prompt_hash(chat, whole))
 
     def _stored(self, rows: Split, index: int, place: Place) -> Question:
         note = rows.note(index)
@@ -172,6 +174,18 @@ class QuestionMaker:
 
     def _right(self, prompt: Sequence[int], text: str) -> Right:
         return Right(text, reply_after(self.merger, prompt, text))
+
+
+def with_references(questions: Sequence[Question]) -> list[Question]:
+    """Joins the questions whose prompts are written alike. Each distinct answer becomes a reference."""
+    groups: dict[int | Place, list[Question]] = {}
+    for question in questions:
+        groups.setdefault(question.place if question.written is None else question.written, []).append(question)
+    joined = []
+    for group in groups.values():
+        rights = {right.text: right for question in group for right in question.rights}
+        joined.append(replace(group[0], rights=list(rights.values())))
+    return joined
 
 
 def reply_after(merger: Merger, prompt: Sequence[int], text: str) -> Reply:

@@ -1,29 +1,36 @@
-"""How near an answer's text is to the right ones: exact match, ROUGE-L, chrF and BLEU, each from 0 to 1."""
+"""How near an answer's text is to the right ones: exact match, ROUGE-L, chrF and BLEU, each from 0 to 1.
 
-import unicodedata
+ROUGE-L and BLEU count words. In a script that is written without spaces, each letter with its marks counts as a word.
+"""
+
 from collections.abc import Sequence
 from functools import cache
-from itertools import groupby
 from typing import Any
+
+import regex
 
 from ftcli.metrics.intervals import Scores, Tally
 from ftcli.metrics.questions import Question, Response
 from ftcli.recipe.evaluation import FAMILIES
 
 _ORDERS = range(4)  # BLEU counts runs of one to four words
+# Unicode's line-breaking classes name these scripts: Han and kana (ID, CJ); Thai, Lao, Khmer, Myanmar and the Tai
+# scripts (SA); Javanese, Balinese, Batak and their relatives (AK, AS). Tibetan parts its syllables with a dot.
+_UNSPACED = r"[\p{lb=ID}\p{lb=CJ}\p{lb=SA}\p{lb=AK}\p{lb=AS}\p{Tibetan}\p{Buginese}]"
+_UNSPACED_LETTER = regex.compile(rf"(?={_UNSPACED})\P{{M}}\p{{M}}*")
+_WORD = regex.compile(r"\p{Hangul}|[[\p{L}\p{M}\p{N}]--\p{Hangul}]+", regex.VERSION1)  # Korean goes by syllables
+_CJK = regex.compile(r"\p{East_Asian_Width=W}")
+
+
+def _spaced(text: str) -> str:
+    return str(_UNSPACED_LETTER.sub(r" \g<0> ", text))
 
 
 class _Words:
     """rouge-score's own tokenizer drops all but a to z and digits, so Russian or Chinese would always score 0."""
 
     def tokenize(self, text: str) -> list[str]:
-        spaced = "".join(f" {c} " if _is_wide(c) else c for c in text.lower())
-        runs = groupby(spaced, lambda character: unicodedata.category(character)[0] in "LMN")
-        return ["".join(run) for is_word, run in runs if is_word]
-
-
-def _is_wide(character: str) -> bool:
-    return unicodedata.east_asian_width(character) == "W"
+        return list(_WORD.findall(_spaced(text.lower())))
 
 
 @cache
@@ -61,13 +68,13 @@ def bleu_scores(questions: Sequence[Question], responses: Sequence[Response]) ->
     from sacrebleu.metrics import BLEU
 
     text = "".join(right.output for question in questions for right in question.rights)
-    has_no_spaces = sum(map(_is_wide, text)) > len(text) / 2
-    counter = BLEU(tokenize="zh" if has_no_spaces else "13a", effective_order=True)
+    is_mostly_cjk = len(_CJK.findall(text)) > len(text) / 2
+    counter = BLEU(tokenize="zh" if is_mostly_cjk else "13a", effective_order=True)
 
     def counts(question: Question, response: Response) -> dict[str, float]:
         if not question.rights:
             return {}
-        found = counter.sentence_score(response.output or "", [right.output for right in question.rights])
+        found = counter.sentence_score(_spaced(response.output or ""), [_spaced(one.output) for one in question.rights])
         runs = {f"{kind} {n}": getattr(found, kind)[n] for kind in ("counts", "totals") for n in _ORDERS}
         return runs | {"length": found.sys_len, "right length": found.ref_len}
 
@@ -77,6 +84,8 @@ def bleu_scores(questions: Sequence[Question], responses: Sequence[Response]) ->
     def report(means: dict[str, float]) -> dict[str, float]:
         sums = {name: round(mean * scored) for name, mean in means.items()}
         matched, made = ([sums[f"{kind} {n}"] for n in _ORDERS] for kind in ("counts", "totals"))
-        return {"bleu": BLEU.compute_bleu(matched, made, sums["length"], sums["right length"], "exp").score / 100}
+        # Without effective_order, answers that all have under four words would score 0 even when they are right.
+        bleu = BLEU.compute_bleu(matched, made, sums["length"], sums["right length"], "exp", effective_order=True)
+        return {"bleu": min(bleu.score / 100, 1.0)}
 
     return Scores(over_questions={"bleu": Tally(rows, list(map(bool, rows)), report)})

@@ -62,6 +62,5 @@ def tool_scores(questions: Sequence[Question], responses: Sequence[Response], re
     """The decision counts at every turn; the name and the arguments at those that should call."""
     rows = []
     for question, response in zip(questions, responses, strict=True):
-        compared = (_against(response.reply, right, question.tools, replies) for right in question.rights)
-        rows.append(max(compared, key=lambda row: sum(row.values()), default={}))
+        rows.append(_against(response.reply, question.rights[0], question.tools, replies) if question.rights else {})
     return Scores({name: [row.get(name) for row in rows] for name in FAMILIES["tools"]})

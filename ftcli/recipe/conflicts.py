@@ -236,6 +236,11 @@ def _data(recipe: Recipe) -> Iterator[Conflict]:
         if getattr(data, name) and not any(name in data.inherited(source) for _, source in sources):
             cause = "has no effect: every source has keys of its own instead"
             yield Conflict(f"data.{name}", cause, "Remove it.", ("data.train", "data.eval"))
+    if data.on_overlap == "keep" and data.eval is None:
+        yield Conflict("data.on_overlap", "has no effect without data.eval", "Remove it.", ("data.eval",))
+    for key, source in sources:
+        if source.match == "exact" and not source.where:
+            yield Conflict(f"{key}.match", "has no effect without where", "Remove it.", (f"{key}.where",))
     for key, source in data.sources("eval"):
         if source.weight != 1:
             yield Conflict(f"{key}.weight", "has no effect on evaluation", "Remove it, or set limit.")

@@ -11,10 +11,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
 
+from ftcli.masking import without_secrets
 from ftcli.recipe.document import Scalar
+from ftcli.recipe.marks import Mark
 from ftcli.recipe.shaping import Conditions, Mappings, Tools
-from ftcli.recipe.urls import without_secrets
-from ftcli.recipe.values import HUB_ID, Count, PositiveCountOrShare, Section, Text, absolute, short_form
+from ftcli.recipe.values import HUB_ID, Count, PositiveCountOrShare, PublicText, Section, Text, absolute, short_form
 
 
 class Format(StrEnum):
@@ -94,7 +95,9 @@ def _location(value: Any) -> Any:
     return value if on_hub and not os.path.exists(os.path.dirname(path)) else path
 
 
-Location = Annotated[Text, BeforeValidator(_location), Field(json_schema_extra={"format": "path"})]
+Location = Annotated[
+    Text, BeforeValidator(_location), Field(json_schema_extra={"format": "path"}), Mark.PLACE, Mark.SECRET
+]
 # Ways to say where a row's text is. Keys of different ways do not go together.
 WAYS = (("prompt", "fallback_prompt", "completion"), ("messages",), ("text",))
 TEMPLATES = ("system", "prompt", "fallback_prompt", "completion", "text", "chosen", "rejected")
@@ -112,29 +115,29 @@ READ_BY = {
 class Columns(Section):
     """The keys that say which of a row's columns hold what."""
 
-    system: Text | None = None
+    system: PublicText | None = None
     """A template for the system message."""
-    prompt: Text | None = None
+    prompt: PublicText | None = None
     """A template for the user's message, such as "{text}"; null looks for a known column."""
-    fallback_prompt: Text | None = None
+    fallback_prompt: PublicText | None = None
     """A template in place of prompt, for rows in which a column that only prompt uses is blank."""
-    completion: Text | None = None
+    completion: PublicText | None = None
     """A template for the answer to train on, or for grpo the right answer; null looks for a known column."""
-    messages: Text | None = None
+    messages: PublicText | None = None
     """The column that holds a list of messages; null looks for messages or conversations."""
     tools: Tools | None = None
     """The column with each row's tool definitions, or a .json file for all rows; null looks for tools or functions."""
-    images: Text | None = None
+    images: PublicText | None = None
     """The column with a row's image or images: paths, URLs or bytes. null looks for one to fill <image> markers."""
-    text: Text | None = None
+    text: PublicText | None = None
     """A template for raw text, all of which is trained, with no chat template."""
-    chosen: Text | None = None
+    chosen: PublicText | None = None
     """For dpo and reward: a template for the better answer; null looks for a known column."""
-    rejected: Text | None = None
+    rejected: PublicText | None = None
     """For dpo and reward: a template for the worse answer; null looks for a known column."""
-    label: Text | None = None
+    label: PublicText | None = None
     """For kto: the column that says whether the answer is good; null looks for label or kto_tag."""
-    margin: Text | None = None
+    margin: PublicText | None = None
     """For reward: the column with the least lead that the chosen answer should have; null looks for margin."""
     map: Mappings | None = None
     """New text for columns' values, as in {label: {1: billing}}; or for a column, a file with the two side by side."""
@@ -145,9 +148,9 @@ class _Where(Section):
     """A file, a glob, a folder, a URL or a Hub data set."""
     format: Format = Format.AUTO
     """How to read the files; auto goes by extension. text makes a row of each file, lines of each line."""
-    encoding: Text | None = None
+    encoding: PublicText | None = None
     """The text encoding, such as cp1251; null guesses it, and warns unless it is Unicode."""
-    separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    separator: Annotated[str, Field(min_length=1, max_length=1), Mark.PUBLIC] | None = None
     """For CSV: the character between cells; null finds a comma, semicolon, tab or bar."""
     quoted: bool = True
     """For CSV: whether double quotes may enclose a cell; false reads them as text."""
@@ -155,14 +158,16 @@ class _Where(Section):
     """For xlsx: the sheet to read; null finds the one that has the columns."""
     field: Text | None = None
     """For a JSON file that is one object: the key that holds the rows; null finds the only list of objects."""
-    config: Text | None = None
+    config: PublicText | None = None
     """For a Hub data set: its configuration."""
-    split: Text | None = None
+    split: PublicText | None = None
     """For a Hub data set or a folder: the split; null is train, or under data.eval validation or else test."""
-    revision: Text | None = None
+    revision: PublicText | None = None
     """For a Hub data set: a branch, tag or commit."""
     where: Conditions | None = None
     """Use only rows with these values, as in {reward: 1, language: [en, de], score: {min: 4}, tag: {not: spam}}."""
+    match: Literal["loose", "exact"] = "loose"
+    """How where compares: loose ignores case and Unicode form, and looks inside lists; exact takes text as it is."""
     limit: Count | None = None
     """Use at most this many rows, sampled from all that where keeps; the sample is the same in every run."""
     weight: Annotated[float, Field(gt=0, le=1000)] = 1
@@ -205,9 +210,9 @@ class HeldOut(Section):
     """The rows of data.train to evaluate on instead: a count, or a share below 1."""
     limit: Count | None = None
     """Hold out at most this many rows."""
-    group_by: Text | None = None
+    group_by: PublicText | None = None
     """A column, such as task_id. Rows with the same value in it stay on one side."""
-    stratify_by: Text | None = None
+    stratify_by: PublicText | None = None
     """A column, such as label. Each of its values gets its share of the held-out rows."""
     draw_from: Literal["all", "kept"] = "all"
     """all draws from every row; kept is the first release's draw, which the length limit and the templates move."""
@@ -240,6 +245,8 @@ class Data(Columns, _Sources):
     """Visit the rows in a new order each epoch. by_image keeps those about one image together, to compute it once."""
     deduplicate: bool = False
     """Drop each training row whose tokens are those of an earlier one."""
+    on_overlap: Literal["drop", "keep"] = "drop"
+    """What becomes of a training row that has an evaluation row's prompt. With keep, the scores are flattered."""
     on_error: Literal["stop", "skip"] = "stop"
     """What a bad row does: stop lists the first few, and skip drops and counts them."""
 
@@ -300,6 +307,9 @@ def _typed(value: Any) -> Any:
     return json.loads(word) if literal else str(value)
 
 
+ChatTemplate = Annotated[Literal["auto", "none", "chatml_tools"] | Path, BeforeValidator(_template_file), Mark.PLACE]
+
+
 class Preprocessing(Section):
     """The chat template, the length limit, and which tokens are trained."""
 
@@ -309,15 +319,15 @@ class Preprocessing(Section):
     """What happens to a longer row: cut its end, shorten its prompt, drop it, or stop."""
     keep_prompt: KeepPrompt = KeepPrompt.END
     """With truncate_prompt: keep the prompt's start, its end, or both and not its middle."""
-    chat_template: Annotated[Literal["auto", "none", "chatml_tools"] | Path, BeforeValidator(_template_file)] = "auto"
+    chat_template: ChatTemplate = "auto"
     """auto is the tokenizer's; none joins prompt and answer; chatml_tools is ChatML with tools; or a .jinja file."""
-    chat_template_args: Annotated[dict[str, Any], BeforeValidator(_typed)] = Field(default_factory=dict)
+    chat_template_args: Annotated[dict[str, Any], BeforeValidator(_typed), Mark.PUBLIC] = Field(default_factory=dict)
     """Variables for the chat template, such as enable_thinking: false."""
     train_on: TrainOn = TrainOn.ANSWERS
     """Which tokens of a conversation are trained: each answer's, the last answer's, or all."""
     special_tokens: Literal["auto", "text", "parse"] = "auto"
     """What a special token spelt out in the data is. auto: text under a chat template, an error without one."""
-    new_special_tokens: list[Text] = Field(default_factory=list)
+    new_special_tokens: list[PublicText] = Field(default_factory=list)
     """Tokens to add to the tokenizer. Their embedding rows are trained and saved, with an adapter too."""
     max_image_pixels: Annotated[int, Field(ge=1024)] | None = None
     """Scale larger images down to about this many pixels, which bounds their tokens; null is the model's own limit."""

@@ -11,11 +11,12 @@ from typing import Any
 
 import yaml
 
+from ftcli.disk.recognising import MANIFEST
 from ftcli.errors import InputError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
-MAX_VALUES = 20_000  # after aliases are expanded
+MAX_VALUES = 20_000  # that aliases may add
 
 Key = tuple[str, ...]
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
@@ -78,13 +79,14 @@ class Document:
 
 
 def read(path: Path) -> Document:
-    """Reads a recipe's file."""
+    """Reads a recipe's file. One that ftcli stored may be of any size, as it holds any file of values or tools."""
+    is_stored = path.with_name(MANIFEST).is_file()
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+            raw = file.read(None if is_stored else MAX_BYTES + 1)
     except OSError as error:
         raise RecipeError(Problem((), f"cannot be read: {error.strerror}", "Give a YAML file.", str(path))) from error
-    if len(raw) > MAX_BYTES:
+    if len(raw) > MAX_BYTES and not is_stored:
         raise RecipeError(Problem((), "is over 1 MiB", "Give the recipe here, and the data in data.train.", str(path)))
     try:
         text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
@@ -127,7 +129,8 @@ def _syntax_problem(error: yaml.YAMLError, text: str, name: str) -> Problem:
 class _Converter:
     def __init__(self, document: Document) -> None:
         self.document = document
-        self.values = 0
+        self.seen: set[int] = set()
+        self.values = 0  # that were seen before, and so come from an alias
 
     def convert(self, node: yaml.Node, key: Key, depth: int) -> Any:
         self._guard(node, depth)
@@ -167,7 +170,8 @@ class _Converter:
         return merged | own
 
     def _guard(self, node: yaml.Node, depth: int) -> None:
-        self.values += 1
+        self.values += id(node) in self.seen
+        self.seen.add(id(node))
         if depth > MAX_DEPTH:
             raise self._error(node, f"is nested over {MAX_DEPTH} deep", "Look for an alias inside its own anchor.")
         if self.values > MAX_VALUES:

@@ -88,7 +88,7 @@ class Evaluation(Section):
     max_new_tokens: Count | None = None
     """The longest answer; null is twice the longest right one."""
     limit: Count | None = None
-    """In training, answer only a fixed sample of this many rows."""
+    """In training, answer only a fixed sample of this many rows; for free text, of this many prompts."""
 
     def names(self) -> list[str]:
         """What each of the metrics that is not built in is logged as."""

@@ -6,21 +6,25 @@ and then taken out, and validation runs again on what is left.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
+from ftcli.masking import without_secrets
 from ftcli.recipe import keys
 from ftcli.recipe.conflict import Conflict
 from ftcli.recipe.conflicts import conflicts
 from ftcli.recipe.document import Document, Key, Problem, RecipeError, parse, read, scalar
 from ftcli.recipe.explain import Mistake, explain
+from ftcli.recipe.locations import relocated
+from ftcli.recipe.marks import Mark, settings_of
+from ftcli.recipe.privacy import without_credentials
 from ftcli.recipe.rewards import reward_in_full
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.shaping import KEYED_BY_COLUMN
-from ftcli.recipe.urls import without_secrets
 from ftcli.recipe.values import long_form
 
 COMMAND_LINE = "command line"
@@ -34,7 +38,7 @@ _TYPED_LISTS = [("trainer", "rewards"), ("evaluation", "metrics")]  # json is an
 def load_recipe(
     path: Path, overrides: Sequence[str] = (), checks: Sequence[Check] = (), text: str | None = None
 ) -> Recipe:
-    """`text` stands for the file's contents."""
+    """Reads and checks a recipe. `text` stands for the file's contents."""
     document = read(path) if text is None else parse(text, str(path), path.absolute().parent)
     if not isinstance(document.data, dict):
         raise RecipeError(document.problem((), "is not a recipe", "Write keys such as base_model: and data:."))
@@ -44,6 +48,8 @@ def load_recipe(
         except RecipeError as error:
             document.problems += [replace(problem, line=None) for problem in error.problems]
     recipe, mistakes = _validate(document.data)
+    if recipe and text is None:
+        recipe = relocated(recipe, path.parent, stays=partial(_is_overridden, document))
     problems = document.problems + [document.problem(_written(m.key, document), m.cause, m.fix) for m in mistakes]
     doubtful = [key for mistake in mistakes for key in (mistake.key, mistake.meant_key) if key]
     for check in (conflicts, *checks):
@@ -57,29 +63,32 @@ def load_recipe(
     return recipe.model_copy(update={"output_dir": recipe.output_dir or Path.cwd() / "runs" / path.stem})
 
 
-def dump_recipe(recipe: Recipe) -> str:
-    """YAML that `load_recipe` reads back as the same recipe."""
-    return yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, width=120)
+def _is_overridden(document: Document, key: Key) -> bool:
+    """Returns whether the key's value, or the section that it is in, came from the command line."""
+    return document.problem(key, "", "").file == COMMAND_LINE
+
+
+def dump_recipe(recipe: Recipe, with_defaults: bool = True) -> str:
+    """Returns YAML that `load_recipe` reads back as the same recipe."""
+    return yaml.safe_dump(recipe.model_dump(mode="json", exclude_unset=not with_defaults), sort_keys=False, width=120)
 
 
 def flattened(recipe: Recipe) -> dict[str, Any]:
-    """Each value under its dotted key. A source's URL is without its password and signature."""
+    """Returns each value under its dotted key. A URL that can hold a secret is without its login and its query."""
+    secret = {".".join(setting.key) for setting in settings_of(recipe) if Mark.SECRET in setting.marks}
 
     def walk(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, list) and any(isinstance(item, dict) for item in value):
             value = dict(enumerate(value))
-        if isinstance(value, dict) and not key.endswith(tuple(f".{name}" for name in KEYED_BY_COLUMN)):
+        if isinstance(value, dict) and key.rpartition(".")[2] not in KEYED_BY_COLUMN:
             for name, inner in value.items():
-                yield from walk(f"{key}.{name}", inner)
+                yield from walk(f"{key}.{name}" if key else name, inner)
+        elif key in secret and isinstance(value, str) and "://" in value:
+            yield key, without_secrets(value)
         else:
-            is_url = (
-                key.startswith((".data.", ".trainer.", ".evaluation."))
-                and key.endswith((".path", ".url"))
-                and "://" in (value or "")
-            )
-            yield key[1:], without_secrets(value) if is_url else value
+            yield key, value
 
-    return dict(walk("", recipe.model_dump(mode="json")))
+    return dict(walk("", without_credentials(recipe).model_dump(mode="json")))
 
 
 def _overlap(a: Key, b: Key) -> bool:

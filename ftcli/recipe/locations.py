@@ -1,48 +1,90 @@
-"""The places that a stored recipe names: URLs without their credentials, and paths that follow a moved project."""
+"""Makes the paths of a stored recipe follow its project, when that has been moved or copied."""
 
 import glob
+import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ftcli.recipe.document import Key
+from ftcli.recipe.marks import Mark, Setting, with_settings
 from ftcli.recipe.schema import Recipe
-from ftcli.recipe.shaping import KEYED_BY_COLUMN
-from ftcli.recipe.urls import masked
-
-PLACE_KEYS = ("path", "name", "chat_template", "function", "tools", "environment", "shared_folder", "url")
 
 
-def without_credentials(recipe: Recipe) -> Recipe:
-    """The recipe as a run stores it, with each URL's password and tokens masked."""
-    return _with_places(recipe, masked)
+@dataclass(frozen=True)
+class Move:
+    """Where a run's or a sweep's folder was written, and where it lies now."""
+
+    before: Path
+    now: Path
+
+    def follow(self, path: Path) -> Path:
+        """Returns the path as far from the folder as it was, if the file came along. Otherwise the path stays."""
+        moved = Path(os.path.abspath(self.now / os.path.relpath(path, self.before)))
+        if path == self.before:
+            return moved
+        # A file outside the project may have a namesake at the same distance, which counts only once the file is gone.
+        may_have_moved = path.is_relative_to(self._project) or not _exists(path)
+        return moved if may_have_moved and _exists(moved) else path
+
+    @property
+    def _project(self) -> Path:
+        """Returns the old place of what has moved: for a/runs/x that is now b/runs/x, it is a."""
+        before = self.before
+        now = self.now
+        while before.name and before.name == now.name:
+            before = before.parent
+            now = now.parent
+        return before
 
 
-def relocated(recipe: Recipe, run: Path) -> Recipe:
-    """The run is now at `run`. A file that is no longer where it was is looked for as far from it as before."""
-    before = recipe.output_dir
-
-    def exists(path: str) -> bool:
-        return os.path.exists(path) or bool(glob.glob(path, recursive=True))
-
-    def follow(place: str) -> str:
-        file = place.rpartition(".py:")[0]
-        path = f"{file}.py" if file else place
-        if not (before and os.path.isabs(path)) or exists(path):
-            return place
-        moved = os.path.abspath(run / os.path.relpath(path, before))
-        return moved + place[len(path) :] if exists(moved) else place
-
-    return _with_places(recipe, follow)
+def _exists(path: Path) -> bool:
+    return os.path.exists(path) or any(glob.iglob(str(path), recursive=True))
 
 
-def _with_places(recipe: Recipe, change: Callable[[str], str]) -> Recipe:
-    def walk(value: Any, key: str = "") -> Any:
-        if isinstance(value, dict) and key not in ("chat_template_args", *KEYED_BY_COLUMN):
-            return {name: walk(inner, name) for name, inner in value.items()}
-        if isinstance(value, list):
-            return [walk(item, key) for item in value]
-        return change(value) if isinstance(value, str) and key in PLACE_KEYS else value
+def move_of(folder: Path) -> Move | None:
+    """Returns the move of a run's or a sweep's folder, by what its runs recorded. None for any other folder."""
+    now = Path(os.path.abspath(folder))
+    if before := _recorded_folder(now):
+        return Move(before, now)
+    trials = sorted(now.glob("trial-*/")) if (now / "sweep.json").is_file() else []
+    for before in filter(None, map(_recorded_folder, trials)):
+        return Move(before.parent, now)
+    return None
 
-    plain = recipe.model_dump(mode="json")
-    return recipe if (changed := walk(plain)) == plain else Recipe.model_validate(changed)
+
+def _recorded_folder(run: Path) -> Path | None:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return Path(json.loads((run / "run.json").read_bytes())["recipe"]["output_dir"])
+    return None
+
+
+def relocated(recipe: Recipe, folder: Path, stays: Callable[[Key], bool] = lambda key: False) -> Recipe:
+    """Returns the recipe that is stored in `folder`, with paths for where that folder lies now."""
+    move = move_of(folder)
+    if move is None or move.before == move.now:
+        return recipe
+
+    def change(setting: Setting) -> Any:
+        if Mark.PLACE not in setting.marks or stays(setting.key):
+            return setting.value
+        if setting.key == ("output_dir",) and setting.value != move.before:  # the user has chosen another
+            return setting.value
+        return _followed(setting.value, move)
+
+    return with_settings(recipe, change)
+
+
+def _followed(place: Any, move: Move) -> Any:
+    """Follows a path, the file in file.py:name, or a list of those. A URL, a Hub id or null stays."""
+    if isinstance(place, list):
+        return [_followed(item, move) for item in place]
+    if place is None or not os.path.isabs(place):
+        return place
+    if isinstance(place, Path):
+        return move.follow(place)
+    file, mark, name = place.rpartition(".py:")
+    return f"{move.follow(Path(f'{file}.py'))}:{name}" if mark else str(move.follow(Path(place)))

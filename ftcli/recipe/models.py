@@ -5,7 +5,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from ftcli.recipe.values import AbsolutePath, Count, Fraction, ModelName, Section, Text, default_type, short_form
+from ftcli.recipe.values import (
+    AbsolutePath,
+    Count,
+    Fraction,
+    ModelName,
+    PublicText,
+    Section,
+    Text,
+    default_type,
+    short_form,
+)
 
 
 class Quantization(StrEnum):
@@ -20,7 +30,7 @@ class BaseModel(Section):
 
     name: ModelName
     """A Hugging Face Hub id or a model folder."""
-    revision: Text | None = None
+    revision: PublicText | None = None
     """A branch, tag or commit on the Hub."""
     quantization: Quantization | None = None
     """Hold the frozen linear layers in 4 or 8 bits, through bitsandbytes. With an adapter, nf4 is QLoRA."""
@@ -48,11 +58,11 @@ class Lora(_Adapter):
     """Scale updates by alpha / sqrt(r) instead, which suits high ranks."""
     dora: bool = False
     """DoRA: train the length of each output's weights apart from their direction."""
-    target_modules: Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)] = "all-linear"
+    target_modules: Literal["all-linear"] | Annotated[list[PublicText], Field(min_length=1)] = "all-linear"
     """The layers to adapt, by the end of their names. all-linear leaves out the head, routers and vision towers."""
     experts: bool = False
     """Adapt the routed experts of a mixture of experts too, each at rank r."""
-    modules_to_save: list[Text] = Field(default_factory=list)
+    modules_to_save: list[PublicText] = Field(default_factory=list)
     """Modules to train whole and save with the adapter, by the end of their names, such as lm_head or norm."""
 
 

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from ftcli.recipe.marks import Mark
 from ftcli.recipe.models import BaseModel
-from ftcli.recipe.values import Count, Seconds, Section, Text, WebAddress, absolute
+from ftcli.recipe.values import Count, PublicText, Seconds, Section, Text, WebAddress, absolute
 
 
 def _compiles(pattern: str) -> str:
@@ -30,8 +31,8 @@ def file_of(name: str) -> Path:
     return Path(name.rpartition(":")[0])
 
 
-FunctionName = Annotated[Text, BeforeValidator(partial(_in_a_file, "function"))]
-ClassName = Annotated[Text, BeforeValidator(partial(_in_a_file, "Class"))]
+FunctionName = Annotated[Text, BeforeValidator(partial(_in_a_file, "function")), Mark.PLACE]
+ClassName = Annotated[Text, BeforeValidator(partial(_in_a_file, "Class")), Mark.PLACE]
 Pattern = Annotated[Text, AfterValidator(_compiles)]
 
 
@@ -106,7 +107,7 @@ class Judge(Section):
     """The kind of metric."""
     url: WebAddress
     """For judge: the endpoint, up to /chat/completions. It is sent the prompts and the answers."""
-    model: Text
+    model: PublicText
     """For judge: the model's name there."""
     api_key_variable: Text | None = None
     """For judge: the environment variable that holds the key, such as OPENAI_API_KEY; null sends none."""

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from ftcli.recipe.marks import Mark
 from ftcli.recipe.values import AbsolutePath, Count, Seconds, Section, Text, WebAddress
 
 
@@ -39,7 +40,7 @@ class TrainingSampling(Sampling):
     """For vllm at a url: the environment variable that holds its key."""
     gpus: list[Annotated[int, Field(ge=0)]] = Field(default_factory=list)
     """For vllm: start a server on these GPUs, counted among the visible ones. Training takes those before them."""
-    server_arguments: list[Text] = Field(default_factory=list)
+    server_arguments: Annotated[list[Text], Mark.SECRET] = Field(default_factory=list)
     """For vllm on gpus: more arguments for vllm serve, such as --gpu-memory-utilization=0.8."""
     shared_folder: AbsolutePath | None = None
     """For vllm: where weights are put for the server to read, by the same path; null is the temporary folder."""

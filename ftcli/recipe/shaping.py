@@ -14,6 +14,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
+from ftcli.recipe.marks import Mark
 from ftcli.recipe.values import Text, absolute
 
 KEYED_BY_COLUMN = ("where", "map")  # the names under these keys are the user's, and not keys of a recipe
@@ -129,6 +130,6 @@ def holds_tools(value: str) -> bool:
     return value.startswith("[")
 
 
-Conditions = Annotated[dict[str, Any], BeforeValidator(_conditions)]
-Mappings = Annotated[dict[str, Any], BeforeValidator(_mappings)]
+Conditions = Annotated[dict[str, Any], BeforeValidator(_conditions), Mark.ROWS]
+Mappings = Annotated[dict[str, Any], BeforeValidator(_mappings), Mark.ROWS]
 Tools = Annotated[Text, BeforeValidator(_tools)]

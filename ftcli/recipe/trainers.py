@@ -14,7 +14,7 @@ from ftcli.recipe.data import Source, Task
 from ftcli.recipe.models import BaseModel, NamedModel
 from ftcli.recipe.rewards import ClassName, FunctionName, Model, WrittenReward
 from ftcli.recipe.sampling import Sampling, SamplingEngine, TrainingSampling
-from ftcli.recipe.values import Count, Duration, Epochs, Seconds, Section, Text, default_type, short_form
+from ftcli.recipe.values import Count, Duration, Epochs, PublicText, Seconds, Section, default_type, short_form
 
 
 class SftLoss(StrEnum):
@@ -163,7 +163,7 @@ class Common(Section):
     """Steps, epochs or time between checkpoints; null saves one only when the run is stopped."""
     keep_checkpoints: Count = 2
     """How many of the latest checkpoints to keep."""
-    keep_best: Text | None = None
+    keep_best: PublicText | None = None
     """Save the step that is best by this metric as the model: the trainer's own, such as loss, or one like macro_f1."""
     early_stopping: Count | None = None
     """Finish after this many evaluations in a row that do not beat the best. Needs keep_best."""

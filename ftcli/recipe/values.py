@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from ftcli.recipe.marks import Mark
+
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _DURATION = r"(\d+(?:\.\d+)?) ?(s|m|min|h)"
 _EPOCHS = r"(0*[1-9]\d*(?:\.\d+)?|0?\.\d*[1-9]\d*) ?epochs?"
@@ -95,6 +97,11 @@ def epochs_in(interval: str) -> float | None:
     return float(match[1]) if (match := re.fullmatch(_EPOCHS, interval)) else None
 
 
+def is_size(text: str) -> bool:
+    """Returns whether the text is a size such as 24GB."""
+    return bool(re.fullmatch(_SIZE, text))
+
+
 def size_in_bytes(size: str) -> int:
     """Of a size such as 24GB."""
     match = re.fullmatch(_SIZE, size)
@@ -115,14 +122,15 @@ def _web_address(url: str) -> str:
 
 
 Text = Annotated[str, Field(min_length=1)]
+PublicText = Annotated[Text, Mark.PUBLIC]
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0, le=1e6)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 CountOrShare = Annotated[Annotated[int, Field(ge=0)] | Fraction, BeforeValidator(_count_or_share)]
 PositiveCountOrShare = Annotated[Count | Annotated[float, Field(gt=0, lt=1)], BeforeValidator(_count_or_share)]
-Duration = Annotated[str, Field(pattern=rf"^{_DURATION}$")]
-Epochs = Annotated[str, Field(pattern=rf"^{_EPOCHS}$")]
+Duration = Annotated[str, Field(pattern=rf"^{_DURATION}$"), Mark.PUBLIC]
+Epochs = Annotated[str, Field(pattern=rf"^{_EPOCHS}$"), Mark.PUBLIC]
 Size = Annotated[str, Field(pattern=rf"^{_SIZE}$")]
-AbsolutePath = Annotated[Path, BeforeValidator(_path)]
-WebAddress = Annotated[Text, AfterValidator(_web_address)]
-ModelName = Annotated[Text, BeforeValidator(_folder_or_hub_id)]
+AbsolutePath = Annotated[Path, BeforeValidator(_path), Mark.PLACE]
+WebAddress = Annotated[Text, AfterValidator(_web_address), Mark.SECRET]
+ModelName = Annotated[Text, BeforeValidator(_folder_or_hub_id), Mark.PLACE]

@@ -10,11 +10,10 @@ from ftcli.model.export import Exporter
 from ftcli.model.loading import auto_class, needs_eager_attention, unquantised_modules
 from ftcli.model.quantised import DEQUANTISING_CONFIGS, SETTINGS, stored_as
 from ftcli.recipe.schema import Recipe
-from ftcli.runs.history import History
 
 
-def model_card(recipe: Recipe, exporter: Exporter, history: History, step: int) -> str:
-    """The README.md of a saved model."""
+def model_card(recipe: Recipe, exporter: Exporter, evaluation: list[str], step: int) -> str:
+    """Returns the README.md of a saved model. `evaluation` has the lines of a table of its scores."""
     base = recipe.base_model
     header: dict[str, Any] = {"library_name": "peft" if exporter.saves_adapter else "transformers", "tags": ["ftcli"]}
     if not os.path.isabs(base.name):
@@ -41,8 +40,8 @@ def model_card(recipe: Recipe, exporter: Exporter, history: History, step: int) 
     given = [{key: value for key, value in one.items() if value} for one in templates]
     if blocks := dict.fromkeys(f"```yaml\n{yaml.safe_dump(one, allow_unicode=True)}```" for one in given if one):
         sections += ["Build prompts as training did:", *blocks]
-    if table := history.before_and_after(step):
-        sections += ["## Evaluation", "\n".join(table)]
+    if evaluation:
+        sections += ["## Evaluation", "\n".join(evaluation)]
     sections.append(f"`{MANIFEST}` lists the files that ftcli wrote here, with their checksums.")
     return "\n\n".join(sections) + "\n"
 

@@ -84,6 +84,15 @@ class RunFolder:
         """Of `ftcli evaluate`'s results, oldest first."""
         return sorted(int(path.name) for path in self.evaluations.glob("*") if path.name.isdecimal())
 
+    def new_evaluation(self) -> Path:
+        """Makes the folder for the next evaluation. Commands that finish together get different numbers."""
+        number = max(self.evaluation_numbers(), default=0)
+        while True:
+            number += 1
+            with suppress(FileExistsError):
+                (self.evaluations / str(number)).mkdir(parents=True)
+                return self.evaluations / str(number)
+
     def reserves(self, path: Path) -> bool:
         """Whether `path` is one of the entries that a run writes, or is within one."""
         return any(path.resolve().is_relative_to((self.path / name).resolve()) for name in ENTRIES)

@@ -26,15 +26,6 @@ class History:
             if line["split"] == "eval"
         }
 
-    def before_and_after(self, step: int) -> list[str]:
-        """The lines of a Markdown table of the evaluations at the start and at `step`; none without both."""
-        if not {0, step} <= (evaluations := self.evaluations).keys():
-            return []
-        before = evaluations[0]
-        after = evaluations[step]
-        rows = [f"| {name} | {before[name]:.4g} | {after[name]:.4g} |" for name in before if name in after]
-        return ["| Metric | Before | After |", "|---|---|---|", *rows]
-
     def best_step(self) -> int | None:
         """The earliest of the best. The untrained model does not compete."""
         if not (metric := self.options.keep_best):

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ftcli.data.sources.files import file_digest
+from ftcli.disk.fingerprint import file_digest
 from ftcli.disk.recognising import MODEL_FILE
-from ftcli.recipe.data import HeldOut
+from ftcli.masking import masked
 from ftcli.recipe.load import flattened
 from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.sampling import SERVER_KEYS
 from ftcli.recipe.schema import Recipe
+from ftcli.runs.migrate import stored_recipe
 
 # Keys that may change in mid-run. Files count by their contents, and the run's length by its steps.
 _FREE = (
@@ -55,10 +56,8 @@ class Identity:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Identity":
-        """Going through the schema gives the defaults to keys that were added after the run was stored."""
-        recipe = Recipe.model_validate(stored["recipe"])
-        if isinstance(held := recipe.data.eval, HeldOut) and "draw_from" not in held.model_fields_set:
-            recipe = recipe.updated("data", eval=held.model_copy(update={"draw_from": "kept"}))  # the first release's
+        """Reads what `to_json` wrote, in any release."""
+        recipe = stored_recipe(stored["recipe"])
         lengths = stored["steps"], stored["warmup_steps"]
         return cls(recipe, stored["fingerprints"], stored["tokens"], *lengths, stored.get("model_files", {}))
 
@@ -80,6 +79,8 @@ class Identity:
         sources += [*old.recipe.frozen_models(), *self.recipe.frozen_models()]
         free = [*_FREE, *(f"{key}.{name}" for key in sources for name in ("path", "revision", "trust_remote_code"))]
         free += [key for key in after if key.endswith((".timeout", ".url", ".api_key_variable", ".data.path"))]
+        # An earlier release stored tools with the URLs in their descriptions masked.
+        free += [key for key in after if key.endswith(".tools") and before.get(key) == masked(str(after[key]))]
         if not self.recipe.trainer.keep_best:
             free.append("trainer.eval_every")
         if self.recipe.trainer.keep_best in (None, *self.recipe.trainer.own_metrics):

@@ -10,7 +10,8 @@ from typing import Any
 
 from ftcli.data.cache.splits import Split
 from ftcli.data.cache.tokenising import Tokenised
-from ftcli.data.sources.files import file_digest
+from ftcli.data.stream.buffers import contents_digest
+from ftcli.disk.fingerprint import code_digest, file_digest
 from ftcli.disk.manifest import read_manifest
 from ftcli.disk.recognising import MANIFEST
 from ftcli.errors import InputError
@@ -29,11 +30,15 @@ def versions(recipe: Recipe) -> dict[str, str]:
 
 
 def fingerprints(recipe: Recipe, origins: dict[str, Tokenised], files: dict[str, Digests]) -> dict[str, Any]:
-    """`files` are those of the local models, by key. A Hub model's fingerprint is its commit."""
-    found: dict[str, Any] = {key: origin.fingerprint for key, origin in origins.items()}
+    """Returns the digests of the streams, the template, the code and the models, by key.
+
+    `files` are those of the local models. A Hub model's digest is its commit.
+    """
+    streamed = {key: origin.found for key, origin in origins.items() if origin.source.streaming}
+    found: dict[str, Any] = {f"the corpus of {key}": contents_digest(corpus) for key, corpus in streamed.items()}
     if isinstance(recipe.preprocessing.chat_template, Path):
         found["preprocessing.chat_template"] = file_digest(recipe.preprocessing.chat_template)
-    found |= {f"{CODE}{key}": file_digest(path) for key, path in recipe.code_files().items()}
+    found |= {f"{CODE}{key}": code_digest(path) for key, path in recipe.code_files().items()}
     found |= {key: spec.revision for key, spec in ({"base_model": recipe.base_model} | recipe.frozen_models()).items()}
     return found | {key: fingerprint(digests) for key, digests in files.items()}
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from ftcli.errors import InputError, listing
 from ftcli.observer import Observer
-from ftcli.recipe.data import HeldOut
 from ftcli.recipe.schema import Recipe
 from ftcli.runs.checkpoints import DamagedError, Progress, read_progress
 from ftcli.runs.folder import RunFolder
 from ftcli.runs.guards import check_model_folder
 from ftcli.runs.identity import Identity
+from ftcli.runs.migrate import with_defaults_of
 from ftcli.runs.state import RunState
 
 
@@ -43,9 +43,7 @@ def with_pinned_defaults(recipe: Recipe, folder: RunFolder, request: Request) ->
     if recipe.optimizer.learning_rate is None and earlier.learning_rate == recipe.adamw_learning_rate:
         # In the first release, that was Muon's default too.
         recipe = recipe.updated("optimizer", learning_rate=earlier.learning_rate)
-    held, held_before = recipe.data.eval, earlier.data.eval
-    if isinstance(held, HeldOut) and isinstance(held_before, HeldOut) and "draw_from" not in held.model_fields_set:
-        recipe = recipe.updated("data", eval=held.model_copy(update={"draw_from": held_before.draw_from}))
+    recipe = with_defaults_of(earlier, recipe)
     spec = recipe.base_model
     if earlier.base_model.name == spec.name and spec.revision in (None, state.branch):
         spec = spec.model_copy(update={"revision": earlier.base_model.revision})

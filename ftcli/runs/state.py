@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from ftcli.data.stream.seen import Seen
 from ftcli.runs.identity import Digests, Identity
 
 FORMAT_VERSION = 1
@@ -32,7 +33,7 @@ class RunState(BaseModel):
 
     # Of the data, which may be gone by the time that the model is used.
     data: dict[str, Any] = {}  # each split's counts, as in the dry run
-    streamed: dict[str, Any] = {}  # each streamed source's counts, once the run has finished or stopped
+    streamed: dict[str, Any] = {}  # each streamed source's counts, at the latest checkpoint or the end
     warnings: list[str] = []
     stop_ids: list[int] = []
     has_chats: bool | None = None  # or it was trained on raw text alone
@@ -57,6 +58,27 @@ class RunState(BaseModel):
     def identity(self) -> Identity:
         """The stored recipe and fingerprints, to compare with another run's."""
         return Identity.from_json(dict(self))
+
+    @property
+    def has_clean_evaluation(self) -> bool:
+        """Whether the rows of data.eval are known to have been kept out of training."""
+        data = self.identity.recipe.data
+        is_unknown = data.streams and data.on_overlap == "keep"
+        return not (is_unknown or self.data.get("eval", {}).get("also_trained"))
+
+    def having_streamed(self, counts: dict[str, Any], seen: Seen) -> "RunState":
+        """Returns a copy with a stream's counts, and with what its rows have shown beyond the sample."""
+        train = self.data["train"]
+        sampled = Seen(
+            systems=self.systems,
+            labels=self.labels or None,
+            longest=train["lengths"]["max"],
+            long_answer=train["long_answer"],
+        )
+        seen = sampled | seen
+        train = train | {"lengths": train["lengths"] | {"max": seen.longest}, "long_answer": seen.long_answer}
+        data = self.data | {"train": train}
+        return self.updated(streamed=counts, systems=seen.systems, labels=seen.labels or [], data=data)
 
     def updated(self, **changes: Any) -> "RunState":
         """A copy with these fields set."""

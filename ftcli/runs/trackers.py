@@ -19,6 +19,7 @@ from ftcli.disk.manifest import Manifest, manifest_of
 from ftcli.disk.recognising import Kind
 from ftcli.errors import first_line
 from ftcli.recipe.load import flattened
+from ftcli.recipe.privacy import without_row_values
 from ftcli.recipe.schema import Recipe, Tracker
 from ftcli.runs.folder import RunFolder
 
@@ -121,7 +122,7 @@ class Trackers:
 
     def _serve(self, name: Tracker, history: list[Line], queue: SimpleQueue[Line | None]) -> None:
         assert self.recipe is not None
-        target = _Target(self.folder.trackers / name, self.folder.path.name, flattened(self.recipe))
+        target = _Target(self.folder.trackers / name, self.folder.path.name, flattened(without_row_values(self.recipe)))
         try:
             with _SESSIONS[name](target) as (log, needs_history):
                 for line in chain(history * needs_history, iter(queue.get, None)):

@@ -15,8 +15,8 @@ from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
 
 from ftcli.errors import RunError, first_line
+from ftcli.masking import without_secrets
 from ftcli.processes import LOOPBACK
-from ftcli.recipe.urls import without_secrets
 from ftcli.sampling.sampler import Prompt, Sample, Settings
 
 T = TypeVar("T")

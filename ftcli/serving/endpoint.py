@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 from ftcli.errors import FtcliError, InputError, RunError, first_line, listing
+from ftcli.masking import MASK, without_secrets
 from ftcli.recipe.sampling import Sampling
-from ftcli.recipe.urls import MASK, without_secrets
 from ftcli.serving.requests import Request
 
 _AT_ONCE = 8  # requests

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch, Packer
-from ftcli.data.shared_prefix import by_shared_prefix, without_prefix
+from ftcli.data.shared_prefix import passes_of
 from ftcli.engines.base import Sharding
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import TooLargeError, is_out_of_memory
@@ -110,19 +110,13 @@ class MicroBatchRunner:
         tower = self.scorer.images.tower if self.scorer.images else None
         if tower:
             tower.begin([_image_ids(micro) for micro in own])
-        groups = by_shared_prefix(own, self.packer.budget) if self.packer.carries_prefixes else [(None, own)]
-        left = len(own)
-        for prefix, micros in groups:
-            for index, batch in enumerate(map(self.packer.batch, micros)):
-                rest = without_prefix(batch, prefix) if prefix else batch
-                computed = (rest if index else batch).input_ids.size * self.reports
-                left -= 1
-                is_last = not (left or prefix or tower or self.scorer.team)
-                yield MicroBatch(rest, is_real=True, computed_tokens=computed, is_last=is_last)
-                if prefix and index == len(micros) - 1:
-                    self.scorer.finish_prefix(prefix)
-                if tower:
-                    tower.end_pass()
+        for number, (batch, computed, ends_prefix) in enumerate(passes_of(self.packer, own), 1):
+            is_last = number == len(own) and not (batch.after or tower or self.scorer.team)
+            yield MicroBatch(batch, is_real=True, computed_tokens=computed * self.reports, is_last=is_last)
+            if batch.after and ends_prefix:
+                self.scorer.finish_prefix(batch.after)
+            if tower:
+                tower.end_pass()
         for _ in range(max(map(len, by_rank)) - len(own) if self.lockstep else 0):
             filler = self.packer.cut([min(examples, key=lambda e: sum(map(len, e.sequences)))])[0]
             yield MicroBatch(self.packer.batch(filler), is_real=False, computed_tokens=0)

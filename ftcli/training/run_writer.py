@@ -22,6 +22,7 @@ from ftcli.observer import Observer
 from ftcli.recipe.schema import Recipe
 from ftcli.runs.card import model_card
 from ftcli.runs.checkpoints import IN_PARTS, WHOLE, DamagedError, Progress, StoredState, fingerprint, read_progress
+from ftcli.runs.evaluations import training_table
 from ftcli.runs.folder import REFERENCE, RunFolder
 from ftcli.runs.history import History
 from ftcli.runs.resume import Start
@@ -70,6 +71,7 @@ class RunWriter:
     def _open_folder(self, start: Start) -> None:
         checkpoints = self.folder.checkpoints
         before = self.folder.state()
+        self._note_stream(self.saved_step)
         if before and before.model_step and not start.replace:  # that model stays in use until there is a new one
             self.state = self.state.updated(model_step=before.model_step)
         self.folder.begin(self.recipe, self.state, self.history.lines, start.replace)
@@ -96,6 +98,9 @@ class RunWriter:
         if step <= self.saved_step:
             return
         self._finish_saving()
+        if self.stream:  # a checkpoint can be used even if the run is killed
+            self._note_stream(step)
+            self._write(lambda: self.folder.save_state(self.state))
         saver = None if by_first_rank else self.saver
         progress = Progress(
             format_version=IN_PARTS if saver else WHOLE,
@@ -121,6 +126,10 @@ class RunWriter:
             remove_older()
         self.saved_step = step
 
+    def _note_stream(self, step: int) -> None:
+        if self.stream:
+            self.state = self.state.having_streamed(self.stream.facts(step), self.stream.seen(step))
+
     def _finish_saving(self) -> None:
         if self.saver:
             self.saver.finish()
@@ -145,7 +154,7 @@ class RunWriter:
                     self.exporter.save_streamed(weights, partial, self._shard_bytes(), Scratch(partial))
                 else:
                     self.exporter.save(next(weights), partial)
-                card = model_card(self.recipe, self.exporter, self.history, step)
+                card = model_card(self.recipe, self.exporter, training_table(self.state, self.history, step), step)
                 (partial / "README.md").write_text(card, encoding="utf-8")
             self._warn_of_what_is_older()
 
@@ -183,9 +192,8 @@ class RunWriter:
     def end(self, status: Status, **facts: int) -> RunState:
         """Records how the run ended, with more fields of run.json."""
         self._finish_saving()
+        self._note_stream(facts["last_step"])
         state = self.state.updated(status=status, **facts)
-        if self.stream:
-            state = state.updated(streamed=self.stream.facts(state.last_step))
         self._write(lambda: self.folder.save_state(state))
         self.engine.ranks.gather(None)  # no rank leaves, and so has the rest killed, while the first still writes
         return state

@@ -1,23 +1,27 @@
-"""The rows that a run is evaluated on; or that several runs are, each in its own tokens."""
+"""The rows that a run is evaluated on; or that several runs are, each in its own tokens.
 
-import glob
-import os
+Rows that any of the runs trained on are left out.
+"""
+
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from ftcli.build.data import Prepared, prepare
-from ftcli.build.evaluation import Answers, sample_of
+from ftcli.build.evaluation import Answers, sample_for
 from ftcli.commands.trained import Model
 from ftcli.data.cache import findings
-from ftcli.data.cache.splits import Split
+from ftcli.data.cache.splits import Mask, Split
 from ftcli.data.sources.reading import find
-from ftcli.errors import InputError, listing
+from ftcli.errors import FtcliError, InputError, listing
 from ftcli.metrics.labels import labels_of
 from ftcli.metrics.questions import Place, places
 from ftcli.observer import Observer
 from ftcli.recipe.data import Columns, HeldOut, Source
+from ftcli.recipe.evaluation import Evaluation
 from ftcli.recipe.schema import Recipe
 
 
@@ -25,129 +29,213 @@ from ftcli.recipe.schema import Recipe
 class EvalSet:
     """One run's evaluation rows."""
 
-    model: Model  # the tuned one
-    prepared: Prepared
-    rows: Split  # those of `prepared.eval` that are scored
-    has_training: bool  # or `prepared.train` only fills its place
+    model: Model  # the tuned model
+    prepared: Prepared  # unless rows are held out, its `train` only fills that place
+    rows: Split  # the rows of `prepared.eval` that are scored
+    training: Prepared | None = None  # the run's training data, if these rows had to be checked against it
+    trained_rows: int | None = 0  # of `rows`; None if that is not known
+
+    @property
+    def is_held_out(self) -> bool:
+        return isinstance(self.prepared.recipe.data.eval, HeldOut)
 
     @property
     def name(self) -> str:
         names = listing([share.origin.name for share in self.rows.shares])
-        return f"{names} (held out)" if isinstance(self.prepared.recipe.data.eval, HeldOut) else names
+        return f"{names} (held out)" if self.is_held_out else names
+
+    @property
+    def files(self) -> list[Path]:
+        """The local files of these rows. Held-out rows have none: the run's identity covers its training files."""
+        origins = [share.origin for share in self.rows.shares if share.origin.source.is_local and not self.is_held_out]
+        return [file.path for origin in origins for file in origin.found.files]
 
     @property
     def answers(self) -> Answers:
-        """Of these rows, and of the training rows, which may be gone."""
+        """What is known of the right answers of these rows, and of the training rows, which may be gone."""
         state = self.model.stored.state
-        splits = self.prepared.splits[not self.has_training :]
-        labels = labels_of(splits)
+        labels = labels_of([self.rows, self.training.train] if self.training else [self.rows])
         if state.labels is not None:
             labels = sorted({label.strip(): label for label in (*labels, *state.labels)}.values())
-        trained = state.data.get("train", {}).get("used", 0)
+        streamed = sum(counts["read"] for counts in state.streamed.values())
+        trained = max(streamed, state.data.get("train", {}).get("used", 0))
         return Answers(labels if state.labels != [] else [], len(self.rows) + trained)
 
+    @property
+    def answer_room(self) -> int:
+        return self.model.stored.answer_room(self.prepared.merger.cap)
 
-def _at(rows: Split, wanted: set[Place]) -> Split:
-    chosen = np.zeros_like(rows.used)
-    chosen[rows.used] = [place in wanted for place in places(rows)]
-    return rows.only("eval", chosen)
+    def only(self, wanted: set[Place]) -> "EvalSet":
+        """Returns the set with only the rows at these places."""
+        chosen = np.zeros_like(self.rows.used)
+        chosen[self.rows.used] = [place in wanted for place in places(self.rows)]
+        return replace(self, rows=self.rows.only("eval", chosen))
 
 
 def build_eval_sets(
-    models: Sequence[Model], data: Source | None, limit: int | None, observer: Observer
+    models: Sequence[Model], data: Source | None, options: Evaluation, limit: int | None, observer: Observer
 ) -> list[EvalSet]:
-    """From `data` or the first run's data.eval. Every run gets the same rows: those that they can all use."""
+    """Returns the same rows for every run: those of `data`, or of the first run's data.eval, that all can use."""
     if limit is not None and limit < 1:
         raise InputError("--limit: there would be no rows.\n  Write 1 or more.")
     for model in models:
         model.stored.check_frozen_models_and_rewards(observer.warn)
-    first = _own_rows(models[0], data, limit, observer)
+    first = _first_rows(models[0], data, observer)
     sets = [first, *(_same_rows(model, first, data, observer) for model in models[1:])]
-    common = set.intersection(*(set(places(one.rows)) for one in sets))
-    if not common:
-        raise InputError("The runs can use none of the same rows.\n  Give other rows with --data.")
-    if lost := len(first.rows) - len(common):
-        observer.warn(f"{lost:,} of {len(first.rows):,} rows are left out, because another run drops them")
-    sets = [replace(one, rows=_at(one.rows, common)) for one in sets] if models[1:] else sets
-    for one in (one for one in sets if one.has_training):
-        if len(shared := findings.shared(one.rows, one.prepared.train)):
-            by = f" by {one.model.stored.folder.path}" if models[1:] else ""
-            where = shared.shown(one.rows, one.prepared.train)
-            observer.warn(f"{len(shared):,} of {len(one.rows):,} rows were trained on{by} ({where})")
-    return sets
+    sets = _without_trained(_in_common(sets, observer), data is not None, observer)
+    first = sets[0]
+    sample = sample_for(first.prepared, first.rows, limit, options, first.answers, first.answer_room)
+    if len(sample) < len(first.rows):
+        sets = [eval_set.only(set(places(sample))) for eval_set in sets]
+    return [replace(one, trained_rows=one.trained_rows and min(one.trained_rows, len(one.rows))) for one in sets]
 
 
-def _own_rows(model: Model, data: Source | None, limit: int | None, observer: Observer) -> EvalSet:
-    """It warns of rows that have changed, or that are unlike the training rows."""
+def _first_rows(model: Model, data: Source | None, observer: Observer) -> EvalSet:
+    """Returns the first run's rows. It warns of rows that are unlike the training rows."""
     state = model.stored.state
-    prepared, has_training = _prepared(model.recipe, data and model.stored.completed(data), observer)
+    prepared = _prepared(model, model.recipe, data and model.stored.completed(data), observer)
     assert prepared.eval is not None
-    rows = sample_of(prepared.eval, limit)
-    for key, origin in prepared.origins.items() if data is None else ():
-        if has_training and origin.fingerprint != state.fingerprints[key]:
+    first = EvalSet(model, prepared, prepared.eval)
+    origins = [share.origin for share in first.rows.shares]
+    for origin in origins if data is None else ():
+        if origin.fingerprint == state.fingerprints[origin.key]:
+            continue
+        if first.is_held_out:
             cause = f"{origin.name} has changed since training, so other rows would now be held out."
             raise InputError(f"{cause}\n  Restore it, or give rows that were not trained on with --data.")
-        if key.startswith("data.eval") and origin.fingerprint != state.fingerprints[key]:
-            observer.warn(f"{origin.name} has changed since training")
-    if not (data or has_training) and (known := state.data.get("eval", {})).get("also_trained"):
-        observer.warn("{also_trained:,} of {used:,} rows were trained on".format(**known))
-    systems = {text for share in rows.shares for text in share.origin.store.summary.systems}
-    if len(usual := state.systems) == 1 and systems - set(usual):
+        observer.warn(f"{origin.name} has changed since training")
+    systems = {text for origin in origins for text in origin.store.summary.systems}
+    if len(state.systems) == 1 and systems - set(state.systems):
         observer.warn("These rows do not all have the system message that training had")
-    if state.data.get("train", {}).get("images") and not rows.has_images:
+    if state.data.get("train", {}).get("images") and not first.rows.has_images:
         observer.warn("None of these rows has an image, and the training rows had. Check the column's name")
-    for warning in findings.losses(rows):
+    for warning in findings.losses(first.rows):
         observer.warn(warning)
-    return EvalSet(model, prepared, rows, has_training)
+    return first
 
 
 def _same_rows(model: Model, first: EvalSet, data: Source | None, observer: Observer) -> EvalSet:
-    """The first run's files, read with this run's own templates. A run of another kind is read as the first is."""
+    """Reads the first run's files with this run's templates. A run of another kind reads them as the first does."""
     theirs = first.prepared.recipe
     if model.stored.scores != first.model.stored.scores:
         raise InputError("Only one of the runs is a reward model.\n  Compare it with another reward model.")
     sources = [
         share.origin.source.model_copy(update={"split": share.origin.found.split}) for share in first.rows.shares
     ]
-    if model.recipe.trainer.task != theirs.trainer.task:
-        observer.warn(f"Whether {model.stored.folder.path} was trained on these rows is not checked")
-        recipe = model.recipe.model_copy(update={"data": theirs.data, "trainer": theirs.trainer})
-        prepared = prepare(recipe.updated("data", eval=sources), observer)
-        has_training = False
+    recipe = model.recipe
+    if recipe.trainer.task != theirs.trainer.task:
+        recipe = recipe.model_copy(update={"data": theirs.data, "trainer": theirs.trainer})
     else:
         bare = [source.model_copy(update=dict.fromkeys(Columns.model_fields)) for source in sources]
-        own = [model.stored.completed(source) for source in ([data] if data else bare)]
-        prepared, has_training = _prepared(model.recipe, own, observer)
-    assert prepared.eval is not None and first.prepared.eval is not None
-    rows = _at(prepared.eval, set(places(first.prepared.eval)))  # of training files, only what the first run held out
-    return EvalSet(model, replace(prepared, eval=rows), rows, has_training)
+        sources = [model.stored.completed(source) for source in ([data] if data else bare)]
+    prepared = _prepared(model, recipe, sources, observer)
+    assert prepared.eval is not None
+    return EvalSet(model, prepared, prepared.eval)
 
 
-def _prepared(recipe: Recipe, data: Source | list[Source] | None, observer: Observer) -> tuple[Prepared, bool]:
-    """With `data` to evaluate on. Rows that the run held out are still not among its training rows."""
-    with_data, has_training = _with_data(recipe, data, observer)
-    prepared = prepare(with_data, observer)
-    if data and has_training and isinstance(recipe.data.eval, HeldOut):
-        prepared = replace(prepared, train=prepare(with_data.updated("data", eval=recipe.data.eval), observer).train)
-    return prepared, has_training
-
-
-def _with_data(recipe: Recipe, data: Source | list[Source] | None, observer: Observer) -> tuple[Recipe, bool]:
-    """And whether it has the training data, which is needed to hold rows out again or to see if `data` overlaps it."""
+def _prepared(model: Model, recipe: Recipe, data: Source | list[Source] | None, observer: Observer) -> Prepared:
+    """Tokenises `data`, or else the recipe's evaluation rows. The training data is read only to hold rows out."""
     if recipe.trainer.expert_mixing:
         recipe = recipe.updated("trainer", chord=None)
     if data is None and recipe.data.eval is None:
         raise InputError("This run has no data.eval.\n  Give rows that it was not trained on, with --data.")
-    recipe = recipe.updated("data", eval=data or recipe.data.eval)
-    trained = [source for _, source in recipe.data.sources("train")]
-    is_here = all(
-        not one.is_local or os.path.exists(one.path) or glob.glob(one.path, recursive=True) for one in trained
-    )
-    if isinstance(recipe.data.eval, HeldOut) or (data and is_here and not recipe.data.streams):
-        return recipe, True
-    if data:
-        why = "was streamed" if recipe.data.streams else "is not here"
-        observer.warn(f"The training data {why}, so whether these rows were trained on is not checked")
-    _, first = next(recipe.data.sources("eval"))
-    split = first.split or find(recipe.data.completed(first), evaluation=True).split
-    return recipe.updated("data", train=first.model_copy(update={"split": split})), False  # it only fills the place
+    recipe = recipe.updated("data", eval=data or recipe.data.eval, on_overlap="keep")
+    if not isinstance(recipe.data.eval, HeldOut):
+        _, source = next(recipe.data.sources("eval"))
+        split = source.split or find(recipe.data.completed(source), evaluation=True).split
+        recipe = recipe.updated("data", train=source.model_copy(update={"split": split}))
+    prepared = prepare(recipe, observer)
+    return replace(prepared, rate=replace(prepared.rate, total=model.stored.state.steps))  # rewards are told it
+
+
+def _in_common(sets: list[EvalSet], observer: Observer) -> list[EvalSet]:
+    if len(sets) == 1:
+        return sets
+    common = set.intersection(*(set(places(eval_set.rows)) for eval_set in sets))
+    if not common:
+        raise InputError("The runs can use none of the same rows.\n  Give other rows with --data.")
+    if lost := len(sets[0].rows) - len(common):
+        observer.warn(f"{lost:,} of {len(sets[0].rows):,} rows are left out, because another run drops them")
+    return [eval_set.only(common) for eval_set in sets]
+
+
+def _without_trained(sets: list[EvalSet], is_given: bool, observer: Observer) -> list[EvalSet]:
+    """Leaves out the rows that any run trained on.
+
+    If that is all of them, and the user gave them, they are scored all the same and marked as trained on.
+    """
+    sets = [_checked(eval_set, observer) for eval_set in sets]
+    trained: set[Place] = set()
+    trainers = []
+    for eval_set in sets:
+        rows = eval_set.rows.only("eval", _overlap(eval_set))
+        trained.update(places(rows))
+        trainers += [str(eval_set.model.stored.folder.path)] if len(rows) else []
+    if not trained:
+        return sets
+    unseen = set(places(sets[0].rows)) - trained
+    count = f"{len(trained):,} of {len(sets[0].rows):,} rows were trained on"
+    count += f" by {listing(trainers, 3)}" if len(sets) > 1 else ""
+    if unseen:
+        observer.warn(f"{count}, and are left out")
+        return [eval_set.only(unseen) for eval_set in sets]
+    if len(sets) > 1 and not is_given:
+        raise InputError(f"{count}, so none is left to compare on.\n  Evaluate on a file that no run trained on.")
+    observer.warn(f"{count}, so the scores do not show how the model does on new rows")
+    return [replace(eval_set, trained_rows=len(trained)) for eval_set in sets]
+
+
+def _overlap(eval_set: EvalSet) -> Mask:
+    rows = np.zeros_like(eval_set.rows.used)
+    if eval_set.training:
+        for split in filter(None, (eval_set.training.train, eval_set.training.expert)):
+            rows |= eval_set.rows.overlap(split)
+    return rows
+
+
+def _checked(eval_set: EvalSet, observer: Observer) -> EvalSet:
+    """Returns the set with the training data to check it against, unless training itself kept these rows out."""
+    stored = eval_set.model.stored
+    is_own = _is_data_eval(eval_set)
+    if is_own and stored.recipe.data.on_overlap == "drop":
+        return eval_set
+    if training := _as_trained(eval_set.model, observer):
+        return replace(eval_set, training=training)
+    if is_own and not stored.recipe.data.streams:  # training counted them
+        counts = stored.state.data.get("eval", {})
+        if counts.get("also_trained"):
+            observer.warn("{also_trained:,} of {used:,} rows were trained on".format(**counts))
+        return replace(eval_set, trained_rows=counts.get("also_trained"))
+    why = "was streamed" if stored.recipe.data.streams else "is not here as it was"
+    observer.warn(f"The training data of {stored.folder.path} {why}, so whether it has these rows is not checked")
+    return replace(eval_set, trained_rows=None)
+
+
+def _is_data_eval(eval_set: EvalSet) -> bool:
+    """Returns whether these are the rows of the run's data.eval, as they were in training."""
+    stored = eval_set.model.stored
+    if eval_set.is_held_out:
+        return True
+    data = stored.recipe.data
+    unread = {"path", "split", "weight", "revision"}
+    trained_with = [
+        (stored.state.fingerprints[key], data.completed(source).model_dump(exclude=unread))
+        for key, source in data.sources("eval")
+    ]
+    origins = [share.origin for share in eval_set.rows.shares]
+    return all((origin.fingerprint, origin.source.model_dump(exclude=unread)) in trained_with for origin in origins)
+
+
+def _as_trained(model: Model, observer: Observer) -> Prepared | None:
+    """Returns the run's training rows. None if they were streamed, or if their files are gone or have changed."""
+    if model.recipe.data.streams:
+        return None
+    recipes = [model.recipe]
+    if any(model.recipe.data.sources("eval")):  # without that file, the rows that it kept out count as trained on
+        recipes.append(model.recipe.updated("data", eval=None))
+    for recipe in recipes:
+        with suppress(FtcliError):
+            prepared = prepare(recipe, observer)
+            if all(model.stored.state.fingerprints[key] == digest for key, digest in prepared.fingerprints.items()):
+                return prepared
+    return None

@@ -10,8 +10,10 @@ from ftcli.commands.evaluate.eval_set import EvalSet
 from ftcli.commands.evaluate.measuring import Measurement, build_measurers, comparable
 from ftcli.commands.evaluate.served import ServedModel
 from ftcli.commands.generate.tables import write_rows
-from ftcli.commands.trained import Stored, open_model
+from ftcli.commands.trained import open_model
 from ftcli.data.image_ids import image_with
+from ftcli.data.inputs import scoring_files
+from ftcli.disk.fingerprint import files_fingerprint
 from ftcli.disk.manifest import writing_folder
 from ftcli.disk.recognising import Kind
 from ftcli.errors import InputError
@@ -47,7 +49,9 @@ def evaluate(
         base = base._replace(scores=comparable(base.scores, other, own, observer.warn))
     summary = _summary(own, task, sampling, base, tuned, output)
     summary["against"] = None if other is own else str(other.model.stored.path)
-    return _save(summary, _predictions(own, task, {"base": base, "tuned": tuned}), stored, output)
+    if other.trained_rows != 0:
+        summary["trained_rows"] = own.trained_rows or other.trained_rows
+    return _save(summary, _predictions(own, task, {"base": base, "tuned": tuned}), own, options, output)
 
 
 def evaluate_server(
@@ -71,7 +75,7 @@ def evaluate_server(
     summary["against"] = f"{facts['model']} at {facts['url']}"
     summary["endpoint"] = facts
     summary["same_answers"] = sum(a.output == b.output for a, b in zip(responses, tuned.responses, strict=True))
-    return _save(summary, _predictions(own, task, {"base": base, "tuned": tuned}), own.model.stored, output)
+    return _save(summary, _predictions(own, task, {"base": base, "tuned": tuned}), own, options, output)
 
 
 def _summary(
@@ -83,7 +87,9 @@ def _summary(
         "against": None,
         "data": own.name,
         "rows": len(own.rows),
+        "trained_rows": own.trained_rows,
         "generated_rows": len(task.questions),
+        "references": sum(len(question.rights) for question in task.questions),
         "sampling": sampling.model_dump() if task.questions and not task.choices else None,
         "choices": list(task.choices.answers) if task.choices else None,
         "metrics": compare_scores(base.scores, tuned.scores, records_of(task)),
@@ -141,16 +147,22 @@ def _predictions(eval_set: EvalSet, task: TaskEvaluator, sides: dict[str, Measur
     return rows
 
 
-def _save(summary: Evaluation, rows: list[dict[str, Any]], stored: Stored, output: Path | None) -> Evaluation:
-    """To `output`, or else under a new number in the run."""
-    stored.require_unchanged()
+def _save(
+    summary: Evaluation, rows: list[dict[str, Any]], eval_set: EvalSet, options: keys.Evaluation, output: Path | None
+) -> Evaluation:
+    """Writes the predictions to `output`, or else everything under a new number in the run."""
+    stored = eval_set.model.stored
     folder = stored.folder
+    files = [*eval_set.files, *scoring_files(stored.recipe.model_copy(update={"evaluation": options}))]
+    made_from = stored.fingerprint | files_fingerprint(files, folder.path)
+    stored.require_unchanged()
     if output:
         write_rows(output, rows, list({name: None for row in rows for name in row}))
         return summary
-    home = folder.evaluations / str(max(folder.evaluation_numbers(), default=0) + 1)
-    summary["predictions"] = str(home / "predictions.jsonl") if rows else None
-    with folder.writing(), writing_folder(home, Kind.EVALUATION) as partial_home:
-        write_rows(partial_home / "predictions.jsonl", rows, [])
-        (partial_home / "summary.json").write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
+    with folder.writing():
+        home = folder.new_evaluation()
+        summary["predictions"] = str(home / "predictions.jsonl") if rows else None
+        with writing_folder(home, Kind.EVALUATION, made_from=made_from) as partial_home:
+            write_rows(partial_home / "predictions.jsonl", rows, [])
+            (partial_home / "summary.json").write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
     return summary

@@ -11,14 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ftcli.build.evaluation import EvaluatorBuilder, build_questions, choose_families, choose_sampling
+from ftcli.build.evaluation import (
+    EvaluatorBuilder,
+    build_questions,
+    choose_families,
+    choose_sampling,
+    is_scored_by_prompt,
+)
 from ftcli.build.trainer import TrainerBuilder
 from ftcli.commands.evaluate.eval_set import EvalSet
 from ftcli.commands.trained import Model, alone, open_model
 from ftcli.errors import listing
 from ftcli.metrics.intervals import Scores, Tally, Values
 from ftcli.metrics.losses import random_groups, tally_of
-from ftcli.metrics.questions import Response
+from ftcli.metrics.questions import Response, with_references
 from ftcli.metrics.task import TaskEvaluator
 from ftcli.observer import Observer
 from ftcli.recipe.data import Task
@@ -115,7 +121,7 @@ def build_measurers(
     needs_answers = options.choices or not all(isinstance(metric, GeneralLoss) for metric in options.metrics)
     questions = []
     for one in sets:
-        room = one.model.stored.answer_room(one.prepared.merger.cap)
+        room = one.answer_room
         is_asked = needs_answers or one.prepared.recipe.trainer.task == Task.REWARDED
         questions.append(build_questions(one.prepared, one.rows, options, room, observer.warn) if is_asked else [])
     common = set.intersection(*({question.place for question in own} for own in questions))
@@ -124,6 +130,13 @@ def build_measurers(
     questions = [[question for question in own if question.place in common] for own in questions]
 
     families = choose_families(options, questions[0], sets[0].answers)
+    if is_scored_by_prompt(options, questions[0], sets[0].answers):
+        prompts = [
+            question.written for question in questions[0]
+        ]  # the first run's, so that every run has the same items
+        questions = [
+            with_references([replace(q, written=p) for q, p in zip(own, prompts, strict=True)]) for own in questions
+        ]
     sampling = choose_sampling(sets[0].prepared, options, questions[0], flags)
     measurers = []
     for one, own in zip(sets, questions, strict=True):

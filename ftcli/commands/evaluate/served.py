@@ -61,7 +61,7 @@ class ServedModel:
         stored = self.eval_set.model.stored
         prepared = self.eval_set.prepared
         assert prepared.eval is not None
-        room = stored.answer_room(prepared.merger.cap)
+        room = self.eval_set.answer_room
         chats = QuestionMaker(prepared.merger, prepared.recipe.trainer.task, room, Turns.AUTO).chats(
             prepared.eval, questions
         )

@@ -23,7 +23,7 @@ from ftcli.commands.trained import Model, Stored, open_model
 from ftcli.data.encode.chat_turns import ChatRenderer
 from ftcli.disk.manifest import manifest_of, writing_folder
 from ftcli.disk.recognising import MANIFEST, Kind
-from ftcli.disk.staging import files_in
+from ftcli.disk.staging import claimed, files_in
 from ftcli.errors import InputError, RunError, first_line, listing
 from ftcli.model.scratch import Scratch
 from ftcli.observer import Observer
@@ -38,7 +38,13 @@ _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what its --max-lora-rank ta
 def export_model(stored: Stored, output: Path, options: Options, overwrite: bool, observer: Observer) -> Exported:
     """The folder appears only when all of it is written and checked."""
     options.require_possible(stored)
-    _check_output(stored, output, overwrite)
+    _check_output(stored, output, overwrite)  # before a lock is put in its folder
+    with claimed(output):
+        _check_output(stored, output, overwrite)
+        return _export(stored, output, options, observer)
+
+
+def _export(stored: Stored, output: Path, options: Options, observer: Observer) -> Exported:
     prompt = fixed_prompt(stored) if options.bake_prompt else None
     tools = find_llama_cpp(options) if options.is_gguf else None
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # see ranks.join
@@ -47,7 +53,7 @@ def export_model(stored: Stored, output: Path, options: Options, overwrite: bool
         raise InputError("--bake-prompt: this reward model has no chat template.\n  Leave the flag out.")
     try:
         with (
-            writing_folder(output.resolve(), Kind.EXPORT, stored.step) as partial,
+            writing_folder(output.resolve(), Kind.EXPORT, stored.step, stored.fingerprint) as partial,
             TemporaryDirectory(dir=partial) as work,
         ):
             export = _Export(model, options, prompt, output, partial, Path(work), observer)

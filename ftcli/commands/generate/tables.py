@@ -4,7 +4,8 @@ import csv
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatch
 from itertools import chain, islice
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 from ftcli.commands.generate.prompts import EncodedPrompt
 from ftcli.data.inputs import input_files, is_among, source_files
 from ftcli.data.records import Number
+from ftcli.disk.staging import claimed, replacing
 from ftcli.errors import InputError, RunError
 from ftcli.recipe.data import Source
 from ftcli.recipe.schema import Recipe
@@ -23,8 +25,23 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
-def check_output(path: Path, overwrite: bool, recipe: Recipe, data: Source | None) -> None:
-    """`recipe` is the run's, and `data` what the command reads."""
+@contextmanager
+def claimed_output(
+    path: Path | None, overwrite: bool, recipes: Sequence[Recipe], data: Source | None
+) -> Iterator[None]:
+    """Checks any output file and holds it against other commands. `data` and the runs' recipes name the inputs."""
+    if path is None:
+        yield
+        return
+    for recipe in recipes:
+        _check_output(path, recipe, data)
+    with claimed(path):
+        if path.exists() and not overwrite:
+            raise InputError(f"--output: {path} exists.\n  Choose another file, or pass --overwrite.")
+        yield
+
+
+def _check_output(path: Path, recipe: Recipe, data: Source | None) -> None:
     sources = [*recipe.all_sources(), *filter(None, [data])]
     if path.suffix.lower() not in (".csv", ".jsonl"):
         raise InputError(f"--output: {path} is neither .jsonl nor .csv.\n  Choose one of those.")
@@ -35,8 +52,6 @@ def check_output(path: Path, overwrite: bool, recipe: Recipe, data: Source | Non
         raise InputError(f"--output: {path} is the data itself, or would be read with it.\n  Choose another file.")
     if owner := owner_of(path):
         raise InputError(f"--output: {path} is among the files of the run {owner.path}.\n  Choose another file.")
-    if path.exists() and not overwrite:
-        raise InputError(f"--output: {path} exists.\n  Choose another file, or pass --overwrite.")
 
 
 def _would_read(source: Source, path: Path) -> bool:
@@ -75,15 +90,16 @@ def json_line(value: Any, ascii_only: bool = True) -> str:
 
 
 def write_rows(path: Path, rows: Iterable[Mapping[str, Any]], names: Sequence[str]) -> None:
-    """Each row is on the disk once it is made. `names` are a CSV file's columns."""
+    """Writes each row once it is made. An earlier file stays until the last row is. `names` are a CSV's columns."""
     is_csv = path.suffix.lower() == ".csv"
     rest = iter(rows)
-    first = list(islice(rest, 1))  # a model that cannot be loaded leaves an earlier file as it was
+    first = list(islice(rest, 1))  # a model that cannot be loaded leaves no empty file
     encoding = "utf-8-sig" if is_csv else "utf-8"  # Excel takes a CSV file for UTF-8 only after a byte order mark
     try:
-        if path.is_file():
-            path.resolve().unlink()  # so that another hard link to it keeps its contents
-        with path.open("w", 1, encoding, "backslashreplace", newline="") as file:
+        with (
+            replacing(path.resolve()) if path.is_file() else nullcontext(path) as target,
+            target.open("w", 1, encoding, "backslashreplace", newline="") as file,
+        ):
             table = csv.writer(file)
             table.writerows([map(_cell, names)] * is_csv)
             for row in chain(first, rest):

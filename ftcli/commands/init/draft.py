@@ -17,11 +17,11 @@ from ftcli.data.checks import checked_recipe
 from ftcli.data.inputs import is_among, source_files
 from ftcli.data.records import DataError
 from ftcli.errors import InputError
+from ftcli.masking import masked
 from ftcli.observer import Observer
 from ftcli.recipe.data import Columns, Source, Task
 from ftcli.recipe.document import RecipeError
 from ftcli.recipe.machine import nvidia_gpus
-from ftcli.recipe.urls import masked
 from ftcli.runs.folder import open_run
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -22,7 +22,9 @@ from ftcli.disk.manifest import is_our_page, sealed
 from ftcli.disk.staging import write_file
 from ftcli.errors import InputError, first_line
 from ftcli.recipe.load import flattened
+from ftcli.recipe.locations import relocated
 from ftcli.results import Sweep
+from ftcli.runs.evaluations import UNCHECKED, saved_evaluations
 from ftcli.runs.folder import RunFolder, json_lines, open_run
 from ftcli.runs.history import History
 from ftcli.runs.state import RunState
@@ -100,7 +102,8 @@ class Run:
     state: RunState
     keys: dict[str, Any]
     history: History
-    evaluation: dict[str, Any] | None  # the latest of `ftcli evaluate`
+    evaluation: dict[str, Any] | None  # the latest of `ftcli evaluate` that has no flaw, or else the latest
+    caveat: str | None  # to show with it
     answers: list[Listing]
     matrix: Matrix | None
     samples: list[dict[str, Any]]
@@ -122,7 +125,7 @@ def write_page(paths: Sequence[Path], output: Path | None, overwrite: bool, swee
     html = environment.get_template("page.html").render(parts)
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--output: {output} is not a name for a page.\n  End it with .html.")
-    if any(is_among(output, input_files(state.identity.recipe)) for _, state in opened):
+    if any(is_among(output, input_files(relocated(state.identity.recipe, run.path))) for run, state in opened):
         raise InputError(f"--output: {output} is one of the run's inputs.\n  Choose another file.")
     try:
         if output.is_dir() or (output.exists() and not overwrite and not is_our_page(output)):
@@ -144,16 +147,16 @@ def renew_page(folder: RunFolder) -> None:
 
 def _read(name: str, folder: RunFolder, state: RunState) -> Run:
     recipe = state.identity.recipe
-    evaluation = None
-    predictions = []
-    for number in [n for n in folder.evaluation_numbers() if (folder.evaluations / f"{n}/summary.json").exists()][-1:]:
-        evaluation = json.loads((folder.evaluations / f"{number}/summary.json").read_bytes())
-        predictions = json_lines(folder.evaluations / f"{number}/predictions.jsonl")
+    evaluations = list(saved_evaluations(folder))
+    saved = next((saved for saved in evaluations if not saved.flaw), evaluations[0] if evaluations else None)
+    evaluation = saved.summary if saved else None
+    predictions = json_lines(saved.folder / "predictions.jsonl") if saved else []
+    caveat = saved and (saved.flaw or (UNCHECKED if saved.summary["trained_rows"] is None else None))
     answers = listings(predictions, evaluation) if evaluation else []
     matrix = confusion_matrix(evaluation) if evaluation else None
     history = History(recipe.trainer, folder.metrics())
     samples = [with_whole_rollout(one, "completion", "messages") for one in folder.samples()[-_SAMPLES:]]
-    return Run(name, state, flattened(recipe), history, evaluation, answers, matrix, samples)
+    return Run(name, state, flattened(recipe), history, evaluation, caveat, answers, matrix, samples)
 
 
 def _charts(runs: list[Run]) -> list[Chart]:

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from ftcli.disk.manifest import in_the_way, manifest_of, read_manifest
-from ftcli.disk.recognising import Kind
+from ftcli.disk.recognising import Fingerprint, Kind
 from ftcli.errors import InputError
 from ftcli.results import TrialResult
 
@@ -26,7 +26,8 @@ class SweepState(BaseModel):
     varied: dict[str, Any]
     searched_by: str | None  # the metric that Optuna's trials were chosen by; None for a grid
     trials: list[dict[str, Any]] = []
-    ranked_by: str | None = None  # the metric of the trials' values, while those are up to date
+    ranked_by: str | None = None  # the metric of the trials' values
+    ranked_from: Fingerprint = {}  # what those values were computed from
 
 
 class SweepFolder:

@@ -1,25 +1,71 @@
 """Ranks a sweep's finished trials on the same rows, and says which differences from the best are within the noise."""
 
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from ftcli.build.data import prepare
 from ftcli.commands.evaluate.eval_set import build_eval_sets
 from ftcli.commands.evaluate.evaluation import records_of
 from ftcli.commands.evaluate.measuring import build_measurers, comparable
 from ftcli.commands.trained import open_model, open_stored
+from ftcli.data.inputs import scoring_files
+from ftcli.disk.fingerprint import files_fingerprint, value_digest, weights_digest
+from ftcli.disk.recognising import Fingerprint
 from ftcli.errors import InputError
 from ftcli.metrics.intervals import compare_scores
 from ftcli.observer import Observer
 from ftcli.recipe.evaluation import FAMILY_OF, LOWER_IS_BETTER, BuiltIn, Evaluation, metric_name
+from ftcli.recipe.locations import relocated
+from ftcli.recipe.schema import Recipe
 from ftcli.results import TrialResult
+from ftcli.runs.folder import open_run
+
+# Their files count by contents, so that a sweep can move.
+_PLACES_OF_METRICS: Any = {"metrics": {"__all__": {"function": True, "data": {"path"}}}}
 
 
-def rank(trials: list[TrialResult], metric: str, observer: Observer) -> None:
+def require_rows_to_rank_on(recipes: Sequence[Recipe], observer: Observer) -> None:
+    """Raises, before anything trains, if other trials would train on most of the first trial's evaluation rows."""
+    first, *others = {recipe.data.model_dump_json(): recipe for recipe in recipes}.values()
+    if not others:
+        return
+    rows = prepare(first, observer).eval
+    assert rows is not None
+    trained = np.zeros_like(rows.used)
+    for other in others:
+        with suppress(InputError):  # that trial will fail, and say why
+            trained |= rows.overlap(prepare(other, observer).train)
+    if trained.sum() > len(rows) / 2:
+        cause = f"Other trials would train on {trained.sum():,} of the first trial's {len(rows):,} evaluation rows."
+        raise InputError(f"{cause}\n  Give data.eval a file, so that every trial keeps the same rows out.")
+
+
+def ranking_fingerprint(trials: list[TrialResult], metric: str, options: Evaluation, home: Path) -> Fingerprint:
+    """Returns what a ranking depends on: the metric with its options and files, and each trial's model and data."""
+    options = _only(options, metric)
+    fingerprint = {"metric": value_digest([metric, options.model_dump(mode="json", exclude=_PLACES_OF_METRICS)])}
+    for trial in trials:
+        folder, state = open_run(Path(trial["run"]))
+        recipe = relocated(state.identity.recipe, folder.path).model_copy(update={"evaluation": options})
+        fingerprint[f"trial {trial['number']}"] = value_digest([weights_digest(folder.model), state.fingerprints])
+        fingerprint |= files_fingerprint(filter(Path.is_file, scoring_files(recipe)), home)
+    return fingerprint
+
+
+def rank(trials: list[TrialResult], metric: str, options: Evaluation, observer: Observer) -> None:
     """Gives each trial its value of the metric, and its paired difference from the best."""
     models = [open_model(open_stored(Path(trial["run"]), warn=observer.warn)) for trial in trials]
-    sets = build_eval_sets(models, None, None, observer)
+    options = _only(options, metric)
+    sets = build_eval_sets(models, None, options, None, observer)
+    if len(sets) > 1 and any(eval_set.trained_rows is None for eval_set in sets):
+        cause = "A trial streamed its data, and did not keep the first trial's evaluation rows out of it."
+        raise InputError(f"{cause}\n  Give every trial the same data.eval and templates, in another --output.")
     with ExitStack() as closing:
-        measurers, _ = build_measurers(sets, _only(models[0].recipe.evaluation, metric), {}, closing, observer)
+        measurers, _ = build_measurers(sets, options, {}, closing, observer)
         scores = []
         for trial, measurer, own in zip(trials, measurers, sets, strict=True):
             measurement = measurer.measure(own.model, f"trial {trial['number']}")

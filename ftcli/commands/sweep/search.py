@@ -46,8 +46,8 @@ class Search:
     def _spread(self, number: int) -> dict[str, Any]:
         """A point of a Latin hypercube: each key has each quarter of its range once. Random points may cluster."""
         rng = np.random.RandomState(0)
-        shares = {key: (rng.permutation(_SPREAD_TRIALS)[number] + 0.5) / _SPREAD_TRIALS for key in self.space.varied}
-        return {key: _at(values, float(shares[key])) for key, values in self.space.varied.items()}
+        shares = {key: (rng.permutation(_SPREAD_TRIALS)[number] + 0.5) / _SPREAD_TRIALS for key in self.space.shown}
+        return {key: _at(values, float(shares[key])) for key, values in self.space.shown.items()}
 
     def should_prune(self, trial: TrialResult, trials: Sequence[TrialResult], most: int) -> bool:
         """Whether it was behind the finished trials' median at any of its first `most` evaluations."""
@@ -59,7 +59,7 @@ class Search:
         return False
 
     def _distributions(self) -> dict[str, BaseDistribution]:
-        return {key: _distribution(values) for key, values in self.space.varied.items()}
+        return {key: _distribution(values) for key, values in self.space.shown.items()}
 
     def _study(self, trials: Sequence[TrialResult], seed: int) -> optuna.Study:
         optuna.logging.set_verbosity(optuna.logging.ERROR)

@@ -1,17 +1,21 @@
 """What a sweep varies: `key=a,b,c` is a list of values, `key=low..high` a range, and `key=a` is fixed."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import NamedTuple, cast
 
 import yaml
 
 from ftcli.errors import InputError
+from ftcli.recipe.privacy import masked_value
 from ftcli.recipe.values import is_number
 
-Settings = dict[str, str]  # by key: each value as an override writes it
+Settings = dict[str, str]  # by key: the label of each value, which is the value as an override writes it
+LARGEST_GRID = 1000
 
 
 class Range(NamedTuple):
@@ -37,12 +41,44 @@ class Space:
     fixed: list[str]  # overrides
     varied: dict[str, list[str] | Range]
 
+    @cached_property
+    def labels(self) -> dict[str, dict[str, str]]:
+        """Each key's values by their labels, which are what is stored and shown. A range has its two ends."""
+        return {key: _labelled(key, values) for key, values in self.varied.items()}
+
+    @property
+    def shown(self) -> dict[str, list[str] | Range]:
+        """What is varied, with labels in place of values."""
+        return {
+            key: values if isinstance(values, Range) else list(self.labels[key]) for key, values in self.varied.items()
+        }
+
     def grid(self) -> list[Settings]:
-        """Every combination, with the two ends for a range."""
-        return [dict(zip(self.varied, values, strict=True)) for values in product(*self.varied.values())]
+        """Returns every combination."""
+        return [dict(zip(self.labels, labels, strict=True)) for labels in product(*self.labels.values())]
+
+    def covering(self) -> list[Settings]:
+        """Returns a few combinations, in which every value stands at least once."""
+        labels = {key: list(values) for key, values in self.labels.items()}
+        count = max(map(len, labels.values()))
+        return [{key: values[min(index, len(values) - 1)] for key, values in labels.items()} for index in range(count)]
+
+    def label(self, key: str, value: str) -> str:
+        """Returns the label of a value. Given a label, it returns that."""
+        labels = {written: label for label, written in self.labels[key].items()}
+        return labels.get(value) or masked_value(tuple(key.split(".")), value)
 
     def overrides(self, settings: Settings) -> list[str]:
-        return [*self.fixed, *(f"{key}={value}" for key, value in settings.items())]
+        return [*self.fixed, *(f"{key}={self.labels[key].get(label, label)}" for key, label in settings.items())]
+
+
+def _labelled(key: str, values: Sequence[str]) -> dict[str, str]:
+    """Labels each value with itself, but for its secrets. Values that differ only in those are numbered."""
+    labelled: dict[str, str] = {}
+    for number, value in enumerate(values, 1):
+        label = masked_value(tuple(key.split(".")), value)
+        labelled[f"{label} ({number})" if label in labelled else label] = value
+    return labelled
 
 
 def space_of(words: Sequence[str], has_trials: bool) -> Space:
@@ -65,6 +101,9 @@ def space_of(words: Sequence[str], has_trials: bool) -> Space:
             space.fixed.append(word)
     if not space.varied:
         raise InputError("Nothing is varied.\n  Give a key several values, as in optimizer.learning_rate=1e-4,3e-4.")
+    size = math.prod(map(len, space.varied.values()))
+    if size > LARGEST_GRID and not has_trials:
+        raise InputError(f"The grid has {size:,} trials.\n  List fewer values, or let --trials 50 choose among them.")
     return space
 
 

@@ -13,7 +13,7 @@ import yaml
 
 from ftcli.commands.report.page import write_page
 from ftcli.commands.sweep.folder import BEST, SweepFolder, SweepState
-from ftcli.commands.sweep.ranking import rank
+from ftcli.commands.sweep.ranking import rank, ranking_fingerprint, require_rows_to_rank_on
 from ftcli.commands.sweep.space import Settings, Space, space_of
 from ftcli.commands.sweep.trials import Slot, TrialProcess, slots_for
 from ftcli.commands.train import changes_to
@@ -23,7 +23,7 @@ from ftcli.observer import Observer
 from ftcli.recipe.data import Task
 from ftcli.recipe.evaluation import FAMILY_OF, LOWER_IS_BETTER
 from ftcli.recipe.load import load_recipe
-from ftcli.recipe.locations import without_credentials
+from ftcli.recipe.privacy import without_credentials
 from ftcli.recipe.schema import Recipe
 from ftcli.results import Sweep, TrialResult
 from ftcli.runs.folder import RunFolder, open_run
@@ -53,13 +53,14 @@ def sweep(path: Path, words: Sequence[str], request: Request, stop: StopRequest,
     if request.trials and find_spec("optuna") is None:
         raise InputError("--trials needs Optuna.\n  Install ftcli with its sweep extra, as in pip install '.[sweep]'.")
     space = space_of(words, bool(request.trials))
-    grid = space.grid()
-    checked = grid if not request.trials else [grid[0], grid[-1]]
-    recipe, *_ = (checked_recipe(path, space.overrides(settings), machine=True) for settings in checked)
+    checked = space.covering() if request.trials else space.grid()
+    recipes = [checked_recipe(path, space.overrides(settings), machine=True) for settings in checked]
+    recipe = recipes[0]
     metric = _metric(recipe, request.metric)
+    require_rows_to_rank_on(recipes, observer)
     folder = SweepFolder(request.output or default_folder(recipe))
     with folder.claimed():
-        varied = {key: list(values) for key, values in space.varied.items()}
+        varied = {key: list(values) for key, values in space.shown.items()}
         state = folder.resumed(SweepState(varied=varied, searched_by=metric if request.trials else None))
         sweeper = _Sweeper(path, space, metric, request.trials, folder, state, stop, observer)
         sweeper.run_trials(slots_for(recipe, request.parallel))
@@ -104,6 +105,7 @@ class _Sweeper:
         stored = cast(list[TrialResult], self.state.trials)
         self.trials = [trial | {"run": str(self.folder.run(trial["number"]))} for trial in stored]  # it may have moved
         for trial in self.trials:
+            trial["settings"] = {key: self.space.label(key, value) for key, value in trial["settings"].items()}
             is_gone = trial["status"] == "finished" and not RunFolder(Path(trial["run"])).has_model()
             if is_gone or trial.pop("error", ""):  # a failure's cause may have been mended
                 trial["status"] = "waiting"
@@ -159,7 +161,6 @@ class _Sweeper:
             elif is_poor:
                 process.stop()
         while free and not self.stop.number and (waiting := self._next(running)):
-            self.state.ranked_by = None
             self.folder.save(self.state, self.trials)
             self.observer.note(f"Trial {waiting['number']}: {_shown(waiting['settings'])}")
             log = self.folder.log(waiting["number"])
@@ -227,10 +228,13 @@ class _Sweeper:
             raise RunError(
                 f"Every trial failed. The first: {self.trials[0].get('error')}\n  Mend that, and run it again."
             )
-        if self.state.ranked_by != self.metric:
+        options = load_recipe(self.path, self.space.overrides(finished[0]["settings"])).evaluation
+        fingerprint = ranking_fingerprint(finished, self.metric, options, self.folder.path)
+        if self.state.ranked_from != fingerprint:
             self.observer.note(f"Ranking {len(finished)} trials by {self.metric}")
-            rank(finished, self.metric, self.observer)
+            rank(finished, self.metric, options, self.observer)
             self.state.ranked_by = self.metric
+            self.state.ranked_from = fingerprint
             self.folder.save(self.state, self.trials)
         sign = 1 if self.metric in LOWER_IS_BETTER else -1
         finished.sort(key=lambda trial: sign * trial["value"]["value"])

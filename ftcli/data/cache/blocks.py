@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ftcli.data.cache.image_files import as_stored, listing_of, readable_digest, written
+from ftcli.data.cache.prompt_keys import prompt_keys
 from ftcli.data.cache.store import ARRAYS, FAULTS_KEPT, ROW, Block, Summary
 from ftcli.data.encode.merging import Merged, Merger
 from ftcli.data.example import Example, TokenSequence
@@ -25,6 +26,7 @@ BAD_ROW = "bad row"
 OVER_LIMIT = "over the row limit"
 FILTERED = "left out by where"
 DUPLICATE = "duplicate"
+EVALUATED = "same prompt as an eval row"
 ON_PURPOSE = (OVER_LIMIT, FILTERED, DUPLICATE)  # the recipe asks for these drops, so they get no warning
 LONGEST_LABEL = 200  # characters
 MOST_ITEMS = 200_000  # in a load, with those that are skipped
@@ -88,6 +90,7 @@ class BlockMaker:
         mapped = Counter[str]()
         rows: list[tuple[Any, ...]] = []
         sequences: list[TokenSequence] = []
+        keys: list[int] = []
         notes = bytearray()
         image_notes = bytearray()
         for file, record in items:
@@ -120,7 +123,10 @@ class BlockMaker:
                 merged = merged._replace(examples=[stored])
             notes += merged.note
             image_notes += written(images)
-            rows += ((file, record.line, *rest) for rest in _rows(row, merged, images, group_and_stratum, summary))
+            keys_by_window = prompt_keys(row, len(merged.examples)) if row and merged.examples else [[]]
+            described = zip(_rows(row, merged, images, group_and_stratum, summary), keys_by_window, strict=True)
+            rows += ((file, record.line, *rest, len(window_keys)) for rest, window_keys in described)
+            keys += (key for window_keys in keys_by_window for key in window_keys)
             sequences += (sequence for example in merged.examples for sequence in example.sequences)
         for (name, unused, warnings), count in formats.items():
             summary.shapes[name] = summary.shapes.get(name, 0) + count
@@ -129,6 +135,7 @@ class BlockMaker:
         summary.mapped = dict(mapped)
         summary.unused = [name for name in summary.unused if name not in self.sorted_by]
         arrays = {"rows": np.array(rows, ROW), "lengths": np.array(list(map(len, sequences)), ARRAYS["lengths"])}
+        arrays["keys"] = np.array(keys, ARRAYS["keys"])
         for name in ("ids", "weights"):
             arrays[name] = np.concatenate([np.empty(0, ARRAYS[name]), *(getattr(one, name) for one in sequences)])
         files = listing_of(image for _, record in items if isinstance(record, Record) for image in record.images)
@@ -148,10 +155,10 @@ def _rows(
     opening = prompt = 0
     rating = row.rating if isinstance(row, Preference) else 0.0
     if isinstance(row, Preference | PromptRow):
-        opening = prompt = _prompt_hash(row.prompt, 0)
+        opening = prompt = prompt_hash(row.prompt, row.prompt.context(0))
     elif isinstance(row, Conversation):
-        opening = _prompt_hash(row, 0)
-        prompt = _prompt_hash(row, -1) if len(row.messages) > 2 else opening
+        opening = prompt_hash(row, row.context(0))
+        prompt = prompt_hash(row, row.context(-1)) if len(row.messages) > 2 else opening
     elif row:
         opening = prompt = rank(row.text.encode())
     asked = opening if row is None or isinstance(row, Document) else _own_text_hash(row)
@@ -198,8 +205,8 @@ def _own_text_hash(row: Conversation | Preference | PromptRow) -> int:
     return rank("\0".join(filter(None, texts)).encode())
 
 
-def _prompt_hash(row: Conversation, answer: int) -> int:
-    context = row.context(answer)
+def prompt_hash(row: Conversation, context: Sequence[Message]) -> int:
+    """Hashes a prompt exactly as it is written: these messages of the row, and the row's tools."""
     extras = [json.dumps([call[1:] for call in message.calls]) for message in context if message.calls]
     extras += [json.dumps(part) for part in (row.tools, row.template_args) if part]
     extras += _image_digests(context)

@@ -7,26 +7,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ftcli.data.cache import findings
 from ftcli.data.cache.blocks import BAD_ROW, ON_PURPOSE
-from ftcli.data.cache.order import Order, visits
+from ftcli.data.cache.order import visits
 from ftcli.data.cache.splits import CAP, Mask, Split
 from ftcli.data.encode.merging import EVEN_SHORTENED
 from ftcli.data.formats.images import IMAGE_COLUMNS
-from ftcli.data.packing import Packer
 from ftcli.data.records import loose
 from ftcli.errors import listing
 from ftcli.recipe.data import Task
 
 _CONFLICT = ("give another answer to an earlier row's prompt", "judge an earlier row's answers differently")
-_SAMPLED = 4000  # examples, to count computed tokens on
 _BINS = 8
 _MANY = 0.05  # of the rows; a length limit that drops this share is worth changing
 
 
 @dataclass(frozen=True)
 class Pairs:
-    """Rows of one split, each with an earlier row or a training row that it is like."""
+    """Rows of a split, each with an earlier row that it is like."""
 
     rows: NDArray[np.int64]
     others: NDArray[np.int64]
@@ -34,9 +31,9 @@ class Pairs:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def shown(self, split: Split, other: Split) -> str:
+    def shown(self, split: Split) -> str:
         pairs = zip(self.rows[:2], self.others, strict=False)
-        return "; ".join(f"{split.place(row)} and {other.place(like)}" for row, like in pairs)
+        return "; ".join(f"{split.place(row)} and {split.place(like)}" for row, like in pairs)
 
 
 def _repeats(split: Split, name: str, among: Mask) -> Pairs:
@@ -58,17 +55,6 @@ def conflicts(split: Split) -> Pairs:
     return _repeats(split, "subject", distinct)
 
 
-def shared(evaluation: Split, train: Split) -> Pairs:
-    """Evaluation rows whose last prompt is a training row's first or last."""
-    rows = np.flatnonzero(evaluation.used)
-    asked = evaluation.column("prompt")[evaluation.used]
-    prompts = np.concatenate([train.column(name)[train.used] for name in ("prompt", "opening")])
-    trained, first = np.unique(prompts, return_index=True)
-    at = np.searchsorted(trained, asked).clip(max=len(trained) - 1)
-    same = trained[at] == asked
-    return Pairs(rows[same], np.flatnonzero(train.used)[first[at[same]] % len(train)])
-
-
 def chosen_longer(split: Split) -> float:
     """The share of pairs whose chosen answer is the longer."""
     return float((split.column("lead")[split.used] > 0).mean())
@@ -83,20 +69,6 @@ def length_to_keep(split: Split, share: float) -> int | None:
     """The least cap that leaves this share of the rows whole."""
     lengths = split.column("length")
     return int(np.quantile(lengths[lengths > 0], share, method="inverted_cdf")) if lengths.any() else None
-
-
-def epoch_tokens(train: Split, order: Order, packer: Packer) -> tuple[int, int, bool]:
-    """The first epoch's tokens, how many of them a prefix tree computes, and whether that was counted on every step."""
-    steps = order.steps_per_epoch
-    sizes = train.column("tokens")[train.used]
-    sampled = np.linspace(1, steps, min(steps, max(1, _SAMPLED // order.batch_size))).round().astype(int)
-    stored = computed = 0
-    for step in sampled.tolist():
-        rows = order.rows_of(step)
-        stored += int(sizes[rows].sum())
-        computed += sum(packer.batch(micro).input_ids.size for micro in packer.cut([train[row] for row in rows]))
-    total = int(sizes[order.rows_in(0)].sum())
-    return total, round(computed * total / stored), len(sampled) == steps
 
 
 def warnings(train: Split, evaluation: Split | None, task: Task) -> Iterator[str]:
@@ -118,12 +90,12 @@ def warnings(train: Split, evaluation: Split | None, task: Task) -> Iterator[str
             (conflicts(split), _CONFLICT[task in (Task.PAIRS, Task.SCORED_PAIRS, Task.LABELLED)]),
         ):
             if len(pairs):
-                yield f"{len(pairs):,} {split.name} rows {what} ({pairs.shown(split, split)})"
+                yield f"{len(pairs):,} {split.name} rows {what} ({pairs.shown(split)})"
     if task in (Task.PAIRS, Task.SCORED_PAIRS) and len(train) >= 20 and (longer := chosen_longer(train)) >= 0.75:
         yield f"The chosen answer is the longer in {longer:.0%} of the pairs, so the model may learn length alone"
-    if evaluation is not None and len(pairs := shared(evaluation, train)):
-        count = f"{len(pairs):,} of {len(evaluation):,} eval rows"
-        yield f"{count} have a prompt that is also trained ({pairs.shown(evaluation, train)})"
+    if evaluation is not None and (rows := evaluation.overlap(train)).any():
+        count = f"{rows.sum():,} of {len(evaluation):,} eval rows"
+        yield f"{count} have a prompt that is also trained ({evaluation.places(rows)})"
 
 
 def losses(split: Split) -> Iterator[str]:
@@ -176,7 +148,7 @@ def splits_facts(train: Split, evaluation: Split | None, task: Task) -> dict[str
     """The counts of both splits, and how many evaluation rows are also trained on."""
     facts = {"train": split_facts(train, task)}
     if evaluation is not None:
-        facts["eval"] = split_facts(evaluation, task) | {"also_trained": len(findings.shared(evaluation, train))}
+        facts["eval"] = split_facts(evaluation, task) | {"also_trained": int(evaluation.overlap(train).sum())}
     return facts
 
 
@@ -186,9 +158,9 @@ def split_facts(split: Split, task: Task) -> dict[str, Any]:
     marks = np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist()
     facts = _counts(split)
     if task == Task.LABELLED:
-        facts |= {"good": findings.good_rows(split), "bad": len(split) - findings.good_rows(split)}
+        facts |= {"good": good_rows(split), "bad": len(split) - good_rows(split)}
     elif task in (Task.PAIRS, Task.SCORED_PAIRS):
-        facts["chosen_longer"] = findings.chosen_longer(split)
+        facts["chosen_longer"] = chosen_longer(split)
     return facts | {
         "is_sample": split.is_sample,
         "lengths": dict(zip(("min", "median", "p95", "max"), marks, strict=True)),
@@ -197,9 +169,9 @@ def split_facts(split: Split, task: Task) -> dict[str, Any]:
         "groups": _distinct(split, "group"),
         "strata": _distinct(split, "stratum"),
         "lost_tokens": int(split.column("lost").sum()),
-        "length_for_99_percent": findings.length_to_keep(split, 0.99),
-        "duplicates": len(findings.duplicates(split)),
-        "conflicting": len(findings.conflicts(split)),
+        "length_for_99_percent": length_to_keep(split, 0.99),
+        "duplicates": len(duplicates(split)),
+        "conflicting": len(conflicts(split)),
         "sources": [_source(part) for part in split.by_source()],
     }
 

@@ -1,22 +1,25 @@
 """Sources to the training and evaluation Examples, with every row accounted for."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ftcli.data.cache.blocks import BAD_ROW, DUPLICATE, ON_PURPOSE, SortedBy
+from ftcli.data.cache.blocks import BAD_ROW, DUPLICATE, EVALUATED, LONGEST_LABEL, ON_PURPOSE, SortedBy
 from ftcli.data.cache.hold_out import held_out_rows
+from ftcli.data.cache.store import MOST_LABELS
 from ftcli.data.cache.tokenising import Tokenised, Tokeniser
 from ftcli.data.encode.merging import TOO_LONG
 from ftcli.data.encode.preference_pairs import IDENTICAL
 from ftcli.data.example import Example, Examples
+from ftcli.data.sources.files import Found
 from ftcli.data.sources.reading import find, tell_apart
 from ftcli.errors import InputError, listing
-from ftcli.recipe.data import Data, HeldOut, Overflow
+from ftcli.recipe.data import Data, HeldOut, Overflow, Source
 
 Mask = NDArray[np.bool_]
 CAP = "preprocessing.global_max_sequence_length"
@@ -28,6 +31,14 @@ class Share:
 
     origin: Tokenised
     rows: NDArray[np.int64]
+
+
+class _Prompts(NamedTuple):
+    """The prompt of every answer in a split."""
+
+    keys: NDArray[np.uint64]
+    rows: NDArray[np.int64]  # the row that each is in
+    is_last: Mask  # of its row
 
 
 class Split(Examples):
@@ -122,11 +133,41 @@ class Split(Examples):
         _, first = np.unique(self.column("digest")[self.used], return_index=True)
         again = self.used.copy()
         again[self._used_rows[first]] = False
+        return self.without(again, DUPLICATE)
+
+    def without(self, rows: Mask, reason: str) -> "Split":
+        """Returns a copy in which these rows count as dropped."""
+        if not rows.any():
+            return self
         shares = []
-        for share, dropped in zip(self.shares, self.only(self.name, again).shares, strict=True):
-            store = share.origin.store.without(dropped.rows, DUPLICATE)
+        for share, dropped in zip(self.shares, self.only(self.name, rows).shares, strict=True):
+            store = share.origin.store.without(dropped.rows, reason)
             shares.append(Share(replace(share.origin, store=store), share.rows))
         return Split(self.name, shares)
+
+    def overlap(self, other: "Split") -> Mask:
+        """Returns the used rows that share a prompt with a used row of the other split; see prompt_keys.py.
+
+        One of the two rows must end with that prompt's answer, since chats that only open alike are different chats.
+        """
+        ours = self._prompts
+        theirs = other._prompts
+        is_shared = np.isin(ours.keys, theirs.keys[theirs.is_last]) | (ours.is_last & np.isin(ours.keys, theirs.keys))
+        rows = np.zeros_like(self.used)
+        rows[ours.rows[is_shared]] = True
+        return rows
+
+    @cached_property
+    def _prompts(self) -> "_Prompts":
+        counts = self.column("keys").astype(np.int64) * self.used
+        rows = np.repeat(np.arange(len(counts)), counts)
+        from_end = np.cumsum(counts)[rows] - np.arange(len(rows))  # 1 for a row's last key
+        keys = []
+        for share, start in zip(self.shares, self._starts, strict=False):
+            store = share.origin.store
+            part = slice(*np.searchsorted(rows, [start, start + len(share.rows)]))
+            keys.append(store.keys[store.key_ends[share.rows[rows[part] - start]] - from_end[part]])
+        return _Prompts(np.concatenate(keys), rows, from_end == 1)
 
     def digest(self) -> bytes:
         return hashlib.sha256(self.column("digest")[self.used].tobytes()).digest()
@@ -137,6 +178,8 @@ def build_splits(data: Data, tokeniser: Tokeniser) -> tuple[Split, Split | None]
     sources = {key: data.completed(source) for key, source in data.sources()}
     found = {key: find(source, key.startswith("data.eval")) for key, source in sources.items()}
     tell_apart(file for one in found.values() for file in one.files)
+    if data.on_overlap == "drop":
+        found = _without_eval_files(found, sources)
     shares: dict[str, list[Share]] = {"train": [], "eval": []}
     held_out = data.eval if isinstance(data.eval, HeldOut) else None
     sorted_by: SortedBy = (held_out.group_by, held_out.stratify_by) if held_out else (None, None)
@@ -154,7 +197,47 @@ def build_splits(data: Data, tokeniser: Tokeniser) -> tuple[Split, Split | None]
         train, evaluation = train.only("train", ~held), train.only("eval", held)
         _require_rows(train, tokeniser)
         _require_rows(evaluation, tokeniser)
+    if evaluation is not None and data.on_overlap == "drop":
+        train = without_evaluated(train, evaluation)
     return train.without_duplicates() if data.deduplicate else train, evaluation
+
+
+def _without_eval_files(found: dict[str, Found], sources: dict[str, Source]) -> dict[str, Found]:
+    """Takes each file of data.eval out of a training folder or glob, with the rows that its `limit` leaves out.
+
+    If the evaluation reads only a part of the file, as under `where`, the rest may be meant for training.
+    """
+    reserved = set()
+    for key, source in sources.items():
+        if key.startswith("data.eval") and not (source.where or source.sheet or source.field):
+            reserved |= {(file.path.resolve(), file.rows) for file in found[key].files}
+    changed = {}
+    for key in (key for key in found if key.startswith("data.train")):
+        kept = [file for file in found[key].files if (file.path.resolve(), file.rows) not in reserved]
+        if kept:
+            changed[key] = replace(found[key], files=kept)
+    return found | changed
+
+
+def without_evaluated(train: Split, evaluation: Split) -> Split:
+    """Drops the training rows that have an evaluation row's prompt. It raises if that would take most of them."""
+    rows = train.overlap(evaluation)
+    count = int(rows.sum())
+    kept = train.without(rows, EVALUATED)
+    is_emptied = not all(map(len, kept.by_source() if train.is_sample else [kept]))
+    if is_emptied or count > max(len(train) / 2, 2 * len(evaluation)):
+        cause = f"{count:,} of {len(train):,} {train.name} rows have the prompt of an eval row ({train.places(rows)})."
+        fix = "Evaluate on rows with other prompts. To train on these all the same, set data.on_overlap to keep."
+        raise InputError(f"data.eval: {cause}\n  {fix}")
+    return kept
+
+
+def labels_among(answers: Iterable[str]) -> list[str] | None:
+    """Returns the different answers, as they are written. None if they are too many or too long to be labels."""
+    distinct = set(answers)
+    if len(distinct) > MOST_LABELS or any(len(text) > LONGEST_LABEL for text in distinct):
+        return None
+    return sorted({text.strip(): text for text in sorted(distinct)}.values())
 
 
 def _require_columns(split: Split, held_out: HeldOut) -> None:

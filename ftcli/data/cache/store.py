@@ -49,10 +49,12 @@ ROW = np.dtype(
         ("images", "<u4"),  # distinct ones
         ("image_tokens", "<u4"),
         ("image_note", "<u4"),  # bytes
+        ("keys", "<u4"),  # how many it has; see prompt_keys.py
     ]
 )
 ARRAYS: dict[str, Any] = {"rows": ROW, "lengths": "<u4", "ids": "<i4", "weights": "<f4", "notes": "u1"}
 ARRAYS |= {"image_notes": "u1", "image_files": "u1"}  # see image_files.py
+ARRAYS |= {"keys": "<u8"}
 FAULTS_KEPT = 5
 MOST_LABELS = 1000
 
@@ -144,7 +146,7 @@ class Store:
         """`names` are those of the source's files."""
         self.names = names
         self.summary = block.summary
-        *arrays, files = (block.arrays[name] for name in ARRAYS)
+        *arrays, files, self.keys = (block.arrays[name] for name in ARRAYS)
         self.rows, self._lengths, self._ids, self._weights, self._notes, self._image_notes = arrays
         self.image_files = files.tobytes()
         self._first_sequence = np.cumsum(self.rows["sequences"], dtype=np.int64) - self.rows["sequences"]
@@ -160,6 +162,11 @@ class Store:
             store.rows[name][rows] = 0
         store.rows["images"][rows] = store.rows["image_tokens"][rows] = 0
         return store
+
+    @cached_property
+    def key_ends(self) -> NDArray[np.int64]:
+        """For each row, the index in `keys` that follows its last key."""
+        return np.cumsum(self.rows["keys"], dtype=np.int64)
 
     @cached_property
     def record_numbers(self) -> NDArray[np.int64]:

@@ -19,10 +19,11 @@ from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.formats.shaping import selected
 from ftcli.data.image_file import images_folder
 from ftcli.data.records import Record
-from ftcli.data.sources.files import Found, Reading, joined_digest
+from ftcli.data.sources.files import Found, Reading
 from ftcli.data.sources.reading import read_all
 from ftcli.data.workers import in_parallel
 from ftcli.disk import cache
+from ftcli.disk.fingerprint import joined_digest
 from ftcli.errors import InputError, RunError
 from ftcli.observer import Observer
 from ftcli.recipe.data import Source, Task

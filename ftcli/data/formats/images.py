@@ -17,7 +17,7 @@ from ftcli.data.formats.columns import column, parsed
 from ftcli.data.formats.conversation import Message, Part
 from ftcli.data.image_file import ImageFile, images_folder, in_cache
 from ftcli.data.records import Binary, DataError, Record, without_filler
-from ftcli.recipe.urls import without_secrets
+from ftcli.masking import without_secrets
 
 MARKER = "<image>"
 IMAGE_COLUMNS = ("images", "image")

@@ -1,7 +1,11 @@
 """Choosing records by `where`, and replacing their values by `map`."""
 
+import ast
+import json
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any
@@ -26,11 +30,13 @@ def value_of(record: Record, name: str) -> str | None:
 
 
 def selected(source: Source, records: Iterable[tuple[int, Record]]) -> Iterator[tuple[int, Record, bool]]:
-    """Each of a source's records with whether `where` keeps it."""
+    """Yields each of a source's records with whether `where` keeps it."""
     chooser = RowFilter(source)
     for file, record in records:
         yield file, *chooser.judged(record)
     chooser.require_matches()
+    if not source.streaming:  # of a stream, these are only the first rows
+        chooser.require_exclusions()
 
 
 class RowFilter:
@@ -38,59 +44,113 @@ class RowFilter:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.conditions = source.where or {}
-        self._seen = {name: Counter[str]() for name in self.conditions}
+        is_exact = source.match == "exact"
+        self.conditions = [_Condition(name, written, is_exact) for name, written in (source.where or {}).items()]
         self._columns: list[str] = []
         self._left_out = 0
         self._kept = 0
 
     def judged(self, record: Record) -> tuple[Record, bool]:
-        """The record, and whether it is kept. One that cannot be judged is kept, as a bad row."""
+        """Returns the record, and whether it is kept. A record that cannot be judged is kept, as a bad row."""
         try:
-            return record, not self.conditions or self.keeps(replace(record))  # a copy holds what is parsed
+            return record, not self.conditions or self._keeps(replace(record))  # a copy holds what is parsed
         except DataError as error:
             return replace(record, raw=error), True
 
-    def keeps(self, record: Record) -> bool:
+    def _keeps(self, record: Record) -> bool:
         self._columns = self._columns or list(record.fields)
-        values = {name: value_of(record, name) for name in self.conditions}
-        for name, value in values.items():
-            if value is not None and (value in self._seen[name] or len(self._seen[name]) < _VALUES_KEPT):
-                self._seen[name][value] += 1
-        is_kept = all(_meets(record, name, values[name] or "", one) for name, one in self.conditions.items())
+        values = [condition.read(record) for condition in self.conditions]
+        is_kept = all(condition.holds(value, record) for condition, value in zip(self.conditions, values, strict=True))
         self._kept += is_kept
         self._left_out += not is_kept
         return is_kept
 
     def require_matches(self) -> None:
-        """After the last record: raises if none had one of the columns, or none was kept."""
-        for name in (name for name, values in self._seen.items() if self._columns and not values):
-            near = closest(name, self._columns)
-            fix = f"Did you mean {near}?" if near else f"The columns are {listing(self._columns, 20)}."
-            raise DataError(self.source.name, f"where names the column {name}, which no row has", fix)
+        """Raises, after the last record, if none had one of the columns or none was kept."""
+        for condition in self.conditions:
+            if self._columns and not condition.seen:
+                near = closest(condition.column, self._columns)
+                fix = f"Did you mean {near}?" if near else f"The columns are {listing(self._columns, 20)}."
+                raise DataError(self.source.name, f"where names the column {condition.column}, which no row has", fix)
         if self._left_out and not self._kept:
-            found = "; ".join(f"{name} is {_commonest(values)}" for name, values in self._seen.items())
+            found = "; ".join(condition.values_seen() for condition in self.conditions)
             raise DataError(self.source.name, f"where keeps none of its {self._left_out:,} rows", f"In them, {found}.")
 
+    def require_exclusions(self) -> None:
+        """Raises, after the last record, if a `not` has matched no row. The rows that it was meant for would train."""
+        for condition in self.conditions:
+            if self._columns and condition.is_idle:
+                cause = f"where's not matches no row's {condition.column}, so it leaves nothing out"
+                fix = f"In the rows, {condition.values_seen()}. Correct it; or if that is as meant, add match: exact."
+                raise DataError(self.source.name, cause, fix)
 
-def _commonest(values: Counter[str]) -> str:
-    return listing([f"{value[:40] or 'blank'} ({count:,})" for value, count in values.most_common()])
 
+class _Condition:
+    """What `where` asks of one column, and the values that it has seen there."""
 
-def _meets(record: Record, name: str, text: str, condition: list[str] | dict[str, Any]) -> bool:
-    value = comparable(text)
-    if isinstance(condition, list):
-        return value in map(comparable, condition)
-    if value in map(comparable, condition.get("not", ())):
-        return False
-    if not condition.keys() & {"min", "max"}:
-        return True
-    if not isinstance(value, Decimal):
-        if value:
+    def __init__(self, column: str, written: list[str] | dict[str, Any], is_exact: bool) -> None:
+        self.column = column
+        self.seen = Counter[str]()
+        self._is_exact = is_exact
+        self._comparable = comparable if is_exact else _loosely_comparable
+        keys: dict[str, Any] = {"in": written} if isinstance(written, list) else written
+        self._wanted = set(map(self._comparable, keys.get("in", ())))
+        self._unwanted = set(map(self._comparable, keys.get("not", ())))
+        self._has_excluded = False
+        self._bounds = None
+        if keys.keys() & {"min", "max"}:
+            self._bounds = Decimal(keys.get("min", "-inf")), Decimal(keys.get("max", "inf"))
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it has a `not` that no row has matched. A blank is always worth excluding."""
+        return bool(self._unwanted - {""}) and not self._has_excluded and not self._is_exact
+
+    def values_seen(self) -> str:
+        values = [f"{value[:40] or 'blank'} ({count:,})" for value, count in self.seen.most_common()]
+        return f"{self.column} is {listing(values)}"
+
+    def read(self, record: Record) -> tuple[str, set[str | Decimal]]:
+        """Returns the column's text, and what is compared: that text, and each item if it is a list."""
+        text = value_of(record, self.column)
+        if text is not None and (text in self.seen or len(self.seen) < _VALUES_KEPT):
+            self.seen[text] += 1
+        text = text or ""
+        texts = [text] if self._is_exact else [text, *_items(text, record, self.column)]
+        values = set(map(self._comparable, texts))
+        self._has_excluded |= not self._unwanted.isdisjoint(values)
+        return text, values
+
+    def holds(self, read: tuple[str, set[str | Decimal]], record: Record) -> bool:
+        """Returns whether a value, as `read` gave it, meets the condition."""
+        text, values = read
+        if not self._unwanted.isdisjoint(values) or (self._wanted and self._wanted.isdisjoint(values)):
+            return False
+        if not self._bounds:
+            return True
+        if isinstance(number := comparable(text), Decimal):
+            return self._bounds[0] <= number <= self._bounds[1]
+        if number:
             fix = f"Correct it, or add not: [{text[:40]}] to that condition."
-            raise DataError(record.source, f"{name} is {text[:40]}, and where compares it as a number", fix)
+            raise DataError(record.source, f"{self.column} is {text[:40]}, and where compares it as a number", fix)
         return False
-    return Decimal(condition.get("min", "-inf")) <= value <= Decimal(condition.get("max", "inf"))
+
+
+def _loosely_comparable(text: str) -> str | Decimal:
+    return comparable(" ".join(unicodedata.normalize("NFKC", text).casefold().split()))
+
+
+def _items(text: str, record: Record, name: str) -> list[str]:
+    """Returns the items of a list, which a table holds as JSON or as Python writes it. An empty list is blank."""
+    if not text.lstrip().startswith("["):
+        return []
+    items = parsed(text)
+    if isinstance(items, str):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            items = parsed(json.dumps(ast.literal_eval(text.strip())))
+    if not isinstance(items, list):
+        return []
+    return [as_text(item, record, name) for item in items] or [""]
 
 
 class ValueMapper:
@@ -98,6 +158,7 @@ class ValueMapper:
 
     def __init__(self, mappings: dict[str, dict[str, str]]) -> None:
         self.mappings = {name: {comparable(old): new for old, new in one.items()} for name, one in mappings.items()}
+        self._listed = {name: listing(list(mapping)) for name, mapping in mappings.items()}  # for messages
 
     def columns_in(self, record: Record) -> list[str]:
         """Those of the mapped columns that the record has."""
@@ -108,7 +169,7 @@ class ValueMapper:
             old = value_of(record, name) or ""
             new = self.mappings[name].get(comparable(old))
             if new is None and old.strip():
-                fix = f"Add it to data.map, which has {listing(list(map(str, self.mappings[name])))}."
+                fix = f"Add it to data.map, which has {self._listed[name]}."
                 raise DataError(record.source, f"{name} is {old[:40]}, which is not mapped", fix)
             steps = [name] if has_column(record, name) else name.split(".")
             record = replace(record, raw=_replaced(record.fields, steps, new or ""))

@@ -2,33 +2,22 @@
 
 import bz2
 import gzip
-import hashlib
 import io
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
 from ftcli.data.records import DataError
+from ftcli.disk.fingerprint import file_digest, joined_digest
 from ftcli.errors import first_line
 from ftcli.recipe.data import Format, Source
 
 _COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh[1-9]1AY": bz2.open, b"\xfd7zXZ": lzma.open}
-
-
-def file_digest(path: Path) -> str:
-    """The SHA-256 of a file's contents."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def joined_digest(digests: Sequence[str]) -> str:
-    """One digest for several files."""
-    return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
 @dataclass
@@ -46,6 +35,16 @@ class DataFile:
     def size(self) -> int:
         """In bytes; 0 if it is remote."""
         return 0 if self.remote else self.path.stat().st_size
+
+    def version(self) -> str:
+        """Returns what changes when the file is written: its size, with its time or its server's tags."""
+        if self.remote:
+            from ftcli.data.sources.remote import remote_version
+
+            return remote_version(*self.remote, self.name)
+        with self._explained():
+            status = self.path.stat()
+        return f"{status.st_size} {status.st_mtime_ns}"
 
     def share_read(self) -> float:
         return self._reader.tell() / self.size if self._reader and self.size else 1.0

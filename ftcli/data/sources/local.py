@@ -12,9 +12,9 @@ from ftcli.data.records import DataError
 from ftcli.data.sources.files import DataFile, Found
 from ftcli.disk.manifest import Manifest, read_manifest
 from ftcli.errors import closest, listing
+from ftcli.masking import masked
 from ftcli.recipe.data import Format, Source, format_of
 from ftcli.recipe.machine import nearest_existing
-from ftcli.recipe.urls import masked
 
 _EVALUATION = ("validation", "valid", "val", "dev", "eval", "test")
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}

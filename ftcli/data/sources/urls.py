@@ -12,14 +12,12 @@ from fsspec.registry import known_implementations
 from ftcli.data.records import DataError
 from ftcli.data.sources.files import Found
 from ftcli.data.sources.local import data_file, find_local, in_folder
+from ftcli.data.sources.remote import content_tag
 from ftcli.disk import cache
 from ftcli.disk.manifest import checksum
 from ftcli.errors import FtcliError, RunError, first_line
+from ftcli.masking import MASK, masked
 from ftcli.recipe.data import Source
-from ftcli.recipe.urls import MASK, masked
-
-# What stores call a file's content hash. Without one, a copy is never taken for current.
-_TAGS = ("ETag", "etag", "md5Hash", "crc32c", "Content-MD5", "Digest", "blob_id")
 
 
 def require_package(source: Source) -> None:
@@ -99,8 +97,7 @@ def _fetch(source: Source, evaluation: bool) -> Found:
 
 
 def _copy(system: Any, remote: str, local: Path) -> None:
-    info = system.info(remote)
-    tag = "".join(str(info.get(name) or "") for name in _TAGS)
+    tag = content_tag(system.info(remote))  # without one, a copy is never taken for current
     noted = local.with_name(f".{local.name}.tag")
     with cache.locked(local):
         if tag and local.exists() and noted.exists() and noted.read_text() == f"{tag} {checksum(local)}":

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import count, takewhile
 from typing import NamedTuple
@@ -12,8 +13,10 @@ from ftcli.data.cache.blocks import FILTERED, MOST_ITEMS, BlockMaker, Item, Load
 from ftcli.data.cache.store import Block
 from ftcli.data.formats.shaping import RowFilter, selected
 from ftcli.data.records import DataError, Record
-from ftcli.data.sources.files import Found, Reading
+from ftcli.data.sources.files import DataFile, Found, Reading
 from ftcli.data.stream.lanes import Lanes, Position
+from ftcli.disk.fingerprint import corpus_digest, value_digest
+from ftcli.errors import RunError
 from ftcli.recipe.data import Source
 
 BUFFER = (20_000, 16 << 20)  # at most so many rows and characters are shuffled together
@@ -53,8 +56,9 @@ class Buffers:
         return self._buffer(0, Position(), load.items, reading)
 
     def endless(self, seed: int | None, first_epoch: int, start: Position) -> Iterator[Buffer]:
-        """Pass after pass over the files, each in a new order. A buffer ends with its pass."""
+        """Yields pass after pass over the files, each in a new order. A buffer ends with its pass."""
         files = self.found.files
+        versions = file_versions(self.found)
         reading = self._reading()
         chooser = RowFilter(self.source)
         for epoch in count(first_epoch):
@@ -63,12 +67,21 @@ class Buffers:
             for file, record in lanes:
                 load.add(_item(file, *chooser.judged(record)))
                 if load.is_full:
+                    self._require_unchanged(load.items, versions)
                     yield self._buffer(epoch, start, load.items, reading)
                     load = Load(*BUFFER)
                     start = lanes.position
+            self._require_unchanged(load.items, versions)
             if load.items:
                 yield self._buffer(epoch, start, load.items, reading)
             start = Position()
+
+    def _require_unchanged(self, items: list[Item], versions: list[str]) -> None:
+        """Raises if a file that these records came from has been written since the command began."""
+        for number in sorted({number for number, _ in items}) if versions else ():
+            file = self.found.files[number]
+            if file.version() != versions[number]:
+                raise RunError(f"{file.name} changed while it was streamed.\n  Restore it, and run the same command.")
 
     def _reading(self) -> Reading:
         return Reading(self.source, self.make_block.parser.wanted)
@@ -81,6 +94,21 @@ class Buffers:
         block = replace(block, summary=replace(block.summary, warnings=block.summary.warnings + reading.warnings))
         reading.warnings.clear()
         return Buffer(epoch, start, block, digest.hexdigest())
+
+
+def file_versions(found: Found) -> list[str]:
+    """Returns the version of each file. The files of a Hub data set's commit cannot change, and have none."""
+    if found.revision:
+        return []
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(DataFile.version, found.files))
+
+
+def contents_digest(found: Found) -> str:
+    """Returns a digest of a whole streamed source. A remote file counts by its version, and is not downloaded."""
+    if any(file.remote for file in found.files):
+        return value_digest(found.revision or file_versions(found))
+    return corpus_digest([file.path for file in found.files])
 
 
 def _item(file: int, record: Record, is_kept: bool) -> Item:

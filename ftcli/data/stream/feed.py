@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from ftcli.data.cache import findings
+from ftcli.data.cache.blocks import EVALUATED
 from ftcli.data.cache.splits import Share, Split
 from ftcli.data.cache.store import Store
 from ftcli.data.cache.tokenising import Tokenised, bad_rows
@@ -17,6 +18,7 @@ from ftcli.data.example import Example
 from ftcli.data.stream.buffers import Buffer, shuffled
 from ftcli.data.stream.lanes import Position
 from ftcli.data.stream.sample import LikeTheSample, SamplingTokeniser
+from ftcli.data.stream.seen import Seen
 from ftcli.data.workers import Ahead
 from ftcli.errors import InputError
 
@@ -34,6 +36,7 @@ class Cursor(BaseModel):
     read: int = 0
     truncated: int = 0
     dropped: dict[str, int] = {}
+    seen: Seen = Seen()
 
     def facts(self) -> dict[str, Any]:
         return {"epochs_begun": self.epoch + 1} | self.model_dump(include={"read", "truncated", "dropped"})
@@ -48,9 +51,12 @@ class Feed:
         tokeniser: SamplingTokeniser,
         seed: int | None,
         cursor: Cursor,
+        evaluated: Split | None,
         warn: Callable[[str], None],
     ) -> None:
+        """Rows that have the prompt of an `evaluated` row are dropped."""
         self.origin = origin
+        self._evaluated = evaluated
         self.cursor = cursor
         self._tokeniser = tokeniser
         self._seed = seed
@@ -76,6 +82,8 @@ class Feed:
         rows = self._split(store)
         if store.summary.bad and not self._tokeniser.skip_bad_rows:
             raise bad_rows(store.summary, whole=False)
+        if self._evaluated is not None:
+            rows = rows.without(rows.overlap(self._evaluated), EVALUATED)
         is_resumed = self._rows is None and self.cursor.buffers  # so it is the one that the run stopped in
         if not is_resumed:
             self._count(buffer, rows)
@@ -104,6 +112,7 @@ class Feed:
             read=before.read + rows.read,
             truncated=before.truncated + rows.records(rows.column("truncated")),
             dropped=dropped + Counter(before.dropped),
+            seen=before.seen | Seen.in_rows(rows),
         )
 
     def _warn_of_what_is_new(self, rows: Split) -> None:

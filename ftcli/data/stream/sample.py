@@ -11,8 +11,9 @@ from ftcli.data.formats.conversation import Document, Row
 from ftcli.data.formats.detect import RAW_TEXT
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.records import DataError
-from ftcli.data.sources.files import Found, joined_digest
+from ftcli.data.sources.files import Found
 from ftcli.data.stream.buffers import Buffers
+from ftcli.disk.fingerprint import joined_digest
 from ftcli.recipe.data import Overflow, Source
 
 NO_IMAGES = ("has an image, and rows with images cannot be streamed", "Remove streaming.")
@@ -36,7 +37,7 @@ class SamplingTokeniser(Tokeniser):
             raise bad_rows(store.summary, whole=False)
         if store.rows["images"].any():
             raise DataError(store.place(int(store.rows["images"].argmax())), *NO_IMAGES)
-        # Reading every byte would take too long. A resumed run also checks the buffer that it stopped in.
+        # This much is quick. A run's identity has a digest of the whole source too; see `contents_digest`.
         marks = [sample.digest, str([file.size for file in found.files]), found.revision or ""]
         return Tokenised(key, source, found, joined_digest(marks), store, cached=False)
 

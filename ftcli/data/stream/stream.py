@@ -2,15 +2,19 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ftcli.data.cache.order import InTurn
+from ftcli.data.cache.splits import Split
 from ftcli.data.cache.tokenising import Tokenised
 from ftcli.data.example import Example, Examples
 from ftcli.data.stream.feed import Cursor, Feed
 from ftcli.data.stream.sample import SamplingTokeniser
+from ftcli.data.stream.seen import Seen
 from ftcli.errors import InputError, RunError
 
 _GOLDEN = (5**0.5 - 1) / 2  # the fractions of its multiples lie as evenly as any can
@@ -25,7 +29,11 @@ class _Step(NamedTuple):
 class Stream(Examples):
     """Row n is the nth that the run trains on. Only those of the latest few steps are held."""
 
-    def __init__(self, origins: list[Tokenised], tokeniser: SamplingTokeniser, order: InTurn, steps: int) -> None:
+    def __init__(
+        self, origins: list[Tokenised], tokeniser: SamplingTokeniser, order: InTurn, steps: int, evaluated: Split | None
+    ) -> None:
+        """Rows that have the prompt of an `evaluated` row are dropped."""
+        self._evaluated = evaluated
         self.origins = origins
         self.order = order
         self._tokeniser = tokeniser
@@ -43,7 +51,7 @@ class Stream(Examples):
         """Begins to read, after this step. `stored` is what `cursors` gave for it."""
         for origin in self.origins:
             cursor = Cursor.model_validate(stored.get(origin.key, {}))
-            self._feeds.append(Feed(origin, self._tokeniser, self.order.seed, cursor, warn))
+            self._feeds.append(Feed(origin, self._tokeniser, self.order.seed, cursor, self._evaluated, warn))
             stack.enter_context(closing(self._feeds[-1].buffers))
         self._hold(step, [])
 
@@ -68,6 +76,10 @@ class Stream(Examples):
     def facts(self, step: int) -> dict[str, dict[str, Any]]:
         """Each source's counts after this step."""
         return {key: cursor.facts() for key, cursor in self._steps[step].cursors.items()}
+
+    def seen(self, step: int) -> Seen:
+        """Returns what all the buffers that were begun by this step have shown."""
+        return reduce(or_, (cursor.seen for cursor in self._steps[step].cursors.values()))
 
     def __len__(self) -> int:
         return self._last_step * self.order.batch_size
