@@ -69,12 +69,21 @@ def _serialised(rows: Any, name: str) -> tuple[bytes, str]:
         raise InputError(f"The {name} rows cannot be written as JSON: {error}.\n  Make that value text.") from error
 
 
+def _image_as_png(image: Any) -> bytes | Path:
+    """Encodes an image of Pillow's. If that fails, gives its file or a stand-in, so that it is judged with its row."""
+    from ftcli.data.pixels import as_shown, saved
+
+    try:
+        return saved(as_shown(image), "PNG")
+    except Exception:  # Pillow reads a file only now, and a damaged file can make it raise anything
+        filename = getattr(image, "filename", "")
+        return Path(os.fsdecode(filename)).absolute() if filename else b"unreadable"
+
+
 def plain(value: Any) -> Any:
     """What JSON has no type for, as what it has: numpy's values, dates, paths, and bytes and images as data URLs."""
     if hasattr(value, "getexif"):  # one of Pillow's
-        from ftcli.data.pixels import as_shown, saved
-
-        value = saved(as_shown(value), "PNG")
+        value = _image_as_png(value)
     if isinstance(value, bytes):
         return BYTES_FROM_PYTHON + base64.b64encode(value).decode()
     if hasattr(value, "isoformat"):

@@ -6,9 +6,11 @@ import http.server
 import io
 import itertools
 import json
+import struct
 import subprocess
 import sys
 import threading
+import zlib
 from pathlib import Path
 
 import datasets
@@ -17,7 +19,7 @@ import pytest
 from conftest import ftcli
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageDraw, ImageOps
 from toys import CHATML
 from vision import ROWS, noise, save_vlm, stock_inputs, write_rows
 
@@ -27,6 +29,7 @@ from ftcli.data import image_ids, pixels
 from ftcli.data.image_file import ImageFile
 from ftcli.data.image_ids import id_of, image_with, whole_images
 from ftcli.data.pixels import decoded
+from ftcli.errors import InputError
 from ftcli.recipe.load import load_recipe
 
 ASKED = "Where is my parcel?"
@@ -151,6 +154,121 @@ def test_images_come_out_as_a_viewer_shows_them(project):
     assert saved(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "x.jpg")[0, 0] == pytest.approx([255, 0, 0], abs=2)
     deep = Image.fromarray(np.array([[0, 257 * 100, 65535]], np.uint16))
     assert saved(deep)[0, :, 0].tolist() == saved(deep, "x.tiff")[0, :, 0].tolist() == [0, 100, 255]
+
+
+RAMP = np.tile(np.linspace(0, 1, 64), (32, 1))
+
+
+def with_corner(values, value, size=12):
+    values = values.copy()
+    values[:size, :size] = value
+    return values
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        *((RAMP * white, np.float32) for white in (1, 255, 4095, 1e-4, 40, 3e38)),
+        *((RAMP * white, np.uint16) for white in (255, 1023, 4095, 16383, 65535)),
+        *((RAMP * white, np.int32) for white in (255, 65535, 2**31 - 1)),
+        (RAMP * 2 - 1, np.float32),
+        (RAMP * 30 + 270, np.float32),
+        (RAMP * 4000 - 5000, np.int32),
+        (RAMP * 500 + 65000, np.uint16),
+        *((with_corner(RAMP * 255, gap), np.float32) for gap in (np.nan, np.inf, -np.inf, -9999, 3e38)),
+        (with_corner(RAMP * 4095, 65535, size=1), np.uint16),
+    ],
+)
+def test_a_deep_image_shows_its_picture_whatever_its_scale(tmp_path, values, kind):
+    shown = saved(Image.fromarray(values.astype(kind)), str(tmp_path / "x.tiff"))
+    assert shown[-1, :, 0] == pytest.approx(RAMP[-1] * 255, abs=1.5)
+
+
+@pytest.mark.parametrize(
+    ("values", "white"),
+    [
+        ((RAMP * 10000 + 30000).astype(np.uint16), 65535),
+        (np.full((2, 2), 300, np.uint16), 65535),
+        ((RAMP * 0.4).astype(np.float32), 1),
+        ((RAMP * 1.1 - 0.05).astype(np.float32), 1),
+    ],
+)
+def test_a_deep_image_that_its_types_scale_shows_keeps_that_scale(tmp_path, values, white):
+    shown = saved(Image.fromarray(values), str(tmp_path / "x.tiff"))
+    assert np.array_equal(shown[..., 0], (values * (255 / white)).round().clip(0, 255))
+
+
+@pytest.mark.parametrize(("paper", "ink"), [(0, 1), (0, np.nan), (7e4, 8e4), (-9999, 5)])
+def test_one_mark_on_a_flat_ground_stays_visible(tmp_path, paper, ink):
+    values = with_corner(np.full((64, 64), paper, np.float32), ink, size=1)
+    assert np.ptp(saved(Image.fromarray(values), str(tmp_path / "x.tiff"))) == 255
+
+
+def deep_colour_png(values):
+    """Writes what Pillow cannot: 16 bits for each colour."""
+    header = struct.pack(">IIBBBBB", values.shape[1], values.shape[0], 16, 2, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    chunks = b"IHDR" + header, b"IDAT" + rows, b"IEND"
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+@pytest.mark.parametrize("white", [255, 4095, 65535])
+def test_16_bit_colour_shows_its_picture_from_a_file_and_from_python(tmp_path, white):
+    picture = np.stack([RAMP, 1 - RAMP, RAMP / 2], -1)
+    (path := tmp_path / "x.png").write_bytes(deep_colour_png(picture * white))
+    shown = decoded(ImageFile(path, "x.png"))
+    assert np.asarray(shown) == pytest.approx(picture * 255, abs=1.5)
+    with Image.open(path) as given_image:
+        assert pixels.as_shown(given_image).tobytes() == pixels.as_shown(given_image).tobytes() == shown.tobytes()
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+@pytest.mark.parametrize(
+    ("ink", "card", "background"),
+    [("white", None, 0), ("#eee", None, 0), ("black", None, 255), ("black", "white", 255)],
+)
+def test_transparency_is_black_only_where_white_would_hide_the_picture(tmp_path, mode, ink, card, background):
+    image = Image.new("RGBA", (60, 24))
+    if card:
+        ImageDraw.Draw(image).rounded_rectangle((2, 2, 57, 21), 4, fill=card)
+    ImageDraw.Draw(image).text((6, 6), "SALE", fill=ink)
+    shown = saved(image.convert(mode), str(tmp_path / "x.png"))
+    assert shown[0, 0, 0] == background and np.ptp(shown) > 150
+
+
+def directory(tags):
+    """Writes EXIF's list of tags, each a type, a count and up to four bytes."""
+    entries = (struct.pack("<HHI4s", tag, *tags[tag]) for tag in sorted(tags))
+    return struct.pack("<H", len(tags)) + b"".join(entries) + bytes(4)
+
+
+@pytest.mark.parametrize("kind", ["jpg", "png", "webp", "tiff"])
+@pytest.mark.parametrize("odd", [{0x11A: (2, 3, b"72")}, {0x11A: (1, 1, b"H")}, {700: (4, 1, b"\7")}])
+def test_an_odd_exif_tag_does_not_keep_a_picture_from_being_upright(tmp_path, kind, odd):
+    tags = {0x112: (3, 1, b"\6"), 0x128: (3, 1, b"\3")} | odd  # a quarter turn, and centimetres
+    path = tmp_path / f"x.{kind}"
+    if kind == "tiff":
+        layout = {256: 4, 257: 2, 258: 8, 262: 1, 273: 8, 279: 8}
+        tags |= {tag: (3, 1, bytes([value])) for tag, value in layout.items()}
+        path.write_bytes(b"II*\0\x10\0\0\0" + bytes(8) + directory(tags))
+    else:
+        noise(4, 2).save(path, exif=b"Exif\0\0II*\0\x08\0\0\0" + directory(tags))
+    shown = decoded(ImageFile(path, path.name))
+    assert shown.size == ImageOps.exif_transpose(shown).size == (2, 4)  # as a processor calls it
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_each_orientation_is_turned_as_pillow_turns_it(orientation):
+    image = noise(4, 2)
+    image.getexif()[0x112] = orientation
+    assert pixels.as_shown(image) == ImageOps.exif_transpose(image)
+
+
+def test_any_failure_of_pillow_names_the_file(project, monkeypatch):
+    monkeypatch.setattr(Image.Image, "convert", lambda *_: [][0])
+    with pytest.raises(pixels.ImageError, match=r"the image a\.png is damaged"):
+        decoded(ImageFile(Path("a.png"), "a.png"))
 
 
 def test_a_colour_profile_is_applied(project):
@@ -317,6 +435,12 @@ def test_rows_in_memory_may_hold_pillows_images(project):
     project.recipe["data"]["images"] = "scan"
     rows = [{"question": ASKED, "answer": "yes", "scan": Image.open(io.BytesIO(Path("a.png").read_bytes()))}]
     assert preprocess(project.save(), {"data.train": rows})["train"]["image_tokens"] == 15
+
+    Path("cut.png").write_bytes(Path("a.png").read_bytes()[:900])
+    with Image.open("cut.png") as named, Image.open(io.BytesIO(Path("cut.png").read_bytes())) as unnamed:
+        rows += [rows[0] | {"scan": named}, rows[0] | {"scan": unnamed}]
+        with pytest.raises(InputError, match=r"(?s)train.jsonl:2: the image \S*cut.png is damaged.*train.jsonl:3: "):
+            preprocess(project.save(), {"data.train": rows})
 
 
 @pytest.mark.parametrize("rows", [[{"scan": "a.png", "question": ASKED, "answer": "yes"}], [FORMS["path part"]()]])
