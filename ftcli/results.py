@@ -18,6 +18,7 @@ class Trained(TypedDict):
     loss: NotRequired[float]
     eval: NotRequired[dict[str, dict[str, float]] | None]  # before and after
     streamed: NotRequired[dict[str, dict[str, Any]]]  # the counts of each source that streams
+    failing_tools: NotRequired[list[str]]  # a warning for each of an agent's tools whose calls all failed
     next: NotRequired[str]  # a command
 
 

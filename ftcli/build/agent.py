@@ -1,5 +1,6 @@
 """Builds an agent: the schemas of its tools for the prompts, and the processes that run them."""
 
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TypeVar
@@ -9,6 +10,7 @@ from ftcli.data.encode.merging import Merger
 from ftcli.errors import InputError
 from ftcli.recipe.rewards import reward_names
 from ftcli.recipe.schema import Recipe
+from ftcli.rewards.tool_health import ToolHealth
 from ftcli.rewards.toolbox import Description, Toolbox
 from ftcli.trainers.agent import Agent
 
@@ -41,7 +43,9 @@ def with_tools(merger: M, tools: Description | None) -> M:
     return replace(merger, tools=tools.schemas)
 
 
-def build_agent(recipe: Recipe, merger: Merger, tools: Description | None, closing: ExitStack) -> Agent | None:
+def build_agent(
+    recipe: Recipe, merger: Merger, tools: Description | None, closing: ExitStack, health: ToolHealth
+) -> Agent | None:
     """`merger` is as `with_tools` gives it. The tools' processes end with `closing`."""
     if tools is None or (options := recipe.trainer.agent_options) is None:
         return None
@@ -50,4 +54,6 @@ def build_agent(recipe: Recipe, merger: Merger, tools: Description | None, closi
     # A function may take them through **kwargs, so its signature would not tell. An environment can be large.
     files = (file for file in (*rewards, *recipe.metric_files()) if file.is_file())
     are_read = any(b"environments" in file.read_bytes() for file in files)
-    return Agent(merger, calls, closing.enter_context(Toolbox(options)), tools, takes_snapshots=are_read)
+    max_characters = merger.cap * merger.tokens.longest_token if merger.cap else sys.maxsize
+    toolbox = closing.enter_context(Toolbox(options, max_characters))
+    return Agent(merger, calls, toolbox, tools, takes_snapshots=are_read, health=health)

@@ -30,6 +30,7 @@ from ftcli.recipe.flags import sampling_of
 from ftcli.recipe.rewards import Judge
 from ftcli.recipe.sampling import Sampling
 from ftcli.rewards.pool import RewardPool
+from ftcli.rewards.tool_health import ToolHealth
 from ftcli.sampling.sampler import Settings
 from ftcli.trainers.rollouts import Rollouts
 
@@ -167,7 +168,7 @@ class EvaluatorBuilder:
         settings = Settings(sampling, stop_ids, config.vocab_size)
         seed = prepared.recipe.trainer.seed
         replies = merger.renderer.replies
-        agent = build_agent(prepared.recipe, merger, prepared.tools, self.closing)
+        agent = build_agent(prepared.recipe, merger, prepared.tools, self.closing, ToolHealth(self.observer.warn))
         if agent and options.choices:
             raise InputError("choices: an agent's answers come from its rollouts.\n  Leave them out.")
         rollouts = Rollouts(settings, context_length(config), seed, merger.tokens, replies, lambda _: None, agent)

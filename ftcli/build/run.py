@@ -104,7 +104,8 @@ def build_run(
     rate = replace(builder.prepared.rate, warmup=state.warmup_steps)
     task_metrics = partial(_task_metrics, task, builder.prepared, runner) if task else None
     look_ahead = partial(_look_ahead, builder.prepared, runner)
-    return Run(options, trainer, stepper, builder.reference, rate, writer, stop, observer, task_metrics, look_ahead)
+    hooks = task_metrics, look_ahead, builder.tool_health.failing_tools
+    return Run(options, trainer, stepper, builder.reference, rate, writer, stop, observer, *hooks)
 
 
 def _task_metrics(task: TaskEvaluator, prepared: Prepared, runner: MicroBatchRunner, step: int) -> dict[str, float]:

@@ -24,6 +24,7 @@ from ftcli.observer import Observer
 from ftcli.recipe.models import Lora
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Dpo, Gkd, Grpo, Kto, Reward, Samples, Sft
+from ftcli.rewards.tool_health import ToolHealth
 from ftcli.sampling.sampler import Settings
 from ftcli.trainers.base import Trainer
 from ftcli.trainers.chord import Expert
@@ -104,13 +105,17 @@ class TrainerBuilder:
     ) -> tuple[Referenced, Referenced]:
         return self.reference.of(f"train/{name}", train, True), self.reference.of(f"eval/{name}", held_out, False)
 
+    @cached_property
+    def tool_health(self) -> ToolHealth:
+        return ToolHealth(self.observer.warn)
+
     def _policy(self, options: Samples, runner: MicroBatchRunner, *models: Base) -> Policy:
         """Samples stop where any of the models would, and hold only ids that all of them know."""
         merger = self.prepared.merger
         stop_ids = {*self.prepared.stop_ids, *(i for base in models for i in base.stop_ids)}
         sizes = {base.text_config.vocab_size for base in models}
         settings = Settings(options.sampling, stop_ids, min(sizes))
-        agent = build_agent(self.recipe, merger, self.prepared.tools, self.closing)
+        agent = build_agent(self.recipe, merger, self.prepared.tools, self.closing, self.tool_health)
         parts = merger.cap, options.seed, merger.tokens, merger.renderer.replies, self.samples.extend, agent
         ahead_until = self.prepared.rate.total if options.sampling.ahead else 0
         return Policy(Rollouts(settings, *parts), runner.sample, runner.server, ahead_until)

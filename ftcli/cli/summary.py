@@ -35,6 +35,7 @@ def summary(outcome: Outcome) -> Trained:
         "loss": steps[-1]["loss"],
         "eval": {"before": evaluations[0], "after": evaluations[state.model_step]} if evaluations else None,
         "streamed": state.streamed,
+        "failing_tools": state.failing_tools,
         "next": _next_command(outcome),
     }
 
@@ -71,4 +72,6 @@ def print_summary(facts: Trained) -> None:
         out.print(table)
     else:
         out.print(f"The last step's loss was {facts['loss']:.4f}. Set data.eval to compare before and after.")
+    for warning in facts["failing_tools"]:
+        out.print(printable(warning))
     out.print(printable(f"The model is in {facts['model']}. Try it:\n  {facts['next']}"))

@@ -24,9 +24,11 @@ from ftcli.memory.advice import memory_warnings
 from ftcli.memory.device import devices
 from ftcli.memory.plan import Plan, plan_memory
 from ftcli.model.precision import choose_precision
+from ftcli.observer import Observer
 from ftcli.recipe.data import Format, Task
 from ftcli.recipe.trainers import Precision
 from ftcli.rewards.pool import RewardPool, computed_rewards
+from ftcli.rewards.tool_health import ToolHealth
 from ftcli.rewards.trial import no_transcript, try_rewards
 
 _DUMPED = re.compile(rb'\{"source": ".*", "sequences": \[\{"input_ids": .*\]\}\](, "(label|margin)": [^,]*)?\}\n')
@@ -42,7 +44,7 @@ def report(prepared: Prepared, show: str) -> dict[str, Any]:
     epoch = plan.epoch(prepared)
     splits = splits_facts(train, prepared.eval, prepared.recipe.trainer.task)
     with ExitStack() as closing:
-        agent = build_agent(prepared.recipe, prepared.merger, prepared.tools, closing)
+        agent = build_agent(prepared.recipe, prepared.merger, prepared.tools, closing, ToolHealth(Observer().warn))
         trial = AgentTrial(agent, train) if agent else None
         environment = trial.environment() if trial else None
         rewards, doubts = _rewards(prepared, trial)

@@ -1,11 +1,14 @@
 """The processes that run tools and environments.
 
-This one loads the user's files, and then forks a child for each socket that it is sent. A child answers one request at
-a time on its socket, and holds one instance of the environment. A call that takes too long is interrupted by an alarm,
-so the instance survives it. All of them end when the first socket closes.
+The worker loads the user's files, and then forks a child for each socket that it is sent. It runs nothing else of the
+user's, so every child starts from the files as they were loaded. A child answers one request at a time on its socket,
+and ends with that socket. A call that takes too long is interrupted by an alarm, so an environment survives it.
+
+Each child leads a process group, which is killed after it. All of them end when the first socket closes.
 """
 
 import asyncio
+import gc
 import inspect
 import os
 import random
@@ -18,8 +21,19 @@ from functools import cached_property, partial
 from multiprocessing.connection import Connection
 from typing import Any
 
+from ftcli.rewards.blame import Blame, blame_for
 from ftcli.rewards.functions import LARGEST_REWARD
-from ftcli.rewards.user_code import Snapshot, call_with, described, globals_beside, leave_standard_streams, load
+from ftcli.rewards.user_code import (
+    Snapshot,
+    call_with,
+    described,
+    globals_beside,
+    kill_group,
+    leave_standard_streams,
+    load,
+    place_of,
+    shortened,
+)
 
 _NOT_TOOLS = ("reset", "get_reward", "get_user_reply")
 
@@ -32,7 +46,8 @@ class _Host:
     """Its public methods are the requests."""
 
     def __init__(self, tools: list[str], environment: str | None) -> None:
-        self._tools = {name.rpartition(":")[2]: load(name) for name in tools}
+        self.blamed = environment or tools[0]  # the file.py:name in whose folder an error's place is looked for
+        self._tools = {name.rpartition(":")[2]: name for name in tools}
         self._name = environment
         self._factory = load(environment) if environment else None
 
@@ -59,28 +74,38 @@ class _Host:
 
         kind = self._factory if inspect.isclass(self._factory) else type(self._instance)
         public = [(name, one) for name, one in inspect.getmembers(kind, inspect.isfunction) if name[0] != "_"]
+        plain = [(name, load(location)) for name, location in self._tools.items()]
         schemas = []
-        for name, function in [*self._tools.items(), *(pair for pair in public if pair[0] not in _NOT_TOOLS)]:
+        for name, function in [*plain, *(pair for pair in public if pair[0] not in _NOT_TOOLS)]:
             schemas.append(get_json_schema(function))
             schemas[-1]["function"]["name"] = name
         return schemas, [name for name in _NOT_TOOLS if hasattr(kind, name)]
 
-    def reset(self, row: dict[str, Any], seed: int) -> str | None:
+    def reset(self, row: dict[str, Any], seed: int, max_characters: int) -> str | None:
         """A group's rollouts have one seed, so an environment that draws its task gives them all the same."""
         instance = self._instance
-        _seed_generators(seed, globals_beside(self._name or ""))
-        return _text_or_none(self._awaited(call_with(instance.reset, row)))
+        attributes = [*vars(type(instance)).values(), *getattr(instance, "__dict__", {}).values()]
+        _seed_generators(seed, [*globals_beside(self._name or ""), *attributes])
+        return _text_or_none(self._awaited(call_with(instance.reset, row)), max_characters)
 
-    def call(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
-        """The result, and whether that is an error."""
-        function = self._tools[name] if name in self._tools else getattr(self._instance, name)
+    def call(
+        self, name: str, arguments: dict[str, Any], seed: int, max_characters: int
+    ) -> tuple[str, tuple[Blame, str] | None]:
+        """Returns the text for the model and, if the tool raised, who is to blame and a description for the user."""
+        if name in self._tools:
+            self.blamed = self._tools[name]
+            function = load(self.blamed)
+            _seed_generators(seed, globals_beside(self.blamed))
+        else:
+            function = getattr(self._instance, name)
         try:
-            return _text(self._awaited(function(**arguments))), False
+            return _text(self._awaited(function(**arguments)), max_characters), None
         except (Exception, SystemExit) as error:
-            return _text(f"{type(error).__name__}: {error}"), True
+            failure = blame_for(error, function, arguments), _text(described(error, self.blamed), max_characters)
+            return _text(f"{type(error).__name__}: {error}", max_characters), failure
 
-    def get_user_reply(self, text: str) -> str | None:
-        return _text_or_none(self._awaited(self._instance.get_user_reply(text)))
+    def get_user_reply(self, text: str, max_characters: int) -> str | None:
+        return _text_or_none(self._awaited(self._instance.get_user_reply(text)), max_characters)
 
     def get_reward(self) -> float | None:
         reward = self._awaited(self._instance.get_reward())
@@ -91,6 +116,11 @@ class _Host:
     def snapshot(self) -> Snapshot:
         return Snapshot.of(self._name or "", self._instance)
 
+    def close(self) -> None:
+        """Frees the environment, so that its `__del__` runs and its temporary files are removed."""
+        vars(self).pop("_instance", None)
+        gc.collect()
+
 
 def _seed_generators(seed: int, values: list[Any]) -> None:
     """The global ones, and those among the values, which every process would otherwise have in the same state."""
@@ -98,6 +128,8 @@ def _seed_generators(seed: int, values: list[Any]) -> None:
     random.seed(seed)
     if numpy:
         numpy.random.seed(seed)
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(seed)
     for place, value in enumerate(values, 1):
         own = (seed + place) % 2**32
         if isinstance(value, random.Random) or (numpy and isinstance(value, numpy.random.RandomState)):
@@ -106,33 +138,32 @@ def _seed_generators(seed: int, values: list[Any]) -> None:
             value.bit_generator.state = type(value.bit_generator)(own).state
 
 
-def _text(value: Any) -> str:
+def _text(value: Any, max_characters: int) -> str:
     """A list of text parts is their text."""
     if isinstance(value, list) and value and all(isinstance(one, dict) and one.get("type") == "text" for one in value):
         value = "".join(part["text"] for part in value)
-    return str(value).encode(errors="replace").decode()
+    return shortened(str(value), max_characters).encode(errors="replace").decode()
 
 
-def _text_or_none(value: Any) -> str | None:
-    return None if value is None else _text(value)
+def _text_or_none(value: Any, max_characters: int) -> str | None:
+    return None if value is None else _text(value, max_characters)
 
 
-def _serve(connection: Connection, host: _Host, blamed: str) -> None:
-    """Each answer is a kind, which is done, slow or raised, and a value."""
+def _serve(connection: Connection, host: _Host) -> None:
+    """Each answer is a kind and a value: done and the result, slow and the place, or raised and a description."""
 
     def interrupt(*_: object) -> None:
         raise _TooSlow
 
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     while True:
         method, arguments, seconds = connection.recv()
         signal.signal(signal.SIGALRM, interrupt)
         try:
             answer = "done", _within(seconds, partial(getattr(host, method), *arguments))
-        except _TooSlow:
-            answer = "slow", None
+        except _TooSlow as error:
+            answer = "slow", place_of(error, host.blamed)
         except BaseException as error:
-            answer = "raised", described(error, blamed)
+            answer = "raised", described(error, host.blamed)
         sys.stdout.flush()
         connection.send(answer)
 
@@ -143,6 +174,17 @@ def _within(seconds: float, work: Callable[[], Any]) -> Any:
         return work()
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _end_finished(children: set[int]) -> None:
+    """Waits for the children that have exited, and kills what they started."""
+    while children:
+        pid, _ = os.waitpid(-1, os.WNOHANG)
+        if not pid:
+            return
+        if pid in children:
+            children.remove(pid)
+            kill_group(pid)
 
 
 def main() -> None:
@@ -159,19 +201,26 @@ def main() -> None:
             return
     first.send(None)
     first.close()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no child is left to be waited for
+    gc.freeze()  # a child's collector would otherwise visit, and so copy, every object that is loaded
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # the children are waited for here, whatever the user's file has set
+    children: set[int] = set()
     with suppress(OSError):
         while descriptors := socket.recv_fds(parent, 1, 1)[1]:
-            if not os.fork():
+            _end_finished(children)
+            pid = os.fork()
+            if not pid:
                 try:
+                    os.setpgid(0, 0)
                     parent.close()
                     os.set_inheritable(descriptors[0], False)
                     (connection := Connection(descriptors[0])).send(os.getpid())
-                    _serve(connection, _Host(tools, environment), environment or tools[0])
+                    _serve(connection, _Host(tools, environment))
                 finally:
                     os._exit(0)
+            children.add(pid)
             os.close(descriptors[0])
-    os.killpg(os.getpid(), signal.SIGKILL)  # the group that this process leads: its children, and what they started
+    for pid in (*children, os.getpid()):
+        kill_group(pid)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from ftcli.data.formats.conversation import Message
-from ftcli.rewards.toolbox import Outcome
+from ftcli.rewards.toolbox import Attempt, Outcome
 
 
 class Ending(StrEnum):
@@ -28,6 +28,7 @@ class Transcript:
     turns: int = 0
     calls: int = 0
     failures: int = 0  # calls that were malformed, raised or took too long
+    attempts: list[Attempt] = field(default_factory=list)
     ending: Ending = Ending.FINISHED
     outcome: Outcome = field(default_factory=Outcome)
 

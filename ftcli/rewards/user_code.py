@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import os
 import pickle
+import signal
 import sys
 import sysconfig
 import traceback
@@ -51,8 +52,20 @@ def call_with(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     return function(**{key: value for key, value in arguments.items() if takes_all or key in parameters})
 
 
+def shortened(text: str, max_characters: int) -> str:
+    """Cuts a longer text to that many characters, and then marks the cut."""
+    if len(text) <= max_characters:
+        return text
+    return f"{text[:max_characters]} [...]"
+
+
 def described(error: BaseException, name: str) -> str:
-    """With the last place in the user's own code: the file in `name`, or a module beside it."""
+    """Gives the exception's type, its place in the user's code, and the start of its text."""
+    return f"raised {type(error).__name__}{place_of(error, name)}: {str(error)[:300]}"
+
+
+def place_of(error: BaseException, name: str) -> str:
+    """Gives " at file.py:line" for the last place in the file in `name`, or in a module beside it; or else nothing."""
     home = Path(name.rpartition(":")[0]).parent
     frames = [(Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     own = [
@@ -61,7 +74,7 @@ def described(error: BaseException, name: str) -> str:
         if home.is_absolute() and path.is_relative_to(home)
         if not any(path.is_relative_to(library) for library in _LIBRARIES)
     ]
-    return f"raised {type(error).__name__}{own[-1] if own else ''}: {str(error)[:300]}"
+    return own[-1] if own else ""
 
 
 def leave_standard_streams() -> None:
@@ -69,6 +82,12 @@ def leave_standard_streams() -> None:
     os.dup2(2, 1)
     outlive_readers()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+
+def kill_group(leader: int) -> None:
+    """Kills a process with whatever the user's code started in it, unless all of those have ended."""
+    with suppress(OSError):
+        os.killpg(leader, signal.SIGKILL)
 
 
 class Snapshot(NamedTuple):

@@ -21,6 +21,7 @@ class RunState(BaseModel):
     last_step: int = 0  # once it has finished or stopped
     model_step: int | None = None  # of the weights in model/
     signal: int = 0  # that stopped it
+    failing_tools: list[str] = []  # a warning for each tool whose calls all failed, when it finished
 
     # Which run this is; see Identity.
     recipe: dict[str, Any]

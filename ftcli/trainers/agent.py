@@ -4,7 +4,6 @@ Token in, token out. A sampled turn's ids stay as they were drawn, and what the 
 tokens of its own, which are not scored. Where the template rewrites history, the next turn starts a new sequence.
 """
 
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -20,8 +19,10 @@ from ftcli.data.encode.tokens import MARK, UnfitError
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.conversation import Call, Conversation, Message, Part
 from ftcli.errors import RunError
-from ftcli.rewards.toolbox import Description, Outcome, Result, Session, Toolbox
+from ftcli.rewards.tool_health import ToolHealth
+from ftcli.rewards.toolbox import Description, Outcome, Result, Session, Toolbox, seed_of
 from ftcli.rewards.transcript import Ending, Transcript, as_written
+from ftcli.rewards.user_code import shortened
 from ftcli.sampling.episodes import Episode
 from ftcli.sampling.sampler import Prompt, Sample
 
@@ -29,6 +30,7 @@ Ids = NDArray[np.int32]
 Reader = Callable[[Ids, Sample], tuple[str, Reply]]  # from a prompt and its sample, the text and its parts
 _MALFORMED = "malformed_call"  # stands for such a call where the template writes the history
 _UNREADABLE = Result.error("The call cannot be read. Check its form, and try again.")
+_KEPT_CHARACTERS = 1000  # of a result or a reply that is too long for the rollout
 
 
 class Turn(NamedTuple):
@@ -62,6 +64,7 @@ class Agent:
     toolbox: Toolbox
     description: Description
     takes_snapshots: bool  # for reward functions
+    health: ToolHealth
 
     def play(self, opening: Example, first: Prompt, task_seed: tuple[int, ...], read: Reader) -> Episode["Rollout"]:
         """`opening` has the row's conversation. `first` has the rollout's seed, and the most tokens that it may add."""
@@ -79,7 +82,7 @@ class Agent:
         chat: Conversation = columns["chat"]
         if not self.toolbox.options.environment:
             return chat
-        observation = yield session.reset(columns["row"], zlib.crc32(repr(task_seed).encode()))
+        observation = yield session.reset(columns["row"], seed_of(task_seed))
         *earlier, last = chat.messages
         return chat._replace(messages=(*earlier, last._replace(parts=(*last.parts, _part(observation or "")))))
 
@@ -122,6 +125,7 @@ class Rollout:
         prompt: Ids | None = self.agent.first_prompt(self.chat)
         assert prompt is not None
         limit = min(len(prompt) + first.most, self.agent.merger.cap or 2**31)  # of any prompt with its sample
+        self.session.max_characters = limit * self.agent.merger.tokens.longest_token
         while prompt is not None:
             sampled = sum(len(turn.sample.ids) for turn in self.turns)
             if (most := min(limit - len(prompt), first.most - sampled)) <= 0:
@@ -130,9 +134,11 @@ class Rollout:
             seed = (*first.seeds[0], len(self.turns)) if self.turns else first.seeds[0]
             sample = yield Prompt(prompt, [seed], most)
             said = self._speak(Turn(prompt, sample, *read(prompt, sample)))
-            answers = (yield from self._answers(said)) if sample.stopped else []
-            self.watch(answers)
+            answers = (yield from self._answers(said, seed)) if sample.stopped else []
             prompt = self._next_prompt(answers)
+            if prompt is None or len(prompt) >= limit:  # the model will not see these answers
+                answers = [self._for_the_record(answer, first.most) for answer in answers]
+            self.watch(answers)
             self.transcript.messages += map(as_written, answers)
             self.chat = self.chat._replace(messages=(*self.chat.messages, *answers))
 
@@ -156,17 +162,32 @@ class Rollout:
         self.transcript.turns += 1
         return said
 
-    def _answers(self, said: Said) -> Episode[list[Message]]:
+    def _answers(self, said: Said, seed: tuple[int, ...]) -> Episode[list[Message]]:
         """The results of the model's calls, or else any reply of the user's."""
         if not (calls := self.chat.messages[-1].calls):
             reply = (yield self.session.reply(said.words)) if self.answers_as_user else None
             return [] if reply is None else [Message("user", (_part(reply),))]
         known = [schema["function"]["name"] for schema in self._schemas]
-        results: list[Result] = [_UNREADABLE] if said.is_malformed else (yield self.session.call(said.calls, known))
+        results = [_UNREADABLE]
+        if not said.is_malformed:
+            results = yield self.session.call(said.calls, known, seed)
+        self.transcript.attempts += [result.attempt for result in results if result.attempt]
         self.transcript.calls += len(results)
         self.transcript.failures += sum(result.has_failed for result in results)
         answered = zip(calls, results, strict=True)
         return [Message("tool", (_part(result.text),), name=call.name, call_id=call.id) for call, result in answered]
+
+    def _was_cut(self, answer: Message) -> bool:
+        """Says whether the tool's process cut this text, because no tokens that the rollout has room for spell it."""
+        return len(answer.content) > self.session.max_characters
+
+    def _for_the_record(self, answer: Message, max_tokens: int) -> Message:
+        """Keeps only the start of an answer that has more tokens than the whole rollout may add."""
+        if len(answer.content) <= _KEPT_CHARACTERS:
+            return answer
+        if not self._was_cut(answer) and len(self.agent.merger.tokens.encode(answer.content)) <= max_tokens:
+            return answer
+        return answer._replace(parts=(Part(shortened(answer.content, _KEPT_CHARACTERS)),))
 
     def _next_prompt(self, answers: list[Message]) -> Ids | None:
         """None if the rollout ends here, and the transcript then says why."""
@@ -177,6 +198,8 @@ class Rollout:
             self.transcript.ending = Ending.LOST
         elif len(self.turns) == self.agent.toolbox.options.max_turns:
             self.transcript.ending = Ending.TURNS
+        elif any(map(self._was_cut, answers)):
+            self.transcript.ending = Ending.LENGTH
         else:
             try:
                 ids, continues = next_turn(self.agent.merger, self.chat, answers, sample.ids[-1])

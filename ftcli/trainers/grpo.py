@@ -95,6 +95,8 @@ class GrpoTrainer:
 
     def _rewarded(self, ask: Ask, data: Split, steps_taken: int) -> Rewarded:
         drawn = self.policy.draw(ask, steps_taken)
+        if self.policy.rollouts.agent:
+            self.policy.rollouts.agent.health.require_working_tools()
         notes = {row: data.note(row) for row in ask.rows}
         scores = self.score_rewards([entry_of(one, notes[one.row]) for one in drawn], steps_taken, ask.samples)
         group = len(drawn) if ask.step == EVALUATION else ask.samples  # what is missing is the mean of this many

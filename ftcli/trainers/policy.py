@@ -21,9 +21,8 @@ class Policy:
         """From the weights as they are now; or, if these samples were begun ahead, as they were one step before."""
         if self.server is None:
             return self.rollouts.draw(self.sampler, ask)
-        if begun := self._begun.pop(ask.step, None):
-            return begun()
-        return self._begin(self.server, ask, steps_taken)()
+        results = self._begun.pop(ask.step, None) or self._begin(self.server, ask, steps_taken)
+        return self.rollouts.record_calls(results())
 
     def expect(self, ask: Ask) -> None:
         """Is told the next step's samples, just before this step trains."""

@@ -62,7 +62,7 @@ class Rollouts:
     def draw(self, sampler: Sampler, ask: Ask) -> list[Drawn]:
         """Row after row."""
         if self.agent:
-            return sampler.play(self.episodes(ask), self.settings)
+            return self.record_calls(sampler.play(self.episodes(ask), self.settings))
         asked = list(self._prompts(ask))
         groups = zip(asked, sampler([prompt for _, _, prompt in asked], self.settings), strict=True)
         return [
@@ -70,6 +70,13 @@ class Rollouts:
             for (row, example, prompt), group in groups
             for one in group
         ]
+
+    def record_calls(self, drawn: list[Drawn]) -> list[Drawn]:
+        """Counts how a batch's tool calls went, and returns the batch."""
+        if self.agent:
+            transcripts = [rollout.transcript for rollout in drawn if rollout.transcript]
+            self.agent.health.record(attempt for transcript in transcripts for attempt in transcript.attempts)
+        return drawn
 
     def episodes(self, ask: Ask) -> list[list[Episode[Drawn]]]:
         """The same samples as a group of episodes for each row, none of which has started."""

@@ -38,6 +38,7 @@ class Run:
     observer: Observer
     task_metrics: Callable[[int], Metrics] | None = None  # of the model's answers, after a step
     look_ahead: Callable[[int], None] = lambda step: None  # is told a step while the one before it trains
+    failing_tools: Callable[[], list[str]] = list
 
     def train(self, start: Start) -> RunState:
         """Returns what run.json holds at the end."""
@@ -71,7 +72,9 @@ class Run:
             if signal:
                 return self.writer.end("stopped", last_step=step, signal=signal)
             if done:
-                return self.writer.end("finished", last_step=step, model_step=self.writer.save_model(step))
+                model_step = self.writer.save_model(step)
+                failing_tools = self.failing_tools()
+                return self.writer.end("finished", last_step=step, model_step=model_step, failing_tools=failing_tools)
             step += 1
             started = time.perf_counter()
             self.stepper.runner.measured_tokens = 0

@@ -189,7 +189,7 @@ class RunWriter:
                 self.engine.ranks.gather(None)  # a rank that left now would have the first killed as it writes
             raise
 
-    def end(self, status: Status, **facts: int) -> RunState:
+    def end(self, status: Status, **facts: int | list[str]) -> RunState:
         """Records how the run ended, with more fields of run.json."""
         self._finish_saving()
         self._note_stream(facts["last_step"])

@@ -1,6 +1,7 @@
 """Tools and environments in their own processes: what goes back to the model, and what ends a run."""
 
 import os
+import re
 import time
 
 import psutil
@@ -9,10 +10,11 @@ import pytest
 from ftcli.errors import InputError, RunError
 from ftcli.recipe.trainers import AgentOptions
 from ftcli.rewards import toolbox
+from ftcli.rewards.blame import Blame
 from ftcli.rewards.toolbox import Session, Toolbox
 
 CODE = """
-import asyncio, os, random, signal, threading, time
+import asyncio, os, random, signal, subprocess, tempfile, threading, time
 from pathlib import Path
 
 def act(how: str) -> str:
@@ -34,9 +36,17 @@ def act(how: str) -> str:
         while len(os.listdir(how)) < 4:
             time.sleep(0.01)
         return "met"
+    SEEN.append(how)
+    if how == "seen":
+        return f"{len(SEEN)} {Counter.made}"
+    if how == "dice":
+        return f"{random.random()} {RNG.random()}"
+    if how == "long":
+        return "x" * 10**6
     return {"crash": lambda: os._exit(3), "exit": exit, "pid": os.getpid, "odd": lambda: "a\\ud800"}[how]()
 
 RNG = random.Random()
+SEEN = []
 
 class Odd(Exception):  # it can be pickled, and not read back
     def __init__(self, a, b):
@@ -47,15 +57,19 @@ class Counter:
     def __init__(self):
         Counter.made += 1
         self.lock, self.odd = threading.Lock(), Odd(1, 2)
+        self.rng = random.Random(0)
     def reset(self, start):
         self.count = int(start)
-        return f"{Counter.made} {random.random()} {RNG.random()}"
+        SEEN.append(start)
+        return f"{Counter.made * len(SEEN)} {random.random()} {RNG.random()} {self.rng.random()}"
     async def add(self, n: int) -> int:
         '''Adds.
 
         Args:
             n: How much.
         '''
+        if n > 99:
+            act("crash" if n == 100 else "deaf")
         await asyncio.sleep(60 if n < 0 else 0)
         self.count += n
         return self.count
@@ -65,6 +79,11 @@ class Counter:
         return text.upper() or None
     def _private(self):
         pass
+
+class Untidy:
+    def reset(self):
+        self.folder = tempfile.TemporaryDirectory()
+        return f"{subprocess.Popen(['sleep', '60']).pid} {self.folder.name}"
 
 class Unset:
     pass
@@ -87,8 +106,8 @@ def box(file):
         yield made
 
 
-def results(session, *calls):
-    return [tuple(result) for result in session.call(list(calls), KNOWN).result()]
+def results(session, *calls, seed=0):
+    return [(result.text, result.has_failed) for result in session.call(list(calls), KNOWN, (seed,)).result()]
 
 
 def test_schemas_come_from_signatures_and_docstrings(box):
@@ -97,16 +116,50 @@ def test_schemas_come_from_signatures_and_docstrings(box):
     assert schemas[1]["function"]["parameters"]["properties"] == {"n": {"type": "integer", "description": "How much."}}
 
 
-def test_each_rollout_has_its_own_instance_which_is_reset_and_not_made_again(box):
-    first, second, third = (Session(box, "row") for _ in range(3))
+def test_each_rollout_has_a_new_instance_in_a_freshly_loaded_module(box):
+    first, second = (Session(box, "row") for _ in range(2))
     said = [one.reset({"start": start, "unused": 1}, 7).result() for one, start in ((first, 1), (second, 10))]
     assert results(first, ("add", {"n": 2}), ("add", {"n": 3})) == [("3", False), ("6", False)]
     assert [first.reply(text).result() for text in ("hi", "")] == ["HI", None]
     reward, snapshot = first.finish(True, True).result()
     assert (reward, second.finish(True, False).result()) == (6, (10, None))
-    assert vars(snapshot.restored()) == {"count": 6}
-    same, other = (third.reset({"start": 0}, seed).result() for seed in (7, 8))
+    assert vars(snapshot.restored()).keys() == {"count", "rng"} and snapshot.restored().count == 6
+    same, other = (Session(box, "row").reset({"start": 0}, seed).result() for seed in (7, 8))
     assert said == [same, same] and set(same.split()) & set(other.split()) == {"1"}
+
+
+def test_a_plain_tool_starts_from_the_loaded_module_with_a_seed_for_each_call(box):
+    alone, beside_environment = Session(box, "row"), Session(box, "row")
+    beside_environment.reset({"start": 1}, 0).result()
+    for session in (alone, beside_environment):
+        assert results(session, *[("act", {"how": "seen"})] * 2) == [("1 0", False)] * 2
+    first, again, other = (results(alone, *[("act", {"how": "dice"})] * 2, seed=seed) for seed in (1, 1, 2))
+    assert first == again and len({number for text, _ in first + other for number in text.split()}) == 8
+
+
+def test_what_an_environment_started_ends_with_its_rollout(file):
+    with Toolbox(AgentOptions([], f"{file}:Untidy", 4, 30)) as box:
+        session = Session(box, "row")
+        pid, folder = session.reset({}, 0).result().split()
+        started = psutil.Process(int(pid))
+        session.finish(False, False).result()
+        assert not os.path.exists(folder)
+        deadline = time.monotonic() + 10
+        while is_at_work(started):
+            assert time.monotonic() < deadline
+            box.fork().close()  # the worker tidies up before each fork
+
+
+def test_every_text_is_cut_in_the_tools_process(box):
+    session = Session(box, "row")
+    session.max_characters = 12
+    observation = session.reset({"start": 1}, 0).result()
+    assert len(observation) == 18 and observation.endswith(" [...]")
+    assert [session.reply("a" * size).result() for size in (12, 13)] == ["A" * 12, "A" * 12 + " [...]"]
+    assert results(session, ("act", {"how": "long"}), ("act", {"how": "y" * 99})) == [
+        ("x" * 12 + " [...]", False),
+        (str({"error": "KeyError: 'y [...]"}), True),
+    ]
 
 
 def test_what_goes_wrong_in_a_call_is_its_result_and_the_environment_lives_on(box):
@@ -122,28 +175,41 @@ def test_what_goes_wrong_in_a_call_is_its_result_and_the_environment_lives_on(bo
         "no tool",
         "no tool",
     ]
-    for (text, has_failed), words in zip(results(session, *calls), expected, strict=True):
+    given = session.call(calls, KNOWN, (0,)).result()
+    for (text, has_failed, _), words in zip(given, expected, strict=True):
         assert has_failed and text.startswith("{'error': ") and words in text
+    failures = [result.attempt.failure for result in given if result.attempt]
+    assert [failure.blame for failure in failures] == [
+        Blame.UNKNOWN,
+        Blame.TOOL,
+        Blame.UNKNOWN,
+        Blame.TOOL,
+        Blame.MODEL,
+    ]
+    assert re.fullmatch(r'On row, given {"how": "loop"}, .* stopped at kit.py:\d+\.', failures[1].description)
     assert results(session, ("add", {"n": 1}), ("act", {"how": "odd"})) == [("2", False), ("a?", False)]
 
 
-@pytest.mark.parametrize(("how", "words"), [("crash", "crashed"), ("deaf", "No result within")])
-def test_a_process_that_crashes_or_cannot_be_interrupted_takes_only_its_own_rollout(box, how, words, monkeypatch):
+@pytest.mark.parametrize(("how", "n", "words"), [("crash", 100, "crashed"), ("deaf", 101, "No result within")])
+def test_a_process_that_crashes_or_cannot_be_interrupted_takes_only_its_own_rollout(box, how, n, words, monkeypatch):
     monkeypatch.setattr(toolbox, "GRACE", 0.1)
-    plain, lost, other = (Session(box, "row") for _ in range(3))
+    lost, other = (Session(box, "row") for _ in range(2))
     for session in (lost, other):
         session.reset({"start": 1}, 0).result()
-    for session in (plain, lost):
-        (failed, _), (_, then_failed) = results(session, ("act", {"how": how}), ("act", {"how": "pid"}))
-        assert words in failed and then_failed == session.is_lost == (session is lost)
-    assert results(other, ("add", {"n": 1})) == [("2", False)]
+    in_method = lost.call([("add", {"n": n}), ("add", {"n": 1})], KNOWN, (0,))
+    (failed, _), after = results(other, ("act", {"how": how}), ("add", {"n": 1}))
+    assert words in failed and after == ("2", False) and not other.is_lost
+    failed, after = in_method.result()
+    assert words in failed.text and failed.attempt.failure.blame == Blame.TOOL
+    assert "has ended" in after.text and after.attempt is None and lost.is_lost
 
 
 def test_calls_run_at_once_in_other_processes_which_end_with_the_toolbox(file, tmp_path):
     with Toolbox(AgentOptions([f"{file}:act"], None, 4, 30)) as box:
-        calls = [Session(box, "row").call([("act", {"how": str(tmp_path)})], KNOWN) for _ in range(4)]
+        calls = [Session(box, "row").call([("act", {"how": str(tmp_path)})], KNOWN, (0,)) for _ in range(4)]
         assert [call.result()[0].text for call in calls] == ["met"] * 4
-        processes = [psutil.Process(int(pid)) for pid in os.listdir(tmp_path)]
+        idle = box.fork()
+        processes = [psutil.Process(idle.pid), psutil.Process(idle.pid).parent()]
     deadline = time.monotonic() + 10
     while left := [one for one in processes if psutil.pid_exists(one.pid) and is_at_work(one)]:
         assert time.monotonic() < deadline, left

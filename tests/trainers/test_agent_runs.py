@@ -86,6 +86,25 @@ def test_how_a_rollout_ends(project, say, turns, overrides, ending, counts):
         assert first["messages"][0] == {"role": "assistant", "content": turns[0]}
 
 
+# No rollout has room for either text, but only the longer is cut in the tool's process.
+REFUSES_AT_LENGTH = "raise IndexError('x' * (10**6 if len(self.words) > 1 else 2000))"
+
+
+def test_a_broken_tool_stops_the_run_and_one_that_refuses_its_arguments_is_in_the_summary(project, say):
+    agents.set_up(project)
+    project.recipe["trainer"] |= {"max_steps": 4, "group_size": 4}
+    (project.folder / "shelf.py").write_text(agents.CODE.replace("self.words[i]", "words[i]"))
+    say(agents.call(9), "Done.")
+    stopped = project.run("train", status=1).stderr
+    assert "The tool at failed on each of its last 24 calls" in stopped and "NameError at shelf.py:14" in stopped
+
+    (project.folder / "shelf.py").write_text(agents.CODE.replace("return self.words[i]", REFUSES_AT_LENGTH))
+    resumed = project.run("train")
+    assert "Resuming after step 2" in resumed.stderr
+    assert "The tool at failed on each of its last 16 calls" in resumed.stdout and "IndexError" in resumed.stdout
+    assert {(one["ending"], len(one["messages"][1]["content"])) for one in samples(project)[-16:]} == {("length", 1006)}
+
+
 @pytest.mark.slow
 def test_a_rollout_whose_environment_is_lost_has_no_reward(project, say):
     agents.set_up(project)

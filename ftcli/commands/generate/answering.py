@@ -22,6 +22,7 @@ from ftcli.observer import Observer
 from ftcli.recipe.flags import choices_of, sampling_of
 from ftcli.recipe.sampling import Sampling
 from ftcli.results import Answer
+from ftcli.rewards.tool_health import ToolHealth
 from ftcli.rewards.toolbox import Session
 from ftcli.sampling.episodes import Episode
 from ftcli.sampling.sampler import Prompt, Remembered, Sample, Settings
@@ -167,6 +168,7 @@ class Answerer:
             return rollout
 
         (rollout,) = self.load().sample.play([[episode()]], rollouts.settings)
+        agent.health.record(rollout.transcript.attempts)
         self.history = list(rollout.chat.messages)
         return _generated(Response.of(rollouts.drawn(0, example.source, rollout.turns, rollout.transcript)))
 
@@ -198,7 +200,7 @@ def open_answerer(
     encoder = PromptEncoder(model, system, observer, tools)
     if not (wanted := choices_of(choices)):
         closing = ExitStack()
-        agent = build_agent(stored.recipe, encoder.merger, tools, closing)
+        agent = build_agent(stored.recipe, encoder.merger, tools, closing, ToolHealth(observer.warn))
         answerer = Answerer(model, encoder, sampling, seed, observer, agent=agent)
         weakref.finalize(answerer, closing.close)
         return answerer

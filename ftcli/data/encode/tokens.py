@@ -117,6 +117,11 @@ class Tokens:
         whole = array("i", self.tokenizer.encode("a"))
         return whole[: whole.index(bare[0]) if bare and bare[0] in whole else 0]
 
+    @cached_property
+    def longest_token(self) -> int:
+        """Gives the most characters that a token stands for."""
+        return max(map(len, self.tokenizer.get_vocab()))
+
     def plain_markers(self, text: str) -> list[str]:
         """What looks like a special token in `text`, and is not one."""
         spellings = {token.content.strip() for token in self.added.values()}
