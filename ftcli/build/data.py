@@ -117,6 +117,8 @@ class Prepared:
         """Raises for a key that these rows give nothing to do."""
         for name in () if self.has_chats else self.recipe.preprocessing.only_for_chats():
             raise InputError(f"preprocessing.{name} has no effect on raw text.\n  Remove it.")
+        if self.recipe.preprocessing.split_documents is not None and not self.has_text:
+            raise InputError("preprocessing.split_documents has no effect: no row is raw text.\n  Remove it.")
         self._require_mapped_columns()
         self._require_images_for_their_keys()
 

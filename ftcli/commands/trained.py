@@ -92,7 +92,8 @@ class Stored:
     def completed(self, source: Source) -> Source:
         """With the column keys that it lacks: those that the recipe has for that file, or else the first source's."""
         same = [self.recipe.data.completed(one) for _, one in self.recipe.data.sources() if one.path == source.path]
-        keys = [*same, *self.chat_sources][0].model_dump(include=set(Columns.model_fields))
+        trained_on = [*same, *self.chat_sources][0]
+        keys = {name: getattr(trained_on, name) for name in Columns.model_fields}
         return self.recipe.data.model_copy(update=keys).completed(source)
 
     def require_unchanged(self) -> None:

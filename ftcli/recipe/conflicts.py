@@ -254,7 +254,7 @@ def _has_images(recipe: Recipe, columns: Columns) -> bool:
 def _columns(section: str, columns: Columns, has_other_input: bool) -> Iterator[Conflict]:
     """With `has_other_input`, rows differ by their system message or their images."""
     given = [names[0] for way in WAYS if (names := [name for name in way if getattr(columns, name)])]
-    given += [name for name in ("system", "tools", "images") if columns.text and getattr(columns, name)]
+    given += [name for name in ("system", "tools", "images", "roles") if columns.text and getattr(columns, name)]
     if len(given) > 1:
         yield Conflict(f"{section}.{given[1]}", f"cannot be used with {section}.{given[0]}", "Keep one of them.")
     optional = {*template.columns(columns.prompt or "")} - {*template.columns(columns.fallback_prompt or "")}

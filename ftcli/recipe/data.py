@@ -9,7 +9,7 @@ from enum import StrEnum
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from ftcli.masking import without_secrets
 from ftcli.recipe.document import Scalar
@@ -99,7 +99,7 @@ Location = Annotated[
     Text, BeforeValidator(_location), Field(json_schema_extra={"format": "path"}), Mark.PLACE, Mark.SECRET
 ]
 # Ways to say where a row's text is. Keys of different ways do not go together.
-WAYS = (("prompt", "fallback_prompt", "completion"), ("messages",), ("text",))
+WAYS = (("prompt", "fallback_prompt", "completion", "history"), ("messages",), ("text",))
 TEMPLATES = ("system", "prompt", "fallback_prompt", "completion", "text", "chosen", "rejected")
 # The column keys that only some tasks read.
 READ_BY = {
@@ -110,6 +110,35 @@ READ_BY = {
     "label": {Task.LABELLED},
     "margin": {Task.SCORED_PAIRS},
 }
+
+
+class Roles(Section):
+    """What the rows' messages call each role. A name that is not listed keeps its usual meaning."""
+
+    system: list[Text] = Field(default_factory=list)
+    """The names for a system message."""
+    user: list[Text] = Field(default_factory=list)
+    """The names for the user, whose messages are not trained."""
+    assistant: list[Text] = Field(default_factory=list)
+    """The names for the assistant, whose messages are the answers."""
+    tool_call: list[Text] = Field(default_factory=list)
+    """The names for a message whose text is the assistant's call of a tool."""
+    tool: list[Text] = Field(default_factory=list)
+    """The names for a tool's result."""
+
+    @model_validator(mode="after")
+    def _each_name_once(self) -> "Roles":
+        names = [name.lower() for listed in vars(self).values() for name in listed]
+        if not names:
+            raise ValueError("names no role. Write one, as in {user: [customer]}, or remove the key.")
+        for name in names:
+            if names.count(name) > 1:
+                raise ValueError(f"lists {name} twice. Keep one.")
+        return self
+
+    def by_name(self) -> dict[str, str]:
+        """Returns the role of each listed name, in lower case."""
+        return {name.lower(): role for role, names in vars(self).items() for name in names}
 
 
 class Columns(Section):
@@ -123,8 +152,12 @@ class Columns(Section):
     """A template in place of prompt, for rows in which a column that only prompt uses is blank."""
     completion: PublicText | None = None
     """A template for the answer to train on, or for grpo the right answer; null looks for a known column."""
+    history: PublicText | None = None
+    """The column with the exchanges before the prompt, as [[question, answer], ...]. Their answers are trained too."""
     messages: PublicText | None = None
     """The column that holds a list of messages; null looks for messages or conversations."""
+    roles: Roles | None = None
+    """Other names for the messages' roles, as in {user: [customer], assistant: [agent]}."""
     tools: Tools | None = None
     """The column with each row's tool definitions, or a .json file for all rows; null looks for tools or functions."""
     images: PublicText | None = None
@@ -164,6 +197,8 @@ class _Where(Section):
     """For a Hub data set or a folder: the split; null is train, or under data.eval validation or else test."""
     revision: PublicText | None = None
     """For a Hub data set: a branch, tag or commit."""
+    first: Count | None = None
+    """Read only this many rows, from the start. where and limit then choose among them."""
     where: Conditions | None = None
     """Use only rows with these values, as in {reward: 1, language: [en, de], score: {min: 4}, tag: {not: spam}}."""
     match: Literal["loose", "exact"] = "loose"
@@ -278,7 +313,7 @@ class Data(Columns, _Sources):
         own = {name for name in Columns.model_fields if getattr(source, name)}
         ways = [way for way in WAYS if own.intersection(way)]
         closed = own | {name for way in WAYS for name in way if ways and way not in ways}
-        closed |= {"system", "tools", "images"} if source.text else set()
+        closed |= {"system", "tools", "images", "roles"} if source.text else set()
         closed |= {"fallback_prompt"} if source.prompt else set()
         return [name for name in Columns.model_fields if getattr(self, name) and name not in closed]
 
@@ -319,6 +354,8 @@ class Preprocessing(Section):
     """What happens to a longer row: cut its end, shorten its prompt, drop it, or stop."""
     keep_prompt: KeepPrompt = KeepPrompt.END
     """With truncate_prompt: keep the prompt's start, its end, or both and not its middle."""
+    split_documents: bool | None = None
+    """For longer raw text: true trains all of it in windows, and false only its start. null goes by overflow."""
     chat_template: ChatTemplate = "auto"
     """auto is the tokenizer's; none joins prompt and answer; chatml_tools is ChatML with tools; or a .jinja file."""
     chat_template_args: Annotated[dict[str, Any], BeforeValidator(_typed), Mark.PUBLIC] = Field(default_factory=dict)

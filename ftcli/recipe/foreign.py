@@ -19,7 +19,7 @@ _THEIR_NAMES = {
     "adapter.modules_to_save": "lora_modules_to_save additional_target",
     "data.train": "dataset datasets dataset_name dataset_path data_path data_files train_file train_dataset",
     "data.eval": "eval_dataset val_dataset test_datasets validation_file val_set_size val_size split_dataset_ratio",
-    "data.train.limit": "max_samples max_train_samples",
+    "data.train.first": "max_samples max_train_samples",
     "data.eval.limit": "max_eval_samples",
     "data.system": "system_prompt default_system",
     "data.messages": "field_messages",

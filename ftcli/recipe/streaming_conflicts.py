@@ -31,6 +31,8 @@ def streaming_conflicts(recipe: Recipe) -> Iterator[Conflict]:
             yield Conflict(key, "does not stream, and another source does", "Set streaming on all, or on none.")
         if source.limit:
             yield Conflict(f"{key}.limit", "samples from all the rows", "Remove it; trainer.max_steps ends a stream.")
+        if source.first:
+            yield Conflict(f"{key}.first", "does not work on a stream", "Remove it; trainer.max_steps ends a stream.")
         if source.weight != 1 and len(trained) == 1:
             yield Conflict(f"{key}.weight", "has no effect on the only stream", "Remove it.")
     if isinstance(data.eval, HeldOut):

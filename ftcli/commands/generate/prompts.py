@@ -174,6 +174,8 @@ class PromptEncoder:
         mappings = {name: one for name, one in (whole["map"] or {}).items() if loose(name) in shown or not shown}
         bare = Columns(**{name: whole.get(name) for name in kept}, map=mappings or None)  # not the unused answers'
         ways = [RecordParser(bare, Task.ANSWERS if self.stored.scores else self.prompts)]
+        if context := {name: whole[name] for name in ("history", "roles") if whole[name]}:  # bare prompts lack these
+            ways.insert(0, RecordParser(Columns(**bare.model_dump() | context), ways[0].task))
         if (task := self.stored.recipe.trainer.task) in (Task.PAIRS, Task.SCORED_PAIRS):
             ways.insert(0, RecordParser(Columns(**whole), task))
         return ways

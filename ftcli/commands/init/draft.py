@@ -11,6 +11,7 @@ from typing import Any
 
 from ftcli.commands.init.from_run import EarlierRun, open_earlier
 from ftcli.commands.init.images import images_column, repeats_images
+from ftcli.commands.init.models import open_config, require_trainable
 from ftcli.commands.init.survey import TASKS, Ask, Survey, as_key, choose_columns, choose_trainer, survey
 from ftcli.commands.init.writing import SCHEMA_LINE, check_free, write_files
 from ftcli.data.checks import checked_recipe
@@ -47,12 +48,16 @@ def draft(source: Source, wishes: Wishes, path: Path | None, overwrite: bool, as
     check_free(path := path or Path(f"{_name(source)}.yaml"), overwrite)
     if is_among(path, source_files([source])):
         raise InputError(f"--output: {path} is the data itself.\n  Choose another name.")
+    if wishes.base_model:
+        require_trainable("--base-model", wishes.base_model)
     earlier = wishes.from_run and open_earlier(wishes.from_run)
-    given = source.model_dump(include=set(Columns.model_fields) - {"map"}, exclude_none=True) | wishes.columns
+    given = source.model_dump(include=set(Columns.model_fields) - {"map", "roles"}, exclude_none=True) | wishes.columns
     seen = survey(source, given)
     columns = {name: as_key(name, value, seen) for name, value in given.items()}
     if not columns.keys() & {"images", "text"} and (found := images_column(seen.records)) and _may_take_images(wishes):
         columns["images"] = found
+    if earlier:
+        columns = earlier.shared_columns(seen, wishes.trainer, columns)
     trainer = wishes.trainer or choose_trainer(seen, columns)
     columns = choose_columns(seen, trainer, columns, ask, to.warn)
     columns = earlier.columns(seen, trainer, columns) if earlier else columns
@@ -105,7 +110,7 @@ def _may_take_images(wishes: Wishes) -> bool:
         return False
     if wishes.from_run:
         return open_run(wishes.from_run)[1].has_images
-    config = _config(wishes.base_model) if wishes.base_model else None
+    config = open_config(wishes.base_model) if wishes.base_model else None
     return config is None or "vision_config" in config.sub_configs
 
 
@@ -144,18 +149,9 @@ def _traits(name: str) -> tuple[bool, str | None]:
     from ftcli.model.loading import expert_count
     from ftcli.model.quantised import SETTINGS, stored_as
 
-    if (config := _config(name)) is None:
+    if (config := open_config(name)) is None:
         return False, None
     return bool(expert_count(config)), stored if (stored := stored_as(config)) in SETTINGS else None
-
-
-def _config(name: str) -> Any:
-    """None for a model that cannot be opened, which `train` explains."""
-    from transformers import AutoConfig
-
-    with suppress(OSError, ValueError):
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
-    return None
 
 
 def _data(seen: Survey, trainer: str, columns: dict[str, str], path: Path) -> Iterator[tuple[str, str]]:
@@ -219,7 +215,7 @@ def _source(seen: Survey, recipe: Path, **more: int) -> str:
     if not is_one_file and any(one.resolve().is_relative_to(Path(source.path).resolve()) for one in (recipe, Path())):
         cause = f"The recipe and its runs would be inside {source.path}, and be read as data."
         raise InputError(f"{cause}\n  Run init from outside that folder, or give a file or a glob.")
-    left_out = {"path", *Columns.model_fields, *["split"] * bool(is_one_file)} - {"map"}
+    left_out = {"path", *Columns.model_fields, *["split"] * bool(is_one_file)} - {"map", "roles"}
     options = source.model_dump(mode="json", exclude_defaults=True, exclude=left_out) | more
     where = _place(str(files[0].path) if is_one_file else source.path, recipe)
     return _mapping("path", where, options)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ftcli.commands.init.convert.ledger import literal
 from ftcli.commands.init.survey import TASKS, Survey
@@ -12,11 +13,14 @@ from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.records import DataError, loose
 from ftcli.errors import InputError
 from ftcli.recipe import template
-from ftcli.recipe.data import Columns, Task
+from ftcli.recipe.data import READ_BY, TEMPLATES, Columns, Task
 from ftcli.recipe.locations import relocated
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.shaping import holds_tools
 from ftcli.runs.folder import open_run
+
+_ASKING = ("prompt", "fallback_prompt", "history", "messages", "text")
+_ANSWERING = ("completion", "chosen", "rejected", "label")
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,26 @@ class EarlierRun:
     model: Path
     recipe: Recipe
     systems: list[str]  # up to two of its rows' different system messages
+
+    def shared_columns(self, seen: Survey, trainer: str | None, given: dict[str, str]) -> dict[str, Any]:
+        """Adds to the flags' column keys those of the run that name columns which the new rows have too."""
+        source = self.recipe.data.completed(next(self.recipe.data.sources("train"))[1])
+        shared = {name: getattr(source, name) for name in (*_ASKING, *_ANSWERING) if _has_columns(seen, source, name)}
+        asking: dict[str, Any] = {}
+        if not given.keys() & set(_ASKING) and shared.keys() & {"prompt", "messages"}:
+            asking = {name: shared[name] for name in _ASKING if name in shared}
+        if "messages" in asking or any(map(holds_messages, seen.records[0].fields.values())):
+            asking |= source.model_dump(include={"roles"}, exclude_defaults=True)
+        if not given and "text" in shared and trainer in (None, "sft", "gkd"):
+            asking["text"] = shared["text"]
+        for candidate in [trainer] if trainer else ["dpo", "kto", "sft"]:
+            task = TASKS[candidate]
+            keys = asking | {name: shared[name] for name in _ANSWERING if name in shared} | given
+            keys = {name: text for name, text in keys.items() if name in given or task in READ_BY.get(name, {task})}
+            keys |= _mappings(source, keys)
+            if seen.data_format(keys, task):
+                return keys | _label(seen, keys, task)
+        return asking | given
 
     def columns(self, seen: Survey, trainer: str, chosen: dict[str, str]) -> dict[str, str]:
         """The new rows' column keys, with the run's system message, prompt template and tools where they fit."""
@@ -63,6 +87,30 @@ class EarlierRun:
         values |= {"chat_template": "none"} if options.chat_template == "none" else {}
         yield from ["preprocessing:"] * bool(values)
         yield from (f"  {name}: {json.dumps(value, ensure_ascii=False)}" for name, value in values.items())
+
+
+def _has_columns(seen: Survey, source: Columns, key: str) -> bool:
+    """Says whether the key is set, and the rows have the columns that it cannot do without."""
+    if not (text := getattr(source, key)):
+        return False
+    if key == "prompt":
+        text = source.fallback_prompt or text
+    names = template.columns(text) if key in TEMPLATES else [text]
+    needed = {loose(name.partition(".")[0]) for name in names if not name.startswith(template.LITERAL)}
+    return bool(needed) and needed <= set(map(loose, seen.records[0].fields))
+
+
+def _mappings(source: Columns, keys: dict[str, Any]) -> dict[str, Any]:
+    """Returns the run's `map`, for the columns that the new recipe's templates use."""
+    used = {loose(name) for key in TEMPLATES for name in template.columns(keys.get(key, ""))}
+    mappings = {name: values for name, values in (source.map or {}).items() if loose(name) in used}
+    return {"map": mappings} if mappings else {}
+
+
+def _label(seen: Survey, keys: dict[str, Any], task: Task) -> dict[str, Any]:
+    """Names the column of labels, if the task has some. Rows with a named answer would be taken for sft's."""
+    label = RecordParser(Columns.model_validate(keys), task).data_format(seen.records[0]).label
+    return {"label": label} if label else {}
 
 
 def open_earlier(path: Path) -> EarlierRun:

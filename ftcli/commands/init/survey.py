@@ -39,7 +39,7 @@ _MEANINGS = {
     "rejected": "the worse answer",
     "label": "whether the answer is good",
 }
-_NAMES_A_COLUMN = ("messages", "label", "images")
+_NAMES_A_COLUMN = ("messages", "history", "label", "images")
 _ANSWER_NAMES = (*TARGETS, "ref", "reference", "human_reference")
 _LONGEST_CLASS = 40  # characters, on average
 _SEEN, _COUNTED = 2000, 100_000  # rows
@@ -122,12 +122,20 @@ def as_key(name: str, value: str, seen: Survey) -> str:
 
 def choose_trainer(seen: Survey, columns: dict[str, str]) -> str:
     """dpo for pairs, kto for labelled answers, and otherwise sft."""
-    for trainer, keys in (("dpo", {"chosen", "rejected"}), ("kto", {"label"})):
-        if keys & columns.keys() or (
-            not columns.keys() - {"system", "images"} and seen.data_format(columns, TASKS[trainer])
-        ):
+    if columns.keys() & {"chosen", "rejected"}:
+        return "dpo"
+    if "label" in columns:
+        return "kto"
+    if columns.keys() & {"completion", "text"}:
+        return "sft"
+    for trainer in ("dpo", "kto"):
+        if seen.data_format(columns, TASKS[trainer]):
             return trainer
-    return "sft"
+    return "dpo" if _lacks_only_a_prompt(seen, columns, Task.PAIRS) else "sft"
+
+
+def _lacks_only_a_prompt(seen: Survey, columns: dict[str, str], task: Task) -> bool:
+    return not columns.keys() & {"prompt", "messages"} and bool(seen.data_format(columns | {"prompt": "?"}, task))
 
 
 def choose_columns(
@@ -145,6 +153,8 @@ def choose_columns(
     ):
         return columns
     missing = [key for key in _NEEDED.get(trainer, ("prompt", "completion")) if key not in columns]
+    if trainer in _NEEDED and _lacks_only_a_prompt(seen, columns, task):
+        missing = ["prompt"]
     if missing == ["prompt", "completion"] and (plain := _asked_and_answered(seen, columns.get("images"))):
         warn(_guess(seen.records[0], *plain))
         return columns | dict(zip(missing, map(str, map(as_template, plain)), strict=True))

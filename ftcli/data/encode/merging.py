@@ -191,16 +191,19 @@ class Merger:
         if row.ends and stop not in ids[-1:]:
             ids.append(stop)
         size = self.cap or WINDOW
-        length = len(ids) * (self.options.overflow in (Overflow.DROP, Overflow.ERROR))
-        if length > size:
+        must_fit = self.options.split_documents is None and self.options.overflow in (Overflow.DROP, Overflow.ERROR)
+        length = len(ids) * (must_fit or self.options.split_documents is False)
+        if must_fit and length > size:
             return Merged(dropped=TOO_LONG, length=length, lost=length - 1)
         if len(ids) < 2 or size < len(leading) + 2:
             return Merged(dropped="no text" if len(ids) < 2 else "no room within the length limit")
         windows = [(ids[:size], 1)]
-        for start in range(size, len(ids), size - len(leading) - 1):
+        lost = max(0, length - size)
+        for start in range(size, len(ids) - lost, size - len(leading) - 1):
             windows.append((leading + ids[start - 1 : start - 1 + size - len(leading)], len(leading) + 1))
         sequences = [TokenSequence.of(window, [0.0] * skip + [1.0] * (len(window) - skip)) for window, skip in windows]
-        return Merged([Example(row.source, (sequence,)) for sequence in sequences], length=length)
+        examples = [Example(row.source, (sequence,)) for sequence in sequences]
+        return Merged(examples, truncated=lost > 0, length=length, lost=lost)
 
     def chat(self, row: Conversation, messages: Sequence[Message]) -> Chat:
         """The chat template's input."""

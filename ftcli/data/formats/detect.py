@@ -69,7 +69,8 @@ def _filtered_by(columns: Columns) -> list[str]:
 
 def _named(columns: Columns) -> set[str]:
     names = [name for key in TEMPLATES for name in template.columns(getattr(columns, key) or "")]
-    names += filter(None, (columns.messages, columns.tools, columns.images, columns.label, columns.margin))
+    names += filter(None, (columns.messages, columns.history, columns.tools, columns.images))
+    names += filter(None, (columns.label, columns.margin))
     return {loose(form) for name in names for form in (name, name.partition(".")[0])}
 
 
@@ -104,6 +105,7 @@ def detect_format(record: Record, columns: Columns, task: Task) -> DataFormat:
     free = _Free(record, columns)
     parts: dict[str, Any] = {key: value for key in Columns.model_fields if (value := getattr(columns, key))}
     parts.pop("map", None)
+    parts.pop("roles", None)
     name = _find_pair(free, parts) if task in (Task.PAIRS, Task.SCORED_PAIRS) else _find_answer(free, parts, task)
     if task == Task.SCORED_PAIRS:
         parts["margin"] = columns.margin or free.take(("margin",))
@@ -173,7 +175,7 @@ def _find_pair(free: _Free, parts: dict[str, Any]) -> str:
 
 
 def _find_chat(free: _Free, parts: dict[str, Any]) -> str | None:
-    if not (chat := parts.get("messages") or free.take(_CHATS)):
+    if "history" in parts or not (chat := parts.get("messages") or free.take(_CHATS)):
         return None
     parts["messages"], items = chat, parsed(column(free.record, chat))
     first = parsed(next(iter(items), None)) if isinstance(items, list) else None
@@ -185,7 +187,10 @@ def _find_prompt(free: _Free, parts: dict[str, Any]) -> str | None:
         return None
     parts["prompt"] = as_template(asked)
     if loose(asked) != "prompt":
-        parts |= {"material": free.take(("input", "context")), "history": free.take(("history",))}
+        parts |= {
+            "material": free.take(("input", "context")),
+            "history": parts.get("history") or free.take(("history",)),
+        }
     return loose(asked)
 
 

@@ -1,5 +1,6 @@
 """Lists of messages and of tools, in OpenAI's form or ShareGPT's, to one form."""
 
+from dataclasses import replace
 from typing import Any
 
 from ftcli.data.formats.columns import AS_PYTHON, as_text, column, parsed
@@ -68,6 +69,31 @@ def _kind(part: Any) -> Any:
 
 def _role(item: dict[str, Any]) -> str:
     return str(item.get("role") or item.get("from") or "").strip().lower()
+
+
+def with_usual_roles(record: Record, roles: dict[str, str]) -> Record:
+    """Renames the roles of the record's messages, in whichever column they are. `roles` has each name's new role."""
+    found = 0
+
+    def renamed(value: Any) -> Any:
+        nonlocal found
+        held = parsed(value)
+        if isinstance(held, dict) and _is_message(held):
+            found += 1
+            key = "role" if held.get("role") else "from"
+            return held | {key: roles.get(_role(held), held[key])}
+        before = found
+        if isinstance(held, dict):
+            held = {name: renamed(item) for name, item in held.items()}
+        elif isinstance(held, list):
+            held = [renamed(item) for item in held]
+        return held if found > before else value  # JSON text that holds no message stays text
+
+    fields = {name: renamed(value) for name, value in record.fields.items()}
+    if not found:
+        fix = "Remove roles, or put it under the sources that have messages."
+        raise DataError(record.source, "has no messages, so roles has no effect", fix)
+    return replace(record, raw=fields)
 
 
 def read_messages(record: Record, name: str, trained: bool, before: list[Message]) -> list[Message]:

@@ -12,7 +12,14 @@ from ftcli.data.formats.columns import as_text, column, fill, parsed
 from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Preference, PromptRow, Row
 from ftcli.data.formats.detect import DataFormat, detect_format, wanted_columns
 from ftcli.data.formats.images import listed_images, with_images
-from ftcli.data.formats.messages import holds_messages, is_answer, read_messages, read_tools, text_of_parts
+from ftcli.data.formats.messages import (
+    holds_messages,
+    is_answer,
+    read_messages,
+    read_tools,
+    text_of_parts,
+    with_usual_roles,
+)
 from ftcli.data.formats.shaping import ValueMapper, value_of
 from ftcli.data.formats.template_warnings import template_warnings
 from ftcli.data.records import DataError, Record, without_filler
@@ -48,6 +55,8 @@ class RecordParser:
     def parse(self, record: Record) -> Row:
         data_format = self.data_format(record)
         record = self.mapped(record)
+        if self.columns.roles:
+            record = with_usual_roles(record, self.columns.roles.by_name())
         if data_format.fallback_prompt and _lacks_a_column(record, data_format):
             data_format = replace(data_format, prompt=data_format.fallback_prompt)
         if not record.lacks:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from ftcli.data.records import DataError, Record
@@ -95,7 +96,11 @@ def _share_read(found: Found, number: int) -> float:
 
 
 def read_all(found: Found, reading: Reading) -> Iterator[tuple[int, Record]]:
-    """Each record with the number of its file."""
+    """Yields each record with the number of its file, up to the source's `first`."""
+    return islice(_read_files(found, reading), reading.source.first)
+
+
+def _read_files(found: Found, reading: Reading) -> Iterator[tuple[int, Record]]:
     empty = []
     for number, file in enumerate(found.files):
         record = None

@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 import textwrap
 from collections import defaultdict
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import Any
 
 import yaml
 
-from ftcli.commands.init.convert import axolotl, llama_factory, llama_factory_v1, ludwig, trl
-from ftcli.commands.init.convert.ledger import NULL, Conversion, Fate, read_config
+from ftcli.commands.init.convert import axolotl, llama_factory, llama_factory_v1, ludwig, tokenised, trl
+from ftcli.commands.init.convert.ledger import NULL, OPTIMISATION, Conversion, Fate, read_config
 from ftcli.commands.init.draft import Wishes, relative_place
+from ftcli.commands.init.models import require_trainable
 from ftcli.commands.init.writing import SCHEMA_LINE, check_free, write_files
 from ftcli.data.checks import checked_recipe
 from ftcli.data.inputs import is_among, source_files
@@ -24,8 +26,11 @@ from ftcli.recipe.schema import Recipe
 
 _OF_LLAMA_FACTORY = {"stage", "finetuning_type", "template", "dataset", "cutoff_len", "infer_backend", "export_dir"}
 _PLACES = ("path", "name", "base_model", "teacher", "reference", "chat_template", "function", "train", "eval")
-# A mistake in one of these is for the user to mend. Any other key that ftcli refuses is left out, and listed.
-_ESSENTIAL = re.compile(r"base_model(\.name)?$|adapter\.path|data\.|trainer\.(type|loss|rewards|teacher|reference)")
+_MODELS = ("base_model.name", "trainer.teacher", "trainer.reference")
+# These name files and columns, which may not be here yet. A mistake in them is for the user to mend in the recipe.
+_TO_MEND = re.compile(
+    r"base_model(\.name)?$|adapter\.path|data|preprocessing\.chat_template$|trainer\.(rewards|reference|teacher$)"
+)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -48,29 +53,34 @@ def convert_config(
     check_free(path := path or Path(f"{config.stem}.ftcli.yaml"), overwrite)
     if is_among(path, [config, *source_files(filter(None, [data]))]):
         raise InputError(f"--output: {path} is the config or the data itself.\n  Choose another name.")
-    c = Conversion(config, read_config(config), devices or ((gpus := nvidia_gpus()) and gpus.visible) or 1)
+    devices = devices or ((gpus := nvidia_gpus()) and gpus.visible) or 1
+    c = Conversion(config, read_config(config), devices, data)
     try:
-        tool = _convert(c, wishes, data)
-    except (TypeError, AttributeError, KeyError, ValueError) as error:
+        tool = _convert(c, wishes)
+    except (TypeError, AttributeError, KeyError, ValueError, ArithmeticError) as error:
         cause = f"{config}: a value is not of the kind that its key takes ({first_line(error)})."
         raise InputError(f"{cause}\n  Check that the tool itself accepts the config.") from error
-    c.settle_the_rest()
+    c.close()
+    for key in filter(c.recipe.get, _MODELS):
+        require_trainable(f"{config}: {key}", c.recipe[key], c.recipe.get(key.replace("name", "revision")))
     files = {path.with_suffix(suffix): text.encode() for suffix, text in c.files.items()}
     for file in (file for file in files if os.path.lexists(file) and file.read_bytes() != files[file]):
         raise InputError(f"{file} exists.\n  Move it away, or choose another name with --output.")
-    write_files(files, path.parent)
-    problems = _leave_out_what_is_refused(c, path)
-    write_files({path: f"{SCHEMA_LINE}\n{_as_yaml(c, path)}\n{_account(c, tool)}".encode()}, path.parent)
-    if lost := [key for key, (fate, _) in c.fates.items() if fate == Fate.UNSUPPORTED]:
-        to.warn(f"Not supported, for the reasons at the end of {path}: {listing(lost, 12)}")
+    problems = _check(c, path, to)
+    text = f"{SCHEMA_LINE}\n{_as_yaml(c, path, path)}\n{_account(c, tool)}"
+    write_files(files | {path: text.encode()}, path.parent)
+    for reason, keys in _by_detail(c, Fate.UNSUPPORTED).items():
+        to.warn(f"{', '.join(keys)}: {reason}")
+    for warning in c.warnings:
+        to.warn(warning)
     for problem in problems:
         to.warn(f"{path} is not valid yet: {'.'.join(problem.key)}: {problem.message}. {problem.suggestion}")
     return path
 
 
-def _convert(c: Conversion, wishes: Wishes, data: Source | None) -> str:
+def _convert(c: Conversion, wishes: Wishes) -> str:
     """Returns the tool's name, which the config's keys give away."""
-    keys = c.config.keys()
+    keys = set(c.config)
     if "input_features" in keys:
         tool = "Ludwig"
         ludwig.convert(c)
@@ -79,13 +89,10 @@ def _convert(c: Conversion, wishes: Wishes, data: Source | None) -> str:
         axolotl.convert(c)
     elif "model_name_or_path" in keys and keys & _OF_LLAMA_FACTORY:
         tool = "LLaMA-Factory"
-        if data:  # so that its dataset_info.json is not needed
-            c.settle(Fate.NOT_NEEDED, "the command line gives the data", "dataset", "dataset_dir")
-            c.config["dataset"] = None
         llama_factory.convert(c)
     elif "model_name_or_path" in keys:
         tool = "TRL"
-        trl.convert(c, wishes.trainer, data)
+        trl.convert(c, wishes.trainer)
     elif {"model", "train_dataset"} <= keys:
         tool = "LLaMA-Factory v1"
         llama_factory_v1.convert(c)
@@ -97,8 +104,6 @@ def _convert(c: Conversion, wishes: Wishes, data: Source | None) -> str:
     if wishes.base_model:
         c.recipe["base_model.name"] = c.place(wishes.base_model)
         c.recipe.pop("base_model.revision", None)
-    if data:
-        _use_data(c, data)
     if "data.train" not in c.recipe:
         raise InputError(f"{c.path} names no data.\n  Give it too: ftcli init DATA --from {c.path}.")
     kind, engine = c.recipe.get("base_model.quantization"), c.recipe.get("engine.type", "ddp")
@@ -107,44 +112,64 @@ def _convert(c: Conversion, wishes: Wishes, data: Source | None) -> str:
     return tool
 
 
-def _use_data(c: Conversion, data: Source) -> None:
-    """With the column keys of the config's first source."""
-    first: dict[str, Any] = next(iter(c.recipe.get("data.train", [])), {})
-    columns = {key: value for key, value in first.items() if key not in ("path", "config", "split", "revision")}
-    c.recipe["data.train"] = [{"path": data.path} | columns | data.model_dump(mode="json", exclude_defaults=True)]
+def _leave_out(c: Conversion, ours: str, reason: str, fate: Fate = Fate.UNSUPPORTED) -> None:
+    """Takes a key or a section out of the recipe, and gives the keys that led to it another fate."""
+    origins = _origins(c, ours)
+    c.recipe = {key: value for key, value in c.recipe.items() if not f"{key}.".startswith(f"{ours}.")}
+    c.fates |= dict.fromkeys(origins, (fate, reason))
+    if fate == Fate.UNSUPPORTED and not origins:
+        c.warn(ours, f"is not the tool's default: {reason}")
 
 
-def _leave_out(c: Conversion, ours: str, reason: str) -> None:
-    """Takes a key or a section out of the recipe, and counts what led to it as not supported."""
-    gone = [key for key in c.recipe if f"{key}.".startswith(f"{ours}.")]
-    c.recipe = {key: value for key, value in c.recipe.items() if key not in gone}
-    origins = [key for key, (fate, detail) in c.fates.items() if fate == Fate.CONVERTED and detail in gone]
-    c.fates |= dict.fromkeys(origins, (Fate.UNSUPPORTED, reason))
-    c.notes += [f"{ours} is not as the tool's default: {reason}"] * (not origins)
+def _origins(c: Conversion, ours: str) -> list[str]:
+    """Lists the config's keys that were converted to a key or a section of the recipe."""
+    converted = {key: detail for key, (fate, detail) in c.fates.items() if fate == Fate.CONVERTED}
+    return [key for key, detail in converted.items() if f"{detail}.".startswith(f"{ours}.")]
 
 
-def _leave_out_what_is_refused(c: Conversion, path: Path) -> list[Problem]:
-    """Returns the mistakes that are left, such as a file that is not here."""
+def _check(c: Conversion, path: Path, to: Observer) -> list[Problem]:
+    """Validates the recipe, and settles the keys that need its tokenizer. Returns the mistakes left to mend."""
+    with tempfile.TemporaryDirectory() as folder:  # a refusal leaves no file behind
+        draft = Path(folder, path.name)
+        for suffix, text in c.files.items():
+            draft.with_suffix(suffix).write_text(text, encoding="utf-8")
+        recipe, problems = _validate(c, path, draft)
+        tokenised.check_special_tokens(c, recipe)
+        tokenised.convert_packing(c, recipe, to)
+    return problems
+
+
+def _validate(c: Conversion, path: Path, draft: Path) -> tuple[Recipe | None, list[Problem]]:
+    """Leaves out each key that ftcli rejects if the same is trained without it, and refuses the config if not."""
     while True:
         try:
-            checked_recipe(path, (), machine=False, text=_as_yaml(c, path))
+            return checked_recipe(path, (), machine=False, text=_as_yaml(c, path, draft)), []
         except RecipeError as error:
-            named = {".".join(problem.key): problem for problem in error.problems}
-            if not (key := next((key for key in named if key in c.recipe and not _ESSENTIAL.match(key)), None)):
-                return list(error.problems)
-            _leave_out(c, key, f"{key} {named[key].message}")
+            problems = {".".join(problem.key): problem for problem in error.problems}
+        rejected = [key for key in problems if not _TO_MEND.match(key)]
+        if not rejected:
+            return None, list(problems.values())
+        key = rejected[0]
+        reason = f"{key} {problems[key].message}"
+        if key in c.recipe and OPTIMISATION.match(key):
+            _leave_out(c, key, reason)
+        elif key in c.recipe and problems[key].message.startswith("has no effect on"):
+            _leave_out(c, key, reason, Fate.NOT_NEEDED)
         else:
-            return []
+            cause = f"{c.path}: {listing(_origins(c, key)) or key}: in ftcli, {reason}."
+            raise InputError(f"{cause}\n  Change that in the config, or remove it.")
 
 
-def _as_yaml(c: Conversion, path: Path) -> str:
+def _as_yaml(c: Conversion, path: Path, beside: Path) -> str:
+    """Returns the recipe's text for `path`. The files that go with it are named after `beside`."""
     sections: dict[str, Any] = {}
     for key in sorted(c.recipe, key=lambda key: list(Recipe.model_fields).index(key.partition(".")[0])):
         *above, name = key.split(".")
         section = sections
         for step in above:
             section = section.setdefault(step, {})
-        section[name] = path.with_suffix(value).name if (value := c.recipe[key]) in list(c.files) else value
+        value = c.recipe[key]
+        section[name] = os.path.abspath(beside.with_suffix(value)) if value in list(c.files) else value
     return yaml.dump(_tidied(sections, "", path), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
 
 
@@ -153,7 +178,7 @@ def _tidied(value: Any, key: str, path: Path) -> Any:
     if isinstance(value, list):
         items = [_tidied(item, key, path) for item in value]
         return items[0] if key in ("train", "eval") and len(items) == 1 else items
-    if isinstance(value, dict) and key != "chat_template_args":
+    if isinstance(value, dict) and key not in ("chat_template_args", "where", "map"):
         value = {name: _tidied(inner, name, path) for name, inner in value.items() if inner is not None}
         is_short = key != "adapter" and list(value) in (["name"], ["path"], ["hold_out"])
         return next(iter(value.values())) if is_short else value
@@ -162,13 +187,20 @@ def _tidied(value: Any, key: str, path: Path) -> Any:
     return None if value is NULL else value
 
 
+def _by_detail(c: Conversion, fate: Fate) -> dict[str, list[str]]:
+    """Groups the keys that have this fate by their reason, or by the recipe's key."""
+    by_detail = defaultdict[str, list[str]](list)
+    for key in c.leaf_keys():
+        if c.fates[key][0] == fate:
+            by_detail[c.fates[key][1]].append(key)
+    return by_detail
+
+
 def _account(c: Conversion, tool: str) -> str:
     """The comments that say what has become of each key."""
-    lines = [f"Converted from {c.path.name}, with {tool}'s defaults where they differ.", *c.notes]
+    lines = [f"Converted from {c.path.name}, with {tool}'s defaults where they differ.", *c.arithmetic, *c.warnings]
     for fate in Fate:
-        by_detail = defaultdict[str, list[str]](list)
-        for key in (key for key in c.leaf_keys() if c.fates[key][0] == fate):
-            by_detail[c.fates[key][1]].append(key)
+        by_detail = _by_detail(c, fate)
         lines += ["", f"{fate}:"] * bool(by_detail)
         arrow = " ->" if fate == Fate.CONVERTED else ":"
         lines += [f"  {', '.join(keys)}{arrow} {detail}" for detail, keys in by_detail.items()]

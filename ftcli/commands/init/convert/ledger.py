@@ -1,7 +1,12 @@
-"""A config that is being converted: the recipe so far, and what has become of each of the config's keys."""
+"""A config that is being converted: the recipe so far, and what has become of each of the config's keys.
+
+The ledger fails closed. A key is converted, known not to be needed, or known to change only the optimisation, which
+is warned about. Any other key that is switched on may change what is trained, so the config is refused.
+"""
 
 import os
 import re
+import string
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -11,9 +16,15 @@ from typing import Any, NoReturn
 
 import yaml
 
-from ftcli.errors import InputError, first_line
-from ftcli.recipe import template
+from ftcli.errors import InputError, first_line, listing
+from ftcli.recipe import document, template
+from ftcli.recipe.data import Source
 
+# The recipe's keys that leave the rows, the tokens and the loss as they are. Only these may differ from the config.
+OPTIMISATION = re.compile(
+    r"optimizer\.|engine|trackers|base_model\.quantization|adapter\.(dropout|lora_plus)"
+    r"|trainer\.(precision|tf32|eval_every|save_every|keep_|early_stopping)"
+)
 NULL = object()  # for a key of the recipe that is to be null, where None leaves it out
 
 
@@ -26,12 +37,20 @@ _Loader.add_implicit_resolver(
 )
 
 
-def read_config(path: Path | str) -> dict[str, Any]:
-    """A YAML or JSON file's mapping."""
+def read_config(path: Path) -> dict[str, Any]:
+    """Reads a YAML or JSON file's mapping, within the limits on a recipe's size, depth and aliases."""
     try:
-        config = yaml.load(Path(path).read_bytes(), _Loader)
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"--from: {path} cannot be read: {first_line(error)}.\n  Give a YAML or JSON file.") from error
+        document.read(path)  # for its limits; it leaves every value as text, and these tools go by YAML's types
+        config = yaml.load(path.read_bytes(), _Loader)
+    except document.RecipeError as error:
+        problem = error.problems[0]
+        if problem.line is None:
+            raise
+        raise InputError(
+            f"{path}:{problem.line} cannot be read: it {problem.message}.\n  {problem.suggestion}"
+        ) from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{path} cannot be read: {first_line(error)}.\n  Correct that value.") from error
     return config if isinstance(config, dict) else {}
 
 
@@ -43,6 +62,16 @@ class Fate(StrEnum):
     NOT_NEEDED = "Not needed"
 
 
+@dataclass(frozen=True)
+class Packing:
+    """How the other tool fills its sequences with rows. Its batch size then counts sequences."""
+
+    key: str  # that switches it on
+    splits_rows: bool = False  # a row goes on in the next sequence, so every sequence is full
+    joined: int = 1  # this many sequences are filled as a single long one
+    most_rows: int | None = None  # in what is filled
+
+
 @dataclass
 class Conversion:
     """Keys on both sides are dotted. A list of mappings has its items' numbers among the dots."""
@@ -50,10 +79,15 @@ class Conversion:
     path: Path
     config: dict[str, Any]
     devices: int  # that the other tool ran on
+    data: Source | None = None  # from the command line, in place of the config's training data
     recipe: dict[str, Any] = field(default_factory=dict)
     fates: dict[str, tuple[Fate, str]] = field(default_factory=dict)  # with the recipe's key, or the reason
-    notes: list[str] = field(default_factory=list)  # on where the recipe may train something else
+    arithmetic: list[str] = field(default_factory=list)  # how the batch size was worked out
+    warnings: list[str] = field(default_factory=list)  # on converted keys and defaults that do not match exactly
     files: dict[str, str] = field(default_factory=dict)  # to write beside the recipe: contents by suffix
+    packing: Packing | None = None
+    streams: bool = False  # the tool does not download its data, so neither does the conversion
+    special_tokens: dict[str, str] = field(default_factory=dict)  # by the config's key; the tokenizer must agree
 
     def get(self, key: str, default: Any = None) -> Any:
         """A value or a whole section. Null is as if the key were not there."""
@@ -64,6 +98,10 @@ class Conversion:
             else:
                 value = value.get(name) if isinstance(value, dict) else None
         return default if value is None else value
+
+    def nullable(self, key: str, default: Any) -> Any:
+        """Returns None for a key that is written as null. Only an absent key gets the default."""
+        return dict(_leaves(self.config, "")).get(key, default)
 
     def set(self, ours: str, value: Any, *theirs: str) -> None:
         """Sets a key of the recipe, unless the value is None, and counts the config's keys as converted to it."""
@@ -82,43 +120,78 @@ class Conversion:
             if value is not None and fnmatchcase(str(value), str(pattern)):
                 self.set(ours, word, theirs)
                 return
-        if value is not None:
-            self.settle(Fate.UNSUPPORTED, f"{ours} has nothing like {value}, and keeps its default", theirs)
+        if value is None:
+            return
+        if not OPTIMISATION.match(ours):
+            self.refuse(theirs, f"{ours} like {value}", f"Write one of {', '.join(map(str, words))}.")
+        self.settle(Fate.UNSUPPORTED, f"{ours} has nothing like {value}, and keeps its default", theirs)
 
     def settle(self, fate: Fate, detail: str, *patterns: str) -> None:
         """For the keys that match, or are under one that does, and have no fate yet."""
-        for key in self.leaf_keys():
-            if any(fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*") for pattern in patterns):
-                self.fates.setdefault(key, (fate, detail))
+        for key, _ in self._unsettled(*patterns):
+            self.fates[key] = fate, detail
+
+    def _unsettled(self, *patterns: str) -> list[tuple[str, Any]]:
+        return [
+            (key, value)
+            for key, value in _leaves(self.config, "")
+            if key not in self.fates and any(fnmatchcase(key, p) or fnmatchcase(key, f"{p}.*") for p in patterns)
+        ]
 
     def not_needed(self, reasons: Mapping[str, str]) -> None:
         """`reasons` has patterns for keys, with spaces between, under each reason."""
         for reason, patterns in reasons.items():
             self.settle(Fate.NOT_NEEDED, reason, *patterns.split())
 
-    def refuse(self, key: str, what: str) -> NoReturn:
-        """For a method that ftcli does not have. No recipe would train the same thing."""
-        raise InputError(
-            f"{self.path}: {key}: ftcli has no {what}.\n  Remove that from the config to convert the rest."
-        )
+    def only_as(self, values: Mapping[str, Any]) -> None:
+        """Settles the keys that have the value which ftcli always behaves as, and refuses another value."""
+        for key, usual in values.items():
+            if self.get(key, usual) != usual:
+                self.refuse(key, f"setting for that, and always trains as with {usual}")
+            self.settle(Fate.NOT_NEEDED, "ftcli trains so anyway", key)
+
+    def differs(self, reasons: Mapping[str, str]) -> None:
+        """Settles the keys that change only the optimisation, if they are on. `reasons` is as for `not_needed`."""
+        for reason, patterns in reasons.items():
+            for key, value in self._unsettled(*patterns.split()):
+                if value:
+                    self.fates[key] = Fate.UNSUPPORTED, reason
+
+    def warn(self, key: str, difference: str) -> None:
+        """Records a difference that is inherent, to be printed."""
+        if (warning := f"{key}: {difference}") not in self.warnings:
+            self.warnings.append(warning)
+
+    def refuse(self, key: str, what: str, fix: str = "Remove that from the config to convert the rest.") -> NoReturn:
+        """Raises for something that ftcli does not have. No recipe would train the same thing."""
+        raise InputError(f"{self.path}: {key}: ftcli has no {what}.\n  {fix}")
 
     def refuse_any(self, methods: Mapping[str, str]) -> None:
         """`methods` says what each key would switch on."""
         for key in filter(self.get, methods):
             self.refuse(key, methods[key])
 
-    def settle_the_rest(self) -> None:
-        """So that no key vanishes."""
-        for key in self.leaf_keys():
-            if key not in self.fates and self.get(key) in (None, "", [], {}):
-                self.fates[key] = Fate.NOT_NEEDED, "no value"
-            elif key not in self.fates and self.get(key) is False:
-                self.fates[key] = Fate.NOT_NEEDED, "switched off"
-        self.settle(Fate.UNSUPPORTED, "ftcli has no such setting", "*")
+    def close(self, section: str = "*") -> None:
+        """Refuses the section's keys that have no fate and are switched on.
+
+        A data set's entry is closed before the tables of patterns apply, since those are for the keys at the top.
+        """
+        left = self._unsettled(section)
+        if unknown := [key for key, value in left if value]:
+            cause = f"{self.path}: {listing(unknown, 12)}: not converted, and may change what is trained."
+            raise InputError(f"{cause}\n  Remove that from the config to train without it.")
+        for key, _ in left:
+            self.fates[key] = Fate.NOT_NEEDED, "empty or switched off"
 
     def leaf_keys(self) -> list[str]:
-        """Of every value in the config."""
-        return list(_leaves(self.config, ""))
+        """Lists the key of every value in the config."""
+        return [key for key, _ in _leaves(self.config, "")]
+
+    def include(self, file: Path, name: str, entry: dict[str, Any]) -> str:
+        """Adds an entry of a side file to the config, so that its keys need a fate too. Returns the entry's key."""
+        stem, name = (re.sub(r"[^\w-]", "_", part) for part in (file.stem, name))
+        self.config.setdefault(f"({stem})", {})[name] = entry
+        return f"({stem}).{name}"
 
     def place(self, name: Any) -> str:
         """A path is looked for from the working directory, and then from the config's folder and those above it.
@@ -130,11 +203,11 @@ class Conversion:
         return next((os.path.abspath(folder / path) for folder in folders if (folder / path).exists()), path)
 
 
-def _leaves(value: Any, key: str) -> Iterator[str]:
+def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         value = dict(enumerate(value))
     if not (isinstance(value, dict) and value):
-        yield key
+        yield key, value
         return
     for name, inner in value.items():
         yield from _leaves(inner, f"{key}.{name}" if key else str(name))
@@ -151,7 +224,17 @@ def literal(text: str) -> str:
     return "".join(f"{{{template.LITERAL}{piece}}}" if index % 2 else piece for index, piece in enumerate(pieces))
 
 
-def renamed(format_string: str, columns: Mapping[str, str]) -> str:
-    """A Python format string as a column template. `columns` has the text that takes the place of some fields."""
-    replacements = {"{{": "{", "}}": "}"} | {f"{{{name}}}": text for name, text in columns.items()}
-    return re.sub(r"\{\{|\}\}|\{\w+\}", lambda match: replacements.get(match[0], match[0]), format_string)
+def renamed(format_string: str, columns: Mapping[str, str], others_are_columns: bool = False) -> str:
+    """Returns a Python format string as a column template. `columns` has the template for each of its fields."""
+    converted = ""
+    text = ""  # the parser breaks text at each doubled brace, and `literal` must see the braces together
+    for before, name, layout, conversion in string.Formatter().parse(format_string):
+        text += before
+        if name is None:
+            continue
+        is_column = others_are_columns and template.columns(f"{{{name}}}") == (name,)
+        if layout or conversion or not (name in columns or is_column):
+            raise ValueError(f"the field {{{name}}} of {format_string[:60]!r} is not just a column")
+        converted += literal(text) + columns.get(name, f"{{{name}}}")
+        text = ""
+    return converted + literal(text)

@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ftcli.commands.init.convert import sources
 from ftcli.commands.init.convert import trainer_arguments as shared
-from ftcli.commands.init.convert.ledger import Conversion, Fate, literal, names_in
+from ftcli.commands.init.convert.ledger import Conversion, Fate, Packing, literal, names_in
+from ftcli.data.formats.detect import as_template
 from ftcli.errors import InputError, first_line
 
 _OTHER_METHODS = {
@@ -18,8 +20,23 @@ _OTHER_METHODS = {
 _TRAINERS = {"sft": "sft", "pt": "sft", "dpo": "dpo", "kto": "kto", "rm": "reward"}
 _DPO_LOSSES = ("sigmoid", "hinge", "ipo", "orpo", "simpo")
 _NOT_NEEDED = {
-    "video is not trained": "video_*",
+    "video and audio are not trained": "video_* audio_sampling_rate use_audio_in_video",
+    "the classes are found from the model's files": "use_fast_tokenizer",
     "trained weights are fp32, and the rest are in trainer.precision": "pure_bf16 upcast_* infer_dtype",
+    "that is for generating": "infer_backend vllm_* sglang_* do_sample temperature top_p top_k max_new_tokens",
+    "only freeze tuning reads that": "freeze_trainable_* freeze_extra_modules",
+}
+_DIFFERENCES = {
+    "the embeddings grow only to make room for new tokens": "resize_vocab",
+    "the model's processor sets the smallest size": "image_min_pixels",
+}
+_USUAL = {"mix_strategy": "concat", "ignore_pad_token_for_loss": True, "init_special_tokens": "noise_init"}
+_ROLE_TAGS = {
+    "system": "system_tag",
+    "user": "user_tag",
+    "assistant": "assistant_tag",
+    "tool_call": "function_tag",
+    "tool": "observation_tag",
 }
 
 
@@ -36,12 +53,17 @@ def convert(c: Conversion) -> None:
     _images(c)
     shared.convert_length(c, "per_device_train_batch_size", "num_train_epochs", 8, 3)
     convert_method(c, stage)
+    _packing(c, stage)
+    shared.convert_balancing(c, "moe_aux_loss_coef")
     shared.convert_optimizer(c, "optim", "lr_scheduler_type", "linear", 5e-5)
     c.set("optimizer.type", "muon" if c.get("use_muon") else None, "use_muon")
     shared.convert_precision(c)
     shared.convert_intervals(c)
     shared.convert_engine(c)
-    c.not_needed(_NOT_NEEDED)
+    sources.convert_streaming(c, "streaming")
+    c.only_as(_USUAL)
+    c.not_needed(_NOT_NEEDED | {"ftcli sizes its buffers itself": "buffer_size"})
+    c.differs(_DIFFERENCES)
     shared.convert_the_rest(c)
 
 
@@ -49,13 +71,12 @@ def _model(c: Conversion) -> None:
     c.set("base_model.name", c.place(c.get("model_name_or_path")), "model_name_or_path")
     c.copy("base_model.revision", "model_revision")
     c.set("base_model.trust_remote_code", c.get("trust_remote_code") or None, "trust_remote_code")
-    c.translate("base_model.quantization", "quantization_bit", {4: "nf4", 8: "int8"})
-    c.translate("base_model.quantization", "quantization_method", {"bnb": None, "bitsandbytes": None})
+    convert_quantization(c, "quantization_method", "")
     if (kind := c.get("finetuning_type", "lora")) not in ("lora", "full"):
         c.refuse("finetuning_type", f"{kind} tuning")
     c.set("adapter.type", "lora" if kind == "lora" else None, "finetuning_type")
     if kind == "full":
-        c.not_needed({"there is no adapter": "lora_*"})
+        c.not_needed({"there is no adapter": "lora_* additional_target create_new_adapter"})
         return
     if c.recipe["trainer.type"] == "sft":
         c.set("adapter.dropout", c.get("lora_dropout") or None, "lora_dropout")
@@ -65,8 +86,9 @@ def _model(c: Conversion) -> None:
         if "," in folders or c.get("create_new_adapter"):
             c.refuse("adapter_name_or_path", "stacking of adapters; export the first, and use that as the base model")
         c.set("adapter.path", c.place(folders), "adapter_name_or_path")
-        c.not_needed({"the saved adapter brings its own": "lora_rank lora_alpha lora_target additional_target"})
+        c.not_needed({"the saved adapter brings its own": "lora_* additional_target use_dora use_rslora"})
         return
+    c.not_needed({"the adapter is new": "create_new_adapter"})
     c.copy("adapter.r", "lora_rank", 8)
     c.copy("adapter.alpha", "lora_alpha", 2 * c.recipe["adapter.r"])
     shared.convert_targets(c, "lora_target")
@@ -79,39 +101,70 @@ def _model(c: Conversion) -> None:
     c.set("adapter.rslora", c.get("use_rslora") or None, "use_rslora")
 
 
+def convert_quantization(c: Conversion, method: str, under: str) -> None:
+    """Converts the keys of quantisation. `under` goes before each key but `method`."""
+    if str(c.get(method)).lower() in ("awq", "gptq", "aqlm"):
+        c.refuse(method, f"training on {c.get(method).upper()} weights", "Use the unquantised model, with bnb.")
+    c.translate("base_model.quantization", f"{under}quantization_bit", {4: "nf4", 8: "int8"})
+    c.translate("base_model.quantization", method, {"bnb": None, "bitsandbytes": None, "auto": None})
+    c.translate("base_model.quantization", f"{under}quantization_type", {"nf4": None})
+    c.translate("base_model.quantization", f"{under}double_quantization", {"True": None})
+    c.not_needed({"the engine places the weights": f"{under}quantization_device_map"})
+
+
+def _packing(c: Conversion, stage: str) -> None:
+    key = "neat_packing" if c.get("neat_packing") else "packing"
+    if stage in ("sft", "pt") and c.get(key, stage == "pt"):
+        c.packing = Packing(key, splits_rows=stage == "pt")
+        c.set("trainer.batch_size", None, "packing", "neat_packing")
+        if key == "packing":
+            c.warn(key, "a row never attends to another here, where LLaMA-Factory's packed rows do")
+    elif stage == "pt":
+        c.set("preprocessing.split_documents", False, "packing")
+    c.not_needed({"the rows are not packed there either": "packing neat_packing"})
+
+
 def _data(c: Conversion, stage: str) -> None:
-    for ours, theirs in (("data.train", "dataset"), ("data.eval", "eval_dataset")):
-        if c.get(theirs):
-            sources = [_source(c, name, stage) | {"limit": c.get("max_samples")} for name in names_in(c.get(theirs))]
-            c.set(ours, sources, theirs, "dataset_dir", "max_samples")
-    if c.get("max_samples"):
-        c.notes.append("limit samples from the whole of a source, where max_samples takes its first rows")
+    names = names_in(c.get("dataset")) if c.get("dataset") else []
+    train = [_given_source(c, names, stage)] if c.data else [_source(c, name, stage) for name in names]
+    c.set("data.train", train or None, "dataset", "dataset_dir", "max_samples")
+    if c.get("eval_dataset"):
+        evaluated = [_source(c, name, stage, is_train=False) for name in names_in(c.get("eval_dataset"))]
+        c.set("data.eval", evaluated, "eval_dataset")
     c.set("data.eval", c.get("val_size") or None, "val_size")
     c.set("data.shuffle", False if c.get("disable_shuffling") else None, "disable_shuffling")
     c.copy("preprocessing.global_max_sequence_length", "cutoff_len", 2048)
+    if c.get("tokenized_path") and Path(c.place(c.get("tokenized_path"))).exists():
+        c.refuse("tokenized_path", "reader for stored tokens, which LLaMA-Factory trains on in place of dataset")
+    c.not_needed({"ftcli caches the tokens itself": "tokenized_path"})
     if added := c.get("add_special_tokens"):
         c.set("preprocessing.new_special_tokens", names_in(added), "add_special_tokens", "resize_vocab")
     if stage == "pt":
-        c.not_needed({"raw text has no chat template": "template"})
+        unused = "template enable_thinking default_system train_on_prompt mask_history"
+        c.not_needed({"raw text has no chat template, and is all trained": unused})
         return
-    c.notes.append("A row over the length limit loses its end, where LLaMA-Factory shortens both prompt and answer")
+    c.warn("cutoff_len", "a longer row loses its end, where LLaMA-Factory shortens both prompt and answer")
     name = c.get("template")
     c.set("preprocessing.chat_template", {"chatml": "chatml_tools", "empty": "none"}.get(name), "template")
     if name not in (None, "chatml", "empty"):
-        c.notes.append(f"The tokenizer's chat template stands for {name}; its default system message may differ")
+        c.warn("template", f"the tokenizer's chat template stands for {name}; `ftcli preprocess` shows the text")
+    c.set("preprocessing.chat_template_args", None, "enable_thinking")
     if c.get("enable_thinking") is False:
-        c.set("preprocessing.chat_template_args", {"enable_thinking": False}, "enable_thinking")
+        c.set("preprocessing.chat_template_args", {"enable_thinking": False})
     trained = "everything" if c.get("train_on_prompt") else "last_answer" if c.get("mask_history") else None
     c.set("preprocessing.train_on", trained, "train_on_prompt", "mask_history")
     if system := c.get("default_system"):
+        if any(source.get("system") for source in train):
+            c.refuse("default_system", "default for a blank in a system column", "Fill the column in, and remove this.")
         c.set("data.system", literal(system), "default_system")
 
 
 def _images(c: Conversion) -> None:
     frozen = "freeze_vision_tower", "freeze_multi_modal_projector"
     if not any(source.get("images") for source in c.recipe.get("data.train", ())):
-        c.not_needed({"the data has no images": f"image_* {' '.join(frozen)}"})
+        c.not_needed({"the data has no images": f"image_* media_dir crop_to_patches {' '.join(frozen)}"})
         return
+    c.only_as({"media_dir": c.get("dataset_dir", "data")})
     c.copy("preprocessing.max_image_pixels", "image_max_pixels")
     is_tower_frozen, is_projector_frozen = (c.get(key, True) for key in frozen)
     c.set(
@@ -120,59 +173,111 @@ def _images(c: Conversion) -> None:
         *frozen,
     )
     if is_projector_frozen and not is_tower_frozen:
-        c.notes.append("The projector trains together with the vision tower")
+        c.warn("freeze_multi_modal_projector", "the projector trains together with the vision tower")
 
 
-def _source(c: Conversion, name: str, stage: str) -> dict[str, Any]:
+def _entry(c: Conversion, name: str) -> tuple[Path, dict[str, Any]]:
+    """Returns dataset_info.json's path, and its entry for a data set."""
     index = Path(c.place(f"{c.get('dataset_dir', 'data')}/dataset_info.json"))
     try:
-        entry = json.loads(index.read_bytes())[name]
-    except (OSError, ValueError, KeyError) as error:
+        return index, json.loads(index.read_bytes())[name]
+    except (OSError, ValueError, KeyError, RecursionError) as error:
         cause = f"has no {name}" if isinstance(error, KeyError) else f"cannot be read ({first_line(error)})"
         fix = "Run this where LLaMA-Factory is run, or give the data: ftcli init DATA --from CONFIG."
         raise InputError(f"{c.path}: dataset: {index} {cause}.\n  {fix}") from error
-    columns = entry.get("columns", {})
-    if columns.keys() & {"videos", "audios"}:
+
+
+def _given_source(c: Conversion, names: list[str], stage: str) -> dict[str, Any]:
+    """Returns the command line's data, read as the first data set's entry says if there is an entry that fits it."""
+    source = sources.locate(c, "dataset", {})[0]
+    try:
+        entry = _entry(c, next(iter(names), ""))[1]
+    except InputError:
+        entry = None
+    if entry is not None and sources.fits(c, source | _column_keys(entry, stage)):
+        return _source(c, names[0], stage)
+    c.warn("dataset", "dataset_info.json has no entry that fits the given data, so its columns go by their names")
+    return source | sources.first_rows(source, c.get("max_samples"))
+
+
+def _source(c: Conversion, name: str, stage: str, is_train: bool = True) -> dict[str, Any]:
+    index, entry = _entry(c, name)
+    key = c.include(index, name, entry)
+    if entry.get("columns", {}).keys() & {"videos", "audios"}:
         c.refuse("dataset", f"training on video or audio, which {name} has")
-    if "images" in columns and stage == "rm":
+    if "images" in entry.get("columns", {}) and stage == "rm":
         c.refuse("dataset", f"reward model for images, which {name} has")
     if "hf_hub_url" in entry:
-        source = {"path": entry["hf_hub_url"], "config": entry.get("subset"), "split": entry.get("split")}
-    elif "file_name" in entry:
-        source = {"path": str(index.parent / entry["file_name"])}
+        place = {"path": entry["hf_hub_url"], "name": entry.get("subset"), "split": entry.get("split")}
+        place["split"] = place["split"] or (None if is_train else "train")
+    elif "file_name" in entry and not entry.keys() & {"ms_hub_url", "om_hub_url", "script_url", "cloud_file_name"}:
+        place = {"path": str(index.parent / entry["file_name"]), "split": entry.get("split")}
     else:
         c.refuse("dataset", f"reader for {name}, which is neither a file nor on the Hugging Face Hub")
-    if left := sorted(entry.keys() & {"folder", "num_samples"} | columns.keys() & {"history"}):
-        c.notes.append(f"Of {name} in dataset_info.json, {' and '.join(left)} is not carried over")
-    return source | _columns(columns, entry.get("formatting", "alpaca"), stage)
-
-
-def _columns(columns: dict[str, str], formatting: str, stage: str) -> dict[str, Any]:
-    def template(name: str, default: str | None = None) -> str | None:
-        return (column := columns.get(name, default)) and f"{{{column}}}"
-
-    instruction = template("prompt", "instruction")
-    if stage == "pt":
-        return {"text": instruction}
-    keys: dict[str, Any] = {"system": template("system"), "tools": columns.get("tools")}
-    keys["images"] = columns.get("images")
-    if formatting == "alpaca":
-        material = template("query", "input")
-        keys |= (
-            {"prompt": f"{instruction}\n{material}", "fallback_prompt": instruction}
-            if material
-            else {"prompt": instruction}
-        )
-        keys |= {"completion": template("response", "output")} if stage in ("sft", "kto") else {}
+    source = sources.locate(c, key, place, is_train)[0] | _column_keys(entry, stage)
+    source |= _chat_keys(c, key, entry)
+    if count := entry.get("num_samples"):
+        source |= sources.resampled(c, f"{key}.num_samples", source, min(count, c.get("max_samples", count)))
     else:
-        keys["messages"] = columns.get("messages", "conversations")
+        source |= sources.first_rows(source, c.get("max_samples"))
+    sources.require_no_other_columns(c, key, source)
+    converted = "hf_hub_url file_name subset split formatting ranking num_samples columns.prompt columns.query "
+    converted += "columns.response columns.history columns.messages columns.system columns.tools columns.images "
+    converted += "columns.chosen columns.rejected columns.kto_tag"
+    c.settle(Fate.CONVERTED, "data.train" if is_train else "data.eval", *(f"{key}.{k}" for k in converted.split()))
+    c.not_needed({"ftcli reads the Hugging Face Hub": f"{key}.ms_hub_url {key}.om_hub_url"})
+    c.not_needed({"the cache follows the file's contents": f"{key}.file_sha1"})
+    c.close(key)
+    return source
+
+
+def _chat_keys(c: Conversion, key: str, entry: dict[str, Any]) -> dict[str, Any]:
+    """Converts the entry's tags, which say how its messages are written."""
+    formatting = entry.get("formatting", "alpaca")
+    if formatting == "alpaca":
+        c.not_needed({"Alpaca rows have no messages": f"{key}.tags"})
+        return {}
+    if formatting not in ("sharegpt", "openai") or c.get("stage") == "pt":
+        c.refuse(f"{key}.formatting", f"reader for {formatting} in this stage", "Write alpaca.")
+    sources.require_usual_fields(c, f"{key}.tags.role_tag", f"{key}.tags.content_tag")
+    tags = {role: f"{key}.tags.{tag}" for role, tag in _ROLE_TAGS.items()}
+    c.settle(Fate.CONVERTED, "data.train", *tags.values())
+    return {"roles": sources.unusual_roles({role: [c.get(tag)] for role, tag in tags.items() if c.get(tag)})}
+
+
+def _column_keys(entry: dict[str, Any], stage: str) -> dict[str, Any]:
+    """Returns the recipe's keys for the entry's columns. An entry that lists any has an input only if it says so."""
+    columns = {"prompt": "instruction", "response": "output", "messages": "conversations"}
+    columns |= entry.get("columns", {"query": "input"})
+    templates = {name: as_template(column) for name, column in columns.items()}
+    if stage == "pt":
+        return {"text": templates["prompt"]}
+    keys = {"system": templates.get("system"), "tools": columns.get("tools"), "images": columns.get("images")}
+    if entry.get("formatting", "alpaca") != "alpaca":
+        keys["messages"] = columns["messages"]
+    else:
+        keys |= {"history": columns.get("history"), "prompt": templates["prompt"]}
+        if templates.get("query"):
+            keys |= {"prompt": f"{templates['prompt']}\n{templates['query']}", "fallback_prompt": templates["prompt"]}
+        if stage in ("sft", "kto"):
+            keys["completion"] = templates["response"]
     if stage in ("dpo", "rm"):
-        keys |= {"chosen": template("chosen"), "rejected": template("rejected")}
-    return keys | ({"label": columns.get("kto_tag")} if stage == "kto" else {})
+        keys |= {"chosen": templates.get("chosen"), "rejected": templates.get("rejected")}
+    if stage == "kto":
+        keys["label"] = columns.get("kto_tag")
+    return keys
 
 
 def convert_method(c: Conversion, stage: str) -> None:
-    """The keys of dpo and kto."""
+    """Converts the keys of dpo and kto."""
+    _preference_keys(c, stage)
+    unused = "pref_beta pref_loss dpo_label_smoothing simpo_gamma kto_*_weight ppo_* reward_model*"
+    if stage not in ("dpo", "kto"):
+        unused += " pref_* ref_model* ld_alpha"
+    c.not_needed({"that is for another stage": unused})
+
+
+def _preference_keys(c: Conversion, stage: str) -> None:
     if stage in ("dpo", "kto"):
         c.copy("trainer.beta", "pref_beta")
         c.set("trainer.reference", c.get("ref_model") and c.place(c.get("ref_model")), "ref_model")

@@ -1,10 +1,12 @@
 """A config of LLaMA-Factory's v1 trainer, which has keys and defaults of its own. A YAML file lists its data sets."""
 
+from pathlib import Path
 from typing import Any
 
+from ftcli.commands.init.convert import sources
 from ftcli.commands.init.convert import trainer_arguments as shared
-from ftcli.commands.init.convert.ledger import Conversion, Fate, read_config
-from ftcli.commands.init.convert.llama_factory import convert_method
+from ftcli.commands.init.convert.ledger import Conversion, Fate, Packing, read_config
+from ftcli.commands.init.convert.llama_factory import convert_method, convert_quantization
 
 _COLUMNS: dict[str, dict[str, str]] = {
     "alpaca": {"prompt": "{instruction}{input}", "fallback_prompt": "{instruction}", "completion": "{output}"},
@@ -13,20 +15,26 @@ _COLUMNS: dict[str, dict[str, str]] = {
 }
 _NOT_NEEDED = {
     "nothing is generated in training": "sample_backend max_new_tokens",
+    "a run's model is always saved for transformers": "save_ckpt_as_hf",
     "memory is planned, and micro-batches never change the result": "enable_activation_checkpointing init_config",
 }
 
 
 def convert(c: Conversion) -> None:
     """Fills in the recipe, or raises if the config is for a method that ftcli does not have."""
-    has_pairs = _data(c)
+    entries = _entries(c)
+    has_pairs = any(entry.get("converter") == "pair" for entry in entries.values())
     trainer = "reward" if c.get("model_class") == "cls" else "dpo" if has_pairs else "sft"
     c.set("trainer.type", trainer, "model_class")
+    c.set("data.train", [_source(c, key, entry) for key, entry in entries.items()], "train_dataset")
     _model(c, trainer)
     c.copy("preprocessing.global_max_sequence_length", "cutoff_len", 2048)
     shared.convert_length(c, "micro_batch_size", "num_train_epochs", 1, 3)
     c.copy("trainer.batch_size", "global_batch_size")
     convert_method(c, trainer)
+    if c.get("batching_strategy") in ("dynamic_batching", "dynamic_padding_free"):
+        c.packing = Packing("batching_strategy", joined=int(c.get("micro_batch_size", 1)))
+    c.translate("trainer.batch_size", "batching_strategy", dict.fromkeys(("normal", "padding_free", "dynamic_*")))
     c.translate("optimizer.type", "optim_config.name", {"muon": "muon"})
     c.copy("optimizer.learning_rate", "learning_rate", 1e-4)
     c.copy("optimizer.max_grad_norm", "max_grad_norm")
@@ -43,14 +51,14 @@ def convert(c: Conversion) -> None:
         shared.convert_deepspeed(c, "dist_config.config_file")
     c.translate("engine.type", "dist_config.name", {"fsdp*": "fsdp", "deepspeed": c.recipe.get("engine.type")})
     c.not_needed(_NOT_NEEDED)
+    c.differs({"the engine and the optimizer run without this": "dist_config optim_config"})
     shared.convert_the_rest(c)
 
 
 def _model(c: Conversion, trainer: str) -> None:
     c.set("base_model.name", c.place(c.get("model")), "model")
     c.set("base_model.trust_remote_code", c.get("trust_remote_code") or None, "trust_remote_code")
-    c.translate("base_model.quantization", "quant_config.quantization_bit", {4: "nf4", 8: "int8"})
-    c.translate("base_model.quantization", "quant_config.name", {"bnb": None, "auto": None})
+    convert_quantization(c, "quant_config.name", "quant_config.")
     if (kind := c.get("peft_config.name")) is None:
         return
     if kind != "lora":
@@ -67,14 +75,33 @@ def _model(c: Conversion, trainer: str) -> None:
     c.copy("adapter.rslora", "peft_config.use_rslora")
 
 
-def _data(c: Conversion) -> bool:
-    """Returns whether the rows are pairs."""
-    entries: dict[str, Any] = read_config(c.place(c.get("train_dataset")))
-    sources = []
-    for name, entry in entries.items():
-        if entry.get("converter") not in _COLUMNS:
-            c.refuse("train_dataset", f"reader for v1's own messages, which {name} holds")
-        options = {"split": entry.get("split"), "limit": entry.get("size"), "weight": entry.get("weight")}
-        sources.append({"path": c.place(entry["path"]), **options, **_COLUMNS[entry["converter"]]})
-    c.set("data.train", sources, "train_dataset")
-    return any("chosen" in source for source in sources)
+def _entries(c: Conversion) -> dict[str, dict[str, Any]]:
+    """Returns the data sets of the config's YAML file, by their keys in the ledger."""
+    index = Path(c.place(c.get("train_dataset")))
+    if index.suffix != ".yaml":
+        c.refuse("train_dataset", "reader for v1's messages", "Give a YAML file that lists data sets with converters.")
+    entries = list(read_config(index).items())
+    if c.data:
+        del entries[1:]
+    return {c.include(index, str(name), entry): entry for name, entry in entries}
+
+
+def _source(c: Conversion, key: str, entry: dict[str, Any]) -> dict[str, Any]:
+    if (converter := entry.get("converter")) not in _COLUMNS:
+        c.refuse("train_dataset", f"reader for v1's own messages, which {key} holds")
+    source = sources.locate(c, key, {"path": entry["path"], "split": entry.get("split")})[0]
+    if converter == "alpaca":
+        source["system"] = sources.optional_column(c, key, source, "system")
+    source |= _COLUMNS[converter]
+    if converter == "sharegpt":
+        c.warn(f"{key}.converter", "a conversation is one row here, where v1 makes a row of each of its answers")
+    if size := entry.get("size"):
+        source |= sources.resampled(c, f"{key}.size", source, size)
+    if weight := entry.get("weight"):
+        source["weight"] = source.get("weight", 1) * weight
+    sources.require_no_other_columns(c, key, source, "tools")
+    names = ("path", "source", "split", "converter", "size", "weight")
+    c.settle(Fate.CONVERTED, "data.train", *(f"{key}.{name}" for name in names))
+    c.differs({"the rows are all read before training": f"{key}.streaming"})
+    c.close(key)
+    return source

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from ftcli.commands.init.convert import sources
 from ftcli.commands.init.convert import trainer_arguments as shared
 from ftcli.commands.init.convert.ledger import NULL, Conversion, Fate, literal, renamed
+from ftcli.data.formats.detect import as_template
 from ftcli.errors import InputError
 
 _TASK_PROMPT = "SAMPLE INPUT: {__sample__}\n\nUSER: Complete the following task: {__task__}\n\nASSISTANT:\n"
@@ -15,6 +17,18 @@ _NOT_NEEDED = {
     "trainer.enable_gradient_checkpointing",
     "the quantised layers compute in trainer.precision": "quantization.*compute_dtype",
     "only the config's own version": "ludwig_version",
+    "`ftcli export` merges an adapter": "adapter.postprocessor",
+    "that only says how much is logged or cached": "trainer.enable_profiling trainer.evaluate_training_set",
+}
+_USUAL = {"adapter.bias_type": "none"}
+_DIFFERENCES = {
+    "the optimizer and its schedule run without this": "trainer.optimizer trainer.learning_rate_sc* "
+    "trainer.gradient_clipping trainer.base_learning_rate trainer.increase_batch_size_* "
+    "model_parameters.neftune_noise_alpha",
+    "the adapter starts as plain LoRA does": "adapter.init_lora_weights adapter.eva_config adapter.loftq_config",
+    "ftcli chooses the types of the weights itself": "quantization trainer.use_mixed_precision trainer.compile",
+    "the trainer and evaluation sections say what is measured and saved, and when": "trainer.validation_* "
+    "trainer.eval_steps trainer.early_stop trainer.steps_per_checkpoint trainer.checkpoints_per_epoch",
 }
 
 
@@ -38,7 +52,9 @@ def convert(c: Conversion) -> None:
         c.copy("trainer.label_smoothing", "trainer.dpo_label_smoothing")
         c.copy("trainer.good_weight", "trainer.desirable_weight")
         c.copy("trainer.bad_weight", "trainer.undesirable_weight")
+    c.only_as(_USUAL)
     c.not_needed(_NOT_NEEDED)
+    c.differs(_DIFFERENCES)
 
 
 def _model(c: Conversion, kind: str) -> None:
@@ -68,31 +84,52 @@ def _columns(c: Conversion, kind: str) -> None:
     features = [*c.get("input_features", []), *c.get("output_features", [])]
     if len(features) != 2 or any(feature.get("type") not in ("text", "category") for feature in features):
         c.refuse("input_features", "features but one text in and one text out")
-    asked, answer = (f"{{{feature.get('column') or feature['name']}}}" for feature in features)
+    asked, answer = (str(as_template(feature.get("column") or feature["name"])) for feature in features)
     text = c.get("prompt.template", _TASK_PROMPT if c.get("prompt.task") else "{__sample__}")
-    prompt = renamed(text, {"__sample__": asked, "__task__": literal(c.get("prompt.task", ""))})
+    prompt = renamed(
+        text, {"__sample__": asked, "__task__": literal(c.get("prompt.task", ""))}, others_are_columns=True
+    )
     named = ("name", "type", "column")
     c.set("data.prompt", prompt, "prompt.template", "prompt.task", *(f"input_features.0.{name}" for name in named))
     ours = "data.chosen" if kind in ("dpo", "orpo") else "data.completion"
     c.set(ours, answer, *(f"output_features.0.{name}" for name in named))
     if kind in ("dpo", "orpo"):
-        c.set("data.rejected", f"{{{c.get('trainer.rejected_column', 'rejected')}}}", "trainer.rejected_column")
+        c.set("data.rejected", as_template(c.get("trainer.rejected_column", "rejected")), "trainer.rejected_column")
+    if kind == "kto":
+        c.copy("data.label", "trainer.label_column")
     c.set("preprocessing.chat_template", "none")
     c.copy("preprocessing.global_max_sequence_length", "preprocessing.global_max_sequence_length")
     c.set("data.shuffle", False if c.get("trainer.should_shuffle") is False else None, "trainer.should_shuffle")
-    _split(c)
+    if c.data:
+        _rows(c)
 
 
-def _split(c: Conversion) -> None:
+def _rows(c: Conversion) -> None:
+    """Converts Ludwig's sampling of the rows, and then its split."""
+    source = sources.locate(c, "DATA", {})[0]
+    if size := c.get("preprocessing.sample_size"):
+        source["limit"] = size
+    elif (ratio := c.get("preprocessing.sample_ratio", 1)) < 1:
+        source["limit"] = max(1, round(ratio * sources.row_count(c, "preprocessing.sample_ratio", source)))
+    c.set("data.train", [source], "preprocessing.sample_size", "preprocessing.sample_ratio")
+    _split(c, source)
+
+
+def _split(c: Conversion, source: dict[str, Any]) -> None:
     """Ludwig's validation and test rows are held out together."""
     kind = c.get("preprocessing.split.type", "random")
     share = round(1 - c.get("preprocessing.split.probabilities", [0.7])[0], 6)
     by = {"stratify": "stratify_by", "hash": "group_by"}
-    if kind not in ("random", *by):
-        c.settle(Fate.UNSUPPORTED, "give data.train and data.eval a where each", "preprocessing.split")
+    keys = [f"preprocessing.split.{name}" for name in ("type", "column", "probabilities")]
+    if kind == "fixed" and "limit" not in source:
+        column = c.get("preprocessing.split.column", "split")
+        c.set("data.train", [source | {"where": {column: 0}}])
+        c.set("data.eval", [source | {"where": {column: [1, 2]}}], *keys)
         return
+    if kind not in ("random", *by):
+        c.refuse("preprocessing.split.type", f"{kind} split of these rows", "Split the file, or write random.")
     held: dict[str, Any] = {"hold_out": share} | ({by[kind]: c.get("preprocessing.split.column")} if kind in by else {})
-    c.set("data.eval", held if share else None, "preprocessing.split")
+    c.set("data.eval", held if share else None, *keys)
 
 
 def _length(c: Conversion) -> None:
@@ -120,6 +157,7 @@ def _optimizer(c: Conversion) -> None:
     c.translate("optimizer.type", "trainer.optimizer.type", _OPTIMIZERS)
     if c.get("trainer.learning_rate") != "auto":
         c.copy("optimizer.learning_rate", "trainer.learning_rate", 1e-3)
+    c.differs({"ftcli's default rate stands for auto": "trainer.learning_rate"})
     c.copy("optimizer.betas", "trainer.optimizer.betas")
     c.copy("optimizer.epsilon", "trainer.optimizer.eps")
     c.copy("optimizer.weight_decay", "trainer.optimizer.weight_decay")
@@ -127,4 +165,4 @@ def _optimizer(c: Conversion) -> None:
     c.translate("optimizer.schedule", "trainer.learning_rate_scheduler.decay", schedules, "none")
     c.copy("optimizer.warmup", "trainer.learning_rate_scheduler.warmup_fraction", 0)
     clipping = "trainer.gradient_clipping.clipglobalnorm"
-    c.set("optimizer.max_grad_norm", c.get(clipping, 0.5) or NULL, clipping)
+    c.set("optimizer.max_grad_norm", c.nullable(clipping, 0.5) or NULL, clipping)

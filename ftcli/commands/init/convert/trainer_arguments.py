@@ -1,6 +1,7 @@
 """What TRL, Axolotl and LLaMA-Factory share: the arguments of transformers' Trainer, with its defaults."""
 
 import json
+import math
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -12,36 +13,73 @@ from ftcli.recipe.schema import Tracker
 _OPTIMIZERS = {"*adamw*8bit": "adamw_8bit", "adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_hf": "adamw"}
 _OPTIMIZERS |= {"paged_adamw_32bit": "adamw", "adafactor": "adafactor", "sgd": "sgd", "muon": "muon"}
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant*": "constant", "warmup_stable_decay": "wsd"}
+# A pattern here must match no key that changes the rows, the tokens or the loss: such a key would go unnoticed.
 _NOT_NEEDED = {
-    "rows are never padded, and shared prefixes are computed once": "*packing* packing_strategy padding_free "
-    "pad_to_* group_by_length max_packed_sequence_len *multipack* pad_token use_packed_sequences batching_strategy",
-    "attention and the other kernels are chosen and checked at start-up": "attn_implementation flash_* *_attention "
-    "flex_attn_* *liger* *_kernel *_kernels kernel_config use_unsloth* unsloth_* cut_cross_entropy tiled_mlp* "
-    "experts_implementation use_scattermoe use_sonicmoe *_attn_impl torch_compile_* use_reentrant_gc",
+    "rows are never padded, and shared prefixes are computed once": "padding_free dpo_padding_free pad_to_* "
+    "pad_token eval_packing eval_sample_packing batch_flattening",
+    "attention and the other kernels are chosen and checked at start-up": "attn_implementation flash_attention "
+    "flash_attn flash_attn_* flash_optimum xformers_attention sdp_attention flex_attention sage_attention "
+    "eager_attention large_head_attention sdpa_varlen flex_attn_* liger_* *_liger_* lora_*_kernel fused_attn_kernel "
+    "use_kernels use_*_kernels kernel_config use_unsloth* unsloth_* cut_cross_entropy chunked_cross_entropy* "
+    "tiled_mlp* experts_implementation use_scattermoe use_sonicmoe *_attn_impl torch_compile_* use_reentrant_gc "
+    "deepcompile *_fusion moe_grouped_gemm llama4_linearized_experts dsv4_fp4_grouped_mode use_cache use_kv_cache",
     "memory is planned, and micro-batches never change the result": "*eval_batch_size eval_accumulation_steps "
-    "auto_find_batch_size *gradient_checkpointing* low_cpu_mem_usage device_map accelerator_config "
-    "torch_empty_cache_steps *_skip_move_to_device precompute_ref_*",
+    "auto_find_batch_size *gradient_checkpointing* selective_checkpointing activation_offloading layer_offloading "
+    "low_cpu_mem_usage device_map max_memory gpu_memory_limit lora_on_cpu offload_folder torch_empty_cache_steps "
+    "gc_steps gc_collect_steps *_skip_move_to_device precompute_ref_* recompute_* qlora_sharded_model_loading",
     "rows are tokenised on every core, and the cache follows their contents": "*num_proc *_workers dataset_processes "
-    "overwrite_cache dataset_prepared_path tokenized_path remove_unused_columns dataloader_* skip_prepare_dataset",
+    "overwrite_cache cache_dir dataset_prepared_path dataset_keep_in_memory remove_unused_columns "
+    "preprocessing_batch_size dataloader_pin_memory dataloader_prefetch_factor data_shared_file_system",
     "every step is logged, and `ftcli report` draws the curves": "logging_* log_* plot_loss run_name disable_tqdm "
-    "*num_completions_to_print *log_completions debug",
-    "the same command resumes, and --overwrite starts again": "*resume_from_checkpoint* overwrite_output_dir",
-    "ftcli starts its own processes": "ddp ddp_* local_rank",
+    "*num_completions_to_print *log_completions debug include_*tokens* include_tkps print_param_status *profiler* "
+    "skip_memory_metrics project trackio_*",
+    "the same command resumes, and --overwrite starts again": "auto_resume_from_checkpoints overwrite_output_dir",
+    "ftcli starts its own processes": "ddp ddp_* local_rank world_size use_ray ray_* resources_per_worker "
+    "master_addr master_port main_process_* machine_rank dist_timeout",
     "the command says that": "do_train do_eval",
-    "checkpoints always hold what a resume needs": "save_only_model save_safetensors",
-    "the engine sets that itself": "fsdp*",
+    "`hf auth login` sets that": "hf_use_auth_token hub_token hf_hub_token",
+    "checkpoints always hold what a resume needs": "save_only_model save_safetensors save_on_each_node",
+    "the engine sets that itself": "fsdp* ds3_gather_for_generation ignore_bias_buffers",
 }
+# These leave the rows, the tokens and the loss alone, but have no counterpart. They are warned about.
+_DIFFERENCES = {
+    "the optimizer and its schedule run without this": "optim_args optim_target_modules adam_* lr_* cosine_* eta_min "
+    "embedding_lr* loraplus_lr_embedding jagged_restart_* dion_* qgalore_* *galore* *apollo* *badam* use_adam_mini "
+    "neftune_noise_alpha loss_watchdog_*",
+    "the adapter starts as plain LoRA does": "pissa_* peft_init_lora_weights peft.loftq_config",
+    "ftcli chooses the types of the weights itself": "fp8* mixed_precision quantize_moe_experts nvfp4_* "
+    "bnb_config_kwargs bnb_4bit_quant_storage embeddings_skip_upcast fp32_norm* cast_lm_head_to_fp32 "
+    "peft_autocast_adapter_dtype",
+    "the engine section says how the work is spread over devices": "dp_*size *parallel_size expert_parallel_* "
+    "sequence_parallel* cp_size cp_mode mp_*_size heads_k_stride ring_attn_func use_kt kt_* use_mca "
+    "use_distributed_optimizer overlap_* moe_token_dispatcher_type",
+    "the rows are shuffled with trainer.seed, and a short last batch is trained": "group_by_length data_seed "
+    "length_column_name dataloader_drop_last full_determinism",
+    "the run starts from base_model, and not from the other tool's checkpoint": "resume_from_checkpoint",
+    "training uploads nothing; `ftcli push` does that": "push_to_hub hub_* push_dataset_to_hub",
+    "ftcli has no such tracker": "*swanlab* use_comet comet_* use_otel_metrics otel_* use_trackio",
+    "the trainer and evaluation sections say what is measured and saved, and when": "eval_table_size "
+    "eval_max_new_tokens eval_causal_lm_metrics do_causal_lm_eval do_bench_eval bench_* eval_on_* eval_delay "
+    "eval_num_beams eval_sequence_len predict_with_generate do_predict compute_accuracy *_full_eval save_first_step "
+    "load_best_model_at_end metric_for_best_model greater_is_better early_stopping_* generate_samples "
+    "num_generation_samples num_generations_eval dynamic_checkpoint save_epochs",
+}
+# The devices of such a group work on the same rows.
+_SHARING_ROWS = (
+    "context_parallel_size sequence_parallel_degree cp_size dist_config.cp_size tensor_parallel_size "
+    "tensor_model_parallel_size pipeline_model_parallel_size"
+)
 
 
 def convert_length(c: Conversion, batch: str, epochs: str, default_batch: int, default_epochs: float) -> None:
     """`batch` and `epochs` are the tool's names for the rows on each device and the passes over the data."""
     rows = int(c.get(batch, default_batch))
     accumulation = int(c.get("gradient_accumulation_steps", 1))
-    c.set("trainer.batch_size", rows * accumulation * c.devices, batch, "gradient_accumulation_steps")
-    devices = f"{c.devices} device{'s' * (c.devices > 1)}"
-    c.notes.append(f"trainer.batch_size is {rows} x {accumulation} accumulated x {devices}; --devices sets the last")
-    if c.get("packing") or c.get("sample_packing") or c.get("neat_packing"):
-        c.notes.append("There, packing made each of those several rows. For as many tokens a step, raise it")
+    sharing = math.prod(int(c.get(key, 1)) for key in _SHARING_ROWS.split())
+    batches = max(1, c.devices // sharing)
+    c.set("trainer.batch_size", rows * accumulation * batches, batch, "gradient_accumulation_steps")
+    devices = f"{batches} {'group' if sharing > 1 else 'device'}{'s' * (batches > 1)}"
+    c.arithmetic.append(f"A step is {rows} x {accumulation} accumulated x {devices}; --devices sets the last")
     if int(c.get("max_steps", -1)) > 0:
         c.set("trainer.max_steps", c.get("max_steps"), "max_steps", epochs)
     else:
@@ -62,7 +100,7 @@ def convert_optimizer(c: Conversion, name: str, schedule: str, default_schedule:
     c.set("optimizer.weight_decay", c.get("weight_decay") or None, "weight_decay")
     if (norm := c.get("max_grad_norm")) is not None:
         c.set("optimizer.max_grad_norm", norm if float(norm) > 0 else NULL, "max_grad_norm")
-    if c.get("adam_beta1") or c.get("adam_beta2"):
+    if c.get("adam_beta1") is not None or c.get("adam_beta2") is not None:
         c.set("optimizer.betas", [c.get("adam_beta1", 0.9), c.get("adam_beta2", 0.999)], "adam_beta1", "adam_beta2")
     c.copy("optimizer.epsilon", "adam_epsilon")
 
@@ -119,6 +157,7 @@ def convert_engine(c: Conversion) -> None:
         c.set("engine.type", "fsdp", "fsdp", "fsdp_version")
         for key in filter(c.get, ("fsdp_config.offload_params", "fsdp_config.fsdp_offload_params")):
             c.set("engine.offload", "all", key)
+        c.differs({"fsdp is used in its place": "deepspeed"})
     elif c.get("deepspeed"):
         convert_deepspeed(c, "deepspeed")
 
@@ -141,9 +180,17 @@ def convert_the_rest(c: Conversion) -> None:
     named = [name for name in names_in(c.get("report_to", "none")) if name != "none"]
     if set(named) <= set(Tracker):
         c.set("trackers", [*c.recipe.get("trackers", []), *named] or None, "report_to")
+    c.differs({"ftcli has no such tracker": "report_to"})
     if c.get("output_dir"):
         c.settle(Fate.NOT_NEEDED, "that folder may hold the other tool's run, so this one goes in runs/", "output_dir")
+    c.only_as({"average_tokens_across_devices": True})
     c.not_needed(_NOT_NEEDED)
+    c.differs(_DIFFERENCES)
+
+
+def convert_balancing(c: Conversion, key: str) -> None:
+    """Converts the weight of the routers' auxiliary loss."""
+    c.set("trainer.router_balancing", c.get(key) or None, key)
 
 
 def convert_targets(c: Conversion, key: str, default: list[str] | None = None) -> None:

@@ -1,15 +1,14 @@
 """A config of TRL's command line, with the defaults of TRL 1.20. It does not say which trainer it is for."""
 
-import os
 import re
 from typing import Any
 
+from ftcli.commands.init.convert import sources
 from ftcli.commands.init.convert import trainer_arguments as shared
-from ftcli.commands.init.convert.ledger import Conversion, Fate, names_in
-from ftcli.commands.init.survey import TASKS, survey
-from ftcli.data.formats.detect import RAW_TEXT
+from ftcli.commands.init.convert.ledger import NULL, Conversion, Fate, Packing, names_in
+from ftcli.commands.init.survey import TASKS
+from ftcli.data.formats.detect import as_template
 from ftcli.data.formats.messages import holds_messages
-from ftcli.recipe.data import Source
 
 _RATES = {"sft": 2e-5, "dpo": 1e-6, "kto": 1e-6, "reward": 1e-4, "gkd": 2e-5, "grpo": 1e-6}
 _TELLING_KEYS = {
@@ -25,26 +24,48 @@ _REWARDS: dict[str, dict[str, Any]] = {
     "reasoning_accuracy_reward": {"type": "math"},
     "think_format_reward": {"type": "regex", "pattern": r"(?s)\A<think>(?!.*<think>).*?</think>"},
 }
+# TRL's defaults that are not "off". ftcli trains as these do.
+_USUAL = {"f_divergence_type": "reverse_kl", "dataset_kwargs.add_special_tokens": True}
+_USUAL_IN_GRPO = {
+    "repetition_penalty": 1,
+    "top_entropy_quantile": 1,
+    "multi_objective_aggregation": "sum_then_normalize",
+}
+_NOT_NEEDED = {
+    "trained weights are fp32, and the rest are in trainer.precision": "dtype torch_dtype model_init_kwargs.*dtype",
+    "attention is chosen and checked at start-up": "model_init_kwargs.attn_implementation",
+    "nf4 always quantises its scales too": "use_bnb_nested_quant",
+    "that tunes something which is not in use": "f_alpha_divergence_coef discopop_tau ref_model_mixup_alpha "
+    "ref_model_sync_steps sapo_* vespo_* entropy_coef_* entropy_target packing_strategy",
+}
 
 
-def convert(c: Conversion, trainer: str | None, data: Source | None) -> None:
-    """`trainer` and `data` are those that the command line gives."""
+def convert(c: Conversion, trainer: str | None) -> None:
+    """Fills in the recipe. `trainer` is what the command line gives."""
     trainer = trainer or _guessed_trainer(c)
     c.devices = int(c.get("num_processes", c.devices))
     c.set("trainer.type", trainer)
     c.set("engine.processes", c.get("num_processes"), "num_processes")
     _model(c, trainer)
-    _data(c, trainer, data)
+    _data(c, trainer)
+    _text(c, trainer)
     shared.convert_length(c, "per_device_train_batch_size", "num_train_epochs", 8, 3)
     _method(c, trainer)
     shared.convert_optimizer(c, "optim", "lr_scheduler_type", "linear", _RATES[trainer])
+    if c.nullable("max_grad_norm", 1) is None:
+        c.set("optimizer.max_grad_norm", NULL)
+    shared.convert_balancing(c, "router_aux_loss_coef")
     shared.convert_precision(c)
     shared.convert_intervals(c)
     shared.convert_engine(c)
     if re.search(r"zero[1-3]", str(c.get("accelerate_config"))):
         shared.convert_deepspeed(c, "accelerate_config")
     c.translate("engine.type", "accelerate_config", {"*fsdp*": "fsdp", "*_gpu*": None, "*zero*": None})
-    c.not_needed({"trained weights are fp32, and the rest are in trainer.precision": "dtype torch_dtype"})
+    sources.convert_streaming(c, "streaming", "dataset_streaming")
+    c.only_as(_USUAL)
+    c.not_needed(_NOT_NEEDED)
+    c.translate("adapter.dropout", "disable_dropout", {"True": None})
+    c.differs({"--devices gives the devices of all machines": "num_machines"})
     shared.convert_the_rest(c)
 
 
@@ -54,7 +75,7 @@ def _guessed_trainer(c: Conversion) -> str:
         c.refuse("its name", f"conversion for TRL's {name} trainer")
     by_keys = (name for name, keys in _TELLING_KEYS.items() if any(c.get(key) is not None for key in keys))
     trainer = next((word for word in words if word in TASKS), None) or next(by_keys, "sft")
-    c.notes.append(f"The config is taken to be for {trainer}; --trainer says otherwise")
+    c.warn("trainer.type", f"the config does not name its trainer, and is taken to be for {trainer}; see --trainer")
     return trainer
 
 
@@ -73,70 +94,118 @@ def _model(c: Conversion, trainer: str) -> None:
     c.copy("adapter.alpha", "lora_alpha", 32)
     if trainer == "sft":
         c.copy("adapter.dropout", "lora_dropout", 0.05)
+    if trainer == "grpo" and not c.get("disable_dropout"):
+        c.differs({"grpo trains without dropout": "lora_dropout"})
     c.settle(Fate.NOT_NEEDED, f"{trainer} trains without dropout", "lora_dropout")
     shared.convert_targets(c, "lora_target_modules", ["q_proj", "v_proj"])
     if not c.get("lora_target_modules"):
-        c.notes.append("adapter.target_modules is peft's default for most families; all-linear usually learns more")
+        c.warn("lora_target_modules", "q_proj and v_proj stand for peft's default, which a few families change")
     c.set("adapter.experts", bool(c.get("lora_target_parameters")) or None, "lora_target_parameters")
     c.copy("adapter.modules_to_save", "lora_modules_to_save")
     c.set("adapter.rslora", c.get("use_rslora") or None, "use_rslora")
     c.set("adapter.dora", c.get("use_dora") or None, "use_dora")
 
 
-def _data(c: Conversion, trainer: str, data: Source | None) -> None:
-    sources = []
-    if name := c.get("dataset_name"):
-        sources = [{"path": c.place(name), "config": c.get("dataset_config"), "split": c.get("dataset_train_split")}]
-        c.settle(Fate.CONVERTED, "data.train", "dataset_name", "dataset_config", "dataset_train_split")
-    for index, one in enumerate(c.get("datasets", [])):
-        files = one.get("data_files")
-        where = hub_files(c, one["path"], files) if isinstance(files, str) else c.place(one["path"])
-        sources.append(
-            {"path": where, "config": one.get("name"), "split": one.get("split"), "weight": one.get("fraction")}
-        )
-        converted = ("path", "name", "split", "fraction", *["data_files"] * isinstance(files, str))
-        c.settle(Fate.CONVERTED, "data.train", *(f"datasets.{index}.{key}" for key in converted))
-    c.set("data.train", sources or None)
-    c.copy("data.eval", "test_split_size")
-    if c.get("dataset_name") and c.get("eval_strategy") not in (None, False, "no"):
-        c.set("data.eval", [sources[0] | {"split": c.get("dataset_test_split", "test")}], "dataset_test_split")
-    c.copy("preprocessing.global_max_sequence_length", "max_length", None if trainer == "grpo" else 1024)
+def _data(c: Conversion, trainer: str) -> None:
+    c.streams = bool(c.get("streaming") or c.get("dataset_streaming"))
+    script_keys = ("dataset_name", "dataset_config", "dataset_train_split", "dataset_test_split")
+    if c.get("datasets"):
+        c.set("data.train", _mixture(c))
+        c.copy("data.eval", "test_split_size")
+        c.settle(Fate.NOT_NEEDED, "TRL reads datasets in its place", *script_keys)
+    elif c.get("dataset_name") or c.data:
+        place = {"path": c.get("dataset_name"), "name": c.get("dataset_config"), "split": c.get("dataset_train_split")}
+        c.set("data.train", sources.locate(c, "dataset_name", place), *script_keys[:3])
+        if c.get("dataset_name") and c.get("eval_strategy") not in (None, False, "no"):
+            place["split"] = c.get("dataset_test_split", "test")
+            c.set("data.eval", sources.locate(c, "dataset_test_split", place, is_train=False), "dataset_test_split")
+        c.not_needed({"TRL holds no rows out here": "dataset_test_split test_split_size"})
+    if trainer == "grpo":
+        c.set("data.shuffle", None if c.nullable("shuffle_dataset", True) else False, "shuffle_dataset")
+        return
+    orders = {"random": None, "sequential": False, "group_by_length": None}
+    c.translate("data.shuffle", "train_sampling_strategy", orders, "sequential" if trainer == "kto" else None)
+    if c.get("train_sampling_strategy") == "group_by_length":
+        c.warn("train_sampling_strategy", "the rows are shuffled, and not grouped by length")
+    if c.get("shuffle_dataset"):
+        c.recipe.pop("data.shuffle", None)
+    c.set("data.shuffle", None, "shuffle_dataset")
+
+
+def _mixture(c: Conversion) -> list[dict[str, Any]]:
+    """Returns the sources of `datasets`. A fraction is a share of the mixture, which takes no row twice."""
+    entries = c.get("datasets")
+    if c.data:
+        c.not_needed({"the command line gives the data": "datasets"})
+        return sources.locate(c, "datasets", {})
+    located = []
+    for index, entry in enumerate(entries):
+        key = f"datasets.{index}"
+        located.append(sources.locate(c, key, entry))
+        c.settle(Fate.CONVERTED, "data.train", *(f"{key}.{name}" for name in (*sources.PLACE_KEYS, "fraction")))
+        c.close(key)
+    if all(entry.get("fraction") is None for entry in entries):
+        return [source for files in located for source in files]
+    if any(len(files) > 1 for files in located):
+        c.refuse("datasets", "fraction of several files together", "Join the files, or give a glob.")
+    wanted = [(files[0], entry["fraction"]) for files, entry in zip(located, entries, strict=True)]
+    wanted = [(source, fraction) for source, fraction in wanted if fraction > 0]
+    scale = min(sources.row_count(c, "datasets.fraction", source) / fraction for source, fraction in wanted)
+    return [source | sources.first_rows(source, round(fraction * scale)) for source, fraction in wanted]
+
+
+def _text(c: Conversion, trainer: str) -> None:
+    """Converts the keys that turn a row into tokens."""
+    length = c.nullable("max_length", None if trainer == "grpo" else 1024)
+    c.set("preprocessing.global_max_sequence_length", length, "max_length")
     c.set("preprocessing.overflow", "drop" if trainer == "reward" else None)
-    c.translate("preprocessing.overflow", "truncation_mode", {"keep_start": "truncate", "keep_end": "truncate_prompt"})
+    c.translate("preprocessing.overflow", "truncation_mode", {"keep_start": None, "keep_end": "truncate_prompt"})
+    if c.get("truncation_mode") == "keep_end":
+        c.warn("truncation_mode", "a longer row loses the start of its prompt's text, and keeps the template's")
     if str(c.get("chat_template_path")).endswith((".jinja", ".j2")):
         c.set("preprocessing.chat_template", c.place(c.get("chat_template_path")), "chat_template_path")
     c.copy("preprocessing.chat_template_args", "chat_template_kwargs")
-    local = (Source(path=one["path"]) for one in sources if os.path.isabs(one["path"]))
-    _what_is_trained(c, trainer, data or next(local, None))
+    if c.get("eos_token"):
+        c.special_tokens["eos_token"] = c.get("eos_token")
+        c.not_needed({"the tokenizer's are used": "eos_token"})
+    if trainer == "sft" and c.get("packing"):
+        splits_rows = c.get("packing_strategy", "bfd") != "bfd"
+        c.packing = Packing("packing", splits_rows)
+        c.set("trainer.batch_size", None, "packing", "packing_strategy")
+    if "data.train" in c.recipe:
+        _what_is_trained(c, trainer, c.recipe["data.train"][0])
 
 
-def hub_files(c: Conversion, path: str, files: str) -> str:
-    """Where the `data_files` of a data set are: local files for a reader such as json, or else in its repository."""
-    if path in ("json", "csv", "parquet", "text", "arrow") or os.path.isabs(c.place(files)):
-        return c.place(files)
-    return f"{c.place(path)}/{files}" if os.path.isabs(c.place(path)) else f"hf://datasets/{path}/{files}"
-
-
-def _what_is_trained(c: Conversion, trainer: str, source: Source | None) -> None:
-    """TRL decides that from the rows' format, so they are looked at if they are here."""
-    if field := c.get("dataset_text_field"):
-        c.set("data.text", f"{{{field}}}", "dataset_text_field")
-    only_answers = c.get("assistant_only_loss") or c.get("completion_only_loss")
-    everything = c.get("completion_only_loss") is False and not only_answers
-    if source and source.is_local and not field:
-        fields = (seen := survey(source, {})).records[0].fields
-        is_chat = any(map(holds_messages, fields.values()))
-        if trainer == "sft" and "text" in fields and not is_chat and "prompt" not in fields:
-            c.set("data.text", "{text}")
-        elif not is_chat and seen.data_format({}, TASKS[trainer]) != RAW_TEXT:
-            c.set("preprocessing.chat_template", "none")
-        everything |= is_chat and "prompt" not in fields and not only_answers
-    elif not field:
-        c.notes.append("TRL applies no chat template to plain strings; for such rows, set chat_template to none")
-        if trainer == "sft" and not only_answers:
-            c.notes.append("TRL trains every token of a messages column; for that, set train_on to everything")
-    is_all = everything and trainer == "sft" and "data.text" not in c.recipe
-    c.set("preprocessing.train_on", "everything" if is_all else None, "assistant_only_loss", "completion_only_loss")
+def _what_is_trained(c: Conversion, trainer: str, source: dict[str, Any]) -> None:
+    """Looks at the rows, since TRL goes by their format. Text gets no template, and a conversation is all trained."""
+    keys = ("assistant_only_loss", "completion_only_loss", "dataset_text_field")
+    c.set("preprocessing.train_on", None, *keys[:2])
+    c.set("data.text", None, keys[2])
+    if seen := sources.look(c, source):
+        fields = seen.records[0].fields
+        read = [fields.get(name) for name in ("messages", "conversations", "prompt", "completion", "chosen")]
+        is_chat = any(map(holds_messages, read))
+        has_prompt = "prompt" in fields or not (is_chat or c.get("dataset_text_field", "text") in fields)
+    else:
+        is_chat = not c.get("dataset_text_field")
+        has_prompt = trainer != "sft" or c.get("completion_only_loss") is not None
+        guess = "raw text" if not is_chat else "a prompt and a completion" if has_prompt else "whole conversations"
+        cause = f"the rows cannot be read, and their format decides what TRL trains. They are taken to be {guess}"
+        c.warn(source["path"], f"{cause}; convert again where they can be read")
+    is_text = trainer == "sft" and not is_chat and not has_prompt
+    splits_rows = c.packing is not None and c.packing.splits_rows
+    if is_text:
+        c.set("data.text", as_template(c.get("dataset_text_field", "text")))
+        c.set("preprocessing.split_documents", None if splits_rows else False)
+        return
+    sources.require_no_other_columns(c, "dataset", source, "tools", "template_args", "material", "history")
+    if splits_rows:
+        c.warn("packing_strategy", "a row over max_length loses its end, where TRL goes on in the next sequence")
+    if not is_chat:
+        c.set("preprocessing.chat_template", "none")
+    trains_prompts = c.get("completion_only_loss") is False or not has_prompt
+    if trainer == "sft" and trains_prompts and not c.get("assistant_only_loss"):
+        c.set("preprocessing.train_on", "everything")
 
 
 def _method(c: Conversion, trainer: str) -> None:
@@ -147,7 +216,7 @@ def _method(c: Conversion, trainer: str) -> None:
     if trainer in ("dpo", "kto", "gkd"):
         c.copy("trainer.beta", "beta")
     if trainer == "dpo":
-        convert_dpo_loss(c, "loss_type")
+        convert_dpo_loss(c, "loss_type", "loss_weights")
         c.set("trainer.label_smoothing", c.get("label_smoothing") or None, "label_smoothing")
     if trainer == "kto":
         c.copy("trainer.good_weight", "desirable_weight")
@@ -164,8 +233,9 @@ def _method(c: Conversion, trainer: str) -> None:
         convert_grpo(c, "")
 
 
-def convert_dpo_loss(c: Conversion, key: str) -> None:
-    """One loss, or a list of one."""
+def convert_dpo_loss(c: Conversion, key: str, weights: str) -> None:
+    """Converts a single loss, which may be in a list."""
+    c.only_as({weights: [1]})
     names = names_in(c.get(key, "sigmoid"))
     if len(names) > 1 or names[0] not in _DPO_LOSSES:
         c.refuse(key, f"{' with '.join(names)} loss")
@@ -177,12 +247,20 @@ def convert_grpo(c: Conversion, under: str) -> None:
     samples = int(c.get(f"{under}num_generations", 8))
     c.set("trainer.group_size", samples, f"{under}num_generations")
     prompts = int(c.get(f"{under}generation_batch_size", c.recipe["trainer.batch_size"])) // samples
+    if c.get(f"{under}generation_batch_size", c.recipe["trainer.batch_size"]) != c.recipe["trainer.batch_size"]:
+        c.warn(f"{under}generation_batch_size", "all of those samples make one step here, so there are fewer steps")
     c.set("trainer.batch_size", max(1, prompts), f"{under}generation_batch_size")
-    c.notes.append(f"For grpo that is then divided by the {samples} samples of a prompt")
+    c.arithmetic.append(f"For grpo that is then divided by the {samples} samples of a prompt")
+    c.only_as({f"{under}{key}": value for key, value in _USUAL_IN_GRPO.items()})
+    c.refuse_any(
+        {f"{under}vllm_{kind}_regex": "constrained sampling" for kind in ("guided_decoding", "structured_outputs")}
+    )
+    if not under and c.nullable("max_completion_length", 512) is None:
+        c.refuse("max_completion_length", "samples without a limit", "Write a number.")
     c.copy("trainer.sampling.max_new_tokens", f"{under}max_completion_length", 512)
     c.copy("trainer.sampling.temperature", f"{under}temperature")
     c.copy("trainer.sampling.top_p", f"{under}top_p")
-    c.set("trainer.sampling.top_k", c.get(f"{under}top_k") or None, f"{under}top_k")
+    c.set("trainer.sampling.top_k", max(0, c.get(f"{under}top_k", 0)) or None, f"{under}top_k")
     c.translate("trainer.loss", f"{under}loss_type", {name: name for name in ("grpo", "dapo", "dr_grpo")})
     scalings = {"True": "group", "False": "none", "group": "group", "batch": "batch", "none": "none"}
     c.translate("trainer.scale_rewards", f"{under}scale_rewards", scalings)
@@ -195,7 +273,8 @@ def convert_grpo(c: Conversion, under: str) -> None:
         c.copy("trainer.clip_high", clipping[1], c.get(clipping[0]))
         c.copy("trainer.ratio", clipping[2])
     c.not_needed({"nothing is clipped with one update on each set of samples": " ".join(clipping)})
-    c.not_needed({"ftcli samples in the training process, unless trainer.sampling.engine is vllm": "*vllm*"})
+    sampling = f"vllm {under}vllm_* {under}use_vllm use_transformers_* cache_implementation {under}reward_num_workers"
+    c.not_needed({"ftcli samples in the training process, unless trainer.sampling.engine is vllm": sampling})
     _rewards(c, under)
 
 

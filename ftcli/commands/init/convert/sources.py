@@ -1,0 +1,165 @@
+"""A config's data sets as sources of the recipe: where their rows are, which are taken, and what they hold."""
+
+import os
+import re
+from typing import Any
+
+from ftcli.commands.init.convert.ledger import Conversion, Fate
+from ftcli.commands.init.survey import TASKS, Survey, survey
+from ftcli.data.formats.detect import as_template
+from ftcli.data.formats.messages import ROLES
+from ftcli.data.formats.parse_record import RecordParser
+from ftcli.data.records import DataError
+from ftcli.data.sources.files import Reading
+from ftcli.data.sources.reading import find, read_all
+from ftcli.errors import FtcliError, InputError, first_line
+from ftcli.recipe.data import Columns, Source
+
+PLACE_KEYS = ("path", "data_files", "name", "split", "revision")  # the arguments of the datasets library's loader
+_READERS = ("json", "csv", "parquet", "text", "arrow")
+_LEADING_ROWS = re.compile(r"train\[0?:(\d+)(%?)\]")
+
+
+def locate(c: Conversion, key: str, entry: dict[str, Any], is_train: bool = True) -> list[dict[str, Any]]:
+    """Returns a source for each file of a data set. `entry` has the PLACE_KEYS; the command line overrules it."""
+    if c.data and is_train:
+        return [{"path": c.data.path} | c.data.model_dump(mode="json", exclude_defaults=True)]
+    files = entry.get("data_files") or []
+    if isinstance(files, dict):
+        c.refuse(f"{key}.data_files", "files by split", "List the files of the split that you want.")
+    paths = [_file(c, entry, file) for file in ([files] if isinstance(files, str) else files)]
+    split = entry.get("split")
+    if not paths:
+        path = c.place(entry["path"])
+        if not os.path.isabs(path) and "://" not in path and not path.endswith((".json", ".jsonl", ".parquet", ".csv")):
+            return [{"path": path, "config": entry.get("name"), "split": split, "revision": entry.get("revision")}]
+        if entry.get("name"):
+            c.refuse(f"{key}.name", "configurations of a local data set", "Give that configuration's files.")
+        if os.path.isdir(path) and split != "train" and str(split).isidentifier():
+            return [{"path": path, "split": split}]
+        paths = [path]
+    located = [{"path": path, "format": "lines" if path.endswith(".txt") else None} for path in paths]
+    if split in (None, "train"):  # which is what the datasets library calls the rows of any file
+        return located
+    leading = _LEADING_ROWS.fullmatch(split)
+    if not leading or len(located) > 1:
+        c.refuse(f"{key}.split", f"split {split} of these files", "Write train, or for a single file train[:N].")
+    count = int(leading[1])
+    if leading[2]:
+        count = round(count * row_count(c, f"{key}.split", located[0]) / 100)
+    return [located[0] | {"first": count}]
+
+
+def _file(c: Conversion, entry: dict[str, Any], name: str) -> str:
+    """Returns where one of the `data_files` is: on this machine for a reader such as json, or else in the data set."""
+    if entry["path"] in _READERS or os.path.isabs(c.place(name)):
+        return c.place(name)
+    if os.path.isabs(folder := c.place(entry["path"])):
+        return f"{folder}/{name}"
+    revision = f"@{entry['revision']}" if entry.get("revision") else ""
+    return f"hf://datasets/{entry['path']}{revision}/{name}"
+
+
+def _as_source(source: dict[str, Any]) -> Source:
+    return Source.model_validate({key: value for key, value in source.items() if value is not None})
+
+
+def look(c: Conversion, source: dict[str, Any]) -> Survey | None:
+    """Reads the first rows of a source. Returns None if they cannot be read."""
+    if c.streams and not os.path.isabs(source["path"]):
+        return None
+    try:
+        return survey(_as_source(source), {})
+    except FtcliError:
+        return None
+
+
+def fits(c: Conversion, source: dict[str, Any]) -> bool:
+    """Says whether the source's column keys can read its rows."""
+    seen = look(c, source)
+    columns = {key: value for key, value in source.items() if key in Columns.model_fields}
+    return bool(seen and seen.data_format(columns, TASKS[c.recipe["trainer.type"]]))
+
+
+def row_count(c: Conversion, key: str, source: dict[str, Any]) -> int:
+    """Counts a source's rows, for the config's `key`, which cannot be converted without that number."""
+    counted = _as_source(source)
+    try:
+        return sum(1 for _ in read_all(find(counted, False), Reading(counted, RecordParser(counted).wanted)))
+    except FtcliError as error:
+        cause = f"{c.path}: {key}: the rows must be counted, and cannot be read: {first_line(error)}"
+        raise InputError(f"{cause}\n  Convert the config where its data can be read.") from error
+
+
+def first_rows(source: dict[str, Any], count: int | None) -> dict[str, Any]:
+    """Returns the key that keeps at most `count` rows from the start of a source."""
+    return {} if count is None else {"first": min(count, source.get("first", count))}
+
+
+def resampled(c: Conversion, key: str, source: dict[str, Any], count: int) -> dict[str, Any]:
+    """Returns the key that makes `count` rows of a source: a sample if it has more, and repeats if it has fewer."""
+    rows = row_count(c, key, source)
+    return {"limit": count} if count <= rows else {"weight": count / rows}
+
+
+def optional_column(c: Conversion, key: str, source: dict[str, Any], name: str) -> str | None:
+    """Returns the template for a column that the tool reads if the rows have it."""
+    seen = look(c, source)
+    if seen is None:
+        c.warn(key, f"the rows cannot be read, so they are taken to have no column {name}")
+        return None
+    return as_template(name) if name in seen.samples else None
+
+
+def require_no_other_columns(c: Conversion, key: str, source: dict[str, Any], *found_there: str) -> None:
+    """Refuses local rows that have a column which ftcli would find by its name, and which the tool ignores.
+
+    `found_there` has the parts of a row that the tool finds by name too.
+    """
+    seen = look(c, source) if os.path.isabs(source["path"]) else None
+    if seen is None:
+        return
+    try:
+        found = RecordParser(seen.source, TASKS[c.recipe["trainer.type"]]).data_format(seen.records[0])
+    except DataError:  # which checking the recipe reports
+        return
+    for part in ("system", "tools", "history", "material", "template_args"):
+        column = str(getattr(found, part)).strip("{}")
+        if part not in found_there and not source.get(part) and column in seen.samples:
+            fix = "Remove the column from the rows, or name it in the config."
+            c.refuse(key, f"way to leave out the column {column}, which the tool does not read", fix)
+
+
+def unusual_roles(names: dict[str, list[str]]) -> dict[str, list[str]] | None:
+    """Returns the recipe's `roles`: of each role's names, those that would otherwise mean something else."""
+    unusual = {}
+    for role, listed in names.items():
+        if others := [name for name in listed if ROLES.get(name.lower()) != ROLES[role]]:
+            unusual[role] = others
+    return unusual or None
+
+
+def require_usual_fields(c: Conversion, role: str, content: str) -> None:
+    """Settles the config's keys that name a message's two fields, and refuses names that ftcli does not read."""
+    for key, usual in ((role, ("role", "from")), (content, ("content", "value"))):
+        if c.get(key, usual[0]) not in usual:
+            c.refuse(key, f"reader for messages with a field {c.get(key)}", f"Rename it {usual[0]} in the rows.")
+        c.settle(Fate.NOT_NEEDED, "messages are read so anyway", key)
+
+
+def convert_streaming(c: Conversion, *keys: str) -> None:
+    """Streams the data if one of `keys` is on, and the recipe has nothing that needs all the rows first."""
+    key = next(filter(c.get, keys), None)
+    if key is None or "data.train" not in c.recipe:
+        return
+    c.streams = True
+    source, *others = c.recipe["data.train"]
+    is_whole = not any(map(source.get, ("first", "limit", "weight"))) and "[" not in str(source.get("split"))
+    counts_epochs = any(isinstance(c.recipe.get(f"trainer.{name}"), str) for name in ("eval_every", "save_every"))
+    needs_all_rows = not isinstance(c.recipe.get("data.eval", []), list) or "data.deduplicate" in c.recipe
+    can_stream = c.recipe["trainer.type"] == "sft" and "trainer.max_steps" in c.recipe
+    c.set("data.train", None, *keys)
+    if can_stream and is_whole and not (others or counts_epochs or needs_all_rows):
+        source["streaming"] = True
+    else:
+        c.warn(key, "with these settings, ftcli reads all the rows before training")
