@@ -32,6 +32,7 @@ ROWS = [
     }
     for i in range(11)
 ]
+ON_TRAINING_ROWS = ("data.eval=rows.jsonl", "data.on_overlap=keep")
 
 JUDGED = [
     {"prompt": row["text"], "chosen": row["category"], "rejected": "billing" + " seven" * (i % 5), "label": i % 3 > 0}

@@ -115,15 +115,15 @@ READ_BY = {
 class Roles(Section):
     """What the rows' messages call each role. A name that is not listed keeps its usual meaning."""
 
-    system: list[Text] = Field(default_factory=list)
+    system: list[PublicText] = Field(default_factory=list)
     """The names for a system message."""
-    user: list[Text] = Field(default_factory=list)
+    user: list[PublicText] = Field(default_factory=list)
     """The names for the user, whose messages are not trained."""
-    assistant: list[Text] = Field(default_factory=list)
+    assistant: list[PublicText] = Field(default_factory=list)
     """The names for the assistant, whose messages are the answers."""
-    tool_call: list[Text] = Field(default_factory=list)
+    tool_call: list[PublicText] = Field(default_factory=list)
     """The names for a message whose text is the assistant's call of a tool."""
-    tool: list[Text] = Field(default_factory=list)
+    tool: list[PublicText] = Field(default_factory=list)
     """The names for a tool's result."""
 
     @model_validator(mode="after")

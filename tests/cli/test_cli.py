@@ -34,6 +34,7 @@ def test_every_row_is_used_or_dropped_by_name(project):
     extra = [("Hi", ""), ("", "one"), ("parcel " * 99, "one"), ("Hi", "one " * 99)]
     project.write_rows(ROWS + [{"text": text, "category": answer} for text, answer in extra])
     overrides = ["preprocessing.global_max_sequence_length=60", "data.eval={path: rows.jsonl, limit: 1}"]
+    overrides.append("data.on_overlap=keep")
     result = project.run("preprocess", *overrides, "--json", "--dump", "dump.jsonl")
     report = json.loads(result.stdout)
     dropped = {"no answer": 1, "no prompt": 1, "prompt fills the length limit": 1}

@@ -91,9 +91,10 @@ def test_rows_over_the_limit_are_listed_when_that_is_an_error(project):
 def test_duplicates_conflicts_and_leaks_are_found_and_training_says_so_too(project):
     project.write_rows([*ROWS, ROWS[0], ROWS[0], ROWS[4] | {"category": "other"}])
     project.write_rows([{"text": "new", "category": "one"}, ROWS[7] | {"category": "other"}], "test.jsonl")
+    project.recipe["data"]["on_overlap"] = "keep"
     report = project.report("data.eval=test.jsonl")
     assert (report["train"]["duplicates"], report["train"]["conflicting"], report["eval"]["also_trained"]) == (2, 1, 1)
-    places = ["rows.jsonl:12 and rows.jsonl:1;", "rows.jsonl:14 and rows.jsonl:5", "test.jsonl:2 and rows.jsonl:8"]
+    places = ["rows.jsonl:12 and rows.jsonl:1;", "rows.jsonl:14 and rows.jsonl:5", "also trained (test.jsonl:2)"]
     assert [place in warning for place, warning in zip(places, report["warnings"], strict=True)] == [True] * 3
     said = project.run("train", "data.eval=test.jsonl").stderr
     assert all(warning in said for warning in report["warnings"])
@@ -111,8 +112,9 @@ def test_the_cost_of_the_limit_and_the_value_that_keeps_99_percent(project):
     assert sum(b["rows"] for b in train["histogram"]) == 200
 
 
-def test_the_tokens_that_it_says_will_be_computed_are_those_that_training_computes(project):
-    overrides = ["data.train.weight=1.5", "trainer.micro_batch_tokens=60"]
+@pytest.mark.parametrize("system", ["null", "xq" * 60], ids=["short rows", "a carried prefix"])
+def test_the_tokens_that_it_says_will_be_computed_are_those_that_training_computes(project, system):
+    overrides = ["data.train.weight=1.5", "trainer.micro_batch_tokens=60", f"data.system={system}"]
     epoch = project.report(*overrides)["epoch"]
     project.run("train", *overrides)
     assert epoch["exact"] and epoch["computed_tokens"] == sum(line["computed_tokens"] for line in project.metrics())
@@ -213,14 +215,6 @@ def test_only_rows_that_are_used_are_held_out(project):
     project.write_rows([{"text": f"Question {i}", "category": "" if i % 4 else "one"} for i in range(100)])
     report = project.report("data.eval=10")
     assert (report["eval"]["read"], report["eval"]["used"], report["train"]["used"]) == (10, 10, 15)
-
-
-def test_an_evaluation_row_that_opens_a_trained_chat_is_a_leak(project):
-    messages = [{"role": ("user", "assistant")[i % 2], "content": str(i)} for i in range(4)]
-    project.write_rows([{"messages": messages}])
-    project.write_rows([{"messages": messages[:2]}], "test.jsonl")
-    project.recipe["data"] = {"train": "rows.jsonl", "eval": "test.jsonl"}
-    assert project.report()["eval"]["also_trained"] == 1
 
 
 def test_a_key_for_chats_is_an_error_on_raw_text(project):

@@ -74,15 +74,43 @@ def test_a_model_that_has_learnt_its_rows_matches_them_and_the_overlap_is_said(p
     assert sorted(path.name for path in (project.output / "evaluations").iterdir()) == ["1", "2"]
 
 
+def test_scores_are_of_the_unit_that_they_name_on_rows_that_were_not_trained_on(project):
+    labels = ["one", "two", "six", "billing"]
+    footer = " my parcel" * 30
+
+    def tickets(first, count):
+        return [{"text": f"{i}{footer}", "category": labels[i % 4]} for i in range(first, first + count)]
+
+    project.write_rows(tickets(100, 16))
+    project.recipe["preprocessing"] = {"global_max_sequence_length": 30, "overflow": "truncate_prompt"}
+    project.run("train", "trainer.max_steps=1")
+    # The prompts are cut to the same tokens, so every row gets the same answer. The last two were trained on.
+    result = evaluate("run", data=tickets(0, 8) + tickets(100, 2), choices="auto")
+    assert (result["rows"], result["generated_rows"], result["trained_rows"]) == (8, 8, 0)
+    assert result["metrics"]["exact_match"]["tuned"]["value"] == 0.25
+    same = [row | {"text": "Hi"} for row in tickets(0, 4)]
+    assert evaluate("run", data=same, choices="auto")["metrics"]["exact_match"]["tuned"]["value"] == 0.25
+
+    # Free text: one prompt has most of the rows, and a sample of 10 must still have 10 prompts.
+    texts = [{"text": f"{min(i, 30)}{footer}", "category": f"parcel {i}"} for i in range(130)]
+    result = evaluate("run", data=texts, limit=10, sampling={"max_new_tokens": 1})
+    assert result["generated_rows"] == 10 and result["references"] == result["rows"] in (10, 109)
+    project.write_rows(texts, "new.jsonl")
+    said = ftcli("evaluate", "run", "--data", "new.jsonl", "--max-new-tokens", 1).stdout
+    assert "31 were answered" in said and "their 130 answers are references" in said
+
+
 def test_changed_data_cannot_be_held_out_again(project):
     project.run("train", "data.eval=3")
     project.write_rows(ROWS[1:])
     assert "other rows would now be held out" in ftcli("evaluate", "run", status=2).stderr
+    assert evaluate("run", data=ROWS[:1], sampling={"max_new_tokens": 1})["trained_rows"] is None
 
 
 @pytest.mark.slow
 def test_raw_text_and_cut_answers_are_scored_and_not_generated_for(project):
     project.write_rows([*ROWS[:2], {"text": "Hi", "category": "one " * 99}], "new.jsonl")
+    project.write_rows(ROWS[2:])
     project.run("train", "data.eval=new.jsonl", "preprocessing.global_max_sequence_length=60")
     result = ftcli("evaluate", "run", "--json")
     assert "1 rows are not generated for" in result.stderr and json.loads(result.stdout)["generated_rows"] == 2
@@ -109,7 +137,7 @@ def test_the_recipes_own_rows_are_found_in_a_folder_and_their_overlap_is_said(pr
     (project.folder / "splits").mkdir()
     for name, rows in (("validation", ROWS[:2]), ("test", ROWS[:3])):
         project.write_rows(rows, f"splits/{name}.jsonl")
-    project.run("train", "data.eval=splits", "trainer.max_steps=1")
+    project.run("train", "data.eval=splits", "data.on_overlap=keep", "trainer.max_steps=1")
     assert "2 of 2 rows were trained on" in ftcli("evaluate", "run").stderr
 
 

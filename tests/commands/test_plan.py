@@ -33,6 +33,19 @@ def test_time_and_cost_follow_the_operations_of_a_step(project):
     assert found["cost"] == pytest.approx([seconds * 100 / 3600 * 8 * 2.5 for seconds in found["step_seconds"]])
 
 
+def test_offloading_shows_the_hosts_memory_and_its_time(project):
+    request = [SEVENTY_B, "--gpu=h100", "--gpus=8", "--length=512", "engine={type: fsdp, offload: all}"]
+    found = planned(project, *request)
+    state = 16 * 70_553_706_496  # fp32 weights, their gradients, and AdamW's two moments
+    assert found["fits"] and found["memory"]["host"] == pytest.approx(state)
+    copied, updated = 3 * state / 4 / 8, 7 * state / 4  # by each GPU in its one pass, and by the CPUs
+    assert found["offload_seconds"][0] == pytest.approx(copied / (0.8 * 64e9) + updated / 100e9)
+    assert found["step_seconds"][0] > found["offload_seconds"][0]
+    assert "Fits if each machine has 1,128.9 GB of CPU memory" in project.run("plan", *request[1:]).stdout
+    short = planned(project, *request, "--host-memory=1TB")
+    assert not short["fits"] and "each has 1,000.0 GB" in short["advice"]
+
+
 @pytest.mark.slow
 def test_the_engines_keys_change_what_a_device_holds(project):
     def memory(engine):
@@ -74,6 +87,9 @@ def test_with_data_it_counts_the_runs_steps_and_says_that_it_estimates(project):
         ("plan --gpu h1000", "Write one of t4"),
         ("plan --gpu h100 --gpus 0", "at least 1 GPU"),
         ("plan --gpu h100 --price -1", "--price is negative"),
+        ("plan --gpu h100 --length 513", "Write 512 or less"),
+        ("plan --gpu h100 --length 1000000000000", "more than the model takes"),
+        ("plan --gpu h100 --host-memory much", "is not a size"),
         ("plan --gpu t4 trainer.precision=bf16", "no bf16"),
         ("plan --gpu h100 --gpus 6 engine.sequence_parallel=4", "does not divide"),
         ("train engine.sequence_parallel=2", "does not divide the number of processes, 1"),

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import signal
 import subprocess
 import sys
@@ -35,11 +36,29 @@ def test_commas_part_values_unless_they_are_quoted_or_in_brackets():
         (f"{RATE}=1e-4,1e-3", "data.eval"),
         (f"{RATE}=1e-4,fast data.eval=3", "cannot be fast"),
         (f"{RATE}=1e-4,1e-3 data.eval=3 --metric los", "Did you mean loss?"),
+        ("data.train.limit=4,11 data.eval=2", "would train on"),
+        (" ".join(f"trainer.{key}=1,2,3,4,5,6" for key in ("seed", "batch_size", "epochs", "max_steps")), "1,296"),
     ],
 )
 def test_a_mistake_is_found_before_any_trial(project, words, said):
     assert said in project.run("sweep", *words.split(), status=2).stderr
     assert not Path("run-sweep").exists()
+
+
+def test_a_wide_space_is_checked_in_as_few_settings_as_a_key_has_values():
+    space = space_of([f"key{number}=1,2,3,4,5,6" for number in range(40)] + ["last=a,b"], has_trials=True)
+    covering = space.covering()
+    assert len(covering) == 6
+    assert all({settings[key] for settings in covering} == set(values) for key, values in space.varied.items())
+
+
+def test_a_sweep_stores_and_shows_no_secret_and_trains_with_it():
+    urls = [f"https://ada:hunter2@example.com/rows.csv?id={number}" for number in (1, 2)]
+    space = space_of([f"data.train='{urls[0]}','{urls[1]}'", f"data.system='{urls[0]}',Hi"], has_trials=False)
+    first, _, third, _ = space.grid()
+    assert "hunter2" not in first["data.train"] + third["data.train"] and first != third
+    assert first["data.system"] == f"'{urls[0]}'"
+    assert space.overrides(third)[0] == f"data.train='{urls[1]}'"
 
 
 def test_each_trial_gets_gpus_of_its_own(project, monkeypatch):
@@ -100,3 +119,22 @@ def test_optunas_trials_are_evaluated_as_they_go_by_the_metric(project):
     logged = project.metrics("eval", Path(trial["run"]))
     assert [line["step"] for line in logged] == [0, 2, 4, 6, 8] and 1e-4 <= float(trial["settings"][RATE]) <= 1e-2
     assert trial["value"]["value"] == pytest.approx(logged[-1]["log_loss"], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_ranking_is_made_again_when_its_code_changes_and_a_copied_sweep_uses_the_copy(project, monkeypatch):
+    Path("mine.py").write_text("import helper\ndef score(completions, **_): return [helper.VALUE] * len(completions)")
+    Path("helper.py").write_text("VALUE = 1")
+    project.recipe["data"]["eval"] = 2
+    project.recipe["evaluation"] = {"metrics": ["mine.py:score"], "max_new_tokens": 1}
+
+    def value():
+        result = sweep(project.path.name, [f"{RATE}=1e-4..1e-3", "trainer.max_steps=1"], trials=1, metric="score")
+        return result["trials"][0]["value"]["value"]
+
+    project.save()
+    assert value() == 1
+    monkeypatch.chdir(shutil.copytree(project.folder, project.folder.with_name("copied-sweep")))
+    assert validate("run-sweep/best.yaml").data.train.path == str(Path("rows.jsonl").absolute())
+    Path("helper.py").write_text("VALUE = 25")
+    assert value() == 25

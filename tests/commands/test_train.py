@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 import yaml
-from conftest import ROWS, ftcli
+from conftest import ON_TRAINING_ROWS, ROWS, ftcli
 from families import shrunk_model
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
@@ -66,7 +66,7 @@ def test_what_is_saved_is_what_was_trained(project):
         model = make()
         base, output = save_model(model, project.folder / f"base{index}"), project.folder / f"run{index}"
         project.recipe |= {"base_model": str(base), "adapter": adapter, "output_dir": str(output)}
-        project.run("train", "data.eval=rows.jsonl", "optimizer.learning_rate=1e-2")
+        project.run("train", *ON_TRAINING_ROWS, "optimizer.learning_rate=1e-2")
         before, after = project.metrics("eval", output)
         assert after["loss"] < before["loss"] - 0.05, name
         auto = "AutoModelForImageTextToText" if hasattr(model.config, "vision_config") else "AutoModelForCausalLM"
@@ -139,7 +139,7 @@ def test_the_next_command_works(project, held_out, words):
 @pytest.mark.parametrize("budget", [1, 50, "auto"])
 def test_at_learning_rate_zero_training_and_evaluation_give_the_stock_loss(project, llama_folder, budget):
     overrides = ["optimizer.learning_rate=0", "trainer.batch_size=99", f"trainer.micro_batch_tokens={budget}"]
-    project.run("train", "data.eval=rows.jsonl", *overrides)
+    project.run("train", *ON_TRAINING_ROWS, *overrides)
     project.run("preprocess", "--dump", "dump.jsonl")
     rows = [json.loads(line)["sequences"][0] for line in (project.folder / "dump.jsonl").read_text().splitlines()]
     examples = [example(row["input_ids"], skip=row["weights"].index(1)) for row in rows]
@@ -282,7 +282,7 @@ def test_new_special_tokens_are_trained_and_saved(project, adapter, tied):
     base, new = save_model(model, project.folder / "base", tokenizer), ["<|turn|>", "<|done|>", "<label>"]
     (project.folder / "chat.jinja").write_text(CHATML.replace("im_start", "turn").replace("im_end", "done"))
     project.recipe |= {"base_model": str(base), "adapter": adapter, "preprocessing": {"chat_template": "chat.jinja"}}
-    project.recipe["data"] |= {"completion": "<label>{category}", "eval": "rows.jsonl"}
+    project.recipe["data"] |= {"completion": "<label>{category}", "eval": "rows.jsonl", "on_overlap": "keep"}
     assert "<|turn|>, <|done|>, which the tokenizer has no token for" in project.run("preprocess").stderr
     project.recipe["preprocessing"]["new_special_tokens"] = new
     project.run("train", "optimizer.learning_rate=1e-2")

@@ -9,11 +9,15 @@ import datasets
 import numpy as np
 import pandas
 import pytest
-from conftest import ROWS, ftcli
+from conftest import ON_TRAINING_ROWS, ROWS, ftcli
 from toys import toy_tokenizer
 
 from ftcli import InputError, Observer, evaluate, generate, preprocess, train, validate
 from ftcli.build.data import prepare
+from ftcli.data.formats import shaping
+from ftcli.data.records import Record
+from ftcli.recipe.data import Source
+from ftcli.recipe.shaping import comparable
 
 LOGS = [
     {
@@ -62,9 +66,39 @@ def test_where_keeps_the_rows_that_python_would_and_counts_the_rest(project, whe
 
 
 @pytest.mark.parametrize(
+    ("unwanted", "written", "other"),
+    [
+        ("pii", ["en", "pii"], ["en"]),
+        ("pii", '["pii", "en"]', "[]"),
+        ("pii", "['en', 'PII']", "['happiness']"),
+        ("7", [3, 7.0], [3, 77]),
+        ("no", "No ", "Not yet"),
+        ("gel\u00f6scht", "gelo\u0308scht", "geloscht"),
+        ("null", [], ["en"]),
+    ],
+)
+def test_where_finds_a_value_however_it_is_stored(project, unwanted, written, other):
+    project.write_rows([row | {"tags": written if i % 2 else other} for i, row in enumerate(ROWS[:4])])
+    assert lines(prepared(project, f"data.train.where={{tags: {{not: {unwanted}}}}}").train) == [0, 2]
+    assert lines(prepared(project, f"data.train.where={{tags: {unwanted}}}").train) == [1, 3]
+
+
+def test_where_compares_each_of_its_values_once_whatever_the_rows(project, monkeypatch):
+    compared = []
+    monkeypatch.setattr(shaping, "comparable", lambda text: compared.append(text) or comparable(text))
+    source = Source(path="rows.jsonl", where={"user": {"not": [f"user {i}" for i in range(0, 1000, 2)]}})
+    records = [(0, Record("rows.jsonl", i, {"user": f"user {i}"})) for i in range(1000)]
+    assert sum(is_kept for _, _, is_kept in shaping.selected(source, records)) == 500 and len(compared) == 1500
+
+
+@pytest.mark.parametrize(
     ("override", "words"),
     [
-        ("data.train.where={meta.language: EN}", "meta.language is en (80), de (80), fr (80)"),
+        ("data.train.where={meta.language: es}", "meta.language is en (80), de (80), fr (80)"),
+        ("data.train={path: rows.jsonl, where: {meta.language: EN}, match: exact}", "keeps none"),
+        ("data.train.where={meta.language: {not: french}}", "leaves nothing out"),
+        ("data.train.where={meta: {not: fr}}", "leaves nothing out"),
+        ("data.train.match=exact", "has no effect without where"),
         ("data.train.where={rewad: {not: 0}}", "Did you mean reward?"),
         ("data.train.where={text: {min: 1}}", "rows.jsonl:1: text is Question 0, and where compares it as a number"),
         ("data.train.where={not: {reward: 0}}", "Put it under the column"),
@@ -162,7 +196,7 @@ def test_a_prompt_is_shortened_alike_in_training_generate_and_evaluate(project, 
     }
     text = texts(project)[0]
     assert ["billing" in text, "shipping" in text] == kept
-    project.run("train", "data.eval=rows.jsonl")
+    project.run("train", *ON_TRAINING_ROWS)
     row = json.loads(Path(evaluate("run", sampling={"max_new_tokens": 6})["predictions"]).read_text().splitlines()[0])
     assert ["billing" in row["prompt"], "shipping" in row["prompt"]] == kept
     assert generate("run", long["text"], sampling={"max_new_tokens": 6})[0]["generated"] == row["tuned"]
@@ -195,7 +229,7 @@ def test_a_file_of_tools_under_the_shipped_template_outlives_the_file(project):
     project.write_rows([{"messages": chat}])
     Path("tools.json").write_text(json.dumps(TOOLS))
     assert texts(project, "data.tools=tools.json") == [expected]
-    project.run("train", "data.tools=tools.json", "data.eval=rows.jsonl")
+    project.run("train", "data.tools=tools.json", *ON_TRAINING_ROWS)
     Path("tools.json").unlink()
     result = evaluate("run", sampling={"max_new_tokens": 5})
     assert (result["generated_rows"], result["tool_call_turns"], result["metrics"]["tool_name"]["tuned"]["value"]) == (

@@ -242,7 +242,10 @@ def room(monkeypatch):
 def test_running_out_halves_the_micro_batch_and_changes_nothing(project, room, trainer, evaluates):
     (project.folder / "rewards.py").write_text(REWARDS)
     project.write_rows([row | {"completion": row["chosen"], "chosen": None, "rejected": None} for row in JUDGED])
-    project.recipe["data"] = {"train": "rows.jsonl", "eval": "rows.jsonl" if evaluates else None}
+    project.recipe["data"] = {
+        "train": "rows.jsonl",
+        **({"eval": "rows.jsonl", "on_overlap": "keep"} if evaluates else {}),
+    }
     project.recipe["data"] |= {"prompt": "{prompt}", "completion": "{completion}"}
     settings = [f"trainer={trainer}", "trainer.batch_size=8", "trainer.precision=fp32"]
     settings.append("optimizer={type: sgd, learning_rate: 0.1}")

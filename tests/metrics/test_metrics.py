@@ -64,6 +64,32 @@ def test_calibration_is_the_gap_in_each_bin_weighted_by_its_size():
     ]
 
 
+@pytest.mark.parametrize(
+    ("right", "near"),
+    [
+        ("วันนี้อากาศดีมากเลย", "วันนี้อากาศร้อนมากเลย"),
+        ("ຂອບໃຈຫຼາຍໆເດີ້ເພື່ອນ", "ຂອບໃຈຫຼາຍໆເດີ້ອ້າຍ"),
+        ("ខ្ញុំចូលចិត្តអានសៀវភៅ", "ខ្ញុំចូលចិត្តអានកាសែត"),
+        ("ဒီနေ့ရာသီဥတုကောင်းတယ်", "ဒီနေ့ရာသီဥတုပူတယ်"),
+        ("ང་བོད་ནས་ཡིན་པ་རེད", "ང་བོད་ནས་མིན་པ་རེད"),
+        ("ありがとうございます", "ありがとうございました"),
+        ("ꦱꦸꦒꦼꦁꦫꦮꦸꦃꦲꦶꦁꦗꦮ", "ꦱꦸꦒꦼꦁꦫꦮꦸꦃꦲꦶꦁꦧꦭꦶ"),
+        ("Thank you", "Thank you all"),
+    ],
+    ids=["Thai", "Lao", "Khmer", "Burmese", "Tibetan", "kana", "Javanese", "two words"],
+)
+def test_in_any_script_an_exact_answer_scores_1_and_a_near_answer_in_between(right, near):
+    assert bleu_scores([question(right)], [response(right)]).values() == pytest.approx({"bleu": 1})
+    assert 0.2 < bleu_scores([question(right)], [response(near)]).values()["bleu"] < 0.95
+    assert 0.5 < text_metrics(near, [right])["rouge_l"] < 1
+
+
+def test_chinese_gets_the_bleu_of_sacrebleus_own_tokenizer():
+    made, right = "你的包裹明天到，请等待3天。", "你的包裹星期一到，请等待2天。"  # noqa: RUF001
+    expected = sacrebleu.corpus_bleu([made], [[right]], tokenize="zh").score / 100
+    assert bleu_scores([question(right)], [response(made)]).values() == pytest.approx({"bleu": expected})
+
+
 def test_bleu_is_of_the_corpus_with_any_number_of_references():
     made = ["The Mill is a pub by the river.", "Aromi serves cheap food in town", "", "It is near the city centre."]
     first = ["The Mill is a pub near the river.", "Aromi serves food.", "Nothing here.", "It is near the centre."]

@@ -61,7 +61,7 @@ def test_choices_are_the_softmax_of_stock_log_probabilities(trained):
     assert f"Got worse: {sum(row['base'] == row['reference'] != row['tuned'] for row in rows)}<" in page
 
 
-def test_a_function_general_text_and_several_references(trained):
+def test_a_function_general_text_and_rows_with_one_prompt(trained):
     Path("mine.py").write_text(LENGTHS)
     Path("story.txt").write_text(story := "The parcel left the depot on Monday.")
     result = evaluate("run", metrics=["mine.py:lengths"], general="story.txt", sampling=SHORT)
@@ -73,8 +73,8 @@ def test_a_function_general_text_and_several_references(trained):
     assert values(result, "tuned")["general_loss"] == pytest.approx(expected.item(), rel=1e-5)
 
     rows = [{"text": "Hi", "category": "one"}, {"text": "So", "category": "six"}, {"text": "Hi", "category": "two"}]
-    result = evaluate("run", data=rows, metrics=["bleu"], sampling=SHORT)
-    assert result["rows"] == 3 and [row["references"] for row in predictions(result)] == [["one", "two"], ["six"]]
+    result = evaluate("run", data=rows, metrics=["bleu"], sampling=SHORT)  # of labels, so each row counts
+    assert [row["references"] for row in predictions(result)] == [["one"], ["six"], ["two"]]
     for flags, words in {
         "--metrics macro_f2": "Did you mean macro_f1?",
         "--metrics tool_name": "needs tool calls",
@@ -160,7 +160,9 @@ def test_against_puts_another_run_on_the_same_rows_with_its_own_templates(traine
     assert values(result, "tuned") == pytest.approx(values(own, "tuned"))
     assert values(result, "base") == pytest.approx(values(other, "tuned"))
     trained.run("train", "output_dir=fewer", "data.eval=2")
-    assert "4 of 6 rows were trained on by fewer" in ftcli("evaluate", "run", "--against", "fewer").stderr
+    said = ftcli("evaluate", "run", "--against", "fewer", "--json")
+    assert "4 of 6 rows were trained on by fewer, and are left out" in said.stderr
+    assert json.loads(said.stdout)["rows"] == 2
     same = evaluate("run", against="run", sampling=SHORT)["metrics"]
     assert {end for sides in same.values() for end in sides["change"].values()} == {0}
 

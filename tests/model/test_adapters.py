@@ -54,7 +54,7 @@ def as_the_card_says(folder):
 @pytest.fixture
 def project(project):
     project.recipe |= {"adapter": {"r": 4}, "optimizer": {"learning_rate": 0.01}}
-    project.recipe["data"]["eval"] = "rows.jsonl"
+    project.recipe["data"] |= {"eval": "rows.jsonl", "on_overlap": "keep"}
     return project
 
 
@@ -105,7 +105,7 @@ def test_a_reward_model_is_merged_into_the_rounded_weights(project, family, kind
     project.write_rows(JUDGED)
     base = save_model(tiny_model(family, hidden_size=64), project.folder / "base")
     project.recipe |= {"base_model": {"name": str(base), "quantization": kind}}
-    project.recipe["data"] = {"train": "rows.jsonl", "eval": "rows.jsonl"}
+    project.recipe["data"] = {"train": "rows.jsonl", "eval": "rows.jsonl", "on_overlap": "keep"}
     project.run("train", "trainer.type=reward", "adapter.dora=true")
     model = AutoModelForSequenceClassification.from_pretrained(project.output / "model")
     chats = [[{"role": "user", "content": r["prompt"]}, {"role": "assistant", "content": r["chosen"]}] for r in JUDGED]

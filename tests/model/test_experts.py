@@ -70,7 +70,7 @@ def test_keys_that_could_not_take_effect_are_errors(mixture, llama_folder, setti
 
 @pytest.mark.slow
 def test_an_adapter_on_the_experts_alone_trains_and_is_continued(mixture):
-    mixture.recipe["data"]["eval"] = "rows.jsonl"
+    mixture.recipe["data"] |= {"eval": "rows.jsonl", "on_overlap": "keep"}
     mixture.run("train", "adapter={experts: true, target_modules: [gate_up_proj]}", "optimizer.learning_rate=0.01")
     first, last = mixture.metrics("eval")
     assert last["loss"] < first["loss"] - 0.05

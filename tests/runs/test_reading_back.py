@@ -21,7 +21,7 @@ SHORT = ["--max-new-tokens", "2"]
 @pytest.fixture
 def project(project):
     project.recipe["adapter"] = {"r": 2}
-    project.recipe["data"]["eval"] = "rows.jsonl"
+    project.recipe["data"] |= {"eval": "rows.jsonl", "on_overlap": "keep"}
     project.recipe["trainer"] |= {"max_steps": 3}
     project.recipe["optimizer"] = {"schedule": "constant", "warmup": 0, "learning_rate": 0.01}
     return project

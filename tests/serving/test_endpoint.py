@@ -16,7 +16,12 @@ RIGHT = {f"Ticket: {row['text']}": row["category"] for row in ROWS}
 
 @pytest.fixture
 def project(project):
-    project.recipe["data"] |= {"eval": "rows.jsonl", "system": "Sort.", "prompt": "Ticket: {text}"}
+    project.recipe["data"] |= {
+        "eval": "rows.jsonl",
+        "on_overlap": "keep",
+        "system": "Sort.",
+        "prompt": "Ticket: {text}",
+    }
     project.run("train", "trainer.max_steps=1")
     return project
 

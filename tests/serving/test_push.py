@@ -12,7 +12,7 @@ from safetensors.torch import load
 from stand_in import stand_in
 from toys import save_model, tiny_model
 
-from ftcli import evaluate, export, push
+from ftcli import evaluate, export, push, report
 
 
 class Hub:
@@ -111,6 +111,32 @@ def test_a_push_that_was_cut_off_goes_on_and_none_replaces_files_unasked(hub):
     assert "--overwrite" in ftcli("push", "run", "you/tickets", status=2).stderr
     ftcli("push", "run", "you/tickets", "--overwrite")
     assert [name for name in hub.files if "safetensors" in name] == ["model.safetensors"] and "theirs.txt" in hub.files
+
+
+def test_only_what_was_made_from_these_weights_on_new_rows_is_published(project, hub):
+    export("run", "served")
+    rows = [{"text": f"Case {i}", "who": f"ada{i}@example.com", "category": f'{{"Ada {i}": 1}}'} for i in range(6)]
+    project.write_rows(rows)
+    filtered = "data.train.where={who: {not: ada0@example.com}}"
+    project.run(
+        "train", "base_model=base", "adapter.r=2", "trainer.max_steps=2", "data.eval=2", filtered, "--overwrite"
+    )
+    assert "other weights" in ftcli("push", "run", "you/tickets", "--export", "served", status=2).stderr
+
+    brief = {"max_new_tokens": 1}
+    project.write_rows([rows[0] | {"text": f"New {i}"} for i in range(3)], "new.jsonl")
+    held_out = evaluate("run", sampling=brief)
+    assert any(name.startswith("field/Ada") for name in held_out["metrics"])
+    evaluate("run", data="new.jsonl", sampling=brief)
+    assert "on 3 rows of new.jsonl" in report("run").read_text()
+    project.write_rows(rows[:1], "new.jsonl")  # so that evaluation is out of date
+    trained = [rows[int(line["source"].split(":")[1]) - 1] for line in project.dump("data.eval=2", filtered)]
+    assert evaluate("run", data=trained, sampling=brief)["trained_rows"] == 3
+    push("run", "you/tickets")
+    card = hub.files["README.md"].decode()
+    assert "On 2 rows" in card and f"| {held_out['metrics']['loss']['tuned']['value']:.4g} (" in card
+    assert "json_match" in card and "ada0" not in card and "Ada" not in card
+    assert "on 2 rows of rows.jsonl (held out)" in Path("run/report.html").read_text()
 
 
 @pytest.mark.slow

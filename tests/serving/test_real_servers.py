@@ -51,6 +51,7 @@ def tickets(tmp_path_factory, base):
     project.write_rows(ROWS)
     project.recipe["data"] |= {
         "eval": "rows.jsonl",
+        "on_overlap": "keep",
         "system": 'Sort "mail".',
         "prompt": "{literal.a} %}} {text}\nTeam?",
     }
@@ -146,7 +147,7 @@ def test_tool_calls_come_back_parsed(project, tmp_path):
         return {"messages": messages, "tools": TOOLS}
 
     project.write_rows([chat("Paris"), chat("Rome")])
-    project.recipe["data"] = {"train": "rows.jsonl", "eval": "rows.jsonl", "system": "Use tools."}
+    project.recipe["data"] = {"train": "rows.jsonl", "eval": "rows.jsonl", "on_overlap": "keep", "system": "Use tools."}
     project.run("train", *LEARN, "trainer.max_steps=120", "preprocessing.chat_template=chatml_tools")
     result = export("run", format="gguf", bake_prompt=True)
     assert_proven(result, "llama-server")
@@ -168,7 +169,12 @@ def test_an_rslora_adapter_alone_has_its_whole_effect_in_llama_server(project):
 
 
 def test_a_run_with_no_chat_template_gets_one_by_baking(project):
-    project.recipe["data"] |= {"eval": "rows.jsonl", "prompt": "Ticket: {text}\nTeam:", "completion": " {category}"}
+    project.recipe["data"] |= {
+        "eval": "rows.jsonl",
+        "on_overlap": "keep",
+        "prompt": "Ticket: {text}\nTeam:",
+        "completion": " {category}",
+    }
     project.run("train", *LEARN, "preprocessing.chat_template=none")
     assert generate("run", "And my card?")[0]["generated"] == " cards"
     result = export("run", format="ollama", bake_prompt=True)

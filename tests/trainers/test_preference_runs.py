@@ -25,7 +25,10 @@ PAIRS = [merge(row, task=Task.PAIRS).examples[0].sequences for row in JUDGED]
 @pytest.fixture
 def project(project):
     project.write_rows([row | {"completion": row["chosen"]} for row in JUDGED])
-    project.recipe |= {"data": {"train": "rows.jsonl", "eval": "rows.jsonl"}, "optimizer": {"learning_rate": 0.01}}
+    project.recipe |= {
+        "data": {"train": "rows.jsonl", "eval": "rows.jsonl", "on_overlap": "keep"},
+        "optimizer": {"learning_rate": 0.01},
+    }
     project.recipe["trainer"] |= {"type": "dpo", "epochs": 2}
     return project
 

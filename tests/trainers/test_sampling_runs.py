@@ -4,7 +4,7 @@ import json
 
 import psutil
 import pytest
-from conftest import JUDGED, REWARDS, ROWS
+from conftest import JUDGED, ON_TRAINING_ROWS, REWARDS, ROWS
 from reading import BYTES, interpret
 from toys import save_model, tiny_model, toy_tokenizer
 from transformers import AutoModelForSequenceClassification
@@ -105,7 +105,7 @@ def test_a_teacher_with_two_ids_swapped_is_refused(project, use):
 
 def test_grpo_raises_the_reward_and_logs_what_it_drew(project, use):
     use("grpo", rewards=["rewards.py:even", {"type": "length", "weight": 0.01}], max_steps=25, group_size=8)
-    project.run("train", "data.eval=rows.jsonl")
+    project.run("train", *ON_TRAINING_ROWS)
     (before, after), line = project.metrics("eval"), project.metrics()[0]
     assert after["reward"] > before["reward"] + 0.25 and after["loss"] == -after["reward"]
     assert line["reward"] == pytest.approx(line["reward/even"] + 0.01 * line["reward/length"])

@@ -92,8 +92,8 @@ def test_no_token_that_predicts_a_target_is_taken_out(rows):
 
 def test_the_budget_grows_for_long_rows_only_where_the_prefix_cannot_be_carried():
     step = logs(prefix=4000, own=1000, count=8)
-    assert sharing_budget([step], 768, carries_prefixes=True) == 768
-    assert sharing_budget([step], 768, carries_prefixes=False) == 12288
+    assert sharing_budget([step], Packer("tree", 768, carries_prefixes=True)) == 768
+    assert sharing_budget([step], Packer("tree", 768)) == 12288
 
 
 @pytest.mark.parametrize(

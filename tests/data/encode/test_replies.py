@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from conftest import ftcli
+from conftest import ON_TRAINING_ROWS, ftcli
 from reading import merger
 from toys import CHATML, save_model, tiny_model, toy_tokenizer
 from trl.chat_template_utils import qwen3_template
@@ -103,7 +103,7 @@ def test_evaluate_generate_and_chat_all_split_by_the_models_channels(project, mo
     project.recipe["base_model"] = str(save_model(tiny_model(), project.folder / "base", setting("gptoss")[1]))
     (project.folder / "chat.jinja").write_text(setting("gptoss")[0])
     project.write_rows([{"text": "Q", "category": "one"}, {"text": "R", "category": "two"}])
-    project.run("train", "preprocessing.chat_template=chat.jinja", "trainer.max_steps=1", "data.eval=rows.jsonl")
+    project.run("train", "preprocessing.chat_template=chat.jinja", "trainer.max_steps=1", *ON_TRAINING_ROWS)
     said = "<|channel|>analysis<|message|>two?<|end|><|start|>assistant<|channel|>final<|message|>one"
     monkeypatch.setattr(Rollouts, "text", lambda *_: said)
 

@@ -173,7 +173,7 @@ def hub(point_at, project):
 
 
 def test_a_hub_data_sets_config_split_and_revision(project, hub):
-    report = project.report("data.eval={path: owner/set, config: typed}")
+    report = project.report("data.eval={path: owner/set, config: typed}", "data.on_overlap=keep")
     assert (report["train"]["used"], report["eval"]["used"], report["eval"]["sources"][0]["split"]) == (11, 2, "test")
     assert project.report(f"data.train.revision={SECOND}")["train"]["used"] == 5
     assert project.report("data.train.split=train[:3]")["train"]["used"] == 3

@@ -5,13 +5,17 @@ import json
 import multiprocessing
 from collections import Counter
 from contextlib import ExitStack
+from types import SimpleNamespace
 
+import fsspec
 import numpy as np
 import pytest
 from conftest import JUDGED, ROWS, ftcli
 
+from ftcli import RunError, evaluate
 from ftcli.build.data import prepare
 from ftcli.data import workers
+from ftcli.data.sources.remote import RemoteFile
 from ftcli.data.stream import buffers, lanes
 from ftcli.data.stream.stream import Stream
 from ftcli.engines.ranks import Ranks
@@ -165,7 +169,7 @@ def test_files_that_have_gone_are_not_read_for_ever(project, monkeypatch):
         open(stream, *given)
 
     monkeypatch.setattr(Stream, "open", open_without_the_file)
-    assert "gave no row" in project.run("train", "data.on_error=skip", status=1).stderr
+    assert "rows.jsonl: cannot be read" in project.run("train", "data.on_error=skip", status=1).stderr
 
 
 def test_a_buffer_is_bounded_by_nested_text_too(project):
@@ -226,3 +230,50 @@ def test_the_dry_run_and_evaluate_say_that_they_have_not_seen_every_row(project)
 )
 def test_keys_that_need_all_the_rows_are_errors(project, override, words):
     assert words in project.run("validate", override, status=2).stderr
+
+
+def test_evaluation_rows_are_kept_out_of_all_of_a_stream(project):
+    places = write_shards(project, [8, 8, 2])
+    project.write_rows([{"text": "1 6 ", "category": "six"}], "test.jsonl")
+    trained, cursors = visits(project, "data.eval=[shards/2.jsonl.gz, test.jsonl]", "trainer.max_steps=4")
+    assert set(trained) == set(places[:16]) - {"1.jsonl.gz:7"}
+    assert cursors[4]["data.train"]["dropped"]["same prompt as an eval row"] >= 1
+
+
+def test_a_run_knows_the_labels_and_system_messages_of_all_that_it_streamed(project):
+    rows = [{"system": "Sort.", "prompt": f"{i}", "completion": ["one", "two"][i % 2]} for i in range(10)]
+    project.write_rows([*rows, {"system": "Other.", "prompt": "my parcel " * 20, "completion": "six"}])
+    project.write_rows([rows[0] | {"prompt": "new"}], "test.jsonl")
+    project.recipe["data"] = {"train": project.recipe["data"]["train"], "eval": "test.jsonl", "shuffle": False}
+    project.run("train", "trainer.max_steps=3", "evaluation={choices: auto, metrics: [log_loss]}")
+    state = project.state()
+    assert (state["labels"], state["systems"]) == (["one", "six", "two"], ["Sort.", "Other."])
+    assert state["data"]["train"]["lengths"]["max"] > 40
+    final = evaluate("run")["metrics"]["log_loss"]["tuned"]["value"]
+    assert project.metrics("eval")[-1]["log_loss"] == pytest.approx(final, rel=1e-4)
+
+
+def test_a_change_beyond_what_was_read_stops_a_resume_and_a_change_under_way_stops_the_run(project):
+    project.write_rows(rows := [{"text": f"{i:02}", "category": "one"} for i in range(40)])
+    growing = ["trainer.max_steps=1", "optimizer={schedule: constant, warmup: 0}"]
+    project.run("train", *growing)
+    project.write_rows([*rows[:-1], rows[-1] | {"category": "two"}])
+    assert (
+        "the corpus of data.train has other" in project.run("train", *growing, "trainer.max_steps=2", status=2).stderr
+    )
+
+    prepared = prepare(load_recipe(project.path), Observer())
+    origin = prepared.stream.origins[0]
+    read = prepared.stream._tokeniser.buffers(origin.source, origin.found).endless(0, 0, lanes.Position())
+    next(read)
+    project.write_rows(rows[:20])
+    with pytest.raises(RunError, match="changed while it was streamed"):
+        next(read)
+
+
+def test_a_remote_file_that_ends_early_is_a_failure_and_not_the_end():
+    fsspec.filesystem("memory").pipe("/short.txt", b"one\ntwo\n")
+    with RemoteFile("memory://short.txt", "/short.txt", "short.txt") as file:
+        file._file = SimpleNamespace(size=8, readinto=lambda buffer: 0, tell=lambda: 4, close=lambda: None)
+        with pytest.raises(RunError, match="ended after 4 of its 8 bytes"):
+            file.read()

@@ -1,0 +1,72 @@
+"""Evaluation rows are kept out of training, however their copies are written."""
+
+import random
+from pathlib import Path
+
+import pytest
+from conftest import ROWS
+
+from tests.data.test_shaping import lines, prepared
+
+
+def chat(*texts):
+    return {"messages": [{"role": ["user", "assistant"][i % 2], "content": text} for i, text in enumerate(texts)]}
+
+
+@pytest.mark.parametrize(
+    ("text", "is_copy"),
+    [
+        ("Where is my café? ", True),
+        ("where  is my\nCAFÉ", True),
+        ("Where is my cafe\u0301\u200b?", True),
+        ("Where is my cafe?", False),
+        ("Where is my café? Now", False),
+    ],
+)
+def test_a_near_copy_of_an_evaluation_row_is_dropped_under_any_template_and_answer(project, text, is_copy):
+    project.write_rows([*ROWS[:3], {"text": text, "category": "one"}])
+    project.write_rows([{"asked": "Where is my café?", "category": "two"}], "test.jsonl")
+    data = prepared(project, "data.eval={path: test.jsonl, prompt: 'Ticket: {asked}', system: Sort.}")
+    assert lines(data.train) == [0, 1, 2, 3][: 4 - is_copy] and len(data.eval) == 1
+
+
+def test_a_hold_out_leaves_no_twin_in_training(project):
+    project.write_rows([{"text": f"Case {i // 2}" + " " * (i % 2), "category": "one"} for i in range(40)])
+    data = prepared(project, "data.eval=8")
+    held = {line // 2 for line in lines(data.eval)}
+    assert lines(data.train) == [line for line in range(40) if line // 2 not in held]
+    assert lines(prepared(project, "data.eval=8", "data.on_overlap=keep").eval) == lines(data.eval)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_chat_is_dropped_if_it_or_an_evaluated_chat_ends_on_a_prompt_of_the_other(project, seed):
+    rng = random.Random(seed)
+    chats = [rng.choices("abcd", k=rng.choice([4, 4, 6, 8])) for _ in range(70)]
+    project.write_rows([chat(*texts) for texts in chats[:30]], "a.jsonl")
+    project.write_rows([chat(*texts) for texts in chats[30:60]], "b.jsonl")
+    project.write_rows([chat(*texts) for texts in chats[60:]], "test.jsonl")
+    project.recipe["data"] = {"train": ["a.jsonl", "b.jsonl"], "eval": "test.jsonl"}
+
+    def begins(one, other):
+        return one[:-1] == other[: len(one) - 1]
+
+    kept = [i for i in range(60) if not any(begins(chats[i], one) or begins(one, chats[i]) for one in chats[60:])]
+    assert lines(prepared(project).train) == [i % 30 for i in kept] and len(kept) < 60
+
+
+@pytest.mark.parametrize("train", ["rows", "rows/*.jsonl"])
+def test_an_evaluation_file_among_the_training_files_is_not_read(project, train):
+    Path("rows").mkdir()
+    project.write_rows(ROWS[:3], "rows/a.jsonl")
+    project.write_rows(ROWS[3:], "rows/held_back.jsonl")
+    report = project.report(f"data.train={train}", "data.eval={path: rows/held_back.jsonl, limit: 2}")
+    assert (report["train"]["read"], report["eval"]["used"], report["warnings"]) == (3, 2, [])
+    part = "data.eval={path: rows/held_back.jsonl, where: {category: one}}"
+    assert project.report(f"data.train={train}", part)["train"]["used"] == 9
+
+
+def test_evaluating_on_the_training_rows_takes_a_key(project):
+    assert "set data.on_overlap to keep" in project.run("preprocess", "data.eval=rows.jsonl", status=2).stderr
+    assert "has no effect" in project.run("validate", "data.on_overlap=keep", status=2).stderr
+    project.run("train", "data.eval=rows.jsonl", "data.on_overlap=keep", "trainer.max_steps=1")
+    assert "## Evaluation" not in Path("run/model/README.md").read_text()
