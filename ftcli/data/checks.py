@@ -109,4 +109,8 @@ def _first_fault(source: Source, task: Task, found: Found, every_row: bool) -> D
                 faults.append(error)
     except DataError as error:
         faults.append(error)
+    if faults and source.where and "match" not in source.model_fields_set:
+        # A run that resumes keeps the way of matching that it began with, which is not known here.
+        as_before = _first_fault(source.model_copy(update={"match": "exact"}), task, found, every_row)
+        return as_before and faults[0]
     return next(iter(faults), None)

@@ -62,7 +62,7 @@ def test_an_evaluation_file_among_the_training_files_is_not_read(project, train)
     report = project.report(f"data.train={train}", "data.eval={path: rows/held_back.jsonl, limit: 2}")
     assert (report["train"]["read"], report["eval"]["used"], report["warnings"]) == (3, 2, [])
     part = "data.eval={path: rows/held_back.jsonl, where: {category: one}}"
-    assert project.report(f"data.train={train}", part)["train"]["used"] == 9
+    assert project.report(f"data.train={train}", part)["train"]["used"] == 8
 
 
 def test_evaluating_on_the_training_rows_takes_a_key(project):

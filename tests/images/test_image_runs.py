@@ -25,7 +25,7 @@ def trained(project, family, *overrides):
     base, processor = save_vlm(family, project.folder / "base")
     write_rows(project.folder)
     project.recipe |= {"base_model": "./base", "optimizer": {"learning_rate": 0.01}}
-    project.recipe["data"] = {"train": "images.jsonl", "eval": "images.jsonl", "images": "images"}
+    project.recipe["data"] = {"train": "images.jsonl", "eval": "images.jsonl", "on_overlap": "keep", "images": "images"}
     project.recipe["data"] |= {"prompt": "{prompt}", "completion": "{answer}"}
     project.run("train", *overrides)
     return base, processor
@@ -60,7 +60,9 @@ def test_a_chat_keeps_its_images_even_if_the_run_had_none(project, train_on):
     from ftcli import chat
 
     project.write_rows(ROWS[3:4], "text.jsonl")
-    overrides = ["data.train=text.jsonl", "data.eval=null", "data.images=null"] * (train_on == "text.jsonl")
+    overrides = ["data.train=text.jsonl", "data.eval=null", "data.on_overlap=drop", "data.images=null"] * (
+        train_on == "text.jsonl"
+    )
     _, processor = trained(project, "qwen3_vl", *overrides)
     model = AutoModelForImageTextToText.from_pretrained("run/model")
     session = chat("run", sampling={"max_new_tokens": 6})
@@ -151,6 +153,13 @@ def test_a_server_is_sent_images_as_data_urls(project):
 @pytest.mark.slow
 def test_a_templates_marker_needs_an_image_in_the_first_turn_alone(project):
     project.write_rows([ROWS[0] | {"prompt": "Where?"}], "asked.jsonl")
-    trained(project, "llava", "data.train=asked.jsonl", "data.eval=null", "data.prompt=Look: <image>{prompt}")
+    trained(
+        project,
+        "llava",
+        "data.train=asked.jsonl",
+        "data.eval=null",
+        "data.on_overlap=drop",
+        "data.prompt=Look: <image>{prompt}",
+    )
     assert "1 place for an image, and 0 images" in " ".join(ftcli("generate", "run", "Where?", status=2).output.split())
     assert ftcli("chat", "run", "--max-new-tokens", 2, stdin="/image a.png\nWhere?\nAnd?\n").stdout

@@ -61,7 +61,7 @@ def test_choices_are_the_softmax_of_stock_log_probabilities(trained):
     assert f"Got worse: {sum(row['base'] == row['reference'] != row['tuned'] for row in rows)}<" in page
 
 
-def test_a_function_general_text_and_rows_with_one_prompt(trained):
+def test_a_function_general_text_and_several_references(trained):
     Path("mine.py").write_text(LENGTHS)
     Path("story.txt").write_text(story := "The parcel left the depot on Monday.")
     result = evaluate("run", metrics=["mine.py:lengths"], general="story.txt", sampling=SHORT)
@@ -73,8 +73,8 @@ def test_a_function_general_text_and_rows_with_one_prompt(trained):
     assert values(result, "tuned")["general_loss"] == pytest.approx(expected.item(), rel=1e-5)
 
     rows = [{"text": "Hi", "category": "one"}, {"text": "So", "category": "six"}, {"text": "Hi", "category": "two"}]
-    result = evaluate("run", data=rows, metrics=["bleu"], sampling=SHORT)  # of labels, so each row counts
-    assert [row["references"] for row in predictions(result)] == [["one"], ["six"], ["two"]]
+    result = evaluate("run", data=rows, metrics=["bleu"], sampling=SHORT)
+    assert result["rows"] == 3 and [row["references"] for row in predictions(result)] == [["one", "two"], ["six"]]
     for flags, words in {
         "--metrics macro_f2": "Did you mean macro_f1?",
         "--metrics tool_name": "needs tool calls",

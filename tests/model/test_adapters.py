@@ -196,7 +196,7 @@ def test_grpos_reference_is_the_starting_model_whatever_the_adapter_trains(proje
     (project.folder / "rewards.py").write_text(REWARDS)
     project.recipe["trainer"] |= {"type": "grpo", "rewards": ["rewards.py:even"], "group_size": 2, "beta": 0.1}
     project.recipe["trainer"]["sampling"] = {"max_new_tokens": 4}
-    del project.recipe["data"]["eval"]
+    del project.recipe["data"]["eval"], project.recipe["data"]["on_overlap"]
     own, named = (
         unbroken(project, f"adapter={adapter}", *more)[0] for more in ([], [f"trainer.reference={llama_folder}"])
     )

@@ -1,14 +1,14 @@
 """The schema's marks: what is masked where a recipe is stored or printed, and what a model card may show."""
 
 import json
-from pathlib import Path
 
 import pytest
 import yaml
 
 from ftcli.masking import masked
-from ftcli.recipe.load import dump_recipe, flattened, load_recipe
+from ftcli.recipe.load import dump_recipe, flattened
 from ftcli.recipe.privacy import masked_yaml, public_recipe, without_credentials, without_row_values
+from ftcli.recipe.schema import Recipe
 
 PAGE = "See https://ada@shop.example/search?q=shoes"
 RECIPE = {
@@ -34,7 +34,7 @@ RECIPE = {
 
 @pytest.fixture
 def recipe():
-    return load_recipe(Path("recipe.yaml"), text=yaml.safe_dump(RECIPE))
+    return Recipe.model_validate(RECIPE)
 
 
 def test_secrets_are_masked_and_nothing_else_is(recipe):

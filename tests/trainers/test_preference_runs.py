@@ -97,7 +97,7 @@ def test_each_example_that_is_visited_gets_one_reference_pass(project, stop, mon
     monkeypatch.setattr(
         MicroBatchRunner, "totals", lambda self, rows: scored.extend(r.source for r in rows) or totals(self, rows)
     )
-    project.recipe["data"].pop("eval")
+    project.recipe["data"] = {"train": "rows.jsonl"}
     project.recipe["optimizer"] |= {"schedule": "constant", "warmup": 0}
     stop(1, "trainer.max_steps=2")
     assert len(scored) == len(set(scored)) == 8

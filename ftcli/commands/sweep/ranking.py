@@ -29,7 +29,7 @@ _PLACES_OF_METRICS: Any = {"metrics": {"__all__": {"function": True, "data": {"p
 
 
 def require_rows_to_rank_on(recipes: Sequence[Recipe], observer: Observer) -> None:
-    """Raises, before anything trains, if other trials would train on most of the first trial's evaluation rows."""
+    """Raises, before anything trains, if other trials would train on half of the first trial's evaluation rows."""
     first, *others = {recipe.data.model_dump_json(): recipe for recipe in recipes}.values()
     if not others:
         return
@@ -39,7 +39,7 @@ def require_rows_to_rank_on(recipes: Sequence[Recipe], observer: Observer) -> No
     for other in others:
         with suppress(InputError):  # that trial will fail, and say why
             trained |= rows.overlap(prepare(other, observer).train)
-    if trained.sum() > len(rows) / 2:
+    if trained.sum() >= len(rows) / 2:
         cause = f"Other trials would train on {trained.sum():,} of the first trial's {len(rows):,} evaluation rows."
         raise InputError(f"{cause}\n  Give data.eval a file, so that every trial keeps the same rows out.")
 
