@@ -197,6 +197,8 @@ class _Where(Section):
     """For a Hub data set or a folder: the split; null is train, or under data.eval validation or else test."""
     revision: PublicText | None = None
     """For a Hub data set: a branch, tag or commit."""
+    parser: Literal["ftcli", "datasets"] = "ftcli"
+    """For a Hub data set in CSV or JSON: datasets lets that library parse slices, and what ftcli cannot read."""
     first: Count | None = None
     """Read only this many rows, from the start. where and limit then choose among them."""
     where: Conditions | None = None

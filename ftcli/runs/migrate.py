@@ -1,12 +1,13 @@
 """Gives a stored run the values under which it trained, for the keys whose default has changed since."""
 
+import os
 from typing import Any
 
 from ftcli.recipe.marks import Setting, settings_of, with_settings
 from ftcli.recipe.schema import Recipe
 
 # What the releases that lacked a key did. The keys are named by their last part.
-_BEFORE_THE_KEY = {"draw_from": "kept", "on_overlap": "keep", "match": "exact"}
+_BEFORE_THE_KEY = {"draw_from": "kept", "on_overlap": "keep", "match": "exact", "parser": "datasets"}
 
 
 def stored_recipe(stored: dict[str, Any]) -> Recipe:
@@ -15,7 +16,13 @@ def stored_recipe(stored: dict[str, Any]) -> Recipe:
     values = {setting.key: setting.value for setting in settings_of(recipe)}
 
     def has_effect(key: tuple[str, ...]) -> bool:
-        return bool(values[*key[:-1], "where"]) if key[-1] == "match" else recipe.data.eval is not None
+        *section, name = key
+        if name == "match":
+            return bool(values[*section, "where"])
+        if name == "parser":
+            path = values[*section, "path"]
+            return not os.path.isabs(path) and "://" not in path
+        return recipe.data.eval is not None
 
     def as_trained(setting: Setting) -> Any:
         if _is_left_to_default(setting) and has_effect(setting.key):

@@ -80,6 +80,15 @@ def test_a_bf16_export_keeps_a_small_update_and_says_how_much(train, monkeypatch
     assert "keeps only" in result.stderr and "% of the tuning" in result.stdout
 
 
+def test_by_default_an_export_that_would_lose_the_tuning_is_written_in_fp32(train, monkeypatch):
+    train(tiny_model(**WIDE).bfloat16(), "adapter.r=4", "trainer.precision=bf16")
+    measured = iter([0.5, 1.0])
+    monkeypatch.setattr("ftcli.commands.export.weights.share_kept", lambda *_: next(measured))
+    result = ftcli("export", "run", "--json")
+    assert json.loads(result.stdout)["dtype"] == "fp32" and "warning" not in result.stderr
+    assert AutoModelForCausalLM.from_pretrained("run/export").dtype == torch.float32
+
+
 @pytest.mark.slow
 def test_a_full_fine_tune_keeps_it_in_its_model_folder_and_in_an_export(train):
     train(tiny_model(**WIDE).bfloat16(), SMALL_STEP, "trainer.save_dtype=bf16")

@@ -7,7 +7,7 @@ import gc
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from torch import Tensor
 from ftcli.commands.export.logits import LogitReader, Logits, share_kept
 from ftcli.commands.export.options import Options
 from ftcli.commands.trained import Model, open_model
+from ftcli.disk.staging import files_in
 from ftcli.errors import FtcliError, InputError, RunError, first_line
 from ftcli.model.adapter import folded, lora_layers
 from ftcli.model.base import Base, open_base
@@ -60,7 +61,19 @@ class WeightWriter:
     observer: Observer
 
     def save(self, folder: Path) -> Saved:
-        """It raises if the folder is in fp32 and does not give the run's logits."""
+        """Writes the folder. Where --dtype auto would lose the tuning in half precision, it writes it again in fp32."""
+        saved, losses = self._written(folder)
+        if losses and self.options.dtype == Precision.AUTO:
+            self.observer.note(f"{losses[0]}, so it is written in fp32")
+            for name in files_in(folder):
+                (folder / name).unlink()
+            saved, losses = replace(self, options=replace(self.options, dtype=Precision.FP32))._written(folder)
+        for loss in losses:
+            self.observer.warn(f"{loss}; --dtype fp32 avoids that")
+        return saved
+
+    def _written(self, folder: Path) -> tuple[Saved, list[str]]:
+        """Returns what was written, and what its type has lost. It raises if fp32 does not give the run's logits."""
         model = self.model
         # A whole model's folder has nothing left of what it started from.
         is_whole = not (model.stored.checkpoint or model.recipe.adapter)
@@ -76,12 +89,18 @@ class WeightWriter:
 
         again = self._load_again(folder)
         found = self.reader.on_text(again)
-        difference = self._checked_difference(found, tuned.text)
+        difference = float(torch.stack([(a - b).abs().max() for a, b in zip(found, tuned.text, strict=True)]).max())
+        scale = max(1.0, float(tuned.text.max()), -float(tuned.text.min()))
         kept = None if before is None else share_kept(before.text, tuned.text, found)
-        if kept is not None and kept < ENOUGH_KEPT:
-            said = f"In {self.dtype}, the export keeps only {kept:.0%} of the tuning; --dtype fp32 keeps all of it"
-            self.observer.warn(said)
-        return Saved(self.dtype, difference, kept, before, tuned, code)
+        losses = []
+        if self.dtype == Precision.FP32 and not difference <= 1e-3 * scale:
+            cause = f"The exported model's logits are {difference:.2g} from the run's, so it was not saved."
+            raise RunError(f"{cause}\n  Use the run's own model folder, as its README shows.")
+        if self.dtype != Precision.FP32 and kept is not None and kept < ENOUGH_KEPT:
+            losses.append(f"In {self.dtype}, the export keeps only {kept:.0%} of the tuning")
+        if not difference <= 0.1 * scale:
+            losses.append(f"In {self.dtype}, the export's logits are up to {difference:.2g} from the run's")
+        return Saved(self.dtype, difference, kept, before, tuned, code), losses
 
     @property
     def dtype(self) -> Precision:
@@ -178,17 +197,6 @@ class WeightWriter:
         if self.model.base.spec.quantization:
             self.observer.warn("The adapter was trained on quantised weights. Only a merged export has those")
         return exporter
-
-    def _checked_difference(self, found: Tensor, expected: Tensor) -> float:
-        difference = float(torch.stack([(a - b).abs().max() for a, b in zip(found, expected, strict=True)]).max())
-        scale = max(1.0, float(expected.max()), -float(expected.min()))
-        if self.dtype == Precision.FP32 and not difference <= 1e-3 * scale:
-            cause = f"The exported model's logits are {difference:.2g} from the run's, so it was not saved."
-            raise RunError(f"{cause}\n  Use the run's own model folder, as its README shows.")
-        if not difference <= 0.1 * scale:
-            said = f"In {self.dtype}, logits are up to {difference:.2g} from the run's; --dtype fp32 keeps them"
-            self.observer.warn(said)
-        return difference
 
 
 def _require_plain_lora(config: Any, options: Options) -> None:

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Callable, Iterator
-from itertools import islice
 from typing import IO, Any
 
 import pyarrow as pa
@@ -22,7 +21,7 @@ def read_arrow(file: DataFile, reading: Reading) -> Iterator[Record]:
     """The rows of a Parquet or Arrow file."""
     with file.open() as raw:
         try:
-            yield from islice(_records(file, *_open(raw, file.format)), *file.rows)
+            yield from _records(file, *_open(raw, file.format))
         except pa.ArrowException as error:
             raise file.damaged(error) from error
 

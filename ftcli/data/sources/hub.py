@@ -8,22 +8,34 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
-from datasets.arrow_reader import ArrowReader
+from datasets.arrow_reader import ArrowReader, ReadInstruction
 from huggingface_hub import HfFileSystem, hf_hub_download
 from huggingface_hub import errors as hub
 
 from ftcli.data.records import DataError
-from ftcli.data.sources.files import DataFile, Found
+from ftcli.data.sources.files import DataFile, Found, Reading
 from ftcli.data.sources.local import choose_split, data_file
+from ftcli.data.sources.reading import read
 from ftcli.disk import cache
 from ftcli.errors import FtcliError, RunError, causes, first_line, full_disk
 from ftcli.recipe.data import Format, Source, format_of
 
 _TEXT = (Format.CSV, Format.JSON, Format.JSONL)
+_OPTIONS = {"config", "split", "revision", "parser"}  # the keys of a source that are for the Hub
 _READER_OPTIONS = ("field", "names", "column_names", "skiprows")  # which a data set's card may set
+
+
+class _Listed(NamedTuple):
+    """A local file with some of a split's rows, as the cache notes it."""
+
+    path: str
+    name: str
+    format: Format
+    start: int = 0
+    stop: int | None = None
 
 
 def find_on_hub(source: Source, evaluation: bool) -> Found:
@@ -44,7 +56,7 @@ def find_on_hub(source: Source, evaluation: bool) -> Found:
     files = [
         DataFile(Path(path), name, Format(kind), (start, stop)) for path, name, kind, start, stop in answer["files"]
     ]
-    return Found(files, {"config", "split", "revision"}, answer["split"], answer["revision"], answer["warnings"])
+    return Found(files, _OPTIONS, answer["split"], answer["revision"], answer["warnings"])
 
 
 def _to_stream(source: Source) -> Found:
@@ -63,7 +75,7 @@ def _to_stream(source: Source) -> Found:
     files = [data_file(Path(name), name, source) for name in names]
     for file, url in zip(files, urls, strict=True):
         file.remote = url, url
-    return Found(files, {"config", "split", "revision"}, split, builder.hash)
+    return Found(files, _OPTIONS, split, builder.hash)
 
 
 def _unreachable(error: Exception) -> bool:
@@ -72,7 +84,14 @@ def _unreachable(error: Exception) -> bool:
 
 
 def _note(source: Source, evaluation: bool, revision: str | None) -> Path:
-    return cache.entry("hub", [source.path, source.config, source.split or evaluation, revision]) / "files.json"
+    request = [source.path, source.config, source.split or evaluation, revision]
+    request += ["sliced by ftcli"] if source.parser == "ftcli" and not _is_whole(source) else []
+    return cache.entry("hub", request) / "files.json"
+
+
+def _is_whole(source: Source) -> bool:
+    """Returns whether the source names one whole split, and not one such as train[:10%] or train+test."""
+    return bool(re.fullmatch(r"[\w.-]*", source.split or ""))
 
 
 def _noted(source: Source, evaluation: bool) -> dict[str, Any]:
@@ -91,8 +110,7 @@ def _open(source: Source, evaluation: bool) -> tuple[Any, str]:
     if builder.name == "cache":  # its own answer to having no network, which may be another revision
         raise ConnectionError
     listed = builder.config.data_files or {}
-    plain = re.fullmatch(r"[\w.-]*", source.split or "")  # not train[:10%] or train+test
-    return builder, choose_split(list(map(str, listed)), source, evaluation) if plain else str(source.split)
+    return builder, choose_split(list(map(str, listed)), source, evaluation) if _is_whole(source) else str(source.split)
 
 
 def _has_reader_options(builder: Any) -> bool:
@@ -102,10 +120,14 @@ def _has_reader_options(builder: Any) -> bool:
 def _fetch(source: Source, evaluation: bool) -> dict[str, Any]:
     builder, split = _open(source, evaluation)
     answer = {"split": split, "revision": builder.hash, "warnings": []}
-    urls = (builder.config.data_files or {}).get(split)
-    if urls and all(format_of(url) in _TEXT for url in urls) and not _has_reader_options(builder):
-        return answer | {"files": list(map(_download, urls))}
+    if files := _text_files(builder, split, source):
+        return answer | {"files": files}
     if builder.name in ("csv", "json"):
+        if source.parser != "datasets":
+            cause = "has files that only datasets can read, which may turn text such as 007 into 7"
+            raise DataError(
+                source.path, cause, "Give its files as an hf:// glob, or accept that with parser: datasets."
+            )
         answer["warnings"] = [f"{source.path} was parsed by datasets, which may have turned text such as 007 into 7"]
     builder.download_and_prepare()
     reader = ArrowReader(builder.cache_dir, builder.info)
@@ -115,15 +137,52 @@ def _fetch(source: Source, evaluation: bool) -> dict[str, Any]:
         name = f"{source.path}/{split}" + f"-{number}" * (len(shards) > 1)
         start = shard["skip"]
         take = shard["take"]
-        files.append((shard["filename"], name, Format.ARROW, start, start + take if take >= 0 else None))
+        files.append(_Listed(shard["filename"], name, Format.ARROW, start, start + take if take >= 0 else None))
     return answer | {"files": files}
 
 
-def _download(url: str) -> tuple[Any, ...]:
-    """The loaders of `datasets` turn `NA` into nothing and `007` into 7, so text files are read like local ones."""
+def _text_files(builder: Any, split: str, source: Source) -> list[_Listed]:
+    """Downloads a split's CSV or JSON files, to be read like local files. Returns none if it has other files.
+
+    The loaders of `datasets` would turn `NA` into nothing and `007` into 7.
+    """
+    by_split = builder.config.data_files or {}
+    names = [split] if split in by_split else re.findall(r"(?:^|\+)\s*([\w.]+)", split)
+    urls = [url for name in names for url in by_split.get(name, [""])]
+    if not all(format_of(url) in _TEXT for url in urls) or _has_reader_options(builder):
+        return []
+    if split in by_split:
+        return list(map(_download, urls))
+    if source.parser == "datasets":
+        return []
+    return _sliced({name: list(map(_download, by_split[name])) for name in names}, split, source)
+
+
+def _sliced(files: dict[str, list[_Listed]], slices: str, source: Source) -> list[_Listed]:
+    """Returns the parts of the splits' files that `slices` takes, as in train[:10%]+test."""
+    reading = Reading(source, frozenset())
+    counts = {
+        name: [sum(1 for _ in read(DataFile(Path(file.path), file.name, file.format), reading)) for file in listed]
+        for name, listed in files.items()
+    }
+    totals = {name: sum(sizes) for name, sizes in counts.items()}
+    parts = []
+    for wanted in ReadInstruction.from_spec(slices).to_absolute(totals):
+        before = 0
+        for file, count in zip(files[wanted.splitname], counts[wanted.splitname], strict=True):
+            start = max(0, wanted.from_ - before)
+            stop = min(count, wanted.to - before)
+            parts += [file._replace(start=start, stop=stop)] if start < stop else []
+            before += count
+    if not parts:
+        raise DataError(source.path, f"has no rows in {slices}", "Give another split.")
+    return parts
+
+
+def _download(url: str) -> _Listed:
     at: Any = HfFileSystem().resolve_path(url)
     path = hf_hub_download(at.repo_id, at.path_in_repo, repo_type="dataset", revision=at.revision)
-    return path, f"{at.repo_id}/{at.path_in_repo}", format_of(url), 0, None
+    return _Listed(path, f"{at.repo_id}/{at.path_in_repo}", format_of(url) or Format.AUTO)
 
 
 def _explain(source: Source, error: Exception) -> FtcliError:

@@ -43,7 +43,7 @@ def find(source: Source, evaluation: bool) -> Found:
         if source.format == Format.AUTO and format_of(file.name) == Format.TEXT and (source.prompt or source.separator):
             file.format = Format.CSV
     used = found.options.union(*(_OPTIONS.get(file.format, ()) for file in found.files))
-    for name in ("encoding", "separator", "quoted", "sheet", "field", "config", "split", "revision"):
+    for name in ("encoding", "separator", "quoted", "sheet", "field", "config", "split", "revision", "parser"):
         if getattr(source, name) != Source.model_fields[name].default and name not in used:
             raise DataError(found.files[0].name, f"{name} has no effect on this kind of source", "Remove it.")
     return found
@@ -62,7 +62,11 @@ def tell_apart(files: Iterable[DataFile]) -> None:
 
 
 def read(file: DataFile, reading: Reading) -> Iterator[Record]:
-    """A file's records, from the reader for its format."""
+    """Yields a file's records, or those of them that a slice of a Hub split takes."""
+    return islice(_records(file, reading), *file.rows)
+
+
+def _records(file: DataFile, reading: Reading) -> Iterator[Record]:
     match file.format:
         case Format.CSV:
             return read_csv(file, reading)

@@ -178,6 +178,9 @@ def test_a_hub_data_sets_config_split_and_revision(project, hub):
     assert project.report(f"data.train.revision={SECOND}")["train"]["used"] == 5
     assert project.report("data.train.split=train[:3]")["train"]["used"] == 3
     assert targets(project.dump("data.train.config=text")) == ["007", "NA"]
+    sliced = ["data.train.config=text", "data.train.split=train[50%:]+test[:1]"]
+    assert targets(project.dump(*sliced)) == ["NA", "007"]
+    assert "parsed by datasets" in project.report(*sliced, "data.train.parser=datasets")["warnings"][0]
 
 
 @pytest.mark.parametrize("config", ["typed", "text"])
