@@ -96,7 +96,7 @@ def test_a_missing_package_is_named(project, monkeypatch, url, package):
     assert f"pip install {package}" in project.run("validate", f"data.train={url}", status=2).stderr
 
 
-FIRST, SECOND = "a" * 40, "b" * 40
+FIRST, SECOND, TEXT_ONLY = "a" * 40, "b" * 40, "d" * 40
 CONFIGS = [
     {
         "config_name": name,
@@ -112,6 +112,7 @@ FILES = {
     "text-test.csv": CSV,
 }
 COMMITS = {FIRST: FILES, SECOND: FILES | {"typed-train.parquet": parquet(ROWS[:5])}}
+COMMITS[TEXT_ONLY] = FILES | {"README.md": f"---\n{yaml.safe_dump({'configs': CONFIGS[1:]})}---\n".encode()}
 
 
 class Hub(Quiet):
@@ -178,7 +179,7 @@ def test_a_hub_data_sets_config_split_and_revision(project, hub):
     assert project.report(f"data.train.revision={SECOND}")["train"]["used"] == 5
     assert project.report("data.train.split=train[:3]")["train"]["used"] == 3
     assert targets(project.dump("data.train.config=text")) == ["007", "NA"]
-    sliced = ["data.train.config=text", "data.train.split=train[50%:]+test[:1]"]
+    sliced = ["data.train.config=text", "data.train.split=train[50%:]+test[:1]", f"data.train.revision={TEXT_ONLY}"]
     assert targets(project.dump(*sliced)) == ["NA", "007"]
     assert "parsed by datasets" in project.report(*sliced, "data.train.parser=datasets")["warnings"][0]
 
