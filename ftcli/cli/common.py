@@ -93,7 +93,8 @@ def print_json(document: Any) -> None:
 def problems_json(error: FtcliError) -> list[dict[str, Any]]:
     """A recipe's mistakes, as `--json` lists them."""
     problems = error.problems if isinstance(error, RecipeError) else ()
-    return [asdict(one) | {"key": ".".join(one.key), "message": masked(one.message)} for one in problems]
+    listed = [asdict(problem) | {"key": ".".join(problem.key)} for problem in problems]
+    return [fields | {name: masked(fields[name]) for name in ("key", "message", "suggestion")} for fields in listed]
 
 
 @contextmanager

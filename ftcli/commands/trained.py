@@ -14,7 +14,7 @@ from ftcli.build.model import build_runner, make_trainable, processor_of
 from ftcli.build.tokenizer import base_and_merger
 from ftcli.data.encode.merging import Merger
 from ftcli.data.formats.detect import RAW_TEXT
-from ftcli.disk.fingerprint import WEIGHTS, code_digest, file_digest, weights_digest
+from ftcli.disk.fingerprint import WEIGHTS, file_digest, weights_digest
 from ftcli.disk.recognising import MANIFEST, Fingerprint
 from ftcli.engines.devices import choose_device, idle_gpu_warning
 from ftcli.engines.ranks import Ranks
@@ -34,7 +34,8 @@ from ftcli.recipe.schema import Ddp, Device, Recipe
 from ftcli.recipe.trainers import Precision
 from ftcli.runs.checkpoints import DamagedError, StoredState, read_progress
 from ftcli.runs.folder import RunFolder, open_run
-from ftcli.runs.identity import CODE, model_digests
+from ftcli.runs.identity import model_digests
+from ftcli.runs.provenance import code_digests
 from ftcli.runs.state import RunState
 from ftcli.training.micro_batches import MicroBatchRunner
 
@@ -116,7 +117,7 @@ class Stored:
                 continue
             if not path.is_file():
                 raise InputError(f"{self.folder.path} needs the file of its {key}, {path}.\n  Put it back.")
-            if code_digest(path) != self.state.fingerprints[f"{CODE}{key}"]:
+            if any(self.state.fingerprints.get(name, now) != now for name, now in code_digests(key, path).items()):
                 warn(f"{path} has changed since training")
 
     def tuned(self) -> Recipe:

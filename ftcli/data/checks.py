@@ -16,6 +16,7 @@ from ftcli.recipe.conflict import Conflict
 from ftcli.recipe.data import TEMPLATES, Columns, Data, Source, Task
 from ftcli.recipe.load import load_recipe
 from ftcli.recipe.machine import check_machine
+from ftcli.recipe.migrate import with_defaults_in
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.shaping import holds_tools
 from ftcli.recipe.template import columns
@@ -39,6 +40,8 @@ def checked_recipe(
 
 def check_files(recipe: Recipe, every_row: bool = False) -> Iterator[Conflict]:
     """Without `every_row`, one good row is enough: a command that reads them all will list the bad ones together."""
+    if recipe.output_dir:
+        recipe = with_defaults_in(recipe.output_dir, recipe)  # as a resumed run will have them
     every_row = every_row and recipe.data.on_error == "stop"
     sources = [(key, source, recipe.trainer.task) for key, source in recipe.data.sources()]
     if expert := recipe.expert_data():
@@ -109,8 +112,4 @@ def _first_fault(source: Source, task: Task, found: Found, every_row: bool) -> D
                 faults.append(error)
     except DataError as error:
         faults.append(error)
-    if faults and source.where and "match" not in source.model_fields_set:
-        # A run that resumes keeps the way of matching that it began with, which is not known here.
-        as_before = _first_fault(source.model_copy(update={"match": "exact"}), task, found, every_row)
-        return as_before and faults[0]
     return next(iter(faults), None)

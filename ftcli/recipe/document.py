@@ -80,7 +80,7 @@ class Document:
 
 def read(path: Path) -> Document:
     """Reads a recipe's file. One that ftcli stored may be of any size, as it holds any file of values or tools."""
-    is_stored = path.with_name(MANIFEST).is_file()
+    is_stored = (path.parent / MANIFEST).is_file()
     try:
         with path.open("rb") as file:
             raw = file.read(None if is_stored else MAX_BYTES + 1)

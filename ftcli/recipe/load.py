@@ -21,6 +21,7 @@ from ftcli.recipe.document import Document, Key, Problem, RecipeError, parse, re
 from ftcli.recipe.explain import Mistake, explain
 from ftcli.recipe.locations import relocated
 from ftcli.recipe.marks import Mark, settings_of
+from ftcli.recipe.migrate import with_defaults_in
 from ftcli.recipe.privacy import without_credentials
 from ftcli.recipe.rewards import reward_in_full
 from ftcli.recipe.schema import Recipe
@@ -28,6 +29,7 @@ from ftcli.recipe.shaping import KEYED_BY_COLUMN
 from ftcli.recipe.values import long_form
 
 COMMAND_LINE = "command line"
+_STORED_RECIPES = ("recipe.yaml", "best.yaml")  # in the folder of a run, or of a sweep
 Check = Callable[[Recipe], Iterable[Conflict]]
 # Stand-ins for required keys, so that a mistake in one does not hide the mistakes elsewhere.
 _STAND_INS: dict[Key, Any] = dict.fromkeys([("base_model",), ("data", "train"), ("trainer", "teacher")], "stand-in")
@@ -50,6 +52,9 @@ def load_recipe(
     recipe, mistakes = _validate(document.data)
     if recipe and text is None:
         recipe = relocated(recipe, path.parent, stays=partial(_is_overridden, document))
+        recipe = with_defaults_in(path.parent, recipe) if path.name in _STORED_RECIPES else recipe
+    if recipe and not recipe.output_dir:
+        recipe = recipe.model_copy(update={"output_dir": Path.cwd() / "runs" / path.stem})
     problems = document.problems + [document.problem(_written(m.key, document), m.cause, m.fix) for m in mistakes]
     doubtful = [key for mistake in mistakes for key in (mistake.key, mistake.meant_key) if key]
     for check in (conflicts, *checks):
@@ -60,7 +65,7 @@ def load_recipe(
                 doubtful.append(involved[0])
     if problems or recipe is None:
         raise RecipeError(*sorted(problems, key=lambda problem: (problem.line is None, problem.line or 0)))
-    return recipe.model_copy(update={"output_dir": recipe.output_dir or Path.cwd() / "runs" / path.stem})
+    return recipe
 
 
 def _is_overridden(document: Document, key: Key) -> bool:

@@ -1,16 +1,16 @@
 """Makes the paths of a stored recipe follow its project, when that has been moved or copied."""
 
 import glob
-import json
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ftcli.recipe.document import Key
 from ftcli.recipe.marks import Mark, Setting, with_settings
+from ftcli.recipe.migrate import run_in
 from ftcli.recipe.schema import Recipe
 
 
@@ -45,37 +45,30 @@ def _exists(path: Path) -> bool:
     return os.path.exists(path) or any(glob.iglob(str(path), recursive=True))
 
 
-def move_of(folder: Path) -> Move | None:
-    """Returns the move of a run's or a sweep's folder, by what its runs recorded. None for any other folder."""
+def _moves_of(folder: Path) -> list[Move]:
+    """Returns a move from each other place that a run or a sweep has been written in. Any other folder has none."""
     now = Path(os.path.abspath(folder))
-    if before := _recorded_folder(now):
-        return Move(before, now)
-    trials = sorted(now.glob("trial-*/")) if (now / "sweep.json").is_file() else []
-    for before in filter(None, map(_recorded_folder, trials)):
-        return Move(before.parent, now)
-    return None
-
-
-def _recorded_folder(run: Path) -> Path | None:
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        return Path(json.loads((run / "run.json").read_bytes())["recipe"]["output_dir"])
-    return None
+    if not (found := run_in(now)):
+        return []
+    run, state = found
+    places = map(Path, [*state.get("earlier_folders", ()), state["recipe"]["output_dir"]])
+    moves = [Move(place if run == now else place.parent, now) for place in places]
+    return [move for move in moves if move.before != now]
 
 
 def relocated(recipe: Recipe, folder: Path, stays: Callable[[Key], bool] = lambda key: False) -> Recipe:
     """Returns the recipe that is stored in `folder`, with paths for where that folder lies now."""
-    move = move_of(folder)
-    if move is None or move.before == move.now:
-        return recipe
 
-    def change(setting: Setting) -> Any:
+    def change(move: Move, setting: Setting) -> Any:
         if Mark.PLACE not in setting.marks or stays(setting.key):
             return setting.value
         if setting.key == ("output_dir",) and setting.value != move.before:  # the user has chosen another
             return setting.value
         return _followed(setting.value, move)
 
-    return with_settings(recipe, change)
+    for move in _moves_of(folder):
+        recipe = with_settings(recipe, partial(change, move))
+    return recipe
 
 
 def _followed(place: Any, move: Move) -> Any:

@@ -46,13 +46,20 @@ def _condition(column: str, value: Any) -> list[str] | dict[str, Any]:
         return _values(column, value)
     if column == "not":
         raise ValueError("has not in place of a column. Put it under the column, as in {language: {not: fr}}.")
-    if not value or value.keys() - {"min", "max", "not"}:
+    if not value or value.keys() - {"min", "max", "not", "optional"}:
         raise ValueError(f"{column} has {', '.join(value) or 'no condition'}. {_CONDITION}")
+    if "optional" in value and not ("not" in value and _text(value["optional"]).lower() == "true"):
+        raise ValueError(f"{column} has an optional that has no effect. Write {{not: VALUE, optional: true}}.")
     bounds = {name: _text(value[name]) for name in ("min", "max") if name in value}
     for name, bound in bounds.items():
         if not isinstance(comparable(bound), Decimal):
             raise ValueError(f"the {name} of {column} is {bound or 'blank'}. Write a number.")
-    return bounds | ({"not": _values(column, value["not"])} if "not" in value else {})
+    condition: dict[str, Any] = dict(bounds)
+    if "not" in value:
+        condition["not"] = _values(column, value["not"])
+    if "optional" in value:
+        condition["optional"] = True
+    return condition
 
 
 def _conditions(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """Chooses which of a run's scores stand for its model, on a model card or in a report."""
 
 import json
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,15 +26,22 @@ class SavedEvaluation(NamedTuple):
     weights: str | None  # the digest of the model that it measured; None if an earlier release wrote it
     flaw: str | None  # why it does not show how the run's model does on new rows
 
+    @property
+    def is_unchecked(self) -> bool:
+        """Whether it is not known if its rows were trained on."""
+        return self.summary.get("trained_rows") is None
 
-def saved_evaluations(run: RunFolder) -> Iterator[SavedEvaluation]:
-    """Yields the run's evaluations, the latest first."""
+
+def saved_evaluations(run: RunFolder) -> list[SavedEvaluation]:
+    """Returns the run's evaluations: those known to be sound, then the unchecked, then the flawed; the latest first."""
+    found = []
     for number in reversed(run.evaluation_numbers()):
         folder = run.evaluations / str(number)
         with suppress(OSError, ValueError):
             summary = json.loads((folder / "summary.json").read_bytes())
             made_from = manifest_of(folder, Kind.EVALUATION).made_from
-            yield SavedEvaluation(folder, summary, made_from.get(WEIGHTS), _flaw(run, summary, made_from))
+            found.append(SavedEvaluation(folder, summary, made_from.get(WEIGHTS), _flaw(run, summary, made_from)))
+    return sorted(found, key=lambda saved: 2 if saved.flaw else int(saved.is_unchecked))
 
 
 def _flaw(run: RunFolder, summary: dict[str, Any], made_from: dict[str, str]) -> str | None:

@@ -11,10 +11,10 @@ from ftcli.disk.fingerprint import file_digest
 from ftcli.disk.recognising import MODEL_FILE
 from ftcli.masking import masked
 from ftcli.recipe.load import flattened
+from ftcli.recipe.migrate import stored_recipe
 from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.sampling import SERVER_KEYS
 from ftcli.recipe.schema import Recipe
-from ftcli.runs.migrate import stored_recipe
 
 # Keys that may change in mid-run. Files count by their contents, and the run's length by its steps.
 _FREE = (
@@ -70,7 +70,9 @@ class Identity:
         return self.tokens != old.tokens and self.tokens.rpartition(":")[0] == old.tokens.rpartition(":")[0]
 
     def has_other_code(self, old: "Identity") -> bool:
-        return any(key.startswith(CODE) and old.fingerprints.get(key) != new for key, new in self.fingerprints.items())
+        return any(
+            key.startswith(CODE) and old.fingerprints.get(key, new) != new for key, new in self.fingerprints.items()
+        )
 
     def changes_from(self, old: "Identity", finished: bool) -> list[str]:
         before = dict(_settings(old.recipe))

@@ -38,9 +38,15 @@ def fingerprints(recipe: Recipe, origins: dict[str, Tokenised], files: dict[str,
     found: dict[str, Any] = {f"the corpus of {key}": contents_digest(corpus) for key, corpus in streamed.items()}
     if isinstance(recipe.preprocessing.chat_template, Path):
         found["preprocessing.chat_template"] = file_digest(recipe.preprocessing.chat_template)
-    found |= {f"{CODE}{key}": code_digest(path) for key, path in recipe.code_files().items()}
+    for key, path in recipe.code_files().items():
+        found |= code_digests(key, path)
     found |= {key: spec.revision for key, spec in ({"base_model": recipe.base_model} | recipe.frozen_models()).items()}
     return found | {key: fingerprint(digests) for key, digests in files.items()}
+
+
+def code_digests(key: str, path: Path) -> dict[str, str]:
+    """Returns a run's fingerprints of a file of the user's code. Earlier releases kept only the first."""
+    return {f"{CODE}{key}": file_digest(path), f"{CODE}{key}, with its imports": code_digest(path)}
 
 
 def local_model_files(recipe: Recipe) -> dict[str, Digests]:

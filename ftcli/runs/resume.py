@@ -5,12 +5,12 @@ from pathlib import Path
 
 from ftcli.errors import InputError, listing
 from ftcli.observer import Observer
+from ftcli.recipe.migrate import with_defaults_of
 from ftcli.recipe.schema import Recipe
 from ftcli.runs.checkpoints import DamagedError, Progress, read_progress
 from ftcli.runs.folder import RunFolder
 from ftcli.runs.guards import check_model_folder
 from ftcli.runs.identity import Identity
-from ftcli.runs.migrate import with_defaults_of
 from ftcli.runs.state import RunState
 
 
@@ -38,7 +38,7 @@ def with_pinned_defaults(recipe: Recipe, folder: RunFolder, request: Request) ->
     home = RunFolder(request.resume_from.parent.parent) if request.resume_from else folder
     state = None if request.overwrite and not request.resume_from else home.state()
     if not state:
-        return recipe
+        return _with_defaults_of_checkpoint(recipe, request.resume_from) if request.resume_from else recipe
     earlier = state.identity.recipe
     if recipe.optimizer.learning_rate is None and earlier.learning_rate == recipe.adamw_learning_rate:
         # In the first release, that was Muon's default too.
@@ -57,6 +57,14 @@ def with_pinned_defaults(recipe: Recipe, folder: RunFolder, request: Request) ->
         {key: one.revision or before.get((key, one.name)) for key, one in recipe.frozen_models().items()}
     )
     return recipe.model_copy(update={"base_model": spec, "data": recipe.data.with_sources(sources)})
+
+
+def _with_defaults_of_checkpoint(recipe: Recipe, checkpoint: Path) -> Recipe:
+    """Pins the defaults by a checkpoint that has been taken out of its run's folder."""
+    try:
+        return with_defaults_of(Identity.from_json(read_progress(checkpoint).identity).recipe, recipe)
+    except DamagedError:  # which `choose_start` reports
+        return recipe
 
 
 def choose_start(identity: Identity, folder: RunFolder, request: Request, observer: Observer) -> Start:

@@ -31,6 +31,7 @@ class RunState(BaseModel):
     warmup_steps: int
     model_files: dict[str, Digests] = {}
     branch: str | None = None  # the base model's revision, before it was pinned to a commit
+    earlier_folders: list[str] = []  # where it was before it was moved or copied, which an edited recipe.yaml may name
 
     # Of the data, which may be gone by the time that the model is used.
     data: dict[str, Any] = {}  # each split's counts, as in the dry run

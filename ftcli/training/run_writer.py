@@ -74,6 +74,9 @@ class RunWriter:
         self._note_stream(self.saved_step)
         if before and before.model_step and not start.replace:  # that model stays in use until there is a new one
             self.state = self.state.updated(model_step=before.model_step)
+        if before:
+            places = {*before.earlier_folders, before.recipe["output_dir"]} - {str(self.recipe.output_dir)}
+            self.state = self.state.updated(earlier_folders=sorted(places))
         self.folder.begin(self.recipe, self.state, self.history.lines, start.replace)
         if start.checkpoint and start.checkpoint.resolve().parent != checkpoints.folder.resolve():
             checkpoints.adopt(start.checkpoint, self.saved_step)
@@ -189,11 +192,11 @@ class RunWriter:
                 self.engine.ranks.gather(None)  # a rank that left now would have the first killed as it writes
             raise
 
-    def end(self, status: Status, **facts: int | list[str]) -> RunState:
+    def end(self, status: Status, last_step: int, **facts: int | list[str]) -> RunState:
         """Records how the run ended, with more fields of run.json."""
         self._finish_saving()
-        self._note_stream(facts["last_step"])
-        state = self.state.updated(status=status, **facts)
+        self._note_stream(last_step)
+        state = self.state.updated(status=status, last_step=last_step, **facts)
         self._write(lambda: self.folder.save_state(state))
         self.engine.ranks.gather(None)  # no rank leaves, and so has the rest killed, while the first still writes
         return state

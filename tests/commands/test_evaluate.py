@@ -105,6 +105,7 @@ def test_changed_data_cannot_be_held_out_again(project):
     project.write_rows(ROWS[1:])
     assert "other rows would now be held out" in ftcli("evaluate", "run", status=2).stderr
     assert evaluate("run", data=ROWS[:1], sampling={"max_new_tokens": 1})["trained_rows"] is None
+    assert evaluate("run", data="rows.jsonl", limit=2, sampling={"max_new_tokens": 1})["trained_rows"] == 2
 
 
 @pytest.mark.slow

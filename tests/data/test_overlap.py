@@ -30,6 +30,24 @@ def test_a_near_copy_of_an_evaluation_row_is_dropped_under_any_template_and_answ
     assert lines(data.train) == [0, 1, 2, 3][: 4 - is_copy] and len(data.eval) == 1
 
 
+def test_a_prompt_is_the_same_by_its_whole_text_too_and_its_columns_stay_apart(project):
+    project.write_rows([{"a": a, "b": b, "sum": a + b} for a, b in ((1, 11), (2, 3), (4, 5))])
+    project.write_rows([{"a": 11, "b": 1, "sum": 12}], "test.jsonl")
+    project.write_rows([chat("What is 2 + 3?", "5")], "chats.jsonl")
+    sums = {"prompt": "What is {a} + {b}?", "completion": "{sum}"}
+    project.recipe["data"] = {"train": {"path": "rows.jsonl"} | sums, "eval": [{"path": "test.jsonl"} | sums]}
+    project.recipe["data"]["eval"].append("chats.jsonl")
+    assert lines(prepared(project).train) == [0, 2]
+
+
+@pytest.mark.parametrize("trainer", ["{type: sft}", "{type: grpo, rewards: [exact_match]}"])
+def test_rows_that_all_have_one_prompt_are_told_apart_by_the_rest(project, trainer):
+    rows = [{"text": "Guess my number", "category": f"{i}"} for i in range(12)]
+    project.write_rows(rows[:10])
+    project.write_rows(rows[9:], "test.jsonl")
+    assert lines(prepared(project, "data.eval=test.jsonl", f"trainer={trainer}").train) == list(range(9))
+
+
 def test_a_hold_out_leaves_no_twin_in_training(project):
     project.write_rows([{"text": f"Case {i // 2}" + " " * (i % 2), "category": "one"} for i in range(40)])
     data = prepared(project, "data.eval=8")
@@ -60,7 +78,8 @@ def test_an_evaluation_file_among_the_training_files_is_not_read(project, train)
     project.write_rows(ROWS[:3], "rows/a.jsonl")
     project.write_rows(ROWS[3:], "rows/held_back.jsonl")
     report = project.report(f"data.train={train}", "data.eval={path: rows/held_back.jsonl, limit: 2}")
-    assert (report["train"]["read"], report["eval"]["used"], report["warnings"]) == (3, 2, [])
+    warning = "held_back.jsonl is in data.eval, so it is not trained on"
+    assert (report["train"]["read"], report["eval"]["used"], report["warnings"]) == (3, 2, [warning])
     part = "data.eval={path: rows/held_back.jsonl, where: {category: one}}"
     assert project.report(f"data.train={train}", part)["train"]["used"] == 8
 

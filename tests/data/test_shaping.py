@@ -71,6 +71,7 @@ def test_where_keeps_the_rows_that_python_would_and_counts_the_rest(project, whe
         ("pii", ["en", "pii"], ["en"]),
         ("pii", '["pii", "en"]', "[]"),
         ("pii", "['en', 'PII']", "['happiness']"),
+        ("pii", "['en' 'pii']", "['en' 'de']"),
         ("7", [3, 7.0], [3, 77]),
         ("no", "No ", "Not yet"),
         ("gel\u00f6scht", "gelo\u0308scht", "geloscht"),
@@ -81,6 +82,12 @@ def test_where_finds_a_value_however_it_is_stored(project, unwanted, written, ot
     project.write_rows([row | {"tags": written if i % 2 else other} for i, row in enumerate(ROWS[:4])])
     assert lines(prepared(project, f"data.train.where={{tags: {{not: {unwanted}}}}}").train) == [0, 2]
     assert lines(prepared(project, f"data.train.where={{tags: {unwanted}}}").train) == [1, 3]
+
+
+def test_not_finds_a_tag_among_others_and_may_be_optional(project):
+    project.write_rows([ROWS[0] | {"tags": tags} for tags in ("en, pii", "1,000", "en|1", "happiness")])
+    where = "data.train.where={tags: {not: [pii, 1]}, language: {not: xx, optional: true}}"
+    assert lines(prepared(project, where).train) == [1, 3]
 
 
 def test_where_compares_each_of_its_values_once_whatever_the_rows(project, monkeypatch):
@@ -98,6 +105,7 @@ def test_where_compares_each_of_its_values_once_whatever_the_rows(project, monke
         ("data.train={path: rows.jsonl, where: {meta.language: EN}, match: exact}", "keeps none"),
         ("data.train.where={meta.language: {not: french}}", "leaves nothing out"),
         ("data.train.where={meta: {not: fr}}", "leaves nothing out"),
+        ("data.train.where={meta.language: {not: [en, french]}}", "no row's meta.language is french"),
         ("data.train.match=exact", "has no effect without where"),
         ("data.train.where={rewad: {not: 0}}", "Did you mean reward?"),
         ("data.train.where={text: {min: 1}}", "rows.jsonl:1: text is Question 0, and where compares it as a number"),

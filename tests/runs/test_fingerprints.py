@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from conftest import ROWS, ftcli
 
-from ftcli import InputError, RunError, export, validate
+from ftcli import InputError, RunError, export, preprocess, validate
 from ftcli.commands.generate.tables import write_rows
 from ftcli.disk import fingerprint
 from ftcli.disk.staging import claimed
@@ -76,7 +76,10 @@ def test_a_copied_project_trains_from_and_into_the_copy_and_an_output_has_one_wr
     copy = shutil.copytree(project.folder, project.folder.with_name("copied"))
     overridden = validate(copy / "run/recipe.yaml", [f"data.train={project.folder / 'rows.jsonl'}"])
     assert overridden.data.train.path == str(project.folder / "rows.jsonl")
-    ftcli("train", copy / "run/recipe.yaml", "optimizer.learning_rate=0.1", "--overwrite")
+    with (copy / "run/recipe.yaml").open("a") as file:
+        file.write("# An edited recipe is not written again, so it keeps the original's paths.\n")
+    for rate in (0.1, 0.2):
+        ftcli("train", copy / "run/recipe.yaml", f"optimizer.learning_rate={rate}", "--overwrite")
     assert Path("run/model/model.safetensors").read_bytes() == original
     assert (copy / "run/model/model.safetensors").read_bytes() != original
     assert json.loads((copy / "run/run.json").read_text())["recipe"]["data"]["train"]["path"] == str(
@@ -116,5 +119,8 @@ def test_a_run_from_before_a_key_goes_on_as_it_began(project):
     state = project.state()
     del state["recipe"]["data"]["on_overlap"], state["recipe"]["data"]["train"]["match"]
     Path("run/run.json").write_text(json.dumps(state))
+    Path("run/recipe.yaml").write_text(json.dumps(state["recipe"]))
+    assert preprocess("run/recipe.yaml", ["output_dir=other"])["train"]["used"] == 10
+    assert "keeps none" in project.run("validate", "output_dir=other", status=2).stderr
     said = project.run("train", "trainer.max_steps=2").stderr
     assert "Using 10 of 11 train rows" in said and "Resuming" in said and "other tokens" not in said

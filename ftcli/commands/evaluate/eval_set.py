@@ -14,7 +14,10 @@ from ftcli.build.data import Prepared, prepare
 from ftcli.build.evaluation import Answers, sample_for
 from ftcli.commands.trained import Model
 from ftcli.data.cache import findings
-from ftcli.data.cache.splits import Mask, Split
+from ftcli.data.cache.overlap import Mask
+from ftcli.data.cache.splits import Split
+from ftcli.data.inputs import is_among, source_files
+from ftcli.data.sources.local import find_local
 from ftcli.data.sources.reading import find
 from ftcli.errors import FtcliError, InputError, listing
 from ftcli.metrics.labels import labels_of
@@ -206,6 +209,9 @@ def _checked(eval_set: EvalSet, observer: Observer) -> EvalSet:
         if counts.get("also_trained"):
             observer.warn("{also_trained:,} of {used:,} rows were trained on".format(**counts))
         return replace(eval_set, trained_rows=counts.get("also_trained"))
+    if _is_training_file(eval_set):
+        observer.warn(f"These rows are in the training files of {stored.folder.path}, and count as trained on")
+        return replace(eval_set, trained_rows=len(eval_set.rows))
     why = "was streamed" if stored.recipe.data.streams else "is not here as it was"
     observer.warn(f"The training data of {stored.folder.path} {why}, so whether it has these rows is not checked")
     return replace(eval_set, trained_rows=None)
@@ -224,6 +230,18 @@ def _is_data_eval(eval_set: EvalSet) -> bool:
     ]
     origins = [share.origin for share in eval_set.rows.shares]
     return all((origin.fingerprint, origin.source.model_dump(exclude=unread)) in trained_with for origin in origins)
+
+
+def _is_training_file(eval_set: EvalSet) -> bool:
+    """Returns whether the rows are read from a file that training read, and are not another part of it."""
+    wheres = [None, *(share.origin.source.where for share in eval_set.rows.shares)]
+    sources = [source for _, source in eval_set.model.recipe.data.sources("train") if source.where in wheres]
+    trained = []
+    for source in (source for source in sources if source.is_local):
+        with suppress(InputError):
+            trained += [file.path for file in find_local(source, evaluation=False).files]
+    reserved = list(source_files(source for _, source in eval_set.model.recipe.data.sources("eval")))
+    return any(is_among(path, trained) and not is_among(path, reserved) for path in eval_set.files)
 
 
 def _as_trained(model: Model, observer: Observer) -> Prepared | None:

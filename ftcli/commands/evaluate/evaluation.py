@@ -10,12 +10,12 @@ from ftcli.commands.evaluate.eval_set import EvalSet
 from ftcli.commands.evaluate.measuring import Measurement, build_measurers, comparable
 from ftcli.commands.evaluate.served import ServedModel
 from ftcli.commands.generate.tables import write_rows
-from ftcli.commands.trained import open_model
+from ftcli.commands.trained import Stored, open_model
 from ftcli.data.image_ids import image_with
 from ftcli.data.inputs import scoring_files
 from ftcli.disk.fingerprint import files_fingerprint
 from ftcli.disk.manifest import writing_folder
-from ftcli.disk.recognising import Kind
+from ftcli.disk.recognising import Fingerprint, Kind
 from ftcli.errors import InputError
 from ftcli.metrics.intervals import compare_scores
 from ftcli.metrics.labels import by_class, calibration_bins
@@ -37,6 +37,7 @@ def evaluate(
     """`sets` has the run's rows, and then those of any run that takes its base model's place."""
     own, other = sets[0], sets[-1]
     stored = own.model.stored
+    made_from = _fingerprint(own, options)
     base_model = open_model(stored, tuned=False) if other is own else other.model
     with ExitStack() as closing:
         measurers, sampling = build_measurers(sets, options, flags, closing, observer)
@@ -51,7 +52,7 @@ def evaluate(
     summary["against"] = None if other is own else str(other.model.stored.path)
     if other.trained_rows != 0:
         summary["trained_rows"] = own.trained_rows or other.trained_rows
-    return _save(summary, _predictions(own, task, {"base": base, "tuned": tuned}), own, options, output)
+    return _save(summary, _predictions(own, task, {"base": base, "tuned": tuned}), own.model.stored, made_from, output)
 
 
 def evaluate_server(
@@ -63,6 +64,7 @@ def evaluate_server(
 ) -> Evaluation:
     """The server takes the base model's place. Only answers are compared, since it gives no losses."""
     own = served.eval_set
+    made_from = _fingerprint(own, options)
     with ExitStack() as closing:
         (measurer,), sampling = build_measurers([own], options, flags, closing, observer, answers_only=True)
         task = measurer.task
@@ -75,7 +77,7 @@ def evaluate_server(
     summary["against"] = f"{facts['model']} at {facts['url']}"
     summary["endpoint"] = facts
     summary["same_answers"] = sum(a.output == b.output for a, b in zip(responses, tuned.responses, strict=True))
-    return _save(summary, _predictions(own, task, {"base": base, "tuned": tuned}), own, options, output)
+    return _save(summary, _predictions(own, task, {"base": base, "tuned": tuned}), own.model.stored, made_from, output)
 
 
 def _summary(
@@ -147,14 +149,18 @@ def _predictions(eval_set: EvalSet, task: TaskEvaluator, sides: dict[str, Measur
     return rows
 
 
+def _fingerprint(eval_set: EvalSet, options: keys.Evaluation) -> Fingerprint:
+    """Returns what the scores will be made from: the weights, the rows' files and the user's code."""
+    stored = eval_set.model.stored
+    files = [*eval_set.files, *scoring_files(stored.recipe.model_copy(update={"evaluation": options}))]
+    return stored.fingerprint | files_fingerprint(files, stored.folder.path)
+
+
 def _save(
-    summary: Evaluation, rows: list[dict[str, Any]], eval_set: EvalSet, options: keys.Evaluation, output: Path | None
+    summary: Evaluation, rows: list[dict[str, Any]], stored: Stored, made_from: Fingerprint, output: Path | None
 ) -> Evaluation:
     """Writes the predictions to `output`, or else everything under a new number in the run."""
-    stored = eval_set.model.stored
     folder = stored.folder
-    files = [*eval_set.files, *scoring_files(stored.recipe.model_copy(update={"evaluation": options}))]
-    made_from = stored.fingerprint | files_fingerprint(files, folder.path)
     stored.require_unchanged()
     if output:
         write_rows(output, rows, list({name: None for row in rows for name in row}))

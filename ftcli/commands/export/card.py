@@ -13,7 +13,7 @@ from ftcli.masking import MASK
 from ftcli.model.carrying import base_file
 from ftcli.recipe.privacy import public_name, public_recipe
 from ftcli.results import Exported, Interval
-from ftcli.runs.evaluations import UNCHECKED, public_metrics, saved_evaluations, training_table
+from ftcli.runs.evaluations import UNCHECKED, SavedEvaluation, public_metrics, saved_evaluations, training_table
 from ftcli.runs.history import History
 
 CARD = "README.md"
@@ -65,26 +65,26 @@ def _header(stored: Stored, export: Exported) -> dict[str, Any]:
 
 
 def with_evaluation(card: str, stored: Stored) -> str:
-    """Ends the card with the latest sound `ftcli evaluate` of these weights, or else with training's evaluation."""
-    history = History(stored.recipe.trainer, stored.folder.metrics())
-    rows = _evaluated(stored) or training_table(stored.state, history, stored.step)
+    """Ends the card with these weights' scores, by `ftcli evaluate` or else by training. Checked rows come first."""
+    evaluations = [
+        saved
+        for saved in saved_evaluations(stored.folder)
+        if saved.weights == stored.fingerprint[WEIGHTS] and not saved.flaw and not saved.summary["against"]
+    ]
+    rows = training_table(stored.state, History(stored.recipe.trainer, stored.folder.metrics()), stored.step)
+    if evaluations and not (rows and evaluations[0].is_unchecked):
+        rows = _table(evaluations[0], public_metrics(stored.recipe))
     start = card.partition(f"\n{_EVALUATION}\n")[0]
     return "\n".join([start, _EVALUATION, "", *rows, ""]) if rows else start
 
 
-def _evaluated(stored: Stored) -> list[str]:
-    for saved in saved_evaluations(stored.folder):
-        summary = saved.summary
-        if saved.weights != stored.fingerprint[WEIGHTS] or saved.flaw or summary["against"]:
-            continue
-        about = f"On {summary['rows']:,} rows, before it was exported, with 95% intervals."
-        if summary["trained_rows"] is None:
-            about += f" {UNCHECKED}"
-        shown = public_metrics(stored.recipe)
-        metrics = {name: sides for name, sides in summary["metrics"].items() if name in shown}
-        rows = [f"| {name} | {_cell(sides['base'])} | {_cell(sides['tuned'])} |" for name, sides in metrics.items()]
-        return [about, "", "| Metric | Base | Tuned |", "|---|---|---|", *rows]
-    return []
+def _table(saved: SavedEvaluation, shown: set[str]) -> list[str]:
+    about = f"On {saved.summary['rows']:,} rows, before it was exported, with 95% intervals."
+    if saved.is_unchecked:
+        about += f" {UNCHECKED}"
+    metrics = {name: sides for name, sides in saved.summary["metrics"].items() if name in shown}
+    rows = [f"| {name} | {_cell(sides['base'])} | {_cell(sides['tuned'])} |" for name, sides in metrics.items()]
+    return [about, "", "| Metric | Base | Tuned |", "|---|---|---|", *rows]
 
 
 def _cell(interval: Interval) -> str:

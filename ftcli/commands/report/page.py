@@ -102,7 +102,7 @@ class Run:
     state: RunState
     keys: dict[str, Any]
     history: History
-    evaluation: dict[str, Any] | None  # the latest of `ftcli evaluate` that has no flaw, or else the latest
+    evaluation: dict[str, Any] | None  # the first of `saved_evaluations`
     caveat: str | None  # to show with it
     answers: list[Listing]
     matrix: Matrix | None
@@ -147,11 +147,10 @@ def renew_page(folder: RunFolder) -> None:
 
 def _read(name: str, folder: RunFolder, state: RunState) -> Run:
     recipe = state.identity.recipe
-    evaluations = list(saved_evaluations(folder))
-    saved = next((saved for saved in evaluations if not saved.flaw), evaluations[0] if evaluations else None)
+    saved = next(iter(saved_evaluations(folder)), None)
     evaluation = saved.summary if saved else None
     predictions = json_lines(saved.folder / "predictions.jsonl") if saved else []
-    caveat = saved and (saved.flaw or (UNCHECKED if saved.summary["trained_rows"] is None else None))
+    caveat = saved and (saved.flaw or (UNCHECKED if saved.is_unchecked else None))
     answers = listings(predictions, evaluation) if evaluation else []
     matrix = confusion_matrix(evaluation) if evaluation else None
     history = History(recipe.trainer, folder.metrics())

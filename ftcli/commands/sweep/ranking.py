@@ -33,11 +33,14 @@ def require_rows_to_rank_on(recipes: Sequence[Recipe], observer: Observer) -> No
     first, *others = {recipe.data.model_dump_json(): recipe for recipe in recipes}.values()
     if not others:
         return
-    rows = prepare(first, observer).eval
+    try:
+        rows = prepare(first, observer).eval
+    except InputError:  # that trial will fail, and say why
+        return
     assert rows is not None
     trained = np.zeros_like(rows.used)
     for other in others:
-        with suppress(InputError):  # that trial will fail, and say why
+        with suppress(InputError):
             trained |= rows.overlap(prepare(other, observer).train)
     if trained.sum() >= len(rows) / 2:
         cause = f"Other trials would train on {trained.sum():,} of the first trial's {len(rows):,} evaluation rows."

@@ -40,6 +40,7 @@ class Space:
 
     fixed: list[str]  # overrides
     varied: dict[str, list[str] | Range]
+    pinned: tuple[str, ...] = ()  # overrides for keys within the others, which so come last
 
     @cached_property
     def labels(self) -> dict[str, dict[str, str]]:
@@ -69,7 +70,8 @@ class Space:
         return labels.get(value) or masked_value(tuple(key.split(".")), value)
 
     def overrides(self, settings: Settings) -> list[str]:
-        return [*self.fixed, *(f"{key}={self.labels[key].get(label, label)}" for key, label in settings.items())]
+        varied = (f"{key}={self.labels[key].get(label, label)}" for key, label in settings.items())
+        return [*self.fixed, *varied, *self.pinned]
 
 
 def _labelled(key: str, values: Sequence[str]) -> dict[str, str]:

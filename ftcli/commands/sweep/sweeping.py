@@ -4,7 +4,7 @@ import json
 import signal
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 import yaml
 
 from ftcli.commands.report.page import write_page
-from ftcli.commands.sweep.folder import BEST, SweepFolder, SweepState
+from ftcli.commands.sweep.folder import BEST, STATE, SweepFolder, SweepState
 from ftcli.commands.sweep.ranking import rank, ranking_fingerprint, require_rows_to_rank_on
 from ftcli.commands.sweep.space import Settings, Space, space_of
 from ftcli.commands.sweep.trials import Slot, TrialProcess, slots_for
@@ -23,6 +23,8 @@ from ftcli.observer import Observer
 from ftcli.recipe.data import Task
 from ftcli.recipe.evaluation import FAMILY_OF, LOWER_IS_BETTER
 from ftcli.recipe.load import load_recipe
+from ftcli.recipe.marks import settings_of
+from ftcli.recipe.migrate import with_defaults_in
 from ftcli.recipe.privacy import without_credentials
 from ftcli.recipe.schema import Recipe
 from ftcli.results import Sweep, TrialResult
@@ -54,11 +56,14 @@ def sweep(path: Path, words: Sequence[str], request: Request, stop: StopRequest,
         raise InputError("--trials needs Optuna.\n  Install ftcli with its sweep extra, as in pip install '.[sweep]'.")
     space = space_of(words, bool(request.trials))
     checked = space.covering() if request.trials else space.grid()
+    first = load_recipe(path, space.overrides(checked[0]))
+    folder = SweepFolder(request.output or default_folder(first))
+    space = replace(space, pinned=tuple(_defaults_of_earlier_trials(first, folder)))
     recipes = [checked_recipe(path, space.overrides(settings), machine=True) for settings in checked]
     recipe = recipes[0]
     metric = _metric(recipe, request.metric)
-    require_rows_to_rank_on(recipes, observer)
-    folder = SweepFolder(request.output or default_folder(recipe))
+    if not (folder.path / STATE).exists():
+        require_rows_to_rank_on(recipes, observer)
     with folder.claimed():
         varied = {key: list(values) for key, values in space.shown.items()}
         state = folder.resumed(SweepState(varied=varied, searched_by=metric if request.trials else None))
@@ -67,6 +72,12 @@ def sweep(path: Path, words: Sequence[str], request: Request, stop: StopRequest,
         if stop.number:
             return {"status": "stopped", "folder": str(folder.path), "metric": metric, "trials": sweeper.trials}
         return sweeper.conclude()
+
+
+def _defaults_of_earlier_trials(recipe: Recipe, folder: SweepFolder) -> list[str]:
+    """Returns the overrides with which new trials read the data as the sweep's earlier trials did."""
+    pairs = zip(settings_of(recipe), settings_of(with_defaults_in(folder.path, recipe)), strict=True)
+    return [f"{'.'.join(pinned.key)}={pinned.value}" for usual, pinned in pairs if usual.value != pinned.value]
 
 
 def default_folder(recipe: Recipe) -> Path:

@@ -1,56 +1,84 @@
 """The keys by which a row is known to ask what another row asks. They keep evaluation rows out of training.
 
-A key is a hash of what the record itself gives to the prompt of an answer. Copies have the same key even if they differ
-in case, white space, Unicode form or a final stop, or are read under other templates or by another trainer.
+Each answer's prompt has two keys, and a match of either counts. The first hashes all of the prompt's text. The second
+hashes only what the record gives to it, so it is the same under any template. Neither depends on case, white space,
+Unicode form or a final stop.
 """
 
 import hashlib
 import json
 import unicodedata
+from collections.abc import Iterable, Sequence
 
 from ftcli.data.cache.image_files import readable_digest
-from ftcli.data.formats.conversation import Conversation, Document, Message, Row
+from ftcli.data.formats.conversation import Conversation, Document, Message, Preference, Row
 
+KEYS_OF_A_PROMPT = 2
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u2060\ufeff"))
 _FINAL_STOPS = " .!?。"
 
 
 def prompt_keys(row: Row, windows: int) -> list[list[int]]:
-    """Returns the keys of each of the row's Examples, with a key for each answer. Only a document has several."""
+    """Returns the keys of each of the row's Examples. Only a document has several, and each has its number in its keys.
+
+    An Example has the keys of each of its answers' prompts, and then a key of the whole row.
+    """
     if isinstance(row, Document):
-        whole = _key(_plain(row.text))
-        return [[whole ^ window] for window in range(windows)]
+        whole = _Hasher()
+        whole.add_texts([row.text], [row.text])
+        return [[whole.keys[0] ^ window] * (KEYS_OF_A_PROMPT + 1) for window in range(windows)]
+    hasher = _Hasher()
     if isinstance(row, Conversation):
-        return [_keys_of_turns(row.messages)]
-    return [[_key(b"".join(map(_given_by_record, row.prompt.messages)))]]
+        keys = hasher.add_turns(row.messages)
+    else:
+        hasher.add_turns(row.prompt.messages)
+        keys = hasher.keys if hasher.has_prompt else []
+        if isinstance(row, Preference):
+            hasher.add_turns([message for side in row.sides for message in side.messages[row.shared :]])
+        else:
+            hasher.add_texts([], [row.answer or "", json.dumps(row.columns, sort_keys=True, default=str)])
+    # A row whose prompt is all a template's fixed words is known by the rest.
+    return [[*(keys or hasher.keys[1:] * KEYS_OF_A_PROMPT), hasher.keys[1]]]
 
 
-def _keys_of_turns(messages: tuple[Message, ...]) -> list[int]:
-    keys = []
-    context = hashlib.blake2b(digest_size=8)
-    has_prompt = False
-    for message in messages:
-        if message.weight and has_prompt:
-            keys.append(int.from_bytes(context.digest()))
-        given = _given_by_record(message)
-        context.update(given)
-        has_prompt = has_prompt or bool(given)
-    return keys or [int.from_bytes(context.digest())]  # with no prompt, a row is known by its answer
+class _Hasher:
+    """Hashes a conversation so far, in both ways."""
+
+    def __init__(self) -> None:
+        self._rendered = hashlib.blake2b(digest_size=8)
+        self._given = hashlib.blake2b(digest_size=8)
+        self.has_prompt = False  # the record has given something
+
+    @property
+    def keys(self) -> list[int]:
+        return [int.from_bytes(self._rendered.digest()), int.from_bytes(self._given.digest())]
+
+    def add_turns(self, messages: Sequence[Message]) -> list[int]:
+        """Adds the messages, and returns the keys that stood before each answer."""
+        keys = []
+        for message in messages:
+            if message.weight and self.has_prompt:
+                keys += self.keys
+            others = [json.dumps([call.name, call.arguments], sort_keys=True) for call in message.calls]
+            others += map(readable_digest, message.images)
+            texts = [part for part in message.parts if not part.image]
+            given = [part.text for part in texts if not part.fixed]
+            self.add_texts(["".join(part.text for part in texts), *others], [*given, *others])
+        return keys
+
+    def add_texts(self, rendered: list[str], given: list[str]) -> None:
+        content = _plain(given)
+        self._given.update(content)
+        self._rendered.update(content if rendered == given else _plain(rendered))
+        self.has_prompt = self.has_prompt or bool(content)
 
 
-def _given_by_record(message: Message) -> bytes:
-    text = "".join(part.text for part in message.parts if not part.fixed and not part.image)
-    calls = [json.dumps([call.name, call.arguments], sort_keys=True).encode() for call in message.calls]
-    images = [readable_digest(image).encode() for image in message.images]
-    return b"".join(piece + b"\0" for piece in (_plain(text), *calls, *images) if piece)
-
-
-def _plain(text: str) -> bytes:
-    if not text.isascii():
-        text = unicodedata.normalize("NFKC", text).translate(_INVISIBLE)
-    words = " ".join(text.casefold().split())
-    return (words.rstrip(_FINAL_STOPS) or words).encode()
-
-
-def _key(content: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+def _plain(texts: Iterable[str]) -> bytes:
+    """Returns the texts without what does not count, each with an end so that 1, 11 is not 11, 1."""
+    pieces = []
+    for text in texts:
+        if not text.isascii():
+            text = unicodedata.normalize("NFKC", text).translate(_INVISIBLE)
+        if words := " ".join(text.casefold().split()):
+            pieces.append(f"{words.rstrip(_FINAL_STOPS) or words}\0")
+    return "".join(pieces).encode(errors="replace")

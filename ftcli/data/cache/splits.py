@@ -4,24 +4,23 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ftcli.data.cache.blocks import BAD_ROW, DUPLICATE, EVALUATED, LONGEST_LABEL, ON_PURPOSE, SortedBy
 from ftcli.data.cache.hold_out import held_out_rows
+from ftcli.data.cache.overlap import Keys, Mask, without_eval_files
 from ftcli.data.cache.store import MOST_LABELS
 from ftcli.data.cache.tokenising import Tokenised, Tokeniser
 from ftcli.data.encode.merging import TOO_LONG
 from ftcli.data.encode.preference_pairs import IDENTICAL
 from ftcli.data.example import Example, Examples
-from ftcli.data.sources.files import Found
 from ftcli.data.sources.reading import find, tell_apart
 from ftcli.errors import InputError, listing
-from ftcli.recipe.data import Data, HeldOut, Overflow, Source
+from ftcli.recipe.data import Data, HeldOut, Overflow
 
-Mask = NDArray[np.bool_]
 CAP = "preprocessing.global_max_sequence_length"
 
 
@@ -31,14 +30,6 @@ class Share:
 
     origin: Tokenised
     rows: NDArray[np.int64]
-
-
-class _Prompts(NamedTuple):
-    """The prompt of every answer in a split."""
-
-    keys: NDArray[np.uint64]
-    rows: NDArray[np.int64]  # the row that each is in
-    is_last: Mask  # of its row
 
 
 class Split(Examples):
@@ -146,28 +137,18 @@ class Split(Examples):
         return Split(self.name, shares)
 
     def overlap(self, other: "Split") -> Mask:
-        """Returns the used rows that share a prompt with a used row of the other split; see prompt_keys.py.
-
-        One of the two rows must end with that prompt's answer, since chats that only open alike are different chats.
-        """
-        ours = self._prompts
-        theirs = other._prompts
-        is_shared = np.isin(ours.keys, theirs.keys[theirs.is_last]) | (ours.is_last & np.isin(ours.keys, theirs.keys))
+        """Returns the used rows that share a prompt with a used row of the other split."""
         rows = np.zeros_like(self.used)
-        rows[ours.rows[is_shared]] = True
+        rows[self._keys.rows_shared_with(other._keys)] = True
         return rows
 
     @cached_property
-    def _prompts(self) -> "_Prompts":
-        counts = self.column("keys").astype(np.int64) * self.used
-        rows = np.repeat(np.arange(len(counts)), counts)
-        from_end = np.cumsum(counts)[rows] - np.arange(len(rows))  # 1 for a row's last key
-        keys = []
+    def _keys(self) -> Keys:
+        parts = []
         for share, start in zip(self.shares, self._starts, strict=False):
-            store = share.origin.store
-            part = slice(*np.searchsorted(rows, [start, start + len(share.rows)]))
-            keys.append(store.keys[store.key_ends[share.rows[rows[part] - start]] - from_end[part]])
-        return _Prompts(np.concatenate(keys), rows, from_end == 1)
+            used = np.flatnonzero(self.used[start : start + len(share.rows)])
+            parts.append(Keys.of(share.origin.store, share.rows[used], start + used))
+        return Keys(*map(np.concatenate, zip(*parts, strict=True)))
 
     def digest(self) -> bytes:
         return hashlib.sha256(self.column("digest")[self.used].tobytes()).digest()
@@ -179,7 +160,7 @@ def build_splits(data: Data, tokeniser: Tokeniser) -> tuple[Split, Split | None]
     found = {key: find(source, key.startswith("data.eval")) for key, source in sources.items()}
     tell_apart(file for one in found.values() for file in one.files)
     if data.on_overlap == "drop":
-        found = _without_eval_files(found, sources)
+        found = without_eval_files(found, sources)
     shares: dict[str, list[Share]] = {"train": [], "eval": []}
     held_out = data.eval if isinstance(data.eval, HeldOut) else None
     sorted_by: SortedBy = (held_out.group_by, held_out.stratify_by) if held_out else (None, None)
@@ -198,38 +179,37 @@ def build_splits(data: Data, tokeniser: Tokeniser) -> tuple[Split, Split | None]
         _require_rows(train, tokeniser)
         _require_rows(evaluation, tokeniser)
     if evaluation is not None and data.on_overlap == "drop":
-        train = without_evaluated(train, evaluation)
+        train = _without_evaluated(train, evaluation, tokeniser)
     return train.without_duplicates() if data.deduplicate else train, evaluation
 
 
-def _without_eval_files(found: dict[str, Found], sources: dict[str, Source]) -> dict[str, Found]:
-    """Takes each file of data.eval out of a training folder or glob, with the rows that its `limit` leaves out.
-
-    If the evaluation reads only a part of the file, as under `where`, the rest may be meant for training.
-    """
-    reserved = set()
-    for key, source in sources.items():
-        if key.startswith("data.eval") and not (source.where or source.sheet or source.field):
-            reserved |= {(file.path.resolve(), file.rows) for file in found[key].files}
-    changed = {}
-    for key in (key for key in found if key.startswith("data.train")):
-        kept = [file for file in found[key].files if (file.path.resolve(), file.rows) not in reserved]
-        if kept:
-            changed[key] = replace(found[key], files=kept)
-    return found | changed
-
-
-def without_evaluated(train: Split, evaluation: Split) -> Split:
+def _without_evaluated(train: Split, evaluation: Split, tokeniser: Tokeniser) -> Split:
     """Drops the training rows that have an evaluation row's prompt. It raises if that would take most of them."""
+    if train.is_sample:
+        train = Split(train.name, [_sample_beyond(share, evaluation, tokeniser) for share in train.shares])
     rows = train.overlap(evaluation)
     count = int(rows.sum())
     kept = train.without(rows, EVALUATED)
-    is_emptied = not all(map(len, kept.by_source() if train.is_sample else [kept]))
-    if is_emptied or count > max(len(train) / 2, 2 * len(evaluation)):
+    if train.is_sample:
+        is_too_many = not all(map(len, kept.by_source()))
+    else:
+        is_too_many = not kept or count > max(len(train) / 2, 2 * len(evaluation))
+    if is_too_many:
         cause = f"{count:,} of {len(train):,} {train.name} rows have the prompt of an eval row ({train.places(rows)})."
         fix = "Evaluate on rows with other prompts. To train on these all the same, set data.on_overlap to keep."
         raise InputError(f"data.eval: {cause}\n  {fix}")
     return kept
+
+
+def _sample_beyond(share: Share, evaluation: Split, tokeniser: Tokeniser) -> Share:
+    """Returns a stream's sample; or a larger one if most of it is evaluated, as when data.eval is the stream's head."""
+    for times in (4, 16, 64):
+        sample = Split("train", [share])
+        if sample.overlap(evaluation).sum() <= len(sample) / 2:
+            break
+        origin = tokeniser.enlarged(share.origin, times)
+        share = Share(origin, np.arange(len(origin.store.rows)))
+    return share
 
 
 def labels_among(answers: Iterable[str]) -> list[str] | None:

@@ -1,14 +1,13 @@
 """Choosing records by `where`, and replacing their values by `map`."""
 
-import ast
-import json
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 from ftcli.data.formats.columns import as_text, column, has_column, parsed
 from ftcli.data.records import DataError, Record, loose
@@ -17,6 +16,17 @@ from ftcli.recipe.data import Source
 from ftcli.recipe.shaping import comparable
 
 _VALUES_KEPT = 1000  # of each column, for the message of a filter that matches nothing
+_LONGEST_CHECKED_WHOLE = 10  # values of a `not`. A longer list is a blocklist, and need not all be in the data
+_SEPARATOR = re.compile(r"[;|]|(?<!\d),|,(?!\d{3}(?!\d))")  # between tags in one text, and not within 1,000
+_PRINTED_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""")
+
+
+class _Value(NamedTuple):
+    """A record's value in the column of a condition."""
+
+    text: str
+    items: set[str | Decimal]  # what is compared: that text, and each item if it is a list
+    is_unwanted: bool
 
 
 def value_of(record: Record, name: str) -> str | None:
@@ -35,8 +45,6 @@ def selected(source: Source, records: Iterable[tuple[int, Record]]) -> Iterator[
     for file, record in records:
         yield file, *chooser.judged(record)
     chooser.require_matches()
-    if not source.streaming:  # of a stream, these are only the first rows
-        chooser.require_exclusions()
 
 
 class RowFilter:
@@ -65,24 +73,30 @@ class RowFilter:
         self._left_out += not is_kept
         return is_kept
 
+    @property
+    def has_matched(self) -> bool:
+        """Whether the rows so far have had every column, and what each `not` names."""
+        return not any(condition.lacks_column or condition.idle_values() for condition in self.conditions)
+
     def require_matches(self) -> None:
-        """Raises, after the last record, if none had one of the columns or none was kept."""
-        for condition in self.conditions:
-            if self._columns and not condition.seen:
-                near = closest(condition.column, self._columns)
-                fix = f"Did you mean {near}?" if near else f"The columns are {listing(self._columns, 20)}."
-                raise DataError(self.source.name, f"where names the column {condition.column}, which no row has", fix)
+        """Raises, after the last record, if a condition has had nothing to act on, or if no row was kept."""
+        conditions = self.conditions if self._columns else []
+        for condition in (condition for condition in conditions if condition.lacks_column):
+            near = closest(condition.column, self._columns)
+            fix = f"Did you mean {near}?" if near else f"The columns are {listing(self._columns, 20)}."
+            raise DataError(self.source.name, f"where names the column {condition.column}, which no row has", fix)
+        self.require_kept()
+        for condition in conditions:
+            if idle := condition.idle_values():
+                cause = f"no row's {condition.column} is {listing(idle, 3)}, so where's not leaves nothing out for it"
+                fix = f"In the rows, {condition.values_seen()}. Correct it, or add optional: true beside not."
+                raise DataError(self.source.name, cause, fix)
+
+    def require_kept(self) -> None:
+        """Raises if every row so far was left out."""
         if self._left_out and not self._kept:
             found = "; ".join(condition.values_seen() for condition in self.conditions)
             raise DataError(self.source.name, f"where keeps none of its {self._left_out:,} rows", f"In them, {found}.")
-
-    def require_exclusions(self) -> None:
-        """Raises, after the last record, if a `not` has matched no row. The rows that it was meant for would train."""
-        for condition in self.conditions:
-            if self._columns and condition.is_idle:
-                cause = f"where's not matches no row's {condition.column}, so it leaves nothing out"
-                fix = f"In the rows, {condition.values_seen()}. Correct it; or if that is as meant, add match: exact."
-                raise DataError(self.source.name, cause, fix)
 
 
 class _Condition:
@@ -95,36 +109,49 @@ class _Condition:
         self._comparable = comparable if is_exact else _loosely_comparable
         keys: dict[str, Any] = {"in": written} if isinstance(written, list) else written
         self._wanted = set(map(self._comparable, keys.get("in", ())))
-        self._unwanted = set(map(self._comparable, keys.get("not", ())))
-        self._has_excluded = False
+        self._unwanted = {self._comparable(text): text for text in keys.get("not", ())}
+        self._excluded: set[str | Decimal] = set()  # those of the unwanted values that a row has had
+        self._is_optional = "optional" in keys
         self._bounds = None
         if keys.keys() & {"min", "max"}:
             self._bounds = Decimal(keys.get("min", "-inf")), Decimal(keys.get("max", "inf"))
 
     @property
-    def is_idle(self) -> bool:
-        """Whether it has a `not` that no row has matched. A blank is always worth excluding."""
-        return bool(self._unwanted - {""}) and not self._has_excluded and not self._is_exact
+    def lacks_column(self) -> bool:
+        return not self.seen and not self._is_optional
+
+    def idle_values(self) -> list[str]:
+        """Returns what `not` names and no row has had. A misspelling would let the rows that it means be trained."""
+        is_blocklist = len(self._unwanted) > _LONGEST_CHECKED_WHOLE
+        if self._is_exact or self._is_optional or (is_blocklist and self._excluded):
+            return []
+        idle = (text for value, text in self._unwanted.items() if value != "" and value not in self._excluded)
+        return list(islice(idle, _LONGEST_CHECKED_WHOLE))
 
     def values_seen(self) -> str:
         values = [f"{value[:40] or 'blank'} ({count:,})" for value, count in self.seen.most_common()]
         return f"{self.column} is {listing(values)}"
 
-    def read(self, record: Record) -> tuple[str, set[str | Decimal]]:
-        """Returns the column's text, and what is compared: that text, and each item if it is a list."""
+    def read(self, record: Record) -> _Value:
+        """Returns the record's value, and notes it."""
         text = value_of(record, self.column)
         if text is not None and (text in self.seen or len(self.seen) < _VALUES_KEPT):
             self.seen[text] += 1
         text = text or ""
-        texts = [text] if self._is_exact else [text, *_items(text, record, self.column)]
-        values = set(map(self._comparable, texts))
-        self._has_excluded |= not self._unwanted.isdisjoint(values)
-        return text, values
+        items = {self._comparable(text)}
+        parts = set()
+        if not self._is_exact:
+            items |= set(map(self._comparable, _items(text, record, self.column)))
+            if self._unwanted and len(pieces := _SEPARATOR.split(text)) > 1:
+                parts = set(map(self._comparable, pieces)) - {""}
+        unwanted = {item for item in items | parts if item in self._unwanted}
+        self._excluded |= unwanted
+        return _Value(text, items, bool(unwanted))
 
-    def holds(self, read: tuple[str, set[str | Decimal]], record: Record) -> bool:
-        """Returns whether a value, as `read` gave it, meets the condition."""
-        text, values = read
-        if not self._unwanted.isdisjoint(values) or (self._wanted and self._wanted.isdisjoint(values)):
+    def holds(self, value: _Value, record: Record) -> bool:
+        """Returns whether a record's value meets the condition."""
+        text = value.text
+        if value.is_unwanted or (self._wanted and self._wanted.isdisjoint(value.items)):
             return False
         if not self._bounds:
             return True
@@ -141,16 +168,13 @@ def _loosely_comparable(text: str) -> str | Decimal:
 
 
 def _items(text: str, record: Record, name: str) -> list[str]:
-    """Returns the items of a list, which a table holds as JSON or as Python writes it. An empty list is blank."""
-    if not text.lstrip().startswith("["):
+    """Returns the items of a list, in JSON or as Python or numpy prints it. An empty list is blank."""
+    text = text.strip()
+    if not (text.startswith("[") and text.endswith("]")):
         return []
-    items = parsed(text)
-    if isinstance(items, str):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            items = parsed(json.dumps(ast.literal_eval(text.strip())))
-    if not isinstance(items, list):
-        return []
-    return [as_text(item, record, name) for item in items] or [""]
+    if isinstance(items := parsed(text), list):
+        return [as_text(item, record, name) for item in items] or [""]
+    return ["".join(groups) for groups in _PRINTED_ITEM.findall(text[1:-1])]
 
 
 class ValueMapper:

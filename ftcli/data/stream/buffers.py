@@ -11,7 +11,7 @@ import numpy as np
 
 from ftcli.data.cache.blocks import FILTERED, MOST_ITEMS, BlockMaker, Item, Load, Skipped
 from ftcli.data.cache.store import Block
-from ftcli.data.formats.shaping import RowFilter, selected
+from ftcli.data.formats.shaping import RowFilter
 from ftcli.data.records import DataError, Record
 from ftcli.data.sources.files import DataFile, Found, Reading
 from ftcli.data.stream.lanes import Lanes, Position
@@ -40,28 +40,48 @@ class Buffers:
     found: Found
     make_block: BlockMaker
 
-    def sample(self) -> Buffer:
-        """The first records of files from all over the source, whatever the seed."""
+    def sample(self, times: int = 1) -> Buffer:
+        """Returns the first records of files from all over the source, whatever the seed: `times` as many as usual."""
         files = self.found.files
         reading = self._reading()
-        load = Load(*SAMPLE)
+        rows, characters = SAMPLE
+        load = Load(times * rows, times * characters)
         # Where `where` keeps little, that must not be because the first few files have none.
-        most = max(SAMPLE[0], MOST_ITEMS // len(files)) if self.source.where else None
+        most = max(times * rows, MOST_ITEMS // len(files)) if self.source.where else None
         lanes = Lanes(files, shuffled(len(files), seed=0), reading, Position(), most)
+        chooser = RowFilter(self.source)
+        for file, record in takewhile(lambda _: not load.is_full, lanes):
+            load.add(_item(file, *chooser.judged(record)))
+        if not chooser.has_matched:
+            reading.warnings += self._look_for_matches()
         try:
-            for file, record, is_kept in selected(self.source, takewhile(lambda _: not load.is_full, lanes)):
-                load.add(_item(file, record, is_kept))
+            chooser.require_kept()
         except DataError as error:
             raise DataError(f"A sample of {self.source.name}", *error.args[1:]) from error
         return self._buffer(0, Position(), load.items, reading)
+
+    def _look_for_matches(self) -> list[str]:
+        """Reads on, for what `where` names and the sample lacks. It raises if the source ends without that."""
+        files = self.found.files
+        chooser = RowFilter(self.source)
+        records = Lanes(files, shuffled(len(files), seed=0), self._reading(), Position())
+        for number, (_, record) in enumerate(records, 1):
+            chooser.judged(record)
+            if chooser.has_matched:
+                return []
+            if number == MOST_ITEMS:
+                return [f"where has a column or a not that none of the first {number:,} rows of {self.source.name} has"]
+        chooser.require_matches()
+        return []
 
     def endless(self, seed: int | None, first_epoch: int, start: Position) -> Iterator[Buffer]:
         """Yields pass after pass over the files, each in a new order. A buffer ends with its pass."""
         files = self.found.files
         versions = file_versions(self.found)
         reading = self._reading()
-        chooser = RowFilter(self.source)
         for epoch in count(first_epoch):
+            chooser = RowFilter(self.source)
+            is_whole_pass = not start.opened
             lanes = Lanes(files, shuffled(len(files), seed, epoch), reading, start)
             load = Load(*BUFFER)
             for file, record in lanes:
@@ -72,6 +92,8 @@ class Buffers:
                     load = Load(*BUFFER)
                     start = lanes.position
             self._require_unchanged(load.items, versions)
+            if is_whole_pass:
+                chooser.require_matches()
             if load.items:
                 yield self._buffer(epoch, start, load.items, reading)
             start = Position()

@@ -12,7 +12,7 @@ from ftcli.data.formats.detect import RAW_TEXT
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.records import DataError
 from ftcli.data.sources.files import Found
-from ftcli.data.stream.buffers import Buffers
+from ftcli.data.stream.buffers import Buffer, Buffers
 from ftcli.disk.fingerprint import joined_digest
 from ftcli.recipe.data import Overflow, Source
 
@@ -30,6 +30,15 @@ class SamplingTokeniser(Tokeniser):
         if not source.streaming:
             return super().tokenise(key, source, found, sorted_by)
         sample = self.buffers(source, found).sample()
+        # This much is quick. A run's identity has a digest of the whole source too; see `contents_digest`.
+        marks = [sample.digest, str([file.size for file in found.files]), found.revision or ""]
+        return Tokenised(key, source, found, joined_digest(marks), self._store(sample, source, found), cached=False)
+
+    def enlarged(self, origin: Tokenised, times: int) -> Tokenised:
+        sample = self.buffers(origin.source, origin.found).sample(times)
+        return replace(origin, store=self._store(sample, origin.source, origin.found))
+
+    def _store(self, sample: Buffer, source: Source, found: Found) -> Store:
         store = Store(sample.block, [file.name for file in found.files])
         if not len(store.rows):
             raise DataError(source.name, "has no rows", "Give another source.")
@@ -37,9 +46,7 @@ class SamplingTokeniser(Tokeniser):
             raise bad_rows(store.summary, whole=False)
         if store.rows["images"].any():
             raise DataError(store.place(int(store.rows["images"].argmax())), *NO_IMAGES)
-        # This much is quick. A run's identity has a digest of the whole source too; see `contents_digest`.
-        marks = [sample.digest, str([file.size for file in found.files]), found.revision or ""]
-        return Tokenised(key, source, found, joined_digest(marks), store, cached=False)
+        return store
 
 
 @dataclass(frozen=True)

@@ -210,7 +210,8 @@ def test_the_dry_run_and_evaluate_say_that_they_have_not_seen_every_row(project)
     assert "These counts are of a sample" in shown and "epoch" not in shown
     assert "only a sample" in project.run("preprocess", "--dump", "all.jsonl", status=2).stderr
     project.run("train", "trainer.max_steps=1")
-    assert "was streamed" in ftcli("evaluate", "run", "--data", "rows.jsonl", "--limit", 1).stderr
+    project.write_rows([{"text": "Another", "category": "one"}], "other.jsonl")
+    assert "was streamed" in ftcli("evaluate", "run", "--data", "other.jsonl").stderr
     assert "can stream" in ftcli("evaluate", "run", "--data", "{path: rows.jsonl, streaming: true}", status=2).stderr
 
 
@@ -240,6 +241,15 @@ def test_evaluation_rows_are_kept_out_of_all_of_a_stream(project):
     assert cursors[4]["data.train"]["dropped"]["same prompt as an eval row"] >= 1
 
 
+def test_the_first_rows_of_a_stream_do_not_decide_what_is_refused(project):
+    rows = [{"text": f"{i}", "category": "one"} for i in range(12)]
+    project.write_rows([*rows[:-1], rows[-1] | {"flag": "pii"}])
+    project.write_rows(rows[:4], "head.jsonl")
+    trained, _ = visits(project, "data.eval=head.jsonl", "data.train.where={flag: {not: pii}}")
+    assert set(trained) == {f"rows.jsonl:{line}" for line in range(5, 12)}
+    assert "no row's flag is ppi" in project.run("preprocess", "data.train.where={flag: {not: ppi}}", status=2).stderr
+
+
 def test_a_run_knows_the_labels_and_system_messages_of_all_that_it_streamed(project):
     rows = [{"system": "Sort.", "prompt": f"{i}", "completion": ["one", "two"][i % 2]} for i in range(10)]
     project.write_rows([*rows, {"system": "Other.", "prompt": "my parcel " * 20, "completion": "six"}])
@@ -251,6 +261,7 @@ def test_a_run_knows_the_labels_and_system_messages_of_all_that_it_streamed(proj
     assert state["data"]["train"]["lengths"]["max"] > 40
     final = evaluate("run")["metrics"]["log_loss"]["tuned"]["value"]
     assert project.metrics("eval")[-1]["log_loss"] == pytest.approx(final, rel=1e-4)
+    assert evaluate("run", data="rows.jsonl")["trained_rows"] == 11
 
 
 def test_a_change_beyond_what_was_read_stops_a_resume_and_a_change_under_way_stops_the_run(project):

@@ -1,0 +1,63 @@
+"""Gives a stored run the values under which it trained, for the keys whose default has changed since."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ftcli.recipe.marks import Setting, settings_of, with_settings
+from ftcli.recipe.schema import Recipe
+
+# What the releases that lacked a key did. The keys are named by their last part.
+_BEFORE_THE_KEY = {"draw_from": "kept", "on_overlap": "keep", "match": "exact", "parser": "datasets"}
+
+
+def stored_recipe(stored: dict[str, Any]) -> Recipe:
+    """Reads the recipe in a run.json or a checkpoint."""
+    recipe = Recipe.model_validate(stored)
+    return _with_values(recipe, {setting.key: _BEFORE_THE_KEY.get(setting.key[-1]) for setting in settings_of(recipe)})
+
+
+def with_defaults_of(earlier: Recipe, recipe: Recipe) -> Recipe:
+    """Returns the recipe with the earlier run's values for those of these keys that it leaves out."""
+    return _with_values(recipe, {setting.key: setting.value for setting in settings_of(earlier)})
+
+
+def _with_values(recipe: Recipe, new: dict[tuple[str, ...], Any]) -> Recipe:
+    values = {setting.key: setting.value for setting in settings_of(recipe)}
+
+    def has_effect(key: tuple[str, ...]) -> bool:
+        *section, name = key
+        if name == "match":
+            return bool(values[*section, "where"])
+        if name == "parser":
+            path = values[*section, "path"]
+            return not os.path.isabs(path) and "://" not in path
+        return recipe.data.eval is not None
+
+    def change(setting: Setting) -> Any:
+        if setting.key[-1] in _BEFORE_THE_KEY and not setting.is_written and has_effect(setting.key):
+            return new.get(setting.key, setting.value)
+        return setting.value
+
+    return with_settings(recipe, change)
+
+
+def run_in(folder: Path) -> tuple[Path, dict[str, Any]] | None:
+    """Returns the run that a folder holds, or the first trial of a sweep's folder, with its run.json."""
+    trials = sorted(folder.glob("trial-*/")) if (folder / "sweep.json").is_file() else []
+    for run in (folder, *trials):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            state = json.loads((run / "run.json").read_bytes())
+            if state["recipe"]["output_dir"]:
+                return run, state
+    return None
+
+
+def with_defaults_in(folder: Path, recipe: Recipe) -> Recipe:
+    """Returns the recipe with the defaults of any run or sweep that is in the folder."""
+    if found := run_in(folder):
+        with suppress(ValueError):  # whatever opens that run says what is wrong with it
+            return with_defaults_of(stored_recipe(found[1]["recipe"]), recipe)
+    return recipe
