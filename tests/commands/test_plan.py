@@ -68,7 +68,8 @@ def test_a_quantised_70b_model_fits_two_48_gb_cards_and_not_two_of_24(project):
 
 @pytest.mark.slow
 def test_longer_rows_get_tiles_and_then_offloading(project):
-    plans = [planned(project, EIGHT_B, "--gpu=h100", f"--length={n}", "adapter.r=16") for n in (32768, 60000, 131072)]
+    shape = EIGHT_B | {"max_position_embeddings": 131072}
+    plans = [planned(project, shape, "--gpu=h100", f"--length={n}", "adapter.r=16") for n in (32768, 60000, 131072)]
     assert [one["overrides"] for one in plans] == [[], [], []]
     found = [(one["memory"]["tiled"], one["memory"]["offloaded"]) for one in plans]
     assert (found[0], found[2]) == ((False, False), (True, True)) and found[1][0]

@@ -126,11 +126,12 @@ def test_the_saved_recipe_trains_the_same_run_again(project):
     assert (first / saved).read_bytes() == (project.folder / "again" / saved).read_bytes()
 
 
-@pytest.mark.parametrize(("held_out", "words"), [("null", "billing\n"), ("rows.jsonl", "exact_match")])
+@pytest.mark.parametrize(("held_out", "words"), [("null", "billing\n"), ("test.jsonl", "exact_match")])
 @pytest.mark.slow
 def test_the_next_command_works(project, held_out, words):
     project.recipe |= {"adapter": LORA, "output_dir": "my run"}
     project.write_rows([{"text": "Hi", "category": "billing"}])
+    project.write_rows([{"text": "Hello", "category": "billing"}], "test.jsonl")
     overrides = ["trainer.max_steps=40", "optimizer.learning_rate=1e-2", f"data.eval={held_out}", "--json"]
     command = shlex.split(json.loads(project.run("train", *overrides).stdout)["next"])
     assert words in ftcli(*command[1:], stdin="Hi\n").stdout

@@ -116,7 +116,8 @@ def test_stop_and_resume_is_bit_exact(project, stop):  # noqa: F811
 
 
 @pytest.mark.slow
-def test_a_change_that_keeps_the_size_is_seen_on_resuming(project, stop):  # noqa: F811
+def test_a_change_that_a_large_corpus_digest_skips_is_seen_on_resuming(project, stop, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("ftcli.runs.provenance.contents_digest", lambda corpus: "the same")
     stop(2)
     path = project.folder / "rows.jsonl"
     path.write_text(path.read_text().replace("Question 7", "Question 0"))
