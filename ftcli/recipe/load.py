@@ -4,6 +4,7 @@ pydantic stops at a bad `type` and never reaches checks across keys while a fiel
 and then taken out, and validation runs again on what is left.
 """
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -54,7 +55,9 @@ def load_recipe(
         recipe = relocated(recipe, path.parent, stays=partial(_is_overridden, document))
         recipe = with_defaults_in(path.parent, recipe) if path.name in _STORED_RECIPES else recipe
     if recipe and not recipe.output_dir:
-        recipe = recipe.model_copy(update={"output_dir": Path.cwd() / "runs" / path.stem})
+        is_a_runs = path.name == "recipe.yaml" and (path.parent / "run.json").is_file()
+        folder = Path(os.path.abspath(path.parent)) if is_a_runs else Path.cwd() / "runs" / path.stem
+        recipe = recipe.model_copy(update={"output_dir": folder})
     problems = document.problems + [document.problem(_written(m.key, document), m.cause, m.fix) for m in mistakes]
     doubtful = [key for mistake in mistakes for key in (mistake.key, mistake.meant_key) if key]
     for check in (conflicts, *checks):

@@ -32,9 +32,9 @@ class Move:
 
     @property
     def _project(self) -> Path:
-        """Returns the old place of what has moved: for a/runs/x that is now b/runs/x, it is a."""
-        before = self.before
-        now = self.now
+        """Returns the old place of what has moved: for a/runs/x that is now b/runs/x or b/runs/y, it is a."""
+        before = self.before.parent
+        now = self.now.parent
         while before.name and before.name == now.name:
             before = before.parent
             now = now.parent

@@ -138,7 +138,8 @@ class RunFolder:
             self._remove_results()
         self.save_state(state)
         if self.manifest().is_free(RECIPE):
-            self.put(RECIPE, dump_recipe(recipe))
+            # It names no folder, so that a copy of it cannot replace this run.
+            self.put(RECIPE, dump_recipe(recipe.model_copy(update={"output_dir": None})))
         else:
             self.warn(f"{self.path / RECIPE} has been edited, so it is left as it is. run.json has this run's recipe")
         self._open_log(METRICS, history)

@@ -1,6 +1,7 @@
 """Evaluation rows are kept out of training, however their copies are written."""
 
 import random
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -46,6 +47,16 @@ def test_rows_that_all_have_one_prompt_are_told_apart_by_the_rest(project, train
     project.write_rows(rows[:10])
     project.write_rows(rows[9:], "test.jsonl")
     assert lines(prepared(project, "data.eval=test.jsonl", f"trainer={trainer}").train) == list(range(9))
+
+
+def test_a_limit_on_evaluation_rows_draws_prompts_evenly_and_keeps_their_references(project):
+    sizes = [1, 9] * 100
+    rows = [{"text": f"Case {i}", "category": f"Way {k}"} for i, size in enumerate(sizes) for k in range(size)]
+    project.write_rows(rows, "test.jsonl")
+    data = prepared(project, "data.eval={path: test.jsonl, limit: 300}")
+    drawn = Counter(int(rows[line]["text"].split()[1]) for line in lines(data.eval))
+    assert drawn.total() == 300 and sum(drawn[i] < sizes[i] for i in drawn) <= 1
+    assert 0.35 < sum(sizes[i] == 9 for i in drawn) / len(drawn) < 0.65  # by rows, about 0.77
 
 
 def test_a_hold_out_leaves_no_twin_in_training(project):

@@ -80,6 +80,9 @@ def test_a_copied_project_trains_from_and_into_the_copy_and_an_output_has_one_wr
         file.write("# An edited recipe is not written again, so it keeps the original's paths.\n")
     for rate in (0.1, 0.2):
         ftcli("train", copy / "run/recipe.yaml", f"optimizer.learning_rate={rate}", "--overwrite")
+    assert validate(shutil.copy("run/recipe.yaml", copy / "second.yaml")).output_dir == Path("runs/second").absolute()
+    renamed = validate(shutil.copytree("run", copy / "renamed") / "recipe.yaml")
+    assert (renamed.output_dir, renamed.data.train.path) == (copy / "renamed", str(copy / "rows.jsonl"))
     assert Path("run/model/model.safetensors").read_bytes() == original
     assert (copy / "run/model/model.safetensors").read_bytes() != original
     assert json.loads((copy / "run/run.json").read_text())["recipe"]["data"]["train"]["path"] == str(

@@ -3,6 +3,7 @@
 Rows that any of the runs trained on are left out.
 """
 
+import filecmp
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -233,7 +234,7 @@ def _is_data_eval(eval_set: EvalSet) -> bool:
 
 
 def _is_training_file(eval_set: EvalSet) -> bool:
-    """Returns whether the rows are read from a file that training read, and are not another part of it."""
+    """Returns whether the rows are from a file that training read, or a copy of one, and are not another part of it."""
     wheres = [None, *(share.origin.source.where for share in eval_set.rows.shares)]
     sources = [source for _, source in eval_set.model.recipe.data.sources("train") if source.where in wheres]
     trained = []
@@ -241,7 +242,8 @@ def _is_training_file(eval_set: EvalSet) -> bool:
         with suppress(InputError):
             trained += [file.path for file in find_local(source, evaluation=False).files]
     reserved = list(source_files(source for _, source in eval_set.model.recipe.data.sources("eval")))
-    return any(is_among(path, trained) and not is_among(path, reserved) for path in eval_set.files)
+    unreserved = [path for path in eval_set.files if not is_among(path, reserved)]
+    return any(filecmp.cmp(path, other, shallow=False) for path in unreserved for other in trained)
 
 
 def _as_trained(model: Model, observer: Observer) -> Prepared | None:

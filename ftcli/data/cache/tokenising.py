@@ -1,7 +1,6 @@
 """A source to its store: from the cache, or built there on every core."""
 
 import hashlib
-import heapq
 import sys
 from collections.abc import Iterator
 from contextlib import closing
@@ -11,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ftcli.data.cache.blocks import BAD_ROW, FILTERED, OVER_LIMIT, BlockMaker, Item, Load, Skipped, SortedBy, rank
+from ftcli.data.cache.blocks import BAD_ROW, FILTERED, OVER_LIMIT, BlockMaker, Item, Load, Skipped, SortedBy
 from ftcli.data.cache.image_files import are_unchanged, contents_digest
+from ftcli.data.cache.limiting import sample_of_prompts, sample_of_rows
 from ftcli.data.cache.store import FAULTS_KEPT, Store, Summary, open_store, writing
 from ftcli.data.encode.merging import NO_IMAGE, Merger
 from ftcli.data.formats.parse_record import RecordParser
@@ -74,6 +74,8 @@ class Tokeniser:
         digests = [file.digest() for file in found.files]
         names = [file.name for file in found.files]
         options = source.model_dump(mode="json", exclude={"path", "weight", "config", "split", "revision"})
+        by_prompt = bool(source.limit) and key.startswith("data.eval")
+        options["limit"] = source.limit, by_prompt
         identity = self._settings, self.task, options, sorted_by, digests, names, [file.format for file in found.files]
         # Images' paths start from the data's own. This also keeps the cache's copies of them from being evicted.
         homes = [images_folder(file.path).name for file in found.files] if self.merger.images else []
@@ -84,7 +86,7 @@ class Tokeniser:
             with cache.locked(folder, lambda: self.observer.note(f"Waiting for another process to tokenise {key}")):
                 if (store := _opened(folder, names)) is None:
                     with cache.building(folder) as partial:
-                        self._build(partial, source, found, sorted_by)
+                        self._build(partial, source, found, sorted_by, by_prompt)
                         if digests != [file.digest() for file in found.files]:
                             raise RunError(f"{source.name} changed while it was read.\n  Run the command again.")
                     store = open_store(folder, names)
@@ -99,11 +101,15 @@ class Tokeniser:
         """Returns the source with so many times its usual sample. A source that is cached is whole already."""
         return origin
 
-    def _build(self, folder: Path, source: Source, found: Found, sorted_by: SortedBy) -> None:
+    def _build(self, folder: Path, source: Source, found: Found, sorted_by: SortedBy, by_prompt: bool) -> None:
         parser = RecordParser(source, self.task)
         reading = Reading(source, parser.wanted)
         done = 0
-        tasks = _tasks(found, reading, IMAGE_BLOCK_ROWS if self.merger.images else BLOCK_ROWS)
+        sample = None
+        if source.limit:
+            kept = ((index, record) for index, (_, record, is_kept) in enumerate(_records(found, reading)) if is_kept)
+            sample = sample_of_prompts(kept, source.limit, parser) if by_prompt else sample_of_rows(kept, source.limit)
+        tasks = _tasks(found, reading, sample, IMAGE_BLOCK_ROWS if self.merger.images else BLOCK_ROWS)
         blocks = in_parallel(BlockMaker(parser, self.merger, sorted_by), tasks)
         with writing(folder) as writer, closing(blocks):
             try:
@@ -140,17 +146,14 @@ def _opened(folder: Path, names: list[str]) -> Store | None:
     return store if are_unchanged(store.image_files) else None
 
 
-def _tasks(found: Found, reading: Reading, most_rows: int) -> Iterator[list[Item]]:
-    def records() -> Iterator[tuple[int, Record, bool]]:
-        return selected(reading.source, read_all(found, reading))
+def _records(found: Found, reading: Reading) -> Iterator[tuple[int, Record, bool]]:
+    return selected(reading.source, read_all(found, reading))
 
-    sample = None
-    if limit := reading.source.limit:
-        kept = (index for index, (_, _, is_kept) in enumerate(records()) if is_kept)
-        sample = set(heapq.nsmallest(limit, kept, key=lambda index: rank(b"%d" % index)))
+
+def _tasks(found: Found, reading: Reading, sample: set[int] | None, most_rows: int) -> Iterator[list[Item]]:
     limits = most_rows, BLOCK_CHARACTERS, 100 * BLOCK_ROWS
     task = Load(*limits)
-    for index, (file, record, is_kept) in enumerate(records()):
+    for index, (file, record, is_kept) in enumerate(_records(found, reading)):
         wanted = is_kept and (sample is None or index in sample)
         task.add((file, record if wanted else Skipped(record.line, OVER_LIMIT if is_kept else FILTERED)))
         if task.is_full:

@@ -16,7 +16,7 @@ from ftcli.recipe.data import Source
 from ftcli.recipe.shaping import comparable
 
 _VALUES_KEPT = 1000  # of each column, for the message of a filter that matches nothing
-_LONGEST_CHECKED_WHOLE = 10  # values of a `not`. A longer list is a blocklist, and need not all be in the data
+_LONGEST_CHECKED_WHOLE = 10  # values of a condition. A longer list need not all be in the data
 _SEPARATOR = re.compile(r"[;|]|(?<!\d),|,(?!\d{3}(?!\d))")  # between tags in one text, and not within 1,000
 _PRINTED_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""")
 
@@ -75,7 +75,7 @@ class RowFilter:
 
     @property
     def has_matched(self) -> bool:
-        """Whether the rows so far have had every column, and what each `not` names."""
+        """Whether the rows so far have had every column, and the values that each condition names."""
         return not any(condition.lacks_column or condition.idle_values() for condition in self.conditions)
 
     def require_matches(self) -> None:
@@ -88,8 +88,10 @@ class RowFilter:
         self.require_kept()
         for condition in conditions:
             if idle := condition.idle_values():
-                cause = f"no row's {condition.column} is {listing(idle, 3)}, so where's not leaves nothing out for it"
-                fix = f"In the rows, {condition.values_seen()}. Correct it, or add optional: true beside not."
+                cause = f"no row's {condition.column} is {listing(idle, 3)}, so where"
+                cause += " keeps nothing for it" if condition.is_positive else "'s not leaves nothing out for it"
+                other_fix = "remove it" if condition.is_positive else "add optional: true beside not"
+                fix = f"In the rows, {condition.values_seen()}. Correct it, or {other_fix}."
                 raise DataError(self.source.name, cause, fix)
 
     def require_kept(self) -> None:
@@ -108,9 +110,10 @@ class _Condition:
         self._is_exact = is_exact
         self._comparable = comparable if is_exact else _loosely_comparable
         keys: dict[str, Any] = {"in": written} if isinstance(written, list) else written
-        self._wanted = set(map(self._comparable, keys.get("in", ())))
+        self.is_positive = "in" in keys
+        self._wanted = {self._comparable(text): text for text in keys.get("in", ())}
         self._unwanted = {self._comparable(text): text for text in keys.get("not", ())}
-        self._excluded: set[str | Decimal] = set()  # those of the unwanted values that a row has had
+        self._met: set[str | Decimal] = set()  # the named values that a row has had
         self._is_optional = "optional" in keys
         self._bounds = None
         if keys.keys() & {"min", "max"}:
@@ -121,11 +124,11 @@ class _Condition:
         return not self.seen and not self._is_optional
 
     def idle_values(self) -> list[str]:
-        """Returns what `not` names and no row has had. A misspelling would let the rows that it means be trained."""
-        is_blocklist = len(self._unwanted) > _LONGEST_CHECKED_WHOLE
-        if self._is_exact or self._is_optional or (is_blocklist and self._excluded):
+        """Returns the named values that no row has had. A misspelling would train other rows than were meant."""
+        named = self._wanted or self._unwanted
+        if self._is_exact or self._is_optional or (len(named) > _LONGEST_CHECKED_WHOLE and self._met):
             return []
-        idle = (text for value, text in self._unwanted.items() if value != "" and value not in self._excluded)
+        idle = (text for value, text in named.items() if value != "" and value not in self._met)
         return list(islice(idle, _LONGEST_CHECKED_WHOLE))
 
     def values_seen(self) -> str:
@@ -145,13 +148,13 @@ class _Condition:
             if self._unwanted and len(pieces := _SEPARATOR.split(text)) > 1:
                 parts = set(map(self._comparable, pieces)) - {""}
         unwanted = {item for item in items | parts if item in self._unwanted}
-        self._excluded |= unwanted
+        self._met |= unwanted | {item for item in items if item in self._wanted}
         return _Value(text, items, bool(unwanted))
 
     def holds(self, value: _Value, record: Record) -> bool:
         """Returns whether a record's value meets the condition."""
         text = value.text
-        if value.is_unwanted or (self._wanted and self._wanted.isdisjoint(value.items)):
+        if value.is_unwanted or (self._wanted and self._wanted.keys().isdisjoint(value.items)):
             return False
         if not self._bounds:
             return True

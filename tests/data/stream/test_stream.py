@@ -3,6 +3,7 @@
 import gzip
 import json
 import multiprocessing
+import shutil
 from collections import Counter
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -262,7 +263,7 @@ def test_a_run_knows_the_labels_and_system_messages_of_all_that_it_streamed(proj
     assert state["data"]["train"]["lengths"]["max"] > 40
     final = evaluate("run")["metrics"]["log_loss"]["tuned"]["value"]
     assert project.metrics("eval")[-1]["log_loss"] == pytest.approx(final, rel=1e-4)
-    assert evaluate("run", data="rows.jsonl")["trained_rows"] == 11
+    assert evaluate("run", data=shutil.copy("rows.jsonl", "copy.jsonl"))["trained_rows"] == 11
 
 
 def test_a_change_beyond_what_was_read_stops_a_resume_and_a_change_under_way_stops_the_run(project):
