@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TypeVar
 
-from ftcli.data.encode.call_format import call_format
+from ftcli.data.encode.chat_turns import ChatRenderer
 from ftcli.data.encode.merging import Merger
 from ftcli.errors import InputError
 from ftcli.recipe.rewards import reward_names
@@ -35,11 +35,11 @@ def with_tools(merger: M, tools: Description | None) -> M:
     """The same Merger, which now shows the tools in every prompt. It raises if the template cannot have them."""
     if tools is None:
         return merger
-    if merger.renderer.template is None:
+    if not isinstance(merger.renderer, ChatRenderer):
         fix = "Set preprocessing.chat_template to chatml_tools."
         raise InputError(f"Tools and environments need a chat template, and there is none.\n  {fix}")
     if tools.schemas:
-        call_format(merger.renderer, merger.tokens)
+        merger.renderer.require_tools()
     return replace(merger, tools=tools.schemas)
 
 
@@ -49,11 +49,10 @@ def build_agent(
     """`merger` is as `with_tools` gives it. The tools' processes end with `closing`."""
     if tools is None or (options := recipe.trainer.agent_options) is None:
         return None
-    calls = call_format(merger.renderer, merger.tokens) if tools.schemas else None
     rewards = [file for key, file in recipe.code_files().items() if key.startswith("trainer.rewards")]
     # A function may take them through **kwargs, so its signature would not tell. An environment can be large.
     files = (file for file in (*rewards, *recipe.metric_files()) if file.is_file())
     are_read = any(b"environments" in file.read_bytes() for file in files)
     max_characters = merger.cap * merger.tokens.longest_token if merger.cap else sys.maxsize
     toolbox = closing.enter_context(Toolbox(options, max_characters))
-    return Agent(merger, calls, toolbox, tools, takes_snapshots=are_read, health=health)
+    return Agent(merger, toolbox, tools, takes_snapshots=are_read, health=health)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ftcli.data.cache.blocks import prompt_hash
 from ftcli.data.cache.splits import Split
+from ftcli.data.encode.argument_types import Schema
 from ftcli.data.encode.merging import Merger, has_prompt
 from ftcli.data.encode.prompts import with_conversation
 from ftcli.data.encode.replies import Reply
@@ -63,7 +64,7 @@ class Question:
     listed: bool  # the row has them as a list
     columns: dict[str, Any]
     rights: list[Right]
-    tools: list[str] = field(default_factory=list)  # their names
+    tools: list[Schema] = field(default_factory=list)
     written: int | None = None  # a hash of the prompt as the row has it, before any shortening
 
 
@@ -162,7 +163,7 @@ class QuestionMaker:
         right = self._right(turn.prompt, text)._replace(calls=answer.calls, tokens=len(turn.answer) - 1)
         prompt = Example(record.source, (TokenSequence.of(turn.prompt, [0.0] * len(turn.prompt)),))
         listed = any(message.role == "assistant" for message in context) or _has_list(record)
-        tools = [tool["function"]["name"] for tool in chat.tools or ()]
+        tools = chat.tools or []
         messages = list(map(_as_written, context))
         return Question(place, prompt, messages, listed, record.fields, [right], tools, prompt_hash(chat, whole))
 
@@ -190,7 +191,7 @@ def with_references(questions: Sequence[Question]) -> list[Question]:
 
 def reply_after(merger: Merger, prompt: Sequence[int], text: str) -> Reply:
     """An answer's parts, which depend on what the prompt has opened."""
-    return merger.renderer.replies.split(merger.tokens.decode(list(prompt[-_PROMPT_END:])), text)
+    return merger.renderer.replies.read(merger.tokens.decode(list(prompt[-_PROMPT_END:])), text)
 
 
 def places(rows: Split) -> list[Place]:

@@ -86,7 +86,7 @@ class TaskEvaluator:
             case "json":
                 return json_scores(self.questions, responses)
             case _:
-                return tool_scores(self.questions, responses, self.rollouts.replies)
+                return tool_scores(self.questions, responses)
 
     def labelled(self, responses: Sequence[Response]) -> list[Labelled | None]:
         """Each question's right label, and the one that was given."""

@@ -364,6 +364,8 @@ class Preprocessing(Section):
     """Variables for the chat template, such as enable_thinking: false."""
     train_on: TrainOn = TrainOn.ANSWERS
     """Which tokens of a conversation are trained: each answer's, the last answer's, or all."""
+    ignore_message_keys: list[str] | Literal["all"] = Field(default_factory=list)
+    """Keys of messages and calls to leave out. Any other that nothing reads is an error, unless this is all."""
     special_tokens: Literal["auto", "text", "parse"] = "auto"
     """What a special token spelt out in the data is. auto: text under a chat template, an error without one."""
     new_special_tokens: list[PublicText] = Field(default_factory=list)
@@ -383,5 +385,6 @@ class Preprocessing(Section):
             "chat_template": self.replaces_template,
             "chat_template_args": bool(self.chat_template_args),
             "train_on": self.train_on == TrainOn.LAST_ANSWER,
+            "ignore_message_keys": self.ignore_message_keys not in ([], "all"),
         }
         return [name for name in given if given[name]]

@@ -10,7 +10,13 @@ from ftcli.recipe.marks import Setting, settings_of, with_settings
 from ftcli.recipe.schema import Recipe
 
 # What the releases that lacked a key did. The keys are named by their last part.
-_BEFORE_THE_KEY = {"draw_from": "kept", "on_overlap": "keep", "match": "exact", "parser": "datasets"}
+_BEFORE_THE_KEY = {
+    "draw_from": "kept",
+    "on_overlap": "keep",
+    "match": "exact",
+    "parser": "datasets",
+    "ignore_message_keys": "all",
+}
 
 
 def stored_recipe(stored: dict[str, Any]) -> Recipe:
@@ -34,7 +40,7 @@ def _with_values(recipe: Recipe, new: dict[tuple[str, ...], Any]) -> Recipe:
         if name == "parser":
             path = values[*section, "path"]
             return not os.path.isabs(path) and "://" not in path
-        return recipe.data.eval is not None
+        return name == "ignore_message_keys" or recipe.data.eval is not None
 
     def change(setting: Setting) -> Any:
         if setting.key[-1] in _BEFORE_THE_KEY and not setting.is_written and has_effect(setting.key):

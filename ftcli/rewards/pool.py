@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ftcli.data.encode.replies import Reply, ReplyFormat
+from ftcli.data.encode.replies import Reply, ReplyReader
 from ftcli.errors import FtcliError, InputError, RunError
 from ftcli.recipe.rewards import Judged, Model, reward_names
 from ftcli.recipe.trainers import Common
@@ -73,7 +73,7 @@ class RewardPool:
     """Runs the rewards in a worker process, so that one that hangs or crashes can be named and ended."""
 
     def __init__(
-        self, rewards: dict[str, Options], steps: int, steps_per_epoch: int, replies: ReplyFormat, noun: str = "reward"
+        self, rewards: dict[str, Options], steps: int, steps_per_epoch: int, replies: ReplyReader, noun: str = "reward"
     ) -> None:
         """`rewards` has each one's options, by name. `noun` is what messages call them: metrics are run here too."""
         self.rewards = rewards
@@ -125,7 +125,7 @@ class RewardPool:
         """A built-in reward judges the answer, unless its pattern is about the reasoning's markers."""
         if pattern and self.replies.is_named_in(pattern):
             return Attempt(entry.reply.whole, len(entry.ids), entry.answer)
-        right = entry.answer and (self.replies.split("", entry.answer).output or entry.answer)
+        right = entry.answer and (self.replies.read("", entry.answer).output or entry.answer)
         return Attempt(entry.reply.output, len(entry.ids), right)
 
     def _arguments(self, entries: Sequence[RewardInput], step: int, as_chat: bool | None) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ftcli.data.cache.splits import Split
-from ftcli.data.encode.replies import ReplyFormat
+from ftcli.data.encode.replies import ReplyReader
 from ftcli.data.encode.tokens import Tokens
 from ftcli.errors import InputError
 from ftcli.recipe.rewards import WrittenReward
@@ -28,13 +28,13 @@ def no_transcript(row: int, answer: str) -> None:
 
 
 def _entries(
-    train: Split, tokens: Tokens, replies: ReplyFormat, transcript: Tried = no_transcript
+    train: Split, tokens: Tokens, replies: ReplyReader, transcript: Tried = no_transcript
 ) -> list[RewardInput]:
     entries = []
     for row in np.linspace(0, len(train) - 1, min(_ROWS, len(train))).astype(int).tolist():
         note = train.note(row)
         text = trial_answer(note)
-        reply = replies.split("", text)
+        reply = replies.read("", text)
         entries.append(
             RewardInput.of(train[row].source, note, text, list(tokens.encode(text)), reply, transcript(row, text))
         )
@@ -44,7 +44,7 @@ def _entries(
 def require_answers(rewards: list[WrittenReward], split: Split, tokens: Tokens) -> None:
     """Raises if a reward compares with the right answer, and the rows have none."""
     needy = [reward.type for reward in rewards if reward.type in _NEED_ANSWERS]
-    if needy and not any(entry.answer for entry in _entries(split, tokens, ReplyFormat())):
+    if needy and not any(entry.answer for entry in _entries(split, tokens, ReplyReader())):
         cause = f"trainer.rewards: {needy[0]} needs each row's right answer, and the {split.name} rows have none."
         raise InputError(f'{cause}\n  Name its column, as in data.completion: "{{solution}}".')
 

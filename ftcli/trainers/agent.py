@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ftcli.data.encode.call_format import CallFormat, Said
+from ftcli.data.encode.argument_types import with_types
 from ftcli.data.encode.merging import Merger
 from ftcli.data.encode.next_turn import next_turn
 from ftcli.data.encode.replies import Reply
 from ftcli.data.encode.tokens import MARK, UnfitError
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.formats.conversation import Call, Conversation, Message, Part
+from ftcli.data.formats.conversation import Call, Conversation, Message, Part, made_up_call_id
 from ftcli.errors import RunError
 from ftcli.rewards.tool_health import ToolHealth
 from ftcli.rewards.toolbox import Description, Outcome, Result, Session, Toolbox, seed_of
@@ -60,7 +60,6 @@ class Agent:
     """What all rollouts with the recipe's tools and environment share."""
 
     merger: Merger
-    calls: CallFormat | None  # None if there are no tools
     toolbox: Toolbox
     description: Description
     takes_snapshots: bool  # for reward functions
@@ -133,8 +132,8 @@ class Rollout:
                 return
             seed = (*first.seeds[0], len(self.turns)) if self.turns else first.seeds[0]
             sample = yield Prompt(prompt, [seed], most)
-            said = self._speak(Turn(prompt, sample, *read(prompt, sample)))
-            answers = (yield from self._answers(said, seed)) if sample.stopped else []
+            self._speak(Turn(prompt, sample, *read(prompt, sample)))
+            answers = (yield from self._answers(seed)) if sample.stopped else []
             prompt = self._next_prompt(answers)
             if prompt is None or len(prompt) >= limit:  # the model will not see these answers
                 answers = [self._for_the_record(answer, first.most) for answer in answers]
@@ -146,31 +145,30 @@ class Rollout:
     def _schemas(self) -> list[dict[str, Any]]:
         return self.chat.tools or self.agent.description.schemas
 
-    def _speak(self, turn: Turn) -> Said:
-        """Adds the model's turn to the conversation. One that was cut off calls nothing."""
+    def _speak(self, turn: Turn) -> None:
+        """Adds the model's turn to the conversation. A turn that was cut off calls nothing."""
         reply = turn.reply
-        said = Said(reply.output or "", [])
-        if turn.sample.stopped and self.agent.calls:
-            said = self.agent.calls.read(reply, self._schemas)
-        made = [(_MALFORMED, {})] if said.is_malformed else said.calls
-        calls = tuple(Call(f"call{self.transcript.calls + index:05}", *call) for index, call in enumerate(made))
-        message = Message("assistant", (_part(said.words),), 1.0, reply.reasoning.replace(MARK, ""), calls)
+        as_text = Message("assistant", (_part(reply.output or ""),), 1.0, reply.reasoning.replace(MARK, ""))
+        message = as_text
+        if turn.sample.stopped and self._schemas and reply.call_text:
+            made = with_types(reply.calls, self._schemas) or [(_MALFORMED, {})]
+            calls = tuple(Call(made_up_call_id(self.transcript.calls + i), *call) for i, call in enumerate(made))
+            message = as_text._replace(parts=(_part(reply.answer or ""),), calls=calls)
         self.chat = self.chat._replace(messages=(*self.chat.messages, message))
         self.turns.append(turn)
-        as_it_was = message._replace(parts=(Part(reply.output or ""),), calls=()) if said.is_malformed else message
-        self.transcript.messages.append(as_written(as_it_was))
+        self.transcript.messages.append(as_written(as_text if reply.is_malformed else message))
         self.transcript.turns += 1
-        return said
 
-    def _answers(self, said: Said, seed: tuple[int, ...]) -> Episode[list[Message]]:
-        """The results of the model's calls, or else any reply of the user's."""
-        if not (calls := self.chat.messages[-1].calls):
-            reply = (yield self.session.reply(said.words)) if self.answers_as_user else None
+    def _answers(self, seed: tuple[int, ...]) -> Episode[list[Message]]:
+        """Returns the results of the model's calls, or else any reply of the user's."""
+        said = self.chat.messages[-1]
+        if not (calls := said.calls):
+            reply = (yield self.session.reply(said.content)) if self.answers_as_user else None
             return [] if reply is None else [Message("user", (_part(reply),))]
         known = [schema["function"]["name"] for schema in self._schemas]
         results = [_UNREADABLE]
-        if not said.is_malformed:
-            results = yield self.session.call(said.calls, known, seed)
+        if not self.turns[-1].reply.is_malformed:
+            results = yield self.session.call([(call.name, call.arguments) for call in calls], known, seed)
         self.transcript.attempts += [result.attempt for result in results if result.attempt]
         self.transcript.calls += len(results)
         self.transcript.failures += sum(result.has_failed for result in results)

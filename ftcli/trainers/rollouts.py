@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ftcli.data.encode.replies import Reply, ReplyFormat
+from ftcli.data.encode.replies import Reply, ReplyReader
 from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example
 from ftcli.data.image_ids import image_with
@@ -55,7 +55,7 @@ class Rollouts:
     cap: int | None
     seed: int
     tokens: Tokens
-    replies: ReplyFormat
+    replies: ReplyReader
     record: Callable[[list[dict[str, Any]]], None]  # keeps samples, to be written with the next line of metrics
     agent: Agent | None = None  # with one, the rows are as `with_conversation` makes them
 
@@ -119,7 +119,7 @@ class Rollouts:
         return text, self.reply(prompt, text)
 
     def reply(self, prompt: NDArray[np.int32], text: str) -> Reply:
-        return self.replies.split(self.tokens.decode(prompt[-_PROMPT_END:].tolist()), text)
+        return self.replies.read(self.tokens.decode(prompt[-_PROMPT_END:].tolist()), text)
 
     def text(self, prompt: NDArray[np.int32], sample: Sample) -> str:
         shown = [token for token in sample.ids[: len(sample.ids) - sample.stopped] if token < self.tokens.size]

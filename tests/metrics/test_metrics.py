@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 from sklearn.metrics import confusion_matrix, f1_score
 
-from ftcli.data.encode.replies import ReplyFormat
+from ftcli.data.encode.replies import ReplyReader
 from ftcli.data.formats.conversation import Call
 from ftcli.metrics.intervals import Tally, compare, compare_rows
 from ftcli.metrics.json_answers import json_scores
@@ -20,18 +20,18 @@ from ftcli.metrics.questions import Question, Response, Right
 from ftcli.metrics.text import bleu_scores, text_metrics, text_scores
 from ftcli.metrics.tool_calls import tool_scores
 
-PLAIN = ReplyFormat()
-TAGGED = ReplyFormat(call_opener="<tool_call>")
+PLAIN = ReplyReader()
+TAGGED = ReplyReader(call_opener="<tool_call>")
 LABELS = ["a", "b", "c", "d"]
 
 
 def question(*rights, calls=(), replies=PLAIN):
-    rights = [Right(text, replies.split("", text), calls) for text in rights]
+    rights = [Right(text, replies.read("", text), calls) for text in rights]
     return Question(None, None, [], False, {}, rights, ["find", "book"])
 
 
 def response(text, probabilities=None, replies=PLAIN):
-    return Response(text, replies.split("", text), [], True, probabilities)
+    return Response(text, replies.read("", text), [], True, probabilities)
 
 
 @settings(max_examples=25)

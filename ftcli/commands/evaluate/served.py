@@ -9,7 +9,6 @@ from typing import NamedTuple
 from ftcli.commands.evaluate.eval_set import EvalSet
 from ftcli.commands.export.prompt import fixed_prompt, obstacle_to_baking
 from ftcli.commands.trained import Stored
-from ftcli.data.encode.replies import Reply
 from ftcli.data.encode.tokens import MARK, UnfitError
 from ftcli.data.formats.conversation import Call, Conversation, Message, Part
 from ftcli.errors import InputError
@@ -124,13 +123,13 @@ class ServedModel:
         """The server has taken the answer apart. It is put in the form of the run's own, so that they compare."""
         merger = self.eval_set.prepared.merger
         text = said.content
-        reply = merger.renderer.replies.split("", text)
+        reply = merger.renderer.replies.read("", text)
         if said.calls:
             text = self._with_calls(chat, said)
             reply = reply_after(merger, question.prompt.sequences[0].ids.tolist(), text)
         if said.reasoning:
             is_cut_short = not (said.stopped or text)
-            reply = Reply(said.reasoning, None if is_cut_short else reply.answer, reply.calls, reply.whole)
+            reply = reply._replace(reasoning=said.reasoning, answer=None if is_cut_short else reply.answer)
         return Response(text, reply, list(merger.tokens.encode(text.replace(MARK, ""))), said.stopped)
 
     def _with_calls(self, chat: Conversation, said: Said) -> str:

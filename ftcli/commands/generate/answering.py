@@ -222,7 +222,7 @@ def _generated(response: Response) -> Answer:
     if (reply := response.reply).answer != response.text:
         answer["generated_reasoning"] = reply.reasoning
         answer["generated_answer"] = reply.answer
-        answer["generated_calls"] = reply.calls
+        answer["generated_calls"] = reply.call_text
     return answer
 
 

@@ -1,47 +1,133 @@
-"""Three ways in which models write a tool call, each with a parser.
+"""Three ways in which models write a tool call, each with a parser, and what stands around the calls of a reply.
 
     JSON            {"name": "weather", "arguments": {"city": "Oslo"}}
     name and JSON   weather[ARGS]{"city": "Oslo"}
     delimited       <function=weather><parameter=city>Oslo</parameter></function>, or weather(city="Oslo")
 
-The delimiters are not listed here. call_format.py reads them from the chat template.
+The delimiters are not listed here. call_markers.py reads them from the chat template.
 """
 
-import ast
 import json
 import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
-Calls = list[tuple[str, Any]]  # each one's name and arguments
-NAME = r"(?<![\w-])(?P<name>[\w-]+)"
-_KEY = re.compile(r"[\w.-]+")
-_BARE_KEY = re.compile(r"([\w.-]+):")
+from ftcli.data.encode.argument_types import Calls, Untyped, is_plain_json, literal
+
+KEY = r"[^\s/<>\"=:,(){}\[\]][^\n<>\"=:,(){}]{0,100}?"
+SAME_KEY = "key_a_zq7"  # in a delimiter's pattern, it stands for the argument's key, as in </city>
+_BARE_KEY = re.compile(r"(?<=[{,])([^{}\[\],:]+):")
+_NAME_FIRST = re.compile(r'\{\s*"(name|tool_name)"')
 _DECODER = json.JSONDecoder()
+_LONGEST_OPENING = 500  # characters
 
 
-def json_calls(text: str) -> Calls:
-    """Every JSON object in the text that has a name, and arguments or parameters."""
-    calls = []
+class Found(NamedTuple):
+    """A call in a text."""
+
+    name: str
+    arguments: dict[str, Any] | None  # None if they cannot be read
+    start: int
+    end: int
+
+
+Parser = Callable[[str], Iterator[Found]]
+
+
+class Said(NamedTuple):
+    """A reply without its reasoning."""
+
+    words: str
+    call_text: str = ""
+    calls: Calls = ()  # none if there is call_text that cannot be read
+
+
+@dataclass(frozen=True)
+class CallSyntax:
+    """How a model writes the calls of one reply."""
+
+    parse: Parser
+    trigger: str  # stands before the calls, and in no other reply. Some templates have none
+    lead: str  # stands before each call, and may be empty
+    words_opener: str  # what opens the words that stand before calls
+    opening: re.Pattern[str]  # from the reply's words up to its first call
+    markers: re.Pattern[str]  # any of the opening's, for a model that puts them in another order
+    closing: re.Pattern[str]  # what follows the last call
+    has_words_after: bool
+
+    def split(self, text: str) -> Said:
+        """Separates a reply's words from its calls. If any call cannot be read, none counts."""
+        if self.trigger:
+            return self._triggered(text) if self.trigger in text else Said(text)
+        found = list(dropwhile(lambda call: not self._opening_before(text, call.start), self.parse(text)))
+        if not found or not _are_readable(found):
+            return Said(text)
+        closing = self.closing.match(text, found[-1].end)
+        if not closing or (text[closing.end() :].strip() and not self.has_words_after):
+            return Said(text)  # it only speaks of a call
+        return self._said(text, found, found[0].start)
+
+    def _triggered(self, text: str) -> Said:
+        start = text.index(self.trigger)
+        found = [call for call in self.parse(text) if call.end > start]
+        ends = [start, *(call.end for call in found)]
+        starts = [*(call.start for call in found), len(text)]
+        between = "".join(text[end:following] for end, following in zip(ends, starts, strict=True))
+        has_more_leads = self.lead and between.count(self.lead) > len(found) * (self.parse is json_calls)
+        if found and _are_readable(found) and not has_more_leads:
+            return self._said(text, found, start)
+        words = self._words_in(text, start)
+        return Said(text[words], text[words.stop :])
+
+    def _words_in(self, text: str, end: int) -> slice:
+        """Returns where the words are in the text before the calls."""
+        opener = re.compile(rf"\s*{re.escape(self.words_opener)}|").match(text, 0, end)
+        start = opener.end() if opener else 0
+        marker = self.markers.search(text, start, end)
+        return slice(start, marker.start() if marker else end)
+
+    def _opening_before(self, text: str, end: int) -> re.Match[str] | None:
+        return self.opening.search(text, max(0, end - _LONGEST_OPENING), end)
+
+    def _said(self, text: str, found: list[Found], latest_start: int) -> Said:
+        opening = self._opening_before(text, found[0].start)
+        words = self._words_in(text, min(opening.start(), latest_start) if opening else latest_start)
+        closing = self.closing.match(text, found[-1].end)
+        end = closing.end() if closing and self.has_words_after else len(text)
+        calls = tuple((call.name, call.arguments or {}) for call in found)
+        return Said(text[words] + text[end:], text[words.stop : end], calls)
+
+
+def _are_readable(found: list[Found]) -> bool:
+    return all(call.arguments is not None and is_plain_json(call[:2]) for call in found)
+
+
+def json_calls(text: str) -> Iterator[Found]:
+    """Yields every JSON object that has a name and arguments, or that begins as if it had."""
     end = 0
     for start in (match.start() for match in re.finditer(r'\{\s*"', text)):
-        try:
-            value, after = _DECODER.raw_decode(text, start) if start >= end else ({}, end)
-        except (ValueError, RecursionError):
+        if start < end:
             continue
+        try:
+            value, after = _DECODER.raw_decode(text, start)
+        except (ValueError, RecursionError):
+            value, after = {}, start + 1
         name = value.get("name", value.get("tool_name"))
         if isinstance(name, str) and (keys := value.keys() & {"arguments", "parameters", "args"}):
-            calls.append((name, _decoded(value[min(keys)])))
+            yield Found(name, as_arguments(value[min(keys)]), start, after)
             end = after
-    return calls
+        elif _NAME_FIRST.match(text, start):
+            yield Found("", None, start, after)
 
 
-def _decoded(arguments: Any) -> Any:
-    """Arguments may be given as JSON text."""
+def as_arguments(value: Any) -> dict[str, Any] | None:
+    """Returns an object, which may be given as JSON text, or None for any other value."""
     with suppress(ValueError, RecursionError):
-        return json.loads(arguments) if isinstance(arguments, str) else arguments
-    return None
+        value = json.loads(value) if isinstance(value, str) else value
+    return value if isinstance(value, dict) else None
 
 
 @dataclass(frozen=True)
@@ -50,27 +136,22 @@ class NameAndJson:
 
     start: re.Pattern[str]  # up to the object
 
-    def __call__(self, text: str) -> Calls:
-        calls: Calls = []
+    def __call__(self, text: str) -> Iterator[Found]:
         end = 0
         while match := self.start.search(text, end):
             try:
                 arguments, end = _DECODER.raw_decode(text, match.end())
             except (ValueError, RecursionError):
-                return [*calls, (match["name"], None)]
-            calls.append((match["name"], arguments))
-        return calls
+                arguments, end = None, match.end()
+            yield Found(match["name"], arguments, match.start(), end)
 
 
-class Around(NamedTuple):
-    """The delimiters around one kind of value."""
+class ValueForm(NamedTuple):
+    """How one kind of value is written. The patterns may hold SAME_KEY."""
 
-    before: re.Pattern[str]  # from the key to the value
-    after: re.Pattern[str]  # up to the next key, or as the group `last` to the end of the call
-
-
-class Untyped(str):
-    """A value that was written alike for a text and for a number. Only the tool's schema says which it is."""
+    before: str  # from the key to the value
+    after: str  # up to the next key, or as the group `last` to the end of the call
+    read: Callable[[str], Any]  # raises ValueError for a text that is not a whole value
 
 
 @dataclass(frozen=True)
@@ -78,49 +159,64 @@ class Delimited:
     """A name, and then each key and value between delimiters."""
 
     start: re.Pattern[str]  # up to the first key, or as the group `last` to the end of a call that has none
-    text: Around | None  # None if text is quoted and escaped, and so is read as the others are
-    other: Around  # a number, a list and so on
-    quote: str = ""  # the marker that stands for a quotation mark within a list or an object, if there is one
+    forms: tuple[ValueForm, ...]  # the most particular first
 
-    def __call__(self, text: str) -> Calls:
-        calls: Calls = []
+    def __call__(self, text: str) -> Iterator[Found]:
         end = 0
-        while match := self.start.search(text, end):
-            name = match["name"]
-            arguments = {}
-            while match["last"] is None:
-                if not (key := _KEY.match(text, match.end())) or not (found := self._value(text, key.end())):
-                    return [*calls, (name, None)]
-                arguments[key[0]], match = found
-            calls.append((name, arguments))
-            end = match.end()
-        return calls
+        while opened := self.start.search(text, end):
+            arguments, end = self._arguments(text, opened)
+            yield Found(opened["name"], arguments, opened.start(), end)
 
-    def _value(self, text: str, start: int) -> tuple[Any, re.Match[str]] | None:
-        """With the delimiter that ends it. A list may hold that delimiter too, so it ends where it is whole."""
-        before = self.text.before.match(text, start) if self.text else None
-        if self.text and before and (after := self.text.after.search(text, before.end())):
-            value = text[before.end() : after.start()]
-            return Untyped(value) if self.text == self.other else value, after
-        if before := self.other.before.match(text, start):
-            for after in self.other.after.finditer(text, before.end()):
+    def _arguments(self, text: str, delimiter: re.Match[str]) -> tuple[dict[str, Any] | None, int]:
+        arguments = {}
+        while delimiter["last"] is None:
+            if not (argument := self._argument(text, delimiter.end())):
+                return None, delimiter.end()
+            key, arguments[key], delimiter = argument
+        return arguments, delimiter.end()
+
+    def _argument(self, text: str, start: int) -> tuple[str, Any, re.Match[str]] | None:
+        """Returns a key, its value and the delimiter after that. A list may hold the delimiter too."""
+        for form in self.forms:
+            before = form.before.replace(SAME_KEY, "(?P=key)")
+            if not (opened := re.compile(f"(?P<key>{KEY}){before}").match(text, start)):
+                continue
+            for after in re.compile(form.after.replace(SAME_KEY, re.escape(opened["key"]))).finditer(
+                text, opened.end()
+            ):
                 with suppress(ValueError):
-                    return literal(self._requoted(text[before.end() : after.start()])), after
+                    return opened["key"].strip(), form.read(text[opened.end() : after.start()]), after
         return None
 
-    def _requoted(self, value: str) -> str:
-        """As JSON. A syntax with such a marker writes an object's keys bare."""
-        if not self.quote:
-            return value
-        pieces = enumerate(value.split(self.quote))
-        return "".join(json.dumps(piece) if index % 2 else _BARE_KEY.sub(r'"\1":', piece) for index, piece in pieces)
+
+def requoted(quote: str, value: str) -> Any:
+    """Reads a list or an object in which a marker stands for the quotation mark, and keys are bare."""
+    pieces = enumerate(value.split(quote))
+    return literal("".join(json.dumps(piece) if i % 2 else _BARE_KEY.sub(r'"\1":', piece) for i, piece in pieces))
 
 
-def literal(text: str) -> Any:
-    """A value that is written in JSON, or as in Python. It raises ValueError for any other text."""
-    try:
-        with suppress(ValueError):
-            return json.loads(text)
-        return json.loads(json.dumps(ast.literal_eval(text.strip())))
-    except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
-        raise ValueError(text) from error
+def nested(tags: re.Pattern[str], item_key: str, value: str) -> Any:
+    """Reads a value whose members are in tags, as the arguments are. A list's members all have `item_key`.
+
+    `tags` matches an opening tag, with the group `opens`, or a closing one.
+    """
+    levels: list[tuple[str, list[tuple[str, Any]]]] = [("", [])]
+    end = 0
+    for tag in tags.finditer(value):
+        if tag["opens"]:
+            levels.append((tag["opens"], []))
+        elif len(levels) == 1:
+            raise ValueError(value)
+        else:
+            key, members = levels.pop()
+            levels[-1][1].append((key, _of_members(members, item_key, value[end : tag.start()])))
+        end = tag.end()
+    if len(levels) > 1:
+        raise ValueError(value)
+    return _of_members(levels[0][1], item_key, value)
+
+
+def _of_members(members: list[tuple[str, Any]], item_key: str, text: str) -> Any:
+    if not members:
+        return Untyped(text)
+    return [value for _, value in members] if all(key == item_key for key, _ in members) else dict(members)

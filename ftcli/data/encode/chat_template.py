@@ -6,16 +6,20 @@ import json
 import re
 from collections.abc import Collection
 from contextlib import suppress
-from functools import cache
+from copy import deepcopy
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+from jinja2.sandbox import SandboxedEnvironment
 from transformers.utils import chat_template_utils
 
+from ftcli.data.encode.argument_types import Calls, Schema
 from ftcli.data.encode.image_processor import IMAGE_IN_TEXT
 from ftcli.data.encode.rendering import OTHER_TEMPLATE, Chat, end_of_text
 from ftcli.data.encode.tokens import MARK, Tokens, UnfitError
+from ftcli.data.formats.conversation import Call, made_up_call_id
 from ftcli.errors import InputError, first_line
 
 CHATML_TOOLS = Path(__file__).with_name("chatml_tools.jinja")
@@ -29,14 +33,29 @@ _VALUE = "Vzq7"
 _RESULT_TEXT = "Rzq7"
 USER = {"role": "user", "content": QUESTION}
 ASSISTANT = {"role": "assistant", "content": ANSWER}
-_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "a"}}, "required": ["key"]}
-TOOLS = [{"type": "function", "function": {"name": FUNCTION, "description": _ABOUT, "parameters": _PARAMETERS}}]
-_CALL = {"id": "call00000", "type": "function", "function": {"name": FUNCTION, "arguments": {"key": _VALUE}}}
-CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-RESULT = {"role": "tool", "content": _RESULT_TEXT, "name": FUNCTION, "tool_call_id": "call00000"}
+
+
+def calling(calls: Calls) -> dict[str, Any]:
+    """Returns a message of the assistant's that makes these calls."""
+    made = [Call(made_up_call_id(number), *call).as_written() for number, call in enumerate(calls)]
+    return {"role": "assistant", "content": "", "tool_calls": made}
+
+
+def tools_for(message: dict[str, Any]) -> list[Schema]:
+    """Returns a made-up tool for each name that a message calls."""
+    properties = {"key": {"type": "string", "description": "a"}}
+    described = {"description": _ABOUT, "parameters": {"type": "object", "properties": properties, "required": ["key"]}}
+    names = dict.fromkeys(call["function"]["name"] for call in message.get("tool_calls", ()))
+    return [{"type": "function", "function": {"name": name, **described}} for name in names]
+
+
+CALLING = calling([(FUNCTION, {"key": _VALUE})])
+TOOLS = tools_for(CALLING)
+RESULT = {"role": "tool", "content": _RESULT_TEXT, "name": FUNCTION, "tool_call_id": made_up_call_id(0)}
 _AS_PART = "a part of the content"
 _DUMPED_PART = ("'type': 'thinking'", '"type": "thinking"')  # by a template that does not know such parts
 _REASONING_FORMS = ("reasoning_content", "reasoning", "thinking", "thought", _AS_PART)
+_CHANGES_A_LIST = re.compile(r"\.(append|extend|insert|pop|update)\(")
 
 
 @cache
@@ -57,14 +76,13 @@ class ChatTemplate:
         self.text = text
         self.args = args
         self.for_tools = for_tools
-        self.as_parts = self.arguments_as_text = self.needs_tools = False
+        self.as_parts = self.arguments_as_text = self.null_content = self.needs_tools = False
+        self.needs_reasoning = self.needs_reasoning_key = False
         self.reasoning_as = _REASONING_FORMS[0]
-        self._variables: dict[str, Any] | None = None
-        for self.needs_tools, self.as_parts in product((False, True), repeat=2):  # multimodal ones may want parts
-            if self._shows(self.probe(USER, ASSISTANT), QUESTION, ANSWER):
-                break
-        else:
-            self.needs_tools = self.as_parts = False  # so that an error below is the template's first
+        self._variables = tokens.tokenizer.special_tokens_map | {"tools": None, "documents": None} | args
+        self._is_direct = False
+        self._changes_lists = bool(_CHANGES_A_LIST.search(text + for_tools))
+        self._try_a_plain_exchange()
         try:
             alone = self.render(self.probe(USER, ASSISTANT))
             self.sample = self.render(self.probe(USER, ASSISTANT, USER), opened=True)
@@ -85,36 +103,54 @@ class ChatTemplate:
             self._speed_up()
 
     def probe(self, *messages: dict[str, Any], with_tools: bool = False) -> Chat:
-        """A made-up chat. Some templates fail on any that has no tools."""
+        """Returns a made-up chat. Some templates fail on any that has no tools, or an answer without reasoning."""
+        if self.needs_reasoning:
+            thought = {"reasoning_content": "."}
+            messages = tuple(thought | message if message["role"] == "assistant" else message for message in messages)
         return Chat(messages, TOOLS if with_tools or self.needs_tools else None)
+
+    def _try_a_plain_exchange(self) -> None:
+        """Finds the least that the template needs: tools, content in parts, an empty reasoning key, or reasoning."""
+        reasonings = [(False, False, _REASONING_FORMS[0])]
+        reasonings += [(not is_text, is_text, form) for is_text in (False, True) for form in _REASONING_FORMS]
+        for reasoning, self.needs_tools, self.as_parts in product(reasonings, (False, True), (False, True)):
+            self.needs_reasoning_key, self.needs_reasoning, self.reasoning_as = reasoning
+            if self._shows(self.probe(USER, ASSISTANT), QUESTION, ANSWER):
+                return
+        self.needs_reasoning_key, self.needs_reasoning, self.reasoning_as = reasonings[0]
+        self.needs_tools = self.as_parts = False  # so that the error is the template's first
 
     def _try_reasoning(self) -> None:
         """Finds the field in which the template takes it."""
+        needed = self.reasoning_as
         replies = [reply | {"reasoning_content": REASONING} for reply in (ASSISTANT, CALLING)]
         chats = [self.probe(USER, reply, with_tools="tool_calls" in reply) for reply in replies]
         for self.reasoning_as in _REASONING_FORMS:
             shown = [chat for chat in chats if self._shows(chat, REASONING)]
             if any(not any(self._shows(chat, dump) for dump in _DUMPED_PART) for chat in shown):
                 return
-        self.reasoning_as = _REASONING_FORMS[0]
+        self.reasoning_as = needed
 
     def _speed_up(self) -> None:
         """`apply_chat_template` spends most of its time checking input. Plain chats skip that, if the text agrees."""
-        plain = [(Chat([USER, ASSISTANT]), False), (Chat([USER, ASSISTANT, USER]), True)]
+        plain = [(self.probe(USER, ASSISTANT), False), (self.probe(USER, ASSISTANT, USER), True)]
         expected = [self.render(*case) for case in plain]
-        self._variables = self.tokens.tokenizer.special_tokens_map | {"tools": None, "documents": None} | self.args
+        self._is_direct = True
         with suppress(UnfitError):
             if [self.render(*case) for case in plain] == expected:
                 return
-        self._variables = None
+        self._is_direct = False
 
     def _try_tools(self, known_stops: Collection[int]) -> None:
-        calling = Chat([USER, CALLING], TOOLS)
-        answered = Chat([USER, CALLING, RESULT], TOOLS)
-        self.keeps_tools = self._shows(Chat([USER, ASSISTANT], TOOLS), _ABOUT)
-        if not self._shows(calling, _VALUE) or self._shows(calling, f"{{'key': '{_VALUE}'}}"):
-            self.arguments_as_text = True
-            self.arguments_as_text = self._shows(calling, _VALUE)  # or else an error would be about that
+        """Finds in which form the template takes a call, what it keeps of tools, and where a call stops."""
+        calling = self.probe(USER, CALLING, with_tools=True)
+        answered = self.probe(USER, CALLING, RESULT, with_tools=True)
+        self.keeps_tools = self._shows(self.probe(USER, ASSISTANT, with_tools=True), _ABOUT)
+        for self.null_content, self.arguments_as_text in product((False, True), repeat=2):
+            if self._shows(calling, _VALUE) and not self._shows(calling, f"{{'key': '{_VALUE}'}}"):
+                break
+        else:
+            self.null_content = self.arguments_as_text = False  # or else an error would be about these
         self.keeps_calls, self.keeps_results = self._shows(calling, _VALUE), self._shows(answered, _RESULT_TEXT)
         self.tool_sample = ""
         if self.keeps_calls:
@@ -152,7 +188,11 @@ class ChatTemplate:
         adapts = self._adapts or any(MARK in message["content"] for message in chat.messages)
         messages = list(map(self.adapted, chat.messages) if adapts else chat.messages)
         try:
-            if self._variables and not (chat.tools or chat.template_args) and max(map(len, messages)) == 2:
+            if self._changes_lists or self.null_content:  # apply_chat_template removes a content that is null
+                given = {"messages": messages, "tools": chat.tools, "add_generation_prompt": opened}
+                variables = deepcopy(self._variables | (chat.template_args or {}) | given)
+                return str(_allowed_to_change(self.for_tools if chat.tools else self.text).render(variables))
+            if self._is_direct and not (chat.tools or chat.template_args) and max(map(len, messages)) == 2:
                 compiled, built_in = _compiled(self.text)
                 variables = built_in | self._variables | {"messages": messages, "add_generation_prompt": opened}
                 return "".join(compiled.root_render_func(compiled.new_context(variables, shared=True)))
@@ -170,11 +210,15 @@ class ChatTemplate:
 
     @property
     def _adapts(self) -> bool:
-        return self.as_parts or self.arguments_as_text or self.reasoning_as != _REASONING_FORMS[0]
+        habits = (self.as_parts, self.arguments_as_text, self.null_content, self.needs_reasoning_key)
+        return any(habits) or self.reasoning_as != _REASONING_FORMS[0]
 
     def adapted(self, message: dict[str, Any]) -> dict[str, Any]:
-        """The message in the form that this template takes."""
+        """Returns the message in the form that this template takes."""
         thoughts = []
+        is_only_calls = "tool_calls" in message and not message["content"]
+        if self.needs_reasoning_key and message["role"] == "assistant":
+            message = {"reasoning_content": ""} | message
         if "reasoning_content" in message and self.reasoning_as != _REASONING_FORMS[0]:
             message = dict(message)
             if self.reasoning_as == _AS_PART:
@@ -185,7 +229,7 @@ class ChatTemplate:
             message = message | {"content": [*thoughts, *_parts(message["content"])]}
         if self.arguments_as_text and "tool_calls" in message:
             message = message | {"tool_calls": list(map(with_text_arguments, message["tool_calls"]))}
-        return message
+        return message | {"content": None} if self.null_content and is_only_calls and not thoughts else message
 
 
 def _parts(content: str) -> list[dict[str, str]]:
@@ -198,6 +242,17 @@ def _parts(content: str) -> list[dict[str, str]]:
 def _compiled(text: str) -> tuple[Any, dict[str, Any]]:
     compiled = chat_template_utils._compile_jinja_template(text)  # not public: if it goes, `_speed_up` finds out
     return compiled, dict(compiled.globals)
+
+
+@cache
+def _allowed_to_change(text: str) -> Any:
+    """Compiles a template that appends to a list, which transformers' sandbox forbids and llama.cpp allows.
+
+    The template stays in Jinja's sandbox, and is given copies.
+    """
+    environment = _compiled(text)[0].environment.overlay()
+    environment.is_safe_attribute = partial(SandboxedEnvironment.is_safe_attribute, environment)
+    return environment.from_string(text)
 
 
 def with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:

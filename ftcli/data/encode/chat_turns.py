@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Collection
+from functools import cached_property
 from typing import Any
 
-from ftcli.data.encode.chat_template import ANSWER, ChatTemplate, arguments
+from ftcli.data.encode.chat_template import ANSWER, ASSISTANT, CALLING, RESULT, USER, ChatTemplate, arguments, tools_for
 from ftcli.data.encode.rendering import OTHER_TEMPLATE, Chat, Rendered
-from ftcli.data.encode.replies import END_THINK, MARKER, THINK
-from ftcli.data.encode.reply_markers import reply_format, shared_length
+from ftcli.data.encode.replies import END_THINK, MARKER, THINK, ReplyReader
+from ftcli.data.encode.reply_markers import reply_markers, shared_length
+from ftcli.data.encode.round_trip import proven_reader, what_is_lost
 from ftcli.data.encode.tokens import Tokens, UnfitError
+from ftcli.errors import InputError
 
 _INLINE = re.compile(rf"\s*{THINK}(.*?){END_THINK}\s*(.*)", re.DOTALL)
 _HERE = "Hzq7"
@@ -38,11 +41,50 @@ class ChatRenderer:
         self.sample = chat.sample + chat.tool_sample
         self._stops = {i: tokens.spelling(i) for i in self.stop_ids}
         self._any_stop = [tokens.spelling(i) for i in {*self.stop_ids, *known_stops} if i < tokens.size]
-        self.replies = reply_format(chat)
+        self._markers = reply_markers(chat)
+        self.needs_reasoning = chat.needs_reasoning
         self.fields = arguments("".join(self.templates))
         self._has_tags = THINK in template or END_THINK in template
 
+    @cached_property
+    def replies(self) -> ReplyReader:
+        """The reader of what the model writes, proven on this template."""
+        tokenizer = self.tokens.tokenizer
+        is_described = getattr(tokenizer, "response_template", None) and self.template == tokenizer.chat_template
+        return proven_reader(self._markers, self._as_sampled, tokenizer if is_described else None)
+
     def turn(self, chat: Chat) -> Rendered:
+        """Renders the last message as an answer. Its calls must read back as they were given."""
+        turn = self._turn(chat)
+        if "tool_calls" not in chat.messages[-1]:
+            return turn
+        if not self.replies.reads_calls:
+            raise UnfitError("has tool calls, which cannot be read as the chat template writes them", _FOR_TOOLS)
+        reply = self.replies.read(turn.prompt, turn.answer.removesuffix(self._stops[turn.stop_id]))
+        if lost := what_is_lost(reply, chat.messages[-1]):
+            fix = f"Give each call a turn of its own, or correct the row. {OTHER_TEMPLATE}"
+            raise UnfitError(f"the chat template leaves out or changes {lost[:100]}", fix)
+        return turn
+
+    def require_tools(self) -> None:
+        """Raises unless the template writes tools, calls and results, and its calls can be read."""
+        try:
+            self._turn(self.chat.probe(USER, CALLING, RESULT, ASSISTANT, with_tools=True))
+        except UnfitError as error:
+            cause = "The chat template cannot express tools, their calls or their results."
+            raise InputError(f"{cause}\n  {_FOR_TOOLS}") from error
+        if not self.replies.reads_calls:
+            raise InputError(f"Tool calls cannot be read as the chat template writes them.\n  {_FOR_TOOLS}")
+
+    def _as_sampled(self, message: dict[str, Any]) -> tuple[str, str]:
+        """Returns the prompt for a made-up message, and the message as a model would write it."""
+        chat = self.chat.probe(USER, message)
+        if self.chat.keeps_tools and "tool_calls" in message:
+            chat = chat._replace(tools=tools_for(message))
+        turn = self._turn(chat)
+        return turn.prompt, turn.answer.removesuffix(self._stops[turn.stop_id])
+
+    def _turn(self, chat: Chat) -> Rendered:
         *context, answer = chat.messages
         self._require_expressible(chat)
         prompt = self.chat.render(chat.having(*context), opened=True)
@@ -55,10 +97,9 @@ class ChatRenderer:
         text = self._answer(chat.having(*context, answer), prompt)
         reasoning = answer.get("reasoning_content", "")
         text = self._with_reasoning(prompt, text, reasoning)
-        names = [call["function"]["name"] for call in answer.get("tool_calls", ())]
-        if not _holds(prompt[-64:] + text, answer["content"]) or any(text.count(n) < names.count(n) for n in names):
+        if not _holds(prompt[-64:] + text, answer["content"]):
             raise UnfitError("the chat template leaves out part of the answer", OTHER_TEMPLATE)
-        stop_id = self.chat.call_stop_id if names else self.chat.stop_id
+        stop_id = self.chat.call_stop_id if "tool_calls" in answer else self.chat.stop_id
         end = text.rfind(self._stops[stop_id])
         if end < 0 or not _holds(prompt[-64:] + text[:end], answer["content"].removesuffix(self._stops[stop_id])):
             end = len(text)
@@ -75,6 +116,8 @@ class ChatRenderer:
     def _require_expressible(self, chat: Chat) -> None:
         """What the template showed of a made-up row, it shows of any. Otherwise this row decides."""
         template = self.chat
+        if template.needs_tools and not chat.tools:
+            raise UnfitError("has no tools, and the chat template fails without them", OTHER_TEMPLATE)
         roles = {message["role"] for message in chat.messages}
         for what, is_doubtful in (
             ("tool calls", not template.keeps_calls and any("tool_calls" in m for m in chat.messages)),
@@ -101,24 +144,25 @@ class ChatRenderer:
         if (rest := _continuation(opening, finished)) is not None:
             return rest
         # The prompt may rule reasoning out, as with an empty block of it.
-        unreasoned = after_context({key: value for key, value in answer.items() if key != "reasoning_content"})
+        plain = {key: value for key, value in answer.items() if key != "reasoning_content"}
+        unreasoned = finished if self.needs_reasoning else after_context(plain)
         if (rest := _continuation(opening, unreasoned)) is not None:
             return rest
-        if (closer := self.replies.reasoning_closer) and opening.rstrip().endswith(closer):
+        if (closer := self._markers.reasoning_closer) and opening.rstrip().endswith(closer):
             finished = unreasoned
         # The prompt ends with something that no finished turn has. The answer starts where the two part.
-        frame = after_context({"role": "assistant", "content": ANSWER}).partition(ANSWER)[0]
+        frame = after_context(*self.chat.probe(ASSISTANT).messages).partition(ANSWER)[0]
         shared = shared_length(opening, finished, frame + ANSWER)
         self._require_joinable(opening[shared:], frame[shared:])
         return finished[shared:]
 
     def _require_joinable(self, in_prompt: str, in_answer: str) -> None:
         """The prompt may add a remark or a block of reasoning, but not open the turn otherwise, or another block."""
-        opener = self.replies.reasoning_opener
-        closer = self.replies.reasoning_closer or END_THINK
+        opener = self._markers.reasoning_opener
+        closer = self._markers.reasoning_closer or END_THINK
         if in_prompt.rstrip().endswith(closer):
             return
-        if self.replies.opened_by(in_prompt):
+        if self._markers.opened_by(in_prompt):
             clashes = _has_words(in_answer.replace(opener, "").replace(closer, ""))
         else:
             leaves_a_block_open = len(MARKER.findall(in_prompt)) % 2 == 1
@@ -129,10 +173,10 @@ class ChatRenderer:
 
     def _with_reasoning(self, prompt: str, text: str, reasoning: str) -> str:
         """Closes a block that the prompt opens. And some templates with think tags leave writing them to the model."""
-        closer = self.replies.reasoning_closer
+        closer = self._markers.reasoning_closer
         if not closer or (closer in text and not text.startswith(closer)):
             return text
-        if opened := self.replies.opened_by(prompt):
+        if opened := self._markers.opened_by(prompt):
             if text.startswith(closer):
                 return reasoning + text
             if opened.startswith(THINK):

@@ -6,6 +6,7 @@ extends it, which is the usual case; otherwise it starts a new sequence, and the
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -13,12 +14,13 @@ import numpy as np
 
 from ftcli.data.encode.image_processor import IMAGE_IN_TEXT, ImageProcessor, in_text
 from ftcli.data.encode.long_chats import MANY_ANSWERS, Turn, turns_of_long_chat
+from ftcli.data.encode.message_keys import require_keys_read
 from ftcli.data.encode.rendering import OTHER_TEMPLATE, Chat, Renderer, end_of_text
 from ftcli.data.encode.replies import END_THINK, THINK
 from ftcli.data.encode.tokens import MARK, Ids, Tokens, UnfitError, led_by
 from ftcli.data.encode.truncation import shorten
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Row
+from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Row, conversations_in
 from ftcli.data.formats.images import MARKER
 from ftcli.data.image_file import ImageError
 from ftcli.data.image_ids import id_of, whole_images
@@ -31,7 +33,6 @@ TOO_LONG = "too long"
 EVEN_SHORTENED = "too long even with a shortened prompt"
 NO_IMAGE = "have an <image> marker and no images column, so it is trained as text"
 WINDOW = 2048  # tokens, for a model that states no context length
-STAND_IN = Message("assistant", (Part("."),), 1.0)
 
 
 class Merged(NamedTuple):
@@ -58,9 +59,16 @@ class Merger:
     tools: list[dict[str, Any]] | None = field(default=None, kw_only=True)  # an agent's, for rows that list none
     images: ImageProcessor | None = field(default=None, kw_only=True)  # None if the model takes only text
 
+    @property
+    def stand_in(self) -> Message:
+        """An answer that any template takes, for finding the prompt before it."""
+        return Message("assistant", (Part("."),), 1.0, reasoning="." * self.renderer.needs_reasoning)
+
     def merge(self, row: Row) -> Merged:
         """Tokenises one row. It raises a DataError for a row that the template or the model cannot take."""
         try:
+            for chat in conversations_in(row):
+                require_keys_read(chat.messages, self.options, self.renderer, partial(self.chat, chat, chat.messages))
             merged = self._merge(row)
             top = max((int(s.ids.max()) for example in merged.examples for s in example.sequences), default=0)
             if self.vocabulary and top >= self.vocabulary:
@@ -77,7 +85,8 @@ class Merger:
     def _conversation(self, row: Conversation) -> Merged:
         """Chooses the answers to train on, tokenises each as a turn, and fits them within the cap."""
         messages = row.messages
-        if self.options.train_on == TrainOn.EVERYTHING and any(m.weight not in (None, 1) for m in messages):
+        has_weights = any(message.is_masked or message.weight not in (None, 1) for message in messages)
+        if self.options.train_on == TrainOn.EVERYTHING and has_weights:
             raise UnfitError("has weights, and preprocessing.train_on is everything", "Remove one or the other.")
         weighted = [i for i, message in enumerate(messages) if message.weight]
         weighted = weighted[-1:] if self.options.train_on == TrainOn.LAST_ANSWER else weighted
@@ -138,7 +147,7 @@ class Merger:
 
     def prompt_for(self, row: Conversation, context: Sequence[Message]) -> Ids:
         """The tokens that ask for an answer to these messages."""
-        return self.last_turn(row, [*context, STAND_IN]).prompt
+        return self.last_turn(row, [*context, self.stand_in]).prompt
 
     def with_room(self, row: Conversation, context: Sequence[Message], room: int) -> Sequence[Message] | None:
         """Under truncate_prompt, the messages cut to leave `room` tokens for an answer; None if they cannot be."""
@@ -239,12 +248,11 @@ class Merger:
                 fields["content"] = fields["content"].replace(self.tokens.shield(tag), tag)
         if not (message.calls or message.reasoning or message.name or message.call_id or message.others):
             return fields
-        fields |= {key: value for key, value in (message.others or {}).items() if key in self.renderer.fields}
+        ignored = () if self.options.ignore_message_keys == "all" else self.options.ignore_message_keys
+        others = (message.others or {}).items()
+        fields |= {key: value for key, value in others if key in self.renderer.fields and key not in ignored}
         if message.calls:
-            fields["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-                for call in message.calls
-            ]
+            fields["tool_calls"] = [call.as_written() for call in message.calls]
         extra = {"reasoning_content": message.reasoning, "name": message.name, "tool_call_id": message.call_id}
         fields |= {key: value for key, value in extra.items() if value}
         return fields | {key: self._shielded(fields[key]) for key in fields if key not in ("role", "content")}
@@ -269,10 +277,8 @@ class Merger:
 
 
 def _has_marker(row: Row) -> bool:
-    """One that has stayed text."""
-    messages = (
-        () if isinstance(row, Document) else row.messages if isinstance(row, Conversation) else row.prompt.messages
-    )
+    """Returns whether the user's text has an <image> marker that has stayed text."""
+    messages = (message for chat in conversations_in(row) for message in chat.messages)
     parts = (part for message in messages if message.role == "user" for part in message.parts)
     return any(MARKER in part.text and not part.image for part in parts)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ftcli.data.encode.merging import STAND_IN, Merger
+from ftcli.data.encode.merging import Merger
 from ftcli.data.formats.conversation import Conversation, Message
 
 
@@ -22,7 +22,7 @@ def next_turn(merger: Merger, chat: Conversation, new: Sequence[Message], stop_i
     """
     tokens = merger.tokens
     sampled = merger.renderer.turn(merger.chat(chat, chat.messages))
-    prompt = merger.renderer.turn(merger.chat(chat, [*chat.messages, *new, STAND_IN])).prompt
+    prompt = merger.renderer.turn(merger.chat(chat, [*chat.messages, *new, merger.stand_in])).prompt
     so_far = sampled.prompt + sampled.answer
     if stop_id == sampled.stop_id and prompt.startswith(so_far):
         _, added = tokens.encode_pair(tokens.spelling(stop_id), prompt[len(so_far) :])

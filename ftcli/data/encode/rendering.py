@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ftcli.data.encode.replies import ReplyFormat
+from ftcli.data.encode.replies import ReplyReader
 from ftcli.data.encode.tokens import Ids, Tokens, UnfitError
 from ftcli.errors import InputError
 
@@ -39,8 +39,12 @@ class Renderer(Protocol):
     leading_ids: Ids  # put before the prompt's tokens
     marker_ids: list[int]  # the special tokens that rendering adds
     sample: str  # a made-up conversation, rendered
-    replies: ReplyFormat
     fields: set[str]  # every name that the template could read of a message
+    needs_reasoning: bool  # the template refuses an answer that has none
+
+    @property
+    def replies(self) -> ReplyReader:
+        """The reader of what the model writes."""
 
     def turn(self, chat: Chat) -> Rendered:
         """The last message is the answer."""
@@ -61,7 +65,8 @@ class PlainRenderer:
 
     template: str | None = None
     templates: tuple[str, ...] = ()
-    replies = ReplyFormat()
+    replies = ReplyReader()
+    needs_reasoning = False
 
     def __init__(self, tokens: Tokens) -> None:
         self.stop_ids = self.marker_ids = [end_of_text(tokens)]

@@ -1,7 +1,7 @@
-"""Splitting what a model says into its reasoning, its answer and its tool calls, by the model's own format.
+"""The one reader of what a model writes. It splits a reply into its reasoning, its answer and its tool calls.
 
-A tokenizer may describe that format, as its `response_template`. Otherwise it is read from how the chat template
-writes a made-up reply. `<think>` tags always count, since any model can be trained to use them.
+A tokenizer may describe its model's replies, in a `response_template`. Otherwise their form is learnt from how the
+chat template writes made-up replies. `<think>` tags always count, since any model can be trained to use them.
 """
 
 import json
@@ -9,6 +9,9 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from ftcli.data.encode.argument_types import Calls, Untyped, is_plain_json
+from ftcli.data.encode.call_syntax import CallSyntax, Said, as_arguments
 
 THINK = "<think>"
 END_THINK = "</think>"
@@ -20,59 +23,123 @@ class Reply(NamedTuple):
 
     reasoning: str
     answer: str | None  # None if the sample ended while it was reasoning
-    calls: str  # as text
+    call_text: str
     whole: str  # with the opening marker, where it was the prompt that opened the reasoning
+    calls: Calls = ()  # their arguments still need `with_types`
 
     @property
     def output(self) -> str | None:
         """What a reward or a metric looks at."""
-        return None if self.answer is None else self.answer + self.calls
+        return None if self.answer is None else self.answer + self.call_text
+
+    @property
+    def is_malformed(self) -> bool:
+        """Whether the model tried to call, and at least one call cannot be read."""
+        return bool(self.call_text) and not self.calls
 
 
 @dataclass(frozen=True)
-class ReplyFormat:
-    """The text around each part of a reply. What a model does not have is empty."""
+class ResponseTemplate:
+    """A tokenizer's description of its model's replies."""
+
+    tokenizer: Any
+    is_untyped: bool  # it gives every argument as text
+    reads_calls: bool
+
+    def read(self, prompt: str, text: str, whole: str) -> Reply:
+        """Raises ValueError for a reply that it cannot read, such as a call that is not valid JSON."""
+        message = self.tokenizer.parse_response(text, prefix=prompt)
+        reasoning = next(filter(None, map(message.get, ("reasoning_content", "reasoning", "thinking"))), "")
+        functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
+        calls = tuple(map(self._call, functions))
+        answer = message.get("content") or ("" if calls or not reasoning else None)
+        if not isinstance(answer, str | None) or not isinstance(reasoning, str) or not is_plain_json(calls):
+            raise ValueError("The response template gives more than text.")
+        if answer and (THINK in answer or END_THINK in answer):
+            raise ValueError("The response template does not know these tags.")
+        return Reply(reasoning, answer, json.dumps(functions, ensure_ascii=False) if calls else "", whole, calls)
+
+    def _call(self, function: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        arguments = as_arguments(function.get("arguments"))
+        if arguments is None or not isinstance(function.get("name"), str):
+            raise ValueError("A call has no name, or no arguments.")
+        if self.is_untyped:
+            arguments = {key: Untyped(value) if isinstance(value, str) else value for key, value in arguments.items()}
+        return function["name"], arguments
+
+
+@dataclass(frozen=True)
+class ReplyReader:
+    """Reads a reply by the text around each of its parts. What a model does not have is empty."""
 
     reasoning_opener: str = ""
     reasoning_closer: str = ""
     answer_opener: str = ""
     answer_closer: str = ""
-    call_opener: str = ""
-    tokenizer: Any = None  # if it has a response_template
+    call_syntax: CallSyntax | None = None
+    response_template: ResponseTemplate | None = None
 
-    def split(self, prompt: str, text: str) -> Reply:
-        """`text` is a sample without its stop token, and `prompt` at least the end of what it follows."""
+    @property
+    def reads_calls(self) -> bool:
+        return bool(self.call_syntax or (self.response_template and self.response_template.reads_calls))
+
+    def read(self, prompt: str, text: str) -> Reply:
+        """Reads a sample, given without its stop token, that follows at least this end of a prompt.
+
+        With no prompt, the text is a row's answer or a server's, which the chat template has not written.
+        """
         whole = (self.opened_by(prompt) or "") + text
-        if self.tokenizer is not None and prompt:
-            with suppress(ValueError):  # such as a call that is not valid JSON
-                return self._parsed(prompt, text, whole)
-        reasoning, said = self._without_reasoning(whole)
-        if said is None:
+        if self.response_template and prompt:
+            with suppress(ValueError, LookupError, TypeError, AttributeError):
+                return self.response_template.read(prompt, text, whole)
+        end = self._start_of_calls(whole)  # an argument may well hold the markers of reasoning
+        reasoning, rest = self._without_reasoning(whole[:end])
+        if rest is None:
             return Reply(reasoning, None, "", whole)
-        said = said.rpartition(self.answer_opener)[2] if self.answer_opener else said
-        answer, opener, calls = said.partition(self.call_opener) if self.call_opener else (said, "", "")
-        if self.answer_closer and answer.rstrip().endswith(self.answer_closer):
-            answer = answer.rstrip().removesuffix(self.answer_closer)
-        return Reply(reasoning, answer if said == whole else answer.strip(), opener + calls, whole)
+        rest = self._after_opener(rest, bool(prompt)) + whole[end:]
+        words, call_text, calls = self.call_syntax.split(rest) if self.call_syntax else Said(rest)
+        if self.answer_closer and words.rstrip().endswith(self.answer_closer.strip()):
+            words = words.rstrip().removesuffix(self.answer_closer)
+        return Reply(reasoning, words if words == whole else words.strip(), call_text, whole, calls)
 
     def opened_by(self, prompt: str) -> str | None:
-        """The end of the prompt, if that opens the reasoning."""
+        """Returns the end of the prompt, if that opens the reasoning."""
         for opener, _ in self._blocks():
             if opener and prompt[-200:].rstrip().endswith(opener):
                 return prompt[prompt.rindex(opener) :]
         return None
 
     def is_named_in(self, pattern: str) -> bool:
-        """Whether a regular expression has one of the markers, and so is about the whole reply."""
-        parts = (self.reasoning_opener, self.reasoning_closer, self.answer_opener, self.call_opener, THINK)
+        """Returns whether a regular expression has one of the markers, and so is about the whole reply."""
+        parts = (self.reasoning_opener, self.reasoning_closer, self.answer_opener, self._trigger, THINK)
         return any(marker.lstrip("<[/") in pattern.replace("\\", "") for marker in MARKER.findall(" ".join(parts)))
+
+    @property
+    def _trigger(self) -> str:
+        return self.call_syntax.trigger if self.call_syntax else ""
+
+    def _start_of_calls(self, text: str) -> int:
+        """Returns where the first trigger outside the reasoning is, or the text's length."""
+        for trigger in re.finditer(re.escape(self._trigger) or "(?!)", text):
+            if self._without_reasoning(text[: trigger.start()])[1] is not None:
+                return trigger.start()
+        return len(text)
+
+    def _after_opener(self, text: str, is_from_template: bool) -> str:
+        """Returns the text after the answer's opener. An opener in plain words counts only at the start."""
+        if MARKER.search(self.answer_opener):
+            return text.rpartition(self.answer_opener)[2]
+        if not (self.answer_opener and is_from_template):
+            return text
+        boundary = r"\b" if self.answer_opener[-1].isalnum() else ""
+        return re.sub(rf"\A\s*{re.escape(self.answer_opener)}{boundary}", "", text)
 
     def _blocks(self) -> list[tuple[str, str]]:
         own = [(self.reasoning_opener, self.reasoning_closer)] if self.reasoning_closer else []
         return list(dict.fromkeys([*own, (THINK, END_THINK)]))
 
     def _without_reasoning(self, text: str) -> tuple[str, str | None]:
-        """The reasoning and the rest, which is None if a block is still open."""
+        """Returns the reasoning and the rest, which is None if a block is still open."""
         thoughts = []
         for opener, closer in self._blocks():
             kept, *blocks = text.split(opener) if opener else [text]
@@ -83,16 +150,7 @@ class ReplyFormat:
             if blocks and not closed:
                 return "\n".join(thoughts), None
             text = kept
-            if closer in text and (not opener or closer == END_THINK):  # it reasoned without saying so
+            if closer in text and (not opener or closer.startswith("</")):  # it reasoned without saying so
                 thought, _, text = text.rpartition(closer)
                 thoughts.append(thought.strip())
         return "\n".join(thoughts), text
-
-    def _parsed(self, prompt: str, text: str, whole: str) -> Reply:
-        message = self.tokenizer.parse_response(text, prefix=prompt)
-        reasoning = next(filter(None, map(message.get, ("reasoning_content", "reasoning", "thinking"))), "")
-        calls = [call.get("function", call) for call in message.get("tool_calls") or ()]
-        answer = message.get("content") or ("" if calls or not reasoning else None)
-        if not isinstance(answer, str | None) or not isinstance(reasoning, str):
-            raise ValueError("The response template gives more than text.")
-        return Reply(reasoning, answer, json.dumps(calls, ensure_ascii=False) if calls else "", whole)

@@ -1,4 +1,4 @@
-"""Reading a model's ReplyFormat from how its chat template writes made-up replies."""
+"""Finds the markers around a model's reasoning and answers, from how its chat template writes made-up replies."""
 
 import os
 import re
@@ -14,44 +14,35 @@ from ftcli.data.encode.chat_template import (
     USER,
     ChatTemplate,
 )
-from ftcli.data.encode.replies import END_THINK, MARKER, THINK, ReplyFormat
+from ftcli.data.encode.replies import END_THINK, MARKER, THINK, ReplyReader
 from ftcli.data.encode.tokens import UnfitError
 
 _THOUGHT = {"reasoning_content": REASONING}
 
 
-def reply_format(template: ChatTemplate) -> ReplyFormat:
-    """The markers that this template puts around reasoning, answers and tool calls."""
+def reply_markers(template: ChatTemplate) -> ReplyReader:
+    """Returns a reader that knows this template's reasoning and answers, but not yet its calls."""
 
     def written(*reply: dict[str, Any]) -> str:
-        """What follows the question."""
+        """Returns what follows the question."""
         try:
             chat = template.probe(USER, *reply, with_tools=any("tool_calls" in message for message in reply))
             return template.render(chat, opened=not reply).rpartition(QUESTION)[2]
         except UnfitError:
             return ""
 
-    opening, plain, calling = written(), written(ASSISTANT), written(CALLING)
+    opening = written()
+    plain = written(ASSISTANT)
     opener, closer = _around_reasoning(opening, plain, [written(one | _THOUGHT) for one in (ASSISTANT, CALLING)])
     if not closer and (THINK in template.text or END_THINK in template.text):  # it leaves them to the model
         opener = THINK
         closer = END_THINK
 
-    def lead(text: str, word: str) -> str:
-        """What the model writes before `word`, apart from a block of reasoning."""
-        before = text.partition(word)[0] if word in text else ""
-        before = before[shared_length(opening, before) :]
-        return (before.rpartition(closer)[2] if closer else before).strip()
-
-    answer_opener = lead(plain, ANSWER)
-    call = lead(calling, FUNCTION)
-    call = call.removeprefix(answer_opener).strip()
-    after = plain.partition(ANSWER)[2]
-    answer_closer = after.partition(template.stop)[0].strip() if template.stop in after else ""
-    call_opener = first[0] if (first := MARKER.match(call)) else call if call.endswith(".") else ""  # to=functions.
-    tokenizer = template.tokens.tokenizer
-    is_described = getattr(tokenizer, "response_template", None) and template.text == tokenizer.chat_template
-    return ReplyFormat(opener, closer, answer_opener, answer_closer, call_opener, tokenizer if is_described else None)
+    before, _, after = plain.partition(ANSWER)
+    before = before[shared_length(opening, before) :]
+    before = before.rpartition(closer)[2] if closer else before
+    after = after.partition(template.stop)[0]
+    return ReplyReader(opener, closer, before.strip() or before, after.strip() or after)
 
 
 def _around_reasoning(opening: str, plain: str, reasoned: list[str]) -> tuple[str, str]:
@@ -60,6 +51,9 @@ def _around_reasoning(opening: str, plain: str, reasoned: list[str]) -> tuple[st
     if not found:
         return "", ""
     between = re.split(f"{ANSWER}|{FUNCTION}", after)[0].strip()
+    if named := re.match(rf"(?:{MARKER.pattern})(\w+(?:{MARKER.pattern}))", between):  # <|close|>think<|sep|>
+        if opens := re.search(rf"(?:{MARKER.pattern}){re.escape(named[1])}\Z", before):
+            return opens[0], named[0]
     marker = MARKER.match(between)
     opener = before[shared_length(opening, before, plain) :].strip()
     if marker and not opener:  # every reply has it; or only the prompt does, in words

@@ -20,6 +20,15 @@ class Call(NamedTuple):
     name: str
     arguments: dict[str, Any]
 
+    def as_written(self) -> dict[str, Any]:
+        """Returns the call as chat templates take it."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+def made_up_call_id(number: int) -> str:
+    """Returns an id for a call that has none. Mistral's templates need nine characters."""
+    return f"call{number:05}"
+
 
 class Message(NamedTuple):
     """One message of a conversation."""
@@ -31,7 +40,8 @@ class Message(NamedTuple):
     calls: tuple[Call, ...] = ()
     name: str = ""  # of the speaker or the tool
     call_id: str = ""  # the call that a tool's message answers
-    others: dict[str, Any] | None = None  # its other fields, such as tool_plan, for a template that reads them
+    others: dict[str, Any] | None = None  # its other keys, such as tool_plan, for a template that reads them
+    is_masked: bool = False  # the row says that it is not to be trained
 
     @property
     def content(self) -> str:
@@ -100,3 +110,12 @@ class PromptRow(NamedTuple):
 
 
 Row = Conversation | Document | Preference | PromptRow
+
+
+def conversations_in(row: Row) -> tuple[Conversation, ...]:
+    """Returns a row's conversation, each side of a pair, or none for raw text."""
+    if isinstance(row, Preference):
+        return row.sides
+    if isinstance(row, PromptRow):
+        return (row.prompt,)
+    return (row,) if isinstance(row, Conversation) else ()

@@ -15,6 +15,7 @@ from typing import Any
 
 from ftcli.data.formats.columns import column, parsed
 from ftcli.data.formats.conversation import Message, Part
+from ftcli.data.formats.items import Item
 from ftcli.data.image_file import ImageFile, images_folder, in_cache
 from ftcli.data.records import Binary, DataError, Record, without_filler
 from ftcli.masking import without_secrets
@@ -24,22 +25,15 @@ IMAGE_COLUMNS = ("images", "image")
 IMAGE_PARTS = ("image", "image_url", "input_image")
 UNFILLED = Part(MARKER, fixed=True)  # an image part that waits for the column's next image
 
-_HOLDERS = ("bytes", "image_url", "image", "url", "path", "source")  # keys under which an object has its image
+_HOLDERS = ("bytes", "image_url", "image", "url", "path", "source", "value")
 _ENCODED = ("base64", "data")
+IMAGE_KEYS = (*_HOLDERS, *_ENCODED)  # under which an object has its image
 
 
-def image_part(value: dict[str, Any], record: Record, name: str) -> Part:
-    """For a part of a message's content."""
-    has_own = any(value.get(key) for key in (*_HOLDERS, *_ENCODED))
-    return UNFILLED._replace(image=_image(value, record, name)) if has_own else UNFILLED
-
-
-def is_image_in_a_result(part: Any) -> bool:
-    """A tool's result may be any JSON, such as a search's `{"type": "image", "url": ...}`. These can only be images."""
-    if not isinstance(part, dict) or part.get("type") not in IMAGE_PARTS:
-        return False
-    given = {key for key, value in part.items() if value is not None}
-    return given == {"type"} or bool(given & {"image_url", "source", *_ENCODED})
+def image_part(part: Item) -> Part:
+    """Reads an image in a message's content. A part that holds none waits for the images column."""
+    held = {key: value for key in IMAGE_KEYS if (value := part.take(key))}
+    return UNFILLED._replace(image=_image(held, part.record, part.name)) if held else UNFILLED
 
 
 def listed_images(record: Record, name: str) -> list[Any]:
@@ -104,7 +98,7 @@ def _opened_by(messages: Sequence[Message], images: int, record: Record) -> list
 def _image(value: Any, record: Record, name: str) -> ImageFile:
     """From a path, a URL, a data URL, bytes, or an object that holds one of them."""
     if isinstance(value, dict):
-        key = next((key for key in (*_HOLDERS, *_ENCODED) if value.get(key)), "")
+        key = next((key for key in IMAGE_KEYS if value.get(key)), "")
         inner = value.get(key)
         is_base64 = isinstance(inner, str) and key in ("bytes", *_ENCODED) and not inner.startswith("data:")
         return _image(f"data:;base64,{inner}" if is_base64 else inner, record, name)

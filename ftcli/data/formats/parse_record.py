@@ -9,19 +9,14 @@ from functools import lru_cache
 from pathlib import Path
 
 from ftcli.data.formats.columns import as_text, column, fill, parsed
+from ftcli.data.formats.content import text_of_parts
 from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Preference, PromptRow, Row
 from ftcli.data.formats.detect import DataFormat, detect_format, wanted_columns
 from ftcli.data.formats.images import listed_images, with_images
-from ftcli.data.formats.messages import (
-    holds_messages,
-    is_answer,
-    read_messages,
-    read_tools,
-    text_of_parts,
-    with_usual_roles,
-)
+from ftcli.data.formats.messages import holds_messages, is_answer, read_messages, with_usual_roles
 from ftcli.data.formats.shaping import ValueMapper, value_of
 from ftcli.data.formats.template_warnings import template_warnings
+from ftcli.data.formats.tool_use import read_tools, with_results_in_order
 from ftcli.data.records import DataError, Record, without_filler
 from ftcli.errors import listing
 from ftcli.recipe import template
@@ -121,6 +116,7 @@ def _conversation(record: Record, data_format: DataFormat, messages: list[Messag
             raise DataError(record.source, cause, "Remove one of them.")
     images = data_format.images or data_format.unnamed_images
     messages = with_images(messages, record, images, is_named=bool(data_format.images))
+    messages = with_results_in_order(messages, record.source)  # each result has its images by now
     tools = read_tools(record, data_format.tools) if data_format.tools else None
     arguments = None
     if data_format.template_args and (

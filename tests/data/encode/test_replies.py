@@ -35,8 +35,8 @@ def as_sampled(renderer, *messages, tools=None):
 def test_what_a_template_writes_is_split_back_and_a_cut_thought_has_no_answer(name):
     renderer = renderer_of(name)
     prompt, text = as_sampled(renderer, U1, A1 | {"reasoning_content": "R1"})
-    assert renderer.replies.split(prompt, text)[:3] == ("R1", "A1", "")
-    assert renderer.replies.split(prompt, text[: text.index("R1") + 2])[:2] == ("R1", None)
+    assert renderer.replies.read(prompt, text)[:3] == ("R1", "A1", "")
+    assert renderer.replies.read(prompt, text[: text.index("R1") + 2])[:2] == ("R1", None)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_what_a_template_writes_is_split_back_and_a_cut_thought_has_no_answer(na
 )
 def test_channels_and_calls(name, text, parts):
     renderer = renderer_of(name)
-    assert renderer.replies.split(as_sampled(renderer, U1, A1)[0], text)[:3] == parts
+    assert renderer.replies.read(as_sampled(renderer, U1, A1)[0], text)[:3] == parts
 
 
 def test_a_tokenizers_own_response_template_is_used():
@@ -61,9 +61,9 @@ def test_a_tokenizers_own_response_template_is_used():
     tokenizer.response_template = qwen3_template
     replies = merger(tokenizer, template).renderer.replies
     text = '<think>\nR1\n</think>\n\n<tool_call>\n{"name":"f",  "arguments":{}}\n</tool_call>'
-    reply = replies.split("<|im_start|>assistant\n", text)
+    reply = replies.read("<|im_start|>assistant\n", text)
     assert (reply.reasoning, reply.answer, reply.calls) == ("R1", "", '[{"name": "f", "arguments": {}}]')
-    assert replies.split("<|im_start|>assistant\n", "<think>\nR1").answer is None
+    assert replies.read("<|im_start|>assistant\n", "<think>\nR1").answer is None
 
 
 def test_gemma_4_closes_the_thought_that_its_prompt_opens_after_a_tool_result():
@@ -89,7 +89,7 @@ def test_built_in_rewards_judge_the_answer_and_a_function_gets_the_whole_text(tm
     renderer = merger(template=OPENS_THINKING if by_template else CHATML).renderer
     prompt = as_sampled(renderer, U1, A1)[0]
     texts = [text if by_template else f"<think>{text}" for text in expected]
-    entries = [RewardInput("", [U1], False, "7", {}, text, [1], renderer.replies.split(prompt, text)) for text in texts]
+    entries = [RewardInput("", [U1], False, "7", {}, text, [1], renderer.replies.read(prompt, text)) for text in texts]
     options = Grpo.model_validate({"type": "grpo", "rewards": rewards})
     with RewardPool(computed_rewards(options), 1, 1, renderer.replies) as pool:
         values = pool.score(entries, 0).values

@@ -19,6 +19,8 @@ from ftcli.data.records import DataError
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
+OTHER_FOLDER = Path("/tmp/llama-templates")
+OTHER_NAMES = sorted(f"llama.cpp/{path.stem}" for path in OTHER_FOLDER.glob("*.jinja"))
 BAR = "\uff5c"
 MARKERS = rf"<[|{BAR}][^<>\s'\"]+>|<\w+\|>|<(?:start|end)_of_\w+>|</?(?:think|assistant|tool_call)>|\[/?[A-Z_]{{4,}}\]"
 # What these models list as stops in their generation configs, where a template has the token.
@@ -26,7 +28,11 @@ STOPS = (
     f"</s> <|im_end|> <|eot_id|> <|end|> <end_of_turn> <turn|> <|tool_response> <|END_OF_TURN_TOKEN|> <|eot|> "
     f"<{BAR}end▁of▁sentence{BAR}> <end_of_utterance> </assistant> <|content_model_end_sampling|>"
 ).split()
+STOPS += ["[e~[", "<seed:eos>", "<SPECIAL_12>", "<sep>", "<|end_of_msg|>", "<|eom_id|>", "<|calls|>"]
 OWN_STOPS = {"gptoss": ["<|return|>", "<|call|>"], "glm": ["</s>", "<|user|>", "<|observation|>"]}
+OWN_STOPS |= dict.fromkeys(("llama.cpp/openai", "llama.cpp/llm-jp"), OWN_STOPS["gptoss"])
+OWN_STOPS["llama.cpp/GLM"] = OWN_STOPS["glm"]
+OWN_STOPS["llama.cpp/Kimi-K3"] = ["<|end_of_msg|>"]
 
 
 def message(role, content, **more):
@@ -54,8 +60,10 @@ CASES = {
 
 @cache
 def setting(name):
-    template, tokenizer = (FOLDER / f"{name}.jinja").read_text(), toy_tokenizer()
-    tokenizer.add_tokens(sorted(set(re.findall(MARKERS, template))), special_tokens=True)
+    folder = OTHER_FOLDER if name in OTHER_NAMES else FOLDER
+    template, tokenizer = (folder / f"{name.rpartition('/')[2]}.jinja").read_text(), toy_tokenizer()
+    markers = {*re.findall(MARKERS, template), *(stop for stop in STOPS if stop in template)}
+    tokenizer.add_tokens(sorted(markers), special_tokens=True)
     stops = next((stops for family, stops in OWN_STOPS.items() if name.startswith(family)), STOPS)
     stops = [stop for stop in stops if stop in tokenizer.get_added_vocab()]
     thinking = {switch: True for switch in ("enable_thinking", "thinking") if re.search(rf"\b{switch}\b", template)}

@@ -3,9 +3,9 @@
 import copy
 
 import pytest
+from ftcli.data.encode.call_format import call_format
 from reading import BYTES, interpret, merger
 
-from ftcli.data.encode.call_format import call_format
 from ftcli.data.encode.chat_template import CHATML_TOOLS
 from ftcli.data.encode.next_turn import next_turn
 from ftcli.data.encode.tokens import UnfitError
@@ -34,7 +34,7 @@ def written(one, calls):
     made = [{"id": "abcdefghi", "function": {"name": name, "arguments": given}} for name, given in calls]
     row = interpret({"messages": [U1, message("assistant", None, tool_calls=made)], "tools": SCHEMAS})
     turn = one.last_turn(row, row.messages)
-    return one.renderer.replies.split(one.tokens.decode(turn.prompt), one.tokens.decode(turn.answer[:-1]))
+    return one.renderer.replies.read(one.tokens.decode(turn.prompt), one.tokens.decode(turn.answer[:-1]))
 
 
 @pytest.mark.parametrize("name", FIRST + [name for name in NAMES if name not in FIRST and "training" not in name])
@@ -53,7 +53,7 @@ def test_calls_are_read_back_or_the_template_is_refused(name):
     except UnfitError:  # it takes one call in a turn
         reply = written(one, calls := calls[:1])
     assert found.read(reply, SCHEMAS).calls == calls
-    assert found.read(one.renderer.replies.split("", "It is (so): here."), SCHEMAS) == ("It is (so): here.", [], False)
+    assert found.read(one.renderer.replies.read("", "It is (so): here."), SCHEMAS) == ("It is (so): here.", [], False)
     if opener := one.renderer.replies.call_opener:
         broken = reply._replace(calls=reply.calls[: reply.calls.index("007")])
         assert found.read(broken, SCHEMAS)[1:] == found.read(reply._replace(calls=opener), SCHEMAS)[1:] == ([], True)
@@ -71,7 +71,7 @@ def test_what_cannot_be_run_or_logged_is_malformed_whether_or_not_the_tokenizer_
 
     def read(*arguments):
         text = "\n".join(f'<tool_call>\n{{"name": "look_up"{given}}}\n</tool_call>' for given in arguments)
-        return found.read(one.renderer.replies.split("<|im_start|>assistant\n", text), SCHEMAS)[1:]
+        return found.read(one.renderer.replies.read("<|im_start|>assistant\n", text), SCHEMAS)[1:]
 
     good = ', "arguments": {"n": 1}'
     assert bool(one.renderer.replies.tokenizer) == is_described and read(good) == ([("look_up", {"n": 1})], False)

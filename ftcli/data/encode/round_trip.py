@@ -1,0 +1,102 @@
+"""Proves a reader on the run's chat template: varied messages are written by the template, and must read back.
+
+The messages have other names, keys and types than those that the reader was learnt from.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from ftcli.data.encode.argument_types import Calls, could_be
+from ftcli.data.encode.call_markers import Write, call_syntaxes
+from ftcli.data.encode.chat_template import calling
+from ftcli.data.encode.rendering import OTHER_TEMPLATE
+from ftcli.data.encode.replies import MARKER, Reply, ReplyReader, ResponseTemplate
+from ftcli.data.encode.tokens import UnfitError
+from ftcli.errors import InputError
+
+_THOUGHT = 'First find_city(place), then "clock".\n\nThat is all.'
+_WORDS = "I will look."
+_SCALARS = {"place": 'Os, lo: "x" & <y>\nnext', "code": "007", "digits": "123", "nights": -3, "rate": 0.5, "on": True}
+_NESTED = {"tags": ["a b", "c"], "sizes": [1, 2], "filter": {"near": {"km": 2}, "open": False, "kinds": ["inn"]}}
+_CALLS: tuple[Calls, ...] = (
+    [("find_city", _SCALARS)],
+    [("hotel-search", _NESTED)],
+    [("clock", {})],
+    [("find_city", {"place": "Oslo"}), ("clock", {"zone": "Rome"})],
+)
+
+
+def proven_reader(markers: ReplyReader, write: Write, tokenizer: Any | None) -> ReplyReader:
+    """Returns the first reader that passes, and raises if none reads an answer.
+
+    `markers` knows all of a reply but its calls. `tokenizer` is given if it has a response template, which is tried
+    first. If no reader passes on calls, the result reads none.
+    """
+    answers = list(_written(write, _answers(markers)))
+    calls = list(_written(write, _calling_messages()))
+    syntaxes = (replace(markers, call_syntax=syntax) for syntax in (call_syntaxes(write, markers) if calls else ()))
+    learnt = next((reader for reader in syntaxes if not _first_misread(reader, answers + calls)), markers)
+    for is_untyped in (False, True) if tokenizer else ():
+        described = replace(learnt, response_template=ResponseTemplate(tokenizer, is_untyped, reads_calls=bool(calls)))
+        if not _first_misread(described, answers + calls):
+            return described
+    if misread := _first_misread(learnt, answers):
+        cause = f"An answer cannot be read back from the chat template, which writes {misread[:200]!r}."
+        raise InputError(f"{cause}\n  {OTHER_TEMPLATE}")
+    return learnt
+
+
+def what_is_lost(reply: Reply, message: dict[str, Any]) -> str:
+    """Returns which of a message's calls or arguments the reply lacks or has otherwise. Empty if it has them all."""
+    given = [call["function"] for call in message.get("tool_calls", ())]
+    for index, call in enumerate(given):
+        if index >= len(reply.calls) or reply.calls[index][0] != call["name"]:
+            return f"the call of {call['name']}"
+        read = reply.calls[index][1]
+        for key in (*call["arguments"], *read):
+            if key not in read or key not in call["arguments"] or not could_be(read[key], call["arguments"][key]):
+                return f"the argument {key} of {call['name']}"
+    return "the number of calls" if len(reply.calls) > len(given) else ""
+
+
+def _answers(markers: ReplyReader) -> Iterator[dict[str, Any]]:
+    """Yields answers. One has the plain words of the template's own frame, which must not be taken for it."""
+    frame = " ".join((markers.reasoning_opener, markers.answer_opener, markers.answer_closer))
+    frame_words = " ".join(re.findall(r"\w+", MARKER.sub(" ", frame)))
+    for content in (f'Yes: {frame_words} "two" & f(x).\n\n- Done', '{"label": [1, "a"]}'):
+        yield {"role": "assistant", "content": content}
+        yield {"role": "assistant", "content": content, "reasoning_content": _THOUGHT}
+
+
+def _calling_messages() -> Iterator[dict[str, Any]]:
+    for calls in _CALLS:
+        yield calling(calls)
+    yield calling(_CALLS[-1][:1]) | {"content": _WORDS}
+    yield calling(_CALLS[-1]) | {"reasoning_content": _THOUGHT}
+    yield calling(_CALLS[-1][:1]) | {"reasoning_content": _THOUGHT}
+
+
+def _written(write: Write, messages: Iterator[dict[str, Any]]) -> Iterator[tuple[dict[str, Any], str, str]]:
+    """Yields each message that the template takes, with its prompt and its text. A row like any other is refused."""
+    for message in messages:
+        with suppress(UnfitError):
+            prompt, text = write(message)
+            calls = [call["function"] for call in message.get("tool_calls", ())]
+            if all(key in text for call in calls[-1:] for key in (*call["arguments"], call["name"])):
+                yield message, prompt, text
+
+
+def _first_misread(reader: ReplyReader, written: list[tuple[dict[str, Any], str, str]]) -> str:
+    """Returns the first text that does not read back as its message."""
+    for message, prompt, text in written:
+        reply = reader.read(prompt, text)
+        reasoning = _THOUGHT if _THOUGHT[:20] in text else ""
+        read = (reply.reasoning.split(), (reply.answer or "").split())
+        words = message["content"].split()
+        are_words_reasoning = "tool_calls" in message and not reasoning and read == (words, [])  # as in gpt-oss
+        if what_is_lost(reply, message) or not (read == (reasoning.split(), words) or are_words_reasoning):
+            return text
+    return ""

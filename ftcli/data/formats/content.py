@@ -1,0 +1,119 @@
+"""A message's content, which is text or a list of parts, in the spellings of OpenAI, Anthropic and LLaMA-Factory."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from ftcli.data.formats.columns import as_text
+from ftcli.data.formats.conversation import Part
+from ftcli.data.formats.images import IMAGE_KEYS, IMAGE_PARTS, UNFILLED, image_part
+from ftcli.data.formats.items import Item
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_OTHER_MEDIA = ("audio", "audio_url", "input_audio", "video", "video_url", "input_video")
+_NAMES_AN_IMAGE = re.compile(r"^data:|\.(png|jpe?g|webp|gif|bmp|tiff?)(\?|$)", re.IGNORECASE)
+_KEYS_OF_A_PART = {"type", "text", "detail", "mimeType", *IMAGE_KEYS, *_OTHER_MEDIA}
+
+
+@dataclass
+class Content:
+    """What a message's content holds."""
+
+    parts: list[Part] = field(default_factory=list)  # its text and images
+    reasoning: str = ""
+    calls: list[Item] = field(default_factory=list)
+    results: list[Item] = field(default_factory=list)  # Anthropic's form has them in a message of the user's
+
+
+def given_keys(value: dict[str, Any]) -> set[str]:
+    """Returns the keys that are not null. Arrow gives an object the keys of all the others in its column."""
+    return {key for key in value if value[key] is not None}
+
+
+def text_of_parts(value: Any) -> str | None:
+    """Returns the text, if `value` is a text part or a list of them."""
+    parts = value if isinstance(value, list) else [value]
+    texts = [part.get("text") or part.get("value") if _kind(part) in _TEXT_PARTS else None for part in parts]
+    return "".join(map(str, texts)) if texts and all(isinstance(text, str) for text in texts) else None
+
+
+def read_content(message: Item, role: str, images_before: int) -> Content:
+    """Reads a message's content. `images_before` counts the earlier parts that wait for an image from a column."""
+    value = message.take("content", "value")
+    if role == "assistant" and value is None:
+        value = message.take("refusal")
+    if role == "tool" and value is None:  # an empty list is a result too
+        value = message.value.get("content")
+    listed = _as_parts(value, role)
+    if listed is None:
+        return Content([Part(as_text(value, message.record, f"{message.name}.content"))])
+    content = Content()
+    for part in message.children("content", listed):
+        part.take_if("index", images_before + content.parts.count(UNFILLED))
+        _add_part(content, part, role)
+    return content
+
+
+def _kind(part: Any) -> str | None:
+    """Returns a part's type. Qwen's form has no types, and names a part by its only key."""
+    if not isinstance(part, dict):
+        return None
+    keys = given_keys(part)
+    if keys in ({"text"}, {"image"}):
+        return keys.pop()
+    return part["type"] if isinstance(part.get("type"), str) else None
+
+
+def _as_parts(value: Any, role: str) -> list[Any] | None:
+    """Returns the content as a list of parts, or None if it is text or other JSON."""
+    if not isinstance(value, list | dict):
+        return None
+    parts = value if isinstance(value, list) else [value]
+    kinds = list(map(_kind, parts))
+    is_known = [kind in _TEXT_PARTS or (kind in IMAGE_PARTS and role != "assistant") for kind in kinds]
+    if role == "tool":  # it may be any JSON, such as a search's hits
+        are_parts = parts and all(map(_is_part_of_a_result, parts))
+    elif isinstance(value, dict) or None in kinds or all(_is_untyped_image(part) for part in parts):
+        are_parts = any(is_known)
+    else:
+        are_parts = True
+    if not are_parts:
+        return None
+    return [{"text": part} if isinstance(part, str) else part for part in parts]
+
+
+def _is_untyped_image(part: Any) -> bool:
+    return isinstance(part, dict) and given_keys(part) == {"image"}
+
+
+def _is_part_of_a_result(part: Any) -> bool:
+    kind = _kind(part)
+    if kind in _TEXT_PARTS:
+        return isinstance(part.get("text", part.get("value")), str)
+    if _is_untyped_image(part):  # which may also name a container's
+        return not isinstance(part["image"], str) or bool(_NAMES_AN_IMAGE.search(part["image"]))
+    return kind in (*IMAGE_PARTS, *_OTHER_MEDIA) and given_keys(part) <= _KEYS_OF_A_PART
+
+
+def _add_part(content: Content, part: Item, role: str) -> None:
+    kind = _kind(part.value)
+    part.take("type")
+    if kind in _TEXT_PARTS:
+        before = content.parts.pop().text if content.parts and not content.parts[-1].fixed else ""
+        content.parts.append(Part(before + part.text("text", "value", "refusal")))
+    elif kind in IMAGE_PARTS and role == "assistant":
+        raise part.fault("is an image in an answer", "Remove it: a model is trained to write text.")
+    elif kind in IMAGE_PARTS:
+        content.parts.append(image_part(part))
+    elif kind in REASONING_KEYS:
+        content.reasoning += part.text(*REASONING_KEYS, "text", "value")
+    elif kind in ("tool_call", "tool_use"):
+        content.calls += part.children("value", part.take("value")) or [part]
+    elif kind == "tool_result" and role in ("user", "tool"):
+        content.results.append(part)
+    elif kind in _OTHER_MEDIA:
+        raise part.fault(f"is not text or an image ({kind})", "Remove it: audio and video cannot be trained.")
+    else:
+        cause = f"has the type {kind[:40]}" if kind else "has no type"
+        raise part.fault(cause, "Use one of text, image, thinking, tool_call and tool_result.")
