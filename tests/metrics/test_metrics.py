@@ -1,6 +1,5 @@
 """Each metric against its library or its formula, and the intervals."""
 
-import json
 import math
 
 import numpy as np
@@ -12,22 +11,22 @@ from rouge_score.rouge_scorer import RougeScorer
 from sklearn.metrics import confusion_matrix, f1_score
 
 from ftcli.data.encode.replies import ReplyReader
-from ftcli.data.formats.conversation import Call
 from ftcli.metrics.intervals import Tally, compare, compare_rows
 from ftcli.metrics.json_answers import json_scores
 from ftcli.metrics.labels import by_class, calibration_bins, calibration_scores, label_scores, labelled
 from ftcli.metrics.questions import Question, Response, Right
 from ftcli.metrics.text import bleu_scores, text_metrics, text_scores
 from ftcli.metrics.tool_calls import tool_scores
+from tests.data.encode.test_round_trip import SCHEMAS, merger_of, row_of
 
 PLAIN = ReplyReader()
-TAGGED = ReplyReader(call_opener="<tool_call>")
+TOOLS = [{"function": {"name": "find", "parameters": {"properties": {"n": {"type": "integer"}}}}}]
 LABELS = ["a", "b", "c", "d"]
 
 
-def question(*rights, calls=(), replies=PLAIN):
-    rights = [Right(text, replies.read("", text), calls) for text in rights]
-    return Question(None, None, [], False, {}, rights, ["find", "book"])
+def question(*rights, replies=PLAIN):
+    rights = [Right(text, replies.read("", text)) for text in rights]
+    return Question(None, None, [], False, {}, rights, TOOLS)
 
 
 def response(text, probabilities=None, replies=PLAIN):
@@ -114,40 +113,34 @@ def test_json_is_compared_as_values_and_by_field():
     assert found["json_fields"] == [1, 0.5, 0, 1] and found["field/to.zip"] == [1, 0, 0, 1]
 
 
-def as_json(name, arguments):
-    return json.dumps({"name": name, "arguments": arguments})
+def reader_and_writer(name):
+    """Returns a template's reader, and a function from calls to the text that the template writes."""
+    made = merger_of(name)
+
+    def written(*calls):
+        row = row_of("", "", calls, SCHEMAS)
+        return made.tokens.decode(made.last_turn(row, row.messages).answer[:-1])
+
+    return made.renderer.replies, written
 
 
-def as_tags(name, arguments):
-    return f"<function={name}>" + "".join(f"<parameter={key}>{value}</parameter>" for key, value in arguments.items())
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder_next", "olmo3_instruct", "llama3_1"])
+def test_a_tool_call_is_judged_by_decision_name_and_arguments_in_any_templates_form(name):
+    replies, written = reader_and_writer(name)
+    right = written(("find", {"city": "New York", "n": 2}))
+    wrong = [("find", {"city": "NewYork", "n": 2}), ("book", {"city": "find"})]
+    made = [written(("find", {"n": 2, "city": "New York"})), *map(written, wrong), right * 2, "I cannot find it."]
+    questions = [question(right, replies=replies)] * 5 + [question("Hi", replies=replies)] * 2
+    found = tool_scores(questions, [response(text, replies=replies) for text in (*made, right, "Hello")]).by_question
+    assert found["tool_decision"] == [1, 1, 1, 1, 0, 0, 1]
+    assert (found["tool_name"], found["tool_arguments"]) == ([1, 1, 0, 0, 0, None, None], [1, 0, 0, 0, 0, None, None])
 
 
-@pytest.mark.parametrize(
-    ("replies", "written"),
-    [
-        (TAGGED, lambda *call: f"<tool_call>\n{as_json(*call)}\n</tool_call>"),
-        (TAGGED, lambda *call: f"<tool_call>{as_tags(*call)}</tool_call>"),
-        (PLAIN, as_json),
-        (PLAIN, as_tags),
-    ],
-)
-def test_a_tool_call_is_judged_by_decision_name_and_arguments_in_any_templates_form(replies, written):
-    right = written("find", {"city": "Oslo"})
-    calling = question(right, calls=(Call("1", "find", {"city": "Oslo"}),), replies=replies)
-    made = [right, written("find", {"city": "Rome"}), written("book", {"city": "Oslo"}), right * 2, "Which city?"]
-    found = tool_scores([calling] * 5, [response(text, replies=replies) for text in made], replies).by_question
-    assert found == {"tool_decision": [1, 1, 1, 1, 0], "tool_name": [1, 1, 0, 0, 0], "tool_arguments": [1, 0, 0, 0, 0]}
-
-
-def test_calls_may_come_in_any_order_and_a_needless_one_is_a_wrong_decision():
-    calls = (Call("1", "find", {"a": 1, "b": 2}), Call("2", "book", {}))
-    texts = [
-        f"<tool_call>{as_json(*call)}</tool_call>" for call in (calls[0][1:], calls[1][1:], ("find", {"b": 2, "a": 1}))
-    ]
-    questions = [question("".join(texts[:2]), calls=calls, replies=TAGGED), *[question("Hi", replies=TAGGED)] * 2]
-    made = [response(text, replies=TAGGED) for text in ("".join(texts[1:]), texts[0], "Hello")]
-    found = tool_scores(questions, made, TAGGED).by_question
-    assert found["tool_decision"] == [1, 0, 1] and found["tool_arguments"] == [1, None, None]
+def test_calls_may_come_in_any_order():
+    replies, written = reader_and_writer("qwen2_5")
+    calls = [("find", {"n": 1}), ("book", {})]
+    found = tool_scores([question(written(*calls), replies=replies)], [response(written(*calls[::-1]), None, replies)])
+    assert found.by_question["tool_arguments"] == [1]
 
 
 def test_the_turns_of_one_conversation_count_as_one_row_in_the_interval():

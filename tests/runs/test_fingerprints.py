@@ -121,9 +121,11 @@ def test_a_run_from_before_a_key_goes_on_as_it_began(project):
     project.run("train", "data.on_overlap=keep", "data.train.match=exact", "trainer.max_steps=1")
     state = project.state()
     del state["recipe"]["data"]["on_overlap"], state["recipe"]["data"]["train"]["match"]
+    del state["recipe"]["preprocessing"]["ignore_message_keys"]
     Path("run/run.json").write_text(json.dumps(state))
     Path("run/recipe.yaml").write_text(json.dumps(state["recipe"]))
     assert preprocess("run/recipe.yaml", ["output_dir=other"])["train"]["used"] == 10
+    assert validate("run/recipe.yaml").preprocessing.ignore_message_keys == "all"
     assert "keeps none" in project.run("validate", "output_dir=other", status=2).stderr
     said = project.run("train", "trainer.max_steps=2").stderr
     assert "Using 10 of 11 train rows" in said and "Resuming" in said and "other tokens" not in said

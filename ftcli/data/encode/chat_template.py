@@ -105,7 +105,7 @@ class ChatTemplate:
     def probe(self, *messages: dict[str, Any], with_tools: bool = False) -> Chat:
         """Returns a made-up chat. Some templates fail on any that has no tools, or an answer without reasoning."""
         if self.needs_reasoning:
-            thought = {"reasoning_content": "."}
+            thought = {"reasoning_content": REASONING}
             messages = tuple(thought | message if message["role"] == "assistant" else message for message in messages)
         return Chat(messages, TOOLS if with_tools or self.needs_tools else None)
 

@@ -51,9 +51,9 @@ def _around_reasoning(opening: str, plain: str, reasoned: list[str]) -> tuple[st
     if not found:
         return "", ""
     between = re.split(f"{ANSWER}|{FUNCTION}", after)[0].strip()
-    if named := re.match(rf"(?:{MARKER.pattern})(\w+(?:{MARKER.pattern}))", between):  # <|close|>think<|sep|>
-        if opens := re.search(rf"(?:{MARKER.pattern}){re.escape(named[1])}\Z", before):
-            return opens[0], named[0]
+    named = re.match(rf"(?:{MARKER.pattern})(\w+(?:{MARKER.pattern}))", between)  # as in <|close|>think<|sep|>
+    if named and (opens := re.search(rf"(?:{MARKER.pattern}){re.escape(named[1])}\Z", before)):
+        return opens[0], named[0]
     marker = MARKER.match(between)
     opener = before[shared_length(opening, before, plain) :].strip()
     if marker and not opener:  # every reply has it; or only the prompt does, in words

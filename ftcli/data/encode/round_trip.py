@@ -11,7 +11,7 @@ from typing import Any
 
 from ftcli.data.encode.argument_types import Calls, could_be
 from ftcli.data.encode.call_markers import Write, call_syntaxes
-from ftcli.data.encode.chat_template import calling
+from ftcli.data.encode.chat_template import REASONING, calling
 from ftcli.data.encode.rendering import OTHER_TEMPLATE
 from ftcli.data.encode.replies import MARKER, Reply, ReplyReader, ResponseTemplate
 from ftcli.data.encode.tokens import UnfitError
@@ -80,7 +80,7 @@ def _calling_messages() -> Iterator[dict[str, Any]]:
 
 
 def _written(write: Write, messages: Iterator[dict[str, Any]]) -> Iterator[tuple[dict[str, Any], str, str]]:
-    """Yields each message that the template takes, with its prompt and its text. A row like any other is refused."""
+    """Yields each message that the template takes, with its prompt and its text. A row like the others is refused."""
     for message in messages:
         with suppress(UnfitError):
             prompt, text = write(message)
@@ -93,7 +93,7 @@ def _first_misread(reader: ReplyReader, written: list[tuple[dict[str, Any], str,
     """Returns the first text that does not read back as its message."""
     for message, prompt, text in written:
         reply = reader.read(prompt, text)
-        reasoning = _THOUGHT if _THOUGHT[:20] in text else ""
+        reasoning = next((thought for thought in (_THOUGHT, REASONING) if thought[:20] in text), "")
         read = (reply.reasoning.split(), (reply.answer or "").split())
         words = message["content"].split()
         are_words_reasoning = "tool_calls" in message and not reasoning and read == (words, [])  # as in gpt-oss

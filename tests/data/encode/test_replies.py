@@ -62,8 +62,16 @@ def test_a_tokenizers_own_response_template_is_used():
     replies = merger(tokenizer, template).renderer.replies
     text = '<think>\nR1\n</think>\n\n<tool_call>\n{"name":"f",  "arguments":{}}\n</tool_call>'
     reply = replies.read("<|im_start|>assistant\n", text)
-    assert (reply.reasoning, reply.answer, reply.calls) == ("R1", "", '[{"name": "f", "arguments": {}}]')
+    assert (reply.reasoning, reply.answer, reply.call_text) == ("R1", "", '[{"name": "f", "arguments": {}}]')
     assert replies.read("<|im_start|>assistant\n", "<think>\nR1").answer is None
+
+
+def test_a_response_template_that_misreads_is_not_used():
+    template, tokenizer = setting("qwen3_6")[0], toy_tokenizer(template=setting("qwen3_6")[0])
+    fields = {name: field for name, field in qwen3_template["fields"].items() if name != "tool_calls"}
+    tokenizer.response_template = qwen3_template | {"fields": fields}
+    replies = merger(tokenizer, template).renderer.replies
+    assert replies.response_template is None and replies.reads_calls
 
 
 def test_gemma_4_closes_the_thought_that_its_prompt_opens_after_a_tool_result():

@@ -4,13 +4,18 @@ The templates are trl's, and llama.cpp's once `make servers` has run. Run this f
 """
 
 import json
-import sys
+import re
 from collections import Counter
+from contextlib import suppress
+from functools import lru_cache
+from itertools import product
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from reading import interpret, merger
 
-from ftcli.data.encode.argument_types import with_types
+from ftcli.data.encode.argument_types import Untyped, with_types
 from ftcli.data.records import DataError
 from ftcli.errors import InputError
 from tests.data.encode.test_templates import NAMES, OTHER_NAMES, U1, message, setting
@@ -50,6 +55,7 @@ CASES = {
 FIRST = ["qwen3", "qwen3_5_think", "gemma4", "mistral_large_4", "gptoss", "llama3_1", "lfm2_v2", "glm5"]
 
 
+@lru_cache(len(FIRST))
 def merger_of(name):
     template, tokenizer, stops, thinking = setting(name)
     return merger(tokenizer, template, stops=tokenizer.convert_tokens_to_ids(stops), chat_template_args=thinking)
@@ -81,10 +87,97 @@ def outcome(made, case):
     return "read back"
 
 
+def is_true(cause, name, case):
+    """Returns whether a refusal is borne out by what transformers makes of the same row."""
+    template, tokenizer, _, thinking = setting(name)
+    words, reasoning, calls = CASES[case]
+    written = []
+    for as_text, content in product((False, True), (words, [{"type": "text", "text": words}])):
+        functions = [{"name": name, "arguments": json.dumps(given) if as_text else given} for name, given in calls]
+        made = [{"id": f"abcdefgh{i}", "type": "function", "function": call} for i, call in enumerate(functions)]
+        answer = message("assistant", content, reasoning_content=reasoning) | ({"tool_calls": made} if made else {})
+        with suppress(Exception):
+            text = tokenizer.apply_chat_template([U1, answer], SCHEMAS, None, template, tokenize=False, **thinking)
+            written.append(text.rpartition("U1")[2].replace(reasoning, ""))
+    given = [words, *(word for name, arguments in calls for word in (name, *arguments))]
+    if "cannot be read back" in cause:  # it writes another turn after the answer
+        return all(len(text.rpartition(words)[2]) > 200 for text in written)
+    is_ambiguous = "functionary-medium-v3.2" in name and "the call of all" in cause  # there, all opens an answer
+    return is_ambiguous or not any(all(re.search(rf"\b{re.escape(word)}", text) for word in given) for text in written)
+
+
 def outcomes(name):
     try:
         made = merger_of(name)
         assert made.renderer.replies
     except InputError as error:
-        return dict.fromkeys(CASES, str(error).splitlines()[0])
+        return {"answer": str(error)}
     return {case: outcome(made, case) for case in CASES}
+
+
+@pytest.mark.parametrize("name", FIRST + [name for name in NAMES + OTHER_NAMES if name not in FIRST])
+@pytest.mark.slow_after(len(FIRST))
+def test_a_message_reads_back_or_is_refused_with_a_true_cause(name):
+    for case, cause in outcomes(name).items():
+        assert cause == "read back" or is_true(cause, name, case), (case, cause)
+
+
+@pytest.mark.parametrize("name", FIRST)
+def test_a_broken_call_is_malformed_and_words_about_a_call_are_words(name):
+    made = merger_of(name)
+    row = row_of(*CASES["call"], SCHEMAS)
+    turn = made.last_turn(row, row.messages)
+    prompt, text = made.tokens.decode(turn.prompt), made.tokens.decode(turn.answer[:-1])
+    replies = made.renderer.replies
+    broken = replies.read(prompt, text[: text.index("007")])
+    assert not broken.calls and broken.is_malformed == bool(replies.call_syntax.trigger)
+    assert replies.read("", "It is all(): here.")[1:3] == ("It is all(): here.", "")
+
+
+def test_gpt_oss_may_write_a_calls_header_in_its_own_order():
+    text = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary to=functions.a.b "
+    reply = merger_of("gptoss").renderer.replies.read("x", text + '<|constrain|>json<|message|>{"n": 1}')
+    assert (reply.reasoning, reply.answer, reply.calls) == ("Hm.", "", (("a.b", {"n": 1}),))
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": "string"}, "null", "null"),
+        ({"anyOf": [{"type": "string"}, {"type": "array"}]}, "[1]", [1]),
+        ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, "1.5", "1.5"),
+        ({"$ref": "#/$defs/Size"}, "2", 2),
+        ({"enum": ["1", "2"]}, "2", "2"),
+        ({"type": "int, optional"}, "2", 2),
+        ({"type": "str"}, "2", "2"),
+        ({"type": "integer"}, "two", "two"),
+        ({"type": "number"}, "NaN", "NaN"),
+        (None, "2", "2"),
+    ],
+)
+def test_an_untyped_value_gets_the_type_that_its_tool_declares(schema, text, value):
+    parameters = {"properties": {"x": schema}, "$defs": {"Size": {"enum": [1, 2]}}}
+    typed = with_types([("f", {"x": Untyped(text)})], [{"function": {"name": "f", "parameters": parameters}}])
+    assert json.dumps(typed) == json.dumps([("f", {"x": value})])
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text("ab \n\"'<>/=,:{}[]()\\1", max_size=8),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["k", "a b"]), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=40)
+@given(st.sampled_from(FIRST), st.dictionaries(st.sampled_from(["x", "y z", "name"]), VALUES))
+def test_any_arguments_read_back(name, arguments):
+    made = merger_of(name)
+    assert made.merge(row_of("", "", [("all", arguments)], SCHEMAS)).examples
+
+
+if __name__ == "__main__":
+    found = [outcomes(name) for name in NAMES + OTHER_NAMES]
+    for case in CASES:
+        causes = (of_template.get(case, "the template is refused") for of_template in found)
+        print(len(found), case, dict(Counter(cause[:48] for cause in causes)))

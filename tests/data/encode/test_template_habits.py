@@ -1,12 +1,13 @@
 """Made-up chat templates, each with one habit of a published one."""
 
 import pytest
-from reading import merge, texts
+from reading import interpret, merge, merger, texts
 from toys import CHATML, END, toy_tokenizer
 
 from ftcli.data.encode import long_chats
 from ftcli.data.encode.chat_template import ChatTemplate
 from ftcli.data.records import DataError
+from ftcli.errors import InputError
 from tests.data.encode.test_templates import A1, CASES, TOOLS, U1, call, message, setting
 
 TOKENIZER = toy_tokenizer()
@@ -97,11 +98,72 @@ def test_a_stop_token_inside_an_answer_is_warned_about():
 
 def test_a_template_is_judged_by_the_row_and_its_own_error_is_quoted():
     assert scored(template("{{ m.content }}" + CALLS, start=LISTS_TOOLS), CALLING, tools=TOOLS) == CALLED
-    unsafe = template(
-        "{{ m.content }}" + CALLS.replace("BEFORE", "{{ [].append(c.id) }}"), start="{{ tools | tojson }}"
-    )
-    with pytest.raises(DataError, match="'append' of 'list' object is unsafe"):
-        merged(unsafe, CALLING, tools=TOOLS)
+    with pytest.raises(DataError, match="refuses it \\(No calls"):
+        merged(template("{{ raise_exception('No calls') if m.tool_calls }}{{ m.content }}"), CALLING)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "{% if m.content is none %}" + CALLS + "{% else %}{{ m.content }}{% endif %}",
+        "{% set ids = [] %}{{ m.content }}" + CALLS.replace("BEFORE", "{% set _ = ids.append(c.id) %}BEFORE"),
+    ],
+    ids=["needs null content", "appends to a list"],
+)
+def test_calls_under_templates_that_transformers_cannot_render(answer):
+    assert scored(template(answer), CALLING) == CALLED
+
+
+def test_a_template_that_changes_lists_stays_in_the_sandbox_and_changes_no_row():
+    changes = "{% for m in messages if m.tool_calls %}{% set _ = m.tool_calls[0].function.arguments.update(n=1) %}"
+    row = interpret({"messages": [U1, CALLING]})
+    merger(TOKENIZER, template("{{ m.content }}" + CALLS) + changes + "{% endfor %}").merge(row)
+    assert row.messages[1].calls[0].arguments == {"city": "A0"}
+    with pytest.raises(InputError, match="unsafe"):
+        merged(template("{{ [].append(1) }}{{ m.__class__.__mro__ }}"), A1)
+
+
+@pytest.mark.parametrize("lacks", ["m.reasoning_content is not defined", "not m.reasoning_content", "not m.thinking"])
+def test_a_template_may_need_reasoning_in_every_answer(lacks):
+    needs = "{{ raise_exception('Think') if LACKS }}".replace("LACKS", lacks)
+    text = template(needs + "<think>{{ m.reasoning_content or m.thinking }}</think>{{ m.content }}" + CALLS)
+    assert scored(text, THOUGHT) == "<think>R1</think>A1"
+    assert scored(text, CALLING | {"reasoning": "R1"}) == f"<think>R1</think>{CALLED}"
+    row = interpret({"messages": [U1]})
+    assert TOKENIZER.decode(merger(TOKENIZER, text).prompt_for(row, row.messages)).endswith("assistant\n")
+
+
+ARGUMENTS = "{% for k, v in c.function.arguments.items() %}EACH{% endfor %}"
+
+
+def in_tags(each):
+    one_call = '<call name="{{ c.function.name }}">' + ARGUMENTS.replace("EACH", each) + "</call>"
+    return template("{{ m.content }}{% for c in m.tool_calls or [] %}" + one_call + "{% endfor %}")
+
+
+def test_a_key_may_be_its_values_closing_tag():
+    replies = merger(TOKENIZER, in_tags("<{{ k }}>{{ v }}</{{ k }}>")).renderer.replies
+    reply = replies.read("x", '<call name="find"><city>Oslo</city><html><b>x</b></html></call>')
+    assert reply.calls == (("find", {"city": "Oslo", "html": "<b>x</b>"}),)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (in_tags("{{ k }}{{ v }}"), "cannot be read as the chat template writes them"),
+        (in_tags("<{{ k }}>{{ v | string | trim }}</{{ k }}>"), "changes the argument city of lookup"),
+        (template("{{ m.content }}" + CALLS.replace("or []", "or [] if c.id == m.tool_calls[0].id")), "call of lookup"),
+    ],
+)
+def test_calls_that_would_not_read_back_are_refused(text, words):
+    calls = [call("A0"), call(" A0") | {"id": "second"}]
+    with pytest.raises(DataError, match=words):
+        merged(text, message("assistant", "lookup lookup", tool_calls=calls))
+
+
+def test_a_template_whose_answers_do_not_read_back_is_refused():
+    with pytest.raises(InputError, match="An answer cannot be read back"):
+        assert merger(TOKENIZER, template("{{ m.content }} Again: {{ m.content }}")).renderer.replies
 
 
 def long_chat(turns):

@@ -5,6 +5,7 @@ Run this file with python to count the outcomes.
 """
 
 import re
+import sys
 from collections import Counter
 from contextlib import suppress
 from functools import cache
@@ -19,7 +20,7 @@ from ftcli.data.records import DataError
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
-OTHER_FOLDER = Path("/tmp/llama-templates")
+OTHER_FOLDER = Path(sys.prefix, "llama.cpp/models/templates")
 OTHER_NAMES = sorted(f"llama.cpp/{path.stem}" for path in OTHER_FOLDER.glob("*.jinja"))
 BAR = "\uff5c"
 MARKERS = rf"<[|{BAR}][^<>\s'\"]+>|<\w+\|>|<(?:start|end)_of_\w+>|</?(?:think|assistant|tool_call)>|\[/?[A-Z_]{{4,}}\]"

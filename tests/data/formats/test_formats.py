@@ -171,7 +171,6 @@ def test_reasoning_under_any_name(answer):
         (message("user", "x", weight=1), "not an answer"),
         (message("user", [{"type": "video"}]), "not text"),
         ({"role": "user", "text": "x"}, "no content"),
-        (message("assistant", "x", thought="y"), "has thought"),
     ],
 )
 def test_what_cannot_reach_the_tokens_is_refused(item, expected):
