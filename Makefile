@@ -19,7 +19,7 @@ $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "$$(grep '^torch==' constraints.txt)"
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,bitsandbytes,deepspeed,endpoint,gguf,math,sweep,vision]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,bitsandbytes,deepspeed,gguf,math,sweep,vision]'
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/transformers-4.57 $(OLDER)
 	touch $@
 

@@ -114,6 +114,8 @@ class Evaluation(TypedDict):
     tool_call_turns: NotRequired[int]  # the prompts whose right answer has a call
     endpoint: NotRequired[Served]
     same_answers: NotRequired[int]  # the prompts that the server and the run answered alike
+    refused_rows: NotRequired[list[str]]  # the source of each prompt that the server refused. No score includes them
+    unjudged_rows: NotRequired[list[str]]  # the source of each prompt that a judge gave no verdict on
 
 
 class TrialResult(TypedDict):

@@ -19,6 +19,7 @@ from toys import save_model, tiny_model
 from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
+from ftcli import http_client
 from ftcli.cli.app import app
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -52,6 +53,11 @@ def pytest_collection_modifyitems(items):
             seen[item.function] += 1
             if seen[item.function] > marker.args[0]:
                 item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def no_backoff(monkeypatch):
+    monkeypatch.setattr(http_client, "POLICY", http_client.POLICY.new(backoff_factor=0, backoff_jitter=0))
 
 
 def ftcli(*arguments, status=0, stdin=None):

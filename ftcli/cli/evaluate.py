@@ -113,6 +113,10 @@ def _print(result: Evaluation, run: Path) -> None:
         out.print(printable(f"{result['against']} was sent {_SENT[server['sent']]}."))
         out.print(f"It counted as many tokens as the run in {server['same_prompt_length']:,} of {total:,} prompts,")
         out.print(f"and gave the run's own answer to {result['same_answers']:,}.")
+    if refused := result.get("refused_rows"):
+        out.print(f"The server refused {len(refused):,} more, which are left out for both models.")
+    if unjudged := result.get("unjudged_rows"):
+        out.print(f"A judge gave no verdict on {len(unjudged):,}, which are left out of its scores for both models.")
     if result["predictions"]:
         out.print(printable(f"Each row is in {result['predictions']}"))
 

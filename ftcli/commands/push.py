@@ -17,6 +17,8 @@ from ftcli.commands.trained import Stored
 from ftcli.disk.manifest import Manifest, manifest_of
 from ftcli.disk.recognising import MODEL_FILE, Kind
 from ftcli.errors import FtcliError, InputError, RunError, first_line, listing
+from ftcli.http_client import status_behind
+from ftcli.masking import masked
 from ftcli.observer import Observer
 from ftcli.results import Pushed
 
@@ -101,9 +103,10 @@ def _upload(
 
 
 def _explained(error: Exception, repo: str) -> FtcliError:
-    status = error.response.status_code if isinstance(error, hub.HfHubHTTPError) else None
-    if status in (401, 403):
+    again = "Run the same command again. The files that have arrived are not sent twice."
+    if not (refusal := status_behind(error)):
+        return RunError(f"The push to {repo} did not finish: {masked(first_line(error))}\n  {again}")
+    if refusal.http_status in (401, 403):  # a full storage quota is a 403 too
         fix = "Check the name before the slash, and run `hf auth login` with a token that may write."
-        return InputError(f"The Hub does not let this token write to {repo}.\n  {fix}")
-    fix = "Run the same command again. The files that have arrived are not sent twice."
-    return RunError(f"The push to {repo} did not finish: {first_line(error)}\n  {fix}")
+        return InputError(refusal.message(f"The Hub does not let this token write to {repo}: it", fix))
+    return RunError(refusal.message(f"The push to {repo} did not finish: the Hub", again))

@@ -1,14 +1,16 @@
 """An image that a row names or holds, as a file that is known by its contents."""
 
 import hashlib
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ftcli.data.locations import fetch_failure, is_on_web
 from ftcli.disk import cache
 from ftcli.disk.staging import write_file
-from ftcli.errors import first_line
 
 MAX_BYTES = 200 * 10**6  # of one image's file
 
@@ -43,33 +45,48 @@ class ImageFile:
             self._download()
         try:
             with self.path.open("rb") as file:
-                return self._within_limit(file)
+                return self._within_limit(_blocks(file))
         except OSError as error:
             raise ImageError(f"the image {self.name} cannot be read ({error.strerror})", "Check the file.") from error
 
     def _download(self) -> None:
-        import fsspec
-
-        streaming = {"block_size": 0} if self.url.startswith("http") else {}  # not every server has ranges
         try:
-            system, path = fsspec.url_to_fs(self.url)
-            with system.open(path, "rb", **streaming) as file:
-                contents = self._within_limit(file)
+            with closing(_fetched_blocks(self.url)) as blocks:
+                contents = self._within_limit(blocks)
         except ImageError:
             raise
         except Exception as error:  # each file system has its own
-            why = first_line(error) if isinstance(error, ImportError) else type(error).__name__
-            fix = "Check the URL, the network and your credentials."
-            raise ImageError(f"the image {self.name} could not be fetched ({why})", fix) from error
+            if not (failure := fetch_failure(error)):
+                raise
+            raise ImageError(f"the image {self.name} could not be fetched: {failure.clause}", failure.fix) from error
         _keep(self.path, contents)
 
-    def _within_limit(self, file: Any) -> bytes:
+    def _within_limit(self, blocks: Iterable[bytes]) -> bytes:
         contents = bytearray()
-        while piece := file.read(1 << 22):
-            contents += piece
+        for block in blocks:
+            contents += block
             if len(contents) > MAX_BYTES:
                 raise ImageError(f"the image {self.name} is over the limit of {MAX_BYTES // 10**6} MB", "Shrink it.")
         return bytes(contents)
+
+
+def _blocks(file: Any) -> Iterator[bytes]:
+    while block := file.read(1 << 22):
+        yield block
+
+
+def _fetched_blocks(url: str) -> Generator[bytes, None, None]:
+    if is_on_web(url):
+        from ftcli.web import WebFile
+
+        with WebFile(url) as web_file:
+            yield from web_file.contents()
+    else:
+        import fsspec
+
+        system, path = fsspec.url_to_fs(url)
+        with system.open(path, "rb") as file:
+            yield from _blocks(file)
 
 
 def images_folder(data_file: Path | None) -> Path:

@@ -3,27 +3,24 @@
 Judges favour a position, so each pair is asked in both orders, and the two verdicts are averaged.
 """
 
-import json
 import os
 import re
-import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from http.client import HTTPException
 from typing import Any
-from urllib.error import HTTPError
-from urllib.request import Request, urlopen
 
-from ftcli.errors import FtcliError, InputError, RunError, first_line
-from ftcli.masking import without_secrets
+from ftcli.errors import FtcliError, InputError, RunError
+from ftcli.http_client import WebError
 from ftcli.metrics.questions import Question
 from ftcli.recipe.rewards import Judge
 from ftcli.rewards.pool import RewardInput
 from ftcli.rewards.transcript import as_text
+from ftcli.sampling.chat_client import ChatClient, Said
 
 _AT_ONCE = 8  # requests
-_WAITS = (1, 4, 16)  # seconds before each new try, when the server is busy
+_RECENT_ROWS = 64  # if the judge fails on most of these, the command stops
+_TOLERATED_ROWS = 3  # which it may fail on in any case, so that a filtered row in a small first batch stops nothing
+_REJECTED = (400, 413, 422)  # statuses that may be one row's fault, as when it is too long for the judge
 _VERDICT = re.compile(r"verdict\W*(A|B|tie)\b", re.IGNORECASE)
 _WORTH = {"a": 1.0, "tie": 0.5, "b": 0.0}  # to the answer that is shown first
 _REQUEST = """Two answers to the same conversation follow. Decide which is better.
@@ -57,34 +54,49 @@ _GRADING = """A conversation and an answer follow. Grade the answer from 0, for 
 Give your reason in a sentence. Then end with one line, such as "Grade: 4"."""
 
 
-@dataclass(frozen=True)
-class JudgeClient:
-    """The judge that a metric names."""
+class _NoVerdictError(Exception):
+    """The judge did not judge this answer. The argument says why."""
 
-    options: Judge
-    warn: Callable[[str], None]
+
+class JudgeClient:
+    """The judge that a metric or a reward names. An answer that it does not judge gets None."""
+
+    def __init__(self, options: Judge, warn: Callable[[str], None]) -> None:
+        self.options = options
+        self.warn = warn
+        key = os.environ.get(options.api_key_variable) if options.api_key_variable else None
+        self._client = ChatClient(options.url, key, options.timeout, warn)
+        self._name = f"The judge at {self._client.url}"
+        self._missing_shares: dict[str, float] = {}  # of each recent row's answers, by the row's source
 
     def check(self) -> None:
         """Asks once, so that a wrong address or key shows before any answer is generated."""
         if (name := self.options.api_key_variable) and not os.environ.get(name):
             raise InputError(f"The judge's key is to be in {name}, which is not set.\n  Set it.")
-        self._complete("Reply with one word.", InputError)
+        try:
+            self._ask("Reply with one word.")
+        except WebError as error:
+            raise self._failure(error, InputError) from error
 
     def wins(
         self, questions: Sequence[Question], ours: Sequence[str], theirs: Sequence[str | None], show_right: bool
     ) -> list[float | None]:
         """From 1 where ours is better in both orders, to 0 where theirs is. None without theirs, or a verdict."""
 
-        def share(question: Question, one: str, other: str | None) -> float | None:
-            known = "".join(f"\n<good_answer>\n{one.output}\n</good_answer>\n" for one in question.rights[:show_right])
-            return None if other is None else self._share(_written(question.messages), known, one, other)
+        def share(index: int) -> float | None:
+            question = questions[index]
+            rights = question.rights[:show_right]
+            known = "".join(f"\n<good_answer>\n{right.output}\n</good_answer>\n" for right in rights)
+            other = theirs[index]
+            return None if other is None else self._share(_written(question.messages), known, ours[index], other)
 
-        return self._each(share, questions, ours, theirs, unasked=list(theirs).count(None))
+        return self._each(share, [question.prompt.source for question in questions])
 
     def rewards(self, entries: Sequence[RewardInput]) -> list[float | None]:
         """Each sample's share of wins over its row's answer. Where a row has none, the sample's grade from 0 to 1."""
 
-        def reward(entry: RewardInput) -> float | None:
+        def reward(index: int) -> float:
+            entry = entries[index]
             if entry.reply.output is None:  # it ended while it was reasoning
                 return 0.0
             conversation = _written([*entry.prompt_messages, *entry.completion_messages[:-1]])
@@ -93,59 +105,84 @@ class JudgeClient:
             request = _GRADING.format(
                 criteria=self.options.criteria, conversation=conversation, answer=entry.reply.output
             )
-            grades = _GRADE.findall(self._complete(request, RunError))
-            return float(grades[-1]) / 10 if grades else None
+            return float(self._conclusion(request, _GRADE)) / 10
 
-        return self._each(reward, entries)
+        return self._each(reward, [entry.source for entry in entries])
 
-    def _each(self, ask: Callable[..., float | None], *lists: Sequence[Any], unasked: int = 0) -> list[float | None]:
-        pool = ThreadPoolExecutor(_AT_ONCE)
-        try:
-            values = list(pool.map(ask, *lists))
-        finally:
-            pool.shutdown(cancel_futures=True)
-        if unread := values.count(None) - unasked:
-            self.warn(f"The judge gave no verdict on {unread:,} of {len(values):,} answers, which are left out")
+    def _each(self, judge: Callable[[int], float | None], sources: list[str]) -> list[float | None]:
+        """Returns `judge` of each answer's index, several at a time. `sources` has each answer's row."""
+        reasons: dict[int, str] = {}
+
+        def value(index: int) -> float | None:
+            try:
+                return judge(index)
+            except _NoVerdictError as error:
+                reasons[index] = str(error)
+                return None
+
+        values = list(self._client.in_parallel(value, range(len(sources)), _AT_ONCE))
+        asked = [index for index in range(len(sources)) if index in reasons or values[index] is not None]
+        self._note_missing([(sources[index], index in reasons) for index in asked])
+        if reasons:
+            reason = Counter(reasons[index] for index in sorted(reasons)).most_common(1)[0][0]
+            first = next(sources[index] for index in sorted(reasons) if reasons[index] == reason)
+            example = f"For {first}, {reason}"
+            self._require_most_judged(example)
+            count = f"{len(reasons):,} of {len(asked):,} answers"
+            self.warn(f"The judge gave no verdict on {count}, which are left out. {example}")
         return values
 
-    def _share(self, conversation: str, known: str, one: str, other: str) -> float | None:
-        if one == other:
+    def _note_missing(self, outcomes: list[tuple[str, bool]]) -> None:
+        """Counts by row, since a filter that rejects a prompt rejects every sample of it."""
+        by_row = defaultdict[str, list[bool]](list)
+        for source, is_missing in outcomes:
+            by_row[source].append(is_missing)
+        earlier = [(source, share) for source, share in self._missing_shares.items() if source not in by_row]
+        latest = [(source, sum(missing) / len(missing)) for source, missing in by_row.items()]
+        self._missing_shares = dict([*earlier, *latest][-max(_RECENT_ROWS, len(latest)) :])
+
+    def _require_most_judged(self, example: str) -> None:
+        rows = len(self._missing_shares)
+        missing = sum(self._missing_shares.values())
+        if missing > max(_TOLERATED_ROWS, rows / 2):
+            cause = f"{self._name} gave no verdict on {missing / rows:.0%} of the answers to the last {rows:,} rows."
+            raise RunError(f"{cause} {example}.\n  Use another judge, or remove the rows that it does not take.")
+
+    def _share(self, conversation: str, known: str, ours: str, theirs: str) -> float:
+        if ours == theirs:
             return 0.5
-        first = self._verdict(conversation, known, one, other)
-        second = self._verdict(conversation, known, other, one)
-        return None if first is None or second is None else (first + 1 - second) / 2
+        first = self._verdict(conversation, known, ours, theirs)
+        second = self._verdict(conversation, known, theirs, ours)
+        return (first + 1 - second) / 2
 
-    def _verdict(self, conversation: str, known: str, first: str, second: str) -> float | None:
+    def _verdict(self, conversation: str, known: str, first: str, second: str) -> float:
         parts = {"conversation": conversation, "known": known, "first": first, "second": second}
-        verdicts = _VERDICT.findall(self._complete(_REQUEST.format(criteria=self.options.criteria, **parts), RunError))
-        return _WORTH[verdicts[-1].lower()] if verdicts else None
+        return _WORTH[self._conclusion(_REQUEST.format(criteria=self.options.criteria, **parts), _VERDICT).lower()]
 
-    def _complete(self, text: str, failure: type[FtcliError]) -> str:
-        options = self.options
-        body = {"model": options.model, "messages": [{"role": "user", "content": text}], "temperature": 0}
-        address, mark, query = options.url.partition("?")
-        address = address.rstrip("/").removesuffix("/chat/completions") + "/chat/completions" + mark + query
-        request = Request(address, json.dumps(body).encode(), {"Content-Type": "application/json"})
-        if options.api_key_variable:  # not passed on to wherever a redirect leads
-            request.add_unredirected_header("Authorization", f"Bearer {os.environ[options.api_key_variable]}")
+    def _conclusion(self, request: str, pattern: re.Pattern[str]) -> str:
+        """Returns the last match of `pattern` in the judge's answer."""
         try:
-            return str(json.loads(_posted(request, options.timeout))["choices"][0]["message"]["content"] or "")
-        except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:
-            cause = f"The judge at {without_secrets(options.url)} gave no answer: {first_line(error)}."
-            raise failure(f"{cause}\n  Check its url, model and api_key_variable.") from error
+            said = self._ask(request)
+        except WebError as error:
+            if error.http_status in _REJECTED:
+                raise _NoVerdictError(f"it {error.cause.rstrip('.')}") from error
+            raise self._failure(error, RunError) from error
+        if said.refusal:
+            raise _NoVerdictError(said.refusal)
+        if not said.stopped:  # a verdict so far may be one that it was only weighing
+            raise _NoVerdictError("its answer was cut off at the server's limit of tokens")
+        if not (matches := pattern.findall(said.content)):
+            raise _NoVerdictError("its answer lacks the last line that it was asked for")
+        return str(matches[-1])
+
+    def _ask(self, text: str) -> Said:
+        messages = [{"role": "user", "content": text}]
+        return self._client.complete({"model": self.options.model, "messages": messages, "temperature": 0})
+
+    def _failure(self, error: WebError, kind: type[FtcliError]) -> FtcliError:
+        is_rejected = error.http_status in (*_REJECTED, 401, 403, 404, 405)
+        return kind(error.message(self._name, "Check its url, model and api_key_variable." if is_rejected else None))
 
 
 def _written(messages: list[dict[str, Any]]) -> str:
     return "\n\n".join(as_text([message]) for message in messages)
-
-
-def _posted(request: Request, timeout: float) -> bytes:
-    waits = iter(_WAITS)
-    while True:
-        try:
-            with urlopen(request, timeout=timeout) as response:
-                return bytes(response.read())
-        except HTTPError as error:
-            if not (error.code == 429 or error.code >= 500) or (wait := next(waits, None)) is None:
-                raise
-            time.sleep(wait)

@@ -20,6 +20,7 @@ from transformers import (
 )
 
 from ftcli.errors import FtcliError, InputError, RunError, causes, first_line, full_disk, is_out_of_memory
+from ftcli.http_client import status_behind
 from ftcli.model.carrying import base_file
 from ftcli.model.quantised import CAN_DEQUANTISE, SETTINGS, stored_as
 from ftcli.recipe.models import BaseModel
@@ -212,8 +213,10 @@ def _explain(spec: BaseModel, key: str, error: BaseException) -> FtcliError:
     if caused_by(hub.HFValidationError, hub.RepositoryNotFoundError) or {401, 403, 404}.intersection(statuses):
         fix = "Check the spelling. For a private model, run `hf auth login`."
         return InputError(f"{name} is not a folder, nor a whole model that you can read on the Hub.\n  {fix}")
+    if refusal := status_behind(error):
+        return RunError(refusal.message(f"{name} could not be fetched: the Hub"))
     transport = any(type(link).__module__.startswith("http") for link in chain)
-    if transport or statuses or caused_by(hub.LocalEntryNotFoundError, ConnectionError):
+    if transport or caused_by(hub.LocalEntryNotFoundError, ConnectionError):
         fix = "Check the network and HF_HUB_OFFLINE, or give a local model folder."
         return RunError(f"{name} is not in the cache, and the Hub cannot be reached.\n  {fix}")
     if "trust_remote_code" in str(error):

@@ -7,20 +7,15 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.error import HTTPError
-from urllib.parse import urlsplit
-from urllib.request import ProxyHandler, Request, build_opener
 
 from ftcli.errors import RunError, first_line
+from ftcli.http_client import TransientError, WebError, fetch, retried
 from ftcli.masking import without_secrets
-from ftcli.processes import LOOPBACK
 from ftcli.sampling.sampler import Prompt, Sample, Settings
 
 T = TypeVar("T")
-WAITS = (1.0, 4.0, 16.0)  # seconds before each new try
 # Nothing that the server has as a default may change the distribution.
 _PLAIN = {"min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 _FOR_ADAPTERS = "Start it with --enable-lora, a --max-lora-rank that is enough, and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
@@ -91,14 +86,20 @@ class VllmClient:
         self._ask("/v1/load_lora_adapter", body, bytes, f"{_FOR_ADAPTERS} {_SHARED}")
 
     def unload_adapter(self, name: str) -> None:
-        self._ask("/v1/unload_lora_adapter", {"lora_name": name}, bytes, _RESUME)
+        """An adapter that is gone is no error, since a try whose answer was lost may have unloaded it."""
+        try:
+            self._ask("/v1/unload_lora_adapter", {"lora_name": name}, bytes, _RESUME)
+        except RunError as error:
+            if not (isinstance(error.__cause__, WebError) and error.__cause__.http_status == 404):
+                raise
 
     def reload_weights(self, folder: Path) -> None:
         """Pausing also clears the prefix cache."""
         self._ask("/pause?mode=abort&clear_cache=true", {}, bytes, _FOR_WEIGHTS)
         try:
             body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-            self._ask("/collective_rpc", body, bytes, f"{_FOR_WEIGHTS} {_SHARED}")
+            # A load whose answer was lost may still be running, so a second could overlap it or the sampling after it.
+            self._ask("/collective_rpc", body, bytes, f"{_FOR_WEIGHTS} {_SHARED}", repeatable=False)
         finally:
             self.resume()
 
@@ -107,30 +108,22 @@ class VllmClient:
 
     def send(self, path: str, body: dict[str, Any] | None) -> bytes:
         """One try. Without a body it is a GET."""
-        content = None if body is None else json.dumps(body).encode()
-        request = Request(
-            self.url.rstrip("/").removesuffix("/v1") + path, content, {"Content-Type": "application/json"}
-        )
-        if self.key:  # not passed on to wherever a redirect leads
-            request.add_unredirected_header("Authorization", f"Bearer {self.key}")
-        is_here = urlsplit(self.url).hostname in (LOOPBACK, "localhost")
-        with build_opener(ProxyHandler({} if is_here else None)).open(request, timeout=self.timeout) as response:
-            return bytes(response.read())
+        return fetch(self.url.rstrip("/").removesuffix("/v1") + path, body, self.key, self.timeout)
 
-    def _ask(self, path: str, body: dict[str, Any] | None, read: Callable[[bytes], T], fix: str) -> T:
-        route = path.partition("?")[0]
-        for wait in (*WAITS, None):
+    def _ask(
+        self, path: str, body: dict[str, Any] | None, read: Callable[[bytes], T], fix: str, repeatable: bool = True
+    ) -> T:
+        def attempt() -> T:
+            answer = self.send(path, body)
             try:
-                return read(self.send(path, body))
-            except HTTPError as error:
-                cause = f"{error.code} {' '.join(error.read().decode(errors='replace').split())[:300]}"
-                if error.code != 429 and error.code < 500:
-                    raise RunError(f"{self.name} refuses {route}: {cause}\n  {fix}") from error
-            except (OSError, HTTPException, ValueError, LookupError, TypeError, StopIteration) as error:
-                cause = first_line(error)
-            if wait is None or self.closed.wait(wait):
-                break
-        raise RunError(f"{self.name} gave no answer to {route} in {len(WAITS) + 1} tries: {cause}\n  {fix}")
+                return read(answer)
+            except (ValueError, LookupError, TypeError, StopIteration) as error:
+                raise TransientError(self.url, f"gave a faulty answer: {first_line(error)}", fix) from error
+
+        try:
+            return retried(attempt, repeatable=repeatable, stop=self.closed)
+        except WebError as error:
+            raise RunError(error.message(f"{self.name}, asked for {path.partition('?')[0]},", fix)) from error
 
 
 def _sample_in(prompt: Prompt, settings: Settings, answer: bytes) -> Sample:

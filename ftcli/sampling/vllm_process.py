@@ -5,10 +5,10 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from http.client import HTTPException
 from pathlib import Path
 
 from ftcli.errors import InputError, RunError
+from ftcli.http_client import WebError
 from ftcli.processes import LOOPBACK, free_port, started
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.sampling import TrainingSampling
@@ -65,7 +65,7 @@ def own_server(command: list[str], gpus: list[int], folder: Path) -> Iterator[st
 
 
 def _is_up(client: VllmClient) -> bool:
-    with suppress(OSError, HTTPException):
+    with suppress(WebError):
         client.send("/health", None)
         return True
     return False

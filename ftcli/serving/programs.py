@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any
 
 from ftcli.errors import RunError
+from ftcli.http_client import WebError, fetch
 from ftcli.processes import LOOPBACK, started
 
 SKIP_CHECK = "To export without running it there, pass --no-check."
@@ -39,19 +39,10 @@ class Server:
 
     def ask(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
         """Its JSON answer to a POST, or without a body to a GET."""
-        connection = HTTPConnection(LOOPBACK, self.port, timeout=_PATIENCE)
         try:
-            content = None if body is None else json.dumps(body)
-            connection.request("POST" if content else "GET", path, content, {"Content-Type": "application/json"})
-            response = connection.getresponse()
-            text = response.read().decode(errors="replace")
-        except (OSError, HTTPException) as error:
-            raise RunError(f"{self.name} stopped answering: {error}.\n  {SKIP_CHECK}") from error
-        finally:
-            connection.close()
-        if response.status != 200:
-            raise RunError(f"{self.name} refuses the export: {' '.join(text.split())[:300]}\n  {SKIP_CHECK}")
-        return json.loads(text)
+            return json.loads(fetch(f"http://{LOOPBACK}:{self.port}{path}", body, silence=_PATIENCE))
+        except WebError as error:
+            raise RunError(error.message(f"{self.name}, asked about the export,", SKIP_CHECK)) from error
 
 
 @contextmanager

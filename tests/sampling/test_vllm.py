@@ -20,6 +20,7 @@ from stand_in import stand_in
 from toys import assert_same_tensors, save_model, tiny_model
 from vllm_stand_in import Vllm
 
+from ftcli.errors import RunError
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.sampling import TrainingSampling
 from ftcli.sampling import vllm_client
@@ -32,8 +33,7 @@ OWN = ["trainer.sampling.engine=ftcli", "trainer.sampling.url=null", "output_dir
 
 
 @pytest.fixture
-def grpo(project, monkeypatch):
-    monkeypatch.setattr(vllm_client, "WAITS", (0.01, 0.01, 0.01))
+def grpo(project):
     (project.folder / "rewards.py").write_text(REWARDS)
     project.recipe["optimizer"] = {"type": "sgd", "learning_rate": 0.1, "warmup": 0, "schedule": "constant"}
     project.recipe["trainer"] |= {"type": "grpo", "rewards": ["rewards.py:even"], "group_size": 3, "batch_size": 2}
@@ -153,7 +153,7 @@ def test_in_half_precision_noise_is_no_fault_and_a_server_that_never_moves_is():
 
 FAULTS = {
     "too few": (lambda: (200, {"choices": []}), "it gave 0 samples"),
-    "hangs": (lambda: threading.Event().wait(1.5) or (500, b""), "timed out"),
+    "hangs": (lambda: threading.Event().wait(1.5) or (500, b""), "sent nothing for 1 seconds"),
     "dies": (lambda: (500, {"error": "EngineCore is dead"}), "EngineCore is dead"),
     "aborts": (lambda: (200, {"choices": [{"token_ids": [9], "logprobs": {"token_logprobs": [-1]}}]}), "did not end"),
 }
@@ -174,11 +174,28 @@ def test_a_faulty_server_is_tried_again_and_then_ends_the_run_with_a_checkpoint(
     server.fault = fault
     project.recipe["data"]["shuffle"] = False
     said = failure(project, *["trainer.sampling.timeout=1"] * (name == "hangs"))
-    assert "in 4 tries" in said and FAULTS[name][1] in said and list(left.values()) == [0, 95]
+    assert "tried 6 times" in said and FAULTS[name][1] in said and list(left.values()) == [0, 93]
     assert checkpoints(project) == ["step-1"]
     left.clear()
     project.run("train")
     assert_as_our_own_sampler(project)
+
+
+def test_a_lost_answer_repeats_an_unloading_and_never_a_loading_of_weights():
+    paths = []
+
+    def answer(method, path, headers, body):
+        paths.append(path.partition("?")[0])
+        if path == "/collective_rpc" or len(paths) == 1:
+            return None
+        return (404, {"message": "No such adapter."}) if "unload" in path else (200, b"")
+
+    with stand_in(answer) as url:
+        client = vllm_client.VllmClient(url, timeout=10)
+        client.unload_adapter("step-1")
+        with pytest.raises(RunError, match="/collective_rpc, dropped the connection"):
+            client.reload_weights(Path("weights"))
+    assert paths == [*["/v1/unload_lora_adapter"] * 2, "/pause", "/collective_rpc", "/resume"]
 
 
 def test_ahead_each_steps_samples_are_exactly_one_update_stale(project, server, monkeypatch):

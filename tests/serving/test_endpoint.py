@@ -1,6 +1,7 @@
 """`ftcli evaluate --endpoint`, against a stand-in that answers as OpenAI's API does."""
 
 import json
+import re
 import threading
 from pathlib import Path
 
@@ -75,7 +76,33 @@ def test_requests_overlap_and_openais_key_goes_to_nobody_else(project, monkeypat
 
     with stand_in(answer) as url:
         result = evaluate("run", endpoint=url, model="baked", send="text", concurrency=len(ROWS))
-    assert result["metrics"]["exact_match"]["base"]["value"] == 1 and keys == {"Bearer none"}
+    assert result["metrics"]["exact_match"]["base"]["value"] == 1 and keys == {None}
+
+
+def test_a_refused_row_is_left_out_for_both_models_and_most_refused_is_a_failure(project):
+    refusals = {
+        0: (400, {"error": {"code": "content_filter", "message": "Blocked."}}),
+        1: (200, {"choices": [{"message": {"content": ""}, "finish_reason": "content_filter"}]}),
+        2: (200, {"choices": [{"message": {"content": None, "refusal": "I cannot."}, "finish_reason": "stop"}]}),
+    }
+
+    def answer(method, path, headers, body):
+        text = json.loads(body)["messages"][-1]["content"]
+        right = 200, {"choices": [{"message": {"content": RIGHT.get(text, "")}, "finish_reason": "stop"}]}
+        return refusals.get(int(re.search(r"\d+", text)[0]), right)
+
+    with stand_in(answer) as url:
+        arguments = "evaluate", "run", "--endpoint", url, "--model", "large", "--json"
+        result = ftcli(*arguments)
+        refusals |= dict.fromkeys((3, 4, 5), refusals[1])
+        assert "refused 6 of 11 prompts" in ftcli(*arguments, status=1).stderr
+    summary = json.loads(result.stdout)
+    assert summary["refused_rows"] == [f"rows.jsonl:{line}" for line in (1, 2, 3)] and "Blocked" in result.stderr
+    assert summary["metrics"]["exact_match"]["base"]["value"] == 1 and summary["generated_rows"] == 8
+    rows = map(json.loads, Path(summary["predictions"]).read_text().splitlines())
+    assert [(row["source"], row["base"]) for row in rows] == [
+        (f"rows.jsonl:{line}", row["category"]) for line, row in enumerate(ROWS[3:], 4)
+    ]
 
 
 def test_a_server_that_fails_gets_a_short_message_and_leaves_nothing(project):

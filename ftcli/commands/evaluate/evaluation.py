@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -70,12 +71,17 @@ def evaluate_server(
         task = measurer.task
         if not task.questions:
             raise InputError("--endpoint: these rows have no prompts to answer.\n  Give others with --data.")
-        responses, facts = served.answer(task.questions, sampling)
+        answers, facts = served.answer(task.questions, sampling)
+        pairs = list(zip(task.questions, answers, strict=True))
+        responses = [answer for answer in answers if answer is not None]
+        task = replace(task, questions=[question for question, answer in pairs if answer is not None])
+        measurer.task = task
         base = measurer.of_answers(responses)
         tuned = measurer.of_answers(task.answer(measurer.load(own.model), "the tuned model"))
     summary = _summary(own, task, sampling, base, tuned, output)
     summary["against"] = f"{facts['model']} at {facts['url']}"
     summary["endpoint"] = facts
+    summary["refused_rows"] = [question.prompt.source for question, answer in pairs if answer is None]
     summary["same_answers"] = sum(a.output == b.output for a, b in zip(responses, tuned.responses, strict=True))
     return _save(summary, _predictions(own, task, {"base": base, "tuned": tuned}), own.model.stored, made_from, output)
 
@@ -84,6 +90,7 @@ def _summary(
     own: EvalSet, task: TaskEvaluator, sampling: Sampling, base: Measurement, tuned: Measurement, output: Path | None
 ) -> Evaluation:
     judge_both(task, base, tuned)
+    unjudged = _pair_verdicts(base, tuned)
     summary: Evaluation = {
         "step": own.model.stored.step,
         "against": None,
@@ -97,6 +104,8 @@ def _summary(
         "metrics": compare_scores(base.scores, tuned.scores, records_of(task)),
         "predictions": str(output) if output else None,
     }
+    if unjudged:
+        summary["unjudged_rows"] = [task.questions[index].prompt.source for index in unjudged]
     _add_details(summary, task, tuned.responses)
     return summary
 
@@ -117,6 +126,19 @@ def judge_both(task: TaskEvaluator, base: Measurement, tuned: Measurement) -> No
         base.scores.by_question["judge_wins"] = [None if share is None else 1 - share for share in wins]
 
 
+def _pair_verdicts(base: Measurement, tuned: Measurement) -> list[int]:
+    """Drops a question's rewards from both models, if a judge gave one of the models none.
+
+    Returns the indices of the questions that lack a judge's verdict, for a reward or for judge_wins.
+    """
+    unrewarded = {*base.unjudged, *tuned.unjudged}
+    for means in (base.scores.by_question, tuned.scores.by_question):
+        for name in (name for name in means if name.partition("/")[0] == "reward"):
+            means[name] = [None if index in unrewarded else value for index, value in enumerate(means[name])]
+    wins = tuned.scores.by_question.get("judge_wins", ())
+    return sorted(unrewarded | {index for index, share in enumerate(wins) if share is None})
+
+
 def _add_details(summary: Evaluation, task: TaskEvaluator, responses: list[Response]) -> None:
     """Of the tuned model."""
     if "labels" in task.families:
@@ -134,7 +156,7 @@ def _predictions(eval_set: EvalSet, task: TaskEvaluator, sides: dict[str, Measur
         rights = [right.text for right in question.rights]
         prompt = eval_set.prepared.merger.tokens.decode(question.prompt.sequences[0].ids.tolist())
         rows.append({"source": question.prompt.source, "prompt": prompt, "reference": next(iter(rights), None)})
-    for side, (scores, responses) in sides.items():
+    for side, (scores, responses, _) in sides.items():
         columns: dict[str, Sequence[Any]] = {side: [response.text for response in responses]} if responses else {}
         if transcripts := [response.transcript for response in responses if response.transcript]:
             columns[f"{side}_messages"] = [transcript.messages for transcript in transcripts]

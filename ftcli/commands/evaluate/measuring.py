@@ -44,6 +44,7 @@ class Measurement(NamedTuple):
 
     scores: Scores
     responses: list[Response]
+    unjudged: Sequence[int] = ()  # the questions whose answers a judge gave no reward
 
 
 class Measurer:
@@ -84,10 +85,11 @@ class Measurer:
             chosen, rejected = runner.totals(list(self.eval_set.rows)).reshape(-1, 2).T.tolist()
             scores.columns |= {"chosen_score": chosen, "rejected_score": rejected}
         responses = self.task.answer(runner, name)
-        scores |= self._rewarded(responses) | self.task.general_loss(runner)
+        rewards, unjudged = self._rewarded(responses)
+        scores |= rewards | self.task.general_loss(runner)
         scores |= self.task.score(responses, self.builder.prepared.rate.total)
         model.stored.require_unchanged()
-        return Measurement(scores, responses)
+        return Measurement(scores, responses, unjudged)
 
     def load(self, model: Model, teacher: MicroBatchRunner | None = None) -> MicroBatchRunner:
         """The rows may have images, even if the run had none."""
@@ -95,18 +97,20 @@ class Measurer:
 
     def of_answers(self, responses: list[Response]) -> Measurement:
         """By the metrics that need only the answers, which is all that a server gives."""
-        scores = self._rewarded(responses) | self.task.score(responses, self.builder.prepared.rate.total)
-        return Measurement(scores, responses)
+        rewards, unjudged = self._rewarded(responses)
+        return Measurement(rewards | self.task.score(responses, self.builder.prepared.rate.total), responses, unjudged)
 
-    def _rewarded(self, responses: list[Response]) -> Scores:
+    def _rewarded(self, responses: list[Response]) -> tuple[Scores, list[int]]:
+        """Returns the rewards, and the indices of the answers that a judge gave none."""
         if not self.rewards:
-            return Scores()
+            return Scores(), []
         specs = self.builder.recipe.trainer.reward_specs
         entries = self.task.entries(responses, with_references=False)
         values = self.rewards(entries, self.builder.prepared.rate.total, 1).values
         (total,) = total_reward(specs, {name: np.array([one], np.float64) for name, one in values.items()}).tolist()
         each: dict[str, Values] = {f"reward/{name}": one for name, one in values.items() if len(values) > 1}
-        return Scores({"reward": [None if np.isnan(value) else value for value in total], **each})
+        unjudged = [index for name in self.rewards.judges for index, value in enumerate(values[name]) if value is None]
+        return Scores({"reward": [None if np.isnan(value) else value for value in total], **each}), unjudged
 
 
 def build_measurers(

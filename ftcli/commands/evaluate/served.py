@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 from ftcli.commands.evaluate.eval_set import EvalSet
@@ -11,17 +12,19 @@ from ftcli.commands.export.prompt import fixed_prompt, obstacle_to_baking
 from ftcli.commands.trained import Stored
 from ftcli.data.encode.tokens import MARK, UnfitError
 from ftcli.data.formats.conversation import Call, Conversation, Message, Part
-from ftcli.errors import InputError
+from ftcli.errors import InputError, RunError, listing
 from ftcli.metrics.json_answers import as_json
 from ftcli.metrics.questions import Question, QuestionMaker, Response, reply_after
 from ftcli.observer import Observer
 from ftcli.recipe.evaluation import FAMILIES, Evaluation, Turns
 from ftcli.recipe.sampling import Sampling
 from ftcli.results import Served
-from ftcli.serving.endpoint import Endpoint, Said
+from ftcli.sampling.chat_client import Said
+from ftcli.serving.endpoint import Endpoint
 from ftcli.serving.requests import Request
 
 WAYS = ("completion", "prompt", "text")
+_PROBED_ROWS = 8  # that are tried in turn, while the server refuses them, to find the way of asking
 
 
 def options_for_a_server(stored: Stored, options: Evaluation, send: str, flags: Mapping[str, object]) -> Evaluation:
@@ -42,7 +45,7 @@ def options_for_a_server(stored: Stored, options: Evaluation, send: str, flags: 
 class Answered(NamedTuple):
     """A server's answers, and how it was asked."""
 
-    responses: list[Response]
+    responses: list[Response | None]  # None where it refused
     facts: Served
 
 
@@ -66,7 +69,8 @@ class ServedModel:
         )
         requests = [Request.of(chat, stored.recipe.preprocessing.chat_template_args) for chat in chats]
         lengths = [len(question.prompt.sequences[0]) for question in questions]
-        way = self._way(requests[0], lengths[0], sampling)
+        ways = (self._way(request, length, sampling) for request, length in zip(requests, lengths, strict=True))
+        way = next(filter(None, islice(ways, _PROBED_ROWS)), "prompt")
         said = []
         try:
             for one in self.endpoint.ask_all([self._sent(r, way) for r in requests], sampling, way != "completion"):
@@ -74,7 +78,8 @@ class ServedModel:
                 self.observer.progress(f"Asking {self.endpoint.model}", len(said), len(said) / len(requests))
         finally:
             self.observer.progress_done()
-        if cut := sum(not one.stopped for one in said):
+        self._report_refusals(questions, said)
+        if cut := sum(not (one.stopped or one.refusal) for one in said):
             self.observer.warn(f"{cut:,} of the server's answers were cut off; raise --max-new-tokens for longer ones")
         same = sum(one.prompt_tokens == length for one, length in zip(said, lengths, strict=True))
         facts: Served = {
@@ -83,10 +88,30 @@ class ServedModel:
             "sent": way,
             "same_prompt_length": same,
         }
-        return Answered(list(map(self._response, questions, chats, said)), facts)
+        rows = zip(questions, chats, said, strict=True)
+        responses = [
+            None if answer.refusal else self._response(question, chat, answer) for question, chat, answer in rows
+        ]
+        return Answered(responses, facts)
 
-    def _way(self, request: Request, length: int, sampling: Sampling) -> str:
-        """auto takes the way in which the server counts the run's own number of tokens. Another model gets prompts."""
+    def _report_refusals(self, questions: Sequence[Question], said: Sequence[Said]) -> None:
+        """Warns of the prompts that the server refused. If they are the majority, it raises."""
+        pairs = zip(questions, said, strict=True)
+        refusals = [(question.prompt.source, answer.refusal) for question, answer in pairs if answer.refusal]
+        if not refusals:
+            return
+        count = f"{self.endpoint.url} refused {len(refusals):,} of {len(said):,} prompts"
+        example = "For {}, {}".format(*refusals[0])
+        if len(refusals) > len(said) / 2:
+            raise RunError(f"{count}. {example}.\n  Turn off its filter, or give other rows with --data.")
+        sources = listing([source for source, _ in refusals], 3)
+        self.observer.warn(f"{count}, which are left out for both models: {sources}. {example}")
+
+    def _way(self, request: Request, length: int, sampling: Sampling) -> str | None:
+        """auto takes the way in which the server counts the run's own number of tokens. Another model gets prompts.
+
+        Returns None if the server refuses this row without counting its tokens.
+        """
         model = self.eval_set.model
         obstacles = {
             "completion": "this run has a chat template" if model.merger.renderer.template else None,
@@ -107,6 +132,8 @@ class ServedModel:
                 continue
             if said.prompt_tokens == length:
                 return way
+            if said.refusal and said.prompt_tokens is None:
+                return None
             answered.append(way)
         if failure and not answered:
             raise failure

@@ -21,6 +21,7 @@ from ftcli.data.sources.local import choose_split, data_file
 from ftcli.data.sources.reading import read
 from ftcli.disk import cache
 from ftcli.errors import FtcliError, RunError, causes, first_line, full_disk
+from ftcli.http_client import TransientError, status_behind
 from ftcli.recipe.data import Format, Source, format_of
 
 _TEXT = (Format.CSV, Format.JSON, Format.JSONL)
@@ -80,7 +81,10 @@ def _to_stream(source: Source) -> Found:
 
 def _unreachable(error: Exception) -> bool:
     """With no network `datasets` turns to its cache, and may fail there instead."""
-    return "Couldn't find cache" in str(error) or any(isinstance(link, ConnectionError) for link in causes(error))
+    is_offline = any(isinstance(link, ConnectionError | hub.LocalEntryNotFoundError) for link in causes(error))
+    if refusal := status_behind(error):
+        return isinstance(refusal, TransientError)
+    return is_offline or "Couldn't find cache" in str(error)
 
 
 def _note(source: Source, evaluation: bool, revision: str | None) -> Path:
@@ -193,6 +197,9 @@ def _explain(source: Source, error: Exception) -> FtcliError:
         return DataError(source.path, "is gated", "Accept its terms on huggingface.co, then run `hf auth login`.")
     if any(isinstance(link, hub.RevisionNotFoundError) for link in chain):
         return DataError(source.path, f"has no revision {source.revision}", "Give a branch, tag or commit.")
+    refusal = status_behind(error)
+    if refusal and refusal.http_status not in (401, 404):  # which the Hub gives for a data set that it does not show
+        return RunError(refusal.message(f"{source.path} could not be fetched: the Hub"))
     if _unreachable(error):
         fix = "Check the network and HF_HUB_OFFLINE, or give local files."
         return RunError(f"{source.path} is not in the cache, and the Hub cannot be reached.\n  {fix}")

@@ -1,12 +1,13 @@
-"""A file that is read where it lies, through fsspec, a block at a time."""
+"""A file that is read where it lies, a block at a time."""
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import fsspec
 
+from ftcli.data.locations import fetch_failure, is_on_web
 from ftcli.errors import RunError
 
 # What stores call a file's content hash.
@@ -21,8 +22,10 @@ def content_tag(info: dict[str, Any]) -> str:
 
 def remote_version(url: str, path: str, name: str) -> str:
     """Returns the file's size with its content hash. Where its server gives none, the time of writing stands in."""
+    from ftcli import web
+
     with _explained(name):
-        info = fsspec.url_to_fs(url)[0].info(path)
+        info = web.describe(url) if is_on_web(url) else fsspec.url_to_fs(url)[0].info(path)
     written = next(filter(None, map(info.get, _TIMES)), "")
     return f"{info.get('size')} {content_tag(info) or written}"
 
@@ -30,17 +33,20 @@ def remote_version(url: str, path: str, name: str) -> str:
 class RemoteFile(io.RawIOBase):
     """Reads a remote file. Its failures are the network's, and must not be taken for faults in the data."""
 
-    _file: Any = None
-
     def __init__(self, url: str, path: str, name: str) -> None:
         """`url` says which file system, with any host and login."""
+        from ftcli.web import WebFile
+
         self._name = name
+        self._opened = ExitStack()
         with _explained(name):
-            self._file = fsspec.url_to_fs(url)[0].open(path, "rb")
+            if is_on_web(url):
+                self._file: Any = self._opened.enter_context(WebFile(url)).decoded()
+            else:
+                self._file = self._opened.enter_context(fsspec.url_to_fs(url)[0].open(path, "rb"))
 
     def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
+        self._opened.close()
         super().close()
 
     def readable(self) -> bool:
@@ -70,6 +76,8 @@ class RemoteFile(io.RawIOBase):
 def _explained(name: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # each file system has its own, whose words may hold a signed URL
-        fix = "Check the network and your credentials, and that the server takes ranges. The same command resumes."
-        raise RunError(f"{name} could not be streamed ({type(error).__name__}).\n  {fix}") from error
+    except Exception as error:  # each file system has its own
+        if not (failure := fetch_failure(error)):
+            raise
+        cause = f"{name} could not be streamed: {failure.clause}"
+        raise RunError(f"{cause}.\n  {failure.fix} The same command resumes.") from error

@@ -1,6 +1,11 @@
-"""Files behind a URL, through fsspec. They are copied into the cache and read from there, unless they stream."""
+"""Files behind a URL. They are copied into the cache and read from there, unless they stream.
+
+ftcli.web fetches from web servers, and fsspec from every other kind of store.
+"""
 
 import shutil
+from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,19 +14,25 @@ from urllib.parse import unquote
 import fsspec
 from fsspec.registry import known_implementations
 
+from ftcli.data.locations import fetch_failure, is_on_web
 from ftcli.data.records import DataError
 from ftcli.data.sources.files import Found
 from ftcli.data.sources.local import data_file, find_local, in_folder
 from ftcli.data.sources.remote import content_tag
 from ftcli.disk import cache
 from ftcli.disk.manifest import checksum
-from ftcli.errors import FtcliError, RunError, first_line
+from ftcli.disk.staging import replacing
+from ftcli.errors import RunError, first_line
 from ftcli.masking import MASK, masked
 from ftcli.recipe.data import Source
+
+Description = dict[str, Any]  # of a remote file, as fsspec's `info` gives it
 
 
 def require_package(source: Source) -> None:
     """Raises unless fsspec knows the URL's protocol, and has the package for it."""
+    if is_on_web(source.path):
+        return
     protocol = source.path.partition("://")[0]
     if protocol not in fsspec.available_protocols():
         raise DataError(source.name, f"{protocol}:// is not a kind of URL that fsspec knows", "Correct it.")
@@ -37,17 +48,15 @@ def find_url(source: Source, evaluation: bool) -> Found:
     if MASK in source.path:
         return _fetched_earlier(source)
     try:
-        return _fetch(source, evaluation)
-    except FtcliError:
-        raise
+        return _fetch_from_web(source) if is_on_web(source.path) else _fetch(source, evaluation)
     except ImportError as error:
         raise DataError(shown, "needs a package that is not installed", first_line(error)) from error
     except Exception as error:  # each file system has its own
-        unreachable = isinstance(error.__cause__, OSError) and not isinstance(error.__cause__, FileNotFoundError)
-        if isinstance(error, FileNotFoundError | PermissionError) and not unreachable:
-            raise DataError(shown, "does not exist, or may not be read", "Check it and your credentials.") from error
-        cause = f"{shown} could not be fetched ({type(error.__cause__ or error).__name__})."
-        raise RunError(f"{cause}\n  Check the network and your credentials; --debug says more.") from error
+        if not (failure := fetch_failure(error)):
+            raise
+        if failure.is_input_fault:
+            raise DataError(shown, failure.cause, failure.fix) from error
+        raise RunError(f"{shown} could not be fetched: {failure.cause}.\n  {failure.fix}") from error
 
 
 def _fetched_earlier(source: Source) -> Found:
@@ -62,10 +71,23 @@ def _file_name(url: str) -> str:
     return unquote(url.partition("?")[0]).rpartition("/")[2]
 
 
+def _fetch_from_web(source: Source) -> Found:
+    url = source.path
+    file = data_file(Path(masked(url)), _file_name(url), source)
+    if source.streaming:
+        file.remote = url, url
+    else:
+        file.path = _downloaded(url)
+        _link_masked(url, file.path)
+    return Found([file])
+
+
 def _fetch(source: Source, evaluation: bool) -> Found:
-    system, path = fsspec.url_to_fs(source.path)
-    on_web = source.path.startswith(("http://", "https://"))  # where ? starts a query, and any page is a folder
-    if not on_web and system.isdir(path):
+    address = _with_local_archive(source)
+    archive = address.partition("::")[2]
+    system, path = fsspec.url_to_fs(address)
+    # isdir would take a failure of the store for a no.
+    if "*" not in path and system.info(path)["type"] == "directory":
         root = path.rstrip("/") + "/"
         names = [name.removeprefix(root) for name in system.find(path) if "/." not in name[len(root) - 1 :]]
         if {"state.json", "dataset_dict.json"}.intersection(names):
@@ -78,37 +100,67 @@ def _fetch(source: Source, evaluation: bool) -> Found:
         found = in_folder(Path(), names, source, evaluation)
         paths = [root + file.name for file in found.files]
     else:
-        paths = sorted(system.glob(path)) if "*" in path and not on_web else [path]
+        paths = sorted(system.glob(path)) if "*" in path else [path]
         if not paths:
             raise FileNotFoundError(path)
         found = Found([data_file(Path(), _file_name(one), source) for one in paths])
     for file, remote in zip(found.files, paths, strict=True):
-        file.path = cache.entry("url", system.unstrip_protocol(remote)) / "file"
+        file.path = cache.entry("url", system.unstrip_protocol(remote) + archive) / "file"
         if source.streaming:
             file.path = Path(masked(remote))
             file.remote = source.path, remote
         else:
             _copy(system, remote, file.path)
-    if paths == [path] and not source.streaming and (stored := masked(source.path)) != source.path:
-        with cache.locked(link := cache.entry("url", stored) / "file"):
-            link.unlink(missing_ok=True)
-            link.symlink_to(found.files[0].path)
+    if paths == [path] and not source.streaming:
+        _link_masked(source.path, found.files[0].path)
     return found
 
 
+def _with_local_archive(source: Source) -> str:
+    """Returns the source's URL. In a chain such as zip://a.csv::https://host/a.zip, a copy replaces the web's file."""
+    member, _, archive = source.path.partition("::")
+    if not is_on_web(archive):
+        return source.path
+    if source.streaming:
+        raise DataError(source.name, "is in an archive on the web, which must be downloaded", "Remove streaming.")
+    return f"{member}::{_downloaded(archive)}"
+
+
+def _downloaded(url: str) -> Path:
+    """Returns the cache's copy of a file on the web, once it is current."""
+    from ftcli import web
+
+    copy = cache.entry("url", url) / "file"
+    _refresh(copy, partial(web.describe, url), partial(web.download, url))
+    return copy
+
+
+def _link_masked(url: str, copy: Path) -> None:
+    """Lets the URL as a run stores it, without its secrets, lead to the copy."""
+    if (stored := masked(url)) != url:
+        with cache.locked(link := cache.entry("url", stored) / "file"):
+            link.unlink(missing_ok=True)
+            link.symlink_to(copy)
+
+
 def _copy(system: Any, remote: str, local: Path) -> None:
-    tag = content_tag(system.info(remote))  # without one, a copy is never taken for current
+    info = system.info(remote)
+
+    def download(path: Path) -> Any:
+        with system.open(remote, "rb") as origin, replacing(path) as staged, staged.open("wb") as copy:
+            shutil.copyfileobj(origin, copy, 1 << 22)
+        return info
+
+    _refresh(local, lambda: info, download)
+
+
+def _refresh(local: Path, describe: Callable[[], Description], download: Callable[[Path], Description]) -> None:
+    """Downloads the file, unless the copy is intact and has the file's content tag. Without a tag, it always does."""
     noted = local.with_name(f".{local.name}.tag")
     with cache.locked(local):
-        if tag and local.exists() and noted.exists() and noted.read_text() == f"{tag} {checksum(local)}":
+        tag = content_tag(describe()) if local.exists() and noted.exists() else ""
+        if tag and noted.read_text() == f"{tag} {checksum(local)}":
             return
         noted.unlink(missing_ok=True)
-        partial = local.with_name(f".{local.name}.partial")
-        with system.open(remote, "rb", **_streaming(remote)) as origin, partial.open("wb") as copy:
-            shutil.copyfileobj(origin, copy, 1 << 22)
-        partial.replace(local)
+        tag = content_tag(download(local))
         noted.write_text(f"{tag} {checksum(local)}")
-
-
-def _streaming(remote: str) -> dict[str, int]:
-    return {"block_size": 0} if remote.startswith(("http://", "https://")) else {}  # not every server has ranges

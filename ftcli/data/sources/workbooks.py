@@ -23,7 +23,7 @@ from ftcli.data.sources.tables import (
     is_record,
     warn_of_rows_above,
 )
-from ftcli.errors import listing
+from ftcli.errors import FtcliError, listing
 
 _UNCALCULATED = Unusable("is a formula with no saved result", "Open the workbook in a spreadsheet, and save it.")
 _LAST_ROW = 1 << 20
@@ -37,7 +37,7 @@ def read_workbook(file: DataFile, reading: Reading) -> Iterator[Record]:
         try:
             _require_within_limits(raw, file)
             yield from _records(raw, file, reading)
-        except DataError:
+        except FtcliError:
             raise
         except Exception as error:  # zipfile, the XML parser and openpyxl each have their own
             raise file.damaged(error) from error

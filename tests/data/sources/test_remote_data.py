@@ -6,6 +6,7 @@ import json
 import re
 import socket
 import threading
+import zipfile
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -18,6 +19,7 @@ import pytest
 import yaml
 from conftest import ROWS
 from huggingface_hub import HfFileSystem, constants
+from stand_in import stand_in
 
 from ftcli.data.sources import urls
 from tests.commands.test_dry_run import targets
@@ -88,6 +90,27 @@ def test_a_web_file_is_fetched_again_only_when_its_tag_changes(project):
         state["body"] = CSV.replace(b"NA", b"no")
         assert targets(project.dump()) == ["007", "no"]
         assert "secret" not in project.run("train").output + (project.output / "model/README.md").read_text()
+
+
+def test_a_file_in_an_archive_on_the_web(project):
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as files:
+        files.writestr("rows.csv", CSV)
+    with stand_in(lambda *_: (200, archive.getvalue())) as address:
+        assert targets(project.dump(f"data.train=zip://rows.csv::{address}/all.zip")) == ["007", "NA"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "status", "words"),
+    [
+        (404, 2, "does not exist: the server answered 404"),
+        (403, 2, "may not be read: the server answered 403"),
+        (429, 1, "could not be fetched: the server answered 429"),
+    ],
+)
+def test_a_status_is_reported_with_its_own_cause(project, answer, status, words):
+    with stand_in(lambda *_: (answer, b"Its words")) as address:
+        said = project.run("preprocess", f"data.train={address}/rows.csv", status=status).stderr
+    assert words in said and "Its words" in said
 
 
 @pytest.mark.parametrize(("url", "package"), [("s3://bucket/a.csv", "s3fs"), ("gs://bucket/a.csv", "gcsfs")])
@@ -233,6 +256,18 @@ def test_a_run_keeps_the_data_sets_commit(project, hub):
 )
 def test_what_the_hub_does_not_have(project, hub, override, words):
     assert words in project.run("preprocess", override, status=2).stderr
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.slow_after(1)
+def test_a_busy_hub_is_named_as_the_cause_and_the_cache_stands_in(project, hub, point_at, status):
+    expected = project.dump()
+    with stand_in(lambda *_: (status, {"error": "Slow down."})) as address:
+        point_at(address)
+        assert project.dump() == expected
+        for source in ("owner/new", "hf://datasets/owner/new/a.csv", "hf://datasets/owner/new/*.csv"):
+            assert f"answered {status}" in project.run("preprocess", f"data.train={source}", status=1).stderr
+        assert f"answered {status}" in project.run("preprocess", "base_model=owner/model", status=1).stderr
 
 
 def test_without_a_network_a_data_set_comes_from_the_cache_or_is_a_failure(project, hub, point_at):

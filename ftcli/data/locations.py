@@ -1,0 +1,53 @@
+"""What the code that fetches data and images shares: which client a URL takes, and the words for a failure."""
+
+from typing import NamedTuple
+
+from ftcli.errors import FtcliError, causes, first_line, full_disk
+from ftcli.masking import masked
+
+_CHECK_ACCESS = "Check it and your credentials."
+
+
+class FetchFailure(NamedTuple):
+    """Why a URL could not be read, with no secret in it."""
+
+    cause: str  # a clause; or if it is the input's fault, what follows the URL in a sentence
+    fix: str
+    is_input_fault: bool = False
+
+    @property
+    def clause(self) -> str:
+        return f"it {self.cause}" if self.is_input_fault else self.cause
+
+
+def is_on_web(url: str) -> bool:
+    """Returns whether the URL is for ftcli.web, and not for fsspec."""
+    return url.lower().startswith(("http://", "https://"))
+
+
+def fetch_failure(error: Exception) -> FetchFailure | None:
+    """Explains an exception of ftcli.web or of a file system. Returns None if ftcli has explained it already."""
+    from ftcli.http_client import WebError, status_behind
+
+    if isinstance(error, FtcliError) and not isinstance(error, WebError):
+        return None
+    if full := full_disk(error):
+        return FetchFailure(full, "Free some space, or set FTCLI_CACHE to another folder.")
+    if refusal := error if isinstance(error, WebError) else status_behind(error):
+        said = f"the server {refusal.cause.rstrip('.')}"
+        if refusal.http_status in (404, 410):
+            return FetchFailure(f"does not exist: {said}", _CHECK_ACCESS, is_input_fault=True)
+        if refusal.http_status in (401, 403):
+            return FetchFailure(f"may not be read: {said}", _CHECK_ACCESS, is_input_fault=True)
+        return FetchFailure(said, refusal.fix)
+    # File systems raise FileNotFoundError from a failure of the network, too.
+    outages = [link for link in causes(error) if isinstance(link, ConnectionError | TimeoutError)]
+    if isinstance(error, FileNotFoundError) and not outages:
+        return FetchFailure("does not exist", _CHECK_ACCESS, is_input_fault=True)
+    if isinstance(error, PermissionError) and not outages:
+        return FetchFailure(f"may not be read: {_words(error)}", _CHECK_ACCESS, is_input_fault=True)
+    return FetchFailure(_words([*outages, error][0]), "Check the network and your credentials; --debug says more.")
+
+
+def _words(error: BaseException) -> str:
+    return f"{masked(first_line(error)).rstrip('.')} ({type(error).__name__})"

@@ -1,0 +1,159 @@
+"""Requests to a server with OpenAI's API, for the judge and for `evaluate --endpoint`."""
+
+import json
+import re
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import urlsplit
+
+from ftcli.http_client import RETRIES, TransientError, WebError, fetch, retried, status_error
+from ftcli.masking import without_secrets
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+_CHECK_URL = "Check its URL, which usually ends in /v1."
+# What services say, in an error's code or message, when a filter rejects the prompt.
+_FILTERED = re.compile(
+    r"content.?(filter|policy|management)|invalid_prompt|ResponsibleAI|data_?inspection|flagged", re.IGNORECASE
+)
+_OUT_OF_RANGE = re.compile(r"too large|maximum|less than|at most|between|must be in|exceed", re.IGNORECASE)
+
+
+class Said(NamedTuple):
+    """A server's answer. If it has a `refusal`, the model's answer is unknown, and is not an empty one."""
+
+    content: str
+    reasoning: str
+    calls: list[tuple[str, str]]  # each call's name, and its arguments as JSON text
+    stopped: bool
+    prompt_tokens: int | None
+    refusal: str | None = None  # why the server gave no answer
+
+
+class ChatClient:
+    """Asks one server, and learns which settings its model refuses. Threads may share it. Failures are WebErrors."""
+
+    def __init__(self, url: str, key: str | None, silence: float, warn: Callable[[str], None]) -> None:
+        parts = urlsplit(url)
+        self._base = parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions"))
+        self.url = without_secrets(self._base.geturl())
+        self._key = key
+        self._silence = silence
+        self._warn = warn
+        self._refused: frozenset[str] = frozenset()
+        self._lock = threading.Lock()
+        self._stop = threading.Event()
+
+    def in_parallel(self, ask: Callable[[Item], T], items: Iterable[Item], at_once: int) -> Iterator[T]:
+        """Yields `ask` of each item, in order. After a failure or an interrupt, no request waits to be tried again."""
+        self._stop = threading.Event()
+        pool = ThreadPoolExecutor(at_once)
+        try:
+            yield from pool.map(ask, items)
+        except BaseException:
+            self._stop.set()
+            raise
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def models(self) -> list[str]:
+        """Returns the names of the server's models."""
+        return self._ask("/models", None, lambda answer: [str(model["id"]) for model in answer["data"]], RETRIES)
+
+    def complete(self, body: Mapping[str, Any], retries: int = RETRIES) -> Said:
+        """Returns the answer to the body's `messages`, or the continuation of its `prompt`.
+
+        If the model refuses temperature or top_p, it is asked without; and max_tokens gets its newer name.
+        """
+        route = "/chat/completions" if "messages" in body else "/completions"
+        refused = self._refused
+        while True:
+            sent = _adapted(body, refused)
+            try:
+                completion = self._ask(route, sent, _completion_in, retries)
+            except WebError as error:
+                if _is_filtered(error):
+                    return Said("", "", [], False, None, f"it {error.cause.rstrip('.')}")
+                if not (setting := _refused_setting(error, sent)):
+                    raise
+                refused |= {setting}
+            else:
+                self._remember(refused, body["model"])  # only now is it clear that those settings were the cause
+                return completion
+
+    def _remember(self, refused: frozenset[str], model: str) -> None:
+        with self._lock:
+            for setting in sorted(refused - self._refused - {"max_tokens"}):
+                self._warn(f"{model} takes no {setting}, so it samples with its default")
+            self._refused |= refused
+
+    def _ask(self, route: str, body: Mapping[str, Any] | None, read: Callable[[Any], T], retries: int) -> T:
+        url = self._base._replace(path=self._base.path + route).geturl()
+
+        def attempt() -> T:
+            text = fetch(url, body, self._key, self._silence).decode(errors="replace")
+            try:
+                answer = json.loads(text)
+                if failure := answer.get("error"):  # a gateway may have sent 200 before the model failed
+                    code = failure.get("code") if isinstance(failure, dict) else None
+                    raise status_error(url, self._key, code if isinstance(code, int) else 200, text)
+                if any(choice.get("finish_reason") in ("error", "abort") for choice in answer.get("choices") or ()):
+                    raise TransientError(url, "broke off its answer", "Try again later.")
+                return read(answer)
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                raise WebError(url, "did not answer as OpenAI's API does", _CHECK_URL) from error
+
+        # A completion changes nothing on the server, so it is safe to repeat.
+        return retried(attempt, retries, stop=self._stop)
+
+
+def _adapted(body: Mapping[str, Any], refused: frozenset[str]) -> dict[str, Any]:
+    """Local servers know max_tokens, and some hosted models only its newer name."""
+    adapted = {name: value for name, value in body.items() if name not in refused}
+    if "max_tokens" in refused and "max_tokens" in body:
+        adapted["max_completion_tokens"] = body["max_tokens"]
+    return adapted
+
+
+def _refused_setting(error: WebError, sent: Mapping[str, Any]) -> str | None:
+    """Returns the setting that the model does not take. A value that is too large is for the user to correct."""
+    if error.http_status not in (400, 422):
+        return None
+    for name in ("max_tokens", "temperature", "top_p"):
+        is_named = name == error.details.get("param") or name in error.cause
+        if name in sent and is_named and not (sent[name] and _OUT_OF_RANGE.search(error.cause)):
+            has_newer_name = "max_completion_tokens" in error.cause or "support" in error.cause
+            if name != "max_tokens" or has_newer_name:
+                return name
+    return None
+
+
+def _is_filtered(error: WebError) -> bool:
+    said = f"{error.details.get('code')} {error.details.get('type')} {error.cause}"
+    return error.http_status in (200, 400, 403, 422, 451) and bool(_FILTERED.search(said))
+
+
+def _completion_in(answer: dict[str, Any]) -> Said:
+    choice = answer["choices"][0]
+    ending = choice.get("finish_reason") or ""
+    prompt_tokens = (answer.get("usage") or {}).get("prompt_tokens")
+    if ending.startswith("content_filter"):
+        return Said("", "", [], False, prompt_tokens, "its content filter stopped the answer")
+    message = {"content": choice["text"]} if "message" not in choice else choice["message"]
+    if ending == "refusal" or message.get("refusal"):
+        words = " ".join(str(message.get("refusal") or "no reason given").split())[:100]
+        return Said("", "", [], False, prompt_tokens, f"the model refused ({words})")
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        content = "".join(part["text"] for part in content if part["type"] == "text")
+    reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
+    functions = [call["function"] for call in message.get("tool_calls") or ()]
+    calls = [(function["name"], _as_text(function.get("arguments"))) for function in functions]
+    return Said(content, reasoning, calls, ending != "length", prompt_tokens)
+
+
+def _as_text(arguments: object) -> str:
+    """Some servers send a call's arguments as an object."""
+    return arguments if isinstance(arguments, str) else json.dumps(arguments)
