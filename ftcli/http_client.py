@@ -1,6 +1,6 @@
 """The package's HTTP client: requests, with one policy for retries, proxies, certificates, keys and error messages.
 
-Importing requests takes a tenth of a second, so modules that `ftcli validate` loads import this one where they use it.
+Importing requests is slow, so modules that `ftcli validate` loads import this one where they use it.
 """
 
 import ipaddress

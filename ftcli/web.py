@@ -151,6 +151,7 @@ class WebFile(io.RawIOBase):
             return self._receive(count)
         except WebError:
             self._disconnect()
+            self._received = self._position  # a break while skipping must not make the next try look like a seek
             raise
 
     def _reconnect(self, wanted: int | None = None) -> None:

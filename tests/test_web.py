@@ -108,10 +108,13 @@ def test_seeks_and_reads_give_the_files_bytes(monkeypatch, options):
             assert file.read(50) + file.read(1200) == BODY[start : start + 1250]
 
 
-def test_a_far_seek_needs_ranges(monkeypatch):
+def test_only_a_far_seek_needs_ranges(monkeypatch, tmp_path):
     monkeypatch.setattr(web, "_BLOCK", 500)
     monkeypatch.setattr(web, "_LONGEST_SKIP", 1000)
     with stand_in(Files(takes_ranges=False)) as url, WebFile(url) as file:
         file.seek(5000)
         with pytest.raises(WebError, match="takes no ranges"):
             file.read(1)
+    limits = iter([6000, 100, None])  # the second break comes while it skips what it has read
+    headers = {"ETag": '"1"', "Content-Length": len(BODY)}
+    assert downloaded(lambda *_: (200, BODY[: next(limits)], headers), tmp_path) == BODY
