@@ -72,6 +72,8 @@ class WebFile(io.RawIOBase):
     """Reads one version of a file, as the server sends it. After a break, it continues from the same byte."""
 
     _response: requests.Response | None = None
+    _received: int  # the position of the response's next byte
+    _range_end: float  # where the response stops, if it is a range
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -208,7 +210,7 @@ class WebFile(io.RawIOBase):
         """Makes `response` the source of the next bytes. `start` is the first byte that was asked for."""
         self._response = response
         self._process_id = os.getpid()
-        self._received = 0  # the position of the response's next byte
+        self._received = 0
         self._range_end = math.inf
         if span := re.match(r"bytes (\d+)-(\d+)", response.headers.get("Content-Range", "")):
             self._received = int(span[1])
