@@ -10,10 +10,11 @@ from typing import NamedTuple
 from ftcli.commands.evaluate.eval_set import EvalSet
 from ftcli.commands.export.prompt import fixed_prompt, obstacle_to_baking
 from ftcli.commands.trained import Stored
+from ftcli.data.encode.call_syntax import as_arguments
+from ftcli.data.encode.replies import Reply
 from ftcli.data.encode.tokens import MARK, UnfitError
-from ftcli.data.formats.conversation import Call, Conversation, Message, Part
+from ftcli.data.formats.conversation import Call, Conversation, Message, Part, made_up_call_id
 from ftcli.errors import InputError, RunError, listing
-from ftcli.metrics.json_answers import as_json
 from ftcli.metrics.questions import Question, QuestionMaker, Response, reply_after
 from ftcli.observer import Observer
 from ftcli.recipe.evaluation import FAMILIES, Evaluation, Turns
@@ -152,20 +153,25 @@ class ServedModel:
         text = said.content
         reply = merger.renderer.replies.read("", text)
         if said.calls:
-            text = self._with_calls(chat, said)
-            reply = reply_after(merger, question.prompt.sequences[0].ids.tolist(), text)
+            text, reply = self._with_calls(question, chat, said)
         if said.reasoning:
             is_cut_short = not (said.stopped or text)
             reply = reply._replace(reasoning=said.reasoning, answer=None if is_cut_short else reply.answer)
         return Response(text, reply, list(merger.tokens.encode(text.replace(MARK, ""))), said.stopped)
 
-    def _with_calls(self, chat: Conversation, said: Said) -> str:
-        """As the run's chat template writes them. Arguments that are not a JSON object count as none."""
+    def _with_calls(self, question: Question, chat: Conversation, said: Said) -> tuple[str, Reply]:
+        """Returns the answer as the run's chat template writes it; or in JSON, if the template cannot write it."""
         merger = self.eval_set.prepared.merger
-        parsed = [(name, as_json(arguments)) for name, arguments in said.calls]
-        calls = [Call(f"call{i:05}", name, x if isinstance(x, dict) else {}) for i, (name, x) in enumerate(parsed)]
-        with suppress(UnfitError):
-            answer = Message("assistant", (Part(said.content),), 1.0, calls=tuple(calls))
-            turn = merger.last_turn(chat, [*chat.messages, answer])
-            return merger.tokens.decode_after(turn.prompt[-1], list(turn.answer[:-1]))
-        return said.content + "".join(json.dumps({"name": one.name, "arguments": one.arguments}) for one in calls)
+        parsed = [(name, as_arguments(arguments)) for name, arguments in said.calls]
+        calls = [(name, arguments) for name, arguments in parsed if arguments is not None]
+        is_malformed = len(calls) < len(parsed)
+        if not is_malformed:
+            made = tuple(Call(made_up_call_id(number), *call) for number, call in enumerate(calls))
+            answer = Message("assistant", (Part(said.content),), 1.0, calls=made)
+            with suppress(UnfitError):
+                turn = merger.last_turn(chat, [*chat.messages, answer])
+                text = merger.tokens.decode_after(turn.prompt[-1], list(turn.answer[:-1]))
+                return text, reply_after(merger, question.prompt.sequences[0].ids.tolist(), text)
+        call_text = "".join(json.dumps({"name": name, "arguments": arguments}) for name, arguments in said.calls)
+        text = said.content + call_text
+        return text, Reply("", said.content, call_text, text, () if is_malformed else calls)
