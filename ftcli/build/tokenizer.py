@@ -67,8 +67,8 @@ def merger_for(options: Preprocessing, base: Base, task: Task, longest_sample: i
     renderer: Renderer = PlainRenderer(tokens)
     if templates:
         renderer = ChatRenderer(tokens, templates[0], base.stop_ids, options.chat_template_args, templates[-1])
-    if task != Task.SCORED_PAIRS:
-        _ = renderer.replies  # which refuses a template whose answers cannot be read back
+    if isinstance(renderer, ChatRenderer) and task != Task.SCORED_PAIRS:
+        renderer.require_readable_answers()
     tokens.speed_up(renderer.marker_ids, renderer.sample)
     parts = tokens, renderer, options, _length_cap(options, base), getattr(base.text_config, "vocab_size", None)
     images = image_processor_for(options, base)

@@ -116,14 +116,15 @@ def parse_json(text: str) -> Any:
     """Raises ValueError, with words that follow the place."""
     try:
         value = _DECODER.decode(text)
-        if text.count("[") + text.count("{") <= MAX_DEPTH or not _too_deep(value):
+        if text.count("[") + text.count("{") <= MAX_DEPTH or not is_too_deep(value):
             return value
     except RecursionError:
         pass
     raise ValueError(f"is nested over {MAX_DEPTH} deep")
 
 
-def _too_deep(value: Any) -> bool:
+def is_too_deep(value: Any) -> bool:
+    """Returns whether lists and objects are nested over MAX_DEPTH deep."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         containers = [item.values() if isinstance(item, dict) else item for item in level if type(item) in (dict, list)]

@@ -33,7 +33,7 @@ FORMS = {
     "cells": {
         "input": json.dumps({"messages": HISTORY}),
         "chosen": str(GOOD[0]),
-        "rejected": json.dumps(BAD[0] | {"by": 1}),
+        "rejected": json.dumps(BAD[0] | {"id": 1}),
     },
     "texts": {"prompt": HISTORY, "chosen": "one", "rejected": "two six"},
     "whole": {"chosen": HISTORY + GOOD, "rejected": HISTORY + BAD},

@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from ftcli.data.records import is_too_deep
+
 Calls = Sequence[tuple[str, dict[str, Any]]]  # each call's name and arguments
 Schema = dict[str, Any]  # of a tool, as in OpenAI's API
 
+_CLOSERS = {"[": "]", "{": "}", '"': '"', "'": "'"}
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 _KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 # How data sets that follow Python's annotations name the types.
@@ -23,10 +26,13 @@ class Untyped(str):
 
 def literal(text: str) -> Any:
     """Reads a value that is written in JSON, as in Python, or in a mix. It raises ValueError for any other text."""
+    text = text.strip()
+    if not text.endswith(_CLOSERS.get(text[:1], "")):  # a parser tries many ends for a value, so this must be quick
+        raise ValueError("The value is not closed.")
     try:
         with suppress(ValueError):
             return json.loads(text)
-        tree = _WithJsonWords().visit(ast.parse(text.strip(), mode="eval"))
+        tree = _WithJsonWords().visit(ast.parse(text, mode="eval"))
         return json.loads(json.dumps(ast.literal_eval(tree)))
     except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
         raise ValueError(text) from error
@@ -43,7 +49,7 @@ def is_plain_json(value: Any) -> bool:
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except (ValueError, RecursionError):
         return False
-    return True
+    return not is_too_deep(value)
 
 
 def with_types(calls: Calls, tools: Sequence[Schema]) -> Calls:

@@ -1,17 +1,17 @@
 """Finds a model's CallSyntax by having its chat template write made-up calls. There is no table of families."""
 
+import html
 import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
 from ftcli.data.encode.argument_types import Untyped, literal
 from ftcli.data.encode.call_syntax import (
-    KEY,
     SAME_KEY,
     CallSyntax,
     Delimited,
@@ -33,8 +33,10 @@ _SECOND_KEY = "key_b_zq7"
 _TEXT = "Vzq7"
 _AWKWARD = "a\"b'c\n<d"  # which a template that escapes text would change
 _NUMBER = 73519
-_ANY_NAME = r"[^\s<>\"{(\[][^\n<>\"{(\[]{0,200}?"
-_WORD = r"(?<![\w.-])(?P<name>[\w.-]+)"
+_ANY_NAME = r"[^\s/<>\"{(\[][^\n<>\"{]{0,200}?"
+_WORD = r"(?<![\w./-])(?P<name>[\w./-]+)"
+_KEY_IN_TAGS = r"[^\s/<>\"][^\n<>\"]{0,100}?"
+_BARE_KEY = r"[^\s/<>\"=:,(){}\[\]][^\n<>\"=:,(){}]{0,100}?"
 # What differs from call to call within a delimiter: the name, the id, the call's number and the value's type.
 _VARIES = {FUNCTION: _ANY_NAME, r"call0000\d": r"[\w-]+", r"\b\d+\b": r"\d+", r"\b(number|integer)\b": r"\w+"}
 
@@ -65,18 +67,23 @@ class _Probes:
         texts = [self.said({SAME_KEY: _TEXT}, **words, **reasoning) for words, reasoning in settings]
         return [text for text in texts if SAME_KEY in text]
 
+    @cached_property
+    def _key(self) -> str:
+        """The pattern of any key. A key that ends at a tag or a quotation mark may hold other punctuation."""
+        return _KEY_IN_TAGS if self._value(_TEXT).lstrip()[:1] in '<>"' else _BARE_KEY
+
     def parsers(self) -> Iterator[Parser]:
         yield json_calls
         before_key, is_there, _ = self.said({SAME_KEY: _TEXT}).partition(SAME_KEY)
-        if not is_there:
+        if not is_there or FUNCTION not in before_key:
             return
         after_name = before_key.rpartition(FUNCTION)[2]
         lead = self._lead(lambda text: text.rpartition(FUNCTION)[0])
         name = rf"{_pattern(lead)}\s*(?P<name>{_ANY_NAME})" if lead else _WORD
         yield NameAndJson(re.compile(name + _before_json(after_name.rpartition("{")[0])))
-        without_arguments = self._ending({}, FUNCTION)
+        without_arguments = self._ending({}, len(before_key) - len(after_name))
         start = f"{name}(?:(?P<last>{_pattern(without_arguments)})|{_pattern(after_name)})"
-        yield Delimited(re.compile(start), tuple(self._value_forms()))
+        yield Delimited(re.compile(start), self._key, tuple(self._value_forms()), bool(re.search(r"\w", lead)))
 
     def syntax(self, parse: Parser) -> CallSyntax | None:
         """Finds what stands around the calls that this parser reads. Returns None if it reads none."""
@@ -89,21 +96,22 @@ class _Probes:
         openings = [before.rpartition(ANSWER)[2] for before in befores]
         if parse is json_calls:
             lead = self._lead(lambda text: text[: text.rfind("{", 0, text.rfind(FUNCTION))])
-            leads = openings
         else:
             lead = self._lead(lambda text: text.rpartition(FUNCTION)[0])
-            leads = [opening + lead for opening in openings]
         # Without words before it, a call opens the reply. JSON is plain enough to count anywhere.
         anchors = ["" if ANSWER in before or parse is json_calls else r"\A\s*" for before in befores]
         patterns = [anchor + _pattern(opening.strip()) for anchor, opening in zip(anchors, openings, strict=True)]
         closings = sorted((after.partition(ANSWER)[0].strip() for after in afters), key=len, reverse=True)
+        trigger = self._trigger(openings, lead)
+        markers = list(map(re.escape, dict.fromkeys(MARKER.findall(" ".join(texts)))))
+        markers += [] if trigger else [rf"\A(?:{MARKER.pattern})"]  # such as Llama's <|python_tag|>
         return CallSyntax(
             parse=parse,
-            trigger=self._trigger(leads, lead),
+            trigger=trigger,
             lead=lead if re.search(r"\w", lead) else "",
             words_opener=next((before.partition(ANSWER)[0].strip() for before in befores if ANSWER in before), ""),
             opening=re.compile(rf"(?:{'|'.join(patterns)})\s*\Z"),
-            markers=re.compile("|".join(map(re.escape, MARKER.findall(" ".join(leads)))) or "(?!)"),
+            markers=re.compile("|".join(markers) or "(?!)"),
             closing=re.compile(rf"\s*(?:{'|'.join(map(_pattern, closings))})"),
             has_words_after=any(ANSWER in after for after in afters),
         )
@@ -134,7 +142,10 @@ class _Probes:
     def _value_forms(self) -> list[ValueForm]:
         """Returns how text is written, if it stands as it is, and then how any other value is."""
         other = self._delimiters(_NUMBER)
-        texts = [self._delimiters(text) for text in (_AWKWARD, _TEXT)] if _AWKWARD in self._value(_AWKWARD) else []
+        awkward = self._value(_AWKWARD)
+        if _AWKWARD not in awkward and _AWKWARD in html.unescape(awkward):
+            return [ValueForm(*other, lambda text: Untyped(html.unescape(text)))]
+        texts = [self._delimiters(text) for text in (_AWKWARD, _TEXT)] if _AWKWARD in awkward else []
         forms = [ValueForm(*text, str) for text in dict.fromkeys(texts) if text != other]
         if other in texts:
             return [*forms, ValueForm(*other, self._nesting() or Untyped)]
@@ -150,8 +161,8 @@ class _Probes:
         after_key = self.said({SAME_KEY: value, _SECOND_KEY: value}).partition(SAME_KEY)[2]
         before, _, rest = after_key.partition(str(value))
         between = rest.partition(_SECOND_KEY)[0]
-        next_key = rf"(?={KEY}\s*{re.escape(before.strip()[:1])})"
-        last = self._ending({SAME_KEY: value}, str(value))
+        next_key = rf"(?={self._key}\s*{re.escape(before.strip()[:1])})"
+        last = self._ending({SAME_KEY: value}, self.said({SAME_KEY: value}).find(str(value)) + len(str(value)))
         return _pattern(before), f"{_pattern(between)}{next_key}|(?P<last>{_pattern(last)})"
 
     def _nesting(self) -> Callable[[str], Any] | None:
@@ -161,15 +172,14 @@ class _Probes:
         closer = rest.partition(_TEXT)[2].removesuffix(flat_end)
         if _SECOND_KEY not in closer:
             return None
-        closes = _pattern(closer).replace(_SECOND_KEY, KEY)
-        tags = re.compile(f"{closes}|{_pattern(lead)}(?P<opens>{KEY}){_pattern(before)}")
+        closes = _pattern(closer).replace(_SECOND_KEY, self._key)
+        tags = re.compile(f"{closes}|{_pattern(lead)}(?P<opens>{self._key}){_pattern(before)}")
         item = tags.search(self._value([_TEXT]))
         return partial(nested, tags, item["opens"] if item else "")
 
-    def _ending(self, arguments: dict[str, Any], last_word: str) -> str:
-        """Returns what closes a call after that word, whether or not another call follows."""
+    def _ending(self, arguments: dict[str, Any], start: int) -> str:
+        """Returns what closes a call after that place in its text, whether or not another call follows."""
         alone = self.said(arguments)
-        start = alone.rfind(last_word) + len(last_word)
         followed = self.said(arguments, arguments) or alone
         return alone[start:][: shared_length(alone[start:], followed[start:])].rstrip()
 

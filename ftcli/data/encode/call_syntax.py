@@ -17,12 +17,11 @@ from typing import Any, NamedTuple
 
 from ftcli.data.encode.argument_types import Calls, Untyped, is_plain_json, literal
 
-KEY = r"[^\s/<>\"=:,(){}\[\]][^\n<>\"=:,(){}]{0,100}?"
 SAME_KEY = "key_a_zq7"  # in a delimiter's pattern, it stands for the argument's key, as in </city>
 _BARE_KEY = re.compile(r"(?<=[{,])([^{}\[\],:]+):")
-_NAME_FIRST = re.compile(r'\{\s*"(name|tool_name)"')
 _DECODER = json.JSONDecoder()
 _LONGEST_OPENING = 500  # characters
+_MOST_FAILURES = 4  # calls that cannot be read. Each may cost a search to the end of the text
 
 
 class Found(NamedTuple):
@@ -30,7 +29,7 @@ class Found(NamedTuple):
 
     name: str
     arguments: dict[str, Any] | None  # None if they cannot be read
-    start: int
+    start: int  # of its name, or of its JSON object
     end: int
 
 
@@ -54,7 +53,7 @@ class CallSyntax:
     lead: str  # stands before each call, and may be empty
     words_opener: str  # what opens the words that stand before calls
     opening: re.Pattern[str]  # from the reply's words up to its first call
-    markers: re.Pattern[str]  # any of the opening's, for a model that puts them in another order
+    markers: re.Pattern[str]  # any of a call's, which end the words even if the model puts them in another order
     closing: re.Pattern[str]  # what follows the last call
     has_words_after: bool
 
@@ -76,8 +75,8 @@ class CallSyntax:
         ends = [start, *(call.end for call in found)]
         starts = [*(call.start for call in found), len(text)]
         between = "".join(text[end:following] for end, following in zip(ends, starts, strict=True))
-        has_more_leads = self.lead and between.count(self.lead) > len(found) * (self.parse is json_calls)
-        if found and _are_readable(found) and not has_more_leads:
+        each_has_a_lead = not self.lead or between.count(self.lead) == len(found)
+        if found and _are_readable(found) and each_has_a_lead:
             return self._said(text, found, start)
         words = self._words_in(text, start)
         return Said(text[words], text[words.stop :])
@@ -102,11 +101,11 @@ class CallSyntax:
 
 
 def _are_readable(found: list[Found]) -> bool:
-    return all(call.arguments is not None and is_plain_json(call[:2]) for call in found)
+    return all(call.arguments is not None and is_plain_json([call.name, call.arguments]) for call in found)
 
 
 def json_calls(text: str) -> Iterator[Found]:
-    """Yields every JSON object that has a name and arguments, or that begins as if it had."""
+    """Yields every JSON object that has a name and arguments, and as failures those that stand where a call would."""
     end = 0
     for start in (match.start() for match in re.finditer(r'\{\s*"', text)):
         if start < end:
@@ -114,12 +113,13 @@ def json_calls(text: str) -> Iterator[Found]:
         try:
             value, after = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError):
-            value, after = {}, start + 1
+            value, after = {"name": ""}, start + 1
+        value = value["function"] if isinstance(value.get("function"), dict) else value
         name = value.get("name", value.get("tool_name"))
         if isinstance(name, str) and (keys := value.keys() & {"arguments", "parameters", "args"}):
             yield Found(name, as_arguments(value[min(keys)]), start, after)
             end = after
-        elif _NAME_FIRST.match(text, start):
+        elif name is not None and text[max(0, start - 20) : start].rstrip()[-1:] in ">[],":
             yield Found("", None, start, after)
 
 
@@ -143,7 +143,7 @@ class NameAndJson:
                 arguments, end = _DECODER.raw_decode(text, match.end())
             except (ValueError, RecursionError):
                 arguments, end = None, match.end()
-            yield Found(match["name"], arguments, match.start(), end)
+            yield Found(match["name"], arguments, match.start("name"), end)
 
 
 class ValueForm(NamedTuple):
@@ -159,33 +159,39 @@ class Delimited:
     """A name, and then each key and value between delimiters."""
 
     start: re.Pattern[str]  # up to the first key, or as the group `last` to the end of a call that has none
+    key: str  # the pattern of any key
     forms: tuple[ValueForm, ...]  # the most particular first
+    has_lead: bool  # `start` begins with a tag, so a value that holds it has run into the next call
 
     def __call__(self, text: str) -> Iterator[Found]:
         end = 0
-        while opened := self.start.search(text, end):
+        failures = 0
+        while failures < _MOST_FAILURES and (opened := self.start.search(text, end)):
             arguments, end = self._arguments(text, opened)
-            yield Found(opened["name"], arguments, opened.start(), end)
+            failures += arguments is None
+            yield Found(opened["name"], arguments, opened.start("name"), end)
 
     def _arguments(self, text: str, delimiter: re.Match[str]) -> tuple[dict[str, Any] | None, int]:
         arguments = {}
         while delimiter["last"] is None:
             if not (argument := self._argument(text, delimiter.end())):
                 return None, delimiter.end()
-            key, arguments[key], delimiter = argument
+            key, value, delimiter = argument
+            arguments[key] = value
         return arguments, delimiter.end()
 
     def _argument(self, text: str, start: int) -> tuple[str, Any, re.Match[str]] | None:
         """Returns a key, its value and the delimiter after that. A list may hold the delimiter too."""
         for form in self.forms:
             before = form.before.replace(SAME_KEY, "(?P=key)")
-            if not (opened := re.compile(f"(?P<key>{KEY}){before}").match(text, start)):
+            if not (opened := re.compile(f"(?P<key>{self.key}){before}").match(text, start)):
                 continue
-            for after in re.compile(form.after.replace(SAME_KEY, re.escape(opened["key"]))).finditer(
-                text, opened.end()
-            ):
+            closer = re.compile(form.after.replace(SAME_KEY, re.escape(opened["key"])))
+            for after in closer.finditer(text, opened.end()):
                 with suppress(ValueError):
-                    return opened["key"].strip(), form.read(text[opened.end() : after.start()]), after
+                    value = form.read(text[opened.end() : after.start()])
+                    is_overrun = self.has_lead and self.start.search(text, opened.end(), after.start())
+                    return None if is_overrun else (opened["key"].strip(), value, after)
         return None
 
 

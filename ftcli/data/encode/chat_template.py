@@ -30,6 +30,7 @@ FUNCTION = "look_zq7"
 _SYSTEM = "Szq7 system"
 _ABOUT = "Dzq7"
 _VALUE = "Vzq7"
+_SECOND_VALUE = "Wzq7"
 _RESULT_TEXT = "Rzq7"
 USER = {"role": "user", "content": QUESTION}
 ASSISTANT = {"role": "assistant", "content": ANSWER}
@@ -143,18 +144,21 @@ class ChatTemplate:
 
     def _try_tools(self, known_stops: Collection[int]) -> None:
         """Finds in which form the template takes a call, what it keeps of tools, and where a call stops."""
-        calling = self.probe(USER, CALLING, with_tools=True)
+        with_call = self.probe(USER, CALLING, with_tools=True)
         answered = self.probe(USER, CALLING, RESULT, with_tools=True)
         self.keeps_tools = self._shows(self.probe(USER, ASSISTANT, with_tools=True), _ABOUT)
         for self.null_content, self.arguments_as_text in product((False, True), repeat=2):
-            if self._shows(calling, _VALUE) and not self._shows(calling, f"{{'key': '{_VALUE}'}}"):
+            if self._shows(with_call, _VALUE) and not self._shows(with_call, f"{{'key': '{_VALUE}'}}"):
                 break
         else:
             self.null_content = self.arguments_as_text = False  # or else an error would be about these
-        self.keeps_calls, self.keeps_results = self._shows(calling, _VALUE), self._shows(answered, _RESULT_TEXT)
+        self.keeps_calls, self.keeps_results = self._shows(with_call, _VALUE), self._shows(answered, _RESULT_TEXT)
+        twice = calling([(FUNCTION, {"key": _VALUE}), (FUNCTION, {"key": _SECOND_VALUE})])
+        with_two = self.probe(USER, twice, with_tools=True)
+        self.drops_second_call = self._shows(with_two, _VALUE) and not self._shows(with_two, _SECOND_VALUE)
         self.tool_sample = ""
         if self.keeps_calls:
-            alone = self.render(calling)
+            alone = self.render(with_call)
             self.tool_sample = self.render(answered) if self.keeps_results else alone
             closing, opening = self._around(_VALUE, alone, self.tool_sample, _RESULT_TEXT)
             usual = [i for i in closing if i == self.stop_id]

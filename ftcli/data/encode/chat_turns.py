@@ -18,6 +18,7 @@ _HERE = "Hzq7"
 _NO_REASONING = "have reasoning that is not trained: the chat template leaves it out, or needs chat_template_args"
 _STOPS_EARLY = "have a stop token inside an answer, where generation would end before the rest"
 _FOR_TOOLS = "Set preprocessing.chat_template to chatml_tools, or use a model or a .jinja file that has tools."
+_OTHER = "give a .jinja file in preprocessing.chat_template."
 
 
 class ChatRenderer:
@@ -62,9 +63,13 @@ class ChatRenderer:
             raise UnfitError("has tool calls, which cannot be read as the chat template writes them", _FOR_TOOLS)
         reply = self.replies.read(turn.prompt, turn.answer.removesuffix(self._stops[turn.stop_id]))
         if lost := what_is_lost(reply, chat.messages[-1]):
-            fix = f"Give each call a turn of its own, or correct the row. {OTHER_TEMPLATE}"
-            raise UnfitError(f"the chat template leaves out or changes {lost[:100]}", fix)
+            fix = f"Correct the row, or {_OTHER}"
+            raise UnfitError(f"the chat template leaves out {lost[:100]}, or writes it so that it is misread", fix)
         return turn
+
+    def require_readable_answers(self) -> None:
+        """Raises now, and not after training, if an answer cannot be read back."""
+        self.replies.read("", ANSWER)
 
     def require_tools(self) -> None:
         """Raises unless the template writes tools, calls and results, and its calls can be read."""
@@ -118,6 +123,9 @@ class ChatRenderer:
         template = self.chat
         if template.needs_tools and not chat.tools:
             raise UnfitError("has no tools, and the chat template fails without them", OTHER_TEMPLATE)
+        if template.drops_second_call and any(len(m.get("tool_calls", ())) > 1 for m in chat.messages):
+            cause = "has several calls in a turn, and the chat template writes only the first"
+            raise UnfitError(cause, f"Give each call and its result a turn, or {_OTHER}")
         roles = {message["role"] for message in chat.messages}
         for what, is_doubtful in (
             ("tool calls", not template.keeps_calls and any("tool_calls" in m for m in chat.messages)),

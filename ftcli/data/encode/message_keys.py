@@ -19,6 +19,7 @@ _BOOKKEEPING = re.compile(
     r"|finish_reason|stop_reason|annotations|signature|cache_control|detail|mime_type|media_type"
     r"|index"
 )
+_MASK = re.compile("loss|mask|train|weight")
 
 
 def require_keys_read(
@@ -30,19 +31,21 @@ def require_keys_read(
     for index, message in enumerate(messages):
         for path, value in (message.others or {}).items():
             key = path.rpartition(".")[2]
-            if key in options.ignore_message_keys or _is_bookkeeping(path, key):
+            if key in options.ignore_message_keys or _is_bookkeeping(path, value):
                 continue
             if path in renderer.fields and (not value or _changes_the_text(renderer, make_chat(), index, path)):
                 continue
             cause = f"has {path[:60]} in a message of the {message.role}'s, which nothing reads"
-            fix = "If it should count, use content, reasoning, tool_calls or weight."
+            fix = "If it should count, use content, reasoning, tool_calls, or an answer's weight."
             raise UnfitError(cause, f"{fix} If not, set preprocessing.ignore_message_keys to [{key[:60]}].")
 
 
-def _is_bookkeeping(path: str, key: str) -> bool:
+def _is_bookkeeping(path: str, value: Any) -> bool:
     if path == "content.index":  # it names another image than the next
         return False
-    snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()
+    if isinstance(value, dict) and any(map(_MASK.search, value)):
+        return False
+    snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", path.rpartition(".")[2]).lower()
     return bool(_BOOKKEEPING.fullmatch(snake_case))
 
 

@@ -53,7 +53,7 @@ class ResponseTemplate:
         functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
         calls = tuple(map(self._call, functions))
         answer = message.get("content") or ("" if calls or not reasoning else None)
-        if not isinstance(answer, str | None) or not isinstance(reasoning, str) or not is_plain_json(calls):
+        if not isinstance(answer, str | None) or not isinstance(reasoning, str):
             raise ValueError("The response template gives more than text.")
         if answer and (THINK in answer or END_THINK in answer):
             raise ValueError("The response template does not know these tags.")
@@ -61,8 +61,8 @@ class ResponseTemplate:
 
     def _call(self, function: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         arguments = as_arguments(function.get("arguments"))
-        if arguments is None or not isinstance(function.get("name"), str):
-            raise ValueError("A call has no name, or no arguments.")
+        if arguments is None or not isinstance(function.get("name"), str) or not is_plain_json(function):
+            raise ValueError("A call lacks its name or its arguments, or cannot be logged.")
         if self.is_untyped:
             arguments = {key: Untyped(value) if isinstance(value, str) else value for key, value in arguments.items()}
         return function["name"], arguments
@@ -89,10 +89,12 @@ class ReplyReader:
         With no prompt, the text is a row's answer or a server's, which the chat template has not written.
         """
         whole = (self.opened_by(prompt) or "") + text
-        if self.response_template and prompt:
-            with suppress(ValueError, LookupError, TypeError, AttributeError):
-                return self.response_template.read(prompt, text, whole)
         end = self._start_of_calls(whole)  # an argument may well hold the markers of reasoning
+        if self.response_template and prompt:
+            with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                reply = self.response_template.read(prompt, text, whole)
+                if reply.calls or (reply.answer and end == len(whole)):  # it drops what is not in its form
+                    return reply
         reasoning, rest = self._without_reasoning(whole[:end])
         if rest is None:
             return Reply(reasoning, None, "", whole)

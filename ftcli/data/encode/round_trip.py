@@ -19,12 +19,14 @@ from ftcli.errors import InputError
 
 _THOUGHT = 'First find_city(place), then "clock".\n\nThat is all.'
 _WORDS = "I will look."
+_INDENTED = "  x = 1\n"
 _SCALARS = {"place": 'Os, lo: "x" & <y>\nnext', "code": "007", "digits": "123", "nights": -3, "rate": 0.5, "on": True}
 _NESTED = {"tags": ["a b", "c"], "sizes": [1, 2], "filter": {"near": {"km": 2}, "open": False, "kinds": ["inn"]}}
 _CALLS: tuple[Calls, ...] = (
     [("find_city", _SCALARS)],
     [("hotel-search", _NESTED)],
     [("clock", {})],
+    [("save", {"code": _INDENTED})],
     [("find_city", {"place": "Oslo"}), ("clock", {"zone": "Rome"})],
 )
 
@@ -41,7 +43,7 @@ def proven_reader(markers: ReplyReader, write: Write, tokenizer: Any | None) -> 
     learnt = next((reader for reader in syntaxes if not _first_misread(reader, answers + calls)), markers)
     for is_untyped in (False, True) if tokenizer else ():
         described = replace(learnt, response_template=ResponseTemplate(tokenizer, is_untyped, reads_calls=bool(calls)))
-        if not _first_misread(described, answers + calls):
+        if not _first_misread(described, answers + calls) and not _reads_a_cut_call(described, calls):
             return described
     if misread := _first_misread(learnt, answers):
         cause = f"An answer cannot be read back from the chat template, which writes {misread[:200]!r}."
@@ -85,8 +87,14 @@ def _written(write: Write, messages: Iterator[dict[str, Any]]) -> Iterator[tuple
         with suppress(UnfitError):
             prompt, text = write(message)
             calls = [call["function"] for call in message.get("tool_calls", ())]
-            if all(key in text for call in calls[-1:] for key in (*call["arguments"], call["name"])):
+            is_trimmed = _INDENTED.strip() in text and _INDENTED[:-1] not in text
+            if not is_trimmed and all(key in text for call in calls[-1:] for key in (*call["arguments"], call["name"])):
                 yield message, prompt, text
+
+
+def _reads_a_cut_call(reader: ReplyReader, written: list[tuple[dict[str, Any], str, str]]) -> bool:
+    """Returns whether the reader takes a call that breaks off within its arguments for a whole call."""
+    return any(reader.read(prompt, text[: text.index("007")]).calls for _, prompt, text in written if "007" in text)
 
 
 def _first_misread(reader: ReplyReader, written: list[tuple[dict[str, Any], str, str]]) -> str:

@@ -13,7 +13,11 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _OTHER_MEDIA = ("audio", "audio_url", "input_audio", "video", "video_url", "input_video")
 _NAMES_AN_IMAGE = re.compile(r"^data:|\.(png|jpe?g|webp|gif|bmp|tiff?)(\?|$)", re.IGNORECASE)
-_KEYS_OF_A_PART = {"type", "text", "detail", "mimeType", *IMAGE_KEYS, *_OTHER_MEDIA}
+_KEYS_OF_A_PART = {"type", "text", "detail", *IMAGE_KEYS, *_OTHER_MEDIA}
+_HOLD_ONLY_MEDIA = {"image_url", "source", "bytes", "base64", "data"}  # no search's hit has these beside its type
+_MASKS_OF_A_PART = {"train", "weight", "loss"}
+# Qwen, Bedrock and Gemini write no type, and name a part by its only key.
+_NAMED_BY_KEY = {"text", "image", "toolUse", "toolResult", "reasoningContent", "functionCall", "functionResponse"}
 
 
 @dataclass
@@ -34,8 +38,19 @@ def given_keys(value: dict[str, Any]) -> set[str]:
 def text_of_parts(value: Any) -> str | None:
     """Returns the text, if `value` is a text part or a list of them."""
     parts = value if isinstance(value, list) else [value]
-    texts = [part.get("text") or part.get("value") if _kind(part) in _TEXT_PARTS else None for part in parts]
+    texts = [_text_in(part) if _kind(part) in _TEXT_PARTS else None for part in parts]
     return "".join(map(str, texts)) if texts and all(isinstance(text, str) for text in texts) else None
+
+
+def _text_in(part: dict[str, Any]) -> Any:
+    return next((part[key] for key in ("text", "value", "content") if part.get(key) is not None), None)
+
+
+def read_reasoning(item: Item, *keys: str) -> str:
+    """Returns the reasoning under any of these keys. A key that holds no text, such as a switch, stays unread."""
+    texts = [key for key in keys if isinstance(item.value.get(key), str) or text_of_parts(item.value.get(key))]
+    value = item.take(*texts)
+    return as_text(text_of_parts(value) or value, item.record, item.name)
 
 
 def read_content(message: Item, role: str, images_before: int) -> Content:
@@ -50,17 +65,18 @@ def read_content(message: Item, role: str, images_before: int) -> Content:
         return Content([Part(as_text(value, message.record, f"{message.name}.content"))])
     content = Content()
     for part in message.children("content", listed):
-        part.take_if("index", images_before + content.parts.count(UNFILLED))
+        next_image = images_before + content.parts.count(UNFILLED)
+        part.take_if("index", next_image if _kind(part.value) in IMAGE_PARTS else part.value.get("index"))
         _add_part(content, part, role)
     return content
 
 
 def _kind(part: Any) -> str | None:
-    """Returns a part's type. Qwen's form has no types, and names a part by its only key."""
+    """Returns a part's type, or None for any other JSON."""
     if not isinstance(part, dict):
         return None
-    keys = given_keys(part)
-    if keys in ({"text"}, {"image"}):
+    keys = given_keys(part) - _MASKS_OF_A_PART
+    if len(keys) == 1 and keys <= _NAMED_BY_KEY:
         return keys.pop()
     return part["type"] if isinstance(part.get("type"), str) else None
 
@@ -71,11 +87,11 @@ def _as_parts(value: Any, role: str) -> list[Any] | None:
         return None
     parts = value if isinstance(value, list) else [value]
     kinds = list(map(_kind, parts))
-    is_known = [kind in _TEXT_PARTS or (kind in IMAGE_PARTS and role != "assistant") for kind in kinds]
-    if role == "tool":  # it may be any JSON, such as a search's hits
-        are_parts = parts and all(map(_is_part_of_a_result, parts))
-    elif isinstance(value, dict) or None in kinds or all(_is_untyped_image(part) for part in parts):
-        are_parts = any(is_known)
+    if role == "tool":
+        are_parts = _is_result_in_parts(value)
+    elif isinstance(value, dict) or None in kinds or all(map(_is_untyped_image, parts)):
+        known = ("thinking", "tool_use") if role == "assistant" else IMAGE_PARTS
+        are_parts = any(kind in (*_TEXT_PARTS, *known) for kind in kinds)
     else:
         are_parts = True
     if not are_parts:
@@ -87,10 +103,20 @@ def _is_untyped_image(part: Any) -> bool:
     return isinstance(part, dict) and given_keys(part) == {"image"}
 
 
+def _is_result_in_parts(value: list[Any] | dict[str, Any]) -> bool:
+    """Returns whether a tool's result is parts. It may also be any JSON, such as a search's hits."""
+    parts = value if isinstance(value, list) else [value]
+    if any(_kind(part) in (*IMAGE_PARTS, *_OTHER_MEDIA) and given_keys(part) & _HOLD_ONLY_MEDIA for part in parts):
+        return True
+    return bool(parts) and not _is_untyped_image(value) and all(map(_is_part_of_a_result, parts))
+
+
 def _is_part_of_a_result(part: Any) -> bool:
     kind = _kind(part)
+    if kind == "tool_result":
+        return True
     if kind in _TEXT_PARTS:
-        return isinstance(part.get("text", part.get("value")), str)
+        return isinstance(_text_in(part), str)
     if _is_untyped_image(part):  # which may also name a container's
         return not isinstance(part["image"], str) or bool(_NAMES_AN_IMAGE.search(part["image"]))
     return kind in (*IMAGE_PARTS, *_OTHER_MEDIA) and given_keys(part) <= _KEYS_OF_A_PART
@@ -101,13 +127,14 @@ def _add_part(content: Content, part: Item, role: str) -> None:
     part.take("type")
     if kind in _TEXT_PARTS:
         before = content.parts.pop().text if content.parts and not content.parts[-1].fixed else ""
-        content.parts.append(Part(before + part.text("text", "value", "refusal")))
+        separator = "\n" if before and content.calls else ""  # a call stood between the two texts
+        content.parts.append(Part(before + separator + part.text("text", "value", "content", "refusal")))
     elif kind in IMAGE_PARTS and role == "assistant":
-        raise part.fault("is an image in an answer", "Remove it: a model is trained to write text.")
+        raise part.fault("is an answer with an image", "Remove it: a model is trained to write text.")
     elif kind in IMAGE_PARTS:
         content.parts.append(image_part(part))
     elif kind in REASONING_KEYS:
-        content.reasoning += part.text(*REASONING_KEYS, "text", "value")
+        content.reasoning += read_reasoning(part, *REASONING_KEYS, "text", "value")
     elif kind in ("tool_call", "tool_use"):
         content.calls += part.children("value", part.take("value")) or [part]
     elif kind == "tool_result" and role in ("user", "tool"):

@@ -44,7 +44,7 @@ class Item:
     def children(self, key: str, value: Any) -> list["Item"]:
         """Returns the objects in `value`, which this item has under `key`."""
         value = parsed(value)
-        if value in _EMPTY:
+        if _is_empty(value):
             return []
         values = value if isinstance(value, list) else [value]
         items = [Item(self.record, f"{self.name}.{key}[{i}]", parsed(child)) for i, child in enumerate(values)]
@@ -53,8 +53,12 @@ class Item:
 
     def unread(self) -> dict[str, Any]:
         """Returns the keys that have a value and were not read. A child's are named as in `tool_calls.key`."""
-        keys = (key for key in self.value if key not in self._read and self.value[key] not in _EMPTY)
+        keys = (key for key in self.value if key not in self._read and not _is_empty(self.value[key]))
         found = {key: without_filler(self.value[key]) for key in keys}
         for parent_key, child in self._children:
             found |= {f"{parent_key}.{key}": value for key, value in child.unread().items()}
         return found
+
+
+def _is_empty(value: Any) -> bool:
+    return all(map(_is_empty, value.values())) if isinstance(value, dict) else value in _EMPTY

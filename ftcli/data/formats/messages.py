@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from ftcli.data.formats.columns import AS_PYTHON, as_text, column, parsed
-from ftcli.data.formats.content import REASONING_KEYS, Content, given_keys, read_content
+from ftcli.data.formats.content import REASONING_KEYS, Content, given_keys, read_content, read_reasoning
 from ftcli.data.formats.conversation import Message, Part
 from ftcli.data.formats.images import UNFILLED
 from ftcli.data.formats.items import Item
-from ftcli.data.formats.tool_use import read_call, split_call_turn, with_its_call
+from ftcli.data.formats.tool_use import read_calls, split_call_turn, with_its_call
 from ftcli.data.records import DataError, Record
 from ftcli.errors import listing
 
@@ -42,7 +42,8 @@ def holds_messages(value: Any) -> bool:
     if isinstance(value, str) and AS_PYTHON.match(value):
         return True
     if isinstance(value, dict):
-        return _role(value) in ROLES and _is_message(value) and given_keys(value) <= _KEYS
+        is_plain = _role(value) in ROLES and given_keys(value) <= _KEYS
+        return _is_message(value) and (is_plain or value.get("role") == "assistant")
     items = parsed(value)
     if not isinstance(items, list) or not all(isinstance(item, dict) and _is_message(item) for item in items):
         return False
@@ -138,12 +139,12 @@ def _content(item: Item, role: str, before: list[Message]) -> Content:
         is_listed = isinstance(item.value.get("content"), list)
         images = sum(message.parts.count(UNFILLED) for message in before) if is_listed else 0
         content = read_content(item, role, images)
-    if reasoning := item.text(*REASONING_KEYS):
+    if reasoning := read_reasoning(item, *REASONING_KEYS):
         if content.reasoning not in ("", reasoning):
             raise item.fault("has reasoning in its content, and other reasoning beside it", "Remove one of them.")
         content.reasoning = reasoning
-    content.calls += item.children("tool_calls", item.take("tool_calls", "function_call"))
-    has_more_than_text = content.calls or content.reasoning
+    has_calls = content.calls or item.value.get("tool_calls") or item.value.get("function_call")
+    has_more_than_text = has_calls or content.reasoning
     if role not in ("assistant", "call") and has_more_than_text:
         raise item.fault("has reasoning or tool calls, and is not the assistant's", "Correct its role.")
     if not has_more_than_text and not item.value.keys() & {"content", "value", "refusal", "tool_use_id"}:
@@ -163,14 +164,13 @@ def _add_result(messages: list[Message], item: Item, content: Content) -> None:
 def _add_turn(messages: list[Message], item: Item, role: str, content: Content, trained: bool) -> None:
     is_answer = role in ("assistant", "call")
     weight = _weight(item, is_answer)
-    calls_before = sum(len(message.calls) for message in messages) if content.calls else 0
     name = item.text("name")
     message = Message(
         role="assistant" if is_answer else role,
         parts=tuple(content.parts) or (Part(""),),
         weight=weight if trained and is_answer else None,
         reasoning=content.reasoning,
-        calls=tuple(read_call(call, calls_before + index) for index, call in enumerate(content.calls)),
+        calls=read_calls(item, content.calls, messages),
         name="" if role == "call" else name,
         is_masked=weight == 0,
     )
@@ -187,19 +187,18 @@ def _joined(first: Message, second: Message) -> Message:
 
 
 def _weight(item: Item, is_answer: bool) -> float:
-    """Returns the product of a message's weights, so that a mask under any name holds."""
-    factors = {key: item.take(key) for key in _WEIGHT_KEYS}
+    """Returns the product of a message's weights, so that a mask under any name holds.
+
+    Only an answer can be trained, so on any other message a weight above 0 stays unread.
+    """
+    factors = {key: item.value[key] for key in _WEIGHT_KEYS if item.value.get(key) not in (None, "")}
     if isinstance(item.value.get("masked"), bool):  # torchtune's, which is true for a message that is not trained
-        factors["masked"] = not item.take("masked")
+        factors["masked"] = not item.value["masked"]
     weight = 1.0
     for key, factor in factors.items():
-        if factor is None:
-            continue
         if not (isinstance(factor, int | float) and 0 <= factor < 1e6):
-            raise item.fault(f"has the {key} {str(factor)[:40]}", "Write a number: 0 skips an answer, and 1 is usual.")
-        if factor and not is_answer:
-            raise item.fault(
-                f"is to be trained ({key}), and is not an answer", "Remove it; see preprocessing.train_on."
-            )
-        weight *= factor
+            raise item.fault(f"has the {key} {factor!r:.40}", "Write a number: 0 skips an answer, and 1 is usual.")
+        if is_answer or not factor:
+            item.take(key)
+            weight *= factor
     return weight

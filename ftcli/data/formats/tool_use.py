@@ -1,8 +1,9 @@
 """A record's tools, the assistant's calls of them, and which result answers which call."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 from ftcli.data.formats.columns import as_text, column, parsed
@@ -16,7 +17,19 @@ _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _WRITE_A_CALL = 'Write {"name": "...", "arguments": {...}}.'
 
 
-def read_call(item: Item, number: int) -> Call:
+def read_calls(message: Item, in_content: list[Item], before: Sequence[Message]) -> tuple[Call, ...]:
+    """Returns a message's calls. A call that it has in several places, as LangChain's logs do, counts once."""
+    places = [in_content, *(message.children(key, message.take(key)) for key in ("tool_calls", "function_call"))]
+    calls_before = sum(len(earlier.calls) for earlier in before) if any(places) else 0
+    calls: list[Call] = []
+    for items in places:
+        elsewhere = [call[1:] for call in calls]
+        read = [_call(item, calls_before + len(calls) + index) for index, item in enumerate(items)]
+        calls += [call for call in read if call[1:] not in elsewhere]
+    return tuple(calls)
+
+
+def _call(item: Item, number: int) -> Call:
     """Reads a call in OpenAI's, Anthropic's, LangChain's or Cohere's spelling. `number` counts the row's calls."""
     item.take_if("type", "function", "tool_call", "tool_use", "function_call")
     function = next(iter(item.children("function", item.take("function"))), item)
@@ -27,7 +40,7 @@ def read_call(item: Item, number: int) -> Call:
     if not isinstance(arguments, dict):
         raise item.fault("has arguments that are not a JSON object", "Correct them.")
     as_text(arguments, item.record, item.name)
-    call_id = item.text("call_id", "tool_call_id") or item.text("id")
+    call_id = item.text("call_id", "tool_call_id", "callId", "toolCallId", "toolUseId") or item.text("id")
     return Call(call_id or made_up_call_id(number), name, arguments)
 
 
@@ -53,24 +66,30 @@ def split_call_turn(item: Item, value: Any) -> tuple[str, str, Any]:
 
 def with_its_call(result: Message, before: Sequence[Message], item: Item) -> Message:
     """Gives a result the name and the id of its call, which templates want. A result with neither goes by order."""
-    asked = next((i for i in reversed(range(len(before))) if before[i].role != "tool"), None)
-    if asked is None or not (calls := before[asked].calls):
+    earlier_results = list(takewhile(lambda message: message.role == "tool", reversed(before)))
+    calling = before[: len(before) - len(earlier_results)]
+    if not (calls := _open_calls(calling)):
         return result
-    matching = [call for call in calls if call.id == result.call_id]
-    if not matching and (not result.call_id or _have_made_up_ids(before[: asked + 1])):
-        matching = [call for call in calls if result.name in ("", call.name)]
-    matching = [call for call in matching if call.name == result.name] or matching  # some data repeats an id
+    ids = [result.call_id] if result.call_id else [item.value[key] for key in item.value if key.lower().endswith("id")]
+    matching = [call for call in calls if call.id in ids]
+    named = [call for call in matching or calls if result.name in ("", call.name, f"functions.{call.name}")]
+    if matching or not result.call_id or _have_made_up_ids(calling):
+        matching = named or matching  # some data repeats an id
     if not matching and len(calls) > 1:
         cause = f"answers {(result.call_id or result.name)[:60]}, which is none of the calls before it"
         raise item.fault(cause, "Give it the id of its call, in tool_call_id.")
     if not matching:
         return result
-    answered = [(message.call_id, message.name) for message in before[asked + 1 :]]
-    for call in matching:
-        if (call.id, call.name) not in answered:
-            break
-        answered.remove((call.id, call.name))
-    return result._replace(name=call.name, call_id=call.id)
+    answered = Counter((message.call_id, message.name) for message in earlier_results)
+    waiting = Counter(call[:2] for call in matching) - answered
+    call_id, name = next(iter(waiting), matching[-1][:2])
+    return result._replace(name=name, call_id=call_id)
+
+
+def _open_calls(messages: Sequence[Message]) -> list[Call]:
+    """Returns the calls of the assistant's messages at the end. Some logs give each call a message."""
+    calling = list(takewhile(lambda message: message.calls, reversed(messages)))
+    return [call for message in reversed(calling) for call in message.calls]
 
 
 def _have_made_up_ids(messages: Sequence[Message]) -> bool:
@@ -83,23 +102,24 @@ def with_results_in_order(messages: list[Message], source: str) -> list[Message]
     """Puts each turn's results in the order of its calls. Most templates write no ids, so order is all that shows."""
     ordered: list[Message] = []
     for is_result, group in groupby(messages, lambda message: message.role == "tool"):
-        calls = ordered[-1].calls if ordered and is_result else ()
+        calls = _open_calls(ordered) if is_result else []
         some = list(group)
         ordered += _in_order(some, calls, source) if len(calls) > 1 else some
     return ordered
 
 
 def _in_order(results: list[Message], calls: Sequence[Call], source: str) -> list[Message]:
-    ordered = []
-    for call in calls:
-        result = next((result for result in results if (result.call_id, result.name) == (call.id, call.name)), None)
-        if result is None and results:
+    ordered: list[Message] = []
+    for index, call in enumerate(calls):
+        its_results = [result for result in results if (result.call_id, result.name) == call[:2]]
+        if results and not its_results:
             cause = f"has no result for the call of {call.name}, so a later call's result would be taken for it"
             raise DataError(source, cause, "Add the result, or remove the call.")
-        if result is not None:
+        is_repeated = any(later[:2] == call[:2] for later in calls[index + 1 :])
+        for result in its_results[:1] if is_repeated else its_results:
             results.remove(result)
             ordered.append(result)
-    return ordered + results
+    return ordered
 
 
 def read_tools(record: Record, name: str) -> list[dict[str, Any]] | None:

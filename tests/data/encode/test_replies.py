@@ -6,7 +6,7 @@ import pytest
 from conftest import ON_TRAINING_ROWS, ftcli
 from reading import merger
 from toys import CHATML, save_model, tiny_model, toy_tokenizer
-from trl.chat_template_utils import qwen3_template
+from trl.chat_template_utils import qwen3_5_template, qwen3_template
 
 from ftcli import chat, generate
 from ftcli.data.encode.rendering import Chat
@@ -68,8 +68,7 @@ def test_a_tokenizers_own_response_template_is_used():
 
 def test_a_response_template_that_misreads_is_not_used():
     template, tokenizer = setting("qwen3_6")[0], toy_tokenizer(template=setting("qwen3_6")[0])
-    fields = {name: field for name, field in qwen3_template["fields"].items() if name != "tool_calls"}
-    tokenizer.response_template = qwen3_template | {"fields": fields}
+    tokenizer.response_template = qwen3_5_template  # which strips an argument's indentation
     replies = merger(tokenizer, template).renderer.replies
     assert replies.response_template is None and replies.reads_calls
 

@@ -3,6 +3,7 @@
 The templates are trl's, and llama.cpp's once `make servers` has run. Run this file with python to count the outcomes.
 """
 
+import copy
 import json
 import re
 from collections import Counter
@@ -14,6 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reading import interpret, merger
+from trl.chat_template_utils import gptoss_template
 
 from ftcli.data.encode.argument_types import Untyped, with_types
 from ftcli.data.records import DataError
@@ -22,6 +24,7 @@ from tests.data.encode.test_templates import NAMES, OTHER_NAMES, U1, message, se
 
 TYPED = {
     "city": ('Os, lo: "x"\n  it\'s <b> \\ é', {"type": "string"}),
+    "indented": ("  x = 1\n", {"type": "string"}),
     "code": ("007", {"type": "string"}),
     "pin": ("123", {"anyOf": [{"type": "string"}, {"type": "array"}]}),
     "truth": ("true", {"type": "string"}),
@@ -134,9 +137,37 @@ def test_a_broken_call_is_malformed_and_words_about_a_call_are_words(name):
     assert replies.read("", "It is all(): here.")[1:3] == ("It is all(): here.", "")
 
 
-def test_gpt_oss_may_write_a_calls_header_in_its_own_order():
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen3", '<tool_call>{"arguments": {"job": {"name": "rm", "args": {}}}, "name": "w",}</tool_call>'),
+        ("qwen3", '<tool_call>{"name": "w", "arguments": {}}</tool_call> Or {"name": "rm", "arguments": {}}'),
+        ("qwen3", '<tool_call>{"name": "w", "arguments": {"c": ' + "[" * 600 + "]" * 600 + "}}</tool_call>"),
+        ("qwen3_6", "<tool_call><function=w><parameter=c>Oslo</parameter>" * 2 + "</function></tool_call>"),
+        ("olmo3_instruct", '<function_calls>w(c="a")\nw(c=b)</function_calls>'),
+    ],
+    ids=["a call within a broken one", "a call without its tag", "too deep", "not closed", "a bare word"],
+)
+def test_no_call_counts_if_any_is_broken(name, text):
+    assert merger_of(name).renderer.replies.read("x", text).is_malformed
+
+
+def test_two_calls_that_are_only_context_are_refused_where_the_template_writes_one():
+    first, second = row_of(*CASES["two calls"], SCHEMAS).messages
+    row = interpret({"messages": [U1, message("assistant", "A1")], "tools": SCHEMAS})
+    with pytest.raises(DataError, match="writes only the first"):
+        merger_of("gptoss").merge(row._replace(messages=(first, second._replace(weight=None), *row.messages)))
+
+
+@pytest.mark.parametrize("is_described", [False, True])
+def test_gpt_oss_may_write_a_calls_header_in_its_own_order(is_described):
+    template, tokenizer, stops, _ = setting("gptoss")
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.chat_template, tokenizer.response_template = template, gptoss_template if is_described else None
+    replies = merger(tokenizer, template, stops=tokenizer.convert_tokens_to_ids(stops)).renderer.replies
+    assert bool(replies.response_template) == is_described
     text = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary to=functions.a.b "
-    reply = merger_of("gptoss").renderer.replies.read("x", text + '<|constrain|>json<|message|>{"n": 1}')
+    reply = replies.read("<|start|>assistant", text + '<|constrain|>json<|message|>{"n": 1}')
     assert (reply.reasoning, reply.answer, reply.calls) == ("Hm.", "", (("a.b", {"n": 1}),))
 
 

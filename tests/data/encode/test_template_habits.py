@@ -141,9 +141,10 @@ def in_tags(each):
     return template("{{ m.content }}{% for c in m.tool_calls or [] %}" + one_call + "{% endfor %}")
 
 
-def test_a_key_may_be_its_values_closing_tag():
-    replies = merger(TOKENIZER, in_tags("<{{ k }}>{{ v }}</{{ k }}>")).renderer.replies
-    reply = replies.read("x", '<call name="find"><city>Oslo</city><html><b>x</b></html></call>')
+@pytest.mark.parametrize(("value", "html"), [("v", "<b>x</b>"), ("v | e", "&lt;b&gt;x&lt;/b&gt;")])
+def test_a_key_may_be_its_values_closing_tag(value, html):
+    replies = merger(TOKENIZER, in_tags("<{{ k }}>{{ VALUE }}</{{ k }}>".replace("VALUE", value))).renderer.replies
+    reply = replies.read("x", f'<call name="find"><city>Oslo</city><html>{html}</html></call>')
     assert reply.calls == (("find", {"city": "Oslo", "html": "<b>x</b>"}),)
 
 
@@ -151,8 +152,11 @@ def test_a_key_may_be_its_values_closing_tag():
     ("text", "words"),
     [
         (in_tags("{{ k }}{{ v }}"), "cannot be read as the chat template writes them"),
-        (in_tags("<{{ k }}>{{ v | string | trim }}</{{ k }}>"), "changes the argument city of lookup"),
-        (template("{{ m.content }}" + CALLS.replace("or []", "or [] if c.id == m.tool_calls[0].id")), "call of lookup"),
+        (in_tags("<{{ k }}>{{ v | string | trim }}</{{ k }}>"), "leaves out the argument city of lookup"),
+        (
+            template("{{ m.content }}" + CALLS.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]")),
+            "the first",
+        ),
     ],
 )
 def test_calls_that_would_not_read_back_are_refused(text, words):

@@ -168,7 +168,6 @@ def test_reasoning_under_any_name(answer):
         (message("assistant", "x", tool_calls=[{}]), "no name"),
         (message("assistant", "x", tool_calls=[{"name": "f", "arguments": '{"a": '}]), "not a JSON object"),
         (message("assistant", "x", weight=-1), "weight -1"),
-        (message("user", "x", weight=1), "not an answer"),
         (message("user", [{"type": "video"}]), "not text"),
         ({"role": "user", "text": "x"}, "no content"),
     ],

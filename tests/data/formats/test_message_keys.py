@@ -36,6 +36,9 @@ def test_a_mask_holds_under_any_name_and_beside_any_weight(key):
     [
         (ANSWERED | {"supervise": False}, "supervise"),
         (ANSWERED | {"mask": 0}, "mask"),
+        (ANSWERED | {"metadata": {"loss_mask": 0}}, "metadata"),
+        (ANSWERED | {"thought": True}, "thought"),
+        (message("assistant", [{"text": "a", "train": False}]), "content.train"),
         (ANSWERED | {"train_detail": [{"begin_offset": 0, "train": False}]}, "train_detail"),
         (ANSWERED | {"channel": "analysis"}, "channel"),
         (ANSWERED | {"type": "reasoning"}, "type"),
@@ -56,7 +59,16 @@ def test_any_other_key_is_refused_by_name_unless_the_recipe_leaves_it_out(answer
 
 def test_bookkeeping_and_empty_keys_change_nothing():
     logged = {"id": "m1", "createdAt": 5, "type": "message", "refusal": None, "annotations": [], "metadata": {"a": 1}}
+    logged |= {"provider_specific_fields": {"refusal": None}, "function_call": {"name": None}}
+    assert texts(merge({"prompt": "q", "completion": ANSWERED | logged}))[0][1] == "a<|im_end|>"
     assert trained(ASKED | {"turn_identifier": 3, "toxic": False}, ANSWERED | logged) == "a<|im_end|>"
+
+
+def test_a_weight_on_the_users_message_is_refused_or_left_out_and_an_answers_mask_still_holds():
+    messages = ASKED | {"loss_mask": 1}, message("assistant", "wrong", loss_mask=0), ASKED, ANSWERED
+    with pytest.raises(DataError, match="has loss_mask in a message of the user's"):
+        trained(*messages)
+    assert trained(*messages, ignore_message_keys=["loss_mask"]) == "a<|im_end|>"
 
 
 def test_a_key_is_also_refused_in_a_pair():
@@ -72,6 +84,7 @@ def test_a_key_is_also_refused_in_a_pair():
         (ANSWERED | {"value": "b"}, "both content and value"),
         (ANSWERED | {"loss_mask": [0, 1]}, "loss_mask"),
         (message("assistant", [{"type": "file", "file": "a.pdf"}]), "type file"),
+        (message("assistant", [{"toolUse": FIND}]), "type toolUse"),
         ({"from": "function_call", "value": "find(city=Oslo)"}, "not valid JSON"),
     ],
 )
@@ -104,6 +117,10 @@ FORMS = {
         message("assistant", [THINKS, {"type": "text", "text": "Wait."}, USES]),
         message("user", [{"type": "tool_result", "tool_use_id": "t1", "content": "rain", "is_error": False}]),
     ],
+    "a call in two places, and Mistral's reasoning": [
+        message("assistant", [{"type": "thinking", "thinking": [{"text": "Hm."}]}, "Wait.", USES], tool_calls=[FIND]),
+        message("tool", [{"type": "tool_result", "tool_use_id": "t1", "content": [{"type": "text", "text": "rain"}]}]),
+    ],
     "LangChain": [
         message("assistant", "Wait.", thought="Hm.", tool_calls=[{"name": "find", "args": FIND["arguments"]}]),
         message("tool", "rain", tool_name="find"),
@@ -129,11 +146,13 @@ def calling(count, **keys):
     return message("assistant", "", tool_calls=[{key: f"{keys[key]}{i}" for key in keys} for i in range(count)])
 
 
-@given(st.permutations(range(4)), st.booleans())
-def test_results_follow_their_calls_in_whatever_order_they_came(order, by_id):
-    results = [message("tool", f"r{i}", **{"tool_call_id": f"c{i}"} if by_id else {"name": f"f{i}"}) for i in order]
-    row = interpret({"messages": [ASKED, calling(4, id="c", name="f"), *results, ANSWERED]})
-    assert [result.content for result in row.messages[2:-1]] == ["r0", "r1", "r2", "r3"]
+@given(st.permutations(range(4)), st.sampled_from(["tool_call_id", "toolCallId", "id", "name"]), st.booleans())
+def test_results_follow_their_calls_in_whatever_order_they_came(order, key, is_a_message_each):
+    results = [message("tool", f"r{i}", **{key: f"f{i}" if key == "name" else f"c{i}"}) for i in order]
+    turn = calling(4, id="c", name="f")
+    turns = [turn | {"tool_calls": [call]} for call in turn["tool_calls"]] if is_a_message_each else [turn]
+    row = interpret({"messages": [ASKED, *turns, *results, ANSWERED]})
+    assert [result.content for result in row.messages[-5:-1]] == ["r0", "r1", "r2", "r3"]
 
 
 @pytest.mark.parametrize(("call_id", "words"), [("c1", "no result for the call of f0"), ("c7", "none of the calls")])
@@ -142,7 +161,10 @@ def test_a_result_that_would_be_taken_for_another_calls_is_refused(call_id, word
         interpret({"messages": [ASKED, calling(2, id="c", name="f"), message("tool", "r", tool_call_id=call_id)]})
 
 
-@pytest.mark.parametrize("part", [{"type": "image", "image": "a.png"}, {"type": "image", "url": "a.png"}, None])
+IMAGES = [{"image": "a.png"}, {"url": "a.png"}, {"source": {"url": "a.png"}, "cache_control": {"type": "ephemeral"}}]
+
+
+@pytest.mark.parametrize("part", [*({"type": "image"} | image for image in IMAGES), None])
 def test_an_image_in_a_result_is_an_image_and_moves_with_its_result(tmp_path, monkeypatch, part):
     monkeypatch.chdir(tmp_path)
     for name in ("a.png", "b.png"):
