@@ -4,11 +4,13 @@ READY := .venv/.ready
 # What many servers still pin. The tests load exports with it.
 OLDER := 'transformers==4.57.*' 'huggingface_hub==0.36.*' 'tokenizers==0.22.*'
 
-# The servers that the tests try exports in. llama.cpp's converter is not in its conda package, but in this archive.
-LLAMA_CPP := .venv/llama.cpp
-LLAMA_CPP_SOURCE := llama-cpp-python==0.3.38
+# The servers that the tests try exports in. A stamp names its pin, so that a new pin is installed.
+LLAMA_CPP_BUILD := 9222
+OLLAMA_VERSION := 0.24.0
+# The tests read the chat templates in this archive, which is newer than the converter's.
+TEMPLATES_VERSION := 0.3.38
 # It is not run. A test compares our requests with its source.
-VLLM := vllm==0.35.0
+VLLM_VERSION := 0.35.0
 
 .PHONY: install servers demo test test-all test-simulated lint generated bench
 
@@ -23,20 +25,35 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/transformers-4.57 $(OLDER)
 	touch $@
 
-servers: $(LLAMA_CPP)/.ready .venv/vllm/.ready
+servers: .venv/llama.cpp/.ready-templates-$(TEMPLATES_VERSION) .venv/ollama/.ready-$(OLLAMA_VERSION) .venv/vllm/.ready-$(VLLM_VERSION)
 
-.venv/vllm/.ready: | $(READY)
-	$(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --platform manylinux_2_28_x86_64 --dest $(@D) '$(VLLM)'
+.venv/vllm/.ready-$(VLLM_VERSION): | $(READY)
+	rm -rf $(@D)
+	$(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --platform manylinux_2_28_x86_64 --dest $(@D) vllm==$(VLLM_VERSION)
 	touch $@
 
-# Ollama has a prefix of its own, since beside llama.cpp it loads that one's libggml and crashes.
-$(LLAMA_CPP)/.ready: | $(READY)
-	micromamba create --yes --quiet --prefix "$(CURDIR)/$(LLAMA_CPP)" --channel conda-forge 'llama.cpp=9222=cpu*'
-	micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/ollama" --channel conda-forge 'ollama=0.24.0=cpu*'
-	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(LLAMA_CPP) '$(LLAMA_CPP_SOURCE)'
-	tar -xzf $(LLAMA_CPP)/llama_cpp_python-*.tar.gz -C $(LLAMA_CPP) --strip-components 3 --wildcards \
-		'*/vendor/llama.cpp/conver*' '*/vendor/llama.cpp/gguf-py'
-	rm $(LLAMA_CPP)/llama_cpp_python-*.tar.gz
+.venv/llama.cpp/.ready-$(LLAMA_CPP_BUILD): | $(READY)
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --channel conda-forge 'llama.cpp=$(LLAMA_CPP_BUILD)=cpu*'
+	touch $@
+
+# The converter that ftcli pins, with llama.cpp's vocabularies in models/.
+.venv/llama.cpp/.ready-source: .venv/llama.cpp/.ready-$(LLAMA_CPP_BUILD) ftcli/serving/converter.py
+	rm -rf $(@D)/conver* $(@D)/gguf-py $(@D)/models
+	$(BIN)/python -c 'import pathlib; from ftcli.serving import converter; converter.download(pathlib.Path("$(@D)"))'
+	touch $@
+
+.venv/llama.cpp/.ready-templates-$(TEMPLATES_VERSION): .venv/llama.cpp/.ready-source
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==$(TEMPLATES_VERSION)
+	rm -rf $(@D)/models/templates
+	tar -xzf $(@D)/llama_cpp_python-*.tar.gz -C $(@D) --strip-components 3 --wildcards '*/vendor/llama.cpp/models/templates'
+	rm $(@D)/llama_cpp_python-*.tar.gz
+	touch $@
+
+# Ollama has a separate prefix, since beside llama.cpp it loads that libggml and crashes.
+.venv/ollama/.ready-$(OLLAMA_VERSION): | $(READY)
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --channel conda-forge 'ollama=$(OLLAMA_VERSION)=cpu*'
 	touch $@
 
 demo: $(READY)

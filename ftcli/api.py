@@ -361,18 +361,34 @@ def export(
     bake_prompt: bool = False,
     shard_size: str | None = None,
     llama_cpp: StrPath | None = None,
+    download_converter: bool = False,
+    confirm: Callable[[str], bool] | None = None,
     check: bool = True,
     overwrite: bool = False,
     base_model: StrPath | None = None,
     observer: Observer = _LOGGED,
 ) -> Exported:
-    """A folder to serve, with any adapter merged in, tried in the program that will run it. By default RUN/export."""
+    """Writes a folder to serve, by default RUN/export, and tries it in the program that will run it.
+
+    If llama.cpp's converter is missing and `download_converter` is false, `confirm` is asked whether to download it.
+    """
     from ftcli.commands.export.exporting import export_model
     from ftcli.commands.export.options import Options
     from ftcli.commands.trained import open_stored
 
     stored = open_stored(Path(run), _path(base_model), observer.warn)
-    options = Options(format, dtype, quantize, adapter_only, bake_prompt, shard_size, _path(llama_cpp), check)
+    options = Options(
+        format,
+        dtype,
+        quantize,
+        adapter_only,
+        bake_prompt,
+        shard_size,
+        _path(llama_cpp),
+        check,
+        download_converter,
+        confirm,
+    )
     return export_model(stored, _path(output) or stored.folder.export, options, overwrite, observer)
 
 

@@ -150,6 +150,8 @@ class Proof(TypedDict):
     same_tokens: int  # the chats that became the tokens of training
     answers: NotRequired[int]  # that it was asked for
     stopped: NotRequired[int]  # those that ended by themselves
+    starts: NotRequired[int]  # answers of whose first tokens the run's model is sure
+    same_starts: NotRequired[int]  # those that began with these tokens
     kept: NotRequired[float]  # the share of the way from the base model's predictions to the run's
 
 

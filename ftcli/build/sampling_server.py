@@ -16,8 +16,10 @@ from ftcli.build.trainer import TrainerBuilder
 from ftcli.engines.base import Engine
 from ftcli.errors import InputError
 from ftcli.forward.probe import PROBE_TEXT
+from ftcli.model.carrying import stored_tensors
 from ftcli.model.export import Exporter
 from ftcli.recipe.sampling import TrainingSampling
+from ftcli.sampling import vllm_lora
 from ftcli.sampling.vllm_client import VllmClient
 from ftcli.sampling.vllm_process import own_server, server_command
 from ftcli.sampling.weight_check import WeightCheck
@@ -34,7 +36,7 @@ def build_sampling_server(
     tokens = builder.prepared.merger.tokens
     adapter = exporter.adapter.active_peft_config if exporter.adapter else None
     if adapter:
-        _require_plain(adapter)
+        _require_plain(adapter, exporter)
     _require_same_layout(exporter)
     if adapter and ranks.device.type == "cuda" and options.gpus and exporter.trained_in == torch.float32:
         raise InputError("trainer.precision: vLLM runs adapters only in half precision.\n  Write bf16 or fp16.")
@@ -46,9 +48,8 @@ def build_sampling_server(
 
     def start() -> str:
         builder.observer.note(f"Starting vLLM on GPU {', '.join(map(str, options.gpus))}")
-        rank = max([adapter.r, *adapter.rank_pattern.values()]) if adapter else None
         dtype = str(exporter.trained_in).removeprefix("torch.")
-        command = server_command(builder.recipe.base_model, options, dtype, _longest(builder.prepared), rank)
+        command = server_command(builder.recipe.base_model, options, dtype, _longest(builder.prepared), adapter)
         return closing.enter_context(own_server(command, options.gpus, folder))
 
     client = VllmClient(options.url or ranks.from_first(start), options.timeout, os.environ[name] if name else None)
@@ -70,12 +71,18 @@ def build_sampling_server(
     return server
 
 
-def _require_plain(adapter: Any) -> None:
+def _require_plain(adapter: Any, exporter: Exporter) -> None:
     """vLLM would refuse these parts of an adapter, or leave them out."""
     parts = {
         "uses DoRA": adapter.use_dora,
         "trains whole modules": adapter.modules_to_save,
         "trains the embeddings of new or untrained tokens": adapter.trainable_token_indices,
+        # With LoRA on the head, vLLM no longer scores a prompt, which the check of its weights needs.
+        "is on the embedding or head": vllm_lora.adapts_embeddings(exporter.model),
+        "is on experts that have no fused gate": vllm_lora.has_unreadable_experts(adapter),
+        "names its experts otherwise than the checkpoint": vllm_lora.has_renamed_experts(
+            adapter, stored_tensors(exporter.base.spec)
+        ),
     }
     for part in filter(parts.get, parts):
         fix = "Sample with the ftcli engine; or train that first, export it, and start from the export."

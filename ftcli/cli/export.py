@@ -1,5 +1,6 @@
 """`ftcli export` and `ftcli push`: their arguments, and what they print."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -7,7 +8,7 @@ import typer
 
 from ftcli import api
 from ftcli.cli import common
-from ftcli.cli.common import AsJson, Debug, Overwrite, guarded, out, print_json, printable
+from ftcli.cli.common import AsJson, Debug, Overwrite, err, guarded, out, print_json, printable
 from ftcli.cli.progress import display
 from ftcli.results import Exported, Proof
 
@@ -29,7 +30,8 @@ BakePrompt = Annotated[bool, typer.Option("--bake-prompt", help="Put the recipe'
 ShardSize = Annotated[str | None, typer.Option(metavar="SIZE", help="Of each file of weights; 5GB by default.")]
 Quantize = Annotated[str | None, _for_gguf("One of llama.cpp's types, such as q8_0 or q4_k_m.", metavar="TYPE")]
 LlamaCpp = Annotated[Path | None, _for_gguf("Where llama.cpp is, if it is not on PATH.", metavar="FOLDER")]
-NoCheck = Annotated[bool, _for_gguf("Do not try the file in llama-server or Ollama.", "--no-check")]
+DownloadConverter = Annotated[bool, _for_gguf("Get llama.cpp's converter, without asking.", "--download-converter")]
+NoCheck = Annotated[bool, typer.Option("--no-check", help="Do not try the export in its server.")]
 
 
 def export(
@@ -42,6 +44,7 @@ def export(
     shard_size: ShardSize = None,
     quantize: Quantize = None,
     llama_cpp: LlamaCpp = None,
+    download_converter: DownloadConverter = False,
     no_check: NoCheck = False,
     base_model: common.BaseModel = None,
     overwrite: Overwrite = False,
@@ -60,6 +63,8 @@ def export(
             bake_prompt=bake_prompt,
             shard_size=shard_size,
             llama_cpp=llama_cpp,
+            download_converter=download_converter,
+            confirm=_confirm if sys.stdin.isatty() and sys.stderr.isatty() else None,
             check=not no_check,
             overwrite=overwrite,
             base_model=base_model,
@@ -69,6 +74,11 @@ def export(
             print_json(result)
         else:
             out.print(printable("\n".join(_lines(result))))
+
+
+def _confirm(question: str) -> bool:
+    err.print(f"{question} (y/N) ", end="")
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
 def _lines(result: Exported) -> list[str]:
@@ -94,6 +104,8 @@ def _proven(proof: Proof) -> str:
     facts = [f"{proof['same_tokens']} of {proof['chats']} chats became the tokens of training"]
     if "stopped" in proof:
         facts.append(f"{proof['stopped']} of {proof['answers']} answers stopped")
+    if "same_starts" in proof:
+        facts.append(f"{proof['same_starts']} of {proof['starts']} answers began as the run's do")
     if "kept" in proof:
         facts.append(f"it keeps {proof['kept']:.1%} of the tuning")
     return f"In {proof['program']}: {'; '.join(facts)}."

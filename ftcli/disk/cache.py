@@ -17,7 +17,7 @@ from ftcli.errors import RunError
 
 VARIABLE = "FTCLI_CACHE"
 KEPT_DAYS = 30
-_OURS = re.compile(r"(tokens|url|hub|rows|images)-[0-9a-f]{32}.*")
+_OURS = re.compile(r"(tokens|url|hub|rows|images|converter)-[0-9a-f]{32}.*")
 
 
 def cache_root() -> Path:

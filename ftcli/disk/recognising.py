@@ -36,6 +36,7 @@ class Kind(StrEnum):
     TRACKER = "tracker"
     TOKENS = "tokens"
     SWEEP = "sweep"
+    CONVERTER = "converter"
 
 
 def recognise(folder: Path) -> tuple[Kind, Checksums] | None:

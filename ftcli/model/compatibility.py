@@ -20,6 +20,7 @@ def write_for_older_transformers(folder: Path, tokenizer: Any) -> None:
     """Adds the older names to the config and the tokenizer's config in `folder`."""
     _edit(folder / "config.json", _add_older_names)
     _edit(folder / "tokenizer_config.json", lambda config: _make_tokenizer_loadable(config, tokenizer))
+    _edit(folder / "tokenizer_config.json", lambda config: _make_tokenizer_convertible(config, tokenizer, folder))
 
 
 def _edit(path: Path, change: Callable[[Settings], None]) -> None:
@@ -64,6 +65,18 @@ def _older_rope(rope: Settings, config: Settings) -> Settings:
             rope["attention_factor"] = math.sqrt(1 + math.log(max(factor, 1)) / math.log(length))
     is_scaled = rope.get("rope_type") != "default" or bool(rope.keys() - {"rope_type", "type"})
     return older | ({"rope_scaling": rope} if is_scaled or config["model_type"] in _SCALED_BY_DEFAULT else {})
+
+
+def _make_tokenizer_convertible(config: Settings, tokenizer: Any, folder: Path) -> None:
+    """Adds what llama.cpp's converter reads from the files that 4.57 wrote."""
+    fields = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
+    added = tokenizer.added_tokens_decoder
+    config["added_tokens_decoder"] = {str(i): {name: getattr(added[i], name) for name in fields} for i in added}
+    # The converter tells Phi-4 from Phi-3 by the class's name. transformers 5 ignores that name for this family.
+    model_config = folder / "config.json"
+    is_phi = model_config.is_file() and json.loads(model_config.read_bytes()).get("model_type") == "phi3"
+    if is_phi and "\u0120" in tokenizer.get_vocab():  # a byte-level tokenizer's space
+        config["tokenizer_class"] = "GPT2Tokenizer"
 
 
 def _make_tokenizer_loadable(config: Settings, tokenizer: Any) -> None:

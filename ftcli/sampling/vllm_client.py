@@ -83,6 +83,7 @@ class VllmClient:
     def load_adapter(self, name: str, folder: Path) -> None:
         """A new name for each version keeps the prefix cache from serving the last one's keys and values."""
         body = {"lora_name": name, "lora_path": str(folder), "load_inplace": True}  # so that a second try is no error
+        body["is_3d_lora_weight"] = True  # any LoRA on experts is on their stacked weights
         self._ask("/v1/load_lora_adapter", body, bytes, f"{_FOR_ADAPTERS} {_SHARED}")
 
     def unload_adapter(self, name: str) -> None:

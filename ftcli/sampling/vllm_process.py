@@ -6,29 +6,27 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from ftcli.errors import InputError, RunError
+from ftcli.errors import RunError
 from ftcli.http_client import WebError
 from ftcli.processes import LOOPBACK, free_port, started
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.sampling import TrainingSampling
 from ftcli.sampling.vllm_client import VllmClient
+from ftcli.sampling.vllm_lora import lora_flags
 
-_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what vLLM takes for the largest rank of an adapter
 _LOADING = 3600  # seconds
 
 
-def server_command(model: BaseModel, options: TrainingSampling, dtype: str, length: int, rank: int | None) -> list[str]:
-    """Without its address. `length` is the longest prompt with its sample, and `rank` that of any adapter."""
+def server_command(model: BaseModel, options: TrainingSampling, dtype: str, length: int, adapter: Any) -> list[str]:
+    """Without its address. `length` is the longest prompt with its sample, and `adapter` any peft config."""
     command = ["vllm", "serve", model.name, "--dtype", dtype, "--max-model-len", str(length)]
     command += ["--tensor-parallel-size", str(len(options.gpus))]
     command += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
     command += ["--revision", model.revision] if model.revision else []
     command += ["--trust-remote-code"] if model.trust_remote_code else []
-    if rank and rank > _RANKS[-1]:
-        raise InputError(f"adapter.r: vLLM takes ranks up to {_RANKS[-1]}.\n  Lower it.")
-    if rank:
-        command += ["--enable-lora", "--max-lora-rank", str(next(size for size in _RANKS if size >= rank))]
+    command += lora_flags(adapter) if adapter else []
     return command + options.server_arguments
 
 

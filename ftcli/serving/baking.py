@@ -40,7 +40,7 @@ SYSTEM{%- for message in messages -%}
     {%- endif -%}
 {%- endfor -%}
 {%- set messages = baked.messages -%}
-ARGUMENTS{{- "" }}"""
+"""
 _SYSTEM = """\
 {%- if messages[0]["role"] != "system" -%}
     {%- set baked.messages = [MESSAGE] -%}
@@ -55,12 +55,15 @@ class FixedPrompt:
     system: str | None = None
     pieces: tuple[str, ...] = ("", "")  # of the user's message; the text goes between each two
     template_args: dict[str, Any] = field(default_factory=dict)
+    unset_args: tuple[str, ...] = ()  # variables that a server defines, and training did not
 
     def wrapped(self, text: str) -> str:
         return text.join(self.pieces)
 
     def bare(self, request: Request) -> Request | None:
         """What a client sends to a baked template, for the model to see `request`. None if nothing gives that."""
+        if self.system and request.messages[0]["role"] != "system":
+            return None
         first, *rest = map(re.escape, self.pieces)
         pattern = re.compile(first + "(?P<text>.*)" + "(?P=text)".join(rest), re.DOTALL)
         messages = request.messages[request.messages[0] == {"role": "system", "content": self.system} :]
@@ -72,6 +75,10 @@ class FixedPrompt:
                 sent.append(message | {"content": match["text"]})
             else:
                 return None
+        if any(request.template_args.get(name, value) != value for name, value in self.template_args.items()):
+            return None
+        if request.template_args.keys() & self.unset_args:
+            return None
         others = {name: value for name, value in request.template_args.items() if name not in self.template_args}
         return Request(sent, request.tools, others)
 
@@ -83,14 +90,19 @@ def baked(template: str, prompt: FixedPrompt, as_parts: bool) -> str:
         "SYSTEM": _SYSTEM.replace("MESSAGE", _literal({"role": "system", "content": system})) if prompt.system else "",
         "WRAPPED": " + baked.text + ".join(map(_literal, prompt.pieces)),
         "IN_PARTS": "true" if as_parts else "baked.others",
-        "ARGUMENTS": "".join(f"{{%- set {k} = {_literal(v)} -%}}\n" for k, v in prompt.template_args.items()),
     }
-    return re.sub("|".join(fillings), lambda name: fillings[name[0]], _REWRITING) + template
+    lines = re.sub("|".join(fillings), lambda name: fillings[name[0]], _REWRITING)
+    if not (prompt.system or any(prompt.pieces) or as_parts):
+        lines = ""
+    values = {name: _literal(value) for name, value in prompt.template_args.items()}
+    values |= dict.fromkeys(prompt.unset_args, "not_given_in_training")  # an undefined name
+    lines += "".join(f"{{%- set {name} = {value} -%}}\n" for name, value in values.items())
+    return lines + '{{- "" }}' + template if lines else template
 
 
-def plain_template(bos: str) -> str:
-    """For a model that was trained with no chat template: the last message alone, after any BOS."""
-    return f'{{{{- {_literal(bos)} + messages[-1]["content"] -}}}}'
+def plain_template(start: str) -> str:
+    """Returns the template for a model that was trained with none: the last message alone, after `start`."""
+    return f'{{{{- {_literal(start)} + messages[-1]["content"] -}}}}'
 
 
 def _literal(value: Any) -> str:

@@ -1,5 +1,6 @@
 """llama.cpp's own converter, quantiser and server."""
 
+import json
 import os
 import re
 import subprocess
@@ -9,46 +10,68 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ftcli.errors import InputError, closest, listing
 from ftcli.processes import LOOPBACK, free_port
 from ftcli.serving.programs import Server, run_tool, serving
-from ftcli.serving.requests import Request
+from ftcli.serving.requests import Answer, Request
 
 CONVERTER = "convert_hf_to_gguf.py"
 LORA_CONVERTER = "convert_lora_to_gguf.py"
 QUANTISER = "llama-quantize"
 SERVER = "llama-server"
-_WHERE_FROM = {
-    ".py": "Run git clone https://github.com/ggml-org/llama.cpp, and pass that folder as --llama-cpp.",
-    "": "Install llama.cpp with conda-forge or Homebrew, or build it and pass --llama-cpp FOLDER.",
-}
+_RUN_CONVERTER = Path(__file__).with_name("run_converter.py")
 _NEWER = "A newer llama.cpp may know this model. Otherwise serve --format transformers."
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _NEED_AN_IMPORTANCE_MATRIX = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs", "iq3_xs", "q2_k_s")
 
 
+class Metadata(NamedTuple):
+    """What a GGUF file gets in place of the converter's guesses."""
+
+    values: dict[str, Any]
+    visible_ids: list[int]  # special tokens that a server must show in an answer
+
+    def as_overrides(self) -> str:
+        """Returns the numbers and switches among the values, as llama-server's --override-kv takes them."""
+        scalars = {key: value for key, value in self.values.items() if isinstance(value, int)}
+        return ",".join(f"{key}={type(value).__name__}:{json.dumps(value)}" for key, value in scalars.items())
+
+
 @dataclass(frozen=True)
 class LlamaCpp:
-    """Its programs, which are looked for in a folder and then on PATH."""
+    """Its programs, which are looked for in these folders and then on PATH."""
 
     folder: Path | None = None  # its source, its build or its installation
+    converters: Path | None = None  # ftcli's pinned copy
+
+    @property
+    def searched(self) -> str:
+        return f"in {self.folder} or on PATH" if self.folder else "on PATH"
 
     def find(self, name: str) -> Path | None:
-        own = [self.folder / inner for inner in ("", "bin", "build/bin")] if self.folder else []
-        places = ((place / name).absolute() for place in (*own, *map(Path, os.get_exec_path())))
-        return next((path for path in places if path.is_file()), None)
+        places = [self.converters] if self.converters else []
+        places += [self.folder / inner for inner in ("", "bin", "build/bin")] if self.folder else []
+        paths = ((place / name).absolute() for place in (*places, *map(Path, os.get_exec_path())))
+        return next((path for path in paths if path.is_file()), None)
 
     def require(self, name: str) -> Path:
-        """Or says how to get it."""
+        """Returns a program's path, or says how to get it."""
+        if path := self.find(name):
+            return path
+        fix = "Install llama.cpp with conda-forge or Homebrew, or build it and pass --llama-cpp FOLDER."
+        if name.endswith(".py"):
+            fix = "Pass --download-converter."
+        raise InputError(f"llama.cpp's {name} is not {self.searched}.\n  {fix}")
+
+    def require_usable(self) -> None:
+        """Raises if the folder or the converter's packages are missing."""
         if self.folder and not self.folder.is_dir():
             raise InputError(f"--llama-cpp: {self.folder} is not a folder.\n  Give that of llama.cpp's source.")
-        if not (path := self.find(name)):
-            where = f"in {self.folder} or on PATH" if self.folder else "on PATH"
-            raise InputError(f"llama.cpp's {name} is not {where}.\n  {_WHERE_FROM[Path(name).suffix]}")
-        if path.suffix == ".py" and not find_spec("sentencepiece"):
-            raise InputError("llama.cpp's converter needs sentencepiece.\n  Run pip install sentencepiece.")
-        return path
+        if not (find_spec("sentencepiece") and find_spec("google") and find_spec("google.protobuf")):
+            fix = "Run pip install sentencepiece protobuf."
+            raise InputError(f"llama.cpp's converter needs sentencepiece and protobuf.\n  {fix}")
 
     def require_quantization(self, kind: str) -> None:
         """Raises unless this release has that kind, in lower case, and can make it from the weights alone."""
@@ -63,26 +86,32 @@ class LlamaCpp:
 
     def require_architecture(self, names: Sequence[str], work: Path) -> None:
         """Raises unless the converter knows one of these classes."""
-        known = re.findall(r"\w+", self._run_script(CONVERTER, ["--print-supported-models"], work))
+        listed = self._run_script(CONVERTER, ["--print-supported-models"], Metadata({}, []), work)
+        known = re.findall(r"\w+", listed)
         if names and not set(names) & set(known):
             raise InputError(f"llama.cpp has no converter for {listing(names)}.\n  {_NEWER}")
 
-    def convert(self, model: Path, file: Path, dtype: str, name: str, work: Path) -> None:
-        """A transformers folder to a GGUF file. `dtype` is fp32, bf16 or fp16, and `name` is what the file calls it."""
-        self._run_script(CONVERTER, [model, "--outfile", file, *_outtype(dtype), f"--model-name={name}"], work)
+    def convert(self, model: Path, file: Path, dtype: str, name: str, metadata: Metadata, work: Path) -> None:
+        """Makes a GGUF file of a transformers folder. `dtype` is fp32, bf16, fp16 or auto."""
+        arguments: list[str | Path] = [model, "--outfile", file, *_outtype(dtype), f"--model-name={name}"]
+        self._run_script(CONVERTER, arguments, metadata, work)
 
     def convert_adapter(self, adapter: Path, base: Path, file: Path, dtype: str, work: Path) -> None:
-        """A peft folder to a GGUF file. Of `base`, only the config is read."""
-        self._run_script(LORA_CONVERTER, [adapter, "--base", base, "--outfile", file, *_outtype(dtype)], work)
+        """Makes a GGUF file of a peft folder. Of `base`, only the config is read."""
+        arguments: list[str | Path] = [adapter, "--base", base, "--outfile", file, *_outtype(dtype)]
+        self._run_script(LORA_CONVERTER, arguments, Metadata({}, []), work)
 
-    def quantise(self, source: Path, file: Path, kind: str | None, settings: Sequence[str], work: Path) -> None:
-        """Without a kind the weights are only copied. `settings` are those of `token_settings`."""
-        flags = [word for setting in settings for word in ("--override-kv", setting)]
-        command = [str(word) for word in (self.require(QUANTISER), *flags, source, file, kind or "COPY")]
+    def quantise(self, source: Path, file: Path, kind: str, work: Path) -> None:
+        """Writes a quantised copy of a GGUF file."""
+        command: list[str | Path] = [self.require(QUANTISER), source, file, kind]
         run_tool(QUANTISER, command, work, "Choose another --quantize, or a llama.cpp as new as its converter.")
 
-    def _run_script(self, script: str, arguments: Sequence[str | Path], work: Path) -> str:
-        return run_tool(script, [sys.executable, self.require(script), *arguments], work, _NEWER, _OFFLINE)
+    def _run_script(self, script: str, arguments: Sequence[str | Path], metadata: Metadata, work: Path) -> str:
+        corrections = work / "corrections.json"
+        corrections.write_text(json.dumps(metadata._asdict()), encoding="utf-8")
+        # -P keeps this package's folder off the import path, where its requests.py would hide the library.
+        command: list[str | Path] = [sys.executable, "-P", _RUN_CONVERTER, corrections, self.require(script)]
+        return run_tool(script, [*command, *arguments], work, _NEWER, _OFFLINE)
 
     @contextmanager
     def serve(self, arguments: Sequence[str], work: Path) -> Iterator["LlamaServer"]:
@@ -97,13 +126,6 @@ def _outtype(dtype: str) -> list[str]:
     return ["--outtype", dtype.replace("fp", "f")]
 
 
-def token_settings(other_stops: Sequence[int], add_bos: bool | None) -> list[str]:
-    """What the converter cannot read from a folder. It takes one EOS, and a GGUF has room for two more stops."""
-    places = zip(("eot", "eom"), other_stops, strict=False)
-    settings = [f"tokenizer.ggml.{place}_token_id=int:{token}" for place, token in places]
-    return settings if add_bos is None else [*settings, f"tokenizer.ggml.add_bos_token=bool:{str(add_bos).lower()}"]
-
-
 @dataclass(frozen=True)
 class LlamaServer:
     """What a running llama-server makes of a prompt."""
@@ -114,6 +136,15 @@ class LlamaServer:
         """Those that it would give the model."""
         text = self.server.ask("/apply-template", request.for_openai())["prompt"] if is_chat else request.text
         return list(self.server.ask("/tokenize", {"content": text, "add_special": True})["tokens"])
+
+    def answer(self, request: Request, max_tokens: int) -> Answer:
+        """Returns the greedy answer, as a client gets it."""
+        body = request.for_openai() | {"temperature": 0, "max_tokens": max_tokens}
+        said = self.server.ask("/v1/chat/completions", body)
+        (choice,) = said["choices"]
+        content = choice["message"].get("content") or ""
+        reasoning = choice["message"].get("reasoning_content") or ""
+        return Answer(content, reasoning, choice["finish_reason"] != "length", said["usage"]["prompt_tokens"])
 
     def stops(self, prompt: Sequence[int], most: int, forced: int | None = None) -> bool:
         """Whether a greedy answer ends by itself within `most` tokens; or whether one of `forced` tokens does."""

@@ -1,94 +1,40 @@
-"""Ollama: a Modelfile that gives the model the text that it was trained on, and a private server to try it in.
+"""Ollama: a Modelfile's settings, and a private server to try them in."""
 
-Ollama's templates are Go's, not Jinja. So the chat template is run on made-up messages, and the text that it puts
-between them becomes the Go template's.
-"""
-
-import json
-import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ftcli.data.encode.tokens import UnfitError
-from ftcli.errors import InputError
 from ftcli.processes import LOOPBACK, free_port
-from ftcli.serving.baking import FixedPrompt
 from ftcli.serving.programs import SKIP_CHECK, Server, run_tool, serving
-from ftcli.serving.requests import Request
+from ftcli.serving.requests import Answer, Request
 
-Render = Callable[[list[dict[str, Any]]], str]  # messages to the text that asks for an answer, without any BOS
-_MARK = re.compile(r"Mzq(\d)")
+BUILT_IN_RENDERERS = ("gemma4", "laguna", "nemotron_h")  # the model types whose prompts Ollama's code writes
 _NAME = "export"
 
 
-def go_template(render: Render, prompt: FixedPrompt) -> str:
-    """For a system message and any number of turns. Tools are left out, since Ollama rewrites their JSON."""
-    start, opening = _between(render, "user")
-    after_user, after_answer = _between(render, "user", "assistant", "user")[1:3]
-    try:
-        before_system, after_system, _ = _between(render, "system", "user")
-    except InputError:
-        if prompt.system:
-            raise
-        beginning = _text(start)
-    else:
-        usual = before_system + prompt.system + after_system if prompt.system else start
-        given = _text(before_system) + "{{ .System }}" + _text(after_system)
-        beginning = "{{ if .System }}" + given + "{{ else }}" + _text(usual) + "{{ end }}"
-    lines = [
-        beginning,
-        "{{- range $i, $_ := .Messages }}",
-        '{{- if eq .Role "user" }}' + _wrapped(prompt),
-        "{{- if eq (len (slice $.Messages $i)) 1 }}" + _text(opening) + "{{ else }}" + _text(after_user) + "{{ end }}",
-        '{{- else if eq .Role "assistant" }}{{ .Content }}',
-        "{{- if ne (len (slice $.Messages $i)) 1 }}" + _text(after_answer) + "{{ end }}",
-        "{{- end }}",
-        "{{- end }}",
-    ]
-    return "\n".join(lines)
-
-
-def plain_go_template(prompt: FixedPrompt) -> str:
-    """For a model that was trained with no chat template: the last message alone."""
-    is_last = "{{ if eq (len (slice $.Messages $i)) 1 }}"
-    return "{{ range $i, $_ := .Messages }}" + is_last + _wrapped(prompt) + "{{ end }}{{ end }}"
-
-
-def _between(render: Render, *roles: str) -> list[str]:
-    """The text before, between and after messages of these roles."""
-    fix = "Export with --format gguf, and serve that with llama-server."
-    try:
-        pieces = _MARK.split(render([{"role": role, "content": f"Mzq{index}"} for index, role in enumerate(roles)]))
-    except UnfitError as error:
-        raise InputError(f"No template for Ollama can be made, because {error.args[0]}.\n  {fix}") from error
-    if pieces[1::2] != [str(index) for index in range(len(roles))]:
-        raise InputError(f"No template for Ollama can be made, because the chat template moves messages.\n  {fix}")
-    return pieces[::2]
-
-
-def _wrapped(prompt: FixedPrompt) -> str:
-    return "{{ .Content }}".join(map(_text, prompt.pieces))
-
-
-def _text(text: str) -> str:
-    """As a Go string, in which no brace, quote or space means anything."""
-    return "{{ " + json.dumps(text, ensure_ascii=False) + " }}" if text else ""
-
-
-def modelfile(weights: str, template: str, system: str | None, stops: Sequence[str], context: int) -> str:
-    """`weights` is the name of the GGUF file beside it."""
-    lines = [f"FROM ./{weights}", f'TEMPLATE """{template}"""']
+def settings(template: str, system: str | None, stops: Sequence[str], context: int) -> list[str]:
+    """Returns the lines of a Modelfile that follow its FROM."""
+    lines = [f'TEMPLATE """{template}"""']
     if system and '"""' not in system and system.replace("\n", "").isprintable():  # the template has it in any case
         lines.append(f'SYSTEM """{system}"""')
     lines += [f'PARAMETER stop "{stop}"' for stop in stops]
     lines.append(f"PARAMETER num_ctx {context}")
-    lines += ["# Ollama's default penalises the tokens of the prompt, which changes greedy answers."]
+    lines.append("# Ollama's default penalises the tokens of the prompt, which changes greedy answers.")
     lines.append("PARAMETER repeat_penalty 1")
-    return "\n".join(lines) + "\n"
+    return lines
+
+
+def gemma_4_settings(prompt: str) -> list[str]:
+    """Returns the built-in renderer and parser that write this prompt.
+
+    By default, Ollama turns thinking on, and guesses the renderer from the model's name and size.
+    """
+    renderer = "gemma4-large" if prompt.endswith("<channel|>") else "gemma4-small"
+    parser = "gemma4" if "<|think|>" in prompt else "gemma4-no-thinking"
+    return [f"RENDERER {renderer}", f"PARSER {parser}"]
 
 
 @dataclass(frozen=True)
@@ -97,27 +43,46 @@ class OllamaServer:
 
     server: Server
 
+    def takes_tools(self) -> bool:
+        """Returns whether it accepts tools. It does where it uses another template than the Modelfile's."""
+        return "tools" in self.server.ask("/api/show", {"model": _NAME}).get("capabilities", ())
+
     def text(self, request: Request) -> str:
-        """That which it would give the model."""
+        """Returns the text that it would give the model."""
         return str(self._chat(request, _debug_render_only=True)["_debug_info"]["rendered_template"])
 
-    def answer(self, request: Request, most: int) -> tuple[int, bool]:
-        """The number of the prompt's tokens, and whether a greedy answer ends by itself within `most`."""
-        said = self._chat(request, options={"temperature": 0, "num_predict": most})
-        return said.get("prompt_eval_count", 0), said.get("done_reason") == "stop"
+    def tokens(self, text: str) -> list[int] | None:
+        """Returns the tokens of `text` without BOS, and then any that the model adds. None if it shows no tokens."""
+        tokens: list[int] | None = self._generate(text, 1, template="{{ .Prompt }}").get("context")
+        return tokens
+
+    def continuation(self, text: str, max_tokens: int) -> str:
+        """Returns the model's greedy continuation of `text`, unparsed."""
+        return str(self._generate(text, max_tokens, raw=True)["response"])
+
+    def answer(self, request: Request, max_tokens: int) -> Answer:
+        """Returns the greedy answer, as a client gets it."""
+        said = self._chat(request, options={"temperature": 0, "num_predict": max_tokens})
+        message = said["message"]
+        has_stopped = said.get("done_reason") == "stop"
+        return Answer(message["content"], message.get("thinking", ""), has_stopped, said.get("prompt_eval_count", 0))
 
     def _chat(self, request: Request, **more: Any) -> Any:
-        return self.server.ask("/api/chat", {"model": _NAME, "messages": request.messages, "stream": False, **more})
+        return self.server.ask("/api/chat", {"model": _NAME, "stream": False, **request.for_ollama(), **more})
+
+    def _generate(self, text: str, max_tokens: int, **more: Any) -> Any:
+        body = {"model": _NAME, "prompt": text, "stream": False, "think": False, **more}
+        return self.server.ask("/api/generate", body | {"options": {"temperature": 0, "num_predict": max_tokens}})
 
 
 def find_ollama() -> str | None:
-    """The program, if it is on PATH."""
+    """Returns the program, if it is on PATH."""
     return shutil.which("ollama")
 
 
 @contextmanager
 def serve(program: str, modelfile_path: Path, work: Path) -> Iterator[OllamaServer]:
-    """One with its own port and store of models, so that the user's Ollama is not touched, and with no network."""
+    """Starts a server with a port and a store of models apart from the user's Ollama, and with no network."""
     port = free_port()
     private = {"OLLAMA_HOST": f"{LOOPBACK}:{port}", "OLLAMA_NO_CLOUD": "1", "HOME": str(work)}
     private["OLLAMA_MODELS"] = str(work / "ollama")

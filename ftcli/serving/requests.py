@@ -24,11 +24,33 @@ class Request(NamedTuple):
         """All that a model without a chat template is given."""
         return str(self.messages[-1]["content"])
 
+    @property
+    def has_tools(self) -> bool:
+        """Returns whether it offers tools, or has their calls or results."""
+        return bool(self.tools) or any(
+            "tool_calls" in message or message["role"] == "tool" for message in self.messages
+        )
+
+    def for_ollama(self) -> dict[str, Any]:
+        """Returns the fields of a chat's body in Ollama's API."""
+        names = {"reasoning_content": "thinking", "name": "tool_name"}
+        messages = [{names.get(key, key): value for key, value in message.items()} for message in self.messages]
+        return {"messages": messages, "tools": self.tools}
+
     def for_openai(self) -> dict[str, Any]:
         """The fields of a chat completion's body."""
         body = {"messages": list(map(_with_text_arguments, self.messages))}
         extras = {"tools": self.tools, "chat_template_kwargs": self.template_args}
         return body | {name: value for name, value in extras.items() if value}
+
+
+class Answer(NamedTuple):
+    """A server's reply, in the parts that the server made of it."""
+
+    content: str
+    reasoning: str
+    has_stopped: bool
+    prompt_tokens: int
 
 
 def _as_sent(message: Message) -> dict[str, Any]:

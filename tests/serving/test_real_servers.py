@@ -8,15 +8,16 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import layouts
 import openai
 import pytest
 from conftest import Project, ftcli
 from toys import save_model, tiny_model
 
 from ftcli import evaluate, export, generate
-from ftcli.commands.export import gguf
+from ftcli.commands.export import exporting
 from ftcli.processes import free_port
-from ftcli.serving import llama_cpp, programs
+from ftcli.serving import llama_cpp, ollama, programs
 
 pytestmark = pytest.mark.slow
 TEAMS = {"card": "cards", "parcel": "shipping", "invoice": "billing"}
@@ -80,6 +81,7 @@ def assert_proven(result, *names):
     for proof in result["proofs"]:
         assert proof["same_tokens"] == proof["chats"] > 0
         assert proof.get("kept", 1) > 0.97
+        assert proof.get("same_starts") == proof.get("starts")
 
 
 def assert_is_the_run(run, url, sent="text", **options):
@@ -103,6 +105,39 @@ def test_a_quantised_export_with_its_prompt_baked_in_is_the_run_in_llama_server_
     with running(["ollama", "serve"], tmp_path, "/api/version", own, port) as url:
         programs.run_tool("create", shlex.split(result["serve"][0].partition("&&")[0]), tmp_path, "", own)
         assert_is_the_run(tickets, url)
+
+
+def answers_of_both_servers(result, questions):
+    """Returns each question's reasoning and answer from llama-server, and then from Ollama."""
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    with running(["llama-server", "-m", result["file"]], Path.cwd()) as url:
+        client = openai.OpenAI(base_url=url, api_key="none")
+        replies = [
+            client.chat.completions.create(model="run", messages=chat, temperature=0, max_tokens=40) for chat in chats
+        ]
+        messages = [reply.choices[0].message.to_dict() for reply in replies]
+    with ollama.serve("ollama", Path(result["folder"], "Modelfile").absolute(), Path.cwd()) as served:
+        body = {"model": "export", "stream": False, "options": {"temperature": 0, "num_predict": 40}}
+        messages += [served.server.ask("/api/chat", body | {"messages": chat})["message"] for chat in chats]
+    return [(m.get("reasoning_content", m.get("thinking", "")).strip(), m["content"].strip()) for m in messages]
+
+
+@pytest.mark.parametrize("layout", ["gemma_3", "phi_4", "qwen_3_5", "llama_2", "phi_3"])
+def test_a_familys_export_has_the_runs_tokens_and_answers_in_both_servers(project, layout):
+    """Gemma's and Qwen's templates trim a message, and Qwen's opens the reasoning."""
+    answers = {"Where is my card?\n": "cards", "And my 12 parcels?": "shipping"}
+    reasoning = "Look it up." if layout == "qwen_3_5" else ""
+    replies = {
+        text: {"role": "assistant", "content": answers[text], "reasoning_content": reasoning} for text in answers
+    }
+    project.write_rows([{"messages": [{"role": "user", "content": text}, replies[text]]} for text in answers])
+    project.recipe |= {"base_model": str(getattr(layouts, layout)(Path("base"))), "data": {"train": "rows.jsonl"}}
+    project.run("train", *LEARN, "trainer.batch_size=2", "trainer.max_steps=80", "optimizer.learning_rate=2e-2")
+    result = export("run", format="ollama")
+    assert_proven(result, "llama-server", "Ollama")
+    assert [proof["chats"] for proof in result["proofs"]] == [4, 4]
+    assert result["proofs"][1]["same_starts"] == 2
+    assert answers_of_both_servers(result, answers) == [(reasoning, answer) for answer in answers.values()] * 2
 
 
 def test_a_baked_folder_is_the_run_in_transformers_serve(tickets, tmp_path):
@@ -135,7 +170,9 @@ def test_a_stop_token_that_llama_cpp_would_not_know_ends_answers(project, monkey
     assert_proven(result, "llama-server", "Ollama")
     assert all(proof["stopped"] == 3 for proof in result["proofs"])
 
-    monkeypatch.setattr(gguf, "token_settings", lambda *_: [])
+    monkeypatch.setattr(
+        exporting, "token_metadata", lambda *_: llama_cpp.Metadata({"tokenizer.ggml.add_bos_token": True}, [])
+    )
     assert "does not end an answer at <filename>" in ftcli("export", "run", "--format", "gguf", status=1).stderr
     assert not list(project.output.glob("*export*"))
 

@@ -4,19 +4,31 @@ import json
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
+from peft import LoraConfig
 from safetensors import SafetensorError
 
 from ftcli.commands.export.card import CARD, export_card
 from ftcli.commands.export.gguf import GgufWriter, find_llama_cpp
+from ftcli.commands.export.gguf_tokenizer import space_prefixes, token_metadata
 from ftcli.commands.export.logits import LogitReader
+from ftcli.commands.export.modelfile import ModelfileWriter
 from ftcli.commands.export.options import Format, Options, name_of
-from ftcli.commands.export.probes import Probe, build_probes, image_probe
-from ftcli.commands.export.prompt import client_needs, fixed_prompt, fixed_system, obstacle_to_baking
+from ftcli.commands.export.probes import (
+    Probe,
+    as_sent,
+    build_probes,
+    image_probe,
+    reasoning_tags,
+    row_arguments,
+    spells_special_token,
+)
+from ftcli.commands.export.prompt import client_needs, fixed_prompt, fixed_system, obstacle_to_baking, server_variables
 from ftcli.commands.export.proof import Prover, measured
 from ftcli.commands.export.weights import Saved, WeightWriter
 from ftcli.commands.trained import Model, Stored, open_model
@@ -29,10 +41,9 @@ from ftcli.model.scratch import Scratch
 from ftcli.observer import Observer
 from ftcli.results import Exported, Proof
 from ftcli.runs.folder import owner_of
+from ftcli.sampling.vllm_lora import lora_flags
 from ftcli.serving.baking import FixedPrompt, baked, plain_template
 from ftcli.serving.llama_cpp import SERVER, LlamaCpp
-
-_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what its --max-lora-rank takes
 
 
 def export_model(stored: Stored, output: Path, options: Options, overwrite: bool, observer: Observer) -> Exported:
@@ -46,7 +57,7 @@ def export_model(stored: Stored, output: Path, options: Options, overwrite: bool
 
 def _export(stored: Stored, output: Path, options: Options, observer: Observer) -> Exported:
     prompt = fixed_prompt(stored) if options.bake_prompt else None
-    tools = find_llama_cpp(options) if options.is_gguf else None
+    tools = find_llama_cpp(options, observer) if options.is_gguf else None
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # see ranks.join
     model = open_model(stored)
     if prompt and stored.scores and not model.merger.renderer.template:
@@ -76,41 +87,43 @@ class _Export:
 
     def for_transformers(self) -> Exported:
         saved = self._save(self.folder, ())
-        proofs = [self._prover.in_transformers(self.folder)]
-        if self.model.stored.has_images:
+        proofs = [self._prover.in_transformers(self.folder)] if self.options.check else []
+        if self.options.check and self.model.stored.has_images:
             proofs.append(self._prover.in_processor(self.folder, image_probe(self.model)))
-        return self._finished(saved, proofs, None, self._commands(self.output), self._commands(Path()))
+        return self._finished(saved, proofs, None, *(self._commands(at, saved) for at in (self.output, Path())))
 
     def as_gguf(self, tools: LlamaCpp) -> Exported:
         options = self.options
-        writer = GgufWriter(self.model, options, tools, self.folder, self.work, self.observer)
         tools.require_architecture(self.model.base.config.architectures or (), self.work)
-        go_template = writer.go_template(self._supplied) if options.format == Format.OLLAMA else None
+        metadata = token_metadata(self.model, self._reasoning_tags)
+        writer = GgufWriter(self.model, options, tools, metadata, self.folder, self.work, self.observer)
+        modelfile = ModelfileWriter(self.model, self._supplied, self._reasoning_tags, self.observer)
+        settings = modelfile.settings(options.check) if options.format == Format.OLLAMA else None
         source = self.work / "model"
-        saved = self._save(source, measured(self._probes) if options.check and tools.find(SERVER) else ())
+        saved = self._save(source, measured(self._prover.probes) if options.check else ())
         file = writer.convert(source, saved)
         proofs = writer.prove(self._prover, file, saved) if options.check else []
-        if not go_template:
+        if not settings:
             commands = ([shlex.join([SERVER, *writer.server_arguments(at, file)])] for at in (self.output, Path()))
             return self._finished(saved, proofs, file, *commands)
 
-        writer.write_modelfile(file, go_template, self._supplied.system)
+        modelfile.write(self.folder, file, settings)
         if self._has_tools:
             fix = "For tools, serve the same file with llama-server"
-            self.observer.warn(f"Ollama rewrites tools' JSON, so the Modelfile has no tools and refuses them. {fix}")
+            self.observer.warn(f"Ollama rewrites tools' JSON, so the Modelfile has no tools. {fix}")
+        if varied := row_arguments(self.model, self._probes):
+            self.observer.warn(f"Rows set {listing(sorted(varied))} for the template, which Ollama's clients cannot")
         if options.check:
-            proofs += writer.prove_in_ollama(self._prover, self._probes_for_ollama)
-        return self._finished(saved, proofs, file, *([writer.ollama_command(at)] for at in (self.output, Path())))
+            proofs += modelfile.prove(self._prover, saved, self.folder, self.work)
+        return self._finished(saved, proofs, file, *([modelfile.command(at)] for at in (self.output, Path())))
 
     @cached_property
     def _probes(self) -> list[Probe]:
-        return build_probes(self.model, self.baked_prompt)
+        return build_probes(self.model)
 
-    @property
-    def _probes_for_ollama(self) -> list[Probe]:
-        """The Modelfile has the system message even if the prompt is not baked."""
-        probes = self._probes if self.baked_prompt else build_probes(self.model, self._supplied)
-        return [one for one in probes if not (one.request.tools or one.request.template_args)]
+    @cached_property
+    def _reasoning_tags(self) -> tuple[str, str] | None:
+        return reasoning_tags(self.model, self._probes)
 
     @property
     def _has_tools(self) -> bool:
@@ -121,16 +134,31 @@ class _Export:
     def _is_chat(self) -> bool:
         return bool(self.baked_prompt or (self.model.merger.renderer.template and self.model.stored.has_chats))
 
-    @property
+    @cached_property
     def _supplied(self) -> FixedPrompt:
-        """What the export adds to a client's messages."""
-        stored = self.model.stored
-        in_modelfile = FixedPrompt(fixed_system(stored), template_args=stored.recipe.preprocessing.chat_template_args)
-        return self.baked_prompt or (in_modelfile if self.options.format == Format.OLLAMA else FixedPrompt())
+        """Returns what the export's chat template adds to a client's messages.
 
-    @property
+        Ollama may choose the file's template over the Modelfile's, so the two supply the same.
+        """
+        options = self.options
+        if not (self._is_chat and (self.baked_prompt or options.is_gguf)):
+            return FixedPrompt()
+        is_ollama = options.format == Format.OLLAMA
+        prompt = self.baked_prompt or FixedPrompt(fixed_system(self.model.stored) if is_ollama else None)
+        left_to_clients = set() if is_ollama else row_arguments(self.model, self._probes)
+        arguments = self.model.recipe.preprocessing.chat_template_args
+        fixed = {name: value for name, value in arguments.items() if name not in left_to_clients}
+        unset = [name for name in server_variables(self.model) if options.is_gguf and name not in left_to_clients]
+        return replace(prompt, template_args=fixed, unset_args=tuple(unset))
+
+    @cached_property
     def _prover(self) -> Prover:
-        return Prover(self.model, self._probes, self._is_chat, self.observer)
+        spelt = [probe for probe in self._probes if spells_special_token(self.model, probe)]
+        if spelt:
+            cause = f"{spelt[0].source} spells out a special token, which training kept as text"
+            self.observer.warn(f"{cause}. Every server reads such text as the token itself")
+        probes = as_sent([probe for probe in self._probes if probe not in spelt], self._supplied)
+        return Prover(self.model, probes, self._is_chat, self._reasoning_tags, self.observer)
 
     def _save(self, folder: Path, probes: Sequence[Probe]) -> Saved:
         scratch = Scratch(self.work)
@@ -141,26 +169,38 @@ class _Export:
         """A tokenizer that has several gets them all baked."""
         merger = self.model.merger
         renderer = merger.renderer
-        if not (prompt := self.baked_prompt):
+        prompt = self._supplied
+        if not self.baked_prompt and prompt == FixedPrompt():
             return renderer.template
         as_parts = isinstance(renderer, ChatRenderer) and renderer.chat.as_parts
         tokenizer = self.model.base.tokenizer
         if isinstance(tokenizer.chat_template, dict):
             tokenizer.chat_template = {k: baked(one, prompt, as_parts) for k, one in tokenizer.chat_template.items()}
-        return baked(renderer.template or plain_template(merger.tokens.decode(renderer.leading_ids)), prompt, as_parts)
+        return baked(renderer.template or self._plain_template(), prompt, as_parts)
 
-    def _commands(self, folder: Path) -> list[str]:
-        """Those that serve a transformers or peft folder. On a card, which is public, no folder has its path."""
+    def _plain_template(self) -> str:
+        """Returns a template for a run that had none. transformers adds no space after a BOS that is spelt out."""
+        merger = self.model.merger
+        bos = merger.tokens.decode(merger.renderer.leading_ids)
+        loses_space = bos and not self.options.is_gguf and space_prefixes(self.model) == (True, False)
+        return plain_template(f"{bos} " if loses_space else bos)
+
+    def _commands(self, folder: Path, saved: Saved) -> list[str]:
+        """Returns the commands that serve a transformers or peft folder. A card is public, so it gets no paths."""
         if self.model.stored.scores:
             return []
         if not self.options.adapter_only:
             return [shlex.join([program, "serve", str(folder)]) for program in ("transformers", "vllm")]
         base = self.model.base.spec
-        rank = json.loads((self.folder / "adapter_config.json").read_bytes())["r"]
+        config: Any = LoraConfig.from_pretrained(str(self.folder))
+        name = name_of(self.model.stored)
+        module = f"{name}={folder}"
+        if config.target_parameters or "," in module:  # with a comma, vLLM reads it as JSON
+            module = json.dumps({"name": name, "path": str(folder), "is_3d_lora_weight": True})
         words = ["vllm", "serve", Path(base.name).name if folder == Path() and os.path.isabs(base.name) else base.name]
         words += ["--revision", base.revision] if base.revision else []
-        words += ["--enable-lora", "--max-lora-rank", str(next((one for one in _VLLM_RANKS if one >= rank), rank))]
-        words += ["--lora-modules", f"{name_of(self.model.stored)}={folder}"]
+        words += ["--trust-remote-code"] if base.trust_remote_code else []
+        words += [*lora_flags(config, saved.adapts_embeddings), "--lora-modules", module]
         words += ["--chat-template", str(folder / "chat_template.jinja")] if self._is_chat else []
         return [shlex.join(words)]
 

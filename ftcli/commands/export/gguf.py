@@ -1,51 +1,67 @@
-"""From a transformers or peft folder to what llama.cpp and Ollama load, and the commands that serve it."""
+"""From a transformers or peft folder to the file that llama.cpp loads, and the command that serves it."""
 
-import shlex
 import shutil
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from ftcli.commands.export import gguf_tokenizer
 from ftcli.commands.export.options import Options, name_of
-from ftcli.commands.export.probes import Probe
 from ftcli.commands.export.proof import Prover
 from ftcli.commands.export.weights import Saved
 from ftcli.commands.trained import Model
-from ftcli.data.encode.chat_template import ASSISTANT
-from ftcli.data.encode.rendering import Chat
+from ftcli.errors import InputError
 from ftcli.model.carrying import base_file
 from ftcli.model.positions import context_length
 from ftcli.model.quantised import stored_as
 from ftcli.observer import Observer
 from ftcli.results import Proof
-from ftcli.serving import ollama
-from ftcli.serving.baking import FixedPrompt
-from ftcli.serving.llama_cpp import CONVERTER, LORA_CONVERTER, QUANTISER, SERVER, LlamaCpp, token_settings
+from ftcli.serving import converter
+from ftcli.serving.llama_cpp import CONVERTER, SERVER, LlamaCpp, Metadata
 
-MODELFILE = "Modelfile"
 _TEMPLATE = "chat_template.jinja"
-_BASE = "BASE.gguf"  # stands for the user's own file
+_BASE = "BASE.gguf"  # stands for the user's file
 _LEAST_CONTEXT = 4096
 
 
-def find_llama_cpp(options: Options) -> LlamaCpp:
-    """Raises now for whatever is missing, and not after the model is merged."""
+def find_llama_cpp(options: Options, observer: Observer) -> LlamaCpp:
+    """Returns llama.cpp's programs. It raises now for whatever is missing, and not after the model is merged."""
     tools = LlamaCpp(options.llama_cpp)
-    for name in (CONVERTER, LORA_CONVERTER) if options.adapter_only else (CONVERTER, QUANTISER):
-        tools.require(name)
+    tools.require_usable()
     if options.quantize:
         tools.require_quantization(options.quantize.lower())
-    return tools
+    if tools.find(CONVERTER) and not options.download_converter:
+        return tools
+    if not converter.is_cached():
+        _require_consent(options)
+        observer.note(f"Downloading llama.cpp's converter ({converter.SIZE})")
+        converter.download_to_cache()
+    return LlamaCpp(options.llama_cpp, converter.cache_folder())
+
+
+def _require_consent(options: Options) -> None:
+    question = f"Download llama.cpp's converter ({converter.SIZE}) from {converter.URL}, and run it?"
+    if options.download_converter or (options.confirm and options.confirm(question)):
+        return
+    fix = f"Pass --download-converter to get it ({converter.SIZE}), or llama.cpp's source as --llama-cpp FOLDER."
+    raise InputError(f"llama.cpp's {CONVERTER} is not {LlamaCpp(options.llama_cpp).searched}.\n  {fix}")
+
+
+def context_of(model: Model) -> int:
+    """Returns twice the longest training row. A model's whole context can take more memory than its weights."""
+    stored = model.stored
+    longest = stored.state.data.get("train", {}).get("lengths", {}).get("max", 0)
+    wanted = max(_LEAST_CONTEXT, 1 << int(2 * (longest + stored.recipe.trainer.longest_sample)).bit_length() - 1)
+    return min(wanted, context_length(model.base.text_config) or wanted)
 
 
 @dataclass(frozen=True)
 class GgufWriter:
-    """Fills the export's folder."""
+    """Writes the export's GGUF file, and tries it in llama-server."""
 
     model: Model
     options: Options
     tools: LlamaCpp
+    metadata: Metadata
     folder: Path
     work: Path  # for what is deleted afterwards
     observer: Observer
@@ -58,20 +74,34 @@ class GgufWriter:
         for licence in (path for path in source.iterdir() if path.name.startswith(("LICENSE", "NOTICE"))):
             shutil.copyfile(licence, self.folder / licence.name)
         self.observer.note("Converting with llama.cpp")
+        template = self._template(source)
         if options.adapter_only:
             self.tools.convert_adapter(source, self._base_folder, file, saved.dtype, self.work)
-            if (source / _TEMPLATE).is_file():
-                shutil.copyfile(source / _TEMPLATE, self.folder / _TEMPLATE)
+            if template:
+                (self.folder / _TEMPLATE).write_text(template, encoding="utf-8")
             return file.name
-        whole = self.work / "whole.gguf"
-        self.tools.convert(source, whole, saved.dtype, name_of(self.model.stored), self.work)
+
+        gguf_tokenizer.write_sentencepiece_model(self.model, source)
+        metadata = self.metadata
+        if template:  # for some families, the converter would store a template from llama.cpp's source
+            metadata = metadata._replace(values=metadata.values | {"tokenizer.chat_template": template})
+        unquantised = self.work / "unquantised.gguf" if options.quantize else file
+        self.tools.convert(source, unquantised, saved.dtype, self._name, metadata, self.work)
         shutil.rmtree(source)
-        if options.quantize or self._settings:
-            self.tools.quantise(whole, file, options.quantize, self._settings, self.work)
-            whole.unlink()
-        else:
-            whole.rename(file)
+        if options.quantize:
+            self.tools.quantise(unquantised, file, options.quantize, self.work)
+            unquantised.unlink()
         return file.name
+
+    def _template(self, source: Path) -> str | None:
+        if not (source / _TEMPLATE).is_file():
+            return None
+        template = (source / _TEMPLATE).read_text(encoding="utf-8")
+        return '{{- " " }}' + template if gguf_tokenizer.missing_space(self.model) else template
+
+    @property
+    def _name(self) -> str:
+        return gguf_tokenizer.name_in_file(self.model, name_of(self.model.stored))
 
     @property
     def _base_folder(self) -> Path:
@@ -79,41 +109,18 @@ class GgufWriter:
         assert config is not None
         return config.parent
 
-    @property
-    def _bos(self) -> list[int]:
-        """The token that every prompt began with in training, if that is BOS."""
-        merger = self.model.merger
-        start = [*merger.renderer.leading_ids, *merger.tokens.encode(merger.renderer.sample)][:1]
-        is_written = merger.renderer.template or merger.renderer.leading_ids
-        return start if is_written and start == [merger.tokens.tokenizer.bos_token_id] else []
-
-    @property
-    def _settings(self) -> list[str]:
-        """A server adds BOS if the tokenizer would, whatever the template does."""
-        tokens = self.model.merger.tokens
-        others = [token for token in self.model.trained_stop_ids if token != tokens.tokenizer.eos_token_id]
-        return token_settings(others, None if bool(self._bos) == bool(tokens.leading_ids) else bool(self._bos))
-
-    @property
-    def _context(self) -> int:
-        """Twice the longest training row. A model's whole context can take more memory than its weights."""
-        stored = self.model.stored
-        longest = stored.state.data.get("train", {}).get("lengths", {}).get("max", 0)
-        wanted = max(_LEAST_CONTEXT, 1 << int(2 * (longest + stored.recipe.trainer.longest_sample)).bit_length() - 1)
-        return min(wanted, context_length(self.model.base.text_config) or wanted)
-
     def server_arguments(self, folder: Path, file: str, base: str = _BASE) -> list[str]:
-        """For llama-server, when the export is in `folder`."""
-        usual = ["--ctx-size", str(self._context), "--jinja"]
+        """Returns llama-server's arguments, for when the export is in `folder`."""
+        usual = ["--ctx-size", str(context_of(self.model)), "--jinja"]
         if not self.options.adapter_only:
             return ["--model", str(folder / file), *usual]
         arguments = ["--model", base, "--lora", str(folder / file), *usual]
         if (self.folder / _TEMPLATE).is_file():
             arguments += ["--chat-template-file", str(folder / _TEMPLATE)]
-        return [*arguments, "--override-kv", ",".join(self._settings)] if self._settings else arguments
+        return [*arguments, "--override-kv", self.metadata.as_overrides()]
 
     def prove(self, prover: Prover, file: str, saved: Saved) -> list[Proof]:
-        """In llama-server, if that is installed. An adapter is tried on its base, which is converted for that."""
+        """Tries the file in llama-server, if that is installed. An adapter's base is converted for that."""
         if not self.tools.find(SERVER):
             self.observer.warn(f"{SERVER} is not installed, so the file was not tried in it")
             return []
@@ -122,37 +129,7 @@ class GgufWriter:
             if self.model.base.dequantised_from or stored_as(self.model.base.config):
                 self.observer.warn(f"The base model is stored quantised, so the adapter was not tried in {SERVER}")
                 return []
-            self.tools.convert(self._base_folder, base, "auto", "base", self.work)
+            self.tools.convert(self._base_folder, base, "auto", self._name, Metadata({}, []), self.work)
         self.observer.note(f"Trying it in {SERVER}")
         with self.tools.serve(self.server_arguments(self.folder, file, str(base)), self.work) as server:
             return [prover.in_llama_server(server, saved)]
-
-    def go_template(self, prompt: FixedPrompt) -> str:
-        """Without BOS, which Ollama adds."""
-        merger = self.model.merger
-        if not merger.renderer.template or not self.model.stored.has_chats:
-            return ollama.plain_go_template(prompt)
-
-        def render(messages: list[dict[str, Any]]) -> str:
-            text = merger.renderer.turn(Chat([*messages, ASSISTANT])).prompt
-            return text.removeprefix(merger.tokens.decode(self._bos))
-
-        return ollama.go_template(render, prompt)
-
-    def write_modelfile(self, file: str, template: str, system: str | None) -> None:
-        stops = map(self.model.merger.tokens.spelling, self.model.trained_stop_ids)
-        text = ollama.modelfile(file, template, system, list(stops), self._context)
-        (self.folder / MODELFILE).write_text(text, encoding="utf-8")
-
-    def prove_in_ollama(self, prover: Prover, probes: Sequence[Probe]) -> list[Proof]:
-        """If it is installed."""
-        if not (program := ollama.find_ollama()):
-            self.observer.warn("Ollama is not installed, so the Modelfile was not tried in it")
-            return []
-        self.observer.note("Trying it in Ollama")
-        with ollama.serve(program, self.folder / MODELFILE, self.work) as server:
-            return [prover.in_ollama(server, probes, self._bos)]
-
-    def ollama_command(self, folder: Path) -> str:
-        name = name_of(self.model.stored)
-        return f"ollama create {name} -f {shlex.quote(str(folder / MODELFILE))} && ollama run {name}"

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -33,7 +34,9 @@ class Options:
     bake_prompt: bool = False
     shard_size: str | None = None
     llama_cpp: Path | None = None
-    check: bool = True  # in llama-server and Ollama
+    check: bool = True  # in the programs that will serve it
+    download_converter: bool = False
+    confirm: Callable[[str], bool] | None = None  # asks the user a question
 
     @property
     def is_gguf(self) -> bool:
@@ -52,7 +55,8 @@ class Options:
             TypeAdapter(Size | None).validate_python(self.shard_size)
         except ValidationError:
             raise InputError(f"--shard-size: {self.shard_size} is not a size.\n  Write one such as 500MB.") from None
-        for_gguf = {"--quantize": self.quantize, "--llama-cpp": self.llama_cpp, "--no-check": not self.check}
+        for_gguf: dict[str, object] = {"--quantize": self.quantize, "--llama-cpp": self.llama_cpp}
+        for_gguf["--download-converter"] = self.download_converter
         for flag in (flag for flag in for_gguf if for_gguf[flag] and not self.is_gguf):
             raise InputError(f"{flag} is for GGUF files.\n  Add --format gguf or --format ollama.")
         if self.shard_size and (self.is_gguf or self.adapter_only):

@@ -1,6 +1,7 @@
 """The chats that an export is tried on: a few of the run's own rows if their file is here, and two made-up ones."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate, islice
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from ftcli.commands.export.prompt import fixed_prompt, fixed_system, obstacle_to_baking
 from ftcli.commands.trained import Model
 from ftcli.data.encode.merging import has_prompt
+from ftcli.data.encode.replies import END_THINK, THINK
 from ftcli.data.encode.tokens import UnfitError, led_by
 from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Preference, PromptRow, Row
 from ftcli.data.formats.images import UNFILLED
@@ -24,6 +26,7 @@ _ROWS = 8
 _LOOKED_AT = 2000  # records, over which those rows are spread
 _MOST_TOKENS = 4096  # in the rows together, padding included
 _ANSWER_TOKENS = 24
+_ADDED_TOKENS = 16
 _LARGE_IMAGE = (1600, 1200)
 _QUESTIONS = ("My ferry leaves at 9:40 from the café pier. Can I change my ticket?", "And what does it cost?")
 _ANSWER = "Yes, at the harbour office, until ten minutes before it sails."
@@ -39,13 +42,45 @@ class Probe(NamedTuple):
     is_real: bool
 
 
-def build_probes(model: Model, baked: FixedPrompt | None) -> list[Probe]:
-    """With a `baked` prompt, the requests have only the user's text."""
-    real = list(_probes(model, _own_rows(model), baked, is_real=True))
+def build_probes(model: Model) -> list[Probe]:
+    """Returns the probes, each with all that a client sends to the plain chat template."""
+    real = list(_probes(model, _own_rows(model), is_real=True))
     real = [probe for probe in real if len(probe.prompt) <= _MOST_TOKENS // 2]
     longest = accumulate((len(probe.prompt) + len(probe.answer) for probe in real), max)
     fitting = sum(count * length <= _MOST_TOKENS for count, length in enumerate(longest, 1))
-    return [*real[:fitting], *_probes(model, _made_up_rows(model), baked, is_real=False)]
+    return [*real[:fitting], *_probes(model, _made_up_rows(model), is_real=False)]
+
+
+def as_sent(probes: Sequence[Probe], supplied: FixedPrompt) -> list[Probe]:
+    """Returns the probes that an export can be sent, without the parts that it has `supplied` itself."""
+    return [probe._replace(request=sent) for probe in probes if (sent := supplied.bare(probe.request))]
+
+
+def spells_special_token(model: Model, probe: Probe) -> bool:
+    """Returns whether training kept a special token's spelling in this probe as text, which no server does."""
+    is_shielded = model.recipe.preprocessing.special_tokens != "parse"
+    return is_shielded and bool(model.merger.tokens.reserved.search(json.dumps(probe.request, ensure_ascii=False)))
+
+
+def row_arguments(model: Model, probes: Sequence[Probe]) -> set[str]:
+    """Returns the template's arguments that rows set otherwise than the recipe."""
+    usual = model.recipe.preprocessing.chat_template_args.items()
+    return {
+        name for probe in probes for name, value in probe.request.template_args.items() if (name, value) not in usual
+    }
+
+
+def reasoning_tags(model: Model, probes: Sequence[Probe]) -> tuple[str, str] | None:
+    """Returns the text that opens the model's reasoning and the text that closes it, if the model may reason."""
+    replies = model.merger.renderer.replies
+    has_tags = bool(replies.reasoning_opener and replies.reasoning_closer)
+    opener, closer = (replies.reasoning_opener, replies.reasoning_closer) if has_tags else (THINK, END_THINK)
+    for probe in probes:
+        prompt = model.merger.tokens.decode(probe.prompt)
+        is_ruled_out = prompt.rstrip().endswith(closer)
+        if not is_ruled_out and (has_tags or opener in prompt + model.merger.tokens.decode(probe.answer)):
+            return opener, closer
+    return None
 
 
 def image_probe(model: Model) -> Probe:
@@ -81,7 +116,10 @@ def _made_up_rows(model: Model) -> list[Row]:
         return [Document("a made-up text", " ".join([*_QUESTIONS, _ANSWER]))]
     prompt = FixedPrompt(fixed_system(stored)) if obstacle_to_baking(stored) else fixed_prompt(stored)
     answer = _message("assistant", _ANSWER)
-    first, second = (_message("user", prompt.wrapped(question)) for question in _QUESTIONS)
+    tokens = model.merger.tokens
+    added = [token for token in stored.recipe.preprocessing.new_special_tokens if not tokens.reserved.search(token)]
+    first = _message("user", prompt.wrapped(" ".join([_QUESTIONS[0], *added[:_ADDED_TOKENS]])))
+    second = _message("user", prompt.wrapped(_QUESTIONS[1]))
     opening = (_message("system", prompt.system), first, answer) if prompt.system else (first, answer)
     rows: list[Row] = [Conversation("a made-up chat", opening)]
     if model.merger.renderer.template:
@@ -93,19 +131,18 @@ def _message(role: str, text: str) -> Message:
     return Message(role, (Part(text),), 1.0 if role == "assistant" else None)
 
 
-def _probes(model: Model, rows: list[Row], baked: FixedPrompt | None, is_real: bool) -> Iterator[Probe]:
+def _probes(model: Model, rows: list[Row], is_real: bool) -> Iterator[Probe]:
     """Of the rows that the model can take."""
     config = model.base.text_config
     for row in rows:
         with suppress(UnfitError):
             request, prompt, answer = _document(model, row) if isinstance(row, Document) else _chat(model, row)
             answer = answer[:_ANSWER_TOKENS]
-            sent = baked.bare(request) if baked else request
             length = len(prompt) + len(answer)
             is_known = max(prompt + answer, default=0) < config.vocab_size
             is_wanted = isinstance(row, Document) != model.stored.has_chats
-            if sent and prompt and answer and is_known and is_wanted and length < (context_length(config) or 1e9):
-                yield Probe(row.source, sent, prompt, answer, is_real)
+            if prompt and answer and is_known and is_wanted and length < (context_length(config) or 1e9):
+                yield Probe(row.source, request, prompt, answer, is_real)
 
 
 def _document(model: Model, row: Document) -> tuple[Request, list[int], list[int]]:

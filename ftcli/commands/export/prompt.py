@@ -1,12 +1,50 @@
 """What a run's model expects around a user's text: whether that can be baked in, and else what a client must send."""
 
+from contextlib import suppress
+from typing import Any
+
 from ftcli.commands.export.options import quoted
-from ftcli.commands.trained import Stored
+from ftcli.commands.trained import Model, Stored
+from ftcli.data.encode.chat_turns import ChatRenderer
+from ftcli.data.encode.rendering import Chat
+from ftcli.data.encode.tokens import UnfitError
 from ftcli.data.records import loose
 from ftcli.errors import InputError, listing
 from ftcli.recipe import template
 from ftcli.recipe.data import Source
 from ftcli.serving.baking import FixedPrompt
+
+# The variables that llama-server gives every template, each with a value like the server's.
+_SERVER_VARIABLES = {
+    "date_string": "01 Jan 2000",
+    "datetime": "Jan 01 2000",
+    "enable_thinking": True,
+    "preserve_thinking": True,
+    "clear_thinking": False,
+    "drop_thinking": False,
+    "truncate_history_thinking": False,
+}
+
+
+def render_prompt(model: Model, messages: list[dict[str, Any]], template_args: dict[str, Any] | None = None) -> str:
+    """Returns the text that asks the run's model for an answer. The run must have a chat template."""
+    renderer = model.merger.renderer
+    assert isinstance(renderer, ChatRenderer)
+    return renderer.chat.render(Chat(messages, None, template_args), opened=True)
+
+
+def server_variables(model: Model) -> list[str]:
+    """Returns the variables that training left undefined, and with which llama-server would change the prompt."""
+    if not model.merger.renderer.template:
+        return []
+    question = {"role": "user", "content": "a"}
+    messages = [question, {"role": "assistant", "content": "b", "reasoning_content": "c"}, question]
+    names = []
+    for name in sorted(_SERVER_VARIABLES.keys() - model.recipe.preprocessing.chat_template_args.keys()):
+        with suppress(UnfitError):
+            if render_prompt(model, messages, {name: _SERVER_VARIABLES[name]}) != render_prompt(model, messages):
+                names.append(name)
+    return names
 
 
 def fixed_system(stored: Stored) -> str | None:

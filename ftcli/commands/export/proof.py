@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from transformers import AutoTokenizer, GenerationConfig, ProcessorMixin
 from transformers.generation.stopping_criteria import EosTokenCriteria
 
+from ftcli.commands.export.gguf_tokenizer import bos_ids
 from ftcli.commands.export.logits import share_of_the_way
 from ftcli.commands.export.options import quoted
 from ftcli.commands.export.probes import Probe
@@ -23,10 +25,13 @@ from ftcli.results import Proof
 from ftcli.serving.llama_cpp import SERVER, LlamaServer
 from ftcli.serving.ollama import OllamaServer
 from ftcli.serving.programs import SKIP_CHECK
+from ftcli.serving.requests import Answer
 
 _ANSWERED = 3  # probes
 _ANSWER_TOKENS = 256
 _LIKELIEST = 200  # tokens at each place, of those that a server is asked about
+_SURE = 0.9  # a token this likely stays the likeliest in any faithful export
+_OTHER_FORMATS = {SERVER: "Serve --format transformers instead.", "Ollama": "Serve --format gguf instead."}
 
 
 def measured(probes: Sequence[Probe]) -> list[Probe]:
@@ -36,11 +41,12 @@ def measured(probes: Sequence[Probe]) -> list[Probe]:
 
 @dataclass(frozen=True)
 class Prover:
-    """A difference in the tokens is warned about. A stop token that does not stop is an error."""
+    """Raises if a program gives the model other tokens than training did, or misreads where its answer ends."""
 
     model: Model
     probes: Sequence[Probe]
     is_chat: bool  # the export has a chat template
+    reasoning_tags: tuple[str, str] | None
     observer: Observer
 
     def in_transformers(self, folder: Path) -> Proof:
@@ -80,6 +86,9 @@ class Prover:
         for token in self.model.trained_stop_ids if self.probes else ():
             self._require_stop(SERVER, token, server.stops(self.probes[-1].prompt, 2, forced=token))
         self._count_stops(proof, [server.stops(probe.prompt, self._room) for probe in self.probes[:_ANSWERED]])
+        if self.is_chat and self.reasoning_tags:
+            answers = [server.answer(probe.request, self._room) for probe in self.probes[:_ANSWERED]]
+            self._require_reasoning_apart(SERVER, answers)
         if saved.before is None or saved.before.answers is None or saved.tuned.answers is None:
             return proof
         harmless = self.model.merger.tokens.encode("a")[-1]
@@ -91,18 +100,72 @@ class Prover:
             self.observer.warn(f"In {SERVER}, the export keeps only {kept:.0%} of the tuning. {fix}")
         return proof
 
-    def in_ollama(self, server: OllamaServer, probes: Sequence[Probe], bos: list[int]) -> Proof:
-        """It does not show its tokens. So its text is compared, and the number of tokens that it made of that."""
-        found = []
-        stops = []
-        for index, probe in enumerate(probes):
-            count, has_stopped = server.answer(probe.request, self._room if index < _ANSWERED else 1)
-            ids = bos + list(self.model.merger.tokens.encode(server.text(probe.request)))
-            found.append(ids if count == len(ids) or ids != probe.prompt else count)
-            stops.append(has_stopped)
+    def in_ollama(self, server: OllamaServer, probes: Sequence[Probe], saved: Saved) -> Proof:
+        """Tries the `probes` that Ollama can be sent."""
+        limits = [self._room if index < _ANSWERED else 1 for index in range(len(probes))]
+        answers = [server.answer(probe.request, limit) for probe, limit in zip(probes, limits, strict=True)]
+        found = [self._tokens_in_ollama(server, *pair) for pair in zip(probes, answers, strict=True)]
         proof = self._compared("Ollama", probes, found)
-        self._count_stops(proof, stops[:_ANSWERED])
+        self._require_reasoning_apart("Ollama", answers)
+        self._count_stops(proof, [answer.has_stopped for answer in answers[:_ANSWERED]])
+        self._compare_starts(proof, server, [pair for pair in self._sure_starts(saved) if pair[0] in probes])
         return proof
+
+    def _text_in_ollama(self, server: OllamaServer, probe: Probe) -> str:
+        """Returns the prompt without BOS, which only the built-in renderers write."""
+        return server.text(probe.request).removeprefix(self.model.merger.tokens.decode(bos_ids(self.model)))
+
+    def _tokens_in_ollama(self, server: OllamaServer, probe: Probe, answer: Answer) -> list[int] | int:
+        """Returns the prompt's tokens, or their number if only that is wrong."""
+        tokens = self.model.merger.tokens
+        text = self._text_in_ollama(server, probe)
+        stop = self.model.stop_ids[0]
+        # Ollama tokenises the prompt together with the reply. A special token between them keeps the two apart.
+        shown = server.tokens(text + tokens.spelling(stop))
+        if shown is None:
+            shown = list(tokens.encode(text))
+        elif stop in shown:
+            shown = shown[: len(shown) - 1 - shown[::-1].index(stop)]
+        ids = bos_ids(self.model) + shown
+        return answer.prompt_tokens if ids == probe.prompt and answer.prompt_tokens != len(ids) else ids
+
+    def _sure_starts(self, saved: Saved) -> list[tuple[Probe, list[int]]]:
+        """Returns the probes of whose answer's first tokens the run's model is sure, with those tokens."""
+        if saved.tuned.answers is None:
+            return []
+        probes = measured(self.probes)
+        starts = []
+        for probe, logits in zip(probes, saved.tuned.answers.split([len(p.answer) for p in probes]), strict=True):
+            chances = logits.float().softmax(-1)[range(len(logits)), probe.answer]
+            sure = probe.answer[: int((chances > _SURE).cumprod(0).sum())]
+            starts.append((probe, list(takewhile(lambda token: token not in self.model.stop_ids, sure))))
+        return [(probe, ids) for probe, ids in starts if ids]
+
+    def _compare_starts(self, proof: Proof, server: OllamaServer, starts: list[tuple[Probe, list[int]]]) -> None:
+        """Warns if Ollama's answers begin otherwise. It computes many families with other code than llama.cpp."""
+        if not starts:
+            return
+        tokens = self.model.merger.tokens
+        wrong = []
+        for probe, ids in starts:
+            expected = tokens.decode(ids).rstrip("\ufffd")  # the last character may lack some of its bytes
+            said = server.continuation(self._text_in_ollama(server, probe), len(ids) + 4)
+            if not self._words(said).startswith(self._words(expected)):
+                wrong.append(f"In {probe.source}, it says {quoted(said)} for {quoted(expected)}")
+        proof["starts"] = len(starts)
+        proof["same_starts"] = len(starts) - len(wrong)
+        if wrong:
+            self.observer.warn(f"In Ollama, {len(wrong)} of {len(starts)} answers are not the run's. {wrong[0]}")
+
+    def _words(self, text: str) -> str:
+        """Returns `text` without the spaces and special tokens that a server may leave out."""
+        return "".join(self.model.merger.tokens.special.sub("", text).split())
+
+    def _require_reasoning_apart(self, program: str, answers: Sequence[Answer]) -> None:
+        for answer in answers:
+            if self.reasoning_tags and self.reasoning_tags[1] in answer.content and not answer.reasoning:
+                cause = f"{program} returns the model's reasoning as part of its answer: {quoted(answer.content[:200])}"
+                raise _failure(program, cause)
 
     @property
     def _long_answer(self) -> int:
@@ -119,8 +182,8 @@ class Prover:
         wrong = [(probe, ids) for probe, ids in zip(probes, found, strict=True) if ids != probe.prompt]
         if wrong:
             cause = f"{program} gives the model other tokens than training did, in {len(wrong)} of {len(probes)} chats"
-            self.observer.warn(f"{cause}. In {wrong[0][0].source}, {self._first_difference(*wrong[0])}")
-        return {"program": program, "chats": len(probes), "same_tokens": len(probes) - len(wrong)}
+            raise _failure(program, f"{cause}. In {wrong[0][0].source}, {self._first_difference(*wrong[0])}")
+        return {"program": program, "chats": len(probes), "same_tokens": len(probes)}
 
     def _first_difference(self, probe: Probe, ids: list[int] | int) -> str:
         if isinstance(ids, int):
@@ -128,13 +191,14 @@ class Prover:
         pairs = enumerate(zip(ids, probe.prompt, strict=False))
         start = next((index for index, (a, b) in pairs if a != b), min(len(ids), len(probe.prompt)))
         tokens = self.model.merger.tokens
-        theirs, ours = (quoted([tokens.decode([i]) for i in one[start : start + 4]]) for one in (ids, probe.prompt))
+        theirs = quoted([tokens.spelling(token) for token in ids[start : start + 4]])
+        ours = quoted([tokens.spelling(token) for token in probe.prompt[start : start + 4]])
         return f"from token {start + 1:,} it has {theirs} for {ours}"
 
     def _require_stop(self, program: str, token: int, stops: bool) -> None:
         if not stops:
-            cause = f"{program} does not end an answer at {self.model.merger.tokens.spelling(token)}, as training did."
-            raise RunError(f"{cause}\n  Nothing was saved. {SKIP_CHECK if program == SERVER else ''}".rstrip())
+            spelling = self.model.merger.tokens.spelling(token)
+            raise _failure(program, f"{program} does not end an answer at {spelling}, as training did")
 
     def _count_stops(self, proof: Proof, stops: list[bool]) -> None:
         proof["answers"] = len(stops)
@@ -142,3 +206,8 @@ class Prover:
         if self.model.stored.has_chats and not all(stops) and self._room >= 2 * self._long_answer:
             count = f"{stops.count(False)} of {len(stops)} answers"
             self.observer.warn(f"In {proof['program']}, {count} did not end within {self._room} tokens")
+
+
+def _failure(program: str, cause: str) -> RunError:
+    fixes = ["Nothing was saved.", _OTHER_FORMATS.get(program), SKIP_CHECK]
+    return RunError(f"{cause}.\n  {' '.join(filter(None, fixes))}")

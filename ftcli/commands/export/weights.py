@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from huggingface_hub.errors import StrictDataclassFieldValidationError
 from peft import PeftModel
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ftcli.commands.export.logits import LogitReader, Logits, share_kept
@@ -23,6 +24,7 @@ from ftcli.disk.staging import files_in
 from ftcli.errors import FtcliError, InputError, RunError, first_line
 from ftcli.model.adapter import folded, lora_layers
 from ftcli.model.base import Base, open_base
+from ftcli.model.carrying import stored_tensors
 from ftcli.model.export import Exporter
 from ftcli.model.loading import train_text_weights
 from ftcli.model.mapped import blocks_of, load_mapped, widened
@@ -34,6 +36,7 @@ from ftcli.observer import Observer
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.trainers import Precision
 from ftcli.runs.card import loading_code
+from ftcli.sampling import vllm_lora
 
 ENOUGH_KEPT = 0.9
 
@@ -47,6 +50,7 @@ class Saved(NamedTuple):
     before: Logits | None  # the base model's, if that is still there
     tuned: Logits
     code: str  # that loads it
+    adapts_embeddings: bool  # the embedding or the head has LoRA
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,7 @@ class WeightWriter:
         before = before if is_whole else self.reader.read(loaded)
         adapter = model.restore(loaded, is_mapped=True)
         tuned = self.reader.read(loaded)
+        adapts_embeddings = vllm_lora.adapts_embeddings(loaded)
         write = self._write_adapter if self.options.adapter_only else self._write_merged
         code = loading_code(model.stored.recipe, write(loaded, adapter, folder))
         model.stored.require_unchanged()
@@ -100,7 +105,7 @@ class WeightWriter:
             losses.append(f"In {self.dtype}, the export keeps only {kept:.0%} of the tuning")
         if not difference <= 0.1 * scale:
             losses.append(f"In {self.dtype}, the export's logits are up to {difference:.2g} from the run's")
-        return Saved(self.dtype, difference, kept, before, tuned, code), losses
+        return Saved(self.dtype, difference, kept, before, tuned, code, adapts_embeddings), losses
 
     @property
     def dtype(self) -> Precision:
@@ -182,11 +187,13 @@ class WeightWriter:
 
     def _write_adapter(self, loaded: Any, adapter: Any, folder: Path) -> Exporter:
         """As plain LoRA, which is all that servers apply."""
-        _require_plain_lora(adapter.peft_config["default"], self.options)
+        _require_plain_lora(loaded, adapter.peft_config["default"], self.options)
         trained = {name: weight for name, weight in loaded.named_parameters() if weight.requires_grad}
         exporter = self._exporter(loaded, adapter)
         exporter.save(trained, folder)
         (folder / "README.md").unlink(missing_ok=True)  # peft's, which names the base model's folder
+        if vllm_lora.has_renamed_experts(adapter.peft_config["default"], stored_tensors(self.model.base.spec)):
+            _restore_expert_names(folder / "adapter_model.safetensors")
         path = folder / "adapter_config.json"
         config = json.loads(path.read_bytes())
         if config["use_rslora"]:  # llama.cpp would divide by r, and not by its root
@@ -199,8 +206,17 @@ class WeightWriter:
         return exporter
 
 
-def _require_plain_lora(config: Any, options: Options) -> None:
+def _restore_expert_names(path: Path) -> None:
+    """Gives the experts' weights the checkpoint's names. vLLM skips any others, and peft reads both."""
+    weights = load_file(path)
+    renamed = {name.replace(".mlp.experts.", ".block_sparse_moe.experts."): weights[name].clone() for name in weights}
+    save_file(renamed, path, {"format": "pt"})
+
+
+def _require_plain_lora(model: Any, config: Any, options: Options) -> None:
     """A server would refuse anything more, or leave it out without a word."""
+    family = model.config.model_type
+    takes_embeddings = options.is_gguf or family in vllm_lora.ADAPTS_EMBEDDINGS
     extras = {
         "is DoRA": config.use_dora,
         "trains whole modules": config.modules_to_save,
@@ -208,6 +224,8 @@ def _require_plain_lora(config: Any, options: Options) -> None:
         "trains biases": config.bias != "none" or config.lora_bias,
         "has other ranks or scales for some layers": config.rank_pattern or config.alpha_pattern,
         "is on stacked experts": config.target_parameters and options.is_gguf,
+        "is on experts that have no fused gate": vllm_lora.has_unreadable_experts(config),
+        f"is on the embedding or head of a {family} model": vllm_lora.adapts_embeddings(model) and not takes_embeddings,
     }
     for what in (what for what in extras if extras[what]):
         cause = f"--adapter-only: this adapter {what}, which {'llama.cpp' if options.is_gguf else 'vLLM'} cannot apply."
