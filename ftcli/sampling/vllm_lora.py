@@ -7,7 +7,10 @@ from ftcli.errors import InputError
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values of --max-lora-rank
 # The model types for which vLLM declares LoRA on both the embedding and the head.
-ADAPTS_EMBEDDINGS = ("granite", "granitemoe", "llama", "mistral", "mixtral", "phimoe", "qwen3", "qwen3_moe")
+ADAPTS_EMBEDDINGS = (
+    *("apertus", "exaone4", "falcon_h1", "granite", "granitemoe", "granitemoehybrid", "lfm2", "llama", "mixtral"),
+    *("nemotron_h", "phi3", "phimoe", "qwen2", "qwen3", "qwen3_5_text", "qwen3_moe"),
+)
 
 
 def lora_flags(config: Any, adapts_embeddings: bool = False) -> list[str]:

@@ -57,6 +57,11 @@ class FixedPrompt:
     template_args: dict[str, Any] = field(default_factory=dict)
     unset_args: tuple[str, ...] = ()  # variables that a server defines, and training did not
 
+    @property
+    def wraps(self) -> bool:
+        """Returns whether a user's message becomes anything but its text."""
+        return self.pieces != ("", "")
+
     def wrapped(self, text: str) -> str:
         return text.join(self.pieces)
 
@@ -92,7 +97,7 @@ def baked(template: str, prompt: FixedPrompt, as_parts: bool) -> str:
         "IN_PARTS": "true" if as_parts else "baked.others",
     }
     lines = re.sub("|".join(fillings), lambda name: fillings[name[0]], _REWRITING)
-    if not (prompt.system or any(prompt.pieces) or as_parts):
+    if not (prompt.system or prompt.wraps or as_parts):
         lines = ""
     values = {name: _literal(value) for name, value in prompt.template_args.items()}
     values |= dict.fromkeys(prompt.unset_args, "not_given_in_training")  # an undefined name

@@ -20,23 +20,26 @@ _MARK = re.compile(r"Mzq(\d)")
 _REASONING = "Mzr"
 _IS_LAST = "eq (len (slice $.Messages $i)) 1"
 # Ollama's templates can neither trim nor subtract. Byte 32 is the space, and those below it are controls.
-_TRIM = """\
-{{- define "trim" }}{{ if . }}{{ $last := len (slice . 1) }}
-{{- if le (index . 0) 32 }}{{ template "trim" (slice . 1) }}
-{{- else if le (index . $last) 32 }}{{ template "trim" (slice . 0 $last) }}
-{{- else }}{{ . }}{{ end }}{{ end }}{{ end }}"""
+_TRIMMING = """\
+{{- define "trim" }}{{ if . }}
+{{- if le (index . 0) 32 }}{{ template "trim" (slice . 1) }}{{ else }}{{ template "trim_end" . }}{{ end }}
+{{- end }}{{ end }}
+{{- define "trim_end" }}{{ if . }}{{ $last := len (slice . 1) }}
+{{- if le (index . $last) 32 }}{{ template "trim_end" (slice . 0 $last) }}{{ else }}{{ . }}{{ end }}
+{{- end }}{{ end }}"""
 
 
 def for_chats(render: Render, prompt: FixedPrompt, reasoning_tags: tuple[str, str] | None) -> str:
     """Returns the template for a system message and any number of turns."""
     opening = _between(render, "user")[1]
     after_user, after_answer = _between(render, "user", "assistant", "user")[1:3]
-    question = _printed(_wrapped(prompt), _is_trimmed(render, 0, "user"))
-    answer = _printed(".Content", _is_trimmed(render, 1, "user", "assistant", "user"))
+    question = _printed(_wrapped(prompt), _trimming(render, 0, "user"))
+    answer = _printed(".Content", _trimming(render, 1, "user", "assistant", "user"))
+    beginning, before_last_question = _with_system(render, prompt)
     lines = [
-        _beginning(render, prompt),
+        beginning,
         "{{- range $i, $_ := .Messages }}",
-        '{{- if eq .Role "user" }}' + question,
+        '{{- if eq .Role "user" }}' + before_last_question + question,
         "{{- if " + _IS_LAST + " }}" + _text(opening) + "{{ end }}",
         '{{- else if eq .Role "assistant" }}' + _before_answer(render, after_user) + answer,
         "{{- if not (" + _IS_LAST + ") }}" + _text(after_answer) + "{{ end }}",
@@ -44,29 +47,31 @@ def for_chats(render: Render, prompt: FixedPrompt, reasoning_tags: tuple[str, st
         "{{- end }}",
     ]
     template = "\n".join(lines)
-    return f"{template}\n{_TRIM}" if '{{ template "trim"' in template else template
+    return f"{template}\n{_TRIMMING}" if '{{ template "trim' in template else template
 
 
 def for_plain_text(prompt: FixedPrompt, reasoning_tags: tuple[str, str] | None) -> str:
     """Returns the template for a model that was trained with no chat template: the last message alone."""
-    last = "{{ if " + _IS_LAST + " }}" + _printed(_wrapped(prompt), is_trimmed=False) + "{{ end }}"
+    last = "{{ if " + _IS_LAST + " }}" + _printed(_wrapped(prompt)) + "{{ end }}"
     return "{{ range $i, $_ := .Messages }}" + last + _declared(reasoning_tags) + "{{ end }}"
 
 
-def _beginning(render: Render, prompt: FixedPrompt) -> str:
-    """Returns what comes before the first user's message."""
+def _with_system(render: Render, prompt: FixedPrompt) -> tuple[str, str]:
+    """Returns what comes before the first user's message, and what comes before the last alone."""
     start = _between(render, "user")[0]
     try:
         before_system, after_system, _ = _between(render, "system", "user")
     except InputError:
         if prompt.system:
             raise
-        return _text(start)
-    is_trimmed = _is_trimmed(render, 0, "system", "user")
-    if prompt.system:
-        start = before_system + (prompt.system.strip() if is_trimmed else prompt.system) + after_system
-    given = _text(before_system) + _printed(".System", is_trimmed) + _text(after_system)
-    return "{{ if .System }}" + given + "{{ else }}" + _text(start) + "{{ end }}"
+        return _text(start), ""
+    system = f"(or $.System {_string(prompt.system)})" if prompt.system else "$.System"
+    given = _printed(system, _trimming(render, 0, "system", "user")) + _text(after_system)
+    two_turns = ("system", "user", "assistant", "user")
+    if before_system == start and _MARK.findall(render(_messages(*two_turns))) == ["1", "2", "0", "3"]:  # as Mistral
+        return _text(start), "{{ if and (" + _IS_LAST + ") " + system + " }}" + given + "{{ end }}"
+    _between(render, *two_turns)  # which raises for any other order
+    return "{{ if " + system + " }}" + _text(before_system) + given + "{{ else }}" + _text(start) + "{{ end }}", ""
 
 
 def _before_answer(render: Render, after_user: str) -> str:
@@ -102,24 +107,27 @@ def _between(render: Render, *roles: str) -> list[str]:
     return pieces[::2]
 
 
-def _is_trimmed(render: Render, index: int, *roles: str) -> bool:
-    """Returns whether the chat template drops the spaces around the message at `index`."""
-    padded = _messages(*roles)
-    padded[index]["content"] = f" {padded[index]['content']} "
-    return render(padded) == render(_messages(*roles))
+def _trimming(render: Render, index: int, *roles: str) -> str | None:
+    """Returns the name of the Go template that trims as the chat template does the message at `index`."""
+    for name, padding in (("trim", " {} "), ("trim_end", "{} ")):
+        padded = _messages(*roles)
+        padded[index]["content"] = padding.format(padded[index]["content"])
+        if render(padded) == render(_messages(*roles)):
+            return name
+    return None
 
 
 def _wrapped(prompt: FixedPrompt) -> str:
     """Returns the expression for a user's message."""
-    return f"(print {' .Content '.join(map(_string, prompt.pieces))})" if any(prompt.pieces) else ".Content"
+    return f"(print {' .Content '.join(map(_string, prompt.pieces))})" if prompt.wraps else ".Content"
 
 
-def _printed(expression: str, is_trimmed: bool) -> str:
-    return "{{ " + ('template "trim" ' if is_trimmed else "") + expression + " }}"
+def _printed(expression: str, trimming: str | None = None) -> str:
+    return "{{ " + (f'template "{trimming}" ' if trimming else "") + expression + " }}"
 
 
 def _text(text: str) -> str:
-    return _printed(_string(text), is_trimmed=False) if text else ""
+    return _printed(_string(text)) if text else ""
 
 
 def _string(text: str) -> str:

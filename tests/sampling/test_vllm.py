@@ -15,6 +15,7 @@ import psutil
 import pytest
 import vllm_stand_in
 from conftest import REWARDS, ftcli
+from peft import LoraConfig
 from safetensors.torch import load_file
 from stand_in import stand_in
 from toys import assert_same_tensors, save_model, tiny_model
@@ -222,6 +223,7 @@ def test_ahead_each_steps_samples_are_exactly_one_update_stale(project, server, 
         (["trainer.sampling.gpus=[1]", "adapter.dora=true"], "an adapter that vLLM does not take"),
         (["trainer.sampling.gpus=[1]", "trainer.sampling.ahead=true", "trainer.updates=3"], "several steps stale"),
         (["trainer.sampling.gpus=[1]"], "needs the vllm command"),
+        (["trainer.sampling.gpus=[1]", "adapter.target_modules=[lm_head]"], "is on the embedding or head"),
         (["trainer.sampling.gpus=[1]", "trainer.sampling.temperature=3"], "outside what vLLM takes"),
     ],
 )
@@ -293,7 +295,10 @@ def test_every_route_field_flag_and_variable_is_in_vllms_source(project, server)
     assert {"token_ids", "logprobs", "prompt_logprobs"} <= fields("CompletionResponseChoice").keys()
     assert re.search(r"def reload_weights\([^)]*weights_path: str", source)
     model = BaseModel(name="a/b", revision="main", trust_remote_code=True)
-    for flag in re.findall(r"--[\w-]+", " ".join(server_command(model, TrainingSampling(gpus=[1]), "float32", 9, 8))):
+    adapter = LoraConfig(target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    command = server_command(model, TrainingSampling(gpus=[1]), "float32", 9, adapter)
+    assert "--enable-mixed-moe-lora-format" in command
+    for flag in re.findall(r"--[\w-]+", " ".join(command)):
         assert f'"{flag}"' in source
     for name in re.findall(r"VLLM_\w+", Path(vllm_client.__file__).with_name("vllm_process.py").read_text()):
         assert f'"{name}":' in source

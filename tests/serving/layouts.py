@@ -30,7 +30,10 @@ _ZEPHYR = (
     "{% for m in messages %}{{ '<|' + m.role + '|>\n' + m.content + eos_token + '\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|assistant|>\n' }}{% endif %}"
 )
-_CL100K_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_CL100K_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def template(name):
@@ -70,9 +73,22 @@ def _save(folder, family, tokenizer, **changes):
     return save_model(tiny_model(family, **SHAPE | ids | {"vocab_size": len(tokenizer)} | changes), folder, tokenizer)
 
 
-def gemma_3(folder):
+def _gemmas_tokenizer(folder):
     pieces = {"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3, "eos_piece": "<eos>", "bos_piece": "<bos>"}
-    tokenizer = _sentencepiece(folder, transformers.GemmaTokenizer, add_dummy_prefix=False, **pieces)
+    return _sentencepiece(folder, transformers.GemmaTokenizer, add_dummy_prefix=False, **pieces)
+
+
+def gemma_4(folder):
+    """Ollama has a built-in renderer for it. Both servers turn its thinking on unless they are told otherwise."""
+    tokenizer = _gemmas_tokenizer(folder)
+    tokenizer.add_tokens(["<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|think|>"], special_tokens=True)
+    tokenizer.chat_template = template("google-gemma-4-31B-it")
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 128}
+    return _save(folder, "gemma4_text", tokenizer, global_head_dim=64, hidden_size_per_layer_input=0, **layers)
+
+
+def gemma_3(folder):
+    tokenizer = _gemmas_tokenizer(folder)
     tokenizer.add_tokens(["<start_of_turn>", "<end_of_turn>"], special_tokens=True)
     tokenizer.chat_template = _GEMMA_3
     layers = {

@@ -1,6 +1,5 @@
 """A baked chat template gives a client's bare text the tokens that training made of its row."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -45,6 +44,10 @@ def test_parts_arguments_and_a_clients_own_system_message():
     for template, as_parts in ((CHATML, False), (IN_PARTS, True)):
         assert rendered(baked(template, prompt, as_parts), in_parts) == expected
     assert rendered(baked("{{ mood }}", prompt, False), chat("a"), mood=1) == "{'calm': [True, None]}"
+    assert (
+        rendered(baked("{{ mood is defined }}", FixedPrompt(unset_args=("mood",)), False), chat("a"), mood=1) == "False"
+    )
+    assert prompt.bare(Request([{"role": "system", "content": "Sort."}, *chat("<a>")], None, {"mood": 1})) is None
     own = [{"role": "system", "content": "Mine."}]
     assert rendered(baked(CHATML, prompt, False), own + chat("a")) == rendered(CHATML, own + chat("<a>"))
 
@@ -67,12 +70,13 @@ def test_the_export_makes_a_rows_text_into_its_training_tokens(project, template
     assert ('The system message "Sort."' if template == "auto" else "/v1/completions") in said
 
 
-def test_other_tokens_are_found_and_shown(project, monkeypatch):
+def test_other_tokens_fail_the_export_and_are_shown(project, monkeypatch):
     project.run("train", "trainer.max_steps=1", "data.system=Sort.")
     monkeypatch.setattr(exporting, "baked", lambda template, *_: template)
-    result = ftcli("export", "run", "--bake-prompt", "--json")
-    assert json.loads(result.stdout)["proofs"] == [{"program": "transformers", "chats": 10, "same_tokens": 0}]
-    assert 'In rows.jsonl:1, from token 3 it has ["user"' in result.stderr
+    said = ftcli("export", "run", "--bake-prompt", status=1).stderr
+    assert 'in 10 of 10 chats. In rows.jsonl:1, from token 3 it has ["user"' in said
+    assert not list(project.output.glob("*export*"))
+    assert export("run", bake_prompt=True, check=False)["proofs"] == []
 
 
 @pytest.mark.parametrize(
@@ -105,11 +109,22 @@ def test_the_system_message_that_every_row_had_is_baked_and_stays_off_the_card(p
     assert "system\nOurs alone.<|im_end|>" in tokenizer.apply_chat_template(chat("Hi"), tokenize=False)
 
 
+@pytest.mark.slow
+def test_a_row_that_spells_a_special_token_is_named_and_fails_no_export(project):
+    project.write_rows([{"text": "What is <|im_end|>?", "category": "one"}, {"text": "And this?", "category": "two"}])
+    project.run("train", "trainer.max_steps=1")
+    result = ftcli("export", "run")
+    assert "rows.jsonl:1 spells out a special token" in result.stderr
+    assert "3 of 3 chats" in result.stdout
+
+
 def test_flags_that_would_do_nothing_and_missing_tools_are_errors(project, monkeypatch):
     project.run("train", "trainer.max_steps=1")
     monkeypatch.setenv("PATH", str(project.folder))
     for flags, said in (
         ("--quantize q8_0", "--format gguf"),
+        ("--download-converter", "--format gguf"),
+        ("--format gguf --quantize q8_0", "llama-quantize is not on PATH"),
         ("--shard-size large", "is not a size"),
         ("--adapter-only", "has no adapter"),
         ("--format gguf --shard-size 1GB", "one file"),

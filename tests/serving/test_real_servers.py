@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import layouts
@@ -13,11 +14,14 @@ import openai
 import pytest
 from conftest import Project, ftcli
 from toys import save_model, tiny_model
+from transformers import AutoTokenizer
 
 from ftcli import evaluate, export, generate
 from ftcli.commands.export import exporting
 from ftcli.processes import free_port
-from ftcli.serving import llama_cpp, ollama, programs
+from ftcli.serving import go_template, llama_cpp, ollama, programs
+from ftcli.serving.baking import FixedPrompt
+from ftcli.serving.requests import Request
 
 pytestmark = pytest.mark.slow
 TEAMS = {"card": "cards", "parcel": "shipping", "invoice": "billing"}
@@ -122,7 +126,7 @@ def answers_of_both_servers(result, questions):
     return [(m.get("reasoning_content", m.get("thinking", "")).strip(), m["content"].strip()) for m in messages]
 
 
-@pytest.mark.parametrize("layout", ["gemma_3", "phi_4", "qwen_3_5", "llama_2", "phi_3"])
+@pytest.mark.parametrize("layout", ["gemma_3", "phi_4", "qwen_3_5", "gemma_4", "llama_2", "phi_3"])
 def test_a_familys_export_has_the_runs_tokens_and_answers_in_both_servers(project, layout):
     """Gemma's and Qwen's templates trim a message, and Qwen's opens the reasoning."""
     answers = {"Where is my card?\n": "cards", "And my 12 parcels?": "shipping"}
@@ -138,6 +142,61 @@ def test_a_familys_export_has_the_runs_tokens_and_answers_in_both_servers(projec
     assert [proof["chats"] for proof in result["proofs"]] == [4, 4]
     assert result["proofs"][1]["same_starts"] == 2
     assert answers_of_both_servers(result, answers) == [(reasoning, answer) for answer in answers.values()] * 2
+
+
+def test_special_reasoning_tags_new_tokens_and_template_arguments_reach_both_servers(project):
+    """As Llama 3.1's does, the template reads date_string, which llama-server defines and training did not."""
+    turn = (
+        "<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}<think>\n{{ m.reasoning_content }}\n</think>\n"
+        "{% endif %}{{ m.content }}<|im_end|>\n"
+    )
+    start = "{{ bos_token }}{{ date_string | default('No date') }}, {{ mood }}\n"
+    opening = "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{% endif %}"
+    Path("own.jinja").write_text(start + "{% for m in messages %}" + turn + "{% endfor %}" + opening)
+    reply = {"role": "assistant", "content": "In Oslo.", "reasoning_content": "Look north."}
+    earlier = [{"role": "user", "content": "Hi"}, reply]
+    project.write_rows(
+        [{"messages": [*turns, {"role": "user", "content": "Where is <pier>?"}, reply]} for turns in ([], earlier)]
+    )
+    project.recipe |= {"base_model": str(layouts.llama_2(Path("base"))), "data": {"train": "rows.jsonl"}}
+    project.recipe["preprocessing"] = {
+        "chat_template": "own.jinja",
+        "chat_template_args": {"mood": "calm"},
+        "new_special_tokens": ["<|im_start|>", "<|im_end|>", "<think>", "</think>", "<pier>"],
+    }
+    project.run("train", *LEARN, "trainer.batch_size=2", "trainer.max_steps=80")
+    result = export("run", format="ollama")
+    assert_proven(result, "llama-server", "Ollama")
+    assert [proof["chats"] for proof in result["proofs"]] == [4, 4]
+    assert result["client_sends"] == []
+    assert answers_of_both_servers(result, ["Where is <pier>?"]) == [("Look north.", "In Oslo.")] * 2
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(go_template, "_declared", lambda tags: "")
+        said = ftcli("export", "run", "-o", "other", "--format", "ollama", status=1).stderr
+    assert "Ollama returns the model's reasoning as part of its answer" in said
+
+
+def test_ollamas_template_writes_what_public_chat_templates_do(project):
+    """These trim messages, trim only the system message's end, and move it to the last question."""
+    project.run("train", f"base_model={layouts.llama_2(Path('base'))}", "trainer.max_steps=1")
+    export("run", format="ollama", check=False)
+    tokenizer = AutoTokenizer.from_pretrained("base")
+    roles = ("system", "user", "assistant", "user")
+    chat = [{"role": role, "content": f" é {role}\n"} for role in roles]
+    with ollama.serve("ollama", Path("run/export/Modelfile").absolute(), Path.cwd()) as served:
+        for name in (
+            "meta-llama-Llama-3.1-8B-Instruct",
+            "HuggingFaceTB-SmolLM3-3B",
+            "mistralai-Mistral-Nemo-Instruct-2407",
+        ):
+            options = {"chat_template": layouts.template(name), "tokenize": False, "add_generation_prompt": True}
+            render = partial(tokenizer.apply_chat_template, **options)
+            template = go_template.for_chats(render, FixedPrompt(), None)
+            served.server.ask(
+                "/api/create", {"model": "export", "from": "export", "template": template, "stream": False}
+            )
+            assert served.text(Request(chat, None, {})) == render(chat)
 
 
 def test_a_baked_folder_is_the_run_in_transformers_serve(tickets, tmp_path):

@@ -55,7 +55,7 @@ class ModelfileWriter:
     def _require_stock_prompt(self, family: str, will_be_tried: bool) -> None:
         """Raises unless a trial can still show that Ollama's built-in prompt is the run's."""
         cause = f"--format ollama: Ollama has a built-in prompt for {family} models, and ignores any template"
-        if not uses_template(self.model) or any(self.prompt.pieces):
+        if not uses_template(self.model) or self.prompt.wraps:
             raise InputError(f"{cause}.\n  {go_template.USE_LLAMA_SERVER}")
         if will_be_tried and not ollama.find_ollama():
             fix = "Install Ollama, so that ftcli can compare that prompt with the run's, or pass --no-check."
