@@ -40,7 +40,7 @@ def serve_command():
 
 
 def declares_embeddings(family):
-    entry = rf'"{MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]}": \(\s*"(\w+)"'
+    entry = rf'"{MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]}": \(\s*"(?:vllm\.models\.)?(\w+)"'
     module = re.search(entry, source("model_executor/models/registry"))[1]
     code = source(f"model_executor/models/{'transformers/causal' if module == 'transformers' else module}")
     return bool(re.search(r'embedding_modules = \{[^}]*"lm_head"', code))

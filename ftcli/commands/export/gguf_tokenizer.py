@@ -8,6 +8,7 @@ from typing import Any
 from ftcli.commands.trained import Model
 from ftcli.data.encode.tokens import Tokens
 from ftcli.serving.llama_cpp import Metadata
+from ftcli.serving.ollama import BUILT_IN_RENDERERS
 
 _SPACE = "\u2581"  # as SentencePiece spells it
 _PHI_3 = re.compile(r"phi-?3")
@@ -33,7 +34,9 @@ def token_metadata(model: Model, reasoning_tags: tuple[str, str] | None) -> Meta
     # llama.cpp has room for two stop tokens beside EOS. Ollama reads a list, and has a default for a missing eot.
     others = [token for token in model.trained_stop_ids if token != tokens.tokenizer.eos_token_id]
     values: dict[str, Any] = dict(zip(("eot_token_id", "eom_token_id"), others or model.stop_ids[:1], strict=False))
-    values |= {"eos_token_ids": model.stop_ids, "add_bos_token": bool(bos), "add_eos_token": False}
+    # Ollama's built-in renderers write BOS themselves, and its tokenizer would add another.
+    is_written = uses_template(model) and model.base.config.model_type.startswith(BUILT_IN_RENDERERS)
+    values |= {"eos_token_ids": model.stop_ids, "add_bos_token": bool(bos) and not is_written, "add_eos_token": False}
     if bos:
         values["bos_token_id"] = bos[0]
     if _is_sentencepiece(tokens):
@@ -94,7 +97,7 @@ def write_sentencepiece_model(model: Model, folder: Path) -> None:
     ranks: dict[str, int] = {}
     for rank, pair in enumerate(bpe["merges"]):
         ranks.setdefault("".join(pair), rank)
-    proto: Any = sentencepiece_model_pb2.ModelProto()
+    proto = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
     proto.trainer_spec.model_type = proto.trainer_spec.BPE
     proto.trainer_spec.byte_fallback = True
     unknown = bpe["unk_token"] or "<unk>"

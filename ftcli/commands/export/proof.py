@@ -111,14 +111,11 @@ class Prover:
         self._compare_starts(proof, server, [pair for pair in self._sure_starts(saved) if pair[0] in probes])
         return proof
 
-    def _text_in_ollama(self, server: OllamaServer, probe: Probe) -> str:
-        """Returns the prompt without BOS, which only the built-in renderers write."""
-        return server.text(probe.request).removeprefix(self.model.merger.tokens.decode(bos_ids(self.model)))
-
     def _tokens_in_ollama(self, server: OllamaServer, probe: Probe, answer: Answer) -> list[int] | int:
         """Returns the prompt's tokens, or their number if only that is wrong."""
         tokens = self.model.merger.tokens
-        text = self._text_in_ollama(server, probe)
+        bos = bos_ids(self.model)
+        text = server.text(probe.request).removeprefix(tokens.decode(bos))  # which only a built-in renderer writes
         stop = self.model.stop_ids[0]
         # Ollama tokenises the prompt together with the reply. A special token between them keeps the two apart.
         shown = server.tokens(text + tokens.spelling(stop))
@@ -126,7 +123,7 @@ class Prover:
             shown = list(tokens.encode(text))
         elif stop in shown:
             shown = shown[: len(shown) - 1 - shown[::-1].index(stop)]
-        ids = bos_ids(self.model) + shown
+        ids = bos + shown
         return answer.prompt_tokens if ids == probe.prompt and answer.prompt_tokens != len(ids) else ids
 
     def _sure_starts(self, saved: Saved) -> list[tuple[Probe, list[int]]]:
@@ -149,7 +146,7 @@ class Prover:
         wrong = []
         for probe, ids in starts:
             expected = tokens.decode(ids).rstrip("\ufffd")  # the last character may lack some of its bytes
-            said = server.continuation(self._text_in_ollama(server, probe), len(ids) + 4)
+            said = server.continuation(server.text(probe.request), len(ids) + 4)
             if not self._words(said).startswith(self._words(expected)):
                 wrong.append(f"In {probe.source}, it says {quoted(said)} for {quoted(expected)}")
         proof["starts"] = len(starts)
