@@ -9,7 +9,7 @@ _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values of --max-lora-rank
 # The model types for which vLLM declares LoRA on both the embedding and the head.
 ADAPTS_EMBEDDINGS = (
     *("apertus", "exaone4", "falcon_h1", "granite", "granitemoe", "granitemoehybrid", "lfm2", "llama", "mixtral"),
-    *("nemotron_h", "phi3", "phimoe", "qwen2", "qwen3", "qwen3_5_text", "qwen3_moe"),
+    *("nemotron_h", "phi3", "qwen2", "qwen3", "qwen3_5_text", "qwen3_moe"),
 )
 
 

@@ -199,6 +199,15 @@ def test_ollamas_template_writes_what_public_chat_templates_do(project):
             assert served.text(Request(chat, None, {})) == render(chat)
 
 
+def test_ollamas_built_in_prompt_is_not_exported_untried_or_with_a_baked_prompt(project, monkeypatch):
+    project.run(
+        "train", f"base_model={layouts.gemma_4(Path('base'))}", "trainer.max_steps=1", "data.prompt='Sort: {text}'"
+    )
+    assert "ignores any template" in ftcli("export", "run", "--format", "ollama", "--bake-prompt", status=2).stderr
+    monkeypatch.setattr(ollama, "find_ollama", lambda: None)
+    assert "Install Ollama" in ftcli("export", "run", "--format", "ollama", status=2).stderr
+
+
 def test_a_baked_folder_is_the_run_in_transformers_serve(tickets, tmp_path):
     result = export(tickets, tmp_path / "out", bake_prompt=True)
     assert_proven(result, "transformers")
