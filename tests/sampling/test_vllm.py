@@ -223,7 +223,7 @@ def test_ahead_each_steps_samples_are_exactly_one_update_stale(project, server, 
         (["trainer.sampling.gpus=[1]", "adapter.dora=true"], "an adapter that vLLM does not take"),
         (["trainer.sampling.gpus=[1]", "trainer.sampling.ahead=true", "trainer.updates=3"], "several steps stale"),
         (["trainer.sampling.gpus=[1]"], "needs the vllm command"),
-        (["trainer.sampling.url=http://127.0.0.1:1", "adapter.target_modules=[lm_head]"], "is on the embedding or head"),
+        (["trainer.sampling.url=http://127.0.0.1:1", "adapter.target_modules=[lm_head]"], "on the embedding or head"),
         (["trainer.sampling.gpus=[1]", "trainer.sampling.temperature=3"], "outside what vLLM takes"),
     ],
 )
