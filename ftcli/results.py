@@ -100,6 +100,7 @@ class Evaluation(TypedDict):
     step: int
     against: str | None  # the run or the server that stands in the base model's place
     data: str
+    is_data_eval: bool  # the rows are from the recipe's data.eval, and not from other --data
     rows: int
     trained_rows: int | None  # how many of those rows were trained on; None if that could not be checked
     generated_rows: int  # the prompts that were answered

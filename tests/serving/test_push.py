@@ -134,7 +134,8 @@ def test_only_what_was_made_from_these_weights_on_new_rows_is_published(project,
     assert evaluate("run", data=trained, sampling=brief)["trained_rows"] == 3
     push("run", "you/tickets")
     card = hub.files["README.md"].decode()
-    assert "On 2 rows" in card and f"| {held_out['metrics']['loss']['tuned']['value']:.4g} (" in card
+    assert "On 2 rows of the recipe's `data.eval`" in card
+    assert f"| {held_out['metrics']['loss']['tuned']['value']:.4g} (" in card
     assert "json_match" in card and "ada0" not in card and "Ada" not in card
     assert "on 2 rows of rows.jsonl (held out)" in Path("run/report.html").read_text()
 

@@ -200,7 +200,7 @@ def _overlap(eval_set: EvalSet) -> Mask:
 def _checked(eval_set: EvalSet, observer: Observer) -> EvalSet:
     """Returns the set with the training data to check it against, unless training itself kept these rows out."""
     stored = eval_set.model.stored
-    is_own = _is_data_eval(eval_set)
+    is_own = is_data_eval(eval_set)
     if is_own and stored.recipe.data.on_overlap == "drop":
         return eval_set
     if training := _as_trained(eval_set.model, observer):
@@ -218,7 +218,7 @@ def _checked(eval_set: EvalSet, observer: Observer) -> EvalSet:
     return replace(eval_set, trained_rows=None)
 
 
-def _is_data_eval(eval_set: EvalSet) -> bool:
+def is_data_eval(eval_set: EvalSet) -> bool:
     """Returns whether these are the rows of the run's data.eval, as they were in training."""
     stored = eval_set.model.stored
     if eval_set.is_held_out:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ftcli.commands.evaluate.eval_set import EvalSet
+from ftcli.commands.evaluate.eval_set import EvalSet, is_data_eval
 from ftcli.commands.evaluate.measuring import Measurement, build_measurers, comparable
 from ftcli.commands.evaluate.served import ServedModel
 from ftcli.commands.generate.tables import write_rows
@@ -95,6 +95,7 @@ def _summary(
         "step": own.model.stored.step,
         "against": None,
         "data": own.name,
+        "is_data_eval": is_data_eval(own),
         "rows": len(own.rows),
         "trained_rows": own.trained_rows,
         "generated_rows": len(task.questions),

@@ -79,7 +79,10 @@ def with_evaluation(card: str, stored: Stored) -> str:
 
 
 def _table(saved: SavedEvaluation, shown: set[str]) -> list[str]:
-    about = f"On {saved.summary['rows']:,} rows, before it was exported, with 95% intervals."
+    which = "of the recipe's `data.eval`" if saved.summary.get("is_data_eval") else "from outside the recipe"
+    about = f"On {saved.summary['rows']:,} rows {which}, before it was exported, with 95% intervals."
+    if sampling := saved.summary["sampling"]:
+        about += f" Answers had at most {sampling['max_new_tokens']:,} tokens."
     if saved.is_unchecked:
         about += f" {UNCHECKED}"
     metrics = {name: sides for name, sides in saved.summary["metrics"].items() if name in shown}
