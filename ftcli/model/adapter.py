@@ -110,7 +110,7 @@ def continue_lora(model: Any, base: Base, lora: ContinuedLora, token_rows: Seque
     wanted = get_peft_model_state_dict(wrapper, save_embedding_layers=False)
     frozen = wrapper.state_dict()  # peft saves the base's embeddings beside an adapter on them, and spare copies
     for name in weights.keys() - wanted.keys():
-        is_spare = ".original_module." in name or ".modules_to_save." in name
+        is_spare = re.sub(r"\.(original_module|modules_to_save(\.default)?)\.", ".", name) in wanted
         if is_spare or (name in frozen and (hollow or torch.equal(frozen[name], weights[name].to(frozen[name].dtype)))):
             del weights[name]
     if odd := sorted(

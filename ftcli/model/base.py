@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from transformers import (
 from ftcli.errors import FtcliError, InputError, RunError, causes, first_line, full_disk, is_out_of_memory
 from ftcli.http_client import status_behind
 from ftcli.model.carrying import base_file
-from ftcli.model.quantised import CAN_DEQUANTISE, SETTINGS, stored_as
+from ftcli.model.quantised import CAN_DEQUANTISE, SETTINGS, forget_quantisation, stored_as, stored_settings
 from ftcli.recipe.models import BaseModel
 
 
@@ -40,6 +40,7 @@ class Base:
     new_token_ids: tuple[int, ...] = ()
     grown: bool = False  # `config` has a larger vocabulary than the checkpoint
     dequantised_from: str | None = None  # how the checkpoint is quantised, if it is loaded at full size
+    quantization_config: dict[str, Any] = field(default_factory=dict)  # as the checkpoint has it
     sees_images: bool = False  # it is to be given some
 
     @property
@@ -75,6 +76,7 @@ def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") ->
             raise InputError(f"{key}: {spec.name} is an encoder-decoder model.\n  Give a causal language model.")
         if not scalar and is_classifier(config):
             raise InputError(f"{key}: {spec.name} is a reward model or classifier.\n  Give a causal language model.")
+        settings = stored_settings(config)
         dequantised_from = _to_dequantise(config, spec, key)
         tokenizer = AutoTokenizer.from_pretrained(spec.name, **hub_options(spec))
         if not set(tokenizer.encode("Hello, world", add_special_tokens=False)) - set(tokenizer.all_special_ids):
@@ -91,7 +93,8 @@ def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") ->
         raise InputError(f"{cause}\n  Choose a model of another family.")
     if scalar:
         config.num_labels = 1
-    return Base(spec, config, tokenizer, generation_config, key, scalar, dequantised_from=dequantised_from)
+    base = Base(spec, config, tokenizer, generation_config, key, scalar)
+    return replace(base, dequantised_from=dequantised_from, quantization_config=settings)
 
 
 def config_alone(spec: BaseModel, scalar: bool = False, key: str = "base_model") -> Base:
@@ -100,7 +103,8 @@ def config_alone(spec: BaseModel, scalar: bool = False, key: str = "base_model")
         config = AutoConfig.from_pretrained(spec.name, **hub_options(spec))
     if scalar:
         config.num_labels = 1
-    return Base(spec, config, None, None, key, scalar, dequantised_from=_to_dequantise(config, spec, key))
+    base = Base(spec, config, None, None, key, scalar, quantization_config=stored_settings(config))
+    return replace(base, dequantised_from=_to_dequantise(config, spec, key))
 
 
 def _to_dequantise(config: Any, spec: BaseModel, key: str) -> str | None:
@@ -115,7 +119,7 @@ def _to_dequantise(config: Any, spec: BaseModel, key: str) -> str | None:
             f"Set {key}.quantization to {stored}, or remove it" if stored in SETTINGS else f"Remove {key}.quantization"
         )
         raise InputError(f"{cause}\n  {fix} to have the weights dequantised.")
-    del config.quantization_config
+    forget_quantisation(config)
     return stored
 
 

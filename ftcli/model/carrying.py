@@ -3,13 +3,12 @@
 import json
 import os
 import shutil
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 from transformers.utils.hub import cached_file
 
 from ftcli.recipe.models import BaseModel
@@ -50,39 +49,16 @@ def stored_tensors(spec: BaseModel) -> dict[str, tuple[Path, str]]:
     return found
 
 
-def copy_unloaded_weights(spec: BaseModel, model: Any, folder: Path) -> None:
-    """Such as layers for multi-token prediction, which transformers skips and a server may use."""
-    stored = stored_tensors(spec)
-    if not (names := _unloaded(stored, stored_tensors(BaseModel(name=str(folder.absolute()))), model)):
+def add_tensors(carried: dict[str, Tensor], folder: Path) -> None:
+    """Adds to a saved model what loading set aside, such as layers for multi-token prediction."""
+    if not carried:
         return
     last = max(folder.glob("model*.safetensors"))
-    tensors = load_file(last)
-    for name in names:
-        with safe_open(stored[name][0], "pt") as file:
-            tensors[name] = file.get_tensor(name)
+    tensors = load_file(last) | carried
     save_file(tensors, longer := last.with_suffix(".longer"), {"format": "pt"})
     longer.replace(last)
     if (folder / INDEX).exists():
         index = json.loads((folder / INDEX).read_bytes())
-        index["weight_map"] |= dict.fromkeys(names, last.name)
-        index["metadata"]["total_size"] += sum(tensors[name].nbytes for name in names)
+        index["weight_map"] |= dict.fromkeys(carried, last.name)
+        index["metadata"]["total_size"] += sum(tensor.nbytes for tensor in carried.values())
         (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
-
-
-def _unloaded(stored: Collection[str], saved: Collection[str], model: Any) -> list[str]:
-    """The stored tensors that have no counterpart among those that were saved."""
-
-    def plain(name: str) -> str:
-        return name.removeprefix(f"{model.base_model_prefix}.")
-
-    def is_head(name: str) -> bool:
-        return name.endswith("lm_head.weight") and "mtp" not in name  # which is not saved if it is tied
-
-    ours = set(map(plain, saved))
-    theirs = set(map(plain, stored))
-    accounted_for = ours | set(map(plain, model.state_dict()))
-    left = [name for name in stored if plain(name) not in accounted_for and not is_head(name)]
-    left = [name for name in left if ".weight." not in name and not name.endswith((".SCB", "_format"))]  # bitsandbytes'
-    if all(name in theirs or is_head(name) for name in ours):
-        return left
-    return [name for name in left if "mtp" in name]  # the two name their tensors differently

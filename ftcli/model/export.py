@@ -20,6 +20,7 @@ from ftcli.errors import RunError
 from ftcli.model import carrying
 from ftcli.model.adapter import merged
 from ftcli.model.base import Base
+from ftcli.model.checkpoint import load_report
 from ftcli.model.compatibility import write_for_older_transformers
 from ftcli.model.scratch import Scratch, in_parts
 from ftcli.model.shards import SHARD_BYTES, write_shards
@@ -81,8 +82,8 @@ class Exporter:
 
     def _save_the_rest(self, folder: Path) -> None:
         """All but the model's own weights and config."""
-        if self.adapter is None and not self.base.scalar and not self.base.dequantised_from:
-            carrying.copy_unloaded_weights(self.base.spec, self.model, folder)  # a quantised base's would not fit
+        if self.adapter is None and not self.base.scalar:
+            carrying.add_tensors(load_report(self.model).carried_tensors(self.dtype), folder)
         if not self.base.scalar:
             self._save_generation_config(folder)
         tokenizer = copy.copy(self.base.tokenizer)

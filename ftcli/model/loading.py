@@ -9,7 +9,12 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -17,17 +22,19 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from ftcli.errors import InputError, RunError, listing
-from ftcli.model.base import Base, explained
+from ftcli.model.base import Base, explained, hub_options, is_classifier
+from ftcli.model.checkpoint import accounted_for, untold_missing
 from ftcli.model.quantised import (
     correct_cpu_dequantising,
     dequantise,
-    dequantising_options,
     finish_dequantising,
+    forget_quantisation,
     loading_options,
     make_trainable_through,
     quantised_layers,
     stored_as,
 )
+from ftcli.model.unpacking import PACKED_KINDS
 
 ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # a variable; without it transformers reads the whole checkpoint ahead
 
@@ -74,31 +81,45 @@ def load_model(base: Base, dtype: torch.dtype, device: torch.device | None = Non
 def load_weights(base: Base, dtype: torch.dtype, device: torch.device | None = None) -> tuple[Any, bool]:
     """The checkpoint as it is, and whether it lacked the reward head that it now has."""
     device = device or torch.device("cpu")
-    more: dict[str, Any] = {"num_labels": 1} if base.scalar else {}
-    more["use_kernels"] = False  # or it would fetch kernels, and swap them in training mode, after the self-check
+    # Or it would fetch kernels, and swap them in training mode, after the self-check.
+    more: dict[str, Any] = {"use_kernels": False}
+    if base.dequantised_from in PACKED_KINDS:
+        more["config"] = _unquantised_config(base)
+    elif base.scalar:
+        more["num_labels"] = 1
     if base.spec.quantization:
         more |= loading_options(
             base.spec.quantization, base.config, unquantised_modules(base) if base.sees_images else None
         )
-    elif base.dequantised_from:
-        more |= dequantising_options(base.dequantised_from)
     if base.spec.quantization or base.dequantised_from or device.type != "cpu":
         more["device_map"] = {"": device}
-    with explained(base.spec, base.key):
+    language_model = partial(skeleton, replace(base, scalar=False), dtype)
+    with explained(base.spec, base.key), accounted_for(base, language_model):
         model, report = auto_class(base).from_pretrained(
             base.spec.name, revision=base.spec.revision, output_loading_info=True, **_options(base, dtype), **more
         )
     if quantised_layers(model):
         correct_cpu_dequantising()
-    if base.dequantised_from:
+    if base.dequantised_from not in (None, *PACKED_KINDS):
         finish_dequantising(model, dtype)
     make_trainable_through(model, dtype)
     _keep_weights_still(model)
-    new_head = base.scalar and "score.weight" in report["missing_keys"]
-    if missing := sorted(set(report["missing_keys"]) - ({"score.weight"} if new_head else set())):
-        cause = f"{base.key}: {base.spec.name} has no weights for {listing(missing, 3)}, which would start random."
+    missing = set(report["missing_keys"]) | untold_missing(model)
+    new_head = base.scalar and not is_classifier(base.config) and "score.weight" in missing
+    if names := sorted(missing - ({"score.weight"} if new_head else set())):
+        cause = f"{base.key}: {base.spec.name} has no weights for {listing(names, 3)}, which would start random."
         raise InputError(f"{cause}\n  Give a whole causal language model.")
     return model, new_head
+
+
+def _unquantised_config(base: Base) -> Any:
+    """Returns the checkpoint's config, with which transformers takes the unpacked weights for ordinary ones."""
+    with explained(base.spec, base.key):
+        config = AutoConfig.from_pretrained(base.spec.name, **hub_options(base.spec))  # base.config may have grown
+    forget_quantisation(config)
+    if base.scalar:
+        config.num_labels = 1
+    return config
 
 
 def unquantised_modules(base: Base) -> list[str]:

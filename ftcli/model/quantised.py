@@ -9,26 +9,47 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
-from transformers.utils.quantization_config import BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config
+from transformers.utils.quantization_config import BitsAndBytesConfig
 
 from ftcli.errors import InputError
+from ftcli.model.unpacking import PACKED_KINDS, is_fp8
 from ftcli.recipe.models import Quantization
 
 SETTINGS: dict[Quantization, dict[str, Any]] = {
     Quantization.NF4: {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
     Quantization.INT8: {"load_in_8bit": True},
 }
-CAN_DEQUANTISE = ("nf4", "fp4", "int8", "mxfp4", "fp8")
-DEQUANTISING_CONFIGS: dict[str, Any] = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
+CAN_DEQUANTISE = ("nf4", "fp4", "int8", *PACKED_KINDS)
+
+
+def stored_settings(config: Any) -> dict[str, Any]:
+    """Returns a checkpoint's quantization_config, which a multimodal model may keep in its text config."""
+    text = getattr(config, "text_config", None)
+    in_text = text.get("quantization_config") if isinstance(text, dict) else getattr(text, "quantization_config", None)
+    return getattr(config, "quantization_config", None) or in_text or {}
+
+
+def forget_quantisation(config: Any) -> None:
+    """Makes the config that of the dequantised model."""
+    for part in (config, config.get_text_config(decoder=True)):
+        vars(part).pop("quantization_config", None)
 
 
 def stored_as(config: Any) -> str | None:
     """How a checkpoint is quantised already, if it is."""
-    if not (stored := getattr(config, "quantization_config", None)):
+    if not (stored := stored_settings(config)):
         return None
     if stored.get("load_in_4bit") or stored.get("load_in_8bit"):
         return str(stored.get("bnb_4bit_quant_type", "fp4") if stored.get("load_in_4bit") else Quantization.INT8)
-    return str(stored.get("quant_method", "an unknown kind"))
+    if is_fp8(stored):
+        return "fp8"
+    method = str(stored.get("quant_method", "an unknown kind"))
+    if method == "mxfp4" and "gpt_oss" not in (family := getattr(config, "model_type", "")):
+        return f"mxfp4 for {family}"  # only gpt-oss's layout is known
+    if method in ("compressed-tensors", "modelopt"):  # of which FP8 can be loaded
+        variant = "with transforms" if stored.get("transform_config") else stored.get("format")
+        return f"{method} ({stored.get('quant_algo') or variant or 'not FP8'})"
+    return method
 
 
 def loading_options(kind: Quantization, config: Any, skipped: list[str] | None = None) -> dict[str, Any]:
@@ -37,15 +58,8 @@ def loading_options(kind: Quantization, config: Any, skipped: list[str] | None =
     return {} if stored_as(config) else {"quantization_config": BitsAndBytesConfig(**settings)}
 
 
-def dequantising_options(stored: str) -> dict[str, Any]:
-    """The arguments of `from_pretrained` that dequantise a checkpoint. bitsandbytes' is done after loading."""
-    return (
-        {"quantization_config": DEQUANTISING_CONFIGS[stored](dequantize=True)} if stored in DEQUANTISING_CONFIGS else {}
-    )
-
-
 def finish_dequantising(model: Any, dtype: torch.dtype) -> None:
-    """Leaves an ordinary model that can train. transformers unpacks some kinds to bf16, whatever it was asked for."""
+    """Leaves an ordinary model that can train, from a checkpoint that bitsandbytes wrote."""
     if quantised_layers(model):
         dequantise(model, dtype)
     for parameter in model.parameters():

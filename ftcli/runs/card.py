@@ -6,10 +6,13 @@ from typing import Any
 import yaml
 
 from ftcli.disk.recognising import MANIFEST
+from ftcli.model.checkpoint import load_report
 from ftcli.model.export import Exporter
 from ftcli.model.loading import auto_class, needs_eager_attention, unquantised_modules
-from ftcli.model.quantised import DEQUANTISING_CONFIGS, SETTINGS, stored_as
+from ftcli.model.quantised import SETTINGS, stored_as
 from ftcli.recipe.schema import Recipe
+
+_DEQUANTISING_CONFIGS = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 
 
 def model_card(recipe: Recipe, exporter: Exporter, evaluation: list[str], step: int) -> str:
@@ -54,7 +57,10 @@ def loading_code(recipe: Recipe, exporter: Exporter) -> str:
     # Some versions of transformers leave an attention soft-cap out unless told otherwise.
     eager = ', attn_implementation="eager"' if needs_eager_attention(exporter.base) else ""
     lines = [f"from transformers import {auto}, AutoTokenizer, GenerationConfig", "", 'folder = "."']
-    if exporter.saves_adapter:
+    is_base_misread = not load_report(exporter.model).is_read_by_transformers
+    if exporter.saves_adapter and is_base_misread:
+        lines[-1] = 'folder = "merged"  # from `ftcli export RUN -o merged`: transformers misreads the base\'s scales'
+    if exporter.saves_adapter and not is_base_misread:
         revision = f", revision={base.revision!r}" if base.revision else ""
         lines.insert(0, "from peft import PeftModel")
         rounded = ""
@@ -64,9 +70,9 @@ def loading_code(recipe: Recipe, exporter: Exporter) -> str:
             lines[1] = lines[1].replace("GenerationConfig", "BitsAndBytesConfig, GenerationConfig")
             lines.append(f"quantization = BitsAndBytesConfig({settings})  # as in training")
             rounded = ", quantization_config=quantization"
-        elif unpacking := DEQUANTISING_CONFIGS.get(exporter.base.dequantised_from or ""):
-            lines[1] = lines[1].replace("GenerationConfig", f"{unpacking.__name__}, GenerationConfig")
-            rounded = f", quantization_config={unpacking.__name__}(dequantize=True)"
+        elif unpacking := _DEQUANTISING_CONFIGS.get(exporter.base.dequantised_from or ""):
+            lines[1] = lines[1].replace("GenerationConfig", f"{unpacking}, GenerationConfig")
+            rounded = f", quantization_config={unpacking}(dequantize=True)"
         lines.append(f"base = {auto}.from_pretrained({base.name!r}{revision}{trust}{eager}{rounded})")
         if exporter.base.grown:
             lines.append(f"base.resize_token_embeddings({exporter.base.text_config.vocab_size})")

@@ -1,0 +1,222 @@
+"""Accounting for every tensor of a checkpoint as transformers loads it.
+
+transformers skips a tensor that it has no place for, and casts one of any type. Here each tensor is loaded, or is
+carried to a saved model, or is known to hold nothing. Any other is an error, before a weight is read.
+"""
+
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.modeling_utils import load_state_dict
+
+from ftcli.errors import InputError, listing
+from ftcli.model.base import Base
+from ftcli.model.unpacking import PACKED_KINDS, PackedWeight, only_serves_rounding, with_packed_weights
+
+Tensors = dict[str, Tensor | PackedWeight]
+_PLAIN_TYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+# Constants that older code saved, and that the model computes from its config.
+_CONSTANT = re.compile(
+    r"(^|[._])(inv_freq|cos_cached|sin_cached|position_ids|causal_mask|masked_bias|_extra_state)$"
+    r"|\.(attn|attention|crossattention)\.bias$"
+)
+_PREDICTION_MODULE = re.compile(r"(^|\.)mtp[._]")
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+
+
+@dataclass
+class LoadReport:
+    """What loading found. A loaded model keeps it as `load_report`."""
+
+    carried: Tensors = field(default_factory=dict)  # what the model has no place for, and a saved model gets
+    absent: set[str] = field(default_factory=set)  # the model's tensors that the checkpoint lacks, tied ones too
+    is_read_by_transformers: bool = True  # without ftcli, transformers would load the same weights
+
+    def carried_tensors(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Returns copies of the carried tensors, bit for bit. Packed ones are unpacked to `dtype`."""
+        return {
+            name: tensor.to(dtype=dtype) if isinstance(tensor, PackedWeight) else tensor.contiguous().clone()
+            for name, tensor in self.carried.items()
+        }
+
+
+def load_report(model: Any) -> LoadReport:
+    """Returns what loading the model found, which is nothing if it was built from a config."""
+    return getattr(model, "load_report", None) or LoadReport()
+
+
+@contextmanager
+def accounted_for(base: Base, language_model: Callable[[], Any]) -> Iterator[None]:
+    """Makes `from_pretrained` check the checkpoint's tensors, and unpack those in FP8 or MXFP4.
+
+    `language_model` builds the model without weights and with its usual head, which a reward head takes the place of.
+    """
+    stock = PreTrainedModel._load_pretrained_model
+    place = f"{base.key}: {base.spec.name}"
+
+    def load(model: Any, state_dict: Any, checkpoint_files: list[str], load_config: Any, **options: Any) -> Any:
+        if getattr(model, "_hf_peft_config_loaded", False):
+            fix = "Remove its adapter files. To go on training the adapter, give it in adapter.path."
+            raise InputError(f"{place} holds an adapter as well as a model.\n  {fix}")
+        stored = _read(checkpoint_files, place)
+        is_packed = base.dequantised_from in PACKED_KINDS
+        tensors: Tensors = with_packed_weights(stored, base.quantization_config, place) if is_packed else dict(stored)
+        targets = _targets(tensors, model, load_config.weight_mapping or [])
+        _require_plain_types(tensors, targets, model, load_config.hf_quantizer, place)
+        repeated = _repeated(tensors, targets, place)
+
+        unused = {name: tensor for name, tensor in tensors.items() if name not in targets}
+        unused = {name: tensor for name, tensor in unused.items() if not _CONSTANT.search(name)}
+        if is_packed:
+            unused = {name: tensor for name, tensor in unused.items() if not only_serves_rounding(name, tensor)}
+        unused = _without_computed_buffers(unused, model, load_config.weight_mapping or [])
+        carried = _to_carry(unused, model, base)
+        unknown = unused.keys() - carried.keys()
+        if unknown and base.scalar:
+            whole = language_model()
+            unknown -= _targets(unknown, whole, get_model_conversion_mapping(whole)).keys()
+            unknown -= _to_carry(unused, whole, base).keys()
+        _require_none_unused(unknown, model, place)
+
+        used = {name: tensors[name] for name in targets if name not in repeated}
+        result, offloaded = stock(model, used, checkpoint_files, load_config, **options)
+        _require_none_unused(result.unexpected_keys, model, place)
+        _require_fitting_shapes(result, place)
+        is_usual = all(weight.is_read_by_transformers for weight in used.values() if isinstance(weight, PackedWeight))
+        model.load_report = LoadReport(carried, set(result.missing_keys), is_usual)
+        return result, offloaded
+
+    with patch.object(PreTrainedModel, "_load_pretrained_model", staticmethod(load)):
+        yield
+
+
+def untold_missing(model: Any) -> set[str]:
+    """Returns the trainable weights that started random. A model's class can keep transformers from reporting them."""
+    absent = load_report(model).absent - set(model._keys_to_ignore_on_save or ())
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    loaded = {parameter for name, parameter in parameters.items() if name not in absent}
+    return {name for name, parameter in parameters.items() if parameter.requires_grad and parameter not in loaded}
+
+
+def _read(files: list[str], place: str) -> dict[str, Tensor]:
+    """Returns the tensors as views of their files. transformers would let a later file override an earlier one."""
+    tensors: dict[str, Tensor] = {}
+    for file in files:
+        for name, tensor in load_state_dict(file).items():
+            if not _are_equal(tensors.setdefault(name, tensor), tensor):
+                fix = "Download or save it again, into an empty folder."
+                raise InputError(f"{place} holds {name} in two files, with different values.\n  {fix}")
+    return tensors
+
+
+def _are_equal(first: Tensor | PackedWeight, second: Tensor | PackedWeight) -> bool:
+    return first is second or torch.equal(first.to(dtype=torch.float64), second.to(dtype=torch.float64))
+
+
+@dataclass(frozen=True)
+class _Target:
+    """The model's tensor that a stored tensor goes to."""
+
+    name: str
+    is_converted: bool  # the stored tensor may be only a part of it, as one expert is of a stack
+
+
+def _targets(
+    names: Collection[str], model: Any, transforms: list[Any], places: dict[str, Tensor] | None = None
+) -> dict[str, _Target]:
+    """Returns where transformers' renaming puts each stored tensor, among `places` or else the model's state dict."""
+    places = model.state_dict() if places is None else places
+    transforms = copy.deepcopy(transforms)  # some remember the names that they have seen, in this order
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    targets = {}
+    for name in sorted(names, key=dot_natural_key):
+        target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, places)
+        if target not in places and name in places:
+            target, pattern = name, None
+        if target in places:
+            targets[name] = _Target(target, is_converted=pattern is not None)
+    return targets
+
+
+def _without_computed_buffers(unused: Tensors, model: Any, transforms: list[Any]) -> Tensors:
+    """Returns the tensors but for copies of buffers that the model no longer saves."""
+    computed = _targets(unused, model, transforms, dict(model.named_buffers(remove_duplicate=False)))
+    return {name: tensor for name, tensor in unused.items() if name not in computed}
+
+
+def _to_carry(unused: Tensors, model: Any, base: Base) -> Tensors:
+    """Returns the layers for multi-token prediction, and the parts that the model's class says it does without."""
+    declared = model._keys_to_ignore_on_load_unexpected or ()
+    depth = getattr(base.text_config, "num_hidden_layers", 0)
+    counts = (getattr(base.text_config, key, None) or 0 for key in ("num_nextn_predict_layers", "num_mtp_layers"))
+    layer_of = {name: int(found[1]) for name in unused if (found := _LAYER.search(name))}
+    predicting = set(range(depth, depth + max(counts)))
+    predicting |= {layer for name, layer in layer_of.items() if layer >= depth and ".eh_proj." in name}
+    return {
+        name: tensor
+        for name, tensor in unused.items()
+        if layer_of.get(name) in predicting
+        or _PREDICTION_MODULE.search(name)
+        or any(re.search(pattern, name) for pattern in declared)
+    }
+
+
+def _repeated(tensors: Tensors, targets: dict[str, _Target], place: str) -> set[str]:
+    """Returns the tensors that repeat another under a second name. Of two that differ, transformers would take one."""
+    sources = defaultdict(list)
+    for name, target in targets.items():
+        sources[target.name].append(name)
+    repeated = set()
+    for target_name, (first, *others) in sources.items():
+        for other in others:
+            converted = (targets[first].is_converted, targets[other].is_converted)
+            if all(converted):
+                continue
+            if any(converted) or not _are_equal(tensors[first], tensors[other]):
+                raise InputError(f"{place} has both {first} and {other} for {target_name}.\n  Remove one of the two.")
+            repeated.add(other)
+    return repeated
+
+
+def _require_plain_types(tensors: Tensors, targets: dict[str, _Target], model: Any, quantizer: Any, place: str) -> None:
+    """Refuses codes that would be cast as if they were a weight's values."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name, target in targets.items():
+        tensor = tensors[name]
+        parameter = parameters.get(target.name)
+        if isinstance(tensor, PackedWeight) or tensor.dtype in _PLAIN_TYPES or parameter is None:
+            continue
+        if quantizer and quantizer.pre_quantized and quantizer.param_needs_quantization(model, target.name):
+            continue  # bitsandbytes reads it
+        if parameter.is_floating_point():
+            kind = str(tensor.dtype).removeprefix("torch.")
+            cause = f"{place} stores {name} as {kind}, which its config.json does not explain."
+            raise InputError(f"{cause}\n  Restore its quantization_config, or give the unquantised checkpoint.")
+
+
+def _require_none_unused(names: Collection[str], model: Any, place: str) -> None:
+    if names:
+        cause = f"{place} holds {listing(sorted(names), 3)}, which {type(model).__name__} would leave unused."
+        raise InputError(f"{cause}\n  Give it the config.json that it was made with, or save it without those tensors.")
+
+
+def _require_fitting_shapes(result: Any, place: str) -> None:
+    """Names the tensor, which transformers does only in its log."""
+    fix = "Give it the config.json that it was made with."
+    if result.mismatched_keys:
+        name, stored, wanted = min(result.mismatched_keys)
+        raise InputError(f"{place} has {name} of shape {list(stored)}, and the model needs {list(wanted)}.\n  {fix}")
+    if result.conversion_errors:
+        raise InputError(f"{place} has tensors that do not add up to {min(result.conversion_errors)}.\n  {fix}")
