@@ -28,8 +28,8 @@ Tensors = dict[str, Tensor | PackedWeight]
 _PLAIN_TYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 # Constants that older code saved, and that the model computes from its config.
 _CONSTANT = re.compile(
-    r"(^|[._])(inv_freq|cos_cached|sin_cached|position_ids|causal_mask|masked_bias|_extra_state)$"
-    r"|\.(attn|attention|crossattention)\.bias$"
+    r"(^|[._])(inv_freq|cos_cached|sin_cached|position_ids|causal_mask|masked_bias|_extra_state|_float_tensor)$"
+    r"|\.(attn|attention|crossattention)\.bias$|decoder\.version$"
 )
 _PREDICTION_MODULE = re.compile(r"(^|\.)mtp[._]")
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
@@ -41,7 +41,7 @@ class LoadReport:
 
     carried: Tensors = field(default_factory=dict)  # what the model has no place for, and a saved model gets
     absent: set[str] = field(default_factory=set)  # the model's tensors that the checkpoint lacks, tied ones too
-    is_read_by_transformers: bool = True  # without ftcli, transformers would load the same weights
+    is_read_by_transformers: bool = True  # without ftcli, transformers is known to load the same weights
 
     def carried_tensors(self, dtype: torch.dtype) -> dict[str, Tensor]:
         """Returns copies of the carried tensors, bit for bit. Packed ones are unpacked to `dtype`."""
@@ -72,18 +72,16 @@ def accounted_for(base: Base, language_model: Callable[[], Any]) -> Iterator[Non
         stored = _read(checkpoint_files, place)
         is_packed = base.dequantised_from in PACKED_KINDS
         tensors: Tensors = with_packed_weights(stored, base.quantization_config, place) if is_packed else dict(stored)
-        targets = _targets(tensors, model, load_config.weight_mapping or [])
+        transforms = load_config.weight_mapping or []
+        targets = _targets(tensors, model, transforms)
         _require_plain_types(tensors, targets, model, load_config.hf_quantizer, place)
         repeated = _repeated(tensors, targets, place)
 
         unused = {name: tensor for name, tensor in tensors.items() if name not in targets}
-        unused = {name: tensor for name, tensor in unused.items() if not _CONSTANT.search(name)}
-        if is_packed:
-            unused = {name: tensor for name, tensor in unused.items() if not only_serves_rounding(name, tensor)}
-        unused = _without_computed_buffers(unused, model, load_config.weight_mapping or [])
+        unused = _without_empty(unused, model, transforms, is_packed)
         carried = _to_carry(unused, model, base)
         unknown = unused.keys() - carried.keys()
-        if unknown and base.scalar:
+        if unknown and base.scalar:  # the old head, and anything else that only the language model knows
             whole = language_model()
             unknown -= _targets(unknown, whole, get_model_conversion_mapping(whole)).keys()
             unknown -= _to_carry(unused, whole, base).keys()
@@ -101,7 +99,7 @@ def accounted_for(base: Base, language_model: Callable[[], Any]) -> Iterator[Non
         yield
 
 
-def untold_missing(model: Any) -> set[str]:
+def unreported_missing(model: Any) -> set[str]:
     """Returns the trainable weights that started random. A model's class can keep transformers from reporting them."""
     absent = load_report(model).absent - set(model._keys_to_ignore_on_save or ())
     parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -150,10 +148,14 @@ def _targets(
     return targets
 
 
-def _without_computed_buffers(unused: Tensors, model: Any, transforms: list[Any]) -> Tensors:
-    """Returns the tensors but for copies of buffers that the model no longer saves."""
+def _without_empty(unused: Tensors, model: Any, transforms: list[Any], is_packed: bool) -> Tensors:
+    """Returns the tensors but for old constants, buffers that the model computes, and scales for activations."""
     computed = _targets(unused, model, transforms, dict(model.named_buffers(remove_duplicate=False)))
-    return {name: tensor for name, tensor in unused.items() if name not in computed}
+    return {
+        name: tensor
+        for name, tensor in unused.items()
+        if not (name in computed or _CONSTANT.search(name) or (is_packed and only_serves_rounding(name, tensor)))
+    }
 
 
 def _to_carry(unused: Tensors, model: Any, base: Base) -> Tensors:

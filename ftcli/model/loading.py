@@ -23,7 +23,7 @@ from transformers.models.auto.modeling_auto import (
 
 from ftcli.errors import InputError, RunError, listing
 from ftcli.model.base import Base, explained, hub_options, is_classifier
-from ftcli.model.checkpoint import accounted_for, untold_missing
+from ftcli.model.checkpoint import accounted_for, unreported_missing
 from ftcli.model.quantised import (
     correct_cpu_dequantising,
     dequantise,
@@ -104,7 +104,7 @@ def load_weights(base: Base, dtype: torch.dtype, device: torch.device | None = N
         finish_dequantising(model, dtype)
     make_trainable_through(model, dtype)
     _keep_weights_still(model)
-    missing = set(report["missing_keys"]) | untold_missing(model)
+    missing = set(report["missing_keys"]) | unreported_missing(model)
     new_head = base.scalar and not is_classifier(base.config) and "score.weight" in missing
     if names := sorted(missing - ({"score.weight"} if new_head else set())):
         cause = f"{base.key}: {base.spec.name} has no weights for {listing(names, 3)}, which would start random."

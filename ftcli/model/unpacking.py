@@ -33,7 +33,7 @@ class PackedWeight:
     scales: Tensor  # [..., blocks down, blocks across]
     block: Block
     is_transposed: bool = False  # the model holds it as [..., columns, rows]
-    is_read_by_transformers: bool = True  # its dequantiser gives the same values
+    is_read_by_transformers: bool = True  # its dequantiser is known to give the same values
 
     def __getitem__(self, _: Any) -> "PackedWeight":
         return self

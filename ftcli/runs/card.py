@@ -57,10 +57,10 @@ def loading_code(recipe: Recipe, exporter: Exporter) -> str:
     # Some versions of transformers leave an attention soft-cap out unless told otherwise.
     eager = ', attn_implementation="eager"' if needs_eager_attention(exporter.base) else ""
     lines = [f"from transformers import {auto}, AutoTokenizer, GenerationConfig", "", 'folder = "."']
-    is_base_misread = not load_report(exporter.model).is_read_by_transformers
-    if exporter.saves_adapter and is_base_misread:
-        lines[-1] = 'folder = "merged"  # from `ftcli export RUN -o merged`: transformers misreads the base\'s scales'
-    if exporter.saves_adapter and not is_base_misread:
+    is_base_readable = load_report(exporter.model).is_read_by_transformers
+    if exporter.saves_adapter and not is_base_readable:
+        lines[-1] = 'folder = "merged"  # from `ftcli export RUN -o merged`: transformers may misread this base'
+    if exporter.saves_adapter and is_base_readable:
         revision = f", revision={base.revision!r}" if base.revision else ""
         lines.insert(0, "from peft import PeftModel")
         rounded = ""

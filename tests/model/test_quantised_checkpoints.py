@@ -213,7 +213,7 @@ def test_it_trains_and_exports_as_its_twin(project, kind, has_adapter):
     assert "quantization_config" not in (project.folder / "export-packed/config.json").read_text()
     assert (MTP in results["packed"][2]) == (kind == "fp8")
     card = (project.folder / "run-packed/model/README.md").read_text()
-    assert ("transformers misreads" in card) == (kind == "fp8" and has_adapter)
+    assert ("transformers may misread" in card) == (kind == "fp8" and has_adapter)
 
 
 @pytest.mark.parametrize(
