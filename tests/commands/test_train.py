@@ -109,7 +109,7 @@ def test_the_run_folder(project):
     assert json.loads(result.stdout)["eval"]["after"]["perplexity"] == math.exp(evaluations[-1]["loss"])
     state = project.state()
     assert (state["format_version"], state["status"], state["engine"], state["world_size"]) == (1, "finished", "ddp", 1)
-    assert state["versions"]["torch"] == torch.__version__
+    assert state["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]  # the tag of a build varies
     assert state["fingerprints"].keys() == {"data.train", "base_model"}
 
 

@@ -153,6 +153,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow_after(8)
 def test_each_weight_is_its_code_times_its_scale(tmp_path, layout):
     build, pack, settings = LAYOUTS[layout]
     packed_and_twin(model := build(), pack, settings, tmp_path)
