@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+EXTRAS := dev,bitsandbytes,deepspeed,gguf,math,sweep,vision
+# An environment in which each dependency has its lower bound from pyproject.toml.
+OLDEST := .venv/oldest
 # What many servers still pin. The tests load exports with it.
 OLDER := 'transformers==4.57.*' 'huggingface_hub==0.36.*' 'tokenizers==0.22.*'
 
@@ -12,7 +15,7 @@ TEMPLATES_VERSION := 0.3.38
 # It is not run. A test compares our requests with its source.
 VLLM_VERSION := 0.35.0
 
-.PHONY: install servers demo test test-all test-simulated lint generated bench
+.PHONY: install servers demo test test-all test-oldest test-simulated lint generated bench
 
 install: $(READY)
 
@@ -21,7 +24,7 @@ $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "$$(grep '^torch==' constraints.txt)"
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,bitsandbytes,deepspeed,gguf,math,sweep,vision]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/transformers-4.57 $(OLDER)
 	touch $@
 
@@ -69,6 +72,15 @@ test-all: test servers
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m slow
 	if $(BIN)/python -c 'import torch; raise SystemExit(not torch.cuda.is_available())'; then \
 		FTCLI_TEST_GPU=1 $(BIN)/python -m pytest -m gpu; fi
+
+$(OLDEST)/.ready: pyproject.toml
+	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
+	grep -oE '"[a-z][^",]*>=[0-9.]+' pyproject.toml | sed -E 's/"//; s/>=/==/' > $(OLDEST)/constraints.txt
+	$(OLDEST)/bin/python -m pip install --quiet --constraint $(OLDEST)/constraints.txt --editable '.[$(EXTRAS)]'
+	touch $@
+
+test-oldest: $(OLDEST)/.ready
+	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow'
 
 # doctor's speed checks would train a 1B model on the CPU.
 test-simulated: $(READY)
