@@ -340,7 +340,7 @@ def test_the_same_rows_are_trained(files, config, expected):
 
 def test_a_fixed_split_becomes_a_filter_for_each_side(files):
     data = validate(converted(LU + "preprocessing: {split: {type: fixed}}", "ten.jsonl")).data
-    assert (data.train.where, data.eval.where) == ({"split": ["0"]}, {"split": ["1", "2"]})
+    assert (data.train.where, data.eval.where) == ({"split": ["0"]}, {"split": {"min": "1", "max": "2"}})
 
 
 def test_first_and_split_documents_cut_the_rows(files, llama_folder):

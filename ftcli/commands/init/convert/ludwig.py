@@ -124,7 +124,7 @@ def _split(c: Conversion, source: dict[str, Any]) -> None:
     if kind == "fixed" and "limit" not in source:
         column = c.get("preprocessing.split.column", "split")
         c.set("data.train", [source | {"where": {column: 0}}])
-        c.set("data.eval", [source | {"where": {column: [1, 2]}}], *keys)
+        c.set("data.eval", [source | {"where": {column: {"min": 1, "max": 2}}}], *keys)
         return
     if kind not in ("random", *by):
         c.refuse("preprocessing.split.type", f"{kind} split of these rows", "Split the file, or write random.")
