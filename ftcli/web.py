@@ -56,7 +56,9 @@ def _description(response: requests.Response) -> dict[str, Any]:
 
 
 def _encoding(response: requests.Response) -> str:
-    return response.headers.get("Content-Encoding", "").lower().replace("identity", "")
+    """Returns the compression of a response. Object stores also repeat stray words here, such as UTF-8."""
+    names = re.findall(r"[\w-]+", response.headers.get("Content-Encoding", "").lower())
+    return ", ".join(name for name in names if name in ("gzip", "x-gzip", "deflate", "br", "zstd", "compress"))
 
 
 def _size(response: requests.Response) -> int | None:

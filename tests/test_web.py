@@ -93,6 +93,7 @@ def test_ranges_count_the_bytes_of_a_content_encoding(tmp_path):
     headers = {"ETag": '"1"', "Content-Encoding": "gzip"}
     assert downloaded(Files(packed, headers, limit=3000), tmp_path) == BODY
     assert downloaded(Files(packed, headers), tmp_path, "a.tar.gz") == packed
+    assert downloaded(Files(headers={"Content-Encoding": "aws-chunked"}), tmp_path) == BODY
     with pytest.raises(WebError, match="damaged gzip data"):
         downloaded(Files(packed[:-20], headers), tmp_path)
 

@@ -23,12 +23,13 @@ from ftcli.forward.scorer import Scorer
 from ftcli.metrics.questions import answer_room
 from ftcli.model.adapter import continue_lora
 from ftcli.model.base import Base
+from ftcli.model.checkpoint import load_report
 from ftcli.model.loading import load_model
 from ftcli.model.precision import DTYPES, choose_precision, has_bf16
 from ftcli.observer import Observer
 from ftcli.recipe.data import Columns, Source, Task
 from ftcli.recipe.locations import relocated
-from ftcli.recipe.models import BaseModel, ContinuedLora
+from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.sampling import TrainingSampling
 from ftcli.recipe.schema import Ddp, Device, Recipe
 from ftcli.recipe.trainers import Precision
@@ -131,7 +132,7 @@ class Stored:
         if recipe.adapter and not self.scores:
             self._require_base()
             return recipe.model_copy(update={"adapter": ContinuedLora(path=model)})
-        whole = BaseModel(name=str(model), trust_remote_code=recipe.base_model.trust_remote_code)
+        whole = recipe.base_model.at(model)
         return recipe.model_copy(update={"base_model": whole, "adapter": None})
 
     def untuned(self) -> Recipe:
@@ -243,6 +244,13 @@ class Model:
         """Those that were trained, and then the base model's."""
         return list(dict.fromkeys([*self.trained_stop_ids, *self.base.stop_ids]))
 
+    def warn_of_misread_base(self, model: Any, warn: Callable[[str], None]) -> None:
+        """Warns if the run is from a release that left FP8 to transformers, which may have read other weights."""
+        is_earlier = "unused_tensors" not in self.stored.state.recipe["base_model"]
+        if is_earlier and self.is_tuned and not load_report(model).is_read_by_transformers:
+            cause = f"{self.stored.folder.path} was trained by a release that may have read its FP8 base wrongly"
+            warn(f"{cause}. If its scores are not those of its training, train it again")
+
     def for_images(self) -> "Model":
         """Ready to be given some, even if the run was not."""
         return replace(self, base=replace(self.base, sees_images=True))
@@ -275,6 +283,7 @@ class Model:
         ranks = alone(self.recipe)
         dtype = DTYPES[self.recipe.trainer.precision]
         self.restore(model := load_model(self.base, dtype, ranks.device))
+        self.warn_of_misread_base(model, observer.warn)
         self.stored.require_unchanged()
         processor = processor_of(model, self.base, self.recipe)
         scorer = Scorer(model.requires_grad_(False), ranks.device, dtype, processor=processor).to(ranks.device)

@@ -74,9 +74,11 @@ class JudgeClient:
         if (name := self.options.api_key_variable) and not os.environ.get(name):
             raise InputError(f"The judge's key is to be in {name}, which is not set.\n  Set it.")
         try:
-            self._ask("Reply with one word.")
+            said = self._ask("Reply with one word.")
         except WebError as error:
             raise self._failure(error, InputError) from error
+        if said.refusal:
+            raise InputError(f"{self._name} gave no answer to a plain request: {said.refusal}.\n  Check the server.")
 
     def wins(
         self, questions: Sequence[Question], ours: Sequence[str], theirs: Sequence[str | None], show_right: bool

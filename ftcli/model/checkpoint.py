@@ -5,11 +5,13 @@ carried to a saved model, or is known to hold nothing. Any other is an error, be
 """
 
 import copy
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -69,7 +71,7 @@ def accounted_for(base: Base, language_model: Callable[[], Any]) -> Iterator[Non
         if getattr(model, "_hf_peft_config_loaded", False):
             fix = "Remove its adapter files. To go on training the adapter, give it in adapter.path."
             raise InputError(f"{place} holds an adapter as well as a model.\n  {fix}")
-        stored = _read(checkpoint_files, place)
+        stored = _read(_with_shards_beside(checkpoint_files), place)
         is_packed = base.dequantised_from in PACKED_KINDS
         tensors: Tensors = with_packed_weights(stored, base.quantization_config, place) if is_packed else dict(stored)
         transforms = load_config.weight_mapping or []
@@ -79,17 +81,17 @@ def accounted_for(base: Base, language_model: Callable[[], Any]) -> Iterator[Non
 
         unused = {name: tensor for name, tensor in tensors.items() if name not in targets}
         unused = _without_empty(unused, model, transforms, is_packed)
-        carried = _to_carry(unused, model, base)
+        carried = unused if base.spec.unused_tensors == "carry" else _to_carry(unused, model, base)
         unknown = unused.keys() - carried.keys()
         if unknown and base.scalar:  # the old head, and anything else that only the language model knows
             whole = language_model()
             unknown -= _targets(unknown, whole, get_model_conversion_mapping(whole)).keys()
             unknown -= _to_carry(unused, whole, base).keys()
-        _require_none_unused(unknown, model, place)
+        _require_none_unused(unknown, model, base)
 
         used = {name: tensors[name] for name in targets if name not in repeated}
         result, offloaded = stock(model, used, checkpoint_files, load_config, **options)
-        _require_none_unused(result.unexpected_keys, model, place)
+        _require_none_unused(result.unexpected_keys, model, base)
         _require_fitting_shapes(result, place)
         is_usual = all(weight.is_read_by_transformers for weight in used.values() if isinstance(weight, PackedWeight))
         model.load_report = LoadReport(carried, set(result.missing_keys), is_usual)
@@ -105,6 +107,15 @@ def unreported_missing(model: Any) -> set[str]:
     parameters = dict(model.named_parameters(remove_duplicate=False))
     loaded = {parameter for name, parameter in parameters.items() if name not in absent}
     return {name for name, parameter in parameters.items() if parameter.requires_grad and parameter not in loaded}
+
+
+def _with_shards_beside(files: list[str]) -> list[str]:
+    """Adds the shards of an index beside a single file. transformers prefers the file, which may be the older."""
+    index = Path(f"{files[0]}.index.json")
+    if not index.is_file():
+        return files
+    shards = {index.with_name(name) for name in json.loads(index.read_bytes())["weight_map"].values()}
+    return [*files, *(str(shard) for shard in sorted(shards) if shard.is_file() and str(shard) not in files)]
 
 
 def _read(files: list[str], place: str) -> dict[str, Tensor]:
@@ -208,10 +219,14 @@ def _require_plain_types(tensors: Tensors, targets: dict[str, _Target], model: A
             raise InputError(f"{cause}\n  Restore its quantization_config, or give the unquantised checkpoint.")
 
 
-def _require_none_unused(names: Collection[str], model: Any, place: str) -> None:
-    if names:
-        cause = f"{place} holds {listing(sorted(names), 3)}, which {type(model).__name__} would leave unused."
-        raise InputError(f"{cause}\n  Give it the config.json that it was made with, or save it without those tensors.")
+def _require_none_unused(names: Collection[str], model: Any, base: Base) -> None:
+    if not names:
+        return
+    cause = f"{base.key}: {base.spec.name} holds {listing(sorted(names), 3)}, which {type(model).__name__} would leave"
+    fix = f"Check its config.json. If the model does without them, set {base.key}.unused_tensors to carry."
+    if any("scale" in name for name in names):
+        fix = "They may scale its weights in a way that ftcli does not read. Give the unquantised checkpoint."
+    raise InputError(f"{cause} unused.\n  {fix}")
 
 
 def _require_fitting_shapes(result: Any, place: str) -> None:
@@ -219,6 +234,8 @@ def _require_fitting_shapes(result: Any, place: str) -> None:
     fix = "Give it the config.json that it was made with."
     if result.mismatched_keys:
         name, stored, wanted = min(result.mismatched_keys)
+        if name == "score.weight":
+            fix = "A reward model gives one score. Give a language model, or a classifier with one label."
         raise InputError(f"{place} has {name} of shape {list(stored)}, and the model needs {list(wanted)}.\n  {fix}")
     if result.conversion_errors:
         raise InputError(f"{place} has tensors that do not add up to {min(result.conversion_errors)}.\n  {fix}")

@@ -76,7 +76,7 @@ def with_packed_weights(
         if name.endswith("_blocks") and settings.get("quant_method") == "mxfp4":
             weight_name = name.removesuffix("_blocks")
             spellings = [f"{weight_name}_scales"]
-        elif codes.dtype in (*_FP8_TYPES, torch.int8) and is_fp8(settings):
+        elif (codes.dtype in (*_FP8_TYPES, torch.int8) or f"{name}_scale_inv" in tensors) and is_fp8(settings):
             weight_name = name
             spellings = _scale_spellings(name)
         else:
@@ -117,6 +117,8 @@ def _mxfp4(blocks: Tensor, scales: Tensor) -> PackedWeight | None:
 
 def _fp8_weight(codes: Tensor, scales: Tensor, scale_name: str, settings: dict[str, Any]) -> PackedWeight | None:
     """Returns a weight of an FP8 checkpoint, or None unless its scales can be laid over it in exactly one way."""
+    if codes.dtype == torch.float4_e2m1fn_x2:
+        codes = codes.view(torch.int8)
     if codes.ndim < 2 or not (scales.is_floating_point() or scales.dtype in _EXPONENT_TYPES):
         return None
     *stack, rows, columns = _unpacked_shape(codes)
@@ -165,11 +167,11 @@ def _weight_schemes(settings: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _unpacked_shape(codes: Tensor) -> tuple[int, ...]:
-    return (*codes.shape[:-1], codes.shape[-1] * (1 if codes.dtype in _FP8_TYPES else 2))
+    return (*codes.shape[:-1], codes.shape[-1] * (1 if codes.is_floating_point() else 2))
 
 
 def _code_values(codes: Tensor) -> Tensor:
-    if codes.dtype in _FP8_TYPES:
+    if codes.is_floating_point():
         return codes.float()
     pairs = codes.view(torch.uint8).int()
     return torch.tensor(_FP4_VALUES, device=codes.device)[torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)]

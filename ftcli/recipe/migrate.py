@@ -16,6 +16,7 @@ _BEFORE_THE_KEY = {
     "match": "exact",
     "parser": "datasets",
     "ignore_message_keys": "all",
+    "unused_tensors": "carry",
 }
 
 
@@ -40,7 +41,7 @@ def _with_values(recipe: Recipe, new: dict[tuple[str, ...], Any]) -> Recipe:
         if name == "parser":
             path = values[*section, "path"]
             return not os.path.isabs(path) and "://" not in path
-        return name == "ignore_message_keys" or recipe.data.eval is not None
+        return name in ("ignore_message_keys", "unused_tensors") or recipe.data.eval is not None
 
     def change(setting: Setting) -> Any:
         if setting.key[-1] in _BEFORE_THE_KEY and not setting.is_written and has_effect(setting.key):

@@ -1,6 +1,7 @@
 """The recipe's keys that name a model or an adapter."""
 
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
@@ -36,6 +37,12 @@ class BaseModel(Section):
     """Hold the frozen linear layers in 4 or 8 bits, through bitsandbytes. With an adapter, nf4 is QLoRA."""
     trust_remote_code: bool = False
     """Allow Python code that comes with the model to run."""
+    unused_tensors: Literal["error", "carry"] = "error"
+    """For a tensor of the checkpoint that the model has no place for: stop, or copy it to the saved model untrained."""
+
+    def at(self, folder: Path) -> "BaseModel":
+        """Returns the model that was saved from this one in a folder, at full size."""
+        return BaseModel(name=str(folder), trust_remote_code=self.trust_remote_code, unused_tensors=self.unused_tensors)
 
 
 class _Adapter(Section):

@@ -16,8 +16,13 @@ Item = TypeVar("Item")
 _CHECK_URL = "Check its URL, which usually ends in /v1."
 # What services say, in an error's code or message, when a filter rejects the prompt.
 _FILTERED = re.compile(
-    r"content.?(filter|policy|management)|invalid_prompt|ResponsibleAI|data_?inspection|flagged", re.IGNORECASE
+    r"content.?(filter|policy|management)|invalid_prompt|ResponsibleAI|data_?inspection|(prompt|input) was flagged",
+    re.IGNORECASE,
 )
+# The values of finish_reason. Any other, such as a guardrail's, means that the model's answer is unknown.
+_FINISHED = ("", "stop", "stop_sequence", "end_turn", "eos", "eos_token", "tool_calls", "tool_use", "function_call")
+_CUT_OFF = ("length", "model_length", "max_tokens")
+_BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
 _OUT_OF_RANGE = re.compile(r"too large|maximum|less than|at most|between|must be in|exceed", re.IGNORECASE)
 
 
@@ -98,8 +103,8 @@ class ChatClient:
                 answer = json.loads(text)
                 if failure := answer.get("error"):  # a gateway may have sent 200 before the model failed
                     code = failure.get("code") if isinstance(failure, dict) else None
-                    raise status_error(url, self._key, code if isinstance(code, int) else 200, text)
-                if any(choice.get("finish_reason") in ("error", "abort") for choice in answer.get("choices") or ()):
+                    raise status_error(url, self._key, int(str(code)) if str(code).isdecimal() else 200, text)
+                if any(choice.get("finish_reason") in _BROKEN_OFF for choice in answer.get("choices") or ()):
                     raise TransientError(url, "broke off its answer", "Try again later.")
                 return read(answer)
             except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -137,7 +142,7 @@ def _is_filtered(error: WebError) -> bool:
 
 def _completion_in(answer: dict[str, Any]) -> Said:
     choice = answer["choices"][0]
-    ending = choice.get("finish_reason") or ""
+    ending = (choice.get("finish_reason") or "").lower()
     prompt_tokens = (answer.get("usage") or {}).get("prompt_tokens")
     if ending.startswith("content_filter"):
         return Said("", "", [], False, prompt_tokens, "its content filter stopped the answer")
@@ -145,13 +150,15 @@ def _completion_in(answer: dict[str, Any]) -> Said:
     if ending == "refusal" or message.get("refusal"):
         words = " ".join(str(message.get("refusal") or "no reason given").split())[:100]
         return Said("", "", [], False, prompt_tokens, f"the model refused ({words})")
+    if ending not in (*_FINISHED, *_CUT_OFF):
+        return Said("", "", [], False, prompt_tokens, f"it ended the answer for the reason {ending[:40]}")
     content = message.get("content") or ""
     if isinstance(content, list):
         content = "".join(part["text"] for part in content if part["type"] == "text")
     reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
     functions = [call["function"] for call in message.get("tool_calls") or ()]
     calls = [(function["name"], _as_text(function.get("arguments"))) for function in functions]
-    return Said(content, reasoning, calls, ending != "length", prompt_tokens)
+    return Said(content, reasoning, calls, ending in _FINISHED, prompt_tokens)
 
 
 def _as_text(arguments: object) -> str:

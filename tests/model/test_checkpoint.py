@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from toys import multimodal, save_model, tiny_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaForCausalLM
 
+from ftcli import export
 from ftcli.errors import InputError
 from ftcli.model.adapter import continue_lora
 from ftcli.model.base import config_alone
@@ -60,6 +61,25 @@ def test_every_way_of_loading_names_an_unused_tensor(tmp_path, path):
 def test_train_refuses_it_before_any_step(project):
     changed(model := tiny_model(), save_model(model, project.folder / "base"), {"v_head.weight": torch.ones(3)})
     assert "holds v_head.weight" in project.run("train", "base_model=base", status=2).stderr
+
+
+def test_it_can_be_carried_as_it_is_for_a_run_of_an_earlier_release(project):
+    changed(model := tiny_model(), save_model(model, project.folder / "base"), {"v_head.weight": torch.ones(3)})
+    project.run("train", "base_model={name: base, unused_tensors: carry}", "trainer.max_steps=1")
+    state = project.state()
+    del state["recipe"]["base_model"]["unused_tensors"]
+    (project.output / "run.json").write_text(json.dumps(state))
+    export("run")
+    assert load_file("run/export/model.safetensors")["v_head.weight"].tolist() == [1, 1, 1]
+
+
+def test_a_stale_file_beside_newer_shards_is_refused(tmp_path):
+    (model := tiny_model()).save_pretrained(tmp_path / "old")
+    model.model.norm.weight.data += 1
+    model.save_pretrained(tmp_path, max_shard_size="50KB")
+    (tmp_path / "old/model.safetensors").rename(tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match=f"{NORM} in two files"):
+        loaded(tmp_path)
 
 
 @pytest.mark.parametrize(

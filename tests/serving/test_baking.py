@@ -118,6 +118,12 @@ def test_a_row_that_spells_a_special_token_is_named_and_fails_no_export(project)
     assert "3 of 3 chats" in result.stdout
 
 
+def test_a_template_that_transformers_cannot_render_fails_the_export_with_its_cause(project):
+    (project.folder / "appends.jinja").write_text("{% set _ = [].append(1) %}" + CHATML)
+    project.run("train", "preprocessing.chat_template=appends.jinja", "trainer.max_steps=1")
+    assert "cannot render the chat template" in ftcli("export", "run", status=1).stderr
+
+
 def test_flags_that_would_do_nothing_and_missing_tools_are_errors(project, monkeypatch):
     project.run("train", "trainer.max_steps=1")
     monkeypatch.setenv("PATH", str(project.folder))

@@ -82,7 +82,7 @@ def test_requests_overlap_and_openais_key_goes_to_nobody_else(project, monkeypat
 def test_a_refused_row_is_left_out_for_both_models_and_most_refused_is_a_failure(project):
     refusals = {
         0: (400, {"error": {"code": "content_filter", "message": "Blocked."}}),
-        1: (200, {"choices": [{"message": {"content": ""}, "finish_reason": "content_filter"}]}),
+        1: (200, {"choices": [{"message": {"content": ""}, "finish_reason": "guardrail_intervened"}]}),
         2: (200, {"choices": [{"message": {"content": None, "refusal": "I cannot."}, "finish_reason": "stop"}]}),
     }
 
@@ -94,7 +94,7 @@ def test_a_refused_row_is_left_out_for_both_models_and_most_refused_is_a_failure
     with stand_in(answer) as url:
         arguments = "evaluate", "run", "--endpoint", url, "--model", "large", "--json"
         result = ftcli(*arguments)
-        refusals |= dict.fromkeys((3, 4, 5), refusals[1])
+        refusals |= dict.fromkeys((3, 4, 5), (200, {"choices": [{"text": "", "finish_reason": "content_filter"}]}))
         assert "refused 6 of 11 prompts" in ftcli(*arguments, status=1).stderr
     summary = json.loads(result.stdout)
     assert summary["refused_rows"] == [f"rows.jsonl:{line}" for line in (1, 2, 3)] and "Blocked" in result.stderr

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from transformers import AutoTokenizer, GenerationConfig, ProcessorMixin
 from transformers.generation.stopping_criteria import EosTokenCriteria
 
@@ -17,7 +18,7 @@ from ftcli.commands.export.probes import Probe
 from ftcli.commands.export.weights import ENOUGH_KEPT, Saved
 from ftcli.commands.trained import Model
 from ftcli.data.encode.chat_turns import ChatRenderer
-from ftcli.errors import RunError
+from ftcli.errors import RunError, first_line
 from ftcli.model.vision import load_processor
 from ftcli.observer import Observer
 from ftcli.recipe.models import BaseModel
@@ -62,7 +63,12 @@ class Prover:
                 list(map(renderer.chat.adapted, request.messages)) if isinstance(renderer, ChatRenderer) else None
             )
             options = {"tools": request.tools, "add_generation_prompt": True, **request.template_args}
-            found.append(tokenizer.apply_chat_template(messages or request.messages, return_dict=False, **options))
+            try:
+                found.append(tokenizer.apply_chat_template(messages or request.messages, return_dict=False, **options))
+            except TemplateError as error:
+                cause = f"transformers and vLLM cannot render the chat template: {first_line(error).rstrip('.')}."
+                fix = "Serve it with llama.cpp, or give the server another template. To export it, pass --no-check."
+                raise RunError(f"{cause}\n  {fix}") from error
         proof = self._compared("transformers", self.probes, found)
         if not self.model.stored.scores:
             is_over = EosTokenCriteria(GenerationConfig.from_pretrained(folder).eos_token_id)

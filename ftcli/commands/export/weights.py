@@ -33,7 +33,6 @@ from ftcli.model.scratch import Scratch
 from ftcli.model.shards import SHARD_BYTES
 from ftcli.model.vision import trained_whole
 from ftcli.observer import Observer
-from ftcli.recipe.models import BaseModel
 from ftcli.recipe.trainers import Precision
 from ftcli.runs.card import loading_code
 from ftcli.sampling import vllm_lora
@@ -85,6 +84,7 @@ class WeightWriter:
         loaded = self._load(model.base)
         before = before if is_whole else self.reader.read(loaded)
         adapter = model.restore(loaded, is_mapped=True)
+        model.warn_of_misread_base(loaded, self.observer.warn)
         tuned = self.reader.read(loaded)
         adapts_embeddings = vllm_lora.adapts_embeddings(loaded)
         write = self._write_adapter if self.options.adapter_only else self._write_merged
@@ -127,7 +127,7 @@ class WeightWriter:
         """As stock transformers and peft do."""
         if self.options.adapter_only:
             return PeftModel.from_pretrained(self._load(self.model.base), folder).get_base_model()
-        spec = BaseModel(name=str(folder), trust_remote_code=self.model.base.spec.trust_remote_code)
+        spec = self.model.base.spec.at(folder)
         return self._load(open_base(spec, self.model.stored.scores))
 
     def _before_training(self) -> Logits | None:
