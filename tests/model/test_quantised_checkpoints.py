@@ -113,6 +113,12 @@ def llama():
     return tiny_model(num_hidden_layers=1, hidden_size=64, intermediate_size=192)
 
 
+def with_codes_in_bf16(name, weight):
+    if packed := fp8((128, 128))(name, weight):
+        packed[0][name] = packed[0][name].bfloat16()
+    return packed
+
+
 def llama4():
     """Its experts are stored stacked, with their outputs in columns. Those of down_proj are square."""
     return shrunk_model("llama4", intermediate_size=32)
@@ -125,6 +131,7 @@ LAYOUTS = {
     "per tensor": (llama, fp8(WHOLE, "{}_scale", torch.squeeze, ["input_scale"]), PLAIN_FP8),
     "192 rows": (llama, fp8((128, 128)), BLOCKS_OF_128),
     "576 rows": (lambda: shrunk_model("deepseek_v3", kv_lora_rank=568), fp8((128, 128)), BLOCKS_OF_128),
+    "codes in bf16": (llama, with_codes_in_bf16, BLOCKS_OF_128),
     "per row": (llama, fp8(ROWS, "{}_scale", beside=["weight_zero_point"]), compressed(strategy="channel")),
     "flat rows": (llama, fp8(ROWS, "{}_scale", torch.flatten), {"quant_method": "fbgemm_fp8"}),
     "oblong blocks": (llama, fp8((128, 48), "{}_scale"), compressed(strategy="block", block_structure=[128, 48])),
@@ -215,6 +222,11 @@ def test_it_trains_and_exports_as_its_twin(project, kind, has_adapter):
     assert (MTP in results["packed"][2]) == (kind == "fp8")
     card = (project.folder / "run-packed/model/README.md").read_text()
     assert ("transformers may misread" in card) == (kind == "fp8" and has_adapter)
+    if kind == "fp8" and has_adapter:  # as an earlier release wrote it
+        state = json.loads((path := project.folder / "run-packed/run.json").read_text())
+        del state["recipe"]["base_model"]["unused_tensors"]
+        path.write_text(json.dumps(state))
+        assert "read its FP8 base wrongly" in ftcli("export", "run-packed").stderr
 
 
 @pytest.mark.parametrize(
