@@ -15,6 +15,7 @@ from ftcli.errors import InputError
 from ftcli.model.base import config_alone
 from ftcli.model.checkpoint import load_report
 from ftcli.model.loading import load_model, load_weights
+from ftcli.model.quantised import correct_cpu_dequantising
 from ftcli.recipe.models import BaseModel
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -87,6 +88,7 @@ def loaded(folder, dtype=torch.float32):
 
 
 def in_nf4(folder):
+    correct_cpu_dequantising()  # or the twin has bitsandbytes' wrong weights, unless an earlier test has called it
     settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     whole = save_model(tiny_model(hidden_size=64), folder / "whole")
     save_model(model := AutoModelForCausalLM.from_pretrained(whole, quantization_config=settings), folder / "packed")
