@@ -88,10 +88,10 @@ def loaded(folder, dtype=torch.float32):
 
 
 def in_nf4(folder):
-    correct_cpu_dequantising()  # or the twin has bitsandbytes' wrong weights, unless an earlier test has called it
     settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     whole = save_model(tiny_model(hidden_size=64), folder / "whole")
     save_model(model := AutoModelForCausalLM.from_pretrained(whole, quantization_config=settings), folder / "packed")
+    correct_cpu_dequantising()  # or the twin has bitsandbytes' wrong weights, unless an earlier test has called it
     save_model(model.dequantize(torch.float32), folder / "twin")
 
 
