@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks
 from ftcli.forward import scorer
+from ftcli.generation.sampler import Prompt, Settings
 from ftcli.recipe.sampling import Sampling
-from ftcli.sampling.sampler import Prompt, Settings
 from ftcli.training.micro_batches import MicroBatchRunner
 
 MODEL, GROUP, MOST = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, Sampling().max_new_tokens

@@ -17,7 +17,7 @@ from peft import PeftModel
 from stand_in import stand_in
 from transformers import AutoModelForCausalLM
 
-from ftcli.sampling.vllm_client import server_seed
+from ftcli.generation.vllm_client import server_seed
 
 
 @cache

@@ -12,12 +12,12 @@ from ftcli.build.tokenizer import reward_example, reward_merger
 from ftcli.data.encode.tokens import Tokens
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import RunError
+from ftcli.generation.episodes import dealt
 from ftcli.metrics.judge import JudgeClient
 from ftcli.model.base import Base
 from ftcli.observer import Observer
 from ftcli.recipe.rewards import Judged, reward_names
 from ftcli.rewards.pool import RewardInput, RewardPool, RewardScores, computed_rewards
-from ftcli.sampling.episodes import dealt
 from ftcli.training.micro_batches import MicroBatchRunner
 
 Values = list[float | None]

@@ -16,13 +16,13 @@ from ftcli.build.trainer import TrainerBuilder
 from ftcli.engines.base import Engine
 from ftcli.errors import InputError
 from ftcli.forward.probe import PROBE_TEXT
+from ftcli.generation import vllm_lora
+from ftcli.generation.vllm_client import VllmClient
+from ftcli.generation.vllm_process import own_server, server_command
+from ftcli.generation.weight_check import WeightCheck
 from ftcli.model.carrying import stored_tensors
 from ftcli.model.export import Exporter
 from ftcli.recipe.sampling import TrainingSampling
-from ftcli.sampling import vllm_lora
-from ftcli.sampling.vllm_client import VllmClient
-from ftcli.sampling.vllm_process import own_server, server_command
-from ftcli.sampling.weight_check import WeightCheck
 from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.served_sampler import ServedSampler
 

@@ -18,6 +18,7 @@ from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example
 from ftcli.engines.ranks import Ranks
 from ftcli.forward.readouts import AsSampled
+from ftcli.generation.sampler import Settings
 from ftcli.model.adapter import can_switch_off, switched_off
 from ftcli.model.base import Base
 from ftcli.observer import Observer
@@ -25,7 +26,6 @@ from ftcli.recipe.models import Lora
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Dpo, Gkd, Grpo, Kto, Reward, Samples, Sft
 from ftcli.rewards.tool_health import ToolHealth
-from ftcli.sampling.sampler import Settings
 from ftcli.trainers.base import Trainer
 from ftcli.trainers.chord import Expert
 from ftcli.trainers.dpo import DpoObjective

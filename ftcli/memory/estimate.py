@@ -6,6 +6,7 @@ from typing import NamedTuple, assert_never
 
 from ftcli.forward.fused_lora import MERGED_AT_MOST
 from ftcli.forward.long_sequences import TILE
+from ftcli.generation.generation_batches import CACHE_BUDGETS, CACHE_SHARE
 from ftcli.memory.activations import Activations, Savings
 from ftcli.memory.device import Devices
 from ftcli.memory.images import ImageSizes
@@ -16,7 +17,6 @@ from ftcli.recipe import optimizers
 from ftcli.recipe.models import Quantization
 from ftcli.recipe.schema import DeepSpeed, Fsdp, Offload, Recipe
 from ftcli.recipe.trainers import Common, Precision
-from ftcli.sampling.generation_batches import CACHE_BUDGETS, CACHE_SHARE
 
 # A fixed cost, and the share of the activations that the allocator wastes. Only the CPU's are measured.
 _OVERHEAD = {"cpu": (0.55e9, 0.35), "cuda": (1e9, 0.1), "mps": (0.5e9, 0.1)}

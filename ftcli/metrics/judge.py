@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ftcli.errors import FtcliError, InputError, RunError
+from ftcli.generation.chat_client import ChatClient, Said
 from ftcli.http_client import WebError
 from ftcli.metrics.questions import Question
 from ftcli.recipe.rewards import Judge
 from ftcli.rewards.pool import RewardInput
 from ftcli.rewards.transcript import as_text
-from ftcli.sampling.chat_client import ChatClient, Said
 
 _AT_ONCE = 8  # requests
 _RECENT_ROWS = 64  # if the judge fails on most of these, the command stops

@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 
 from ftcli.data.encode.argument_types import Calls
 from ftcli.errors import InputError, RunError, listing
+from ftcli.generation.episodes import AT_ONCE
 from ftcli.recipe.trainers import AgentOptions
 from ftcli.rewards.blame import Blame
 from ftcli.rewards.user_code import Snapshot, kill_group, shortened
-from ftcli.sampling.episodes import AT_ONCE
 
 SETUP_SECONDS = 600.0  # for all but a tool's call: loading, a reset, the user's reply and the reward
 GRACE = 2.0  # seconds after its alarm, before a process is killed

@@ -7,9 +7,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ftcli.errors import FtcliError, InputError, RunError, listing
+from ftcli.generation.chat_client import ChatClient, Said
 from ftcli.http_client import RETRIES, TransientError, WebError
 from ftcli.recipe.sampling import Sampling
-from ftcli.sampling.chat_client import ChatClient, Said
 from ftcli.serving.requests import Request
 
 _AT_ONCE = 8  # requests

@@ -19,12 +19,12 @@ from ftcli.data.encode.tokens import MARK, UnfitError
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.conversation import Call, Conversation, Message, Part, made_up_call_id
 from ftcli.errors import RunError
+from ftcli.generation.episodes import Episode
+from ftcli.generation.sampler import Prompt, Sample
 from ftcli.rewards.tool_health import ToolHealth
 from ftcli.rewards.toolbox import Description, Outcome, Result, Session, Toolbox, seed_of
 from ftcli.rewards.transcript import Ending, Transcript, as_written
 from ftcli.rewards.user_code import shortened
-from ftcli.sampling.episodes import Episode
-from ftcli.sampling.sampler import Prompt, Sample
 
 Ids = NDArray[np.int32]
 Reader = Callable[[Ids, Sample], tuple[str, Reply]]  # from a prompt and its sample, the text and its parts

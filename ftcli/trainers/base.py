@@ -16,8 +16,8 @@ from ftcli.data.example import Example
 from ftcli.data.packing import Batch
 from ftcli.forward.scorer import Score
 from ftcli.forward.transfer import on_device
-from ftcli.sampling.episodes import Episode
-from ftcli.sampling.sampler import Prompt, Sample, Settings
+from ftcli.generation.episodes import Episode
+from ftcli.generation.sampler import Prompt, Sample, Settings
 
 T = TypeVar("T")
 

@@ -13,9 +13,9 @@ from ftcli.data.encode.replies import Reply, ReplyReader
 from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example
 from ftcli.data.image_ids import image_with
+from ftcli.generation.episodes import Episode
+from ftcli.generation.sampler import Prompt, Sample, Settings
 from ftcli.rewards.transcript import Ending, Transcript
-from ftcli.sampling.episodes import Episode
-from ftcli.sampling.sampler import Prompt, Sample, Settings
 from ftcli.trainers.agent import Agent, Turn, sequences_of
 from ftcli.trainers.base import Sampler
 

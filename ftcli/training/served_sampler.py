@@ -21,11 +21,11 @@ from torch import Tensor
 from ftcli.data.example import Example, TokenSequence
 from ftcli.errors import RunError, first_line
 from ftcli.forward.chunks import Readout
+from ftcli.generation.episodes import Episode, Episodes, dealt
+from ftcli.generation.sampler import Prompt, Settings
+from ftcli.generation.vllm_client import VllmClient
+from ftcli.generation.weight_check import Reading, WeightCheck
 from ftcli.recipe.sampling import Sampling
-from ftcli.sampling.episodes import Episode, Episodes, dealt
-from ftcli.sampling.sampler import Prompt, Settings
-from ftcli.sampling.vllm_client import VllmClient
-from ftcli.sampling.weight_check import Reading, WeightCheck
 from ftcli.training.micro_batches import MicroBatchRunner
 
 T = TypeVar("T")

@@ -18,9 +18,9 @@ from ftcli.commands.train import train_on_rank
 from ftcli.data import shared_prefix
 from ftcli.engines.ranks import join
 from ftcli.forward import decoder, kv_cache, scorer
+from ftcli.generation import sampler, turns
 from ftcli.recipe.load import load_recipe
 from ftcli.runs.resume import Request
-from ftcli.sampling import sampler, turns
 from ftcli.trainers import base
 from ftcli.training import local_sampler
 from ftcli.training import micro_batches as runner_module

@@ -5,8 +5,8 @@ import json
 import pytest
 from stand_in import stand_in
 
+from ftcli.generation.chat_client import ChatClient
 from ftcli.http_client import WebError
-from ftcli.sampling.chat_client import ChatClient
 
 BODY = {"model": "large", "messages": [], "max_tokens": 9, "temperature": 0.5, "top_p": 1.0}
 FINE = 200, {"choices": [{"message": {"content": [{"type": "text", "text": "Yes"}]}, "finish_reason": "stop"}]}

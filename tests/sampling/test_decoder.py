@@ -12,9 +12,9 @@ from toys import tiny_model
 
 from ftcli.forward import decoder, fused_lora
 from ftcli.forward.kv_cache import StepSize
+from ftcli.generation.generation_batches import Room, generation_batches
+from ftcli.generation.sampler import Generate, GenerationBatch, Prompt, Remembered, Settings, sample_with_cache
 from ftcli.recipe.sampling import Sampling
-from ftcli.sampling.generation_batches import Room, generation_batches
-from ftcli.sampling.sampler import Generate, GenerationBatch, Prompt, Remembered, Settings, sample_with_cache
 from tests.forward.test_families import checked, with_lora
 from tests.sampling.test_sampler import PROMPTS, STOPS, ids_of, runner_of, sample
 

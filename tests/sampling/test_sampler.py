@@ -18,11 +18,11 @@ from ftcli.engines.ranks import Ranks
 from ftcli.forward import readouts
 from ftcli.forward.readouts import AsSampled, allowed
 from ftcli.forward.scorer import Path, Scorer
+from ftcli.generation import sampler
+from ftcli.generation.generation_batches import Room, generation_batches
+from ftcli.generation.sampler import Draws, Prompt, Settings, can_use_cache
 from ftcli.model.positions import rope_group
 from ftcli.recipe.sampling import Sampling
-from ftcli.sampling import sampler
-from ftcli.sampling.generation_batches import Room, generation_batches
-from ftcli.sampling.sampler import Draws, Prompt, Settings, can_use_cache
 from ftcli.training.micro_batches import MicroBatchRunner
 
 _ids = np.random.RandomState(0).randint(4, VOCABULARY, 40).astype(np.int32)

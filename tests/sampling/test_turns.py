@@ -13,9 +13,9 @@ from toys import TREE_FAMILIES, tiny_model
 
 from ftcli.forward import decoder, extension
 from ftcli.forward.kv_cache import StepSize
+from ftcli.generation import episodes, sampler, turns
+from ftcli.generation.sampler import Prompt, Settings
 from ftcli.recipe.sampling import Sampling
-from ftcli.sampling import episodes, sampler, turns
-from ftcli.sampling.sampler import Prompt, Settings
 from tests.sampling.test_decoder import SYSTEM, assert_stock_log_probs
 from tests.sampling.test_sampler import runner_of
 

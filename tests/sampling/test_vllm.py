@@ -22,11 +22,11 @@ from toys import assert_same_tensors, save_model, tiny_model
 from vllm_stand_in import Vllm
 
 from ftcli.errors import RunError
+from ftcli.generation import vllm_client
+from ftcli.generation.vllm_process import server_command
+from ftcli.generation.weight_check import Reading, WeightCheck
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.sampling import TrainingSampling
-from ftcli.sampling import vllm_client
-from ftcli.sampling.vllm_process import server_command
-from ftcli.sampling.weight_check import Reading, WeightCheck
 from tests.trainers.test_sampling_runs import samples
 
 LORA = ["adapter.r=2"]

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ftcli import export
-from ftcli.sampling.vllm_lora import ADAPTS_EMBEDDINGS
+from ftcli.generation.vllm_lora import ADAPTS_EMBEDDINGS
 
 pytestmark = pytest.mark.slow
 TRAIN = ("train", "base_model=base", "trainer.max_steps=2", "optimizer.learning_rate=1e-2")

@@ -9,8 +9,8 @@ from conftest import REWARDS, ftcli
 from stand_in import stand_in
 from toys import END
 
-from ftcli.sampling.episodes import Episodes, dealt
-from ftcli.sampling.sampler import Sample
+from ftcli.generation.episodes import Episodes, dealt
+from ftcli.generation.sampler import Sample
 from ftcli.training.local_sampler import LocalSampler
 from tests.runs.test_resume import result, stop, unbroken  # noqa: F401
 from tests.trainers.test_sampling_runs import samples

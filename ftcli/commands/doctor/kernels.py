@@ -15,13 +15,13 @@ from ftcli.engines.ranks import Ranks
 from ftcli.forward import flex
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import Verdict, self_check
+from ftcli.generation.sampler import Prompt, Settings, can_use_cache
 from ftcli.model.adapter import add_lora, stand_ins_for_zeros
 from ftcli.model.base import open_base
 from ftcli.model.loading import load_model
 from ftcli.model.precision import DTYPES
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.sampling import Sampling
-from ftcli.sampling.sampler import Prompt, Settings, can_use_cache
 from ftcli.trainers.sft import CrossEntropy
 from ftcli.training.micro_batches import MicroBatchRunner
 

@@ -18,9 +18,9 @@ from ftcli.commands.export.exporting import export_model
 from ftcli.commands.export.options import Options
 from ftcli.commands.train import Outcome
 from ftcli.commands.trained import open_stored
+from ftcli.generation.weight_check import HALF_PRECISION_GAP
 from ftcli.model.precision import DTYPES, has_bf16
 from ftcli.recipe.trainers import Precision
-from ftcli.sampling.weight_check import HALF_PRECISION_GAP
 
 ANSWERS = [
     {"prompt": f"Count on from {start}.", "completion": " ".join(str(start + i) for i in range(1, 3 + start))}

@@ -15,12 +15,12 @@ from ftcli.data.encode.replies import Reply
 from ftcli.data.encode.tokens import MARK, UnfitError
 from ftcli.data.formats.conversation import Call, Conversation, Message, Part, made_up_call_id
 from ftcli.errors import InputError, RunError, listing
+from ftcli.generation.chat_client import Said
 from ftcli.metrics.questions import Question, QuestionMaker, Response, reply_after
 from ftcli.observer import Observer
 from ftcli.recipe.evaluation import FAMILIES, Evaluation, Turns
 from ftcli.recipe.sampling import Sampling
 from ftcli.results import Served
-from ftcli.sampling.chat_client import Said
 from ftcli.serving.endpoint import Endpoint
 from ftcli.serving.requests import Request
 

@@ -37,11 +37,11 @@ from ftcli.disk.manifest import manifest_of, writing_folder
 from ftcli.disk.recognising import MANIFEST, Kind
 from ftcli.disk.staging import claimed, files_in
 from ftcli.errors import InputError, RunError, first_line, listing
+from ftcli.generation.vllm_lora import lora_flags
 from ftcli.model.scratch import Scratch
 from ftcli.observer import Observer
 from ftcli.results import Exported, Proof
 from ftcli.runs.folder import owner_of
-from ftcli.sampling.vllm_lora import lora_flags
 from ftcli.serving.baking import FixedPrompt, baked, plain_template
 from ftcli.serving.llama_cpp import SERVER, LlamaCpp
 

@@ -22,6 +22,7 @@ from ftcli.commands.export.options import Options
 from ftcli.commands.trained import Model, open_model
 from ftcli.disk.staging import files_in
 from ftcli.errors import FtcliError, InputError, RunError, first_line
+from ftcli.generation import vllm_lora
 from ftcli.model.adapter import folded, lora_layers
 from ftcli.model.base import Base, open_base
 from ftcli.model.carrying import stored_tensors
@@ -35,7 +36,6 @@ from ftcli.model.vision import trained_whole
 from ftcli.observer import Observer
 from ftcli.recipe.trainers import Precision
 from ftcli.runs.card import loading_code
-from ftcli.sampling import vllm_lora
 
 ENOUGH_KEPT = 0.9
 

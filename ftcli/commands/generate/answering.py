@@ -13,6 +13,8 @@ from ftcli.data.encode.tokens import MARK
 from ftcli.data.example import Example
 from ftcli.data.formats.conversation import Message, Part, PromptRow, Row
 from ftcli.errors import InputError
+from ftcli.generation.episodes import Episode
+from ftcli.generation.sampler import Prompt, Remembered, Sample, Settings
 from ftcli.metrics.choices import Choices, build_choices
 from ftcli.metrics.questions import Response
 from ftcli.metrics.task import in_parts
@@ -24,8 +26,6 @@ from ftcli.recipe.sampling import Sampling
 from ftcli.results import Answer
 from ftcli.rewards.tool_health import ToolHealth
 from ftcli.rewards.toolbox import Session
-from ftcli.sampling.episodes import Episode
-from ftcli.sampling.sampler import Prompt, Remembered, Sample, Settings
 from ftcli.trainers.agent import Agent, Rollout
 from ftcli.trainers.rollouts import EVALUATION, Ask, Rollouts
 from ftcli.training.micro_batches import MicroBatchRunner

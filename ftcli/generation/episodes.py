@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from ftcli.sampling.sampler import Prompt, Sample
+from ftcli.generation.sampler import Prompt, Sample
 
 T = TypeVar("T")
 Episode: TypeAlias = Generator[Prompt | Future[Any], Any, T]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ftcli.sampling.sampler import GenerationBatch, Prompt
+from ftcli.generation.sampler import GenerationBatch, Prompt
 
 CACHE_BUDGETS = 16  # micro-batches' worth of tokens in the cache, since a token that is not trained takes far less
 CACHE_SHARE = 0.5  # of a GPU's free memory; the rest is for reading the prompts, and for the logits

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ftcli.errors import RunError, first_line
+from ftcli.generation.sampler import Prompt, Sample, Settings
 from ftcli.http_client import TransientError, WebError, fetch, retried
 from ftcli.masking import without_secrets
-from ftcli.sampling.sampler import Prompt, Sample, Settings
 
 T = TypeVar("T")
 # Nothing that the server has as a default may change the distribution.

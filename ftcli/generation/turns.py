@@ -14,9 +14,8 @@ from torch import Tensor
 from ftcli.data.packing import shared_prefix
 from ftcli.forward.decoder import Decoder, Resumed
 from ftcli.forward.scorer import Scorer
-from ftcli.recipe.sampling import Sampling
-from ftcli.sampling.episodes import Episode, Episodes
-from ftcli.sampling.sampler import (
+from ftcli.generation.episodes import Episode, Episodes
+from ftcli.generation.sampler import (
     LAG,
     REFILL_AT,
     Draws,
@@ -28,6 +27,7 @@ from ftcli.sampling.sampler import (
     draws_alike,
     sample_with_cache,
 )
+from ftcli.recipe.sampling import Sampling
 
 PATIENCE = 1.0  # seconds that slow tools are waited for, while there is other work
 LINGER = 0.05  # seconds for more results once one has come and no row is going, so that they share a pass

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ftcli.errors import RunError
+from ftcli.generation.vllm_client import VllmClient
+from ftcli.generation.vllm_lora import lora_flags
 from ftcli.http_client import WebError
 from ftcli.processes import LOOPBACK, free_port, started
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.sampling import TrainingSampling
-from ftcli.sampling.vllm_client import VllmClient
-from ftcli.sampling.vllm_lora import lora_flags
 
 _LOADING = 3600  # seconds
 
