@@ -16,7 +16,7 @@ from ftcli.data.cache.findings import split_facts, splits_facts
 from ftcli.data.cache.splits import Split
 from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.image_ids import image_ids, image_with
+from ftcli.data.images.ids import image_ids, image_with
 from ftcli.disk.staging import replacing
 from ftcli.engines.devices import choose_device, idle_gpu_warning, process_count
 from ftcli.errors import InputError, listing

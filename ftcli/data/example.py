@@ -8,14 +8,14 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from ftcli.data.image_ids import image_ids, whole_images
+from ftcli.data.images.ids import image_ids, whole_images
 
 
 @dataclass(frozen=True)
 class TokenSequence:
     """One row of tokens, each with its weight in the loss. A token whose weight is not 0 is a target."""
 
-    ids: NDArray[np.int32]  # those of an image are negative; see image_ids.py
+    ids: NDArray[np.int32]  # those of an image are negative; see images/ids.py
     weights: NDArray[np.float32]  # weights[i] is the loss weight of predicting ids[i]; weights[0] is 0
     columns: Mapping[str, Any] = field(default_factory=dict)  # numbers, or arrays with one for each target
 

@@ -71,7 +71,7 @@ def _serialised(rows: Any, name: str) -> tuple[bytes, str]:
 
 def _image_as_png(image: Any) -> bytes | Path:
     """Encodes an image of Pillow's. If that fails, gives its file or a stand-in, so that it is judged with its row."""
-    from ftcli.data.pixels import as_shown, saved
+    from ftcli.data.images.pixels import as_shown, saved
 
     try:
         return saved(as_shown(image), "PNG")

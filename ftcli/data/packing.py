@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.image_ids import image_ids
+from ftcli.data.images.ids import image_ids
 
 T = TypeVar("T")
 Indices = NDArray[np.int64]

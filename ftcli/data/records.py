@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from ftcli.data.image_file import ImageFile
+from ftcli.data.images.file import ImageFile
 from ftcli.errors import InputError
 
 MAX_RECORD = 64 << 20  # characters

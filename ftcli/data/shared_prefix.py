@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftcli.data.example import Example
-from ftcli.data.image_ids import whole_images
+from ftcli.data.images.ids import whole_images
 from ftcli.data.packing import Batch, Packer, SharedPrefix, shared_prefix
 
 MicroBatch = list[Example]

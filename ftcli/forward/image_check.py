@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.image_ids import id_of
+from ftcli.data.images.ids import id_of
 from ftcli.data.packing import padded_batch
 from ftcli.errors import InputError, first_line, is_out_of_memory
 from ftcli.forward.scorer import Path, Scorer
@@ -30,7 +30,7 @@ _TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 0.1}  # 
 @torch.no_grad()
 def check_images(scorer: Scorer, tokens: Tokens) -> list[list[int]]:
     """Raises unless the model can be given images. Returns the tokens of two, for the rest of the self-check."""
-    from ftcli.data.pixels import made_up_file
+    from ftcli.data.images.pixels import made_up_file
 
     images = scorer.images
     assert images is not None

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ftcli.data.image_ids import image_ids, image_with
+from ftcli.data.images.ids import image_ids, image_with
 from ftcli.data.packing import Batch, Indices
 from ftcli.errors import RunError
 from ftcli.forward.tower import Shape, Tower

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from ftcli.data.encode.image_processor import ImageProcessor
-from ftcli.data.image_file import ImageError
+from ftcli.data.images.file import ImageError
 from ftcli.data.workers import cores
 from ftcli.errors import RunError
 

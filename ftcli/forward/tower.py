@@ -167,7 +167,7 @@ class Tower:
     @cached_property
     def _blank(self) -> Any:
         """A narrow image, of which a processor makes few tiles."""
-        from ftcli.data.pixels import made_up
+        from ftcli.data.images.pixels import made_up
 
         return self.processor.process(made_up(32, 128))
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from ftcli.data.cache.blocks import prompt_hash
 from ftcli.data.cache.splits import Split
-from ftcli.data.encode.argument_types import Schema
 from ftcli.data.encode.merging import Merger, has_prompt
 from ftcli.data.encode.prompts import with_conversation
-from ftcli.data.encode.replies import Reply
+from ftcli.data.encode.replies.argument_types import Schema
+from ftcli.data.encode.replies.reader import Reply
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.conversation import Call, Conversation, Message, Preference, PromptRow, Row
 from ftcli.data.formats.detect import RAW_TEXT

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ftcli.data.encode.replies import Reply, ReplyReader
+from ftcli.data.encode.replies.reader import Reply, ReplyReader
 from ftcli.errors import FtcliError, InputError, RunError
 from ftcli.recipe.rewards import Judged, Model, reward_names
 from ftcli.recipe.trainers import Common

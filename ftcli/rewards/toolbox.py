@@ -17,7 +17,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from ftcli.data.encode.argument_types import Calls
+from ftcli.data.encode.replies.argument_types import Calls
 from ftcli.errors import InputError, RunError, listing
 from ftcli.generation.episodes import AT_ONCE
 from ftcli.recipe.trainers import AgentOptions

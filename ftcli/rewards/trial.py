@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ftcli.data.cache.splits import Split
-from ftcli.data.encode.replies import ReplyReader
+from ftcli.data.encode.replies.reader import ReplyReader
 from ftcli.data.encode.tokens import Tokens
 from ftcli.errors import InputError
 from ftcli.recipe.rewards import WrittenReward

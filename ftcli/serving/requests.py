@@ -68,7 +68,7 @@ def _part(part: Part) -> dict[str, Any]:
     """An image goes as training saw it, since a server may not turn it upright or put it on white."""
     if not part.image:
         return {"type": "text", "text": part.text}
-    from ftcli.data.pixels import data_url, decoded
+    from ftcli.data.images.pixels import data_url, decoded
 
     return {"type": "image_url", "image_url": {"url": data_url(decoded(part.image))}}
 

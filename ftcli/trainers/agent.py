@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ftcli.data.encode.argument_types import with_types
 from ftcli.data.encode.merging import Merger
 from ftcli.data.encode.next_turn import next_turn
-from ftcli.data.encode.replies import Reply
+from ftcli.data.encode.replies.argument_types import with_types
+from ftcli.data.encode.replies.reader import Reply
 from ftcli.data.encode.tokens import MARK, UnfitError
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.conversation import Call, Conversation, Message, Part, made_up_call_id

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ftcli.data.encode.replies import Reply, ReplyReader
+from ftcli.data.encode.replies.reader import Reply, ReplyReader
 from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example
-from ftcli.data.image_ids import image_with
+from ftcli.data.images.ids import image_with
 from ftcli.generation.episodes import Episode
 from ftcli.generation.sampler import Prompt, Sample, Settings
 from ftcli.rewards.transcript import Ending, Transcript

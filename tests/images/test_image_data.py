@@ -25,10 +25,10 @@ from vision import ROWS, noise, save_vlm, stock_inputs, write_rows
 
 from ftcli import Observer
 from ftcli.build.data import prepare
-from ftcli.data import image_ids, pixels
-from ftcli.data.image_file import ImageFile
-from ftcli.data.image_ids import id_of, image_with, whole_images
-from ftcli.data.pixels import decoded
+from ftcli.data.images import pixels
+from ftcli.data.images.file import ImageFile
+from ftcli.data.images.ids import id_of, image_with, whole_images
+from ftcli.data.images.pixels import decoded
 from ftcli.errors import InputError
 from ftcli.recipe.load import load_recipe
 
@@ -415,7 +415,7 @@ def test_no_cut_falls_within_an_image(pieces, length):
 
 
 def test_two_images_never_have_one_id(monkeypatch):
-    monkeypatch.setattr(image_ids, "_BY_ID", {})
+    monkeypatch.setattr("ftcli.data.images.ids._BY_ID", {})
     files = [ImageFile(Path(letter), letter, known_digest="0" * 8 + letter) for letter in "abab"]
     ids = list(map(id_of, files))
     assert ids[:2] == ids[2:] and list(map(image_with, ids)) == files

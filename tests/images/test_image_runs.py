@@ -15,7 +15,7 @@ from transformers.image_utils import load_image
 from vision import FAMILIES, MORE_FAMILIES, ROWS, noise, save_vlm, stock_inputs, stock_loss, write_rows
 
 from ftcli.data.formats.conversation import Conversation, Message, Part
-from ftcli.data.image_file import ImageFile
+from ftcli.data.images.file import ImageFile
 from ftcli.model.vision import load_processor
 from ftcli.recipe.models import BaseModel
 from ftcli.serving.requests import Request

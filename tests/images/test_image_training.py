@@ -12,8 +12,8 @@ from vision import FAMILIES, MORE_FAMILIES, ROWS, save_vlm, stock_inputs, stock_
 
 from ftcli.data import shared_prefix
 from ftcli.data.encode.image_processor import ImageProcessor
-from ftcli.data.image_file import ImageFile
-from ftcli.data.image_ids import id_of, image_with
+from ftcli.data.images.file import ImageFile
+from ftcli.data.images.ids import id_of, image_with
 from ftcli.data.packing import padded_batch, tree_batch
 from ftcli.forward import cascade, images, masked, tower
 from ftcli.forward.attention import Tree, TwoWay, tree_attention, window_marker

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 from sklearn.metrics import confusion_matrix, f1_score
 
-from ftcli.data.encode.replies import ReplyReader
+from ftcli.data.encode.replies.reader import ReplyReader
 from ftcli.metrics.intervals import Tally, compare, compare_rows
 from ftcli.metrics.json_answers import json_scores
 from ftcli.metrics.labels import by_class, calibration_bins, calibration_scores, label_scores, labelled

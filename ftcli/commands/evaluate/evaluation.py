@@ -12,7 +12,7 @@ from ftcli.commands.evaluate.measuring import Measurement, build_measurers, comp
 from ftcli.commands.evaluate.served import ServedModel
 from ftcli.commands.generate.tables import write_rows
 from ftcli.commands.trained import Stored, open_model
-from ftcli.data.image_ids import image_with
+from ftcli.data.images.ids import image_with
 from ftcli.data.inputs import scoring_files
 from ftcli.disk.fingerprint import files_fingerprint
 from ftcli.disk.manifest import writing_folder

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from ftcli.commands.evaluate.eval_set import EvalSet
 from ftcli.commands.export.prompt import fixed_prompt, obstacle_to_baking
 from ftcli.commands.trained import Stored
-from ftcli.data.encode.call_syntax import as_arguments
-from ftcli.data.encode.replies import Reply
+from ftcli.data.encode.replies.call_syntax import as_arguments
+from ftcli.data.encode.replies.reader import Reply
 from ftcli.data.encode.tokens import MARK, UnfitError
 from ftcli.data.formats.conversation import Call, Conversation, Message, Part, made_up_call_id
 from ftcli.errors import InputError, RunError, listing

@@ -87,7 +87,7 @@ class LogitReader:
 def _with_image(model: Model) -> Any:
     if not (model.stored.has_images and (processor := model.merger.images)):
         return None
-    from ftcli.data.pixels import made_up
+    from ftcli.data.images.pixels import made_up
 
     text = processor.stock.image_token + _TEXT.partition("\n")[0]
     return processor.stock(text=[text], images=[[made_up(64, 224)]], return_tensors="pt")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ftcli.commands.export.prompt import fixed_prompt, fixed_system, obstacle_to_baking
 from ftcli.commands.trained import Model
 from ftcli.data.encode.merging import has_prompt
-from ftcli.data.encode.replies import END_THINK, THINK
+from ftcli.data.encode.replies.reader import END_THINK, THINK
 from ftcli.data.encode.tokens import UnfitError, led_by
 from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Preference, PromptRow, Row
 from ftcli.data.formats.images import UNFILLED
@@ -85,7 +85,7 @@ def reasoning_tags(model: Model, probes: Sequence[Probe]) -> tuple[str, str] | N
 
 def image_probe(model: Model) -> Probe:
     """A made-up chat with an image that is larger than most limits. Its ids are the model's own."""
-    from ftcli.data.pixels import made_up_file
+    from ftcli.data.images.pixels import made_up_file
 
     assert model.merger.images is not None
     asked = Message("user", (UNFILLED._replace(image=made_up_file(*_LARGE_IMAGE)), Part(_QUESTIONS[0])))

@@ -18,8 +18,8 @@ from ftcli.data.formats.conversation import Conversation, Document, Message, Par
 from ftcli.data.formats.images import MARKER
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.formats.shaping import ValueMapper, selected, value_of
-from ftcli.data.image_file import ImageError
-from ftcli.data.image_ids import image_ids
+from ftcli.data.images.file import ImageError
+from ftcli.data.images.ids import image_ids
 from ftcli.data.records import DataError, Record, loose
 from ftcli.data.sources.files import Reading
 from ftcli.data.sources.reading import find, read_all

@@ -18,7 +18,7 @@ from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.conversation import Conversation, Document, Message, Preference, PromptRow, Row
 from ftcli.data.formats.parse_record import RecordParser, unused_columns
 from ftcli.data.formats.shaping import value_of
-from ftcli.data.image_file import ImageFile
+from ftcli.data.images.file import ImageFile
 from ftcli.data.records import DataError, Record
 from ftcli.recipe.shaping import comparable
 

@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.image_file import ImageError, ImageFile
-from ftcli.data.image_ids import id_of, image_with, renumbered
+from ftcli.data.images.file import ImageError, ImageFile
+from ftcli.data.images.ids import id_of, image_with, renumbered
 
 _UNREADABLE = ""
 

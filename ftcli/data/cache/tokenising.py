@@ -17,7 +17,7 @@ from ftcli.data.cache.store import FAULTS_KEPT, Store, Summary, open_store, writ
 from ftcli.data.encode.merging import NO_IMAGE, Merger
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.formats.shaping import selected
-from ftcli.data.image_file import images_folder
+from ftcli.data.images.file import images_folder
 from ftcli.data.records import Record
 from ftcli.data.sources.files import Found, Reading
 from ftcli.data.sources.reading import read_all

@@ -15,9 +15,9 @@ from typing import Any
 from jinja2.sandbox import SandboxedEnvironment
 from transformers.utils import chat_template_utils
 
-from ftcli.data.encode.argument_types import Calls, Schema
 from ftcli.data.encode.image_processor import IMAGE_IN_TEXT
 from ftcli.data.encode.rendering import OTHER_TEMPLATE, Chat, end_of_text
+from ftcli.data.encode.replies.argument_types import Calls, Schema
 from ftcli.data.encode.tokens import MARK, Tokens, UnfitError
 from ftcli.data.formats.conversation import Call, made_up_call_id
 from ftcli.errors import InputError, first_line

@@ -7,9 +7,9 @@ from typing import Any
 
 from ftcli.data.encode.chat_template import ANSWER, ASSISTANT, CALLING, RESULT, USER, ChatTemplate, arguments, tools_for
 from ftcli.data.encode.rendering import OTHER_TEMPLATE, Chat, Rendered
-from ftcli.data.encode.replies import END_THINK, MARKER, THINK, ReplyReader
-from ftcli.data.encode.reply_markers import reply_markers, shared_length
-from ftcli.data.encode.round_trip import proven_reader, what_is_lost
+from ftcli.data.encode.replies.reader import END_THINK, MARKER, THINK, ReplyReader
+from ftcli.data.encode.replies.reply_markers import reply_markers, shared_length
+from ftcli.data.encode.replies.round_trip import proven_reader, what_is_lost
 from ftcli.data.encode.tokens import Tokens, UnfitError
 from ftcli.errors import InputError
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from ftcli.data.encode.rendering import OTHER_TEMPLATE
 from ftcli.data.encode.tokens import MARK, Ids, Tokens, UnfitError
-from ftcli.data.image_file import ImageError
-from ftcli.data.image_ids import image_with
+from ftcli.data.images.file import ImageError
+from ftcli.data.images.ids import image_with
 from ftcli.errors import InputError, first_line
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class ImageProcessor:
     def pixels(self, image_id: int) -> "Image":
         """What the processor is given."""
         has_setting = bool(self.size_setting)
-        from ftcli.data.pixels import decoded, shrunk
+        from ftcli.data.images.pixels import decoded, shrunk
 
         image = decoded(image_with(image_id))
         return shrunk(image, self.max_pixels) if self.max_pixels and not has_setting else image
@@ -121,7 +121,7 @@ class ImageProcessor:
         """Some processors scale every image to one size."""
         if not self.max_pixels or self.size_setting:
             return
-        from ftcli.data.pixels import made_up
+        from ftcli.data.images.pixels import made_up
 
         small, large = (self._expanded(made_up(side, side), "of a trial") for side in (32, 2048))
         if small == large:

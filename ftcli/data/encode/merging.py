@@ -16,14 +16,14 @@ from ftcli.data.encode.image_processor import IMAGE_IN_TEXT, ImageProcessor, in_
 from ftcli.data.encode.long_chats import MANY_ANSWERS, Turn, turns_of_long_chat
 from ftcli.data.encode.message_keys import require_keys_read
 from ftcli.data.encode.rendering import OTHER_TEMPLATE, Chat, Renderer, end_of_text
-from ftcli.data.encode.replies import END_THINK, THINK
+from ftcli.data.encode.replies.reader import END_THINK, THINK
 from ftcli.data.encode.tokens import MARK, Ids, Tokens, UnfitError, led_by
 from ftcli.data.encode.truncation import shorten
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Row, conversations_in
 from ftcli.data.formats.images import MARKER
-from ftcli.data.image_file import ImageError
-from ftcli.data.image_ids import id_of, whole_images
+from ftcli.data.images.file import ImageError
+from ftcli.data.images.ids import id_of, whole_images
 from ftcli.data.packing import shared_prefix
 from ftcli.data.records import DataError
 from ftcli.errors import InputError

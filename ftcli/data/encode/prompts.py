@@ -11,7 +11,7 @@ from ftcli.data.encode.merging import EVEN_SHORTENED, TOO_LONG, Merged, Merger, 
 from ftcli.data.encode.tokens import UnfitError
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.conversation import Call, Conversation, Message, Part, PromptRow, Row
-from ftcli.data.image_file import ImageFile
+from ftcli.data.images.file import ImageFile
 from ftcli.recipe.data import Overflow
 
 

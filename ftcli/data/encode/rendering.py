@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ftcli.data.encode.replies import ReplyReader
+from ftcli.data.encode.replies.reader import ReplyReader
 from ftcli.data.encode.tokens import Ids, Tokens, UnfitError
 from ftcli.errors import InputError
 

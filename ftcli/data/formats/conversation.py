@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ftcli.data.image_file import ImageFile
+from ftcli.data.images.file import ImageFile
 
 
 class Part(NamedTuple):

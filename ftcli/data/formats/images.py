@@ -16,7 +16,7 @@ from typing import Any
 from ftcli.data.formats.columns import column, parsed
 from ftcli.data.formats.conversation import Message, Part
 from ftcli.data.formats.items import Item
-from ftcli.data.image_file import ImageFile, images_folder, in_cache
+from ftcli.data.images.file import ImageFile, images_folder, in_cache
 from ftcli.data.records import Binary, DataError, Record, without_filler
 from ftcli.masking import without_secrets
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from reading import interpret, merger
 from trl.chat_template_utils import gptoss_template
 
-from ftcli.data.encode.argument_types import Untyped, with_types
+from ftcli.data.encode.replies.argument_types import Untyped, with_types
 from ftcli.data.records import DataError
 from ftcli.errors import InputError
 from tests.data.encode.test_templates import NAMES, OTHER_NAMES, U1, message, setting

@@ -10,8 +10,9 @@ from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
-from ftcli.data.encode.argument_types import Untyped, literal
-from ftcli.data.encode.call_syntax import (
+from ftcli.data.encode.chat_template import ANSWER, ASSISTANT, FUNCTION, REASONING, calling
+from ftcli.data.encode.replies.argument_types import Untyped, literal
+from ftcli.data.encode.replies.call_syntax import (
     SAME_KEY,
     CallSyntax,
     Delimited,
@@ -22,9 +23,8 @@ from ftcli.data.encode.call_syntax import (
     nested,
     requoted,
 )
-from ftcli.data.encode.chat_template import ANSWER, ASSISTANT, FUNCTION, REASONING, calling
-from ftcli.data.encode.replies import MARKER, ReplyReader
-from ftcli.data.encode.reply_markers import shared_length
+from ftcli.data.encode.replies.reader import MARKER, ReplyReader
+from ftcli.data.encode.replies.reply_markers import shared_length
 from ftcli.data.encode.tokens import UnfitError
 
 Write = Callable[[dict[str, Any]], tuple[str, str]]  # a message to its prompt and its text, without the stop token

@@ -13,7 +13,7 @@ them. The Scorer puts the placeholders back, and looks each image up by its id.
 import numpy as np
 from numpy.typing import NDArray
 
-from ftcli.data.image_file import ImageFile
+from ftcli.data.images.file import ImageFile
 
 _MOST_IDS = 2**31 - 1
 _BY_ID: dict[int, ImageFile] = {}  # every image that this process has given an id

@@ -21,8 +21,8 @@ from PIL import (
 )
 from PIL import ImageFile as PillowFile
 
-from ftcli.data.image_file import ImageError, ImageFile, in_cache
-from ftcli.data.levels import NEARLY_BLACK, STRAY, in_256_levels
+from ftcli.data.images.file import ImageError, ImageFile, in_cache
+from ftcli.data.images.levels import NEARLY_BLACK, STRAY, in_256_levels
 from ftcli.errors import first_line, listing
 
 MAX_PIXELS = 80 * 10**6

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from itertools import dropwhile
 from typing import Any, NamedTuple
 
-from ftcli.data.encode.argument_types import Calls, Untyped, is_plain_json, literal
+from ftcli.data.encode.replies.argument_types import Calls, Untyped, is_plain_json, literal
 
 SAME_KEY = "key_a_zq7"  # in a delimiter's pattern, it stands for the argument's key, as in </city>
 _BARE_KEY = re.compile(r"(?<=[{,])([^{}\[\],:]+):")

@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ftcli.data.encode.argument_types import Calls, Untyped, is_plain_json
-from ftcli.data.encode.call_syntax import CallSyntax, Said, as_arguments
+from ftcli.data.encode.replies.argument_types import Calls, Untyped, is_plain_json
+from ftcli.data.encode.replies.call_syntax import CallSyntax, Said, as_arguments
 
 THINK = "<think>"
 END_THINK = "</think>"

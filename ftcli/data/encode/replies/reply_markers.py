@@ -14,7 +14,7 @@ from ftcli.data.encode.chat_template import (
     USER,
     ChatTemplate,
 )
-from ftcli.data.encode.replies import END_THINK, MARKER, THINK, ReplyReader
+from ftcli.data.encode.replies.reader import END_THINK, MARKER, THINK, ReplyReader
 from ftcli.data.encode.tokens import UnfitError
 
 _THOUGHT = {"reasoning_content": REASONING}

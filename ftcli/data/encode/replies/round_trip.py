@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ftcli.data.encode.argument_types import Calls, could_be
-from ftcli.data.encode.call_markers import Write, call_syntaxes
 from ftcli.data.encode.chat_template import REASONING, calling
 from ftcli.data.encode.rendering import OTHER_TEMPLATE
-from ftcli.data.encode.replies import MARKER, Reply, ReplyReader, ResponseTemplate
+from ftcli.data.encode.replies.argument_types import Calls, could_be
+from ftcli.data.encode.replies.call_markers import Write, call_syntaxes
+from ftcli.data.encode.replies.reader import MARKER, Reply, ReplyReader, ResponseTemplate
 from ftcli.data.encode.tokens import UnfitError
 from ftcli.errors import InputError
 
