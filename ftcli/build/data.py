@@ -21,7 +21,7 @@ from ftcli.data.formats.detect import RAW_TEXT
 from ftcli.data.stream.sample import SamplingTokeniser
 from ftcli.data.stream.stream import Stream
 from ftcli.errors import InputError, listing
-from ftcli.model.base import Base, is_classifier, open_base
+from ftcli.model.base import ModelInfo, is_classifier, open_base
 from ftcli.model.positions import context_length, rope_group
 from ftcli.model.vision import placeholder_id
 from ftcli.observer import Observer
@@ -41,8 +41,8 @@ class Prepared:
     """Everything that can be known without the weights."""
 
     recipe: Recipe
-    base: Base
-    frozen_models: dict[str, Base]  # see Recipe.consulted
+    base: ModelInfo
+    frozen_models: dict[str, ModelInfo]  # see Recipe.consulted
     merger: Merger
     train: Split  # of a stream, only a sample, which `order` is for too
     eval: Split | None
@@ -220,7 +220,7 @@ def _by_image(split: Split) -> NDArray[np.uint64]:
     return np.where(split.column("images")[split.used] > 0, split.column("asked")[split.used], alone)
 
 
-def _open_frozen(recipe: Recipe, key: str, base: Base, longest: int) -> Base:
+def _open_frozen(recipe: Recipe, key: str, base: ModelInfo, longest: int) -> ModelInfo:
     spec = recipe.frozen_models()[key]
     other = open_base(spec, scalar=isinstance(spec, Model), key=key)
     other = replace(other, sees_images=base.sees_images and not other.scalar)
@@ -244,7 +244,7 @@ def _open_frozen(recipe: Recipe, key: str, base: Base, longest: int) -> Base:
 
 
 def _expert(
-    recipe: Recipe, base: Base, tools: Description | None, held_out: Split | None, observer: Observer
+    recipe: Recipe, base: ModelInfo, tools: Description | None, held_out: Split | None, observer: Observer
 ) -> Split | None:
     """Returns CHORD's rows. They may be data.train's, so exact copies of evaluation rows go even under `keep`."""
     if (data := recipe.expert_data()) is None:

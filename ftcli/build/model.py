@@ -24,7 +24,7 @@ from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import Verdict, self_check
 from ftcli.forward.team_check import join_team
 from ftcli.model.adapter import add_lora, continue_lora, stand_ins_for_zeros, untrained_rows
-from ftcli.model.base import Base
+from ftcli.model.base import ModelInfo
 from ftcli.model.loading import (
     checkpoint_activations,
     train_text_weights,
@@ -73,7 +73,7 @@ def build_policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Obs
 
 
 def make_trainable(
-    model: Any, recipe: Recipe, base: Base, stop_id: int, markers: list[int], ranks: Ranks
+    model: Any, recipe: Recipe, base: ModelInfo, stop_id: int, markers: list[int], ranks: Ranks
 ) -> tuple[Any | None, list[int]]:
     """Returns peft's wrapper, and the tokens whose embedding rows a new adapter trains."""
     if not recipe.adapter:
@@ -88,7 +88,7 @@ def make_trainable(
 
 
 def build_frozen(
-    base: Base, recipe: Recipe, tokens: Tokens, ranks: Ranks, observer: Observer, like_policy: bool
+    base: ModelInfo, recipe: Recipe, tokens: Tokens, ranks: Ranks, observer: Observer, like_policy: bool
 ) -> MicroBatchRunner:
     """Where the engine shards weights, FSDP2 shards these: it needs no optimizer, and works beside DeepSpeed."""
     engine = recipe.engine
@@ -113,7 +113,7 @@ def build_frozen(
     return replace(build_runner(scorer, None, sharded, recipe, tokens, ranks, observer)[0], sharding=sharding)
 
 
-def processor_of(model: Any, base: Base, recipe: Recipe) -> ImageProcessor | None:
+def processor_of(model: Any, base: ModelInfo, recipe: Recipe) -> ImageProcessor | None:
     """For its Scorer. None unless the model is to be given images."""
     if not base.sees_images:
         return None

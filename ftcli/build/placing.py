@@ -8,27 +8,31 @@ import torch
 
 from ftcli.engines.ranks import Ranks
 from ftcli.engines.spans import span_of_elements, span_of_rows
-from ftcli.model.base import Base
-from ftcli.model.loading import hollow_model, load_model, parameter_shapes
-from ftcli.model.own_shards import OwnSpan, load_own_shards
+from ftcli.model.base import ModelInfo
+from ftcli.model.loading import load_model, meta_model_like, parameter_shapes
+from ftcli.model.rank_shards import RankSlice, load_rank_shards
 from ftcli.recipe.models import ContinuedLora, Lora
 from ftcli.recipe.schema import Ddp, DeepSpeed, Fsdp
 
 
 def load_for(
-    engine: Ddp | Fsdp | DeepSpeed, base: Base, dtype: torch.dtype, adapter: Lora | ContinuedLora | None, ranks: Ranks
+    engine: Ddp | Fsdp | DeepSpeed,
+    base: ModelInfo,
+    dtype: torch.dtype,
+    adapter: Lora | ContinuedLora | None,
+    ranks: Ranks,
 ) -> Any:
     """Where no rank can do with its shards, the first loads the model on the CPU, and the others' are hollow."""
     if isinstance(engine, Ddp) or base.spec.quantization:  # weights are quantised on the device, and whole
         return load_model(base, dtype, ranks.device)
     if ranks.size > 1 and (own := _own_span(engine, ranks)) and not (base.dequantised_from or _reads_base(adapter)):
-        return load_own_shards(base, dtype, own)
+        return load_rank_shards(base, dtype, own)
     model: Any = load_model(base, dtype) if ranks.first else None
     shapes = ranks.from_first(lambda: parameter_shapes(model))
-    return model if ranks.first else hollow_model(base, dtype, shapes)
+    return model if ranks.first else meta_model_like(base, dtype, shapes)
 
 
-def _own_span(engine: Fsdp | DeepSpeed, ranks: Ranks) -> OwnSpan | None:
+def _own_span(engine: Fsdp | DeepSpeed, ranks: Ranks) -> RankSlice | None:
     if isinstance(engine, Fsdp):
         shards = engine.shards(ranks.size)
         return partial(span_of_rows, rank=ranks.rank % shards, size=shards)

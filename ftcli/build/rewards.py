@@ -14,14 +14,14 @@ from ftcli.engines.ranks import Ranks
 from ftcli.errors import RunError
 from ftcli.generation.episodes import dealt
 from ftcli.metrics.judge import JudgeClient
-from ftcli.model.base import Base
+from ftcli.model.base import ModelInfo
 from ftcli.observer import Observer
 from ftcli.recipe.rewards import Judged, reward_names
 from ftcli.rewards.pool import RewardInput, RewardPool, RewardScores, computed_rewards
 from ftcli.training.micro_batches import MicroBatchRunner
 
 Values = list[float | None]
-LoadFrozen = Callable[[Base, Tokens], MicroBatchRunner]
+LoadFrozen = Callable[[ModelInfo, Tokens], MicroBatchRunner]
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def build_rewards(
     return Rewards(names, pool, judges, models, prepared.tools.reward_name if prepared.tools else None, ranks)
 
 
-def _reward_model(base: Base, load: LoadFrozen) -> Callable[[list[RewardInput]], Values]:
+def _reward_model(base: ModelInfo, load: LoadFrozen) -> Callable[[list[RewardInput]], Values]:
     merger = reward_merger(base)
     runner = load(base, merger.tokens)
 

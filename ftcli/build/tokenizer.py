@@ -16,7 +16,7 @@ from ftcli.data.encode.tokens import MARK, Tokens, UnfitError
 from ftcli.data.example import Example
 from ftcli.data.formats.conversation import Conversation, Message, Part
 from ftcli.errors import InputError, closest
-from ftcli.model.base import Base, open_base, with_adapter, with_padding, with_tokens
+from ftcli.model.base import ModelInfo, open_base, with_adapter, with_padding, with_tokens
 from ftcli.model.positions import context_length
 from ftcli.model.vision import load_processor, placeholder_id, processor_digest
 from ftcli.recipe.data import Preprocessing, Task
@@ -24,7 +24,7 @@ from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.schema import Recipe
 
 
-def base_and_merger(recipe: Recipe) -> tuple[Base, Merger]:
+def base_and_merger(recipe: Recipe) -> tuple[ModelInfo, Merger]:
     """The base model's config and tokenizer, with any new tokens, and the Merger for the recipe's trainer."""
     options = recipe.preprocessing
     trainer = recipe.trainer
@@ -36,7 +36,7 @@ def base_and_merger(recipe: Recipe) -> tuple[Base, Merger]:
     return base, merger_for(options, base, trainer.task, trainer.longest_sample)
 
 
-def reward_merger(reward_model: Base) -> RewardMerger:
+def reward_merger(reward_model: ModelInfo) -> RewardMerger:
     """Makes a reward model's tokens, with its own tokenizer and template."""
     merger = merger_for(Preprocessing(special_tokens="text"), reward_model, Task.SCORED_PAIRS)
     assert isinstance(merger, RewardMerger)
@@ -44,7 +44,7 @@ def reward_merger(reward_model: Base) -> RewardMerger:
 
 
 def reward_example(
-    merger: RewardMerger, reward_model: Base, source: str, prompt: list[dict[str, str]], text: str
+    merger: RewardMerger, reward_model: ModelInfo, source: str, prompt: list[dict[str, str]], text: str
 ) -> Example:
     """A prompt and a sampled answer, in a reward model's own tokens."""
     said = [*prompt, {"role": "assistant", "content": text.replace(MARK, "")}]
@@ -58,7 +58,7 @@ def reward_example(
         ) from error
 
 
-def merger_for(options: Preprocessing, base: Base, task: Task, longest_sample: int = 0) -> Merger:
+def merger_for(options: Preprocessing, base: ModelInfo, task: Task, longest_sample: int = 0) -> Merger:
     """The Merger that makes the kind of Example that `task` needs, under the chosen chat template."""
     templates = _templates(options, base)
     _require_read(options.chat_template_args, "".join(templates))
@@ -77,7 +77,7 @@ def merger_for(options: Preprocessing, base: Base, task: Task, longest_sample: i
     return {Task.ANSWERS: Merger, Task.SCORED_PAIRS: RewardMerger}.get(task, PreferenceMerger)(*parts, images=images)
 
 
-def image_processor_for(options: Preprocessing, base: Base) -> ImageProcessor | None:
+def image_processor_for(options: Preprocessing, base: ModelInfo) -> ImageProcessor | None:
     """None for a model that takes only text."""
     if (placeholder := placeholder_id(base.config)) is None:
         return None
@@ -85,7 +85,7 @@ def image_processor_for(options: Preprocessing, base: Base) -> ImageProcessor | 
     return ImageProcessor(load, processor_digest(base.spec), placeholder, options.max_image_pixels)
 
 
-def _templates(options: Preprocessing, base: Base) -> list[str]:
+def _templates(options: Preprocessing, base: ModelInfo) -> list[str]:
     """None; or the chat template, and then that for rows with tools if the tokenizer has two."""
     choice = CHATML_TOOLS if options.chat_template == "chatml_tools" else options.chat_template
     tokenizer = base.tokenizer
@@ -116,7 +116,7 @@ def _require_read(args: dict[str, Any], template: str) -> None:
         raise InputError(f"preprocessing.chat_template_args: {cause}.\n  {fix}")
 
 
-def _length_cap(options: Preprocessing, base: Base) -> int | None:
+def _length_cap(options: Preprocessing, base: ModelInfo) -> int | None:
     cap = options.global_max_sequence_length
     context = context_length(base.text_config)
     if cap and context and cap > context:

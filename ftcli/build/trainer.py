@@ -20,7 +20,7 @@ from ftcli.engines.ranks import Ranks
 from ftcli.forward.readouts import AsSampled
 from ftcli.generation.sampler import Settings
 from ftcli.model.adapter import can_switch_off, switched_off
-from ftcli.model.base import Base
+from ftcli.model.base import ModelInfo
 from ftcli.observer import Observer
 from ftcli.recipe.models import Lora
 from ftcli.recipe.schema import Recipe
@@ -97,7 +97,7 @@ class TrainerBuilder:
         base = self.prepared.base if key == "base_model" else self.prepared.frozen_models[key]
         return self._frozen(base, self.prepared.merger.tokens, like_policy=key != "trainer.teacher")
 
-    def _frozen(self, base: Base, tokens: Tokens, like_policy: bool = False) -> MicroBatchRunner:
+    def _frozen(self, base: ModelInfo, tokens: Tokens, like_policy: bool = False) -> MicroBatchRunner:
         return build_frozen(base, self.recipe, tokens, self.ranks, self.observer, like_policy)
 
     def _referenced(
@@ -109,7 +109,7 @@ class TrainerBuilder:
     def tool_health(self) -> ToolHealth:
         return ToolHealth(self.observer.warn)
 
-    def _policy(self, options: Samples, runner: MicroBatchRunner, *models: Base) -> Policy:
+    def _policy(self, options: Samples, runner: MicroBatchRunner, *models: ModelInfo) -> Policy:
         """Samples stop where any of the models would, and hold only ids that all of them know."""
         merger = self.prepared.merger
         stop_ids = {*self.prepared.stop_ids, *(i for base in models for i in base.stop_ids)}

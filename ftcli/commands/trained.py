@@ -22,7 +22,7 @@ from ftcli.errors import InputError, RunError
 from ftcli.forward.scorer import Scorer
 from ftcli.metrics.questions import answer_room
 from ftcli.model.adapter import continue_lora
-from ftcli.model.base import Base
+from ftcli.model.base import ModelInfo
 from ftcli.model.checkpoint import load_report
 from ftcli.model.loading import load_model
 from ftcli.model.precision import DTYPES, choose_precision, has_bf16
@@ -232,7 +232,7 @@ class Model:
     stored: Stored
     is_tuned: bool
     recipe: Recipe  # with the precision and the micro-batch for this machine
-    base: Base
+    base: ModelInfo
     merger: Merger
 
     @property

@@ -22,8 +22,8 @@ from ftcli.engines.ranks import Ranks
 from ftcli.engines.spans import span_of_elements
 from ftcli.errors import InputError
 from ftcli.forward.scorer import Scorer
-from ftcli.model.loading import is_hollow
-from ftcli.model.mapped import blocks_of
+from ftcli.model.loading import is_on_meta_device
+from ftcli.model.mapped import checkpointable_blocks
 from ftcli.optim.optimizers import UNSAVED
 from ftcli.optim.two_stage import DIRECTION, WEIGHT, TwoStage
 from ftcli.runs.parts import Part
@@ -124,7 +124,7 @@ class Engine(ABC):
         """The same for the whole model: what lies outside its layers, and then one layer after another."""
         model = self.scorer.model
         state = model.state_dict(keep_vars=True)
-        prefixes = tuple(f"{name}." for name in blocks_of(model))
+        prefixes = tuple(f"{name}." for name in checkpointable_blocks(model))
         yield self._on_first_rank({name: tensor for name, tensor in state.items() if not name.startswith(prefixes)})
         for prefix in prefixes:
             yield self._on_first_rank({name: tensor for name, tensor in state.items() if name.startswith(prefix)})
@@ -193,7 +193,7 @@ class Engine(ABC):
 
 def filler(model: nn.Module, ranks: Ranks) -> Callable[[Iterable[Tensor]], None]:
     """What puts some of the model's tensors on this rank's device, in place. A hollow model gets the first rank's."""
-    return partial(_fill, ranks, any(ranks.gather(is_hollow(model))))
+    return partial(_fill, ranks, any(ranks.gather(is_on_meta_device(model))))
 
 
 def _fill(ranks: Ranks, from_first: bool, tensors: Iterable[Tensor]) -> None:

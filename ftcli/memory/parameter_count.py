@@ -13,7 +13,7 @@ from ftcli.forward.fused_layers import is_rms_norm, is_silu_mlp
 from ftcli.forward.long_sequences import dense_mlps
 from ftcli.forward.mixers import missing_kernels, token_mixers
 from ftcli.model.adapter import add_lora, add_lora_like, can_switch_off
-from ftcli.model.base import Base
+from ftcli.model.base import ModelInfo
 from ftcli.model.loading import (
     expert_count,
     experts_per_token,
@@ -69,7 +69,7 @@ class ParameterCount:
 
 
 def count_parameters(
-    base: Base, adapter: Lora | ContinuedLora | None, vision: TrainVision = TrainVision.NONE
+    base: ModelInfo, adapter: Lora | ContinuedLora | None, vision: TrainVision = TrainVision.NONE
 ) -> ParameterCount:
     """Counts from the config alone, with the adapter attached."""
     model = skeleton(base, torch.float32)

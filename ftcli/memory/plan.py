@@ -16,7 +16,7 @@ from ftcli.memory.estimate import PARTS, Estimate, Resident, estimate, loading_p
 from ftcli.memory.images import ImageSizes, image_sizes
 from ftcli.memory.parameter_count import ParameterCount, count_parameters
 from ftcli.memory.workload import Epoch, epoch_of, heavy_steps, largest_step, loads, sharing_budget
-from ftcli.model.base import Base
+from ftcli.model.base import ModelInfo
 from ftcli.recipe.models import Lora
 from ftcli.recipe.schema import Recipe
 
@@ -32,8 +32,8 @@ _KNOBS = {"precision", "micro_batch_tokens"}
 class Subject(NamedTuple):
     """What a plan needs to know of a run, besides its recipe and its heaviest steps."""
 
-    base: Base
-    frozen_models: dict[str, Base]
+    base: ModelInfo
+    frozen_models: dict[str, ModelInfo]
     cap: int | None  # on a sequence's tokens
     total_steps: int
 

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from ftcli.errors import InputError, first_line, listing
 from ftcli.model.adapter_names import AdapterNames
-from ftcli.model.base import Base, explained, saves_embeddings, trained_rows
-from ftcli.model.loading import has_text_only_class, is_hollow, load_dequantised, load_model
+from ftcli.model.base import ModelInfo, explained, saves_embeddings, trained_rows
+from ftcli.model.loading import has_text_only_class, is_on_meta_device, load_dequantised, load_model
 from ftcli.model.targets import (
     adapted_experts,
     adapted_layers,
@@ -33,7 +33,7 @@ from ftcli.recipe.trainers import TrainVision
 
 
 def add_lora(
-    model: Any, base: Base, lora: Lora, token_rows: Sequence[int], vision: TrainVision = TrainVision.NONE
+    model: Any, base: ModelInfo, lora: Lora, token_rows: Sequence[int], vision: TrainVision = TrainVision.NONE
 ) -> Any:
     """Changes `model` in place and returns peft's wrapper, which is needed only to save."""
     saved = saved_modules(model, lora)
@@ -62,7 +62,7 @@ def add_lora(
     return wrapper
 
 
-def _task_type(base: Base) -> str | None:
+def _task_type(base: ModelInfo) -> str | None:
     """Without one, peft records the model's own class, and every AutoPeftModel loads that."""
     return None if base.scalar or has_text_only_class(base) else "CAUSAL_LM"
 
@@ -77,7 +77,7 @@ def _give_zero_rows_a_direction(model: Any) -> None:
             matrix.masked_fill_(magnitudes[:, None] == 0, 0.01)
 
 
-def add_lora_like(model: Any, base: Base, lora: ContinuedLora, token_rows: Sequence[int]) -> Any:
+def add_lora_like(model: Any, base: ModelInfo, lora: ContinuedLora, token_rows: Sequence[int]) -> Any:
     """A saved adapter's layers, without its weights."""
     with explained(BaseModel(name=str(lora.path)), "adapter.path"):
         config: Any = LoraConfig.from_pretrained(str(lora.path))
@@ -99,9 +99,9 @@ def add_lora_like(model: Any, base: Base, lora: ContinuedLora, token_rows: Seque
     return _attach(model, base, config, "adapter.path")
 
 
-def continue_lora(model: Any, base: Base, lora: ContinuedLora, token_rows: Sequence[int]) -> Any:
+def continue_lora(model: Any, base: ModelInfo, lora: ContinuedLora, token_rows: Sequence[int]) -> Any:
     """Like `add_lora`, with a saved adapter's shape and, unless the model is hollow, its weights."""
-    hollow = is_hollow(model)
+    hollow = is_on_meta_device(model)
     names = AdapterNames(model)
     wrapper = add_lora_like(model, base, lora, token_rows)
     weights = {names.weight(name): value for name, value in _saved_weights(lora).items()}
@@ -130,7 +130,7 @@ def _saved_weights(lora: ContinuedLora) -> dict[str, Tensor]:
         return dict(load_peft_weights(str(lora.path), device="cpu"))
 
 
-def _attach(model: Any, base: Base, config: Any, key: str) -> Any:
+def _attach(model: Any, base: ModelInfo, config: Any, key: str) -> Any:
     saved = copy.copy(config.modules_to_save)
     try:
         with warnings.catch_warnings():
@@ -179,7 +179,7 @@ def stand_ins_for_zeros(model: Any) -> Iterator[tuple[Tensor, Tensor]]:
             yield matrix, size * torch.randn(shape_of(matrix), generator=rng)
 
 
-def merged(base: Base, adapter: Any, weights: dict[str, Tensor], trained_in: torch.dtype) -> Any:
+def merged(base: ModelInfo, adapter: Any, weights: dict[str, Tensor], trained_in: torch.dtype) -> Any:
     """A new fp32 model on the CPU, with the adapter's trained `weights` folded into the base that it saw."""
     is_quantised = base.spec.quantization
     model = load_dequantised(base, trained_in, torch.float32) if is_quantised else load_model(base, torch.float32)
@@ -237,7 +237,7 @@ def _require_own_weights(model: Any) -> None:
             raise InputError(f"{cause}\n  Serve the adapter as it is, or leave these out of adapter.target_modules.")
 
 
-def untrained_rows(model: Any, base: Base, stop_id: int, marker_ids: Sequence[int]) -> list[int]:
+def untrained_rows(model: Any, base: ModelInfo, stop_id: int, marker_ids: Sequence[int]) -> list[int]:
     """The template's tokens, if the model has not learnt to stop with its stop token; else none.
 
     It has not if it does not list the token as a stop, or if the token's row in the head is still as initialised:

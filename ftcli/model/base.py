@@ -27,7 +27,7 @@ from ftcli.recipe.models import BaseModel
 
 
 @dataclass(frozen=True)
-class Base:
+class ModelInfo:
     """A model before its weights are loaded: its config, tokenizer and generation config."""
 
     spec: BaseModel  # with the revision pinned to a commit, for a Hub model
@@ -65,7 +65,7 @@ def hub_options(spec: BaseModel) -> dict[str, Any]:
     return {"revision": spec.revision, "trust_remote_code": spec.trust_remote_code}
 
 
-def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") -> Base:
+def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") -> ModelInfo:
     """Reads all but a model's weights. `scalar` asks for a reward head, and `key` names the model in errors."""
     with explained(spec, key):
         if not os.path.isabs(spec.name):
@@ -93,17 +93,17 @@ def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") ->
         raise InputError(f"{cause}\n  Choose a model of another family.")
     if scalar:
         config.num_labels = 1
-    base = Base(spec, config, tokenizer, generation_config, key, scalar)
+    base = ModelInfo(spec, config, tokenizer, generation_config, key, scalar)
     return replace(base, dequantised_from=dequantised_from, quantization_config=settings)
 
 
-def config_alone(spec: BaseModel, scalar: bool = False, key: str = "base_model") -> Base:
+def config_alone(spec: BaseModel, scalar: bool = False, key: str = "base_model") -> ModelInfo:
     """Enough to plan with: it has no tokenizer and no generation config."""
     with explained(spec, key):
         config = AutoConfig.from_pretrained(spec.name, **hub_options(spec))
     if scalar:
         config.num_labels = 1
-    base = Base(spec, config, None, None, key, scalar, quantization_config=stored_settings(config))
+    base = ModelInfo(spec, config, None, None, key, scalar, quantization_config=stored_settings(config))
     return replace(base, dequantised_from=_to_dequantise(config, spec, key))
 
 
@@ -123,7 +123,7 @@ def _to_dequantise(config: Any, spec: BaseModel, key: str) -> str | None:
     return stored
 
 
-def with_adapter(base: Base, folder: Path) -> Base:
+def with_adapter(base: ModelInfo, folder: Path) -> ModelInfo:
     """Takes over what an adapter was trained with: its tokenizer, template, stop tokens and new tokens."""
     with explained(BaseModel(name=str(folder)), "adapter.path"):
         config = json.loads((folder / "adapter_config.json").read_bytes())
@@ -151,7 +151,7 @@ def trained_rows(indices: dict[str, list[int]] | list[int] | None) -> set[int]:
     return {i for ids in indices.values() for i in ids} if isinstance(indices, dict) else set(indices or ())
 
 
-def with_padding(base: Base, marker_ids: Collection[int]) -> Base:
+def with_padding(base: ModelInfo, marker_ids: Collection[int]) -> ModelInfo:
     """A stock reward model reads the last token that is not padding, so padding must be one that never ends a row."""
     tokenizer = base.tokenizer
     specials = [i for i, t in base.tokenizer.added_tokens_decoder.items() if t.special]
@@ -164,7 +164,7 @@ def with_padding(base: Base, marker_ids: Collection[int]) -> Base:
     return base
 
 
-def with_tokens(base: Base, spellings: Sequence[str]) -> Base:
+def with_tokens(base: ModelInfo, spellings: Sequence[str]) -> ModelInfo:
     """Adds special tokens to the tokenizer, and room for them to the config."""
     if not spellings:
         return base
@@ -173,7 +173,7 @@ def with_tokens(base: Base, spellings: Sequence[str]) -> Base:
     return _with_room(replace(base, new_token_ids=ids), ids)
 
 
-def _with_room(base: Base, ids: Collection[int]) -> Base:
+def _with_room(base: ModelInfo, ids: Collection[int]) -> ModelInfo:
     if max(ids, default=-1) < base.text_config.vocab_size:
         return base
     base.text_config.vocab_size = len(base.tokenizer)

@@ -23,7 +23,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from transformers.modeling_utils import load_state_dict
 
 from ftcli.errors import InputError, listing
-from ftcli.model.base import Base
+from ftcli.model.base import ModelInfo
 from ftcli.model.unpacking import PACKED_KINDS, PackedWeight, only_serves_rounding, with_packed_weights
 
 Tensors = dict[str, Tensor | PackedWeight]
@@ -59,7 +59,7 @@ def load_report(model: Any) -> LoadReport:
 
 
 @contextmanager
-def accounted_for(base: Base, language_model: Callable[[], Any]) -> Iterator[None]:
+def accounted_for(base: ModelInfo, language_model: Callable[[], Any]) -> Iterator[None]:
     """Makes `from_pretrained` check the checkpoint's tensors, and unpack those in FP8 or MXFP4.
 
     `language_model` builds the model without weights and with its usual head, which a reward head takes the place of.
@@ -169,7 +169,7 @@ def _without_empty(unused: Tensors, model: Any, transforms: list[Any], is_packed
     }
 
 
-def _to_carry(unused: Tensors, model: Any, base: Base) -> Tensors:
+def _to_carry(unused: Tensors, model: Any, base: ModelInfo) -> Tensors:
     """Returns the layers for multi-token prediction, and the parts that the model's class says it does without."""
     declared = model._keys_to_ignore_on_load_unexpected or ()
     depth = getattr(base.text_config, "num_hidden_layers", 0)
@@ -219,7 +219,7 @@ def _require_plain_types(tensors: Tensors, targets: dict[str, _Target], model: A
             raise InputError(f"{cause}\n  Restore its quantization_config, or give the unquantised checkpoint.")
 
 
-def _require_none_unused(names: Collection[str], model: Any, base: Base) -> None:
+def _require_none_unused(names: Collection[str], model: Any, base: ModelInfo) -> None:
     if not names:
         return
     cause = f"{base.key}: {base.spec.name} holds {listing(sorted(names), 3)}, which {type(model).__name__} would leave"

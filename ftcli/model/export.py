@@ -19,7 +19,7 @@ from ftcli.data.encode.image_processor import ImageProcessor
 from ftcli.errors import RunError
 from ftcli.model import carrying
 from ftcli.model.adapter import merged
-from ftcli.model.base import Base
+from ftcli.model.base import ModelInfo
 from ftcli.model.checkpoint import load_report
 from ftcli.model.compatibility import write_for_older_transformers
 from ftcli.model.scratch import Scratch, in_parts
@@ -31,7 +31,7 @@ from ftcli.model.vision import save_processor
 class Exporter:
     """Saves a trained model or adapter in a folder that transformers or peft loads."""
 
-    base: Base
+    base: ModelInfo
     model: Any
     adapter: Any | None  # peft's wrapper around `model`
     dtype: torch.dtype

@@ -22,7 +22,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from ftcli.errors import InputError, RunError, listing
-from ftcli.model.base import Base, explained, hub_options, is_classifier
+from ftcli.model.base import ModelInfo, explained, hub_options, is_classifier
 from ftcli.model.checkpoint import accounted_for, unreported_missing
 from ftcli.model.quantised import (
     correct_cpu_dequantising,
@@ -39,7 +39,7 @@ from ftcli.model.unpacking import PACKED_KINDS
 ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # a variable; without it transformers reads the whole checkpoint ahead
 
 
-def auto_class(base: Base) -> Any:
+def auto_class(base: ModelInfo) -> Any:
     """For some multimodal checkpoints AutoModelForCausalLM loads the text part alone, as another architecture."""
     config = base.config
     if base.scalar:
@@ -48,18 +48,18 @@ def auto_class(base: Base) -> Any:
     return AutoModelForImageTextToText if whole in (config.architectures or ()) else AutoModelForCausalLM
 
 
-def has_text_only_class(base: Base) -> bool:
+def has_text_only_class(base: ModelInfo) -> bool:
     """Whether AutoModelForCausalLM would load another architecture than the one that ftcli trains."""
     causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(base.config.model_type)
     return auto_class(base) is AutoModelForImageTextToText and causal not in base.config.architectures
 
 
-def needs_eager_attention(base: Base) -> bool:
+def needs_eager_attention(base: ModelInfo) -> bool:
     """SDPA has no soft-cap."""
     return bool(getattr(base.text_config, "attn_logit_softcapping", None))
 
 
-def _options(base: Base, dtype: torch.dtype) -> dict[str, Any]:
+def _options(base: ModelInfo, dtype: torch.dtype) -> dict[str, Any]:
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": base.spec.trust_remote_code}
     if needs_eager_attention(base):
         options["attn_implementation"] = "eager"
@@ -72,13 +72,13 @@ def _keep_weights_still(model: Any) -> None:
         model.config.rescale_every = 0
 
 
-def load_model(base: Base, dtype: torch.dtype, device: torch.device | None = None) -> Any:
+def load_model(base: ModelInfo, dtype: torch.dtype, device: torch.device | None = None) -> Any:
     """Each weight goes straight to `device`, and is quantised there if it is to be. The default is the CPU."""
     model, has_new_head = load_weights(base, dtype, device)
     return finish_loading(model, base, has_new_head)
 
 
-def load_weights(base: Base, dtype: torch.dtype, device: torch.device | None = None) -> tuple[Any, bool]:
+def load_weights(base: ModelInfo, dtype: torch.dtype, device: torch.device | None = None) -> tuple[Any, bool]:
     """The checkpoint as it is, and whether it lacked the reward head that it now has."""
     device = device or torch.device("cpu")
     # Or it would fetch kernels, and swap them in training mode, after the self-check.
@@ -112,7 +112,7 @@ def load_weights(base: Base, dtype: torch.dtype, device: torch.device | None = N
     return model, new_head
 
 
-def _unquantised_config(base: Base) -> Any:
+def _unquantised_config(base: ModelInfo) -> Any:
     """Returns the checkpoint's config, with which transformers takes the unpacked weights for ordinary ones."""
     with explained(base.spec, base.key):
         config = AutoConfig.from_pretrained(base.spec.name, **hub_options(base.spec))  # base.config may have grown
@@ -122,13 +122,13 @@ def _unquantised_config(base: Base) -> Any:
     return config
 
 
-def unquantised_modules(base: Base) -> list[str]:
+def unquantised_modules(base: ModelInfo) -> list[str]:
     """The head, as always; and the modules for images, which are small, may train, and are exported as they are."""
     model = skeleton(base, torch.float32)
     return [*image_modules(model), *(name for name, module in model.named_modules() if module is head_of(model))]
 
 
-def finish_loading(model: Any, base: Base, has_new_head: bool) -> Any:
+def finish_loading(model: Any, base: ModelInfo, has_new_head: bool) -> Any:
     """Gives the model rows for any new tokens, and readies its reward head."""
     if base.grown:
         torch.manual_seed(0)  # new rows are the mean of the old, plus a trace of noise
@@ -138,7 +138,7 @@ def finish_loading(model: Any, base: Base, has_new_head: bool) -> Any:
     return model
 
 
-def load_dequantised(base: Base, trained_in: torch.dtype, dtype: torch.dtype) -> Any:
+def load_dequantised(base: ModelInfo, trained_in: torch.dtype, dtype: torch.dtype) -> Any:
     """A model that was trained quantised, as an ordinary one on the CPU with the rounded weights that training saw."""
     model = load_model(base, trained_in)
     if not stored_as(base.config):
@@ -147,7 +147,7 @@ def load_dequantised(base: Base, trained_in: torch.dtype, dtype: torch.dtype) ->
     return model
 
 
-def _undo_other_rounding(model: Any, base: Base) -> None:
+def _undo_other_rounding(model: Any, base: ModelInfo) -> None:
     """Only the quantised layers that text passes through stay as training saw them. A vision tower is the base's."""
     exact = load_model(replace(base, spec=base.spec.model_copy(update={"quantization": None})), base.config.dtype)
     in_text = text_modules(model)
@@ -159,7 +159,7 @@ def _undo_other_rounding(model: Any, base: Base) -> None:
 
 
 @torch.no_grad()
-def _prepare_reward_head(model: Any, base: Base, is_new: bool) -> None:
+def _prepare_reward_head(model: Any, base: ModelInfo, is_new: bool) -> None:
     """A new head starts small, so that the first rewards are near zero and not noise to be unlearnt."""
     head = getattr(model, "score", None)
     ids = torch.tensor([base.tokenizer.encode("a b", add_special_tokens=False)], device=model.device)
@@ -191,19 +191,19 @@ def parameter_shapes(model: nn.Module) -> list[tuple[str, torch.Size]]:
     return [(name, parameter.shape) for name, parameter in model.named_parameters()]
 
 
-def skeleton(base: Base, dtype: torch.dtype) -> Any:
+def skeleton(base: ModelInfo, dtype: torch.dtype) -> Any:
     """The model's modules and shapes, from its config alone."""
     with explained(base.spec, base.key), torch.device("meta"):
         return auto_class(base).from_config(copy.deepcopy(base.config), **_options(base, dtype))
 
 
-def without_weights(base: Base, dtype: torch.dtype) -> Any:
+def without_weights(base: ModelInfo, dtype: torch.dtype) -> Any:
     """The model's modules and buffers, with no memory behind its weights."""
     with explained(base.spec, base.key), init_empty_weights(include_buffers=False):
         return auto_class(base).from_config(copy.deepcopy(base.config), **_options(base, dtype))
 
 
-def hollow_model(base: Base, dtype: torch.dtype, shapes: list[tuple[str, torch.Size]]) -> Any:
+def meta_model_like(base: ModelInfo, dtype: torch.dtype, shapes: list[tuple[str, torch.Size]]) -> Any:
     """The modules of the loaded model that `shapes` describes, with no memory behind their weights."""
     model = without_weights(base, dtype)
     model.tie_weights()
@@ -217,7 +217,7 @@ def hollow_model(base: Base, dtype: torch.dtype, shapes: list[tuple[str, torch.S
     return model
 
 
-def is_hollow(model: nn.Module) -> bool:
+def is_on_meta_device(model: nn.Module) -> bool:
     """Whether its weights have no values."""
     return any(parameter.is_meta for parameter in model.parameters())
 

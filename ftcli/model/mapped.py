@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ftcli.model.base import Base
+from ftcli.model.base import ModelInfo
 from ftcli.model.carrying import stored_tensors
 from ftcli.model.loading import ONE_AT_A_TIME, finish_loading, load_dequantised, load_weights, without_weights
 from ftcli.model.scratch import SMALL, Scratch, in_parts, is_in_a_file
@@ -28,7 +28,7 @@ from ftcli.model.scratch import SMALL, Scratch, in_parts, is_in_a_file
 _WIDE_IN_MEMORY = 1 << 28  # bytes of a weight that is widened for a moment
 
 
-def load_mapped(base: Base, trained_in: torch.dtype, scratch: Scratch) -> Any:
+def load_mapped(base: ModelInfo, trained_in: torch.dtype, scratch: Scratch) -> Any:
     """With the rounded weights that training saw, if the model is quantised."""
     if base.spec.quantization:
         with _kept_in_files(scratch, None):
@@ -39,7 +39,7 @@ def load_mapped(base: Base, trained_in: torch.dtype, scratch: Scratch) -> Any:
     return finish_loading(_computing_in_fp32(model, base, scratch), base, has_new_head)
 
 
-def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
+def checkpointable_blocks(model: nn.Module) -> dict[str, nn.Module]:
     """The repeated layers that hold nearly all of a model's weights, by name."""
     blocks: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
@@ -61,9 +61,9 @@ def widened(block: nn.Module, scratch: Scratch) -> Iterator[None]:
             parameter.data = weight
 
 
-def _computing_in_fp32(model: Any, base: Base, scratch: Scratch) -> Any:
+def _computing_in_fp32(model: Any, base: ModelInfo, scratch: Scratch) -> Any:
     running: dict[nn.Module, ExitStack] = defaultdict(ExitStack)
-    blocks = blocks_of(model).values()
+    blocks = checkpointable_blocks(model).values()
     for block in blocks:
         block.register_forward_pre_hook(lambda one, _: running[one].enter_context(widened(one, scratch)))
         block.register_forward_hook(lambda one, *_: running[one].close(), always_call=True)
@@ -77,7 +77,7 @@ def _computing_in_fp32(model: Any, base: Base, scratch: Scratch) -> Any:
     return model
 
 
-def _widen_buffers(model: Any, base: Base) -> None:
+def _widen_buffers(model: Any, base: ModelInfo) -> None:
     """A model that was loaded in half precision has rounded its constants too, such as Gemma's embedding scale."""
     exact = dict(without_weights(base, torch.float32).named_buffers())
     stored = model.state_dict().keys()
@@ -89,7 +89,7 @@ def _widen_buffers(model: Any, base: Base) -> None:
 class _Checkpoint:
     """A checkpoint's large tensors, as they lie in its files. They are found by value, since loading renames them."""
 
-    def __init__(self, base: Base) -> None:
+    def __init__(self, base: ModelInfo) -> None:
         self._by_start = defaultdict(list)
         for path in {path for path, _ in stored_tensors(base.spec).values()}:
             for tensor in load_file(path).values():

@@ -15,7 +15,7 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
 from ftcli.errors import InputError
 from ftcli.model import carrying
-from ftcli.model.base import Base, explained, hub_options
+from ftcli.model.base import ModelInfo, explained, hub_options
 from ftcli.model.loading import body_of, image_modules
 from ftcli.model.quantised import quantised_layers
 from ftcli.recipe.models import BaseModel
@@ -69,7 +69,7 @@ def save_processor(spec: BaseModel, size: dict[str, int], folder: Path) -> None:
         (folder / name).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
-def require_separate_tower(model: Any, base: Base) -> None:
+def require_separate_tower(model: Any, base: ModelInfo) -> None:
     """Images are encoded apart from the text, so that each is encoded once."""
     body = body_of(model)
     if not hasattr(body, "get_image_features") or FEATURES not in inspect.signature(type(body).forward).parameters:

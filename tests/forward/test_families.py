@@ -24,7 +24,7 @@ from ftcli.forward import chunks, masked
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.forward.self_check import self_check
 from ftcli.model.adapter import add_lora
-from ftcli.model.base import Base
+from ftcli.model.base import ModelInfo
 from ftcli.model.loading import checkpoint_activations
 from ftcli.model.positions import context_length, rope_group
 from ftcli.recipe.models import BaseModel, Lora
@@ -39,7 +39,7 @@ def checked(model, dtype=torch.float32):
 
 
 def with_lora(model, rows=(), **options):
-    add_lora(model, Base(BaseModel(name="toy"), model.config, None, None), Lora(r=4, **options), rows)
+    add_lora(model, ModelInfo(BaseModel(name="toy"), model.config, None, None), Lora(r=4, **options), rows)
     randomise_lora(model)
     return model
 

@@ -19,7 +19,7 @@ from ftcli.forward.scorer import Scorer
 from ftcli.memory.activations import Activations
 from ftcli.memory.parameter_count import count_parameters
 from ftcli.memory.workload import heavy_steps, loads
-from ftcli.model.base import Base
+from ftcli.model.base import ModelInfo
 from ftcli.model.scratch import Scratch
 from ftcli.recipe.load import load_recipe
 from ftcli.recipe.models import BaseModel, Lora
@@ -71,7 +71,7 @@ def test_a_layers_activations_are_within_a_quarter_of_what_autograd_keeps(family
                 checked(model, dtype)[0].train(bool(adapter and adapter.dropout)), Packer("tree", 9999).batch(rows)
             )
         )
-    counts = count_parameters(Base(BaseModel(name="toy"), model.config, None, None), adapter)
+    counts = count_parameters(ModelInfo(BaseModel(name="toy"), model.config, None, None), adapter)
     (load,) = loads([rows], 9999, 1, None)
     assert Activations(counts, dtype.itemsize, on_cpu=True).layer(load) == pytest.approx((kept[1] - kept[0]) / 2, 0.25)
 

@@ -17,7 +17,7 @@ from ftcli.model.base import config_alone
 from ftcli.model.checkpoint import load_report
 from ftcli.model.loading import load_dequantised, load_model, load_weights
 from ftcli.model.mapped import load_mapped
-from ftcli.model.own_shards import load_own_shards
+from ftcli.model.rank_shards import load_rank_shards
 from ftcli.model.scratch import Scratch
 from ftcli.recipe.models import BaseModel, ContinuedLora
 
@@ -47,7 +47,7 @@ PATHS = {
     "reward head": lambda folder: loaded(folder, scalar=True),
     "qlora": lambda folder: loaded(folder, quantization="nf4"),
     "merging qlora": lambda folder: load_dequantised(base_in(folder, False, "int8"), torch.float32, torch.float32),
-    "shards": lambda folder: load_own_shards(base_in(folder), torch.float32, lambda _: slice(0, 4)),
+    "shards": lambda folder: load_rank_shards(base_in(folder), torch.float32, lambda _: slice(0, 4)),
     "export": lambda folder: load_mapped(base_in(folder), torch.float32, Scratch(folder)),
 }
 

@@ -24,11 +24,11 @@ from ftcli.disk.staging import files_in
 from ftcli.errors import FtcliError, InputError, RunError, first_line
 from ftcli.generation import vllm_lora
 from ftcli.model.adapter import folded, lora_layers
-from ftcli.model.base import Base, open_base
+from ftcli.model.base import ModelInfo, open_base
 from ftcli.model.carrying import stored_tensors
 from ftcli.model.export import Exporter
 from ftcli.model.loading import train_text_weights
-from ftcli.model.mapped import blocks_of, load_mapped, widened
+from ftcli.model.mapped import checkpointable_blocks, load_mapped, widened
 from ftcli.model.precision import DTYPES, precision_of
 from ftcli.model.scratch import Scratch
 from ftcli.model.shards import SHARD_BYTES
@@ -119,7 +119,7 @@ class WeightWriter:
     def _trained_in(self) -> torch.dtype:
         return DTYPES[self.model.stored.recipe.trainer.precision]
 
-    def _load(self, base: Base) -> Any:
+    def _load(self, base: ModelInfo) -> Any:
         gc.collect()  # an earlier model's files take up the disk until it is gone
         return load_mapped(base, self._trained_in, self.scratch)
 
@@ -147,7 +147,7 @@ class WeightWriter:
         return Exporter(model.base, loaded, adapter, *facts, processor=processor)
 
     def _write_merged(self, loaded: Any, adapter: Any | None, folder: Path) -> Exporter:
-        unmerged = {name: lora_layers(block) for name, block in blocks_of(loaded).items()}
+        unmerged = {name: lora_layers(block) for name, block in checkpointable_blocks(loaded).items()}
         if adapter:
             loaded = folded(adapter, later={layer for layers in unmerged.values() for layer in layers})
         else:

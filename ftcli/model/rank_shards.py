@@ -23,14 +23,14 @@ from torch.nn.modules.module import (
 from transformers import core_model_loading
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ftcli.model.base import Base
+from ftcli.model.base import ModelInfo
 from ftcli.model.loading import ONE_AT_A_TIME, load_model
 
-OwnSpan = Callable[[torch.Size], slice]  # from a tensor's shape, the flattened elements that this rank keeps
+RankSlice = Callable[[torch.Size], slice]  # from a tensor's shape, the flattened elements that this rank keeps
 _HALF = (torch.bfloat16, torch.float16)
 
 
-def load_own_shards(base: Base, dtype: torch.dtype, own: OwnSpan) -> Any:
+def load_rank_shards(base: ModelInfo, dtype: torch.dtype, own: RankSlice) -> Any:
     """The model on the CPU. Outside this rank's spans, the matrices of its layers are zero."""
     in_layers: set[nn.Module] = set()
 
