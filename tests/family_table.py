@@ -26,7 +26,7 @@ from toys import assert_same_tensors, save_model, stock_loss
 from typer.testing import CliRunner
 
 from ftcli.cli.app import app
-from ftcli.model.experts import expert_weights
+from ftcli.model.structure import expert_weights
 from ftcli.training.local_sampler import LocalSampler
 from ftcli.training.step import Stepper
 

@@ -22,7 +22,7 @@ from ftcli.forward.decoder import Decoder
 from ftcli.forward.scorer import Path as LayoutPath
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import Verdict
-from ftcli.model.weight_roles import blocks
+from ftcli.model.structure import blocks
 from ftcli.observer import Observer
 from ftcli.optim import muon
 from ftcli.recipe.load import load_recipe

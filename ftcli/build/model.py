@@ -25,12 +25,10 @@ from ftcli.forward.self_check import Verdict, self_check
 from ftcli.forward.team_check import join_team
 from ftcli.model.adapter import add_lora, continue_lora, stand_ins_for_zeros, untrained_rows
 from ftcli.model.base import ModelInfo
-from ftcli.model.loading import (
-    checkpoint_activations,
-    train_text_weights,
-)
+from ftcli.model.loading import train_text_weights
 from ftcli.model.precision import DTYPES, tf32
 from ftcli.model.quantised import SETTINGS
+from ftcli.model.structure import checkpoint_activations
 from ftcli.model.summary import what_trains
 from ftcli.model.vision import require_separate_tower, trained_whole, what_trains_of_vision
 from ftcli.observer import Observer

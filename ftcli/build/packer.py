@@ -4,8 +4,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ftcli.data.packing import Packer
-from ftcli.model.loading import setting
 from ftcli.model.positions import rope_group
+from ftcli.model.structure import setting
 from ftcli.recipe.schema import Recipe
 
 

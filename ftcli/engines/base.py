@@ -22,8 +22,7 @@ from ftcli.engines.ranks import Ranks
 from ftcli.engines.spans import span_of_elements
 from ftcli.errors import InputError
 from ftcli.forward.scorer import Scorer
-from ftcli.model.loading import is_on_meta_device
-from ftcli.model.mapped import checkpointable_blocks
+from ftcli.model.structure import checkpointable_blocks, is_on_meta_device
 from ftcli.optim.optimizers import UNSAVED
 from ftcli.optim.two_stage import DIRECTION, WEIGHT, TwoStage
 from ftcli.runs.parts import Part

@@ -23,8 +23,7 @@ from ftcli.engines.base import Engine, Read, Setup, Sharding, filler, require_fi
 from ftcli.engines.spans import span_of_elements
 from ftcli.errors import InputError
 from ftcli.forward.scorer import Job, Scorer, WeightedSums
-from ftcli.model.loading import body_of, head_of
-from ftcli.model.weight_roles import shape_of
+from ftcli.model.structure import body_of, head_of, shape_of
 from ftcli.optim.two_stage import WEIGHT
 from ftcli.recipe.schema import DeepSpeed, Offload
 from ftcli.runs.parts import Part

@@ -22,7 +22,7 @@ from ftcli.engines.ranks import Ranks
 from ftcli.engines.spans import span_of_elements, span_of_rows
 from ftcli.forward.scorer import Scorer
 from ftcli.model.quantised import make_shardable
-from ftcli.model.weight_roles import blocks, text_blocks
+from ftcli.model.structure import blocks, text_blocks
 from ftcli.optim.two_stage import WEIGHT
 from ftcli.recipe.schema import Fsdp, Offload
 from ftcli.runs.parts import Part

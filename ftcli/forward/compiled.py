@@ -16,8 +16,7 @@ from torch import nn
 from ftcli.forward.compiler import Compiler
 from ftcli.forward.kv_cache import CacheStep
 from ftcli.forward.last_layer import LastLayer
-from ftcli.model.experts import has_stacked_experts
-from ftcli.model.weight_roles import text_blocks
+from ftcli.model.structure import has_stacked_experts, text_blocks
 
 _CHECKPOINTING = "forward_with_checkpointing"  # what transformers wraps a layer's forward pass in
 

@@ -27,7 +27,7 @@ from ftcli.forward.mixers import Memory
 from ftcli.forward.prefix_cache import PrefixCache
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.transfer import on_device
-from ftcli.model.loading import body_of
+from ftcli.model.structure import body_of
 
 Ids = NDArray[np.int32]
 SMALLEST_STEP = StepSize(rows=8, prompt_tokens=256, own_tokens=256)  # the others are these times powers of two

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 
-from ftcli.model.experts import has_stacked_experts
+from ftcli.model.structure import has_stacked_experts
 
 _ALIGNED = 8  # a grouped product wants rows of a multiple of 16 bytes
 Factors = tuple[Tensor, Tensor, float]  # an update to a weight is scale * left @ right, for each expert

@@ -12,7 +12,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from ftcli.forward.lora_products import Weights, lora_outputs
-from ftcli.model.weight_roles import blocks
+from ftcli.model.structure import blocks
 
 _NAME = "default"  # of the adapter
 MERGED_AT_MOST = 2 << 30  # bytes

@@ -20,7 +20,7 @@ from ftcli.data.packing import padded_batch
 from ftcli.errors import InputError, first_line, is_out_of_memory
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.forward.tower import text_inputs
-from ftcli.model.weight_roles import text_blocks
+from ftcli.model.structure import text_blocks
 
 _SIZES = ((64, 224), (256, 64))  # narrow, so that a processor makes few tiles of them
 _TEXT = "Look:{0}and then{0}The ferry left at nine, so Ada walked north."

@@ -20,7 +20,7 @@ from ftcli.data.packing import Batch, Indices
 from ftcli.errors import RunError
 from ftcli.forward.tower import Shape, Tower
 from ftcli.forward.transfer import on_device
-from ftcli.model.loading import body_of
+from ftcli.model.structure import body_of
 from ftcli.model.vision import FEATURES
 
 Occurrence = tuple[int, Indices]  # an image's id, and the places of its tokens in the flattened batch

@@ -8,8 +8,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ftcli.data.packing import Indices
 from ftcli.forward.transfer import on_device
-from ftcli.model.loading import expert_count
-from ftcli.model.weight_roles import text_blocks
+from ftcli.model.structure import expert_count, text_blocks
 
 _MLP_NAMES = ("mlp", "feed_forward")
 

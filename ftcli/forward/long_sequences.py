@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ftcli.disk.cache import cache_root
 from ftcli.model.scratch import Scratch
-from ftcli.model.weight_roles import text_blocks
+from ftcli.model.structure import text_blocks
 
 TILE = {"cuda": 4096, "mps": 2048, "cpu": 512}  # tokens: enough to keep the device busy
 

@@ -24,7 +24,7 @@ from ftcli.forward.attention import UnsupportedError
 from ftcli.forward.branches import Call
 from ftcli.forward.shared_rows import Repeats, SharedRows
 from ftcli.forward.transfer import on_device
-from ftcli.model.loading import text_modules
+from ftcli.model.structure import text_modules
 
 _CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 # By a word in the names of a model's own functions: the module that has their kernels, and its package.

@@ -25,8 +25,7 @@ from ftcli.forward.decoder import Decoder
 from ftcli.forward.kv_cache import Capacity
 from ftcli.forward.scorer import Path, Score, Scorer, WeightedSums
 from ftcli.forward.transfer import on_device
-from ftcli.model.loading import head_of
-from ftcli.model.weight_roles import text_blocks
+from ftcli.model.structure import head_of, text_blocks
 
 PROBE_TEXT = (
     "The ferry left at nine, so Ada walked north past the old mill and counted 47 boats before it began to rain."

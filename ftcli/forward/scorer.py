@@ -28,8 +28,8 @@ from ftcli.forward.shared_rows import Repeats, SharedRows
 from ftcli.forward.team import Team
 from ftcli.forward.tower import Tower
 from ftcli.forward.transfer import on_device
-from ftcli.model.loading import body_of, recompute_without_dropout
 from ftcli.model.positions import dynamic_ropes, forget_length
+from ftcli.model.structure import body_of, recompute_without_dropout
 
 _PROBE_CALL_COST = 3  # so low that the self-check's short sequences have trunks
 # The last layer skips unread tokens if at most this share is read. It is then not compiled, which has to be repaid.

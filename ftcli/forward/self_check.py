@@ -23,8 +23,8 @@ from ftcli.forward.compiler import keep_kernels_between_runs
 from ftcli.forward.fused_layers import fuse_layers
 from ftcli.forward.probe import Distance, Probe, Reading, probe_examples, prompted_examples
 from ftcli.forward.scorer import Path, Score, Scorer
-from ftcli.model.loading import image_modules, text_modules
 from ftcli.model.positions import rope_group
+from ftcli.model.structure import image_modules, text_modules
 
 # The least tolerances. That on the scores is multiplied by the mean log-probability.
 _FLOOR = {

@@ -16,9 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from ftcli.data.packing import Indices
 from ftcli.forward.fused_layers import is_silu_mlp
 from ftcli.forward.transfer import on_device
-from ftcli.model.experts import has_stacked_experts
-from ftcli.model.quantised import is_quantised
-from ftcli.model.weight_roles import LINEAR
+from ftcli.model.structure import LINEAR, has_stacked_experts, is_quantised
 
 
 class Repeats(NamedTuple):

@@ -6,8 +6,8 @@ from ftcli.data.packing import Batch
 from ftcli.errors import InputError, first_line
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.team import Team
-from ftcli.model.loading import setting
 from ftcli.model.positions import rope_group
+from ftcli.model.structure import setting
 
 _TOLERANCE = {True: 1e-4, False: 2e-2}  # of the scores' size, by whether they are computed in fp32
 

@@ -21,7 +21,7 @@ from torch.utils import _pytree as pytree
 
 from ftcli.data.encode.image_processor import ImageProcessor
 from ftcli.forward.pixel_queue import PixelQueue
-from ftcli.model.loading import body_of, image_modules
+from ftcli.model.structure import body_of, image_modules
 
 KEPT_BYTES = 1 << 30  # of a frozen tower's features
 _UNREAD = ("last_hidden_state", "hidden_states", "attentions")  # of the tower's output, by the language model

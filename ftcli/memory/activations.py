@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ftcli.forward.chunks import CHUNK_LOGITS, CHUNK_ROWS_AT_LEAST
 from ftcli.memory.parameter_count import ParameterCount
 from ftcli.memory.workload import Load
-from ftcli.model.loading import expert_count, experts_per_token, setting
+from ftcli.model.structure import expert_count, experts_per_token, setting
 
 
 class Savings(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor
 from ftcli.build.data import Prepared
 from ftcli.forward.pixel_queue import images_ahead
 from ftcli.forward.tower import KEPT_BYTES
-from ftcli.model.loading import setting
+from ftcli.model.structure import setting
 from ftcli.recipe.trainers import TrainVision
 
 

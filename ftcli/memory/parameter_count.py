@@ -14,17 +14,19 @@ from ftcli.forward.long_sequences import dense_mlps
 from ftcli.forward.mixers import missing_kernels, token_mixers
 from ftcli.model.adapter import add_lora, add_lora_like, can_switch_off
 from ftcli.model.base import ModelInfo
-from ftcli.model.loading import (
+from ftcli.model.loading import skeleton, train_text_weights
+from ftcli.model.structure import (
+    LINEAR,
+    blocks,
     expert_count,
     experts_per_token,
     head_of,
     setting,
-    skeleton,
+    text_blocks,
     text_modules,
-    train_text_weights,
 )
 from ftcli.model.vision import trained_whole, what_trains_of_vision
-from ftcli.model.weight_roles import LINEAR, blocks, hidden_matrices, text_blocks
+from ftcli.model.weight_roles import hidden_matrices
 from ftcli.recipe.models import ContinuedLora, Lora
 from ftcli.recipe.trainers import TrainVision
 

@@ -16,7 +16,8 @@ from torch import Tensor
 from ftcli.errors import InputError, first_line, listing
 from ftcli.model.adapter_names import AdapterNames
 from ftcli.model.base import ModelInfo, explained, saves_embeddings, trained_rows
-from ftcli.model.loading import has_text_only_class, is_on_meta_device, load_dequantised, load_model
+from ftcli.model.loading import has_text_only_class, load_dequantised, load_model
+from ftcli.model.structure import is_on_meta_device, shape_of
 from ftcli.model.targets import (
     adapted_experts,
     adapted_layers,
@@ -27,7 +28,6 @@ from ftcli.model.targets import (
     tied_ends,
 )
 from ftcli.model.vision import tower_layers, trained_whole
-from ftcli.model.weight_roles import shape_of
 from ftcli.recipe.models import BaseModel, ContinuedLora, Lora
 from ftcli.recipe.trainers import TrainVision
 

@@ -15,7 +15,6 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
 )
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -31,9 +30,9 @@ from ftcli.model.quantised import (
     forget_quantisation,
     loading_options,
     make_trainable_through,
-    quantised_layers,
     stored_as,
 )
+from ftcli.model.structure import body_of, head_of, image_modules, quantised_layers, text_modules
 from ftcli.model.unpacking import PACKED_KINDS
 
 ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # a variable; without it transformers reads the whole checkpoint ahead
@@ -173,19 +172,6 @@ def _prepare_reward_head(model: Any, base: ModelInfo, is_new: bool) -> None:
     raise InputError(f"{cause}\n  Choose another model for a reward model.")
 
 
-def head_of(model: Any) -> Any:
-    """The layer that gives logits, or a reward."""
-    return model.get_output_embeddings() or getattr(model, "score", None)
-
-
-def body_of(model: Any) -> Any:
-    """The model without its head. Llama 4 misnames that part, so that `base_model` is the whole."""
-    if model.base_model is not model:
-        return model.base_model
-    inner = getattr(model, "language_model", model)
-    return getattr(inner, "model", inner)
-
-
 def parameter_shapes(model: nn.Module) -> list[tuple[str, torch.Size]]:
     """Each parameter's name and shape, from which another rank can build the same model."""
     return [(name, parameter.shape) for name, parameter in model.named_parameters()]
@@ -217,36 +203,6 @@ def meta_model_like(base: ModelInfo, dtype: torch.dtype, shapes: list[tuple[str,
     return model
 
 
-def is_on_meta_device(model: nn.Module) -> bool:
-    """Whether its weights have no values."""
-    return any(parameter.is_meta for parameter in model.parameters())
-
-
-def text_modules(model: Any) -> dict[str, nn.Module]:
-    """The modules that text passes through: all of them, except in a multimodal model."""
-    if model.config.get_text_config(decoder=True) is model.config:
-        return dict(model.named_modules())
-    roots = (model.get_decoder(), model.get_input_embeddings(), head_of(model))
-    inside = {module for root in roots if root is not None for module in root.modules()}
-    return {name: module for name, module in model.named_modules() if module in inside}
-
-
-def image_modules(model: Any) -> dict[str, nn.Module]:
-    """The outermost modules that only images pass through: the vision tower, and any projector beside it."""
-    text = set(text_modules(model).values())
-    found: dict[str, nn.Module] = {}
-    for name, module in model.named_modules():
-        is_within = name.startswith(tuple(f"{outer}." for outer in found))
-        if (
-            not is_within
-            and "audio" not in name
-            and text.isdisjoint(module.modules())
-            and any(True for _ in module.parameters())
-        ):
-            found[name] = module
-    return found
-
-
 def train_text_weights(model: Any, others: Sequence[str] = ()) -> None:
     """Full fine-tuning, of the language model and the modules that are named. The rest is frozen and said to be."""
     used = {parameter for module in text_modules(model).values() for parameter in module.parameters(recurse=False)}
@@ -254,64 +210,3 @@ def train_text_weights(model: Any, others: Sequence[str] = ()) -> None:
     used |= set(body_of(model).parameters(recurse=False) if others else ())  # such as LLaVA-NeXT's image_newline
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.requires_grad and parameter in used)
-
-
-def setting(config: Any, *names: str, default: int = 0) -> int:
-    """The first of these numbers that the text config has. Where it differs from layer to layer, the largest."""
-    text = config.get_text_config(decoder=True)
-    layers = list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text]
-    for name in names:
-        found = [getattr(layer, name, None) for layer in layers]
-        values = [value for one in found for value in (one if isinstance(one, list | tuple) else [one])]
-        if largest := max((value for value in values if isinstance(value, int)), default=0):
-            return largest
-    return default
-
-
-def expert_count(config: Any) -> int:
-    """The experts in each layer of a mixture of experts; 0 for a dense model."""
-    counts = (
-        setting(config, name) for name in ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-    )
-    return next((count for count in counts if count > 1), 0)
-
-
-def experts_per_token(config: Any) -> int:
-    """How many experts a router chooses."""
-    return setting(
-        config, "num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk", default=1
-    )
-
-
-def checkpoint_activations(model: Any) -> None:
-    """Has each layer recomputed in the backward pass."""
-    if not model.supports_gradient_checkpointing:
-        raise InputError(f"trainer.activation_checkpointing: {type(model).__name__} cannot do it.\n  Remove the key.")
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": False})
-    # That makes every embedding's output need a gradient, which would send one back through all of a frozen tower.
-    for_images = [part._forward_hooks for module in image_modules(model).values() for part in module.modules()]
-    for hook in getattr(model, "_require_grads_hooks", ()):
-        if any(hook.id in hooks for hooks in for_images):
-            hook.remove()
-
-
-def recompute_without_dropout(model: Any) -> list[nn.Module]:
-    """The layers that are recomputed, which they are only in training mode. Inside, they are now in evaluation mode."""
-
-    def wrapped(layer: nn.Module, checkpoint: Any, forward: Any, *inputs: Any) -> Any:
-        def run(*inputs: Any) -> Any:
-            layer.training = False
-            try:
-                return forward(*inputs)
-            finally:
-                layer.training = True
-
-        return checkpoint(run, *inputs)
-
-    layers: list[Any] = [
-        m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) and m.gradient_checkpointing
-    ]
-    for layer in layers:
-        layer._gradient_checkpointing_func = partial(wrapped, layer, layer._gradient_checkpointing_func)
-    return layers

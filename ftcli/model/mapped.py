@@ -18,12 +18,12 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ftcli.model.base import ModelInfo
 from ftcli.model.carrying import stored_tensors
 from ftcli.model.loading import ONE_AT_A_TIME, finish_loading, load_dequantised, load_weights, without_weights
 from ftcli.model.scratch import SMALL, Scratch, in_parts, is_in_a_file
+from ftcli.model.structure import checkpointable_blocks
 
 _WIDE_IN_MEMORY = 1 << 28  # bytes of a weight that is widened for a moment
 
@@ -37,15 +37,6 @@ def load_mapped(base: ModelInfo, trained_in: torch.dtype, scratch: Scratch) -> A
     with _kept_in_files(scratch, None if base.dequantised_from else _Checkpoint(base)):
         model, has_new_head = load_weights(base, torch.bfloat16 if is_unpacked_to_bf16 else torch.float32)
     return finish_loading(_computing_in_fp32(model, base, scratch), base, has_new_head)
-
-
-def checkpointable_blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """The repeated layers that hold nearly all of a model's weights, by name."""
-    blocks: dict[str, nn.Module] = {}
-    for name, module in model.named_modules():
-        if isinstance(module, GradientCheckpointingLayer) and not name.startswith(tuple(f"{one}." for one in blocks)):
-            blocks[name] = module
-    return blocks
 
 
 @contextmanager

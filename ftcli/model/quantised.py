@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils.quantization_config import BitsAndBytesConfig
 
 from ftcli.errors import InputError
+from ftcli.model.structure import quantised_layers
 from ftcli.model.unpacking import PACKED_KINDS, is_fp8
 from ftcli.recipe.models import Quantization
 
@@ -66,16 +67,6 @@ def finish_dequantising(model: Any, dtype: torch.dtype) -> None:
         if parameter.dtype in (torch.bfloat16, torch.float16):
             parameter.data = parameter.data.to(dtype)
         parameter.requires_grad_(parameter.is_floating_point())
-
-
-def is_quantised(module: object) -> bool:
-    """Whether it is one of bitsandbytes' linear layers."""
-    return type(module).__name__ in ("Linear4bit", "Linear8bitLt")
-
-
-def quantised_layers(model: nn.Module) -> dict[str, Any]:
-    """The layers that bitsandbytes holds, by name."""
-    return {name: m for name, m in model.named_modules() if is_quantised(m)}
 
 
 @cache

@@ -7,10 +7,7 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.utils.other import ModulesToSaveWrapper
 
 from ftcli.errors import listing
-from ftcli.model.experts import expert_weights
-from ftcli.model.loading import expert_count
-from ftcli.model.quantised import quantised_layers
-from ftcli.model.weight_roles import shape_of
+from ftcli.model.structure import expert_count, expert_weights, quantised_layers, shape_of
 
 
 def parameter_counts(model: Any) -> tuple[int, int]:

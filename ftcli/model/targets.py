@@ -6,10 +6,8 @@ from typing import Any
 from torch import nn
 
 from ftcli.errors import InputError, closest, listing
-from ftcli.model.experts import expert_weights
-from ftcli.model.loading import expert_count, head_of, text_modules
-from ftcli.model.quantised import quantised_layers
-from ftcli.model.weight_roles import LINEAR, is_router
+from ftcli.model.structure import LINEAR, expert_count, expert_weights, head_of, quantised_layers, text_modules
+from ftcli.model.weight_roles import is_router
 from ftcli.recipe.models import Lora
 
 _EXPERT_NAMES = (

@@ -16,8 +16,7 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 from ftcli.errors import InputError
 from ftcli.model import carrying
 from ftcli.model.base import ModelInfo, explained, hub_options
-from ftcli.model.loading import body_of, image_modules
-from ftcli.model.quantised import quantised_layers
+from ftcli.model.structure import body_of, image_modules, quantised_layers
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.trainers import TrainVision
 

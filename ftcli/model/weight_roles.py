@@ -1,7 +1,6 @@
 """What a model's weights are for: which are hidden matrices, which route, and which hold several matrices in one."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,9 +9,8 @@ from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ftcli.model.loading import expert_count, head_of, setting, text_modules
+from ftcli.model.structure import LINEAR, expert_count, head_of, setting, shape_of
 
-LINEAR = (nn.Linear, Conv1D)  # Conv1D is GPT-2's linear layer, whose weight is [inputs, outputs]
 _FUSED_QKV = ("qkv_proj", "c_attn", "Wqkv", "W_pack", "qkv", "query_key_value", "wqkv")
 _WRAPPING = re.compile(r"\.(base_layer|original_module|(lora_B|modules_to_save)\.default)(?=\.|$)")
 
@@ -28,27 +26,6 @@ class Outputs(NamedTuple):
         """Each matrix's outputs."""
         table = torch.arange(self.runs * sum(self.pieces)).view(self.runs, -1)
         return [part.flatten() for part in table.split(list(self.pieces), 1)]
-
-
-def shape_of(parameter: Tensor) -> torch.Size:
-    """ZeRO-3 empties a parameter, and bitsandbytes packs one; each keeps its shape aside."""
-    packed = getattr(parameter, "quant_state", None)
-    return torch.Size(packed.shape if packed else getattr(parameter, "ds_shape", parameter.shape))
-
-
-def blocks(model: Any) -> list[nn.Module]:
-    """The blocks of the model's layer stacks. One that shares a weight with another part is not a block."""
-    stacks = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
-    outermost = [stack for name, stack in stacks if not any(name.startswith(f"{other}.") for other, _ in stacks)]
-    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-    found = [block for stack in outermost for block in stack if not isinstance(block, nn.ModuleList | nn.ModuleDict)]
-    return [block for block in found if all(uses[parameter] == 1 for parameter in block.parameters())]
-
-
-def text_blocks(model: Any) -> list[nn.Module]:
-    """Those of the language model, without a vision tower's."""
-    text = set(text_modules(model).values())
-    return [block for block in blocks(model) if block in text]
 
 
 def is_router(model: Any, name: str, module: nn.Module) -> bool:

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from ftcli.forward.transfer import on_device
-from ftcli.model.weight_roles import Outputs, shape_of
+from ftcli.model.structure import shape_of
+from ftcli.model.weight_roles import Outputs
 from ftcli.optim.two_stage import DIRECTION, Store, TwoStage
 from ftcli.recipe.optimizers import Orthogonal
 

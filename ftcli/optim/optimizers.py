@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from ftcli.forward.scorer import Scorer
 from ftcli.model.precision import has_bf16
-from ftcli.model.weight_roles import hidden_matrices, shape_of
+from ftcli.model.structure import shape_of
+from ftcli.model.weight_roles import hidden_matrices
 from ftcli.optim.adafactor import Adafactor
 from ftcli.optim.muon import Muon
 from ftcli.optim.two_stage import DIRECTION

@@ -21,7 +21,8 @@ from ftcli.errors import InputError
 from ftcli.forward.max_logits import Heads, MaxLogits
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.transfer import on_device
-from ftcli.model.weight_roles import LINEAR, outputs_of, shape_of
+from ftcli.model.structure import LINEAR, shape_of
+from ftcli.model.weight_roles import outputs_of
 from ftcli.optim.two_stage import WEIGHT, Store
 
 _NORM = r"(q|query)_(layer_?)?norm"

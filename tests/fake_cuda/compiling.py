@@ -28,7 +28,7 @@ from ftcli.forward import flex
 from ftcli.forward.scorer import Path as ScorerPath
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.window import Window
-from ftcli.model.loading import checkpoint_activations
+from ftcli.model.structure import checkpoint_activations
 
 CUDA = torch.device("cuda", 0)
 # Each puts a fault back.

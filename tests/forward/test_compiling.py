@@ -20,7 +20,7 @@ from ftcli.forward.kv_cache import StepSize
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import self_check
 from ftcli.memory import plan
-from ftcli.model.loading import checkpoint_activations
+from ftcli.model.structure import checkpoint_activations
 from tests.forward.test_families import assert_matches_stock, checked, with_lora
 from tests.sampling.test_sampler import PROMPTS, ids_of, runner_of, sample
 

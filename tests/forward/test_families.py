@@ -25,8 +25,8 @@ from ftcli.forward.scorer import Path, Scorer
 from ftcli.forward.self_check import self_check
 from ftcli.model.adapter import add_lora
 from ftcli.model.base import ModelInfo
-from ftcli.model.loading import checkpoint_activations
 from ftcli.model.positions import context_length, rope_group
+from ftcli.model.structure import checkpoint_activations
 from ftcli.recipe.models import BaseModel, Lora
 from ftcli.trainers.sft import CrossEntropy
 

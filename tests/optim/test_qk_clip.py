@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from ftcli.errors import InputError
 from ftcli.forward import masked, max_logits
 from ftcli.forward.scorer import Path
-from ftcli.model.loading import checkpoint_activations
+from ftcli.model.structure import checkpoint_activations
 from ftcli.optim.qk_clip import QkClip
 from ftcli.recipe.optimizers import Muon
 from tests.runs.test_resume import result, unbroken

@@ -15,7 +15,7 @@ from ftcli.data import shared_prefix
 from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks
 from ftcli.memory.workload import sharing_budget
-from ftcli.model.loading import checkpoint_activations
+from ftcli.model.structure import checkpoint_activations
 from ftcli.trainers.base import Term
 from ftcli.trainers.sft import CrossEntropy
 from ftcli.training.micro_batches import MicroBatchRunner

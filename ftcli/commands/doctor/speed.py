@@ -24,9 +24,8 @@ from ftcli.commands.doctor import random_models
 from ftcli.commands.doctor.random_models import skeleton
 from ftcli.commands.doctor.sandbox import Sandbox, Watch
 from ftcli.memory.device import device_capacity
-from ftcli.model.loading import expert_count
 from ftcli.model.precision import DTYPES
-from ftcli.model.weight_roles import blocks
+from ftcli.model.structure import blocks, expert_count
 from ftcli.recipe.schema import Ddp
 from ftcli.results import Speed
 

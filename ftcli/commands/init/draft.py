@@ -146,8 +146,8 @@ def _mapping(key: str, place: str, options: dict[str, Any]) -> str:
 
 def _traits(name: str) -> tuple[bool, str | None]:
     """Whether it has routed experts, and any quantisation that it can train in."""
-    from ftcli.model.loading import expert_count
     from ftcli.model.quantised import SETTINGS, stored_as
+    from ftcli.model.structure import expert_count
 
     if (config := open_config(name)) is None:
         return False, None
