@@ -26,8 +26,8 @@ from toys import assert_same_tensors, save_model, stock_loss
 from typer.testing import CliRunner
 
 from ftcli.cli.app import app
+from ftcli.generation.local import LocalSampler
 from ftcli.model.structure import expert_weights
-from ftcli.training.local_sampler import LocalSampler
 from ftcli.training.step import Stepper
 
 PAGE = Path(__file__).parent.parent / "docs/families.md"

@@ -22,13 +22,14 @@ from ftcli.forward.decoder import Decoder
 from ftcli.forward.scorer import Path as LayoutPath
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import Verdict
+from ftcli.generation import local
 from ftcli.model.structure import blocks
 from ftcli.observer import Observer
 from ftcli.optim import muon
 from ftcli.recipe.load import load_recipe
 from ftcli.runs.checkpoints import fingerprint
 from ftcli.runs.resume import Request
-from ftcli.training import local_sampler, run_writer
+from ftcli.training import run_writer
 from ftcli.training.background_saver import all_reach
 from ftcli.training.stopping import StopRequest
 
@@ -90,7 +91,7 @@ class Spies:
 
     def begin(self, case):
         self.case, self.report = case, {"error": None, "orthogonalised": [], "sharded_while_sampling": False}
-        local_sampler.GATHERED_SHARE = 0.5 * case.get("gathers", True)
+        local.GATHERED_SHARE = 0.5 * case.get("gathers", True)
 
     def step(self, decoder, step):
         """Sees whether a layer's weights are in shards between two tokens."""

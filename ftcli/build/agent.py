@@ -8,11 +8,11 @@ from typing import TypeVar
 from ftcli.data.encode.chat_turns import ChatRenderer
 from ftcli.data.encode.merging import Merger
 from ftcli.errors import InputError
+from ftcli.generation.agent import Agent
 from ftcli.recipe.rewards import reward_names
 from ftcli.recipe.schema import Recipe
 from ftcli.rewards.tool_health import ToolHealth
 from ftcli.rewards.toolbox import Description, Toolbox
-from ftcli.trainers.agent import Agent
 
 M = TypeVar("M", bound=Merger)
 

@@ -16,6 +16,7 @@ from ftcli.data.encode.merging import Merger
 from ftcli.data.example import Example
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
+from ftcli.generation.rollout import Rollouts
 from ftcli.generation.sampler import Settings
 from ftcli.metrics.choices import Choices, build_choices
 from ftcli.metrics.json_answers import as_json
@@ -32,7 +33,6 @@ from ftcli.recipe.rewards import Judge
 from ftcli.recipe.sampling import Sampling
 from ftcli.rewards.pool import RewardPool
 from ftcli.rewards.tool_health import ToolHealth
-from ftcli.trainers.rollouts import Rollouts
 
 _WINDOW = 512  # tokens of general text
 _MOSTLY = 0.9  # of the right answers, for the task to be one of JSON

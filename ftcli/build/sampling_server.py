@@ -17,6 +17,7 @@ from ftcli.engines.base import Engine
 from ftcli.errors import InputError
 from ftcli.forward.probe import PROBE_TEXT
 from ftcli.generation import vllm_lora
+from ftcli.generation.vllm import ServedSampler
 from ftcli.generation.vllm_client import VllmClient
 from ftcli.generation.vllm_process import own_server, server_command
 from ftcli.generation.weight_check import WeightCheck
@@ -24,7 +25,6 @@ from ftcli.model.carrying import stored_tensors
 from ftcli.model.export import Exporter
 from ftcli.recipe.sampling import TrainingSampling
 from ftcli.training.micro_batches import MicroBatchRunner
-from ftcli.training.served_sampler import ServedSampler
 
 
 def build_sampling_server(

@@ -18,6 +18,7 @@ from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example
 from ftcli.engines.ranks import Ranks
 from ftcli.forward.readouts import AsSampled
+from ftcli.generation.rollout import Rollouts
 from ftcli.generation.sampler import Settings
 from ftcli.model.adapter import can_switch_off, switched_off
 from ftcli.model.base import ModelInfo
@@ -26,7 +27,6 @@ from ftcli.recipe.models import Lora
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Dpo, Gkd, Grpo, Kto, Reward, Samples, Sft
 from ftcli.rewards.tool_health import ToolHealth
-from ftcli.trainers.base import Trainer
 from ftcli.trainers.chord import Expert
 from ftcli.trainers.dpo import DpoObjective
 from ftcli.trainers.gkd import GkdTrainer
@@ -35,10 +35,10 @@ from ftcli.trainers.kto import KtoTrainer, Mismatched
 from ftcli.trainers.pairs import PairTrainer
 from ftcli.trainers.policy import Policy
 from ftcli.trainers.reward import BradleyTerry
-from ftcli.trainers.rollouts import Rollouts
 from ftcli.trainers.sft import SftTrainer
 from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.reference import Reference, Referenced
+from ftcli.training.trainer import Trainer
 
 
 @dataclass(frozen=True)

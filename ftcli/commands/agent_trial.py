@@ -6,11 +6,11 @@ from typing import Any
 from ftcli.data.cache.splits import Split
 from ftcli.data.encode.prompts import with_conversation
 from ftcli.errors import InputError, RunError
+from ftcli.generation.agent import Agent
 from ftcli.generation.episodes import Episode, Episodes
 from ftcli.rewards.toolbox import Session
 from ftcli.rewards.transcript import Transcript, as_written
 from ftcli.rewards.trial import trial_answer
-from ftcli.trainers.agent import Agent
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple, assert_never
 
 from ftcli.forward.fused_lora import MERGED_AT_MOST
 from ftcli.forward.long_sequences import TILE
-from ftcli.generation.generation_batches import CACHE_BUDGETS, CACHE_SHARE
+from ftcli.generation.batching import CACHE_BUDGETS, CACHE_SHARE
 from ftcli.memory.activations import Activations, Savings
 from ftcli.memory.device import Devices
 from ftcli.memory.images import ImageSizes

@@ -14,8 +14,8 @@ from ftcli.data.packing import Packer, tree_batch
 from ftcli.data.shared_prefix import passes_of
 from ftcli.forward.branches import leaves, path_to, plan_calls
 from ftcli.forward.masked import Subtrees
+from ftcli.generation.rollout import prompt_of
 from ftcli.recipe.trainers import Common
-from ftcli.trainers.rollouts import prompt_of
 
 _STEPS, _MICRO_BATCHES = 3, 4  # how many of the heaviest are looked at
 _PASS_COST = 1 / 16  # in tokens, as a share of the least budget at which the device is kept busy

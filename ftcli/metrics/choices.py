@@ -16,7 +16,7 @@ from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.conversation import Conversation, Message, Part
 from ftcli.errors import InputError, RunError, listing
 from ftcli.metrics.questions import Response, reply_after
-from ftcli.trainers.base import Measure
+from ftcli.training.trainer import Measure
 
 _QUESTION = Message("user", (Part("Which?\n"),))
 

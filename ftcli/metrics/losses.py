@@ -9,9 +9,9 @@ from ftcli.data.example import Example
 from ftcli.errors import RunError
 from ftcli.metrics.intervals import Tally
 from ftcli.observer import Observer
-from ftcli.trainers.base import Term
 from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.terms import evaluate_term
+from ftcli.training.trainer import Term
 
 _GROUPS = 100  # a group's rows share forward passes
 _NOT_OF_ROWS = ("kl", "sample_length", "cut_off", "entropy")  # one value for the whole evaluation

@@ -23,11 +23,11 @@ from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.records import Record
 from ftcli.data.sources.files import Reading
 from ftcli.data.sources.reading import read_all
+from ftcli.generation.rollout import Drawn
 from ftcli.recipe.data import Overflow, Task
 from ftcli.recipe.evaluation import Turns
 from ftcli.recipe.trainers import Common
 from ftcli.rewards.transcript import Transcript, as_written, content_with_calls
-from ftcli.trainers.rollouts import Drawn
 
 _PROMPT_END = 64  # tokens, which hold all that opens the assistant's turn
 

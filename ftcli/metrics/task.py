@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ftcli.data.example import Example
 from ftcli.errors import RunError
+from ftcli.generation.rollout import EVALUATION, Ask, Rollouts
 from ftcli.metrics.choices import Choices
 from ftcli.metrics.intervals import Scores
 from ftcli.metrics.json_answers import json_scores
@@ -16,10 +17,9 @@ from ftcli.metrics.text import bleu_scores, text_scores
 from ftcli.metrics.tool_calls import tool_scores
 from ftcli.observer import Observer
 from ftcli.rewards.pool import RewardInput, RewardPool
-from ftcli.trainers.base import Term
-from ftcli.trainers.rollouts import EVALUATION, Ask, Rollouts
 from ftcli.trainers.sft import CrossEntropy
 from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.trainer import Term
 
 _AT_ONCE = 128  # rows, between reports of progress
 _AT_ONCE_ON_A_GPU = 2048  # several times what is sampled at once, so that finished rows have others to make way for

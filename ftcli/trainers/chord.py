@@ -15,8 +15,8 @@ from ftcli.data.example import Example
 from ftcli.data.packing import Batch
 from ftcli.forward.scorer import Score
 from ftcli.recipe.trainers import Chord
-from ftcli.trainers.base import Term
 from ftcli.trainers.sft import CrossEntropy
+from ftcli.training.trainer import Term
 
 
 def mu_at(options: Chord, step: int) -> float:

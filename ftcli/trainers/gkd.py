@@ -16,12 +16,12 @@ from ftcli.data.packing import Batch
 from ftcli.forward.head import Head
 from ftcli.forward.readouts import FromTeacher
 from ftcli.forward.scorer import Score, WeightedSums
+from ftcli.generation.rollout import EVALUATION, Ask, sample_metrics
 from ftcli.recipe.data import Task
 from ftcli.recipe.trainers import Gkd
-from ftcli.trainers.base import Sampler, Term
 from ftcli.trainers.policy import Policy
-from ftcli.trainers.rollouts import EVALUATION, Ask, sample_metrics
 from ftcli.trainers.sft import CrossEntropy
+from ftcli.training.trainer import Sampler, Term
 
 
 @dataclass(frozen=True)

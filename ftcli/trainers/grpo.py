@@ -15,14 +15,14 @@ from ftcli.data.cache.splits import Split
 from ftcli.data.encode.prompts import with_conversation
 from ftcli.data.example import Example, Examples
 from ftcli.errors import RunError
+from ftcli.generation.rollout import EVALUATION, Ask, Drawn, sample_metrics
 from ftcli.recipe.rewards import Reward, reward_names
 from ftcli.recipe.trainers import Grpo, Scaling
 from ftcli.rewards.pool import RewardInput, RewardScores
-from ftcli.trainers.base import Term
 from ftcli.trainers.chord import Expert
 from ftcli.trainers.policy import Policy
 from ftcli.trainers.policy_gradient import PolicyGradient
-from ftcli.trainers.rollouts import EVALUATION, Ask, Drawn, sample_metrics
+from ftcli.training.trainer import Term
 
 _PATIENCE = 10  # sets of samples in a row with no signal, before a warning
 Table = NDArray[np.float64]  # [groups, samples]

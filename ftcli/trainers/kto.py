@@ -17,7 +17,7 @@ from ftcli.data.example import Example, Examples, TokenSequence
 from ftcli.data.packing import Batch
 from ftcli.forward.scorer import Score, sequence_totals
 from ftcli.recipe.trainers import Kto
-from ftcli.trainers.base import Measure, Term, column, wins
+from ftcli.training.trainer import Measure, Term, column, wins
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from ftcli.data.example import Example
 from ftcli.data.packing import Batch
 from ftcli.forward.scorer import Scores, sequence_totals
 from ftcli.forward.transfer import on_device
-from ftcli.trainers.base import Measure, Objective, Term, column, wins
+from ftcli.training.trainer import Measure, Objective, Term, column, wins
 
 
 class Pairs:

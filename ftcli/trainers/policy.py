@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ftcli.trainers.base import Sampler, SamplingServer
-from ftcli.trainers.rollouts import Ask, Drawn, Rollouts
+from ftcli.generation.rollout import Ask, Drawn, Rollouts
+from ftcli.training.trainer import Sampler, SamplingServer
 
 
 @dataclass

@@ -26,7 +26,7 @@ from ftcli.forward.readouts import AsSampled
 from ftcli.forward.scorer import Score, sequence_totals
 from ftcli.forward.transfer import on_device
 from ftcli.recipe.trainers import Grpo, GrpoLoss, Ratio
-from ftcli.trainers.base import column
+from ftcli.training.trainer import column
 
 
 @dataclass(frozen=True)

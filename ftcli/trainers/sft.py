@@ -10,7 +10,7 @@ from ftcli.data.cache.order import Order
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch
 from ftcli.forward.scorer import Score, WeightedSums
-from ftcli.trainers.base import Term
+from ftcli.training.trainer import Term
 
 
 class CrossEntropy:

@@ -16,12 +16,12 @@ from ftcli.recipe.trainers import Trainer as Options
 from ftcli.recipe.values import seconds
 from ftcli.runs.resume import Start
 from ftcli.runs.state import RunState
-from ftcli.trainers.base import Trainer
 from ftcli.training.reference import Reference
 from ftcli.training.run_writer import RunWriter
 from ftcli.training.step import Stepper
 from ftcli.training.stopping import StopRequest
 from ftcli.training.terms import Metrics
+from ftcli.training.trainer import Trainer
 
 
 @dataclass

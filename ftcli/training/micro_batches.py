@@ -25,8 +25,8 @@ from ftcli.errors import TooLargeError, is_out_of_memory
 from ftcli.forward.chunks import Readout
 from ftcli.forward.head import Head
 from ftcli.forward.scorer import LogitsOf, Score, Scorer, sequence_totals
-from ftcli.trainers.base import SamplingServer
-from ftcli.training.local_sampler import LocalSampler
+from ftcli.generation.local import LocalSampler
+from ftcli.training.trainer import SamplingServer
 
 T = TypeVar("T")
 _Apart = Callable[[Batch, NDArray[np.float32]], list[Any]]  # from a batch's values, each sequence's

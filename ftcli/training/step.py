@@ -19,10 +19,10 @@ from torch import Tensor
 from ftcli.engines.base import Engine
 from ftcli.errors import RunError, listing
 from ftcli.optim.qk_clip import QkClip
-from ftcli.trainers.base import Term
 from ftcli.training.balancing import Balancing, plan_balancing
 from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.terms import Metrics, Totals, evaluate_term, run_terms, sum_over_ranks
+from ftcli.training.trainer import Term
 
 
 @dataclass

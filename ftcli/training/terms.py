@@ -16,9 +16,9 @@ from torch import Tensor
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch
 from ftcli.engines.ranks import Ranks
-from ftcli.trainers.base import Term
 from ftcli.training.balancing import Balancing, load_metrics
 from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.trainer import Term
 
 Metrics = dict[str, float]
 _ROUTER_LOSS = "router_loss"

@@ -18,12 +18,11 @@ from ftcli.commands.train import train_on_rank
 from ftcli.data import shared_prefix
 from ftcli.engines.ranks import join
 from ftcli.forward import decoder, kv_cache, scorer
-from ftcli.generation import sampler, turns
+from ftcli.generation import decode_loop, local, sampler
 from ftcli.recipe.load import load_recipe
 from ftcli.runs.resume import Request
-from ftcli.trainers import base
-from ftcli.training import local_sampler
 from ftcli.training import micro_batches as runner_module
+from ftcli.training import trainer
 from ftcli.training.step import Stepper
 from ftcli.training.stopping import StopRequest
 
@@ -48,7 +47,7 @@ def _new_tensor_for_ids(self, ids, is_going, feed=decoder.Decoder.feed):
 
 # Each puts back a fault of one kind.
 FAULTS = {
-    "left on the host": (base, "on_device", lambda values, device, dtype=None: torch.tensor(values, dtype=dtype)),
+    "left on the host": (trainer, "on_device", lambda values, device, dtype=None: torch.tensor(values, dtype=dtype)),
     "blocking upload": (scorer, "on_device", lambda values, device: torch.as_tensor(values).to(device)),
     "cache indexed by lists": (kv_cache.KeyValueCache, "move_rows", _move_by_lists),
     "a step waits": (decoder, "_step", _step_that_waits),
@@ -97,8 +96,8 @@ def train(gpu, recipe, overrides, fault=None, architecture=90, commands=()):
     load, watch = placing.load_model, Watch()
     patches = [
         (runner_module.MicroBatchRunner, "micro_batches", watched_micro_batches),
-        (local_sampler, "sample_with_cache", partial(watched_sampling, sampler.sample_with_cache)),
-        (turns.Converse, "run", lambda *given, run=turns.Converse.run: watched_sampling(run, *given)),
+        (local, "sample_with_cache", partial(watched_sampling, sampler.sample_with_cache)),
+        (decode_loop.Converse, "run", lambda *given, run=decode_loop.Converse.run: watched_sampling(run, *given)),
         (Stepper, "train", watched_step),
         (placing, "load_model", watched_load),
         (decoder, "SMALLEST_STEP", kv_cache.StepSize(2, 8, 4)),

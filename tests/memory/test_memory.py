@@ -16,6 +16,7 @@ from ftcli.commands import preprocess
 from ftcli.data.packing import Packer
 from ftcli.forward import long_sequences
 from ftcli.forward.scorer import Scorer
+from ftcli.generation import local
 from ftcli.memory.activations import Activations
 from ftcli.memory.parameter_count import count_parameters
 from ftcli.memory.workload import heavy_steps, loads
@@ -24,7 +25,6 @@ from ftcli.model.scratch import Scratch
 from ftcli.recipe.load import load_recipe
 from ftcli.recipe.models import BaseModel, Lora
 from ftcli.recipe.values import size_in_bytes
-from ftcli.training import local_sampler
 from tests.forward.test_families import checked, with_lora
 from tests.runs.test_resume import result, saved_steps, unbroken
 
@@ -224,7 +224,7 @@ def room(monkeypatch):
             return made
 
         monkeypatch.setattr(Scorer, "head", limited)
-        monkeypatch.setattr(local_sampler, "CACHE_BUDGETS", 1)
+        monkeypatch.setattr(local, "CACHE_BUDGETS", 1)
 
     return room
 

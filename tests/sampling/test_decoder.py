@@ -12,7 +12,7 @@ from toys import tiny_model
 
 from ftcli.forward import decoder, fused_lora
 from ftcli.forward.kv_cache import StepSize
-from ftcli.generation.generation_batches import Room, generation_batches
+from ftcli.generation.batching import Room, generation_batches
 from ftcli.generation.sampler import Generate, GenerationBatch, Prompt, Remembered, Settings, sample_with_cache
 from ftcli.recipe.sampling import Sampling
 from tests.forward.test_families import checked, with_lora

@@ -19,7 +19,7 @@ from ftcli.forward import readouts
 from ftcli.forward.readouts import AsSampled, allowed
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.generation import sampler
-from ftcli.generation.generation_batches import Room, generation_batches
+from ftcli.generation.batching import Room, generation_batches
 from ftcli.generation.sampler import Draws, Prompt, Settings, can_use_cache
 from ftcli.model.positions import rope_group
 from ftcli.recipe.sampling import Sampling

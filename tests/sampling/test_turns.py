@@ -13,7 +13,7 @@ from toys import TREE_FAMILIES, tiny_model
 
 from ftcli.forward import decoder, extension
 from ftcli.forward.kv_cache import StepSize
-from ftcli.generation import episodes, sampler, turns
+from ftcli.generation import decode_loop, episodes, sampler
 from ftcli.generation.sampler import Prompt, Settings
 from ftcli.recipe.sampling import Sampling
 from tests.sampling.test_decoder import SYSTEM, assert_stock_log_probs
@@ -106,8 +106,8 @@ def test_no_token_is_computed_twice_and_equal_turns_share_what_follows_them():
 @pytest.mark.parametrize(("family", "budget"), [("llama", 2048), ("llama", 5), ("lfm2", 2048)])
 def test_a_slow_tool_holds_up_no_other_episode(family, budget, monkeypatch):
     """It answers only when all the others have ended. With little room, they even need its row."""
-    monkeypatch.setattr(turns, "PATIENCE", 0.01)
-    monkeypatch.setattr("ftcli.training.local_sampler.PATIENCE", 0.01)
+    monkeypatch.setattr(decode_loop, "PATIENCE", 0.01)
+    monkeypatch.setattr("ftcli.generation.local.PATIENCE", 0.01)
     slow, ended = Future(), []
 
     def other(member):

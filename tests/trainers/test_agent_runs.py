@@ -10,8 +10,8 @@ from stand_in import stand_in
 from toys import END
 
 from ftcli.generation.episodes import Episodes, dealt
+from ftcli.generation.local import LocalSampler
 from ftcli.generation.sampler import Sample
-from ftcli.training.local_sampler import LocalSampler
 from tests.runs.test_resume import result, stop, unbroken  # noqa: F401
 from tests.trainers.test_sampling_runs import samples
 

@@ -17,11 +17,11 @@ from ftcli.forward import chunks
 from ftcli.forward.readouts import divergence
 from ftcli.forward.scorer import Scores
 from ftcli.recipe.trainers import Chord, Gkd, Grpo
-from ftcli.trainers.base import Term
 from ftcli.trainers.chord import Expert, mu_at
 from ftcli.trainers.gkd import Divergence
 from ftcli.trainers.grpo import advantages, combined
 from ftcli.trainers.policy_gradient import PolicyGradient
+from ftcli.training.trainer import Term
 from tests.sampling.test_sampler import runner_of
 from tests.trainers.test_preference_losses import PAIRS, WAYS, assert_equal, nudged, ours
 

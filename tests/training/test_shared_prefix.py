@@ -16,10 +16,10 @@ from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks
 from ftcli.memory.workload import sharing_budget
 from ftcli.model.structure import checkpoint_activations
-from ftcli.trainers.base import Term
 from ftcli.trainers.sft import CrossEntropy
 from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.terms import run_terms
+from ftcli.training.trainer import Term
 from tests.forward.test_families import checked, with_lora
 from tests.forward.test_gpu_path import use_kernel
 

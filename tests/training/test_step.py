@@ -20,10 +20,10 @@ from ftcli.forward.scorer import Path, Scorer, Scores, sequence_totals
 from ftcli.optim.optimizers import build_optimizer
 from ftcli.optim.schedules import LearningRate, in_steps
 from ftcli.recipe.optimizers import AdamW, Schedule, Sgd
-from ftcli.trainers.base import Term
 from ftcli.trainers.sft import CrossEntropy
 from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.step import LossScale, Stepper
+from ftcli.training.trainer import Term
 
 
 def stepper(model, budget=60, clip=None, dtype=torch.float32, scale=None, optimizer=None, lora_plus=1):

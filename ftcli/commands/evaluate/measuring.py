@@ -22,6 +22,7 @@ from ftcli.build.trainer import TrainerBuilder
 from ftcli.commands.evaluate.eval_set import EvalSet
 from ftcli.commands.trained import Model, alone, open_model
 from ftcli.errors import listing
+from ftcli.generation.rollout import EVALUATION
 from ftcli.metrics.intervals import Scores, Tally, Values
 from ftcli.metrics.losses import random_groups, tally_of
 from ftcli.metrics.questions import Response, with_references
@@ -32,7 +33,6 @@ from ftcli.recipe.evaluation import Evaluation, GeneralLoss
 from ftcli.recipe.sampling import Sampling
 from ftcli.recipe.trainers import Common
 from ftcli.trainers.grpo import total_reward
-from ftcli.trainers.rollouts import EVALUATION
 from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.reference import Reference
 

@@ -13,7 +13,9 @@ from ftcli.data.encode.tokens import MARK
 from ftcli.data.example import Example
 from ftcli.data.formats.conversation import Message, Part, PromptRow, Row
 from ftcli.errors import InputError
+from ftcli.generation.agent import Agent, Rollout
 from ftcli.generation.episodes import Episode
+from ftcli.generation.rollout import EVALUATION, Ask, Rollouts
 from ftcli.generation.sampler import Prompt, Remembered, Sample, Settings
 from ftcli.metrics.choices import Choices, build_choices
 from ftcli.metrics.questions import Response
@@ -26,8 +28,6 @@ from ftcli.recipe.sampling import Sampling
 from ftcli.results import Answer
 from ftcli.rewards.tool_health import ToolHealth
 from ftcli.rewards.toolbox import Session
-from ftcli.trainers.agent import Agent, Rollout
-from ftcli.trainers.rollouts import EVALUATION, Ask, Rollouts
 from ftcli.training.micro_batches import MicroBatchRunner
 
 

@@ -10,9 +10,9 @@ from trl.chat_template_utils import qwen3_5_template, qwen3_template
 
 from ftcli import chat, generate
 from ftcli.data.encode.rendering import Chat
+from ftcli.generation.rollout import Rollouts
 from ftcli.recipe.trainers import Grpo
 from ftcli.rewards.pool import RewardInput, RewardPool, computed_rewards
-from ftcli.trainers.rollouts import Rollouts
 from tests.data.encode.test_templates import A1, CALLED, TOOLS, U1, setting
 
 OPENS_THINKING = CHATML.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")

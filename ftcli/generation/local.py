@@ -17,8 +17,9 @@ import torch
 from ftcli.engines.devices import free_gpu_memory
 from ftcli.errors import TooLargeError, is_out_of_memory
 from ftcli.forward import fused_lora
+from ftcli.generation.batching import CACHE_BUDGETS, CACHE_SHARE, IDLE, Room, generation_batches
+from ftcli.generation.decode_loop import LINGER, PATIENCE, Converse, KeepsTurns
 from ftcli.generation.episodes import Episode, Episodes, dealt
-from ftcli.generation.generation_batches import CACHE_BUDGETS, CACHE_SHARE, IDLE, Room, generation_batches
 from ftcli.generation.sampler import (
     Generate,
     GenerateAgrees,
@@ -32,7 +33,6 @@ from ftcli.generation.sampler import (
     sample_with_generate,
     sample_without_cache,
 )
-from ftcli.generation.turns import LINGER, PATIENCE, Converse, KeepsTurns
 
 if TYPE_CHECKING:
     from ftcli.training.micro_batches import MicroBatchRunner

@@ -13,11 +13,11 @@ from ftcli.data.encode.replies.reader import Reply, ReplyReader
 from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example
 from ftcli.data.images.ids import image_with
+from ftcli.generation.agent import Agent, Turn, sequences_of
 from ftcli.generation.episodes import Episode
 from ftcli.generation.sampler import Prompt, Sample, Settings
 from ftcli.rewards.transcript import Ending, Transcript
-from ftcli.trainers.agent import Agent, Turn, sequences_of
-from ftcli.trainers.base import Sampler
+from ftcli.training.trainer import Sampler
 
 EVALUATION = 0  # stands for the step in an evaluation's seeds, so that every evaluation draws alike
 SHOWN = 8  # samples of a step that are written to the run folder
