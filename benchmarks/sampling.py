@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks
 from ftcli.forward import scorer
-from ftcli.generation.sampler import Prompt, Settings
+from ftcli.generation.sampler import Prompt, SamplingParams
 from ftcli.recipe.sampling import Sampling
 from ftcli.training.micro_batches import MicroBatchRunner
 
@@ -29,7 +29,7 @@ def with_ftcli(model: Any, tokenizer: Any, chats: list[Any], seed: int) -> int:
     rows = enumerate(tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"])
     prompts = [Prompt(np.array(ids, np.int32), [(seed, row, i) for i in range(GROUP)], MOST) for row, ids in rows]
     runner = MicroBatchRunner(root, root, Ranks(root.device), False, Packer("tree", 2048))
-    groups = runner.sample(prompts, Settings(Sampling(), [tokenizer.eos_token_id]))
+    groups = runner.sample(prompts, SamplingParams(Sampling(), [tokenizer.eos_token_id]))
     root.use(scorer.Path())
     return sum(len(sample.ids) for group in groups for sample in group)
 

@@ -17,7 +17,7 @@ from ftcli.data.example import Example
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
 from ftcli.generation.rollout import Rollouts
-from ftcli.generation.sampler import Settings
+from ftcli.generation.sampler import SamplingParams
 from ftcli.metrics.choices import Choices, build_choices
 from ftcli.metrics.json_answers import as_json
 from ftcli.metrics.judge import JudgeClient
@@ -165,7 +165,7 @@ class EvaluatorBuilder:
         if not questions and (options.choices or any(isinstance(one, Function | Judge) for one in options.metrics)):
             raise InputError("These rows have no prompts to answer.\n  Leave out choices, and the metrics of answers.")
 
-        settings = Settings(sampling, stop_ids, config.vocab_size)
+        settings = SamplingParams(sampling, stop_ids, config.vocab_size)
         seed = prepared.recipe.trainer.seed
         replies = merger.renderer.replies
         agent = build_agent(prepared.recipe, merger, prepared.tools, self.closing, ToolHealth(self.observer.warn))

@@ -19,7 +19,7 @@ from ftcli.data.example import Example
 from ftcli.engines.ranks import Ranks
 from ftcli.forward.readouts import AsSampled
 from ftcli.generation.rollout import Rollouts
-from ftcli.generation.sampler import Settings
+from ftcli.generation.sampler import SamplingParams
 from ftcli.model.adapter import can_switch_off, switched_off
 from ftcli.model.base import ModelInfo
 from ftcli.observer import Observer
@@ -114,7 +114,7 @@ class TrainerBuilder:
         merger = self.prepared.merger
         stop_ids = {*self.prepared.stop_ids, *(i for base in models for i in base.stop_ids)}
         sizes = {base.text_config.vocab_size for base in models}
-        settings = Settings(options.sampling, stop_ids, min(sizes))
+        settings = SamplingParams(options.sampling, stop_ids, min(sizes))
         agent = build_agent(self.recipe, merger, self.prepared.tools, self.closing, self.tool_health)
         parts = merger.cap, options.seed, merger.tokens, merger.renderer.replies, self.samples.extend, agent
         ahead_until = self.prepared.rate.total if options.sampling.ahead else 0

@@ -3,7 +3,7 @@
 Rows come and go: one that has finished makes way for a waiting prompt's. On a GPU a step is rounded up to one of a few
 sizes, so that it can be replayed as a CUDA graph. The rows that this adds compute nothing of use.
 
-A row can also be parked between the turns of a conversation. It keeps its keys and values, and is extended later.
+A row can also be paused between the turns of a conversation. It keeps its keys and values, and is extended later.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,9 +43,9 @@ class _Row:
 
 
 class Resumed(NamedTuple):
-    """A parked row's next turn."""
+    """A paused row's next turn."""
 
-    parked: int  # the sample that it was parked as
+    paused: int  # the sample that it was paused as
     sample: int  # and that it goes on as
     ids: Ids  # the turn's whole prompt
     kept: int  # how many of them the row has computed already; at least the last is new
@@ -66,7 +66,7 @@ class Decoder:
         self.cache = KeyValueCache(capacity, scorer.device)
         self._graphs = CudaGraphs()
         self._rows: dict[int, _Row] = {}  # by their places in the cache
-        self._parked: dict[int, _Row] = {}  # likewise
+        self._paused: dict[int, _Row] = {}  # likewise
         self._latest: list[int] = []  # the places of those whose logits were given last
         self._ids = torch.zeros(capacity.rows, dtype=torch.int64, device=scorer.device)
         sizes = [capacity.rows] * 3 + [capacity.prompts * capacity.group]
@@ -79,16 +79,16 @@ class Decoder:
 
     @property
     def free_rows(self) -> int:
-        return self.cache.capacity.rows - len(self._rows) - len(self._parked)
+        return self.cache.capacity.rows - len(self._rows) - len(self._paused)
 
     @property
-    def parked(self) -> list[int]:
-        """The samples whose rows are parked."""
-        return [row.sample for row in self._parked.values()]
+    def paused(self) -> list[int]:
+        """The samples whose rows are paused."""
+        return [row.sample for row in self._paused.values()]
 
     def free_places(self) -> list[int]:
         """The places for prompts that no row goes on from."""
-        taken = {row.cell // self.cache.capacity.group for row in (self._rows | self._parked).values()}
+        taken = {row.cell // self.cache.capacity.group for row in (self._rows | self._paused).values()}
         return [place for place in range(self.cache.capacity.prompts) if place not in taken]
 
     def admit(self, prompts: Sequence[Ids], samples: Sequence[Sequence[int]]) -> Tensor:
@@ -97,7 +97,7 @@ class Decoder:
         A model with token mixers takes prompts only once.
         """
         places = self.free_places()[: len(prompts)]
-        free = iter(sorted(set(range(self.cache.capacity.rows)) - self._rows.keys() - self._parked.keys()))
+        free = iter(sorted(set(range(self.cache.capacity.rows)) - self._rows.keys() - self._paused.keys()))
         self._latest = []
         for ids, place, group in zip(prompts, places, samples, strict=True):
             for member, sample in enumerate(group):
@@ -121,36 +121,36 @@ class Decoder:
         self.computed_tokens += tree.input_ids.size
         return self.scorer.head(self.scorer.inputs(tree, self.memory) | {"ftcli_cache": self.cache}, lasts).logits()
 
-    def feed(self, ids: Tensor, is_going: Callable[[int], bool], parks: bool = False) -> None:
-        """Takes the next token of each row whose logits were given last. Those that are not going leave, or park."""
+    def feed(self, ids: Tensor, is_going: Callable[[int], bool], pauses: bool = False) -> None:
+        """Takes the next token of each row whose logits were given last. Those that are not going leave, or pause."""
         self._ids.index_copy_(0, on_device(self._latest, ids.device), ids)
         for index in self._latest:
             if not is_going(self._rows[index].sample):
                 row = self._rows.pop(index)
-                self._parked |= {index: row} if parks else {}
+                self._paused |= {index: row} if pauses else {}
 
     def release(self, sample: int) -> None:
-        """Frees a parked row."""
-        del self._parked[self._place_of(sample)]
+        """Frees a paused row."""
+        del self._paused[self._place_of(sample)]
 
-    def has_room(self, turn: Resumed, most: int) -> bool:
-        """Whether the row can hold the turn's prompt, and a sample of `most` tokens."""
-        shared = min(turn.kept, self._parked[self._place_of(turn.parked)].prompt_length)
-        return len(turn.ids) - shared + most <= self.cache.capacity.own_tokens
+    def has_room(self, turn: Resumed, max_tokens: int) -> bool:
+        """Whether the row can hold the turn's prompt, and a sample of `max_tokens`."""
+        shared = min(turn.kept, self._paused[self._place_of(turn.paused)].prompt_length)
+        return len(turn.ids) - shared + max_tokens <= self.cache.capacity.own_tokens
 
-    def _place_of(self, parked: int) -> int:
-        return next(index for index, row in self._parked.items() if row.sample == parked)
+    def _place_of(self, paused: int) -> int:
+        return next(index for index, row in self._paused.items() if row.sample == paused)
 
     def extend(self, turns: Sequence[Resumed]) -> Tensor:
-        """Sets parked rows going again, and returns their first logits. A group's equal rows are computed once."""
+        """Sets paused rows going again, and returns their first logits. A group's equal rows are computed once."""
         added: list[Added] = []
         ids = []
         alike: dict[tuple[int, int, bytes], int] = {}  # to their place in `added`
         sources = []
-        self._latest = [self._place_of(turn.parked) for turn in turns]
+        self._latest = [self._place_of(turn.paused) for turn in turns]
         for index, turn in zip(self._latest, turns, strict=True):
-            cell = self._parked[index].cell
-            shared = min(turn.kept, self._parked.pop(index).prompt_length)
+            cell = self._paused[index].cell
+            shared = min(turn.kept, self._paused.pop(index).prompt_length)
             place = cell // self.cache.capacity.group
             self._rows[index] = _Row(turn.sample, cell, shared, len(turn.ids) - shared)
             sources.append(alike.setdefault((place, shared, turn.ids.tobytes()), len(added)))
@@ -203,10 +203,10 @@ class Decoder:
         return StepSize(*(min(least << ((size - 1) // least).bit_length(), limit) for size, least, limit in limits))
 
     def _close_up(self, size: StepSize) -> None:
-        """Moves the rows that lie beyond the step into its holes. A parked row that is in the way changes places."""
+        """Moves the rows that lie beyond the step into its holes. A paused row that is in the way changes places."""
         beyond = [index for index in self._rows if index >= size.rows]
         holes = [index for index in range(size.rows) if index not in self._rows]
-        holes = sorted(holes, key=self._parked.__contains__)[: len(beyond)]
+        holes = sorted(holes, key=self._paused.__contains__)[: len(beyond)]
         if self.memory.states and len(self.memory.prompt_of_row) > size.rows:
             order = np.arange(size.rows)
             order[holes] = beyond
@@ -214,18 +214,18 @@ class Decoder:
         if not beyond:
             return
         moves = dict(zip(beyond, holes, strict=True))
-        moves |= {hole: source for source, hole in moves.items() if hole in self._parked}
-        tokens = max([size.own_tokens, *(self._parked[hole].own_length for hole in holes if hole in self._parked)])
+        moves |= {hole: source for source, hole in moves.items() if hole in self._paused}
+        tokens = max([size.own_tokens, *(self._paused[hole].own_length for hole in holes if hole in self._paused)])
         sources, targets = (on_device(list(places), self.scorer.device) for places in (moves, moves.values()))
         self.cache.move_rows(sources, targets, tokens)
         self._ids.index_copy_(0, targets, self._ids.index_select(0, sources))
         self._rows = {moves.get(index, index): row for index, row in self._rows.items()}
-        self._parked = {moves.get(index, index): row for index, row in self._parked.items()}
+        self._paused = {moves.get(index, index): row for index, row in self._paused.items()}
 
     def _upload_rows(self) -> None:
         """An empty row or cell gets zeros, which point at something that can be read.
 
-        A parked row that lies within the step writes beyond all that is ever read.
+        A paused row that lies within the step writes beyond all that is ever read.
         """
         tables = [np.zeros(len(table), np.int64) for table in self._where]
         cells, prompt_lengths, own_lengths, row_of_cell = tables
@@ -234,7 +234,7 @@ class Decoder:
             prompt_lengths[index] = row.prompt_length
             own_lengths[index] = row.own_length
             row_of_cell[row.cell] = index
-        own_lengths[list(self._parked)] = self.cache.capacity.own_tokens
+        own_lengths[list(self._paused)] = self.cache.capacity.own_tokens
         for table, values in zip(self._where, tables, strict=True):
             table.copy_(on_device(values, table.device))
         if self._shifts is not None:

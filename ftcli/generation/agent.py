@@ -65,11 +65,11 @@ class Agent:
     takes_snapshots: bool  # for reward functions
     health: ToolHealth
 
-    def play(self, opening: Example, first: Prompt, task_seed: tuple[int, ...], read: Reader) -> Episode["Rollout"]:
+    def play(self, opening: Example, first: Prompt, task_seed: tuple[int, ...], read: Reader) -> Episode["Dialogue"]:
         """`opening` has the row's conversation. `first` has the rollout's seed, and the most tokens that it may add."""
         session = Session(self.toolbox, opening.source)
         chat = yield from self.begin(session, opening, task_seed)
-        rollout = Rollout(self, session, chat, self.description.answers_as_user)
+        rollout = Dialogue(self, session, chat, self.description.answers_as_user)
         yield from rollout.play(first, read)
         if not session.is_lost:
             rollout.transcript.outcome = yield from self.finish(session)
@@ -106,7 +106,7 @@ class Agent:
 
 
 @dataclass
-class Rollout:
+class Dialogue:
     """A conversation that goes on until nothing answers the model any more, or a limit is reached."""
 
     agent: Agent
@@ -123,11 +123,11 @@ class Rollout:
     def play(self, first: Prompt, read: Reader) -> Episode[None]:
         prompt: Ids | None = self.agent.first_prompt(self.chat)
         assert prompt is not None
-        limit = min(len(prompt) + first.most, self.agent.merger.cap or 2**31)  # of any prompt with its sample
+        limit = min(len(prompt) + first.max_tokens, self.agent.merger.cap or 2**31)  # of any prompt with its sample
         self.session.max_characters = limit * self.agent.merger.tokens.longest_token
         while prompt is not None:
             sampled = sum(len(turn.sample.ids) for turn in self.turns)
-            if (most := min(limit - len(prompt), first.most - sampled)) <= 0:
+            if (most := min(limit - len(prompt), first.max_tokens - sampled)) <= 0:
                 self.transcript.ending = Ending.LENGTH
                 return
             seed = (*first.seeds[0], len(self.turns)) if self.turns else first.seeds[0]
@@ -136,7 +136,7 @@ class Rollout:
             answers = (yield from self._answers(seed)) if sample.stopped else []
             prompt = self._next_prompt(answers)
             if prompt is None or len(prompt) >= limit:  # the model will not see these answers
-                answers = [self._for_the_record(answer, first.most) for answer in answers]
+                answers = [self._for_the_record(answer, first.max_tokens) for answer in answers]
             self.watch(answers)
             self.transcript.messages += map(as_written, answers)
             self.chat = self.chat._replace(messages=(*self.chat.messages, *answers))

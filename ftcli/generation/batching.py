@@ -19,7 +19,7 @@ _MOST_ROWS = 512  # bounds a pass's logits
 _FULL_ENOUGH = 0.75  # of the prompts that a batch has by itself: the fewest at once, if others are chained to it
 
 
-class Room(NamedTuple):
+class CacheBudget(NamedTuple):
     """How many tokens a batch may have."""
 
     cached: int
@@ -31,7 +31,7 @@ IDLE = GenerationBatch([Prompt(np.zeros(1, np.int32), [(0,)], 1)], [])
 
 
 def generation_batches(
-    prompts: Sequence[Prompt], ranks: int, room: Room, together: bool, refills: bool = False
+    prompts: Sequence[Prompt], ranks: int, room: CacheBudget, together: bool, refills: bool = False
 ) -> list[list[GenerationBatch]]:
     """A group stays whole unless it is too large by itself. Without `together`, a batch has one prompt."""
     starts = np.cumsum([0, *(len(prompt.seeds) for prompt in prompts)]).tolist()
@@ -42,10 +42,10 @@ def generation_batches(
     return [_chained(own, room) for own in by_rank] if together and refills else by_rank
 
 
-def _alone(prompt: Prompt, first_slot: int, room: Room, together: bool) -> list[GenerationBatch]:
+def _alone(prompt: Prompt, first_slot: int, room: CacheBudget, together: bool) -> list[GenerationBatch]:
     """One prompt's samples, in batches of their own."""
     shared = len(prompt.ids) if together else 0
-    each = room.state + prompt.most + len(prompt.ids) - shared
+    each = room.state + prompt.max_tokens + len(prompt.ids) - shared
     rows = max(1, min(_MOST_ROWS, (room.cached - shared) // each))
     parts = np.array_split(np.arange(len(prompt.seeds)), -(-len(prompt.seeds) // rows))
     return [
@@ -54,32 +54,32 @@ def _alone(prompt: Prompt, first_slot: int, room: Room, together: bool) -> list[
     ]
 
 
-def _joined_evenly(parts: list[GenerationBatch], room: Room) -> list[GenerationBatch]:
+def _joined_evenly(parts: list[GenerationBatch], room: CacheBudget) -> list[GenerationBatch]:
     """A batch of a few rows takes as long as a full one, and the largest sets the memory. So rows are spread evenly."""
     fewest = len(_joined(parts, room, _MOST_ROWS))
     rows = bisect_left(range(_MOST_ROWS), True, key=lambda rows: len(_joined(parts, room, rows)) <= fewest)
     return _joined(parts, room, rows)
 
 
-def _joined(parts: list[GenerationBatch], room: Room, most_rows: int) -> list[GenerationBatch]:
+def _joined(parts: list[GenerationBatch], room: CacheBudget, most_rows: int) -> list[GenerationBatch]:
     """`parts` have one prompt each, and come shortest first. The cache pads a batch's prompts to the longest."""
     batches: list[GenerationBatch] = []
     longest_sample = 0
     for (prompt,), slots, _ in parts:
-        longest_sample = max(longest_sample, prompt.most)
+        longest_sample = max(longest_sample, prompt.max_tokens)
         last = batches[-1] if batches else GenerationBatch([], [])
         rows = len(last.slots) + len(slots)
         prompt_tokens = (len(last.prompts) + 1) * len(prompt.ids)
         cached = prompt_tokens + rows * (room.state + longest_sample)
         if not batches or rows > most_rows or prompt_tokens > room.prompts or cached > room.cached:
             batches.append(GenerationBatch([], []))
-            longest_sample = prompt.most
+            longest_sample = prompt.max_tokens
         batches[-1].prompts.append(prompt)
         batches[-1].slots.extend(slots)
     return batches
 
 
-def _chained(batches: list[GenerationBatch], room: Room) -> list[GenerationBatch]:
+def _chained(batches: list[GenerationBatch], room: CacheBudget) -> list[GenerationBatch]:
     """A chain's cache is as wide as its longest prompt, so it has room for fewer at once than its first batch had."""
     chains: list[GenerationBatch] = []
     alone = 0  # the prompts in the last chain's first batch
@@ -95,7 +95,7 @@ def _chained(batches: list[GenerationBatch], room: Room) -> list[GenerationBatch
     return chains
 
 
-def _fits(batch: GenerationBatch, room: Room) -> bool:
+def _fits(batch: GenerationBatch, room: CacheBudget) -> bool:
     most = batch.capacity
     prompt_tokens = most.prompts * most.prompt_tokens
     is_cached = prompt_tokens + most.rows * most.own_tokens <= room.cached

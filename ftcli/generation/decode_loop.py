@@ -1,6 +1,6 @@
 """Sampling episodes turn after turn, with each one's keys and values kept in between.
 
-A row whose turn has ended is parked while its tools run, and the other rows go on. Then only what is new in its next
+A row whose turn has ended is paused while its tools run, and the other rows go on. Then only what is new in its next
 prompt is computed. An episode that loses its row still asks for its turn, and gets it in a later generation batch.
 """
 
@@ -18,11 +18,11 @@ from ftcli.generation.episodes import Episode, Episodes
 from ftcli.generation.sampler import (
     LAG,
     REFILL_AT,
-    Draws,
     GenerationBatch,
     Prompt,
     Sample,
-    Settings,
+    SamplingParams,
+    TokenSampler,
     Waiting,
     draws_alike,
     sample_with_cache,
@@ -41,7 +41,7 @@ class Converse:
 
     episodes: Episodes[Any]
     batch: GenerationBatch  # whose slots are the episodes' numbers
-    settings: Settings
+    settings: SamplingParams
     pass_tokens: int  # the most that are computed at once
 
     def run(self, scorer: Scorer) -> int:
@@ -57,10 +57,10 @@ class _Conversations:
         capacity = job.batch.capacity._replace(own_tokens=job.batch.capacity.own_tokens + spare)
         self.job = job
         self.episodes = job.episodes
-        self.remembered = job.settings.remembered if scorer.path.carries_prefixes else None
-        self.decoder = Decoder(scorer, capacity, self.remembered.cache if self.remembered else None)
+        self.chat_cache = job.settings.chat_cache if scorer.path.carries_prefixes else None
+        self.decoder = Decoder(scorer, capacity, self.chat_cache.cache if self.chat_cache else None)
         self.waiting = Waiting(prompts, self.decoder)
-        self.draws = Draws(prompts, job.settings, LAG.get(scorer.device.type, 0))
+        self.draws = TokenSampler(prompts, job.settings, LAG.get(scorer.device.type, 0))
         self.episode_of = list(job.batch.slots)  # by sample
         self.prompt_of = [prompt.ids for prompt in prompts for _ in prompt.seeds]
         self.handed_over: set[int] = set()  # the samples that their episodes have been sent
@@ -68,29 +68,29 @@ class _Conversations:
 
     def run(self) -> int:
         decoder = self.decoder
-        while self.waiting or decoder or decoder.parked:
+        while self.waiting or decoder or decoder.paused:
             ready = self._ready()
             if drawing := self.waiting.admit() or self._extend(ready) or (decoder.step() if decoder else None):
                 rows, logits = drawing
-                decoder.feed(self.draws.draw(logits, rows), self.draws.is_going, parks=True)
+                decoder.feed(self.draws.draw(logits, rows), self.draws.is_going, pauses=True)
                 self.steps += 1
-            elif decoder.parked:
+            elif decoder.paused:
                 self._wait()
-        if self.remembered and len(self.job.batch.slots) == 1:
-            self.remembered.cache = decoder.cache.as_prefix(self.prompt_of[0], 0, len(self.prompt_of[0]))
+        if self.chat_cache and len(self.job.batch.slots) == 1:
+            self.chat_cache.cache = decoder.cache.as_prefix(self.prompt_of[0], 0, len(self.prompt_of[0]))
         return decoder.computed_tokens
 
     def _ready(self) -> list[int]:
-        """Hands over the turns that have ended. Returns the parked samples whose episodes ask for another."""
+        """Hands over the turns that have ended. Returns the paused samples whose episodes ask for another."""
         if not self.decoder:
             self.draws.read()
-        for sample in self.decoder.parked:
+        for sample in self.decoder.paused:
             if sample not in self.handed_over and self.draws.is_whole(sample):
                 self.handed_over.add(sample)
                 self.episodes.answer({self.episode_of[sample]: self.draws.samples[sample]})
         self.episodes.poll(0, 0 if self.decoder else LINGER)
         ready = []
-        for sample in filter(self.handed_over.__contains__, self.decoder.parked):
+        for sample in filter(self.handed_over.__contains__, self.decoder.paused):
             if self.episode_of[sample] in self.episodes.results:
                 self.decoder.release(sample)
             elif self.episode_of[sample] in self.episodes.asking:
@@ -105,10 +105,10 @@ class _Conversations:
             return None
         turns = []
         for turn in map(self._next_turn, ready):
-            if decoder.has_room(turn, self.episodes.asking[self.episode_of[turn.parked]].most):
+            if decoder.has_room(turn, self.episodes.asking[self.episode_of[turn.paused]].max_tokens):
                 turns.append(turn)
             else:
-                decoder.release(turn.parked)
+                decoder.release(turn.paused)
         fitting = sum(total <= self.job.pass_tokens for total in accumulate(len(t.ids) - t.kept for t in turns))
         turns = [self._numbered(turn) for turn in turns[: max(1, fitting)]]
         self.steps = 0
@@ -120,16 +120,16 @@ class _Conversations:
         return Resumed(sample, sample, ids, shared_prefix(computed, ids[:-1]))
 
     def _numbered(self, turn: Resumed) -> Resumed:
-        episode = self.episode_of[turn.parked]
+        episode = self.episode_of[turn.paused]
         self.draws.add(self.episodes.asking[episode])
         self.episode_of.append(episode)
         self.prompt_of.append(turn.ids)
         return turn._replace(sample=len(self.episode_of) - 1)
 
     def _wait(self) -> None:
-        """Every row is parked. If their tools are slow and other episodes ask for rows, they give theirs up."""
+        """Every row is paused. If their tools are slow and other episodes ask for rows, they give theirs up."""
         if not self.episodes.poll(PATIENCE, LINGER) and self.episodes.asking:
-            for sample in self.decoder.parked:
+            for sample in self.decoder.paused:
                 self.decoder.release(sample)
 
 
@@ -139,7 +139,7 @@ class KeepsTurns:
 
     def run(self, scorer: Scorer) -> bool:
         forced = [[30, 31, 32]] * 2
-        settings = Settings(Sampling(max_new_tokens=3), stop_ids=(), forced=forced)
+        settings = SamplingParams(Sampling(max_new_tokens=3), stop_ids=(), forced=forced)
         first = Prompt(np.arange(10, 22, dtype=np.int32), [(0,)], 3)
         second = first._replace(ids=np.array([*first.ids, *forced[0], 40, 41, 42, 43], np.int32))
 

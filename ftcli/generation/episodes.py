@@ -87,7 +87,7 @@ class Episodes(Generic[T]):
         """What is asked for, with equal prompts as one; and the episode that each of their samples is for."""
         alike: dict[tuple[bytes, int], list[int]] = {}
         for number, prompt in sorted(self.asking.items()):
-            alike.setdefault((prompt.ids.tobytes(), prompt.most), []).append(number)
+            alike.setdefault((prompt.ids.tobytes(), prompt.max_tokens), []).append(number)
         seeds = ([self.asking[number].seeds[0] for number in group] for group in alike.values())
         prompts = [self.asking[group[0]]._replace(seeds=own) for group, own in zip(alike.values(), seeds, strict=True)]
         return prompts, [number for group in alike.values() for number in group]

@@ -17,7 +17,7 @@ import torch
 from ftcli.engines.devices import free_gpu_memory
 from ftcli.errors import TooLargeError, is_out_of_memory
 from ftcli.forward import fused_lora
-from ftcli.generation.batching import CACHE_BUDGETS, CACHE_SHARE, IDLE, Room, generation_batches
+from ftcli.generation.batching import CACHE_BUDGETS, CACHE_SHARE, IDLE, CacheBudget, generation_batches
 from ftcli.generation.decode_loop import LINGER, PATIENCE, Converse, KeepsTurns
 from ftcli.generation.episodes import Episode, Episodes, dealt
 from ftcli.generation.sampler import (
@@ -27,7 +27,7 @@ from ftcli.generation.sampler import (
     Method,
     Prompt,
     Sample,
-    Settings,
+    SamplingParams,
     can_use_cache,
     sample_with_cache,
     sample_with_generate,
@@ -52,13 +52,13 @@ class LocalSampler:
         self._halvings = 0  # how often sampling has run out of memory
         self._own_halvings = 0  # likewise in episodes, on this rank alone
 
-    def __call__(self, prompts: Sequence[Prompt], settings: Settings) -> list[list[Sample]]:
+    def __call__(self, prompts: Sequence[Prompt], settings: SamplingParams) -> list[list[Sample]]:
         """Each prompt's samples, on every rank."""
         with self._ready():
             samples = iter(self._sample(prompts, settings))
         return [list(islice(samples, len(prompt.seeds))) for prompt in prompts]
 
-    def play(self, groups: Sequence[Sequence[Episode[T]]], settings: Settings) -> list[T]:
+    def play(self, groups: Sequence[Sequence[Episode[T]]], settings: SamplingParams) -> list[T]:
         """Each episode's result, on every rank. A rank plays only its share of them."""
         episodes = Episodes(dealt(groups, self.ranks.rank, self.ranks.size))
         computed = 0
@@ -112,23 +112,23 @@ class LocalSampler:
 
     @cached_property
     def _keeps_turns(self) -> bool:
-        """A token mixer's state cannot be parked."""
+        """A token mixer's state cannot be paused."""
         if not can_use_cache(self.scorer) or self.scorer.mixers.modules:
             return False
         if not (agrees := all(self.ranks.gather(self._run(KeepsTurns())))):
             self.runner.warn("This model's cache cannot be kept between turns, so each turn's prompt is computed again")
         return agrees
 
-    def room(self) -> Room:
+    def room(self) -> CacheBudget:
         """On a GPU the cache gets a share of the memory that is free now."""
         tokens = CACHE_BUDGETS * self.runner.packer.budget
         if not can_use_cache(self.scorer):
-            return Room(tokens, tokens)
+            return CacheBudget(tokens, tokens)
         token_bytes = self.scorer.cached_token_bytes()
         state = self.scorer.state_bytes // token_bytes
         if self.scorer.device.type != "cuda":
-            return Room(tokens, tokens, state)
-        return Room(max(0, int(CACHE_SHARE * self._free_bytes() / token_bytes)), tokens, state)
+            return CacheBudget(tokens, tokens, state)
+        return CacheBudget(max(0, int(CACHE_SHARE * self._free_bytes() / token_bytes)), tokens, state)
 
     def _free_bytes(self) -> int:
         """On the rank that has least."""
@@ -140,12 +140,14 @@ class LocalSampler:
             free = min(free, self.runner.capacity - torch.cuda.memory_allocated(device))
         return min(self.ranks.gather(free))
 
-    def _batches(self, prompts: Sequence[Prompt], room: Room, ranks: int, halvings: int) -> list[list[GenerationBatch]]:
-        smaller = Room(room.cached >> halvings, room.prompts >> halvings, room.state)
+    def _batches(
+        self, prompts: Sequence[Prompt], room: CacheBudget, ranks: int, halvings: int
+    ) -> list[list[GenerationBatch]]:
+        smaller = CacheBudget(room.cached >> halvings, room.prompts >> halvings, room.state)
         refills = self.scorer.path.carries_prefixes  # or each refill would compute what the prompts share again
         return generation_batches(prompts, ranks, smaller, can_use_cache(self.scorer), refills)
 
-    def _more_halvings(self, prompts: Sequence[Prompt], room: Room, ranks: int, halvings: int) -> int:
+    def _more_halvings(self, prompts: Sequence[Prompt], room: CacheBudget, ranks: int, halvings: int) -> int:
         """After running out of memory: the fewest that give more generation batches."""
         before = sum(map(len, self._batches(prompts, room, ranks, halvings)))
         for more in range(halvings + 1, 40):
@@ -153,10 +155,10 @@ class LocalSampler:
                 rows = max(batch.capacity.rows for batch in batches)
                 self.runner.warn(f"Out of memory: going on with at most {rows:,} samples at a time")
                 return more
-        tokens = max(len(prompt.ids) + prompt.most for prompt in prompts)
+        tokens = max(len(prompt.ids) + prompt.max_tokens for prompt in prompts)
         raise TooLargeError(f"a sample does not fit even alone, with {tokens:,} tokens")
 
-    def _sample(self, prompts: Sequence[Prompt], settings: Settings) -> list[Sample]:
+    def _sample(self, prompts: Sequence[Prompt], settings: SamplingParams) -> list[Sample]:
         """Prompt after prompt."""
         method = self.method
         sizes = prompts, self.room(), self.ranks.size
@@ -169,7 +171,7 @@ class LocalSampler:
         return self.runner.from_all_ranks(*done[0])
 
     def _own_samples(
-        self, method: Method, by_rank: list[list[GenerationBatch]], settings: Settings
+        self, method: Method, by_rank: list[list[GenerationBatch]], settings: SamplingParams
     ) -> tuple[dict[int, Any], int]:
         own = dict[int, Any]()
         tokens = 0
@@ -183,7 +185,7 @@ class LocalSampler:
     def _any_rank(self, has_rows_left: bool) -> bool:
         return any(self.ranks.gather(has_rows_left)) if self._is_in_lockstep else has_rows_left
 
-    def _converse(self, episodes: Episodes[Any], settings: Settings, room: Room) -> int:
+    def _converse(self, episodes: Episodes[Any], settings: SamplingParams, room: CacheBudget) -> int:
         """This rank's episodes, a generation batch at a time. Returns the tokens that were computed."""
         computed = 0
         while episodes:
@@ -203,7 +205,7 @@ class LocalSampler:
             self._own_halvings = self._more_halvings(prompts, room, 1, self._own_halvings)
         return computed
 
-    def _in_rounds(self, episodes: Episodes[Any], settings: Settings) -> None:
+    def _in_rounds(self, episodes: Episodes[Any], settings: SamplingParams) -> None:
         """Without a kept cache. Each round, all ranks sample all that is asked for. A slow tool misses the round."""
         while any(self.ranks.gather(bool(episodes))):
             self.ranks.together(partial(episodes.poll, PATIENCE, PATIENCE))

@@ -15,7 +15,7 @@ from ftcli.data.example import Example
 from ftcli.data.images.ids import image_with
 from ftcli.generation.agent import Agent, Turn, sequences_of
 from ftcli.generation.episodes import Episode
-from ftcli.generation.sampler import Prompt, Sample, Settings
+from ftcli.generation.sampler import Prompt, Sample, SamplingParams
 from ftcli.rewards.transcript import Ending, Transcript
 from ftcli.training.trainer import Sampler
 
@@ -25,7 +25,7 @@ _NUMBERS_IN_AN_ATTEMPT = 1 << 20  # for a row's samples in their seeds
 _PROMPT_END = 64  # tokens, which hold all that opens the assistant's turn
 
 
-class Ask(NamedTuple):
+class RolloutRequest(NamedTuple):
     """The samples that are wanted: so many of each of these rows."""
 
     rows: Sequence[int]
@@ -36,7 +36,7 @@ class Ask(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Drawn:
+class Rollout:
     """One sample of a row's prompt: as tokens, as text, and as an Example to train on."""
 
     row: int
@@ -51,7 +51,7 @@ class Drawn:
 class Rollouts:
     """Draws samples for rows. Each has a seed of its own, so batching does not change it."""
 
-    settings: Settings
+    settings: SamplingParams
     cap: int | None
     seed: int
     tokens: Tokens
@@ -59,7 +59,7 @@ class Rollouts:
     record: Callable[[list[dict[str, Any]]], None]  # keeps samples, to be written with the next line of metrics
     agent: Agent | None = None  # with one, the rows are as `with_conversation` makes them
 
-    def draw(self, sampler: Sampler, ask: Ask) -> list[Drawn]:
+    def draw(self, sampler: Sampler, ask: RolloutRequest) -> list[Rollout]:
         """Row after row."""
         if self.agent:
             return self.record_calls(sampler.play(self.episodes(ask), self.settings))
@@ -71,21 +71,21 @@ class Rollouts:
             for one in group
         ]
 
-    def record_calls(self, drawn: list[Drawn]) -> list[Drawn]:
+    def record_calls(self, drawn: list[Rollout]) -> list[Rollout]:
         """Counts how a batch's tool calls went, and returns the batch."""
         if self.agent:
             transcripts = [rollout.transcript for rollout in drawn if rollout.transcript]
             self.agent.health.record(attempt for transcript in transcripts for attempt in transcript.attempts)
         return drawn
 
-    def episodes(self, ask: Ask) -> list[list[Episode[Drawn]]]:
+    def episodes(self, ask: RolloutRequest) -> list[list[Episode[Rollout]]]:
         """The same samples as a group of episodes for each row, none of which has started."""
         return [
             [self._episode(row, example, prompt._replace(seeds=[seed]), prompt.seeds[0]) for seed in prompt.seeds]
             for row, example, prompt in self._prompts(ask)
         ]
 
-    def _prompts(self, ask: Ask) -> Iterator[tuple[int, Example, Prompt]]:
+    def _prompts(self, ask: RolloutRequest) -> Iterator[tuple[int, Example, Prompt]]:
         seen = Counter[int]()
         for row in ask.rows:
             ids = prompt_of(example := ask.data[row])
@@ -95,7 +95,7 @@ class Rollouts:
             seen[row] += ask.samples  # a weight can put a row in a step twice
             yield row, example, Prompt(ids, seeds, min(most, self.cap - len(ids)) if self.cap else most)
 
-    def _episode(self, row: int, example: Example, prompt: Prompt, group_seed: tuple[int, ...]) -> Episode[Drawn]:
+    def _episode(self, row: int, example: Example, prompt: Prompt, group_seed: tuple[int, ...]) -> Episode[Rollout]:
         if not self.agent:
             sample = yield prompt
             return self.drawn(row, example.source, [Turn(prompt.ids, sample, *self.read(prompt.ids, sample))])
@@ -103,7 +103,7 @@ class Rollouts:
         return self.drawn(row, example.source, rollout.turns, rollout.transcript)
 
     @staticmethod
-    def drawn(row: int, source: str, turns: Sequence[Turn], transcript: Transcript | None = None) -> Drawn:
+    def drawn(row: int, source: str, turns: Sequence[Turn], transcript: Transcript | None = None) -> Rollout:
         last = turns[-1]
         sample = Sample(
             ids=[token for turn in turns for token in turn.sample.ids],
@@ -111,7 +111,7 @@ class Rollouts:
             entropy=sum(turn.sample.entropy for turn in turns),
             stopped=transcript.ending == Ending.FINISHED if transcript else last.sample.stopped,
         )
-        return Drawn(row, Example(source, sequences_of(turns)), sample, last.text, last.reply, transcript)
+        return Rollout(row, Example(source, sequences_of(turns)), sample, last.text, last.reply, transcript)
 
     def read(self, prompt: NDArray[np.int32], sample: Sample) -> tuple[str, Reply]:
         """A sample as text, and in its parts."""
@@ -125,7 +125,7 @@ class Rollouts:
         shown = [token for token in sample.ids[: len(sample.ids) - sample.stopped] if token < self.tokens.size]
         return self.tokens.decode_after(int(prompt[-1]), shown)
 
-    def show(self, drawn: Sequence[Drawn], **columns: Sequence[Any]) -> None:
+    def show(self, drawn: Sequence[Rollout], **columns: Sequence[Any]) -> None:
         rows = [
             {"source": one.example.source, "completion": one.text, "stopped": one.sample.stopped}
             | {name: values[index] for name, values in columns.items()}
@@ -143,7 +143,7 @@ def prompt_of(example: Example) -> NDArray[np.int32]:
     return sequence.ids[: starts[-1] + 1] if len(starts) else sequence.ids
 
 
-def sample_metrics(drawn: Sequence[Drawn]) -> dict[str, float]:
+def sample_metrics(drawn: Sequence[Rollout]) -> dict[str, float]:
     """The samples' mean length and entropy, and the share that was cut off. An agent's turns and calls too."""
     tokens = sum(len(one.sample.ids) for one in drawn)
     counts = [one.transcript.counts() for one in drawn if one.transcript]

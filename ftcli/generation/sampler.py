@@ -40,7 +40,7 @@ class Prompt(NamedTuple):
 
     ids: NDArray[np.int32]
     seeds: Sequence[tuple[int, ...]]  # one for each sample
-    most: int  # tokens in a sample
+    max_tokens: int  # tokens in a sample
 
 
 @dataclass
@@ -54,13 +54,13 @@ class Sample:
 
 
 @dataclass
-class Remembered:
+class ChatCache:
     """The keys and values of a conversation so far, for its next turn. They hold only while the weights stay."""
 
     cache: PrefixCache | None = None
 
 
-class Settings(NamedTuple):
+class SamplingParams(NamedTuple):
     """How tokens are drawn, and where a sample stops."""
 
     sampling: Sampling
@@ -68,7 +68,7 @@ class Settings(NamedTuple):
     vocabulary: int | None = None  # draw only ids below this
     watch: Callable[[Sample], None] | None = None  # is shown a sample after each of its tokens
     forced: Sequence[Sequence[int]] = ()  # each row's tokens, to take in place of drawing, for comparing two methods
-    remembered: Remembered | None = None  # is gone on from, and then gets the first sample with its prompt
+    chat_cache: ChatCache | None = None  # is gone on from, and then gets the first sample with its prompt
 
 
 class GenerationBatch(NamedTuple):
@@ -85,20 +85,22 @@ class GenerationBatch(NamedTuple):
         at_once = self.at_once or len(counts)
         places = min(len(counts), at_once * (SPARE_PLACES if counts[0] > 1 else 1))
         longest = max(len(prompt.ids) for prompt in self.prompts)
-        return Capacity(places, counts[0], sum(counts[:at_once]), longest, max(prompt.most for prompt in self.prompts))
+        return Capacity(
+            places, counts[0], sum(counts[:at_once]), longest, max(prompt.max_tokens for prompt in self.prompts)
+        )
 
 
-Method = Callable[[Scorer, GenerationBatch, Settings, Agree], tuple[list[Sample], int]]
+Method = Callable[[Scorer, GenerationBatch, SamplingParams, Agree], tuple[list[Sample], int]]
 
 
-class Draws:
+class TokenSampler:
     """The samples of a generation batch.
 
     With a `lag`, a token is read only once that many more are queued, so the device never waits for the host. A row
     that has stopped then goes on for as many tokens, which are thrown away.
     """
 
-    def __init__(self, prompts: Sequence[Prompt], settings: Settings, lag: int = 0) -> None:
+    def __init__(self, prompts: Sequence[Prompt], settings: SamplingParams, lag: int = 0) -> None:
         self.uniforms: list[NDArray[np.float64]] = []
         self.samples: list[Sample] = []
         self.settings = settings
@@ -112,7 +114,7 @@ class Draws:
         """Its samples get the next numbers."""
         for seed in prompt.seeds:
             # numpy promises that RandomState's streams never change.
-            self.uniforms.append(np.random.RandomState(seed).random_sample(prompt.most))
+            self.uniforms.append(np.random.RandomState(seed).random_sample(prompt.max_tokens))
             self.samples.append(Sample())
             self._drawn.append(0)
 
@@ -185,7 +187,7 @@ class Generate:
 
     method: Method
     batch: GenerationBatch
-    settings: Settings
+    settings: SamplingParams
     agree: Agree
 
     def run(self, scorer: Scorer) -> tuple[list[Sample], int]:
@@ -193,13 +195,13 @@ class Generate:
 
 
 def sample_with_cache(
-    scorer: Scorer, batch: GenerationBatch, settings: Settings, agree: Agree
+    scorer: Scorer, batch: GenerationBatch, settings: SamplingParams, agree: Agree
 ) -> tuple[list[Sample], int]:
     """The samples, prompt after prompt, and how many tokens were computed. Only within the Scorer's forward pass."""
     prompts = batch.prompts
-    draws = Draws(prompts, settings, LAG.get(scorer.device.type, 0))
-    remembered = settings.remembered if scorer.path.carries_prefixes else None
-    decoder = Decoder(scorer, batch.capacity, remembered.cache if remembered else None)
+    draws = TokenSampler(prompts, settings, LAG.get(scorer.device.type, 0))
+    chat_cache = settings.chat_cache if scorer.path.carries_prefixes else None
+    decoder = Decoder(scorer, batch.capacity, chat_cache.cache if chat_cache else None)
     waiting = Waiting(prompts, decoder)
     while agree(bool(waiting or decoder)):
         if admitted := waiting.admit():
@@ -211,9 +213,9 @@ def sample_with_cache(
             continue
         decoder.feed(draws.draw(logits, rows), draws.is_going)
     draws.read()
-    if remembered and len(draws.samples) == 1:
+    if chat_cache and len(draws.samples) == 1:
         computed = np.array([*prompts[0].ids, *draws.samples[0].ids[:-1]], np.int32)
-        remembered.cache = decoder.cache.as_prefix(computed, place=0, prompt_tokens=len(prompts[0].ids))
+        chat_cache.cache = decoder.cache.as_prefix(computed, place=0, prompt_tokens=len(prompts[0].ids))
     return draws.samples, decoder.computed_tokens
 
 
@@ -252,10 +254,10 @@ class Waiting:
 
 
 def sample_with_generate(
-    scorer: Scorer, batch: GenerationBatch, settings: Settings, agree: Agree
+    scorer: Scorer, batch: GenerationBatch, settings: SamplingParams, agree: Agree
 ) -> tuple[list[Sample], int]:
     """The same through transformers' `generate`, for one prompt, so that there is no padding."""
-    draws = Draws(batch.prompts, settings)
+    draws = TokenSampler(batch.prompts, settings)
     (prompt,) = batch.prompts
     model = scorer.model
     ids = torch.from_numpy(np.tile(prompt.ids, (len(prompt.seeds), 1))).long().to(scorer.device)
@@ -284,10 +286,10 @@ def sample_with_generate(
 
 
 def sample_without_cache(
-    scorer: Scorer, batch: GenerationBatch, settings: Settings, agree: Agree
+    scorer: Scorer, batch: GenerationBatch, settings: SamplingParams, agree: Agree
 ) -> tuple[list[Sample], int]:
     """The same by computing each row again for every token, which is slow, and right for any model."""
-    draws = Draws(batch.prompts, settings)
+    draws = TokenSampler(batch.prompts, settings)
     (prompt,) = batch.prompts
     computed = 0
     while agree(bool(rows := list(filter(draws.is_going, range(len(prompt.seeds)))))):
@@ -309,7 +311,7 @@ class GenerateAgrees:
 
     def run(self, scorer: Scorer) -> bool:
         batch = GenerationBatch([Prompt(np.arange(10, 22, dtype=np.int32), [(0,), (1,)], 3)], [])
-        settings = Settings(Sampling(max_new_tokens=3), stop_ids=(), forced=[[30, 31, 32], [40, 41, 42]])
+        settings = SamplingParams(Sampling(max_new_tokens=3), stop_ids=(), forced=[[30, 31, 32], [40, 41, 42]])
         expected, _ = sample_without_cache(scorer, batch, settings, bool)
         return draws_alike(scorer, expected, lambda: sample_with_generate(scorer, batch, settings, bool)[0])
 

@@ -22,7 +22,7 @@ from ftcli.data.example import Example, TokenSequence
 from ftcli.errors import RunError, first_line
 from ftcli.forward.chunks import Readout
 from ftcli.generation.episodes import Episode, Episodes, dealt
-from ftcli.generation.sampler import Prompt, Settings
+from ftcli.generation.sampler import Prompt, SamplingParams
 from ftcli.generation.vllm_client import VllmClient
 from ftcli.generation.weight_check import Reading, WeightCheck
 from ftcli.recipe.sampling import Sampling
@@ -59,7 +59,7 @@ class ServedSampler:
         self._step = step
         self._require_same_weights()
 
-    def begin(self, groups: Sequence[Sequence[Episode[T]]], settings: Settings) -> Callable[[], list[T]]:
+    def begin(self, groups: Sequence[Sequence[Episode[T]]], settings: SamplingParams) -> Callable[[], list[T]]:
         ranks = self.runner.ranks
         own = _in_background(partial(self._play, Episodes(dealt(groups, ranks.rank, ranks.size)), settings))
 
@@ -83,7 +83,10 @@ class ServedSampler:
 
         def check() -> None:
             prompt = Prompt(np.array(self.probe[:3], np.int32), [(0,)], 4)
-            if min(self.client.sample(self.base_model, prompt, Settings(Sampling(top_k=1), ())).log_probs) < -0.75:
+            if (
+                min(self.client.sample(self.base_model, prompt, SamplingParams(Sampling(top_k=1), ())).log_probs)
+                < -0.75
+            ):
                 cause = f"{self.client.name} gives log-probabilities from before the sampling settings are applied."
                 raise RunError(f"{cause}\n  Start it with --logprobs-mode processed_logprobs.")
 
@@ -136,7 +139,7 @@ class ServedSampler:
         results = ranks.together(lambda: [work()] if ranks.first else [])
         return ranks.from_first(lambda: results[0])
 
-    def _play(self, episodes: Episodes[T], settings: Settings) -> dict[int, T]:
+    def _play(self, episodes: Episodes[T], settings: SamplingParams) -> dict[int, T]:
         model = self._model(self._step)
         while episodes and not self.client.closed.is_set():
             for number, prompt in list(episodes.asking.items()):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ftcli.errors import RunError, first_line
-from ftcli.generation.sampler import Prompt, Sample, Settings
+from ftcli.generation.sampler import Prompt, Sample, SamplingParams
 from ftcli.http_client import TransientError, WebError, fetch, retried
 from ftcli.masking import without_secrets
 
@@ -50,13 +50,13 @@ class VllmClient:
 
         return self._ask("/v1/models", None, read, "Check trainer.sampling.url and api_key_variable.")
 
-    def sample(self, model: str, prompt: Prompt, settings: Settings) -> Sample:
+    def sample(self, model: str, prompt: Prompt, settings: SamplingParams) -> Sample:
         """One sample. The server's prefix cache shares what prompts have in common."""
         sampling = settings.sampling
         body = _PLAIN | {
             "model": model,
             "prompt": prompt.ids.tolist(),
-            "max_tokens": prompt.most,
+            "max_tokens": prompt.max_tokens,
             "n": 1,
             "seed": server_seed(prompt.seeds[0]),
             "temperature": sampling.temperature,
@@ -127,7 +127,7 @@ class VllmClient:
             raise RunError(error.message(f"{self.name}, asked for {path.partition('?')[0]},", fix)) from error
 
 
-def _sample_in(prompt: Prompt, settings: Settings, answer: bytes) -> Sample:
+def _sample_in(prompt: Prompt, settings: SamplingParams, answer: bytes) -> Sample:
     """It raises a ValueError unless the answer has one sample, which ended as it was asked to.
 
     A server does not give the entropy. Minus the log-probabilities of what was drawn has the same mean.
@@ -138,7 +138,7 @@ def _sample_in(prompt: Prompt, settings: Settings, answer: bytes) -> Sample:
     ids = [int(token) for token in choice["token_ids"]]
     log_probs = [float(value) for value in choice["logprobs"]["token_logprobs"]]
     stops = [place for place, token in enumerate(ids, 1) if token in settings.stop_ids]
-    if len(ids) != min([*stops, prompt.most]):
+    if len(ids) != min([*stops, prompt.max_tokens]):
         raise ValueError(f"a sample has {len(ids)} tokens, and did not end at a stop token or the limit")
     if len(log_probs) != len(ids) or not all(map(math.isfinite, log_probs)):
         raise ValueError("a sample lacks log-probabilities")

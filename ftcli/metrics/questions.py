@@ -23,7 +23,7 @@ from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.records import Record
 from ftcli.data.sources.files import Reading
 from ftcli.data.sources.reading import read_all
-from ftcli.generation.rollout import Drawn
+from ftcli.generation.rollout import Rollout
 from ftcli.recipe.data import Overflow, Task
 from ftcli.recipe.evaluation import Turns
 from ftcli.recipe.trainers import Common
@@ -79,7 +79,7 @@ class Response(NamedTuple):
     transcript: Transcript | None = None  # of an agent, whose last turn the text is
 
     @classmethod
-    def of(cls, drawn: Drawn) -> "Response":
+    def of(cls, drawn: Rollout) -> "Response":
         return cls(drawn.text, drawn.reply, drawn.sample.ids, drawn.sample.stopped, transcript=drawn.transcript)
 
     @property

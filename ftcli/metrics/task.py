@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ftcli.data.example import Example
 from ftcli.errors import RunError
-from ftcli.generation.rollout import EVALUATION, Ask, Rollouts
+from ftcli.generation.rollout import EVALUATION, RolloutRequest, Rollouts
 from ftcli.metrics.choices import Choices
 from ftcli.metrics.intervals import Scores
 from ftcli.metrics.json_answers import json_scores
@@ -58,7 +58,9 @@ class TaskEvaluator:
             if self.choices:
                 responses += self.choices.choose(runner, [prompts[row] for row in part])
             else:
-                responses += map(Response.of, self.rollouts.draw(runner.sample, Ask(part, prompts, EVALUATION, 1)))
+                responses += map(
+                    Response.of, self.rollouts.draw(runner.sample, RolloutRequest(part, prompts, EVALUATION, 1))
+                )
         return responses
 
     def score(self, responses: Sequence[Response], step: int) -> Scores:

@@ -16,7 +16,7 @@ from ftcli.data.packing import Batch
 from ftcli.forward.head import Head
 from ftcli.forward.readouts import FromTeacher
 from ftcli.forward.scorer import Score, WeightedSums
-from ftcli.generation.rollout import EVALUATION, Ask, sample_metrics
+from ftcli.generation.rollout import EVALUATION, RolloutRequest, sample_metrics
 from ftcli.recipe.data import Task
 from ftcli.recipe.trainers import Gkd
 from ftcli.trainers.policy import Policy
@@ -63,16 +63,16 @@ class GkdTrainer:
     def evaluation(self, step: int) -> Term | None:
         """On the data's answers or the teacher's, which are the same each time; failing those, the student's."""
         self.student.settle()
-        ask = Ask(range(len(self.held_out)), self.held_out, EVALUATION, 1)
+        ask = RolloutRequest(range(len(self.held_out)), self.held_out, EVALUATION, 1)
         return self._term(ask, self.options.on_policy == 1, step) if ask.rows else None
 
-    def _ask(self, step: int) -> Ask:
-        return Ask(self.order.rows_of(step), self.train, step, 1)
+    def _ask(self, step: int) -> RolloutRequest:
+        return RolloutRequest(self.order.rows_of(step), self.train, step, 1)
 
     def _is_on_policy(self, step: int) -> bool:
         return np.random.RandomState([self.options.seed, step, 0]).random_sample() < self.options.on_policy
 
-    def _term(self, ask: Ask, own: bool, steps_taken: int) -> Term:
+    def _term(self, ask: RolloutRequest, own: bool, steps_taken: int) -> Term:
         rollouts = self.student.rollouts
         logged = {"on_policy": float(own)} if ask.step != EVALUATION else {}
         if own or self.options.task == Task.PROMPTS:

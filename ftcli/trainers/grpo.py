@@ -15,7 +15,7 @@ from ftcli.data.cache.splits import Split
 from ftcli.data.encode.prompts import with_conversation
 from ftcli.data.example import Example, Examples
 from ftcli.errors import RunError
-from ftcli.generation.rollout import EVALUATION, Ask, Drawn, sample_metrics
+from ftcli.generation.rollout import EVALUATION, Rollout, RolloutRequest, sample_metrics
 from ftcli.recipe.rewards import Reward, reward_names
 from ftcli.recipe.trainers import Grpo, Scaling
 from ftcli.rewards.pool import RewardInput, RewardScores
@@ -33,7 +33,7 @@ PerToken = Callable[[Sequence[Example]], list[NDArray[np.float32]]]  # each sequ
 class Rewarded(NamedTuple):
     """Rollouts with their rewards."""
 
-    drawn: list[Drawn]
+    drawn: list[Rollout]
     rewards: Table
     logged: dict[str, float]
 
@@ -82,18 +82,18 @@ class GrpoTrainer:
         if self.held_out is None:
             return None
         self.policy.settle()
-        ask = Ask(range(len(self.held_out)), _WithConversations(self.held_out), EVALUATION, 1)
+        ask = RolloutRequest(range(len(self.held_out)), _WithConversations(self.held_out), EVALUATION, 1)
         drawn, rewards, logged = self._rewarded(ask, self.held_out, step)
         if np.isnan(rewards).all():
             raise RunError("Every reward gave None for every evaluation row.\n  Check them with `ftcli preprocess`.")
         self.policy.rollouts.show(drawn, reward=_listed(rewards))
         return Term(PolicyGradient(self.options, 0, 0, logged), [])
 
-    def _ask(self, step: int) -> Ask:
+    def _ask(self, step: int) -> RolloutRequest:
         rows = self.order.rows_of((step - 1) // self.options.updates + 1)
-        return Ask(rows, _WithConversations(self.train), step, self.options.group_size)
+        return RolloutRequest(rows, _WithConversations(self.train), step, self.options.group_size)
 
-    def _rewarded(self, ask: Ask, data: Split, steps_taken: int) -> Rewarded:
+    def _rewarded(self, ask: RolloutRequest, data: Split, steps_taken: int) -> Rewarded:
         drawn = self.policy.draw(ask, steps_taken)
         if self.policy.rollouts.agent:
             self.policy.rollouts.agent.health.require_working_tools()
@@ -162,12 +162,12 @@ class GrpoTrainer:
             self.warn(f"{cause}. See samples.jsonl: the task may be too hard or easy, or max_new_tokens too low")
 
 
-def entry_of(drawn: Drawn, note: dict[str, Any]) -> RewardInput:
+def entry_of(drawn: Rollout, note: dict[str, Any]) -> RewardInput:
     """`note` is what the store has of the sample's row."""
     return RewardInput.of(drawn.example.source, note, drawn.text, drawn.sample.ids, drawn.reply, drawn.transcript)
 
 
-def _for_training(drawn: Drawn, advantage: float, drawn_by: str) -> Example:
+def _for_training(drawn: Rollout, advantage: float, drawn_by: str) -> Example:
     """With the columns that the loss reads. `drawn_by` names that of the sampler's log-probabilities."""
     sequences = tuple(one.having(advantage=advantage, length=len(drawn.sample.ids)) for one in drawn.example.sequences)
     parts = np.split(np.array(drawn.sample.log_probs), np.cumsum([one.targets for one in sequences])[:-1])

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ftcli.generation.rollout import Ask, Drawn, Rollouts
+from ftcli.generation.rollout import Rollout, RolloutRequest, Rollouts
 from ftcli.training.trainer import Sampler, SamplingServer
 
 
@@ -15,16 +15,16 @@ class Policy:
     sampler: Sampler
     server: SamplingServer | None = None
     ahead_until: int = 0  # the last step whose samples are drawn during the one before
-    _begun: dict[int, Callable[[], list[Drawn]]] = field(default_factory=dict)  # by the step that they are for
+    _begun: dict[int, Callable[[], list[Rollout]]] = field(default_factory=dict)  # by the step that they are for
 
-    def draw(self, ask: Ask, steps_taken: int) -> list[Drawn]:
+    def draw(self, ask: RolloutRequest, steps_taken: int) -> list[Rollout]:
         """From the weights as they are now; or, if these samples were begun ahead, as they were one step before."""
         if self.server is None:
             return self.rollouts.draw(self.sampler, ask)
         results = self._begun.pop(ask.step, None) or self._begin(self.server, ask, steps_taken)
         return self.rollouts.record_calls(results())
 
-    def expect(self, ask: Ask) -> None:
+    def expect(self, ask: RolloutRequest) -> None:
         """Is told the next step's samples, just before this step trains."""
         if self.server and ask.step <= self.ahead_until:
             self._begun[ask.step] = self._begin(self.server, ask, steps_taken=ask.step - 2)
@@ -37,6 +37,6 @@ class Policy:
     def metrics(self) -> dict[str, float]:
         return {"server_gap": self.server.gap} if self.server else {}
 
-    def _begin(self, server: SamplingServer, ask: Ask, steps_taken: int) -> Callable[[], list[Drawn]]:
+    def _begin(self, server: SamplingServer, ask: RolloutRequest, steps_taken: int) -> Callable[[], list[Rollout]]:
         server.update(steps_taken)
         return server.begin(self.rollouts.episodes(ask), self.rollouts.settings)

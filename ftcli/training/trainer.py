@@ -17,7 +17,7 @@ from ftcli.data.packing import Batch
 from ftcli.forward.scorer import Score
 from ftcli.forward.transfer import on_device
 from ftcli.generation.episodes import Episode
-from ftcli.generation.sampler import Prompt, Sample, Settings
+from ftcli.generation.sampler import Prompt, Sample, SamplingParams
 
 T = TypeVar("T")
 
@@ -62,9 +62,9 @@ def wins(lead: Tensor) -> Tensor:
 class Sampler(Protocol):
     """What draws samples in the training processes. Every rank must ask for the same, and gets it all."""
 
-    def __call__(self, prompts: Sequence[Prompt], settings: Settings) -> list[list[Sample]]: ...
+    def __call__(self, prompts: Sequence[Prompt], settings: SamplingParams) -> list[list[Sample]]: ...
 
-    def play(self, groups: Sequence[Sequence[Episode[T]]], settings: Settings) -> list[T]:
+    def play(self, groups: Sequence[Sequence[Episode[T]]], settings: SamplingParams) -> list[T]:
         """Runs episodes of several turns, and gives their results."""
 
 
@@ -76,7 +76,7 @@ class SamplingServer(Protocol):
     def update(self, step: int) -> None:
         """Makes sure that it has the weights as they are now, after this step. Episodes that have begun end first."""
 
-    def begin(self, groups: Sequence[Sequence[Episode[T]]], settings: Settings) -> Callable[[], list[T]]:
+    def begin(self, groups: Sequence[Sequence[Episode[T]]], settings: SamplingParams) -> Callable[[], list[T]]:
         """Starts episodes. The function waits for their results."""
 
 

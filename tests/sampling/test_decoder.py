@@ -12,8 +12,8 @@ from toys import tiny_model
 
 from ftcli.forward import decoder, fused_lora
 from ftcli.forward.kv_cache import StepSize
-from ftcli.generation.batching import Room, generation_batches
-from ftcli.generation.sampler import Generate, GenerationBatch, Prompt, Remembered, Settings, sample_with_cache
+from ftcli.generation.batching import CacheBudget, generation_batches
+from ftcli.generation.sampler import ChatCache, Generate, GenerationBatch, Prompt, SamplingParams, sample_with_cache
 from ftcli.recipe.sampling import Sampling
 from tests.forward.test_families import checked, with_lora
 from tests.sampling.test_sampler import PROMPTS, STOPS, ids_of, runner_of, sample
@@ -27,9 +27,9 @@ def assert_stock_log_probs(stock, prompt, one):
     assert one.log_probs == pytest.approx(logits.log_softmax(-1)[range(len(one.ids)), one.ids].tolist(), abs=2e-5)
 
 
-def drawn(scorer, prompts, at_once=None, remembered=None):
+def drawn(scorer, prompts, at_once=None, chat_cache=None):
     with torch.no_grad():
-        options = Settings(Sampling(), STOPS, remembered=remembered)
+        options = SamplingParams(Sampling(), STOPS, chat_cache=chat_cache)
         return scorer(Generate(sample_with_cache, GenerationBatch(prompts, [], at_once), options, bool))
 
 
@@ -57,7 +57,7 @@ def test_waiting_prompts_take_freed_rows_and_their_shared_start_is_computed_once
     owners = [prompt for prompt in prompts for _ in prompt.seeds]
     for prompt, one in zip(owners, samples, strict=True):
         assert_stock_log_probs(stock, prompt.ids, one)
-        assert one.stopped or len(one.ids) == prompt.most
+        assert one.stopped or len(one.ids) == prompt.max_tokens
     assert computed == len(SYSTEM) + sum(own for own, _, _ in shapes) + sum(len(one.ids) - 1 for one in samples)
 
 
@@ -73,7 +73,7 @@ def test_refilling_takes_fewer_steps_than_one_batch_after_another(mistral, monke
 @given(st.lists(st.integers(1, 60), min_size=1, max_size=30), st.integers(1, 4), st.integers(100, 900))
 def test_chained_batches_hold_every_sample_once_within_the_bound(lengths, count, tokens):
     prompts = [Prompt(np.zeros(size), [(i, j) for j in range(count)], 10) for i, size in enumerate(lengths)]
-    (batches,) = generation_batches(prompts, 1, Room(tokens, tokens), together=True, refills=True)
+    (batches,) = generation_batches(prompts, 1, CacheBudget(tokens, tokens), together=True, refills=True)
     found = {}
     for batch in batches:
         found |= zip(batch.slots, (seed for prompt in batch.prompts for seed in prompt.seeds), strict=True)
@@ -84,18 +84,18 @@ def test_chained_batches_hold_every_sample_once_within_the_bound(lengths, count,
 
 def test_prompts_of_one_length_make_one_chain():
     prompts = [Prompt(np.zeros(100), [(i,)], 50) for i in range(100)]
-    ((batch,),) = generation_batches(prompts, 1, Room(20 * 150, 10**6), together=True, refills=True)
+    ((batch,),) = generation_batches(prompts, 1, CacheBudget(20 * 150, 10**6), together=True, refills=True)
     assert batch.at_once == 20
 
 
 def test_a_conversations_next_turn_computes_only_what_is_new(mistral):
     scorer, stock = mistral
-    remembered = Remembered()
-    (first,), _ = drawn(scorer, [Prompt(SYSTEM, [(0,)], 6)], remembered=remembered)
+    chat_cache = ChatCache()
+    (first,), _ = drawn(scorer, [Prompt(SYSTEM, [(0,)], 6)], chat_cache=chat_cache)
     longer = np.array([*SYSTEM, *first.ids, 7, 8, 9], np.int32)
     edited = np.array([*longer[:25], 5, 6], np.int32)  # as when a template drops earlier reasoning
     for ids, new in ((longer, 1 + 3), (edited, 2), (edited, 1)):
-        (one,), computed = drawn(scorer, [Prompt(ids, [(1,)], 6)], remembered=remembered)
+        (one,), computed = drawn(scorer, [Prompt(ids, [(1,)], 6)], chat_cache=chat_cache)
         assert_stock_log_probs(stock, ids, one)
         assert computed == new + len(one.ids) - 1
 

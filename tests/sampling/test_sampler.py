@@ -19,8 +19,8 @@ from ftcli.forward import readouts
 from ftcli.forward.readouts import AsSampled, allowed
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.generation import sampler
-from ftcli.generation.batching import Room, generation_batches
-from ftcli.generation.sampler import Draws, Prompt, Settings, can_use_cache
+from ftcli.generation.batching import CacheBudget, generation_batches
+from ftcli.generation.sampler import Prompt, SamplingParams, TokenSampler, can_use_cache
 from ftcli.model.positions import rope_group
 from ftcli.recipe.sampling import Sampling
 from ftcli.training.micro_batches import MicroBatchRunner
@@ -42,7 +42,7 @@ def runner_of(model, layout="tree", budget=2048):
 def sample(runner, count=3, prompts=PROMPTS, stops=STOPS, **options):
     sampling = Sampling(max_new_tokens=14, **options)
     asked = [Prompt(ids, [(0, 1, len(ids), i) for i in range(count)], 14) for ids in prompts]
-    return runner.sample(asked, Settings(sampling, stops))
+    return runner.sample(asked, SamplingParams(sampling, stops))
 
 
 def ids_of(groups):
@@ -121,7 +121,9 @@ def test_top_k_and_top_p_are_those_of_transformers(top_p, top_k, seed):
 
 
 def test_tokens_are_drawn_as_often_as_they_are_likely():
-    draws = Draws([Prompt(PROMPTS[0], [(i,) for i in range(4000)], 1)], Settings(Sampling(), [], vocabulary=4))
+    draws = TokenSampler(
+        [Prompt(PROMPTS[0], [(i,) for i in range(4000)], 1)], SamplingParams(Sampling(), [], vocabulary=4)
+    )
     draws.draw(torch.tensor([0.0, 0.5, 0.3, 0.2, 9.0]).log().expand(4000, -1), range(4000))
     assert np.bincount([one.ids[0] for one in draws.samples]) / 4000 == pytest.approx([0, 0.5, 0.3, 0.2], abs=0.025)
 
@@ -144,7 +146,9 @@ def test_every_stop_id_ends_a_sample_and_finished_rows_and_shared_prompts_cost_n
 def test_waves_hold_every_sample_once_within_the_bound(shapes, ranks, tokens):
     prompts = [Prompt(np.zeros(size), [(i, j) for j in range(count)], 10) for i, (size, count) in enumerate(shapes)]
     seeds, found = [seed for prompt in prompts for seed in prompt.seeds], {}
-    for batch in (batch for own in generation_batches(prompts, ranks, Room(tokens, tokens), True) for batch in own):
+    for batch in (
+        batch for own in generation_batches(prompts, ranks, CacheBudget(tokens, tokens), True) for batch in own
+    ):
         found |= dict(zip(batch.slots, (seed for prompt in batch.prompts for seed in prompt.seeds), strict=True))
         assert len(batch.slots) == 1 or sum(len(p.ids) + 10 * len(p.seeds) for p in batch.prompts) <= tokens
     assert found == dict(enumerate(seeds))
@@ -157,9 +161,9 @@ def test_waves_are_as_few_as_fit_and_of_even_size():
     def sizes(room):
         return [len(batch.prompts) for batch in generation_batches(prompts, 1, room, True)[0]]
 
-    assert sizes(Room(32 * each, 10**6)) == [32]
-    assert sizes(Room(31 * each, 10**6)) == [16, 16]
-    assert sizes(Room(10**9, 1500)) == [11, 11, 10]
+    assert sizes(CacheBudget(32 * each, 10**6)) == [32]
+    assert sizes(CacheBudget(31 * each, 10**6)) == [16, 16]
+    assert sizes(CacheBudget(10**9, 1500)) == [11, 11, 10]
 
 
 def test_on_a_gpu_the_cache_gets_half_of_the_free_memory(monkeypatch):

@@ -14,7 +14,7 @@ from toys import TREE_FAMILIES, tiny_model
 from ftcli.forward import decoder, extension
 from ftcli.forward.kv_cache import StepSize
 from ftcli.generation import decode_loop, episodes, sampler
-from ftcli.generation.sampler import Prompt, Settings
+from ftcli.generation.sampler import Prompt, SamplingParams
 from ftcli.recipe.sampling import Sampling
 from tests.sampling.test_decoder import SYSTEM, assert_stock_log_probs
 from tests.sampling.test_sampler import runner_of
@@ -42,7 +42,7 @@ def episode(group, member, results=(5, 9), forgets=0, tool=done):
 
 
 def play(runner, groups):
-    return runner.sample.play(groups, Settings(Sampling(), STOPS))
+    return runner.sample.play(groups, SamplingParams(Sampling(), STOPS))
 
 
 def assert_stock(stock, played):
@@ -76,7 +76,7 @@ def test_every_turn_is_drawn_from_the_stock_model(family, monkeypatch):
     st.integers(0, 1),
 )
 @pytest.mark.slow
-def test_parking_rewriting_little_room_and_replayed_steps_change_no_sample(shapes, budget, is_static, lag):
+def test_pausing_rewriting_little_room_and_replayed_steps_change_no_sample(shapes, budget, is_static, lag):
     def groups():
         return [[episode(g, m, *how) for m in range(size)] for g, (size, *how) in enumerate([(2, [1, 2], 0), *shapes])]
 

@@ -31,7 +31,7 @@ def say(monkeypatch):
                 episodes.poll(None)
                 for number, prompt in list(episodes.asking.items()):
                     prompts.append(agents.TOKENIZER.decode(prompt.ids))
-                    ids = agents.spelt(turns[min((*prompt.seeds[0], 0)[4], len(turns) - 1)])[: prompt.most]
+                    ids = agents.spelt(turns[min((*prompt.seeds[0], 0)[4], len(turns) - 1)])[: prompt.max_tokens]
                     episodes.answer({number: Sample(ids, [-1.0] * len(ids), 1.0, ids[-1] == END)})
             return [episodes.results[number] for number in sorted(episodes.results)]
 

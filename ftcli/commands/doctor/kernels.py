@@ -15,7 +15,7 @@ from ftcli.engines.ranks import Ranks
 from ftcli.forward import flex
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import Verdict, self_check
-from ftcli.generation.sampler import Prompt, Settings, can_use_cache
+from ftcli.generation.sampler import Prompt, SamplingParams, can_use_cache
 from ftcli.model.adapter import add_lora, stand_ins_for_zeros
 from ftcli.model.base import open_base
 from ftcli.model.loading import load_model
@@ -94,7 +94,7 @@ def _sampled_against_stock(sandbox: Sandbox, scorer: Scorer) -> str:
     shared = _random_ids(30, seed=0)
     prompts = [shared + _random_ids(length, seed=length) for length in (1, 5, 9, 12, 14, 40)]
     asked = [Prompt(np.array(ids, np.int32), [(len(ids), row) for row in range(4)], 16) for ids in prompts]
-    groups = runner.sample(asked, Settings(Sampling(max_new_tokens=16), range(0, SMALL_VOCABULARY, 16)))
+    groups = runner.sample(asked, SamplingParams(Sampling(max_new_tokens=16), range(0, SMALL_VOCABULARY, 16)))
     model = _with_adapter(sandbox, stock.stock_model(sandbox.users_model(), sandbox.device))
     samples = [(ids, sample) for ids, group in zip(prompts, groups, strict=True) for sample in group]
     with torch.no_grad():

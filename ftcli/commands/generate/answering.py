@@ -13,10 +13,10 @@ from ftcli.data.encode.tokens import MARK
 from ftcli.data.example import Example
 from ftcli.data.formats.conversation import Message, Part, PromptRow, Row
 from ftcli.errors import InputError
-from ftcli.generation.agent import Agent, Rollout
+from ftcli.generation.agent import Agent, Dialogue
 from ftcli.generation.episodes import Episode
-from ftcli.generation.rollout import EVALUATION, Ask, Rollouts
-from ftcli.generation.sampler import Prompt, Remembered, Sample, Settings
+from ftcli.generation.rollout import EVALUATION, RolloutRequest, Rollouts
+from ftcli.generation.sampler import ChatCache, Prompt, Sample, SamplingParams
 from ftcli.metrics.choices import Choices, build_choices
 from ftcli.metrics.questions import Response
 from ftcli.metrics.task import in_parts
@@ -34,7 +34,7 @@ from ftcli.training.micro_batches import MicroBatchRunner
 def rollouts_of(model: Model, sampling: Sampling, seed: int) -> Rollouts:
     """What draws a trained model's samples, with its stop tokens and its format of reply."""
     config = model.base.text_config
-    settings = Settings(sampling, model.stop_ids, config.vocab_size)
+    settings = SamplingParams(sampling, model.stop_ids, config.vocab_size)
     tokens = model.merger.tokens
     replies = model.merger.renderer.replies
     return Rollouts(settings, context_length(config), seed, tokens, replies, lambda samples: None)
@@ -53,7 +53,7 @@ class Answerer:
     agent: Agent | None = None
     history: list[Message] = field(default_factory=list)
     _turns: int = 0
-    _remembered: Remembered = field(default_factory=Remembered)
+    _chat_cache: ChatCache = field(default_factory=ChatCache)
     _session: Session | None = None  # of the agent, in this conversation
     _runner: MicroBatchRunner | None = None
 
@@ -62,7 +62,7 @@ class Answerer:
         if not self.model.base.sees_images and any(example.image_ids for example in examples):
             self.model = self.model.for_images()
             self._runner = None
-            self._remembered = Remembered()
+            self._chat_cache = ChatCache()
         self._runner = self._runner or self.model.load(self.observer)
         return self._runner
 
@@ -135,7 +135,7 @@ class Answerer:
         if self.choices:
             return list(map(_generated, self.choices.choose(self.load(), [examples[row] for row in rows])))
         rollouts = self._rollouts(self._stream(examples[0], stream))
-        drawn = rollouts.draw(self.load().sample, Ask(rows, examples, turn, 1)) if rows else []
+        drawn = rollouts.draw(self.load().sample, RolloutRequest(rows, examples, turn, 1)) if rows else []
         if isinstance(rollouts.settings.watch, _Stream):
             rollouts.settings.watch.flush(drawn[0].text)
         return list(map(_generated, map(Response.of, drawn)))
@@ -145,7 +145,7 @@ class Answerer:
 
     def _rollouts(self, watch: Callable[[Sample], None] | None) -> Rollouts:
         rollouts = rollouts_of(self.model, self.sampling, self.seed)
-        settings = rollouts.settings._replace(remembered=self._remembered, watch=watch)
+        settings = rollouts.settings._replace(chat_cache=self._chat_cache, watch=watch)
         return replace(rollouts, settings=settings, agent=self.agent)
 
     def _say_to_agent(self, agent: Agent, example: Example, write: Callable[[str], None] | None) -> Answer:
@@ -154,14 +154,14 @@ class Answerer:
         rollouts = self._rollouts(stream)
         first = Prompt(example.sequences[0].ids, [(self.seed, self._turns, 0, 0)], self.sampling.max_new_tokens)
 
-        def episode() -> Episode[Rollout]:
+        def episode() -> Episode[Dialogue]:
             chat = example.sequences[0].columns["chat"]
             if self._session is None or not self.history:
                 if self._session:
                     self._session.close()
                 self._session = Session(agent.toolbox, example.source)
                 chat = yield from agent.begin(self._session, example, (self.seed,))
-            rollout = Rollout(agent, self._session, chat, answers_as_user=False)
+            rollout = Dialogue(agent, self._session, chat, answers_as_user=False)
             if stream:
                 rollout.watch = lambda results: stream.end_turn(rollout.turns[-1].text, results)
             yield from rollout.play(first, rollouts.read)
