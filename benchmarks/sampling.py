@@ -18,7 +18,7 @@ from ftcli.engines.ranks import Ranks
 from ftcli.forward import scorer
 from ftcli.generation.sampler import Prompt, SamplingParams
 from ftcli.recipe.sampling import Sampling
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 
 MODEL, GROUP, MOST = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, Sampling().max_new_tokens
 
@@ -28,7 +28,7 @@ def with_ftcli(model: Any, tokenizer: Any, chats: list[Any], seed: int) -> int:
     root.use(scorer.Path("tree", chunked_head=True))
     rows = enumerate(tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"])
     prompts = [Prompt(np.array(ids, np.int32), [(seed, row, i) for i in range(GROUP)], MOST) for row, ids in rows]
-    runner = MicroBatchRunner(root, root, Ranks(root.device), False, Packer("tree", 2048))
+    runner = ModelRunner(root, root, Ranks(root.device), False, Packer("tree", 2048))
     groups = runner.sample(prompts, SamplingParams(Sampling(), [tokenizer.eos_token_id]))
     root.use(scorer.Path())
     return sum(len(sample.ids) for group in groups for sample in group)

@@ -3,7 +3,7 @@
 import torch
 from torch.nn.attention.flex_attention import AuxOutput
 
-from ftcli.forward.flex import BLOCK
+from ftcli.forward.attention.flex import BLOCK
 
 
 def dense(mask, transposed=False):

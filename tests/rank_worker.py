@@ -17,8 +17,9 @@ from ftcli.engines import deepspeed, reducer
 from ftcli.engines.launch import follow_launcher
 from ftcli.engines.ranks import join
 from ftcli.errors import FtcliError
-from ftcli.forward import chunks, long_sequences
+from ftcli.forward import activation_memory as long_sequences
 from ftcli.forward.decoder import Decoder
+from ftcli.forward.head import chunks
 from ftcli.forward.scorer import Path as LayoutPath
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import Verdict

@@ -17,9 +17,10 @@ from benchmarks.gpu_cost.inductor import priced_by
 from benchmarks.gpu_cost.prices import RANK, Cost, Meter
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import tree_batch
-from ftcli.forward import compiler, flex
+from ftcli.forward import compiler
+from ftcli.forward.attention import flex
 from ftcli.forward.compiled import compile_layers
-from ftcli.forward.fused_layers import fuse_layers
+from ftcli.forward.fused.layers import fuse_layers
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.trainers.sft import CrossEntropy
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ftcli.forward import lora_products
+from ftcli.forward.fused import products as lora_products
 
 OPERATIONS_A_SECOND = 650e12  # what an H100 sustains in bf16
 BYTES_A_SECOND = 2.8e12

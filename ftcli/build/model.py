@@ -16,15 +16,15 @@ from ftcli.data.encode.tokens import Tokens
 from ftcli.data.packing import Layout, Packer
 from ftcli.engines.base import Engine
 from ftcli.engines.ranks import Ranks
-from ftcli.forward.expert_lora import expert_adapters, is_low_rank_capable
+from ftcli.forward.activation_memory import offload_inputs
 from ftcli.forward.image_check import check_images
-from ftcli.forward.long_sequences import offload_inputs
 from ftcli.forward.probe import PROBE_TEXT, probe_examples
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import Verdict, self_check
 from ftcli.forward.team_check import join_team
 from ftcli.model.adapter import add_lora, continue_lora, stand_ins_for_zeros, untrained_rows
 from ftcli.model.base import ModelInfo
+from ftcli.model.expert_lora import expert_adapters, is_low_rank_capable
 from ftcli.model.loading import train_text_weights
 from ftcli.model.precision import DTYPES, tf32
 from ftcli.model.quantised import SETTINGS
@@ -37,7 +37,7 @@ from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.schema import Ddp, DeepSpeed, Fsdp, Recipe
 from ftcli.recipe.trainers import TrainVision
 from ftcli.recipe.values import size_in_bytes
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 
 _OF_VISION = {
     TrainVision.NONE: "The vision tower and the projector are frozen. trainer.train_vision trains them",
@@ -87,7 +87,7 @@ def make_trainable(
 
 def build_frozen(
     base: ModelInfo, recipe: Recipe, tokens: Tokens, ranks: Ranks, observer: Observer, like_policy: bool
-) -> MicroBatchRunner:
+) -> ModelRunner:
     """Where the engine shards weights, FSDP2 shards these: it needs no optimizer, and works beside DeepSpeed."""
     engine = recipe.engine
     dtype = DTYPES[recipe.trainer.precision]
@@ -127,9 +127,9 @@ def build_runner(
     tokens: Tokens,
     ranks: Ranks,
     observer: Observer,
-    teacher: MicroBatchRunner | None = None,
+    teacher: ModelRunner | None = None,
     samples: bool = False,
-) -> tuple[MicroBatchRunner, Verdict]:
+) -> tuple[ModelRunner, Verdict]:
     """A runner on the fastest path that the model is seen to allow. A frozen model has no engine.
 
     `samples` says that it is to sample, even if the recipe's trainer does not.
@@ -162,11 +162,11 @@ def build_runner(
     if packer.layout != verdict.path.layout:
         observer.warn(f"The teacher needs {packer.layout} rows, so the student uses them too")
     capacity = None if recipe.engine.device_memory == "auto" else size_in_bytes(recipe.engine.device_memory)
-    runner = MicroBatchRunner(scorer, score, ranks, lockstep, packer, warn=observer.warn, capacity=capacity)
+    runner = ModelRunner(scorer, score, ranks, lockstep, packer, warn=observer.warn, capacity=capacity)
     return replace(runner, sharding=engine.sharding if engine else None), verdict
 
 
-def _packer(scorer: Scorer, teacher: MicroBatchRunner | None, recipe: Recipe) -> Packer:
+def _packer(scorer: Scorer, teacher: ModelRunner | None, recipe: Recipe) -> Packer:
     """A teacher reads its student's micro-batches, so their layout must be one that both were checked on."""
     readers = [scorer, teacher.scorer] if teacher else [scorer]
     layouts = {reader.path.layout for reader in readers}

@@ -18,10 +18,10 @@ from ftcli.model.base import ModelInfo
 from ftcli.observer import Observer
 from ftcli.recipe.rewards import Judged, reward_names
 from ftcli.rewards.pool import RewardInput, RewardPool, RewardScores, computed_rewards
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 
 Values = list[float | None]
-LoadFrozen = Callable[[ModelInfo, Tokens], MicroBatchRunner]
+LoadFrozen = Callable[[ModelInfo, Tokens], ModelRunner]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from ftcli.build.trainer import TrainerBuilder
 from ftcli.data.packing import Batch
 from ftcli.engines.base import Engine
 from ftcli.errors import InputError, RunError
-from ftcli.forward.long_sequences import dense_mlps, tile
+from ftcli.forward.activation_memory import dense_mlps, tile
 from ftcli.forward.mixers import missing_kernels
 from ftcli.forward.probe import PROBE_TEXT, probe_examples
 from ftcli.forward.scorer import Scorer
@@ -35,8 +35,8 @@ from ftcli.runs.state import FORMAT_VERSION, RunState
 from ftcli.runs.trackers import Trackers
 from ftcli.training.balancing import require_routers
 from ftcli.training.loop import Run
-from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.run_writer import RunWriter
+from ftcli.training.runner import ModelRunner
 from ftcli.training.step import LossScale, Stepper
 from ftcli.training.stopping import StopRequest
 
@@ -108,11 +108,11 @@ def build_run(
     return Run(options, trainer, stepper, builder.reference, rate, writer, stop, observer, *hooks)
 
 
-def _task_metrics(task: TaskEvaluator, prepared: Prepared, runner: MicroBatchRunner, step: int) -> dict[str, float]:
+def _task_metrics(task: TaskEvaluator, prepared: Prepared, runner: ModelRunner, step: int) -> dict[str, float]:
     return with_streamed_labels(task, prepared, step).in_training(runner, prepared.recipe.trainer.keep_best, step)
 
 
-def _look_ahead(prepared: Prepared, runner: MicroBatchRunner, step: int) -> None:
+def _look_ahead(prepared: Prepared, runner: ModelRunner, step: int) -> None:
     if prepared.base.sees_images and not prepared.stream:
         rows = prepared.order.rows_of((step - 1) // prepared.recipe.trainer.updates_per_batch + 1)
         runner.look_ahead([prepared.train[row] for row in rows])
@@ -182,11 +182,11 @@ def _build_writer(
     return RunWriter(*parts, builder.samples, prepared.stream)
 
 
-def _probe_batch(builder: TrainerBuilder, runner: MicroBatchRunner) -> Batch:
+def _probe_batch(builder: TrainerBuilder, runner: ModelRunner) -> Batch:
     return runner.packer.batch(probe_examples(list(builder.prepared.merger.tokens.encode(PROBE_TEXT))))
 
 
-def _qk_clip(builder: TrainerBuilder, runner: MicroBatchRunner) -> QkClip | None:
+def _qk_clip(builder: TrainerBuilder, runner: ModelRunner) -> QkClip | None:
     """MuonClip's bound on the attention logits."""
     if not isinstance(options := builder.recipe.optimizer, MuonClip):
         return None

@@ -24,11 +24,11 @@ from ftcli.generation.weight_check import WeightCheck
 from ftcli.model.carrying import stored_tensors
 from ftcli.model.export import Exporter
 from ftcli.recipe.sampling import TrainingSampling
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 
 
 def build_sampling_server(
-    builder: TrainerBuilder, options: TrainingSampling, runner: MicroBatchRunner, engine: Engine, exporter: Exporter
+    builder: TrainerBuilder, options: TrainingSampling, runner: ModelRunner, engine: Engine, exporter: Exporter
 ) -> ServedSampler:
     """It gets weights in the type that the policy computes in."""
     ranks = builder.ranks

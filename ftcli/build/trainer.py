@@ -17,7 +17,7 @@ from ftcli.data.cache.order import Order
 from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example
 from ftcli.engines.ranks import Ranks
-from ftcli.forward.readouts import AsSampled
+from ftcli.forward.head.readouts import AsSampled
 from ftcli.generation.rollout import Rollouts
 from ftcli.generation.sampler import SamplingParams
 from ftcli.model.adapter import can_switch_off, switched_off
@@ -36,8 +36,8 @@ from ftcli.trainers.pairs import PairTrainer
 from ftcli.trainers.policy import Policy
 from ftcli.trainers.reward import BradleyTerry
 from ftcli.trainers.sft import SftTrainer
-from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.reference import Reference, Referenced
+from ftcli.training.runner import ModelRunner
 from ftcli.training.trainer import Trainer
 
 
@@ -53,7 +53,7 @@ class TrainerBuilder:
     samples: list[dict[str, Any]]  # for the run folder
     closing: ExitStack
 
-    def trainer(self) -> Callable[[MicroBatchRunner], Trainer]:
+    def trainer(self) -> Callable[[ModelRunner], Trainer]:
         """Returns a function that makes the trainer from the policy's runner.
 
         It comes in two stages so that the reference can score the data, and leave memory, before the policy loads.
@@ -88,16 +88,16 @@ class TrainerBuilder:
         return (prepared.stream, prepared.stream.order) if prepared.stream else (prepared.train, prepared.order)
 
     @cached_property
-    def teacher(self) -> MicroBatchRunner | None:
+    def teacher(self) -> ModelRunner | None:
         """Loaded when it is first asked for."""
         return self.load_frozen("trainer.teacher") if "trainer.teacher" in self.prepared.frozen_models else None
 
-    def load_frozen(self, key: str) -> MicroBatchRunner:
+    def load_frozen(self, key: str) -> ModelRunner:
         """The model at a key of the recipe; at base_model, the policy before training."""
         base = self.prepared.base if key == "base_model" else self.prepared.frozen_models[key]
         return self._frozen(base, self.prepared.merger.tokens, like_policy=key != "trainer.teacher")
 
-    def _frozen(self, base: ModelInfo, tokens: Tokens, like_policy: bool = False) -> MicroBatchRunner:
+    def _frozen(self, base: ModelInfo, tokens: Tokens, like_policy: bool = False) -> ModelRunner:
         return build_frozen(base, self.recipe, tokens, self.ranks, self.observer, like_policy)
 
     def _referenced(
@@ -109,7 +109,7 @@ class TrainerBuilder:
     def tool_health(self) -> ToolHealth:
         return ToolHealth(self.observer.warn)
 
-    def _policy(self, options: Samples, runner: MicroBatchRunner, *models: ModelInfo) -> Policy:
+    def _policy(self, options: Samples, runner: ModelRunner, *models: ModelInfo) -> Policy:
         """Samples stop where any of the models would, and hold only ids that all of them know."""
         merger = self.prepared.merger
         stop_ids = {*self.prepared.stop_ids, *(i for base in models for i in base.stop_ids)}
@@ -120,7 +120,7 @@ class TrainerBuilder:
         ahead_until = self.prepared.rate.total if options.sampling.ahead else 0
         return Policy(Rollouts(settings, *parts), runner.sample, runner.server, ahead_until)
 
-    def _gkd(self, options: Gkd, student: MicroBatchRunner) -> Trainer:
+    def _gkd(self, options: Gkd, student: ModelRunner) -> Trainer:
         teacher = self.teacher
         assert teacher is not None
         prepared = self.prepared
@@ -133,7 +133,7 @@ class TrainerBuilder:
         """All of grpo's, loaded and ready."""
         return build_rewards(self.prepared, self.ranks, self.observer, self.closing, self._frozen)
 
-    def _grpo(self, options: Grpo, rewards: Rewards, runner: MicroBatchRunner) -> Trainer:
+    def _grpo(self, options: Grpo, rewards: Rewards, runner: ModelRunner) -> Trainer:
         prepared = self.prepared
         expert = None
         if options.chord and prepared.expert is not None:
@@ -146,7 +146,7 @@ class TrainerBuilder:
         policy = self._policy(options, runner, prepared.base)
         return GrpoTrainer(*data, options, policy, rewards, per_token, expert, self.observer.warn)
 
-    def _reference_per_token(self, options: Grpo, policy: MicroBatchRunner) -> PerToken:
+    def _reference_per_token(self, options: Grpo, policy: ModelRunner) -> PerToken:
         """Under a new adapter that trains nothing else, the reference is already in memory."""
         readout = AsSampled(options.sampling)
         model = policy.scorer.model

@@ -38,7 +38,7 @@ from ftcli.runs.folder import RunFolder, open_run
 from ftcli.runs.identity import model_digests
 from ftcli.runs.provenance import code_digests
 from ftcli.runs.state import RunState
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 
 _FREE_TO_EDIT = ("README.md", "generation_config.json")  # in model/
 
@@ -276,7 +276,7 @@ class Model:
                     parameter.copy_(stored.read(f"weight/{name}").view_as(parameter))
         return adapter
 
-    def load(self, observer: Observer, teacher: MicroBatchRunner | None = None) -> MicroBatchRunner:
+    def load(self, observer: Observer, teacher: ModelRunner | None = None) -> ModelRunner:
         """Its weights on the device, checked and ready to score or sample."""
         if self.is_tuned and (warning := idle_gpu_warning(self.recipe.engine.device)):
             observer.warn(warning)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import tree_batch
 from ftcli.errors import first_line
-from ftcli.forward.attention import Kind, Tree, tree_attention, window_marker
+from ftcli.forward.attention.dispatch import Kind, Tree, tree_attention, window_marker
 
 _BRANCHES = [[(1, 300), (2, 150)], [(1, 300), (3, 7)], [(1, 40), (4, 200)], [(5, 90)]]  # runs of a token
 _MOST_KINDS = 4

@@ -16,12 +16,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ftcli.data.branches import path_to
 from ftcli.data.packing import SharedPrefix, shared_prefix, unscored_tree
 from ftcli.data.shared_prefix import without_prefix
-from ftcli.forward.branches import path_to
 from ftcli.forward.cuda_graphs import CudaGraphs
 from ftcli.forward.extension import Added, CacheExtension
-from ftcli.forward.head import chunked_head
+from ftcli.forward.head.logits import chunked_head
 from ftcli.forward.kv_cache import CacheStep, Capacity, KeyValueCache, Rows, StepSize
 from ftcli.forward.mixers import Memory
 from ftcli.forward.prefix_cache import PrefixCache

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ftcli.forward.attention.window import Window
 from ftcli.forward.kv_cache import KeyValueCache, attention_shares, unseen_keys
 from ftcli.forward.transfer import on_device
-from ftcli.forward.window import Window
 
 _WIDEST = 64  # tokens in a segment
 _PAIRS_AT_ONCE = 1 << 21  # of a query and a key, for each head

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ftcli.data.packing import Indices
+from ftcli.forward.attention.window import Window
 from ftcli.forward.prefix_cache import PrefixCache
 from ftcli.forward.transfer import on_device
-from ftcli.forward.window import Window
 
 _SPARE = 8  # tokens. A step that read to the very end would be contiguous, and be compiled for separately
 

@@ -19,9 +19,9 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
+from ftcli.data.branches import Call
 from ftcli.data.packing import Indices
-from ftcli.forward.attention import UnsupportedError
-from ftcli.forward.branches import Call
+from ftcli.forward.attention.dispatch import UnsupportedError
 from ftcli.forward.shared_rows import Repeats, SharedRows
 from ftcli.forward.transfer import on_device
 from ftcli.model.structure import text_modules

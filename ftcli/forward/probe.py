@@ -20,7 +20,7 @@ from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer, SharedPrefix
 from ftcli.data.shared_prefix import without_prefix
 from ftcli.errors import first_line, is_out_of_memory
-from ftcli.forward.attention import UnsupportedError
+from ftcli.forward.attention.dispatch import UnsupportedError
 from ftcli.forward.decoder import Decoder
 from ftcli.forward.kv_cache import Capacity
 from ftcli.forward.scorer import Path, Score, Scorer, WeightedSums

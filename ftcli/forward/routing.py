@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ftcli.data.packing import Batch, Indices
-from ftcli.forward.expert_lora import expert_adapters
 from ftcli.forward.transfer import on_device
+from ftcli.model.expert_lora import expert_adapters
 from ftcli.model.structure import body_of, expert_count, experts_per_token, has_stacked_experts, unwrapped
 
 

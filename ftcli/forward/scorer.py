@@ -8,16 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ftcli.data.branches import CALL_COST, leaves, path_to, plan_calls
 from ftcli.data.encode.image_processor import ImageProcessor
 from ftcli.data.packing import Batch, Indices, Layout, SharedPrefix, Targets, unscored_tree
 from ftcli.errors import first_line
-from ftcli.forward import attention
-from ftcli.forward.attention import TwoWay
-from ftcli.forward.branches import CALL_COST, leaves, path_to, plan_calls
-from ftcli.forward.chunks import Readout, each_score, weighted_sums
+from ftcli.forward.attention import dispatch as attention
+from ftcli.forward.attention.dispatch import TwoWay
 from ftcli.forward.compiler import Compiler
-from ftcli.forward.expert_lora import expert_adapters, use_low_rank_products
-from ftcli.forward.head import Head, chunked_head, reward_head, stock_head
+from ftcli.forward.head.chunks import Readout, each_score, weighted_sums
+from ftcli.forward.head.logits import Head, chunked_head, reward_head, stock_head
 from ftcli.forward.images import Images
 from ftcli.forward.last_layer import LastLayer
 from ftcli.forward.max_logits import MaxLogits
@@ -28,6 +27,7 @@ from ftcli.forward.shared_rows import Repeats, SharedRows
 from ftcli.forward.team import Team
 from ftcli.forward.tower import Tower
 from ftcli.forward.transfer import on_device
+from ftcli.model.expert_lora import expert_adapters, use_low_rank_products
 from ftcli.model.positions import dynamic_ropes, forget_length
 from ftcli.model.structure import body_of, recompute_without_dropout
 

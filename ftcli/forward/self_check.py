@@ -16,11 +16,14 @@ from torch import Tensor, nn
 from ftcli.data.example import Example
 from ftcli.data.packing import Packer
 from ftcli.errors import InputError, RunError, listing
-from ftcli.forward import attention, cuda_graphs, flex, head
+from ftcli.forward import cuda_graphs
+from ftcli.forward.attention import dispatch as attention
+from ftcli.forward.attention import flex
 from ftcli.forward.attention_check import attention_fault
 from ftcli.forward.compiled import compile_layers
 from ftcli.forward.compiler import keep_kernels_between_runs
-from ftcli.forward.fused_layers import fuse_layers
+from ftcli.forward.fused.layers import fuse_layers
+from ftcli.forward.head import logits as head
 from ftcli.forward.probe import Distance, Probe, Reading, probe_examples, prompted_examples
 from ftcli.forward.scorer import Path, Score, Scorer
 from ftcli.model.positions import rope_group

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ftcli.data.encode.image_processor import ImageProcessor
-from ftcli.forward.pixel_queue import PixelQueue
+from ftcli.data.encode.pixel_queue import PixelQueue
 from ftcli.model.structure import body_of, image_modules
 
 KEPT_BYTES = 1 << 30  # of a frozen tower's features

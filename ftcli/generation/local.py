@@ -16,7 +16,7 @@ import torch
 
 from ftcli.engines.devices import free_gpu_memory
 from ftcli.errors import TooLargeError, is_out_of_memory
-from ftcli.forward import fused_lora
+from ftcli.forward.fused import lora as fused_lora
 from ftcli.generation.batching import CACHE_BUDGETS, CACHE_SHARE, IDLE, CacheBudget, generation_batches
 from ftcli.generation.decode_loop import LINGER, PATIENCE, Converse, KeepsTurns
 from ftcli.generation.episodes import Episode, Episodes, dealt
@@ -35,7 +35,7 @@ from ftcli.generation.sampler import (
 )
 
 if TYPE_CHECKING:
-    from ftcli.training.micro_batches import MicroBatchRunner
+    from ftcli.training.runner import ModelRunner
 
 T = TypeVar("T")
 GATHERED_SHARE = 0.5  # of the free memory, at the most
@@ -44,7 +44,7 @@ GATHERED_SHARE = 0.5  # of the free memory, at the most
 class LocalSampler:
     """The Sampler for a model that is in memory."""
 
-    def __init__(self, runner: "MicroBatchRunner") -> None:
+    def __init__(self, runner: "ModelRunner") -> None:
         self.runner = runner
         self.scorer = runner.scorer
         self.ranks = runner.ranks

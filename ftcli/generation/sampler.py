@@ -20,9 +20,9 @@ from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import padded_batch, shared_prefix
 from ftcli.errors import RunError, is_out_of_memory
 from ftcli.forward.decoder import Decoder
+from ftcli.forward.head.readouts import allowed
 from ftcli.forward.kv_cache import Capacity
 from ftcli.forward.prefix_cache import PrefixCache
-from ftcli.forward.readouts import allowed
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.forward.transfer import Download, on_device
 from ftcli.model.positions import rope_group

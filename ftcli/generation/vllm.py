@@ -20,13 +20,13 @@ from torch import Tensor
 
 from ftcli.data.example import Example, TokenSequence
 from ftcli.errors import RunError, first_line
-from ftcli.forward.chunks import Readout
+from ftcli.forward.head.chunks import Readout
 from ftcli.generation.episodes import Episode, Episodes, dealt
 from ftcli.generation.sampler import Prompt, SamplingParams
 from ftcli.generation.vllm_client import VllmClient
 from ftcli.generation.weight_check import Reading, WeightCheck
 from ftcli.recipe.sampling import Sampling
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class ServedSampler:
     """The SamplingServer for vLLM."""
 
     client: VllmClient
-    runner: MicroBatchRunner
+    runner: ModelRunner
     probe: list[int]  # the text that the weights are checked on
     weights: Callable[[], dict[str, Tensor]]  # gathers what is to be sent on the first rank
     save: Callable[[dict[str, Tensor], Path], None]

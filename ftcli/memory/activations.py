@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ftcli.forward.chunks import CHUNK_LOGITS, CHUNK_ROWS_AT_LEAST
+from ftcli.forward.head.chunks import CHUNK_LOGITS, CHUNK_ROWS_AT_LEAST
 from ftcli.memory.parameter_count import ParameterCount
 from ftcli.memory.workload import Load
 from ftcli.model.structure import expert_count, experts_per_token, setting

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, assert_never
 
-from ftcli.forward.fused_lora import MERGED_AT_MOST
-from ftcli.forward.long_sequences import TILE
+from ftcli.forward.activation_memory import TILE
+from ftcli.forward.fused.lora import MERGED_AT_MOST
 from ftcli.generation.batching import CACHE_BUDGETS, CACHE_SHARE
 from ftcli.memory.activations import Activations, Savings
 from ftcli.memory.device import Devices

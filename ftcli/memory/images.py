@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from ftcli.build.data import Prepared
-from ftcli.forward.pixel_queue import images_ahead
+from ftcli.data.encode.pixel_queue import images_ahead
 from ftcli.forward.tower import KEPT_BYTES
 from ftcli.model.structure import setting
 from ftcli.recipe.trainers import TrainVision

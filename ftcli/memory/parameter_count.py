@@ -9,8 +9,8 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from ftcli.forward.fused_layers import is_rms_norm, is_silu_mlp
-from ftcli.forward.long_sequences import dense_mlps
+from ftcli.forward.activation_memory import dense_mlps
+from ftcli.forward.fused.layers import is_rms_norm, is_silu_mlp
 from ftcli.forward.mixers import missing_kernels, token_mixers
 from ftcli.model.adapter import add_lora, add_lora_like, can_switch_off
 from ftcli.model.base import ModelInfo

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from ftcli.build.data import Prepared
 from ftcli.build.packer import build_packer
+from ftcli.data.branches import CALL_COST
 from ftcli.data.example import Example
 from ftcli.data.packing import Packer
-from ftcli.forward.branches import CALL_COST
-from ftcli.forward.long_sequences import TILE
+from ftcli.forward.activation_memory import TILE
 from ftcli.memory.activations import Activations
 from ftcli.memory.device import Devices
 from ftcli.memory.estimate import PARTS, Estimate, Resident, estimate, loading_peak

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ftcli.build.data import Prepared
+from ftcli.data.branches import leaves, path_to, plan_calls
 from ftcli.data.cache.order import Order
 from ftcli.data.cache.splits import Split
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer, tree_batch
 from ftcli.data.shared_prefix import passes_of
-from ftcli.forward.branches import leaves, path_to, plan_calls
-from ftcli.forward.masked import Subtrees
+from ftcli.forward.attention.masked import Subtrees
 from ftcli.generation.rollout import prompt_of
 from ftcli.recipe.trainers import Common
 

@@ -9,7 +9,7 @@ from ftcli.data.example import Example
 from ftcli.errors import RunError
 from ftcli.metrics.intervals import Tally
 from ftcli.observer import Observer
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 from ftcli.training.terms import evaluate_term
 from ftcli.training.trainer import Term
 
@@ -22,7 +22,7 @@ def random_groups(rows: int) -> list[list[int]]:
     return [group.tolist() for group in np.array_split(np.random.RandomState(0).permutation(rows), min(_GROUPS, rows))]
 
 
-def tally_of(term: Term, runner: MicroBatchRunner, what: str, observer: Observer) -> Tally:
+def tally_of(term: Term, runner: ModelRunner, what: str, observer: Observer) -> Tally:
     """The term's sums for each of `random_groups`. `what` is shown as progress."""
 
     def sums(examples: Sequence[Example]) -> dict[str, float]:

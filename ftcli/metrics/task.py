@@ -18,14 +18,14 @@ from ftcli.metrics.tool_calls import tool_scores
 from ftcli.observer import Observer
 from ftcli.rewards.pool import RewardInput, RewardPool
 from ftcli.trainers.sft import CrossEntropy
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 from ftcli.training.trainer import Term
 
 _AT_ONCE = 128  # rows, between reports of progress
 _AT_ONCE_ON_A_GPU = 2048  # several times what is sampled at once, so that finished rows have others to make way for
 
 
-def in_parts(count: int, what: str, observer: Observer, runner: MicroBatchRunner) -> Iterator[range]:
+def in_parts(count: int, what: str, observer: Observer, runner: ModelRunner) -> Iterator[range]:
     """The row numbers up to `count`, some at a time, with progress shown between."""
     size = _AT_ONCE_ON_A_GPU if runner.scorer.device.type == "cuda" else _AT_ONCE
     try:
@@ -50,7 +50,7 @@ class TaskEvaluator:
     general: Sequence[Example]  # text that has nothing to do with the task
     observer: Observer
 
-    def answer(self, runner: MicroBatchRunner, model: str) -> list[Response]:
+    def answer(self, runner: ModelRunner, model: str) -> list[Response]:
         """`model` names it in the progress."""
         prompts = [question.prompt for question in self.questions]
         responses = []
@@ -112,14 +112,14 @@ class TaskEvaluator:
         ours = [response.output or "" for response in responses]
         return Scores({"judge": self.judge.wins(self.questions, ours, rights, show_right=False)})
 
-    def general_loss(self, runner: MicroBatchRunner) -> Scores:
+    def general_loss(self, runner: ModelRunner) -> Scores:
         """The loss on the general text, if there is any."""
         if not self.general:
             return Scores()
         tally = tally_of(Term(CrossEntropy(), self.general), runner, "Scoring general text", self.observer)
         return Scores(losses={"general": tally._replace(report=lambda means: {"general_loss": means["loss"]})})
 
-    def in_training(self, runner: MicroBatchRunner, keep_best: str | None, step: int) -> dict[str, float]:
+    def in_training(self, runner: ModelRunner, keep_best: str | None, step: int) -> dict[str, float]:
         """The metrics of an evaluation after this step. Every rank calls it, and the first one scores."""
         responses = self.answer(runner, "the model")
 

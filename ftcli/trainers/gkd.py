@@ -13,8 +13,8 @@ from torch import Tensor
 from ftcli.data.cache.order import Order
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch
-from ftcli.forward.head import Head
-from ftcli.forward.readouts import FromTeacher
+from ftcli.forward.head.logits import Head
+from ftcli.forward.head.readouts import FromTeacher
 from ftcli.forward.scorer import Score, WeightedSums
 from ftcli.generation.rollout import EVALUATION, RolloutRequest, sample_metrics
 from ftcli.recipe.data import Task

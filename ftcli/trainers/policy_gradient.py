@@ -22,7 +22,7 @@ from torch import Tensor
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch
 from ftcli.errors import RunError
-from ftcli.forward.readouts import AsSampled
+from ftcli.forward.head.readouts import AsSampled
 from ftcli.forward.scorer import Score, sequence_totals
 from ftcli.forward.transfer import on_device
 from ftcli.recipe.trainers import Grpo, GrpoLoss, Ratio

@@ -19,7 +19,7 @@ from ftcli.data.packing import Batch
 from ftcli.errors import InputError
 from ftcli.forward.routing import Routes
 from ftcli.forward.scorer import HiddenStatesOf
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Balancing:
 
 
 @torch.no_grad()
-def require_routers(runner: MicroBatchRunner, probe: Batch) -> None:
+def require_routers(runner: ModelRunner, probe: Batch) -> None:
     """Refuses a model whose routers the loss could not see."""
     with runner.scorer.routing.watching(probe, with_logits=True) as routes:
         runner.score(HiddenStatesOf(probe))
@@ -44,7 +44,7 @@ def require_routers(runner: MicroBatchRunner, probe: Batch) -> None:
         raise InputError(f"{cause}\n  Remove the key.")
 
 
-def plan_balancing(runner: MicroBatchRunner, groups: Sequence[Sequence[Example]], coefficient: float) -> Balancing:
+def plan_balancing(runner: ModelRunner, groups: Sequence[Sequence[Example]], coefficient: float) -> Balancing:
     """Routes all of a step's examples, on all ranks."""
     own = runner.within_memory(partial(_count, runner, groups), groups)
     counts = torch.stack([one for by_rank in runner.ranks.gather(own) for one in by_rank]).sum(0)
@@ -54,7 +54,7 @@ def plan_balancing(runner: MicroBatchRunner, groups: Sequence[Sequence[Example]]
 
 
 @torch.no_grad()
-def _count(runner: MicroBatchRunner, groups: Sequence[Sequence[Example]]) -> list[Tensor]:
+def _count(runner: ModelRunner, groups: Sequence[Sequence[Example]]) -> list[Tensor]:
     runner.scorer.eval()
     counts = []
     for batch, real, *_ in (micro for group in groups for micro in runner.micro_batches(group)):

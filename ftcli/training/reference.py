@@ -20,7 +20,7 @@ from ftcli.errors import RunError
 from ftcli.observer import Observer
 from ftcli.runs.folder import REFERENCE, RunFolder
 from ftcli.runs.identity import Identity
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 
 _SAVE_EVERY = 60  # seconds
 
@@ -69,7 +69,7 @@ class Reference:
                     wanted[new], left = False, left - len(set(new))
                     yield rows, new
 
-    def fill(self, runner: MicroBatchRunner, save: Callable[[], None] = lambda: None) -> None:
+    def fill(self, runner: ModelRunner, save: Callable[[], None] = lambda: None) -> None:
         """`runner` must be of the reference model: the policy's are until a checkpoint is restored or a step taken."""
         work = list(self.missing())
         done = 0

@@ -20,7 +20,7 @@ from ftcli.engines.base import Engine
 from ftcli.errors import RunError, listing
 from ftcli.optim.qk_clip import QkClip
 from ftcli.training.balancing import Balancing, plan_balancing
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 from ftcli.training.terms import Metrics, Totals, evaluate_term, run_terms, sum_over_ranks
 from ftcli.training.trainer import Term
 
@@ -60,7 +60,7 @@ class Stepper:
     """Takes an optimizer step on a trainer's terms, or evaluates one."""
 
     engine: Engine
-    runner: MicroBatchRunner
+    runner: ModelRunner
     seed: int
     loss_scale: LossScale
     clip: QkClip | None = None

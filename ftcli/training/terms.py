@@ -17,7 +17,7 @@ from ftcli.data.example import Example
 from ftcli.data.packing import Batch
 from ftcli.engines.ranks import Ranks
 from ftcli.training.balancing import Balancing, load_metrics
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 from ftcli.training.trainer import Term
 
 Metrics = dict[str, float]
@@ -61,7 +61,7 @@ class _MicroBatchResult(NamedTuple):
 
 
 def run_terms(
-    runner: MicroBatchRunner,
+    runner: ModelRunner,
     terms: Sequence[Term],
     backward: Callable[[Tensor], None] | None = None,
     measure_logits: bool = False,
@@ -94,7 +94,7 @@ def run_terms(
 
 
 def _forward(
-    runner: MicroBatchRunner, term: Term, batch: Batch, is_training: bool, balancing: Balancing | None
+    runner: ModelRunner, term: Term, batch: Batch, is_training: bool, balancing: Balancing | None
 ) -> tuple[dict[str, Tensor], Tensor | None]:
     """The objective's sums, with any balancing loss among them, and the tokens that each expert was given."""
     if not (is_training and runner.scorer.routing.experts) or runner.scorer.team:
@@ -124,7 +124,7 @@ def _added_up(done: list[_MicroBatchResult]) -> Totals:
 
 
 @torch.no_grad()
-def evaluate_term(runner: MicroBatchRunner, term: Term) -> Totals:
+def evaluate_term(runner: ModelRunner, term: Term) -> Totals:
     """The term on all ranks, without dropout or gradients."""
     runner.scorer.eval()
     own = runner.within_memory(partial(run_terms, runner, [term]), [term.examples])

@@ -11,7 +11,8 @@ from toys import example
 from ftcli.data.cache.order import Order
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer, padded_batch, tree_batch
-from ftcli.forward import attention, masked
+from ftcli.forward.attention import dispatch as attention
+from ftcli.forward.attention import masked
 
 # Few distinct ids make shared prefixes, duplicates and rows inside rows common; 256 and 70000 test the byte order.
 tokens = st.tuples(st.sampled_from([0, 1, 256, 70000]), st.sampled_from([0.0, 1.0, 0.5]))

@@ -10,7 +10,7 @@ from toys import save_model, tiny_model
 from ftcli.commands.doctor.sandbox import Watch
 from ftcli.commands.train import train_on_rank
 from ftcli.engines.ranks import Ranks, join
-from ftcli.forward import long_sequences
+from ftcli.forward import activation_memory as long_sequences
 from ftcli.recipe.load import load_recipe
 from ftcli.recipe.schema import Device
 from ftcli.runs.resume import Request

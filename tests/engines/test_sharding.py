@@ -13,7 +13,7 @@ from ftcli.engines.spans import span_of_rows
 from ftcli.model.base import open_base
 from ftcli.model.rank_shards import load_rank_shards
 from ftcli.recipe.models import BaseModel
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
@@ -49,7 +49,7 @@ def test_a_rank_joins_the_reduction_before_it_asks_whether_all_had_memory():
     """Under NCCL a rank may be held up in a reduction that it has begun, and so could not answer."""
     events = []
     ranks = SimpleNamespace(gather=lambda value: events.append("asked") or [value])
-    runner = MicroBatchRunner(SimpleNamespace(team=None), None, ranks, lockstep=False, packer=None)
+    runner = ModelRunner(SimpleNamespace(team=None), None, ranks, lockstep=False, packer=None)
     for work in (list, partial(torch.empty, 1 << 60, dtype=torch.uint8)):
         runner.fits_everywhere(work, lambda: events.append("reduced"))
     assert events == ["reduced", "asked"] * 2

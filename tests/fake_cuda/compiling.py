@@ -24,10 +24,10 @@ from transformers import AutoModelForCausalLM
 
 from fake_cuda import cards, serve
 from ftcli.data.packing import tree_batch
-from ftcli.forward import flex
+from ftcli.forward.attention import flex
+from ftcli.forward.attention.window import Window
 from ftcli.forward.scorer import Path as ScorerPath
 from ftcli.forward.scorer import Scorer
-from ftcli.forward.window import Window
 from ftcli.model.structure import checkpoint_activations
 
 CUDA = torch.device("cuda", 0)

@@ -21,7 +21,7 @@ from ftcli.forward import decoder, kv_cache, scorer
 from ftcli.generation import decode_loop, local, sampler
 from ftcli.recipe.load import load_recipe
 from ftcli.runs.resume import Request
-from ftcli.training import micro_batches as runner_module
+from ftcli.training import runner as runner_module
 from ftcli.training import trainer
 from ftcli.training.step import Stepper
 from ftcli.training.stopping import StopRequest
@@ -69,7 +69,7 @@ class Watch(Observer):
 def train(gpu, recipe, overrides, fault=None, architecture=90, commands=()):
     """Trains on a GPU of that architecture, and then runs the `commands`."""
     found = {"waits": set(), "step_waits": [], "error": None}
-    micro_batches, step = runner_module.MicroBatchRunner.micro_batches, Stepper.train
+    micro_batches, step = runner_module.ModelRunner.micro_batches, Stepper.train
 
     def watched_micro_batches(self, examples):
         before = len(gpu.waits)
@@ -95,7 +95,7 @@ def train(gpu, recipe, overrides, fault=None, architecture=90, commands=()):
 
     load, watch = placing.load_model, Watch()
     patches = [
-        (runner_module.MicroBatchRunner, "micro_batches", watched_micro_batches),
+        (runner_module.ModelRunner, "micro_batches", watched_micro_batches),
         (local, "sample_with_cache", partial(watched_sampling, sampler.sample_with_cache)),
         (decode_loop.Converse, "run", lambda *given, run=decode_loop.Converse.run: watched_sampling(run, *given)),
         (Stepper, "train", watched_step),

@@ -3,7 +3,7 @@
 import torch
 from attention_reference import written_out
 
-from ftcli.forward import flex
+from ftcli.forward.attention import flex
 
 
 def install():

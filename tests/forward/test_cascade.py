@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from toys import example, tiny_model
 
 from ftcli.data.packing import tree_batch
-from ftcli.forward import cascade, masked
+from ftcli.forward.attention import cascade, masked
 from tests.forward.test_families import assert_matches_stock, checked
 
 CPU = torch.device("cpu")

@@ -14,8 +14,9 @@ from torch._dynamo.backends.common import aot_autograd
 from toys import example, tiny_model
 
 from ftcli.data.packing import tree_batch
-from ftcli.forward import compiler, decoder, fused_lora
+from ftcli.forward import compiler, decoder
 from ftcli.forward.compiled import compile_layers
+from ftcli.forward.fused import lora as fused_lora
 from ftcli.forward.kv_cache import StepSize
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import self_check

@@ -20,7 +20,8 @@ from toys import (
 
 from ftcli.data.packing import Packer
 from ftcli.errors import InputError
-from ftcli.forward import chunks, masked
+from ftcli.forward.attention import masked
+from ftcli.forward.head import chunks
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.forward.self_check import self_check
 from ftcli.model.adapter import add_lora

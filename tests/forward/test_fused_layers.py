@@ -25,8 +25,11 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from ftcli.build import run as run_builder
 from ftcli.data.packing import tree_batch
-from ftcli.forward import chunks, fused_layers, fused_lora, head
 from ftcli.forward.compiler import Compiler
+from ftcli.forward.fused import layers as fused_layers
+from ftcli.forward.fused import lora as fused_lora
+from ftcli.forward.head import chunks
+from ftcli.forward.head import logits as head
 from ftcli.forward.scorer import Scorer
 from tests.forward.test_families import assert_matches_stock, checked, with_lora
 from tests.memory.test_memory import WIDE, kept_by_autograd

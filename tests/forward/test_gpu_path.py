@@ -16,12 +16,12 @@ from toys import assert_same_tensors, example, gradients, stock_loss, tiny_model
 
 from ftcli import api
 from ftcli.data.packing import Packer, tree_batch
-from ftcli.forward import flex
+from ftcli.forward.attention import flex
+from ftcli.forward.attention.window import Window
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.forward.self_check import self_check
-from ftcli.forward.window import Window
 from ftcli.trainers.sft import CrossEntropy
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 from ftcli.training.step import Stepper
 from tests.forward.test_families import assert_matches_stock, checked, with_lora
 
@@ -170,7 +170,7 @@ class NoWaiting(TorchDispatchMode):
 @pytest.mark.slow_after(1)
 def test_nothing_is_read_back_between_a_steps_micro_batches(project, monkeypatch, llama_folder, trainer):
     """On CUDA, torch's own check finds waits of every kind, in copies too."""
-    own, seen = MicroBatchRunner.micro_batches, []
+    own, seen = ModelRunner.micro_batches, []
 
     def watched(self, examples):
         if torch.cuda.is_available():
@@ -185,7 +185,7 @@ def test_nothing_is_read_back_between_a_steps_micro_batches(project, monkeypatch
             if torch.cuda.is_available():
                 torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(MicroBatchRunner, "micro_batches", watched)
+    monkeypatch.setattr(ModelRunner, "micro_batches", watched)
     (project.folder / "rewards.py").write_text(REWARDS)
     project.write_rows([row | {"answer": row["chosen"]} for row in JUDGED])
     project.recipe |= {"data": {"train": "rows.jsonl"}, "adapter": {"r": 2}, "engine": {"processes": 1}}

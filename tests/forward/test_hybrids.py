@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toys import example, stock_loss, tiny_model, uneven_examples
 
+from ftcli.data.branches import path_to, plan_calls
 from ftcli.data.packing import shared_batch, tree_batch
 from ftcli.errors import InputError
 from ftcli.forward import mixers
-from ftcli.forward.branches import path_to, plan_calls
 from ftcli.forward.scorer import Path
 from tests.forward.test_families import FASTEST, assert_matches_stock, checked, our_loss, with_lora
 

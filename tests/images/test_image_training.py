@@ -15,12 +15,13 @@ from ftcli.data.encode.image_processor import ImageProcessor
 from ftcli.data.images.file import ImageFile
 from ftcli.data.images.ids import id_of, image_with
 from ftcli.data.packing import padded_batch, tree_batch
-from ftcli.forward import cascade, images, masked, tower
-from ftcli.forward.attention import Tree, TwoWay, tree_attention, window_marker
+from ftcli.forward import images, tower
+from ftcli.forward.attention import cascade, masked
+from ftcli.forward.attention.dispatch import Tree, TwoWay, tree_attention, window_marker
+from ftcli.forward.attention.window import Window
 from ftcli.forward.images import Images
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.tower import Tower
-from ftcli.forward.window import Window
 
 ONE_STEP = {"type": "sgd", "learning_rate": 1.0, "momentum": 0, "schedule": "constant", "warmup": 0}
 ONE_STEP |= {"weight_decay": 0, "max_grad_norm": None}

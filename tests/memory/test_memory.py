@@ -14,7 +14,7 @@ from ftcli.build import run as run_builder
 from ftcli.build.data import prepare
 from ftcli.commands import preprocess
 from ftcli.data.packing import Packer
-from ftcli.forward import long_sequences
+from ftcli.forward import activation_memory as long_sequences
 from ftcli.forward.scorer import Scorer
 from ftcli.generation import local
 from ftcli.memory.activations import Activations

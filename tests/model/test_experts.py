@@ -12,7 +12,7 @@ from family_table import TRAINERS, RefusedError, Trial
 from peft.tuners.lora import ParamWrapper
 from toys import assert_same_tensors, save_model, stock_loss, tiny_model
 
-from ftcli.forward.expert_lora import expert_adapters
+from ftcli.model.expert_lora import expert_adapters
 from ftcli.model.weight_roles import hidden_matrices
 from tests.forward.test_families import FASTEST, assert_matches_stock, checked, with_lora
 

@@ -10,7 +10,8 @@ from toys import TREE_FAMILIES, example, save_model, tiny_model, toy_tokenizer, 
 from transformers import AutoModelForCausalLM
 
 from ftcli.errors import InputError
-from ftcli.forward import masked, max_logits
+from ftcli.forward import max_logits
+from ftcli.forward.attention import masked
 from ftcli.forward.scorer import Path
 from ftcli.model.structure import checkpoint_activations
 from ftcli.optim.qk_clip import QkClip

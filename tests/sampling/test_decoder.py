@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from toys import tiny_model
 
-from ftcli.forward import decoder, fused_lora
+from ftcli.forward import decoder
+from ftcli.forward.fused import lora as fused_lora
 from ftcli.forward.kv_cache import StepSize
 from ftcli.generation.batching import CacheBudget, generation_batches
 from ftcli.generation.sampler import ChatCache, Generate, GenerationBatch, Prompt, SamplingParams, sample_with_cache

@@ -15,15 +15,15 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks
-from ftcli.forward import readouts
-from ftcli.forward.readouts import AsSampled, allowed
+from ftcli.forward.head import readouts
+from ftcli.forward.head.readouts import AsSampled, allowed
 from ftcli.forward.scorer import Path, Scorer
 from ftcli.generation import sampler
 from ftcli.generation.batching import CacheBudget, generation_batches
 from ftcli.generation.sampler import Prompt, SamplingParams, TokenSampler, can_use_cache
 from ftcli.model.positions import rope_group
 from ftcli.recipe.sampling import Sampling
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 
 _ids = np.random.RandomState(0).randint(4, VOCABULARY, 40).astype(np.int32)
 # They share a beginning, one lies inside another, one comes twice, and one is a lone token.
@@ -34,7 +34,7 @@ STOPS = range(0, VOCABULARY, 12)
 def runner_of(model, layout="tree", budget=2048):
     scorer = Scorer(model, torch.device("cpu"), torch.float32, dropout=False)
     scorer.use(Path(layout, chunked_head=True, trunks=model.config.model_type != "mamba"))
-    return MicroBatchRunner(
+    return ModelRunner(
         scorer, scorer, Ranks(scorer.device), False, Packer(layout, budget, partial(rope_group, scorer.config))
     )
 

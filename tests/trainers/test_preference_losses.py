@@ -29,7 +29,7 @@ from ftcli.trainers.dpo import DpoObjective, pair_loss
 from ftcli.trainers.kto import KtoTrainer, Mismatched
 from ftcli.trainers.pairs import PairTrainer
 from ftcli.trainers.reward import BradleyTerry
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 from ftcli.training.step import LossScale, Stepper
 
 ROWS = JUDGED[:7]
@@ -75,7 +75,7 @@ def ours(model, trainer, layout="tree", budget=4096):
     scorer.use(Path(layout, chunked_head=True))
     engine = DdpEngine(Setup(scorer, Ranks(scorer.device), partial(build_optimizer, Sgd(type="sgd")), None))
     packer = Packer(layout, budget, partial(rope_group, scorer.config), shift=int(not scorer.scalar))
-    runner, found = MicroBatchRunner(scorer, engine.score, engine.ranks, False, packer), {}
+    runner, found = ModelRunner(scorer, engine.score, engine.ranks, False, packer), {}
     engine.step = lambda *_: found.update(gradients(model)) or 1.0
     line = Stepper(engine, runner, 0, LossScale(False)).train(1, trainer(runner).plan(1), 0.0)
     return line, found

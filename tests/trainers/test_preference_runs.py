@@ -13,7 +13,7 @@ from toys import CHATML, EOS, multimodal, save_model, tiny_model, toy_tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from ftcli.recipe.data import Task
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 from tests.runs.test_resume import result, stop, unbroken  # noqa: F401
 from tests.trainers.test_preference_losses import chat, log_prob
 
@@ -93,9 +93,9 @@ def test_a_reference_with_other_tokens_is_refused(project):
 
 
 def test_each_example_that_is_visited_gets_one_reference_pass(project, stop, monkeypatch):  # noqa: F811
-    totals, scored = MicroBatchRunner.totals, []
+    totals, scored = ModelRunner.totals, []
     monkeypatch.setattr(
-        MicroBatchRunner, "totals", lambda self, rows: scored.extend(r.source for r in rows) or totals(self, rows)
+        ModelRunner, "totals", lambda self, rows: scored.extend(r.source for r in rows) or totals(self, rows)
     )
     project.recipe["data"] = {"train": "rows.jsonl"}
     project.recipe["optimizer"] |= {"schedule": "constant", "warmup": 0}

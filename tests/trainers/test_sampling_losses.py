@@ -13,8 +13,8 @@ from toys import example, tiny_model, uneven_examples
 from ftcli.data.cache.order import Order
 from ftcli.data.example import Example
 from ftcli.data.packing import Packer
-from ftcli.forward import chunks
-from ftcli.forward.readouts import divergence
+from ftcli.forward.head import chunks
+from ftcli.forward.head.readouts import divergence
 from ftcli.forward.scorer import Scores
 from ftcli.recipe.trainers import Chord, Gkd, Grpo
 from ftcli.trainers.chord import Expert, mu_at

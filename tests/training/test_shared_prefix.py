@@ -17,7 +17,7 @@ from ftcli.engines.ranks import Ranks
 from ftcli.memory.workload import sharing_budget
 from ftcli.model.structure import checkpoint_activations
 from ftcli.trainers.sft import CrossEntropy
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 from ftcli.training.terms import run_terms
 from ftcli.training.trainer import Term
 from tests.forward.test_families import checked, with_lora
@@ -33,7 +33,7 @@ def logs(prefix=70, own=12, count=5, seed=0):
 
 def totals_of(scorer, rows, budget):
     packer = Packer("tree", budget, carries_prefixes=scorer.path.carries_prefixes)
-    runner = MicroBatchRunner(scorer, scorer, Ranks(scorer.device), False, packer)
+    runner = ModelRunner(scorer, scorer, Ranks(scorer.device), False, packer)
     return run_terms(runner, [Term(CrossEntropy(), rows)], torch.Tensor.backward)
 
 

@@ -21,7 +21,7 @@ from ftcli.optim.optimizers import build_optimizer
 from ftcli.optim.schedules import LearningRate, in_steps
 from ftcli.recipe.optimizers import AdamW, Schedule, Sgd
 from ftcli.trainers.sft import CrossEntropy
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 from ftcli.training.step import LossScale, Stepper
 from ftcli.training.trainer import Term
 
@@ -39,7 +39,7 @@ def stepper(model, budget=60, clip=None, dtype=torch.float32, scale=None, optimi
     )
     return Stepper(
         engine,
-        MicroBatchRunner(scorer, engine.score, engine.ranks, False, Packer("tree", budget)),
+        ModelRunner(scorer, engine.score, engine.ranks, False, Packer("tree", budget)),
         0,
         scale or LossScale(enabled=False),
     )

@@ -12,7 +12,7 @@ from ftcli.commands.doctor.sandbox import Sandbox
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks
-from ftcli.forward import flex
+from ftcli.forward.attention import flex
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import Verdict, self_check
 from ftcli.generation.sampler import Prompt, SamplingParams, can_use_cache
@@ -23,7 +23,7 @@ from ftcli.model.precision import DTYPES
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.sampling import Sampling
 from ftcli.trainers.sft import CrossEntropy
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 
 
 def tree_attention(sandbox: Sandbox) -> str:
@@ -84,9 +84,9 @@ def sampler(sandbox: Sandbox) -> str:
     return _sampled_against_stock(sandbox, _checked(sandbox, try_flex=False)[0])
 
 
-def _runner(scorer: Scorer, budget: int) -> MicroBatchRunner:
+def _runner(scorer: Scorer, budget: int) -> ModelRunner:
     packer = Packer(scorer.path.layout, budget, carries_prefixes=scorer.path.carries_prefixes)
-    return MicroBatchRunner(scorer, scorer, Ranks(scorer.device), False, packer)
+    return ModelRunner(scorer, scorer, Ranks(scorer.device), False, packer)
 
 
 def _sampled_against_stock(sandbox: Sandbox, scorer: Scorer) -> str:

@@ -33,8 +33,8 @@ from ftcli.recipe.evaluation import Evaluation, GeneralLoss
 from ftcli.recipe.sampling import Sampling
 from ftcli.recipe.trainers import Common
 from ftcli.trainers.grpo import total_reward
-from ftcli.training.micro_batches import MicroBatchRunner
 from ftcli.training.reference import Reference
+from ftcli.training.runner import ModelRunner
 
 _FREE_OF_SETTINGS = ("accuracy",)  # which means the same whatever the loss and its beta
 
@@ -91,7 +91,7 @@ class Measurer:
         model.stored.require_unchanged()
         return Measurement(scores, responses, unjudged)
 
-    def load(self, model: Model, teacher: MicroBatchRunner | None = None) -> MicroBatchRunner:
+    def load(self, model: Model, teacher: ModelRunner | None = None) -> ModelRunner:
         """The rows may have images, even if the run had none."""
         return (model.for_images() if self.eval_set.rows.has_images else model).load(self.observer, teacher)
 

@@ -28,7 +28,7 @@ from ftcli.recipe.sampling import Sampling
 from ftcli.results import Answer
 from ftcli.rewards.tool_health import ToolHealth
 from ftcli.rewards.toolbox import Session
-from ftcli.training.micro_batches import MicroBatchRunner
+from ftcli.training.runner import ModelRunner
 
 
 def rollouts_of(model: Model, sampling: Sampling, seed: int) -> Rollouts:
@@ -55,9 +55,9 @@ class Answerer:
     _turns: int = 0
     _chat_cache: ChatCache = field(default_factory=ChatCache)
     _session: Session | None = None  # of the agent, in this conversation
-    _runner: MicroBatchRunner | None = None
+    _runner: ModelRunner | None = None
 
-    def load(self, examples: Sequence[Example] = ()) -> MicroBatchRunner:
+    def load(self, examples: Sequence[Example] = ()) -> ModelRunner:
         """A run that had no images is loaded again for the first."""
         if not self.model.base.sees_images and any(example.image_ids for example in examples):
             self.model = self.model.for_images()

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ftcli.forward import fused_lora
+from ftcli.forward.fused import lora as fused_lora
 
 _WIDTH = 61  # a prime, so that a norm over groups of channels cannot pass
 

@@ -22,8 +22,8 @@ from ftcli.data.shared_prefix import passes_of
 from ftcli.engines.base import Sharding
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import TooLargeError, is_out_of_memory
-from ftcli.forward.chunks import Readout
-from ftcli.forward.head import Head
+from ftcli.forward.head.chunks import Readout
+from ftcli.forward.head.logits import Head
 from ftcli.forward.scorer import LogitsOf, Score, Scorer, sequence_totals
 from ftcli.generation.local import LocalSampler
 from ftcli.training.trainer import SamplingServer
@@ -43,7 +43,7 @@ class MicroBatch(NamedTuple):
 
 
 @dataclass
-class MicroBatchRunner:
+class ModelRunner:
     """Runs examples through one model: to train on them, to score them, or to sample from them."""
 
     scorer: Scorer

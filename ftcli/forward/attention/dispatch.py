@@ -20,16 +20,16 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from ftcli.data.packing import Indices
 from ftcli.errors import is_out_of_memory
-from ftcli.forward import cascade, flex, masked
-from ftcli.forward.cascade import Block
+from ftcli.forward.attention import cascade, flex, masked
+from ftcli.forward.attention.cascade import Block
+from ftcli.forward.attention.flex import TreeMask
+from ftcli.forward.attention.window import Window
 from ftcli.forward.extension import CacheExtension
-from ftcli.forward.flex import TreeMask
 from ftcli.forward.kv_cache import CacheStep, KeyValueCache
 from ftcli.forward.max_logits import MaxLogits
 from ftcli.forward.prefix_cache import PrefixCache
 from ftcli.forward.team import Team
 from ftcli.forward.transfer import on_device
-from ftcli.forward.window import Window
 
 NAME = "ftcli_tree"
 LAYER_TYPES = {

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from ftcli.data.packing import Indices
+from ftcli.forward.attention.window import Window
 from ftcli.forward.transfer import on_device
-from ftcli.forward.window import Window
 
 BLOCK = 128
 _SHORTEST = 2 * BLOCK  # for a single block, torch would compile another kernel

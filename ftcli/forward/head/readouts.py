@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ftcli.forward.chunks import Readout
-from ftcli.forward.head import Head
+from ftcli.forward.head.chunks import Readout
+from ftcli.forward.head.logits import Head
 from ftcli.recipe.sampling import Sampling
 
 _LIKELIEST = 512  # top_p is nearly always reached within these, which spares a CPU sorting the vocabulary

@@ -11,7 +11,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from ftcli.forward.lora_products import Weights, lora_outputs
+from ftcli.forward.fused.products import Weights, lora_outputs
 from ftcli.model.structure import blocks
 
 _NAME = "default"  # of the adapter

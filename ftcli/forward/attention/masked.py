@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ftcli.data.packing import Indices
+from ftcli.forward.attention.window import Window
 from ftcli.forward.transfer import on_device
-from ftcli.forward.window import Window
 
 MERGE_UP_TO = 128  # short branches share a block, to save kernel launches
 SPLIT_ABOVE = 1024  # queries in a masked block, to bound the mask

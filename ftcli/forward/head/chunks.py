@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ftcli.data.packing import Indices, Targets
 from ftcli.forward.compiler import Compiler
-from ftcli.forward.head import Head, Transform
+from ftcli.forward.head.logits import Head, Transform
 from ftcli.forward.transfer import on_device
 
 CHUNK_LOGITS = 1 << 24  # 64 MiB in fp32
