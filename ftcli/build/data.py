@@ -11,15 +11,15 @@ from ftcli.build.agent import describe_tools, with_tools
 from ftcli.build.continuing import other_templates
 from ftcli.build.tokenizer import base_and_merger, merger_for, reward_example, reward_merger
 from ftcli.data.cache import findings
-from ftcli.data.cache.order import InTurn, Order
 from ftcli.data.cache.splits import Split, build_splits
 from ftcli.data.cache.tokenising import Tokenised, Tokeniser
 from ftcli.data.checks import missing_tools
+from ftcli.data.dataset import InTurn, Order
 from ftcli.data.encode.merging import Merger
 from ftcli.data.encode.rendering import end_of_text
 from ftcli.data.formats.detect import RAW_TEXT
-from ftcli.data.stream.sample import SamplingTokeniser
-from ftcli.data.stream.stream import Stream
+from ftcli.data.stream_reader import SamplingTokeniser
+from ftcli.data.streaming import Stream
 from ftcli.errors import InputError, listing
 from ftcli.model.base import ModelInfo, is_classifier, open_base
 from ftcli.model.positions import context_length, rope_group

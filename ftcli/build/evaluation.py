@@ -10,10 +10,11 @@ from ftcli.build.agent import build_agent
 from ftcli.build.data import Prepared
 from ftcli.build.tokenizer import merger_for
 from ftcli.data.cache import findings
-from ftcli.data.cache.splits import Split, build_splits, labels_among
+from ftcli.data.cache.splits import Split, build_splits
 from ftcli.data.cache.tokenising import Tokeniser
 from ftcli.data.encode.merging import Merger
 from ftcli.data.example import Example
+from ftcli.data.labels import labels_among
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
 from ftcli.generation.rollout import Rollouts

@@ -13,7 +13,7 @@ from ftcli.build.agent import build_agent
 from ftcli.build.data import Prepared, order_of
 from ftcli.build.model import build_frozen
 from ftcli.build.rewards import Rewards, build_rewards
-from ftcli.data.cache.order import Order
+from ftcli.data.dataset import Order
 from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example
 from ftcli.engines.ranks import Ranks

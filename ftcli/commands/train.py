@@ -10,7 +10,7 @@ from ftcli.build.run import build_run
 from ftcli.build.trainer import TrainerBuilder
 from ftcli.data.cache.findings import splits_facts
 from ftcli.data.cache.splits import Split
-from ftcli.data.stream.stream import Stream
+from ftcli.data.streaming import Stream
 from ftcli.engines.devices import choose_device, idle_gpu_warning
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError, RunError, TooLargeError, is_out_of_memory, listing

@@ -8,8 +8,8 @@ import numpy as np
 
 from ftcli.build.data import Prepared
 from ftcli.data.branches import leaves, path_to, plan_calls
-from ftcli.data.cache.order import Order
 from ftcli.data.cache.splits import Split
+from ftcli.data.dataset import Order
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer, tree_batch
 from ftcli.data.shared_prefix import passes_of

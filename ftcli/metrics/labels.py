@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ftcli.data.cache.splits import Split, labels_among
+from ftcli.data.cache.splits import Split
+from ftcli.data.labels import labels_among
 from ftcli.metrics.intervals import Scores, Tally
 from ftcli.metrics.questions import Question, Response
 from ftcli.results import CalibrationBin, ClassFigures, Confusion

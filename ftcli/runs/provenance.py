@@ -10,7 +10,7 @@ from typing import Any
 
 from ftcli.data.cache.splits import Split
 from ftcli.data.cache.tokenising import Tokenised
-from ftcli.data.stream.buffers import contents_digest
+from ftcli.data.stream_reader import contents_digest
 from ftcli.disk.fingerprint import code_digest, file_digest
 from ftcli.disk.manifest import read_manifest
 from ftcli.disk.recognising import MANIFEST

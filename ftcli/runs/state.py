@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from ftcli.data.stream.seen import Seen
+from ftcli.data.stream_state import Seen
 from ftcli.runs.identity import Digests, Identity
 
 FORMAT_VERSION = 1

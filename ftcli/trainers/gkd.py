@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from ftcli.data.cache.order import Order
+from ftcli.data.dataset import Order
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch
 from ftcli.forward.head.logits import Head

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ftcli.data.cache.order import Order
 from ftcli.data.cache.splits import Split
+from ftcli.data.dataset import Order
 from ftcli.data.encode.prompts import with_conversation
 from ftcli.data.example import Example, Examples
 from ftcli.errors import RunError

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ftcli.data.cache.order import Order
+from ftcli.data.dataset import Order
 from ftcli.data.example import Example, Examples, TokenSequence
 from ftcli.data.packing import Batch
 from ftcli.forward.scorer import Score, sequence_totals

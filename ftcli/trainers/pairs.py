@@ -11,7 +11,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ftcli.data.cache.order import Order
+from ftcli.data.dataset import Order
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch
 from ftcli.forward.scorer import Scores, sequence_totals

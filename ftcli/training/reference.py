@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors import numpy as safe_numpy
 
-from ftcli.data.cache.order import Order
+from ftcli.data.dataset import Order
 from ftcli.data.example import Example, Examples
 from ftcli.errors import RunError
 from ftcli.observer import Observer

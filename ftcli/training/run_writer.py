@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ftcli.data.stream.stream import Stream
+from ftcli.data.streaming import Stream
 from ftcli.disk.manifest import manifest_of, writing_folder
 from ftcli.disk.recognising import Kind
 from ftcli.engines.base import Engine

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toys import example
 
-from ftcli.data.cache.order import Order
+from ftcli.data.dataset import Order
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer, padded_batch, tree_batch
 from ftcli.forward.attention import dispatch as attention

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from toys import CHATML, assert_same_tensors, example, gradients, long_rope, tiny_config, tiny_model, toy_tokenizer
 from transformers import AutoModelForSequenceClassification
 
-from ftcli.data.cache.order import Order
+from ftcli.data.dataset import Order
 from ftcli.data.example import Example
 from ftcli.data.packing import Packer
 from ftcli.engines.base import Setup

@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from toys import example, tiny_model, uneven_examples
 
-from ftcli.data.cache.order import Order
+from ftcli.data.dataset import Order
 from ftcli.data.example import Example
 from ftcli.data.packing import Packer
 from ftcli.forward.head import chunks

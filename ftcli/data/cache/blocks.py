@@ -19,6 +19,7 @@ from ftcli.data.formats.conversation import Conversation, Document, Message, Pre
 from ftcli.data.formats.parse_record import RecordParser, unused_columns
 from ftcli.data.formats.shaping import value_of
 from ftcli.data.images.file import ImageFile
+from ftcli.data.labels import LONGEST_LABEL
 from ftcli.data.records import DataError, Record
 from ftcli.recipe.shaping import comparable
 
@@ -28,7 +29,6 @@ FILTERED = "left out by where"
 DUPLICATE = "duplicate"
 EVALUATED = "same prompt as an eval row"
 ON_PURPOSE = (OVER_LIMIT, FILTERED, DUPLICATE)  # the recipe asks for these drops, so they get no warning
-LONGEST_LABEL = 200  # characters
 MOST_ITEMS = 200_000  # in a load, with those that are skipped
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftcli.data.cache.blocks import BAD_ROW, ON_PURPOSE
-from ftcli.data.cache.order import visits
 from ftcli.data.cache.overlap import Mask
 from ftcli.data.cache.splits import CAP, Split
+from ftcli.data.dataset import visits
 from ftcli.data.encode.merging import EVEN_SHORTENED
 from ftcli.data.formats.images import IMAGE_COLUMNS
 from ftcli.data.records import loose

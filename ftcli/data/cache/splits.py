@@ -1,7 +1,6 @@
 """Sources to the training and evaluation Examples, with every row accounted for."""
 
 import hashlib
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,10 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ftcli.data.cache.blocks import BAD_ROW, DUPLICATE, EVALUATED, LONGEST_LABEL, ON_PURPOSE, SortedBy
+from ftcli.data.cache.blocks import BAD_ROW, DUPLICATE, EVALUATED, ON_PURPOSE, SortedBy
 from ftcli.data.cache.hold_out import held_out_rows
 from ftcli.data.cache.overlap import Keys, Mask, without_eval_files
-from ftcli.data.cache.store import MOST_LABELS
 from ftcli.data.cache.tokenising import Tokenised, Tokeniser
 from ftcli.data.encode.merging import TOO_LONG
 from ftcli.data.encode.preference_pairs import IDENTICAL
@@ -210,14 +208,6 @@ def _sample_beyond(share: Share, evaluation: Split, tokeniser: Tokeniser) -> Sha
         origin = tokeniser.enlarged(share.origin, times)
         share = Share(origin, np.arange(len(origin.store.rows)))
     return share
-
-
-def labels_among(answers: Iterable[str]) -> list[str] | None:
-    """Returns the different answers, as they are written. None if they are too many or too long to be labels."""
-    distinct = set(answers)
-    if len(distinct) > MOST_LABELS or any(len(text) > LONGEST_LABEL for text in distinct):
-        return None
-    return sorted({text.strip(): text for text in sorted(distinct)}.values())
 
 
 def _require_columns(split: Split, held_out: HeldOut) -> None:

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from ftcli.data.cache.image_files import restored
 from ftcli.data.example import Example, TokenSequence
+from ftcli.data.labels import MOST_LABELS
 from ftcli.disk.manifest import listed, manifest_of
 from ftcli.disk.recognising import Kind
 
@@ -56,7 +57,6 @@ ARRAYS: dict[str, Any] = {"rows": ROW, "lengths": "<u4", "ids": "<i4", "weights"
 ARRAYS |= {"image_notes": "u1", "image_files": "u1"}  # see image_files.py
 ARRAYS |= {"keys": "<u8"}
 FAULTS_KEPT = 5
-MOST_LABELS = 1000
 
 
 @dataclass

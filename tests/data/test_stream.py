@@ -15,10 +15,10 @@ from conftest import JUDGED, ROWS, ftcli
 
 from ftcli import RunError, evaluate
 from ftcli.build.data import prepare
-from ftcli.data import workers
+from ftcli.data import stream_reader, workers
 from ftcli.data.sources.remote import RemoteFile
-from ftcli.data.stream import buffers, lanes
-from ftcli.data.stream.stream import Stream
+from ftcli.data.stream_state import Position
+from ftcli.data.streaming import Stream
 from ftcli.engines.ranks import Ranks
 from ftcli.observer import Observer
 from ftcli.recipe.load import load_recipe
@@ -28,9 +28,9 @@ from tests.runs.test_resume import result, stop, unbroken  # noqa: F401
 
 @pytest.fixture
 def project(project, monkeypatch):
-    monkeypatch.setattr(buffers, "BUFFER", (5, 1000))
-    monkeypatch.setattr(buffers, "SAMPLE", (3, 1000))
-    monkeypatch.setattr(lanes, "LANES", 2)
+    monkeypatch.setattr(stream_reader, "BUFFER", (5, 1000))
+    monkeypatch.setattr(stream_reader, "SAMPLE", (3, 1000))
+    monkeypatch.setattr(stream_reader, "LANES", 2)
     project.recipe["data"]["train"] = {"path": "rows.jsonl", "streaming": True}
     project.recipe["trainer"]["max_steps"] = 5
     return project
@@ -200,7 +200,7 @@ def test_ranks_that_make_different_tokens_stop(project, monkeypatch):
 
 @pytest.mark.slow
 def test_a_spawned_worker_gives_the_same_rows(project, monkeypatch):
-    monkeypatch.setattr(buffers, "BUFFER", (99, 9999))  # one for the file, as in a process that is not patched
+    monkeypatch.setattr(stream_reader, "BUFFER", (99, 9999))  # one for the file, as in a process that is not patched
     forked = visits(project)
     monkeypatch.setattr(workers, "_can_fork", lambda: False)
     assert visits(project) == forked
@@ -277,7 +277,7 @@ def test_a_change_beyond_what_was_read_stops_a_resume_and_a_change_under_way_sto
 
     prepared = prepare(load_recipe(project.path), Observer())
     origin = prepared.stream.origins[0]
-    read = prepared.stream._tokeniser.buffers(origin.source, origin.found).endless(0, 0, lanes.Position())
+    read = prepared.stream._tokeniser.buffers(origin.source, origin.found).endless(0, 0, Position())
     next(read)
     project.write_rows(rows[:20])
     with pytest.raises(RunError, match="changed while it was streamed"):

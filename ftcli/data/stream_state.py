@@ -1,0 +1,56 @@
+"""Defines what a checkpoint keeps of a stream: where each source is, and what its rows have shown so far."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from ftcli.data.labels import labels_among
+
+
+class Position(NamedTuple):
+    """How far a pass over the files has come."""
+
+    opened: int = 0  # files
+    lanes: Sequence[Sequence[int]] = ()  # each open file's number, and the records that it has given
+
+
+class Seen(BaseModel):
+    """The facts about rows that the commands after training go by."""
+
+    systems: list[str] = []  # up to two different system messages
+    labels: list[str] | None = []  # the different answers; None once they are too many or too long for labels
+    longest: int = 0  # the tokens of the longest sequence
+    long_answer: int = 0  # the most, over the buffers, that 95% of a buffer's answers are within
+
+    def __or__(self, other: "Seen") -> "Seen":
+        has_labels = self.labels is not None and other.labels is not None
+        return Seen(
+            systems=first_two([*self.systems, *other.systems]),
+            labels=labels_among([*(self.labels or ()), *(other.labels or ())]) if has_labels else None,
+            longest=max(self.longest, other.longest),
+            long_answer=max(self.long_answer, other.long_answer),
+        )
+
+
+def first_two(texts: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(texts))[:2]
+
+
+class Cursor(BaseModel):
+    """Where a source has come to. The counts are of all the buffers that it has begun."""
+
+    epoch: int = 0
+    start: Position = Position()  # of its buffer
+    digest: str = ""  # of that buffer's records
+    tokens: str = ""  # a digest of what they gave, for ranks to compare
+    size: int = 0  # that buffer's rows
+    taken: int = 0  # of those
+    buffers: int = 0
+    read: int = 0
+    truncated: int = 0
+    dropped: dict[str, int] = {}
+    seen: Seen = Seen()
+
+    def facts(self) -> dict[str, Any]:
+        return {"epochs_begun": self.epoch + 1} | self.model_dump(include={"read", "truncated", "dropped"})
