@@ -46,9 +46,14 @@ def started(
     try:
         yield process, log
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        kill_group(process.pid)
         process.wait()
+
+
+def kill_group(leader: int) -> None:
+    """Kills a process group's leader and whatever it has started, unless all of those have ended."""
+    with suppress(OSError):
+        os.killpg(leader, signal.SIGKILL)
 
 
 def _ending_with_us() -> Callable[[], object] | None:

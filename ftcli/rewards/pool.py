@@ -1,14 +1,9 @@
 """The recipe's rewards, other than models, over a list of samples."""
 
 import math
-import os
-import pickle
-import select
-import signal
-import subprocess
-import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from ftcli.data.encode.replies.reader import Reply, ReplyReader
@@ -16,8 +11,11 @@ from ftcli.errors import FtcliError, InputError, RunError
 from ftcli.recipe.rewards import Judged, Model, reward_names
 from ftcli.recipe.trainers import Common
 from ftcli.rewards.functions import LARGEST_REWARD, Attempt, Options
+from ftcli.rewards.hosts import RewardHost
 from ftcli.rewards.transcript import Ending, Transcript
-from ftcli.rewards.user_code import SNAPSHOTS
+from ftcli.worker import Crashed, Raised, Timeout, Worker
+
+_LOADING_SECONDS = 600
 
 
 class RewardInput(NamedTuple):
@@ -81,19 +79,18 @@ class RewardPool:
         self.steps_per_epoch = steps_per_epoch
         self.replies = replies
         self.noun = noun
-        self._worker: subprocess.Popen[bytes] | None = None
+        self._worker: Worker | None = None
 
     def __enter__(self) -> "RewardPool":
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._worker is not None:
-            with suppress(OSError), self._worker:
-                os.killpg(self._worker.pid, signal.SIGKILL)  # with whatever the user's code started
+        if self._worker:
+            self._worker.close()
 
     def load(self) -> None:
-        for name in self.rewards:
-            self._ask(name, None, {}, InputError)
+        for name, options in self.rewards.items():
+            self._call(name, "load", options, timeout=_LOADING_SECONDS, failure=InputError)
 
     def score(self, entries: Sequence[RewardInput], step: int, failure: type[FtcliError] = RunError) -> RewardScores:
         """A rollout whose environment was lost gets None."""
@@ -107,9 +104,14 @@ class RewardPool:
     def _score(self, entries: Sequence[RewardInput], step: int, failure: type[FtcliError]) -> RewardScores:
         scores = RewardScores({}, {})
         for name, options in self.rewards.items():
-            attempts = [self._attempt(entry, options.get("pattern")) for entry in entries]
-            arguments = self._arguments(entries, step, options["messages"]) if options["type"] == "python" else {}
-            values, logged = self._ask(name, attempts, arguments, failure)
+            call = partial(self._call, name, timeout=options["timeout"], failure=failure)
+            if options["type"] == "python":
+                arguments = self._arguments(entries, step, options["messages"])
+                snapshots = [entry.transcript.outcome.snapshot for entry in entries if entry.transcript]
+                values, logged = call("function", options["function"], arguments, snapshots if all(snapshots) else [])
+                scores.logged.update({f"{name}/{key}": value for key, value in logged.items() if math.isfinite(value)})
+            else:
+                values = call("built_in", options, [self._attempt(entry, options.get("pattern")) for entry in entries])
             if len(values) != len(entries):
                 cause = f"The {self.noun} {name} returned {len(values)} values for {len(entries)} completions."
                 raise failure(f"{cause}\n  Return one for each, or None where it does not apply.")
@@ -118,7 +120,6 @@ class RewardPool:
                     cause = f"The {self.noun} {name} returned {value} for {entry.source}, on {entry.text[:60]!r}."
                     raise failure(f"{cause}\n  Return a finite number up to {LARGEST_REWARD:g}, or None.")
             scores.values[name] = values
-            scores.logged.update({f"{name}/{key}": value for key, value in logged.items() if math.isfinite(value)})
         return scores
 
     def _attempt(self, entry: RewardInput, pattern: str | None) -> Attempt:
@@ -131,37 +132,23 @@ class RewardPool:
     def _arguments(self, entries: Sequence[RewardInput], step: int, as_chat: bool | None) -> dict[str, Any]:
         as_chat = any(entry.listed or entry.transcript for entry in entries) if as_chat is None else as_chat
         names = {name: None for entry in entries for name in entry.columns if name not in ("prompt", "completion")}
-        snapshots = [entry.transcript.outcome.snapshot for entry in entries if entry.transcript]
         return {name: [entry.columns.get(name) for entry in entries] for name in names} | {
-            SNAPSHOTS: snapshots if all(snapshots) else None,
             "prompts": [e.prompt_messages if as_chat else e.prompt_messages[-1]["content"] for e in entries],
             "completions": [entry.completion_messages if as_chat else entry.text for entry in entries],
             "completion_ids": [entry.ids for entry in entries],
-            "trainer_state": {"global_step": step, "max_steps": self.steps, "epoch": step / self.steps_per_epoch},
+            "trainer_state": SimpleNamespace(global_step=step, max_steps=self.steps, epoch=step / self.steps_per_epoch),
         }
 
-    def _ask(
-        self, name: str, attempts: list[Attempt] | None, arguments: dict[str, Any], failure: type[FtcliError]
-    ) -> Any:
-        if self._worker is None:  # in a session of its own, so that Ctrl-C lets it finish the step
-            command = [sys.executable, "-P", "-m", "ftcli.rewards.worker"]
-            pipe = subprocess.PIPE
-            self._worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
-        requests = self._worker.stdin
-        replies = self._worker.stdout
-        options = self.rewards[name]
-        assert requests is not None and replies is not None
+    def _call(self, name: str, method: str, *args: Any, timeout: float, failure: type[FtcliError]) -> Any:
+        """Calls the RewardHost for the reward `name`, and raises a `failure` that names it if that goes wrong."""
+        self._worker = self._worker or Worker.start(RewardHost)
         try:
-            pickle.dump((options, attempts, arguments), requests)
-            requests.flush()
-            if not select.select([replies], [], [], options["timeout"] if attempts else 600)[0]:
-                cause = f"The {self.noun} {name} gave no answer within its timeout of {options['timeout']:g} seconds."
-                raise failure(f"{cause}\n  Look for what it hangs on, or raise its timeout.")
-            reply = pickle.load(replies)
-        except (EOFError, BrokenPipeError) as error:
-            cause = f"The {self.noun} {name} ended its process, with status {self._worker.wait()}."
-            raise failure(f"{cause}\n  Correct the function.") from error
-        if isinstance(reply, str):
+            return self._worker.call(method, *args, timeout=timeout)
+        except Timeout as error:
+            cause = f"The {self.noun} {name} gave no answer within its timeout of {timeout:g} seconds."
+            raise failure(f"{cause}\n  Look for what it hangs on, or raise its timeout.") from error
+        except Crashed as error:
+            raise failure(f"The {self.noun} {name} {error}\n  Correct the function.") from error
+        except Raised as error:
             trial = "; `ftcli preprocess` tries it on the rows' answers" * (self.noun == "reward")
-            raise failure(f"The {self.noun} {name} {reply}\n  Correct it{trial}.")
-        return reply
+            raise failure(f"The {self.noun} {name} {error}\n  Correct it{trial}.") from None

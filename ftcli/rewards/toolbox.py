@@ -5,16 +5,11 @@ tool has another. So nothing that a rollout leaves in memory reaches another rol
 """
 
 import json
-import os
 import resource
-import socket
-import subprocess
 import sys
-import threading
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from multiprocessing.connection import Connection
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from ftcli.data.encode.replies.argument_types import Calls
@@ -22,10 +17,11 @@ from ftcli.errors import InputError, RunError, listing
 from ftcli.generation.episodes import AT_ONCE
 from ftcli.recipe.trainers import AgentOptions
 from ftcli.rewards.blame import Blame
-from ftcli.rewards.user_code import Snapshot, kill_group, shortened
+from ftcli.rewards.hosts import ToolHost
+from ftcli.rewards.user_code import Snapshot, shortened
+from ftcli.worker import Raised, Timeout, Worker, WorkerError
 
 SETUP_SECONDS = 600.0  # for all but a tool's call: loading, a reset, the user's reply and the reward
-GRACE = 2.0  # seconds after its alarm, before a process is killed
 _QUOTED_ARGUMENTS = 100  # characters, in a message
 
 
@@ -70,36 +66,6 @@ class Outcome(NamedTuple):
     snapshot: Snapshot | None = None
 
 
-class _Process:
-    """One child of the worker."""
-
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
-        self.pid = connection.recv()
-
-    @property
-    def is_alive(self) -> bool:
-        return not self.connection.closed
-
-    def ask(self, method: str, arguments: tuple[Any, ...], seconds: float) -> tuple[str, Any]:
-        """The worker's answer. Without one it is `slow` or `crashed`, and the process is gone."""
-        try:
-            self.connection.send((method, arguments, seconds))
-            if self.connection.poll(seconds + GRACE):
-                answer: tuple[str, Any] = self.connection.recv()
-                return answer
-            kill_group(self.pid)
-            kind = "slow"
-        except (EOFError, OSError):
-            kind = "crashed"
-        self.connection.close()
-        return kind, None
-
-    def close(self) -> None:
-        """Has the process exit."""
-        self.connection.close()
-
-
 class Toolbox:
     """Runs the user's tools and environment outside this process, many at once."""
 
@@ -111,41 +77,31 @@ class Toolbox:
         self.max_characters = max_characters
         self.plain_tools = [tool.rpartition(":")[2] for tool in options.tools]
         self.threads = ThreadPoolExecutor(AT_ONCE)  # which only wait
-        self._lock = threading.Lock()
-        self._socket, theirs = socket.socketpair()
-        with theirs:  # in a session of its own, so that Ctrl-C lets the step finish
-            command = [sys.executable, "-P", "-m", "ftcli.rewards.tool_worker"]
-            self._worker = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
+        self._worker = Worker.start(ToolHost)
 
     def __enter__(self) -> "Toolbox":
-        with Connection(os.dup(self._socket.fileno())) as first:
+        try:
+            fault = self._worker.call("load", self.options.tools, self.options.environment, timeout=SETUP_SECONDS)
+        except WorkerError:
             fault = "they ended their process, or hung."
-            with suppress(EOFError, OSError):
-                first.send((self.options.tools, self.options.environment))
-                fault = first.recv() if first.poll(SETUP_SECONDS) else fault
         if fault:
             self.__exit__()
             raise InputError(f"The tools cannot be loaded: {fault}\n  Correct the file, or the name.")
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._worker, self._socket:
-            with suppress(OSError, subprocess.TimeoutExpired):
-                self._socket.shutdown(socket.SHUT_RDWR)  # at which the worker kills its children
-                self._worker.wait(GRACE)
-            kill_group(self._worker.pid)  # in case it hangs in the user's file
+        self._worker.close()
         self.threads.shutdown(cancel_futures=True)
 
     def describe(self) -> Description:
         """It raises an InputError unless every tool has a schema, and a name of its own."""
-        process = self.fork()
-        kind, answer = process.ask("describe", (), SETUP_SECONDS)
-        process.close()
-        if kind != "done":
+        try:
+            with closing(self.fork()) as worker:
+                schemas, methods = worker.call("describe", timeout=SETUP_SECONDS)
+        except WorkerError as error:
             fix = "Give each tool type hints, and a docstring with an Args: section. Begin other methods with _."
-            cause = answer if kind == "raised" else "failed."
-            raise InputError(f"A tool has no schema: making it {cause}\n  {fix}")
-        schemas, methods = answer
+            cause = error if isinstance(error, Raised) else "failed."
+            raise InputError(f"A tool has no schema: making it {cause}\n  {fix}") from None
         names = [schema["function"]["name"] for schema in schemas]
         listed = self.plain_tools
         if twice := sorted({name for name in names if max(names.count(name), listed.count(name)) > 1}):
@@ -155,14 +111,10 @@ class Toolbox:
             raise InputError(f"trainer.environment: {environment} has no reset.\n  Add def reset(self, **row).")
         return Description(schemas, environment if "get_reward" in methods else None, "get_user_reply" in methods)
 
-    def fork(self) -> _Process:
+    def fork(self) -> Worker:
         """Starts a process that has the user's files as they were loaded."""
         try:
-            with self._lock:
-                ours, theirs = socket.socketpair()
-                with theirs:
-                    socket.send_fds(self._socket, [b"+"], [theirs.fileno()])
-            return _Process(Connection(ours.detach()))
+            return self._worker.fork()
         except (EOFError, OSError) as error:
             fix = "Raise the limits on open files and processes, as ulimit shows them."
             raise RunError(f"No process can be started for a tool ({error!r}).\n  {fix}") from error
@@ -175,12 +127,12 @@ class Session:
         self.max_characters = toolbox.max_characters  # a rollout lowers it, once it knows how much room it has
         self._toolbox = toolbox
         self._source = source
-        self._process: _Process | None = None  # which holds its environment
+        self._environment: Worker | None = None  # the worker that holds it
 
     @property
     def is_lost(self) -> bool:
         """Whether its environment's process has crashed, or has had to be killed."""
-        return self._process is not None and not self._process.is_alive
+        return self._environment is not None and not self._environment.is_alive
 
     def reset(self, row: dict[str, Any], seed: int) -> Future[str | None]:
         """Gives what the environment adds to the prompt."""
@@ -210,19 +162,20 @@ class Session:
         return self._toolbox.threads.submit(outcome)
 
     def close(self) -> None:
-        if self._process:
-            self._process.ask("close", (), SETUP_SECONDS)
-            self._process.close()
-        self._process = None
+        if self._environment:
+            with suppress(WorkerError):
+                self._environment.call("close", timeout=SETUP_SECONDS, interrupt=True)
+            self._environment.close()
+        self._environment = None
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         """What the model does not call must work. So a failure here ends the run."""
-        self._process = self._process or self._toolbox.fork()
-        kind, answer = self._process.ask(method, arguments, SETUP_SECONDS)
-        if kind == "done":
-            return answer
-        cause = f"On {self._source}, the environment's {method} {_what_happened(kind, answer, SETUP_SECONDS)}"
-        raise RunError(f"{cause}\n  Correct it; `ftcli preprocess` tries it on some rows.")
+        self._environment = self._environment or self._toolbox.fork()
+        try:
+            return self._environment.call(method, *arguments, timeout=SETUP_SECONDS, interrupt=True)
+        except WorkerError as error:
+            cause = f"On {self._source}, the environment's {method} {error}"
+            raise RunError(f"{cause}\n  Correct it; `ftcli preprocess` tries it on some rows.") from None
 
     def _call(self, name: str, arguments: dict[str, Any], known: list[str], seed: int) -> Result:
         if name not in known:
@@ -230,22 +183,22 @@ class Session:
         if self.is_lost:
             return Result.error("The environment has ended.")
         seconds = self._toolbox.options.timeout
-        request = name, arguments, seed, self.max_characters
-        if name in self._toolbox.plain_tools or self._process is None:
-            process = self._toolbox.fork()
-            kind, answer = process.ask("call", request, seconds)
-            process.close()
-        else:
-            kind, answer = self._process.ask("call", request, seconds)
+        worker = self._environment
+        if name in self._toolbox.plain_tools or worker is None:
+            worker = self._toolbox.fork()
+        try:
+            text, raised = worker.call(
+                "call", name, arguments, seed, self.max_characters, timeout=seconds, interrupt=True
+            )
+        except WorkerError as error:  # a tool that works refuses bad arguments, and neither hangs nor crashes on them
+            text = f"No result within {seconds:g} seconds." if isinstance(error, Timeout) else "The tool crashed."
+            raised = Blame.TOOL, str(error)
+        if worker is not self._environment:
+            worker.close()
 
-        if kind == "done":
-            text, raised = answer
-            if raised is None:
-                return Result(text, attempt=Attempt(name, None))
-            blame, what_happened = raised
-        else:  # a tool that works refuses bad arguments, and neither hangs nor crashes on them
-            text = f"No result within {seconds:g} seconds." if kind == "slow" else "The tool crashed."
-            blame, what_happened = Blame.TOOL, _what_happened(kind, answer, seconds)
+        if raised is None:
+            return Result(text, attempt=Attempt(name, None))
+        blame, what_happened = raised
         given = shortened(json.dumps(arguments, ensure_ascii=False), _QUOTED_ARGUMENTS)
         failure = Failure(blame, f"On {self._source}, given {given}, it {what_happened}")
         return Result.error(text, Attempt(name, failure))
@@ -254,10 +207,3 @@ class Session:
 def seed_of(numbers: tuple[int, ...]) -> int:
     """Makes a seed that every random generator takes."""
     return zlib.crc32(repr(numbers).encode())
-
-
-def _what_happened(kind: str, answer: str | None, seconds: float) -> str:
-    """Words a request's failure, to follow the name of what failed."""
-    if kind == "slow":
-        return f"gave no answer in {seconds:g} seconds, and was stopped{answer or ''}."
-    return answer or "ended its process."

@@ -1,25 +1,24 @@
 """Loading and calling the user's Python, in the processes that run rewards and tools."""
 
+import asyncio
 import hashlib
 import importlib.util
 import inspect
 import os
 import pickle
-import signal
 import sys
 import sysconfig
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ftcli.streams import outlive_readers
+from ftcli.worker import Host
 
-SNAPSHOTS = "environment snapshots"  # among a reward function's arguments, until they are restored
 # They may lie in the user's folder, as in .venv.
-_LIBRARIES = [Path(__file__).parent, Path(sysconfig.get_path("stdlib")), Path(sysconfig.get_path("purelib"))]
+_LIBRARIES = [Path(__file__).parents[1], Path(sysconfig.get_path("stdlib")), Path(sysconfig.get_path("purelib"))]
 
 
 def load(name: str) -> Any:
@@ -59,35 +58,35 @@ def shortened(text: str, max_characters: int) -> str:
     return f"{text[:max_characters]} [...]"
 
 
-def described(error: BaseException, name: str) -> str:
-    """Gives the exception's type, its place in the user's code, and the start of its text."""
-    return f"raised {type(error).__name__}{place_of(error, name)}: {str(error)[:300]}"
+class UserCodeHost(Host):
+    """A worker's host that runs the user's code, and blames an exception on a line of it."""
 
+    running = ""  # the file.py:name that is being run
 
-def place_of(error: BaseException, name: str) -> str:
-    """Gives " at file.py:line" for the last place in the file in `name`, or in a module beside it; or else nothing."""
-    home = Path(name.rpartition(":")[0]).parent
-    frames = [(Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
-    own = [
-        f" at {path.name}:{line}"
-        for path, line in frames
-        if home.is_absolute() and path.is_relative_to(home)
-        if not any(path.is_relative_to(library) for library in _LIBRARIES)
-    ]
-    return own[-1] if own else ""
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.new_event_loop()
 
+    def awaited(self, value: Any) -> Any:
+        """Returns the result of an awaitable, and any other value as it is."""
+        if not inspect.isawaitable(value):
+            return value
+        task = asyncio.ensure_future(value, loop=self._loop)
+        try:
+            return self._loop.run_until_complete(task)
+        finally:
+            task.cancel()  # after an alarm, it would otherwise go on during the next call
 
-def leave_standard_streams() -> None:
-    """From now on, what the user's code prints goes to stderr, and it reads nothing."""
-    os.dup2(2, 1)
-    outlive_readers()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-
-
-def kill_group(leader: int) -> None:
-    """Kills a process with whatever the user's code started in it, unless all of those have ended."""
-    with suppress(OSError):
-        os.killpg(leader, signal.SIGKILL)
+    def place_of(self, error: BaseException) -> str:
+        """Returns " at file.py:line" for the last place in the running file or a module beside it, or else ""."""
+        home = Path(self.running.rpartition(":")[0]).parent
+        if not home.is_absolute():
+            return ""
+        for frame in reversed(traceback.extract_tb(error.__traceback__)):
+            path = Path(frame.filename)
+            if path.is_relative_to(home) and not any(map(path.is_relative_to, _LIBRARIES)):
+                return f" at {path.name}:{frame.lineno}"
+        return ""
 
 
 class Snapshot(NamedTuple):

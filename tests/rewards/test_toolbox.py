@@ -7,9 +7,9 @@ import time
 import psutil
 import pytest
 
+from ftcli import worker
 from ftcli.errors import InputError, RunError
 from ftcli.recipe.trainers import AgentOptions
-from ftcli.rewards import toolbox
 from ftcli.rewards.blame import Blame
 from ftcli.rewards.toolbox import Session, Toolbox
 
@@ -192,7 +192,7 @@ def test_what_goes_wrong_in_a_call_is_its_result_and_the_environment_lives_on(bo
 
 @pytest.mark.parametrize(("how", "n", "words"), [("crash", 100, "crashed"), ("deaf", 101, "No result within")])
 def test_a_process_that_crashes_or_cannot_be_interrupted_takes_only_its_own_rollout(box, how, n, words, monkeypatch):
-    monkeypatch.setattr(toolbox, "GRACE", 0.1)
+    monkeypatch.setattr(worker, "GRACE", 0.1)
     lost, other = (Session(box, "row") for _ in range(2))
     for session in (lost, other):
         session.reset({"start": 1}, 0).result()

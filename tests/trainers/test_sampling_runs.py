@@ -212,7 +212,7 @@ def test_a_faulty_reward_is_named_with_its_cause(project, use, body, words):
     for command, status in ("preprocess", 2), ("train", 1):
         said = project.run(command, status=status).stderr
         assert "The reward judge " in said and words in said
-    assert not [child for child in psutil.Process().children() if "ftcli.rewards.worker" in child.cmdline()]
+    assert not [child for child in psutil.Process().children() if "ftcli.rewards.hosts" in child.cmdline()]
 
 
 def test_the_dry_run_tries_each_reward_on_the_rows_answers(project, use):

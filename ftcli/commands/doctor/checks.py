@@ -1,6 +1,16 @@
-"""The list of checks. It imports none of them, so a library that cannot be imported fails only those that need it."""
+"""The list of checks, and the host that runs them in a worker.
 
-from typing import NamedTuple
+It imports a check only to run it, so a library that cannot be imported fails only the checks that need it.
+"""
+
+import sys
+import traceback
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ftcli.errors import FtcliError, first_line
+from ftcli.worker import Host
 
 
 class Check(NamedTuple):
@@ -59,3 +69,31 @@ CHECKS = {
     "speed": Check("speed:with_ftcli", _REPORT, own_process=True, may_compile=True),
     "plain_speed": Check("speed:with_plain_loop", "Reinstall transformers and peft.", own_process=True),
 }
+
+
+class CheckHost(Host):
+    """Runs the checks, inside a worker."""
+
+    def run(self, name: str, folder: Path) -> dict[str, Any]:
+        """Runs a check with `folder` as its scratch space. Returns its status and detail, and figures if it passed."""
+        module, _, function = CHECKS[name].function.partition(":")
+        try:
+            from ftcli.commands.doctor.sandbox import Sandbox
+
+            sandbox = Sandbox(folder, name)
+            detail = getattr(import_module(f"{__package__}.{module}"), function)(sandbox, *CHECKS[name].arguments)
+        except SkippedError as reason:
+            return {"status": "skipped", "detail": str(reason)}
+        except (FailedError, FtcliError) as error:
+            return {"status": "failed", "detail": str(error)}
+        except Exception as error:  # a broken installation may fail in any way
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            where = f"{Path(place.filename).name}:{place.lineno}"
+            return {"status": "failed", "detail": f"{type(error).__name__} at {where}: {first_line(error)}"}
+        return {"status": "passed", "detail": detail, "figures": sandbox.figures}
+
+    def require_working_device(self) -> None:
+        """Raises if a fault in a kernel has made every later call to CUDA in this process fail."""
+        torch = sys.modules.get("torch")
+        if torch and torch.cuda.is_initialized():
+            torch.cuda.synchronize()

@@ -1,27 +1,24 @@
 """Runs the checks in a worker process, and starts another if one crashes or hangs."""
 
 import getpass
-import json
 import os
 import platform
 import re
-import select
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from ftcli.commands.doctor.checks import CHECKS
+from ftcli.commands.doctor.checks import CHECKS, CheckHost
 from ftcli.errors import InputError, closest
 from ftcli.recipe.machine import nvidia_gpus
 from ftcli.recipe.schema import Recipe
 from ftcli.results import CheckResult, Diagnosis, Installed
 from ftcli.version import __version__, installed_version
+from ftcli.worker import Crashed, Raised, Timeout, Worker, WorkerError
 
 TIMEOUT = 180  # seconds for one check
 _TIMES_AS_LONG_TO_COMPILE = 3
@@ -37,9 +34,12 @@ def examine(recipe: Recipe | None, only: Sequence[str], each: Callable[[CheckRes
         raise InputError(f"--only: {name} is not a check.\n  {fix}")
     results: list[CheckResult] = []
     figures: dict[str, Any] = {}
-    with tempfile.TemporaryDirectory(prefix="ftcli-doctor-") as folder, _Worker(Path(folder), recipe) as worker:
+    with (
+        tempfile.TemporaryDirectory(prefix="ftcli-doctor-") as folder,
+        closing(_Runner(Path(folder), recipe)) as runner,
+    ):
         for name in (name for name in CHECKS if name in only or not only):
-            answer = worker.run(name)
+            answer = runner.run(name)
             detail = _anonymous(answer["detail"], folder)
             if answer["status"] == "failed" and "\n" not in detail:  # ftcli's own errors bring their fix
                 detail += f"\n  {CHECKS[name].fix}"
@@ -56,12 +56,12 @@ def examine(recipe: Recipe | None, only: Sequence[str], each: Callable[[CheckRes
     }
 
 
-class _Worker:
+class _Runner:
     """Checks share a process while it is healthy, since importing torch takes longer than most of them."""
 
     def __init__(self, folder: Path, recipe: Recipe | None) -> None:
         self._folder = folder
-        self._process: subprocess.Popen[str] | None = None
+        self._worker: Worker | None = None
         self._environment = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # it starts ranks of its own
             self._environment.pop(name, None)
@@ -70,47 +70,38 @@ class _Worker:
         if not recipe or os.path.isabs(recipe.base_model.name):  # else its config may have to be fetched
             self._environment["HF_HUB_OFFLINE"] = "1"
 
-    def __enter__(self) -> "_Worker":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._end()
-
     def run(self, name: str) -> dict[str, Any]:
+        """Returns a check's status, detail and figures. A check that crashes or hangs has failed."""
         if CHECKS[name].own_process:
-            self._end()
-        process = self._process = self._process or self._start()
-        assert process.stdin is not None and process.stdout is not None
-        with suppress(BrokenPipeError):  # it has died, which is reported below
-            os.write(process.stdin.fileno(), f"{name}\n".encode())
+            self.close()
+        if not self._worker:
+            with (self._folder / "log").open("wb") as log:
+                self._worker = Worker.start(CheckHost, self._environment, log)
         timeout = TIMEOUT * (_TIMES_AS_LONG_TO_COMPILE if CHECKS[name].may_compile else 1)
-        if not select.select([process.stdout], [], [], timeout)[0]:
+        try:
+            answer: dict[str, Any] = self._worker.call("run", name, self._folder, timeout=timeout)
+        except Timeout:
             answer = {"status": "failed", "detail": f"It did not end within {timeout} seconds."}
-        elif line := process.stdout.readline():
-            answer = json.loads(line)
-        else:
-            answer = {"status": "failed", "detail": self._cause_of_death(process.wait())}
-        if not answer.get("healthy"):
-            self._end()
+        except (Crashed, Raised) as error:
+            answer = {"status": "failed", "detail": self._cause_of_death(error)}
+        try:
+            self._worker.call("require_working_device", timeout=timeout)
+        except WorkerError:  # also if the worker has ended
+            self.close()
         return answer
 
-    def _start(self) -> "subprocess.Popen[str]":
-        command = [sys.executable, "-P", "-m", "ftcli.commands.doctor.worker", str(self._folder)]
-        with (self._folder / "log").open("wb") as log:
-            streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-            return subprocess.Popen(command, env=self._environment, text=True, process_group=0, **streams)
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = None
 
-    def _end(self) -> None:
-        """With any processes that it has started."""
-        if self._process:
-            with self._process, suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._process = None
-
-    def _cause_of_death(self, status: int) -> str:
-        how = signal.Signals(-status).name if status < 0 else f"status {status}"
+    def _cause_of_death(self, error: WorkerError) -> str:
+        cause = f"It {error}."  # a library has called sys.exit
+        if isinstance(error, Crashed) and error.status is not None:
+            how = signal.Signals(-error.status).name if error.status < 0 else f"status {error.status}"
+            cause = f"It crashed with {how}."
         said = (self._folder / "log").read_text(encoding="utf-8", errors="replace").strip().splitlines()
-        return f"It crashed with {how}." + (f" Its last words: {said[-1][:300]}" if said else "")
+        return cause + (f" Its last words: {said[-1][:300]}" if said else "")
 
 
 def _anonymous(text: str, scratch: str) -> str:

@@ -1,0 +1,161 @@
+"""What runs inside the workers: the host of the reward functions, and the host of the tools and the environment.
+
+Every worker imports this module, so it must not import torch or the recipe.
+"""
+
+import gc
+import inspect
+import os
+import random
+import sys
+from collections import defaultdict
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+from ftcli.rewards.blame import Blame, blame_for
+from ftcli.rewards.functions import BUILT_IN, LARGEST_REWARD, Attempt, Options
+from ftcli.rewards.user_code import Snapshot, UserCodeHost, call_with, globals_beside, load, shortened
+
+_NOT_TOOLS = ("reset", "get_reward", "get_user_reply")
+
+
+class RewardHost(UserCodeHost):
+    """Computes the built-in rewards and the user's reward functions."""
+
+    def load(self, options: Options) -> None:
+        """Loads a reward's function, if it is the user's, and raises if that cannot be called."""
+        if options["type"] == "python":
+            self.running = options["function"]
+            inspect.signature(load(self.running))
+
+    def built_in(self, options: Options, attempts: list[Attempt]) -> list[float | None]:
+        """Returns a built-in reward's value for each sample."""
+        self.running = ""
+        return [BUILT_IN[options["type"]](options, attempt) for attempt in attempts]
+
+    def function(
+        self, name: str, arguments: dict[str, Any], snapshots: list[Snapshot]
+    ) -> tuple[list[float | None], dict[str, float]]:
+        """Calls the function file.py:name, and returns its values and the mean of each metric that it logged."""
+        self.running = name
+        function = load(name)
+        logged = defaultdict[str, list[float]](list)
+
+        def log_metric(name: str, value: float) -> None:
+            logged[str(name)].append(float(value))
+
+        arguments |= {"log_metric": log_metric, "log_extra": lambda *_, **__: None}
+        if snapshots:
+            arguments["environments"] = [snapshot.restored() for snapshot in snapshots]
+        values = self.awaited(call_with(function, arguments))
+        if isinstance(values, str | dict) or not hasattr(values, "__iter__"):
+            raise TypeError(f"it returned {type(values).__name__}, and not a list with a number for each completion")
+        return [None if value is None else float(value) for value in values], {k: fmean(v) for k, v in logged.items()}
+
+
+class ToolHost(UserCodeHost):
+    """Runs the user's tools and environment.
+
+    The first worker only loads the files. All other calls go to its forks, so each starts from the files as loaded.
+    """
+
+    can_fork = True
+
+    def load(self, tools: list[str], environment: str | None) -> str | None:
+        """Loads each file.py:name. Returns why one of them cannot be loaded, or None."""
+        for name in filter(None, [*tools, environment]):
+            self.running = name
+            try:
+                load(name)
+            except BaseException as error:
+                return f"{os.path.basename(name)} {self.describe_error(error)}"
+        self.running = environment or tools[0]
+        self._tools = {name.rpartition(":")[2]: name for name in tools}
+        self._name = environment or ""
+        self._factory = load(environment) if environment else None
+        return None
+
+    @cached_property
+    def _instance(self) -> Any:
+        return self._factory() if self._factory else None
+
+    def describe(self) -> tuple[list[dict[str, Any]], list[str]]:
+        """The tools' schemas, and which of the other methods the environment has."""
+        from transformers.utils.chat_template_utils import get_json_schema
+
+        kind = self._factory if inspect.isclass(self._factory) else type(self._instance)
+        public = [(name, one) for name, one in inspect.getmembers(kind, inspect.isfunction) if name[0] != "_"]
+        plain = [(name, load(location)) for name, location in self._tools.items()]
+        schemas = []
+        for name, function in [*plain, *(pair for pair in public if pair[0] not in _NOT_TOOLS)]:
+            schemas.append(get_json_schema(function))
+            schemas[-1]["function"]["name"] = name
+        return schemas, [name for name in _NOT_TOOLS if hasattr(kind, name)]
+
+    def reset(self, row: dict[str, Any], seed: int, max_characters: int) -> str | None:
+        """A group's rollouts have one seed, so an environment that draws its task gives them all the same."""
+        instance = self._instance
+        attributes = [*vars(type(instance)).values(), *getattr(instance, "__dict__", {}).values()]
+        _seed_generators(seed, [*globals_beside(self._name), *attributes])
+        return _text_or_none(self.awaited(call_with(instance.reset, row)), max_characters)
+
+    def call(
+        self, name: str, arguments: dict[str, Any], seed: int, max_characters: int
+    ) -> tuple[str, tuple[Blame, str] | None]:
+        """Returns the text for the model and, if the tool raised, who is to blame and a description for the user."""
+        if name in self._tools:
+            self.running = self._tools[name]
+            function = load(self.running)
+            _seed_generators(seed, globals_beside(self.running))
+        else:
+            function = getattr(self._instance, name)
+        try:
+            return _text(self.awaited(function(**arguments)), max_characters), None
+        except (Exception, SystemExit) as error:
+            failure = blame_for(error, function, arguments), _text(self.describe_error(error), max_characters)
+            return _text(f"{type(error).__name__}: {error}", max_characters), failure
+
+    def get_user_reply(self, text: str, max_characters: int) -> str | None:
+        return _text_or_none(self.awaited(self._instance.get_user_reply(text)), max_characters)
+
+    def get_reward(self) -> float | None:
+        reward = self.awaited(self._instance.get_reward())
+        if reward is not None and not abs(reward) <= LARGEST_REWARD:
+            raise ValueError(f"it returned {reward}, and not a finite number up to {LARGEST_REWARD:g}")
+        return None if reward is None else float(reward)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot.of(self._name, self._instance)
+
+    def close(self) -> None:
+        """Frees the environment, so that its `__del__` runs and its temporary files are removed."""
+        vars(self).pop("_instance", None)
+        gc.collect()
+
+
+def _seed_generators(seed: int, values: list[Any]) -> None:
+    """The global ones, and those among the values, which every process would otherwise have in the same state."""
+    numpy = sys.modules.get("numpy")
+    random.seed(seed)
+    if numpy:
+        numpy.random.seed(seed)
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(seed)
+    for place, value in enumerate(values, 1):
+        own = (seed + place) % 2**32
+        if isinstance(value, random.Random) or (numpy and isinstance(value, numpy.random.RandomState)):
+            value.seed(own)
+        elif numpy and isinstance(value, numpy.random.Generator):
+            value.bit_generator.state = type(value.bit_generator)(own).state
+
+
+def _text(value: Any, max_characters: int) -> str:
+    """A list of text parts is their text."""
+    if isinstance(value, list) and value and all(isinstance(one, dict) and one.get("type") == "text" for one in value):
+        value = "".join(part["text"] for part in value)
+    return shortened(str(value), max_characters).encode(errors="replace").decode()
+
+
+def _text_or_none(value: Any, max_characters: int) -> str | None:
+    return None if value is None else _text(value, max_characters)
