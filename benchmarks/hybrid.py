@@ -19,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from ftcli.commands.doctor.speed import peak_memory
 from ftcli.commands.train import train_on_rank
-from ftcli.engines.ranks import join
+from ftcli.engines.joining import join
 from ftcli.observer import Observer
 from ftcli.recipe.load import load_recipe
 from ftcli.runs.resume import Request

@@ -21,8 +21,9 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from ftcli.build import run as run_builder
 from ftcli.commands.train import train_on_rank
+from ftcli.engines.joining import join
 from ftcli.engines.launch import follow_launcher, launch
-from ftcli.engines.ranks import Ranks, join
+from ftcli.engines.ranks import Ranks
 from ftcli.forward.scorer import Path as LayoutPath
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import Verdict

@@ -14,8 +14,8 @@ from ftcli.build import model as model_builder
 from ftcli.build import run as run_builder
 from ftcli.commands.train import train_on_rank
 from ftcli.engines import deepspeed, reducer
+from ftcli.engines.joining import join
 from ftcli.engines.launch import follow_launcher
-from ftcli.engines.ranks import join
 from ftcli.errors import FtcliError
 from ftcli.forward import activation_memory as long_sequences
 from ftcli.forward.decoder import Decoder

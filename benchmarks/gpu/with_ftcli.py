@@ -12,7 +12,7 @@ from benchmarks.gpu.stages import Stage, enter
 from benchmarks.peers.job import GROUP, LEARNING_RATE, RANK, SEED
 from ftcli import Observer
 from ftcli.commands.train import train_on_rank
-from ftcli.engines.ranks import join
+from ftcli.engines.joining import join
 from ftcli.recipe.load import load_recipe
 from ftcli.runs.resume import Request
 from ftcli.training.stopping import StopRequest

@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks.peers.job import Clock
 from ftcli import Observer
 from ftcli.commands.train import train_on_rank
-from ftcli.engines.ranks import join
+from ftcli.engines.joining import join
 from ftcli.recipe.load import load_recipe
 from ftcli.runs.resume import Request
 from ftcli.training.stopping import StopRequest

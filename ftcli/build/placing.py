@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from ftcli.engines.ranks import Ranks
-from ftcli.engines.spans import span_of_elements, span_of_rows
+from ftcli.engines.ranks import Ranks, slice_of_elements, slice_of_rows
 from ftcli.model.base import ModelInfo
 from ftcli.model.loading import load_model, meta_model_like, parameter_shapes
 from ftcli.model.rank_shards import RankSlice, load_rank_shards
@@ -35,8 +34,8 @@ def load_for(
 def _own_span(engine: Fsdp | DeepSpeed, ranks: Ranks) -> RankSlice | None:
     if isinstance(engine, Fsdp):
         shards = engine.shards(ranks.size)
-        return partial(span_of_rows, rank=ranks.rank % shards, size=shards)
-    return partial(span_of_elements, rank=ranks.rank, size=ranks.size) if engine.zero_stage == 3 else None
+        return partial(slice_of_rows, rank=ranks.rank % shards, size=shards)
+    return partial(slice_of_elements, rank=ranks.rank, size=ranks.size) if engine.zero_stage == 3 else None
 
 
 def _reads_base(adapter: Lora | ContinuedLora | None) -> bool:

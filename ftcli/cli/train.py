@@ -78,7 +78,7 @@ def _train_here(recipe: "Recipe", overwrite: bool, resume_from: Path | None, as_
     from ftcli.commands.report.page import renew_page
     from ftcli.commands.train import train_on_rank
     from ftcli.engines.devices import idle_gpu_warning
-    from ftcli.engines.ranks import join
+    from ftcli.engines.joining import join
     from ftcli.runs.resume import Request
 
     request = Request(overwrite, resume_from and resume_from.absolute())

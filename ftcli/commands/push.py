@@ -14,8 +14,8 @@ from ftcli.commands.export.card import CARD, with_evaluation
 from ftcli.commands.export.exporting import export_model
 from ftcli.commands.export.options import Options
 from ftcli.commands.trained import Stored
+from ftcli.disk.kinds import MODEL_FILE, Kind
 from ftcli.disk.manifest import Manifest, manifest_of
-from ftcli.disk.recognising import MODEL_FILE, Kind
 from ftcli.errors import FtcliError, InputError, RunError, first_line, listing
 from ftcli.http_client import status_behind
 from ftcli.masking import masked

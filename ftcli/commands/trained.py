@@ -15,7 +15,7 @@ from ftcli.build.tokenizer import base_and_merger
 from ftcli.data.encode.merging import Merger
 from ftcli.data.formats.detect import RAW_TEXT
 from ftcli.disk.fingerprint import WEIGHTS, file_digest, weights_digest
-from ftcli.disk.recognising import MANIFEST, Fingerprint
+from ftcli.disk.kinds import MANIFEST, Fingerprint
 from ftcli.engines.devices import choose_device, idle_gpu_warning
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError, RunError

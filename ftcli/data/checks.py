@@ -16,7 +16,7 @@ from ftcli.recipe.conflict import Conflict
 from ftcli.recipe.data import TEMPLATES, Columns, Data, Source, Task
 from ftcli.recipe.load import load_recipe
 from ftcli.recipe.machine import check_machine
-from ftcli.recipe.migrate import with_defaults_in
+from ftcli.recipe.pinning import with_defaults_in
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.shaping import holds_tools
 from ftcli.recipe.template import columns

@@ -14,8 +14,8 @@ from contextlib import suppress
 from itertools import accumulate, repeat
 from pathlib import Path
 
+from ftcli.disk.kinds import MODEL_FILE, Fingerprint
 from ftcli.disk.manifest import checksum, read_manifest
-from ftcli.disk.recognising import MODEL_FILE, Fingerprint
 
 WEIGHTS = "weights"  # the name in a Fingerprint of the model that was used
 CORPUS_BYTES = 16 << 30  # the most that is read of a streamed corpus for its digest

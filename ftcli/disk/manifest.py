@@ -17,7 +17,7 @@ from itertools import count
 from pathlib import Path
 
 from ftcli.disk import staging
-from ftcli.disk.recognising import MANIFEST, Checksums, Fingerprint, Kind, recognise
+from ftcli.disk.kinds import MANIFEST, Checksums, Fingerprint, Kind, recognise
 from ftcli.errors import InputError, listing
 
 FORMAT_VERSION = 1

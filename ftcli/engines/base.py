@@ -18,8 +18,7 @@ from torch import Tensor, nn
 
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer
-from ftcli.engines.ranks import Ranks
-from ftcli.engines.spans import span_of_elements
+from ftcli.engines.ranks import Ranks, slice_of_elements
 from ftcli.errors import InputError
 from ftcli.forward.scorer import Scorer
 from ftcli.model.structure import checkpointable_blocks, is_on_meta_device
@@ -152,7 +151,7 @@ class Engine(ABC):
         return self._part_of(self.read(parameter, slot))
 
     def _part_of(self, whole: Tensor) -> Part:
-        own = span_of_elements(whole.shape, self.ranks.rank, self.ranks.size)
+        own = slice_of_elements(whole.shape, self.ranks.rank, self.ranks.size)
         return Part(whole.flatten()[own], own.start, whole.numel())
 
     def _load(self, parameter: Tensor, slot: str, read: Read) -> None:

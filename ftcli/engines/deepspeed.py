@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ftcli.data.packing import Batch
 from ftcli.engines.base import Engine, Read, Setup, Sharding, filler, require_fixed_route
-from ftcli.engines.spans import span_of_elements
+from ftcli.engines.ranks import slice_of_elements
 from ftcli.errors import InputError
 from ftcli.forward.scorer import Job, Scorer, WeightedSums
 from ftcli.model.structure import body_of, head_of, shape_of
@@ -143,7 +143,7 @@ class DeepSpeedEngine(Engine):
         for parameter in scorer.parameters():
             fill([parameter])
             if bf16 and parameter.requires_grad:
-                own = parameter.data.flatten()[span_of_elements(parameter.shape, ranks.rank, ranks.size)]
+                own = parameter.data.flatten()[slice_of_elements(parameter.shape, ranks.rank, ranks.size)]
                 if any(ranks.gather(not torch.equal(own.bfloat16().float(), own))):
                     unrounded[parameter] = own.to("cpu", copy=True)
             if bf16:
@@ -249,7 +249,7 @@ class DeepSpeedEngine(Engine):
             parameter.ds_tensor.data[: len(own)] = own
 
     def _span(self, parameter: Tensor) -> slice:
-        return span_of_elements(shape_of(parameter), self.ranks.rank, self.ranks.size)
+        return slice_of_elements(shape_of(parameter), self.ranks.rank, self.ranks.size)
 
     def _set_own(self, parameter: Any, slot: str, own: Tensor) -> None:
         padded = torch.nn.functional.pad(own, (0, parameter.ds_tensor.numel() - len(own)))

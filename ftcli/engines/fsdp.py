@@ -18,8 +18,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ftcli.engines.base import Engine, Read, Setup, Sharding, filler, require_fixed_route
 from ftcli.engines.ddp import DdpEngine
-from ftcli.engines.ranks import Ranks
-from ftcli.engines.spans import span_of_elements, span_of_rows
+from ftcli.engines.ranks import Ranks, slice_of_elements, slice_of_rows
 from ftcli.forward.scorer import Scorer
 from ftcli.model.quantised import make_shardable
 from ftcli.model.structure import blocks, text_blocks
@@ -104,7 +103,7 @@ class FsdpEngine(DdpEngine):
     def _part(self, parameter: Tensor, slot: str) -> Part:
         """The replicas of a shard each save a piece of it."""
         own = self._own(parameter, slot).flatten()
-        piece = span_of_elements(own.shape, self.ranks.rank // self._shards, self.ranks.size // self._shards)
+        piece = slice_of_elements(own.shape, self.ranks.rank // self._shards, self.ranks.size // self._shards)
         return Part(own[piece], self._span(parameter).start + piece.start, parameter.numel())
 
     def _load(self, parameter: Tensor, slot: str, read: Read) -> None:
@@ -112,7 +111,7 @@ class FsdpEngine(DdpEngine):
         own.copy_(read(self._span(parameter)).view_as(own))
 
     def _span(self, parameter: Tensor) -> slice:
-        return span_of_rows(parameter.shape, self.ranks.rank % self._shards, self._shards)
+        return slice_of_rows(parameter.shape, self.ranks.rank % self._shards, self._shards)
 
     def _own(self, parameter: Tensor, slot: str) -> Tensor:
         return cast(DTensor, self._held(parameter, slot)).to_local()

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from ftcli.disk.recognising import MANIFEST
+from ftcli.disk.kinds import MANIFEST
 from ftcli.errors import InputError
 
 MAX_BYTES = 1 << 20

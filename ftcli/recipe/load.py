@@ -22,7 +22,7 @@ from ftcli.recipe.document import Document, Key, Problem, RecipeError, parse, re
 from ftcli.recipe.explain import Mistake, explain
 from ftcli.recipe.locations import relocated
 from ftcli.recipe.marks import Mark, settings_of
-from ftcli.recipe.migrate import with_defaults_in
+from ftcli.recipe.pinning import with_defaults_in
 from ftcli.recipe.privacy import without_credentials
 from ftcli.recipe.rewards import reward_in_full
 from ftcli.recipe.schema import Recipe

@@ -10,7 +10,7 @@ from typing import Any
 
 from ftcli.recipe.document import Key
 from ftcli.recipe.marks import Mark, Setting, with_settings
-from ftcli.recipe.migrate import run_in
+from ftcli.recipe.pinning import run_in
 from ftcli.recipe.schema import Recipe
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from ftcli.disk.recognising import MANIFEST
+from ftcli.disk.kinds import MANIFEST
 from ftcli.model.checkpoint import load_report
 from ftcli.model.export import Exporter
 from ftcli.model.loading import auto_class, needs_eager_attention, unquantised_modules

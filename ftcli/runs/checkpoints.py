@@ -26,8 +26,8 @@ from torch import Tensor
 
 from ftcli.data.packing import runs_of
 from ftcli.disk import staging
+from ftcli.disk.kinds import Kind
 from ftcli.disk.manifest import checksum, manifest_of
-from ftcli.disk.recognising import Kind
 from ftcli.errors import InputError, listing
 from ftcli.runs.parts import PART_FILE, starts_in
 

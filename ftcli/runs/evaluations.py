@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ftcli.disk.fingerprint import WEIGHTS, changed_files, weights_digest
+from ftcli.disk.kinds import Kind
 from ftcli.disk.manifest import manifest_of
-from ftcli.disk.recognising import Kind
 from ftcli.recipe.evaluation import FAMILY_OF
 from ftcli.recipe.rewards import reward_names
 from ftcli.recipe.schema import Recipe

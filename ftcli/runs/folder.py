@@ -13,8 +13,8 @@ from pydantic import ValidationError
 from safetensors import SafetensorError
 
 from ftcli.disk import staging
+from ftcli.disk.kinds import MANIFEST, MODEL_FILE, Kind
 from ftcli.disk.manifest import Manifest, is_our_page, manifest_of
-from ftcli.disk.recognising import MANIFEST, MODEL_FILE, Kind
 from ftcli.errors import InputError, RunError, first_line, listing
 from ftcli.recipe.load import dump_recipe
 from ftcli.recipe.schema import Recipe

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ftcli.data.inputs import input_files
 from ftcli.data.sources.local import is_run_file
+from ftcli.disk.kinds import MODEL_FILE
 from ftcli.disk.manifest import in_the_way
-from ftcli.disk.recognising import MODEL_FILE
 from ftcli.errors import InputError, listing
 from ftcli.recipe.machine import nearest_existing
 from ftcli.recipe.schema import Recipe

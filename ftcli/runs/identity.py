@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ftcli.disk.fingerprint import file_digest
-from ftcli.disk.recognising import MODEL_FILE
+from ftcli.disk.kinds import MODEL_FILE
 from ftcli.masking import masked
 from ftcli.recipe.load import flattened
-from ftcli.recipe.migrate import stored_recipe
 from ftcli.recipe.optimizers import Schedule
+from ftcli.recipe.pinning import stored_recipe
 from ftcli.recipe.sampling import SERVER_KEYS
 from ftcli.recipe.schema import Recipe
 

@@ -12,8 +12,8 @@ from ftcli.data.cache.splits import Split
 from ftcli.data.cache.tokenising import Tokenised
 from ftcli.data.stream_reader import contents_digest
 from ftcli.disk.fingerprint import code_digest, file_digest
+from ftcli.disk.kinds import MANIFEST
 from ftcli.disk.manifest import read_manifest
-from ftcli.disk.recognising import MANIFEST
 from ftcli.errors import InputError
 from ftcli.recipe.machine import needs_bitsandbytes
 from ftcli.recipe.schema import Recipe

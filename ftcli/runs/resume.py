@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ftcli.errors import InputError, listing
 from ftcli.observer import Observer
-from ftcli.recipe.migrate import with_defaults_of
+from ftcli.recipe.pinning import with_defaults_of
 from ftcli.recipe.schema import Recipe
 from ftcli.runs.checkpoints import DamagedError, Progress, read_progress
 from ftcli.runs.folder import RunFolder

@@ -15,8 +15,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+from ftcli.disk.kinds import Kind
 from ftcli.disk.manifest import Manifest, manifest_of
-from ftcli.disk.recognising import Kind
 from ftcli.errors import first_line
 from ftcli.recipe.load import flattened
 from ftcli.recipe.privacy import without_row_values

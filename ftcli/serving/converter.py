@@ -10,8 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ftcli.disk import cache
+from ftcli.disk.kinds import Kind
 from ftcli.disk.manifest import listed, manifest_of
-from ftcli.disk.recognising import Kind
 from ftcli.errors import RunError
 
 # A later converter fuses two of Qwen3.5's weights, which the servers of `make servers` then cannot load.

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ftcli.data.streaming import Stream
+from ftcli.disk.kinds import Kind
 from ftcli.disk.manifest import manifest_of, writing_folder
-from ftcli.disk.recognising import Kind
 from ftcli.engines.base import Engine
 from ftcli.errors import RunError, SharedError, listing
 from ftcli.model.export import Exporter

@@ -11,7 +11,7 @@ import pytest
 import torch
 from conftest import ftcli
 
-from ftcli.engines import devices, ranks
+from ftcli.engines import devices, joining
 from ftcli.engines.launch import RENDEZVOUS
 from ftcli.errors import InputError, RunError
 from ftcli.recipe.schema import Device
@@ -127,14 +127,14 @@ def test_a_gpu_that_other_programs_have_filled_is_an_error_with_a_fix(monkeypatc
 @pytest.mark.parametrize("size", [1, 2])
 def test_the_store_that_nccl_meets_through_waits_as_long_as_a_collective(tmp_path, size):
     with patch.dict(os.environ, {RENDEZVOUS: str(tmp_path)}):
-        assert ranks._meet(0, size).timeout == timedelta(hours=2)
+        assert joining._meet(0, size).timeout == timedelta(hours=2)
 
 
 def test_ranks_that_would_share_a_gpu_are_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="a"))
-    ranks._require_a_gpu_each(SimpleNamespace(device=None, size=2, gather=lambda own: [own, "b"]))
+    joining._require_a_gpu_each(SimpleNamespace(device=None, size=2, gather=lambda own: [own, "b"]))
     with pytest.raises(InputError, match="3 processes would share 2 GPUs"):
-        ranks._require_a_gpu_each(SimpleNamespace(device=None, size=3, gather=lambda own: [own, "b", "b"]))
+        joining._require_a_gpu_each(SimpleNamespace(device=None, size=3, gather=lambda own: [own, "b", "b"]))
 
 
 def test_the_allocators_own_settings_are_left_alone(monkeypatch):
@@ -151,8 +151,8 @@ def test_the_allocators_own_settings_are_left_alone(monkeypatch):
 def test_gloo_gets_the_interface_by_which_the_other_machines_reach_the_first(monkeypatch, resolved, expected):
     held = {"lo": "127.0.0.1", "docker0": "198.51.100.1", "cluster": "192.0.2.1"}
     addresses = {name: [SimpleNamespace(family=socket.AF_INET, address=one)] for name, one in held.items()}
-    monkeypatch.setattr(ranks.psutil, "net_if_addrs", lambda: addresses)
-    monkeypatch.setattr(ranks, "_address_towards", lambda address: address)  # this is the first machine
+    monkeypatch.setattr(joining.psutil, "net_if_addrs", lambda: addresses)
+    monkeypatch.setattr(joining, "_address_towards", lambda address: address)  # this is the first machine
     store = torch.distributed.HashStore()
     store.set("first_address/1", resolved[1])
-    assert ranks.shared_interface(store, 0, 2, resolved[0]) == expected
+    assert joining.shared_interface(store, 0, 2, resolved[0]) == expected

@@ -9,7 +9,8 @@ from toys import save_model, tiny_model
 
 from ftcli.commands.doctor.sandbox import Watch
 from ftcli.commands.train import train_on_rank
-from ftcli.engines.ranks import Ranks, join
+from ftcli.engines.joining import join
+from ftcli.engines.ranks import Ranks
 from ftcli.forward import activation_memory as long_sequences
 from ftcli.recipe.load import load_recipe
 from ftcli.recipe.schema import Device

@@ -9,7 +9,7 @@ from toys import save_model, tiny_model
 from transformers import AutoModelForCausalLM
 
 from ftcli.engines import reducer
-from ftcli.engines.spans import span_of_rows
+from ftcli.engines.ranks import slice_of_rows
 from ftcli.model.base import open_base
 from ftcli.model.rank_shards import load_rank_shards
 from ftcli.recipe.models import BaseModel
@@ -20,7 +20,7 @@ from ftcli.training.runner import ModelRunner
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_rank_loads_its_own_rows_of_a_bf16_checkpoint_and_no_others(tmp_path, family, dtype):
     folder = save_model(tiny_model(family).bfloat16(), tmp_path)
-    own = partial(span_of_rows, rank=1, size=2)
+    own = partial(slice_of_rows, rank=1, size=2)
     model = load_rank_shards(open_base(BaseModel(name=str(folder))), dtype, own)
     for name, whole in AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).named_parameters():
         expected = whole.detach().clone()

@@ -16,7 +16,7 @@ from ftcli.build import placing
 from ftcli.cli.app import app
 from ftcli.commands.train import train_on_rank
 from ftcli.data import shared_prefix
-from ftcli.engines.ranks import join
+from ftcli.engines.joining import join
 from ftcli.forward import decoder, kv_cache, scorer
 from ftcli.generation import decode_loop, local, sampler
 from ftcli.recipe.load import load_recipe

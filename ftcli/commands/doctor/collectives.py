@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 
 from ftcli.commands.doctor.checks import FailedError, SkippedError
+from ftcli.engines.joining import join
 from ftcli.engines.launch import follow_launcher, launch, tell_launcher
-from ftcli.engines.ranks import Ranks, join
+from ftcli.engines.ranks import Ranks
 from ftcli.errors import RunError, first_line
 from ftcli.recipe.schema import Device
 

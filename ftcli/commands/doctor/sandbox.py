@@ -15,7 +15,7 @@ from ftcli.commands.doctor.checks import SkippedError
 from ftcli.commands.train import Outcome, train_on_rank
 from ftcli.disk.cache import cache_root
 from ftcli.engines.devices import choose_device
-from ftcli.engines.ranks import join
+from ftcli.engines.joining import join
 from ftcli.memory.device import device_capacity
 from ftcli.model.precision import choose_precision
 from ftcli.observer import Observer

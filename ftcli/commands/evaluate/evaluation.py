@@ -15,8 +15,8 @@ from ftcli.commands.trained import Stored, open_model
 from ftcli.data.images.ids import image_with
 from ftcli.data.inputs import scoring_files
 from ftcli.disk.fingerprint import files_fingerprint
+from ftcli.disk.kinds import Fingerprint, Kind
 from ftcli.disk.manifest import writing_folder
-from ftcli.disk.recognising import Fingerprint, Kind
 from ftcli.errors import InputError
 from ftcli.metrics.intervals import compare_scores
 from ftcli.metrics.labels import by_class, calibration_bins

@@ -33,8 +33,8 @@ from ftcli.commands.export.proof import Prover, measured
 from ftcli.commands.export.weights import Saved, WeightWriter
 from ftcli.commands.trained import Model, Stored, open_model
 from ftcli.data.encode.chat_turns import ChatRenderer
+from ftcli.disk.kinds import MANIFEST, Kind
 from ftcli.disk.manifest import manifest_of, writing_folder
-from ftcli.disk.recognising import MANIFEST, Kind
 from ftcli.disk.staging import claimed, files_in
 from ftcli.errors import InputError, RunError, first_line, listing
 from ftcli.generation.vllm_lora import lora_flags

@@ -9,8 +9,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
+from ftcli.disk.kinds import Fingerprint, Kind
 from ftcli.disk.manifest import in_the_way, manifest_of, read_manifest
-from ftcli.disk.recognising import Fingerprint, Kind
 from ftcli.errors import InputError
 from ftcli.results import TrialResult
 

@@ -14,7 +14,7 @@ from ftcli.commands.evaluate.measuring import build_measurers, comparable
 from ftcli.commands.trained import open_model, open_stored
 from ftcli.data.inputs import scoring_files
 from ftcli.disk.fingerprint import files_fingerprint, value_digest, weights_digest
-from ftcli.disk.recognising import Fingerprint
+from ftcli.disk.kinds import Fingerprint
 from ftcli.errors import InputError
 from ftcli.metrics.intervals import compare_scores
 from ftcli.observer import Observer

@@ -24,7 +24,7 @@ from ftcli.recipe.data import Task
 from ftcli.recipe.evaluation import FAMILY_OF, LOWER_IS_BETTER
 from ftcli.recipe.load import load_recipe
 from ftcli.recipe.marks import settings_of
-from ftcli.recipe.migrate import with_defaults_in
+from ftcli.recipe.pinning import with_defaults_in
 from ftcli.recipe.privacy import without_credentials
 from ftcli.recipe.schema import Recipe
 from ftcli.results import Sweep, TrialResult

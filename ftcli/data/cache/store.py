@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 from ftcli.data.cache.image_files import restored
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.labels import MOST_LABELS
+from ftcli.disk.kinds import Kind
 from ftcli.disk.manifest import listed, manifest_of
-from ftcli.disk.recognising import Kind
 
 ROW = np.dtype(
     [

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from toys import assert_same_tensors, save_model, tiny_model
 
-from ftcli.engines.spans import span_of_elements, span_of_rows
+from ftcli.engines.ranks import slice_of_elements, slice_of_rows
 from ftcli.runs.checkpoints import StoredState, read_progress
 from tests.training.test_processes import wait_for
 
@@ -45,7 +45,7 @@ def test_any_span_is_read_back_from_the_parts_of_any_number_of_ranks(tmp_path, s
     chance = random.Random(seed)
     shape, ranks = (chance.randint(1, 9), chance.randint(1, 5)), chance.randint(1, 6)
     whole = torch.arange(math.prod(shape)).view(shape)
-    cut, pieces = (span_of_rows, whole.chunk(ranks)) if seed % 2 else (span_of_elements, whole.flatten().chunk(ranks))
+    cut, pieces = (slice_of_rows, whole.chunk(ranks)) if seed % 2 else (slice_of_elements, whole.flatten().chunk(ranks))
     spans = [cut(shape, rank, ranks) for rank in range(ranks)]
     assert all(span.start == span.stop for span in spans[len(pieces) :])
     for rank, (span, piece) in enumerate(zip(spans, pieces, strict=False), 1):
