@@ -15,7 +15,15 @@ from ftcli.data.cache.prompt_keys import prompt_keys
 from ftcli.data.cache.store import ARRAYS, FAULTS_KEPT, ROW, Block, Summary
 from ftcli.data.encode.merging import Merged, Merger
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.formats.conversation import Conversation, Document, Message, Preference, PromptRow, Row
+from ftcli.data.formats.conversation import (
+    Conversation,
+    Document,
+    Message,
+    Preference,
+    PromptRow,
+    Row,
+    conversations_in,
+)
 from ftcli.data.formats.parse_record import RecordParser, unused_columns
 from ftcli.data.formats.shaping import value_of
 from ftcli.data.images.file import ImageFile
@@ -180,18 +188,17 @@ def _rows(
         yield window, *fate, *sizes, *hashes, rating, lead, len(merged.note), *of_images
 
 
-def _system(row: Conversation | Preference | PromptRow) -> str:
-    conversation = row.sides[0] if isinstance(row, Preference) else row.prompt if isinstance(row, PromptRow) else row
-    first = conversation.messages[0]
+def _system(row: Row) -> str:
+    first = conversations_in(row)[0].messages[0]
     return first.content if first.role == "system" else ""
 
 
-def _last_answer(row: Conversation | Preference | PromptRow) -> str | None:
+def _last_answer(row: Row) -> str | None:
     """Cut to a length that still shows whether it is too long for a label."""
     if isinstance(row, PromptRow):
         text = row.answer
     else:
-        messages = (row.sides[0] if isinstance(row, Preference) else row).messages
+        messages = conversations_in(row)[0].messages
         text = next((message.content for message in reversed(messages) if message.weight), None)
     return text and text[: LONGEST_LABEL + 1]
 

@@ -72,7 +72,6 @@ class Summary:
     systems: list[str] = field(default_factory=list)  # the first two different system messages; "" stands for none
     answers: list[str] = field(default_factory=list)  # the different last answers, until there are too many for labels
     mapped: dict[str, int] = field(default_factory=dict)  # the rows that have each column of data.map
-    sizes: dict[str, int] = field(default_factory=dict)  # of the files
 
     def index(self, phrase: str) -> int:
         if phrase not in self.phrases:
@@ -118,10 +117,9 @@ def writing(folder: Path) -> Iterator[Writer]:
     with ExitStack() as stack:
         writer = Writer({name: stack.enter_context((folder / name).open("wb")) for name in ARRAYS})
         yield writer
-        for name, file in writer.files.items():
+        for file in writer.files.values():
             file.flush()
             os.fsync(file.fileno())
-            writer.summary.sizes[name] = file.tell()
     (folder / "summary.json").write_text(json.dumps(asdict(writer.summary)), encoding="utf-8")
     listed(folder, Kind.TOKENS)
 
@@ -133,7 +131,9 @@ def open_store(folder: Path, names: list[str]) -> "Store":
         raise ValueError(f"{folder} is damaged")
     summary = Summary(**json.loads((folder / "summary.json").read_bytes()))
     arrays = {
-        name: np.asarray(np.memmap(folder / name, kind, mode="r")) if summary.sizes[name] else np.empty(0, kind)
+        name: np.asarray(np.memmap(folder / name, kind, mode="r"))
+        if (folder / name).stat().st_size
+        else np.empty(0, kind)
         for name, kind in ARRAYS.items()
     }
     return Store(Block(arrays, summary), names)

@@ -1,8 +1,9 @@
 """A source to its store: from the cache, or built there on every core."""
 
 import hashlib
+import heapq
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache as once
@@ -10,15 +11,26 @@ from pathlib import Path
 
 import numpy as np
 
-from ftcli.data.cache.blocks import BAD_ROW, FILTERED, OVER_LIMIT, BlockMaker, Item, Load, Skipped, SortedBy
+from ftcli.data.cache.blocks import (
+    BAD_ROW,
+    FILTERED,
+    OVER_LIMIT,
+    BlockMaker,
+    Item,
+    Load,
+    Skipped,
+    SortedBy,
+    prompt_hash,
+    rank,
+)
 from ftcli.data.cache.image_files import are_unchanged, contents_digest
-from ftcli.data.cache.limiting import sample_of_prompts, sample_of_rows
 from ftcli.data.cache.store import FAULTS_KEPT, Store, Summary, open_store, writing
 from ftcli.data.encode.merging import NO_IMAGE, Merger
+from ftcli.data.formats.conversation import Conversation
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.formats.shaping import selected
 from ftcli.data.images.file import images_folder
-from ftcli.data.records import Record
+from ftcli.data.records import DataError, Record
 from ftcli.data.sources.files import Found, Reading
 from ftcli.data.sources.reading import read_all
 from ftcli.data.workers import in_parallel
@@ -108,7 +120,7 @@ class Tokeniser:
         sample = None
         if source.limit:
             kept = ((index, record) for index, (_, record, is_kept) in enumerate(_records(found, reading)) if is_kept)
-            sample = sample_of_prompts(kept, source.limit, parser) if by_prompt else sample_of_rows(kept, source.limit)
+            sample = _sample(kept, source.limit, parser, by_prompt)
         tasks = _tasks(found, reading, sample, IMAGE_BLOCK_ROWS if self.merger.images else BLOCK_ROWS)
         blocks = in_parallel(BlockMaker(parser, self.merger, sorted_by), tasks)
         with writing(folder) as writer, closing(blocks):
@@ -181,3 +193,32 @@ def _code_version() -> list[str | None]:
     code = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
     libraries = ("transformers", "tokenizers", "jinja2", "pyarrow", "openpyxl", "pillow")
     return [code, sys.version, __version__, *map(installed_version, libraries)]
+
+
+def _sample(records: Iterable[tuple[int, Record]], limit: int, parser: RecordParser, by_prompt: bool) -> set[int]:
+    """Returns the numbers of the `limit` records that a source keeps. The choice depends on no seed.
+
+    With `by_prompt`, prompts are drawn evenly, each with all its records. Evaluation takes a prompt's rows as its
+    references, and a sample of rows would favour the prompts that have many, and lose most of those rows. Where no
+    prompt repeats, the two samples are the same.
+    """
+    prompt_ranks: dict[int, int] = {}  # each prompt has the rank of its first record
+
+    def order(numbered: tuple[int, Record]) -> tuple[int, int]:
+        number, record = numbered
+        record_rank = rank(b"%d" % number)
+        prompt = _prompt_of(record, parser) if by_prompt else None
+        if prompt is None:
+            return record_rank, record_rank
+        return prompt_ranks.setdefault(prompt, record_rank), record_rank
+
+    return {number for number, _ in heapq.nsmallest(limit, records, key=order)}
+
+
+def _prompt_of(record: Record, parser: RecordParser) -> int | None:
+    """Returns the hash of a conversation's prompt. Any other record, and one with images, stands alone."""
+    try:
+        row = parser.parse(record)
+    except DataError:  # it is reported if it is drawn
+        return None
+    return prompt_hash(row, row.context(-1)) if isinstance(row, Conversation) and not row.images else None

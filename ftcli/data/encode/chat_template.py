@@ -34,6 +34,7 @@ _SECOND_VALUE = "Wzq7"
 _RESULT_TEXT = "Rzq7"
 USER = {"role": "user", "content": QUESTION}
 ASSISTANT = {"role": "assistant", "content": ANSWER}
+THOUGHT = {"reasoning_content": REASONING}
 
 
 def calling(calls: Calls) -> dict[str, Any]:
@@ -42,11 +43,16 @@ def calling(calls: Calls) -> dict[str, Any]:
     return {"role": "assistant", "content": "", "tool_calls": made}
 
 
+def functions_in(message: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the name and the arguments of each call that a message makes."""
+    return [call["function"] for call in message.get("tool_calls", ())]
+
+
 def tools_for(message: dict[str, Any]) -> list[Schema]:
     """Returns a made-up tool for each name that a message calls."""
     properties = {"key": {"type": "string", "description": "a"}}
     described = {"description": _ABOUT, "parameters": {"type": "object", "properties": properties, "required": ["key"]}}
-    names = dict.fromkeys(call["function"]["name"] for call in message.get("tool_calls", ()))
+    names = dict.fromkeys(function["name"] for function in functions_in(message))
     return [{"type": "function", "function": {"name": name, **described}} for name in names]
 
 
@@ -106,8 +112,7 @@ class ChatTemplate:
     def probe(self, *messages: dict[str, Any], with_tools: bool = False) -> Chat:
         """Returns a made-up chat. Some templates fail on any that has no tools, or an answer without reasoning."""
         if self.needs_reasoning:
-            thought = {"reasoning_content": REASONING}
-            messages = tuple(thought | message if message["role"] == "assistant" else message for message in messages)
+            messages = tuple(THOUGHT | message if message["role"] == "assistant" else message for message in messages)
         return Chat(messages, TOOLS if with_tools or self.needs_tools else None)
 
     def _try_a_plain_exchange(self) -> None:
@@ -124,7 +129,7 @@ class ChatTemplate:
     def _try_reasoning(self) -> None:
         """Finds the field in which the template takes it."""
         needed = self.reasoning_as
-        replies = [reply | {"reasoning_content": REASONING} for reply in (ASSISTANT, CALLING)]
+        replies = [reply | THOUGHT for reply in (ASSISTANT, CALLING)]
         chats = [self.probe(USER, reply, with_tools="tool_calls" in reply) for reply in replies]
         for self.reasoning_as in _REASONING_FORMS:
             shown = [chat for chat in chats if self._shows(chat, REASONING)]
@@ -181,11 +186,15 @@ class ChatTemplate:
         return [i for i in self.tokens.encode(text) if i in usable and self.tokens.decode([i]).strip()]
 
     def _shows(self, chat: Chat, *words: str) -> bool:
-        try:
-            text = self.render(chat)
-        except UnfitError:
-            return False
+        text = self.try_render(chat)
         return all(word in text for word in words)
+
+    def try_render(self, chat: Chat, opened: bool = False) -> str:
+        """Returns what `render` does, or an empty text if the template refuses the chat."""
+        try:
+            return self.render(chat, opened)
+        except UnfitError:
+            return ""
 
     def render(self, chat: Chat, opened: bool = False) -> str:
         """`opened` adds what starts the assistant's turn."""

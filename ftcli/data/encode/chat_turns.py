@@ -61,7 +61,7 @@ class ChatRenderer:
             return turn
         if not self.replies.reads_calls:
             raise UnfitError("has tool calls, which cannot be read as the chat template writes them", _FOR_TOOLS)
-        reply = self.replies.read(turn.prompt, turn.answer.removesuffix(self._stops[turn.stop_id]))
+        reply = self.replies.read(*self._without_stop(turn))
         if lost := what_is_lost(reply, chat.messages[-1]):
             fix = f"Correct the row, or {_OTHER}"
             raise UnfitError(f"the chat template leaves out {lost[:100]}, or writes it so that it is misread", fix)
@@ -86,7 +86,9 @@ class ChatRenderer:
         chat = self.chat.probe(USER, message)
         if self.chat.keeps_tools and "tool_calls" in message:
             chat = chat._replace(tools=tools_for(message))
-        turn = self._turn(chat)
+        return self._without_stop(self._turn(chat))
+
+    def _without_stop(self, turn: Rendered) -> tuple[str, str]:
         return turn.prompt, turn.answer.removesuffix(self._stops[turn.stop_id])
 
     def _turn(self, chat: Chat) -> Rendered:
@@ -105,15 +107,16 @@ class ChatRenderer:
         if not _holds(prompt[-64:] + text, answer["content"]):
             raise UnfitError("the chat template leaves out part of the answer", OTHER_TEMPLATE)
         stop_id = self.chat.call_stop_id if "tool_calls" in answer else self.chat.stop_id
-        end = text.rfind(self._stops[stop_id])
-        if end < 0 or not _holds(prompt[-64:] + text[:end], answer["content"].removesuffix(self._stops[stop_id])):
+        stop = self._stops[stop_id]
+        end = text.rfind(stop)
+        if end < 0 or not _holds(prompt[-64:] + text[:end], answer["content"].removesuffix(stop)):
             end = len(text)
         warning = "" if _holds(text, reasoning) else _NO_REASONING
-        if any(stop in text[:end] for stop in self._any_stop):
+        if any(spelling in text[:end] for spelling in self._any_stop):
             warning = _STOPS_EARLY
         if chat.template_args and (unread := chat.template_args.keys() - self.fields):
             warning = warning or f"have a template argument that the chat template does not take, {min(unread)[:40]}"
-        return Rendered(prompt, text[:end] + self._stops[stop_id], stop_id, warning)
+        return Rendered(prompt, text[:end] + stop, stop_id, warning)
 
     def whole(self, chat: Chat) -> str:
         return self.chat.render(chat)

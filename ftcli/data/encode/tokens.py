@@ -159,7 +159,7 @@ class Tokens:
         ids = self._plain(pieces[0].replace(MARK, ""), as_text=True)
         for special, piece in zip(pieces[1::2], pieces[2::2], strict=True):
             if MARK in piece:
-                ids += self._plain(special) + self._continuation(piece.replace(MARK, ""), as_text=True)
+                ids += self._plain(special) + self._continuation(piece.replace(MARK, ""))
             else:
                 ids += self._plain(special + piece)
         return ids
@@ -177,16 +177,16 @@ class Tokens:
 
     def _following(self, text: str) -> Ids:
         head = self.special.split(text, maxsplit=1)[0]
-        return self._continuation(head.replace(MARK, ""), as_text=True) + self._encode(text[len(head) :])
+        return self._continuation(head.replace(MARK, "")) + self._encode(text[len(head) :])
 
-    def _continuation(self, text: str, as_text: bool) -> Ids:
+    def _continuation(self, text: str) -> Ids:
         """Tokens for text in mid-sequence. An anchor in front takes the space that some tokenizers add at the start."""
         for anchor in _ANCHORS:
             start = self._plain(anchor)
-            ids = self._plain(anchor + text, as_text)
+            ids = self._plain(anchor + text, as_text=True)
             if start and ids[: len(start)] == start:
                 return ids[len(start) :]
-        return self._plain(text, as_text)
+        return self._plain(text, as_text=True)
 
     def _plain(self, text: str, as_text: bool = False) -> Ids:
         if self._backend is None:
@@ -194,8 +194,7 @@ class Tokens:
             return array("i", self.tokenizer.encode(text, **options))
         if self._words is not None and not as_text:
             return self._words.encode(text)
-        self._backend.encode_special_tokens = as_text
-        return array("i", self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        return _encode_in_rust(self._backend, text, as_text)
 
 
 def led_by(leading: Ids, ids: Ids) -> Ids:
@@ -208,6 +207,11 @@ def _either(spellings: Collection[str]) -> str:
     return "|".join(re.escape(spelling) for spelling in longest_first if len(spelling) > 1) or "(?!)"
 
 
+def _encode_in_rust(backend: Any, text: str, as_text: bool) -> Ids:
+    backend.encode_special_tokens = as_text
+    return array("i", backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+
 class _Remembered(dict[str, bytes]):
     """A word to the packed tokens of `before` and that word."""
 
@@ -216,10 +220,7 @@ class _Remembered(dict[str, bytes]):
         self.before = before
 
     def __missing__(self, word: str) -> bytes:
-        self.backend.encode_special_tokens = False
-        ids = array(
-            "i", self.backend.encode_batch_fast([self.before + word], add_special_tokens=False)[0].ids
-        ).tobytes()
+        ids = _encode_in_rust(self.backend, self.before + word, as_text=False).tobytes()
         if len(self) > _MOST:
             self.clear()
         if len(word) <= _LONGEST:

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from ftcli.data.formats.conversation import Part
-from ftcli.data.records import DataError, Number, Record, Unusable, loose, parse_json
+from ftcli.data.records import DataError, Number, Record, Unusable, loose, parse_json, without_filler
 from ftcli.errors import closest, listing
 from ftcli.recipe import template
 
@@ -24,6 +24,11 @@ def parsed(value: Any) -> Any:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse_json(json.dumps(ast.literal_eval(value)) if AS_PYTHON.match(value) else value)
     return value
+
+
+def as_list(value: Any) -> list[Any]:
+    """Returns a list as it is, and any other value as the only item of a list."""
+    return value if isinstance(value, list) else [value]
 
 
 def _matches(fields: Any, name: str) -> list[Any]:
@@ -56,6 +61,16 @@ def column(record: Record, name: str, required: bool = True) -> Any:
             raise DataError(record.source, f"has no column {name} (found: {listing(present) or 'none'})", fix, name)
         value = found[0]
     return value
+
+
+def column_text(record: Record, name: str) -> str:
+    """Returns a column's value as text. Raises a DataError if the record lacks the column."""
+    return as_text(column(record, name), record, name)
+
+
+def column_json(record: Record, name: str) -> Any:
+    """Returns a column's value, with any JSON text parsed, or None if the record lacks the column."""
+    return without_filler(parsed(column(record, name, required=False)))
 
 
 def as_text(value: Any, record: Record, name: str) -> str:
@@ -97,7 +112,7 @@ def fill(text: str, record: Record) -> tuple[Part, ...]:
 def _filled(name: str, record: Record) -> Part:
     if name.startswith(template.LITERAL) and column(record, name, required=False) is None:
         return Part(f"{{{name.removeprefix(template.LITERAL)}}}", fixed=True)
-    return Part(as_text(column(record, name), record, name))
+    return Part(column_text(record, name))
 
 
 @lru_cache(maxsize=256)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from ftcli.data.formats.columns import as_text
+from ftcli.data.formats.columns import as_list, as_text
 from ftcli.data.formats.conversation import Part
 from ftcli.data.formats.images import IMAGE_KEYS, IMAGE_PARTS, UNFILLED, image_part
 from ftcli.data.formats.items import Item
@@ -37,8 +37,7 @@ def given_keys(value: dict[str, Any]) -> set[str]:
 
 def text_of_parts(value: Any) -> str | None:
     """Returns the text, if `value` is a text part or a list of them."""
-    parts = value if isinstance(value, list) else [value]
-    texts = [_text_in(part) if _kind(part) in _TEXT_PARTS else None for part in parts]
+    texts = [_text_in(part) if _kind(part) in _TEXT_PARTS else None for part in as_list(value)]
     return "".join(map(str, texts)) if texts and all(isinstance(text, str) for text in texts) else None
 
 
@@ -85,7 +84,7 @@ def _as_parts(value: Any, role: str) -> list[Any] | None:
     """Returns the content as a list of parts, or None if it is text or other JSON."""
     if not isinstance(value, list | dict):
         return None
-    parts = value if isinstance(value, list) else [value]
+    parts = as_list(value)
     kinds = list(map(_kind, parts))
     if role == "tool":
         are_parts = _is_result_in_parts(value)
@@ -105,7 +104,7 @@ def _is_untyped_image(part: Any) -> bool:
 
 def _is_result_in_parts(value: list[Any] | dict[str, Any]) -> bool:
     """Returns whether a tool's result is parts. It may also be any JSON, such as a search's hits."""
-    parts = value if isinstance(value, list) else [value]
+    parts = as_list(value)
     if any(_kind(part) in (*IMAGE_PARTS, *_OTHER_MEDIA) and given_keys(part) & _HOLD_ONLY_MEDIA for part in parts):
         return True
     return bool(parts) and not _is_untyped_image(value) and all(map(_is_part_of_a_result, parts))

@@ -1,5 +1,6 @@
 """Finds a record's data format: as the recipe's column keys say, or a known one such as ShareGPT or Alpaca."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from ftcli.recipe import template
 from ftcli.recipe.data import TEMPLATES, Columns, Source, Task
 
 RAW_TEXT = "raw text"
+PAIR_TASKS = (Task.PAIRS, Task.SCORED_PAIRS)
 _CHATS = ("messages", "conversations", "conversation")
 PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input")
 ANSWERS = ("completion", "output", "response", "answer", "solution")
@@ -56,8 +58,10 @@ class DataFormat:
 def wanted_columns(columns: Columns, task: Task) -> frozenset[str]:
     """The names of the columns that may be read. They show a table's reader which row is the header."""
     names = _named(columns) | {loose(name) for name in (*(columns.map or ()), *_filtered_by(columns))}
-    if task in (Task.PAIRS, Task.SCORED_PAIRS, Task.LABELLED):
-        names |= {*_LABELS} if task == Task.LABELLED else {*_CHOSEN, *_REJECTED}
+    if task in PAIR_TASKS:
+        names.update(_CHOSEN, _REJECTED)
+    if task == Task.LABELLED:
+        names.update(_LABELS)
     if not (columns.text or columns.messages or (columns.prompt and (columns.completion or columns.chosen))):
         names |= {*_CHATS, *PROMPTS, *ANSWERS, *_SYSTEMS, *_TOOLS, "context", "text"}
     return frozenset(names)
@@ -106,7 +110,7 @@ def detect_format(record: Record, columns: Columns, task: Task) -> DataFormat:
     parts: dict[str, Any] = {key: value for key in Columns.model_fields if (value := getattr(columns, key))}
     parts.pop("map", None)
     parts.pop("roles", None)
-    name = _find_pair(free, parts) if task in (Task.PAIRS, Task.SCORED_PAIRS) else _find_answer(free, parts, task)
+    name = _find_pair(free, parts) if task in PAIR_TASKS else _find_answer(free, parts, task)
     if task == Task.SCORED_PAIRS:
         parts["margin"] = columns.margin or free.take(("margin",))
     if task == Task.LABELLED:
@@ -198,3 +202,33 @@ def as_template(name: str | None) -> str | None:
     """The template that is just this column."""
     exact = f"{{{name}}}"
     return name and (exact if template.columns(exact) == (name,) else f"{{{loose(name)}}}")
+
+
+def template_warnings(data_format: DataFormat, record: Record) -> Iterator[str]:
+    """Of a column that is spelt in another language's way, and of a prompt that shows the answer."""
+    texts = {key: getattr(data_format, key) or "" for key in TEMPLATES}
+    for key, text in texts.items():
+        for written, meant in template.near_misses(text):
+            if _has(record, meant):
+                yield f"data.{key}: {written} is trained as it is written. For the column, write {{{meant}}}"
+    answers = [name for key in ("completion", "chosen", "rejected") for name in template.columns(texts[key])]
+    shown = [(key, name) for key in ("system", "prompt") for name in template.columns(texts[key])]
+    for key, name in shown:
+        is_answer = any(_overlap(name, answer) for answer in answers) if answers else loose(name) in ANSWERS
+        if is_answer and _has(record, name):
+            cause = f"data.{key} has {{{name}}}, the answer's own column, so the model is shown the answer"
+            yield f"{cause}. For the text {{{name}}}, write {{{template.LITERAL}{name}}}"
+
+
+def _has(record: Record, name: str) -> bool:
+    try:
+        column(record, name)
+    except DataError:
+        return False
+    return True
+
+
+def _overlap(one: str, other: str) -> bool:
+    """Whether they name the same value, or one that is inside the other."""
+    steps = (map(loose, name.split(".")) for name in (one, other))
+    return all(a == b for a, b in zip(*steps, strict=False))

@@ -13,11 +13,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ftcli.data.formats.columns import column, parsed
+from ftcli.data.formats.columns import as_list, column_json
 from ftcli.data.formats.conversation import Message, Part
 from ftcli.data.formats.items import Item
 from ftcli.data.images.file import ImageFile, images_folder, in_cache
-from ftcli.data.records import Binary, DataError, Record, without_filler
+from ftcli.data.records import Binary, DataError, Record
 from ftcli.masking import without_secrets
 
 MARKER = "<image>"
@@ -38,8 +38,7 @@ def image_part(part: Item) -> Part:
 
 def listed_images(record: Record, name: str) -> list[Any]:
     """The values in an images column: one, a list, or none if the row lacks the column or leaves it blank."""
-    value = without_filler(parsed(column(record, name, required=False)))
-    return [one for one in (value if isinstance(value, list) else [value]) if one not in (None, "", {})]
+    return [value for value in as_list(column_json(record, name)) if value not in (None, "", {})]
 
 
 def with_images(messages: Sequence[Message], record: Record, name: str | None, is_named: bool) -> list[Message]:
@@ -114,13 +113,17 @@ def _image(value: Any, record: Record, name: str) -> ImageFile:
             path.unlink(missing_ok=True)
         image = ImageFile(path, without_secrets(value), url=value)
     else:
-        folder = record.path.parent if record.path else Path.cwd()
-        image = ImageFile(folder / os.path.expanduser(value.removeprefix("file://")), value[:200])
+        image = ImageFile(_folder_of(record) / os.path.expanduser(value.removeprefix("file://")), value[:200])
     record.images.append(image)
     if not image.url and not os.path.isfile(image.path):
-        fix = f"Correct it. A relative path starts from {record.path.parent if record.path else Path.cwd()}."
+        fix = f"Correct it. A relative path starts from {_folder_of(record)}."
         raise DataError(record.source, f"the image {image.name} does not exist", fix)
     return image
+
+
+def _folder_of(record: Record) -> Path:
+    """Returns the folder that a record's relative paths start from."""
+    return record.path.parent if record.path else Path.cwd()
 
 
 def _from_base64(text: str, record: Record, name: str) -> bytes:

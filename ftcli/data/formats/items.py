@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ftcli.data.formats.columns import as_text, parsed
+from ftcli.data.formats.columns import as_list, as_text, parsed
 from ftcli.data.records import DataError, Record, without_filler
 
 _EMPTY: tuple[Any, ...] = (None, "", [], {})
@@ -46,7 +46,7 @@ class Item:
         value = parsed(value)
         if _is_empty(value):
             return []
-        values = value if isinstance(value, list) else [value]
+        values = as_list(value)
         items = [Item(self.record, f"{self.name}.{key}[{i}]", parsed(child)) for i, child in enumerate(values)]
         self._children += [(key, item) for item in items]
         return items

@@ -2,22 +2,21 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-from ftcli.data.formats.columns import as_text, column, fill, parsed
+from ftcli.data.formats.columns import as_text, column, column_json, column_text, fill, parsed
 from ftcli.data.formats.content import text_of_parts
 from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Preference, PromptRow, Row
-from ftcli.data.formats.detect import DataFormat, detect_format, wanted_columns
+from ftcli.data.formats.detect import DataFormat, detect_format, template_warnings, wanted_columns
 from ftcli.data.formats.images import listed_images, with_images
 from ftcli.data.formats.messages import holds_messages, is_answer, read_messages, with_usual_roles
 from ftcli.data.formats.shaping import ValueMapper, value_of
-from ftcli.data.formats.template_warnings import template_warnings
 from ftcli.data.formats.tool_use import read_tools, with_results_in_order
-from ftcli.data.records import DataError, Record, without_filler
+from ftcli.data.records import DataError, Record
 from ftcli.errors import listing
 from ftcli.recipe import template
 from ftcli.recipe.data import Columns, Task
@@ -54,8 +53,6 @@ class RecordParser:
             record = with_usual_roles(record, self.columns.roles.by_name())
         if data_format.fallback_prompt and _lacks_a_column(record, data_format):
             data_format = replace(data_format, prompt=data_format.fallback_prompt)
-        if not record.lacks:
-            return self._parse(record, data_format)
         with _blaming_a_short_line(record):
             return self._parse(record, data_format)
 
@@ -78,7 +75,7 @@ class RecordParser:
         else:
             row = _conversation(record, data_format, _answered(record, data_format))
         if data_format.label:  # it judges what follows the user's last message
-            asked = max((i + 1 for i, message in enumerate(row.messages) if message.role == "user"), default=0)
+            asked = _after_last_question(row.messages)
             return _judged(record, (row,), asked, _label(record, data_format.label))
         return row
 
@@ -119,9 +116,7 @@ def _conversation(record: Record, data_format: DataFormat, messages: list[Messag
     messages = with_results_in_order(messages, record.source)  # each result has its images by now
     tools = read_tools(record, data_format.tools) if data_format.tools else None
     arguments = None
-    if data_format.template_args and (
-        arguments := without_filler(parsed(column(record, data_format.template_args))) or None
-    ):
+    if data_format.template_args and (arguments := column_json(record, data_format.template_args) or None):
         if not isinstance(arguments, dict):
             raise DataError(record.source, f"{data_format.template_args} is not an object", "Correct the row.")
         as_text(arguments, record, data_format.template_args)
@@ -134,15 +129,28 @@ def _prompted(record: Record, data_format: DataFormat, with_columns: bool) -> Pr
     )
     answers: list[Message] = []
     if data_format.messages and messages and messages[-1].role == "assistant":  # all since the user spoke is the answer
-        asked = max((i + 1 for i, message in enumerate(messages) if message.role == "user"), default=len(messages) - 1)
+        asked = _after_last_question(messages) or len(messages) - 1
         messages, answers = messages[:asked], messages[asked:]
-    if messages and messages[-1].role == "assistant":
-        raise DataError(record.source, "has a prompt that ends with an answer", "End it with the user's message.")
+    _require_unanswered(record, messages)
     answers = _extended(record, data_format.completion, "assistant", []) if data_format.completion else answers
-    prompt = _conversation(record, data_format, [message._replace(weight=None) for message in messages])
+    prompt = _conversation(record, data_format, _untrained(messages))
     listed = bool(data_format.messages) or _listed(record, data_format.prompt or "")
     gold = answers[-1].content if answers and not answers[-1].blank else None
     return PromptRow(record.source, prompt, listed, gold, record.fields if with_columns else None)
+
+
+def _after_last_question(messages: Sequence[Message]) -> int:
+    """Returns the index that follows the user's last message, or 0 if the user has none."""
+    return max((i + 1 for i, message in enumerate(messages) if message.role == "user"), default=0)
+
+
+def _require_unanswered(record: Record, prompt: list[Message]) -> None:
+    if prompt and prompt[-1].role == "assistant":
+        raise DataError(record.source, "has a prompt that ends with an answer", "End it with the user's message.")
+
+
+def _untrained(messages: Sequence[Message]) -> list[Message]:
+    return [message._replace(weight=None) for message in messages]
 
 
 def _answered(record: Record, data_format: DataFormat) -> list[Message]:
@@ -168,10 +176,7 @@ def _prompt(record: Record, data_format: DataFormat) -> list[Message]:
         asked, answer = ((Part(as_text(text, record, "history")),) for text in pair)
         messages += [Message("user", asked), Message("assistant", answer, 1.0)]
     messages = _extended(record, data_format.prompt or "", "user", messages)
-    if (
-        data_format.material
-        and (material := as_text(column(record, data_format.material), record, data_format.material)).strip()
-    ):
+    if data_format.material and (material := column_text(record, data_format.material)).strip():
         last = messages.pop()
         before = () if last.blank else (*last.parts, Part("\n\n", fixed=True))
         messages.append(last._replace(parts=(*before, Part(material))))
@@ -210,7 +215,7 @@ def _sides(record: Record, data_format: DataFormat, texts: list[str], named: boo
         sides = [[side[0]._replace(parts=(Part(side[0].content.strip()),)), *side[1:]] for side in sides]
     if before and before[-1].role == "assistant" and before[-1].content in [side[-1].content for side in sides]:
         before.pop()  # a column of messages that ends in one of the answers
-    before = [message._replace(weight=None) for message in before]
+    before = _untrained(before)
     return tuple(_conversation(record, data_format, _after(record, before, side, named)) for side in sides)
 
 
@@ -238,8 +243,7 @@ def _after(record: Record, before: list[Message], side: list[Message], named: bo
     if not before:
         fix = 'Name its column, as in data.prompt: "{a}"; or give whole conversations as the answers.'
         raise DataError(record.source, f"has no prompt (columns: {listing(list(record.fields))})", fix)
-    if before[-1].role == "assistant":
-        raise DataError(record.source, "has a prompt that ends with an answer", "End it with the user's message.")
+    _require_unanswered(record, before)
     return before + side
 
 
@@ -268,20 +272,20 @@ def _paths(message: Message) -> list[Path]:
 def _judged(record: Record, sides: tuple[Conversation, ...], shared: int, rating: float) -> Preference:
     if any(message.weight not in (None, 1) for side in sides for message in side.messages[shared:]):
         raise DataError(record.source, "has a weight on an answer that is judged", "Remove it: only sft takes weights.")
-    context = tuple(message._replace(weight=None) for message in sides[0].messages[:shared])
+    context = tuple(_untrained(sides[0].messages[:shared]))
     sides = tuple(side._replace(messages=context + side.messages[shared:]) for side in sides)
     return Preference(record.source, sides, shared, rating)
 
 
 def _label(record: Record, name: str) -> float:
-    text = as_text(column(record, name), record, name)
+    text = column_text(record, name)
     if (label := _LABELS.get(text.strip().lower())) is None:
         raise DataError(record.source, f"{name} is {text[:40] or 'blank'}", "Write true or false, 1 or 0, good or bad.")
     return label
 
 
 def _margin(record: Record, name: str) -> float:
-    text = as_text(column(record, name), record, name)
+    text = column_text(record, name)
     with suppress(ValueError):
         if math.isfinite(margin := float(text.strip() or 0)):
             return margin

@@ -9,7 +9,7 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ftcli.data.formats.columns import as_text, column, has_column, parsed
+from ftcli.data.formats.columns import as_text, column_text, has_column, parsed
 from ftcli.data.records import DataError, Record, loose
 from ftcli.errors import closest, listing
 from ftcli.recipe.data import Source
@@ -32,7 +32,7 @@ class _Value(NamedTuple):
 def value_of(record: Record, name: str) -> str | None:
     """A column's text, or None if the record has no such column."""
     try:
-        return as_text(column(record, name), record, name)
+        return column_text(record, name)
     except DataError as error:
         if error.column:
             return None

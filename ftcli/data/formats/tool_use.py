@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import groupby, takewhile
 from typing import Any
 
-from ftcli.data.formats.columns import as_text, column, parsed
+from ftcli.data.formats.columns import as_list, as_text, column_json, parsed
 from ftcli.data.formats.conversation import Call, Message, made_up_call_id
 from ftcli.data.formats.items import Item
 from ftcli.data.records import DataError, Record, without_filler
@@ -60,7 +60,7 @@ def split_call_turn(item: Item, value: Any) -> tuple[str, str, Any]:
     for found in tagged or [parsed(value)]:
         if isinstance(found, str):
             raise item.fault("is a call that is not valid JSON", _WRITE_A_CALL)
-        calls += found if isinstance(found, list) else [found]
+        calls += as_list(found)
     return reasoning, words, calls
 
 
@@ -127,12 +127,12 @@ def read_tools(record: Record, name: str) -> list[dict[str, Any]] | None:
     if holds_tools(name):
         record = Record(record.file, record.line, {"data.tools": name})
         name = "data.tools"
-    value = without_filler(parsed(column(record, name, required=False)))
+    value = column_json(record, name)
     as_text(value, record, name)
     if not value or (isinstance(value, str) and not value.strip()):
         return None
     tools = []
-    for index, tool in enumerate(map(parsed, value if isinstance(value, list) else [value])):
+    for index, tool in enumerate(map(parsed, as_list(value))):
         function = tool.get("function", tool) if isinstance(tool, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             fix = 'Write a JSON list, as in [{"name": "...", "description": "...", "parameters": {...}}].'

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -71,8 +71,7 @@ class ImageFile:
 
 
 def _blocks(file: Any) -> Iterator[bytes]:
-    while block := file.read(1 << 22):
-        yield block
+    return iter(partial(file.read, 1 << 22), b"")
 
 
 def _fetched_blocks(url: str) -> Generator[bytes, None, None]:

@@ -7,6 +7,7 @@ import json
 import os
 import re
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,9 +42,9 @@ class _Listed(NamedTuple):
 
 def find_on_hub(source: Source, evaluation: bool) -> Found:
     """Downloads a data set's split, or finds the files of an earlier download."""
-    if source.streaming:
-        return _to_stream(source)
     try:
+        if source.streaming:
+            return _to_stream(source)
         answer = _fetch(source, evaluation)
         for revision in {source.revision, answer["revision"]}:
             with cache.locked(note := _note(source, evaluation, revision)):
@@ -51,7 +52,7 @@ def find_on_hub(source: Source, evaluation: bool) -> Found:
     except FtcliError:
         raise
     except Exception as error:  # datasets and the Hub's client raise many kinds
-        answer = _noted(source, evaluation) if _unreachable(error) else {}
+        answer = _noted(source, evaluation) if _unreachable(error) and not source.streaming else {}
         if not answer:
             raise _explain(source, error) from error
     files = [
@@ -62,20 +63,15 @@ def find_on_hub(source: Source, evaluation: bool) -> Found:
 
 def _to_stream(source: Source) -> Found:
     """Downloads nothing. The files are those of one commit."""
-    try:
-        builder, split = _open(source, evaluation=False)
-    except FtcliError:
-        raise
-    except Exception as error:
-        raise _explain(source, error) from error
+    builder, split = _open(source, evaluation=False)
     urls = (builder.config.data_files or {}).get(split)
     if not urls or not all(map(format_of, urls)) or _has_reader_options(builder):
         cause = "cannot be streamed: that takes a whole split, in files that ftcli itself reads"
         raise DataError(source.path, cause, "Remove streaming, or give its files as an hf:// glob.")
-    names = [f"{source.path}/{url.partition(f'@{builder.hash}/')[2]}" for url in urls]
-    files = [data_file(Path(name), name, source) for name in names]
-    for file, url in zip(files, urls, strict=True):
-        file.remote = url, url
+    files = []
+    for url in urls:
+        name = f"{source.path}/{url.partition(f'@{builder.hash}/')[2]}"
+        files.append(replace(data_file(Path(name), name, source), remote=(url, url)))
     return Found(files, _OPTIONS, split, builder.hash)
 
 

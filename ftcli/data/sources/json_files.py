@@ -14,6 +14,7 @@ from ftcli.recipe.data import Format
 
 _SPACE = re.compile(r"[\s\ufeff]*")
 _PLAIN = json.JSONDecoder(strict=False)
+_Value = tuple[int, str, Any]  # its line, its text, and what that parses to
 
 
 def read_json(file: DataFile, reading: Reading) -> Iterator[Record]:
@@ -24,7 +25,7 @@ def read_json(file: DataFile, reading: Reading) -> Iterator[Record]:
             raise DataError(file.name, "has a row on each line, so field has no effect", "Remove it.")
         rows = ((n, line.strip("\ufeff, \t\n")) for n, line in enumerate(lines(file, reading), 1))
     else:
-        rows = _values(file, reading)
+        rows = (value[:2] for value in _values(file, reading))
     previous = 0
     for line, text in rows:
         if text:
@@ -41,16 +42,16 @@ def _is_lines(file: DataFile, reading: Reading) -> bool:
     return file.format == Format.JSONL or bool(re.match(r"\{.*\}\s*\n\s*\{", start))
 
 
-def _values(file: DataFile, reading: Reading) -> Iterator[tuple[int, str]]:
+def _values(file: DataFile, reading: Reading) -> Iterator[_Value]:
     """The items of a list, those of the list in an enclosing object, or objects one after another."""
     key = _key_of_rows(file, reading)
     scanner = _Scanner(file, reading)
     if key is not None:
         for name in scanner.members():
-            yield from ((line, text) for line, text, _ in scanner.items() if name == key)
+            yield from (item for item in scanner.items() if name == key)
         return
     while scanner.peek():
-        yield from ((line, text) for line, text, _ in scanner.items())
+        yield from scanner.items()
 
 
 def _key_of_rows(file: DataFile, reading: Reading) -> str | None:
@@ -109,7 +110,7 @@ class _Scanner:
             self._expect(":")
             yield str(key)
 
-    def items(self) -> Iterator[tuple[int, str, Any]]:
+    def items(self) -> Iterator[_Value]:
         """The line, text and value of each item in the next value, or of that value if it is not a list."""
         for _ in self._between("]") if self.peek() == "[" else [None]:
             yield self._value()
@@ -129,7 +130,7 @@ class _Scanner:
             raise DataError(f"{self.name}:{self.line}", f"is not valid JSON: {cause}", "Correct it there.")
         self._advance(self.at + 1)
 
-    def _value(self) -> tuple[int, str, Any]:
+    def _value(self) -> _Value:
         self.peek()
         while True:
             try:

@@ -61,7 +61,7 @@ def find_url(source: Source, evaluation: bool) -> Found:
 
 def _fetched_earlier(source: Source) -> Found:
     """A run keeps no credentials, so it goes by the copy that training left in the cache."""
-    if not (copy := cache.entry("url", source.path) / "file").is_file():
+    if not (copy := _cache_path(source.path)).is_file():
         fix = "Give the whole URL with --data, or fetch it again with `ftcli preprocess RECIPE`."
         raise DataError(source.name, "needs a password or token, which a run does not keep", fix)
     return Found([data_file(copy, _file_name(source.path), source)])
@@ -69,6 +69,10 @@ def _fetched_earlier(source: Source) -> Found:
 
 def _file_name(url: str) -> str:
     return unquote(url.partition("?")[0]).rpartition("/")[2]
+
+
+def _cache_path(url: str) -> Path:
+    return cache.entry("url", url) / "file"
 
 
 def _fetch_from_web(source: Source) -> Found:
@@ -105,7 +109,7 @@ def _fetch(source: Source, evaluation: bool) -> Found:
             raise FileNotFoundError(path)
         found = Found([data_file(Path(), _file_name(one), source) for one in paths])
     for file, remote in zip(found.files, paths, strict=True):
-        file.path = cache.entry("url", system.unstrip_protocol(remote) + archive) / "file"
+        file.path = _cache_path(system.unstrip_protocol(remote) + archive)
         if source.streaming:
             file.path = Path(masked(remote))
             file.remote = source.path, remote
@@ -130,7 +134,7 @@ def _downloaded(url: str) -> Path:
     """Returns the cache's copy of a file on the web, once it is current."""
     from ftcli import web
 
-    copy = cache.entry("url", url) / "file"
+    copy = _cache_path(url)
     _refresh(copy, partial(web.describe, url), partial(web.download, url))
     return copy
 
@@ -138,7 +142,7 @@ def _downloaded(url: str) -> Path:
 def _link_masked(url: str, copy: Path) -> None:
     """Lets the URL as a run stores it, without its secrets, lead to the copy."""
     if (stored := masked(url)) != url:
-        with cache.locked(link := cache.entry("url", stored) / "file"):
+        with cache.locked(link := _cache_path(stored)):
             link.unlink(missing_ok=True)
             link.symlink_to(copy)
 

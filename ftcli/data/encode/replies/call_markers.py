@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
-from ftcli.data.encode.chat_template import ANSWER, ASSISTANT, FUNCTION, REASONING, calling
+from ftcli.data.encode.chat_template import ANSWER, ASSISTANT, FUNCTION, THOUGHT, calling
 from ftcli.data.encode.replies.argument_types import Untyped, literal
 from ftcli.data.encode.replies.call_syntax import (
     SAME_KEY,
@@ -63,7 +63,7 @@ class _Probes:
 
     def in_each_setting(self) -> list[str]:
         """Returns a call as it is written with and without words, and with and without reasoning."""
-        settings = product(({}, {"content": ANSWER}), ({}, {"reasoning_content": REASONING}))
+        settings = product(({}, {"content": ANSWER}), ({}, THOUGHT))
         texts = [self.said({SAME_KEY: _TEXT}, **words, **reasoning) for words, reasoning in settings]
         return [text for text in texts if SAME_KEY in text]
 
@@ -88,11 +88,16 @@ class _Probes:
     def syntax(self, parse: Parser) -> CallSyntax | None:
         """Finds what stands around the calls that this parser reads. Returns None if it reads none."""
         texts = self.in_each_setting()
-        found = [next((call for call in parse(text) if call.arguments), None) for text in texts]
-        if not texts or None in found:
+        if not texts:
             return None
-        befores = [text[: call.start] for text, call in zip(texts, found, strict=True) if call]
-        afters = [text[call.end :] for text, call in zip(texts, found, strict=True) if call]
+        befores = []
+        afters = []
+        for text in texts:
+            call = next((call for call in parse(text) if call.arguments), None)
+            if call is None:
+                return None
+            befores.append(text[: call.start])
+            afters.append(text[call.end :])
         openings = [before.rpartition(ANSWER)[2] for before in befores]
         if parse is json_calls:
             lead = self._lead(lambda text: text[: text.rfind("{", 0, text.rfind(FUNCTION))])
@@ -119,7 +124,7 @@ class _Probes:
     def _trigger(self, openings: list[str], lead: str) -> str:
         """Returns the first marker that only calls have; or else words that stand before them all."""
         answers = ""
-        for message in (ASSISTANT, ASSISTANT | {"reasoning_content": REASONING}):
+        for message in (ASSISTANT, ASSISTANT | THOUGHT):
             with suppress(UnfitError):
                 answers += self.write(message)[1]
         for marker in MARKER.findall(openings[0]):

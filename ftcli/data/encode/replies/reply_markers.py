@@ -11,13 +11,11 @@ from ftcli.data.encode.chat_template import (
     FUNCTION,
     QUESTION,
     REASONING,
+    THOUGHT,
     USER,
     ChatTemplate,
 )
 from ftcli.data.encode.replies.reader import END_THINK, MARKER, THINK, ReplyReader
-from ftcli.data.encode.tokens import UnfitError
-
-_THOUGHT = {"reasoning_content": REASONING}
 
 
 def reply_markers(template: ChatTemplate) -> ReplyReader:
@@ -25,15 +23,12 @@ def reply_markers(template: ChatTemplate) -> ReplyReader:
 
     def written(*reply: dict[str, Any]) -> str:
         """Returns what follows the question."""
-        try:
-            chat = template.probe(USER, *reply, with_tools=any("tool_calls" in message for message in reply))
-            return template.render(chat, opened=not reply).rpartition(QUESTION)[2]
-        except UnfitError:
-            return ""
+        chat = template.probe(USER, *reply, with_tools=any("tool_calls" in message for message in reply))
+        return template.try_render(chat, opened=not reply).rpartition(QUESTION)[2]
 
     opening = written()
     plain = written(ASSISTANT)
-    opener, closer = _around_reasoning(opening, plain, [written(one | _THOUGHT) for one in (ASSISTANT, CALLING)])
+    opener, closer = _around_reasoning(opening, plain, [written(one | THOUGHT) for one in (ASSISTANT, CALLING)])
     if not closer and (THINK in template.text or END_THINK in template.text):  # it leaves them to the model
         opener = THINK
         closer = END_THINK

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ftcli.data.encode.chat_template import REASONING, calling
+from ftcli.data.encode.chat_template import REASONING, calling, functions_in
 from ftcli.data.encode.rendering import OTHER_TEMPLATE
 from ftcli.data.encode.replies.argument_types import Calls, could_be
 from ftcli.data.encode.replies.call_markers import Write, call_syntaxes
@@ -53,7 +53,7 @@ def proven_reader(markers: ReplyReader, write: Write, tokenizer: Any | None) -> 
 
 def what_is_lost(reply: Reply, message: dict[str, Any]) -> str:
     """Returns which of a message's calls or arguments the reply lacks or has otherwise. Empty if it has them all."""
-    given = [call["function"] for call in message.get("tool_calls", ())]
+    given = functions_in(message)
     for index, call in enumerate(given):
         if index >= len(reply.calls) or reply.calls[index][0] != call["name"]:
             return f"the call of {call['name']}"
@@ -86,7 +86,7 @@ def _written(write: Write, messages: Iterator[dict[str, Any]]) -> Iterator[tuple
     for message in messages:
         with suppress(UnfitError):
             prompt, text = write(message)
-            calls = [call["function"] for call in message.get("tool_calls", ())]
+            calls = functions_in(message)
             is_trimmed = _INDENTED.strip() in text and _INDENTED[:-1] not in text
             if not is_trimmed and all(key in text for call in calls[-1:] for key in (*call["arguments"], call["name"])):
                 yield message, prompt, text
