@@ -9,7 +9,8 @@ import pytest
 from stand_in import stand_in
 
 from ftcli import web
-from ftcli.web import WebError, WebFile, download
+from ftcli.http_client import WebError
+from ftcli.web import WebFile, download
 
 BODY = random.Random(0).randbytes(10_000)
 OTHER = b"?" + BODY[1:]

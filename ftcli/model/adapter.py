@@ -17,7 +17,7 @@ from ftcli.errors import InputError, first_line, listing
 from ftcli.model.adapter_names import AdapterNames
 from ftcli.model.base import ModelInfo, explained, saves_embeddings, trained_rows
 from ftcli.model.loading import has_text_only_class, load_dequantised, load_model
-from ftcli.model.structure import is_on_meta_device, shape_of
+from ftcli.model.structure import is_on_meta_device, is_within, modules_of, shape_of
 from ftcli.model.targets import (
     adapted_experts,
     adapted_layers,
@@ -70,11 +70,10 @@ def _task_type(base: ModelInfo) -> str | None:
 @torch.no_grad()
 def _give_zero_rows_a_direction(model: Any) -> None:
     """DoRA divides each row by its length, and a padding token's is often zero. Its magnitude keeps it at zero."""
-    for layer in (module for module in model.modules() if isinstance(module, LoraLayer)):
-        for name in (name for name in layer.lora_magnitude_vector if name in layer.lora_B):
-            matrix: Any = layer.lora_B[name].weight
-            magnitudes: Any = layer.lora_magnitude_vector[name].weight
-            matrix.masked_fill_(magnitudes[:, None] == 0, 0.01)
+    for layer in lora_layers(model):
+        for name, magnitudes in layer.lora_magnitude_vector.items():
+            if name in layer.lora_B:
+                layer.lora_B[name].weight.masked_fill_(magnitudes.weight[:, None] == 0, 0.01)
 
 
 def add_lora_like(model: Any, base: ModelInfo, lora: ContinuedLora, token_rows: Sequence[int]) -> Any:
@@ -158,7 +157,7 @@ def can_switch_off(model: Any) -> bool:
 @contextmanager
 def switched_off(model: Any) -> Iterator[None]:
     """The adapter adds nothing. peft's own switch also freezes weights, which sharded engines do not expect."""
-    scalings = [module.scaling for module in model.modules() if isinstance(module, LoraLayer)]
+    scalings = [layer.scaling for layer in lora_layers(model)]
     kept = [dict(scaling) for scaling in scalings]
     for scaling in scalings:
         scaling.update(dict.fromkeys(scaling, 0.0))
@@ -172,11 +171,12 @@ def switched_off(model: Any) -> Iterator[None]:
 def stand_ins_for_zeros(model: Any) -> Iterator[tuple[Tensor, Tensor]]:
     """Each matrix that LoRA starts at zero, with values that would move its layer's output by a few percent."""
     rng = torch.Generator().manual_seed(0)
-    for layer in (module for module in model.modules() if isinstance(module, LoraLayer)):
-        matrices: list[Any] = [*(linear.weight for linear in layer.lora_B.values()), *layer.lora_embedding_A.values()]
+    for layer in lora_layers(model):
+        matrices = [*(linear.weight for linear in layer.lora_B.values()), *layer.lora_embedding_A.values()]
         size = 0.05 / (layer.scaling["default"] * layer.r["default"] ** 0.5)
-        for matrix in (matrix for matrix in matrices if matrix.requires_grad):
-            yield matrix, size * torch.randn(shape_of(matrix), generator=rng)
+        for matrix in matrices:
+            if matrix.requires_grad:
+                yield matrix, size * torch.randn(shape_of(matrix), generator=rng)
 
 
 def merged(base: ModelInfo, adapter: Any, weights: dict[str, Tensor], trained_in: torch.dtype) -> Any:
@@ -190,7 +190,7 @@ def merged(base: ModelInfo, adapter: Any, weights: dict[str, Tensor], trained_in
 
 def lora_layers(module: Any) -> list[Any]:
     """Those in a module. Each has a `merge` that adds its update to the weight that it adapts."""
-    return [layer for layer in module.modules() if isinstance(layer, LoraLayer)]
+    return list(modules_of(module, LoraLayer).values())
 
 
 def folded(wrapper: Any, later: Collection[Any] = ()) -> Any:
@@ -199,12 +199,12 @@ def folded(wrapper: Any, later: Collection[Any] = ()) -> Any:
     An adapter on a tied embedding or head changes only its own end, so the two are untied.
     The LoRA layers in `later` are only taken out of the model, and are the caller's to merge.
     """
-    _require_own_weights(wrapper.get_base_model())
-    modules = list(wrapper.get_base_model().named_modules())
-    changed = tuple(f"{name}." for name, module in modules if isinstance(module, LoraLayer | AuxiliaryTrainingWrapper))
-    for name, layer in modules:
+    model = wrapper.get_base_model()
+    _require_own_weights(model)
+    changed = modules_of(model, LoraLayer | AuxiliaryTrainingWrapper)
+    for name, layer in changed.items():
         if layer in later and not name.endswith(".base_layer"):  # experts have one layer inside another
-            wrapper.get_base_model().set_submodule(name, layer.get_base_layer())
+            model.set_submodule(name, layer.get_base_layer())
     ends: list[Any] = [wrapper.get_input_embeddings(), wrapper.get_output_embeddings()]
     if any(isinstance(end, LoraLayer) for end in ends):
         embedding, head = (getattr(end, "base_layer", end) for end in ends)
@@ -222,7 +222,7 @@ def folded(wrapper: Any, later: Collection[Any] = ()) -> Any:
         head.weight = embedding.weight
     model.requires_grad_(False)
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        if name.startswith((*changed, "score.")):
+        if is_within(name, changed) or name.startswith("score."):
             parameter.requires_grad_()
     return model
 
@@ -231,8 +231,8 @@ def _require_own_weights(model: Any) -> None:
     """Layers that share a weight, as Zamba's do, each have an adapter of their own, and one weight cannot hold both."""
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     owners: dict[Tensor, str] = {}
-    for name, layer in model.named_modules():
-        if isinstance(layer, Linear) and layer not in ends and owners.setdefault(layer.weight, name) != name:
+    for name, layer in modules_of(model, Linear).items():
+        if layer not in ends and owners.setdefault(layer.weight, name) != name:
             cause = f"{name} shares its weight with {owners[layer.weight]}, so their adapters cannot be merged."
             raise InputError(f"{cause}\n  Serve the adapter as it is, or leave these out of adapter.target_modules.")
 

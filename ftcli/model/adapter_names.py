@@ -20,8 +20,9 @@ class AdapterNames:
     def __init__(self, model: Any) -> None:
         self._modules = {name for name, _ in model.named_modules()}
         self._by_essence = defaultdict(list)
-        for name in (name for name in self._modules if name.rpartition(".")[2] not in _CONTAINERS):
-            self._by_essence[_essence(name)].append(name)
+        for name in self._modules:
+            if name.rpartition(".")[2] not in _CONTAINERS:
+                self._by_essence[_essence(name)].append(name)
 
     def module(self, name: str) -> str:
         """The name stays unless the model lacks it, and has exactly one like it."""

@@ -71,13 +71,12 @@ def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") ->
         if not os.path.isabs(spec.name):
             snapshot = Path(hf_hub_download(spec.name, "config.json", revision=spec.revision)).parent
             spec = spec.model_copy(update={"revision": snapshot.name})
-        config = AutoConfig.from_pretrained(spec.name, **hub_options(spec))
+        base = config_alone(spec, scalar, key)
+        config = base.config
         if config.is_encoder_decoder:
             raise InputError(f"{key}: {spec.name} is an encoder-decoder model.\n  Give a causal language model.")
         if not scalar and is_classifier(config):
             raise InputError(f"{key}: {spec.name} is a reward model or classifier.\n  Give a causal language model.")
-        settings = stored_settings(config)
-        dequantised_from = _to_dequantise(config, spec, key)
         tokenizer = AutoTokenizer.from_pretrained(spec.name, **hub_options(spec))
         if not set(tokenizer.encode("Hello, world", add_special_tokens=False)) - set(tokenizer.all_special_ids):
             raise InputError(f"{key}: {spec.name} has no usable tokenizer.\n  Save one beside the model.")
@@ -91,10 +90,7 @@ def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") ->
     if scalar and type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not spec.trust_remote_code:
         cause = f"{key}: transformers has no reward model for {config.model_type}, so the result could not be loaded."
         raise InputError(f"{cause}\n  Choose a model of another family.")
-    if scalar:
-        config.num_labels = 1
-    base = ModelInfo(spec, config, tokenizer, generation_config, key, scalar)
-    return replace(base, dequantised_from=dequantised_from, quantization_config=settings)
+    return replace(base, tokenizer=tokenizer, generation_config=generation_config)
 
 
 def config_alone(spec: BaseModel, scalar: bool = False, key: str = "base_model") -> ModelInfo:
@@ -154,7 +150,7 @@ def trained_rows(indices: dict[str, list[int]] | list[int] | None) -> set[int]:
 def with_padding(base: ModelInfo, marker_ids: Collection[int]) -> ModelInfo:
     """A stock reward model reads the last token that is not padding, so padding must be one that never ends a row."""
     tokenizer = base.tokenizer
-    specials = [i for i, t in base.tokenizer.added_tokens_decoder.items() if t.special]
+    specials = [i for i, t in tokenizer.added_tokens_decoder.items() if t.special]
     taken = {None, tokenizer.eos_token_id, *(set(marker_ids) - {tokenizer.bos_token_id})}
     candidates = (tokenizer.pad_token_id, tokenizer.unk_token_id, *specials)
     free = [i for i in candidates if i not in taken and i < base.text_config.vocab_size]

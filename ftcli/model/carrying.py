@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,11 +32,15 @@ def base_file(spec: BaseModel, name: str) -> Path | None:
     return None
 
 
+def base_files(spec: BaseModel, names: Iterable[str]) -> list[Path]:
+    """Returns the paths of those of the named files that the model has."""
+    return list(filter(None, (base_file(spec, name) for name in names)))
+
+
 def copy_files(spec: BaseModel, folder: Path) -> None:
     """Copies those of the base's tokenizer, processor and licence files that `folder` lacks."""
-    for name in (name for name in _FILES if not (folder / name).exists()):
-        if found := base_file(spec, name):
-            shutil.copyfile(found, folder / name)
+    for file in base_files(spec, (name for name in _FILES if not (folder / name).exists())):
+        shutil.copyfile(file, folder / file.name)
 
 
 def stored_tensors(spec: BaseModel) -> dict[str, tuple[Path, str]]:
@@ -43,7 +48,7 @@ def stored_tensors(spec: BaseModel) -> dict[str, tuple[Path, str]]:
     index = None if base_file(spec, WEIGHTS) else base_file(spec, INDEX)
     names = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index else [WEIGHTS]
     found: dict[str, tuple[Path, str]] = {}
-    for path in filter(None, (base_file(spec, name) for name in names)):
+    for path in base_files(spec, names):
         with safe_open(path, "pt") as file:
             found |= {key: (path, file.get_slice(key).get_dtype()) for key in file.keys()}  # noqa: SIM118 (not a dict)
     return found

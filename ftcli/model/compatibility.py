@@ -5,7 +5,8 @@ Version 5 writes some settings under new names. 4.57 ignores those, and takes it
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +19,21 @@ _ROPE_BY_LAYER_TYPE = ("gemma3_text", "gemma3n_text", "olmo3")  # the only such 
 
 def write_for_older_transformers(folder: Path, tokenizer: Any) -> None:
     """Adds the older names to the config and the tokenizer's config in `folder`."""
-    _edit(folder / "config.json", _add_older_names)
-    _edit(folder / "tokenizer_config.json", lambda config: _make_tokenizer_loadable(config, tokenizer))
-    _edit(folder / "tokenizer_config.json", lambda config: _make_tokenizer_convertible(config, tokenizer, folder))
+    with _edited(folder / "config.json") as config, _edited(folder / "tokenizer_config.json") as tokenizer_config:
+        _add_older_names(config)
+        _make_tokenizer_loadable(tokenizer_config, tokenizer)
+        _make_tokenizer_convertible(tokenizer_config, tokenizer, config.get("model_type"))
 
 
-def _edit(path: Path, change: Callable[[Settings], None]) -> None:
-    if path.is_file():
-        change(settings := json.loads(path.read_bytes()))
-        path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+@contextmanager
+def _edited(path: Path) -> Iterator[Settings]:
+    """Yields a JSON file's settings, and then writes them back. A missing file has none, and stays missing."""
+    if not path.is_file():
+        yield {}
+        return
+    settings = json.loads(path.read_bytes())
+    yield settings
+    path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def _add_older_names(config: Settings) -> None:
@@ -67,15 +74,13 @@ def _older_rope(rope: Settings, config: Settings) -> Settings:
     return older | ({"rope_scaling": rope} if is_scaled or config["model_type"] in _SCALED_BY_DEFAULT else {})
 
 
-def _make_tokenizer_convertible(config: Settings, tokenizer: Any, folder: Path) -> None:
+def _make_tokenizer_convertible(config: Settings, tokenizer: Any, family: str | None) -> None:
     """Adds what llama.cpp's converter reads from the files that 4.57 wrote."""
     fields = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
     added = tokenizer.added_tokens_decoder
     config["added_tokens_decoder"] = {str(i): {name: getattr(added[i], name) for name in fields} for i in added}
     # The converter tells Phi-4 from Phi-3 by the class's name. transformers 5 ignores that name for this family.
-    model_config = folder / "config.json"
-    is_phi = model_config.is_file() and json.loads(model_config.read_bytes()).get("model_type") == "phi3"
-    if is_phi and "\u0120" in tokenizer.get_vocab():  # a byte-level tokenizer's space
+    if family == "phi3" and "\u0120" in tokenizer.get_vocab():  # a byte-level tokenizer's space
         config["tokenizer_class"] = "GPT2Tokenizer"
 
 

@@ -179,13 +179,18 @@ def parameter_shapes(model: nn.Module) -> list[tuple[str, torch.Size]]:
 
 def skeleton(base: ModelInfo, dtype: torch.dtype) -> Any:
     """The model's modules and shapes, from its config alone."""
-    with explained(base.spec, base.key), torch.device("meta"):
-        return auto_class(base).from_config(copy.deepcopy(base.config), **_options(base, dtype))
+    with torch.device("meta"):
+        return _from_config(base, dtype)
 
 
 def without_weights(base: ModelInfo, dtype: torch.dtype) -> Any:
     """The model's modules and buffers, with no memory behind its weights."""
-    with explained(base.spec, base.key), init_empty_weights(include_buffers=False):
+    with init_empty_weights(include_buffers=False):
+        return _from_config(base, dtype)
+
+
+def _from_config(base: ModelInfo, dtype: torch.dtype) -> Any:
+    with explained(base.spec, base.key):
         return auto_class(base).from_config(copy.deepcopy(base.config), **_options(base, dtype))
 
 

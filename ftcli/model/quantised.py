@@ -53,7 +53,7 @@ def stored_as(config: Any) -> str | None:
     return method
 
 
-def loading_options(kind: Quantization, config: Any, skipped: list[str] | None = None) -> dict[str, Any]:
+def loading_options(kind: Quantization, config: Any, skipped: list[str] | None) -> dict[str, Any]:
     """The arguments of `from_pretrained` that quantise a model, unless it is stored so."""
     settings = SETTINGS[kind] | {"llm_int8_skip_modules": skipped}
     return {} if stored_as(config) else {"quantization_config": BitsAndBytesConfig(**settings)}
@@ -140,7 +140,7 @@ class _Int8Product(torch.autograd.Function):
         return gradient @ (codes * scales).to(gradient.dtype), None, None
 
 
-def dequantise(model: Any, dtype: torch.dtype = torch.float32) -> None:
+def dequantise(model: Any, dtype: torch.dtype) -> None:
     """Leaves an ordinary model with the rounded weights."""
     transposed = [name for name, layer in quantised_layers(model).items() if layer.source_cls is Conv1D]
     model.dequantize(dtype)

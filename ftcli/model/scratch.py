@@ -32,7 +32,7 @@ class Scratch:
 
 def in_parts(tensor: Tensor) -> tuple[Tensor, ...]:
     """Its elements, a few million at a time."""
-    return tuple(tensor.reshape(-1).split(_AT_ONCE))
+    return torch.split(tensor.reshape(-1), _AT_ONCE)
 
 
 def is_in_a_file(tensor: Tensor) -> bool:

@@ -4,6 +4,7 @@ The forward pass and the engines import this module, so it imports nothing that 
 """
 
 from collections import Counter
+from collections.abc import Container
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,26 @@ from transformers.pytorch_utils import Conv1D
 from ftcli.errors import InputError
 
 LINEAR = (nn.Linear, Conv1D)  # Conv1D is GPT-2's linear layer, whose weight is [inputs, outputs]
+
+
+def modules_of(model: nn.Module, kind: Any) -> dict[str, Any]:
+    """Returns the modules that are instances of `kind`, by name."""
+    return {name: module for name, module in model.named_modules() if isinstance(module, kind)}
+
+
+def is_within(name: str, modules: Container[str]) -> bool:
+    """Returns whether a dotted name is that of one of the modules, or of something inside one."""
+    parts = name.split(".")
+    return any(".".join(parts[: depth + 1]) in modules for depth in range(len(parts)))
+
+
+def _outermost(modules: dict[str, Any]) -> dict[str, Any]:
+    """Returns the modules that lie inside none of the others. Parents must come before their children."""
+    found: dict[str, Any] = {}
+    for name, module in modules.items():
+        if not is_within(name, found):
+            found[name] = module
+    return found
 
 
 def head_of(model: Any) -> Any:
@@ -43,25 +64,19 @@ def text_modules(model: Any) -> dict[str, nn.Module]:
 def image_modules(model: Any) -> dict[str, nn.Module]:
     """The outermost modules that only images pass through: the vision tower, and any projector beside it."""
     text = set(text_modules(model).values())
-    found: dict[str, nn.Module] = {}
-    for name, module in model.named_modules():
-        is_within = name.startswith(tuple(f"{outer}." for outer in found))
-        if (
-            not is_within
-            and "audio" not in name
-            and text.isdisjoint(module.modules())
-            and any(True for _ in module.parameters())
-        ):
-            found[name] = module
-    return found
+    for_images = {
+        name: module
+        for name, module in model.named_modules()
+        if "audio" not in name and text.isdisjoint(module.modules()) and list(module.parameters())
+    }
+    return _outermost(for_images)
 
 
 def blocks(model: Any) -> list[nn.Module]:
     """The blocks of the model's layer stacks. One that shares a weight with another part is not a block."""
-    stacks = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
-    outermost = [stack for name, stack in stacks if not any(name.startswith(f"{other}.") for other, _ in stacks)]
+    stacks = _outermost(modules_of(model, nn.ModuleList)).values()
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-    found = [block for stack in outermost for block in stack if not isinstance(block, nn.ModuleList | nn.ModuleDict)]
+    found = [block for stack in stacks for block in stack if not isinstance(block, nn.ModuleList | nn.ModuleDict)]
     return [block for block in found if all(uses[parameter] == 1 for parameter in block.parameters())]
 
 
@@ -73,11 +88,7 @@ def text_blocks(model: Any) -> list[nn.Module]:
 
 def checkpointable_blocks(model: nn.Module) -> dict[str, nn.Module]:
     """The repeated layers that hold nearly all of a model's weights, by name."""
-    blocks: dict[str, nn.Module] = {}
-    for name, module in model.named_modules():
-        if isinstance(module, GradientCheckpointingLayer) and not name.startswith(tuple(f"{one}." for one in blocks)):
-            blocks[name] = module
-    return blocks
+    return _outermost(modules_of(model, GradientCheckpointingLayer))
 
 
 def shape_of(parameter: Tensor) -> torch.Size:
@@ -177,9 +188,7 @@ def recompute_without_dropout(model: Any) -> list[nn.Module]:
 
         return checkpoint(run, *inputs)
 
-    layers: list[Any] = [
-        m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) and m.gradient_checkpointing
-    ]
+    layers = [layer for layer in modules_of(model, GradientCheckpointingLayer).values() if layer.gradient_checkpointing]
     for layer in layers:
         layer._gradient_checkpointing_func = partial(wrapped, layer, layer._gradient_checkpointing_func)
     return layers

@@ -7,7 +7,7 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.utils.other import ModulesToSaveWrapper
 
 from ftcli.errors import listing
-from ftcli.model.structure import expert_count, expert_weights, quantised_layers, shape_of
+from ftcli.model.structure import expert_count, expert_weights, modules_of, quantised_layers, shape_of
 
 
 def parameter_counts(model: Any) -> tuple[int, int]:
@@ -21,13 +21,7 @@ def what_trains(model: Any, token_rows: Sequence[str], is_balanced: bool = False
     parameters = dict(model.named_parameters())
     trained, total = parameter_counts(model)
     adapted, saved = (
-        sorted(
-            {
-                name.replace(".base_layer", "").rpartition(".")[2]
-                for name, module in model.named_modules()
-                if isinstance(module, kind)
-            }
-        )
+        sorted({name.replace(".base_layer", "").rpartition(".")[2] for name in modules_of(model, kind)})
         for kind in (LoraLayer, ModulesToSaveWrapper)
     )
     frozen = sorted({".".join(name.split(".")[:2]) for name, p in parameters.items() if not p.requires_grad})
@@ -42,7 +36,7 @@ def what_trains(model: Any, token_rows: Sequence[str], is_balanced: bool = False
         yield f"Also training the embedding rows of {listing(token_rows)}, which the model has not learnt"
     stacked = sum(shape_of(weight).numel() for weight in expert_weights(model).values())
     experts = f"The routed experts, {stacked / total:.0%} of the weights,"
-    if adapted and stacked and not any(isinstance(module, ParamWrapper) for module in model.modules()):
+    if adapted and stacked and not modules_of(model, ParamWrapper):
         yield f"{experts} have no adapter. adapter.experts: true adds one"
     if stacked and quantised_layers(model):
         yield f"{experts} are not quantised, since bitsandbytes takes only linear layers"

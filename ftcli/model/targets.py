@@ -6,7 +6,15 @@ from typing import Any
 from torch import nn
 
 from ftcli.errors import InputError, closest, listing
-from ftcli.model.structure import LINEAR, expert_count, expert_weights, head_of, quantised_layers, text_modules
+from ftcli.model.structure import (
+    LINEAR,
+    expert_count,
+    expert_weights,
+    head_of,
+    is_within,
+    quantised_layers,
+    text_modules,
+)
 from ftcli.model.weight_roles import is_router
 from ftcli.recipe.models import Lora
 
@@ -25,7 +33,7 @@ def adapted_layers(model: Any, lora: Lora, saved: Sequence[str]) -> list[str]:
     """The full names of the layers that get LoRA."""
     layers = {name: module for name, module in _modules(model).items() if isinstance(module, (*LINEAR, nn.Embedding))}
     if lora.target_modules == "all-linear":
-        return [name for name, layer in layers.items() if _is_plain(model, name, layer) and not _within(name, saved)]
+        return [name for name, layer in layers.items() if _is_plain(model, name, layer) and not is_within(name, saved)]
     stacked = list(expert_weights(model))
     expert_names = {*(name.rpartition(".")[2] for name in stacked), *_EXPERT_NAMES} if stacked else set()
     of_experts_alone = [
@@ -45,7 +53,7 @@ def adapted_layers(model: Any, lora: Lora, saved: Sequence[str]) -> list[str]:
             for name, layer in layers.items()
             if ".experts." in name and name not in targets and _is_plain(model, name, layer)
         ]
-    for name in (name for name in targets if _within(name, saved)):
+    for name in (name for name in targets if is_within(name, saved)):
         raise InputError(
             f"adapter.modules_to_save: {name} is in adapter.target_modules too.\n  Keep it in one of them."
         )
@@ -59,7 +67,7 @@ def adapted_experts(model: Any, lora: Lora, saved: Sequence[str]) -> list[str]:
     names = list(expert_weights(model))
     if not names and not any(".experts." in name for name in _modules(model)):
         raise InputError("adapter.experts: this model has no routed experts that ftcli can adapt.\n  Remove the key.")
-    for name in (name for name in names if _within(name, saved)):
+    for name in (name for name in names if is_within(name, saved)):
         raise InputError(f"adapter.modules_to_save: {name} gets LoRA from adapter.experts.\n  Keep one of them.")
     return names
 
@@ -69,17 +77,17 @@ def saved_modules(model: Any, lora: Lora) -> list[str]:
     modules = {
         name: module
         for name, module in _modules(model).items()
-        if name and any(True for _ in module.parameters()) and not isinstance(module, nn.ModuleList | nn.ModuleDict)
+        if name and list(module.parameters()) and not isinstance(module, nn.ModuleList | nn.ModuleDict)
     }
     names = _named("modules_to_save", lora.modules_to_save, list(modules))
     tied = tied_ends(model)
     names += [name for name in tied if name not in names] if set(tied) & set(names) else []
-    for name in (name for name in quantised_layers(model) if _within(name, names)):
+    for name in (name for name in quantised_layers(model) if is_within(name, names)):
         fix = "Remove it, or base_model.quantization."
         raise InputError(f"adapter.modules_to_save: {name} is quantised, so it cannot train whole.\n  {fix}")
     if set(tied) & set(names) and getattr(model.get_output_embeddings(), "bias", None) is not None:
         raise InputError("adapter.modules_to_save: peft would drop this tied head's bias.\n  Leave the head out.")
-    return [name for name in names if not _within(name.rpartition(".")[0], names)]
+    return [name for name in names if not is_within(name.rpartition(".")[0], names)]
 
 
 def tied_ends(model: Any) -> list[str]:
@@ -91,7 +99,7 @@ def tied_ends(model: Any) -> list[str]:
 
 def row_owners(model: Any, reached: list[str], rows: Sequence[int]) -> dict[str, list[int]]:
     """The embedding and an untied head, each with the rows to train, unless the adapter already reaches it."""
-    free = [name for name in _ends(model) if not _within(name, reached)]
+    free = [name for name in _ends(model) if not is_within(name, reached)]
     tied = tied_ends(model)
     if rows and tied and len(free) == 1:
         cause = "adapter.target_modules: new tokens need their tied embedding rows trained."
@@ -121,13 +129,8 @@ def _modules(model: Any) -> dict[str, nn.Module]:
 
 
 def _ends(model: Any) -> list[str]:
-    embedding = model.get_input_embeddings()
-    head = model.get_output_embeddings()
-    return [name for name, module in model.named_modules() if module is embedding or module is head]
-
-
-def _within(name: str, modules: Sequence[str]) -> bool:
-    return any(f"{name}.".startswith(f"{module}.") for module in modules)
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    return [name for name, module in model.named_modules() if module in ends]
 
 
 def _is_plain(model: Any, name: str, layer: nn.Module) -> bool:

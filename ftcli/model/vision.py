@@ -14,9 +14,9 @@ from torch import nn
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
 from ftcli.errors import InputError
-from ftcli.model import carrying
 from ftcli.model.base import ModelInfo, explained, hub_options
-from ftcli.model.structure import body_of, image_modules, quantised_layers
+from ftcli.model.carrying import PROCESSOR_FILES, base_files
+from ftcli.model.structure import body_of, image_modules, is_within, quantised_layers
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.trainers import TrainVision
 
@@ -32,7 +32,7 @@ def placeholder_id(config: Any) -> int | None:
 
 def processor_digest(spec: BaseModel) -> str:
     """Of the files that hold the processor's settings."""
-    files = filter(None, (carrying.base_file(spec, name) for name in carrying.PROCESSOR_FILES))
+    files = base_files(spec, PROCESSOR_FILES)
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
@@ -40,7 +40,7 @@ def load_processor(spec: BaseModel, config: Any, key: str) -> Any:
     """With Pillow's image processor, and without those for video and audio, which need more libraries."""
     if type(config) not in PROCESSOR_MAPPING:
         raise InputError(f"{key}: transformers has no processor for {config.model_type}.\n  Choose another model.")
-    if not any(carrying.base_file(spec, name) for name in carrying.PROCESSOR_FILES):
+    if not base_files(spec, PROCESSOR_FILES):
         raise InputError(f"{key}: {spec.name} has no processor, which images need.\n  Save one beside the model.")
     with explained(spec, key):
         stock: Any = PROCESSOR_MAPPING[type(config)]
@@ -56,16 +56,14 @@ def load_processor(spec: BaseModel, config: Any, key: str) -> Any:
 
 def save_processor(spec: BaseModel, size: dict[str, int], folder: Path) -> None:
     """The base's own files, with any `size` that training limited images to."""
-    for name in carrying.PROCESSOR_FILES:
-        if not (file := carrying.base_file(spec, name)):
-            continue
+    for file in base_files(spec, PROCESSOR_FILES):
         settings = json.loads(file.read_bytes())
-        for_images = settings if name == "preprocessor_config.json" else settings.get("image_processor")
+        for_images = settings if file.name == "preprocessor_config.json" else settings.get("image_processor")
         if size and for_images:
             for_images["size"] = size
             for older in for_images.keys() & {"min_pixels", "max_pixels"}:  # which would override it
                 for_images[older] = size.get("shortest_edge" if older == "min_pixels" else "longest_edge")
-        (folder / name).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+        (folder / file.name).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
 def require_separate_tower(model: Any, base: ModelInfo) -> None:
@@ -81,9 +79,10 @@ def projectors(model: Any) -> list[str]:
     tower = model.get_encoder("image")
     names = []
     for name, module in image_modules(model).items():
-        parts = module.named_children() if module is tower else ()
-        inner = [f"{name}.{part}" for part, _ in parts if _PROJECTOR_IN_A_TOWER.search(part)]
-        names += inner if module is tower else [name]
+        if module is tower:
+            names += [f"{name}.{child}" for child, _ in module.named_children() if _PROJECTOR_IN_A_TOWER.search(child)]
+        else:
+            names.append(name)
     return [member for name in names for member in _members(model, name)]
 
 
@@ -95,19 +94,20 @@ def _members(model: Any, name: str) -> list[str]:
 
 def tower_layers(model: Any) -> list[str]:
     """The names of the tower's linear layers, which get LoRA. torch's own attention reads its layers' weights."""
-    inside = tuple(f"{name}." for name in image_modules(model))
-    whole = tuple(f"{name}." for name in projectors(model))
+    inside = image_modules(model)
+    whole = projectors(model)
     linear = (name for name, module in model.named_modules() if type(module) is nn.Linear)
-    return [name for name in linear if name.startswith(inside) and not f"{name}.".startswith(whole)]
+    return [name for name in linear if is_within(name, inside) and not is_within(name, whole)]
 
 
 def trained_whole(model: Any, wanted: TrainVision, has_adapter: bool) -> list[str]:
     """The names of the modules for images of which every weight trains."""
     if wanted == TrainVision.NONE:
         return []
+    for_images = list(image_modules(model))
     if wanted == TrainVision.TOWER and not has_adapter:
-        return list(image_modules(model))
-    if any(name.startswith(tuple(image_modules(model))) for name in quantised_layers(model)):
+        return for_images
+    if any(is_within(name, for_images) for name in quantised_layers(model)):
         cause = "trainer.train_vision: this checkpoint stores its vision tower quantised."
         raise InputError(f"{cause}\n  Give the unquantised checkpoint, or remove the key.")
     if not (names := projectors(model)):
@@ -117,9 +117,9 @@ def trained_whole(model: Any, wanted: TrainVision, has_adapter: bool) -> list[st
 
 def what_trains_of_vision(model: Any) -> TrainVision:
     """Going by the weights that need a gradient."""
-    inside = tuple(f"{name}." for name in image_modules(model))
-    trained = [name for name, weight in model.named_parameters() if weight.requires_grad and name.startswith(inside)]
+    inside = image_modules(model)
+    trained = [name for name, weight in model.named_parameters() if weight.requires_grad and is_within(name, inside)]
     if not trained:
         return TrainVision.NONE
-    whole = tuple(f"{name}." for name in projectors(model))
-    return TrainVision.PROJECTOR if all(name.startswith(whole) for name in trained) else TrainVision.TOWER
+    whole = projectors(model)
+    return TrainVision.PROJECTOR if all(is_within(name, whole) for name in trained) else TrainVision.TOWER

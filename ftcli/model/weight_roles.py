@@ -9,7 +9,7 @@ from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ftcli.model.structure import LINEAR, expert_count, head_of, setting, shape_of
+from ftcli.model.structure import LINEAR, expert_count, head_of, modules_of, setting, shape_of
 
 _FUSED_QKV = ("qkv_proj", "c_attn", "Wqkv", "W_pack", "qkv", "query_key_value", "wqkv")
 _WRAPPING = re.compile(r"\.(base_layer|original_module|(lora_B|modules_to_save)\.default)(?=\.|$)")
@@ -66,7 +66,7 @@ def hidden_matrices(model: Any) -> dict[Tensor, Outputs]:
 
 def _matrices(model: Any) -> Iterator[tuple[Tensor, Outputs]]:
     width = getattr(model.config.get_text_config(decoder=True), "hidden_size", None)
-    of_experts = {part for one in model.modules() if isinstance(one, ParamWrapper) for part in one.modules()}
+    of_experts = {inner for wrapper in modules_of(model, ParamWrapper).values() for inner in wrapper.modules()}
     for path, module in model.named_modules():
         name = _WRAPPING.sub("", path)  # LoRA's B has the outputs of the layer that it adapts
         if isinstance(module, ParamWrapper):
