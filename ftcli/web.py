@@ -19,8 +19,6 @@ from ftcli.disk.staging import replacing
 from ftcli.errors import first_line
 from ftcli.http_client import TransientError, WebError, explained, retried, send
 
-__all__ = ["WebError", "WebFile", "describe", "download"]
-
 _BLOCK = 1 << 20  # bytes
 _LONGEST_SKIP = 1 << 24  # bytes that a seek may read and discard, on a server that takes no ranges
 _AS_STORED = {"Accept-Encoding": "identity"}  # ranges count encoded bytes, and compression may differ each time
@@ -121,9 +119,6 @@ class WebFile(io.RawIOBase):
 
     def seekable(self) -> bool:
         return True
-
-    def tell(self) -> int:
-        return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         while whence == io.SEEK_END and self._size is None:

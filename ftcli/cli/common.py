@@ -32,8 +32,6 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is th
 AsJson = Annotated[bool, typer.Option("--json", help="Make stdout one JSON document.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks and the libraries' own messages.")]
 
-out = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-err = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr=True)
 _FIRST_RANK_SPEAKS_WITHIN = 5  # seconds
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")]
@@ -52,6 +50,20 @@ Temperature = Annotated[float | None, typer.Option(help="0 is greedy.", rich_hel
 TopP = Annotated[float | None, typer.Option(help="Draw from this share of the mass.", rich_help_panel="Sampling")]
 TopK = Annotated[int | None, typer.Option(help="Draw from this many tokens.", rich_help_panel="Sampling")]
 Seed = Annotated[int, typer.Option(help="Decides what is drawn.", rich_help_panel="Sampling")]
+
+
+class _Console(Console):
+    """A console that escapes the control characters in every string that it prints, in tables too.
+
+    A `Text` object is printed as it is, so build one only from `printable` text.
+    """
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+
+out = _Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+err = _Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr=True)
 
 
 def printable(text: str) -> str:
@@ -146,6 +158,7 @@ def sampling(*values: float | None) -> dict[str, float | None]:
 
 def columns(pairs: list[str] | None) -> dict[str, str]:
     """The values of `--set COLUMN=TEXT`, by column."""
-    for pair in (pair for pair in pairs or () if "=" not in pair):
-        raise InputError(f"--set: {pair} has no value.\n  Write COLUMN=TEXT.")
+    for pair in pairs or ():
+        if "=" not in pair:
+            raise InputError(f"--set: {pair} has no value.\n  Write COLUMN=TEXT.")
     return dict(pair.split("=", 1) for pair in pairs or ())

@@ -20,7 +20,7 @@ def print_report(facts: dict[str, Any], whole_rows: bool) -> None:
     """Prints the dry run's facts: some rows with their trained tokens marked, and then the counts."""
     for example in facts["examples"]:
         fate = f", dropped: {example['dropped']}" if example["dropped"] else ""
-        out.print(printable(f"{example['source']} ({example['split']}{fate})"), style="bold")
+        out.print(f"{example['source']} ({example['split']}{fate})", style="bold")
         for spans, title in zip(example["sequences"], _titles(example, facts), strict=False):
             if title:
                 out.print(f"{title}:", style="bold")
@@ -70,7 +70,7 @@ def _table(splits: dict[str, Any]) -> Table:
         for label, counts in [(name, split), *parts]:
             row = [counts["read"], counts["used"], counts["truncated"], sum(counts["dropped"].values())]
             row += [counts["tokens"], counts["trained_tokens"]]
-            table.add_row(Text(printable(label)), *(f"{value:,}" for value in row))
+            table.add_row(label, *(f"{value:,}" for value in row))
     return table
 
 

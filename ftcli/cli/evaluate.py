@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from ftcli import api
 from ftcli.cli import common
-from ftcli.cli.common import AsJson, Debug, Overwrite, guarded, out, print_json, printable
+from ftcli.cli.common import AsJson, Debug, Overwrite, guarded, out, print_json
 from ftcli.cli.progress import display
 from ftcli.results import Evaluation, Interval
 
@@ -59,7 +59,6 @@ def evaluate(
 ) -> None:
     """Compare the tuned model with its base, another run or a server, with confidence intervals."""
     with guarded(as_json, debug), display() as observer:
-        sampling = common.sampling(max_new_tokens, temperature, top_p, top_k)
         result = api.evaluate(
             run,
             against=against,
@@ -76,7 +75,7 @@ def evaluate(
             general=general,
             output=output,
             overwrite=overwrite,
-            sampling=sampling,
+            sampling=common.sampling(max_new_tokens, temperature, top_p, top_k),
             base_model=base_model,
             observer=observer,
         )
@@ -87,14 +86,12 @@ def evaluate(
 
 
 def _print(result: Evaluation, run: Path) -> None:
-    out.print(
-        printable(f"Step {result['step']:,}, on {result['rows']:,} rows of {result['data']}, with 95% intervals:\n")
-    )
+    out.print(f"Step {result['step']:,}, on {result['rows']:,} rows of {result['data']}, with 95% intervals:\n")
     names = (result["against"], str(run)) if result["against"] else ("base", "tuned")
     table = plain_table("", *(("server", "run") if "endpoint" in result else names), "change")
     for name, sides in result["metrics"].items():
         cells = interval_cell(sides["base"]), interval_cell(sides["tuned"]), interval_cell(sides["change"], "+")
-        table.add_row(Text(printable(name)), *cells)
+        table.add_row(name, *cells)
     out.print(table)
     _print_labels(result)
     if choices := result["choices"]:
@@ -110,7 +107,7 @@ def _print(result: Evaluation, run: Path) -> None:
         out.print(f"{result['tool_call_turns']:,} of those turns should call a tool.")
     if server := result.get("endpoint"):
         total = result["generated_rows"]
-        out.print(printable(f"{result['against']} was sent {_SENT[server['sent']]}."))
+        out.print(f"{result['against']} was sent {_SENT[server['sent']]}.")
         out.print(f"It counted as many tokens as the run in {server['same_prompt_length']:,} of {total:,} prompts,")
         out.print(f"and gave the run's own answer to {result['same_answers']:,}.")
     if refused := result.get("refused_rows"):
@@ -118,7 +115,7 @@ def _print(result: Evaluation, run: Path) -> None:
     if unjudged := result.get("unjudged_rows"):
         out.print(f"A judge gave no verdict on {len(unjudged):,}, which are left out of its scores for both models.")
     if result["predictions"]:
-        out.print(printable(f"Each row is in {result['predictions']}"))
+        out.print(f"Each row is in {result['predictions']}")
 
 
 def _print_labels(result: Evaluation) -> None:
@@ -128,22 +125,19 @@ def _print_labels(result: Evaluation) -> None:
         table = plain_table(title, "rows", "precision", "recall", "F1")
         for one in classes[:_MOST_CLASSES]:
             figures = (f"{value:.3f}" for value in (one["precision"], one["recall"], one["f1"]))
-            table.add_row(Text(printable(one["label"])), f"{one['rows']:,}", *figures)
+            table.add_row(one["label"], f"{one['rows']:,}", *figures)
         out.print("", table)
     if confusions := result.get("confusions"):
         table = plain_table("right label", "answered as", "rows")
         for pair in confusions[:_MOST_CONFUSIONS]:
-            names = (Text(printable(name)) for name in (pair["reference"], pair["answer"] or "(no label)"))
-            table.add_row(*names, f"{pair['rows']:,}")
+            table.add_row(pair["reference"], pair["answer"] or "(no label)", f"{pair['rows']:,}")
         out.print("", table)
 
 
 def plain_table(*names: str) -> Table:
     """With no lines, and little space between its columns."""
-    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
-    for name in names:
-        table.add_column(Text(printable(name)), overflow="fold")
-    return table
+    columns = [Column(name, overflow="fold") for name in names]
+    return Table(*columns, box=None, pad_edge=False, padding=(0, 1, 0, 0))
 
 
 def interval_cell(interval: Interval, sign: str = "") -> Text:

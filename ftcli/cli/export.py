@@ -8,7 +8,7 @@ import typer
 
 from ftcli import api
 from ftcli.cli import common
-from ftcli.cli.common import AsJson, Debug, Overwrite, err, guarded, out, print_json, printable
+from ftcli.cli.common import AsJson, Debug, Overwrite, err, guarded, out, print_json
 from ftcli.cli.progress import display
 from ftcli.results import Exported, Proof
 
@@ -73,7 +73,7 @@ def export(
         if as_json:
             print_json(result)
         else:
-            out.print(printable("\n".join(_lines(result))))
+            out.print("\n".join(_lines(result)))
 
 
 def _confirm(question: str) -> bool:
@@ -131,4 +131,4 @@ def push(
         else:
             seen_by = "private" if result["private"] else "public"
             size = f"{len(result['files'])} files, {result['bytes'] / 1e6:,.0f} MB"
-            out.print(printable(f"Pushed {size}, to {result['url']}, which is {seen_by}."))
+            out.print(f"Pushed {size}, to {result['url']}, which is {seen_by}.")

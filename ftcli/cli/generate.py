@@ -9,7 +9,7 @@ import typer
 
 from ftcli import api
 from ftcli.cli import common
-from ftcli.cli.common import AsJson, Debug, Overwrite, err, guarded, print_json, printable, show_error, shown
+from ftcli.cli.common import AsJson, Debug, Overwrite, err, guarded, print_json, show_error, shown
 from ftcli.cli.progress import Display, display
 from ftcli.errors import InputError
 from ftcli.results import Answer
@@ -63,7 +63,7 @@ def generate(
         if as_json:
             print_json({"answers": answers})
         elif output:
-            err.print(printable(f"Wrote {len(answers):,} rows to {output}"))
+            err.print(f"Wrote {len(answers):,} rows to {output}")
         elif not data:
             print(shown(answers[0]["generated"]) if "generated" in answers[0] else f"{answers[0]['score']:.6g}")
             if "generated_probability" in answers[0]:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ftcli import api
-from ftcli.cli.common import AsJson, Debug, Overwrite, err, guarded, out, print_json, printable
+from ftcli.cli.common import AsJson, Debug, Overwrite, err, guarded, out, print_json
 from ftcli.cli.progress import Display
 
 _FROM = "Convert a config of Axolotl, LLaMA-Factory, TRL or Ludwig."
@@ -68,9 +68,9 @@ def init(
         else:
             from ftcli.recipe.privacy import masked_yaml
 
-            out.print(printable(masked_yaml(path.read_text(encoding="utf-8"))))
+            out.print(masked_yaml(path.read_text(encoding="utf-8")))
             name = shlex.quote(str(path))
-            out.print(printable(f"Wrote {path}. Next:\n  ftcli preprocess {name}\n  ftcli train {name}"))
+            out.print(f"Wrote {path}. Next:\n  ftcli preprocess {name}\n  ftcli train {name}")
 
 
 class _Asker:
@@ -82,7 +82,7 @@ class _Asker:
 
         choices = {str(number): name for number, name in enumerate(samples, 1)}
         for number, name in () if self.listed else choices.items():
-            line = printable(" ".join(f"{name}: {samples[name][:200]}".split()))
+            line = " ".join(f"{name}: {samples[name][:200]}".split())
             err.print(f"{number:>3}  {line}", no_wrap=True, overflow="ellipsis", soft_wrap=False)
         self.listed, choices = True, choices | {loose(name): name for name in samples}
         while True:

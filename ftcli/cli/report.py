@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ftcli import api
-from ftcli.cli.common import AsJson, Debug, Overwrite, guarded, out, print_json, printable
+from ftcli.cli.common import AsJson, Debug, Overwrite, guarded, out, print_json
 
 Output = Annotated[
     Path | None, typer.Option("--output", "-o", help="The page; RUN/report.html, or report.html for several.")
@@ -26,4 +26,4 @@ def report(
         if as_json:
             print_json({"report": str(page)})
         else:
-            out.print(printable(f"Wrote {page}"))
+            out.print(f"Wrote {page}")

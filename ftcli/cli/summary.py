@@ -4,9 +4,8 @@ import math
 import shlex
 
 from rich.table import Table
-from rich.text import Text
 
-from ftcli.cli.common import out, printable
+from ftcli.cli.common import out
 from ftcli.cli.progress import duration
 from ftcli.commands.train import Outcome
 from ftcli.results import Trained
@@ -68,10 +67,10 @@ def print_summary(facts: Trained) -> None:
         for name in facts["eval"]:
             table.add_column(name, justify="right")
         for name, before in facts["eval"]["before"].items():
-            table.add_row(Text(printable(name)), f"{before:.4f}", f"{facts['eval']['after'].get(name, math.nan):.4f}")
+            table.add_row(name, f"{before:.4f}", f"{facts['eval']['after'].get(name, math.nan):.4f}")
         out.print(table)
     else:
         out.print(f"The last step's loss was {facts['loss']:.4f}. Set data.eval to compare before and after.")
     for warning in facts["failing_tools"]:
-        out.print(printable(warning))
-    out.print(printable(f"The model is in {facts['model']}. Try it:\n  {facts['next']}"))
+        out.print(warning)
+    out.print(f"The model is in {facts['model']}. Try it:\n  {facts['next']}")

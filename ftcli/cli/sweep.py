@@ -4,9 +4,8 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.text import Text
 
-from ftcli.cli.common import AsJson, Debug, RecipePath, err, guarded, out, print_json, printable, say
+from ftcli.cli.common import AsJson, Debug, RecipePath, err, guarded, out, print_json, say
 from ftcli.cli.evaluate import interval_cell, plain_table
 from ftcli.cli.progress import display
 from ftcli.results import Sweep
@@ -48,12 +47,12 @@ def _print(result: Sweep) -> None:
         ended = sum(trial["status"] != "waiting" for trial in trials)
         out.print(f"Stopped with {ended} trials done. Run the same command to resume.")
         return
-    out.print(printable(f"\nRanked by {result['metric']} on the same rows, with 95% intervals:\n"))
+    out.print(f"\nRanked by {result['metric']} on the same rows, with 95% intervals:\n")
     names = [key.rpartition(".")[2] for key in trials[0]["settings"]]
     names = names if len(set(names)) == len(names) else list(trials[0]["settings"])
     table = plain_table("trial", *names, result["metric"], "from the best", "")
     for trial in trials:
-        cells = [Text(printable(text)) for text in (str(trial["number"]), *trial["settings"].values())]
+        cells = [str(trial["number"]), *trial["settings"].values()]
         if trial["status"] != "finished":
             table.add_row(*cells, trial["status"])
         elif trial is trials[0]:
@@ -62,7 +61,8 @@ def _print(result: Sweep) -> None:
             verdict = "within noise" if trial["within_noise"] else "worse"
             table.add_row(*cells, interval_cell(trial["value"]), interval_cell(trial["from_best"], "+"), verdict)
     out.print(table, "")
-    for trial in (trial for trial in trials if "error" in trial):
-        say(out, f"Trial {trial['number']}: {trial['error']}")
-    out.print(printable(f"The best run is {trials[0]['run']}, and its recipe {result['best_recipe']}"))
-    out.print(printable(f"The curves are in {result['report']}"))
+    for trial in trials:
+        if "error" in trial:
+            say(out, f"Trial {trial['number']}: {trial['error']}")
+    out.print(f"The best run is {trials[0]['run']}, and its recipe {result['best_recipe']}")
+    out.print(f"The curves are in {result['report']}")

@@ -49,12 +49,13 @@ def download_to_cache() -> None:
 def download(folder: Path) -> None:
     """Unpacks the converter in `folder`, if the archive has the pinned checksum."""
     from ftcli import web
+    from ftcli.http_client import WebError
 
     with TemporaryDirectory(dir=folder) as temporary:
         archive = Path(temporary, "source.tar.gz")
         try:
             web.download(URL, archive)
-        except web.WebError as error:
+        except WebError as error:
             fix = "Check the network, or get llama.cpp's source and pass its folder as --llama-cpp."
             raise RunError(f"Cannot download llama.cpp's converter: {error.url} {error.cause}.\n  {fix}") from error
         with archive.open("rb") as file:
