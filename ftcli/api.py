@@ -9,7 +9,6 @@ import logging
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -139,9 +138,10 @@ def train(
     recipe: RecipeLike, overrides: Overrides = (), *, overwrite: bool = False, resume_from: StrPath | None = None
 ) -> Trained:
     """Runs the command in a process of its own, so every GPU is used and is free afterwards. Ctrl-C saves first."""
-    flags = ["--json", *["--overwrite"] * overwrite, *[f"--resume-from={resume_from}"] * bool(resume_from)]
+    from ftcli.engines.launch import train_command
+
     with _as_arguments(recipe, overrides) as arguments:
-        return _run_training([sys.executable, "-P", "-m", "ftcli", "train", *flags, "--", *arguments])
+        return _run_training(train_command(arguments, overwrite=overwrite, resume_from=resume_from))
 
 
 @contextmanager

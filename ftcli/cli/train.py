@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, err, guarded, print_json, warn
-from ftcli.engines.launch import follow_launcher, launch
+from ftcli.engines.launch import follow_launcher, launch, train_command
 from ftcli.streams import outlive_readers
 from ftcli.training.stopping import StopRequest, watch_signals
 
@@ -46,16 +46,11 @@ def train(
         count = 1 if is_rank else _process_count(recipe)
         if count == 1:
             raise typer.Exit(_train_here(recipe, overwrite, resume_from, as_json, stop))
-        flags = {
-            "--overwrite": overwrite,
-            f"--resume-from={resume_from}": resume_from,
-            "--json": as_json,
-            "--debug": debug,
-        }
-        command = [sys.executable, "-P", "-m", "ftcli", "train", *(flag for flag, given in flags.items() if given)]
+        arguments = [str(recipe_path), *(overrides or ())]
+        command = train_command(arguments, overwrite=overwrite, resume_from=resume_from, as_json=as_json, debug=debug)
         stop.patient = True
         speaks = False
-        raise typer.Exit(launch([*command, "--", str(recipe_path), *(overrides or ())], count, lambda: stop.number))
+        raise typer.Exit(launch(command, count, lambda: stop.number))
 
 
 def _show_cursor() -> None:

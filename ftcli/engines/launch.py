@@ -9,6 +9,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -24,6 +25,21 @@ FOLLOWS = "FTCLI_FOLLOWS_STDIN"  # is set for a command that another has started
 _FAILURE = "failure.json"
 _STOPPED = {128 + signal.SIGINT, 128 + signal.SIGTERM, 128 + signal.SIGHUP}
 _GRACE = {True: 30.0, False: 2.0}  # seconds for the rest to leave after one has stopped, or has failed
+
+
+def train_command(
+    arguments: Sequence[str],
+    *,
+    overwrite: bool = False,
+    resume_from: str | os.PathLike[str] | None = None,
+    as_json: bool = True,
+    debug: bool = False,
+) -> list[str]:
+    """Returns the command line of `ftcli train` in this interpreter. `arguments` are a recipe and its overrides."""
+    flags = {"--overwrite": overwrite, f"--resume-from={resume_from}": resume_from, "--json": as_json, "--debug": debug}
+    given = [flag for flag, value in flags.items() if value]
+    # -P keeps a module in the working folder from taking a library's place.
+    return [sys.executable, "-P", "-m", "ftcli", "train", *given, "--", *arguments]
 
 
 def launch(command: Sequence[str], count: int, stop_requested: Callable[[], int | None]) -> int:

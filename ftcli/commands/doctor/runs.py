@@ -4,7 +4,6 @@ import json
 import math
 import shutil
 import subprocess
-import sys
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,6 +17,7 @@ from ftcli.commands.export.exporting import export_model
 from ftcli.commands.export.options import Options
 from ftcli.commands.train import Outcome
 from ftcli.commands.trained import open_stored
+from ftcli.engines.launch import train_command
 from ftcli.generation.weight_check import HALF_PRECISION_GAP
 from ftcli.model.precision import DTYPES, has_bf16
 from ftcli.recipe.trainers import Precision
@@ -143,7 +143,7 @@ def engine(sandbox: Sandbox, name: str) -> str:
     options = {"precision": Precision.FP32 if sandbox.precision == Precision.FP16 else sandbox.precision}
     expected = _trained(sandbox, trainer=options, engine=_WITHOUT_COMPILING).history.steps[-1]["loss"]
     recipe = sandbox.write_recipe(ANSWERS, name, trainer=options, engine={"type": name, **_WITHOUT_COMPILING})
-    command = [sys.executable, "-P", "-m", "ftcli", "train", "--json", str(recipe)]
+    command = train_command([str(recipe)])
     done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=False)
     said = json.loads(done.stdout or "{}")
     require("loss" in said, said.get("error", f"Training ended with status {done.returncode}.").partition("\n")[0])

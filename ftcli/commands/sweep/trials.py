@@ -4,14 +4,13 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ftcli.engines.devices import device_type, process_count
-from ftcli.engines.launch import FOLLOWS
+from ftcli.engines.launch import FOLLOWS, train_command
 from ftcli.errors import InputError
 from ftcli.recipe.schema import Recipe
 
@@ -39,7 +38,7 @@ class TrialProcess:
         self.slot = slot
         self.is_stopping = False
         self._said = tempfile.TemporaryFile()  # noqa: SIM115 (`result` closes it)
-        command = [sys.executable, "-P", "-m", "ftcli", "train", "--json", "--", str(recipe), *overrides]
+        command = train_command([str(recipe), *overrides])
         environment = os.environ | slot | {FOLLOWS: "1"}
         with log.open("ab") as errors:
             self._process = subprocess.Popen(
