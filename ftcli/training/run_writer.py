@@ -15,9 +15,8 @@ from ftcli.disk.kinds import Kind
 from ftcli.disk.manifest import manifest_of, writing_folder
 from ftcli.engines.base import Engine
 from ftcli.errors import RunError, SharedError, listing
-from ftcli.model.export import Exporter
+from ftcli.model.export import SHARD_BYTES, Exporter
 from ftcli.model.scratch import Scratch
-from ftcli.model.shards import SHARD_BYTES
 from ftcli.observer import Observer
 from ftcli.recipe.schema import Recipe
 from ftcli.runs.card import model_card

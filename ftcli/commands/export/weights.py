@@ -26,12 +26,11 @@ from ftcli.generation import vllm_lora
 from ftcli.model.adapter import folded, lora_layers
 from ftcli.model.base import ModelInfo, open_base
 from ftcli.model.carrying import stored_tensors
-from ftcli.model.export import Exporter
+from ftcli.model.export import SHARD_BYTES, Exporter
 from ftcli.model.loading import train_text_weights
 from ftcli.model.mapped import load_mapped, widened
 from ftcli.model.precision import DTYPES, precision_of
 from ftcli.model.scratch import Scratch
-from ftcli.model.shards import SHARD_BYTES
 from ftcli.model.structure import checkpointable_blocks
 from ftcli.model.vision import trained_whole
 from ftcli.observer import Observer
