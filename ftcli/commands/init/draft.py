@@ -13,7 +13,7 @@ from ftcli.commands.init.from_run import EarlierRun, open_earlier
 from ftcli.commands.init.images import images_column, repeats_images
 from ftcli.commands.init.models import open_config, require_trainable
 from ftcli.commands.init.survey import TASKS, Ask, Survey, as_key, choose_columns, choose_trainer, survey
-from ftcli.commands.init.writing import SCHEMA_LINE, check_free, write_files
+from ftcli.commands.init.writing import check_free, write_recipe
 from ftcli.data.checks import checked_recipe
 from ftcli.data.inputs import is_among, source_files
 from ftcli.data.records import DataError
@@ -23,7 +23,6 @@ from ftcli.observer import Observer
 from ftcli.recipe.data import Columns, Source, Task
 from ftcli.recipe.document import RecipeError
 from ftcli.recipe.machine import nvidia_gpus
-from ftcli.runs.folder import open_run
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -54,7 +53,11 @@ def draft(source: Source, wishes: Wishes, path: Path | None, overwrite: bool, as
     given = source.model_dump(include=set(Columns.model_fields) - {"map", "roles"}, exclude_none=True) | wishes.columns
     seen = survey(source, given)
     columns = {name: as_key(name, value, seen) for name, value in given.items()}
-    if not columns.keys() & {"images", "text"} and (found := images_column(seen.records)) and _may_take_images(wishes):
+    if (
+        not columns.keys() & {"images", "text"}
+        and (found := images_column(seen.records))
+        and _may_take_images(wishes, earlier)
+    ):
         columns["images"] = found
     if earlier:
         columns = earlier.shared_columns(seen, wishes.trainer, columns)
@@ -64,7 +67,6 @@ def draft(source: Source, wishes: Wishes, path: Path | None, overwrite: bool, as
     has_images = seen.has_images(columns, TASKS[trainer]) or "images" in columns
     is_small = has_images and not (earlier or wishes.base_model)
     lines = [
-        SCHEMA_LINE,
         *(_continued(earlier, path) if earlier else _model(wishes.base_model, has_images, path)),
         "data:",
         *_data(seen, trainer, columns, path),
@@ -76,7 +78,7 @@ def draft(source: Source, wishes: Wishes, path: Path | None, overwrite: bool, as
     ]
     text = "".join(f"{_commented(*line) if isinstance(line, tuple) else line}\n" for line in lines)
     _require_valid(text, path)
-    write_files({path: text.encode()}, path.parent)
+    write_recipe(path, text, {})
     if masked(source.path) != source.path:
         to.warn(f"{path} holds the URL's password or token, so do not share it. Runs keep neither")
     for fault in seen.faults[:3]:
@@ -104,12 +106,12 @@ def _name(source: Source) -> str:
     return re.sub(r"[^\w-]+", "_", folder if stem in ("train", "") or "*" in stem else stem).strip("_") or "recipe"
 
 
-def _may_take_images(wishes: Wishes) -> bool:
+def _may_take_images(wishes: Wishes, earlier: EarlierRun | None) -> bool:
     """Or a column of images is just one that the recipe does not use."""
     if wishes.trainer in ("reward", "gkd"):
         return False
-    if wishes.from_run:
-        return open_run(wishes.from_run)[1].has_images
+    if earlier:
+        return earlier.has_images
     config = open_config(wishes.base_model) if wishes.base_model else None
     return config is None or "vision_config" in config.sub_configs
 

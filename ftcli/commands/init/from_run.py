@@ -7,13 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ftcli.commands.init.convert.ledger import literal
-from ftcli.commands.init.survey import TASKS, Survey
-from ftcli.data.formats.messages import holds_messages
-from ftcli.data.formats.parse_record import RecordParser
+from ftcli.commands.init.survey import TASKS, Survey, parser_for
 from ftcli.data.records import DataError, loose
 from ftcli.errors import InputError
 from ftcli.recipe import template
-from ftcli.recipe.data import READ_BY, TEMPLATES, Columns, Task
+from ftcli.recipe.data import READ_BY, TEMPLATES, Columns, Source, Task
 from ftcli.recipe.locations import relocated
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.shaping import holds_tools
@@ -29,16 +27,18 @@ class EarlierRun:
 
     model: Path
     recipe: Recipe
+    source: Source  # its first training source, with the column keys that it inherits
+    has_images: bool
     systems: list[str]  # up to two of its rows' different system messages
 
     def shared_columns(self, seen: Survey, trainer: str | None, given: dict[str, str]) -> dict[str, Any]:
         """Adds to the flags' column keys those of the run that name columns which the new rows have too."""
-        source = self.recipe.data.completed(next(self.recipe.data.sources("train"))[1])
+        source = self.source
         shared = {name: getattr(source, name) for name in (*_ASKING, *_ANSWERING) if _has_columns(seen, source, name)}
         asking: dict[str, Any] = {}
         if not given.keys() & set(_ASKING) and shared.keys() & {"prompt", "messages"}:
             asking = {name: shared[name] for name in _ASKING if name in shared}
-        if "messages" in asking or any(map(holds_messages, seen.records[0].fields.values())):
+        if "messages" in asking or seen.chat_columns:
             asking |= source.model_dump(include={"roles"}, exclude_defaults=True)
         if not given and "text" in shared and trainer in (None, "sft", "gkd"):
             asking["text"] = shared["text"]
@@ -53,10 +53,10 @@ class EarlierRun:
 
     def columns(self, seen: Survey, trainer: str, chosen: dict[str, str]) -> dict[str, str]:
         """The new rows' column keys, with the run's system message, prompt template and tools where they fit."""
-        source = self.recipe.data.completed(next(self.recipe.data.sources("train"))[1])
+        source = self.source
         system = source.system or (literal(self.systems[0]) if len(self.systems) == 1 else "")
         carried = {"system": system, "tools": source.tools if holds_tools(source.tools or "") else None}
-        carried |= self._prompts(source, seen, TASKS[trainer], chosen)
+        carried |= self._prompts(seen, TASKS[trainer], chosen)
         columns = dict(chosen)
         for name, text in carried.items():
             is_given = name in chosen and name not in ("prompt", "fallback_prompt")
@@ -64,15 +64,16 @@ class EarlierRun:
                 columns[name] = text
         return columns
 
-    def _prompts(self, source: Columns, seen: Survey, task: Task, chosen: dict[str, str]) -> dict[str, str | None]:
+    def _prompts(self, seen: Survey, task: Task, chosen: dict[str, str]) -> dict[str, str | None]:
         """As they were, if the new rows have their columns. One with a single column gets the new rows' prompt."""
+        source = self.source
         names = template.columns(source.prompt or "")
         try:
-            own = RecordParser(Columns.model_validate(chosen), task).data_format(seen.records[0]).prompt
+            own = parser_for(chosen, task).data_format(seen.records[0]).prompt
         except DataError:
             return {}
         is_bare = own is not None and template.split(own)[::2] == ("", "")
-        if not (names and is_bare) or any(map(holds_messages, seen.records[0].fields.values())):
+        if not (names and is_bare) or seen.chat_columns:
             return {}
         if {*map(loose, names)} <= {*map(loose, seen.samples)}:
             return {"prompt": source.prompt, "fallback_prompt": source.fallback_prompt}
@@ -109,7 +110,7 @@ def _mappings(source: Columns, keys: dict[str, Any]) -> dict[str, Any]:
 
 def _label(seen: Survey, keys: dict[str, Any], task: Task) -> dict[str, Any]:
     """Names the column of labels, if the task has some. Rows with a named answer would be taken for sft's."""
-    label = RecordParser(Columns.model_validate(keys), task).data_format(seen.records[0]).label
+    label = parser_for(keys, task).data_format(seen.records[0]).label
     return {"label": label} if label else {}
 
 
@@ -123,4 +124,5 @@ def open_earlier(path: Path) -> EarlierRun:
         )
     if recipe.trainer.task == Task.SCORED_PAIRS:
         raise InputError(f"--from-run: {path} is a reward model.\n  For grpo, list it in trainer.rewards instead.")
-    return EarlierRun(folder.model.absolute(), recipe, state.systems)
+    _, source = next(recipe.data.sources("train"))
+    return EarlierRun(folder.model.absolute(), recipe, recipe.data.completed(source), state.has_images, state.systems)

@@ -5,9 +5,9 @@ import shlex
 import textwrap
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 from ftcli.data.formats.conversation import PromptRow
 from ftcli.data.formats.detect import ANSWERS, PROMPTS, RAW_TEXT, TARGETS, as_template, wanted_columns
@@ -61,9 +61,14 @@ class Survey:
         cells = ((name, value) for record in reversed(self.records) for name, value in record.fields.items())
         return {name: str(value) for name, value in cells if loose(name) and value is not None and str(value).strip()}
 
+    @property
+    def chat_columns(self) -> list[str]:
+        """Returns the columns that hold a conversation in the first record."""
+        return [name for name, value in self.records[0].fields.items() if holds_messages(value)]
+
     def data_format(self, columns: dict[str, str], task: Task) -> str | None:
-        """The name of the data format that most rows are in, if they can be read so."""
-        parser = RecordParser(Columns.model_validate(columns), task)
+        """Returns the name of the data format of most rows, or None if these column keys cannot read most."""
+        parser = parser_for(columns, task)
         formats = Counter[str | None]()
         for record in self.records[:100]:
             try:
@@ -74,17 +79,19 @@ class Survey:
         return formats.most_common(1)[0][0]
 
     def has_images(self, columns: dict[str, str], task: Task) -> bool:
-        """In a column or in messages."""
-        parser = RecordParser(Columns.model_validate(columns), task)
-        for record in self.records[:100]:
-            with suppress(DataError):
-                parser.parse(record)
+        """Returns whether the rows have images, in a column or in messages."""
+        self.data_format(columns, task)  # parsing a record finds its images
         return any(record.images for record in self.records)
 
     def right_answers(self, columns: dict[str, str]) -> list[str]:
-        parser = RecordParser(Columns.model_validate(columns), Task.REWARDED)
+        parser = parser_for(columns, Task.REWARDED)
         rows = (parser.parse(record) for record in self.records[:20])
         return [row.answer for row in rows if isinstance(row, PromptRow) and row.answer]
+
+
+def parser_for(columns: dict[str, Any], task: Task) -> RecordParser:
+    """Returns the parser that a recipe with these column keys would use."""
+    return RecordParser(Columns.model_validate(columns), task)
 
 
 def survey(source: Source, given: dict[str, str], evaluation: bool = False) -> Survey:
@@ -142,8 +149,8 @@ def choose_columns(
     seen: Survey, trainer: str, columns: dict[str, str], ask: Ask | None, warn: Callable[[str], None]
 ) -> dict[str, str]:
     """Adds the keys that the rows need. It guesses only where one of two columns is plainly the answer, and says so."""
-    data_format = seen.data_format(columns, TASKS[trainer])
     task = TASKS[trainer]
+    data_format = seen.data_format(columns, task)
     is_doubtful = (
         data_format == RAW_TEXT and len(seen.samples) > 1 and "text" not in columns
     )  # another may be the answer
@@ -162,8 +169,8 @@ def choose_columns(
         return columns  # checking the recipe says what is wrong, if anything is
     if ask is None:
         flags = " ".join(f"--{key} COLUMN" for key in missing) + ", or --text COLUMN for raw text" * (task == "answers")
-        if chats := [name for name, value in seen.records[0].fields.items() if holds_messages(value)]:
-            flags = f"--messages {shlex.quote(chats[0])}, which holds a conversation; or {flags}"
+        if seen.chat_columns:
+            flags = f"--messages {shlex.quote(seen.chat_columns[0])}, which holds a conversation; or {flags}"
         cause = f"{seen.source.name}: cannot tell what its columns are for ({listing(list(seen.samples), 20)})."
         raise InputError(f"{cause}\n  Give {flags}.")
     return columns | {
@@ -183,7 +190,7 @@ def _asked_and_answered(seen: Survey, images: str | None) -> list[str] | None:
     """Of two columns besides ids and images, the answer is named as one, or is short and has far fewer values."""
     names = [name for name in seen.samples if not re.fullmatch(r"(\w+_)?(id|idx|index)|unnamed_\d+", loose(name))]
     names = [name for name in names if name != images]
-    if any(map(holds_messages, seen.records[0].fields.values())):
+    if seen.chat_columns:
         return None
     kinds = [len({str(record.fields.get(name)) for record in seen.records}) for name in names]
     sizes = [sum(len(str(record.fields.get(name))) for record in seen.records) for name in names]

@@ -10,7 +10,6 @@ from ftcli.errors import InputError, closest
 from ftcli.recipe.keys import json_schema
 
 _SCHEMA = "ftcli.schema.json"
-SCHEMA_LINE = f"# yaml-language-server: $schema={_SCHEMA}"
 
 
 def check_free(path: Path, overwrite: bool) -> None:
@@ -21,14 +20,16 @@ def check_free(path: Path, overwrite: bool) -> None:
         raise InputError(f"{path} exists.\n  Choose another name with --output, or pass --overwrite.")
 
 
-def write_files(contents: dict[Path, bytes], folder: Path) -> None:
-    """Writes the files, and the editor's schema if the folder has none."""
+def write_recipe(path: Path, text: str, other_files: dict[Path, bytes]) -> None:
+    """Writes a recipe and the files that go with it, and the editor's schema if the folder has none."""
+    folder = path.parent
+    contents = other_files | {path: f"# yaml-language-server: $schema={_SCHEMA}\n{text}".encode()}
     if not (folder / _SCHEMA).exists():
-        contents = contents | {folder / _SCHEMA: json.dumps(json_schema(), indent=2).encode() + b"\n"}
+        contents[folder / _SCHEMA] = json.dumps(json_schema(), indent=2).encode() + b"\n"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for path, data in contents.items():
-            write_file(path.resolve(), data)
+        for file, data in contents.items():
+            write_file(file.resolve(), data)
     except OSError as error:
         raise InputError(f"Cannot write in {folder}: {error.strerror}.\n  Give another --output.") from error
 
@@ -58,5 +59,5 @@ def copy_example(name: str, path: Path | None, overwrite: bool) -> Path:
             contents[copy] = file.read_bytes()
         elif not copy.is_file() or copy.read_bytes() != file.read_bytes():  # --overwrite is for the recipe alone
             raise InputError(f"{copy} exists.\n  Move it away, or choose another folder with --output.")
-    write_files(contents | {path: f"{SCHEMA_LINE}\n{text}".encode()}, path.parent)
+    write_recipe(path, text, contents)
     return path

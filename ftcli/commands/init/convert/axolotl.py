@@ -65,36 +65,31 @@ def convert(c: Conversion) -> None:
     trackers = [name for name, key in switches.items() if c.get(key, name == "wandb" and c.get("wandb_project"))]
     c.set("trackers", trackers or None, *switches.values())
     if all(any(word in name for word in _HARMLESS_PLUGINS) for name in c.get("plugins", [])):
-        c.settle(Fate.NOT_NEEDED, "these only add kernels, sharding or logs", "plugins")
-    c.differs({"the tokenizer's chat template is used": "tokenizer_use_mistral_common"})
-    c.not_needed(_NOT_NEEDED)
+        c.not_needed("these only add kernels, sharding or logs", "plugins")
+    c.differs("the tokenizer's chat template is used", "tokenizer_use_mistral_common")
+    c.settle_by_tables(_NOT_NEEDED, {})
     shared.convert_the_rest(c)
 
 
 def _model(c: Conversion, trainer: str) -> None:
-    c.set("base_model.name", c.place(c.get("base_model")), "base_model")
-    c.copy("base_model.revision", "revision_of_model")
-    c.set("base_model.trust_remote_code", c.get("trust_remote_code") or None, "trust_remote_code")
+    shared.convert_base_model(c, "base_model", "revision_of_model")
     if c.get("tokenizer_config") == c.get("base_model"):
-        c.settle(Fate.NOT_NEEDED, "the tokenizer is the model's", "tokenizer_config")
+        c.not_needed("the tokenizer is the model's", "tokenizer_config")
     if c.get("model_quantization_config") in ("Mxfp4Config", "FineGrainedFP8Config"):
-        c.not_needed({"such checkpoints are dequantised": "model_quantization_config*"})
-    if (adapter := c.get("adapter")) not in (None, "", "lora", "qlora"):
-        c.refuse("adapter", f"{adapter} adapter")
-    bits = "nf4" if c.get("load_in_4bit") else "int8" if c.get("load_in_8bit") else None
-    c.set("base_model.quantization", bits, "load_in_4bit", "load_in_8bit")
+        c.not_needed("such checkpoints are dequantised", "model_quantization_config*")
+    adapter = c.choice("adapter", (None, "", "lora", "qlora"), "adapter")
+    shared.convert_load_in_bits(c)
     if not adapter:
-        c.not_needed({"there is no adapter": "lora_* peft_*"})
+        c.not_needed("there is no adapter", "lora_* peft_*")
         return
     c.set("adapter.type", "lora", "adapter")
-    c.set(
-        "adapter.dropout", (trainer == "sft" and c.get("lora_dropout")) or None, *["lora_dropout"] * (trainer == "sft")
-    )
-    c.settle(Fate.NOT_NEEDED, f"{trainer} trains without dropout", "lora_dropout")
+    if trainer == "sft":
+        c.copy_if_on("adapter.dropout", "lora_dropout")
+    c.not_needed(f"{trainer} trains without dropout", "lora_dropout")
     c.copy("adapter.lora_plus", "loraplus_lr_ratio")
-    if folder := c.get("lora_model_dir"):
-        c.set("adapter.path", c.place(folder), "lora_model_dir")
-        c.not_needed({"the saved adapter brings its own": "lora_* peft_use_*"})
+    if c.get("lora_model_dir"):
+        c.copy_path("adapter.path", "lora_model_dir")
+        c.not_needed("the saved adapter brings its own", "lora_* peft_use_*")
         return
     c.copy("adapter.r", "lora_r")
     c.copy("adapter.alpha", "lora_alpha")
@@ -108,8 +103,8 @@ def _model(c: Conversion, trainer: str) -> None:
         shared.convert_targets(c, "lora_target_modules")
     c.set("adapter.experts", bool(c.get("lora_target_parameters")) or None, "lora_target_parameters")
     c.copy("adapter.modules_to_save", "lora_modules_to_save")
-    c.set("adapter.dora", c.get("peft_use_dora") or None, "peft_use_dora")
-    c.set("adapter.rslora", c.get("peft_use_rslora") or None, "peft_use_rslora")
+    c.copy_if_on("adapter.dora", "peft_use_dora")
+    c.copy_if_on("adapter.rslora", "peft_use_rslora")
 
 
 def _packing(c: Conversion, trainer: str) -> None:
@@ -129,7 +124,7 @@ def _method(c: Conversion, method: str | None) -> None:
     if method:
         c.copy("trainer.beta", "rl_beta")
     if method == "grpo":
-        convert_grpo(c, "trl.")
+        convert_grpo(c, c.under("trl"))
         c.copy("preprocessing.chat_template_args", "trl.chat_template_kwargs")
     elif method in ("dpo", "ipo"):
         convert_dpo_loss(c, "dpo_loss_type", "dpo_loss_weights")
@@ -148,4 +143,4 @@ def _method(c: Conversion, method: str | None) -> None:
     elif c.get("reward_model"):
         c.copy("trainer.centring", "center_rewards_coefficient")
     others = "rl_beta orpo_alpha simpo_gamma cpo_alpha kto_*_weight center_rewards_coefficient"
-    c.not_needed({"that is for another trainer": others})
+    c.not_needed("that is for another trainer", others)

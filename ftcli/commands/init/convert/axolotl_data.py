@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from ftcli.commands.init.convert import sources
-from ftcli.commands.init.convert.ledger import Conversion, Fate, literal, renamed
+from ftcli.commands.init.convert.ledger import THE_SECTION, Conversion, literal, renamed
 from ftcli.data.formats.detect import as_template
 from ftcli.data.formats.shaping import value_of
 
@@ -19,7 +19,8 @@ _ALPACA = {
 _CHATS = ("chat_template", "chat_template.default", "chat_template.argilla_chat", "bradley_terry.chat_template")
 # After chatml. or llama3., these put columns that ftcli knows by their names into that template.
 _KNOWN_COLUMNS = ("default", "intel", "prompt_pairs", "ultra")
-_PLAIN = "none"
+_ROLES = ("system", "user", "assistant", "tool")
+_PLAIN = "none"  # as a chat template
 
 
 class _DataSet(NamedTuple):
@@ -36,16 +37,16 @@ def convert(c: Conversion, trainer: str) -> None:
     count = len(c.get(section, []))
     if c.data or section == "pretraining_dataset":
         reason = "the command line gives the data" if c.data else "Axolotl reads only the first"
-        c.settle(Fate.NOT_NEEDED, reason, *(f"{section}.{index}" for index in range(1, count)))
+        c.not_needed(reason, *(f"{section}.{index}" for index in range(1, count)))
         count = min(count, 1)
     train = [_data_set(c, f"{section}.{index}", trainer) for index in range(count)]
     if c.data and not train:
-        train = [_DataSet(sources.locate(c, section, {}), _template(c, section))]
+        train = [_DataSet(sources.locate(c, {}), _template(c, c.under(section)))]
     tests = [_data_set(c, f"test_datasets.{index}", trainer) for index in range(len(c.get("test_datasets", [])))]
     c.set("data.train", [source for data_set in train for source in data_set.sources] or None)
     evaluated = [source for data_set in tests for source in data_set.sources]
     c.set("data.eval", evaluated or c.get("val_set_size") or None, "val_set_size")
-    c.set("data.deduplicate", c.get("dataset_exact_deduplication") or None, "dataset_exact_deduplication")
+    c.copy_if_on("data.deduplicate", "dataset_exact_deduplication")
     _order(c, len(train))
     c.copy("preprocessing.global_max_sequence_length", "sequence_len", 512)
     _tokens(c)
@@ -54,7 +55,7 @@ def convert(c: Conversion, trainer: str) -> None:
         c.refuse(section, "chat template for each data set", "Give all of them the same type and template.")
     if not templates:
         unused = "chat_template* train_on_inputs excess_length_strategy"
-        c.not_needed({"raw text has no chat template, and is all trained": unused})
+        c.not_needed("raw text has no chat template, and is all trained", unused)
         return
     strategies = {"drop": "drop", "truncate": "truncate", "raise": "error"}
     c.translate("preprocessing.overflow", "excess_length_strategy", strategies, "drop")
@@ -74,27 +75,26 @@ def _order(c: Conversion, data_sets: int) -> None:
 
 def _tokens(c: Conversion) -> None:
     added = list(c.get("special_tokens.additional_special_tokens", []))
-    c.set("preprocessing.new_special_tokens", None, "special_tokens.additional_special_tokens")
     if isinstance(c.get("tokens"), list):
         added += c.get("tokens")
         c.set("preprocessing.new_special_tokens", None, "tokens")
-    c.set("preprocessing.new_special_tokens", added or None)
+    c.set("preprocessing.new_special_tokens", added or None, "special_tokens.additional_special_tokens")
     for key in filter(c.get, ("special_tokens.eos_token", "special_tokens.bos_token")):
         c.special_tokens[key] = c.get(key)
-    c.not_needed({"the tokenizer's are used": "special_tokens.[beu]??_token"})
+    c.not_needed("the tokenizer's are used", "special_tokens.[beu]??_token")
 
 
-def _template(c: Conversion, key: str) -> str:
+def _template(c: Conversion, entry: Conversion) -> str:
     """Returns the data set's chat template, or else the config's."""
-    under = f"{key}." if c.get(f"{key}.chat_template") or c.get(f"{key}.chat_template_jinja") else ""
-    return str(c.get(f"{under}chat_template_jinja") or c.get(f"{under}chat_template", "tokenizer_default"))
+    giver = entry if entry.get("chat_template") or entry.get("chat_template_jinja") else c
+    return str(giver.get("chat_template_jinja") or giver.get("chat_template", "tokenizer_default"))
 
 
 def _convert_template(c: Conversion, template: str) -> None:
     ours = "preprocessing.chat_template"
     if template == _PLAIN:
         c.set(ours, _PLAIN)
-        c.not_needed({"these rows' formats use no chat template": "chat_template*"})
+        c.not_needed("these rows' formats use no chat template", "chat_template*")
         return
     c.set(ours, None, "chat_template", "chat_template_jinja")
     c.copy("preprocessing.chat_template_args", "chat_template_kwargs")
@@ -110,124 +110,126 @@ def _convert_template(c: Conversion, template: str) -> None:
 
 
 def _data_set(c: Conversion, key: str, trainer: str) -> _DataSet:
-    entry = c.get(key)
+    entry = c.under(key)
     is_train = not key.startswith("test")
-    located = sources.locate(c, key, entry, is_train)
-    columns, template = _format(c, key, trainer, located[0])
+    located = sources.locate(entry, c.get(key), is_train)
+    columns, template = _format(c, entry, trainer, located[0])
     located = [source | columns | source for source in located]  # the path comes first, and its keys prevail
-    reads_context = template != _PLAIN and not (trainer == "dpo" and c.get(f"{key}.type") in _CHATS)
-    sources.require_no_other_columns(c, key, located[0], *(("system", "tools") if reads_context else ()))
-    c.settle(Fate.CONVERTED, "data.train" if is_train else "data.eval", *(f"{key}.{k}" for k in sources.PLACE_KEYS))
-    c.not_needed({"a file's format goes by its extension": f"{key}.ds_type"})
-    c.not_needed({"no code of a data set's is run": f"{key}.trust_remote_code {key}.preprocess_shards"})
-    c.close(key)
+    reads_context = template != _PLAIN and not (trainer == "dpo" and entry.get("type") in _CHATS)
+    sources.require_no_other_columns(entry, located[0], *(("system", "tools") if reads_context else ()))
+    entry.converted_to_data(*sources.PLACE_KEYS, is_train=is_train)
+    entry.not_needed("a file's format goes by its extension", "ds_type")
+    entry.not_needed("no code of a data set's is run", "trust_remote_code", "preprocess_shards")
+    entry.close()
     return _DataSet(located, template)
 
 
-def _format(c: Conversion, key: str, trainer: str, source: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
+def _format(
+    c: Conversion, entry: Conversion, trainer: str, source: dict[str, Any]
+) -> tuple[dict[str, Any], str | None]:
     """Returns the column keys for a data set's type, and its chat template."""
-    kind = c.get(f"{key}.type", "pretrain" if key.startswith("pretraining") else None)
+    kind = entry.get("type", "pretrain" if entry.section.startswith("pretraining") else None)
     if isinstance(kind, dict):
-        columns = _instructions(c, f"{key}.type", source) if trainer == "sft" else _judged(c, f"{key}.type", trainer)
-        return columns, _PLAIN
-    c.settle(Fate.CONVERTED, "data.train", f"{key}.type")
+        custom = entry.under("type")
+        return _instructions(custom, source) if trainer == "sft" else _judged(custom, trainer), _PLAIN
+    entry.converted_to_data("type")
     if kind in ("completion", "pretrain"):
-        c.settle(Fate.CONVERTED, "data.train", f"{key}.field", f"{key}.text_column")
-        return {"text": as_template(c.get(f"{key}.field") or c.get(f"{key}.text_column", "text"))}, None
+        entry.converted_to_data("field", "text_column")
+        return {"text": as_template(entry.get("field") or entry.get("text_column", "text"))}, None
     if kind == "alpaca":
         return _ALPACA, _PLAIN
     if kind in _CHATS or (kind is None and trainer == "grpo"):
-        return _chat(c, key, trainer), _template(c, key)
+        return _chat(entry, trainer), _template(c, entry)
     family, _, variant = str(kind).partition(".")
     if trainer != "sft" and family in ("chatml", "llama3") and variant in _KNOWN_COLUMNS:
         return {}, family
     if trainer == "sft" and kind is None:
-        c.refuse(f"{key}.type", "reader for rows of token ids, which a data set without a type has", "Give a type.")
+        entry.refuse("type", "reader for rows of token ids, which a data set without a type has", "Give a type.")
     if trainer == "sft" or kind not in (None, "passthrough.default"):
         fix = "Write the format out under type, or use chat_template."
-        c.refuse(f"{key}.type", f"format {kind}, which is Python code there", fix)
+        entry.refuse("type", f"format {kind}, which is Python code there", fix)
     return {}, _PLAIN
 
 
-def _chat(c: Conversion, key: str, trainer: str) -> dict[str, Any]:
-    """Converts the keys of a data set of conversations."""
-    sources.require_usual_fields(c, f"{key}.message_field_role", f"{key}.message_field_content")
-    mappings = f"{key}.message_property_mappings"
-    sources.require_usual_fields(c, f"{mappings}.role", f"{mappings}.content")
-    if c.get(f"{key}.field_thinking") in ("reasoning_content", "reasoning", "thinking"):
-        c.not_needed({"messages are read so anyway": f"{key}.field_thinking"})
-    if c.get(f"{key}.message_field_training") in ("train", "loss", "weight"):
-        c.not_needed({"messages are read so anyway": f"{key}.message_field_training"})
-    trained = set(c.get(f"{key}.roles_to_train", ["assistant"]))
-    if trained & {"system", "user", "assistant", "tool"} != {"assistant"}:
+def _chat(entry: Conversion, trainer: str) -> dict[str, Any]:
+    """Converts the keys of a data set of conversations, and returns its column keys."""
+    sources.require_usual_fields(entry, "message_field_role", "message_field_content")
+    sources.require_usual_fields(entry, "message_property_mappings.role", "message_property_mappings.content")
+    if entry.get("field_thinking") in ("reasoning_content", "reasoning", "thinking"):
+        entry.not_needed("messages are read so anyway", "field_thinking")
+    if entry.get("message_field_training") in ("train", "loss", "weight"):
+        entry.not_needed("messages are read so anyway", "message_field_training")
+    trained = set(entry.get("roles_to_train", ["assistant"]))
+    if trained.intersection(_ROLES) != {"assistant"}:
         fix = "Write [assistant]. For every role, set train_on_inputs too."
-        c.refuse(f"{key}.roles_to_train", "training on these roles alone", fix)
-    c.only_as({f"{key}.train_on_eos": "turn", f"{key}.train_on_eot": "turn"})
-    c.not_needed({"the template's field for reasoning is found": f"{key}.template_thinking_key"})
-    columns = {"messages": c.get(f"{key}.field_messages"), "tools": c.get(f"{key}.field_tools")}
+        entry.refuse("roles_to_train", "training on these roles alone", fix)
+    entry.only_as({"train_on_eos": "turn", "train_on_eot": "turn"})
+    entry.not_needed("the template's field for reasoning is found", "template_thinking_key")
+    entry.converted_to_data("roles_to_train chat_template chat_template_jinja field_messages field_tools")
+    columns = {"messages": entry.get("field_messages"), "tools": entry.get("field_tools")}
     if trainer in ("dpo", "reward"):
-        columns |= {side: as_template(c.get(f"{key}.field_{side}")) for side in ("chosen", "rejected")}
-    roles = {role: c.get(f"{key}.roles.{role}", []) for role in ("system", "user", "assistant", "tool")}
-    names = ["roles_to_train", "chat_template", "chat_template_jinja"]
-    names += [*(f"field_{name}" for name in columns), *(f"roles.{role}" for role in roles)]
-    c.settle(Fate.CONVERTED, "data.train", *(f"{key}.{name}" for name in names))
-    return columns | {"roles": sources.unusual_roles(roles)}
+        columns |= {side: as_template(entry.get(f"field_{side}")) for side in ("chosen", "rejected")}
+        entry.converted_to_data("field_chosen", "field_rejected")
+    roles = entry.under("roles")
+    roles.converted_to_data(*_ROLES)
+    return columns | {"roles": sources.unusual_roles({role: roles.get(role, []) for role in _ROLES})}
 
 
-def _fields(c: Conversion, key: str, *names: str) -> dict[str, str]:
-    """Returns the template of each column that a spelt-out format may use."""
-    c.settle(Fate.CONVERTED, "data.train", *(f"{key}.field_{name}" for name in names))
-    return {name: str(as_template(c.get(f"{key}.field_{name}", name))) for name in names}
+def _fields(custom: Conversion, *names: str) -> dict[str, str]:
+    """Returns the template of each column that a custom format may use."""
+    custom.converted_to_data(*(f"field_{name}" for name in names))
+    return {name: str(as_template(custom.get(f"field_{name}", name))) for name in names}
 
 
-def _spelt_out(c: Conversion, key: str, default: str, fields: dict[str, str]) -> str:
-    c.settle(Fate.CONVERTED, "data.train", key)
+def _column_template(custom: Conversion, key: str, default: str, fields: dict[str, str]) -> str:
+    """Returns a custom format's Python format string as a column template."""
+    custom.converted_to_data(key)
     try:
-        return renamed(c.get(key) or default, fields)
+        return renamed(custom.get(key) or default, fields)
     except ValueError as error:
-        c.refuse(
-            key, f"template for that: {error}", f"Use only the fields {', '.join(fields)}, and double other braces."
-        )
+        fix = f"Use only the fields {', '.join(fields)}, and double other braces."
+        custom.refuse(key, f"template for that: {error}", fix)
 
 
-def _judged(c: Conversion, key: str, trainer: str) -> dict[str, Any]:
-    """Converts a spelt-out format for pairs or labelled answers."""
-    sides = ("completion",) if trainer == "kto" else ("chosen", "rejected")
-    fields = _fields(c, key, "system", "prompt", *sides)
-    columns = {name: _spelt_out(c, f"{key}.{name}_format", f"{{{name}}}", fields) for name in ("prompt", *sides)}
+def _judged(custom: Conversion, trainer: str) -> dict[str, Any]:
+    """Converts a custom format for pairs or labelled answers, and returns its column keys."""
+    parts = ("prompt", "completion") if trainer == "kto" else ("prompt", "chosen", "rejected")
+    fields = _fields(custom, "system", *parts)
+    columns = {name: _column_template(custom, f"{name}_format", f"{{{name}}}", fields) for name in parts}
     if trainer == "kto":
-        c.settle(Fate.CONVERTED, "data.train", f"{key}.field_label")
-        columns["label"] = c.get(f"{key}.field_label", "label")
+        custom.converted_to_data("field_label")
+        columns["label"] = custom.get("field_label", "label")
     return columns
 
 
-def _instructions(c: Conversion, key: str, source: dict[str, Any]) -> dict[str, Any]:
-    """Converts a spelt-out format for instructions. Axolotl picks its parts by which of a row's cells are blank."""
-    fields = _fields(c, key, "system", "instruction", "input", "output")
-    c.settle(Fate.CONVERTED, "data.train", f"{key}.system_prompt")
-    has_system = _is_filled(c, key, source, "system")
-    system = literal(c.get(f"{key}.system_prompt", "")) if has_system == {None} else fields["system"]
-    opening = _spelt_out(c, f"{key}.system_format", "{system}", {"system": system})
+def _instructions(custom: Conversion, source: dict[str, Any]) -> dict[str, Any]:
+    """Converts a custom format for instructions. Axolotl picks its parts by which of a row's cells are blank."""
+    fields = _fields(custom, "system", "instruction", "input", "output")
+    custom.converted_to_data("system_prompt")
+    has_system = _is_filled(custom, source, "system")
+    system = literal(custom.get("system_prompt", "")) if has_system == {None} else fields["system"]
+    opening = _column_template(custom, "system_format", "{system}", {"system": system})
     if not system or has_system == {False}:
         opening = ""
     elif len(has_system) > 1 and (opening != system or None in has_system):
-        c.refuse(f"{key}.system_format", "format for a system message that only some rows have", "Fill it in for all.")
-    asked = {name: fields[name] for name in ("instruction", "input")}
-    prompt = opening + _spelt_out(c, f"{key}.format", "{instruction} {input} ", asked)
-    fallback = opening + _spelt_out(c, f"{key}.no_input_format", "{instruction} ", asked)
+        custom.refuse("system_format", "format for a system message that only some rows have", "Fill it in for all.")
+    prompt_fields = {name: fields[name] for name in ("instruction", "input")}
+    prompt = opening + _column_template(custom, "format", "{instruction} {input} ", prompt_fields)
+    fallback = opening + _column_template(custom, "no_input_format", "{instruction} ", prompt_fields)
     if fields["input"] in prompt:
         return {"prompt": prompt, "fallback_prompt": fallback, "completion": fields["output"]}
-    has_input = {True} if prompt == fallback else _is_filled(c, key, source, "input")
+    has_input = {True} if prompt == fallback else _is_filled(custom, source, "input")
     if True in has_input and len(has_input) > 1:
-        c.refuse(f"{key}.format", "choice of format by an input that is not shown", "Make no_input_format the same.")
+        custom.refuse("format", "choice of format by an input that is not shown", "Make no_input_format the same.")
     return {"prompt": prompt if True in has_input else fallback, "completion": fields["output"]}
 
 
-def _is_filled(c: Conversion, key: str, source: dict[str, Any], name: str) -> set[bool | None]:
+def _is_filled(custom: Conversion, source: dict[str, Any], name: str) -> set[bool | None]:
     """Returns the states that a field has in the first rows: filled, blank, or None for absent."""
-    column = c.get(f"{key}.field_{name}")
-    if seen := sources.look(c, source):
+    column = custom.get(f"field_{name}")
+    if seen := sources.look(custom, source):
         values = (value_of(record, column or name) for record in seen.records)
         return {None if value is None else bool(value) for value in values}
-    c.warn(key, f"the rows cannot be read, so they are taken to have {'a' if column else 'no'} {name} field")
+    guess = f"{'a' if column else 'no'} {name} field"
+    custom.warn(THE_SECTION, f"the rows cannot be read, so they are taken to have {guess}")
     return {True} if column else {None}

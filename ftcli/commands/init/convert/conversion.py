@@ -11,10 +11,10 @@ from typing import Any
 import yaml
 
 from ftcli.commands.init.convert import axolotl, llama_factory, llama_factory_v1, ludwig, tokenised, trl
-from ftcli.commands.init.convert.ledger import NULL, OPTIMISATION, Conversion, Fate, read_config
+from ftcli.commands.init.convert.ledger import NULL, OPTIMISATION, Conversion, Fate, leaves, read_config
 from ftcli.commands.init.draft import Wishes, relative_place
 from ftcli.commands.init.models import require_trainable
-from ftcli.commands.init.writing import SCHEMA_LINE, check_free, write_files
+from ftcli.commands.init.writing import check_free, write_recipe
 from ftcli.data.checks import checked_recipe
 from ftcli.data.inputs import is_among, source_files
 from ftcli.errors import InputError, first_line, listing
@@ -67,8 +67,7 @@ def convert_config(
     for file in (file for file in files if os.path.lexists(file) and file.read_bytes() != files[file]):
         raise InputError(f"{file} exists.\n  Move it away, or choose another name with --output.")
     problems = _check(c, path, to)
-    text = f"{SCHEMA_LINE}\n{_as_yaml(c, path, path)}\n{_account(c, tool)}"
-    write_files(files | {path: text.encode()}, path.parent)
+    write_recipe(path, f"{_as_yaml(c, path, path)}\n{_account(c, tool)}", files)
     for reason, keys in _by_detail(c, Fate.UNSUPPORTED).items():
         to.warn(f"{', '.join(keys)}: {reason}")
     for warning in c.warnings:
@@ -115,7 +114,7 @@ def _convert(c: Conversion, wishes: Wishes) -> str:
 def _leave_out(c: Conversion, ours: str, reason: str, fate: Fate = Fate.UNSUPPORTED) -> None:
     """Takes a key or a section out of the recipe, and gives the keys that led to it another fate."""
     origins = _origins(c, ours)
-    c.recipe = {key: value for key, value in c.recipe.items() if not f"{key}.".startswith(f"{ours}.")}
+    c.recipe = {key: value for key, value in c.recipe.items() if not _is_within(key, ours)}
     c.fates |= dict.fromkeys(origins, (fate, reason))
     if fate == Fate.UNSUPPORTED and not origins:
         c.warn(ours, f"is not the tool's default: {reason}")
@@ -123,8 +122,11 @@ def _leave_out(c: Conversion, ours: str, reason: str, fate: Fate = Fate.UNSUPPOR
 
 def _origins(c: Conversion, ours: str) -> list[str]:
     """Lists the config's keys that were converted to a key or a section of the recipe."""
-    converted = {key: detail for key, (fate, detail) in c.fates.items() if fate == Fate.CONVERTED}
-    return [key for key, detail in converted.items() if f"{detail}.".startswith(f"{ours}.")]
+    return [key for key, (fate, target) in c.fates.items() if fate == Fate.CONVERTED and _is_within(target, ours)]
+
+
+def _is_within(key: str, section: str) -> bool:
+    return f"{key}.".startswith(f"{section}.")
 
 
 def _check(c: Conversion, path: Path, to: Observer) -> list[Problem]:
@@ -190,9 +192,10 @@ def _tidied(value: Any, key: str, path: Path) -> Any:
 def _by_detail(c: Conversion, fate: Fate) -> dict[str, list[str]]:
     """Groups the keys that have this fate by their reason, or by the recipe's key."""
     by_detail = defaultdict[str, list[str]](list)
-    for key in c.leaf_keys():
-        if c.fates[key][0] == fate:
-            by_detail[c.fates[key][1]].append(key)
+    for key, _ in leaves(c.config):
+        its_fate, detail = c.fates[key]
+        if its_fate == fate:
+            by_detail[detail].append(key)
     return by_detail
 
 

@@ -7,8 +7,8 @@ is warned about. Any other key that is switched on may change what is trained, s
 import os
 import re
 import string
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -26,6 +26,7 @@ OPTIMISATION = re.compile(
     r"|trainer\.(precision|tf32|eval_every|save_every|keep_|early_stopping)"
 )
 NULL = object()  # for a key of the recipe that is to be null, where None leaves it out
+THE_SECTION = ""  # as a key of a view: the section itself, and not a key in it
 
 
 class _Loader(yaml.SafeLoader):
@@ -88,11 +89,23 @@ class Conversion:
     packing: Packing | None = None
     streams: bool = False  # the tool does not download its data, so neither does the conversion
     special_tokens: dict[str, str] = field(default_factory=dict)  # by the config's key; the tokenizer must agree
+    section: str = ""  # of the config, in a view that `under` made
+
+    def under(self, section: str) -> "Conversion":
+        """Returns a view of this conversion, whose methods take the config's keys relative to `section`.
+
+        The view writes to the same recipe, fates and warnings. Set `packing` and `streams` on the original.
+        """
+        return replace(self, section=self.full_key(section))
+
+    def full_key(self, key: str) -> str:
+        """Returns a key of this view as the config has it, from the top."""
+        return f"{self.section}.{key}".strip(".")
 
     def get(self, key: str, default: Any = None) -> Any:
         """A value or a whole section. Null is as if the key were not there."""
         value: Any = self.config
-        for name in key.split("."):
+        for name in self.full_key(key).split("."):
             if isinstance(value, list) and name.isdecimal():
                 value = dict(enumerate(value)).get(int(name))
             else:
@@ -101,7 +114,7 @@ class Conversion:
 
     def nullable(self, key: str, default: Any) -> Any:
         """Returns None for a key that is written as null. Only an absent key gets the default."""
-        return dict(_leaves(self.config, "")).get(key, default)
+        return dict(leaves(self.config)).get(self.full_key(key), default)
 
     def set(self, ours: str, value: Any, *theirs: str) -> None:
         """Sets a key of the recipe, unless the value is None, and counts the config's keys as converted to it."""
@@ -112,6 +125,22 @@ class Conversion:
     def copy(self, ours: str, theirs: str, default: Any = None) -> None:
         """`default` is the other tool's, where that is not ours."""
         self.set(ours, self.get(theirs, default), theirs)
+
+    def copy_if_on(self, ours: str, theirs: str) -> None:
+        """Copies a value unless it is false, 0 or empty. Either way, the config's key counts as converted."""
+        self.set(ours, self.get(theirs) or None, theirs)
+
+    def copy_path(self, ours: str, theirs: str) -> None:
+        """Copies a Hub id as it is, or a path as `place` finds it."""
+        name = self.get(theirs)
+        self.set(ours, name and self.place(name), theirs)
+
+    def choice(self, key: str, allowed: Container[Any], noun: str, default: Any = None) -> Any:
+        """Returns a key's value, and refuses one that is not `allowed` as "ftcli has no VALUE NOUN"."""
+        value = self.get(key, default)
+        if value not in allowed:
+            self.refuse(key, f"{value} {noun}")
+        return value
 
     def translate(self, ours: str, theirs: str, words: Mapping[Any, Any], default: Any = None) -> None:
         """Like `copy`, for a value that has another name here. `words` has patterns, such as adamw*."""
@@ -132,66 +161,72 @@ class Conversion:
             self.fates[key] = fate, detail
 
     def _unsettled(self, *patterns: str) -> list[tuple[str, Any]]:
+        """Returns the keys, with their values, that have no fate and match a pattern or are under a match."""
+        full = [self.full_key(pattern) for pattern in " ".join(patterns).split()]
         return [
             (key, value)
-            for key, value in _leaves(self.config, "")
-            if key not in self.fates and any(fnmatchcase(key, p) or fnmatchcase(key, f"{p}.*") for p in patterns)
+            for key, value in leaves(self.config)
+            if key not in self.fates and any(fnmatchcase(key, p) or fnmatchcase(key, f"{p}.*") for p in full)
         ]
 
-    def not_needed(self, reasons: Mapping[str, str]) -> None:
-        """`reasons` has patterns for keys, with spaces between, under each reason."""
-        for reason, patterns in reasons.items():
-            self.settle(Fate.NOT_NEEDED, reason, *patterns.split())
+    def converted_to_data(self, *patterns: str, is_train: bool = True) -> None:
+        """Records that the matching keys of a data set were converted to data.train, or else to data.eval."""
+        self.settle(Fate.CONVERTED, "data.train" if is_train else "data.eval", *patterns)
+
+    def not_needed(self, reason: str, *patterns: str) -> None:
+        """Records that ftcli trains the same without the matching keys."""
+        self.settle(Fate.NOT_NEEDED, reason, *patterns)
 
     def only_as(self, values: Mapping[str, Any]) -> None:
         """Settles the keys that have the value which ftcli always behaves as, and refuses another value."""
         for key, usual in values.items():
             if self.get(key, usual) != usual:
                 self.refuse(key, f"setting for that, and always trains as with {usual}")
-            self.settle(Fate.NOT_NEEDED, "ftcli trains so anyway", key)
+            self.not_needed("ftcli trains so anyway", key)
 
-    def differs(self, reasons: Mapping[str, str]) -> None:
-        """Settles the keys that change only the optimisation, if they are on. `reasons` is as for `not_needed`."""
-        for reason, patterns in reasons.items():
-            for key, value in self._unsettled(*patterns.split()):
-                if value:
-                    self.fates[key] = Fate.UNSUPPORTED, reason
+    def differs(self, reason: str, *patterns: str) -> None:
+        """Records a warning for the matching keys that are on. They must change only the optimisation."""
+        for key, value in self._unsettled(*patterns):
+            if value:
+                self.fates[key] = Fate.UNSUPPORTED, reason
+
+    def settle_by_tables(self, not_needed: Mapping[str, str], differences: Mapping[str, str]) -> None:
+        """Calls `not_needed`, and then `differs`, for each reason of a table and the patterns under it."""
+        for reason, patterns in not_needed.items():
+            self.not_needed(reason, patterns)
+        for reason, patterns in differences.items():
+            self.differs(reason, patterns)
 
     def warn(self, key: str, difference: str) -> None:
         """Records a difference that is inherent, to be printed."""
-        if (warning := f"{key}: {difference}") not in self.warnings:
+        if (warning := f"{self.full_key(key)}: {difference}") not in self.warnings:
             self.warnings.append(warning)
 
     def refuse(self, key: str, what: str, fix: str = "Remove that from the config to convert the rest.") -> NoReturn:
         """Raises for something that ftcli does not have. No recipe would train the same thing."""
-        raise InputError(f"{self.path}: {key}: ftcli has no {what}.\n  {fix}")
+        raise InputError(f"{self.path}: {self.full_key(key)}: ftcli has no {what}.\n  {fix}")
 
     def refuse_any(self, methods: Mapping[str, str]) -> None:
         """`methods` says what each key would switch on."""
         for key in filter(self.get, methods):
             self.refuse(key, methods[key])
 
-    def close(self, section: str = "*") -> None:
-        """Refuses the section's keys that have no fate and are switched on.
+    def close(self) -> None:
+        """Refuses the keys that have no fate and are switched on. Those that are off count as not needed.
 
-        A data set's entry is closed before the tables of patterns apply, since those are for the keys at the top.
+        A data set's view is closed before the tables of patterns apply, since those are for the keys at the top.
         """
-        left = self._unsettled(section)
-        if unknown := [key for key, value in left if value]:
+        unknown = [key for key, value in self._unsettled("*") if value]
+        if unknown:
             cause = f"{self.path}: {listing(unknown, 12)}: not converted, and may change what is trained."
             raise InputError(f"{cause}\n  Remove that from the config to train without it.")
-        for key, _ in left:
-            self.fates[key] = Fate.NOT_NEEDED, "empty or switched off"
+        self.not_needed("empty or switched off", "*")
 
-    def leaf_keys(self) -> list[str]:
-        """Lists the key of every value in the config."""
-        return [key for key, _ in _leaves(self.config, "")]
-
-    def include(self, file: Path, name: str, entry: dict[str, Any]) -> str:
-        """Adds an entry of a side file to the config, so that its keys need a fate too. Returns the entry's key."""
+    def include(self, file: Path, name: str, entry: dict[str, Any]) -> "Conversion":
+        """Adds an entry of a side file to the config, so that its keys need a fate too. Returns a view of it."""
         stem, name = (re.sub(r"[^\w-]", "_", part) for part in (file.stem, name))
         self.config.setdefault(f"({stem})", {})[name] = entry
-        return f"({stem}).{name}"
+        return self.under(f"({stem}).{name}")
 
     def place(self, name: Any) -> str:
         """A path is looked for from the working directory, and then from the config's folder and those above it.
@@ -203,14 +238,14 @@ class Conversion:
         return next((os.path.abspath(folder / path) for folder in folders if (folder / path).exists()), path)
 
 
-def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         value = dict(enumerate(value))
     if not (isinstance(value, dict) and value):
         yield key, value
         return
     for name, inner in value.items():
-        yield from _leaves(inner, f"{key}.{name}" if key else str(name))
+        yield from leaves(inner, f"{key}.{name}" if key else str(name))
 
 
 def names_in(value: Any) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ftcli.commands.init.convert import sources
 from ftcli.commands.init.convert import trainer_arguments as shared
-from ftcli.commands.init.convert.ledger import Conversion, Fate, Packing, literal, names_in
+from ftcli.commands.init.convert.ledger import Conversion, Packing, literal, names_in
 from ftcli.data.formats.detect import as_template
 from ftcli.errors import InputError, first_line
 
@@ -25,12 +25,18 @@ _NOT_NEEDED = {
     "trained weights are fp32, and the rest are in trainer.precision": "pure_bf16 upcast_* infer_dtype",
     "that is for generating": "infer_backend vllm_* sglang_* do_sample temperature top_p top_k max_new_tokens",
     "only freeze tuning reads that": "freeze_trainable_* freeze_extra_modules",
+    "ftcli sizes its buffers itself": "buffer_size",
 }
 _DIFFERENCES = {
     "the embeddings grow only to make room for new tokens": "resize_vocab",
     "the model's processor sets the smallest size": "image_min_pixels",
 }
 _USUAL = {"mix_strategy": "concat", "ignore_pad_token_for_loss": True, "init_special_tokens": "noise_init"}
+_ENTRY_KEYS = (  # those of an entry in dataset_info.json that are converted
+    "hf_hub_url file_name subset split formatting ranking num_samples columns.prompt columns.query columns.response "
+    "columns.history columns.messages columns.system columns.tools columns.images columns.chosen columns.rejected "
+    "columns.kto_tag"
+)
 _ROLE_TAGS = {
     "system": "system_tag",
     "user": "user_tag",
@@ -45,8 +51,7 @@ def convert(c: Conversion) -> None:
     if not c.get("do_train"):
         raise InputError(f"{c.path} does not train: it has no do_train.\n  See ftcli export, generate and evaluate.")
     c.refuse_any(_OTHER_METHODS)
-    if (stage := c.get("stage", "sft")) not in _TRAINERS:
-        c.refuse("stage", f"{stage} trainer")
+    stage = c.choice("stage", _TRAINERS, "trainer", "sft")
     c.set("trainer.type", _TRAINERS[stage], "stage")
     _model(c)
     _data(c, stage)
@@ -54,7 +59,7 @@ def convert(c: Conversion) -> None:
     shared.convert_length(c, "per_device_train_batch_size", "num_train_epochs", 8, 3)
     convert_method(c, stage)
     _packing(c, stage)
-    shared.convert_balancing(c, "moe_aux_loss_coef")
+    c.copy_if_on("trainer.router_balancing", "moe_aux_loss_coef")
     shared.convert_optimizer(c, "optim", "lr_scheduler_type", "linear", 5e-5)
     c.set("optimizer.type", "muon" if c.get("use_muon") else None, "use_muon")
     shared.convert_precision(c)
@@ -62,33 +67,29 @@ def convert(c: Conversion) -> None:
     shared.convert_engine(c)
     sources.convert_streaming(c, "streaming")
     c.only_as(_USUAL)
-    c.not_needed(_NOT_NEEDED | {"ftcli sizes its buffers itself": "buffer_size"})
-    c.differs(_DIFFERENCES)
+    c.settle_by_tables(_NOT_NEEDED, _DIFFERENCES)
     shared.convert_the_rest(c)
 
 
 def _model(c: Conversion) -> None:
-    c.set("base_model.name", c.place(c.get("model_name_or_path")), "model_name_or_path")
-    c.copy("base_model.revision", "model_revision")
-    c.set("base_model.trust_remote_code", c.get("trust_remote_code") or None, "trust_remote_code")
-    convert_quantization(c, "quantization_method", "")
-    if (kind := c.get("finetuning_type", "lora")) not in ("lora", "full"):
-        c.refuse("finetuning_type", f"{kind} tuning")
+    shared.convert_base_model(c, "model_name_or_path", "model_revision")
+    convert_quantization(c, "quantization_method")
+    kind = c.choice("finetuning_type", ("lora", "full"), "tuning", "lora")
     c.set("adapter.type", "lora" if kind == "lora" else None, "finetuning_type")
     if kind == "full":
-        c.not_needed({"there is no adapter": "lora_* additional_target create_new_adapter"})
+        c.not_needed("there is no adapter", "lora_* additional_target create_new_adapter")
         return
     if c.recipe["trainer.type"] == "sft":
-        c.set("adapter.dropout", c.get("lora_dropout") or None, "lora_dropout")
-    c.settle(Fate.NOT_NEEDED, "this trainer runs without dropout", "lora_dropout")
+        c.copy_if_on("adapter.dropout", "lora_dropout")
+    c.not_needed("this trainer runs without dropout", "lora_dropout")
     c.copy("adapter.lora_plus", "loraplus_lr_ratio")
     if folders := c.get("adapter_name_or_path"):
         if "," in folders or c.get("create_new_adapter"):
             c.refuse("adapter_name_or_path", "stacking of adapters; export the first, and use that as the base model")
-        c.set("adapter.path", c.place(folders), "adapter_name_or_path")
-        c.not_needed({"the saved adapter brings its own": "lora_* additional_target use_dora use_rslora"})
+        c.copy_path("adapter.path", "adapter_name_or_path")
+        c.not_needed("the saved adapter brings its own", "lora_* additional_target use_dora use_rslora")
         return
-    c.not_needed({"the adapter is new": "create_new_adapter"})
+    c.not_needed("the adapter is new", "create_new_adapter")
     c.copy("adapter.r", "lora_rank", 8)
     c.copy("adapter.alpha", "lora_alpha", 2 * c.recipe["adapter.r"])
     shared.convert_targets(c, "lora_target")
@@ -97,19 +98,19 @@ def _model(c: Conversion) -> None:
         c.get("additional_target") and names_in(c.get("additional_target")),
         "additional_target",
     )
-    c.set("adapter.dora", c.get("use_dora") or None, "use_dora")
-    c.set("adapter.rslora", c.get("use_rslora") or None, "use_rslora")
+    c.copy_if_on("adapter.dora", "use_dora")
+    c.copy_if_on("adapter.rslora", "use_rslora")
 
 
-def convert_quantization(c: Conversion, method: str, under: str) -> None:
-    """Converts the keys of quantisation. `under` goes before each key but `method`."""
+def convert_quantization(c: Conversion, method: str) -> None:
+    """Converts the keys of quantisation. `method` is the key that names the library."""
     if str(c.get(method)).lower() in ("awq", "gptq", "aqlm"):
         c.refuse(method, f"training on {c.get(method).upper()} weights", "Use the unquantised model, with bnb.")
-    c.translate("base_model.quantization", f"{under}quantization_bit", {4: "nf4", 8: "int8"})
+    c.translate("base_model.quantization", "quantization_bit", {4: "nf4", 8: "int8"})
     c.translate("base_model.quantization", method, {"bnb": None, "bitsandbytes": None, "auto": None})
-    c.translate("base_model.quantization", f"{under}quantization_type", {"nf4": None})
-    c.translate("base_model.quantization", f"{under}double_quantization", {"True": None})
-    c.not_needed({"the engine places the weights": f"{under}quantization_device_map"})
+    c.translate("base_model.quantization", "quantization_type", {"nf4": None})
+    c.translate("base_model.quantization", "double_quantization", {"True": None})
+    c.not_needed("the engine places the weights", "quantization_device_map")
 
 
 def _packing(c: Conversion, stage: str) -> None:
@@ -121,7 +122,7 @@ def _packing(c: Conversion, stage: str) -> None:
             c.warn(key, "a row never attends to another here, where LLaMA-Factory's packed rows do")
     elif stage == "pt":
         c.set("preprocessing.split_documents", False, "packing")
-    c.not_needed({"the rows are not packed there either": "packing neat_packing"})
+    c.not_needed("the rows are not packed there either", "packing neat_packing")
 
 
 def _data(c: Conversion, stage: str) -> None:
@@ -131,17 +132,17 @@ def _data(c: Conversion, stage: str) -> None:
     if c.get("eval_dataset"):
         evaluated = [_source(c, name, stage, is_train=False) for name in names_in(c.get("eval_dataset"))]
         c.set("data.eval", evaluated, "eval_dataset")
-    c.set("data.eval", c.get("val_size") or None, "val_size")
+    c.copy_if_on("data.eval", "val_size")
     c.set("data.shuffle", False if c.get("disable_shuffling") else None, "disable_shuffling")
     c.copy("preprocessing.global_max_sequence_length", "cutoff_len", 2048)
     if c.get("tokenized_path") and Path(c.place(c.get("tokenized_path"))).exists():
         c.refuse("tokenized_path", "reader for stored tokens, which LLaMA-Factory trains on in place of dataset")
-    c.not_needed({"ftcli caches the tokens itself": "tokenized_path"})
+    c.not_needed("ftcli caches the tokens itself", "tokenized_path")
     if added := c.get("add_special_tokens"):
         c.set("preprocessing.new_special_tokens", names_in(added), "add_special_tokens", "resize_vocab")
     if stage == "pt":
         unused = "template enable_thinking default_system train_on_prompt mask_history"
-        c.not_needed({"raw text has no chat template, and is all trained": unused})
+        c.not_needed("raw text has no chat template, and is all trained", unused)
         return
     c.warn("cutoff_len", "a longer row loses its end, where LLaMA-Factory shortens both prompt and answer")
     name = c.get("template")
@@ -162,7 +163,7 @@ def _data(c: Conversion, stage: str) -> None:
 def _images(c: Conversion) -> None:
     frozen = "freeze_vision_tower", "freeze_multi_modal_projector"
     if not any(source.get("images") for source in c.recipe.get("data.train", ())):
-        c.not_needed({"the data has no images": f"image_* media_dir crop_to_patches {' '.join(frozen)}"})
+        c.not_needed("the data has no images", "image_* media_dir crop_to_patches", *frozen)
         return
     c.only_as({"media_dir": c.get("dataset_dir", "data")})
     c.copy("preprocessing.max_image_pixels", "image_max_pixels")
@@ -189,7 +190,7 @@ def _entry(c: Conversion, name: str) -> tuple[Path, dict[str, Any]]:
 
 def _given_source(c: Conversion, names: list[str], stage: str) -> dict[str, Any]:
     """Returns the command line's data, read as the first data set's entry says if there is an entry that fits it."""
-    source = sources.locate(c, "dataset", {})[0]
+    source = sources.locate(c, {})[0]
     try:
         entry = _entry(c, next(iter(names), ""))[1]
     except InputError:
@@ -202,7 +203,7 @@ def _given_source(c: Conversion, names: list[str], stage: str) -> dict[str, Any]
 
 def _source(c: Conversion, name: str, stage: str, is_train: bool = True) -> dict[str, Any]:
     index, entry = _entry(c, name)
-    key = c.include(index, name, entry)
+    listed = c.include(index, name, entry)
     if entry.get("columns", {}).keys() & {"videos", "audios"}:
         c.refuse("dataset", f"training on video or audio, which {name} has")
     if "images" in entry.get("columns", {}) and stage == "rm":
@@ -214,35 +215,33 @@ def _source(c: Conversion, name: str, stage: str, is_train: bool = True) -> dict
         place = {"path": str(index.parent / entry["file_name"]), "split": entry.get("split")}
     else:
         c.refuse("dataset", f"reader for {name}, which is neither a file nor on the Hugging Face Hub")
-    source = sources.locate(c, key, place, is_train)[0] | _column_keys(entry, stage)
-    source |= _chat_keys(c, key, entry)
+    source = sources.locate(listed, place, is_train)[0] | _column_keys(entry, stage)
+    source |= _chat_keys(listed, stage)
     if count := entry.get("num_samples"):
-        source |= sources.resampled(c, f"{key}.num_samples", source, min(count, c.get("max_samples", count)))
+        source |= sources.resampled(listed, "num_samples", source, min(count, c.get("max_samples", count)))
     else:
         source |= sources.first_rows(source, c.get("max_samples"))
-    sources.require_no_other_columns(c, key, source)
-    converted = "hf_hub_url file_name subset split formatting ranking num_samples columns.prompt columns.query "
-    converted += "columns.response columns.history columns.messages columns.system columns.tools columns.images "
-    converted += "columns.chosen columns.rejected columns.kto_tag"
-    c.settle(Fate.CONVERTED, "data.train" if is_train else "data.eval", *(f"{key}.{k}" for k in converted.split()))
-    c.not_needed({"ftcli reads the Hugging Face Hub": f"{key}.ms_hub_url {key}.om_hub_url"})
-    c.not_needed({"the cache follows the file's contents": f"{key}.file_sha1"})
-    c.close(key)
+    sources.require_no_other_columns(listed, source)
+    listed.converted_to_data(_ENTRY_KEYS, is_train=is_train)
+    listed.not_needed("ftcli reads the Hugging Face Hub", "ms_hub_url", "om_hub_url")
+    listed.not_needed("the cache follows the file's contents", "file_sha1")
+    listed.close()
     return source
 
 
-def _chat_keys(c: Conversion, key: str, entry: dict[str, Any]) -> dict[str, Any]:
-    """Converts the entry's tags, which say how its messages are written."""
-    formatting = entry.get("formatting", "alpaca")
+def _chat_keys(listed: Conversion, stage: str) -> dict[str, Any]:
+    """Converts the tags of an entry in dataset_info.json, which say how its messages are written."""
+    formatting = listed.nullable("formatting", "alpaca")
     if formatting == "alpaca":
-        c.not_needed({"Alpaca rows have no messages": f"{key}.tags"})
+        listed.not_needed("Alpaca rows have no messages", "tags")
         return {}
-    if formatting not in ("sharegpt", "openai") or c.get("stage") == "pt":
-        c.refuse(f"{key}.formatting", f"reader for {formatting} in this stage", "Write alpaca.")
-    sources.require_usual_fields(c, f"{key}.tags.role_tag", f"{key}.tags.content_tag")
-    tags = {role: f"{key}.tags.{tag}" for role, tag in _ROLE_TAGS.items()}
-    c.settle(Fate.CONVERTED, "data.train", *tags.values())
-    return {"roles": sources.unusual_roles({role: [c.get(tag)] for role, tag in tags.items() if c.get(tag)})}
+    if formatting not in ("sharegpt", "openai") or stage == "pt":
+        listed.refuse("formatting", f"reader for {formatting} in this stage", "Write alpaca.")
+    tags = listed.under("tags")
+    sources.require_usual_fields(tags, "role_tag", "content_tag")
+    tags.converted_to_data(*_ROLE_TAGS.values())
+    names = {role: [tags.get(tag)] for role, tag in _ROLE_TAGS.items() if tags.get(tag)}
+    return {"roles": sources.unusual_roles(names)}
 
 
 def _column_keys(entry: dict[str, Any], stage: str) -> dict[str, Any]:
@@ -269,26 +268,19 @@ def _column_keys(entry: dict[str, Any], stage: str) -> dict[str, Any]:
 
 
 def convert_method(c: Conversion, stage: str) -> None:
-    """Converts the keys of dpo and kto."""
-    _preference_keys(c, stage)
-    unused = "pref_beta pref_loss dpo_label_smoothing simpo_gamma kto_*_weight ppo_* reward_model*"
-    if stage not in ("dpo", "kto"):
-        unused += " pref_* ref_model* ld_alpha"
-    c.not_needed({"that is for another stage": unused})
-
-
-def _preference_keys(c: Conversion, stage: str) -> None:
+    """Converts the keys of dpo and kto. Those of other stages are not needed."""
     if stage in ("dpo", "kto"):
         c.copy("trainer.beta", "pref_beta")
-        c.set("trainer.reference", c.get("ref_model") and c.place(c.get("ref_model")), "ref_model")
+        c.copy_path("trainer.reference", "ref_model")
+    else:
+        c.not_needed("that is for another stage", "pref_* ref_model* ld_alpha")
     if stage == "kto":
         c.copy("trainer.good_weight", "kto_chosen_weight")
         c.copy("trainer.bad_weight", "kto_rejected_weight")
-    if stage != "dpo":
-        return
-    if (loss := c.get("pref_loss", "sigmoid")) not in _DPO_LOSSES:
-        c.refuse("pref_loss", f"{loss} loss")
-    c.set("trainer.loss", loss, "pref_loss")
-    c.set("trainer.sft_weight", c.get("pref_ftx") or None, "pref_ftx")
-    c.set("trainer.label_smoothing", c.get("dpo_label_smoothing") or None, "dpo_label_smoothing")
-    c.copy("trainer.target_margin", "simpo_gamma")
+    if stage == "dpo":
+        c.set("trainer.loss", c.choice("pref_loss", _DPO_LOSSES, "loss", "sigmoid"), "pref_loss")
+        c.copy_if_on("trainer.sft_weight", "pref_ftx")
+        c.copy_if_on("trainer.label_smoothing", "dpo_label_smoothing")
+        c.copy("trainer.target_margin", "simpo_gamma")
+    unused = "pref_beta pref_loss dpo_label_smoothing simpo_gamma kto_*_weight ppo_* reward_model*"
+    c.not_needed("that is for another stage", unused)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ftcli.commands.init.convert import sources
 from ftcli.commands.init.convert import trainer_arguments as shared
-from ftcli.commands.init.convert.ledger import Conversion, Fate, Packing, read_config
+from ftcli.commands.init.convert.ledger import THE_SECTION, Conversion, Packing, read_config
 from ftcli.commands.init.convert.llama_factory import convert_method, convert_quantization
 
 _COLUMNS: dict[str, dict[str, str]] = {
@@ -23,10 +23,10 @@ _NOT_NEEDED = {
 def convert(c: Conversion) -> None:
     """Fills in the recipe, or raises if the config is for a method that ftcli does not have."""
     entries = _entries(c)
-    has_pairs = any(entry.get("converter") == "pair" for entry in entries.values())
+    has_pairs = any(entry.get("converter") == "pair" for entry in entries)
     trainer = "reward" if c.get("model_class") == "cls" else "dpo" if has_pairs else "sft"
     c.set("trainer.type", trainer, "model_class")
-    c.set("data.train", [_source(c, key, entry) for key, entry in entries.items()], "train_dataset")
+    c.set("data.train", [_source(c, entry) for entry in entries], "train_dataset")
     _model(c, trainer)
     c.copy("preprocessing.global_max_sequence_length", "cutoff_len", 2048)
     shared.convert_length(c, "micro_batch_size", "num_train_epochs", 1, 3)
@@ -39,8 +39,9 @@ def convert(c: Conversion) -> None:
     c.copy("optimizer.learning_rate", "learning_rate", 1e-4)
     c.copy("optimizer.max_grad_norm", "max_grad_norm")
     c.copy("optimizer.weight_decay", "optim_config.wd", 0.01)  # torch's own default
-    for ours, theirs in {"momentum": "momentum", "nesterov": "nesterov", "newton_schulz_steps": "ns_steps"}.items():
-        c.copy(f"optimizer.{ours}", f"optim_config.{theirs}")
+    c.copy("optimizer.momentum", "optim_config.momentum")
+    c.copy("optimizer.nesterov", "optim_config.nesterov")
+    c.copy("optimizer.newton_schulz_steps", "optim_config.ns_steps")
     c.copy("optimizer.betas", "optim_config.adamw_betas")
     c.copy("optimizer.epsilon", "optim_config.adamw_eps")
     c.set("optimizer.schedule", "constant")
@@ -50,23 +51,19 @@ def convert(c: Conversion) -> None:
     if c.get("dist_config.config_file"):
         shared.convert_deepspeed(c, "dist_config.config_file")
     c.translate("engine.type", "dist_config.name", {"fsdp*": "fsdp", "deepspeed": c.recipe.get("engine.type")})
-    c.not_needed(_NOT_NEEDED)
-    c.differs({"the engine and the optimizer run without this": "dist_config optim_config"})
+    c.settle_by_tables(_NOT_NEEDED, {"the engine and the optimizer run without this": "dist_config optim_config"})
     shared.convert_the_rest(c)
 
 
 def _model(c: Conversion, trainer: str) -> None:
-    c.set("base_model.name", c.place(c.get("model")), "model")
-    c.set("base_model.trust_remote_code", c.get("trust_remote_code") or None, "trust_remote_code")
-    convert_quantization(c, "quant_config.name", "quant_config.")
-    if (kind := c.get("peft_config.name")) is None:
+    shared.convert_base_model(c, "model")
+    convert_quantization(c.under("quant_config"), "name")
+    if not c.choice("peft_config.name", (None, "lora"), "tuning"):
         return
-    if kind != "lora":
-        c.refuse("peft_config.name", f"{kind} tuning")
     c.set("adapter.type", "lora", "peft_config.name")
     if trainer == "sft":
         c.copy("adapter.dropout", "peft_config.lora_dropout", 0.05)
-    c.settle(Fate.NOT_NEEDED, f"{trainer} trains without dropout", "peft_config.lora_dropout")
+    c.not_needed(f"{trainer} trains without dropout", "peft_config.lora_dropout")
     c.copy("adapter.r", "peft_config.r", 8)
     c.copy("adapter.alpha", "peft_config.lora_alpha", 16)
     shared.convert_targets(c, "peft_config.target_modules")
@@ -75,33 +72,38 @@ def _model(c: Conversion, trainer: str) -> None:
     c.copy("adapter.rslora", "peft_config.use_rslora")
 
 
-def _entries(c: Conversion) -> dict[str, dict[str, Any]]:
-    """Returns the data sets of the config's YAML file, by their keys in the ledger."""
+def _entries(c: Conversion) -> list[Conversion]:
+    """Returns a view of each data set in the YAML file that the config names."""
     index = Path(c.place(c.get("train_dataset")))
     if index.suffix != ".yaml":
         c.refuse("train_dataset", "reader for v1's messages", "Give a YAML file that lists data sets with converters.")
     entries = list(read_config(index).items())
     if c.data:
         del entries[1:]
-    return {c.include(index, str(name), entry): entry for name, entry in entries}
+    return [c.include(index, str(name), entry) for name, entry in entries]
 
 
-def _source(c: Conversion, key: str, entry: dict[str, Any]) -> dict[str, Any]:
-    if (converter := entry.get("converter")) not in _COLUMNS:
-        c.refuse("train_dataset", f"reader for v1's own messages, which {key} holds")
-    source = sources.locate(c, key, {"path": entry["path"], "split": entry.get("split")})[0]
-    if converter == "alpaca":
-        source["system"] = sources.optional_column(c, key, source, "system")
+def _source(c: Conversion, entry: Conversion) -> dict[str, Any]:
+    """Converts a data set to a source of the recipe."""
+    converter = entry.get("converter")
+    if converter not in _COLUMNS:
+        c.refuse("train_dataset", f"reader for v1's own messages, which {entry.section} holds")
+    keys = entry.get(THE_SECTION)
+    source = sources.locate(entry, {"path": keys["path"], "split": keys.get("split")})[0]
+    if converter == "alpaca":  # v1 reads a system column if the rows have it
+        seen = sources.look(c, source)
+        if seen is None:
+            entry.warn(THE_SECTION, "the rows cannot be read, so they are taken to have no column system")
+        source["system"] = "{system}" if seen and "system" in seen.samples else None
     source |= _COLUMNS[converter]
     if converter == "sharegpt":
-        c.warn(f"{key}.converter", "a conversation is one row here, where v1 makes a row of each of its answers")
-    if size := entry.get("size"):
-        source |= sources.resampled(c, f"{key}.size", source, size)
-    if weight := entry.get("weight"):
-        source["weight"] = source.get("weight", 1) * weight
-    sources.require_no_other_columns(c, key, source, "tools")
-    names = ("path", "source", "split", "converter", "size", "weight")
-    c.settle(Fate.CONVERTED, "data.train", *(f"{key}.{name}" for name in names))
-    c.differs({"the rows are all read before training": f"{key}.streaming"})
-    c.close(key)
+        entry.warn("converter", "a conversation is one row here, where v1 makes a row of each of its answers")
+    if entry.get("size"):
+        source |= sources.resampled(entry, "size", source, entry.get("size"))
+    if entry.get("weight"):
+        source["weight"] = source.get("weight", 1) * entry.get("weight")
+    sources.require_no_other_columns(entry, source, "tools")
+    entry.converted_to_data("path source split converter size weight")
+    entry.differs("the rows are all read before training", "streaming")
+    entry.close()
     return source

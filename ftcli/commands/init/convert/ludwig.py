@@ -4,7 +4,7 @@ from typing import Any
 
 from ftcli.commands.init.convert import sources
 from ftcli.commands.init.convert import trainer_arguments as shared
-from ftcli.commands.init.convert.ledger import NULL, Conversion, Fate, literal, renamed
+from ftcli.commands.init.convert.ledger import NULL, Conversion, literal, renamed
 from ftcli.data.formats.detect import as_template
 from ftcli.errors import InputError
 
@@ -20,7 +20,6 @@ _NOT_NEEDED = {
     "`ftcli export` merges an adapter": "adapter.postprocessor",
     "that only says how much is logged or cached": "trainer.enable_profiling trainer.evaluate_training_set",
 }
-_USUAL = {"adapter.bias_type": "none"}
 _DIFFERENCES = {
     "the optimizer and its schedule run without this": "trainer.optimizer trainer.learning_rate_sc* "
     "trainer.gradient_clipping trainer.base_learning_rate trainer.increase_batch_size_* "
@@ -43,7 +42,7 @@ def convert(c: Conversion) -> None:
     c.set("trainer.type", {"finetune": "sft", "orpo": "dpo"}.get(kind, kind), "trainer.type", "model_type")
     _model(c, kind)
     _columns(c, kind)
-    _length(c)
+    _length(c.under("trainer"))
     _optimizer(c)
     if kind != "finetune":
         c.set("trainer.loss", "orpo" if kind == "orpo" else None)
@@ -52,31 +51,28 @@ def convert(c: Conversion) -> None:
         c.copy("trainer.label_smoothing", "trainer.dpo_label_smoothing")
         c.copy("trainer.good_weight", "trainer.desirable_weight")
         c.copy("trainer.bad_weight", "trainer.undesirable_weight")
-    c.only_as(_USUAL)
-    c.not_needed(_NOT_NEEDED)
-    c.differs(_DIFFERENCES)
+    c.only_as({"adapter.bias_type": "none"})
+    c.settle_by_tables(_NOT_NEEDED, _DIFFERENCES)
 
 
 def _model(c: Conversion, kind: str) -> None:
-    c.set("base_model.name", c.place(c.get("base_model")), "base_model")
-    c.set("base_model.trust_remote_code", c.get("trust_remote_code") or None, "trust_remote_code")
+    shared.convert_base_model(c, "base_model")
     if c.get("quantization") is not None:
         c.translate("base_model.quantization", "quantization.bits", {4: "nf4", 8: "int8"}, 4)
         for key in ("quantization.quantization_type", "quantization.bnb_4bit_quant_type"):
             c.translate("base_model.quantization", key, {"nf4": None})
     if not c.get("adapter"):
         return
-    if (adapter := c.get("adapter.type", c.get("adapter"))) != "lora":
-        c.refuse("adapter.type", f"{adapter} adapter")
+    c.choice("adapter.type", ["lora"], "adapter", c.get("adapter"))
     c.set("adapter.type", "lora", "adapter.type" if c.get("adapter.type") else "adapter")
     c.copy("adapter.r", "adapter.r", 8)
     c.copy("adapter.alpha", "adapter.alpha", 2 * c.recipe["adapter.r"])
     if kind == "finetune":
         c.copy("adapter.dropout", "adapter.dropout", 0.05)
-    c.settle(Fate.NOT_NEEDED, "this trainer runs without dropout", "adapter.dropout")
+    c.not_needed("this trainer runs without dropout", "adapter.dropout")
     shared.convert_targets(c, "adapter.target_modules", ["q_proj", "v_proj"])
-    c.set("adapter.rslora", c.get("adapter.use_rslora") or None, "adapter.use_rslora")
-    c.set("adapter.dora", c.get("adapter.use_dora") or None, "adapter.use_dora")
+    c.copy_if_on("adapter.rslora", "adapter.use_rslora")
+    c.copy_if_on("adapter.dora", "adapter.use_dora")
     c.copy("adapter.lora_plus", "adapter.loraplus_lr_ratio")
 
 
@@ -89,10 +85,10 @@ def _columns(c: Conversion, kind: str) -> None:
     prompt = renamed(
         text, {"__sample__": asked, "__task__": literal(c.get("prompt.task", ""))}, others_are_columns=True
     )
-    named = ("name", "type", "column")
-    c.set("data.prompt", prompt, "prompt.template", "prompt.task", *(f"input_features.0.{name}" for name in named))
+    c.set("data.prompt", prompt, "prompt.template", "prompt.task")
+    c.under("input_features.0").set("data.prompt", None, "name", "type", "column")
     ours = "data.chosen" if kind in ("dpo", "orpo") else "data.completion"
-    c.set(ours, answer, *(f"output_features.0.{name}" for name in named))
+    c.under("output_features.0").set(ours, answer, "name", "type", "column")
     if kind in ("dpo", "orpo"):
         c.set("data.rejected", as_template(c.get("trainer.rejected_column", "rejected")), "trainer.rejected_column")
     if kind == "kto":
@@ -106,58 +102,64 @@ def _columns(c: Conversion, kind: str) -> None:
 
 def _rows(c: Conversion) -> None:
     """Converts Ludwig's sampling of the rows, and then its split."""
-    source = sources.locate(c, "DATA", {})[0]
+    source = sources.locate(c, {})[0]
     if size := c.get("preprocessing.sample_size"):
         source["limit"] = size
     elif (ratio := c.get("preprocessing.sample_ratio", 1)) < 1:
         source["limit"] = max(1, round(ratio * sources.row_count(c, "preprocessing.sample_ratio", source)))
     c.set("data.train", [source], "preprocessing.sample_size", "preprocessing.sample_ratio")
-    _split(c, source)
+    _split(c.under("preprocessing.split"), source)
 
 
-def _split(c: Conversion, source: dict[str, Any]) -> None:
-    """Ludwig's validation and test rows are held out together."""
-    kind = c.get("preprocessing.split.type", "random")
-    share = round(1 - c.get("preprocessing.split.probabilities", [0.7])[0], 6)
-    by = {"stratify": "stratify_by", "hash": "group_by"}
-    keys = [f"preprocessing.split.{name}" for name in ("type", "column", "probabilities")]
+def _split(split: Conversion, source: dict[str, Any]) -> None:
+    """Converts how the rows are split. Ludwig's validation and test rows are held out together."""
+    kind = split.get("type", "random")
+    share = round(1 - split.get("probabilities", [0.7])[0], 6)
+    keys = ("type", "column", "probabilities")
     if kind == "fixed" and "limit" not in source:
-        column = c.get("preprocessing.split.column", "split")
-        c.set("data.train", [source | {"where": {column: 0}}])
-        c.set("data.eval", [source | {"where": {column: {"min": 1, "max": 2}}}], *keys)
+        column = split.get("column", "split")
+        split.set("data.train", [source | {"where": {column: 0}}])
+        split.set("data.eval", [source | {"where": {column: {"min": 1, "max": 2}}}], *keys)
         return
-    if kind not in ("random", *by):
-        c.refuse("preprocessing.split.type", f"{kind} split of these rows", "Split the file, or write random.")
-    held: dict[str, Any] = {"hold_out": share} | ({by[kind]: c.get("preprocessing.split.column")} if kind in by else {})
-    c.set("data.eval", held if share else None, *keys)
+    held_out = {"hold_out": share}
+    if kind == "stratify":
+        held_out["stratify_by"] = split.get("column")
+    elif kind == "hash":
+        held_out["group_by"] = split.get("column")
+    elif kind != "random":
+        split.refuse("type", f"{kind} split of these rows", "Split the file, or write random.")
+    split.set("data.eval", held_out if share else None, *keys)
 
 
-def _length(c: Conversion) -> None:
-    def number(name: str) -> int | None:
-        return value if isinstance(value := c.get(f"trainer.{name}"), int) else None  # or it is auto
+def _length(trainer: Conversion) -> None:
+    """Converts the batch size, the length of the run, and when it is evaluated."""
 
-    rows = (number("batch_size") or 1) * (number("gradient_accumulation_steps") or 1) * c.devices
-    keys = (f"trainer.{name}" for name in ("batch_size", "gradient_accumulation_steps", "effective_batch_size"))
-    c.set("trainer.batch_size", number("effective_batch_size") or rows, *keys)
-    if c.get("trainer.train_steps"):
-        c.set("trainer.max_steps", c.get("trainer.train_steps"), "trainer.train_steps", "trainer.epochs")
+    def number(key: str) -> int | None:
+        value = trainer.get(key)
+        return value if isinstance(value, int) else None  # or it is auto
+
+    rows = (number("batch_size") or 1) * (number("gradient_accumulation_steps") or 1) * trainer.devices
+    keys = ("batch_size", "gradient_accumulation_steps", "effective_batch_size")
+    trainer.set("trainer.batch_size", number("effective_batch_size") or rows, *keys)
+    if trainer.get("train_steps"):
+        trainer.set("trainer.max_steps", trainer.get("train_steps"), "train_steps", "epochs")
     else:
-        c.copy("trainer.epochs", "trainer.epochs", 100)
-    c.set("trainer.seed", 42)
-    if "data.eval" not in c.recipe:
+        trainer.copy("trainer.epochs", "epochs", 100)
+    trainer.set("trainer.seed", 42)
+    if "data.eval" not in trainer.recipe:
         return
-    every = c.get("trainer.steps_per_checkpoint") or f"{1 / (c.get('trainer.checkpoints_per_epoch') or 1):.4g} epochs"
-    c.set("trainer.eval_every", every, "trainer.steps_per_checkpoint", "trainer.checkpoints_per_epoch")
-    c.set("trainer.keep_best", "loss")
-    patience = c.get("trainer.early_stop", 5)
-    c.set("trainer.early_stopping", patience if patience > 0 else None, "trainer.early_stop")
+    every = trainer.get("steps_per_checkpoint") or f"{1 / (trainer.get('checkpoints_per_epoch') or 1):.4g} epochs"
+    trainer.set("trainer.eval_every", every, "steps_per_checkpoint", "checkpoints_per_epoch")
+    trainer.set("trainer.keep_best", "loss")
+    patience = trainer.get("early_stop", 5)
+    trainer.set("trainer.early_stopping", patience if patience > 0 else None, "early_stop")
 
 
 def _optimizer(c: Conversion) -> None:
     c.translate("optimizer.type", "trainer.optimizer.type", _OPTIMIZERS)
     if c.get("trainer.learning_rate") != "auto":
         c.copy("optimizer.learning_rate", "trainer.learning_rate", 1e-3)
-    c.differs({"ftcli's default rate stands for auto": "trainer.learning_rate"})
+    c.differs("ftcli's default rate stands for auto", "trainer.learning_rate")
     c.copy("optimizer.betas", "trainer.optimizer.betas")
     c.copy("optimizer.epsilon", "trainer.optimizer.eps")
     c.copy("optimizer.weight_decay", "trainer.optimizer.weight_decay")

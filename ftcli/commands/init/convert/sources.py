@@ -4,9 +4,8 @@ import os
 import re
 from typing import Any
 
-from ftcli.commands.init.convert.ledger import Conversion, Fate
+from ftcli.commands.init.convert.ledger import THE_SECTION, Conversion
 from ftcli.commands.init.survey import TASKS, Survey, survey
-from ftcli.data.formats.detect import as_template
 from ftcli.data.formats.messages import ROLES
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.records import DataError
@@ -20,13 +19,13 @@ _READERS = ("json", "csv", "parquet", "text", "arrow")
 _LEADING_ROWS = re.compile(r"train\[0?:(\d+)(%?)\]")
 
 
-def locate(c: Conversion, key: str, entry: dict[str, Any], is_train: bool = True) -> list[dict[str, Any]]:
+def locate(c: Conversion, entry: dict[str, Any], is_train: bool = True) -> list[dict[str, Any]]:
     """Returns a source for each file of a data set. `entry` has the PLACE_KEYS; the command line overrules it."""
     if c.data and is_train:
         return [{"path": c.data.path} | c.data.model_dump(mode="json", exclude_defaults=True)]
     files = entry.get("data_files") or []
     if isinstance(files, dict):
-        c.refuse(f"{key}.data_files", "files by split", "List the files of the split that you want.")
+        c.refuse("data_files", "files by split", "List the files of the split that you want.")
     paths = [_file(c, entry, file) for file in ([files] if isinstance(files, str) else files)]
     split = entry.get("split")
     if not paths:
@@ -34,7 +33,7 @@ def locate(c: Conversion, key: str, entry: dict[str, Any], is_train: bool = True
         if not os.path.isabs(path) and "://" not in path and not path.endswith((".json", ".jsonl", ".parquet", ".csv")):
             return [{"path": path, "config": entry.get("name"), "split": split, "revision": entry.get("revision")}]
         if entry.get("name"):
-            c.refuse(f"{key}.name", "configurations of a local data set", "Give that configuration's files.")
+            c.refuse("name", "configurations of a local data set", "Give that configuration's files.")
         if os.path.isdir(path) and split != "train" and str(split).isidentifier():
             return [{"path": path, "split": split}]
         paths = [path]
@@ -43,10 +42,10 @@ def locate(c: Conversion, key: str, entry: dict[str, Any], is_train: bool = True
         return located
     leading = _LEADING_ROWS.fullmatch(split)
     if not leading or len(located) > 1:
-        c.refuse(f"{key}.split", f"split {split} of these files", "Write train, or for a single file train[:N].")
+        c.refuse("split", f"split {split} of these files", "Write train, or for a single file train[:N].")
     count = int(leading[1])
     if leading[2]:
-        count = round(count * row_count(c, f"{key}.split", located[0]) / 100)
+        count = round(count * row_count(c, "split", located[0]) / 100)
     return [located[0] | {"first": count}]
 
 
@@ -87,7 +86,7 @@ def row_count(c: Conversion, key: str, source: dict[str, Any]) -> int:
     try:
         return sum(1 for _ in read_all(find(counted, False), Reading(counted, RecordParser(counted).wanted)))
     except FtcliError as error:
-        cause = f"{c.path}: {key}: the rows must be counted, and cannot be read: {first_line(error)}"
+        cause = f"{c.path}: {c.full_key(key)}: the rows must be counted, and cannot be read: {first_line(error)}"
         raise InputError(f"{cause}\n  Convert the config where its data can be read.") from error
 
 
@@ -102,16 +101,7 @@ def resampled(c: Conversion, key: str, source: dict[str, Any], count: int) -> di
     return {"limit": count} if count <= rows else {"weight": count / rows}
 
 
-def optional_column(c: Conversion, key: str, source: dict[str, Any], name: str) -> str | None:
-    """Returns the template for a column that the tool reads if the rows have it."""
-    seen = look(c, source)
-    if seen is None:
-        c.warn(key, f"the rows cannot be read, so they are taken to have no column {name}")
-        return None
-    return as_template(name) if name in seen.samples else None
-
-
-def require_no_other_columns(c: Conversion, key: str, source: dict[str, Any], *found_there: str) -> None:
+def require_no_other_columns(c: Conversion, source: dict[str, Any], *found_there: str) -> None:
     """Refuses local rows that have a column which ftcli would find by its name, and which the tool ignores.
 
     `found_there` has the parts of a row that the tool finds by name too.
@@ -127,7 +117,7 @@ def require_no_other_columns(c: Conversion, key: str, source: dict[str, Any], *f
         column = str(getattr(found, part)).strip("{}")
         if part not in found_there and not source.get(part) and column in seen.samples:
             fix = "Remove the column from the rows, or name it in the config."
-            c.refuse(key, f"way to leave out the column {column}, which the tool does not read", fix)
+            c.refuse(THE_SECTION, f"way to leave out the column {column}, which the tool does not read", fix)
 
 
 def unusual_roles(names: dict[str, list[str]]) -> dict[str, list[str]] | None:
@@ -144,7 +134,7 @@ def require_usual_fields(c: Conversion, role: str, content: str) -> None:
     for key, usual in ((role, ("role", "from")), (content, ("content", "value"))):
         if c.get(key, usual[0]) not in usual:
             c.refuse(key, f"reader for messages with a field {c.get(key)}", f"Rename it {usual[0]} in the rows.")
-        c.settle(Fate.NOT_NEEDED, "messages are read so anyway", key)
+        c.not_needed("messages are read so anyway", key)
 
 
 def convert_streaming(c: Conversion, *keys: str) -> None:

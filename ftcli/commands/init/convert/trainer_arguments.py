@@ -10,8 +10,16 @@ from typing import Any
 from ftcli.commands.init.convert.ledger import NULL, Conversion, Fate, names_in
 from ftcli.recipe.schema import Tracker
 
-_OPTIMIZERS = {"*adamw*8bit": "adamw_8bit", "adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_hf": "adamw"}
-_OPTIMIZERS |= {"paged_adamw_32bit": "adamw", "adafactor": "adafactor", "sgd": "sgd", "muon": "muon"}
+_OPTIMIZERS = {
+    "*adamw*8bit": "adamw_8bit",
+    "adamw_torch": "adamw",
+    "adamw_torch_fused": "adamw",
+    "adamw_hf": "adamw",
+    "paged_adamw_32bit": "adamw",
+    "adafactor": "adafactor",
+    "sgd": "sgd",
+    "muon": "muon",
+}
 _SCHEDULES = {"cosine": "cosine", "linear": "linear", "constant*": "constant", "warmup_stable_decay": "wsd"}
 # A pattern here must match no key that changes the rows, the tokens or the loss: such a key would go unnoticed.
 _NOT_NEEDED = {
@@ -71,6 +79,20 @@ _SHARING_ROWS = (
 )
 
 
+def convert_base_model(c: Conversion, name: str, revision: str | None = None) -> None:
+    """Converts which model is trained. `name` and `revision` are the tool's keys for those."""
+    c.copy_path("base_model.name", name)
+    if revision:
+        c.copy("base_model.revision", revision)
+    c.copy_if_on("base_model.trust_remote_code", "trust_remote_code")
+
+
+def convert_load_in_bits(c: Conversion) -> None:
+    """Converts transformers' two switches for quantising the base model."""
+    bits = "nf4" if c.get("load_in_4bit") else "int8" if c.get("load_in_8bit") else None
+    c.set("base_model.quantization", bits, "load_in_4bit", "load_in_8bit")
+
+
 def convert_length(c: Conversion, batch: str, epochs: str, default_batch: int, default_epochs: float) -> None:
     """`batch` and `epochs` are the tool's names for the rows on each device and the passes over the data."""
     rows = int(c.get(batch, default_batch))
@@ -94,10 +116,10 @@ def convert_optimizer(c: Conversion, name: str, schedule: str, default_schedule:
     c.translate("optimizer.schedule", schedule, _SCHEDULES, default_schedule)
     if c.get(schedule, default_schedule) == "constant":
         c.set("optimizer.warmup", 0)
-        c.settle(Fate.NOT_NEEDED, "the constant schedule has no warmup there", "warmup_steps", "warmup_ratio")
+        c.not_needed("the constant schedule has no warmup there", "warmup_steps", "warmup_ratio")
     else:
         c.set("optimizer.warmup", c.get("warmup_steps") or c.get("warmup_ratio") or 0, "warmup_steps", "warmup_ratio")
-    c.set("optimizer.weight_decay", c.get("weight_decay") or None, "weight_decay")
+    c.copy_if_on("optimizer.weight_decay", "weight_decay")
     if (norm := c.get("max_grad_norm")) is not None:
         c.set("optimizer.max_grad_norm", norm if float(norm) > 0 else NULL, "max_grad_norm")
     if c.get("adam_beta1") is not None or c.get("adam_beta2") is not None:
@@ -112,21 +134,20 @@ def convert_precision(c: Conversion) -> None:
     c.set("trainer.precision", chosen, "bf16", "fp16")
     if chosen == "fp32" and c.get("tf32") is True:
         c.copy("trainer.tf32", "tf32")
-    c.settle(Fate.NOT_NEEDED, "it matters in fp32 alone", "tf32")
+    c.not_needed("it matters in fp32 alone", "tf32")
     c.set("engine.compile", c.get("torch_compile") is True or None, "torch_compile")
 
 
 def convert_intervals(c: Conversion) -> None:
     """Of evaluations and checkpoints, and keeping the best."""
-    has_rows = "data.eval" in c.recipe
     for ours, kind, strategies in (
         ("trainer.eval_every", "eval", ("eval_strategy", "evaluation_strategy")),
         ("trainer.save_every", "save", ("save_strategy",)),
     ):
         keys = (f"{kind}_steps", f"{kind}s_per_epoch", *strategies)
         strategy = next(filter(None, map(c.get, strategies)), None)
-        if kind == "eval" and not has_rows:
-            c.settle(Fate.NOT_NEEDED, "there are no rows to evaluate on", *keys)
+        if kind == "eval" and "data.eval" not in c.recipe:
+            c.not_needed("there are no rows to evaluate on", *keys)
         elif strategy == "no" or c.get(strategies[0]) is False:  # which is how YAML reads no
             c.set(ours, NULL if kind == "save" else None, *keys)
         else:
@@ -157,7 +178,7 @@ def convert_engine(c: Conversion) -> None:
         c.set("engine.type", "fsdp", "fsdp", "fsdp_version")
         for key in filter(c.get, ("fsdp_config.offload_params", "fsdp_config.fsdp_offload_params")):
             c.set("engine.offload", "all", key)
-        c.differs({"fsdp is used in its place": "deepspeed"})
+        c.differs("fsdp is used in its place", "deepspeed")
     elif c.get("deepspeed"):
         convert_deepspeed(c, "deepspeed")
 
@@ -180,17 +201,11 @@ def convert_the_rest(c: Conversion) -> None:
     named = [name for name in names_in(c.get("report_to", "none")) if name != "none"]
     if set(named) <= set(Tracker):
         c.set("trackers", [*c.recipe.get("trackers", []), *named] or None, "report_to")
-    c.differs({"ftcli has no such tracker": "report_to"})
+    c.differs("ftcli has no such tracker", "report_to")
     if c.get("output_dir"):
-        c.settle(Fate.NOT_NEEDED, "that folder may hold the other tool's run, so this one goes in runs/", "output_dir")
+        c.not_needed("that folder may hold the other tool's run, so this one goes in runs/", "output_dir")
     c.only_as({"average_tokens_across_devices": True})
-    c.not_needed(_NOT_NEEDED)
-    c.differs(_DIFFERENCES)
-
-
-def convert_balancing(c: Conversion, key: str) -> None:
-    """Converts the weight of the routers' auxiliary loss."""
-    c.set("trainer.router_balancing", c.get(key) or None, key)
+    c.settle_by_tables(_NOT_NEEDED, _DIFFERENCES)
 
 
 def convert_targets(c: Conversion, key: str, default: list[str] | None = None) -> None:

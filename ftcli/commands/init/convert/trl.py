@@ -5,7 +5,7 @@ from typing import Any
 
 from ftcli.commands.init.convert import sources
 from ftcli.commands.init.convert import trainer_arguments as shared
-from ftcli.commands.init.convert.ledger import NULL, Conversion, Fate, Packing, names_in
+from ftcli.commands.init.convert.ledger import NULL, Conversion, Packing, names_in
 from ftcli.commands.init.survey import TASKS
 from ftcli.data.formats.detect import as_template
 from ftcli.data.formats.messages import holds_messages
@@ -18,7 +18,7 @@ _TELLING_KEYS = {
     "reward": ("center_rewards_coefficient",),
     "dpo": ("beta", "label_smoothing", "precompute_ref_log_probs"),
 }
-_DPO_LOSSES = {name: name for name in ("sigmoid", "hinge", "ipo", "robust", "apo_zero", "apo_down")}
+_DPO_LOSSES = ("sigmoid", "hinge", "ipo", "robust", "apo_zero", "apo_down")
 _REWARDS: dict[str, dict[str, Any]] = {
     "accuracy_reward": {"type": "math"},
     "reasoning_accuracy_reward": {"type": "math"},
@@ -54,7 +54,7 @@ def convert(c: Conversion, trainer: str | None) -> None:
     shared.convert_optimizer(c, "optim", "lr_scheduler_type", "linear", _RATES[trainer])
     if c.nullable("max_grad_norm", 1) is None:
         c.set("optimizer.max_grad_norm", NULL)
-    shared.convert_balancing(c, "router_aux_loss_coef")
+    c.copy_if_on("trainer.router_balancing", "router_aux_loss_coef")
     shared.convert_precision(c)
     shared.convert_intervals(c)
     shared.convert_engine(c)
@@ -63,9 +63,9 @@ def convert(c: Conversion, trainer: str | None) -> None:
     c.translate("engine.type", "accelerate_config", {"*fsdp*": "fsdp", "*_gpu*": None, "*zero*": None})
     sources.convert_streaming(c, "streaming", "dataset_streaming")
     c.only_as(_USUAL)
-    c.not_needed(_NOT_NEEDED)
+    c.settle_by_tables(_NOT_NEEDED, {})
     c.translate("adapter.dropout", "disable_dropout", {"True": None})
-    c.differs({"--devices gives the devices of all machines": "num_machines"})
+    c.differs("--devices gives the devices of all machines", "num_machines")
     shared.convert_the_rest(c)
 
 
@@ -80,14 +80,11 @@ def _guessed_trainer(c: Conversion) -> str:
 
 
 def _model(c: Conversion, trainer: str) -> None:
-    c.set("base_model.name", c.get("model_name_or_path") and c.place(c.get("model_name_or_path")), "model_name_or_path")
-    c.copy("base_model.revision", "model_revision")
-    c.set("base_model.trust_remote_code", c.get("trust_remote_code") or None, "trust_remote_code")
-    bits = "nf4" if c.get("load_in_4bit") else "int8" if c.get("load_in_8bit") else None
-    c.set("base_model.quantization", bits, "load_in_4bit", "load_in_8bit")
-    c.translate("base_model.quantization", "bnb_4bit_quant_type", {"nf4": bits})
+    shared.convert_base_model(c, "model_name_or_path", "model_revision")
+    shared.convert_load_in_bits(c)
+    c.translate("base_model.quantization", "bnb_4bit_quant_type", {"nf4": None})
     if not c.get("use_peft"):
-        c.not_needed({"use_peft is off": "lora_* use_rslora use_dora"})
+        c.not_needed("use_peft is off", "lora_* use_rslora use_dora")
         return
     c.set("adapter.type", "lora", "use_peft", "lora_task_type")
     c.copy("adapter.r", "lora_r", 16)
@@ -95,15 +92,15 @@ def _model(c: Conversion, trainer: str) -> None:
     if trainer == "sft":
         c.copy("adapter.dropout", "lora_dropout", 0.05)
     if trainer == "grpo" and not c.get("disable_dropout"):
-        c.differs({"grpo trains without dropout": "lora_dropout"})
-    c.settle(Fate.NOT_NEEDED, f"{trainer} trains without dropout", "lora_dropout")
+        c.differs("grpo trains without dropout", "lora_dropout")
+    c.not_needed(f"{trainer} trains without dropout", "lora_dropout")
     shared.convert_targets(c, "lora_target_modules", ["q_proj", "v_proj"])
     if not c.get("lora_target_modules"):
         c.warn("lora_target_modules", "q_proj and v_proj stand for peft's default, which a few families change")
     c.set("adapter.experts", bool(c.get("lora_target_parameters")) or None, "lora_target_parameters")
     c.copy("adapter.modules_to_save", "lora_modules_to_save")
-    c.set("adapter.rslora", c.get("use_rslora") or None, "use_rslora")
-    c.set("adapter.dora", c.get("use_dora") or None, "use_dora")
+    c.copy_if_on("adapter.rslora", "use_rslora")
+    c.copy_if_on("adapter.dora", "use_dora")
 
 
 def _data(c: Conversion, trainer: str) -> None:
@@ -112,14 +109,15 @@ def _data(c: Conversion, trainer: str) -> None:
     if c.get("datasets"):
         c.set("data.train", _mixture(c))
         c.copy("data.eval", "test_split_size")
-        c.settle(Fate.NOT_NEEDED, "TRL reads datasets in its place", *script_keys)
+        c.not_needed("TRL reads datasets in its place", *script_keys)
     elif c.get("dataset_name") or c.data:
         place = {"path": c.get("dataset_name"), "name": c.get("dataset_config"), "split": c.get("dataset_train_split")}
-        c.set("data.train", sources.locate(c, "dataset_name", place), *script_keys[:3])
+        c.set("data.train", sources.locate(c.under("dataset_name"), place), *script_keys[:3])
         if c.get("dataset_name") and c.get("eval_strategy") not in (None, False, "no"):
             place["split"] = c.get("dataset_test_split", "test")
-            c.set("data.eval", sources.locate(c, "dataset_test_split", place, is_train=False), "dataset_test_split")
-        c.not_needed({"TRL holds no rows out here": "dataset_test_split test_split_size"})
+            evaluated = sources.locate(c.under("dataset_test_split"), place, is_train=False)
+            c.set("data.eval", evaluated, "dataset_test_split")
+        c.not_needed("TRL holds no rows out here", "dataset_test_split test_split_size")
     if trainer == "grpo":
         c.set("data.shuffle", None if c.nullable("shuffle_dataset", True) else False, "shuffle_dataset")
         return
@@ -136,14 +134,14 @@ def _mixture(c: Conversion) -> list[dict[str, Any]]:
     """Returns the sources of `datasets`. A fraction is a share of the mixture, which takes no row twice."""
     entries = c.get("datasets")
     if c.data:
-        c.not_needed({"the command line gives the data": "datasets"})
-        return sources.locate(c, "datasets", {})
+        c.not_needed("the command line gives the data", "datasets")
+        return sources.locate(c, {})
     located = []
     for index, entry in enumerate(entries):
-        key = f"datasets.{index}"
-        located.append(sources.locate(c, key, entry))
-        c.settle(Fate.CONVERTED, "data.train", *(f"{key}.{name}" for name in (*sources.PLACE_KEYS, "fraction")))
-        c.close(key)
+        data_set = c.under(f"datasets.{index}")
+        located.append(sources.locate(data_set, entry))
+        data_set.converted_to_data(*sources.PLACE_KEYS, "fraction")
+        data_set.close()
     if all(entry.get("fraction") is None for entry in entries):
         return [source for files in located for source in files]
     if any(len(files) > 1 for files in located):
@@ -163,11 +161,11 @@ def _text(c: Conversion, trainer: str) -> None:
     if c.get("truncation_mode") == "keep_end":
         c.warn("truncation_mode", "a longer row loses the start of its prompt's text, and keeps the template's")
     if str(c.get("chat_template_path")).endswith((".jinja", ".j2")):
-        c.set("preprocessing.chat_template", c.place(c.get("chat_template_path")), "chat_template_path")
+        c.copy_path("preprocessing.chat_template", "chat_template_path")
     c.copy("preprocessing.chat_template_args", "chat_template_kwargs")
     if c.get("eos_token"):
         c.special_tokens["eos_token"] = c.get("eos_token")
-        c.not_needed({"the tokenizer's are used": "eos_token"})
+        c.not_needed("the tokenizer's are used", "eos_token")
     if trainer == "sft" and c.get("packing"):
         splits_rows = c.get("packing_strategy", "bfd") != "bfd"
         c.packing = Packing("packing", splits_rows)
@@ -198,7 +196,7 @@ def _what_is_trained(c: Conversion, trainer: str, source: dict[str, Any]) -> Non
         c.set("data.text", as_template(c.get("dataset_text_field", "text")))
         c.set("preprocessing.split_documents", None if splits_rows else False)
         return
-    sources.require_no_other_columns(c, "dataset", source, "tools", "template_args", "material", "history")
+    sources.require_no_other_columns(c.under("dataset"), source, "tools", "template_args", "material", "history")
     if splits_rows:
         c.warn("packing_strategy", "a row over max_length loses its end, where TRL goes on in the next sequence")
     if not is_chat:
@@ -209,15 +207,15 @@ def _what_is_trained(c: Conversion, trainer: str, source: dict[str, Any]) -> Non
 
 
 def _method(c: Conversion, trainer: str) -> None:
-    if trainer == "sft" and c.get("loss_type") not in (None, "nll", "chunked_nll"):
-        c.refuse("loss_type", f"{c.get('loss_type')} loss")
+    if trainer == "sft":
+        c.choice("loss_type", (None, "nll", "chunked_nll"), "loss")
     if trainer in ("sft", "kto"):
         c.translate("trainer.loss", "loss_type", {"*nll": None, "kto": None})
     if trainer in ("dpo", "kto", "gkd"):
         c.copy("trainer.beta", "beta")
     if trainer == "dpo":
         convert_dpo_loss(c, "loss_type", "loss_weights")
-        c.set("trainer.label_smoothing", c.get("label_smoothing") or None, "label_smoothing")
+        c.copy_if_on("trainer.label_smoothing", "label_smoothing")
     if trainer == "kto":
         c.copy("trainer.good_weight", "desirable_weight")
         c.copy("trainer.bad_weight", "undesirable_weight")
@@ -230,7 +228,7 @@ def _method(c: Conversion, trainer: str) -> None:
         c.copy("trainer.sampling.temperature", "temperature", 0.9)
         c.copy("trainer.sampling.max_new_tokens", "max_new_tokens", 128)
     if trainer == "grpo":
-        convert_grpo(c, "")
+        convert_grpo(c, c)
 
 
 def convert_dpo_loss(c: Conversion, key: str, weights: str) -> None:
@@ -242,50 +240,57 @@ def convert_dpo_loss(c: Conversion, key: str, weights: str) -> None:
     c.set("trainer.loss", names[0], key)
 
 
-def convert_grpo(c: Conversion, under: str) -> None:
-    """`under` goes before each key. It comes after the batch size: theirs counts samples, and ours prompts."""
-    samples = int(c.get(f"{under}num_generations", 8))
-    c.set("trainer.group_size", samples, f"{under}num_generations")
-    prompts = int(c.get(f"{under}generation_batch_size", c.recipe["trainer.batch_size"])) // samples
-    if c.get(f"{under}generation_batch_size", c.recipe["trainer.batch_size"]) != c.recipe["trainer.batch_size"]:
-        c.warn(f"{under}generation_batch_size", "all of those samples make one step here, so there are fewer steps")
-    c.set("trainer.batch_size", max(1, prompts), f"{under}generation_batch_size")
-    c.arithmetic.append(f"For grpo that is then divided by the {samples} samples of a prompt")
-    c.only_as({f"{under}{key}": value for key, value in _USUAL_IN_GRPO.items()})
-    c.refuse_any(
-        {f"{under}vllm_{kind}_regex": "constrained sampling" for kind in ("guided_decoding", "structured_outputs")}
-    )
-    if not under and c.nullable("max_completion_length", 512) is None:
+def convert_grpo(c: Conversion, grpo: Conversion) -> None:
+    """Converts TRL's keys for grpo, which are in the view `grpo`. Axolotl has them in a section.
+
+    Call it after the batch size is converted: TRL's counts samples, and ftcli's counts prompts.
+    """
+    group_size = int(grpo.get("num_generations", 8))
+    grpo.set("trainer.group_size", group_size, "num_generations")
+    samples = grpo.get("generation_batch_size", c.recipe["trainer.batch_size"])
+    if samples != c.recipe["trainer.batch_size"]:
+        grpo.warn("generation_batch_size", "all of those samples make one step here, so there are fewer steps")
+    grpo.set("trainer.batch_size", max(1, int(samples) // group_size), "generation_batch_size")
+    c.arithmetic.append(f"For grpo that is then divided by the {group_size} samples of a prompt")
+    grpo.only_as(_USUAL_IN_GRPO)
+    regexes = ("vllm_guided_decoding_regex", "vllm_structured_outputs_regex")
+    grpo.refuse_any(dict.fromkeys(regexes, "constrained sampling"))
+    if grpo is c and c.nullable("max_completion_length", 512) is None:
         c.refuse("max_completion_length", "samples without a limit", "Write a number.")
-    c.copy("trainer.sampling.max_new_tokens", f"{under}max_completion_length", 512)
-    c.copy("trainer.sampling.temperature", f"{under}temperature")
-    c.copy("trainer.sampling.top_p", f"{under}top_p")
-    c.set("trainer.sampling.top_k", max(0, c.get(f"{under}top_k", 0)) or None, f"{under}top_k")
-    c.translate("trainer.loss", f"{under}loss_type", {name: name for name in ("grpo", "dapo", "dr_grpo")})
+    grpo.copy("trainer.sampling.max_new_tokens", "max_completion_length", 512)
+    grpo.copy("trainer.sampling.temperature", "temperature")
+    grpo.copy("trainer.sampling.top_p", "top_p")
+    grpo.set("trainer.sampling.top_k", max(0, grpo.get("top_k", 0)) or None, "top_k")
+    grpo.translate("trainer.loss", "loss_type", {"grpo": "grpo", "dapo": "dapo", "dr_grpo": "dr_grpo"})
     scalings = {"True": "group", "False": "none", "group": "group", "batch": "batch", "none": "none"}
-    c.translate("trainer.scale_rewards", f"{under}scale_rewards", scalings)
-    c.copy("trainer.beta", f"{under}beta")
-    c.copy("trainer.mask_cut_off", f"{under}mask_truncated_completions")
-    c.copy("trainer.updates", f"{under}num_iterations")
-    clipping = [f"{under}{name}" for name in ("epsilon", "epsilon_high", "importance_sampling_level")]
+    grpo.translate("trainer.scale_rewards", "scale_rewards", scalings)
+    grpo.copy("trainer.beta", "beta")
+    grpo.copy("trainer.mask_cut_off", "mask_truncated_completions")
+    grpo.copy("trainer.updates", "num_iterations")
     if c.recipe.get("trainer.updates", 1) > 1:
-        c.copy("trainer.clip_low", clipping[0])
-        c.copy("trainer.clip_high", clipping[1], c.get(clipping[0]))
-        c.copy("trainer.ratio", clipping[2])
-    c.not_needed({"nothing is clipped with one update on each set of samples": " ".join(clipping)})
-    sampling = f"vllm {under}vllm_* {under}use_vllm use_transformers_* cache_implementation {under}reward_num_workers"
-    c.not_needed({"ftcli samples in the training process, unless trainer.sampling.engine is vllm": sampling})
-    _rewards(c, under)
+        grpo.copy("trainer.clip_low", "epsilon")
+        grpo.copy("trainer.clip_high", "epsilon_high", grpo.get("epsilon"))
+        grpo.copy("trainer.ratio", "importance_sampling_level")
+    clipping = "epsilon epsilon_high importance_sampling_level"
+    grpo.not_needed("nothing is clipped with one update on each set of samples", clipping)
+    reason = "ftcli samples in the training process, unless trainer.sampling.engine is vllm"
+    c.not_needed(reason, "vllm use_transformers_* cache_implementation")
+    grpo.not_needed(reason, "vllm_* use_vllm reward_num_workers")
+    _rewards(c, grpo)
 
 
-def _rewards(c: Conversion, under: str) -> None:
-    rewards = [{"type": "model", "name": c.place(name)} for name in filter(None, [c.get("reward_model_name_or_path")])]
-    for name in c.get(f"{under}reward_funcs", []):
+def _rewards(c: Conversion, grpo: Conversion) -> None:
+    """Converts the reward model, the reward functions and their weights."""
+    rewards: list[dict[str, Any]] = []
+    if c.get("reward_model_name_or_path"):
+        rewards.append({"type": "model", "name": c.place(c.get("reward_model_name_or_path"))})
+    for name in grpo.get("reward_funcs", []):
         module, _, function = name.rpartition(".")
         if not module and name not in _REWARDS:
-            c.refuse(f"{under}reward_funcs", f"reward like {name}")
+            grpo.refuse("reward_funcs", f"reward like {name}")
         file = c.place(f"{module.replace('.', '/')}.py")
         rewards.append(_REWARDS.get(name) or {"type": "python", "function": f"{file}:{function}"})
-    for index, weight in enumerate(c.get(f"{under}reward_weights", [])[: len(rewards)]):
+    for index, weight in enumerate(grpo.get("reward_weights", [])[: len(rewards)]):
         rewards[index] = rewards[index] | {"weight": weight}
-    c.set("trainer.rewards", rewards, "reward_model_name_or_path", f"{under}reward_funcs", f"{under}reward_weights")
+    c.set("trainer.rewards", rewards, "reward_model_name_or_path")
+    grpo.set("trainer.rewards", None, "reward_funcs", "reward_weights")
