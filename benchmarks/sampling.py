@@ -16,7 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks
 from ftcli.forward import scorer
-from ftcli.generation.sampler import Prompt, SamplingParams
+from ftcli.generation.episodes import one_turn_episodes
+from ftcli.generation.local import LocalGenerator
+from ftcli.generation.types import Prompt, SamplingParams
 from ftcli.recipe.sampling import Sampling
 from ftcli.training.runner import ModelRunner
 
@@ -29,9 +31,10 @@ def with_ftcli(model: Any, tokenizer: Any, chats: list[Any], seed: int) -> int:
     rows = enumerate(tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"])
     prompts = [Prompt(np.array(ids, np.int32), [(seed, row, i) for i in range(GROUP)], MOST) for row, ids in rows]
     runner = ModelRunner(root, root, Ranks(root.device), False, Packer("tree", 2048))
-    groups = runner.sample(prompts, SamplingParams(Sampling(), [tokenizer.eos_token_id]))
+    params = SamplingParams(Sampling(), [tokenizer.eos_token_id])
+    samples = LocalGenerator(runner).submit(one_turn_episodes(prompts), params)()
     root.use(scorer.Path())
-    return sum(len(sample.ids) for group in groups for sample in group)
+    return sum(len(sample.ids) for sample in samples)
 
 
 def with_generate(model: Any, tokenizer: Any, chats: list[Any], seed: int) -> int:

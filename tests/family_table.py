@@ -26,7 +26,7 @@ from toys import assert_same_tensors, save_model, stock_loss
 from typer.testing import CliRunner
 
 from ftcli.cli.app import app
-from ftcli.generation.local import LocalSampler
+from ftcli.generation.local import LocalGenerator
 from ftcli.model.structure import expert_weights
 from ftcli.training.step import Stepper
 
@@ -83,7 +83,7 @@ class Trial:
     def train(self, *settings):
         """The step's examples, and any samples with their prompts. Dropout is off, as it is in the stock model."""
         seen = {"samples": []}
-        train, sample = Stepper.train, LocalSampler.__call__
+        train, sample = Stepper.train, LocalGenerator._sample
 
         def spied_train(stepper, step, terms, rate):
             stepper.engine.scorer.dropout = False
@@ -91,12 +91,12 @@ class Trial:
             return train(stepper, step, terms, rate)
 
         def spied_sample(sampler, prompts, options):
-            groups = sample(sampler, prompts, options)
-            seen["samples"] += [(p.ids, one) for p, group in zip(prompts, groups, strict=True) for one in group]
+            samples = sample(sampler, prompts, options)
+            seen["samples"] += zip((p.ids for p in prompts for _ in p.seeds), samples, strict=True)
             self.sampler = SAMPLERS[sampler.method.__name__]
-            return groups
+            return samples
 
-        with patch.object(Stepper, "train", spied_train), patch.object(LocalSampler, "__call__", spied_sample):
+        with patch.object(Stepper, "train", spied_train), patch.object(LocalGenerator, "_sample", spied_sample):
             self.said = self.run("train", self.project.save(), *settings, "--overwrite").stderr
         self.samples = seen["samples"] or self.samples
         return seen["examples"]

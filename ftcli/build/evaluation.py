@@ -18,7 +18,7 @@ from ftcli.data.labels import labels_among
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
 from ftcli.generation.rollout import Rollouts
-from ftcli.generation.sampler import SamplingParams
+from ftcli.generation.types import SamplingParams
 from ftcli.metrics.choices import Choices, build_choices
 from ftcli.metrics.json_answers import as_json
 from ftcli.metrics.judge import JudgeClient
@@ -172,7 +172,7 @@ class EvaluatorBuilder:
         agent = build_agent(prepared.recipe, merger, prepared.tools, self.closing, ToolHealth(self.observer.warn))
         if agent and options.choices:
             raise InputError("choices: an agent's answers come from its rollouts.\n  Leave them out.")
-        rollouts = Rollouts(settings, context_length(config), seed, merger.tokens, replies, lambda _: None, agent)
+        rollouts = Rollouts(settings, context_length(config), seed, merger.tokens, replies, agent)
         choices, labels = _choices_and_labels(options, self.answers.labels, merger, self.observer.warn)
         scorers = self._functions(), self._judge(), self._general_text()
         return TaskEvaluator(questions, rollouts, choices, families, labels, *scorers, self.observer)

@@ -12,7 +12,7 @@ from ftcli.build.tokenizer import reward_example, reward_merger
 from ftcli.data.encode.tokens import Tokens
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import RunError
-from ftcli.generation.episodes import dealt
+from ftcli.generation.episodes import share_of_rank
 from ftcli.metrics.judge import JudgeClient
 from ftcli.model.base import ModelInfo
 from ftcli.observer import Observer
@@ -38,7 +38,7 @@ class Rewards:
     def __call__(self, entries: list[RewardInput], step: int, group: int) -> RewardScores:
         """A rollout whose environment was lost has no rewards."""
         groups = [entries[start : start + group] for start in range(0, len(entries), group)]
-        own = {n: one for n, one in dealt(groups, self.ranks.rank, self.ranks.size).items() if not one.is_lost}
+        own = {n: one for n, one in share_of_rank(groups, self.ranks.rank, self.ranks.size).items() if not one.is_lost}
         scores = self.ranks.together(partial(self._own, list(own.values()), step))
         values: dict[str, Values] = {name: [None] * len(entries) for name in self.names}
         logged: dict[str, list[tuple[float, int]]] = {}

@@ -10,8 +10,8 @@ import torch
 from ftcli.build.data import Prepared
 from ftcli.build.engine import build_engine
 from ftcli.build.evaluation import build_training_evaluator, with_streamed_labels
+from ftcli.build.generation import build_vllm_generator
 from ftcli.build.model import build_policy, build_runner, processor_of
-from ftcli.build.sampling_server import build_sampling_server
 from ftcli.build.trainer import TrainerBuilder
 from ftcli.data.packing import Batch
 from ftcli.engines.base import Engine
@@ -21,6 +21,8 @@ from ftcli.forward.mixers import missing_kernels
 from ftcli.forward.probe import PROBE_TEXT, probe_examples
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import Verdict
+from ftcli.generation.local import LocalGenerator
+from ftcli.generation.types import TextGenerator
 from ftcli.metrics.task import TaskEvaluator
 from ftcli.model.export import Exporter
 from ftcli.model.precision import DTYPES
@@ -77,9 +79,11 @@ def build_run(
     if options.router_balancing:
         require_routers(runner, _probe_batch(builder, runner))
     exporter = _build_exporter(builder, model, adapter)
+    local = LocalGenerator(runner)
+    generator: TextGenerator = local
     if options.server_options:
-        runner.server = build_sampling_server(builder, options.server_options, runner, engine, exporter)
-    trainer = make_trainer(runner)
+        generator = build_vllm_generator(builder, options.server_options, runner, engine, exporter)
+    trainer = make_trainer(runner, generator)
     _announce(builder, scorer, verdict)
 
     state = RunState(
@@ -102,14 +106,14 @@ def build_run(
     writer = _build_writer(builder, state, folder, engine, exporter, loss_scale)
     stepper = Stepper(engine, runner, options.seed, loss_scale, _qk_clip(builder, runner), options.router_balancing)
     rate = replace(builder.prepared.rate, warmup=state.warmup_steps)
-    task_metrics = partial(_task_metrics, task, builder.prepared, runner) if task else None
+    task_metrics = partial(_task_metrics, task, builder.prepared, local) if task else None
     look_ahead = partial(_look_ahead, builder.prepared, runner)
     hooks = task_metrics, look_ahead, builder.tool_health.failing_tools
     return Run(options, trainer, stepper, builder.reference, rate, writer, stop, observer, *hooks)
 
 
-def _task_metrics(task: TaskEvaluator, prepared: Prepared, runner: ModelRunner, step: int) -> dict[str, float]:
-    return with_streamed_labels(task, prepared, step).in_training(runner, prepared.recipe.trainer.keep_best, step)
+def _task_metrics(task: TaskEvaluator, prepared: Prepared, generator: LocalGenerator, step: int) -> dict[str, float]:
+    return with_streamed_labels(task, prepared, step).in_training(generator, prepared.recipe.trainer.keep_best, step)
 
 
 def _look_ahead(prepared: Prepared, runner: ModelRunner, step: int) -> None:

@@ -18,8 +18,9 @@ from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example
 from ftcli.engines.ranks import Ranks
 from ftcli.forward.head.readouts import AsSampled
+from ftcli.generation.local import LocalGenerator
 from ftcli.generation.rollout import Rollouts
-from ftcli.generation.sampler import SamplingParams
+from ftcli.generation.types import SamplingParams, TextGenerator
 from ftcli.model.adapter import can_switch_off, switched_off
 from ftcli.model.base import ModelInfo
 from ftcli.observer import Observer
@@ -33,7 +34,6 @@ from ftcli.trainers.gkd import GkdTrainer
 from ftcli.trainers.grpo import GrpoTrainer, PerToken
 from ftcli.trainers.kto import KtoTrainer, Mismatched
 from ftcli.trainers.pairs import PairTrainer
-from ftcli.trainers.policy import Policy
 from ftcli.trainers.reward import BradleyTerry
 from ftcli.trainers.sft import SftTrainer
 from ftcli.training.reference import Reference, Referenced
@@ -53,8 +53,8 @@ class TrainerBuilder:
     samples: list[dict[str, Any]]  # for the run folder
     closing: ExitStack
 
-    def trainer(self) -> Callable[[ModelRunner], Trainer]:
-        """Returns a function that makes the trainer from the policy's runner.
+    def trainer(self) -> Callable[[ModelRunner, TextGenerator], Trainer]:
+        """Returns a function that makes the trainer from the policy's runner and generator.
 
         It comes in two stages so that the reference can score the data, and leave memory, before the policy loads.
         """
@@ -64,16 +64,16 @@ class TrainerBuilder:
         held_out: Sequence[Example] = self.prepared.eval or []
         match options:
             case Sft():
-                return lambda _: SftTrainer(train, held_out, order)
+                return lambda *_: SftTrainer(train, held_out, order)
             case Dpo():
                 pairs = self._referenced("pairs", train, held_out) if options.needs_reference else (train, held_out)
-                return lambda policy: PairTrainer(*pairs, order, policy, partial(DpoObjective, options))
+                return lambda policy, _: PairTrainer(*pairs, order, policy, partial(DpoObjective, options))
             case Kto():
                 rows = self._referenced("rows", train, held_out)
                 mismatched = self._referenced("mismatched", Mismatched(train, cap), Mismatched(held_out, cap))
-                return lambda policy: KtoTrainer(*rows, *mismatched, order, policy, options)
+                return lambda policy, _: KtoTrainer(*rows, *mismatched, order, policy, options)
             case Reward():
-                return lambda policy: PairTrainer(
+                return lambda policy, _: PairTrainer(
                     train, held_out, order, policy, lambda _: BradleyTerry(options.centring)
                 )
             case Gkd():
@@ -109,42 +109,44 @@ class TrainerBuilder:
     def tool_health(self) -> ToolHealth:
         return ToolHealth(self.observer.warn)
 
-    def _policy(self, options: Samples, runner: ModelRunner, *models: ModelInfo) -> Policy:
+    def _rollouts(self, options: Samples, *models: ModelInfo) -> Rollouts:
         """Samples stop where any of the models would, and hold only ids that all of them know."""
         merger = self.prepared.merger
         stop_ids = {*self.prepared.stop_ids, *(i for base in models for i in base.stop_ids)}
         sizes = {base.text_config.vocab_size for base in models}
         settings = SamplingParams(options.sampling, stop_ids, min(sizes))
         agent = build_agent(self.recipe, merger, self.prepared.tools, self.closing, self.tool_health)
-        parts = merger.cap, options.seed, merger.tokens, merger.renderer.replies, self.samples.extend, agent
+        parts = merger.cap, options.seed, merger.tokens, merger.renderer.replies, agent, self.samples.extend
         ahead_until = self.prepared.rate.total if options.sampling.ahead else 0
-        return Policy(Rollouts(settings, *parts), runner.sample, runner.server, ahead_until)
+        return Rollouts(settings, *parts, ahead_until)
 
-    def _gkd(self, options: Gkd, student: ModelRunner) -> Trainer:
+    def _gkd(self, options: Gkd, _: ModelRunner, student: TextGenerator) -> Trainer:
         teacher = self.teacher
         assert teacher is not None
         prepared = self.prepared
-        policy = self._policy(options, student, prepared.base, prepared.frozen_models["trainer.teacher"])
+        rollouts = self._rollouts(options, prepared.base, prepared.frozen_models["trainer.teacher"])
         train, order = self._rows_in_order()
-        return GkdTrainer(train, prepared.eval or (), order, options, policy, teacher.sample, teacher.head)
+        return GkdTrainer(
+            train, prepared.eval or (), order, options, rollouts, student, LocalGenerator(teacher), teacher.head
+        )
 
     @cached_property
     def rewards(self) -> Rewards:
         """All of grpo's, loaded and ready."""
         return build_rewards(self.prepared, self.ranks, self.observer, self.closing, self._frozen)
 
-    def _grpo(self, options: Grpo, rewards: Rewards, runner: ModelRunner) -> Trainer:
+    def _grpo(self, options: Grpo, rewards: Rewards, runner: ModelRunner, generator: TextGenerator) -> Trainer:
         prepared = self.prepared
         expert = None
         if options.chord and prepared.expert is not None:
             order = order_of(prepared.expert, self.recipe, options.chord.batch_size or options.batch_size)
             expert = Expert(options.chord, prepared.expert, order)
         per_token = {"reference": self._reference_per_token(options, runner)} if options.beta else {}
-        if runner.server and options.updates > 1:  # the ratios are to the policy's own probabilities, not the server's
+        if options.server_options and options.updates > 1:  # the ratios are to the policy's probabilities, not vLLM's
             per_token["drawn"] = partial(runner.log_probs, readout=AsSampled(options.sampling))
         data = prepared.train, prepared.eval, prepared.order
-        policy = self._policy(options, runner, prepared.base)
-        return GrpoTrainer(*data, options, policy, rewards, per_token, expert, self.observer.warn)
+        rollouts = self._rollouts(options, prepared.base)
+        return GrpoTrainer(*data, options, rollouts, generator, rewards, per_token, expert, self.observer.warn)
 
     def _reference_per_token(self, options: Grpo, policy: ModelRunner) -> PerToken:
         """Under a new adapter that trains nothing else, the reference is already in memory."""

@@ -7,7 +7,8 @@ from ftcli.data.cache.splits import Split
 from ftcli.data.encode.prompts import with_conversation
 from ftcli.errors import InputError, RunError
 from ftcli.generation.agent import Agent
-from ftcli.generation.episodes import Episode, Episodes
+from ftcli.generation.episodes import Episodes
+from ftcli.generation.types import Episode
 from ftcli.rewards.toolbox import Session
 from ftcli.rewards.transcript import Transcript, as_written
 from ftcli.rewards.trial import trial_answer
@@ -35,7 +36,7 @@ class AgentTrial:
         }
 
     def transcript(self, row: int, answer: str) -> Transcript:
-        episodes = Episodes({0: self._episode(row, answer)})
+        episodes = Episodes([[self._episode(row, answer)]])
         try:
             while episodes:
                 episodes.poll(None)

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ftcli.data.encode.merging import Merger
 from ftcli.data.encode.next_turn import next_turn
@@ -19,14 +18,12 @@ from ftcli.data.encode.tokens import MARK, UnfitError
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.conversation import Call, Conversation, Message, Part, made_up_call_id
 from ftcli.errors import RunError
-from ftcli.generation.episodes import Episode
-from ftcli.generation.sampler import Prompt, Sample
+from ftcli.generation.types import Episode, Ids, Prompt, Sample
 from ftcli.rewards.tool_health import ToolHealth
 from ftcli.rewards.toolbox import Description, Outcome, Result, Session, Toolbox, seed_of
 from ftcli.rewards.transcript import Ending, Transcript, as_written
 from ftcli.rewards.user_code import shortened
 
-Ids = NDArray[np.int32]
 Reader = Callable[[Ids, Sample], tuple[str, Reply]]  # from a prompt and its sample, the text and its parts
 _MALFORMED = "malformed_call"  # stands for such a call where the template writes the history
 _UNREADABLE = Result.error("The call cannot be read. Check its form, and try again.")

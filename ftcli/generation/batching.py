@@ -1,4 +1,4 @@
-"""Splits prompts into generation batches, each of which is sampled at once.
+"""This module splits prompts into generation batches, each of which is sampled at once.
 
 Each rank gets as few as its memory allows, and all of about one size. Batches whose prompts are of about one
 length are then chained, so that the later ones' prompts take the rows that the earlier ones free.
@@ -11,67 +11,102 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ftcli.generation.sampler import GenerationBatch, Prompt
+from ftcli.forward.kv_cache import Capacity
+from ftcli.generation.types import Prompt
 
 CACHE_BUDGETS = 16  # micro-batches' worth of tokens in the cache, since a token that is not trained takes far less
 CACHE_SHARE = 0.5  # of a GPU's free memory; the rest is for reading the prompts, and for the logits
-_MOST_ROWS = 512  # bounds a pass's logits
+_MAX_ROWS = 512  # bounds a pass's logits
+_SPARE_PLACES = 2  # for prompts, as a multiple of those whose groups fill the rows
 _FULL_ENOUGH = 0.75  # of the prompts that a batch has by itself: the fewest at once, if others are chained to it
 
 
 class CacheBudget(NamedTuple):
-    """How many tokens a batch may have."""
+    """This limits how many tokens a generation batch may have."""
 
     cached: int
     prompts: int  # which are computed in one pass
     state: int = 0  # how many cached tokens a sample's recurrent state is as large as
 
+    def halved(self, times: int) -> "CacheBudget":
+        return CacheBudget(self.cached >> times, self.prompts >> times, self.state)
 
-IDLE = GenerationBatch([Prompt(np.zeros(1, np.int32), [(0,)], 1)], [])
+
+class GenerationBatch(NamedTuple):
+    """A generation batch holds prompts whose samples are drawn together."""
+
+    prompts: list[Prompt]
+    slots: list[int]  # its samples' places among all of them
+    at_once: int | None = None  # how many of the prompts there are rows for; None is all. The others wait
+
+    @property
+    def capacity(self) -> Capacity:
+        """Returns the size of the key-value cache that the batch needs."""
+        group_sizes = sorted((len(prompt.seeds) for prompt in self.prompts), reverse=True)
+        at_once = self.at_once or len(group_sizes)
+        places = at_once
+        if group_sizes[0] > 1:  # a prompt is held until its last sample ends, so groups that wait need spare places
+            places *= _SPARE_PLACES
+        longest_prompt = max(len(prompt.ids) for prompt in self.prompts)
+        longest_sample = max(prompt.max_tokens for prompt in self.prompts)
+        rows = sum(group_sizes[:at_once])
+        return Capacity(min(len(group_sizes), places), group_sizes[0], rows, longest_prompt, longest_sample)
 
 
 def generation_batches(
-    prompts: Sequence[Prompt], ranks: int, room: CacheBudget, together: bool, refills: bool = False
+    prompts: Sequence[Prompt], ranks: int, budget: CacheBudget, together: bool, refills: bool = False
 ) -> list[list[GenerationBatch]]:
-    """A group stays whole unless it is too large by itself. Without `together`, a batch has one prompt."""
-    starts = np.cumsum([0, *(len(prompt.seeds) for prompt in prompts)]).tolist()
-    by_rank: list[list[GenerationBatch]] = [[] for _ in range(ranks)]
-    for turn, index in enumerate(sorted(range(len(prompts)), key=lambda i: len(prompts[i].ids))):
-        by_rank[turn % ranks] += _alone(prompts[index], starts[index], room, together)
-    by_rank = [_joined_evenly(own, room) for own in by_rank] if together else by_rank
-    return [_chained(own, room) for own in by_rank] if together and refills else by_rank
+    """Returns each rank's batches. A prompt's samples stay in one batch, unless they are too many by themselves.
+
+    Without `together`, a batch has one prompt. With `refills`, batches are chained.
+    """
+    first_slots = np.cumsum([0, *(len(prompt.seeds) for prompt in prompts)]).tolist()
+    shortest_first = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
+    by_rank = []
+    for rank in range(ranks):
+        batches = []
+        for index in shortest_first[rank::ranks]:
+            batches += _split(prompts[index], first_slots[index], budget, together)
+        if together:
+            batches = _join_evenly(batches, budget)
+        if together and refills:
+            batches = _chain(batches, budget)
+        by_rank.append(batches)
+    return by_rank
 
 
-def _alone(prompt: Prompt, first_slot: int, room: CacheBudget, together: bool) -> list[GenerationBatch]:
-    """One prompt's samples, in batches of their own."""
-    shared = len(prompt.ids) if together else 0
-    each = room.state + prompt.max_tokens + len(prompt.ids) - shared
-    rows = max(1, min(_MOST_ROWS, (room.cached - shared) // each))
-    parts = np.array_split(np.arange(len(prompt.seeds)), -(-len(prompt.seeds) // rows))
+def _split(prompt: Prompt, first_slot: int, budget: CacheBudget, together: bool) -> list[GenerationBatch]:
+    """Returns the fewest batches that hold one prompt's samples."""
+    shared_tokens = len(prompt.ids) if together else 0  # only our cache holds a prompt once for all its rows
+    row_tokens = budget.state + prompt.max_tokens + len(prompt.ids) - shared_tokens
+    max_rows = max(1, min(_MAX_ROWS, (budget.cached - shared_tokens) // row_tokens))
     return [
-        GenerationBatch([prompt._replace(seeds=[prompt.seeds[row] for row in part])], (first_slot + part).tolist())
-        for part in parts
+        GenerationBatch([prompt._replace(seeds=[prompt.seeds[row] for row in rows])], (first_slot + rows).tolist())
+        for rows in np.array_split(np.arange(len(prompt.seeds)), math.ceil(len(prompt.seeds) / max_rows))
     ]
 
 
-def _joined_evenly(parts: list[GenerationBatch], room: CacheBudget) -> list[GenerationBatch]:
-    """A batch of a few rows takes as long as a full one, and the largest sets the memory. So rows are spread evenly."""
-    fewest = len(_joined(parts, room, _MOST_ROWS))
-    rows = bisect_left(range(_MOST_ROWS), True, key=lambda rows: len(_joined(parts, room, rows)) <= fewest)
-    return _joined(parts, room, rows)
+def _join_evenly(singles: list[GenerationBatch], budget: CacheBudget) -> list[GenerationBatch]:
+    """Joins batches into as few as fit, with their rows spread evenly.
+
+    A batch of a few rows takes as long as a full one, and the largest sets the memory.
+    """
+    fewest = len(_join(singles, budget, _MAX_ROWS))
+    max_rows = bisect_left(range(_MAX_ROWS), True, key=lambda rows: len(_join(singles, budget, rows)) <= fewest)
+    return _join(singles, budget, max_rows)
 
 
-def _joined(parts: list[GenerationBatch], room: CacheBudget, most_rows: int) -> list[GenerationBatch]:
-    """`parts` have one prompt each, and come shortest first. The cache pads a batch's prompts to the longest."""
+def _join(singles: list[GenerationBatch], budget: CacheBudget, max_rows: int) -> list[GenerationBatch]:
+    """Joins neighbouring batches while they fit. `singles` have one prompt each, and come shortest first."""
     batches: list[GenerationBatch] = []
     longest_sample = 0
-    for (prompt,), slots, _ in parts:
+    for (prompt,), slots, _ in singles:
         longest_sample = max(longest_sample, prompt.max_tokens)
         last = batches[-1] if batches else GenerationBatch([], [])
         rows = len(last.slots) + len(slots)
-        prompt_tokens = (len(last.prompts) + 1) * len(prompt.ids)
-        cached = prompt_tokens + rows * (room.state + longest_sample)
-        if not batches or rows > most_rows or prompt_tokens > room.prompts or cached > room.cached:
+        prompt_tokens = (len(last.prompts) + 1) * len(prompt.ids)  # the cache pads the prompts to the longest
+        cached = prompt_tokens + rows * (budget.state + longest_sample)
+        if not batches or rows > max_rows or prompt_tokens > budget.prompts or cached > budget.cached:
             batches.append(GenerationBatch([], []))
             longest_sample = prompt.max_tokens
         batches[-1].prompts.append(prompt)
@@ -79,24 +114,33 @@ def _joined(parts: list[GenerationBatch], room: CacheBudget, most_rows: int) -> 
     return batches
 
 
-def _chained(batches: list[GenerationBatch], room: CacheBudget) -> list[GenerationBatch]:
-    """A chain's cache is as wide as its longest prompt, so it has room for fewer at once than its first batch had."""
+def _chain(batches: list[GenerationBatch], budget: CacheBudget) -> list[GenerationBatch]:
+    """Appends each batch to the one before it, as prompts that wait for a row, where the cache stays full enough.
+
+    A chain's cache is as wide as its longest prompt, so it holds fewer prompts at once than its first batch did.
+    """
     chains: list[GenerationBatch] = []
-    alone = 0  # the prompts in the last chain's first batch
+    first_size = 0  # the prompts in the last chain's first batch
     for batch in batches:
-        last = chains[-1] if chains else batch
-        longer = GenerationBatch(last.prompts + batch.prompts, last.slots + batch.slots)
-        sizes = range(alone, math.ceil(_FULL_ENOUGH * alone) - 1, -1) if alone > 1 else ()
-        if at_once := next((size for size in sizes if _fits(longer._replace(at_once=size), room)), None):
-            chains[-1] = longer._replace(at_once=at_once)
-        else:
-            chains.append(batch)
-            alone = len(batch.prompts)
+        if first_size > 1:
+            chain = _extended_chain(chains[-1], batch, first_size, budget)
+            if chain:
+                chains[-1] = chain
+                continue
+        chains.append(batch)
+        first_size = len(batch.prompts)
     return chains
 
 
-def _fits(batch: GenerationBatch, room: CacheBudget) -> bool:
-    most = batch.capacity
-    prompt_tokens = most.prompts * most.prompt_tokens
-    is_cached = prompt_tokens + most.rows * most.own_tokens <= room.cached
-    return is_cached and prompt_tokens <= room.prompts and most.rows <= _MOST_ROWS
+def _extended_chain(
+    chain: GenerationBatch, batch: GenerationBatch, first_size: int, budget: CacheBudget
+) -> GenerationBatch | None:
+    """Returns the chain with the batch appended, and with as many prompts at once as fit. None if too few do."""
+    for at_once in range(first_size, math.ceil(_FULL_ENOUGH * first_size) - 1, -1):
+        longer = GenerationBatch(chain.prompts + batch.prompts, chain.slots + batch.slots, at_once)
+        capacity = longer.capacity
+        prompt_tokens = capacity.prompts * capacity.prompt_tokens
+        cached = prompt_tokens + capacity.rows * capacity.own_tokens
+        if cached <= budget.cached and prompt_tokens <= budget.prompts and capacity.rows <= _MAX_ROWS:
+            return longer
+    return None

@@ -1,11 +1,15 @@
-"""Sampling episodes turn after turn, with each one's keys and values kept in between.
+"""This module has the one loop that samples a generation batch with our key-value cache.
 
-A row whose turn has ended is paused while its tools run, and the other rows go on. Then only what is new in its next
-prompt is computed. An episode that loses its row still asks for its turn, and gets it in a later generation batch.
+Each pass does one of three things: it admits waiting prompts to free rows, extends paused rows with their next prompts,
+or takes a step in the rows that are going. Then it draws a token for each row that the pass gave logits for.
+
+Only multi-turn episodes pause. Such a row keeps its keys and values while its tools run, so that only what is new in
+its next prompt is computed. An episode that loses its row still asks for its turn, and gets it in a later batch.
 """
 
-from dataclasses import dataclass
-from itertools import accumulate
+from collections import deque
+from collections.abc import Sequence
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,145 +18,199 @@ from torch import Tensor
 from ftcli.data.packing import shared_prefix
 from ftcli.forward.decoder import Decoder, Resumed
 from ftcli.forward.scorer import Scorer
-from ftcli.generation.episodes import Episode, Episodes
-from ftcli.generation.sampler import (
-    LAG,
-    REFILL_AT,
-    GenerationBatch,
-    Prompt,
-    Sample,
-    SamplingParams,
-    TokenSampler,
-    Waiting,
-    draws_alike,
-    sample_with_cache,
-)
-from ftcli.recipe.sampling import Sampling
+from ftcli.generation.batching import GenerationBatch
+from ftcli.generation.episodes import Episodes
+from ftcli.generation.sampler import AnyRank, TokenSampler
+from ftcli.generation.types import Prompt, Sample, SamplingParams
+from ftcli.model.positions import rope_group
 
+LAG = {"cuda": 1}  # by device: how many tokens are queued before the one before them is read
 PATIENCE = 1.0  # seconds that slow tools are waited for, while there is other work
 LINGER = 0.05  # seconds for more results once one has come and no row is going, so that they share a pass
-REWRITTEN = 32  # tokens of a prompt's end that a template may rewrite, with the row still having room
+_REFILL_AT = 1 / 4  # of the rows are free: a pass over new prompts holds up the rows that are going
+_REWRITTEN = 32  # tokens of a prompt's end that a template may rewrite, with the row still having space
 _EXTEND_EVERY = 8  # steps, at the most
 
-
-@dataclass(frozen=True)
-class Converse:
-    """The Scorer's job of taking a generation batch's episodes as far as it can. It gives the tokens computed."""
-
-    episodes: Episodes[Any]
-    batch: GenerationBatch  # whose slots are the episodes' numbers
-    settings: SamplingParams
-    pass_tokens: int  # the most that are computed at once
-
-    def run(self, scorer: Scorer) -> int:
-        return _Conversations(self, scorer).run()
+_Logits = tuple[list[int], Tensor]  # the samples that a pass gave logits for, and those logits
 
 
-class _Conversations:
-    """Each turn is a sample with a number of its own."""
+def can_use_cache(scorer: Scorer) -> bool:
+    """Returns whether the model can be sampled with our cache.
 
-    def __init__(self, job: Converse, scorer: Scorer) -> None:
-        prompts = job.batch.prompts
-        spare = min(REWRITTEN, *(len(prompt.ids) - 1 for prompt in prompts))
-        capacity = job.batch.capacity._replace(own_tokens=job.batch.capacity.own_tokens + spare)
-        self.job = job
-        self.episodes = job.episodes
-        self.chat_cache = job.settings.chat_cache if scorer.path.carries_prefixes else None
-        self.decoder = Decoder(scorer, capacity, self.chat_cache.cache if self.chat_cache else None)
-        self.waiting = Waiting(prompts, self.decoder)
-        self.draws = TokenSampler(prompts, job.settings, LAG.get(scorer.device.type, 0))
-        self.episode_of = list(job.batch.slots)  # by sample
-        self.prompt_of = [prompt.ids for prompt in prompts for _ in prompt.seeds]
-        self.handed_over: set[int] = set()  # the samples that their episodes have been sent
-        self.steps = 0  # since rows were last extended
+    It cannot where RoPE's frequencies change with the length, because cached keys would go stale.
+    """
+    path = scorer.path
+    return path.layout == "tree" and path.chunked_head and path.decodes and not rope_group(scorer.config, 1)
 
-    def run(self) -> int:
-        decoder = self.decoder
-        while self.waiting or decoder or decoder.paused:
-            ready = self._ready()
-            if drawing := self.waiting.admit() or self._extend(ready) or (decoder.step() if decoder else None):
-                rows, logits = drawing
-                decoder.feed(self.draws.draw(logits, rows), self.draws.is_going, pauses=True)
-                self.steps += 1
-            elif decoder.paused:
-                self._wait()
-        if self.chat_cache and len(self.job.batch.slots) == 1:
-            self.chat_cache.cache = decoder.cache.as_prefix(self.prompt_of[0], 0, len(self.prompt_of[0]))
-        return decoder.computed_tokens
 
-    def _ready(self) -> list[int]:
-        """Hands over the turns that have ended. Returns the paused samples whose episodes ask for another."""
-        if not self.decoder:
-            self.draws.read()
-        for sample in self.decoder.paused:
-            if sample not in self.handed_over and self.draws.is_whole(sample):
-                self.handed_over.add(sample)
-                self.episodes.answer({self.episode_of[sample]: self.draws.samples[sample]})
-        self.episodes.poll(0, 0 if self.decoder else LINGER)
-        ready = []
-        for sample in filter(self.handed_over.__contains__, self.decoder.paused):
-            if self.episode_of[sample] in self.episodes.results:
-                self.decoder.release(sample)
-            elif self.episode_of[sample] in self.episodes.asking:
-                ready.append(sample)
-        return ready
+def can_reuse_prefix(scorer: Scorer) -> bool:
+    """Returns whether a prompt can continue from keys and values that an earlier pass computed."""
+    return scorer.path.carries_prefixes
 
-    def _extend(self, ready: list[int]) -> tuple[list[int], Tensor] | None:
-        """A pass over their next prompts holds up the rows that are going, so it waits until it is worth that."""
-        decoder = self.decoder
-        are_many = len(ready) >= REFILL_AT * decoder.cache.capacity.rows
-        if not ready or (decoder and self.steps < _EXTEND_EVERY and not are_many):
+
+def sample_with_cache(
+    scorer: Scorer,
+    batch: GenerationBatch,
+    params: SamplingParams,
+    any_rank: AnyRank = bool,
+    episodes: Episodes[Any] | None = None,
+    max_pass_tokens: int = 0,
+) -> tuple[list[Sample], int]:
+    """Returns the batch's samples, prompt after prompt, and how many tokens were computed.
+
+    With `episodes`, whose numbers are the batch's slots, it also sends them their samples and draws their later turns.
+    A pass then adds at most `max_pass_tokens` to the paused rows. Call it only within the Scorer's forward pass.
+    """
+    prompts = batch.prompts
+    capacity = batch.capacity
+    if episodes:
+        spare = min(_REWRITTEN, *(len(prompt.ids) - 1 for prompt in prompts))
+        capacity = capacity._replace(own_tokens=capacity.own_tokens + spare)
+    chat_cache = params.chat_cache if can_reuse_prefix(scorer) else None
+    decoder = Decoder(scorer, capacity, chat_cache.prefix if chat_cache else None)
+    sampler = TokenSampler(prompts, params, LAG.get(scorer.device.type, 0))
+    waiting = _WaitingPrompts(prompts, decoder)
+    turns = _LaterTurns(episodes, batch, decoder, sampler, max_pass_tokens) if episodes else None
+
+    def has_rows() -> bool:
+        return bool(waiting or decoder or decoder.paused)
+
+    while any_rank(has_rows()):
+        if not has_rows():
+            decoder.idle()
+            continue
+        if turns:
+            turns.hand_over()
+        computed = waiting.admit() or (turns and turns.extend())
+        if not computed and decoder:
+            computed = decoder.step()
+        if computed:
+            rows, logits = computed
+            decoder.feed(sampler.draw(logits, rows), sampler.is_going, pauses=bool(turns))
+        if turns:
+            turns.end_pass(has_drawn=bool(computed))
+    sampler.read()
+
+    if chat_cache and len(prompts) == len(prompts[0].seeds) == 1:
+        ids = prompts[0].ids
+        if not turns:  # later turns may have overwritten the row. The last token was drawn, and never computed
+            ids = np.array([*ids, *sampler.samples[0].ids[:-1]], np.int32)
+        chat_cache.prefix = decoder.cache.as_prefix(ids, place=0, prompt_tokens=len(prompts[0].ids))
+    return sampler.samples, decoder.computed_tokens
+
+
+class _WaitingPrompts:
+    """This queues the prompts of a generation batch that have no rows yet."""
+
+    def __init__(self, prompts: Sequence[Prompt], decoder: Decoder) -> None:
+        bounds = pairwise(accumulate((len(prompt.seeds) for prompt in prompts), initial=0))
+        self._groups = deque((prompt.ids, range(*bound)) for prompt, bound in zip(prompts, bounds, strict=True))
+        self._decoder = decoder
+
+    def __bool__(self) -> bool:
+        return bool(self._groups)
+
+    def admit(self) -> _Logits | None:
+        """Computes the prompts that there are free rows for, if a pass over them is worth it."""
+        decoder = self._decoder
+        entering = [self._groups.popleft() for _ in range(self._count_to_admit())]
+        if not entering:
             return None
+        is_first_pass = not decoder.computed_tokens
+        logits = decoder.admit([ids for ids, _ in entering], [group for _, group in entering])
+        if is_first_pass and self and can_reuse_prefix(decoder.scorer):  # what the prompts share is not computed again
+            first = entering[0][0]
+            length = max(shared_prefix(first, ids) for ids, _ in self._groups)
+            decoder.known = decoder.cache.as_prefix(first[:length], place=0, prompt_tokens=length)
+        return [row for _, group in entering for row in group], logits
+
+    def _count_to_admit(self) -> int:
+        if not self:
+            return 0
+        decoder = self._decoder
+        candidates = islice(self._groups, len(decoder.free_places()))
+        totals = [rows for rows in accumulate(len(group) for _, group in candidates) if rows <= decoder.free_rows]
+        are_many = bool(totals) and totals[-1] >= _REFILL_AT * decoder.cache.capacity.rows
+        are_all = len(totals) == len(self._groups)
+        return len(totals) if are_many or are_all or not decoder else 0
+
+
+class _LaterTurns:
+    """This takes paused rows into their episodes' next turns. Each turn is a sample with a new number."""
+
+    def __init__(
+        self,
+        episodes: Episodes[Any],
+        batch: GenerationBatch,
+        decoder: Decoder,
+        sampler: TokenSampler,
+        max_pass_tokens: int,
+    ) -> None:
+        self._episodes = episodes
+        self._decoder = decoder
+        self._sampler = sampler
+        self._max_pass_tokens = max_pass_tokens
+        self._episode_of = list(batch.slots)  # by sample
+        self._prompt_of = [prompt.ids for prompt in batch.prompts for _ in prompt.seeds]
+        self._handed_over: set[int] = set()  # the samples that their episodes have been sent
+        self._ready: list[int] = []  # the paused samples whose episodes ask for another turn
+        self._passes = 0  # since rows were last extended
+
+    def hand_over(self) -> None:
+        """Sends the episodes their finished samples, and frees the rows of the episodes that have ended."""
+        decoder = self._decoder
+        if not decoder:  # no later token will push the lagging ones out
+            self._sampler.read()
+        for sample in decoder.paused:
+            if sample not in self._handed_over and self._sampler.is_complete(sample):
+                self._handed_over.add(sample)
+                self._episodes.answer(self._episode_of[sample], self._sampler.samples[sample])
+        self._episodes.poll(timeout=0, linger=0 if decoder else LINGER)
+        self._ready = []
+        for sample in decoder.paused:
+            if sample not in self._handed_over:
+                continue
+            if self._episode_of[sample] in self._episodes.results:
+                decoder.release(sample)
+            elif self._episode_of[sample] in self._episodes.asking:
+                self._ready.append(sample)
+
+    def extend(self) -> _Logits | None:
+        """Computes the next prompts of the ready rows. That holds up the others, so it waits until it is worth it."""
+        decoder = self._decoder
+        are_many = len(self._ready) >= _REFILL_AT * decoder.cache.capacity.rows
+        if not self._ready or (decoder and self._passes < _EXTEND_EVERY and not are_many):
+            return None
+        self._passes = 0
         turns = []
-        for turn in map(self._next_turn, ready):
-            if decoder.has_room(turn, self.episodes.asking[self.episode_of[turn.paused]].max_tokens):
+        for sample in self._ready:
+            prompt = self._episodes.asking[self._episode_of[sample]]
+            drawn = np.array(self._sampler.samples[sample].ids[:-1], np.int32)
+            cached = np.concatenate([self._prompt_of[sample], drawn])
+            turn = Resumed(sample, sample, prompt.ids, shared_prefix(cached, prompt.ids[:-1]))
+            if decoder.has_room(turn, prompt.max_tokens):
                 turns.append(turn)
             else:
-                decoder.release(turn.paused)
-        fitting = sum(total <= self.job.pass_tokens for total in accumulate(len(t.ids) - t.kept for t in turns))
-        turns = [self._numbered(turn) for turn in turns[: max(1, fitting)]]
-        self.steps = 0
-        return ([turn.sample for turn in turns], decoder.extend(turns)) if turns else None
+                decoder.release(sample)
+        if not turns:
+            return None
+        totals = accumulate(len(turn.ids) - turn.kept for turn in turns)
+        fitting = sum(total <= self._max_pass_tokens for total in totals)
+        turns = [self._start_sample(turn) for turn in turns[: max(1, fitting)]]
+        return [turn.sample for turn in turns], decoder.extend(turns)
 
-    def _next_turn(self, sample: int) -> Resumed:
-        ids = self.episodes.asking[self.episode_of[sample]].ids
-        computed = np.concatenate([self.prompt_of[sample], np.array(self.draws.samples[sample].ids[:-1], np.int32)])
-        return Resumed(sample, sample, ids, shared_prefix(computed, ids[:-1]))
+    def end_pass(self, has_drawn: bool) -> None:
+        """Waits for tools if every row is paused. If they are slow and other episodes ask for rows, frees the rows."""
+        if has_drawn:
+            self._passes += 1
+        elif self._decoder.paused and not self._episodes.poll(PATIENCE, LINGER) and self._episodes.asking:
+            for sample in self._decoder.paused:
+                self._decoder.release(sample)
 
-    def _numbered(self, turn: Resumed) -> Resumed:
-        episode = self.episode_of[turn.paused]
-        self.draws.add(self.episodes.asking[episode])
-        self.episode_of.append(episode)
-        self.prompt_of.append(turn.ids)
-        return turn._replace(sample=len(self.episode_of) - 1)
-
-    def _wait(self) -> None:
-        """Every row is paused. If their tools are slow and other episodes ask for rows, they give theirs up."""
-        if not self.episodes.poll(PATIENCE, LINGER) and self.episodes.asking:
-            for sample in self.decoder.paused:
-                self.decoder.release(sample)
-
-
-@dataclass(frozen=True)
-class KeepsTurns:
-    """The Scorer's job of seeing whether a second turn from the kept cache is as it would be from a new one."""
-
-    def run(self, scorer: Scorer) -> bool:
-        forced = [[30, 31, 32]] * 2
-        settings = SamplingParams(Sampling(max_new_tokens=3), stop_ids=(), forced=forced)
-        first = Prompt(np.arange(10, 22, dtype=np.int32), [(0,)], 3)
-        second = first._replace(ids=np.array([*first.ids, *forced[0], 40, 41, 42, 43], np.int32))
-
-        def two_turns() -> Episode[Sample]:
-            yield first
-            sample: Sample = yield second
-            return sample
-
-        def with_kept_cache() -> list[Sample]:
-            episodes = Episodes({0: two_turns()})
-            episodes.poll()
-            Converse(episodes, GenerationBatch([first], [0]), settings, len(second.ids)).run(scorer)
-            return [episodes.results[0]]
-
-        expected, _ = sample_with_cache(scorer, GenerationBatch([second], []), settings, bool)
-        return draws_alike(scorer, expected, with_kept_cache)
+    def _start_sample(self, turn: Resumed) -> Resumed:
+        """Returns the turn with the number of a new sample."""
+        episode = self._episode_of[turn.paused]
+        self._sampler.add(self._episodes.asking[episode])
+        self._episode_of.append(episode)
+        self._prompt_of.append(turn.ids)
+        return turn._replace(sample=len(self._episode_of) - 1)

@@ -1,126 +1,92 @@
-"""Sampling in the training processes: deals the prompts to the ranks, and keeps the cache within their memory.
+"""This module samples in the training processes: it assigns prompts to the ranks, and keeps the cache within memory.
 
-A sharded model is gathered once for a whole set of samples, if it fits. The ranks then sample without a word to one
-another. Otherwise they go in lockstep, and its layers are gathered for every token.
+A sharded model is gathered once for a whole set of samples, if it fits. The ranks then sample without communicating.
+Otherwise they go in lockstep, and the model's layers are gathered for every token.
 """
 
 import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 import psutil
 import torch
 
 from ftcli.engines.devices import free_gpu_memory
 from ftcli.errors import TooLargeError, is_out_of_memory
 from ftcli.forward.fused import lora as fused_lora
-from ftcli.generation.batching import CACHE_BUDGETS, CACHE_SHARE, IDLE, CacheBudget, generation_batches
-from ftcli.generation.decode_loop import LINGER, PATIENCE, Converse, KeepsTurns
-from ftcli.generation.episodes import Episode, Episodes, dealt
-from ftcli.generation.sampler import (
-    Generate,
-    GenerateAgrees,
-    GenerationBatch,
-    Method,
-    Prompt,
-    Sample,
-    SamplingParams,
-    can_use_cache,
-    sample_with_cache,
-    sample_with_generate,
-    sample_without_cache,
-)
-
-if TYPE_CHECKING:
-    from ftcli.training.runner import ModelRunner
+from ftcli.forward.scorer import Scorer
+from ftcli.generation.batching import CACHE_BUDGETS, CACHE_SHARE, CacheBudget, GenerationBatch, generation_batches
+from ftcli.generation.decode_loop import LINGER, PATIENCE, can_reuse_prefix, can_use_cache, sample_with_cache
+from ftcli.generation.episodes import Episodes
+from ftcli.generation.sampler import Method, sample_with_generate, sample_without_cache
+from ftcli.generation.types import Episode, Prompt, Sample, SamplingParams
+from ftcli.recipe.sampling import Sampling
+from ftcli.training.runner import ModelRunner
 
 T = TypeVar("T")
 GATHERED_SHARE = 0.5  # of the free memory, at the most
+_IDLE = GenerationBatch([Prompt(np.zeros(1, np.int32), [(0,)], 1)], [])  # keeps a rank in lockstep with busier ones
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.5}  # in log-probability
+_PROBE = Prompt(np.arange(10, 22, dtype=np.int32), [(0,), (1,)], 3)
+_PROBE_PARAMS = SamplingParams(Sampling(max_new_tokens=3), stop_ids=(), forced=[[30, 31, 32], [40, 41, 42]])
 
 
-class LocalSampler:
-    """The Sampler for a model that is in memory."""
+@dataclass(frozen=True)
+class _Job:
+    run: Callable[[Scorer], Any]
 
-    def __init__(self, runner: "ModelRunner") -> None:
+
+class LocalGenerator:
+    """This is the TextGenerator for a model that is in memory. Keep one for each model, since it learns what fits."""
+
+    def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
         self.scorer = runner.scorer
         self.ranks = runner.ranks
         self._is_gathered = False
-        self._halvings = 0  # how often sampling has run out of memory
-        self._own_halvings = 0  # likewise in episodes, on this rank alone
+        self._halvings = 0  # of the cache budget, after running out of memory; the same on every rank
+        self._local_halvings = 0  # likewise where rows are kept between turns, and this rank works alone
 
-    def __call__(self, prompts: Sequence[Prompt], settings: SamplingParams) -> list[list[Sample]]:
-        """Each prompt's samples, on every rank."""
-        with self._ready():
-            samples = iter(self._sample(prompts, settings))
-        return [list(islice(samples, len(prompt.seeds))) for prompt in prompts]
-
-    def play(self, groups: Sequence[Sequence[Episode[T]]], settings: SamplingParams) -> list[T]:
-        """Each episode's result, on every rank. A rank plays only its share of them."""
-        episodes = Episodes(dealt(groups, self.ranks.rank, self.ranks.size))
+    def submit(self, groups: Sequence[Sequence[Episode[T]]], params: SamplingParams) -> Callable[[], list[T]]:
+        """Runs the episodes to their end before it returns, so the function that it returns never waits."""
+        episodes = Episodes(groups, self.ranks.rank, self.ranks.size, all_at_once=not params.multi_turn)
         computed = 0
-        with self._ready():
-            if not self._is_in_lockstep and self._keeps_turns:
-                computed = self.ranks.together(partial(self._converse, episodes, settings, self.room()))
+        with self._sampling_mode():
+            if params.multi_turn and not self._is_in_lockstep and self._keeps_turns:
+                computed = self.ranks.together(partial(self._run_keeping_rows, episodes, params, self.cache_budget()))
             else:
-                self._in_rounds(episodes, settings)
-        return self.runner.from_all_ranks(episodes.results, computed)
+                self._run_in_rounds(episodes, params)
+        results = self.runner.from_all_ranks(episodes.results, computed)
+        return lambda: results
 
-    @contextmanager
-    def _ready(self) -> Iterator[None]:
-        """Gathers the weights, and adds an adapter into them, where each is possible."""
-        runner = self.runner
-        self.scorer.eval()
-        sharding = runner.sharding if runner.sharding and self._fits(runner.sharding.whole_bytes) else None
-        may_merge = self.scorer.compute_dtype == torch.float32 and not runner.lockstep
-        with (
-            torch.no_grad(),
-            sharding.gathered() if sharding else nullcontext(),
-            fused_lora.merged(self.scorer.model) if may_merge else nullcontext(),
-            self.scorer.images.tower.sampling(alone=sharding is not None) if self.scorer.images else nullcontext(),
-        ):
-            self._is_gathered = sharding is not None
-            yield
+    def sync_weights(self, step: int) -> None:
+        """Does nothing, because it samples from the very model that trains."""
 
-    def _fits(self, size: int) -> bool:
-        return size <= GATHERED_SHARE * self._free_bytes()
-
-    @property
-    def _is_in_lockstep(self) -> bool:
-        return self.runner.lockstep and not self._is_gathered
-
-    def _run(self, job: Any) -> Any:
-        return (self.scorer if self._is_gathered else self.runner.score)(job)
+    def metrics(self) -> dict[str, float]:
+        return {}
 
     @cached_property
     def method(self) -> Method:
-        """The fastest that gives this model's own distribution."""
+        """Returns the fastest way to sample that gives this model's own distribution."""
         if can_use_cache(self.scorer):
             return sample_with_cache
         if self.scorer.images:
             self.runner.warn("This model cannot use our cache, so sampling about images has none, and is slow")
             return sample_without_cache
-        if all(self.ranks.gather(self._run(GenerateAgrees()))):
+        # For some families, `generate` numbers the positions differently, or has a faulty cache.
+        if self._is_exact(_generate_probe, sample_without_cache, _PROBE):
             return sample_with_generate
         self.runner.warn(
             "transformers' generate disagrees with this model's forward pass, so sampling has no cache, and is slow"
         )
         return sample_without_cache
 
-    @cached_property
-    def _keeps_turns(self) -> bool:
-        """A token mixer's state cannot be paused."""
-        if not can_use_cache(self.scorer) or self.scorer.mixers.modules:
-            return False
-        if not (agrees := all(self.ranks.gather(self._run(KeepsTurns())))):
-            self.runner.warn("This model's cache cannot be kept between turns, so each turn's prompt is computed again")
-        return agrees
-
-    def room(self) -> CacheBudget:
-        """On a GPU the cache gets a share of the memory that is free now."""
+    def cache_budget(self) -> CacheBudget:
+        """Returns how many tokens a generation batch may have. On a GPU, that depends on the memory that is free."""
         tokens = CACHE_BUDGETS * self.runner.packer.budget
         if not can_use_cache(self.scorer):
             return CacheBudget(tokens, tokens)
@@ -130,8 +96,121 @@ class LocalSampler:
             return CacheBudget(tokens, tokens, state)
         return CacheBudget(max(0, int(CACHE_SHARE * self._free_bytes() / token_bytes)), tokens, state)
 
+    def _run_in_rounds(self, episodes: Episodes[Any], params: SamplingParams) -> None:
+        """Runs the episodes a turn at a time, with no cache kept in between. Plain prompts take one round.
+
+        In each round the ranks pool what is asked for, and share it out by length. A slow tool misses the round.
+        """
+
+        def answer(numbers: list[int], samples: list[Sample]) -> None:
+            for number, sample in zip(numbers, samples, strict=True):
+                if number in episodes.asking:  # the others are on other ranks
+                    episodes.answer(number, sample)
+
+        while any(self.ranks.gather(bool(episodes))):
+            self.ranks.together(partial(episodes.poll, PATIENCE, PATIENCE))
+            pooled = [shared for of_rank in self.ranks.gather(episodes.shared_prompts()) for shared in of_rank]
+            if not pooled:
+                continue
+            pooled.sort(key=lambda shared: shared.episodes)
+            samples = self._sample([shared.prompt for shared in pooled], params)
+            self.ranks.together(partial(answer, [number for shared in pooled for number in shared.episodes], samples))
+
+    def _sample(self, prompts: Sequence[Prompt], params: SamplingParams) -> list[Sample]:
+        """Returns the prompts' samples in order, on every rank. If any rank runs out of memory, all begin again."""
+        method = self.method
+        budget = self.cache_budget()
+
+        def sample_local_batches() -> tuple[dict[int, Sample], int]:
+            by_rank = self._batches(prompts, budget.halved(self._halvings), self.ranks.size)
+            batches = by_rank[self.ranks.rank]
+            if self._is_in_lockstep:
+                batches = batches + [_IDLE] * (max(map(len, by_rank)) - len(batches))
+            by_slot: dict[int, Sample] = {}
+            tokens = 0
+            for batch in batches:
+                samples, computed = self._with_weights(method, batch, params, self._any_rank)
+                if batch is not _IDLE:
+                    by_slot.update(zip(batch.slots, samples, strict=True))
+                    tokens += computed
+            return by_slot, tokens
+
+        while True:
+            done = self.runner.fits_everywhere(sample_local_batches)
+            if done:
+                return self.runner.from_all_ranks(*done[0])
+            self._halvings = self._more_halvings(prompts, budget, self.ranks.size, self._halvings)
+
+    def _run_keeping_rows(self, episodes: Episodes[Any], params: SamplingParams, budget: CacheBudget) -> int:
+        """Runs this rank's episodes, which keep their rows of the cache between turns. Returns the tokens computed."""
+        computed = 0
+        while episodes:
+            episodes.poll(timeout=0 if episodes.asking else None, linger=LINGER if computed else PATIENCE)
+            requests = episodes.shared_prompts()
+            if not requests:
+                continue
+            prompts = [shared.prompt for shared in requests]
+            numbers = [number for shared in requests for number in shared.episodes]
+            halved = budget.halved(self._local_halvings)
+            batch = self._batches(prompts, halved, ranks=1)[0][0]  # the others ask again, with those that lose a row
+            batch = batch._replace(slots=[numbers[slot] for slot in batch.slots])
+            try:
+                computed += self._with_weights(sample_with_cache, batch, params, bool, episodes, halved.prompts)[1]
+                continue
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            gc.collect()  # only now, when the exception no longer holds the cache
+            self._local_halvings = self._more_halvings(prompts, budget, 1, self._local_halvings)
+        return computed
+
+    def _batches(self, prompts: Sequence[Prompt], budget: CacheBudget, ranks: int) -> list[list[GenerationBatch]]:
+        # Without a reusable prefix, each refill would compute what the prompts share again.
+        return generation_batches(prompts, ranks, budget, can_use_cache(self.scorer), can_reuse_prefix(self.scorer))
+
+    def _more_halvings(self, prompts: Sequence[Prompt], budget: CacheBudget, ranks: int, halvings: int) -> int:
+        """Returns the fewest halvings of the budget that give more batches than now. Raises if none do."""
+        before = sum(map(len, self._batches(prompts, budget.halved(halvings), ranks)))
+        for more in range(halvings + 1, 40):
+            batches = [batch for of_rank in self._batches(prompts, budget.halved(more), ranks) for batch in of_rank]
+            if len(batches) > before:
+                rows = max(batch.capacity.rows for batch in batches)
+                self.runner.warn(f"Out of memory: going on with at most {rows:,} samples at a time")
+                return more
+        tokens = max(len(prompt.ids) + prompt.max_tokens for prompt in prompts)
+        raise TooLargeError(f"a sample does not fit even alone, with {tokens:,} tokens")
+
+    @contextmanager
+    def _sampling_mode(self) -> Iterator[None]:
+        """Turns off dropout and gradients. Gathers sharded weights, and merges an adapter, where each is possible."""
+        scorer = self.scorer
+        sharding = self.runner.sharding
+        scorer.eval()
+        with torch.no_grad(), ExitStack() as stack:
+            self._is_gathered = False
+            if sharding and sharding.whole_bytes <= GATHERED_SHARE * self._free_bytes():
+                stack.enter_context(sharding.gathered())
+                self._is_gathered = True
+            if scorer.compute_dtype == torch.float32 and not self.runner.lockstep:
+                stack.enter_context(fused_lora.merged(scorer.model))
+            if scorer.images:
+                stack.enter_context(scorer.images.tower.sampling(alone=self._is_gathered))
+            yield
+
+    def _with_weights(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls `function(scorer, *arguments)` within a forward pass, where a sharded engine provides the weights."""
+        score = self.scorer if self._is_gathered else self.runner.score
+        return score(_Job(lambda scorer: function(scorer, *arguments)))
+
+    @property
+    def _is_in_lockstep(self) -> bool:
+        return self.runner.lockstep and not self._is_gathered
+
+    def _any_rank(self, has_rows_left: bool) -> bool:
+        return any(self.ranks.gather(has_rows_left)) if self._is_in_lockstep else has_rows_left
+
     def _free_bytes(self) -> int:
-        """On the rank that has least."""
+        """Returns the free memory of the rank that has least."""
         device = self.scorer.device
         if device.type != "cuda":
             return min(self.ranks.gather(psutil.virtual_memory().available // self.ranks.size))
@@ -140,79 +219,49 @@ class LocalSampler:
             free = min(free, self.runner.capacity - torch.cuda.memory_allocated(device))
         return min(self.ranks.gather(free))
 
-    def _batches(
-        self, prompts: Sequence[Prompt], room: CacheBudget, ranks: int, halvings: int
-    ) -> list[list[GenerationBatch]]:
-        smaller = CacheBudget(room.cached >> halvings, room.prompts >> halvings, room.state)
-        refills = self.scorer.path.carries_prefixes  # or each refill would compute what the prompts share again
-        return generation_batches(prompts, ranks, smaller, can_use_cache(self.scorer), refills)
+    @cached_property
+    def _keeps_turns(self) -> bool:
+        """Returns whether rows can stay in the cache between turns. A token mixer's state cannot be paused."""
+        if not can_use_cache(self.scorer) or self.scorer.mixers.modules:
+            return False
+        second_turn = Prompt(np.array([*_PROBE.ids, 30, 31, 32, 40, 41, 42, 43], np.int32), [(0,)], 3)
+        if self._is_exact(_second_turn_probe, sample_with_cache, second_turn):
+            return True
+        self.runner.warn("This model's cache cannot be kept between turns, so each turn's prompt is computed again")
+        return False
 
-    def _more_halvings(self, prompts: Sequence[Prompt], room: CacheBudget, ranks: int, halvings: int) -> int:
-        """After running out of memory: the fewest that give more generation batches."""
-        before = sum(map(len, self._batches(prompts, room, ranks, halvings)))
-        for more in range(halvings + 1, 40):
-            if len(batches := [one for own in self._batches(prompts, room, ranks, more) for one in own]) > before:
-                rows = max(batch.capacity.rows for batch in batches)
-                self.runner.warn(f"Out of memory: going on with at most {rows:,} samples at a time")
-                return more
-        tokens = max(len(prompt.ids) + prompt.max_tokens for prompt in prompts)
-        raise TooLargeError(f"a sample does not fit even alone, with {tokens:,} tokens")
+    def _is_exact(self, shortcut: Callable[[Scorer, Prompt], list[Sample]], reference: Method, prompt: Prompt) -> bool:
+        """Returns whether a shortcut works on every rank, and gives forced tokens the reference's log-probabilities."""
 
-    def _sample(self, prompts: Sequence[Prompt], settings: SamplingParams) -> list[Sample]:
-        """Prompt after prompt."""
-        method = self.method
-        sizes = prompts, self.room(), self.ranks.size
-
-        def attempt() -> tuple[dict[int, Any], int]:
-            return self._own_samples(method, self._batches(*sizes, self._halvings), settings)
-
-        while not (done := self.runner.fits_everywhere(attempt)):
-            self._halvings = self._more_halvings(*sizes, self._halvings)
-        return self.runner.from_all_ranks(*done[0])
-
-    def _own_samples(
-        self, method: Method, by_rank: list[list[GenerationBatch]], settings: SamplingParams
-    ) -> tuple[dict[int, Any], int]:
-        own = dict[int, Any]()
-        tokens = 0
-        batches = by_rank[self.ranks.rank]
-        for batch in batches + [IDLE] * (max(map(len, by_rank)) - len(batches)) * self._is_in_lockstep:
-            samples, computed = self._run(Generate(method, batch, settings, self._any_rank))
-            own.update(zip(batch.slots, samples, strict=False))
-            tokens += computed * bool(batch.slots)
-        return own, tokens
-
-    def _any_rank(self, has_rows_left: bool) -> bool:
-        return any(self.ranks.gather(has_rows_left)) if self._is_in_lockstep else has_rows_left
-
-    def _converse(self, episodes: Episodes[Any], settings: SamplingParams, room: CacheBudget) -> int:
-        """This rank's episodes, a generation batch at a time. Returns the tokens that were computed."""
-        computed = 0
-        while episodes:
-            episodes.poll(0 if episodes.asking else None, PATIENCE if not computed else LINGER)
-            prompts, numbers = episodes.grouped()
-            if not prompts:
-                continue
-            batch = self._batches(prompts, room, 1, self._own_halvings)[0][0]
-            batch = batch._replace(slots=[numbers[slot] for slot in batch.slots])
+        def compare(scorer: Scorer) -> bool:
+            expected, _ = reference(scorer, GenerationBatch([prompt], []), _PROBE_PARAMS, bool)
             try:
-                computed += self._run(Converse(episodes, batch, settings, room.prompts >> self._own_halvings))
-                continue
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
+                found = shortcut(scorer, prompt)
+            except Exception as error:  # a model that we do not know may fail in any way
+                if is_out_of_memory(error):
                     raise
-            gc.collect()  # only now, when the exception no longer holds the cache
-            self._own_halvings = self._more_halvings(prompts, room, 1, self._own_halvings)
-        return computed
+                return False
+            differences = np.subtract([sample.log_probs for sample in found], [sample.log_probs for sample in expected])
+            return bool(np.abs(differences).mean() <= _TOLERANCE[scorer.compute_dtype])
 
-    def _in_rounds(self, episodes: Episodes[Any], settings: SamplingParams) -> None:
-        """Without a kept cache. Each round, all ranks sample all that is asked for. A slow tool misses the round."""
-        while any(self.ranks.gather(bool(episodes))):
-            self.ranks.together(partial(episodes.poll, PATIENCE, PATIENCE))
-            prompts, numbers = episodes.grouped()
-            asked = self.ranks.gather(prompts)
-            if not any(asked):
-                continue
-            samples = self._sample([prompt for own in asked for prompt in own], settings)
-            first = sum(len(prompt.seeds) for own in asked[: self.ranks.rank] for prompt in own)
-            self.ranks.together(partial(episodes.answer, dict(zip(numbers, samples[first:], strict=False))))
+        return all(self.ranks.gather(self._with_weights(compare)))
+
+
+def _generate_probe(scorer: Scorer, prompt: Prompt) -> list[Sample]:
+    return sample_with_generate(scorer, GenerationBatch([prompt], []), _PROBE_PARAMS)[0]
+
+
+def _second_turn_probe(scorer: Scorer, prompt: Prompt) -> list[Sample]:
+    """Samples the prompt as an episode's second turn, in the row that its first turn left."""
+    first = prompt._replace(ids=_PROBE.ids)
+
+    def two_turns() -> Episode[Sample]:
+        yield first
+        sample: Sample = yield prompt
+        return sample
+
+    episodes = Episodes([[two_turns()]])
+    episodes.poll()
+    params = _PROBE_PARAMS._replace(forced=[_PROBE_PARAMS.forced[0]] * 2)
+    sample_with_cache(scorer, GenerationBatch([first], [0]), params, bool, episodes, len(prompt.ids))
+    return [episodes.results[0]]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -14,10 +14,8 @@ from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example
 from ftcli.data.images.ids import image_with
 from ftcli.generation.agent import Agent, Turn, sequences_of
-from ftcli.generation.episodes import Episode
-from ftcli.generation.sampler import Prompt, Sample, SamplingParams
+from ftcli.generation.types import Episode, Prompt, Sample, SamplingParams, TextGenerator
 from ftcli.rewards.transcript import Ending, Transcript
-from ftcli.training.trainer import Sampler
 
 EVALUATION = 0  # stands for the step in an evaluation's seeds, so that every evaluation draws alike
 SHOWN = 8  # samples of a step that are written to the run folder
@@ -51,35 +49,46 @@ class Rollout:
 class Rollouts:
     """Draws samples for rows. Each has a seed of its own, so batching does not change it."""
 
-    settings: SamplingParams
+    params: SamplingParams
     cap: int | None
     seed: int
     tokens: Tokens
     replies: ReplyReader
-    record: Callable[[list[dict[str, Any]]], None]  # keeps samples, to be written with the next line of metrics
     agent: Agent | None = None  # with one, the rows are as `with_conversation` makes them
+    record: Callable[[list[dict[str, Any]]], None] = lambda rows: None  # keeps samples for the run folder
+    ahead_until: int = 0  # the last step whose samples are drawn during the step before
+    _started: dict[int, Callable[[], list[Rollout]]] = field(default_factory=dict)  # by the step that they are for
 
-    def draw(self, sampler: Sampler, ask: RolloutRequest) -> list[Rollout]:
-        """Row after row."""
-        if self.agent:
-            return self.record_calls(sampler.play(self.episodes(ask), self.settings))
-        asked = list(self._prompts(ask))
-        groups = zip(asked, sampler([prompt for _, _, prompt in asked], self.settings), strict=True)
-        return [
-            self.drawn(row, example.source, [Turn(prompt.ids, one, *self.read(prompt.ids, one))])
-            for (row, example, prompt), group in groups
-            for one in group
-        ]
+    def generate(self, generator: TextGenerator, request: RolloutRequest, steps_taken: int = 0) -> list[Rollout]:
+        """Returns the rollouts, row after row, drawn from the weights as they are after `steps_taken` steps.
 
-    def record_calls(self, drawn: list[Rollout]) -> list[Rollout]:
-        """Counts how a batch's tool calls went, and returns the batch."""
+        If they were started ahead, they are from the weights of one step earlier.
+        """
+        wait = self._started.pop(request.step, None) or self._submit(generator, request, steps_taken)
+        rollouts = wait()
         if self.agent:
-            transcripts = [rollout.transcript for rollout in drawn if rollout.transcript]
+            transcripts = [rollout.transcript for rollout in rollouts if rollout.transcript]
             self.agent.health.record(attempt for transcript in transcripts for attempt in transcript.attempts)
-        return drawn
+        return rollouts
 
-    def episodes(self, ask: RolloutRequest) -> list[list[Episode[Rollout]]]:
-        """The same samples as a group of episodes for each row, none of which has started."""
+    def start_ahead(self, generator: TextGenerator, request: RolloutRequest) -> None:
+        """Starts the next step's rollouts just before this step trains, if the run samples ahead."""
+        if request.step <= self.ahead_until:
+            self._started[request.step] = self._submit(generator, request, steps_taken=request.step - 2)
+
+    def wait_for_started(self) -> None:
+        """Waits for the rollouts that were started ahead, so that other work has the tokenizer and tools to itself."""
+        for wait in self._started.values():
+            wait()
+
+    def _submit(
+        self, generator: TextGenerator, request: RolloutRequest, steps_taken: int
+    ) -> Callable[[], list[Rollout]]:
+        generator.sync_weights(steps_taken)
+        return generator.submit(self._episodes(request), self.params._replace(multi_turn=bool(self.agent)))
+
+    def _episodes(self, ask: RolloutRequest) -> list[list[Episode[Rollout]]]:
+        """Returns a group of episodes for each row, none of which has started."""
         return [
             [self._episode(row, example, prompt._replace(seeds=[seed]), prompt.seeds[0]) for seed in prompt.seeds]
             for row, example, prompt in self._prompts(ask)
@@ -89,7 +98,7 @@ class Rollouts:
         seen = Counter[int]()
         for row in ask.rows:
             ids = prompt_of(example := ask.data[row])
-            most = self.settings.sampling.max_new_tokens
+            most = self.params.sampling.max_new_tokens
             first = ask.attempt * _NUMBERS_IN_AN_ATTEMPT + seen[row]
             seeds = [(self.seed, ask.step, row, first + number) for number in range(ask.samples)]
             seen[row] += ask.samples  # a weight can put a row in a step twice

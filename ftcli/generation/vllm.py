@@ -21,8 +21,8 @@ from torch import Tensor
 from ftcli.data.example import Example, TokenSequence
 from ftcli.errors import RunError, first_line
 from ftcli.forward.head.chunks import Readout
-from ftcli.generation.episodes import Episode, Episodes, dealt
-from ftcli.generation.sampler import Prompt, SamplingParams
+from ftcli.generation.episodes import Episodes
+from ftcli.generation.types import Episode, Prompt, SamplingParams
 from ftcli.generation.vllm_client import VllmClient
 from ftcli.generation.weight_check import Reading, WeightCheck
 from ftcli.recipe.sampling import Sampling
@@ -32,8 +32,8 @@ T = TypeVar("T")
 
 
 @dataclass
-class ServedSampler:
-    """The SamplingServer for vLLM."""
+class VllmGenerator:
+    """The TextGenerator for vLLM."""
 
     client: VllmClient
     runner: ModelRunner
@@ -49,7 +49,7 @@ class ServedSampler:
     _expected: Any = None  # the policy's log-probabilities of the probe then
     _begun: Callable[[], object] = lambda: None
 
-    def update(self, step: int) -> None:
+    def sync_weights(self, step: int) -> None:
         self._begun()
         if step == self._step:
             return
@@ -59,9 +59,9 @@ class ServedSampler:
         self._step = step
         self._require_same_weights()
 
-    def begin(self, groups: Sequence[Sequence[Episode[T]]], settings: SamplingParams) -> Callable[[], list[T]]:
+    def submit(self, groups: Sequence[Sequence[Episode[T]]], params: SamplingParams) -> Callable[[], list[T]]:
         ranks = self.runner.ranks
-        own = _in_background(partial(self._play, Episodes(dealt(groups, ranks.rank, ranks.size)), settings))
+        own = _in_background(partial(self._play, Episodes(groups, ranks.rank, ranks.size), params))
 
         @cache
         def results() -> list[T]:
@@ -72,6 +72,9 @@ class ServedSampler:
 
         self._begun = results
         return results
+
+    def metrics(self) -> dict[str, float]:
+        return {"server_gap": self.gap}
 
     def resume(self) -> None:
         """A run that was killed while it sent full weights has left the server paused."""
@@ -139,11 +142,11 @@ class ServedSampler:
         results = ranks.together(lambda: [work()] if ranks.first else [])
         return ranks.from_first(lambda: results[0])
 
-    def _play(self, episodes: Episodes[T], settings: SamplingParams) -> dict[int, T]:
+    def _play(self, episodes: Episodes[T], params: SamplingParams) -> dict[int, T]:
         model = self._model(self._step)
         while episodes and not self.client.closed.is_set():
             for number, prompt in list(episodes.asking.items()):
-                episodes.answer_later(number, _in_background(partial(self.client.sample, model, prompt, settings)))
+                episodes.answer_later(number, _in_background(partial(self.client.sample, model, prompt, params)))
             episodes.poll(None)
         return episodes.results
 

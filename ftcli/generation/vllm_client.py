@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ftcli.errors import RunError, first_line
-from ftcli.generation.sampler import Prompt, Sample, SamplingParams
+from ftcli.generation.types import Prompt, Sample, SamplingParams
 from ftcli.http_client import TransientError, WebError, fetch, retried
 from ftcli.masking import without_secrets
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ftcli.data.example import Example
 from ftcli.errors import RunError
+from ftcli.generation.local import LocalGenerator
 from ftcli.generation.rollout import EVALUATION, RolloutRequest, Rollouts
 from ftcli.metrics.choices import Choices
 from ftcli.metrics.intervals import Scores
@@ -50,8 +51,9 @@ class TaskEvaluator:
     general: Sequence[Example]  # text that has nothing to do with the task
     observer: Observer
 
-    def answer(self, runner: ModelRunner, model: str) -> list[Response]:
+    def answer(self, generator: LocalGenerator, model: str) -> list[Response]:
         """`model` names it in the progress."""
+        runner = generator.runner
         prompts = [question.prompt for question in self.questions]
         responses = []
         for part in in_parts(len(prompts), f"Answering with {model}", self.observer, runner):
@@ -59,7 +61,7 @@ class TaskEvaluator:
                 responses += self.choices.choose(runner, [prompts[row] for row in part])
             else:
                 responses += map(
-                    Response.of, self.rollouts.draw(runner.sample, RolloutRequest(part, prompts, EVALUATION, 1))
+                    Response.of, self.rollouts.generate(generator, RolloutRequest(part, prompts, EVALUATION, 1))
                 )
         return responses
 
@@ -119,9 +121,10 @@ class TaskEvaluator:
         tally = tally_of(Term(CrossEntropy(), self.general), runner, "Scoring general text", self.observer)
         return Scores(losses={"general": tally._replace(report=lambda means: {"general_loss": means["loss"]})})
 
-    def in_training(self, runner: ModelRunner, keep_best: str | None, step: int) -> dict[str, float]:
+    def in_training(self, generator: LocalGenerator, keep_best: str | None, step: int) -> dict[str, float]:
         """The metrics of an evaluation after this step. Every rank calls it, and the first one scores."""
-        responses = self.answer(runner, "the model")
+        runner = generator.runner
+        responses = self.answer(generator, "the model")
 
         def scored() -> dict[str, float]:
             scores = self.score(responses, step) | self.judged(responses)

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 from ftcli.data.encode.replies.argument_types import Calls
 from ftcli.errors import InputError, RunError, listing
-from ftcli.generation.episodes import AT_ONCE
 from ftcli.recipe.trainers import AgentOptions
 from ftcli.rewards.blame import Blame
 from ftcli.rewards.hosts import ToolHost
 from ftcli.rewards.user_code import Snapshot, shortened
 from ftcli.worker import Raised, Timeout, Worker, WorkerError
 
+MAX_EPISODES = 512  # at once on a rank, since each may hold a process and a connection
 SETUP_SECONDS = 600.0  # for all but a tool's call: loading, a reset, the user's reply and the reward
 _QUOTED_ARGUMENTS = 100  # characters, in a message
 
@@ -76,7 +76,7 @@ class Toolbox:
         self.options = options
         self.max_characters = max_characters
         self.plain_tools = [tool.rpartition(":")[2] for tool in options.tools]
-        self.threads = ThreadPoolExecutor(AT_ONCE)  # which only wait
+        self.threads = ThreadPoolExecutor(MAX_EPISODES)  # which only wait
         self._worker = Worker.start(ToolHost)
 
     def __enter__(self) -> "Toolbox":

@@ -16,12 +16,12 @@ from ftcli.data.packing import Batch
 from ftcli.forward.head.logits import Head
 from ftcli.forward.head.readouts import FromTeacher
 from ftcli.forward.scorer import Score, WeightedSums
-from ftcli.generation.rollout import EVALUATION, RolloutRequest, sample_metrics
+from ftcli.generation.rollout import EVALUATION, RolloutRequest, Rollouts, sample_metrics
+from ftcli.generation.types import TextGenerator
 from ftcli.recipe.data import Task
 from ftcli.recipe.trainers import Gkd
-from ftcli.trainers.policy import Policy
 from ftcli.trainers.sft import CrossEntropy
-from ftcli.training.trainer import Sampler, Term
+from ftcli.training.trainer import Term
 
 
 @dataclass(frozen=True)
@@ -50,19 +50,20 @@ class GkdTrainer:
     held_out: Sequence[Example]
     order: Order
     options: Gkd
-    student: Policy
-    teacher: Sampler
+    rollouts: Rollouts
+    student: TextGenerator
+    teacher: TextGenerator
     teacher_head: Callable[[Batch], Head]
 
     def plan(self, step: int) -> list[Term]:
         term = self._term(self._ask(step), self._is_on_policy(step), step - 1)
         if self._is_on_policy(step + 1):
-            self.student.expect(self._ask(step + 1))
+            self.rollouts.start_ahead(self.student, self._ask(step + 1))
         return [term]
 
     def evaluation(self, step: int) -> Term | None:
         """On the data's answers or the teacher's, which are the same each time; failing those, the student's."""
-        self.student.settle()
+        self.rollouts.wait_for_started()
         ask = RolloutRequest(range(len(self.held_out)), self.held_out, EVALUATION, 1)
         return self._term(ask, self.options.on_policy == 1, step) if ask.rows else None
 
@@ -73,13 +74,13 @@ class GkdTrainer:
         return np.random.RandomState([self.options.seed, step, 0]).random_sample() < self.options.on_policy
 
     def _term(self, ask: RolloutRequest, own: bool, steps_taken: int) -> Term:
-        rollouts = self.student.rollouts
         logged = {"on_policy": float(own)} if ask.step != EVALUATION else {}
         if own or self.options.task == Task.PROMPTS:
-            drawn = self.student.draw(ask, steps_taken) if own else rollouts.draw(self.teacher, ask)
-            rollouts.show(drawn, by=["student" if own else "teacher"] * len(drawn))
+            generator = self.student if own else self.teacher
+            drawn = self.rollouts.generate(generator, ask, steps_taken)
+            self.rollouts.show(drawn, by=["student" if own else "teacher"] * len(drawn))
             examples = [one.example for one in drawn]
-            logged = logged | sample_metrics(drawn) | (self.student.metrics() if own else {})
+            logged = logged | sample_metrics(drawn) | generator.metrics()
         else:
             examples = [ask.data[row] for row in ask.rows]
         return Term(Divergence(self.options, self.teacher_head, self.options.sft_weight * (not own), logged), examples)

@@ -15,12 +15,12 @@ from ftcli.data.dataset import Order
 from ftcli.data.encode.prompts import with_conversation
 from ftcli.data.example import Example, Examples
 from ftcli.errors import RunError
-from ftcli.generation.rollout import EVALUATION, Rollout, RolloutRequest, sample_metrics
+from ftcli.generation.rollout import EVALUATION, Rollout, RolloutRequest, Rollouts, sample_metrics
+from ftcli.generation.types import TextGenerator
 from ftcli.recipe.rewards import Reward, reward_names
 from ftcli.recipe.trainers import Grpo, Scaling
 from ftcli.rewards.pool import RewardInput, RewardScores
 from ftcli.trainers.chord import Expert
-from ftcli.trainers.policy import Policy
 from ftcli.trainers.policy_gradient import PolicyGradient
 from ftcli.training.trainer import Term
 
@@ -57,7 +57,8 @@ class GrpoTrainer:
     held_out: Split | None
     order: Order
     options: Grpo
-    policy: Policy
+    rollouts: Rollouts
+    generator: TextGenerator
     score_rewards: ScoreRewards
     per_token: dict[str, PerToken]  # columns that the loss needs computed before the updates, by name
     expert: Expert | None
@@ -71,7 +72,7 @@ class GrpoTrainer:
         if not update:
             rewarded = self._rewarded(self._ask(step), self.train, step - 1)
             self._current = self._term(self._with_signal(rewarded, step), step)
-            self.policy.expect(self._ask(step + 1))
+            self.rollouts.start_ahead(self.generator, self._ask(step + 1))
         objective = self._current.objective
         assert isinstance(objective, PolicyGradient)
         term = Term(replace(objective, fresh=not update), self._current.examples)
@@ -81,12 +82,12 @@ class GrpoTrainer:
         """One sample of each prompt, and no loss to compute."""
         if self.held_out is None:
             return None
-        self.policy.settle()
+        self.rollouts.wait_for_started()
         ask = RolloutRequest(range(len(self.held_out)), _WithConversations(self.held_out), EVALUATION, 1)
         drawn, rewards, logged = self._rewarded(ask, self.held_out, step)
         if np.isnan(rewards).all():
             raise RunError("Every reward gave None for every evaluation row.\n  Check them with `ftcli preprocess`.")
-        self.policy.rollouts.show(drawn, reward=_listed(rewards))
+        self.rollouts.show(drawn, reward=_listed(rewards))
         return Term(PolicyGradient(self.options, 0, 0, logged), [])
 
     def _ask(self, step: int) -> RolloutRequest:
@@ -94,9 +95,9 @@ class GrpoTrainer:
         return RolloutRequest(rows, _WithConversations(self.train), step, self.options.group_size)
 
     def _rewarded(self, ask: RolloutRequest, data: Split, steps_taken: int) -> Rewarded:
-        drawn = self.policy.draw(ask, steps_taken)
-        if self.policy.rollouts.agent:
-            self.policy.rollouts.agent.health.require_working_tools()
+        drawn = self.rollouts.generate(self.generator, ask, steps_taken)
+        if self.rollouts.agent:
+            self.rollouts.agent.health.require_working_tools()
         notes = {row: data.note(row) for row in ask.rows}
         scores = self.score_rewards([entry_of(one, notes[one.row]) for one in drawn], steps_taken, ask.samples)
         group = len(drawn) if ask.step == EVALUATION else ask.samples  # what is missing is the mean of this many
@@ -109,7 +110,9 @@ class GrpoTrainer:
             "reward_std": float(given.std()),
             "unrewarded": float(np.isnan(rewards).mean()),
         }
-        return Rewarded(drawn, rewards, overall | each | scores.logged | sample_metrics(drawn) | self.policy.metrics())
+        return Rewarded(
+            drawn, rewards, overall | each | scores.logged | sample_metrics(drawn) | self.generator.metrics()
+        )
 
     def _with_signal(self, first: Rewarded, step: int) -> Rewarded:
         """Dynamic sampling, as in DAPO: groups whose rewards are all equal make way for other prompts' groups.
@@ -139,14 +142,14 @@ class GrpoTrainer:
         if np.isnan(rewards).all():
             self.warn(f"Step {step}: every reward gave None for every sample, so reward is logged as 0")
         leads = advantages(rewards, options.scale_rewards)
-        self.policy.rollouts.show(drawn, reward=_listed(rewards), advantage=_listed(leads))
+        self.rollouts.show(drawn, reward=_listed(rewards), advantage=_listed(leads))
         kept = [
             (one, lead)
             for one, lead in zip(drawn, leads.flat, strict=True)
             if one.sample.stopped or not options.mask_cut_off
         ]
         self._watch(any(lead for _, lead in kept), step)
-        drawn_by = "served" if self.policy.server else "drawn"
+        drawn_by = "served" if options.server_options else "drawn"
         examples = [_for_training(one, lead, drawn_by) for one, lead in kept if lead or options.beta]
         for name, compute in self.per_token.items():
             examples = _having(examples, name, compute(examples))

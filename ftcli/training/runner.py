@@ -7,7 +7,7 @@ every rank to make the same number of forward passes, so a rank that is short ru
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,8 +25,6 @@ from ftcli.errors import TooLargeError, is_out_of_memory
 from ftcli.forward.head.chunks import Readout
 from ftcli.forward.head.logits import Head
 from ftcli.forward.scorer import LogitsOf, Score, Scorer, sequence_totals
-from ftcli.generation.local import LocalSampler
-from ftcli.training.trainer import SamplingServer
 
 T = TypeVar("T")
 _Apart = Callable[[Batch, NDArray[np.float32]], list[Any]]  # from a batch's values, each sequence's
@@ -44,7 +42,7 @@ class MicroBatch(NamedTuple):
 
 @dataclass
 class ModelRunner:
-    """Runs examples through one model: to train on them, to score them, or to sample from them."""
+    """Runs examples through one model: to train on them, or to score them."""
 
     scorer: Scorer
     score: Score
@@ -55,7 +53,6 @@ class ModelRunner:
     warn: Callable[[str], None] = lambda text: None
     capacity: int | None = None  # the bytes of a GPU that may be used; None for all
     sharding: Sharding | None = None  # of a model in lockstep, if its weights can be gathered for a while
-    server: SamplingServer | None = None  # of the policy, if one draws the samples that it trains on
 
     def within_memory(
         self, work: Callable[[], T], groups: Sequence[Sequence[Example]], settle: Callable[[], None] = lambda: None
@@ -184,11 +181,6 @@ class ModelRunner:
         """This model's logits for a batch, to be made during another model's pass."""
         head: Head = self.score(LogitsOf(batch, keep=self.lockstep))
         return head
-
-    @cached_property
-    def sample(self) -> LocalSampler:
-        """What draws samples from this model."""
-        return LocalSampler(self)
 
 
 def _image_ids(examples: Sequence[Example]) -> list[int]:

@@ -4,9 +4,9 @@ A step is a list of terms. An objective returns sums, and its divisor is counted
 forward pass. So how the step is cut into micro-batches cannot change the loss or the gradient.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +16,6 @@ from ftcli.data.example import Example
 from ftcli.data.packing import Batch
 from ftcli.forward.scorer import Score
 from ftcli.forward.transfer import on_device
-from ftcli.generation.episodes import Episode
-from ftcli.generation.sampler import Prompt, Sample, SamplingParams
-
-T = TypeVar("T")
 
 
 class Objective(Protocol):
@@ -57,27 +53,6 @@ class Measure(Protocol):
 def wins(lead: Tensor) -> Tensor:
     """1 for a lead, 0 for a loss, and a half for a tie, which is what a lead as small as rounding is."""
     return (lead.sign() * (lead.abs() > 1e-5) + 1) / 2
-
-
-class Sampler(Protocol):
-    """What draws samples in the training processes. Every rank must ask for the same, and gets it all."""
-
-    def __call__(self, prompts: Sequence[Prompt], settings: SamplingParams) -> list[list[Sample]]: ...
-
-    def play(self, groups: Sequence[Sequence[Episode[T]]], settings: SamplingParams) -> list[T]:
-        """Runs episodes of several turns, and gives their results."""
-
-
-class SamplingServer(Protocol):
-    """What draws the policy's samples elsewhere, from a copy of its weights. Every rank makes the same calls."""
-
-    gap: float  # between its log-probabilities and the policy's, when its weights were last checked
-
-    def update(self, step: int) -> None:
-        """Makes sure that it has the weights as they are now, after this step. Episodes that have begun end first."""
-
-    def begin(self, groups: Sequence[Sequence[Episode[T]]], settings: SamplingParams) -> Callable[[], list[T]]:
-        """Starts episodes. The function waits for their results."""
 
 
 def column(batch: Batch, name: str, like: Tensor) -> Tensor:

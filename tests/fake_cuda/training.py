@@ -96,8 +96,7 @@ def train(gpu, recipe, overrides, fault=None, architecture=90, commands=()):
     load, watch = placing.load_model, Watch()
     patches = [
         (runner_module.ModelRunner, "micro_batches", watched_micro_batches),
-        (local, "sample_with_cache", partial(watched_sampling, sampler.sample_with_cache)),
-        (decode_loop.Converse, "run", lambda *given, run=decode_loop.Converse.run: watched_sampling(run, *given)),
+        (local, "sample_with_cache", partial(watched_sampling, decode_loop.sample_with_cache)),
         (Stepper, "train", watched_step),
         (placing, "load_model", watched_load),
         (decoder, "SMALLEST_STEP", kv_cache.StepSize(2, 8, 4)),

@@ -13,8 +13,9 @@ from toys import tiny_model
 from ftcli.forward import decoder
 from ftcli.forward.fused import lora as fused_lora
 from ftcli.forward.kv_cache import StepSize
-from ftcli.generation.batching import CacheBudget, generation_batches
-from ftcli.generation.sampler import ChatCache, Generate, GenerationBatch, Prompt, SamplingParams, sample_with_cache
+from ftcli.generation.batching import CacheBudget, GenerationBatch, generation_batches
+from ftcli.generation.decode_loop import sample_with_cache
+from ftcli.generation.types import ChatCache, Prompt, SamplingParams
 from ftcli.recipe.sampling import Sampling
 from tests.forward.test_families import checked, with_lora
 from tests.sampling.test_sampler import PROMPTS, STOPS, ids_of, runner_of, sample
@@ -31,7 +32,7 @@ def assert_stock_log_probs(stock, prompt, one):
 def drawn(scorer, prompts, at_once=None, chat_cache=None):
     with torch.no_grad():
         options = SamplingParams(Sampling(), STOPS, chat_cache=chat_cache)
-        return scorer(Generate(sample_with_cache, GenerationBatch(prompts, [], at_once), options, bool))
+        return sample_with_cache(scorer, GenerationBatch(prompts, [], at_once), options)
 
 
 @pytest.fixture(scope="module")

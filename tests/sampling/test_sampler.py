@@ -18,9 +18,13 @@ from ftcli.engines.ranks import Ranks
 from ftcli.forward.head import readouts
 from ftcli.forward.head.readouts import AsSampled, allowed
 from ftcli.forward.scorer import Path, Scorer
-from ftcli.generation import sampler
+from ftcli.generation import decode_loop, sampler
 from ftcli.generation.batching import CacheBudget, generation_batches
-from ftcli.generation.sampler import Prompt, SamplingParams, TokenSampler, can_use_cache
+from ftcli.generation.decode_loop import can_use_cache
+from ftcli.generation.episodes import one_turn_episodes
+from ftcli.generation.local import LocalGenerator
+from ftcli.generation.sampler import TokenSampler
+from ftcli.generation.types import Prompt, SamplingParams
 from ftcli.model.positions import rope_group
 from ftcli.recipe.sampling import Sampling
 from ftcli.training.runner import ModelRunner
@@ -42,7 +46,8 @@ def runner_of(model, layout="tree", budget=2048):
 def sample(runner, count=3, prompts=PROMPTS, stops=STOPS, **options):
     sampling = Sampling(max_new_tokens=14, **options)
     asked = [Prompt(ids, [(0, 1, len(ids), i) for i in range(count)], 14) for ids in prompts]
-    return runner.sample(asked, SamplingParams(sampling, stops))
+    samples = LocalGenerator(runner).submit(one_turn_episodes(asked), SamplingParams(sampling, stops))()
+    return [samples[first : first + count] for first in range(0, len(samples), count)]
 
 
 def ids_of(groups):
@@ -174,15 +179,15 @@ def test_on_a_gpu_the_cache_gets_half_of_the_free_memory(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)
     runner.scorer.device = torch.device("cuda")
     token = 2 * 2 * 2 * 8 * 4  # keys and values, layers, key heads, their width, bytes
-    assert runner.sample.room().cached == (4 << 20) // token
+    assert LocalGenerator(runner).cache_budget().cached == (4 << 20) // token
     runner.capacity = 5 << 20
-    assert runner.sample.room().cached == (1 << 20) // token
+    assert LocalGenerator(runner).cache_budget().cached == (1 << 20) // token
 
 
 def test_reading_tokens_one_step_late_draws_the_same_and_computes_one_more_for_a_row_that_stops(monkeypatch):
     prompt, late = runner_of(tiny_model()), runner_of(tiny_model())
     expected = sample(prompt, 4)
-    monkeypatch.setitem(sampler.LAG, "cpu", 1)
+    monkeypatch.setitem(decode_loop.LAG, "cpu", 1)
     assert ids_of(sample(late, 4)) == ids_of(expected)
     stopped_early = sum(len(one.ids) < 14 for group in expected for one in group)
     assert stopped_early and late.measured_tokens == prompt.measured_tokens + stopped_early
@@ -196,4 +201,4 @@ def test_a_family_whose_generate_differs_from_its_forward_pass_is_sampled_withou
         for one in group:
             expected = log_probs(model, [*prompt, *one.ids])[-len(one.ids) :]
             assert one.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
-    assert runner.sample.method is sampler.sample_without_cache
+    assert LocalGenerator(runner).method is sampler.sample_without_cache

@@ -13,8 +13,9 @@ from toys import TREE_FAMILIES, tiny_model
 
 from ftcli.forward import decoder, extension
 from ftcli.forward.kv_cache import StepSize
-from ftcli.generation import decode_loop, episodes, sampler
-from ftcli.generation.sampler import Prompt, SamplingParams
+from ftcli.generation import decode_loop, episodes
+from ftcli.generation.local import LocalGenerator
+from ftcli.generation.types import Prompt, SamplingParams
 from ftcli.recipe.sampling import Sampling
 from tests.sampling.test_decoder import SYSTEM, assert_stock_log_probs
 from tests.sampling.test_sampler import runner_of
@@ -41,8 +42,8 @@ def episode(group, member, results=(5, 9), forgets=0, tool=done):
     return seen
 
 
-def play(runner, groups):
-    return runner.sample.play(groups, SamplingParams(Sampling(), STOPS))
+def play(runner, groups, multi_turn=True):
+    return LocalGenerator(runner).submit(groups, SamplingParams(Sampling(), STOPS, multi_turn=multi_turn))()
 
 
 def assert_stock(stock, played):
@@ -84,12 +85,12 @@ def test_pausing_rewriting_little_room_and_replayed_steps_change_no_sample(shape
     runner.scorer.use(replace(runner.scorer.path, compiles_steps=is_static, carries_prefixes=True))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(decoder, "SMALLEST_STEP", StepSize(4, 16, 4))
-        patch.setitem(sampler.LAG, "cpu", lag)
-        patch.setattr(episodes, "AT_ONCE", 9)
+        patch.setitem(decode_loop.LAG, "cpu", lag)
+        patch.setattr(episodes, "MAX_EPISODES", 9)
         played = play(runner, groups())
     assert_stock(stock, played)
-    runner.sample._keeps_turns = False
-    assert [[s.ids for _, s in one] for one in played] == [[s.ids for _, s in one] for one in play(runner, groups())]
+    in_rounds = play(runner, groups(), multi_turn=False)
+    assert [[s.ids for _, s in one] for one in played] == [[s.ids for _, s in one] for one in in_rounds]
 
 
 def test_no_token_is_computed_twice_and_equal_turns_share_what_follows_them():

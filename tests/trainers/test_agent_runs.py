@@ -9,9 +9,9 @@ from conftest import REWARDS, ftcli
 from stand_in import stand_in
 from toys import END
 
-from ftcli.generation.episodes import Episodes, dealt
-from ftcli.generation.local import LocalSampler
-from ftcli.generation.sampler import Sample
+from ftcli.generation.episodes import Episodes
+from ftcli.generation.local import LocalGenerator
+from ftcli.generation.types import Sample
 from tests.runs.test_resume import result, stop, unbroken  # noqa: F401
 from tests.trainers.test_sampling_runs import samples
 
@@ -25,17 +25,17 @@ def say(monkeypatch):
     def say(*turns):
         prompts = []
 
-        def play(self, groups, settings):
-            episodes = Episodes(dealt(groups, 0, 1))
+        def submit(self, groups, params):
+            episodes = Episodes(groups)
             while episodes:
                 episodes.poll(None)
                 for number, prompt in list(episodes.asking.items()):
                     prompts.append(agents.TOKENIZER.decode(prompt.ids))
                     ids = agents.spelt(turns[min((*prompt.seeds[0], 0)[4], len(turns) - 1)])[: prompt.max_tokens]
-                    episodes.answer({number: Sample(ids, [-1.0] * len(ids), 1.0, ids[-1] == END)})
-            return [episodes.results[number] for number in sorted(episodes.results)]
+                    episodes.answer(number, Sample(ids, [-1.0] * len(ids), 1.0, ids[-1] == END))
+            return lambda: [episodes.results[number] for number in sorted(episodes.results)]
 
-        monkeypatch.setattr(LocalSampler, "play", play)
+        monkeypatch.setattr(LocalGenerator, "submit", submit)
         return prompts
 
     return say

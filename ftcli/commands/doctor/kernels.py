@@ -15,7 +15,10 @@ from ftcli.engines.ranks import Ranks
 from ftcli.forward.attention import flex
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.self_check import Verdict, self_check
-from ftcli.generation.sampler import Prompt, SamplingParams, can_use_cache
+from ftcli.generation.decode_loop import can_use_cache
+from ftcli.generation.episodes import one_turn_episodes
+from ftcli.generation.local import LocalGenerator
+from ftcli.generation.types import Prompt, SamplingParams
 from ftcli.model.adapter import add_lora, stand_ins_for_zeros
 from ftcli.model.base import open_base
 from ftcli.model.loading import load_model
@@ -94,9 +97,10 @@ def _sampled_against_stock(sandbox: Sandbox, scorer: Scorer) -> str:
     shared = _random_ids(30, seed=0)
     prompts = [shared + _random_ids(length, seed=length) for length in (1, 5, 9, 12, 14, 40)]
     asked = [Prompt(np.array(ids, np.int32), [(len(ids), row) for row in range(4)], 16) for ids in prompts]
-    groups = runner.sample(asked, SamplingParams(Sampling(max_new_tokens=16), range(0, SMALL_VOCABULARY, 16)))
+    params = SamplingParams(Sampling(max_new_tokens=16), range(0, SMALL_VOCABULARY, 16))
+    drawn = iter(LocalGenerator(runner).submit(one_turn_episodes(asked), params)())
     model = _with_adapter(sandbox, stock.stock_model(sandbox.users_model(), sandbox.device))
-    samples = [(ids, sample) for ids, group in zip(prompts, groups, strict=True) for sample in group]
+    samples = [(prompt.ids.tolist(), next(drawn)) for prompt in asked for _ in prompt.seeds]
     with torch.no_grad():
         expected = torch.cat([stock.log_probs(model, ids + one.ids)[len(ids) - 1 :] for ids, one in samples])
     error = stock.relative_error(torch.tensor([value for _, one in samples for value in one.log_probs]), expected)

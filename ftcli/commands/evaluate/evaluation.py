@@ -18,6 +18,7 @@ from ftcli.disk.fingerprint import files_fingerprint
 from ftcli.disk.kinds import Fingerprint, Kind
 from ftcli.disk.manifest import writing_folder
 from ftcli.errors import InputError
+from ftcli.generation.local import LocalGenerator
 from ftcli.metrics.intervals import compare_scores
 from ftcli.metrics.labels import by_class, calibration_bins
 from ftcli.metrics.questions import Response
@@ -77,7 +78,7 @@ def evaluate_server(
         task = replace(task, questions=[question for question, answer in pairs if answer is not None])
         measurer.task = task
         base = measurer.of_answers(responses)
-        tuned = measurer.of_answers(task.answer(measurer.load(own.model), "the tuned model"))
+        tuned = measurer.of_answers(task.answer(LocalGenerator(measurer.load(own.model)), "the tuned model"))
     summary = _summary(own, task, sampling, base, tuned, output)
     summary["against"] = f"{facts['model']} at {facts['url']}"
     summary["endpoint"] = facts

@@ -22,6 +22,7 @@ from ftcli.build.trainer import TrainerBuilder
 from ftcli.commands.evaluate.eval_set import EvalSet
 from ftcli.commands.trained import Model, alone, open_model
 from ftcli.errors import listing
+from ftcli.generation.local import LocalGenerator
 from ftcli.generation.rollout import EVALUATION
 from ftcli.metrics.intervals import Scores, Tally, Values
 from ftcli.metrics.losses import random_groups, tally_of
@@ -78,13 +79,14 @@ class Measurer:
             gc.collect()
         runner = self.load(model, self.builder.teacher)
         self.reference.fill(runner)  # unless it is named, the reference is the base
+        generator = LocalGenerator(runner)
         scores = Scores()
-        if self.make_trainer and (term := self.make_trainer(runner).evaluation(EVALUATION)):
+        if self.make_trainer and (term := self.make_trainer(runner, generator).evaluation(EVALUATION)):
             scores.losses["trainer"] = tally_of(term, runner, f"Scoring with {name}", self.observer)
         if model.stored.scores:
             chosen, rejected = runner.totals(list(self.eval_set.rows)).reshape(-1, 2).T.tolist()
             scores.columns |= {"chosen_score": chosen, "rejected_score": rejected}
-        responses = self.task.answer(runner, name)
+        responses = self.task.answer(generator, name)
         rewards, unjudged = self._rewarded(responses)
         scores |= rewards | self.task.general_loss(runner)
         scores |= self.task.score(responses, self.builder.prepared.rate.total)

@@ -14,9 +14,9 @@ from ftcli.data.example import Example
 from ftcli.data.formats.conversation import Message, Part, PromptRow, Row
 from ftcli.errors import InputError
 from ftcli.generation.agent import Agent, Dialogue
-from ftcli.generation.episodes import Episode
+from ftcli.generation.local import LocalGenerator
 from ftcli.generation.rollout import EVALUATION, RolloutRequest, Rollouts
-from ftcli.generation.sampler import ChatCache, Prompt, Sample, SamplingParams
+from ftcli.generation.types import ChatCache, Episode, Prompt, Sample, SamplingParams
 from ftcli.metrics.choices import Choices, build_choices
 from ftcli.metrics.questions import Response
 from ftcli.metrics.task import in_parts
@@ -28,7 +28,6 @@ from ftcli.recipe.sampling import Sampling
 from ftcli.results import Answer
 from ftcli.rewards.tool_health import ToolHealth
 from ftcli.rewards.toolbox import Session
-from ftcli.training.runner import ModelRunner
 
 
 def rollouts_of(model: Model, sampling: Sampling, seed: int) -> Rollouts:
@@ -37,7 +36,7 @@ def rollouts_of(model: Model, sampling: Sampling, seed: int) -> Rollouts:
     settings = SamplingParams(sampling, model.stop_ids, config.vocab_size)
     tokens = model.merger.tokens
     replies = model.merger.renderer.replies
-    return Rollouts(settings, context_length(config), seed, tokens, replies, lambda samples: None)
+    return Rollouts(settings, context_length(config), seed, tokens, replies)
 
 
 @dataclass
@@ -55,22 +54,22 @@ class Answerer:
     _turns: int = 0
     _chat_cache: ChatCache = field(default_factory=ChatCache)
     _session: Session | None = None  # of the agent, in this conversation
-    _runner: ModelRunner | None = None
+    _generator: LocalGenerator | None = None
 
-    def load(self, examples: Sequence[Example] = ()) -> ModelRunner:
+    def load(self, examples: Sequence[Example] = ()) -> LocalGenerator:
         """A run that had no images is loaded again for the first."""
         if not self.model.base.sees_images and any(example.image_ids for example in examples):
             self.model = self.model.for_images()
-            self._runner = None
+            self._generator = None
             self._chat_cache = ChatCache()
-        self._runner = self._runner or self.model.load(self.observer)
-        return self._runner
+        self._generator = self._generator or LocalGenerator(self.model.load(self.observer))
+        return self._generator
 
     def rows(self, asked: Sequence[EncodedPrompt]) -> Iterator[Answer]:
         """In the file's order, as they are made."""
         examples = [one.example or Example("", ()) for one in asked]
         cut = 0
-        for part in in_parts(len(asked), "Answering", self.observer, self.load(examples)):
+        for part in in_parts(len(asked), "Answering", self.observer, self.load(examples).runner):
             made = iter(self._answers([row for row in part if asked[row].example], examples, EVALUATION))
             for record, example, error in (asked[row] for row in part):
                 answer: Answer = next(made) if example else {"error": error}
@@ -85,7 +84,7 @@ class Answerer:
         """Conversations of one turn, which are answered together."""
         examples = [self.encoder.one(self._typed(prompt, values, answer, images)) for prompt in prompts]
         answers = []
-        for part in in_parts(len(examples), "Answering", self.observer, self.load(examples)):
+        for part in in_parts(len(examples), "Answering", self.observer, self.load(examples).runner):
             answers += self._answers(list(part), examples, EVALUATION)
         if cut := sum(one.get("stopped") is False for one in answers):
             which = "The answer was" if len(answers) == 1 else f"{cut:,} answers were"
@@ -130,14 +129,14 @@ class Answerer:
         self, rows: list[int], examples: Sequence[Example], turn: int, stream: Callable[[str], None] | None = None
     ) -> list[Answer]:
         if self.model.stored.scores:
-            totals = iter(self.load().totals([examples[row] for row in rows]).tolist())
+            totals = iter(self.load().runner.totals([examples[row] for row in rows]).tolist())
             return [_scored([next(totals) for _ in examples[row].sequences]) for row in rows]
         if self.choices:
-            return list(map(_generated, self.choices.choose(self.load(), [examples[row] for row in rows])))
+            return list(map(_generated, self.choices.choose(self.load().runner, [examples[row] for row in rows])))
         rollouts = self._rollouts(self._stream(examples[0], stream))
-        drawn = rollouts.draw(self.load().sample, RolloutRequest(rows, examples, turn, 1)) if rows else []
-        if isinstance(rollouts.settings.watch, _Stream):
-            rollouts.settings.watch.flush(drawn[0].text)
+        drawn = rollouts.generate(self.load(), RolloutRequest(rows, examples, turn, 1)) if rows else []
+        if isinstance(rollouts.params.on_token, _Stream):
+            rollouts.params.on_token.flush(drawn[0].text)
         return list(map(_generated, map(Response.of, drawn)))
 
     def _stream(self, prompt: Example, write: Callable[[str], None] | None) -> "_Stream | None":
@@ -145,8 +144,8 @@ class Answerer:
 
     def _rollouts(self, watch: Callable[[Sample], None] | None) -> Rollouts:
         rollouts = rollouts_of(self.model, self.sampling, self.seed)
-        settings = rollouts.settings._replace(chat_cache=self._chat_cache, watch=watch)
-        return replace(rollouts, settings=settings, agent=self.agent)
+        params = rollouts.params._replace(chat_cache=self._chat_cache, on_token=watch)
+        return replace(rollouts, params=params, agent=self.agent)
 
     def _say_to_agent(self, agent: Agent, example: Example, write: Callable[[str], None] | None) -> Answer:
         """The person is the user, so the environment is not. It is reset once for the whole conversation."""
@@ -167,7 +166,7 @@ class Answerer:
             yield from rollout.play(first, rollouts.read)
             return rollout
 
-        (rollout,) = self.load().sample.play([[episode()]], rollouts.settings)
+        (rollout,) = self.load().submit([[episode()]], rollouts.params._replace(multi_turn=True))()
         agent.health.record(rollout.transcript.attempts)
         self.history = list(rollout.chat.messages)
         return _generated(Response.of(rollouts.drawn(0, example.source, rollout.turns, rollout.transcript)))

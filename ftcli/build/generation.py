@@ -17,7 +17,7 @@ from ftcli.engines.base import Engine
 from ftcli.errors import InputError
 from ftcli.forward.probe import PROBE_TEXT
 from ftcli.generation import vllm_lora
-from ftcli.generation.vllm import ServedSampler
+from ftcli.generation.vllm import VllmGenerator
 from ftcli.generation.vllm_client import VllmClient
 from ftcli.generation.vllm_process import own_server, server_command
 from ftcli.generation.weight_check import WeightCheck
@@ -27,9 +27,9 @@ from ftcli.recipe.sampling import TrainingSampling
 from ftcli.training.runner import ModelRunner
 
 
-def build_sampling_server(
+def build_vllm_generator(
     builder: TrainerBuilder, options: TrainingSampling, runner: ModelRunner, engine: Engine, exporter: Exporter
-) -> ServedSampler:
+) -> VllmGenerator:
     """It gets weights in the type that the policy computes in."""
     ranks = builder.ranks
     closing = builder.closing
@@ -53,7 +53,7 @@ def build_sampling_server(
         return closing.enter_context(own_server(command, options.gpus, folder))
 
     client = VllmClient(options.url or ranks.from_first(start), options.timeout, os.environ[name] if name else None)
-    server = ServedSampler(
+    server = VllmGenerator(
         client=client,
         runner=runner,
         probe=[*tokens.leading_ids, *tokens.encode(PROBE_TEXT)],
