@@ -20,7 +20,6 @@ from ftcli.errors import InputError
 from ftcli.generation.rollout import Rollouts
 from ftcli.generation.types import SamplingParams
 from ftcli.metrics.choices import Choices, build_choices
-from ftcli.metrics.json_answers import as_json
 from ftcli.metrics.judge import JudgeClient
 from ftcli.metrics.labels import are_classes, labels_of
 from ftcli.metrics.questions import Question, QuestionMaker, answer_room, with_references
@@ -32,6 +31,7 @@ from ftcli.recipe.evaluation import FAMILIES, FAMILY_OF, BuiltIn, Evaluation, Fu
 from ftcli.recipe.flags import sampling_of
 from ftcli.recipe.rewards import Judge
 from ftcli.recipe.sampling import Sampling
+from ftcli.rewards.functions import as_json
 from ftcli.rewards.pool import RewardPool
 from ftcli.rewards.tool_health import ToolHealth
 

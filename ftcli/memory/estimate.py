@@ -1,7 +1,7 @@
 """Peak memory on one device, by what it holds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, assert_never
 
 from ftcli.forward.activation_memory import TILE
@@ -107,19 +107,20 @@ def estimate(
     if isinstance(engine, DeepSpeed):
         shard = 4 * model.trained / on.count
         if offload == Offload.NONE:  # a master copy of its shard, and a flat one of that shard's gradient
-            optimizer = optimizer + shard
-            gradients = gradients + shard
+            optimizer += shard
+            gradients += shard
         else:
             offloaded = offloaded._replace(gradients=shard, optimizer=optimizer + shard)
             optimizer = 0
-            gradients = gradients - shard * (stage > 1)
+            gradients -= shard * (stage > 1)
         gradients += 4 * min(2 * model.trained, 1e8)  # its buckets
     for other, quantization, is_reference in frozen_models:
         stored = 4 if is_reference and not recipe.adapter else size
         whole = _frozen(other, stored, quantization) + stored * other.trained
         weights += whole / shards + size * other.in_use if stage == 3 and not quantization else whole
     fixed, wasted = _OVERHEAD[on.kind]
-    activations = _activations(recipe, Activations(model, size, on.kind == "cpu"), on, loads)
+    sizes = Activations(model, size, on_cpu=on.kind == "cpu")
+    activations = _activations(recipe, sizes, on, loads)
     if images:
         recompute = recipe.trainer.recomputes
         activations += images.activations(
@@ -128,13 +129,13 @@ def estimate(
         fixed += images.in_cpu_memory(size, model.trains_vision) * (on.kind == "cpu")
     if recipe.trainer.sampling_options:
         teachers = [other.model for other in frozen_models if "teacher" in recipe.trainer.frozen_models()]
-        samplers = [Activations(one, size, on.kind == "cpu") for one in (model, *teachers)]
+        samplers = [replace(sizes, model=sampler) for sampler in (model, *teachers)]
         free = on.capacity - weights - optimizer - fixed
         merged = _merged_weights(recipe, model)
         activations = max(activations, *(merged + _cache(recipe.trainer, one, on, loads, free) for one in samplers))
     if recipe.trainer.activation_checkpointing == "offloaded" and on.kind == "cuda":  # elsewhere they go to a file
         tokens = max(load.tokens for load in loads) // engine.sequence_parallel
-        offloaded = offloaded._replace(activations=Activations(model, size, on_cpu=False).layer_inputs(tokens))
+        offloaded = offloaded._replace(activations=sizes.layer_inputs(tokens))
     return Estimate(weights, gradients, optimizer, activations, fixed + wasted * activations, offloaded)
 
 

@@ -90,11 +90,12 @@ def count_parameters(
             train_text_weights(model, trained_whole(model, vision, has_adapter=False))
     parameters = dict(model.named_parameters())
     trained = [p for p in model.parameters() if p.requires_grad]
+    total = _count(parameters.values())
     sizes = [_count(layer.parameters()) for layer in layers]
     adapted = [module for module in model.modules() if isinstance(module, lora.Linear)]
     return ParameterCount(
         config=base.text_config,
-        frozen=_count(parameters.values()) - _count(trained),
+        frozen=total - _count(trained),
         quantisable=quantisable,
         trained=_count(trained),
         matrices=_count(hidden_matrices(model)),
@@ -102,7 +103,7 @@ def count_parameters(
         head=_count(p for p in head_of(model).parameters() if p.requires_grad) if head is not None else 0,
         largest=max(map(Tensor.numel, trained), default=0),
         active=active,
-        in_use=_count(parameters.values()) - sum(sizes) + 2 * max(sizes, default=0),
+        in_use=total - sum(sizes) + 2 * max(sizes, default=0),
         dora_widths=_count(p for name, p in parameters.items() if "lora_magnitude" in name),
         dropout_widths=sum(m.in_features or 0 for m in adapted) if adapter and adapter.dropout else 0,
         norm_widths=sum(_norm_width(name, p, base.text_config) for name, p in parameters.items()),

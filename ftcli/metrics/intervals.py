@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -47,6 +47,11 @@ class Scores:
     losses: dict[str, Tally] = field(default_factory=dict)  # whose units are rows, or windows of text
     columns: dict[str, Sequence[Any]] = field(default_factory=dict)  # what else the predictions show of each answer
 
+    @classmethod
+    def of_rows(cls, rows: Sequence[Mapping[str, float]], names: Iterable[str]) -> "Scores":
+        """Returns the named metrics from each question's values. A metric does not apply where a row lacks it."""
+        return cls({name: [row.get(name) for row in rows] for name in names})
+
     def __or__(self, other: "Scores") -> "Scores":
         return Scores(*(own | vars(other)[name] for name, own in vars(self).items()))
 
@@ -60,12 +65,15 @@ class Scores:
 def compare_scores(base: Scores, tuned: Scores, records: Sequence[Hashable]) -> dict[str, Comparison]:
     """The metrics that both have. `records` has each question's: the turns of a conversation are resampled together."""
     metrics: dict[str, Comparison] = {}
-    for name in (name for name in tuned.losses if name in base.losses):
-        metrics |= compare(base.losses[name], tuned.losses[name])
-    for name in (name for name in tuned.over_questions if name in base.over_questions):
-        metrics |= compare(base.over_questions[name].grouped(records), tuned.over_questions[name].grouped(records))
-    for name in (name for name in tuned.by_question if name in base.by_question):
-        metrics |= compare_rows(name, base.by_question[name], tuned.by_question[name], records)
+    for name in tuned.losses:
+        if name in base.losses:
+            metrics |= compare(base.losses[name], tuned.losses[name])
+    for name in tuned.over_questions:
+        if name in base.over_questions:
+            metrics |= compare(base.over_questions[name].grouped(records), tuned.over_questions[name].grouped(records))
+    for name in tuned.by_question:
+        if name in base.by_question:
+            metrics |= compare_rows(name, base.by_question[name], tuned.by_question[name], records)
     return metrics
 
 
@@ -91,9 +99,11 @@ def compare_rows(name: str, base: Values, tuned: Values, records: Sequence[Hasha
     if not (found and {*base, *tuned} <= {0, 1, None}):
         return found
     for interval, values in ((found[name]["base"], base), (found[name]["tuned"], tuned)):
-        wilson = _wilson([value for value in values if value is not None])
-        ends = [wilson] if len(set(records)) == len(records) else [wilson, interval]
-        interval["low"], interval["high"] = min(one["low"] for one in ends), max(one["high"] for one in ends)
+        low, high = _wilson([value for value in values if value is not None])
+        if len(set(records)) == len(records):
+            interval["low"], interval["high"] = low, high
+        else:
+            interval["low"], interval["high"] = min(low, interval["low"]), max(high, interval["high"])
     return found
 
 
@@ -122,10 +132,10 @@ def _interval(values: np.ndarray) -> Interval:
     return {"value": float(values[0]), "low": low, "high": high}
 
 
-def _wilson(values: Sequence[float]) -> Interval:
+def _wilson(values: Sequence[float]) -> tuple[float, float]:
     count = len(values)
-    share = sum(values) / len(values)
+    share = sum(values) / count
     centre = share + _Z**2 / (2 * count)
     spread = _Z * math.sqrt((share * (1 - share) + _Z**2 / (4 * count)) / count)
     low, high = ((centre + sign * spread) / (1 + _Z**2 / count) for sign in (-1, 1))
-    return {"value": share, "low": max(0.0, min(low, share)), "high": min(1.0, max(high, share))}
+    return max(0.0, min(low, share)), min(1.0, max(high, share))

@@ -1,6 +1,5 @@
 """Answers that are JSON: whether they are valid, whether they are the right value, and which fields are right."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,17 +7,9 @@ from typing import Any
 from ftcli.metrics.intervals import Scores
 from ftcli.metrics.questions import Question, Response
 from ftcli.recipe.evaluation import FAMILIES
+from ftcli.rewards.functions import as_json
 
 _FIELDS_SHOWN = 30  # the commonest
-
-
-def as_json(text: str | None) -> dict[str, Any] | list[Any] | None:
-    """The object or list that the whole text is, or None."""
-    try:
-        value = json.loads(text or "", parse_constant=int)  # NaN is not JSON, and int refuses it
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict | list) else None
 
 
 def are_equal(one: Any, other: Any) -> bool:
@@ -56,4 +47,4 @@ def json_scores(questions: Sequence[Question], responses: Sequence[Response]) ->
         compared = {} if right is None else _against(made, right)
         rows.append(compared | {"json_valid": float(made is not None)})
     commonest = Counter(name for row in rows for name in row if name.startswith("field/")).most_common(_FIELDS_SHOWN)
-    return Scores({name: [row.get(name) for row in rows] for name in (*FAMILIES["json"], *dict(commonest))})
+    return Scores.of_rows(rows, [*FAMILIES["json"], *dict(commonest)])

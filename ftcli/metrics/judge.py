@@ -7,7 +7,6 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from ftcli.errors import FtcliError, InputError, RunError
 from ftcli.generation.chat_client import ChatClient, Said
@@ -90,7 +89,11 @@ class JudgeClient:
             rights = question.rights[:show_right]
             known = "".join(f"\n<good_answer>\n{right.output}\n</good_answer>\n" for right in rights)
             other = theirs[index]
-            return None if other is None else self._share(_written(question.messages), known, ours[index], other)
+            return (
+                None
+                if other is None
+                else self._share(as_text(question.messages, separator="\n\n"), known, ours[index], other)
+            )
 
         return self._each(share, [question.prompt.source for question in questions])
 
@@ -101,7 +104,7 @@ class JudgeClient:
             entry = entries[index]
             if entry.reply.output is None:  # it ended while it was reasoning
                 return 0.0
-            conversation = _written([*entry.prompt_messages, *entry.completion_messages[:-1]])
+            conversation = as_text([*entry.prompt_messages, *entry.completion_messages[:-1]], separator="\n\n")
             if entry.answer:
                 return self._share(conversation, "", entry.reply.output, entry.answer)
             request = _GRADING.format(
@@ -153,13 +156,13 @@ class JudgeClient:
     def _share(self, conversation: str, known: str, ours: str, theirs: str) -> float:
         if ours == theirs:
             return 0.5
-        first = self._verdict(conversation, known, ours, theirs)
-        second = self._verdict(conversation, known, theirs, ours)
-        return (first + 1 - second) / 2
-
-    def _verdict(self, conversation: str, known: str, first: str, second: str) -> float:
-        parts = {"conversation": conversation, "known": known, "first": first, "second": second}
-        return _WORTH[self._conclusion(_REQUEST.format(criteria=self.options.criteria, **parts), _VERDICT).lower()]
+        worth = []
+        for first, second in (ours, theirs), (theirs, ours):
+            request = _REQUEST.format(
+                criteria=self.options.criteria, conversation=conversation, known=known, first=first, second=second
+            )
+            worth.append(_WORTH[self._conclusion(request, _VERDICT).lower()])
+        return (worth[0] + 1 - worth[1]) / 2
 
     def _conclusion(self, request: str, pattern: re.Pattern[str]) -> str:
         """Returns the last match of `pattern` in the judge's answer."""
@@ -184,7 +187,3 @@ class JudgeClient:
     def _failure(self, error: WebError, kind: type[FtcliError]) -> FtcliError:
         is_rejected = error.http_status in (*_REJECTED, 401, 403, 404, 405)
         return kind(error.message(self._name, "Check its url, model and api_key_variable." if is_rejected else None))
-
-
-def _written(messages: list[dict[str, Any]]) -> str:
-    return "\n\n".join(as_text([message]) for message in messages)

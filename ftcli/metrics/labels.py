@@ -1,12 +1,10 @@
 """Answers that are labels: macro F1, each class's own figures, the confusions, and calibration."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
-
-import numpy as np
 
 from ftcli.data.cache.splits import Split
 from ftcli.data.labels import labels_among
@@ -66,7 +64,7 @@ def label_scores(pairs: Sequence[Labelled | None]) -> Scores:
 
 def by_class(pairs: Sequence[Labelled]) -> tuple[list[ClassFigures], list[Confusion]]:
     """scikit-learn's figures for each label, and the confusions, the commonest first."""
-    from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
+    from sklearn.metrics import precision_recall_fscore_support
 
     names = sorted({label for pair in pairs for label in pair if label is not None})
     number = {name: index for index, name in enumerate([*names, None])}
@@ -76,13 +74,9 @@ def by_class(pairs: Sequence[Labelled]) -> tuple[list[ClassFigures], list[Confus
         {"label": name, "rows": int(rows), "precision": float(precision), "recall": float(recall), "f1": float(f1)}
         for name, precision, recall, f1, rows in zip(names, *figures, strict=True)
     ]
-    matrix = confusion_matrix(rights, givens, labels=range(len(number)))  # [right, given]
-    confusions: list[Confusion] = [
-        {"reference": names[right], "answer": [*names, None][given], "rows": int(matrix[right, given])}
-        for right, given in np.argwhere(matrix)
-        if right != given
-    ]
-    return classes, sorted(confusions, key=lambda confusion: -confusion["rows"])
+    mistakes = Counter(pair for pair in pairs if pair.given != pair.right)
+    order = sorted(mistakes, key=lambda pair: (-mistakes[pair], number[pair.right], number[pair.given]))
+    return classes, [{"reference": pair.right, "answer": pair.given, "rows": mistakes[pair]} for pair in order]
 
 
 def calibration_scores(pairs: Sequence[Labelled | None], responses: Sequence[Response]) -> Scores:
@@ -95,8 +89,9 @@ def calibration_scores(pairs: Sequence[Labelled | None], responses: Sequence[Res
         of_right = (response.probabilities or {}).get(pair.right) if pair else None
         log_losses.append(None if of_right is None else -math.log(max(of_right, 1e-300)))
     tally = Tally(gaps, list(map(bool, gaps)), lambda means: {"calibration_error": sum(map(abs, means.values()))})
-    columns = {"probability": list(map(_confidence, responses))}
-    return Scores({"log_loss": log_losses}, {"calibration": tally}, columns=dict(columns))
+    return Scores(
+        {"log_loss": log_losses}, {"calibration": tally}, columns={"probability": list(map(_confidence, responses))}
+    )
 
 
 def calibration_bins(pairs: Sequence[Labelled | None], responses: Sequence[Response]) -> list[CalibrationBin]:

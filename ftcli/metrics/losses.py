@@ -1,11 +1,9 @@
 """A term's loss and metrics, summed over groups of rows so that they can be resampled."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ftcli.data.example import Example
 from ftcli.errors import RunError
 from ftcli.metrics.intervals import Tally
 from ftcli.observer import Observer
@@ -25,19 +23,16 @@ def random_groups(rows: int) -> list[list[int]]:
 def tally_of(term: Term, runner: ModelRunner, what: str, observer: Observer) -> Tally:
     """The term's sums for each of `random_groups`. `what` is shown as progress."""
 
-    def sums(examples: Sequence[Example]) -> dict[str, float]:
-        totals = evaluate_term(runner, replace(term, examples=examples))
-        if totals.non_finite:
-            raise RunError(f"The loss is not finite on {totals.non_finite[0]}, or a row near it.\n  Look at the row.")
-        return {name: value for (_, name), value in totals.sums.items()}
-
     def report(means: dict[str, float]) -> dict[str, float]:
         return {k: v for k, v in term.objective.report(means, training=False).items() if k not in _NOT_OF_ROWS}
 
     grouped = [[term.examples[row] for row in group] for group in random_groups(len(term.examples))]
-    totals = []
+    sums = []
     for number, examples in enumerate(grouped):
         observer.progress(what, sum(map(len, grouped[:number])), number / len(grouped))
-        totals.append(sums(examples))
+        totals = evaluate_term(runner, replace(term, examples=examples))
+        if totals.non_finite:
+            raise RunError(f"The loss is not finite on {totals.non_finite[0]}, or a row near it.\n  Look at the row.")
+        sums.append({name: value for (_, name), value in totals.sums.items()})
     observer.progress_done()
-    return Tally(totals, list(map(term.objective.count, grouped)), report)
+    return Tally(sums, list(map(term.objective.count, grouped)), report)

@@ -74,7 +74,7 @@ class TaskEvaluator:
             scores |= self._family(family, responses)
         scores |= Scores(dict(self.functions.score(self.entries(responses), step).values))
         if counts := [one.transcript.counts() for one in responses if one.transcript]:
-            scores |= Scores({name: [one[name] for one in counts] for name in counts[0]})
+            scores |= Scores.of_rows(counts, counts[0])
         return scores if self.choices else scores | Scores({"stopped": [float(one.stopped) for one in responses]})
 
     def _family(self, name: str, responses: Sequence[Response]) -> Scores:

@@ -60,7 +60,7 @@ def text_scores(questions: Sequence[Question], responses: Sequence[Response]) ->
         text_metrics(response.output, [right.output for right in question.rights]) if question.rights else {}
         for question, response in zip(questions, responses, strict=True)
     ]
-    return Scores({name: [row.get(name) for row in rows] for name in FAMILIES["text"]})
+    return Scores.of_rows(rows, FAMILIES["text"])
 
 
 def bleu_scores(questions: Sequence[Question], responses: Sequence[Response]) -> Scores:

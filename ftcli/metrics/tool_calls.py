@@ -37,4 +37,4 @@ def tool_scores(questions: Sequence[Question], responses: Sequence[Response]) ->
     rows = []
     for question, response in zip(questions, responses, strict=True):
         rows.append(_against(response.reply, question.rights[0].reply, question.tools) if question.rights else {})
-    return Scores({name: [row.get(name) for row in rows] for name in FAMILIES["tools"]})
+    return Scores.of_rows(rows, FAMILIES["tools"])

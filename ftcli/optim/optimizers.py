@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container
+from functools import partial
 from typing import Any, assert_never
 
 import torch
@@ -35,21 +36,26 @@ def parameter_groups(model: Any, decay: float, lora_plus: float, whole: Containe
 def build_optimizer(options: recipe.Optimizer, scorer: Scorer, lora_plus: float = 1) -> torch.optim.Optimizer:
     """The engine sets the learning rate before every step."""
     model = scorer.model
-    decay = options.weight_decay
+    groups = partial(parameter_groups, model, options.weight_decay, lora_plus)
     match options:
         case recipe.AdamW():
-            return torch.optim.AdamW(parameter_groups(model, decay, lora_plus), **_adamw(options, scorer))
+            return torch.optim.AdamW(groups(), **_adamw(options, scorer))
         case recipe.AdamW8bit():
-            return _adamw_8bit(options, model, parameter_groups(model, decay, lora_plus))
+            return _adamw_8bit(options, model, groups())
         case recipe.Adafactor():
-            return Adafactor(parameter_groups(model, decay, lora_plus, set(model.parameters())))
+            return Adafactor(groups(set(model.parameters())))
         case recipe.Sgd():
-            return torch.optim.SGD(parameter_groups(model, decay, lora_plus), lr=0.0, momentum=options.momentum)
+            return torch.optim.SGD(groups(), lr=0.0, momentum=options.momentum)
         case recipe.Muon() | recipe.MuonClip():
             matrices = hidden_matrices(model)
             half = scorer.compute_dtype == torch.bfloat16 and has_bf16(scorer.device)
-            groups = parameter_groups(model, decay, lora_plus, matrices)
-            return Muon(groups, options, matrices, torch.bfloat16 if half else torch.float32, **_adamw(options, scorer))
+            return Muon(
+                groups(matrices),
+                options,
+                matrices,
+                torch.bfloat16 if half else torch.float32,
+                **_adamw(options, scorer),
+            )
         case _:
             assert_never(options)
 

@@ -52,7 +52,9 @@ class TwoStage(torch.optim.AdamW):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         groups = self.param_groups
-        for group in (group for group in groups if group["whole"]):
+        for group in groups:
+            if not group["whole"]:
+                continue
             for shard in group["params"]:
                 if group["weight_decay"]:
                     shard.mul_(1 - group["lr"] * group["weight_decay"])

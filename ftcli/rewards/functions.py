@@ -37,16 +37,21 @@ def regex(options: Options, attempt: Attempt) -> float:
     return float(attempt.text is not None and bool(re.search(options["pattern"], attempt.text)))
 
 
-def is_json(options: Options, attempt: Attempt) -> float:
-    """1 for a JSON object that has the keys; with no keys, for a list too."""
+def as_json(text: str | None) -> dict[str, Any] | list[Any] | None:
+    """Returns the JSON object or list that the whole text is, or None."""
     try:
-        value = json.loads(attempt.text or "", parse_constant=int)  # NaN is not JSON, and int refuses it
+        value = json.loads(text or "", parse_constant=int)  # NaN is not JSON, and int refuses it
     except (ValueError, RecursionError):
-        return 0.0
-    return float(
-        (isinstance(value, dict) and all(key in value for key in options["keys"]))
-        or (isinstance(value, list) and not options["keys"])
-    )
+        return None
+    return value if isinstance(value, dict | list) else None
+
+
+def is_json(options: Options, attempt: Attempt) -> float:
+    """Returns 1 for a JSON object that has the `keys` option's keys, and also for a list if that names none."""
+    value = as_json(attempt.text)
+    if isinstance(value, dict):
+        return float(all(key in value for key in options["keys"]))
+    return float(value is not None and not options["keys"])
 
 
 def length(options: Options, attempt: Attempt) -> float:

@@ -85,10 +85,12 @@ class ToolHost(UserCodeHost):
         from transformers.utils.chat_template_utils import get_json_schema
 
         kind = self._factory if inspect.isclass(self._factory) else type(self._instance)
-        public = [(name, one) for name, one in inspect.getmembers(kind, inspect.isfunction) if name[0] != "_"]
-        plain = [(name, load(location)) for name, location in self._tools.items()]
+        functions = [(name, load(location)) for name, location in self._tools.items()]
+        for name, method in inspect.getmembers(kind, inspect.isfunction):
+            if not name.startswith("_") and name not in _NOT_TOOLS:
+                functions.append((name, method))
         schemas = []
-        for name, function in [*plain, *(pair for pair in public if pair[0] not in _NOT_TOOLS)]:
+        for name, function in functions:
             schemas.append(get_json_schema(function))
             schemas[-1]["function"]["name"] = name
         return schemas, [name for name in _NOT_TOOLS if hasattr(kind, name)]

@@ -95,32 +95,34 @@ class RewardPool:
     def score(self, entries: Sequence[RewardInput], step: int, failure: type[FtcliError] = RunError) -> RewardScores:
         """A rollout whose environment was lost gets None."""
         kept = [entry for entry in entries if not entry.is_lost]
-        values, logged = self._score(kept, step, failure) if kept else RewardScores({}, {})
-        given = {name: iter(values.get(name, ())) for name in self.rewards}
-        return RewardScores(
-            {n: [None if e.is_lost else next(own) for e in entries] for n, own in given.items()}, logged
-        )
-
-    def _score(self, entries: Sequence[RewardInput], step: int, failure: type[FtcliError]) -> RewardScores:
         scores = RewardScores({}, {})
-        for name, options in self.rewards.items():
-            call = partial(self._call, name, timeout=options["timeout"], failure=failure)
-            if options["type"] == "python":
-                arguments = self._arguments(entries, step, options["messages"])
-                snapshots = [entry.transcript.outcome.snapshot for entry in entries if entry.transcript]
-                values, logged = call("function", options["function"], arguments, snapshots if all(snapshots) else [])
-                scores.logged.update({f"{name}/{key}": value for key, value in logged.items() if math.isfinite(value)})
-            else:
-                values = call("built_in", options, [self._attempt(entry, options.get("pattern")) for entry in entries])
-            if len(values) != len(entries):
-                cause = f"The {self.noun} {name} returned {len(values)} values for {len(entries)} completions."
-                raise failure(f"{cause}\n  Return one for each, or None where it does not apply.")
-            for entry, value in zip(entries, values, strict=True):
-                if value is not None and not abs(value) <= LARGEST_REWARD:
-                    cause = f"The {self.noun} {name} returned {value} for {entry.source}, on {entry.text[:60]!r}."
-                    raise failure(f"{cause}\n  Return a finite number up to {LARGEST_REWARD:g}, or None.")
-            scores.values[name] = values
+        for name in self.rewards:
+            values = iter(self._values(name, kept, step, failure, scores.logged) if kept else ())
+            scores.values[name] = [None if entry.is_lost else next(values) for entry in entries]
         return scores
+
+    def _values(
+        self, name: str, entries: Sequence[RewardInput], step: int, failure: type[FtcliError], logged: dict[str, float]
+    ) -> list[float | None]:
+        """Returns one reward's value for each sample, and adds the metrics that it logs to `logged`."""
+        options = self.rewards[name]
+        call = partial(self._call, name, timeout=options["timeout"], failure=failure)
+        if options["type"] == "python":
+            arguments = self._arguments(entries, step, options["messages"])
+            snapshots = [entry.transcript.outcome.snapshot for entry in entries if entry.transcript]
+            values, metrics = call("function", options["function"], arguments, snapshots if all(snapshots) else [])
+            logged.update({f"{name}/{key}": value for key, value in metrics.items() if math.isfinite(value)})
+        else:
+            values = call("built_in", options, [self._attempt(entry, options.get("pattern")) for entry in entries])
+
+        if len(values) != len(entries):
+            cause = f"The {self.noun} {name} returned {len(values)} values for {len(entries)} completions."
+            raise failure(f"{cause}\n  Return one for each, or None where it does not apply.")
+        for entry, value in zip(entries, values, strict=True):
+            if value is not None and not abs(value) <= LARGEST_REWARD:
+                cause = f"The {self.noun} {name} returned {value} for {entry.source}, on {entry.text[:60]!r}."
+                raise failure(f"{cause}\n  Return a finite number up to {LARGEST_REWARD:g}, or None.")
+        return list(values)
 
     def _attempt(self, entry: RewardInput, pattern: str | None) -> Attempt:
         """A built-in reward judges the answer, unless its pattern is about the reasoning's markers."""

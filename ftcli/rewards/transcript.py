@@ -47,9 +47,9 @@ def as_written(message: Message) -> dict[str, Any]:
     return {"role": message.role, "content": message.content} | {key: value for key, value in more.items() if value}
 
 
-def as_text(messages: list[dict[str, Any]]) -> str:
+def as_text(messages: list[dict[str, Any]], separator: str = "\n") -> str:
     """For a person, or a judge, to read."""
-    return "\n".join(f"{message['role']}: {content_with_calls(message)}" for message in messages)
+    return separator.join(f"{message['role']}: {content_with_calls(message)}" for message in messages)
 
 
 def content_with_calls(message: dict[str, Any]) -> str:

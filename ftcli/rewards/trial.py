@@ -1,6 +1,6 @@
 """The dry run's trial of each reward, on the rows' own answers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -56,14 +56,17 @@ def try_rewards(
     entries = _entries(train, tokens, pool.replies, transcript)
     pool.load()
     values = pool.score(entries, 0, InputError).values
-    given = {name: [value for value in scores if value is not None] for name, scores in values.items()}
-
-    def warnings() -> Iterator[str]:
-        for name, scores in values.items():
-            missed = [entry.source for entry, score in zip(entries, scores, strict=True) if score != 1]
-            if pool.rewards[name]["type"] in _NEED_ANSWERS and missed:
-                yield f"The reward {name} refuses {len(missed)} of {len(entries)} rows' own answers ({missed[0]})"
-            elif not given[name]:
-                yield f"The reward {name} gave None for all {len(entries)} rows that it was tried on"
-
-    return {name: float(np.mean(scores)) if scores else None for name, scores in given.items()}, list(warnings())
+    means: dict[str, float | None] = dict.fromkeys(values)
+    warnings = []
+    for name, scores in values.items():
+        given = [score for score in scores if score is not None]
+        if given:
+            means[name] = float(np.mean(given))
+        missed = [entry.source for entry, score in zip(entries, scores, strict=True) if score != 1]
+        if pool.rewards[name]["type"] in _NEED_ANSWERS and missed:
+            warnings.append(
+                f"The reward {name} refuses {len(missed)} of {len(entries)} rows' own answers ({missed[0]})"
+            )
+        elif not given:
+            warnings.append(f"The reward {name} gave None for all {len(entries)} rows that it was tried on")
+    return means, warnings

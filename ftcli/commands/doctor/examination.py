@@ -29,16 +29,20 @@ _EXTRAS = {"bitsandbytes": "bitsandbytes", "deepspeed": "deepspeed", "math": "ma
 
 def examine(recipe: Recipe | None, only: Sequence[str], each: Callable[[CheckResult], None]) -> Diagnosis:
     """`each` gets every result as it comes."""
-    for name in (name for name in only if name not in CHECKS):
-        fix = f"Did you mean {near}?" if (near := closest(name, CHECKS)) else f"They are {', '.join(CHECKS)}."
-        raise InputError(f"--only: {name} is not a check.\n  {fix}")
+    for name in only:
+        if name not in CHECKS:
+            near = closest(name, CHECKS)
+            fix = f"Did you mean {near}?" if near else f"They are {', '.join(CHECKS)}."
+            raise InputError(f"--only: {name} is not a check.\n  {fix}")
     results: list[CheckResult] = []
     figures: dict[str, Any] = {}
     with (
         tempfile.TemporaryDirectory(prefix="ftcli-doctor-") as folder,
         closing(_Runner(Path(folder), recipe)) as runner,
     ):
-        for name in (name for name in CHECKS if name in only or not only):
+        for name in CHECKS:
+            if only and name not in only:
+                continue
             answer = runner.run(name)
             detail = _anonymous(answer["detail"], folder)
             if answer["status"] == "failed" and "\n" not in detail:  # ftcli's own errors bring their fix

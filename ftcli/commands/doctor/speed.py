@@ -21,7 +21,6 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
 from ftcli.commands.doctor import random_models
-from ftcli.commands.doctor.random_models import skeleton
 from ftcli.commands.doctor.sandbox import Sandbox, Watch
 from ftcli.memory.device import device_capacity
 from ftcli.model.precision import DTYPES
@@ -179,7 +178,7 @@ def _described(speed: Speed) -> str:
 
 def forward_operations(config: Any, tokens: int, scored_tokens: int, trusted: bool = False) -> float:
     """In the layers' linear maps and in the head. Attention and LoRA are left out, so this is the least."""
-    model = skeleton(config, trusted)
+    model = random_models.skeleton(config, trusted)
     chosen = getattr(config, "num_experts_per_tok", 1) / (expert_count(config) or 1)
     matrices = [p for layer in blocks(model) for p in layer.parameters() if p.ndim > 1]
     layers = sum(p.numel() * (chosen if p.ndim == 3 else 1) for p in matrices)
