@@ -12,9 +12,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
+import torch
 
 from ftcli import Observer
 from ftcli.build.data import prepare
+from ftcli.build.dataset import build_dataset
+from ftcli.engines.ranks import Ranks
 from ftcli.recipe.load import load_recipe
 
 SHARDS = 40
@@ -52,16 +55,15 @@ def main(text: Path, folder: Path, size: float) -> None:
     print(f"{time.perf_counter() - started:.0f} s for a whole run of one step", flush=True)
 
     steps = rows // 1000
-    stream = prepare(load_recipe(path, [f"trainer={{max_steps: {steps}, batch_size: 1000}}"]), Observer()).stream
-    assert stream is not None
+    prepared = prepare(load_recipe(path, [f"trainer={{max_steps: {steps}, batch_size: 1000}}"]), Observer())
     with ExitStack() as stack:
-        stream.open(0, {}, print, stack)
+        stream = build_dataset(prepared, Ranks(torch.device("cpu")), Observer(), stack)
+        stream.load_state_dict(0, {})
         started = time.perf_counter()
         tokens = 0
         peak = 0.0
         for step in range(1, steps + 1):
-            stream.read_to(step)
-            tokens += sum(len(stream[row].sequences[0]) for row in stream.order.rows_of(step))
+            tokens += sum(len(example.sequences[0]) for example in stream.examples(step))
             peak = max(peak, gigabytes())
             if 10 * step // steps > 10 * (step - 1) // steps:
                 rate = tokens / (time.perf_counter() - started)

@@ -14,12 +14,11 @@ from ftcli.data.cache import findings
 from ftcli.data.cache.splits import Split, build_splits
 from ftcli.data.cache.tokenising import Tokenised, Tokeniser
 from ftcli.data.checks import missing_tools
-from ftcli.data.dataset import InTurn, Order
+from ftcli.data.dataset import Order
 from ftcli.data.encode.merging import Merger
 from ftcli.data.encode.rendering import end_of_text
 from ftcli.data.formats.detect import RAW_TEXT
 from ftcli.data.stream_reader import SamplingTokeniser
-from ftcli.data.streaming import Stream
 from ftcli.errors import InputError, listing
 from ftcli.model.base import ModelInfo, is_classifier, open_base
 from ftcli.model.positions import context_length, rope_group
@@ -49,8 +48,8 @@ class Prepared:
     expert: Split | None
     order: Order
     rate: LearningRate
-    tools: Description | None = None  # of an agent
-    stream: Stream | None = None
+    tools: Description | None  # of an agent
+    tokeniser: SamplingTokeniser
 
     @property
     def splits(self) -> list[Split]:
@@ -170,23 +169,17 @@ def prepare(recipe: Recipe, observer: Observer) -> Prepared:
     frozen_models = {
         key: _open_frozen(recipe, key, base, min(longest, merger.cap or longest)) for key in recipe.frozen_models()
     }
-    for reward_model in (
-        model for model in frozen_models.values() if model.scalar
-    ):  # fails now if it cannot read such rows
-        reward_example(
-            reward_merger(reward_model), reward_model, train[0].source, train.note(0)["messages"], "An answer."
-        )
+    for model in frozen_models.values():
+        if model.scalar:  # a reward model fails now if it cannot read such rows
+            prompt = train[0]
+            assert prompt.record is not None
+            reward_example(reward_merger(model), model, prompt.source, prompt.record.messages, "An answer.")
     order = order_of(train, recipe, trainer.batch_size)
     total = trainer.max_steps or order.steps(trainer.epochs) * trainer.updates_per_batch
     warmup = in_steps(optimizer.warmup, total)
     decay = in_steps(optimizer.decay or WSD_DECAY, total)
     rate = LearningRate(recipe.learning_rate, optimizer.schedule, total, warmup, decay)
-    origins = [share.origin for share in train.shares]
-    stream = None
-    if train.is_sample:
-        evaluated = held_out if recipe.data.on_overlap == "drop" else None
-        stream = Stream(origins, tokeniser, InTurn((), order.batch_size, order.seed), total, evaluated)
-    prepared = Prepared(recipe, base, frozen_models, merger, train, held_out, expert, order, rate, tools, stream)
+    prepared = Prepared(recipe, base, frozen_models, merger, train, held_out, expert, order, rate, tools, tokeniser)
     if isinstance(trainer, Gkd) and trainer.on_policy and prepared.has_text:
         raise InputError("trainer.on_policy: raw text has no prompt to sample from.\n  Set it to 0.")
     return prepared

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from ftcli.data.cache.tokenising import Tokeniser
 from ftcli.data.encode.merging import Merger
 from ftcli.data.example import Example
 from ftcli.data.labels import labels_among
+from ftcli.data.stream_state import seen_in_stream
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
 from ftcli.generation.rollout import Rollouts
@@ -217,11 +219,11 @@ def _choices_and_labels(
     return choices, frozenset(label.strip() for label in (*known, *(choices.answers if choices else ())))
 
 
-def with_streamed_labels(task: TaskEvaluator, prepared: Prepared, step: int) -> TaskEvaluator:
-    """Returns the evaluator with the labels that a stream has shown by this step, which its sample may lack."""
-    if prepared.stream is None or not task.questions or not (sampled := labels_of(prepared.splits)):
+def with_streamed_labels(task: TaskEvaluator, prepared: Prepared, data_state: dict[str, Any]) -> TaskEvaluator:
+    """Returns the evaluator with the labels that a stream has shown so far, which its sample may lack."""
+    if not data_state or not task.questions or not (sampled := labels_of(prepared.splits)):
         return task
-    known = labels_among([*sampled, *(prepared.stream.seen(step).labels or ())]) or sampled
+    known = labels_among([*sampled, *(seen_in_stream(data_state).labels or ())]) or sampled
     choices, labels = _choices_and_labels(prepared.recipe.evaluation, known, prepared.merger, lambda text: None)
     return replace(task, choices=choices, labels=labels)
 
@@ -235,8 +237,9 @@ def build_training_evaluator(
     if not options.metrics or prepared.eval is None:
         return None
     answers = Answers(labels_of(prepared.splits), sum(map(len, prepared.splits)))
-    if prepared.stream:
-        answers = replace(answers, rows=max(answers.rows, len(prepared.stream)))
+    if prepared.train.is_sample:
+        streamed = prepared.rate.total // recipe.trainer.updates_per_batch * recipe.trainer.batch_size
+        answers = replace(answers, rows=max(answers.rows, streamed))
     questions = []
     if not all(isinstance(metric, GeneralLoss) for metric in options.metrics):
         room = answer_room(recipe.trainer, prepared.merger.cap, findings.long_answer(prepared.train))

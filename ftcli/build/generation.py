@@ -111,5 +111,5 @@ def _longest(prepared: Prepared) -> int:
     options = prepared.recipe.trainer
     longest = max(int(split.column("longest").max()) for split in prepared.splits) + options.longest_sample
     cap = prepared.merger.cap or longest
-    is_known = not (prepared.stream or (options.agent_options and options.agent_options.environment))
+    is_known = not (prepared.train.is_sample or (options.agent_options and options.agent_options.environment))
     return max(min(longest, cap) if is_known else cap, 2 * len(prepared.merger.tokens.encode(PROBE_TEXT)))

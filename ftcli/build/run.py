@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from ftcli.build.data import Prepared
 from ftcli.build.engine import build_engine
 from ftcli.build.evaluation import build_training_evaluator, with_streamed_labels
 from ftcli.build.generation import build_vllm_generator
@@ -53,9 +52,8 @@ def build_run(
     observer = builder.observer
     dtype = DTYPES[options.precision]
 
-    if stream := builder.prepared.stream:  # its first buffer is made while the model loads
-        step, cursors = (start.progress.step, start.progress.stream) if start.progress else (0, {})
-        stream.open(step, cursors, observer.warn, builder.closing)
+    step, data_state = (start.progress.step, start.progress.stream) if start.progress else (0, {})
+    builder.dataset.load_state_dict(step, data_state)  # a stream's first buffer is made while the model loads
     make_trainer = builder.trainer()
     task = build_training_evaluator(builder.prepared, ranks, observer, builder.closing)
     _score_reference(builder, start, folder)
@@ -106,20 +104,16 @@ def build_run(
     writer = _build_writer(builder, state, folder, engine, exporter, loss_scale)
     stepper = Stepper(engine, runner, options.seed, loss_scale, _qk_clip(builder, runner), options.router_balancing)
     rate = replace(builder.prepared.rate, warmup=state.warmup_steps)
-    task_metrics = partial(_task_metrics, task, builder.prepared, local) if task else None
-    look_ahead = partial(_look_ahead, builder.prepared, runner)
-    hooks = task_metrics, look_ahead, builder.tool_health.failing_tools
-    return Run(options, trainer, stepper, builder.reference, rate, writer, stop, observer, *hooks)
+    task_metrics = partial(_task_metrics, task, builder, local) if task else None
+    hooks = task_metrics, builder.tool_health.failing_tools
+    return Run(options, builder.dataset, trainer, stepper, builder.reference, rate, writer, stop, observer, *hooks)
 
 
-def _task_metrics(task: TaskEvaluator, prepared: Prepared, generator: LocalGenerator, step: int) -> dict[str, float]:
-    return with_streamed_labels(task, prepared, step).in_training(generator, prepared.recipe.trainer.keep_best, step)
-
-
-def _look_ahead(prepared: Prepared, runner: ModelRunner, step: int) -> None:
-    if prepared.base.sees_images and not prepared.stream:
-        rows = prepared.order.rows_of((step - 1) // prepared.recipe.trainer.updates_per_batch + 1)
-        runner.look_ahead([prepared.train[row] for row in rows])
+def _task_metrics(
+    task: TaskEvaluator, builder: TrainerBuilder, generator: LocalGenerator, step: int
+) -> dict[str, float]:
+    task = with_streamed_labels(task, builder.prepared, builder.dataset.state_dict(step))
+    return task.in_training(generator, builder.recipe.trainer.keep_best, step)
 
 
 def _score_reference(builder: TrainerBuilder, start: Start, folder: RunFolder) -> None:
@@ -130,7 +124,8 @@ def _score_reference(builder: TrainerBuilder, start: Start, folder: RunFolder) -
         homes = [folder] if home.path.resolve() == folder.path.resolve() else [folder, home]
         reference.adopt(builder.ranks.from_first(lambda: next(filter(None, map(reference.stored, homes)), {})))
     if "trainer.reference" in builder.prepared.frozen_models and any(reference.missing()):
-        reference.fill(builder.load_frozen("trainer.reference"))
+        stays = builder.recipe.keeps_reference
+        reference.fill(builder.resident_reference if stays else builder.load_frozen("trainer.reference"))
         gc.collect()
 
 
@@ -183,7 +178,7 @@ def _build_writer(
     trackers = builder.closing.enter_context(Trackers(recipe if builder.ranks.first else None, folder, observer.warn))
     history = History(options, [])
     parts = recipe, state, folder, engine, loss_scale, exporter, history, observer, trackers
-    return RunWriter(*parts, builder.samples, prepared.stream)
+    return RunWriter(*parts, builder.samples, builder.dataset)
 
 
 def _probe_batch(builder: TrainerBuilder, runner: ModelRunner) -> Batch:

@@ -13,7 +13,7 @@ from ftcli.build.agent import build_agent
 from ftcli.build.data import Prepared, order_of
 from ftcli.build.model import build_frozen
 from ftcli.build.rewards import Rewards, build_rewards
-from ftcli.data.dataset import Order
+from ftcli.data.dataset import CachedDataset, Dataset, FixedDataset, WithSpares
 from ftcli.data.encode.tokens import Tokens
 from ftcli.data.example import Example
 from ftcli.engines.ranks import Ranks
@@ -31,12 +31,18 @@ from ftcli.rewards.tool_health import ToolHealth
 from ftcli.trainers.chord import Expert
 from ftcli.trainers.dpo import DpoObjective
 from ftcli.trainers.gkd import GkdTrainer
-from ftcli.trainers.grpo import GrpoTrainer, PerToken
+from ftcli.trainers.grpo import GrpoTrainer
 from ftcli.trainers.kto import KtoTrainer, Mismatched
 from ftcli.trainers.pairs import PairTrainer
 from ftcli.trainers.reward import BradleyTerry
 from ftcli.trainers.sft import SftTrainer
-from ftcli.training.reference import Reference, Referenced
+from ftcli.training.reference import (
+    ReferenceCache,
+    ReferenceLogProbs,
+    ScoreTable,
+    WithReference,
+    summed_log_probs,
+)
 from ftcli.training.runner import ModelRunner
 from ftcli.training.trainer import Trainer
 
@@ -47,7 +53,8 @@ class TrainerBuilder:
 
     recipe: Recipe  # with defaults resolved
     prepared: Prepared
-    reference: Reference
+    dataset: Dataset
+    reference: ReferenceCache
     ranks: Ranks
     observer: Observer
     samples: list[dict[str, Any]]  # for the run folder
@@ -59,33 +66,47 @@ class TrainerBuilder:
         It comes in two stages so that the reference can score the data, and leave memory, before the policy loads.
         """
         options = self.recipe.trainer
-        train, order = self._rows_in_order()
-        cap = self.prepared.merger.cap
-        held_out: Sequence[Example] = self.prepared.eval or []
+        train = self.dataset
+        eval_rows = self.prepared.eval or ()
+        held_out = FixedDataset(eval_rows)
         match options:
             case Sft():
-                return lambda *_: SftTrainer(train, held_out, order)
+                return lambda *_: SftTrainer(train, held_out)
             case Dpo():
-                pairs = self._referenced("pairs", train, held_out) if options.needs_reference else (train, held_out)
-                return lambda policy, _: PairTrainer(*pairs, order, policy, partial(DpoObjective, options))
+                objective = partial(DpoObjective, options)
+                if not options.needs_reference:
+                    return lambda policy, _: PairTrainer(train, held_out, policy, objective)
+                scored = self._scored("eval/pairs", eval_rows)
+                if self.prepared.train.is_sample:
+                    return lambda policy, _: PairTrainer(
+                        WithReference(train, self._live_reference(policy, summed_log_probs)), scored, policy, objective
+                    )
+                pairs = self._scored("train/pairs", self.prepared.train)
+                return lambda policy, _: PairTrainer(pairs, scored, policy, objective)
             case Kto():
-                rows = self._referenced("rows", train, held_out)
-                mismatched = self._referenced("mismatched", Mismatched(train, cap), Mismatched(held_out, cap))
-                return lambda policy, _: KtoTrainer(*rows, *mismatched, order, policy, options)
-            case Reward():
-                return lambda policy, _: PairTrainer(
-                    train, held_out, order, policy, lambda _: BradleyTerry(options.centring)
+                cap = self.prepared.merger.cap
+                datasets = (
+                    self._scored("train/rows", self.prepared.train),
+                    self._scored("eval/rows", eval_rows),
+                    self._scored("train/mismatched", Mismatched(self.prepared.train, cap)),
+                    self._scored("eval/mismatched", Mismatched(eval_rows, cap)),
                 )
+                return lambda policy, _: KtoTrainer(*datasets, policy, options)
+            case Reward():
+                return lambda policy, _: PairTrainer(train, held_out, policy, lambda _: BradleyTerry(options.centring))
             case Gkd():
-                return partial(self._gkd, options)
+                return partial(self._gkd, options, held_out)
             case Grpo():
-                return partial(self._grpo, options, self.rewards)
+                return partial(self._grpo, options, held_out, self.rewards)
             case _:
                 assert_never(options)
 
-    def _rows_in_order(self) -> tuple[Sequence[Example], Order]:
-        prepared = self.prepared
-        return (prepared.stream, prepared.stream.order) if prepared.stream else (prepared.train, prepared.order)
+    @cached_property
+    def resident_reference(self) -> ModelRunner:
+        """The reference as a second model, for a run that keeps it in memory."""
+        return self.load_frozen(
+            "trainer.reference" if "trainer.reference" in self.prepared.frozen_models else "base_model"
+        )
 
     @cached_property
     def teacher(self) -> ModelRunner | None:
@@ -100,10 +121,10 @@ class TrainerBuilder:
     def _frozen(self, base: ModelInfo, tokens: Tokens, like_policy: bool = False) -> ModelRunner:
         return build_frozen(base, self.recipe, tokens, self.ranks, self.observer, like_policy)
 
-    def _referenced(
-        self, name: str, train: Sequence[Example], held_out: Sequence[Example]
-    ) -> tuple[Referenced, Referenced]:
-        return self.reference.of(f"train/{name}", train, True), self.reference.of(f"eval/{name}", held_out, False)
+    def _scored(self, name: str, rows: Sequence[Example]) -> Dataset:
+        order = self.prepared.order if name.startswith("train/") else None
+        table = self.reference.tables[name] = ScoreTable(rows, order)
+        return WithReference(CachedDataset(rows, order) if order else FixedDataset(rows), table)
 
     @cached_property
     def tool_health(self) -> ToolHealth:
@@ -120,45 +141,47 @@ class TrainerBuilder:
         ahead_until = self.prepared.rate.total if options.sampling.ahead else 0
         return Rollouts(settings, *parts, ahead_until)
 
-    def _gkd(self, options: Gkd, _: ModelRunner, student: TextGenerator) -> Trainer:
+    def _gkd(self, options: Gkd, held_out: Dataset, _: ModelRunner, student: TextGenerator) -> Trainer:
         teacher = self.teacher
         assert teacher is not None
         prepared = self.prepared
         rollouts = self._rollouts(options, prepared.base, prepared.frozen_models["trainer.teacher"])
-        train, order = self._rows_in_order()
-        return GkdTrainer(
-            train, prepared.eval or (), order, options, rollouts, student, LocalGenerator(teacher), teacher.head
-        )
+        return GkdTrainer(self.dataset, held_out, options, rollouts, student, LocalGenerator(teacher), teacher.head)
 
     @cached_property
     def rewards(self) -> Rewards:
         """All of grpo's, loaded and ready."""
         return build_rewards(self.prepared, self.ranks, self.observer, self.closing, self._frozen)
 
-    def _grpo(self, options: Grpo, rewards: Rewards, runner: ModelRunner, generator: TextGenerator) -> Trainer:
+    def _grpo(
+        self, options: Grpo, held_out: Dataset, rewards: Rewards, runner: ModelRunner, generator: TextGenerator
+    ) -> Trainer:
         prepared = self.prepared
         expert = None
         if options.chord and prepared.expert is not None:
             order = order_of(prepared.expert, self.recipe, options.chord.batch_size or options.batch_size)
-            expert = Expert(options.chord, prepared.expert, order)
-        per_token = {"reference": self._reference_per_token(options, runner)} if options.beta else {}
+            expert = Expert(options.chord, CachedDataset(prepared.expert, order))
+        log_probs = partial(ModelRunner.log_probs, readout=AsSampled(options.sampling))
+        per_token = {"reference": self._live_reference(runner, log_probs)} if options.beta else {}
         if options.server_options and options.updates > 1:  # the ratios are to the policy's probabilities, not vLLM's
-            per_token["drawn"] = partial(runner.log_probs, readout=AsSampled(options.sampling))
-        data = prepared.train, prepared.eval, prepared.order
+            per_token["drawn"] = partial(log_probs, runner)
+        assert isinstance(self.dataset, WithSpares)
         rollouts = self._rollouts(options, prepared.base)
-        return GrpoTrainer(*data, options, rollouts, generator, rewards, per_token, expert, self.observer.warn)
+        return GrpoTrainer(
+            self.dataset, held_out, options, rollouts, generator, rewards, per_token, expert, self.observer.warn
+        )
 
-    def _reference_per_token(self, options: Grpo, policy: ModelRunner) -> PerToken:
+    def _live_reference(
+        self, policy: ModelRunner, score: Callable[..., list[NDArray[np.float32]]]
+    ) -> ReferenceLogProbs:
         """Under a new adapter that trains nothing else, the reference is already in memory."""
-        readout = AsSampled(options.sampling)
         model = policy.scorer.model
-        if options.reference or not (isinstance(self.recipe.adapter, Lora) and can_switch_off(model)):
-            return partial(
-                self.load_frozen("trainer.reference" if options.reference else "base_model").log_probs, readout=readout
-            )
+        is_named = "trainer.reference" in self.prepared.frozen_models
+        if is_named or not (isinstance(self.recipe.adapter, Lora) and can_switch_off(model)):
+            return partial(score, self.resident_reference)
 
         def without_adapter(examples: Sequence[Example]) -> list[NDArray[np.float32]]:
             with switched_off(model):
-                return policy.log_probs(examples, readout)
+                return score(policy, examples)
 
         return without_adapter

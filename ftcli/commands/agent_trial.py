@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ftcli.data.cache.splits import Split
-from ftcli.data.encode.prompts import with_conversation
 from ftcli.errors import InputError, RunError
 from ftcli.generation.agent import Agent
 from ftcli.generation.episodes import Episodes
@@ -25,12 +24,13 @@ class AgentTrial:
         """What it does on the first row, if there is one."""
         if not (name := self.agent.toolbox.options.environment):
             return None
-        note = self.train.note(0)
-        transcript = self.transcript(0, trial_answer(note))
+        prompt = self.train[0]
+        assert prompt.record is not None
+        transcript = self.transcript(0, trial_answer(prompt))
         return {
             "name": name.rpartition(":")[2],
-            "source": self.train[0].source,
-            "observation": transcript.prompt[-1]["content"][len(note["messages"][-1]["content"]) :],
+            "source": prompt.source,
+            "observation": transcript.prompt[-1]["content"][len(prompt.record.messages[-1]["content"]) :],
             "reply": next((message["content"] for message in transcript.messages[1:]), None),
             "reward": transcript.outcome.reward,
         }
@@ -46,7 +46,7 @@ class AgentTrial:
 
     def _episode(self, row: int, answer: str) -> Episode[Transcript]:
         agent = self.agent
-        example = with_conversation(self.train[row], self.train.note(row))
+        example = self.train[row]
         session = Session(agent.toolbox, example.source)
         chat = yield from agent.begin(session, example, (row,))
         agent.first_prompt(chat)

@@ -78,7 +78,7 @@ def report(recipe: Recipe, request: Request, observer: Observer) -> dict[str, An
         "too_large": [{"overrides": words, "total": round(one.peak)} for words, one in passed_over],
         "advice": None if plan.fits else advice(plan),
         "steps": plan.subject.total_steps or None,
-        "is_sample": bool(prepared and prepared.stream),
+        "is_sample": recipe.data.streams and not request.length,
         **_time_and_cost(plan, gpu, _work(plan, prepared), request.price),
     }
 

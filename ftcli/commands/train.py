@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ftcli.build.data import Prepared, prepare
+from ftcli.build.dataset import build_dataset
 from ftcli.build.identity import build_identity
 from ftcli.build.run import build_run
 from ftcli.build.trainer import TrainerBuilder
 from ftcli.data.cache.findings import splits_facts
 from ftcli.data.cache.splits import Split
-from ftcli.data.streaming import Stream
+from ftcli.data.streaming import source_shares
 from ftcli.engines.devices import choose_device, idle_gpu_warning
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError, RunError, TooLargeError, is_out_of_memory, listing
@@ -28,7 +29,7 @@ from ftcli.runs.guards import check_output_dir
 from ftcli.runs.history import History
 from ftcli.runs.resume import Request, Start, choose_start, with_pinned_defaults
 from ftcli.runs.state import RunState
-from ftcli.training.reference import Reference
+from ftcli.training.reference import ReferenceCache
 from ftcli.training.stopping import StopRequest
 
 
@@ -61,7 +62,7 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
             history = History(recipe.trainer, ranks.from_first(folder.metrics))
             return Outcome(start.finished, history, prepared, folder, already_finished=True)
         for split in prepared.splits:
-            observer.note(_rows_in_use(split, prepared.stream))
+            observer.note(_rows_in_use(split))
         for warning in (warnings := [*prepared.warnings(), *filter(None, [idle_gpu_warning(recipe.engine.device)])]):
             observer.warn(warning)
         if start.earlier:  # a run that is made longer keeps the warmup that it began with
@@ -78,8 +79,9 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
             saves_memory = plan.recipe.trainer.recomputes or recipe.engine.type != "ddp"
             (return_freed_memory if saves_memory else keep_freed_memory)()
         plan = plan.with_compiling_chosen(ranks.from_first(lambda: _was_compiled(start)))
+        dataset = build_dataset(prepared, ranks, observer, closing)
         builder = TrainerBuilder(
-            plan.recipe, prepared, Reference(identity, prepared.order, observer), ranks, observer, [], closing
+            plan.recipe, prepared, dataset, ReferenceCache(identity, observer), ranks, observer, [], closing
         )
         facts = {"memory": plan.facts(), "branch": recipe.base_model.revision}  # the revision before it was pinned
         facts |= _data_facts(prepared, warnings)
@@ -93,11 +95,12 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
             raise RunError(f"The device ran out of memory{where}.\n  {advice(plan)}") from error
 
 
-def _rows_in_use(split: Split, stream: Stream | None) -> str:
+def _rows_in_use(split: Split) -> str:
     formats = listing(list({name: 0 for share in split.shares for name in share.origin.store.summary.shapes}))
-    if not (stream and split.is_sample):
+    if not split.is_sample:
         return f"Using {split.records(split.used):,} of {split.read:,} {split.name} rows ({formats})"
-    sources = [f"{share:.0%} from {origin.name}" for origin, share in zip(stream.origins, stream.shares, strict=True)]
+    origins = [share.origin for share in split.shares]
+    sources = [f"{share:.0%} from {origin.name}" for origin, share in zip(origins, source_shares(origins), strict=True)]
     return f"Streaming the train rows ({formats}): {listing(sources)}. The plan goes by a sample of {split.read:,}"
 
 

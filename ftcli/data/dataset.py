@@ -1,13 +1,35 @@
-"""Which rows each step trains on. That follows from the seed and the step alone, so there is no cursor to save."""
+"""Defines the Dataset, from which a trainer gets each step's examples, and the kinds of it that need no stream.
+
+Which cached rows a step has follows from the seed and the step alone, so a checkpoint needs nothing of them.
+"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ftcli.data.example import Example, numbered
+
 Mix = tuple[tuple[int, float], ...]  # each source's rows and weight
+
+
+class Dataset(Protocol):
+    """The examples of each step. Every rank must ask for the same steps, and gets the same examples."""
+
+    def examples(self, step: int) -> list[Example]:
+        """Returns a step's examples. Steps count from 1, and a caller may ask one step ahead."""
+
+    def state_dict(self, step: int) -> dict[str, Any]:
+        """Returns what a checkpoint needs to resume after `step`, as JSON. It is empty for cached data."""
+        return {}
+
+    def load_state_dict(self, step: int, state: dict[str, Any]) -> None:
+        """Prepares to give the steps after `step`. A new run calls it too, with step 0 and an empty state."""
+        return
 
 
 @dataclass(frozen=True)
@@ -36,11 +58,56 @@ class Order:
         return _epoch(self.mix, self.seed, epoch, self.groups)
 
 
-class InTurn(Order):
-    """For a stream, whose rows come in the order that they are trained in."""
+@dataclass(frozen=True)
+class CachedDataset(Dataset):
+    """Gives each step the rows that an Order chooses."""
 
-    def rows_of(self, step: int) -> list[int]:
-        return list(range((step - 1) * self.batch_size, step * self.batch_size))
+    rows: Sequence[Example]
+    order: Order
+    steps_per_batch: int = 1
+
+    def examples(self, step: int) -> list[Example]:
+        return numbered(self.rows, self.order.rows_of(math.ceil(step / self.steps_per_batch)))
+
+
+@dataclass(frozen=True)
+class FixedDataset(Dataset):
+    """Gives every step all of its rows, as an evaluation needs."""
+
+    rows: Sequence[Example] = ()
+
+    def examples(self, step: int) -> list[Example]:
+        return numbered(self.rows, range(len(self.rows)))
+
+
+@dataclass(frozen=True)
+class WithSpares(Dataset):
+    """Adds spare batches to each batch of a dataset. grpo takes prompts from them to replace groups with no signal."""
+
+    dataset: Dataset
+    spares: Dataset  # each of its steps is one spare batch
+    spares_per_batch: int
+    steps_per_batch: int
+
+    def examples(self, step: int) -> list[Example]:
+        return self.dataset.examples(step)
+
+    def spare_batches(self, step: int) -> list[list[Example]]:
+        """Returns all of a step's spare batches. Reading them all keeps a stream's position a function of the step."""
+        last = self._last_spare(step)
+        return [self.spares.examples(number + 1) for number in range(last - self.spares_per_batch, last)]
+
+    def state_dict(self, step: int) -> dict[str, Any]:
+        state = self.dataset.state_dict(step)
+        of_spares = self.spares.state_dict(self._last_spare(step))
+        return state | {"spares": of_spares} if of_spares else state
+
+    def load_state_dict(self, step: int, state: dict[str, Any]) -> None:
+        self.dataset.load_state_dict(step, state)
+        self.spares.load_state_dict(self._last_spare(step), state.get("spares", {}))
+
+    def _last_spare(self, step: int) -> int:
+        return math.ceil(step / self.steps_per_batch) * self.spares_per_batch
 
 
 def visits(rows: int, weight: float) -> int:
@@ -48,7 +115,7 @@ def visits(rows: int, weight: float) -> int:
     return max(1, round(rows * weight)) if rows else 0
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=4)  # the prompts, the spares and the expert rows, and a next epoch
 def _epoch(mix: Mix, seed: int | None, epoch: int, groups: bytes) -> NDArray[np.int64]:
     """A weight's fraction is a part of the source, and each epoch takes up where the last left off."""
     # numpy promises that RandomState's streams never change, and makes no such promise for Generator.

@@ -1,9 +1,10 @@
 """The one data type that trainers see. Nothing is padded, so no token id ever means padding."""
 
+import json
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, overload
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,17 +43,38 @@ class TokenSequence:
         return int(np.count_nonzero(self.weights))
 
 
+class PromptRecord(NamedTuple):
+    """What rewards and tools need to know of a prompt's record, besides its tokens."""
+
+    messages: list[dict[str, str]]
+    listed: bool  # whether the record has its prompt as a list of messages
+    answer: str | None
+    columns: dict[str, Any]
+    conversation: Any = None  # an agent's whole Conversation, as JSON; see `conversation_of`
+
+    @classmethod
+    def from_json(cls, text: bytes) -> "PromptRecord":
+        return cls(**json.loads(text))
+
+
 @dataclass(frozen=True)
 class Example:
     """One record's sequences: usually one, two for a pair, or one for each turn that does not continue the last."""
 
     source: str
     sequences: tuple[TokenSequence, ...]
+    record: PromptRecord | None = None  # only a prompt to sample from has one
+    row: int = 0  # its number in the Dataset that gave it, which goes into its samples' seeds
 
     @property
     def image_ids(self) -> list[int]:
         """Those of its distinct images."""
         return list(dict.fromkeys(image for one in self.sequences for image in image_ids(one.ids)))
+
+
+def numbered(examples: Sequence[Example], rows: Iterable[int]) -> list[Example]:
+    """Returns the examples at these indices, each with its index as its `row`."""
+    return [replace(examples[row], row=row) for row in rows]
 
 
 class Examples(Sequence[Example]):

@@ -1,6 +1,8 @@
 """Defines what a checkpoint keeps of a stream: where each source is, and what its rows have shown so far."""
 
 from collections.abc import Iterable, Sequence
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
@@ -52,5 +54,19 @@ class Cursor(BaseModel):
     dropped: dict[str, int] = {}
     seen: Seen = Seen()
 
-    def facts(self) -> dict[str, Any]:
-        return {"epochs_begun": self.epoch + 1} | self.model_dump(include={"read", "truncated", "dropped"})
+
+def stream_counts(state: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Returns each source's counts for run.json, from a Dataset's `state_dict`."""
+    return {
+        key: {"epochs_begun": cursor.epoch + 1} | cursor.model_dump(include={"read", "truncated", "dropped"})
+        for key, cursor in _cursors(state).items()
+    }
+
+
+def seen_in_stream(state: dict[str, Any]) -> Seen:
+    """Returns what the buffers that were begun have shown, from a Dataset's `state_dict`."""
+    return reduce(or_, (cursor.seen for cursor in _cursors(state).values()), Seen())
+
+
+def _cursors(state: dict[str, Any]) -> dict[str, Cursor]:
+    return {key: Cursor.model_validate(cursor) for key, cursor in state.items() if key.startswith("data.train")}

@@ -3,13 +3,13 @@
 Every rank reads all of the stream, so the number of ranks changes nothing.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, closing
-from dataclasses import replace
-from functools import partial, reduce
-from operator import or_
-from typing import Any, NamedTuple
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -18,13 +18,13 @@ from ftcli.data.cache.blocks import EVALUATED
 from ftcli.data.cache.splits import Share, Split
 from ftcli.data.cache.store import Store
 from ftcli.data.cache.tokenising import Tokenised, bad_rows
-from ftcli.data.dataset import InTurn
-from ftcli.data.example import Example, Examples
+from ftcli.data.dataset import Dataset
+from ftcli.data.example import Example
 from ftcli.data.labels import labels_among
 from ftcli.data.stream_reader import Buffer, LikeTheSample, SamplingTokeniser, shuffled
 from ftcli.data.stream_state import Cursor, Seen, first_two
 from ftcli.data.workers import Ahead
-from ftcli.errors import InputError, RunError
+from ftcli.errors import InputError, RunError, SharedError
 
 
 class ShuffleBuffer:
@@ -125,72 +125,86 @@ def _warnings(rows: Split) -> dict[str, str]:
 
 
 _GOLDEN = (5**0.5 - 1) / 2  # the fractions of its multiples lie as evenly as any can
-_STEPS_HELD = 3  # the last that was trained, this one, and the next
+T = TypeVar("T")
 
 
-class _Step(NamedTuple):
-    rows: list[Example]
-    cursors: dict[str, Cursor]  # after them, by the source's key
+class _Ranks(Protocol):
+    """The processes that each read the stream. See engines/ranks.py."""
+
+    def together(self, work: Callable[[], T]) -> T: ...
+
+    def gather(self, value: T) -> list[T]: ...
 
 
-class Stream(Examples):
-    """Row n is the nth that the run trains on. Only those of the latest few steps are held."""
+class _Batch(NamedTuple):
+    examples: list[Example]
+    cursors: dict[str, Cursor]  # after these examples, by the source's key
 
-    def __init__(
-        self, origins: list[Tokenised], tokeniser: SamplingTokeniser, order: InTurn, steps: int, evaluated: Split | None
-    ) -> None:
-        """Rows that have the prompt of an `evaluated` row are dropped."""
-        self._evaluated = evaluated
-        self.origins = origins
-        self.order = order
-        self._tokeniser = tokeniser
-        self._last_step = steps
-        self._feeds: list[ShuffleBuffer] = []
-        self._steps: dict[int, _Step] = {}
 
-    @property
-    def shares(self) -> list[float]:
-        """Each source's share of the rows."""
-        weights = [origin.source.weight for origin in self.origins]
-        return [weight / sum(weights) for weight in weights]
+@dataclass
+class StreamingDataset(Dataset):
+    """Mixes the streamed sources into batches, and holds only the latest few. Row n is the nth that it has given."""
 
-    def open(self, step: int, stored: dict[str, Any], warn: Callable[[str], None], stack: ExitStack) -> None:
-        """Begins to read, after this step. `stored` is what `cursors` gave for it."""
+    origins: list[Tokenised]
+    tokeniser: SamplingTokeniser
+    evaluated: Split | None  # a row that has the prompt of one of these is dropped
+    batch_size: int
+    seed: int | None
+    last_step: int  # later steps have no examples
+    ranks: _Ranks
+    warn: Callable[[str], None]
+    closing: ExitStack  # ends the processes that tokenise
+    steps_per_batch: int = 1
+    batches_held: int = 3  # the last that was trained, the current one and the next
+    _sources: list[ShuffleBuffer] = field(default_factory=list)
+    _batches: dict[int, _Batch] = field(default_factory=dict)
+
+    def examples(self, step: int) -> list[Example]:
+        if step > self.last_step:
+            return []
+        wanted = self._batch_number(step)
+        for number in range(max(self._batches) + 1, wanted + 1):
+            self._hold(number, self.ranks.together(partial(self._read, number)))
+            states = self.ranks.gather(self._state_after(number))
+            if any(state != states[0] for state in states):
+                fix = "Give every node the same files. If the chat template writes the date, just resume."
+                raise SharedError(f"Step {step}: the ranks made different tokens of the stream.\n  {fix}")
+        return self._batches[wanted].examples
+
+    def state_dict(self, step: int) -> dict[str, Any]:
+        return self._state_after(self._batch_number(step))
+
+    def load_state_dict(self, step: int, state: dict[str, Any]) -> None:
+        """Starts a process for each source, which begins to tokenise where `state` says."""
         for origin in self.origins:
-            cursor = Cursor.model_validate(stored.get(origin.key, {}))
-            self._feeds.append(ShuffleBuffer(origin, self._tokeniser, self.order.seed, cursor, self._evaluated, warn))
-            stack.enter_context(closing(self._feeds[-1].buffers))
-        self._hold(step, [])
+            cursor = Cursor.model_validate(state.get(origin.key, {}))
+            source = ShuffleBuffer(origin, self.tokeniser, self.seed, cursor, self.evaluated, self.warn)
+            self.closing.callback(source.buffers.close)
+            self._sources.append(source)
+        self._hold(self._batch_number(step), [])
 
-    def read_to(self, step: int) -> None:
-        """Makes sure of the rows up to this step's. By then the run is under way, so a fault in them is its failure."""
-        for new in range(max(self._steps) + 1, min(step, self._last_step) + 1):
-            places = np.array(self.order.rows_of(new)) * _GOLDEN % 1
-            sources = np.searchsorted(np.cumsum(self.shares[:-1]), places, side="right")
-            try:
-                self._hold(new, [self._feeds[source].next_row() for source in sources])
-            except InputError as error:
-                raise RunError(str(error)) from error
+    def _batch_number(self, step: int) -> int:
+        return math.ceil(step / self.steps_per_batch)
 
-    def _hold(self, step: int, rows: list[Example]) -> None:
-        self._steps[step] = _Step(rows, {feed.origin.key: feed.cursor.model_copy() for feed in self._feeds})
-        self._steps.pop(step - _STEPS_HELD, None)
+    def _read(self, number: int) -> list[Example]:
+        rows = range((number - 1) * self.batch_size, number * self.batch_size)
+        boundaries = np.cumsum(source_shares(self.origins)[:-1])
+        chosen = np.searchsorted(boundaries, np.array(rows) * _GOLDEN % 1, side="right")
+        try:
+            return [replace(self._sources[index].next_row(), row=row) for index, row in zip(chosen, rows, strict=True)]
+        except InputError as error:  # the run is under way by now, so a fault in its rows is its failure
+            raise RunError(str(error)) from error
 
-    def cursors(self, step: int) -> dict[str, Any]:
-        """Where each source is after this step, as JSON."""
-        return {key: cursor.model_dump(mode="json") for key, cursor in self._steps[step].cursors.items()}
+    def _hold(self, number: int, examples: list[Example]) -> None:
+        cursors = {source.origin.key: source.cursor.model_copy() for source in self._sources}
+        self._batches[number] = _Batch(examples, cursors)
+        self._batches.pop(number - self.batches_held, None)
 
-    def facts(self, step: int) -> dict[str, dict[str, Any]]:
-        """Each source's counts after this step."""
-        return {key: cursor.facts() for key, cursor in self._steps[step].cursors.items()}
+    def _state_after(self, number: int) -> dict[str, Any]:
+        return {key: cursor.model_dump(mode="json") for key, cursor in self._batches[number].cursors.items()}
 
-    def seen(self, step: int) -> Seen:
-        """Returns what all the buffers that were begun by this step have shown."""
-        return reduce(or_, (cursor.seen for cursor in self._steps[step].cursors.values()))
 
-    def __len__(self) -> int:
-        return self._last_step * self.order.batch_size
-
-    def at(self, index: int) -> Example:
-        before, place = divmod(index, self.order.batch_size)
-        return self._steps[before + 1].rows[place]
+def source_shares(origins: list[Tokenised]) -> list[float]:
+    """Returns each streamed source's share of the rows."""
+    weights = [origin.source.weight for origin in origins]
+    return [weight / sum(weights) for weight in weights]

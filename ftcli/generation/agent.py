@@ -12,6 +12,7 @@ import numpy as np
 
 from ftcli.data.encode.merging import Merger
 from ftcli.data.encode.next_turn import next_turn
+from ftcli.data.encode.prompts import conversation_of
 from ftcli.data.encode.replies.argument_types import with_types
 from ftcli.data.encode.replies.reader import Reply
 from ftcli.data.encode.tokens import MARK, UnfitError
@@ -74,11 +75,11 @@ class Agent:
 
     def begin(self, session: Session, opening: Example, task_seed: tuple[int, ...]) -> Episode[Conversation]:
         """Resets any environment from the row. What that returns is added to the prompt's last message."""
-        columns = opening.sequences[0].columns
-        chat: Conversation = columns["chat"]
+        chat = conversation_of(opening)
         if not self.toolbox.options.environment:
             return chat
-        observation = yield session.reset(columns["row"], seed_of(task_seed))
+        assert opening.record is not None
+        observation = yield session.reset(opening.record.columns, seed_of(task_seed))
         *earlier, last = chat.messages
         return chat._replace(messages=(*earlier, last._replace(parts=(*last.parts, _part(observation or "")))))
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -24,10 +24,9 @@ _PROMPT_END = 64  # tokens, which hold all that opens the assistant's turn
 
 
 class RolloutRequest(NamedTuple):
-    """The samples that are wanted: so many of each of these rows."""
+    """The samples that are wanted: so many of each of these prompts."""
 
-    rows: Sequence[int]
-    data: Sequence[Example]
+    prompts: list[Example]  # each with its `row`
     step: int
     samples: int
     attempt: int = 0  # within the step, if groups are replaced
@@ -37,8 +36,7 @@ class RolloutRequest(NamedTuple):
 class Rollout:
     """One sample of a row's prompt: as tokens, as text, and as an Example to train on."""
 
-    row: int
-    example: Example  # the prompt and the sample, with the sample's tokens as targets
+    example: Example  # the prompt and the sample, with the sample's tokens as targets, and the prompt's record
     sample: Sample  # of an agent, all its turns' together
     text: str  # without the stop token. Of an agent, its last turn
     reply: Reply  # the same, in its parts
@@ -54,7 +52,7 @@ class Rollouts:
     seed: int
     tokens: Tokens
     replies: ReplyReader
-    agent: Agent | None = None  # with one, the rows are as `with_conversation` makes them
+    agent: Agent | None = None
     record: Callable[[list[dict[str, Any]]], None] = lambda rows: None  # keeps samples for the run folder
     ahead_until: int = 0  # the last step whose samples are drawn during the step before
     _started: dict[int, Callable[[], list[Rollout]]] = field(default_factory=dict)  # by the step that they are for
@@ -90,29 +88,30 @@ class Rollouts:
     def _episodes(self, ask: RolloutRequest) -> list[list[Episode[Rollout]]]:
         """Returns a group of episodes for each row, none of which has started."""
         return [
-            [self._episode(row, example, prompt._replace(seeds=[seed]), prompt.seeds[0]) for seed in prompt.seeds]
-            for row, example, prompt in self._prompts(ask)
+            [self._episode(example, prompt._replace(seeds=[seed]), prompt.seeds[0]) for seed in prompt.seeds]
+            for example, prompt in self._prompts(ask)
         ]
 
-    def _prompts(self, ask: RolloutRequest) -> Iterator[tuple[int, Example, Prompt]]:
+    def _prompts(self, ask: RolloutRequest) -> Iterator[tuple[Example, Prompt]]:
         seen = Counter[int]()
-        for row in ask.rows:
-            ids = prompt_of(example := ask.data[row])
+        for example in ask.prompts:
+            row = example.row
+            ids = prompt_of(example)
             most = self.params.sampling.max_new_tokens
             first = ask.attempt * _NUMBERS_IN_AN_ATTEMPT + seen[row]
             seeds = [(self.seed, ask.step, row, first + number) for number in range(ask.samples)]
             seen[row] += ask.samples  # a weight can put a row in a step twice
-            yield row, example, Prompt(ids, seeds, min(most, self.cap - len(ids)) if self.cap else most)
+            yield example, Prompt(ids, seeds, min(most, self.cap - len(ids)) if self.cap else most)
 
-    def _episode(self, row: int, example: Example, prompt: Prompt, group_seed: tuple[int, ...]) -> Episode[Rollout]:
+    def _episode(self, example: Example, prompt: Prompt, group_seed: tuple[int, ...]) -> Episode[Rollout]:
         if not self.agent:
             sample = yield prompt
-            return self.drawn(row, example.source, [Turn(prompt.ids, sample, *self.read(prompt.ids, sample))])
+            return self.drawn(example, [Turn(prompt.ids, sample, *self.read(prompt.ids, sample))])
         rollout = yield from self.agent.play(example, prompt, group_seed, self.read)
-        return self.drawn(row, example.source, rollout.turns, rollout.transcript)
+        return self.drawn(example, rollout.turns, rollout.transcript)
 
     @staticmethod
-    def drawn(row: int, source: str, turns: Sequence[Turn], transcript: Transcript | None = None) -> Rollout:
+    def drawn(prompt: Example, turns: Sequence[Turn], transcript: Transcript | None = None) -> Rollout:
         last = turns[-1]
         sample = Sample(
             ids=[token for turn in turns for token in turn.sample.ids],
@@ -120,7 +119,7 @@ class Rollouts:
             entropy=sum(turn.sample.entropy for turn in turns),
             stopped=transcript.ending == Ending.FINISHED if transcript else last.sample.stopped,
         )
-        return Rollout(row, Example(source, sequences_of(turns)), sample, last.text, last.reply, transcript)
+        return Rollout(replace(prompt, sequences=sequences_of(turns)), sample, last.text, last.reply, transcript)
 
     def read(self, prompt: NDArray[np.int32], sample: Sample) -> tuple[str, Reply]:
         """A sample as text, and in its parts."""

@@ -111,18 +111,18 @@ class Plan:
         return list(filter(is_worth.get, is_worth))
 
     def _resident(self) -> list[Resident]:
-        """The frozen models that stay in memory. The reference of dpo and kto has gone before the policy loads."""
+        """The frozen models that stay in memory. A reference that only scores cached rows has gone by step 1."""
         options = self.recipe.trainer
         resident = []
         for key, base in self.subject.frozen_models.items():
-            if key != "trainer.reference" or options.keeps_reference:
+            if key != "trainer.reference" or self.recipe.keeps_reference:
                 if key not in self.known:
                     whole = count_parameters(base, None)
                     self.known[key] = replace(whole, frozen=whole.frozen + whole.trained, trained=0)
                 resident.append(Resident(self.known[key], base.spec.quantization, key == "trainer.reference"))
         is_own_reference = isinstance(self.recipe.adapter, Lora) and self.model.can_switch_off
         is_named = "reference" in options.frozen_models()
-        if options.needs_reference and options.keeps_reference and not (is_named or is_own_reference):
+        if options.needs_reference and self.recipe.keeps_reference and not (is_named or is_own_reference):
             resident.append(Resident(self.model, self.recipe.base_model.quantization, is_reference=True))
         return resident
 

@@ -48,7 +48,9 @@ def heavy_steps(prepared: Prepared) -> list[list[Example]]:
     totals = np.add.reduceat(sizes[visited], np.arange(0, len(visited), order.batch_size))
     chosen = [order.rows_of(int(index) + 1) for index in np.argsort(totals)[-_STEPS:]]
     examples = [[train[row] for row in rows] for rows in (*chosen, [int(visited[sizes[visited].argmax()])])]
-    if prepared.stream and (cap := prepared.recipe.preprocessing.global_max_sequence_length):  # a later row may fill it
+    if prepared.train.is_sample and (
+        cap := prepared.recipe.preprocessing.global_max_sequence_length
+    ):  # a later row may fill it
         examples.append(steps_of_length(cap, options)[0][:1])
     if options.samples_per_prompt:
         examples += [[sample for one in step for sample in _samples(one, options)] for step in examples]

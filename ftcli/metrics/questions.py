@@ -12,7 +12,6 @@ import numpy as np
 from ftcli.data.cache.blocks import prompt_hash
 from ftcli.data.cache.splits import Split
 from ftcli.data.encode.merging import Merger, has_prompt
-from ftcli.data.encode.prompts import with_conversation
 from ftcli.data.encode.replies.argument_types import Schema
 from ftcli.data.encode.replies.reader import Reply
 from ftcli.data.example import Example, TokenSequence
@@ -108,7 +107,7 @@ class QuestionMaker:
     def questions(self, rows: Split) -> list[Question]:
         """Returns a question for each row, or for each of its turns. Raw text has none."""
         if self.task in (Task.PROMPTS, Task.REWARDED):
-            return [self._stored(rows, index, place) for index, place in enumerate(places(rows))]
+            return [self._stored(prompt, place) for prompt, place in zip(rows, places(rows), strict=True)]
         chats = [(place, record, chat) for place, record, row in self._read(rows) if (chat := self._good(row))]
         has_calls = any(message.calls for _, _, chat in chats for message in chat.messages)
         every_turn = self.turns == Turns.ALL or (self.turns == Turns.AUTO and has_calls)
@@ -167,11 +166,11 @@ class QuestionMaker:
         messages = list(map(_as_written, context))
         return Question(place, prompt, messages, listed, record.fields, [right], tools, prompt_hash(chat, whole))
 
-    def _stored(self, rows: Split, index: int, place: Place) -> Question:
-        note = rows.note(index)
-        prompt = with_conversation(rows[index], note)
-        rights = [] if note["answer"] is None else [self._right(prompt.sequences[0].ids.tolist(), note["answer"])]
-        return Question(place, prompt, note["messages"], note["listed"], note["columns"], rights)
+    def _stored(self, prompt: Example, place: Place) -> Question:
+        record = prompt.record
+        assert record is not None
+        rights = [] if record.answer is None else [self._right(prompt.sequences[0].ids.tolist(), record.answer)]
+        return Question(place, prompt, record.messages, record.listed, record.columns, rights)
 
     def _right(self, prompt: Sequence[int], text: str) -> Right:
         return Right(text, reply_after(self.merger, prompt, text))

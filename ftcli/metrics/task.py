@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ftcli.data.example import Example
+from ftcli.data.example import Example, numbered
 from ftcli.errors import RunError
 from ftcli.generation.local import LocalGenerator
 from ftcli.generation.rollout import EVALUATION, RolloutRequest, Rollouts
@@ -61,7 +61,8 @@ class TaskEvaluator:
                 responses += self.choices.choose(runner, [prompts[row] for row in part])
             else:
                 responses += map(
-                    Response.of, self.rollouts.generate(generator, RolloutRequest(part, prompts, EVALUATION, 1))
+                    Response.of,
+                    self.rollouts.generate(generator, RolloutRequest(numbered(prompts, part), EVALUATION, 1)),
                 )
         return responses
 

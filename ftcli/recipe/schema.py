@@ -135,6 +135,11 @@ class Recipe(Section):
         }
         return self.model_copy(update={"trainer": self.trainer.with_frozen_models(pinned)})
 
+    @property
+    def keeps_reference(self) -> bool:
+        """Whether any reference model stays in memory. Otherwise it scores all the rows once, before step 1."""
+        return self.trainer.keeps_reference or self.data.streams
+
     def expert_data(self) -> Data | None:
         """CHORD's rows, as the data section that would train on them."""
         if (chord := self.trainer.expert_mixing) is None:

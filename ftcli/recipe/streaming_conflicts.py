@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ftcli.recipe.conflict import Conflict
-from ftcli.recipe.data import HeldOut, Task
+from ftcli.recipe.data import HeldOut
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.values import epochs_in
 
@@ -13,14 +13,17 @@ def streaming_conflicts(recipe: Recipe) -> Iterator[Conflict]:
     data = recipe.data
     trainer = recipe.trainer
     trained = dict(data.sources("train"))
-    if any(source.streaming for source in recipe.all_sources()[len(trained) :]):
+    if data.streams and trainer.expert_mixing and not trainer.expert_mixing.expert:
+        fix = "Name a source that does not stream in trainer.chord.expert."
+        yield Conflict("trainer.chord", "cannot take its expert rows from a stream", fix, ("data.train",))
+    elif any(source.streaming for source in recipe.all_sources()[len(trained) :]):
         key = next((f"{key}.streaming" for key, source in data.sources("eval") if source.streaming), "data")
         yield Conflict(key, "streams a source that is not data.train", "Remove streaming there, and set limit.")
     if not data.streams:
         return
     on_streaming = ("data.train",)
     first = next(f"{key}.streaming" for key, source in trained.items() if source.streaming)
-    if trainer.needs_reference or trainer.task == Task.REWARDED:
+    if trainer.type == "kto":
         cause = f"does not work with {trainer.type}, which needs all the rows before step 1"
         yield Conflict(first, cause, "Remove it, and set limit if there are too many.", ("trainer",))
         return

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from ftcli.data.encode.replies.reader import Reply, ReplyReader
+from ftcli.data.example import Example
 from ftcli.errors import FtcliError, InputError, RunError
 from ftcli.recipe.rewards import Judged, Model, reward_names
 from ftcli.recipe.trainers import Common
@@ -33,12 +34,12 @@ class RewardInput(NamedTuple):
 
     @classmethod
     def of(
-        cls, source: str, note: dict[str, Any], text: str, ids: list[int], reply: Reply, transcript: Transcript | None
+        cls, prompt: Example, text: str, ids: list[int], reply: Reply, transcript: Transcript | None
     ) -> "RewardInput":
-        """`note` is what the store has of the row."""
-        return cls(
-            source, note["messages"], note["listed"], note["answer"], note["columns"], text, ids, reply, transcript
-        )
+        """Joins a sample with its prompt's record."""
+        assert prompt.record is not None
+        messages, listed, answer, columns, _ = prompt.record
+        return cls(prompt.source, messages, listed, answer, columns, text, ids, reply, transcript)
 
     @property
     def is_lost(self) -> bool:

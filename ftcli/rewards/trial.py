@@ -1,13 +1,13 @@
 """The dry run's trial of each reward, on the rows' own answers."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from ftcli.data.cache.splits import Split
 from ftcli.data.encode.replies.reader import ReplyReader
 from ftcli.data.encode.tokens import Tokens
+from ftcli.data.example import Example
 from ftcli.errors import InputError
 from ftcli.recipe.rewards import WrittenReward
 from ftcli.rewards.pool import RewardInput, RewardPool
@@ -18,9 +18,10 @@ _NEED_ANSWERS = ("math", "exact_match")
 Tried = Callable[[int, str], Transcript | None]  # from a row and its answer, an agent's rollout that gave it at once
 
 
-def trial_answer(note: dict[str, Any]) -> str:
-    """What stands for a sample of the row whose note this is."""
-    return str(note["answer"] or "I do not know.")
+def trial_answer(prompt: Example) -> str:
+    """Returns the text that stands for a sample of this prompt."""
+    assert prompt.record is not None
+    return str(prompt.record.answer or "I do not know.")
 
 
 def no_transcript(row: int, answer: str) -> None:
@@ -32,12 +33,9 @@ def _entries(
 ) -> list[RewardInput]:
     entries = []
     for row in np.linspace(0, len(train) - 1, min(_ROWS, len(train))).astype(int).tolist():
-        note = train.note(row)
-        text = trial_answer(note)
+        text = trial_answer(train[row])
         reply = replies.read("", text)
-        entries.append(
-            RewardInput.of(train[row].source, note, text, list(tokens.encode(text)), reply, transcript(row, text))
-        )
+        entries.append(RewardInput.of(train[row], text, list(tokens.encode(text)), reply, transcript(row, text)))
     return entries
 
 

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from ftcli.data.stream_state import Seen
+from ftcli.data.stream_state import Seen, seen_in_stream, stream_counts
 from ftcli.runs.identity import Digests, Identity
 
 FORMAT_VERSION = 1
@@ -68,8 +68,10 @@ class RunState(BaseModel):
         is_unknown = data.streams and data.on_overlap == "keep"
         return not (is_unknown or self.data.get("eval", {}).get("also_trained"))
 
-    def having_streamed(self, counts: dict[str, Any], seen: Seen) -> "RunState":
+    def having_streamed(self, data_state: dict[str, Any]) -> "RunState":
         """Returns a copy with a stream's counts, and with what its rows have shown beyond the sample."""
+        if not data_state:
+            return self
         train = self.data["train"]
         sampled = Seen(
             systems=self.systems,
@@ -77,10 +79,12 @@ class RunState(BaseModel):
             longest=train["lengths"]["max"],
             long_answer=train["long_answer"],
         )
-        seen = sampled | seen
+        seen = sampled | seen_in_stream(data_state)
         train = train | {"lengths": train["lengths"] | {"max": seen.longest}, "long_answer": seen.long_answer}
         data = self.data | {"train": train}
-        return self.updated(streamed=counts, systems=seen.systems, labels=seen.labels or [], data=data)
+        return self.updated(
+            streamed=stream_counts(data_state), systems=seen.systems, labels=seen.labels or [], data=data
+        )
 
     def updated(self, **changes: Any) -> "RunState":
         """A copy with these fields set."""

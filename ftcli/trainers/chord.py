@@ -5,13 +5,11 @@ p (1 - p), held constant, which spares the tokens that the policy already knows 
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from ftcli.data.dataset import Order
-from ftcli.data.example import Example
+from ftcli.data.dataset import Dataset
 from ftcli.data.packing import Batch
 from ftcli.forward.scorer import Score
 from ftcli.recipe.trainers import Chord
@@ -50,11 +48,10 @@ class Expert:
     """The expert rows, of which each step of grpo gets a batch."""
 
     options: Chord
-    examples: Sequence[Example]
-    order: Order
+    dataset: Dataset
 
     def mixed(self, policy: Term, step: int) -> list[Term]:
         mu = mu_at(self.options, step)
-        rows = [self.examples[row] for row in self.order.rows_of(step)] if mu else []
+        rows = self.dataset.examples(step) if mu else []
         own = Term(policy.objective, policy.examples if mu < 1 else [], 1 - mu)
         return [own, Term(Imitation(self.options.phi, mu), rows, mu)]

@@ -4,14 +4,13 @@ A step's answers are the student's own samples, or else the data's or the teache
 into the student's chunked head, so neither model's logits exist beyond a chunk.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
-from ftcli.data.dataset import Order
-from ftcli.data.example import Example
+from ftcli.data.dataset import Dataset
 from ftcli.data.packing import Batch
 from ftcli.forward.head.logits import Head
 from ftcli.forward.head.readouts import FromTeacher
@@ -46,9 +45,8 @@ class Divergence(CrossEntropy):
 class GkdTrainer:
     """Chooses whose answers a step trains on, and samples them if need be."""
 
-    train: Sequence[Example]
-    held_out: Sequence[Example]
-    order: Order
+    train: Dataset
+    held_out: Dataset
     options: Gkd
     rollouts: Rollouts
     student: TextGenerator
@@ -64,11 +62,11 @@ class GkdTrainer:
     def evaluation(self, step: int) -> Term | None:
         """On the data's answers or the teacher's, which are the same each time; failing those, the student's."""
         self.rollouts.wait_for_started()
-        ask = RolloutRequest(range(len(self.held_out)), self.held_out, EVALUATION, 1)
-        return self._term(ask, self.options.on_policy == 1, step) if ask.rows else None
+        ask = RolloutRequest(self.held_out.examples(step), EVALUATION, 1)
+        return self._term(ask, self.options.on_policy == 1, step) if ask.prompts else None
 
     def _ask(self, step: int) -> RolloutRequest:
-        return RolloutRequest(self.order.rows_of(step), self.train, step, 1)
+        return RolloutRequest(self.train.examples(step), step, 1)
 
     def _is_on_policy(self, step: int) -> bool:
         return np.random.RandomState([self.options.seed, step, 0]).random_sample() < self.options.on_policy
@@ -82,5 +80,5 @@ class GkdTrainer:
             examples = [one.example for one in drawn]
             logged = logged | sample_metrics(drawn) | generator.metrics()
         else:
-            examples = [ask.data[row] for row in ask.rows]
+            examples = ask.prompts
         return Term(Divergence(self.options, self.teacher_head, self.options.sft_weight * (not own), logged), examples)

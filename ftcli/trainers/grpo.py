@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ftcli.data.cache.splits import Split
-from ftcli.data.dataset import Order
-from ftcli.data.encode.prompts import with_conversation
-from ftcli.data.example import Example, Examples
+from ftcli.data.dataset import Dataset, WithSpares
+from ftcli.data.example import Example
 from ftcli.errors import RunError
 from ftcli.generation.rollout import EVALUATION, Rollout, RolloutRequest, Rollouts, sample_metrics
 from ftcli.generation.types import TextGenerator
@@ -38,24 +36,12 @@ class Rewarded(NamedTuple):
     logged: dict[str, float]
 
 
-@dataclass(frozen=True)
-class _WithConversations(Examples):
-    split: Split
-
-    def __len__(self) -> int:
-        return len(self.split)
-
-    def at(self, index: int) -> Example:
-        return with_conversation(self.split[index], self.split.note(index))
-
-
 @dataclass
 class GrpoTrainer:
     """Samples a group for each prompt, rewards the samples, and trains on their advantages."""
 
-    train: Split
-    held_out: Split | None
-    order: Order
+    train: WithSpares
+    held_out: Dataset
     options: Grpo
     rollouts: Rollouts
     generator: TextGenerator
@@ -70,7 +56,7 @@ class GrpoTrainer:
         """A checkpoint never falls between the updates on one set of samples, so that set need not be saved."""
         update = (step - 1) % self.options.updates
         if not update:
-            rewarded = self._rewarded(self._ask(step), self.train, step - 1)
+            rewarded = self._rewarded(self._ask(step), step - 1)
             self._current = self._term(self._with_signal(rewarded, step), step)
             self.rollouts.start_ahead(self.generator, self._ask(step + 1))
         objective = self._current.objective
@@ -80,26 +66,25 @@ class GrpoTrainer:
 
     def evaluation(self, step: int) -> Term | None:
         """One sample of each prompt, and no loss to compute."""
-        if self.held_out is None:
+        prompts = self.held_out.examples(step)
+        if not prompts:
             return None
         self.rollouts.wait_for_started()
-        ask = RolloutRequest(range(len(self.held_out)), _WithConversations(self.held_out), EVALUATION, 1)
-        drawn, rewards, logged = self._rewarded(ask, self.held_out, step)
+        drawn, rewards, logged = self._rewarded(RolloutRequest(prompts, EVALUATION, 1), step)
         if np.isnan(rewards).all():
             raise RunError("Every reward gave None for every evaluation row.\n  Check them with `ftcli preprocess`.")
         self.rollouts.show(drawn, reward=_listed(rewards))
         return Term(PolicyGradient(self.options, 0, 0, logged), [])
 
     def _ask(self, step: int) -> RolloutRequest:
-        rows = self.order.rows_of((step - 1) // self.options.updates + 1)
-        return RolloutRequest(rows, _WithConversations(self.train), step, self.options.group_size)
+        return RolloutRequest(self.train.examples(step), step, self.options.group_size)
 
-    def _rewarded(self, ask: RolloutRequest, data: Split, steps_taken: int) -> Rewarded:
+    def _rewarded(self, ask: RolloutRequest, steps_taken: int) -> Rewarded:
         drawn = self.rollouts.generate(self.generator, ask, steps_taken)
         if self.rollouts.agent:
             self.rollouts.agent.health.require_working_tools()
-        notes = {row: data.note(row) for row in ask.rows}
-        scores = self.score_rewards([entry_of(one, notes[one.row]) for one in drawn], steps_taken, ask.samples)
+        entries = [RewardInput.of(r.example, r.text, r.sample.ids, r.reply, r.transcript) for r in drawn]
+        scores = self.score_rewards(entries, steps_taken, ask.samples)
         group = len(drawn) if ask.step == EVALUATION else ask.samples  # what is missing is the mean of this many
         tables = {name: np.array(values, np.float64).reshape(-1, group) for name, values in scores.values.items()}
         rewards = total_reward(self.options.rewards, tables)
@@ -120,21 +105,20 @@ class GrpoTrainer:
         Those prompts come from a shuffle of their own, so the steps' rows stay a function of the seed and the step. The
         metrics stay those of the step's own prompts.
         """
-        options = self.options
-        size = options.group_size
+        size = self.options.group_size
         drawn, rewards = list(first.drawn), first.rewards.copy()
-        spare = replace(self.order, seed=(options.seed + 1) % 2**32)
         replaced = 0
-        for attempt in range(1, options.resample + 1):
+        for attempt, spares in enumerate(self.train.spare_batches(step), 1):
             empty = np.flatnonzero((advantages(rewards, Scaling.NONE) == 0).all(1))
-            if not (rows := spare.rows_of((step - 1) // options.updates * options.resample + attempt)[: len(empty)]):
+            prompts = spares[: len(empty)]
+            if not prompts:
                 break
-            fresh = self._rewarded(self._ask(step)._replace(rows=rows, attempt=attempt), self.train, step - 1)
-            for index, group in enumerate(empty[: len(rows)]):
+            fresh = self._rewarded(RolloutRequest(prompts, step, size, attempt), step - 1)
+            for index, group in enumerate(empty[: len(prompts)]):
                 drawn[group * size : (group + 1) * size] = fresh.drawn[index * size : (index + 1) * size]
                 rewards[group] = fresh.rewards[index]
-            replaced += len(rows)
-        return Rewarded(drawn, rewards, first.logged | ({"resampled": replaced} if options.resample else {}))
+            replaced += len(prompts)
+        return Rewarded(drawn, rewards, first.logged | ({"resampled": replaced} if self.options.resample else {}))
 
     def _term(self, rewarded: Rewarded, step: int) -> Term:
         options = self.options
@@ -163,11 +147,6 @@ class GrpoTrainer:
                 f"Step {step}: in {_PATIENCE} batches in a row, no group had a better and a worse sample to train on"
             )
             self.warn(f"{cause}. See samples.jsonl: the task may be too hard or easy, or max_new_tokens too low")
-
-
-def entry_of(drawn: Rollout, note: dict[str, Any]) -> RewardInput:
-    """`note` is what the store has of the sample's row."""
-    return RewardInput.of(drawn.example.source, note, drawn.text, drawn.sample.ids, drawn.reply, drawn.transcript)
 
 
 def _for_training(drawn: Rollout, advantage: float, drawn_by: str) -> Example:

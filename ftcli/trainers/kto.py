@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ftcli.data.dataset import Order
+from ftcli.data.dataset import Dataset
 from ftcli.data.example import Example, Examples, TokenSequence
 from ftcli.data.packing import Batch
 from ftcli.forward.scorer import Score, sequence_totals
@@ -81,20 +81,19 @@ class Mismatched(Examples):
 class KtoTrainer:
     """Measures each step's baseline on mismatched rows, and then trains on the real ones."""
 
-    train: Sequence[Example]
-    held_out: Sequence[Example]
-    mismatched_train: Sequence[Example]
-    mismatched_held_out: Sequence[Example]
-    order: Order
+    train: Dataset
+    held_out: Dataset
+    mismatched_train: Dataset
+    mismatched_held_out: Dataset
     measure: Measure
     options: Kto
 
     def plan(self, step: int) -> list[Term]:
-        rows = self.order.rows_of(step)
-        return [self._term([self.train[row] for row in rows], [self.mismatched_train[row] for row in rows])]
+        return [self._term(self.train.examples(step), self.mismatched_train.examples(step))]
 
     def evaluation(self, step: int) -> Term | None:
-        return self._term(list(self.held_out), list(self.mismatched_held_out)) if self.held_out else None
+        examples = self.held_out.examples(step)
+        return self._term(examples, self.mismatched_held_out.examples(step)) if examples else None
 
     def _term(self, examples: list[Example], mismatched: list[Example]) -> Term:
         reference = np.array([example.sequences[0].columns["reference"] for example in mismatched])

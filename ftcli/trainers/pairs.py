@@ -11,7 +11,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ftcli.data.dataset import Order
+from ftcli.data.dataset import Dataset
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch
 from ftcli.forward.scorer import Scores, sequence_totals
@@ -67,17 +67,17 @@ class PairObjective:
 class PairTrainer:
     """The trainer for any objective on a chosen and a rejected answer."""
 
-    train: Sequence[Example]
-    held_out: Sequence[Example]
-    order: Order
+    train: Dataset
+    held_out: Dataset
     measure: Measure
     objective: Callable[[Sequence[Example]], Objective]  # for a step's pairs
 
     def plan(self, step: int) -> list[Term]:
-        return [self._term([self.train[row] for row in self.order.rows_of(step)])]
+        return [self._term(self.train.examples(step))]
 
     def evaluation(self, step: int) -> Term | None:
-        return self._term(list(self.held_out)) if self.held_out else None
+        examples = self.held_out.examples(step)
+        return self._term(examples) if examples else None
 
     def _term(self, examples: list[Example]) -> Term:
         apart = [index for index, example in enumerate(examples) if self.measure.separates(example)]

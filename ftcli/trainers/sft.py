@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ftcli.data.dataset import Order
+from ftcli.data.dataset import Dataset
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch
 from ftcli.forward.scorer import Score, WeightedSums
@@ -34,12 +34,12 @@ class CrossEntropy:
 class SftTrainer:
     """Each step trains on its rows as they are."""
 
-    train: Sequence[Example]
-    held_out: Sequence[Example]
-    order: Order
+    train: Dataset
+    held_out: Dataset
 
     def plan(self, step: int) -> list[Term]:
-        return [Term(CrossEntropy(), [self.train[row] for row in self.order.rows_of(step)])]
+        return [Term(CrossEntropy(), self.train.examples(step))]
 
     def evaluation(self, step: int) -> Term | None:
-        return Term(CrossEntropy(), list(self.held_out)) if self.held_out else None
+        examples = self.held_out.examples(step)
+        return Term(CrossEntropy(), examples) if examples else None

@@ -6,9 +6,9 @@ Each time round, it asks the trainer for a step's terms, has the Stepper apply t
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
-from ftcli.errors import FtcliError, SharedError, TooLargeError, is_out_of_memory
+from ftcli.data.dataset import Dataset
+from ftcli.errors import FtcliError, TooLargeError, is_out_of_memory
 from ftcli.observer import Observer
 from ftcli.optim.schedules import LearningRate
 from ftcli.recipe.optimizers import Schedule
@@ -16,7 +16,7 @@ from ftcli.recipe.trainers import Trainer as Options
 from ftcli.recipe.values import seconds
 from ftcli.runs.resume import Start
 from ftcli.runs.state import RunState
-from ftcli.training.reference import Reference
+from ftcli.training.reference import ReferenceCache
 from ftcli.training.run_writer import RunWriter
 from ftcli.training.step import Stepper
 from ftcli.training.stopping import StopRequest
@@ -29,15 +29,15 @@ class Run:
     """A built run: it takes steps, evaluates and saves until it finishes or is stopped."""
 
     options: Options
+    dataset: Dataset
     trainer: Trainer
     stepper: Stepper
-    reference: Reference
+    reference: ReferenceCache
     rate: LearningRate
     writer: RunWriter
     stop: StopRequest
     observer: Observer
     task_metrics: Callable[[int], Metrics] | None = None  # of the model's answers, after a step
-    look_ahead: Callable[[int], None] = lambda step: None  # is told a step while the one before it trains
     failing_tools: Callable[[], list[str]] = list
 
     def train(self, start: Start) -> RunState:
@@ -79,22 +79,13 @@ class Run:
             started = time.perf_counter()
             self.stepper.runner.measured_tokens = 0
             with self.writer.rescuing(step - 1, _is_harmless):  # such as a reward that fails
-                self._read_stream(step)
+                upcoming = self.dataset.examples(step + 1)
                 terms = self.trainer.plan(step)
             if step < self.rate.total:
-                self.look_ahead(step + 1)
+                self.stepper.runner.prefetch(upcoming)
             with self.writer.rescuing(step - 1, lambda error: isinstance(error, TooLargeError)):
                 metrics = self.stepper.train(step, terms, self.rate.at(step))
             self._log("train", step, metrics | {"seconds": time.perf_counter() - started})
-
-    def _read_stream(self, step: int) -> None:
-        """This step's rows and the next's, which a trainer may ask for early. Each rank reads its own copy."""
-        if stream := self.writer.stream:
-            ranks = self.stepper.engine.ranks
-            ranks.together(partial(stream.read_to, step + 1))
-            if (own := ranks.gather(stream.cursors(step))).count(own[0]) < len(own):
-                fix = "Give every node the same files. If the chat template writes the date, just resume."
-                raise SharedError(f"Step {step}: the ranks made different tokens of the stream.\n  {fix}")
 
     def _agree(self, step: int, saved_at: float) -> tuple[int | None, bool]:
         """Signals and clocks differ between ranks: a signal to any stops all, and any clock saves for all."""

@@ -1,21 +1,22 @@
-"""The reference's log-probabilities: computed once for each example that the run will visit, and kept with the run.
+"""Gives examples the reference model's log-probabilities, for dpo and kto.
 
-They are computed in the batches that training will use, so that the policy's first scores equal them exactly.
+Cached rows are scored once, before step 1, and their scores are kept with the run. They are computed in the batches
+that training will use, so that the policy's first scores equal them exactly. A stream's rows are scored as they come.
 """
 
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors import numpy as safe_numpy
 
-from ftcli.data.dataset import Order
-from ftcli.data.example import Example, Examples
+from ftcli.data.dataset import Dataset, Order
+from ftcli.data.example import Example
 from ftcli.errors import RunError
 from ftcli.observer import Observer
 from ftcli.runs.folder import REFERENCE, RunFolder
@@ -24,75 +25,96 @@ from ftcli.training.runner import ModelRunner
 
 _SAVE_EVERY = 60  # seconds
 
+# Returns an array for each example, with the summed log-probability of each of its sequences.
+ReferenceLogProbs = Callable[[Sequence[Example]], list[NDArray[np.float32]]]
 
-class Referenced(Examples):
-    """Examples whose sequences have the column `reference`."""
 
-    def __init__(self, examples: Sequence[Example], trained: bool) -> None:
-        self.examples = examples
-        self.trained = trained
-        self.log_probs = np.full((len(examples), len(examples[0].sequences) if examples else 1), np.nan, np.float32)
+def summed_log_probs(runner: ModelRunner, examples: Sequence[Example]) -> list[NDArray[np.float32]]:
+    """Computes `ReferenceLogProbs` with the runner's model. It raises if any of them is not finite."""
+    values = list(runner.totals(examples).reshape(len(examples), -1))
+    for example, log_probs in zip(examples, values, strict=True):
+        if not np.isfinite(log_probs).all():
+            cause = f"The reference's log-probability is not finite on {example.source}."
+            raise RunError(f"{cause}\n  Use bf16 or fp32, or look at that record.")
+    return values
 
-    def __len__(self) -> int:
-        return len(self.examples)
 
-    def at(self, index: int) -> Example:
-        example = self.examples[index]
-        sides = zip(example.sequences, self.log_probs[index].tolist(), strict=True)
-        return Example(example.source, tuple(sequence.having(reference=value) for sequence, value in sides))
+@dataclass(frozen=True)
+class WithReference(Dataset):
+    """Gives a dataset's sequences the column `reference`. The run checkpoints the dataset inside, not this view."""
+
+    dataset: Dataset
+    log_probs: ReferenceLogProbs
+
+    def examples(self, step: int) -> list[Example]:
+        examples = self.dataset.examples(step)
+        scored = []
+        for example, values in zip(examples, self.log_probs(examples), strict=True):
+            pairs = zip(example.sequences, values.tolist(), strict=True)
+            sequences = tuple(sequence.having(reference=value) for sequence, value in pairs)
+            scored.append(replace(example, sequences=sequences))
+        return scored
+
+
+class ScoreTable:
+    """The `ReferenceLogProbs` of some cached rows, looked up by row number. A row that is not yet scored has NaN."""
+
+    def __init__(self, rows: Sequence[Example], order: Order | None) -> None:
+        """`order` is the one that training visits the rows in, or None for evaluation rows."""
+        self.rows = rows
+        self.order = order
+        self.log_probs = np.full((len(rows), len(rows[0].sequences) if rows else 1), np.nan, np.float32)
+
+    def __call__(self, examples: Sequence[Example]) -> list[NDArray[np.float32]]:
+        return [self.log_probs[example.row] for example in examples]
 
 
 @dataclass
-class Reference:
-    """The reference model's log-probability of every sequence, computed once and kept in the run folder."""
+class ReferenceCache:
+    """Fills a run's ScoreTables, and keeps them in reference.safetensors."""
 
     identity: Identity
-    order: Order
     observer: Observer
-    held_out: Sequence[Sequence[int]] | None = None  # the groups of rows that evaluation scores; None is one of all
-    sets: dict[str, Referenced] = field(default_factory=dict)
+    eval_batches: Sequence[Sequence[int]] | None = None  # the rows that evaluation scores together; None for all
+    tables: dict[str, ScoreTable] = field(default_factory=dict)  # by their names in the file
 
-    def of(self, name: str, examples: Sequence[Example], trained: bool) -> Referenced:
-        """`trained` says that the examples are visited in the run's order, and not all at once."""
-        return self.sets.setdefault(name, Referenced(examples, trained))
-
-    def missing(self) -> Iterator[tuple[Referenced, list[int]]]:
-        """The rows that have no value yet, a step at a time."""
-        for rows in self.sets.values():
-            wanted = np.isnan(rows.log_probs[:, 0])
-            steps = map(self.order.rows_of, range(1, self.identity.steps + 1)) if rows.trained else None
+    def missing(self) -> Iterator[tuple[ScoreTable, list[int]]]:
+        """Yields the rows that the run will visit and that have no score yet, a batch at a time."""
+        for table in self.tables.values():
+            wanted = np.isnan(table.log_probs[:, 0])
+            steps = map(table.order.rows_of, range(1, self.identity.steps + 1)) if table.order else None
             left = int(wanted.sum())
-            for step in steps or self.held_out or [range(len(rows))]:
+            for batch in steps or self.eval_batches or [range(len(table.rows))]:
                 if not left:
                     break
-                if new := [row for row in step if wanted[row]]:
+                if new := [row for row in batch if wanted[row]]:
                     wanted[new], left = False, left - len(set(new))
-                    yield rows, new
+                    yield table, new
 
     def fill(self, runner: ModelRunner, save: Callable[[], None] = lambda: None) -> None:
-        """`runner` must be of the reference model: the policy's are until a checkpoint is restored or a step taken."""
+        """Scores the missing rows, and calls `save` every minute and at the end.
+
+        `runner` must hold the reference's weights. The policy does, until a checkpoint is restored or a step is taken.
+        """
         work = list(self.missing())
         done = 0
         saved_at = time.monotonic()
-        total = sum(len(new) for _, new in work)
+        total = sum(len(rows) for _, rows in work)
         if work:
             self.observer.note("Scoring the data with the reference model, once")
-        for rows, new in work:
-            values = runner.totals([rows.examples[row] for row in new]).reshape(len(new), -1)
-            if len(bad := np.flatnonzero(~np.isfinite(values).all(1))):
-                cause = f"The reference's log-probability is not finite on {rows.examples[new[bad[0]]].source}."
-                raise RunError(f"{cause}\n  Use bf16 or fp32, or look at that record.")
-            rows.log_probs[new], done = values, done + len(new)
+        for table, rows in work:
+            table.log_probs[rows] = summed_log_probs(runner, [table.rows[row] for row in rows])
+            done += len(rows)
             self.observer.progress("Reference", done, done / total)
             if time.monotonic() - saved_at > _SAVE_EVERY:
                 save()
                 saved_at = time.monotonic()
         self.observer.progress_done()
-        if self.sets:
+        if self.tables:
             save()
 
     def to_bytes(self) -> bytes:
-        tensors = {name: rows.log_probs for name, rows in self.sets.items()}
+        tensors = {name: table.log_probs for name, table in self.tables.items()}
         return safe_numpy.save(tensors, {"made_from": self._made_from})
 
     def stored(self, run: RunFolder) -> dict[str, NDArray[np.float32]]:
@@ -105,12 +127,12 @@ class Reference:
             return {}
         with suppress(OSError, SafetensorError), safe_open(run.reference, "np") as file:
             if (file.metadata() or {}).get("made_from") == self._made_from:
-                return {name: file.get_tensor(name) for name in self.sets}
+                return {name: file.get_tensor(name) for name in self.tables}
         return {}
 
     def adopt(self, stored: dict[str, NDArray[np.float32]]) -> None:
         for name, values in stored.items():
-            self.sets[name].log_probs[:] = values
+            self.tables[name].log_probs[:] = values
 
     @property
     def _made_from(self) -> str:

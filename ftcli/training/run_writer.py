@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ftcli.data.streaming import Stream
+from ftcli.data.dataset import Dataset
 from ftcli.disk.kinds import Kind
 from ftcli.disk.manifest import manifest_of, writing_folder
 from ftcli.engines.base import Engine
@@ -28,7 +28,7 @@ from ftcli.runs.resume import Start
 from ftcli.runs.state import RunState, Status
 from ftcli.runs.trackers import Trackers
 from ftcli.training.background_saver import BackgroundSaver, all_reach
-from ftcli.training.reference import Reference
+from ftcli.training.reference import ReferenceCache
 from ftcli.training.step import LossScale
 
 _CHECKPOINT_BYTES = {"adafactor": 4, "adamw_8bit": 8, "sgd": 8}  # for a trained parameter, at most
@@ -49,7 +49,7 @@ class RunWriter:
     observer: Observer
     trackers: Trackers
     samples: list[dict[str, Any]]  # to go with the next line of metrics
-    stream: Stream | None = None
+    dataset: Dataset
     saved_step: int = 0
     saver: BackgroundSaver | None = None  # if there are several ranks, and all reach the folder
 
@@ -92,7 +92,7 @@ class RunWriter:
         if self.saver:
             self.saver.check()
 
-    def save_reference(self, reference: Reference) -> None:
+    def save_reference(self, reference: ReferenceCache) -> None:
         self._write(lambda: self.folder.put(REFERENCE, reference.to_bytes()))
 
     def save_checkpoint(self, step: int, by_first_rank: bool = False) -> None:
@@ -100,7 +100,8 @@ class RunWriter:
         if step <= self.saved_step:
             return
         self._finish_saving()
-        if self.stream:  # a checkpoint can be used even if the run is killed
+        data_state = self.dataset.state_dict(step)
+        if data_state:  # a checkpoint can be used even if the run is killed
             self._note_stream(step)
             self._write(lambda: self.folder.save_state(self.state))
         saver = None if by_first_rank else self.saver
@@ -110,7 +111,7 @@ class RunWriter:
             loss_scale=(self.loss_scale.value, self.loss_scale.calm_steps),
             history=self.history.lines,
             identity=self.state.identity.to_json(),
-            stream=self.stream.cursors(step) if self.stream else {},
+            stream=data_state,
         )
         checkpoints = self.folder.checkpoints
         keep = self.recipe.trainer.keep_checkpoints
@@ -129,8 +130,7 @@ class RunWriter:
         self.saved_step = step
 
     def _note_stream(self, step: int) -> None:
-        if self.stream:
-            self.state = self.state.having_streamed(self.stream.facts(step), self.stream.seen(step))
+        self.state = self.state.having_streamed(self.dataset.state_dict(step))
 
     def _finish_saving(self) -> None:
         if self.saver:

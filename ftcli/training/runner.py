@@ -123,7 +123,7 @@ class ModelRunner:
         """Whether this rank's metrics count. A team's ranks all have the same, so only its first one's do."""
         return not (self.scorer.team and self.scorer.team.rank)
 
-    def look_ahead(self, examples: Sequence[Example]) -> None:
+    def prefetch(self, examples: Sequence[Example]) -> None:
         """Is told the next step's rows, so that the pixels of this rank's first images are ready in time."""
         if self.scorer.images:
             own = self.packer.deal(examples, self.ranks.size)[self.ranks.rank]

@@ -11,19 +11,24 @@ from types import SimpleNamespace
 import fsspec
 import numpy as np
 import pytest
+import torch
 from conftest import JUDGED, ROWS, ftcli
+from safetensors.torch import load_file
+from toys import save_model, tiny_model
 
 from ftcli import RunError, evaluate
 from ftcli.build.data import prepare
+from ftcli.build.dataset import build_dataset
 from ftcli.data import stream_reader, workers
 from ftcli.data.sources.remote import RemoteFile
 from ftcli.data.stream_state import Position
-from ftcli.data.streaming import Stream
+from ftcli.data.streaming import StreamingDataset
 from ftcli.engines.ranks import Ranks
 from ftcli.observer import Observer
 from ftcli.recipe.load import load_recipe
 from tests.data.sources.test_remote_data import parquet
 from tests.runs.test_resume import result, stop, unbroken  # noqa: F401
+from tests.trainers.test_preference_losses import nudged
 
 
 @pytest.fixture
@@ -52,11 +57,11 @@ def visits(project, *overrides, start=(0, {})):
     prepared = prepare(load_recipe(project.path, overrides), Observer())
     places, cursors = [], {}
     with ExitStack() as stack:
-        (stream := prepared.stream).open(*start, lambda text: None, stack)
+        stream = build_dataset(prepared, Ranks(torch.device("cpu")), Observer(), stack)
+        stream.load_state_dict(*start)
         for step in range(start[0] + 1, prepared.rate.total + 1):
-            stream.read_to(step)
-            places += [stream[row].source for row in stream.order.rows_of(step)]
-            cursors[step] = json.loads(json.dumps(stream.cursors(step)))
+            places += [example.source for example in stream.examples(step)]
+            cursors[step] = json.loads(json.dumps(stream.state_dict(step)))
     assert not multiprocessing.active_children()
     return places, cursors
 
@@ -106,6 +111,69 @@ def test_unshuffled_it_trains_as_the_whole_file_does(project, llama_folder, trai
     settings += ["trainer.max_steps=3", *["trainer.sampling.max_new_tokens=3"] * ("gkd" in trainer)]
     assert "100% from rows.jsonl" in project.run("train", *settings).stderr
     assert result(project) == unbroken(project, *settings, "data.train.streaming=false")
+
+
+def measured(outcome):
+    """A run's result, without the tokens that it computed: a reference that is the policy adds its own to those."""
+    lines, weights = outcome
+    return [line | {"computed_tokens": 0} for line in lines], weights
+
+
+@pytest.mark.parametrize("reference", ["under the adapter", "a copy of the base", "named"])
+@pytest.mark.slow_after(1)
+def test_dpo_scores_a_stream_as_it_scores_the_whole_file(project, stop, reference):  # noqa: F811
+    project.write_rows(JUDGED[:9])
+    project.write_rows(JUDGED[9:], "test.jsonl")
+    project.recipe["data"] = {"train": project.recipe["data"]["train"], "eval": "test.jsonl", "shuffle": False}
+    project.recipe["trainer"] |= {"type": "dpo", "batch_size": 3, "max_steps": 3}
+    project.recipe["optimizer"] = {"learning_rate": 0.01}
+    project.recipe["adapter"] = None if reference == "a copy of the base" else {"r": 4}
+    if reference == "named":
+        project.recipe["trainer"]["reference"] = str(save_model(nudged(tiny_model()), project.folder / "reference"))
+    stop(2)
+    project.run("train")
+    assert measured(result(project)) == measured(unbroken(project, "data.train.streaming=false"))
+    assert project.metrics("train")[-1]["loss"] != pytest.approx(np.log(2))
+    assert set(load_file(project.folder / "run/reference.safetensors")) == {"eval/pairs"}
+
+    streamed, cached = (project.report(f"data.train.streaming={word}")["memory"] for word in ("true", "false"))
+    assert (streamed["weights"] > cached["weights"]) == (reference != "under the adapter")
+
+
+@pytest.fixture
+def grpo(project):
+    """Rewards that depend on a column of the row, and are equal in the groups of the odd rows."""
+    project.write_rows([{"prompt": f"Question {number}", "odd": number % 2} for number in range(11)])
+    code = (
+        "def varied(completions, odd, **_):\n    return [0 if o else len(set(c)) for c, o in zip(completions, odd)]\n"
+    )
+    (project.folder / "rewards.py").write_text(code)
+    project.recipe["data"] = {"train": project.recipe["data"]["train"]}
+    project.recipe["trainer"] |= {"type": "grpo", "rewards": ["rewards.py:varied"], "batch_size": 3, "group_size": 3}
+    project.recipe["trainer"] |= {"beta": 0.1, "updates": 2, "max_steps": 6, "sampling": {"max_new_tokens": 6}}
+    project.recipe["optimizer"] = {"learning_rate": 0.01}
+    return project
+
+
+@pytest.mark.slow
+def test_grpo_trains_on_a_stream_as_on_the_whole_file(grpo, stop):  # noqa: F811
+    grpo.recipe["data"]["shuffle"] = False
+    stop(2)
+    grpo.run("train")
+    assert result(grpo) == unbroken(grpo, "data.train.streaming=false")
+    assert (grpo.folder / "run/samples.jsonl").read_text() == (grpo.folder / "unbroken/samples.jsonl").read_text()
+    assert grpo.metrics("train")[-1]["kl"] > 0
+
+
+@pytest.mark.slow
+def test_the_spare_prompts_of_a_stream_resume_exactly(grpo, stop):  # noqa: F811
+    grpo.recipe["trainer"]["resample"] = 2
+    stop(2)
+    grpo.run("train")
+    assert result(grpo) == unbroken(grpo)
+    assert all(line["resampled"] for line in grpo.metrics("train")[2:]) and set(grpo.state()["streamed"]) == {
+        "data.train"
+    }
 
 
 def test_stop_and_resume_is_bit_exact(project, stop):  # noqa: F811
@@ -166,11 +234,11 @@ def test_a_run_can_go_on_past_a_file_that_is_cut_off(project, monkeypatch):
 
 
 def test_files_that_have_gone_are_not_read_for_ever(project, monkeypatch):
-    def open_without_the_file(stream, *given, open=Stream.open):
+    def open_without_the_file(stream, *given, open=StreamingDataset.load_state_dict):
         (project.folder / "rows.jsonl").unlink()
         open(stream, *given)
 
-    monkeypatch.setattr(Stream, "open", open_without_the_file)
+    monkeypatch.setattr(StreamingDataset, "load_state_dict", open_without_the_file)
     assert "rows.jsonl: cannot be read" in project.run("train", "data.on_error=skip", status=1).stderr
 
 
@@ -222,6 +290,7 @@ def test_the_dry_run_and_evaluate_say_that_they_have_not_seen_every_row(project)
     [
         ("trainer.max_steps=null", "needs trainer.max_steps"),
         ("trainer.type=kto", "does not work with kto"),
+        ("trainer={type: grpo, rewards: [exact_match], max_steps: 2, chord: {}}", "expert rows from a stream"),
         ("trainer.save_every=1 epoch", "counts epochs"),
         ("data.eval=2", "cannot hold rows out"),
         ("data.eval={path: rows.jsonl, streaming: true}", "not data.train"),
@@ -276,8 +345,8 @@ def test_a_change_beyond_what_was_read_stops_a_resume_and_a_change_under_way_sto
     )
 
     prepared = prepare(load_recipe(project.path), Observer())
-    origin = prepared.stream.origins[0]
-    read = prepared.stream._tokeniser.buffers(origin.source, origin.found).endless(0, 0, Position())
+    origin = prepared.train.shares[0].origin
+    read = prepared.tokeniser.buffers(origin.source, origin.found).endless(0, 0, Position())
     next(read)
     project.write_rows(rows[:20])
     with pytest.raises(RunError, match="changed while it was streamed"):

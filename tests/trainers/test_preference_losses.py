@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from toys import CHATML, assert_same_tensors, example, gradients, long_rope, tiny_config, tiny_model, toy_tokenizer
 from transformers import AutoModelForSequenceClassification
 
-from ftcli.data.dataset import Order
+from ftcli.data.dataset import FixedDataset
 from ftcli.data.example import Example
 from ftcli.data.packing import Packer
 from ftcli.engines.base import Setup
@@ -33,7 +33,7 @@ from ftcli.training.runner import ModelRunner
 from ftcli.training.step import LossScale, Stepper
 
 ROWS = JUDGED[:7]
-ORDER = Order(((len(ROWS), 1),), len(ROWS), None)
+NONE = FixedDataset()
 MARGINS = [0.5 * i for i in range(len(ROWS))]
 BETA = 0.3
 WAYS = [("tree", 4096), ("tree", 1), ("padded", 90), ("single", 0)]
@@ -83,18 +83,18 @@ def ours(model, trainer, layout="tree", budget=4096):
 
 def dpo(reference, **options):
     options, pairs = Dpo(type="dpo", beta=BETA, **options), with_reference(examples(Task.PAIRS), reference)
-    return lambda runner: PairTrainer(pairs, [], ORDER, runner, partial(DpoObjective, options))
+    return lambda runner: PairTrainer(FixedDataset(pairs), NONE, runner, partial(DpoObjective, options))
 
 
 def kto(reference):
     rows, options = examples(Task.LABELLED), Kto(type="kto", beta=BETA, good_weight=1.5, bad_weight=0.7)
     own, others = with_reference(rows, reference), with_reference(Mismatched(rows, None), reference)
-    return lambda runner: KtoTrainer(own, [], others, [], ORDER, runner, options)
+    return lambda runner: KtoTrainer(FixedDataset(own), NONE, FixedDataset(others), NONE, runner, options)
 
 
 def reward():
     pairs = examples(Task.SCORED_PAIRS)
-    return lambda runner: PairTrainer(pairs, [], ORDER, runner, lambda _: BradleyTerry(0.05))
+    return lambda runner: PairTrainer(FixedDataset(pairs), NONE, runner, lambda _: BradleyTerry(0.05))
 
 
 def assert_equal(found, loss, model):
@@ -200,7 +200,7 @@ def test_the_reward_loss_is_its_formula(way):
 @pytest.mark.parametrize(("margin", "expected"), [(-100, 100), (0, 0.6931), (10, 4.54e-5)])
 def test_extreme_margins_give_exact_losses_and_finite_gradients(margin, expected):
     lead, zero = torch.tensor([float(margin)], requires_grad=True), torch.zeros(1)
-    pair = PairTrainer([], [], ORDER, SimpleNamespace(separates=lambda _: False, totals=lambda _: torch.empty(0)), str)
+    pair = PairTrainer(NONE, NONE, SimpleNamespace(separates=lambda _: False, totals=lambda _: torch.empty(0)), str)
     pair = pair._term(examples(Task.SCORED_PAIRS)[:1]).examples
     batch = Packer("padded", 0, shift=0).batch(pair)
     through_reward = BradleyTerry(0).sums(lambda _: Scores(torch.cat([lead, zero]), zero, torch.ones(2)), batch)["loss"]

@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from toys import example, tiny_model, uneven_examples
 
-from ftcli.data.dataset import Order
+from ftcli.data.dataset import FixedDataset
 from ftcli.data.example import Example
 from ftcli.data.packing import Packer
 from ftcli.forward.head import chunks
@@ -225,7 +225,7 @@ def test_grpo_equals_trl_on_the_same_samples(options, tmp_path):
 @pytest.mark.parametrize("phi", [False, True])
 def test_chord_is_two_terms_each_with_its_own_count(phi, way):
     rows, stock = uneven_examples()[:4], nudged(tiny_model())
-    expert = Expert(Chord(peak=0.3, phi=phi), rows, Order(((4, 1),), 4, None))
+    expert = Expert(Chord(peak=0.3, phi=phi), FixedDataset(rows))
     found = ours(nudged(tiny_model()), planned(*expert.mixed(policy_term(CASES[2], True), 1)), *way)
     each = torch.cat([log_probs(stock, row.sequences[0]) for row in rows])
     imitation = -(each * (each.exp() * (1 - each.exp())).detach() if phi else each).mean()

@@ -21,6 +21,7 @@ from ftcli.build.evaluation import (
 from ftcli.build.trainer import TrainerBuilder
 from ftcli.commands.evaluate.eval_set import EvalSet
 from ftcli.commands.trained import Model, alone, open_model
+from ftcli.data.dataset import FixedDataset
 from ftcli.errors import listing
 from ftcli.generation.local import LocalGenerator
 from ftcli.generation.rollout import EVALUATION
@@ -34,7 +35,7 @@ from ftcli.recipe.evaluation import Evaluation, GeneralLoss
 from ftcli.recipe.sampling import Sampling
 from ftcli.recipe.trainers import Common
 from ftcli.trainers.grpo import total_reward
-from ftcli.training.reference import Reference
+from ftcli.training.reference import ReferenceCache
 from ftcli.training.runner import ModelRunner
 
 _FREE_OF_SETTINGS = ("accuracy",)  # which means the same whatever the loss and its beta
@@ -61,9 +62,11 @@ class Measurer:
         prepared = replace(prepared, train=prepared.train.only("train", np.zeros_like(prepared.train.used)))
         recipe = prepared.recipe
         groups = random_groups(len(eval_set.rows))
-        self.reference = Reference(eval_set.model.stored.state.identity, prepared.order, observer, groups)
+        self.reference = ReferenceCache(eval_set.model.stored.state.identity, observer, groups)
         prepared = replace(prepared, eval=eval_set.rows)
-        self.builder = TrainerBuilder(recipe, prepared, self.reference, alone(recipe), observer, [], closing)
+        self.builder = TrainerBuilder(
+            recipe, prepared, FixedDataset(), self.reference, alone(recipe), observer, [], closing
+        )
         has_rewards = recipe.trainer.task == Task.REWARDED  # which take the place of its loss
         self.make_trainer = None if has_rewards or answers_only else self.builder.trainer()
         self.rewards = self.builder.rewards if has_rewards else None

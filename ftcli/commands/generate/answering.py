@@ -9,8 +9,9 @@ from pathlib import Path
 from ftcli.build.agent import build_agent, describe_tools
 from ftcli.commands.generate.prompts import EncodedPrompt, PromptEncoder
 from ftcli.commands.trained import Model, open_model, open_stored
+from ftcli.data.encode.prompts import conversation_of
 from ftcli.data.encode.tokens import MARK
-from ftcli.data.example import Example
+from ftcli.data.example import Example, numbered
 from ftcli.data.formats.conversation import Message, Part, PromptRow, Row
 from ftcli.errors import InputError
 from ftcli.generation.agent import Agent, Dialogue
@@ -134,7 +135,7 @@ class Answerer:
         if self.choices:
             return list(map(_generated, self.choices.choose(self.load().runner, [examples[row] for row in rows])))
         rollouts = self._rollouts(self._stream(examples[0], stream))
-        drawn = rollouts.generate(self.load(), RolloutRequest(rows, examples, turn, 1)) if rows else []
+        drawn = rollouts.generate(self.load(), RolloutRequest(numbered(examples, rows), turn, 1)) if rows else []
         if isinstance(rollouts.params.on_token, _Stream):
             rollouts.params.on_token.flush(drawn[0].text)
         return list(map(_generated, map(Response.of, drawn)))
@@ -154,7 +155,7 @@ class Answerer:
         first = Prompt(example.sequences[0].ids, [(self.seed, self._turns, 0, 0)], self.sampling.max_new_tokens)
 
         def episode() -> Episode[Dialogue]:
-            chat = example.sequences[0].columns["chat"]
+            chat = conversation_of(example)
             if self._session is None or not self.history:
                 if self._session:
                     self._session.close()
@@ -169,7 +170,7 @@ class Answerer:
         (rollout,) = self.load().submit([[episode()]], rollouts.params._replace(multi_turn=True))()
         agent.health.record(rollout.transcript.attempts)
         self.history = list(rollout.chat.messages)
-        return _generated(Response.of(rollouts.drawn(0, example.source, rollout.turns, rollout.transcript)))
+        return _generated(Response.of(rollouts.drawn(example, rollout.turns, rollout.transcript)))
 
 
 def open_answerer(

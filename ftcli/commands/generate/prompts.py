@@ -1,6 +1,5 @@
 """What a person asks, typed or in a file, to the tokens that training would have made of it."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,9 +9,8 @@ from ftcli.build.tokenizer import merger_for
 from ftcli.commands.trained import Model
 from ftcli.data.encode.merging import has_prompt
 from ftcli.data.encode.preference_pairs import RewardMerger
-from ftcli.data.encode.prompts import with_conversation
 from ftcli.data.encode.tokens import UnfitError, led_by
-from ftcli.data.example import Example, TokenSequence
+from ftcli.data.example import Example, PromptRecord, TokenSequence
 from ftcli.data.formats.columns import parsed
 from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Preference, PromptRow, Row
 from ftcli.data.formats.images import MARKER
@@ -184,6 +182,7 @@ class PromptEncoder:
         """Raises UnfitError for a row that is blank or too long."""
         merger = self.merger
         tokens = self.merger.tokens
+        record = None
         if isinstance(row, Document) and not self.stored.scores:
             text = row.text if merger.options.special_tokens == "parse" else tokens.shield(row.text)
             ids = led_by(tokens.leading_ids, tokens.encode(text))
@@ -199,14 +198,15 @@ class PromptEncoder:
             assert isinstance(row, PromptRow)
             row = row._replace(prompt=self._shortened(self._with_system(row.prompt)))
             merged = replace(merger, cap=None).merge(row)
-            sequences = [with_conversation(one, json.loads(merged.note)).sequences[0] for one in merged.examples]
+            sequences = [example.sequences[0] for example in merged.examples]
+            record = PromptRecord.from_json(merged.note) if sequences else None
         if any(image_ids(one.ids) for one in sequences) and self.stored.recipe.trainer.agent_options:
             raise UnfitError("an agent cannot be given images", "Leave them out.")
         if not sequences:
             raise UnfitError("it is blank", "Give some text.")
         if self.context and (length := max(map(len, sequences))) + (not self.stored.scores) > self.context:
             raise UnfitError(f"it has {length:,} tokens, and the model's context is {self.context:,}", "Shorten it.")
-        return Example(row.source, tuple(sequences))
+        return Example(row.source, tuple(sequences), record)
 
     def _shortened(self, chat: Conversation) -> Conversation:
         """As the recipe's truncate_prompt says. Otherwise it stays whole."""

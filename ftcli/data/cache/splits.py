@@ -105,11 +105,6 @@ class Split(Examples):
     def at(self, index: int) -> Example:
         return self.example(self._used_rows[index])
 
-    def note(self, index: int) -> Any:
-        """What is stored beside an Example's tokens."""
-        share, row = self._locate(self._used_rows[index])
-        return share.origin.store.note(row)
-
     def by_source(self) -> list["Split"]:
         return [self] if len(self.shares) == 1 else [Split(self.name, [share]) for share in self.shares]
 

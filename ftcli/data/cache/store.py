@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftcli.data.cache.image_files import restored
-from ftcli.data.example import Example, TokenSequence
+from ftcli.data.example import Example, PromptRecord, TokenSequence
 from ftcli.data.labels import MOST_LABELS
 from ftcli.disk.kinds import Kind
 from ftcli.disk.manifest import listed, manifest_of
@@ -180,8 +180,10 @@ class Store:
     def _note_ends(self) -> NDArray[np.int64]:
         return np.cumsum(self.rows["note"], dtype=np.int64)
 
-    def note(self, row: int) -> Any:
-        return json.loads(self._notes[self._note_ends[row] - self.rows["note"][row] : self._note_ends[row]].tobytes())
+    def _record(self, row: int) -> PromptRecord | None:
+        end = self._note_ends[row]
+        note = self._notes[end - self.rows["note"][row] : end].tobytes()
+        return PromptRecord.from_json(note) if note else None
 
     @cached_property
     def _image_note_ends(self) -> NDArray[np.int64]:
@@ -200,4 +202,4 @@ class Store:
         if self.rows["images"][row]:
             end = self._image_note_ends[row]
             sequences = restored(sequences, self._image_notes[end - self.rows["image_note"][row] : end].tobytes())
-        return Example(self.place(row), tuple(sequences))
+        return Example(self.place(row), tuple(sequences), self._record(row))

@@ -61,14 +61,12 @@ def _with_paths(columns: dict[str, Any], images: list[ImageFile]) -> dict[str, A
     return {**json.loads(text), "images": [str(image.path) for image in images]}
 
 
-def with_conversation(example: Example, note: dict[str, Any]) -> Example:
-    """An agent's prompt, with what its rollouts need of its note: the columns `chat` and `row`. Any other, as it is."""
-    if "conversation" not in note:
-        return example
-    _, stored, tools, template_args = note["conversation"]
+def conversation_of(prompt: Example) -> Conversation:
+    """Returns the conversation that an agent's prompt was rendered from."""
+    assert prompt.record is not None
+    _, stored, tools, template_args = prompt.record.conversation
     messages = (Message(*fields) for fields in stored)
     rebuilt = tuple(
         one._replace(parts=tuple(starmap(Part, one.parts)), calls=tuple(starmap(Call, one.calls))) for one in messages
     )
-    chat = Conversation(example.source, rebuilt, tools, template_args)
-    return Example(example.source, (example.sequences[0].having(chat=chat, row=note["columns"]),))
+    return Conversation(prompt.source, rebuilt, tools, template_args)
