@@ -322,13 +322,13 @@ def evaluate(
     from ftcli.commands.generate.tables import claimed_output
     from ftcli.commands.given import given_source
     from ftcli.commands.report.page import renew_page
-    from ftcli.commands.trained import open_model, open_stored
+    from ftcli.commands.saved_run import open_model, open_saved_run
     from ftcli.recipe.flags import evaluation_of
     from ftcli.serving.endpoint import Endpoint
 
     if not endpoint and (model or api_key_variable or concurrency or send != "auto"):
         raise InputError("--model, --api-key-variable, --send and --concurrency are for a server.\n  Give --endpoint.")
-    runs = [open_stored(Path(path), _path(base_model), observer.warn) for path in filter(None, (run, against))]
+    runs = [open_saved_run(Path(path), _path(base_model), observer.warn) for path in filter(None, (run, against))]
     stored = runs[0]
     source = given_source(data, "--data")
     options = evaluation_of(stored.recipe, metrics, choices, turns, given_source(general, "--general"))
@@ -374,9 +374,9 @@ def export(
     """
     from ftcli.commands.export.exporting import export_model
     from ftcli.commands.export.options import Options
-    from ftcli.commands.trained import open_stored
+    from ftcli.commands.saved_run import open_saved_run
 
-    stored = open_stored(Path(run), _path(base_model), observer.warn)
+    stored = open_saved_run(Path(run), _path(base_model), observer.warn)
     options = Options(
         format,
         dtype,
@@ -404,9 +404,9 @@ def push(
 ) -> Pushed:
     """Uploads an export to the Hugging Face Hub, privately unless told otherwise. By default it is RUN/export."""
     from ftcli.commands import push as pushing
-    from ftcli.commands.trained import open_stored
+    from ftcli.commands.saved_run import open_saved_run
 
-    stored = open_stored(Path(run), _path(base_model), observer.warn)
+    stored = open_saved_run(Path(run), _path(base_model), observer.warn)
     return pushing.push(stored, repo, _path(export), public, overwrite, observer)
 
 

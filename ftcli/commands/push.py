@@ -13,7 +13,7 @@ from huggingface_hub.utils import get_token, validate_repo_id  # type: ignore[at
 from ftcli.commands.export.card import CARD, with_evaluation
 from ftcli.commands.export.exporting import export_model
 from ftcli.commands.export.options import Options
-from ftcli.commands.trained import Stored
+from ftcli.commands.saved_run import SavedRun
 from ftcli.disk.kinds import MODEL_FILE, Kind
 from ftcli.disk.manifest import Manifest, manifest_of
 from ftcli.errors import FtcliError, InputError, RunError, first_line, listing
@@ -25,7 +25,7 @@ from ftcli.results import Pushed
 _WEIGHTS = (".safetensors", ".gguf")
 
 
-def push(stored: Stored, repo: str, export: Path | None, public: bool, overwrite: bool, observer: Observer) -> Pushed:
+def push(stored: SavedRun, repo: str, export: Path | None, public: bool, overwrite: bool, observer: Observer) -> Pushed:
     """Without `export` it is RUN/export, which is made if there is none."""
     try:
         validate_repo_id(repo)
@@ -46,7 +46,7 @@ def push(stored: Stored, repo: str, export: Path | None, public: bool, overwrite
         raise _explained(error, repo) from error
 
 
-def _checked_manifest(stored: Stored, folder: Path) -> Manifest:
+def _checked_manifest(stored: SavedRun, folder: Path) -> Manifest:
     manifest = manifest_of(folder, Kind.EXPORT)
     again = "Make it again with `ftcli export --overwrite`."
     if not manifest.files:
@@ -59,7 +59,7 @@ def _checked_manifest(stored: Stored, folder: Path) -> Manifest:
     return manifest
 
 
-def _files(stored: Stored, manifest: Manifest) -> dict[str, Path | bytes]:
+def _files(stored: SavedRun, manifest: Manifest) -> dict[str, Path | bytes]:
     """Only those that the export wrote. The card gets the latest evaluation, unless the user has edited it."""
     files: dict[str, Path | bytes] = {}
     places = [str(stored.folder.path.resolve()), *(source.path for source in stored.recipe.all_sources())]

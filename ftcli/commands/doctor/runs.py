@@ -15,8 +15,8 @@ from ftcli.commands.doctor.checks import SkippedError, require
 from ftcli.commands.doctor.sandbox import Sandbox, Watch
 from ftcli.commands.export.exporting import export_model
 from ftcli.commands.export.options import Options
+from ftcli.commands.saved_run import open_saved_run
 from ftcli.commands.train import Outcome
-from ftcli.commands.trained import open_stored
 from ftcli.engines.launch import train_command
 from ftcli.generation.weight_check import HALF_PRECISION_GAP
 from ftcli.model.precision import DTYPES, has_bf16
@@ -130,7 +130,7 @@ def save_and_resume(sandbox: Sandbox) -> str:
 def export(sandbox: Sandbox) -> str:
     """The command itself compares the merged model, as stock transformers loads it, with the run's."""
     folder = _trained(sandbox, adapter={"type": "lora"}, optimizer={"learning_rate": 1e-3}).folder
-    exported = export_model(open_stored(folder.path), folder.export, Options(dtype="fp32"), False, Watch())
+    exported = export_model(open_saved_run(folder.path), folder.export, Options(dtype="fp32"), False, Watch())
     return f"the merged model's logits differ from the run's by {exported['difference']:.0e}"
 
 

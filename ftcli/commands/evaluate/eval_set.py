@@ -13,7 +13,7 @@ import numpy as np
 
 from ftcli.build.data import Prepared, prepare
 from ftcli.build.evaluation import Answers, sample_for
-from ftcli.commands.trained import Model
+from ftcli.commands.saved_run import Model
 from ftcli.data.cache import findings
 from ftcli.data.cache.overlap import Mask
 from ftcli.data.cache.splits import Split

@@ -11,7 +11,7 @@ from ftcli.commands.evaluate.eval_set import EvalSet, is_data_eval
 from ftcli.commands.evaluate.measuring import Measurement, build_measurers, comparable
 from ftcli.commands.evaluate.served import ServedModel
 from ftcli.commands.generate.tables import write_rows
-from ftcli.commands.trained import Stored, open_model
+from ftcli.commands.saved_run import SavedRun, open_model
 from ftcli.data.images.ids import image_with
 from ftcli.data.inputs import scoring_files
 from ftcli.disk.fingerprint import files_fingerprint
@@ -181,7 +181,7 @@ def _fingerprint(eval_set: EvalSet, options: keys.Evaluation) -> Fingerprint:
 
 
 def _save(
-    summary: Evaluation, rows: list[dict[str, Any]], stored: Stored, made_from: Fingerprint, output: Path | None
+    summary: Evaluation, rows: list[dict[str, Any]], stored: SavedRun, made_from: Fingerprint, output: Path | None
 ) -> Evaluation:
     """Writes the predictions to `output`, or else everything under a new number in the run."""
     folder = stored.folder

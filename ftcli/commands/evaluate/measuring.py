@@ -20,7 +20,7 @@ from ftcli.build.evaluation import (
 )
 from ftcli.build.trainer import TrainerBuilder
 from ftcli.commands.evaluate.eval_set import EvalSet
-from ftcli.commands.trained import Model, alone, open_model
+from ftcli.commands.saved_run import Model, alone, open_model
 from ftcli.data.dataset import FixedDataset
 from ftcli.errors import listing
 from ftcli.generation.local import LocalGenerator

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ftcli.commands.evaluate.eval_set import EvalSet
 from ftcli.commands.export.prompt import fixed_prompt, obstacle_to_baking
-from ftcli.commands.trained import Stored
+from ftcli.commands.saved_run import SavedRun
 from ftcli.data.encode.replies.call_syntax import as_arguments
 from ftcli.data.encode.replies.reader import Reply
 from ftcli.data.encode.tokens import MARK, UnfitError
@@ -28,7 +28,7 @@ WAYS = ("completion", "prompt", "text")
 _PROBED_ROWS = 8  # that are tried in turn, while the server refuses them, to find the way of asking
 
 
-def options_for_a_server(stored: Stored, options: Evaluation, send: str, flags: Mapping[str, object]) -> Evaluation:
+def options_for_a_server(stored: SavedRun, options: Evaluation, send: str, flags: Mapping[str, object]) -> Evaluation:
     """Without what needs a model's probabilities. Of `flags`, by name, none may be given."""
     for flag in (flag for flag in flags if flags[flag]):
         raise InputError(f"--endpoint does not go with {flag}.\n  Leave one of them out.")

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 from huggingface_hub import metadata_load
 
-from ftcli.commands.trained import Stored
+from ftcli.commands.saved_run import SavedRun
 from ftcli.disk.fingerprint import WEIGHTS
 from ftcli.masking import MASK
 from ftcli.model.carrying import base_file
@@ -20,7 +20,7 @@ CARD = "README.md"
 _EVALUATION = "## Evaluation"
 
 
-def export_card(stored: Stored, export: Exported, code: str | None) -> str:
+def export_card(stored: SavedRun, export: Exported, code: str | None) -> str:
     """`code` is Python that loads it."""
     recipe = stored.recipe
     kind = "A merged LoRA fine-tune of" if recipe.adapter else "A full fine-tune of"
@@ -51,7 +51,7 @@ def _for_clients(export: Exported) -> str:
     return "To prompt it as training did, a client sends:\n\n" + "\n".join(f"- {x}" for x in export["client_sends"])
 
 
-def _header(stored: Stored, export: Exported) -> dict[str, Any]:
+def _header(stored: SavedRun, export: Exported) -> dict[str, Any]:
     """The Hub's metadata. The licence is the one that the base model's own card states."""
     library = "gguf" if export["file"] else "peft" if export["adapter_only"] else "transformers"
     task = "text-classification" if stored.scores else "text-generation"
@@ -64,7 +64,7 @@ def _header(stored: Stored, export: Exported) -> dict[str, Any]:
     return header
 
 
-def with_evaluation(card: str, stored: Stored) -> str:
+def with_evaluation(card: str, stored: SavedRun) -> str:
     """Ends the card with these weights' scores, by `ftcli evaluate` or else by training. Checked rows come first."""
     evaluations = [
         saved

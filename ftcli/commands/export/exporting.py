@@ -31,7 +31,7 @@ from ftcli.commands.export.probes import (
 from ftcli.commands.export.prompt import client_needs, fixed_prompt, fixed_system, obstacle_to_baking, server_variables
 from ftcli.commands.export.proof import Prover, measured
 from ftcli.commands.export.weights import Saved, WeightWriter
-from ftcli.commands.trained import Model, Stored, open_model
+from ftcli.commands.saved_run import Model, SavedRun, open_model
 from ftcli.data.encode.chat_turns import ChatRenderer
 from ftcli.disk.kinds import MANIFEST, Kind
 from ftcli.disk.manifest import manifest_of, writing_folder
@@ -46,7 +46,7 @@ from ftcli.serving.baking import FixedPrompt, baked, plain_template
 from ftcli.serving.llama_cpp import SERVER, LlamaCpp
 
 
-def export_model(stored: Stored, output: Path, options: Options, overwrite: bool, observer: Observer) -> Exported:
+def export_model(stored: SavedRun, output: Path, options: Options, overwrite: bool, observer: Observer) -> Exported:
     """The folder appears only when all of it is written and checked."""
     options.require_possible(stored)
     _check_output(stored, output, overwrite)  # before a lock is put in its folder
@@ -55,7 +55,7 @@ def export_model(stored: Stored, output: Path, options: Options, overwrite: bool
         return _export(stored, output, options, observer)
 
 
-def _export(stored: Stored, output: Path, options: Options, observer: Observer) -> Exported:
+def _export(stored: SavedRun, output: Path, options: Options, observer: Observer) -> Exported:
     prompt = fixed_prompt(stored) if options.bake_prompt else None
     tools = find_llama_cpp(options, observer) if options.is_gguf else None
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # see ranks.join
@@ -239,7 +239,7 @@ class _Export:
         return result
 
 
-def _check_output(stored: Stored, output: Path, overwrite: bool) -> None:
+def _check_output(stored: SavedRun, output: Path, overwrite: bool) -> None:
     """Even --overwrite replaces only an earlier export, and only if nothing has been put beside it."""
     target = output.resolve()
     owner = owner_of(output)

@@ -13,7 +13,7 @@ from ftcli.commands.export.probes import Probe
 from ftcli.commands.export.prompt import render_prompt
 from ftcli.commands.export.proof import Prover
 from ftcli.commands.export.weights import Saved
-from ftcli.commands.trained import Model
+from ftcli.commands.saved_run import Model
 from ftcli.errors import InputError
 from ftcli.observer import Observer
 from ftcli.results import Proof

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from ftcli.commands.trained import Stored
+from ftcli.commands.saved_run import SavedRun
 from ftcli.errors import InputError
 from ftcli.recipe.trainers import Precision
 from ftcli.recipe.values import Size, size_in_bytes
@@ -46,7 +46,7 @@ class Options:
     def shard_bytes(self) -> int | None:
         return size_in_bytes(self.shard_size) if self.shard_size else None
 
-    def require_possible(self, stored: Stored) -> None:
+    def require_possible(self, stored: SavedRun) -> None:
         """Raises for a flag that is misspelt, that would have no effect, or that this run cannot meet."""
         for flag, value, known in (("--format", self.format, Format), ("--dtype", self.dtype, Precision)):
             if value not in list(known):
@@ -73,7 +73,7 @@ class Options:
             raise InputError(f"--adapter-only: {flag} needs the whole model.\n  Leave one of them out.")
 
 
-def name_of(stored: Stored) -> str:
+def name_of(stored: SavedRun) -> str:
     """The run's, in the letters that a file, Ollama and vLLM all take."""
     return re.sub(r"[^a-z0-9_.]+", "-", stored.folder.path.resolve().name.lower()).strip("-_.")[:64] or "model"
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from ftcli.commands.export.options import quoted
-from ftcli.commands.trained import Model, Stored
+from ftcli.commands.saved_run import Model, SavedRun
 from ftcli.data.encode.chat_turns import ChatRenderer
 from ftcli.data.encode.rendering import Chat
 from ftcli.data.encode.tokens import UnfitError
@@ -47,7 +47,7 @@ def server_variables(model: Model) -> list[str]:
     return names
 
 
-def fixed_system(stored: Stored) -> str | None:
+def fixed_system(stored: SavedRun) -> str | None:
     """The system message that every training row had, if there is one."""
     written = {source.system for source in stored.chat_sources}
     if len(written) > 1 or not stored.has_chats:
@@ -57,7 +57,7 @@ def fixed_system(stored: Stored) -> str | None:
     return (stored.state.systems[0] or None) if len(stored.state.systems) == 1 else None
 
 
-def fixed_prompt(stored: Stored) -> FixedPrompt:
+def fixed_prompt(stored: SavedRun) -> FixedPrompt:
     """Raises if the model was trained on more than fixed words around one text."""
     if obstacle := obstacle_to_baking(stored):
         raise InputError(f"--bake-prompt: {obstacle}.\n  Leave the flag out; the export says what a client must send.")
@@ -65,7 +65,7 @@ def fixed_prompt(stored: Stored) -> FixedPrompt:
     return FixedPrompt(fixed_system(stored), pieces, stored.recipe.preprocessing.chat_template_args)
 
 
-def obstacle_to_baking(stored: Stored) -> str | None:
+def obstacle_to_baking(stored: SavedRun) -> str | None:
     """Why a chat template cannot build this run's prompts from a client's text."""
     source, *others = stored.chat_sources
     columns = _columns(source.prompt or "{prompt}")
@@ -101,7 +101,7 @@ def _pieces(text: str) -> tuple[str, ...]:
     return tuple(pieces)
 
 
-def client_needs(stored: Stored, supplied: FixedPrompt, is_chat: bool, has_tools: bool, public: bool) -> list[str]:
+def client_needs(stored: SavedRun, supplied: FixedPrompt, is_chat: bool, has_tools: bool, public: bool) -> list[str]:
     """What a client must send beyond its text, given what the export `supplied`. A `public` list quotes no row."""
     needs = []
     if not is_chat:

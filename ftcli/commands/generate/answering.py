@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ftcli.build.agent import build_agent, describe_tools
 from ftcli.commands.generate.prompts import EncodedPrompt, PromptEncoder
-from ftcli.commands.trained import Model, open_model, open_stored
+from ftcli.commands.saved_run import Model, open_model, open_saved_run
 from ftcli.data.encode.prompts import conversation_of
 from ftcli.data.encode.tokens import MARK
 from ftcli.data.example import Example, numbered
@@ -184,7 +184,7 @@ def open_answerer(
     choices: str | Sequence[str] | None = None,
 ) -> Answerer:
     """Opens a run's tuned model, or its `base`, and checks the sampling flags."""
-    stored = open_stored(run, base_model, observer.warn)
+    stored = open_saved_run(run, base_model, observer.warn)
     if not 0 <= seed < 2**32:
         raise InputError(f"--seed: {seed} is out of range.\n  Write a number from 0 to {2**32 - 1}.")
     if stored.scores and any(value is not None for value in flags.values()):

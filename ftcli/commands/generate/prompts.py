@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ftcli.build.agent import with_tools
 from ftcli.build.tokenizer import merger_for
-from ftcli.commands.trained import Model
+from ftcli.commands.saved_run import Model
 from ftcli.data.encode.merging import has_prompt
 from ftcli.data.encode.preference_pairs import RewardMerger
 from ftcli.data.encode.tokens import UnfitError, led_by

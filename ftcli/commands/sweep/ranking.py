@@ -11,7 +11,7 @@ from ftcli.build.data import prepare
 from ftcli.commands.evaluate.eval_set import build_eval_sets
 from ftcli.commands.evaluate.evaluation import records_of
 from ftcli.commands.evaluate.measuring import build_measurers, comparable
-from ftcli.commands.trained import open_model, open_stored
+from ftcli.commands.saved_run import open_model, open_saved_run
 from ftcli.data.inputs import scoring_files
 from ftcli.disk.fingerprint import files_fingerprint, value_digest, weights_digest
 from ftcli.disk.kinds import Fingerprint
@@ -61,7 +61,7 @@ def ranking_fingerprint(trials: list[TrialResult], metric: str, options: Evaluat
 
 def rank(trials: list[TrialResult], metric: str, options: Evaluation, observer: Observer) -> None:
     """Gives each trial its value of the metric, and its paired difference from the best."""
-    models = [open_model(open_stored(Path(trial["run"]), warn=observer.warn)) for trial in trials]
+    models = [open_model(open_saved_run(Path(trial["run"]), warn=observer.warn)) for trial in trials]
     options = _only(options, metric)
     sets = build_eval_sets(models, None, options, None, observer)
     if len(sets) > 1 and any(eval_set.trained_rows is None for eval_set in sets):

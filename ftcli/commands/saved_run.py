@@ -44,7 +44,7 @@ _FREE_TO_EDIT = ("README.md", "generation_config.json")  # in model/
 
 
 @dataclass(frozen=True)
-class Stored:
+class SavedRun:
     """A run's final model or one of its checkpoints, on the disk."""
 
     folder: RunFolder
@@ -169,7 +169,9 @@ class Stored:
         self._verified.add(key)
 
 
-def open_stored(path: Path, base_model: Path | None = None, warn: Callable[[str], None] = lambda text: None) -> Stored:
+def open_saved_run(
+    path: Path, base_model: Path | None = None, warn: Callable[[str], None] = lambda text: None
+) -> SavedRun:
     """`path` is a run, its model, or one of its checkpoints. `base_model` is where the run's base is now."""
     folder, state = open_run(path)
     recipe = relocated(state.identity.recipe, folder.path)
@@ -184,13 +186,13 @@ def open_stored(path: Path, base_model: Path | None = None, warn: Callable[[str]
     if path.resolve().parent == folder.checkpoints.folder.resolve():
         files = _weight_files(path)
         try:
-            return Stored(folder, state, recipe, read_progress(path).step, path, files)
+            return SavedRun(folder, state, recipe, read_progress(path).step, path, files)
         except DamagedError as error:
             raise InputError(f"{path} is not a whole checkpoint: {error}.\n  Give another.") from error
     files = _weight_files(folder.model)
-    stored = Stored(folder, state, recipe, _model_step(folder, state, warn), None, files)
+    stored = SavedRun(folder, state, recipe, _model_step(folder, state, warn), None, files)
     if folder.state() != state:
-        return open_stored(path, base_model, warn)  # `train` has just changed it
+        return open_saved_run(path, base_model, warn)  # `train` has just changed it
     return stored
 
 
@@ -229,7 +231,7 @@ def alone(recipe: Recipe) -> Ranks:
 class Model:
     """All but its weights, which are loaded when they are asked for."""
 
-    stored: Stored
+    stored: SavedRun
     is_tuned: bool
     recipe: Recipe  # with the precision and the micro-batch for this machine
     base: ModelInfo
@@ -291,7 +293,7 @@ class Model:
         return build_runner(scorer, None, False, self.recipe, tokens, ranks, observer, teacher, samples=True)[0]
 
 
-def open_model(stored: Stored, tuned: bool = True) -> Model:
+def open_model(stored: SavedRun, tuned: bool = True) -> Model:
     """It computes as the run did, unless that is half precision and this device has no such arithmetic."""
     recipe = stored.tuned() if tuned else stored.untuned()
     device = alone(stored.recipe).device
