@@ -29,8 +29,11 @@ def sweep_words(varied: Mapping[str, Sequence[Any] | str] | Sequence[str]) -> li
     """A sweep's keys and their values, as the command line has them."""
     if not isinstance(varied, Mapping):
         return words_of(varied)
-    listed = {key: value if isinstance(value, str) else ",".join(map(_json, value)) for key, value in varied.items()}
-    return [f"{key}={text}" for key, text in listed.items()]
+    words = []
+    for key, values in varied.items():
+        text = values if isinstance(values, str) else ",".join(map(_json, values))
+        words.append(f"{key}={text}")
+    return words
 
 
 def text_of(recipe: Mapping[str, Any], folder: Path | None = None) -> str:

@@ -4,12 +4,12 @@ llama.cpp's packages have its programs but not its converter. llama-cpp-python's
 llama.cpp's source, and a published archive never changes.
 """
 
-import hashlib
 import tarfile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ftcli.disk import cache
+from ftcli.disk.fingerprint import file_digest
 from ftcli.disk.kinds import Kind
 from ftcli.disk.manifest import listed, manifest_of
 from ftcli.errors import RunError
@@ -58,9 +58,7 @@ def download(folder: Path) -> None:
         except WebError as error:
             fix = "Check the network, or get llama.cpp's source and pass its folder as --llama-cpp."
             raise RunError(f"Cannot download llama.cpp's converter: {error.url} {error.cause}.\n  {fix}") from error
-        with archive.open("rb") as file:
-            found = hashlib.file_digest(file, "sha256").hexdigest()
-        if found != SHA256:
+        if file_digest(archive) != SHA256:
             fix = "Check whether a proxy changes downloads, or pass llama.cpp's source as --llama-cpp."
             raise RunError(f"{URL} does not have the checksum that ftcli expects, so it was not used.\n  {fix}")
         _unpack(archive, folder)

@@ -77,7 +77,10 @@ class Endpoint:
 
 
 def _settings(sampling: Sampling) -> dict[str, Any]:
-    settings: dict[str, Any] = {"max_tokens": sampling.max_new_tokens, "temperature": sampling.temperature}
+    """Returns the sampling fields of a request's body."""
+    settings = {"max_tokens": sampling.max_new_tokens, "temperature": sampling.temperature}
     if sampling.temperature:  # a server's own defaults would cut the distribution
-        settings |= {"top_p": sampling.top_p} | ({"top_k": sampling.top_k} if sampling.top_k else {})
+        settings["top_p"] = sampling.top_p
+        if sampling.top_k:
+            settings["top_k"] = sampling.top_k
     return settings

@@ -31,11 +31,11 @@ _TRIMMING = """\
 
 def for_chats(render: Render, prompt: FixedPrompt, reasoning_tags: tuple[str, str] | None) -> str:
     """Returns the template for a system message and any number of turns."""
-    opening = _between(render, "user")[1]
+    start, opening = _between(render, "user")
     after_user, after_answer = _between(render, "user", "assistant", "user")[1:3]
     question = _printed(_wrapped(prompt), _trimming(render, 0, "user"))
     answer = _printed(".Content", _trimming(render, 1, "user", "assistant", "user"))
-    beginning, before_last_question = _with_system(render, prompt)
+    beginning, before_last_question = _with_system(render, prompt, start)
     lines = [
         beginning,
         "{{- range $i, $_ := .Messages }}",
@@ -56,9 +56,8 @@ def for_plain_text(prompt: FixedPrompt, reasoning_tags: tuple[str, str] | None) 
     return "{{ range $i, $_ := .Messages }}" + last + _declared(reasoning_tags) + "{{ end }}"
 
 
-def _with_system(render: Render, prompt: FixedPrompt) -> tuple[str, str]:
+def _with_system(render: Render, prompt: FixedPrompt, start: str) -> tuple[str, str]:
     """Returns what comes before the first user's message, and what comes before the last alone."""
-    start = _between(render, "user")[0]
     try:
         before_system, after_system, _ = _between(render, "system", "user")
     except InputError:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ftcli.errors import InputError, closest, listing
 from ftcli.processes import LOOPBACK, free_port
-from ftcli.serving.programs import Server, run_tool, serving
+from ftcli.serving.programs import Command, Server, run_tool, serving
 from ftcli.serving.requests import Answer, Request
 
 CONVERTER = "convert_hf_to_gguf.py"
@@ -37,6 +37,9 @@ class Metadata(NamedTuple):
         """Returns the numbers and switches among the values, as llama-server's --override-kv takes them."""
         scalars = {key: value for key, value in self.values.items() if isinstance(value, int)}
         return ",".join(f"{key}={type(value).__name__}:{json.dumps(value)}" for key, value in scalars.items())
+
+
+NO_METADATA = Metadata({}, [])
 
 
 @dataclass(frozen=True)
@@ -85,33 +88,33 @@ class LlamaCpp:
             raise InputError(f"--quantize: llama.cpp has no {kind}.\n  {fix}")
 
     def require_architecture(self, names: Sequence[str], work: Path) -> None:
-        """Raises unless the converter knows one of these classes."""
-        listed = self._run_script(CONVERTER, ["--print-supported-models"], Metadata({}, []), work)
-        known = re.findall(r"\w+", listed)
-        if names and not set(names) & set(known):
+        """Raises unless the converter knows one of these model classes."""
+        known = re.findall(r"\w+", self._run_script(CONVERTER, ["--print-supported-models"], work))
+        if names and set(names).isdisjoint(known):
             raise InputError(f"llama.cpp has no converter for {listing(names)}.\n  {_NEWER}")
 
-    def convert(self, model: Path, file: Path, dtype: str, name: str, metadata: Metadata, work: Path) -> None:
-        """Makes a GGUF file of a transformers folder. `dtype` is fp32, bf16, fp16 or auto."""
-        arguments: list[str | Path] = [model, "--outfile", file, *_outtype(dtype), f"--model-name={name}"]
-        self._run_script(CONVERTER, arguments, metadata, work)
+    def convert(self, model: Path, file: Path, dtype: str, name: str, work: Path, metadata: Metadata) -> None:
+        """Makes a GGUF file of a transformers folder. `dtype` is f32, bf16, f16 or auto."""
+        self._run_script(
+            CONVERTER, [model, "--outfile", file, "--outtype", dtype, f"--model-name={name}"], work, metadata
+        )
 
     def convert_adapter(self, adapter: Path, base: Path, file: Path, dtype: str, work: Path) -> None:
         """Makes a GGUF file of a peft folder. Of `base`, only the config is read."""
-        arguments: list[str | Path] = [adapter, "--base", base, "--outfile", file, *_outtype(dtype)]
-        self._run_script(LORA_CONVERTER, arguments, Metadata({}, []), work)
+        self._run_script(LORA_CONVERTER, [adapter, "--base", base, "--outfile", file, "--outtype", dtype], work)
 
     def quantise(self, source: Path, file: Path, kind: str, work: Path) -> None:
         """Writes a quantised copy of a GGUF file."""
-        command: list[str | Path] = [self.require(QUANTISER), source, file, kind]
-        run_tool(QUANTISER, command, work, "Choose another --quantize, or a llama.cpp as new as its converter.")
+        fix = "Choose another --quantize, or a llama.cpp as new as its converter."
+        run_tool(QUANTISER, [self.require(QUANTISER), source, file, kind], work, fix)
 
-    def _run_script(self, script: str, arguments: Sequence[str | Path], metadata: Metadata, work: Path) -> str:
+    def _run_script(self, script: str, arguments: Command, work: Path, metadata: Metadata = NO_METADATA) -> str:
+        """Runs a converter through run_converter.py, and returns what it printed."""
         corrections = work / "corrections.json"
         corrections.write_text(json.dumps(metadata._asdict()), encoding="utf-8")
         # -P keeps this package's folder off the import path, where its requests.py would hide the library.
-        command: list[str | Path] = [sys.executable, "-P", _RUN_CONVERTER, corrections, self.require(script)]
-        return run_tool(script, [*command, *arguments], work, _NEWER, _OFFLINE)
+        command: Command = [sys.executable, "-P", _RUN_CONVERTER, corrections, self.require(script), *arguments]
+        return run_tool(script, command, work, _NEWER, _OFFLINE)
 
     @contextmanager
     def serve(self, arguments: Sequence[str], work: Path) -> Iterator["LlamaServer"]:
@@ -120,10 +123,6 @@ class LlamaCpp:
         command = [str(self.require(SERVER)), *arguments, "--host", LOOPBACK, "--port", str(port), "--parallel", "1"]
         with serving(Server(SERVER, port), command, "/health", work, {"LLAMA_OFFLINE": "1"}) as server:
             yield LlamaServer(server)
-
-
-def _outtype(dtype: str) -> list[str]:
-    return ["--outtype", dtype.replace("fp", "f")]
 
 
 @dataclass(frozen=True)
@@ -146,17 +145,19 @@ class LlamaServer:
         reasoning = choice["message"].get("reasoning_content") or ""
         return Answer(content, reasoning, choice["finish_reason"] != "length", said["usage"]["prompt_tokens"])
 
-    def stops(self, prompt: Sequence[int], most: int, forced: int | None = None) -> bool:
+    def stops(self, prompt: list[int], most: int, forced: int | None = None) -> bool:
         """Whether a greedy answer ends by itself within `most` tokens; or whether one of `forced` tokens does."""
-        body = {"prompt": list(prompt), "n_predict": most, "temperature": 0}
-        bias = {} if forced is None else {"logit_bias": [[forced, 1e4]]}
-        return bool(self.server.ask("/completion", body | bias)["stop_type"] == "eos")
+        return bool(self._complete(prompt, forced, n_predict=most)["stop_type"] == "eos")
 
-    def likeliest(self, prompt: Sequence[int], count: int, harmless: int) -> dict[int, float]:
+    def likeliest(self, prompt: list[int], count: int, harmless: int) -> dict[int, float]:
         """The log-probabilities of the likeliest next tokens.
 
         It reports them only with a token that is whole text, so it is made to draw the `harmless` one.
         """
-        body = {"prompt": list(prompt), "n_predict": 1, "temperature": 0, "logit_bias": [[harmless, 1e4]]}
-        (drawn,) = self.server.ask("/completion", body | {"n_probs": count})["completion_probabilities"]
+        (drawn,) = self._complete(prompt, harmless, n_predict=1, n_probs=count)["completion_probabilities"]
         return {token["id"]: token["logprob"] for token in drawn["top_logprobs"]}
+
+    def _complete(self, prompt: list[int], forced: int | None, **options: Any) -> Any:
+        if forced is not None:
+            options["logit_bias"] = [[forced, 1e4]]
+        return self.server.ask("/completion", {"prompt": prompt, "temperature": 0, **options})

@@ -14,14 +14,13 @@ from ftcli.errors import RunError
 from ftcli.http_client import WebError, fetch
 from ftcli.processes import LOOPBACK, started
 
+Command = Sequence[str | Path]
 SKIP_CHECK = "To export without running it there, pass --no-check."
 _PATIENCE = 3600  # seconds, for a large model to load or to answer on a CPU
 _FULL_BELOW = 1 << 24  # free bytes
 
 
-def run_tool(
-    name: str, command: Sequence[str | Path], folder: Path, fix: str, environment: Mapping[str, str] | None = None
-) -> str:
+def run_tool(name: str, command: Command, folder: Path, fix: str, environment: Mapping[str, str] | None = None) -> str:
     """Runs it in `folder`, where it writes, and returns what it printed."""
     with started(command, folder, environment or {}) as (process, log):
         status = process.wait()
@@ -47,7 +46,7 @@ class Server:
 
 @contextmanager
 def serving(
-    server: Server, command: Sequence[str | Path], health: str, folder: Path, environment: Mapping[str, str]
+    server: Server, command: Command, health: str, folder: Path, environment: Mapping[str, str]
 ) -> Iterator[Server]:
     """Starts it, and waits until the path `health` answers."""
     with started(command, folder, environment) as (process, log):

@@ -54,12 +54,12 @@ class Answer(NamedTuple):
 
 
 def _as_sent(message: Message) -> dict[str, Any]:
-    calls = [
-        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        for call in message.calls
-    ]
-    extras = {"tool_calls": calls, "reasoning_content": message.reasoning}
-    extras |= {"name": message.name, "tool_call_id": message.call_id}
+    extras = {
+        "tool_calls": [call.as_written() for call in message.calls],
+        "reasoning_content": message.reasoning,
+        "name": message.name,
+        "tool_call_id": message.call_id,
+    }
     content = [_part(part) for part in message.parts] if message.images else message.content
     return {"role": message.role, "content": content} | {name: value for name, value in extras.items() if value}
 

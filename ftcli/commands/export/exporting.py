@@ -3,7 +3,7 @@
 import json
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,10 +15,10 @@ from safetensors import SafetensorError
 
 from ftcli.commands.export.card import CARD, export_card
 from ftcli.commands.export.gguf import GgufWriter, find_llama_cpp
-from ftcli.commands.export.gguf_tokenizer import space_prefixes, token_metadata
+from ftcli.commands.export.gguf_tokenizer import space_prefixes, token_metadata, uses_template
 from ftcli.commands.export.logits import LogitReader
-from ftcli.commands.export.modelfile import ModelfileWriter
-from ftcli.commands.export.options import Format, Options, name_of
+from ftcli.commands.export.modelfile import MODELFILE, ModelfileWriter
+from ftcli.commands.export.options import Options, name_of
 from ftcli.commands.export.probes import (
     Probe,
     as_sent,
@@ -90,7 +90,7 @@ class _Export:
         proofs = [self._prover.in_transformers(self.folder)] if self.options.check else []
         if self.options.check and self.model.stored.has_images:
             proofs.append(self._prover.in_processor(self.folder, image_probe(self.model)))
-        return self._finished(saved, proofs, None, *(self._commands(at, saved) for at in (self.output, Path())))
+        return self._finished(saved, proofs, None, lambda folder: self._commands(folder, saved))
 
     def as_gguf(self, tools: LlamaCpp) -> Exported:
         options = self.options
@@ -98,16 +98,17 @@ class _Export:
         metadata = token_metadata(self.model, self._reasoning_tags)
         writer = GgufWriter(self.model, options, tools, metadata, self.folder, self.work, self.observer)
         modelfile = ModelfileWriter(self.model, self._supplied, self._reasoning_tags, self.observer)
-        settings = modelfile.settings(options.check) if options.format == Format.OLLAMA else None
+        settings = modelfile.settings(options.check) if options.is_ollama else None
         source = self.work / "model"
         saved = self._save(source, measured(self._prover.probes) if options.check else ())
         file = writer.convert(source, saved)
         proofs = writer.prove(self._prover, file, saved) if options.check else []
         if not settings:
-            commands = ([shlex.join([SERVER, *writer.server_arguments(at, file)])] for at in (self.output, Path()))
-            return self._finished(saved, proofs, file, *commands)
+            return self._finished(
+                saved, proofs, file, lambda folder: [shlex.join([SERVER, *writer.server_arguments(folder, file)])]
+            )
 
-        modelfile.write(self.folder, file, settings)
+        (self.folder / MODELFILE).write_text(f"FROM ./{file}\n{settings}", encoding="utf-8")
         if self._has_tools:
             fix = "For tools, serve the same file with llama-server"
             self.observer.warn(f"Ollama rewrites tools' JSON, so the Modelfile has no tools. {fix}")
@@ -115,7 +116,7 @@ class _Export:
             self.observer.warn(f"Rows set {listing(sorted(varied))} for the template, which Ollama's clients cannot")
         if options.check:
             proofs += modelfile.prove(self._prover, saved, self.folder, self.work)
-        return self._finished(saved, proofs, file, *([modelfile.command(at)] for at in (self.output, Path())))
+        return self._finished(saved, proofs, file, lambda folder: [modelfile.command(folder)])
 
     @cached_property
     def _probes(self) -> list[Probe]:
@@ -132,7 +133,7 @@ class _Export:
 
     @property
     def _is_chat(self) -> bool:
-        return bool(self.baked_prompt or (self.model.merger.renderer.template and self.model.stored.has_chats))
+        return bool(self.baked_prompt or uses_template(self.model))
 
     @cached_property
     def _supplied(self) -> FixedPrompt:
@@ -143,9 +144,8 @@ class _Export:
         options = self.options
         if not (self._is_chat and (self.baked_prompt or options.is_gguf)):
             return FixedPrompt()
-        is_ollama = options.format == Format.OLLAMA
-        prompt = self.baked_prompt or FixedPrompt(fixed_system(self.model.stored) if is_ollama else None)
-        left_to_clients = set() if is_ollama else row_arguments(self.model, self._probes)
+        prompt = self.baked_prompt or FixedPrompt(fixed_system(self.model.stored) if options.is_ollama else None)
+        left_to_clients = set() if options.is_ollama else row_arguments(self.model, self._probes)
         arguments = self.model.recipe.preprocessing.chat_template_args
         fixed = {name: value for name, value in arguments.items() if name not in left_to_clients}
         unset = [name for name in server_variables(self.model) if options.is_gguf and name not in left_to_clients]
@@ -205,16 +205,11 @@ class _Export:
         return [shlex.join(words)]
 
     def _finished(
-        self, saved: Saved, proofs: list[Proof], file: str | None, commands: list[str], commands_on_card: list[str]
+        self, saved: Saved, proofs: list[Proof], file: str | None, commands: Callable[[Path], list[str]]
     ) -> Exported:
         """Writes the card."""
         stored = self.model.stored
         options = self.options
-        is_ollama = options.format == Format.OLLAMA
-        facts = stored, self._supplied, self._is_chat or is_ollama, self._has_tools and not is_ollama
-        images = self.model.merger.images if stored.has_images else None
-        limit = images.max_pixels if images and not images.size_setting else None  # which no setting carries
-        shrunk = [f"Its images shrunk to at most {limit:,} pixels"] if limit else []
         result: Exported = {
             "folder": str(self.output),
             "step": stored.step,
@@ -227,16 +222,27 @@ class _Export:
             "adapter_only": options.adapter_only,
             "baked": options.bake_prompt,
             "can_bake": not obstacle_to_baking(stored),
-            "client_sends": client_needs(*facts, public=False) + shrunk,
+            "client_sends": self._client_needs(public=False),
             "proofs": proofs,
-            "serve": commands,
+            "serve": commands(self.output),
         }
         public = result.copy()
-        public["client_sends"] = client_needs(*facts, public=True) + shrunk
-        public["serve"] = commands_on_card
+        public["client_sends"] = self._client_needs(public=True)
+        public["serve"] = commands(Path())
         code = None if options.is_gguf or options.adapter_only else saved.code
         (self.folder / CARD).write_text(export_card(stored, public, code), encoding="utf-8")
         return result
+
+    def _client_needs(self, public: bool) -> list[str]:
+        """Lists what a client must send beyond its text. A `public` list quotes no row."""
+        stored = self.model.stored
+        is_chat = self._is_chat or self.options.is_ollama
+        has_tools = self._has_tools and not self.options.is_ollama
+        needs = client_needs(stored, self._supplied, is_chat, has_tools, public)
+        images = self.model.merger.images
+        if stored.has_images and images and images.max_pixels and not images.size_setting:  # no setting has the limit
+            needs.append(f"Its images shrunk to at most {images.max_pixels:,} pixels")
+        return needs
 
 
 def _check_output(stored: SavedRun, output: Path, overwrite: bool) -> None:

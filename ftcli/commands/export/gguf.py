@@ -16,7 +16,7 @@ from ftcli.model.quantised import stored_as
 from ftcli.observer import Observer
 from ftcli.results import Proof
 from ftcli.serving import converter
-from ftcli.serving.llama_cpp import CONVERTER, SERVER, LlamaCpp, Metadata
+from ftcli.serving.llama_cpp import CONVERTER, NO_METADATA, SERVER, LlamaCpp, Metadata
 
 _TEMPLATE = "chat_template.jinja"
 _BASE = "BASE.gguf"  # stands for the user's file
@@ -32,18 +32,18 @@ def find_llama_cpp(options: Options, observer: Observer) -> LlamaCpp:
     if tools.find(CONVERTER) and not options.download_converter:
         return tools
     if not converter.is_cached():
-        _require_consent(options)
+        _require_consent(options, tools)
         observer.note(f"Downloading llama.cpp's converter ({converter.SIZE})")
         converter.download_to_cache()
     return LlamaCpp(options.llama_cpp, converter.cache_folder())
 
 
-def _require_consent(options: Options) -> None:
+def _require_consent(options: Options, tools: LlamaCpp) -> None:
     question = f"Download llama.cpp's converter ({converter.SIZE}) from {converter.URL}, and run it?"
     if options.download_converter or (options.confirm and options.confirm(question)):
         return
     fix = f"Pass --download-converter to get it ({converter.SIZE}), or llama.cpp's source as --llama-cpp FOLDER."
-    raise InputError(f"llama.cpp's {CONVERTER} is not {LlamaCpp(options.llama_cpp).searched}.\n  {fix}")
+    raise InputError(f"llama.cpp's {CONVERTER} is not {tools.searched}.\n  {fix}")
 
 
 def context_of(model: Model) -> int:
@@ -69,14 +69,16 @@ class GgufWriter:
     def convert(self, source: Path, saved: Saved) -> str:
         """Returns the file's name. `source` is deleted as soon as it can be, to spare the disk."""
         options = self.options
-        kind = "lora" if options.adapter_only else options.quantize or saved.dtype.replace("fp", "f")
+        dtype = saved.dtype.replace("fp", "f")  # as llama.cpp spells it
+        kind = "lora" if options.adapter_only else options.quantize or dtype
         file = self.folder / f"{name_of(self.model.stored)}-{kind.upper()}.gguf"
-        for licence in (path for path in source.iterdir() if path.name.startswith(("LICENSE", "NOTICE"))):
-            shutil.copyfile(licence, self.folder / licence.name)
+        for path in source.iterdir():
+            if path.name.startswith(("LICENSE", "NOTICE")):
+                shutil.copyfile(path, self.folder / path.name)
         self.observer.note("Converting with llama.cpp")
         template = self._template(source)
         if options.adapter_only:
-            self.tools.convert_adapter(source, self._base_folder, file, saved.dtype, self.work)
+            self.tools.convert_adapter(source, self._base_folder, file, dtype, self.work)
             if template:
                 (self.folder / _TEMPLATE).write_text(template, encoding="utf-8")
             return file.name
@@ -86,7 +88,7 @@ class GgufWriter:
         if template:  # for some families, the converter would store a template from llama.cpp's source
             metadata = metadata._replace(values=metadata.values | {"tokenizer.chat_template": template})
         unquantised = self.work / "unquantised.gguf" if options.quantize else file
-        self.tools.convert(source, unquantised, saved.dtype, self._name, metadata, self.work)
+        self.tools.convert(source, unquantised, dtype, self._name, self.work, metadata)
         shutil.rmtree(source)
         if options.quantize:
             self.tools.quantise(unquantised, file, options.quantize, self.work)
@@ -129,7 +131,7 @@ class GgufWriter:
             if self.model.base.dequantised_from or stored_as(self.model.base.config):
                 self.observer.warn(f"The base model is stored quantised, so the adapter was not tried in {SERVER}")
                 return []
-            self.tools.convert(self._base_folder, base, "auto", self._name, Metadata({}, []), self.work)
+            self.tools.convert(self._base_folder, base, "auto", self._name, self.work, NO_METADATA)
         self.observer.note(f"Trying it in {SERVER}")
         with self.tools.serve(self.server_arguments(self.folder, file, str(base)), self.work) as server:
             return [prover.in_llama_server(server, saved)]

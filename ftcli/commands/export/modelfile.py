@@ -1,7 +1,6 @@
 """An export's Modelfile, its trial in Ollama, and the command that serves it."""
 
 import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 from ftcli.commands.export.gguf import context_of
 from ftcli.commands.export.gguf_tokenizer import bos_ids, missing_space, uses_template
 from ftcli.commands.export.options import name_of
-from ftcli.commands.export.probes import Probe
 from ftcli.commands.export.prompt import render_prompt
 from ftcli.commands.export.proof import Prover
 from ftcli.commands.export.weights import Saved
@@ -61,10 +59,6 @@ class ModelfileWriter:
             fix = "Install Ollama, so that ftcli can compare that prompt with the run's, or pass --no-check."
             raise InputError(f"{cause}.\n  {fix}")
 
-    def write(self, folder: Path, file: str, settings: str) -> None:
-        """Writes the Modelfile beside the GGUF `file`."""
-        (folder / MODELFILE).write_text(f"FROM ./{file}\n{settings}", encoding="utf-8")
-
     def prove(self, prover: Prover, saved: Saved, folder: Path, work: Path) -> list[Proof]:
         """Tries the Modelfile in Ollama, if that is installed."""
         if not (program := ollama.find_ollama()):
@@ -72,15 +66,9 @@ class ModelfileWriter:
             return []
         self.observer.note("Trying it in Ollama")
         with ollama.serve(program, folder / MODELFILE, work) as server:
-            return [prover.in_ollama(server, _sendable(prover.probes, server.takes_tools()), saved)]
+            return [prover.in_ollama(server, saved)]
 
     def command(self, folder: Path) -> str:
         """Returns the command that serves the export in `folder`."""
         name = name_of(self.model.stored)
         return f"ollama create {name} -f {shlex.quote(str(folder / MODELFILE))} && ollama run {name}"
-
-
-def _sendable(probes: Sequence[Probe], takes_tools: bool) -> list[Probe]:
-    """Returns the probes that Ollama would accept. It has no field for a template's arguments."""
-    without_arguments = [probe for probe in probes if not probe.request.template_args]
-    return [probe for probe in without_arguments if takes_tools or not probe.request.has_tools]

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from ftcli.commands.saved_run import SavedRun
 from ftcli.errors import InputError
 from ftcli.recipe.trainers import Precision
-from ftcli.recipe.values import Size, size_in_bytes
+from ftcli.recipe.values import Size
 
 
 class Format(StrEnum):
@@ -43,8 +43,8 @@ class Options:
         return self.format != Format.TRANSFORMERS
 
     @property
-    def shard_bytes(self) -> int | None:
-        return size_in_bytes(self.shard_size) if self.shard_size else None
+    def is_ollama(self) -> bool:
+        return self.format == Format.OLLAMA
 
     def require_possible(self, stored: SavedRun) -> None:
         """Raises for a flag that is misspelt, that would have no effect, or that this run cannot meet."""
@@ -55,10 +55,14 @@ class Options:
             TypeAdapter(Size | None).validate_python(self.shard_size)
         except ValidationError:
             raise InputError(f"--shard-size: {self.shard_size} is not a size.\n  Write one such as 500MB.") from None
-        for_gguf: dict[str, object] = {"--quantize": self.quantize, "--llama-cpp": self.llama_cpp}
-        for_gguf["--download-converter"] = self.download_converter
-        for flag in (flag for flag in for_gguf if for_gguf[flag] and not self.is_gguf):
-            raise InputError(f"{flag} is for GGUF files.\n  Add --format gguf or --format ollama.")
+        for_gguf = {
+            "--quantize": self.quantize,
+            "--llama-cpp": self.llama_cpp,
+            "--download-converter": self.download_converter,
+        }
+        for flag, given in for_gguf.items():
+            if given and not self.is_gguf:
+                raise InputError(f"{flag} is for GGUF files.\n  Add --format gguf or --format ollama.")
         if self.shard_size and (self.is_gguf or self.adapter_only):
             raise InputError("--shard-size: this export is one file.\n  Leave the flag out.")
         if stored.scores and (self.is_gguf or self.adapter_only):
@@ -68,7 +72,7 @@ class Options:
             raise InputError(f"{cause}\n  Leave the flag out, and serve the export with transformers or vLLM.")
         if self.adapter_only and not stored.recipe.adapter:
             raise InputError("--adapter-only: this run trained every weight, and has no adapter.\n  Leave it out.")
-        if self.adapter_only and (self.quantize or self.format == Format.OLLAMA):
+        if self.adapter_only and (self.quantize or self.is_ollama):
             flag = "--quantize" if self.quantize else "--format ollama"
             raise InputError(f"--adapter-only: {flag} needs the whole model.\n  Leave one of them out.")
 

@@ -44,8 +44,7 @@ class Probe(NamedTuple):
 
 def build_probes(model: Model) -> list[Probe]:
     """Returns the probes, each with all that a client sends to the plain chat template."""
-    real = list(_probes(model, _own_rows(model), is_real=True))
-    real = [probe for probe in real if len(probe.prompt) <= _MOST_TOKENS // 2]
+    real = [probe for probe in _probes(model, _own_rows(model), is_real=True) if len(probe.prompt) <= _MOST_TOKENS // 2]
     longest = accumulate((len(probe.prompt) + len(probe.answer) for probe in real), max)
     fitting = sum(count * length <= _MOST_TOKENS for count, length in enumerate(longest, 1))
     return [*real[:fitting], *_probes(model, _made_up_rows(model), is_real=False)]
@@ -73,7 +72,7 @@ def row_arguments(model: Model, probes: Sequence[Probe]) -> set[str]:
 def reasoning_tags(model: Model, probes: Sequence[Probe]) -> tuple[str, str] | None:
     """Returns the text that opens the model's reasoning and the text that closes it, if the model may reason."""
     replies = model.merger.renderer.replies
-    has_tags = bool(replies.reasoning_opener and replies.reasoning_closer)
+    has_tags = replies.reasoning_opener and replies.reasoning_closer
     opener, closer = (replies.reasoning_opener, replies.reasoning_closer) if has_tags else (THINK, END_THINK)
     for probe in probes:
         prompt = model.merger.tokens.decode(probe.prompt)

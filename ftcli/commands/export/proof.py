@@ -26,7 +26,7 @@ from ftcli.results import Proof
 from ftcli.serving.llama_cpp import SERVER, LlamaServer
 from ftcli.serving.ollama import OllamaServer
 from ftcli.serving.programs import SKIP_CHECK
-from ftcli.serving.requests import Answer
+from ftcli.serving.requests import Answer, Request
 
 _ANSWERED = 3  # probes
 _ANSWER_TOKENS = 256
@@ -53,28 +53,28 @@ class Prover:
     def in_transformers(self, folder: Path) -> Proof:
         """`transformers serve` and vLLM both go by this tokenizer and generation config."""
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=self.model.base.spec.trust_remote_code)
-        renderer = self.model.merger.renderer
-        found = []
-        for request in (probe.request for probe in self.probes):
-            if not self.is_chat:
-                found.append(tokenizer.encode(request.text))
-                continue
-            messages = (
-                list(map(renderer.chat.adapted, request.messages)) if isinstance(renderer, ChatRenderer) else None
-            )
-            options = {"tools": request.tools, "add_generation_prompt": True, **request.template_args}
-            try:
-                found.append(tokenizer.apply_chat_template(messages or request.messages, return_dict=False, **options))
-            except TemplateError as error:
-                cause = f"transformers and vLLM cannot render the chat template: {first_line(error).rstrip('.')}."
-                fix = "Serve it with llama.cpp, or give the server another template. To export it, pass --no-check."
-                raise RunError(f"{cause}\n  {fix}") from error
+        found = [self._tokens_in_transformers(tokenizer, probe.request) for probe in self.probes]
         proof = self._compared("transformers", self.probes, found)
         if not self.model.stored.scores:
             is_over = EosTokenCriteria(GenerationConfig.from_pretrained(folder).eos_token_id)
             for token in self.model.trained_stop_ids:
                 self._require_stop("transformers", token, bool(is_over(torch.tensor([[token]]), None)))  # type: ignore[arg-type]
         return proof
+
+    def _tokens_in_transformers(self, tokenizer: Any, request: Request) -> Any:
+        if not self.is_chat:
+            return tokenizer.encode(request.text)
+        messages = request.messages
+        renderer = self.model.merger.renderer
+        if isinstance(renderer, ChatRenderer):
+            messages = list(map(renderer.chat.adapted, messages))
+        options = {"tools": request.tools, "add_generation_prompt": True, **request.template_args}
+        try:
+            return tokenizer.apply_chat_template(messages, return_dict=False, **options)
+        except TemplateError as error:
+            cause = f"transformers and vLLM cannot render the chat template: {first_line(error).rstrip('.')}."
+            fix = "Serve it with llama.cpp, or give the server another template. To export it, pass --no-check."
+            raise RunError(f"{cause}\n  {fix}") from error
 
     def in_processor(self, folder: Path, probe: Probe) -> Proof:
         """Servers make an image's tokens with the folder's processor."""
@@ -106,15 +106,18 @@ class Prover:
             self.observer.warn(f"In {SERVER}, the export keeps only {kept:.0%} of the tuning. {fix}")
         return proof
 
-    def in_ollama(self, server: OllamaServer, probes: Sequence[Probe], saved: Saved) -> Proof:
-        """Tries the `probes` that Ollama can be sent."""
+    def in_ollama(self, server: OllamaServer, saved: Saved) -> Proof:
+        """Tries the probes that Ollama accepts. It has no field for a template's arguments, and may take no tools."""
+        probes = [probe for probe in self.probes if not probe.request.template_args]
+        if not server.takes_tools():
+            probes = [probe for probe in probes if not probe.request.has_tools]
         limits = [self._room if index < _ANSWERED else 1 for index in range(len(probes))]
         answers = [server.answer(probe.request, limit) for probe, limit in zip(probes, limits, strict=True)]
         found = [self._tokens_in_ollama(server, *pair) for pair in zip(probes, answers, strict=True)]
         proof = self._compared("Ollama", probes, found)
         self._require_reasoning_apart("Ollama", answers)
         self._count_stops(proof, [answer.has_stopped for answer in answers[:_ANSWERED]])
-        self._compare_starts(proof, server, [pair for pair in self._sure_starts(saved) if pair[0] in probes])
+        self._compare_starts(proof, server, self._sure_starts(saved, probes))
         return proof
 
     def _tokens_in_ollama(self, server: OllamaServer, probe: Probe, answer: Answer) -> list[int] | int:
@@ -132,8 +135,8 @@ class Prover:
         ids = bos + shown
         return answer.prompt_tokens if ids == probe.prompt and answer.prompt_tokens != len(ids) else ids
 
-    def _sure_starts(self, saved: Saved) -> list[tuple[Probe, list[int]]]:
-        """Returns the probes of whose answer's first tokens the run's model is sure, with those tokens."""
+    def _sure_starts(self, saved: Saved, sendable: list[Probe]) -> list[tuple[Probe, list[int]]]:
+        """Returns the `sendable` probes of whose answer's first tokens the run's model is sure, with those tokens."""
         if saved.tuned.answers is None:
             return []
         probes = measured(self.probes)
@@ -141,8 +144,10 @@ class Prover:
         for probe, logits in zip(probes, saved.tuned.answers.split([len(p.answer) for p in probes]), strict=True):
             chances = logits.float().softmax(-1)[range(len(logits)), probe.answer]
             sure = probe.answer[: int((chances > _SURE).cumprod(0).sum())]
-            starts.append((probe, list(takewhile(lambda token: token not in self.model.stop_ids, sure))))
-        return [(probe, ids) for probe, ids in starts if ids]
+            ids = list(takewhile(lambda token: token not in self.model.stop_ids, sure))
+            if ids and probe in sendable:
+                starts.append((probe, ids))
+        return starts
 
     def _compare_starts(self, proof: Proof, server: OllamaServer, starts: list[tuple[Probe, list[int]]]) -> None:
         """Warns if Ollama's answers begin otherwise. It computes many families with other code than llama.cpp."""
@@ -193,10 +198,10 @@ class Prover:
             return f"it makes {ids:,} tokens of the same text, and not {len(probe.prompt):,}"
         pairs = enumerate(zip(ids, probe.prompt, strict=False))
         start = next((index for index, (a, b) in pairs if a != b), min(len(ids), len(probe.prompt)))
-        tokens = self.model.merger.tokens
-        theirs = quoted([tokens.spelling(token) for token in ids[start : start + 4]])
-        ours = quoted([tokens.spelling(token) for token in probe.prompt[start : start + 4]])
-        return f"from token {start + 1:,} it has {theirs} for {ours}"
+        return f"from token {start + 1:,} it has {self._shown(ids[start:])} for {self._shown(probe.prompt[start:])}"
+
+    def _shown(self, ids: list[int]) -> str:
+        return quoted([self.model.merger.tokens.spelling(token) for token in ids[:4]])
 
     def _require_stop(self, program: str, token: int, stops: bool) -> None:
         if not stops:

@@ -35,6 +35,7 @@ from ftcli.model.structure import checkpointable_blocks
 from ftcli.model.vision import trained_whole
 from ftcli.observer import Observer
 from ftcli.recipe.trainers import Precision
+from ftcli.recipe.values import size_in_bytes
 from ftcli.runs.card import loading_code
 
 ENOUGH_KEPT = 0.9
@@ -143,8 +144,10 @@ class WeightWriter:
     def _exporter(self, loaded: Any, adapter: Any | None) -> Exporter:
         model = self.model
         processor = model.merger.images if model.stored.has_images else None
-        facts = DTYPES[self.dtype], self.template, model.stop_ids, self._trained_in
-        return Exporter(model.base, loaded, adapter, *facts, processor=processor)
+        dtype = DTYPES[self.dtype]
+        return Exporter(
+            model.base, loaded, adapter, dtype, self.template, model.stop_ids, self._trained_in, processor=processor
+        )
 
     def _write_merged(self, loaded: Any, adapter: Any | None, folder: Path) -> Exporter:
         unmerged = {name: lora_layers(block) for name, block in checkpointable_blocks(loaded).items()}
@@ -157,7 +160,8 @@ class WeightWriter:
             self._name_the_stop_token(loaded)
         exporter = self._exporter(loaded, None)
         parts = self._merged_parts(loaded, unmerged)
-        exporter.save_streamed(parts, folder, self.options.shard_bytes or SHARD_BYTES, self.scratch)
+        shard_bytes = size_in_bytes(self.options.shard_size) if self.options.shard_size else None
+        exporter.save_streamed(parts, folder, shard_bytes or SHARD_BYTES, self.scratch)
         return exporter
 
     def _merged_parts(self, loaded: Any, unmerged: dict[str, list[Any]]) -> Iterator[dict[str, Tensor]]:

@@ -10,9 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from ftcli.commands.init.from_run import EarlierRun, open_earlier
-from ftcli.commands.init.images import images_column, repeats_images
 from ftcli.commands.init.models import open_config, require_trainable
-from ftcli.commands.init.survey import TASKS, Ask, Survey, as_key, choose_columns, choose_trainer, survey
+from ftcli.commands.init.survey import (
+    TASKS,
+    Ask,
+    Survey,
+    as_key,
+    choose_columns,
+    choose_trainer,
+    images_column,
+    repeats_images,
+    survey,
+)
 from ftcli.commands.init.writing import check_free, write_recipe
 from ftcli.data.checks import checked_recipe
 from ftcli.data.inputs import is_among, source_files
@@ -42,41 +51,29 @@ class Wishes:
 
 
 def draft(source: Source, wishes: Wishes, path: Path | None, overwrite: bool, ask: Ask | None, to: Observer) -> Path:
-    """Nothing is written unless the recipe is valid."""
+    """Writes a recipe for the data, and returns its path. Nothing is written unless the recipe is valid."""
     _check(wishes)
-    check_free(path := path or Path(f"{_name(source)}.yaml"), overwrite)
+    path = path or Path(f"{_name(source)}.yaml")
+    check_free(path, overwrite)
     if is_among(path, source_files([source])):
         raise InputError(f"--output: {path} is the data itself.\n  Choose another name.")
     if wishes.base_model:
         require_trainable("--base-model", wishes.base_model)
-    earlier = wishes.from_run and open_earlier(wishes.from_run)
+    earlier = open_earlier(wishes.from_run) if wishes.from_run else None
     given = source.model_dump(include=set(Columns.model_fields) - {"map", "roles"}, exclude_none=True) | wishes.columns
     seen = survey(source, given)
     columns = {name: as_key(name, value, seen) for name, value in given.items()}
-    if (
-        not columns.keys() & {"images", "text"}
-        and (found := images_column(seen.records))
-        and _may_take_images(wishes, earlier)
-    ):
-        columns["images"] = found
+    if not columns.keys() & {"images", "text"}:
+        images = images_column(seen.records)
+        if images and _may_take_images(wishes, earlier):
+            columns["images"] = images
     if earlier:
         columns = earlier.shared_columns(seen, wishes.trainer, columns)
     trainer = wishes.trainer or choose_trainer(seen, columns)
     columns = choose_columns(seen, trainer, columns, ask, to.warn)
-    columns = earlier.columns(seen, trainer, columns) if earlier else columns
-    has_images = seen.has_images(columns, TASKS[trainer]) or "images" in columns
-    is_small = has_images and not (earlier or wishes.base_model)
-    lines = [
-        *(_continued(earlier, path) if earlier else _model(wishes.base_model, has_images, path)),
-        "data:",
-        *_data(seen, trainer, columns, path),
-        *(earlier.preprocessing(has_images) if earlier else ()),
-        *(["preprocessing:", ("  max_image_pixels: 262144", "512 x 512; raise it for small print")] * is_small),
-        "trainer:",
-        *_trainer(seen, trainer, columns, wishes, path),
-        *([("engine: {device: cuda}", "an error, not a slow run, if the GPU cannot be used")] if nvidia_gpus() else []),
-    ]
-    text = "".join(f"{_commented(*line) if isinstance(line, tuple) else line}\n" for line in lines)
+    if earlier:
+        columns = earlier.columns(seen, trainer, columns)
+    text = "".join(f"{line}\n" for line in _lines(seen, trainer, columns, wishes, earlier, path))
     _require_valid(text, path)
     write_recipe(path, text, {})
     if masked(source.path) != source.path:
@@ -84,6 +81,36 @@ def draft(source: Source, wishes: Wishes, path: Path | None, overwrite: bool, as
     for fault in seen.faults[:3]:
         to.warn(f"{fault.cause}. Mend it, or set data.on_error to skip")
     return path
+
+
+def _lines(
+    seen: Survey, trainer: str, columns: dict[str, str], wishes: Wishes, earlier: EarlierRun | None, path: Path
+) -> Iterator[str]:
+    """Yields the lines of the recipe that will be at `path`."""
+    has_images = seen.has_images(columns, TASKS[trainer]) or "images" in columns
+    if earlier:
+        yield from _continued_model_lines(earlier, path)
+    else:
+        yield from _model_lines(wishes.base_model, has_images, path)
+    yield from _data_lines(seen, trainer, columns, path)
+    if earlier:
+        yield from earlier.preprocessing(has_images)
+    elif has_images and not wishes.base_model:
+        yield "preprocessing:"
+        yield _commented("  max_image_pixels: 262144", "512 x 512; raise it for small print")
+    yield "trainer:"
+    yield f"  type: {trainer}"
+    if wishes.teacher:
+        yield f"  teacher: {_place(wishes.teacher, path)}"
+        if not seen.data_format(columns, Task.ANSWERS):
+            yield _commented("  on_policy: 1", "the rows have no answers")
+    if trainer == "grpo":
+        rewards = wishes.rewards or [_reward(seen, columns)]
+        yield f"  rewards: [{', '.join(_place(reward, path) if '.py' in reward else reward for reward in rewards)}]"
+    yield _commented(f"  epochs: {3 if seen.count < 1000 else 1}", "passes over the data")
+    yield _commented("  batch_size: 16", "rows in a step; it does not set memory use")
+    if nvidia_gpus():
+        yield _commented("engine: {device: cuda}", "an error, not a slow run, if the GPU cannot be used")
 
 
 def _check(wishes: Wishes) -> None:
@@ -116,25 +143,31 @@ def _may_take_images(wishes: Wishes, earlier: EarlierRun | None) -> bool:
     return config is None or "vision_config" in config.sub_configs
 
 
-def _model(name: str | None, has_images: bool, path: Path) -> Iterator[tuple[str, str]]:
+def _model_lines(name: str | None, has_images: bool, path: Path) -> Iterator[str]:
+    """Yields the base_model and adapter lines. Without a `name`, the model is a small default."""
     has_experts, quantization = _traits(name) if name else (False, None)
-    place = _place(name or (SMALL_VISION_MODEL if has_images else SMALL_MODEL), path)
-    if quantization:
-        yield f"base_model: {{name: {place}, quantization: {quantization}}}", "as it is stored"
+    if not name:
+        default = SMALL_VISION_MODEL if has_images else SMALL_MODEL
+        yield _commented(f"base_model: {_place(default, path)}", "small, for a laptop")
+    elif quantization:
+        line = f"base_model: {{name: {_place(name, path)}, quantization: {quantization}}}"
+        yield _commented(line, "as it is stored")
     else:
-        yield f"base_model: {place}", "" if name else "small, for a laptop"
-    yield f"adapter: {{type: lora, r: 16{', experts: true' * has_experts}}}", "leave this out to train every weight"
+        yield f"base_model: {_place(name, path)}"
+    experts = ", experts: true" if has_experts else ""
+    yield _commented(f"adapter: {{type: lora, r: 16{experts}}}", "leave this out to train every weight")
 
 
-def _continued(earlier: EarlierRun, path: Path) -> Iterator[tuple[str, str]]:
+def _continued_model_lines(earlier: EarlierRun, path: Path) -> Iterator[str]:
+    """Yields the base_model and adapter lines that go on training an earlier run's model."""
     model = _place(str(earlier.model), path)
     if not earlier.recipe.adapter:
-        yield f"base_model: {model}", "every weight goes on training"
+        yield _commented(f"base_model: {model}", "every weight goes on training")
         return
     spec = earlier.recipe.base_model
     options = spec.model_dump(mode="json", exclude_defaults=True, exclude={"name"})
-    yield f"base_model: {_mapping('name', _place(spec.name, path), options)}", ""
-    yield f"adapter: {{path: {model}}}", "with its rank, layers and chat template"
+    yield f"base_model: {_mapping('name', _place(spec.name, path), options)}"
+    yield _commented(f"adapter: {{path: {model}}}", "with its rank, layers and chat template")
 
 
 def _mapping(key: str, place: str, options: dict[str, Any]) -> str:
@@ -156,25 +189,27 @@ def _traits(name: str) -> tuple[bool, str | None]:
     return bool(expert_count(config)), stored if (stored := stored_as(config)) in SETTINGS else None
 
 
-def _data(seen: Survey, trainer: str, columns: dict[str, str], path: Path) -> Iterator[tuple[str, str]]:
+def _data_lines(seen: Survey, trainer: str, columns: dict[str, str], path: Path) -> Iterator[str]:
+    """Yields the data section."""
     data_format = seen.data_format(columns, TASKS[trainer]) or seen.data_format(columns, Task.PROMPTS)
-    rows = f"{seen.count:,} rows" if seen.count < 100_000 else "100,000 rows or more"
-    yield (
-        f"  train: {_source(seen, path)}",
-        rows + ("" if data_format in ("templates", None) else f", read as {data_format}"),
-    )
-    if own := _own_evaluation(seen, columns, TASKS[trainer]):
-        limit = {"limit": _MOST_EVALUATED} if own.count > _MOST_EVALUATED else {}
-        yield f"  eval: {_source(own, path, **limit)}", ""
+    about = f"{seen.count:,} rows" if seen.count < 100_000 else "100,000 rows or more"
+    if data_format not in ("templates", None):
+        about += f", read as {data_format}"
+    yield "data:"
+    yield _commented(f"  train: {_source(seen, path)}", about)
+    split = _own_evaluation(seen, columns, TASKS[trainer])
+    if split:
+        limit = {"limit": _MOST_EVALUATED} if split.count > _MOST_EVALUATED else {}
+        yield f"  eval: {_source(split, path, **limit)}"
     elif seen.count >= 10:
         share = 0.1 if seen.count < 1000 else 0.05 if seen.count <= 20 * _MOST_EVALUATED else _MOST_EVALUATED
-        yield f"  eval: {share}", "held out, to compare before and after"
+        yield _commented(f"  eval: {share}", "held out, to compare before and after")
     if repeats_images(seen.records):
-        yield "  shuffle: by_image", "so that an image is computed once for all its rows"
+        yield _commented("  shuffle: by_image", "so that an image is computed once for all its rows")
     for name in Columns.model_fields:
         if name in columns:
-            hint = "a template: text, with columns in braces" * (name == "prompt")
-            yield f"  {name}: {json.dumps(columns[name], ensure_ascii=False)}", hint
+            line = f"  {name}: {json.dumps(columns[name], ensure_ascii=False)}"
+            yield _commented(line, "a template: text, with columns in braces") if name == "prompt" else line
 
 
 def _own_evaluation(seen: Survey, columns: dict[str, str], task: Task) -> Survey | None:
@@ -184,18 +219,6 @@ def _own_evaluation(seen: Survey, columns: dict[str, str], task: Task) -> Survey
             other = survey(seen.source, columns, evaluation=True)
             return other if other.found.split != seen.found.split and other.data_format(columns, task) else None
     return None
-
-
-def _trainer(seen: Survey, name: str, columns: dict[str, str], wishes: Wishes, path: Path) -> Iterator[tuple[str, str]]:
-    yield f"  type: {name}", ""
-    if wishes.teacher:
-        yield f"  teacher: {_place(wishes.teacher, path)}", ""
-        yield from [("  on_policy: 1", "the rows have no answers")] * (not seen.data_format(columns, Task.ANSWERS))
-    if name == "grpo":
-        rewards = wishes.rewards or [_reward(seen, columns)]
-        yield f"  rewards: [{', '.join(_place(reward, path) if '.py' in reward else reward for reward in rewards)}]", ""
-    yield f"  epochs: {3 if seen.count < 1000 else 1}", "passes over the data"
-    yield "  batch_size: 16", "rows in a step; it does not set memory use"
 
 
 def _reward(seen: Survey, columns: dict[str, str]) -> str:
@@ -238,7 +261,7 @@ def _place(name: str, recipe: Path) -> str:
 
 
 def _commented(line: str, comment: str) -> str:
-    return f"{line:<31}  # {' '.join(comment.split())}" if comment else line
+    return f"{line:<31}  # {' '.join(comment.split())}"
 
 
 def _require_valid(text: str, path: Path) -> None:

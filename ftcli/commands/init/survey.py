@@ -1,20 +1,22 @@
 """Looking at a data source: which trainer it suits, and which columns hold what."""
 
+import os
 import re
 import shlex
 import textwrap
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from ftcli.data.formats.conversation import PromptRow
 from ftcli.data.formats.detect import ANSWERS, PROMPTS, RAW_TEXT, TARGETS, as_template, wanted_columns
+from ftcli.data.formats.images import IMAGE_COLUMNS, listed_images
 from ftcli.data.formats.messages import holds_messages
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.formats.shaping import selected
-from ftcli.data.records import DataError, Record, loose
+from ftcli.data.records import Binary, DataError, Record, loose
 from ftcli.data.sources.files import Found, Reading
 from ftcli.data.sources.reading import find, read_all
 from ftcli.errors import InputError, closest, listing
@@ -42,6 +44,8 @@ _MEANINGS = {
 _NAMES_A_COLUMN = ("messages", "history", "label", "images")
 _ANSWER_NAMES = (*TARGETS, "ref", "reference", "human_reference")
 _LONGEST_CLASS = 40  # characters, on average
+_IMAGE_FILE = re.compile(r"(?i).*\.(png|jpe?g|webp|gif|bmp|tiff?|avif)")
+_LOOKED_AT = 100  # rows
 _SEEN, _COUNTED = 2000, 100_000  # rows
 
 
@@ -202,3 +206,34 @@ def _asked_and_answered(seen: Survey, images: str | None) -> list[str] | None:
         if is_named or (is_class and is_short and not is_reversed):
             return [names[asked], names[answer]]
     return None
+
+
+def images_column(records: Sequence[Record]) -> str | None:
+    """The first that holds images or names files that exist. One of URLs must be called images or image."""
+    for record in records[:_LOOKED_AT]:
+        for name in filter(loose, record.fields):
+            values = listed_images(record, name)
+            if values and all(_is_image(value, record, loose(name) in IMAGE_COLUMNS) for value in values):
+                return name
+    return None
+
+
+def repeats_images(records: Sequence[Record]) -> bool:
+    """Whether several of the records that have been parsed begin with the same image."""
+    firsts = [record.images[0].path for record in records if record.images]
+    return len(set(firsts)) < len(firsts)
+
+
+def _is_image(value: Any, record: Record, is_named_so: bool) -> bool:
+    if isinstance(value, dict):
+        return value.keys() <= {"bytes", "path", "url"} and any(
+            _is_image(v, record, is_named_so) for v in value.values()
+        )
+    if isinstance(value, Binary):
+        return is_named_so or value.contents.startswith((b"\x89PNG", b"\xff\xd8\xff", b"GIF8"))
+    if not isinstance(value, str):
+        return False
+    if value.startswith("data:image/") or (is_named_so and value.startswith(("http://", "https://"))):
+        return True
+    folder = record.path.parent if record.path else ""
+    return bool(_IMAGE_FILE.fullmatch(value)) and (is_named_so or os.path.isfile(os.path.join(folder, value)))

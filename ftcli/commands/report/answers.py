@@ -1,11 +1,16 @@
 """What the page shows of an evaluation: some answers, those that are wrong or got worse, and the confusion matrix."""
 
 import os
+from functools import lru_cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from ftcli.data.images.file import ImageError, ImageFile
 from ftcli.rewards.transcript import as_text
 
 Row = dict[str, Any]  # of predictions.jsonl
+_PIXELS = 240 * 240
 _SAMPLED = 8
 _LISTED = 200
 _LAST_MESSAGES = 3
@@ -87,3 +92,16 @@ def confusion_matrix(evaluation: dict[str, Any]) -> Matrix | None:
     labels = sorted(list(most_confused_first)[:_MATRIX_LABELS])
     counts = [[cells.get((right, given), 0) for given in (*labels, None)] for right in labels]
     return Matrix(labels, counts, [totals[label] for label in labels])
+
+
+@lru_cache(maxsize=1024)
+def thumbnail(path: str) -> str | None:
+    """As a data URL. None if the file is gone, or Pillow is not installed."""
+    if find_spec("PIL") is None:
+        return None
+    from ftcli.data.images.pixels import data_url, decoded, shrunk
+
+    try:
+        return data_url(shrunk(decoded(ImageFile(Path(path), path)), _PIXELS), "JPEG")
+    except ImageError:
+        return None

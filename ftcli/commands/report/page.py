@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 import jinja2
 import markupsafe
 
-from ftcli.commands.report.answers import Listing, Matrix, confusion_matrix, listings, with_whole_rollout
-from ftcli.commands.report.thumbnails import thumbnail
+from ftcli.commands.report.answers import Listing, Matrix, confusion_matrix, listings, thumbnail, with_whole_rollout
 from ftcli.data.inputs import input_files, is_among
 from ftcli.disk.manifest import is_our_page, sealed
 from ftcli.disk.staging import write_file
@@ -65,17 +64,18 @@ def chart(name: str, series: Sequence[Series]) -> Chart:
     sizes = [math.ceil(len(one.points) / _MOST_POINTS) for one in series]
     series = [one._replace(points=_averaged(one.points, size)) for one, size in zip(series, sizes, strict=True)]
     xs, ys = zip(*(point for one in series for point in one.points), strict=True)
-    x_ticks = _ticks(0, max(*xs, 1), least=1)
+    last_step = max(*xs, 1)
+    x_ticks = _ticks(0, last_step, least=1)
     y_ticks = _ticks(min(ys), max(ys))
 
     def x(value: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * value / max(*xs, 1), 1)
+        return round(LEFT + (RIGHT - LEFT) * value / last_step, 1)
 
     def y(value: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]), 1)
 
     drawn = [one._replace(points=[(x(a), y(b)) for a, b in one.points]) for one in series]
-    steps = [(x(tick), f"{tick:,.0f}") for tick in x_ticks if tick <= max(*xs, 1)]
+    steps = [(x(tick), f"{tick:,.0f}") for tick in x_ticks if tick <= last_step]
     return Chart(name, drawn, steps, [(y(tick), f"{tick:.6g}") for tick in y_ticks], max(sizes))
 
 
@@ -87,8 +87,8 @@ def _averaged(points: Sequence[Point], size: int) -> list[Point]:
 def _ticks(low: float, high: float, least: float = 0) -> list[float]:
     """Round values that enclose the range."""
     if high - low <= 1e-5 * abs(high):
-        low = low - (abs(low) / 10 or 1)
-        high = high + (abs(high) / 10 or 1)
+        low -= abs(low) / 10 or 1
+        high += abs(high) / 10 or 1
     unit = 10.0 ** math.floor(math.log10((high - low) / 5))
     step = max(least, next(unit * times for times in (1, 2, 5, 10) if (high - low) / (unit * times) <= 5))
     return [index * step for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
@@ -121,8 +121,8 @@ def write_page(paths: Sequence[Path], output: Path | None, overwrite: bool, swee
     )
     environment.filters["thumbnail"] = thumbnail
     box = {"WIDTH": WIDTH, "HEIGHT": HEIGHT, "LEFT": LEFT, "RIGHT": RIGHT}
-    parts = {"runs": runs, "charts": _charts(runs), "keys": _keys(runs), "box": box, "sweep": sweep}
-    html = environment.get_template("page.html").render(parts)
+    page = environment.get_template("page.html")
+    html = page.render(runs=runs, charts=_charts(runs), keys=_keys(runs), box=box, sweep=sweep)
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--output: {output} is not a name for a page.\n  End it with .html.")
     if any(is_among(output, input_files(relocated(state.identity.recipe, run.path))) for run, state in opened):

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from ftcli.disk.kinds import Fingerprint, Kind
-from ftcli.disk.manifest import in_the_way, manifest_of, read_manifest
+from ftcli.disk.manifest import Manifest, in_the_way, manifest_of, read_manifest
 from ftcli.errors import InputError
 from ftcli.results import TrialResult
 
@@ -35,6 +35,7 @@ class SweepFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.state = path / STATE
         self.best = path / BEST
         self.report = path / "report.html"
 
@@ -58,14 +59,12 @@ class SweepFolder:
 
     def resumed(self, new: SweepState) -> SweepState:
         """The sweep that is here, if it is the same one; or else `new`."""
-        if not (self.path / STATE).exists():
+        if not (self.state).exists():
             return new
         try:
-            old = SweepState.model_validate_json((self.path / STATE).read_bytes())
+            old = SweepState.model_validate_json((self.state).read_bytes())
         except ValidationError as error:
-            raise InputError(
-                f"{self.path / STATE} is not a sweep's, or is damaged.\n  Give another --output."
-            ) from error
+            raise InputError(f"{self.state} is not a sweep's, or is damaged.\n  Give another --output.") from error
         if old.format_version > FORMAT_VERSION:
             raise InputError(f"{self.path} was written by a newer ftcli.\n  Upgrade ftcli.")
         is_grid = old.searched_by is None
@@ -81,17 +80,20 @@ class SweepFolder:
         self.write(STATE, json.dumps(state.model_dump(), indent=2) + "\n")
 
     def write(self, name: str, text: str) -> None:
+        """Writes one of the sweep's files, and lists it in the manifest."""
+        self._make_way(name).write(name, text)
+
+    def log(self, number: int) -> Path:
+        """Returns the file for what a trial prints, and lists it in the manifest."""
+        name = f"trial-{number}.log"
+        self._make_way(name).claim(name)
+        return self.path / name
+
+    def _make_way(self, name: str) -> Manifest:
+        """Sets aside a file of this name that is not as ftcli wrote it, and returns the manifest."""
         manifest = manifest_of(self.path, Kind.SWEEP)
         if not manifest.is_free(name):
             if name == STATE:
                 raise in_the_way(self.path, [name])
             manifest.set_aside(name)
-        manifest.write(name, text)
-
-    def log(self, number: int) -> Path:
-        """The file for what a trial prints."""
-        manifest = manifest_of(self.path, Kind.SWEEP)
-        if not manifest.is_free(name := f"trial-{number}.log"):
-            manifest.set_aside(name)
-        manifest.claim(name)
-        return self.path / name
+        return manifest

@@ -6,6 +6,7 @@ resumed sweep goes on as an unbroken one would.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -31,13 +32,17 @@ class Search:
     curve: Callable[[TrialResult], list[float]]  # the metric at each of a trial's evaluations after step 0
     final: Callable[[TrialResult], float]  # that of its saved model
 
+    @cached_property
+    def distributions(self) -> dict[str, BaseDistribution]:
+        return {key: _distribution(values) for key, values in self.space.shown.items()}
+
     def suggest(self, trials: Sequence[TrialResult]) -> Settings:
         """The next trial's settings: new ones, if a few tries find any."""
         study = self._study(trials, seed=len(trials))
         if len(trials) < _SPREAD_TRIALS:
             study.enqueue_trial(self._spread(len(trials)))
         for _ in range(20):
-            chosen = study.ask(self._distributions()).params
+            chosen = study.ask(self.distributions).params
             settings = {key: _written(value) for key, value in chosen.items()}
             if all(settings != trial["settings"] for trial in trials):
                 break
@@ -46,8 +51,11 @@ class Search:
     def _spread(self, number: int) -> dict[str, Any]:
         """A point of a Latin hypercube: each key has each quarter of its range once. Random points may cluster."""
         rng = np.random.RandomState(0)
-        shares = {key: (rng.permutation(_SPREAD_TRIALS)[number] + 0.5) / _SPREAD_TRIALS for key in self.space.shown}
-        return {key: _at(values, float(shares[key])) for key, values in self.space.shown.items()}
+        point = {}
+        for key, values in self.space.shown.items():
+            share = (rng.permutation(_SPREAD_TRIALS)[number] + 0.5) / _SPREAD_TRIALS
+            point[key] = _at(values, float(share))
+        return point
 
     def should_prune(self, trial: TrialResult, trials: Sequence[TrialResult], most: int) -> bool:
         """Whether it was behind the finished trials' median at any of its first `most` evaluations."""
@@ -58,9 +66,6 @@ class Search:
                 return True
         return False
 
-    def _distributions(self) -> dict[str, BaseDistribution]:
-        return {key: _distribution(values) for key, values in self.space.shown.items()}
-
     def _study(self, trials: Sequence[TrialResult], seed: int) -> optuna.Study:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         study = optuna.create_study(
@@ -68,13 +73,12 @@ class Search:
             sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=_SPREAD_TRIALS - 1),
             pruner=optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS),
         )
-        distributions = self._distributions()
         for trial in (trial for trial in trials if trial["status"] in _STATES):
             is_pruned = trial["status"] == "pruned"
             done = create_trial(
                 state=_STATES[trial["status"]],
-                params={key: _typed(text, distributions[key]) for key, text in trial["settings"].items()},
-                distributions=distributions,
+                params={key: _typed(text, self.distributions[key]) for key, text in trial["settings"].items()},
+                distributions=self.distributions,
                 value=None if is_pruned else self.final(trial),
                 intermediate_values={} if is_pruned else dict(enumerate(self.curve(trial))),
             )

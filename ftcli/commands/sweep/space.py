@@ -1,7 +1,6 @@
 """What a sweep varies: `key=a,b,c` is a list of values, `key=low..high` a range, and `key=a` is fixed."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -110,7 +109,7 @@ def space_of(words: Sequence[str], has_trials: bool) -> Space:
 
 
 def _range(key: str, text: str) -> Range | None:
-    ends = re.split(r"\.\.", text)
+    ends = text.split("..")
     if len(ends) != 2 or not all(is_number(end) and not end.endswith("%") for end in ends):
         return None
     if float(ends[0]) >= float(ends[1]):

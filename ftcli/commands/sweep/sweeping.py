@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 import yaml
 
 from ftcli.commands.report.page import write_page
-from ftcli.commands.sweep.folder import BEST, STATE, SweepFolder, SweepState
+from ftcli.commands.sweep.folder import BEST, SweepFolder, SweepState
 from ftcli.commands.sweep.ranking import rank, ranking_fingerprint, require_rows_to_rank_on
 from ftcli.commands.sweep.space import Settings, Space, space_of
 from ftcli.commands.sweep.trials import Slot, TrialProcess, slots_for
@@ -62,7 +62,7 @@ def sweep(path: Path, words: Sequence[str], request: Request, stop: StopRequest,
     recipes = [checked_recipe(path, space.overrides(settings), machine=True) for settings in checked]
     recipe = recipes[0]
     metric = _metric(recipe, request.metric)
-    if not (folder.path / STATE).exists():
+    if not folder.state.exists():
         require_rows_to_rank_on(recipes, observer)
     with folder.claimed():
         varied = {key: list(values) for key, values in space.shown.items()}
@@ -117,7 +117,7 @@ class _Sweeper:
         self.trials = [trial | {"run": str(self.folder.run(trial["number"]))} for trial in stored]  # it may have moved
         for trial in self.trials:
             trial["settings"] = {key: self.space.label(key, value) for key, value in trial["settings"].items()}
-            is_gone = trial["status"] == "finished" and not RunFolder(Path(trial["run"])).has_model()
+            is_gone = trial["status"] == "finished" and not _run_of(trial).has_model()
             if is_gone or trial.pop("error", ""):  # a failure's cause may have been mended
                 trial["status"] = "waiting"
         if self.count:
@@ -131,11 +131,14 @@ class _Sweeper:
 
     def _require_same_runs(self) -> None:
         """Finished trials are not started again, so `train` would not see that their recipe or data has changed."""
-        for trial in (trial for trial in self.trials if trial["status"] == "finished"):
+        for trial in self._finished():
             recipe = checked_recipe(self.path, self._overrides(trial), machine=False)
-            if changes := changes_to(RunFolder(Path(trial["run"])), recipe, self.observer):
+            if changes := changes_to(_run_of(trial), recipe, self.observer):
                 cause = f"{self.folder.path} holds another sweep: {'; '.join(changes[:6])}."
                 raise InputError(f"{cause}\n  Undo the change to resume it, or give another folder with --output.")
+
+    def _finished(self) -> list[TrialResult]:
+        return [trial for trial in self.trials if trial["status"] == "finished"]
 
     def _add(self, settings: Settings) -> TrialResult:
         number = len(self.trials) + 1
@@ -207,7 +210,7 @@ class _Sweeper:
         return overrides
 
     def _is_poor(self, trial: TrialResult) -> bool:
-        if not self.search or not (state := RunFolder(Path(trial["run"])).state()):
+        if not self.search or not (state := _run_of(trial).state()):
             return False
         before_the_end = sum(0 < step < state.steps for step in self._evaluations(trial))
         return self.search.should_prune(trial, self.trials, before_the_end)
@@ -223,7 +226,7 @@ class _Sweeper:
         self.folder.save(self.state, self.trials)
 
     def _evaluations(self, trial: TrialResult) -> dict[int, float]:
-        lines = RunFolder(Path(trial["run"])).metrics()
+        lines = _run_of(trial).metrics()
         return {line["step"]: line[self.metric] for line in lines if line["split"] == "eval" and self.metric in line}
 
     def _curve(self, trial: TrialResult) -> list[float]:
@@ -235,7 +238,8 @@ class _Sweeper:
 
     def conclude(self) -> Sweep:
         """Ranks the finished trials, and writes the best one's recipe and the report."""
-        if not (finished := [trial for trial in self.trials if trial["status"] == "finished"]):
+        finished = self._finished()
+        if not finished:
             raise RunError(
                 f"Every trial failed. The first: {self.trials[0].get('error')}\n  Mend that, and run it again."
             )
@@ -261,9 +265,13 @@ class _Sweeper:
             "best_recipe": str(self.folder.best),
             "report": str(self.folder.report),
         }
-        runs = [Path(trial["run"]) for trial in result["trials"] if RunFolder(Path(trial["run"])).state()]
+        runs = [Path(trial["run"]) for trial in result["trials"] if _run_of(trial).state()]
         write_page(runs, self.folder.report, overwrite=False, sweep=result)
         return result
+
+
+def _run_of(trial: TrialResult) -> RunFolder:
+    return RunFolder(Path(trial["run"]))
 
 
 def _shown(settings: Settings) -> str:

@@ -64,5 +64,4 @@ class TrialProcess:
         status = self._process.wait()
         with self._process, self._said as said:
             said.seek(0)
-            printed: dict[str, Any] = json.loads(said.read() or "{}")
-        return printed or {"error": f"Training ended with status {status}."}
+            return json.loads(said.read() or "{}") or {"error": f"Training ended with status {status}."}

@@ -43,8 +43,7 @@ def convert(c: Conversion) -> None:
     c.refuse_any(_OTHER_METHODS)
     if c.get("processor_type") and c.get("skip_prepare_dataset"):
         c.refuse("processor_type", "training on images or audio")
-    if (method := c.get("rl")) and method not in _TRAINERS:
-        c.refuse("rl", f"{method} trainer")
+    method = c.get("rl") and c.choice("rl", _TRAINERS, "trainer")
     trainer = "reward" if c.get("reward_model") else _TRAINERS.get(method, "sft")
     c.set("trainer.type", trainer, "rl", "reward_model")
     _model(c, trainer)
@@ -101,7 +100,7 @@ def _model(c: Conversion, trainer: str) -> None:
             c.settle(Fate.CONVERTED, "adapter.target_modules", "lora_target_modules")
     else:
         shared.convert_targets(c, "lora_target_modules")
-    c.set("adapter.experts", bool(c.get("lora_target_parameters")) or None, "lora_target_parameters")
+    c.set_if_on("adapter.experts", True, "lora_target_parameters")
     c.copy("adapter.modules_to_save", "lora_modules_to_save")
     c.copy_if_on("adapter.dora", "peft_use_dora")
     c.copy_if_on("adapter.rslora", "peft_use_rslora")
@@ -128,8 +127,9 @@ def _method(c: Conversion, method: str | None) -> None:
         c.copy("preprocessing.chat_template_args", "trl.chat_template_kwargs")
     elif method in ("dpo", "ipo"):
         convert_dpo_loss(c, "dpo_loss_type", "dpo_loss_weights")
-        c.set("trainer.loss", "ipo" if method == "ipo" else None)
         c.copy("trainer.label_smoothing", "dpo_label_smoothing")
+        if method == "ipo":
+            c.set("trainer.loss", method)
     elif method == "orpo":
         c.set("trainer.loss", method)
         c.copy("trainer.beta", "orpo_alpha")

@@ -61,7 +61,7 @@ def convert(c: Conversion, trainer: str) -> None:
     c.translate("preprocessing.overflow", "excess_length_strategy", strategies, "drop")
     if c.recipe["preprocessing.overflow"] != "truncate" and any(not data_set.template for data_set in train):
         c.set("preprocessing.split_documents", True)
-    c.set("preprocessing.train_on", "everything" if c.get("train_on_inputs") else None, "train_on_inputs")
+    c.set_if_on("preprocessing.train_on", "everything", "train_on_inputs")
     _convert_template(c, templates.pop())
 
 

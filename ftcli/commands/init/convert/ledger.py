@@ -128,7 +128,11 @@ class Conversion:
 
     def copy_if_on(self, ours: str, theirs: str) -> None:
         """Copies a value unless it is false, 0 or empty. Either way, the config's key counts as converted."""
-        self.set(ours, self.get(theirs) or None, theirs)
+        self.set_if_on(ours, self.get(theirs), theirs)
+
+    def set_if_on(self, ours: str, value: Any, theirs: str) -> None:
+        """Sets a key of the recipe to `value` if the config's switch is on. Either way, that counts as converted."""
+        self.set(ours, value if self.get(theirs) else None, theirs)
 
     def copy_path(self, ours: str, theirs: str) -> None:
         """Copies a Hub id as it is, or a path as `place` finds it."""

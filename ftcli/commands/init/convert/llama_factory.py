@@ -61,7 +61,7 @@ def convert(c: Conversion) -> None:
     _packing(c, stage)
     c.copy_if_on("trainer.router_balancing", "moe_aux_loss_coef")
     shared.convert_optimizer(c, "optim", "lr_scheduler_type", "linear", 5e-5)
-    c.set("optimizer.type", "muon" if c.get("use_muon") else None, "use_muon")
+    c.set_if_on("optimizer.type", "muon", "use_muon")
     shared.convert_precision(c)
     shared.convert_intervals(c)
     shared.convert_engine(c)
@@ -133,7 +133,7 @@ def _data(c: Conversion, stage: str) -> None:
         evaluated = [_source(c, name, stage, is_train=False) for name in names_in(c.get("eval_dataset"))]
         c.set("data.eval", evaluated, "eval_dataset")
     c.copy_if_on("data.eval", "val_size")
-    c.set("data.shuffle", False if c.get("disable_shuffling") else None, "disable_shuffling")
+    c.set_if_on("data.shuffle", False, "disable_shuffling")
     c.copy("preprocessing.global_max_sequence_length", "cutoff_len", 2048)
     if c.get("tokenized_path") and Path(c.place(c.get("tokenized_path"))).exists():
         c.refuse("tokenized_path", "reader for stored tokens, which LLaMA-Factory trains on in place of dataset")
@@ -152,8 +152,8 @@ def _data(c: Conversion, stage: str) -> None:
     c.set("preprocessing.chat_template_args", None, "enable_thinking")
     if c.get("enable_thinking") is False:
         c.set("preprocessing.chat_template_args", {"enable_thinking": False})
-    trained = "everything" if c.get("train_on_prompt") else "last_answer" if c.get("mask_history") else None
-    c.set("preprocessing.train_on", trained, "train_on_prompt", "mask_history")
+    c.set_if_on("preprocessing.train_on", "last_answer", "mask_history")
+    c.set_if_on("preprocessing.train_on", "everything", "train_on_prompt")  # wins if both are on
     if system := c.get("default_system"):
         if any(source.get("system") for source in train):
             c.refuse("default_system", "default for a blank in a system column", "Fill the column in, and remove this.")

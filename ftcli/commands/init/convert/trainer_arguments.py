@@ -89,8 +89,8 @@ def convert_base_model(c: Conversion, name: str, revision: str | None = None) ->
 
 def convert_load_in_bits(c: Conversion) -> None:
     """Converts transformers' two switches for quantising the base model."""
-    bits = "nf4" if c.get("load_in_4bit") else "int8" if c.get("load_in_8bit") else None
-    c.set("base_model.quantization", bits, "load_in_4bit", "load_in_8bit")
+    c.set_if_on("base_model.quantization", "int8", "load_in_8bit")
+    c.set_if_on("base_model.quantization", "nf4", "load_in_4bit")  # wins if both are on
 
 
 def convert_length(c: Conversion, batch: str, epochs: str, default_batch: int, default_epochs: float) -> None:

@@ -97,7 +97,7 @@ def _model(c: Conversion, trainer: str) -> None:
     shared.convert_targets(c, "lora_target_modules", ["q_proj", "v_proj"])
     if not c.get("lora_target_modules"):
         c.warn("lora_target_modules", "q_proj and v_proj stand for peft's default, which a few families change")
-    c.set("adapter.experts", bool(c.get("lora_target_parameters")) or None, "lora_target_parameters")
+    c.set_if_on("adapter.experts", True, "lora_target_parameters")
     c.copy("adapter.modules_to_save", "lora_modules_to_save")
     c.copy_if_on("adapter.rslora", "use_rslora")
     c.copy_if_on("adapter.dora", "use_dora")
