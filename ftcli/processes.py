@@ -1,4 +1,4 @@
-"""Starting another program so that neither it nor anything that it starts outlives ftcli."""
+"""Starts other programs so that neither they nor anything that they start outlives ftcli."""
 
 import ctypes
 import os
@@ -20,7 +20,7 @@ _NOT_INHERITED = ("LLAMA_", "OLLAMA_", "VLLM_API_KEY", "RANK", "LOCAL_", "WORLD_
 
 
 def free_port() -> int:
-    """One that nothing listens on, on loopback."""
+    """Returns a port on loopback that nothing listens on."""
     with socket.create_server((LOOPBACK, 0)) as listener:
         return int(listener.getsockname()[1])
 
@@ -29,7 +29,10 @@ def free_port() -> int:
 def started(
     command: Sequence[str | Path], folder: Path, environment: Mapping[str, str]
 ) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
-    """With the file that takes its output. Whatever it has started is ended with it."""
+    """Runs a program in `folder` during the block, and gives its process and the file that takes its output.
+
+    The program is killed after the block, with whatever it has started.
+    """
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
     log = folder / f"{time.monotonic_ns()}.log"
     with log.open("wb") as output:
@@ -57,7 +60,7 @@ def kill_group(leader: int) -> None:
 
 
 def _ending_with_us() -> Callable[[], object] | None:
-    """On Linux, a child that calls this is ended even if we are killed."""
+    """Returns a function that a child calls to be ended even if this process is killed. Only Linux has one."""
     if sys.platform != "linux":
         return None
     return partial(ctypes.CDLL(None).prctl, _SET_PARENT_DEATH_SIGNAL, int(signal.SIGTERM))

@@ -13,13 +13,13 @@ from trl.experimental.gkd import GKDConfig, GKDTrainer
 from benchmarks.peers.job import GROUP, LEARNING_RATE, RANK, RECORDS, SAMPLE_TOKENS, Clock, Job
 from benchmarks.peers.timing import time_the_trainer
 from benchmarks.peers.trl_inputs import CHECKPOINTING, Tokenised, plain_settings, rows
-from ftcli.rewards.functions import Attempt, math
+from ftcli.rewards.functions import RewardSample, math
 
 
 def reward(completions: list[Any], completion_ids: list[list[int]], answer: list[str], **_: Any) -> list[float]:
     """As the recipe's: the math reward, less the length."""
     attempts = (
-        Attempt(c[0]["content"], len(i), a) for c, i, a in zip(completions, completion_ids, answer, strict=True)
+        RewardSample(c[0]["content"], len(i), a) for c, i, a in zip(completions, completion_ids, answer, strict=True)
     )
     return [(math({}, one) or 0) - (one.tokens - 1) / SAMPLE_TOKENS for one in attempts]
 

@@ -1,1 +1,1 @@
-"""Optimizers and learning-rate schedules."""
+"""Provides the optimizers and the learning-rate schedules."""

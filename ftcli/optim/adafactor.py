@@ -13,25 +13,29 @@ from ftcli.optim.two_stage import DIRECTION, Store, TwoStage
 
 
 class Adafactor(TwoStage):
-    """The optimizer. Its factored moments need each gradient whole."""
+    """Updates every weight by Adafactor. It has two stages, because its factored moments need each gradient whole."""
 
     def update(self, store: Store, learning_rate: float) -> None:
         for parameter, rate in self.rates.items():
             update = _normalised(store.read(parameter, DIRECTION), self.unsharded[parameter])
-            size = torch.linalg.vector_norm(update) / math.sqrt(update.numel())
-            store.add(parameter, update.mul_(-learning_rate * rate / size.clamp(min=1)))
+            rms = torch.linalg.vector_norm(update) / math.sqrt(update.numel())
+            store.add(parameter, update.mul_(-learning_rate * rate / rms.clamp(min=1)))  # clipped to an RMS of 1
 
 
 def _normalised(gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
-    weight = float(state.setdefault("count", torch.zeros((), dtype=torch.int64)).add_(1)) ** -0.8
+    """Updates the second moment in `state`, and returns the gradient divided by its square root."""
+    count = state.setdefault("count", torch.zeros((), dtype=torch.int64)).add_(1)
+    weight = float(count) ** -0.8  # of this step in the running average
 
     def average(slot: str, squares: Tensor) -> Tensor:
         return state.setdefault(slot, torch.zeros_like(squares)).lerp_(squares + 1e-30, weight)
 
+    def mean_square(axis: int) -> Tensor:
+        # A norm needs no temporary of the gradient's size.
+        return torch.linalg.vector_norm(gradient, dim=axis, keepdim=True).square() / gradient.shape[axis]
+
     if gradient.ndim < 2:
         return gradient * average("squares", gradient.square()).rsqrt()
-    rows, columns = (
-        average(slot, torch.linalg.vector_norm(gradient, dim=axis, keepdim=True).square() / gradient.shape[axis])
-        for slot, axis in (("row_squares", -1), ("column_squares", -2))
-    )
+    rows = average("row_squares", mean_square(-1))
+    columns = average("column_squares", mean_square(-2))
     return (gradient * (rows / rows.mean(-2, keepdim=True)).rsqrt()).mul_(columns.rsqrt())

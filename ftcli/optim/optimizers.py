@@ -1,4 +1,4 @@
-"""The recipe's optimizer over a model's trainable parameters."""
+"""Builds the recipe's optimizer over a model's trainable parameters."""
 
 from collections import defaultdict
 from collections.abc import Container
@@ -17,16 +17,22 @@ from ftcli.optim.muon import Muon
 from ftcli.optim.two_stage import DIRECTION
 from ftcli.recipe import optimizers as recipe
 
-UNSAVED = {"step", DIRECTION, "qmap1", "qmap2"}  # the last two are bitsandbytes' constant tables
+# The optimizer state that a checkpoint leaves out. The last two are bitsandbytes' constant tables.
+UNSAVED = {"step", DIRECTION, "qmap1", "qmap2"}
 
 
 def parameter_groups(model: Any, decay: float, lora_plus: float, whole: Container[Tensor] = ()) -> list[dict[str, Any]]:
-    """Matrices decay; norms and biases do not. `rate` multiplies the learning rate; for `whole`, see TwoStage."""
+    """Returns the trainable parameters in an optimizer's groups. Matrices get weight decay; norms and biases do not.
+
+    A group's `rate` multiplies the learning rate, and is `lora_plus` for LoRA's B matrices. The parameters in `whole`
+    get groups that are marked for TwoStage's two stages.
+    """
     groups: dict[tuple[bool, bool, float], list[Tensor]] = defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             exempt = len(shape_of(parameter)) < 2 or name.endswith("bias") or "norm" in name
-            groups[exempt, parameter in whole, lora_plus if ".lora_B." in name else 1].append(parameter)
+            rate = lora_plus if ".lora_B." in name else 1
+            groups[exempt, parameter in whole, rate].append(parameter)
     return [
         {"params": parameters, "weight_decay": 0.0 if exempt else decay, "whole": is_whole, "rate": rate}
         for (exempt, is_whole, rate), parameters in groups.items()
@@ -34,7 +40,7 @@ def parameter_groups(model: Any, decay: float, lora_plus: float, whole: Containe
 
 
 def build_optimizer(options: recipe.Optimizer, scorer: Scorer, lora_plus: float = 1) -> torch.optim.Optimizer:
-    """The engine sets the learning rate before every step."""
+    """Returns the optimizer that `options` name. Its learning rate is left to the engine to set before every step."""
     model = scorer.model
     groups = partial(parameter_groups, model, options.weight_decay, lora_plus)
     match options:
@@ -48,32 +54,30 @@ def build_optimizer(options: recipe.Optimizer, scorer: Scorer, lora_plus: float 
             return torch.optim.SGD(groups(), lr=0.0, momentum=options.momentum)
         case recipe.Muon() | recipe.MuonClip():
             matrices = hidden_matrices(model)
-            half = scorer.compute_dtype == torch.bfloat16 and has_bf16(scorer.device)
-            return Muon(
-                groups(matrices),
-                options,
-                matrices,
-                torch.bfloat16 if half else torch.float32,
-                **_adamw(options, scorer),
-            )
+            uses_bf16 = scorer.compute_dtype == torch.bfloat16 and has_bf16(scorer.device)
+            dtype = torch.bfloat16 if uses_bf16 else torch.float32
+            return Muon(groups(matrices), options, matrices, dtype, **_adamw(options, scorer))
         case _:
             assert_never(options)
 
 
 def _adamw(options: recipe.AdamW | recipe.Orthogonal, scorer: Scorer) -> dict[str, Any]:
-    """Unless it is fused, a step on CUDA makes a temporary as large as all the weights."""
+    """Returns AdamW's arguments. Unless it is fused, a step on CUDA makes a temporary as large as all the weights."""
     return {"lr": 0.0, "betas": options.betas, "eps": options.epsilon, "fused": scorer.device.type != "mps"}
 
 
 def _adamw_8bit(options: recipe.AdamW8bit, model: Any, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-    """An embedding keeps 32 bits: a rare token's second moment would round to zero beside a common one's."""
+    """Returns bitsandbytes' 8-bit AdamW, with 32-bit state for embeddings.
+
+    In 8 bits, a rare token's second moment would round to zero beside a common token's.
+    """
     from bitsandbytes.optim import AdamW8bit
 
     embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
 
-    class Sparing(AdamW8bit):  # type: ignore[misc]
+    class AdamW8bitExceptEmbeddings(AdamW8bit):  # type: ignore[misc]
         def get_config(self, group_index: int, index: int, group: dict[str, Any]) -> Any:
             bits = 32 if group["params"][index] in embeddings else 8
             return super().get_config(group_index, index, group) | {"optim_bits": bits}
 
-    return Sparing(groups, lr=0.0, betas=options.betas, eps=options.epsilon)
+    return AdamW8bitExceptEmbeddings(groups, lr=0.0, betas=options.betas, eps=options.epsilon)

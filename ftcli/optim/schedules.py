@@ -1,4 +1,4 @@
-"""The learning rate as a function of the step alone, so a schedule has no state to save."""
+"""Gives the learning rate as a function of the step alone, so a schedule has no state to save."""
 
 import math
 from dataclasses import dataclass
@@ -7,13 +7,15 @@ from ftcli.recipe.optimizers import Schedule
 
 
 def in_steps(amount: int | float, total: int) -> int:
-    """A count as it is; a share of the run rounded up."""
-    return amount if isinstance(amount, int) else math.ceil(round(amount * total, 9))
+    """Returns a number of steps: an int as it is, and a float as that share of `total`, rounded up."""
+    if isinstance(amount, int):
+        return amount
+    return math.ceil(round(amount * total, 9))  # 0.07 * 100 is a little over 7
 
 
 @dataclass(frozen=True)
 class LearningRate:
-    """A schedule: warmup to a peak, and then a decay. Lengths are in steps."""
+    """A learning-rate schedule, which warms up to a peak and then decays. Lengths are in steps."""
 
     peak: float
     schedule: Schedule
@@ -22,16 +24,19 @@ class LearningRate:
     decay: int  # for wsd
 
     def at(self, step: int) -> float:
-        """Steps count from 1. The rate would reach zero on the step after the last, so every step trains."""
+        """Returns the learning rate of a step, counting from 1.
+
+        A decay would reach zero on the step after the last, so every step trains.
+        """
         if step <= self.warmup:
             return self.peak * step / self.warmup
-        left = (self.total - step + 1) / (self.total - self.warmup)
+        share_left = (self.total - step + 1) / (self.total - self.warmup)
         match self.schedule:
             case Schedule.CONSTANT:
                 return self.peak
             case Schedule.LINEAR:
-                return self.peak * left
+                return self.peak * share_left
             case Schedule.COSINE:
-                return self.peak * (1 - math.cos(math.pi * left)) / 2
+                return self.peak * (1 - math.cos(math.pi * share_left)) / 2
             case Schedule.WSD:
                 return self.peak * min(1.0, (self.total - step + 1) / min(self.decay, self.total - self.warmup))

@@ -1,4 +1,4 @@
-"""Optimizers that must see a tensor whole, on engines that keep it in pieces.
+"""Lets an optimizer that must see a tensor whole run on engines that shard it.
 
 `step` is elementwise, so it is right on any shard, even on ZeRO's flat ones, which cut across matrices. It decays the
 weights and leaves a direction. `finish` then reads each direction whole, and adds the update through the engine.
@@ -15,7 +15,7 @@ DIRECTION = "direction"
 
 
 class Peers(Protocol):
-    """What an optimizer needs of the ranks, to share its work among them."""
+    """The ranks, as far as an optimizer needs them to share its work."""
 
     @property
     def rank(self) -> int: ...
@@ -42,15 +42,19 @@ class Store(Protocol):
 
 
 class TwoStage(torch.optim.AdamW):
-    """Groups that are marked `whole` take the two stages, and any others get AdamW."""
+    """The base of optimizers that need whole tensors. Groups marked `whole` take two stages; the rest get AdamW."""
 
     def __init__(self, groups: list[dict[str, Any]], **adamw: Any) -> None:
         super().__init__(groups, **adamw)
-        self.rates: dict[Tensor, float] = {p: g["rate"] for g in groups if g["whole"] for p in g["params"]}
+        self.rates: dict[Tensor, float] = {}  # each two-stage parameter's multiplier of the learning rate
+        for group in groups:
+            if group["whole"]:
+                self.rates |= dict.fromkeys(group["params"], group["rate"])
         self.unsharded: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)  # state that every rank holds whole
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        """Runs the first stage: decays each two-stage shard and stores its direction, and applies AdamW to the rest."""
         groups = self.param_groups
         for group in groups:
             if not group["whole"]:
@@ -74,13 +78,15 @@ class TwoStage(torch.optim.AdamW):
 
     @torch.no_grad()
     def finish(self, store: Store, learning_rate: float) -> None:
+        """Runs the second stage: applies the updates to the whole weights, and frees the directions."""
         self.update(store, learning_rate)
         for parameter in self.rates:
             self.state.get(parameter, {}).pop(DIRECTION, None)
 
     def direction(self, gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
-        """It may overwrite the gradient."""
+        """Returns a shard's direction of descent, computed elementwise. It may overwrite the gradient."""
         return gradient
 
     def update(self, store: Store, learning_rate: float) -> None:
+        """Reads each direction whole from the store, and adds the resulting update to the weight."""
         raise NotImplementedError

@@ -1,1 +1,1 @@
-"""The rewards of grpo's samples: the built-in ones, and the processes that run the user's rewards and tools."""
+"""Computes the built-in rewards, and runs the user's rewards, tools and environments in worker processes."""

@@ -1,4 +1,4 @@
-"""Whether a tool's exception shows a defect in the tool, or may be its answer to the model's arguments.
+"""Decides whether a tool's exception shows a defect in the tool, or may be its answer to the model's arguments.
 
 A working tool raises too: `TABLE[key]` for an unknown key, or `raise ValueError` for a bad date. So an exception counts
 against the tool only on evidence that other arguments would not have helped.
@@ -15,7 +15,7 @@ from ftcli.errors import causes
 
 
 class Blame(Enum):
-    """Who made a call fail."""
+    """Says who is at fault for a failed tool call."""
 
     MODEL = auto()  # the arguments do not match the tool's parameters
     UNKNOWN = auto()
@@ -23,7 +23,7 @@ class Blame(Enum):
 
 
 def blame_for(error: BaseException, function: Callable[..., Any], arguments: dict[str, Any]) -> Blame:
-    """Judges an exception that `function(**arguments)` raised."""
+    """Returns who is at fault for an exception that `function(**arguments)` raised: the model, the tool, or unknown."""
     try:
         inspect.signature(function).bind(**arguments)
     except TypeError:
@@ -37,6 +37,7 @@ def blame_for(error: BaseException, function: Callable[..., Any], arguments: dic
     if missing_name and missing_name not in str(list(arguments.values())):
         return Blame.TOOL
 
+    # A tool that failed before it read any argument would have failed on every argument.
     code = getattr(inspect.unwrap(function), "__code__", None)
     for entry in _traceback_entries(error):
         if entry.tb_frame.f_code is code:

@@ -1,6 +1,6 @@
-"""What runs inside the workers: the host of the reward functions, and the host of the tools and the environment.
+"""Holds what runs inside the workers: the host of the rewards, and the host of the tools and the environment.
 
-Every worker imports this module, so it must not import torch or the recipe.
+Each of those workers imports this module, so it must not import torch or the recipe.
 """
 
 import gc
@@ -14,7 +14,7 @@ from statistics import fmean
 from typing import Any
 
 from ftcli.rewards.blame import Blame, blame_for
-from ftcli.rewards.functions import BUILT_IN, LARGEST_REWARD, Attempt, Options
+from ftcli.rewards.functions import BUILT_IN, LARGEST_REWARD, Options, RewardSample
 from ftcli.rewards.user_code import Snapshot, UserCodeHost, call_with, globals_beside, load, shortened
 
 _NOT_TOOLS = ("reset", "get_reward", "get_user_reply")
@@ -29,10 +29,10 @@ class RewardHost(UserCodeHost):
             self.running = options["function"]
             inspect.signature(load(self.running))
 
-    def built_in(self, options: Options, attempts: list[Attempt]) -> list[float | None]:
+    def built_in(self, options: Options, samples: list[RewardSample]) -> list[float | None]:
         """Returns a built-in reward's value for each sample."""
         self.running = ""
-        return [BUILT_IN[options["type"]](options, attempt) for attempt in attempts]
+        return [BUILT_IN[options["type"]](options, sample) for sample in samples]
 
     def function(
         self, name: str, arguments: dict[str, Any], snapshots: list[Snapshot]
@@ -45,13 +45,15 @@ class RewardHost(UserCodeHost):
         def log_metric(name: str, value: float) -> None:
             logged[str(name)].append(float(value))
 
+        # The arguments are those that TRL passes.
         arguments |= {"log_metric": log_metric, "log_extra": lambda *_, **__: None}
         if snapshots:
             arguments["environments"] = [snapshot.restored() for snapshot in snapshots]
         values = self.awaited(call_with(function, arguments))
         if isinstance(values, str | dict) or not hasattr(values, "__iter__"):
             raise TypeError(f"it returned {type(values).__name__}, and not a list with a number for each completion")
-        return [None if value is None else float(value) for value in values], {k: fmean(v) for k, v in logged.items()}
+        rewards = [None if value is None else float(value) for value in values]
+        return rewards, {metric: fmean(numbers) for metric, numbers in logged.items()}
 
 
 class ToolHost(UserCodeHost):
@@ -72,19 +74,19 @@ class ToolHost(UserCodeHost):
                 return f"{os.path.basename(name)} {self.describe_error(error)}"
         self.running = environment or tools[0]
         self._tools = {name.rpartition(":")[2]: name for name in tools}
-        self._name = environment or ""
+        self._environment_name = environment or ""
         self._factory = load(environment) if environment else None
         return None
 
     @cached_property
-    def _instance(self) -> Any:
+    def _environment(self) -> Any:
         return self._factory() if self._factory else None
 
     def describe(self) -> tuple[list[dict[str, Any]], list[str]]:
-        """The tools' schemas, and which of the other methods the environment has."""
+        """Returns the tools' JSON schemas, and which of reset, get_reward and get_user_reply the environment has."""
         from transformers.utils.chat_template_utils import get_json_schema
 
-        kind = self._factory if inspect.isclass(self._factory) else type(self._instance)
+        kind = self._factory if inspect.isclass(self._factory) else type(self._environment)
         functions = [(name, load(location)) for name, location in self._tools.items()]
         for name, method in inspect.getmembers(kind, inspect.isfunction):
             if not name.startswith("_") and name not in _NOT_TOOLS:
@@ -96,22 +98,28 @@ class ToolHost(UserCodeHost):
         return schemas, [name for name in _NOT_TOOLS if hasattr(kind, name)]
 
     def reset(self, row: dict[str, Any], seed: int, max_characters: int) -> str | None:
-        """A group's rollouts have one seed, so an environment that draws its task gives them all the same."""
-        instance = self._instance
+        """Calls the environment's reset with a row's columns, and returns the text that it adds to the prompt.
+
+        A group's rollouts have one seed, so an environment that draws its task gives them all the same.
+        """
+        instance = self._environment
         attributes = [*vars(type(instance)).values(), *getattr(instance, "__dict__", {}).values()]
-        _seed_generators(seed, [*globals_beside(self._name), *attributes])
+        _seed_generators(seed, [*globals_beside(self._environment_name), *attributes])
         return _text_or_none(self.awaited(call_with(instance.reset, row)), max_characters)
 
     def call(
         self, name: str, arguments: dict[str, Any], seed: int, max_characters: int
     ) -> tuple[str, tuple[Blame, str] | None]:
-        """Returns the text for the model and, if the tool raised, who is to blame and a description for the user."""
+        """Calls a tool, and returns the text for the model and the failure, if the tool raised.
+
+        A failure is who is to blame, and a description for the user.
+        """
         if name in self._tools:
             self.running = self._tools[name]
             function = load(self.running)
             _seed_generators(seed, globals_beside(self.running))
         else:
-            function = getattr(self._instance, name)
+            function = getattr(self._environment, name)
         try:
             return _text(self.awaited(function(**arguments)), max_characters), None
         except (Exception, SystemExit) as error:
@@ -119,25 +127,29 @@ class ToolHost(UserCodeHost):
             return _text(f"{type(error).__name__}: {error}", max_characters), failure
 
     def get_user_reply(self, text: str, max_characters: int) -> str | None:
-        return _text_or_none(self.awaited(self._instance.get_user_reply(text)), max_characters)
+        return _text_or_none(self.awaited(self._environment.get_user_reply(text)), max_characters)
 
     def get_reward(self) -> float | None:
-        reward = self.awaited(self._instance.get_reward())
+        """Returns the environment's reward. Raises if it is neither None nor a finite number of a usable size."""
+        reward = self.awaited(self._environment.get_reward())
         if reward is not None and not abs(reward) <= LARGEST_REWARD:
             raise ValueError(f"it returned {reward}, and not a finite number up to {LARGEST_REWARD:g}")
         return None if reward is None else float(reward)
 
     def snapshot(self) -> Snapshot:
-        return Snapshot.of(self._name, self._instance)
+        return Snapshot.of(self._environment_name, self._environment)
 
     def close(self) -> None:
         """Frees the environment, so that its `__del__` runs and its temporary files are removed."""
-        vars(self).pop("_instance", None)
+        vars(self).pop("_environment", None)
         gc.collect()
 
 
 def _seed_generators(seed: int, values: list[Any]) -> None:
-    """The global ones, and those among the values, which every process would otherwise have in the same state."""
+    """Seeds the global random generators, and any generators among `values`.
+
+    Every fork would otherwise have them in the same state.
+    """
     numpy = sys.modules.get("numpy")
     random.seed(seed)
     if numpy:
@@ -145,18 +157,22 @@ def _seed_generators(seed: int, values: list[Any]) -> None:
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.manual_seed(seed)
     for place, value in enumerate(values, 1):
-        own = (seed + place) % 2**32
+        value_seed = (seed + place) % 2**32
         if isinstance(value, random.Random) or (numpy and isinstance(value, numpy.random.RandomState)):
-            value.seed(own)
+            value.seed(value_seed)
         elif numpy and isinstance(value, numpy.random.Generator):
-            value.bit_generator.state = type(value.bit_generator)(own).state
+            value.bit_generator.state = type(value.bit_generator)(value_seed).state
 
 
 def _text(value: Any, max_characters: int) -> str:
-    """A list of text parts is their text."""
-    if isinstance(value, list) and value and all(isinstance(one, dict) and one.get("type") == "text" for one in value):
+    """Returns a result as valid Unicode, cut to `max_characters`. A list of text parts gives their text."""
+    if isinstance(value, list) and value and all(map(_is_text_part, value)):
         value = "".join(part["text"] for part in value)
     return shortened(str(value), max_characters).encode(errors="replace").decode()
+
+
+def _is_text_part(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("type") == "text"
 
 
 def _text_or_none(value: Any, max_characters: int) -> str | None:

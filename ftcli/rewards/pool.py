@@ -1,4 +1,4 @@
-"""The recipe's rewards, other than models, over a list of samples."""
+"""Computes the built-in rewards and the user's reward functions for a list of samples, in a worker."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from ftcli.data.example import Example
 from ftcli.errors import FtcliError, InputError, RunError
 from ftcli.recipe.rewards import Judged, Model, reward_names
 from ftcli.recipe.trainers import Common
-from ftcli.rewards.functions import LARGEST_REWARD, Attempt, Options
+from ftcli.rewards.functions import LARGEST_REWARD, Options, RewardSample
 from ftcli.rewards.hosts import RewardHost
 from ftcli.rewards.transcript import Ending, Transcript
 from ftcli.worker import Crashed, Raised, Timeout, Worker
@@ -20,7 +20,7 @@ _LOADING_SECONDS = 600
 
 
 class RewardInput(NamedTuple):
-    """A sample, with its row as the store has it."""
+    """A sample to be rewarded, with what the token cache keeps of its row."""
 
     source: str
     messages: list[dict[str, str]]
@@ -43,6 +43,7 @@ class RewardInput(NamedTuple):
 
     @property
     def is_lost(self) -> bool:
+        """Says whether the rollout's environment crashed or was killed, so that it gets no reward."""
         return self.transcript is not None and self.transcript.ending == Ending.LOST
 
     @property
@@ -55,17 +56,19 @@ class RewardInput(NamedTuple):
 
 
 class RewardScores(NamedTuple):
-    """Each reward's value for each sample."""
+    """Holds each reward's value for each sample."""
 
     values: dict[str, list[float | None]]  # by reward
     logged: dict[str, float]  # what the user's functions asked to have logged
 
 
 def computed_rewards(options: Common) -> dict[str, Options]:
-    """The options of each of a trainer's rewards that is neither a model nor a judge, by name."""
-    named = zip(reward_names(options.reward_specs), options.reward_specs, strict=True)
-    longest = {"max_new_tokens": options.longest_sample}
-    return {name: one.model_dump(mode="json") | longest for name, one in named if not isinstance(one, Model | Judged)}
+    """Returns the options of each reward that a RewardPool computes, by name: all but the models and the judges."""
+    rewards = {}
+    for name, spec in zip(reward_names(options.reward_specs), options.reward_specs, strict=True):
+        if not isinstance(spec, Model | Judged):
+            rewards[name] = spec.model_dump(mode="json") | {"max_new_tokens": options.longest_sample}
+    return rewards
 
 
 class RewardPool:
@@ -74,7 +77,7 @@ class RewardPool:
     def __init__(
         self, rewards: dict[str, Options], steps: int, steps_per_epoch: int, replies: ReplyReader, noun: str = "reward"
     ) -> None:
-        """`rewards` has each one's options, by name. `noun` is what messages call them: metrics are run here too."""
+        """Takes each reward's options by name. `noun` is what messages call them, since metrics are run here too."""
         self.rewards = rewards
         self.steps = steps
         self.steps_per_epoch = steps_per_epoch
@@ -90,11 +93,15 @@ class RewardPool:
             self._worker.close()
 
     def load(self) -> None:
+        """Loads the user's functions now, and raises an InputError for one that cannot be loaded."""
         for name, options in self.rewards.items():
             self._call(name, "load", options, timeout=_LOADING_SECONDS, failure=InputError)
 
     def score(self, entries: Sequence[RewardInput], step: int, failure: type[FtcliError] = RunError) -> RewardScores:
-        """A rollout whose environment was lost gets None."""
+        """Returns each reward's value for each sample. A rollout whose environment was lost gets None.
+
+        It raises `failure` if a reward fails, or returns anything but a finite number or None for each sample.
+        """
         kept = [entry for entry in entries if not entry.is_lost]
         scores = RewardScores({}, {})
         for name in self.rewards:
@@ -114,7 +121,7 @@ class RewardPool:
             values, metrics = call("function", options["function"], arguments, snapshots if all(snapshots) else [])
             logged.update({f"{name}/{key}": value for key, value in metrics.items() if math.isfinite(value)})
         else:
-            values = call("built_in", options, [self._attempt(entry, options.get("pattern")) for entry in entries])
+            values = call("built_in", options, [self._sample(entry, options.get("pattern")) for entry in entries])
 
         if len(values) != len(entries):
             cause = f"The {self.noun} {name} returned {len(values)} values for {len(entries)} completions."
@@ -125,19 +132,31 @@ class RewardPool:
                 raise failure(f"{cause}\n  Return a finite number up to {LARGEST_REWARD:g}, or None.")
         return list(values)
 
-    def _attempt(self, entry: RewardInput, pattern: str | None) -> Attempt:
-        """A built-in reward judges the answer, unless its pattern is about the reasoning's markers."""
+    def _sample(self, entry: RewardInput, pattern: str | None) -> RewardSample:
+        """Returns what a built-in reward sees of a sample.
+
+        That is the answer after the reasoning, unless the reward's pattern names the reasoning's markers.
+        """
         if pattern and self.replies.is_named_in(pattern):
-            return Attempt(entry.reply.whole, len(entry.ids), entry.answer)
+            return RewardSample(entry.reply.whole, len(entry.ids), entry.answer)
         right = entry.answer and (self.replies.read("", entry.answer).output or entry.answer)
-        return Attempt(entry.reply.output, len(entry.ids), right)
+        return RewardSample(entry.reply.output, len(entry.ids), right)
 
     def _arguments(self, entries: Sequence[RewardInput], step: int, as_chat: bool | None) -> dict[str, Any]:
-        as_chat = any(entry.listed or entry.transcript for entry in entries) if as_chat is None else as_chat
+        """Returns a reward function's keyword arguments, as TRL passes them: a list for each column, and more."""
+        if as_chat is None:
+            as_chat = any(entry.listed or entry.transcript for entry in entries)
+        if as_chat:
+            prompts: list[Any] = [entry.prompt_messages for entry in entries]
+            completions: list[Any] = [entry.completion_messages for entry in entries]
+        else:
+            prompts = [entry.prompt_messages[-1]["content"] for entry in entries]
+            completions = [entry.text for entry in entries]
         names = {name: None for entry in entries for name in entry.columns if name not in ("prompt", "completion")}
-        return {name: [entry.columns.get(name) for entry in entries] for name in names} | {
-            "prompts": [e.prompt_messages if as_chat else e.prompt_messages[-1]["content"] for e in entries],
-            "completions": [entry.completion_messages if as_chat else entry.text for entry in entries],
+        columns = {name: [entry.columns.get(name) for entry in entries] for name in names}
+        return columns | {
+            "prompts": prompts,
+            "completions": completions,
             "completion_ids": [entry.ids for entry in entries],
             "trainer_state": SimpleNamespace(global_step=step, max_steps=self.steps, epoch=step / self.steps_per_epoch),
         }
@@ -153,5 +172,5 @@ class RewardPool:
         except Crashed as error:
             raise failure(f"The {self.noun} {name} {error}\n  Correct the function.") from error
         except Raised as error:
-            trial = "; `ftcli preprocess` tries it on the rows' answers" * (self.noun == "reward")
+            trial = "; `ftcli preprocess` tries it on the rows' answers" if self.noun == "reward" else ""
             raise failure(f"The {self.noun} {name} {error}\n  Correct it{trial}.") from None

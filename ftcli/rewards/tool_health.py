@@ -17,7 +17,7 @@ MANY_BATCHES = 3  # so that a short outage, or a single batch's prompts, do not 
 
 @dataclass
 class _Streak:
-    """A tool's failures since the last batch in which a call to it worked."""
+    """Counts a tool's failures since the last batch in which a call to it worked."""
 
     batches: int = 0
     counts: Counter[Blame] = field(default_factory=Counter)
@@ -30,7 +30,7 @@ class _Streak:
         return self.batches >= MANY_BATCHES and faults >= MANY_CALLS and faults > self.counts[Blame.UNKNOWN]
 
     def describe(self, tool: str) -> str:
-        """Quotes the failure that says most about the tool."""
+        """Says how many calls have failed, and quotes the failure that tells most about the tool."""
         blame = next(blame for blame in (Blame.TOOL, Blame.UNKNOWN, Blame.MODEL) if blame in self.examples)
         total = self.counts.total()
         calls = "its last call" if total == 1 else f"each of its last {total:,} calls"
@@ -74,7 +74,7 @@ class ToolHealth:
                 self._warn(streak.warning(tool))
 
     def require_working_tools(self) -> None:
-        """Raises if a tool keeps failing, whatever its arguments."""
+        """Raises an error on every rank if a tool has kept failing through its own fault, and not the model's."""
         for tool, streak in self._streaks.items():
             if streak.is_broken:
                 raise SharedError(f"{streak.describe(tool)}\n  Correct the tool, and run the same command to resume.")

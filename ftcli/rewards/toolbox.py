@@ -1,4 +1,4 @@
-"""An agent's tools and environment, as the training process sees them: each request gives a Future.
+"""Lets the training process call an agent's tools and environment, which run in workers. Requests return Futures.
 
 No process is used twice. An environment has a process from its rollout's start to its end, and each call of a plain
 tool has another. So nothing that a rollout leaves in memory reaches another rollout.
@@ -26,29 +26,29 @@ _QUOTED_ARGUMENTS = 100  # characters, in a message
 
 
 class Description(NamedTuple):
-    """What the user's files hold."""
+    """Describes the tools and the environment that the user's files define."""
 
     schemas: list[dict[str, Any]]
-    reward_name: str | None  # if the environment gives one
-    answers_as_user: bool
+    reward_name: str | None  # the environment's name, if it has get_reward
+    answers_as_user: bool  # the environment has get_user_reply
 
 
 class Failure(NamedTuple):
-    """Why a call failed, for the user."""
+    """Tells the user why a call failed, and who is at fault."""
 
     blame: Blame
     description: str
 
 
 class Attempt(NamedTuple):
-    """A call that was passed to a tool."""
+    """Records a call that reached a tool, and its failure if it failed."""
 
     tool: str
     failure: Failure | None
 
 
 class Result(NamedTuple):
-    """What goes back to the model."""
+    """The result of a tool call, whose text goes back to the model."""
 
     text: str
     has_failed: bool = False
@@ -60,7 +60,7 @@ class Result(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What an environment says at the end of a rollout."""
+    """The environment's reward and final state at the end of a rollout, if they were asked for."""
 
     reward: float | None = None
     snapshot: Snapshot | None = None
@@ -70,13 +70,13 @@ class Toolbox:
     """Runs the user's tools and environment outside this process, many at once."""
 
     def __init__(self, options: AgentOptions, max_characters: int = sys.maxsize) -> None:
-        """The processes cut any text that is longer than `max_characters`."""
+        """Starts the worker that will load the files. Its forks cut any text to `max_characters`."""
         with suppress(ValueError, OSError):  # each process takes a socket, and the usual limit is only 1,024
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self.options = options
         self.max_characters = max_characters
         self.plain_tools = [tool.rpartition(":")[2] for tool in options.tools]
-        self.threads = ThreadPoolExecutor(MAX_EPISODES)  # which only wait
+        self.threads = ThreadPoolExecutor(MAX_EPISODES)  # they only wait for workers
         self._worker = Worker.start(ToolHost)
 
     def __enter__(self) -> "Toolbox":
@@ -94,7 +94,10 @@ class Toolbox:
         self.threads.shutdown(cancel_futures=True)
 
     def describe(self) -> Description:
-        """It raises an InputError unless every tool has a schema, and a name of its own."""
+        """Returns the tools' schemas and what the environment can do.
+
+        It raises an InputError unless every tool has a schema and a unique name, and the environment has a reset.
+        """
         try:
             with closing(self.fork()) as worker:
                 schemas, methods = worker.call("describe", timeout=SETUP_SECONDS)
@@ -103,13 +106,14 @@ class Toolbox:
             cause = error if isinstance(error, Raised) else "failed."
             raise InputError(f"A tool has no schema: making it {cause}\n  {fix}") from None
         names = [schema["function"]["name"] for schema in schemas]
-        listed = self.plain_tools
-        if twice := sorted({name for name in names if max(names.count(name), listed.count(name)) > 1}):
-            raise InputError(f"trainer.tools: two tools are named {listing(twice)}.\n  Rename one.")
+        repeated = sorted({name for name in names if names.count(name) > 1 or self.plain_tools.count(name) > 1})
+        if repeated:
+            raise InputError(f"trainer.tools: two tools are named {listing(repeated)}.\n  Rename one.")
         environment = (self.options.environment or "").rpartition(":")[2]
         if environment and "reset" not in methods:
             raise InputError(f"trainer.environment: {environment} has no reset.\n  Add def reset(self, **row).")
-        return Description(schemas, environment if "get_reward" in methods else None, "get_user_reply" in methods)
+        reward_name = environment if "get_reward" in methods else None
+        return Description(schemas, reward_name, answers_as_user="get_user_reply" in methods)
 
     def fork(self) -> Worker:
         """Starts a process that has the user's files as they were loaded."""
@@ -121,25 +125,28 @@ class Toolbox:
 
 
 class Session:
-    """One rollout's use of the Toolbox. It makes one request at a time."""
+    """Makes one rollout's requests to the tools and to its environment, one request at a time."""
 
     def __init__(self, toolbox: Toolbox, source: str) -> None:
-        self.max_characters = toolbox.max_characters  # a rollout lowers it, once it knows how much room it has
+        self.max_characters = toolbox.max_characters  # a rollout lowers it, once it knows how many tokens it has
         self._toolbox = toolbox
         self._source = source
         self._environment: Worker | None = None  # the worker that holds it
 
     @property
     def is_lost(self) -> bool:
-        """Whether its environment's process has crashed, or has had to be killed."""
+        """Says whether the environment's process has crashed, or has had to be killed."""
         return self._environment is not None and not self._environment.is_alive
 
     def reset(self, row: dict[str, Any], seed: int) -> Future[str | None]:
-        """Gives what the environment adds to the prompt."""
+        """Resets the environment with a row's columns. The result is the text that it adds to the prompt, if any."""
         return self._toolbox.threads.submit(self._ask, "reset", row, seed, self.max_characters)
 
     def call(self, calls: Calls, known: list[str], seed: tuple[int, ...]) -> Future[list[Result]]:
-        """Runs a turn's calls in their order, since a call may depend on what the last did. `seed` is the turn's."""
+        """Runs a turn's tool calls in order, since a call may depend on what the last did.
+
+        `known` names the tools that the model may call, and `seed` is the turn's.
+        """
 
         def results() -> list[Result]:
             return [self._call(*call, known, seed_of((*seed, index))) for index, call in enumerate(calls)]
@@ -147,11 +154,11 @@ class Session:
         return self._toolbox.threads.submit(results)
 
     def reply(self, text: str) -> Future[str | None]:
-        """Gives what the environment says as the user; None ends the rollout."""
+        """Passes the model's text to the environment. The result is its reply as the user, or None to end the rollout."""
         return self._toolbox.threads.submit(self._ask, "get_user_reply", text, self.max_characters)
 
     def finish(self, with_reward: bool, with_snapshot: bool) -> Future[Outcome]:
-        """Gives what the environment says at the end, and then ends its process."""
+        """Asks the environment for its reward and its snapshot, where wanted, and then ends its process."""
 
         def outcome() -> Outcome:
             reward = self._ask("get_reward") if with_reward else None
@@ -162,6 +169,7 @@ class Session:
         return self._toolbox.threads.submit(outcome)
 
     def close(self) -> None:
+        """Frees the environment and ends its process."""
         if self._environment:
             with suppress(WorkerError):
                 self._environment.call("close", timeout=SETUP_SECONDS, interrupt=True)
@@ -169,7 +177,7 @@ class Session:
         self._environment = None
 
     def _ask(self, method: str, *arguments: Any) -> Any:
-        """What the model does not call must work. So a failure here ends the run."""
+        """Calls a method of the environment that is not a tool. These must work, so a failure ends the run."""
         self._environment = self._environment or self._toolbox.fork()
         try:
             return self._environment.call(method, *arguments, timeout=SETUP_SECONDS, interrupt=True)
@@ -178,6 +186,7 @@ class Session:
             raise RunError(f"{cause}\n  Correct it; `ftcli preprocess` tries it on some rows.") from None
 
     def _call(self, name: str, arguments: dict[str, Any], known: list[str], seed: int) -> Result:
+        """Runs one tool call. Whatever goes wrong in it becomes the result's text, for the model."""
         if name not in known:
             return Result.error(f"There is no tool {name}. The tools are {', '.join(known)}.")
         if self.is_lost:

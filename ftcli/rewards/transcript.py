@@ -1,4 +1,4 @@
-"""What happened in an agent's rollout, as rewards, metrics and people see it."""
+"""Records what happened in an agent's rollout, for rewards, metrics and people to read."""
 
 import json
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from ftcli.rewards.toolbox import Attempt, Outcome
 
 
 class Ending(StrEnum):
-    """Why a rollout ended. All but the first count as cut off."""
+    """Says why a rollout ended. All but FINISHED count as cut off."""
 
     FINISHED = "finished"
     LENGTH = "length"
@@ -21,7 +21,7 @@ class Ending(StrEnum):
 
 @dataclass
 class Transcript:
-    """One rollout's messages and counts."""
+    """Holds one rollout's messages, its counts of turns and calls, and how it ended."""
 
     prompt: list[dict[str, Any]]  # with what the environment added
     messages: list[dict[str, Any]] = field(default_factory=list)  # what came after it
@@ -33,7 +33,7 @@ class Transcript:
     outcome: Outcome = field(default_factory=Outcome)
 
     def counts(self) -> dict[str, float]:
-        """By the names of their metrics."""
+        """Returns the numbers of turns, tool calls and failed calls, by the names of their metrics."""
         return {"turns": self.turns, "tool_calls": self.calls, "tool_failures": self.failures}
 
     def to_json(self) -> dict[str, Any]:
@@ -41,19 +41,21 @@ class Transcript:
 
 
 def as_written(message: Message) -> dict[str, Any]:
-    """In the form that chat templates and TRL's reward functions take."""
-    calls = [{"type": "function", "function": {"name": one.name, "arguments": one.arguments}} for one in message.calls]
-    more = {"name": message.name, "reasoning_content": message.reasoning, "tool_calls": calls}
-    return {"role": message.role, "content": message.content} | {key: value for key, value in more.items() if value}
+    """Returns a message as a dict, in the form that chat templates and TRL's reward functions take."""
+    calls = [
+        {"type": "function", "function": {"name": call.name, "arguments": call.arguments}} for call in message.calls
+    ]
+    optional = {"name": message.name, "reasoning_content": message.reasoning, "tool_calls": calls}
+    return {"role": message.role, "content": message.content} | {key: value for key, value in optional.items() if value}
 
 
 def as_text(messages: list[dict[str, Any]], separator: str = "\n") -> str:
-    """For a person, or a judge, to read."""
+    """Returns a conversation as plain text, each message as `role: content`, for a person or a judge to read."""
     return separator.join(f"{message['role']}: {content_with_calls(message)}" for message in messages)
 
 
 def content_with_calls(message: dict[str, Any]) -> str:
-    """A message's text, and then a line for each of its calls."""
+    """Returns a message's text, followed by a line `name(arguments)` for each of its tool calls."""
     calls = (call["function"] for call in message.get("tool_calls", ()))
     written = [f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in calls]
     return "\n".join(filter(None, [message["content"], *written]))

@@ -1,4 +1,4 @@
-"""The dry run's trial of each reward, on the rows' own answers."""
+"""Tries each reward in the dry run, with the rows' right answers in place of samples."""
 
 from collections.abc import Callable
 
@@ -25,12 +25,13 @@ def trial_answer(prompt: Example) -> str:
 
 
 def no_transcript(row: int, answer: str) -> None:
-    """For a trainer that has no agent."""
+    """Returns None. It stands in for an agent's transcript where the trainer has no agent."""
 
 
 def _entries(
     train: Split, tokens: Tokens, replies: ReplyReader, transcript: Tried = no_transcript
 ) -> list[RewardInput]:
+    """Returns rows from all over the split as reward inputs, each with its right answer as the sample."""
     entries = []
     for row in np.linspace(0, len(train) - 1, min(_ROWS, len(train))).astype(int).tolist():
         text = trial_answer(train[row])
@@ -50,7 +51,7 @@ def require_answers(rewards: list[WrittenReward], split: Split, tokens: Tokens) 
 def try_rewards(
     pool: RewardPool, train: Split, tokens: Tokens, transcript: Tried
 ) -> tuple[dict[str, float | None], list[str]]:
-    """Each reward's mean, and warnings."""
+    """Scores some rows' right answers. Returns each reward's mean, and warnings of rewards that seem not to work."""
     entries = _entries(train, tokens, pool.replies, transcript)
     pool.load()
     values = pool.score(entries, 0, InputError).values

@@ -1,4 +1,4 @@
-"""Loading and calling the user's Python, in the processes that run rewards and tools."""
+"""Loads and calls the user's Python, in the workers that run rewards and tools."""
 
 import asyncio
 import hashlib
@@ -17,19 +17,19 @@ from typing import Any, NamedTuple
 
 from ftcli.worker import Host
 
-# They may lie in the user's folder, as in .venv.
+# An error is never blamed on these, even where they lie in the user's folder, as in .venv.
 _LIBRARIES = [Path(__file__).parents[1], Path(sysconfig.get_path("stdlib")), Path(sysconfig.get_path("purelib"))]
 
 
 def load(name: str) -> Any:
-    """What is named as file.py:name."""
+    """Returns the object that is named as file.py:name. The file is run only once in a process."""
     file, _, attribute = name.rpartition(":")
     return getattr(_module(file), attribute)
 
 
 @cache
 def _module(file: str) -> Any:
-    """It has the same name in every process, so that its objects can be pickled."""
+    """Imports a file as a module, whose name is the same in every process so that its objects can be pickled."""
     sys.path.insert(0, str(Path(file).parent))  # for the modules beside it
     name = f"ftcli_user_{hashlib.sha256(os.fsencode(file)).hexdigest()[:12]}"
     spec = importlib.util.spec_from_file_location(name, file)
@@ -40,12 +40,12 @@ def _module(file: str) -> Any:
 
 
 def globals_beside(name: str) -> list[Any]:
-    """The values at the top of the file in file.py:name."""
+    """Returns the values of all global variables of the file in file.py:name."""
     return list(vars(_module(name.rpartition(":")[0])).values())
 
 
 def call_with(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    """Calls it with those of the keyword arguments that it takes."""
+    """Calls a function with those of the keyword arguments that it accepts, and leaves out the rest."""
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
     return function(**{key: value for key, value in arguments.items() if takes_all or key in parameters})
@@ -90,14 +90,15 @@ class UserCodeHost(Host):
 
 
 class Snapshot(NamedTuple):
-    """An environment as its rollout left it, for reward functions, which run in another process."""
+    """A copy of an environment's final state, for reward functions, which run in another process."""
 
     name: str  # file.py:Class
-    kind: bytes  # its class
+    pickled_class: bytes
     attributes: dict[str, bytes]  # those that can be pickled
 
     @classmethod
     def of(cls, name: str, environment: Any) -> "Snapshot":
+        """Pickles an environment's attributes one by one, and leaves out any that cannot be pickled."""
         attributes = {}
         for key, value in getattr(environment, "__dict__", {}).items():
             with suppress(Exception):  # such as a connection; pickling may fail in any way
@@ -105,8 +106,9 @@ class Snapshot(NamedTuple):
         return cls(name, pickle.dumps(type(environment)), attributes)
 
     def restored(self) -> Any:
-        load(self.name)
-        environment = object.__new__(pickle.loads(self.kind))
+        """Rebuilds the environment without calling its `__init__`. An attribute that cannot be read is left out."""
+        load(self.name)  # so that pickle finds its module
+        environment = object.__new__(pickle.loads(self.pickled_class))
         for key, value in self.attributes.items():
             with suppress(Exception):
                 vars(environment)[key] = pickle.loads(value)

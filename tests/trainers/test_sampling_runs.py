@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification
 
 from ftcli.data.records import DataError
 from ftcli.recipe.data import Task
-from ftcli.rewards.functions import BUILT_IN, Attempt
+from ftcli.rewards.functions import BUILT_IN, RewardSample
 from tests.runs.test_resume import result, stop, unbroken  # noqa: F401
 
 SAMPLING = {"max_new_tokens": 6}
@@ -275,7 +275,7 @@ def test_a_reward_model_from_ftcli_gives_its_own_scores(project, use):
     ],
 )
 def test_the_built_in_rewards(kind, options, text, answer, expected):
-    assert BUILT_IN[kind](options, Attempt(text, 5, answer)) == expected
+    assert BUILT_IN[kind](options, RewardSample(text, 5, answer)) == expected
 
 
 @pytest.mark.parametrize(
