@@ -102,7 +102,11 @@ class Worker:
         The worker is killed after `timeout` seconds. With `interrupt`, it gets an alarm first, and lives on if that
         stops the method. That is not for code which sets alarms itself, as math-verify does.
         """
-        alarm, patience = (timeout, timeout + GRACE) if interrupt else (None, timeout)
+        alarm = None
+        patience = timeout
+        if interrupt:
+            alarm = timeout
+            patience += GRACE
         try:
             self._connection.send((method, args, alarm))
             if not self._connection.poll(min(patience, _LONGEST_WAIT)):

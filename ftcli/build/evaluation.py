@@ -96,7 +96,7 @@ def is_scored_by_prompt(options: Evaluation, questions: Sequence[Question], answ
 
 
 def _suited_families(options: Evaluation, questions: Sequence[Question], answers: Answers) -> dict[str, bool]:
-    rights = [right for question in questions for right in question.rights]
+    rights = [right for question in questions for right in question.references]
     in_json = sum(as_json(right.output) is not None for right in rights)
     has_calls = any(right.calls for right in rights)
     is_json = bool(rights) and in_json >= _MOSTLY * len(rights) and not has_calls
@@ -113,7 +113,7 @@ def _suited_families(options: Evaluation, questions: Sequence[Question], answers
 
 def choose_families(options: Evaluation, questions: Sequence[Question], answers: Answers) -> list[str]:
     """Returns the families of built-in metrics. It raises if one that is named cannot be scored on these rows."""
-    has_rights = any(question.rights for question in questions)
+    has_rights = any(question.references for question in questions)
     suited = _suited_families(options, questions, answers)
     needs = {
         "labels": (answers.labels or options.choices, "answers that are a set of labels"),
@@ -139,7 +139,7 @@ def choose_sampling(
     if any(value is not None for value in flags.values()) and (options.choices or not questions):
         raise InputError("Nothing is generated for these rows.\n  Leave the sampling flags out.")
     trainer = prepared.recipe.trainer
-    sizes = [2 * right.tokens for question in questions for right in question.rights]
+    sizes = [2 * right.tokens for question in questions for right in question.references]
     usual = Sampling(max_new_tokens=max([trainer.longest_sample or 16, *sizes]), temperature=0)
     if trainer.task == Task.REWARDED and trainer.sampling_options:
         usual = trainer.sampling_options

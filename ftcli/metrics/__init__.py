@@ -1,1 +1,1 @@
-"""Scoring a model's answers as their task is scored, in `ftcli evaluate` and during training."""
+"""Scores a model's answers as their task is scored, in `ftcli evaluate` and during training."""

@@ -1,4 +1,4 @@
-"""How two models' metrics compare on the same rows. Confidence intervals are 95%, from a paired bootstrap."""
+"""Compares two models' metrics on the same rows. Confidence intervals are 95%, from a paired bootstrap."""
 
 import math
 from collections import Counter, defaultdict
@@ -11,36 +11,38 @@ import numpy as np
 from ftcli.results import Comparison, Interval
 
 _RESAMPLES = 2000
-_Z = 1.959964
+_Z = 1.959964  # standard deviations on each side of a 95% interval
 Values = Sequence[float | None]  # one for each question; None where the metric does not apply
 
 
 class Tally(NamedTuple):
-    """Sums for each unit that is resampled, which is a row or a random group of rows."""
+    """Holds named sums for each unit that is resampled: a row, or a random group of rows."""
 
     sums: Sequence[Mapping[str, float]]
     counts: Sequence[float]  # what they are divided by
-    report: Callable[[dict[str, float]], dict[str, float]] = dict  # means to metrics
+    report: Callable[[dict[str, float]], dict[str, float]] = dict  # turns the sums' means into metrics
 
     def values(self) -> dict[str, float]:
-        """The metrics over all the units."""
+        """Returns the metrics over all the units, or nothing if their counts are all zero."""
         whole = self.grouped([0] * len(self.counts))
         count = sum(whole.counts)
-        return self.report({name: value / count for name, value in whole.sums[0].items()}) if count else {}
+        if not count:
+            return {}
+        return self.report({name: value / count for name, value in whole.sums[0].items()})
 
     def grouped(self, groups: Sequence[Hashable]) -> "Tally":
-        """With the units of each group as one."""
+        """Returns a tally in which the units of each group are added into one. `groups` has each unit's group."""
         sums = defaultdict[Hashable, Counter[str]](Counter)
         counts = defaultdict[Hashable, float](float)
-        for group, own, count in zip(groups, self.sums, self.counts, strict=True):
-            sums[group].update(own)
+        for group, unit_sums, count in zip(groups, self.sums, self.counts, strict=True):
+            sums[group].update(unit_sums)
             counts[group] += count
         return Tally(list(sums.values()), list(counts.values()), self.report)
 
 
 @dataclass
 class Scores:
-    """One model's metrics, in a form that can be resampled."""
+    """Holds one model's metrics, in a form that can be resampled."""
 
     by_question: dict[str, Values] = field(default_factory=dict)  # metrics that are means
     over_questions: dict[str, Tally] = field(default_factory=dict)  # those that are not, such as BLEU; by family
@@ -53,17 +55,20 @@ class Scores:
         return cls({name: [row.get(name) for row in rows] for name in names})
 
     def __or__(self, other: "Scores") -> "Scores":
-        return Scores(*(own | vars(other)[name] for name, own in vars(self).items()))
+        return Scores(**{name: metrics | vars(other)[name] for name, metrics in vars(self).items()})
 
     def values(self) -> dict[str, float]:
-        """Each metric, without an interval."""
+        """Returns each metric's value, without an interval."""
         means = [_tally_of(name, values) for name, values in self.by_question.items()]
         tallies = [*self.losses.values(), *self.over_questions.values(), *means]
         return {name: value for tally in tallies for name, value in tally.values().items()}
 
 
 def compare_scores(base: Scores, tuned: Scores, records: Sequence[Hashable]) -> dict[str, Comparison]:
-    """The metrics that both have. `records` has each question's: the turns of a conversation are resampled together."""
+    """Returns each metric that both models have: its two values and its change, with confidence intervals.
+
+    `records` has each question's record, since the turns of a conversation are resampled together.
+    """
     metrics: dict[str, Comparison] = {}
     for name in tuned.losses:
         if name in base.losses:
@@ -78,7 +83,7 @@ def compare_scores(base: Scores, tuned: Scores, records: Sequence[Hashable]) -> 
 
 
 def compare(base: Tally, tuned: Tally) -> dict[str, Comparison]:
-    """Each metric for both models and its change, from the same resamples of the groups of rows."""
+    """Returns each metric's value for both models and its change, with intervals from the same resamples."""
     before = _resampled(base)
     after = _resampled(tuned)
     return {
@@ -89,14 +94,15 @@ def compare(base: Tally, tuned: Tally) -> dict[str, Comparison]:
 
 
 def compare_rows(name: str, base: Values, tuned: Values, records: Sequence[Hashable] = ()) -> dict[str, Comparison]:
-    """The mean of a value that each question has, unless it is None.
+    """Compares two models on the mean of a value that each question has. A value of None is left out.
 
     A share gets Wilson's interval, since the bootstrap would be sure of one that is 0 or 1. That takes the questions
     to be independent, so where some are of one record, the wider of the two intervals stands.
     """
     records = records or range(len(base))
     found = compare(_tally_of(name, base).grouped(records), _tally_of(name, tuned).grouped(records))
-    if not (found and {*base, *tuned} <= {0, 1, None}):
+    is_share = {*base, *tuned} <= {0, 1, None}
+    if not found or not is_share:
         return found
     for interval, values in ((found[name]["base"], base), (found[name]["tuned"], tuned)):
         low, high = _wilson([value for value in values if value is not None])
@@ -112,18 +118,24 @@ def _tally_of(name: str, values: Values) -> Tally:
 
 
 def _resampled(tally: Tally) -> dict[str, np.ndarray]:
-    """Each metric as it is, and then in each resample, where it may be NaN. Equal sizes get the same resamples."""
+    """Returns an array for each metric: its value, and then its value in each resample, which may be NaN.
+
+    Tallies of equal size get the same resamples, which makes the bootstrap a paired one.
+    """
     names = list({name: None for sums in tally.sums for name in sums})
     size = len(tally.counts)
     table = np.array([[sums.get(name, 0) for name in names] for sums in tally.sums], np.float64)
     rng = np.random.RandomState(0)
     found = defaultdict[str, np.ndarray](lambda: np.full(1 + _RESAMPLES, np.nan))
     counts = np.array(tally.counts, np.float64)
-    for turn in range(1 + _RESAMPLES):
-        times = np.bincount(rng.randint(size, size=size), minlength=size) if turn else np.ones(size)
-        if count := times @ counts:
-            for name, value in tally.report(dict(zip(names, (times @ table / count).tolist(), strict=True))).items():
-                found[name][turn] = value
+    times_drawn: np.ndarray = np.ones(size)  # at first, the units as they are
+    for index in range(1 + _RESAMPLES):
+        count = times_drawn @ counts
+        if count:
+            means = dict(zip(names, (times_drawn @ table / count).tolist(), strict=True))
+            for name, value in tally.report(means).items():
+                found[name][index] = value
+        times_drawn = np.bincount(rng.randint(size, size=size), minlength=size)
     return dict(found)
 
 
@@ -133,6 +145,7 @@ def _interval(values: np.ndarray) -> Interval:
 
 
 def _wilson(values: Sequence[float]) -> tuple[float, float]:
+    """Returns the ends of Wilson's interval for the share of ones among zeros and ones."""
     count = len(values)
     share = sum(values) / count
     centre = share + _Z**2 / (2 * count)

@@ -1,4 +1,4 @@
-"""Answers that are JSON: whether they are valid, whether they are the right value, and which fields are right."""
+"""Scores answers that are JSON: whether they are valid, whether they are right, and which fields are right."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,17 +12,17 @@ from ftcli.rewards.functions import as_json
 _FIELDS_SHOWN = 30  # the commonest
 
 
-def are_equal(one: Any, other: Any) -> bool:
-    """As JSON values: the order of keys does not count, and 1 is 1.0 but is not true."""
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(are_equal(one[key], other[key]) for key in one)
-    if isinstance(one, list) and isinstance(other, list):
-        return len(one) == len(other) and all(map(are_equal, one, other))
-    return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
+def are_equal(first: Any, second: Any) -> bool:
+    """Says whether two JSON values are equal. The order of keys does not count, and 1 equals 1.0 but not true."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(are_equal(first[key], second[key]) for key in first)
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(are_equal, first, second))
+    return bool(first == second) and isinstance(first, bool) == isinstance(second, bool)
 
 
 def _fields(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """An object's values by dotted name. A list counts as one value."""
+    """Yields a nested object's values with their dotted names. A list counts as one value."""
     if isinstance(value, dict) and value:
         for key, inner in value.items():
             yield from _fields(inner, f"{name}.{key}" if name else key)
@@ -30,21 +30,26 @@ def _fields(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def _against(made: Any, right: Any) -> dict[str, float]:
-    given = dict(_fields(made))
-    fields = {f"field/{name}": float(name in given and are_equal(given[name], value)) for name, value in _fields(right)}
-    is_equal = float(are_equal(made, right))
+def _json_metrics(answer: Any, reference: Any) -> dict[str, float]:
+    """Returns whether the values are equal, the share of the reference's fields that match, and whether each does."""
+    given = dict(_fields(answer))
+    fields = {}
+    for name, value in _fields(reference):
+        fields[f"field/{name}"] = float(name in given and are_equal(given[name], value))
+    is_equal = float(are_equal(answer, reference))
     share = sum(fields.values()) / len(fields) if fields else is_equal
     return {"json_match": is_equal, "json_fields": share} | fields
 
 
 def json_scores(questions: Sequence[Question], responses: Sequence[Response]) -> Scores:
-    """Compares each answer with its row's."""
+    """Scores whether each answer is valid JSON, and how it matches the row's reference, whole and by field."""
     rows = []
     for question, response in zip(questions, responses, strict=True):
-        made = as_json(response.output)
-        right = as_json(question.rights[0].output) if question.rights else None
-        compared = {} if right is None else _against(made, right)
-        rows.append(compared | {"json_valid": float(made is not None)})
+        answer = as_json(response.output)
+        reference = as_json(question.expected)
+        row = {"json_valid": float(answer is not None)}
+        if reference is not None:
+            row |= _json_metrics(answer, reference)
+        rows.append(row)
     commonest = Counter(name for row in rows for name in row if name.startswith("field/")).most_common(_FIELDS_SHOWN)
     return Scores.of_rows(rows, [*FAMILIES["json"], *dict(commonest)])

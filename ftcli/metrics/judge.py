@@ -1,4 +1,4 @@
-"""Asking a model at an OpenAI-compatible endpoint which of two answers is better, or how good one is.
+"""Asks a model at an OpenAI-compatible endpoint which of two answers is better, or how good one is.
 
 Judges favour a position, so each pair is asked in both orders, and the two verdicts are averaged.
 """
@@ -58,7 +58,7 @@ class _NoVerdictError(Exception):
 
 
 class JudgeClient:
-    """The judge that a metric or a reward names. An answer that it does not judge gets None."""
+    """Asks the judge that a metric or a reward names. An answer that it does not judge gets None."""
 
     def __init__(self, options: Judge, warn: Callable[[str], None]) -> None:
         self.options = options
@@ -69,36 +69,40 @@ class JudgeClient:
         self._missing_shares: dict[str, float] = {}  # of each recent row's answers, by the row's source
 
     def check(self) -> None:
-        """Asks once, so that a wrong address or key shows before any answer is generated."""
-        if (name := self.options.api_key_variable) and not os.environ.get(name):
+        """Sends the judge one request, so that a wrong address or key raises before any answer is generated."""
+        name = self.options.api_key_variable
+        if name and not os.environ.get(name):
             raise InputError(f"The judge's key is to be in {name}, which is not set.\n  Set it.")
         try:
-            said = self._ask("Reply with one word.")
+            reply = self._ask("Reply with one word.")
         except WebError as error:
             raise self._failure(error, InputError) from error
-        if said.refusal:
-            raise InputError(f"{self._name} gave no answer to a plain request: {said.refusal}.\n  Check the server.")
+        if reply.refusal:
+            raise InputError(f"{self._name} gave no answer to a plain request: {reply.refusal}.\n  Check the server.")
 
     def wins(
         self, questions: Sequence[Question], ours: Sequence[str], theirs: Sequence[str | None], show_right: bool
     ) -> list[float | None]:
-        """From 1 where ours is better in both orders, to 0 where theirs is. None without theirs, or a verdict."""
+        """Returns each of our answers' share of wins over theirs: 1 if it is better in both orders, and 0 if worse.
+
+        It is None where they have no answer, or the judge gives no verdict. With `show_right`, the judge also sees
+        the question's first reference.
+        """
 
         def share(index: int) -> float | None:
             question = questions[index]
-            rights = question.rights[:show_right]
-            known = "".join(f"\n<good_answer>\n{right.output}\n</good_answer>\n" for right in rights)
             other = theirs[index]
-            return (
-                None
-                if other is None
-                else self._share(as_text(question.messages, separator="\n\n"), known, ours[index], other)
-            )
+            if other is None:
+                return None
+            known = ""
+            if show_right and question.expected is not None:
+                known = f"\n<good_answer>\n{question.expected}\n</good_answer>\n"
+            return self._win_share(as_text(question.messages, separator="\n\n"), known, ours[index], other)
 
-        return self._each(share, [question.prompt.source for question in questions])
+        return self._judge_all(share, [question.prompt.source for question in questions])
 
     def rewards(self, entries: Sequence[RewardInput]) -> list[float | None]:
-        """Each sample's share of wins over its row's answer. Where a row has none, the sample's grade from 0 to 1."""
+        """Returns each sample's share of wins over its row's answer, or its grade from 0 to 1 if the row has none."""
 
         def reward(index: int) -> float:
             entry = entries[index]
@@ -106,15 +110,15 @@ class JudgeClient:
                 return 0.0
             conversation = as_text([*entry.prompt_messages, *entry.completion_messages[:-1]], separator="\n\n")
             if entry.answer:
-                return self._share(conversation, "", entry.reply.output, entry.answer)
+                return self._win_share(conversation, "", entry.reply.output, entry.answer)
             request = _GRADING.format(
                 criteria=self.options.criteria, conversation=conversation, answer=entry.reply.output
             )
             return float(self._conclusion(request, _GRADE)) / 10
 
-        return self._each(reward, [entry.source for entry in entries])
+        return self._judge_all(reward, [entry.source for entry in entries])
 
-    def _each(self, judge: Callable[[int], float | None], sources: list[str]) -> list[float | None]:
+    def _judge_all(self, judge: Callable[[int], float | None], sources: list[str]) -> list[float | None]:
         """Returns `judge` of each answer's index, several at a time. `sources` has each answer's row."""
         reasons: dict[int, str] = {}
 
@@ -138,7 +142,10 @@ class JudgeClient:
         return values
 
     def _note_missing(self, outcomes: list[tuple[str, bool]]) -> None:
-        """Counts by row, since a filter that rejects a prompt rejects every sample of it."""
+        """Records what share of each row's answers got no verdict, and forgets all but the recent rows.
+
+        It counts by row, since a filter that rejects a prompt rejects every sample of it.
+        """
         by_row = defaultdict[str, list[bool]](list)
         for source, is_missing in outcomes:
             by_row[source].append(is_missing)
@@ -147,13 +154,15 @@ class JudgeClient:
         self._missing_shares = dict([*earlier, *latest][-max(_RECENT_ROWS, len(latest)) :])
 
     def _require_most_judged(self, example: str) -> None:
+        """Raises if the judge gave no verdict on most of the recent rows."""
         rows = len(self._missing_shares)
         missing = sum(self._missing_shares.values())
         if missing > max(_TOLERATED_ROWS, rows / 2):
             cause = f"{self._name} gave no verdict on {missing / rows:.0%} of the answers to the last {rows:,} rows."
             raise RunError(f"{cause} {example}.\n  Use another judge, or remove the rows that it does not take.")
 
-    def _share(self, conversation: str, known: str, ours: str, theirs: str) -> float:
+    def _win_share(self, conversation: str, known: str, ours: str, theirs: str) -> float:
+        """Returns our answer's share of the two verdicts, one for each order of the answers."""
         if ours == theirs:
             return 0.5
         worth = []
@@ -167,16 +176,17 @@ class JudgeClient:
     def _conclusion(self, request: str, pattern: re.Pattern[str]) -> str:
         """Returns the last match of `pattern` in the judge's answer."""
         try:
-            said = self._ask(request)
+            reply = self._ask(request)
         except WebError as error:
             if error.http_status in _REJECTED:
                 raise _NoVerdictError(f"it {error.cause.rstrip('.')}") from error
             raise self._failure(error, RunError) from error
-        if said.refusal:
-            raise _NoVerdictError(said.refusal)
-        if not said.stopped:  # a verdict so far may be one that it was only weighing
+        if reply.refusal:
+            raise _NoVerdictError(reply.refusal)
+        if not reply.stopped:  # a verdict so far may be one that it was only weighing
             raise _NoVerdictError("its answer was cut off at the server's limit of tokens")
-        if not (matches := pattern.findall(said.content)):
+        matches = pattern.findall(reply.content)
+        if not matches:
             raise _NoVerdictError("its answer lacks the last line that it was asked for")
         return str(matches[-1])
 
@@ -186,4 +196,5 @@ class JudgeClient:
 
     def _failure(self, error: WebError, kind: type[FtcliError]) -> FtcliError:
         is_rejected = error.http_status in (*_REJECTED, 401, 403, 404, 405)
-        return kind(error.message(self._name, "Check its url, model and api_key_variable." if is_rejected else None))
+        fix = "Check its url, model and api_key_variable." if is_rejected else None
+        return kind(error.message(self._name, fix))

@@ -1,4 +1,4 @@
-"""Answers that are labels: macro F1, each class's own figures, the confusions, and calibration."""
+"""Scores answers that are labels: macro F1, the figures of each class, the confusions, and calibration."""
 
 import math
 from collections import Counter, defaultdict
@@ -17,7 +17,7 @@ _ROWS_OF_A_LABEL = 4  # on average; with fewer, short answers are taken to be fr
 
 
 class Labelled(NamedTuple):
-    """A question's right label, and the one that was given: None for an answer that is no label."""
+    """Pairs a question's right label with the model's, which is None for an answer that is no label."""
 
     right: str
     given: str | None
@@ -30,25 +30,29 @@ def labels_of(splits: Iterable[Split]) -> list[str]:
 
 
 def are_classes(labels: Sequence[str], rows: int) -> bool:
-    """Whether so many rows with these answers look like a classification task."""
+    """Says whether data with these distinct answers and this number of rows looks like a classification task."""
     return 1 < len(labels) <= rows / _ROWS_OF_A_LABEL
 
 
 def labelled(question: Question, response: Response, labels: Collection[str]) -> Labelled | None:
     """Returns the row's label and the answer's. None if the row has no right answer."""
-    if not question.rights:
+    right = question.expected
+    if right is None:
         return None
-    right = question.rights[0].output
-    return Labelled(right, response.output if response.output in labels or response.output == right else None)
+    is_label = response.output in labels or response.output == right
+    return Labelled(right, response.output if is_label else None)
 
 
 def label_scores(pairs: Sequence[Labelled | None]) -> Scores:
-    """Macro F1 is the mean over the labels that are right or given somewhere.
+    """Scores macro F1, and the share of answers that are no label. A pair of None is left out.
 
-    A label's F1 is 2 hits / (times right + times given), so those counts are all that a resample needs.
+    Macro F1 is the mean over the labels that are right or given somewhere. A label's F1 is
+    2 hits / (times right + times given), so those counts are all that a resample needs.
     """
 
-    def counts(pair: Labelled) -> dict[str, float]:
+    def counts(pair: Labelled | None) -> dict[str, float]:
+        if pair is None:
+            return {}
         if pair.given == pair.right:
             return {f"seen {pair.right}": 2, f"hit {pair.right}": 1}
         return {f"seen {label}": 1 for label in pair if label is not None}
@@ -57,18 +61,20 @@ def label_scores(pairs: Sequence[Labelled | None]) -> Scores:
         seen = {name.removeprefix("seen "): mean for name, mean in means.items() if name.startswith("seen ") and mean}
         return {"macro_f1": fmean(2 * means.get(f"hit {label}", 0) / mean for label, mean in seen.items())}
 
-    tally = Tally([counts(pair) if pair else {} for pair in pairs], list(map(bool, pairs)), report)
+    tally = Tally(list(map(counts, pairs)), list(map(bool, pairs)), report)
     no_label = [float(pair.given is None) if pair else None for pair in pairs]
-    return Scores({"not_a_label": no_label}, {"labels": tally}, columns={"label": [p and p.given for p in pairs]})
+    given = [pair and pair.given for pair in pairs]
+    return Scores({"not_a_label": no_label}, {"labels": tally}, columns={"label": given})
 
 
 def by_class(pairs: Sequence[Labelled]) -> tuple[list[ClassFigures], list[Confusion]]:
-    """scikit-learn's figures for each label, and the confusions, the commonest first."""
+    """Returns each label's precision, recall and F1, and the confusions between labels, the commonest first."""
     from sklearn.metrics import precision_recall_fscore_support
 
     names = sorted({label for pair in pairs for label in pair if label is not None})
     number = {name: index for index, name in enumerate([*names, None])}
-    rights, givens = ([number[pair[side]] for pair in pairs] for side in (0, 1))
+    rights = [number[pair.right] for pair in pairs]
+    givens = [number[pair.given] for pair in pairs]
     figures = precision_recall_fscore_support(rights, givens, labels=range(len(names)), zero_division=0)
     classes: list[ClassFigures] = [
         {"label": name, "rows": int(rows), "precision": float(precision), "recall": float(recall), "f1": float(f1)}
@@ -80,14 +86,21 @@ def by_class(pairs: Sequence[Labelled]) -> tuple[list[ClassFigures], list[Confus
 
 
 def calibration_scores(pairs: Sequence[Labelled | None], responses: Sequence[Response]) -> Scores:
-    """The calibration error is the gap between confidence and accuracy, averaged over ten bins of confidence."""
+    """Scores the log loss and the calibration error of answers that were chosen among labels.
+
+    The calibration error is the gap between confidence and accuracy, averaged over ten bins of confidence.
+    """
     gaps: list[dict[str, float]] = []
     log_losses: list[float | None] = []
     for pair, response in zip(pairs, responses, strict=True):
+        if pair is None:
+            gaps.append({})
+            log_losses.append(None)
+            continue
         confidence = _confidence(response)
-        gaps.append({f"bin {_bin(confidence)}": confidence - (pair.given == pair.right)} if pair else {})
-        of_right = (response.probabilities or {}).get(pair.right) if pair else None
-        log_losses.append(None if of_right is None else -math.log(max(of_right, 1e-300)))
+        gaps.append({f"bin {_bin(confidence)}": confidence - float(pair.given == pair.right)})
+        probability = (response.probabilities or {}).get(pair.right)
+        log_losses.append(None if probability is None else -math.log(max(probability, 1e-300)))
     tally = Tally(gaps, list(map(bool, gaps)), lambda means: {"calibration_error": sum(map(abs, means.values()))})
     return Scores(
         {"log_loss": log_losses}, {"calibration": tally}, columns={"probability": list(map(_confidence, responses))}
@@ -95,11 +108,12 @@ def calibration_scores(pairs: Sequence[Labelled | None], responses: Sequence[Res
 
 
 def calibration_bins(pairs: Sequence[Labelled | None], responses: Sequence[Response]) -> list[CalibrationBin]:
-    """How often the answers of each confidence are right."""
+    """Returns each bin of confidence that has answers, with their number, mean confidence and accuracy."""
     bins = defaultdict[int, list[tuple[float, bool]]](list)
     for pair, response in zip(pairs, responses, strict=True):
         if pair:
-            bins[_bin(_confidence(response))].append((_confidence(response), pair.given == pair.right))
+            confidence = _confidence(response)
+            bins[_bin(confidence)].append((confidence, pair.given == pair.right))
     return [
         {
             "low": number / _BINS,

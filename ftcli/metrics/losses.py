@@ -1,4 +1,4 @@
-"""A term's loss and metrics, summed over groups of rows so that they can be resampled."""
+"""Sums a term's loss and metrics over groups of rows, so that they can be resampled."""
 
 from dataclasses import replace
 
@@ -16,15 +16,16 @@ _NOT_OF_ROWS = ("kl", "sample_length", "cut_off", "entropy")  # one value for th
 
 
 def random_groups(rows: int) -> list[list[int]]:
-    """The same for every model."""
+    """Splits the numbers below `rows` into at most 100 random groups, which are the same on every call."""
     return [group.tolist() for group in np.array_split(np.random.RandomState(0).permutation(rows), min(_GROUPS, rows))]
 
 
 def tally_of(term: Term, runner: ModelRunner, what: str, observer: Observer) -> Tally:
-    """The term's sums for each of `random_groups`. `what` is shown as progress."""
+    """Evaluates a loss term on each of `random_groups`, and returns the groups' sums. `what` labels the progress."""
 
     def report(means: dict[str, float]) -> dict[str, float]:
-        return {k: v for k, v in term.objective.report(means, training=False).items() if k not in _NOT_OF_ROWS}
+        metrics = term.objective.report(means, training=False)
+        return {name: value for name, value in metrics.items() if name not in _NOT_OF_ROWS}
 
     grouped = [[term.examples[row] for row in group] for group in random_groups(len(term.examples))]
     sums = []

@@ -1,4 +1,4 @@
-"""Evaluation rows as questions: prompts to answer, each with its right answers.
+"""Turns evaluation rows into questions: prompts to answer, each with its references, which are right answers.
 
 The token store has no text, so the rows are read again from their files.
 """
@@ -31,8 +31,8 @@ from ftcli.rewards.transcript import Transcript, as_written, content_with_calls
 _PROMPT_END = 64  # tokens, which hold all that opens the assistant's turn
 
 
-class Right(NamedTuple):
-    """One right answer."""
+class Reference(NamedTuple):
+    """A right answer to a question."""
 
     text: str  # as the chat template writes it
     reply: Reply  # the same, in its parts
@@ -41,12 +41,14 @@ class Right(NamedTuple):
 
     @property
     def output(self) -> str:
-        """What an answer is compared with."""
-        return (self.text if self.reply.output is None else self.reply.output).strip()
+        """Returns the text that an answer is compared with: stripped, and without its reasoning."""
+        if self.reply.output is None:
+            return self.text.strip()
+        return self.reply.output.strip()
 
 
 class Place(NamedTuple):
-    """Which answer of which record. It is the same in runs that tokenise the rows differently."""
+    """Identifies one answer of one record. It is the same in runs that tokenise the rows differently."""
 
     source: int
     record: int
@@ -62,9 +64,14 @@ class Question:
     messages: list[dict[str, str]]  # as the row has them, with no template's markers
     listed: bool  # the row has them as a list
     columns: dict[str, Any]
-    rights: list[Right]
+    references: list[Reference]
     tools: list[Schema] = field(default_factory=list)
     written: int | None = None  # a hash of the prompt as the row has it, before any shortening
+
+    @property
+    def expected(self) -> str | None:
+        """Returns the first reference's output, or None if there is no reference."""
+        return self.references[0].output if self.references else None
 
 
 class Response(NamedTuple):
@@ -78,17 +85,22 @@ class Response(NamedTuple):
     transcript: Transcript | None = None  # of an agent, whose last turn the text is
 
     @classmethod
-    def of(cls, drawn: Rollout) -> "Response":
-        return cls(drawn.text, drawn.reply, drawn.sample.ids, drawn.sample.stopped, transcript=drawn.transcript)
+    def of(cls, rollout: Rollout) -> "Response":
+        return cls(
+            rollout.text, rollout.reply, rollout.sample.ids, rollout.sample.stopped, transcript=rollout.transcript
+        )
 
     @property
     def output(self) -> str | None:
-        """What is scored. None if the answer ended while it was reasoning."""
+        """Returns the text that is scored, without its reasoning. It is None if the answer ended while reasoning."""
         return self.reply.output and self.reply.output.strip()
 
 
 def answer_room(trainer: Common, cap: int | None, long_answer: int | None) -> int:
-    """The tokens that a shortened prompt leaves for an unknown answer. `long_answer` is of the training rows."""
+    """Returns how many tokens of the length limit `cap` a shortened prompt must leave for its answer.
+
+    `long_answer` is the length of a long answer among the training rows, if that is known.
+    """
     if cap is None or trainer.task in (Task.PROMPTS, Task.REWARDED):
         return trainer.longest_sample
     return min(long_answer or cap // 4, cap // 2)
@@ -100,7 +112,7 @@ class QuestionMaker:
 
     merger: Merger
     task: Task
-    room: int  # see `answer_room`
+    room: int  # the tokens that a prompt leaves for its answer; see `answer_room`
     turns: Turns
     cut: int = 0  # answers that the length limit cuts, and which so have no question
 
@@ -108,31 +120,44 @@ class QuestionMaker:
         """Returns a question for each row, or for each of its turns. Raw text has none."""
         if self.task in (Task.PROMPTS, Task.REWARDED):
             return [self._stored(prompt, place) for prompt, place in zip(rows, places(rows), strict=True)]
-        chats = [(place, record, chat) for place, record, row in self._read(rows) if (chat := self._good(row))]
+        chats = []
+        for place, record, row in self._read(rows):
+            chat = self._good(row)
+            if chat:
+                chats.append((place, record, chat))
         has_calls = any(message.calls for _, _, chat in chats for message in chat.messages)
         every_turn = self.turns == Turns.ALL or (self.turns == Turns.AUTO and has_calls)
         questions = []
         for place, record, chat in chats:
             answers = [i for i, message in enumerate(chat.messages) if _is_answer(message, chat.messages[:i])]
-            for index in answers if every_turn else answers[-1:]:
-                if question := self._question(place._replace(message=index), record, chat):
+            if not every_turn:
+                answers = answers[-1:]
+            for index in answers:
+                question = self._question(place._replace(message=index), record, chat)
+                if question:
                     questions.append(question)
         return questions
 
     def chats(self, rows: Split, questions: Sequence[Question]) -> list[Conversation]:
-        """The conversation that each question's prompt was made from, with its tools."""
+        """Returns the conversation that each question's prompt was made from, with its tools and shortened alike."""
         wanted = {question.place[:2] for question in questions}
         read = {place[:2]: row for place, _, row in self._read(rows) if place[:2] in wanted}
         chats = []
-        for place in (question.place for question in questions):
-            row = read[place[:2]]
-            chat = row.prompt if isinstance(row, PromptRow) else self._good(row)
-            assert chat is not None
-            whole = chat.messages if isinstance(row, PromptRow) else chat.messages[: place.message]
+        for question in questions:
+            row = read[question.place[:2]]
+            if isinstance(row, PromptRow):
+                chat = row.prompt
+                whole = chat.messages
+            else:
+                good = self._good(row)
+                assert good is not None
+                chat = good
+                whole = chat.messages[: question.place.message]
             chats.append(chat._replace(messages=tuple(self.merger.with_room(chat, whole, self.room) or whole)))
         return chats
 
     def _read(self, rows: Split) -> Iterator[tuple[Place, Record, Row]]:
+        """Reads the split's rows again from their files, leaving out sources of raw text."""
         wanted = set(places(rows))
         for number, share in enumerate(rows.shares):
             origin = share.origin
@@ -140,16 +165,20 @@ class QuestionMaker:
                 continue
             parser = RecordParser(origin.source, self.task)
             for index, (_, record) in enumerate(read_all(origin.found, Reading(origin.source, parser.wanted))):
-                if (place := Place(number, index, 0)) in wanted:
+                place = Place(source=number, record=index, message=0)
+                if place in wanted:
                     yield place, parser.mapped(record), parser.parse(record)
 
     def _good(self, row: Row) -> Conversation | None:
-        """A conversation, the chosen one of a pair, or one that is labelled good."""
+        """Returns the conversation with a row's good answer, such as a pair's chosen side, or None if it has none."""
         if isinstance(row, Preference):
-            return row.sides[0] if row.rating or self.task != Task.LABELLED else None
+            if self.task == Task.LABELLED and not row.rating:
+                return None
+            return row.sides[0]
         return row if isinstance(row, Conversation) else None
 
     def _question(self, place: Place, record: Record, chat: Conversation) -> Question | None:
+        """Returns the question for the answer at `place`, or None if the length limit cuts that answer."""
         merger = self.merger
         *whole, answer = chat.messages[: place.message + 1]
         context = merger.with_room(chat, whole, self.room)
@@ -159,42 +188,46 @@ class QuestionMaker:
             self.cut += 1
             return None
         text = merger.tokens.decode_after(turn.prompt[-1], list(turn.answer[:-1]))
-        right = self._right(turn.prompt, text)._replace(calls=answer.calls, tokens=len(turn.answer) - 1)
+        reference = self._reference(turn.prompt, text)._replace(calls=answer.calls, tokens=len(turn.answer) - 1)
         prompt = Example(record.source, (TokenSequence.of(turn.prompt, [0.0] * len(turn.prompt)),))
         listed = any(message.role == "assistant" for message in context) or _has_list(record)
         tools = chat.tools or []
         messages = list(map(_as_written, context))
-        return Question(place, prompt, messages, listed, record.fields, [right], tools, prompt_hash(chat, whole))
+        return Question(place, prompt, messages, listed, record.fields, [reference], tools, prompt_hash(chat, whole))
 
     def _stored(self, prompt: Example, place: Place) -> Question:
+        """Returns the question for a row that is only a prompt, whose record the token cache keeps."""
         record = prompt.record
         assert record is not None
-        rights = [] if record.answer is None else [self._right(prompt.sequences[0].ids.tolist(), record.answer)]
-        return Question(place, prompt, record.messages, record.listed, record.columns, rights)
+        references = []
+        if record.answer is not None:
+            references.append(self._reference(prompt.sequences[0].ids.tolist(), record.answer))
+        return Question(place, prompt, record.messages, record.listed, record.columns, references)
 
-    def _right(self, prompt: Sequence[int], text: str) -> Right:
-        return Right(text, reply_after(self.merger, prompt, text))
+    def _reference(self, prompt: Sequence[int], text: str) -> Reference:
+        return Reference(text, reply_after(self.merger, prompt, text))
 
 
 def with_references(questions: Sequence[Question]) -> list[Question]:
     """Joins the questions whose prompts are written alike. Each distinct answer becomes a reference."""
     groups: dict[int | Place, list[Question]] = {}
     for question in questions:
-        groups.setdefault(question.place if question.written is None else question.written, []).append(question)
+        key = question.place if question.written is None else question.written
+        groups.setdefault(key, []).append(question)
     joined = []
     for group in groups.values():
-        rights = {right.text: right for question in group for right in question.rights}
-        joined.append(replace(group[0], rights=list(rights.values())))
+        references = {reference.text: reference for question in group for reference in question.references}
+        joined.append(replace(group[0], references=list(references.values())))
     return joined
 
 
 def reply_after(merger: Merger, prompt: Sequence[int], text: str) -> Reply:
-    """An answer's parts, which depend on what the prompt has opened."""
+    """Splits an answer into reasoning, output and tool calls, allowing for what the prompt's end has opened."""
     return merger.renderer.replies.read(merger.tokens.decode(list(prompt[-_PROMPT_END:])), text)
 
 
 def places(rows: Split) -> list[Place]:
-    """Of each row that is used. A document's windows stand in for its messages."""
+    """Returns the place of each row of the split that is used. A document's windows stand in for messages."""
     sources = np.repeat(np.arange(len(rows.shares)), [len(share.rows) for share in rows.shares])
     records = np.concatenate([share.origin.store.record_numbers[share.rows] for share in rows.shares])
     table = np.stack([sources, records, rows.column("window")], 1)[rows.used]

@@ -27,7 +27,7 @@ _AT_ONCE_ON_A_GPU = 2048  # several times what is sampled at once, so that finis
 
 
 def in_parts(count: int, what: str, observer: Observer, runner: ModelRunner) -> Iterator[range]:
-    """The row numbers up to `count`, some at a time, with progress shown between."""
+    """Yields the numbers below `count` in ranges of a size that suits the device, and shows progress between them."""
     size = _AT_ONCE_ON_A_GPU if runner.scorer.device.type == "cuda" else _AT_ONCE
     try:
         for start in range(0, count, size):
@@ -39,7 +39,7 @@ def in_parts(count: int, what: str, observer: Observer, runner: ModelRunner) -> 
 
 @dataclass(frozen=True)
 class TaskEvaluator:
-    """The questions, how they are answered, and the metrics of their answers."""
+    """Has a model answer the evaluation questions, and computes the metrics of its answers."""
 
     questions: list[Question]
     rollouts: Rollouts
@@ -52,7 +52,7 @@ class TaskEvaluator:
     observer: Observer
 
     def answer(self, generator: LocalGenerator, model: str) -> list[Response]:
-        """`model` names it in the progress."""
+        """Returns the model's answer to each question, generated or chosen. `model` names it in the progress."""
         runner = generator.runner
         prompts = [question.prompt for question in self.questions]
         responses = []
@@ -60,23 +60,24 @@ class TaskEvaluator:
             if self.choices:
                 responses += self.choices.choose(runner, [prompts[row] for row in part])
             else:
-                responses += map(
-                    Response.of,
-                    self.rollouts.generate(generator, RolloutRequest(numbered(prompts, part), EVALUATION, 1)),
-                )
+                request = RolloutRequest(numbered(prompts, part), EVALUATION, 1)
+                responses += map(Response.of, self.rollouts.generate(generator, request))
         return responses
 
     def score(self, responses: Sequence[Response], step: int) -> Scores:
-        """By all the metrics but the judge, which needs other answers to compare with."""
+        """Scores the answers by every metric but the judge, which needs other answers to compare with."""
         scores = Scores()
         if not responses:
             return scores
         for family in self.families:
             scores |= self._family(family, responses)
         scores |= Scores(dict(self.functions.score(self.entries(responses), step).values))
-        if counts := [one.transcript.counts() for one in responses if one.transcript]:
-            scores |= Scores.of_rows(counts, counts[0])
-        return scores if self.choices else scores | Scores({"stopped": [float(one.stopped) for one in responses]})
+        counts = [response.transcript.counts() for response in responses if response.transcript]
+        if counts:
+            scores |= Scores.of_rows(counts, names=counts[0])
+        if not self.choices:
+            scores |= Scores({"stopped": [float(response.stopped) for response in responses]})
+        return scores
 
     def _family(self, name: str, responses: Sequence[Response]) -> Scores:
         match name:
@@ -94,36 +95,47 @@ class TaskEvaluator:
                 return tool_scores(self.questions, responses)
 
     def labelled(self, responses: Sequence[Response]) -> list[Labelled | None]:
-        """Each question's right label, and the one that was given."""
+        """Returns each question's right label with the model's, or None for a question without a reference."""
         return [labelled(*pair, self.labels) for pair in zip(self.questions, responses, strict=True)]
 
     def entries(self, responses: Sequence[Response], with_references: bool = True) -> list[RewardInput]:
-        """The answers as a reward function gets them. A metric's gets each one's right answers too."""
+        """Returns the answers as inputs of reward functions. `with_references` adds the column that metrics get."""
         entries = []
-        for question, (text, reply, ids, _, _, transcript) in zip(self.questions, responses, strict=True):
-            right = question.rights[0].text if question.rights else None
-            more = {"references": [one.output for one in question.rights]} if with_references else {}
-            row = question.prompt.source, question.messages, question.listed, right, more | question.columns
-            entries.append(RewardInput(*row, text, ids, reply, transcript))
+        for question, response in zip(self.questions, responses, strict=True):
+            columns = question.columns
+            if with_references:
+                columns = {"references": [reference.output for reference in question.references]} | columns
+            entry = RewardInput(
+                source=question.prompt.source,
+                messages=question.messages,
+                listed=question.listed,
+                answer=question.references[0].text if question.references else None,
+                columns=columns,
+                text=response.text,
+                ids=response.ids,
+                reply=response.reply,
+                transcript=response.transcript,
+            )
+            entries.append(entry)
         return entries
 
     def judged(self, responses: Sequence[Response]) -> Scores:
-        """Each answer's share of wins over the row's own, if there is a judge."""
+        """Scores each answer's share of wins over its row's reference. Without a judge, there are no scores."""
         if not self.judge:
             return Scores()
-        rights = [question.rights[0].output if question.rights else None for question in self.questions]
+        references = [question.expected for question in self.questions]
         ours = [response.output or "" for response in responses]
-        return Scores({"judge": self.judge.wins(self.questions, ours, rights, show_right=False)})
+        return Scores({"judge": self.judge.wins(self.questions, ours, references, show_right=False)})
 
     def general_loss(self, runner: ModelRunner) -> Scores:
-        """The loss on the general text, if there is any."""
+        """Scores the model's loss on the general text, if there is any. That shows what it has forgotten."""
         if not self.general:
             return Scores()
         tally = tally_of(Term(CrossEntropy(), self.general), runner, "Scoring general text", self.observer)
         return Scores(losses={"general": tally._replace(report=lambda means: {"general_loss": means["loss"]})})
 
     def in_training(self, generator: LocalGenerator, keep_best: str | None, step: int) -> dict[str, float]:
-        """The metrics of an evaluation after this step. Every rank calls it, and the first one scores."""
+        """Returns the metrics of an evaluation during training. Every rank must call it, and the first one scores."""
         runner = generator.runner
         responses = self.answer(generator, "the model")
 

@@ -1,4 +1,4 @@
-"""How near an answer's text is to the right ones: exact match, ROUGE-L, chrF and BLEU, each from 0 to 1.
+"""Scores how near an answer's text is to the references: exact match, ROUGE-L, chrF and BLEU, each from 0 to 1.
 
 ROUGE-L and BLEU count words. In a script that is written without spaces, each letter with its marks counts as a word.
 """
@@ -23,11 +23,15 @@ _CJK = regex.compile(r"\p{East_Asian_Width=W}")
 
 
 def _spaced(text: str) -> str:
+    """Puts spaces around each letter of a script that is written without them."""
     return str(_UNSPACED_LETTER.sub(r" \g<0> ", text))
 
 
 class _Words:
-    """rouge-score's own tokenizer drops all but a to z and digits, so Russian or Chinese would always score 0."""
+    """Splits a text in any script into words.
+
+    rouge-score's own tokenizer drops all but a to z and digits, so Russian or Chinese would always score 0.
+    """
 
     def tokenize(self, text: str) -> list[str]:
         return list(_WORD.findall(_spaced(text.lower())))
@@ -35,46 +39,50 @@ class _Words:
 
 @cache
 def _scorers() -> tuple[Any, Any]:
-    """For ROUGE-L and chrF. Their libraries are slow to import, and training without these metrics needs neither."""
+    """Returns the scorers of ROUGE-L and chrF. They are imported only here, because that is slow."""
     from rouge_score.rouge_scorer import RougeScorer
     from sacrebleu.metrics import CHRF
 
     return RougeScorer(["rougeL"], tokenizer=_Words()), CHRF()
 
 
-def text_metrics(generated: str | None, rights: Sequence[str]) -> dict[str, float]:
-    """Each against the right answer that suits it best. `generated` is None if it ended while it was reasoning."""
+def text_metrics(generated: str | None, references: Sequence[str]) -> dict[str, float]:
+    """Returns an answer's exact match, ROUGE-L and chrF, each against the reference that suits it best.
+
+    `generated` is None if the answer ended while it was reasoning, and then scores 0.
+    """
     if generated is None:
         return {"exact_match": 0.0, "rouge_l": 0.0, "chrf": 0.0}
-    if generated in rights:  # even with no word in it
+    if generated in references:  # even with no word in it
         return {"exact_match": 1.0, "rouge_l": 1.0, "chrf": 1.0}
     rouge_scorer, chrf_scorer = _scorers()
-    rouge = rouge_scorer.score_multi(rights, generated)["rougeL"].fmeasure
-    chrf = chrf_scorer.sentence_score(generated, rights).score
+    rouge = rouge_scorer.score_multi(references, generated)["rougeL"].fmeasure
+    chrf = chrf_scorer.sentence_score(generated, references).score
     return {"exact_match": 0.0, "rouge_l": float(rouge), "chrf": chrf / 100}
 
 
 def text_scores(questions: Sequence[Question], responses: Sequence[Response]) -> Scores:
-    """Those that are means over the questions."""
-    rows = [
-        text_metrics(response.output, [right.output for right in question.rights]) if question.rights else {}
-        for question, response in zip(questions, responses, strict=True)
-    ]
+    """Scores exact match, ROUGE-L and chrF for each question that has a reference."""
+    rows = []
+    for question, response in zip(questions, responses, strict=True):
+        references = [reference.output for reference in question.references]
+        rows.append(text_metrics(response.output, references) if references else {})
     return Scores.of_rows(rows, FAMILIES["text"])
 
 
 def bleu_scores(questions: Sequence[Question], responses: Sequence[Response]) -> Scores:
-    """sacrebleu's corpus BLEU, from each answer's counts of matching words."""
+    """Scores sacrebleu's corpus BLEU, from each answer's counts of matching words, which can be resampled."""
     from sacrebleu.metrics import BLEU
 
-    text = "".join(right.output for question in questions for right in question.rights)
+    text = "".join(reference.output for question in questions for reference in question.references)
     is_mostly_cjk = len(_CJK.findall(text)) > len(text) / 2
     counter = BLEU(tokenize="zh" if is_mostly_cjk else "13a", effective_order=True)
 
     def counts(question: Question, response: Response) -> dict[str, float]:
-        if not question.rights:
+        if not question.references:
             return {}
-        found = counter.sentence_score(_spaced(response.output or ""), [_spaced(one.output) for one in question.rights])
+        references = [_spaced(reference.output) for reference in question.references]
+        found = counter.sentence_score(_spaced(response.output or ""), references)
         runs = {f"{kind} {n}": getattr(found, kind)[n] for kind in ("counts", "totals") for n in _ORDERS}
         return runs | {"length": found.sys_len, "right length": found.ref_len}
 
@@ -83,7 +91,8 @@ def bleu_scores(questions: Sequence[Question], responses: Sequence[Response]) ->
 
     def report(means: dict[str, float]) -> dict[str, float]:
         sums = {name: round(mean * scored) for name, mean in means.items()}
-        matched, made = ([sums[f"{kind} {n}"] for n in _ORDERS] for kind in ("counts", "totals"))
+        matched = [sums[f"counts {n}"] for n in _ORDERS]
+        made = [sums[f"totals {n}"] for n in _ORDERS]
         # Without effective_order, answers that all have under four words would score 0 even when they are right.
         bleu = BLEU.compute_bleu(matched, made, sums["length"], sums["right length"], "exp", effective_order=True)
         return {"bleu": min(bleu.score / 100, 1.0)}

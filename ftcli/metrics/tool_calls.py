@@ -1,4 +1,4 @@
-"""Tool calls: whether the model calls when it should, and then the right tools with the right arguments."""
+"""Scores tool calls: whether the model calls when it should, and then the right tools with the right arguments."""
 
 from collections.abc import Sequence
 
@@ -10,31 +10,36 @@ from ftcli.metrics.questions import Question, Response
 from ftcli.recipe.evaluation import FAMILIES
 
 
-def _are_the_same(made: Calls, right: Calls) -> bool:
+def _are_the_same(made: Calls, expected: Calls) -> bool:
     """Compares the calls in any order, since calls in one turn do not wait for one another."""
-    left = list(made)
-    for name, arguments in right:
-        same = next((i for i, one in enumerate(left) if one[0] == name and are_equal(one[1], arguments)), None)
-        if same is None:
+    unmatched = list(made)
+    for name, arguments in expected:
+        for index, (made_name, made_arguments) in enumerate(unmatched):
+            if made_name == name and are_equal(made_arguments, arguments):
+                del unmatched[index]
+                break
+        else:
             return False
-        del left[same]
-    return not left
+    return not unmatched
 
 
-def _against(reply: Reply, right: Reply, tools: Sequence[Schema]) -> dict[str, float]:
-    """Scores a reply. The right answer was written by the same template and read by the same reader."""
-    row = {"tool_decision": float(bool(reply.call_text) == bool(right.calls))}
-    if not right.calls:
+def _tool_metrics(reply: Reply, reference: Reply, tools: Sequence[Schema]) -> dict[str, float]:
+    """Scores a reply's calls. The reference was written by the same template and read by the same reader."""
+    row = {"tool_decision": float(bool(reply.call_text) == bool(reference.calls))}
+    if not reference.calls:
         return row
     made = with_types(reply.calls, tools)
-    wanted = with_types(right.calls, tools)
-    has_names = sorted(name for name, _ in made) == sorted(name for name, _ in wanted)
-    return row | {"tool_name": float(has_names), "tool_arguments": float(_are_the_same(made, wanted))}
+    expected = with_types(reference.calls, tools)
+    has_names = sorted(name for name, _ in made) == sorted(name for name, _ in expected)
+    return row | {"tool_name": float(has_names), "tool_arguments": float(_are_the_same(made, expected))}
 
 
 def tool_scores(questions: Sequence[Question], responses: Sequence[Response]) -> Scores:
     """Scores the decision at every turn, and the names and the arguments at the turns that should call."""
     rows = []
     for question, response in zip(questions, responses, strict=True):
-        rows.append(_against(response.reply, question.rights[0].reply, question.tools) if question.rights else {})
+        if question.references:
+            rows.append(_tool_metrics(response.reply, question.references[0].reply, question.tools))
+        else:
+            rows.append({})
     return Scores.of_rows(rows, FAMILIES["tools"])

@@ -32,7 +32,8 @@ def _normalised(gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
 
     def mean_square(axis: int) -> Tensor:
         # A norm needs no temporary of the gradient's size.
-        return torch.linalg.vector_norm(gradient, dim=axis, keepdim=True).square() / gradient.shape[axis]
+        norms: Tensor = torch.linalg.vector_norm(gradient, dim=axis, keepdim=True)
+        return norms.square() / gradient.shape[axis]
 
     if gradient.ndim < 2:
         return gradient * average("squares", gradient.square()).rsqrt()

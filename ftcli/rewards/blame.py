@@ -64,7 +64,9 @@ def _missing_name(error: BaseException, function: Callable[..., Any]) -> str | N
         return error.name
     if isinstance(error, AttributeError) and inspect.ismethod(function) and error.obj is function.__self__:
         # An attribute that another tool sets is missing only because the model has not called that tool.
-        return None if error.name in _assigned_attributes(type(error.obj)) else error.name
+        if error.name in _assigned_attributes(type(error.obj)):
+            return None
+        return error.name
     raised_in = _traceback_entries(error)[-1].tb_frame.f_globals.get("__name__")
     if isinstance(error, KeyError) and raised_in == "os":
         return str(error.args[0])

@@ -132,9 +132,11 @@ class ToolHost(UserCodeHost):
     def get_reward(self) -> float | None:
         """Returns the environment's reward. Raises if it is neither None nor a finite number of a usable size."""
         reward = self.awaited(self._environment.get_reward())
-        if reward is not None and not abs(reward) <= LARGEST_REWARD:
+        if reward is None:
+            return None
+        if not abs(reward) <= LARGEST_REWARD:
             raise ValueError(f"it returned {reward}, and not a finite number up to {LARGEST_REWARD:g}")
-        return None if reward is None else float(reward)
+        return float(reward)
 
     def snapshot(self) -> Snapshot:
         return Snapshot.of(self._environment_name, self._environment)

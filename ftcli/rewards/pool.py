@@ -48,11 +48,15 @@ class RewardInput(NamedTuple):
 
     @property
     def prompt_messages(self) -> list[dict[str, Any]]:
-        return self.transcript.prompt if self.transcript else self.messages
+        if self.transcript:
+            return self.transcript.prompt
+        return self.messages
 
     @property
     def completion_messages(self) -> list[dict[str, Any]]:
-        return self.transcript.messages if self.transcript else [{"role": "assistant", "content": self.text}]
+        if self.transcript:
+            return self.transcript.messages
+        return [{"role": "assistant", "content": self.text}]
 
 
 class RewardScores(NamedTuple):
@@ -105,7 +109,7 @@ class RewardPool:
         kept = [entry for entry in entries if not entry.is_lost]
         scores = RewardScores({}, {})
         for name in self.rewards:
-            values = iter(self._values(name, kept, step, failure, scores.logged) if kept else ())
+            values = iter(self._values(name, kept, step, failure, scores.logged))
             scores.values[name] = [None if entry.is_lost else next(values) for entry in entries]
         return scores
 
@@ -113,12 +117,16 @@ class RewardPool:
         self, name: str, entries: Sequence[RewardInput], step: int, failure: type[FtcliError], logged: dict[str, float]
     ) -> list[float | None]:
         """Returns one reward's value for each sample, and adds the metrics that it logs to `logged`."""
+        if not entries:
+            return []
         options = self.rewards[name]
         call = partial(self._call, name, timeout=options["timeout"], failure=failure)
         if options["type"] == "python":
             arguments = self._arguments(entries, step, options["messages"])
             snapshots = [entry.transcript.outcome.snapshot for entry in entries if entry.transcript]
-            values, metrics = call("function", options["function"], arguments, snapshots if all(snapshots) else [])
+            if not all(snapshots):  # none are taken unless a reward reads them
+                snapshots = []
+            values, metrics = call("function", options["function"], arguments, snapshots)
             logged.update({f"{name}/{key}": value for key, value in metrics.items() if math.isfinite(value)})
         else:
             values = call("built_in", options, [self._sample(entry, options.get("pattern")) for entry in entries])

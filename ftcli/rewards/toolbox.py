@@ -154,15 +154,18 @@ class Session:
         return self._toolbox.threads.submit(results)
 
     def reply(self, text: str) -> Future[str | None]:
-        """Passes the model's text to the environment. The result is its reply as the user, or None to end the rollout."""
+        """Passes the model's text to the environment. The result is its reply as the user; None ends the rollout."""
         return self._toolbox.threads.submit(self._ask, "get_user_reply", text, self.max_characters)
 
     def finish(self, with_reward: bool, with_snapshot: bool) -> Future[Outcome]:
         """Asks the environment for its reward and its snapshot, where wanted, and then ends its process."""
 
         def outcome() -> Outcome:
-            reward = self._ask("get_reward") if with_reward else None
-            snapshot = self._ask("snapshot") if with_snapshot else None
+            reward = snapshot = None
+            if with_reward:
+                reward = self._ask("get_reward")
+            if with_snapshot:
+                snapshot = self._ask("snapshot")
             self.close()
             return Outcome(reward, snapshot)
 

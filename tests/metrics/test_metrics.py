@@ -14,7 +14,7 @@ from ftcli.data.encode.replies.reader import ReplyReader
 from ftcli.metrics.intervals import Tally, compare, compare_rows
 from ftcli.metrics.json_answers import json_scores
 from ftcli.metrics.labels import by_class, calibration_bins, calibration_scores, label_scores, labelled
-from ftcli.metrics.questions import Question, Response, Right
+from ftcli.metrics.questions import Question, Reference, Response
 from ftcli.metrics.text import bleu_scores, text_metrics, text_scores
 from ftcli.metrics.tool_calls import tool_scores
 from tests.data.encode.test_round_trip import SCHEMAS, merger_of, row_of
@@ -25,7 +25,7 @@ LABELS = ["a", "b", "c", "d"]
 
 
 def question(*rights, replies=PLAIN):
-    rights = [Right(text, replies.read("", text)) for text in rights]
+    rights = [Reference(text, replies.read("", text)) for text in rights]
     return Question(None, None, [], False, {}, rights, TOOLS)
 
 

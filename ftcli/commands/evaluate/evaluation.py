@@ -100,7 +100,7 @@ def _summary(
         "rows": len(own.rows),
         "trained_rows": own.trained_rows,
         "generated_rows": len(task.questions),
-        "references": sum(len(question.rights) for question in task.questions),
+        "references": sum(len(question.references) for question in task.questions),
         "sampling": sampling.model_dump() if task.questions and not task.choices else None,
         "choices": list(task.choices.answers) if task.choices else None,
         "metrics": compare_scores(base.scores, tuned.scores, records_of(task)),
@@ -148,14 +148,14 @@ def _add_details(summary: Evaluation, task: TaskEvaluator, responses: list[Respo
     if "calibration" in task.families:
         summary["calibration"] = calibration_bins(task.labelled(responses), responses)
     if "tools" in task.families:
-        summary["tool_call_turns"] = sum(any(right.calls for right in one.rights) for one in task.questions)
+        summary["tool_call_turns"] = sum(any(right.calls for right in one.references) for one in task.questions)
 
 
 def _predictions(eval_set: EvalSet, task: TaskEvaluator, sides: dict[str, Measurement]) -> list[dict[str, Any]]:
     """A row for each question; or of a reward model, for each pair."""
     rows: list[dict[str, Any]] = [{"source": pair.source} for pair in eval_set.rows if eval_set.model.stored.scores]
     for question in task.questions:
-        rights = [right.text for right in question.rights]
+        rights = [right.text for right in question.references]
         prompt = eval_set.prepared.merger.tokens.decode(question.prompt.sequences[0].ids.tolist())
         rows.append({"source": question.prompt.source, "prompt": prompt, "reference": next(iter(rights), None)})
     for side, (scores, responses, _) in sides.items():
@@ -167,7 +167,7 @@ def _predictions(eval_set: EvalSet, task: TaskEvaluator, sides: dict[str, Measur
             for row, value in zip(rows, values, strict=True):
                 row[name] = value
     for row, question in zip(rows, task.questions, strict=False):
-        row |= {"messages": question.messages, "references": [right.text for right in question.rights]}
+        row |= {"messages": question.messages, "references": [right.text for right in question.references]}
         if images := question.prompt.image_ids:
             row["images"] = [str(image_with(image).path) for image in images]
     return rows
