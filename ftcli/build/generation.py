@@ -17,10 +17,9 @@ from ftcli.engines.base import Engine
 from ftcli.errors import InputError
 from ftcli.forward.probe import PROBE_TEXT
 from ftcli.generation import vllm_lora
-from ftcli.generation.vllm import VllmGenerator
+from ftcli.generation.vllm import VllmGenerator, WeightCheck
 from ftcli.generation.vllm_client import VllmClient
-from ftcli.generation.vllm_process import own_server, server_command
-from ftcli.generation.weight_check import WeightCheck
+from ftcli.generation.vllm_process import running_server, server_command
 from ftcli.model.carrying import stored_tensors
 from ftcli.model.export import Exporter
 from ftcli.recipe.sampling import TrainingSampling
@@ -50,7 +49,7 @@ def build_vllm_generator(
         builder.observer.note(f"Starting vLLM on GPU {', '.join(map(str, options.gpus))}")
         dtype = str(exporter.trained_in).removeprefix("torch.")
         command = server_command(builder.recipe.base_model, options, dtype, _longest(builder.prepared), adapter)
-        return closing.enter_context(own_server(command, options.gpus, folder))
+        return closing.enter_context(running_server(command, options.gpus, folder))
 
     client = VllmClient(options.url or ranks.from_first(start), options.timeout, os.environ[name] if name else None)
     server = VllmGenerator(

@@ -1,4 +1,4 @@
-"""One rollout of an agent: the model speaks, its calls are run or the environment answers, and it speaks again.
+"""This module runs an agent's rollout: the model speaks, its tools or the environment answer, and it speaks again.
 
 Token in, token out. A sampled turn's ids stay as they were drawn, and what the template puts between turns is added as
 tokens of its own, which are not scored. Where the template rewrites history, the next turn starts a new sequence.
@@ -32,7 +32,7 @@ _KEPT_CHARACTERS = 1000  # of a result or a reply that is too long for the rollo
 
 
 class Turn(NamedTuple):
-    """The model speaking once."""
+    """A turn is one prompt and the model's sample after it, as tokens, as text, and split into its parts."""
 
     prompt: Ids
     sample: Sample
@@ -41,7 +41,10 @@ class Turn(NamedTuple):
 
 
 def sequences_of(turns: Sequence[Turn]) -> tuple[TokenSequence, ...]:
-    """A turn whose prompt goes on from the last turn joins its sequence. Only sampled tokens have weight."""
+    """Returns the turns as sequences to train on, in which only sampled tokens have weight.
+
+    A turn whose prompt continues the last turn joins its sequence.
+    """
     sequences: list[TokenSequence] = []
     for prompt, sample, _, _ in turns:
         ids = np.concatenate([prompt, np.array(sample.ids, np.int32)])
@@ -55,7 +58,7 @@ def sequences_of(turns: Sequence[Turn]) -> tuple[TokenSequence, ...]:
 
 @dataclass(frozen=True)
 class Agent:
-    """What all rollouts with the recipe's tools and environment share."""
+    """An agent holds the recipe's tools and environment, which all its rollouts share."""
 
     merger: Merger
     toolbox: Toolbox
@@ -64,17 +67,20 @@ class Agent:
     health: ToolHealth
 
     def play(self, opening: Example, first: Prompt, task_seed: tuple[int, ...], read: Reader) -> Episode["Dialogue"]:
-        """`opening` has the row's conversation. `first` has the rollout's seed, and the most tokens that it may add."""
+        """Runs one rollout as an episode, from the environment's reset to its verdict.
+
+        `opening` has the row's conversation. `first` has the rollout's seed, and the most tokens that it may add.
+        """
         session = Session(self.toolbox, opening.source)
         chat = yield from self.begin(session, opening, task_seed)
-        rollout = Dialogue(self, session, chat, self.description.answers_as_user)
-        yield from rollout.play(first, read)
+        dialogue = Dialogue(self, session, chat, self.description.answers_as_user)
+        yield from dialogue.play(first, read)
         if not session.is_lost:
-            rollout.transcript.outcome = yield from self.finish(session)
-        return rollout
+            dialogue.transcript.outcome = yield from self.finish(session)
+        return dialogue
 
     def begin(self, session: Session, opening: Example, task_seed: tuple[int, ...]) -> Episode[Conversation]:
-        """Resets any environment from the row. What that returns is added to the prompt's last message."""
+        """Resets any environment from the row. Returns the row's conversation, with any observation at its end."""
         chat = conversation_of(opening)
         if not self.toolbox.options.environment:
             return chat
@@ -84,7 +90,7 @@ class Agent:
         return chat._replace(messages=(*earlier, last._replace(parts=(*last.parts, _part(observation or "")))))
 
     def first_prompt(self, chat: Conversation) -> Ids:
-        """It raises if there would be no room to answer."""
+        """Returns the tokens of a rollout's first prompt. Raises if they would leave no room to answer."""
         merger = self.merger
         where = f"{chat.source}, with the tools and what the environment adds,"
         try:
@@ -96,7 +102,7 @@ class Agent:
         return np.array(ids, np.int32)
 
     def finish(self, session: Session) -> Episode[Outcome]:
-        """What any environment says at the end."""
+        """Ends the session, and returns the environment's reward and snapshot, if there is an environment."""
         if not self.toolbox.options.environment:
             return Outcome()
         outcome: Outcome = yield session.finish(bool(self.description.reward_name), self.takes_snapshots)
@@ -105,13 +111,13 @@ class Agent:
 
 @dataclass
 class Dialogue:
-    """A conversation that goes on until nothing answers the model any more, or a limit is reached."""
+    """A dialogue is a conversation that goes on until nothing answers the model any more, or a limit is reached."""
 
     agent: Agent
     session: Session
     chat: Conversation  # so far, as the template is given it
     answers_as_user: bool
-    watch: Callable[[list[Message]], None] = lambda answers: None  # is shown what answers each turn
+    on_answers: Callable[[list[Message]], None] = lambda answers: None  # is shown what answers each turn
     turns: list[Turn] = field(default_factory=list)
     transcript: Transcript = field(init=False)
 
@@ -119,23 +125,27 @@ class Dialogue:
         self.transcript = Transcript(list(map(as_written, self.chat.messages)))
 
     def play(self, first: Prompt, read: Reader) -> Episode[None]:
+        """Runs the turns as an episode, and fills in `turns` and `transcript`. They share `first`'s max_tokens."""
         prompt: Ids | None = self.agent.first_prompt(self.chat)
         assert prompt is not None
         limit = min(len(prompt) + first.max_tokens, self.agent.merger.cap or 2**31)  # of any prompt with its sample
         self.session.max_characters = limit * self.agent.merger.tokens.longest_token
         while prompt is not None:
             sampled = sum(len(turn.sample.ids) for turn in self.turns)
-            if (most := min(limit - len(prompt), first.max_tokens - sampled)) <= 0:
+            max_tokens = min(limit - len(prompt), first.max_tokens - sampled)
+            if max_tokens <= 0:
                 self.transcript.ending = Ending.LENGTH
                 return
             seed = (*first.seeds[0], len(self.turns)) if self.turns else first.seeds[0]
-            sample = yield Prompt(prompt, [seed], most)
+            sample = yield Prompt(prompt, [seed], max_tokens)
             self._speak(Turn(prompt, sample, *read(prompt, sample)))
-            answers = (yield from self._answers(seed)) if sample.stopped else []
+            answers = []
+            if sample.stopped:
+                answers = yield from self._answers(seed)
             prompt = self._next_prompt(answers)
             if prompt is None or len(prompt) >= limit:  # the model will not see these answers
                 answers = [self._for_the_record(answer, first.max_tokens) for answer in answers]
-            self.watch(answers)
+            self.on_answers(answers)
             self.transcript.messages += map(as_written, answers)
             self.chat = self.chat._replace(messages=(*self.chat.messages, *answers))
 
@@ -159,9 +169,12 @@ class Dialogue:
 
     def _answers(self, seed: tuple[int, ...]) -> Episode[list[Message]]:
         """Returns the results of the model's calls, or else any reply of the user's."""
-        said = self.chat.messages[-1]
-        if not (calls := said.calls):
-            reply = (yield self.session.reply(said.content)) if self.answers_as_user else None
+        message = self.chat.messages[-1]
+        calls = message.calls
+        if not calls:
+            if not self.answers_as_user:
+                return []
+            reply = yield self.session.reply(message.content)
             return [] if reply is None else [Message("user", (_part(reply),))]
         known = [schema["function"]["name"] for schema in self._schemas]
         results = [_UNREADABLE]
@@ -174,7 +187,7 @@ class Dialogue:
         return [Message("tool", (_part(result.text),), name=call.name, call_id=call.id) for call, result in answered]
 
     def _was_cut(self, answer: Message) -> bool:
-        """Says whether the tool's process cut this text, because no tokens that the rollout has room for spell it."""
+        """Returns whether the tool's process cut this text, because it cannot fit in the rollout's tokens."""
         return len(answer.content) > self.session.max_characters
 
     def _for_the_record(self, answer: Message, max_tokens: int) -> Message:
@@ -186,7 +199,7 @@ class Dialogue:
         return answer._replace(parts=(Part(shortened(answer.content, _KEPT_CHARACTERS)),))
 
     def _next_prompt(self, answers: list[Message]) -> Ids | None:
-        """None if the rollout ends here, and the transcript then says why."""
+        """Returns the next turn's prompt. If the rollout ends here, it returns None and notes why in the transcript."""
         prompt, sample, _, _ = self.turns[-1]
         if not answers:
             self.transcript.ending = Ending.FINISHED if sample.stopped else Ending.LENGTH
@@ -206,4 +219,5 @@ class Dialogue:
 
 
 def _part(text: str) -> Part:
+    """Returns the text as part of a message, without the character that ftcli reserves as a mark."""
     return Part(text.replace(MARK, ""))

@@ -1,4 +1,4 @@
-"""Requests to a server with OpenAI's API, for the judge and for `evaluate --endpoint`."""
+"""This module makes requests to a server with OpenAI's API, for the judge and for `evaluate --endpoint`."""
 
 import json
 import re
@@ -26,8 +26,8 @@ _BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
 _OUT_OF_RANGE = re.compile(r"too large|maximum|less than|at most|between|must be in|exceed", re.IGNORECASE)
 
 
-class Said(NamedTuple):
-    """A server's answer. If it has a `refusal`, the model's answer is unknown, and is not an empty one."""
+class Completion(NamedTuple):
+    """This is a server's answer. With a `refusal`, the model's answer is unknown, which is not the same as empty."""
 
     content: str
     reasoning: str
@@ -36,9 +36,13 @@ class Said(NamedTuple):
     prompt_tokens: int | None
     refusal: str | None = None  # why the server gave no answer
 
+    @classmethod
+    def refused(cls, why: str, prompt_tokens: int | None = None) -> "Completion":
+        return cls("", "", [], False, prompt_tokens, why)
+
 
 class ChatClient:
-    """Asks one server, and learns which settings its model refuses. Threads may share it. Failures are WebErrors."""
+    """This asks one server, and learns which settings its model refuses. Threads may share it. It raises WebErrors."""
 
     def __init__(self, url: str, key: str | None, silence: float, warn: Callable[[str], None]) -> None:
         parts = urlsplit(url)
@@ -65,9 +69,9 @@ class ChatClient:
 
     def models(self) -> list[str]:
         """Returns the names of the server's models."""
-        return self._ask("/models", None, lambda answer: [str(model["id"]) for model in answer["data"]], RETRIES)
+        return self._request("/models", None, lambda answer: [str(model["id"]) for model in answer["data"]], RETRIES)
 
-    def complete(self, body: Mapping[str, Any], retries: int = RETRIES) -> Said:
+    def complete(self, body: Mapping[str, Any], retries: int = RETRIES) -> Completion:
         """Returns the answer to the body's `messages`, or the continuation of its `prompt`.
 
         If the model refuses temperature or top_p, it is asked without; and max_tokens gets its newer name.
@@ -77,11 +81,12 @@ class ChatClient:
         while True:
             sent = _adapted(body, refused)
             try:
-                completion = self._ask(route, sent, _completion_in, retries)
+                completion = self._request(route, sent, _read_completion, retries)
             except WebError as error:
                 if _is_filtered(error):
-                    return Said("", "", [], False, None, f"it {error.cause.rstrip('.')}")
-                if not (setting := _refused_setting(error, sent)):
+                    return Completion.refused(f"it {error.cause.rstrip('.')}")
+                setting = _refused_setting(error, sent)
+                if not setting:
                     raise
                 refused |= {setting}
             else:
@@ -94,16 +99,15 @@ class ChatClient:
                 self._warn(f"{model} takes no {setting}, so it samples with its default")
             self._refused |= refused
 
-    def _ask(self, route: str, body: Mapping[str, Any] | None, read: Callable[[Any], T], retries: int) -> T:
+    def _request(self, route: str, body: Mapping[str, Any] | None, read: Callable[[Any], T], retries: int) -> T:
         url = self._base._replace(path=self._base.path + route).geturl()
 
         def attempt() -> T:
             text = fetch(url, body, self._key, self._silence).decode(errors="replace")
             try:
                 answer = json.loads(text)
-                if failure := answer.get("error"):  # a gateway may have sent 200 before the model failed
-                    code = failure.get("code") if isinstance(failure, dict) else None
-                    raise status_error(url, self._key, int(str(code)) if str(code).isdecimal() else 200, text)
+                if answer.get("error"):  # a gateway may have sent 200 before the model failed
+                    raise status_error(url, self._key, _status_of(answer["error"]), text)
                 if any(choice.get("finish_reason") in _BROKEN_OFF for choice in answer.get("choices") or ()):
                     raise TransientError(url, "broke off its answer", "Try again later.")
                 return read(answer)
@@ -114,8 +118,15 @@ class ChatClient:
         return retried(attempt, retries, stop=self._stop)
 
 
+def _status_of(failure: Any) -> int:
+    """Returns the HTTP status that an answer's `error` gives as its code, or else 200."""
+    if isinstance(failure, dict) and str(failure.get("code")).isdecimal():
+        return int(failure["code"])
+    return 200
+
+
 def _adapted(body: Mapping[str, Any], refused: frozenset[str]) -> dict[str, Any]:
-    """Local servers know max_tokens, and some hosted models only its newer name."""
+    """Returns the body without the refused settings. Some hosted models know max_tokens only by its newer name."""
     adapted = {name: value for name, value in body.items() if name not in refused}
     if "max_tokens" in refused and "max_tokens" in body:
         adapted["max_completion_tokens"] = body["max_tokens"]
@@ -136,31 +147,32 @@ def _refused_setting(error: WebError, sent: Mapping[str, Any]) -> str | None:
 
 
 def _is_filtered(error: WebError) -> bool:
-    said = f"{error.details.get('code')} {error.details.get('type')} {error.cause}"
-    return error.http_status in (200, 400, 403, 422, 451) and bool(_FILTERED.search(said))
+    """Returns whether the error says that a content filter rejected the prompt."""
+    text = f"{error.details.get('code')} {error.details.get('type')} {error.cause}"
+    return error.http_status in (200, 400, 403, 422, 451) and bool(_FILTERED.search(text))
 
 
-def _completion_in(answer: dict[str, Any]) -> Said:
+def _read_completion(answer: dict[str, Any]) -> Completion:
     choice = answer["choices"][0]
     ending = (choice.get("finish_reason") or "").lower()
     prompt_tokens = (answer.get("usage") or {}).get("prompt_tokens")
     if ending.startswith("content_filter"):
-        return Said("", "", [], False, prompt_tokens, "its content filter stopped the answer")
-    message = {"content": choice["text"]} if "message" not in choice else choice["message"]
+        return Completion.refused("its content filter stopped the answer", prompt_tokens)
+    message = choice["message"] if "message" in choice else {"content": choice["text"]}
     if ending == "refusal" or message.get("refusal"):
         words = " ".join(str(message.get("refusal") or "no reason given").split())[:100]
-        return Said("", "", [], False, prompt_tokens, f"the model refused ({words})")
+        return Completion.refused(f"the model refused ({words})", prompt_tokens)
     if ending not in (*_FINISHED, *_CUT_OFF):
-        return Said("", "", [], False, prompt_tokens, f"it ended the answer for the reason {ending[:40]}")
+        return Completion.refused(f"it ended the answer for the reason {ending[:40]}", prompt_tokens)
     content = message.get("content") or ""
     if isinstance(content, list):
         content = "".join(part["text"] for part in content if part["type"] == "text")
     reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
     functions = [call["function"] for call in message.get("tool_calls") or ()]
     calls = [(function["name"], _as_text(function.get("arguments"))) for function in functions]
-    return Said(content, reasoning, calls, ending in _FINISHED, prompt_tokens)
+    return Completion(content, reasoning, calls, ending in _FINISHED, prompt_tokens)
 
 
 def _as_text(arguments: object) -> str:
-    """Some servers send a call's arguments as an object."""
+    """Returns a call's arguments as JSON text. Some servers send them as an object."""
     return arguments if isinstance(arguments, str) else json.dumps(arguments)

@@ -1,4 +1,4 @@
-"""The requests that ftcli makes of a vLLM server: samples from token ids, log-probabilities, and new weights."""
+"""This module makes the requests to a vLLM server: for samples, for log-probabilities, and to load new weights."""
 
 import hashlib
 import json
@@ -25,13 +25,16 @@ _RESUME = "See to the server, and run the same command to resume."
 
 
 def server_seed(seed: tuple[int, ...]) -> int:
-    """The one number that vLLM takes for a sample's seed."""
+    """Returns a hash of a sample's seed, since vLLM takes a single integer."""
     return int.from_bytes(hashlib.sha256(repr(tuple(map(int, seed))).encode()).digest()[:7])
 
 
 @dataclass(frozen=True)
 class VllmClient:
-    """A request that fails or hangs, or whose answer is not whole, is tried again a few times. Threads may share it."""
+    """This talks to one vLLM server. Threads may share it.
+
+    A request that fails or hangs, or whose answer is not whole, is tried again a few times.
+    """
 
     url: str
     timeout: float
@@ -40,19 +43,20 @@ class VllmClient:
 
     @property
     def name(self) -> str:
+        """Returns the words that open a message about the server."""
         return f"The vLLM server at {without_secrets(self.url)}"
 
     def base_model(self) -> str:
-        """The name that it serves its own weights under."""
+        """Returns the name under which the server serves its base weights, without any adapter."""
 
         def read(answer: bytes) -> str:
             return next(str(card["id"]) for card in json.loads(answer)["data"] if not card.get("parent"))
 
-        return self._ask("/v1/models", None, read, "Check trainer.sampling.url and api_key_variable.")
+        return self._request("/v1/models", None, read, "Check trainer.sampling.url and api_key_variable.")
 
-    def sample(self, model: str, prompt: Prompt, settings: SamplingParams) -> Sample:
-        """One sample. The server's prefix cache shares what prompts have in common."""
-        sampling = settings.sampling
+    def sample(self, model: str, prompt: Prompt, params: SamplingParams) -> Sample:
+        """Returns a sample for the prompt's first seed. The server's cache shares what prompts have in common."""
+        sampling = params.sampling
         body = _PLAIN | {
             "model": model,
             "prompt": prompt.ids.tolist(),
@@ -63,57 +67,63 @@ class VllmClient:
             "top_p": sampling.top_p,
             "top_k": sampling.top_k or 0,
             "watermarking": False,
-            "stop_token_ids": sorted(settings.stop_ids),
+            "stop_token_ids": sorted(params.stop_ids),
             "ignore_eos": True,  # only our stop tokens end it
             "logprobs": 0,
             "return_token_ids": True,
         }
-        return self._ask("/v1/completions", body, partial(_sample_in, prompt, settings), _RESUME)
+        return self._request("/v1/completions", body, partial(_read_sample, prompt, params), _RESUME)
 
     def log_probs(self, model: str, ids: Sequence[int]) -> list[float]:
-        """Of each token but the first."""
+        """Returns the log-probability that the served model gives each token but the first."""
 
         def read(answer: bytes) -> list[float]:
             given = zip(ids[1:], json.loads(answer)["choices"][0]["prompt_logprobs"][1:], strict=True)
             return [float(candidates[str(token)]["logprob"]) for token, candidates in given]
 
         body = {"model": model, "prompt": list(ids), "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
-        return self._ask("/v1/completions", body, read, _RESUME)
+        return self._request("/v1/completions", body, read, _RESUME)
 
     def load_adapter(self, name: str, folder: Path) -> None:
-        """A new name for each version keeps the prefix cache from serving the last one's keys and values."""
+        """Has the server load the adapter in a folder.
+
+        Give each version a new name, or the prefix cache would serve the last version's keys and values.
+        """
         body = {"lora_name": name, "lora_path": str(folder), "load_inplace": True}  # so that a second try is no error
         body["is_3d_lora_weight"] = True  # any LoRA on experts is on their stacked weights
-        self._ask("/v1/load_lora_adapter", body, bytes, f"{_FOR_ADAPTERS} {_SHARED}")
+        self._request("/v1/load_lora_adapter", body, bytes, f"{_FOR_ADAPTERS} {_SHARED}")
 
     def unload_adapter(self, name: str) -> None:
-        """An adapter that is gone is no error, since a try whose answer was lost may have unloaded it."""
+        """Removes an adapter from the server. If it is gone, a try whose answer was lost may have removed it."""
         try:
-            self._ask("/v1/unload_lora_adapter", {"lora_name": name}, bytes, _RESUME)
+            self._request("/v1/unload_lora_adapter", {"lora_name": name}, bytes, _RESUME)
         except RunError as error:
             if not (isinstance(error.__cause__, WebError) and error.__cause__.http_status == 404):
                 raise
 
     def reload_weights(self, folder: Path) -> None:
-        """Pausing also clears the prefix cache."""
-        self._ask("/pause?mode=abort&clear_cache=true", {}, bytes, _FOR_WEIGHTS)
+        """Pauses the server, clears its prefix cache, has it load the full weights in a folder, and resumes it."""
+        self._request("/pause?mode=abort&clear_cache=true", {}, bytes, _FOR_WEIGHTS)
         try:
             body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
             # A load whose answer was lost may still be running, so a second could overlap it or the sampling after it.
-            self._ask("/collective_rpc", body, bytes, f"{_FOR_WEIGHTS} {_SHARED}", repeatable=False)
+            self._request("/collective_rpc", body, bytes, f"{_FOR_WEIGHTS} {_SHARED}", repeatable=False)
         finally:
             self.resume()
 
     def resume(self) -> None:
-        self._ask("/resume", {}, bytes, _FOR_WEIGHTS)
+        """Unpauses the server."""
+        self._request("/resume", {}, bytes, _FOR_WEIGHTS)
 
     def send(self, path: str, body: dict[str, Any] | None) -> bytes:
-        """One try. Without a body it is a GET."""
+        """Sends a request once, and returns the answer. Without a body it is a GET."""
         return fetch(self.url.rstrip("/").removesuffix("/v1") + path, body, self.key, self.timeout)
 
-    def _ask(
+    def _request(
         self, path: str, body: dict[str, Any] | None, read: Callable[[bytes], T], fix: str, repeatable: bool = True
     ) -> T:
+        """Sends a request, with retries, and returns `read` of the answer. `fix` is the advice if that fails."""
+
         def attempt() -> T:
             answer = self.send(path, body)
             try:
@@ -127,21 +137,22 @@ class VllmClient:
             raise RunError(error.message(f"{self.name}, asked for {path.partition('?')[0]},", fix)) from error
 
 
-def _sample_in(prompt: Prompt, settings: SamplingParams, answer: bytes) -> Sample:
-    """It raises a ValueError unless the answer has one sample, which ended as it was asked to.
+def _read_sample(prompt: Prompt, params: SamplingParams, answer: bytes) -> Sample:
+    """Returns the sample in an answer. Raises ValueError unless there is just one, which ended as it was asked to.
 
     A server does not give the entropy. Minus the log-probabilities of what was drawn has the same mean.
     """
-    if len(choices := json.loads(answer)["choices"]) != 1:
+    choices = json.loads(answer)["choices"]
+    if len(choices) != 1:
         raise ValueError(f"it gave {len(choices)} samples for a prompt, and 1 was asked for")
     (choice,) = choices
     ids = [int(token) for token in choice["token_ids"]]
     log_probs = [float(value) for value in choice["logprobs"]["token_logprobs"]]
-    stops = [place for place, token in enumerate(ids, 1) if token in settings.stop_ids]
+    stops = [place for place, token in enumerate(ids, 1) if token in params.stop_ids]
     if len(ids) != min([*stops, prompt.max_tokens]):
         raise ValueError(f"a sample has {len(ids)} tokens, and did not end at a stop token or the limit")
     if len(log_probs) != len(ids) or not all(map(math.isfinite, log_probs)):
         raise ValueError("a sample lacks log-probabilities")
-    if max(ids) >= (settings.vocabulary or math.inf):
+    if max(ids) >= (params.vocabulary or math.inf):
         raise ValueError(f"it drew token {max(ids)}, which the model here does not have")
     return Sample(ids, log_probs, entropy=-sum(log_probs), stopped=bool(stops))

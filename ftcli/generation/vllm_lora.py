@@ -1,4 +1,4 @@
-"""What vLLM must be told to apply all of an adapter. It skips without an error any layer that it was not told of."""
+"""This module says what vLLM needs to apply all of an adapter. It silently skips layers it was not told of."""
 
 from collections.abc import Collection
 from typing import Any

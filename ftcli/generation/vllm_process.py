@@ -1,4 +1,4 @@
-"""Starting a vLLM server on loopback for one run, and ending it."""
+"""This module starts a vLLM server on loopback for one run, and ends it."""
 
 import os
 import re
@@ -20,29 +20,35 @@ _LOADING = 3600  # seconds
 
 
 def server_command(model: BaseModel, options: TrainingSampling, dtype: str, length: int, adapter: Any) -> list[str]:
-    """Without its address. `length` is the longest prompt with its sample, and `adapter` any peft config."""
+    """Returns the command that starts the server, without its address.
+
+    `length` is the longest prompt with its sample, and `adapter` any peft config.
+    """
     command = ["vllm", "serve", model.name, "--dtype", dtype, "--max-model-len", str(length)]
     command += ["--tensor-parallel-size", str(len(options.gpus))]
     command += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
-    command += ["--revision", model.revision] if model.revision else []
-    command += ["--trust-remote-code"] if model.trust_remote_code else []
-    command += lora_flags(adapter) if adapter else []
+    if model.revision:
+        command += ["--revision", model.revision]
+    if model.trust_remote_code:
+        command.append("--trust-remote-code")
+    if adapter:
+        command += lora_flags(adapter)
     return command + options.server_arguments
 
 
 @contextmanager
-def own_server(command: list[str], gpus: list[int], folder: Path) -> Iterator[str]:
-    """Gives its URL once it answers. Its output goes to a file in `folder`."""
+def running_server(command: list[str], gpus: list[int], folder: Path) -> Iterator[str]:
+    """Runs the server while the context lasts, and yields its URL once it answers. It logs to a file in `folder`."""
     port = free_port()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    # The recipe numbers the GPUs among those that this process sees.
+    devices = [visible[gpu] if gpu < len(visible) and visible[0] else str(gpu) for gpu in gpus]
     environment = {
-        "CUDA_VISIBLE_DEVICES": ",".join(
-            visible[gpu] if gpu < len(visible) and visible[0] else str(gpu) for gpu in gpus
-        ),
+        "CUDA_VISIBLE_DEVICES": ",".join(devices),
         "PYTORCH_CUDA_ALLOC_CONF": "",  # ours is for training
         "VLLM_HOST_IP": LOOPBACK,
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
-        "VLLM_SERVER_DEV_MODE": "0" if "--enable-lora" in command else "1",
+        "VLLM_SERVER_DEV_MODE": "0" if "--enable-lora" in command else "1",  # reloading full weights needs it
         "VLLM_NO_USAGE_STATS": "1",
     }
     client = VllmClient(f"http://{LOOPBACK}:{port}", timeout=10)
@@ -70,7 +76,7 @@ def _is_up(client: VllmClient) -> bool:
 
 
 def _cause(log: Path) -> str:
-    """The first exception in its output, since the later ones only say that the engine has failed; or the last line."""
+    """Returns the first exception in the log, or else its last line. Later ones only say that the engine failed."""
     text = log.read_text(encoding="utf-8", errors="replace")
     exceptions = re.findall(r"\b\w+Error: .*", text.partition("Traceback")[2])
     return str([*exceptions, text.strip().rpartition("\n")[2]][0])[:300] or "it printed nothing"

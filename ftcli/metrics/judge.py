@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from ftcli.errors import FtcliError, InputError, RunError
-from ftcli.generation.chat_client import ChatClient, Said
+from ftcli.generation.chat_client import ChatClient, Completion
 from ftcli.http_client import WebError
 from ftcli.metrics.questions import Question
 from ftcli.recipe.rewards import Judge
@@ -190,7 +190,7 @@ class JudgeClient:
             raise _NoVerdictError("its answer lacks the last line that it was asked for")
         return str(matches[-1])
 
-    def _ask(self, text: str) -> Said:
+    def _ask(self, text: str) -> Completion:
         messages = [{"role": "user", "content": text}]
         return self._client.complete({"model": self.options.model, "messages": messages, "temperature": 0})
 

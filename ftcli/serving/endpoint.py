@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ftcli.errors import FtcliError, InputError, RunError, listing
-from ftcli.generation.chat_client import ChatClient, Said
+from ftcli.generation.chat_client import ChatClient, Completion
 from ftcli.http_client import RETRIES, TransientError, WebError
 from ftcli.recipe.sampling import Sampling
 from ftcli.serving.requests import Request
@@ -48,11 +48,11 @@ class Endpoint:
             raise InputError(f"{self.url} has {listing(names) or 'no models listed'}.\n  Name one with --model.")
         return names[0]
 
-    def ask_all(self, requests: Sequence[Request], sampling: Sampling, as_chat: bool) -> Iterator[Said]:
+    def ask_all(self, requests: Sequence[Request], sampling: Sampling, as_chat: bool) -> Iterator[Completion]:
         """Several at a time, and in their order."""
         return self._client.in_parallel(lambda request: self.ask(request, sampling, as_chat), requests, self._at_once)
 
-    def ask(self, request: Request, sampling: Sampling, as_chat: bool, is_first: bool = False) -> Said:
+    def ask(self, request: Request, sampling: Sampling, as_chat: bool, is_first: bool = False) -> Completion:
         """Without `as_chat`, it is the request's text that is completed. A first request is not waited for long."""
         question = request.for_openai() if as_chat else {"prompt": request.text}
         body = {"model": self.model, **question, **_settings(sampling)}

@@ -1,1 +1,1 @@
-"""What to score and the loss. A trainer has no loop and knows no ranks."""
+"""A trainer says what each step scores, and defines the loss. It has no loop and knows no ranks."""

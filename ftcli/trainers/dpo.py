@@ -1,4 +1,4 @@
-"""Direct preference optimisation and its relatives. docs/preferences.md has each loss's formula.
+"""This module has direct preference optimisation and its relatives. docs/preferences.md has each loss's formula.
 
 c and r are the chosen and the rejected answer's log-probability less the reference's; for ipo, simpo and orpo they
 are per token, and the last two have no reference. The step's loss is the mean over pairs, plus `sft_weight` times the
@@ -22,7 +22,7 @@ _PER_TOKEN = (DpoLoss.IPO, DpoLoss.SIMPO, DpoLoss.ORPO)
 
 
 def pair_loss(options: Dpo, c: Tensor, r: Tensor) -> Tensor:
-    """Each pair's loss, from the chosen answer's log-ratio `c` and the rejected one's `r`."""
+    """Returns each pair's loss, from the chosen answer's log-ratio `c` and the rejected one's `r`."""
     beta = options.beta
     noise = options.label_smoothing
     lead = beta * (c - r) - (options.target_margin or 0)
@@ -50,20 +50,27 @@ def _log_odds(log_p: Tensor) -> Tensor:
 
 
 class DpoObjective(PairObjective):
-    """The mean of `pair_loss` over a step's pairs, plus any cross-entropy on the chosen answers."""
+    """This objective is the mean of `pair_loss` over a step's pairs, plus any cross-entropy on the chosen answers."""
 
     def __init__(self, options: Dpo, pairs: Sequence[Example]) -> None:
         self.options = options.resolved()
         # Sums are divided by the pairs, and the cross-entropy is to be divided by the chosen tokens.
-        self.sft_scale = (self.options.sft_weight or 0) * len(pairs) / sum(p.sequences[0].targets for p in pairs)
+        chosen_tokens = sum(pair.sequences[0].targets for pair in pairs)
+        self.sft_scale = (self.options.sft_weight or 0) * len(pairs) / chosen_tokens
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
         options = self.options
         pairs = Pairs(score(batch), batch)
         log_probs = pairs.totals
         tokens = pairs.sides("tokens")
-        ratios = log_probs - pairs.sides("reference") if options.needs_reference else log_probs
-        losses = pair_loss(options, *(ratios / tokens if options.loss in _PER_TOKEN else ratios))
-        rewards = options.beta * (ratios if options.needs_reference else ratios / tokens)
-        losses = losses - self.sft_scale * log_probs[0]
+        if options.needs_reference:
+            ratios = log_probs - pairs.sides("reference")
+            rewards = options.beta * ratios
+        else:
+            ratios = log_probs
+            rewards = options.beta * (ratios / tokens)
+        if options.loss in _PER_TOKEN:
+            ratios = ratios / tokens
+        chosen, rejected = ratios
+        losses = pair_loss(options, chosen, rejected) - self.sft_scale * log_probs[0]
         return pairs.sums(losses, rewards, chosen_log_prob=log_probs[0], rejected_log_prob=log_probs[1])

@@ -1,4 +1,4 @@
-"""The loss of group-relative policy optimisation.
+"""This module has the loss of group-relative policy optimisation.
 
 Per token, with A the rollout's advantage, r the ratio of its probability now to that before this set's updates, and d
 the reference's log-probability less the policy's:
@@ -31,7 +31,7 @@ from ftcli.training.trainer import column
 
 @dataclass(frozen=True)
 class PolicyGradient:
-    """The clipped policy-gradient loss, with any KL from the reference.
+    """This objective is the clipped policy-gradient loss, with any KL from the reference.
 
     A sequence has its rollout's `advantage` and `length`. For each target it has log-probabilities: `drawn` from before
     the updates, and where they apply `reference` and `served`.
@@ -44,16 +44,18 @@ class PolicyGradient:
     fresh: bool = True  # the policy is still the one that drew the samples
 
     def count(self, examples: Sequence[Example]) -> float:
-        longest = self.samples * self.options.sampling.max_new_tokens
-        return {GrpoLoss.GRPO: self.samples, GrpoLoss.DAPO: self.tokens, GrpoLoss.DR_GRPO: longest}[
-            self.options.loss
-        ] or 1
+        divisors = {
+            GrpoLoss.GRPO: self.samples,
+            GrpoLoss.DAPO: self.tokens,
+            GrpoLoss.DR_GRPO: self.samples * self.options.sampling.max_new_tokens,
+        }
+        return divisors[self.options.loss] or 1
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
         options = self.options
         scores = score(batch, AsSampled(self.options.sampling))
         log_probs = scores.log_probs
-        owner = on_device(batch.targets.sequence, scores.weights.device)
+        owner = on_device(batch.targets.sequence, scores.weights.device)  # each target's sequence
         lengths = column(batch, "length", log_probs)
         before = log_probs.detach() if self.fresh else _per_token(batch, "drawn", log_probs)
         log_ratios = log_probs - before
@@ -67,37 +69,44 @@ class PolicyGradient:
         losses = -torch.minimum(gain, clipped)
         sums = {"clip_fraction": (clipped < gain).sum()}
         if options.server_options:
-            apart = before - _per_token(batch, "served", log_probs)
-            most = options.sampling.max_importance
-            losses = losses * apart.exp().clamp(max=most)
-            sums |= {"sampler_gap": apart.abs().sum(), "truncated": (apart.exp() > most).sum()}
-            sums["weighted"] = torch.ones_like(apart).sum()
+            server_gap = before - _per_token(batch, "served", log_probs)
+            importance = server_gap.exp()
+            losses = losses * importance.clamp(max=options.sampling.max_importance)
+            sums["sampler_gap"] = server_gap.abs().sum()
+            sums["truncated"] = (importance > options.sampling.max_importance).sum()
+            sums["weighted"] = torch.ones_like(server_gap).sum()
         if options.beta:
             gap = _per_token(batch, "reference", log_probs) - log_probs
             kl = (torch.expm1(gap) - gap) * log_ratios.exp()
             losses = losses + options.beta * kl
             sums["kl"] = kl.sum()
-        return sums | {"loss": (losses / lengths[owner] if options.loss == GrpoLoss.GRPO else losses).sum()}
+        if options.loss == GrpoLoss.GRPO:
+            losses = losses / lengths[owner]
+        return sums | {"loss": losses.sum()}
 
     def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
         if not training:
-            return {"loss": 0.0 - self.logged["reward"], **self.logged}
-        per_token = ["clip_fraction", *["kl"] * bool(self.options.beta)]
+            return {"loss": 0.0 - self.logged["reward"], **self.logged}  # never -0.0
+        per_token = ["clip_fraction"]
+        if self.options.beta:
+            per_token.append("kl")
+        # The means are over the loss's divisor, and these are to be over the tokens.
         shares = {name: means.get(name, 0.0) * self.count(()) / max(1, self.tokens) for name in per_token}
-        if weighted := means.get("weighted"):  # of the tokens that were computed, which alone have a gap
-            shares |= {name: means[name] / weighted for name in ("sampler_gap", "truncated")}
+        if means.get("weighted"):  # the tokens that were computed, which alone have a gap
+            shares |= {name: means[name] / means["weighted"] for name in ("sampler_gap", "truncated")}
         return {"loss": means.get("loss", 0.0), **self.logged, **shares}
 
 
 def _per_token(batch: Batch, name: str, like: Tensor) -> Tensor:
+    """Returns a column that has a value for each target, in the order of the batch's scores."""
     values = np.concatenate([sequence.columns[name] for sequence in batch.sequences])
     return on_device(values[batch.targets.order], like.device, like.dtype)
 
 
 def _rollout_sums(totals: Tensor, batch: Batch) -> Tensor:
-    """For each sequence, the sum over all of its rollout's. One has several where the template rewrites history."""
+    """Returns for each sequence the sum of its rollout's totals. A template that rewrites history makes several."""
     for example in batch.examples:
-        if sum(one.targets for one in example.sequences) != example.sequences[0].columns["length"]:
+        if sum(sequence.targets for sequence in example.sequences) != example.sequences[0].columns["length"]:
             raise RunError("trainer.ratio: a rollout's turns cannot share a pass of this model.\n  Write token.")
     rollouts = np.repeat(np.arange(len(batch.examples)), [len(example.sequences) for example in batch.examples])
     return (on_device(rollouts[:, None] == rollouts, totals.device) * totals).sum(1)

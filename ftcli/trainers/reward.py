@@ -1,4 +1,7 @@
-"""A reward model, by Bradley and Terry: loss = -log sigmoid(c - r - margin) + centring * (c + r)^2, per pair."""
+"""This module trains a reward model, by Bradley and Terry. With c and r a pair's chosen and rejected rewards:
+
+loss = -log sigmoid(c - r - margin) + centring * (c + r)^2
+"""
 
 from dataclasses import dataclass
 
@@ -12,11 +15,13 @@ from ftcli.trainers.pairs import PairObjective, Pairs
 
 @dataclass(frozen=True)
 class BradleyTerry(PairObjective):
-    """The loss of a reward model."""
+    """This objective is a reward model's loss, as a mean over pairs."""
 
     centring: float
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
         pairs = Pairs(score(batch), batch)
-        (c, r), margin = pairs.totals, pairs.sides("rating")[0]
-        return pairs.sums(-logsigmoid(c - r - margin) + self.centring * (c + r) ** 2, pairs.totals)
+        chosen, rejected = pairs.totals
+        margin = pairs.sides("rating")[0]
+        losses = -logsigmoid(chosen - rejected - margin) + self.centring * (chosen + rejected) ** 2
+        return pairs.sums(losses, pairs.totals)

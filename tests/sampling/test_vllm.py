@@ -23,8 +23,8 @@ from vllm_stand_in import Vllm
 
 from ftcli.errors import RunError
 from ftcli.generation import vllm_client
+from ftcli.generation.vllm import Reading, WeightCheck
 from ftcli.generation.vllm_process import server_command
-from ftcli.generation.weight_check import Reading, WeightCheck
 from ftcli.recipe.models import BaseModel
 from ftcli.recipe.sampling import TrainingSampling
 from tests.trainers.test_sampling_runs import samples

@@ -18,7 +18,7 @@ from ftcli.commands.export.options import Options
 from ftcli.commands.saved_run import open_saved_run
 from ftcli.commands.train import Outcome
 from ftcli.engines.launch import train_command
-from ftcli.generation.weight_check import HALF_PRECISION_GAP
+from ftcli.generation.vllm import HALF_PRECISION_GAP
 from ftcli.model.precision import DTYPES, has_bf16
 from ftcli.recipe.trainers import Precision
 

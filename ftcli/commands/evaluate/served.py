@@ -15,7 +15,7 @@ from ftcli.data.encode.replies.reader import Reply
 from ftcli.data.encode.tokens import MARK, UnfitError
 from ftcli.data.formats.conversation import Call, Conversation, Message, Part, made_up_call_id
 from ftcli.errors import InputError, RunError, listing
-from ftcli.generation.chat_client import Said
+from ftcli.generation.chat_client import Completion
 from ftcli.metrics.questions import Question, QuestionMaker, Response, reply_after
 from ftcli.observer import Observer
 from ftcli.recipe.evaluation import FAMILIES, Evaluation, Turns
@@ -95,7 +95,7 @@ class ServedModel:
         ]
         return Answered(responses, facts)
 
-    def _report_refusals(self, questions: Sequence[Question], said: Sequence[Said]) -> None:
+    def _report_refusals(self, questions: Sequence[Question], said: Sequence[Completion]) -> None:
         """Warns of the prompts that the server refused. If they are the majority, it raises."""
         pairs = zip(questions, said, strict=True)
         refusals = [(question.prompt.source, answer.refusal) for question, answer in pairs if answer.refusal]
@@ -147,7 +147,7 @@ class ServedModel:
             return bare
         raise InputError("These rows are not in the run's prompt template.\n  Pass --send prompt.")
 
-    def _response(self, question: Question, chat: Conversation, said: Said) -> Response:
+    def _response(self, question: Question, chat: Conversation, said: Completion) -> Response:
         """The server has taken the answer apart. It is put in the form of the run's own, so that they compare."""
         merger = self.eval_set.prepared.merger
         text = said.content
@@ -159,7 +159,7 @@ class ServedModel:
             reply = reply._replace(reasoning=said.reasoning, answer=None if is_cut_short else reply.answer)
         return Response(text, reply, list(merger.tokens.encode(text.replace(MARK, ""))), said.stopped)
 
-    def _with_calls(self, question: Question, chat: Conversation, said: Said) -> tuple[str, Reply]:
+    def _with_calls(self, question: Question, chat: Conversation, said: Completion) -> tuple[str, Reply]:
         """Returns the answer as the run's chat template writes it; or in JSON, if the template cannot write it."""
         merger = self.eval_set.prepared.merger
         parsed = [(name, as_arguments(arguments)) for name, arguments in said.calls]

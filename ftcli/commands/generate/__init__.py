@@ -1,1 +1,1 @@
-"""`ftcli generate` and `ftcli chat`: a model's answers, or a reward model's scores."""
+"""`ftcli generate` and `ftcli chat` give a model's answers, or a reward model's scores."""

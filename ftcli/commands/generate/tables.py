@@ -1,4 +1,4 @@
-"""Writing rows as JSON Lines or CSV."""
+"""This module checks an output file, and writes rows to it as JSON Lines or CSV."""
 
 import csv
 import json
@@ -42,7 +42,9 @@ def claimed_output(
 
 
 def _check_output(path: Path, recipe: Recipe, data: Source | None) -> None:
-    sources = [*recipe.all_sources(), *filter(None, [data])]
+    sources = list(recipe.all_sources())
+    if data:
+        sources.append(data)
     if path.suffix.lower() not in (".csv", ".jsonl"):
         raise InputError(f"--output: {path} is neither .jsonl nor .csv.\n  Choose one of those.")
     if not path.parent.is_dir():
@@ -50,43 +52,63 @@ def _check_output(path: Path, recipe: Recipe, data: Source | None) -> None:
     is_input = is_among(path, chain(input_files(recipe), source_files(sources)))
     if is_input or any(_would_read(source, path.resolve()) for source in sources if source.is_local):
         raise InputError(f"--output: {path} is the data itself, or would be read with it.\n  Choose another file.")
-    if owner := owner_of(path):
+    owner = owner_of(path)
+    if owner:
         raise InputError(f"--output: {path} is among the files of the run {owner.path}.\n  Choose another file.")
 
 
 def _would_read(source: Source, path: Path) -> bool:
+    """Returns whether the source's folder or pattern would take in a file at this path."""
     return path.is_relative_to(Path(source.path).resolve()) or fnmatch(str(path), os.path.realpath(source.path))
 
 
 def flat(answer: Answer) -> dict[str, Any]:
-    """The row's own columns beside the answer. One that has the name of an answer's field gets `input_` before it."""
-    made = {name: value for name, value in answer.items() if name != "columns"}
-    return {"source": answer["source"]} | {_apart(name): value for name, value in answer["columns"].items()} | made
+    """Returns an answer as one table row: its source, the input row's columns, and then the answer's fields."""
+    inputs = {_input_name(name): value for name, value in answer["columns"].items()}
+    outputs = {name: value for name, value in answer.items() if name != "columns"}
+    return {"source": answer["source"]} | inputs | outputs
 
 
-def flat_names(asked: Sequence[EncodedPrompt], scores: bool, reasons: bool, chooses: bool, is_agent: bool) -> list[str]:
-    """Those of every row that `flat` will give."""
-    sizes = {len(one.example.sequences) for one in asked if one.example}
-    made = ["score"] * (1 in sizes) + ["chosen_score", "rejected_score"] * (2 in sizes)
-    own = dict.fromkeys(_apart(name) for one in asked for name in one.record.fields)
-    generated = ["generated", "stopped", *["generated_reasoning", "generated_answer", "generated_calls"] * reasons]
-    generated += ["generated_probability", "generated_probabilities"] * chooses + ["generated_messages"] * is_agent
-    return ["source", *own, *(made if scores else generated), *["error"] * any(a.error for a in asked)]
+def flat_names(
+    prompts: Sequence[EncodedPrompt], scores: bool, reasons: bool, chooses: bool, is_agent: bool
+) -> list[str]:
+    """Returns every column name that `flat` may give for the answers to these prompts, as a CSV's header."""
+    names = ["source"]
+    names += dict.fromkeys(_input_name(name) for prompt in prompts for name in prompt.record.fields)
+    if scores:
+        sizes = {len(prompt.example.sequences) for prompt in prompts if prompt.example}
+        if 1 in sizes:
+            names.append("score")
+        if 2 in sizes:
+            names += ["chosen_score", "rejected_score"]
+    else:
+        names += ["generated", "stopped"]
+        if reasons:
+            names += ["generated_reasoning", "generated_answer", "generated_calls"]
+        if chooses:
+            names += ["generated_probability", "generated_probabilities"]
+        if is_agent:
+            names.append("generated_messages")
+    if any(prompt.error for prompt in prompts):
+        names.append("error")
+    return names
 
 
-def _apart(name: str) -> str:
+def _input_name(name: str) -> str:
+    """Returns an input column's name, with `input_` before it if it could clash with a field of the answer."""
     return f"input_{name}" if re.sub("^(input_)*", "", name) in Answer.__optional_keys__ else name
 
 
 def json_line(value: Any, ascii_only: bool = True) -> str:
-    """A number keeps its spelling, and what cannot be text, such as an image, is null."""
+    """Returns the value as one line of JSON. A number keeps its spelling, and an image or the like becomes null."""
     if isinstance(value, Mapping):
-        return "{" + ", ".join(": ".join(json_line(x, ascii_only) for x in pair) for pair in value.items()) + "}"
+        members = (f"{json_line(key, ascii_only)}: {json_line(item, ascii_only)}" for key, item in value.items())
+        return "{" + ", ".join(members) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(json_line(item, ascii_only) for item in value) + "]"
-    return (
-        value.text if isinstance(value, Number) else json.dumps(value, ensure_ascii=ascii_only, default=lambda _: None)
-    )
+    if isinstance(value, Number):
+        return value.text
+    return json.dumps(value, ensure_ascii=ascii_only, default=lambda _: None)
 
 
 def write_rows(path: Path, rows: Iterable[Mapping[str, Any]], names: Sequence[str]) -> None:
@@ -98,10 +120,11 @@ def write_rows(path: Path, rows: Iterable[Mapping[str, Any]], names: Sequence[st
     try:
         with (
             replacing(path.resolve()) if path.is_file() else nullcontext(path) as target,
-            target.open("w", 1, encoding, "backslashreplace", newline="") as file,
+            target.open("w", buffering=1, encoding=encoding, errors="backslashreplace", newline="") as file,
         ):
             table = csv.writer(file)
-            table.writerows([map(_cell, names)] * is_csv)
+            if is_csv:
+                table.writerow(map(_cell, names))
             for row in chain(first, rest):
                 if is_csv:
                     table.writerow(_cell(row.get(name)) for name in names)
@@ -112,6 +135,10 @@ def write_rows(path: Path, rows: Iterable[Mapping[str, Any]], names: Sequence[st
 
 
 def _cell(value: Any) -> str:
-    """A spreadsheet would run text that starts like a formula, unless an apostrophe comes first."""
-    text = "" if value is None else value if isinstance(value, str) else json_line(value, ascii_only=False)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+    """Returns a value as a CSV cell. An apostrophe goes before text that a spreadsheet would run as a formula."""
+    if value is None:
+        return ""
+    text = value if isinstance(value, str) else json_line(value, ascii_only=False)
+    if _FORMULA.match(text) and not _NUMBER.fullmatch(text):
+        return f"'{text}"
+    return text
