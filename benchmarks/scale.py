@@ -91,7 +91,6 @@ def _watch_shards(found: Found, ranks: Ranks) -> None:
     save = RunWriter.save_checkpoint
 
     def saving(writer: RunWriter, step: int) -> None:
-        assert writer.saver is not None
         if step == 1:
             with _peak(found, "saving by the first rank GB"), _seconds(found, "pause by the first rank s"):
                 save(writer, step, by_first_rank=True)
@@ -103,13 +102,13 @@ def _watch_shards(found: Found, ranks: Ranks) -> None:
                 save(writer, step)
             writer.engine.before_update = _seconds(found, "pause in parts s")(writer.engine.before_update)
         elif step == 2:
-            writer.saver.finish()
+            writer.checkpointer.finish()
             with _peak(found, "saving GB"):
                 save(writer, step)
-                writer.saver.finish()
+                writer.checkpointer.finish()
             ranks.gather(None)
             with _peak(found, "resuming GB"):
-                writer._restore(writer.folder.checkpoints.path(step), step)
+                writer.checkpointer.restore(writer.folder.checkpoints.path(step), step)
 
     patch.object(RunWriter, "save_checkpoint", saving).start()
     patch("ftcli.build.model.self_check", _unchecked).start()

@@ -30,8 +30,8 @@ from ftcli.optim import muon
 from ftcli.recipe.load import load_recipe
 from ftcli.runs.checkpoints import fingerprint
 from ftcli.runs.resume import Request
-from ftcli.training import run_writer
-from ftcli.training.background_saver import all_reach
+from ftcli.training import checkpointer
+from ftcli.training.checkpointer import all_reach
 from ftcli.training.stopping import StopRequest
 
 
@@ -152,8 +152,8 @@ def main(cases):
             deepspeed.SHARD_ABOVE = case.get("shard_above", 0)  # or nothing in a tiny model would really be sharded
             spies.begin(case)
             is_apart = case.get("apart")  # as if the run folder were on the first machine's own disk
-            run_writer.all_reach = (lambda *_: False) if is_apart else all_reach
-            run_writer.fingerprint = (lambda _: None) if is_apart and not ranks.first else fingerprint
+            checkpointer.all_reach = (lambda *_: False) if is_apart else all_reach
+            checkpointer.fingerprint = (lambda _: None) if is_apart and not ranks.first else fingerprint
             is_cramped = case.get("cramped") and not ranks.first
             Scorer.head, step = (cramped(own_head), cramped_step) if is_cramped else (own_head, own_step)
             Decoder.step = lambda decoder, step=step: spies.step(decoder, step)

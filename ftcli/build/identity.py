@@ -9,8 +9,8 @@ from ftcli.recipe.privacy import without_credentials
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Precision
 from ftcli.recipe.values import epochs_in
-from ftcli.runs.identity import Identity
 from ftcli.runs.provenance import fingerprints, local_model_files, token_digest
+from ftcli.runs.state import Identity
 
 
 def build_identity(recipe: Recipe, prepared: Prepared, ranks: Ranks) -> Identity:

@@ -27,15 +27,18 @@ from ftcli.model.export import Exporter
 from ftcli.model.precision import DTYPES
 from ftcli.model.summary import parameter_counts
 from ftcli.optim.qk_clip import QkClip
+from ftcli.recipe.load import dump_recipe
 from ftcli.recipe.optimizers import MuonClip
 from ftcli.runs.folder import RunFolder
+from ftcli.runs.guards import check_space
 from ftcli.runs.history import History
 from ftcli.runs.provenance import versions
-from ftcli.runs.resume import Start
-from ftcli.runs.state import FORMAT_VERSION, RunState
+from ftcli.runs.state import FORMAT_VERSION, RunState, Start
 from ftcli.runs.trackers import Trackers
 from ftcli.training.balancing import require_routers
+from ftcli.training.checkpointer import Checkpointer
 from ftcli.training.loop import Run
+from ftcli.training.model_saver import ModelSaver
 from ftcli.training.run_writer import RunWriter
 from ftcli.training.runner import ModelRunner
 from ftcli.training.step import LossScale, Stepper
@@ -177,7 +180,14 @@ def _build_writer(
         recipe = recipe.updated("optimizer", warmup=state.warmup_steps)
     trackers = builder.closing.enter_context(Trackers(recipe if builder.ranks.first else None, folder, observer.warn))
     history = History(options, [])
-    parts = recipe, state, folder, engine, loss_scale, exporter, history, observer, trackers
+    saved_parameters = state.trained_parameters if exporter.saves_adapter else state.parameters
+    free_bytes = builder.ranks.from_first(folder.free_bytes)
+    check_space(folder, recipe, free_bytes, saved_parameters * exporter.dtype.itemsize, state.trained_parameters)
+    # recipe.yaml names no folder, so that a copy of it cannot replace this run.
+    recipe_yaml = dump_recipe(recipe.model_copy(update={"output_dir": None}))
+    checkpointer = Checkpointer(engine, folder)
+    write_model = ModelSaver(recipe, folder, engine, exporter).save
+    parts = recipe_yaml, state, folder, engine, loss_scale, checkpointer, write_model, history, observer, trackers
     return RunWriter(*parts, builder.samples, builder.dataset)
 
 

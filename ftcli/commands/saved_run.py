@@ -33,9 +33,9 @@ from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.sampling import TrainingSampling
 from ftcli.recipe.schema import Ddp, Device, Recipe
 from ftcli.recipe.trainers import Precision
-from ftcli.runs.checkpoints import DamagedError, StoredState, read_progress
+from ftcli.runs.checkpoints import CheckpointReader, DamagedError, read_progress
 from ftcli.runs.folder import RunFolder, open_run
-from ftcli.runs.identity import model_digests
+from ftcli.runs.identity import model_change, model_digests
 from ftcli.runs.provenance import code_digests
 from ftcli.runs.state import RunState
 from ftcli.training.runner import ModelRunner
@@ -163,7 +163,7 @@ class SavedRun:
         if path.is_file():
             change = "has other contents" if file_digest(path) != self.state.fingerprints[key] else ""
         else:
-            change = self.state.identity.model_change(key, model_digests(path))
+            change = model_change(self.state.identity, key, model_digests(path))
         if change:
             raise InputError(f"{path} is not the {key} that {self.folder.path} was trained with: it {change}.\n  {fix}")
         self._verified.add(key)
@@ -269,7 +269,7 @@ class Model:
             return saved and continue_lora(model, self.base, saved, [])
         markers = self.merger.renderer.marker_ids if self.stored.has_chats else self.stop_ids[:1]
         adapter, _ = make_trainable(model, recipe, self.base, self.stop_ids[0], markers, alone(recipe))
-        stored = StoredState(checkpoint)
+        stored = CheckpointReader(checkpoint)
         with torch.no_grad():
             for name, parameter in model.named_parameters():
                 if parameter.requires_grad and is_mapped:

@@ -27,8 +27,9 @@ from ftcli.recipe.schema import Recipe
 from ftcli.runs.folder import RunFolder, open_run
 from ftcli.runs.guards import check_output_dir
 from ftcli.runs.history import History
-from ftcli.runs.resume import Request, Start, choose_start, with_pinned_defaults
-from ftcli.runs.state import RunState
+from ftcli.runs.identity import changes_between, has_other_code, has_other_tokens
+from ftcli.runs.resume import Request, choose_start, with_pinned_defaults
+from ftcli.runs.state import RunState, Start
 from ftcli.training.reference import ReferenceCache
 from ftcli.training.stopping import StopRequest
 
@@ -67,9 +68,9 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
             observer.warn(warning)
         if start.earlier:  # a run that is made longer keeps the warmup that it began with
             identity = replace(identity, warmup_steps=start.earlier.warmup_steps)
-            if start.progress and identity.has_other_tokens(start.earlier):
+            if start.progress and has_other_tokens(start.earlier, identity):
                 observer.warn("The same data now gives other tokens: a library, or a date in the template, has changed")
-            if start.progress and identity.has_other_code(start.earlier):
+            if start.progress and has_other_code(start.earlier, identity):
                 observer.warn("The file of a reward, a tool or the environment has changed since this run stopped")
         if recipe.trainer.tf32 and not (ranks.device.type == "cuda" and has_bf16(ranks.device)):  # the same GPUs
             raise InputError("trainer.tf32: this device has no TF32.\n  Remove the key.")
@@ -109,7 +110,7 @@ def changes_to(folder: RunFolder, recipe: Recipe, observer: Observer) -> list[st
     _, state = open_run(folder.path)
     pinned = with_pinned_defaults(recipe, folder, Request())
     identity = build_identity(pinned, prepare(pinned, observer), Ranks(choose_device(recipe.engine.device)))
-    return identity.changes_from(state.identity, finished=True)
+    return changes_between(state.identity, identity, finished=True)
 
 
 def _was_compiled(start: Start) -> bool | None:

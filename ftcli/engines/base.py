@@ -22,10 +22,10 @@ from ftcli.engines.ranks import Ranks, slice_of_elements
 from ftcli.errors import InputError
 from ftcli.forward.scorer import Scorer
 from ftcli.model.structure import checkpointable_blocks, is_on_meta_device
-from ftcli.optim.optimizers import UNSAVED
 from ftcli.optim.two_stage import DIRECTION, WEIGHT, TwoStage
-from ftcli.runs.parts import Part
+from ftcli.runs.checkpoints import Shard
 
+_UNSAVED = {"step", DIRECTION, "qmap1", "qmap2"}  # the last two are bitsandbytes' constant tables
 Read = Callable[[slice], Tensor]  # gives a span of one flattened tensor
 
 
@@ -60,7 +60,7 @@ class Engine(ABC):
         self.max_grad_norm = setup.max_grad_norm
         self.optimizer = setup.optimizer(setup.scorer)
         self.trained = {name: p for name, p in self.scorer.model.named_parameters() if p.requires_grad}
-        self.before_update: Callable[[], None] = lambda: None  # waits for whatever still reads its `parts`
+        self.before_update: Callable[[], None] = lambda: None  # waits for whatever still reads its `shards`
 
     def score(self, *work: Any) -> Any:
         """Calls the Scorer, with whatever the engine must do around a forward pass."""
@@ -135,31 +135,31 @@ class Engine(ABC):
                 whole[tensor] = value.cpu()
         return {name: whole[tensor] for name, tensor in state.items()} if self.ranks.first else {}
 
-    def state(self) -> Iterator[tuple[str, Tensor]]:
-        """The trained weights and the optimizer's state, gathered one tensor at a time."""
+    def shards(self, whole: bool = False) -> Iterator[tuple[str, Shard]]:
+        """Yields this rank's shard of each trained weight and each tensor of optimizer state, by checkpoint key.
+
+        With `whole`, each tensor is gathered in its turn instead. Shards may be views, which the next update changes.
+        """
         for name, parameter in self.trained.items():
-            yield from ((f"{slot}/{name}", self.read(parameter, slot)) for slot in self._slots(parameter))
-            yield from ((f"{slot}/{name}", tensor) for slot, tensor in self._unsharded(parameter).items())
+            for slot in self._slots(parameter):
+                shard = Shard.whole(self.read(parameter, slot)) if whole else self._shard(parameter, slot)
+                yield f"{slot}/{name}", shard
+            for slot, tensor in self._unsharded(parameter).items():
+                yield f"{slot}/{name}", Shard.whole(tensor) if whole else self._shard_of(tensor)
 
-    def parts(self) -> Iterator[tuple[str, Part]]:
-        """This rank's part of each tensor of `state`. They may be views, which the next update changes."""
-        for name, parameter in self.trained.items():
-            yield from ((f"{slot}/{name}", self._part(parameter, slot)) for slot in self._slots(parameter))
-            yield from ((f"{slot}/{name}", self._part_of(whole)) for slot, whole in self._unsharded(parameter).items())
+    def _shard(self, parameter: Tensor, slot: str) -> Shard:
+        return self._shard_of(self.read(parameter, slot))
 
-    def _part(self, parameter: Tensor, slot: str) -> Part:
-        return self._part_of(self.read(parameter, slot))
-
-    def _part_of(self, whole: Tensor) -> Part:
+    def _shard_of(self, whole: Tensor) -> Shard:
         own = slice_of_elements(whole.shape, self.ranks.rank, self.ranks.size)
-        return Part(whole.flatten()[own], own.start, whole.numel())
+        return Shard(whole.flatten()[own], own.start, whole.numel())
 
     def _load(self, parameter: Tensor, slot: str, read: Read) -> None:
         """Calls `read` once, for what this rank holds."""
         self.write(parameter, slot, read(slice(None)))
 
     def restore(self, read: Callable[[str, slice], Tensor], step: int) -> None:
-        """`read` gives a span of one of the flattened tensors of `state`. Every rank asks for the same keys in turn."""
+        """`read` gives a slice of a flattened tensor, by its key. Every rank asks for the same keys in turn."""
         # Optimizers make their state at the first update, so take one that changes nothing.
         if self.needs_gradients:
             self.backward_nothing()
@@ -183,7 +183,7 @@ class Engine(ABC):
         state = self.optimizer.state
         whole = isinstance(self.optimizer, TwoStage) and parameter in self.optimizer.rates
         alike = [state[parameter]] if parameter in state else [s for s in state.values() if (DIRECTION in s) == whole]
-        return [WEIGHT, *sorted({slot for one in alike for slot in one} - UNSAVED)]
+        return [WEIGHT, *sorted({slot for one in alike for slot in one} - _UNSAVED)]
 
     def _unsharded(self, parameter: Tensor) -> dict[str, Tensor]:
         return self.optimizer.unsharded[parameter] if isinstance(self.optimizer, TwoStage) else {}

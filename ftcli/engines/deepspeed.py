@@ -26,7 +26,7 @@ from ftcli.forward.scorer import Job, Scorer, WeightedSums
 from ftcli.model.structure import body_of, head_of, shape_of
 from ftcli.optim.two_stage import WEIGHT
 from ftcli.recipe.schema import DeepSpeed, Offload
-from ftcli.runs.parts import Part
+from ftcli.runs.checkpoints import Shard
 
 SHARD_ABOVE = 100_000  # at stage 3, smaller parameters stay gathered between uses
 
@@ -220,7 +220,7 @@ class DeepSpeedEngine(Engine):
         utils = self.deepspeed.utils
         value = value.reshape(shape_of(parameter)).to(self.ranks.device)
         if hasattr(parameter, "ds_id"):  # the setters for whole tensors fail on a size that the ranks do not divide
-            self._set_own(parameter, slot, value.flatten()[self._span(parameter)])
+            self._set_own(parameter, slot, value.flatten()[self._slice(parameter)])
         elif slot == WEIGHT:
             utils.safe_set_full_fp32_param(parameter, value)
         else:
@@ -229,26 +229,26 @@ class DeepSpeedEngine(Engine):
             with self.deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
                 parameter.data.copy_(value)
 
-    def _part(self, parameter: Tensor, slot: str) -> Part:
+    def _shard(self, parameter: Tensor, slot: str) -> Shard:
         if not hasattr(parameter, "ds_id"):
-            part = super()._part(parameter, slot)
+            part = super()._shard(parameter, slot)
             return part._replace(values=part.values.clone())  # or it would hold on to the gathered tensor
         key = None if slot == WEIGHT else slot
         # The public getters would move an offloaded partition to the GPU, and saving would copy it back.
         padded, _ = self.zero._get_fp32_opt_state_partition(parameter, release_swap_buffers=True, optim_state_key=key)
-        span = self._span(parameter)
-        return Part(padded.detach()[: span.stop - span.start], span.start, shape_of(parameter).numel())
+        span = self._slice(parameter)
+        return Shard(padded.detach()[: span.stop - span.start], span.start, shape_of(parameter).numel())
 
     def _load(self, parameter: Any, slot: str, read: Read) -> None:
         if getattr(parameter, "ds_persist", True):  # it is whole on every rank
             super()._load(parameter, slot, read)
             return
-        own = read(self._span(parameter))
+        own = read(self._slice(parameter))
         self._set_own(parameter, slot, own)
         if slot == WEIGHT:
             parameter.ds_tensor.data[: len(own)] = own
 
-    def _span(self, parameter: Tensor) -> slice:
+    def _slice(self, parameter: Tensor) -> slice:
         return slice_of_elements(shape_of(parameter), self.ranks.rank, self.ranks.size)
 
     def _set_own(self, parameter: Any, slot: str, own: Tensor) -> None:

@@ -24,7 +24,7 @@ from ftcli.model.quantised import make_shardable
 from ftcli.model.structure import blocks, text_blocks
 from ftcli.optim.two_stage import WEIGHT
 from ftcli.recipe.schema import Fsdp, Offload
-from ftcli.runs.parts import Part
+from ftcli.runs.checkpoints import Shard
 
 
 def shard(scorer: Scorer, ranks: Ranks, options: Fsdp) -> Sharding:
@@ -79,7 +79,7 @@ class FsdpEngine(DdpEngine):
 
     def __init__(self, setup: Setup, options: Fsdp) -> None:
         self.sharding = shard(setup.scorer, setup.ranks, options)
-        self._shards = options.shards(setup.ranks.size)
+        self._shard_count = options.shards(setup.ranks.size)
         Engine.__init__(self, setup)
 
     def backward(self, loss: Tensor) -> None:
@@ -87,7 +87,7 @@ class FsdpEngine(DdpEngine):
 
     def _norm(self, gradients: list[Tensor]) -> float:
         own = float(nn.utils.get_total_norm([cast(DTensor, gradient).to_local() for gradient in gradients]))
-        return math.hypot(*self.ranks.gather(own)[: self._shards])
+        return math.hypot(*self.ranks.gather(own)[: self._shard_count])
 
     def read(self, tensor: Tensor, slot: str = WEIGHT) -> Tensor:
         held = self._held(tensor, slot).to(self.ranks.device)
@@ -98,20 +98,20 @@ class FsdpEngine(DdpEngine):
 
     def add(self, parameter: Tensor, change: Tensor) -> None:
         own = self._to_change(parameter, WEIGHT)
-        own.add_(change.flatten()[self._span(parameter)].view_as(own).to(own.device))
+        own.add_(change.flatten()[self._slice(parameter)].view_as(own).to(own.device))
 
-    def _part(self, parameter: Tensor, slot: str) -> Part:
+    def _shard(self, parameter: Tensor, slot: str) -> Shard:
         """The replicas of a shard each save a piece of it."""
         own = self._own(parameter, slot).flatten()
-        piece = slice_of_elements(own.shape, self.ranks.rank // self._shards, self.ranks.size // self._shards)
-        return Part(own[piece], self._span(parameter).start + piece.start, parameter.numel())
+        piece = slice_of_elements(own.shape, self.ranks.rank // self._shard_count, self.ranks.size // self._shard_count)
+        return Shard(own[piece], self._slice(parameter).start + piece.start, parameter.numel())
 
     def _load(self, parameter: Tensor, slot: str, read: Read) -> None:
         own = self._to_change(parameter, slot)
-        own.copy_(read(self._span(parameter)).view_as(own))
+        own.copy_(read(self._slice(parameter)).view_as(own))
 
-    def _span(self, parameter: Tensor) -> slice:
-        return slice_of_rows(parameter.shape, self.ranks.rank % self._shards, self._shards)
+    def _slice(self, parameter: Tensor) -> slice:
+        return slice_of_rows(parameter.shape, self.ranks.rank % self._shard_count, self._shard_count)
 
     def _own(self, parameter: Tensor, slot: str) -> Tensor:
         return cast(DTensor, self._held(parameter, slot)).to_local()

@@ -14,11 +14,7 @@ from ftcli.model.structure import shape_of
 from ftcli.model.weight_roles import hidden_matrices
 from ftcli.optim.adafactor import Adafactor
 from ftcli.optim.muon import Muon
-from ftcli.optim.two_stage import DIRECTION
 from ftcli.recipe import optimizers as recipe
-
-# The optimizer state that a checkpoint leaves out. The last two are bitsandbytes' constant tables.
-UNSAVED = {"step", DIRECTION, "qmap1", "qmap2"}
 
 
 def parameter_groups(model: Any, decay: float, lora_plus: float, whole: Container[Tensor] = ()) -> list[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 checkpoints/step-120/
   state-1.safetensors ...   format 1: trained weights and optimizer state, whole, whatever the engine
-  shard-00001-... ...       format 2: the same, in parts that each rank wrote; see parts.py
+  shard-00001-... ...       format 2: the same, flattened, in shards that each rank wrote
   progress.json             the step, the loss scale, the metrics so far, and which run this is
   checksums.json            of the other files
 """
@@ -13,10 +13,10 @@ import os
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import BaseModel
@@ -29,22 +29,39 @@ from ftcli.disk import staging
 from ftcli.disk.kinds import Kind
 from ftcli.disk.manifest import checksum, manifest_of
 from ftcli.errors import InputError, listing
-from ftcli.runs.parts import PART_FILE, starts_in
 
-WHOLE = 1  # the formats
-IN_PARTS = 2
-SHARD_BYTES = 2 << 30  # bounds the memory that saving needs
-_FILE = re.compile(rf"state-\d+\.safetensors|{PART_FILE}|(progress|checksums)\.json")
+WHOLE_FORMAT = 1
+SHARDED_FORMAT = 2
+FILE_BYTES = 2 << 30  # bounds the memory that gathering whole tensors needs
+_FILE = re.compile(r"(state-\d+|shard-\d+-model-\d+-of-\d+)\.safetensors|(progress|checksums)\.json")
+_STARTS = "DCP_SHARDING_INFO"  # the metadata that says where a file's shards start, as torch.distributed names it
 
 
 class DamagedError(Exception):
     """A checkpoint is not as it was written."""
 
 
+class Shard(NamedTuple):
+    """The consecutive elements of a tensor that one rank saves. They are flat, unless they are the whole tensor."""
+
+    values: Tensor
+    start: int
+    total: int  # the number of elements in the whole tensor
+
+    @classmethod
+    def whole(cls, tensor: Tensor) -> "Shard":
+        return cls(tensor, 0, tensor.numel())
+
+    @property
+    def elements(self) -> slice:
+        """Returns the slice of the flattened tensor that this shard holds."""
+        return slice(self.start, self.start + self.values.numel())
+
+
 class Progress(BaseModel):
     """progress.json: what resuming needs besides the tensors."""
 
-    format_version: int = WHOLE
+    format_version: int = WHOLE_FORMAT
     step: int
     loss_scale: tuple[float, int]  # fp16's, and the steps since it changed
     history: list[dict[str, Any]]  # the lines of metrics.jsonl
@@ -66,13 +83,6 @@ class Checkpoints:
         """Newest first. A folder that holds only files of the user's is none."""
         names = (re.fullmatch(r"step-([1-9]\d*)", path.name) for path in self.folder.glob("step-*") if _files(path))
         return sorted((int(name[1]) for name in names if name), reverse=True)
-
-    def save(self, progress: Progress, state: Iterable[tuple[str, Tensor]]) -> None:
-        """Format 1, which one rank writes."""
-        with self.writing(progress.step) as partial:
-            for number, shard in enumerate(_shards(state), 1):
-                save_file(shard, partial / f"state-{number}.safetensors")
-            seal(partial, progress, {path.name: checksum(path) for path in partial.iterdir()})
 
     def adopt(self, source: Path, step: int) -> None:
         """Copies another run's checkpoint here."""
@@ -105,6 +115,42 @@ class Checkpoints:
         self.warn(f"These files in {path} are not as ftcli wrote them, and stay: {listing(kept, 4)}")
 
 
+def save_shards(shards: Iterable[tuple[str, Shard]], folder: Path, rank: int | None = None) -> list[Path]:
+    """Writes named shards to safetensors files in `folder`, and returns the files.
+
+    `rank` is None if this process writes the whole checkpoint. Shards are taken from the iterable a file at a time.
+    """
+    on_cpu = ((key, shard.values.cpu().contiguous(), shard.start) for key, shard in shards)
+    prefix = "state" if rank is None else f"shard-{rank + 1:05}-model"
+    paths = []
+    for number, contents in enumerate(runs_of(on_cpu, lambda item: item[1].nbytes, FILE_BYTES), 1):
+        path = folder / f"{prefix}-{number}.safetensors"
+        starts = {key: {"saved_offsets": [start]} for key, _, start in contents}
+        save_file({key: values for key, values, _ in contents}, path, {_STARTS: json.dumps(starts)})
+        paths.append(path)
+    if rank is None:
+        return paths
+    # A rank's files are named with their count, which is known only now.
+    return [
+        path.rename(folder / f"{prefix}-{number:05}-of-{len(paths):05}.safetensors")
+        for number, path in enumerate(paths, 1)
+    ]
+
+
+def require_complete(slices_by_rank: Sequence[Mapping[str, slice]], totals: Mapping[str, int]) -> None:
+    """Raises unless the ranks' slices make up each tensor exactly. `totals` has each tensor's number of elements."""
+    for key, total in totals.items():
+        bounds = sorted((slices[key].start, slices[key].stop) for slices in slices_by_rank)
+        starts, stops = zip(*bounds, strict=True)
+        if (*starts, total) != (0, *stops):
+            raise ValueError(f"The ranks' shards of {key} overlap or leave a gap: {bounds}")
+
+
+def checksums_of(paths: Iterable[Path]) -> dict[str, int]:
+    """Returns the checksum of each file, by its name."""
+    return {path.name: checksum(path) for path in paths}
+
+
 def seal(partial: Path, progress: Progress, checksums: dict[str, int]) -> None:
     """Completes a checkpoint whose tensors are written, in files that have these checksums."""
     (partial / "progress.json").write_text(json.dumps(progress.model_dump()), encoding="utf-8")
@@ -133,7 +179,7 @@ def read_progress(checkpoint: Path) -> Progress:
         raise DamagedError(f"{Path(error.filename).name} is missing") from error
     except ValueError as error:
         raise DamagedError("its checksums cannot be read") from error
-    if document["format_version"] > IN_PARTS:
+    if document["format_version"] > SHARDED_FORMAT:
         raise InputError(f"{checkpoint} was written by a newer ftcli.\n  Upgrade ftcli.")
     return Progress.model_validate(document)
 
@@ -144,7 +190,7 @@ def fingerprint(checkpoint: Path) -> tuple[list[str], int] | None:
     return (sorted(_files(checkpoint)), checksum(listed)) if os.path.isfile(listed) else None
 
 
-class StoredState:
+class CheckpointReader:
     """A checkpoint's tensors, in either format. Only the elements that are asked for are read."""
 
     def __init__(self, checkpoint: Path) -> None:
@@ -152,9 +198,9 @@ class StoredState:
         self._pieces: dict[str, list[tuple[int, int, Path]]] = defaultdict(list)  # start, stop and file
         for path in (checkpoint / name for name in _files(checkpoint) if name.endswith(".safetensors")):
             with safe_open(path, "pt") as file:
-                starts = starts_in(file.metadata())
+                starts = json.loads((file.metadata() or {}).get(_STARTS, "{}"))
                 for key in file.keys():  # noqa: SIM118 (not a dict)
-                    start = starts.get(key, 0)
+                    start = starts[key]["saved_offsets"][0] if starts else 0
                     self._pieces[key].append((start, start + math.prod(file.get_slice(key).get_shape()), path))
 
     def read(self, key: str, span: slice = slice(None)) -> Tensor:
@@ -169,8 +215,3 @@ class StoredState:
             with safe_open(path, "pt") as file:
                 found.append(file.get_tensor(key).flatten()[max(first - start, 0) : last - start])
         return found[0] if len(found) == 1 else torch.cat(found)
-
-
-def _shards(state: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    on_cpu = ((key, tensor.cpu().contiguous()) for key, tensor in state)
-    return map(dict, runs_of(on_cpu, lambda item: item[1].nbytes, SHARD_BYTES))

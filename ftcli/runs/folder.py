@@ -16,8 +16,6 @@ from ftcli.disk import staging
 from ftcli.disk.kinds import MANIFEST, MODEL_FILE, Kind
 from ftcli.disk.manifest import Manifest, is_our_page, manifest_of
 from ftcli.errors import InputError, RunError, first_line, listing
-from ftcli.recipe.load import dump_recipe
-from ftcli.recipe.schema import Recipe
 from ftcli.runs.checkpoints import Checkpoints
 from ftcli.runs.state import FORMAT_VERSION, RunState
 
@@ -129,7 +127,7 @@ class RunFolder:
             fix = "Free some space and run the same command; it resumes from the last checkpoint, if there is one."
             raise RunError(f"Cannot write to {self.path}: {cause}.\n  {fix}") from error
 
-    def begin(self, recipe: Recipe, state: RunState, history: list[dict[str, Any]], replace: bool) -> None:
+    def begin(self, recipe_yaml: str, state: RunState, history: list[dict[str, Any]], replace: bool) -> None:
         """Old results go before run.json names the new run, so a kill cannot leave them under its name."""
         for name in ENTRIES:
             staging.remove_leftovers(self.path, name)
@@ -138,8 +136,7 @@ class RunFolder:
             self._remove_results()
         self.save_state(state)
         if self.manifest().is_free(RECIPE):
-            # It names no folder, so that a copy of it cannot replace this run.
-            self.put(RECIPE, dump_recipe(recipe.model_copy(update={"output_dir": None})))
+            self.put(RECIPE, recipe_yaml)
         else:
             self.warn(f"{self.path / RECIPE} has been edited, so it is left as it is. run.json has this run's recipe")
         self._open_log(METRICS, history)

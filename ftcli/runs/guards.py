@@ -7,12 +7,13 @@ from ftcli.data.inputs import input_files
 from ftcli.data.sources.local import is_run_file
 from ftcli.disk.kinds import MODEL_FILE
 from ftcli.disk.manifest import in_the_way
-from ftcli.errors import InputError, listing
+from ftcli.errors import InputError, RunError, listing
 from ftcli.recipe.machine import nearest_existing
 from ftcli.recipe.schema import Recipe
 from ftcli.runs.folder import ENTRIES, FOLDERS, STATE, RunFolder
 
 _OTHER = "Choose another folder."
+_CHECKPOINT_BYTES = {"adafactor": 4, "adamw_8bit": 8, "sgd": 8}  # for a trained parameter, at most
 
 
 def check_output_dir(folder: RunFolder, recipe: Recipe, overwrite: bool) -> None:
@@ -57,3 +58,15 @@ def check_model_folder(folder: RunFolder) -> None:
     foreign = folder.model_manifest().foreign()
     if taken := [name for name in foreign if name == "README.md" or MODEL_FILE.fullmatch(name)]:
         raise in_the_way(folder.model, taken)
+
+
+def check_space(folder: RunFolder, recipe: Recipe, free_bytes: int, model_bytes: int, trained_parameters: int) -> None:
+    """Raises now if the final model cannot fit on the disk, and warns if the checkpoints may not."""
+    options = recipe.trainer
+    checkpoint_bytes = trained_parameters * _CHECKPOINT_BYTES.get(recipe.optimizer.type, 12)
+    wanted = model_bytes + checkpoint_bytes * (options.keep_checkpoints + 1 + bool(options.keep_best))
+    space = f"{folder.path} has {free_bytes / 1e9:.2f} GB free"
+    if free_bytes < model_bytes:
+        raise RunError(f"{space}, and the model needs {model_bytes / 1e9:.2f}.\n  Free some, or change output_dir.")
+    if free_bytes < wanted and not folder.checkpoints.steps():
+        folder.warn(f"{space}, and the model and checkpoints may need {wanted / 1e9:.2f}")

@@ -3,7 +3,6 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,9 @@ from ftcli.disk.kinds import MODEL_FILE
 from ftcli.masking import masked
 from ftcli.recipe.load import flattened
 from ftcli.recipe.optimizers import Schedule
-from ftcli.recipe.pinning import stored_recipe
 from ftcli.recipe.sampling import SERVER_KEYS
 from ftcli.recipe.schema import Recipe
+from ftcli.runs.state import Digests, Identity
 
 # Keys that may change in mid-run. Files count by their contents, and the run's length by its steps.
 _FREE = (
@@ -36,76 +35,51 @@ _FREE = (
     *(f"trainer.sampling.{name}" for name in SERVER_KEYS),
 )
 CODE = "the file of "  # a fingerprint that may change, so that a faulty reward or tool can be mended
-Digests = dict[str, str]  # by file name
 _SUFFIXES = (".json", ".safetensors", ".bin", ".jinja", ".model", ".txt", ".py")
 
 
-@dataclass(frozen=True)
-class Identity:
-    """All that decides a run's result. A run resumes only if this is as it was."""
+def has_other_tokens(old: Identity, new: Identity) -> bool:
+    return new.tokens != old.tokens and new.tokens.rpartition(":")[0] == old.tokens.rpartition(":")[0]
 
-    recipe: Recipe  # with defaults resolved
-    fingerprints: dict[str, Any]
-    tokens: str
-    steps: int
-    warmup_steps: int
-    model_files: dict[str, Digests] = field(default_factory=dict)  # of each local model, by key
 
-    def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"recipe": self.recipe.model_dump(mode="json")}
+def has_other_code(old: Identity, new: Identity) -> bool:
+    return any(
+        key.startswith(CODE) and old.fingerprints.get(key, digest) != digest for key, digest in new.fingerprints.items()
+    )
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Identity":
-        """Reads what `to_json` wrote, in any release."""
-        recipe = stored_recipe(stored["recipe"])
-        lengths = stored["steps"], stored["warmup_steps"]
-        return cls(recipe, stored["fingerprints"], stored["tokens"], *lengths, stored.get("model_files", {}))
 
-    def model_change(self, key: str, now: Digests) -> str:
-        """How a local model with these files differs from the one at `key` in this run."""
-        spec = self.recipe.frozen_models().get(key, self.recipe.base_model)
-        return model_change(self.fingerprints[key], self.model_files.get(key), now, spec.trust_remote_code)
-
-    def has_other_tokens(self, old: "Identity") -> bool:
-        return self.tokens != old.tokens and self.tokens.rpartition(":")[0] == old.tokens.rpartition(":")[0]
-
-    def has_other_code(self, old: "Identity") -> bool:
-        return any(
-            key.startswith(CODE) and old.fingerprints.get(key, new) != new for key, new in self.fingerprints.items()
-        )
-
-    def changes_from(self, old: "Identity", finished: bool) -> list[str]:
-        before = dict(_settings(old.recipe))
-        after = dict(_settings(self.recipe))
-        sources = [key for recipe in (old.recipe, self.recipe) for key, _ in recipe.data.sources()]
-        sources += [*old.recipe.frozen_models(), *self.recipe.frozen_models()]
-        free = [*_FREE, *(f"{key}.{name}" for key in sources for name in ("path", "revision", "trust_remote_code"))]
-        free += [key for key in after if key.endswith((".timeout", ".url", ".api_key_variable", ".data.path"))]
-        # An earlier release stored tools with the URLs in their descriptions masked.
-        free += [key for key in after if key.endswith(".tools") and before.get(key) == masked(str(after[key]))]
-        if not self.recipe.trainer.keep_best:
-            free.append("trainer.eval_every")
-        if self.recipe.trainer.keep_best in (None, *self.recipe.trainer.own_metrics):
-            free.append("evaluation")
-        if not finished or self.steps > old.steps:
-            free.append("trainer.save_dtype")
-        if after["optimizer.warmup"] == old.warmup_steps:
-            free.append("optimizer.warmup")
-        changes = [
-            f"{key} was {_shown(before.get(key))} and is {_shown(after.get(key))}"
-            for key in before | after
-            if before.get(key) != after.get(key) and not any(f"{key}.".startswith(f"{name}.") for name in free)
-        ]
-        changes += [f"{key} was added or removed" for key in {"adapter.path"} & (before.keys() ^ after.keys())]
-        shared = [key for key in old.fingerprints if key in self.fingerprints and not key.startswith(CODE)]
-        for key in (key for key in shared if old.fingerprints[key] != self.fingerprints[key]):
-            change = old.model_change(key, self.model_files[key]) if key in self.model_files else "has other contents"
-            changes += [f"{key} {change}"] if change else []
-        extended = self.steps > old.steps and self.recipe.optimizer.schedule == Schedule.CONSTANT
-        if self.steps != old.steps and not extended and not changes:
-            note = "trainer.epochs or trainer.max_steps; a run can only grow, and only on a constant schedule"
-            changes.append(f"its length was {old.steps:,} steps and is {self.steps:,} ({note})")
-        return changes
+def changes_between(old: Identity, new: Identity, finished: bool) -> list[str]:
+    before = dict(_settings(old.recipe))
+    after = dict(_settings(new.recipe))
+    sources = [key for recipe in (old.recipe, new.recipe) for key, _ in recipe.data.sources()]
+    sources += [*old.recipe.frozen_models(), *new.recipe.frozen_models()]
+    free = [*_FREE, *(f"{key}.{name}" for key in sources for name in ("path", "revision", "trust_remote_code"))]
+    free += [key for key in after if key.endswith((".timeout", ".url", ".api_key_variable", ".data.path"))]
+    # An earlier release stored tools with the URLs in their descriptions masked.
+    free += [key for key in after if key.endswith(".tools") and before.get(key) == masked(str(after[key]))]
+    if not new.recipe.trainer.keep_best:
+        free.append("trainer.eval_every")
+    if new.recipe.trainer.keep_best in (None, *new.recipe.trainer.own_metrics):
+        free.append("evaluation")
+    if not finished or new.steps > old.steps:
+        free.append("trainer.save_dtype")
+    if after["optimizer.warmup"] == old.warmup_steps:
+        free.append("optimizer.warmup")
+    changes = [
+        f"{key} was {_shown(before.get(key))} and is {_shown(after.get(key))}"
+        for key in before | after
+        if before.get(key) != after.get(key) and not any(f"{key}.".startswith(f"{name}.") for name in free)
+    ]
+    changes += [f"{key} was added or removed" for key in {"adapter.path"} & (before.keys() ^ after.keys())]
+    shared = [key for key in old.fingerprints if key in new.fingerprints and not key.startswith(CODE)]
+    for key in (key for key in shared if old.fingerprints[key] != new.fingerprints[key]):
+        change = model_change(old, key, new.model_files[key]) if key in new.model_files else "has other contents"
+        changes += [f"{key} {change}"] if change else []
+    extended = new.steps > old.steps and new.recipe.optimizer.schedule == Schedule.CONSTANT
+    if new.steps != old.steps and not extended and not changes:
+        note = "trainer.epochs or trainer.max_steps; a run can only grow, and only on a constant schedule"
+        changes.append(f"its length was {old.steps:,} steps and is {new.steps:,} ({note})")
+    return changes
 
 
 def _settings(recipe: Recipe) -> Iterator[tuple[str, Any]]:
@@ -134,11 +108,14 @@ def fingerprint(digests: Digests) -> str:
     return hashlib.sha256("".join(name + digest for name, digest in digests.items()).encode()).hexdigest()
 
 
-def model_change(stored: str, before: Digests | None, now: Digests, runs_code: bool) -> str:
-    """In words that follow the model's name; nothing if only notes and the like have come or gone.
+def model_change(old: Identity, key: str, now: Digests) -> str:
+    """Returns how a local model with the files `now` differs from the model at `key` in the run `old`.
 
-    `stored` is its fingerprint in the run, and `before` the digests of that. The first release kept none.
+    The words follow the model's name in a message. They are empty if only notes and the like have come or gone.
     """
+    runs_code = old.recipe.frozen_models().get(key, old.recipe.base_model).trust_remote_code
+    stored = old.fingerprints[key]
+    before = old.model_files.get(key)
 
     def matters(name: str) -> bool:
         return bool(MODEL_FILE.fullmatch(name)) or name.endswith((".safetensors", *[".py"] * runs_code))

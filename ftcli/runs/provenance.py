@@ -17,7 +17,8 @@ from ftcli.disk.manifest import read_manifest
 from ftcli.errors import InputError
 from ftcli.recipe.machine import needs_bitsandbytes
 from ftcli.recipe.schema import Recipe
-from ftcli.runs.identity import CODE, Digests, fingerprint, model_digests
+from ftcli.runs.identity import CODE, fingerprint, model_digests
+from ftcli.runs.state import Digests
 from ftcli.version import __version__
 
 

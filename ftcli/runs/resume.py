@@ -7,11 +7,11 @@ from ftcli.errors import InputError, listing
 from ftcli.observer import Observer
 from ftcli.recipe.pinning import with_defaults_of
 from ftcli.recipe.schema import Recipe
-from ftcli.runs.checkpoints import DamagedError, Progress, read_progress
+from ftcli.runs.checkpoints import DamagedError, read_progress
 from ftcli.runs.folder import RunFolder
 from ftcli.runs.guards import check_model_folder
-from ftcli.runs.identity import Identity
-from ftcli.runs.state import RunState
+from ftcli.runs.identity import changes_between
+from ftcli.runs.state import Identity, Start
 
 
 @dataclass(frozen=True)
@@ -20,17 +20,6 @@ class Request:
 
     overwrite: bool = False
     resume_from: Path | None = None
-
-
-@dataclass(frozen=True)
-class Start:
-    """Where training starts: at step 0, from a checkpoint, or nowhere because it has finished."""
-
-    replace: bool = False  # what the folder holds is to be removed
-    earlier: Identity | None = None  # this run, as it was when it last ran
-    checkpoint: Path | None = None
-    progress: Progress | None = None
-    finished: RunState | None = None  # run.json, if there is nothing left to do
 
 
 def with_pinned_defaults(recipe: Recipe, folder: RunFolder, request: Request) -> Recipe:
@@ -113,6 +102,6 @@ def _chosen(identity: Identity, path: Path, folder: RunFolder, overwrite: bool) 
 
 
 def _require_same(identity: Identity, earlier: Identity, finished: bool, cause: str, fix: str = "") -> None:
-    if changes := identity.changes_from(earlier, finished):
+    if changes := changes_between(earlier, identity, finished):
         fix = fix or "Undo the change to resume it, choose another output_dir, or pass --overwrite."
         raise InputError(f"{cause}: {'; '.join(changes[:6])}.\n  {fix}")

@@ -1,14 +1,41 @@
 """run.json: how far a run has come, which run it is, and what using its model needs to know."""
 
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from ftcli.data.stream_state import Seen, seen_in_stream, stream_counts
-from ftcli.runs.identity import Digests, Identity
+from ftcli.recipe.pinning import stored_recipe
+from ftcli.recipe.schema import Recipe
+from ftcli.runs.checkpoints import Progress
 
 FORMAT_VERSION = 1
 Status = Literal["running", "finished", "failed", "stopped"]
+Digests = dict[str, str]  # by file name
+
+
+@dataclass(frozen=True)
+class Identity:
+    """All that decides a run's result. A run resumes only if this is as it was."""
+
+    recipe: Recipe  # with defaults resolved
+    fingerprints: dict[str, Any]
+    tokens: str
+    steps: int
+    warmup_steps: int
+    model_files: dict[str, Digests] = field(default_factory=dict)  # of each local model, by key
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"recipe": self.recipe.model_dump(mode="json")}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Identity":
+        """Reads what `to_json` wrote, in any release."""
+        recipe = stored_recipe(stored["recipe"])
+        lengths = stored["steps"], stored["warmup_steps"]
+        return cls(recipe, stored["fingerprints"], stored["tokens"], *lengths, stored.get("model_files", {}))
 
 
 class RunState(BaseModel):
@@ -89,3 +116,14 @@ class RunState(BaseModel):
     def updated(self, **changes: Any) -> "RunState":
         """A copy with these fields set."""
         return self.model_copy(update=changes)
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where training starts: at step 0, from a checkpoint, or nowhere because it has finished."""
+
+    replace: bool = False  # what the folder holds is to be removed
+    earlier: Identity | None = None  # this run, as it was when it last ran
+    checkpoint: Path | None = None
+    progress: Progress | None = None
+    finished: RunState | None = None  # run.json, if there is nothing left to do

@@ -14,8 +14,7 @@ from ftcli.optim.schedules import LearningRate
 from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.trainers import Trainer as Options
 from ftcli.recipe.values import seconds
-from ftcli.runs.resume import Start
-from ftcli.runs.state import RunState
+from ftcli.runs.state import RunState, Start
 from ftcli.training.reference import ReferenceCache
 from ftcli.training.run_writer import RunWriter
 from ftcli.training.step import Stepper
@@ -42,7 +41,6 @@ class Run:
 
     def train(self, start: Start) -> RunState:
         """Returns what run.json holds at the end."""
-        self.writer.check_space()
         if start.checkpoint:  # the starting weights are about to be replaced
             self.reference.fill(self.stepper.runner)
         step = self.writer.begin(start)

@@ -20,7 +20,7 @@ from ftcli.data.example import Example
 from ftcli.errors import RunError
 from ftcli.observer import Observer
 from ftcli.runs.folder import REFERENCE, RunFolder
-from ftcli.runs.identity import Identity
+from ftcli.runs.state import Identity
 from ftcli.training.runner import ModelRunner
 
 _SAVE_EVERY = 60  # seconds

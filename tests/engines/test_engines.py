@@ -21,7 +21,7 @@ from ftcli.engines.base import require_fixed_route
 from ftcli.engines.launch import launch
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
-from ftcli.runs.checkpoints import StoredState
+from ftcli.runs.checkpoints import CheckpointReader
 
 PAIRS = "data={train: FOLDER/judged.jsonl, eval: {path: FOLDER/judged.jsonl, limit: 1}}"
 SAMPLED = ["trainer.sampling.max_new_tokens=3"]
@@ -456,7 +456,7 @@ def test_a_head_that_peaks_at_50_on_one_rank_and_200_on_the_other_is_halved(runs
 def test_the_best_step_is_what_a_sharded_run_saves(runs, engine):
     folder = runs.folder / "runs/best" / engine
     step = json.loads((folder / "run.json").read_text())["model_step"]
-    state = StoredState(folder / f"checkpoints/step-{step}")
+    state = CheckpointReader(folder / f"checkpoints/step-{step}")
     saved = runs.result("best", engine)[1]
     assert step < 4
     assert all(torch.equal(state.read(f"weight/{name}"), one.flatten()) for name, one in saved.items())

@@ -97,7 +97,8 @@ def test_weights_gradients_and_optimizer_state_are_what_the_run_holds(project, m
     (engine,), found = engines, project.state()["memory"]
     assert found["weights"] == pytest.approx(sum(t.nbytes for t in engine.scorer.model.parameters()), 0.02)
     assert found["gradients"] == sum(p.nbytes for p in engine.trained.values())
-    assert found["optimizer"] == pytest.approx(sum(t.nbytes for k, t in engine.state() if k[:7] != "weight/"), 0.01)
+    state_bytes = sum(shard.values.nbytes for key, shard in engine.shards() if not key.startswith("weight/"))
+    assert found["optimizer"] == pytest.approx(state_bytes, 0.01)
     assert project.report("trainer.max_steps=1", *overrides.split())["memory"] == found
 
 

@@ -199,7 +199,7 @@ def test_8_bit_adamw_stays_near_adamw_in_a_quarter_of_the_state():
         for step in range(1, 4):
             steps.train(step, terms(), 1e-3)
     assert_each_close(moved(model, start), moved(exact, start), 0.1)
-    state = dict(lean.engine.state())
+    state = {key: shard.values for key, shard in lean.engine.shards()}
     assert state["state1/model.layers.0.mlp.up_proj.weight"].dtype == torch.uint8
     assert state["state2/model.embed_tokens.weight"].dtype == torch.float32
 

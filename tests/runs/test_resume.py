@@ -73,7 +73,7 @@ def saved_steps(project, output="run"):
 @pytest.mark.parametrize("kind", ["lora", "full", "sgd", "fp16"])
 @pytest.mark.slow_after(3)
 def test_stop_and_resume_is_bit_exact(project, stop, kind, step, monkeypatch):
-    monkeypatch.setattr(checkpoints, "SHARD_BYTES", 20_000)
+    monkeypatch.setattr(checkpoints, "FILE_BYTES", 20_000)
     monkeypatch.setattr("ftcli.training.step.LossScale.GROW_AFTER", 2)
     if kind == "full":
         project.recipe |= {
@@ -289,8 +289,8 @@ def test_a_full_disk_ends_the_run_with_the_last_checkpoint_intact(project, monke
     project.recipe["trainer"] |= {"save_every": 2, "keep_checkpoints": 1}
     save_file = checkpoints.save_file
 
-    def fill_up(tensors, path):
-        save_file(tensors, path)
+    def fill_up(tensors, path, metadata):
+        save_file(tensors, path, metadata)
         if "step-4" in str(path):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 

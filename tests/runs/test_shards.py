@@ -1,4 +1,4 @@
-"""Checkpoints that every rank writes a part of."""
+"""Checkpoints that every rank writes shards of."""
 
 import json
 import math
@@ -11,18 +11,19 @@ import time
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from toys import assert_same_tensors, save_model, tiny_model
 
 from ftcli.engines.ranks import slice_of_elements, slice_of_rows
-from ftcli.runs.checkpoints import StoredState, read_progress
+from ftcli.runs.checkpoints import CheckpointReader, Shard, read_progress, require_complete, save_shards
 from tests.training.test_processes import wait_for
 
 # Imports once, then forks two ranks of the real command for each rendezvous folder on stdin.
 FORKER = """
 import os, sys
 import ftcli.commands.train, ftcli.engines.fsdp, transformers.models.llama.modeling_llama
-import ftcli.cli.summary, ftcli.commands.report.page, torch.distributed.checkpoint
+import ftcli.cli.summary, ftcli.commands.report.page
 from ftcli.cli.app import main
 never_written, _ = os.pipe()
 for folder in sys.stdin:
@@ -41,7 +42,7 @@ for folder in sys.stdin:
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_any_span_is_read_back_from_the_parts_of_any_number_of_ranks(tmp_path, seed):
+def test_any_slice_is_read_back_from_the_shards_of_any_number_of_ranks(tmp_path, seed):
     chance = random.Random(seed)
     shape, ranks = (chance.randint(1, 9), chance.randint(1, 5)), chance.randint(1, 6)
     whole = torch.arange(math.prod(shape)).view(shape)
@@ -52,10 +53,29 @@ def test_any_span_is_read_back_from_the_parts_of_any_number_of_ranks(tmp_path, s
         assert torch.equal(whole.flatten()[span], piece.flatten())
         metadata = {"DCP_SHARDING_INFO": json.dumps({"w": {"saved_offsets": [span.start]}})}
         save_file({"w": piece.flatten()}, tmp_path / f"shard-{rank}-model-1-of-1.safetensors", metadata)
-    state = StoredState(tmp_path)
+    state = CheckpointReader(tmp_path)
     for start in range(whole.numel() + 1):
         span = slice(start, chance.randint(start, whole.numel()))
         assert state.read("w", span).tolist() == list(range(span.start, span.stop))
+
+
+def test_views_of_one_buffer_and_empty_shards_are_written_in_the_stored_format(tmp_path):
+    flat = torch.arange(9.0)
+    for rank, (a, b) in enumerate([(flat[:2], flat[5:9]), (flat[2:5], flat[9:])]):
+        (path,) = save_shards({"a": Shard(a, 2 * rank, 5), "b": Shard(b, 4 * rank, 4)}.items(), tmp_path, rank)
+    assert path.name == "shard-00002-model-00001-of-00001.safetensors"
+    with safe_open(path, "pt") as file:
+        starts = json.loads(file.metadata()["DCP_SHARDING_INFO"])
+    assert starts == {"a": {"saved_offsets": [2]}, "b": {"saved_offsets": [4]}}
+    reader = CheckpointReader(tmp_path)
+    assert (reader.read("a").tolist(), reader.read("b").tolist()) == ([0, 1, 2, 3, 4], [5, 6, 7, 8])
+
+
+@pytest.mark.parametrize("second", [slice(3, 5), slice(1, 5), slice(2, 4)])
+def test_shards_that_do_not_make_up_a_tensor_are_refused(second):
+    require_complete([{"w": slice(2, 5)}, {"w": slice(5, 5)}, {"w": slice(0, 2)}], {"w": 5})
+    with pytest.raises(ValueError, match="shards of w"):
+        require_complete([{"w": slice(0, 2)}, {"w": second}], {"w": 5})
 
 
 @pytest.mark.slow
