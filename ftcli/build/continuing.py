@@ -17,7 +17,7 @@ def other_templates(recipe: Recipe, train: Split, chat_template: str | None) -> 
     if not (os.path.isabs(model) and model.name == "model" and (state := RunFolder(model.parent).state())):
         return
     earlier = state.identity.recipe
-    if state.has_chats is False:
+    if not state.has_chats:
         return
     saved = model / "chat_template.jinja"
     used = (

@@ -71,7 +71,7 @@ class SavedRun:
     @property
     def has_chats(self) -> bool:
         """Or it was trained on raw text alone."""
-        return not self.recipe.data.text if self.state.has_chats is None else self.state.has_chats
+        return self.state.has_chats
 
     @property
     def has_images(self) -> bool:
@@ -248,8 +248,7 @@ class Model:
 
     def warn_of_misread_base(self, model: Any, warn: Callable[[str], None]) -> None:
         """Warns if the run is from a release that left FP8 to transformers, which may have read other weights."""
-        is_earlier = "unused_tensors" not in self.stored.state.recipe["base_model"]
-        if is_earlier and self.is_tuned and not load_report(model).is_read_by_transformers:
+        if self.stored.state.may_have_misread_fp8 and self.is_tuned and not load_report(model).is_read_by_transformers:
             cause = f"{self.stored.folder.path} was trained by a release that may have read its FP8 base wrongly"
             warn(f"{cause}. If its scores are not those of its training, train it again")
 
@@ -300,7 +299,7 @@ def open_model(stored: SavedRun, tuned: bool = True) -> Model:
     precision = recipe.trainer.precision
     if precision != Precision.FP32 and not (has_bf16(device) if precision == Precision.BF16 else device.type == "cuda"):
         precision = Precision.FP32 if device.type != "cuda" else choose_precision(Precision.AUTO, device)
-    budget = stored.state.memory.get("micro_batch_tokens", 2048)
+    budget = stored.state.memory["micro_batch_tokens"]
     recipe = recipe.updated("trainer", precision=precision, micro_batch_tokens=budget)
     model = Model(stored, tuned, recipe, *base_and_merger(recipe))
     return model.for_images() if stored.has_images else model

@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
-from ftcli.disk import staging
-from ftcli.disk.kinds import MANIFEST, Checksums, Fingerprint, Kind, recognise
+from ftcli.disk import migrate, staging
+from ftcli.disk.kinds import MANIFEST, Checksums, Fingerprint, Kind
 from ftcli.errors import InputError, listing
 
 FORMAT_VERSION = 1
@@ -123,16 +123,30 @@ def read_manifest(folder: Path) -> Manifest | None:
     """None if ftcli has written nothing there."""
     try:
         document = json.loads((folder / MANIFEST).read_bytes())
-        if document["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{folder} was written by a newer ftcli.\n  Upgrade ftcli.")
+        migrate.require_readable(folder, document["format_version"], FORMAT_VERSION)
         files = dict(document["files"])
         if any(Path(name).is_absolute() or ".." in Path(name).parts for name in files):
             raise ValueError("a file is outside the folder")
         return Manifest(folder, Kind(document["kind"]), files, document["step"], dict(document.get("made_from", {})))
     except (FileNotFoundError, NotADirectoryError):
-        return Manifest(folder, *known) if (known := recognise(folder)) else None
+        return _implied_manifest(folder)
     except (ValueError, LookupError, TypeError) as error:
         raise InputError(f"{folder / MANIFEST} is damaged.\n  Restore it from a copy, or delete it.") from error
+
+
+def _implied_manifest(folder: Path) -> Manifest | None:
+    """Returns the manifest that follows from a folder's contents. A checkpoint lists its files in checksums.json."""
+    if folder.name.startswith("step-"):
+        checksums = staging.json_object(folder / "checksums.json")
+        if "progress.json" in checksums:
+            files = {name: value for name, value in checksums.items() if "/" not in name}
+            files["checksums.json"] = zlib.crc32(json.dumps(checksums).encode())  # as a checkpoint writes it
+            return Manifest(folder, Kind.CHECKPOINT, files)
+    found = migrate.unlisted_folder(folder)
+    if found is None:
+        return None
+    kind, names = found
+    return Manifest(folder, kind, {name: None for name in names if (folder / name).is_file()})
 
 
 def manifest_of(folder: Path, kind: Kind) -> Manifest:
@@ -182,9 +196,9 @@ def sealed(page: str) -> str:
 
 
 def is_our_page(path: Path) -> bool:
-    """Whether ftcli wrote it, and it is unchanged. The first release's pages have no checksum."""
+    """Whether ftcli wrote it, and it is unchanged."""
     text = path.read_bytes().decode(errors="replace") if path.is_file() else ""
     page, mark, _ = text.rpartition("<!-- crc32 ")
     if mark:
         return text == sealed(page)
-    return '<meta name="generator" content="ftcli">' in text[:500]
+    return migrate.is_unsealed_page(text)

@@ -3,13 +3,15 @@
 A thing is made under a hidden, random name, which cannot be one of the user's, and then renamed.
 """
 
+import json
 import os
 import re
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -118,6 +120,15 @@ def files_in(folder: Path) -> list[str]:
         is_folder = entry.is_dir(follow_symlinks=False)
         names += [f"{entry.name}/{name}" for name in files_in(Path(entry))] if is_folder else [entry.name]
     return names
+
+
+def json_object(path: Path) -> dict[str, Any]:
+    """Returns the JSON object in a file. It is empty if the file is missing, damaged or holds anything else."""
+    with suppress(OSError, ValueError):
+        value = json.loads(path.read_bytes())
+        if isinstance(value, dict):
+            return value
+    return {}
 
 
 def remove_leftovers(folder: Path, name: str | None = None) -> None:

@@ -6,24 +6,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ftcli.disk.migrate import VALUE_BEFORE_THE_KEY
 from ftcli.recipe.marks import Setting, settings_of, with_settings
 from ftcli.recipe.schema import Recipe
-
-# What the releases that lacked a key did. The keys are named by their last part.
-_BEFORE_THE_KEY = {
-    "draw_from": "kept",
-    "on_overlap": "keep",
-    "match": "exact",
-    "parser": "datasets",
-    "ignore_message_keys": "all",
-    "unused_tensors": "carry",
-}
 
 
 def stored_recipe(stored: dict[str, Any]) -> Recipe:
     """Reads the recipe in a run.json or a checkpoint."""
     recipe = Recipe.model_validate(stored)
-    return _with_values(recipe, {setting.key: _BEFORE_THE_KEY.get(setting.key[-1]) for setting in settings_of(recipe)})
+    return _with_values(
+        recipe, {setting.key: VALUE_BEFORE_THE_KEY.get(setting.key[-1]) for setting in settings_of(recipe)}
+    )
 
 
 def with_defaults_of(earlier: Recipe, recipe: Recipe) -> Recipe:
@@ -44,7 +37,7 @@ def _with_values(recipe: Recipe, new: dict[tuple[str, ...], Any]) -> Recipe:
         return name in ("ignore_message_keys", "unused_tensors") or recipe.data.eval is not None
 
     def change(setting: Setting) -> Any:
-        if setting.key[-1] in _BEFORE_THE_KEY and not setting.is_written and has_effect(setting.key):
+        if setting.key[-1] in VALUE_BEFORE_THE_KEY and not setting.is_written and has_effect(setting.key):
             return new.get(setting.key, setting.value)
         return setting.value
 

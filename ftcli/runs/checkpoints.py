@@ -25,7 +25,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ftcli.data.packing import runs_of
-from ftcli.disk import staging
+from ftcli.disk import migrate, staging
 from ftcli.disk.kinds import Kind
 from ftcli.disk.manifest import checksum, manifest_of
 from ftcli.errors import InputError, listing
@@ -179,8 +179,7 @@ def read_progress(checkpoint: Path) -> Progress:
         raise DamagedError(f"{Path(error.filename).name} is missing") from error
     except ValueError as error:
         raise DamagedError("its checksums cannot be read") from error
-    if document["format_version"] > SHARDED_FORMAT:
-        raise InputError(f"{checkpoint} was written by a newer ftcli.\n  Upgrade ftcli.")
+    migrate.require_readable(checkpoint, document["format_version"], SHARDED_FORMAT)
     return Progress.model_validate(document)
 
 

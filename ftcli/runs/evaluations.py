@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ftcli.disk import migrate
 from ftcli.disk.fingerprint import WEIGHTS, changed_files, weights_digest
 from ftcli.disk.kinds import Kind
 from ftcli.disk.manifest import manifest_of
@@ -23,7 +24,7 @@ class SavedEvaluation(NamedTuple):
 
     folder: Path
     summary: dict[str, Any]
-    weights: str | None  # the digest of the model that it measured; None if an earlier release wrote it
+    weights: str | None  # the digest of the model that it measured; None if that was not recorded
     flaw: str | None  # why it does not show how the run's model does on new rows
 
     @property
@@ -45,8 +46,8 @@ def saved_evaluations(run: RunFolder) -> list[SavedEvaluation]:
 
 
 def _flaw(run: RunFolder, summary: dict[str, Any], made_from: dict[str, str]) -> str | None:
-    if not made_from:
-        return "An earlier release made it, and did not record the weights or whether the rows were trained on."
+    if flaw := migrate.evaluation_flaw(made_from):
+        return flaw
     if summary["trained_rows"]:
         return "These rows were trained on, so the scores do not show how the model does on new rows."
     if changed := changed_files(made_from, run.path):

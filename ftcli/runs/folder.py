@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 from safetensors import SafetensorError
 
-from ftcli.disk import staging
+from ftcli.disk import migrate, staging
 from ftcli.disk.kinds import MANIFEST, MODEL_FILE, Kind
 from ftcli.disk.manifest import Manifest, is_our_page, manifest_of
 from ftcli.errors import InputError, RunError, first_line, listing
@@ -54,17 +54,14 @@ class RunFolder:
 
     def state(self) -> RunState | None:
         """run.json, if it is one of ours and is whole."""
-        try:
-            document = json.loads((self.path / STATE).read_bytes())
-        except (OSError, ValueError):
-            return None
+        document = staging.json_object(self.path / STATE)
         match document:
-            case {"format_version": int(version), "fingerprints": _} if version > FORMAT_VERSION:
+            case {"format_version": int(version), "fingerprints": _}:
                 fix = "Upgrade ftcli, or choose another output_dir."
-                raise InputError(f"{self.path} was written by a newer ftcli.\n  {fix}")
+                migrate.require_readable(self.path, version, FORMAT_VERSION, fix)
         try:
-            return RunState.model_validate(document)
-        except ValidationError:
+            return RunState.model_validate(migrate.run_state(document))
+        except (ValidationError, LookupError, TypeError, AttributeError):  # it is damaged, or another program's
             return None
 
     def has_damaged_state(self) -> bool:
@@ -131,7 +128,7 @@ class RunFolder:
         """Old results go before run.json names the new run, so a kill cannot leave them under its name."""
         for name in ENTRIES:
             staging.remove_leftovers(self.path, name)
-        self.manifest().save()  # a run of the first release has none yet
+        self.manifest().save()
         if replace:
             self._remove_results()
         self.save_state(state)

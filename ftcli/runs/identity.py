@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ftcli.disk import migrate
 from ftcli.disk.fingerprint import file_digest
 from ftcli.disk.kinds import MODEL_FILE
-from ftcli.masking import masked
 from ftcli.recipe.load import flattened
 from ftcli.recipe.optimizers import Schedule
 from ftcli.recipe.sampling import SERVER_KEYS
@@ -55,8 +55,7 @@ def changes_between(old: Identity, new: Identity, finished: bool) -> list[str]:
     sources += [*old.recipe.frozen_models(), *new.recipe.frozen_models()]
     free = [*_FREE, *(f"{key}.{name}" for key in sources for name in ("path", "revision", "trust_remote_code"))]
     free += [key for key in after if key.endswith((".timeout", ".url", ".api_key_variable", ".data.path"))]
-    # An earlier release stored tools with the URLs in their descriptions masked.
-    free += [key for key in after if key.endswith(".tools") and before.get(key) == masked(str(after[key]))]
+    free += [key for key in after if migrate.is_masked_copy(key, before.get(key), after[key])]
     if not new.recipe.trainer.keep_best:
         free.append("trainer.eval_every")
     if new.recipe.trainer.keep_best in (None, *new.recipe.trainer.own_metrics):
@@ -121,8 +120,7 @@ def model_change(old: Identity, key: str, now: Digests) -> str:
         return bool(MODEL_FILE.fullmatch(name)) or name.endswith((".safetensors", *[".py"] * runs_code))
 
     if before is None:
-        spare = [name for name in now if not matters(name)]
-        guesses = ({n: now[n] for n in now if n not in new} for new in ([], spare, *([name] for name in spare)))
+        guesses = migrate.possible_model_files(now, matters)
         return "" if stored in map(fingerprint, guesses) else "has other contents"
     for name in filter(matters, before | now):
         if before.get(name) != now.get(name):

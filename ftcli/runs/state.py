@@ -32,7 +32,7 @@ class Identity:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Identity":
-        """Reads what `to_json` wrote, in any release."""
+        """Reads what `to_json` wrote."""
         recipe = stored_recipe(stored["recipe"])
         lengths = stored["steps"], stored["warmup_steps"]
         return cls(recipe, stored["fingerprints"], stored["tokens"], *lengths, stored.get("model_files", {}))
@@ -65,7 +65,7 @@ class RunState(BaseModel):
     streamed: dict[str, Any] = {}  # each streamed source's counts, at the latest checkpoint or the end
     warnings: list[str] = []
     stop_ids: list[int] = []
-    has_chats: bool | None = None  # or it was trained on raw text alone
+    has_chats: bool = True  # or it was trained on raw text alone
     has_images: bool = False
     systems: list[str] = []  # up to two of the rows' different system messages
     labels: list[str] | None = None  # the rows' different answers; none, if they are too many or too long for labels
@@ -82,6 +82,7 @@ class RunState(BaseModel):
     parameters: int = 0
     trained_parameters: int = 0
     versions: dict[str, str] = {}
+    may_have_misread_fp8: bool = False  # never stored; see disk/migrate.py
 
     @property
     def identity(self) -> Identity:

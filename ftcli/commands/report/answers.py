@@ -1,12 +1,12 @@
 """What the page shows of an evaluation: some answers, those that are wrong or got worse, and the confusion matrix."""
 
-import os
 from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ftcli.data.images.file import ImageError, ImageFile
+from ftcli.disk import migrate
 from ftcli.rewards.transcript import as_text
 
 Row = dict[str, Any]  # of predictions.jsonl
@@ -53,13 +53,7 @@ def with_whole_rollout(row: Row, text: str, messages: str) -> Row:
 
 def _with_prompts(rows: list[Row]) -> list[Row]:
     """Each gets `asked`: its last messages as they were written, without a system message that all the rows have."""
-    if rows and "messages" not in rows[0]:  # the first release kept only the rendered prompt
-        start = os.path.commonprefix([row["prompt"].rstrip() for row in rows]).rfind("\n") + 1  # noqa: RUF071
-        start *= len(rows) > 1
-        return [
-            row | {"asked": "… " * bool(start) + row["prompt"][start:], "references": [row["reference"]]}
-            for row in rows
-        ]
+    rows = migrate.predictions(rows)
     first = rows[0]["messages"][0] if rows else None
     is_shared = len(rows) > 1 and all(row["messages"][0] == first and first["role"] == "system" for row in rows)
     return [row | {"asked": _conversation(row["messages"][is_shared:])} for row in rows]

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from ftcli.disk.kinds import Fingerprint, Kind
 from ftcli.disk.manifest import Manifest, in_the_way, manifest_of, read_manifest
+from ftcli.disk.migrate import require_readable
 from ftcli.errors import InputError
 from ftcli.results import TrialResult
 
@@ -65,8 +66,7 @@ class SweepFolder:
             old = SweepState.model_validate_json((self.state).read_bytes())
         except ValidationError as error:
             raise InputError(f"{self.state} is not a sweep's, or is damaged.\n  Give another --output.") from error
-        if old.format_version > FORMAT_VERSION:
-            raise InputError(f"{self.path} was written by a newer ftcli.\n  Upgrade ftcli.")
+        require_readable(self.path, old.format_version, FORMAT_VERSION)
         is_grid = old.searched_by is None
         if old.searched_by != new.searched_by or (
             list(old.varied) != list(new.varied) if is_grid else old.varied != new.varied
