@@ -4,7 +4,8 @@
     python tests/golden.py compare FOLDER [CASE ...]
 
 A case on one process must give the same metrics, samples and weights to the bit. A case on two ranks, whose name ends
-in `@engine`, must agree to 1e-5. The bits depend on the CPU and the libraries, so no recording is kept in the project.
+in `@engine`, must agree to 1e-5. So must the agent, whose turns are batched by when its tools answer. The bits depend
+on the CPU and the libraries, so no recording is kept in the project.
 """
 
 import json
@@ -88,8 +89,12 @@ def train(runs, cases):
 
 def compare(case, found, recorded):
     assert found["samples"] == recorded["samples"], "the samples differ"
-    if "@" in case:
-        assert_close((found["metrics"], found["weights"]), (recorded["metrics"], recorded["weights"]), 1e-5)
+    if "@" in case or case == "agent":
+        ignored = {"split", "computed_tokens"} if case == "agent" else {"split"}
+        found_lines, recorded_lines = (
+            [{key: line[key] for key in line.keys() - ignored} for line in run["metrics"]] for run in (found, recorded)
+        )
+        assert_close((found_lines, found["weights"]), (recorded_lines, recorded["weights"]), 1e-5)
         return
     for line, recorded_line in zip(found["metrics"], recorded["metrics"], strict=True):
         assert line == recorded_line, f"{line}\n  was {recorded_line}"
