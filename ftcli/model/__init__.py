@@ -1,1 +1,1 @@
-"""Loading a model and its adapter, quantising it, and saving it."""
+"""Loads a model and its adapter, quantises it, and saves it."""

@@ -1,4 +1,4 @@
-"""LoRA through peft."""
+"""Adds LoRA to a model through peft, loads a saved adapter, and merges one into the weights."""
 
 import copy
 import re
@@ -35,10 +35,14 @@ from ftcli.recipe.trainers import TrainVision
 def add_lora(
     model: Any, base: ModelInfo, lora: Lora, token_rows: Sequence[int], vision: TrainVision = TrainVision.NONE
 ) -> Any:
-    """Changes `model` in place and returns peft's wrapper, which is needed only to save."""
+    """Adds a new LoRA adapter to `model`, in place. Returns peft's wrapper, which is needed only to save.
+
+    `token_rows` are the ids of the tokens whose embedding rows train as well.
+    """
     saved = saved_modules(model, lora)
     targets = adapted_layers(model, lora, saved)
-    targets += tower_layers(model) if vision == TrainVision.TOWER else []
+    if vision == TrainVision.TOWER:
+        targets += tower_layers(model)
     projectors = trained_whole(model, vision, has_adapter=True)
     # On the checkpoint's text part alone, which names its layers otherwise, endings would match and load nothing.
     names = targets if has_text_only_class(base) else short_names(targets, model)
@@ -63,13 +67,18 @@ def add_lora(
 
 
 def _task_type(base: ModelInfo) -> str | None:
-    """Without one, peft records the model's own class, and every AutoPeftModel loads that."""
-    return None if base.scalar or has_text_only_class(base) else "CAUSAL_LM"
+    """Returns peft's task type. With None, peft records the model's class, and every AutoPeftModel loads that."""
+    if base.scalar or has_text_only_class(base):
+        return None
+    return "CAUSAL_LM"
 
 
 @torch.no_grad()
 def _give_zero_rows_a_direction(model: Any) -> None:
-    """DoRA divides each row by its length, and a padding token's is often zero. Its magnitude keeps it at zero."""
+    """Makes LoRA's B non-zero for rows of zeros, such as a padding token's, which DoRA would divide by 0.
+
+    Such a row's magnitude is 0, so its output stays zero.
+    """
     for layer in lora_layers(model):
         for name, magnitudes in layer.lora_magnitude_vector.items():
             if name in layer.lora_B:
@@ -77,7 +86,7 @@ def _give_zero_rows_a_direction(model: Any) -> None:
 
 
 def add_lora_like(model: Any, base: ModelInfo, lora: ContinuedLora, token_rows: Sequence[int]) -> Any:
-    """A saved adapter's layers, without its weights."""
+    """Adds a saved adapter's layers to `model`, in place, without loading their weights. Returns peft's wrapper."""
     with explained(BaseModel(name=str(lora.path)), "adapter.path"):
         config: Any = LoraConfig.from_pretrained(str(lora.path))
     AdapterNames(model).translate(config, _saved_weights(lora))
@@ -85,39 +94,52 @@ def add_lora_like(model: Any, base: ModelInfo, lora: ContinuedLora, token_rows: 
     config.inference_mode = False
     config.lora_dropout = lora.dropout
     config.base_model_name_or_path = None
-    if set(token_rows) - trained_rows(config.trainable_token_indices) and not saves_embeddings(config.modules_to_save):
+    missing_rows = set(token_rows) - trained_rows(config.trainable_token_indices)
+    if missing_rows and not saves_embeddings(config.modules_to_save):
         cause = "adapter.path: the template or the new tokens need embedding rows that this adapter does not train."
         raise InputError(f"{cause}\n  Use the template that it was trained with, or start a new adapter.")
     if base.scalar:  # what it did to the old head has no place under the new one
         config.ensure_weight_tying = False
         config.modules_to_tie = None
-        if isinstance(rows := config.trainable_token_indices, dict):
-            config.trainable_token_indices = {
-                name: rows[name] for name in rows if any(ends_with(m, name) for m, _ in model.named_modules())
-            } or None
+        rows = config.trainable_token_indices
+        if isinstance(rows, dict):
+            names = [name for name, _ in model.named_modules()]
+            kept = {ending: ids for ending, ids in rows.items() if any(ends_with(name, ending) for name in names)}
+            config.trainable_token_indices = kept or None
     return _attach(model, base, config, "adapter.path")
 
 
 def continue_lora(model: Any, base: ModelInfo, lora: ContinuedLora, token_rows: Sequence[int]) -> Any:
-    """Like `add_lora`, with a saved adapter's shape and, unless the model is hollow, its weights."""
-    hollow = is_on_meta_device(model)
+    """Adds a saved adapter to `model`, in place, and returns peft's wrapper. It raises if the adapter does not fit.
+
+    A model on the meta device gets the adapter's layers, without their weights.
+    """
+    is_meta = is_on_meta_device(model)
     names = AdapterNames(model)
     wrapper = add_lora_like(model, base, lora, token_rows)
     weights = {names.weight(name): value for name, value in _saved_weights(lora).items()}
-    inside = f"base_model.model.{model.base_model_prefix}." if base.scalar else ""
-    weights = {name: value for name, value in weights.items() if name.startswith(inside)}
+    if base.scalar:  # a reward model has no place for what the adapter did to the old head
+        body = f"base_model.model.{model.base_model_prefix}."
+        weights = {name: value for name, value in weights.items() if name.startswith(body)}
+
+    # Beside an adapter, peft saves spare copies of whole modules, and the base's embeddings if they have LoRA.
     wanted = get_peft_model_state_dict(wrapper, save_embedding_layers=False)
-    frozen = wrapper.state_dict()  # peft saves the base's embeddings beside an adapter on them, and spare copies
+    frozen = wrapper.state_dict()
+
+    def is_in_the_base(name: str) -> bool:
+        return name in frozen and (is_meta or torch.equal(frozen[name], weights[name].to(frozen[name].dtype)))
+
     for name in weights.keys() - wanted.keys():
         is_spare = re.sub(r"\.(original_module|modules_to_save(\.default)?)\.", ".", name) in wanted
-        if is_spare or (name in frozen and (hollow or torch.equal(frozen[name], weights[name].to(frozen[name].dtype)))):
+        if is_spare or is_in_the_base(name):
             del weights[name]
-    if odd := sorted(
-        k for k in wanted | weights if k not in wanted or k not in weights or wanted[k].shape != weights[k].shape
-    ):
-        cause = f"adapter.path: {lora.path} does not fit {base.spec.name}, at {listing(odd, 2)}."
+
+    misfits = wanted.keys() ^ weights.keys()
+    misfits |= {name for name in wanted.keys() & weights.keys() if wanted[name].shape != weights[name].shape}
+    if misfits:
+        cause = f"adapter.path: {lora.path} does not fit {base.spec.name}, at {listing(sorted(misfits), 2)}."
         raise InputError(f"{cause}\n  Give the model that it was trained on in base_model.")
-    if not hollow:
+    if not is_meta:
         set_peft_model_state_dict(wrapper, weights)
     return wrapper
 
@@ -130,6 +152,7 @@ def _saved_weights(lora: ContinuedLora) -> dict[str, Tensor]:
 
 
 def _attach(model: Any, base: ModelInfo, config: Any, key: str) -> Any:
+    """Adds the layers that a LoraConfig describes, and returns peft's wrapper. `key` names the setting in errors."""
     saved = copy.copy(config.modules_to_save)
     try:
         with warnings.catch_warnings():
@@ -142,21 +165,26 @@ def _attach(model: Any, base: ModelInfo, config: Any, key: str) -> Any:
     if base.scalar:
         model.score.requires_grad_()
     for parameter in model.parameters():
-        if parameter.requires_grad:
+        if parameter.requires_grad:  # in half precision, small updates would be rounded away
             parameter.data = parameter.data.float()
     return wrapper
 
 
 def can_switch_off(model: Any) -> bool:
-    """Whether all that trains is multiplied by LoRA's scale. DoRA's lengths and saved modules are not."""
-    return all(
-        re.search(r"\.lora_(embedding_)?[AB]\.", name) for name, p in model.named_parameters() if p.requires_grad
-    )
+    """Returns whether setting LoRA's scale to 0 gives the base model.
+
+    It does not if anything else trains, such as DoRA's magnitudes or whole modules.
+    """
+    trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    return all(re.search(r"\.lora_(embedding_)?[AB]\.", name) for name in trained)
 
 
 @contextmanager
 def switched_off(model: Any) -> Iterator[None]:
-    """The adapter adds nothing. peft's own switch also freezes weights, which sharded engines do not expect."""
+    """Sets LoRA's scale to 0 inside the block, so that the adapter adds nothing.
+
+    peft's `disable_adapter` would also freeze weights, which sharded engines do not expect.
+    """
     scalings = [layer.scaling for layer in lora_layers(model)]
     kept = [dict(scaling) for scaling in scalings]
     for scaling in scalings:
@@ -169,7 +197,10 @@ def switched_off(model: Any) -> Iterator[None]:
 
 
 def stand_ins_for_zeros(model: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each matrix that LoRA starts at zero, with values that would move its layer's output by a few percent."""
+    """Yields each LoRA matrix that starts at zero, with random values that a check can put in its place.
+
+    The values move the layer's output by a few percent.
+    """
     rng = torch.Generator().manual_seed(0)
     for layer in lora_layers(model):
         matrices = [*(linear.weight for linear in layer.lora_B.values()), *layer.lora_embedding_A.values()]
@@ -180,46 +211,42 @@ def stand_ins_for_zeros(model: Any) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def merged(base: ModelInfo, adapter: Any, weights: dict[str, Tensor], trained_in: torch.dtype) -> Any:
-    """A new fp32 model on the CPU, with the adapter's trained `weights` folded into the base that it saw."""
-    is_quantised = base.spec.quantization
-    model = load_dequantised(base, trained_in, torch.float32) if is_quantised else load_model(base, torch.float32)
+    """Loads the base model again, in fp32 on the CPU, and returns it with the adapter's trained `weights` merged in.
+
+    A base that was trained quantised has the rounded weights that training saw.
+    """
+    if base.spec.quantization:
+        model = load_dequantised(base, trained_in, torch.float32)
+    else:
+        model = load_model(base, torch.float32)
     wrapper = _attach(model, base, copy.deepcopy(adapter.peft_config["default"]), "adapter")
-    assert not model.load_state_dict(weights, strict=False).unexpected_keys
+    loaded = model.load_state_dict(weights, strict=False)
+    assert not loaded.unexpected_keys
     return folded(wrapper)
 
 
 def lora_layers(module: Any) -> list[Any]:
-    """Those in a module. Each has a `merge` that adds its update to the weight that it adapts."""
+    """Returns the LoRA layers in a module. Each has a `merge`, which adds its update to the weight that it adapts."""
     return list(modules_of(module, LoraLayer).values())
 
 
 def folded(wrapper: Any, later: Collection[Any] = ()) -> Any:
-    """The plain model, in which only the weights that the adapter has changed require a gradient.
+    """Merges the adapter into the weights, in place, and returns the plain model.
 
-    An adapter on a tied embedding or head changes only its own end, so the two are untied.
+    Only the weights that the adapter has changed then require a gradient.
     The LoRA layers in `later` are only taken out of the model, and are the caller's to merge.
     """
     model = wrapper.get_base_model()
-    _require_own_weights(model)
+    _require_unshared_weights(model)
     changed = modules_of(model, LoraLayer | AuxiliaryTrainingWrapper)
     for name, layer in changed.items():
         if layer in later and not name.endswith(".base_layer"):  # experts have one layer inside another
             model.set_submodule(name, layer.get_base_layer())
-    ends: list[Any] = [wrapper.get_input_embeddings(), wrapper.get_output_embeddings()]
-    if any(isinstance(end, LoraLayer) for end in ends):
-        embedding, head = (getattr(end, "base_layer", end) for end in ends)
-        if head is not None and head.weight is embedding.weight:
-            head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    _untie_adapted_ends(wrapper)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Model with `tie_word_embeddings=True`|Input and output embeddings")
         model = wrapper.merge_and_unload()
-    embedding = model.get_input_embeddings()
-    head = model.get_output_embeddings()
-    if head is not None and not torch.equal(head.weight, embedding.weight):
-        for config in (model.config, model.config.get_text_config(decoder=True)):
-            config.tie_word_embeddings = False
-    elif head is not None:
-        head.weight = embedding.weight
+    _tie_ends_if_equal(model)
     model.requires_grad_(False)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if is_within(name, changed) or name.startswith("score."):
@@ -227,25 +254,54 @@ def folded(wrapper: Any, later: Collection[Any] = ()) -> Any:
     return model
 
 
-def _require_own_weights(model: Any) -> None:
-    """Layers that share a weight, as Zamba's do, each have an adapter of their own, and one weight cannot hold both."""
+def _untie_adapted_ends(wrapper: Any) -> None:
+    """Gives a tied head a copy of the weight, if it or the embedding has LoRA, which must change only that end."""
+    ends: list[Any] = [wrapper.get_input_embeddings(), wrapper.get_output_embeddings()]
+    if not any(isinstance(end, LoraLayer) for end in ends):
+        return
+    embedding, head = (getattr(end, "base_layer", end) for end in ends)
+    if head is not None and head.weight is embedding.weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+
+
+def _tie_ends_if_equal(model: Any) -> None:
+    """Ties the head to the embedding if their values are equal, and otherwise marks them untied in the config."""
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    if head is None:
+        return
+    if torch.equal(head.weight, embedding.weight):
+        head.weight = embedding.weight
+    else:
+        model.config.tie_word_embeddings = False
+        model.config.get_text_config(decoder=True).tie_word_embeddings = False
+
+
+def _require_unshared_weights(model: Any) -> None:
+    """Raises an InputError if two adapted layers share a weight, as Zamba's do. It cannot hold both updates."""
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     owners: dict[Tensor, str] = {}
     for name, layer in modules_of(model, Linear).items():
-        if layer not in ends and owners.setdefault(layer.weight, name) != name:
-            cause = f"{name} shares its weight with {owners[layer.weight]}, so their adapters cannot be merged."
+        if layer in ends:
+            continue
+        first = owners.setdefault(layer.weight, name)
+        if first != name:
+            cause = f"{name} shares its weight with {first}, so their adapters cannot be merged."
             raise InputError(f"{cause}\n  Serve the adapter as it is, or leave these out of adapter.target_modules.")
 
 
 def untrained_rows(model: Any, base: ModelInfo, stop_id: int, marker_ids: Sequence[int]) -> list[int]:
-    """The template's tokens, if the model has not learnt to stop with its stop token; else none.
+    """Returns `marker_ids`, the chat template's tokens, if the model has not learnt its stop token; else nothing.
 
     It has not if it does not list the token as a stop, or if the token's row in the head is still as initialised:
     near zero, or a copy of another special token's.
     """
     weight = (model.get_output_embeddings() or model.get_input_embeddings()).weight.detach()
     row = weight[stop_id].float()
-    others = [i for i in base.tokenizer.added_tokens_decoder if i != stop_id and i < len(weight)]
-    copied = bool((torch.cosine_similarity(weight[others].float(), row[None]) > 0.999).any())
-    tiny = bool(row.norm() < 0.05 * weight[:: max(1, len(weight) // 1000)].float().norm(dim=1).median())
-    return list(marker_ids) if stop_id not in base.stop_ids or copied or tiny else []
+    others = [other for other in base.tokenizer.added_tokens_decoder if other != stop_id and other < len(weight)]
+    is_copy = (torch.cosine_similarity(weight[others].float(), row[None]) > 0.999).any()
+    sample = weight[:: max(1, len(weight) // 1000)].float()
+    is_near_zero = row.norm() < 0.05 * sample.norm(dim=1).median()
+    if stop_id not in base.stop_ids or is_copy or is_near_zero:
+        return list(marker_ids)
+    return []

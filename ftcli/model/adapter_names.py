@@ -1,4 +1,4 @@
-"""Fitting an adapter whose layers were named after another class of the same checkpoint.
+"""Fits an adapter whose layers were named after another class of the same checkpoint.
 
 A multimodal model's first layer is `model.language_model.layers.0` today. It was `language_model.model.layers.0` in
 transformers 4.51, and is `model.layers.0` when only the text part is loaded.
@@ -25,14 +25,21 @@ class AdapterNames:
                 self._by_essence[_essence(name)].append(name)
 
     def module(self, name: str) -> str:
-        """The name stays unless the model lacks it, and has exactly one like it."""
+        """Returns the model's name for one of the adapter's modules.
+
+        The name changes only if the model lacks it, and has exactly one like it.
+        """
         alike = self._by_essence.get(_essence(name), [])
-        return alike[0] if name not in self._modules and len(alike) == 1 else name
+        if name not in self._modules and len(alike) == 1:
+            return alike[0]
+        return name
 
     def weight(self, name: str) -> str:
+        """Returns the name of one of the adapter's weights, with its module's name translated."""
         parts = name.removeprefix(_PEFT).split(".")
         for length in range(len(parts) - 1, 0, -1):
-            if (module := self.module(".".join(parts[:length]))) in self._modules:
+            module = self.module(".".join(parts[:length]))
+            if module in self._modules:
                 return ".".join([_PEFT + module, *parts[length:]])
         return name
 
@@ -49,12 +56,15 @@ class AdapterNames:
 
         config.target_modules = set(renamed.values())
         config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
-        config.rank_pattern, config.alpha_pattern = by_new_name(config.rank_pattern), by_new_name(config.alpha_pattern)
+        config.rank_pattern = by_new_name(config.rank_pattern)
+        config.alpha_pattern = by_new_name(config.alpha_pattern)
         if config.modules_to_save:
             config.modules_to_save = [self.module(name) if "." in name else name for name in config.modules_to_save]
-        if isinstance(rows := config.trainable_token_indices, dict):
+        rows = config.trainable_token_indices
+        if isinstance(rows, dict):
             config.trainable_token_indices = {self.module(name): rows[name] for name in rows}
 
 
 def _essence(name: str) -> tuple[str, ...]:
+    """Returns the parts of a module's name that are the same in every class of the checkpoint."""
     return tuple(part for part in name.split(".") if part not in _CONTAINERS)

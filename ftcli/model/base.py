@@ -1,4 +1,4 @@
-"""Finding the base model, and reading everything about it but its weights."""
+"""Finds a model in a folder or on the Hub, and reads everything about it but its weights."""
 
 import json
 import os
@@ -28,20 +28,20 @@ from ftcli.recipe.models import BaseModel
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """A model before its weights are loaded: its config, tokenizer and generation config."""
+    """Describes a model before its weights are loaded: its config, tokenizer and generation config."""
 
     spec: BaseModel  # with the revision pinned to a commit, for a Hub model
     config: Any
     tokenizer: Any
     generation_config: Any
     key: str = "base_model"  # where the recipe names it
-    scalar: bool = False  # it gets a reward head, in place of the one that predicts tokens
+    scalar: bool = False  # it is a reward model: its head gives one score, and not logits
     warnings: tuple[str, ...] = ()
     new_token_ids: tuple[int, ...] = ()
     grown: bool = False  # `config` has a larger vocabulary than the checkpoint
     dequantised_from: str | None = None  # how the checkpoint is quantised, if it is loaded at full size
     quantization_config: dict[str, Any] = field(default_factory=dict)  # as the checkpoint has it
-    sees_images: bool = False  # it is to be given some
+    sees_images: bool = False  # the run gives it images
 
     @property
     def text_config(self) -> Any:
@@ -49,19 +49,22 @@ class ModelInfo:
 
     @property
     def stop_ids(self) -> list[int]:
-        """The tokens that the model already stops on."""
+        """Returns the ids of the tokens that the model already stops on."""
         ids = self.generation_config.eos_token_id
-        ids = getattr(self.text_config, "eos_token_id", None) if ids is None else ids
-        return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+        if ids is None:
+            ids = getattr(self.text_config, "eos_token_id", None)
+        if isinstance(ids, int):
+            return [ids]
+        return list(ids or ())
 
 
 def is_classifier(config: Any) -> bool:
-    """Whether the checkpoint has a head that scores a sequence, as a reward model does."""
+    """Returns whether the checkpoint has a head that scores a sequence, as a reward model does."""
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
 def hub_options(spec: BaseModel) -> dict[str, Any]:
-    """The arguments that every `from_pretrained` of this model gets."""
+    """Returns the arguments that every `from_pretrained` of this model gets."""
     return {"revision": spec.revision, "trust_remote_code": spec.trust_remote_code}
 
 
@@ -69,6 +72,7 @@ def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") ->
     """Reads all but a model's weights. `scalar` asks for a reward head, and `key` names the model in errors."""
     with explained(spec, key):
         if not os.path.isabs(spec.name):
+            # Pinning the commit makes every later file come from the same revision.
             snapshot = Path(hf_hub_download(spec.name, "config.json", revision=spec.revision)).parent
             spec = spec.model_copy(update={"revision": snapshot.name})
         base = config_alone(spec, scalar, key)
@@ -77,12 +81,7 @@ def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") ->
             raise InputError(f"{key}: {spec.name} is an encoder-decoder model.\n  Give a causal language model.")
         if not scalar and is_classifier(config):
             raise InputError(f"{key}: {spec.name} is a reward model or classifier.\n  Give a causal language model.")
-        tokenizer = AutoTokenizer.from_pretrained(spec.name, **hub_options(spec))
-        if not set(tokenizer.encode("Hello, world", add_special_tokens=False)) - set(tokenizer.all_special_ids):
-            raise InputError(f"{key}: {spec.name} has no usable tokenizer.\n  Save one beside the model.")
-        lacks_images = "vision_config" in config.sub_configs and "image" not in str(tokenizer.chat_template)
-        if (lacks_images or not tokenizer.chat_template) and (for_processor := base_file(spec, "chat_template.json")):
-            tokenizer.chat_template = json.loads(for_processor.read_bytes())["chat_template"]
+        tokenizer = _load_tokenizer(spec, config, key)
         try:
             generation_config = GenerationConfig.from_pretrained(spec.name, revision=spec.revision or "main")
         except OSError:
@@ -93,8 +92,23 @@ def open_base(spec: BaseModel, scalar: bool = False, key: str = "base_model") ->
     return replace(base, tokenizer=tokenizer, generation_config=generation_config)
 
 
+def _load_tokenizer(spec: BaseModel, config: Any, key: str) -> Any:
+    """Returns the model's tokenizer. It gets the processor's chat template if it has none, or none for images."""
+    tokenizer = AutoTokenizer.from_pretrained(spec.name, **hub_options(spec))
+    # For a folder without tokenizer files, transformers may build one that knows only special tokens.
+    sample = tokenizer.encode("Hello, world", add_special_tokens=False)
+    if set(sample) <= set(tokenizer.all_special_ids):
+        raise InputError(f"{key}: {spec.name} has no usable tokenizer.\n  Save one beside the model.")
+    lacks_images = "vision_config" in config.sub_configs and "image" not in str(tokenizer.chat_template)
+    if lacks_images or not tokenizer.chat_template:
+        processor_template = base_file(spec, "chat_template.json")
+        if processor_template:
+            tokenizer.chat_template = json.loads(processor_template.read_bytes())["chat_template"]
+    return tokenizer
+
+
 def config_alone(spec: BaseModel, scalar: bool = False, key: str = "base_model") -> ModelInfo:
-    """Enough to plan with: it has no tokenizer and no generation config."""
+    """Reads only a model's config, which is enough to plan with. Its tokenizer and generation config are None."""
     with explained(spec, key):
         config = AutoConfig.from_pretrained(spec.name, **hub_options(spec))
     if scalar:
@@ -104,23 +118,27 @@ def config_alone(spec: BaseModel, scalar: bool = False, key: str = "base_model")
 
 
 def _to_dequantise(config: Any, spec: BaseModel, key: str) -> str | None:
-    """How the checkpoint is quantised, unless the recipe asks to keep it so. The config then loses that setting."""
-    if (stored := stored_as(config)) in (None, spec.quantization):
+    """Returns the quantisation that loading must undo, and removes it from the config.
+
+    That is None if the checkpoint is not quantised, or if the recipe asks for the same quantisation.
+    """
+    stored = stored_as(config)
+    if stored in (None, spec.quantization):
         return None
     cause = f"{key}: {spec.name} is quantised as {stored}."
     if stored not in CAN_DEQUANTISE:
         raise InputError(f"{cause}\n  Give the unquantised checkpoint.")
     if spec.quantization:
-        fix = (
-            f"Set {key}.quantization to {stored}, or remove it" if stored in SETTINGS else f"Remove {key}.quantization"
-        )
+        fix = f"Remove {key}.quantization"
+        if stored in SETTINGS:
+            fix = f"Set {key}.quantization to {stored}, or remove it"
         raise InputError(f"{cause}\n  {fix} to have the weights dequantised.")
     forget_quantisation(config)
     return stored
 
 
 def with_adapter(base: ModelInfo, folder: Path) -> ModelInfo:
-    """Takes over what an adapter was trained with: its tokenizer, template, stop tokens and new tokens."""
+    """Returns `base` with what the adapter in `folder` was trained with: its tokenizer, template and tokens."""
     with explained(BaseModel(name=str(folder)), "adapter.path"):
         config = json.loads((folder / "adapter_config.json").read_bytes())
         if config.get("peft_type") != "LORA" or config.get("task_type") not in ("CAUSAL_LM", None):
@@ -133,43 +151,53 @@ def with_adapter(base: ModelInfo, folder: Path) -> ModelInfo:
     made_for = config.get("base_model_name_or_path") or base.spec.name
     if Path(made_for).name != Path(base.spec.name).name:
         base = replace(base, warnings=(f"adapter.path was trained on {made_for}, and base_model is {base.spec.name}",))
-    whole = saves_embeddings(config.get("modules_to_save"))
-    return _with_room(base, [len(base.tokenizer) - 1] if whole else trained_rows(config.get("trainable_token_indices")))
+    if saves_embeddings(config.get("modules_to_save")):
+        return _grown_to_hold(base, [len(base.tokenizer) - 1])
+    return _grown_to_hold(base, trained_rows(config.get("trainable_token_indices")))
 
 
 def saves_embeddings(modules_to_save: Sequence[str] | None) -> bool:
-    """Whether an adapter trains the embedding whole."""
+    """Returns whether peft's `modules_to_save` names the embedding, which then trains whole."""
     return any(word in name for name in modules_to_save or () for word in ("embed", "wte"))
 
 
 def trained_rows(indices: dict[str, list[int]] | list[int] | None) -> set[int]:
-    """The token ids in peft's `trainable_token_indices`."""
-    return {i for ids in indices.values() for i in ids} if isinstance(indices, dict) else set(indices or ())
+    """Returns the token ids in peft's `trainable_token_indices`, whose embedding rows train."""
+    if isinstance(indices, dict):
+        return {token_id for ids in indices.values() for token_id in ids}
+    return set(indices or ())
 
 
 def with_padding(base: ModelInfo, marker_ids: Collection[int]) -> ModelInfo:
-    """A stock reward model reads the last token that is not padding, so padding must be one that never ends a row."""
+    """Sets a reward model's padding token to one that never ends a sequence, and adds a token if there is none.
+
+    transformers reads the reward at the last token that is not padding. `marker_ids` are the chat template's tokens.
+    """
     tokenizer = base.tokenizer
-    specials = [i for i, t in tokenizer.added_tokens_decoder.items() if t.special]
+    specials = [token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special]
     taken = {None, tokenizer.eos_token_id, *(set(marker_ids) - {tokenizer.bos_token_id})}
     candidates = (tokenizer.pad_token_id, tokenizer.unk_token_id, *specials)
-    free = [i for i in candidates if i not in taken and i < base.text_config.vocab_size]
-    if not free:
-        base = replace(with_tokens(base, ["<|pad|>"]), new_token_ids=base.new_token_ids)  # it needs no training
-    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(free[0]) if free else "<|pad|>"
-    return base
+    for token_id in candidates:
+        if token_id not in taken and token_id < base.text_config.vocab_size:
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(token_id)
+            return base
+    padded = with_tokens(base, ["<|pad|>"])
+    tokenizer.pad_token = "<|pad|>"
+    return replace(padded, new_token_ids=base.new_token_ids)  # padding needs no training
 
 
 def with_tokens(base: ModelInfo, spellings: Sequence[str]) -> ModelInfo:
-    """Adds special tokens to the tokenizer, and room for them to the config."""
+    """Adds special tokens to the tokenizer, in place. Returns `base` with their ids and a vocabulary to fit."""
     if not spellings:
         return base
-    base.tokenizer.add_tokens([AddedToken(one, special=True, normalized=False) for one in spellings], True)
+    tokens = [AddedToken(spelling, special=True, normalized=False) for spelling in spellings]
+    base.tokenizer.add_tokens(tokens, special_tokens=True)
     ids = tuple(dict.fromkeys(base.tokenizer.convert_tokens_to_ids(list(spellings))))
-    return _with_room(replace(base, new_token_ids=ids), ids)
+    return _grown_to_hold(replace(base, new_token_ids=ids), ids)
 
 
-def _with_room(base: ModelInfo, ids: Collection[int]) -> ModelInfo:
+def _grown_to_hold(base: ModelInfo, ids: Collection[int]) -> ModelInfo:
+    """Returns `base` with its config's vocabulary grown to the tokenizer's size, if any of `ids` lies beyond it."""
     if max(ids, default=-1) < base.text_config.vocab_size:
         return base
     base.text_config.vocab_size = len(base.tokenizer)
@@ -178,7 +206,7 @@ def _with_room(base: ModelInfo, ids: Collection[int]) -> ModelInfo:
 
 @contextmanager
 def explained(spec: BaseModel, key: str) -> Iterator[None]:
-    """Turns a failure to fetch or open the model into a cause and a fix."""
+    """Turns a failure to fetch or open the model into an FtcliError, with a cause and a fix."""
     try:
         yield
     except FtcliError:
@@ -197,9 +225,11 @@ def _explain(spec: BaseModel, key: str, error: BaseException) -> FtcliError:
 
     name = f"{key}: {spec.name}"
     statuses = [link.response.status_code for link in chain if isinstance(link, hub.HfHubHTTPError)]
-    if full := full_disk(error):
+    full = full_disk(error)
+    if full:
         return RunError(f"{name} could not be fetched: {full}.\n  Free some space, or point HF_HOME at another disk.")
-    if missing := next((link for link in chain if isinstance(link, ImportError)), None):
+    missing = next((link for link in chain if isinstance(link, ImportError)), None)
+    if missing:
         package = re.search(r"pip install ([\w.-]+)|No module named '(\w+)", str(missing))
         fix = f"Run pip install {package[1] or package[2]}." if package else first_line(missing)
         return InputError(f"{name} needs a package that is not installed.\n  {fix}")
@@ -213,10 +243,11 @@ def _explain(spec: BaseModel, key: str, error: BaseException) -> FtcliError:
     if caused_by(hub.HFValidationError, hub.RepositoryNotFoundError) or {401, 403, 404}.intersection(statuses):
         fix = "Check the spelling. For a private model, run `hf auth login`."
         return InputError(f"{name} is not a folder, nor a whole model that you can read on the Hub.\n  {fix}")
-    if refusal := status_behind(error):
+    refusal = status_behind(error)
+    if refusal:
         return RunError(refusal.message(f"{name} could not be fetched: the Hub"))
-    transport = any(type(link).__module__.startswith("http") for link in chain)
-    if transport or caused_by(hub.LocalEntryNotFoundError, ConnectionError):
+    is_from_http_library = any(type(link).__module__.startswith("http") for link in chain)
+    if is_from_http_library or caused_by(hub.LocalEntryNotFoundError, ConnectionError):
         fix = "Check the network and HF_HUB_OFFLINE, or give a local model folder."
         return RunError(f"{name} is not in the cache, and the Hub cannot be reached.\n  {fix}")
     if "trust_remote_code" in str(error):

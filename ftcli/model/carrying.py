@@ -1,4 +1,4 @@
-"""What a base checkpoint holds beyond the model that was loaded from it, carried over to a saved model."""
+"""Finds a base checkpoint's files, and carries over to a saved model what was not loaded from them."""
 
 import json
 import os
@@ -25,15 +25,16 @@ _FILES = [
 
 
 def base_file(spec: BaseModel, name: str) -> Path | None:
-    """One of a model's files, fetched if need be. None if it has none."""
-    with suppress(OSError):  # nor is it in the cache, with no network
+    """Returns the local path of one of a model's files, downloaded if need be, or None if it has no such file."""
+    with suppress(OSError):  # there is no network, and the file is not in the cache
         found = cached_file(spec.name, name, revision=spec.revision, _raise_exceptions_for_missing_entries=False)
-        return Path(found) if found and os.path.isfile(found) else None
+        if found and os.path.isfile(found):
+            return Path(found)
     return None
 
 
 def base_files(spec: BaseModel, names: Iterable[str]) -> list[Path]:
-    """Returns the paths of those of the named files that the model has."""
+    """Returns the local paths of the named files that the model has, downloaded if need be."""
     return list(filter(None, (base_file(spec, name) for name in names)))
 
 
@@ -44,14 +45,24 @@ def copy_files(spec: BaseModel, folder: Path) -> None:
 
 
 def stored_tensors(spec: BaseModel) -> dict[str, tuple[Path, str]]:
-    """Each tensor's file and type, such as BF16. Nothing if the checkpoint is not in safetensors."""
-    index = None if base_file(spec, WEIGHTS) else base_file(spec, INDEX)
-    names = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index else [WEIGHTS]
+    """Returns each stored tensor's file and type, such as BF16, by name. It is empty unless they are safetensors."""
     found: dict[str, tuple[Path, str]] = {}
-    for path in base_files(spec, names):
+    for path in _weight_files(spec):
         with safe_open(path, "pt") as file:
             found |= {key: (path, file.get_slice(key).get_dtype()) for key in file.keys()}  # noqa: SIM118 (not a dict)
     return found
+
+
+def _weight_files(spec: BaseModel) -> list[Path]:
+    """Returns the checkpoint's safetensors files. As in transformers, a single file comes before an index."""
+    single = base_file(spec, WEIGHTS)
+    if single:
+        return [single]
+    index = base_file(spec, INDEX)
+    if not index:
+        return []
+    names = set(json.loads(index.read_bytes())["weight_map"].values())
+    return base_files(spec, sorted(names))
 
 
 def add_tensors(carried: dict[str, Tensor], folder: Path) -> None:
@@ -60,7 +71,8 @@ def add_tensors(carried: dict[str, Tensor], folder: Path) -> None:
         return
     last = max(folder.glob("model*.safetensors"))
     tensors = load_file(last) | carried
-    save_file(tensors, longer := last.with_suffix(".longer"), {"format": "pt"})
+    longer = last.with_suffix(".longer")  # not in place, since `tensors` are mapped from `last`
+    save_file(tensors, longer, {"format": "pt"})
     longer.replace(last)
     if (folder / INDEX).exists():
         index = json.loads((folder / INDEX).read_bytes())

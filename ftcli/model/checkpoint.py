@@ -1,4 +1,4 @@
-"""Accounting for every tensor of a checkpoint as transformers loads it.
+"""Accounts for every tensor of a checkpoint as transformers loads it.
 
 transformers skips a tensor that it has no place for, and casts one of any type. Here each tensor is loaded, or is
 carried to a saved model, or is known to hold nothing. Any other is an error, before a weight is read.
@@ -39,7 +39,7 @@ _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 
 @dataclass
 class LoadReport:
-    """What loading found. A loaded model keeps it as `load_report`."""
+    """Records what loading a checkpoint found. A loaded model keeps it as `load_report`."""
 
     carried: Tensors = field(default_factory=dict)  # what the model has no place for, and a saved model gets
     absent: set[str] = field(default_factory=set)  # the model's tensors that the checkpoint lacks, tied ones too
@@ -73,14 +73,16 @@ def accounted_for(base: ModelInfo, language_model: Callable[[], Any]) -> Iterato
             raise InputError(f"{place} holds an adapter as well as a model.\n  {fix}")
         stored = _read(_with_shards_beside(checkpoint_files), place)
         is_packed = base.dequantised_from in PACKED_KINDS
-        tensors: Tensors = with_packed_weights(stored, base.quantization_config, place) if is_packed else dict(stored)
+        tensors: Tensors = dict(stored)
+        if is_packed:
+            tensors = with_packed_weights(stored, base.quantization_config, place)
         transforms = load_config.weight_mapping or []
         targets = _targets(tensors, model, transforms)
         _require_plain_types(tensors, targets, model, load_config.hf_quantizer, place)
         repeated = _repeated(tensors, targets, place)
 
         unused = {name: tensor for name, tensor in tensors.items() if name not in targets}
-        unused = _without_empty(unused, model, transforms, is_packed)
+        unused = _without_dispensable(unused, model, transforms, is_packed)
         carried = unused if base.spec.unused_tensors == "carry" else _to_carry(unused, model, base)
         unknown = unused.keys() - carried.keys()
         if unknown and base.scalar:  # the old head, and anything else that only the language model knows
@@ -135,7 +137,7 @@ def _are_equal(first: Tensor | PackedWeight, second: Tensor | PackedWeight) -> b
 
 @dataclass(frozen=True)
 class _Target:
-    """The model's tensor that a stored tensor goes to."""
+    """Names the model's tensor that a stored tensor goes to."""
 
     name: str
     is_converted: bool  # the stored tensor may be only a part of it, as one expert is of a stack
@@ -145,7 +147,8 @@ def _targets(
     names: Collection[str], model: Any, transforms: list[Any], places: dict[str, Tensor] | None = None
 ) -> dict[str, _Target]:
     """Returns where transformers' renaming puts each stored tensor, among `places` or else the model's state dict."""
-    places = model.state_dict() if places is None else places
+    if places is None:
+        places = model.state_dict()
     transforms = copy.deepcopy(transforms)  # some remember the names that they have seen, in this order
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
@@ -159,7 +162,7 @@ def _targets(
     return targets
 
 
-def _without_empty(unused: Tensors, model: Any, transforms: list[Any], is_packed: bool) -> Tensors:
+def _without_dispensable(unused: Tensors, model: Any, transforms: list[Any], is_packed: bool) -> Tensors:
     """Returns the tensors but for old constants, buffers that the model computes, and scales for activations."""
     computed = _targets(unused, model, transforms, dict(model.named_buffers(remove_duplicate=False)))
     return {
@@ -174,7 +177,12 @@ def _to_carry(unused: Tensors, model: Any, base: ModelInfo) -> Tensors:
     declared = model._keys_to_ignore_on_load_unexpected or ()
     depth = getattr(base.text_config, "num_hidden_layers", 0)
     counts = (getattr(base.text_config, key, None) or 0 for key in ("num_nextn_predict_layers", "num_mtp_layers"))
-    layer_of = {name: int(found[1]) for name in unused if (found := _LAYER.search(name))}
+    layer_of = {}
+    for name in unused:
+        numbered = _LAYER.search(name)
+        if numbered:
+            layer_of[name] = int(numbered[1])
+    # The prediction layers are numbered after the model's. The config counts them, or their eh_proj shows them.
     predicting = set(range(depth, depth + max(counts)))
     predicting |= {layer for name, layer in layer_of.items() if layer >= depth and ".eh_proj." in name}
     return {
@@ -195,7 +203,7 @@ def _repeated(tensors: Tensors, targets: dict[str, _Target], place: str) -> set[
     for target_name, (first, *others) in sources.items():
         for other in others:
             converted = (targets[first].is_converted, targets[other].is_converted)
-            if all(converted):
+            if all(converted):  # each is a part of the target
                 continue
             if any(converted) or not _are_equal(tensors[first], tensors[other]):
                 raise InputError(f"{place} has both {first} and {other} for {target_name}.\n  Remove one of the two.")
@@ -204,7 +212,7 @@ def _repeated(tensors: Tensors, targets: dict[str, _Target], place: str) -> set[
 
 
 def _require_plain_types(tensors: Tensors, targets: dict[str, _Target], model: Any, quantizer: Any, place: str) -> None:
-    """Refuses codes that would be cast as if they were a weight's values."""
+    """Raises an InputError for quantised codes that transformers would cast as if they were a weight's values."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for name, target in targets.items():
         tensor = tensors[name]
@@ -220,6 +228,7 @@ def _require_plain_types(tensors: Tensors, targets: dict[str, _Target], model: A
 
 
 def _require_none_unused(names: Collection[str], model: Any, base: ModelInfo) -> None:
+    """Raises an InputError if there are `names`: stored tensors that the model has no place for."""
     if not names:
         return
     cause = f"{base.key}: {base.spec.name} holds {listing(sorted(names), 3)}, which {type(model).__name__} would leave"
@@ -230,7 +239,7 @@ def _require_none_unused(names: Collection[str], model: Any, base: ModelInfo) ->
 
 
 def _require_fitting_shapes(result: Any, place: str) -> None:
-    """Names the tensor, which transformers does only in its log."""
+    """Raises an InputError that names a tensor of the wrong shape, which transformers does only in its log."""
     fix = "Give it the config.json that it was made with."
     if result.mismatched_keys:
         name, stored, wanted = min(result.mismatched_keys)

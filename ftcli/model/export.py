@@ -1,4 +1,4 @@
-"""Saving a plain transformers or PEFT folder, with the tokenizer, template and stop tokens that training used.
+"""Saves a plain transformers or PEFT folder, with the tokenizer, template and stop tokens that training used.
 
 An update is often far smaller than the gap between two bf16 numbers, so rounding to the nearest would put most weights
 back where they began. Stochastic rounding takes either neighbour, the nearer one more often, and keeps the mean.
@@ -27,7 +27,7 @@ from ftcli.model.base import ModelInfo
 from ftcli.model.carrying import INDEX, WEIGHTS
 from ftcli.model.checkpoint import load_report
 from ftcli.model.compatibility import write_for_older_transformers
-from ftcli.model.scratch import Scratch, in_parts
+from ftcli.model.scratch import Scratch, in_chunks
 from ftcli.model.vision import save_processor
 
 SHARD_BYTES = 5 * 10**9
@@ -44,18 +44,22 @@ class Exporter:
     template: str | None
     stop_ids: list[int]
     trained_in: torch.dtype
-    rounds_to_nearest: bool = False  # as the model does when it computes, for a server that is to agree with it
+    rounds_to_nearest: bool = False  # as the model does when it computes, for a server that must agree with it
     processor: ImageProcessor | None = None  # if it was given images
 
     @property
     def saves_adapter(self) -> bool:
-        """A reward model is saved whole: an adapter cannot carry the config that makes transformers read it rightly."""
+        """Returns whether the folder gets an adapter, and not a whole model.
+
+        A reward model is saved whole: an adapter cannot carry the config that makes transformers read it rightly.
+        """
         return self.adapter is not None and not self.base.scalar
 
     def save(self, weights: dict[str, Tensor], folder: Path) -> None:
-        """`weights` are named as in the model's state dict; for an adapter, the trained ones are enough.
+        """Writes the model or adapter with these `weights` to `folder`, with its config and tokenizer.
 
-        Those of the model's parameters that require a gradient are taken to have been trained.
+        `weights` are named as in the model's state dict; for an adapter, the trained ones are enough.
+        The model's parameters that require a gradient are taken to have been trained.
         """
         if self.adapter is not None and not self.saves_adapter:
             model = merged(self.base, self.adapter, weights, self.trained_in)
@@ -72,7 +76,10 @@ class Exporter:
     def save_streamed(
         self, parts: Iterable[dict[str, Tensor]], folder: Path, shard_bytes: int, scratch: Scratch
     ) -> None:
-        """Saves a plain model whose weights come a part at a time. The next part is asked for when one is rounded."""
+        """Writes a plain model to `folder`, from weights that come in parts, so that it is never whole in memory.
+
+        Each part is rounded and copied to `scratch` before the next is asked for.
+        """
         parameters = dict(self.model.named_parameters(remove_duplicate=False))
         tied = self.model.all_tied_weights_keys.items()
         left_out = {name for name, source in tied if parameters.get(name) is parameters.get(source)}
@@ -80,20 +87,21 @@ class Exporter:
 
         def rounded(part: dict[str, Tensor]) -> dict[str, Tensor]:
             names = (name for name in part if name not in left_out)
-            return {name: scratch.copy(self._cast_one(name, part[name], parameters)) for name in names}
+            return {name: scratch.copy(self._cast_weight(name, part[name], parameters)) for name in names}
 
-        self._save_whole({}, folder)
+        self._save_whole({}, folder)  # only the config
         write_shards(self.model, map(rounded, parts), folder, shard_bytes, scratch)
         self._save_the_rest(folder)
 
     def _save_the_rest(self, folder: Path) -> None:
-        """All but the model's own weights and config."""
+        """Writes all but the model's weights and config: carried tensors, stop tokens, tokenizer and processor."""
         if self.adapter is None and not self.base.scalar:
             carrying.add_tensors(load_report(self.model).carried_tensors(self.dtype), folder)
         if not self.base.scalar:
             self._save_generation_config(folder)
         tokenizer = copy.copy(self.base.tokenizer)
-        if not isinstance(tokenizer.chat_template, dict) or self.template not in tokenizer.chat_template.values():
+        has_template = isinstance(tokenizer.chat_template, dict) and self.template in tokenizer.chat_template.values()
+        if not has_template:  # several named templates are kept, if training used one of them
             tokenizer.chat_template = self.template
         tokenizer.save_pretrained(folder)
         write_for_older_transformers(folder, tokenizer)
@@ -103,39 +111,45 @@ class Exporter:
             carrying.copy_files(self.base.spec, folder)
 
     def _cast(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Tied weights stay one tensor, which is how transformers knows to write them once."""
+        """Returns the weights on the CPU, in the type that they are saved in."""
         parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        # Tied weights must stay one tensor, which is how transformers knows to write them once.
         done: dict[tuple[int, torch.Size], Tensor] = {}
         result = {}
         for name, tensor in weights.items():
             key = (tensor.data_ptr(), tensor.shape)
             if key not in done:
-                done[key] = self._cast_one(name, tensor, parameters)
+                done[key] = self._cast_weight(name, tensor, parameters)
             result[name] = done[key]
         return result
 
-    def _cast_one(self, name: str, tensor: Tensor, parameters: dict[str, Tensor]) -> Tensor:
+    def _cast_weight(self, name: str, tensor: Tensor, parameters: dict[str, Tensor]) -> Tensor:
         tensor = tensor.detach().cpu()
-        exact = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
-        stays = any(part in name for part in exact) or _ending(name) in self._stored_in_fp32
-        if stays or name not in parameters or not tensor.is_floating_point():
+        fp32_modules = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
+        stays_fp32 = any(module in name for module in fp32_modules) or _ending(name) in self._stored_in_fp32
+        if stays_fp32 or name not in parameters or not tensor.is_floating_point():
             return tensor
         return self._rounded(name, tensor, parameters[name].requires_grad)
 
     @cached_property
     def _stored_in_fp32(self) -> Collection[str]:
-        """A half-precision checkpoint may keep a few weights in fp32. Saved in its own type, so does this model."""
+        """Returns the `_ending` of each weight that a half-precision base checkpoint keeps in fp32.
+
+        A model that is saved in the checkpoint's type keeps them in fp32 too.
+        """
         if self.adapter is not None or self.dtype != self.base.config.dtype or self.dtype == torch.float32:
             return ()
         stored = carrying.stored_tensors(self.base.spec)
-        wide = {_ending(name) for name, (_, kind) in stored.items() if kind == "F32"}
-        return wide if any(kind in ("BF16", "F16") for _, kind in stored.values()) else ()
+        if not any(kind in ("BF16", "F16") for _, kind in stored.values()):
+            return ()
+        return {_ending(name) for name, (_, kind) in stored.items() if kind == "F32"}
 
     def _rounded(self, name: str, tensor: Tensor, trained: bool) -> Tensor:
+        """Returns a weight in the saved type, rounded stochastically if it was trained. It must stay finite."""
         if trained and not self.rounds_to_nearest and self.dtype.itemsize < tensor.itemsize:
             tensor = round_stochastically(tensor, self.dtype, seed=zlib.crc32(name.encode()))
         tensor = tensor.to(self.dtype)
-        if not all(part.isfinite().all() for part in in_parts(tensor)):
+        if not all(chunk.isfinite().all() for chunk in in_chunks(tensor)):
             fix = "Lower optimizer.learning_rate, or set trainer.save_dtype to bf16 or fp32."
             raise RunError(f"{name} is not finite as {self.dtype}, so the model was not saved.\n  {fix}")
         return tensor
@@ -161,17 +175,21 @@ class Exporter:
 
 
 def _ending(name: str) -> str:
-    """Checkpoints and models differ in how their names begin."""
+    """Returns the last three parts of a weight's name. Checkpoints and models differ in how their names begin."""
     return ".".join(name.split(".")[-3:])
 
 
 def round_stochastically(weights: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
-    """A value that `dtype` holds exactly stays as it is."""
+    """Rounds each value to one of its two neighbours in `dtype`, at random, so that the mean is kept.
+
+    A value that `dtype` holds exactly stays as it is.
+    """
     rng = torch.Generator().manual_seed(seed)
     result = weights.to(dtype, copy=True, memory_format=torch.contiguous_format)
-    for exact, nearest in zip(in_parts(weights), in_parts(result), strict=True):
+    for exact, nearest in zip(in_chunks(weights), in_chunks(result), strict=True):
         error = exact - nearest
-        other = torch.nextafter(nearest, torch.where(error > 0, torch.inf, -torch.inf).to(dtype))
+        direction = torch.where(error > 0, torch.inf, -torch.inf).to(dtype)
+        other = torch.nextafter(nearest, direction)  # the neighbour on the exact value's other side
         chance = error / (other.float() - nearest)
         nearest.copy_(torch.where(torch.rand(exact.shape, generator=rng) < chance, other, nearest))
     return result
@@ -180,12 +198,15 @@ def round_stochastically(weights: Tensor, dtype: torch.dtype, seed: int) -> Tens
 def write_shards(
     model: Any, parts: Iterable[dict[str, Tensor]], folder: Path, shard_bytes: int, scratch: Scratch
 ) -> None:
-    """A part is a block's weights, or all the others, as the state dict names them. Each has storage of its own."""
+    """Writes weights to `folder` as safetensors files of about `shard_bytes`, with an index if there are several.
+
+    A part is a block's weights, or all the others, as the state dict names them. No two weights may share storage.
+    """
     tensors = (item for part in parts for item in _as_stored(model, part, scratch))
     shards: dict[Path, list[str]] = {}
     total = 0
     for shard in map(dict, runs_of(tensors, lambda item: item[1].nbytes, shard_bytes)):
-        path = folder / f"shard-{len(shards)}"  # its name needs their number
+        path = folder / f"shard-{len(shards)}"  # its final name holds the number of shards, which is not yet known
         save_file(shard, path, {"format": "pt"})
         shards[path] = list(shard)
         total += sum(tensor.nbytes for tensor in shard.values())
@@ -202,7 +223,9 @@ def write_shards(
 
 
 def _as_stored(model: Any, part: dict[str, Tensor], scratch: Scratch) -> Iterator[tuple[str, Tensor]]:
-    """With the names and shapes of the checkpoint that the model came from, which are those that servers read."""
+    """Yields the weights with the names and shapes of the base checkpoint, which are those that servers read."""
     given = set(part.values())
     for name, tensor in revert_weight_conversion(model, part).items():
-        yield name, tensor if tensor in given else scratch.copy(tensor)
+        if tensor not in given:  # the conversion made it, in memory or as a view
+            tensor = scratch.copy(tensor)
+        yield name, tensor

@@ -1,4 +1,4 @@
-"""Loading weights in the checkpoint's own architecture, and telling its language model from the rest."""
+"""Loads a model's weights in the checkpoint's architecture, or builds the model without them."""
 
 import copy
 from collections.abc import Sequence
@@ -35,26 +35,29 @@ from ftcli.model.quantised import (
 from ftcli.model.structure import body_of, head_of, image_modules, quantised_layers, text_modules
 from ftcli.model.unpacking import PACKED_KINDS
 
-ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # a variable; without it transformers reads the whole checkpoint ahead
+# Without this environment variable, transformers reads the whole checkpoint ahead.
+ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 def auto_class(base: ModelInfo) -> Any:
-    """For some multimodal checkpoints AutoModelForCausalLM loads the text part alone, as another architecture."""
-    config = base.config
+    """Returns the transformers Auto class that loads the checkpoint in its saved architecture."""
     if base.scalar:
         return AutoModelForSequenceClassification
-    whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
-    return AutoModelForImageTextToText if whole in (config.architectures or ()) else AutoModelForCausalLM
+    # For some multimodal checkpoints, AutoModelForCausalLM would load the text part alone, as another architecture.
+    multimodal = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(base.config.model_type)
+    if multimodal in (base.config.architectures or ()):
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
 
 
 def has_text_only_class(base: ModelInfo) -> bool:
-    """Whether AutoModelForCausalLM would load another architecture than the one that ftcli trains."""
+    """Returns whether AutoModelForCausalLM would load only the text part of this multimodal checkpoint."""
     causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(base.config.model_type)
     return auto_class(base) is AutoModelForImageTextToText and causal not in base.config.architectures
 
 
 def needs_eager_attention(base: ModelInfo) -> bool:
-    """SDPA has no soft-cap."""
+    """Returns whether the model soft-caps its attention logits, which SDPA cannot do."""
     return bool(getattr(base.text_config, "attn_logit_softcapping", None))
 
 
@@ -66,36 +69,30 @@ def _options(base: ModelInfo, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def _keep_weights_still(model: Any) -> None:
-    """In evaluation mode RWKV divides its own weights in place, for fp16's sake. They would be saved so."""
+    """Stops RWKV from dividing its weights in place in evaluation mode, for fp16's sake. They would be saved so."""
     if getattr(model.config, "rescale_every", 0):
         model.config.rescale_every = 0
 
 
 def load_model(base: ModelInfo, dtype: torch.dtype, device: torch.device | None = None) -> Any:
-    """Each weight goes straight to `device`, and is quantised there if it is to be. The default is the CPU."""
+    """Returns the model with its weights on `device`, by default the CPU.
+
+    Each weight goes straight to the device, and is quantised there if the recipe asks for that.
+    """
     model, has_new_head = load_weights(base, dtype, device)
     return finish_loading(model, base, has_new_head)
 
 
 def load_weights(base: ModelInfo, dtype: torch.dtype, device: torch.device | None = None) -> tuple[Any, bool]:
-    """The checkpoint as it is, and whether it lacked the reward head that it now has."""
-    device = device or torch.device("cpu")
-    # Or it would fetch kernels, and swap them in training mode, after the self-check.
-    more: dict[str, Any] = {"use_kernels": False}
-    if base.dequantised_from in PACKED_KINDS:
-        more["config"] = _unquantised_config(base)
-    elif base.scalar:
-        more["num_labels"] = 1
-    if base.spec.quantization:
-        more |= loading_options(
-            base.spec.quantization, base.config, unquantised_modules(base) if base.sees_images else None
-        )
-    if base.spec.quantization or base.dequantised_from or device.type != "cpu":
-        more["device_map"] = {"": device}
+    """Loads a checkpoint, without `finish_loading`. Returns the model, and whether its reward head is a new one.
+
+    It raises an InputError if any other weight is missing from the checkpoint.
+    """
+    options = _options(base, dtype) | _checkpoint_options(base, device or torch.device("cpu"))
     language_model = partial(skeleton, replace(base, scalar=False), dtype)
     with explained(base.spec, base.key), accounted_for(base, language_model):
         model, report = auto_class(base).from_pretrained(
-            base.spec.name, revision=base.spec.revision, output_loading_info=True, **_options(base, dtype), **more
+            base.spec.name, revision=base.spec.revision, output_loading_info=True, **options
         )
     if quantised_layers(model):
         correct_cpu_dequantising()
@@ -103,12 +100,32 @@ def load_weights(base: ModelInfo, dtype: torch.dtype, device: torch.device | Non
         finish_dequantising(model, dtype)
     make_trainable_through(model, dtype)
     _keep_weights_still(model)
+
     missing = set(report["missing_keys"]) | unreported_missing(model)
-    new_head = base.scalar and not is_classifier(base.config) and "score.weight" in missing
-    if names := sorted(missing - ({"score.weight"} if new_head else set())):
-        cause = f"{base.key}: {base.spec.name} has no weights for {listing(names, 3)}, which would start random."
+    has_new_head = base.scalar and not is_classifier(base.config) and "score.weight" in missing
+    if has_new_head:
+        missing.remove("score.weight")
+    if missing:
+        names = listing(sorted(missing), 3)
+        cause = f"{base.key}: {base.spec.name} has no weights for {names}, which would start random."
         raise InputError(f"{cause}\n  Give a whole causal language model.")
-    return model, new_head
+    return model, has_new_head
+
+
+def _checkpoint_options(base: ModelInfo, device: torch.device) -> dict[str, Any]:
+    """Returns the arguments that `from_pretrained` needs beyond those of `from_config`."""
+    # With kernels on, transformers would fetch some, and swap them in in training mode, after the self-check.
+    options: dict[str, Any] = {"use_kernels": False}
+    if base.dequantised_from in PACKED_KINDS:
+        options["config"] = _unquantised_config(base)
+    elif base.scalar:
+        options["num_labels"] = 1
+    if base.spec.quantization:
+        skipped = unquantised_modules(base) if base.sees_images else None
+        options |= loading_options(base.spec.quantization, base.config, skipped)
+    if base.spec.quantization or base.dequantised_from or device.type != "cpu":
+        options["device_map"] = {"": device}
+    return options
 
 
 def _unquantised_config(base: ModelInfo) -> Any:
@@ -122,13 +139,17 @@ def _unquantised_config(base: ModelInfo) -> Any:
 
 
 def unquantised_modules(base: ModelInfo) -> list[str]:
-    """The head, as always; and the modules for images, which are small, may train, and are exported as they are."""
+    """Returns the names of the modules that quantising must skip: the head, and the modules for images.
+
+    The modules for images are small, may train, and are exported as they are.
+    """
     model = skeleton(base, torch.float32)
-    return [*image_modules(model), *(name for name, module in model.named_modules() if module is head_of(model))]
+    head_names = [name for name, module in model.named_modules() if module is head_of(model)]
+    return [*image_modules(model), *head_names]
 
 
 def finish_loading(model: Any, base: ModelInfo, has_new_head: bool) -> Any:
-    """Gives the model rows for any new tokens, and readies its reward head."""
+    """Adds embedding rows for any new tokens and prepares a reward head, in place. Returns the model."""
     if base.grown:
         torch.manual_seed(0)  # new rows are the mean of the old, plus a trace of noise
         model.resize_token_embeddings(base.text_config.vocab_size)
@@ -138,7 +159,7 @@ def finish_loading(model: Any, base: ModelInfo, has_new_head: bool) -> Any:
 
 
 def load_dequantised(base: ModelInfo, trained_in: torch.dtype, dtype: torch.dtype) -> Any:
-    """A model that was trained quantised, as an ordinary one on the CPU with the rounded weights that training saw."""
+    """Returns a model that was trained quantised as an ordinary one on the CPU, with the rounding that it saw."""
     model = load_model(base, trained_in)
     if not stored_as(base.config):
         _undo_other_rounding(model, base)
@@ -147,44 +168,46 @@ def load_dequantised(base: ModelInfo, trained_in: torch.dtype, dtype: torch.dtyp
 
 
 def _undo_other_rounding(model: Any, base: ModelInfo) -> None:
-    """Only the quantised layers that text passes through stay as training saw them. A vision tower is the base's."""
+    """Restores the checkpoint's exact values in all but the language model's quantised layers."""
     exact = load_model(replace(base, spec=base.spec.model_copy(update={"quantization": None})), base.config.dtype)
     in_text = text_modules(model)
     for name in quantised_layers(model).keys() - in_text.keys():
         model.set_submodule(name, exact.get_submodule(name))
     for name, parameter in model.named_parameters():
-        if type(parameter) is nn.Parameter:
+        if type(parameter) is nn.Parameter:  # a quantised weight is of a subclass
             parameter.data = exact.get_parameter(name).data
 
 
 @torch.no_grad()
 def _prepare_reward_head(model: Any, base: ModelInfo, is_new: bool) -> None:
-    """A new head starts small, so that the first rewards are near zero and not noise to be unlearnt."""
+    """Initialises a new reward head, and checks that the model scores its last token with one linear layer."""
     head = getattr(model, "score", None)
     ids = torch.tensor([base.tokenizer.encode("a b", add_special_tokens=False)], device=model.device)
     if type(head) is nn.Linear and head.bias is None:
-        if is_new:
+        if is_new:  # it starts small, so that the first rewards are near zero and not noise to be unlearnt
             noise = torch.randn(head.weight.shape, generator=torch.Generator().manual_seed(0))
             head.weight.copy_(noise * 0.05 / head.in_features**0.5)
-        if torch.allclose(model(input_ids=ids).logits, head(body_of(model)(input_ids=ids)[0])[:, -1], 1e-2, 1e-4):
+        stock_reward = model(input_ids=ids).logits
+        hidden = body_of(model)(input_ids=ids)[0]
+        if torch.allclose(stock_reward, head(hidden)[:, -1], rtol=1e-2, atol=1e-4):
             return
     cause = f"base_model: {type(model).__name__} does not score the last token with one linear layer."
     raise InputError(f"{cause}\n  Choose another model for a reward model.")
 
 
 def parameter_shapes(model: nn.Module) -> list[tuple[str, torch.Size]]:
-    """Each parameter's name and shape, from which another rank can build the same model."""
+    """Returns each parameter's name and shape, from which another rank can build the same model."""
     return [(name, parameter.shape) for name, parameter in model.named_parameters()]
 
 
 def skeleton(base: ModelInfo, dtype: torch.dtype) -> Any:
-    """The model's modules and shapes, from its config alone."""
+    """Builds the model from its config on the meta device. Neither its weights nor its buffers have values."""
     with torch.device("meta"):
         return _from_config(base, dtype)
 
 
 def without_weights(base: ModelInfo, dtype: torch.dtype) -> Any:
-    """The model's modules and buffers, with no memory behind its weights."""
+    """Builds the model from its config with real buffers, and with its weights on the meta device."""
     with init_empty_weights(include_buffers=False):
         return _from_config(base, dtype)
 
@@ -195,7 +218,10 @@ def _from_config(base: ModelInfo, dtype: torch.dtype) -> Any:
 
 
 def meta_model_like(base: ModelInfo, dtype: torch.dtype, shapes: list[tuple[str, torch.Size]]) -> Any:
-    """The modules of the loaded model that `shapes` describes, with no memory behind their weights."""
+    """Builds a model with its weights on the meta device, whose `parameter_shapes` are `shapes`.
+
+    A sharded engine then fills it from the rank that loaded the checkpoint.
+    """
     model = without_weights(base, dtype)
     model.tie_weights()
     _keep_weights_still(model)
@@ -209,9 +235,12 @@ def meta_model_like(base: ModelInfo, dtype: torch.dtype, shapes: list[tuple[str,
 
 
 def train_text_weights(model: Any, others: Sequence[str] = ()) -> None:
-    """Full fine-tuning, of the language model and the modules that are named. The rest is frozen and said to be."""
-    used = {parameter for module in text_modules(model).values() for parameter in module.parameters(recurse=False)}
-    used |= {parameter for name in others for parameter in model.get_submodule(name).parameters()}
-    used |= set(body_of(model).parameters(recurse=False) if others else ())  # such as LLaVA-NeXT's image_newline
+    """Freezes every weight but the language model's and those of the modules named in `others`."""
+    trained = {weight for module in text_modules(model).values() for weight in module.parameters(recurse=False)}
+    for name in others:
+        trained.update(model.get_submodule(name).parameters())
+    if others:
+        trained.update(body_of(model).parameters(recurse=False))  # such as LLaVA-NeXT's image_newline
     for parameter in model.parameters():
-        parameter.requires_grad_(parameter.requires_grad and parameter in used)
+        if parameter not in trained:
+            parameter.requires_grad_(False)

@@ -1,4 +1,4 @@
-"""A model that computes in fp32 on the CPU while its weights stay in files, so it may be far larger than memory.
+"""Loads a model that computes in fp32 on the CPU while its weights stay in files, so it may be larger than memory.
 
 transformers loads it as usual, a weight at a time. Each weight is then exchanged for the checkpoint's own copy of it.
 One that was made in loading, as stacked experts and dequantised layers are, goes to a scratch file instead.
@@ -22,26 +22,29 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from ftcli.model.base import ModelInfo
 from ftcli.model.carrying import stored_tensors
 from ftcli.model.loading import ONE_AT_A_TIME, finish_loading, load_dequantised, load_weights, without_weights
-from ftcli.model.scratch import SMALL, Scratch, in_parts, is_in_a_file
+from ftcli.model.scratch import SMALL, Scratch, in_chunks, is_in_a_file
 from ftcli.model.structure import checkpointable_blocks
 
 _WIDE_IN_MEMORY = 1 << 28  # bytes of a weight that is widened for a moment
 
 
 def load_mapped(base: ModelInfo, trained_in: torch.dtype, scratch: Scratch) -> Any:
-    """With the rounded weights that training saw, if the model is quantised."""
+    """Returns the model with its weights mapped from files. A quantised model has the rounding that training saw."""
     if base.spec.quantization:
         with _kept_in_files(scratch, None):
             return _computing_in_fp32(load_dequantised(base, trained_in, trained_in), base, scratch)
-    is_unpacked_to_bf16 = base.dequantised_from and trained_in == torch.bfloat16
-    with _kept_in_files(scratch, None if base.dequantised_from else _Checkpoint(base)):
-        model, has_new_head = load_weights(base, torch.bfloat16 if is_unpacked_to_bf16 else torch.float32)
+    dtype = torch.float32
+    if base.dequantised_from and trained_in == torch.bfloat16:
+        dtype = torch.bfloat16  # training saw the dequantised weights rounded to this
+    checkpoint = None if base.dequantised_from else _Checkpoint(base)
+    with _kept_in_files(scratch, checkpoint):
+        model, has_new_head = load_weights(base, dtype)
     return finish_loading(_computing_in_fp32(model, base, scratch), base, has_new_head)
 
 
 @contextmanager
 def widened(block: nn.Module, scratch: Scratch) -> Iterator[None]:
-    """The block has fp32 copies of its weights. They may be changed, and are dropped afterwards."""
+    """Gives a block fp32 copies of its weights inside the `with`. Changes to the copies are dropped afterwards."""
     narrow = {parameter: parameter.data for parameter in block.parameters() if parameter.is_floating_point()}
     try:
         for parameter, weight in narrow.items():
@@ -53,11 +56,12 @@ def widened(block: nn.Module, scratch: Scratch) -> Iterator[None]:
 
 
 def _computing_in_fp32(model: Any, base: ModelInfo, scratch: Scratch) -> Any:
+    """Makes each block widen its weights to fp32 while it runs, widens all other weights, and returns the model."""
     running: dict[nn.Module, ExitStack] = defaultdict(ExitStack)
     blocks = checkpointable_blocks(model).values()
     for block in blocks:
-        block.register_forward_pre_hook(lambda one, _: running[one].enter_context(widened(one, scratch)))
-        block.register_forward_hook(lambda one, *_: running[one].close(), always_call=True)
+        block.register_forward_pre_hook(lambda module, _: running[module].enter_context(widened(module, scratch)))
+        block.register_forward_hook(lambda module, *_: running[module].close(), always_call=True)
 
     inside = {parameter for block in blocks for parameter in block.parameters()}
     for parameter in model.parameters():
@@ -69,7 +73,7 @@ def _computing_in_fp32(model: Any, base: ModelInfo, scratch: Scratch) -> Any:
 
 
 def _widen_buffers(model: Any, base: ModelInfo) -> None:
-    """A model that was loaded in half precision has rounded its constants too, such as Gemma's embedding scale."""
+    """Restores the buffers to fp32. Loading in half precision rounds constants too, such as Gemma's embedding scale."""
     exact = dict(without_weights(base, torch.float32).named_buffers())
     stored = model.state_dict().keys()
     for name, buffer in model.named_buffers():
@@ -78,7 +82,7 @@ def _widen_buffers(model: Any, base: ModelInfo) -> None:
 
 
 class _Checkpoint:
-    """A checkpoint's large tensors, as they lie in its files. They are found by value, since loading renames them."""
+    """Holds a checkpoint's large tensors as views of its files, and finds them by value, since loading renames them."""
 
     def __init__(self, base: ModelInfo) -> None:
         self._by_start = defaultdict(list)
@@ -89,13 +93,15 @@ class _Checkpoint:
 
     @staticmethod
     def _start(tensor: Tensor) -> tuple[torch.Size, bytes]:
-        return tensor.shape, in_parts(tensor)[0][:64].float().numpy().tobytes()
+        """Returns a key to look a tensor up by: its shape and its first values."""
+        return tensor.shape, in_chunks(tensor)[0][:64].float().numpy().tobytes()
 
     def take(self, weight: Tensor) -> Tensor | None:
-        """The tensor that equals `weight`, if there is one. No two weights get the same."""
+        """Returns the stored tensor that equals `weight`, or None. Each is returned only once."""
         alike = self._by_start[self._start(weight)]
         for index, tensor in enumerate(alike):
-            if all(torch.equal(a.float(), b) for a, b in zip(in_parts(tensor), in_parts(weight), strict=True)):
+            pairs = zip(in_chunks(tensor), in_chunks(weight), strict=True)
+            if all(torch.equal(stored.float(), loaded) for stored, loaded in pairs):
                 return alike.pop(index)
         return None
 
@@ -111,7 +117,9 @@ def _kept_in_files(scratch: Scratch, checkpoint: _Checkpoint | None) -> Iterator
         is_loaded = getattr(parameter, "_is_hf_initialized", False)  # or its values are still to come
         if checkpoint and is_loaded and weight.dtype == torch.float32:
             stored = checkpoint.take(weight)
-            parameter.data = scratch.copy(weight, _narrowest(weight)) if stored is None else stored
+            if stored is None:
+                stored = scratch.copy(weight, _narrowest(weight))
+            parameter.data = stored
         elif weight.nbytes >= SMALL:
             parameter.data = scratch.copy(weight)
 
@@ -120,8 +128,8 @@ def _kept_in_files(scratch: Scratch, checkpoint: _Checkpoint | None) -> Iterator
 
 
 def _narrowest(weight: Tensor) -> torch.dtype:
-    """The type that holds these values exactly."""
+    """Returns a half-precision type that holds the weight's values exactly, or else its present type."""
     for dtype in (torch.bfloat16, torch.float16):
-        if all(torch.equal(part.to(dtype).float(), part) for part in in_parts(weight)):
+        if all(torch.equal(chunk.to(dtype).float(), chunk) for chunk in in_chunks(weight)):
             return dtype
     return weight.dtype

@@ -1,4 +1,4 @@
-"""What a model's position encoding allows: how long a sequence may be, and which may share a forward pass."""
+"""Tells what a model's position encoding allows: how long a sequence may be, and which may share a pass."""
 
 import re
 from typing import Any
@@ -9,13 +9,15 @@ _NUMBERED_AFTER_PADDING = re.compile("roberta|camembert|data2vec|xmod")  # their
 
 
 def _ropes(config: Any) -> list[dict[str, Any]]:
-    """One set of RoPE parameters, or one per layer type."""
+    """Returns the config's sets of RoPE parameters: a single set, or a set for each type of layer."""
     parameters = getattr(config, "rope_parameters", None) or {}
-    return [parameters] if "rope_type" in parameters else [p for p in parameters.values() if isinstance(p, dict)]
+    if "rope_type" in parameters:
+        return [parameters]
+    return [rope for rope in parameters.values() if isinstance(rope, dict)]
 
 
 def context_length(config: Any) -> int | None:
-    """The most tokens that the model takes, with any RoPE scaling. None if its config does not say."""
+    """Returns the most tokens that the model takes, with any RoPE scaling, or None if its config does not say."""
     names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
     length = next(filter(None, (getattr(config, name, None) for name in names)), None)
     if not isinstance(length, int) or length <= 0:
@@ -31,7 +33,10 @@ def context_length(config: Any) -> int | None:
 
 
 def rope_group(config: Any, length: int) -> tuple[int, ...]:
-    """LongRoPE and dynamic RoPE pick frequencies from the longest row in a pass. Equal answers, equal frequencies."""
+    """Returns a key that is equal for two sequence lengths if the model gives them the same RoPE frequencies.
+
+    LongRoPE and dynamic RoPE pick frequencies from the longest row in a pass. For other models the key is empty.
+    """
     group: list[int] = []
     for rope in _ropes(config):
         if rope.get("rope_type") == "longrope":
@@ -42,14 +47,17 @@ def rope_group(config: Any, length: int) -> tuple[int, ...]:
 
 
 def dynamic_ropes(model: nn.Module) -> list[nn.Module]:
-    """The rotary embeddings that change with the longest sequence that they have seen."""
+    """Returns the rotary embeddings that change with the longest sequence that they have seen."""
     return [module for module in model.modules() if "dynamic" in str(vars(module).get("rope_type", ""))]
 
 
 def forget_length(rope: Any) -> None:
-    """Dynamic RoPE keeps the frequencies of the longest row that it has seen, so one pass would change the next."""
+    """Resets a dynamic RoPE module to its original frequencies.
+
+    It keeps those of the longest row that it has seen, so one pass would otherwise change the next.
+    """
     for name in [name for name in vars(rope) if name.endswith("max_seq_len_cached")]:
-        prefix = name.removesuffix("max_seq_len_cached")
+        prefix = name.removesuffix("max_seq_len_cached")  # a type of layer, if each has a RoPE
         if getattr(rope, name) > rope.original_max_seq_len:
             setattr(rope, name, rope.original_max_seq_len)
             setattr(rope, f"{prefix}inv_freq", getattr(rope, f"{prefix}original_inv_freq").clone())

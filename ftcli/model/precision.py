@@ -1,4 +1,4 @@
-"""Choosing the arithmetic."""
+"""Chooses the floating-point precision that a device computes in."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,21 +12,23 @@ DTYPES = {Precision.FP32: torch.float32, Precision.BF16: torch.bfloat16, Precisi
 
 
 def precision_of(dtype: torch.dtype | None) -> Precision:
-    """That of a checkpoint's type; fp32 if it states none."""
+    """Returns the Precision of a torch dtype. It is fp32 for None, as when a checkpoint states no type."""
     return next((name for name in DTYPES if DTYPES[name] == dtype), Precision.FP32)
 
 
 def has_bf16(device: torch.device) -> bool:
-    """Whether it computes in bf16 natively. Emulated, bf16 is about ten times slower than fp32."""
+    """Returns whether the device computes in bf16 natively. Emulated, bf16 is about ten times slower than fp32."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    units: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)() if device.type == "cpu" else {}
+    if device.type != "cpu" or not hasattr(torch.cpu, "get_capabilities"):  # older versions of torch lack it
+        return False
+    units = torch.cpu.get_capabilities()
     return bool(units.get("amx_bf16") or units.get("avx512_bf16"))
 
 
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    """Whether CUDA may round the factors of an fp32 product to 10 bits."""
+    """Allows or forbids TF32 inside the block. With it, CUDA rounds the factors of an fp32 product to 10 bits."""
     settings = torch.backends.cuda.matmul
     changes = allowed != (settings.fp32_precision == "tf32")
     if changes:
@@ -38,10 +40,14 @@ def tf32(allowed: bool) -> Iterator[None]:
             settings.allow_tf32 = not allowed
 
 
-def choose_precision(asked: Precision, device: torch.device) -> Precision:
-    """What is asked for, or for auto the fastest that the device does natively."""
-    if asked == Precision.BF16 and device.type == "cuda" and not has_bf16(device):
+def choose_precision(requested: Precision, device: torch.device) -> Precision:
+    """Returns the requested precision, or for auto the fastest that the device computes in natively."""
+    if requested == Precision.BF16 and device.type == "cuda" and not has_bf16(device):
         raise InputError("trainer.precision: this GPU has no bf16.\n  Write auto or fp16.")
-    if asked != Precision.AUTO:
-        return asked
-    return Precision.BF16 if has_bf16(device) else Precision.FP16 if device.type == "cuda" else Precision.FP32
+    if requested != Precision.AUTO:
+        return requested
+    if has_bf16(device):
+        return Precision.BF16
+    if device.type == "cuda":
+        return Precision.FP16
+    return Precision.FP32

@@ -1,4 +1,4 @@
-"""Frozen linear layers in 4 or 8 bits, through bitsandbytes, and checkpoints that are published quantised."""
+"""Keeps frozen linear layers in 4 or 8 bits, through bitsandbytes, and recognises quantised checkpoints."""
 
 import math
 import warnings
@@ -31,21 +31,25 @@ def stored_settings(config: Any) -> dict[str, Any]:
 
 
 def forget_quantisation(config: Any) -> None:
-    """Makes the config that of the dequantised model."""
+    """Removes `quantization_config` from a config, in place, so that it describes the dequantised model."""
     for part in (config, config.get_text_config(decoder=True)):
         vars(part).pop("quantization_config", None)
 
 
 def stored_as(config: Any) -> str | None:
-    """How a checkpoint is quantised already, if it is."""
-    if not (stored := stored_settings(config)):
+    """Returns the name of the checkpoint's quantisation, such as nf4 or fp8, or None if it is not quantised."""
+    stored = stored_settings(config)
+    if not stored:
         return None
-    if stored.get("load_in_4bit") or stored.get("load_in_8bit"):
-        return str(stored.get("bnb_4bit_quant_type", "fp4") if stored.get("load_in_4bit") else Quantization.INT8)
+    if stored.get("load_in_4bit"):
+        return str(stored.get("bnb_4bit_quant_type", "fp4"))
+    if stored.get("load_in_8bit"):
+        return str(Quantization.INT8)
     if is_fp8(stored):
         return "fp8"
     method = str(stored.get("quant_method", "an unknown kind"))
-    if method == "mxfp4" and "gpt_oss" not in (family := getattr(config, "model_type", "")):
+    family = getattr(config, "model_type", "")
+    if method == "mxfp4" and "gpt_oss" not in family:
         return f"mxfp4 for {family}"  # only gpt-oss's layout is known
     if method in ("compressed-tensors", "modelopt"):  # of which FP8 can be loaded
         variant = "with transforms" if stored.get("transform_config") else stored.get("format")
@@ -54,13 +58,17 @@ def stored_as(config: Any) -> str | None:
 
 
 def loading_options(kind: Quantization, config: Any, skipped: list[str] | None) -> dict[str, Any]:
-    """The arguments of `from_pretrained` that quantise a model, unless it is stored so."""
-    settings = SETTINGS[kind] | {"llm_int8_skip_modules": skipped}
-    return {} if stored_as(config) else {"quantization_config": BitsAndBytesConfig(**settings)}
+    """Returns the arguments of `from_pretrained` that quantise all but the `skipped` modules.
+
+    A checkpoint that is stored quantised needs none.
+    """
+    if stored_as(config):
+        return {}
+    return {"quantization_config": BitsAndBytesConfig(**SETTINGS[kind], llm_int8_skip_modules=skipped)}
 
 
 def finish_dequantising(model: Any, dtype: torch.dtype) -> None:
-    """Leaves an ordinary model that can train, from a checkpoint that bitsandbytes wrote."""
+    """Turns a model from a bitsandbytes checkpoint into an ordinary one in `dtype` that can train, in place."""
     if quantised_layers(model):
         dequantise(model, dtype)
     for parameter in model.parameters():
@@ -90,7 +98,10 @@ def correct_cpu_dequantising() -> Any:
 
 
 def make_trainable_through(model: nn.Module, dtype: torch.dtype) -> None:
-    """Each layer computes in `dtype` with its dequantised weight, whatever else is in the batch."""
+    """Makes each quantised layer compute in `dtype` with its dequantised weight, so that gradients pass through.
+
+    Its result then does not depend on what else is in the batch.
+    """
     for layer in quantised_layers(model).values():
         if type(layer).__name__ == "Linear4bit":
             layer.compute_dtype = dtype
@@ -101,8 +112,12 @@ def make_trainable_through(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 def make_shardable(model: nn.Module) -> None:
-    """Each 4-bit weight becomes an ordinary parameter that holds its codes. Its scales stay whole, with the layer."""
-    layers = [one for one in quantised_layers(model).values() if "weight" in one._parameters]  # not peft's wrappers
+    """Turns each 4-bit weight into an ordinary parameter that holds its codes, so that FSDP can shard it.
+
+    Its scales stay whole, with the layer.
+    """
+    # peft's wrappers have the same class names, and no weight.
+    layers = [layer for layer in quantised_layers(model).values() if "weight" in layer._parameters]
     if layers and torch.__version__ < "2.13":  # whose FSDP takes every weight for a floating-point one
         raise InputError("engine.type: fsdp needs torch 2.13 to shard nf4 weights.\n  Upgrade torch, or use ddp.")
     if layers and any("lora_magnitude" in name for name, _ in model.named_parameters()):
@@ -123,11 +138,13 @@ def _nf4_forward(layer: Any, scales: Any, inputs: Tensor) -> Tensor:
 def _int8_forward(layer: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
     scales = layer.weight.SCB[:, None] / 127
     product: Tensor = _Int8Product.apply(inputs.to(dtype), layer.weight.data, scales)  # type: ignore[no-untyped-call]
-    return product if layer.bias is None else product + layer.bias.to(dtype)
+    if layer.bias is None:
+        return product
+    return product + layer.bias.to(dtype)
 
 
 class _Int8Product(torch.autograd.Function):
-    """Dequantises again in the backward pass, so that no whole weight is kept."""
+    """Multiplies by an int8 weight. It dequantises again in the backward pass, so that no full weight is kept."""
 
     @staticmethod
     def forward(context: Any, inputs: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
@@ -141,7 +158,7 @@ class _Int8Product(torch.autograd.Function):
 
 
 def dequantise(model: Any, dtype: torch.dtype) -> None:
-    """Leaves an ordinary model with the rounded weights."""
+    """Replaces the quantised layers with ordinary ones that hold the rounded weights in `dtype`, in place."""
     transposed = [name for name, layer in quantised_layers(model).items() if layer.source_cls is Conv1D]
     model.dequantize(dtype)
     if dtype == torch.float32:

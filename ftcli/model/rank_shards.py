@@ -1,10 +1,10 @@
-"""Loading only one rank's shards of a model.
+"""Loads only one rank's shards of a model.
 
 transformers loads it as usual, a weight at a time, and each is at first only a view of the checkpoint's file. As a
-matrix joins one of the model's layers, this rank's span of it is copied to a tensor of the whole shape. The system
+matrix joins one of the model's layers, this rank's slice of it is copied to a tensor of the whole shape. The system
 gives memory only to the pages that are written, so the rest takes none, and is never read from the file.
 
-The engine must then keep exactly that span. What lies outside the layers, such as the embedding, is loaded whole.
+The engine must then keep exactly that slice. What lies outside the layers, such as the embedding, is loaded whole.
 """
 
 import mmap
@@ -30,53 +30,58 @@ RankSlice = Callable[[torch.Size], slice]  # from a tensor's shape, the flattene
 _HALF = (torch.bfloat16, torch.float16)
 
 
-def load_rank_shards(base: ModelInfo, dtype: torch.dtype, own: RankSlice) -> Any:
-    """The model on the CPU. Outside this rank's spans, the matrices of its layers are zero."""
+def load_rank_shards(base: ModelInfo, dtype: torch.dtype, slice_of: RankSlice) -> Any:
+    """Returns the model on the CPU. Outside this rank's slices, the matrices of its layers are zero."""
     in_layers: set[nn.Module] = set()
 
-    def widened(tensor: Tensor) -> torch.dtype:
-        return dtype if dtype == torch.float32 and tensor.dtype in _HALF else tensor.dtype
+    def final_dtype(tensor: Tensor) -> torch.dtype:
+        if dtype == torch.float32 and tensor.dtype in _HALF:
+            return dtype
+        return tensor.dtype
 
-    def note(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+    def find_layers(parent: nn.Module, _: str, child: nn.Module | None) -> None:
         if isinstance(parent, GradientCheckpointingLayer) and child is not None:
             in_layers.update(child.modules())
 
-    def cut(module: nn.Module, _: str, parameter: nn.Parameter) -> None:
+    def keep_slice(module: nn.Module, _: str, parameter: nn.Parameter) -> None:
         if parameter.is_meta or not getattr(parameter, "_is_hf_initialized", False):  # its values are still to come
             return
         if module in in_layers and parameter.ndim > 1:
-            parameter.data = _only(parameter.data, own(parameter.shape), widened(parameter))
+            parameter.data = _copy_slice(parameter.data, slice_of(parameter.shape), final_dtype(parameter))
         else:
-            parameter.data = parameter.data.to(widened(parameter))
+            parameter.data = parameter.data.to(final_dtype(parameter))
 
     with (
         patch.dict(os.environ, {ONE_AT_A_TIME: "1"}),
         _as_stored() if dtype == torch.float32 else nullcontext(),
-        register_module_module_registration_hook(note),
-        register_module_parameter_registration_hook(cut),
+        register_module_module_registration_hook(find_layers),
+        register_module_parameter_registration_hook(keep_slice),
     ):
         model = load_model(base, dtype)
-    for buffer in model.buffers():
-        buffer.data = buffer.to(widened(buffer), copy=True)
+    for buffer in model.buffers():  # so that none is left as a view of the checkpoint's file
+        buffer.data = buffer.to(final_dtype(buffer), copy=True)
     return model
 
 
 @contextmanager
 def _as_stored() -> Iterator[None]:
-    """To widen a matrix, transformers would read all of it."""
+    """Keeps transformers from widening half-precision matrices to fp32, for which it would read all of each."""
     stock = core_model_loading._materialize_copy
 
     def view(stored: Any, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
         tensor = stock(stored, device)
-        is_left = tensor.ndim > 1 and tensor.dtype in _HALF and dtype == torch.float32
-        return tensor if is_left or dtype is None else tensor.to(dtype)
+        is_widened_later = tensor.ndim > 1 and tensor.dtype in _HALF and dtype == torch.float32
+        if is_widened_later or dtype is None:
+            return tensor
+        return tensor.to(dtype)
 
     with patch.object(core_model_loading, "_materialize_copy", view):
         yield
 
 
-def _only(weight: Tensor, span: slice, dtype: torch.dtype) -> Tensor:
+def _copy_slice(weight: Tensor, kept: slice, dtype: torch.dtype) -> Tensor:
+    """Returns a tensor of `weight`'s shape with only its `kept` elements. The rest is zero and takes no memory."""
     pages = mmap.mmap(-1, weight.numel() * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     flat = torch.frombuffer(pages, dtype=dtype)
-    flat[span] = weight.reshape(-1)[span]
+    flat[kept] = weight.reshape(-1)[kept]
     return flat.view(weight.shape)

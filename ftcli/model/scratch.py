@@ -1,4 +1,4 @@
-"""Tensors that live in files. The system pages them in and out, so together they may be larger than memory."""
+"""Keeps tensors in files. The system pages them in and out, so together they may be larger than memory."""
 
 import tempfile
 from dataclasses import dataclass
@@ -13,28 +13,29 @@ _AT_ONCE = 1 << 22  # elements
 
 @dataclass(frozen=True)
 class Scratch:
-    """A folder for such tensors. Their files have no names, so each one's space is free as soon as it is dropped."""
+    """Makes file-backed tensors in a folder. The files have no names, so each is freed when its tensor is."""
 
     folder: Path
 
     def copy(self, tensor: Tensor, dtype: torch.dtype | None = None, in_memory_below: int = SMALL) -> Tensor:
-        """A contiguous copy that shares nothing with `tensor`."""
+        """Returns a contiguous copy of `tensor` in a file, or in memory if it is under `in_memory_below` bytes."""
         dtype = dtype or tensor.dtype
         tensor = tensor.detach()
         if tensor.numel() * dtype.itemsize < in_memory_below:
             return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
         with tempfile.NamedTemporaryFile(dir=self.folder) as file:
-            for part in in_parts(tensor):  # written before it is mapped, so a full disk is an error and not a crash
-                file.write(part.to(dtype).view(torch.uint8).numpy().data)
+            # The file is written before it is mapped, so that a full disk is an error and not a crash.
+            for chunk in in_chunks(tensor):
+                file.write(chunk.to(dtype).view(torch.uint8).numpy().data)
             file.flush()
             return torch.from_file(file.name, shared=True, size=tensor.numel(), dtype=dtype).view(tensor.shape)
 
 
-def in_parts(tensor: Tensor) -> tuple[Tensor, ...]:
-    """Its elements, a few million at a time."""
+def in_chunks(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Splits the flattened tensor into chunks of a few million elements. They are views, if it is contiguous."""
     return torch.split(tensor.reshape(-1), _AT_ONCE)
 
 
 def is_in_a_file(tensor: Tensor) -> bool:
-    """As one of a Scratch is, or one that safetensors has opened. Only memory that torch allocated can be resized."""
-    return not tensor.untyped_storage().resizable()
+    """Returns whether a tensor is mapped from a file, as a Scratch's are, and those that safetensors opens."""
+    return not tensor.untyped_storage().resizable()  # only memory that torch allocated can be resized

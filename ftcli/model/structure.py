@@ -40,20 +40,21 @@ def _outermost(modules: dict[str, Any]) -> dict[str, Any]:
 
 
 def head_of(model: Any) -> Any:
-    """The layer that gives logits, or a reward."""
+    """Returns the model's output layer: the one that gives logits, or a reward model's score."""
     return model.get_output_embeddings() or getattr(model, "score", None)
 
 
 def body_of(model: Any) -> Any:
-    """The model without its head. Llama 4 misnames that part, so that `base_model` is the whole."""
+    """Returns the model without its output layer."""
     if model.base_model is not model:
         return model.base_model
+    # Llama 4 misnames its body, so that `base_model` is the whole model.
     inner = getattr(model, "language_model", model)
     return getattr(inner, "model", inner)
 
 
 def text_modules(model: Any) -> dict[str, nn.Module]:
-    """The modules that text passes through: all of them, except in a multimodal model."""
+    """Returns the modules that text passes through, by name. Except in a multimodal model, that is all of them."""
     if model.config.get_text_config(decoder=True) is model.config:
         return dict(model.named_modules())
     roots = (model.get_decoder(), model.get_input_embeddings(), head_of(model))
@@ -62,7 +63,7 @@ def text_modules(model: Any) -> dict[str, nn.Module]:
 
 
 def image_modules(model: Any) -> dict[str, nn.Module]:
-    """The outermost modules that only images pass through: the vision tower, and any projector beside it."""
+    """Returns the outermost modules that only images pass through, by name: the vision encoder and any projector."""
     text = set(text_modules(model).values())
     for_images = {
         name: module
@@ -73,7 +74,10 @@ def image_modules(model: Any) -> dict[str, nn.Module]:
 
 
 def blocks(model: Any) -> list[nn.Module]:
-    """The blocks of the model's layer stacks. One that shares a weight with another part is not a block."""
+    """Returns the layers in the model's stacks of layers, such as its decoder layers and a vision encoder's.
+
+    A layer that shares a weight with another part of the model is left out.
+    """
     stacks = _outermost(modules_of(model, nn.ModuleList)).values()
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     found = [block for stack in stacks for block in stack if not isinstance(block, nn.ModuleList | nn.ModuleDict)]
@@ -81,102 +85,124 @@ def blocks(model: Any) -> list[nn.Module]:
 
 
 def text_blocks(model: Any) -> list[nn.Module]:
-    """Those of the language model, without a vision tower's."""
+    """Returns the language model's decoder layers: the `blocks` that are not a vision encoder's."""
     text = set(text_modules(model).values())
     return [block for block in blocks(model) if block in text]
 
 
 def checkpointable_blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """The repeated layers that hold nearly all of a model's weights, by name."""
+    """Returns the repeated layers that transformers can recompute, by name. They hold nearly all of the weights.
+
+    Unlike `blocks`, it goes by their class, and includes layers that share weights.
+    """
     return _outermost(modules_of(model, GradientCheckpointingLayer))
 
 
 def shape_of(parameter: Tensor) -> torch.Size:
-    """ZeRO-3 empties a parameter, and bitsandbytes packs one; each keeps its shape aside."""
-    packed = getattr(parameter, "quant_state", None)
-    return torch.Size(packed.shape if packed else getattr(parameter, "ds_shape", parameter.shape))
+    """Returns a parameter's full shape, even if ZeRO-3 has emptied it or bitsandbytes has packed it."""
+    quant_state = getattr(parameter, "quant_state", None)
+    if quant_state:
+        return torch.Size(quant_state.shape)
+    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
 def is_on_meta_device(model: nn.Module) -> bool:
-    """Whether its weights have no values."""
+    """Returns whether any of the model's weights is on the meta device, where it has a shape and no values."""
     return any(parameter.is_meta for parameter in model.parameters())
 
 
 def is_quantised(module: object) -> bool:
-    """Whether it is one of bitsandbytes' linear layers."""
+    """Returns whether a module is one of bitsandbytes' 4-bit or 8-bit linear layers."""
     return type(module).__name__ in ("Linear4bit", "Linear8bitLt")
 
 
 def quantised_layers(model: nn.Module) -> dict[str, Any]:
-    """The layers that bitsandbytes holds, by name."""
-    return {name: m for name, m in model.named_modules() if is_quantised(m)}
+    """Returns the model's 4-bit and 8-bit linear layers, by name."""
+    return {name: module for name, module in model.named_modules() if is_quantised(module)}
 
 
 def setting(config: Any, *names: str, default: int = 0) -> int:
-    """The first of these numbers that the text config has. Where it differs from layer to layer, the largest."""
+    """Returns an integer from the language model's config: that of the first of `names` that is set and not 0.
+
+    If it differs from layer to layer, the largest is returned.
+    """
     text = config.get_text_config(decoder=True)
     layers = list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text]
     for name in names:
-        found = [getattr(layer, name, None) for layer in layers]
-        values = [value for one in found for value in (one if isinstance(one, list | tuple) else [one])]
-        if largest := max((value for value in values if isinstance(value, int)), default=0):
+        values: list[Any] = []
+        for layer in layers:
+            value = getattr(layer, name, None)
+            values += value if isinstance(value, list | tuple) else [value]
+        largest = max((value for value in values if isinstance(value, int)), default=0)
+        if largest:
             return largest
     return default
 
 
 def expert_count(config: Any) -> int:
-    """The experts in each layer of a mixture of experts; 0 for a dense model."""
-    counts = (
-        setting(config, name) for name in ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-    )
-    return next((count for count in counts if count > 1), 0)
+    """Returns the number of experts in each layer of a mixture of experts, or 0 for a dense model."""
+    for name in ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"):
+        count = setting(config, name)
+        if count > 1:
+            return count
+    return 0
 
 
 def experts_per_token(config: Any) -> int:
-    """How many experts a router chooses."""
+    """Returns how many experts a router chooses for each token."""
     return setting(
         config, "num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk", default=1
     )
 
 
 def unwrapped(module: Any) -> Any:
-    """The module inside any adapters on its stacked weights."""
+    """Returns a module of experts without peft's LoRA wrappers around it. Any other module is returned as it is."""
     return module.get_base_layer() if isinstance(module, ParamWrapper) else module
 
 
 def has_stacked_experts(module: nn.Module) -> bool:
-    """Whether it is transformers' common module of experts, called with hidden states, choices and their weights."""
+    """Returns whether a module is transformers' standard one for experts, with weights [experts, rows, columns].
+
+    Such a module is called with hidden states, the chosen experts and their weights.
+    """
     return all(flag in vars(unwrapped(module)) for flag in ("has_gate", "has_bias", "is_transposed"))
 
 
 def expert_weights(model: Any) -> dict[str, Tensor]:
-    """The stacked weights of the routed experts, by name."""
-    if not (experts := expert_count(model.config)):
+    """Returns the routed experts' stacked weights, of shape [experts, rows, columns], by name."""
+    experts = expert_count(model.config)
+    if not experts:
         return {}
-    return {
-        f"{name}.{leaf}": weight
-        for name, module in text_modules(model).items()
-        for leaf, weight in module.named_parameters(recurse=False)
-        if len(shape := shape_of(weight)) == 3 and shape[0] >= experts and not isinstance(module, nn.Conv1d)
-        if "expert" in f"{name} {type(module).__name__}".lower()
-    }
+    weights: dict[str, Tensor] = {}
+    for name, module in text_modules(model).items():
+        if "expert" not in f"{name} {type(module).__name__}".lower() or isinstance(module, nn.Conv1d):
+            continue
+        for leaf, weight in module.named_parameters(recurse=False):
+            shape = shape_of(weight)
+            if len(shape) == 3 and shape[0] >= experts:
+                weights[f"{name}.{leaf}"] = weight
+    return weights
 
 
 def checkpoint_activations(model: Any) -> None:
-    """Has each layer recomputed in the backward pass."""
+    """Turns on activation checkpointing, so that each layer is computed again in the backward pass."""
     if not model.supports_gradient_checkpointing:
         raise InputError(f"trainer.activation_checkpointing: {type(model).__name__} cannot do it.\n  Remove the key.")
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
     # That makes every embedding's output need a gradient, which would send one back through all of a frozen tower.
-    for_images = [part._forward_hooks for module in image_modules(model).values() for part in module.modules()]
+    for_images = [inner._forward_hooks for module in image_modules(model).values() for inner in module.modules()]
     for hook in getattr(model, "_require_grads_hooks", ()):
         if any(hook.id in hooks for hooks in for_images):
             hook.remove()
 
 
 def recompute_without_dropout(model: Any) -> list[nn.Module]:
-    """The layers that are recomputed, which they are only in training mode. Inside, they are now in evaluation mode."""
+    """Makes the checkpointed layers run in evaluation mode inside the checkpoint, and returns those layers.
+
+    transformers checkpoints a layer only in training mode. The caller can now set these layers' `training` flag
+    without turning on their dropout.
+    """
 
     def wrapped(layer: nn.Module, checkpoint: Any, forward: Any, *inputs: Any) -> Any:
         def run(*inputs: Any) -> Any:

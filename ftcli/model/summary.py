@@ -1,4 +1,4 @@
-"""Saying what trains, and what does not."""
+"""Describes which of a model's weights train, and which do not."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,34 +11,52 @@ from ftcli.model.structure import expert_count, expert_weights, modules_of, quan
 
 
 def parameter_counts(model: Any) -> tuple[int, int]:
-    """Trained, and all."""
-    sizes = [(p.requires_grad, shape_of(p).numel()) for p in model.parameters()]
-    return sum(size for trains, size in sizes if trains), sum(size for _, size in sizes)
+    """Returns the number of parameters that train, and the number of all parameters."""
+    trained = sum(shape_of(weight).numel() for weight in model.parameters() if weight.requires_grad)
+    total = sum(shape_of(weight).numel() for weight in model.parameters())
+    return trained, total
 
 
 def what_trains(model: Any, token_rows: Sequence[str], is_balanced: bool = False) -> Iterator[str]:
-    """Lines for the start of a run: how many parameters train, and in which layers."""
-    parameters = dict(model.named_parameters())
+    """Yields lines for the start of a run, which say how many parameters train, and in which layers.
+
+    `token_rows` are the tokens whose embedding rows train, and `is_balanced` says that a router balancing loss is on.
+    """
     trained, total = parameter_counts(model)
-    adapted, saved = (
-        sorted({name.replace(".base_layer", "").rpartition(".")[2] for name in modules_of(model, kind)})
-        for kind in (LoraLayer, ModulesToSaveWrapper)
-    )
-    frozen = sorted({".".join(name.split(".")[:2]) for name, p in parameters.items() if not p.requires_grad})
-    if adapted:
-        kind = "DoRA" if any("lora_magnitude" in name for name in parameters) else "LoRA"
-        what = f"{kind} on {listing(adapted, 20)}" + f"; all of {listing(saved)}" * bool(saved)
-        what += ", and the reward head" * hasattr(model, "score")
-    else:
-        what = "every weight" + (f" except {listing(frozen)}" if frozen else "")
-    yield f"Training {trained:,} of {total:,} parameters ({trained / total:.2%}): {what}"
+    has_adapter = bool(modules_of(model, LoraLayer))
+    layers = _describe_adapter(model) if has_adapter else _describe_full_tuning(model)
+    yield f"Training {trained:,} of {total:,} parameters ({trained / total:.2%}): {layers}"
     if token_rows:
         yield f"Also training the embedding rows of {listing(token_rows)}, which the model has not learnt"
+
     stacked = sum(shape_of(weight).numel() for weight in expert_weights(model).values())
     experts = f"The routed experts, {stacked / total:.0%} of the weights,"
-    if adapted and stacked and not modules_of(model, ParamWrapper):
+    if has_adapter and stacked and not modules_of(model, ParamWrapper):
         yield f"{experts} have no adapter. adapter.experts: true adds one"
     if stacked and quantised_layers(model):
         yield f"{experts} are not quantised, since bitsandbytes takes only linear layers"
-    if expert_count(model.config) and not (adapted or is_balanced):
+    if expert_count(model.config) and not (has_adapter or is_balanced):
         yield "No router balancing loss is applied. trainer.router_balancing adds one"
+
+
+def _describe_adapter(model: Any) -> str:
+    is_dora = any("lora_magnitude" in name for name, _ in model.named_parameters())
+    text = f"{'DoRA' if is_dora else 'LoRA'} on {listing(_layer_names(model, LoraLayer), 20)}"
+    saved = _layer_names(model, ModulesToSaveWrapper)
+    if saved:
+        text += f"; all of {listing(saved)}"
+    if hasattr(model, "score"):
+        text += ", and the reward head"
+    return text
+
+
+def _describe_full_tuning(model: Any) -> str:
+    frozen = {".".join(name.split(".")[:2]) for name, weight in model.named_parameters() if not weight.requires_grad}
+    if frozen:
+        return f"every weight except {listing(sorted(frozen))}"
+    return "every weight"
+
+
+def _layer_names(model: Any, kind: type) -> list[str]:
+    """Returns the distinct last names, such as q_proj, of the modules of that class."""
+    return sorted({name.replace(".base_layer", "").rpartition(".")[2] for name in modules_of(model, kind)})

@@ -1,4 +1,4 @@
-"""Unpacking the weights of FP8 and MXFP4 checkpoints. Each value is its code times the scale of its block.
+"""Unpacks the weights of FP8 and MXFP4 checkpoints. Each value is its code times the scale of its block.
 
 transformers' dequantiser is not used. It knows few spellings of a scale, and takes a block's size to be the matrix's
 size over the number of scales, which is wrong when the last block is cut short.
@@ -27,7 +27,7 @@ _ACTIVATION_SCALE = re.compile(r"[._]((input|output|activation|q|k|v|kv|prob)_sc
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """A weight that is unpacked when transformers reads it, which it does with `weight[...].to(device, dtype)`."""
+    """Holds a weight's codes and scales, and unpacks them when transformers reads `weight[...].to(device, dtype)`."""
 
     codes: Tensor  # [..., rows, columns] in FP8, or with two FP4 columns in each byte
     scales: Tensor  # [..., blocks down, blocks across]
@@ -50,9 +50,9 @@ class PackedWeight:
             matrix = weight[index].T if self.is_transposed else weight[index]
             scales = _scale_values(self.scales[index]).to(device)
             for start in range(0, rows, step):
-                part = slice(start, start + step)
-                values = _code_values(self.codes[index][part].to(device))
-                matrix[part] = values * scales[block_of_row[part]][:, block_of_column]
+                chunk = slice(start, start + step)
+                values = _code_values(self.codes[index][chunk].to(device))
+                matrix[chunk] = values * scales[block_of_row[chunk]][:, block_of_column]
         return weight
 
 
@@ -81,7 +81,8 @@ def with_packed_weights(
             spellings = _scale_spellings(name)
         else:
             continue
-        if not (scale_name := next((spelling for spelling in spellings if spelling in tensors), None)):
+        scale_name = next((spelling for spelling in spellings if spelling in tensors), None)
+        if not scale_name:
             raise InputError(f"{place} has no scales for {name}.\n  Give a whole checkpoint, or the unquantised one.")
         scales = tensors[scale_name]
         weight = _fp8_weight(codes, scales, scale_name, settings) if name == weight_name else _mxfp4(codes, scales)
@@ -96,7 +97,10 @@ def with_packed_weights(
 
 
 def only_serves_rounding(name: str, tensor: Tensor | PackedWeight) -> bool:
-    """Returns whether it is a scale with which a server rounds activations to FP8, or a zero point that is zero."""
+    """Returns whether a stored tensor is one that the weights do not need.
+
+    That is a scale with which a server rounds activations to FP8, or a zero point that is zero.
+    """
     if name.endswith("_zero_point") and isinstance(tensor, Tensor):
         return not tensor.float().any()
     return bool(_ACTIVATION_SCALE.search(name))
@@ -146,6 +150,7 @@ def _fp8_weight(codes: Tensor, scales: Tensor, scale_name: str, settings: dict[s
     if len(blocks) != 1:
         return None
     (block,) = blocks
+    # transformers is known to read only a single matrix under DeepSeek's names, whose blocks divide it evenly.
     has_usual_names = settings["quant_method"] == "fp8" and scale_name.endswith(".weight_scale_inv")
     is_usual = has_usual_names and not stack and rows % block[0] == columns % block[1] == 0
     is_usual &= len(scales) == 1 or block[0] > 1  # a flat list of scales for rows would be misread
@@ -167,18 +172,23 @@ def _weight_schemes(settings: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _unpacked_shape(codes: Tensor) -> tuple[int, ...]:
-    return (*codes.shape[:-1], codes.shape[-1] * (1 if codes.is_floating_point() else 2))
+    if codes.is_floating_point():
+        return codes.shape
+    return (*codes.shape[:-1], 2 * codes.shape[-1])  # a byte holds two FP4 values
 
 
 def _code_values(codes: Tensor) -> Tensor:
     if codes.is_floating_point():
         return codes.float()
     pairs = codes.view(torch.uint8).int()
-    return torch.tensor(_FP4_VALUES, device=codes.device)[torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)]
+    nibbles = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)  # the low half of a byte comes first
+    return torch.tensor(_FP4_VALUES, device=codes.device)[nibbles]
 
 
 def _scale_values(scales: Tensor) -> Tensor:
-    return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
+    if scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e8m0fnu)
+    return scales.float()
 
 
 def _described(tensor: Tensor) -> str:

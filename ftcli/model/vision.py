@@ -1,6 +1,6 @@
-"""The parts of a vision-language model that images pass through, and its processor.
+"""Finds the parts of a vision-language model that images pass through, and loads and saves its processor.
 
-The tower encodes an image's patches. The projector turns those into the embeddings of the image's tokens.
+The vision tower encodes an image's patches. The projector turns those into the embeddings of the image's tokens.
 """
 
 import hashlib
@@ -26,18 +26,23 @@ _PROJECTOR_IN_A_TOWER = re.compile("merger|projector|adapter")
 
 
 def placeholder_id(config: Any) -> int | None:
-    """The token that an image's embeddings take the place of. None for a model that takes only text."""
-    return getattr(config, "image_token_id", None) if "vision_config" in config.sub_configs else None
+    """Returns the id of the token that an image's embeddings replace, or None for a model that takes only text."""
+    if "vision_config" not in config.sub_configs:
+        return None
+    return getattr(config, "image_token_id", None)
 
 
 def processor_digest(spec: BaseModel) -> str:
-    """Of the files that hold the processor's settings."""
+    """Returns the SHA-256 of the files that hold the processor's settings."""
     files = base_files(spec, PROCESSOR_FILES)
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def load_processor(spec: BaseModel, config: Any, key: str) -> Any:
-    """With Pillow's image processor, and without those for video and audio, which need more libraries."""
+    """Returns the model's processor, with its tokenizer and Pillow's image processor.
+
+    Its parts for video and audio are not loaded, since they need more libraries.
+    """
     if type(config) not in PROCESSOR_MAPPING:
         raise InputError(f"{key}: transformers has no processor for {config.model_type}.\n  Choose another model.")
     if not base_files(spec, PROCESSOR_FILES):
@@ -47,27 +52,31 @@ def load_processor(spec: BaseModel, config: Any, key: str) -> Any:
         others = [name for name in stock.get_attributes() if not ("image" in name or "tokenizer" in name)]
 
         def check(processor: Any, name: str, part: Any) -> Any:
-            return None if name in others else stock.check_argument_for_proper_class(processor, name, part)
+            if name in others:
+                return None
+            return stock.check_argument_for_proper_class(processor, name, part)
 
+        # A subclass that does not insist on the other parts.
         for_images: Any = type(stock.__name__, (stock,), {"check_argument_for_proper_class": check})
         unused = dict.fromkeys(others, False)  # a part that is given as anything but None is not loaded
         return for_images.from_pretrained(spec.name, backend="pil", **unused, **hub_options(spec))
 
 
 def save_processor(spec: BaseModel, size: dict[str, int], folder: Path) -> None:
-    """The base's own files, with any `size` that training limited images to."""
+    """Copies the model's processor files to `folder`, with any `size` that training limited images to."""
     for file in base_files(spec, PROCESSOR_FILES):
         settings = json.loads(file.read_bytes())
         for_images = settings if file.name == "preprocessor_config.json" else settings.get("image_processor")
         if size and for_images:
             for_images["size"] = size
-            for older in for_images.keys() & {"min_pixels", "max_pixels"}:  # which would override it
-                for_images[older] = size.get("shortest_edge" if older == "min_pixels" else "longest_edge")
+            for older, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
+                if older in for_images:  # it would override `size`
+                    for_images[older] = size.get(edge)
         (folder / file.name).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
 def require_separate_tower(model: Any, base: ModelInfo) -> None:
-    """Images are encoded apart from the text, so that each is encoded once."""
+    """Raises an InputError unless the model takes images that are already encoded, so each is encoded once."""
     body = body_of(model)
     if not hasattr(body, "get_image_features") or FEATURES not in inspect.signature(type(body).forward).parameters:
         cause = f"{base.key}: {type(model).__name__} cannot be given images that are encoded apart from its text."
@@ -75,7 +84,10 @@ def require_separate_tower(model: Any, base: ModelInfo) -> None:
 
 
 def projectors(model: Any) -> list[str]:
-    """The names of the modules beside the tower, and of those in it that merge its patches into tokens."""
+    """Returns the names of the modules that turn the vision tower's output into token embeddings.
+
+    They are the modules beside the tower, and those inside it that merge its patches.
+    """
     tower = model.get_encoder("image")
     names = []
     for name, module in image_modules(model).items():
@@ -87,21 +99,24 @@ def projectors(model: Any) -> list[str]:
 
 
 def _members(model: Any, name: str) -> list[str]:
-    """A list of modules is never called itself."""
+    """Returns the names of a ModuleList's members, since the list itself is never called. Else it returns `name`."""
     module = model.get_submodule(name)
-    return [f"{name}.{index}" for index in range(len(module))] if isinstance(module, nn.ModuleList) else [name]
+    if isinstance(module, nn.ModuleList):
+        return [f"{name}.{index}" for index in range(len(module))]
+    return [name]
 
 
 def tower_layers(model: Any) -> list[str]:
-    """The names of the tower's linear layers, which get LoRA. torch's own attention reads its layers' weights."""
+    """Returns the names of the vision tower's linear layers, without the projector's. These can get LoRA."""
     inside = image_modules(model)
     whole = projectors(model)
+    # The exact type leaves out the projection of torch's attention, whose weight is read without a call.
     linear = (name for name, module in model.named_modules() if type(module) is nn.Linear)
     return [name for name in linear if is_within(name, inside) and not is_within(name, whole)]
 
 
 def trained_whole(model: Any, wanted: TrainVision, has_adapter: bool) -> list[str]:
-    """The names of the modules for images of which every weight trains."""
+    """Returns the names of the image modules that train in full, and not through LoRA, under `train_vision`."""
     if wanted == TrainVision.NONE:
         return []
     for_images = list(image_modules(model))
@@ -110,16 +125,19 @@ def trained_whole(model: Any, wanted: TrainVision, has_adapter: bool) -> list[st
     if any(is_within(name, for_images) for name in quantised_layers(model)):
         cause = "trainer.train_vision: this checkpoint stores its vision tower quantised."
         raise InputError(f"{cause}\n  Give the unquantised checkpoint, or remove the key.")
-    if not (names := projectors(model)):
+    names = projectors(model)
+    if not names:
         raise InputError("trainer.train_vision: this model has no projector that ftcli can find.\n  Remove the key.")
     return names
 
 
 def what_trains_of_vision(model: Any) -> TrainVision:
-    """Going by the weights that need a gradient."""
+    """Returns the value of `train_vision` that matches which of the model's weights need a gradient."""
     inside = image_modules(model)
     trained = [name for name, weight in model.named_parameters() if weight.requires_grad and is_within(name, inside)]
     if not trained:
         return TrainVision.NONE
     whole = projectors(model)
-    return TrainVision.PROJECTOR if all(is_within(name, whole) for name in trained) else TrainVision.TOWER
+    if all(is_within(name, whole) for name in trained):
+        return TrainVision.PROJECTOR
+    return TrainVision.TOWER

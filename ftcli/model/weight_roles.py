@@ -1,4 +1,4 @@
-"""What a model's weights are for: which are hidden matrices, which route, and which hold several matrices in one."""
+"""Tells what a model's weights are for: which are hidden matrices, which route, and which fuse several matrices."""
 
 import re
 from collections.abc import Iterator
@@ -16,29 +16,35 @@ _WRAPPING = re.compile(r"\.(base_layer|original_module|(lora_B|modules_to_save)\
 
 
 class Outputs(NamedTuple):
-    """How a weight's outputs divide into matrices: they are `runs` runs, and each has a piece of every matrix."""
+    """Describes how a fused weight's outputs divide into matrices, such as query, key and value.
 
-    axis: int = -2
+    The outputs are `runs` equal runs, and each run has a piece of every matrix.
+    """
+
+    axis: int = -2  # of the weight's outputs
     runs: int = 1
-    pieces: tuple[int, ...] = ()  # none for a single matrix
+    pieces: tuple[int, ...] = ()  # each matrix's outputs in one run; empty for a single matrix
 
     def indices(self) -> list[Tensor]:
-        """Each matrix's outputs."""
+        """Returns, for each matrix, the indices of its outputs along `axis`."""
         table = torch.arange(self.runs * sum(self.pieces)).view(self.runs, -1)
-        return [part.flatten() for part in table.split(list(self.pieces), 1)]
+        return [columns.flatten() for columns in table.split(list(self.pieces), 1)]
 
 
 def is_router(model: Any, name: str, module: nn.Module) -> bool:
-    """Whether the layer chooses among experts."""
+    """Returns whether the layer `name` is a router, which chooses among experts."""
     parent, _, leaf = name.rpartition(".")
     experts = expert_count(model.config)
-    owner = type(model.get_submodule(parent)).__name__
-    named = "router" in f"{name} {owner}".lower() or leaf.endswith("expert_gate")
-    return bool(experts) and (named or ("gate" in name.split(".") and getattr(module, "out_features", 0) == experts))
+    if not experts:
+        return False
+    parent_class = type(model.get_submodule(parent)).__name__
+    if "router" in f"{name} {parent_class}".lower() or leaf.endswith("expert_gate"):
+        return True
+    return "gate" in name.split(".") and getattr(module, "out_features", 0) == experts
 
 
 def outputs_of(model: Any, name: str, layer: Any) -> Outputs:
-    """For a linear layer: query, key and value if it makes all three, or gate and up if it makes both."""
+    """Returns how a linear layer's outputs divide: into query, key and value, into gate and up, or not at all."""
     parent, _, leaf = name.rpartition(".")
     axis = -1 if isinstance(layer, Conv1D) else -2
     size = shape_of(layer.weight)[axis]
@@ -46,25 +52,31 @@ def outputs_of(model: Any, name: str, layer: Any) -> Outputs:
     if leaf == "gate_up_proj":
         return Outputs(axis, 1, (size // 2, size // 2))
     heads = setting(config, "num_attention_heads")
-    if leaf not in _FUSED_QKV or not heads or config.model_type == "codegen":  # whose order is its own
+    if leaf not in _FUSED_QKV or not heads or config.model_type == "codegen":  # CodeGen has another order
         return Outputs(axis)
     width = getattr(model.get_submodule(parent), "head_dim", None) or config.hidden_size // heads
-    keys, rest = divmod(size - heads * width, 2 * width)
-    if rest or keys < 1 or heads % keys:
+    key_heads, remainder = divmod(size - heads * width, 2 * width)
+    if remainder or key_heads < 1 or heads % key_heads:
         return Outputs(axis)
     # NeoX, BLOOM, Falcon and their kin keep each key head beside its queries and its value.
-    beside = leaf in ("query_key_value", "wqkv") and config.model_type != "chatglm"
-    runs = keys if beside or config.model_type == "gpt_bigcode" else 1
-    return Outputs(axis, runs, (heads * width // runs, keys * width // runs, keys * width // runs))
+    is_interleaved = leaf in ("query_key_value", "wqkv") and config.model_type != "chatglm"
+    runs = key_heads if is_interleaved or config.model_type == "gpt_bigcode" else 1
+    query_size = heads * width // runs
+    key_size = key_heads * width // runs
+    return Outputs(axis, runs, (query_size, key_size, key_size))
 
 
 def hidden_matrices(model: Any) -> dict[Tensor, Outputs]:
-    """The trained weights of linear layers and of stacked experts, but for the embedding, the head and routers."""
-    ends = {p for module in (model.get_input_embeddings(), head_of(model)) if module for p in module.parameters()}
+    """Returns the trained weights of linear layers and stacked experts, each with how its outputs divide.
+
+    The embedding, the head and routers are left out.
+    """
+    ends = {weight for end in (model.get_input_embeddings(), head_of(model)) if end for weight in end.parameters()}
     return {weight: outputs for weight, outputs in _matrices(model) if weight.requires_grad and weight not in ends}
 
 
 def _matrices(model: Any) -> Iterator[tuple[Tensor, Outputs]]:
+    """Yields each weight of a linear layer or of stacked experts, but for routers', with how its outputs divide."""
     width = getattr(model.config.get_text_config(decoder=True), "hidden_size", None)
     of_experts = {inner for wrapper in modules_of(model, ParamWrapper).values() for inner in wrapper.modules()}
     for path, module in model.named_modules():
@@ -77,15 +89,26 @@ def _matrices(model: Any) -> Iterator[tuple[Tensor, Outputs]]:
                 yield module.weight, outputs_of(model, name, module)
         elif "expert" in f"{name} {type(module).__name__}".lower():
             for leaf, weight in module.named_parameters(recurse=False):
-                if len(shape := shape_of(weight)) == 3:
-                    axis = -1 if getattr(module, "is_transposed", shape[-1] != width) else -2
-                    runs = 1 if getattr(module, "is_concatenated", True) else shape[axis] // 2
-                    halves = (shape[axis] // runs // 2,) * 2
-                    yield weight, Outputs(axis, runs, halves) if leaf == "gate_up_proj" else Outputs()
+                shape = shape_of(weight)
+                if len(shape) == 3:
+                    yield weight, _gate_and_up(module, shape, width) if leaf == "gate_up_proj" else Outputs()
+
+
+def _gate_and_up(experts: nn.Module, shape: torch.Size, hidden_size: int | None) -> Outputs:
+    """Returns how the experts' stacked gate_up_proj divides into the gate and the up projection."""
+    is_transposed = getattr(experts, "is_transposed", shape[-1] != hidden_size)
+    axis = -1 if is_transposed else -2
+    half = shape[axis] // 2
+    if getattr(experts, "is_concatenated", True):
+        return Outputs(axis, 1, (half, half))
+    return Outputs(axis, half, (1, 1))  # their outputs alternate
 
 
 def _expert_factors(wrapper: Any) -> Iterator[tuple[Tensor, Outputs]]:
-    """peft keeps all the experts' A in one weight, one after another, and their B in another, interleaved."""
+    """Yields the LoRA weights of stacked experts, each divided into one matrix for each expert.
+
+    peft keeps all the experts' A in one weight, one after another, and their B in another, interleaved.
+    """
     rank = wrapper.r["default"]
     yield wrapper.lora_A["default"].weight, Outputs(-2, 1, (rank,) * wrapper.num_experts)
     yield wrapper.lora_B["default"].weight, Outputs(-1, rank, (1,) * wrapper.num_experts)
