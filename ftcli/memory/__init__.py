@@ -1,1 +1,1 @@
-"""What a run will need of each device, worked out from configs alone."""
+"""Estimates from configs alone how much memory a run will need on each device, and chooses settings that fit."""

@@ -1,4 +1,4 @@
-"""A plan in words, and what to change if it does not fit."""
+"""Describes a memory plan in words, and says what to change if it does not fit."""
 
 import math
 from collections.abc import Iterator
@@ -16,20 +16,24 @@ _WORTH_FREEING = 1.5e9  # bytes. The driver and this process's CUDA context take
 
 
 def described(facts: dict[str, Any]) -> str:
-    """`Plan.facts` in words."""
+    """Returns the sentence that reports a memory plan, from the dict that `Plan.facts` gives."""
     share = f"{_gigabytes(facts['total'])} of {_gigabytes(facts['capacity'])}"
     where = f"each of {facts['devices']} x {facts['device']}" if facts["devices"] > 1 else facts["device"]
     parts = ", ".join(f"{name} {facts[name] / 1e9:,.1f}" for name in PARTS)
     how = f"micro-batches of {facts['micro_batch_tokens']:,} tokens in {facts['precision']}"
-    how += ", with activation checkpointing" * facts["activation_checkpointing"]
-    how += ", MLPs in tiles" * facts.get("tiled", False) + ", and offloaded activations" * facts.get("offloaded", False)
+    if facts["activation_checkpointing"]:
+        how += ", with activation checkpointing"
+    if facts.get("tiled"):
+        how += ", MLPs in tiles"
+    if facts.get("offloaded"):
+        how += ", and offloaded activations"
     if facts.get("host"):
         how += f". Offloading takes {_gigabytes(facts['host'])} of each machine's CPU memory"
     return f"Memory: about {share} on {where} ({parts}), for {how}"
 
 
 def memory_warnings(plan: Plan) -> Iterator[str]:
-    """A warning if the estimate is over the device's memory, with what to change."""
+    """Yields a warning if the run may not fit in the device's or the host's memory, with what to change."""
     if plan.estimate.total > plan.devices.capacity:
         yield f"{_shortfall(plan)}. {advice(plan)}"
     elif not plan.fits_host:
@@ -40,35 +44,44 @@ def memory_warnings(plan: Plan) -> Iterator[str]:
 
 
 def require_room(plan: Plan) -> None:
-    """Only what is certain stops a run."""
+    """Raises an InputError if the weights, gradients and optimizer alone cannot fit in the device or the host.
+
+    Activations are only modelled, so they never stop a run.
+    """
     if plan.estimate.state > plan.devices.capacity:
         override = "If there is more memory than that, say so in engine.device_memory."
         raise InputError(f"{_shortfall(plan)}.\n  {advice(plan)}\n  {override}")
     offloaded = plan.estimate.offloaded
-    if (offloaded.total - offloaded.activations) * plan.devices.on_a_machine > (plan.devices.host_capacity or math.inf):
+    on_host = (offloaded.total - offloaded.activations) * plan.devices.on_a_machine
+    if on_host > (plan.devices.host_capacity or math.inf):
         raise InputError(_host_shortfall(plan))
 
 
 def advice(plan: Plan) -> str:
-    """The changes that would fit, or failing that those that save most, each with its own estimate."""
+    """Returns a sentence with the recipe changes that would fit, or else that save most, each with its estimate."""
     if plan.peak <= plan.devices.capacity and not plan.fits_host:
         return _host_shortfall(plan)
     now = plan.estimate.total
     best = dict[str, tuple[float, str]]()
     enough = min(plan.devices.capacity, 0.9 * now)
-    for knob, words, other in _alternatives(plan):  # of a knob's settings, the mildest that is enough
+    # Of each knob's settings, the mildest that is enough is kept. It must save at least 2%.
+    for knob, words, changed in _alternatives(plan):
         before = best[knob][0] if knob in best else 0.98 * now
-        if before > enough and other.estimate.total < before:
-            best[knob] = other.estimate.total, words
-    chosen = [one for one in best.values() if one[0] <= enough] or sorted(best.values())
+        if before > enough and changed.estimate.total < before:
+            best[knob] = changed.estimate.total, words
+    chosen = [(total, words) for total, words in best.values() if total <= enough] or sorted(best.values())
+    if not chosen:
+        return "Use a smaller model, or a device with more memory."
     ways = "; ".join(f"{words} ({_gigabytes(total)})" for total, words in chosen[:4])
-    return f"It would need less with {ways}." if ways else "Use a smaller model, or a device with more memory."
+    return f"It would need less with {ways}."
 
 
 def _alternatives(plan: Plan) -> Iterator[tuple[str, str, Plan]]:
-    """Each knob's settings, mildest first. The knobs that leave the result alone come first."""
+    """Yields the changes that may save memory, each as its knob, its overrides in words, and the changed plan.
+
+    A knob's settings come mildest first. The knobs that leave the result alone come before those that change it.
+    """
     recipe = plan.recipe
-    on_ddp = plan.recipe.engine.type == "ddp"
 
     def having(**sections: Any) -> Plan:
         return replace(plan, recipe=recipe.model_copy(update=sections))
@@ -81,28 +94,35 @@ def _alternatives(plan: Plan) -> Iterator[tuple[str, str, Plan]]:
         for level in plan.further_checkpointing:
             further = plan.changed("trainer", activation_checkpointing=level)
             yield "recompute", f"trainer.activation_checkpointing={level}", further
-    for count in (plan.devices.count << times for times in range(7 if plan.devices.kind == "cuda" else 1)):
-        can_shard = recipe.base_model.quantization in (None, Quantization.NF4)
-        if count > 1 and can_shard and not isinstance(recipe.optimizer, AdamW8bit):
-            sharded = replace(having(engine=Fsdp(type="fsdp")), devices=replace(plan.devices, count=count))
-            if loading_peak(recipe, plan.model, plan.devices) <= plan.devices.capacity:
+    can_shard = recipe.base_model.quantization in (None, Quantization.NF4) and not isinstance(
+        recipe.optimizer, AdamW8bit
+    )
+    if can_shard and loading_peak(recipe, plan.model, plan.devices) <= plan.devices.capacity:
+        for doublings in range(7 if plan.devices.kind == "cuda" else 1):
+            count = plan.devices.count << doublings
+            if count > 1:
+                sharded = replace(having(engine=Fsdp(type="fsdp")), devices=replace(plan.devices, count=count))
                 yield "engine", f"engine.type=fsdp on {count} devices", sharded
     if isinstance(recipe.optimizer, AdamW):
-        for lean in [AdamW8bit(type="adamw_8bit")] * on_ddp + [Adafactor(type="adafactor")]:
-            yield "optimizer", f"optimizer.type={lean.type}", having(optimizer=lean)
+        if recipe.engine.type == "ddp":
+            yield "optimizer", "optimizer.type=adamw_8bit", having(optimizer=AdamW8bit(type="adamw_8bit"))
+        yield "optimizer", "optimizer.type=adafactor", having(optimizer=Adafactor(type="adafactor"))
     if not isinstance(recipe.optimizer, MuonClip):
         adapted = having(adapter=recipe.adapter or Lora())
         yield "adapter", "adapter.type=lora", adapted
         if recipe.engine.type != "deepspeed" and plan.subject.base.dequantised_from in (None, Quantization.NF4):
-            words = "adapter.type=lora and " * (not recipe.adapter) + "base_model.quantization=nf4"
+            words = "base_model.quantization=nf4"
+            if not recipe.adapter:
+                words = f"adapter.type=lora and {words}"
             yield "adapter", words, adapted.changed("base_model", quantization=Quantization.NF4)
-    for cap in _halves(max(len(sequence) for step in plan.steps for one in step for sequence in one.sequences)):
+    longest = max(len(sequence) for step in plan.steps for example in step for sequence in example.sequences)
+    for cap in _halves(longest):
         shorter = plan.changed("preprocessing", global_max_sequence_length=cap)
         yield "length", f"preprocessing.global_max_sequence_length={cap}", shorter
 
 
 def _halves(size: int) -> list[int]:
-    """The powers of two below it, largest first."""
+    """Returns the powers of two below `size`, largest first, down to the smallest budget."""
     return [1 << power for power in reversed(range((size - 1).bit_length())) if 1 << power >= SMALLEST_BUDGET]
 
 

@@ -1,4 +1,4 @@
-"""The devices that a memory plan is for: their kind, their number and their memory."""
+"""Finds the devices that a memory plan is for: their kind, their number and their memory."""
 
 import gc
 import os
@@ -17,7 +17,7 @@ _LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory
 
 @dataclass(frozen=True)
 class Devices:
-    """The devices that a run will train on."""
+    """Describes the devices that a run will train on."""
 
     kind: str
     count: int
@@ -35,7 +35,7 @@ def devices(recipe: Recipe, device: torch.device, count: int) -> Devices:
     found = Devices(device.type, count, 0, on_a_machine=on_a_machine)
     if recipe.engine.device_memory != "auto":
         return replace(found, capacity=size_in_bytes(recipe.engine.device_memory))
-    sharing = on_a_machine if device.type == "cpu" else 1
+    sharing = on_a_machine if device.type == "cpu" else 1  # processes that use the same memory
     capacity = device_capacity(device)
     occupied = total_memory(device) - capacity
     return replace(found, capacity=capacity // sharing, occupied=occupied, host_capacity=_host_memory())
@@ -56,10 +56,13 @@ def total_memory(device: torch.device) -> int:
     """Returns all of a device's memory, in bytes."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return torch.mps.recommended_max_memory() if device.type == "mps" else _host_memory()
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    return _host_memory()
 
 
 def _host_memory() -> int:
+    """Returns the bytes of the machine's memory, or the container's limit if that is less."""
     sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for path in _LIMITS:
         with suppress(OSError, ValueError):

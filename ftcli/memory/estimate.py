@@ -1,5 +1,6 @@
-"""Peak memory on one device, by what it holds."""
+"""Estimates the peak memory on one device, as weights, gradients, optimizer state, activations and overhead."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, assert_never
@@ -28,7 +29,7 @@ PARTS = ("weights", "gradients", "optimizer", "activations", "overhead")
 
 
 class Offloaded(NamedTuple):
-    """The bytes that one GPU keeps in its machine's CPU memory."""
+    """Holds the bytes that one GPU keeps in its machine's CPU memory."""
 
     weights: float = 0
     gradients: float = 0
@@ -42,7 +43,7 @@ class Offloaded(NamedTuple):
 
 @dataclass(frozen=True)
 class Estimate:
-    """The bytes on one device, at the peak of a step."""
+    """Holds the bytes on one device at the peak of a step."""
 
     weights: float
     gradients: float
@@ -57,7 +58,7 @@ class Estimate:
 
     @property
     def state(self) -> float:
-        """The part that is counted, not modelled."""
+        """Returns the bytes of the weights, gradients and optimizer. These are counted, where the rest is modelled."""
         return self.weights + self.gradients + self.optimizer
 
 
@@ -69,6 +70,15 @@ class Resident(NamedTuple):
     is_reference: bool  # and so is stored as the policy is: in fp32, if every weight trains
 
 
+class _State(NamedTuple):
+    """Holds the bytes that stay on a device between passes, and those that are offloaded from it."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    offloaded: Offloaded
+
+
 def estimate(
     recipe: Recipe,
     model: ParameterCount,
@@ -77,82 +87,128 @@ def estimate(
     loads: Sequence[Load],
     images: ImageSizes | None = None,
 ) -> Estimate:
-    """The recipe has no `auto` left in it."""
-    size = DTYPES[recipe.trainer.precision].itemsize
-    engine = recipe.engine
-    stage = engine.zero_stage if isinstance(engine, DeepSpeed) else 3 * (engine.type == "fsdp")
-    offload = engine.offload if isinstance(engine, DeepSpeed | Fsdp) and on.kind != "cpu" else Offload.NONE
-    shards = engine.shards(on.count) if isinstance(engine, Fsdp) else on.count
-    zero_bf16 = isinstance(engine, DeepSpeed) and stage > 1 and size == 2 and not recipe.adapter
+    """Returns the peak memory of a step on each device, for the heaviest of the micro-batches in `loads`.
 
-    def spread(amount: float, from_stage: int) -> float:
+    The recipe must have no `auto` left in it.
+    """
+    size = DTYPES[recipe.trainer.precision].itemsize
+    weights, gradients, optimizer, offloaded = _policy_state(recipe, model, on, size)
+    for resident in frozen_models:
+        weights += _resident_weights(recipe, resident, on, size)
+
+    fixed, wasted = _OVERHEAD[on.kind]
+    sizes = Activations(model, size, on_cpu=on.kind == "cpu")
+    activations = _activations(recipe, sizes, on, loads)
+    if images:
+        image_tokens = max(load.image_tokens for load in loads)
+        activations += images.activations(image_tokens, size, model.trains_vision, recipe.trainer.recomputes)
+        if on.kind == "cpu":
+            fixed += images.in_cpu_memory(size, model.trains_vision)
+
+    if recipe.trainer.sampling_options:  # sampling and training take turns, so the larger of the two counts
+        samplers = [model]
+        if "teacher" in recipe.trainer.frozen_models():
+            samplers += [resident.model for resident in frozen_models]
+        free = on.capacity - weights - optimizer - fixed
+        cache = max(_cache(recipe.trainer, replace(sizes, model=sampler), on, loads, free) for sampler in samplers)
+        activations = max(activations, _merged_weights(recipe, model) + cache)
+
+    if recipe.trainer.activation_checkpointing == "offloaded" and on.kind == "cuda":  # elsewhere they go to a file
+        tokens = max(load.tokens for load in loads) // recipe.engine.sequence_parallel
+        offloaded = offloaded._replace(activations=sizes.layer_inputs(tokens))
+    return Estimate(weights, gradients, optimizer, activations, fixed + wasted * activations, offloaded)
+
+
+def _sharding(recipe: Recipe, on: Devices) -> tuple[int, int]:
+    """Returns the ZeRO stage that the engine amounts to, and the number of shards.
+
+    Stage 1 shards the optimizer's state, stage 2 the gradients too, and stage 3 the weights too.
+    """
+    if isinstance(recipe.engine, DeepSpeed):
+        return recipe.engine.zero_stage, on.count
+    if isinstance(recipe.engine, Fsdp):
+        return 3, recipe.engine.shards(on.count)
+    return 0, on.count
+
+
+def _policy_state(recipe: Recipe, model: ParameterCount, on: Devices, size: int) -> _State:
+    """Counts the bytes of the model that trains. `size` is the bytes of an element in the type that it computes in."""
+    engine = recipe.engine
+    stage, shards = _sharding(recipe, on)
+    offload = Offload.NONE
+    if isinstance(engine, DeepSpeed | Fsdp) and on.kind != "cpu":
+        offload = engine.offload
+    trains_in_bf16 = isinstance(engine, DeepSpeed) and stage > 1 and size == 2 and not recipe.adapter
+
+    def sharded(amount: float, from_stage: int) -> float:
         return amount / shards if stage >= from_stage else amount
 
     frozen = _frozen(model, size if recipe.adapter else 4, recipe.base_model.quantization)
-    weights = spread(frozen + model.trained * (2 if zero_bf16 else 4), 3)
-    gradients = spread(4 * model.trained, 2)
-    optimizer = spread(_optimizer(recipe, model), 1)
+    weights = sharded(frozen + model.trained * (2 if trains_in_bf16 else 4), from_stage=3)
+    gradients = sharded(4 * model.trained, from_stage=2)
+    optimizer = sharded(_optimizer(recipe, model), from_stage=1)
+
     offloaded = Offloaded()
     if offload == Offload.ALL:
         offloaded = Offloaded(weights)
         weights = 0
-    if isinstance(engine, Fsdp) and offload == Offload.ALL:
-        offloaded = offloaded._replace(gradients=gradients, optimizer=optimizer)
-        gradients = optimizer = 0
-    if stage == 3:
-        weights += size * model.in_use + _NF4_SCALES * model.quantisable * bool(recipe.base_model.quantization)
-        gradients += 4 * model.in_use * (not recipe.adapter)
-    elif size == 2 and not zero_bf16:
+        if isinstance(engine, Fsdp):
+            offloaded = offloaded._replace(gradients=gradients, optimizer=optimizer)
+            gradients = optimizer = 0
+
+    if stage == 3:  # the layers in use are gathered whole
+        scales = _NF4_SCALES * model.quantisable if recipe.base_model.quantization else 0
+        weights += size * model.in_use + scales
+        if not recipe.adapter:
+            gradients += 4 * model.in_use
+    elif size == 2 and not trains_in_bf16:
         weights += 2 * model.trained  # autocast's copies
+
     if isinstance(engine, DeepSpeed):
         shard = 4 * model.trained / on.count
-        if offload == Offload.NONE:  # a master copy of its shard, and a flat one of that shard's gradient
+        if offload == Offload.NONE:  # a master copy of its shard, and a flat copy of that shard's gradient
             optimizer += shard
             gradients += shard
         else:
             offloaded = offloaded._replace(gradients=shard, optimizer=optimizer + shard)
             optimizer = 0
-            gradients -= shard * (stage > 1)
+            if stage > 1:
+                gradients -= shard
         gradients += 4 * min(2 * model.trained, 1e8)  # its buckets
-    for other, quantization, is_reference in frozen_models:
-        stored = 4 if is_reference and not recipe.adapter else size
-        whole = _frozen(other, stored, quantization) + stored * other.trained
-        weights += whole / shards + size * other.in_use if stage == 3 and not quantization else whole
-    fixed, wasted = _OVERHEAD[on.kind]
-    sizes = Activations(model, size, on_cpu=on.kind == "cpu")
-    activations = _activations(recipe, sizes, on, loads)
-    if images:
-        recompute = recipe.trainer.recomputes
-        activations += images.activations(
-            max(load.image_tokens for load in loads), size, model.trains_vision, recompute
-        )
-        fixed += images.in_cpu_memory(size, model.trains_vision) * (on.kind == "cpu")
-    if recipe.trainer.sampling_options:
-        teachers = [other.model for other in frozen_models if "teacher" in recipe.trainer.frozen_models()]
-        samplers = [replace(sizes, model=sampler) for sampler in (model, *teachers)]
-        free = on.capacity - weights - optimizer - fixed
-        merged = _merged_weights(recipe, model)
-        activations = max(activations, *(merged + _cache(recipe.trainer, one, on, loads, free) for one in samplers))
-    if recipe.trainer.activation_checkpointing == "offloaded" and on.kind == "cuda":  # elsewhere they go to a file
-        tokens = max(load.tokens for load in loads) // engine.sequence_parallel
-        offloaded = offloaded._replace(activations=sizes.layer_inputs(tokens))
-    return Estimate(weights, gradients, optimizer, activations, fixed + wasted * activations, offloaded)
+    return _State(weights, gradients, optimizer, offloaded)
+
+
+def _resident_weights(recipe: Recipe, resident: Resident, on: Devices, size: int) -> float:
+    """Returns the bytes that a frozen model takes on each device."""
+    model = resident.model
+    stage, shards = _sharding(recipe, on)
+    stored_size = 4 if resident.is_reference and not recipe.adapter else size
+    whole = _frozen(model, stored_size, resident.quantization) + stored_size * model.trained
+    if stage == 3 and not resident.quantization:
+        return whole / shards + size * model.in_use
+    return whole
 
 
 def loading_peak(recipe: Recipe, model: ParameterCount, on: Devices) -> float:
-    """What a quantised model takes before it is sharded; nothing for any other."""
-    kind = recipe.base_model.quantization
-    return _frozen(model, DTYPES[recipe.trainer.precision].itemsize, kind) + _OVERHEAD[on.kind][0] if kind else 0
+    """Returns the bytes that a quantised model takes on a device before it is sharded, or 0 if it is not quantised."""
+    quantization = recipe.base_model.quantization
+    if not quantization:
+        return 0
+    return _frozen(model, DTYPES[recipe.trainer.precision].itemsize, quantization) + _OVERHEAD[on.kind][0]
 
 
 def _frozen(model: ParameterCount, size: int, quantization: Quantization | None) -> float:
-    return size * model.frozen - (model.quantisable * (size - _QUANTISED_BYTES[quantization]) if quantization else 0)
+    """Returns the bytes of a model's frozen weights, at `size` bytes for each that is not quantised."""
+    if not quantization:
+        return size * model.frozen
+    return size * model.frozen - model.quantisable * (size - _QUANTISED_BYTES[quantization])
 
 
 def _optimizer(recipe: Recipe, model: ParameterCount) -> float:
-    """On DeepSpeed, an optimizer that needs whole tensors keeps a direction as well; see TwoStage."""
+    """Returns the bytes of the optimizer's state, before any sharding."""
     options = recipe.optimizer
-    direction = 4 * isinstance(recipe.engine, DeepSpeed)
+    # On DeepSpeed, an optimizer that needs whole tensors keeps a direction as well; see TwoStage.
+    direction = 4 if isinstance(recipe.engine, DeepSpeed) else 0
     match options:
         case optimizers.AdamW():
             return 8 * model.trained
@@ -161,7 +217,7 @@ def _optimizer(recipe: Recipe, model: ParameterCount) -> float:
         case optimizers.Adafactor():
             return direction * model.trained
         case optimizers.Sgd():
-            return 4 * model.trained * bool(options.momentum)
+            return 4 * model.trained if options.momentum else 0
         case optimizers.Muon() | optimizers.MuonClip():
             return (4 + direction) * model.matrices + 8 * (model.trained - model.matrices)
         case _:
@@ -169,32 +225,37 @@ def _optimizer(recipe: Recipe, model: ParameterCount) -> float:
 
 
 def _activations(recipe: Recipe, model: Activations, on: Devices, loads: Sequence[Load]) -> float:
-    """The larger of a training pass and the update of the largest tensor."""
+    """Returns the bytes of the heaviest training pass, or of Adafactor's largest update if that is more."""
     options = recipe.trainer
     copies = options.logit_copies
-    if on.kind == "cpu" and not model.model.head:  # which reads them in small pieces
+    if on.kind == "cpu" and not model.model.head:  # there, a frozen head's logits are read in small pieces
         copies //= 4
     savings = Savings(
         recompute=options.recomputes,
         tile=TILE[on.kind] if options.tiles and model.model.can_tile else None,
         offload=options.activation_checkpointing == "offloaded",
-        team=recipe.engine.sequence_parallel,
+        sequence_parallel=recipe.engine.sequence_parallel,
     )
     sizes = [model.training(load, savings, copies) for load in loads]
-    return max(*sizes, 8 * model.model.largest * (recipe.optimizer.type == "adafactor"))
+    if recipe.optimizer.type == "adafactor":
+        sizes.append(8 * model.model.largest)
+    return max(sizes)
 
 
 def _merged_weights(recipe: Recipe, model: ParameterCount) -> int:
-    """The copy with the adapter added in, which the sampler makes where that is exact and small."""
+    """Returns the bytes of the sampler's copy of the weights with the adapter merged, made if exact and small."""
     is_exact = recipe.trainer.precision == Precision.FP32 and not recipe.base_model.quantization
     copy = 4 * model.quantisable
-    return copy if recipe.adapter and is_exact and recipe.engine.type == "ddp" and copy <= MERGED_AT_MOST else 0
+    if recipe.adapter and is_exact and recipe.engine.type == "ddp" and copy <= MERGED_AT_MOST:
+        return copy
+    return 0
 
 
 def _cache(options: Common, model: Activations, on: Devices, loads: Sequence[Load], free: float) -> float:
-    """A generation batch's keys and values: those of all of a step's samples, or as many as there is room for."""
-    prompts = -(-options.batch_size // on.count)
-    each = max(1, options.samples_per_prompt)
-    wanted = model.cache(prompts * (each * options.longest_sample + max(load.prompt for load in loads)))
-    room = CACHE_SHARE * free if on.kind == "cuda" else model.cache(CACHE_BUDGETS * int(options.micro_batch_tokens))
-    return min(wanted, room)
+    """Returns the bytes of the key-value cache: enough for a step's samples on one device, or its limit."""
+    prompts = math.ceil(options.batch_size / on.count)
+    samples = max(1, options.samples_per_prompt)
+    wanted = model.cache(prompts * (samples * options.longest_sample + max(load.prompt for load in loads)))
+    if on.kind == "cuda":
+        return min(wanted, CACHE_SHARE * free)
+    return min(wanted, model.cache(CACHE_BUDGETS * int(options.micro_batch_tokens)))

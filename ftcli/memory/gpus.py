@@ -1,4 +1,4 @@
-"""The GPUs that `ftcli plan` knows, and how long training might take on them."""
+"""Lists the GPUs that `ftcli plan` knows, and estimates how long a step takes on them."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ _HOST_RATES = (100e9, 20e9)  # likewise, the bytes a second that a machine's CPU
 
 
 class Gpu(NamedTuple):
-    """From its maker's data sheet."""
+    """Holds a GPU's figures from its maker's data sheet."""
 
     gigabytes: int
     teraflops: int  # dense, in half precision with fp32 sums
@@ -37,7 +37,7 @@ GPUS = {
 
 
 def gpu_named(name: str) -> Gpu:
-    """It raises for one that is not known."""
+    """Returns the GPU with this name, in upper or lower case. Raises an InputError if it is not known."""
     if name.lower() not in GPUS:
         fix = f"Write one of {listing(list(GPUS), len(GPUS))}; engine.device_memory changes its memory."
         raise InputError(f"--gpu: {name} is not known.\n  {fix}")
@@ -45,18 +45,20 @@ def gpu_named(name: str) -> Gpu:
 
 
 def step_seconds(plan: Plan, gpu: Gpu, tokens: float, length: float) -> list[float]:
-    """The least and the most for a step that computes so many tokens, in rows of that length."""
+    """Returns a low and a high estimate of the seconds for a step of `tokens` tokens, in rows of `length`."""
     recipe = plan.recipe
     sizes = Activations(plan.model, size=2, on_cpu=False)
     forward_passes = 1 + recipe.trainer.recomputes + recipe.trainer.needs_reference
-    products = 2 * plan.model.active * (forward_passes + (1 if recipe.adapter else 2))
+    backward_cost = 1 if recipe.adapter else 2  # in forward passes; frozen weights need no gradient
+    # These are floating-point operations for one token.
+    products = 2 * plan.model.active * (forward_passes + backward_cost)
     attention = 2 * length * sizes.attention_layers * sizes.heads * sizes.head_width * (forward_passes + 2.5)
     at_peak = tokens * (products + attention) / (gpu.teraflops * 1e12 * plan.devices.count)
     return [at_peak / share for share in SHARES_OF_PEAK]
 
 
 def offload_seconds(plan: Plan, gpu: Gpu, passes: float) -> list[float]:
-    """Returns the least and the most that offloading adds to a step, in which each GPU runs so many passes."""
+    """Returns a low and a high estimate of the seconds that offloading adds to a step of `passes` passes a GPU."""
     offloaded = plan.estimate.offloaded
     # A pass fetches the weights on its way forward and again on its way back, and sends its gradients out.
     copied = passes * (2 * offloaded.weights + offloaded.gradients + 2 * offloaded.activations)

@@ -1,20 +1,31 @@
-"""What glibc does with freed memory, when training on a CPU. Settings in the environment are left as they are."""
+"""Sets what glibc does with freed memory, for training on a CPU. Settings in the environment are left alone."""
 
 import ctypes
 import os
 import platform
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _LARGEST_FAST_CHUNK = -1, -3, -4, 1  # the numbers of mallopt's options
+# The numbers of mallopt's options.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+_MMAP_MAX = -4
+_LARGEST_FAST_CHUNK = 1
+
 _USUAL_MMAP_MAX = 65536
 
 
 def keep_freed_memory() -> None:
-    """glibc gives a micro-batch's memory back to the kernel, and the next one then faults every page in again."""
+    """Makes glibc keep freed memory for reuse.
+
+    Otherwise it gives a micro-batch's memory back to the kernel, and the next one faults every page in again.
+    """
     _set({_TRIM_THRESHOLD: -1, _MMAP_MAX: 0, _LARGEST_FAST_CHUNK: 0})
 
 
 def return_freed_memory() -> None:
-    """For checkpointing or sharding. In a heap, the little that each layer keeps would break up all that it frees."""
+    """Makes glibc give large freed blocks back to the kernel at once, for runs with checkpointing or sharding.
+
+    In a heap, the little that each layer keeps would fragment all that it frees.
+    """
     _set({_MMAP_THRESHOLD: 1 << 18, _MMAP_MAX: _USUAL_MMAP_MAX})
 
 

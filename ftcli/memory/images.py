@@ -1,4 +1,4 @@
-"""The bytes that images take: the vision tower's activations, its features that are kept, and waiting pixels."""
+"""Estimates the memory that images take: the vision encoder's activations, kept features, and waiting pixels."""
 
 import math
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from ftcli.recipe.trainers import TrainVision
 
 @dataclass(frozen=True)
 class ImageSizes:
-    """A run's images and its vision tower, going by the row whose images have the most tokens."""
+    """Holds the sizes of a run's vision encoder and its images, going by the row whose images have most tokens."""
 
     tokens: int  # of one image
     patches: int  # of that image
@@ -28,30 +28,35 @@ class ImageSizes:
     inner_width: int
 
     def activations(self, image_tokens: int, size: int, trains: TrainVision, recompute: bool) -> int:
-        """For a micro-batch with so many tokens of images. `size` is that of an element."""
+        """Returns the encoder's bytes for a micro-batch with so many image tokens. An element has `size` bytes."""
         layer = (7 * self.width + 2 * self.inner_width) * size  # what autograd keeps of a patch
         patches = image_tokens * self.patches // self.tokens
-        one_image = (
-            self.patches * (layer + self.layers * self.width * size) + self.pixel_bytes
-        )  # some keep each layer's
-        if trains == TrainVision.TOWER:
-            return one_image + patches * (layer + self.layers * self.width * 4 if recompute else self.layers * layer)
-        return one_image + patches * 4 * self.width * size * (trains == TrainVision.PROJECTOR)
+        # An image's forward pass holds one layer's activations. Some encoders keep every layer's output too.
+        forward = self.patches * (layer + self.layers * self.width * size) + self.pixel_bytes
+        if trains == TrainVision.PROJECTOR:
+            return forward + patches * 4 * self.width * size
+        if trains != TrainVision.TOWER:
+            return forward
+        if recompute:
+            return forward + patches * (layer + self.layers * self.width * 4)
+        return forward + patches * self.layers * layer
 
     def in_cpu_memory(self, size: int, trains: TrainVision) -> int:
-        """The pixels that are made ahead, and a frozen tower's features."""
-        kept = min(KEPT_BYTES, self.all_tokens * self.feature_width * size)
-        return images_ahead() * self.pixel_bytes + kept * (trains == TrainVision.NONE)
+        """Returns the bytes of CPU memory for the pixels that are made ahead, and a frozen encoder's kept features."""
+        pixels = images_ahead() * self.pixel_bytes
+        if trains != TrainVision.NONE:
+            return pixels
+        return pixels + min(KEPT_BYTES, self.all_tokens * self.feature_width * size)
 
 
 def image_sizes(prepared: Prepared) -> ImageSizes | None:
-    """None if no training row has an image."""
+    """Measures the training rows' largest image and the vision encoder. Returns None if no row has an image."""
     train = prepared.train
     processor = prepared.merger.images
     if processor is None or not train.has_images:
         return None
-    each = train.column("image_tokens") / np.maximum(1, train.column("images") * train.column("sequences"))
-    example = train.example(int(each.argmax()))
+    tokens_per_image = train.column("image_tokens") / np.maximum(1, train.column("images") * train.column("sequences"))
+    example = train.example(int(tokens_per_image.argmax()))
     inputs = processor.process(processor.pixels(example.image_ids[0]))
     config = prepared.base.config.vision_config
     deepstack = len(getattr(config, "deepstack_visual_indexes", None) or ())
@@ -69,6 +74,6 @@ def image_sizes(prepared: Prepared) -> ImageSizes | None:
 
 
 def _patches(pixels: Tensor, config: Any) -> int:
-    """Some processors repeat an image as the frames of a video."""
+    """Returns the number of patches in an image's pixels. Some processors repeat it as the frames of a video."""
     patch = 3 * setting(config, "patch_size", default=16) ** 2 * setting(config, "temporal_patch_size", default=1)
     return math.ceil(pixels.numel() / patch)

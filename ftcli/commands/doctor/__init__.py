@@ -1,1 +1,1 @@
-"""`ftcli doctor`: really running each part of ftcli on this machine, with random models and no network."""
+"""Implements `ftcli doctor`, which runs each part of ftcli on this machine with random models and no network."""

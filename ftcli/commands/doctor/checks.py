@@ -1,4 +1,4 @@
-"""The list of checks, and the host that runs them in a worker.
+"""Lists the checks, and runs them inside a worker.
 
 It imports a check only to run it, so a library that cannot be imported fails only the checks that need it.
 """
@@ -14,7 +14,7 @@ from ftcli.worker import Host
 
 
 class Check(NamedTuple):
-    """A function that takes a Sandbox, and returns what it saw or raises."""
+    """Names a check's function, which takes a Sandbox, and returns what it saw or raises."""
 
     function: str  # module:name, within this package
     fix: str  # what to do if it fails

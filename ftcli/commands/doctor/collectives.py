@@ -1,4 +1,4 @@
-"""The collectives that the engines use, over all the visible GPUs, or over two processes on a CPU."""
+"""Checks the collectives that the engines use, over all the visible GPUs or over two processes on a CPU."""
 
 import sys
 from typing import TYPE_CHECKING
@@ -33,6 +33,8 @@ def check(sandbox: "Sandbox") -> str:
 
 
 def _wrong_collectives(ranks: Ranks) -> list[str]:
+    """Runs each collective on known values, and returns the names of those that gave a wrong result."""
+
     def of_rank(rank: int) -> torch.Tensor:
         return (torch.arange(_ELEMENTS * ranks.size, device=ranks.device) % 251 + rank).float()
 
@@ -59,7 +61,8 @@ def _rank_main(device: Device) -> None:
     follow_launcher()
     try:
         with join(sharded=True, asked=device) as ranks:
-            if wrong := _wrong_collectives(ranks):
+            wrong = _wrong_collectives(ranks)
+            if wrong:
                 raise RunError(f"{' and '.join(wrong)} gave a wrong result.")
     except Exception as error:  # a collective may fail in any way
         tell_launcher(RunError(first_line(error)))

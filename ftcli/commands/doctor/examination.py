@@ -23,12 +23,13 @@ from ftcli.worker import Crashed, Raised, Timeout, Worker, WorkerError
 TIMEOUT = 180  # seconds for one check
 _TIMES_AS_LONG_TO_COMPILE = 3
 _SECRET_NAMES = re.compile("TOKEN|SECRET|PASSWORD|KEY|PROXY", re.IGNORECASE)
+_SHORTEST_SECRET = 8  # characters; masking a value such as 1 or true would garble the text
 _LIBRARIES = ("torch", "triton", "transformers", "tokenizers", "peft", "accelerate", "safetensors", "pydantic")
 _EXTRAS = {"bitsandbytes": "bitsandbytes", "deepspeed": "deepspeed", "math": "math-verify"}
 
 
 def examine(recipe: Recipe | None, only: Sequence[str], each: Callable[[CheckResult], None]) -> Diagnosis:
-    """`each` gets every result as it comes."""
+    """Runs the checks named in `only`, or all of them, and returns the report. `each` gets every result as it comes."""
     for name in only:
         if name not in CHECKS:
             near = closest(name, CHECKS)
@@ -61,7 +62,7 @@ def examine(recipe: Recipe | None, only: Sequence[str], each: Callable[[CheckRes
 
 
 class _Runner:
-    """Checks share a process while it is healthy, since importing torch takes longer than most of them."""
+    """Runs checks in a worker. They share it while it is healthy, since importing torch takes longer than most."""
 
     def __init__(self, folder: Path, recipe: Recipe | None) -> None:
         self._folder = folder
@@ -81,7 +82,9 @@ class _Runner:
         if not self._worker:
             with (self._folder / "log").open("wb") as log:
                 self._worker = Worker.start(CheckHost, self._environment, log)
-        timeout = TIMEOUT * (_TIMES_AS_LONG_TO_COMPILE if CHECKS[name].may_compile else 1)
+        timeout = TIMEOUT
+        if CHECKS[name].may_compile:
+            timeout *= _TIMES_AS_LONG_TO_COMPILE
         try:
             answer: dict[str, Any] = self._worker.call("run", name, self._folder, timeout=timeout)
         except Timeout:
@@ -100,35 +103,42 @@ class _Runner:
         self._worker = None
 
     def _cause_of_death(self, error: WorkerError) -> str:
+        """Says how the worker ended, and quotes the last line that it printed."""
         cause = f"It {error}."  # a library has called sys.exit
         if isinstance(error, Crashed) and error.status is not None:
             how = signal.Signals(-error.status).name if error.status < 0 else f"status {error.status}"
             cause = f"It crashed with {how}."
-        said = (self._folder / "log").read_text(encoding="utf-8", errors="replace").strip().splitlines()
-        return cause + (f" Its last words: {said[-1][:300]}" if said else "")
+        lines = (self._folder / "log").read_text(encoding="utf-8", errors="replace").strip().splitlines()
+        if lines:
+            cause += f" Its last words: {lines[-1][:300]}"
+        return cause
 
 
 def _anonymous(text: str, scratch: str) -> str:
-    """Fit for a bug report: another library's message may hold a path, a name or a token."""
-    secrets = {value: "<secret>" for name, value in os.environ.items() if _SECRET_NAMES.search(name) and value[7:]}
+    """Masks the secrets, paths, user name and host name in a text, so that it can go in a bug report."""
+    secrets = {}
+    for name, value in os.environ.items():
+        if _SECRET_NAMES.search(name) and len(value) >= _SHORTEST_SECRET:
+            secrets[value] = "<secret>"
     places = {scratch: "<scratch>", os.path.expanduser("~"): "~"}
     for private, public in (secrets | places).items():
-        text = text.replace(private, public) if len(private) > 1 else text
+        if len(private) > 1:  # a home may be /
+            text = text.replace(private, public)
     names = {socket.gethostname(): "<host>"}
     with suppress(KeyError, OSError):  # a container's user may have no name
         names[getpass.getuser()] = "<user>"
-    for private, public in names.items():
+    for private, public in names.items():  # only as whole words
         text = re.sub(rf"(?<![^\W_]){re.escape(private)}(?![^\W_])", public, text)
     return text
 
 
 def installed() -> Installed:
-    """The system, the driver, and the versions of the libraries and extras."""
+    """Returns the operating system, the GPU driver, and the versions of ftcli, its libraries and its extras."""
     gpus = nvidia_gpus()
-    own = {"ftcli": __version__, "python": platform.python_version()}
+    versions = {"ftcli": __version__, "python": platform.python_version()}
     return {
         "system": f"{platform.system()} {platform.machine()}",
         "driver": gpus.driver if gpus else None,
-        "versions": own | {name: installed_version(name) for name in _LIBRARIES},
+        "versions": versions | {name: installed_version(name) for name in _LIBRARIES},
         "extras": {extra: installed_version(package) for extra, package in _EXTRAS.items()},
     }

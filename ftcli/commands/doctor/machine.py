@@ -1,4 +1,4 @@
-"""Checks of the machine itself: its device, and room on its disks."""
+"""Checks the machine itself: its device, and the free space on its disks."""
 
 import os
 import platform
@@ -20,9 +20,10 @@ _LEAST_FREE = 1e9  # bytes
 
 
 def device(sandbox: Sandbox) -> str:
-    """torch computes on the device that a run would choose, and passes over no GPU."""
-    why = unusable_gpu() if sandbox.asked_device == Device.AUTO else None
-    require(not why, f"The GPU cannot be used: {why}")
+    """Checks that torch computes on the device that a run would choose, and passes over no GPU. Describes it."""
+    if sandbox.requested_device == Device.AUTO:
+        reason = unusable_gpu()
+        require(not reason, f"The GPU cannot be used: {reason}")
     chosen = sandbox.device
     require(torch.arange(4.0, device=chosen).sum().item() == 6, "0 + 1 + 2 + 3 is not 6 on it.")
     memory = total_memory(chosen)
@@ -40,7 +41,10 @@ def device(sandbox: Sandbox) -> str:
 
 
 def disk(sandbox: Sandbox) -> str:
-    """The folders are named by what they are for, since a path may hold the user's name."""
+    """Checks that the folders which every run writes to are writable and have space. Reports each folder's space.
+
+    The folders are named by what they are for, since a path may hold the user's name.
+    """
     folders = {
         "token cache": USERS_CACHE,
         "model cache": Path(HF_HUB_CACHE),
@@ -48,7 +52,8 @@ def disk(sandbox: Sandbox) -> str:
         "runs": (sandbox.recipe and sandbox.recipe.output_dir) or Path.cwd(),
     }
     existing = {purpose: nearest_existing(folder) for purpose, folder in folders.items()}
-    free = sandbox.figures["free_bytes"] = {purpose: shutil.disk_usage(at).free for purpose, at in existing.items()}
+    free = {purpose: shutil.disk_usage(folder).free for purpose, folder in existing.items()}
+    sandbox.figures["free_bytes"] = free
     for purpose in ("token cache", "temporary files"):  # the others may be read-only, or somewhere else in a run
         require(os.access(existing[purpose], os.W_OK), f"The folder for the {purpose} cannot be written.")
         require(free[purpose] >= _LEAST_FREE, f"Only {free[purpose] / 1e9:.2f} GB are free for the {purpose}.")

@@ -1,4 +1,4 @@
-"""Models with random weights and a tokenizer for them, so that nothing has to be downloaded."""
+"""Makes models with random weights and a tokenizer for them, so that nothing has to be downloaded."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,7 +34,7 @@ _CHATML = (
 
 
 def byte_tokenizer(files: Sequence[str] = (), vocabulary: int = SMALL_VOCABULARY) -> Any:
-    """A token for each byte, and for the longer pieces that it learns from `files`."""
+    """Returns a ChatML tokenizer with a token for each byte, and for the longer pieces that it learns from `files`."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -46,7 +46,7 @@ def byte_tokenizer(files: Sequence[str] = (), vocabulary: int = SMALL_VOCABULARY
 
 
 def llama(size: str) -> Any:
-    """A config, at one of SIZES."""
+    """Returns the config of a Llama at one of SIZES."""
     settings: dict[str, Any] = dict(zip(_SETTINGS, SIZES[size], strict=True))
     if size == "tiny":  # with the usual weights, so narrow a model attends evenly, and hides a fault in attention
         settings["initializer_range"] = 0.08
@@ -54,34 +54,41 @@ def llama(size: str) -> Any:
 
 
 def cut_down(spec: BaseModel, vocabulary: int | None = None) -> Any:
-    """The config of a model's text part, with the fewest layers that have each of its types, and at least two."""
+    """Returns a model's text config, cut to the fewest layers that have each of its layer types, and at least two.
+
+    `vocabulary`, if given, replaces the size of its vocabulary.
+    """
     with explained(spec, "base_model"):
         config = AutoConfig.from_pretrained(spec.name, **hub_options(spec)).get_text_config(decoder=True)
     layers = config.num_hidden_layers
     types = list(getattr(config, "layer_types", None) or ())
-    kept = min(layers, max([2, *(types.index(one) + 1 for one in types)]))
+    kept = min(layers, max([2, *(types.index(kind) + 1 for kind in types)]))
     if getattr(config, "num_kv_shared_layers", 0) and 2 * kept <= layers:  # these read the keys of as many before them
         config.num_kv_shared_layers = kept
         kept *= 2
     by_layer = config.to_dict().get("per_layer_config")
+    # Any setting with one entry for each layer is cut alike.
     for name, value in list(vars(config).items()):
         if isinstance(value, list | tuple) and len(value) == layers and name != "architectures":
             setattr(config, name, value[:kept])
     config.update({"num_hidden_layers": kept, "vocab_size": vocabulary or config.vocab_size, **_TOKEN_IDS})
     if by_layer:
-        config.per_layer_config = {int(index): own for index, own in by_layer.items() if int(index) < kept}
+        config.per_layer_config = {int(index): settings for index, settings in by_layer.items() if int(index) < kept}
     vars(config).pop("quantization_config", None)
     return config
 
 
 def skeleton(config: Any, trusted: bool = False) -> Any:
-    """The modules and shapes, with no memory behind them."""
+    """Builds the model on the meta device, where its weights have shapes and take no memory."""
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(config, trust_remote_code=trusted)
 
 
 def save_random(config: Any, folder: Path, seed: int, device: torch.device, trusted: bool = False) -> None:
-    """In bf16, as published models are. It is drawn on `device`, since a CPU takes long over a billion numbers."""
+    """Saves a model with random weights in `folder`, in bf16 as published models are.
+
+    The weights are drawn on `device`, since a CPU takes long over a billion numbers.
+    """
     torch.manual_seed(seed)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, trust_remote_code=trusted)

@@ -1,7 +1,8 @@
-"""What a check has to work with: the device, the user's recipe, random models, and short runs on them."""
+"""Gives a check what it works with: the device, the user's recipe, random models, and short runs on them."""
 
 import json
 import os
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -43,29 +44,30 @@ class Watch(Observer):
 
     def metrics(self, line: dict[str, Any], total_steps: int) -> None:
         if line["step"] == self._stop_after:
-            self.stop.number = 15
+            self.stop.number = signal.SIGTERM.value
 
 
 @dataclass
 class Sandbox:
-    """One check's workplace: a scratch folder, the device, and ways to make a model and train it."""
+    """Gives one check a scratch folder, the device, and ways to make a model and train it."""
 
     folder: Path  # shared by all the checks
-    name: str  # of this one
+    name: str  # of this check
     figures: dict[str, Any] = field(default_factory=dict)  # for the report
 
     @cached_property
     def recipe(self) -> Recipe | None:
+        """Returns the recipe that the user gave to doctor, if any."""
         path = self.folder / "recipe.json"
         return Recipe.model_validate_json(path.read_bytes()) if path.exists() else None
 
     @property
-    def asked_device(self) -> Device:
+    def requested_device(self) -> Device:
         return self.recipe.engine.device if self.recipe else Device.AUTO
 
     @cached_property
     def device(self) -> torch.device:
-        return choose_device(self.asked_device)
+        return choose_device(self.requested_device)
 
     @property
     def precision(self) -> Precision:
@@ -73,23 +75,29 @@ class Sandbox:
 
     @property
     def lora(self) -> Lora:
-        """The recipe's, if it starts a new one."""
-        return self.recipe.adapter if self.recipe and isinstance(self.recipe.adapter, Lora) else Lora()
+        """Returns the recipe's LoRA options if it starts a new adapter, and otherwise the defaults."""
+        if self.recipe and isinstance(self.recipe.adapter, Lora):
+            return self.recipe.adapter
+        return Lora()
 
     def tiny_model(self, seed: int = 0) -> dict[str, Any]:
-        """As a recipe names it."""
+        """Saves a tiny random Llama, and returns the `base_model` section that names it."""
         return self.model(f"tiny-{seed}", random_models.llama("tiny"), seed)
 
     def users_model(self) -> dict[str, Any]:
-        """The recipe's architecture with few layers and a small vocabulary; without a recipe, the tiny model."""
+        """Saves a random model of the recipe's architecture, and returns the `base_model` section that names it.
+
+        It has few layers and a small vocabulary. Without a recipe, it is the tiny model.
+        """
         if not self.recipe:
             return self.tiny_model()
         return self.model("users", random_models.cut_down(self.recipe.base_model, random_models.SMALL_VOCABULARY))
 
     def model(self, name: str, config: Any, seed: int = 0) -> dict[str, Any]:
-        """Saves a random model, unless an earlier check has."""
+        """Saves a random model unless an earlier check has, and returns the `base_model` section that names it."""
         trusted = bool(self.recipe and self.recipe.base_model.trust_remote_code)
-        if not (folder := self.folder / "models" / name).exists():
+        folder = self.folder / "models" / name
+        if not folder.exists():
             parameters = random_models.skeleton(config, trusted).num_parameters()
             if _BYTES_TO_CHECK * parameters > device_capacity(self.device):
                 raise SkippedError(f"Even cut down, the model has {parameters / 1e9:.1f}B parameters: too many here.")
@@ -100,8 +108,12 @@ class Sandbox:
         return {"name": str(folder), "trust_remote_code": trusted}
 
     def write_recipe(self, rows: Sequence[dict[str, Any]], run: str = "run", **sections: Any) -> Path:
-        """Two steps on all of `rows`, unless `sections` say otherwise."""
-        (folder := self.folder / self.name).mkdir(exist_ok=True)
+        """Writes the rows and a recipe that trains on them, and returns the recipe's path. `run` names its output.
+
+        The recipe takes two steps on all the rows with the tiny model. `sections` are merged over that.
+        """
+        folder = self.folder / self.name
+        folder.mkdir(exist_ok=True)
         os.environ["FTCLI_CACHE"] = str(self.folder / "cache")
         (folder / "rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows), encoding="utf-8")
         recipe: dict[str, Any] = {
@@ -114,11 +126,12 @@ class Sandbox:
         for name, section in sections.items():
             recipe[name] = recipe[name] | section if name in recipe else section
         recipe["base_model"] = recipe.get("base_model") or self.tiny_model()
-        (path := folder / f"{run}.yaml").write_text(json.dumps(recipe), encoding="utf-8")
+        path = folder / f"{run}.yaml"
+        path.write_text(json.dumps(recipe), encoding="utf-8")
         return path
 
     def train(self, recipe_path: Path, watch: Watch | None = None) -> Outcome:
-        """In this process."""
+        """Trains the recipe in this process, on one rank."""
         recipe = load_recipe(recipe_path)
         watch = watch or Watch()
         with join(sharded=False, asked=recipe.engine.device) as ranks:
