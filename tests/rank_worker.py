@@ -13,7 +13,7 @@ import torch
 from ftcli.build import model as model_builder
 from ftcli.build import run as run_builder
 from ftcli.commands.train import train_on_rank
-from ftcli.engines import deepspeed, reducer
+from ftcli.engines import ddp, deepspeed
 from ftcli.engines.joining import join
 from ftcli.engines.launch import follow_launcher
 from ftcli.errors import FtcliError
@@ -141,7 +141,7 @@ def main(cases):
     follow_launcher()
     torch.compile = partial(traced_only, torch.compile)
     chunks.CHUNK_LOGITS, chunks.CHUNK_ROWS_AT_LEAST = 1, 3  # ranks then have different numbers of chunks
-    long_sequences.TILE["cpu"], reducer.BUCKET = 7, 1000  # so that a tiny model has several of each
+    long_sequences.TILE["cpu"], ddp.BUCKET = 7, 1000  # so that a tiny model has several of each
     spies, own_head = Spies(), Scorer.head
     own_step = Decoder.step
     deepspeed._import_deepspeed()

@@ -45,10 +45,9 @@ class Manifest:
     def is_unchanged(self, name: str) -> bool:
         """Whether the file is listed and is there, as it was written."""
         path = self.folder / name
-        return name in self.files and path.is_file() and self.files[name] in (None, self._checksum(name))
-
-    def _checksum(self, name: str) -> int | None:
-        return None if self.files[name] is None else checksum(self.folder / name)
+        if name not in self.files or not path.is_file():
+            return False
+        return self.files[name] is None or self.files[name] == checksum(path)
 
     def is_ours(self, name: str) -> bool:
         """Whether ftcli may remove or replace it."""

@@ -5,21 +5,27 @@ import os
 import re
 import socket
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any, cast
 
 import psutil
 import torch
 import torch.distributed as dist
 
 from ftcli.engines.devices import choose_device
-from ftcli.engines.heartbeat import RESUME, heartbeat
 from ftcli.engines.launch import RENDEZVOUS
 from ftcli.engines.ranks import TIMEOUT, Ranks
-from ftcli.errors import InputError, RunError
+from ftcli.errors import InputError, RunError, listing
 from ftcli.recipe.machine import launched_world
 from ftcli.recipe.schema import Device
+
+VARIABLE = "FTCLI_SILENCE_SECONDS"
+_RESUME = "Mend the machine or the network, and run the same command to resume."
+_SILENCE_SECONDS = 120
+_TICKS = 20  # in that time
 
 
 @contextmanager
@@ -64,12 +70,62 @@ def _let_threads_finish() -> None:
 def _watching_the_others(store: dist.Store, ranks: Ranks) -> Iterator[None]:
     """ftcli's own launcher sees a rank die. Another's ranks may be on machines that know nothing of each other."""
     try:
-        with heartbeat(store, ranks.rank, ranks.size):
+        with _heartbeat(store, ranks.rank, ranks.size):
             yield
     except RuntimeError as error:
         if not (lost := re.search("Connection (closed|reset) by peer|Broken pipe|remote process exited", str(error))):
             raise
-        raise RunError(f"Another rank has ended ({lost[0]}); its own output may say why.\n  {RESUME}") from error
+        raise RunError(f"Another rank has ended ({lost[0]}); its own output may say why.\n  {_RESUME}") from error
+
+
+@contextmanager
+def _heartbeat(store: dist.Store, rank: int, size: int) -> Iterator[None]:
+    """Within it, the process exits with a message once any rank has been silent for too long."""
+    limit = os.environ.get(VARIABLE, str(_SILENCE_SECONDS))
+    if not limit.isdecimal() or not int(limit):
+        raise InputError(f"{VARIABLE}: {limit} is not a number of seconds.\n  Write one, such as 300.")
+    tick = int(limit) / _TICKS
+    keys = [f"heartbeat/{other}" for other in range(size)]
+    silent_ticks = [0] * size
+    stop = threading.Event()
+    own = cast(Any, store).clone()  # a connection of its own, since the other is held while a group is made
+    own.add(keys[rank], 1)
+
+    def beat() -> None:
+        before = [b""] * size
+        with suppress(RuntimeError):  # the store is gone, so from now on every rank is silent
+            while not stop.wait(tick):
+                own.add(keys[rank], 1)
+                now = own.multi_get(keys)
+                for other in (other for other in range(size) if now[other] != before[other]):
+                    silent_ticks[other] = 0
+                before = now
+
+    def watch() -> None:
+        while not stop.wait(tick):
+            for other in range(size):
+                silent_ticks[other] += 1
+            if max(silent_ticks) > _TICKS:
+                _exit(rank, [other for other in range(size) if silent_ticks[other] > _TICKS // 2], limit)
+
+    threads = [threading.Thread(target=work, daemon=True) for work in (beat, watch)]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        threads[0].join(1)  # Python may crash if it exits while a thread is within the store
+
+
+def _exit(rank: int, silent: list[int], seconds: str) -> None:
+    """The main thread is in a collective, where no exception can reach it."""
+    ranks = f"rank{'s' * (len(silent) > 1)} {listing(list(map(str, silent)))}"
+    who = "the first machine" if rank in silent else ranks
+    with suppress(OSError):
+        sys.stderr.write(f"error: On rank {rank}: nothing was heard from {who} for {seconds} seconds.\n  {_RESUME}\n")
+        sys.stderr.flush()
+    os._exit(RunError.status)
 
 
 def _meet(rank: int, size: int) -> dist.Store:

@@ -94,7 +94,7 @@ class RunWriter:
         self.checkpointer.finish()
         data_state = self.dataset.state_dict(step)
         if data_state:  # a checkpoint can be used even if the run is killed
-            self._note_stream(step)
+            self.state = self.state.having_streamed(data_state)
             self._write(lambda: self.folder.save_state(self.state))
         progress = Progress(
             step=step,

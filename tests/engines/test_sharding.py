@@ -8,7 +8,7 @@ import torch
 from toys import save_model, tiny_model
 from transformers import AutoModelForCausalLM
 
-from ftcli.engines import reducer
+from ftcli.engines import ddp
 from ftcli.engines.ranks import slice_of_rows
 from ftcli.model.base import open_base
 from ftcli.model.rank_shards import load_rank_shards
@@ -34,9 +34,9 @@ def test_buckets_set_off_during_the_last_backward_pass_and_no_earlier_one(monkey
     model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False) for _ in range(3)))
     events = []
     done = SimpleNamespace(wait=lambda: None)
-    monkeypatch.setattr(reducer, "BUCKET", 4)
-    monkeypatch.setattr(reducer.dist, "all_reduce", lambda flat, async_op: events.append("sent") or done)
-    sender = reducer.Reducer(list(model.parameters()))
+    monkeypatch.setattr(ddp, "BUCKET", 4)
+    monkeypatch.setattr(ddp.dist, "all_reduce", lambda flat, async_op: events.append("sent") or done)
+    sender = ddp.Reducer(list(model.parameters()))
     model[0].weight.register_hook(lambda _: events.append("first layer"))
     model(torch.ones(2)).sum().backward()
     sender.expect_last_pass()
