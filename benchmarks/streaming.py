@@ -16,7 +16,7 @@ import torch
 
 from ftcli import Observer
 from ftcli.build.data import prepare
-from ftcli.build.dataset import build_dataset
+from ftcli.data.streaming import StreamedSources, StreamingDataset
 from ftcli.engines.ranks import Ranks
 from ftcli.recipe.load import load_recipe
 
@@ -55,9 +55,10 @@ def main(text: Path, folder: Path, size: float) -> None:
     print(f"{time.perf_counter() - started:.0f} s for a whole run of one step", flush=True)
 
     steps = rows // 1000
-    prepared = prepare(load_recipe(path, [f"trainer={{max_steps: {steps}, batch_size: 1000}}"]), Observer())
+    _, data = prepare(load_recipe(path, [f"trainer={{max_steps: {steps}, batch_size: 1000}}"]), Observer())
+    assert isinstance(data.train, StreamedSources)
     with ExitStack() as stack:
-        stream = build_dataset(prepared, Ranks(torch.device("cpu")), Observer(), stack)
+        stream = StreamingDataset(data.train, 1000, data.order.seed, steps, Ranks(torch.device("cpu")), print, stack)
         stream.load_state_dict(0, {})
         started = time.perf_counter()
         tokens = 0

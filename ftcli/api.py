@@ -102,15 +102,9 @@ def preprocess(
 
     checked = recipe_of(recipe, overrides, machine=False)
 
-    from ftcli.build.data import prepare
-    from ftcli.commands import preprocess as dry_run
+    from ftcli.commands.preprocess import dry_run
 
-    dry_run.check_show(str(show))
-    prepared = prepare(checked, observer)
-    found = dry_run.report(prepared, str(show))
-    if dump:
-        dry_run.write_dump(prepared, Path(dump))
-    return found
+    return dry_run(checked, str(show), Path(dump) if dump else None, observer)
 
 
 def plan(

@@ -1,4 +1,5 @@
 """From a recipe to finished objects. The only package that knows every part.
 
-In order: tokenizer.py, data.py, model.py, engine.py and trainer.py. run.py puts them together.
+Before any weights are loaded: run_models.py, data.py and config.py. Then dataset.py, model.py, engine.py and
+trainer.py, which run.py puts together.
 """

@@ -1,38 +1,104 @@
-"""Builds the Dataset that a run trains on, from the token cache or from a stream."""
+"""Builds the Datasets that a trainer reads, from the token cache or from a stream."""
 
-from contextlib import ExitStack
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from typing import NamedTuple
 
-from ftcli.build.data import Prepared
-from ftcli.data.dataset import CachedDataset, Dataset, WithSpares
-from ftcli.data.streaming import StreamingDataset
-from ftcli.engines.ranks import Ranks
-from ftcli.observer import Observer
-from ftcli.recipe.trainers import Grpo
+from ftcli.build.config import BuildContext
+from ftcli.build.data import DataSummary, order_of
+from ftcli.data.cache.splits import Split
+from ftcli.data.dataset import CachedDataset, Dataset, FixedDataset, Order, WithSpares
+from ftcli.data.example import Example
+from ftcli.data.streaming import StreamedSources, StreamingDataset
+from ftcli.recipe.trainers import Grpo, Kto
+from ftcli.trainers.kto import Mismatched
+from ftcli.training.reference import (
+    ReferenceCache,
+    ScoreTable,
+    WithReference,
+)
+
+_NO_ROWS = FixedDataset()
 
 
-def build_dataset(prepared: Prepared, ranks: Ranks, observer: Observer, closing: ExitStack) -> Dataset:
-    """Returns the training Dataset. A stream starts to read at `load_state_dict`, and ends with `closing`."""
-    options = prepared.recipe.trainer
-    order = prepared.order
-    updates = options.updates_per_batch
-    origins = [share.origin for share in prepared.train.shares]
-    evaluated = prepared.eval if prepared.recipe.data.on_overlap == "drop" else None
-    stream = partial(
-        StreamingDataset, origins, prepared.tokeniser, evaluated, order.batch_size, ranks=ranks, closing=closing
-    )
-    dataset: Dataset = CachedDataset(prepared.train, order, updates)
-    if prepared.train.is_sample:
-        dataset = stream(order.seed, prepared.rate.total, warn=observer.warn, steps_per_batch=updates)
+class Datasets(NamedTuple):
+    """All that a trainer may read. Cached rows have their reference's scores, if the trainer looks those up."""
+
+    train: Dataset
+    held_out: Dataset
+    mismatched_train: Dataset  # for kto
+    mismatched_held_out: Dataset
+    expert: Dataset  # for CHORD
+
+
+def build_datasets(context: BuildContext, data: DataSummary, reference: ReferenceCache) -> Datasets:
+    """Returns the Datasets of a run that trains, and tells `reference` which rows it is to score."""
+    options = context.recipe.trainer
+    train: Dataset
+    if isinstance(data.train, StreamedSources):
+        mismatched: Dataset = _NO_ROWS
+        train = StreamingDataset(
+            data.train,
+            options.batch_size,
+            data.order.seed,
+            data.steps,
+            context.ranks,
+            context.observer.warn,
+            context.closing,
+            options.updates_per_batch,
+        )
+    else:
+        train, mismatched = _cached(context, data.train, data.order, reference)
+    datasets = evaluation_datasets(context, data.eval, reference)._replace(train=train, mismatched_train=mismatched)
     if not isinstance(options, Grpo):
-        return dataset
+        return datasets
+    if options.chord and data.expert:
+        order = order_of(data.expert, context.recipe, options.chord.batch_size or options.batch_size)
+        datasets = datasets._replace(expert=CachedDataset(data.expert, order))
+    return datasets._replace(
+        train=WithSpares(train, _spares(context, options, data), options.resample, options.updates)
+    )
 
-    # The spares are the same rows in another shuffle, so that using some does not change the later steps' prompts.
+
+def evaluation_datasets(context: BuildContext, rows: Split | None, reference: ReferenceCache) -> Datasets:
+    """Returns the Datasets of a trainer that only evaluates, and tells `reference` which rows it is to score."""
+    held_out, mismatched = _cached(context, rows or (), None, reference)
+    return Datasets(_NO_ROWS, held_out, _NO_ROWS, mismatched, _NO_ROWS)
+
+
+def _cached(
+    context: BuildContext, rows: Sequence[Example], order: Order | None, reference: ReferenceCache
+) -> tuple[Dataset, Dataset]:
+    """Returns the Dataset of these rows, and that of kto's mismatched ones. Evaluation rows have no `order`."""
+    options = context.recipe.trainer
+
+    def dataset(name: str, examples: Sequence[Example]) -> Dataset:
+        plain = CachedDataset(examples, order, options.updates_per_batch) if order else FixedDataset(examples)
+        if not options.needs_reference or options.keeps_reference:
+            return plain
+        table = ScoreTable(examples, order)
+        reference.tables[f"{'train' if order else 'eval'}/{name}"] = table
+        return WithReference(plain, table)
+
+    if isinstance(options, Kto):
+        return dataset("rows", rows), dataset("mismatched", Mismatched(rows, context.models.merger.cap))
+    return dataset("pairs", rows), _NO_ROWS
+
+
+def _spares(context: BuildContext, options: Grpo, data: DataSummary) -> Dataset:
+    """Returns the training rows in another shuffle, so that using some does not change the later steps' prompts."""
     seed = (options.seed + 1) % 2**32
-    count = options.resample
-    spares: Dataset = CachedDataset(prepared.train, replace(order, seed=seed))
-    if prepared.train.is_sample and count:
-        # The steps' own stream warns of these rows. A failed step is saved as of the last spare before its own.
-        spares = stream(seed, prepared.rate.total * count, warn=lambda text: None, batches_held=count + 1)
-    return WithSpares(dataset, spares, count, updates)
+    if not options.resample:
+        return _NO_ROWS
+    if isinstance(data.train, Split):
+        return CachedDataset(data.train, replace(data.order, seed=seed))
+    return StreamingDataset(
+        data.train,
+        options.batch_size,
+        seed,
+        last_step=data.steps * options.resample,
+        ranks=context.ranks,
+        warn=lambda text: None,  # the stream of the steps' prompts warns of the same rows
+        closing=context.closing,
+        batches_held=options.resample + 1,  # a step that fails is saved as of the spare batch before its first
+    )

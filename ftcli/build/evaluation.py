@@ -1,24 +1,24 @@
 """Builds what scores a model's answers: its questions, and the metrics that are named or that suit the data."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from ftcli.build.agent import build_agent
-from ftcli.build.data import Prepared
+from ftcli.build.config import BuildContext
+from ftcli.build.data import DataSummary
 from ftcli.build.tokenizer import merger_for
 from ftcli.data.cache import findings
 from ftcli.data.cache.splits import Split, build_splits
 from ftcli.data.cache.tokenising import Tokeniser
+from ftcli.data.dataset import Dataset
 from ftcli.data.encode.merging import Merger
 from ftcli.data.example import Example
 from ftcli.data.labels import labels_among
 from ftcli.data.stream_state import seen_in_stream
-from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
+from ftcli.generation.local import LocalGenerator
 from ftcli.generation.rollout import Rollouts
 from ftcli.generation.types import SamplingParams
 from ftcli.metrics.choices import Choices, build_choices
@@ -27,12 +27,12 @@ from ftcli.metrics.labels import are_classes, labels_of
 from ftcli.metrics.questions import Question, QuestionMaker, answer_room, with_references
 from ftcli.metrics.task import TaskEvaluator
 from ftcli.model.positions import context_length
-from ftcli.observer import Observer
 from ftcli.recipe.data import Data, Overflow, Task, TrainOn
 from ftcli.recipe.evaluation import FAMILIES, FAMILY_OF, BuiltIn, Evaluation, Function, GeneralLoss, metric_name
 from ftcli.recipe.flags import sampling_of
 from ftcli.recipe.rewards import Judge
 from ftcli.recipe.sampling import Sampling
+from ftcli.recipe.trainers import Common
 from ftcli.rewards.functions import as_json
 from ftcli.rewards.pool import RewardPool
 from ftcli.rewards.tool_health import ToolHealth
@@ -58,27 +58,21 @@ def sample_of(rows: Split, limit: int | None, by_prompt: bool = False) -> Split:
     return rows.only("eval", rows.used & np.isin(units, chosen))
 
 
-def sample_for(
-    prepared: Prepared, rows: Split, limit: int | None, options: Evaluation, answers: Answers, room: int
-) -> Split:
+def sample_for(maker: QuestionMaker, rows: Split, limit: int | None, options: Evaluation, answers: Answers) -> Split:
     """Samples the unit that will be scored. A sample of rows would favour the prompts that have many references."""
     sample = sample_of(rows, limit)
-    task = prepared.recipe.trainer.task
     has_repeats = len(np.unique(rows.column("prompt")[rows.used])) < len(rows)
-    if sample is rows or not has_repeats or task in (Task.PROMPTS, Task.REWARDED):
+    if sample is rows or not has_repeats or maker.task in (Task.PROMPTS, Task.REWARDED):
         return sample
-    questions = build_questions(prepared, sample, options, room, lambda text: None)
+    questions = build_questions(maker, sample, lambda text: None)
     return sample_of(rows, limit, by_prompt=is_scored_by_prompt(options, questions, answers))
 
 
-def build_questions(
-    prepared: Prepared, rows: Split, options: Evaluation, room: int, warn: Callable[[str], None]
-) -> list[Question]:
+def build_questions(maker: QuestionMaker, rows: Split, warn: Callable[[str], None]) -> list[Question]:
     """Returns a question for each of `rows`, which are some of the evaluation rows."""
-    task = prepared.recipe.trainer.task
-    if task == Task.SCORED_PAIRS:
+    if maker.task == Task.SCORED_PAIRS:
         return []
-    maker = QuestionMaker(prepared.merger, task, room, options.turns)
+    maker = replace(maker)  # a copy, since it counts the rows that it leaves out
     questions = maker.questions(rows)
     if maker.cut:
         warn(f"{maker.cut:,} rows are not generated for, because the length limit cuts their answers")
@@ -133,12 +127,11 @@ def choose_families(options: Evaluation, questions: Sequence[Question], answers:
 
 
 def choose_sampling(
-    prepared: Prepared, options: Evaluation, questions: Sequence[Question], flags: Mapping[str, float | None]
+    trainer: Common, options: Evaluation, questions: Sequence[Question], flags: Mapping[str, float | None]
 ) -> Sampling:
     """Rewards are for samples that are drawn as in training. Otherwise greedy, with room for twice any right answer."""
     if any(value is not None for value in flags.values()) and (options.choices or not questions):
         raise InputError("Nothing is generated for these rows.\n  Leave the sampling flags out.")
-    trainer = prepared.recipe.trainer
     sizes = [2 * right.tokens for question in questions for right in question.references]
     usual = Sampling(max_new_tokens=max([trainer.longest_sample or 16, *sizes]), temperature=0)
     if trainer.task == Task.REWARDED and trainer.sampling_options:
@@ -146,69 +139,72 @@ def choose_sampling(
     return sampling_of(sampling_of(usual, {"max_new_tokens": options.max_new_tokens}), flags)
 
 
-@dataclass(frozen=True)
-class EvaluatorBuilder:
-    """Builds the TaskEvaluator for one run's model."""
+def build_evaluator(
+    context: BuildContext,
+    options: Evaluation,
+    known_labels: Sequence[str],
+    questions: list[Question],
+    families: list[str],
+    sampling: Sampling,
+    stop_ids: Sequence[int],
+) -> TaskEvaluator:
+    """Returns what has a model answer the questions, and scores its answers.
 
-    prepared: Prepared
-    options: Evaluation
-    answers: Answers
-    ranks: Ranks
-    observer: Observer
-    closing: ExitStack
+    It loads the user's functions and asks the judge once, so that a fault in either shows now.
+    """
+    models, observer = context.models, context.observer
+    merger = models.merger
+    config = models.base.text_config
+    if not questions and (options.choices or any(isinstance(metric, Function | Judge) for metric in options.metrics)):
+        raise InputError("These rows have no prompts to answer.\n  Leave out choices, and the metrics of answers.")
 
-    def evaluator(
-        self, questions: list[Question], families: list[str], sampling: Sampling, stop_ids: Sequence[int]
-    ) -> TaskEvaluator:
-        """It loads the user's functions and asks the judge once, so that a fault in either shows now."""
-        prepared = self.prepared
-        options = self.options
-        merger = prepared.merger
-        config = prepared.base.text_config
-        if not questions and (options.choices or any(isinstance(one, Function | Judge) for one in options.metrics)):
-            raise InputError("These rows have no prompts to answer.\n  Leave out choices, and the metrics of answers.")
+    agent = build_agent(context.recipe, merger, models.tools, context.closing, ToolHealth(observer.warn))
+    if agent and options.choices:
+        raise InputError("choices: an agent's answers come from its rollouts.\n  Leave them out.")
+    params = SamplingParams(sampling, stop_ids, config.vocab_size)
+    seed = context.recipe.trainer.seed
+    rollouts = Rollouts(params, context_length(config), seed, merger.tokens, merger.renderer.replies, agent)
+    choices, labels = _choices_and_labels(options, known_labels, merger, observer.warn)
+    functions = _load_functions(context, options)
+    judge = _connect_judge(context, options)
+    general_text = _general_text(context, options)
+    return TaskEvaluator(questions, rollouts, choices, families, labels, functions, judge, general_text, observer)
 
-        settings = SamplingParams(sampling, stop_ids, config.vocab_size)
-        seed = prepared.recipe.trainer.seed
-        replies = merger.renderer.replies
-        agent = build_agent(prepared.recipe, merger, prepared.tools, self.closing, ToolHealth(self.observer.warn))
-        if agent and options.choices:
-            raise InputError("choices: an agent's answers come from its rollouts.\n  Leave them out.")
-        rollouts = Rollouts(settings, context_length(config), seed, merger.tokens, replies, agent)
-        choices, labels = _choices_and_labels(options, self.answers.labels, merger, self.observer.warn)
-        scorers = self._functions(), self._judge(), self._general_text()
-        return TaskEvaluator(questions, rollouts, choices, families, labels, *scorers, self.observer)
 
-    def _functions(self) -> RewardPool:
-        prepared = self.prepared
-        named = {metric_name(one): one.model_dump() for one in self.options.metrics if isinstance(one, Function)}
-        replies = prepared.merger.renderer.replies
-        pool = RewardPool(named, prepared.rate.total, prepared.steps_per_epoch, replies, noun="metric")
-        self.ranks.from_first(self.closing.enter_context(pool).load)
-        return pool
+def _load_functions(context: BuildContext, options: Evaluation) -> RewardPool:
+    named = {metric_name(metric): metric.model_dump() for metric in options.metrics if isinstance(metric, Function)}
+    replies = context.models.merger.renderer.replies
+    pool = RewardPool(named, context.config.steps, context.config.steps_per_epoch, replies, noun="metric")
+    context.ranks.from_first(context.closing.enter_context(pool).load)
+    return pool
 
-    def _judge(self) -> JudgeClient | None:
-        for metric in self.options.metrics:
-            if isinstance(metric, Judge):
-                self.ranks.from_first((judge := JudgeClient(metric, self.observer.warn)).check)
-                return judge
-        return None
 
-    def _general_text(self) -> Sequence[Example]:
-        if not (metric := next((one for one in self.options.metrics if isinstance(one, GeneralLoss)), None)):
-            return ()
-        prepared = self.prepared
-        if prepared.base.scalar:
-            raise InputError("general_loss: a reward model predicts no text.\n  Leave it out.")
-        plain = {
-            "global_max_sequence_length": min(_WINDOW, context_length(prepared.base.text_config) or _WINDOW),
-            "overflow": Overflow.TRUNCATE,
-            "train_on": TrainOn.ANSWERS,
-            "special_tokens": "text",
-        }
-        merger = merger_for(prepared.recipe.preprocessing.model_copy(update=plain), prepared.base, Task.ANSWERS)
-        rows, _ = build_splits(Data(train=metric.data), Tokeniser(merger, Task.ANSWERS, False, self.observer))
-        return sample_of(rows, metric.windows)
+def _connect_judge(context: BuildContext, options: Evaluation) -> JudgeClient | None:
+    for metric in options.metrics:
+        if isinstance(metric, Judge):
+            judge = JudgeClient(metric, context.observer.warn)
+            context.ranks.from_first(judge.check)
+            return judge
+    return None
+
+
+def _general_text(context: BuildContext, options: Evaluation) -> Sequence[Example]:
+    """Returns the windows of text that general_loss scores, or none if that metric is not named."""
+    metric = next((metric for metric in options.metrics if isinstance(metric, GeneralLoss)), None)
+    if metric is None:
+        return ()
+    base = context.models.base
+    if base.scalar:
+        raise InputError("general_loss: a reward model predicts no text.\n  Leave it out.")
+    plain = {
+        "global_max_sequence_length": min(_WINDOW, context_length(base.text_config) or _WINDOW),
+        "overflow": Overflow.TRUNCATE,
+        "train_on": TrainOn.ANSWERS,
+        "special_tokens": "text",
+    }
+    merger = merger_for(context.recipe.preprocessing.model_copy(update=plain), base, Task.ANSWERS)
+    rows, _ = build_splits(Data(train=metric.data), Tokeniser(merger, Task.ANSWERS, False, context.observer))
+    return sample_of(rows, metric.windows)
 
 
 def _choices_and_labels(
@@ -219,37 +215,46 @@ def _choices_and_labels(
     return choices, frozenset(label.strip() for label in (*known, *(choices.answers if choices else ())))
 
 
-def with_streamed_labels(task: TaskEvaluator, prepared: Prepared, data_state: dict[str, Any]) -> TaskEvaluator:
-    """Returns the evaluator with the labels that a stream has shown so far, which its sample may lack."""
-    if not data_state or not task.questions or not (sampled := labels_of(prepared.splits)):
-        return task
-    known = labels_among([*sampled, *(seen_in_stream(data_state).labels or ())]) or sampled
-    choices, labels = _choices_and_labels(prepared.recipe.evaluation, known, prepared.merger, lambda text: None)
-    return replace(task, choices=choices, labels=labels)
-
-
-def build_training_evaluator(
-    prepared: Prepared, ranks: Ranks, observer: Observer, closing: ExitStack
-) -> TaskEvaluator | None:
-    """For the metrics that the recipe asks for during training, if there are any."""
-    recipe = prepared.recipe
-    options = recipe.evaluation_in_training()
-    if not options.metrics or prepared.eval is None:
+def build_training_evaluator(context: BuildContext, data: DataSummary) -> TaskEvaluator | None:
+    """Returns the evaluator of the metrics that the recipe asks for during training, or None if there are none."""
+    trainer = context.recipe.trainer
+    models = context.models
+    options = context.recipe.evaluation_in_training()
+    if not options.metrics or data.eval is None:
         return None
-    answers = Answers(labels_of(prepared.splits), sum(map(len, prepared.splits)))
-    if prepared.train.is_sample:
-        streamed = prepared.rate.total // recipe.trainer.updates_per_batch * recipe.trainer.batch_size
-        answers = replace(answers, rows=max(answers.rows, streamed))
+    row_count = sum(map(len, data.splits))
+    if context.recipe.data.streams:
+        row_count = max(row_count, data.steps // trainer.updates_per_batch * trainer.batch_size)
+    answers = Answers(labels_of(data.splits), row_count)
     questions = []
-    if not all(isinstance(metric, GeneralLoss) for metric in options.metrics):
-        room = answer_room(recipe.trainer, prepared.merger.cap, findings.long_answer(prepared.train))
-        rows = sample_for(prepared, prepared.eval, options.limit, options, answers, room)
-        questions = build_questions(prepared, rows, options, room, observer.warn)
-    else:
+    if all(isinstance(metric, GeneralLoss) for metric in options.metrics):
         options = options.model_copy(update={"choices": None})
+    else:
+        answer_tokens = answer_room(trainer, models.merger.cap, findings.long_answer(data.preview))
+        maker = QuestionMaker(models.merger, trainer.task, answer_tokens, options.turns)
+        rows = sample_for(maker, data.eval, options.limit, options, answers)
+        questions = build_questions(maker, rows, context.observer.warn)
     families = choose_families(options, questions, answers)
     if is_scored_by_prompt(options, questions, answers):
         questions = with_references(questions)
-    sampling = choose_sampling(prepared, options, questions, {})
-    builder = EvaluatorBuilder(prepared, options, answers, ranks, observer, closing)
-    return builder.evaluator(questions, families, sampling, [*prepared.stop_ids, *prepared.base.stop_ids])
+    sampling = choose_sampling(trainer, options, questions, {})
+    stop_ids = [*models.stop_ids, *models.base.stop_ids]
+    return build_evaluator(context, options, answers.labels, questions, families, sampling, stop_ids)
+
+
+def metrics_in_training(
+    task: TaskEvaluator,
+    context: BuildContext,
+    data: DataSummary,
+    dataset: Dataset,
+    generator: LocalGenerator,
+    step: int,
+) -> dict[str, float]:
+    """Returns the task's metrics after a step. Its labels include those that a stream has shown by then."""
+    recipe = context.recipe
+    if recipe.data.streams and task.questions and (first_labels := labels_of(data.splits)):
+        streamed_labels = seen_in_stream(dataset.state_dict(step)).labels or ()
+        known = labels_among([*first_labels, *streamed_labels]) or first_labels
+        choices, labels = _choices_and_labels(recipe.evaluation, known, context.models.merger, lambda text: None)
+        task = replace(task, choices=choices, labels=labels)
+    return task.in_training(generator, recipe.trainer.keep_best, step)

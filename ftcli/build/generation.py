@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from ftcli.build.data import Prepared
-from ftcli.build.trainer import TrainerBuilder
+from ftcli.build.config import BuildContext
+from ftcli.build.data import DataSummary
 from ftcli.engines.base import Engine
 from ftcli.errors import InputError
 from ftcli.forward.probe import PROBE_TEXT
@@ -27,12 +27,17 @@ from ftcli.training.runner import ModelRunner
 
 
 def build_vllm_generator(
-    builder: TrainerBuilder, options: TrainingSampling, runner: ModelRunner, engine: Engine, exporter: Exporter
+    context: BuildContext,
+    data: DataSummary,
+    options: TrainingSampling,
+    runner: ModelRunner,
+    engine: Engine,
+    exporter: Exporter,
 ) -> VllmGenerator:
     """It gets weights in the type that the policy computes in."""
-    ranks = builder.ranks
-    closing = builder.closing
-    tokens = builder.prepared.merger.tokens
+    ranks = context.ranks
+    closing = context.closing
+    tokens = context.models.merger.tokens
     adapter = exporter.adapter.active_peft_config if exporter.adapter else None
     if adapter:
         _require_plain(adapter, exporter)
@@ -46,9 +51,9 @@ def build_vllm_generator(
     folder = ranks.from_first(partial(_temporary_folder, options, closing))
 
     def start() -> str:
-        builder.observer.note(f"Starting vLLM on GPU {', '.join(map(str, options.gpus))}")
+        context.observer.note(f"Starting vLLM on GPU {', '.join(map(str, options.gpus))}")
         dtype = str(exporter.trained_in).removeprefix("torch.")
-        command = server_command(builder.recipe.base_model, options, dtype, _longest(builder.prepared), adapter)
+        command = server_command(context.recipe.base_model, options, dtype, _longest(context, data), adapter)
         return closing.enter_context(running_server(command, options.gpus, folder))
 
     client = VllmClient(options.url or ranks.from_first(start), options.timeout, os.environ[name] if name else None)
@@ -105,10 +110,10 @@ def _temporary_folder(options: TrainingSampling, closing: ExitStack) -> Path:
     return folder
 
 
-def _longest(prepared: Prepared) -> int:
+def _longest(context: BuildContext, data: DataSummary) -> int:
     """Of a prompt with its sample. An environment may add to a prompt without bound."""
-    options = prepared.recipe.trainer
-    longest = max(int(split.column("longest").max()) for split in prepared.splits) + options.longest_sample
-    cap = prepared.merger.cap or longest
-    is_known = not (prepared.train.is_sample or (options.agent_options and options.agent_options.environment))
-    return max(min(longest, cap) if is_known else cap, 2 * len(prepared.merger.tokens.encode(PROBE_TEXT)))
+    options = context.recipe.trainer
+    longest = max(int(split.column("longest").max()) for split in data.splits) + options.longest_sample
+    cap = context.models.merger.cap or longest
+    is_known = not (context.recipe.data.streams or (options.agent_options and options.agent_options.environment))
+    return max(min(longest, cap) if is_known else cap, 2 * len(context.models.merger.tokens.encode(PROBE_TEXT)))

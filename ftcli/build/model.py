@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ftcli.build.data import Prepared
 from ftcli.build.packer import build_packer
 from ftcli.build.placing import load_for
+from ftcli.build.run_models import RunModels
 from ftcli.build.tokenizer import image_processor_for
 from ftcli.data.encode.image_processor import ImageProcessor
 from ftcli.data.encode.tokens import Tokens
@@ -46,13 +46,13 @@ _OF_VISION = {
 }
 
 
-def build_policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> tuple[Any, Any | None]:
+def build_policy(recipe: Recipe, models: RunModels, ranks: Ranks, observer: Observer) -> tuple[Any, Any | None]:
     """The model and peft's wrapper. Weights that train are fp32; a frozen base is in the type that it computes in."""
-    base = prepared.base
+    base = models.base
     dtype = DTYPES[recipe.trainer.precision] if recipe.adapter else torch.float32
     model = load_for(recipe.engine, base, dtype, recipe.adapter, ranks)
-    markers = prepared.merger.renderer.marker_ids if prepared.has_chats else prepared.stop_ids
-    adapter, rows = make_trainable(model, recipe, base, prepared.stop_ids[0], markers, ranks)
+    markers = models.merger.renderer.marker_ids if models.has_chats else models.stop_ids
+    adapter, rows = make_trainable(model, recipe, base, models.stop_ids[0], markers, ranks)
     if recipe.trainer.recomputes:
         checkpoint_activations(model)
     if recipe.trainer.activation_checkpointing == "offloaded":
@@ -60,7 +60,7 @@ def build_policy(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Obs
     if stored := base.dequantised_from:
         keep = f". base_model.quantization: {stored} would keep it so" * (stored in SETTINGS and bool(recipe.adapter))
         observer.note(f"The checkpoint is quantised as {stored}, and is held at full size for training{keep}")
-    spelt = [prepared.merger.tokens.spelling(row) for row in rows]
+    spelt = [models.merger.tokens.spelling(row) for row in rows]
     for line in what_trains(model, spelt, is_balanced=bool(recipe.trainer.router_balancing)):
         observer.note(line)
     if base.sees_images:

@@ -1,27 +1,24 @@
 """Builds grpo's rewards: functions, judges, reward models and the environment's own."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from ftcli.build.data import Prepared
+from ftcli.build.config import BuildContext
+from ftcli.build.model import build_frozen
 from ftcli.build.tokenizer import reward_example, reward_merger
-from ftcli.data.encode.tokens import Tokens
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import RunError
 from ftcli.generation.episodes import share_of_rank
 from ftcli.metrics.judge import JudgeClient
 from ftcli.model.base import ModelInfo
-from ftcli.observer import Observer
+from ftcli.recipe.data import Task
 from ftcli.recipe.rewards import Judged, reward_names
 from ftcli.rewards.pool import RewardInput, RewardPool, RewardScores, computed_rewards
-from ftcli.training.runner import ModelRunner
 
 Values = list[float | None]
-LoadFrozen = Callable[[ModelInfo, Tokens], ModelRunner]
 
 
 @dataclass(frozen=True)
@@ -64,27 +61,33 @@ def _weighted_mean(means: list[tuple[float, int]]) -> float:
     return sum(mean * (count / total) for mean, count in means)
 
 
-def build_rewards(
-    prepared: Prepared, ranks: Ranks, observer: Observer, closing: ExitStack, load: LoadFrozen
-) -> Rewards:
-    """It loads the user's functions and asks each judge once, so that a fault in either shows now."""
-    options = prepared.recipe.trainer
+def build_rewards(context: BuildContext) -> Rewards | None:
+    """Returns the trainer's rewards, or None if it takes none.
+
+    It loads the user's functions and asks each judge once, so that a fault in either shows before training.
+    """
+    options = context.recipe.trainer
+    if options.task != Task.REWARDED:
+        return None
+    config, models = context.config, context.models
+    pool = RewardPool(computed_rewards(options), config.steps, config.steps_per_epoch, models.merger.renderer.replies)
+    context.closing.enter_context(pool).load()
     names = reward_names(options.reward_specs)
-    replies = prepared.merger.renderer.replies
-    pool = RewardPool(computed_rewards(options), prepared.rate.total, prepared.steps_per_epoch, replies)
-    closing.enter_context(pool).load()
-    specs = dict(zip(names, options.reward_specs, strict=True))
-    judges = {name: JudgeClient(one, observer.warn_from_rank) for name, one in specs.items() if isinstance(one, Judged)}
-    for judge in judges.values():
-        judge.check()
+    judges = {}
+    for name, spec in zip(names, options.reward_specs, strict=True):
+        if isinstance(spec, Judged):
+            judges[name] = JudgeClient(spec, context.observer.warn_from_rank)
+            judges[name].check()
     keys = {f"trainer.rewards.{index}": name for index, name in enumerate(names)}
-    models = {keys[key]: _reward_model(base, load) for key, base in prepared.frozen_models.items() if key in keys}
-    return Rewards(names, pool, judges, models, prepared.tools.reward_name if prepared.tools else None, ranks)
+    reward_models = {keys[key]: _reward_model(info, context) for key, info in models.frozen.items() if key in keys}
+    return Rewards(
+        names, pool, judges, reward_models, models.tools.reward_name if models.tools else None, context.ranks
+    )
 
 
-def _reward_model(base: ModelInfo, load: LoadFrozen) -> Callable[[list[RewardInput]], Values]:
+def _reward_model(base: ModelInfo, context: BuildContext) -> Callable[[list[RewardInput]], Values]:
     merger = reward_merger(base)
-    runner = load(base, merger.tokens)
+    runner = build_frozen(base, context.recipe, merger.tokens, context.ranks, context.observer, like_policy=False)
 
     def rewards(entries: list[RewardInput]) -> Values:
         examples = [reward_example(merger, base, e.source, e.prompt_messages, e.reply.output or "") for e in entries]

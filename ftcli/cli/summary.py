@@ -40,7 +40,7 @@ def summary(outcome: Outcome) -> Trained:
 
 
 def _next_command(outcome: Outcome) -> str:
-    return shlex.join(["ftcli", "evaluate" if outcome.prepared.eval else "chat", str(outcome.folder.path)])
+    return shlex.join(["ftcli", "evaluate" if outcome.data.eval else "chat", str(outcome.folder.path)])
 
 
 def print_summary(facts: Trained) -> None:

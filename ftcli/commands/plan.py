@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from ftcli.build.data import Prepared, prepare
+from ftcli.build.data import DataSummary, prepare
 from ftcli.errors import InputError
 from ftcli.memory.advice import advice
 from ftcli.memory.device import Devices
@@ -58,8 +58,12 @@ def report(recipe: Recipe, request: Request, observer: Observer) -> dict[str, An
         raise InputError(f"{conflict.key}: {conflict.cause}.\n  Change it, or --gpus.")
     recipe = _with_precision(recipe, gpu).updated("engine", processes=request.gpus)
     on = _devices(recipe, gpu, request)
-    prepared = None if request.length else prepare(recipe, observer)
-    own = plan_memory(recipe, prepared, on) if prepared else _from_config(recipe, on, request.length or 0)
+    data = None
+    if request.length:
+        own = _from_config(recipe, on, request.length)
+    else:
+        models, data = prepare(recipe, observer)
+        own = plan_memory(recipe, models, data, on)
 
     tried: list[tuple[list[str], Plan]] = []
     for overrides, candidate in _candidates(recipe, request.gpus):
@@ -79,7 +83,7 @@ def report(recipe: Recipe, request: Request, observer: Observer) -> dict[str, An
         "advice": None if plan.fits else advice(plan),
         "steps": plan.subject.total_steps or None,
         "is_sample": recipe.data.streams and not request.length,
-        **_time_and_cost(plan, gpu, _work(plan, prepared), request.price),
+        **_time_and_cost(plan, gpu, _work(plan, data), request.price),
     }
 
 
@@ -120,15 +124,15 @@ def _from_config(recipe: Recipe, on: Devices, length: int) -> Plan:
     return Plan(recipe, on, subject, steps_of_length(length, options))
 
 
-def _work(plan: Plan, prepared: Prepared | None) -> _Work:
-    if prepared is None:
+def _work(plan: Plan, data: DataSummary | None) -> _Work:
+    if data is None:
         (step,) = plan.steps
         length = len(step[0].sequences[0])
         rows_in_a_pass = max(1, int(plan.recipe.trainer.micro_batch_tokens) // length)
         return _Work(len(step) * length, length, math.ceil(len(step) / plan.teams / rows_in_a_pass))
-    epoch = plan.epoch(prepared)
-    steps = prepared.order.steps_per_epoch
-    lengths = prepared.train.column("longest")[prepared.train.used].astype(float)
+    epoch = plan.epoch(data)
+    steps = data.order.steps_per_epoch
+    lengths = data.preview.column("longest")[data.preview.used].astype(float)
     passes = max(1, epoch.passes / steps / plan.teams)
     return _Work(epoch.computed_tokens / steps, float((lengths**2).sum() / lengths.sum()), passes)
 

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from ftcli.build.agent import build_agent
-from ftcli.build.data import Prepared
+from ftcli.build.data import DataSummary, prepare
+from ftcli.build.data_checks import data_warnings, require_keys_in_effect
+from ftcli.build.run_models import RunModels
 from ftcli.commands.agent_trial import AgentTrial
 from ftcli.data.cache.findings import split_facts, splits_facts
 from ftcli.data.cache.splits import Split
@@ -26,6 +28,7 @@ from ftcli.memory.plan import Plan, plan_memory
 from ftcli.model.precision import choose_precision
 from ftcli.observer import Observer
 from ftcli.recipe.data import Format, Task
+from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Precision
 from ftcli.rewards.pool import RewardPool, computed_rewards
 from ftcli.rewards.tool_health import ToolHealth
@@ -34,78 +37,90 @@ from ftcli.rewards.trial import no_transcript, try_rewards
 _DUMPED = re.compile(rb'\{"source": ".*", "sequences": \[\{"input_ids": .*\]\}\](, "(label|margin)": [^,]*)?\}\n')
 
 
-def report(prepared: Prepared, show: str) -> dict[str, Any]:
+def dry_run(recipe: Recipe, show: str, dump: Path | None, observer: Observer) -> dict[str, Any]:
+    """Tokenises a recipe's data and returns the facts of it. With `dump`, it also writes the rows' tokens there."""
+    if not re.fullmatch(r"(.+:)?[0-9]{1,18}", show):
+        raise InputError(f"--show: {show} is neither a count nor a place.\n  Write 5, or tickets.csv:37.")
+    models, data = prepare(recipe, observer)
+    facts = _report(recipe, models, data, show)
+    if dump:
+        _write_dump(data.preview, recipe.trainer.task, models, dump)
+    return facts
+
+
+def _report(recipe: Recipe, models: RunModels, data: DataSummary, show: str) -> dict[str, Any]:
     """The counts, warnings, memory plan and shown rows of a dry run."""
-    prepared.require_keys_in_effect()
-    tokens = prepared.merger.tokens
-    renderer = prepared.merger.renderer
-    train = prepared.train
-    plan = _plan(prepared)
-    epoch = plan.epoch(prepared)
-    splits = splits_facts(train, prepared.eval, prepared.recipe.trainer.task)
+    require_keys_in_effect(recipe, models, data)
+    tokens = models.merger.tokens
+    renderer = models.merger.renderer
+    train = data.preview
+    plan = _plan(recipe, models, data)
+    epoch = plan.epoch(data)
+    splits = splits_facts(train, data.eval, recipe.trainer.task)
     with ExitStack() as closing:
-        agent = build_agent(prepared.recipe, prepared.merger, prepared.tools, closing, ToolHealth(Observer().warn))
+        agent = build_agent(recipe, models.merger, models.tools, closing, ToolHealth(Observer().warn))
         trial = AgentTrial(agent, train) if agent else None
         environment = trial.environment() if trial else None
-        rewards, doubts = _rewards(prepared, trial)
-    idle_gpu = idle_gpu_warning(prepared.recipe.engine.device)
+        rewards, doubts = _rewards(recipe, models, data, trial)
+    idle_gpu = idle_gpu_warning(recipe.engine.device)
     return {
-        "trainer": prepared.recipe.trainer.type,
+        "trainer": recipe.trainer.type,
         "train": splits["train"],
-        "expert": None if prepared.expert is None else split_facts(prepared.expert, Task.ANSWERS),
+        "expert": None if data.expert is None else split_facts(data.expert, Task.ANSWERS),
         "eval": splits.get("eval"),
-        "steps": prepared.rate.total,
-        "steps_per_epoch": prepared.steps_per_epoch,
-        "batch_size": prepared.order.batch_size,
+        "steps": data.steps,
+        "steps_per_epoch": data.steps_per_epoch,
+        "batch_size": data.order.batch_size,
         "epoch": {
             "stored_tokens": epoch.stored_tokens,
             "computed_tokens": epoch.computed_tokens,
             "exact": epoch.is_exact,
         },
-        "max_sequence_length": prepared.merger.cap,
-        "chat_template": renderer.template is not None and prepared.has_chats,
-        "stop_token": tokens.spelling(prepared.stop_ids[0]),
-        "examples": shown(prepared, show),
+        "max_sequence_length": models.merger.cap,
+        "chat_template": renderer.template is not None and models.has_chats,
+        "stop_token": tokens.spelling(models.stop_ids[0]),
+        "examples": [_example(split, row, tokens, recipe.trainer.task) for split, row in _chosen(data, show)],
         "rewards": rewards,
-        "tools": prepared.tools.schemas if prepared.tools else [],
+        "tools": models.tools.schemas if models.tools else [],
         "environment": environment,
         "memory": plan.facts(),
-        "warnings": [*prepared.warnings(), *doubts, *memory_warnings(plan), *filter(None, [idle_gpu])],
+        "warnings": [*data_warnings(recipe, models, data), *doubts, *memory_warnings(plan), *filter(None, [idle_gpu])],
     }
 
 
-def _plan(prepared: Prepared) -> Plan:
+def _plan(recipe: Recipe, models: RunModels, data: DataSummary) -> Plan:
     """For the devices that `train` would use here."""
-    recipe = prepared.recipe
     count = process_count(recipe)
     device = choose_device(recipe.engine.device, alone=count == 1 and recipe.engine.type == "ddp")
     if recipe.trainer.precision == Precision.AUTO:
         recipe = recipe.updated("trainer", precision=choose_precision(Precision.AUTO, device))
-    return plan_memory(recipe, prepared, devices(recipe, device, count))
+    return plan_memory(recipe, models, data, devices(recipe, device, count))
 
 
-def _rewards(prepared: Prepared, trial: AgentTrial | None) -> tuple[dict[str, float | None], list[str]]:
-    if not (options := prepared.recipe.trainer).reward_specs:
+def _rewards(
+    recipe: Recipe, models: RunModels, data: DataSummary, trial: AgentTrial | None
+) -> tuple[dict[str, float | None], list[str]]:
+    if not (options := recipe.trainer).reward_specs:
         return {}, []
     rewards = computed_rewards(options)
-    with RewardPool(rewards, prepared.rate.total, prepared.steps_per_epoch, prepared.merger.renderer.replies) as pool:
-        return try_rewards(pool, prepared.train, prepared.merger.tokens, trial.transcript if trial else no_transcript)
+    with RewardPool(rewards, data.steps, data.steps_per_epoch, models.merger.renderer.replies) as pool:
+        return try_rewards(pool, data.preview, models.merger.tokens, trial.transcript if trial else no_transcript)
 
 
-def _chosen(prepared: Prepared, show: str) -> list[tuple[Split, int]]:
+def _chosen(data: DataSummary, show: str) -> list[tuple[Split, int]]:
     """A count is spread over the data, which is often sorted by label. `file:line` is the record that has the line."""
     if show.isdecimal():
-        used = np.flatnonzero(prepared.train.used)
-        return [(prepared.train, used[int(i)]) for i in np.linspace(0, len(used) - 1, min(int(show), len(used)))]
+        used = np.flatnonzero(data.preview.used)
+        return [(data.preview, used[int(i)]) for i in np.linspace(0, len(used) - 1, min(int(show), len(used)))]
     name, _, line = show.replace("\\", "/").rpartition(":")
-    names = {known for origin in prepared.origins.values() for known in origin.store.names}
+    names = {known for origin in data.origins.values() for known in origin.store.names}
     meant = [n for n in names if n == name] or [
         n for n in names if f"/{n}".endswith(f"/{name}") or name.endswith(f"/{n}")
     ]
     if len(meant) != 1:
         raise InputError(f"--show: {name} is not one of the data's files.\n  They are {listing(sorted(names))}.")
     found = []
-    for part in (part for split in prepared.splits for part in split.by_source()):
+    for part in (part for split in data.splits for part in split.by_source()):
         store = part.shares[0].origin.store
         if meant[0] in store.names:
             file = store.names.index(meant[0])
@@ -116,15 +131,9 @@ def _chosen(prepared: Prepared, show: str) -> list[tuple[Split, int]]:
             rows = np.flatnonzero((part.column("file") == file) & (part.column("line") == start))
             found += [(part, int(row)) for row in rows]
     if not found:
-        among = " in the stream's sample" * prepared.train.is_sample
+        among = " in the stream's sample" * data.preview.is_sample
         raise InputError(f"--show: {meant[0]} has no row at line {line}{among}.\n  Give a line that a row starts on.")
     return found
-
-
-def check_show(show: str) -> None:
-    """Raises unless the value of `--show` is a count or a row's place."""
-    if not re.fullmatch(r"(.+:)?[0-9]{1,18}", show):
-        raise InputError(f"--show: {show} is neither a count nor a place.\n  Write 5, or tickets.csv:37.")
 
 
 def _rating(example: Example, task: Task) -> dict[str, Any]:
@@ -132,13 +141,6 @@ def _rating(example: Example, task: Task) -> dict[str, Any]:
     if task == Task.LABELLED and rating is not None:
         return {"label": bool(rating)}
     return {"margin": rating} if rating else {}
-
-
-def shown(prepared: Prepared, show: str) -> list[dict[str, Any]]:
-    """The rows that `--show` chooses, each as spans of trained and untrained text."""
-    tokens = prepared.merger.tokens
-    task = prepared.recipe.trainer.task
-    return [_example(split, row, tokens, task) for split, row in _chosen(prepared, show)]
 
 
 def _example(split: Split, row: int, tokens: Tokens, task: Task) -> dict[str, Any]:
@@ -170,11 +172,9 @@ def _dumped(sequence: TokenSequence, placeholder_id: int) -> dict[str, Any]:
     return {"input_ids": ids.tolist(), "weights": sequence.weights.tolist()} | ({"images": images} if images else {})
 
 
-def write_dump(prepared: Prepared, path: Path) -> None:
+def _write_dump(train: Split, task: Task, models: RunModels, path: Path) -> None:
     """A line per record, so a document's windows share one."""
-    train = prepared.train
-    task = prepared.recipe.trainer.task
-    placeholder_id = prepared.merger.images.placeholder_id if prepared.merger.images else 0
+    placeholder_id = models.merger.images.placeholder_id if models.merger.images else 0
     if train.is_sample:
         raise InputError("--dump: only a sample of a stream is tokenised.\n  Remove streaming, and set limit.")
     try:

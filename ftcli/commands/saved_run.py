@@ -1,5 +1,6 @@
 """Opens a run's model or one of its checkpoints, for the commands that use it: first its files, then its weights."""
 
+import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -86,6 +87,15 @@ class SavedRun:
         raw = {source["key"] for source in facts if set(source["shapes"]) == {RAW_TEXT}}
         sources = {key: data.completed(one) for key, one in data.sources("train")}
         return [one for key, one in sources.items() if key not in raw and not one.text] or list(sources.values())
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """As rewards and metrics were told it in training. A run that does not record its rows counts as one epoch."""
+        trainer = self.recipe.trainer
+        rows: int = sum(source["per_epoch"] for source in self.state.data.get("train", {}).get("sources", []))
+        if not rows or self.recipe.data.streams:
+            return self.state.steps
+        return math.ceil(rows / trainer.batch_size) * trainer.updates_per_batch
 
     def answer_room(self, cap: int | None) -> int:
         """The tokens that a shortened prompt leaves for its answer."""

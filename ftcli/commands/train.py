@@ -4,14 +4,14 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ftcli.build.data import Prepared, prepare
-from ftcli.build.dataset import build_dataset
-from ftcli.build.identity import build_identity
+from ftcli.build.config import BuildContext, build_config, build_identity, with_defaults
+from ftcli.build.data import DataSummary, prepare
+from ftcli.build.data_checks import data_warnings, require_keys_in_effect
 from ftcli.build.run import build_run
-from ftcli.build.trainer import TrainerBuilder
+from ftcli.build.run_models import RunModels
 from ftcli.data.cache.findings import splits_facts
 from ftcli.data.cache.splits import Split
-from ftcli.data.streaming import source_shares
+from ftcli.data.streaming import StreamedSources
 from ftcli.engines.devices import choose_device, idle_gpu_warning
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError, RunError, TooLargeError, is_out_of_memory, listing
@@ -30,7 +30,6 @@ from ftcli.runs.history import History
 from ftcli.runs.identity import changes_between, has_other_code, has_other_tokens
 from ftcli.runs.resume import Request, choose_start, with_pinned_defaults
 from ftcli.runs.state import RunState, Start
-from ftcli.training.reference import ReferenceCache
 from ftcli.training.stopping import StopRequest
 
 
@@ -40,7 +39,7 @@ class Outcome:
 
     state: RunState  # as in run.json
     history: History
-    prepared: Prepared
+    data: DataSummary
     folder: RunFolder
     already_finished: bool = False
 
@@ -55,16 +54,19 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
         check_output_dir(folder, recipe, request.overwrite)
     with folder.claimed() if ranks.first else nullcontext(), ExitStack() as closing:
         pinned = ranks.from_first(lambda: with_pinned_defaults(recipe, folder, request))
-        prepared = prepare(pinned, observer)
-        prepared.require_keys_in_effect()
-        identity = build_identity(pinned, prepared, ranks)
+        models, data = prepare(pinned, observer)
+        require_keys_in_effect(pinned, models, data)
+        completed = with_defaults(pinned, models, data, ranks)
+        identity = build_identity(completed, data, ranks)
         start = ranks.from_first(lambda: choose_start(identity, folder, request, observer))
         if start.finished:
             history = History(recipe.trainer, ranks.from_first(folder.metrics))
-            return Outcome(start.finished, history, prepared, folder, already_finished=True)
-        for split in prepared.splits:
-            observer.note(_rows_in_use(split))
-        for warning in (warnings := [*prepared.warnings(), *filter(None, [idle_gpu_warning(recipe.engine.device)])]):
+            return Outcome(start.finished, history, data, folder, already_finished=True)
+        for split in data.splits:
+            observer.note(_rows_in_use(split, data))
+        for warning in (
+            warnings := [*data_warnings(pinned, models, data), *filter(None, [idle_gpu_warning(recipe.engine.device)])]
+        ):
             observer.warn(warning)
         if start.earlier:  # a run that is made longer keeps the warmup that it began with
             identity = replace(identity, warmup_steps=start.earlier.warmup_steps)
@@ -75,20 +77,17 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
         if recipe.trainer.tf32 and not (ranks.device.type == "cuda" and has_bf16(ranks.device)):  # the same GPUs
             raise InputError("trainer.tf32: this device has no TF32.\n  Remove the key.")
         closing.enter_context(tf32(recipe.trainer.tf32))
-        plan = _plan(identity.recipe, prepared, ranks, observer)
+        plan = _plan(completed, models, data, ranks, observer)
         if ranks.device.type == "cpu":
             saves_memory = plan.recipe.trainer.recomputes or recipe.engine.type != "ddp"
             (return_freed_memory if saves_memory else keep_freed_memory)()
         plan = plan.with_compiling_chosen(ranks.from_first(lambda: _was_compiled(start)))
-        dataset = build_dataset(prepared, ranks, observer, closing)
-        builder = TrainerBuilder(
-            plan.recipe, prepared, dataset, ReferenceCache(identity, observer), ranks, observer, [], closing
-        )
+        context = BuildContext(build_config(identity, plan.recipe, data), models, ranks, observer, closing)
         facts = {"memory": plan.facts(), "branch": recipe.base_model.revision}  # the revision before it was pinned
-        facts |= _data_facts(prepared, warnings)
+        facts |= _data_facts(recipe, models, data, warnings)
         try:
-            run = build_run(builder, start, facts, folder, stop)
-            return Outcome(run.train(start), run.writer.history, prepared, folder)
+            run = build_run(context, data, identity, start, facts, folder, stop)
+            return Outcome(run.train(start), run.writer.history, data, folder)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -96,12 +95,12 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
             raise RunError(f"The device ran out of memory{where}.\n  {advice(plan)}") from error
 
 
-def _rows_in_use(split: Split) -> str:
+def _rows_in_use(split: Split, data: DataSummary) -> str:
     formats = listing(list({name: 0 for share in split.shares for name in share.origin.store.summary.shapes}))
-    if not split.is_sample:
+    stream = data.train
+    if split is data.eval or not isinstance(stream, StreamedSources):
         return f"Using {split.records(split.used):,} of {split.read:,} {split.name} rows ({formats})"
-    origins = [share.origin for share in split.shares]
-    sources = [f"{share:.0%} from {origin.name}" for origin, share in zip(origins, source_shares(origins), strict=True)]
+    sources = [f"{share:.0%} from {origin.name}" for origin, share in zip(stream.origins, stream.shares, strict=True)]
     return f"Streaming the train rows ({formats}): {listing(sources)}. The plan goes by a sample of {split.read:,}"
 
 
@@ -109,7 +108,9 @@ def changes_to(folder: RunFolder, recipe: Recipe, observer: Observer) -> list[st
     """How the recipe and its files differ from those of the finished run in the folder."""
     _, state = open_run(folder.path)
     pinned = with_pinned_defaults(recipe, folder, Request())
-    identity = build_identity(pinned, prepare(pinned, observer), Ranks(choose_device(recipe.engine.device)))
+    models, data = prepare(pinned, observer)
+    ranks = Ranks(choose_device(recipe.engine.device))
+    identity = build_identity(with_defaults(pinned, models, data, ranks), data, ranks)
     return changes_between(state.identity, identity, finished=True)
 
 
@@ -119,19 +120,19 @@ def _was_compiled(start: Start) -> bool | None:
     return earlier.compiled if earlier else None
 
 
-def _data_facts(prepared: Prepared, warnings: list[str]) -> dict[str, Any]:
+def _data_facts(recipe: Recipe, models: RunModels, data: DataSummary, warnings: list[str]) -> dict[str, Any]:
     """What using the run needs to know of its data, which may be gone by then."""
-    splits = splits_facts(prepared.train, prepared.eval, prepared.recipe.trainer.task)
-    systems = {text: None for share in prepared.train.shares for text in share.origin.store.summary.systems}
-    prompting = {"stop_ids": prepared.stop_ids, "has_chats": prepared.has_chats, "systems": list(systems)[:2]}
-    prompting["has_images"] = prepared.base.sees_images
-    return {"data": splits, "warnings": warnings, "labels": labels_of(prepared.splits), **prompting}
+    splits = splits_facts(data.preview, data.eval, recipe.trainer.task)
+    systems = {text: None for share in data.preview.shares for text in share.origin.store.summary.systems}
+    prompting = {"stop_ids": models.stop_ids, "has_chats": models.has_chats, "systems": list(systems)[:2]}
+    prompting["has_images"] = models.base.sees_images
+    return {"data": splits, "warnings": warnings, "labels": labels_of(data.splits), **prompting}
 
 
-def _plan(recipe: Recipe, prepared: Prepared, ranks: Ranks, observer: Observer) -> Plan:
+def _plan(recipe: Recipe, models: RunModels, data: DataSummary, ranks: Ranks, observer: Observer) -> Plan:
     """Before any weights are fetched. Every rank plans for the device that has least room."""
     by_rank = ranks.gather(devices(recipe, ranks.device, ranks.size))
-    plan = plan_memory(recipe, prepared, min(by_rank, key=lambda found: found.capacity))
+    plan = plan_memory(recipe, models, data, min(by_rank, key=lambda found: found.capacity))
     require_room(plan)
     observer.note(described(plan.facts()))
     for warning in memory_warnings(plan):

@@ -27,21 +27,34 @@ from ftcli.data.workers import Ahead
 from ftcli.errors import InputError, RunError, SharedError
 
 
+class StreamedSources(NamedTuple):
+    """A run's streamed sources, before any of them is read."""
+
+    origins: list[Tokenised]  # each with only its first rows
+    tokeniser: SamplingTokeniser
+    evaluated: Split | None  # a row that has the prompt of one of these is dropped
+
+    @property
+    def shares(self) -> list[float]:
+        """Each source's share of the rows."""
+        weights = [origin.source.weight for origin in self.origins]
+        return [weight / sum(weights) for weight in weights]
+
+
 class ShuffleBuffer:
     """Gives out each buffer's rows in a shuffled order, while another process makes the next buffer."""
 
     def __init__(
         self,
         origin: Tokenised,
-        tokeniser: SamplingTokeniser,
+        sources: StreamedSources,
         seed: int | None,
         cursor: Cursor,
-        evaluated: Split | None,
         warn: Callable[[str], None],
     ) -> None:
-        """Rows that have the prompt of an `evaluated` row are dropped."""
+        tokeniser = sources.tokeniser
         self.origin = origin
-        self._evaluated = evaluated
+        self._evaluated = sources.evaluated
         self.cursor = cursor
         self._tokeniser = tokeniser
         self._seed = seed
@@ -145,9 +158,7 @@ class _Batch(NamedTuple):
 class StreamingDataset(Dataset):
     """Mixes the streamed sources into batches, and holds only the latest few. Row n is the nth that it has given."""
 
-    origins: list[Tokenised]
-    tokeniser: SamplingTokeniser
-    evaluated: Split | None  # a row that has the prompt of one of these is dropped
+    sources: StreamedSources
     batch_size: int
     seed: int | None
     last_step: int  # later steps have no examples
@@ -156,7 +167,7 @@ class StreamingDataset(Dataset):
     closing: ExitStack  # ends the processes that tokenise
     steps_per_batch: int = 1
     batches_held: int = 3  # the last that was trained, the current one and the next
-    _sources: list[ShuffleBuffer] = field(default_factory=list)
+    _buffers: list[ShuffleBuffer] = field(default_factory=list)
     _batches: dict[int, _Batch] = field(default_factory=dict)
 
     def examples(self, step: int) -> list[Example]:
@@ -176,11 +187,11 @@ class StreamingDataset(Dataset):
 
     def load_state_dict(self, step: int, state: dict[str, Any]) -> None:
         """Starts a process for each source, which begins to tokenise where `state` says."""
-        for origin in self.origins:
+        for origin in self.sources.origins:
             cursor = Cursor.model_validate(state.get(origin.key, {}))
-            source = ShuffleBuffer(origin, self.tokeniser, self.seed, cursor, self.evaluated, self.warn)
+            source = ShuffleBuffer(origin, self.sources, self.seed, cursor, self.warn)
             self.closing.callback(source.buffers.close)
-            self._sources.append(source)
+            self._buffers.append(source)
         self._hold(self._batch_number(step), [])
 
     def _batch_number(self, step: int) -> int:
@@ -188,23 +199,17 @@ class StreamingDataset(Dataset):
 
     def _read(self, number: int) -> list[Example]:
         rows = range((number - 1) * self.batch_size, number * self.batch_size)
-        boundaries = np.cumsum(source_shares(self.origins)[:-1])
+        boundaries = np.cumsum(self.sources.shares[:-1])
         chosen = np.searchsorted(boundaries, np.array(rows) * _GOLDEN % 1, side="right")
         try:
-            return [replace(self._sources[index].next_row(), row=row) for index, row in zip(chosen, rows, strict=True)]
+            return [replace(self._buffers[index].next_row(), row=row) for index, row in zip(chosen, rows, strict=True)]
         except InputError as error:  # the run is under way by now, so a fault in its rows is its failure
             raise RunError(str(error)) from error
 
     def _hold(self, number: int, examples: list[Example]) -> None:
-        cursors = {source.origin.key: source.cursor.model_copy() for source in self._sources}
+        cursors = {source.origin.key: source.cursor.model_copy() for source in self._buffers}
         self._batches[number] = _Batch(examples, cursors)
         self._batches.pop(number - self.batches_held, None)
 
     def _state_after(self, number: int) -> dict[str, Any]:
         return {key: cursor.model_dump(mode="json") for key, cursor in self._batches[number].cursors.items()}
-
-
-def source_shares(origins: list[Tokenised]) -> list[float]:
-    """Returns each streamed source's share of the rows."""
-    weights = [origin.source.weight for origin in origins]
-    return [weight / sum(weights) for weight in weights]

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ftcli.build.data import Prepared
+from ftcli.build.run_models import RunModels
+from ftcli.data.cache.splits import Split
 from ftcli.data.encode.pixel_queue import images_ahead
 from ftcli.forward.tower import KEPT_BYTES
 from ftcli.model.structure import setting
@@ -49,16 +50,15 @@ class ImageSizes:
         return pixels + min(KEPT_BYTES, self.all_tokens * self.feature_width * size)
 
 
-def image_sizes(prepared: Prepared) -> ImageSizes | None:
+def image_sizes(models: RunModels, train: Split) -> ImageSizes | None:
     """Measures the training rows' largest image and the vision encoder. Returns None if no row has an image."""
-    train = prepared.train
-    processor = prepared.merger.images
+    processor = models.merger.images
     if processor is None or not train.has_images:
         return None
     tokens_per_image = train.column("image_tokens") / np.maximum(1, train.column("images") * train.column("sequences"))
     example = train.example(int(tokens_per_image.argmax()))
     inputs = processor.process(processor.pixels(example.image_ids[0]))
-    config = prepared.base.config.vision_config
+    config = models.base.config.vision_config
     deepstack = len(getattr(config, "deepstack_visual_indexes", None) or ())
     width = setting(config, "embed_dim", "hidden_size")
     return ImageSizes(
@@ -66,7 +66,7 @@ def image_sizes(prepared: Prepared) -> ImageSizes | None:
         patches=_patches(inputs["pixel_values"], config),
         pixel_bytes=sum(value.nbytes for value in inputs.values()),
         all_tokens=int(train.column("image_tokens").sum()),
-        feature_width=setting(prepared.base.config, "hidden_size") * (1 + deepstack),
+        feature_width=setting(models.base.config, "hidden_size") * (1 + deepstack),
         layers=setting(config, "num_hidden_layers", "depth", default=1),
         width=width,
         inner_width=setting(config, "intermediate_size", default=4 * width),

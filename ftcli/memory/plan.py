@@ -4,8 +4,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ftcli.build.data import Prepared
+from ftcli.build.data import DataSummary
 from ftcli.build.packer import build_packer
+from ftcli.build.run_models import RunModels
 from ftcli.data.branches import CALL_COST
 from ftcli.data.example import Example
 from ftcli.data.packing import Packer
@@ -66,10 +67,10 @@ class Plan:
         configs = [reader.text_config for reader in readers]
         return build_packer(self.recipe, configs, base.scalar, bool(self.model.mixers.number), budget)
 
-    def epoch(self, prepared: Prepared) -> Epoch:
+    def epoch(self, data: DataSummary) -> Epoch:
         """Returns the work in the first epoch, under this plan."""
         packer = self._packer(int(self.recipe.trainer.micro_batch_tokens))
-        return epoch_of(prepared.train, prepared.order, packer, self.teams)
+        return epoch_of(data.preview, data.order, packer, self.teams)
 
     @cached_property
     def estimate(self) -> Estimate:
@@ -177,7 +178,7 @@ class Plan:
         return sizes | {"capacity": on.capacity, "device": on.kind, "devices": on.count} | knobs
 
 
-def plan_memory(recipe: Recipe, prepared: Prepared, devices: Devices) -> Plan:
+def plan_memory(recipe: Recipe, models: RunModels, data: DataSummary, devices: Devices) -> Plan:
     """The recipe's precision must be resolved."""
-    subject = Subject(prepared.base, prepared.frozen_models, prepared.merger.cap, prepared.rate.total)
-    return Plan(recipe, devices, subject, heavy_steps(prepared), images=image_sizes(prepared)).settled()
+    subject = Subject(models.base, models.frozen, models.merger.cap, data.steps)
+    return Plan(recipe, devices, subject, heavy_steps(recipe, data), images=image_sizes(models, data.preview)).settled()

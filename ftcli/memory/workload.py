@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ftcli.build.data import Prepared
+from ftcli.build.data import DataSummary
 from ftcli.data.branches import leaves, path_to, plan_calls
 from ftcli.data.cache.splits import Split
 from ftcli.data.dataset import Order
@@ -15,6 +15,7 @@ from ftcli.data.packing import Packer, tree_batch
 from ftcli.data.shared_prefix import passes_of
 from ftcli.forward.attention.masked import Subtrees
 from ftcli.generation.rollout import prompt_of
+from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Common
 
 _STEPS, _MICRO_BATCHES = 3, 4  # how many of the heaviest are looked at
@@ -37,24 +38,22 @@ class Load(NamedTuple):
     image_tokens: int = 0
 
 
-def heavy_steps(prepared: Prepared) -> list[list[Example]]:
+def heavy_steps(recipe: Recipe, data: DataSummary) -> list[list[Example]]:
     """Those of the first epoch with the most tokens, and the longest record alone. Samples run to their limit."""
-    train = prepared.train
-    order = prepared.order
-    options = prepared.recipe.trainer
+    train = data.preview
+    order = data.order
+    options = recipe.trainer
     sizes = train.column("tokens")[train.used]
-    steps = prepared.rate.total // options.updates_per_batch
+    steps = data.steps // options.updates_per_batch
     visited = order.rows_in(0)[: max(1, steps) * order.batch_size]
     totals = np.add.reduceat(sizes[visited], np.arange(0, len(visited), order.batch_size))
     chosen = [order.rows_of(int(index) + 1) for index in np.argsort(totals)[-_STEPS:]]
     examples = [[train[row] for row in rows] for rows in (*chosen, [int(visited[sizes[visited].argmax()])])]
-    if prepared.train.is_sample and (
-        cap := prepared.recipe.preprocessing.global_max_sequence_length
-    ):  # a later row may fill it
+    if recipe.data.streams and (cap := recipe.preprocessing.global_max_sequence_length):  # a later row may fill it
         examples.append(steps_of_length(cap, options)[0][:1])
     if options.samples_per_prompt:
         examples += [[sample for one in step for sample in _samples(one, options)] for step in examples]
-    if expert := prepared.expert:
+    if expert := data.expert:
         examples.append([expert[int(expert.column("tokens")[expert.used].argmax())]])
     return examples
 

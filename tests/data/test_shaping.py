@@ -36,7 +36,7 @@ def lines(split):
 
 
 def prepared(project, *overrides):
-    return prepare(validate(project.save(), overrides), Observer())
+    return prepare(validate(project.save(), overrides), Observer())[1]
 
 
 def texts(project, *overrides):

@@ -18,7 +18,6 @@ from toys import save_model, tiny_model
 
 from ftcli import RunError, evaluate
 from ftcli.build.data import prepare
-from ftcli.build.dataset import build_dataset
 from ftcli.data import stream_reader, workers
 from ftcli.data.sources.remote import RemoteFile
 from ftcli.data.stream_state import Position
@@ -54,12 +53,14 @@ def write_shards(project, sizes):
 def visits(project, *overrides, start=(0, {})):
     """The place of each row that is trained after `start`, and the cursors after each step."""
     project.save()
-    prepared = prepare(load_recipe(project.path, overrides), Observer())
+    _, data = prepare(load_recipe(project.path, overrides), Observer())
     places, cursors = [], {}
     with ExitStack() as stack:
-        stream = build_dataset(prepared, Ranks(torch.device("cpu")), Observer(), stack)
+        stream = StreamingDataset(
+            data.train, data.order.batch_size, data.order.seed, data.steps, Ranks(torch.device("cpu")), print, stack
+        )
         stream.load_state_dict(*start)
-        for step in range(start[0] + 1, prepared.rate.total + 1):
+        for step in range(start[0] + 1, data.steps + 1):
             places += [example.source for example in stream.examples(step)]
             cursors[step] = json.loads(json.dumps(stream.state_dict(step)))
     assert not multiprocessing.active_children()
@@ -344,9 +345,9 @@ def test_a_change_beyond_what_was_read_stops_a_resume_and_a_change_under_way_sto
         "the corpus of data.train has other" in project.run("train", *growing, "trainer.max_steps=2", status=2).stderr
     )
 
-    prepared = prepare(load_recipe(project.path), Observer())
-    origin = prepared.train.shares[0].origin
-    read = prepared.tokeniser.buffers(origin.source, origin.found).endless(0, 0, Position())
+    _, data = prepare(load_recipe(project.path), Observer())
+    origin = data.train.origins[0]
+    read = data.train.tokeniser.buffers(origin.source, origin.found).endless(0, 0, Position())
     next(read)
     project.write_rows(rows[:20])
     with pytest.raises(RunError, match="changed while it was streamed"):

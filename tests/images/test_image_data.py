@@ -468,7 +468,7 @@ def test_shuffling_by_image_visits_every_row_and_keeps_an_images_rows_together(p
     project.write_rows(
         [ROWS[0] | {"prompt": f"<image>{n}?", "images": [f"{n % 6}.png"]} for n in range(18)] + ROWS[3:4]
     )
-    order = prepare(load_recipe(Path(project.save()), ["data.shuffle=by_image"]), Observer()).order
+    order = prepare(load_recipe(Path(project.save()), ["data.shuffle=by_image"]), Observer())[1].order
     epochs = [order.rows_in(epoch).tolist() for epoch in (0, 1)]
     assert epochs[0] != epochs[1]
     for rows in epochs:

@@ -196,9 +196,10 @@ def test_gkd_is_planned_for_samples_after_a_conversations_last_turn(project, lla
     project.write_rows([{"messages": [{"role": role, "content": text} for role, text in turns]}])
     project.recipe["data"] = {"train": "rows.jsonl"}
     project.recipe["trainer"] = {"type": "gkd", "teacher": str(llama_folder), "sampling": {"max_new_tokens": 50}}
-    prepared = prepare(load_recipe(Path(project.save())), Observer())
-    longest = max(len(one.sequences[0]) for step in heavy_steps(prepared) for one in step)
-    assert longest == len(prepared.train[0].sequences[0]) - 3 + 50  # in place of the answer and its stop token
+    recipe = load_recipe(Path(project.save()))
+    _, data = prepare(recipe, Observer())
+    longest = max(len(one.sequences[0]) for step in heavy_steps(recipe, data) for one in step)
+    assert longest == len(data.train[0].sequences[0]) - 3 + 50  # in place of the answer and its stop token
 
 
 def test_sizes(project):

@@ -107,7 +107,7 @@ def qlora(sandbox: Sandbox) -> str:
     base = sandbox.tiny_model() | {"quantization": "nf4"}
     outcome = _trained(sandbox, base_model=base, adapter={"type": "lora"}, optimizer={"learning_rate": 1e-3})
     first, second = (line["loss"] for line in outcome.history.steps)
-    expected = stock.cross_entropy(stock.stock_model(sandbox.tiny_model()), list(outcome.prepared.train)).item()
+    expected = stock.cross_entropy(stock.stock_model(sandbox.tiny_model()), list(outcome.data.preview)).item()
     require(abs(first / expected - 1) < 0.05, f"The first loss is {first:.3f}, and unquantised it is {expected:.3f}.")
     require(second < first, f"The loss rose from {first:.3f} to {second:.3f}.")
     return _losses(outcome)
@@ -158,7 +158,7 @@ def _trained(sandbox: Sandbox, rows: list[dict[str, Any]] = ANSWERS, **sections:
     watch = Watch()
     outcome = sandbox.train(sandbox.write_recipe(rows, **sections), watch)
     require(all(line["grad_norm"] > 0 for line in outcome.history.steps), "A step had no gradient.")
-    if outcome.prepared.base.spec.name == sandbox.tiny_model()["name"]:
+    if outcome.state.recipe["base_model"]["name"] == sandbox.tiny_model()["name"]:
         fallbacks = [text for text in watch.warnings if text.startswith(("Running on", "FlexAttention"))]
         require(not fallbacks, f"It left the fast path. {' '.join(fallbacks)}.")
     return outcome
@@ -167,7 +167,7 @@ def _trained(sandbox: Sandbox, rows: list[dict[str, Any]] = ANSWERS, **sections:
 def _first_step_against_stock(sandbox: Sandbox, outcome: Outcome, chosen: Precision) -> str:
     model = stock.stock_model(sandbox.tiny_model())
     step = outcome.history.steps[0]
-    (expected := stock.cross_entropy(model, list(outcome.prepared.train))).backward()
+    (expected := stock.cross_entropy(model, list(outcome.data.preview))).backward()
     loss = stock.relative_error(step["loss"], expected)
     norm = stock.relative_error(step["grad_norm"], stock.flat_gradient(model).norm())
     said = f"a step's loss differs from the stock model's on the CPU by {loss:.0e}, its gradient's norm by {norm:.0e}"

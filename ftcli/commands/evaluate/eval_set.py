@@ -11,21 +11,21 @@ from pathlib import Path
 
 import numpy as np
 
-from ftcli.build.data import Prepared, prepare
+from ftcli.build.data import DataSummary, prepare, prepare_evaluation
 from ftcli.build.evaluation import Answers, sample_for
+from ftcli.build.run_models import RunModels
 from ftcli.commands.saved_run import Model
 from ftcli.data.cache import findings
 from ftcli.data.cache.overlap import Mask
 from ftcli.data.cache.splits import Split
 from ftcli.data.inputs import is_among, source_files
 from ftcli.data.sources.local import find_local
-from ftcli.data.sources.reading import find
 from ftcli.errors import FtcliError, InputError, listing
 from ftcli.metrics.labels import labels_of
-from ftcli.metrics.questions import Place, places
+from ftcli.metrics.questions import Place, QuestionMaker, places
 from ftcli.observer import Observer
 from ftcli.recipe.data import Columns, HeldOut, Source
-from ftcli.recipe.evaluation import Evaluation
+from ftcli.recipe.evaluation import Evaluation, Turns
 from ftcli.recipe.schema import Recipe
 
 
@@ -34,14 +34,16 @@ class EvalSet:
     """One run's evaluation rows."""
 
     model: Model  # the tuned model
-    prepared: Prepared  # unless rows are held out, its `train` only fills that place
-    rows: Split  # the rows of `prepared.eval` that are scored
-    training: Prepared | None = None  # the run's training data, if these rows had to be checked against it
+    recipe: Recipe  # that these rows were read with
+    models: RunModels
+    all_rows: Split
+    rows: Split  # those that are scored
+    training: DataSummary | None = None  # the run's training data, if these rows had to be checked against it
     trained_rows: int | None = 0  # of `rows`; None if that is not known
 
     @property
     def is_held_out(self) -> bool:
-        return isinstance(self.prepared.recipe.data.eval, HeldOut)
+        return isinstance(self.recipe.data.eval, HeldOut)
 
     @property
     def name(self) -> str:
@@ -58,16 +60,16 @@ class EvalSet:
     def answers(self) -> Answers:
         """What is known of the right answers of these rows, and of the training rows, which may be gone."""
         state = self.model.stored.state
-        labels = labels_of([self.rows, self.training.train] if self.training else [self.rows])
+        labels = labels_of([self.rows, self.training.preview] if self.training else [self.rows])
         if state.labels is not None:
             labels = sorted({label.strip(): label for label in (*labels, *state.labels)}.values())
         streamed = sum(counts["read"] for counts in state.streamed.values())
         trained = max(streamed, state.data.get("train", {}).get("used", 0))
         return Answers(labels if state.labels != [] else [], len(self.rows) + trained)
 
-    @property
-    def answer_room(self) -> int:
-        return self.model.stored.answer_room(self.prepared.merger.cap)
+    def question_maker(self, turns: Turns) -> QuestionMaker:
+        merger = self.models.merger
+        return QuestionMaker(merger, self.recipe.trainer.task, self.model.stored.answer_room(merger.cap), turns)
 
     def only(self, wanted: set[Place]) -> "EvalSet":
         """Returns the set with only the rows at these places."""
@@ -88,7 +90,7 @@ def build_eval_sets(
     sets = [first, *(_same_rows(model, first, data, observer) for model in models[1:])]
     sets = _without_trained(_in_common(sets, observer), data is not None, observer)
     first = sets[0]
-    sample = sample_for(first.prepared, first.rows, limit, options, first.answers, first.answer_room)
+    sample = sample_for(first.question_maker(options.turns), first.rows, limit, options, first.answers)
     if len(sample) < len(first.rows):
         sets = [eval_set.only(set(places(sample))) for eval_set in sets]
     return [replace(one, trained_rows=one.trained_rows and min(one.trained_rows, len(one.rows))) for one in sets]
@@ -97,9 +99,7 @@ def build_eval_sets(
 def _first_rows(model: Model, data: Source | None, observer: Observer) -> EvalSet:
     """Returns the first run's rows. It warns of rows that are unlike the training rows."""
     state = model.stored.state
-    prepared = _prepared(model, model.recipe, data and model.stored.completed(data), observer)
-    assert prepared.eval is not None
-    first = EvalSet(model, prepared, prepared.eval)
+    first = _read_rows(model, model.recipe, data and model.stored.completed(data), observer)
     origins = [share.origin for share in first.rows.shares]
     for origin in origins if data is None else ():
         if origin.fingerprint == state.fingerprints[origin.key]:
@@ -120,7 +120,7 @@ def _first_rows(model: Model, data: Source | None, observer: Observer) -> EvalSe
 
 def _same_rows(model: Model, first: EvalSet, data: Source | None, observer: Observer) -> EvalSet:
     """Reads the first run's files with this run's templates. A run of another kind reads them as the first does."""
-    theirs = first.prepared.recipe
+    theirs = first.recipe
     if model.stored.scores != first.model.stored.scores:
         raise InputError("Only one of the runs is a reward model.\n  Compare it with another reward model.")
     sources = [
@@ -132,24 +132,16 @@ def _same_rows(model: Model, first: EvalSet, data: Source | None, observer: Obse
     else:
         bare = [source.model_copy(update=dict.fromkeys(Columns.model_fields)) for source in sources]
         sources = [model.stored.completed(source) for source in ([data] if data else bare)]
-    prepared = _prepared(model, recipe, sources, observer)
-    assert prepared.eval is not None
-    return EvalSet(model, prepared, prepared.eval)
+    return _read_rows(model, recipe, sources, observer)
 
 
-def _prepared(model: Model, recipe: Recipe, data: Source | list[Source] | None, observer: Observer) -> Prepared:
+def _read_rows(model: Model, recipe: Recipe, data: Source | list[Source] | None, observer: Observer) -> EvalSet:
     """Tokenises `data`, or else the recipe's evaluation rows. The training data is read only to hold rows out."""
-    if recipe.trainer.expert_mixing:
-        recipe = recipe.updated("trainer", chord=None)
     if data is None and recipe.data.eval is None:
         raise InputError("This run has no data.eval.\n  Give rows that it was not trained on, with --data.")
     recipe = recipe.updated("data", eval=data or recipe.data.eval, on_overlap="keep")
-    if not isinstance(recipe.data.eval, HeldOut):
-        _, source = next(recipe.data.sources("eval"))
-        split = source.split or find(recipe.data.completed(source), evaluation=True).split
-        recipe = recipe.updated("data", train=source.model_copy(update={"split": split}))
-    prepared = prepare(recipe, observer)
-    return replace(prepared, rate=replace(prepared.rate, total=model.stored.state.steps))  # rewards are told it
+    models, rows = prepare_evaluation(recipe, observer)
+    return EvalSet(model, recipe, models, rows, rows)
 
 
 def _in_common(sets: list[EvalSet], observer: Observer) -> list[EvalSet]:
@@ -192,7 +184,7 @@ def _without_trained(sets: list[EvalSet], is_given: bool, observer: Observer) ->
 def _overlap(eval_set: EvalSet) -> Mask:
     rows = np.zeros_like(eval_set.rows.used)
     if eval_set.training:
-        for split in filter(None, (eval_set.training.train, eval_set.training.expert)):
+        for split in filter(None, (eval_set.training.preview, eval_set.training.expert)):
             rows |= eval_set.rows.overlap(split)
     return rows
 
@@ -246,7 +238,7 @@ def _is_training_file(eval_set: EvalSet) -> bool:
     return any(filecmp.cmp(path, other, shallow=False) for path in unreserved for other in trained)
 
 
-def _as_trained(model: Model, observer: Observer) -> Prepared | None:
+def _as_trained(model: Model, observer: Observer) -> DataSummary | None:
     """Returns the run's training rows. None if they were streamed, or if their files are gone or have changed."""
     if model.recipe.data.streams:
         return None
@@ -255,7 +247,7 @@ def _as_trained(model: Model, observer: Observer) -> Prepared | None:
         recipes.append(model.recipe.updated("data", eval=None))
     for recipe in recipes:
         with suppress(FtcliError):
-            prepared = prepare(recipe, observer)
-            if all(model.stored.state.fingerprints[key] == digest for key, digest in prepared.fingerprints.items()):
-                return prepared
+            _, data = prepare(recipe, observer)
+            if all(model.stored.state.fingerprints[key] == digest for key, digest in data.fingerprints.items()):
+                return data
     return None

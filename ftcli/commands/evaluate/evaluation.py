@@ -68,7 +68,7 @@ def evaluate_server(
     own = served.eval_set
     made_from = _fingerprint(own, options)
     with ExitStack() as closing:
-        (measurer,), sampling = build_measurers([own], options, flags, closing, observer, answers_only=True)
+        (measurer,), sampling = build_measurers([own], options, flags, closing, observer)
         task = measurer.task
         if not task.questions:
             raise InputError("--endpoint: these rows have no prompts to answer.\n  Give others with --data.")
@@ -156,7 +156,7 @@ def _predictions(eval_set: EvalSet, task: TaskEvaluator, sides: dict[str, Measur
     rows: list[dict[str, Any]] = [{"source": pair.source} for pair in eval_set.rows if eval_set.model.stored.scores]
     for question in task.questions:
         rights = [right.text for right in question.references]
-        prompt = eval_set.prepared.merger.tokens.decode(question.prompt.sequences[0].ids.tolist())
+        prompt = eval_set.models.merger.tokens.decode(question.prompt.sequences[0].ids.tolist())
         rows.append({"source": question.prompt.source, "prompt": prompt, "reference": next(iter(rights), None)})
     for side, (scores, responses, _) in sides.items():
         columns: dict[str, Sequence[Any]] = {side: [response.text for response in responses]} if responses else {}

@@ -11,17 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ftcli.build.config import BuildContext, RunConfig
+from ftcli.build.dataset import evaluation_datasets
 from ftcli.build.evaluation import (
-    EvaluatorBuilder,
+    build_evaluator,
     build_questions,
     choose_families,
     choose_sampling,
     is_scored_by_prompt,
 )
-from ftcli.build.trainer import TrainerBuilder
+from ftcli.build.frozen import FrozenModels
+from ftcli.build.rewards import build_rewards
+from ftcli.build.trainer import SamplingParts, build_trainer
 from ftcli.commands.evaluate.eval_set import EvalSet
 from ftcli.commands.saved_run import Model, alone, open_model
-from ftcli.data.dataset import FixedDataset
 from ftcli.errors import listing
 from ftcli.generation.local import LocalGenerator
 from ftcli.generation.rollout import EVALUATION
@@ -34,6 +37,7 @@ from ftcli.recipe.data import Task
 from ftcli.recipe.evaluation import Evaluation, GeneralLoss
 from ftcli.recipe.sampling import Sampling
 from ftcli.recipe.trainers import Common
+from ftcli.rewards.tool_health import ToolHealth
 from ftcli.trainers.grpo import total_reward
 from ftcli.training.reference import ReferenceCache
 from ftcli.training.runner import ModelRunner
@@ -52,39 +56,32 @@ class Measurement(NamedTuple):
 class Measurer:
     """Measures the base or the tuned model of one run."""
 
-    def __init__(
-        self, eval_set: EvalSet, task: TaskEvaluator, closing: ExitStack, observer: Observer, answers_only: bool
-    ) -> None:
+    def __init__(self, eval_set: EvalSet, task: TaskEvaluator, context: BuildContext) -> None:
         self.eval_set = eval_set
         self.task = task
-        self.observer = observer
-        prepared = eval_set.prepared
-        prepared = replace(prepared, train=prepared.train.only("train", np.zeros_like(prepared.train.used)))
-        recipe = prepared.recipe
+        self.context = context
+        self.observer = context.observer
         groups = random_groups(len(eval_set.rows))
-        self.reference = ReferenceCache(eval_set.model.stored.state.identity, observer, groups)
-        prepared = replace(prepared, eval=eval_set.rows)
-        self.builder = TrainerBuilder(
-            recipe, prepared, FixedDataset(), self.reference, alone(recipe), observer, [], closing
-        )
-        has_rewards = recipe.trainer.task == Task.REWARDED  # which take the place of its loss
-        self.make_trainer = None if has_rewards or answers_only else self.builder.trainer()
-        self.rewards = self.builder.rewards if has_rewards else None
+        self.reference = ReferenceCache(eval_set.model.stored.state.identity, self.observer, groups)
+        self.datasets = evaluation_datasets(context, eval_set.rows, self.reference)
+        self.frozen = FrozenModels(context)
+        self.rewards = build_rewards(context)
 
     def measure(self, model: Model, name: str) -> Measurement:
         """`name` is for the progress."""
         gc.collect()
-        if any(self.reference.missing()):
-            if "trainer.reference" in self.builder.prepared.frozen_models:
-                self.reference.fill(self.builder.load_frozen("trainer.reference"))
-            elif model.is_tuned:
-                self.reference.fill(self.load(open_model(model.stored, tuned=False)))
+        self.frozen.fill_from_named_reference(self.reference, keep=False)
+        if model.is_tuned and any(self.reference.missing()):
+            self.reference.fill(self.load(open_model(model.stored, tuned=False)))
             gc.collect()
-        runner = self.load(model, self.builder.teacher)
+        runner = self.load(model, self.frozen.teacher)
         self.reference.fill(runner)  # unless it is named, the reference is the base
         generator = LocalGenerator(runner)
         scores = Scores()
-        if self.make_trainer and (term := self.make_trainer(runner, generator).evaluation(EVALUATION)):
+        if not self.rewards:  # which take the place of the trainer's loss
+            sampling = SamplingParts(generator, ToolHealth(self.observer.warn), lambda samples: None, None)
+            term = build_trainer(self.context, self.datasets, runner, self.frozen, sampling).evaluation(EVALUATION)
+            assert term is not None
             scores.losses["trainer"] = tally_of(term, runner, f"Scoring with {name}", self.observer)
         if model.stored.scores:
             chosen, rejected = runner.totals(list(self.eval_set.rows)).reshape(-1, 2).T.tolist()
@@ -92,7 +89,7 @@ class Measurer:
         responses = self.task.answer(generator, name)
         rewards, unjudged = self._rewarded(responses)
         scores |= rewards | self.task.general_loss(runner)
-        scores |= self.task.score(responses, self.builder.prepared.rate.total)
+        scores |= self.task.score(responses, self.context.config.steps)
         model.stored.require_unchanged()
         return Measurement(scores, responses, unjudged)
 
@@ -103,15 +100,15 @@ class Measurer:
     def of_answers(self, responses: list[Response]) -> Measurement:
         """By the metrics that need only the answers, which is all that a server gives."""
         rewards, unjudged = self._rewarded(responses)
-        return Measurement(rewards | self.task.score(responses, self.builder.prepared.rate.total), responses, unjudged)
+        return Measurement(rewards | self.task.score(responses, self.context.config.steps), responses, unjudged)
 
     def _rewarded(self, responses: list[Response]) -> tuple[Scores, list[int]]:
         """Returns the rewards, and the indices of the answers that a judge gave none."""
         if not self.rewards:
             return Scores(), []
-        specs = self.builder.recipe.trainer.reward_specs
+        specs = self.context.recipe.trainer.reward_specs
         entries = self.task.entries(responses, with_references=False)
-        values = self.rewards(entries, self.builder.prepared.rate.total, 1).values
+        values = self.rewards(entries, self.context.config.steps, 1).values
         (total,) = total_reward(specs, {name: np.array([one], np.float64) for name, one in values.items()}).tolist()
         each: dict[str, Values] = {f"reward/{name}": one for name, one in values.items() if len(values) > 1}
         unjudged = [index for name in self.rewards.judges for index, value in enumerate(values[name]) if value is None]
@@ -124,15 +121,15 @@ def build_measurers(
     flags: Mapping[str, float | None],
     closing: ExitStack,
     observer: Observer,
-    answers_only: bool = False,
 ) -> tuple[list[Measurer], Sampling]:
     """One for each run, all with the same questions. The first run's data decides the metrics and the sampling."""
     needs_answers = options.choices or not all(isinstance(metric, GeneralLoss) for metric in options.metrics)
     questions = []
     for one in sets:
-        room = one.answer_room
-        is_asked = needs_answers or one.prepared.recipe.trainer.task == Task.REWARDED
-        questions.append(build_questions(one.prepared, one.rows, options, room, observer.warn) if is_asked else [])
+        is_asked = needs_answers or one.recipe.trainer.task == Task.REWARDED
+        questions.append(
+            build_questions(one.question_maker(options.turns), one.rows, observer.warn) if is_asked else []
+        )
     common = set.intersection(*({question.place for question in own} for own in questions))
     if lost := len(questions[0]) - len(common):
         observer.warn(f"{lost:,} of {len(questions[0]):,} prompts are not answered, because another run cannot")
@@ -146,12 +143,14 @@ def build_measurers(
         questions = [
             with_references([replace(q, written=p) for q, p in zip(own, prompts, strict=True)]) for own in questions
         ]
-    sampling = choose_sampling(sets[0].prepared, options, questions[0], flags)
+    sampling = choose_sampling(sets[0].recipe.trainer, options, questions[0], flags)
     measurers = []
     for one, own in zip(sets, questions, strict=True):
-        builder = EvaluatorBuilder(one.prepared, options, one.answers, alone(one.prepared.recipe), observer, closing)
-        task = builder.evaluator(own, families, sampling, one.model.stop_ids)
-        measurers.append(Measurer(one, task, closing, observer, answers_only))
+        stored = one.model.stored
+        config = RunConfig(stored.recipe, one.recipe, stored.state.steps, stored.steps_per_epoch)
+        context = BuildContext(config, one.models, alone(one.recipe), observer, closing)
+        task = build_evaluator(context, options, one.answers.labels, own, families, sampling, one.model.stop_ids)
+        measurers.append(Measurer(one, task, context))
     return measurers, sampling
 
 
@@ -159,7 +158,7 @@ def comparable(scores: Scores, own: EvalSet, other: EvalSet, warn: Callable[[str
     """One run's scores, without the losses and rewards that mean something else in the other run."""
     trainers = [one.model.stored.recipe.trainer for one in (own, other)]
     settings = [one.model_dump(exclude=set(Common.model_fields)) for one in trainers]
-    tokenizers = [one.prepared.base.tokenizer for one in (own, other)]
+    tokenizers = [one.models.base.tokenizer for one in (own, other)]
     has_same_vocabulary = tokenizers[0].get_vocab() == tokenizers[1].get_vocab()
     targets = [one.rows.column("trained")[one.rows.used].tolist() for one in (own, other)]
     is_same_loss = has_same_vocabulary and settings[0] == settings[1] and targets[0] == targets[1]

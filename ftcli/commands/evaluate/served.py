@@ -16,7 +16,7 @@ from ftcli.data.encode.tokens import MARK, UnfitError
 from ftcli.data.formats.conversation import Call, Conversation, Message, Part, made_up_call_id
 from ftcli.errors import InputError, RunError, listing
 from ftcli.generation.chat_client import Completion
-from ftcli.metrics.questions import Question, QuestionMaker, Response, reply_after
+from ftcli.metrics.questions import Question, Response, reply_after
 from ftcli.observer import Observer
 from ftcli.recipe.evaluation import FAMILIES, Evaluation, Turns
 from ftcli.recipe.sampling import Sampling
@@ -62,12 +62,7 @@ class ServedModel:
     def answer(self, questions: Sequence[Question], sampling: Sampling) -> Answered:
         """Nothing is kept if one request fails for good, since scores on the rest could mislead."""
         stored = self.eval_set.model.stored
-        prepared = self.eval_set.prepared
-        assert prepared.eval is not None
-        room = self.eval_set.answer_room
-        chats = QuestionMaker(prepared.merger, prepared.recipe.trainer.task, room, Turns.AUTO).chats(
-            prepared.eval, questions
-        )
+        chats = self.eval_set.question_maker(Turns.AUTO).chats(self.eval_set.all_rows, questions)
         requests = [Request.of(chat, stored.recipe.preprocessing.chat_template_args) for chat in chats]
         lengths = [len(question.prompt.sequences[0]) for question in questions]
         ways = (self._way(request, length, sampling) for request, length in zip(requests, lengths, strict=True))
@@ -149,7 +144,7 @@ class ServedModel:
 
     def _response(self, question: Question, chat: Conversation, said: Completion) -> Response:
         """The server has taken the answer apart. It is put in the form of the run's own, so that they compare."""
-        merger = self.eval_set.prepared.merger
+        merger = self.eval_set.models.merger
         text = said.content
         reply = merger.renderer.replies.read("", text)
         if said.calls:
@@ -161,7 +156,7 @@ class ServedModel:
 
     def _with_calls(self, question: Question, chat: Conversation, said: Completion) -> tuple[str, Reply]:
         """Returns the answer as the run's chat template writes it; or in JSON, if the template cannot write it."""
-        merger = self.eval_set.prepared.merger
+        merger = self.eval_set.models.merger
         parsed = [(name, as_arguments(arguments)) for name, arguments in said.calls]
         calls = [(name, arguments) for name, arguments in parsed if arguments is not None]
         is_malformed = len(calls) < len(parsed)

@@ -34,14 +34,16 @@ def require_rows_to_rank_on(recipes: Sequence[Recipe], observer: Observer) -> No
     if not others:
         return
     try:
-        rows = prepare(first, observer).eval
+        _, data = prepare(first, observer)
     except InputError:  # that trial will fail, and say why
         return
+    rows = data.eval
     assert rows is not None
     trained = np.zeros_like(rows.used)
     for other in others:
         with suppress(InputError):
-            trained |= rows.overlap(prepare(other, observer).train)
+            _, data = prepare(other, observer)
+            trained |= rows.overlap(data.preview)
     if trained.sum() >= len(rows) / 2:
         cause = f"Other trials would train on {trained.sum():,} of the first trial's {len(rows):,} evaluation rows."
         raise InputError(f"{cause}\n  Give data.eval a file, so that every trial keeps the same rows out.")

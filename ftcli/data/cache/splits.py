@@ -1,6 +1,7 @@
 """Sources to the training and evaluation Examples, with every row accounted for."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -17,7 +18,7 @@ from ftcli.data.encode.preference_pairs import IDENTICAL
 from ftcli.data.example import Example, Examples
 from ftcli.data.sources.reading import find, tell_apart
 from ftcli.errors import InputError, listing
-from ftcli.recipe.data import Data, HeldOut, Overflow
+from ftcli.recipe.data import Data, HeldOut, Overflow, Source
 
 CAP = "preprocessing.global_max_sequence_length"
 
@@ -149,22 +150,9 @@ class Split(Examples):
 
 def build_splits(data: Data, tokeniser: Tokeniser) -> tuple[Split, Split | None]:
     """Tokenises every source, and returns the training split and any evaluation split."""
-    sources = {key: data.completed(source) for key, source in data.sources()}
-    found = {key: find(source, key.startswith("data.eval")) for key, source in sources.items()}
-    tell_apart(file for one in found.values() for file in one.files)
-    if data.on_overlap == "drop":
-        found = without_eval_files(found, sources)
-    shares: dict[str, list[Share]] = {"train": [], "eval": []}
+    splits = _tokenise_sources(data, data.sources(), tokeniser)
+    train, evaluation = splits["train"], splits.get("eval")
     held_out = data.eval if isinstance(data.eval, HeldOut) else None
-    sorted_by: SortedBy = (held_out.group_by, held_out.stratify_by) if held_out else (None, None)
-    for key, source in sources.items():
-        origin = tokeniser.tokenise(key, source, found[key], sorted_by)
-        shares[key.split(".")[1]].append(Share(origin, np.arange(len(origin.store.rows))))
-    train = Split("train", shares["train"])
-    evaluation = Split("eval", shares["eval"]) if shares["eval"] else None
-    for split in [train] if evaluation is None else [train, evaluation]:
-        for part in split.by_source():
-            _require_rows(part, tokeniser, f" of {part.shares[0].origin.name}" if part is not split else "")
     if held_out:
         _require_columns(train, held_out)
         held = held_out_rows(np.concatenate([share.origin.store.rows for share in train.shares]), held_out)
@@ -174,6 +162,36 @@ def build_splits(data: Data, tokeniser: Tokeniser) -> tuple[Split, Split | None]
     if evaluation is not None and data.on_overlap == "drop":
         train = _without_evaluated(train, evaluation, tokeniser)
     return train.without_duplicates() if data.deduplicate else train, evaluation
+
+
+def build_eval_split(data: Data, tokeniser: Tokeniser) -> Split:
+    """Returns the rows of data.eval. It reads the training data only if they are held out of it."""
+    if not isinstance(data.eval, HeldOut):
+        return _tokenise_sources(data, data.sources("eval"), tokeniser)["eval"]
+    _, rows = build_splits(data, tokeniser)
+    assert rows is not None
+    return rows
+
+
+def _tokenise_sources(data: Data, listed: Iterable[tuple[str, Source]], tokeniser: Tokeniser) -> dict[str, Split]:
+    """Returns the rows of these sources by the name of their split. It raises if a source has none left."""
+    sources = {key: data.completed(source) for key, source in listed}
+    found = {key: find(source, key.startswith("data.eval")) for key, source in sources.items()}
+    tell_apart(file for location in found.values() for file in location.files)
+    if data.on_overlap == "drop":
+        found = without_eval_files(found, sources)
+    shares: dict[str, list[Share]] = {}
+    sorted_by: SortedBy = (
+        (data.eval.group_by, data.eval.stratify_by) if isinstance(data.eval, HeldOut) else (None, None)
+    )
+    for key, source in sources.items():
+        origin = tokeniser.tokenise(key, source, found[key], sorted_by)
+        shares.setdefault(key.split(".")[1], []).append(Share(origin, np.arange(len(origin.store.rows))))
+    splits = {name: Split(name, shares[name]) for name in shares}
+    for split in splits.values():
+        for part in split.by_source():
+            _require_rows(part, tokeniser, f" of {part.shares[0].origin.name}" if part is not split else "")
+    return splits
 
 
 def _without_evaluated(train: Split, evaluation: Split, tokeniser: Tokeniser) -> Split:

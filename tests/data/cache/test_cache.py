@@ -128,7 +128,7 @@ def test_entries_that_have_long_gone_unused_are_removed(project, folder):
 def test_commands_that_start_together_build_once(project, monkeypatch):
     recipe, build, builds, results = load_recipe(Path(project.save())), tokenising.Tokeniser._build, [], []
     monkeypatch.setattr(tokenising.Tokeniser, "_build", lambda *given: (builds.append(time.sleep(1)), build(*given)))
-    threads = [threading.Thread(target=lambda: results.append(prepare(recipe, Observer()))) for _ in range(3)]
+    threads = [threading.Thread(target=lambda: results.append(prepare(recipe, Observer())[1])) for _ in range(3)]
     for thread in threads:
         thread.start()
     for thread in threads:

@@ -34,8 +34,8 @@ def convert_packing(c: Conversion, recipe: Recipe | None, to: Observer) -> None:
 def _measure(c: Conversion, packing: Packing, recipe: Recipe, to: Observer) -> None:
     from ftcli.build.data import prepare
 
-    prepared = prepare(recipe, to)
-    lengths = prepared.train.column("longest")[prepared.train.used][prepared.order.rows_in(0)]
+    _, data = prepare(recipe, to)
+    lengths = data.preview.column("longest")[data.preview.used][data.order.rows_in(0)]
     length = c.recipe.get("preprocessing.global_max_sequence_length")
     if length is None:
         c.refuse(packing.key, "packing without a length", "Give the config a length limit.")

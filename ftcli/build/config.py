@@ -1,0 +1,116 @@
+"""Resolves a recipe, once, into the RunConfig that the run is built from.
+
+`with_defaults` writes out what decides the result, which gives the run's Identity. The memory plan then chooses the
+settings that only decide speed and memory, and `build_config` joins the two.
+"""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from ftcli.build.data import DataSummary
+from ftcli.build.run_models import RunModels
+from ftcli.engines.ranks import Ranks
+from ftcli.errors import InputError
+from ftcli.model.precision import choose_precision, precision_of
+from ftcli.observer import Observer
+from ftcli.optim.schedules import LearningRate, in_steps
+from ftcli.recipe.optimizers import Schedule
+from ftcli.recipe.privacy import without_credentials
+from ftcli.recipe.schema import Recipe
+from ftcli.recipe.trainers import Precision
+from ftcli.recipe.values import epochs_in
+from ftcli.runs.provenance import fingerprints, local_model_files, token_digest
+from ftcli.runs.state import Identity
+
+_WSD_DECAY = 0.2
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """A run's recipe in its two forms, and its length."""
+
+    written: Recipe  # as recipe.yaml keeps it: credentials are masked, and the memory settings may still be `auto`
+    resolved: Recipe  # with no such `auto` left; nothing changes it afterwards
+    steps: int
+    steps_per_epoch: int  # as rewards and metrics are told it. A run on a stream counts as one epoch
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    """What every part of a run is built from, whether it is to train or to be evaluated."""
+
+    config: RunConfig
+    models: RunModels
+    ranks: Ranks
+    observer: Observer
+    closing: ExitStack  # ends the processes and removes the folders that the parts make
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.config.resolved
+
+
+def with_defaults(recipe: Recipe, models: RunModels, data: DataSummary, ranks: Ranks) -> Recipe:
+    """Writes out every default that affects the result, and pins all that is from the Hub to its commit."""
+    precision = ranks.from_first(lambda: choose_precision(recipe.trainer.precision, ranks.device))
+    save_dtype = recipe.trainer.save_dtype
+    if save_dtype == Precision.AUTO:
+        stored = precision_of(models.base.config.dtype)
+        save_dtype = Precision.FP32 if recipe.adapter or precision == Precision.FP32 else stored
+    decay = (recipe.optimizer.decay or _WSD_DECAY) if recipe.optimizer.schedule == Schedule.WSD else None
+
+    recipe = recipe.model_copy(update={"trainer": recipe.trainer.resolved()})
+    recipe = recipe.updated("trainer", precision=precision, save_dtype=save_dtype)
+    intervals = {
+        name: _interval_in_steps(getattr(recipe.trainer, name), recipe, data) for name in ("eval_every", "save_every")
+    }
+    recipe = recipe.updated("trainer", **intervals)
+    recipe = recipe.updated("optimizer", learning_rate=recipe.learning_rate, decay=decay)
+    return _with_revisions(recipe, models, data)
+
+
+def _interval_in_steps(interval: int | str | None, recipe: Recipe, data: DataSummary) -> int | str | None:
+    """An interval in epochs, as a number of steps. Any other stays."""
+    if not isinstance(interval, str) or (epochs := epochs_in(interval)) is None:
+        return interval
+    return max(1, round(epochs * data.order.steps_per_epoch)) * recipe.trainer.updates_per_batch
+
+
+def _with_revisions(recipe: Recipe, models: RunModels, data: DataSummary) -> Recipe:
+    """Pins each model and data set from the Hub to the commit that was read."""
+    recipe = recipe.updated("base_model", revision=models.base.spec.revision)
+    recipe = recipe.with_revisions({key: base.spec.revision for key, base in models.frozen.items()})
+    sources = {
+        key: source.model_copy(update={"revision": data.origins[key].found.revision})
+        for key, source in recipe.data.sources()
+    }
+    return recipe.model_copy(update={"data": recipe.data.with_sources(sources)})
+
+
+def build_identity(recipe: Recipe, data: DataSummary, ranks: Ranks) -> Identity:
+    """Returns what tells this run from any other when it is resumed. `recipe` is as `with_defaults` gives it."""
+    tokens = token_digest([*data.splits, *filter(None, [data.expert])])
+    rate = build_schedule(recipe, data.steps)
+    if len(set(ranks.gather((tokens, rate)))) > 1:
+        raise InputError("The ranks made different tokens or schedules.\n  Give every node the same recipe and files.")
+
+    model_files = ranks.from_first(lambda: local_model_files(recipe))
+    files = data.fingerprints | ranks.from_first(lambda: fingerprints(recipe, data.origins, model_files))
+    return Identity(without_credentials(recipe), files, tokens, data.steps, rate.warmup, model_files)
+
+
+def build_config(identity: Identity, planned: Recipe, data: DataSummary) -> RunConfig:
+    """Returns the run's config. `planned` is its recipe with the memory plan's choices."""
+    written = identity.recipe
+    if identity.warmup_steps != in_steps(written.optimizer.warmup, data.steps):  # the run has been made longer
+        written = written.updated("optimizer", warmup=identity.warmup_steps)
+    resolved = planned.updated("optimizer", warmup=identity.warmup_steps)
+    return RunConfig(written, resolved, data.steps, data.steps if planned.data.streams else data.steps_per_epoch)
+
+
+def build_schedule(recipe: Recipe, steps: int) -> LearningRate:
+    """Returns the learning rate's schedule for a run of this many steps."""
+    optimizer = recipe.optimizer
+    warmup = in_steps(optimizer.warmup, steps)
+    decay = in_steps(optimizer.decay or _WSD_DECAY, steps)
+    return LearningRate(recipe.learning_rate, optimizer.schedule, steps, warmup, decay)

@@ -1,0 +1,74 @@
+"""Loads the models that a run uses and does not train: a teacher, and the reference."""
+
+import gc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ftcli.build.config import BuildContext
+from ftcli.build.model import build_frozen
+from ftcli.data.example import Example
+from ftcli.model.adapter import can_switch_off, switched_off
+from ftcli.recipe.models import Lora
+from ftcli.training.reference import (
+    ReferenceCache,
+    ReferenceLogProbs,
+)
+from ftcli.training.runner import ModelRunner
+
+_REFERENCE = "trainer.reference"
+_TEACHER = "trainer.teacher"
+
+
+@dataclass(frozen=True)
+class FrozenModels:
+    """Loads each of a run's frozen models when it is first needed."""
+
+    context: BuildContext
+
+    @cached_property
+    def teacher(self) -> ModelRunner | None:
+        return self._load(_TEACHER) if _TEACHER in self.context.models.frozen else None
+
+    @property
+    def has_named_reference(self) -> bool:
+        """Whether the recipe names its reference. Otherwise that is the policy before training."""
+        return _REFERENCE in self.context.models.frozen
+
+    def fill_from_named_reference(self, cache: ReferenceCache, keep: bool) -> None:
+        """Has any named reference compute the scores that `cache` lacks. Unless it is kept, it then leaves memory."""
+        if self.has_named_reference and any(cache.missing()):
+            cache.fill(self._kept_reference if keep else self._load(_REFERENCE))
+            gc.collect()
+
+    def live_reference(self, policy: ModelRunner, score: Callable[..., list[NDArray[np.float32]]]) -> ReferenceLogProbs:
+        """Returns a function of examples that calls `score(reference, examples)`, at any time during training.
+
+        Under a new adapter that trains nothing else, the reference is the policy with its adapter switched off.
+        Otherwise it is a second model, which stays in memory. memory/plan.py counts on the same rule.
+        """
+        model = policy.scorer.model
+        if self.has_named_reference or not (isinstance(self.context.recipe.adapter, Lora) and can_switch_off(model)):
+            return partial(score, self._kept_reference)
+
+        def without_adapter(examples: Sequence[Example]) -> list[NDArray[np.float32]]:
+            with switched_off(model):
+                return score(policy, examples)
+
+        return without_adapter
+
+    @cached_property
+    def _kept_reference(self) -> ModelRunner:
+        return self._load(_REFERENCE)
+
+    def _load(self, key: str) -> ModelRunner:
+        """Loads the model that the recipe names at `key`, or else the policy as it was before training."""
+        context = self.context
+        info = context.models.frozen.get(key, context.models.base)
+        tokens = context.models.merger.tokens
+        return build_frozen(
+            info, context.recipe, tokens, context.ranks, context.observer, like_policy=key == _REFERENCE
+        )

@@ -1,0 +1,114 @@
+"""Opens the configs and tokenizers of a run's models, and checks that they suit its rows. It loads no weights."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ftcli.build.agent import describe_tools, with_tools
+from ftcli.build.tokenizer import base_and_merger, reward_example, reward_merger
+from ftcli.data.cache.splits import Split
+from ftcli.data.encode.merging import Merger
+from ftcli.data.encode.rendering import end_of_text
+from ftcli.data.formats.detect import RAW_TEXT
+from ftcli.errors import InputError, listing
+from ftcli.model.base import ModelInfo, is_classifier, open_base
+from ftcli.model.positions import context_length
+from ftcli.model.vision import placeholder_id
+from ftcli.recipe.data import Task
+from ftcli.recipe.rewards import Model
+from ftcli.recipe.schema import Recipe
+from ftcli.recipe.trainers import Gkd
+from ftcli.rewards.toolbox import Description
+from ftcli.rewards.trial import require_answers
+
+
+@dataclass(frozen=True)
+class RunModels:
+    """A run's models without their weights, and what turns its rows into their tokens."""
+
+    base: ModelInfo
+    merger: Merger
+    tools: Description | None  # of an agent
+    frozen: dict[str, ModelInfo] = field(default_factory=dict)  # by the keys of `Recipe.frozen_models`
+    data_formats: frozenset[str] = frozenset()  # of the rows
+
+    @property
+    def has_chats(self) -> bool:
+        return bool(self.data_formats - {RAW_TEXT})
+
+    @property
+    def has_text(self) -> bool:
+        return RAW_TEXT in self.data_formats
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The stop tokens that the rows train, the usual one first."""
+        for_chats = self.merger.renderer.stop_ids if self.has_chats else []
+        return list(dict.fromkeys(for_chats + ([end_of_text(self.merger.tokens)] if self.has_text else [])))
+
+
+def open_models(recipe: Recipe) -> RunModels:
+    """Opens the base model and any tools, which is all that tokenising needs. `for_rows` adds the rest."""
+    base, merger = base_and_merger(recipe)
+    tools = describe_tools(recipe)
+    return RunModels(base, with_tools(merger, tools), tools)
+
+
+def for_rows(models: RunModels, recipe: Recipe, splits: list[Split], expert: Split | None = None) -> RunModels:
+    """Adds the frozen models, and what depends on the rows. It raises if a model or a reward cannot take them."""
+    trainer = recipe.trainer
+    merger = models.merger
+    base = replace(models.base, sees_images=_has_images(recipe, merger, [*splits, expert]))
+    for split in splits:
+        require_answers(trainer.reward_specs, split, merger.tokens)
+    longest = max(int(split.column("longest").max()) for split in splits)
+    longest = (merger.cap or longest) if splits[0].is_sample else longest + trainer.longest_sample
+    frozen = {
+        key: _open_frozen(recipe, key, base, min(longest, merger.cap or longest)) for key in recipe.frozen_models()
+    }
+    for model in frozen.values():
+        if model.scalar:  # a reward model fails now if it cannot read such rows
+            prompt = splits[0][0]
+            assert prompt.record is not None
+            reward_example(reward_merger(model), model, prompt.source, prompt.record.messages, "An answer.")
+    formats = frozenset(
+        name for split in splits for share in split.shares for name in share.origin.store.summary.shapes
+    )
+    if isinstance(trainer, Gkd) and trainer.on_policy and RAW_TEXT in formats:
+        raise InputError("trainer.on_policy: raw text has no prompt to sample from.\n  Set it to 0.")
+    return replace(models, base=base, frozen=frozen, data_formats=formats)
+
+
+def _has_images(recipe: Recipe, merger: Merger, splits: list[Split | None]) -> bool:
+    """It raises if the rows have some that the recipe cannot train on."""
+    for split in (split for split in splits if split is not None and split.has_images):
+        if obstacle := recipe.obstacle_to_images():
+            first = split.place(int(np.flatnonzero(split.column("images"))[0]))
+            raise InputError(f"{first} has an image, and {obstacle[0]}.\n  {obstacle[1]}")
+        assert merger.images is not None
+        merger.images.require_limit_in_effect()
+        return True
+    return False
+
+
+def _open_frozen(recipe: Recipe, key: str, base: ModelInfo, longest: int) -> ModelInfo:
+    spec = recipe.frozen_models()[key]
+    other = open_base(spec, scalar=isinstance(spec, Model), key=key)
+    other = replace(other, sees_images=base.sees_images and not other.scalar)
+    if other.sees_images and placeholder_id(other.config) != placeholder_id(base.config):
+        raise InputError(f"{key}: {spec.name} does not take base_model's images.\n  Give a model of its family.")
+    ours = base.tokenizer.get_vocab()
+    theirs = other.tokenizer.get_vocab()
+    if other.scalar:
+        if not is_classifier(other.config):
+            raise InputError(f"{key}: {spec.name} is not a reward model.\n  Give the model folder of a reward run.")
+    elif odd := sorted(token for token in ours | theirs if ours.get(token) != theirs.get(token)):
+        cause = f"{key}: {spec.name} has another vocabulary than the model that is trained, as at {listing(odd, 3)}."
+        raise InputError(f"{cause}\n  Give a model with the same tokenizer.")
+    elif recipe.trainer.task == Task.REWARDED and other.text_config.vocab_size < base.text_config.vocab_size:
+        cause = f"{key}: {spec.name} has fewer embeddings than there are ids to sample."
+        raise InputError(f"{cause}\n  Give a model that is padded to the same size.")
+    if (context := context_length(other.text_config)) and longest > context:
+        cause = f"{key}: a row can have {longest:,} tokens, which is more than its context."
+        raise InputError(f"{cause}\n  Set preprocessing.global_max_sequence_length to {context}.")
+    return other
