@@ -1,1 +1,1 @@
-"""A small module per command: arguments and printing only."""
+"""Defines the command line, with a small module for each command. It only parses arguments and prints."""

@@ -1,4 +1,7 @@
-"""The `ftcli` command. Commands import what is slow inside their bodies, so that --help and validate start at once."""
+"""Assembles the `ftcli` command.
+
+Commands import what is slow inside their bodies, so that --help and validate start at once.
+"""
 
 import gc
 import io
@@ -48,11 +51,12 @@ _EXAMPLES: dict[Callable[..., None], list[str]] = {
 }
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 for command, examples in _EXAMPLES.items():
-    app.command(epilog="\n\n".join(["Examples:", *(f"ftcli {command.__name__} {one}" for one in examples)]))(command)
+    lines = [f"ftcli {command.__name__} {arguments}" for arguments in examples]
+    app.command(epilog="\n\n".join(["Examples:", *lines]))(command)
 
 
-def _version(asked: bool) -> None:
-    if asked:
+def _version(is_requested: bool) -> None:
+    if is_requested:
         print(f"ftcli {__version__}")
         raise typer.Exit
 
@@ -67,7 +71,7 @@ def _root(
 
 
 def main() -> None:
-    """The entry point of the `ftcli` command."""
+    """Runs the command in `sys.argv`. It is the entry point of `ftcli`."""
     gc.set_threshold(20_000)  # importing makes many objects and little garbage, and is most of a quick command
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # data may hold what the terminal's encoding lacks

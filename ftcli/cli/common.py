@@ -1,4 +1,4 @@
-"""What the commands share: arguments, the two output streams, and how a failure ends."""
+"""Holds what the commands share: arguments, the two output streams, and how a failure ends."""
 
 import json
 import logging
@@ -31,9 +31,6 @@ Overrides = Annotated[
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is there.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Make stdout one JSON document.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks and the libraries' own messages.")]
-
-_FIRST_RANK_SPEAKS_WITHIN = 5  # seconds
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")]
 BaseModel = Annotated[Path | None, typer.Option(metavar="FOLDER", help="Where the base model is, if it has moved.")]
 Base = Annotated[bool, typer.Option("--base", help="Use the model from before training.")]
@@ -52,8 +49,13 @@ TopK = Annotated[int | None, typer.Option(help="Draw from this many tokens.", ri
 Seed = Annotated[int, typer.Option(help="Decides what is drawn.", rich_help_panel="Sampling")]
 
 
+_FIRST_RANK_SPEAKS_WITHIN = 5  # seconds
+# Control characters but tab and newline, changes of text direction, and lone surrogates.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
 class _Console(Console):
-    """A console that escapes the control characters in every string that it prints, in tables too.
+    """Escapes the control characters in every string that it prints, in tables too.
 
     A `Text` object is printed as it is, so build one only from `printable` text.
     """
@@ -67,22 +69,24 @@ err = _Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stder
 
 
 def printable(text: str) -> str:
-    """Text from a user's files, with nothing left in it that a terminal would act on."""
+    """Returns the text with its control characters escaped, so that a terminal cannot act on them."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def shown(text: str) -> str:
-    """A model's answer: exact for a file or a pipe, and harmless on a terminal."""
-    return printable(text) if sys.stdout.isatty() else text
+    """Returns a model's answer for stdout: escaped if that is a terminal, and exact for a file or a pipe."""
+    if sys.stdout.isatty():
+        return printable(text)
+    return text
 
 
 def say(console: Console, text: str, label: tuple[str, str] = ("", "")) -> None:
-    """Prose breaks between words on a terminal, and not at all elsewhere."""
+    """Prints prose, wrapped between words on a terminal and not at all elsewhere. `label` is a prefix and its style."""
     console.print(Text.assemble(label, printable(text)), soft_wrap=not console.is_terminal)
 
 
 def tell(text: str, label: tuple[str, str] = ("", "")) -> None:
-    """Prints a message on stderr. It is masked whole, since it may quote any value, or a library's words."""
+    """Prints a message on stderr with its secrets masked, since it may quote any value, or a library's words."""
     say(err, masked(text), label)
 
 
@@ -93,7 +97,8 @@ def warn(text: str) -> None:
 
 def show_error(error: FtcliError) -> None:
     """Prints an error on stderr, or each of a recipe's mistakes."""
-    for item in error.problems if isinstance(error, RecipeError) else [error]:
+    items = error.problems if isinstance(error, RecipeError) else [error]
+    for item in items:
         tell(str(item), ("error: ", "bold red"))
 
 
@@ -103,10 +108,16 @@ def print_json(document: Any) -> None:
 
 
 def problems_json(error: FtcliError) -> list[dict[str, Any]]:
-    """A recipe's mistakes, as `--json` lists them."""
-    problems = error.problems if isinstance(error, RecipeError) else ()
-    listed = [asdict(problem) | {"key": ".".join(problem.key)} for problem in problems]
-    return [fields | {name: masked(fields[name]) for name in ("key", "message", "suggestion")} for fields in listed]
+    """Returns a recipe's mistakes as `--json` lists them, with secrets masked. Any other error has none."""
+    if not isinstance(error, RecipeError):
+        return []
+    listed = []
+    for problem in error.problems:
+        fields = asdict(problem) | {"key": ".".join(problem.key)}
+        for name in ("key", "message", "suggestion"):
+            fields[name] = masked(fields[name])
+        listed.append(fields)
+    return listed
 
 
 @contextmanager
@@ -130,14 +141,23 @@ def guarded(as_json: bool, debug: bool) -> Iterator[None]:
     except Exception as cause:
         if debug:
             tell(traceback.format_exc())
-        unexpected = f"{type(cause).__name__}: {first_line(cause)}\n  Run with --debug to see where."
-        if full := full_disk(cause):
-            where = f" at {name}" if (name := getattr(cause, "filename", None)) else ""
-            unexpected = f"{full}{where}.\n  Free some space for the output, FTCLI_CACHE, HF_HOME and TMPDIR."
-        error = cause if isinstance(cause, FtcliError) else RunError(unexpected)
-        if not tell_launcher(error):
+        error = _as_ftcli_error(cause)
+        if not tell_launcher(error):  # a launcher reports its ranks' first failure, once
             _report(error, as_json)
         raise typer.Exit(error.status) from None
+
+
+def _as_ftcli_error(cause: Exception) -> FtcliError:
+    """Returns any exception as one with a short message and an exit status."""
+    if isinstance(cause, FtcliError):
+        return cause
+    message = full_disk(cause)
+    if not message:
+        return RunError(f"{type(cause).__name__}: {first_line(cause)}\n  Run with --debug to see where.")
+    filename = getattr(cause, "filename", None)
+    if filename:
+        message += f" at {filename}"
+    return RunError(f"{message}.\n  Free some space for the output, FTCLI_CACHE, HF_HOME and TMPDIR.")
 
 
 def _report(error: FtcliError, as_json: bool) -> None:
@@ -145,19 +165,22 @@ def _report(error: FtcliError, as_json: bool) -> None:
     if rank:
         # Under torchrun. If the first rank has failed too, it says why, and this one is ended while it waits.
         time.sleep(_FIRST_RANK_SPEAKS_WITHIN)
-        error = type(error)(f"On rank {rank}: {error}") if not isinstance(error, RecipeError) else error
+        if not isinstance(error, RecipeError):
+            error = type(error)(f"On rank {rank}: {error}")
     show_error(error)
     if as_json and not rank:
         print_json({"error": masked(str(error)), "problems": problems_json(error)})
 
 
-def sampling(*values: float | None) -> dict[str, float | None]:
-    """The sampling flags' values, by their keys in trainer.sampling."""
-    return dict(zip(("max_new_tokens", "temperature", "top_p", "top_k"), values, strict=True))
+def sampling(
+    max_new_tokens: int | None, temperature: float | None, top_p: float | None, top_k: int | None
+) -> dict[str, float | None]:
+    """Returns the sampling flags' values, by their keys in trainer.sampling."""
+    return {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k}
 
 
 def columns(pairs: list[str] | None) -> dict[str, str]:
-    """The values of `--set COLUMN=TEXT`, by column."""
+    """Parses the values of `--set COLUMN=TEXT`, and returns each column's text."""
     for pair in pairs or ():
         if "=" not in pair:
             raise InputError(f"--set: {pair} has no value.\n  Write COLUMN=TEXT.")

@@ -1,4 +1,4 @@
-"""`ftcli doctor`: its arguments, and the tables that it prints."""
+"""Defines `ftcli doctor`: its arguments, and the tables that it prints."""
 
 from pathlib import Path
 from typing import Annotated
@@ -22,12 +22,16 @@ def doctor(recipe_path: _RecipePath = None, only: _Only = None, as_json: AsJson 
     """Check that training works on this machine, and how fast. Needs no data and no network."""
 
     def show(result: CheckResult) -> None:
-        text = f"{result['name']:<16} {result['detail']}".replace("\n  ", "\n" + " " * 25)
+        detail = result["detail"].replace("\n  ", "\n" + " " * 25)  # further lines align with the first
+        text = f"{result['name']:<16} {detail}"
         say(err if as_json else out, text, (f"{result['status']:<8}", _STYLES[result["status"]]))
 
     with guarded(as_json, debug):
         diagnosis = api.doctor(recipe_path, only=only or (), each=show)
-        (print_json if as_json else _print_summary)(diagnosis)
+        if as_json:
+            print_json(diagnosis)
+        else:
+            _print_summary(diagnosis)
         raise typer.Exit(0 if diagnosis["passed"] else 1)
 
 
@@ -39,13 +43,16 @@ def _print_summary(diagnosis: Diagnosis) -> None:
     if diagnosis["speed"]:
         _print_speeds(diagnosis["speed"])
     failed = [result["name"] for result in diagnosis["checks"] if result["status"] == "failed"]
-    say(out, f"\nFailed: {', '.join(failed)}." if failed else "\nNo check failed.")
+    if failed:
+        say(out, f"\nFailed: {', '.join(failed)}.")
+    else:
+        say(out, "\nNo check failed.")
 
 
 def _print_speeds(speeds: dict[str, Speed]) -> None:
-    one = next(iter(speeds.values()))
-    model = f"a random {one['model']} of {one['parameters'] / 1e6:,.0f}M parameters in {one['precision']}"
-    say(out, f"\nLoRA on {model}. A large matrix product ran at {one['matrix_rate'] / 1e12:,.2f} TFLOP/s.")
+    first = next(iter(speeds.values()))  # the tools share the model and the machine
+    model = f"a random {first['model']} of {first['parameters'] / 1e6:,.0f}M parameters in {first['precision']}"
+    say(out, f"\nLoRA on {model}. A large matrix product ran at {first['matrix_rate'] / 1e12:,.2f} TFLOP/s.")
     table = Table("", box=None, pad_edge=False)
     for title in ("tokens/s", "of that rate", "peak GB", "estimate"):
         table.add_column(title, justify="right")

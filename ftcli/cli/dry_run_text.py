@@ -1,6 +1,7 @@
-"""The dry run's report, for people."""
+"""Prints the report of `ftcli preprocess` as text."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator
 from itertools import repeat
 from typing import Any
@@ -11,16 +12,32 @@ from rich.text import Text
 from ftcli.cli.common import out, printable, say
 from ftcli.memory.advice import described
 
-_SHOWN = 600  # characters of one span, unless one row was asked for
+_SHOWN = 600  # characters of one stretch of tokens, unless one row was asked for
 _BAR_WIDTH = 30
 _OPEN, _CLOSE, _BAR = ("⟦", "⟧", "█") if out.encoding.startswith("utf") else ("[[", "]]", "#")
 
 
 def print_report(facts: dict[str, Any], whole_rows: bool) -> None:
     """Prints the dry run's facts: some rows with their trained tokens marked, and then the counts."""
+    _print_examples(facts, whole_rows)
+    splits = {name: facts[name] for name in ("train", "eval", "expert") if facts[name]}
+    if facts["train"]["is_sample"]:
+        say(out, "The train rows are streamed. These counts are of a sample, from the start of the files.\n")
+    out.print(_table(splits))
+    out.print()
+    lines = [*_sources(splits), *_shaping(splits), ""]
+    lines += [*_lengths(facts["train"]), ""]
+    lines += [_length_limit(facts), *_contents(facts), *_schedule(facts), *_agent(facts)]
+    for line in lines:
+        say(out, line)
+
+
+def _print_examples(facts: dict[str, Any], whole_rows: bool) -> None:
     for example in facts["examples"]:
-        fate = f", dropped: {example['dropped']}" if example["dropped"] else ""
-        out.print(f"{example['source']} ({example['split']}{fate})", style="bold")
+        split = example["split"]
+        if example["dropped"]:
+            split += f", dropped: {example['dropped']}"
+        out.print(f"{example['source']} ({split})", style="bold")
         for spans, title in zip(example["sequences"], _titles(example, facts), strict=False):
             if title:
                 out.print(f"{title}:", style="bold")
@@ -28,36 +45,30 @@ def print_report(facts: dict[str, Any], whole_rows: bool) -> None:
     if any(span["trained"] for example in facts["examples"] for spans in example["sequences"] for span in spans):
         marked = "The reward is read at the token" if facts["trainer"] == "reward" else "Trained tokens are"
         out.print(f"{marked} between {_OPEN} and {_CLOSE}.\n")
-    splits = {name: facts[name] for name in ("train", "eval", "expert") if facts[name]}
-    if facts["train"]["is_sample"]:
-        say(out, "The train rows are streamed. These counts are of a sample, from the start of the files.\n")
-    out.print(_table(splits))
-    out.print()
-    for line in (
-        *_sources(splits),
-        *_shaping(splits),
-        "",
-        *_lengths(facts["train"]),
-        "",
-        *_costs(facts),
-        *_agent(facts),
-    ):
-        say(out, line)
 
 
 def _titles(example: dict[str, Any], facts: dict[str, Any]) -> Iterable[str]:
+    """Returns a heading for each of an example's sequences. It is empty if they need none."""
     if "label" in example:
         return ["good" if example["label"] else "bad"]
-    margin = f", by {example['margin']:g}" if "margin" in example else ""
-    return [f"chosen{margin}", "rejected"] if "chosen_longer" in facts["train"] else repeat("")
+    if "chosen_longer" not in facts["train"]:  # only pairs have that figure
+        return repeat("")
+    if "margin" in example:
+        return [f"chosen, by {example['margin']:g}", "rejected"]
+    return ["chosen", "rejected"]
 
 
 def _styled(span: dict[str, Any], whole: bool) -> tuple[str, str]:
+    """Returns the text and the style for a stretch of tokens with one loss weight."""
     text = printable(span["text"])
     if len(text) > _SHOWN and not whole:
         text = f"{text[: _SHOWN // 2]} [{len(text) - _SHOWN:,} characters not shown] {text[-_SHOWN // 2 :]}"
-    weight = "" if span["weight"] == 1 else f"(weight {span['weight']:g})"
-    return (_OPEN + text + _CLOSE + weight, "bold green") if span["trained"] else (text, "dim")
+    if not span["trained"]:
+        return text, "dim"
+    text = _OPEN + text + _CLOSE
+    if span["weight"] != 1:
+        text += f"(weight {span['weight']:g})"
+    return text, "bold green"
 
 
 def _table(splits: dict[str, Any]) -> Table:
@@ -66,8 +77,10 @@ def _table(splits: dict[str, Any]) -> Table:
     for name in ("read", "used", "truncated", "dropped", "tokens", "trained"):
         table.add_column(name, justify="right", no_wrap=True)
     for name, split in splits.items():
-        parts = [(f"  {source['name']}", source) for source in split["sources"] if len(split["sources"]) > 1]
-        for label, counts in [(name, split), *parts]:
+        labelled = [(name, split)]
+        if len(split["sources"]) > 1:
+            labelled += [(f"  {source['name']}", source) for source in split["sources"]]
+        for label, counts in labelled:
             row = [counts["read"], counts["used"], counts["truncated"], sum(counts["dropped"].values())]
             row += [counts["tokens"], counts["trained_tokens"]]
             table.add_row(label, *(f"{value:,}" for value in row))
@@ -75,16 +88,25 @@ def _table(splits: dict[str, Any]) -> Table:
 
 
 def _sources(splits: dict[str, Any]) -> Iterator[str]:
-    for source in {s["key"]: s for split in reversed(splits.values()) for s in split["sources"]}.values():
+    """Yields a line for each source. A source that is in several splits is described as in the first."""
+    by_key = {source["key"]: source for split in reversed(splits.values()) for source in split["sources"]}
+    for source in by_key.values():
         formats = source["shapes"]
-        facts = [f"{name} ({count:,})" if len(formats) > 1 else name for name, count in formats.items()]
-        facts += [f"{source['files']:,} files"] * (source["files"] > 1)
-        facts += [f"split {source['split']}"] * bool(source["split"])
-        facts += [f"cut into {source['examples']:,} windows"] * (source["examples"] > source["used"])
-        visits = "" if splits["train"]["is_sample"] else f", so {source['per_epoch']:,} an epoch"
-        facts += [f"weight {source['weight']:g}{visits}"] * (source["weight"] != 1)
+        facts = list(formats)
+        if len(formats) > 1:
+            facts = [f"{name} ({count:,})" for name, count in formats.items()]
+        if source["files"] > 1:
+            facts.append(f"{source['files']:,} files")
+        if source["split"]:
+            facts.append(f"split {source['split']}")
+        if source["examples"] > source["used"]:
+            facts.append(f"cut into {source['examples']:,} windows")
+        if source["weight"] != 1:
+            visits = "" if splits["train"]["is_sample"] else f", so {source['per_epoch']:,} an epoch"
+            facts.append(f"weight {source['weight']:g}{visits}")
         facts += [f"{name} mapped in {count:,} rows" for name, count in source["mapped"].items()]
-        facts += ["from the cache"] * source["cached"]
+        if source["cached"]:
+            facts.append("from the cache")
         yield f"{source['name']}: {', '.join(facts)}"
 
 
@@ -99,18 +121,19 @@ def _shaping(splits: dict[str, Any]) -> Iterator[str]:
 
 def _lengths(train: dict[str, Any]) -> Iterator[str]:
     yield "Length in tokens: median {median:,}, 95th percentile {p95:,}, longest {max:,}".format(**train["lengths"])
-    bins = train["histogram"]
+    buckets = train["histogram"]
     width = len(f"{train['lengths']['max']:,}")
-    most = max(one["rows"] for one in bins)
-    for one in bins:
-        bar = _BAR * -(-one["rows"] * _BAR_WIDTH // most)
-        yield f"  {one['from']:>{width},} - {one['to']:>{width},}  {bar:<{_BAR_WIDTH}}  {one['rows']:,}"
+    tallest = max(bucket["rows"] for bucket in buckets)
+    for bucket in buckets:
+        bar = _BAR * math.ceil(bucket["rows"] * _BAR_WIDTH / tallest)
+        yield f"  {bucket['from']:>{width},} - {bucket['to']:>{width},}  {bar:<{_BAR_WIDTH}}  {bucket['rows']:,}"
 
 
 def _agent(facts: dict[str, Any]) -> Iterator[str]:
     for tool in facts["tools"]:
         yield f"Tool: {json.dumps(tool['function'], ensure_ascii=False)}"
-    if tried := facts["environment"]:
+    tried = facts["environment"]
+    if tried:
         added = f"adds {tried['observation'][:_SHOWN]!r}" if tried["observation"] else "adds nothing"
         yield f"Environment: {tried['name']}. Reset from {tried['source']}, it {added} to the prompt."
         if tried["reply"] is not None:
@@ -119,22 +142,32 @@ def _agent(facts: dict[str, Any]) -> Iterator[str]:
             yield f"It rewards that rollout, which calls no tool, with {tried['reward']:.3g}."
 
 
-def _costs(facts: dict[str, Any]) -> Iterator[str]:
+def _length_limit(facts: dict[str, Any]) -> str:
+    """Returns a sentence on what the length limit cuts off."""
     train = facts["train"]
-    cap = facts["max_sequence_length"]
-    epoch = facts["epoch"]
+    limit = facts["max_sequence_length"]
     lost = train["lost_tokens"]
-    enough = train["length_for_99_percent"]
-    cost = (
-        f"costs {lost:,} trained tokens ({lost / (lost + train['trained_tokens']):.1%})" if lost else "costs no answer"
-    )
-    if lost and facts["trainer"] == "reward":
-        cost = f"costs {lost:,} tokens ({lost / (lost + train['tokens']):.1%})"
-    keep = f"; {enough:,} would keep 99% of the rows whole" if enough else ""
-    yield (f"Length limit: {cap:,}, which {cost}" if cap else "Length limit: none") + f"{keep}."
-    stored = epoch["stored_tokens"]
-    computed = epoch["computed_tokens"]
-    count = f"{'' if epoch['exact'] else 'about '}{computed:,} ({computed / stored:.0%})"
+    if not limit:
+        text = "none"
+    elif not lost:
+        text = f"{limit:,}, which costs no answer"
+    elif facts["trainer"] == "reward":
+        text = f"{limit:,}, which costs {lost:,} tokens ({lost / (lost + train['tokens']):.1%})"
+    else:
+        text = f"{limit:,}, which costs {lost:,} trained tokens ({lost / (lost + train['trained_tokens']):.1%})"
+    if train["length_for_99_percent"]:
+        text += f"; {train['length_for_99_percent']:,} would keep 99% of the rows whole"
+    return f"Length limit: {text}."
+
+
+def _contents(facts: dict[str, Any]) -> Iterator[str]:
+    """Yields lines on an epoch's tokens, and on the train rows' images, labels and rewards."""
+    train = facts["train"]
+    stored = facts["epoch"]["stored_tokens"]
+    computed = facts["epoch"]["computed_tokens"]
+    count = f"{computed:,} ({computed / stored:.0%})"
+    if not facts["epoch"]["exact"]:
+        count = f"about {count}"
     whole = "The sample" if train["is_sample"] else "An epoch"
     yield f"{whole} has {stored:,} tokens. With shared prefixes computed once, {count} are computed."
     if train["images"]:
@@ -147,9 +180,14 @@ def _costs(facts: dict[str, Any]) -> Iterator[str]:
     for name, mean in facts["rewards"].items():
         given = "nothing" if mean is None else f"{mean:.3g} on average"
         yield f"The reward {name} gives the rows' own answers {given}."
-    steps = facts["steps"]
-    epochs = f"{facts['steps'] / facts['steps_per_epoch']:.3g}"
-    length = "" if train["is_sample"] else f" ({epochs} epoch{'s' * (epochs != '1')})"
-    yield f"Steps: {steps:,} of {facts['batch_size']} records{length}."
+
+
+def _schedule(facts: dict[str, Any]) -> Iterator[str]:
+    """Yields lines on the run's steps, memory and chat template."""
+    steps = f"{facts['steps']:,} of {facts['batch_size']} records"
+    if not facts["train"]["is_sample"]:
+        epochs = f"{facts['steps'] / facts['steps_per_epoch']:.3g}"
+        steps += " (1 epoch)" if epochs == "1" else f" ({epochs} epochs)"
+    yield f"Steps: {steps}."
     yield described(facts["memory"]) + "."
     yield f"Chat template: {'yes' if facts['chat_template'] else 'none'}. Stop token: {facts['stop_token']}"

@@ -1,4 +1,4 @@
-"""`ftcli evaluate`: its arguments, and the table that it prints."""
+"""Defines `ftcli evaluate`: its arguments, and the tables that it prints."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,8 +14,8 @@ from ftcli.cli.progress import display
 from ftcli.results import Evaluation, Interval
 
 _METRICS = "Such as macro_f1,bleu or file.py:function. By default, those that suit the data."
-_MOST_CLASSES = 12
-_MOST_CONFUSIONS = 5
+_MAX_CLASSES = 12
+_MAX_CONFUSIONS = 5
 _SENT = {"prompt": "the whole prompts", "text": "only each row's text", "completion": "the prompts as plain text"}
 
 
@@ -87,67 +87,91 @@ def evaluate(
 
 def _print(result: Evaluation, run: Path) -> None:
     out.print(f"Step {result['step']:,}, on {result['rows']:,} rows of {result['data']}, with 95% intervals:\n")
-    names = (result["against"], str(run)) if result["against"] else ("base", "tuned")
-    table = plain_table("", *(("server", "run") if "endpoint" in result else names), "change")
+    if "endpoint" in result:
+        names = ("server", "run")
+    elif result["against"]:
+        names = (result["against"], str(run))
+    else:
+        names = ("base", "tuned")
+    table = plain_table("", *names, "change")
     for name, sides in result["metrics"].items():
-        cells = interval_cell(sides["base"]), interval_cell(sides["tuned"]), interval_cell(sides["change"], "+")
-        table.add_row(name, *cells)
+        change = interval_cell(sides["change"], "+")
+        table.add_row(name, interval_cell(sides["base"]), interval_cell(sides["tuned"]), change)
     out.print(table)
     _print_labels(result)
-    if choices := result["choices"]:
-        out.print(f"\n{result['generated_rows']:,} were answered with the likeliest of {len(choices):,} labels.")
-    if sampling := result["sampling"]:
+    _print_notes(result)
+
+
+def _print_notes(result: Evaluation) -> None:
+    """Prints how the rows were answered, and anything that limits what the scores mean."""
+    total = result["generated_rows"]
+    if result["choices"]:
+        out.print(f"\n{total:,} were answered with the likeliest of {len(result['choices']):,} labels.")
+    sampling = result["sampling"]
+    if sampling:
         how = f"at temperature {sampling['temperature']:g}" if sampling["temperature"] else "greedily"
-        out.print(f"\n{result['generated_rows']:,} were answered {how}, in up to {sampling['max_new_tokens']} tokens.")
-    if result["references"] > result["generated_rows"]:
+        out.print(f"\n{total:,} were answered {how}, in up to {sampling['max_new_tokens']} tokens.")
+    if result["references"] > total:
         out.print(f"Rows with the same prompt count once, and their {result['references']:,} answers are references.")
     if result["trained_rows"]:
         out.print(f"{result['trained_rows']:,} of the rows were trained on, so these scores are flattered.")
     if "tool_call_turns" in result:
         out.print(f"{result['tool_call_turns']:,} of those turns should call a tool.")
-    if server := result.get("endpoint"):
-        total = result["generated_rows"]
+    server = result.get("endpoint")
+    if server:
         out.print(f"{result['against']} was sent {_SENT[server['sent']]}.")
         out.print(f"It counted as many tokens as the run in {server['same_prompt_length']:,} of {total:,} prompts,")
         out.print(f"and gave the run's own answer to {result['same_answers']:,}.")
-    if refused := result.get("refused_rows"):
+    refused = result.get("refused_rows")
+    if refused:
         out.print(f"The server refused {len(refused):,} more, which are left out for both models.")
-    if unjudged := result.get("unjudged_rows"):
+    unjudged = result.get("unjudged_rows")
+    if unjudged:
         out.print(f"A judge gave no verdict on {len(unjudged):,}, which are left out of its scores for both models.")
     if result["predictions"]:
         out.print(f"Each row is in {result['predictions']}")
 
 
 def _print_labels(result: Evaluation) -> None:
-    """The tuned model's weakest classes and commonest confusions."""
-    if classes := sorted(result.get("classes", ()), key=lambda one: (one["f1"], -one["rows"])):
-        title = f"weakest of {len(classes)} labels" if len(classes) > _MOST_CLASSES else "label"
+    """Prints the tuned model's weakest classes and commonest confusions."""
+    classes = sorted(result.get("classes", ()), key=lambda figures: (figures["f1"], -figures["rows"]))
+    if classes:
+        title = f"weakest of {len(classes)} labels" if len(classes) > _MAX_CLASSES else "label"
         table = plain_table(title, "rows", "precision", "recall", "F1")
-        for one in classes[:_MOST_CLASSES]:
-            figures = (f"{value:.3f}" for value in (one["precision"], one["recall"], one["f1"]))
-            table.add_row(one["label"], f"{one['rows']:,}", *figures)
+        for figures in classes[:_MAX_CLASSES]:
+            scores = (f"{value:.3f}" for value in (figures["precision"], figures["recall"], figures["f1"]))
+            table.add_row(figures["label"], f"{figures['rows']:,}", *scores)
         out.print("", table)
-    if confusions := result.get("confusions"):
+    confusions = result.get("confusions")
+    if confusions:
         table = plain_table("right label", "answered as", "rows")
-        for pair in confusions[:_MOST_CONFUSIONS]:
+        for pair in confusions[:_MAX_CONFUSIONS]:
             table.add_row(pair["reference"], pair["answer"] or "(no label)", f"{pair['rows']:,}")
         out.print("", table)
 
 
 def plain_table(*names: str) -> Table:
-    """With no lines, and little space between its columns."""
+    """Returns an empty table with these column names, no lines, and little space between its columns."""
     columns = [Column(name, overflow="fold") for name in names]
     return Table(*columns, box=None, pad_edge=False, padding=(0, 1, 0, 0))
 
 
 def interval_cell(interval: Interval, sign: str = "") -> Text:
-    """A value and its interval, with fewer decimals for larger values so that a row fits 80 columns."""
-    value = interval["value"]
-    low = interval["low"]
-    high = interval["high"]
-    size = max(abs(low), abs(high))
-    kind = (
-        ".3f" if size < 1.0005 else ".2f" if size < 9.995 else ".1f" if size < 99.95 else ".0f" if size < 1e5 else ".2g"
-    )
-    ends = (f"{end:{kind}}".replace("0.", ".", abs(end) < 0.9995 and kind == ".3f") for end in (low, high))
-    return Text.assemble(f"{value:{sign}{kind}}", (f" ({', '.join(ends)})", "dim"))
+    """Returns a table cell with a value and its confidence interval. A `sign` of + shows the value's sign."""
+    bounds = (interval["low"], interval["high"])
+    spec = _number_format(max(map(abs, bounds)))
+    texts = []
+    for bound in bounds:
+        text = format(bound, spec)
+        if spec == ".3f" and abs(bound) < 0.9995:
+            text = text.replace("0.", ".", 1)
+        texts.append(text)
+    return Text.assemble(f"{interval['value']:{sign}{spec}}", (f" ({', '.join(texts)})", "dim"))
+
+
+def _number_format(size: float) -> str:
+    """Returns a format with fewer decimals for larger numbers, so that a row fits 80 columns."""
+    for limit, spec in ((1.0005, ".3f"), (9.995, ".2f"), (99.95, ".1f"), (1e5, ".0f")):
+        if size < limit:
+            return spec
+    return ".2g"

@@ -1,4 +1,4 @@
-"""`ftcli export` and `ftcli push`: their arguments, and what they print."""
+"""Defines `ftcli export` and `ftcli push`: their arguments, and what they print."""
 
 import sys
 from pathlib import Path
@@ -90,7 +90,8 @@ def _lines(result: Exported) -> list[str]:
             lines.append(f"It keeps {result['kept']:.1%} of the tuning.")
     lines += map(_proven, result["proofs"])
     if result["client_sends"]:
-        lines += ["", "To prompt it as training did, a client sends:", *(f"  {x}" for x in result["client_sends"])]
+        lines += ["", "To prompt it as training did, a client sends:"]
+        lines += [f"  {item}" for item in result["client_sends"]]
         if result["can_bake"] and not result["baked"] and result["client_sends"] != ["Its tools, with each request"]:
             lines.append("With --bake-prompt, the chat template builds the prompt instead.")
     elif result["baked"]:
@@ -101,6 +102,7 @@ def _lines(result: Exported) -> list[str]:
 
 
 def _proven(proof: Proof) -> str:
+    """Returns a sentence on how the export did in one serving program."""
     facts = [f"{proof['same_tokens']} of {proof['chats']} chats became the tokens of training"]
     if "stopped" in proof:
         facts.append(f"{proof['stopped']} of {proof['answers']} answers stopped")

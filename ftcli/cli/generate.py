@@ -1,4 +1,4 @@
-"""`ftcli generate` and `ftcli chat`: their arguments, and how answers are printed."""
+"""Defines `ftcli generate` and `ftcli chat`: their arguments, and how answers are printed."""
 
 import sys
 from contextlib import suppress
@@ -42,9 +42,11 @@ def generate(
 ) -> None:
     """Answer one prompt or a file of them, built as in training. A reward model scores."""
     with guarded(as_json, debug), display() as observer:
+        if prompt == "-":
+            prompt = sys.stdin.read().removesuffix("\n")
         answers = api.generate(
             run,
-            sys.stdin.read().removesuffix("\n") if prompt == "-" else prompt,
+            prompt,
             data=data,
             output=output,
             overwrite=overwrite,
@@ -65,9 +67,16 @@ def generate(
         elif output:
             err.print(f"Wrote {len(answers):,} rows to {output}")
         elif not data:
-            print(shown(answers[0]["generated"]) if "generated" in answers[0] else f"{answers[0]['score']:.6g}")
-            if "generated_probability" in answers[0]:
-                err.print(f"(probability {answers[0]['generated_probability']:.3f})", style="dim")
+            _print_answer(answers[0])
+
+
+def _print_answer(answer: Answer) -> None:
+    if "generated" in answer:
+        print(shown(answer["generated"]))
+    else:
+        print(f"{answer['score']:.6g}")
+    if "generated_probability" in answer:
+        err.print(f"(probability {answer['generated_probability']:.3f})", style="dim")
 
 
 def _print_row(answer: Answer) -> None:
@@ -102,32 +111,40 @@ def chat(
                 import readline  # noqa: F401 (it gives input() editing and history)
             err.print("/reset starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.", style="dim")
             err.print("/image FILE adds an image to your next message.", style="dim")
-        images = list(image or ())
         with suppress(EOFError):
-            while (said := _read("> ")).strip() not in ("/exit", "/quit"):
-                if said.strip() == "/reset":
-                    session.reset()
-                    images = []
-                elif said.startswith("/image "):
-                    images.append(said.removeprefix("/image ").strip())
-                elif said.strip() or images:
-                    _turn(session, said if said.strip() else None, values, images)
-                    images = []
+            _converse(session, values, list(image or ()))
+
+
+def _converse(session: api.Chat, values: dict[str, str], images: list[str]) -> None:
+    """Reads messages and commands until the user leaves. `images` go with the first message."""
+    while True:
+        line = _read("> ")
+        stripped = line.strip()
+        if stripped in ("/exit", "/quit"):
+            return
+        if stripped == "/reset":
+            session.reset()
+            images = []
+        elif line.startswith("/image "):
+            images.append(line.removeprefix("/image ").strip())
+        elif stripped or images:
+            _turn(session, line if stripped else None, values, images)
+            images = []
 
 
 def _read(label: str) -> str:
     return input(label if sys.stdin.isatty() and sys.stdout.isatty() else "")
 
 
-def _turn(session: api.Chat, said: str | None, values: dict[str, str], images: list[str]) -> None:
-    """A turn that fails or is interrupted is left out of the conversation."""
+def _turn(session: api.Chat, prompt: str | None, values: dict[str, str], images: list[str]) -> None:
+    """Answers one message. A turn that fails or is interrupted is left out of the conversation."""
     try:
         if session.scores:
-            answer = session.say(said, columns=values, answer=_read("answer> "), images=images)
+            answer = session.say(prompt, columns=values, answer=_read("answer> "), images=images)
             print(f"{answer['score']:.6g}", flush=True)
         else:
             answer = session.say(
-                said, columns=values, stream=lambda piece: print(shown(piece), end="", flush=True), images=images
+                prompt, columns=values, stream=lambda piece: print(shown(piece), end="", flush=True), images=images
             )
             print(flush=True)
             if not answer["stopped"]:

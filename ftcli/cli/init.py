@@ -1,4 +1,4 @@
-"""`ftcli init`: its arguments, and the questions that it asks on a terminal."""
+"""Defines `ftcli init`: its arguments, and the questions that it asks on a terminal."""
 
 import shlex
 import sys
@@ -74,21 +74,28 @@ def init(
 
 
 class _Asker:
-    listed = False
+    """Asks on the terminal which column to use. It lists the columns before its first question."""
+
+    has_listed = False
 
     def __call__(self, question: str, samples: dict[str, str]) -> str:
         """Asks until the answer is a column's number or name, or a template."""
         from ftcli.data.records import loose
 
-        choices = {str(number): name for number, name in enumerate(samples, 1)}
-        for number, name in () if self.listed else choices.items():
-            line = " ".join(f"{name}: {samples[name][:200]}".split())
-            err.print(f"{number:>3}  {line}", no_wrap=True, overflow="ellipsis", soft_wrap=False)
-        self.listed, choices = True, choices | {loose(name): name for name in samples}
+        by_number = {str(number): name for number, name in enumerate(samples, 1)}
+        if not self.has_listed:
+            for number, name in by_number.items():
+                line = " ".join(f"{name}: {samples[name][:200]}".split())
+                err.print(f"{number:>3}  {line}", no_wrap=True, overflow="ellipsis", soft_wrap=False)
+            self.has_listed = True
+        choices = by_number | {loose(name): name for name in samples}
         while True:
             err.print(f"{question} ", end="")
-            if not (answer := sys.stdin.readline()):
+            answer = sys.stdin.readline()
+            if not answer:  # Ctrl-D
                 raise KeyboardInterrupt
-            if "{" in answer or loose(answer) in choices:
-                return answer.strip() if "{" in answer else choices[loose(answer)]
+            if "{" in answer:
+                return answer.strip()
+            if loose(answer) in choices:
+                return choices[loose(answer)]
             err.print("Type a number or a name from the list, or a template such as {a} {b}.")

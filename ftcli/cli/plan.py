@@ -1,4 +1,4 @@
-"""`ftcli plan`: its arguments, and the plan as text."""
+"""Defines `ftcli plan`: its arguments, and the plan as text."""
 
 import shlex
 from collections.abc import Iterator
@@ -54,13 +54,15 @@ def _lines(facts: dict[str, Any], has_price: bool, knows_host: bool) -> Iterator
     yield f"Estimates for {facts['memory']['devices']} x {facts['gpu']}. They are computed, not measured."
     if facts["is_sample"]:
         yield "They go by the stream's first rows. Later rows may be as long as the length limit allows."
-    for one in facts["too_large"]:
-        yield f"Too large or too tight: {_named(one['overrides'])} ({one['total'] / 1e9:,.1f} GB)"
+    for option in facts["too_large"]:
+        yield f"Too large or too tight: {_named(option['overrides'])} ({option['total'] / 1e9:,.1f} GB)"
     if not facts["fits"]:
         yield facts["advice"]
         return
     host = facts["memory"]["host"]
-    condition = f" if each machine has {host / 1e9:,.1f} GB of CPU memory to spare" if host and not knows_host else ""
+    condition = ""
+    if host and not knows_host:
+        condition = f" if each machine has {host / 1e9:,.1f} GB of CPU memory to spare"
     yield f"Fits{condition}: {_named(facts['overrides'])}"
     yield described(facts["memory"])
     if not facts["step_seconds"]:
@@ -69,7 +71,8 @@ def _lines(facts: dict[str, Any], has_price: bool, knows_host: bool) -> Iterator
     offloading = f", of which offloading takes {_between(facts['offload_seconds'])}" if host else ""
     yield f"Time: {_between(facts['step_seconds'])} seconds a step{offloading}"
     if not facts["hours"]:
-        yield f"Set trainer.max_steps for the whole run's time{' and cost' * has_price}."
+        unknown = "time and cost" if has_price else "time"
+        yield f"Set trainer.max_steps for the whole run's {unknown}."
         return
     yield f"The run's {facts['steps']:,} steps: {_between(facts['hours'])} hours"
     if facts["cost"]:
@@ -81,5 +84,5 @@ def _named(overrides: list[str]) -> str:
 
 
 def _between(bounds: list[float]) -> str:
-    """To two digits, since no more are known."""
+    """Returns a range as "low to high", in two significant digits, since no more are known."""
     return " to ".join(f"{float(f'{bound:.2g}'):,g}" for bound in bounds)

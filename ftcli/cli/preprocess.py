@@ -1,4 +1,4 @@
-"""`ftcli preprocess`: its arguments, and the choice between text and JSON."""
+"""Defines `ftcli preprocess`, the dry run."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""Progress on stderr: a live bar on a terminal, plain lines elsewhere."""
+"""Shows progress on stderr: as a live bar on a terminal, and as plain lines elsewhere."""
 
 import time
 from collections import deque
@@ -12,17 +12,18 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from ftcli.cli.common import err, printable, tell, warn
 from ftcli.observer import Observer
 
-_PLAIN_EVERY = 10  # seconds
+_PLAIN_EVERY = 10  # seconds between lines, where there is no live bar
+_BAR_AFTER = 0.3  # seconds. Work that is over sooner is not shown
 
 
 def duration(seconds: float) -> str:
-    """As hours:minutes:seconds."""
+    """Formats a number of seconds as hours:minutes:seconds."""
     return str(timedelta(seconds=round(seconds)))
 
 
 @contextmanager
 def display(rank: int = 0) -> Iterator[Observer]:
-    """The Observer for a command's process. Only the first rank shows progress."""
+    """Yields the Observer that prints a command's progress, and closes it afterwards. Only rank 0 shows progress."""
     shown = Display()
     try:
         yield _OtherRank(rank) if rank else shown
@@ -53,16 +54,17 @@ def _bar(transient: bool = False) -> Progress:
 
 
 class Display(Observer):
-    """The Observer that prints to stderr."""
+    """Prints notes, warnings and progress on stderr."""
 
     def __init__(self) -> None:
         self._bar = _bar()
-        self._recent: deque[dict[str, Any]] = deque(maxlen=20)
+        self._recent: deque[dict[str, Any]] = deque(maxlen=20)  # the steps that speed is averaged over
         self._printed = -float("inf")
-        self._waiting: Progress | None = None
+        self._waiting: Progress | None = None  # the bar of work other than training steps
         self._waiting_since: float | None = None
 
     def close(self) -> None:
+        """Stops the training bar, and leaves it on the screen."""
         if self._bar.live.is_started:
             self._bar.stop()
 
@@ -73,7 +75,7 @@ class Display(Observer):
         warn(text)
 
     def progress(self, what: str, rows: int, share: float) -> None:
-        """Work that is over in a moment is not shown."""
+        """Shows how far some work has come, unless it is over in a moment."""
         now = time.monotonic()
         what = printable(what)
         count = f"{rows:,} rows" if rows else ""
@@ -82,7 +84,7 @@ class Display(Observer):
             if now - self._waiting_since >= _PLAIN_EVERY:
                 self._waiting_since = now
                 self.note(f"{what}: {count}, {share:.0%}" if count else f"{what}: {share:.0%}")
-        elif now - self._waiting_since >= 0.3:
+        elif now - self._waiting_since >= _BAR_AFTER:
             if self._waiting is None:
                 self._waiting = _bar(transient=True)
                 self._waiting.start()
@@ -91,9 +93,11 @@ class Display(Observer):
     def progress_done(self) -> None:
         if self._waiting is not None:
             self._waiting.stop()
-        self._waiting = self._waiting_since = None
+        self._waiting = None
+        self._waiting_since = None
 
     def metrics(self, line: dict[str, Any], total_steps: int) -> None:
+        """Prints an evaluation's metrics, or shows a training step's loss, the speed and the time left."""
         step = line["step"]
         if line["split"] == "eval":
             values = (f"{name} {value:.4g}" for name, value in line.items() if name not in ("split", "step"))

@@ -1,4 +1,4 @@
-"""`ftcli report`: its arguments."""
+"""Defines `ftcli report`."""
 
 from pathlib import Path
 from typing import Annotated

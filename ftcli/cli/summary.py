@@ -1,4 +1,4 @@
-"""What `train` says when it is done."""
+"""Builds and prints the summary that `ftcli train` ends with."""
 
 import math
 import shlex
@@ -12,7 +12,7 @@ from ftcli.results import Trained
 
 
 def summary(outcome: Outcome) -> Trained:
-    """The result of a run, as `--json` prints it."""
+    """Returns the result of a run, as `--json` prints it."""
     state = outcome.state
     steps = outcome.history.steps
     evaluations = outcome.history.evaluations
@@ -55,7 +55,8 @@ def print_summary(facts: Trained) -> None:
     speed = facts["computed_tokens"] / facts["seconds"]
     out.print(f"\nTrained to step {facts['steps']:,} in {duration(facts['seconds'])}, at {speed:,.0f} tokens/s.")
     for key, counts in facts["streamed"].items():
-        lost = {"truncated": counts["truncated"]} | {f"dropped ({why})": n for why, n in counts["dropped"].items()}
+        lost = {"truncated": counts["truncated"]}
+        lost |= {f"dropped ({reason})": count for reason, count in counts["dropped"].items()}
         fates = "".join(f", {count:,} {what}" for what, count in lost.items() if count)
         out.print(f"{key}: {counts['read']:,} rows read{fates}.")
     if facts["steps"] < facts["planned_steps"]:

@@ -1,4 +1,4 @@
-"""`ftcli sweep`: its arguments, and the ranked table that it prints."""
+"""Defines `ftcli sweep`: its arguments, and the ranked table that it prints."""
 
 from pathlib import Path
 from typing import Annotated
@@ -37,7 +37,10 @@ def sweep(
         from ftcli.commands.sweep import sweeping
 
         result = sweeping.sweep(recipe, varied, sweeping.Request(trials, metric, output, parallel), stop, observer)
-        (print_json if as_json else _print)(result)
+        if as_json:
+            print_json(result)
+        else:
+            _print(result)
         raise typer.Exit(128 + stop.number if stop.number else 0)
 
 
@@ -49,7 +52,8 @@ def _print(result: Sweep) -> None:
         return
     out.print(f"\nRanked by {result['metric']} on the same rows, with 95% intervals:\n")
     names = [key.rpartition(".")[2] for key in trials[0]["settings"]]
-    names = names if len(set(names)) == len(names) else list(trials[0]["settings"])
+    if len(set(names)) < len(names):  # two keys end alike
+        names = list(trials[0]["settings"])
     table = plain_table("trial", *names, result["metric"], "from the best", "")
     for trial in trials:
         cells = [str(trial["number"]), *trial["settings"].values()]

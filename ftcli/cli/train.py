@@ -1,4 +1,4 @@
-"""`ftcli train`: trains in this process, or launches a process for each device."""
+"""Defines `ftcli train`, which trains in this process, or launches a process for each device."""
 
 import os
 import sys
@@ -35,10 +35,10 @@ def train(
     follow_launcher()
     outlive_readers()
     is_rank = launched_world() is not None
-    speaks = os.environ.get("RANK", "0") == "0"
+    announces = os.environ.get("RANK", "0") == "0"
 
     def announce() -> None:
-        if speaks:
+        if announces:
             err.print("Stopping: finishing this step and saving. A second signal exits at once.")
 
     with guarded(as_json, debug), watch_signals(announce, _show_cursor, echo=1.0 if is_rank else 0.2) as stop:
@@ -49,7 +49,7 @@ def train(
         arguments = [str(recipe_path), *(overrides or ())]
         command = train_command(arguments, overwrite=overwrite, resume_from=resume_from, as_json=as_json, debug=debug)
         stop.patient = True
-        speaks = False
+        announces = False  # the first rank announces a stop
         raise typer.Exit(launch(command, count, lambda: stop.number))
 
 
@@ -60,7 +60,7 @@ def _show_cursor() -> None:
 
 
 def _process_count(recipe: "Recipe") -> int:
-    if recipe.engine.processes != "auto":  # and the launcher need not wait for torch
+    if recipe.engine.processes != "auto":  # then the launcher need not import torch
         return recipe.engine.processes
     from ftcli.engines.devices import process_count
 
@@ -68,6 +68,7 @@ def _process_count(recipe: "Recipe") -> int:
 
 
 def _train_here(recipe: "Recipe", overwrite: bool, resume_from: Path | None, as_json: bool, stop: StopRequest) -> int:
+    """Trains in this process, alone or as one of the ranks, and returns the exit status."""
     from ftcli.cli.progress import display
     from ftcli.cli.summary import print_summary, summary
     from ftcli.commands.report.page import renew_page
@@ -82,8 +83,14 @@ def _train_here(recipe: "Recipe", overwrite: bool, resume_from: Path | None, as_
             outcome = train_on_rank(recipe, request, ranks, stop, observer)
         if ranks.first:
             renew_page(outcome.folder)
-            (print_json if as_json else print_summary)(summary(outcome))
-            if warning := idle_gpu_warning(recipe.engine.device):  # again, where it will not have scrolled away
+            if as_json:
+                print_json(summary(outcome))
+            else:
+                print_summary(summary(outcome))
+            warning = idle_gpu_warning(recipe.engine.device)
+            if warning:  # again, where it will not have scrolled away
                 warn(warning)
-        ranks.gather(None)
-    return 128 + outcome.state.signal if outcome.state.status == "stopped" else 0
+        ranks.gather(None)  # no rank leaves before the first has printed
+    if outcome.state.status == "stopped":
+        return 128 + outcome.state.signal
+    return 0

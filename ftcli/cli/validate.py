@@ -1,4 +1,4 @@
-"""`ftcli validate` and `ftcli schema`, which check a recipe and list its keys."""
+"""Defines `ftcli validate` and `ftcli schema`, which check a recipe and list its keys."""
 
 import os
 from pathlib import Path
@@ -16,7 +16,7 @@ Arguments = Annotated[
 
 
 def _is_override(word: str) -> bool:
-    """A recipe's name may hold = too, as in lr=1e-4.yaml."""
+    """Returns whether an argument is KEY=VALUE. A recipe's name may hold = too, as in lr=1e-4.yaml."""
     return "=" in word and not (word.endswith((".yaml", ".yml")) and os.path.isfile(word))
 
 
@@ -26,8 +26,9 @@ def validate(arguments: Arguments, as_json: AsJson = False, debug: Debug = False
 
     with guarded(as_json, debug):
         overrides = [word for word in arguments[1:] if _is_override(word)]
+        recipes = [word for word in arguments if word not in overrides]
         results = []
-        for name in (word for word in arguments if word not in overrides):
+        for name in recipes:
             problems = []
             try:
                 checked_recipe(Path(name), overrides, machine=True, every_row=True)
