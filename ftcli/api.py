@@ -1,4 +1,4 @@
-"""The commands as functions. Each imports what it needs when it is called, so that `import ftcli` is quick.
+"""Offers the commands as functions. Each imports what it needs when it is called, so that `import ftcli` is quick.
 
 Bad input raises InputError, and a failure RunError. An Observer gets the notes, warnings and progress; without one,
 warnings are logged.
@@ -31,6 +31,8 @@ Rows: TypeAlias = Any  # a path, a mapping with a path and options, a list of ma
 
 
 class _Logged(Observer):
+    """Logs warnings, and ignores the rest."""
+
     def warn(self, text: str) -> None:
         logging.getLogger("ftcli").warning(masked(text))
 
@@ -57,15 +59,16 @@ def init(
 ) -> Path:
     """Writes a recipe for `data`, converts another tool's `config`, or copies a shipped `example`.
 
-    `columns` has keys of the data section, such as prompt.
+    It returns the recipe's path. `columns` has keys of the data section, such as prompt.
     """
     from ftcli.commands.init.convert.conversion import convert_config
     from ftcli.commands.init.draft import Wishes, draft
     from ftcli.commands.init.writing import copy_example
     from ftcli.recipe.flags import source_of
 
-    models = (os.fspath(name) if name else None for name in (base_model, teacher))
-    wishes = Wishes(trainer, next(models), next(models), list(rewards), dict(columns or {}), _path(from_run))
+    base_name = os.fspath(base_model) if base_model else None
+    teacher_name = os.fspath(teacher) if teacher else None
+    wishes = Wishes(trainer, base_name, teacher_name, list(rewards), dict(columns or {}), _path(from_run))
     source = source_of(data, "DATA") if data else None
     if config:
         if example or wishes != Wishes(wishes.trainer, wishes.base_model):
@@ -83,7 +86,10 @@ def init(
 
 
 def validate(recipe: RecipeLike, overrides: Overrides = ()) -> "Recipe":
-    """The recipe, or an InputError whose `problems` are every mistake in it."""
+    """Checks a recipe and its data files, and returns the recipe.
+
+    If it has mistakes, it raises an InputError whose `problems` are all of them.
+    """
     from ftcli.commands.given import recipe_of
 
     return recipe_of(recipe, overrides, machine=True, every_row=True)
@@ -97,7 +103,10 @@ def preprocess(
     dump: StrPath | None = None,
     observer: Observer = _LOGGED,
 ) -> dict[str, Any]:
-    """The dry run's facts."""
+    """Tokenises a recipe's data without loading weights, and returns the dry run's facts: counts and examples.
+
+    `show` is a number of examples, or one row as FILE:LINE. `dump` gets every training row's tokens as JSON Lines.
+    """
     from ftcli.commands.given import recipe_of
 
     checked = recipe_of(recipe, overrides, machine=False)
@@ -118,7 +127,10 @@ def plan(
     host_memory: str | None = None,
     observer: Observer = _LOGGED,
 ) -> dict[str, Any]:
-    """Estimates of memory, time and cost on those GPUs. With `length`, only the model's config is read."""
+    """Returns estimates of a recipe's memory, time and cost on `gpus` GPUs of the kind `gpu`.
+
+    With `length`, it plans for rows that long, and only the model's config is read.
+    """
     from ftcli.commands.given import recipe_of
 
     checked = recipe_of(recipe, overrides, machine=False, data=length is None)
@@ -131,7 +143,10 @@ def plan(
 def train(
     recipe: RecipeLike, overrides: Overrides = (), *, overwrite: bool = False, resume_from: StrPath | None = None
 ) -> Trained:
-    """Runs the command in a process of its own, so every GPU is used and is free afterwards. Ctrl-C saves first."""
+    """Trains the recipe, or resumes its stopped run, and returns the result.
+
+    It runs the command in a separate process, so every GPU is used and is free afterwards. Ctrl-C saves first.
+    """
     from ftcli.engines.launch import train_command
 
     with _as_arguments(recipe, overrides) as arguments:
@@ -140,7 +155,10 @@ def train(
 
 @contextmanager
 def _as_arguments(recipe: RecipeLike, overrides: Overrides, home: StrPath | None = None) -> Iterator[list[str]]:
-    """A recipe's file and its overrides. Rows that are in memory are kept in inputs/ under the run, or under `home`."""
+    """Yields a recipe's path and its overrides as command-line arguments, writing a temporary recipe if need be.
+
+    Rows that are in memory are kept in inputs/ under the run, or under `home`.
+    """
     from ftcli.commands.given import needs_a_file, recipe_of, words_of
     from ftcli.recipe.load import dump_recipe
 
@@ -156,15 +174,16 @@ def _as_arguments(recipe: RecipeLike, overrides: Overrides, home: StrPath | None
 
 
 def _run_training(command: list[str]) -> Trained:
+    """Runs `ftcli train --json`, and returns its result or raises its error."""
     with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
         assert child.stdout is not None
         try:
-            said = child.stdout.read()
+            output = child.stdout.read()
         except KeyboardInterrupt:
             child.send_signal(signal.SIGINT)  # if the terminal has sent it one too, the two count as one
             child.communicate()
             raise
-    result = json.loads(said or "{}")
+    result = json.loads(output or "{}")
     if "status" not in result:
         failure = InputError if child.returncode == InputError.status else RunError
         raise failure(result.get("error", f"Training ended with status {child.returncode}."))
@@ -181,7 +200,10 @@ def sweep(
     parallel: int | None = None,
     observer: Observer = _LOGGED,
 ) -> Sweep:
-    """Trains with each of the settings, and ranks the runs. `varied` has a list for each key, or text as 1e-5..1e-3."""
+    """Trains with each of several settings, and returns the runs ranked.
+
+    `varied` has a list of values for each key, or a range as text, such as 1e-5..1e-3.
+    """
     from ftcli.commands.given import recipe_of, sweep_words
     from ftcli.commands.sweep import sweeping
     from ftcli.training.stopping import StopRequest
@@ -197,7 +219,7 @@ def sweep(
 
 
 class Chat:
-    """A model in memory, and the conversation so far."""
+    """Holds a model in memory, and the conversation so far."""
 
     def __init__(self, answerer: "Answerer") -> None:
         self._answerer = answerer
@@ -212,10 +234,14 @@ class Chat:
         stream: Callable[[str], None] | None = None,
         images: Sequence[StrPath] = (),
     ) -> Answer:
-        """`columns` fill the recipe's templates, `answer` is for a reward model, and `stream` gets each new piece."""
+        """Sends the next message, and returns the model's answer, or a reward model's score of `answer`.
+
+        `columns` fill the recipe's templates, and `stream` gets each new piece of text.
+        """
         return self._answerer.say(prompt, columns or {}, answer, stream, _listed(images))
 
     def reset(self) -> None:
+        """Forgets the conversation."""
         self._answerer.history.clear()
 
 
@@ -229,7 +255,10 @@ def chat(
     base_model: StrPath | None = None,
     observer: Observer = _LOGGED,
 ) -> Chat:
-    """`run` may be one of its checkpoints. `sampling` has the keys of trainer.sampling, and is greedy by default."""
+    """Loads a run's model, or with `base` the model from before training, and returns a Chat with it.
+
+    `run` may be one of its checkpoints. `sampling` has the keys of trainer.sampling, and is greedy by default.
+    """
     from ftcli.commands.generate.answering import open_answerer
 
     answerer = open_answerer(Path(run), _path(base_model), base, system, sampling or {}, seed, observer)
@@ -256,9 +285,13 @@ def generate(
     each: Callable[[Answer], None] = lambda answer: None,
     observer: Observer = _LOGGED,
 ) -> list[Answer]:
-    """The answer to a prompt, to each of a list, or to every row of `data`; `each` gets the rows' as they come."""
+    """Returns a run's answers to a prompt, to each of a list of prompts, or to every row of `data`.
+
+    `each` gets the rows' answers as they come.
+    """
     is_typed = prompt is not None or bool(columns or images)
-    if (data is not None) == is_typed or (data is not None and answer) or (output and data is None):
+    has_data = data is not None
+    if has_data == is_typed or (has_data and answer) or (output and not has_data):
         raise InputError("generate takes either one prompt or a file.\n  Give a prompt, or --data with any --output.")
 
     from ftcli.commands.generate.answering import open_answerer
@@ -266,7 +299,7 @@ def generate(
     from ftcli.commands.given import given_source
 
     source = given_source(data, "--data")
-    answers = list[Answer]()
+    answers: list[Answer] = []
     answerer = open_answerer(Path(run), _path(base_model), base, system, sampling or {}, seed, observer, choices)
     if source is None:
         prompts = [prompt] if prompt is None or isinstance(prompt, str) else list(prompt)
@@ -284,7 +317,7 @@ def generate(
             reasons = bool(answerer.model.merger.renderer.replies.reasoning_closer)
             names = flat_names(asked, answerer.model.stored.scores, reasons, bool(choices), bool(answerer.agent))
             write_rows(Path(output), rows, names)
-    list(rows)
+    list(rows)  # without an output, nothing has asked for the answers yet
     return answers
 
 
@@ -309,7 +342,10 @@ def evaluate(
     base_model: StrPath | None = None,
     observer: Observer = _LOGGED,
 ) -> Evaluation:
-    """The tuned model's metrics beside the base model's, another run's or a server's; on `data` or data.eval."""
+    """Returns the tuned model's metrics beside those of the base model, another run or a server.
+
+    They are measured on `data`, or else on the recipe's data.eval.
+    """
     from ftcli.commands.evaluate import evaluation
     from ftcli.commands.evaluate.eval_set import build_eval_sets
     from ftcli.commands.evaluate.served import ServedModel, options_for_a_server
@@ -328,7 +364,7 @@ def evaluate(
     options = evaluation_of(stored.recipe, metrics, choices, turns, given_source(general, "--general"))
     if not output and not os.access(stored.folder.path, os.W_OK):
         raise InputError(f"{stored.folder.path} cannot be written.\n  Give a file for the predictions with --output.")
-    recipes = [one.recipe.model_copy(update={"evaluation": options}) for one in runs]
+    recipes = [saved.recipe.model_copy(update={"evaluation": options}) for saved in runs]
     with claimed_output(_path(output), overwrite, recipes, source):
         if endpoint:
             others = {"--against": against, "--choices": choices, "--general": general}
@@ -338,7 +374,7 @@ def evaluate(
             served = ServedModel(server, send, rows, observer)
             summary = evaluation.evaluate_server(served, options, sampling or {}, _path(output), observer)
         else:
-            sets = build_eval_sets([open_model(one) for one in runs], source, options, limit, observer)
+            sets = build_eval_sets([open_model(saved) for saved in runs], source, options, limit, observer)
             summary = evaluation.evaluate(sets, options, sampling or {}, _path(output), observer)
     renew_page(stored.folder)
     return summary
@@ -372,16 +408,16 @@ def export(
 
     stored = open_saved_run(Path(run), _path(base_model), observer.warn)
     options = Options(
-        format,
-        dtype,
-        quantize,
-        adapter_only,
-        bake_prompt,
-        shard_size,
-        _path(llama_cpp),
-        check,
-        download_converter,
-        confirm,
+        format=format,
+        dtype=dtype,
+        quantize=quantize,
+        adapter_only=adapter_only,
+        bake_prompt=bake_prompt,
+        shard_size=shard_size,
+        llama_cpp=_path(llama_cpp),
+        check=check,
+        download_converter=download_converter,
+        confirm=confirm,
     )
     return export_model(stored, _path(output) or stored.folder.export, options, overwrite, observer)
 
@@ -405,10 +441,10 @@ def push(
 
 
 def report(run: StrPath, *others: StrPath, output: StrPath | None = None, overwrite: bool = False) -> Path:
-    """Writes one HTML page, and returns where."""
+    """Writes one HTML page about the runs, and returns its path."""
     from ftcli.commands.report.page import write_page
 
-    return write_page([Path(one) for one in (run, *others)], _path(output), overwrite)
+    return write_page([Path(folder) for folder in (run, *others)], _path(output), overwrite)
 
 
 def doctor(
@@ -417,7 +453,10 @@ def doctor(
     only: Sequence[str] = (),
     each: Callable[[CheckResult], None] = lambda result: None,
 ) -> Diagnosis:
-    """Runs the checks, or `only` some, in other processes. `each` gets their results as they come."""
+    """Checks that training works on this machine, and returns the results.
+
+    The checks, or `only` some of them, run in other processes. `each` gets their results as they come.
+    """
     from ftcli.commands.doctor.examination import examine
     from ftcli.recipe.load import load_recipe
 
@@ -425,8 +464,10 @@ def doctor(
 
 
 def _listed(images: Sequence[StrPath]) -> list[str]:
-    """One may be given without a list."""
-    return [os.fspath(image) for image in ([images] if isinstance(images, str | os.PathLike) else images)]
+    """Returns the images' paths as strings. A single image may be given without a list."""
+    if isinstance(images, str | os.PathLike):
+        return [os.fspath(images)]
+    return [os.fspath(image) for image in images]
 
 
 def _path(path: StrPath | None) -> Path | None:

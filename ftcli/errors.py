@@ -1,4 +1,4 @@
-"""The failures that get a short message and an exit status instead of a traceback."""
+"""Defines the failures that get a short message and an exit status instead of a traceback."""
 
 import difflib
 import errno
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 
 class FtcliError(Exception):
-    """The message gives the place, the cause and the fix."""
+    """A command failed in a known way. The message gives the place, the cause and the fix."""
 
     status = 1
 
@@ -24,7 +24,7 @@ class RunError(FtcliError):
 
 
 class SharedError(RunError):
-    """A failure that every rank raises at the same point, so that they can still save a checkpoint together."""
+    """Every rank has failed at the same point, so they can still save a checkpoint together."""
 
 
 class TooLargeError(MemoryError):
@@ -32,40 +32,49 @@ class TooLargeError(MemoryError):
 
 
 def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """The choice that `word` is most likely a misspelling of."""
+    """Returns the choice that `word` is most likely a misspelling of, or None if none is close. It ignores case."""
     lowered = {choice.lower(): choice for choice in choices}
     matches = difflib.get_close_matches(word.lower(), lowered, n=1, cutoff=cutoff)
     return lowered[matches[0]] if matches else None
 
 
-def listing(names: Sequence[str], most: int = 8) -> str:
-    """Names for a message, cut short when there are many."""
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+def listing(names: Sequence[str], limit: int = 8) -> str:
+    """Joins names with commas for a message. After `limit` of them, it only says how many more there are."""
+    text = ", ".join(names[:limit])
+    if len(names) > limit:
+        text += f" and {len(names) - limit:,} more"
+    return text
 
 
 def causes(error: BaseException) -> list[BaseException]:
-    """An exception and those that led to it."""
-    chain = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
-        chain.append(cause)
+    """Returns an exception and the chain of those that led to it, the original cause last."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        chain.append(link)
+        link = link.__cause__ or link.__context__
     return chain
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's allocator raises a type of its own; the CPU's, MPS's and the libraries' raise RuntimeError."""
-    said = re.search("out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc", str(error))
-    named = type(error).__name__ == "OutOfMemoryError"
-    return named or isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(said))
+    """Returns whether an exception means that memory ran out, on the CPU or on any device."""
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    # Only CUDA's allocator has a type for it. The CPU's, MPS's and the libraries' raise a plain RuntimeError.
+    wording = re.search("out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc", str(error))
+    return isinstance(error, RuntimeError) and bool(wording)
 
 
 def full_disk(error: BaseException) -> str | None:
-    """The system's words, if a full disk or quota is behind it. Libraries in Rust and C pass on only the words."""
-    words = (os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT))
-    return next((one for one in words if any(one in str(link) for link in causes(error))), None)
+    """Returns the system's message for a full disk or quota if that caused the exception, and otherwise None."""
+    for number in (errno.ENOSPC, errno.EDQUOT):
+        message = os.strerror(number)  # libraries in Rust and C pass on only this, and not the number
+        if any(message in str(link) for link in causes(error)):
+            return message
+    return None
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's exception."""
+    """Returns the first line of an exception's message, cut to 300 characters, or its type's name if it has none."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__

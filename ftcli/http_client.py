@@ -1,4 +1,4 @@
-"""The package's HTTP client: requests, with one policy for retries, proxies, certificates, keys and error messages.
+"""Sends all of ftcli's HTTP requests, with one policy for retries, proxies, certificates, keys and error messages.
 
 Importing requests is slow, so modules that `ftcli validate` loads import this one where they use it.
 """
@@ -43,7 +43,8 @@ class WebError(RunError):
     """A request failed. `cause` follows the server's name in a sentence, and holds no secret."""
 
     def __init__(self, url: str, cause: str, fix: str, status: int | None = None) -> None:
-        super().__init__(url := without_secrets(url), cause, fix, status)
+        url = without_secrets(url)
+        super().__init__(url, cause, fix, status)
         self.url = url
         self.cause = cause
         self.fix = fix
@@ -83,7 +84,9 @@ def retried(
             is_safe = repeatable or not error.was_received
             if is_safe and retries_made < min(retries, error.max_retries):
                 retry = retry.increment()
-                if not (stop or threading.Event()).wait(max(error.retry_after, retry.get_backoff_time())):
+                delay = max(error.retry_after, retry.get_backoff_time())
+                is_stopped = (stop or threading.Event()).wait(delay)
+                if not is_stopped:
                     continue
             if retries_made:
                 error.cause = f"{error.cause.rstrip('.')}. It was tried {retries_made + 1} times"
@@ -177,14 +180,18 @@ def explained(url: str, silence: float = SILENCE) -> Iterator[None]:
 
 
 def _failure(url: str, silence: float, error: Exception) -> WebError:
+    """Returns the WebError for a failed connection. It is a TransientError if another try may succeed."""
     chain = causes(error)
 
     def found(*kinds: type[BaseException]) -> Any:
         return next((link for link in chain if isinstance(link, kinds)), None)
 
     reasons = [link for link in chain if isinstance(link, OSError) and not isinstance(link, requests.RequestException)]
-    reason = _redacted(reasons[0].strerror or first_line(reasons[0]), url) if reasons else "the answer is incomplete"
-    if untrusted := found(ssl.SSLCertVerificationError):
+    reason = "the answer is incomplete"
+    if reasons:
+        reason = _redacted(reasons[0].strerror or first_line(reasons[0]), url)
+    untrusted = found(ssl.SSLCertVerificationError)
+    if untrusted:
         fix = "If you trust its authority, set REQUESTS_CA_BUNDLE to a file with that authority's certificate."
         return WebError(url, f"has a certificate that is not trusted: {untrusted.verify_message}", fix)
     if found(failures.ProxyError, failures.ConnectTimeoutError):  # the second includes a refusal and an unknown name
@@ -194,7 +201,8 @@ def _failure(url: str, silence: float, error: Exception) -> WebError:
         else:
             unsent = TransientError(url, f"does not answer: {reason}", "Check the URL, the server and the network.")
         unsent.was_received = not found(failures.ConnectTimeoutError)
-        unsent.max_retries = RETRIES if _host(url) in _answered else _RETRIES_OF_A_NEW_ADDRESS
+        if _host(url) not in _answered:
+            unsent.max_retries = _RETRIES_OF_A_NEW_ADDRESS
         return unsent
     if found(failures.ReadTimeoutError):
         return TransientError(url, f"sent nothing for {silence:g} seconds", "Check the server and the network.")
@@ -207,6 +215,7 @@ def _failure(url: str, silence: float, error: Exception) -> WebError:
 
 
 def _refusal(url: str, key: str | None, response: requests.Response) -> WebError:
+    """Returns the WebError for a response whose status is no success, after reading the start of its body."""
     body = b""
     with suppress(requests.RequestException, failures.HTTPError):
         for block in response.iter_content(1 << 10):
@@ -214,19 +223,20 @@ def _refusal(url: str, key: str | None, response: requests.Response) -> WebError
             if len(body) > _LONGEST_ERROR:
                 break
     text = body.decode(errors="replace")
-    if response.history:  # its URL may be signed too
-        text = _redacted(text, response.url)
-    redirect = f" after a redirect to {without_secrets(response.url)}" if response.history else ""
+    redirect = ""
+    if response.history:
+        text = _redacted(text, response.url)  # the new URL may be signed too
+        redirect = f" after a redirect to {without_secrets(response.url)}"
     return status_error(url, key, response.status_code, text, response.headers.get("Retry-After", ""), redirect)
 
 
 def status_behind(error: BaseException) -> WebError | None:
-    """Returns the failed status that led to an exception of another client, such as the Hub's, if there was one."""
+    """Returns a WebError for the HTTP status behind another client's exception, such as the Hub's, or else None."""
     for link in causes(error):
         response: Any = getattr(link, "response", None)
         if getattr(response, "status_code", 0) >= 400:
-            said = getattr(link, "server_message", None) or ""
-            return status_error(str(response.url), None, response.status_code, said)
+            message = getattr(link, "server_message", None) or ""
+            return status_error(str(response.url), None, response.status_code, message)
     return None
 
 
@@ -236,7 +246,8 @@ def status_error(
     """Returns the error for a status that is no success, with what the server said."""
     message, details = _error_body(body)
     cause = f"answered {status} {responses.get(status, '')}".rstrip() + redirect
-    if message := " ".join(_redacted(message, url, key).split())[:300]:
+    message = " ".join(_redacted(message, url, key).split())[:300]
+    if message:
         cause += f": {message}"
     wait = _seconds(retry_after)
     if not POLICY.is_retry("GET", status):
@@ -254,7 +265,9 @@ def status_error(
 def _fix_for(status: int) -> str:
     if status == 407:
         return "Check the login in HTTPS_PROXY or HTTP_PROXY."
-    return "Check your credentials, and that they have not expired." if status in (401, 403) else "Check the URL."
+    if status in (401, 403):
+        return "Check your credentials, and that they have not expired."
+    return "Check the URL."
 
 
 def _error_body(text: str) -> tuple[str, dict[str, Any]]:
@@ -263,7 +276,9 @@ def _error_body(text: str) -> tuple[str, dict[str, Any]]:
         document = json.loads(text)
     except ValueError:
         tagged = re.search(r"<(?:message|title)>([^<]+)", text, re.IGNORECASE)  # an object store's XML, or a page
-        return tagged[1] if tagged else re.sub(r"<[/!?]?\w[^>]*>", " ", text), {}
+        if tagged:
+            return tagged[1], {}
+        return re.sub(r"<[/!?]?\w[^>]*>", " ", text), {}
     if not isinstance(document, dict):
         return text, {}
     details = document["error"] if isinstance(document.get("error"), dict) else document
@@ -281,6 +296,7 @@ def _seconds(retry_after: str) -> float:
 
 def _redacted(text: str, url: str, key: str | None = None) -> str:
     """Masks the key and the URL's secrets, wherever a server or a library has repeated them."""
+    # The URL's secrets are those of its words that masking takes out.
     values = set(re.split(r"[/:@?&=]", url)) - set(re.split(r"[/:@?&=]", masked(url)))
     secrets = {spelling for value in values for spelling in (value, unquote(value)) if len(value) > 3}
     for secret in sorted(filter(None, {*secrets, (key or "").strip()}), key=len, reverse=True):

@@ -22,8 +22,10 @@ def masked(text: str) -> str:
 
 
 def masked_arguments(arguments: list[str]) -> list[str]:
-    """Masks a command's arguments together, since a flag's value may be the next argument."""
-    return masked("\0".join(arguments)).split("\0") if arguments else []
+    """Returns a command's arguments with their secrets masked, even where a flag's value is the next argument."""
+    if not arguments:
+        return []
+    return masked("\0".join(arguments)).split("\0")
 
 
 def _mask_url(url: re.Match[str]) -> str:
@@ -35,9 +37,11 @@ def _mask_query_value(pair: re.Match[str]) -> str:
     name, equals, _ = pair[0].partition("=")
     if name in _HARMLESS:
         return pair[0]
-    return f"{name}={MASK}" if equals else MASK
+    if not equals:
+        return MASK
+    return f"{name}={MASK}"
 
 
 def _mask_flag(flag: re.Match[str]) -> str:
     name, values = flag.groups()
-    return f"{name}{values[0]}{MASK}"
+    return f"{name}{values[0]}{MASK}"  # the first character is the separator

@@ -1,10 +1,10 @@
-"""What the commands give back. Each is also the document that `--json` prints."""
+"""Defines what the commands return. Each result is also the document that `--json` prints."""
 
 from typing import Any, Literal, NotRequired, TypedDict
 
 
 class Trained(TypedDict):
-    """A run that was stopped has only the first four."""
+    """Holds the result of `train`. A run that was stopped has only the first four fields."""
 
     status: str
     output_dir: str
@@ -23,10 +23,10 @@ class Trained(TypedDict):
 
 
 class Answer(TypedDict, total=False):
-    """What `generate` and `chat` give for one prompt: a model's text, a reward model's score, or an error."""
+    """Holds what `generate` or `chat` gives for one prompt: a model's text, a reward model's score, or an error."""
 
     source: str
-    columns: dict[str, Any]  # the row's own
+    columns: dict[str, Any]  # as the input row has them
     generated: str
     generated_reasoning: str  # these three are the parts of `generated`, if it is more than an answer
     generated_answer: str | None  # None if it ended while it was reasoning
@@ -42,7 +42,7 @@ class Answer(TypedDict, total=False):
 
 
 class Interval(TypedDict):
-    """A value, and its 95% confidence interval."""
+    """Holds a value and its 95% confidence interval."""
 
     value: float
     low: float
@@ -50,7 +50,7 @@ class Interval(TypedDict):
 
 
 class Comparison(TypedDict):
-    """One metric before and after tuning, with its change."""
+    """Holds one metric before and after tuning, and its change."""
 
     base: Interval
     tuned: Interval
@@ -58,7 +58,7 @@ class Comparison(TypedDict):
 
 
 class ClassFigures(TypedDict):
-    """How well one label is told from the rest."""
+    """Says how well one label is told from the rest."""
 
     label: str
     rows: int  # whose right answer it is
@@ -68,7 +68,7 @@ class ClassFigures(TypedDict):
 
 
 class Confusion(TypedDict):
-    """How often one label was answered with another."""
+    """Counts how often one label was answered with another."""
 
     reference: str
     answer: str | None  # None for answers that are no label
@@ -76,7 +76,7 @@ class Confusion(TypedDict):
 
 
 class CalibrationBin(TypedDict):
-    """The answers whose probability is from `low` to `high`."""
+    """Summarises the answers whose probability is from `low` to `high`."""
 
     low: float
     high: float
@@ -86,7 +86,7 @@ class CalibrationBin(TypedDict):
 
 
 class Served(TypedDict):
-    """The server that `evaluate --endpoint` asked."""
+    """Describes the server that `evaluate --endpoint` asked."""
 
     url: str
     model: str
@@ -95,7 +95,7 @@ class Served(TypedDict):
 
 
 class Evaluation(TypedDict):
-    """What `evaluate` gives."""
+    """Holds the result of `evaluate`."""
 
     step: int
     against: str | None  # the run or the server that stands in the base model's place
@@ -120,7 +120,7 @@ class Evaluation(TypedDict):
 
 
 class TrialResult(TypedDict):
-    """One run of a sweep."""
+    """Holds the settings and the result of one run of a sweep."""
 
     number: int
     settings: dict[str, str]  # the value of each key that is swept
@@ -133,7 +133,7 @@ class TrialResult(TypedDict):
 
 
 class Sweep(TypedDict):
-    """What `sweep` gives. One that was stopped has no ranking, and so no best recipe or report."""
+    """Holds the result of `sweep`. A sweep that was stopped has no ranking, and so no best recipe or report."""
 
     status: Literal["finished", "stopped"]
     folder: str
@@ -144,7 +144,7 @@ class Sweep(TypedDict):
 
 
 class Proof(TypedDict):
-    """How an export did in one program."""
+    """Says how an export did when it was tried in one serving program."""
 
     program: str
     chats: int
@@ -157,7 +157,7 @@ class Proof(TypedDict):
 
 
 class Exported(TypedDict):
-    """What `export` gives."""
+    """Holds the result of `export`."""
 
     folder: str
     step: int
@@ -176,7 +176,7 @@ class Exported(TypedDict):
 
 
 class Pushed(TypedDict):
-    """What `push` gives."""
+    """Holds the result of `push`."""
 
     repo: str
     url: str
@@ -186,7 +186,7 @@ class Pushed(TypedDict):
 
 
 class CheckResult(TypedDict):
-    """One of `doctor`'s checks."""
+    """Holds the result of one of `doctor`'s checks."""
 
     name: str
     status: Literal["passed", "failed", "skipped"]
@@ -194,7 +194,7 @@ class CheckResult(TypedDict):
 
 
 class Speed(TypedDict):
-    """One tool's speed and memory in `doctor`."""
+    """Holds one tool's speed and memory, as `doctor` measured them."""
 
     model: str  # its family
     parameters: int
@@ -208,7 +208,7 @@ class Speed(TypedDict):
 
 
 class Installed(TypedDict):
-    """The software on this machine."""
+    """Lists the software on this machine."""
 
     system: str
     driver: str | None  # NVIDIA's
@@ -217,7 +217,7 @@ class Installed(TypedDict):
 
 
 class Diagnosis(Installed):
-    """What `doctor` gives."""
+    """Holds the result of `doctor`."""
 
     passed: bool  # no check failed
     device: dict[str, Any] | None

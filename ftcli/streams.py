@@ -1,4 +1,4 @@
-"""Keeping a long run alive when nobody reads its output any more."""
+"""Keeps a long run alive when nobody reads its output any more."""
 
 import io
 import os
@@ -7,6 +7,8 @@ from typing import Any
 
 
 class _Forgiving(io.FileIO):
+    """Drops what it cannot write, and raises no error."""
+
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
@@ -15,7 +17,7 @@ class _Forgiving(io.FileIO):
 
 
 def outlive_readers() -> None:
-    """From now on, what cannot be written to stdout or stderr is dropped: after a closed pipe, or a hang-up."""
+    """Makes stdout and stderr drop what cannot be written, so that a closed pipe or a hang-up does not end the run."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if stream is None:  # it was closed before the command began

@@ -1,4 +1,4 @@
-"""Files on web servers: downloading them, or reading them in place. A file arrives whole and in one version."""
+"""Downloads files from web servers, or reads them in place. A file arrives whole and in one version."""
 
 import gzip
 import hashlib
@@ -42,7 +42,8 @@ def describe(url: str) -> dict[str, Any]:
             return _description(response)
 
     with suppress(WebError):  # a signed URL is good for GET alone
-        if (description := ask("HEAD"))["size"] is not None:
+        description = ask("HEAD")
+        if description["size"] is not None:
             return description
     return retried(lambda: ask("GET"))
 
@@ -61,9 +62,12 @@ def _encoding(response: requests.Response) -> str:
 
 def _size(response: requests.Response) -> int | None:
     """Returns the whole file's size as it is sent, if the response gives it."""
-    if response.status_code != 206 and response.raw.chunked:
+    if response.status_code == 206:
+        length = response.headers.get("Content-Range", "")  # such as "bytes 0-99/1234"
+    elif response.raw.chunked:
         return None
-    length = response.headers.get("Content-Range" if response.status_code == 206 else "Content-Length", "")
+    else:
+        length = response.headers.get("Content-Length", "")
     size = length.rpartition("/")[2]
     return int(size) if size.isdecimal() else None
 
@@ -87,10 +91,11 @@ class WebFile(io.RawIOBase):
         self._size = _size(first)
         self._version = _version(first)
         self._is_version_strong = _is_strong(first)
-        self._least_size = 0
+        self._least_size = 0  # a file of unknown size that ends before this was cut short
         if self._size is None and not first.raw.chunked:  # nothing in this response would show that it was cut short
             with suppress(WebError), send("HEAD", url, _AS_STORED) as head:
-                self._least_size = (_size(head) or 0) if _encoding(head) == self._encoding else 0
+                if _encoding(head) == self._encoding:
+                    self._least_size = _size(head) or 0
 
     def contents(self) -> Iterator[bytes]:
         """Yields the whole decoded file, a block at a time."""
@@ -122,8 +127,9 @@ class WebFile(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         while whence == io.SEEK_END and self._size is None:
-            self.read(_BLOCK)
-        self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size or 0}[whence]
+            self.read(_BLOCK)  # the server has not said where the end is
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size or 0}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:
@@ -138,8 +144,10 @@ class WebFile(io.RawIOBase):
         return len(block)
 
     def _read(self, count: int) -> bytes:
+        """Returns up to `count` bytes from the present position, reconnecting if need be. It tries once."""
         try:
             is_near = 0 <= self._position - self._received <= _BLOCK
+            # A forked worker must not read from its parent's connection.
             is_open = self._response is not None and self._process_id == os.getpid()
             if not is_near:
                 self._reconnect(wanted=count)
@@ -161,14 +169,7 @@ class WebFile(io.RawIOBase):
         self._disconnect()
         compares_start = not self._is_version_strong and self._position == self._hashed
         start = 0 if compares_start else self._position
-        end = min(self._size, start + max(wanted, _BLOCK)) if self._size and wanted else self._size
-        headers = {"Range": f"bytes={start}-{end - 1 if end else ''}"} if start else {}
-        try:
-            response = send("GET", self._url, _AS_STORED | headers)
-        except WebError as error:
-            if error.http_status == 416:  # the file no longer reaches this far
-                raise self._changed() from error
-            raise
+        response = self._request(start, wanted)
         self._keep(response, start)
         is_resized = self._size is not None and _size(response) not in (None, self._size)
         if is_resized or _version(response) != self._version or _encoding(response) != self._encoding:
@@ -185,9 +186,26 @@ class WebFile(io.RawIOBase):
             if digest.digest() != self._digest.digest():
                 raise self._changed()
 
+    def _request(self, start: int, wanted: int | None) -> requests.Response:
+        """Asks for the file from byte `start`: to its end, or for at least `wanted` bytes."""
+        headers = dict(_AS_STORED)
+        if start:
+            end = self._size
+            if end and wanted:
+                end = min(end, start + max(wanted, _BLOCK))
+            headers["Range"] = f"bytes={start}-{end - 1}" if end else f"bytes={start}-"
+        try:
+            return send("GET", self._url, headers)
+        except WebError as error:
+            if error.http_status == 416:  # the file no longer reaches this far
+                raise self._changed() from error
+            raise
+
     def _blocks_until(self, position: int) -> Iterator[bytes]:
+        """Yields the response's bytes up to that position in the file."""
         while self._received < position:
-            if not (block := self._receive(min(_BLOCK, position - self._received))):
+            block = self._receive(min(_BLOCK, position - self._received))
+            if not block:
                 raise self._changed()
             yield block
 
@@ -209,9 +227,10 @@ class WebFile(io.RawIOBase):
         self._process_id = os.getpid()
         self._received = 0
         self._range_end = math.inf
-        if span := re.match(r"bytes (\d+)-(\d+)", response.headers.get("Content-Range", "")):
-            self._received = int(span[1])
-            self._range_end = int(span[2]) + 1
+        bounds = re.match(r"bytes (\d+)-(\d+)", response.headers.get("Content-Range", ""))
+        if bounds:
+            self._received = int(bounds[1])
+            self._range_end = int(bounds[2]) + 1
         elif response.status_code == 206:
             self._received = start
             self._range_end = start + (response.raw.length_remaining or math.inf)
