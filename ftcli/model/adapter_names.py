@@ -19,7 +19,7 @@ class AdapterNames:
 
     def __init__(self, model: Any) -> None:
         self._modules = {name for name, _ in model.named_modules()}
-        self._by_essence = defaultdict(list)
+        self._by_essence: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for name in self._modules:
             if name.rpartition(".")[2] not in _CONTAINERS:
                 self._by_essence[_essence(name)].append(name)

@@ -138,9 +138,9 @@ def _nf4_forward(layer: Any, scales: Any, inputs: Tensor) -> Tensor:
 def _int8_forward(layer: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
     scales = layer.weight.SCB[:, None] / 127
     product: Tensor = _Int8Product.apply(inputs.to(dtype), layer.weight.data, scales)  # type: ignore[no-untyped-call]
-    if layer.bias is None:
-        return product
-    return product + layer.bias.to(dtype)
+    if layer.bias is not None:
+        product = product + layer.bias.to(dtype)
+    return product
 
 
 class _Int8Product(torch.autograd.Function):
