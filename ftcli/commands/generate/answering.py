@@ -163,7 +163,7 @@ class Answerer:
                 chat = yield from agent.begin(self._session, example, (self.seed,))
             rollout = Dialogue(agent, self._session, chat, answers_as_user=False)
             if stream:
-                rollout.watch = lambda results: stream.end_turn(rollout.turns[-1].text, results)
+                rollout.on_answers = lambda results: stream.end_turn(rollout.turns[-1].text, results)
             yield from rollout.play(first, rollouts.read)
             return rollout
 
