@@ -62,24 +62,24 @@ def init(
     It returns the recipe's path. `columns` has keys of the data section, such as prompt.
     """
     from ftcli.commands.init.convert.conversion import convert_config
-    from ftcli.commands.init.draft import Wishes, draft
+    from ftcli.commands.init.draft import InitFlags, draft
     from ftcli.commands.init.writing import copy_example
     from ftcli.recipe.flags import source_of
 
     base_name = os.fspath(base_model) if base_model else None
     teacher_name = os.fspath(teacher) if teacher else None
-    wishes = Wishes(trainer, base_name, teacher_name, list(rewards), dict(columns or {}), _path(from_run))
+    flags = InitFlags(trainer, base_name, teacher_name, list(rewards), dict(columns or {}), _path(from_run))
     source = source_of(data, "DATA") if data else None
     if config:
-        if example or wishes != Wishes(wishes.trainer, wishes.base_model):
+        if example or flags != InitFlags(flags.trainer, flags.base_model):
             raise InputError("--from takes only data, --base-model, --trainer and --devices.\n  Leave the rest out.")
-        return convert_config(Path(config), source, wishes, devices, _path(output), overwrite, observer)
+        return convert_config(Path(config), source, flags, devices, _path(output), overwrite, observer)
     if devices:
         raise InputError("--devices is for a config's batch size.\n  Leave it out, or give --from.")
-    if example and not data and wishes == Wishes():
+    if example and not data and flags == InitFlags():
         return copy_example(example, _path(output), overwrite)
     if source and not example:
-        return draft(source, wishes, _path(output), overwrite, ask, observer)
+        return draft(source, flags, _path(output), overwrite, ask, observer)
     raise InputError(
         "init takes either data or an example.\n  Give a data file with its flags, --from CONFIG, or --example NAME."
     )

@@ -1,1 +1,1 @@
-"""A first recipe: drafted from a data file, or copied from those that are shipped."""
+"""`ftcli init` writes a first recipe: drafted from data, converted from a config, or copied from an example."""

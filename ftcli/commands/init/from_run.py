@@ -1,4 +1,4 @@
-"""`ftcli init --from-run`: what a new recipe takes over from the run whose model it goes on training."""
+"""Finds what `ftcli init --from-run` takes over from the run whose model the new recipe goes on training."""
 
 import json
 from collections.abc import Iterator
@@ -17,13 +17,13 @@ from ftcli.recipe.schema import Recipe
 from ftcli.recipe.shaping import holds_tools
 from ftcli.runs.folder import open_run
 
-_ASKING = ("prompt", "fallback_prompt", "history", "messages", "text")
-_ANSWERING = ("completion", "chosen", "rejected", "label")
+_PROMPT_KEYS = ("prompt", "fallback_prompt", "history", "messages", "text")
+_ANSWER_KEYS = ("completion", "chosen", "rejected", "label")
 
 
 @dataclass(frozen=True)
 class EarlierRun:
-    """A finished run."""
+    """This is the finished run whose model a new recipe goes on training."""
 
     model: Path
     recipe: Recipe
@@ -31,74 +31,90 @@ class EarlierRun:
     has_images: bool
     systems: list[str]  # up to two of its rows' different system messages
 
-    def shared_columns(self, seen: Survey, trainer: str | None, given: dict[str, str]) -> dict[str, Any]:
+    def shared_columns(self, survey: Survey, trainer: str | None, given: dict[str, str]) -> dict[str, Any]:
         """Adds to the flags' column keys those of the run that name columns which the new rows have too."""
         source = self.source
-        shared = {name: getattr(source, name) for name in (*_ASKING, *_ANSWERING) if _has_columns(seen, source, name)}
-        asking: dict[str, Any] = {}
-        if not given.keys() & set(_ASKING) and shared.keys() & {"prompt", "messages"}:
-            asking = {name: shared[name] for name in _ASKING if name in shared}
-        if "messages" in asking or seen.chat_columns:
-            asking |= source.model_dump(include={"roles"}, exclude_defaults=True)
+        shared = {
+            name: getattr(source, name) for name in (*_PROMPT_KEYS, *_ANSWER_KEYS) if _has_columns(survey, source, name)
+        }
+        prompt_keys: dict[str, Any] = {}
+        if not given.keys() & set(_PROMPT_KEYS) and shared.keys() & {"prompt", "messages"}:
+            prompt_keys = {name: shared[name] for name in _PROMPT_KEYS if name in shared}
+        if "messages" in prompt_keys or survey.chat_columns:
+            prompt_keys |= source.model_dump(include={"roles"}, exclude_defaults=True)
         if not given and "text" in shared and trainer in (None, "sft", "gkd"):
-            asking["text"] = shared["text"]
-        for candidate in [trainer] if trainer else ["dpo", "kto", "sft"]:
+            prompt_keys["text"] = shared["text"]
+        candidates = [trainer] if trainer else ["dpo", "kto", "sft"]
+        for candidate in candidates:
             task = TASKS[candidate]
-            keys = asking | {name: shared[name] for name in _ANSWERING if name in shared} | given
+            keys = prompt_keys | {name: shared[name] for name in _ANSWER_KEYS if name in shared} | given
             keys = {name: text for name, text in keys.items() if name in given or task in READ_BY.get(name, {task})}
             keys |= _mappings(source, keys)
-            if seen.data_format(keys, task):
-                return keys | _label(seen, keys, task)
-        return asking | given
+            if survey.data_format(keys, task):
+                return keys | _label(survey, keys, task)
+        return prompt_keys | given
 
-    def columns(self, seen: Survey, trainer: str, chosen: dict[str, str]) -> dict[str, str]:
-        """The new rows' column keys, with the run's system message, prompt template and tools where they fit."""
+    def columns(self, survey: Survey, trainer: str, chosen: dict[str, str]) -> dict[str, str]:
+        """Returns the `chosen` column keys, plus the run's system message, prompt and tools where they fit."""
         source = self.source
-        system = source.system or (literal(self.systems[0]) if len(self.systems) == 1 else "")
+        system = source.system
+        if not system and len(self.systems) == 1:
+            system = literal(self.systems[0])
         carried = {"system": system, "tools": source.tools if holds_tools(source.tools or "") else None}
-        carried |= self._prompts(seen, TASKS[trainer], chosen)
+        carried |= self._prompts(survey, TASKS[trainer], chosen)
         columns = dict(chosen)
         for name, text in carried.items():
             is_given = name in chosen and name not in ("prompt", "fallback_prompt")
-            if text and not is_given and seen.data_format(columns | {name: text}, TASKS[trainer]):
+            if text and not is_given and survey.data_format(columns | {name: text}, TASKS[trainer]):
                 columns[name] = text
         return columns
 
-    def _prompts(self, seen: Survey, task: Task, chosen: dict[str, str]) -> dict[str, str | None]:
-        """As they were, if the new rows have their columns. One with a single column gets the new rows' prompt."""
+    def _prompts(self, survey: Survey, task: Task, chosen: dict[str, str]) -> dict[str, str | None]:
+        """Returns the run's prompt templates for the new rows, if those have a bare column as their prompt.
+
+        They stay as they were if the new rows have their columns. Otherwise a template with a single column gets the
+        new rows' prompt in its place.
+        """
         source = self.source
         names = template.columns(source.prompt or "")
         try:
-            own = parser_for(chosen, task).data_format(seen.records[0]).prompt
+            new_prompt = parser_for(chosen, task).data_format(survey.records[0]).prompt
         except DataError:
             return {}
-        is_bare = own is not None and template.split(own)[::2] == ("", "")
-        if not (names and is_bare) or seen.chat_columns:
+        is_bare = new_prompt is not None and template.split(new_prompt)[::2] == ("", "")
+        if not (names and is_bare) or survey.chat_columns:
             return {}
-        if {*map(loose, names)} <= {*map(loose, seen.samples)}:
+        if {*map(loose, names)} <= {*map(loose, survey.samples)}:
             return {"prompt": source.prompt, "fallback_prompt": source.fallback_prompt}
-        return {"prompt": str(source.prompt).replace(f"{{{names[0]}}}", str(own))} if len(set(names)) == 1 else {}
+        if len(set(names)) == 1:
+            return {"prompt": str(source.prompt).replace(f"{{{names[0]}}}", str(new_prompt))}
+        return {}
 
     def preprocessing(self, has_images: bool) -> Iterator[str]:
-        """The lines of that section. The saved model brings its chat template and its new tokens."""
+        """Yields the lines of the new preprocessing section. The saved model brings its template and new tokens."""
         kept = {"global_max_sequence_length", "overflow", "keep_prompt", "chat_template_args", "special_tokens"}
-        kept |= {"max_image_pixels"} if has_images else set()
+        if has_images:
+            kept.add("max_image_pixels")
         options = self.recipe.preprocessing
         values = options.model_dump(mode="json", exclude_defaults=True, include=kept)
-        values |= {"chat_template": "none"} if options.chat_template == "none" else {}
-        yield from ["preprocessing:"] * bool(values)
-        yield from (f"  {name}: {json.dumps(value, ensure_ascii=False)}" for name, value in values.items())
+        if options.chat_template == "none":
+            values["chat_template"] = "none"
+        if values:
+            yield "preprocessing:"
+        for name, value in values.items():
+            yield f"  {name}: {json.dumps(value, ensure_ascii=False)}"
 
 
-def _has_columns(seen: Survey, source: Columns, key: str) -> bool:
-    """Says whether the key is set, and the rows have the columns that it cannot do without."""
-    if not (text := getattr(source, key)):
+def _has_columns(survey: Survey, source: Columns, key: str) -> bool:
+    """Returns whether the key is set, and the rows have the columns that it cannot do without."""
+    text = getattr(source, key)
+    if not text:
         return False
     if key == "prompt":
         text = source.fallback_prompt or text
     names = template.columns(text) if key in TEMPLATES else [text]
     needed = {loose(name.partition(".")[0]) for name in names if not name.startswith(template.LITERAL)}
-    return bool(needed) and needed <= set(map(loose, seen.records[0].fields))
+    return bool(needed) and needed <= set(map(loose, survey.records[0].fields))
 
 
 def _mappings(source: Columns, keys: dict[str, Any]) -> dict[str, Any]:
@@ -108,14 +124,14 @@ def _mappings(source: Columns, keys: dict[str, Any]) -> dict[str, Any]:
     return {"map": mappings} if mappings else {}
 
 
-def _label(seen: Survey, keys: dict[str, Any], task: Task) -> dict[str, Any]:
-    """Names the column of labels, if the task has some. Rows with a named answer would be taken for sft's."""
-    label = parser_for(keys, task).data_format(seen.records[0]).label
+def _label(survey: Survey, keys: dict[str, Any], task: Task) -> dict[str, Any]:
+    """Returns the `label` key, if the task has labels. Without it, rows with a named answer look like sft's."""
+    label = parser_for(keys, task).data_format(survey.records[0]).label
     return {"label": label} if label else {}
 
 
 def open_earlier(path: Path) -> EarlierRun:
-    """It must have a model that generates text."""
+    """Opens the run at `path`, and raises unless it is finished and its model generates text."""
     folder, state = open_run(path)
     recipe = relocated(state.identity.recipe, folder.path.absolute())
     if not folder.has_model() or path.parent.name == "checkpoints":

@@ -1,4 +1,4 @@
-"""What `init` finds out about a model, which need not be reachable."""
+"""Finds out what `init` needs to know about a model, which may not be reachable."""
 
 import re
 from contextlib import suppress
@@ -10,7 +10,7 @@ from ftcli.errors import InputError
 
 
 def open_config(name: str) -> Any:
-    """Returns None for a model that cannot be opened, which `train` explains."""
+    """Returns the model's transformers config, or None if it cannot be opened, which `train` will explain."""
     from transformers import AutoConfig
 
     with suppress(OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Looking at a data source: which trainer it suits, and which columns hold what."""
+"""Looks at a data source's first rows, to find which trainer it suits and which columns hold what."""
 
 import os
 import re
@@ -43,15 +43,17 @@ _MEANINGS = {
 }
 _NAMES_A_COLUMN = ("messages", "history", "label", "images")
 _ANSWER_NAMES = (*TARGETS, "ref", "reference", "human_reference")
+_ID_COLUMN = re.compile(r"(\w+_)?(id|idx|index)|unnamed_\d+")
 _LONGEST_CLASS = 40  # characters, on average
 _IMAGE_FILE = re.compile(r"(?i).*\.(png|jpe?g|webp|gif|bmp|tiff?|avif)")
 _LOOKED_AT = 100  # rows
-_SEEN, _COUNTED = 2000, 100_000  # rows
+_KEPT = 2000  # rows
+_COUNTED = 100_000  # rows
 
 
 @dataclass(frozen=True)
 class Survey:
-    """The first records of a source, and about how many it has."""
+    """A survey holds the first records of a source, and about how many the source has."""
 
     source: Source
     found: Found
@@ -61,7 +63,7 @@ class Survey:
 
     @property
     def samples(self) -> dict[str, str]:
-        """Each column that has anything in it, with its first value."""
+        """Returns the first value of each column that has anything in it."""
         cells = ((name, value) for record in reversed(self.records) for name, value in record.fields.items())
         return {name: str(value) for name, value in cells if loose(name) and value is not None and str(value).strip()}
 
@@ -74,7 +76,7 @@ class Survey:
         """Returns the name of the data format of most rows, or None if these column keys cannot read most."""
         parser = parser_for(columns, task)
         formats = Counter[str | None]()
-        for record in self.records[:100]:
+        for record in self.records[:_LOOKED_AT]:
             try:
                 parser.parse(record)
                 formats[parser.data_format(record).name] += 1
@@ -88,6 +90,7 @@ class Survey:
         return any(record.images for record in self.records)
 
     def right_answers(self, columns: dict[str, str]) -> list[str]:
+        """Returns the right answers that a reward would be given for the first few rows."""
         parser = parser_for(columns, Task.REWARDED)
         rows = (parser.parse(record) for record in self.records[:20])
         return [row.answer for row in rows if isinstance(row, PromptRow) and row.answer]
@@ -98,8 +101,8 @@ def parser_for(columns: dict[str, Any], task: Task) -> RecordParser:
     return RecordParser(Columns.model_validate(columns), task)
 
 
-def survey(source: Source, given: dict[str, str], evaluation: bool = False) -> Survey:
-    """Reads the start of a source. `given` has the column keys that flags have set."""
+def survey_source(source: Source, given: dict[str, str], evaluation: bool = False) -> Survey:
+    """Reads the start of a source, and counts its rows. `given` has the column keys that flags have set."""
     named = {loose(name) for text in given.values() for name in template.columns(text) or [text]}
     wanted = frozenset(named).union(TARGETS, *(wanted_columns(Columns(), task) for task in Task))
     found = find(source, evaluation)
@@ -109,7 +112,7 @@ def survey(source: Source, given: dict[str, str], evaluation: bool = False) -> S
     kept = (record for _, record, is_kept in selected(source, read_all(found, Reading(source, wanted))) if is_kept)
     for count, record in enumerate(islice(kept, _COUNTED), 1):
         try:
-            if count <= _SEEN and record.fields:
+            if count <= _KEPT and record.fields:
                 records.append(record)
         except DataError as error:
             faults.append(error)
@@ -118,21 +121,24 @@ def survey(source: Source, given: dict[str, str], evaluation: bool = False) -> S
     return Survey(source, found, records, count, faults)
 
 
-def as_key(name: str, value: str, seen: Survey) -> str:
-    """A flag or an answer may be a template, or just a column's name."""
-    matches = [column for column in seen.samples if loose(column) == loose(value)]
+def as_key(name: str, value: str, survey: Survey) -> str:
+    """Returns the value of the column key `name`, from what the user gave: a template, or a column's name.
+
+    Raises if the rows have no such column.
+    """
+    matches = [column for column in survey.samples if loose(column) == loose(value)]
     if name in ("system", "tools") or (template.columns(value) and name not in _NAMES_A_COLUMN):
         return value
     if not matches:
-        near = closest(value, seen.samples)
-        fix = f"Did you mean {near}?" if near else f"It has {listing(list(seen.samples), 20)}."
-        raise InputError(f"--{name}: {seen.source.name} has no column {value}.\n  {fix}")
+        near = closest(value, survey.samples)
+        fix = f"Did you mean {near}?" if near else f"It has {listing(list(survey.samples), 20)}."
+        raise InputError(f"--{name}: {survey.source.name} has no column {value}.\n  {fix}")
     column = value if value in matches else matches[0]
     return column if name in _NAMES_A_COLUMN else str(as_template(column))
 
 
-def choose_trainer(seen: Survey, columns: dict[str, str]) -> str:
-    """dpo for pairs, kto for labelled answers, and otherwise sft."""
+def choose_trainer(survey: Survey, columns: dict[str, str]) -> str:
+    """Returns the trainer that suits the rows: dpo for pairs, kto for labelled answers, and otherwise sft."""
     if columns.keys() & {"chosen", "rejected"}:
         return "dpo"
     if "label" in columns:
@@ -140,76 +146,95 @@ def choose_trainer(seen: Survey, columns: dict[str, str]) -> str:
     if columns.keys() & {"completion", "text"}:
         return "sft"
     for trainer in ("dpo", "kto"):
-        if seen.data_format(columns, TASKS[trainer]):
+        if survey.data_format(columns, TASKS[trainer]):
             return trainer
-    return "dpo" if _lacks_only_a_prompt(seen, columns, Task.PAIRS) else "sft"
+    return "dpo" if _lacks_only_a_prompt(survey, columns, Task.PAIRS) else "sft"
 
 
-def _lacks_only_a_prompt(seen: Survey, columns: dict[str, str], task: Task) -> bool:
-    return not columns.keys() & {"prompt", "messages"} and bool(seen.data_format(columns | {"prompt": "?"}, task))
+def _lacks_only_a_prompt(survey: Survey, columns: dict[str, str], task: Task) -> bool:
+    return not columns.keys() & {"prompt", "messages"} and bool(survey.data_format(columns | {"prompt": "?"}, task))
 
 
 def choose_columns(
-    seen: Survey, trainer: str, columns: dict[str, str], ask: Ask | None, warn: Callable[[str], None]
+    survey: Survey, trainer: str, columns: dict[str, str], ask: Ask | None, warn: Callable[[str], None]
 ) -> dict[str, str]:
-    """Adds the keys that the rows need. It guesses only where one of two columns is plainly the answer, and says so."""
+    """Returns `columns` with the column keys that the rows still need.
+
+    It guesses only where one of two columns is plainly the answer, and warns of that. Otherwise it asks the user, or
+    raises if it cannot.
+    """
     task = TASKS[trainer]
-    data_format = seen.data_format(columns, task)
-    is_doubtful = (
-        data_format == RAW_TEXT and len(seen.samples) > 1 and "text" not in columns
-    )  # another may be the answer
-    is_doubtful |= data_format == "prompts" and len(seen.samples) == 2
-    if (data_format and not is_doubtful) or (
-        trainer == "gkd" and not data_format and seen.data_format(columns, Task.PROMPTS)
-    ):
+    data_format = survey.data_format(columns, task)
+    # The rows can be read, but another column may be the answer.
+    is_doubtful_text = data_format == RAW_TEXT and len(survey.samples) > 1 and "text" not in columns
+    is_doubtful_prompt = data_format == "prompts" and len(survey.samples) == 2
+    if data_format and not (is_doubtful_text or is_doubtful_prompt):
         return columns
+    if trainer == "gkd" and not data_format and survey.data_format(columns, Task.PROMPTS):
+        return columns
+
     missing = [key for key in _NEEDED.get(trainer, ("prompt", "completion")) if key not in columns]
-    if trainer in _NEEDED and _lacks_only_a_prompt(seen, columns, task):
+    if trainer in _NEEDED and _lacks_only_a_prompt(survey, columns, task):
         missing = ["prompt"]
-    if missing == ["prompt", "completion"] and (plain := _asked_and_answered(seen, columns.get("images"))):
-        warn(_guess(seen.records[0], *plain))
-        return columns | dict(zip(missing, map(str, map(as_template, plain)), strict=True))
+    if missing == ["prompt", "completion"]:
+        guess = _guess_prompt_and_answer(survey, columns.get("images"))
+        if guess:
+            prompt, answer = guess
+            warn(_guess_warning(survey.records[0], prompt, answer))
+            return columns | {"prompt": str(as_template(prompt)), "completion": str(as_template(answer))}
     if data_format == "prompts" or columns.keys() & {"text", "messages"} or not missing:
         return columns  # checking the recipe says what is wrong, if anything is
     if ask is None:
-        flags = " ".join(f"--{key} COLUMN" for key in missing) + ", or --text COLUMN for raw text" * (task == "answers")
-        if seen.chat_columns:
-            flags = f"--messages {shlex.quote(seen.chat_columns[0])}, which holds a conversation; or {flags}"
-        cause = f"{seen.source.name}: cannot tell what its columns are for ({listing(list(seen.samples), 20)})."
-        raise InputError(f"{cause}\n  Give {flags}.")
-    return columns | {
-        key: as_key(key, ask(f"Which column is {_MEANINGS[key]}?", seen.samples), seen) for key in missing
-    }
+        raise _unknown_columns(survey, missing, task)
+    answered = {key: as_key(key, ask(f"Which column is {_MEANINGS[key]}?", survey.samples), survey) for key in missing}
+    return columns | answered
 
 
-def _guess(record: Record, asked: str, answer: str) -> str:
-    shown = [textwrap.shorten(str(record.fields.get(name)), 70, placeholder=" ...") for name in (asked, answer)]
+def _unknown_columns(survey: Survey, missing: list[str], task: Task) -> InputError:
+    """Returns the error that names the flags which would set the `missing` keys."""
+    flags = " ".join(f"--{key} COLUMN" for key in missing)
+    if task == Task.ANSWERS:
+        flags += ", or --text COLUMN for raw text"
+    if survey.chat_columns:
+        flags = f"--messages {shlex.quote(survey.chat_columns[0])}, which holds a conversation; or {flags}"
+    cause = f"{survey.source.name}: cannot tell what its columns are for ({listing(list(survey.samples), 20)})."
+    return InputError(f"{cause}\n  Give {flags}.")
+
+
+def _guess_warning(record: Record, prompt: str, answer: str) -> str:
+    shown = [textwrap.shorten(str(record.fields.get(name)), 70, placeholder=" ...") for name in (prompt, answer)]
+    guess = f"Guessed that {prompt} is the prompt and {answer} the answer."
     row = f"  In {record.source}, the prompt is: {shown[0]}\n  and the answer: {shown[1]}"
-    return (
-        f"Guessed that {asked} is the prompt and {answer} the answer.\n{row}\n  If not, give --prompt and --completion."
-    )
+    return f"{guess}\n{row}\n  If not, give --prompt and --completion."
 
 
-def _asked_and_answered(seen: Survey, images: str | None) -> list[str] | None:
-    """Of two columns besides ids and images, the answer is named as one, or is short and has far fewer values."""
-    names = [name for name in seen.samples if not re.fullmatch(r"(\w+_)?(id|idx|index)|unnamed_\d+", loose(name))]
-    names = [name for name in names if name != images]
-    if seen.chat_columns:
+def _guess_prompt_and_answer(survey: Survey, images: str | None) -> tuple[str, str] | None:
+    """Returns the prompt's column and the answer's, if there are two besides ids and images, and it is plain which.
+
+    The answer is the column that is named as such, or that is short and has far fewer distinct values.
+    """
+    names = [name for name in survey.samples if name != images and not _ID_COLUMN.fullmatch(loose(name))]
+    if len(names) != 2 or survey.chat_columns:
         return None
-    kinds = [len({str(record.fields.get(name)) for record in seen.records}) for name in names]
-    sizes = [sum(len(str(record.fields.get(name))) for record in seen.records) for name in names]
-    for asked, answer in ((0, 1), (1, 0)) if len(names) == 2 else ():
-        is_named = loose(names[answer]) in _ANSWER_NAMES and loose(names[asked]) not in _ANSWER_NAMES
-        is_class = 1 < kinds[answer] <= kinds[asked] / 5 and loose(names[asked]) != "text"  # not where a text is from
-        is_short = sizes[answer] <= min(sizes[asked], _LONGEST_CLASS * len(seen.records))
-        is_reversed = loose(names[answer]) in PROMPTS or loose(names[asked]) in (*ANSWERS, *_ANSWER_NAMES)
+    cells = {name: [str(record.fields.get(name)) for record in survey.records] for name in names}
+    distinct = {name: len(set(cells[name])) for name in names}
+    size = {name: sum(map(len, cells[name])) for name in names}
+    for prompt, answer in (names, names[::-1]):
+        is_named = loose(answer) in _ANSWER_NAMES and loose(prompt) not in _ANSWER_NAMES
+        # Beside a column named text, such a column may only say where the text is from.
+        is_class = 1 < distinct[answer] <= distinct[prompt] / 5 and loose(prompt) != "text"
+        is_short = size[answer] <= min(size[prompt], _LONGEST_CLASS * len(survey.records))
+        is_reversed = loose(answer) in PROMPTS or loose(prompt) in (*ANSWERS, *_ANSWER_NAMES)
         if is_named or (is_class and is_short and not is_reversed):
-            return [names[asked], names[answer]]
+            return prompt, answer
     return None
 
 
 def images_column(records: Sequence[Record]) -> str | None:
-    """The first that holds images or names files that exist. One of URLs must be called images or image."""
+    """Returns the first column that holds images, or names image files that exist.
+
+    A column of URLs counts only if it is called images or image.
+    """
     for record in records[:_LOOKED_AT]:
         for name in filter(loose, record.fields):
             values = listed_images(record, name)
@@ -219,16 +244,16 @@ def images_column(records: Sequence[Record]) -> str | None:
 
 
 def repeats_images(records: Sequence[Record]) -> bool:
-    """Whether several of the records that have been parsed begin with the same image."""
+    """Returns whether several of the records that have been parsed begin with the same image."""
     firsts = [record.images[0].path for record in records if record.images]
     return len(set(firsts)) < len(firsts)
 
 
 def _is_image(value: Any, record: Record, is_named_so: bool) -> bool:
+    """Returns whether a cell is an image. Less evidence is needed if its column `is_named_so`."""
     if isinstance(value, dict):
-        return value.keys() <= {"bytes", "path", "url"} and any(
-            _is_image(v, record, is_named_so) for v in value.values()
-        )
+        has_image_keys = value.keys() <= {"bytes", "path", "url"}
+        return has_image_keys and any(_is_image(inner, record, is_named_so) for inner in value.values())
     if isinstance(value, Binary):
         return is_named_so or value.contents.startswith((b"\x89PNG", b"\xff\xd8\xff", b"GIF8"))
     if not isinstance(value, str):

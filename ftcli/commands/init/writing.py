@@ -35,25 +35,33 @@ def write_recipe(path: Path, text: str, other_files: dict[Path, bytes]) -> None:
 
 
 def shipped() -> dict[str, Path]:
-    """Each shipped recipe's file, by its name."""
+    """Returns the file of each example recipe that comes with ftcli, by its name."""
     package = Path(__file__).parents[2]
-    folder = package / "examples" if (package / "examples").is_dir() else package.parent / "recipes"
+    folder = package / "examples"
+    if not folder.is_dir():  # only a wheel has it; this is a checkout
+        folder = package.parent / "recipes"
     return {path.stem: path for path in sorted(folder.glob("*/*.yaml"), key=lambda path: path.stem)}
 
 
 def copy_example(name: str, path: Path | None, overwrite: bool) -> Path:
     """Copies a shipped recipe and the files that it names, and returns where the recipe is."""
-    if not (original := shipped().get(name)):
-        near = closest(name, shipped())
-        fix = f"Did you mean {near}? " * bool(near) + f"They are {', '.join(shipped())}."
+    examples = shipped()
+    if name not in examples:
+        fix = f"They are {', '.join(examples)}."
+        near = closest(name, examples)
+        if near:
+            fix = f"Did you mean {near}? {fix}"
         raise InputError(f"--example: there is none named {name}.\n  {fix}")
-    check_free(path := path or Path(original.name), overwrite)
-    text = original.read_text(encoding="utf-8").partition("\n")[2]
+    original = examples[name]
+    path = path or Path(original.name)
+    check_free(path, overwrite)
+    text = original.read_text(encoding="utf-8").partition("\n")[2]  # without its line that names the schema
     contents = {}
-    for name in dict.fromkeys(re.findall(r"[\w./-]+\.(?:csv|jsonl|py)\b", text)):
-        if not (file := original.parent / name).is_file():
+    for mentioned in dict.fromkeys(re.findall(r"[\w./-]+\.(?:csv|jsonl|py)\b", text)):
+        file = original.parent / mentioned
+        if not file.is_file():
             continue
-        text = text.replace(name, file.name)
+        text = text.replace(mentioned, file.name)
         copy = path.with_name(file.name)
         if not os.path.lexists(copy):
             contents[copy] = file.read_bytes()

@@ -1,1 +1,1 @@
-"""`ftcli init --from`: a recipe from another tool's config, with an account of each of its keys."""
+"""`ftcli init --from` converts a config of Axolotl, LLaMA-Factory, TRL or Ludwig to a recipe."""

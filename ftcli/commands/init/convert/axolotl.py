@@ -1,4 +1,4 @@
-"""A config of Axolotl's, with the defaults of Axolotl 0.19."""
+"""Converts a config of Axolotl's, with the defaults of Axolotl 0.19."""
 
 from ftcli.commands.init.convert import axolotl_data
 from ftcli.commands.init.convert import trainer_arguments as shared
@@ -60,9 +60,7 @@ def convert(c: Conversion) -> None:
     shared.convert_intervals(c)
     shared.convert_engine(c)
     convert_streaming(c, "streaming", "pretraining_dataset")
-    switches = {"wandb": "use_wandb", "tensorboard": "use_tensorboard", "mlflow": "use_mlflow"}
-    trackers = [name for name, key in switches.items() if c.get(key, name == "wandb" and c.get("wandb_project"))]
-    c.set("trackers", trackers or None, *switches.values())
+    _trackers(c)
     if all(any(word in name for word in _HARMLESS_PLUGINS) for name in c.get("plugins", [])):
         c.not_needed("these only add kernels, sharding or logs", "plugins")
     c.differs("the tokenizer's chat template is used", "tokenizer_use_mistral_common")
@@ -71,6 +69,7 @@ def convert(c: Conversion) -> None:
 
 
 def _model(c: Conversion, trainer: str) -> None:
+    """Converts the base model, its quantisation and the adapter."""
     shared.convert_base_model(c, "base_model", "revision_of_model")
     if c.get("tokenizer_config") == c.get("base_model"):
         c.not_needed("the tokenizer is the model's", "tokenizer_config")
@@ -106,7 +105,19 @@ def _model(c: Conversion, trainer: str) -> None:
     c.copy_if_on("adapter.rslora", "peft_use_rslora")
 
 
+def _trackers(c: Conversion) -> None:
+    """Converts the trackers' switches. Naming a project switches W&B on, unless use_wandb says otherwise."""
+    is_on = {
+        "wandb": c.get("use_wandb", c.get("wandb_project")),
+        "tensorboard": c.get("use_tensorboard"),
+        "mlflow": c.get("use_mlflow"),
+    }
+    trackers = [name for name in is_on if is_on[name]]
+    c.set("trackers", trackers or None, "use_wandb", "use_tensorboard", "use_mlflow")
+
+
 def _packing(c: Conversion, trainer: str) -> None:
+    """Records how Axolotl packs rows, from which the batch size is worked out later."""
     if c.get("pretraining_dataset") and (c.get("sample_packing") or c.get("pretraining_sample_concatenation", True)):
         c.packing = Packing("pretraining_dataset", splits_rows=True)
     elif c.get("sample_packing") and trainer == "sft":
@@ -114,12 +125,13 @@ def _packing(c: Conversion, trainer: str) -> None:
         takes_long_rows = any(map(c.get, switches)) or c.get("attn_implementation", "sdpa") not in ("sdpa", "eager")
         is_joined = not c.get("multipack_real_batches", not takes_long_rows)
         joined = int(c.get("micro_batch_size", 1)) if is_joined else 1
-        c.packing = Packing("sample_packing", joined=joined, most_rows=int(c.get("sample_packing_bin_size", 200)))
+        c.packing = Packing("sample_packing", joined=joined, max_rows=int(c.get("sample_packing_bin_size", 200)))
     if c.packing:
         c.set("trainer.batch_size", None, "sample_packing", "pretraining_sample_concatenation")
 
 
 def _method(c: Conversion, method: str | None) -> None:
+    """Converts the keys of the `rl` method, or of a reward model."""
     if method:
         c.copy("trainer.beta", "rl_beta")
     if method == "grpo":

@@ -1,9 +1,9 @@
-"""The data sets of an Axolotl config, and the keys that turn their rows into tokens."""
+"""Converts the data sets of an Axolotl config, and the keys that turn their rows into tokens."""
 
 from typing import Any, NamedTuple
 
 from ftcli.commands.init.convert import sources
-from ftcli.commands.init.convert.ledger import THE_SECTION, Conversion, literal, renamed
+from ftcli.commands.init.convert.ledger import THE_SECTION, Conversion, format_to_template, literal
 from ftcli.data.formats.detect import as_template
 from ftcli.data.formats.shaping import value_of
 
@@ -32,8 +32,11 @@ def convert(c: Conversion, trainer: str) -> None:
     """Fills in the recipe's data and preprocessing sections."""
     section = "pretraining_dataset" if c.get("pretraining_dataset") else "datasets"
     c.streams = bool(c.get("pretraining_dataset") or c.get("streaming"))
-    if not isinstance(c.get(section, []), list):
-        c.config[section] = [{"path": c.get(section)} if isinstance(c.get(section), str) else c.get(section)]
+    entries = c.get(section, [])
+    if isinstance(entries, str):
+        c.config[section] = [{"path": entries}]
+    elif not isinstance(entries, list):
+        c.config[section] = [entries]
     count = len(c.get(section, []))
     if c.data or section == "pretraining_dataset":
         reason = "the command line gives the data" if c.data else "Axolotl reads only the first"
@@ -74,6 +77,7 @@ def _order(c: Conversion, data_sets: int) -> None:
 
 
 def _tokens(c: Conversion) -> None:
+    """Converts the added tokens, and records the special tokens that the tokenizer must agree with."""
     added = list(c.get("special_tokens.additional_special_tokens", []))
     if isinstance(c.get("tokens"), list):
         added += c.get("tokens")
@@ -91,32 +95,35 @@ def _template(c: Conversion, entry: Conversion) -> str:
 
 
 def _convert_template(c: Conversion, template: str) -> None:
-    ours = "preprocessing.chat_template"
+    """Sets the recipe's chat template from Axolotl's, which is a name, a path or Jinja text."""
+    recipe_key = "preprocessing.chat_template"
     if template == _PLAIN:
-        c.set(ours, _PLAIN)
+        c.set(recipe_key, _PLAIN)
         c.not_needed("these rows' formats use no chat template", "chat_template*")
         return
-    c.set(ours, None, "chat_template", "chat_template_jinja")
+    c.set(recipe_key, None, "chat_template", "chat_template_jinja")
     c.copy("preprocessing.chat_template_args", "chat_template_kwargs")
     if "{" in template:
         c.files[".jinja"] = template
-        c.set(ours, ".jinja")
+        c.set(recipe_key, ".jinja")
     elif "." in template or "/" in template:
-        c.set(ours, c.place(template))
+        c.set(recipe_key, c.place(template))
     elif template == "chatml":
-        c.set(ours, "chatml_tools")
+        c.set(recipe_key, "chatml_tools")
     elif not template.startswith("tokenizer_default"):
         c.warn("chat_template", f"the tokenizer's stands for {template}; a base model may need a .jinja file")
 
 
 def _data_set(c: Conversion, key: str, trainer: str) -> _DataSet:
+    """Converts the data set at `key`, and refuses it if any of its keys that are on is left over."""
     entry = c.under(key)
     is_train = not key.startswith("test")
     located = sources.locate(entry, c.get(key), is_train)
     columns, template = _format(c, entry, trainer, located[0])
     located = [source | columns | source for source in located]  # the path comes first, and its keys prevail
     reads_context = template != _PLAIN and not (trainer == "dpo" and entry.get("type") in _CHATS)
-    sources.require_no_other_columns(entry, located[0], *(("system", "tools") if reads_context else ()))
+    found_by_name = ("system", "tools") if reads_context else ()
+    sources.require_no_other_columns(entry, located[0], *found_by_name)
     entry.converted_to_data(*sources.PLACE_KEYS, is_train=is_train)
     entry.not_needed("a file's format goes by its extension", "ds_type")
     entry.not_needed("no code of a data set's is run", "trust_remote_code", "preprocess_shards")
@@ -131,7 +138,9 @@ def _format(
     kind = entry.get("type", "pretrain" if entry.section.startswith("pretraining") else None)
     if isinstance(kind, dict):
         custom = entry.under("type")
-        return _instructions(custom, source) if trainer == "sft" else _judged(custom, trainer), _PLAIN
+        if trainer == "sft":
+            return _custom_instructions(custom, source), _PLAIN
+        return _custom_preferences(custom, trainer), _PLAIN
     entry.converted_to_data("type")
     if kind in ("completion", "pretrain"):
         entry.converted_to_data("field", "text_column")
@@ -185,13 +194,13 @@ def _column_template(custom: Conversion, key: str, default: str, fields: dict[st
     """Returns a custom format's Python format string as a column template."""
     custom.converted_to_data(key)
     try:
-        return renamed(custom.get(key) or default, fields)
+        return format_to_template(custom.get(key) or default, fields)
     except ValueError as error:
         fix = f"Use only the fields {', '.join(fields)}, and double other braces."
         custom.refuse(key, f"template for that: {error}", fix)
 
 
-def _judged(custom: Conversion, trainer: str) -> dict[str, Any]:
+def _custom_preferences(custom: Conversion, trainer: str) -> dict[str, Any]:
     """Converts a custom format for pairs or labelled answers, and returns its column keys."""
     parts = ("prompt", "completion") if trainer == "kto" else ("prompt", "chosen", "rejected")
     fields = _fields(custom, "system", *parts)
@@ -202,11 +211,11 @@ def _judged(custom: Conversion, trainer: str) -> dict[str, Any]:
     return columns
 
 
-def _instructions(custom: Conversion, source: dict[str, Any]) -> dict[str, Any]:
+def _custom_instructions(custom: Conversion, source: dict[str, Any]) -> dict[str, Any]:
     """Converts a custom format for instructions. Axolotl picks its parts by which of a row's cells are blank."""
     fields = _fields(custom, "system", "instruction", "input", "output")
     custom.converted_to_data("system_prompt")
-    has_system = _is_filled(custom, source, "system")
+    has_system = _cell_states(custom, source, "system")
     system = literal(custom.get("system_prompt", "")) if has_system == {None} else fields["system"]
     opening = _column_template(custom, "system_format", "{system}", {"system": system})
     if not system or has_system == {False}:
@@ -218,17 +227,18 @@ def _instructions(custom: Conversion, source: dict[str, Any]) -> dict[str, Any]:
     fallback = opening + _column_template(custom, "no_input_format", "{instruction} ", prompt_fields)
     if fields["input"] in prompt:
         return {"prompt": prompt, "fallback_prompt": fallback, "completion": fields["output"]}
-    has_input = {True} if prompt == fallback else _is_filled(custom, source, "input")
+    has_input = {True} if prompt == fallback else _cell_states(custom, source, "input")
     if True in has_input and len(has_input) > 1:
         custom.refuse("format", "choice of format by an input that is not shown", "Make no_input_format the same.")
     return {"prompt": prompt if True in has_input else fallback, "completion": fields["output"]}
 
 
-def _is_filled(custom: Conversion, source: dict[str, Any], name: str) -> set[bool | None]:
-    """Returns the states that a field has in the first rows: filled, blank, or None for absent."""
+def _cell_states(custom: Conversion, source: dict[str, Any], name: str) -> set[bool | None]:
+    """Returns the states of a field in the first rows: True for filled, False for blank, None for absent."""
     column = custom.get(f"field_{name}")
-    if seen := sources.look(custom, source):
-        values = (value_of(record, column or name) for record in seen.records)
+    survey = sources.try_survey(custom, source)
+    if survey:
+        values = (value_of(record, column or name) for record in survey.records)
         return {None if value is None else bool(value) for value in values}
     guess = f"{'a' if column else 'no'} {name} field"
     custom.warn(THE_SECTION, f"the rows cannot be read, so they are taken to have {guess}")

@@ -1,4 +1,4 @@
-"""Reads another tool's config, has it converted, and writes the recipe with the account of its keys as comments."""
+"""Converts another tool's config to a recipe, and writes it with comments that say what became of each key."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import yaml
 
 from ftcli.commands.init.convert import axolotl, llama_factory, llama_factory_v1, ludwig, tokenised, trl
 from ftcli.commands.init.convert.ledger import NULL, OPTIMISATION, Conversion, Fate, leaves, read_config
-from ftcli.commands.init.draft import Wishes, relative_place
+from ftcli.commands.init.draft import InitFlags, relative_place
 from ftcli.commands.init.models import require_trainable
 from ftcli.commands.init.writing import check_free, write_recipe
 from ftcli.data.checks import checked_recipe
@@ -34,7 +34,7 @@ _TO_MEND = re.compile(
 
 
 class _Dumper(yaml.SafeDumper):
-    """Writes a template's line breaks as \\n, where they can be seen."""
+    """This YAML dumper writes a template's line breaks as \\n, where they can be seen."""
 
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
         return super().represent_scalar(tag, value, '"' if "\n" in value else style)
@@ -43,20 +43,23 @@ class _Dumper(yaml.SafeDumper):
 def convert_config(
     config: Path,
     data: Source | None,
-    wishes: Wishes,
+    flags: InitFlags,
     devices: int | None,
     path: Path | None,
     overwrite: bool,
-    to: Observer,
+    observer: Observer,
 ) -> Path:
-    """`data`, and the base model among the `wishes`, take the place of the config's."""
-    check_free(path := path or Path(f"{config.stem}.ftcli.yaml"), overwrite)
+    """Writes the recipe for another tool's config, and returns its path.
+
+    `data`, and the base model among the `flags`, take the place of the config's.
+    """
+    path = path or Path(f"{config.stem}.ftcli.yaml")
+    check_free(path, overwrite)
     if is_among(path, [config, *source_files(filter(None, [data]))]):
         raise InputError(f"--output: {path} is the config or the data itself.\n  Choose another name.")
-    devices = devices or ((gpus := nvidia_gpus()) and gpus.visible) or 1
-    c = Conversion(config, read_config(config), devices, data)
+    c = Conversion(config, read_config(config), devices or _device_count(), data)
     try:
-        tool = _convert(c, wishes)
+        tool = _convert(c, flags)
     except (TypeError, AttributeError, KeyError, ValueError, ArithmeticError) as error:
         cause = f"{config}: a value is not of the kind that its key takes ({first_line(error)})."
         raise InputError(f"{cause}\n  Check that the tool itself accepts the config.") from error
@@ -64,21 +67,28 @@ def convert_config(
     for key in filter(c.recipe.get, _MODELS):
         require_trainable(f"{config}: {key}", c.recipe[key], c.recipe.get(key.replace("name", "revision")))
     files = {path.with_suffix(suffix): text.encode() for suffix, text in c.files.items()}
-    for file in (file for file in files if os.path.lexists(file) and file.read_bytes() != files[file]):
-        raise InputError(f"{file} exists.\n  Move it away, or choose another name with --output.")
-    problems = _check(c, path, to)
+    for file, contents in files.items():
+        if os.path.lexists(file) and file.read_bytes() != contents:
+            raise InputError(f"{file} exists.\n  Move it away, or choose another name with --output.")
+    problems = _check(c, path, observer)
     write_recipe(path, f"{_as_yaml(c, path, path)}\n{_account(c, tool)}", files)
     for reason, keys in _by_detail(c, Fate.UNSUPPORTED).items():
-        to.warn(f"{', '.join(keys)}: {reason}")
+        observer.warn(f"{', '.join(keys)}: {reason}")
     for warning in c.warnings:
-        to.warn(warning)
+        observer.warn(warning)
     for problem in problems:
-        to.warn(f"{path} is not valid yet: {'.'.join(problem.key)}: {problem.message}. {problem.suggestion}")
+        observer.warn(f"{path} is not valid yet: {'.'.join(problem.key)}: {problem.message}. {problem.suggestion}")
     return path
 
 
-def _convert(c: Conversion, wishes: Wishes) -> str:
-    """Returns the tool's name, which the config's keys give away."""
+def _device_count() -> int:
+    """Returns the number of visible GPUs, or 1 if there are none."""
+    gpus = nvidia_gpus()
+    return (gpus and gpus.visible) or 1
+
+
+def _convert(c: Conversion, flags: InitFlags) -> str:
+    """Runs the converter of the tool that the config's keys point to, and returns that tool's name."""
     keys = set(c.config)
     if "input_features" in keys:
         tool = "Ludwig"
@@ -91,45 +101,47 @@ def _convert(c: Conversion, wishes: Wishes) -> str:
         llama_factory.convert(c)
     elif "model_name_or_path" in keys:
         tool = "TRL"
-        trl.convert(c, wishes.trainer)
+        trl.convert(c, flags.trainer)
     elif {"model", "train_dataset"} <= keys:
         tool = "LLaMA-Factory v1"
         llama_factory_v1.convert(c)
     else:
         cause = f"--from: {c.path} is not a training config of Axolotl, LLaMA-Factory, TRL or Ludwig."
         raise InputError(f"{cause}\n  Give one that names a model, in base_model or model_name_or_path.")
-    if wishes.trainer and tool != "TRL":
+    if flags.trainer and tool != "TRL":
         raise InputError(f"--trainer: a config of {tool} names its own.\n  Leave the flag out.")
-    if wishes.base_model:
-        c.recipe["base_model.name"] = c.place(wishes.base_model)
+    if flags.base_model:
+        c.recipe["base_model.name"] = c.place(flags.base_model)
         c.recipe.pop("base_model.revision", None)
     if "data.train" not in c.recipe:
         raise InputError(f"{c.path} names no data.\n  Give it too: ftcli init DATA --from {c.path}.")
-    kind, engine = c.recipe.get("base_model.quantization"), c.recipe.get("engine.type", "ddp")
-    if kind and engine != "ddp" and ((kind, engine) != ("nf4", "fsdp") or c.recipe.get("adapter.dora")):
+    quantization = c.recipe.get("base_model.quantization")
+    engine = c.recipe.get("engine.type", "ddp")
+    can_shard = quantization == "nf4" and engine == "fsdp" and not c.recipe.get("adapter.dora")
+    if quantization and engine != "ddp" and not can_shard:
         _leave_out(c, "engine", "only nf4 under plain LoRA is sharded, and only by fsdp, so each device holds it whole")
     return tool
 
 
-def _leave_out(c: Conversion, ours: str, reason: str, fate: Fate = Fate.UNSUPPORTED) -> None:
+def _leave_out(c: Conversion, recipe_key: str, reason: str, fate: Fate = Fate.UNSUPPORTED) -> None:
     """Takes a key or a section out of the recipe, and gives the keys that led to it another fate."""
-    origins = _origins(c, ours)
-    c.recipe = {key: value for key, value in c.recipe.items() if not _is_within(key, ours)}
+    origins = _origins(c, recipe_key)
+    c.recipe = {key: value for key, value in c.recipe.items() if not _is_within(key, recipe_key)}
     c.fates |= dict.fromkeys(origins, (fate, reason))
     if fate == Fate.UNSUPPORTED and not origins:
-        c.warn(ours, f"is not the tool's default: {reason}")
+        c.warn(recipe_key, f"is not the tool's default: {reason}")
 
 
-def _origins(c: Conversion, ours: str) -> list[str]:
+def _origins(c: Conversion, recipe_key: str) -> list[str]:
     """Lists the config's keys that were converted to a key or a section of the recipe."""
-    return [key for key, (fate, target) in c.fates.items() if fate == Fate.CONVERTED and _is_within(target, ours)]
+    return [key for key, (fate, target) in c.fates.items() if fate == Fate.CONVERTED and _is_within(target, recipe_key)]
 
 
 def _is_within(key: str, section: str) -> bool:
     return f"{key}.".startswith(f"{section}.")
 
 
-def _check(c: Conversion, path: Path, to: Observer) -> list[Problem]:
+def _check(c: Conversion, path: Path, observer: Observer) -> list[Problem]:
     """Validates the recipe, and settles the keys that need its tokenizer. Returns the mistakes left to mend."""
     with tempfile.TemporaryDirectory() as folder:  # a refusal leaves no file behind
         draft = Path(folder, path.name)
@@ -137,12 +149,15 @@ def _check(c: Conversion, path: Path, to: Observer) -> list[Problem]:
             draft.with_suffix(suffix).write_text(text, encoding="utf-8")
         recipe, problems = _validate(c, path, draft)
         tokenised.check_special_tokens(c, recipe)
-        tokenised.convert_packing(c, recipe, to)
+        tokenised.convert_packing(c, recipe, observer)
     return problems
 
 
 def _validate(c: Conversion, path: Path, draft: Path) -> tuple[Recipe | None, list[Problem]]:
-    """Leaves out each key that ftcli rejects if the same is trained without it, and refuses the config if not."""
+    """Returns the checked recipe, or None and the mistakes that are for the user to mend.
+
+    A key that ftcli rejects is left out if the same is trained without it. Otherwise the config is refused.
+    """
     while True:
         try:
             return checked_recipe(path, (), machine=False, text=_as_yaml(c, path, draft)), []
@@ -171,19 +186,24 @@ def _as_yaml(c: Conversion, path: Path, beside: Path) -> str:
         for step in above:
             section = section.setdefault(step, {})
         value = c.recipe[key]
-        section[name] = os.path.abspath(beside.with_suffix(value)) if value in list(c.files) else value
+        if isinstance(value, str) and value in c.files:  # the suffix of a file that goes beside the recipe
+            value = os.path.abspath(beside.with_suffix(value))
+        section[name] = value
     return yaml.dump(_tidied(sections, "", path), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
 
 
 def _tidied(value: Any, key: str, path: Path) -> Any:
-    """Without empty keys, with short forms, and with paths that start from the recipe's folder."""
+    """Returns a recipe's value without empty keys, in short forms, and with paths from the recipe's folder."""
     if isinstance(value, list):
         items = [_tidied(item, key, path) for item in value]
-        return items[0] if key in ("train", "eval") and len(items) == 1 else items
+        if key in ("train", "eval") and len(items) == 1:
+            return items[0]
+        return items
     if isinstance(value, dict) and key not in ("chat_template_args", "where", "map"):
         value = {name: _tidied(inner, name, path) for name, inner in value.items() if inner is not None}
-        is_short = key != "adapter" and list(value) in (["name"], ["path"], ["hold_out"])
-        return next(iter(value.values())) if is_short else value
+        if key != "adapter" and list(value) in (["name"], ["path"], ["hold_out"]):  # the value can stand alone
+            return next(iter(value.values()))
+        return value
     if isinstance(value, str) and key in _PLACES and os.path.isabs(value):
         return relative_place(value, path)
     return None if value is NULL else value
@@ -200,11 +220,12 @@ def _by_detail(c: Conversion, fate: Fate) -> dict[str, list[str]]:
 
 
 def _account(c: Conversion, tool: str) -> str:
-    """The comments that say what has become of each key."""
+    """Returns the YAML comments that say what has become of each of the config's keys."""
     lines = [f"Converted from {c.path.name}, with {tool}'s defaults where they differ.", *c.arithmetic, *c.warnings]
     for fate in Fate:
         by_detail = _by_detail(c, fate)
-        lines += ["", f"{fate}:"] * bool(by_detail)
+        if by_detail:
+            lines += ["", f"{fate}:"]
         arrow = " ->" if fate == Fate.CONVERTED else ":"
         lines += [f"  {', '.join(keys)}{arrow} {detail}" for detail, keys in by_detail.items()]
     wrapped = (part for line in lines for part in textwrap.wrap(line, 116, subsequent_indent="    ") or [""])

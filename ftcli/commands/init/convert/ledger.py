@@ -1,5 +1,6 @@
-"""A config that is being converted: the recipe so far, and what has become of each of the config's keys.
+"""Keeps the ledger of a conversion: the recipe so far, and the fate of each of the other tool's keys.
 
+A key's fate says what has become of it. To settle a key is to give it a fate, and the first fate stays.
 The ledger fails closed. A key is converted, known not to be needed, or known to change only the optimisation, which
 is warned about. Any other key that is switched on may change what is trained, so the config is refused.
 """
@@ -30,7 +31,7 @@ THE_SECTION = ""  # as a key of a view: the section itself, and not a key in it
 
 
 class _Loader(yaml.SafeLoader):
-    """These tools read 1e-4 as a number, which YAML 1.1 does not."""
+    """This YAML loader reads 1e-4 as a number, as the other tools do and YAML 1.1 does not."""
 
 
 _Loader.add_implicit_resolver(
@@ -56,7 +57,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 class Fate(StrEnum):
-    """What has become of a key."""
+    """A fate says what has become of a config's key. Its value is the heading in the recipe's comments."""
 
     UNSUPPORTED = "Not supported"
     CONVERTED = "Converted"
@@ -65,17 +66,21 @@ class Fate(StrEnum):
 
 @dataclass(frozen=True)
 class Packing:
-    """How the other tool fills its sequences with rows. Its batch size then counts sequences."""
+    """This describes how the other tool fills its sequences with rows. Its batch size then counts sequences."""
 
     key: str  # that switches it on
     splits_rows: bool = False  # a row goes on in the next sequence, so every sequence is full
     joined: int = 1  # this many sequences are filled as a single long one
-    most_rows: int | None = None  # in what is filled
+    max_rows: int | None = None  # in each sequence that is filled
 
 
 @dataclass
 class Conversion:
-    """Keys on both sides are dotted. A list of mappings has its items' numbers among the dots."""
+    """This holds another tool's config, the recipe that is being made of it, and the fate of each key.
+
+    The converters call it `c`. Keys on both sides are dotted, and a list of mappings has its items' numbers among the
+    dots. A pattern is a key with shell wildcards, and one string may hold several with spaces between.
+    """
 
     path: Path
     config: dict[str, Any]
@@ -103,7 +108,7 @@ class Conversion:
         return f"{self.section}.{key}".strip(".")
 
     def get(self, key: str, default: Any = None) -> Any:
-        """A value or a whole section. Null is as if the key were not there."""
+        """Returns a value or a whole section of the config. A key that is null or absent gets the default."""
         value: Any = self.config
         for name in self.full_key(key).split("."):
             if isinstance(value, list) and name.isdecimal():
@@ -113,31 +118,35 @@ class Conversion:
         return default if value is None else value
 
     def nullable(self, key: str, default: Any) -> Any:
-        """Returns None for a key that is written as null. Only an absent key gets the default."""
+        """Returns a value of the config, or None if it is written as null. Only an absent key gets the default."""
         return dict(leaves(self.config)).get(self.full_key(key), default)
 
-    def set(self, ours: str, value: Any, *theirs: str) -> None:
-        """Sets a key of the recipe, unless the value is None, and counts the config's keys as converted to it."""
+    def set(self, recipe_key: str, value: Any, *config_keys: str) -> None:
+        """Sets a key of the recipe, and records the config's keys as converted to it.
+
+        A value of None leaves the recipe as it is, and only records the keys.
+        """
         if value is not None:
-            self.recipe[ours] = value
-        self.settle(Fate.CONVERTED, ours, *(key for key in theirs if self.get(key) is not None))
+            self.recipe[recipe_key] = value
+        written = [key for key in config_keys if self.get(key) is not None]
+        self.settle(Fate.CONVERTED, recipe_key, *written)
 
-    def copy(self, ours: str, theirs: str, default: Any = None) -> None:
-        """`default` is the other tool's, where that is not ours."""
-        self.set(ours, self.get(theirs, default), theirs)
+    def copy(self, recipe_key: str, config_key: str, default: Any = None) -> None:
+        """Copies a value from the config to the recipe. Give the other tool's `default` if ftcli's differs."""
+        self.set(recipe_key, self.get(config_key, default), config_key)
 
-    def copy_if_on(self, ours: str, theirs: str) -> None:
+    def copy_if_on(self, recipe_key: str, config_key: str) -> None:
         """Copies a value unless it is false, 0 or empty. Either way, the config's key counts as converted."""
-        self.set_if_on(ours, self.get(theirs), theirs)
+        self.set_if_on(recipe_key, self.get(config_key), config_key)
 
-    def set_if_on(self, ours: str, value: Any, theirs: str) -> None:
+    def set_if_on(self, recipe_key: str, value: Any, config_key: str) -> None:
         """Sets a key of the recipe to `value` if the config's switch is on. Either way, that counts as converted."""
-        self.set(ours, value if self.get(theirs) else None, theirs)
+        self.set(recipe_key, value if self.get(config_key) else None, config_key)
 
-    def copy_path(self, ours: str, theirs: str) -> None:
+    def copy_path(self, recipe_key: str, config_key: str) -> None:
         """Copies a Hub id as it is, or a path as `place` finds it."""
-        name = self.get(theirs)
-        self.set(ours, name and self.place(name), theirs)
+        name = self.get(config_key)
+        self.set(recipe_key, name and self.place(name), config_key)
 
     def choice(self, key: str, allowed: Container[Any], noun: str, default: Any = None) -> Any:
         """Returns a key's value, and refuses one that is not `allowed` as "ftcli has no VALUE NOUN"."""
@@ -146,21 +155,24 @@ class Conversion:
             self.refuse(key, f"{value} {noun}")
         return value
 
-    def translate(self, ours: str, theirs: str, words: Mapping[Any, Any], default: Any = None) -> None:
-        """Like `copy`, for a value that has another name here. `words` has patterns, such as adamw*."""
-        value = self.get(theirs, default)
-        for pattern, word in words.items():
-            if value is not None and fnmatchcase(str(value), str(pattern)):
-                self.set(ours, word, theirs)
-                return
+    def translate(self, recipe_key: str, config_key: str, words: Mapping[Any, Any], default: Any = None) -> None:
+        """Copies a value that has another name in ftcli. `words` maps patterns, such as adamw*, to those names.
+
+        A value that matches none is refused, or only warned about if the key changes just the optimisation.
+        """
+        value = self.get(config_key, default)
         if value is None:
             return
-        if not OPTIMISATION.match(ours):
-            self.refuse(theirs, f"{ours} like {value}", f"Write one of {', '.join(map(str, words))}.")
-        self.settle(Fate.UNSUPPORTED, f"{ours} has nothing like {value}, and keeps its default", theirs)
+        for pattern, word in words.items():
+            if fnmatchcase(str(value), str(pattern)):
+                self.set(recipe_key, word, config_key)
+                return
+        if not OPTIMISATION.match(recipe_key):
+            self.refuse(config_key, f"{recipe_key} like {value}", f"Write one of {', '.join(map(str, words))}.")
+        self.settle(Fate.UNSUPPORTED, f"{recipe_key} has nothing like {value}, and keeps its default", config_key)
 
     def settle(self, fate: Fate, detail: str, *patterns: str) -> None:
-        """For the keys that match, or are under one that does, and have no fate yet."""
+        """Gives a fate to the config's keys that have none yet, and match a pattern or are under a match."""
         for key, _ in self._unsettled(*patterns):
             self.fates[key] = fate, detail
 
@@ -182,7 +194,7 @@ class Conversion:
         self.settle(Fate.NOT_NEEDED, reason, *patterns)
 
     def only_as(self, values: Mapping[str, Any]) -> None:
-        """Settles the keys that have the value which ftcli always behaves as, and refuses another value."""
+        """Refuses a key unless it is absent or has the given value, which is how ftcli always trains."""
         for key, usual in values.items():
             if self.get(key, usual) != usual:
                 self.refuse(key, f"setting for that, and always trains as with {usual}")
@@ -202,18 +214,20 @@ class Conversion:
             self.differs(reason, patterns)
 
     def warn(self, key: str, difference: str) -> None:
-        """Records a difference that is inherent, to be printed."""
-        if (warning := f"{self.full_key(key)}: {difference}") not in self.warnings:
+        """Records a warning that ftcli does not train exactly as the other tool does with this key."""
+        warning = f"{self.full_key(key)}: {difference}"
+        if warning not in self.warnings:
             self.warnings.append(warning)
 
     def refuse(self, key: str, what: str, fix: str = "Remove that from the config to convert the rest.") -> NoReturn:
-        """Raises for something that ftcli does not have. No recipe would train the same thing."""
+        """Raises an InputError that ftcli has no `what`, which the config's `key` asks for."""
         raise InputError(f"{self.path}: {self.full_key(key)}: ftcli has no {what}.\n  {fix}")
 
     def refuse_any(self, methods: Mapping[str, str]) -> None:
-        """`methods` says what each key would switch on."""
-        for key in filter(self.get, methods):
-            self.refuse(key, methods[key])
+        """Refuses the config if any of these keys is on. `methods` names what each key would switch on."""
+        for key, method in methods.items():
+            if self.get(key):
+                self.refuse(key, method)
 
     def close(self) -> None:
         """Refuses the keys that have no fate and are switched on. Those that are off count as not needed.
@@ -233,16 +247,20 @@ class Conversion:
         return self.under(f"({stem}).{name}")
 
     def place(self, name: Any) -> str:
-        """A path is looked for from the working directory, and then from the config's folder and those above it.
+        """Returns the absolute path of a file or folder that the config names.
 
-        One that is found is made absolute. Anything else, such as a Hub id, stays as it is.
+        It is looked for from the working directory, and then from the config's folder and those above it. A name
+        that is not found, such as a Hub id, stays as it is.
         """
         path = os.path.expanduser(str(name))
-        folders = (Path.cwd(), *self.path.absolute().parents)
-        return next((os.path.abspath(folder / path) for folder in folders if (folder / path).exists()), path)
+        for folder in (Path.cwd(), *self.path.absolute().parents):
+            if (folder / path).exists():
+                return os.path.abspath(folder / path)
+        return path
 
 
 def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields the dotted key and the value of everything in a config that is not a section."""
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         value = dict(enumerate(value))
     if not (isinstance(value, dict) and value):
@@ -253,18 +271,21 @@ def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def names_in(value: Any) -> list[str]:
-    """A list, or text with commas."""
+    """Returns the names in a list, or in text with commas between them."""
     return [str(name).strip() for name in (value if isinstance(value, list) else str(value).split(","))]
 
 
 def literal(text: str) -> str:
-    """A column template that is just this text."""
+    """Returns a column template that renders as exactly this text, with its braces escaped."""
     pieces = template.split(text)
     return "".join(f"{{{template.LITERAL}{piece}}}" if index % 2 else piece for index, piece in enumerate(pieces))
 
 
-def renamed(format_string: str, columns: Mapping[str, str], others_are_columns: bool = False) -> str:
-    """Returns a Python format string as a column template. `columns` has the template for each of its fields."""
+def format_to_template(format_string: str, columns: Mapping[str, str], others_are_columns: bool = False) -> str:
+    """Returns a Python format string as a column template, or raises ValueError if it cannot be.
+
+    `columns` has the template for each field. With `others_are_columns`, any other field is the column of its name.
+    """
     converted = ""
     text = ""  # the parser breaks text at each doubled brace, and `literal` must see the braces together
     for before, name, layout, conversion in string.Formatter().parse(format_string):

@@ -1,4 +1,4 @@
-"""A config of LLaMA-Factory's, with the defaults of LLaMA-Factory 0.9.5. Its data sets are in dataset_info.json."""
+"""Converts a config of LLaMA-Factory's, with the defaults of 0.9.5. Its data sets are in dataset_info.json."""
 
 import json
 from pathlib import Path
@@ -72,6 +72,7 @@ def convert(c: Conversion) -> None:
 
 
 def _model(c: Conversion) -> None:
+    """Converts the base model, its quantisation and the adapter."""
     shared.convert_base_model(c, "model_name_or_path", "model_revision")
     convert_quantization(c, "quantization_method")
     kind = c.choice("finetuning_type", ("lora", "full"), "tuning", "lora")
@@ -83,7 +84,8 @@ def _model(c: Conversion) -> None:
         c.copy_if_on("adapter.dropout", "lora_dropout")
     c.not_needed("this trainer runs without dropout", "lora_dropout")
     c.copy("adapter.lora_plus", "loraplus_lr_ratio")
-    if folders := c.get("adapter_name_or_path"):
+    folders = c.get("adapter_name_or_path")
+    if folders:
         if "," in folders or c.get("create_new_adapter"):
             c.refuse("adapter_name_or_path", "stacking of adapters; export the first, and use that as the base model")
         c.copy_path("adapter.path", "adapter_name_or_path")
@@ -93,11 +95,8 @@ def _model(c: Conversion) -> None:
     c.copy("adapter.r", "lora_rank", 8)
     c.copy("adapter.alpha", "lora_alpha", 2 * c.recipe["adapter.r"])
     shared.convert_targets(c, "lora_target")
-    c.set(
-        "adapter.modules_to_save",
-        c.get("additional_target") and names_in(c.get("additional_target")),
-        "additional_target",
-    )
+    modules = c.get("additional_target")
+    c.set("adapter.modules_to_save", modules and names_in(modules), "additional_target")
     c.copy_if_on("adapter.dora", "use_dora")
     c.copy_if_on("adapter.rslora", "use_rslora")
 
@@ -114,6 +113,7 @@ def convert_quantization(c: Conversion, method: str) -> None:
 
 
 def _packing(c: Conversion, stage: str) -> None:
+    """Records how LLaMA-Factory packs rows, from which the batch size is worked out later."""
     key = "neat_packing" if c.get("neat_packing") else "packing"
     if stage in ("sft", "pt") and c.get(key, stage == "pt"):
         c.packing = Packing(key, splits_rows=stage == "pt")
@@ -126,6 +126,7 @@ def _packing(c: Conversion, stage: str) -> None:
 
 
 def _data(c: Conversion, stage: str) -> None:
+    """Converts the data sets and the keys that turn their rows into tokens."""
     names = names_in(c.get("dataset")) if c.get("dataset") else []
     train = [_given_source(c, names, stage)] if c.data else [_source(c, name, stage) for name in names]
     c.set("data.train", train or None, "dataset", "dataset_dir", "max_samples")
@@ -138,12 +139,18 @@ def _data(c: Conversion, stage: str) -> None:
     if c.get("tokenized_path") and Path(c.place(c.get("tokenized_path"))).exists():
         c.refuse("tokenized_path", "reader for stored tokens, which LLaMA-Factory trains on in place of dataset")
     c.not_needed("ftcli caches the tokens itself", "tokenized_path")
-    if added := c.get("add_special_tokens"):
+    added = c.get("add_special_tokens")
+    if added:
         c.set("preprocessing.new_special_tokens", names_in(added), "add_special_tokens", "resize_vocab")
     if stage == "pt":
         unused = "template enable_thinking default_system train_on_prompt mask_history"
         c.not_needed("raw text has no chat template, and is all trained", unused)
-        return
+    else:
+        _chat_template(c, train)
+
+
+def _chat_template(c: Conversion, train: list[dict[str, Any]]) -> None:
+    """Converts the chat template, which tokens are trained, and the default system message of the `train` sources."""
     c.warn("cutoff_len", "a longer row loses its end, where LLaMA-Factory shortens both prompt and answer")
     name = c.get("template")
     c.set("preprocessing.chat_template", {"chatml": "chatml_tools", "empty": "none"}.get(name), "template")
@@ -154,13 +161,15 @@ def _data(c: Conversion, stage: str) -> None:
         c.set("preprocessing.chat_template_args", {"enable_thinking": False})
     c.set_if_on("preprocessing.train_on", "last_answer", "mask_history")
     c.set_if_on("preprocessing.train_on", "everything", "train_on_prompt")  # wins if both are on
-    if system := c.get("default_system"):
+    system = c.get("default_system")
+    if system:
         if any(source.get("system") for source in train):
             c.refuse("default_system", "default for a blank in a system column", "Fill the column in, and remove this.")
         c.set("data.system", literal(system), "default_system")
 
 
 def _images(c: Conversion) -> None:
+    """Converts the size of images, and which parts of the vision encoder train."""
     frozen = "freeze_vision_tower", "freeze_multi_modal_projector"
     if not any(source.get("images") for source in c.recipe.get("data.train", ())):
         c.not_needed("the data has no images", "image_* media_dir crop_to_patches", *frozen)
@@ -168,11 +177,12 @@ def _images(c: Conversion) -> None:
     c.only_as({"media_dir": c.get("dataset_dir", "data")})
     c.copy("preprocessing.max_image_pixels", "image_max_pixels")
     is_tower_frozen, is_projector_frozen = (c.get(key, True) for key in frozen)
-    c.set(
-        "trainer.train_vision",
-        "tower" if not is_tower_frozen else None if is_projector_frozen else "projector",
-        *frozen,
-    )
+    trained = None
+    if not is_tower_frozen:
+        trained = "tower"
+    elif not is_projector_frozen:
+        trained = "projector"
+    c.set("trainer.train_vision", trained, *frozen)
     if is_projector_frozen and not is_tower_frozen:
         c.warn("freeze_multi_modal_projector", "the projector trains together with the vision tower")
 
@@ -202,6 +212,7 @@ def _given_source(c: Conversion, names: list[str], stage: str) -> dict[str, Any]
 
 
 def _source(c: Conversion, name: str, stage: str, is_train: bool = True) -> dict[str, Any]:
+    """Converts the data set of this name in dataset_info.json to a source of the recipe."""
     index, entry = _entry(c, name)
     listed = c.include(index, name, entry)
     if entry.get("columns", {}).keys() & {"videos", "audios"}:
@@ -210,14 +221,16 @@ def _source(c: Conversion, name: str, stage: str, is_train: bool = True) -> dict
         c.refuse("dataset", f"reward model for images, which {name} has")
     if "hf_hub_url" in entry:
         place = {"path": entry["hf_hub_url"], "name": entry.get("subset"), "split": entry.get("split")}
-        place["split"] = place["split"] or (None if is_train else "train")
+        if not place["split"]:  # LLaMA-Factory evaluates on the train split too
+            place["split"] = None if is_train else "train"
     elif "file_name" in entry and not entry.keys() & {"ms_hub_url", "om_hub_url", "script_url", "cloud_file_name"}:
         place = {"path": str(index.parent / entry["file_name"]), "split": entry.get("split")}
     else:
         c.refuse("dataset", f"reader for {name}, which is neither a file nor on the Hugging Face Hub")
     source = sources.locate(listed, place, is_train)[0] | _column_keys(entry, stage)
     source |= _chat_keys(listed, stage)
-    if count := entry.get("num_samples"):
+    count = entry.get("num_samples")
+    if count:
         source |= sources.resampled(listed, "num_samples", source, min(count, c.get("max_samples", count)))
     else:
         source |= sources.first_rows(source, c.get("max_samples"))

@@ -1,4 +1,4 @@
-"""A config of LLaMA-Factory's v1 trainer, which has keys and defaults of its own. A YAML file lists its data sets."""
+"""Converts a config of LLaMA-Factory's v1 trainer, which has other keys and defaults. A YAML file lists its data."""
 
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,12 @@ _NOT_NEEDED = {
 def convert(c: Conversion) -> None:
     """Fills in the recipe, or raises if the config is for a method that ftcli does not have."""
     entries = _entries(c)
-    has_pairs = any(entry.get("converter") == "pair" for entry in entries)
-    trainer = "reward" if c.get("model_class") == "cls" else "dpo" if has_pairs else "sft"
+    if c.get("model_class") == "cls":
+        trainer = "reward"
+    elif any(entry.get("converter") == "pair" for entry in entries):
+        trainer = "dpo"
+    else:
+        trainer = "sft"
     c.set("trainer.type", trainer, "model_class")
     c.set("data.train", [_source(c, entry) for entry in entries], "train_dataset")
     _model(c, trainer)
@@ -56,6 +60,7 @@ def convert(c: Conversion) -> None:
 
 
 def _model(c: Conversion, trainer: str) -> None:
+    """Converts the base model, its quantisation and the adapter."""
     shared.convert_base_model(c, "model")
     convert_quantization(c.under("quant_config"), "name")
     if not c.choice("peft_config.name", (None, "lora"), "tuning"):
@@ -91,10 +96,10 @@ def _source(c: Conversion, entry: Conversion) -> dict[str, Any]:
     keys = entry.get(THE_SECTION)
     source = sources.locate(entry, {"path": keys["path"], "split": keys.get("split")})[0]
     if converter == "alpaca":  # v1 reads a system column if the rows have it
-        seen = sources.look(c, source)
-        if seen is None:
+        survey = sources.try_survey(c, source)
+        if survey is None:
             entry.warn(THE_SECTION, "the rows cannot be read, so they are taken to have no column system")
-        source["system"] = "{system}" if seen and "system" in seen.samples else None
+        source["system"] = "{system}" if survey and "system" in survey.samples else None
     source |= _COLUMNS[converter]
     if converter == "sharegpt":
         entry.warn("converter", "a conversation is one row here, where v1 makes a row of each of its answers")

@@ -1,10 +1,10 @@
-"""A config of Ludwig's for a language model, with Ludwig's defaults. It names its columns, and not its data."""
+"""Converts a config of Ludwig's for a language model, with Ludwig's defaults. It names columns, but no data."""
 
 from typing import Any
 
 from ftcli.commands.init.convert import sources
 from ftcli.commands.init.convert import trainer_arguments as shared
-from ftcli.commands.init.convert.ledger import NULL, Conversion, literal, renamed
+from ftcli.commands.init.convert.ledger import NULL, Conversion, format_to_template, literal
 from ftcli.data.formats.detect import as_template
 from ftcli.errors import InputError
 
@@ -35,7 +35,8 @@ def convert(c: Conversion) -> None:
     """Fills in the recipe, or raises if the config is for a method that ftcli does not have."""
     if c.get("model_type") != "llm":
         c.refuse("model_type", "models but language models")
-    if (kind := c.get("trainer.type", "none")) == "none":
+    kind = c.get("trainer.type", "none")
+    if kind == "none":
         raise InputError(f"{c.path} does not train: it has no trainer.type.\n  Add trainer: {{type: finetune}}.")
     if kind not in ("finetune", "dpo", "orpo", "kto"):
         c.refuse("trainer.type", f"conversion for Ludwig's {kind} trainer")
@@ -47,7 +48,8 @@ def convert(c: Conversion) -> None:
     if kind != "finetune":
         c.set("trainer.loss", "orpo" if kind == "orpo" else None)
         c.translate("trainer.loss", "trainer.dpo_loss_type", {"sigmoid": "sigmoid", "ipo": "ipo"})
-        c.copy("trainer.beta", f"trainer.{kind}_beta" if c.get(f"trainer.{kind}_beta") else "trainer.beta")
+        beta = f"trainer.{kind}_beta"
+        c.copy("trainer.beta", beta if c.get(beta) else "trainer.beta")
         c.copy("trainer.label_smoothing", "trainer.dpo_label_smoothing")
         c.copy("trainer.good_weight", "trainer.desirable_weight")
         c.copy("trainer.bad_weight", "trainer.undesirable_weight")
@@ -56,6 +58,7 @@ def convert(c: Conversion) -> None:
 
 
 def _model(c: Conversion, kind: str) -> None:
+    """Converts the base model, its quantisation and the adapter."""
     shared.convert_base_model(c, "base_model")
     if c.get("quantization") is not None:
         c.translate("base_model.quantization", "quantization.bits", {4: "nf4", 8: "int8"}, 4)
@@ -77,18 +80,19 @@ def _model(c: Conversion, kind: str) -> None:
 
 
 def _columns(c: Conversion, kind: str) -> None:
+    """Converts the input and output features and the prompt to column keys, and then any data that is given."""
     features = [*c.get("input_features", []), *c.get("output_features", [])]
     if len(features) != 2 or any(feature.get("type") not in ("text", "category") for feature in features):
         c.refuse("input_features", "features but one text in and one text out")
-    asked, answer = (str(as_template(feature.get("column") or feature["name"])) for feature in features)
+    question, answer = (str(as_template(feature.get("column") or feature["name"])) for feature in features)
     text = c.get("prompt.template", _TASK_PROMPT if c.get("prompt.task") else "{__sample__}")
-    prompt = renamed(
-        text, {"__sample__": asked, "__task__": literal(c.get("prompt.task", ""))}, others_are_columns=True
+    prompt = format_to_template(
+        text, {"__sample__": question, "__task__": literal(c.get("prompt.task", ""))}, others_are_columns=True
     )
     c.set("data.prompt", prompt, "prompt.template", "prompt.task")
     c.under("input_features.0").set("data.prompt", None, "name", "type", "column")
-    ours = "data.chosen" if kind in ("dpo", "orpo") else "data.completion"
-    c.under("output_features.0").set(ours, answer, "name", "type", "column")
+    answer_key = "data.chosen" if kind in ("dpo", "orpo") else "data.completion"
+    c.under("output_features.0").set(answer_key, answer, "name", "type", "column")
     if kind in ("dpo", "orpo"):
         c.set("data.rejected", as_template(c.get("trainer.rejected_column", "rejected")), "trainer.rejected_column")
     if kind == "kto":
@@ -103,9 +107,10 @@ def _columns(c: Conversion, kind: str) -> None:
 def _rows(c: Conversion) -> None:
     """Converts Ludwig's sampling of the rows, and then its split."""
     source = sources.locate(c, {})[0]
-    if size := c.get("preprocessing.sample_size"):
-        source["limit"] = size
-    elif (ratio := c.get("preprocessing.sample_ratio", 1)) < 1:
+    ratio = c.get("preprocessing.sample_ratio", 1)
+    if c.get("preprocessing.sample_size"):
+        source["limit"] = c.get("preprocessing.sample_size")
+    elif ratio < 1:
         source["limit"] = max(1, round(ratio * sources.row_count(c, "preprocessing.sample_ratio", source)))
     c.set("data.train", [source], "preprocessing.sample_size", "preprocessing.sample_ratio")
     _split(c.under("preprocessing.split"), source)
@@ -156,6 +161,7 @@ def _length(trainer: Conversion) -> None:
 
 
 def _optimizer(c: Conversion) -> None:
+    """Converts the optimizer, its schedule and clipping."""
     c.translate("optimizer.type", "trainer.optimizer.type", _OPTIMIZERS)
     if c.get("trainer.learning_rate") != "auto":
         c.copy("optimizer.learning_rate", "trainer.learning_rate", 1e-3)

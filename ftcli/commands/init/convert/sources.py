@@ -1,11 +1,11 @@
-"""A config's data sets as sources of the recipe: where their rows are, which are taken, and what they hold."""
+"""Converts a config's data sets to sources of the recipe: where their rows are, and which are taken."""
 
 import os
 import re
 from typing import Any
 
 from ftcli.commands.init.convert.ledger import THE_SECTION, Conversion
-from ftcli.commands.init.survey import TASKS, Survey, survey
+from ftcli.commands.init.survey import TASKS, Survey, survey_source
 from ftcli.data.formats.messages import ROLES
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.records import DataError
@@ -20,17 +20,23 @@ _LEADING_ROWS = re.compile(r"train\[0?:(\d+)(%?)\]")
 
 
 def locate(c: Conversion, entry: dict[str, Any], is_train: bool = True) -> list[dict[str, Any]]:
-    """Returns a source for each file of a data set. `entry` has the PLACE_KEYS; the command line overrules it."""
+    """Returns a source of the recipe for each file of a data set. `entry` has the PLACE_KEYS.
+
+    Data from the command line takes the place of a training set.
+    """
     if c.data and is_train:
         return [{"path": c.data.path} | c.data.model_dump(mode="json", exclude_defaults=True)]
     files = entry.get("data_files") or []
     if isinstance(files, dict):
         c.refuse("data_files", "files by split", "List the files of the split that you want.")
-    paths = [_file(c, entry, file) for file in ([files] if isinstance(files, str) else files)]
+    if isinstance(files, str):
+        files = [files]
+    paths = [_file(c, entry, file) for file in files]
     split = entry.get("split")
     if not paths:
         path = c.place(entry["path"])
-        if not os.path.isabs(path) and "://" not in path and not path.endswith((".json", ".jsonl", ".parquet", ".csv")):
+        is_file_name = path.endswith((".json", ".jsonl", ".parquet", ".csv"))
+        if not (os.path.isabs(path) or "://" in path or is_file_name):  # so it is on the Hub
             return [{"path": path, "config": entry.get("name"), "split": split, "revision": entry.get("revision")}]
         if entry.get("name"):
             c.refuse("name", "configurations of a local data set", "Give that configuration's files.")
@@ -44,7 +50,7 @@ def locate(c: Conversion, entry: dict[str, Any], is_train: bool = True) -> list[
     if not leading or len(located) > 1:
         c.refuse("split", f"split {split} of these files", "Write train, or for a single file train[:N].")
     count = int(leading[1])
-    if leading[2]:
+    if leading[2]:  # a percentage
         count = round(count * row_count(c, "split", located[0]) / 100)
     return [located[0] | {"first": count}]
 
@@ -53,7 +59,8 @@ def _file(c: Conversion, entry: dict[str, Any], name: str) -> str:
     """Returns where one of the `data_files` is: on this machine for a reader such as json, or else in the data set."""
     if entry["path"] in _READERS or os.path.isabs(c.place(name)):
         return c.place(name)
-    if os.path.isabs(folder := c.place(entry["path"])):
+    folder = c.place(entry["path"])
+    if os.path.isabs(folder):
         return f"{folder}/{name}"
     revision = f"@{entry['revision']}" if entry.get("revision") else ""
     return f"hf://datasets/{entry['path']}{revision}/{name}"
@@ -63,21 +70,21 @@ def _as_source(source: dict[str, Any]) -> Source:
     return Source.model_validate({key: value for key, value in source.items() if value is not None})
 
 
-def look(c: Conversion, source: dict[str, Any]) -> Survey | None:
-    """Reads the first rows of a source. Returns None if they cannot be read."""
+def try_survey(c: Conversion, source: dict[str, Any]) -> Survey | None:
+    """Returns a survey of a source's first rows. Returns None if they cannot be read, or are a remote stream."""
     if c.streams and not os.path.isabs(source["path"]):
         return None
     try:
-        return survey(_as_source(source), {})
+        return survey_source(_as_source(source), {})
     except FtcliError:
         return None
 
 
 def fits(c: Conversion, source: dict[str, Any]) -> bool:
-    """Says whether the source's column keys can read its rows."""
-    seen = look(c, source)
+    """Returns whether the source's column keys can read its rows."""
+    survey = try_survey(c, source)
     columns = {key: value for key, value in source.items() if key in Columns.model_fields}
-    return bool(seen and seen.data_format(columns, TASKS[c.recipe["trainer.type"]]))
+    return bool(survey and survey.data_format(columns, TASKS[c.recipe["trainer.type"]]))
 
 
 def row_count(c: Conversion, key: str, source: dict[str, Any]) -> int:
@@ -91,8 +98,10 @@ def row_count(c: Conversion, key: str, source: dict[str, Any]) -> int:
 
 
 def first_rows(source: dict[str, Any], count: int | None) -> dict[str, Any]:
-    """Returns the key that keeps at most `count` rows from the start of a source."""
-    return {} if count is None else {"first": min(count, source.get("first", count))}
+    """Returns the source's `first` key that keeps at most `count` rows, or no key if `count` is None."""
+    if count is None:
+        return {}
+    return {"first": min(count, source.get("first", count))}
 
 
 def resampled(c: Conversion, key: str, source: dict[str, Any], count: int) -> dict[str, Any]:
@@ -106,16 +115,16 @@ def require_no_other_columns(c: Conversion, source: dict[str, Any], *found_there
 
     `found_there` has the parts of a row that the tool finds by name too.
     """
-    seen = look(c, source) if os.path.isabs(source["path"]) else None
-    if seen is None:
+    survey = try_survey(c, source) if os.path.isabs(source["path"]) else None
+    if survey is None:
         return
     try:
-        found = RecordParser(seen.source, TASKS[c.recipe["trainer.type"]]).data_format(seen.records[0])
+        found = RecordParser(survey.source, TASKS[c.recipe["trainer.type"]]).data_format(survey.records[0])
     except DataError:  # which checking the recipe reports
         return
     for part in ("system", "tools", "history", "material", "template_args"):
         column = str(getattr(found, part)).strip("{}")
-        if part not in found_there and not source.get(part) and column in seen.samples:
+        if part not in found_there and not source.get(part) and column in survey.samples:
             fix = "Remove the column from the rows, or name it in the config."
             c.refuse(THE_SECTION, f"way to leave out the column {column}, which the tool does not read", fix)
 
@@ -124,7 +133,8 @@ def unusual_roles(names: dict[str, list[str]]) -> dict[str, list[str]] | None:
     """Returns the recipe's `roles`: of each role's names, those that would otherwise mean something else."""
     unusual = {}
     for role, listed in names.items():
-        if others := [name for name in listed if ROLES.get(name.lower()) != ROLES[role]]:
+        others = [name for name in listed if ROLES.get(name.lower()) != ROLES[role]]
+        if others:
             unusual[role] = others
     return unusual or None
 

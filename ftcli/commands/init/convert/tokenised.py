@@ -1,4 +1,4 @@
-"""The keys whose meaning depends on the model's tokenizer: packing, and the special tokens."""
+"""Converts the keys whose meaning depends on the model's tokenizer: packing, and the special tokens."""
 
 import bisect
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from ftcli.recipe.schema import Recipe
 _ROWS_PACKED = 20_000  # to measure how full the sequences get
 
 
-def convert_packing(c: Conversion, recipe: Recipe | None, to: Observer) -> None:
+def convert_packing(c: Conversion, recipe: Recipe | None, observer: Observer) -> None:
     """Turns the batch size from packed sequences into the rows that they hold. `recipe` is None if it is not valid."""
     if c.packing is None:
         return
@@ -22,7 +22,7 @@ def convert_packing(c: Conversion, recipe: Recipe | None, to: Observer) -> None:
         obstacle = "that would download all of a stream"
     else:
         try:
-            _measure(c, c.packing, recipe, to)
+            _measure(c, c.packing, recipe, observer)
             return
         except FtcliError as error:
             obstacle = first_line(error).rstrip(".")
@@ -31,10 +31,11 @@ def convert_packing(c: Conversion, recipe: Recipe | None, to: Observer) -> None:
     c.warn(c.packing.key, f"{cause}. They cannot be counted: {obstacle}. Mend that and convert again, or raise it")
 
 
-def _measure(c: Conversion, packing: Packing, recipe: Recipe, to: Observer) -> None:
+def _measure(c: Conversion, packing: Packing, recipe: Recipe, observer: Observer) -> None:
+    """Tokenises the data, and sets the batch size to the rows that the tool's packed sequences would hold."""
     from ftcli.build.data import prepare
 
-    _, data = prepare(recipe, to)
+    _, data = prepare(recipe, observer)
     lengths = data.preview.column("longest")[data.preview.used][data.order.rows_in(0)]
     length = c.recipe.get("preprocessing.global_max_sequence_length")
     if length is None:
@@ -42,23 +43,26 @@ def _measure(c: Conversion, packing: Packing, recipe: Recipe, to: Observer) -> N
     if packing.splits_rows:
         rows = length / lengths.mean()
     else:
-        rows = rows_per_bin(lengths.tolist(), length * packing.joined, packing.most_rows) / packing.joined
+        rows = rows_per_bin(lengths.tolist(), length * packing.joined, packing.max_rows) / packing.joined
     c.recipe["trainer.batch_size"] = max(1, round(float(rows) * recipe.trainer.batch_size))
     held = f"a sequence of {length:,} tokens holds {rows:,.1f} rows, at {lengths.mean():,.0f} tokens a row"
     c.arithmetic.append(f"With {packing.key}, {held}; trainer.batch_size counts the rows")
-    to.note(f"{packing.key}: {recipe.trainer.batch_size} packed sequences are {c.recipe['trainer.batch_size']} rows")
+    observer.note(
+        f"{packing.key}: {recipe.trainer.batch_size} packed sequences are {c.recipe['trainer.batch_size']} rows"
+    )
 
 
-def rows_per_bin(lengths: Sequence[int], capacity: int, most_rows: int | None) -> float:
+def rows_per_bin(lengths: Sequence[int], capacity: int, max_rows: int | None) -> float:
     """Returns the mean number of whole rows in a bin, when each row goes where it fits best, the longest first."""
     ordered = sorted(lengths, reverse=True)
     open_bins: list[tuple[int, int]] = []  # the free tokens and the rows of each, sorted
     closed = 0
     for step in range(_ROWS_PACKED):
+        # Evenly spaced quantiles of the lengths stand in for all the rows.
         length = ordered[(2 * step + 1) * len(ordered) // (2 * _ROWS_PACKED)]
         index = bisect.bisect_left(open_bins, (length, 0))
         free, rows = open_bins.pop(index) if index < len(open_bins) else (capacity, 0)
-        if rows + 1 == most_rows:
+        if rows + 1 == max_rows:
             closed += 1
         else:
             bisect.insort(open_bins, (free - length, rows + 1))
@@ -73,7 +77,9 @@ def check_special_tokens(c: Conversion, recipe: Recipe | None) -> None:
     for key, token in c.special_tokens.items():
         if usual is None:
             c.warn(key, f"the tokenizer's is used, and it cannot be opened to check that this is {token}")
-        elif token not in (known := usual[key.rpartition(".")[2]]):
+            continue
+        known = usual[key.rpartition(".")[2]]
+        if token not in known:
             fix = f"Remove that to train with {known[0]}, or save the tokenizer with {token} beside the model."
             c.refuse(key, f"setting that changes the tokenizer's token to {token}", fix)
 

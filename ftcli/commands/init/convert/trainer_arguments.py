@@ -1,4 +1,4 @@
-"""What TRL, Axolotl and LLaMA-Factory share: the arguments of transformers' Trainer, with its defaults."""
+"""Converts what TRL, Axolotl and LLaMA-Factory share: the arguments of transformers' Trainer, with its defaults."""
 
 import json
 import math
@@ -94,14 +94,19 @@ def convert_load_in_bits(c: Conversion) -> None:
 
 
 def convert_length(c: Conversion, batch: str, epochs: str, default_batch: int, default_epochs: float) -> None:
-    """`batch` and `epochs` are the tool's names for the rows on each device and the passes over the data."""
+    """Converts the batch size, the length of the run and the seed.
+
+    `batch` and `epochs` are the tool's keys for the rows on each device and the passes over the data.
+    """
     rows = int(c.get(batch, default_batch))
     accumulation = int(c.get("gradient_accumulation_steps", 1))
     sharing = math.prod(int(c.get(key, 1)) for key in _SHARING_ROWS.split())
     batches = max(1, c.devices // sharing)
     c.set("trainer.batch_size", rows * accumulation * batches, batch, "gradient_accumulation_steps")
-    devices = f"{batches} {'group' if sharing > 1 else 'device'}{'s' * (batches > 1)}"
-    c.arithmetic.append(f"A step is {rows} x {accumulation} accumulated x {devices}; --devices sets the last")
+    unit = "group" if sharing > 1 else "device"
+    if batches > 1:
+        unit += "s"
+    c.arithmetic.append(f"A step is {rows} x {accumulation} accumulated x {batches} {unit}; --devices sets the last")
     if int(c.get("max_steps", -1)) > 0:
         c.set("trainer.max_steps", c.get("max_steps"), "max_steps", epochs)
     else:
@@ -110,7 +115,7 @@ def convert_length(c: Conversion, batch: str, epochs: str, default_batch: int, d
 
 
 def convert_optimizer(c: Conversion, name: str, schedule: str, default_schedule: str, default_rate: Any) -> None:
-    """`name` and `schedule` are the tool's keys for those."""
+    """Converts the optimizer, its schedule and clipping. `name` and `schedule` are the tool's keys for those."""
     c.translate("optimizer.type", name, _OPTIMIZERS)
     c.copy("optimizer.learning_rate", "learning_rate", default_rate)
     c.translate("optimizer.schedule", schedule, _SCHEDULES, default_schedule)
@@ -120,7 +125,8 @@ def convert_optimizer(c: Conversion, name: str, schedule: str, default_schedule:
     else:
         c.set("optimizer.warmup", c.get("warmup_steps") or c.get("warmup_ratio") or 0, "warmup_steps", "warmup_ratio")
     c.copy_if_on("optimizer.weight_decay", "weight_decay")
-    if (norm := c.get("max_grad_norm")) is not None:
+    norm = c.get("max_grad_norm")
+    if norm is not None:
         c.set("optimizer.max_grad_norm", norm if float(norm) > 0 else NULL, "max_grad_norm")
     if c.get("adam_beta1") is not None or c.get("adam_beta2") is not None:
         c.set("optimizer.betas", [c.get("adam_beta1", 0.9), c.get("adam_beta2", 0.999)], "adam_beta1", "adam_beta2")
@@ -128,19 +134,24 @@ def convert_optimizer(c: Conversion, name: str, schedule: str, default_schedule:
 
 
 def convert_precision(c: Conversion) -> None:
-    """Unless the config chooses, ftcli does."""
-    bf16, fp16 = c.get("bf16"), c.get("fp16")
-    chosen = "bf16" if bf16 is True else "fp16" if fp16 is True and not bf16 else "fp32" if bf16 is False else None
-    c.set("trainer.precision", chosen, "bf16", "fp16")
-    if chosen == "fp32" and c.get("tf32") is True:
+    """Converts the precision and torch_compile. If the config chooses no precision, ftcli does."""
+    precision = None
+    if c.get("bf16") is True:
+        precision = "bf16"
+    elif c.get("fp16") is True and not c.get("bf16"):
+        precision = "fp16"
+    elif c.get("bf16") is False:
+        precision = "fp32"
+    c.set("trainer.precision", precision, "bf16", "fp16")
+    if precision == "fp32" and c.get("tf32") is True:
         c.copy("trainer.tf32", "tf32")
     c.not_needed("it matters in fp32 alone", "tf32")
     c.set("engine.compile", c.get("torch_compile") is True or None, "torch_compile")
 
 
 def convert_intervals(c: Conversion) -> None:
-    """Of evaluations and checkpoints, and keeping the best."""
-    for ours, kind, strategies in (
+    """Converts how often the run evaluates and saves, which checkpoints it keeps, and early stopping."""
+    for recipe_key, kind, strategies in (
         ("trainer.eval_every", "eval", ("eval_strategy", "evaluation_strategy")),
         ("trainer.save_every", "save", ("save_strategy",)),
     ):
@@ -149,9 +160,10 @@ def convert_intervals(c: Conversion) -> None:
         if kind == "eval" and "data.eval" not in c.recipe:
             c.not_needed("there are no rows to evaluate on", *keys)
         elif strategy == "no" or c.get(strategies[0]) is False:  # which is how YAML reads no
-            c.set(ours, NULL if kind == "save" else None, *keys)
+            c.set(recipe_key, NULL if kind == "save" else None, *keys)
         else:
-            c.set(ours, _interval(c, c.get(keys[0]), c.get(keys[1], int(strategy == "epoch"))), *keys)
+            per_epoch = c.get(f"{kind}s_per_epoch", int(strategy == "epoch"))
+            c.set(recipe_key, _interval(c, c.get(f"{kind}_steps"), per_epoch), *keys)
     c.copy("trainer.keep_checkpoints", "save_total_limit")
     wants_best = c.get("load_best_model_at_end") or c.get("early_stopping_patience") or c.get("early_stopping_steps")
     if wants_best and "trainer.eval_every" in c.recipe:
@@ -162,7 +174,7 @@ def convert_intervals(c: Conversion) -> None:
 
 
 def _interval(c: Conversion, steps: Any, per_epoch: Any) -> int | str | None:
-    """A number of steps below 1 is a share of the run."""
+    """Returns an interval as the recipe writes it. A number of `steps` below 1 is a share of the run."""
     if not steps:
         return f"{1 / per_epoch:.4g} epochs" if per_epoch else None
     if steps >= 1:
@@ -173,7 +185,7 @@ def _interval(c: Conversion, steps: Any, per_epoch: Any) -> int | str | None:
 
 
 def convert_engine(c: Conversion) -> None:
-    """DeepSpeed's own config is read for its stage and offloading."""
+    """Converts the choice of FSDP or DeepSpeed, with its offloading. FSDP wins if the config has both."""
     if c.get("fsdp") or c.get("fsdp_config") or c.get("fsdp_version"):
         c.set("engine.type", "fsdp", "fsdp", "fsdp_version")
         for key in filter(c.get, ("fsdp_config.offload_params", "fsdp_config.fsdp_offload_params")):
@@ -184,7 +196,10 @@ def convert_engine(c: Conversion) -> None:
 
 
 def convert_deepspeed(c: Conversion, key: str) -> None:
-    """From the file at `key`; or if that is not here, from its name, such as zero2.json."""
+    """Converts the ZeRO stage and the offloading of the DeepSpeed config that `key` holds or names.
+
+    If it names a file that is not here, the stage comes from the name, such as zero2.json.
+    """
     value = c.get(key)
     named = re.search(r"z(?:ero)?_?([0-3])", str(value))
     zero: dict[str, Any] = c.get(f"{key}.zero_optimization", {"stage": int(named[1]) if named else 3})
@@ -193,11 +208,14 @@ def convert_deepspeed(c: Conversion, key: str) -> None:
     c.set("engine.type", "deepspeed" if zero.get("stage") else "ddp", key)
     c.set("engine.zero_stage", zero.get("stage") or None)
     offloaded = [name for name in ("param", "optimizer") if zero.get(f"offload_{name}", {}).get("device") == "cpu"]
-    c.set("engine.offload", "all" if "param" in offloaded else "optimizer" if offloaded else None)
+    if "param" in offloaded:
+        c.set("engine.offload", "all")
+    elif offloaded:
+        c.set("engine.offload", "optimizer")
 
 
 def convert_the_rest(c: Conversion) -> None:
-    """Where the run and its logs go, and the keys that ftcli has no need of."""
+    """Converts the trackers, and settles the Trainer's keys that ftcli does not need or lacks. Call it last."""
     named = [name for name in names_in(c.get("report_to", "none")) if name != "none"]
     if set(named) <= set(Tracker):
         c.set("trackers", [*c.recipe.get("trackers", []), *named] or None, "report_to")
@@ -209,7 +227,7 @@ def convert_the_rest(c: Conversion) -> None:
 
 
 def convert_targets(c: Conversion, key: str, default: list[str] | None = None) -> None:
-    """The layers that LoRA adapts."""
+    """Converts the list of layers that LoRA adapts, which the config has at `key`."""
     value = c.get(key, default)
     if value is None or value in ("all", "all-linear", ["all-linear"]):
         c.set("adapter.target_modules", None, key)

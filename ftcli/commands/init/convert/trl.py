@@ -1,4 +1,4 @@
-"""A config of TRL's command line, with the defaults of TRL 1.20. It does not say which trainer it is for."""
+"""Converts a config of TRL's command line, with the defaults of TRL 1.20. It does not name its trainer."""
 
 import re
 from typing import Any
@@ -41,7 +41,7 @@ _NOT_NEEDED = {
 
 
 def convert(c: Conversion, trainer: str | None) -> None:
-    """Fills in the recipe. `trainer` is what the command line gives."""
+    """Fills in the recipe. `trainer` is what the command line gives; without it, the trainer is guessed."""
     trainer = trainer or _guessed_trainer(c)
     c.devices = int(c.get("num_processes", c.devices))
     c.set("trainer.type", trainer)
@@ -70,6 +70,7 @@ def convert(c: Conversion, trainer: str | None) -> None:
 
 
 def _guessed_trainer(c: Conversion) -> str:
+    """Guesses the trainer from the config's file name, or else from its keys, and warns of that."""
     words = re.findall("[a-z]+", c.path.stem.lower())
     for name in {"rloo", "ppo", "cpo", "orpo", "prm", "xpo"}.intersection(words):
         c.refuse("its name", f"conversion for TRL's {name} trainer")
@@ -80,6 +81,7 @@ def _guessed_trainer(c: Conversion) -> str:
 
 
 def _model(c: Conversion, trainer: str) -> None:
+    """Converts the base model, its quantisation and the adapter."""
     shared.convert_base_model(c, "model_name_or_path", "model_revision")
     shared.convert_load_in_bits(c)
     c.translate("base_model.quantization", "bnb_4bit_quant_type", {"nf4": None})
@@ -104,15 +106,16 @@ def _model(c: Conversion, trainer: str) -> None:
 
 
 def _data(c: Conversion, trainer: str) -> None:
+    """Converts the data sets and the order of their rows."""
     c.streams = bool(c.get("streaming") or c.get("dataset_streaming"))
-    script_keys = ("dataset_name", "dataset_config", "dataset_train_split", "dataset_test_split")
+    train_keys = ("dataset_name", "dataset_config", "dataset_train_split")
     if c.get("datasets"):
         c.set("data.train", _mixture(c))
         c.copy("data.eval", "test_split_size")
-        c.not_needed("TRL reads datasets in its place", *script_keys)
+        c.not_needed("TRL reads datasets in its place", *train_keys, "dataset_test_split")
     elif c.get("dataset_name") or c.data:
         place = {"path": c.get("dataset_name"), "name": c.get("dataset_config"), "split": c.get("dataset_train_split")}
-        c.set("data.train", sources.locate(c.under("dataset_name"), place), *script_keys[:3])
+        c.set("data.train", sources.locate(c.under("dataset_name"), place), *train_keys)
         if c.get("dataset_name") and c.get("eval_strategy") not in (None, False, "no"):
             place["split"] = c.get("dataset_test_split", "test")
             evaluated = sources.locate(c.under("dataset_test_split"), place, is_train=False)
@@ -156,7 +159,8 @@ def _text(c: Conversion, trainer: str) -> None:
     """Converts the keys that turn a row into tokens."""
     length = c.nullable("max_length", None if trainer == "grpo" else 1024)
     c.set("preprocessing.global_max_sequence_length", length, "max_length")
-    c.set("preprocessing.overflow", "drop" if trainer == "reward" else None)
+    if trainer == "reward":
+        c.set("preprocessing.overflow", "drop")
     c.translate("preprocessing.overflow", "truncation_mode", {"keep_start": None, "keep_end": "truncate_prompt"})
     if c.get("truncation_mode") == "keep_end":
         c.warn("truncation_mode", "a longer row loses the start of its prompt's text, and keeps the template's")
@@ -175,26 +179,35 @@ def _text(c: Conversion, trainer: str) -> None:
 
 
 def _what_is_trained(c: Conversion, trainer: str, source: dict[str, Any]) -> None:
-    """Looks at the rows, since TRL goes by their format. Text gets no template, and a conversation is all trained."""
-    keys = ("assistant_only_loss", "completion_only_loss", "dataset_text_field")
-    c.set("preprocessing.train_on", None, *keys[:2])
-    c.set("data.text", None, keys[2])
-    if seen := sources.look(c, source):
-        fields = seen.records[0].fields
+    """Converts which tokens are trained. TRL decides that by the rows' format, so the rows are read.
+
+    Text gets no chat template, and a whole conversation is all trained.
+    """
+    c.set("preprocessing.train_on", None, "assistant_only_loss", "completion_only_loss")
+    c.set("data.text", None, "dataset_text_field")
+    survey = sources.try_survey(c, source)
+    if survey:
+        fields = survey.records[0].fields
         read = [fields.get(name) for name in ("messages", "conversations", "prompt", "completion", "chosen")]
         is_chat = any(map(holds_messages, read))
         has_prompt = "prompt" in fields or not (is_chat or c.get("dataset_text_field", "text") in fields)
     else:
         is_chat = not c.get("dataset_text_field")
         has_prompt = trainer != "sft" or c.get("completion_only_loss") is not None
-        guess = "raw text" if not is_chat else "a prompt and a completion" if has_prompt else "whole conversations"
+        if not is_chat:
+            guess = "raw text"
+        elif has_prompt:
+            guess = "a prompt and a completion"
+        else:
+            guess = "whole conversations"
         cause = f"the rows cannot be read, and their format decides what TRL trains. They are taken to be {guess}"
         c.warn(source["path"], f"{cause}; convert again where they can be read")
     is_text = trainer == "sft" and not is_chat and not has_prompt
     splits_rows = c.packing is not None and c.packing.splits_rows
     if is_text:
         c.set("data.text", as_template(c.get("dataset_text_field", "text")))
-        c.set("preprocessing.split_documents", None if splits_rows else False)
+        if not splits_rows:
+            c.set("preprocessing.split_documents", False)
         return
     sources.require_no_other_columns(c.under("dataset"), source, "tools", "template_args", "material", "history")
     if splits_rows:
@@ -207,6 +220,7 @@ def _what_is_trained(c: Conversion, trainer: str, source: dict[str, Any]) -> Non
 
 
 def _method(c: Conversion, trainer: str) -> None:
+    """Converts the keys that only this trainer has."""
     if trainer == "sft":
         c.choice("loss_type", (None, "nll", "chunked_nll"), "loss")
     if trainer in ("sft", "kto"):
@@ -232,7 +246,7 @@ def _method(c: Conversion, trainer: str) -> None:
 
 
 def convert_dpo_loss(c: Conversion, key: str, weights: str) -> None:
-    """Converts a single loss, which may be in a list."""
+    """Converts dpo's loss at `key`, which may be in a list. Several losses, or `weights` but [1], are refused."""
     c.only_as({weights: [1]})
     names = names_in(c.get(key, "sigmoid"))
     if len(names) > 1 or names[0] not in _DPO_LOSSES:
