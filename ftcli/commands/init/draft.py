@@ -108,8 +108,10 @@ def _lines(
             yield _commented("  on_policy: 1", "the rows have no answers")
     if trainer == "grpo":
         rewards = flags.rewards or [_reward(survey, columns)]
-        yield f"  rewards: [{', '.join(_place(reward, path) if '.py' in reward else reward for reward in rewards)}]"
-    yield _commented(f"  epochs: {3 if survey.count < 1000 else 1}", "passes over the data")
+        written = [_place(reward, path) if ".py" in reward else reward for reward in rewards]
+        yield f"  rewards: [{', '.join(written)}]"
+    epochs = 3 if survey.count < 1000 else 1
+    yield _commented(f"  epochs: {epochs}", "passes over the data")
     yield _commented("  batch_size: 16", "rows in a step; it does not set memory use")
     if nvidia_gpus():
         yield _commented("engine: {device: cuda}", "an error, not a slow run, if the GPU cannot be used")
@@ -131,7 +133,8 @@ def _check(flags: InitFlags) -> None:
 
 def _name(source: Source) -> str:
     """Returns a name for the recipe: tickets for tickets.csv, and also for tickets/train.csv."""
-    *_, folder, name = ["", *Path(source.path if source.is_local else source.name).parts]
+    path = Path(source.path if source.is_local else source.name)
+    *_, folder, name = ["", *path.parts]
     stem = name.partition(".")[0]
     if stem in ("train", "") or "*" in stem:
         stem = folder
@@ -144,13 +147,15 @@ def _may_take_images(flags: InitFlags, earlier: EarlierRun | None) -> bool:
         return False
     if earlier:
         return earlier.has_images
-    config = open_config(flags.base_model) if flags.base_model else None
+    if not flags.base_model:  # the default will be one that does
+        return True
+    config = open_config(flags.base_model)
     return config is None or "vision_config" in config.sub_configs
 
 
 def _model_lines(name: str | None, has_images: bool, path: Path) -> Iterator[str]:
     """Yields the base_model and adapter lines. Without a `name`, the model is a small default."""
-    has_experts, quantization = _traits(name) if name else (False, None)
+    has_experts, quantization = _traits(name)
     if not name:
         default = SMALL_VISION_MODEL if has_images else SMALL_MODEL
         yield _commented(f"base_model: {_place(default, path)}", "small, for a laptop")
@@ -183,12 +188,12 @@ def _mapping(key: str, place: str, options: dict[str, Any]) -> str:
     return f"{{{key}: {place}, {', '.join(pairs)}}}"
 
 
-def _traits(name: str) -> tuple[bool, str | None]:
+def _traits(name: str | None) -> tuple[bool, str | None]:
     """Returns whether the model has routed experts, and its stored quantisation if ftcli can train in that."""
     from ftcli.model.quantised import SETTINGS, stored_as
     from ftcli.model.structure import expert_count
 
-    config = open_config(name)
+    config = open_config(name) if name else None
     if config is None:
         return False, None
     stored = stored_as(config)
@@ -205,9 +210,10 @@ def _data_lines(survey: Survey, trainer: str, columns: dict[str, str], path: Pat
     yield "data:"
     yield _commented(f"  train: {_source(survey, path)}", about)
     split = _evaluation_split(survey, columns, TASKS[trainer])
-    if split:
-        limit = {"limit": _MAX_EVAL_ROWS} if split.count > _MAX_EVAL_ROWS else {}
-        yield f"  eval: {_source(split, path, **limit)}"
+    if split and split.count > _MAX_EVAL_ROWS:
+        yield f"  eval: {_source(split, path, limit=_MAX_EVAL_ROWS)}"
+    elif split:
+        yield f"  eval: {_source(split, path)}"
     elif survey.count >= 10:
         yield _commented(f"  eval: {_hold_out(survey.count)}", "held out, to compare before and after")
     if repeats_images(survey.records):
@@ -215,7 +221,9 @@ def _data_lines(survey: Survey, trainer: str, columns: dict[str, str], path: Pat
     for name in Columns.model_fields:
         if name in columns:
             line = f"  {name}: {json.dumps(columns[name], ensure_ascii=False)}"
-            yield _commented(line, "a template: text, with columns in braces") if name == "prompt" else line
+            if name == "prompt":
+                line = _commented(line, "a template: text, with columns in braces")
+            yield line
 
 
 def _hold_out(rows: int) -> float:
@@ -267,7 +275,9 @@ def _source(survey: Survey, recipe: Path, **more: int) -> str:
 def relative_place(name: str, recipe: Path) -> str:
     """Returns a path as the recipe writes it: relative to its folder, or absolute if it is far from there."""
     relative = os.path.relpath(name, recipe.absolute().parent)
-    return os.path.abspath(name) if relative.startswith("../../") else relative
+    if relative.startswith("../../"):
+        return os.path.abspath(name)
+    return relative
 
 
 def _place(name: str, recipe: Path) -> str:
@@ -275,7 +285,9 @@ def _place(name: str, recipe: Path) -> str:
     if os.path.isabs(name) or ".py:" in name or os.path.exists(name):
         name = relative_place(name, recipe)
     is_plain = re.fullmatch(r"[\w./][\w./-]*", name) and re.search(r"[a-zA-Z]", name) and name.lower() != "null"
-    return name if is_plain else json.dumps(name, ensure_ascii=False)
+    if is_plain:
+        return name
+    return json.dumps(name, ensure_ascii=False)
 
 
 def _commented(line: str, comment: str) -> str:

@@ -60,7 +60,9 @@ class EarlierRun:
         system = source.system
         if not system and len(self.systems) == 1:
             system = literal(self.systems[0])
-        carried = {"system": system, "tools": source.tools if holds_tools(source.tools or "") else None}
+        carried = {"system": system}
+        if holds_tools(source.tools or ""):  # and does not name a column
+            carried["tools"] = source.tools
         carried |= self._prompts(survey, TASKS[trainer], chosen)
         columns = dict(chosen)
         for name, text in carried.items():

@@ -116,8 +116,10 @@ def survey_source(source: Source, given: dict[str, str], evaluation: bool = Fals
                 records.append(record)
         except DataError as error:
             faults.append(error)
+    if faults and not records:
+        raise faults[0]
     if not records:
-        raise faults[0] if faults else DataError(source.name, "has no columns", "Give another file.")
+        raise DataError(source.name, "has no columns", "Give another file.")
     return Survey(source, found, records, count, faults)
 
 
@@ -134,7 +136,9 @@ def as_key(name: str, value: str, survey: Survey) -> str:
         fix = f"Did you mean {near}?" if near else f"It has {listing(list(survey.samples), 20)}."
         raise InputError(f"--{name}: {survey.source.name} has no column {value}.\n  {fix}")
     column = value if value in matches else matches[0]
-    return column if name in _NAMES_A_COLUMN else str(as_template(column))
+    if name in _NAMES_A_COLUMN:
+        return column
+    return str(as_template(column))
 
 
 def choose_trainer(survey: Survey, columns: dict[str, str]) -> str:
@@ -148,7 +152,9 @@ def choose_trainer(survey: Survey, columns: dict[str, str]) -> str:
     for trainer in ("dpo", "kto"):
         if survey.data_format(columns, TASKS[trainer]):
             return trainer
-    return "dpo" if _lacks_only_a_prompt(survey, columns, Task.PAIRS) else "sft"
+    if _lacks_only_a_prompt(survey, columns, Task.PAIRS):
+        return "dpo"
+    return "sft"
 
 
 def _lacks_only_a_prompt(survey: Survey, columns: dict[str, str], task: Task) -> bool:

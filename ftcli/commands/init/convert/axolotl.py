@@ -44,7 +44,9 @@ def convert(c: Conversion) -> None:
     if c.get("processor_type") and c.get("skip_prepare_dataset"):
         c.refuse("processor_type", "training on images or audio")
     method = c.get("rl") and c.choice("rl", _TRAINERS, "trainer")
-    trainer = "reward" if c.get("reward_model") else _TRAINERS.get(method, "sft")
+    trainer = _TRAINERS.get(method, "sft")
+    if c.get("reward_model"):
+        trainer = "reward"
     c.set("trainer.type", trainer, "rl", "reward_model")
     _model(c, trainer)
     axolotl_data.convert(c, trainer)
@@ -123,8 +125,9 @@ def _packing(c: Conversion, trainer: str) -> None:
     elif c.get("sample_packing") and trainer == "sft":
         switches = ("flash_attention", "flex_attention", "xformers_attention", "sage_attention")
         takes_long_rows = any(map(c.get, switches)) or c.get("attn_implementation", "sdpa") not in ("sdpa", "eager")
-        is_joined = not c.get("multipack_real_batches", not takes_long_rows)
-        joined = int(c.get("micro_batch_size", 1)) if is_joined else 1
+        joined = 1
+        if not c.get("multipack_real_batches", not takes_long_rows):  # then a micro-batch is one long sequence
+            joined = int(c.get("micro_batch_size", 1))
         c.packing = Packing("sample_packing", joined=joined, max_rows=int(c.get("sample_packing_bin_size", 200)))
     if c.packing:
         c.set("trainer.batch_size", None, "sample_packing", "pretraining_sample_concatenation")

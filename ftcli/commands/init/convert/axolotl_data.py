@@ -73,7 +73,9 @@ def _order(c: Conversion, data_sets: int) -> None:
     is_ordered = c.get("curriculum_sampling") or (c.streams and c.get("shuffle_merged_datasets") is False)
     is_mixed = data_sets > 1 and (c.get("shuffle_merged_datasets", True) or c.get("shuffle_before_merging_datasets"))
     keys = ("curriculum_sampling", "shuffle_merged_datasets", "shuffle_before_merging_datasets")
-    c.set("data.shuffle", False if is_ordered and not is_mixed else None, *keys)
+    c.set("data.shuffle", None, *keys)
+    if is_ordered and not is_mixed:
+        c.set("data.shuffle", False)
 
 
 def _tokens(c: Conversion) -> None:
@@ -90,8 +92,8 @@ def _tokens(c: Conversion) -> None:
 
 def _template(c: Conversion, entry: Conversion) -> str:
     """Returns the data set's chat template, or else the config's."""
-    giver = entry if entry.get("chat_template") or entry.get("chat_template_jinja") else c
-    return str(giver.get("chat_template_jinja") or giver.get("chat_template", "tokenizer_default"))
+    template = entry.get("chat_template_jinja") or entry.get("chat_template")
+    return str(template or c.get("chat_template_jinja") or c.get("chat_template", "tokenizer_default"))
 
 
 def _convert_template(c: Conversion, template: str) -> None:
@@ -135,7 +137,9 @@ def _format(
     c: Conversion, entry: Conversion, trainer: str, source: dict[str, Any]
 ) -> tuple[dict[str, Any], str | None]:
     """Returns the column keys for a data set's type, and its chat template."""
-    kind = entry.get("type", "pretrain" if entry.section.startswith("pretraining") else None)
+    kind = entry.get("type")
+    if kind is None and entry.section.startswith("pretraining"):
+        kind = "pretrain"
     if isinstance(kind, dict):
         custom = entry.under("type")
         if trainer == "sft":
@@ -216,7 +220,9 @@ def _custom_instructions(custom: Conversion, source: dict[str, Any]) -> dict[str
     fields = _fields(custom, "system", "instruction", "input", "output")
     custom.converted_to_data("system_prompt")
     has_system = _cell_states(custom, source, "system")
-    system = literal(custom.get("system_prompt", "")) if has_system == {None} else fields["system"]
+    system = fields["system"]
+    if has_system == {None}:  # no row has the field
+        system = literal(custom.get("system_prompt", ""))
     opening = _column_template(custom, "system_format", "{system}", {"system": system})
     if not system or has_system == {False}:
         opening = ""
@@ -227,10 +233,13 @@ def _custom_instructions(custom: Conversion, source: dict[str, Any]) -> dict[str
     fallback = opening + _column_template(custom, "no_input_format", "{instruction} ", prompt_fields)
     if fields["input"] in prompt:
         return {"prompt": prompt, "fallback_prompt": fallback, "completion": fields["output"]}
-    has_input = {True} if prompt == fallback else _cell_states(custom, source, "input")
-    if True in has_input and len(has_input) > 1:
-        custom.refuse("format", "choice of format by an input that is not shown", "Make no_input_format the same.")
-    return {"prompt": prompt if True in has_input else fallback, "completion": fields["output"]}
+    if prompt != fallback:
+        has_input = _cell_states(custom, source, "input")
+        if True not in has_input:
+            prompt = fallback
+        elif len(has_input) > 1:
+            custom.refuse("format", "choice of format by an input that is not shown", "Make no_input_format the same.")
+    return {"prompt": prompt, "completion": fields["output"]}
 
 
 def _cell_states(custom: Conversion, source: dict[str, Any], name: str) -> set[bool | None]:
@@ -240,6 +249,8 @@ def _cell_states(custom: Conversion, source: dict[str, Any], name: str) -> set[b
     if survey:
         values = (value_of(record, column or name) for record in survey.records)
         return {None if value is None else bool(value) for value in values}
-    guess = f"{'a' if column else 'no'} {name} field"
-    custom.warn(THE_SECTION, f"the rows cannot be read, so they are taken to have {guess}")
-    return {True} if column else {None}
+    if column:
+        custom.warn(THE_SECTION, f"the rows cannot be read, so they are taken to have a {name} field")
+        return {True}
+    custom.warn(THE_SECTION, f"the rows cannot be read, so they are taken to have no {name} field")
+    return {None}

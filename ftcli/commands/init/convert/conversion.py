@@ -37,7 +37,9 @@ class _Dumper(yaml.SafeDumper):
     """This YAML dumper writes a template's line breaks as \\n, where they can be seen."""
 
     def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
-        return super().represent_scalar(tag, value, '"' if "\n" in value else style)
+        if "\n" in value:
+            style = '"'
+        return super().represent_scalar(tag, value, style)
 
 
 def convert_config(

@@ -113,8 +113,10 @@ class Conversion:
         for name in self.full_key(key).split("."):
             if isinstance(value, list) and name.isdecimal():
                 value = dict(enumerate(value)).get(int(name))
+            elif isinstance(value, dict):
+                value = value.get(name)
             else:
-                value = value.get(name) if isinstance(value, dict) else None
+                return default
         return default if value is None else value
 
     def nullable(self, key: str, default: Any) -> Any:
@@ -272,13 +274,16 @@ def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 def names_in(value: Any) -> list[str]:
     """Returns the names in a list, or in text with commas between them."""
-    return [str(name).strip() for name in (value if isinstance(value, list) else str(value).split(","))]
+    if not isinstance(value, list):
+        value = str(value).split(",")
+    return [str(name).strip() for name in value]
 
 
 def literal(text: str) -> str:
     """Returns a column template that renders as exactly this text, with its braces escaped."""
-    pieces = template.split(text)
-    return "".join(f"{{{template.LITERAL}{piece}}}" if index % 2 else piece for index, piece in enumerate(pieces))
+    pieces = list(template.split(text))
+    pieces[1::2] = [f"{{{template.LITERAL}{name}}}" for name in pieces[1::2]]  # what would be read as columns
+    return "".join(pieces)
 
 
 def format_to_template(format_string: str, columns: Mapping[str, str], others_are_columns: bool = False) -> str:

@@ -76,10 +76,11 @@ def _model(c: Conversion) -> None:
     shared.convert_base_model(c, "model_name_or_path", "model_revision")
     convert_quantization(c, "quantization_method")
     kind = c.choice("finetuning_type", ("lora", "full"), "tuning", "lora")
-    c.set("adapter.type", "lora" if kind == "lora" else None, "finetuning_type")
     if kind == "full":
+        c.set("adapter.type", None, "finetuning_type")
         c.not_needed("there is no adapter", "lora_* additional_target create_new_adapter")
         return
+    c.set("adapter.type", "lora", "finetuning_type")
     if c.recipe["trainer.type"] == "sft":
         c.copy_if_on("adapter.dropout", "lora_dropout")
     c.not_needed("this trainer runs without dropout", "lora_dropout")
@@ -193,7 +194,9 @@ def _entry(c: Conversion, name: str) -> tuple[Path, dict[str, Any]]:
     try:
         return index, json.loads(index.read_bytes())[name]
     except (OSError, ValueError, KeyError, RecursionError) as error:
-        cause = f"has no {name}" if isinstance(error, KeyError) else f"cannot be read ({first_line(error)})"
+        cause = f"cannot be read ({first_line(error)})"
+        if isinstance(error, KeyError):
+            cause = f"has no {name}"
         fix = "Run this where LLaMA-Factory is run, or give the data: ftcli init DATA --from CONFIG."
         raise InputError(f"{c.path}: dataset: {index} {cause}.\n  {fix}") from error
 
@@ -220,9 +223,9 @@ def _source(c: Conversion, name: str, stage: str, is_train: bool = True) -> dict
     if "images" in entry.get("columns", {}) and stage == "rm":
         c.refuse("dataset", f"reward model for images, which {name} has")
     if "hf_hub_url" in entry:
-        place = {"path": entry["hf_hub_url"], "name": entry.get("subset"), "split": entry.get("split")}
-        if not place["split"]:  # LLaMA-Factory evaluates on the train split too
-            place["split"] = None if is_train else "train"
+        place = {"path": entry["hf_hub_url"], "name": entry.get("subset"), "split": entry.get("split") or None}
+        if not (place["split"] or is_train):  # LLaMA-Factory evaluates on the train split too
+            place["split"] = "train"
     elif "file_name" in entry and not entry.keys() & {"ms_hub_url", "om_hub_url", "script_url", "cloud_file_name"}:
         place = {"path": str(index.parent / entry["file_name"]), "split": entry.get("split")}
     else:

@@ -46,7 +46,8 @@ def convert(c: Conversion) -> None:
     _length(c.under("trainer"))
     _optimizer(c)
     if kind != "finetune":
-        c.set("trainer.loss", "orpo" if kind == "orpo" else None)
+        if kind == "orpo":
+            c.set("trainer.loss", "orpo")
         c.translate("trainer.loss", "trainer.dpo_loss_type", {"sigmoid": "sigmoid", "ipo": "ipo"})
         beta = f"trainer.{kind}_beta"
         c.copy("trainer.beta", beta if c.get(beta) else "trainer.beta")
@@ -85,21 +86,26 @@ def _columns(c: Conversion, kind: str) -> None:
     if len(features) != 2 or any(feature.get("type") not in ("text", "category") for feature in features):
         c.refuse("input_features", "features but one text in and one text out")
     question, answer = (str(as_template(feature.get("column") or feature["name"])) for feature in features)
-    text = c.get("prompt.template", _TASK_PROMPT if c.get("prompt.task") else "{__sample__}")
+    default_text = _TASK_PROMPT if c.get("prompt.task") else "{__sample__}"
+    text = c.get("prompt.template", default_text)
     prompt = format_to_template(
         text, {"__sample__": question, "__task__": literal(c.get("prompt.task", ""))}, others_are_columns=True
     )
     c.set("data.prompt", prompt, "prompt.template", "prompt.task")
     c.under("input_features.0").set("data.prompt", None, "name", "type", "column")
-    answer_key = "data.chosen" if kind in ("dpo", "orpo") else "data.completion"
-    c.under("output_features.0").set(answer_key, answer, "name", "type", "column")
+    output = c.under("output_features.0")
     if kind in ("dpo", "orpo"):
+        output.set("data.chosen", answer, "name", "type", "column")
         c.set("data.rejected", as_template(c.get("trainer.rejected_column", "rejected")), "trainer.rejected_column")
+    else:
+        output.set("data.completion", answer, "name", "type", "column")
     if kind == "kto":
         c.copy("data.label", "trainer.label_column")
     c.set("preprocessing.chat_template", "none")
     c.copy("preprocessing.global_max_sequence_length", "preprocessing.global_max_sequence_length")
-    c.set("data.shuffle", False if c.get("trainer.should_shuffle") is False else None, "trainer.should_shuffle")
+    c.set("data.shuffle", None, "trainer.should_shuffle")
+    if c.get("trainer.should_shuffle") is False:
+        c.set("data.shuffle", False)
     if c.data:
         _rows(c)
 

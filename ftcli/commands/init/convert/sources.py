@@ -107,7 +107,9 @@ def first_rows(source: dict[str, Any], count: int | None) -> dict[str, Any]:
 def resampled(c: Conversion, key: str, source: dict[str, Any], count: int) -> dict[str, Any]:
     """Returns the key that makes `count` rows of a source: a sample if it has more, and repeats if it has fewer."""
     rows = row_count(c, key, source)
-    return {"limit": count} if count <= rows else {"weight": count / rows}
+    if count <= rows:
+        return {"limit": count}
+    return {"weight": count / rows}
 
 
 def require_no_other_columns(c: Conversion, source: dict[str, Any], *found_there: str) -> None:
@@ -115,7 +117,9 @@ def require_no_other_columns(c: Conversion, source: dict[str, Any], *found_there
 
     `found_there` has the parts of a row that the tool finds by name too.
     """
-    survey = try_survey(c, source) if os.path.isabs(source["path"]) else None
+    if not os.path.isabs(source["path"]):
+        return
+    survey = try_survey(c, source)
     if survey is None:
         return
     try:

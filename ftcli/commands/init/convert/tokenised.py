@@ -61,7 +61,9 @@ def rows_per_bin(lengths: Sequence[int], capacity: int, max_rows: int | None) ->
         # Evenly spaced quantiles of the lengths stand in for all the rows.
         length = ordered[(2 * step + 1) * len(ordered) // (2 * _ROWS_PACKED)]
         index = bisect.bisect_left(open_bins, (length, 0))
-        free, rows = open_bins.pop(index) if index < len(open_bins) else (capacity, 0)
+        free, rows = capacity, 0  # a new bin, unless an open bin has room
+        if index < len(open_bins):
+            free, rows = open_bins.pop(index)
         if rows + 1 == max_rows:
             closed += 1
         else:

@@ -175,8 +175,10 @@ def convert_intervals(c: Conversion) -> None:
 
 def _interval(c: Conversion, steps: Any, per_epoch: Any) -> int | str | None:
     """Returns an interval as the recipe writes it. A number of `steps` below 1 is a share of the run."""
+    if not (steps or per_epoch):
+        return None
     if not steps:
-        return f"{1 / per_epoch:.4g} epochs" if per_epoch else None
+        return f"{1 / per_epoch:.4g} epochs"
     if steps >= 1:
         return int(steps)
     if "trainer.max_steps" in c.recipe:
@@ -202,11 +204,15 @@ def convert_deepspeed(c: Conversion, key: str) -> None:
     """
     value = c.get(key)
     named = re.search(r"z(?:ero)?_?([0-3])", str(value))
-    zero: dict[str, Any] = c.get(f"{key}.zero_optimization", {"stage": int(named[1]) if named else 3})
+    stage = int(named[1]) if named else 3
+    zero: dict[str, Any] = c.get(f"{key}.zero_optimization", {"stage": stage})
     with suppress(OSError, ValueError, AttributeError):
         zero = json.loads(Path(c.place(value)).read_bytes()).get("zero_optimization", {})
-    c.set("engine.type", "deepspeed" if zero.get("stage") else "ddp", key)
-    c.set("engine.zero_stage", zero.get("stage") or None)
+    if zero.get("stage"):
+        c.set("engine.type", "deepspeed", key)
+        c.set("engine.zero_stage", zero["stage"])
+    else:
+        c.set("engine.type", "ddp", key)
     offloaded = [name for name in ("param", "optimizer") if zero.get(f"offload_{name}", {}).get("device") == "cpu"]
     if "param" in offloaded:
         c.set("engine.offload", "all")

@@ -122,10 +122,13 @@ def _data(c: Conversion, trainer: str) -> None:
             c.set("data.eval", evaluated, "dataset_test_split")
         c.not_needed("TRL holds no rows out here", "dataset_test_split test_split_size")
     if trainer == "grpo":
-        c.set("data.shuffle", None if c.nullable("shuffle_dataset", True) else False, "shuffle_dataset")
+        c.set("data.shuffle", None, "shuffle_dataset")
+        if not c.nullable("shuffle_dataset", True):
+            c.set("data.shuffle", False)
         return
     orders = {"random": None, "sequential": False, "group_by_length": None}
-    c.translate("data.shuffle", "train_sampling_strategy", orders, "sequential" if trainer == "kto" else None)
+    default_order = "sequential" if trainer == "kto" else None
+    c.translate("data.shuffle", "train_sampling_strategy", orders, default_order)
     if c.get("train_sampling_strategy") == "group_by_length":
         c.warn("train_sampling_strategy", "the rows are shuffled, and not grouped by length")
     if c.get("shuffle_dataset"):
