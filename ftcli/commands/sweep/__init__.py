@@ -1,1 +1,1 @@
-"""`ftcli sweep`: several runs of one recipe with other settings, ranked on the same rows."""
+"""`ftcli sweep` trains a recipe several times with other settings, and ranks the runs on the same rows."""

@@ -1,4 +1,4 @@
-"""A sweep's folder: sweep.json, which says what is swept and how each trial has ended, and a run for each trial."""
+"""Keeps a sweep's folder: sweep.json, which says what is swept and how each trial ended, and a run for each trial."""
 
 import json
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ BEST = "best.yaml"
 
 
 class SweepState(BaseModel):
-    """The fields of sweep.json."""
+    """These are the fields of sweep.json."""
 
     format_version: int = FORMAT_VERSION
     varied: dict[str, Any]
@@ -41,12 +41,14 @@ class SweepFolder:
         self.report = path / "report.html"
 
     def run(self, number: int) -> Path:
+        """Returns the run folder of the trial with this number."""
         return self.path / f"trial-{number}"
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Holds the folder against other sweeps."""
-        if (manifest := read_manifest(self.path)) and manifest.kind != Kind.SWEEP:
+        """Locks the folder, and raises if another sweep is using it or it holds something else of ftcli's."""
+        manifest = read_manifest(self.path)
+        if manifest and manifest.kind != Kind.SWEEP:
             raise InputError(f"--output: {self.path} holds a {manifest.kind} of ftcli's.\n  Choose another folder.")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -59,23 +61,24 @@ class SweepFolder:
             yield
 
     def resumed(self, new: SweepState) -> SweepState:
-        """The sweep that is here, if it is the same one; or else `new`."""
-        if not (self.state).exists():
+        """Returns the state of the sweep in this folder, or `new` if there is none. Raises if it is another sweep."""
+        if not self.state.exists():
             return new
         try:
-            old = SweepState.model_validate_json((self.state).read_bytes())
+            old = SweepState.model_validate_json(self.state.read_bytes())
         except ValidationError as error:
             raise InputError(f"{self.state} is not a sweep's, or is damaged.\n  Give another --output.") from error
         require_readable(self.path, old.format_version, FORMAT_VERSION)
-        is_grid = old.searched_by is None
-        if old.searched_by != new.searched_by or (
-            list(old.varied) != list(new.varied) if is_grid else old.varied != new.varied
-        ):
+        is_same_space = old.varied == new.varied
+        if old.searched_by is None:  # a grid may get other values for its keys
+            is_same_space = list(old.varied) == list(new.varied)
+        if old.searched_by != new.searched_by or not is_same_space:
             cause = f"{self.path} holds another sweep, of {', '.join(old.varied)}."
             raise InputError(f"{cause}\n  Give the same keys to resume it, or another folder with --output.")
         return old.model_copy(update={"varied": new.varied})
 
     def save(self, state: SweepState, trials: list[TrialResult]) -> None:
+        """Puts the trials in `state`, and writes that to sweep.json."""
         state.trials = list(map(dict, trials))
         self.write(STATE, json.dumps(state.model_dump(), indent=2) + "\n")
 

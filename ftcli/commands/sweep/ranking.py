@@ -62,7 +62,7 @@ def ranking_fingerprint(trials: list[TrialResult], metric: str, options: Evaluat
 
 
 def rank(trials: list[TrialResult], metric: str, options: Evaluation, observer: Observer) -> None:
-    """Gives each trial its value of the metric, and its paired difference from the best."""
+    """Scores every trial on the same rows, and writes into it its value and its paired difference from the best."""
     models = [open_model(open_saved_run(Path(trial["run"]), warn=observer.warn)) for trial in trials]
     options = _only(options, metric)
     sets = build_eval_sets(models, None, options, None, observer)
@@ -72,17 +72,19 @@ def rank(trials: list[TrialResult], metric: str, options: Evaluation, observer: 
     with ExitStack() as closing:
         measurers, _ = build_measurers(sets, options, {}, closing, observer)
         scores = []
-        for trial, measurer, own in zip(trials, measurers, sets, strict=True):
-            measurement = measurer.measure(own.model, f"trial {trial['number']}")
+        for trial, measurer, eval_set in zip(trials, measurers, sets, strict=True):
+            measurement = measurer.measure(eval_set.model, f"trial {trial['number']}")
             measured = measurement.scores | measurer.task.judged(measurement.responses)
-            scores.append(comparable(measured, own, sets[0], lambda text: None))
-    values = [found[metric] for one in scores if metric in (found := one.values())]
-    if len(values) < len(scores):
+            scores.append(comparable(measured, eval_set, sets[0], lambda text: None))
+    by_trial = [trial_scores.values() for trial_scores in scores]
+    if not all(metric in metrics for metrics in by_trial):
         cause = f"--metric: {metric} does not mean the same in every trial, as their tokens or their losses differ."
         raise InputError(f"{cause}\n  Run the same command with a metric of the answers, such as exact_match.")
-    best = scores[values.index((min if metric in LOWER_IS_BETTER else max)(values))]
-    for trial, own_scores in zip(trials, scores, strict=True):
-        compared = compare_scores(best, own_scores, records_of(measurers[0].task))[metric]
+    values = [metrics[metric] for metrics in by_trial]
+    best_value = min(values) if metric in LOWER_IS_BETTER else max(values)
+    best = scores[values.index(best_value)]
+    for trial, trial_scores in zip(trials, scores, strict=True):
+        compared = compare_scores(best, trial_scores, records_of(measurers[0].task))[metric]
         change = compared["change"]
         trial["value"] = compared["tuned"]
         trial["from_best"] = change
@@ -90,6 +92,10 @@ def rank(trials: list[TrialResult], metric: str, options: Evaluation, observer: 
 
 
 def _only(options: Evaluation, metric: str) -> Evaluation:
-    """So that nothing is generated for a ranking by loss."""
-    own = [BuiltIn(type=metric)] if metric in FAMILY_OF else [m for m in options.metrics if metric_name(m) == metric]
-    return options.model_copy(update={"metrics": own} | ({} if own else {"choices": None}))
+    """Returns the options without any other metric, so that nothing is generated for a ranking by loss."""
+    if metric in FAMILY_OF:
+        return options.model_copy(update={"metrics": [BuiltIn(type=metric)]})
+    kept = [spec for spec in options.metrics if metric_name(spec) == metric]
+    if kept:
+        return options.model_copy(update={"metrics": kept})
+    return options.model_copy(update={"metrics": [], "choices": None})

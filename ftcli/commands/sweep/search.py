@@ -1,4 +1,4 @@
-"""Choosing trials, and ending poor ones early, with Optuna.
+"""Chooses trials, and ends poor trials early, with Optuna.
 
 The study is not stored. It is made again from the trials' settings and their metrics.jsonl whenever it is asked, so a
 resumed sweep goes on as an unbroken one would.
@@ -25,7 +25,7 @@ _STATES = {"finished": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
 
 @dataclass(frozen=True)
 class Search:
-    """A tree-structured Parzen estimator, and pruning at the median."""
+    """This chooses settings with a tree-structured Parzen estimator, and prunes trials at the median."""
 
     space: Space
     metric: str
@@ -37,7 +37,7 @@ class Search:
         return {key: _distribution(values) for key, values in self.space.shown.items()}
 
     def suggest(self, trials: Sequence[TrialResult]) -> Settings:
-        """The next trial's settings: new ones, if a few tries find any."""
+        """Returns the settings for the next trial. They differ from all the `trials`', if a few tries find such."""
         study = self._study(trials, seed=len(trials))
         if len(trials) < _SPREAD_TRIALS:
             study.enqueue_trial(self._spread(len(trials)))
@@ -49,7 +49,10 @@ class Search:
         return settings
 
     def _spread(self, number: int) -> dict[str, Any]:
-        """A point of a Latin hypercube: each key has each quarter of its range once. Random points may cluster."""
+        """Returns a point of a Latin hypercube, since random points may cluster.
+
+        Over the first trials, each key gets each quarter of its range once.
+        """
         rng = np.random.RandomState(0)
         point = {}
         for key, values in self.space.shown.items():
@@ -57,30 +60,35 @@ class Search:
             point[key] = _at(values, float(share))
         return point
 
-    def should_prune(self, trial: TrialResult, trials: Sequence[TrialResult], most: int) -> bool:
-        """Whether it was behind the finished trials' median at any of its first `most` evaluations."""
+    def should_prune(self, trial: TrialResult, trials: Sequence[TrialResult], evaluations: int) -> bool:
+        """Returns whether `trial` was behind the finished trials' median at any of its first `evaluations`."""
         running = self._study([other for other in trials if other is not trial], seed=0).ask()
-        for number, value in enumerate(self.curve(trial)[:most]):
+        for number, value in enumerate(self.curve(trial)[:evaluations]):
             running.report(value, number)
             if running.should_prune():
                 return True
         return False
 
     def _study(self, trials: Sequence[TrialResult], seed: int) -> optuna.Study:
+        """Builds an Optuna study that knows the results of the finished and pruned trials."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         study = optuna.create_study(
             direction="minimize" if self.metric in LOWER_IS_BETTER else "maximize",
             sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=_SPREAD_TRIALS - 1),
             pruner=optuna.pruners.MedianPruner(n_startup_trials=_UNPRUNED_TRIALS),
         )
-        for trial in (trial for trial in trials if trial["status"] in _STATES):
-            is_pruned = trial["status"] == "pruned"
+        for trial in trials:
+            if trial["status"] not in _STATES:
+                continue
+            final, curve = None, []
+            if trial["status"] == "finished":
+                final, curve = self.final(trial), self.curve(trial)
             done = create_trial(
                 state=_STATES[trial["status"]],
                 params={key: _typed(text, self.distributions[key]) for key, text in trial["settings"].items()},
                 distributions=self.distributions,
-                value=None if is_pruned else self.final(trial),
-                intermediate_values={} if is_pruned else dict(enumerate(self.curve(trial))),
+                value=final,
+                intermediate_values=dict(enumerate(curve)),
             )
             study.add_trial(done)
         return study
@@ -95,11 +103,13 @@ def _distribution(values: list[str] | Range) -> BaseDistribution:
 
 
 def _at(values: list[str] | Range, share: float) -> Any:
-    """The value that is this share of the way through."""
+    """Returns the value that is this share of the way through a list or a range."""
     if not isinstance(values, Range):
         return values[int(share * len(values))]
     low, high = map(float, values)
-    value = low * (high / low) ** share if values.is_logarithmic else low + (high - low) * share
+    value = low + (high - low) * share
+    if values.is_logarithmic:
+        value = low * (high / low) ** share
     return round(value) if values.is_whole else value
 
 
@@ -108,6 +118,7 @@ def _written(value: Any) -> str:
 
 
 def _typed(text: str, distribution: BaseDistribution) -> Any:
+    """Returns a setting's text as the value that Optuna's distribution takes."""
     if isinstance(distribution, FloatDistribution):
         return min(max(float(text), distribution.low), distribution.high)  # rounding may have left the range
     return int(text) if isinstance(distribution, IntDistribution) else text

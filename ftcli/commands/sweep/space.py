@@ -1,4 +1,4 @@
-"""What a sweep varies: `key=a,b,c` is a list of values, `key=low..high` a range, and `key=a` is fixed."""
+"""Reads what a sweep varies: `key=a,b,c` is a list of values, `key=low..high` a range, and `key=a` is fixed."""
 
 import math
 from collections.abc import Sequence
@@ -18,24 +18,25 @@ LARGEST_GRID = 1000
 
 
 class Range(NamedTuple):
-    """Numbers between two ends."""
+    """A range stands for the numbers between two ends, which are kept as they were written."""
 
     low: str
     high: str
 
     @property
     def is_whole(self) -> bool:
+        """Returns whether only integers are tried. 0..1 is taken to mean fractions."""
         return self.low.isdecimal() and self.high.isdecimal() and self != ("0", "1")
 
     @property
     def is_logarithmic(self) -> bool:
-        """Over a factor of ten or more, each tenfold is as likely as the next."""
+        """Returns whether values are drawn on a log scale, as they are over a factor of ten or more."""
         return 0 < 10 * float(self.low) <= float(self.high) * (1 + 1e-9)
 
 
 @dataclass(frozen=True)
 class Space:
-    """The settings that a sweep's trials are taken from."""
+    """A space holds the settings that a sweep's trials are taken from."""
 
     fixed: list[str]  # overrides
     varied: dict[str, list[str] | Range]
@@ -43,18 +44,21 @@ class Space:
 
     @cached_property
     def labels(self) -> dict[str, dict[str, str]]:
-        """Each key's values by their labels, which are what is stored and shown. A range has its two ends."""
+        """Returns each key's values by their labels, which hide secrets and are what is stored and shown.
+
+        A range has its two ends.
+        """
         return {key: _labelled(key, values) for key, values in self.varied.items()}
 
     @property
     def shown(self) -> dict[str, list[str] | Range]:
-        """What is varied, with labels in place of values."""
+        """Returns what is varied, with labels in place of values."""
         return {
             key: values if isinstance(values, Range) else list(self.labels[key]) for key, values in self.varied.items()
         }
 
     def grid(self) -> list[Settings]:
-        """Returns every combination."""
+        """Returns the settings of every combination of the values."""
         return [dict(zip(self.labels, labels, strict=True)) for labels in product(*self.labels.values())]
 
     def covering(self) -> list[Settings]:
@@ -69,6 +73,7 @@ class Space:
         return labels.get(value) or masked_value(tuple(key.split(".")), value)
 
     def overrides(self, settings: Settings) -> list[str]:
+        """Returns the key=value overrides with which a trial of these settings is trained."""
         varied = (f"{key}={self.labels[key].get(label, label)}" for key, label in settings.items())
         return [*self.fixed, *varied, *self.pinned]
 
@@ -78,20 +83,22 @@ def _labelled(key: str, values: Sequence[str]) -> dict[str, str]:
     labelled: dict[str, str] = {}
     for number, value in enumerate(values, 1):
         label = masked_value(tuple(key.split(".")), value)
-        labelled[f"{label} ({number})" if label in labelled else label] = value
+        if label in labelled:
+            label += f" ({number})"
+        labelled[label] = value
     return labelled
 
 
 def space_of(words: Sequence[str], has_trials: bool) -> Space:
-    """Without a number of trials, the space must be a grid."""
+    """Parses the command line's key=values words. Unless `has_trials`, they must make a grid, without ranges."""
     space = Space([], {})
     for word in words:
         key, _, text = word.partition("=")
         values = _range(key, text) or _values(text)
-        if key in space.varied or (key == "output_dir" and len(values) > 1):
-            raise InputError(
-                f"{key} cannot be varied {'twice' if key in space.varied else 'by a sweep'}.\n  Remove it."
-            )
+        if key in space.varied:
+            raise InputError(f"{key} cannot be varied twice.\n  Remove it.")
+        if key == "output_dir" and len(values) > 1:
+            raise InputError(f"{key} cannot be varied by a sweep.\n  Remove it.")
         if isinstance(values, Range) and not has_trials:
             raise InputError(f"{key}: a range needs a number of trials.\n  Add --trials 20, or list the values.")
         if len(set(values)) < len(values):
@@ -118,7 +125,7 @@ def _range(key: str, text: str) -> Range | None:
 
 
 def _values(text: str) -> list[str]:
-    """Split at the commas that are outside quotes and brackets. Text that YAML cannot read so is one value."""
+    """Splits text at the commas outside quotes and brackets. Text that YAML cannot read so is a single value."""
     listed = f"[{text}]"
     try:
         items = cast(yaml.Node, yaml.compose(listed, yaml.BaseLoader)).value

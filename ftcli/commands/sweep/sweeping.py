@@ -1,4 +1,4 @@
-"""A sweep from its start, or from where it stopped, to its ranking."""
+"""Runs a sweep from its start, or from where it stopped, to its ranking."""
 
 import json
 import signal
@@ -40,7 +40,7 @@ _POLL_EVERY = 0.5  # seconds
 
 @dataclass(frozen=True)
 class Request:
-    """The flags of `sweep`."""
+    """This holds the flags of `ftcli sweep`."""
 
     trials: int | None = None
     metric: str | None = None
@@ -49,7 +49,11 @@ class Request:
 
 
 def sweep(path: Path, words: Sequence[str], request: Request, stop: StopRequest, observer: Observer) -> Sweep:
-    """Every value is checked against the recipe before any trial starts."""
+    """Trains the recipe at `path` with each of the settings that `words` give, and ranks the runs.
+
+    It resumes the sweep that is in the output folder. Every value is checked against the recipe before any trial
+    starts.
+    """
     if any(count is not None and count < 1 for count in (request.trials, request.parallel)):
         raise InputError("--trials and --parallel count trials.\n  Write 1 or more.")
     if request.trials and find_spec("optuna") is None:
@@ -81,26 +85,33 @@ def _defaults_of_earlier_trials(recipe: Recipe, folder: SweepFolder) -> list[str
 
 
 def default_folder(recipe: Recipe) -> Path:
-    """Beside where the recipe's own run would go."""
+    """Returns the sweep's folder if --output is not given, which is beside where the recipe's run would go."""
     return Path(f"{recipe.output_dir}-sweep")
 
 
 def _metric(recipe: Recipe, named: str | None) -> str:
-    """By default keep_best's; or else one that does not depend on the trainer's settings."""
+    """Returns the metric to rank by, and raises if the runs will not have it.
+
+    Unless it is `named`, it is keep_best's, or else a metric that does not depend on the trainer's settings.
+    """
     if recipe.data.eval is None:
         raise InputError("A sweep compares its trials on data.eval.\n  Set it, as in data.eval=0.1.")
     trainer = recipe.trainer
     has_preferences = trainer.task in (Task.PAIRS, Task.SCORED_PAIRS, Task.LABELLED)
-    metric = named or trainer.keep_best or ("accuracy" if has_preferences else trainer.own_metrics[0])
+    default = "accuracy" if has_preferences else trainer.own_metrics[0]
+    metric = named or trainer.keep_best or default
     known = [*trainer.own_metrics, *FAMILY_OF, *recipe.evaluation.names()]
     if metric not in known:
-        fix = f"Did you mean {near}?" if (near := closest(metric, known)) else f"Write one of {', '.join(known)}."
+        near = closest(metric, known)
+        fix = f"Did you mean {near}?" if near else f"Write one of {', '.join(known)}."
         raise InputError(f"--metric: these runs have no {metric}.\n  {fix}")
     return metric
 
 
 @dataclass
 class _Sweeper:
+    """This starts, watches and prunes a sweep's trials, and keeps sweep.json up to date."""
+
     path: Path  # of the recipe
     space: Space
     metric: str
@@ -124,16 +135,18 @@ class _Sweeper:
             from ftcli.commands.sweep.search import Search
 
             self.search = Search(self.space, self.metric, self._curve, self._final)
-        for settings in () if self.count else self.space.grid():
-            if all(settings != trial["settings"] for trial in self.trials):
-                self._add(settings)
+        else:
+            for settings in self.space.grid():
+                if all(settings != trial["settings"] for trial in self.trials):
+                    self._add(settings)
         self._require_same_runs()
 
     def _require_same_runs(self) -> None:
-        """Finished trials are not started again, so `train` would not see that their recipe or data has changed."""
+        """Raises if a finished trial's recipe or data has changed. `train` cannot, as it is not started again."""
         for trial in self._finished():
             recipe = checked_recipe(self.path, self._overrides(trial), machine=False)
-            if changes := changes_to(_run_of(trial), recipe, self.observer):
+            changes = changes_to(_run_of(trial), recipe, self.observer)
+            if changes:
                 cause = f"{self.folder.path} holds another sweep: {'; '.join(changes[:6])}."
                 raise InputError(f"{cause}\n  Undo the change to resume it, or give another folder with --output.")
 
@@ -148,7 +161,7 @@ class _Sweeper:
         return self.trials[-1]
 
     def run_trials(self, slots: list[Slot]) -> None:
-        """Until none is left, or a signal comes. Ctrl-C in Python counts as one."""
+        """Runs trials, one in each slot, until none is left or a signal comes. KeyboardInterrupt counts as one."""
         running: dict[int, TrialProcess] = {}
         self.stop.patient = True
         try:
@@ -174,7 +187,10 @@ class _Sweeper:
                 self._end(trial, process.result(), is_poor)
             elif is_poor:
                 process.stop()
-        while free and not self.stop.number and (waiting := self._next(running)):
+        while free and not self.stop.number:
+            waiting = self._next(running)
+            if waiting is None:
+                break
             self.folder.save(self.state, self.trials)
             self.observer.note(f"Trial {waiting['number']}: {_shown(waiting['settings'])}")
             log = self.folder.log(waiting["number"])
@@ -182,6 +198,7 @@ class _Sweeper:
         return bool(running) and not self.stop.number
 
     def _next(self, running: dict[int, TrialProcess]) -> TrialResult | None:
+        """Returns a trial that is waiting, or else a new trial from Optuna, or None if all have started."""
         for trial in self.trials:
             if trial["status"] == "waiting" and trial["number"] not in running:
                 return trial
@@ -190,35 +207,44 @@ class _Sweeper:
         return None
 
     def _overrides(self, trial: TrialResult) -> list[str]:
-        """With what Optuna needs of a run: its metric, at several evaluations."""
+        """Returns a trial's overrides, with what Optuna needs of a run: its metric, at several evaluations."""
         overrides = [*self.space.overrides(trial["settings"]), f"output_dir={trial['run']}"]
         try:
             recipe = load_recipe(self.path, overrides)
         except InputError:  # the trial will fail, and say why
             return overrides
         trainer = recipe.trainer
-        overrides += ["engine.processes=1"] * (recipe.engine.processes == "auto")
+        if recipe.engine.processes == "auto":
+            overrides.append("engine.processes=1")
         if self.search and not trainer.eval_every:
-            steps = max(1, (trainer.max_steps or 0) // trainer.updates_per_batch // _EVALUATIONS)
-            every = (
-                steps * trainer.updates_per_batch if trainer.max_steps else f"{trainer.epochs / _EVALUATIONS:f} epochs"
-            )
-            overrides.append(f"trainer.eval_every={every}")
+            if trainer.max_steps:
+                batches = max(1, trainer.max_steps // trainer.updates_per_batch // _EVALUATIONS)
+                overrides.append(f"trainer.eval_every={batches * trainer.updates_per_batch}")
+            else:
+                overrides.append(f"trainer.eval_every={trainer.epochs / _EVALUATIONS:f} epochs")
         if self.search and self.metric in FAMILY_OF:
             metrics = recipe.evaluation.having(self.metric).model_dump(mode="json")["metrics"]
             overrides.append(f"evaluation.metrics={json.dumps(metrics)}")
         return overrides
 
     def _is_poor(self, trial: TrialResult) -> bool:
-        if not self.search or not (state := _run_of(trial).state()):
+        """Returns whether Optuna would prune the trial, by its evaluations before its last step."""
+        if not self.search:
+            return False
+        state = _run_of(trial).state()
+        if not state:
             return False
         before_the_end = sum(0 < step < state.steps for step in self._evaluations(trial))
         return self.search.should_prune(trial, self.trials, before_the_end)
 
     def _end(self, trial: TrialResult, result: dict[str, Any], is_poor: bool) -> None:
-        if is_poor or result.get("status") == "finished":
-            trial["status"] = "pruned" if is_poor else "finished"
-            self.observer.note(f"Trial {trial['number']} {'is pruned' if is_poor else 'has finished'}")
+        """Records how a trial has ended."""
+        if is_poor:
+            trial["status"] = "pruned"
+            self.observer.note(f"Trial {trial['number']} is pruned")
+        elif result.get("status") == "finished":
+            trial["status"] = "finished"
+            self.observer.note(f"Trial {trial['number']} has finished")
         else:
             trial["status"] = "failed"
             trial["error"] = " ".join(result.get("error", "It was stopped from outside.").split())
@@ -226,6 +252,7 @@ class _Sweeper:
         self.folder.save(self.state, self.trials)
 
     def _evaluations(self, trial: TrialResult) -> dict[int, float]:
+        """Returns the metric at each of the trial's evaluations so far, by step."""
         lines = _run_of(trial).metrics()
         return {line["step"]: line[self.metric] for line in lines if line["split"] == "eval" and self.metric in line}
 
