@@ -1,1 +1,1 @@
-"""Runs as one HTML page."""
+"""`ftcli report` shows runs on a single HTML page."""

@@ -1,7 +1,8 @@
-"""What the page shows of an evaluation: some answers, those that are wrong or got worse, and the confusion matrix."""
+"""Chooses what the page shows of an evaluation: some answers with their images, and the confusion matrix."""
 
 from functools import lru_cache
 from importlib.util import find_spec
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,17 +11,17 @@ from ftcli.disk import migrate
 from ftcli.rewards.transcript import as_text
 
 Row = dict[str, Any]  # of predictions.jsonl
-_PIXELS = 240 * 240
+_THUMBNAIL_PIXELS = 240 * 240
 _SAMPLED = 8
 _LISTED = 200
 _LAST_MESSAGES = 3
 _MATRIX_LABELS = 100  # with more, the matrix has those that are confused most
 # A row is judged by the first of these that it has.
-_TELLING = ("reward", "tool_arguments", "tool_decision", "json_match", "judge_wins", "exact_match")
+_JUDGING_METRICS = ("reward", "tool_arguments", "tool_decision", "json_match", "judge_wins", "exact_match")
 
 
 class Listing(NamedTuple):
-    """Some of the rows, under a heading."""
+    """A listing is some of an evaluation's rows, under a heading."""
 
     title: str
     rows: list[Row]
@@ -28,35 +29,69 @@ class Listing(NamedTuple):
 
 
 def listings(predictions: list[Row], evaluation: dict[str, Any]) -> list[Listing]:
-    """Answers from all over the data, and then the worst ones first."""
-    rows = _with_prompts([row for row in predictions if "prompt" in row])  # a reward model has only scores
+    """Returns three lists of answers: some from all over the data, those still wrong, and those that got worse.
+
+    In the last two, the worst come first.
+    """
+    rows = [row for row in predictions if "prompt" in row]  # a reward model has only scores
+    if not rows:
+        return []
+    rows = _with_prompts(rows)
     for side in ("base", "tuned"):
         rows = [with_whole_rollout(row, side, f"{side}_messages") for row in rows]
-    names = [name for name in _TELLING if name != "exact_match" or "bleu" not in evaluation["metrics"]] + ["rouge_l"]
+    scored = _scored(rows, evaluation)
+    best = 1.0
+    if "reward" in evaluation["metrics"]:  # which has no fixed top
+        best = max((entry.score for entry in scored), default=1)
+    wrong = [entry.row for entry in sorted(scored, key=attrgetter("score")) if entry.score < best]
+    worse = [entry.row for entry in sorted(scored, key=attrgetter("change")) if entry.change < 0]
+    some = rows[:: max(1, len(rows) // _SAMPLED)][:_SAMPLED]
+    return [
+        Listing("Some answers", some, len(some)),
+        Listing("Still wrong", wrong[:_LISTED], len(wrong)),
+        Listing("Got worse", worse[:_LISTED], len(worse)),
+    ]
+
+
+class _Scored(NamedTuple):
+    row: Row
+    score: float  # of the tuned model
+    change: float  # from the base model's
+
+
+def _scored(rows: list[Row], evaluation: dict[str, Any]) -> list[_Scored]:
+    """Scores each row by the first of the judging metrics that it has for both models."""
+    names = [*_JUDGING_METRICS, "rouge_l"]
+    if "bleu" in evaluation["metrics"]:  # the answers are free text, which seldom matches exactly
+        names.remove("exact_match")
     scored = []
     for row in rows:
-        if name := next((n for n in names if None not in (row.get(f"base_{n}"), row.get(f"tuned_{n}"))), None):
-            scored.append((row[f"tuned_{name}"], row[f"tuned_{name}"] - row[f"base_{name}"], row))
-    best = 1 if "reward" not in evaluation["metrics"] else max((score for score, _, _ in scored), default=1)
-    wrong = [row for score, _, row in sorted(scored, key=lambda one: one[0]) if score < best]
-    worse = [row for _, change, row in sorted(scored, key=lambda one: one[1]) if change < 0]
-    some = rows[:: max(1, len(rows) // _SAMPLED)][:_SAMPLED]
-    found = [Listing("Some answers", some, len(some))]
-    found += [Listing(title, own[:_LISTED], len(own)) for title, own in (("Still wrong", wrong), ("Got worse", worse))]
-    return found if rows else []
+        for name in names:
+            base = row.get(f"base_{name}")
+            tuned = row.get(f"tuned_{name}")
+            if base is not None and tuned is not None:
+                scored.append(_Scored(row, tuned, tuned - base))
+                break
+    return scored
 
 
 def with_whole_rollout(row: Row, text: str, messages: str) -> Row:
-    """An agent's row, with all its turns and its tools' results in place of its last turn. Any other, as it is."""
-    return row | {text: as_text(row[messages])} if messages in row else row
+    """Returns an agent's row with all the turns of its field `messages` in its field `text`, not just the last.
+
+    A row without that field is returned as it is.
+    """
+    if messages not in row:
+        return row
+    return row | {text: as_text(row[messages])}
 
 
 def _with_prompts(rows: list[Row]) -> list[Row]:
-    """Each gets `asked`: its last messages as they were written, without a system message that all the rows have."""
+    """Gives each row `asked`: its last messages as they were written, without a system message that all rows have."""
     rows = migrate.predictions(rows)
-    first = rows[0]["messages"][0] if rows else None
-    is_shared = len(rows) > 1 and all(row["messages"][0] == first and first["role"] == "system" for row in rows)
-    return [row | {"asked": _conversation(row["messages"][is_shared:])} for row in rows]
+    first = rows[0]["messages"][0]
+    if len(rows) > 1 and all(row["messages"][0] == first for row in rows) and first["role"] == "system":
+        return [row | {"asked": _conversation(row["messages"][1:])} for row in rows]
+    return [row | {"asked": _conversation(row["messages"])} for row in rows]
 
 
 def _conversation(messages: list[dict[str, str]]) -> str:
@@ -64,11 +99,16 @@ def _conversation(messages: list[dict[str, str]]) -> str:
         return messages[0]["content"]
     earlier = len(messages[:-_LAST_MESSAGES])
     lines = [f"{message['role']}: {message['content']}" for message in messages[earlier:]]
-    return "\n\n".join([f"({earlier} earlier)"] * bool(earlier) + lines)
+    if earlier:
+        lines.insert(0, f"({earlier} earlier)")
+    return "\n\n".join(lines)
 
 
 class Matrix(NamedTuple):
-    """How often each right label, a row, was answered with each label, a column. The last column is for no label."""
+    """This confusion matrix counts how often each right label (a row) was answered with each label (a column).
+
+    The last column is for answers that are no label.
+    """
 
     labels: list[str]
     counts: list[list[int]]
@@ -76,12 +116,13 @@ class Matrix(NamedTuple):
 
 
 def confusion_matrix(evaluation: dict[str, Any]) -> Matrix | None:
-    """None unless the answers are labels."""
-    if not (classes := evaluation.get("classes")):
+    """Returns an evaluation's confusion matrix, or None unless its answers are labels."""
+    classes = evaluation.get("classes")
+    if not classes:
         return None
-    cells = {(one["reference"], one["answer"]): one["rows"] for one in evaluation["confusions"]}
-    cells |= {(one["label"], one["label"]): round(one["recall"] * one["rows"]) for one in classes}
-    totals = {one["label"]: one["rows"] for one in classes}
+    cells = {(pair["reference"], pair["answer"]): pair["rows"] for pair in evaluation["confusions"]}
+    cells |= {(entry["label"], entry["label"]): round(entry["recall"] * entry["rows"]) for entry in classes}
+    totals = {entry["label"]: entry["rows"] for entry in classes}
     most_confused_first = dict.fromkeys(label for pair in cells for label in pair if label is not None)
     labels = sorted(list(most_confused_first)[:_MATRIX_LABELS])
     counts = [[cells.get((right, given), 0) for given in (*labels, None)] for right in labels]
@@ -90,12 +131,12 @@ def confusion_matrix(evaluation: dict[str, Any]) -> Matrix | None:
 
 @lru_cache(maxsize=1024)
 def thumbnail(path: str) -> str | None:
-    """As a data URL. None if the file is gone, or Pillow is not installed."""
+    """Returns a small copy of an image as a data URL, or None if the file is gone or Pillow is not installed."""
     if find_spec("PIL") is None:
         return None
     from ftcli.data.images.pixels import data_url, decoded, shrunk
 
     try:
-        return data_url(shrunk(decoded(ImageFile(Path(path), path)), _PIXELS), "JPEG")
+        return data_url(shrunk(decoded(ImageFile(Path(path), path)), _THUMBNAIL_PIXELS), "JPEG")
     except ImageError:
         return None

@@ -1,4 +1,4 @@
-"""What the page shows of each run, with the geometry of its charts, which page.html draws as SVG.
+"""Gathers what the page shows of each run, with the geometry of its charts, which page.html draws as SVG.
 
 It reads only the run folders, and they may be in use.
 """
@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,13 +28,14 @@ from ftcli.runs.folder import RunFolder, json_lines, open_run
 from ftcli.runs.history import History
 from ftcli.runs.state import RunState
 
+# A chart's size and the edges of its plot, in pixels.
 WIDTH = 440
 HEIGHT = 220
 LEFT = 66
 RIGHT = 426
 TOP = 10
 BOTTOM = 196
-_MOST_POINTS = 400
+_MAX_POINTS = 400
 Point = tuple[float, float]
 _SAMPLES = 8
 _LAST = ("grad_norm", "learning_rate", "tokens_per_second")
@@ -42,7 +43,7 @@ _UNCHARTED = ("split", "step", "seconds", "scored_tokens", "computed_tokens", "p
 
 
 class Series(NamedTuple):
-    """One curve: a metric of one run, in training or in evaluation."""
+    """A series is the curve of a metric in one run, in training or in evaluation."""
 
     run: int
     split: str
@@ -50,7 +51,7 @@ class Series(NamedTuple):
 
 
 class Chart(NamedTuple):
-    """One metric's curves and axes, ready to draw."""
+    """A chart holds a metric's curves and axes, ready to draw."""
 
     name: str
     series: list[Series]  # in pixels
@@ -60,12 +61,12 @@ class Chart(NamedTuple):
 
 
 def chart(name: str, series: Sequence[Series]) -> Chart:
-    """Scales the curves to pixels. A long one is averaged down first."""
-    sizes = [math.ceil(len(one.points) / _MOST_POINTS) for one in series]
-    series = [one._replace(points=_averaged(one.points, size)) for one, size in zip(series, sizes, strict=True)]
-    xs, ys = zip(*(point for one in series for point in one.points), strict=True)
+    """Returns the chart of a metric, with its curves scaled to pixels. A long curve is averaged down first."""
+    sizes = [math.ceil(len(curve.points) / _MAX_POINTS) for curve in series]
+    series = [curve._replace(points=_averaged(curve.points, size)) for curve, size in zip(series, sizes, strict=True)]
+    xs, ys = zip(*(point for curve in series for point in curve.points), strict=True)
     last_step = max(*xs, 1)
-    x_ticks = _ticks(0, last_step, least=1)
+    x_ticks = _ticks(0, last_step, min_step=1)
     y_ticks = _ticks(min(ys), max(ys))
 
     def x(value: float) -> float:
@@ -74,55 +75,53 @@ def chart(name: str, series: Sequence[Series]) -> Chart:
     def y(value: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]), 1)
 
-    drawn = [one._replace(points=[(x(a), y(b)) for a, b in one.points]) for one in series]
+    drawn = [curve._replace(points=[(x(a), y(b)) for a, b in curve.points]) for curve in series]
     steps = [(x(tick), f"{tick:,.0f}") for tick in x_ticks if tick <= last_step]
     return Chart(name, drawn, steps, [(y(tick), f"{tick:.6g}") for tick in y_ticks], max(sizes))
 
 
 def _averaged(points: Sequence[Point], size: int) -> list[Point]:
-    runs = (points[start : start + size] for start in range(0, len(points), size))
-    return [(run[-1][0], sum(value for _, value in run) / len(run)) for run in runs]
+    """Replaces each `size` points with their mean, at the step of the last."""
+    groups = (points[start : start + size] for start in range(0, len(points), size))
+    return [(group[-1][0], sum(value for _, value in group) / len(group)) for group in groups]
 
 
-def _ticks(low: float, high: float, least: float = 0) -> list[float]:
-    """Round values that enclose the range."""
-    if high - low <= 1e-5 * abs(high):
+def _ticks(low: float, high: float, min_step: float = 0) -> list[float]:
+    """Returns a few evenly spaced, round values that enclose the range."""
+    if high - low <= 1e-5 * abs(high):  # a flat curve
         low -= abs(low) / 10 or 1
         high += abs(high) / 10 or 1
     unit = 10.0 ** math.floor(math.log10((high - low) / 5))
-    step = max(least, next(unit * times for times in (1, 2, 5, 10) if (high - low) / (unit * times) <= 5))
+    step = max(min_step, next(unit * times for times in (1, 2, 5, 10) if (high - low) / (unit * times) <= 5))
     return [index * step for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
 
 @dataclass(frozen=True)
 class Run:
-    """All that the page shows of one run."""
+    """This holds all that the page shows of a run."""
 
     name: str
     state: RunState
     keys: dict[str, Any]
     history: History
-    evaluation: dict[str, Any] | None  # the first of `saved_evaluations`
-    caveat: str | None  # to show with it
-    answers: list[Listing]
-    matrix: Matrix | None
     samples: list[dict[str, Any]]
+    evaluation: dict[str, Any] | None = None  # the first of `saved_evaluations`
+    caveat: str | None = None  # to show with it
+    answers: Sequence[Listing] = ()
+    matrix: Matrix | None = None
 
 
 def write_page(paths: Sequence[Path], output: Path | None, overwrite: bool, sweep: Sweep | None = None) -> Path:
-    """Writes the page for these runs, and returns where. They may be a sweep's, whose ranking then comes first."""
-    opened = list({folder.path.resolve(): (folder, state) for folder, state in map(open_run, paths)}.values())
-    output = output or (opened[0][0].report if len(opened) == 1 else Path("report.html"))
+    """Writes the HTML report of these runs, and returns its path. A `sweep`'s ranking comes first on the page."""
+    by_path = {folder.path.resolve(): (folder, state) for folder, state in map(open_run, paths)}  # each run once
+    opened = list(by_path.values())
+    if output is None:
+        output = opened[0][0].report if len(opened) == 1 else Path("report.html")
     names = [folder.path.resolve().name for folder, _ in opened]
-    names = names if len(set(names)) == len(names) else [str(folder.path) for folder, _ in opened]
-    runs = [_read(name, *one) for name, one in zip(names, opened, strict=True)]
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    environment.filters["thumbnail"] = thumbnail
-    box = {"WIDTH": WIDTH, "HEIGHT": HEIGHT, "LEFT": LEFT, "RIGHT": RIGHT}
-    page = environment.get_template("page.html")
-    html = page.render(runs=runs, charts=_charts(runs), keys=_keys(runs), box=box, sweep=sweep)
+    if len(set(names)) < len(names):
+        names = [str(folder.path) for folder, _ in opened]
+    runs = [_read(name, folder, state) for name, (folder, state) in zip(names, opened, strict=True)]
+    html = _render(runs, sweep)
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--output: {output} is not a name for a page.\n  End it with .html.")
     if any(is_among(output, input_files(relocated(state.identity.recipe, run.path))) for run, state in opened):
@@ -137,8 +136,18 @@ def write_page(paths: Sequence[Path], output: Path | None, overwrite: bool, swee
     return output
 
 
+def _render(runs: list[Run], sweep: Sweep | None) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters["thumbnail"] = thumbnail
+    box = {"WIDTH": WIDTH, "HEIGHT": HEIGHT, "LEFT": LEFT, "RIGHT": RIGHT}
+    page = environment.get_template("page.html")
+    return page.render(runs=runs, charts=_charts(runs), keys=_keys(runs), box=box, sweep=sweep)
+
+
 def renew_page(folder: RunFolder) -> None:
-    """After the run has changed: writes its report.html again, if it has one that is of this run alone."""
+    """Writes a run's report.html again after the run has changed, if it has a report of this run alone."""
     with suppress(OSError, InputError):  # the command itself has succeeded
         title = f"<title>{markupsafe.escape(folder.path.resolve().name)}</title>"
         if is_our_page(folder.report) and title in folder.report.read_text(encoding="utf-8"):
@@ -146,35 +155,50 @@ def renew_page(folder: RunFolder) -> None:
 
 
 def _read(name: str, folder: RunFolder, state: RunState) -> Run:
+    """Reads all that the page shows of a run from its folder."""
     recipe = state.identity.recipe
-    saved = next(iter(saved_evaluations(folder)), None)
-    evaluation = saved.summary if saved else None
-    predictions = json_lines(saved.folder / "predictions.jsonl") if saved else []
-    caveat = saved and (saved.flaw or (UNCHECKED if saved.is_unchecked else None))
-    answers = listings(predictions, evaluation) if evaluation else []
-    matrix = confusion_matrix(evaluation) if evaluation else None
     history = History(recipe.trainer, folder.metrics())
-    samples = [with_whole_rollout(one, "completion", "messages") for one in folder.samples()[-_SAMPLES:]]
-    return Run(name, state, flattened(recipe), history, evaluation, caveat, answers, matrix, samples)
+    samples = [with_whole_rollout(sample, "completion", "messages") for sample in folder.samples()[-_SAMPLES:]]
+    run = Run(name, state, flattened(recipe), history, samples)
+    saved = next(iter(saved_evaluations(folder)), None)
+    if saved is None:
+        return run
+    caveat = saved.flaw
+    if not caveat and saved.is_unchecked:
+        caveat = UNCHECKED
+    answers = listings(json_lines(saved.folder / "predictions.jsonl"), saved.summary)
+    return replace(
+        run, evaluation=saved.summary, caveat=caveat, answers=answers, matrix=confusion_matrix(saved.summary)
+    )
 
 
 def _charts(runs: list[Run]) -> list[Chart]:
+    """Returns a chart for each metric that any run logged, with the loss first."""
     curves: dict[str, dict[tuple[int, str], list[Point]]] = defaultdict(lambda: defaultdict(list))
     for number, run in enumerate(runs):
         for line in run.history.lines:
-            speed = {"tokens_per_second": line["computed_tokens"] / line["seconds"]} if line.get("seconds") else {}
-            for name, value in (line | speed).items():
+            values = dict(line)
+            if line.get("seconds"):
+                values["tokens_per_second"] = line["computed_tokens"] / line["seconds"]
+            for name, value in values.items():
                 if name not in _UNCHARTED:
                     curves[name][number, line["split"]].append((line["step"], value))
     names = sorted(curves, key=lambda name: (name != "loss", name in _LAST))
-    return [chart(n, [Series(*key, points) for key, points in curves[n].items()]) for n in names]
+    return [chart(name, [Series(*key, points) for key, points in curves[name].items()]) for name in names]
 
 
 def _keys(runs: list[Run]) -> dict[str, list[str]]:
-    """Of several runs, the keys that differ; of one, all that are set."""
+    """Returns each run's value of the recipe's keys that differ, or for a single run of all that are set."""
     every = {key: [run.keys.get(key) for run in runs] for run in runs for key in run.keys if key != "output_dir"}
-    return {
-        key: [value if isinstance(value, str) else "" if value is None else json.dumps(value) for value in values]
-        for key, values in every.items()
-        if any(value != values[0] for value in values) or (len(runs) == 1 and values[0] not in (None, []))
-    }
+    shown = {}
+    for key, values in every.items():
+        differs = any(value != values[0] for value in values)
+        if differs or (len(runs) == 1 and values[0] not in (None, [])):
+            shown[key] = list(map(_cell, values))
+    return shown
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value)
