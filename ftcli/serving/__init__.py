@@ -1,1 +1,1 @@
-"""The programs that serve a model, and what they need of it: llama.cpp, Ollama and OpenAI-compatible endpoints."""
+"""This package drives the programs that serve a model: llama.cpp, Ollama and OpenAI-compatible endpoints."""

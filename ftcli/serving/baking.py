@@ -1,4 +1,4 @@
-"""Baking a recipe's prompt into a chat template, so that a client sends only its text.
+"""Bakes a recipe's prompt into a chat template, so that a client sends only its text.
 
 The template itself is not edited. A few lines before it rewrite `messages`, in Jinja that llama.cpp's engine reads too.
 """
@@ -50,7 +50,7 @@ _SYSTEM = """\
 
 @dataclass(frozen=True)
 class FixedPrompt:
-    """What a recipe puts around every user's text."""
+    """This is the fixed text and the template arguments that a recipe puts around every user's text."""
 
     system: str | None = None
     pieces: tuple[str, ...] = ("", "")  # of the user's message; the text goes between each two
@@ -63,23 +63,30 @@ class FixedPrompt:
         return self.pieces != ("", "")
 
     def wrapped(self, text: str) -> str:
+        """Returns the user's message that the model sees for a client's `text`."""
         return text.join(self.pieces)
 
     def bare(self, request: Request) -> Request | None:
-        """What a client sends to a baked template, for the model to see `request`. None if nothing gives that."""
+        """Returns the request without the parts that a baked template adds, as a client would send it.
+
+        Returns None if the baked template cannot make `request` of anything that a client sends.
+        """
         if self.system and request.messages[0]["role"] != "system":
             return None
         first, *rest = map(re.escape, self.pieces)
         pattern = re.compile(first + "(?P<text>.*)" + "(?P=text)".join(rest), re.DOTALL)
-        messages = request.messages[request.messages[0] == {"role": "system", "content": self.system} :]
+        messages = request.messages
+        if messages[0] == {"role": "system", "content": self.system}:
+            messages = messages[1:]
         sent = []
         for message in messages:
             if message["role"] != "user":
                 sent.append(message)
-            elif match := pattern.fullmatch(message["content"]):
-                sent.append(message | {"content": match["text"]})
-            else:
+                continue
+            match = pattern.fullmatch(message["content"])
+            if not match:
                 return None
+            sent.append(message | {"content": match["text"]})
         if any(request.template_args.get(name, value) != value for name, value in self.template_args.items()):
             return None
         if request.template_args.keys() & self.unset_args:
@@ -89,20 +96,33 @@ class FixedPrompt:
 
 
 def baked(template: str, prompt: FixedPrompt, as_parts: bool) -> str:
-    """`as_parts` says that the template takes a message's content only as a list. A client's system message wins."""
-    system = [{"type": "text", "text": prompt.system}] if as_parts else prompt.system
-    fillings = {
-        "SYSTEM": _SYSTEM.replace("MESSAGE", _literal({"role": "system", "content": system})) if prompt.system else "",
-        "WRAPPED": " + baked.text + ".join(map(_literal, prompt.pieces)),
-        "IN_PARTS": "true" if as_parts else "baked.others",
-    }
-    lines = re.sub("|".join(fillings), lambda name: fillings[name[0]], _REWRITING)
-    if not (prompt.system or prompt.wraps or as_parts):
-        lines = ""
+    """Returns the chat template with lines before it that add the fixed prompt and set its arguments.
+
+    `as_parts` says that the template takes a message's content only as a list. A client's system message wins.
+    """
+    lines = ""
+    if prompt.system or prompt.wraps or as_parts:
+        lines = _rewriting(prompt, as_parts)
     values = {name: _literal(value) for name, value in prompt.template_args.items()}
     values |= dict.fromkeys(prompt.unset_args, "not_given_in_training")  # an undefined name
     lines += "".join(f"{{%- set {name} = {value} -%}}\n" for name, value in values.items())
-    return lines + '{{- "" }}' + template if lines else template
+    if not lines:
+        return template
+    return lines + '{{- "" }}' + template  # the empty text keeps -%} from trimming the template's start
+
+
+def _rewriting(prompt: FixedPrompt, as_parts: bool) -> str:
+    """Returns the Jinja that rewrites `messages`."""
+    fillings = {
+        "SYSTEM": "",
+        "WRAPPED": " + baked.text + ".join(map(_literal, prompt.pieces)),
+        "IN_PARTS": "true" if as_parts else "baked.others",
+    }
+    if prompt.system:
+        content = [{"type": "text", "text": prompt.system}] if as_parts else prompt.system
+        fillings["SYSTEM"] = _SYSTEM.replace("MESSAGE", _literal({"role": "system", "content": content}))
+    # In one pass, since the prompt itself may hold these names.
+    return re.sub("|".join(fillings), lambda name: fillings[name[0]], _REWRITING)
 
 
 def plain_template(start: str) -> str:
@@ -111,7 +131,7 @@ def plain_template(start: str) -> str:
 
 
 def _literal(value: Any) -> str:
-    """As Jinja writes it, which is as JSON does but for null."""
+    """Returns a value as Jinja writes it, which is as JSON does but for null."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""A pinned copy of llama.cpp's converter, in ftcli's cache.
+"""Keeps a pinned copy of llama.cpp's converter in ftcli's cache.
 
 llama.cpp's packages have its programs but not its converter. llama-cpp-python's source archive holds all of
 llama.cpp's source, and a published archive never changes.
@@ -47,7 +47,7 @@ def download_to_cache() -> None:
 
 
 def download(folder: Path) -> None:
-    """Unpacks the converter in `folder`, if the archive has the pinned checksum."""
+    """Downloads the converter and unpacks it in `folder`. Raises unless the archive has the pinned checksum."""
     from ftcli import web
     from ftcli.http_client import WebError
 

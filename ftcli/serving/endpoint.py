@@ -1,4 +1,4 @@
-"""The model that `evaluate --endpoint` asks, behind an OpenAI-compatible server."""
+"""Asks the model behind an OpenAI-compatible server, for `evaluate --endpoint`."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -19,18 +19,20 @@ _OPENAI = "api.openai.com"  # the one host that gets OPENAI_API_KEY without bein
 
 
 class Endpoint:
-    """One model at a server."""
+    """An endpoint is a model at an OpenAI-compatible server. Its failures name the flag that may mend them."""
 
     def __init__(
         self, url: str, model: str | None, key_variable: str | None, at_once: int | None, warn: Callable[[str], None]
     ) -> None:
-        """It asks the server for its models' names, unless one is given."""
+        """Checks the flags. Without a `model`, it asks the server, which must then have exactly one."""
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise InputError("--endpoint: that is not a URL.\n  Write one such as http://localhost:8080/v1.")
         if at_once is not None and at_once < 1:
             raise InputError("--concurrency: nothing would be asked.\n  Write 1 or more.")
-        variable = key_variable or ("OPENAI_API_KEY" if parts.hostname == _OPENAI else None)
+        variable = key_variable
+        if not variable and parts.hostname == _OPENAI:
+            variable = "OPENAI_API_KEY"
         if variable and not os.environ.get(variable):
             fix = "Set it. --api-key-variable takes the name of a variable, and never the key."
             raise InputError(f"The variable that is to hold the server's key is not set.\n  {fix}")
@@ -49,30 +51,36 @@ class Endpoint:
         return names[0]
 
     def ask_all(self, requests: Sequence[Request], sampling: Sampling, as_chat: bool) -> Iterator[Completion]:
-        """Several at a time, and in their order."""
+        """Yields the reply to each request, in their order. Several requests are sent at a time."""
         return self._client.in_parallel(lambda request: self.ask(request, sampling, as_chat), requests, self._at_once)
 
     def ask(self, request: Request, sampling: Sampling, as_chat: bool, is_first: bool = False) -> Completion:
-        """Without `as_chat`, it is the request's text that is completed. A first request is not waited for long."""
+        """Returns the reply to a request. Without `as_chat`, the server completes the request's text alone.
+
+        With `is_first` it is retried less, and a failure is put down to the flags.
+        """
         question = request.for_openai() if as_chat else {"prompt": request.text}
         body = {"model": self.model, **question, **_settings(sampling)}
-        with self._explained(InputError if is_first else RunError):
-            return self._client.complete(body, _FIRST_RETRIES if is_first else RETRIES)
+        failure, retries = (InputError, _FIRST_RETRIES) if is_first else (RunError, RETRIES)
+        with self._explained(failure):
+            return self._client.complete(body, retries)
 
     @contextmanager
     def _explained(self, failure: type[FtcliError]) -> Iterator[None]:
+        """Turns a WebError into a message with a fix. It is a `failure`, unless the key or the network is at fault."""
         try:
             yield
         except WebError as error:
             status = error.http_status
             if status in (401, 403):
-                server = f"{self.url} {'does not accept the key' if self._key else 'needs a key'}: it"
+                problem = "does not accept the key" if self._key else "needs a key"
                 fix = "Put one in a variable, and name that with --api-key-variable."
-                raise InputError(error.message(server, fix)) from error
+                raise InputError(error.message(f"{self.url} {problem}: it", fix)) from error
             if status == 429 or (status is None and isinstance(error, TransientError)):
                 raise RunError(error.message(self.url)) from error
-            is_rejected = status is not None and status < 500
-            fix = "Check --model, and that the URL ends as in /v1." if is_rejected else error.fix
+            fix = error.fix
+            if status is not None and status < 500:
+                fix = "Check --model, and that the URL ends as in /v1."
             raise failure(error.message(self.url, fix)) from error
 
 

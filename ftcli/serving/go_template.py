@@ -1,4 +1,4 @@
-"""A template for Ollama that gives the model the text that it was trained on.
+"""Writes a template for Ollama that gives the model the text that it was trained on.
 
 Ollama's templates are Go's, not Jinja. So the chat template is run on made-up messages, and the text that it puts
 between them becomes the Go template's. Tools are left out, since Ollama rewrites their JSON.
@@ -16,7 +16,7 @@ from ftcli.serving.baking import FixedPrompt
 
 USE_LLAMA_SERVER = "Export with --format gguf, and serve that with llama-server."
 Render = Callable[[list[dict[str, Any]]], str]  # messages to the text that asks for an answer, without any BOS
-_MARK = re.compile(r"Mzq(\d)")
+_MARK = re.compile(r"Mzq(\d)")  # a made-up message's content, which no template has
 _REASONING = "Mzr"
 _IS_LAST = "eq (len (slice $.Messages $i)) 1"
 # Ollama's templates can neither trim nor subtract. Byte 32 is the space, and those below it are controls.
@@ -30,7 +30,7 @@ _TRIMMING = """\
 
 
 def for_chats(render: Render, prompt: FixedPrompt, reasoning_tags: tuple[str, str] | None) -> str:
-    """Returns the template for a system message and any number of turns."""
+    """Returns the Go template that writes what `render` does, for a system message and any number of turns."""
     start, opening = _between(render, "user")
     after_user, after_answer = _between(render, "user", "assistant", "user")[1:3]
     question = _printed(_wrapped(prompt), _trimming(render, 0, "user"))
@@ -47,7 +47,9 @@ def for_chats(render: Render, prompt: FixedPrompt, reasoning_tags: tuple[str, st
         "{{- end }}",
     ]
     template = "\n".join(lines)
-    return f"{template}\n{_TRIMMING}" if '{{ template "trim' in template else template
+    if '{{ template "trim' in template:
+        template += f"\n{_TRIMMING}"
+    return template
 
 
 def for_plain_text(prompt: FixedPrompt, reasoning_tags: tuple[str, str] | None) -> str:
@@ -87,7 +89,9 @@ def _before_answer(render: Render, after_user: str) -> str:
 
 def _declared(reasoning_tags: tuple[str, str] | None) -> str:
     """Returns a branch that prints nothing. Ollama splits a reply at the bare text around the last `.Thinking`."""
-    return "{{ if false }}" + "{{ .Thinking }}".join(reasoning_tags) + "{{ end }}" if reasoning_tags else ""
+    if not reasoning_tags:
+        return ""
+    return "{{ if false }}" + "{{ .Thinking }}".join(reasoning_tags) + "{{ end }}"
 
 
 def _messages(*roles: str) -> list[dict[str, Any]]:
@@ -118,11 +122,16 @@ def _trimming(render: Render, index: int, *roles: str) -> str | None:
 
 def _wrapped(prompt: FixedPrompt) -> str:
     """Returns the expression for a user's message."""
-    return f"(print {' .Content '.join(map(_string, prompt.pieces))})" if prompt.wraps else ".Content"
+    if not prompt.wraps:
+        return ".Content"
+    return f"(print {' .Content '.join(map(_string, prompt.pieces))})"
 
 
 def _printed(expression: str, trimming: str | None = None) -> str:
-    return "{{ " + (f'template "{trimming}" ' if trimming else "") + expression + " }}"
+    """Returns the action that prints an expression, through the Go template `trimming` if there is one."""
+    if trimming:
+        expression = f'template "{trimming}" {expression}'
+    return "{{ " + expression + " }}"
 
 
 def _text(text: str) -> str:

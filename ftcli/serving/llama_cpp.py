@@ -1,4 +1,4 @@
-"""llama.cpp's own converter, quantiser and server."""
+"""Runs llama.cpp's converter, quantiser and server."""
 
 import json
 import os
@@ -28,7 +28,7 @@ _NEED_AN_IMPORTANCE_MATRIX = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "i
 
 
 class Metadata(NamedTuple):
-    """What a GGUF file gets in place of the converter's guesses."""
+    """This is what a GGUF file gets in place of the converter's guesses."""
 
     values: dict[str, Any]
     visible_ids: list[int]  # special tokens that a server must show in an answer
@@ -44,24 +44,31 @@ NO_METADATA = Metadata({}, [])
 
 @dataclass(frozen=True)
 class LlamaCpp:
-    """Its programs, which are looked for in these folders and then on PATH."""
+    """This finds and runs llama.cpp's programs, which are looked for in these folders and then on PATH."""
 
     folder: Path | None = None  # its source, its build or its installation
     converters: Path | None = None  # ftcli's pinned copy
 
     @property
     def searched(self) -> str:
+        """Returns where programs are looked for, in words for a message."""
         return f"in {self.folder} or on PATH" if self.folder else "on PATH"
 
     def find(self, name: str) -> Path | None:
-        places = [self.converters] if self.converters else []
-        places += [self.folder / inner for inner in ("", "bin", "build/bin")] if self.folder else []
-        paths = ((place / name).absolute() for place in (*places, *map(Path, os.get_exec_path())))
+        """Returns the path of one of llama.cpp's programs, or None if it is not installed."""
+        places = []
+        if self.converters:
+            places.append(self.converters)
+        if self.folder:
+            places += [self.folder, self.folder / "bin", self.folder / "build/bin"]
+        places += map(Path, os.get_exec_path())
+        paths = ((place / name).absolute() for place in places)
         return next((path for path in paths if path.is_file()), None)
 
     def require(self, name: str) -> Path:
-        """Returns a program's path, or says how to get it."""
-        if path := self.find(name):
+        """Returns a program's path, or raises with how to get it."""
+        path = self.find(name)
+        if path:
             return path
         fix = "Install llama.cpp with conda-forge or Homebrew, or build it and pass --llama-cpp FOLDER."
         if name.endswith(".py"):
@@ -77,14 +84,15 @@ class LlamaCpp:
             raise InputError(f"llama.cpp's converter needs sentencepiece and protobuf.\n  {fix}")
 
     def require_quantization(self, kind: str) -> None:
-        """Raises unless this release has that kind, in lower case, and can make it from the weights alone."""
+        """Raises unless llama-quantize has this `kind`, given in lower case, and needs no importance matrix for it."""
         usage = subprocess.run([self.require(QUANTISER), "--help"], capture_output=True, text=True, check=False)
         known = [name.lower() for name in re.findall(r"^\s*\d+\s+or\s+(\w+)", usage.stdout, re.MULTILINE)]
         if kind in _NEED_AN_IMPORTANCE_MATRIX:
             fix = f"Export without --quantize, then run llama-imatrix and {QUANTISER} on that file."
             raise InputError(f"--quantize: {kind} needs an importance matrix.\n  {fix}")
         if known and kind not in known:
-            fix = f"Did you mean {near}?" if (near := closest(kind, known)) else "Write q8_0, q6_k, q5_k_m or q4_k_m."
+            near = closest(kind, known)
+            fix = f"Did you mean {near}?" if near else "Write q8_0, q6_k, q5_k_m or q4_k_m."
             raise InputError(f"--quantize: llama.cpp has no {kind}.\n  {fix}")
 
     def require_architecture(self, names: Sequence[str], work: Path) -> None:
@@ -118,7 +126,7 @@ class LlamaCpp:
 
     @contextmanager
     def serve(self, arguments: Sequence[str], work: Path) -> Iterator["LlamaServer"]:
-        """On loopback, and for one client."""
+        """Runs llama-server on loopback, for a single client, until the context ends."""
         port = free_port()
         command = [str(self.require(SERVER)), *arguments, "--host", LOOPBACK, "--port", str(port), "--parallel", "1"]
         with serving(Server(SERVER, port), command, "/health", work, {"LLAMA_OFFLINE": "1"}) as server:
@@ -127,32 +135,35 @@ class LlamaCpp:
 
 @dataclass(frozen=True)
 class LlamaServer:
-    """What a running llama-server makes of a prompt."""
+    """This asks a running llama-server what it makes of a prompt."""
 
     server: Server
 
     def tokens(self, request: Request, is_chat: bool) -> list[int]:
-        """Those that it would give the model."""
+        """Returns the token ids that the server would give the model for a request."""
         text = self.server.ask("/apply-template", request.for_openai())["prompt"] if is_chat else request.text
         return list(self.server.ask("/tokenize", {"content": text, "add_special": True})["tokens"])
 
     def answer(self, request: Request, max_tokens: int) -> Answer:
         """Returns the greedy answer, as a client gets it."""
         body = request.for_openai() | {"temperature": 0, "max_tokens": max_tokens}
-        said = self.server.ask("/v1/chat/completions", body)
-        (choice,) = said["choices"]
+        reply = self.server.ask("/v1/chat/completions", body)
+        (choice,) = reply["choices"]
         content = choice["message"].get("content") or ""
         reasoning = choice["message"].get("reasoning_content") or ""
-        return Answer(content, reasoning, choice["finish_reason"] != "length", said["usage"]["prompt_tokens"])
+        return Answer(content, reasoning, choice["finish_reason"] != "length", reply["usage"]["prompt_tokens"])
 
-    def stops(self, prompt: list[int], most: int, forced: int | None = None) -> bool:
-        """Whether a greedy answer ends by itself within `most` tokens; or whether one of `forced` tokens does."""
-        return bool(self._complete(prompt, forced, n_predict=most)["stop_type"] == "eos")
+    def stops(self, prompt: list[int], max_tokens: int, forced: int | None = None) -> bool:
+        """Returns whether a greedy answer ends by itself within `max_tokens`.
+
+        With `forced`, the model is made to write that token, which shows whether the server stops at it.
+        """
+        return bool(self._complete(prompt, forced, n_predict=max_tokens)["stop_type"] == "eos")
 
     def likeliest(self, prompt: list[int], count: int, harmless: int) -> dict[int, float]:
-        """The log-probabilities of the likeliest next tokens.
+        """Returns the log-probabilities of the `count` likeliest next tokens, by id.
 
-        It reports them only with a token that is whole text, so it is made to draw the `harmless` one.
+        The server reports them only with a token that is whole text, so it is made to draw the `harmless` token.
         """
         (drawn,) = self._complete(prompt, harmless, n_predict=1, n_probs=count)["completion_probabilities"]
         return {token["id"]: token["logprob"] for token in drawn["top_logprobs"]}

@@ -1,4 +1,4 @@
-"""Ollama: a Modelfile's settings, and a private server to try them in."""
+"""Writes the settings of Ollama's Modelfile, and starts a private Ollama server to try them in."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -39,16 +39,16 @@ def gemma_4_settings(prompt: str) -> list[str]:
 
 @dataclass(frozen=True)
 class OllamaServer:
-    """What a running Ollama makes of a chat."""
+    """This asks a running Ollama what it makes of a chat."""
 
     server: Server
 
     def takes_tools(self) -> bool:
-        """Returns whether it accepts tools. It does where it uses another template than the Modelfile's."""
+        """Returns whether the server accepts tools. It does where it uses another template than the Modelfile's."""
         return "tools" in self.server.ask("/api/show", {"model": _NAME}).get("capabilities", ())
 
     def text(self, request: Request) -> str:
-        """Returns the text that it would give the model."""
+        """Returns the text that the server would give the model for a request."""
         return str(self._chat(request, _debug_render_only=True)["_debug_info"]["rendered_template"])
 
     def tokens(self, text: str) -> list[int] | None:
@@ -62,10 +62,10 @@ class OllamaServer:
 
     def answer(self, request: Request, max_tokens: int) -> Answer:
         """Returns the greedy answer, as a client gets it."""
-        said = self._chat(request, options={"temperature": 0, "num_predict": max_tokens})
-        message = said["message"]
-        has_stopped = said.get("done_reason") == "stop"
-        return Answer(message["content"], message.get("thinking", ""), has_stopped, said.get("prompt_eval_count", 0))
+        reply = self._chat(request, options={"temperature": 0, "num_predict": max_tokens})
+        message = reply["message"]
+        has_stopped = reply.get("done_reason") == "stop"
+        return Answer(message["content"], message.get("thinking", ""), has_stopped, reply.get("prompt_eval_count", 0))
 
     def _chat(self, request: Request, **more: Any) -> Any:
         return self.server.ask("/api/chat", {"model": _NAME, "stream": False, **request.for_ollama(), **more})
@@ -76,13 +76,16 @@ class OllamaServer:
 
 
 def find_ollama() -> str | None:
-    """Returns the program, if it is on PATH."""
+    """Returns the path of the ollama program, or None if it is not on PATH."""
     return shutil.which("ollama")
 
 
 @contextmanager
 def serve(program: str, modelfile_path: Path, work: Path) -> Iterator[OllamaServer]:
-    """Starts a server with a port and a store of models apart from the user's Ollama, and with no network."""
+    """Runs Ollama with this Modelfile's model, until the context ends.
+
+    Its port and its store of models are apart from the user's Ollama, and it uses no network.
+    """
     port = free_port()
     private = {"OLLAMA_HOST": f"{LOOPBACK}:{port}", "OLLAMA_NO_CLOUD": "1", "HOME": str(work)}
     private["OLLAMA_MODELS"] = str(work / "ollama")

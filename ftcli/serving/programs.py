@@ -1,4 +1,4 @@
-"""Running other people's programs: a tool to its end, or a server on loopback for as long as it is needed."""
+"""Runs other people's programs: a tool to its end, or a server on loopback for as long as it is needed."""
 
 import json
 import shutil
@@ -21,7 +21,7 @@ _FULL_BELOW = 1 << 24  # free bytes
 
 
 def run_tool(name: str, command: Command, folder: Path, fix: str, environment: Mapping[str, str] | None = None) -> str:
-    """Runs it in `folder`, where it writes, and returns what it printed."""
+    """Runs a command in `folder` to its end, and returns what it printed. If it fails, raises with `fix`."""
     with started(command, folder, environment or {}) as (process, log):
         status = process.wait()
         if status:
@@ -31,13 +31,13 @@ def run_tool(name: str, command: Command, folder: Path, fix: str, environment: M
 
 @dataclass(frozen=True)
 class Server:
-    """One that is running on this machine."""
+    """This is a server that is running on this machine's loopback."""
 
     name: str
     port: int
 
     def ask(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
-        """Its JSON answer to a POST, or without a body to a GET."""
+        """Posts `body` to `path`, or sends a GET if there is no body, and returns the JSON of the reply."""
         try:
             return json.loads(fetch(f"http://{LOOPBACK}:{self.port}{path}", body, silence=_PATIENCE))
         except WebError as error:
@@ -48,7 +48,7 @@ class Server:
 def serving(
     server: Server, command: Command, health: str, folder: Path, environment: Mapping[str, str]
 ) -> Iterator[Server]:
-    """Starts it, and waits until the path `health` answers."""
+    """Starts the server with `command`, waits until its path `health` answers, and ends it with the context."""
     with started(command, folder, environment) as (process, log):
         deadline = time.monotonic() + _PATIENCE
         while not _answers(server, health):
@@ -67,6 +67,7 @@ def _answers(server: Server, path: str) -> bool:
 
 
 def _failure(name: str, status: int | None, log: Path, fix: str) -> RunError:
+    """Returns the error for a program that failed, with the likeliest cause from its status and its log."""
     if shutil.disk_usage(log.parent).free < _FULL_BELOW:
         return RunError(f"{name} failed, because the disk is full.\n  Free some space, or choose another --output.")
     if status == -signal.SIGKILL:
@@ -74,5 +75,10 @@ def _failure(name: str, status: int | None, log: Path, fix: str) -> RunError:
     lines = [line.strip() for line in log.read_text(encoding="utf-8", errors="replace").splitlines() if line.strip()]
     complaints = [line for line in lines if "error" in line.lower() or "failed" in line.lower()]
     is_python = any(line.startswith("Traceback") for line in lines)  # which gives the cause last, and C++ first
-    said = lines[-1:] if is_python or not complaints else complaints[:1]
-    return RunError(f"{name} failed: {''.join(said)[:300] or 'it printed nothing'}\n  {fix}")
+    if complaints and not is_python:
+        cause = complaints[0]
+    elif lines:
+        cause = lines[-1]
+    else:
+        cause = "it printed nothing"
+    return RunError(f"{name} failed: {cause[:300]}\n  {fix}")

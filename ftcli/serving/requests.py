@@ -1,4 +1,4 @@
-"""A conversation as a client sends it to a server."""
+"""Puts a conversation in the form that a client sends to a server."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from ftcli.data.formats.conversation import Conversation, Message, Part
 
 
 class Request(NamedTuple):
-    """Messages that wait for an answer, in the form that `apply_chat_template` takes."""
+    """A request is messages that wait for an answer, in the form that `apply_chat_template` takes."""
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None
@@ -16,20 +16,19 @@ class Request(NamedTuple):
 
     @classmethod
     def of(cls, chat: Conversation, template_args: Mapping[str, Any]) -> "Request":
-        """`template_args` are the recipe's, which a row's own override."""
+        """Returns the request for a conversation. `template_args` are the recipe's, which the row's override."""
         return cls(list(map(_as_sent, chat.messages)), chat.tools, {**template_args, **(chat.template_args or {})})
 
     @property
     def text(self) -> str:
-        """All that a model without a chat template is given."""
+        """Returns the last message's text, which is all that a model without a chat template is given."""
         return str(self.messages[-1]["content"])
 
     @property
     def has_tools(self) -> bool:
         """Returns whether it offers tools, or has their calls or results."""
-        return bool(self.tools) or any(
-            "tool_calls" in message or message["role"] == "tool" for message in self.messages
-        )
+        uses_tools = any("tool_calls" in message or message["role"] == "tool" for message in self.messages)
+        return bool(self.tools) or uses_tools
 
     def for_ollama(self) -> dict[str, Any]:
         """Returns the fields of a chat's body in Ollama's API."""
@@ -38,14 +37,14 @@ class Request(NamedTuple):
         return {"messages": messages, "tools": self.tools}
 
     def for_openai(self) -> dict[str, Any]:
-        """The fields of a chat completion's body."""
+        """Returns the fields of a chat completion's body in OpenAI's API."""
         body = {"messages": list(map(_with_text_arguments, self.messages))}
         extras = {"tools": self.tools, "chat_template_kwargs": self.template_args}
         return body | {name: value for name, value in extras.items() if value}
 
 
 class Answer(NamedTuple):
-    """A server's reply, in the parts that the server made of it."""
+    """An answer is a server's reply, in the parts that the server split it into."""
 
     content: str
     reasoning: str
@@ -65,7 +64,10 @@ def _as_sent(message: Message) -> dict[str, Any]:
 
 
 def _part(part: Part) -> dict[str, Any]:
-    """An image goes as training saw it, since a server may not turn it upright or put it on white."""
+    """Returns a part of a message. An image goes as training saw it: upright, and on white.
+
+    A server may not do either.
+    """
     if not part.image:
         return {"type": "text", "text": part.text}
     from ftcli.data.images.pixels import data_url, decoded

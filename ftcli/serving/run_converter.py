@@ -47,6 +47,7 @@ def leave_out_prediction_layers(conversion: Any) -> None:
 
 
 def main(corrections: str, script: str, *arguments: str) -> None:
+    """Runs the converter `script` with its `arguments`. `corrections` is a JSON file for `correct_metadata`."""
     source = Path(script).resolve().parent
     sys.path[:0] = [str(source), str(source / "gguf-py")]
     correct_metadata(import_module("gguf"), **json.loads(Path(corrections).read_bytes()))
