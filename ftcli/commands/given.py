@@ -1,4 +1,4 @@
-"""What the Python API is given in place of files: a recipe as a mapping, and rows that are in memory."""
+"""Turns what the Python API is given in place of files, a recipe's mapping or rows, into what commands take."""
 
 import json
 import os
@@ -19,14 +19,19 @@ from ftcli.recipe.schema import Recipe
 
 
 def words_of(overrides: Mapping[str, Any] | Sequence[str], folder: Path | None = None) -> list[str]:
-    """Overrides as the command line has them. Any rows among them are written under `folder`, or in the cache."""
+    """Returns overrides as the command line's key=value words.
+
+    Any rows among them are written to files under `folder`, or else in the cache.
+    """
+    if isinstance(overrides, str):
+        return [overrides]
     if not isinstance(overrides, Mapping):
-        return [overrides] if isinstance(overrides, str) else list(overrides)
+        return list(overrides)
     return [f"{key}={_json(with_files(value, key, folder))}" for key, value in overrides.items()]
 
 
 def sweep_words(varied: Mapping[str, Sequence[Any] | str] | Sequence[str]) -> list[str]:
-    """A sweep's keys and their values, as the command line has them."""
+    """Returns a sweep's keys and their values as the command line's key=a,b,c words."""
     if not isinstance(varied, Mapping):
         return words_of(varied)
     words = []
@@ -36,8 +41,8 @@ def sweep_words(varied: Mapping[str, Sequence[Any] | str] | Sequence[str]) -> li
     return words
 
 
-def text_of(recipe: Mapping[str, Any], folder: Path | None = None) -> str:
-    """A recipe's mapping as YAML."""
+def _as_yaml(recipe: Mapping[str, Any], folder: Path | None = None) -> str:
+    """Returns a recipe's mapping as YAML. Any rows in it are written to files under `folder`, or in the cache."""
     return yaml.safe_dump(json.loads(_json(with_files(recipe, "", folder))), sort_keys=False, allow_unicode=True)
 
 
@@ -56,39 +61,51 @@ def recipe_of(
     folder: Path | None = None,
     data: bool = True,
 ) -> Recipe:
-    """A mapping's paths start from the working directory, as those of a recipe's file there would."""
+    """Returns the checked recipe for a file or a mapping, with its overrides.
+
+    A mapping's paths start from the working directory, as those of a recipe's file there would. Rows in memory are
+    written under `folder`, or in the cache. `machine`, `every_row` and `data` say what is checked, as in
+    `checked_recipe`.
+    """
     words = words_of(overrides, folder)
     if not isinstance(recipe, Mapping):
         return checked_recipe(Path(recipe), words, machine, every_row, data=data)
     try:
-        return checked_recipe(Path("recipe"), words, machine, every_row, text_of(recipe, folder), data)
-    except RecipeError as error:
+        return checked_recipe(Path("recipe"), words, machine, every_row, _as_yaml(recipe, folder), data)
+    except RecipeError as error:  # its lines are those of YAML that the user never saw
         raise RecipeError(*(replace(problem, line=None) for problem in error.problems)) from None
 
 
 def needs_a_file(recipe: Any, overrides: Any) -> bool:
-    """Whether the command line could not be given these as they are."""
-    has_rows = isinstance(overrides, Mapping) and any(
-        _holds_rows(value)
-        for key, value in overrides.items()
-        if key.startswith(("data", "trainer.chord", "evaluation"))
-    )
-    return isinstance(recipe, Mapping) or has_rows
+    """Returns whether a command line could not pass these on: the recipe is a mapping, or overrides hold rows."""
+    if isinstance(recipe, Mapping):
+        return True
+    if not isinstance(overrides, Mapping):
+        return False
+    sections = ("data", "trainer.chord", "evaluation")
+    return any(_holds_rows(value) for key, value in overrides.items() if key.startswith(sections))
 
 
 def _holds_rows(value: Any) -> bool:
-    inner = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
-    return are_rows(value) or any(map(_holds_rows, inner))
+    if are_rows(value):
+        return True
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return isinstance(value, list) and any(map(_holds_rows, value))
 
 
 def given_source(data: Any, flag: str) -> Source | None:
-    """From a path, a mapping with a path and options, or rows."""
+    """Returns the data source for a path, a mapping with a path and options, or rows in memory.
+
+    Returns None for None. `flag` is the argument's name, for messages.
+    """
     if data is None:
         return None
     if isinstance(data, Mapping):
         return source_of(_json(with_files(data, "data.eval", None)), flag)
     if isinstance(data, str | os.PathLike):
         return source_of(data, flag)
-    if not (are_rows(data) or (isinstance(data, list) and data and all(isinstance(row, Mapping) for row in data))):
+    is_list_of_rows = isinstance(data, list) and data and all(isinstance(row, Mapping) for row in data)
+    if not (are_rows(data) or is_list_of_rows):
         raise InputError(f"{flag}: these are not rows.\n  Give a path, a DataFrame, a Dataset or a list of mappings.")
     return source_of(written(data, "rows"), flag)
