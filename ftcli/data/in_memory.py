@@ -1,4 +1,4 @@
-"""Rows that a Python program holds, written to files so that they are read as any others are.
+"""Writes rows that a Python program holds to files, so that they are read as any others are.
 
 A file's folder is named after its contents. So the same rows are the same file again, and a run on them resumes.
 """
@@ -20,7 +20,7 @@ from ftcli.recipe.data import Source
 
 
 def are_rows(value: Any) -> bool:
-    """A DataFrame, a Dataset, or a list of mappings that are not sources."""
+    """Returns whether a value holds rows: a DataFrame, a Dataset, or a list of mappings that are not sources."""
     if isinstance(value, list | tuple):
         return bool(value) and all(isinstance(row, Mapping) for row in value) and not all(map(_is_source, value))
     return hasattr(value, "to_parquet") and hasattr(value, "shape")
@@ -31,10 +31,14 @@ def _is_source(item: Mapping[str, Any]) -> bool:
 
 
 def written(rows: Any, name: str, folder: Path | None = None) -> Path:
-    """The rows' file, under `folder` or else in the cache. `name` is what messages will call them."""
+    """Writes rows to a file under `folder`, or else in the cache, and returns its path.
+
+    The file is called `name`, which is what messages will then call the rows.
+    """
     contents, suffix = _serialised(rows, name)
     digest = hashlib.sha256(contents).hexdigest()
-    path = (folder / digest[:12] if folder else entry("rows", digest)) / f"{name}{suffix}"
+    parent = folder / digest[:12] if folder else entry("rows", digest)
+    path = parent / f"{name}{suffix}"
     try:
         if not (path.is_file() and path.read_bytes() == contents):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -45,7 +49,10 @@ def written(rows: Any, name: str, folder: Path | None = None) -> Path:
 
 
 def with_files(value: Any, key: str, folder: Path | None) -> Any:
-    """A part of a recipe, with files in place of any rows. `key` is its dotted key."""
+    """Returns a part of a recipe in which any rows in memory are replaced by the path of a file with them.
+
+    `key` is the part's dotted key in the recipe. The files go under `folder`, or else in the cache.
+    """
     steps = [step for step in key.split(".") if step != "path" and not step.isdecimal()]
     is_source = steps[-1:] in (["train"], ["eval"], ["expert"]) or steps == ["evaluation", "metrics", "data"]
     if is_source and are_rows(value):
@@ -58,10 +65,12 @@ def with_files(value: Any, key: str, folder: Path | None) -> Any:
 
 
 def _serialised(rows: Any, name: str) -> tuple[bytes, str]:
+    """Returns the contents of a file with these rows, and its extension."""
     if hasattr(rows, "features"):  # a Dataset, whose class labels keep their names in Parquet
-        rows.to_parquet(buffer := io.BytesIO())
+        buffer = io.BytesIO()
+        rows.to_parquet(buffer)
         return buffer.getvalue(), ".parquet"
-    if hasattr(rows, "to_parquet"):
+    if hasattr(rows, "to_parquet"):  # a DataFrame, whose missing values become null
         rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
     try:
         return "".join(json.dumps(dict(row), default=plain) + "\n" for row in rows).encode(), ".jsonl"
@@ -70,7 +79,10 @@ def _serialised(rows: Any, name: str) -> tuple[bytes, str]:
 
 
 def _image_as_png(image: Any) -> bytes | Path:
-    """Encodes an image of Pillow's. If that fails, gives its file or a stand-in, so that it is judged with its row."""
+    """Encodes a Pillow image as PNG.
+
+    If that fails, it returns the image's path or a stand-in, so that the fault is reported later, with its row.
+    """
     from ftcli.data.images.pixels import as_shown, saved
 
     try:
@@ -81,11 +93,16 @@ def _image_as_png(image: Any) -> bytes | Path:
 
 
 def plain(value: Any) -> Any:
-    """What JSON has no type for, as what it has: numpy's values, dates, paths, and bytes and images as data URLs."""
-    if hasattr(value, "getexif"):  # one of Pillow's
+    """Converts a value that JSON cannot hold into one that it can, as the `default` of `json.dumps`.
+
+    It takes numpy's values, dates and paths. Bytes and images become data URLs.
+    """
+    if hasattr(value, "getexif"):  # a Pillow image
         value = _image_as_png(value)
     if isinstance(value, bytes):
         return BYTES_FROM_PYTHON + base64.b64encode(value).decode()
     if hasattr(value, "isoformat"):
         return value.isoformat()
-    return value.tolist() if hasattr(value, "tolist") else os.fspath(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return os.fspath(value)

@@ -1,4 +1,4 @@
-"""The local files that a recipe reads, which no command may replace."""
+"""Lists the local files that a recipe reads, which no command may replace."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -13,19 +13,22 @@ from ftcli.recipe.schema import Recipe
 
 
 def source_files(sources: Iterable[Source]) -> Iterator[Path]:
-    """Of a folder, those of both the training and the evaluation split."""
-    for source in (source for source in sources if source.is_local):
+    """Yields the files of each local source. For a folder, it yields both the training and the evaluation split."""
+    for source in sources:
+        if not source.is_local:
+            continue
         for evaluation in (False, True):
             with suppress(DataError):
                 yield from (file.path for file in find_local(source, evaluation).files)
 
 
 def input_files(recipe: Recipe) -> Iterator[Path]:
-    """The data, the user's code, the chat template, and the files of each local model."""
+    """Yields every local file that a recipe reads: data, the user's code, the chat template and models."""
     yield from source_files(recipe.all_sources())
     yield from recipe.code_files().values()
     yield from recipe.metric_files()
-    if isinstance(template := recipe.preprocessing.chat_template, Path):
+    template = recipe.preprocessing.chat_template
+    if isinstance(template, Path):
         yield template
     for folder in filter(os.path.isabs, recipe.models().values()):
         yield from Path(folder).glob("*")
@@ -39,5 +42,5 @@ def scoring_files(recipe: Recipe) -> Iterator[Path]:
 
 
 def is_among(path: Path, files: Iterable[Path]) -> bool:
-    """Under any name: a symbolic or a hard link is the file too."""
+    """Returns whether `path` is one of `files`, also by way of a symbolic or a hard link."""
     return path.exists() and any(other.exists() and path.samefile(other) for other in files)

@@ -1,4 +1,4 @@
-"""What the code that fetches data and images shares: which client a URL takes, and the words for a failure."""
+"""Says which client a URL takes, and explains a failure to fetch it. Data files and images share this."""
 
 from typing import NamedTuple
 
@@ -17,11 +17,12 @@ class FetchFailure(NamedTuple):
 
     @property
     def clause(self) -> str:
+        """Returns the cause as a clause that can follow a colon."""
         return f"it {self.cause}" if self.is_input_fault else self.cause
 
 
 def is_on_web(url: str) -> bool:
-    """Returns whether the URL is for ftcli.web, and not for fsspec."""
+    """Returns whether a URL is HTTP or HTTPS. ftcli.web fetches those, and fsspec any other."""
     return url.lower().startswith(("http://", "https://"))
 
 
@@ -31,23 +32,25 @@ def fetch_failure(error: Exception) -> FetchFailure | None:
 
     if isinstance(error, FtcliError) and not isinstance(error, WebError):
         return None
-    if full := full_disk(error):
-        return FetchFailure(full, "Free some space, or set FTCLI_CACHE to another folder.")
-    if refusal := error if isinstance(error, WebError) else status_behind(error):
-        said = f"the server {refusal.cause.rstrip('.')}"
+    disk_error = full_disk(error)
+    if disk_error:
+        return FetchFailure(disk_error, "Free some space, or set FTCLI_CACHE to another folder.")
+    refusal = error if isinstance(error, WebError) else status_behind(error)
+    if refusal:
+        response = f"the server {refusal.cause.rstrip('.')}"
         if refusal.http_status in (404, 410):
-            return FetchFailure(f"does not exist: {said}", _CHECK_ACCESS, is_input_fault=True)
+            return FetchFailure(f"does not exist: {response}", _CHECK_ACCESS, is_input_fault=True)
         if refusal.http_status in (401, 403):
-            return FetchFailure(f"may not be read: {said}", _CHECK_ACCESS, is_input_fault=True)
-        return FetchFailure(said, refusal.fix)
+            return FetchFailure(f"may not be read: {response}", _CHECK_ACCESS, is_input_fault=True)
+        return FetchFailure(response, refusal.fix)
     # File systems raise FileNotFoundError from a failure of the network, too.
     outages = [link for link in causes(error) if isinstance(link, ConnectionError | TimeoutError)]
     if isinstance(error, FileNotFoundError) and not outages:
         return FetchFailure("does not exist", _CHECK_ACCESS, is_input_fault=True)
     if isinstance(error, PermissionError) and not outages:
-        return FetchFailure(f"may not be read: {_words(error)}", _CHECK_ACCESS, is_input_fault=True)
-    return FetchFailure(_words([*outages, error][0]), "Check the network and your credentials; --debug says more.")
+        return FetchFailure(f"may not be read: {_described(error)}", _CHECK_ACCESS, is_input_fault=True)
+    return FetchFailure(_described([*outages, error][0]), "Check the network and your credentials; --debug says more.")
 
 
-def _words(error: BaseException) -> str:
+def _described(error: BaseException) -> str:
     return f"{masked(first_line(error)).rstrip('.')} ({type(error).__name__})"

@@ -1,10 +1,13 @@
-"""A row as a file holds it. Values stay as written: `NA` is not missing and `007` is not seven."""
+"""Defines a record, which is a row as a file holds it, and parses the JSON in it.
+
+Values stay as they are written: `NA` is not missing and `007` is not seven.
+"""
 
 import json
 import re
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +19,10 @@ MAX_DEPTH = 100
 
 
 class DataError(InputError):
-    """A fault in the data. `place` is the file, with the line if there is one; `column`, one that is missing."""
+    """A fault in the data, at a place that is a file or a line of it.
+
+    If the fault is that a column is missing, `column` names it.
+    """
 
     def __init__(self, place: str, cause: str, fix: str, column: str = "") -> None:
         super().__init__(place, cause, fix, column)  # all of them, so that it can pass between processes
@@ -29,7 +35,7 @@ class DataError(InputError):
 
 
 def too_large(place: str) -> DataError:
-    """The error for a row that is too long to be real."""
+    """Returns the error for a row that is over the limit on size."""
     fix = "Split it, or look there for a quote or bracket that is never closed."
     return DataError(place, f"is over the limit of {MAX_RECORD >> 20} million characters for a row", fix)
 
@@ -46,10 +52,15 @@ class Struct(dict[str, Any]):
 
 
 def without_filler(value: Any) -> Any:
-    """Or each tool call would have every other tool's arguments."""
+    """Returns a value without the null keys that Arrow has added to the objects in it.
+
+    With them, each tool call would have every other tool's arguments.
+    """
     if isinstance(value, Struct):
         return {key: without_filler(item) for key, item in value.items() if item is not None}
-    return list(map(without_filler, value)) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [without_filler(item) for item in value]
+    return value
 
 
 @dataclass(frozen=True)
@@ -81,10 +92,12 @@ class Record:
 
     @property
     def source(self) -> str:
+        """Returns the record's place as messages give it, such as `tickets.csv:2`."""
         return f"{self.file}:{self.line}"
 
     @cached_property
     def fields(self) -> dict[str, Any]:
+        """Returns the record's values by column. Raises a DataError if the row could not be read or parsed."""
         if isinstance(self.raw, DataError):
             raise self.raw
         if isinstance(self.raw, dict):
@@ -103,19 +116,23 @@ class Record:
 
 @lru_cache(maxsize=1 << 16)
 def loose(name: str) -> str:
-    """A column name without its case, spacing and punctuation, so that a template can name any column."""
+    """Returns a column's name in lower case, with `_` for spaces and punctuation, so that a template can name it."""
     return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
 
 
 def json_fault(error: json.JSONDecodeError) -> str:
-    """What is wrong with a row's JSON, in words that follow its place."""
+    """Describes a JSON syntax error, in words that follow a row's place in a message."""
     return f"is not valid JSON: {error.msg.removesuffix(' at')}"
 
 
 def parse_json(text: str) -> Any:
-    """Raises ValueError, with words that follow the place."""
+    """Parses JSON, keeping the spelling of each float and reading NaN as null.
+
+    Raises a ValueError for bad syntax, a repeated key or too deep a nesting.
+    """
     try:
         value = _DECODER.decode(text)
+        # Counting brackets is much faster than walking the value, and settles it for most rows.
         if text.count("[") + text.count("{") <= MAX_DEPTH or not is_too_deep(value):
             return value
     except RecursionError:
@@ -127,10 +144,11 @@ def is_too_deep(value: Any) -> bool:
     """Returns whether lists and objects are nested over MAX_DEPTH deep."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        containers = [item.values() if isinstance(item, dict) else item for item in level if type(item) in (dict, list)]
-        if not containers:
+        lists = [item for item in level if type(item) is list]
+        objects = [item.values() for item in level if type(item) is dict]
+        if not lists and not objects:
             return False
-        level = [item for container in containers for item in container]
+        level = list(chain(*lists, *objects))
     return True
 
 
@@ -142,7 +160,8 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         names = sorted(name for name, _ in pairs)
-        raise ValueError(f"has the field {next(a for a, b in pairwise(names) if a == b)} twice")
+        repeated = next(name for name, following in pairwise(names) if name == following)
+        raise ValueError(f"has the field {repeated} twice")
     return fields
 
 

@@ -1,4 +1,4 @@
-"""Processes that tokenise: several that share a source's blocks, or one that keeps ahead of a stream."""
+"""Runs tokenising in other processes: several that share a source's blocks, or one that keeps ahead of a stream."""
 
 import gc
 import multiprocessing
@@ -24,13 +24,13 @@ _function: Callable[[Any], Any]  # in a worker
 
 
 def cores() -> int:
-    """How many cores this process may use."""
+    """Returns how many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_parallel(function: Callable[[Work], Result], tasks: Iterable[Work]) -> Generator[Result, None, None]:
-    """Each task's result, in the tasks' order."""
-    tasks_each = 2 if _can_fork() else 32
+    """Yields `function(task)` for each task, in order. The work is shared among processes if there is enough."""
+    tasks_each = 2 if _can_fork() else 32  # the least that repays the start of a process
     tasks = iter(tasks)
     first = list(islice(tasks, cores() * tasks_each))
     count = len(first) // tasks_each
@@ -42,7 +42,7 @@ def in_parallel(function: Callable[[Work], Result], tasks: Iterable[Work]) -> Ge
     try:
         for task in chain(first, tasks):
             pending.append(pool.submit(_run, task))
-            if len(pending) > 3 * count:
+            if len(pending) > 3 * count:  # which bounds the memory that tasks and results take
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
     except BrokenProcessPool as error:
@@ -87,7 +87,10 @@ def _send(generate: Callable[[], Iterator[Any]], sender: Connection) -> None:
 
 
 def _can_fork() -> bool:
-    """A forked worker starts at once and shares the tokenizer's memory. Where that is not safe, one takes seconds."""
+    """Returns whether forking is safe here.
+
+    A forked worker starts at once and shares the tokenizer's memory. A spawned worker takes seconds.
+    """
     return sys.platform == "linux"
 
 
@@ -104,7 +107,7 @@ def _start(function: Callable[[Any], Any]) -> None:
 
 
 def _follow_parent() -> None:
-    """Signals are the parent's to handle, and a worker ends when the parent does, however that ends."""
+    """Leaves signals to the parent process, and makes this worker end when the parent does, however it ends."""
     gc.freeze()  # collecting would write to, and so copy, all that was inherited
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)

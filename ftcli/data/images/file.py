@@ -1,4 +1,4 @@
-"""An image that a row names or holds, as a file that is known by its contents."""
+"""Represents an image that a row names or holds as a local file, which is identified by its contents."""
 
 import hashlib
 from collections.abc import Generator, Iterable, Iterator
@@ -21,7 +21,7 @@ class ImageError(Exception):
 
 @dataclass(frozen=True)
 class ImageFile:
-    """A local file. An image that came as bytes or from a URL has one in the cache."""
+    """An image's local file. An image that came as bytes or from a URL has its file in the cache."""
 
     path: Path
     name: str  # as messages give it
@@ -30,11 +30,11 @@ class ImageFile:
 
     @cached_property
     def digest(self) -> str:
-        """The SHA-256 of its contents, when they were first read."""
+        """Returns the SHA-256 of the contents, as they were when they were first read."""
         return self.known_digest or hashlib.sha256(self._contents()).hexdigest()
 
     def read(self) -> bytes:
-        """Its contents, which must still be those."""
+        """Returns the file's contents. Raises an ImageError if they no longer match `digest`."""
         contents = self._contents()
         if hashlib.sha256(contents).hexdigest() != self.digest:
             raise ImageError(f"the image {self.name} has changed since it was tokenised", "Put it back.")
@@ -55,11 +55,12 @@ class ImageFile:
                 contents = self._within_limit(blocks)
         except ImageError:
             raise
-        except Exception as error:  # each file system has its own
-            if not (failure := fetch_failure(error)):
+        except Exception as error:  # each file system has its own exceptions
+            failure = fetch_failure(error)
+            if not failure:
                 raise
             raise ImageError(f"the image {self.name} could not be fetched: {failure.clause}", failure.fix) from error
-        _keep(self.path, contents)
+        _write_to_cache(self.path, contents)
 
     def _within_limit(self, blocks: Iterable[bytes]) -> bytes:
         contents = bytearray()
@@ -89,18 +90,19 @@ def _fetched_blocks(url: str) -> Generator[bytes, None, None]:
 
 
 def images_folder(data_file: Path | None) -> Path:
-    """Where the cache keeps the images that a data file holds as bytes, or names by URL."""
+    """Returns the cache's folder for the images that a data file holds as bytes, or names by URL."""
     return cache.entry("images", str(data_file))
 
 
 def in_cache(contents: bytes, name: str, data_file: Path | None = None) -> ImageFile:
-    """A file for an image that came as bytes."""
+    """Writes an image's bytes to the cache, and returns that file. `name` is what messages will call it."""
     digest = hashlib.sha256(contents).hexdigest()
-    _keep(path := images_folder(data_file) / digest, contents)
+    path = images_folder(data_file) / digest
+    _write_to_cache(path, contents)
     return ImageFile(path, name, known_digest=digest)
 
 
-def _keep(path: Path, contents: bytes) -> None:
+def _write_to_cache(path: Path, contents: bytes) -> None:
     if path.is_file() and path.read_bytes() == contents:
         return
     with cache.locked(path.parent), cache.writing(path.parent):  # other ranks and workers may have the same image

@@ -1,4 +1,4 @@
-"""The token id that stands for an image.
+"""Gives each image a token id that stands for it.
 
 A model's placeholder token is the same for every image. In an Example, each of an image's placeholders is a negative id
 instead, which follows from the image's contents:
@@ -15,31 +15,35 @@ from numpy.typing import NDArray
 
 from ftcli.data.images.file import ImageFile
 
-_MOST_IDS = 2**31 - 1
+_MAX_IDS = 2**31 - 1
 _BY_ID: dict[int, ImageFile] = {}  # every image that this process has given an id
 
 
 def id_of(image: ImageFile) -> int:
-    """The same in every process, so that ranks sort their rows alike. If another image has it, the next one."""
-    number = int(image.digest[:8], 16) % _MOST_IDS
+    """Returns the negative token id of an image, and remembers the image for `image_with`.
+
+    The id follows from the contents,
+    has that id already, this image gets the next that is free.
+    """
+    number = int(image.digest[:8], 16) % _MAX_IDS
     while _BY_ID.get(-1 - number, image).digest != image.digest:
-        number = (number + 1) % _MOST_IDS
+        number = (number + 1) % _MAX_IDS
     _BY_ID[-1 - number] = image
     return -1 - number
 
 
 def image_with(image_id: int) -> ImageFile:
-    """The image that `id_of` gave this id."""
+    """Returns the image that `id_of` gave this id."""
     return _BY_ID[image_id]
 
 
 def image_ids(ids: NDArray[np.integer]) -> list[int]:
-    """The distinct images among some tokens, in the order that they come."""
+    """Returns the ids of the distinct images among some tokens, in the order that they come."""
     return list(dict.fromkeys(ids[ids < 0].tolist()))
 
 
 def renumbered(ids: NDArray[np.int32], new: dict[int, int]) -> NDArray[np.int32]:
-    """A copy of the tokens, with other ids for their images."""
+    """Returns a copy of the tokens in which each image's id is replaced by its entry in `new`."""
     result = ids.copy()
     for old in image_ids(ids):
         result[ids == old] = new[old]
@@ -47,10 +51,11 @@ def renumbered(ids: NDArray[np.int32], new: dict[int, int]) -> NDArray[np.int32]
 
 
 def whole_images(ids: NDArray[np.integer], length: int | None) -> int | None:
-    """`length`; or, if the first so many tokens would end within an image, the length before that image."""
-    before = np.flatnonzero(ids[:length] < 0)
-    after = ids[ids < 0][len(before) :]
+    """Returns where to cut the tokens so that no image is split: at `length`, or else before the image there."""
+    before = np.flatnonzero(ids[:length] < 0)  # the positions of the image tokens before the cut
+    after = ids[ids < 0][len(before) :]  # the ids of those after it
     if not len(before) or not len(after) or ids[before[-1]] != after[0]:
         return length
-    others = np.flatnonzero(ids[before] != after[0])
-    return int(before[others[-1] + 1 if len(others) else 0])
+    of_other_images = np.flatnonzero(ids[before] != after[0])
+    first_of_split_image = of_other_images[-1] + 1 if len(of_other_images) else 0
+    return int(before[first_of_split_image])

@@ -18,7 +18,7 @@ _NO_DATA_BELOW = -998  # maps and scans mark missing pixels with -999, -9999 or 
 
 
 def in_256_levels(values: NDArray[Any]) -> NDArray[np.uint8]:
-    """Scales grey or colour values. NaN becomes black, unless the rest is black too."""
+    """Scales grey or colour values to the levels 0 to 255. NaN becomes black, unless the rest is black too."""
     nominal_white = 1 if values.dtype.kind == "f" else _WHITES[-1]
     black, white = _scale(values[np.isfinite(values)], nominal_white)
     if black:

@@ -1,4 +1,4 @@
-"""An image's file to RGB pixels, as a viewer shows it. This module needs Pillow, so it is imported only for images."""
+"""Decodes an image's file to RGB pixels, as a viewer shows it. It needs Pillow, so it is imported only for images."""
 
 import base64
 import io
@@ -49,7 +49,7 @@ class _Jpeg(JpegImagePlugin.JpegImageFile):
 
 
 class _Tiff(TiffImagePlugin.TiffImageFile):
-    """The same for a TIFF, which Pillow also refuses if its XMP tag has the wrong type."""
+    """A TIFF whose resolution is not read, nor an XMP tag of the wrong type. Pillow may refuse the file for either."""
 
     def _setup(self) -> None:
         self.tag_v2.pop(TiffImagePlugin.RESOLUTION_UNIT, None)
@@ -59,12 +59,13 @@ class _Tiff(TiffImagePlugin.TiffImageFile):
 
 
 def decoded(image: ImageFile) -> Image.Image:
-    """All of the file, `as_shown`."""
+    """Decodes a whole image file to upright RGB. Raises an ImageError if it is damaged, too large or no image."""
     contents = image.read()
     try:
         with warnings.catch_warnings(action="ignore"):  # about its size, which is checked here
             opened = _opened(contents)
-        if opened.format == "TIFF" and (pages := getattr(opened, "n_frames", 1)) > 1:
+        pages = getattr(opened, "n_frames", 1) if opened.format == "TIFF" else 1
+        if pages > 1:
             raise ImageError(f"the image {image.name} has {pages} pages", "Save each as a file, and list them.")
         if opened.width * opened.height <= MAX_PIXELS:
             return as_shown(opened)
@@ -89,7 +90,7 @@ def _opened(contents: bytes) -> PillowFile.ImageFile:
 
 
 def as_shown(image: Image.Image) -> Image.Image:
-    """Gives the image upright, opaque, and in 8 bits of sRGB. Of an animation, it gives the first frame."""
+    """Returns the image upright, opaque, and in 8 bits of sRGB. Of an animation, it returns the first frame."""
     upright = _upright(_colour_in_8_bits(image))
     shown = _opaque(_in_srgb(_grey_in_8_bits(upright)))
     for key in _ORIENTATION_KEYS:  # or a processor would turn it again
@@ -98,7 +99,10 @@ def as_shown(image: Image.Image) -> Image.Image:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """Reads only the orientation. Pillow's exif_transpose writes all tags back, and fails on any of an odd type."""
+    """Turns an image as its EXIF orientation says.
+
+    Pillow's exif_transpose is not used: it writes all tags back, and fails on any of an odd type.
+    """
     image.load()  # which turns a TIFF
     turn = None
     with suppress(Exception):  # the picture is of use even if its EXIF cannot be read
@@ -144,12 +148,13 @@ def _in_other_byte_order(decoder_arguments: Any) -> Any:
 
 
 def _in_srgb(image: Image.Image) -> Image.Image:
-    """By its colour profile, if it has one that fits."""
-    if (profile := image.info.get("icc_profile")) and image.mode in ("RGB", "RGBA", "CMYK"):
+    """Converts an image to sRGB by its colour profile, if it has a profile that fits it."""
+    profile_bytes = image.info.get("icc_profile")
+    if profile_bytes and image.mode in ("RGB", "RGBA", "CMYK"):
         with suppress(ImageCms.PyCMSError):
             mode = "RGBA" if image.mode == "RGBA" else "RGB"
-            own = ImageCms.getOpenProfile(io.BytesIO(profile))
-            return ImageCms.profileToProfile(image, own, ImageCms.createProfile("sRGB"), outputMode=mode) or image
+            profile = ImageCms.getOpenProfile(io.BytesIO(profile_bytes))
+            return ImageCms.profileToProfile(image, profile, ImageCms.createProfile("sRGB"), outputMode=mode) or image
     return image
 
 
@@ -176,28 +181,31 @@ def _detail(image: Image.Image) -> float:
 
 
 def shrunk(image: Image.Image, max_pixels: int) -> Image.Image:
-    """In the same proportions."""
+    """Returns the image scaled down to at most `max_pixels`, in the same proportions. It is never enlarged."""
     scale = (max_pixels / (image.width * image.height)) ** 0.5
-    return image.resize((max(1, int(image.width * scale)), max(1, int(image.height * scale)))) if scale < 1 else image
+    if scale >= 1:
+        return image
+    return image.resize((max(1, int(image.width * scale)), max(1, int(image.height * scale))))
 
 
 def saved(image: Image.Image, kind: str) -> bytes:
-    """The contents of its file, in a format such as PNG."""
-    image.save(buffer := io.BytesIO(), kind)
+    """Returns the image encoded in a file format, such as PNG."""
+    buffer = io.BytesIO()
+    image.save(buffer, kind)
     return buffer.getvalue()
 
 
 def data_url(image: Image.Image, kind: str = "PNG") -> str:
-    """As a page or a request holds an image."""
+    """Returns the image as a base64 `data:` URL, for a web page or a request."""
     return f"data:image/{kind.lower()};base64,{base64.b64encode(saved(image, kind)).decode()}"
 
 
 def made_up(width: int, height: int) -> Image.Image:
-    """Patches of random colour, which follow from the size."""
+    """Returns a test image of this size, with patches of random colour. The same size gives the same image."""
     colours = np.random.RandomState([width, height]).randint(0, 256, (8, 8, 3), np.uint8)
     return Image.fromarray(colours).resize((width, height), Image.Resampling.NEAREST)
 
 
 def made_up_file(width: int, height: int) -> ImageFile:
-    """The same, as a row would have it."""
+    """Writes the test image of this size to the cache, and returns its file."""
     return in_cache(saved(made_up(width, height), "PNG"), "that is made up")

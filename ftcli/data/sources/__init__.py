@@ -1,1 +1,1 @@
-"""A source in a recipe to its files, and each kind of file to records."""
+"""Finds the files of a recipe's source, and reads each kind of file as records."""

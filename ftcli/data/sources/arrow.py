@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, which are also what `datasets` keeps."""
+"""Reads Parquet and Arrow files, which are also what `datasets` keeps."""
 
 import json
 import math
@@ -18,7 +18,7 @@ Convert = Callable[[Any], Any]
 
 
 def read_arrow(file: DataFile, reading: Reading) -> Iterator[Record]:
-    """The rows of a Parquet or Arrow file."""
+    """Yields the rows of a Parquet or Arrow file."""
     with file.open() as raw:
         try:
             yield from _records(file, *_open(raw, file.format))
@@ -27,33 +27,43 @@ def read_arrow(file: DataFile, reading: Reading) -> Iterator[Record]:
 
 
 def _open(raw: IO[bytes], kind: Format) -> tuple[Any, Iterator[Any]]:
+    """Returns a file's schema and its batches of rows."""
     if kind == Format.PARQUET:
         parquet = pq.ParquetFile(raw, pre_buffer=False, buffer_size=1 << 20)  # or it keeps all that it has read
         return parquet.schema_arrow, parquet.iter_batches(_BATCH, use_threads=False)
     has_footer = raw.read(6) == b"ARROW1"
     raw.seek(0)
-    reader = pa.ipc.open_file(raw) if has_footer else pa.ipc.open_stream(raw)
-    return reader.schema, map(reader.get_batch, range(reader.num_record_batches)) if has_footer else iter(reader)
+    if has_footer:
+        reader = pa.ipc.open_file(raw)
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+    reader = pa.ipc.open_stream(raw)
+    return reader.schema, iter(reader)
 
 
 def _records(file: DataFile, schema: Any, batches: Iterator[Any]) -> Iterator[Record]:
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
-    converters = [_label(features.get(field.name)) or _converter(field.type) for field in schema]
-    rows = (
-        row
-        for batch in batches
-        for start in range(0, len(batch), _BATCH)
-        for row in zip(*map(_values, batch.slice(start, _BATCH).columns), strict=True)
-    )
-    for number, row in enumerate(rows, 1):
-        values = (
-            v if v is None or isinstance(v, Unusable) else convert(v)
-            for v, convert in zip(row, converters, strict=True)
-        )
+    metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = metadata.get("info", {}).get("features") or {}
+    converters = [_label_converter(features.get(field.name)) or _converter(field.type) for field in schema]
+    for number, row in enumerate(_rows(batches), 1):
+        values = map(_converted, converters, row)
         yield Record(file.name, number, dict(zip(schema.names, values, strict=True)))
 
 
+def _rows(batches: Iterator[Any]) -> Iterator[tuple[Any, ...]]:
+    for batch in batches:
+        for start in range(0, len(batch), _BATCH):  # a file's batch may be of any size
+            columns = batch.slice(start, _BATCH).columns
+            yield from zip(*map(_values, columns), strict=True)
+
+
+def _converted(convert: Convert, value: Any) -> Any:
+    if value is None or isinstance(value, Unusable):
+        return value
+    return convert(value)
+
+
 def _values(column: Any) -> list[Any]:
+    """Returns a column's values. If pyarrow cannot convert them all, only those that fail are Unusable."""
     try:
         return list(column.to_pylist())
     except (ValueError, OverflowError) as error:
@@ -62,26 +72,29 @@ def _values(column: Any) -> list[Any]:
         return [_values(column.slice(index, 1))[0] for index in range(len(column))]
 
 
-def _label(feature: Any) -> Convert | None:
-    """`datasets` stores a class as its number, and -1 for none."""
+def _label_converter(feature: Any) -> Convert | None:
+    """Returns the converter from a class's number to its name, if the column is a ClassLabel.
+
+    `datasets` stores a class as its number, and -1 for no class.
+    """
     if not isinstance(feature, dict) or feature.get("_type") != "ClassLabel":
         return None
     return dict(enumerate(feature.get("names") or ())).get
 
 
 def _converter(kind: Any) -> Convert:
-    """From what pyarrow gives to what a JSON file would. It is never given None."""
+    """Returns the function that turns pyarrow's value of this type into what a JSON file would give."""
     if getattr(kind, "extension_name", "") == "arrow.json":
         return _json
     if pa.types.is_struct(kind):
         inner = {field.name: _converter(field.type) for field in kind}
-        return lambda value: Struct({key: None if v is None else inner[key](v) for key, v in value.items()})
+        return lambda value: Struct({key: _converted(inner[key], member) for key, member in value.items()})
     if pa.types.is_map(kind):
-        item = _converter(kind.item_type)
-        return lambda value: {str(key): None if v is None else item(v) for key, v in value}
+        convert_item = _converter(kind.item_type)
+        return lambda value: {str(key): _converted(convert_item, item) for key, item in value}
     if hasattr(kind, "value_field"):  # the several kinds of list
-        item = _converter(kind.value_type)
-        return lambda value: [None if v is None else item(v) for v in value]
+        convert_item = _converter(kind.value_type)
+        return lambda value: [_converted(convert_item, item) for item in value]
     return _single_precision if pa.types.is_float32(kind) else _scalar
 
 
@@ -93,8 +106,11 @@ def _json(text: str) -> Any:
 
 
 def _single_precision(value: float) -> Any:
-    """0.1, not the 0.10000000149011612 that it widens to."""
-    return None if math.isnan(value) else Number(repr(float(pa.scalar(value, pa.float32()).cast(pa.string()).as_py())))
+    """Returns a float32 in its shortest spelling: 0.1, and not the 0.10000000149011612 that it widens to."""
+    if math.isnan(value):
+        return None
+    shortest = pa.scalar(value, pa.float32()).cast(pa.string()).as_py()
+    return Number(repr(float(shortest)))
 
 
 def _scalar(value: Any) -> Any:

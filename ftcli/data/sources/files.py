@@ -1,4 +1,4 @@
-"""What every reader is given: a file, and how to read it."""
+"""Defines what every reader is given: a file, and the options for reading it."""
 
 import bz2
 import gzip
@@ -33,11 +33,11 @@ class DataFile:
 
     @property
     def size(self) -> int:
-        """In bytes; 0 if it is remote."""
+        """Returns the size in bytes, or 0 if the file is remote."""
         return 0 if self.remote else self.path.stat().st_size
 
     def version(self) -> str:
-        """Returns what changes when the file is written: its size, with its time or its server's tags."""
+        """Returns a text that changes when the file is written: its size, with its time or its server's tags."""
         if self.remote:
             from ftcli.data.sources.remote import remote_version
 
@@ -47,16 +47,18 @@ class DataFile:
         return f"{status.st_size} {status.st_mtime_ns}"
 
     def share_read(self) -> float:
+        """Returns the fraction of the open file that has been read, or 1 if it is closed or remote."""
         return self._reader.tell() / self.size if self._reader and self.size else 1.0
 
     def digest(self) -> str:
+        """Returns a digest of the file's contents, and of which of its rows are taken."""
         with self._explained():
             whole = file_digest(self.path)
         return whole if self.rows == (0, None) else joined_digest([whole, str(self.rows)])
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        """Decompressed, whatever the file's name says."""
+        """Opens the file for reading bytes. It is decompressed if its first bytes show that it is compressed."""
         with self._explained(), self._raw() as raw:
             start = raw.peek(8)
             opener = next((opener for mark, opener in _COMPRESSIONS.items() if re.match(mark, start)), None)
@@ -76,6 +78,7 @@ class DataFile:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turns a failure to read or decompress the file into a DataError."""
         try:
             yield
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
@@ -84,13 +87,14 @@ class DataFile:
             raise self.damaged(error) from error
 
     def damaged(self, error: Exception) -> DataError:
+        """Returns the error for a file that its reader could not make sense of."""
         fix = "Fetch or save it again, or say what it is, as in {path: ..., format: csv}."
         return DataError(self.name, f"is damaged, or is not a {self.format} file ({first_line(error)})", fix)
 
 
 @dataclass
 class Found:
-    """A source's files, in order."""
+    """A source's files in order, with what was learnt in finding them."""
 
     files: list[DataFile]
     options: set[str] = field(default_factory=set)  # the source's keys that took effect in finding them

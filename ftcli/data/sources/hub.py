@@ -1,4 +1,4 @@
-"""Data sets on the Hugging Face Hub, through `datasets`.
+"""Finds the files of a data set on the Hugging Face Hub, through `datasets`.
 
 Which local files a request led to is noted in the cache, so that it can be answered again with no network.
 """
@@ -44,15 +44,16 @@ def find_on_hub(source: Source, evaluation: bool) -> Found:
     """Downloads a data set's split, or finds the files of an earlier download."""
     try:
         if source.streaming:
-            return _to_stream(source)
+            return _files_to_stream(source)
         answer = _fetch(source, evaluation)
         for revision in {source.revision, answer["revision"]}:
-            with cache.locked(note := _note(source, evaluation, revision)):
+            note = _note_path(source, evaluation, revision)
+            with cache.locked(note):
                 note.write_text(json.dumps(answer), encoding="utf-8")
     except FtcliError:
         raise
     except Exception as error:  # datasets and the Hub's client raise many kinds
-        answer = _noted(source, evaluation) if _unreachable(error) and not source.streaming else {}
+        answer = _read_note(source, evaluation) if _is_unreachable(error) and not source.streaming else {}
         if not answer:
             raise _explain(source, error) from error
     files = [
@@ -61,8 +62,8 @@ def find_on_hub(source: Source, evaluation: bool) -> Found:
     return Found(files, _OPTIONS, answer["split"], answer["revision"], answer["warnings"])
 
 
-def _to_stream(source: Source) -> Found:
-    """Downloads nothing. The files are those of one commit."""
+def _files_to_stream(source: Source) -> Found:
+    """Returns a split's files as remote files, all of one commit. It downloads nothing."""
     builder, split = _open(source, evaluation=False)
     urls = (builder.config.data_files or {}).get(split)
     if not urls or not all(map(format_of, urls)) or _has_reader_options(builder):
@@ -75,17 +76,21 @@ def _to_stream(source: Source) -> Found:
     return Found(files, _OPTIONS, split, builder.hash)
 
 
-def _unreachable(error: Exception) -> bool:
-    """With no network `datasets` turns to its cache, and may fail there instead."""
-    is_offline = any(isinstance(link, ConnectionError | hub.LocalEntryNotFoundError) for link in causes(error))
-    if refusal := status_behind(error):
+def _is_unreachable(error: Exception) -> bool:
+    """Returns whether an error means that the Hub could not be reached."""
+    refusal = status_behind(error)
+    if refusal:
         return isinstance(refusal, TransientError)
+    is_offline = any(isinstance(link, ConnectionError | hub.LocalEntryNotFoundError) for link in causes(error))
+    # With no network `datasets` turns to its cache, and may fail there instead.
     return is_offline or "Couldn't find cache" in str(error)
 
 
-def _note(source: Source, evaluation: bool, revision: str | None) -> Path:
+def _note_path(source: Source, evaluation: bool, revision: str | None) -> Path:
+    """Returns where the cache notes the files that this request led to."""
     request = [source.path, source.config, source.split or evaluation, revision]
-    request += ["sliced by ftcli"] if source.parser == "ftcli" and not _is_whole(source) else []
+    if source.parser == "ftcli" and not _is_whole(source):
+        request.append("sliced by ftcli")
     return cache.entry("hub", request) / "files.json"
 
 
@@ -94,23 +99,26 @@ def _is_whole(source: Source) -> bool:
     return bool(re.fullmatch(r"[\w.-]*", source.split or ""))
 
 
-def _noted(source: Source, evaluation: bool) -> dict[str, Any]:
+def _read_note(source: Source, evaluation: bool) -> dict[str, Any]:
+    """Returns the noted answer to this request. It is empty if there is none, or if its files are gone."""
     with suppress(OSError, ValueError):
-        answer: dict[str, Any] = json.loads(_note(source, evaluation, source.revision).read_bytes())
+        answer: dict[str, Any] = json.loads(_note_path(source, evaluation, source.revision).read_bytes())
         if all(os.path.exists(file[0]) for file in answer["files"]):
             return answer
     return {}
 
 
 def _open(source: Source, evaluation: bool) -> tuple[Any, str]:
-    """What `datasets` knows of it, and the split."""
+    """Returns the builder that `datasets` has for the data set, and the split to read."""
     if os.path.exists(source.path):  # datasets would read that instead
         raise DataError(source.path, "is both a Hub id and a folder in the working directory", "Give the whole path.")
     builder = datasets.load_dataset_builder(source.path, source.config, revision=source.revision)
     if builder.name == "cache":  # its own answer to having no network, which may be another revision
         raise ConnectionError
-    listed = builder.config.data_files or {}
-    return builder, choose_split(list(map(str, listed)), source, evaluation) if _is_whole(source) else str(source.split)
+    if not _is_whole(source):
+        return builder, str(source.split)
+    splits = [str(name) for name in builder.config.data_files or {}]
+    return builder, choose_split(splits, source, evaluation)
 
 
 def _has_reader_options(builder: Any) -> bool:
@@ -118,26 +126,29 @@ def _has_reader_options(builder: Any) -> bool:
 
 
 def _fetch(source: Source, evaluation: bool) -> dict[str, Any]:
+    """Downloads a split, and returns its name, revision, warnings and local files, as the cache notes them."""
     builder, split = _open(source, evaluation)
     answer = {"split": split, "revision": builder.hash, "warnings": []}
-    if files := _text_files(builder, split, source):
+    files = _text_files(builder, split, source)
+    if files:
         return answer | {"files": files}
     if builder.name in ("csv", "json"):
         if source.parser != "datasets":
             cause = "has files that only datasets can read, which may turn text such as 007 into 7"
-            raise DataError(
-                source.path, cause, "Give its files as an hf:// glob, or accept that with parser: datasets."
-            )
+            fix = "Give its files as an hf:// glob, or accept that with parser: datasets."
+            raise DataError(source.path, cause, fix)
         answer["warnings"] = [f"{source.path} was parsed by datasets, which may have turned text such as 007 into 7"]
     builder.download_and_prepare()
     reader = ArrowReader(builder.cache_dir, builder.info)
     files = []
     shards = reader.get_file_instructions(builder.dataset_name, split, builder.info.splits.values())
     for number, shard in enumerate(shards):
-        name = f"{source.path}/{split}" + f"-{number}" * (len(shards) > 1)
+        name = f"{source.path}/{split}"
+        if len(shards) > 1:
+            name += f"-{number}"
         start = shard["skip"]
-        take = shard["take"]
-        files.append(_Listed(shard["filename"], name, Format.ARROW, start, start + take if take >= 0 else None))
+        stop = start + shard["take"] if shard["take"] >= 0 else None
+        files.append(_Listed(shard["filename"], name, Format.ARROW, start, stop))
     return answer | {"files": files}
 
 
@@ -172,7 +183,8 @@ def _sliced(files: dict[str, list[_Listed]], slices: str, source: Source) -> lis
         for file, count in zip(files[wanted.splitname], counts[wanted.splitname], strict=True):
             start = max(0, wanted.from_ - before)
             stop = min(count, wanted.to - before)
-            parts += [file._replace(start=start, stop=stop)] if start < stop else []
+            if start < stop:
+                parts.append(file._replace(start=start, stop=stop))
             before += count
     if not parts:
         raise DataError(source.path, f"has no rows in {slices}", "Give another split.")
@@ -180,15 +192,17 @@ def _sliced(files: dict[str, list[_Listed]], slices: str, source: Source) -> lis
 
 
 def _download(url: str) -> _Listed:
-    at: Any = HfFileSystem().resolve_path(url)
-    path = hf_hub_download(at.repo_id, at.path_in_repo, repo_type="dataset", revision=at.revision)
-    return _Listed(path, f"{at.repo_id}/{at.path_in_repo}", format_of(url) or Format.AUTO)
+    location: Any = HfFileSystem().resolve_path(url)
+    path = hf_hub_download(location.repo_id, location.path_in_repo, repo_type="dataset", revision=location.revision)
+    return _Listed(path, f"{location.repo_id}/{location.path_in_repo}", format_of(url) or Format.AUTO)
 
 
 def _explain(source: Source, error: Exception) -> FtcliError:
+    """Returns the short error for an exception of `datasets` or of the Hub's client."""
     chain = causes(error)
-    if full := full_disk(error):
-        return RunError(f"{source.path} cannot be downloaded: {full}.\n  Free some space, or set HF_HOME.")
+    disk_error = full_disk(error)
+    if disk_error:
+        return RunError(f"{source.path} cannot be downloaded: {disk_error}.\n  Free some space, or set HF_HOME.")
     if any(isinstance(link, hub.GatedRepoError) for link in chain):
         return DataError(source.path, "is gated", "Accept its terms on huggingface.co, then run `hf auth login`.")
     if any(isinstance(link, hub.RevisionNotFoundError) for link in chain):
@@ -196,13 +210,14 @@ def _explain(source: Source, error: Exception) -> FtcliError:
     refusal = status_behind(error)
     if refusal and refusal.http_status not in (401, 404):  # which the Hub gives for a data set that it does not show
         return RunError(refusal.message(f"{source.path} could not be fetched: the Hub"))
-    if _unreachable(error):
+    if _is_unreachable(error):
         fix = "Check the network and HF_HUB_OFFLINE, or give local files."
         return RunError(f"{source.path} is not in the cache, and the Hub cannot be reached.\n  {fix}")
     if isinstance(error, FileNotFoundError):
         fix = "Check the spelling. For a private data set, run `hf auth login`."
         return DataError(source.path, "is not a file or folder, nor a data set that you can read on the Hub", fix)
-    if configs := re.search(r"(?:available configs|Available): \[(.*?)\]", str(error)):
+    configs = re.search(r"(?:available configs|Available): \[(.*?)\]", str(error))
+    if configs:
         cause = f"has no config named {source.config}" if source.config else "has several configs"
         return DataError(source.path, cause, f"Set config to one of {configs[1][:300]}.")
     return DataError(source.path, f"could not be loaded: {first_line(error)}", "Check its config and split.")

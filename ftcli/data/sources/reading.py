@@ -1,4 +1,4 @@
-"""Choosing how to find a source's files, and how to read each. A heavy library loads only when it is needed."""
+"""Chooses how to find a source's files, and how to read each. A heavy library loads only when it is needed."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -26,7 +26,10 @@ _OPTIONS = {
 
 
 def find(source: Source, evaluation: bool) -> Found:
-    """`source` has the column keys that it inherits."""
+    """Returns a source's files, downloading them if need be. Raises if a key of the source has no effect on them.
+
+    `source` must have the column keys that it inherits. `evaluation` says which split is the default.
+    """
     if source.is_local:
         found = find_local(source, evaluation)
     elif "://" in source.path:
@@ -50,15 +53,21 @@ def find(source: Source, evaluation: bool) -> Found:
 
 
 def tell_apart(files: Iterable[DataFile]) -> None:
-    """Puts folders before the names that several files share, until `file:line` names one row."""
+    """Renames files that share a name by putting their folders before it, until `file:line` names one row."""
     files = list(files)
     while True:
         shared = Counter(name for name, _ in {(file.name, file.path) for file in files})
-        clashing = [f for f in files if shared[f.name] > 1 and len(Path(f.name).parts) < len(f.path.parts) - 1]
+        clashing = [file for file in files if shared[file.name] > 1 and _folder_before_name(file)]
         if not clashing:
             return
         for file in clashing:
-            file.name = f"{file.path.parts[-len(Path(file.name).parts) - 1]}/{file.name}"
+            file.name = f"{_folder_before_name(file)}/{file.name}"
+
+
+def _folder_before_name(file: DataFile) -> str:
+    """Returns the innermost folder of a file's path that its name leaves out. It is empty if only the root is left."""
+    left_out = len(file.path.parts) - len(Path(file.name).parts)
+    return file.path.parts[left_out - 1] if left_out > 1 else ""
 
 
 def read(file: DataFile, reading: Reading) -> Iterator[Record]:
@@ -89,6 +98,7 @@ def _records(file: DataFile, reading: Reading) -> Iterator[Record]:
 
 
 def _has_header(file: DataFile, reading: Reading) -> bool:
+    """Returns whether a text file is really a table: its first line names several wanted columns, with tabs."""
     if reading.source.format != Format.AUTO:
         return False
     first_line = next(blocks(file, reading), "")[:10_000].partition("\n")[0]
@@ -100,7 +110,7 @@ def _share_read(found: Found, number: int) -> float:
 
 
 def read_all(found: Found, reading: Reading) -> Iterator[tuple[int, Record]]:
-    """Yields each record with the number of its file, up to the source's `first`."""
+    """Yields all of a source's records, up to its `first`, each with the number of its file."""
     return islice(_read_files(found, reading), reading.source.first)
 
 

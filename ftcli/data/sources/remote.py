@@ -1,4 +1,4 @@
-"""A file that is read where it lies, a block at a time."""
+"""Reads a remote file a block at a time, without downloading it."""
 
 import io
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ class RemoteFile(io.RawIOBase):
     """Reads a remote file. Its failures are the network's, and must not be taken for faults in the data."""
 
     def __init__(self, url: str, path: str, name: str) -> None:
-        """`url` says which file system, with any host and login."""
+        """Opens the file at `path`. `url` says which file system that is in, with any host and login."""
         from ftcli.web import WebFile
 
         self._name = name
@@ -74,10 +74,12 @@ class RemoteFile(io.RawIOBase):
 
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
+    """Turns a failure of the network or the file system into a RunError."""
     try:
         yield
-    except Exception as error:  # each file system has its own
-        if not (failure := fetch_failure(error)):
+    except Exception as error:  # each file system has its own exceptions
+        failure = fetch_failure(error)
+        if not failure:
             raise
         cause = f"{name} could not be streamed: {failure.clause}"
         raise RunError(f"{cause}.\n  {failure.fix} The same command resumes.") from error

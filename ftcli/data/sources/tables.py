@@ -1,4 +1,4 @@
-"""Rows of cells under a header, and CSV files."""
+"""Finds the header of a table and names its cells, and reads CSV files."""
 
 import csv
 import re
@@ -17,7 +17,7 @@ _SEPARATORS = ",;\t|"
 
 
 def header_evidence(cells: Sequence[Any], reading: Reading) -> tuple[int, bool]:
-    """How many wanted columns a row names, and whether it has several cells."""
+    """Scores a row as a header: how many wanted columns it names, and whether it has several text cells."""
     names = _names(cells)
     return len(reading.wanted.intersection(names)), len(names) > 1
 
@@ -27,9 +27,9 @@ def _names(cells: Sequence[Any]) -> list[str]:
 
 
 def header_row(rows: Sequence[Sequence[Any]], reading: Reading) -> int:
-    """The first row with the most wanted columns; failing that, the first with several cells.
+    """Returns the index of the header: the first row with the most wanted columns, or else with several cells.
 
-    Under a lone `text`, a document may hold any words. So that gives way only to a row that adds to it.
+    Under a lone `text`, a document may hold any words. So that header gives way only to a row that adds to it.
     """
     named = [reading.wanted.intersection(_names(cells)) for cells in rows]
     candidates: Sequence[int] = range(len(rows))
@@ -42,15 +42,18 @@ def header_row(rows: Sequence[Sequence[Any]], reading: Reading) -> int:
 
 
 def warn_of_rows_above(rows: Sequence[Sequence[Any]], name: str, reading: Reading) -> None:
-    """A title or two is usual. More may be data, under a header that was not recognised."""
-    if (count := sum(bool(_names(cells)) for cells in rows)) > 2:
-        reading.warnings.append(
-            f"{name}:{len(rows) + 1} is taken for the header, so the {count} rows above are not read"
-        )
+    """Adds a warning if over two of the rows above a header have text.
+
+    A title or two is usual. More may be data, under a header that was not recognised.
+    """
+    count = sum(1 for cells in rows if _names(cells))
+    if count > 2:
+        warning = f"{name}:{len(rows) + 1} is taken for the header, so the {count} rows above are not read"
+        reading.warnings.append(warning)
 
 
 def checked_header(cells: list[str], place: str, reading: Reading) -> list[str]:
-    """The column names. One that is used must not stand twice."""
+    """Returns a header's cells as the column names. Raises if a wanted column stands twice."""
     for name, count in Counter(cells).items():
         if count > 1 and loose(name) in reading.wanted:
             raise DataError(place, f"has two columns named {name}", "Rename one.")
@@ -58,15 +61,23 @@ def checked_header(cells: list[str], place: str, reading: Reading) -> list[str]:
 
 
 def by_column(header: list[str], cells: Sequence[Any]) -> dict[str, Any]:
-    """Spreadsheets end rows with unnamed columns, so after the first of those only filled cells are kept."""
+    """Returns a row's cells by the names of their columns.
+
+    Spreadsheets end rows with unnamed columns, so after the first of those only filled cells are kept.
+    """
     names, spare = _distinct(*header)
     fields = dict(zip(names, cells, strict=False))
-    return {name: cell for name, cell in fields.items() if cell or name not in spare} if spare else fields
+    if not spare:
+        return fields
+    return {name: cell for name, cell in fields.items() if cell or name not in spare}
 
 
 @lru_cache(maxsize=16)
 def _distinct(*header: str) -> tuple[list[str], set[str]]:
-    """A second column named note, which no template uses, is `note (2)`; a second with no name is `(2)`."""
+    """Returns a distinct name for each column, and those of the names that were made up for unnamed columns.
+
+    A second column named note, which no template uses, is `note (2)`. A second with no name is `(2)`.
+    """
     seen = Counter[str]()
     names = []
     for name in header:
@@ -76,14 +87,14 @@ def _distinct(*header: str) -> tuple[list[str], set[str]]:
 
 
 def is_record(cells: Sequence[Any], header: list[str]) -> bool:
-    """Empty rows are not records, nor is the header again, as in files that were joined."""
+    """Returns whether a row holds data. An empty row does not, nor does the header again, as in joined files."""
     if len(header) > 1 and cells[1:] == header[1:] and str(cells[0]).lstrip("\ufeff") == header[0]:
         return False
     return any(not isinstance(cell, str) or cell.strip() for cell in cells)
 
 
 def read_csv(file: DataFile, reading: Reading) -> Iterator[Record]:
-    """The rows under a CSV or TSV file's header."""
+    """Yields the rows under a CSV or TSV file's header."""
     csv.field_size_limit(MAX_RECORD)
     rest = lines(file, reading)
     top = list(islice(rest, HEADER_WITHIN))
@@ -107,7 +118,9 @@ def read_csv(file: DataFile, reading: Reading) -> Iterator[Record]:
             fix = 'Close the quote, and write a quote inside a quoted cell as ""; or set quoted to false if no cell is.'
             fault = DataError(place, f"has a stray double quote ({error})", fix)
             if header is None or skip + reader.line_num > line:  # nobody can tell where the next row starts
-                raise (too_large(place) if "field limit" in str(error) else fault) from error
+                if "field limit" in str(error):
+                    raise too_large(place) from error
+                raise fault from error
             yield Record(file.name, line, fault)
             continue
         if cells is None:
@@ -120,34 +133,43 @@ def read_csv(file: DataFile, reading: Reading) -> Iterator[Record]:
 
 
 def _fields(cells: list[str], header: list[str], place: str, separator: str) -> dict[str, str] | DataError:
+    """Returns a line's cells by column, or the fault that makes it a bad row."""
     width = len(header)
     while width > 1 and not header[width - 1].strip() and len(cells) > len(header):
         width -= 1
     if any(cell.strip() for cell in cells[width:]):
         cause = f"has {len(cells)} cells under {width} column names"
         return DataError(place, cause, f"Put double quotes around a cell that holds {separator!r}, or set separator.")
-    return undecodable(place) if any(map(has_undecoded, cells)) else by_column(header, cells)
+    if any(map(has_undecoded, cells)):
+        return undecodable(place)
+    return by_column(header, cells)
 
 
 def _swallowed_rows(cells: list[str], width: int) -> bool:
-    """Tab files are often written with no quoting, so a text that starts with a quote can run on into later rows."""
+    """Returns whether the cells are really several whole rows of a tab-separated file.
+
+    Such files are often written with no quoting, so a text that starts with a quote can run on into later rows.
+    """
     rows = "\t".join(cells).split("\n")
     return len(rows) > 1 and all(row.count("\t") == width - 1 for row in rows)
 
 
 def _find_header(top: list[str], name: str, reading: Reading) -> tuple[int, str]:
-    """Its index among the first lines, and its separator."""
+    """Returns the header's index among a file's first lines, and its separator."""
     declared = re.fullmatch(r'"?sep=(.)"?\s*', top[0])  # a line that Excel understands
     separators = reading.source.separator or (declared[1] if declared else _SEPARATORS)
 
     def best_split(line: str) -> tuple[list[str], str]:
-        splits = ((next(csv.reader([line[:1_000_000]], delimiter=one), []), one) for one in separators)
+        splits = (
+            (next(csv.reader([line[:1_000_000]], delimiter=separator), []), separator) for separator in separators
+        )
         return max(splits, key=lambda split: (*header_evidence(split[0], reading), len(split[0])))
 
     rows, chosen = zip(*map(best_split, top), strict=True)
-    open_quotes = accumulate((line.count('"') for line in top), initial=0)
+    # A line after an odd number of quotes is within a quoted cell, so its words are not column names.
+    quotes_before = accumulate((line.count('"') for line in top), initial=0)
     outside_cells: list[list[str]] = [
-        [] if quotes % 2 else cells for cells, quotes in zip(rows, open_quotes, strict=False)
+        [] if quotes % 2 else cells for cells, quotes in zip(rows, quotes_before, strict=False)
     ]
     is_found = any(header_evidence(cells, reading)[0] for cells in outside_cells)
     index = header_row(outside_cells if is_found else rows, reading)

@@ -1,4 +1,4 @@
-"""Bytes to text, and plain text files to records."""
+"""Decodes a file's bytes to text, and reads plain text files as records."""
 
 import codecs
 import io
@@ -13,23 +13,23 @@ from ftcli.data.sources.files import DataFile, Reading
 UNDECODED = re.compile("[\0\ud800-\udfff]")  # what a byte that the encoding does not allow has become
 _BLOCK = 1 << 20
 _PIECE = 4 << 20  # characters of a text file in one record
-_MOST_BLANK = 8 << 20  # characters of white space in a row
+_MAX_BLANK = 8 << 20  # characters of white space in a row
 _PRIOR = {"Windows-1252": 1.4}  # by far the commonest, so it wins the near ties that a few accents give
 _ENCODING = "Save it as UTF-8, or name its encoding, as in {path: ..., encoding: cp1252}."
 
 
 def undecodable(place: str) -> DataError:
-    """The error for a row with bytes that are not text."""
+    """Returns the error for a row with bytes that are not text."""
     return DataError(place, "holds bytes that are not text in the file's encoding, or a NUL", _ENCODING)
 
 
 def has_undecoded(text: str) -> bool:
-    """Whether the text has a NUL, or a byte that its encoding does not allow."""
+    """Returns whether the text has a NUL, or a byte that its encoding does not allow."""
     return "\0" in text or (not text.isascii() and bool(UNDECODED.search(text)))
 
 
 def blocks(file: DataFile, reading: Reading) -> Iterator[str]:
-    """The file's text in blocks of any size, with `\\n` for every line end."""
+    """Yields the file's text in blocks of any size, with `\\n` for every line end."""
     encoding = reading.source.encoding or _guessed_encoding(file, reading)
     with file.open() as raw:
         text = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
@@ -37,10 +37,12 @@ def blocks(file: DataFile, reading: Reading) -> Iterator[str]:
         try:
             block = text.read(_BLOCK).removeprefix("\ufeff")
             while block:
-                if not block.isspace():
+                if block.isspace():
+                    blank += block
+                else:
                     yield blank + block
-                blank = blank + block if block.isspace() else ""
-                if len(blank) > _MOST_BLANK:
+                    blank = ""
+                if len(blank) > _MAX_BLANK:
                     raise DataError(file.name, "has millions of blank lines or spaces in a row", "Remove them.")
                 block = text.read(_BLOCK)
         except UnicodeError as error:
@@ -50,7 +52,7 @@ def blocks(file: DataFile, reading: Reading) -> Iterator[str]:
 
 
 def lines(file: DataFile, reading: Reading) -> Iterator[str]:
-    """Each with its `\\n`."""
+    """Yields the file's lines, each with its `\\n`. Raises if a line is over the limit for a row."""
     unfinished = ""
     count = 0
     for block in blocks(file, reading):
@@ -60,15 +62,15 @@ def lines(file: DataFile, reading: Reading) -> Iterator[str]:
         if whole:
             whole[0] = unfinished + whole[0]
             unfinished = ""
-        unfinished = unfinished + rest
-        count = count + len(whole)
+        unfinished += rest
+        count += len(whole)
         yield from (line + "\n" for line in whole)
     if unfinished:
         yield unfinished
 
 
 def _guessed_encoding(file: DataFile, reading: Reading) -> str:
-    """chardet's guess, from the first block that is not plain ASCII."""
+    """Guesses a file's encoding from its first block that is not plain ASCII, and warns unless it is UTF."""
     with file.open() as raw:
         start = islice(iter(partial(raw.read, _BLOCK), b""), MAX_RECORD // _BLOCK)
         sample = next((block for block in start if not block.isascii() or b"\0" in block), b"")
@@ -80,7 +82,7 @@ def _guessed_encoding(file: DataFile, reading: Reading) -> str:
     guesses = chardet.detect_all(
         sample, ignore_threshold=True, encoding_era=era, max_bytes=_BLOCK, prefer_superset=True
     )
-    guess = max(guesses, key=lambda one: one["confidence"] * _PRIOR.get(one["encoding"] or "", 1))
+    guess = max(guesses, key=lambda guess: guess["confidence"] * _PRIOR.get(guess["encoding"] or "", 1))
     if not guess["encoding"] and guess["mime_type"] != "application/octet-stream":
         raise file.damaged(ValueError(f"it is {guess['mime_type']}"))
     name = guess["encoding"] or "utf-8"  # with a stray NUL, whose row is named
@@ -94,34 +96,40 @@ def _guessed_encoding(file: DataFile, reading: Reading) -> str:
 
 
 def _is_mostly_utf8(sample: bytes) -> bool:
-    """chardet rules UTF-8 out for one damaged byte, which is to cost its row and not garble every other."""
+    """Returns whether at least half of the characters beyond ASCII are valid UTF-8, and none is a NUL.
+
+    chardet rules UTF-8 out for one damaged byte. That byte should cost its row, and not garble every other.
+    """
     text = codecs.getincrementaldecoder("utf-8")("replace").decode(sample, final=len(sample) < _BLOCK)
     beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
     return "\0" not in text and 2 * text.count("\ufffd") <= beyond_ascii
 
 
 def read_lines(file: DataFile, reading: Reading) -> Iterator[Record]:
-    """A record for each line that is not blank."""
+    """Yields a record for each line that is not blank."""
     for number, line in enumerate(lines(file, reading), 1):
         if line.strip():
             yield _record(file, number, line.removesuffix("\n"))
 
 
 def read_text(file: DataFile, reading: Reading) -> Iterator[Record]:
-    """A file is one document. A very long one goes on over several records, so that it is never all in memory."""
+    """Yields a text file as one document. A very long file takes several records, so it is never all in memory."""
     text = ""
     line = 1
     for block in blocks(file, reading):
         if len(text) >= _PIECE:
             end = text.rfind("\n") + 1 or len(text)
             yield _record(file, line, text[:end], continues=True)
-            text, line = text[end:], line + text.count("\n")
+            line += text.count("\n")
+            text = text[end:]
         text += block
     if text:
         yield _record(file, line, text)
 
 
 def _record(file: DataFile, line: int, text: str, continues: bool = False) -> Record:
-    if bad := UNDECODED.search(text):
-        return Record(file.name, line, undecodable(f"{file.name}:{line + text.count(chr(10), 0, bad.start())}"))
+    bad_character = UNDECODED.search(text)
+    if bad_character:
+        bad_line = line + text.count("\n", 0, bad_character.start())
+        return Record(file.name, line, undecodable(f"{file.name}:{bad_line}"))
     return Record(file.name, line, {"text": text}, continues)

@@ -1,4 +1,4 @@
-"""Files behind a URL. They are copied into the cache and read from there, unless they stream.
+"""Finds the files behind a URL. They are copied into the cache and read from there, unless they stream.
 
 ftcli.web fetches from web servers, and fsspec from every other kind of store.
 """
@@ -42,7 +42,7 @@ def require_package(source: Source) -> None:
 
 
 def find_url(source: Source, evaluation: bool) -> Found:
-    """Copies the files behind a URL into the cache."""
+    """Returns the files behind a URL, after copying them into the cache unless the source streams."""
     require_package(source)
     shown = source.name
     if MASK in source.path:
@@ -51,8 +51,9 @@ def find_url(source: Source, evaluation: bool) -> Found:
         return _fetch_from_web(source) if is_on_web(source.path) else _fetch(source, evaluation)
     except ImportError as error:
         raise DataError(shown, "needs a package that is not installed", first_line(error)) from error
-    except Exception as error:  # each file system has its own
-        if not (failure := fetch_failure(error)):
+    except Exception as error:  # each file system has its own exceptions
+        failure = fetch_failure(error)
+        if not failure:
             raise
         if failure.is_input_fault:
             raise DataError(shown, failure.cause, failure.fix) from error
@@ -60,8 +61,9 @@ def find_url(source: Source, evaluation: bool) -> Found:
 
 
 def _fetched_earlier(source: Source) -> Found:
-    """A run keeps no credentials, so it goes by the copy that training left in the cache."""
-    if not (copy := _cache_path(source.path)).is_file():
+    """Returns the copy that training left in the cache, for a URL whose secrets a run has masked."""
+    copy = _cache_path(source.path)
+    if not copy.is_file():
         fix = "Give the whole URL with --data, or fetch it again with `ftcli preprocess RECIPE`."
         raise DataError(source.name, "needs a password or token, which a run does not keep", fix)
     return Found([data_file(copy, _file_name(source.path), source)])
@@ -87,6 +89,7 @@ def _fetch_from_web(source: Source) -> Found:
 
 
 def _fetch(source: Source, evaluation: bool) -> Found:
+    """Returns the files of a folder, a glob or a single path in one of fsspec's file systems."""
     address = _with_local_archive(source)
     archive = address.partition("::")[2]
     system, path = fsspec.url_to_fs(address)
@@ -107,7 +110,7 @@ def _fetch(source: Source, evaluation: bool) -> Found:
         paths = sorted(system.glob(path)) if "*" in path else [path]
         if not paths:
             raise FileNotFoundError(path)
-        found = Found([data_file(Path(), _file_name(one), source) for one in paths])
+        found = Found([data_file(Path(), _file_name(remote), source) for remote in paths])
     for file, remote in zip(found.files, paths, strict=True):
         file.path = _cache_path(system.unstrip_protocol(remote) + archive)
         if source.streaming:
@@ -141,13 +144,16 @@ def _downloaded(url: str) -> Path:
 
 def _link_masked(url: str, copy: Path) -> None:
     """Lets the URL as a run stores it, without its secrets, lead to the copy."""
-    if (stored := masked(url)) != url:
-        with cache.locked(link := _cache_path(stored)):
-            link.unlink(missing_ok=True)
-            link.symlink_to(copy)
+    if masked(url) == url:
+        return
+    link = _cache_path(masked(url))
+    with cache.locked(link):
+        link.unlink(missing_ok=True)
+        link.symlink_to(copy)
 
 
 def _copy(system: Any, remote: str, local: Path) -> None:
+    """Makes `local` a current copy of a file in one of fsspec's file systems."""
     info = system.info(remote)
 
     def download(path: Path) -> Any:
@@ -160,11 +166,11 @@ def _copy(system: Any, remote: str, local: Path) -> None:
 
 def _refresh(local: Path, describe: Callable[[], Description], download: Callable[[Path], Description]) -> None:
     """Downloads the file, unless the copy is intact and has the file's content tag. Without a tag, it always does."""
-    noted = local.with_name(f".{local.name}.tag")
+    tag_file = local.with_name(f".{local.name}.tag")
     with cache.locked(local):
-        tag = content_tag(describe()) if local.exists() and noted.exists() else ""
-        if tag and noted.read_text() == f"{tag} {checksum(local)}":
+        tag = content_tag(describe()) if local.exists() and tag_file.exists() else ""
+        if tag and tag_file.read_text() == f"{tag} {checksum(local)}":
             return
-        noted.unlink(missing_ok=True)
+        tag_file.unlink(missing_ok=True)
         tag = content_tag(download(local))
-        noted.write_text(f"{tag} {checksum(local)}")
+        tag_file.write_text(f"{tag} {checksum(local)}")
