@@ -1,1 +1,1 @@
-"""Record to conversation: messages, ShareGPT, Alpaca, preference pairs and column templates."""
+"""Parses records as conversations: messages, ShareGPT, Alpaca, preference pairs and column templates."""

@@ -1,4 +1,4 @@
-"""Looking up a record's columns, and filling templates with them."""
+"""Looks up a record's columns, and fills templates with their values."""
 
 import ast
 import json
@@ -12,17 +12,23 @@ from ftcli.data.records import DataError, Number, Record, Unusable, loose, parse
 from ftcli.errors import closest, listing
 from ftcli.recipe import template
 
-BYTES_FROM_PYTHON = "data:application/x-ftcli-bytes;base64,"  # how rows that were in memory hold them
+BYTES_FROM_PYTHON = "data:application/x-ftcli-bytes;base64,"  # starts a value that was bytes in a Python program
+# Messages as Python prints them, with single quotes. pandas writes a list to a CSV cell in that way.
 AS_PYTHON = re.compile(
     r"\s*(\{'messages': )?\[?\{(?='(role|content|from)': ).*?'(role|from)': '(system|user|human|assistant|gpt)'", re.S
 )
 
 
 def parsed(value: Any) -> Any:
-    """A list or an object may be held as JSON text, as it must be in a CSV cell; or messages as pandas writes them."""
+    """Returns the list or object that a text holds, as JSON or as messages that Python has printed.
+
+    A CSV cell can hold them in no other way. Any other value is returned as it is.
+    """
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse_json(json.dumps(ast.literal_eval(value)) if AS_PYTHON.match(value) else value)
+            if AS_PYTHON.match(value):
+                return parse_json(json.dumps(ast.literal_eval(value)))
+            return parse_json(value)
     return value
 
 
@@ -32,35 +38,55 @@ def as_list(value: Any) -> list[Any]:
 
 
 def _matches(fields: Any, name: str) -> list[Any]:
-    if isinstance(fields, list):
-        return fields[int(name) : int(name) + 1] if name.isdecimal() else []
+    """Returns the values that a name could mean: a list's item, or an object's exact key, or else its loose keys."""
+    if isinstance(fields, list) and name.isdecimal():
+        return fields[int(name) : int(name) + 1]
     if not isinstance(fields, dict):
         return []
-    return [fields[name]] if name in fields else [value for key, value in fields.items() if loose(key) == loose(name)]
+    if name in fields:
+        return [fields[name]]
+    return [value for key, value in fields.items() if loose(key) == loose(name)]
 
 
 def has_column(record: Record, name: str) -> bool:
-    """Whether the record has it, ignoring case, spacing and punctuation."""
+    """Returns whether the record has a column of this name, ignoring case, spacing and punctuation."""
     return bool(_matches(record.fields, name))
 
 
 def column(record: Record, name: str, required: bool = True) -> Any:
-    """The value at `name` or `a.b`. Only keys and list indices are followed, never attributes."""
+    """Returns the value in a record's column, or within it for a dotted name such as `a.b`.
+
+    A missing column raises a DataError, or gives None if it is not `required`. Only keys and list indices are
+    followed, never attributes.
+    """
     value: Any = record.fields
-    for step in [name] if has_column(record, name) else name.split("."):
-        found = _matches(value := parsed(value), step)
+    for step in steps_to(record, name):
+        value = parsed(value)
+        found = _matches(value, step)
         if len(found) > 1:
             raise DataError(record.source, f"has several columns that could be {name}", "Write its exact name.")
         if not found and not required:
             return None
         if not found:
-            present = [key for key in value if key] if isinstance(value, dict) else []
-            near = closest(step, present)
-            fix = f"Correct the row or the recipe. For the text {{{name}}}, write {{{template.LITERAL}{name}}}."
-            fix = f"Did you mean {near}?" if near else fix
-            raise DataError(record.source, f"has no column {name} (found: {listing(present) or 'none'})", fix, name)
+            raise _no_column(record, name, step, value)
         value = found[0]
     return value
+
+
+def steps_to(record: Record, name: str) -> list[str]:
+    """Returns the keys that lead to a column's value. Dots separate them, unless a column has the whole name."""
+    return [name] if has_column(record, name) else name.split(".")
+
+
+def _no_column(record: Record, name: str, step: str, parent: Any) -> DataError:
+    """Returns the error for a column whose name fails at `step`, which `parent` does not have."""
+    present = [key for key in parent if key] if isinstance(parent, dict) else []
+    near = closest(step, present)
+    if near:
+        fix = f"Did you mean {near}?"
+    else:
+        fix = f"Correct the row or the recipe. For the text {{{name}}}, write {{{template.LITERAL}{name}}}."
+    return DataError(record.source, f"has no column {name} (found: {listing(present) or 'none'})", fix, name)
 
 
 def column_text(record: Record, name: str) -> str:
@@ -74,8 +100,13 @@ def column_json(record: Record, name: str) -> Any:
 
 
 def as_text(value: Any, record: Record, name: str) -> str:
-    """A value as it was written in the file; null is empty."""
-    text = "" if value is None else value if isinstance(value, str) else _json(value, record, name)
+    """Returns a value as the text that its file has for it. Null is empty.
+
+    Raises a DataError, which names the record and `name`, if the value cannot be text.
+    """
+    if value is None:
+        return ""
+    text = value if isinstance(value, str) else _json(value, record, name)
     if text.startswith(BYTES_FROM_PYTHON):
         raise DataError(record.source, f"{name} holds bytes or an image", "Use text. Images go in data.images.")
     try:
@@ -87,6 +118,7 @@ def as_text(value: Any, record: Record, name: str) -> str:
 
 
 def _json(value: Any, record: Record, name: str) -> str:
+    """Returns a value as JSON, with each number spelt as it was in the file."""
     if isinstance(value, Unusable):
         raise DataError(record.source, f"{name} {value.cause}", value.fix)
     if isinstance(value, Number):
@@ -94,19 +126,23 @@ def _json(value: Any, record: Record, name: str) -> str:
     if isinstance(value, list):
         return "[" + ", ".join(_json(item, record, name) for item in value) + "]"
     if isinstance(value, dict):
-        return "{" + ", ".join(": ".join(_json(x, record, name) for x in pair) for pair in value.items()) + "}"
+        members = (f"{_json(key, record, name)}: {_json(item, record, name)}" for key, item in value.items())
+        return "{" + ", ".join(members) + "}"
     return json.dumps(value, ensure_ascii=False)
 
 
 def fill(text: str, record: Record) -> tuple[Part, ...]:
-    """A column template with the record's values in it, as its fixed and its filled parts."""
-    if name := _left_as_written(text, tuple(record.fields)):
+    """Fills a column template with a record's values. Returns its fixed words and those values as separate parts."""
+    name = _left_as_written(text, tuple(record.fields))
+    if name:
         raise DataError(record.source, f"{{{name}}} would stay as it is written", f"Write {{{loose(name)}}}.")
-    return tuple(
-        _filled(piece, record) if index % 2 else Part(piece, fixed=True)
-        for index, piece in enumerate(template.split(text))
-        if piece
-    )
+    parts = []
+    for index, piece in enumerate(template.split(text)):
+        if index % 2:  # the columns' names are at the odd indices
+            parts.append(_filled(piece, record))
+        elif piece:
+            parts.append(Part(piece, fixed=True))
+    return tuple(parts)
 
 
 def _filled(name: str, record: Record) -> Part:
@@ -117,4 +153,5 @@ def _filled(name: str, record: Record) -> Part:
 
 @lru_cache(maxsize=256)
 def _left_as_written(text: str, names: tuple[str, ...]) -> str | None:
+    """Returns a column that stands in braces in the template, but has a name that templates do not take."""
     return next((name for name in names if name and f"{{{name}}}" in text and name not in template.columns(text)), None)

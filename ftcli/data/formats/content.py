@@ -1,4 +1,4 @@
-"""A message's content, which is text or a list of parts, in the spellings of OpenAI, Anthropic and LLaMA-Factory."""
+"""Reads a message's content: text, or a list of parts as OpenAI, Anthropic or LLaMA-Factory write them."""
 
 import re
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ _NAMED_BY_KEY = {"text", "image", "toolUse", "toolResult", "reasoningContent", "
 
 @dataclass
 class Content:
-    """What a message's content holds."""
+    """The text, images, reasoning, calls and results that a message's content holds."""
 
     parts: list[Part] = field(default_factory=list)  # its text and images
     reasoning: str = ""
@@ -36,9 +36,13 @@ def given_keys(value: dict[str, Any]) -> set[str]:
 
 
 def text_of_parts(value: Any) -> str | None:
-    """Returns the text, if `value` is a text part or a list of them."""
-    texts = [_text_in(part) if _kind(part) in _TEXT_PARTS else None for part in as_list(value)]
-    return "".join(map(str, texts)) if texts and all(isinstance(text, str) for text in texts) else None
+    """Returns the text of a text part, or of a list of them. Returns None for any other value."""
+    texts = []
+    for part in as_list(value):
+        if _kind(part) not in _TEXT_PARTS or not isinstance(_text_in(part), str):
+            return None
+        texts.append(_text_in(part))
+    return "".join(texts) if texts else None
 
 
 def _text_in(part: dict[str, Any]) -> Any:
@@ -64,8 +68,10 @@ def read_content(message: Item, role: str, images_before: int) -> Content:
         return Content([Part(as_text(value, message.record, f"{message.name}.content"))])
     content = Content()
     for part in message.children("content", listed):
-        next_image = images_before + content.parts.count(UNFILLED)
-        part.take_if("index", next_image if _kind(part.value) in IMAGE_PARTS else part.value.get("index"))
+        if _kind(part.value) in IMAGE_PARTS:  # images are given out in order, so any other index stays unread
+            part.take_if("index", images_before + content.parts.count(UNFILLED))
+        else:
+            part.take("index")
         _add_part(content, part, role)
     return content
 
@@ -89,6 +95,7 @@ def _as_parts(value: Any, role: str) -> list[Any] | None:
     if role == "tool":
         are_parts = _is_result_in_parts(value)
     elif isinstance(value, dict) or None in kinds or all(map(_is_untyped_image, parts)):
+        # This may be JSON that is meant as text. It counts as parts only if one is of a kind that the role can have.
         known = ("thinking", "tool_use") if role == "assistant" else IMAGE_PARTS
         are_parts = any(kind in (*_TEXT_PARTS, *known) for kind in kinds)
     else:
@@ -122,6 +129,7 @@ def _is_part_of_a_result(part: Any) -> bool:
 
 
 def _add_part(content: Content, part: Item, role: str) -> None:
+    """Adds a part to the content. A text is joined to the text before it."""
     kind = _kind(part.value)
     part.take("type")
     if kind in _TEXT_PARTS:

@@ -1,4 +1,4 @@
-"""What a record means in any data format: a conversation, a document, a preference or a prompt."""
+"""Defines what a record means in any data format: a conversation, a document, a preference or a prompt."""
 
 from typing import Any, NamedTuple
 
@@ -45,7 +45,10 @@ class Message(NamedTuple):
 
     @property
     def content(self) -> str:
-        return self.parts[0].text if len(self.parts) == 1 else "".join(part.text for part in self.parts)
+        """Returns the text of all its parts."""
+        if len(self.parts) == 1:  # the usual case, which is worth a shortcut
+            return self.parts[0].text
+        return "".join(part.text for part in self.parts)
 
     @property
     def images(self) -> list[ImageFile]:
@@ -53,7 +56,7 @@ class Message(NamedTuple):
 
     @property
     def blank(self) -> bool:
-        """Whether the row gave it nothing, whatever fixed words a template put around that."""
+        """Returns whether the row gave the message nothing, whatever fixed words a template put around that."""
         given = [part for part in self.parts if not part.fixed] or self.parts
         return not self.calls and not any(part.text.strip() for part in given) and not self.images
 
@@ -71,9 +74,12 @@ class Conversation(NamedTuple):
         return [image for message in self.messages for image in message.images]
 
     def context(self, answer: int = 0) -> tuple[Message, ...]:
-        """What comes before the first trained answer, or before the last for -1. An opening greeting is no answer."""
-        asked = next((i for i, message in enumerate(self.messages) if message.role == "user"), 0)
-        answers = [i for i, message in enumerate(self.messages) if message.weight and i > asked]
+        """Returns the messages before the first trained answer, or before the last if `answer` is -1.
+
+        A greeting before the user's first message is no answer. If there is no answer, all messages are returned.
+        """
+        first_question = next((i for i, message in enumerate(self.messages) if message.role == "user"), 0)
+        answers = [i for i, message in enumerate(self.messages) if message.weight and i > first_question]
         return self.messages[: answers[answer]] if answers else self.messages
 
 
@@ -95,7 +101,7 @@ class Preference(NamedTuple):
 
     @property
     def prompt(self) -> Conversation:
-        """The messages that its sides share."""
+        """Returns the conversation that its sides share, before their answers."""
         return self.sides[0]._replace(messages=self.sides[0].messages[: self.shared])
 
 

@@ -1,4 +1,7 @@
-"""Finds a record's data format: as the recipe's column keys say, or a known one such as ShareGPT or Alpaca."""
+"""Finds a record's data format: as the recipe's column keys say, or a known one such as ShareGPT or Alpaca.
+
+It also warns of column templates that are valid, and probably not what was meant.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,7 +35,7 @@ _NAME_THEM = (
 
 @dataclass(frozen=True)
 class DataFormat:
-    """Where the parts of a row are. Some are templates, and some name a column."""
+    """A data format says where each part of a row is. Some of its fields are templates, and some name a column."""
 
     name: str
     unused: tuple[str, ...] = ()  # columns that might have been expected to count
@@ -56,7 +59,7 @@ class DataFormat:
 
 
 def wanted_columns(columns: Columns, task: Task) -> frozenset[str]:
-    """The names of the columns that may be read. They show a table's reader which row is the header."""
+    """Returns the loose names of the columns that may be read. They show a table's reader the header."""
     names = _named(columns) | {loose(name) for name in (*(columns.map or ()), *_filtered_by(columns))}
     if task in PAIR_TASKS:
         names.update(_CHOSEN, _REJECTED)
@@ -72,14 +75,15 @@ def _filtered_by(columns: Columns) -> list[str]:
 
 
 def _named(columns: Columns) -> set[str]:
+    """Returns the loose names of the columns that the recipe's keys name."""
     names = [name for key in TEMPLATES for name in template.columns(getattr(columns, key) or "")]
     names += filter(None, (columns.messages, columns.history, columns.tools, columns.images))
     names += filter(None, (columns.label, columns.margin))
     return {loose(form) for name in names for form in (name, name.partition(".")[0])}
 
 
-class _Free:
-    """The row's columns that neither the recipe nor the data format has used yet."""
+class _UnusedColumns:
+    """Holds the row's columns that neither the recipe nor the data format has used yet."""
 
     def __init__(self, record: Record, columns: Columns) -> None:
         self.record = record
@@ -87,140 +91,170 @@ class _Free:
         self.names = {loose(name): name for name in record.fields if loose(name) and loose(name) not in named}
 
     def take(self, names: tuple[str, ...], key: str = "") -> str | None:
-        """The first of `names` that the row has. If `key` would settle it, several are an error."""
+        """Marks the first of `names` that the row has as used, and returns it as the row spells it.
+
+        `key` is the recipe's key that would settle a doubt. With it, several candidates are an error, unless the row has
+        the very first of `names`.
+        """
         present = [name for name in names if name in self.names]
         if key and len(present) > 1 and present[0] != names[0]:
             cause = f"has several columns that could be the {key}: {listing([self.names[name] for name in present])}"
             raise DataError(self.record.source, cause, f'Choose, as in data.{key}: "{{{present[0]}}}".')
-        if len(alike := [name for name in self.record.fields if loose(name) in present[:1]]) > 1:
+        if not present:
+            return None
+        alike = [name for name in self.record.fields if loose(name) == present[0]]
+        if len(alike) > 1:
             fix = "Name one in a template, or rename one."
             raise DataError(self.record.source, f"has the columns {listing(alike)}", fix)
-        return self.names.pop(present[0]) if present else None
+        return self.names.pop(present[0])
 
     def lacking(self, cause: str, fix: str) -> DataError:
+        """Returns the error for a row that lacks a column, with a list of those that it has."""
         found = listing([name for name in self.record.fields if name], 20)
         return DataError(self.record.source, f"{cause} (columns: {found})", fix)
 
 
 def detect_format(record: Record, columns: Columns, task: Task) -> DataFormat:
-    """Which column holds each part of a record, going by the recipe's keys and then by the columns' names."""
+    """Finds which column holds each part of a record, going by the recipe's keys and then by the columns' names."""
     if columns.text:
         return DataFormat(RAW_TEXT, text=columns.text)
-    free = _Free(record, columns)
-    parts: dict[str, Any] = {key: value for key in Columns.model_fields if (value := getattr(columns, key))}
+    unused = _UnusedColumns(record, columns)
+    parts: dict[str, Any] = {key: getattr(columns, key) for key in Columns.model_fields if getattr(columns, key)}
     parts.pop("map", None)
     parts.pop("roles", None)
-    name = _find_pair(free, parts) if task in PAIR_TASKS else _find_answer(free, parts, task)
+    name = _find_pair(unused, parts) if task in PAIR_TASKS else _find_answer(unused, parts, task)
     if task == Task.SCORED_PAIRS:
-        parts["margin"] = columns.margin or free.take(("margin",))
+        parts["margin"] = columns.margin or unused.take(("margin",))
     if task == Task.LABELLED:
-        parts["label"] = columns.label or free.take(_LABELS)
+        parts["label"] = columns.label or unused.take(_LABELS)
         if not parts["label"]:
-            raise free.lacking("has no label, which kto needs", "Name its column in data.label. Pairs are for dpo.")
+            raise unused.lacking("has no label, which kto needs", "Name its column in data.label. Pairs are for dpo.")
     if name != RAW_TEXT and not columns.images:
-        parts["unnamed_images"] = free.take(IMAGE_COLUMNS)
-    if name == "templates":
-        return DataFormat(name, tuple(free.names[key] for key in (*_SYSTEMS, *_TOOLS) if key in free.names), **parts)
+        parts["unnamed_images"] = unused.take(IMAGE_COLUMNS)
+    if name == "templates":  # the user has chosen the columns, so only those that are easily forgotten are reported
+        forgotten = tuple(unused.names[key] for key in (*_SYSTEMS, *_TOOLS) if key in unused.names)
+        return DataFormat(name, forgotten, **parts)
     if name != RAW_TEXT:
-        parts["system"] = columns.system or (None if columns.prompt else as_template(free.take(_SYSTEMS)))
-        parts |= {"tools": parts.get("tools") or free.take(_TOOLS), "template_args": free.take((_TEMPLATE_ARGS,))}
-    unused = tuple(name for key, name in free.names.items() if key not in map(loose, _filtered_by(columns)))
-    return DataFormat(name, () if task == Task.REWARDED else unused, **parts)  # rewards get them all
+        if not columns.system and not columns.prompt:
+            parts["system"] = as_template(unused.take(_SYSTEMS))
+        parts["tools"] = parts.get("tools") or unused.take(_TOOLS)
+        parts["template_args"] = unused.take((_TEMPLATE_ARGS,))
+    if task == Task.REWARDED:  # rewards get all the columns
+        return DataFormat(name, **parts)
+    filtered = set(map(loose, _filtered_by(columns)))
+    left_over = tuple(spelling for key, spelling in unused.names.items() if key not in filtered)
+    return DataFormat(name, left_over, **parts)
 
 
-def _find_answer(free: _Free, parts: dict[str, Any], task: Task) -> str:
-    """Fills in `parts`, and returns the data format's name."""
+def _find_answer(unused: _UnusedColumns, parts: dict[str, Any], task: Task) -> str:
+    """Adds the columns of a row that is not a pair to `parts`, and returns the data format's name."""
     given = set(parts)
     if {"prompt", "completion"} <= given:
         return "templates"
-    beside = {Task.LABELLED: ("completion",), Task.REWARDED: ANSWERS}.get(task, ())  # answers that messages may lack
-    if "prompt" not in given and (beside or "completion" not in given) and (name := _find_chat(free, parts)):
-        parts["completion"] = parts.get("completion") or as_template(free.take(beside, "completion"))
-        return name
-    asked = "a template" if "prompt" in given else _find_prompt(free, parts)
-    if asked and task == Task.PROMPTS:
+
+    # These tasks take an answer from a column beside the messages.
+    answer_columns = {Task.LABELLED: ("completion",), Task.REWARDED: ANSWERS}.get(task, ())
+    if "prompt" not in given and (answer_columns or "completion" not in given):
+        name = _find_chat(unused, parts)
+        if name:
+            parts["completion"] = parts.get("completion") or as_template(unused.take(answer_columns, "completion"))
+            return name
+
+    prompt = "a template" if "prompt" in given else _find_prompt(unused, parts)
+    if prompt and task == Task.PROMPTS:
         return "prompts"
-    answer = "a template" if "completion" in given else free.take(ANSWERS, "completion")
-    if asked and not answer and task == Task.REWARDED:
+    answer = "a template" if "completion" in given else unused.take(ANSWERS, "completion")
+    if prompt and not answer and task == Task.REWARDED:
         return "prompts"
-    if asked and answer:
-        parts.setdefault("completion", as_template(answer))
-        name = f"{asked} and {answer if 'completion' in given else loose(answer)}"
+    if prompt and answer:
+        if "completion" not in given:
+            parts["completion"] = as_template(answer)
+            answer = loose(answer)
+        name = f"{prompt} and {answer}"
         return {"instruction and output": "Alpaca", "instruction and response": "Dolly"}.get(name, name)
-    if task == Task.ANSWERS and given and list(free.record.fields) == ["text"]:
-        raise free.lacking("is raw text, which the column keys do not fit", 'Give its source text: "{text}".')
-    if task != Task.ANSWERS or given or asked or answer or "text" not in free.names or free.names.keys() & TARGETS:
-        is_pair = free.names.keys() & _CHOSEN and free.names.keys() & _REJECTED
-        fix = "For pairs, set trainer.type to dpo or reward. " * bool(is_pair) + _NAME_THEM
-        raise free.lacking("is in no data format that ftcli knows", fix)
-    parts["text"] = as_template(free.take(("text",)))
-    return RAW_TEXT
+
+    if task == Task.ANSWERS and given and list(unused.record.fields) == ["text"]:
+        raise unused.lacking("is raw text, which the column keys do not fit", 'Give its source text: "{text}".')
+    is_document = "text" in unused.names and unused.names.keys().isdisjoint(TARGETS)
+    if task == Task.ANSWERS and is_document and not (given or prompt or answer):
+        parts["text"] = as_template(unused.take(("text",)))
+        return RAW_TEXT
+    fix = _NAME_THEM
+    if unused.names.keys() & _CHOSEN and unused.names.keys() & _REJECTED:
+        fix = f"For pairs, set trainer.type to dpo or reward. {fix}"
+    raise unused.lacking("is in no data format that ftcli knows", fix)
 
 
-def _find_pair(free: _Free, parts: dict[str, Any]) -> str:
+def _find_pair(unused: _UnusedColumns, parts: dict[str, Any]) -> str:
+    """Adds the columns of a preference pair to `parts`, and returns the data format's name."""
     if {"prompt", "chosen", "rejected"} <= parts.keys():
         return "templates"
     for key, names in (("chosen", _CHOSEN), ("rejected", _REJECTED)):
-        parts[key] = parts.get(key) or as_template(free.take(names, key))
+        parts[key] = parts.get(key) or as_template(unused.take(names, key))
     if not (parts["chosen"] and parts["rejected"]):
         fix = 'Name them, as in data.chosen: "{a}" and data.rejected: "{b}".'
-        raise free.lacking("has no chosen and rejected answers, which this trainer needs", fix)
+        raise unused.lacking("has no chosen and rejected answers, which this trainer needs", fix)
     if "prompt" in parts:
         return "pairs"
-    if (
-        isinstance(request := parsed(free.record.fields.get("input")), dict)
-        and "messages" in request
-        and free.take(("input",))
-    ):
+    request = parsed(unused.record.fields.get("input"))
+    if isinstance(request, dict) and "messages" in request and unused.take(("input",)):
         parts |= {"messages": "input.messages", "tools": parts.get("tools") or "input.tools"}
         return "OpenAI pairs"
-    name = _find_chat(free, parts) or _find_prompt(free, parts)
+    name = _find_chat(unused, parts) or _find_prompt(unused, parts)
     return {"instruction": "Alpaca pairs", "ShareGPT": "ShareGPT pairs", None: "whole conversations"}.get(name, "pairs")
 
 
-def _find_chat(free: _Free, parts: dict[str, Any]) -> str | None:
-    if "history" in parts or not (chat := parts.get("messages") or free.take(_CHATS)):
+def _find_chat(unused: _UnusedColumns, parts: dict[str, Any]) -> str | None:
+    """Adds the column of messages to `parts`, and returns the name of their form. Returns None if there is none."""
+    if "history" in parts:
         return None
-    parts["messages"], items = chat, parsed(column(free.record, chat))
-    first = parsed(next(iter(items), None)) if isinstance(items, list) else None
+    name = parts.get("messages") or unused.take(_CHATS)
+    if not name:
+        return None
+    parts["messages"] = name
+    items = parsed(column(unused.record, name))
+    first = parsed(items[0]) if isinstance(items, list) and items else None
     return "ShareGPT" if isinstance(first, dict) and "from" in first else "messages"
 
 
-def _find_prompt(free: _Free, parts: dict[str, Any]) -> str | None:
-    if not (asked := free.take(PROMPTS[:-1], "prompt") or free.take(PROMPTS[-1:])):
+def _find_prompt(unused: _UnusedColumns, parts: dict[str, Any]) -> str | None:
+    """Adds the prompt's columns to `parts`, and returns the main column's loose name. Returns None if there is none."""
+    # `input`, the last of them, is the prompt only if no other is. In Alpaca it follows the instruction.
+    name = unused.take(PROMPTS[:-1], "prompt") or unused.take(PROMPTS[-1:])
+    if not name:
         return None
-    parts["prompt"] = as_template(asked)
-    if loose(asked) != "prompt":
-        parts |= {
-            "material": free.take(("input", "context")),
-            "history": parts.get("history") or free.take(("history",)),
-        }
-    return loose(asked)
+    parts["prompt"] = as_template(name)
+    if loose(name) != "prompt":
+        parts["material"] = unused.take(("input", "context"))
+        parts["history"] = parts.get("history") or unused.take(("history",))
+    return loose(name)
 
 
 def as_template(name: str | None) -> str | None:
-    """The template that is just this column."""
+    """Returns the column template that gives just this column, such as `{name}`. With no name, it returns None."""
+    if not name:
+        return name
     exact = f"{{{name}}}"
-    return name and (exact if template.columns(exact) == (name,) else f"{{{loose(name)}}}")
+    return exact if template.columns(exact) == (name,) else f"{{{loose(name)}}}"
 
 
 def template_warnings(data_format: DataFormat, record: Record) -> Iterator[str]:
-    """Of a column that is spelt in another language's way, and of a prompt that shows the answer."""
+    """Yields a warning for a column in another template language's syntax, and a prompt with the answer."""
     texts = {key: getattr(data_format, key) or "" for key in TEMPLATES}
     for key, text in texts.items():
         for written, meant in template.near_misses(text):
-            if _has(record, meant):
+            if _has_column(record, meant):
                 yield f"data.{key}: {written} is trained as it is written. For the column, write {{{meant}}}"
     answers = [name for key in ("completion", "chosen", "rejected") for name in template.columns(texts[key])]
     shown = [(key, name) for key in ("system", "prompt") for name in template.columns(texts[key])]
     for key, name in shown:
-        is_answer = any(_overlap(name, answer) for answer in answers) if answers else loose(name) in ANSWERS
-        if is_answer and _has(record, name):
+        is_answer = any(_name_the_same_value(name, answer) for answer in answers) if answers else loose(name) in ANSWERS
+        if is_answer and _has_column(record, name):
             cause = f"data.{key} has {{{name}}}, the answer's own column, so the model is shown the answer"
             yield f"{cause}. For the text {{{name}}}, write {{{template.LITERAL}{name}}}"
 
 
-def _has(record: Record, name: str) -> bool:
+def _has_column(record: Record, name: str) -> bool:
     try:
         column(record, name)
     except DataError:
@@ -228,7 +262,7 @@ def _has(record: Record, name: str) -> bool:
     return True
 
 
-def _overlap(one: str, other: str) -> bool:
-    """Whether they name the same value, or one that is inside the other."""
-    steps = (map(loose, name.split(".")) for name in (one, other))
-    return all(a == b for a, b in zip(*steps, strict=False))
+def _name_the_same_value(name: str, other_name: str) -> bool:
+    """Returns whether two dotted names lead to the same value, or one to a value within the other's."""
+    steps = zip(name.split("."), other_name.split("."), strict=False)
+    return all(loose(step) == loose(other_step) for step, other_step in steps)

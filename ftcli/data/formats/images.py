@@ -1,4 +1,4 @@
-"""A record's images, and their places in its messages.
+"""Reads a record's images, and puts them in their places in its messages.
 
 An image is a part of a message, or a value in the images column. That column's images go, in order, to the `<image>`
 markers and to the image parts that have no image of their own. If there are none of those, they open the user's first
@@ -32,52 +32,71 @@ IMAGE_KEYS = (*_HOLDERS, *_ENCODED)  # under which an object has its image
 
 def image_part(part: Item) -> Part:
     """Reads an image in a message's content. A part that holds none waits for the images column."""
-    held = {key: value for key in IMAGE_KEYS if (value := part.take(key))}
-    return UNFILLED._replace(image=_image(held, part.record, part.name)) if held else UNFILLED
+    values = {key: part.take(key) for key in IMAGE_KEYS}
+    if not any(values.values()):
+        return UNFILLED
+    return UNFILLED._replace(image=_image(values, part.record, part.name))
 
 
 def listed_images(record: Record, name: str) -> list[Any]:
-    """The values in an images column: one, a list, or none if the row lacks the column or leaves it blank."""
+    """Returns the values in an images column as a list. It is empty if the column is missing or blank."""
     return [value for value in as_list(column_json(record, name)) if value not in (None, "", {})]
 
 
 def with_images(messages: Sequence[Message], record: Record, name: str | None, is_named: bool) -> list[Message]:
-    """`name` is the images column. Unless the recipe names it, a row uses it only if it has a place for an image."""
+    """Returns the messages with the images of the column `name` in their places.
+
+    `is_named` says that the recipe names the column. If not, a row uses it only if it has a place for an image.
+    """
     _require_no_other_media(messages, record)
     if name:
         messages = [message._replace(parts=tuple(_cut_at_markers(message))) for message in messages]
     places = sum(part is UNFILLED for message in messages for part in message.parts)
-    values = listed_images(record, name) if name and (places or is_named) else []
-    own = [image.path for message in messages for image in message.images]
-    if values and own and not places and own == [_image(value, record, name or "").path for value in values]:
-        return list(messages)  # the column repeats them
-    if values and not (places or own):
-        messages = _opened_by(messages, len(values), record)
-    elif places != len(values):
-        cause = f"has {_count(places, 'place')} for an image, and {_count(len(values), 'image')}"
-        fix = f"Give each {MARKER} marker or image part one image" + ("." if name else ", and set data.images.")
-        raise DataError(record.source, cause + f" in {name}" * bool(name), fix)
-    images = iter([_image(value, record, name or "") for value in values])
+    if not name and places:
+        raise _miscounted(record, name, places, 0)
+    if not name or not (places or is_named):
+        return list(messages)
+
+    values = listed_images(record, name)
+    if values and not places:
+        inline = [image.path for message in messages for image in message.images]
+        if not inline:
+            messages = _opened_by(messages, len(values), record)
+            places = len(values)
+        elif inline == [_image(value, record, name).path for value in values]:  # the column repeats them
+            return list(messages)
+    if places != len(values):
+        raise _miscounted(record, name, places, len(values))
+    images = iter([_image(value, record, name) for value in values])
 
     def filled(message: Message) -> Message:
         parts = tuple(part._replace(image=next(images)) if part is UNFILLED else part for part in message.parts)
         return message._replace(parts=parts)
 
-    return list(map(filled, messages)) if values else list(messages)
+    return list(map(filled, messages))
+
+
+def _miscounted(record: Record, name: str | None, places: int, images: int) -> DataError:
+    cause = f"has {_count(places, 'place')} for an image, and {_count(images, 'image')}"
+    fix = f"Give each {MARKER} marker or image part one image"
+    if name:
+        return DataError(record.source, f"{cause} in {name}", f"{fix}.")
+    return DataError(record.source, cause, f"{fix}, and set data.images.")
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def _require_no_other_media(messages: Sequence[Message], record: Record) -> None:
-    for kind in (kind for kind in ("video", "audio") if record.fields.get(f"{kind}s") or record.fields.get(kind)):
-        if any(f"<{kind}>" in message.content for message in messages):
+    for kind in ("video", "audio"):
+        is_in_column = record.fields.get(f"{kind}s") or record.fields.get(kind)
+        if is_in_column and any(f"<{kind}>" in message.content for message in messages):
             raise DataError(record.source, f"has {kind}, which cannot be trained", "Use only text and images.")
 
 
 def _cut_at_markers(message: Message) -> Iterator[Part]:
-    """In an answer, a marker is text."""
+    """Yields a message's parts, with each `<image>` marker as a part. In an answer, a marker stays text."""
     for part in message.parts:
         if part is UNFILLED or part.image or message.role == "assistant" or MARKER not in part.text:
             yield part
@@ -87,6 +106,7 @@ def _cut_at_markers(message: Message) -> Iterator[Part]:
 
 
 def _opened_by(messages: Sequence[Message], images: int, record: Record) -> list[Message]:
+    """Returns the messages with places for so many images at the start of the user's first message."""
     first = next((message for message in messages if message.role == "user"), None)
     if first is None:
         raise DataError(record.source, "has images, and no message of the user's to put them in", "Add one.")
@@ -95,12 +115,16 @@ def _opened_by(messages: Sequence[Message], images: int, record: Record) -> list
 
 
 def _image(value: Any, record: Record, name: str) -> ImageFile:
-    """From a path, a URL, a data URL, bytes, or an object that holds one of them."""
+    """Returns the file for a path, a URL, a data URL, bytes, or an object that holds any of them.
+
+    The file is also noted in the record's `images`.
+    """
     if isinstance(value, dict):
         key = next((key for key in IMAGE_KEYS if value.get(key)), "")
         inner = value.get(key)
-        is_base64 = isinstance(inner, str) and key in ("bytes", *_ENCODED) and not inner.startswith("data:")
-        return _image(f"data:;base64,{inner}" if is_base64 else inner, record, name)
+        if isinstance(inner, str) and key in ("bytes", *_ENCODED) and not inner.startswith("data:"):
+            inner = f"data:;base64,{inner}"
+        return _image(inner, record, name)
     if isinstance(value, Binary):
         image = in_cache(value.contents, f"in {name}", record.path)
     elif not isinstance(value, str) or "\0" in value:
@@ -109,7 +133,7 @@ def _image(value: Any, record: Record, name: str) -> ImageFile:
         image = in_cache(_from_base64(value.partition(",")[2], record, name), f"in {name}", record.path)
     elif "://" in value and not value.startswith("file://"):
         path = images_folder(record.path) / hashlib.sha256(value.encode()).hexdigest()
-        if record.path is None:  # it is typed, and may show something else by now
+        if record.path is None:  # the user typed the URL, which may show something else by now
             path.unlink(missing_ok=True)
         image = ImageFile(path, without_secrets(value), url=value)
     else:

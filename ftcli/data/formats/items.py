@@ -1,4 +1,4 @@
-"""A message, a part of its content or a call, with an account of the keys that were read of it."""
+"""Wraps a message, a part of its content or a call, and keeps account of which of its keys have been read."""
 
 from typing import Any
 
@@ -21,6 +21,7 @@ class Item:
         self._children: list[tuple[str, Item]] = []
 
     def fault(self, cause: str, fix: str) -> DataError:
+        """Returns a DataError that names this item and its record."""
         return DataError(self.record.source, f"{self.name} {cause}", fix)
 
     def take(self, *spellings: str) -> Any:
@@ -42,7 +43,7 @@ class Item:
         return as_text(self.take(*spellings), self.record, f"{self.name}.{spellings[0]}")
 
     def children(self, key: str, value: Any) -> list["Item"]:
-        """Returns the objects in `value`, which this item has under `key`."""
+        """Returns the objects in `value`, which this item has under `key`, as items that count in `unread`."""
         value = parsed(value)
         if _is_empty(value):
             return []

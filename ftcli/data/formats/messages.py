@@ -1,4 +1,4 @@
-"""Lists of messages, in the forms of OpenAI, Anthropic, ShareGPT and LLaMA-Factory, to one form.
+"""Reads lists of messages, in the forms of OpenAI, Anthropic, ShareGPT and LLaMA-Factory, into one form.
 
 A key that is not read here stays with its message, in `others`. The chat template must then read it; see
 encode/message_keys.py.
@@ -33,12 +33,15 @@ MAX_MESSAGES = 2000  # under a template that rewrites earlier turns, tokens grow
 
 
 def is_answer(value: Any) -> bool:
-    """Whether it is one message of the assistant's, whatever else it holds."""
+    """Returns whether a value is a single message of the assistant's, whatever other keys it has."""
     return isinstance(value, dict) and _is_message(value) and ROLES.get(_role(value)) in ("assistant", "call")
 
 
 def holds_messages(value: Any) -> bool:
-    """Whether a column that could be text is messages. An answer may well be JSON that happens to have a role."""
+    """Returns whether the value of a column that could be text is really a message, or a list of them.
+
+    The test is strict, because an answer may well be JSON that happens to have a role.
+    """
     if isinstance(value, str) and AS_PYTHON.match(value):
         return True
     if isinstance(value, dict):
@@ -88,9 +91,10 @@ def with_usual_roles(record: Record, roles: dict[str, str]) -> Record:
 def read_messages(record: Record, name: str, trained: bool, before: list[Message]) -> list[Message]:
     """Returns `before` and then the column's messages. `trained` says whether the assistant's are answers."""
     items = parsed(column(record, name))
-    items = [items] if isinstance(items, dict) and _role(items) else items
+    if isinstance(items, dict) and _role(items):
+        items = [items]
     if not isinstance(items, list):
-        as_text(items, record, name)
+        as_text(items, record, name)  # which raises the better error for a value such as #N/A
         fix = 'Write [{"role": "user", "content": "..."}, ...], in JSON with double quotes.'
         raise DataError(record.source, f"{name} is not a list", fix)
     if len(items) > MAX_MESSAGES:
@@ -102,6 +106,7 @@ def read_messages(record: Record, name: str, trained: bool, before: list[Message
 
 
 def _add(messages: list[Message], item: Item, trained: bool) -> None:
+    """Appends the messages that an item of the list stands for. One with several results gives several."""
     value = item.value
     role = ROLES.get(_role(value))
     if role is None:
@@ -126,7 +131,8 @@ def _add(messages: list[Message], item: Item, trained: bool) -> None:
     elif content.parts or not content.results:
         _add_turn(messages, item, role, content, trained)
     last = messages[-1]
-    if others := (last.others or {}) | item.unread():
+    others = (last.others or {}) | item.unread()
+    if others:
         messages[-1] = last._replace(others=others)
 
 
@@ -139,7 +145,8 @@ def _content(item: Item, role: str, before: list[Message]) -> Content:
         is_listed = isinstance(item.value.get("content"), list)
         images = sum(message.parts.count(UNFILLED) for message in before) if is_listed else 0
         content = read_content(item, role, images)
-    if reasoning := read_reasoning(item, *REASONING_KEYS):
+    reasoning = read_reasoning(item, *REASONING_KEYS)
+    if reasoning:
         if content.reasoning not in ("", reasoning):
             raise item.fault("has reasoning in its content, and other reasoning beside it", "Remove one of them.")
         content.reasoning = reasoning

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
-from pathlib import Path
+from typing import Any
 
 from ftcli.data.formats.columns import as_text, column, column_json, column_text, fill, parsed
 from ftcli.data.formats.content import text_of_parts
@@ -37,6 +37,7 @@ class RecordParser:
         self._formats: dict[tuple[str, ...], DataFormat] = {}
 
     def data_format(self, record: Record) -> DataFormat:
+        """Returns a record's data format, which is detected once for each set of columns."""
         names = tuple(record.fields)
         if names not in self._formats:
             if len(self._formats) > 1000:
@@ -47,6 +48,7 @@ class RecordParser:
         return self._formats[names]
 
     def parse(self, record: Record) -> Row:
+        """Returns the row that a record stands for. Raises a DataError if it is a bad row."""
         data_format = self.data_format(record)
         record = self.mapped(record)
         if self.columns.roles:
@@ -60,41 +62,42 @@ class RecordParser:
         if data_format.text:
             text = Message("", fill(data_format.text, record))
             return Document(record.source, "" if text.blank else text.content, ends=not record.continues)
-        named = bool(self.columns.prompt or self.columns.messages)
+        is_prompt_named = bool(self.columns.prompt or self.columns.messages)
         if self.task in (Task.PROMPTS, Task.REWARDED):
-            return _prompted(record, data_format, self.task == Task.REWARDED)
+            return _prompt_row(record, data_format, self.task == Task.REWARDED)
         if data_format.chosen and data_format.rejected:
-            sides = _sides(record, data_format, [data_format.chosen, data_format.rejected], named)
-            return _judged(
-                record, sides, _shared(*sides), _margin(record, data_format.margin) if data_format.margin else 0.0
-            )
+            sides = _sides(record, data_format, [data_format.chosen, data_format.rejected], is_prompt_named)
+            margin = _margin(record, data_format.margin) if data_format.margin else 0.0
+            return _preference(record, sides, _shared_messages(*sides), margin)
         if not data_format.completion:
-            row = _conversation(record, data_format, read_messages(record, data_format.messages or "", True, []))
+            messages = read_messages(record, data_format.messages or "", trained=True, before=[])
+            row = _conversation(record, data_format, messages)
         elif data_format.label:
-            (row,) = _sides(record, data_format, [data_format.completion], named)
+            (row,) = _sides(record, data_format, [data_format.completion], is_prompt_named)
         else:
             row = _conversation(record, data_format, _answered(record, data_format))
         if data_format.label:  # it judges what follows the user's last message
-            asked = _after_last_question(row.messages)
-            return _judged(record, (row,), asked, _label(record, data_format.label))
+            return _preference(record, (row,), _after_last_question(row.messages), _label(record, data_format.label))
         return row
 
 
 def unused_columns(data_format: DataFormat, record: Record) -> tuple[str, ...]:
-    """Of a record that has been parsed. Among them is a column of images that it had no place for."""
+    """Returns the columns that a parsed record left unused, with any column of images that it had no place for."""
     name = data_format.unnamed_images
-    is_unused = name and not record.images and listed_images(record, name)
-    return (*data_format.unused, name) if name and is_unused else data_format.unused
+    if name and not record.images and listed_images(record, name):
+        return (*data_format.unused, name)
+    return data_format.unused
 
 
 def _lacks_a_column(record: Record, data_format: DataFormat) -> bool:
-    """Whether a column of the prompt's template that the fallback does without is blank, or is not there."""
+    """Returns whether the prompt needs a column that is blank or missing, and that the fallback does not."""
     optional = {*template.columns(data_format.prompt or "")} - {*template.columns(data_format.fallback_prompt or "")}
     return any(not value_of(record, name) for name in optional if not name.startswith(template.LITERAL))
 
 
 @contextmanager
 def _blaming_a_short_line(record: Record) -> Iterator[None]:
+    """Replaces any fault in a line that has too few cells with an error that says so."""
     try:
         yield
     except DataError as error:
@@ -105,38 +108,55 @@ def _blaming_a_short_line(record: Record) -> Iterator[None]:
 
 
 def _conversation(record: Record, data_format: DataFormat, messages: list[Message]) -> Conversation:
-    if data_format.system and (system := _system(record, data_format.system)).content.strip():
-        if not messages or messages[0].role != "system":
-            messages.insert(0, system)
-        elif messages[0].content != system.content:
-            cause = "has its own system message, as well as one from data.system or a column"
-            raise DataError(record.source, cause, "Remove one of them.")
+    """Returns the messages as a conversation, with the record's system message, images, tools and arguments."""
+    if data_format.system:
+        _insert_system(record, _system(record, data_format.system), messages)
     images = data_format.images or data_format.unnamed_images
     messages = with_images(messages, record, images, is_named=bool(data_format.images))
     messages = with_results_in_order(messages, record.source)  # each result has its images by now
     tools = read_tools(record, data_format.tools) if data_format.tools else None
-    arguments = None
-    if data_format.template_args and (arguments := column_json(record, data_format.template_args) or None):
-        if not isinstance(arguments, dict):
-            raise DataError(record.source, f"{data_format.template_args} is not an object", "Correct the row.")
-        as_text(arguments, record, data_format.template_args)
-    return Conversation(record.source, tuple(messages), tools, arguments)
+    return Conversation(record.source, tuple(messages), tools, _template_args(record, data_format.template_args))
 
 
-def _prompted(record: Record, data_format: DataFormat, with_columns: bool) -> PromptRow:
-    messages = (
-        read_messages(record, data_format.messages, True, []) if data_format.messages else _prompt(record, data_format)
-    )
+def _insert_system(record: Record, system: Message, messages: list[Message]) -> None:
+    if not system.content.strip():
+        return
+    if not messages or messages[0].role != "system":
+        messages.insert(0, system)
+    elif messages[0].content != system.content:
+        cause = "has its own system message, as well as one from data.system or a column"
+        raise DataError(record.source, cause, "Remove one of them.")
+
+
+def _template_args(record: Record, name: str | None) -> dict[str, Any] | None:
+    if not name:
+        return None
+    arguments = column_json(record, name)
+    if not arguments:
+        return None
+    if not isinstance(arguments, dict):
+        raise DataError(record.source, f"{name} is not an object", "Correct the row.")
+    as_text(arguments, record, name)  # raises if a value cannot be text
+    return arguments
+
+
+def _prompt_row(record: Record, data_format: DataFormat, with_columns: bool) -> PromptRow:
+    """Returns a record as a prompt to sample from, with the text of its right answer if it has one."""
     answers: list[Message] = []
-    if data_format.messages and messages and messages[-1].role == "assistant":  # all since the user spoke is the answer
-        asked = _after_last_question(messages) or len(messages) - 1
-        messages, answers = messages[:asked], messages[asked:]
+    if data_format.messages:
+        messages = read_messages(record, data_format.messages, trained=True, before=[])
+        if messages and messages[-1].role == "assistant":  # all since the user spoke is the answer
+            end = _after_last_question(messages) or len(messages) - 1
+            messages, answers = messages[:end], messages[end:]
+    else:
+        messages = _prompt(record, data_format)
     _require_unanswered(record, messages)
-    answers = _extended(record, data_format.completion, "assistant", []) if data_format.completion else answers
+    if data_format.completion:
+        answers = _with_template(record, data_format.completion, "assistant", [])
     prompt = _conversation(record, data_format, _untrained(messages))
-    listed = bool(data_format.messages) or _listed(record, data_format.prompt or "")
-    gold = answers[-1].content if answers and not answers[-1].blank else None
-    return PromptRow(record.source, prompt, listed, gold, record.fields if with_columns else None)
+    listed = bool(data_format.messages) or _holds_messages(record, data_format.prompt or "")
+    answer = answers[-1].content if answers and not answers[-1].blank else None
+    return PromptRow(record.source, prompt, listed, answer, record.fields if with_columns else None)
 
 
 def _after_last_question(messages: Sequence[Message]) -> int:
@@ -154,122 +174,163 @@ def _untrained(messages: Sequence[Message]) -> list[Message]:
 
 
 def _answered(record: Record, data_format: DataFormat) -> list[Message]:
-    messages = _extended(record, data_format.completion or "", "assistant", _prompt(record, data_format))
+    """Returns the messages of the prompt, followed by those of the completion."""
+    messages = _with_template(record, data_format.completion or "", "assistant", _prompt(record, data_format))
     name = _only_column(data_format.completion or "")
-    if name and column(record, name) == [] and _listed(record, data_format.prompt or ""):
+    if name and column(record, name) == [] and _holds_messages(record, data_format.prompt or ""):
         messages.pop()  # an empty list of messages. The text "[]" is an answer
     return messages
 
 
 def _system(record: Record, text: str) -> Message:
-    in_parts = text_of_parts(column(record, name)) if (name := _only_column(text)) else None
-    return Message("system", fill(text, record) if in_parts is None else (Part(as_text(in_parts, record, "system")),))
+    """Returns the system message that a template gives. A bare column may hold it as a list of text parts."""
+    name = _only_column(text)
+    in_parts = text_of_parts(column(record, name)) if name else None
+    if in_parts is None:
+        return Message("system", fill(text, record))
+    return Message("system", (Part(as_text(in_parts, record, "system")),))
 
 
 def _prompt(record: Record, data_format: DataFormat) -> list[Message]:
-    messages = []
-    for pair in (parsed(column(record, data_format.history)) or []) if data_format.history else []:
-        if not isinstance(pair, list) or len(pair) != 2:
-            raise DataError(
-                record.source, f"{data_format.history} is not a list of pairs", 'Write [["ask", "answer"], ...].'
-            )
-        asked, answer = ((Part(as_text(text, record, "history")),) for text in pair)
-        messages += [Message("user", asked), Message("assistant", answer, 1.0)]
-    messages = _extended(record, data_format.prompt or "", "user", messages)
-    if data_format.material and (material := column_text(record, data_format.material)).strip():
+    """Returns the messages of any history and of the prompt, with any material after the prompt's text."""
+    history = _history(record, data_format.history) if data_format.history else []
+    messages = _with_template(record, data_format.prompt or "", "user", history)
+    material = column_text(record, data_format.material) if data_format.material else ""
+    if material.strip():
         last = messages.pop()
         before = () if last.blank else (*last.parts, Part("\n\n", fixed=True))
         messages.append(last._replace(parts=(*before, Part(material))))
     return messages
 
 
-def _extended(record: Record, text: str, role: str, before: list[Message]) -> list[Message]:
+def _history(record: Record, name: str) -> list[Message]:
+    messages = []
+    for pair in parsed(column(record, name)) or []:
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise DataError(record.source, f"{name} is not a list of pairs", 'Write [["ask", "answer"], ...].')
+        question, answer = (Part(as_text(text, record, "history")) for text in pair)
+        messages += [Message("user", (question,)), Message("assistant", (answer,), weight=1.0)]
+    return messages
+
+
+def _with_template(record: Record, text: str, role: str, before: list[Message]) -> list[Message]:
+    """Returns `before` and then what a template gives: a message of this role, or the messages in its bare column."""
     trained = role == "assistant"
-    if (name := _only_column(text)) and (_listed(record, text) or (not trained and column(record, name) == [])):
+    name = _only_column(text)
+    if name and (_holds_messages(record, text) or (not trained and column(record, name) == [])):
         return read_messages(record, name, trained, before)
-    return [*before, Message(role, fill(text, record), 1.0 if trained else None)]
+    return [*before, Message(role, fill(text, record), weight=1.0 if trained else None)]
 
 
-def _listed(record: Record, text: str) -> bool:
-    """Whether the template is one bare column, and that holds messages."""
-    return bool((name := _only_column(text)) and holds_messages(column(record, name)))
+def _holds_messages(record: Record, text: str) -> bool:
+    """Returns whether a template is one bare column, and that column holds messages."""
+    name = _only_column(text)
+    return bool(name and holds_messages(column(record, name)))
 
 
 @lru_cache(maxsize=256)
 def _only_column(text: str) -> str | None:
+    """Returns the column's name if a template is that column and nothing else."""
     pieces = template.split(text)
     return pieces[1] if len(pieces) == 3 and not pieces[0] + pieces[2] else None
 
 
-def _sides(record: Record, data_format: DataFormat, texts: list[str], named: bool) -> tuple[Conversation, ...]:
-    """The judged answers, each after the prompt. `named` says that the recipe itself says where that is."""
+def _sides(
+    record: Record, data_format: DataFormat, texts: list[str], is_prompt_named: bool
+) -> tuple[Conversation, ...]:
+    """Returns a conversation for each template of a judged answer: the prompt, and then that answer.
+
+    `is_prompt_named` says that the recipe itself says where the prompt is.
+    """
     sides = [_judged_answer(record, text) for text in texts]
-    before = read_messages(record, data_format.messages, False, []) if data_format.messages else []
-    before = _prompt(record, data_format) if data_format.prompt else before
+    prompt = []
+    if data_format.messages:
+        prompt = read_messages(record, data_format.messages, trained=False, before=[])
+    if data_format.prompt:
+        prompt = _prompt(record, data_format)
+    prompt, sides = _split_transcripts(prompt, sides)
+    if prompt and prompt[-1].role == "assistant" and prompt[-1].content in [side[-1].content for side in sides]:
+        prompt.pop()  # a column of messages that ends in one of the answers
+    prompt = _untrained(prompt)
+    return tuple(
+        _conversation(record, data_format, _with_prompt(record, prompt, side, is_prompt_named)) for side in sides
+    )
+
+
+def _split_transcripts(prompt: list[Message], sides: list[list[Message]]) -> tuple[list[Message], list[list[Message]]]:
+    """Returns the prompt and the sides, with any that is an hh-rlhf transcript split into its turns."""
     if all(len(side) == 1 and _transcript(side[0].content) for side in sides):
-        if not before or all(before[-1].content.strip() in side[0].content for side in sides):
-            sides = [_transcript(side[0].content) for side in sides]
-            before = []
-    elif len(before) == 1 and (transcript := _transcript(before[0].content)) and transcript[-1].blank:
-        before = transcript[:-1]
-        sides = [[side[0]._replace(parts=(Part(side[0].content.strip()),)), *side[1:]] for side in sides]
-    if before and before[-1].role == "assistant" and before[-1].content in [side[-1].content for side in sides]:
-        before.pop()  # a column of messages that ends in one of the answers
-    before = _untrained(before)
-    return tuple(_conversation(record, data_format, _after(record, before, side, named)) for side in sides)
+        if not prompt or all(prompt[-1].content.strip() in side[0].content for side in sides):
+            return [], [_transcript(side[0].content) for side in sides]
+    elif len(prompt) == 1:
+        turns = _transcript(prompt[0].content)
+        if turns and turns[-1].blank:  # it ends with "Assistant:", and each side goes on from there
+            stripped = [[side[0]._replace(parts=(Part(side[0].content.strip()),)), *side[1:]] for side in sides]
+            return turns[:-1], stripped
+    return prompt, sides
 
 
 def _judged_answer(record: Record, text: str) -> list[Message]:
-    value = column(record, name) if (name := _only_column(text)) else None
+    name = _only_column(text)
+    value = column(record, name) if name else None
     if name and is_answer(parsed(value)):
-        return read_messages(record, name, True, [])
+        return read_messages(record, name, trained=True, before=[])
     if value == []:
         return [Message("assistant", (Part(""),), 1.0)]
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         raise DataError(record.source, f"{name} is a list of texts", f'Choose one, as in "{{{name}.0}}".')
-    return _extended(record, text, "assistant", [])
+    return _with_template(record, text, "assistant", [])
 
 
-def _after(record: Record, before: list[Message], side: list[Message], named: bool) -> list[Message]:
-    """A side that starts with the user's turn holds its own prompt, or the end of it."""
+def _with_prompt(record: Record, prompt: list[Message], side: list[Message], is_prompt_named: bool) -> list[Message]:
+    """Returns a side with the prompt before it. A side that starts with the user's turn holds some or all of that."""
     if side[0].role in ("system", "user"):
-        said, own = ([(message.role, message.content.strip()) for message in some] for some in (before, side))
-        if own[0] in said:
-            return before[: said.index(own[0])] + side
-        if named and not set(said) <= set(own):
+        in_prompt = [(message.role, message.content.strip()) for message in prompt]
+        in_side = [(message.role, message.content.strip()) for message in side]
+        if in_side[0] in in_prompt:
+            return prompt[: in_prompt.index(in_side[0])] + side
+        if is_prompt_named and not set(in_prompt) <= set(in_side):
             cause = "has a whole conversation as an answer, and the prompt that the recipe names is not in it"
             raise DataError(record.source, cause, "Remove data.prompt and data.messages.")
         return side
-    if not before:
+    if not prompt:
         fix = 'Name its column, as in data.prompt: "{a}"; or give whole conversations as the answers.'
         raise DataError(record.source, f"has no prompt (columns: {listing(list(record.fields))})", fix)
-    _require_unanswered(record, before)
-    return before + side
+    _require_unanswered(record, prompt)
+    return prompt + side
 
 
 def _transcript(text: str) -> list[Message]:
-    """Turns that begin with `Human:` and `Assistant:`, as in hh-rlhf."""
+    """Splits a text into turns that begin with `Human:` and `Assistant:`, as in hh-rlhf. Any other text gives none."""
     start, *pieces = _SPEAKER.split(text)
-    if start or pieces[:1] != ["Human"] or "Assistant" not in pieces[::2]:
+    speakers = pieces[::2]
+    if start or speakers[:1] != ["Human"] or "Assistant" not in speakers:
         return []
-    turns = zip(pieces[::2], ((Part(said.strip()),) for said in pieces[1::2]), strict=True)
-    return [Message("user", parts) if who == "Human" else Message("assistant", parts, 1.0) for who, parts in turns]
+    messages = []
+    for speaker, words in zip(speakers, pieces[1::2], strict=True):
+        parts = (Part(words.strip()),)
+        messages.append(Message("user", parts) if speaker == "Human" else Message("assistant", parts, weight=1.0))
+    return messages
 
 
-def _shared(chosen: Conversation, rejected: Conversation) -> int:
-    """How many messages the two begin with alike. Each keeps at least its last."""
+def _shared_messages(chosen: Conversation, rejected: Conversation) -> int:
+    """Returns how many messages the two begin with alike. Each keeps at least its last as an answer."""
     pairs = list(zip(chosen.messages, rejected.messages, strict=False))
-    said = [
-        [(m.role, m.content, _paths(m), m.reasoning, [call[1:] for call in m.calls]) for m in pair] for pair in pairs
-    ]
-    return next((index for index, (a, b) in enumerate(said) if a != b), len(pairs) - 1)
+    for index, (in_chosen, in_rejected) in enumerate(pairs):
+        if _substance(in_chosen) != _substance(in_rejected):
+            return index
+    return len(pairs) - 1
 
 
-def _paths(message: Message) -> list[Path]:
-    return [image.path for image in message.images]
+def _substance(message: Message) -> tuple[Any, ...]:
+    """Returns what counts in comparing two messages. Their weights and the ids of their calls do not."""
+    images = [image.path for image in message.images]
+    calls = [(call.name, call.arguments) for call in message.calls]
+    return message.role, message.content, images, message.reasoning, calls
 
 
-def _judged(record: Record, sides: tuple[Conversation, ...], shared: int, rating: float) -> Preference:
+def _preference(record: Record, sides: tuple[Conversation, ...], shared: int, rating: float) -> Preference:
+    """Returns the sides as a Preference in which the first `shared` messages are the untrained prompt."""
     if any(message.weight not in (None, 1) for side in sides for message in side.messages[shared:]):
         raise DataError(record.source, "has a weight on an answer that is judged", "Remove it: only sft takes weights.")
     context = tuple(_untrained(sides[0].messages[:shared]))
@@ -279,7 +340,8 @@ def _judged(record: Record, sides: tuple[Conversation, ...], shared: int, rating
 
 def _label(record: Record, name: str) -> float:
     text = column_text(record, name)
-    if (label := _LABELS.get(text.strip().lower())) is None:
+    label = _LABELS.get(text.strip().lower())
+    if label is None:
         raise DataError(record.source, f"{name} is {text[:40] or 'blank'}", "Write true or false, 1 or 0, good or bad.")
     return label
 
@@ -287,6 +349,7 @@ def _label(record: Record, name: str) -> float:
 def _margin(record: Record, name: str) -> float:
     text = column_text(record, name)
     with suppress(ValueError):
-        if math.isfinite(margin := float(text.strip() or 0)):
+        margin = float(text.strip() or 0)
+        if math.isfinite(margin):
             return margin
     raise DataError(record.source, f"{name} is {text[:40]}", "Write a number, such as 0.5.")

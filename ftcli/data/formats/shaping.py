@@ -1,4 +1,4 @@
-"""Choosing records by `where`, and replacing their values by `map`."""
+"""Chooses records by a source's `where`, and replaces their values by its `map`."""
 
 import re
 import unicodedata
@@ -9,7 +9,7 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ftcli.data.formats.columns import as_text, column_text, has_column, parsed
+from ftcli.data.formats.columns import as_text, column_text, parsed, steps_to
 from ftcli.data.records import DataError, Record, loose
 from ftcli.errors import closest, listing
 from ftcli.recipe.data import Source
@@ -30,7 +30,7 @@ class _Value(NamedTuple):
 
 
 def value_of(record: Record, name: str) -> str | None:
-    """A column's text, or None if the record has no such column."""
+    """Returns a column's value as text, or None if the record has no such column."""
     try:
         return column_text(record, name)
     except DataError as error:
@@ -40,11 +40,14 @@ def value_of(record: Record, name: str) -> str | None:
 
 
 def selected(source: Source, records: Iterable[tuple[int, Record]]) -> Iterator[tuple[int, Record, bool]]:
-    """Yields each of a source's records with whether `where` keeps it."""
-    chooser = RowFilter(source)
+    """Yields each record after its file's number, and then whether `where` keeps it.
+
+    At the end it raises if a condition had nothing to act on, or if no record was kept.
+    """
+    row_filter = RowFilter(source)
     for file, record in records:
-        yield file, *chooser.judged(record)
-    chooser.require_matches()
+        yield file, *row_filter.judged(record)
+    row_filter.require_matches()
 
 
 class RowFilter:
@@ -69,30 +72,46 @@ class RowFilter:
         self._columns = self._columns or list(record.fields)
         values = [condition.read(record) for condition in self.conditions]
         is_kept = all(condition.holds(value, record) for condition, value in zip(self.conditions, values, strict=True))
-        self._kept += is_kept
-        self._left_out += not is_kept
+        if is_kept:
+            self._kept += 1
+        else:
+            self._left_out += 1
         return is_kept
 
     @property
     def has_matched(self) -> bool:
-        """Whether the rows so far have had every column, and the values that each condition names."""
+        """Returns whether the rows so far have had every column and value that the conditions name."""
         return not any(condition.lacks_column or condition.idle_values() for condition in self.conditions)
 
     def require_matches(self) -> None:
         """Raises, after the last record, if a condition has had nothing to act on, or if no row was kept."""
-        conditions = self.conditions if self._columns else []
-        for condition in (condition for condition in conditions if condition.lacks_column):
-            near = closest(condition.column, self._columns)
-            fix = f"Did you mean {near}?" if near else f"The columns are {listing(self._columns, 20)}."
-            raise DataError(self.source.name, f"where names the column {condition.column}, which no row has", fix)
+        if self._columns:
+            self._require_columns()
         self.require_kept()
-        for condition in conditions:
-            if idle := condition.idle_values():
-                cause = f"no row's {condition.column} is {listing(idle, 3)}, so where"
-                cause += " keeps nothing for it" if condition.is_positive else "'s not leaves nothing out for it"
-                other_fix = "remove it" if condition.is_positive else "add optional: true beside not"
-                fix = f"In the rows, {condition.values_seen()}. Correct it, or {other_fix}."
-                raise DataError(self.source.name, cause, fix)
+        if self._columns:
+            self._require_values()
+
+    def _require_columns(self) -> None:
+        for condition in self.conditions:
+            if condition.lacks_column:
+                near = closest(condition.column, self._columns)
+                fix = f"Did you mean {near}?" if near else f"The columns are {listing(self._columns, 20)}."
+                raise DataError(self.source.name, f"where names the column {condition.column}, which no row has", fix)
+
+    def _require_values(self) -> None:
+        for condition in self.conditions:
+            idle = condition.idle_values()
+            if not idle:
+                continue
+            if condition.is_positive:
+                effect = "where keeps nothing for it"
+                other_fix = "remove it"
+            else:
+                effect = "where's not leaves nothing out for it"
+                other_fix = "add optional: true beside not"
+            cause = f"no row's {condition.column} is {listing(idle, 3)}, so {effect}"
+            fix = f"In the rows, {condition.values_seen()}. Correct it, or {other_fix}."
+            raise DataError(self.source.name, cause, fix)
 
     def require_kept(self) -> None:
         """Raises if every row so far was left out."""
@@ -102,7 +121,7 @@ class RowFilter:
 
 
 class _Condition:
-    """What `where` asks of one column, and the values that it has seen there."""
+    """Holds what `where` asks of one column, and the values that it has seen there."""
 
     def __init__(self, column: str, written: list[str] | dict[str, Any], is_exact: bool) -> None:
         self.column = column
@@ -132,6 +151,7 @@ class _Condition:
         return list(islice(idle, _LONGEST_CHECKED_WHOLE))
 
     def values_seen(self) -> str:
+        """Describes the column's commonest values, for a message."""
         values = [f"{value[:40] or 'blank'} ({count:,})" for value, count in self.seen.most_common()]
         return f"{self.column} is {listing(values)}"
 
@@ -142,12 +162,12 @@ class _Condition:
             self.seen[text] += 1
         text = text or ""
         items = {self._comparable(text)}
-        parts = set()
+        tags = set()
         if not self._is_exact:
             items |= set(map(self._comparable, _items(text, record, self.column)))
-            if self._unwanted and len(pieces := _SEPARATOR.split(text)) > 1:
-                parts = set(map(self._comparable, pieces)) - {""}
-        unwanted = {item for item in items | parts if item in self._unwanted}
+            if self._unwanted and _SEPARATOR.search(text):  # `not` also looks among the tags in a text such as "a; b"
+                tags = set(map(self._comparable, _SEPARATOR.split(text))) - {""}
+        unwanted = {item for item in items | tags if item in self._unwanted}
         self._met |= unwanted | {item for item in items if item in self._wanted}
         return _Value(text, items, bool(unwanted))
 
@@ -158,7 +178,8 @@ class _Condition:
             return False
         if not self._bounds:
             return True
-        if isinstance(number := comparable(text), Decimal):
+        number = comparable(text)
+        if isinstance(number, Decimal):
             return self._bounds[0] <= number <= self._bounds[1]
         if number:
             fix = f"Correct it, or add not: [{text[:40]}] to that condition."
@@ -175,7 +196,8 @@ def _items(text: str, record: Record, name: str) -> list[str]:
     text = text.strip()
     if not (text.startswith("[") and text.endswith("]")):
         return []
-    if isinstance(items := parsed(text), list):
+    items = parsed(text)
+    if isinstance(items, list):
         return [as_text(item, record, name) for item in items] or [""]
     return ["".join(groups) for groups in _PRINTED_ITEM.findall(text[1:-1])]
 
@@ -184,11 +206,13 @@ class ValueMapper:
     """Replaces the values in some columns. A blank value stays blank, unless the mapping has it."""
 
     def __init__(self, mappings: dict[str, dict[str, str]]) -> None:
-        self.mappings = {name: {comparable(old): new for old, new in one.items()} for name, one in mappings.items()}
+        self.mappings = {
+            name: {comparable(old): new for old, new in mapping.items()} for name, mapping in mappings.items()
+        }
         self._listed = {name: listing(list(mapping)) for name, mapping in mappings.items()}  # for messages
 
     def columns_in(self, record: Record) -> list[str]:
-        """Those of the mapped columns that the record has."""
+        """Returns the mapped columns that the record has."""
         return [name for name in self.mappings if value_of(record, name) is not None]
 
     def __call__(self, record: Record) -> Record:
@@ -198,13 +222,12 @@ class ValueMapper:
             if new is None and old.strip():
                 fix = f"Add it to data.map, which has {self._listed[name]}."
                 raise DataError(record.source, f"{name} is {old[:40]}, which is not mapped", fix)
-            steps = [name] if has_column(record, name) else name.split(".")
-            record = replace(record, raw=_replaced(record.fields, steps, new or ""))
+            record = replace(record, raw=_replaced(record.fields, steps_to(record, name), new or ""))
         return record
 
 
 def _replaced(value: Any, steps: list[str], new: str) -> Any:
-    """A copy of `value` that has `new` where the steps lead."""
+    """Returns a copy of `value` that has `new` where the steps lead."""
     if not steps:
         return new
     value = parsed(value)

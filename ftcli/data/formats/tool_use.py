@@ -1,4 +1,4 @@
-"""A record's tools, the assistant's calls of them, and which result answers which call."""
+"""Reads a record's tools and the assistant's calls of them, and finds which result answers which call."""
 
 import re
 from collections import Counter
@@ -23,9 +23,9 @@ def read_calls(message: Item, in_content: list[Item], before: Sequence[Message])
     calls_before = sum(len(earlier.calls) for earlier in before) if any(places) else 0
     calls: list[Call] = []
     for items in places:
-        elsewhere = [call[1:] for call in calls]
+        elsewhere = [(call.name, call.arguments) for call in calls]
         read = [_call(item, calls_before + len(calls) + index) for index, item in enumerate(items)]
-        calls += [call for call in read if call[1:] not in elsewhere]
+        calls += [call for call in read if (call.name, call.arguments) not in elsewhere]
     return tuple(calls)
 
 
@@ -39,7 +39,7 @@ def _call(item: Item, number: int) -> Call:
         raise item.fault("has no name", _WRITE_A_CALL)
     if not isinstance(arguments, dict):
         raise item.fault("has arguments that are not a JSON object", "Correct them.")
-    as_text(arguments, item.record, item.name)
+    as_text(arguments, item.record, item.name)  # raises if a value cannot be text
     call_id = item.text("call_id", "tool_call_id", "callId", "toolCallId", "toolUseId") or item.text("id")
     return Call(call_id or made_up_call_id(number), name, arguments)
 
@@ -52,7 +52,8 @@ def split_call_turn(item: Item, value: Any) -> tuple[str, str, Any]:
     if not isinstance(parsed(value), str):
         return "", "", value
     reasoning = ""
-    if match := _THOUGHT_FIRST.fullmatch(value):
+    match = _THOUGHT_FIRST.fullmatch(value)
+    if match:
         reasoning, value = match[1].strip("\n"), match[2]
     tagged = [parsed(text) for text in _TAGGED_CALL.findall(value)]
     words = _TAGGED_CALL.sub("", value).strip() if tagged else ""
@@ -68,8 +69,10 @@ def with_its_call(result: Message, before: Sequence[Message], item: Item) -> Mes
     """Gives a result the name and the id of its call, which templates want. A result with neither goes by order."""
     earlier_results = list(takewhile(lambda message: message.role == "tool", reversed(before)))
     calling = before[: len(before) - len(earlier_results)]
-    if not (calls := _open_calls(calling)):
+    calls = _open_calls(calling)
+    if not calls:
         return result
+    # Logs name the key of the id in many ways, so any key that ends in "id" may hold it.
     ids = [result.call_id] if result.call_id else [item.value[key] for key in item.value if key.lower().endswith("id")]
     matching = [call for call in calls if call.id in ids]
     named = [call for call in matching or calls if result.name in ("", call.name, f"functions.{call.name}")]
@@ -80,9 +83,11 @@ def with_its_call(result: Message, before: Sequence[Message], item: Item) -> Mes
         raise item.fault(cause, "Give it the id of its call, in tool_call_id.")
     if not matching:
         return result
+    # Of several calls that match, take the first that has no result yet.
     answered = Counter((message.call_id, message.name) for message in earlier_results)
-    waiting = Counter(call[:2] for call in matching) - answered
-    call_id, name = next(iter(waiting), matching[-1][:2])
+    candidates = [(call.id, call.name) for call in matching]
+    waiting = Counter(candidates) - answered
+    call_id, name = next(iter(waiting), candidates[-1])
     return result._replace(name=name, call_id=call_id)
 
 
@@ -103,20 +108,24 @@ def with_results_in_order(messages: list[Message], source: str) -> list[Message]
     ordered: list[Message] = []
     for is_result, group in groupby(messages, lambda message: message.role == "tool"):
         calls = _open_calls(ordered) if is_result else []
-        some = list(group)
-        ordered += _in_order(some, calls, source) if len(calls) > 1 else some
+        if len(calls) > 1:
+            ordered += _in_order(list(group), calls, source)
+        else:
+            ordered += group
     return ordered
 
 
 def _in_order(results: list[Message], calls: Sequence[Call], source: str) -> list[Message]:
     ordered: list[Message] = []
     for index, call in enumerate(calls):
-        its_results = [result for result in results if (result.call_id, result.name) == call[:2]]
+        its_results = [result for result in results if (result.call_id, result.name) == (call.id, call.name)]
         if results and not its_results:
             cause = f"has no result for the call of {call.name}, so a later call's result would be taken for it"
             raise DataError(source, cause, "Add the result, or remove the call.")
-        is_repeated = any(later[:2] == call[:2] for later in calls[index + 1 :])
-        for result in its_results[:1] if is_repeated else its_results:
+        is_repeated = any((later.id, later.name) == (call.id, call.name) for later in calls[index + 1 :])
+        if is_repeated:  # the later results are those of the later calls
+            its_results = its_results[:1]
+        for result in its_results:
             results.remove(result)
             ordered.append(result)
     return ordered
@@ -128,7 +137,7 @@ def read_tools(record: Record, name: str) -> list[dict[str, Any]] | None:
         record = Record(record.file, record.line, {"data.tools": name})
         name = "data.tools"
     value = column_json(record, name)
-    as_text(value, record, name)
+    as_text(value, record, name)  # raises if a value cannot be text
     if not value or (isinstance(value, str) and not value.strip()):
         return None
     tools = []

@@ -22,8 +22,8 @@ _BY_ID: dict[int, ImageFile] = {}  # every image that this process has given an 
 def id_of(image: ImageFile) -> int:
     """Returns the negative token id of an image, and remembers the image for `image_with`.
 
-    The id follows from the contents,
-    has that id already, this image gets the next that is free.
+    The id follows from the contents, so it is the same in every process, and ranks sort their rows alike. If another
+    image has that id already, this image gets the next that is free.
     """
     number = int(image.digest[:8], 16) % _MAX_IDS
     while _BY_ID.get(-1 - number, image).digest != image.digest:
