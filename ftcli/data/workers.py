@@ -61,6 +61,7 @@ class Ahead(Generic[Result]):
             self._process.start()
 
     def take(self) -> Result:
+        """Returns the generator's next item, waiting for it if need be. It raises the generator's failure."""
         try:
             item: Result | FtcliError = self._items.recv()
         except (EOFError, OSError) as error:

@@ -57,8 +57,8 @@ def as_sent(probes: Sequence[Probe], supplied: FixedPrompt) -> list[Probe]:
 
 def spells_special_token(model: Model, probe: Probe) -> bool:
     """Returns whether training kept a special token's spelling in this probe as text, which no server does."""
-    is_shielded = model.recipe.preprocessing.special_tokens != "parse"
-    return is_shielded and bool(model.merger.tokens.reserved.search(json.dumps(probe.request, ensure_ascii=False)))
+    is_escaped = model.recipe.preprocessing.special_tokens != "parse"
+    return is_escaped and bool(model.merger.tokens.reserved.search(json.dumps(probe.request, ensure_ascii=False)))
 
 
 def row_arguments(model: Model, probes: Sequence[Probe]) -> set[str]:

@@ -184,7 +184,7 @@ class PromptEncoder:
         tokens = self.merger.tokens
         record = None
         if isinstance(row, Document) and not self.stored.scores:
-            text = row.text if merger.options.special_tokens == "parse" else tokens.shield(row.text)
+            text = row.text if merger.options.special_tokens == "parse" else tokens.escape(row.text)
             ids = led_by(tokens.leading_ids, tokens.encode(text))
             sequences = [TokenSequence.of(ids, [0.0] * len(ids))] if row.text.strip() else []
         elif isinstance(merger, RewardMerger):

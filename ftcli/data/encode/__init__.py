@@ -1,1 +1,1 @@
-"""Conversation to Example: chat templates, merging of prompt and answer, and truncation."""
+"""Turns a conversation into an Example: it applies the chat template, joins prompt and answer, and truncates."""

@@ -1,5 +1,7 @@
-"""A chat template, used unmodified. What it can express and where its answers stop are found by rendering made-up
-messages, so there is no table of model families.
+"""Renders messages with a chat template, which is used unmodified.
+
+What a template can express, and where its answers stop, are found by rendering made-up messages. So there is no table
+of model families.
 """
 
 import json
@@ -23,6 +25,7 @@ from ftcli.data.formats.conversation import Call, made_up_call_id
 from ftcli.errors import InputError, first_line
 
 CHATML_TOOLS = Path(__file__).with_name("chatml_tools.jinja")
+# The texts of the made-up messages. No template has them among its own words.
 QUESTION = "Qzq7 question"
 ANSWER = "Azq7 answer"
 REASONING = "Tzq7 thought"
@@ -67,7 +70,7 @@ _CHANGES_A_LIST = re.compile(r"\.(append|extend|insert|pop|update)\(")
 
 @cache
 def arguments(template: str) -> set[str]:
-    """Every name that a template could take as an argument, among other words."""
+    """Returns every word in a template's code, and so every name that it could take as an argument."""
     code = " ".join(re.findall(r"\{[{%].*?[%}]\}", template, re.DOTALL))
     return set(re.findall(r"\w+", code)) - {"messages", "tools", "add_generation_prompt"}
 
@@ -78,17 +81,27 @@ class ChatTemplate:
     def __init__(
         self, tokens: Tokens, text: str, known_stops: Collection[int], args: dict[str, Any], for_tools: str
     ) -> None:
-        """`for_tools` is the template for rows with tools, which a few tokenizers keep apart."""
+        """Learns the habits of the template `text`. Raises an InputError if it cannot render a plain exchange.
+
+        `for_tools` is the template for rows with tools, which a few tokenizers keep apart.
+        """
         self.tokens = tokens
         self.text = text
         self.args = args
         self.for_tools = for_tools
-        self.as_parts = self.arguments_as_text = self.null_content = self.needs_tools = False
-        self.needs_reasoning = self.needs_reasoning_key = False
-        self.reasoning_as = _REASONING_FORMS[0]
         self._variables = tokens.tokenizer.special_tokens_map | {"tools": None, "documents": None} | args
         self._is_direct = False
         self._changes_lists = bool(_CHANGES_A_LIST.search(text + for_tools))
+
+        # The form in which it takes messages. Each _try method sets some of these in turn, until a trial renders well.
+        self.as_parts = False  # content is a list of parts
+        self.arguments_as_text = False  # a call's arguments are JSON text
+        self.null_content = False  # a message with only calls has null content
+        self.needs_tools = False
+        self.needs_reasoning = False
+        self.needs_reasoning_key = False  # every answer has the key, if only with an empty text
+        self.reasoning_as = _REASONING_FORMS[0]
+
         self._try_a_plain_exchange()
         try:
             alone = self.render(self.probe(USER, ASSISTANT))
@@ -99,46 +112,56 @@ class ChatTemplate:
         if QUESTION not in alone or ANSWER not in alone:
             raise InputError(f"The chat template leaves out the messages' text.\n  {OTHER_TEMPLATE}")
         self.keeps_system = self._shows(self.probe({"role": "system", "content": _SYSTEM}, USER, ASSISTANT), _SYSTEM)
+
         closing, opening = self._around(ANSWER, alone, self.sample, QUESTION)
         # The token that closes an answer; or that opens the next turn, if the model stops on it; or end-of-text.
         stops = [i for i in closing if i in known_stops] or closing or [i for i in opening if i in known_stops]
-        self.stop_id = self.call_stop_id = stops[0] if stops else end_of_text(tokens)
+        self.stop_id = stops[0] if stops else end_of_text(tokens)
         self.stop = tokens.spelling(self.stop_id)
+        self.call_stop_id = self.stop_id
         self._try_tools(known_stops)
         self._try_reasoning()
         if not self.needs_tools:
             self._speed_up()
 
     def probe(self, *messages: dict[str, Any], with_tools: bool = False) -> Chat:
-        """Returns a made-up chat. Some templates fail on any that has no tools, or an answer without reasoning."""
+        """Returns made-up messages as a chat, with the tools or the reasoning that this template demands."""
         if self.needs_reasoning:
             messages = tuple(THOUGHT | message if message["role"] == "assistant" else message for message in messages)
         return Chat(messages, TOOLS if with_tools or self.needs_tools else None)
 
     def _try_a_plain_exchange(self) -> None:
         """Finds the least that the template needs: tools, content in parts, an empty reasoning key, or reasoning."""
+        # Each is: whether it needs the key, whether it needs reasoning, and the form that it takes reasoning in.
         reasonings = [(False, False, _REASONING_FORMS[0])]
-        reasonings += [(not is_text, is_text, form) for is_text in (False, True) for form in _REASONING_FORMS]
-        for reasoning, self.needs_tools, self.as_parts in product(reasonings, (False, True), (False, True)):
+        reasonings += [(True, False, form) for form in _REASONING_FORMS]
+        reasonings += [(False, True, form) for form in _REASONING_FORMS]
+        for reasoning, needs_tools, as_parts in product(reasonings, (False, True), (False, True)):
             self.needs_reasoning_key, self.needs_reasoning, self.reasoning_as = reasoning
+            self.needs_tools = needs_tools
+            self.as_parts = as_parts
             if self._shows(self.probe(USER, ASSISTANT), QUESTION, ANSWER):
                 return
+        # Nothing works. Go back to the plain form, so that the error that is reported is the template's first.
         self.needs_reasoning_key, self.needs_reasoning, self.reasoning_as = reasonings[0]
-        self.needs_tools = self.as_parts = False  # so that the error is the template's first
+        self.needs_tools = self.as_parts = False
 
     def _try_reasoning(self) -> None:
-        """Finds the field in which the template takes it."""
+        """Finds the field in which the template takes reasoning."""
         needed = self.reasoning_as
-        replies = [reply | THOUGHT for reply in (ASSISTANT, CALLING)]
-        chats = [self.probe(USER, reply, with_tools="tool_calls" in reply) for reply in replies]
-        for self.reasoning_as in _REASONING_FORMS:
-            shown = [chat for chat in chats if self._shows(chat, REASONING)]
-            if any(not any(self._shows(chat, dump) for dump in _DUMPED_PART) for chat in shown):
-                return
+        chats = [self.probe(USER, ASSISTANT | THOUGHT), self.probe(USER, CALLING | THOUGHT, with_tools=True)]
+        for form in _REASONING_FORMS:
+            self.reasoning_as = form
+            for text in map(self.try_render, chats):
+                if REASONING in text and not any(dump in text for dump in _DUMPED_PART):
+                    return
         self.reasoning_as = needed
 
     def _speed_up(self) -> None:
-        """`apply_chat_template` spends most of its time checking input. Plain chats skip that, if the text agrees."""
+        """Makes plain chats call the compiled template directly, if that gives the same text.
+
+        `apply_chat_template` spends most of its time checking its input.
+        """
         plain = [(self.probe(USER, ASSISTANT), False), (self.probe(USER, ASSISTANT, USER), True)]
         expected = [self.render(*case) for case in plain]
         self._is_direct = True
@@ -152,12 +175,16 @@ class ChatTemplate:
         with_call = self.probe(USER, CALLING, with_tools=True)
         answered = self.probe(USER, CALLING, RESULT, with_tools=True)
         self.keeps_tools = self._shows(self.probe(USER, ASSISTANT, with_tools=True), _ABOUT)
-        for self.null_content, self.arguments_as_text in product((False, True), repeat=2):
+        for null_content, arguments_as_text in product((False, True), repeat=2):
+            self.null_content = null_content
+            self.arguments_as_text = arguments_as_text
+            # A template that expects JSON text prints an object as Python does.
             if self._shows(with_call, _VALUE) and not self._shows(with_call, f"{{'key': '{_VALUE}'}}"):
                 break
         else:
             self.null_content = self.arguments_as_text = False  # or else an error would be about these
-        self.keeps_calls, self.keeps_results = self._shows(with_call, _VALUE), self._shows(answered, _RESULT_TEXT)
+        self.keeps_calls = self._shows(with_call, _VALUE)
+        self.keeps_results = self._shows(answered, _RESULT_TEXT)
         twice = calling([(FUNCTION, {"key": _VALUE}), (FUNCTION, {"key": _SECOND_VALUE})])
         with_two = self.probe(USER, twice, with_tools=True)
         self.drops_second_call = self._shows(with_two, _VALUE) and not self._shows(with_two, _SECOND_VALUE)
@@ -166,26 +193,40 @@ class ChatTemplate:
             alone = self.render(with_call)
             self.tool_sample = self.render(answered) if self.keeps_results else alone
             closing, opening = self._around(_VALUE, alone, self.tool_sample, _RESULT_TEXT)
-            usual = [i for i in closing if i == self.stop_id]
-            stops = usual or [i for i in closing + opening if i in known_stops]
-            # A base model knows none. Where answers are closed by a token, calls are too.
-            closes = self.stop_id in self.markers(self.render(self.probe(USER, ASSISTANT)).rpartition(ANSWER)[2])
-            self.call_stop_id = (stops or (closing[-1:] if closes else []) or [self.stop_id])[0]
+            self.call_stop_id = self._stop_of_a_call(closing, opening, known_stops)
+
+    def _stop_of_a_call(self, closing: list[int], opening: list[int], known_stops: Collection[int]) -> int:
+        """Chooses the token that ends a call, among the markers that close its turn or open the next."""
+        if self.stop_id in closing:
+            return self.stop_id
+        for marker in closing + opening:
+            if marker in known_stops:
+                return marker
+        # A base model knows no stop. Where answers are closed by a token, calls are too.
+        after_an_answer = self.render(self.probe(USER, ASSISTANT)).rpartition(ANSWER)[2]
+        if closing and self.stop_id in self.markers(after_an_answer):
+            return closing[-1]
+        return self.stop_id
 
     def _around(self, word: str, alone: str, followed: str, next_word: str) -> tuple[list[int], list[int]]:
-        """The markers after `word` where it ends the chat, and the first one that another message adds."""
+        """Returns the markers that close the turn with `word`, and the first that opens the next turn.
+
+        `alone` is a chat that ends with that turn. In `followed`, a turn with `next_word` comes after it.
+        """
         closing = self.markers(alone.rpartition(word)[2])
         between = self.markers(followed.rpartition(word)[2].partition(next_word)[0])
         return closing, [i for i in between if i not in closing][:1]
 
     def markers(self, text: str) -> list[int]:
+        """Returns the ids of the special and added tokens in a text, apart from white space and the unknown token."""
         tokenizer = self.tokens.tokenizer
-        usable = (self.tokens.special_ids | set(self.tokens.added)) - (
-            {tokenizer.unk_token_id} - {tokenizer.eos_token_id}
-        )
+        usable = self.tokens.special_ids | set(self.tokens.added)
+        if tokenizer.unk_token_id != tokenizer.eos_token_id:
+            usable.discard(tokenizer.unk_token_id)
         return [i for i in self.tokens.encode(text) if i in usable and self.tokens.decode([i]).strip()]
 
     def _shows(self, chat: Chat, *words: str) -> bool:
+        """Returns whether the template takes the chat, and writes all of these words."""
         text = self.try_render(chat)
         return all(word in text for word in words)
 
@@ -197,14 +238,19 @@ class ChatTemplate:
             return ""
 
     def render(self, chat: Chat, opened: bool = False) -> str:
-        """`opened` adds what starts the assistant's turn."""
+        """Returns a chat as text. Raises an UnfitError if the template refuses it.
+
+        `opened` adds the generation prompt, which starts the assistant's turn.
+        """
         adapts = self._adapts or any(MARK in message["content"] for message in chat.messages)
         messages = list(map(self.adapted, chat.messages) if adapts else chat.messages)
+        template = self.for_tools if chat.tools else self.text
         try:
             if self._changes_lists or self.null_content:  # apply_chat_template removes a content that is null
                 given = {"messages": messages, "tools": chat.tools, "add_generation_prompt": opened}
                 variables = deepcopy(self._variables | (chat.template_args or {}) | given)
-                return str(_allowed_to_change(self.for_tools if chat.tools else self.text).render(variables))
+                return str(_allowed_to_change(template).render(variables))
+            # A chat is plain if its messages have two keys, a role and content.
             if self._is_direct and not (chat.tools or chat.template_args) and max(map(len, messages)) == 2:
                 compiled, built_in = _compiled(self.text)
                 variables = built_in | self._variables | {"messages": messages, "add_generation_prompt": opened}
@@ -212,7 +258,7 @@ class ChatTemplate:
             text: str = self.tokens.tokenizer.apply_chat_template(
                 messages,
                 tools=chat.tools,
-                chat_template=self.for_tools if chat.tools else self.text,
+                chat_template=template,
                 tokenize=False,
                 add_generation_prompt=opened,
                 **(self.args | (chat.template_args or {})),
@@ -223,6 +269,7 @@ class ChatTemplate:
 
     @property
     def _adapts(self) -> bool:
+        """Returns whether this template takes messages in any other form than the usual."""
         habits = (self.as_parts, self.arguments_as_text, self.null_content, self.needs_reasoning_key)
         return any(habits) or self.reasoning_as != _REASONING_FORMS[0]
 
@@ -242,13 +289,21 @@ class ChatTemplate:
             message = message | {"content": [*thoughts, *_parts(message["content"])]}
         if self.arguments_as_text and "tool_calls" in message:
             message = message | {"tool_calls": list(map(with_text_arguments, message["tool_calls"]))}
-        return message | {"content": None} if self.null_content and is_only_calls and not thoughts else message
+        if self.null_content and is_only_calls and not thoughts:
+            message = message | {"content": None}
+        return message
 
 
 def _parts(content: str) -> list[dict[str, str]]:
-    pieces = IMAGE_IN_TEXT.split(content)  # the images are at the odd indices
-    kept = [(index, piece) for index, piece in enumerate(pieces) if piece or len(pieces) == 1]
-    return [{"type": "image"} if index % 2 else {"type": "text", "text": piece} for index, piece in kept]
+    """Returns a content as a list of text and image parts."""
+    pieces = IMAGE_IN_TEXT.split(content)
+    parts = []
+    for index, piece in enumerate(pieces):
+        if index % 2:  # the images are at the odd indices
+            parts.append({"type": "image"})
+        elif piece or len(pieces) == 1:
+            parts.append({"type": "text", "text": piece})
+    return parts
 
 
 @cache
@@ -269,6 +324,6 @@ def _allowed_to_change(text: str) -> Any:
 
 
 def with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    """A tool call with its arguments as JSON text."""
+    """Returns a copy of a tool call with its arguments as JSON text."""
     function = call["function"]
     return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}

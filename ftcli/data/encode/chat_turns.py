@@ -1,4 +1,4 @@
-"""A turn under a chat template: the answer is what the finished conversation adds to the open one."""
+"""Renders a turn with a chat template. The answer is what the finished conversation adds to the open one."""
 
 import re
 from collections.abc import Collection
@@ -14,7 +14,7 @@ from ftcli.data.encode.tokens import Tokens, UnfitError
 from ftcli.errors import InputError
 
 _INLINE = re.compile(rf"\s*{THINK}(.*?){END_THINK}\s*(.*)", re.DOTALL)
-_HERE = "Hzq7"
+_HERE = "Hzq7"  # marks a place in a message, so that it can be found in the rendered text
 _NO_REASONING = "have reasoning that is not trained: the chat template leaves it out, or needs chat_template_args"
 _STOPS_EARLY = "have a stop token inside an answer, where generation would end before the rest"
 _FOR_TOOLS = "Set preprocessing.chat_template to chatml_tools, or use a model or a .jinja file that has tools."
@@ -22,7 +22,7 @@ _OTHER = "give a .jinja file in preprocessing.chat_template."
 
 
 class ChatRenderer:
-    """The Renderer for a model with a chat template."""
+    """Renders prompts and answers for a model that has a chat template."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class ChatRenderer:
 
     @cached_property
     def replies(self) -> ReplyReader:
-        """The reader of what the model writes, proven on this template."""
+        """Returns the reader of what the model writes, once it has passed the check on this template."""
         tokenizer = self.tokens.tokenizer
         is_described = getattr(tokenizer, "response_template", None) and self.template == tokenizer.chat_template
         return proven_reader(self._markers, self._as_sampled, tokenizer if is_described else None)
@@ -62,7 +62,8 @@ class ChatRenderer:
         if not self.replies.reads_calls:
             raise UnfitError("has tool calls, which cannot be read as the chat template writes them", _FOR_TOOLS)
         reply = self.replies.read(*self._without_stop(turn))
-        if lost := what_is_lost(reply, chat.messages[-1]):
+        lost = what_is_lost(reply, chat.messages[-1])
+        if lost:
             fix = f"Correct the row, or {_OTHER}"
             raise UnfitError(f"the chat template leaves out {lost[:100]}, or writes it so that it is misread", fix)
         return turn
@@ -92,46 +93,69 @@ class ChatRenderer:
         return turn.prompt, turn.answer.removesuffix(self._stops[turn.stop_id])
 
     def _turn(self, chat: Chat) -> Rendered:
+        """Renders the last message as an answer, and raises an UnfitError if the template loses any of the chat."""
         *context, answer = chat.messages
         self._require_expressible(chat)
         prompt = self.chat.render(chat.having(*context), opened=True)
         for index, message in enumerate(context):
+            # The made-up chat has shown only what becomes of a system message that comes first, without tools.
             doubtful = message["role"] == "system" and (index or not self.chat.keeps_system or chat.tools)
             if doubtful and not _holds(prompt, message["content"]):
                 raise UnfitError("the chat template leaves out the system message", "Put it in the user's message.")
-        if self._has_tags and "reasoning_content" not in answer and (inline := _INLINE.fullmatch(answer["content"])):
-            answer = answer | {"reasoning_content": inline[1].strip("\n"), "content": inline[2]}
+
+        answer = self._with_reasoning_apart(answer)
         text = self._answer(chat.having(*context, answer), prompt)
         reasoning = answer.get("reasoning_content", "")
         text = self._with_reasoning(prompt, text, reasoning)
-        if not _holds(prompt[-64:] + text, answer["content"]):
+        prompt_end = prompt[-64:]  # it may have begun the answer, as with an opening tag
+        if not _holds(prompt_end + text, answer["content"]):
             raise UnfitError("the chat template leaves out part of the answer", OTHER_TEMPLATE)
+
+        # Cut the text at its last stop token, unless that is one within the answer's own content.
         stop_id = self.chat.call_stop_id if "tool_calls" in answer else self.chat.stop_id
         stop = self._stops[stop_id]
         end = text.rfind(stop)
-        if end < 0 or not _holds(prompt[-64:] + text[:end], answer["content"].removesuffix(stop)):
+        if end < 0 or not _holds(prompt_end + text[:end], answer["content"].removesuffix(stop)):
             end = len(text)
-        warning = "" if _holds(text, reasoning) else _NO_REASONING
-        if any(spelling in text[:end] for spelling in self._any_stop):
-            warning = _STOPS_EARLY
-        if chat.template_args and (unread := chat.template_args.keys() - self.fields):
-            warning = warning or f"have a template argument that the chat template does not take, {min(unread)[:40]}"
-        return Rendered(prompt, text[:end] + stop, stop_id, warning)
+        return Rendered(prompt, text[:end] + stop, stop_id, self._warning(chat, text, end, reasoning))
+
+    def _with_reasoning_apart(self, answer: dict[str, Any]) -> dict[str, Any]:
+        """Moves an opening block in think tags from an answer's content to its reasoning, if the template has tags."""
+        if not self._has_tags or "reasoning_content" in answer:
+            return answer
+        inline = _INLINE.fullmatch(answer["content"])
+        if not inline:
+            return answer
+        return answer | {"reasoning_content": inline[1].strip("\n"), "content": inline[2]}
+
+    def _warning(self, chat: Chat, text: str, end: int, reasoning: str) -> str:
+        """Returns the gravest warning about an answer whose text stops at `end`, or an empty text."""
+        if any(stop in text[:end] for stop in self._any_stop):
+            return _STOPS_EARLY
+        if not _holds(text, reasoning):
+            return _NO_REASONING
+        unread = (chat.template_args or {}).keys() - self.fields
+        if unread:
+            return f"have a template argument that the chat template does not take, {min(unread)[:40]}"
+        return ""
 
     def whole(self, chat: Chat) -> str:
         return self.chat.render(chat)
 
     def _require_expressible(self, chat: Chat) -> None:
-        """What the template showed of a made-up row, it shows of any. Otherwise this row decides."""
+        """Raises an UnfitError if the template would lose the chat's tools, calls or results.
+
+        What the template kept of a made-up chat, it keeps of any. For what it did not keep, this chat is tried.
+        """
         template = self.chat
         if template.needs_tools and not chat.tools:
             raise UnfitError("has no tools, and the chat template fails without them", OTHER_TEMPLATE)
-        if template.drops_second_call and any(len(m.get("tool_calls", ())) > 1 for m in chat.messages):
+        if template.drops_second_call and any(len(message.get("tool_calls", ())) > 1 for message in chat.messages):
             cause = "has several calls in a turn, and the chat template writes only the first"
             raise UnfitError(cause, f"Give each call and its result a turn, or {_OTHER}")
         roles = {message["role"] for message in chat.messages}
         for what, is_doubtful in (
-            ("tool calls", not template.keeps_calls and any("tool_calls" in m for m in chat.messages)),
+            ("tool calls", not template.keeps_calls and any("tool_calls" in message for message in chat.messages)),
             ("tool results", not template.keeps_results and "tool" in roles),
             ("tools", not template.keeps_tools and chat.tools),
         ):
@@ -139,7 +163,7 @@ class ChatRenderer:
                 raise UnfitError(f"has {what}, which the chat template cannot express", _FOR_TOOLS)
 
     def _answer(self, chat: Chat, prompt: str) -> str:
-        """What the template writes for the last message, from where the generation prompt leaves off."""
+        """Returns what the template writes for the last message, from where the prompt leaves off."""
         whole = self.chat.render(chat)
         if whole.startswith(prompt):
             return whole[len(prompt) :]
@@ -152,14 +176,17 @@ class ChatRenderer:
 
         opening = after_context()
         finished = after_context(answer)
-        if (rest := _continuation(opening, finished)) is not None:
+        rest = _continuation(opening, finished)
+        if rest is not None:
             return rest
         # The prompt may rule reasoning out, as with an empty block of it.
         plain = {key: value for key, value in answer.items() if key != "reasoning_content"}
         unreasoned = finished if self.needs_reasoning else after_context(plain)
-        if (rest := _continuation(opening, unreasoned)) is not None:
+        rest = _continuation(opening, unreasoned)
+        if rest is not None:
             return rest
-        if (closer := self._markers.reasoning_closer) and opening.rstrip().endswith(closer):
+        closer = self._markers.reasoning_closer
+        if closer and opening.rstrip().endswith(closer):
             finished = unreasoned
         # The prompt ends with something that no finished turn has. The answer starts where the two part.
         frame = after_context(*self.chat.probe(ASSISTANT).messages).partition(ANSWER)[0]
@@ -168,7 +195,10 @@ class ChatRenderer:
         return finished[shared:]
 
     def _require_joinable(self, in_prompt: str, in_answer: str) -> None:
-        """The prompt may add a remark or a block of reasoning, but not open the turn otherwise, or another block."""
+        """Raises an UnfitError unless the answer's own start can follow the prompt's own end.
+
+        The prompt may add a remark or a block of reasoning. It may not open the turn otherwise, or open another block.
+        """
         opener = self._markers.reasoning_opener
         closer = self._markers.reasoning_closer or END_THINK
         if in_prompt.rstrip().endswith(closer):
@@ -183,11 +213,15 @@ class ChatRenderer:
             raise UnfitError(cause, f"The one cannot follow the other. {OTHER_TEMPLATE}")
 
     def _with_reasoning(self, prompt: str, text: str, reasoning: str) -> str:
-        """Closes a block that the prompt opens. And some templates with think tags leave writing them to the model."""
+        """Returns an answer's text with its reasoning in front, where the template has not put it.
+
+        That closes a block which the prompt opens. And some templates with think tags leave writing them to the model.
+        """
         closer = self._markers.reasoning_closer
         if not closer or (closer in text and not text.startswith(closer)):
             return text
-        if opened := self._markers.opened_by(prompt):
+        opened = self._markers.opened_by(prompt)
+        if opened:
             if text.startswith(closer):
                 return reasoning + text
             if opened.startswith(THINK):
@@ -199,18 +233,20 @@ class ChatRenderer:
 
 
 def _marked(chat: Chat, what: str) -> Chat:
-    """The chat with _HERE in its tools, its calls' arguments or its results."""
+    """Returns the chat with _HERE in its "tools", "tool calls" or "tool results", as `what` says."""
 
     def in_function(item: dict[str, Any], key: str, mark: Any) -> dict[str, Any]:
         return item | {"function": item["function"] | {key: mark}}
 
     def in_message(message: dict[str, Any]) -> dict[str, Any]:
         if what == "tool calls" and "tool_calls" in message:
-            calls = [
-                in_function(c, "arguments", c["function"]["arguments"] | {_HERE: ""}) for c in message["tool_calls"]
-            ]
+            calls = []
+            for call in message["tool_calls"]:
+                calls.append(in_function(call, "arguments", call["function"]["arguments"] | {_HERE: ""}))
             return message | {"tool_calls": calls}
-        return message | {"content": _HERE} if what == "tool results" and message["role"] == "tool" else message
+        if what == "tool results" and message["role"] == "tool":
+            return message | {"content": _HERE}
+        return message
 
     if what == "tools":
         return chat._replace(tools=[in_function(tool, "description", _HERE) for tool in chat.tools or ()])
@@ -218,10 +254,12 @@ def _marked(chat: Chat, what: str) -> Chat:
 
 
 def _continuation(opening: str, finished: str) -> str | None:
-    """What `finished` adds to `opening`, if it starts with it apart from white space."""
+    """Returns what `finished` adds to `opening`, or None unless it starts with that apart from white space."""
     if finished.startswith(opening):
         return finished[len(opening) :]
-    if not (match := re.match(r"\s*" + r"\s*".join(map(re.escape, "".join(opening.split()))), finished)):
+    characters = map(re.escape, "".join(opening.split()))
+    match = re.match(r"\s*" + r"\s*".join(characters), finished)
+    if not match:
         return None
     rest = finished[match.end() :]
     space = opening[len(opening.rstrip()) :]
@@ -229,10 +267,10 @@ def _continuation(opening: str, finished: str) -> str | None:
 
 
 def _has_words(text: str) -> bool:
-    """Apart from its markers."""
+    """Returns whether a text has any word outside its markers."""
     return bool(re.search(r"\w", MARKER.sub("", text)))
 
 
 def _holds(text: str, part: str) -> bool:
-    """Templates trim and indent, so space does not count."""
+    """Returns whether `part` is in `text`. Templates trim and indent, so white space does not count."""
     return part in text or "".join(part.split()) in "".join(text.split())

@@ -1,4 +1,4 @@
-"""The model's own processor, which says what tokens an image becomes and makes its pixels.
+"""Wraps the model's own processor, which says what tokens an image becomes and makes its pixels.
 
 A chat template writes one token for an image. The processor expands it to a text: the image's placeholders, and any
 markers around and between its tiles. That text is tokenised with the rest of the prompt.
@@ -29,15 +29,18 @@ INSTALL = "Install ftcli with its vision extra, as in pip install '.[vision]'."
 
 
 def in_text(image_id: int) -> str:
-    """What IMAGE_IN_TEXT matches."""
+    """Returns the text that stands for an image in a message until the chat template is applied."""
     return f"{MARK}{MARK}{image_id}{MARK}{MARK}"
 
 
 class ImageProcessor:
-    """It is loaded when the first image comes, so rows of text need nothing of it."""
+    """Turns images into tokens and pixels with transformers' processor.
+
+    That is loaded when the first image comes, so rows of text need nothing of it.
+    """
 
     def __init__(self, load: Callable[[], Any], settings: str, placeholder_id: int, max_pixels: int | None) -> None:
-        """`settings` is a digest of the files that `load` reads."""
+        """Keeps `load`, which loads transformers' processor. `settings` is a digest of its files."""
         self._load = load
         self.settings = settings
         self.placeholder_id = placeholder_id
@@ -46,11 +49,12 @@ class ImageProcessor:
         self._by_size: dict[tuple[int, int], str] = {}
 
     def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the loaded processor, which a worker process loads again."""
         return {name: value for name, value in vars(self).items() if name != "stock"}
 
     @cached_property
     def stock(self) -> Any:
-        """transformers' processor, with the limit on pixels among its settings if it has one for that."""
+        """Returns transformers' processor, with the limit on pixels set if it has a setting for that."""
         if find_spec("PIL") is None:
             raise InputError(f"Images need Pillow, which is not installed.\n  {INSTALL}")
         processor = self._load()
@@ -60,24 +64,32 @@ class ImageProcessor:
 
     @property
     def size_setting(self) -> dict[str, int]:
-        """The processor's `size` under the limit on pixels. Empty if images are shrunk before it, or not at all."""
+        """Returns the changes to the processor's `size` that enforce the limit on pixels.
+
+        It is empty if there is no limit, or if the processor has no such setting and images are shrunk before it.
+        """
         return _limited_size(self.stock.image_processor, self.max_pixels)
 
     def pixels(self, image_id: int) -> "Image":
-        """What the processor is given."""
-        has_setting = bool(self.size_setting)
+        """Returns the decoded image to give to the processor, shrunk if the processor cannot enforce the limit."""
+        has_setting = bool(self.size_setting)  # before the import, so that a missing Pillow gets its short message
         from ftcli.data.images.pixels import decoded, shrunk
 
         image = decoded(image_with(image_id))
-        return shrunk(image, self.max_pixels) if self.max_pixels and not has_setting else image
+        if self.max_pixels and not has_setting:
+            return shrunk(image, self.max_pixels)
+        return image
 
     def process(self, image: "Image", **options: Any) -> Any:
-        """The processor's output for an image alone."""
+        """Returns the processor's output, as tensors, for a prompt that is only this image."""
         text = self.stock.image_token
         return self.stock(text=[text], images=[[image]], add_special_tokens=False, return_tensors="pt", **options)
 
     def expansion(self, image_id: int) -> str:
-        """The image as text, which depends on its size alone. The whole file is decoded, so that damage shows now."""
+        """Returns the text of placeholders and markers that the processor makes of an image.
+
+        That depends on the size alone, but the whole file is decoded, so that damage shows before training.
+        """
         if image_id not in self._by_id:
             image = self.pixels(image_id)
             if image.size not in self._by_size:
@@ -91,13 +103,14 @@ class ImageProcessor:
         except (ValueError, ZeroDivisionError) as error:
             cause = f"the model's processor refuses the image {name} ({first_line(error)[:100]})"
             raise ImageError(cause, "Crop or pad it.") from error
-        if not (replaced := output.get("text_replacement_offsets")):
+        replaced = output.get("text_replacement_offsets")
+        if not replaced:
             cause = f"base_model: {type(self.stock).__name__} does not say what an image's tokens are."
             raise InputError(f"{cause}\n  Choose a model of another family.")
         return str(replaced[0][0]["replacement"])
 
     def encode_pair(self, tokens: Tokens, prompt: str, answer: str, images: Sequence[int]) -> tuple[Ids, Ids]:
-        """As `Tokens.encode_pair`, for a prompt that the template has written these images in."""
+        """Returns the tokens of a prompt that has these images, and those of its answer."""
         first, *rest = prompt.split(self.stock.image_token)
         if len(rest) != len(images):
             cause = f"has {len(images)} images, and the chat template writes {len(rest)} of {self.stock.image_token}"
@@ -108,7 +121,7 @@ class ImageProcessor:
         return self.with_ids(tokens, prompt_ids, images), answer_ids
 
     def with_ids(self, tokens: Tokens, encoded: Ids, images: Sequence[int]) -> Ids:
-        """The tokens, with each image's id in place of its placeholders."""
+        """Returns the tokens with each image's id in place of its placeholders."""
         ids = np.array(encoded, np.int32)
         counts = [self.expansion(image).count(tokens.spelling(self.placeholder_id)) for image in images]
         places = ids == self.placeholder_id
@@ -118,7 +131,7 @@ class ImageProcessor:
         return array("i", ids.tobytes())
 
     def require_limit_in_effect(self) -> None:
-        """Some processors scale every image to one size."""
+        """Raises if `max_pixels` is set, and the processor scales all images to one size."""
         if not self.max_pixels or self.size_setting:
             return
         from ftcli.data.images.pixels import made_up
@@ -130,7 +143,10 @@ class ImageProcessor:
 
 
 def _limited_size(image_processor: Any, max_pixels: int | None) -> dict[str, int]:
-    """A setting goes with an export to any server, and it stops a processor from enlarging the image again."""
+    """Returns the values of a processor's `size` that enforce `max_pixels`, if it has such a setting.
+
+    A setting is better than shrinking: it goes with an export to any server, and no processor enlarges the image again.
+    """
     size = getattr(image_processor, "size", None)
     longest = getattr(size, "longest_edge", None)
     shortest = getattr(size, "shortest_edge", None)

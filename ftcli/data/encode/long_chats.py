@@ -1,4 +1,4 @@
-"""The turns of a long conversation, in time that grows with its length and not with the square of it.
+"""Tokenises the turns of a long conversation, in time that grows with its length and not with the square of it.
 
 Most templates write a turn alike however many came before. So each is rendered with the middle of the conversation
 left out, and what it adds to the turn before is appended. Some turns, among them the last, are also rendered in full.
@@ -31,17 +31,22 @@ class Turn(NamedTuple):
 def turns_of_long_chat(
     roles: Sequence[str], answers: list[int], turn: Callable[[int, range], Turn]
 ) -> list[Turn] | None:
-    """`turn` renders the answer at an index without a range of messages. None if that is not exact."""
+    """Returns a Turn for each index in `answers`, or None if the shortcut does not give the exact tokens.
+
+    `turn(index, skipped)` tokenises the answer at an index, with a range of earlier messages left out.
+    """
     try:
         turns = _pieced_together(roles, answers, turn)
     except UnfitError:  # it is raised again in full, if it is the row's fault
         return None
     checked = (len(answers) // 3, 2 * len(answers) // 3, len(answers) - 1)
-    return turns if turns and all(turns[i] == turn(answers[i], range(0)) for i in checked) else None
+    if turns and all(turns[i] == turn(answers[i], range(0)) for i in checked):
+        return turns
+    return None
 
 
 def _pieced_together(roles: Sequence[str], answers: list[int], turn: Callable[[int, range], Turn]) -> list[Turn]:
-    """Nothing, unless each turn's prompt goes on from the turn before."""
+    """Builds each turn on the turn before. Returns no turns if a prompt does not go on from there."""
     questions = [index for index, role in enumerate(roles) if role == "user"]
     if len(questions) < 2:
         return []

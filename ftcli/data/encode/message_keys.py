@@ -25,7 +25,10 @@ _MASK = re.compile("loss|mask|train|weight")
 def require_keys_read(
     messages: Sequence[Message], options: Preprocessing, renderer: Renderer, make_chat: Callable[[], Chat]
 ) -> None:
-    """Raises an UnfitError that names the first such key. `make_chat` gives the messages as the template gets them."""
+    """Raises an UnfitError for the first key of a message that neither ftcli nor the template reads.
+
+    `make_chat` returns the messages as the template gets them.
+    """
     if options.ignore_message_keys == "all":
         return
     for index, message in enumerate(messages):
@@ -41,6 +44,7 @@ def require_keys_read(
 
 
 def _is_bookkeeping(path: str, value: Any) -> bool:
+    """Returns whether a key is known to be only about the message, such as its id or its time."""
     if path == "content.index":  # it names another image than the next
         return False
     if isinstance(value, dict) and any(map(_MASK.search, value)):

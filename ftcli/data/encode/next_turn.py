@@ -1,4 +1,4 @@
-"""The tokens that carry a conversation on after a sampled turn, which is never tokenised again."""
+"""Finds the tokens that carry a conversation on after a sampled turn, which is never tokenised again."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,17 +8,18 @@ from ftcli.data.formats.conversation import Conversation, Message
 
 
 class NextTurn(NamedTuple):
-    """What the model sees when it next speaks."""
+    """The tokens that the model is given before it next speaks."""
 
     ids: list[int]
     continues: bool  # they follow the sampled turn. Otherwise the template rewrites history, and they are the whole
 
 
 def next_turn(merger: Merger, chat: Conversation, new: Sequence[Message], stop_id: int) -> NextTurn:
-    """The chat ends with the sampled turn as it was understood, and that stopped on `stop_id`.
+    """Returns the tokens that add the `new` messages to a chat, and ask for the next answer.
 
-    A template keeps history if the next prompt begins with this turn as the template itself would write it. The model
-    may have spelt it otherwise, and its own spelling then stays.
+    The chat ends with the sampled turn as it was understood, and that turn stopped on `stop_id`. A template keeps
+    history if the next prompt begins with this turn as the template itself would write it. The model may have spelt it
+    otherwise, and its own spelling then stays.
     """
     tokens = merger.tokens
     sampled = merger.renderer.turn(merger.chat(chat, chat.messages))

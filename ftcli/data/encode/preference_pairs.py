@@ -1,4 +1,4 @@
-"""A pair or a labelled row to an Example: one sequence for each side, over one prompt."""
+"""Turns a pair or a labelled row into an Example, with one sequence for each side over one prompt."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,14 +18,15 @@ IDENTICAL = "identical pair"
 
 @dataclass(frozen=True)
 class PreferenceMerger(Merger):
-    """For dpo and kto, a side is what sft would train."""
+    """Tokenises pairs and labelled rows for dpo and kto. Each side is what sft would train."""
 
     def _merge(self, row: Row) -> Merged:
         assert isinstance(row, Preference)
         if len(row.sides) == 2 and any(side.messages[row.shared].role != "assistant" for side in row.sides):
             return Merged(dropped="the two sides have different prompts")
         sides = self._sides(row.sides)
-        if reason := max(side.dropped for side in sides):
+        reason = max(side.dropped for side in sides)
+        if reason:
             return Merged(dropped=reason)
         whole = _sequences(sides)
         length = max(map(len, whole))
@@ -44,38 +45,49 @@ class PreferenceMerger(Merger):
         return Merged([Example(row.source, kept)], truncated=True, length=length, lost=max(lost, 0), warning=warning)
 
     def _sides(self, sides: Sequence[Conversation]) -> list[Merged]:
-        """Whatever their length."""
+        """Tokenises each side whole, without the length limit."""
         return list(map(replace(self, cap=None)._conversation, sides))
 
     def _fit_together(
         self, row: Preference, whole: tuple[TokenSequence, ...], cap: int
     ) -> tuple[tuple[TokenSequence, ...], str]:
+        """Fits all sides within `cap` tokens, over the same prompt. If it returns none, the text is the reason."""
         if self.options.overflow == Overflow.TRUNCATE:
             kept = tuple(self._cut(sequence, cap) for sequence in whole)
-            return kept if all(sequence.targets for sequence in kept) else (), "prompt fills the length limit"
+            if not all(sequence.targets for sequence in kept):
+                kept = ()
+            return kept, "prompt fills the length limit"
         if self.options.overflow != Overflow.TRUNCATE_PROMPT:
             return (), TOO_LONG
 
         def after(context: Sequence[Message]) -> tuple[TokenSequence, ...]:
-            sides = self._sides(
-                [side._replace(messages=(*context, *side.messages[row.shared :])) for side in row.sides]
-            )
-            return () if any(side.dropped for side in sides) else _sequences(sides)
+            chats = [side._replace(messages=(*context, *side.messages[row.shared :])) for side in row.sides]
+            sides = self._sides(chats)
+            if any(side.dropped for side in sides):
+                return ()
+            return _sequences(sides)
 
-        keep = self.options.keep_prompt
-        context = shorten(row.prompt.messages, lambda short: all(len(s) <= cap for s in after(short)), keep)
-        return after(context) if context else (), EVEN_SHORTENED
+        def fits(context: Sequence[Message]) -> bool:
+            return all(len(sequence) <= cap for sequence in after(context))
+
+        context = shorten(row.prompt.messages, fits, self.options.keep_prompt)
+        kept = after(context) if context else ()
+        return kept, EVEN_SHORTENED
 
     def _cut(self, sequence: TokenSequence, cap: int) -> TokenSequence:
         return sequence.cut(cap)
 
     def _size(self, sequences: Sequence[TokenSequence]) -> int:
+        """Counts the tokens that would be a loss if they were cut off."""
         return sum(sequence.targets for sequence in sequences)
 
 
 @dataclass(frozen=True)
 class RewardMerger(PreferenceMerger):
-    """For a reward model, a side is all that `apply_chat_template` gives, and its last token is marked to be read."""
+    """Tokenises pairs for a reward model.
+
+    A side is all that `apply_chat_template` gives. Its last token has the weight 1, since the reward is read there.
+    """
 
     def _conversation(self, row: Conversation) -> Merged:
         merged = super()._conversation(row)  # which finds anything that the template would lose
@@ -87,18 +99,22 @@ class RewardMerger(PreferenceMerger):
         raise InputError(f"{source} has an image, and a reward model takes none.\n  Use sft, dpo, kto or grpo.")
 
     def sequence(self, row: Conversation) -> TokenSequence:
+        """Returns a conversation's tokens within the length limit, with the last marked to be read."""
         ids = led_by(self.renderer.leading_ids, self.tokens.encode(self.renderer.whole(self.chat(row, row.messages))))
         return self._cut(TokenSequence.of(ids, []), self.cap or len(ids))
 
     def _cut(self, sequence: TokenSequence, cap: int) -> TokenSequence:
         ids = sequence.ids[:cap]
-        return TokenSequence(ids, (np.arange(len(ids)) == len(ids) - 1).astype(np.float32))
+        weights = np.zeros(len(ids), np.float32)
+        weights[-1:] = 1
+        return TokenSequence(ids, weights)
 
     def _size(self, sequences: Sequence[TokenSequence]) -> int:
         return sum(map(len, sequences))
 
 
 def _sequences(sides: Sequence[Merged]) -> tuple[TokenSequence, ...]:
+    """Returns the one sequence of each side. Raises an UnfitError if a side has several."""
     sequences = tuple(sequence for side in sides for sequence in side.examples[0].sequences)
     if len(sequences) > len(sides):
         cause = "has an answer of several turns, and the chat template rewrites the earlier ones"

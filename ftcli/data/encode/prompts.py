@@ -1,4 +1,4 @@
-"""A prompt to an Example with nothing to train: the tokens that sampling starts from."""
+"""Turns a prompt into an Example with nothing to train: the tokens that sampling starts from."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from ftcli.recipe.data import Overflow
 
 @dataclass(frozen=True)
 class PromptMerger(Merger):
-    """For the length limit, the answer counts as the longest sample."""
+    """Tokenises prompts to sample from. For the length limit, each has an answer of `longest_sample` tokens."""
 
     longest_sample: int = 0
 
@@ -35,28 +35,34 @@ class PromptMerger(Merger):
             messages = self.with_room(row.prompt, messages, self.longest_sample)
             if not messages:
                 return Merged(dropped=EVEN_SHORTENED, length=length)
-            if len(ids := self.prompt_for(row.prompt, messages)) >= cap:
+            ids = self.prompt_for(row.prompt, messages)
+            if len(ids) >= cap:
                 return Merged(dropped="prompt fills the length limit", length=length)
         example = Example(row.source, (TokenSequence.of(ids, [0.0] * len(ids)),))
+        return Merged([example], truncated=bool(cap and length > cap), length=length, note=self._note(row, messages))
+
+    def _note(self, row: PromptRow, messages: Sequence[Message]) -> bytes:
+        """Returns the JSON that is stored beside a prompt's tokens, for rewards and tools. `messages` may be cut."""
         chat = [{"role": message.role, "content": message.content} for message in messages]
         note = {"messages": chat, "listed": row.listed, "answer": row.answer, "columns": row.columns or {}}
-        if images := row.prompt.images:
-            note["columns"] = _with_paths(row.columns or {}, images)
+        if row.prompt.images:
+            note["columns"] = _with_paths(row.columns or {}, row.prompt.images)
         if self.tools is not None:
             self._require_runnable(row.prompt)
             note["conversation"] = row.prompt._replace(messages=tuple(messages))
-        written = json.dumps(note, default=lambda _: None).encode()
-        return Merged([example], truncated=bool(cap and length > cap), length=length, note=written)
+        return json.dumps(note, default=lambda _: None).encode()
 
     def _require_runnable(self, chat: Conversation) -> None:
-        """A row may list some of the agent's tools, to be shown only those."""
+        """Raises an UnfitError if a row lists a tool that the agent lacks. It may list some, to be shown only those."""
         known = [tool["function"]["name"] for tool in self.tools or ()]
-        for name in (name for tool in chat.tools or () if (name := tool["function"]["name"]) not in known):
-            raise UnfitError(f"lists the tool {name}, which nothing would run", "Add it to trainer.tools.")
+        for tool in chat.tools or ():
+            name = tool["function"]["name"]
+            if name not in known:
+                raise UnfitError(f"lists the tool {name}, which nothing would run", "Add it to trainer.tools.")
 
 
 def _with_paths(columns: dict[str, Any], images: list[ImageFile]) -> dict[str, Any]:
-    """A reward gets the images' files, and the token cache gets no data URL."""
+    """Returns a row's columns with its images' paths for a reward, and without data URLs to fill the cache."""
     text = re.sub(r"data:image/[\w+.-]+;base64,[\w+/=]*", "", json.dumps(columns, default=lambda _: None))
     return {**json.loads(text), "images": [str(image.path) for image in images]}
 
@@ -65,8 +71,9 @@ def conversation_of(prompt: Example) -> Conversation:
     """Returns the conversation that an agent's prompt was rendered from."""
     assert prompt.record is not None
     _, stored, tools, template_args = prompt.record.conversation
-    messages = (Message(*fields) for fields in stored)
-    rebuilt = tuple(
-        one._replace(parts=tuple(starmap(Part, one.parts)), calls=tuple(starmap(Call, one.calls))) for one in messages
-    )
-    return Conversation(prompt.source, rebuilt, tools, template_args)
+    messages = []
+    for message in starmap(Message, stored):  # JSON has made a list of each named tuple
+        parts = tuple(starmap(Part, message.parts))
+        calls = tuple(starmap(Call, message.calls))
+        messages.append(message._replace(parts=parts, calls=calls))
+    return Conversation(prompt.source, tuple(messages), tools, template_args)

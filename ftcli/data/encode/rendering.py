@@ -1,4 +1,4 @@
-"""One turn as text: the prompt exactly as inference will build it, and the answer up to its stop token."""
+"""Defines how a turn becomes text: the prompt exactly as inference builds it, and the answer up to its stop token."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -11,13 +11,14 @@ OTHER_TEMPLATE = "Give a .jinja file in preprocessing.chat_template."
 
 
 class Chat(NamedTuple):
-    """What `apply_chat_template` is given."""
+    """The messages, tools and arguments that `apply_chat_template` is given."""
 
     messages: Sequence[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
     template_args: dict[str, Any] | None = None
 
     def having(self, *messages: dict[str, Any]) -> "Chat":
+        """Returns a chat with these messages, and the same tools and arguments."""
         return Chat(messages, self.tools, self.template_args)
 
 
@@ -44,24 +45,24 @@ class Renderer(Protocol):
 
     @property
     def replies(self) -> ReplyReader:
-        """The reader of what the model writes."""
+        """Returns the reader of what the model writes."""
 
     def turn(self, chat: Chat) -> Rendered:
-        """The last message is the answer."""
+        """Renders the chat's last message as the answer, and all before it as the prompt."""
 
     def whole(self, chat: Chat) -> str:
-        """The finished conversation, with whatever follows the stop token."""
+        """Renders the finished conversation, with whatever follows the last stop token."""
 
 
 def end_of_text(tokens: Tokens) -> int:
-    """The id of the tokenizer's end-of-text token, which it must have."""
+    """Returns the id of the tokenizer's end-of-text token. Raises an InputError if it has none."""
     if tokens.tokenizer.eos_token_id is None:
         raise InputError("The tokenizer has no end-of-text token to stop with.\n  Set eos_token in its config.")
     return int(tokens.tokenizer.eos_token_id)
 
 
 class PlainRenderer:
-    """No template: the prompt, the answer and the end-of-text token, with nothing between them."""
+    """Renders without a template: the prompt, the answer and the end-of-text token, with nothing between."""
 
     template: str | None = None
     templates: tuple[str, ...] = ()
@@ -76,11 +77,11 @@ class PlainRenderer:
         self.sample = f" A question?\n{self.stop} An answer. {self.stop}"
 
     def turn(self, chat: Chat) -> Rendered:
+        """Renders a single exchange. Raises an UnfitError for a chat with anything more."""
         *context, answer = chat.messages
         if chat.tools or chat.template_args or answer.keys() & {"tool_calls", "reasoning_content"}:
-            raise UnfitError(
-                "has tools, reasoning or template arguments, and there is no chat template", OTHER_TEMPLATE
-            )
+            cause = "has tools, reasoning or template arguments, and there is no chat template"
+            raise UnfitError(cause, OTHER_TEMPLATE)
         if [message["role"] for message in context] != ["user"]:
             raise UnfitError("has a system message or several turns, and there is no chat template", OTHER_TEMPLATE)
         prompt = context[0]["content"]
@@ -90,4 +91,5 @@ class PlainRenderer:
         return Rendered(prompt, text, self.stop_ids[0], warning)
 
     def whole(self, chat: Chat) -> str:
-        return "".join(self.turn(chat)[:2])
+        turn = self.turn(chat)
+        return turn.prompt + turn.answer

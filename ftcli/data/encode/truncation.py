@@ -1,4 +1,4 @@
-"""`truncate_prompt`: make a turn fit by shortening the text before its answer, never the tokens.
+"""Implements `truncate_prompt`, which makes a turn fit by shortening the text before its answer, never the tokens.
 
 The result goes through the template again, so its markers are whole. Whole exchanges go first, the oldest first, and
 then the longest values in the user's text are cut. The system message and a column template's own words stay, and so
@@ -16,44 +16,60 @@ _GAP = " ... "  # stands where a text has lost its middle
 
 
 def shorten(chat: Chat, fits: Callable[[Chat], bool], keep: KeepPrompt) -> Chat | None:
-    """The longest form of `chat` that fits and keeps some of the user's text, if there is one."""
+    """Returns the longest form of `chat` that `fits` and keeps some of the user's text, or None if there is none."""
     if fits(chat):
         return chat
-    exchanges = [i for i, m in enumerate(chat) if m.role == "user" and (i == 0 or chat[i - 1].role != "user")]
+    # An exchange starts where the user takes over.
+    roles = [message.role for message in chat]
+    exchanges = [i for i, role in enumerate(roles) if role == "user" and (i == 0 or roles[i - 1] != "user")]
     if not exchanges:
         return None
-
-    last_image = max((i for i, message in enumerate(chat) if message.images), default=None)
-    with_images = 0 if last_image is None else next((i for i in exchanges if i > last_image), len(chat))
+    images_end = _end_of_images(chat, exchanges)
 
     def since(start: int, opening: int = 0) -> Chat:
-        opening = max(opening, with_images)
+        """Returns the messages from `start` on, after the first `opening` messages and those that always stay."""
+        opening = max(opening, images_end)
         return [message for i, message in enumerate(chat) if i >= start or i < opening or message.role == "system"]
 
-    later = exchanges[2:] if keep != KeepPrompt.END else []  # the first exchange often states the task
-    if with_first := _first_that_fits(later, lambda start: since(start, opening=exchanges[1]), fits):
-        return with_first
-    if recent := _first_that_fits(exchanges, since, fits):
+    if keep != KeepPrompt.END:  # the first exchange often states the task
+        with_first = _first_that_fits(exchanges[2:], lambda start: since(start, opening=exchanges[1]), fits)
+        if with_first:
+            return with_first
+    recent = _first_that_fits(exchanges, since, fits)
+    if recent:
         return recent
     last = since(exchanges[-1])
     longest = max(len(part.text) for message in last for part in message.parts)
     return _first_that_fits(range(longest, 0, -1), lambda size: [_cut(message, size, keep) for message in last], fits)
 
 
+def _end_of_images(chat: Chat, exchanges: list[int]) -> int:
+    """Returns the index that follows the last exchange with an image, or 0 if there is no image."""
+    with_images = [i for i, message in enumerate(chat) if message.images]
+    if not with_images:
+        return 0
+    return next((start for start in exchanges if start > with_images[-1]), len(chat))
+
+
 def _first_that_fits(options: Sequence[int], form: Callable[[int], Chat], fits: Callable[[Chat], bool]) -> Chat | None:
-    """Bisection ends on an option that it has seen to fit, even where a shorter text takes more tokens."""
+    """Returns the chat that `form` makes of the first option that fits. Later options make shorter chats.
+
+    Bisection ends on an option that it has seen to fit, even where a shorter text takes more tokens.
+    """
     index = bisect_left(options, True, key=lambda option: fits(form(option)))
     return form(options[index]) if index < len(options) else None
 
 
 def _cut(message: Message, size: int, keep: KeepPrompt) -> Message:
+    """Returns a user's message with each of the record's values cut to `size` characters."""
     if message.role != "user":
         return message
-    return message._replace(parts=tuple(p if p.fixed else Part(_kept(p.text, size, keep)) for p in message.parts))
+    parts = tuple(part if part.fixed else Part(_kept(part.text, size, keep)) for part in message.parts)
+    return message._replace(parts=parts)
 
 
 def _kept(text: str, size: int, keep: KeepPrompt) -> str:
-    """`size` of the text's characters."""
+    """Returns `size` characters of a text: its end, its start, or both, as `keep` says."""
     if keep == KeepPrompt.END or len(text) <= size:
         return text[-size:]
     if keep == KeepPrompt.START:

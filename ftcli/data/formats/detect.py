@@ -93,8 +93,8 @@ class _UnusedColumns:
     def take(self, names: tuple[str, ...], key: str = "") -> str | None:
         """Marks the first of `names` that the row has as used, and returns it as the row spells it.
 
-        `key` is the recipe's key that would settle a doubt. With it, several candidates are an error, unless the row has
-        the very first of `names`.
+        `key` is the recipe's key that would settle a doubt. With it, several candidates are an error, unless the row
+        has the very first of `names`.
         """
         present = [name for name in names if name in self.names]
         if key and len(present) > 1 and present[0] != names[0]:

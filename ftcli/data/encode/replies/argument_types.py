@@ -1,4 +1,4 @@
-"""The types of a call's arguments, where the chat template writes the text "3" and the number 3 alike."""
+"""Finds the types of a call's arguments, where the chat template writes the text "3" and the number 3 alike."""
 
 import ast
 import json
@@ -17,7 +17,7 @@ _KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list:
 # How data sets that follow Python's annotations name the types.
 _OTHER_NAMES = {"str": "string", "bool": "boolean", "int": "integer", "float": "number", "dict": "object"}
 _OTHER_NAMES |= {"list": "array", "tuple": "array", "optional": "null", "none": "null"}
-_DEEPEST = 20  # levels of a schema, which may refer to itself
+_MAX_SCHEMA_DEPTH = 20  # a schema may refer to itself
 
 
 class Untyped(str):
@@ -44,7 +44,10 @@ class _WithJsonWords(ast.NodeTransformer):
 
 
 def is_plain_json(value: Any) -> bool:
-    """Returns whether it can be logged and tokenised. Python also reads NaN, 1e999 and half of a surrogate pair."""
+    """Returns whether a value is strict JSON, and so can be logged and tokenised.
+
+    Python's parser also lets through NaN, 1e999 and half of a surrogate pair.
+    """
     try:
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except (ValueError, RecursionError):
@@ -58,50 +61,63 @@ def with_types(calls: Calls, tools: Sequence[Schema]) -> Calls:
     typed = []
     for name, arguments in calls:
         schema = parameters.get(name)
-        schema = schema if isinstance(schema, dict) else {}
-        root = schema if "properties" in schema else {"properties": schema}  # some data lists only the properties
-        typed.append((name, _typed(arguments, root, root)))
+        if not isinstance(schema, dict):
+            schema = {}
+        if "properties" not in schema:  # some data lists only the properties
+            schema = {"properties": schema}
+        typed.append((name, _typed(arguments, schema, root=schema)))
     return typed
 
 
 def _typed(value: Any, schema: Any, root: Schema) -> Any:
-    choices = _choices(schema, root, _DEEPEST)
+    """Returns a value with each Untyped in it read as its schema says. References in the schema start from `root`."""
+    alternatives = _alternatives(schema, root, _MAX_SCHEMA_DEPTH)
     if isinstance(value, list):
-        items = {"anyOf": [choice.get("items") for choice in choices]}
-        return [_typed(item, items, root) for item in value]
+        item_schema = {"anyOf": [alternative.get("items") for alternative in alternatives]}
+        return [_typed(item, item_schema, root) for item in value]
     if isinstance(value, dict):
-        return {key: _typed(value[key], {"anyOf": [_member(choice, key) for choice in choices]}, root) for key in value}
+        members = {}
+        for key, member in value.items():
+            member_schema = {"anyOf": [_member_schema(alternative, key) for alternative in alternatives]}
+            members[key] = _typed(member, member_schema, root)
+        return members
     if not isinstance(value, Untyped):
         return value
-    kinds = {kind for choice in choices for kind in _declared(choice)}
-    if not value and not kinds & {"string"} and kinds & {"array", "object"}:  # tags that have no members
+    kinds = {kind for alternative in alternatives for kind in _declared(alternative)}
+    if not value and "string" not in kinds and kinds & {"array", "object"}:  # tags that have no members
         return [] if "array" in kinds else {}
     with suppress(ValueError):
         read = literal(value)
         is_declared = _kind(read) in kinds or (_kind(read) == "integer" and "number" in kinds)
-        if not isinstance(read, str) and is_plain_json(read) and (is_declared or (choices and "string" not in kinds)):
+        cannot_be_text = alternatives and "string" not in kinds
+        if not isinstance(read, str) and is_plain_json(read) and (is_declared or cannot_be_text):
             return read
     return str(value)
 
 
-def _choices(schema: Any, root: Schema, depth: int) -> list[Schema]:
+def _alternatives(schema: Any, root: Schema, depth: int) -> list[Schema]:
     """Returns the schemas that a value may follow, with references and unions opened."""
     if not isinstance(schema, dict) or not depth:
         return []
-    if isinstance(reference := schema.get("$ref"), str):
+    reference = schema.get("$ref")
+    if isinstance(reference, str):
         target: Any = root
         for step in reference.split("/")[1:]:
             target = target.get(step) if isinstance(target, dict) else None
-        return _choices(target, root, depth - 1)
+        return _alternatives(target, root, depth - 1)
     unions = [schema[key] for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list)]
-    members = [choice for union in unions for member in union for choice in _choices(member, root, depth - 1)]
+    members = [
+        alternative for union in unions for member in union for alternative in _alternatives(member, root, depth - 1)
+    ]
     says_more = not unions or schema.keys() & {"type", "nullable", "properties"}
     return [schema, *members] if says_more else members
 
 
-def _member(schema: Schema, key: str) -> Any:
+def _member_schema(schema: Schema, key: str) -> Any:
     properties = schema.get("properties")
-    return properties[key] if isinstance(properties, dict) and key in properties else schema.get("additionalProperties")
+    if isinstance(properties, dict) and key in properties:
+        return properties[key]
+    return schema.get("additionalProperties")
 
 
 def _declared(schema: Schema) -> set[str]:
@@ -110,9 +126,13 @@ def _declared(schema: Schema) -> set[str]:
     names = written.split(",") if isinstance(written, str) else written  # as in "List[int], optional"
     kinds = {str(name).partition("[")[0].strip().lower() for name in names}
     kinds = {_OTHER_NAMES.get(kind, kind) for kind in kinds}
-    allowed = schema["enum"] if isinstance(schema.get("enum"), list) else [schema["const"]] if "const" in schema else []
-    kinds |= set(map(_kind, allowed))
-    return kinds | {"null"} if schema.get("nullable") else kinds
+    if isinstance(schema.get("enum"), list):
+        kinds.update(map(_kind, schema["enum"]))
+    elif "const" in schema:
+        kinds.add(_kind(schema["const"]))
+    if schema.get("nullable"):
+        kinds.add("null")
+    return kinds
 
 
 def _kind(value: Any) -> str:
@@ -122,8 +142,10 @@ def _kind(value: Any) -> str:
 def could_be(read: Any, given: Any) -> bool:
     """Returns whether a value that was read is the given value, under a schema that declares the given type."""
     if isinstance(read, Untyped) and not isinstance(given, str):
+        if not read:
+            return given in ([], {})
         try:
-            return could_be(literal(read), given) if read else given in ([], {})
+            return could_be(literal(read), given)
         except ValueError:
             return False
     if isinstance(read, dict) and isinstance(given, dict):

@@ -45,16 +45,19 @@ def call_syntaxes(write: Write, reader: ReplyReader) -> Iterator[CallSyntax]:
     """Yields each syntax that may fit, the simplest first. `reader` knows all of a reply but its calls."""
     probes = _Probes(write, reader)
     for parser in probes.parsers():
-        if syntax := probes.syntax(parser):
+        syntax = probes.syntax(parser)
+        if syntax:
             yield syntax
 
 
 @dataclass(frozen=True)
 class _Probes:
+    """Has the chat template write made-up calls, and learns their delimiters from the text."""
+
     write: Write
     reader: ReplyReader
 
-    def said(self, *arguments: dict[str, Any], **fields: str) -> str:
+    def rendered(self, *arguments: dict[str, Any], **fields: str) -> str:
         """Returns a reply with a call for each set of arguments, less its reasoning. Empty if the template refuses."""
         with suppress(UnfitError):
             message = calling([(FUNCTION, given) for given in arguments]) | fields
@@ -64,17 +67,18 @@ class _Probes:
     def in_each_setting(self) -> list[str]:
         """Returns a call as it is written with and without words, and with and without reasoning."""
         settings = product(({}, {"content": ANSWER}), ({}, THOUGHT))
-        texts = [self.said({SAME_KEY: _TEXT}, **words, **reasoning) for words, reasoning in settings]
+        texts = [self.rendered({SAME_KEY: _TEXT}, **words, **reasoning) for words, reasoning in settings]
         return [text for text in texts if SAME_KEY in text]
 
     @cached_property
     def _key(self) -> str:
-        """The pattern of any key. A key that ends at a tag or a quotation mark may hold other punctuation."""
+        """Returns the pattern of any key. A key that ends at a tag or a quotation mark may hold punctuation."""
         return _KEY_IN_TAGS if self._value(_TEXT).lstrip()[:1] in '<>"' else _BARE_KEY
 
     def parsers(self) -> Iterator[Parser]:
+        """Yields a parser for each way of writing calls, with the delimiters that this template would have."""
         yield json_calls
-        before_key, is_there, _ = self.said({SAME_KEY: _TEXT}).partition(SAME_KEY)
+        before_key, is_there, _ = self.rendered({SAME_KEY: _TEXT}).partition(SAME_KEY)
         if not is_there or FUNCTION not in before_key:
             return
         after_name = before_key.rpartition(FUNCTION)[2]
@@ -109,7 +113,8 @@ class _Probes:
         closings = sorted((after.partition(ANSWER)[0].strip() for after in afters), key=len, reverse=True)
         trigger = self._trigger(openings, lead)
         markers = list(map(re.escape, dict.fromkeys(MARKER.findall(" ".join(texts)))))
-        markers += [] if trigger else [rf"\A(?:{MARKER.pattern})"]  # such as Llama's <|python_tag|>
+        if not trigger:
+            markers.append(rf"\A(?:{MARKER.pattern})")  # such as Llama's <|python_tag|>
         return CallSyntax(
             parse=parse,
             trigger=trigger,
@@ -134,9 +139,13 @@ class _Probes:
         return next((text for text in words if re.search(r"\w", text) and text not in answers), "")
 
     def _lead(self, up_to_call: Callable[[str], str]) -> str:
-        """Returns the last marker or tag before every call, the first of a reply or a later one."""
+        """Returns the last marker or tag before every call, the first of a reply or a later one.
+
+        `up_to_call` cuts a text where its last call starts.
+        """
         texts = [text.partition(SAME_KEY)[0] for text in self.in_each_setting()]
-        if _SECOND_KEY in (twice := self.said({SAME_KEY: _TEXT}, {_SECOND_KEY: _TEXT})):
+        twice = self.rendered({SAME_KEY: _TEXT}, {_SECOND_KEY: _TEXT})
+        if _SECOND_KEY in twice:
             texts.append(twice.partition(_SECOND_KEY)[0])
         shared = _shared_end(list(map(up_to_call, texts))).strip()
         *_, after_markers = MARKER.split(shared)
@@ -150,24 +159,28 @@ class _Probes:
         awkward = self._value(_AWKWARD)
         if _AWKWARD not in awkward and _AWKWARD in html.unescape(awkward):
             return [ValueForm(*other, lambda text: Untyped(html.unescape(text)))]
-        texts = [self._delimiters(text) for text in (_AWKWARD, _TEXT)] if _AWKWARD in awkward else []
-        forms = [ValueForm(*text, str) for text in dict.fromkeys(texts) if text != other]
-        if other in texts:
+        of_text = []
+        if _AWKWARD in awkward:  # the template does not escape text
+            of_text = [self._delimiters(_AWKWARD), self._delimiters(_TEXT)]
+        forms = [ValueForm(*delimiters, str) for delimiters in dict.fromkeys(of_text) if delimiters != other]
+        if other in of_text:  # nothing tells a text from a number
             return [*forms, ValueForm(*other, self._nesting() or Untyped)]
-        in_list = re.search(rf"\[({MARKER.pattern}){_TEXT}", self._value([_TEXT]))
-        return [*forms, ValueForm(*other, partial(requoted, in_list[1]) if in_list else literal)]
+        quote = re.search(rf"\[({MARKER.pattern}){_TEXT}", self._value([_TEXT]))
+        if quote:  # a marker stands for the quotation mark
+            return [*forms, ValueForm(*other, partial(requoted, quote[1]))]
+        return [*forms, ValueForm(*other, literal)]
 
     def _value(self, value: Any) -> str:
         """Returns all that follows the key of a call's only argument."""
-        return self.said({SAME_KEY: value}).partition(SAME_KEY)[2]
+        return self.rendered({SAME_KEY: value}).partition(SAME_KEY)[2]
 
     def _delimiters(self, value: Any) -> tuple[str, str]:
         """Returns the patterns before and after a value of this kind."""
-        after_key = self.said({SAME_KEY: value, _SECOND_KEY: value}).partition(SAME_KEY)[2]
+        after_key = self.rendered({SAME_KEY: value, _SECOND_KEY: value}).partition(SAME_KEY)[2]
         before, _, rest = after_key.partition(str(value))
         between = rest.partition(_SECOND_KEY)[0]
         next_key = rf"(?={self._key}\s*{re.escape(before.strip()[:1])})"
-        last = self._ending({SAME_KEY: value}, self.said({SAME_KEY: value}).find(str(value)) + len(str(value)))
+        last = self._ending({SAME_KEY: value}, self.rendered({SAME_KEY: value}).find(str(value)) + len(str(value)))
         return _pattern(before), f"{_pattern(between)}{next_key}|(?P<last>{_pattern(last)})"
 
     def _nesting(self) -> Callable[[str], Any] | None:
@@ -184,8 +197,8 @@ class _Probes:
 
     def _ending(self, arguments: dict[str, Any], start: int) -> str:
         """Returns what closes a call after that place in its text, whether or not another call follows."""
-        alone = self.said(arguments)
-        followed = self.said(arguments, arguments) or alone
+        alone = self.rendered(arguments)
+        followed = self.rendered(arguments, arguments) or alone
         return alone[start:][: shared_length(alone[start:], followed[start:])].rstrip()
 
 
@@ -196,8 +209,10 @@ def _shared_end(texts: list[str]) -> str:
 def _before_json(delimiter: str) -> str:
     """Returns the pattern between a name and its arguments. A model may put a header's fields in another order."""
     markers = MARKER.findall(delimiter)
-    exact = _pattern(delimiter) if len(markers) < 2 else rf"(?=[\s<\[])[^{{]{{0,100}}?{re.escape(markers[-1])}"
-    return exact + r"\s*(?=\{)"
+    before_brace = r"\s*(?=\{)"
+    if len(markers) < 2:
+        return _pattern(delimiter) + before_brace
+    return rf"(?=[\s<\[])[^{{]{{0,100}}?{re.escape(markers[-1])}" + before_brace
 
 
 def _pattern(delimiter: str) -> str:

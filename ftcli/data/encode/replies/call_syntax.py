@@ -1,4 +1,4 @@
-"""Three ways in which models write a tool call, each with a parser, and what stands around the calls of a reply.
+"""Parses the three ways in which models write a tool call, and separates a reply's calls from its words.
 
     JSON            {"name": "weather", "arguments": {"city": "Oslo"}}
     name and JSON   weather[ARGS]{"city": "Oslo"}
@@ -21,11 +21,11 @@ SAME_KEY = "key_a_zq7"  # in a delimiter's pattern, it stands for the argument's
 _BARE_KEY = re.compile(r"(?<=[{,])([^{}\[\],:]+):")
 _DECODER = json.JSONDecoder()
 _LONGEST_OPENING = 500  # characters
-_MOST_FAILURES = 4  # calls that cannot be read. Each may cost a search to the end of the text
+_MAX_FAILURES = 4  # calls that cannot be read. Each may cost a search to the end of the text
 
 
-class Found(NamedTuple):
-    """A call in a text."""
+class FoundCall(NamedTuple):
+    """A call that a parser has found, with its place in the text."""
 
     name: str
     arguments: dict[str, Any] | None  # None if they cannot be read
@@ -33,11 +33,11 @@ class Found(NamedTuple):
     end: int
 
 
-Parser = Callable[[str], Iterator[Found]]
+Parser = Callable[[str], Iterator[FoundCall]]
 
 
-class Said(NamedTuple):
-    """A reply without its reasoning."""
+class SplitReply(NamedTuple):
+    """A reply without its reasoning, split into its words and its calls."""
 
     words: str
     call_text: str = ""
@@ -46,7 +46,7 @@ class Said(NamedTuple):
 
 @dataclass(frozen=True)
 class CallSyntax:
-    """How a model writes the calls of one reply."""
+    """Describes how a model writes the calls of one reply."""
 
     parse: Parser
     trigger: str  # stands before the calls, and in no other reply. Some templates have none
@@ -57,19 +57,20 @@ class CallSyntax:
     closing: re.Pattern[str]  # what follows the last call
     has_words_after: bool
 
-    def split(self, text: str) -> Said:
+    def split(self, text: str) -> SplitReply:
         """Separates a reply's words from its calls. If any call cannot be read, none counts."""
         if self.trigger:
-            return self._triggered(text) if self.trigger in text else Said(text)
+            return self._triggered(text) if self.trigger in text else SplitReply(text)
         found = list(dropwhile(lambda call: not self._opening_before(text, call.start), self.parse(text)))
         if not found or not _are_readable(found):
-            return Said(text)
+            return SplitReply(text)
         closing = self.closing.match(text, found[-1].end)
         if not closing or (text[closing.end() :].strip() and not self.has_words_after):
-            return Said(text)  # it only speaks of a call
-        return self._said(text, found, found[0].start)
+            return SplitReply(text)  # it only speaks of a call
+        return self._split_at(text, found, found[0].start)
 
-    def _triggered(self, text: str) -> Said:
+    def _triggered(self, text: str) -> SplitReply:
+        """Splits a reply that has the trigger. All after that is an attempt to call, readable or not."""
         start = text.index(self.trigger)
         found = [call for call in self.parse(text) if call.end > start]
         ends = [start, *(call.end for call in found)]
@@ -77,9 +78,9 @@ class CallSyntax:
         between = "".join(text[end:following] for end, following in zip(ends, starts, strict=True))
         each_has_a_lead = not self.lead or between.count(self.lead) == len(found)
         if found and _are_readable(found) and each_has_a_lead:
-            return self._said(text, found, start)
+            return self._split_at(text, found, start)
         words = self._words_in(text, start)
-        return Said(text[words], text[words.stop :])
+        return SplitReply(text[words], text[words.stop :])
 
     def _words_in(self, text: str, end: int) -> slice:
         """Returns where the words are in the text before the calls."""
@@ -91,20 +92,23 @@ class CallSyntax:
     def _opening_before(self, text: str, end: int) -> re.Match[str] | None:
         return self.opening.search(text, max(0, end - _LONGEST_OPENING), end)
 
-    def _said(self, text: str, found: list[Found], latest_start: int) -> Said:
+    def _split_at(self, text: str, found: list[FoundCall], latest_start: int) -> SplitReply:
+        """Splits a reply around calls that could be read. Its words end at `latest_start` or before."""
         opening = self._opening_before(text, found[0].start)
-        words = self._words_in(text, min(opening.start(), latest_start) if opening else latest_start)
+        if opening:
+            latest_start = min(opening.start(), latest_start)
+        words = self._words_in(text, latest_start)
         closing = self.closing.match(text, found[-1].end)
         end = closing.end() if closing and self.has_words_after else len(text)
         calls = tuple((call.name, call.arguments or {}) for call in found)
-        return Said(text[words] + text[end:], text[words.stop : end], calls)
+        return SplitReply(text[words] + text[end:], text[words.stop : end], calls)
 
 
-def _are_readable(found: list[Found]) -> bool:
+def _are_readable(found: list[FoundCall]) -> bool:
     return all(call.arguments is not None and is_plain_json([call.name, call.arguments]) for call in found)
 
 
-def json_calls(text: str) -> Iterator[Found]:
+def json_calls(text: str) -> Iterator[FoundCall]:
     """Yields every JSON object that has a name and arguments, and as failures those that stand where a call would."""
     end = 0
     for start in (match.start() for match in re.finditer(r'\{\s*"', text)):
@@ -113,41 +117,44 @@ def json_calls(text: str) -> Iterator[Found]:
         try:
             value, after = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError):
-            value, after = {"name": ""}, start + 1
-        value = value["function"] if isinstance(value.get("function"), dict) else value
+            value, after = {"name": ""}, start + 1  # broken JSON counts as a call without arguments
+        if isinstance(value.get("function"), dict):
+            value = value["function"]
         name = value.get("name", value.get("tool_name"))
-        if isinstance(name, str) and (keys := value.keys() & {"arguments", "parameters", "args"}):
-            yield Found(name, as_arguments(value[min(keys)]), start, after)
+        keys = value.keys() & {"arguments", "parameters", "args"}
+        if isinstance(name, str) and keys:
+            yield FoundCall(name, as_arguments(value[min(keys)]), start, after)
             end = after
         elif name is not None and text[max(0, start - 20) : start].rstrip()[-1:] in ">[],":
-            yield Found("", None, start, after)
+            yield FoundCall("", None, start, after)
 
 
 def as_arguments(value: Any) -> dict[str, Any] | None:
-    """Returns an object, which may be given as JSON text, or None for any other value."""
-    with suppress(ValueError, RecursionError):
-        value = json.loads(value) if isinstance(value, str) else value
+    """Returns a call's arguments as a dict, from a dict or its JSON text. Returns None for any other value."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
     return value if isinstance(value, dict) else None
 
 
 @dataclass(frozen=True)
 class NameAndJson:
-    """A name, some delimiter, and the arguments as a JSON object."""
+    """Parses calls that are a name, some delimiter, and the arguments as a JSON object."""
 
     start: re.Pattern[str]  # up to the object
 
-    def __call__(self, text: str) -> Iterator[Found]:
+    def __call__(self, text: str) -> Iterator[FoundCall]:
         end = 0
         while match := self.start.search(text, end):
             try:
                 arguments, end = _DECODER.raw_decode(text, match.end())
             except (ValueError, RecursionError):
                 arguments, end = None, match.end()
-            yield Found(match["name"], arguments, match.start("name"), end)
+            yield FoundCall(match["name"], arguments, match.start("name"), end)
 
 
 class ValueForm(NamedTuple):
-    """How one kind of value is written. The patterns may hold SAME_KEY."""
+    """Describes how one kind of value is written. The patterns may hold SAME_KEY."""
 
     before: str  # from the key to the value
     after: str  # up to the next key, or as the group `last` to the end of the call
@@ -156,25 +163,31 @@ class ValueForm(NamedTuple):
 
 @dataclass(frozen=True)
 class Delimited:
-    """A name, and then each key and value between delimiters."""
+    """Parses calls that are a name, and then each key and value between delimiters."""
 
     start: re.Pattern[str]  # up to the first key, or as the group `last` to the end of a call that has none
     key: str  # the pattern of any key
     forms: tuple[ValueForm, ...]  # the most particular first
     has_lead: bool  # `start` begins with a tag, so a value that holds it has run into the next call
 
-    def __call__(self, text: str) -> Iterator[Found]:
+    def __call__(self, text: str) -> Iterator[FoundCall]:
         end = 0
         failures = 0
-        while failures < _MOST_FAILURES and (opened := self.start.search(text, end)):
+        while failures < _MAX_FAILURES:
+            opened = self.start.search(text, end)
+            if not opened:
+                return
             arguments, end = self._arguments(text, opened)
-            failures += arguments is None
-            yield Found(opened["name"], arguments, opened.start("name"), end)
+            if arguments is None:
+                failures += 1
+            yield FoundCall(opened["name"], arguments, opened.start("name"), end)
 
     def _arguments(self, text: str, delimiter: re.Match[str]) -> tuple[dict[str, Any] | None, int]:
+        """Returns the arguments that follow a delimiter, or None if one is unreadable, and where they end."""
         arguments = {}
         while delimiter["last"] is None:
-            if not (argument := self._argument(text, delimiter.end())):
+            argument = self._argument(text, delimiter.end())
+            if not argument:
                 return None, delimiter.end()
             key, value, delimiter = argument
             arguments[key] = value
@@ -184,21 +197,25 @@ class Delimited:
         """Returns a key, its value and the delimiter after that. A list may hold the delimiter too."""
         for form in self.forms:
             before = form.before.replace(SAME_KEY, "(?P=key)")
-            if not (opened := re.compile(f"(?P<key>{self.key}){before}").match(text, start)):
+            opened = re.compile(f"(?P<key>{self.key}){before}").match(text, start)
+            if not opened:
                 continue
             closer = re.compile(form.after.replace(SAME_KEY, re.escape(opened["key"])))
             for after in closer.finditer(text, opened.end()):
                 with suppress(ValueError):
                     value = form.read(text[opened.end() : after.start()])
-                    is_overrun = self.has_lead and self.start.search(text, opened.end(), after.start())
-                    return None if is_overrun else (opened["key"].strip(), value, after)
+                    if self.has_lead and self.start.search(text, opened.end(), after.start()):
+                        return None  # the value has run into the next call
+                    return opened["key"].strip(), value, after
         return None
 
 
 def requoted(quote: str, value: str) -> Any:
     """Reads a list or an object in which a marker stands for the quotation mark, and keys are bare."""
-    pieces = enumerate(value.split(quote))
-    return literal("".join(json.dumps(piece) if i % 2 else _BARE_KEY.sub(r'"\1":', piece) for i, piece in pieces))
+    pieces = value.split(quote)
+    pieces[1::2] = map(json.dumps, pieces[1::2])  # what stands in quotes
+    pieces[::2] = [_BARE_KEY.sub(r'"\1":', piece) for piece in pieces[::2]]
+    return literal("".join(pieces))
 
 
 def nested(tags: re.Pattern[str], item_key: str, value: str) -> Any:
@@ -206,7 +223,7 @@ def nested(tags: re.Pattern[str], item_key: str, value: str) -> Any:
 
     `tags` matches an opening tag, with the group `opens`, or a closing one.
     """
-    levels: list[tuple[str, list[tuple[str, Any]]]] = [("", [])]
+    levels: list[tuple[str, list[tuple[str, Any]]]] = [("", [])]  # each open tag's key, and its members so far
     end = 0
     for tag in tags.finditer(value):
         if tag["opens"]:
@@ -223,6 +240,9 @@ def nested(tags: re.Pattern[str], item_key: str, value: str) -> Any:
 
 
 def _of_members(members: list[tuple[str, Any]], item_key: str, text: str) -> Any:
+    """Returns the list or the object that the members make, or `text` if there are none."""
     if not members:
         return Untyped(text)
-    return [value for _, value in members] if all(key == item_key for key, _ in members) else dict(members)
+    if all(key == item_key for key, _ in members):
+        return [value for _, value in members]
+    return dict(members)

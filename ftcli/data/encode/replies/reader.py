@@ -1,4 +1,4 @@
-"""The one reader of what a model writes. It splits a reply into its reasoning, its answer and its tool calls.
+"""Splits a model's reply into its reasoning, its answer and its tool calls. No other code reads what a model writes.
 
 A tokenizer may describe its model's replies, in a `response_template`. Otherwise their form is learnt from how the
 chat template writes made-up replies. `<think>` tags always count, since any model can be trained to use them.
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ftcli.data.encode.replies.argument_types import Calls, Untyped, is_plain_json
-from ftcli.data.encode.replies.call_syntax import CallSyntax, Said, as_arguments
+from ftcli.data.encode.replies.call_syntax import CallSyntax, SplitReply, as_arguments
 
 THINK = "<think>"
 END_THINK = "</think>"
@@ -19,7 +19,7 @@ MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z][A-Z_ ]+\]")  # as templates spell the
 
 
 class Reply(NamedTuple):
-    """What a model said, in its parts."""
+    """Holds the parts of what a model wrote."""
 
     reasoning: str
     answer: str | None  # None if the sample ended while it was reasoning
@@ -29,30 +29,32 @@ class Reply(NamedTuple):
 
     @property
     def output(self) -> str | None:
-        """What a reward or a metric looks at."""
+        """Returns the text that a reward or a metric judges: the answer and any calls. None if there is no answer."""
         return None if self.answer is None else self.answer + self.call_text
 
     @property
     def is_malformed(self) -> bool:
-        """Whether the model tried to call, and at least one call cannot be read."""
+        """Returns whether the model tried to call tools, and at least one call cannot be read."""
         return bool(self.call_text) and not self.calls
 
 
 @dataclass(frozen=True)
 class ResponseTemplate:
-    """A tokenizer's description of its model's replies."""
+    """Reads replies by the description that a tokenizer has of them."""
 
     tokenizer: Any
     is_untyped: bool  # it gives every argument as text
     reads_calls: bool
 
     def read(self, prompt: str, text: str, whole: str) -> Reply:
-        """Raises ValueError for a reply that it cannot read, such as a call that is not valid JSON."""
+        """Parses a reply. Raises a ValueError if it cannot, as for a call that is not valid JSON."""
         message = self.tokenizer.parse_response(text, prefix=prompt)
         reasoning = next(filter(None, map(message.get, ("reasoning_content", "reasoning", "thinking"))), "")
         functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
         calls = tuple(map(self._call, functions))
-        answer = message.get("content") or ("" if calls or not reasoning else None)
+        answer = message.get("content") or ""
+        if reasoning and not answer and not calls:  # it was cut off while it was reasoning
+            answer = None
         if not isinstance(answer, str | None) or not isinstance(reasoning, str):
             raise ValueError("The response template gives more than text.")
         if answer and (THINK in answer or END_THINK in answer):
@@ -81,10 +83,11 @@ class ReplyReader:
 
     @property
     def reads_calls(self) -> bool:
+        """Returns whether this reader knows how the model writes tool calls."""
         return bool(self.call_syntax or (self.response_template and self.response_template.reads_calls))
 
     def read(self, prompt: str, text: str) -> Reply:
-        """Reads a sample, given without its stop token, that follows at least this end of a prompt.
+        """Splits a sample into its parts. `text` has no stop token. Of the prompt, its end is enough.
 
         With no prompt, the text is a row's answer or a server's, which the chat template has not written.
         """
@@ -99,13 +102,15 @@ class ReplyReader:
         if rest is None:
             return Reply(reasoning, None, "", whole)
         rest = self._after_opener(rest, bool(prompt)) + whole[end:]
-        words, call_text, calls = self.call_syntax.split(rest) if self.call_syntax else Said(rest)
+        words, call_text, calls = self.call_syntax.split(rest) if self.call_syntax else SplitReply(rest)
         if self.answer_closer and words.rstrip().endswith(self.answer_closer.strip()):
             words = words.rstrip().removesuffix(self.answer_closer)
-        return Reply(reasoning, words if words == whole else words.strip(), call_text, whole, calls)
+        if words != whole:  # the space that set it off from the other parts is not the answer's
+            words = words.strip()
+        return Reply(reasoning, words, call_text, whole, calls)
 
     def opened_by(self, prompt: str) -> str | None:
-        """Returns the end of the prompt, if that opens the reasoning."""
+        """Returns the prompt's end from the marker that opens reasoning, or None if it does not end so."""
         for opener, _ in self._blocks():
             if opener and prompt[-200:].rstrip().endswith(opener):
                 return prompt[prompt.rindex(opener) :]
@@ -137,8 +142,12 @@ class ReplyReader:
         return re.sub(rf"\A\s*{re.escape(self.answer_opener)}{boundary}", "", text)
 
     def _blocks(self) -> list[tuple[str, str]]:
-        own = [(self.reasoning_opener, self.reasoning_closer)] if self.reasoning_closer else []
-        return list(dict.fromkeys([*own, (THINK, END_THINK)]))
+        """Returns each pair of markers that may stand around reasoning: the model's, and the think tags."""
+        learnt = (self.reasoning_opener, self.reasoning_closer)
+        tags = (THINK, END_THINK)
+        if self.reasoning_closer and learnt != tags:
+            return [learnt, tags]
+        return [tags]
 
     def _without_reasoning(self, text: str) -> tuple[str, str | None]:
         """Returns the reasoning and the rest, which is None if a block is still open."""

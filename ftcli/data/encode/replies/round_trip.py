@@ -1,4 +1,4 @@
-"""Proves a reader on the run's chat template: varied messages are written by the template, and must read back.
+"""Checks a reader on the run's chat template: the template writes varied messages, and they must read back.
 
 The messages have other names, keys and types than those that the reader was learnt from.
 """
@@ -32,27 +32,32 @@ _CALLS: tuple[Calls, ...] = (
 
 
 def proven_reader(markers: ReplyReader, write: Write, tokenizer: Any | None) -> ReplyReader:
-    """Returns the first reader that passes, and raises if none reads an answer.
+    """Returns the first reader that reads back what the template writes. Raises if none reads an answer.
 
     `markers` knows all of a reply but its calls. `tokenizer` is given if it has a response template, which is tried
     first. If no reader passes on calls, the result reads none.
     """
     answers = list(_written(write, _answers(markers)))
     calls = list(_written(write, _calling_messages()))
-    syntaxes = (replace(markers, call_syntax=syntax) for syntax in (call_syntaxes(write, markers) if calls else ()))
-    learnt = next((reader for reader in syntaxes if not _first_misread(reader, answers + calls)), markers)
-    for is_untyped in (False, True) if tokenizer else ():
-        described = replace(learnt, response_template=ResponseTemplate(tokenizer, is_untyped, reads_calls=bool(calls)))
-        if not _first_misread(described, answers + calls) and not _reads_a_cut_call(described, calls):
-            return described
-    if misread := _first_misread(learnt, answers):
+    learnt = markers
+    if calls:
+        readers = (replace(markers, call_syntax=syntax) for syntax in call_syntaxes(write, markers))
+        learnt = next((reader for reader in readers if not _first_misread(reader, answers + calls)), markers)
+    if tokenizer:
+        for is_untyped in (False, True):
+            response_template = ResponseTemplate(tokenizer, is_untyped, reads_calls=bool(calls))
+            described = replace(learnt, response_template=response_template)
+            if not _first_misread(described, answers + calls) and not _reads_a_cut_call(described, calls):
+                return described
+    misread = _first_misread(learnt, answers)
+    if misread:
         cause = f"An answer cannot be read back from the chat template, which writes {misread[:200]!r}."
         raise InputError(f"{cause}\n  {OTHER_TEMPLATE}")
     return learnt
 
 
 def what_is_lost(reply: Reply, message: dict[str, Any]) -> str:
-    """Returns which of a message's calls or arguments the reply lacks or has otherwise. Empty if it has them all."""
+    """Names the first of a message's calls or arguments that the reply lacks or has otherwise, if any."""
     given = functions_in(message)
     for index, call in enumerate(given):
         if index >= len(reply.calls) or reply.calls[index][0] != call["name"]:
@@ -82,7 +87,10 @@ def _calling_messages() -> Iterator[dict[str, Any]]:
 
 
 def _written(write: Write, messages: Iterator[dict[str, Any]]) -> Iterator[tuple[dict[str, Any], str, str]]:
-    """Yields each message that the template takes, with its prompt and its text. A row like the others is refused."""
+    """Yields each message that the template writes in full, with its prompt and its text.
+
+    The others need no check here, because a row like them is refused.
+    """
     for message in messages:
         with suppress(UnfitError):
             prompt, text = write(message)
