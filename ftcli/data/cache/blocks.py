@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ftcli.data.cache.image_files import as_stored, listing_of, readable_digest, written
-from ftcli.data.cache.prompt_keys import prompt_keys
+from ftcli.data.cache.overlap import prompt_keys
 from ftcli.data.cache.store import ARRAYS, FAULTS_KEPT, ROW, Block, Summary
 from ftcli.data.encode.merging import Merged, Merger
 from ftcli.data.example import Example, TokenSequence

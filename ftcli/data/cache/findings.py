@@ -1,17 +1,16 @@
 """What is worth knowing about the data before a run, as counts and warnings. The dry run and training give the same."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ftcli.data.cache.blocks import BAD_ROW, ON_PURPOSE
 from ftcli.data.cache.overlap import Mask
 from ftcli.data.cache.splits import CAP, Split
 from ftcli.data.dataset import visits
 from ftcli.data.encode.merging import EVEN_SHORTENED
+from ftcli.data.formats.detect import PAIR_TASKS
 from ftcli.data.formats.images import IMAGE_COLUMNS
 from ftcli.data.records import loose
 from ftcli.errors import listing
@@ -22,38 +21,24 @@ _BINS = 8
 _MANY = 0.05  # of the rows; a length limit that drops this share is worth changing
 
 
-@dataclass(frozen=True)
-class Pairs:
-    """Rows of a split, each with an earlier row that it is like."""
-
-    rows: NDArray[np.int64]
-    others: NDArray[np.int64]
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def shown(self, split: Split) -> str:
-        pairs = zip(self.rows[:2], self.others, strict=False)
-        return "; ".join(f"{split.place(row)} and {split.place(like)}" for row, like in pairs)
+def duplicates(split: Split) -> Mask:
+    """Returns the rows that have the same tokens as an earlier row."""
+    return split.repeats("digest", split.used)
 
 
-def _repeats(split: Split, name: str, among: Mask) -> Pairs:
-    rows = np.flatnonzero(among)
-    _, first, group = np.unique(split.column(name)[rows], return_index=True, return_inverse=True)
-    again = first[group] != np.arange(len(rows))
-    return Pairs(rows[again], rows[first[group[again]]])
+def conflicts(split: Split) -> Mask:
+    """Returns the rows with an earlier row's prompt and a new answer, or with its answers and another judgement."""
+    return split.repeats("subject", split.used & ~duplicates(split))
 
 
-def duplicates(split: Split) -> Pairs:
-    """Rows with the same tokens as an earlier one."""
-    return _repeats(split, "digest", split.used)
-
-
-def conflicts(split: Split) -> Pairs:
-    """Rows with an earlier one's prompt and a new answer, or with its answers and another judgement."""
-    distinct = split.used.copy()
-    distinct[duplicates(split).rows] = False
-    return _repeats(split, "subject", distinct)
+def _with_originals(split: Split, rows: Mask, name: str) -> str:
+    """Lists the places of the first two of these rows, each with the first row that has its value in a column."""
+    values = split.column(name)
+    pairs = []
+    for row in np.flatnonzero(rows)[:2]:
+        original = np.flatnonzero(split.used & ~duplicates(split) & (values == values[row]))[0]
+        pairs.append(f"{split.place(row)} and {split.place(original)}")
+    return "; ".join(pairs)
 
 
 def chosen_longer(split: Split) -> float:
@@ -86,13 +71,13 @@ def warnings(train: Split, evaluation: Split | None, task: Task) -> Iterator[str
             yield f"{origin.name} is read as {formats}, which leaves out the columns {listing(summary.unused)}{fix}"
     for split in splits:
         yield from losses(split)
-        for pairs, what in (
-            (duplicates(split), "repeat an earlier row"),
-            (conflicts(split), _CONFLICT[task in (Task.PAIRS, Task.SCORED_PAIRS, Task.LABELLED)]),
+        for rows, name, what in (
+            (duplicates(split), "digest", "repeat an earlier row"),
+            (conflicts(split), "subject", _CONFLICT[task in (*PAIR_TASKS, Task.LABELLED)]),
         ):
-            if len(pairs):
-                yield f"{len(pairs):,} {split.name} rows {what} ({pairs.shown(split)})"
-    if task in (Task.PAIRS, Task.SCORED_PAIRS) and len(train) >= 20 and (longer := chosen_longer(train)) >= 0.75:
+            if rows.any():
+                yield f"{rows.sum():,} {split.name} rows {what} ({_with_originals(split, rows, name)})"
+    if task in PAIR_TASKS and len(train) >= 20 and (longer := chosen_longer(train)) >= 0.75:
         yield f"The chosen answer is the longer in {longer:.0%} of the pairs, so the model may learn length alone"
     if evaluation is not None and (rows := evaluation.overlap(train)).any():
         count = f"{rows.sum():,} of {len(evaluation):,} eval rows"
@@ -160,7 +145,7 @@ def split_facts(split: Split, task: Task) -> dict[str, Any]:
     facts = _counts(split)
     if task == Task.LABELLED:
         facts |= {"good": good_rows(split), "bad": len(split) - good_rows(split)}
-    elif task in (Task.PAIRS, Task.SCORED_PAIRS):
+    elif task in PAIR_TASKS:
         facts["chosen_longer"] = chosen_longer(split)
     return facts | {
         "is_sample": split.is_sample,
@@ -171,8 +156,8 @@ def split_facts(split: Split, task: Task) -> dict[str, Any]:
         "strata": _distinct(split, "stratum"),
         "lost_tokens": int(split.column("lost").sum()),
         "length_for_99_percent": length_to_keep(split, 0.99),
-        "duplicates": len(duplicates(split)),
-        "conflicting": len(conflicts(split)),
+        "duplicates": int(duplicates(split).sum()),
+        "conflicting": int(conflicts(split).sum()),
         "sources": [_source(part) for part in split.by_source()],
     }
 

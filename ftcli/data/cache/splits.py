@@ -113,12 +113,13 @@ class Split(Examples):
         masks = np.split(rows, self._starts[1:-1])
         return Split(name, [Share(s.origin, s.rows[mask]) for s, mask in zip(self.shares, masks, strict=True)])
 
-    def without_duplicates(self) -> "Split":
-        """Of the rows that have the same tokens, the first stays."""
-        _, first = np.unique(self.column("digest")[self.used], return_index=True)
-        again = self.used.copy()
-        again[self._used_rows[first]] = False
-        return self.without(again, DUPLICATE)
+    def repeats(self, name: str, among: Mask) -> Mask:
+        """Returns the rows of `among` whose value in a column is that of an earlier row of `among`."""
+        rows = np.flatnonzero(among)
+        _, first = np.unique(self.column(name)[rows], return_index=True)
+        again = among.copy()
+        again[rows[first]] = False
+        return again
 
     def without(self, rows: Mask, reason: str) -> "Split":
         """Returns a copy in which these rows count as dropped."""
@@ -161,7 +162,9 @@ def build_splits(data: Data, tokeniser: Tokeniser) -> tuple[Split, Split | None]
         _require_rows(evaluation, tokeniser)
     if evaluation is not None and data.on_overlap == "drop":
         train = _without_evaluated(train, evaluation, tokeniser)
-    return train.without_duplicates() if data.deduplicate else train, evaluation
+    if data.deduplicate:
+        train = train.without(train.repeats("digest", train.used), DUPLICATE)
+    return train, evaluation
 
 
 def build_eval_split(data: Data, tokeniser: Tokeniser) -> Split:

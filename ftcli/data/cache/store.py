@@ -50,7 +50,7 @@ ROW = np.dtype(
         ("images", "<u4"),  # distinct ones
         ("image_tokens", "<u4"),
         ("image_note", "<u4"),  # bytes
-        ("keys", "<u4"),  # how many it has; see prompt_keys.py
+        ("keys", "<u4"),  # how many it has; see overlap.py
     ]
 )
 ARRAYS: dict[str, Any] = {"rows": ROW, "lengths": "<u4", "ids": "<i4", "weights": "<f4", "notes": "u1"}
@@ -149,8 +149,11 @@ class Store:
         *arrays, files, self.keys = (block.arrays[name] for name in ARRAYS)
         self.rows, self._lengths, self._ids, self._weights, self._notes, self._image_notes = arrays
         self.image_files = files.tobytes()
-        self._first_sequence = np.cumsum(self.rows["sequences"], dtype=np.int64) - self.rows["sequences"]
-        self._first_token = np.cumsum(self.rows["tokens"], dtype=np.int64) - self.rows["tokens"]
+        # Each of these columns counts a row's items in a flat array. This is where those items start.
+        self.starts = {
+            name: np.cumsum(self.rows[name], dtype=np.int64) - self.rows[name]
+            for name in ("sequences", "tokens", "note", "image_note", "keys")
+        }
 
     def without(self, rows: NDArray[np.int64], reason: str) -> "Store":
         """A copy in which these rows are dropped too."""
@@ -164,11 +167,6 @@ class Store:
         return store
 
     @cached_property
-    def key_ends(self) -> NDArray[np.int64]:
-        """For each row, the index in `keys` that follows its last key."""
-        return np.cumsum(self.rows["keys"], dtype=np.int64)
-
-    @cached_property
     def record_numbers(self) -> NDArray[np.int64]:
         """For each row, which of the source's records it is from, counting from 0."""
         return np.cumsum(self.rows["window"] == 0, dtype=np.int64) - 1
@@ -176,30 +174,21 @@ class Store:
     def place(self, row: int) -> str:
         return f"{self.names[self.rows['file'][row]]}:{self.rows['line'][row]}"
 
-    @cached_property
-    def _note_ends(self) -> NDArray[np.int64]:
-        return np.cumsum(self.rows["note"], dtype=np.int64)
-
-    def _record(self, row: int) -> PromptRecord | None:
-        end = self._note_ends[row]
-        note = self._notes[end - self.rows["note"][row] : end].tobytes()
-        return PromptRecord.from_json(note) if note else None
-
-    @cached_property
-    def _image_note_ends(self) -> NDArray[np.int64]:
-        return np.cumsum(self.rows["image_note"], dtype=np.int64)
+    def _items(self, array: NDArray[Any], counted_in: str, row: int) -> NDArray[Any]:
+        """Returns a row's part of a flat array. `counted_in` is the table's column that has its length."""
+        start = self.starts[counted_in][row]
+        return array[start : start + self.rows[counted_in][row]]
 
     def example(self, row: int) -> Example:
-        first = self._first_sequence[row]
-        start = int(self._first_token[row])
+        """Returns a row's Example. Unless it has images, its tokens are views of the store's arrays."""
+        start = int(self.starts["tokens"][row])
         sequences = []
         columns = {"rating": float(self.rows["rating"][row])}
-        for length in self._lengths[first : first + self.rows["sequences"][row]].tolist():
-            sequences.append(
-                TokenSequence(self._ids[start : start + length], self._weights[start : start + length], columns)
-            )
+        for length in self._items(self._lengths, "sequences", row).tolist():
+            tokens = slice(start, start + length)
+            sequences.append(TokenSequence(self._ids[tokens], self._weights[tokens], columns))
             start += length
         if self.rows["images"][row]:
-            end = self._image_note_ends[row]
-            sequences = restored(sequences, self._image_notes[end - self.rows["image_note"][row] : end].tobytes())
-        return Example(self.place(row), tuple(sequences), self._record(row))
+            sequences = restored(sequences, self._items(self._image_notes, "image_note", row).tobytes())
+        note = self._items(self._notes, "note", row).tobytes()
+        return Example(self.place(row), tuple(sequences), PromptRecord.from_json(note) if note else None)
