@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ftcli.data.cache.blocks import FILTERED, MOST_ITEMS, BlockMaker, Check, Item, Load, Skipped, SortedBy
+from ftcli.data.cache.blocks import FILTERED, MAX_ITEMS, BlockMaker, Check, Item, RecordBatch, Skipped, SortedBy
 from ftcli.data.cache.store import Block, Store
 from ftcli.data.cache.tokenising import Tokenised, Tokeniser, bad_rows
 from ftcli.data.encode.merging import TOO_LONG, Merged
@@ -102,9 +102,9 @@ class BufferReader:
         files = self.found.files
         reading = self._reading()
         rows, characters = SAMPLE
-        load = Load(times * rows, times * characters)
+        load = RecordBatch(times * rows, times * characters)
         # Where `where` keeps little, that must not be because the first few files have none.
-        most = max(times * rows, MOST_ITEMS // len(files)) if self.source.where else None
+        most = max(times * rows, MAX_ITEMS // len(files)) if self.source.where else None
         lanes = InterleavedFiles(files, shuffled(len(files), seed=0), reading, Position(), most)
         chooser = RowFilter(self.source)
         for file, record in takewhile(lambda _: not load.is_full, lanes):
@@ -126,7 +126,7 @@ class BufferReader:
             chooser.judged(record)
             if chooser.has_matched:
                 return []
-            if number == MOST_ITEMS:
+            if number == MAX_ITEMS:
                 return [f"where has a column or a not that none of the first {number:,} rows of {self.source.name} has"]
         chooser.require_matches()
         return []
@@ -140,13 +140,13 @@ class BufferReader:
             chooser = RowFilter(self.source)
             is_whole_pass = not start.opened
             lanes = InterleavedFiles(files, shuffled(len(files), seed, epoch), reading, start)
-            load = Load(*BUFFER)
+            load = RecordBatch(*BUFFER)
             for file, record in lanes:
                 load.add(_item(file, *chooser.judged(record)))
                 if load.is_full:
                     self._require_unchanged(load.items, versions)
                     yield self._buffer(epoch, start, load.items, reading)
-                    load = Load(*BUFFER)
+                    load = RecordBatch(*BUFFER)
                     start = lanes.position
             self._require_unchanged(load.items, versions)
             if is_whole_pass:

@@ -23,7 +23,7 @@ from ftcli.data.example import Example
 from ftcli.data.labels import labels_among
 from ftcli.data.stream_reader import Buffer, LikeTheSample, SamplingTokeniser, shuffled
 from ftcli.data.stream_state import Cursor, Seen, first_two
-from ftcli.data.workers import Ahead
+from ftcli.data.workers import Prefetcher
 from ftcli.errors import InputError, RunError, SharedError
 
 
@@ -64,7 +64,7 @@ class ShuffleBuffer:
         self._order: list[int] = []
         check = LikeTheSample(list(origin.store.summary.shapes), tokeniser.merger.options.overflow)
         buffers = tokeniser.buffers(origin.source, origin.found, check)
-        self.buffers = Ahead(partial(buffers.endless, seed, cursor.epoch, cursor.start))
+        self.buffers = Prefetcher(partial(buffers.endless, seed, cursor.epoch, cursor.start))
 
     def next_row(self) -> Example:
         epoch = self.cursor.epoch

@@ -51,7 +51,7 @@ def in_parallel(function: Callable[[Work], Result], tasks: Iterable[Work]) -> Ge
         pool.shutdown(cancel_futures=True)
 
 
-class Ahead(Generic[Result]):
+class Prefetcher(Generic[Result]):
     """Runs a generator in another process, which makes each item while the one before is in use."""
 
     def __init__(self, generate: Callable[[], Iterator[Result]]) -> None:

@@ -1,1 +1,1 @@
-"""The token cache, and the splits and the order in which its rows are trained."""
+"""Keeps each source's tokens in a cache on disk, and divides its rows into the training and evaluation splits."""

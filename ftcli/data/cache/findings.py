@@ -1,6 +1,7 @@
-"""What is worth knowing about the data before a run, as counts and warnings. The dry run and training give the same."""
+"""Reports on the data before a run, as counts and warnings. The dry run and training give the same report."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from ftcli.data.cache.blocks import BAD_ROW, ON_PURPOSE
 from ftcli.data.cache.overlap import Mask
 from ftcli.data.cache.splits import CAP, Split
+from ftcli.data.cache.tokenising import Tokenised
 from ftcli.data.dataset import visits
 from ftcli.data.encode.merging import EVEN_SHORTENED
 from ftcli.data.formats.detect import PAIR_TASKS
@@ -16,7 +18,6 @@ from ftcli.data.records import loose
 from ftcli.errors import listing
 from ftcli.recipe.data import Task
 
-_CONFLICT = ("give another answer to an earlier row's prompt", "judge an earlier row's answers differently")
 _BINS = 8
 _MANY = 0.05  # of the rows; a length limit that drops this share is worth changing
 
@@ -32,7 +33,7 @@ def conflicts(split: Split) -> Mask:
 
 
 def _with_originals(split: Split, rows: Mask, name: str) -> str:
-    """Lists the places of the first two of these rows, each with the first row that has its value in a column."""
+    """Lists the places of the first two rows, each with the earlier row that has its value in a column."""
     values = split.column(name)
     pairs = []
     for row in np.flatnonzero(rows)[:2]:
@@ -42,55 +43,76 @@ def _with_originals(split: Split, rows: Mask, name: str) -> str:
 
 
 def chosen_longer(split: Split) -> float:
-    """The share of pairs whose chosen answer is the longer."""
+    """Returns the fraction of the pairs whose chosen answer is longer than the rejected answer."""
     return float((split.column("lead")[split.used] > 0).mean())
 
 
 def good_rows(split: Split) -> int:
-    """How many rows are labelled good."""
+    """Returns how many of the used rows are labelled good."""
     return int(split.column("rating")[split.used].sum())
 
 
 def length_to_keep(split: Split, share: float) -> int | None:
-    """The least cap that leaves this share of the rows whole."""
+    """Returns the least length limit that leaves this fraction of the rows whole. None if no limit would cut any."""
     lengths = split.column("length")
-    return int(np.quantile(lengths[lengths > 0], share, method="inverted_cdf")) if lengths.any() else None
+    if not lengths.any():
+        return None
+    return int(np.quantile(lengths[lengths > 0], share, method="inverted_cdf"))
 
 
 def warnings(train: Split, evaluation: Split | None, task: Task) -> Iterator[str]:
-    """Every warning about the data, each as one line."""
+    """Yields every warning about the data, each as one line."""
     splits = [train] if evaluation is None else [train, evaluation]
-    for origin in {share.origin.key: share.origin for split in splits for share in split.shares}.values():
-        summary = origin.store.summary
-        yield from origin.found.warnings + summary.warnings
-        if origin.source.images and not origin.store.rows["images"].any():
-            yield f"No row of {origin.name} has an image in a column {origin.source.images}"
-        if summary.unused:
-            formats = listing(list(summary.shapes))
-            fix = ". To use images, set data.images" * any(loose(name) in IMAGE_COLUMNS for name in summary.unused)
-            yield f"{origin.name} is read as {formats}, which leaves out the columns {listing(summary.unused)}{fix}"
+    origins = {share.origin.key: share.origin for split in splits for share in split.shares}
+    for origin in origins.values():
+        yield from _source_warnings(origin)
     for split in splits:
         yield from losses(split)
-        for rows, name, what in (
-            (duplicates(split), "digest", "repeat an earlier row"),
-            (conflicts(split), "subject", _CONFLICT[task in (*PAIR_TASKS, Task.LABELLED)]),
-        ):
-            if rows.any():
-                yield f"{rows.sum():,} {split.name} rows {what} ({_with_originals(split, rows, name)})"
-    if task in PAIR_TASKS and len(train) >= 20 and (longer := chosen_longer(train)) >= 0.75:
-        yield f"The chosen answer is the longer in {longer:.0%} of the pairs, so the model may learn length alone"
-    if evaluation is not None and (rows := evaluation.overlap(train)).any():
-        count = f"{rows.sum():,} of {len(evaluation):,} eval rows"
-        yield f"{count} have a prompt that is also trained ({evaluation.places(rows)})"
+        yield from _repeat_warnings(split, task)
+    if task in PAIR_TASKS and len(train) >= 20:
+        longer = chosen_longer(train)
+        if longer >= 0.75:
+            yield f"The chosen answer is the longer in {longer:.0%} of the pairs, so the model may learn length alone"
+    if evaluation is not None:
+        rows = evaluation.overlap(train)
+        if rows.any():
+            count = f"{rows.sum():,} of {len(evaluation):,} eval rows"
+            yield f"{count} have a prompt that is also trained ({evaluation.places(rows)})"
+
+
+def _source_warnings(origin: Tokenised) -> Iterator[str]:
+    summary = origin.store.summary
+    yield from origin.found.warnings + summary.warnings
+    if origin.source.images and not origin.store.rows["images"].any():
+        yield f"No row of {origin.name} has an image in a column {origin.source.images}"
+    if summary.unused:
+        formats = listing(list(summary.shapes))
+        warning = f"{origin.name} is read as {formats}, which leaves out the columns {listing(summary.unused)}"
+        if any(loose(name) in IMAGE_COLUMNS for name in summary.unused):
+            warning += ". To use images, set data.images"
+        yield warning
+
+
+def _repeat_warnings(split: Split, task: Task) -> Iterator[str]:
+    if task in (*PAIR_TASKS, Task.LABELLED):
+        conflict = "judge an earlier row's answers differently"
+    else:
+        conflict = "give another answer to an earlier row's prompt"
+    for rows, name, what in (
+        (duplicates(split), "digest", "repeat an earlier row"),
+        (conflicts(split), "subject", conflict),
+    ):
+        if rows.any():
+            yield f"{rows.sum():,} {split.name} rows {what} ({_with_originals(split, rows, name)})"
 
 
 def losses(split: Split) -> Iterator[str]:
-    """A warning for each way in which rows were cut, dropped or only partly trained."""
+    """Yields a warning for each way in which a split's rows were cut, dropped or only partly trained."""
     return iter(losses_by_kind(split).values())
 
 
 def losses_by_kind(split: Split) -> dict[str, str]:
-    """The same, by the words that say what happened to them."""
+    """Returns the warnings of `losses`, each under the words that say what happened to its rows."""
     found = {}
     lost = {"truncated to the length limit": split.column("truncated")} | split.phrases("warning")
     lost |= {f"dropped: {why}": rows for why, rows in split.phrases("dropped").items() if why not in ON_PURPOSE}
@@ -98,22 +120,23 @@ def losses_by_kind(split: Split) -> dict[str, str]:
         if rows.any():
             detail = split.places(rows)
             if what.endswith(BAD_ROW):
-                detail = "; ".join(
-                    cause for share in split.shares for cause, _ in share.origin.store.summary.faults[:3]
-                )
+                summaries = (share.origin.store.summary for share in split.shares)
+                detail = "; ".join(cause for summary in summaries for cause, _ in summary.faults[:3])
             count = f"{split.records(rows):,} of {split.read:,} {split.name} rows"
             found[what] = f"{count} {what} ({detail}){_remedy(split, rows)}"
     return found
 
 
 def _remedy(split: Split, rows: Mask) -> str:
-    """What would keep these rows, if they are many and it is the length limit that drops them."""
+    """Returns advice on how to keep these rows, if they are many and it is the length limit that drops them."""
     lengths = split.column("length")
     if (rows & split.used).any() or not lengths[rows].all() or rows.sum() < _MANY * np.count_nonzero(lengths):
         return ""
-    is_shortened = rows[split.phrases("dropped").get(EVEN_SHORTENED, slice(0))].any()
-    shorten = "" if is_shortened else "set preprocessing.overflow to truncate_prompt, or "
-    return f". To keep them, {shorten}raise {CAP} to {int(lengths[rows].max()):,}"
+    raise_limit = f"raise {CAP} to {int(lengths[rows].max()):,}"
+    shortened = split.phrases("dropped").get(EVEN_SHORTENED)
+    if shortened is not None and rows[shortened].any():
+        return f". To keep them, {raise_limit}"
+    return f". To keep them, set preprocessing.overflow to truncate_prompt, or {raise_limit}"
 
 
 def _counts(split: Split) -> dict[str, Any]:
@@ -131,7 +154,7 @@ def _counts(split: Split) -> dict[str, Any]:
 
 
 def splits_facts(train: Split, evaluation: Split | None, task: Task) -> dict[str, Any]:
-    """The counts of both splits, and how many evaluation rows are also trained on."""
+    """Returns the JSON report of both splits, with how many evaluation rows are also trained on."""
     facts = {"train": split_facts(train, task)}
     if evaluation is not None:
         facts["eval"] = split_facts(evaluation, task) | {"also_trained": int(evaluation.overlap(train).sum())}
@@ -139,9 +162,9 @@ def splits_facts(train: Split, evaluation: Split | None, task: Task) -> dict[str
 
 
 def split_facts(split: Split, task: Task) -> dict[str, Any]:
-    """A split's rows, tokens and lengths."""
+    """Returns the JSON report of one split: its rows, tokens, lengths and sources."""
     lengths = split.column("longest")[split.used]
-    marks = np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist()
+    percentiles = np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist()
     facts = _counts(split)
     if task == Task.LABELLED:
         facts |= {"good": good_rows(split), "bad": len(split) - good_rows(split)}
@@ -149,7 +172,7 @@ def split_facts(split: Split, task: Task) -> dict[str, Any]:
         facts["chosen_longer"] = chosen_longer(split)
     return facts | {
         "is_sample": split.is_sample,
-        "lengths": dict(zip(("min", "median", "p95", "max"), marks, strict=True)),
+        "lengths": dict(zip(("min", "median", "p95", "max"), percentiles, strict=True)),
         "histogram": _histogram(lengths),
         "long_answer": long_answer(split),
         "groups": _distinct(split, "group"),
@@ -158,12 +181,12 @@ def split_facts(split: Split, task: Task) -> dict[str, Any]:
         "length_for_99_percent": length_to_keep(split, 0.99),
         "duplicates": int(duplicates(split).sum()),
         "conflicting": int(conflicts(split).sum()),
-        "sources": [_source(part) for part in split.by_source()],
+        "sources": list(map(_source, split.by_source())),
     }
 
 
 def long_answer(split: Split) -> int:
-    """The trained tokens that 95% of the rows are within."""
+    """Returns the 95th percentile of the number of trained tokens in a row."""
     return int(np.percentile(split.column("trained")[split.used], 95, method="higher"))
 
 
@@ -172,9 +195,10 @@ def _distinct(split: Split, name: str) -> int:
     return len(np.unique(hashes[hashes > 0]))
 
 
-def _source(part: Split) -> dict[str, Any]:
-    origin = part.shares[0].origin
-    weight = origin.source.weight if part.name == "train" else 1
+def _source(split: Split) -> dict[str, Any]:
+    """Returns the JSON report of a split that has only one source."""
+    origin = split.shares[0].origin
+    weight = origin.source.weight if split.name == "train" else 1
     return {
         "key": origin.key,
         "name": origin.name,
@@ -183,13 +207,15 @@ def _source(part: Split) -> dict[str, Any]:
         "shapes": origin.store.summary.shapes,
         "mapped": origin.store.summary.mapped,
         "weight": weight,
-        "per_epoch": visits(len(part), weight),
+        "per_epoch": visits(len(split), weight),
         "cached": origin.cached,
-    } | _counts(part)
+    } | _counts(split)
 
 
 def _histogram(lengths: Any) -> list[dict[str, int]]:
-    """Lengths have a long tail, so each bin is a constant factor wider than the last."""
+    """Counts the lengths in bins. They have a long tail, so each bin is a constant factor wider than the last."""
     edges = np.unique(np.geomspace(lengths.min(), lengths.max() + 1, _BINS + 1).round().astype(int)).tolist()
     counts = np.histogram(lengths, edges)[0].tolist()
-    return [{"from": a, "to": b - 1, "rows": n} for a, b, n in zip(edges, edges[1:], counts, strict=False)]
+    return [
+        {"from": low, "to": high - 1, "rows": rows} for (low, high), rows in zip(pairwise(edges), counts, strict=True)
+    ]

@@ -1,6 +1,6 @@
-"""What a store keeps of its images: where they are and their digests, and never their pixels.
+"""Records a store's images by their paths and digests, and never their pixels.
 
-The files lie outside the data's own, so they are read again whenever the store is opened. If one has changed, or one
+The files lie outside the data's own, so they are read again whenever the store is opened. If sequence has changed, or sequence
 that was missing is there now, the store is built again.
 """
 
@@ -19,36 +19,41 @@ _UNREADABLE = ""
 
 
 def as_stored(example: Example) -> tuple[Example, list[ImageFile]]:
-    """The Example with its images numbered -1, -2 and so on, and those images."""
+    """Returns a copy of the Example with its images numbered -1, -2 and so on, and the files of those images."""
     ids = example.image_ids
     numbers = {image: -number for number, image in enumerate(ids, 1)}
     return Example(example.source, tuple(_renumbered(example.sequences, numbers))), list(map(image_with, ids))
 
 
-def written(images: Sequence[ImageFile]) -> bytes:
-    """Nothing for none."""
-    return json.dumps([(str(one.path), one.name, one.digest) for one in images]).encode() if images else b""
+def serialize_images(images: Sequence[ImageFile]) -> bytes:
+    """Returns each image's path, name and digest as JSON, for the token cache. No images give empty bytes."""
+    if not images:
+        return b""
+    return json.dumps([(str(image.path), image.name, image.digest) for image in images]).encode()
 
 
 def restored(sequences: Sequence[TokenSequence], images: bytes) -> list[TokenSequence]:
-    """From what `as_stored` and `written` gave."""
+    """Returns stored sequences with their images' real ids again. `images` is what `serialize_images` gave."""
     files = [ImageFile(Path(path), name, known_digest=digest) for path, name, digest in json.loads(images)]
     return _renumbered(sequences, {-number: id_of(image) for number, image in enumerate(files, 1)})
 
 
 def _renumbered(sequences: Sequence[TokenSequence], new: dict[int, int]) -> list[TokenSequence]:
-    return [TokenSequence(renumbered(one.ids, new), one.weights, one.columns) for one in sequences]
+    return [TokenSequence(renumbered(sequence.ids, new), sequence.weights, sequence.columns) for sequence in sequences]
 
 
 def listing_of(images: Iterable[ImageFile]) -> bytes:
-    """A line for each file that some records name, those of bad rows too. One that was not fetched has its URL."""
+    """Returns a line of JSON for each image, with its path and its digest, for `are_unchanged` to check.
+
+    An image that could not be fetched has its URL instead, so that it is tried again.
+    """
     digests = {image: readable_digest(image) for image in images}
     lines = ((str(image.path), digest, "" if digest else image.url) for image, digest in digests.items())
     return "".join(json.dumps(line) + "\n" for line in lines).encode()
 
 
 def readable_digest(image: ImageFile) -> str:
-    """Its digest, or what stands for one that cannot be had."""
+    """Returns an image's digest, or an empty text if its file cannot be read."""
     if not (image.url or os.path.isfile(image.path)):
         return _UNREADABLE
     try:
@@ -57,17 +62,17 @@ def readable_digest(image: ImageFile) -> str:
         return _UNREADABLE
 
 
-def _read(listing: bytes) -> dict[ImageFile, str]:
+def _parse_listing(listing: bytes) -> dict[ImageFile, str]:
     return {ImageFile(Path(path), path, url): digest for path, digest, url in map(json.loads, listing.splitlines())}
 
 
 def are_unchanged(listing: bytes) -> bool:
-    """Whether every listed file is as it was."""
-    before = _read(listing)
+    """Returns whether every file in what `listing_of` gave still has the same contents."""
+    before = _parse_listing(listing)
     with ThreadPoolExecutor() as pool:
         return list(pool.map(readable_digest, before)) == list(before.values())
 
 
 def contents_digest(listing: bytes) -> str:
-    """Of the listed files, wherever they are."""
-    return hashlib.sha256("\n".join(_read(listing).values()).encode()).hexdigest()
+    """Returns one digest of the contents of the files in a listing, which does not depend on their paths."""
+    return hashlib.sha256("\n".join(_parse_listing(listing).values()).encode()).hexdigest()

@@ -48,8 +48,10 @@ def prompt_keys(row: Row, windows: int) -> list[list[int]]:
             hasher.add_turns([message for side in row.sides for message in side.messages[row.shared :]])
         else:
             hasher.add_texts([], [row.answer or "", json.dumps(row.columns, sort_keys=True, default=str)])
-    # A row whose prompt is all a template's fixed words is known by the rest.
-    return [[*(keys or hasher.keys[1:] * KEYS_OF_A_PROMPT), hasher.keys[1]]]
+    _, whole_row = hasher.keys
+    if not keys:  # its prompt is all a template's fixed words, so it is known by the rest
+        keys = [whole_row] * KEYS_OF_A_PROMPT
+    return [[*keys, whole_row]]
 
 
 class _Hasher:
@@ -62,6 +64,7 @@ class _Hasher:
 
     @property
     def keys(self) -> list[int]:
+        """Returns the hash of all the text so far, and the hash of only what the record has given."""
         return [int.from_bytes(self._rendered.digest()), int.from_bytes(self._given.digest())]
 
     def add_turns(self, messages: Sequence[Message]) -> list[int]:
@@ -90,13 +93,14 @@ def _plain(texts: Iterable[str]) -> bytes:
     for text in texts:
         if not text.isascii():
             text = unicodedata.normalize("NFKC", text).translate(_INVISIBLE)
-        if words := " ".join(text.casefold().split()):
+        words = " ".join(text.casefold().split())
+        if words:
             pieces.append(f"{words.rstrip(_FINAL_STOPS) or words}\0")
     return "".join(pieces).encode(errors="replace")
 
 
 class Keys(NamedTuple):
-    """The keys of some rows; see `prompt_keys`."""
+    """Holds the keys of some rows as flat arrays; see `prompt_keys`."""
 
     values: NDArray[np.uint64]
     rows: NDArray[np.int64]  # the row that each belongs to
@@ -133,6 +137,7 @@ class Keys(NamedTuple):
         return self.rows[is_shared]
 
     def _common_prompts(self) -> set[np.uint64]:
+        """Returns the keys of a last prompt that over half of the rows have."""
         common = set()
         for place in range(1, KEYS_OF_A_PROMPT + 1):
             values, counts = np.unique(self.values[self.from_end == place], return_counts=True)
@@ -150,7 +155,9 @@ def without_eval_files(found: dict[str, Found], sources: dict[str, Source]) -> d
         if key.startswith("data.eval") and not (source.where or source.first or source.sheet or source.field):
             reserved |= {(file.path.resolve(), file.rows) for file in found[key].files}
     changed = {}
-    for key in (key for key in found if key.startswith("data.train")):
+    for key in found:
+        if not key.startswith("data.train"):
+            continue
         files = found[key].files
         taken = [file for file in files if (file.path.resolve(), file.rows) in reserved]
         if 0 < len(taken) < len(files):

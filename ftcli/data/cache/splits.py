@@ -1,4 +1,4 @@
-"""Sources to the training and evaluation Examples, with every row accounted for."""
+"""Builds the training and evaluation splits from the sources, with every row accounted for."""
 
 import hashlib
 from collections.abc import Iterable
@@ -32,7 +32,11 @@ class Share:
 
 
 class Split(Examples):
-    """A sequence of the Examples that are used. Its table also has the dropped records: read = used + dropped."""
+    """A sequence of the Examples that are used for training, or for evaluation.
+
+    It also has a table, with a row for each Example and for each dropped record, so that read = used + dropped. An
+    `index` counts only the used Examples. A `row` and a mask are of the whole table.
+    """
 
     def __init__(self, name: str, shares: list[Share]) -> None:
         self.name = name
@@ -42,41 +46,44 @@ class Split(Examples):
         self._used_rows = np.flatnonzero(self.used)
 
     def column(self, name: str) -> NDArray[Any]:
+        """Returns a column of the table; see ROW in store.py."""
         return np.concatenate([share.origin.store.rows[name][share.rows] for share in self.shares])
 
     def phrases(self, name: str) -> dict[str, Mask]:
-        """The rows that have each reason for a drop, or each warning."""
-        stores = [share.origin.store for share in self.shares]
-        every = list(dict.fromkeys(phrase for store in stores for phrase in store.summary.phrases))
-        numbers = np.concatenate(
-            [
-                np.array([every.index(phrase) for phrase in store.summary.phrases])[store.rows[name][share.rows]]
-                for store, share in zip(stores, self.shares, strict=True)
-            ]
-        )
+        """Returns the mask of the rows with each reason for a drop, if `name` is "dropped", or with each "warning"."""
+        # Each store numbers the phrases in its own way.
+        every = list(dict.fromkeys(phrase for share in self.shares for phrase in share.origin.store.summary.phrases))
+        by_share = []
+        for share in self.shares:
+            store = share.origin.store
+            renumbered = np.array([every.index(phrase) for phrase in store.summary.phrases])
+            by_share.append(renumbered[store.rows[name][share.rows]])
+        numbers = np.concatenate(by_share)
         return {every[number]: numbers == number for number in np.unique(numbers) if every[number]}
 
     @cached_property
     def begins(self) -> Mask:
-        """The rows that begin a record; the others are a document's later windows."""
+        """Returns the mask of the rows that begin a record. The others are a document's later windows."""
         lines = self.column("line")
         files = self.column("file")
         begins: Mask = self.column("window") == 0
+        # A split may lack a document's first window.
         begins[1:] |= (lines[1:] != lines[:-1]) | (files[1:] != files[:-1])
         begins[self._starts[self._starts < len(begins)]] = True
         return begins
 
     def records(self, rows: Any) -> int:
-        """How many records are among `rows`, a mask."""
+        """Counts the records in a mask of rows. A document counts once, however many windows it has."""
         return int(np.count_nonzero(rows & self.begins))
 
     @property
     def read(self) -> int:
+        """Returns the number of records that were read, whether they are used or dropped."""
         return self.records(True)
 
     @property
     def is_sample(self) -> bool:
-        """Whether these are only the first rows of a stream."""
+        """Returns whether these are only the first rows of a stream."""
         return any(share.origin.source.streaming for share in self.shares)
 
     @property
@@ -84,15 +91,18 @@ class Split(Examples):
         return bool(self.column("images").any())
 
     def place(self, row: int) -> str:
+        """Returns a row's file and line, such as `tickets.csv:2`."""
         share, index = self._locate(row)
         return share.origin.store.place(index)
 
-    def places(self, rows: Mask, most: int = 3) -> str:
+    def places(self, rows: Mask, limit: int = 3) -> str:
+        """Lists the files and lines of the first few records in a mask of rows, for a message."""
         found = np.flatnonzero(rows & self.begins)
-        rest = f" and {len(found) - most:,} more" if len(found) > most else ""
-        return listing([self.place(row) for row in found[:most]]) + rest
+        rest = f" and {len(found) - limit:,} more" if len(found) > limit else ""
+        return listing([self.place(row) for row in found[:limit]]) + rest
 
     def example(self, row: int) -> Example:
+        """Returns the Example in a row of the table."""
         share, index = self._locate(row)
         return share.origin.store.example(index)
 
@@ -107,11 +117,13 @@ class Split(Examples):
         return self.example(self._used_rows[index])
 
     def by_source(self) -> list["Split"]:
+        """Returns a split for each source, with that source's rows."""
         return [self] if len(self.shares) == 1 else [Split(self.name, [share]) for share in self.shares]
 
     def only(self, name: str, rows: Mask) -> "Split":
-        masks = np.split(rows, self._starts[1:-1])
-        return Split(name, [Share(s.origin, s.rows[mask]) for s, mask in zip(self.shares, masks, strict=True)])
+        """Returns a new split called `name`, which has only the rows in a mask."""
+        masks = zip(self.shares, np.split(rows, self._starts[1:-1]), strict=True)
+        return Split(name, [Share(share.origin, share.rows[mask]) for share, mask in masks])
 
     def repeats(self, name: str, among: Mask) -> Mask:
         """Returns the rows of `among` whose value in a column is that of an earlier row of `among`."""
@@ -146,6 +158,7 @@ class Split(Examples):
         return Keys(*map(np.concatenate, zip(*parts, strict=True)))
 
     def digest(self) -> bytes:
+        """Returns a digest of the used Examples' contents, in their order."""
         return hashlib.sha256(self.column("digest")[self.used].tobytes()).digest()
 
 
@@ -184,16 +197,15 @@ def _tokenise_sources(data: Data, listed: Iterable[tuple[str, Source]], tokenise
     if data.on_overlap == "drop":
         found = without_eval_files(found, sources)
     shares: dict[str, list[Share]] = {}
-    sorted_by: SortedBy = (
-        (data.eval.group_by, data.eval.stratify_by) if isinstance(data.eval, HeldOut) else (None, None)
-    )
+    sorted_by: SortedBy = (None, None)
+    if isinstance(data.eval, HeldOut):
+        sorted_by = (data.eval.group_by, data.eval.stratify_by)
     for key, source in sources.items():
         origin = tokeniser.tokenise(key, source, found[key], sorted_by)
         shares.setdefault(key.split(".")[1], []).append(Share(origin, np.arange(len(origin.store.rows))))
     splits = {name: Split(name, shares[name]) for name in shares}
     for split in splits.values():
-        for part in split.by_source():
-            _require_rows(part, tokeniser, f" of {part.shares[0].origin.name}" if part is not split else "")
+        _require_rows_of_each_source(split, tokeniser)
     return splits
 
 
@@ -228,11 +240,19 @@ def _sample_beyond(share: Share, evaluation: Split, tokeniser: Tokeniser) -> Sha
 
 def _require_columns(split: Split, held_out: HeldOut) -> None:
     for key, hashes in (("group_by", "group"), ("stratify_by", "stratum")):
-        if (name := getattr(held_out, key)) and not split.column(hashes).any():
+        name = getattr(held_out, key)
+        if name and not split.column(hashes).any():
             raise InputError(f"data.eval.{key}: no row has a value in a column {name}.\n  Correct the name.")
 
 
+def _require_rows_of_each_source(split: Split, tokeniser: Tokeniser) -> None:
+    for of_source in split.by_source():
+        of = f" of {of_source.shares[0].origin.name}" if len(split.shares) > 1 else ""
+        _require_rows(of_source, tokeniser, of)
+
+
 def _require_rows(split: Split, tokeniser: Tokeniser, of: str = "") -> None:
+    """Raises if a split has no used rows, or has a row that is too long where the recipe makes that an error."""
     dropped = split.phrases("dropped")
     merger = tokeniser.merger
     if merger.options.overflow == Overflow.ERROR and TOO_LONG in dropped:
@@ -245,7 +265,8 @@ def _require_rows(split: Split, tokeniser: Tokeniser, of: str = "") -> None:
         return
     reasons = "; ".join(f"{split.records(rows):,} {reason}" for reason, rows in dropped.items())
     fix = "Check the columns that the recipe names."
-    if faults := [fault for share in split.shares for fault in share.origin.store.summary.faults]:
+    faults = [fault for share in split.shares for fault in share.origin.store.summary.faults]
+    if faults:
         fix = ". ".join(faults[0])
     elif dropped.keys() - {"no answer", "no prompt", "no text", IDENTICAL, BAD_ROW, *ON_PURPOSE}:
         fix = f"Raise {CAP} (now {merger.cap}), or change preprocessing.overflow."

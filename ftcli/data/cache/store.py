@@ -1,4 +1,4 @@
-"""A source's tokens on disk: flat arrays that are mapped into memory, and a table with all that reports need.
+"""Stores a source's tokens on disk, as flat arrays that are mapped into memory and a table for the reports.
 
 The table has a row for each Example and for each dropped record, so nothing but training reads the tokens.
 """
@@ -53,17 +53,24 @@ ROW = np.dtype(
         ("keys", "<u4"),  # how many it has; see overlap.py
     ]
 )
-ARRAYS: dict[str, Any] = {"rows": ROW, "lengths": "<u4", "ids": "<i4", "weights": "<f4", "notes": "u1"}
-ARRAYS |= {"image_notes": "u1", "image_files": "u1"}  # see image_files.py
-ARRAYS |= {"keys": "<u8"}
+ARRAYS: dict[str, Any] = {  # a store has a file for each
+    "rows": ROW,
+    "lengths": "<u4",  # of each sequence
+    "ids": "<i4",
+    "weights": "<f4",
+    "notes": "u1",  # the JSON of each prompt's record
+    "image_notes": "u1",  # each row's images; see image_files.py
+    "image_files": "u1",  # the images of all rows, for checking that they are unchanged
+    "keys": "<u8",
+}
 FAULTS_KEPT = 5
 
 
 @dataclass
 class Summary:
-    """What a store knows of its source as a whole: the data formats, unused columns and bad rows."""
+    """Holds what a store knows of its source as a whole: the data formats, unused columns and bad rows."""
 
-    phrases: list[str] = field(default_factory=lambda: [""])
+    phrases: list[str] = field(default_factory=lambda: [""])  # reasons for drops, and warnings
     shapes: dict[str, int] = field(default_factory=dict)  # the rows in each data format
     unused: list[str] = field(default_factory=list)  # columns
     faults: list[tuple[str, str]] = field(default_factory=list)  # the first few bad rows: cause and fix
@@ -74,6 +81,7 @@ class Summary:
     mapped: dict[str, int] = field(default_factory=dict)  # the rows that have each column of data.map
 
     def index(self, phrase: str) -> int:
+        """Returns a phrase's number in `phrases`, and first adds it if it is new."""
         if phrase not in self.phrases:
             self.phrases.append(phrase)
         return self.phrases.index(phrase)
@@ -81,7 +89,7 @@ class Summary:
 
 @dataclass
 class Block:
-    """The result for some consecutive records."""
+    """The arrays and the summary of some consecutive records."""
 
     arrays: dict[str, NDArray[Any]]
     summary: Summary
@@ -95,15 +103,18 @@ class Writer:
     summary: Summary = field(default_factory=Summary)
 
     def add(self, block: Block) -> None:
+        """Appends a block's arrays to the files, and merges its summary into that of the whole."""
         whole = self.summary
         part = block.summary
         rows = block.arrays["rows"]
         renumbered = np.array([whole.index(phrase) for phrase in part.phrases])
-        rows["dropped"], rows["warning"] = renumbered[rows["dropped"]], renumbered[rows["warning"]]
+        rows["dropped"] = renumbered[rows["dropped"]]
+        rows["warning"] = renumbered[rows["warning"]]
         whole.shapes = dict(Counter(whole.shapes) + Counter(part.shapes))
         whole.unused = list(dict.fromkeys(whole.unused + part.unused))[:50]
         whole.warnings = list(dict.fromkeys(whole.warnings + part.warnings))
-        whole.faults, whole.bad = (whole.faults + part.faults)[:FAULTS_KEPT], whole.bad + part.bad
+        whole.faults = (whole.faults + part.faults)[:FAULTS_KEPT]
+        whole.bad += part.bad
         whole.systems = list(dict.fromkeys(whole.systems + part.systems))[:2]
         whole.answers = list(dict.fromkeys(whole.answers + part.answers))[: MOST_LABELS + 1]
         whole.mapped = dict(Counter(whole.mapped) + Counter(part.mapped))
@@ -130,25 +141,31 @@ def open_store(folder: Path, names: list[str]) -> "Store":
     if manifest.files.keys() != {*ARRAYS, "summary.json"} or manifest.fault():
         raise ValueError(f"{folder} is damaged")
     summary = Summary(**json.loads((folder / "summary.json").read_bytes()))
-    arrays = {
-        name: np.asarray(np.memmap(folder / name, kind, mode="r"))
-        if (folder / name).stat().st_size
-        else np.empty(0, kind)
-        for name, kind in ARRAYS.items()
-    }
+    arrays = {name: _mapped(folder / name, dtype) for name, dtype in ARRAYS.items()}
     return Store(Block(arrays, summary), names)
 
 
+def _mapped(path: Path, dtype: Any) -> NDArray[Any]:
+    if not path.stat().st_size:  # an empty file cannot be mapped
+        return np.empty(0, dtype)
+    return np.asarray(np.memmap(path, dtype, mode="r"))
+
+
 class Store:
-    """Tokenised rows: all of a source's, or one buffer of a stream."""
+    """Holds tokenised rows: all of a source's, or one buffer of a stream."""
 
     def __init__(self, block: Block, names: list[str]) -> None:
-        """`names` are those of the source's files."""
+        """Wraps a block. `names` are those of the source's files."""
         self.names = names
         self.summary = block.summary
-        *arrays, files, self.keys = (block.arrays[name] for name in ARRAYS)
-        self.rows, self._lengths, self._ids, self._weights, self._notes, self._image_notes = arrays
-        self.image_files = files.tobytes()
+        self.rows = block.arrays["rows"]
+        self.keys = block.arrays["keys"]
+        self.image_files = block.arrays["image_files"].tobytes()
+        self._lengths = block.arrays["lengths"]
+        self._ids = block.arrays["ids"]
+        self._weights = block.arrays["weights"]
+        self._notes = block.arrays["notes"]
+        self._image_notes = block.arrays["image_notes"]
         # Each of these columns counts a row's items in a flat array. This is where those items start.
         self.starts = {
             name: np.cumsum(self.rows[name], dtype=np.int64) - self.rows[name]
@@ -156,7 +173,7 @@ class Store:
         }
 
     def without(self, rows: NDArray[np.int64], reason: str) -> "Store":
-        """A copy in which these rows are dropped too."""
+        """Returns a copy in which these rows count as dropped for `reason`. The files are not changed."""
         store = copy.copy(self)
         store.summary = replace(self.summary, phrases=list(self.summary.phrases))
         store.rows = self.rows.copy()
@@ -168,10 +185,11 @@ class Store:
 
     @cached_property
     def record_numbers(self) -> NDArray[np.int64]:
-        """For each row, which of the source's records it is from, counting from 0."""
+        """Returns, for each row, the number of the source's record that it is from, counting from 0."""
         return np.cumsum(self.rows["window"] == 0, dtype=np.int64) - 1
 
     def place(self, row: int) -> str:
+        """Returns a row's file and line, such as `tickets.csv:2`."""
         return f"{self.names[self.rows['file'][row]]}:{self.rows['line'][row]}"
 
     def _items(self, array: NDArray[Any], counted_in: str, row: int) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""A source to its store: from the cache, or built there on every core."""
+"""Gives a source its store of tokens: from the cache, or built there on every core."""
 
 import hashlib
 import heapq
@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache as once
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +19,7 @@ from ftcli.data.cache.blocks import (
     OVER_LIMIT,
     BlockMaker,
     Item,
-    Load,
+    RecordBatch,
     Skipped,
     SortedBy,
     prompt_hash,
@@ -73,16 +75,22 @@ class Tokeniser:
     observer: Observer
 
     def __post_init__(self) -> None:
+        """Gathers all that decides a row's tokens, apart from its source, for the cache's key."""
         merger = self.merger
         renderer = self.merger.renderer
         options = merger.options.model_dump(mode="json", exclude={"chat_template"})
         # The sample shows what else a template reads, such as today's date.
         rendering = renderer.templates, renderer.sample, renderer.stop_ids, list(renderer.leading_ids)
+        # The merger's numbers: the length limit, the vocabulary's size, and any that a subclass adds.
         limits = [value for value in vars(merger).values() if isinstance(value, int | None)]
         processor = merger.images and merger.images.settings
         self._settings = _code_version(), merger.tokens.digest(), options, rendering, limits, merger.tools, processor
 
     def tokenise(self, key: str, source: Source, found: Found, sorted_by: SortedBy = (None, None)) -> Tokenised:
+        """Returns the source with its store. Raises if it has bad rows, unless those are to be skipped.
+
+        `key` is the source's key in the recipe, and `sorted_by` has the columns to group and stratify held-out rows by.
+        """
         digests = [file.digest() for file in found.files]
         names = [file.name for file in found.files]
         options = source.model_dump(mode="json", exclude={"path", "weight", "config", "split", "revision"})
@@ -90,13 +98,14 @@ class Tokeniser:
         options["limit"] = source.limit, by_prompt
         identity = self._settings, self.task, options, sorted_by, digests, names, [file.format for file in found.files]
         # Images' paths start from the data's own. This also keeps the cache's copies of them from being evicted.
-        homes = [images_folder(file.path).name for file in found.files] if self.merger.images else []
-        folder = cache.entry("tokens", (identity, homes))
+        image_folders = [images_folder(file.path).name for file in found.files] if self.merger.images else []
+        folder = cache.entry("tokens", (identity, image_folders))
         store = _opened(folder, names)
         cached = True
         if store is None:
             with cache.locked(folder, lambda: self.observer.note(f"Waiting for another process to tokenise {key}")):
-                if (store := _opened(folder, names)) is None:
+                store = _opened(folder, names)  # that process may have built it
+                if store is None:
                     with cache.building(folder) as partial:
                         self._build(partial, source, found, sorted_by, by_prompt)
                         if digests != [file.digest() for file in found.files]:
@@ -106,7 +115,8 @@ class Tokeniser:
         store = _without_stray_markers(store)
         if store.summary.bad and not self.skip_bad_rows:
             raise bad_rows(store.summary, whole=True)
-        digests += [contents_digest(store.image_files)] if store.image_files else []
+        if store.image_files:
+            digests.append(contents_digest(store.image_files))
         return Tokenised(key, source, found, joined_digest(digests), store, cached)
 
     def enlarged(self, origin: Tokenised, times: int) -> Tokenised:
@@ -114,11 +124,12 @@ class Tokeniser:
         return origin
 
     def _build(self, folder: Path, source: Source, found: Found, sorted_by: SortedBy, by_prompt: bool) -> None:
+        """Reads and tokenises a source, and writes its store in `folder`."""
         parser = RecordParser(source, self.task)
         reading = Reading(source, parser.wanted)
         done = 0
         sample = None
-        if source.limit:
+        if source.limit:  # a first pass over the source chooses the records
             kept = ((index, record) for index, (_, record, is_kept) in enumerate(_records(found, reading)) if is_kept)
             sample = _sample(kept, source.limit, parser, by_prompt)
         tasks = _tasks(found, reading, sample, IMAGE_BLOCK_ROWS if self.merger.images else BLOCK_ROWS)
@@ -137,20 +148,20 @@ class Tokeniser:
 
 
 def _without_stray_markers(store: Store) -> Store:
-    """Among rows that have images, one with a marker and no column for its image is a bad row."""
+    """Makes a bad row of each that has an `<image>` marker and no image, if other rows have images."""
     if NO_IMAGE not in store.summary.phrases or not store.rows["images"].any():
         return store
     rows = np.flatnonzero(store.rows["warning"] == store.summary.index(NO_IMAGE))
     store = store.without(rows, BAD_ROW)
-    faults = [
-        (f"{store.place(row)}: has an <image> marker, and no images column", "Add it.") for row in rows[:FAULTS_KEPT]
-    ]
+    places = map(store.place, rows[:FAULTS_KEPT])
+    faults = [(f"{place}: has an <image> marker, and no images column", "Add it.") for place in places]
     store.summary.faults = (store.summary.faults + faults)[:FAULTS_KEPT]
     store.summary.bad += len(rows)
     return store
 
 
 def _opened(folder: Path, names: list[str]) -> Store | None:
+    """Returns the store in a folder, or None if it is missing or damaged, or one of its images has changed."""
     try:
         store = open_store(folder, names)
     except (OSError, ValueError, InputError):
@@ -162,32 +173,42 @@ def _records(found: Found, reading: Reading) -> Iterator[tuple[int, Record, bool
     return selected(reading.source, read_all(found, reading))
 
 
-def _tasks(found: Found, reading: Reading, sample: set[int] | None, most_rows: int) -> Iterator[list[Item]]:
-    limits = most_rows, BLOCK_CHARACTERS, 100 * BLOCK_ROWS
-    task = Load(*limits)
+def _tasks(found: Found, reading: Reading, sample: set[int] | None, max_rows: int) -> Iterator[list[Item]]:
+    """Yields a source's records, a block's worth at a time. Those that `where` or `sample` leave out are Skipped."""
+
+    def new_batch() -> RecordBatch:
+        return RecordBatch(rows_left=max_rows, characters_left=BLOCK_CHARACTERS, max_items=100 * BLOCK_ROWS)
+
+    batch = new_batch()
     for index, (file, record, is_kept) in enumerate(_records(found, reading)):
-        wanted = is_kept and (sample is None or index in sample)
-        task.add((file, record if wanted else Skipped(record.line, OVER_LIMIT if is_kept else FILTERED)))
-        if task.is_full:
-            yield task.items
-            task = Load(*limits)
-    if task.items:
-        yield task.items
+        if not is_kept:
+            batch.add((file, Skipped(record.line, FILTERED)))
+        elif sample is not None and index not in sample:
+            batch.add((file, Skipped(record.line, OVER_LIMIT)))
+        else:
+            batch.add((file, record))
+        if batch.is_full:
+            yield batch.items
+            batch = new_batch()
+    if batch.items:
+        yield batch.items
 
 
 def bad_rows(summary: Summary, whole: bool) -> InputError:
-    """The error that lists the first few. `whole` says that all of the source was read."""
+    """Returns the error that lists a source's first few bad rows. `whole` says that all of the source was read."""
     lines = []
-    for index, (cause, fix) in enumerate(summary.faults):
-        repeated = any(fix == later for _, later in summary.faults[index + 1 : index + 2])
-        lines += [cause] if repeated else [cause, f"  {fix}"]
-    count = f"{'' if whole else 'At least '}{summary.bad:,} {'row is' if summary.bad == 1 else 'rows are'} bad"
+    for fix, faults in groupby(summary.faults, key=itemgetter(1)):  # rows in a run with one fix share its line
+        lines += [cause for cause, _ in faults]
+        lines.append(f"  {fix}")
+    count = "1 row is bad" if summary.bad == 1 else f"{summary.bad:,} rows are bad"
+    if not whole:
+        count = f"At least {count}"
     return InputError("\n".join([*lines, f"{count}. To drop and count bad rows, set data.on_error to skip."]))
 
 
 @once
 def _code_version() -> list[str | None]:
-    """The source that makes tokens, and the versions of the libraries that it calls."""
+    """Returns a digest of the code that makes tokens, and the versions of the libraries that it calls."""
     package = Path(__file__).parents[2]
     files = sorted(path for folder in ("data", "recipe") for path in (package / folder).rglob("*.py"))
     code = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
