@@ -89,7 +89,9 @@ def _image_as_png(image: Any) -> bytes | Path:
         return saved(as_shown(image), "PNG")
     except Exception:  # Pillow reads a file only now, and a damaged file can make it raise anything
         filename = getattr(image, "filename", "")
-        return Path(os.fsdecode(filename)).absolute() if filename else b"unreadable"
+        if filename:
+            return Path(os.fsdecode(filename)).absolute()
+        return b"unreadable"
 
 
 def plain(value: Any) -> Any:

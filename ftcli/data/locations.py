@@ -18,7 +18,9 @@ class FetchFailure(NamedTuple):
     @property
     def clause(self) -> str:
         """Returns the cause as a clause that can follow a colon."""
-        return f"it {self.cause}" if self.is_input_fault else self.cause
+        if self.is_input_fault:
+            return f"it {self.cause}"
+        return self.cause
 
 
 def is_on_web(url: str) -> bool:

@@ -25,7 +25,9 @@ _function: Callable[[Any], Any]  # in a worker
 
 def cores() -> int:
     """Returns how many cores this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def in_parallel(function: Callable[[Work], Result], tasks: Iterable[Work]) -> Generator[Result, None, None]:

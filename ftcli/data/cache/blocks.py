@@ -287,7 +287,9 @@ def _example_columns(example: Example, outcome: _Outcome) -> dict[str, Any]:
 
 def _system(row: Row) -> str:
     first = conversations_in(row)[0].messages[0]
-    return first.content if first.role == "system" else ""
+    if first.role == "system":
+        return first.content
+    return ""
 
 
 def _last_answer(row: Row) -> str | None:

@@ -62,7 +62,7 @@ def length_to_keep(split: Split, share: float) -> int | None:
 
 def warnings(train: Split, evaluation: Split | None, task: Task) -> Iterator[str]:
     """Yields every warning about the data, each as one line."""
-    splits = [train] if evaluation is None else [train, evaluation]
+    splits = [split for split in (train, evaluation) if split is not None]
     origins = {share.origin.key: share.origin for split in splits for share in split.shares}
     for origin in origins.values():
         yield from _source_warnings(origin)

@@ -1,6 +1,6 @@
 """Records a store's images by their paths and digests, and never their pixels.
 
-The files lie outside the data's own, so they are read again whenever the store is opened. If sequence has changed, or sequence
+The files lie outside the data's own, so they are read again whenever the store is opened. If one has changed, or one
 that was missing is there now, the store is built again.
 """
 

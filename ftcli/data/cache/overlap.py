@@ -43,7 +43,9 @@ def prompt_keys(row: Row, windows: int) -> list[list[int]]:
         keys = hasher.add_turns(row.messages)
     else:
         hasher.add_turns(row.prompt.messages)
-        keys = hasher.keys if hasher.has_prompt else []
+        keys = []
+        if hasher.has_prompt:
+            keys = hasher.keys
         if isinstance(row, Preference):
             hasher.add_turns([message for side in row.sides for message in side.messages[row.shared :]])
         else:

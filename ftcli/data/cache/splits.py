@@ -118,7 +118,9 @@ class Split(Examples):
 
     def by_source(self) -> list["Split"]:
         """Returns a split for each source, with that source's rows."""
-        return [self] if len(self.shares) == 1 else [Split(self.name, [share]) for share in self.shares]
+        if len(self.shares) == 1:
+            return [self]
+        return [Split(self.name, [share]) for share in self.shares]
 
     def only(self, name: str, rows: Mask) -> "Split":
         """Returns a new split called `name`, which has only the rows in a mask."""

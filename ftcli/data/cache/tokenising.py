@@ -62,7 +62,9 @@ class Tokenised:
 
     @property
     def name(self) -> str:
-        return self.found.files[0].name if len(self.found.files) == 1 else self.source.name
+        if len(self.found.files) == 1:
+            return self.found.files[0].name
+        return self.source.name
 
 
 @dataclass
@@ -98,7 +100,9 @@ class Tokeniser:
         options["limit"] = source.limit, by_prompt
         identity = self._settings, self.task, options, sorted_by, digests, names, [file.format for file in found.files]
         # Images' paths start from the data's own. This also keeps the cache's copies of them from being evicted.
-        image_folders = [images_folder(file.path).name for file in found.files] if self.merger.images else []
+        image_folders = []
+        if self.merger.images:
+            image_folders = [images_folder(file.path).name for file in found.files]
         folder = cache.entry("tokens", (identity, image_folders))
         store = _opened(folder, names)
         cached = True
@@ -166,7 +170,9 @@ def _opened(folder: Path, names: list[str]) -> Store | None:
         store = open_store(folder, names)
     except (OSError, ValueError, InputError):
         return None
-    return store if are_unchanged(store.image_files) else None
+    if are_unchanged(store.image_files):
+        return store
+    return None
 
 
 def _records(found: Found, reading: Reading) -> Iterator[tuple[int, Record, bool]]:
@@ -242,4 +248,6 @@ def _prompt_of(record: Record, parser: RecordParser) -> int | None:
         row = parser.parse(record)
     except DataError:  # it is reported if it is drawn
         return None
-    return prompt_hash(row, row.context(-1)) if isinstance(row, Conversation) and not row.images else None
+    if isinstance(row, Conversation) and not row.images:
+        return prompt_hash(row, row.context(-1))
+    return None

@@ -191,7 +191,9 @@ class ChatTemplate:
         self.tool_sample = ""
         if self.keeps_calls:
             alone = self.render(with_call)
-            self.tool_sample = self.render(answered) if self.keeps_results else alone
+            self.tool_sample = alone
+            if self.keeps_results:
+                self.tool_sample = self.render(answered)
             closing, opening = self._around(_VALUE, alone, self.tool_sample, _RESULT_TEXT)
             self.call_stop_id = self._stop_of_a_call(closing, opening, known_stops)
 
@@ -243,7 +245,9 @@ class ChatTemplate:
         `opened` adds the generation prompt, which starts the assistant's turn.
         """
         adapts = self._adapts or any(MARK in message["content"] for message in chat.messages)
-        messages = list(map(self.adapted, chat.messages) if adapts else chat.messages)
+        messages = list(chat.messages)
+        if adapts:
+            messages = list(map(self.adapted, messages))
         template = self.for_tools if chat.tools else self.text
         try:
             if self._changes_lists or self.null_content:  # apply_chat_template removes a content that is null

@@ -226,7 +226,9 @@ class ChatRenderer:
                 return reasoning + text
             if opened.startswith(THINK):
                 return f"{reasoning}\n{END_THINK}\n\n{text}"
-            return f"{reasoning}\n{closer}{text}" if reasoning else closer + text
+            if reasoning:
+                return f"{reasoning}\n{closer}{text}"
+            return closer + text
         if not self._has_tags or prompt[-64:].rstrip().endswith(END_THINK) or _holds(text, reasoning):
             return text
         return f"{THINK}\n{reasoning}\n{END_THINK}\n\n{text}"

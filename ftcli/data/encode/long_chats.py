@@ -54,7 +54,9 @@ def _pieced_together(roles: Sequence[str], answers: list[int], turn: Callable[[i
     for first in range(1, len(answers), _AT_ONCE):
         # The first exchange stays, and so does all from the question that the turn before answers.
         latest = questions[max(0, bisect_right(questions, answers[first - 1]) - 1)]
-        skipped = range(questions[1], latest) if latest > questions[1] else range(0)
+        skipped = range(0)
+        if latest > questions[1]:
+            skipped = range(questions[1], latest)
         before = turn(answers[first - 1], skipped)
         for index in answers[first : first + _AT_ONCE]:
             short = turn(index, skipped)

@@ -85,7 +85,9 @@ class Merger:
     def _merge(self, row: Row) -> Merged:
         """Tokenises the kind of row that this class is for. Subclasses override it for pairs and prompts."""
         assert isinstance(row, Conversation | Document)
-        return self._windows(row) if isinstance(row, Document) else self._conversation(row)
+        if isinstance(row, Document):
+            return self._windows(row)
+        return self._conversation(row)
 
     def _conversation(self, row: Conversation) -> Merged:
         """Chooses the answers to train on, tokenises each as a turn, and fits them within the cap."""
@@ -125,7 +127,9 @@ class Merger:
             return self._turn(chat.having(*context), messages[index])
 
         roles = [message.role for message in messages]
-        found = turns_of_long_chat(roles, answers, turn) if len(answers) >= MANY_ANSWERS else None
+        found = None
+        if len(answers) >= MANY_ANSWERS:
+            found = turns_of_long_chat(roles, answers, turn)
         return found or [turn(index) for index in answers]
 
     def _fit(self, row: Conversation, answers: list[int], turns: list[Turn], cap: int) -> tuple[list[Turn], str]:

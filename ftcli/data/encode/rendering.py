@@ -87,7 +87,9 @@ class PlainRenderer:
         prompt = context[0]["content"]
         text = answer["content"].removesuffix(self.stop) + self.stop
         joined = prompt.isascii() and not prompt[-1:].isspace() and prompt[-1:] != ">" and text[0].isalnum()
-        warning = "have no space between prompt and answer, as there is no chat template" if joined else ""
+        warning = ""
+        if joined:
+            warning = "have no space between prompt and answer, as there is no chat template"
         return Rendered(prompt, text, self.stop_ids[0], warning)
 
     def whole(self, chat: Chat) -> str:

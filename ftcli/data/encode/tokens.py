@@ -130,7 +130,10 @@ class Tokens:
         texts = []
         for image_id, group in groupby(ids, lambda token: min(token, 0)):  # 0 for text
             run = list(group)
-            texts.append(f"[{len(run):,} image tokens]" if image_id else self.decode(run))
+            if image_id:
+                texts.append(f"[{len(run):,} image tokens]")
+            else:
+                texts.append(self.decode(run))
         return "".join(texts)
 
     def decode_after(self, last: int, ids: list[int]) -> str:
@@ -182,7 +185,10 @@ class Tokens:
         start = 0
         while start < len(text):
             end = _end_of_piece(text, start)
-            ids += self._following(text[start:end]) if start else self._encode(text[:end])
+            if start:
+                ids += self._following(text[start:end])
+            else:
+                ids += self._encode(text[:end])
             start = end
         return ids
 
@@ -238,7 +244,9 @@ class Tokens:
 
 def led_by(leading: Ids, ids: Ids) -> Ids:
     """Returns `ids` with the `leading` tokens in front, unless they are there already."""
-    return ids if ids[: len(leading)] == leading else leading + ids
+    if ids[: len(leading)] == leading:
+        return ids
+    return leading + ids
 
 
 def _end_of_piece(text: str, start: int) -> int:
@@ -286,6 +294,7 @@ class Words:
         self._later = _WordCache(backend, " ")
 
     def encode(self, text: str) -> "array[int]":
+        # The plain split is faster, and gives the same words if every space stands alone between two of them.
         first, *rest = _BETWEEN_WORDS.split(text) if _OTHER_SPACE.search(text) else text.split(" ")
         return array("i", self._first[first] + b"".join(map(self._later.__getitem__, rest)))
 
@@ -298,7 +307,9 @@ def goes_by_words(backend: Any) -> bool:
     added = backend.get_added_tokens_decoder().values()
     if backend.pre_tokenizer is None or any(token.rstrip or re.search(r"\S ", token.content) for token in added):
         return False
-    normaliser = json.loads(backend.normalizer.__getstate__()) if backend.normalizer else {"normalizers": []}
+    normaliser: dict[str, Any] = {"normalizers": []}
+    if backend.normalizer:
+        normaliser = json.loads(backend.normalizer.__getstate__())
     if any(step["type"] != "NFC" for step in normaliser.get("normalizers", [normaliser])):
         return False
 

@@ -57,7 +57,9 @@ def _first_that_fits(options: Sequence[int], form: Callable[[int], Chat], fits: 
     Bisection ends on an option that it has seen to fit, even where a shorter text takes more tokens.
     """
     index = bisect_left(options, True, key=lambda option: fits(form(option)))
-    return form(options[index]) if index < len(options) else None
+    if index < len(options):
+        return form(options[index])
+    return None
 
 
 def _cut(message: Message, size: int, keep: KeepPrompt) -> Message:

@@ -75,12 +75,16 @@ def column(record: Record, name: str, required: bool = True) -> Any:
 
 def steps_to(record: Record, name: str) -> list[str]:
     """Returns the keys that lead to a column's value. Dots separate them, unless a column has the whole name."""
-    return [name] if has_column(record, name) else name.split(".")
+    if has_column(record, name):
+        return [name]
+    return name.split(".")
 
 
 def _no_column(record: Record, name: str, step: str, parent: Any) -> DataError:
     """Returns the error for a column whose name fails at `step`, which `parent` does not have."""
-    present = [key for key in parent if key] if isinstance(parent, dict) else []
+    present = []
+    if isinstance(parent, dict):
+        present = [key for key in parent if key]
     near = closest(step, present)
     if near:
         fix = f"Did you mean {near}?"

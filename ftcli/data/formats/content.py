@@ -83,7 +83,9 @@ def _kind(part: Any) -> str | None:
     keys = given_keys(part) - _MASKS_OF_A_PART
     if len(keys) == 1 and keys <= _NAMED_BY_KEY:
         return keys.pop()
-    return part["type"] if isinstance(part.get("type"), str) else None
+    if isinstance(part.get("type"), str):
+        return part["type"]
+    return None
 
 
 def _as_parts(value: Any, role: str) -> list[Any] | None:
@@ -133,7 +135,9 @@ def _add_part(content: Content, part: Item, role: str) -> None:
     kind = _kind(part.value)
     part.take("type")
     if kind in _TEXT_PARTS:
-        before = content.parts.pop().text if content.parts and not content.parts[-1].fixed else ""
+        before = ""
+        if content.parts and not content.parts[-1].fixed:
+            before = content.parts.pop().text
         separator = "\n" if before and content.calls else ""  # a call stood between the two texts
         content.parts.append(Part(before + separator + part.text("text", "value", "content", "refusal")))
     elif kind in IMAGE_PARTS and role == "assistant":

@@ -80,7 +80,9 @@ class Conversation(NamedTuple):
         """
         first_question = next((i for i, message in enumerate(self.messages) if message.role == "user"), 0)
         answers = [i for i, message in enumerate(self.messages) if message.weight and i > first_question]
-        return self.messages[: answers[answer]] if answers else self.messages
+        if answers:
+            return self.messages[: answers[answer]]
+        return self.messages
 
 
 class Document(NamedTuple):
@@ -124,4 +126,6 @@ def conversations_in(row: Row) -> tuple[Conversation, ...]:
         return row.sides
     if isinstance(row, PromptRow):
         return (row.prompt,)
-    return (row,) if isinstance(row, Conversation) else ()
+    if isinstance(row, Conversation):
+        return (row,)
+    return ()

@@ -71,7 +71,9 @@ def wanted_columns(columns: Columns, task: Task) -> frozenset[str]:
 
 
 def _filtered_by(columns: Columns) -> list[str]:
-    return list(columns.where or ()) if isinstance(columns, Source) else []
+    if isinstance(columns, Source):
+        return list(columns.where or ())
+    return []
 
 
 def _named(columns: Columns) -> set[str]:
@@ -214,7 +216,9 @@ def _find_chat(unused: _UnusedColumns, parts: dict[str, Any]) -> str | None:
     parts["messages"] = name
     items = parsed(column(unused.record, name))
     first = parsed(items[0]) if isinstance(items, list) and items else None
-    return "ShareGPT" if isinstance(first, dict) and "from" in first else "messages"
+    if isinstance(first, dict) and "from" in first:
+        return "ShareGPT"
+    return "messages"
 
 
 def _find_prompt(unused: _UnusedColumns, parts: dict[str, Any]) -> str | None:
@@ -235,7 +239,9 @@ def as_template(name: str | None) -> str | None:
     if not name:
         return name
     exact = f"{{{name}}}"
-    return exact if template.columns(exact) == (name,) else f"{{{loose(name)}}}"
+    if template.columns(exact) == (name,):
+        return exact
+    return f"{{{loose(name)}}}"
 
 
 def template_warnings(data_format: DataFormat, record: Record) -> Iterator[str]:
@@ -248,7 +254,9 @@ def template_warnings(data_format: DataFormat, record: Record) -> Iterator[str]:
     answers = [name for key in ("completion", "chosen", "rejected") for name in template.columns(texts[key])]
     shown = [(key, name) for key in ("system", "prompt") for name in template.columns(texts[key])]
     for key, name in shown:
-        is_answer = any(_name_the_same_value(name, answer) for answer in answers) if answers else loose(name) in ANSWERS
+        is_answer = any(_name_the_same_value(name, answer) for answer in answers)
+        if not answers:  # as for grpo, where only the column's name shows that it is the answer
+            is_answer = loose(name) in ANSWERS
         if is_answer and _has_column(record, name):
             cause = f"data.{key} has {{{name}}}, the answer's own column, so the model is shown the answer"
             yield f"{cause}. For the text {{{name}}}, write {{{template.LITERAL}{name}}}"

@@ -62,4 +62,6 @@ class Item:
 
 
 def _is_empty(value: Any) -> bool:
-    return all(map(_is_empty, value.values())) if isinstance(value, dict) else value in _EMPTY
+    if isinstance(value, dict):
+        return all(map(_is_empty, value.values()))
+    return value in _EMPTY

@@ -79,7 +79,9 @@ def with_usual_roles(record: Record, roles: dict[str, str]) -> Record:
             held = {name: renamed(item) for name, item in held.items()}
         elif isinstance(held, list):
             held = [renamed(item) for item in held]
-        return held if found > before else value  # JSON text that holds no message stays text
+        if found > before:
+            return held
+        return value  # JSON text that holds no message stays text
 
     fields = {name: renamed(value) for name, value in record.fields.items()}
     if not found:
@@ -143,7 +145,9 @@ def _content(item: Item, role: str, before: list[Message]) -> Content:
         content = Content([Part(as_text(words, item.record, item.name))], reasoning, item.children("value", calls))
     else:
         is_listed = isinstance(item.value.get("content"), list)
-        images = sum(message.parts.count(UNFILLED) for message in before) if is_listed else 0
+        images = 0
+        if is_listed:
+            images = sum(message.parts.count(UNFILLED) for message in before)
         content = read_content(item, role, images)
     reasoning = read_reasoning(item, *REASONING_KEYS)
     if reasoning:

@@ -155,7 +155,9 @@ def _prompt_row(record: Record, data_format: DataFormat, with_columns: bool) -> 
         answers = _with_template(record, data_format.completion, "assistant", [])
     prompt = _conversation(record, data_format, _untrained(messages))
     listed = bool(data_format.messages) or _holds_messages(record, data_format.prompt or "")
-    answer = answers[-1].content if answers and not answers[-1].blank else None
+    answer = None
+    if answers and not answers[-1].blank:
+        answer = answers[-1].content
     return PromptRow(record.source, prompt, listed, answer, record.fields if with_columns else None)
 
 
@@ -232,7 +234,9 @@ def _holds_messages(record: Record, text: str) -> bool:
 def _only_column(text: str) -> str | None:
     """Returns the column's name if a template is that column and nothing else."""
     pieces = template.split(text)
-    return pieces[1] if len(pieces) == 3 and not pieces[0] + pieces[2] else None
+    if len(pieces) == 3 and not pieces[0] + pieces[2]:
+        return pieces[1]
+    return None
 
 
 def _sides(
@@ -309,7 +313,10 @@ def _transcript(text: str) -> list[Message]:
     messages = []
     for speaker, words in zip(speakers, pieces[1::2], strict=True):
         parts = (Part(words.strip()),)
-        messages.append(Message("user", parts) if speaker == "Human" else Message("assistant", parts, weight=1.0))
+        if speaker == "Human":
+            messages.append(Message("user", parts))
+        else:
+            messages.append(Message("assistant", parts, weight=1.0))
     return messages
 
 

@@ -232,6 +232,9 @@ def _replaced(value: Any, steps: list[str], new: str) -> Any:
         return new
     value = parsed(value)
     if isinstance(value, list):
-        return [_replaced(item, steps[1:], new) if i == int(steps[0]) else item for i, item in enumerate(value)]
-    key = steps[0] if steps[0] in value else next(key for key in value if loose(key) == loose(steps[0]))
+        index = int(steps[0])
+        return [*value[:index], _replaced(value[index], steps[1:], new), *value[index + 1 :]]
+    key = steps[0]
+    if key not in value:
+        key = next(name for name in value if loose(name) == loose(key))
     return value | {key: _replaced(value[key], steps[1:], new)}

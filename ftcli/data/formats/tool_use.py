@@ -20,7 +20,9 @@ _WRITE_A_CALL = 'Write {"name": "...", "arguments": {...}}.'
 def read_calls(message: Item, in_content: list[Item], before: Sequence[Message]) -> tuple[Call, ...]:
     """Returns a message's calls. A call that it has in several places, as LangChain's logs do, counts once."""
     places = [in_content, *(message.children(key, message.take(key)) for key in ("tool_calls", "function_call"))]
-    calls_before = sum(len(earlier.calls) for earlier in before) if any(places) else 0
+    calls_before = 0
+    if any(places):
+        calls_before = sum(len(earlier.calls) for earlier in before)
     calls: list[Call] = []
     for items in places:
         elsewhere = [(call.name, call.arguments) for call in calls]
@@ -56,7 +58,9 @@ def split_call_turn(item: Item, value: Any) -> tuple[str, str, Any]:
     if match:
         reasoning, value = match[1].strip("\n"), match[2]
     tagged = [parsed(text) for text in _TAGGED_CALL.findall(value)]
-    words = _TAGGED_CALL.sub("", value).strip() if tagged else ""
+    words = ""
+    if tagged:
+        words = _TAGGED_CALL.sub("", value).strip()
     calls = []
     for found in tagged or [parsed(value)]:
         if isinstance(found, str):
@@ -73,7 +77,9 @@ def with_its_call(result: Message, before: Sequence[Message], item: Item) -> Mes
     if not calls:
         return result
     # Logs name the key of the id in many ways, so any key that ends in "id" may hold it.
-    ids = [result.call_id] if result.call_id else [item.value[key] for key in item.value if key.lower().endswith("id")]
+    ids = [result.call_id]
+    if not result.call_id:
+        ids = [value for key, value in item.value.items() if key.lower().endswith("id")]
     matching = [call for call in calls if call.id in ids]
     named = [call for call in matching or calls if result.name in ("", call.name, f"functions.{call.name}")]
     if matching or not result.call_id or _have_made_up_ids(calling):

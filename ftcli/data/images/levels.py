@@ -64,4 +64,6 @@ def _without_no_data(values: NDArray[Any]) -> NDArray[Any]:
     if not rest.size:
         return values
     spread = float(rest.max()) - float(rest.min())
-    return rest if 0 < 2 * spread < highest - lowest else values
+    if 0 < 2 * spread < highest - lowest:
+        return rest
+    return values

@@ -64,7 +64,9 @@ def decoded(image: ImageFile) -> Image.Image:
     try:
         with warnings.catch_warnings(action="ignore"):  # about its size, which is checked here
             opened = _opened(contents)
-        pages = getattr(opened, "n_frames", 1) if opened.format == "TIFF" else 1
+        pages = 1
+        if opened.format == "TIFF":
+            pages = getattr(opened, "n_frames", 1)
         if pages > 1:
             raise ImageError(f"the image {image.name} has {pages} pages", "Save each as a file, and list them.")
         if opened.width * opened.height <= MAX_PIXELS:
@@ -107,7 +109,9 @@ def _upright(image: Image.Image) -> Image.Image:
     turn = None
     with suppress(Exception):  # the picture is of use even if its EXIF cannot be read
         turn = _TURNS.get(int(image.getexif()[ExifTags.Base.Orientation]))
-    return image if turn is None else image.transpose(turn)
+    if turn is None:
+        return image
+    return image.transpose(turn)
 
 
 def _grey_in_8_bits(image: Image.Image) -> Image.Image:
@@ -167,7 +171,9 @@ def _opaque(image: Image.Image) -> Image.Image:
     if image.getchannel("A").getextrema() == (255, 255):
         return on_white
     on_black = _on_background(image, "black")
-    return on_black if _detail(on_white) < _LEAST_DETAIL * _detail(on_black) else on_white
+    if _detail(on_white) < _LEAST_DETAIL * _detail(on_black):
+        return on_black
+    return on_white
 
 
 def _on_background(image: Image.Image, colour: str) -> Image.Image:

@@ -95,7 +95,9 @@ def _converter(kind: Any) -> Convert:
     if hasattr(kind, "value_field"):  # the several kinds of list
         convert_item = _converter(kind.value_type)
         return lambda value: [_converted(convert_item, item) for item in value]
-    return _single_precision if pa.types.is_float32(kind) else _scalar
+    if pa.types.is_float32(kind):
+        return _single_precision
+    return _scalar
 
 
 def _json(text: str) -> Any:
@@ -122,4 +124,6 @@ def _scalar(value: Any) -> Any:
             return Binary("holds bytes that are not text", fix, value)
     if isinstance(value, float) and math.isnan(value):
         return None
-    return value if isinstance(value, str | int | float) else str(value)
+    if isinstance(value, str | int | float):
+        return value
+    return str(value)

@@ -48,13 +48,17 @@ class DataFile:
 
     def share_read(self) -> float:
         """Returns the fraction of the open file that has been read, or 1 if it is closed or remote."""
-        return self._reader.tell() / self.size if self._reader and self.size else 1.0
+        if self._reader and self.size:
+            return self._reader.tell() / self.size
+        return 1.0
 
     def digest(self) -> str:
         """Returns a digest of the file's contents, and of which of its rows are taken."""
         with self._explained():
             whole = file_digest(self.path)
-        return whole if self.rows == (0, None) else joined_digest([whole, str(self.rows)])
+        if self.rows == (0, None):
+            return whole
+        return joined_digest([whole, str(self.rows)])
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:

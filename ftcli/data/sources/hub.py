@@ -53,7 +53,9 @@ def find_on_hub(source: Source, evaluation: bool) -> Found:
     except FtcliError:
         raise
     except Exception as error:  # datasets and the Hub's client raise many kinds
-        answer = _read_note(source, evaluation) if _is_unreachable(error) and not source.streaming else {}
+        answer = {}
+        if _is_unreachable(error) and not source.streaming:
+            answer = _read_note(source, evaluation)
         if not answer:
             raise _explain(source, error) from error
     files = [
@@ -158,7 +160,9 @@ def _text_files(builder: Any, split: str, source: Source) -> list[_Listed]:
     The loaders of `datasets` would turn `NA` into nothing and `007` into 7.
     """
     by_split = builder.config.data_files or {}
-    names = [split] if split in by_split else re.findall(r"(?:^|\+)\s*([\w.]+)", split)
+    names = [split]
+    if split not in by_split:  # it is slices of splits, as in train[:10%]+test
+        names = re.findall(r"(?:^|\+)\s*([\w.]+)", split)
     urls = [url for name in names for url in by_split.get(name, [""])]
     if not all(format_of(url) in _TEXT for url in urls) or _has_reader_options(builder):
         return []

@@ -37,7 +37,9 @@ def find_local(source: Source, evaluation: bool) -> Found:
     if path.is_dir():
         names = [name for name in glob.glob("**", root_dir=root, recursive=True) if (root / name).is_file()]
         return in_folder(root, without_run_files(root, names), source, evaluation)
-    names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True) if root != path else []
+    names = []
+    if root != path:
+        names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
     names = sorted(name for name in names if (root / name).is_file())
     if glob.has_magic(path.name):
         names = without_run_files(root, names)

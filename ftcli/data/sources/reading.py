@@ -125,6 +125,7 @@ def _read_files(found: Found, reading: Reading) -> Iterator[tuple[int, Record]]:
         if record is None:
             empty.append(file.name)
     if len(empty) == len(found.files):
-        raise DataError(empty[0] if len(empty) == 1 else reading.source.name, "has no rows", "Give another source.")
+        name = empty[0] if len(empty) == 1 else reading.source.name
+        raise DataError(name, "has no rows", "Give another source.")
     if empty:
         reading.warnings.append(f"These files have no rows: {listing(empty, 5)}")

@@ -82,7 +82,10 @@ def _distinct(*header: str) -> tuple[list[str], set[str]]:
     names = []
     for name in header:
         seen[name] += 1
-        names.append(f"{name} ({seen[name]})".lstrip() if seen[name] > 1 else name)
+        if seen[name] > 1:
+            names.append(f"{name} ({seen[name]})".lstrip())
+        else:
+            names.append(name)
     return names, {name for name, given in zip(names, header, strict=True) if name and not given}
 
 

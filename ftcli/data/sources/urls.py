@@ -48,7 +48,9 @@ def find_url(source: Source, evaluation: bool) -> Found:
     if MASK in source.path:
         return _fetched_earlier(source)
     try:
-        return _fetch_from_web(source) if is_on_web(source.path) else _fetch(source, evaluation)
+        if is_on_web(source.path):
+            return _fetch_from_web(source)
+        return _fetch(source, evaluation)
     except ImportError as error:
         raise DataError(shown, "needs a package that is not installed", first_line(error)) from error
     except Exception as error:  # each file system has its own exceptions
@@ -168,7 +170,9 @@ def _refresh(local: Path, describe: Callable[[], Description], download: Callabl
     """Downloads the file, unless the copy is intact and has the file's content tag. Without a tag, it always does."""
     tag_file = local.with_name(f".{local.name}.tag")
     with cache.locked(local):
-        tag = content_tag(describe()) if local.exists() and tag_file.exists() else ""
+        tag = ""
+        if local.exists() and tag_file.exists():
+            tag = content_tag(describe())
         if tag and tag_file.read_text() == f"{tag} {checksum(local)}":
             return
         tag_file.unlink(missing_ok=True)

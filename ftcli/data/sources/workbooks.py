@@ -155,7 +155,9 @@ def _value(cell: Any, written: Any) -> str | Unusable:
     """Returns the text that a cell shows. `written` is the same cell with its formula, if the sheet has any."""
     value = cell.value
     if value is None:  # a formula whose result is empty text has the type of text
-        return _UNCALCULATED if written is not None and written.data_type == "f" and cell.data_type == "n" else ""
+        if written is not None and written.data_type == "f" and cell.data_type == "n":
+            return _UNCALCULATED
+        return ""
     if cell.data_type == "e":
         return Unusable(f"is the error {value}", "Correct the cell.")
     if isinstance(value, str):
@@ -164,7 +166,9 @@ def _value(cell: Any, written: Any) -> str | Unusable:
         return str(value).upper()
     if isinstance(value, datetime.datetime) and value.time() == datetime.time() and "h" not in cell.number_format:
         return value.date().isoformat()
-    return _number(value, cell.number_format) if isinstance(value, int | float) else str(value)
+    if isinstance(value, int | float):
+        return _number(value, cell.number_format)
+    return str(value)
 
 
 def _number(value: float, style: str) -> str:
@@ -180,7 +184,9 @@ def _number(value: float, style: str) -> str:
         return re.sub("0", lambda _: next(figures), plain)
     parts = _NUMBER_FORMAT.fullmatch(plain)
     if plain == "General" or not parts:
-        return str(value) if isinstance(value, int) else f"{value:.15g}"
+        if isinstance(value, int):
+            return str(value)
+        return f"{value:.15g}"
     before, grouping, digits, decimals, optional, thousands, after = parts.groups("")
     places = len(decimals + optional)
     exponent = places - 3 * len(thousands)  # each comma after the digits divides by 1,000

@@ -40,7 +40,9 @@ def literal(text: str) -> Any:
 
 class _WithJsonWords(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node
+        if node.id in _JSON_WORDS:
+            return ast.Constant(_JSON_WORDS[node.id])
+        return node
 
 
 def is_plain_json(value: Any) -> bool:
@@ -110,7 +112,9 @@ def _alternatives(schema: Any, root: Schema, depth: int) -> list[Schema]:
         alternative for union in unions for member in union for alternative in _alternatives(member, root, depth - 1)
     ]
     says_more = not unions or schema.keys() & {"type", "nullable", "properties"}
-    return [schema, *members] if says_more else members
+    if says_more:
+        return [schema, *members]
+    return members
 
 
 def _member_schema(schema: Schema, key: str) -> Any:

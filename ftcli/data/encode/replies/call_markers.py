@@ -73,7 +73,9 @@ class _Probes:
     @cached_property
     def _key(self) -> str:
         """Returns the pattern of any key. A key that ends at a tag or a quotation mark may hold punctuation."""
-        return _KEY_IN_TAGS if self._value(_TEXT).lstrip()[:1] in '<>"' else _BARE_KEY
+        if self._value(_TEXT).lstrip()[:1] in '<>"':
+            return _KEY_IN_TAGS
+        return _BARE_KEY
 
     def parsers(self) -> Iterator[Parser]:
         """Yields a parser for each way of writing calls, with the delimiters that this template would have."""

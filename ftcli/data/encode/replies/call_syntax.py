@@ -60,7 +60,9 @@ class CallSyntax:
     def split(self, text: str) -> SplitReply:
         """Separates a reply's words from its calls. If any call cannot be read, none counts."""
         if self.trigger:
-            return self._triggered(text) if self.trigger in text else SplitReply(text)
+            if self.trigger in text:
+                return self._triggered(text)
+            return SplitReply(text)
         found = list(dropwhile(lambda call: not self._opening_before(text, call.start), self.parse(text)))
         if not found or not _are_readable(found):
             return SplitReply(text)
@@ -99,7 +101,9 @@ class CallSyntax:
             latest_start = min(opening.start(), latest_start)
         words = self._words_in(text, latest_start)
         closing = self.closing.match(text, found[-1].end)
-        end = closing.end() if closing and self.has_words_after else len(text)
+        end = len(text)
+        if closing and self.has_words_after:
+            end = closing.end()
         calls = tuple((call.name, call.arguments or {}) for call in found)
         return SplitReply(text[words] + text[end:], text[words.stop : end], calls)
 

@@ -30,7 +30,9 @@ class Reply(NamedTuple):
     @property
     def output(self) -> str | None:
         """Returns the text that a reward or a metric judges: the answer and any calls. None if there is no answer."""
-        return None if self.answer is None else self.answer + self.call_text
+        if self.answer is None:
+            return None
+        return self.answer + self.call_text
 
     @property
     def is_malformed(self) -> bool:
@@ -59,7 +61,9 @@ class ResponseTemplate:
             raise ValueError("The response template gives more than text.")
         if answer and (THINK in answer or END_THINK in answer):
             raise ValueError("The response template does not know these tags.")
-        return Reply(reasoning, answer, json.dumps(functions, ensure_ascii=False) if calls else "", whole, calls)
+        if not calls:
+            return Reply(reasoning, answer, "", whole)
+        return Reply(reasoning, answer, json.dumps(functions, ensure_ascii=False), whole, calls)
 
     def _call(self, function: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         arguments = as_arguments(function.get("arguments"))

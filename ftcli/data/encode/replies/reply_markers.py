@@ -69,7 +69,9 @@ def _around_reasoning(opening: str, plain: str, reasoned: list[str]) -> tuple[st
     if in_prompt and closer not in in_prompt:  # with the closer, it is an empty block that turns thinking off
         return in_prompt, closer
     last = re.search(rf"({MARKER.pattern})\w*\s*\Z", before)
-    return last[0].strip() if last else "", closer
+    if last:
+        return last[0].strip(), closer
+    return "", closer
 
 
 def shared_length(*texts: str) -> int:

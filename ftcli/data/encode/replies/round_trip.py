@@ -66,7 +66,9 @@ def what_is_lost(reply: Reply, message: dict[str, Any]) -> str:
         for key in (*call["arguments"], *read):
             if key not in read or key not in call["arguments"] or not could_be(read[key], call["arguments"][key]):
                 return f"the argument {key} of {call['name']}"
-    return "the number of calls" if len(reply.calls) > len(given) else ""
+    if len(reply.calls) > len(given):
+        return "the number of calls"
+    return ""
 
 
 def _answers(markers: ReplyReader) -> Iterator[dict[str, Any]]:
