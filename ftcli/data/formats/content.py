@@ -84,7 +84,7 @@ def _kind(part: Any) -> str | None:
     if len(keys) == 1 and keys <= _NAMED_BY_KEY:
         return keys.pop()
     if isinstance(part.get("type"), str):
-        return part["type"]
+        return str(part["type"])
     return None
 
 
