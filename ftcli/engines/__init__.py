@@ -1,1 +1,1 @@
-"""Where the weights live and how gradients become an update."""
+"""Engines decide where the weights live and how gradients become an update. They run on one or more ranks."""

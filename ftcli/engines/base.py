@@ -1,8 +1,11 @@
-"""What the loop needs from an engine, and what all engines do alike.
+"""The interface that training uses for DDP, FSDP2 and DeepSpeed, and the work that they do alike.
 
-An engine sums gradients over micro-batches and ranks. Its state goes in and out under the model's own names, as
-whole tensors or as runs of their elements, so any engine on any number of ranks can go on from any other's checkpoint.
-Every method here is collective: all ranks call it, in the same order.
+An engine sums gradients over micro-batches and ranks. Its state goes in and out under the model's parameter names, as
+whole tensors or as slices of flattened tensors. So any engine on any number of ranks can resume any other's checkpoint.
+
+A parameter has several tensors, each named by a `slot`: "weight", and each entry of the optimizer's state for it.
+
+Unless it says otherwise, every method is collective: all ranks must call it, in the same order.
 """
 
 import math
@@ -26,12 +29,12 @@ from ftcli.optim.two_stage import DIRECTION, WEIGHT, TwoStage
 from ftcli.runs.checkpoints import Shard
 
 _UNSAVED = {"step", DIRECTION, "qmap1", "qmap2"}  # the last two are bitsandbytes' constant tables
-Read = Callable[[slice], Tensor]  # gives a span of one flattened tensor
+Read = Callable[[slice], Tensor]  # returns a slice of one flattened tensor
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What every engine is built from."""
+    """The arguments that every engine is built from."""
 
     scorer: Scorer
     ranks: Ranks
@@ -40,9 +43,9 @@ class Setup:
 
 
 class Sharding(NamedTuple):
-    """How a model's sharded weights are made whole on every rank for a while, so that its passes need no other rank."""
+    """A way to gather a sharded model on every rank for a while, so that its passes need no other rank."""
 
-    whole_bytes: int
+    whole_bytes: int  # the memory that the gathered weights take
     gathered: Callable[[], AbstractContextManager[object]]  # within it, the Scorer is called directly
 
 
@@ -54,7 +57,7 @@ class Engine(ABC):
     sharding: Sharding | None = None
 
     def __init__(self, setup: Setup) -> None:
-        """Subclasses call this once the model is where it will train."""
+        """Makes the optimizer. Subclasses call this once the model is placed, since sharding replaces parameters."""
         self.scorer = setup.scorer
         self.ranks = setup.ranks
         self.max_grad_norm = setup.max_grad_norm
@@ -67,17 +70,17 @@ class Engine(ABC):
         return self.scorer(*work)
 
     def begin_passes(self) -> None:  # noqa: B027
-        """Before a step's passes, or another attempt at them."""
+        """Prepares for a step's forward and backward passes, or for another attempt at them."""
 
     def expect_last_pass(self) -> None:  # noqa: B027
-        """Nothing will add to this rank's gradient after the next backward pass. Not every rank need say so."""
+        """Notes that the next backward pass is this rank's last in the step. Not every rank has to call it."""
 
     def end_passes(self) -> None:  # noqa: B027
-        """Every rank calls it after each attempt. Then the gradient is the sum over all ranks."""
+        """Ends an attempt at a step's passes. Afterwards the gradient is the sum over all ranks."""
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:
-        """Adds to the step's gradient."""
+        """Runs a backward pass, which adds to the step's gradient."""
 
     def step(self, learning_rate: float, loss_scale: float) -> float:
         """Unscales and clips the gradient, applies it if it is finite, clears it, and returns its unclipped norm."""
@@ -86,31 +89,36 @@ class Engine(ABC):
             group["lr"] = learning_rate * group["rate"]
         norm = self._step(loss_scale)
         if math.isfinite(norm) and isinstance(self.optimizer, TwoStage):
+            # Muon and Adafactor need each tensor whole, and the step above saw only shards.
             self.optimizer.finish(self, learning_rate)
         return norm
 
     @abstractmethod
-    def _step(self, loss_scale: float) -> float: ...
+    def _step(self, loss_scale: float) -> float:
+        """Does the engine's share of `step`, and returns the gradient's norm."""
 
     @abstractmethod
     def read(self, tensor: Tensor, slot: str = WEIGHT) -> Tensor:
-        """The whole of one of the model's tensors, or of the optimizer's state for it."""
+        """Returns one of the model's tensors, or an entry of the optimizer's state for it, whole on every rank."""
 
     @abstractmethod
     def write(self, parameter: Tensor, slot: str, value: Tensor) -> None:
-        """Sets the whole of a parameter, or of the optimizer's state for it."""
+        """Sets a parameter, or an entry of the optimizer's state for it. Every rank passes the whole value."""
 
     @contextmanager
     def outside_a_step(self) -> Iterator[None]:
-        """For backward passes that are no part of a step, and so do not go through `backward`."""
+        """Allows backward passes that are no part of a step, and so do not go through `backward`."""
         yield
 
     def add(self, parameter: Tensor, change: Tensor) -> None:
-        """Adds to the whole of a parameter."""
+        """Adds `change` to a parameter. Every rank passes the whole change."""
         self.write(parameter, WEIGHT, self.read(parameter).to(change.device) + change)
 
     def weights(self, trained_only: bool) -> dict[str, Tensor]:
-        """The model's state dict, in CPU memory on the first rank, and empty on the others. Tied weights stay tied."""
+        """Gathers the model's state dict into the first rank's CPU memory. The other ranks get an empty dict.
+
+        Tied weights stay tied.
+        """
         state = self.scorer.model.state_dict(keep_vars=True)
         if trained_only:  # peft also saves the buffers of a module that trains whole
             state = {
@@ -119,7 +127,7 @@ class Engine(ABC):
         return self._on_first_rank(state)
 
     def weights_by_layer(self) -> Iterator[dict[str, Tensor]]:
-        """The same for the whole model: what lies outside its layers, and then one layer after another."""
+        """Yields the state dict as `weights` does, in pieces: what lies outside the layers, and then each layer."""
         model = self.scorer.model
         state = model.state_dict(keep_vars=True)
         prefixes = tuple(f"{name}." for name in checkpointable_blocks(model))
@@ -129,11 +137,13 @@ class Engine(ABC):
 
     def _on_first_rank(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         whole = {}
-        for tensor in dict.fromkeys(state.values()):
-            value = self.read(tensor)
+        for tensor in dict.fromkeys(state.values()):  # a tied tensor is read once
+            value = self.read(tensor)  # every rank takes part in the gather, and only the first keeps the result
             if self.ranks.first:
                 whole[tensor] = value.cpu()
-        return {name: whole[tensor] for name, tensor in state.items()} if self.ranks.first else {}
+        if not self.ranks.first:
+            return {}
+        return {name: whole[tensor] for name, tensor in state.items()}
 
     def shards(self, whole: bool = False) -> Iterator[tuple[str, Shard]]:
         """Yields this rank's shard of each trained weight and each tensor of optimizer state, by checkpoint key.
@@ -148,18 +158,23 @@ class Engine(ABC):
                 yield f"{slot}/{name}", Shard.whole(tensor) if whole else self._shard_of(tensor)
 
     def _shard(self, parameter: Tensor, slot: str) -> Shard:
+        """Returns what this rank saves of a parameter's slot."""
         return self._shard_of(self.read(parameter, slot))
 
     def _shard_of(self, whole: Tensor) -> Shard:
-        own = slice_of_elements(whole.shape, self.ranks.rank, self.ranks.size)
-        return Shard(whole.flatten()[own], own.start, whole.numel())
+        """Returns this rank's share of a tensor that every rank has whole, so that they divide the writing."""
+        elements = slice_of_elements(whole.shape, self.ranks.rank, self.ranks.size)
+        return Shard(whole.flatten()[elements], elements.start, whole.numel())
 
     def _load(self, parameter: Tensor, slot: str, read: Read) -> None:
-        """Calls `read` once, for what this rank holds."""
+        """Sets what this rank holds of a slot. It calls `read` exactly once, because that may be a broadcast."""
         self.write(parameter, slot, read(slice(None)))
 
     def restore(self, read: Callable[[str, slice], Tensor], step: int) -> None:
-        """`read` gives a slice of a flattened tensor, by its key. Every rank asks for the same keys in turn."""
+        """Sets the trained weights and the optimizer's state to those of a checkpoint of `step`.
+
+        `read` returns a slice of a flattened tensor, by its key. Every rank asks for the same keys in the same order.
+        """
         # Optimizers make their state at the first update, so take one that changes nothing.
         if self.needs_gradients:
             self.backward_nothing()
@@ -170,40 +185,57 @@ class Engine(ABC):
             for slot, whole in self._unsharded(parameter).items():
                 whole.copy_(read(f"{slot}/{name}", slice(None)).view_as(whole))
         for state in self.optimizer.state.values():
-            if "step" in state:
-                state["step"] = state["step"].fill_(step) if torch.is_tensor(state["step"]) else step
+            if torch.is_tensor(state.get("step")):
+                state["step"].fill_(step)
+            elif "step" in state:
+                state["step"] = step
 
     def backward_nothing(self) -> None:
-        """A forward and a backward pass whose gradient is zero."""
+        """Runs a forward and a backward pass whose gradient is zero."""
         nothing = Packer(self.scorer.path.layout, 0).batch([Example("", (TokenSequence.of([0, 0], [0, 1]),))])
         self.backward(self.score(nothing).log_probs.sum() * 0)
 
     def _slots(self, parameter: Tensor) -> list[str]:
-        """What there is to save of a parameter. ZeRO keeps state under flat tensors of its own, one for each group."""
+        """Returns the names of the tensors that a checkpoint has for a parameter, apart from those of `_unsharded`."""
         state = self.optimizer.state
-        whole = isinstance(self.optimizer, TwoStage) and parameter in self.optimizer.rates
-        alike = [state[parameter]] if parameter in state else [s for s in state.values() if (DIRECTION in s) == whole]
-        return [WEIGHT, *sorted({slot for one in alike for slot in one} - _UNSAVED)]
+        if parameter in state:
+            entries = [state[parameter]]
+        else:
+            # ZeRO keeps state under flat tensors, one for each group, so look at the groups of this parameter's kind.
+            is_two_stage = isinstance(self.optimizer, TwoStage) and parameter in self.optimizer.rates
+            entries = [entry for entry in state.values() if (DIRECTION in entry) == is_two_stage]
+        return [WEIGHT, *sorted({slot for entry in entries for slot in entry} - _UNSAVED)]
 
     def _unsharded(self, parameter: Tensor) -> dict[str, Tensor]:
-        return self.optimizer.unsharded[parameter] if isinstance(self.optimizer, TwoStage) else {}
+        """Returns the optimizer's state for a parameter that every rank holds whole, on any engine."""
+        if isinstance(self.optimizer, TwoStage):
+            return self.optimizer.unsharded[parameter]
+        return {}
 
 
 def filler(model: nn.Module, ranks: Ranks) -> Callable[[Iterable[Tensor]], None]:
-    """What puts some of the model's tensors on this rank's device, in place. A hollow model gets the first rank's."""
+    """Returns a function that moves some of the model's tensors to this rank's device, in place.
+
+    If any rank's model is on the meta device, and so has no values, the function broadcasts the first rank's.
+    """
     return partial(_fill, ranks, any(ranks.gather(is_on_meta_device(model))))
 
 
 def _fill(ranks: Ranks, from_first: bool, tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
         value = ranks.broadcast(tensor) if from_first else tensor.detach().to(ranks.device)
-        # Either way a new tensor object: the collective may still hold `value`, which would forbid the swap.
-        fresh = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value.detach()
-        torch.utils.swap_tensors(tensor, fresh)
+        # Swapping keeps tied weights tied. It needs a new tensor object, since the broadcast may still hold `value`.
+        if isinstance(tensor, nn.Parameter):
+            torch.utils.swap_tensors(tensor, nn.Parameter(value, tensor.requires_grad))
+        else:
+            torch.utils.swap_tensors(tensor, value.detach())
 
 
 def require_fixed_route(model: nn.Module) -> None:
-    """Sharded engines communicate module by module, so every rank must run the same modules."""
+    """Raises if the model has a module for each expert.
+
+    Sharded engines communicate module by module, so every rank must run the same modules whatever its tokens are.
+    """
     for name, module in model.named_modules():
         if name.endswith("experts") and isinstance(module, nn.ModuleList | nn.ModuleDict):
             cause = "engine.type: this model has a module per expert, and ranks that route differently would hang."

@@ -1,4 +1,8 @@
-"""The whole model on every device, with gradients summed once a step. One process is the trivial case."""
+"""Data parallelism: every rank has the whole model, and gradients are summed once a step.
+
+A run in one process uses this engine too. torch's DistributedDataParallel is not used, because it needs every rank to
+end a step with a backward pass, and here a rank may have no micro-batch at all.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,20 +20,22 @@ BUCKET = 1 << 23  # elements in one all-reduce
 
 
 class Reducer:
-    """Sums whole gradients over the ranks, in buckets that set off while the step's last backward pass still runs.
+    """Sums gradients over the ranks, in buckets that are sent while the step's last backward pass still runs.
 
     Every rank sends the same buckets in the same order, but not at the same moment. So ranks may run different numbers
-    of passes, or none, and a bucket whose gradients that pass does not reach simply goes at the end.
+    of passes, or none. A bucket whose gradients the last pass does not reach is sent at the end.
     """
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._buckets = list(runs_of(reversed(parameters), Tensor.numel, BUCKET))  # as the backward pass goes
-        self._sent: list[Any] = []
+        # A backward pass reaches the last parameters first.
+        self._buckets = list(runs_of(reversed(parameters), Tensor.numel, BUCKET))
+        self._sent: list[Any] = []  # a handle for each all-reduce that has been started
         self._final: set[Tensor] | None = None  # in the last pass, the parameters that it is done with
         for parameter in parameters:
             parameter.register_post_accumulate_grad_hook(self._on_gradient)
 
     def expect_last_pass(self) -> None:
+        """Lets the next backward pass send each bucket as soon as its gradients are ready."""
         self._final = set()
 
     def _on_gradient(self, parameter: Tensor) -> None:
@@ -37,18 +43,20 @@ class Reducer:
             return
         assert parameter not in self._final, "a gradient has changed after the step's last pass"
         self._final.add(parameter)
+        # Collectives are matched by their order, so a bucket that is ready waits for those before it.
         while len(self._sent) < len(self._buckets) and self._final.issuperset(self._buckets[len(self._sent)]):
             self._send_next()
 
     def _send_next(self) -> None:
         bucket = self._buckets[len(self._sent)]
         flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in bucket])
-        for parameter, part in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
-            parameter.grad = part.view_as(parameter)
+        # The gradients become views of the buffer, so the sum arrives in them without a copy.
+        for parameter, piece in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
+            parameter.grad = piece.view_as(parameter)
         self._sent.append(dist.all_reduce(flat, async_op=True))
 
     def finish(self) -> None:
-        """Afterwards each gradient is the sum over all ranks."""
+        """Sends the remaining buckets, and waits until each gradient is the sum over all ranks. Every rank calls it."""
         while len(self._sent) < len(self._buckets):
             self._send_next()
         for work in self._sent:
@@ -58,7 +66,7 @@ class Reducer:
 
 
 class DdpEngine(Engine):
-    """Data parallelism: each rank has the whole model."""
+    """An engine that keeps the whole model and the whole optimizer on each rank."""
 
     lockstep = False
     needs_gradients = False
@@ -103,7 +111,11 @@ class DdpEngine(Engine):
         return float(nn.utils.get_total_norm(gradients))
 
     def _held(self, tensor: Tensor, slot: str) -> Tensor:
-        return (tensor if slot == WEIGHT else self.optimizer.state[tensor][slot]).detach()
+        """Returns the tensor in which this rank stores a slot, not a copy."""
+        if slot == WEIGHT:
+            return tensor.detach()
+        held: Tensor = self.optimizer.state[tensor][slot]
+        return held.detach()
 
     def read(self, tensor: Tensor, slot: str = WEIGHT) -> Tensor:
         return self._held(tensor, slot)

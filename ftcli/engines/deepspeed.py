@@ -43,7 +43,7 @@ def _import_deepspeed() -> Any:
 
 
 def zero_config(options: DeepSpeed, max_grad_norm: float | None, bf16: bool, on_gpu: bool) -> dict[str, Any]:
-    """DeepSpeed's config for the recipe's stage and offload."""
+    """Returns DeepSpeed's config for the recipe's ZeRO stage and offloading."""
     overlaps = on_gpu and options.zero_stage > 1  # at stage 1, DeepSpeed overlaps only if it counts the micro-batches
     zero: dict[str, Any] = {"stage": options.zero_stage, "overlap_comm": overlaps}
     if options.zero_stage == 3:
@@ -66,17 +66,21 @@ def zero_config(options: DeepSpeed, max_grad_norm: float | None, bf16: bool, on_
     }
 
 
-def _shard(parameter: Any, sharder: Any, ranks: int) -> None:
-    """The public way takes a whole module at once, and gives every rank the first one's values."""
+def _partition(parameter: Any, sharder: Any, ranks: int) -> None:
+    """Leaves this rank its stage 3 shard of one parameter, cut from the values that this rank has.
+
+    DeepSpeed's public way takes a whole module at once, and gives every rank the first rank's values.
+    """
     sharder._convert_to_deepspeed_param(parameter)
     parameter.partition()
     assert parameter.ds_tensor.numel() == -(-parameter.ds_numel // ranks), "ZeRO-3 cuts weights in another way"
 
 
 def _with_input_gradient(module: torch.nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    """Stage 3 reduces the gradients of a module that it gathers whole when that of a positional input is ready.
+    """Makes a module's hidden states a positional input that needs a gradient. It is a forward pre-hook.
 
-    If no such input needs one, it does so before they exist. So the hidden states are made positional, and need one.
+    Stage 3 reduces the gradients of a module that it gathers whole once the gradient of a positional input is ready.
+    If no such input needs a gradient, it reduces them before they exist.
     """
     if not inputs:
         name = list(inspect.signature(type(module).forward).parameters)[1]
@@ -99,7 +103,10 @@ class _KeptResult:
 
 
 class DeepSpeedEngine(Engine):
-    """ZeRO: the optimizer's state is sharded, and by stage the gradients and weights too."""
+    """An engine that shards the optimizer's state with ZeRO. Stage 2 shards the gradients too, and stage 3 the weights.
+
+    DeepSpeed gives a parameter that stage 3 has sharded attributes whose names begin with `ds_`.
+    """
 
     def __init__(self, setup: Setup, options: DeepSpeed, has_adapter: bool) -> None:
         scorer = setup.scorer
@@ -120,67 +127,79 @@ class DeepSpeedEngine(Engine):
         self.engine, self.zero, _, _ = self.deepspeed.initialize(model=scorer, optimizer=self.optimizer, config=config)
         for module in filter(self.deepspeed.utils.z3_leaf_module, scorer.modules()):
             module.register_forward_pre_hook(_with_input_gradient, prepend=True, with_kwargs=True)
-        whole = sum(getattr(p, "ds_numel", 0) * p.element_size() for p in scorer.parameters())
-        self.sharding = Sharding(whole, self._gathered if options.zero_stage == 3 else nullcontext)
-        self.relink = hasattr(self.zero, "_hp_optimizer_states_linked")
-        for parameter, own in unrounded.items():  # DeepSpeed made its master from the bf16 copy
-            self.write(parameter, WEIGHT, torch.cat(ranks.gather(own)))
+        whole_bytes = sum(getattr(p, "ds_numel", 0) * p.element_size() for p in scorer.parameters())
+        self.sharding = Sharding(whole_bytes, self._gathered if options.zero_stage == 3 else nullcontext)
+        self._needs_relinking = hasattr(self.zero, "_hp_optimizer_states_linked")
+        # DeepSpeed made its fp32 master from the bf16 copy, so put back the bits that rounding lost.
+        for parameter, local in unrounded.items():
+            self.write(parameter, WEIGHT, torch.cat(ranks.gather(local)))
 
     def _place(self, setup: Setup, options: DeepSpeed, config: dict[str, Any], bf16: bool) -> dict[Tensor, Tensor]:
-        """At stage 3 a parameter is sharded as soon as it arrives, so that no device ever holds the whole model.
+        """Moves the weights to the devices, and returns this rank's fp32 slice of each trained weight that bf16 rounds.
 
-        Returns this rank's span of each trained weight that bf16 rounds: none, for a checkpoint that is stored in it.
+        There are none for a base model that is stored in bf16. At stage 3 a parameter is sharded as soon as it arrives,
+        so that no device ever holds the whole model.
         """
         scorer = setup.scorer
         ranks = setup.ranks
         fill = filler(scorer, ranks)
         fill(scorer.buffers())
         unrounded: dict[Tensor, Tensor] = {}
-        remote = "cpu" if options.offload == Offload.ALL else None
         sharder = None
         if options.zero_stage == 3:
+            remote = "cpu" if options.offload == Offload.ALL else None
             sharder = self.deepspeed.zero.Init(config_dict_or_path=config, remote_device=remote)
         for parameter in scorer.parameters():
             fill([parameter])
             if bf16 and parameter.requires_grad:
-                own = parameter.data.flatten()[slice_of_elements(parameter.shape, ranks.rank, ranks.size)]
-                if any(ranks.gather(not torch.equal(own.bfloat16().float(), own))):
-                    unrounded[parameter] = own.to("cpu", copy=True)
+                local = parameter.data.flatten()[slice_of_elements(parameter.shape, ranks.rank, ranks.size)]
+                is_rounded = not torch.equal(local.bfloat16().float(), local)
+                if any(ranks.gather(is_rounded)):  # all ranks must agree, since putting it back is collective
+                    unrounded[parameter] = local.to("cpu", copy=True)
             if bf16:
                 parameter.data = parameter.data.bfloat16()
             if sharder is not None:
-                _shard(parameter, sharder, ranks.size)
-        for module in scorer.whole_modules if sharder is not None else ():
-            self.deepspeed.utils.set_z3_leaf_module(module, True)
-        if sharder is not None and (head := head_of(scorer.model)) is not None:
-            for parameter in head.parameters():  # the chunked head reads these without calling their module
-                self.deepspeed.zero.register_external_parameter(scorer, parameter)
-
-        for parameter in body_of(scorer.model).parameters(recurse=False) if sharder and scorer.images else ():
-            self.deepspeed.zero.register_external_parameter(scorer, parameter)  # as LLaVA-NeXT's image_newline
+                _partition(parameter, sharder, ranks.size)
+        if sharder is not None:
+            self._declare_indirect_uses(scorer)
         return unrounded
 
+    def _declare_indirect_uses(self, scorer: Scorer) -> None:
+        """Tells stage 3 of weights that are read without calling their module, which is when it would gather them."""
+        for module in scorer.whole_modules:
+            self.deepspeed.utils.set_z3_leaf_module(module, True)
+        head = head_of(scorer.model)
+        if head is not None:
+            for parameter in head.parameters():  # the chunked head reads these
+                self.deepspeed.zero.register_external_parameter(scorer, parameter)
+        if scorer.images:
+            for parameter in body_of(scorer.model).parameters(recurse=False):  # such as LLaVA-NeXT's image_newline
+                self.deepspeed.zero.register_external_parameter(scorer, parameter)
+
     def score(self, *work: Any) -> Any:
-        """Stage 3 gathers the head again for the backward pass only if it sees the tensors that come out."""
+        # Stage 3 gathers the head again for the backward pass only if it sees the tensors that come out.
         if isinstance(work[0], Batch | WeightedSums):
             return self.engine(*work)
-        self.engine(job := _KeptResult(work[0]))
+        job = _KeptResult(work[0])
+        self.engine(job)
         return job.result
 
     def backward(self, loss: Tensor) -> None:
-        self.engine.backward(loss * self.ranks.size)  # DeepSpeed averages over ranks
+        self.engine.backward(loss * self.ranks.size)  # DeepSpeed averages over ranks, and the sum is wanted
 
     def _step(self, loss_scale: float) -> float:
         self.engine.step()
-        if self.relink and not self.zero.overflow:
+        if self._needs_relinking and not self.zero.overflow:
             # Stages 1 and 2 map parameters to optimizer state once, when only the first group has any yet.
-            self.zero._hp_optimizer_states_linked = self.relink = False
+            self.zero._hp_optimizer_states_linked = self._needs_relinking = False
             self.zero._lazy_init_hp_params_optimizer_state()
-        return math.inf if self.zero.overflow else float(self.engine.get_global_grad_norm())
+        if self.zero.overflow:
+            return math.inf
+        return float(self.engine.get_global_grad_norm())
 
     @contextmanager
     def outside_a_step(self) -> Iterator[None]:
-        """Stage 3 reduces a block of experts' gradients in a hook on any backward pass, and has no switch for that."""
+        # Stage 3 reduces a block of experts' gradients in a hook on any backward pass, and has no switch for that.
         handles = getattr(self.zero, "_leaf_module_hooks", [])
         hooks = [handle.hooks_dict_ref().pop(handle.id) for handle in handles]
         yield
@@ -190,7 +209,7 @@ class DeepSpeedEngine(Engine):
 
     @contextmanager
     def _gathered(self) -> Iterator[None]:
-        """Stage 3's hooks would release each module's weights after its pass, so they do nothing meanwhile."""
+        """Keeps every weight gathered. Stage 3's hooks would release a module's after its pass, so they are muted."""
         offload = self.zero.parameter_offload
         handles = [offload.fwd_pre_hook, *offload.forward_hooks, *offload.backward_hooks]
         hooks = [(handle.hooks_dict_ref(), handle.id) for handle in handles]
@@ -212,7 +231,7 @@ class DeepSpeedEngine(Engine):
         elif tensor.requires_grad:
             value = self.deepspeed.utils.safe_get_full_fp32_param(tensor)
         else:
-            with self.deepspeed.zero.GatheredParameters([tensor]):
+            with self.deepspeed.zero.GatheredParameters([tensor]):  # a frozen weight has no fp32 master
                 value = tensor.detach().clone()
         return value.detach()
 
@@ -220,7 +239,7 @@ class DeepSpeedEngine(Engine):
         utils = self.deepspeed.utils
         value = value.reshape(shape_of(parameter)).to(self.ranks.device)
         if hasattr(parameter, "ds_id"):  # the setters for whole tensors fail on a size that the ranks do not divide
-            self._set_own(parameter, slot, value.flatten()[self._slice(parameter)])
+            self._set_local(parameter, slot, value.flatten()[self._slice(parameter)])
         elif slot == WEIGHT:
             utils.safe_set_full_fp32_param(parameter, value)
         else:
@@ -231,28 +250,31 @@ class DeepSpeedEngine(Engine):
 
     def _shard(self, parameter: Tensor, slot: str) -> Shard:
         if not hasattr(parameter, "ds_id"):
-            part = super()._shard(parameter, slot)
-            return part._replace(values=part.values.clone())  # or it would hold on to the gathered tensor
+            # Stages 1 and 2 cut flat buffers across parameters, so the tensor is gathered and cut again.
+            shard = super()._shard(parameter, slot)
+            return shard._replace(values=shard.values.clone())  # or it would hold on to the gathered tensor
         key = None if slot == WEIGHT else slot
         # The public getters would move an offloaded partition to the GPU, and saving would copy it back.
         padded, _ = self.zero._get_fp32_opt_state_partition(parameter, release_swap_buffers=True, optim_state_key=key)
-        span = self._slice(parameter)
-        return Shard(padded.detach()[: span.stop - span.start], span.start, shape_of(parameter).numel())
+        elements = self._slice(parameter)
+        return Shard(padded.detach()[: elements.stop - elements.start], elements.start, shape_of(parameter).numel())
 
     def _load(self, parameter: Any, slot: str, read: Read) -> None:
         if getattr(parameter, "ds_persist", True):  # it is whole on every rank
             super()._load(parameter, slot, read)
             return
-        own = read(self._slice(parameter))
-        self._set_own(parameter, slot, own)
-        if slot == WEIGHT:
-            parameter.ds_tensor.data[: len(own)] = own
+        local = read(self._slice(parameter))
+        self._set_local(parameter, slot, local)
+        if slot == WEIGHT:  # the copy that computes, besides the master
+            parameter.ds_tensor.data[: len(local)] = local
 
     def _slice(self, parameter: Tensor) -> slice:
+        """Returns the elements of the flattened parameter that this rank holds at stage 3."""
         return slice_of_elements(shape_of(parameter), self.ranks.rank, self.ranks.size)
 
-    def _set_own(self, parameter: Any, slot: str, own: Tensor) -> None:
-        padded = torch.nn.functional.pad(own, (0, parameter.ds_tensor.numel() - len(own)))
+    def _set_local(self, parameter: Any, slot: str, local: Tensor) -> None:
+        """Sets this rank's stage 3 shard of a slot. DeepSpeed pads the last ranks' shards to the size of the rest."""
+        padded = torch.nn.functional.pad(local, (0, parameter.ds_tensor.numel() - len(local)))
         if slot == WEIGHT:
             self.deepspeed.utils.safe_set_local_fp32_param(parameter, padded)
         else:

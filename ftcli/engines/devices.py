@@ -1,4 +1,4 @@
-"""Which device a run trains on, and why torch cannot use a GPU that the machine has."""
+"""Chooses the device that a run trains on, and explains why torch cannot use a GPU that the machine has."""
 
 import os
 import re
@@ -10,12 +10,15 @@ from ftcli.errors import InputError, RunError, first_line
 from ftcli.recipe.machine import Gpus, nvidia_gpus
 from ftcli.recipe.schema import Device, Recipe
 
-_LEAST_DRIVER = {12: 525, 13: 580}  # by the major version of CUDA that torch is built for
+_OLDEST_DRIVER = {12: 525, 13: 580}  # by the major version of CUDA that torch is built for
 _BUILDS = "https://download.pytorch.org/whl"
 
 
 def device_type(asked: Device, alone: bool) -> str:
-    """auto is CUDA, else MPS, which has no collectives, else the CPU."""
+    """Returns "cuda", "mps" or "cpu" for the recipe's engine.device, and raises if that device is not here.
+
+    auto prefers them in that order. MPS has no collectives, so auto takes it only for a process that is `alone`.
+    """
     _configure_allocator()
     if asked == Device.CUDA and not _cuda_works():
         why = unusable_gpu() or "no NVIDIA GPU is visible here.\n  Write auto or cpu, or run where there is one."
@@ -24,23 +27,32 @@ def device_type(asked: Device, alone: bool) -> str:
         raise InputError("engine.device is mps, and torch sees no Apple GPU here.\n  Write auto or cpu.")
     if asked != Device.AUTO:
         return str(asked)
-    return "cuda" if _cuda_works() else "mps" if alone and torch.backends.mps.is_available() else "cpu"
+    if _cuda_works():
+        return "cuda"
+    if alone and torch.backends.mps.is_available():
+        return "mps"
+    return "cpu"
 
 
 def process_count(recipe: Recipe) -> int:
-    """How many processes train, unless another launcher has started them. A sampling server has the last GPUs."""
+    """Returns how many training processes ftcli starts. auto is one for each GPU before those of a sampling server."""
     if recipe.engine.processes != "auto":
         return recipe.engine.processes
     if device_type(recipe.engine.device, alone=False) != "cuda":
         return 1
     server = recipe.trainer.server_options
-    return max(1, min([torch.cuda.device_count(), *(server.gpus if server else ())]))
+    count = torch.cuda.device_count()
+    if server and server.gpus:
+        count = min(count, *server.gpus)
+    return max(1, count)
 
 
 def choose_device(asked: Device, local_rank: int = 0, alone: bool = True) -> torch.device:
-    """Also sets a GPU up. A launcher may show each process only its own, as Slurm's --gpus-per-task does."""
-    if (kind := device_type(asked, alone)) != "cuda":
+    """Returns this process's device. A GPU is also set up, and made the current device."""
+    kind = device_type(asked, alone)
+    if kind != "cuda":
         return torch.device(kind)
+    # A launcher may show each process only its GPU, as Slurm's --gpus-per-task does.
     device = torch.device("cuda", local_rank % torch.cuda.device_count())
     try:
         torch.cuda.set_device(device)
@@ -59,14 +71,17 @@ def free_gpu_memory(device: torch.device) -> int:
 
 
 def idle_gpu_warning(asked: Device) -> str | None:
-    """What to say if auto passes over a GPU."""
-    if asked == Device.AUTO and (why := unusable_gpu()):
+    """Returns a warning if engine.device is auto and the machine has a GPU that cannot be used."""
+    if asked != Device.AUTO:
+        return None
+    why = unusable_gpu()
+    if why:
         return f"THE GPU IS NOT USED: {why}\n  The CPU is far slower. If it is meant, set engine.device to cpu."
     return None
 
 
 def unusable_gpu() -> str | None:
-    """The cause and the fix, if the machine has an NVIDIA GPU that torch cannot compute on."""
+    """Returns the cause and the fix if the machine has an NVIDIA GPU that torch cannot compute on, and else None."""
     if _cuda_works():
         return None
     gpus = nvidia_gpus() or Gpus(torch.cuda.device_count(), None)
@@ -78,7 +93,7 @@ def unusable_gpu() -> str | None:
     if torch.cuda.is_available():
         cause = f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(0)}"
         return f"{cause}.\n  {_pip('cu126')}"
-    needed = _LEAST_DRIVER.get(int(torch.version.cuda.partition(".")[0]), 0)
+    needed = _OLDEST_DRIVER.get(int(torch.version.cuda.partition(".")[0]), 0)
     if gpus.driver_major and gpus.driver_major < needed:
         return f"torch {torch.__version__} needs NVIDIA driver {needed}, and this is {gpus.driver}.\n  {install}"
     fix = "See that nvidia-smi works, and that CUDA_VISIBLE_DEVICES names a GPU. A container needs --gpus all."
@@ -86,13 +101,19 @@ def unusable_gpu() -> str | None:
 
 
 def _configure_allocator() -> None:
-    """Before CUDA starts. With ever-changing sizes, fixed segments would end up in pieces that are too small to use."""
+    """Turns on expandable segments, unless the user has configured the allocator. It must run before CUDA starts.
+
+    With ever-changing sizes, fixed segments would end up in pieces that are too small to use.
+    """
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 
 
 def _cuda_works() -> bool:
-    """torch.cuda.device_count asks the driver alone, and counts GPUs that this build of torch cannot use."""
+    """Returns whether this build of torch can compute on the first GPU.
+
+    torch.cuda.device_count does not tell: it asks only the driver, and so counts GPUs that have no kernels here.
+    """
     with warnings.catch_warnings(action="ignore"):  # `unusable_gpu` says it, with the fix
         if not torch.cuda.is_available():
             return False
@@ -101,11 +122,11 @@ def _cuda_works() -> bool:
 
 
 def _install_command(gpus: Gpus) -> str:
-    if not gpus.driver_major or gpus.driver_major >= _LEAST_DRIVER[13]:
+    if not gpus.driver_major or gpus.driver_major >= _OLDEST_DRIVER[13]:
         return _pip("cu130")
-    if gpus.driver_major >= _LEAST_DRIVER[12]:
+    if gpus.driver_major >= _OLDEST_DRIVER[12]:
         return _pip("cu126")
-    return f"Update the driver to {_LEAST_DRIVER[13]} or newer. {_pip('cu130')}"
+    return f"Update the driver to {_OLDEST_DRIVER[13]} or newer. {_pip('cu130')}"
 
 
 def _pip(build: str) -> str:

@@ -1,4 +1,9 @@
-"""Joins this process to the group of ranks that train together."""
+"""Joins this process to the ranks that train together, and ends it if one of them is lost.
+
+ftcli's launcher starts ranks on one machine. They meet through a file, and the launcher sees any of them die.
+Another launcher's ranks, such as torchrun's, may be on several machines. They meet through that launcher's store, and
+watch each other with a heartbeat, since a collective would wait hours for a lost rank and not say why.
+"""
 
 import ipaddress
 import os
@@ -30,11 +35,15 @@ _TICKS = 20  # in that time
 
 @contextmanager
 def join(sharded: bool, asked: Device = Device.AUTO) -> Iterator[Ranks]:
-    """Joins the launcher's group. A sharded engine needs a group even when it is alone."""
+    """Chooses this process's device, joins the launcher's process group, and yields the ranks.
+
+    `asked` is the recipe's engine.device. A single process makes no group, unless its engine is `sharded`.
+    """
     size = launched_world() or 1
     rank = int(os.environ.get("RANK", 0)) if launched_world() else 0
+    local_rank = int(os.environ.get("LOCAL_RANK", 0)) if size > 1 else 0
     alone = size == 1 and not sharded
-    device = choose_device(asked, int(os.environ.get("LOCAL_RANK", 0)) if size > 1 else 0, alone)
+    device = choose_device(asked, local_rank, alone)
     # On any engine, saving a model imports DeepSpeed if it is installed, and it warns when left to guess the device.
     os.environ.setdefault("DS_ACCELERATOR", device.type)
     if alone:
@@ -51,16 +60,25 @@ def join(sharded: bool, asked: Device = Device.AUTO) -> Iterator[Ranks]:
     backend = "nccl" if device.type == "cuda" else "gloo"
     store = _meet(rank, size)
     dist.init_process_group(backend, rank=rank, world_size=size, timeout=TIMEOUT, store=store)
-    ranks = Ranks(device, rank, size, *(dist.new_group(backend="gloo", timeout=TIMEOUT) for _ in range(2)))
+    control = dist.new_group(backend="gloo", timeout=TIMEOUT)
+    background = dist.new_group(backend="gloo", timeout=TIMEOUT)
+    ranks = Ranks(device, rank, size, control, background)
     if device.type == "cuda":
         _require_a_gpu_each(ranks)
-    with _watching_the_others(store, ranks) if size > 1 and RENDEZVOUS not in os.environ else nullcontext():
+    with _watching_the_others(store, ranks) if _has_other_launcher(size) else nullcontext():
         yield ranks
     dist.destroy_process_group()  # not after a failure, when the other ranks may never answer
 
 
+def _has_other_launcher(size: int) -> bool:
+    return size > 1 and RENDEZVOUS not in os.environ
+
+
 def _let_threads_finish() -> None:
-    """With few cores, gloo's thread would displace the one that holds its lock, and then spin on that lock."""
+    """Keeps a thread that wakes from displacing a running thread.
+
+    With few cores, gloo's thread would displace the thread that holds its lock, and then spin on that lock.
+    """
     if sys.platform == "linux":
         with suppress(OSError):  # a sandbox may forbid it
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -68,19 +86,24 @@ def _let_threads_finish() -> None:
 
 @contextmanager
 def _watching_the_others(store: dist.Store, ranks: Ranks) -> Iterator[None]:
-    """ftcli's own launcher sees a rank die. Another's ranks may be on machines that know nothing of each other."""
+    """Turns the loss of another rank into a short message, whether its connection closes or it falls silent."""
     try:
         with _heartbeat(store, ranks.rank, ranks.size):
             yield
     except RuntimeError as error:
-        if not (lost := re.search("Connection (closed|reset) by peer|Broken pipe|remote process exited", str(error))):
+        lost = re.search("Connection (closed|reset) by peer|Broken pipe|remote process exited", str(error))
+        if not lost:
             raise
         raise RunError(f"Another rank has ended ({lost[0]}); its own output may say why.\n  {_RESUME}") from error
 
 
 @contextmanager
 def _heartbeat(store: dist.Store, rank: int, size: int) -> Iterator[None]:
-    """Within it, the process exits with a message once any rank has been silent for too long."""
+    """Exits the process with a message once any rank has been silent for too long.
+
+    Each rank counts up a number in the launcher's store, and reads everyone's. That may block, so a second thread keeps
+    the time. It counts its ticks and does not read the clock, so a job that was suspended as a whole goes on.
+    """
     limit = os.environ.get(VARIABLE, str(_SILENCE_SECONDS))
     if not limit.isdecimal() or not int(limit):
         raise InputError(f"{VARIABLE}: {limit} is not a number of seconds.\n  Write one, such as 300.")
@@ -88,17 +111,18 @@ def _heartbeat(store: dist.Store, rank: int, size: int) -> Iterator[None]:
     keys = [f"heartbeat/{other}" for other in range(size)]
     silent_ticks = [0] * size
     stop = threading.Event()
-    own = cast(Any, store).clone()  # a connection of its own, since the other is held while a group is made
-    own.add(keys[rank], 1)
+    connection = cast(Any, store).clone()  # the first connection is held while a group is made
+    connection.add(keys[rank], 1)
 
     def beat() -> None:
         before = [b""] * size
         with suppress(RuntimeError):  # the store is gone, so from now on every rank is silent
             while not stop.wait(tick):
-                own.add(keys[rank], 1)
-                now = own.multi_get(keys)
-                for other in (other for other in range(size) if now[other] != before[other]):
-                    silent_ticks[other] = 0
+                connection.add(keys[rank], 1)
+                now = connection.multi_get(keys)
+                for other in range(size):
+                    if now[other] != before[other]:
+                        silent_ticks[other] = 0
                 before = now
 
     def watch() -> None:
@@ -108,20 +132,24 @@ def _heartbeat(store: dist.Store, rank: int, size: int) -> Iterator[None]:
             if max(silent_ticks) > _TICKS:
                 _exit(rank, [other for other in range(size) if silent_ticks[other] > _TICKS // 2], limit)
 
-    threads = [threading.Thread(target=work, daemon=True) for work in (beat, watch)]
-    for thread in threads:
-        thread.start()
+    beating = threading.Thread(target=beat, daemon=True)
+    beating.start()
+    threading.Thread(target=watch, daemon=True).start()
     try:
         yield
     finally:
         stop.set()
-        threads[0].join(1)  # Python may crash if it exits while a thread is within the store
+        beating.join(1)  # Python may crash if it exits while a thread is within the store
 
 
 def _exit(rank: int, silent: list[int], seconds: str) -> None:
-    """The main thread is in a collective, where no exception can reach it."""
-    ranks = f"rank{'s' * (len(silent) > 1)} {listing(list(map(str, silent)))}"
-    who = "the first machine" if rank in silent else ranks
+    """Names the silent ranks and exits at once. The main thread is in a collective, where no exception can reach it."""
+    if rank in silent:  # a rank that cannot read its heartbeat back has lost the store
+        who = "the first machine"
+    elif len(silent) == 1:
+        who = f"rank {silent[0]}"
+    else:
+        who = f"ranks {listing(list(map(str, silent)))}"
     with suppress(OSError):
         sys.stderr.write(f"error: On rank {rank}: nothing was heard from {who} for {seconds} seconds.\n  {_RESUME}\n")
         sys.stderr.flush()
@@ -129,11 +157,13 @@ def _exit(rank: int, silent: list[int], seconds: str) -> None:
 
 
 def _meet(rank: int, size: int) -> dist.Store:
-    """The store that the ranks find each other through. Also tells gloo and NCCL which interface to use."""
-    if size > 1 and RENDEZVOUS not in os.environ:  # another launcher's ranks, which may be on several machines
+    """Returns the store through which the ranks find each other, and tells gloo and NCCL which interface to use."""
+    if _has_other_launcher(size):
         store, *_ = next(dist.rendezvous("env://", rank, size, timeout=TIMEOUT))
+        # torchrun's store outlives a restart, and still holds the keys of the attempt before.
         store = dist.PrefixStore(f"ftcli/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        if interface := shared_interface(store, rank, size, os.environ["MASTER_ADDR"]):
+        interface = shared_interface(store, rank, size, os.environ["MASTER_ADDR"])
+        if interface:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         return store
     loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
@@ -152,20 +182,26 @@ def _require_a_gpu_each(ranks: Ranks) -> None:
 
 
 def shared_interface(store: dist.Store, rank: int, size: int, first_host: str) -> str | None:
-    """The interface that leads to the first machine. None if all the ranks are on one. Every rank must call it.
+    """Returns the network interface that leads to the first machine, or None if all the ranks are on that machine.
+
+    Every rank must call it.
 
     Left to itself, gloo takes the address that the machine's own name resolves to. That is often a loopback address, or
-    one on a network that the other machines are not on.
+    is on a network that the other machines are not on.
 
     The first machine's name may be a loopback address there, so the other machines say where they found it.
     """
     store.set(f"first_address/{rank}", _resolved(first_host))
     seen = store.multi_get([f"first_address/{other}" for other in range(size)])
     addresses = [address.decode() for address in seen]
-    if not (outside := [address for address in addresses if not ipaddress.ip_address(address).is_loopback]):
+    outside = [address for address in addresses if not ipaddress.ip_address(address).is_loopback]
+    if not outside:
         return None
-    own = _address_towards(addresses[rank] if addresses[rank] in outside else outside[0])
-    return next((name for name, held in psutil.net_if_addrs().items() if own in (one.address for one in held)), None)
+    local_address = _address_towards(addresses[rank] if addresses[rank] in outside else outside[0])
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == local_address for entry in entries):
+            return str(name)
+    return None
 
 
 def _resolved(host: str) -> str:
@@ -173,7 +209,7 @@ def _resolved(host: str) -> str:
 
 
 def _address_towards(address: str) -> str:
-    """This machine's address on the route to another. Connecting a datagram socket sends nothing."""
+    """Returns this machine's address on the route to `address`. Connecting a datagram socket sends nothing."""
     with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((address, 1))
         return str(probe.getsockname()[0])

@@ -1,4 +1,4 @@
-"""Starting the ranks on one machine, and ending them together.
+"""Starts the ranks on one machine, and ends them together.
 
 The ranks meet through a file, so no port is open to the network. The first to fail leaves its message in the same
 folder, for the launcher to report once. Each rank holds a pipe from the launcher and exits when that closes, so none
@@ -20,11 +20,13 @@ from pathlib import Path
 from ftcli.data.workers import cores
 from ftcli.errors import FtcliError, InputError, RunError, SharedError
 
-RENDEZVOUS = "FTCLI_RENDEZVOUS"
+RENDEZVOUS = "FTCLI_RENDEZVOUS"  # names the folder through which the ranks meet
 FOLLOWS = "FTCLI_FOLLOWS_STDIN"  # is set for a command that another has started, as a sweep does its trials
 _FAILURE = "failure.json"
 _STOPPED = {128 + signal.SIGINT, 128 + signal.SIGTERM, 128 + signal.SIGHUP}
-_GRACE = {True: 30.0, False: 2.0}  # seconds for the rest to leave after one has stopped, or has failed
+# How long the other ranks get to leave. After a stop, they may still be writing a checkpoint.
+_SECONDS_AFTER_A_STOP = 30.0
+_SECONDS_AFTER_A_FAILURE = 2.0
 
 
 def train_command(
@@ -58,12 +60,13 @@ def launch(command: Sequence[str], count: int, stop_requested: Callable[[], int 
             for process in ranks:
                 with process:
                     process.kill()
-        return _verdict(statuses, failure, stop_requested())
+        return _exit_status(statuses, failure, stop_requested())
 
 
 def _wait(
     ranks: list[subprocess.Popen[bytes]], failure: Path, stop_requested: Callable[[], int | None]
 ) -> list[int | None]:
+    """Returns the ranks' exit statuses once all have ended, or the rest have had their time. Those have None."""
     deadline = float("inf")
     forwarded = False
     while True:
@@ -71,17 +74,20 @@ def _wait(
         if None not in statuses or time.monotonic() > deadline:
             return statuses
         for status in filter(None, statuses):
-            deadline = min(deadline, time.monotonic() + _GRACE[status in _STOPPED])
+            grace = _SECONDS_AFTER_A_STOP if status in _STOPPED else _SECONDS_AFTER_A_FAILURE
+            deadline = min(deadline, time.monotonic() + grace)
         if failure.exists():  # a rank that has failed may hang on its way out
-            deadline = min(deadline, time.monotonic() + _GRACE[False])
-        if not forwarded and (number := stop_requested()):
+            deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_A_FAILURE)
+        number = stop_requested()
+        if number and not forwarded:
             forwarded = True
             for process in ranks:
                 process.send_signal(number)
         time.sleep(0.05)
 
 
-def _verdict(statuses: list[int | None], failure: Path, requested: int | None) -> int:
+def _exit_status(statuses: list[int | None], failure: Path, requested: int | None) -> int:
+    """Returns the command's exit status after a finish or a stop, and otherwise raises the cause of the failure."""
     if all(status == 0 for status in statuses):
         return 0
     # A rank that dies or is stopped takes the others with it; their complaints about that are not the cause.
@@ -94,14 +100,16 @@ def _verdict(statuses: list[int | None], failure: Path, requested: int | None) -
     if not failure.exists():
         raise RunError(f"The ranks exited with {statuses}.\n  Run with --debug to see why.")
     report = json.loads(failure.read_text(encoding="utf-8"))
-    raise (InputError if report["status"] == InputError.status else RunError)(report["message"])
+    if report["status"] == InputError.status:
+        raise InputError(report["message"])
+    raise RunError(report["message"])
 
 
 def follow_launcher() -> None:
-    """In a rank that `launch` started, or a sweep's trial: exit as soon as what started it is gone."""
+    """Makes a rank that `launch` started, or a sweep's trial, exit as soon as the process that started it is gone."""
 
     def watch() -> None:
-        os.read(0, 1)
+        os.read(0, 1)  # nothing is ever sent, so this returns when the pipe closes
         os._exit(1)
 
     if RENDEZVOUS in os.environ or FOLLOWS in os.environ:
@@ -109,17 +117,19 @@ def follow_launcher() -> None:
 
 
 def tell_launcher(error: FtcliError) -> bool:
-    """Leaves a rank's failure for the launcher to report. False if there is none, or it cannot be told."""
+    """Leaves a rank's failure for the launcher to report. Returns False if there is no launcher, or that fails."""
     if RENDEZVOUS not in os.environ:
         return False
     rank = os.environ["RANK"]
     folder = Path(os.environ[RENDEZVOUS])
-    own = rank != "0" and not isinstance(error, InputError | SharedError)
+    message = str(error)
+    if rank != "0" and not isinstance(error, InputError | SharedError):  # those are the same on every rank
+        message = f"On rank {rank}: {message}"
     try:
-        report = {"status": error.status, "message": f"On rank {rank}: {error}" if own else str(error)}
+        report = {"status": error.status, "message": message}
         (folder / rank).write_text(json.dumps(report), encoding="utf-8")
         with suppress(FileExistsError):
-            os.link(folder / rank, folder / _FAILURE)  # the first one wins
+            os.link(folder / rank, folder / _FAILURE)  # atomic, so the first failure wins
     except OSError:
         return False
     return True

@@ -1,4 +1,7 @@
-"""This process's place among those that train together. One process is the trivial case, with no group at all."""
+"""The processes that train together: how they agree on values, and which slice of a tensor each of them holds.
+
+A run in one process has no process group, and every call here is then local.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,7 +22,7 @@ TIMEOUT = timedelta(hours=2)  # the others wait while the first rank loads or wr
 
 @dataclass(frozen=True)
 class Ranks:
-    """The processes that train together, as one of them sees it, with ways to agree on small values."""
+    """This process's place among those that train together. All ranks must call its methods in the same order."""
 
     device: torch.device
     rank: int = 0
@@ -29,39 +32,45 @@ class Ranks:
 
     @property
     def first(self) -> bool:
-        """The first rank alone prints and touches the run folder."""
+        """Returns whether this is rank 0, which alone prints and manages the run folder."""
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
+        """Returns every rank's value, in the order of ranks. It waits for all of them, so it is also a barrier."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.control)
         return values
 
     def from_first(self, compute: Callable[[], T]) -> T:
-        """Runs on the first rank only; every rank gets the result."""
+        """Calls `compute` on the first rank only, and returns its result on every rank."""
         box = [compute() if self.first else None]
         if self.size > 1:
             dist.broadcast_object_list(box, src=0, group=self.control)
         return cast(T, box[0])
 
     def together(self, work: Callable[[], T]) -> T:
-        """Runs this rank's own work, which must not communicate. If that fails on any rank, it raises on all."""
+        """Calls `work` on each rank, and returns the local result. A RunError on any rank raises a SharedError on all.
+
+        `work` must not communicate, since a rank that failed would leave the others waiting.
+        """
         failure = None
         try:
             result = work()
         except RunError as error:
             failure = error
-        if message := next(filter(None, self.gather(failure and str(failure))), None):
-            raise SharedError(message) from failure
+        for message in self.gather(str(failure or "")):
+            if message:
+                raise SharedError(message) from failure
         return result
 
     def team(self, size: int) -> Team:
-        """This rank and its neighbours, `size` in all."""
+        """Divides the ranks into groups of `size` neighbours, and returns this rank's group."""
         return Team(dist.new_subgroups(size, timeout=TIMEOUT)[0], self.rank % size, size)
 
     def broadcast(self, tensor: Tensor | None, source: int = 0) -> Tensor:
-        """One rank's tensor, on this rank's device."""
+        """Returns the tensor of rank `source`, on this rank's device. What the other ranks pass is ignored."""
+        # The receivers cannot allocate until they know the shape and the dtype.
         box = [(tensor.shape, tensor.dtype) if tensor is not None and self.rank == source else None]
         if self.size > 1:
             dist.broadcast_object_list(box, src=source, group=self.control)
@@ -76,14 +85,20 @@ class Ranks:
 
 
 def slice_of_rows(shape: Sequence[int], rank: int, size: int) -> slice:
-    """Whole rows, as FSDP cuts a tensor."""
+    """Returns the elements of a flattened tensor that `rank` of `size` ranks holds under FSDP, which cuts whole rows.
+
+    The slice may be empty.
+    """
     rows = slice_of_elements(shape[:1], rank, size)
     width = math.prod(shape[1:])
     return slice(rows.start * width, rows.stop * width)
 
 
 def slice_of_elements(shape: Sequence[int], rank: int, size: int) -> slice:
-    """An equal number for each rank but the last ones, as ZeRO-3 cuts a tensor."""
+    """Returns the elements of a flattened tensor that `rank` of `size` ranks holds under ZeRO-3.
+
+    Each rank gets the same number until they run out, so the last slices may be short or empty.
+    """
     total = math.prod(shape)
-    each = -(-total // size)
+    each = -(-total // size)  # rounded up
     return slice(min(rank * each, total), min((rank + 1) * each, total))
