@@ -1,1 +1,1 @@
-"""Writing files safely, and knowing afterwards which are ftcli's own."""
+"""This package writes files safely, and knows afterwards which of them ftcli wrote."""

@@ -1,4 +1,4 @@
-"""The cache folder. An entry is complete or invisible, and only one process at a time builds it."""
+"""Manages ftcli's cache folder. An entry is complete or invisible, and only one process at a time builds it."""
 
 import hashlib
 import json
@@ -17,17 +17,17 @@ from ftcli.errors import RunError
 
 VARIABLE = "FTCLI_CACHE"
 KEPT_DAYS = 30
-_OURS = re.compile(r"(tokens|url|hub|rows|images|converter)-[0-9a-f]{32}.*")
+_ENTRY_NAME = re.compile(r"(tokens|url|hub|rows|images|converter)-[0-9a-f]{32}.*")
 
 
 def cache_root() -> Path:
-    """The folder of ftcli's cache."""
+    """Returns the folder of ftcli's cache."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ftcli")
     return Path(os.environ.get(VARIABLE) or usual).expanduser().absolute()
 
 
 def entry(kind: str, identity: object) -> Path:
-    """Where the entry is, or would be. This counts as using it."""
+    """Returns the path of the cache entry for `identity`, which may not exist yet, and marks the entry as used."""
     path = cache_root() / f"{kind}-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]}"
     with suppress(OSError):
         os.utime(path)
@@ -36,7 +36,10 @@ def entry(kind: str, identity: object) -> Path:
 
 @contextmanager
 def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """The system releases the lock however the process ends."""
+    """Holds a cache entry's lock. If another process has it, this calls `on_wait` and then waits.
+
+    The system releases the lock however the process ends.
+    """
     lock = FileLock(path.with_name(f".{path.name}.lock"))
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -70,7 +73,7 @@ def building(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Explains a failure to write this entry."""
+    """Turns a failure to write this cache entry into a RunError that says what to do."""
     try:
         yield
     except OSError as error:
@@ -79,8 +82,9 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def _evict(folder: Path) -> None:
+    """Deletes the entries that have not been used for KEPT_DAYS."""
     for path in folder.iterdir():
         with suppress(OSError):
-            if _OURS.fullmatch(path.name) and time.time() - path.stat().st_mtime > KEPT_DAYS * 86400:
+            if _ENTRY_NAME.fullmatch(path.name) and time.time() - path.stat().st_mtime > KEPT_DAYS * 86400:
                 shutil.rmtree(path)
                 path.with_name(f".{path.name}.lock").unlink()

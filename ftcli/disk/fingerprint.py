@@ -1,4 +1,4 @@
-"""Digests of contents, by which whatever is derived knows its sources: a run, an export, an evaluation or a ranking.
+"""Computes the digests by which a run, an export, an evaluation or a ranking records what it was made from.
 
 A Fingerprint names each source and gives its digest. It is stored with the result, and compared before that is reused.
 A step's number, a path or a time never stands for contents.
@@ -30,8 +30,10 @@ def file_digest(path: Path) -> str:
 
 
 def joined_digest(digests: Sequence[str]) -> str:
-    """Returns one digest for several."""
-    return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+    """Combines several digests into a single digest. A digest that is alone is returned as it is."""
+    if len(digests) == 1:
+        return digests[0]
+    return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
 def value_digest(value: object) -> str:
@@ -58,7 +60,7 @@ def weights_digest(folder: Path) -> str:
 def code_digest(path: Path) -> str:
     """Returns a digest of a Python file, and of the modules beside it that it imports."""
     files = [path]
-    for file in files:  # which grows
+    for file in files:  # the list grows as imports are found
         files += [module for module in dict.fromkeys(_imported(file, path.parent)) if module not in files]
     return joined_digest(list(map(file_digest, files)))
 
@@ -77,6 +79,7 @@ def _imported(file: Path, home: Path) -> Iterator[Path]:
 
 
 def _module_files(folder: Path, dotted: str) -> Iterator[Path]:
+    """Yields the files under `folder` that importing a dotted name would run."""
     for name in dotted.split("."):
         yield from filter(Path.is_file, (folder / f"{name}.py", folder / name / "__init__.py"))
         folder /= name
@@ -89,7 +92,9 @@ def corpus_digest(paths: Sequence[Path]) -> str:
     """
     sizes = [path.stat().st_size for path in paths]
     stride = _BLOCK * max(1, -(-sum(sizes) // CORPUS_BYTES))
-    firsts = [-before % stride if stride > _BLOCK else 0 for before in accumulate(sizes[:-1], initial=0)]
+    firsts = [0] * len(paths)
+    if stride > _BLOCK:  # the spacing runs on from file to file, as if they were joined
+        firsts = [-bytes_before % stride for bytes_before in accumulate(sizes[:-1], initial=0)]
     with ThreadPoolExecutor() as pool:
         digests = list(pool.map(_blocks_digest, paths, map(range, firsts, sizes, repeat(stride))))
     return value_digest([sizes, digests])
@@ -112,7 +117,9 @@ def files_fingerprint(paths: Iterable[Path], home: Path) -> Fingerprint:
 def changed_files(fingerprint: Fingerprint, home: Path) -> list[Path]:
     """Returns the fingerprint's files that now have other contents. A file that is gone has not changed."""
     changed = []
-    for name in (name for name in fingerprint if name.startswith(_FILE)):
+    for name in fingerprint:
+        if not name.startswith(_FILE):
+            continue
         path = Path(os.path.abspath(home / name.removeprefix(_FILE)))
         if path.is_file() and _content_digest(path) != fingerprint[name]:
             changed.append(path)

@@ -16,7 +16,7 @@ MODEL_FILE = re.compile(
 
 
 class Kind(StrEnum):
-    """What a folder of ftcli's is."""
+    """The kinds of folder that ftcli writes. A manifest names its folder's kind."""
 
     RUN = "run"
     MODEL = "model"

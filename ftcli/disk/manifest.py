@@ -1,4 +1,4 @@
-"""The record of what ftcli wrote in a folder, with each file's checksum.
+"""A manifest records the files that ftcli wrote in a folder, with the checksum of each.
 
 It answers two questions for every command. May this file be removed or replaced? Only if it is listed, and unchanged.
 Can what is read back be trusted? Only if every listed file is there, and unchanged.
@@ -13,7 +13,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import count
 from pathlib import Path
 
 from ftcli.disk import migrate, staging
@@ -24,7 +23,7 @@ FORMAT_VERSION = 1
 
 
 def checksum(path: Path) -> int:
-    """The file's CRC-32."""
+    """Returns the file's CRC-32."""
     total = 0
     with path.open("rb") as file:
         while block := file.read(1 << 24):
@@ -43,28 +42,34 @@ class Manifest:
     made_from: Fingerprint = field(default_factory=dict)  # in an export or an evaluation
 
     def is_unchanged(self, name: str) -> bool:
-        """Whether the file is listed and is there, as it was written."""
+        """Returns whether the file is listed and is there, as it was written."""
         path = self.folder / name
         if name not in self.files or not path.is_file():
             return False
         return self.files[name] is None or self.files[name] == checksum(path)
 
     def is_ours(self, name: str) -> bool:
-        """Whether ftcli may remove or replace it."""
+        """Returns whether ftcli may remove or replace the file: it is listed, unchanged and not a link."""
         return not (self.folder / name).is_symlink() and self.is_unchanged(name)
 
     def is_free(self, name: str) -> bool:
-        """Whether writing it would lose nothing."""
+        """Returns whether a file of this name can be written without loss: there is none, or it is ftcli's."""
         return not os.path.lexists(self.folder / name) or self.is_ours(name)
 
     def foreign(self) -> list[str]:
-        """The files in the folder that are not ftcli's, or no longer."""
+        """Returns the files in the folder that ftcli did not write, or that have changed since."""
         return sorted(name for name in staging.files_in(self.folder) if name != MANIFEST and not self.is_ours(name))
 
     def fault(self, matters: Callable[[str], bool] = lambda name: True) -> str:
-        """What is wrong with the first listed file that is missing or has changed; nothing if none has."""
-        for name in (name for name in self.files if matters(name) and not self.is_unchanged(name)):
-            return f"{name} " + ("has changed since it was written" if (self.folder / name).exists() else "is missing")
+        """Describes the first listed file that is missing or has changed, among those whose names `matters` accepts.
+
+        The result is empty if all of them are as they were written.
+        """
+        for name in filter(matters, self.files):
+            if not (self.folder / name).exists():
+                return f"{name} is missing"
+            if not self.is_unchanged(name):
+                return f"{name} has changed since it was written"
         return ""
 
     def claim(self, *names: str) -> None:
@@ -74,7 +79,8 @@ class Manifest:
 
     def seal(self, *names: str) -> None:
         """Records the checksums of claimed files, now that they are whole."""
-        for name in (name for name in names if self.files.get(name, 0) is None):
+        claimed = [name for name in names if name in self.files and self.files[name] is None]
+        for name in claimed:
             if (self.folder / name).is_file():
                 self.files[name] = checksum(self.folder / name)
             else:
@@ -82,28 +88,32 @@ class Manifest:
         self.save()
 
     def write(self, name: str, content: str | bytes) -> None:
-        """The caller has seen that the name is free."""
+        """Writes a file and lists it with its checksum. The caller must have checked `is_free`."""
         self.claim(name)
         staging.write_file(self.folder / name, content)
         self.seal(name)
 
     def set_aside(self, name: str) -> str:
-        """Frees a name that a changed file has, by giving that another. Returns the new name."""
-        names = (f"{name}.changed" + f"-{number}" * (number > 1) for number in count(1))
-        aside = next(one for one in names if not os.path.lexists(self.folder / one))
+        """Renames a changed file to NAME.changed, so that its name can be used again. Returns the new name."""
+        aside = f"{name}.changed"
+        number = 1
+        while os.path.lexists(self.folder / aside):
+            number += 1
+            aside = f"{name}.changed-{number}"
         (self.folder / name).rename(self.folder / aside)
         return aside
 
     def remove(self, *names: str) -> None:
-        """Removes those of these files that are ours."""
+        """Deletes each of the named files that ftcli wrote and that is unchanged."""
         for name in filter(self.is_ours, names):
             (self.folder / name).unlink()
         self.files = {name: value for name, value in self.files.items() if os.path.lexists(self.folder / name)}
         self.save()
 
     def remove_folder(self) -> list[str]:
-        """Removes all that is ours, and the folder too if nothing else is in it. Returns the files that stay."""
-        if not (foreign := self.foreign()) and not self.folder.is_symlink():
+        """Deletes ftcli's files, and the folder too if nothing else is in it. Returns the files that stay."""
+        foreign = self.foreign()
+        if not foreign and not self.folder.is_symlink():
             with staging.staged(self.folder) as aside, suppress(OSError):  # a mount point cannot be renamed
                 self.folder.rename(aside)  # so it vanishes at once, however long deleting takes
                 return []
@@ -113,13 +123,20 @@ class Manifest:
         return foreign
 
     def save(self) -> None:
-        document = {"format_version": FORMAT_VERSION, "kind": self.kind, "step": self.step, "files": self.files}
-        document |= {"made_from": self.made_from} if self.made_from else {}
+        """Writes the manifest into its folder."""
+        document: dict[str, object] = {
+            "format_version": FORMAT_VERSION,
+            "kind": self.kind,
+            "step": self.step,
+            "files": self.files,
+        }
+        if self.made_from:
+            document["made_from"] = self.made_from
         staging.write_file(self.folder / MANIFEST, json.dumps(document, indent=2) + "\n")
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """None if ftcli has written nothing there."""
+    """Returns the folder's manifest, or None if ftcli has written nothing there. Raises if it is damaged."""
     try:
         document = json.loads((folder / MANIFEST).read_bytes())
         migrate.require_readable(folder, document["format_version"], FORMAT_VERSION)
@@ -149,13 +166,13 @@ def _implied_manifest(folder: Path) -> Manifest | None:
 
 
 def manifest_of(folder: Path, kind: Kind) -> Manifest:
-    """The folder's manifest if it is of this kind. Otherwise an empty one, under which nothing there is ours."""
+    """Returns the folder's manifest if it is of this kind, or else an empty manifest, which protects every file."""
     found = read_manifest(folder)
     return found if found and found.kind == kind else Manifest(folder, kind)
 
 
 def listed(folder: Path, kind: Kind, step: int | None = None, made_from: Fingerprint | None = None) -> Manifest:
-    """Gives a folder that ftcli has just filled its manifest."""
+    """Writes and returns a manifest that lists every file in a folder that ftcli has just filled."""
     files: Checksums = {name: checksum(folder / name) for name in staging.files_in(folder)}
     manifest = Manifest(folder, kind, files, step, made_from or {})
     manifest.save()
@@ -176,27 +193,32 @@ def writing_folder(
         old = manifest_of(path, kind)
         staging.flush(partial)
         taken = [name for name in new.files if not old.is_free(name)]
-        if taken or (not old.files and (other := read_manifest(path)) and other.kind != kind):
-            raise in_the_way(path, taken or [MANIFEST])
+        if taken:
+            raise in_the_way(path, taken)
+        found = read_manifest(path)
+        if found and found.kind != kind:
+            raise in_the_way(path, [MANIFEST])
         if old.files:
             old.remove(*old.files)
         staging.move_in(partial, path)
 
 
 def in_the_way(folder: Path, names: list[str]) -> InputError:
-    """The error for files of the user's that stand where ftcli must write."""
+    """Returns the error for files of the user's that stand where ftcli must write."""
     cause = f"{folder} holds {listing(names)}, which ftcli did not write, or which has changed since."
     return InputError(f"{cause}\n  Move that away or delete it, and run the same command.")
 
 
 def sealed(page: str) -> str:
-    """An HTML page that carries its own checksum, since it may lie in any folder."""
+    """Returns an HTML page with its checksum appended. A report may lie in any folder, so no manifest lists it."""
     return f"{page}<!-- crc32 {zlib.crc32(page.encode())} -->\n"
 
 
 def is_our_page(path: Path) -> bool:
-    """Whether ftcli wrote it, and it is unchanged."""
-    text = path.read_bytes().decode(errors="replace") if path.is_file() else ""
+    """Returns whether the file is an HTML page that ftcli wrote, and is unchanged."""
+    if not path.is_file():
+        return False
+    text = path.read_bytes().decode(errors="replace")
     page, mark, _ = text.rpartition("<!-- crc32 ")
     if mark:
         return text == sealed(page)

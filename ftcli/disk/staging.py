@@ -1,6 +1,6 @@
-"""Writing so that a kill, a power cut or a full disk leaves the old thing or the new one, never half of either.
+"""Writes files and folders so that a kill, a power cut or a full disk leaves the old or the new, never half of either.
 
-A thing is made under a hidden, random name, which cannot be one of the user's, and then renamed.
+Each is made under a hidden, random name, which cannot be one of the user's, and then renamed.
 """
 
 import json
@@ -22,7 +22,7 @@ _STAGED = re.compile(r"\.(.*)\.ftcli-[0-9a-f]{16}")
 
 
 def is_staged(name: str) -> bool:
-    """Whether a file or folder of this name is work in progress, or was when its command was killed."""
+    """Returns whether a file or folder of this name is work in progress, or was left by a killed command."""
     return bool(_STAGED.fullmatch(name)) or name.endswith(_LOCK)
 
 
@@ -33,10 +33,9 @@ def claimed(path: Path) -> Iterator[None]:
     A second command is refused. The system releases the lock however the process ends.
     """
     target = path.resolve()
-    homes = [home for home in (target.parent, target) if home.is_dir() and os.access(home, os.W_OK)]
-    lock_path = (
-        next(iter(homes), target.parent) / f".{target.name[:100]}{_LOCK}"
-    )  # a mount point's parent may be closed
+    # The lock lies beside the output, or within it if that is a mount point whose parent cannot be written.
+    writable = (home for home in (target.parent, target) if home.is_dir() and os.access(home, os.W_OK))
+    lock_path = next(writable, target.parent) / f".{target.name[:100]}{_LOCK}"
     lock = FileLock(lock_path, timeout=0)
     try:
         lock.acquire()
@@ -53,7 +52,7 @@ def claimed(path: Path) -> Iterator[None]:
 
 @contextmanager
 def staged(path: Path, inside: bool = False) -> Iterator[Path]:
-    """Yields a free name beside `path`, or `inside` it. Whatever still has that name at the end is deleted."""
+    """Yields an unused temporary path beside `path`, or `inside` it. Whatever is still there at the end is deleted."""
     home = path if inside else path.parent
     remove_leftovers(home, path.name[:100])
     partial = home / f".{path.name[:100]}.ftcli-{secrets.token_hex(8)}"
@@ -65,7 +64,7 @@ def staged(path: Path, inside: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
-    """An empty folder on the same disk as `path`, which may be a mount point. See `move_in`."""
+    """Yields an empty temporary folder on the same disk as `path`, which may be a mount point. See `move_in`."""
     with staged(path, inside=path.is_dir()) as partial:
         partial.mkdir(parents=True)
         yield partial
@@ -73,7 +72,7 @@ def staged_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a name to write, which takes the place of any file at `path` once it is whole.
+    """Yields a temporary file to write, which takes the place of any file at `path` once it is whole.
 
     Another hard link to the old file keeps its contents.
     """
@@ -85,13 +84,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_file(path: Path, content: str | bytes) -> None:
-    """Writes a whole file, in the place of any that is there."""
+    """Writes a file atomically, and replaces any file that is there."""
     with replacing(path) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def flush(partial: Path) -> None:
-    """Puts a staged folder's files on the disk, with the permissions that the umask gives."""
+    """Syncs a staged folder's files to the disk, and gives them the permissions that the umask gives."""
     mode = partial.stat().st_mode & 0o666  # safetensors would leave them to their owner alone
     for path in (*partial.rglob("*"), partial):
         if path.is_file() and path.stat().st_mode & 0o777 != mode:
@@ -100,7 +99,7 @@ def flush(partial: Path) -> None:
 
 
 def move_in(partial: Path, path: Path) -> None:
-    """Makes a staged folder `path` at once. If that exists, it gets the files one by one, in the order of names."""
+    """Renames a staged folder to `path`. If that exists, it gets the files one by one, in the order of their names."""
     if not path.exists():
         partial.rename(path)
         _sync(path.parent)
@@ -112,13 +111,17 @@ def move_in(partial: Path, path: Path) -> None:
 
 
 def files_in(folder: Path) -> list[str]:
-    """The relative path of all but folders and work in progress. A link to a folder counts as a file."""
+    """Returns the relative path of each file under a folder, but for staged work. A link counts as a file."""
+    if not folder.is_dir():
+        return []
     names = []
-    for entry in os.scandir(folder) if folder.is_dir() else ():
+    for entry in os.scandir(folder):
         if is_staged(entry.name) or entry.name == "lost+found":
             continue
-        is_folder = entry.is_dir(follow_symlinks=False)
-        names += [f"{entry.name}/{name}" for name in files_in(Path(entry))] if is_folder else [entry.name]
+        if entry.is_dir(follow_symlinks=False):
+            names += [f"{entry.name}/{name}" for name in files_in(Path(entry))]
+        else:
+            names.append(entry.name)
     return names
 
 
@@ -134,7 +137,8 @@ def json_object(path: Path) -> dict[str, Any]:
 def remove_leftovers(folder: Path, name: str | None = None) -> None:
     """Deletes what killed commands had staged in `folder`: for `name`, or for anything."""
     for path in folder.glob(".*.ftcli-*"):
-        if (match := _STAGED.fullmatch(path.name)) and name in (None, match[1]):
+        match = _STAGED.fullmatch(path.name)
+        if match and name in (None, match[1]):
             _delete(path)
 
 

@@ -12,22 +12,23 @@ from ftcli.recipe.schema import Recipe
 
 
 def stored_recipe(stored: dict[str, Any]) -> Recipe:
-    """Reads the recipe in a run.json or a checkpoint."""
+    """Returns the recipe in a run.json or a checkpoint, with the values it trained under for keys that it lacks."""
     recipe = Recipe.model_validate(stored)
-    return _with_values(
-        recipe, {setting.key: VALUE_BEFORE_THE_KEY.get(setting.key[-1]) for setting in settings_of(recipe)}
-    )
+    values = {setting.key: VALUE_BEFORE_THE_KEY.get(setting.key[-1]) for setting in settings_of(recipe)}
+    return _with_values(recipe, values)
 
 
 def with_defaults_of(earlier: Recipe, recipe: Recipe) -> Recipe:
-    """Returns the recipe with the earlier run's values for those of these keys that it leaves out."""
+    """Returns the recipe with the earlier run's value for each key that it leaves out and whose default has changed."""
     return _with_values(recipe, {setting.key: setting.value for setting in settings_of(earlier)})
 
 
 def _with_values(recipe: Recipe, new: dict[tuple[str, ...], Any]) -> Recipe:
+    """Sets each unwritten key whose default has changed to its value in `new`, where the key has an effect."""
     values = {setting.key: setting.value for setting in settings_of(recipe)}
 
     def has_effect(key: tuple[str, ...]) -> bool:
+        """Returns whether the key matters in this recipe. Setting a key that has no effect is an error."""
         *section, name = key
         if name == "match":
             return bool(values[*section, "where"])
@@ -57,7 +58,8 @@ def run_in(folder: Path) -> tuple[Path, dict[str, Any]] | None:
 
 def with_defaults_in(folder: Path, recipe: Recipe) -> Recipe:
     """Returns the recipe with the defaults of any run or sweep that is in the folder."""
-    if found := run_in(folder):
+    found = run_in(folder)
+    if found:
         with suppress(ValueError):  # whatever opens that run says what is wrong with it
             return with_defaults_of(stored_recipe(found[1]["recipe"]), recipe)
     return recipe

@@ -1,4 +1,4 @@
-"""The model card: what a saved model came from, and how to load it."""
+"""Writes the model card, which says what a saved model came from and how to load it."""
 
 import os
 from typing import Any
@@ -23,12 +23,9 @@ def model_card(recipe: Recipe, exporter: Exporter, evaluation: list[str], step: 
         header["base_model"] = base.name
     sources = [source for _, source in recipe.data.sources("train")]
     names = ", ".join(f"`{source.name}`" for source in sources)
-    kind = "A LoRA adapter for" if recipe.adapter else "A full fine-tune of"
-    kind = "A merged LoRA fine-tune of" if recipe.adapter and not exporter.saves_adapter else kind
-    kind = "A reward model from" if exporter.base.scalar else kind
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
-        f"{kind} `{base.name}`, trained with ftcli ({recipe.trainer.type}) on {names} "
+        f"{_description(recipe, exporter)} `{base.name}`, trained with ftcli ({recipe.trainer.type}) on {names} "
         f"for {step:,} steps of {recipe.trainer.batch_size} records.",
         f"## Use\n\n```python\n{loading_code(recipe, exporter)}\n```",
     ]
@@ -40,8 +37,9 @@ def model_card(recipe: Recipe, exporter: Exporter, evaluation: list[str], step: 
         for source in sources
     ]
     templates.append(recipe.preprocessing.model_dump(include={"chat_template_args"}))
-    given = [{key: value for key, value in one.items() if value} for one in templates]
-    if blocks := dict.fromkeys(f"```yaml\n{yaml.safe_dump(one, allow_unicode=True)}```" for one in given if one):
+    given = [{key: value for key, value in template.items() if value} for template in templates]
+    blocks = dict.fromkeys(f"```yaml\n{yaml.safe_dump(keys, allow_unicode=True)}```" for keys in given if keys)
+    if blocks:
         sections += ["Build prompts as training did:", *blocks]
     if evaluation:
         sections += ["## Evaluation", "\n".join(evaluation)]
@@ -49,39 +47,57 @@ def model_card(recipe: Recipe, exporter: Exporter, evaluation: list[str], step: 
     return "\n\n".join(sections) + "\n"
 
 
+def _description(recipe: Recipe, exporter: Exporter) -> str:
+    """Returns the words before the base model's name in the card's first sentence."""
+    if exporter.base.scalar:
+        return "A reward model from"
+    if not recipe.adapter:
+        return "A full fine-tune of"
+    if exporter.saves_adapter:
+        return "A LoRA adapter for"
+    return "A merged LoRA fine-tune of"
+
+
 def loading_code(recipe: Recipe, exporter: Exporter) -> str:
-    """Python that loads the saved model as training had it."""
-    base = recipe.base_model
+    """Returns Python source that loads the saved model as training had it."""
     auto = auto_class(exporter.base).__name__
-    trust = ", trust_remote_code=True" if base.trust_remote_code else ""
-    # Some versions of transformers leave an attention soft-cap out unless told otherwise.
-    eager = ', attn_implementation="eager"' if needs_eager_attention(exporter.base) else ""
-    lines = [f"from transformers import {auto}, AutoTokenizer, GenerationConfig", "", 'folder = "."']
-    is_base_readable = load_report(exporter.model).is_read_by_transformers
-    if exporter.saves_adapter and not is_base_readable:
-        lines[-1] = 'folder = "merged"  # from `ftcli export RUN -o merged`: transformers may misread this base'
-    if exporter.saves_adapter and is_base_readable:
-        revision = f", revision={base.revision!r}" if base.revision else ""
-        lines.insert(0, "from peft import PeftModel")
-        rounded = ""
-        if base.quantization and not stored_as(exporter.base.config):
-            skipped = {"llm_int8_skip_modules": unquantised_modules(exporter.base)} if exporter.processor else {}
-            settings = ", ".join(f"{name}={value!r}" for name, value in (SETTINGS[base.quantization] | skipped).items())
-            lines[1] = lines[1].replace("GenerationConfig", "BitsAndBytesConfig, GenerationConfig")
-            lines.append(f"quantization = BitsAndBytesConfig({settings})  # as in training")
-            rounded = ", quantization_config=quantization"
-        elif unpacking := _DEQUANTISING_CONFIGS.get(exporter.base.dequantised_from or ""):
-            lines[1] = lines[1].replace("GenerationConfig", f"{unpacking}, GenerationConfig")
-            rounded = f", quantization_config={unpacking}(dequantize=True)"
-        lines.append(f"base = {auto}.from_pretrained({base.name!r}{revision}{trust}{eager}{rounded})")
-        if exporter.base.grown:
-            lines.append(f"base.resize_token_embeddings({exporter.base.text_config.vocab_size})")
-        lines.append("base.generation_config = GenerationConfig.from_pretrained(folder)")
-        lines.append("model = PeftModel.from_pretrained(base, folder)")
+    trust = ", trust_remote_code=True" if recipe.base_model.trust_remote_code else ""
+    options = trust
+    if needs_eager_attention(exporter.base):  # or some versions of transformers leave the attention soft-cap out
+        options += ', attn_implementation="eager"'
+    variable, reader = ("processor", "AutoProcessor") if exporter.processor else ("tokenizer", "AutoTokenizer")
+    imports = f"from transformers import {auto}, {reader}"
+    if exporter.saves_adapter and load_report(exporter.model).is_read_by_transformers:
+        lines = _adapter_code(recipe, exporter, imports, options)
     else:
-        lines[0] = lines[0].removesuffix(", GenerationConfig")
-        lines.append(f"model = {auto}.from_pretrained(folder{trust}{eager})")
-    if exporter.processor:
-        lines = [line.replace("AutoTokenizer", "AutoProcessor") for line in lines]
-        return "\n".join([*lines, f"processor = AutoProcessor.from_pretrained(folder{trust})"])
-    return "\n".join([*lines, f"tokenizer = AutoTokenizer.from_pretrained(folder{trust})"])
+        folder = 'folder = "."'
+        if exporter.saves_adapter:
+            folder = 'folder = "merged"  # from `ftcli export RUN -o merged`: transformers may misread this base'
+        lines = [imports, "", folder, f"model = {auto}.from_pretrained(folder{options})"]
+    return "\n".join([*lines, f"{variable} = {reader}.from_pretrained(folder{trust})"])
+
+
+def _adapter_code(recipe: Recipe, exporter: Exporter, imports: str, options: str) -> list[str]:
+    """Returns the lines that load the base model and put the adapter on it. `options` are from_pretrained's."""
+    base = recipe.base_model
+    lines = ['folder = "."']
+    if base.revision:
+        options = f", revision={base.revision!r}{options}"
+    dequantising_config = _DEQUANTISING_CONFIGS.get(exporter.base.dequantised_from or "")
+    if base.quantization and not stored_as(exporter.base.config):
+        settings = dict(SETTINGS[base.quantization])
+        if exporter.processor:
+            settings["llm_int8_skip_modules"] = unquantised_modules(exporter.base)
+        arguments = ", ".join(f"{name}={value!r}" for name, value in settings.items())
+        imports += ", BitsAndBytesConfig"
+        lines.append(f"quantization = BitsAndBytesConfig({arguments})  # as in training")
+        options += ", quantization_config=quantization"
+    elif dequantising_config:
+        imports += f", {dequantising_config}"
+        options += f", quantization_config={dequantising_config}(dequantize=True)"
+    lines.append(f"base = {auto_class(exporter.base).__name__}.from_pretrained({base.name!r}{options})")
+    if exporter.base.grown:
+        lines.append(f"base.resize_token_embeddings({exporter.base.text_config.vocab_size})")
+    lines.append("base.generation_config = GenerationConfig.from_pretrained(folder)")
+    lines.append("model = PeftModel.from_pretrained(base, folder)")
+    return ["from peft import PeftModel", f"{imports}, GenerationConfig", "", *lines]

@@ -1,4 +1,4 @@
-"""Checkpoints on disk: safetensors and JSON only, so that loading one runs no code from it.
+"""Writes and reads checkpoints. They hold only safetensors and JSON, so loading a checkpoint runs no code from it.
 
 checkpoints/step-120/
   state-1.safetensors ...   format 1: trained weights and optimizer state, whole, whatever the engine
@@ -59,7 +59,7 @@ class Shard(NamedTuple):
 
 
 class Progress(BaseModel):
-    """progress.json: what resuming needs besides the tensors."""
+    """The contents of progress.json: what resuming needs besides the tensors."""
 
     format_version: int = WHOLE_FORMAT
     step: int
@@ -70,7 +70,7 @@ class Progress(BaseModel):
 
 
 class Checkpoints:
-    """A run's checkpoints/ folder."""
+    """A run's checkpoints/ folder, in which each checkpoint is either complete or invisible."""
 
     def __init__(self, folder: Path, warn: Callable[[str], None] = lambda text: None) -> None:
         self.folder = folder
@@ -80,12 +80,12 @@ class Checkpoints:
         return self.folder / f"step-{step}"
 
     def steps(self) -> list[int]:
-        """Newest first. A folder that holds only files of the user's is none."""
+        """Returns the steps that have a checkpoint, newest first. A folder of the user's files does not count."""
         names = (re.fullmatch(r"step-([1-9]\d*)", path.name) for path in self.folder.glob("step-*") if _files(path))
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
     def adopt(self, source: Path, step: int) -> None:
-        """Copies another run's checkpoint here."""
+        """Copies another run's checkpoint into this run, as that of `step`."""
         with self.writing(step) as partial:
             for name in _files(source):
                 shutil.copyfile(source / name, partial / name)
@@ -101,14 +101,22 @@ class Checkpoints:
             staging.move_in(partial, self.path(step))
 
     def keep_only(self, steps: Iterable[int | None]) -> None:
+        """Deletes the checkpoints of all other steps, and whatever killed writes have left."""
         for step in set(self.steps()).difference(steps):
             self._remove(step)
         staging.remove_leftovers(self.folder)
 
     def _remove(self, step: int) -> None:
-        """A damaged file cannot be told from one that was changed on purpose, so it is kept under another name."""
-        manifest = manifest_of(path := self.path(step), Kind.CHECKPOINT)
-        if not _files(path) or not (foreign := manifest.remove_folder()):
+        """Deletes a checkpoint, but for any file that is not as ftcli wrote it.
+
+        A damaged file cannot be told from a file that was changed on purpose, so it is kept under another name.
+        """
+        path = self.path(step)
+        manifest = manifest_of(path, Kind.CHECKPOINT)
+        if not _files(path):
+            return
+        foreign = manifest.remove_folder()
+        if not foreign:
             return
         kept = [manifest.set_aside(name) if name in _files(path) else name for name in foreign]
         manifest.remove_folder()
@@ -142,6 +150,7 @@ def require_complete(slices_by_rank: Sequence[Mapping[str, slice]], totals: Mapp
     for key, total in totals.items():
         bounds = sorted((slices[key].start, slices[key].stop) for slices in slices_by_rank)
         starts, stops = zip(*bounds, strict=True)
+        # Each slice must start where the slice before it stops.
         if (*starts, total) != (0, *stops):
             raise ValueError(f"The ranks' shards of {key} overlap or leave a gap: {bounds}")
 
@@ -152,20 +161,20 @@ def checksums_of(paths: Iterable[Path]) -> dict[str, int]:
 
 
 def seal(partial: Path, progress: Progress, checksums: dict[str, int]) -> None:
-    """Completes a checkpoint whose tensors are written, in files that have these checksums."""
+    """Completes a checkpoint by writing progress.json and checksums.json. `checksums` are of the tensors' files."""
     (partial / "progress.json").write_text(json.dumps(progress.model_dump()), encoding="utf-8")
     checksums = checksums | {"progress.json": checksum(partial / "progress.json")}
     (partial / "checksums.json").write_text(json.dumps(dict(sorted(checksums.items()))), encoding="utf-8")
 
 
 def _files(checkpoint: Path) -> list[str]:
-    """The files there that have a checkpoint's names."""
+    """Returns the names in a folder that a checkpoint's files can have."""
     names = (path.name for path in checkpoint.glob("*"))
     return [name for name in names if _FILE.fullmatch(name)]
 
 
 def read_progress(checkpoint: Path) -> Progress:
-    """Checks every byte of the checkpoint first."""
+    """Checks every byte of a checkpoint, and returns its progress.json. Raises DamagedError if anything differs."""
     try:
         checksums = json.loads((checkpoint / "checksums.json").read_bytes())
         present = {*_files(checkpoint), "progress.json"} - {"checksums.json"}
@@ -184,33 +193,47 @@ def read_progress(checkpoint: Path) -> Progress:
 
 
 def fingerprint(checkpoint: Path) -> tuple[list[str], int] | None:
-    """What this process sees at the path. It is equal for two that see the same checkpoint."""
+    """Returns a value that is equal in two processes that see the same checkpoint, or None if there is none here."""
     listed = checkpoint / "checksums.json"
-    return (sorted(_files(checkpoint)), checksum(listed)) if os.path.isfile(listed) else None
+    if not os.path.isfile(listed):
+        return None
+    return sorted(_files(checkpoint)), checksum(listed)
+
+
+class _StoredShard(NamedTuple):
+    start: int
+    stop: int
+    path: Path
 
 
 class CheckpointReader:
-    """A checkpoint's tensors, in either format. Only the elements that are asked for are read."""
+    """Reads a checkpoint's tensors, however many ranks wrote them. Only the elements that are asked for are read."""
 
     def __init__(self, checkpoint: Path) -> None:
         self.checkpoint = checkpoint
-        self._pieces: dict[str, list[tuple[int, int, Path]]] = defaultdict(list)  # start, stop and file
-        for path in (checkpoint / name for name in _files(checkpoint) if name.endswith(".safetensors")):
+        self._shards: dict[str, list[_StoredShard]] = defaultdict(list)
+        paths = [checkpoint / name for name in _files(checkpoint) if name.endswith(".safetensors")]
+        for path in paths:
             with safe_open(path, "pt") as file:
                 starts = json.loads((file.metadata() or {}).get(_STARTS, "{}"))
                 for key in file.keys():  # noqa: SIM118 (not a dict)
-                    start = starts[key]["saved_offsets"][0] if starts else 0
-                    self._pieces[key].append((start, start + math.prod(file.get_slice(key).get_shape()), path))
+                    start = starts[key]["saved_offsets"][0] if starts else 0  # a file need not list whole tensors
+                    stop = start + math.prod(file.get_slice(key).get_shape())
+                    self._shards[key].append(_StoredShard(start, stop, path))
 
-    def read(self, key: str, span: slice = slice(None)) -> Tensor:
-        """A span of the flattened tensor."""
-        if key not in self._pieces:
+    def read(self, key: str, elements: slice = slice(None)) -> Tensor:
+        """Returns a slice of a flattened tensor. A key has the form of weight/lm_head.bias or exp_avg/lm_head.bias."""
+        if key not in self._shards:
             fix = "Resume with the library versions in run.json, or start again with --overwrite."
             raise InputError(f"{self.checkpoint} has no {key}.\n  {fix}")
-        pieces = sorted(self._pieces[key])
-        first, last, _ = span.indices(pieces[-1][1])
-        found = []
-        for start, _, path in [one for one in pieces if one[0] < last and first < one[1]] or pieces[:1]:
-            with safe_open(path, "pt") as file:
-                found.append(file.get_tensor(key).flatten()[max(first - start, 0) : last - start])
-        return found[0] if len(found) == 1 else torch.cat(found)
+        shards = sorted(self._shards[key])
+        start, stop, _ = elements.indices(shards[-1].stop)
+        overlapping = [shard for shard in shards if shard.start < stop and start < shard.stop]
+        pieces: list[Tensor] = []
+        for shard in overlapping or shards[:1]:  # an empty slice still needs the dtype
+            with safe_open(shard.path, "pt") as file:
+                values = file.get_tensor(key).flatten()
+                pieces.append(values[max(start - shard.start, 0) : stop - shard.start])
+        if len(pieces) == 1:
+            return pieces[0]  # not a copy, so it can stay mapped from the file
+        return torch.cat(pieces)

@@ -29,7 +29,7 @@ class SavedEvaluation(NamedTuple):
 
     @property
     def is_unchecked(self) -> bool:
-        """Whether it is not known if its rows were trained on."""
+        """Returns True if it is not known whether the evaluated rows were trained on."""
         return self.summary.get("trained_rows") is None
 
 
@@ -42,15 +42,24 @@ def saved_evaluations(run: RunFolder) -> list[SavedEvaluation]:
             summary = json.loads((folder / "summary.json").read_bytes())
             made_from = manifest_of(folder, Kind.EVALUATION).made_from
             found.append(SavedEvaluation(folder, summary, made_from.get(WEIGHTS), _flaw(run, summary, made_from)))
-    return sorted(found, key=lambda saved: 2 if saved.flaw else int(saved.is_unchecked))
+    return sorted(found, key=_doubtfulness)
+
+
+def _doubtfulness(saved: SavedEvaluation) -> int:
+    if saved.flaw:
+        return 2
+    return 1 if saved.is_unchecked else 0
 
 
 def _flaw(run: RunFolder, summary: dict[str, Any], made_from: dict[str, str]) -> str | None:
-    if flaw := migrate.evaluation_flaw(made_from):
+    """Returns why an evaluation does not show how the run's model does on new rows, or None if it does."""
+    flaw = migrate.evaluation_flaw(made_from)
+    if flaw:
         return flaw
     if summary["trained_rows"]:
         return "These rows were trained on, so the scores do not show how the model does on new rows."
-    if changed := changed_files(made_from, run.path):
+    changed = changed_files(made_from, run.path)
+    if changed:
         return f"{changed[0].name} has changed since."
     checkpoint = run.checkpoints.path(summary["step"])
     if made_from[WEIGHTS] not in map(weights_digest, (run.model, checkpoint)):

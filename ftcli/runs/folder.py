@@ -1,4 +1,4 @@
-"""The run folder. Only the first rank writes it, and removes or replaces only what its manifests say is ftcli's."""
+"""Reads and writes a run's folder. It removes or replaces only the files that its manifests list as ftcli's."""
 
 import json
 import os
@@ -43,7 +43,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints", warn)
 
     def manifest(self) -> Manifest:
-        """Of the files that lie directly in the folder."""
+        """Returns the manifest of the files that lie directly in the folder."""
         return manifest_of(self.path, Kind.RUN)
 
     def model_manifest(self) -> Manifest:
@@ -53,7 +53,7 @@ class RunFolder:
         return any(MODEL_FILE.fullmatch(path.name) for path in self.model.glob("*.safetensors"))
 
     def state(self) -> RunState | None:
-        """run.json, if it is one of ours and is whole."""
+        """Returns the contents of run.json, or None if that is missing, damaged or not ftcli's."""
         document = staging.json_object(self.path / STATE)
         match document:
             case {"format_version": int(version), "fingerprints": _}:
@@ -65,7 +65,7 @@ class RunFolder:
             return None
 
     def has_damaged_state(self) -> bool:
-        """Whether this is a run, or looks like one, whose run.json cannot be read."""
+        """Returns whether this is a run, or looks like one, whose run.json cannot be read."""
         is_run = (self.path / MANIFEST).is_file() or all((self.path / name).is_file() for name in (RECIPE, METRICS))
         return is_run and (self.path / STATE).is_file() and self.state() is None
 
@@ -73,10 +73,13 @@ class RunFolder:
         return json_lines(self.path / METRICS)
 
     def samples(self) -> list[dict[str, Any]]:
-        return json_lines(self.path / SAMPLES) if SAMPLES in self.manifest().files else []
+        """Returns the lines of samples.jsonl, unless that is a file of the user's."""
+        if SAMPLES not in self.manifest().files:
+            return []
+        return json_lines(self.path / SAMPLES)
 
     def evaluation_numbers(self) -> list[int]:
-        """Of `ftcli evaluate`'s results, oldest first."""
+        """Returns the numbers of the folders in evaluations/, oldest first."""
         return sorted(int(path.name) for path in self.evaluations.glob("*") if path.name.isdecimal())
 
     def new_evaluation(self) -> Path:
@@ -89,7 +92,7 @@ class RunFolder:
                 return self.evaluations / str(number)
 
     def reserves(self, path: Path) -> bool:
-        """Whether `path` is one of the entries that a run writes, or is within one."""
+        """Returns whether `path` is one of the entries that a run writes, or is within one."""
         return any(path.resolve().is_relative_to((self.path / name).resolve()) for name in ENTRIES)
 
     def free_bytes(self) -> int:
@@ -117,6 +120,7 @@ class RunFolder:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """Turns a failure to write, such as a full disk, into a RunError that says what to do."""
         try:
             yield
         except (OSError, SafetensorError) as error:
@@ -125,10 +129,13 @@ class RunFolder:
             raise RunError(f"Cannot write to {self.path}: {cause}.\n  {fix}") from error
 
     def begin(self, recipe_yaml: str, state: RunState, history: list[dict[str, Any]], replace: bool) -> None:
-        """Old results go before run.json names the new run, so a kill cannot leave them under its name."""
+        """Writes run.json and recipe.yaml for a run that starts or resumes, and cuts the logs back to `history`.
+
+        With `replace`, the old run's results are deleted first, so that a kill cannot leave them under the new run.
+        """
         for name in ENTRIES:
             staging.remove_leftovers(self.path, name)
-        self.manifest().save()
+        self.manifest().save()  # in case it was only implied by the folder's contents
         if replace:
             self._remove_results()
         self.save_state(state)
@@ -138,16 +145,21 @@ class RunFolder:
             self.warn(f"{self.path / RECIPE} has been edited, so it is left as it is. run.json has this run's recipe")
         self._open_log(METRICS, history)
         if SAMPLES in self.manifest().files:  # those after the checkpoint will be drawn again
-            done = [(line["split"], line["step"]) for line in history]
-            self._open_log(SAMPLES, _lines_of_steps(self.path / SAMPLES, set(done)))
+            done = {(line["split"], line["step"]) for line in history}
+            self._open_log(SAMPLES, _lines_of_steps(self.path / SAMPLES, done))
 
     def _remove_results(self) -> None:
-        parts = [self.model_manifest(), manifest_of(self.export, Kind.EXPORT)]
-        parts += [manifest_of(self.evaluations / str(number), Kind.EVALUATION) for number in self.evaluation_numbers()]
-        parts += [manifest_of(path, Kind.TRACKER) for path in self.trackers.glob("*/")]
-        for part in (part for part in parts if part.files):
-            if kept := part.remove_folder():
-                self.warn(f"These files in {part.folder} are not ftcli's own, and stay: {listing(kept, 4)}")
+        manifests = [self.model_manifest(), manifest_of(self.export, Kind.EXPORT)]
+        manifests += [
+            manifest_of(self.evaluations / str(number), Kind.EVALUATION) for number in self.evaluation_numbers()
+        ]
+        manifests += [manifest_of(path, Kind.TRACKER) for path in self.trackers.glob("*/")]
+        for manifest in manifests:
+            if not manifest.files:
+                continue
+            kept = manifest.remove_folder()
+            if kept:
+                self.warn(f"These files in {manifest.folder} are not ftcli's own, and stay: {listing(kept, 4)}")
         self.checkpoints.keep_only([])
         for emptied in (self.evaluations, self.trackers, self.checkpoints.folder):
             with suppress(OSError):
@@ -158,25 +170,30 @@ class RunFolder:
             self._make_way(name).remove(name)
 
     def put(self, name: str, content: str | bytes) -> None:
-        """Writes one of the run's own files."""
+        """Writes a file directly in the run's folder. An edited file of that name is kept under another."""
         self._make_way(name).write(name, content)
 
     def _make_way(self, name: str) -> Manifest:
-        if not (manifest := self.manifest()).is_free(name):
+        """Sets aside a file of this name that is not as ftcli wrote it, and returns the folder's manifest."""
+        manifest = self.manifest()
+        if not manifest.is_free(name):
             aside = manifest.set_aside(name)
             self.warn(f"{self.path / name} is not as ftcli wrote it, and is kept as {aside}")
         return manifest
 
     def _open_log(self, name: str, lines: list[dict[str, Any]]) -> None:
+        """Writes a log's first lines, and lists it without a checksum, since it will grow."""
         self.put(name, "".join(map(_json_line, lines)))
         self.manifest().claim(name)
 
     def log(self, line: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+        """Appends a line to metrics.jsonl, and the samples of its step to samples.jsonl."""
         if samples:
             if SAMPLES not in self.manifest().files:
                 self._open_log(SAMPLES, [])
             with (self.path / SAMPLES).open("a", encoding="utf-8") as file:
-                file.writelines(_json_line({"split": line["split"], "step": line["step"]} | one) for one in samples)
+                for sample in samples:
+                    file.write(_json_line({"split": line["split"], "step": line["step"]} | sample))
         with (self.path / METRICS).open("a", encoding="utf-8") as file:
             file.write(_json_line(line))
 
@@ -188,29 +205,42 @@ class RunFolder:
 
 
 def open_run(path: Path) -> tuple[RunFolder, RunState]:
-    """The run that `path` is, or is the model or a checkpoint of, with its run.json."""
-    whole = Path(os.path.abspath(path))
-    owner = (
-        whole.parent if whole.name == "model" else whole.parent.parent if whole.parent.name == "checkpoints" else path
-    )
-    for folder in map(RunFolder, (path, owner) if path.is_dir() else ()):
-        if state := folder.state():
+    """Returns the folder and the run.json of the run that `path` names. That may be its model or a checkpoint too."""
+    for folder in map(RunFolder, _possible_runs(path)):
+        state = folder.state()
+        if state:
             return folder, state
         if folder.has_damaged_state():
             raise InputError(f"{folder.path / STATE} is empty or damaged.\n  Restore it from a copy.")
-    near = next((found.parent for found in (*path.glob("*/run.json"), *Path("runs", path.stem).glob("run.json"))), None)
-    fix = f"Did you mean {near}?" if near else "Give the output_dir of `ftcli train`, such as runs/tickets."
+    nearby = [*path.glob("*/run.json"), *Path("runs", path.stem).glob("run.json")]
+    fix = (
+        f"Did you mean {nearby[0].parent}?" if nearby else "Give the output_dir of `ftcli train`, such as runs/tickets."
+    )
     cause = "is not a run: it has no run.json of ftcli's" if path.exists() else "does not exist"
     raise InputError(f"{path} {cause}.\n  {fix}")
 
 
+def _possible_runs(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return []
+    absolute = Path(os.path.abspath(path))
+    if absolute.name == "model":
+        return [path, absolute.parent]
+    if absolute.parent.name == "checkpoints":
+        return [path, absolute.parent.parent]
+    return [path]
+
+
 def owner_of(path: Path) -> RunFolder | None:
-    """The run, if any, among whose own files `path` is."""
-    return next((run for run in map(RunFolder, path.resolve().parents) if run.state() and run.reserves(path)), None)
+    """Returns the run that writes `path` or a folder above it, or None if no run does."""
+    for run in map(RunFolder, path.resolve().parents):
+        if run.state() and run.reserves(path):
+            return run
+    return None
 
 
 def json_lines(path: Path) -> list[dict[str, Any]]:
-    """Without a last line that is still being written."""
+    """Returns the objects in a JSON Lines file, but for a last line that is unfinished. A missing file has none."""
     try:
         return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
     except FileNotFoundError:
@@ -220,12 +250,15 @@ def json_lines(path: Path) -> list[dict[str, Any]]:
 
 
 def _lines_of_steps(path: Path, steps: set[tuple[str, int]]) -> list[dict[str, Any]]:
-    """A kill may have cut a line short."""
+    """Returns the log's lines of the given splits and steps. It skips any line that a kill has cut short."""
+    if not path.is_file():
+        return []
     kept = []
-    for text in path.read_bytes().splitlines() if path.is_file() else ():
+    for text in path.read_bytes().splitlines():
         with suppress(ValueError, LookupError, TypeError):
             line = json.loads(text)
-            kept += [line] if (line["split"], line["step"]) in steps else []
+            if (line["split"], line["step"]) in steps:
+                kept.append(line)
     return kept
 
 

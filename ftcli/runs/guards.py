@@ -1,4 +1,4 @@
-"""What `train` checks of its output folder before it writes: that it can lose no input, and no file of the user's."""
+"""Checks the output folder before `train` writes: it must have room, and no input or file of the user's may be lost."""
 
 import os
 from pathlib import Path
@@ -17,7 +17,7 @@ _CHECKPOINT_BYTES = {"adafactor": 4, "adamw_8bit": 8, "sgd": 8}  # for a trained
 
 
 def check_output_dir(folder: RunFolder, recipe: Recipe, overwrite: bool) -> None:
-    """Raises unless a run can be written there without harm."""
+    """Raises unless the folder can be written, and a run there would destroy no input and no file of the user's."""
     existing = nearest_existing(folder.path)
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise InputError(f"output_dir: {existing} is not a folder that can be written.\n  Choose another.")
@@ -30,14 +30,15 @@ def check_output_dir(folder: RunFolder, recipe: Recipe, overwrite: bool) -> None
 
 def _require_run_or_nothing(folder: RunFolder, overwrite: bool) -> None:
     taken = [name for name in ENTRIES if os.path.lexists(folder.path / name)]
-    is_known = bool(folder.manifest().files)
-    if folder.has_damaged_state() and not (overwrite and is_known):
-        fix = "start again with --overwrite" if is_known else "choose another output_dir"
+    has_manifest = bool(folder.manifest().files)
+    if folder.has_damaged_state() and not (overwrite and has_manifest):
+        fix = "start again with --overwrite" if has_manifest else "choose another output_dir"
         raise InputError(f"{folder.path / STATE} is empty or damaged.\n  Restore it from a copy, or {fix}.")
-    if taken and folder.state() is None and not (overwrite and is_known):
+    if taken and folder.state() is None and not (overwrite and has_manifest):
         cause = f"output_dir: {folder.path} is not a run, and holds {listing(taken)}."
         raise InputError(f"{cause}\n  Choose another folder, or move those away.")
-    if files := [name for name in FOLDERS if name in taken and (folder.path / name).is_file()]:
+    files = [name for name in FOLDERS if (folder.path / name).is_file()]
+    if files:
         raise in_the_way(folder.path, files)
 
 
@@ -45,8 +46,9 @@ def _require_inputs_outside(folder: RunFolder, recipe: Recipe) -> None:
     sources = [Path(source.path) for source in recipe.all_sources()]
     named = [*map(Path, recipe.models().values()), Path(recipe.preprocessing.chat_template), *sources]
     found = [path for path in input_files(recipe) if folder.reserves(path) and is_run_file(path.resolve())]
-    for needed in (path for path in [*named, *found] if path.is_absolute() and folder.reserves(path)):
-        raise InputError(f"output_dir: training there would delete {needed}.\n  {_OTHER}")
+    for path in [*named, *found]:
+        if path.is_absolute() and folder.reserves(path):
+            raise InputError(f"output_dir: training there would delete {path}.\n  {_OTHER}")
     for source in sources:
         if source.is_absolute() and folder.path.resolve().is_relative_to(source.resolve()):
             cause = f"output_dir: {folder.path} is inside {source}, so the run's files would be read as data."
@@ -54,9 +56,10 @@ def _require_inputs_outside(folder: RunFolder, recipe: Recipe) -> None:
 
 
 def check_model_folder(folder: RunFolder) -> None:
-    """A file of the user's may stay in model/, unless it would be replaced, or be loaded with the new weights."""
+    """Raises if model/ holds a file of the user's that would be replaced, or be loaded with the new weights."""
     foreign = folder.model_manifest().foreign()
-    if taken := [name for name in foreign if name == "README.md" or MODEL_FILE.fullmatch(name)]:
+    taken = [name for name in foreign if name == "README.md" or MODEL_FILE.fullmatch(name)]
+    if taken:
         raise in_the_way(folder.model, taken)
 
 
@@ -64,7 +67,10 @@ def check_space(folder: RunFolder, recipe: Recipe, free_bytes: int, model_bytes:
     """Raises now if the final model cannot fit on the disk, and warns if the checkpoints may not."""
     options = recipe.trainer
     checkpoint_bytes = trained_parameters * _CHECKPOINT_BYTES.get(recipe.optimizer.type, 12)
-    wanted = model_bytes + checkpoint_bytes * (options.keep_checkpoints + 1 + bool(options.keep_best))
+    checkpoints = options.keep_checkpoints + 1  # an old checkpoint goes only once the new one is complete
+    if options.keep_best:
+        checkpoints += 1
+    wanted = model_bytes + checkpoint_bytes * checkpoints
     space = f"{folder.path} has {free_bytes / 1e9:.2f} GB free"
     if free_bytes < model_bytes:
         raise RunError(f"{space}, and the model needs {model_bytes / 1e9:.2f}.\n  Free some, or change output_dir.")

@@ -1,4 +1,4 @@
-"""What a run was made from: library versions, and fingerprints of the data and the model."""
+"""Records what a run was made from: library versions, and fingerprints of the data and the model."""
 
 import hashlib
 import os
@@ -23,9 +23,12 @@ from ftcli.version import __version__
 
 
 def versions(recipe: Recipe) -> dict[str, str]:
-    """Of ftcli, Python and the libraries that this recipe uses."""
-    names = ["torch", "transformers", "tokenizers", "peft"] + ["deepspeed"] * (recipe.engine.type == "deepspeed")
-    names += ["bitsandbytes"] * bool(needs_bitsandbytes(recipe))
+    """Returns the versions of ftcli, Python and the libraries that this recipe uses."""
+    names = ["torch", "transformers", "tokenizers", "peft"]
+    if recipe.engine.type == "deepspeed":
+        names.append("deepspeed")
+    if needs_bitsandbytes(recipe):
+        names.append("bitsandbytes")
     libraries = {name: version(name) for name in names}
     return {"ftcli": __version__, "python": platform.python_version(), **libraries}
 
@@ -46,20 +49,28 @@ def fingerprints(recipe: Recipe, origins: dict[str, Tokenised], files: dict[str,
 
 
 def code_digests(key: str, path: Path) -> dict[str, str]:
-    """Returns a run's fingerprints of a file of the user's code. Earlier releases kept only the first."""
+    """Returns the two fingerprints of a file of the user's code: of the file alone, and with what it imports.
+
+    A stored run may lack the second, so compare only those that it has.
+    """
     return {f"{CODE}{key}": file_digest(path), f"{CODE}{key}, with its imports": code_digest(path)}
 
 
 def local_model_files(recipe: Recipe) -> dict[str, Digests]:
-    """Also checks the weights of any that ftcli wrote."""
+    """Returns the digests of each local model's files, by key. Raises if weights that ftcli wrote have changed."""
     folders = {key: Path(name) for key, name in recipe.models().items() if os.path.isabs(name)}
     for key, folder in folders.items():
-        if (manifest := read_manifest(folder)) and (fault := manifest.fault(lambda n: n.endswith(".safetensors"))):
+        manifest = read_manifest(folder)
+        fault = manifest and manifest.fault(lambda name: name.endswith(".safetensors"))
+        if fault:
             fix = f"Restore it. If the change is meant, delete {folder / MANIFEST}."
             raise InputError(f"{key}: in {folder}, {fault}.\n  {fix}")
     return {key: model_digests(folder) for key, folder in folders.items()}
 
 
 def token_digest(splits: Iterable[Split]) -> str:
-    """The prefix names the method, so that digests made in different ways are never compared."""
+    """Returns a digest of the splits' tokenised rows.
+
+    Its prefix names the method, so that digests that were made in different ways are never compared.
+    """
     return "rows:" + hashlib.sha256(b"".join(split.digest() for split in splits)).hexdigest()

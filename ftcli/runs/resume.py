@@ -1,4 +1,4 @@
-"""Where a command starts: afresh, from a checkpoint, or not at all because the run has finished."""
+"""Chooses where `train` starts: afresh, from a checkpoint, or not at all because the run has finished."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,29 +23,43 @@ class Request:
 
 
 def with_pinned_defaults(recipe: Recipe, folder: RunFolder, request: Request) -> Recipe:
-    """A run goes on with the commits and the defaults that it began with, even if those have moved on since."""
-    home = RunFolder(request.resume_from.parent.parent) if request.resume_from else folder
-    state = None if request.overwrite and not request.resume_from else home.state()
-    if not state:
-        return _with_defaults_of_checkpoint(recipe, request.resume_from) if request.resume_from else recipe
+    """Returns the recipe with the Hub commits and the defaults of the run that it resumes, which may have moved since.
+
+    The recipe of a new run is returned as it is.
+    """
+    if request.resume_from:
+        state = RunFolder(request.resume_from.parent.parent).state()
+        if not state:
+            return _with_defaults_of_checkpoint(recipe, request.resume_from)
+    else:
+        state = None if request.overwrite else folder.state()
+        if not state:
+            return recipe
     earlier = state.identity.recipe
     if recipe.optimizer.learning_rate is None and earlier.learning_rate == recipe.adamw_learning_rate:
-        # In the first release, that was Muon's default too.
+        # A run that began at AdamW's default rate keeps it, whatever its optimizer's default is now.
         recipe = recipe.updated("optimizer", learning_rate=earlier.learning_rate)
-    recipe = with_defaults_of(earlier, recipe)
-    spec = recipe.base_model
-    if earlier.base_model.name == spec.name and spec.revision in (None, state.branch):
-        spec = spec.model_copy(update={"revision": earlier.base_model.revision})
-    commits = {(key, source.path): source.revision for key, source in earlier.data.sources()}
+    return _with_commits_of(earlier, state.branch, with_defaults_of(earlier, recipe))
+
+
+def _with_commits_of(earlier: Recipe, branch: str | None, recipe: Recipe) -> Recipe:
+    """Pins each model and data source that names no revision to its commit in `earlier`.
+
+    The base model is also pinned if it names `branch`, the revision that the earlier run was given.
+    """
+    base_model = recipe.base_model
+    if earlier.base_model.name == base_model.name and base_model.revision in (None, branch):
+        base_model = base_model.model_copy(update={"revision": earlier.base_model.revision})
+    data_commits = {(key, source.path): source.revision for key, source in earlier.data.sources()}
     sources = {
-        key: source.model_copy(update={"revision": source.revision or commits.get((key, source.path))})
+        key: source.model_copy(update={"revision": source.revision or data_commits.get((key, source.path))})
         for key, source in recipe.data.sources()
     }
-    before = {(key, one.name): one.revision for key, one in earlier.frozen_models().items()}
+    model_commits = {(key, model.name): model.revision for key, model in earlier.frozen_models().items()}
     recipe = recipe.with_revisions(
-        {key: one.revision or before.get((key, one.name)) for key, one in recipe.frozen_models().items()}
+        {key: model.revision or model_commits.get((key, model.name)) for key, model in recipe.frozen_models().items()}
     )
-    return recipe.model_copy(update={"base_model": spec, "data": recipe.data.with_sources(sources)})
+    return recipe.model_copy(update={"base_model": base_model, "data": recipe.data.with_sources(sources)})
 
 
 def _with_defaults_of_checkpoint(recipe: Recipe, checkpoint: Path) -> Recipe:
@@ -57,22 +71,28 @@ def _with_defaults_of_checkpoint(recipe: Recipe, checkpoint: Path) -> Recipe:
 
 
 def choose_start(identity: Identity, folder: RunFolder, request: Request, observer: Observer) -> Start:
-    """Compares this run with what the folder holds. It raises if that is another run."""
+    """Returns where this run starts, given what the folder holds. Raises if the folder holds another run."""
     state = None if request.overwrite else folder.state()
     earlier = state.identity if state else None
     finished = bool(state and state.status == "finished" and folder.has_model() and not request.resume_from)
     if earlier:
         _require_same(identity, earlier, finished, f"output_dir: {folder.path} holds another run")
+        # A finished run goes on only if it has been made longer, and had not stopped early.
         if state and finished and (identity.steps == earlier.steps or state.last_step < earlier.steps):
-            if fault := folder.model_manifest().fault(lambda name: name.endswith(".safetensors")):
+            fault = folder.model_manifest().fault(lambda name: name.endswith(".safetensors"))
+            if fault:
                 fix = f"Restore it; or delete {folder.model}, and the same command makes it again."
                 raise InputError(f"{folder.model} is damaged: {fault}.\n  {fix}")
             return Start(earlier=earlier, finished=state)
     check_model_folder(folder)
     if request.resume_from:
-        return _chosen(identity, request.resume_from, folder, request.overwrite)
+        return _start_from_named_checkpoint(identity, request.resume_from, folder, request.overwrite)
     if earlier is None:
         return Start(replace=True)
+    return _start_from_latest_checkpoint(earlier, folder, observer)
+
+
+def _start_from_latest_checkpoint(earlier: Identity, folder: RunFolder, observer: Observer) -> Start:
     steps = folder.checkpoints.steps()
     for path in map(folder.checkpoints.path, steps):
         try:
@@ -86,7 +106,7 @@ def choose_start(identity: Identity, folder: RunFolder, request: Request, observ
     return Start(earlier=earlier)
 
 
-def _chosen(identity: Identity, path: Path, folder: RunFolder, overwrite: bool) -> Start:
+def _start_from_named_checkpoint(identity: Identity, path: Path, folder: RunFolder, overwrite: bool) -> Start:
     try:
         progress = read_progress(path)
     except DamagedError as error:
@@ -95,13 +115,14 @@ def _chosen(identity: Identity, path: Path, folder: RunFolder, overwrite: bool) 
         raise InputError(f"--resume-from: {path} is not a whole checkpoint: {error}.\n  {fix}") from error
     earlier = Identity.from_json(progress.identity)
     _require_same(identity, earlier, False, f"--resume-from: {path} is from another run", "Undo the change.")
-    own = path.resolve().parent == folder.checkpoints.folder.resolve()
-    if overwrite and not own and folder.reserves(path):
+    is_in_this_run = path.resolve().parent == folder.checkpoints.folder.resolve()
+    if overwrite and not is_in_this_run and folder.reserves(path):
         raise InputError(f"--overwrite would delete {path}.\n  Leave the flag out, or move the checkpoint.")
-    return Start(replace=overwrite and not own, earlier=earlier, checkpoint=path, progress=progress)
+    return Start(replace=overwrite and not is_in_this_run, earlier=earlier, checkpoint=path, progress=progress)
 
 
 def _require_same(identity: Identity, earlier: Identity, finished: bool, cause: str, fix: str = "") -> None:
-    if changes := changes_between(earlier, identity, finished):
+    changes = changes_between(earlier, identity, finished)
+    if changes:
         fix = fix or "Undo the change to resume it, choose another output_dir, or pass --overwrite."
         raise InputError(f"{cause}: {'; '.join(changes[:6])}.\n  {fix}")

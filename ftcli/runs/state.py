@@ -1,4 +1,4 @@
-"""run.json: how far a run has come, which run it is, and what using its model needs to know."""
+"""The types that describe a run: which run it is, how far it has come, and where a command starts it."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,8 +21,8 @@ class Identity:
     """All that decides a run's result. A run resumes only if this is as it was."""
 
     recipe: Recipe  # with defaults resolved
-    fingerprints: dict[str, Any]
-    tokens: str
+    fingerprints: dict[str, Any]  # the digests of the data, the models, the template and the user's code
+    tokens: str  # the digest of the tokenised rows
     steps: int
     warmup_steps: int
     model_files: dict[str, Digests] = field(default_factory=dict)  # of each local model, by key
@@ -32,14 +32,22 @@ class Identity:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Identity":
-        """Reads what `to_json` wrote."""
-        recipe = stored_recipe(stored["recipe"])
-        lengths = stored["steps"], stored["warmup_steps"]
-        return cls(recipe, stored["fingerprints"], stored["tokens"], *lengths, stored.get("model_files", {}))
+        """Reads an identity from what `to_json` returned, or from a run.json."""
+        return cls(
+            recipe=stored_recipe(stored["recipe"]),
+            fingerprints=stored["fingerprints"],
+            tokens=stored["tokens"],
+            steps=stored["steps"],
+            warmup_steps=stored["warmup_steps"],
+            model_files=stored.get("model_files", {}),
+        )
 
 
 class RunState(BaseModel):
-    """The fields of run.json. One that has a default may be absent from a stored run, and is written only once set."""
+    """The contents of run.json: the run's identity, its progress, and what using its model needs to know.
+
+    A field that has a default may be absent from a stored run, and is written only once it has been set.
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -86,12 +94,12 @@ class RunState(BaseModel):
 
     @property
     def identity(self) -> Identity:
-        """The stored recipe and fingerprints, to compare with another run's."""
+        """Returns the stored recipe and fingerprints, to compare with another run's."""
         return Identity.from_json(dict(self))
 
     @property
     def has_clean_evaluation(self) -> bool:
-        """Whether the rows of data.eval are known to have been kept out of training."""
+        """Returns whether the rows of data.eval are known to have been kept out of training."""
         data = self.identity.recipe.data
         is_unknown = data.streams and data.on_overlap == "keep"
         return not (is_unknown or self.data.get("eval", {}).get("also_trained"))
@@ -115,7 +123,7 @@ class RunState(BaseModel):
         )
 
     def updated(self, **changes: Any) -> "RunState":
-        """A copy with these fields set."""
+        """Returns a copy with these fields set."""
         return self.model_copy(update=changes)
 
 

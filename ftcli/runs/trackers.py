@@ -1,6 +1,6 @@
-"""Copying a run's metrics to TensorBoard, Weights & Biases and MLflow.
+"""Copies a run's metrics to TensorBoard, Weights & Biases and MLflow.
 
-Each tracker works in a thread of its own, so one that fails or hangs costs a warning and nothing else. Servers, keys
+Each tracker works in a separate thread, so a failure or a hang costs a warning and nothing else. Servers, keys
 and projects are set as each client expects, in its environment variables.
 """
 
@@ -30,7 +30,9 @@ PATIENCE = 30  # seconds to wait at the end for what has not been sent
 
 @dataclass(frozen=True)
 class _Target:
-    folder: Path  # its own
+    """What a tracker needs to know of the run."""
+
+    folder: Path  # the tracker's, within the run's
     name: str  # the run's
     recipe: dict[str, Any]
 
@@ -38,14 +40,17 @@ class _Target:
         self.folder.mkdir(parents=True, exist_ok=True)
         return manifest_of(self.folder, Kind.TRACKER)
 
-    def remembered(self, new: Callable[[], str]) -> tuple[str, bool]:
-        """The tracker's id for this run, and whether it is new."""
-        if is_new := not (path := self.folder / "id").is_file():
+    def run_id(self, new: Callable[[], str]) -> tuple[str, bool]:
+        """Returns the tracker's id for this run, and whether it is new. `new` makes an id, which is then stored."""
+        path = self.folder / "id"
+        is_new = not path.is_file()
+        if is_new:
             self.manifest().write("id", new())
         return path.read_text(encoding="utf-8"), is_new
 
 
-_Session = Iterator[tuple[Log, bool]]  # and whether it needs the steps before a resume
+# Yields the function that logs a step, and whether the tracker also needs the steps before a resume.
+_Session = Iterator[tuple[Log, bool]]
 
 
 @contextmanager
@@ -56,7 +61,8 @@ def _tensorboard(target: _Target) -> _Session:
     suffix = f".{secrets.token_hex(4)}"
     manifest.remove(*manifest.files)  # they may hold steps after the checkpoint
     with SummaryWriter(target.folder, flush_secs=10, filename_suffix=suffix) as writer:
-        manifest.claim(*(names := [path.name for path in target.folder.glob(f"events.*{suffix}")]))
+        names = [path.name for path in target.folder.glob(f"events.*{suffix}")]
+        manifest.claim(*names)
 
         def log(step: int, values: dict[str, float]) -> None:
             for name, value in values.items():
@@ -70,11 +76,11 @@ def _tensorboard(target: _Target) -> _Session:
 def _wandb(target: _Target) -> _Session:
     import wandb
 
-    known, is_new = target.remembered(lambda: secrets.token_hex(8))
+    run_id, is_new = target.run_id(lambda: secrets.token_hex(8))
     settings = wandb.Settings(console="off", login_timeout=1)  # it must not take over the terminal, or ask for a key
-    options: dict[str, Any] = {"name": target.name, "config": target.recipe, "id": known, "resume": "allow"}
+    options: dict[str, Any] = {"name": target.name, "config": target.recipe, "id": run_id, "resume": "allow"}
     with wandb.init(dir=target.folder, settings=settings, reinit="create_new", **options) as run:
-        run.define_metric("*", step_metric="step")  # its own step cannot go back to a checkpoint's
+        run.define_metric("*", step_metric="step")  # its built-in step cannot go back to a checkpoint's
         yield lambda step, values: run.log({"step": step, **values}), is_new
 
 
@@ -87,8 +93,8 @@ def _mlflow(target: _Target) -> _Session:
             mlflow.log_params(target.recipe)
             return str(run.info.run_id)
 
-    known, is_new = target.remembered(create)
-    with mlflow.start_run(known):
+    run_id, is_new = target.run_id(create)
+    with mlflow.start_run(run_id):
         yield lambda step, values: mlflow.log_metrics(values, step), is_new
 
 
@@ -109,13 +115,17 @@ class Trackers:
     _workers: dict[threading.Thread, SimpleQueue[Line | None]] = field(default_factory=dict)
 
     def begin(self, history: list[Line]) -> None:
-        for name in dict.fromkeys(self.recipe.trackers if self.recipe else ()):
+        """Starts each tracker's thread. `history` has the lines that were logged before the run was resumed."""
+        if not self.recipe:
+            return
+        for name in dict.fromkeys(self.recipe.trackers):
             queue = SimpleQueue[Line | None]()
             worker = threading.Thread(target=self._serve, args=(name, list(history), queue), name=name, daemon=True)
             self._workers[worker] = queue
             worker.start()
 
     def log(self, line: Line | None) -> None:
+        """Queues a line of metrics for each tracker. None tells them that the run has ended."""
         for worker, queue in self._workers.items():
             if worker.is_alive():
                 queue.put(line)
@@ -125,7 +135,8 @@ class Trackers:
         target = _Target(self.folder.trackers / name, self.folder.path.name, flattened(without_row_values(self.recipe)))
         try:
             with _SESSIONS[name](target) as (log, needs_history):
-                for line in chain(history * needs_history, iter(queue.get, None)):
+                backlog = history if needs_history else []
+                for line in chain(backlog, iter(queue.get, None)):
                     values = {f"{line['split']}/{key}": line[key] for key in line if key not in ("split", "step")}
                     log(line["step"], values)
         except Exception as error:  # a client may fail in any way

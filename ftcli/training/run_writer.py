@@ -1,6 +1,6 @@
-"""Writes what a run keeps: metrics, checkpoints and the model. Every rank calls in.
+"""Writes what a run keeps: its metrics, its checkpoints and its model.
 
-The first one writes, apart from the checkpoints in a folder that all of them reach.
+Every rank makes the same calls. Only the first rank writes, apart from the shards of a checkpoint.
 """
 
 from collections.abc import Callable, Iterator
@@ -40,7 +40,7 @@ class RunWriter:
     engine: Engine
     loss_scale: LossScale
     checkpointer: Checkpointer
-    write_model: Callable[[RunState, History, int], None]  # with the weights' step; every rank calls it
+    write_model: Callable[[RunState, History, int], None]  # writes model/ for a step; every rank calls it
     history: History
     observer: Observer
     trackers: MetricsSink
@@ -61,6 +61,7 @@ class RunWriter:
         return self.saved_step
 
     def _open_folder(self, start: Start) -> None:
+        """Writes the run's first files, copies in another folder's checkpoint, and deletes any later checkpoints."""
         checkpoints = self.folder.checkpoints
         before = self.folder.state()
         self._note_stream(self.saved_step)
@@ -73,11 +74,13 @@ class RunWriter:
         if start.checkpoint and start.checkpoint.resolve().parent != checkpoints.folder.resolve():
             checkpoints.adopt(start.checkpoint, self.saved_step)
             best = self.history.best_step()
-            if best and best != self.saved_step and (beside := start.checkpoint.with_name(f"step-{best}")).is_dir():
-                checkpoints.adopt(beside, best)
+            best_checkpoint = start.checkpoint.with_name(f"step-{best}")
+            if best and best != self.saved_step and best_checkpoint.is_dir():
+                checkpoints.adopt(best_checkpoint, best)
         checkpoints.keep_only(step for step in checkpoints.steps() if step <= self.saved_step)
 
     def log(self, line: dict[str, Any]) -> None:
+        """Records a line of metrics with its samples. Raises if a checkpoint has failed in the background."""
         self.history.lines.append(line)
         self._write(lambda: self.folder.log(line, self.samples))
         self.samples.clear()
@@ -88,12 +91,15 @@ class RunWriter:
         self._write(lambda: self.folder.put(REFERENCE, reference.to_bytes()))
 
     def save_checkpoint(self, step: int, by_first_rank: bool = False) -> None:
-        """Where every rank writes its part, that goes on in the background."""
+        """Saves a checkpoint of `step`, unless there is one, and then deletes the checkpoints that are no longer kept.
+
+        If every rank writes its shards, that goes on in the background. `by_first_rank` rules that out.
+        """
         if step <= self.saved_step:
             return
         self.checkpointer.finish()
         data_state = self.dataset.state_dict(step)
-        if data_state:  # a checkpoint can be used even if the run is killed
+        if data_state:  # using a checkpoint needs the stream's facts in run.json, even if the run is killed
             self.state = self.state.having_streamed(data_state)
             self._write(lambda: self.folder.save_state(self.state))
         progress = Progress(
@@ -117,11 +123,11 @@ class RunWriter:
         self.state = self.state.having_streamed(self.dataset.state_dict(step))
 
     def save_model(self, last_step: int) -> int:
-        """Returns the step whose weights were saved."""
+        """Writes model/ from the best step if there is one, and else from the last. Returns the step that it saved."""
         self.checkpointer.finish()
         step = self.history.best_step() or last_step
         if step != last_step:
-            if self.engine.ranks.from_first(lambda: self._is_whole(step)):
+            if self.engine.ranks.from_first(lambda: self._is_intact(step)):
                 self.checkpointer.restore(self.folder.checkpoints.path(step), step)
             else:
                 step = last_step
@@ -131,13 +137,19 @@ class RunWriter:
 
     @contextmanager
     def rescuing(self, step: int, after: Callable[[Exception], bool]) -> Iterator[None]:
-        """For work that fails with the weights unharmed: checkpoints them, unless that needs ranks that go on."""
+        """Saves a checkpoint of `step` if the enclosed work fails, and then lets the error go on.
+
+        `after` returns whether an error has left the weights unharmed. Nothing is saved after any other.
+        """
         try:
             yield
         except Exception as error:
             is_shared = isinstance(error, SharedError)
-            can_save = is_shared or self.engine.ranks.size == 1 or not self.engine.lockstep
-            if can_save and after(error) and not step % self.history.options.updates_per_batch:  # samples are not saved
+            # Gathering a sharded model needs every rank, and the others come here only if they have failed too.
+            can_gather = is_shared or self.engine.ranks.size == 1 or not self.engine.lockstep
+            # Samples are not saved, so a run cannot resume between two updates on the same samples.
+            is_between_batches = step % self.history.options.updates_per_batch == 0
+            if can_gather and after(error) and is_between_batches:
                 with suppress(Exception):  # the first failure is the one to report
                     self.save_checkpoint(step, by_first_rank=True)
             if is_shared:
@@ -145,7 +157,7 @@ class RunWriter:
             raise
 
     def end(self, status: Status, last_step: int, **facts: int | list[str]) -> RunState:
-        """Records how the run ended, with more fields of run.json."""
+        """Records in run.json how the run ended, and returns its contents. `facts` are further fields to set."""
         self.checkpointer.finish()
         self._note_stream(last_step)
         state = self.state.updated(status=status, last_step=last_step, **facts)
@@ -160,7 +172,7 @@ class RunWriter:
             with suppress(OSError):  # the disk may be what failed
                 self.folder.save_state(self.state.updated(status="failed"))
 
-    def _is_whole(self, step: int) -> bool:
+    def _is_intact(self, step: int) -> bool:
         try:
             read_progress(self.folder.checkpoints.path(step))
         except DamagedError as error:
@@ -169,6 +181,7 @@ class RunWriter:
         return True
 
     def _write(self, action: Callable[[], None]) -> None:
+        """Calls `action` on the first rank only, and explains any failure to write."""
         if self.engine.ranks.first:
             with self.folder.writing():
                 action()
