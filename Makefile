@@ -98,3 +98,4 @@ bench: $(READY)
 generated: $(READY)
 	$(BIN)/ftcli schema > schemas/recipe.schema.json
 	$(BIN)/ftcli schema --markdown > docs/keys.md
+	$(BIN)/python tests/compatibility_table.py > docs/compatibility.md

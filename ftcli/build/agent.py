@@ -35,9 +35,7 @@ def with_tools(merger: M, tools: Description | None) -> M:
     """The same Merger, which now shows the tools in every prompt. It raises if the template cannot have them."""
     if tools is None:
         return merger
-    if not isinstance(merger.renderer, ChatRenderer):
-        fix = "Set preprocessing.chat_template to chatml_tools."
-        raise InputError(f"Tools and environments need a chat template, and there is none.\n  {fix}")
+    assert isinstance(merger.renderer, ChatRenderer)  # an agent without a chat template has been refused
     if tools.schemas:
         merger.renderer.require_tools()
     return replace(merger, tools=tools.schemas)

@@ -27,6 +27,7 @@ from ftcli.metrics.labels import are_classes, labels_of
 from ftcli.metrics.questions import Question, QuestionMaker, answer_room, with_references
 from ftcli.metrics.task import TaskEvaluator
 from ftcli.model.positions import context_length
+from ftcli.recipe.compatibility import CHOICES, require_compatible
 from ftcli.recipe.data import Data, Overflow, Task, TrainOn
 from ftcli.recipe.evaluation import FAMILIES, FAMILY_OF, BuiltIn, Evaluation, Function, GeneralLoss, metric_name
 from ftcli.recipe.flags import sampling_of
@@ -159,8 +160,8 @@ def build_evaluator(
         raise InputError("These rows have no prompts to answer.\n  Leave out choices, and the metrics of answers.")
 
     agent = build_agent(context.recipe, merger, models.tools, context.closing, ToolHealth(observer.warn))
-    if agent and options.choices:
-        raise InputError("choices: an agent's answers come from its rollouts.\n  Leave them out.")
+    if options.choices:
+        require_compatible(context.recipe, CHOICES)
     params = SamplingParams(sampling, stop_ids, config.vocab_size)
     seed = context.recipe.trainer.seed
     rollouts = Rollouts(params, context_length(config), seed, merger.tokens, merger.renderer.replies, agent)

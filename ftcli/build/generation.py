@@ -14,6 +14,7 @@ import torch
 from ftcli.build.config import BuildContext
 from ftcli.build.data import DataSummary
 from ftcli.engines.base import Engine
+from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
 from ftcli.forward.probe import PROBE_TEXT
 from ftcli.generation import vllm_lora
@@ -22,6 +23,7 @@ from ftcli.generation.vllm_client import VllmClient
 from ftcli.generation.vllm_process import running_server, server_command
 from ftcli.model.carrying import stored_tensors
 from ftcli.model.export import Exporter
+from ftcli.recipe import compatibility
 from ftcli.recipe.sampling import TrainingSampling
 from ftcli.training.runner import ModelRunner
 
@@ -39,15 +41,11 @@ def build_vllm_generator(
     closing = context.closing
     tokens = context.models.merger.tokens
     adapter = exporter.adapter.active_peft_config if exporter.adapter else None
-    if adapter:
-        _require_plain(adapter, exporter)
-    _require_same_layout(exporter)
-    if adapter and ranks.device.type == "cuda" and options.gpus and exporter.trained_in == torch.float32:
-        raise InputError("trainer.precision: vLLM runs adapters only in half precision.\n  Write bf16 or fp16.")
+    for feature, is_present in _features_for_vllm(adapter, exporter, ranks).items():
+        if is_present:
+            compatibility.require_compatible(context.recipe, feature)
     if (name := options.api_key_variable) and not os.environ.get(name):
         raise InputError(f"The vLLM server's key is to be in {name}, which is not set.\n  Set it.")
-    if options.gpus and len(set(ranks.gather(socket.gethostname()))) > 1:
-        raise InputError("trainer.sampling.gpus: the ranks are on several machines.\n  Start vLLM, and give its url.")
     folder = ranks.from_first(partial(_temporary_folder, options, closing))
 
     def start() -> str:
@@ -75,31 +73,24 @@ def build_vllm_generator(
     return server
 
 
-def _require_plain(adapter: Any, exporter: Exporter) -> None:
-    """vLLM would refuse these parts of an adapter, or leave them out."""
-    parts = {
-        "uses DoRA": adapter.use_dora,
-        "trains whole modules": adapter.modules_to_save,
-        "trains the embeddings of new or untrained tokens": adapter.trainable_token_indices,
-        # With LoRA on the head, vLLM no longer scores a prompt, which the check of its weights needs.
-        "is on the embedding or head": vllm_lora.adapts_embeddings(exporter.model),
-        "is on experts that have no fused gate": vllm_lora.has_unreadable_experts(adapter),
-        "names its experts otherwise than the checkpoint": vllm_lora.has_renamed_experts(
-            adapter, stored_tensors(exporter.base.spec)
-        ),
-    }
-    for part in filter(parts.get, parts):
-        fix = "Sample with the ftcli engine; or train that first, export it, and start from the export."
-        raise InputError(f"trainer.sampling.engine: the adapter {part}, which vLLM does not take.\n  {fix}")
-
-
-def _require_same_layout(exporter: Exporter) -> None:
-    """The server loads base_model as it is stored."""
+def _features_for_vllm(adapter: Any, exporter: Exporter, ranks: Ranks) -> dict[compatibility.Feature, object]:
+    """Returns whether the run has each feature that matters to vLLM and that its recipe does not show."""
     base = exporter.base
-    if base.grown or base.dequantised_from:
-        cause = "has more embeddings than" if base.grown else "is dequantised, unlike"
-        fix = "Sample with the ftcli engine; or export a short run, and start from that."
-        raise InputError(f"trainer.sampling.engine: the model in training {cause} the one that vLLM loads.\n  {fix}")
+    features: dict[compatibility.Feature, object] = {}
+    if adapter:
+        features = {
+            compatibility.WHOLE_MODULES: adapter.modules_to_save,
+            compatibility.TOKEN_ROWS: adapter.trainable_token_indices,
+            compatibility.EMBEDDING_LORA: vllm_lora.adapts_embeddings(exporter.model),
+            compatibility.UNGATED_EXPERT_LORA: vllm_lora.has_unreadable_experts(adapter),
+            compatibility.RENAMED_EXPERT_LORA: vllm_lora.has_renamed_experts(adapter, stored_tensors(base.spec)),
+            compatibility.FP32_ADAPTER_ON_GPU: ranks.device.type == "cuda" and exporter.trained_in == torch.float32,
+        }
+    return features | {
+        compatibility.GROWN_EMBEDDINGS: base.grown,
+        compatibility.DEQUANTISED: base.dequantised_from,
+        compatibility.SEVERAL_MACHINES: len(set(ranks.gather(socket.gethostname()))) > 1,
+    }
 
 
 def _temporary_folder(options: TrainingSampling, closing: ExitStack) -> Path:

@@ -28,11 +28,12 @@ from ftcli.model.expert_lora import expert_adapters, is_low_rank_capable
 from ftcli.model.loading import train_text_weights
 from ftcli.model.precision import DTYPES, tf32
 from ftcli.model.quantised import SETTINGS
-from ftcli.model.structure import checkpoint_activations
+from ftcli.model.structure import checkpoint_activations, has_module_per_expert
 from ftcli.model.summary import what_trains
 from ftcli.model.vision import require_separate_tower, trained_whole, what_trains_of_vision
 from ftcli.observer import Observer
 from ftcli.optim.two_stage import WEIGHT
+from ftcli.recipe.compatibility import MODULE_PER_EXPERT, require_compatible
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.schema import Ddp, DeepSpeed, Fsdp, Recipe
 from ftcli.recipe.trainers import TrainVision
@@ -104,6 +105,8 @@ def build_frozen(
     if sharded:
         from ftcli.engines.fsdp import shard  # not every build of torch has it
 
+        if has_module_per_expert(model):
+            require_compatible(recipe, MODULE_PER_EXPERT)
         sharding = shard(scorer, ranks, fsdp)
     else:
         sharding = None

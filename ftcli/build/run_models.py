@@ -7,6 +7,7 @@ import numpy as np
 from ftcli.build.agent import describe_tools, with_tools
 from ftcli.build.tokenizer import base_and_merger, reward_example, reward_merger
 from ftcli.data.cache.splits import Split
+from ftcli.data.encode.chat_turns import ChatRenderer
 from ftcli.data.encode.merging import Merger
 from ftcli.data.encode.rendering import end_of_text
 from ftcli.data.formats.detect import RAW_TEXT
@@ -14,10 +15,10 @@ from ftcli.errors import InputError, listing
 from ftcli.model.base import ModelInfo, is_classifier, open_base
 from ftcli.model.positions import context_length
 from ftcli.model.vision import placeholder_id
+from ftcli.recipe.compatibility import IMAGES, NO_TEMPLATE, RAW_TEXT_ROWS, require_compatible
 from ftcli.recipe.data import Task
 from ftcli.recipe.rewards import Model
 from ftcli.recipe.schema import Recipe
-from ftcli.recipe.trainers import Gkd
 from ftcli.rewards.toolbox import Description
 from ftcli.rewards.trial import require_answers
 
@@ -51,6 +52,8 @@ def open_models(recipe: Recipe) -> RunModels:
     """Opens the base model and any tools, which is all that tokenising needs. `for_rows` adds the rest."""
     base, merger = base_and_merger(recipe)
     tools = describe_tools(recipe)
+    if tools and not isinstance(merger.renderer, ChatRenderer):
+        require_compatible(recipe, NO_TEMPLATE)
     return RunModels(base, with_tools(merger, tools), tools)
 
 
@@ -74,17 +77,16 @@ def for_rows(models: RunModels, recipe: Recipe, splits: list[Split], expert: Spl
     formats = frozenset(
         name for split in splits for share in split.shares for name in share.origin.store.summary.shapes
     )
-    if isinstance(trainer, Gkd) and trainer.on_policy and RAW_TEXT in formats:
-        raise InputError("trainer.on_policy: raw text has no prompt to sample from.\n  Set it to 0.")
+    if RAW_TEXT in formats:
+        require_compatible(recipe, RAW_TEXT_ROWS)
     return replace(models, base=base, frozen=frozen, data_formats=formats)
 
 
 def _has_images(recipe: Recipe, merger: Merger, splits: list[Split | None]) -> bool:
     """It raises if the rows have some that the recipe cannot train on."""
     for split in (split for split in splits if split is not None and split.has_images):
-        if obstacle := recipe.obstacle_to_images():
-            first = split.place(int(np.flatnonzero(split.column("images"))[0]))
-            raise InputError(f"{first} has an image, and {obstacle[0]}.\n  {obstacle[1]}")
+        first = split.place(int(np.flatnonzero(split.column("images"))[0]))
+        require_compatible(recipe, IMAGES, f"{first} has an image, and")
         assert merger.images is not None
         merger.images.require_limit_in_effect()
         return True

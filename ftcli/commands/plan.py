@@ -17,8 +17,8 @@ from ftcli.memory.workload import steps_of_length
 from ftcli.model.base import config_alone
 from ftcli.model.positions import context_length
 from ftcli.observer import Observer
-from ftcli.recipe.conflicts import conflicts, group_conflicts
 from ftcli.recipe.data import Task
+from ftcli.recipe.requirements import group_conflicts
 from ftcli.recipe.rewards import Model
 from ftcli.recipe.schema import Fsdp, Recipe
 from ftcli.recipe.trainers import Precision
@@ -67,6 +67,8 @@ def report(recipe: Recipe, request: Request, observer: Observer) -> dict[str, An
 
     tried: list[tuple[list[str], Plan]] = []
     for overrides, candidate in _candidates(recipe, request.gpus):
+        if not own.may_change_to(candidate):
+            continue
         tried.append((overrides, replace(own, recipe=candidate).settled()))
         if not _worry(tried[-1][1]):
             break
@@ -146,7 +148,7 @@ def _candidates(recipe: Recipe, gpus: int) -> Iterator[tuple[list[str], Recipe]]
     kept = recipe.engine.model_dump(mode="json", include=_OF_ANY_ENGINE, exclude_defaults=True)
     for keys in ({"type": "fsdp"} | setting | kept for setting in settings):
         other = recipe.model_copy(update={"engine": Fsdp.model_validate(keys | {"processes": gpus})})
-        if other != recipe and not any(conflicts(other)):
+        if other != recipe and not any(group_conflicts(other, gpus)):
             yield [f"engine={yaml.safe_dump(keys, default_flow_style=True, sort_keys=False, width=999).strip()}"], other
 
 

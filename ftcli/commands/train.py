@@ -22,7 +22,7 @@ from ftcli.memory.plan import Plan, plan_memory
 from ftcli.metrics.labels import labels_of
 from ftcli.model.precision import has_bf16, tf32
 from ftcli.observer import Observer
-from ftcli.recipe.conflicts import group_conflicts
+from ftcli.recipe.requirements import group_conflicts
 from ftcli.recipe.schema import Recipe
 from ftcli.runs.folder import RunFolder, open_run
 from ftcli.runs.guards import check_output_dir
@@ -48,7 +48,7 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
     """Trains, or resumes, until the run finishes or is stopped. Every rank calls it."""
     assert recipe.output_dir is not None
     for conflict in group_conflicts(recipe, ranks.size):
-        raise InputError(f"{conflict.key}: {conflict.cause}.\n  {conflict.fix}")
+        raise InputError(str(conflict))
     folder = RunFolder(recipe.output_dir, observer.warn)
     if ranks.first:
         check_output_dir(folder, recipe, request.overwrite)
@@ -133,6 +133,8 @@ def _plan(recipe: Recipe, models: RunModels, data: DataSummary, ranks: Ranks, ob
     """Before any weights are fetched. Every rank plans for the device that has least room."""
     by_rank = ranks.gather(devices(recipe, ranks.device, ranks.size))
     plan = plan_memory(recipe, models, data, min(by_rank, key=lambda found: found.capacity))
+    for conflict in plan.incompatibilities(recipe):  # the precision and the model's layers are known only now
+        raise InputError(str(conflict))
     require_room(plan)
     observer.note(described(plan.facts()))
     for warning in memory_warnings(plan):

@@ -12,7 +12,7 @@ from ftcli.data.formats.shaping import selected
 from ftcli.data.records import DataError
 from ftcli.data.sources.files import Found, Reading
 from ftcli.data.sources.reading import find, read_all
-from ftcli.recipe.conflict import Conflict
+from ftcli.recipe.conflicts import Conflict
 from ftcli.recipe.data import TEMPLATES, Columns, Data, Source, Task
 from ftcli.recipe.load import load_recipe
 from ftcli.recipe.machine import check_machine

@@ -24,6 +24,7 @@ from ftcli.data.sources.reading import read
 from ftcli.data.stream_state import Position
 from ftcli.disk.fingerprint import corpus_digest, joined_digest, value_digest
 from ftcli.errors import RunError
+from ftcli.recipe.compatibility import STREAMED_IMAGES
 from ftcli.recipe.data import Overflow, Source
 
 LANES = 8
@@ -199,7 +200,7 @@ def shuffled(size: int, seed: int | None, *salt: int) -> list[int]:
     return list(range(size) if seed is None else np.random.RandomState([seed, *salt]).permutation(size).tolist())
 
 
-NO_IMAGES = ("has an image, and rows with images cannot be streamed", "Remove streaming.")
+NO_IMAGES = (f"has an image, and {STREAMED_IMAGES.reason}", STREAMED_IMAGES.fix)
 
 
 class SamplingTokeniser(Tokeniser):

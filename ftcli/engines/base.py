@@ -22,7 +22,6 @@ from torch import Tensor, nn
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks, slice_of_elements
-from ftcli.errors import InputError
 from ftcli.forward.scorer import Scorer
 from ftcli.model.structure import checkpointable_blocks, is_on_meta_device
 from ftcli.optim.two_stage import DIRECTION, WEIGHT, TwoStage
@@ -229,14 +228,3 @@ def _fill(ranks: Ranks, from_first: bool, tensors: Iterable[Tensor]) -> None:
             torch.utils.swap_tensors(tensor, nn.Parameter(value, tensor.requires_grad))
         else:
             torch.utils.swap_tensors(tensor, value.detach())
-
-
-def require_fixed_route(model: nn.Module) -> None:
-    """Raises if the model has a module for each expert.
-
-    Sharded engines communicate module by module, so every rank must run the same modules whatever its tokens are.
-    """
-    for name, module in model.named_modules():
-        if name.endswith("experts") and isinstance(module, nn.ModuleList | nn.ModuleDict):
-            cause = "engine.type: this model has a module per expert, and ranks that route differently would hang."
-            raise InputError(f"{cause}\n  Use the ddp engine, or deepspeed with zero_stage 1.")

@@ -19,9 +19,8 @@ import torch
 from torch import Tensor
 
 from ftcli.data.packing import Batch
-from ftcli.engines.base import Engine, Read, Setup, Sharding, filler, require_fixed_route
+from ftcli.engines.base import Engine, Read, Setup, Sharding, filler
 from ftcli.engines.ranks import slice_of_elements
-from ftcli.errors import InputError
 from ftcli.forward.scorer import Job, Scorer, WeightedSums
 from ftcli.model.structure import body_of, head_of, shape_of
 from ftcli.optim.two_stage import WEIGHT
@@ -111,10 +110,6 @@ class DeepSpeedEngine(Engine):
     def __init__(self, setup: Setup, options: DeepSpeed, has_adapter: bool) -> None:
         scorer = setup.scorer
         ranks = setup.ranks
-        if scorer.compute_dtype == torch.float16:
-            raise InputError("trainer.precision: fp16 does not work with deepspeed.\n  Use fp32, or the fsdp engine.")
-        if options.zero_stage > 1:
-            require_fixed_route(scorer)
         self.deepspeed = _import_deepspeed()
         self.deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
         bf16 = scorer.compute_dtype == torch.bfloat16 and not has_adapter and options.zero_stage > 1

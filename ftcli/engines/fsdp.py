@@ -18,7 +18,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ftcli.engines.base import Engine, Read, Setup, Sharding, filler, require_fixed_route
+from ftcli.engines.base import Engine, Read, Setup, Sharding, filler
 from ftcli.engines.ddp import DdpEngine
 from ftcli.engines.ranks import Ranks, slice_of_elements, slice_of_rows
 from ftcli.forward.scorer import Scorer
@@ -31,7 +31,6 @@ from ftcli.runs.checkpoints import Shard
 
 def shard(scorer: Scorer, ranks: Ranks, options: Fsdp) -> Sharding:
     """Shards the Scorer's weights over the ranks, in place, and returns the way to gather them again."""
-    require_fixed_route(scorer)
     make_shardable(scorer.model)
     mesh = _mesh(ranks, options.shards(ranks.size))
     policy = MixedPrecisionPolicy(scorer.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)

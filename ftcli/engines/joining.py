@@ -49,8 +49,6 @@ def join(sharded: bool, asked: Device = Device.AUTO) -> Iterator[Ranks]:
     if alone:
         yield Ranks(device)
         return
-    if device.type == "mps":
-        raise InputError("engine.device: mps cannot run several processes.\n  Start one, or write cpu.")
     if device.type == "cuda":
         os.environ["LOCAL_RANK"] = str(device.index)  # DeepSpeed takes it for the number of the GPU
     elif size > 1:

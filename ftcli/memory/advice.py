@@ -9,7 +9,7 @@ from ftcli.errors import InputError
 from ftcli.memory.estimate import PARTS, loading_peak
 from ftcli.memory.plan import SMALLEST_BUDGET, Plan
 from ftcli.recipe.models import Lora, Quantization
-from ftcli.recipe.optimizers import Adafactor, AdamW, AdamW8bit, MuonClip
+from ftcli.recipe.optimizers import Adafactor, AdamW, AdamW8bit
 from ftcli.recipe.schema import Fsdp
 
 _WORTH_FREEING = 1.5e9  # bytes. The driver and this process's CUDA context take less
@@ -66,6 +66,8 @@ def advice(plan: Plan) -> str:
     enough = min(plan.devices.capacity, 0.9 * now)
     # Of each knob's settings, the mildest that is enough is kept. It must save at least 2%.
     for knob, words, changed in _alternatives(plan):
+        if not plan.may_change_to(changed.recipe):
+            continue
         before = best[knob][0] if knob in best else 0.98 * now
         if before > enough and changed.estimate.total < before:
             best[knob] = changed.estimate.total, words
@@ -94,27 +96,22 @@ def _alternatives(plan: Plan) -> Iterator[tuple[str, str, Plan]]:
         for level in plan.further_checkpointing:
             further = plan.changed("trainer", activation_checkpointing=level)
             yield "recompute", f"trainer.activation_checkpointing={level}", further
-    can_shard = recipe.base_model.quantization in (None, Quantization.NF4) and not isinstance(
-        recipe.optimizer, AdamW8bit
-    )
-    if can_shard and loading_peak(recipe, plan.model, plan.devices) <= plan.devices.capacity:
+    if loading_peak(recipe, plan.model, plan.devices) <= plan.devices.capacity:
         for doublings in range(7 if plan.devices.kind == "cuda" else 1):
             count = plan.devices.count << doublings
             if count > 1:
                 sharded = replace(having(engine=Fsdp(type="fsdp")), devices=replace(plan.devices, count=count))
                 yield "engine", f"engine.type=fsdp on {count} devices", sharded
     if isinstance(recipe.optimizer, AdamW):
-        if recipe.engine.type == "ddp":
-            yield "optimizer", "optimizer.type=adamw_8bit", having(optimizer=AdamW8bit(type="adamw_8bit"))
+        yield "optimizer", "optimizer.type=adamw_8bit", having(optimizer=AdamW8bit(type="adamw_8bit"))
         yield "optimizer", "optimizer.type=adafactor", having(optimizer=Adafactor(type="adafactor"))
-    if not isinstance(recipe.optimizer, MuonClip):
-        adapted = having(adapter=recipe.adapter or Lora())
-        yield "adapter", "adapter.type=lora", adapted
-        if recipe.engine.type != "deepspeed" and plan.subject.base.dequantised_from in (None, Quantization.NF4):
-            words = "base_model.quantization=nf4"
-            if not recipe.adapter:
-                words = f"adapter.type=lora and {words}"
-            yield "adapter", words, adapted.changed("base_model", quantization=Quantization.NF4)
+    adapted = having(adapter=recipe.adapter or Lora())
+    yield "adapter", "adapter.type=lora", adapted
+    if plan.subject.base.dequantised_from in (None, Quantization.NF4):
+        words = "base_model.quantization=nf4"
+        if not recipe.adapter:
+            words = f"adapter.type=lora and {words}"
+        yield "adapter", words, adapted.changed("base_model", quantization=Quantization.NF4)
     longest = max(len(sequence) for step in plan.steps for example in step for sequence in example.sequences)
     for cap in _halves(longest):
         shorter = plan.changed("preprocessing", global_max_sequence_length=cap)

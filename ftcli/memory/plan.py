@@ -18,6 +18,8 @@ from ftcli.memory.images import ImageSizes, image_sizes
 from ftcli.memory.parameter_count import ParameterCount, count_parameters
 from ftcli.memory.workload import Epoch, epoch_of, heavy_steps, largest_step, loads, sharing_budget
 from ftcli.model.base import ModelInfo
+from ftcli.recipe.compatibility import HYBRID, IMAGES, incompatibilities
+from ftcli.recipe.conflicts import Conflict
 from ftcli.recipe.models import Lora
 from ftcli.recipe.schema import Recipe
 
@@ -127,6 +129,19 @@ class Plan:
             resident.append(Resident(self.model, self.recipe.base_model.quantization, is_reference=True))
         return resident
 
+    def incompatibilities(self, recipe: Recipe) -> list[Conflict]:
+        """Returns what would be refused in a recipe for this plan's model and data."""
+        found = []
+        if self.model.mixers.number:
+            found.append(HYBRID)
+        if self.subject.base.sees_images:
+            found.append(IMAGES)
+        return list(incompatibilities(recipe, found))
+
+    def may_change_to(self, recipe: Recipe) -> bool:
+        """Returns whether the other recipe adds no pair of features that is refused."""
+        return set(self.incompatibilities(recipe)) <= set(self.incompatibilities(self.recipe))
+
     def changed(self, section: str, **changes: Any) -> "Plan":
         return replace(self, recipe=self.recipe.updated(section, **changes))
 
@@ -159,7 +174,8 @@ class Plan:
         engine = self.recipe.engine
         if engine.compile != "auto":
             return self
-        if self.devices.kind != "cuda" or engine.attention != "auto" or not engine.can_compile:
+        compiled = self.recipe.updated("engine", compile=True)
+        if self.devices.kind != "cuda" or engine.attention != "auto" or not self.may_change_to(compiled):
             return self.changed("engine", compile=False)
         if earlier is not None:
             return self.changed("engine", compile=earlier)

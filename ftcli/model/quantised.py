@@ -120,8 +120,6 @@ def make_shardable(model: nn.Module) -> None:
     layers = [layer for layer in quantised_layers(model).values() if "weight" in layer._parameters]
     if layers and torch.__version__ < "2.13":  # whose FSDP takes every weight for a floating-point one
         raise InputError("engine.type: fsdp needs torch 2.13 to shard nf4 weights.\n  Upgrade torch, or use ddp.")
-    if layers and any("lora_magnitude" in name for name, _ in model.named_parameters()):
-        raise InputError("adapter.path: DoRA does not work on sharded nf4 weights.\n  Use the ddp engine.")
     for layer in layers:
         layer.forward = partial(_nf4_forward, layer, layer.weight.quant_state)
         layer.weight = nn.Parameter(layer.weight.data, requires_grad=False)

@@ -168,6 +168,11 @@ def has_stacked_experts(module: nn.Module) -> bool:
     return all(flag in vars(unwrapped(module)) for flag in ("has_gate", "has_bias", "is_transposed"))
 
 
+def has_module_per_expert(model: nn.Module) -> bool:
+    """Returns whether each expert is a separate module, so that ranks which route differently run different modules."""
+    return any(name.endswith("experts") for name in modules_of(model, nn.ModuleList | nn.ModuleDict))
+
+
 def expert_weights(model: Any) -> dict[str, Tensor]:
     """Returns the routed experts' stacked weights, of shape [experts, rows, columns], by name."""
     experts = expert_count(model.config)

@@ -100,6 +100,7 @@ Location = Annotated[
 ]
 # Ways to say where a row's text is. Keys of different ways do not go together.
 WAYS = (("prompt", "fallback_prompt", "completion", "history"), ("messages",), ("text",))
+FOR_CHATS = ("system", "tools", "images", "roles")  # the column keys that raw text has no use for
 TEMPLATES = ("system", "prompt", "fallback_prompt", "completion", "text", "chosen", "rejected")
 # The column keys that only some tasks read.
 READ_BY = {
@@ -315,7 +316,7 @@ class Data(Columns, _Sources):
         own = {name for name in Columns.model_fields if getattr(source, name)}
         ways = [way for way in WAYS if own.intersection(way)]
         closed = own | {name for way in WAYS for name in way if ways and way not in ways}
-        closed |= {"system", "tools", "images", "roles"} if source.text else set()
+        closed |= set(FOR_CHATS) if source.text else set()
         closed |= {"fallback_prompt"} if source.prompt else set()
         return [name for name in Columns.model_fields if getattr(self, name) and name not in closed]
 

@@ -9,11 +9,12 @@ from typing import Any, Literal, TypeVar
 from pydantic import ValidationError
 
 from ftcli.errors import InputError
-from ftcli.recipe.conflicts import metric_conflicts
+from ftcli.recipe.conflicts import evaluation_keys_without_effect
 from ftcli.recipe.data import Source
 from ftcli.recipe.document import RecipeError, parse
 from ftcli.recipe.evaluation import Evaluation
 from ftcli.recipe.explain import explain
+from ftcli.recipe.requirements import unusable_metrics
 from ftcli.recipe.sampling import Sampling
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.values import Section
@@ -39,7 +40,7 @@ def sampling_of(default: Sampling, given: Mapping[str, float | None]) -> Samplin
     values = {name: value for name, value in given.items() if value is not None}
     greedy = {"top_p": 1, "top_k": None} if given.get("temperature") == 0 else {}
     sampling = _validated(Sampling, default.model_dump() | greedy | values, ("trainer", "sampling"), "")
-    if not sampling.temperature and (sampling.top_k or sampling.top_p < 1):
+    if sampling.filters_greedy_choice:
         raise InputError("--top-k and --top-p have no effect at temperature 0.\n  Give --temperature too.")
     return sampling
 
@@ -70,7 +71,10 @@ def evaluation_of(
     values |= {"choices": _labels(choices), "max_new_tokens": None} if choices else {}
     values |= {"turns": turns} if turns else {}
     options = _validated(Evaluation, dict(usual) | values, ("evaluation",), "")
-    for conflict in metric_conflicts(options, recipe.trainer):
+    for conflict in (
+        *evaluation_keys_without_effect(options, recipe.trainer),
+        *unusable_metrics(options, recipe.trainer),
+    ):
         raise InputError(f"--metrics: {conflict.cause}.\n  {conflict.fix}")
     return options
 

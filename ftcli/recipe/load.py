@@ -16,14 +16,15 @@ from pydantic import ValidationError
 
 from ftcli.masking import without_secrets
 from ftcli.recipe import keys
-from ftcli.recipe.conflict import Conflict
-from ftcli.recipe.conflicts import conflicts
+from ftcli.recipe.compatibility import incompatibilities
+from ftcli.recipe.conflicts import Conflict, keys_without_effect
 from ftcli.recipe.document import Document, Key, Problem, RecipeError, parse, read, scalar
 from ftcli.recipe.explain import Mistake, explain
 from ftcli.recipe.locations import relocated
 from ftcli.recipe.marks import Mark, settings_of
 from ftcli.recipe.pinning import with_defaults_in
 from ftcli.recipe.privacy import without_credentials
+from ftcli.recipe.requirements import unmet_requirements
 from ftcli.recipe.rewards import reward_in_full
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.shaping import KEYED_BY_COLUMN
@@ -60,7 +61,7 @@ def load_recipe(
         recipe = recipe.model_copy(update={"output_dir": folder})
     problems = document.problems + [document.problem(_written(m.key, document), m.cause, m.fix) for m in mistakes]
     doubtful = [key for mistake in mistakes for key in (mistake.key, mistake.meant_key) if key]
-    for check in (conflicts, *checks):
+    for check in (unmet_requirements, keys_without_effect, incompatibilities, *checks):
         for conflict in list(check(recipe)) if recipe else []:
             involved = [tuple(name.split(".")) for name in (conflict.key, *conflict.depends_on)]
             if not any(_overlap(key, other) for key in involved for other in doubtful):

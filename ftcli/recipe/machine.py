@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from ftcli.recipe.conflict import Conflict
+from ftcli.recipe.conflicts import Conflict
 from ftcli.recipe.sampling import TrainingSampling
 from ftcli.recipe.schema import Device, Recipe
 
@@ -54,8 +54,7 @@ def nvidia_gpus() -> Gpus | None:
 
 def needs_bitsandbytes(recipe: Recipe) -> list[str]:
     """The keys that ask for it."""
-    specs = {"base_model": recipe.base_model} | recipe.frozen_models()
-    quantised = [f"{key}.quantization" for key, spec in specs.items() if spec.quantization]
+    quantised = [f"{key}.quantization" for key, spec in recipe.model_specs().items() if spec.quantization]
     return quantised + ["optimizer.type"] * (recipe.optimizer.type == "adamw_8bit")
 
 

@@ -1,5 +1,6 @@
 """The recipe's keys that name a model or an adapter."""
 
+import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -39,6 +40,10 @@ class BaseModel(Section):
     """Allow Python code that comes with the model to run."""
     unused_tensors: Literal["error", "carry"] = "error"
     """For a tensor of the checkpoint that the model has no place for: stop, or copy it to the saved model untrained."""
+
+    @property
+    def is_local(self) -> bool:
+        return os.path.isabs(self.name)
 
     def at(self, folder: Path) -> "BaseModel":
         """Returns the model that was saved from this one in a folder, at full size."""

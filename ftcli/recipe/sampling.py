@@ -21,6 +21,11 @@ class Sampling(Section):
     top_k: Count | None = None
     """Draw from at most this many of the likeliest tokens."""
 
+    @property
+    def filters_greedy_choice(self) -> bool:
+        """Returns whether top_k or top_p is set at temperature 0, where neither has an effect."""
+        return not self.temperature and (self.top_k is not None or self.top_p < 1)
+
 
 class SamplingEngine(StrEnum):
     """What draws the policy's samples in training."""

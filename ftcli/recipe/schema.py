@@ -54,11 +54,6 @@ class _Engine(Section):
     sequence_parallel: Count = 1
     """So many processes share each micro-batch's tokens, for a sequence that is too long for one device."""
 
-    @property
-    def can_compile(self) -> bool:
-        """ZeRO-3 gathers each weight by a hook in the middle of a layer."""
-        return getattr(self, "zero_stage", 0) < 3
-
 
 class Ddp(_Engine):
     """The whole model on each device."""
@@ -127,6 +122,10 @@ class Recipe(Section):
         """The models that are used and not trained, by key."""
         return {f"trainer.{key}": spec for key, spec in self.trainer.frozen_models().items()}
 
+    def model_specs(self) -> dict[str, BaseModel]:
+        """Returns the base model and the frozen models, by key."""
+        return {"base_model": self.base_model} | self.frozen_models()
+
     def with_revisions(self, revisions: dict[str, str | None]) -> "Recipe":
         """A copy whose frozen models are pinned to these revisions, by key."""
         pinned = {
@@ -146,25 +145,20 @@ class Recipe(Section):
             return None
         return self.data.model_copy(update={"train": chord.expert or self.data.train, "eval": None})
 
-    def obstacle_to_images(self) -> tuple[str, str] | None:
-        """Why this recipe could not train on images, and the fix."""
-        trainer = self.trainer
-        if trainer.type in ("reward", "gkd"):
-            return f"{trainer.type} cannot train on images", "Use sft, dpo, kto or grpo."
-        if trainer.agent_options:
-            return "an agent cannot be given images", "Remove trainer.tools and trainer.environment."
-        if self.engine.sequence_parallel > 1:
-            return "an image's tokens cannot be shared among processes", "Remove engine.sequence_parallel."
-        if trainer.server_options:
-            return "vLLM is not sent images", "Sample with the ftcli engine."
-        if self.preprocessing.chat_template in ("none", "chatml_tools"):
-            return "images need a chat template that has a place for them", "Remove preprocessing.chat_template."
-        return None
+    def keyed_sources(self) -> dict[str, Source]:
+        """Returns every source by its key: those of training, evaluation, CHORD and the general loss."""
+        sources = dict(self.data.sources())
+        chord = self.trainer.expert_mixing
+        if chord and chord.expert:
+            sources["trainer.chord.expert"] = chord.expert
+        for index, metric in enumerate(self.evaluation.metrics):
+            if isinstance(metric, GeneralLoss):
+                sources[f"evaluation.metrics.{index}.data"] = metric.data
+        return sources
 
     def all_sources(self) -> list[Source]:
-        """For training, for evaluation, CHORD's, and any general text."""
-        own = [source for data in filter(None, (self.data, self.expert_data())) for _, source in data.sources()]
-        return own + [metric.data for metric in self.evaluation.metrics if isinstance(metric, GeneralLoss)]
+        """Returns every source that a run of this recipe reads."""
+        return list(self.keyed_sources().values())
 
     def evaluation_in_training(self) -> Evaluation:
         """With the metric that trainer.keep_best names."""
@@ -185,7 +179,7 @@ class Recipe(Section):
 
     def models(self) -> dict[str, str]:
         """The Hub id or folder at each key that names weights."""
-        named = {key: spec.name for key, spec in ({"base_model": self.base_model} | self.frozen_models()).items()}
+        named = {key: spec.name for key, spec in self.model_specs().items()}
         if isinstance(self.adapter, ContinuedLora):
             named["adapter.path"] = str(self.adapter.path)
         return named

@@ -22,9 +22,9 @@ def split(template: str) -> tuple[str, ...]:
     return tuple(_PLACEHOLDER.split(template))
 
 
-def columns(template: str) -> tuple[str, ...]:
+def columns(template: str | None) -> tuple[str, ...]:
     """The names of the columns that a template uses."""
-    return split(template)[1::2]
+    return split(template or "")[1::2]
 
 
 def near_misses(template: str) -> Iterator[tuple[str, str]]:

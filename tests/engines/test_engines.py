@@ -17,10 +17,8 @@ from safetensors.torch import load_file
 from toys import EOS, assert_same_tensors, long_rope, multimodal, save_model, tiny_model, toy_tokenizer
 from transformers import AutoModelForCausalLM
 
-from ftcli.engines.base import require_fixed_route
 from ftcli.engines.launch import launch
 from ftcli.engines.ranks import Ranks
-from ftcli.errors import InputError
 from ftcli.runs.checkpoints import CheckpointReader
 
 PAIRS = "data={train: FOLDER/judged.jsonl, eval: {path: FOLDER/judged.jsonl, limit: 1}}"
@@ -474,14 +472,6 @@ def test_a_sharded_run_loads_each_matrix_of_a_layer_once_and_saves_an_ordinary_m
     assert sum(loaded) == cut and max(loaded) < 0.55 * cut
     assert type(saved).__name__ == saved.config.architectures[0] == "LlamaForCausalLM"
     assert (saved.lm_head.weight is saved.model.embed_tokens.weight) == (model == "tied")
-
-
-def test_a_module_per_expert_is_refused_and_fused_experts_are_not():
-    model = tiny_model("mixtral")
-    require_fixed_route(model)
-    model.model.layers[0].mlp.experts = torch.nn.ModuleList([torch.nn.Linear(2, 2)])
-    with pytest.raises(InputError, match="ddp"):
-        require_fixed_route(model)
 
 
 @pytest.mark.slow

@@ -117,11 +117,6 @@ def _convert(c: Conversion, flags: InitFlags) -> str:
         c.recipe.pop("base_model.revision", None)
     if "data.train" not in c.recipe:
         raise InputError(f"{c.path} names no data.\n  Give it too: ftcli init DATA --from {c.path}.")
-    quantization = c.recipe.get("base_model.quantization")
-    engine = c.recipe.get("engine.type", "ddp")
-    can_shard = quantization == "nf4" and engine == "fsdp" and not c.recipe.get("adapter.dora")
-    if quantization and engine != "ddp" and not can_shard:
-        _leave_out(c, "engine", "only nf4 under plain LoRA is sharded, and only by fsdp, so each device holds it whole")
     return tool
 
 
@@ -149,10 +144,33 @@ def _check(c: Conversion, path: Path, observer: Observer) -> list[Problem]:
         draft = Path(folder, path.name)
         for suffix, text in c.files.items():
             draft.with_suffix(suffix).write_text(text, encoding="utf-8")
+        if c.streaming_key and not _try_streaming(c, path, draft):
+            c.warn(c.streaming_key, "with these settings, ftcli reads all the rows before training")
         recipe, problems = _validate(c, path, draft)
         tokenised.check_special_tokens(c, recipe)
         tokenised.convert_packing(c, recipe, observer)
     return problems
+
+
+def _load(c: Conversion, path: Path, draft: Path) -> tuple[Recipe | None, dict[str, Problem]]:
+    """Returns the checked recipe, or None and its mistakes by key."""
+    try:
+        return checked_recipe(path, (), machine=False, text=_as_yaml(c, path, draft)), {}
+    except RecipeError as error:
+        return None, {".".join(problem.key): problem for problem in error.problems}
+
+
+def _try_streaming(c: Conversion, path: Path, draft: Path) -> bool:
+    """Streams sft's one whole source, unless that adds a mistake to the recipe. Returns whether it streams."""
+    source, *others = c.recipe["data.train"]
+    if others or c.recipe["trainer.type"] != "sft" or "[" in str(source.get("split")):
+        return False
+    _, problems_before = _load(c, path, draft)
+    source["streaming"] = True
+    _, problems = _load(c, path, draft)
+    if problems.keys() - problems_before.keys():
+        del source["streaming"]
+    return "streaming" in source
 
 
 def _validate(c: Conversion, path: Path, draft: Path) -> tuple[Recipe | None, list[Problem]]:
@@ -161,16 +179,15 @@ def _validate(c: Conversion, path: Path, draft: Path) -> tuple[Recipe | None, li
     A key that ftcli rejects is left out if the same is trained without it. Otherwise the config is refused.
     """
     while True:
-        try:
-            return checked_recipe(path, (), machine=False, text=_as_yaml(c, path, draft)), []
-        except RecipeError as error:
-            problems = {".".join(problem.key): problem for problem in error.problems}
+        recipe, problems = _load(c, path, draft)
         rejected = [key for key in problems if not _TO_MEND.match(key)]
         if not rejected:
-            return None, list(problems.values())
+            return recipe, list(problems.values())
         key = rejected[0]
         reason = f"{key} {problems[key].message}"
-        if key in c.recipe and OPTIMISATION.match(key):
+        if "engine.type" in problems:  # it cannot shard the quantised weights
+            _leave_out(c, "engine", f"{problems['engine.type'].message}, so each device holds it whole")
+        elif key in c.recipe and OPTIMISATION.match(key):
             _leave_out(c, key, reason)
         elif key in c.recipe and problems[key].message.startswith("has no effect on"):
             _leave_out(c, key, reason, Fate.NOT_NEEDED)

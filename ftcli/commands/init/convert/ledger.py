@@ -93,6 +93,7 @@ class Conversion:
     files: dict[str, str] = field(default_factory=dict)  # to write beside the recipe: contents by suffix
     packing: Packing | None = None
     streams: bool = False  # the tool does not download its data, so neither does the conversion
+    streaming_key: str | None = None  # the config's key that asks for a stream
     special_tokens: dict[str, str] = field(default_factory=dict)  # by the config's key; the tokenizer must agree
     section: str = ""  # of the config, in a view that `under` made
 

@@ -152,18 +152,9 @@ def require_usual_fields(c: Conversion, role: str, content: str) -> None:
 
 
 def convert_streaming(c: Conversion, *keys: str) -> None:
-    """Streams the data if one of `keys` is on, and the recipe has nothing that needs all the rows first."""
+    """Notes that the config streams its data, if one of `keys` is on. Whether the recipe can is decided last."""
     key = next(filter(c.get, keys), None)
-    if key is None or "data.train" not in c.recipe:
-        return
-    c.streams = True
-    source, *others = c.recipe["data.train"]
-    is_whole = not any(map(source.get, ("first", "limit", "weight"))) and "[" not in str(source.get("split"))
-    counts_epochs = any(isinstance(c.recipe.get(f"trainer.{name}"), str) for name in ("eval_every", "save_every"))
-    needs_all_rows = not isinstance(c.recipe.get("data.eval", []), list) or "data.deduplicate" in c.recipe
-    can_stream = c.recipe["trainer.type"] == "sft" and "trainer.max_steps" in c.recipe
-    c.set("data.train", None, *keys)
-    if can_stream and is_whole and not (others or counts_epochs or needs_all_rows):
-        source["streaming"] = True
-    else:
-        c.warn(key, "with these settings, ftcli reads all the rows before training")
+    if key is not None and "data.train" in c.recipe:
+        c.streams = True
+        c.streaming_key = key
+        c.set("data.train", None, *keys)
