@@ -38,14 +38,14 @@ class DataSummary:
 
     @property
     def origins(self) -> dict[str, Tokenised]:
-        return {share.origin.key: share.origin for split in self.splits for share in split.shares}
+        return {origin.key: origin for split in self.splits for origin in split.origins}
 
     @property
     def fingerprints(self) -> dict[str, Any]:
         """The digest of each source's contents, by its key."""
         found: dict[str, Any] = {key: origin.fingerprint for key, origin in self.origins.items()}
         if self.expert:
-            found["trainer.chord.expert"] = [share.origin.fingerprint for share in self.expert.shares]
+            found["trainer.chord.expert"] = [origin.fingerprint for origin in self.expert.origins]
         return found
 
 
@@ -58,7 +58,7 @@ def prepare(recipe: Recipe, observer: Observer) -> tuple[RunModels, DataSummary]
     train: Split | StreamedSources = preview
     if recipe.data.streams:
         evaluated = held_out if recipe.data.on_overlap == "drop" else None
-        train = StreamedSources([share.origin for share in preview.shares], tokeniser, evaluated)
+        train = StreamedSources(preview.origins, tokeniser, evaluated)
     expert = _expert(recipe, models, held_out, observer)
     order = order_of(preview, recipe, trainer.batch_size)
     steps = trainer.max_steps or order.steps(trainer.epochs) * trainer.updates_per_batch
@@ -81,7 +81,7 @@ def _tokeniser(recipe: Recipe, models: RunModels, observer: Observer) -> Samplin
 
 def order_of(split: Split, recipe: Recipe, batch_size: int) -> Order:
     """The order in which steps of `batch_size` visit a split's rows, with each source's weight."""
-    mix = tuple((len(part), part.shares[0].origin.source.weight) for part in split.by_source())
+    mix = tuple((len(part), part.origins[0].source.weight) for part in split.by_source())
     if split.is_sample:  # a stream's weights are shares of the rows, and its steps are always full
         places = max(len(split), batch_size) / sum(weight for _, weight in mix)
         mix = tuple((rows, places * weight / rows) for rows, weight in mix)
@@ -92,7 +92,7 @@ def order_of(split: Split, recipe: Recipe, batch_size: int) -> Order:
 def _by_image(split: Split) -> NDArray[np.uint64]:
     """A number for each row, which rows share if their first prompts have the same images."""
     alone = np.arange(len(split), dtype=np.uint64)
-    return np.where(split.column("images")[split.used] > 0, split.column("asked")[split.used], alone)
+    return np.where(split.used_column("images") > 0, split.used_column("asked"), alone)
 
 
 def _expert(recipe: Recipe, models: RunModels, held_out: Split | None, observer: Observer) -> Split | None:
@@ -101,7 +101,7 @@ def _expert(recipe: Recipe, models: RunModels, held_out: Split | None, observer:
         return None
     merger = with_tools(merger_for(recipe.preprocessing, models.base, Task.ANSWERS), models.tools)
     rows = build_splits(data, Tokeniser(merger, Task.ANSWERS, data.on_error == "skip", observer))[0]
-    asked = np.empty(0, np.uint64) if held_out is None else held_out.column("prompt")[held_out.used]
+    asked = np.empty(0, np.uint64) if held_out is None else held_out.used_column("prompt")
     rows = rows.only("expert", ~(np.isin(rows.column("prompt"), asked) | np.isin(rows.column("opening"), asked)))
     if held_out is not None and recipe.data.on_overlap == "drop":
         rows = rows.only("expert", ~rows.overlap(held_out))

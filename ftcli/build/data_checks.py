@@ -26,7 +26,7 @@ def data_warnings(recipe: Recipe, models: RunModels, data: DataSummary) -> Itera
     if models.has_chats:
         yield from _other_templates(recipe, data.preview, models.merger.renderer.template)
     if recipe.trainer.task == Task.REWARDED:
-        lengths = data.preview.column("longest")[data.preview.used]
+        lengths = data.preview.used_column("longest")
         config = models.base.text_config
         longest = min(int(lengths.max()) + recipe.trainer.longest_sample, models.merger.cap or 2**31)
         if rope_group(config, int(lengths.min())) != rope_group(config, longest):
@@ -112,11 +112,10 @@ def _other_templates(recipe: Recipe, train: Split, chat_template: str | None) ->
     used = (
         saved.read_text(encoding="utf-8") if saved.is_file() and earlier.preprocessing.chat_template != "none" else None
     )
-    systems = {text for share in train.shares for text in share.origin.store.summary.systems}
     differences = {
         "chat template": used != chat_template,
         "chat_template_args": earlier.preprocessing.chat_template_args != recipe.preprocessing.chat_template_args,
-        "system message": len(state.systems) == 1 and bool(systems - set(state.systems)),
+        "system message": len(state.systems) == 1 and bool(set(train.systems) - set(state.systems)),
         "prompt template": bool(_fixed_words(recipe) - _fixed_words(earlier)),
     }
     if names := [name for name, differs in differences.items() if differs]:

@@ -62,7 +62,7 @@ def sample_of(rows: Split, limit: int | None, by_prompt: bool = False) -> Split:
 def sample_for(maker: QuestionMaker, rows: Split, limit: int | None, options: Evaluation, answers: Answers) -> Split:
     """Samples the unit that will be scored. A sample of rows would favour the prompts that have many references."""
     sample = sample_of(rows, limit)
-    has_repeats = len(np.unique(rows.column("prompt")[rows.used])) < len(rows)
+    has_repeats = len(np.unique(rows.used_column("prompt"))) < len(rows)
     if sample is rows or not has_repeats or maker.task in (Task.PROMPTS, Task.REWARDED):
         return sample
     questions = build_questions(maker, sample, lambda text: None)

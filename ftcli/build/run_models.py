@@ -74,9 +74,7 @@ def for_rows(models: RunModels, recipe: Recipe, splits: list[Split], expert: Spl
             prompt = splits[0][0]
             assert prompt.record is not None
             reward_example(reward_merger(model), model, prompt.source, prompt.record.messages, "An answer.")
-    formats = frozenset(
-        name for split in splits for share in split.shares for name in share.origin.store.summary.shapes
-    )
+    formats = frozenset(name for split in splits for name in split.data_formats)
     if RAW_TEXT in formats:
         require_compatible(recipe, RAW_TEXT_ROWS)
     return replace(models, base=base, frozen=frozen, data_formats=formats)

@@ -134,7 +134,7 @@ def _work(plan: Plan, data: DataSummary | None) -> _Work:
         return _Work(len(step) * length, length, math.ceil(len(step) / plan.teams / rows_in_a_pass))
     epoch = plan.epoch(data)
     steps = data.order.steps_per_epoch
-    lengths = data.preview.column("longest")[data.preview.used].astype(float)
+    lengths = data.preview.used_column("longest").astype(float)
     passes = max(1, epoch.passes / steps / plan.teams)
     return _Work(epoch.computed_tokens / steps, float((lengths**2).sum() / lengths.sum()), passes)
 

@@ -121,11 +121,11 @@ def _chosen(data: DataSummary, show: str) -> list[tuple[Split, int]]:
         raise InputError(f"--show: {name} is not one of the data's files.\n  They are {listing(sorted(names))}.")
     found = []
     for part in (part for split in data.splits for part in split.by_source()):
-        store = part.shares[0].origin.store
+        store = part.origins[0].store
         if meant[0] in store.names:
             file = store.names.index(meant[0])
             lines = store.rows["line"][store.rows["file"] == file]
-            one_line_each = part.shares[0].origin.found.files[file].format not in (Format.TEXT, Format.JSON)
+            one_line_each = part.origins[0].found.files[file].format not in (Format.TEXT, Format.JSON)
             beyond = one_line_each and int(line) > lines.max(initial=0)
             start = 0 if beyond else lines[lines <= int(line)].max(initial=0)
             rows = np.flatnonzero((part.column("file") == file) & (part.column("line") == start))

@@ -96,7 +96,7 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
 
 
 def _rows_in_use(split: Split, data: DataSummary) -> str:
-    formats = listing(list({name: 0 for share in split.shares for name in share.origin.store.summary.shapes}))
+    formats = listing(split.data_formats)
     stream = data.train
     if split is data.eval or not isinstance(stream, StreamedSources):
         return f"Using {split.records(split.used):,} of {split.read:,} {split.name} rows ({formats})"
@@ -122,11 +122,15 @@ def _was_compiled(start: Start) -> bool | None:
 
 def _data_facts(recipe: Recipe, models: RunModels, data: DataSummary, warnings: list[str]) -> dict[str, Any]:
     """What using the run needs to know of its data, which may be gone by then."""
-    splits = splits_facts(data.preview, data.eval, recipe.trainer.task)
-    systems = {text: None for share in data.preview.shares for text in share.origin.store.summary.systems}
-    prompting = {"stop_ids": models.stop_ids, "has_chats": models.has_chats, "systems": list(systems)[:2]}
-    prompting["has_images"] = models.base.sees_images
-    return {"data": splits, "warnings": warnings, "labels": labels_of(data.splits), **prompting}
+    return {
+        "data": splits_facts(data.preview, data.eval, recipe.trainer.task),
+        "warnings": warnings,
+        "labels": labels_of(data.splits),
+        "stop_ids": models.stop_ids,
+        "has_chats": models.has_chats,
+        "systems": data.preview.systems[:2],
+        "has_images": models.base.sees_images,
+    }
 
 
 def _plan(recipe: Recipe, models: RunModels, data: DataSummary, ranks: Ranks, observer: Observer) -> Plan:

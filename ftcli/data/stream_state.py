@@ -1,6 +1,6 @@
 """Defines what a checkpoint keeps of a stream: where each source is, and what its rows have shown so far."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from operator import or_
 from typing import Any, NamedTuple
@@ -28,15 +28,11 @@ class Seen(BaseModel):
     def __or__(self, other: "Seen") -> "Seen":
         has_labels = self.labels is not None and other.labels is not None
         return Seen(
-            systems=first_two([*self.systems, *other.systems]),
+            systems=list(dict.fromkeys(self.systems + other.systems))[:2],
             labels=labels_among([*(self.labels or ()), *(other.labels or ())]) if has_labels else None,
             longest=max(self.longest, other.longest),
             long_answer=max(self.long_answer, other.long_answer),
         )
-
-
-def first_two(texts: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(texts))[:2]
 
 
 class Cursor(BaseModel):

@@ -22,7 +22,7 @@ from ftcli.data.dataset import Dataset
 from ftcli.data.example import Example
 from ftcli.data.labels import labels_among
 from ftcli.data.stream_reader import Buffer, LikeTheSample, SamplingTokeniser, shuffled
-from ftcli.data.stream_state import Cursor, Seen, first_two
+from ftcli.data.stream_state import Cursor, Seen
 from ftcli.data.workers import Prefetcher
 from ftcli.errors import InputError, RunError, SharedError
 
@@ -54,9 +54,8 @@ class ShuffleBuffer:
     ) -> None:
         tokeniser = sources.tokeniser
         self.origin = origin
-        self._evaluated = sources.evaluated
         self.cursor = cursor
-        self._tokeniser = tokeniser
+        self._sources = sources
         self._seed = seed
         self._warn = warn
         self._said = set(_warnings(self._split(origin.store)))  # as the sample's were, before step 1
@@ -78,10 +77,10 @@ class ShuffleBuffer:
     def _begin(self, buffer: Buffer) -> None:
         store = Store(buffer.block, self.origin.store.names)
         rows = self._split(store)
-        if store.summary.bad and not self._tokeniser.skip_bad_rows:
+        if store.summary.bad and not self._sources.tokeniser.skip_bad_rows:
             raise bad_rows(store.summary, whole=False)
-        if self._evaluated is not None:
-            rows = rows.without(rows.overlap(self._evaluated), EVALUATED)
+        if self._sources.evaluated is not None:
+            rows = rows.without(rows.overlap(self._sources.evaluated), EVALUATED)
         is_resumed = self._rows is None and self.cursor.buffers  # so it is the one that the run stopped in
         if not is_resumed:
             self._count(buffer, rows)
@@ -124,17 +123,16 @@ def _seen_in(rows: Split) -> Seen:
     """Returns the facts of a sample, a buffer or a whole split."""
     if not len(rows):
         return Seen()
-    summaries = [share.origin.store.summary for share in rows.shares]
     return Seen(
-        systems=first_two(text for summary in summaries for text in summary.systems),
-        labels=labels_among(text for summary in summaries for text in summary.answers),
-        longest=int(rows.column("longest")[rows.used].max()),
+        systems=rows.systems,
+        labels=labels_among(rows.origins[0].store.summary.answers),
+        longest=int(rows.used_column("longest").max()),
         long_answer=findings.long_answer(rows),
     )
 
 
 def _warnings(rows: Split) -> dict[str, str]:
-    return {text: text for text in rows.shares[0].origin.store.summary.warnings} | findings.losses_by_kind(rows)
+    return {text: text for text in rows.origins[0].store.summary.warnings} | findings.losses_by_kind(rows)
 
 
 _GOLDEN = (5**0.5 - 1) / 2  # the fractions of its multiples lie as evenly as any can

@@ -43,7 +43,7 @@ def heavy_steps(recipe: Recipe, data: DataSummary) -> list[list[Example]]:
     train = data.preview
     order = data.order
     options = recipe.trainer
-    sizes = train.column("tokens")[train.used]
+    sizes = train.used_column("tokens")
     steps = data.steps // options.updates_per_batch
     visited = order.rows_in(0)[: max(1, steps) * order.batch_size]
     totals = np.add.reduceat(sizes[visited], np.arange(0, len(visited), order.batch_size))
@@ -54,7 +54,7 @@ def heavy_steps(recipe: Recipe, data: DataSummary) -> list[list[Example]]:
     if options.samples_per_prompt:
         examples += [[sample for one in step for sample in _samples(one, options)] for step in examples]
     if expert := data.expert:
-        examples.append([expert[int(expert.column("tokens")[expert.used].argmax())]])
+        examples.append([expert[int(expert.used_column("tokens").argmax())]])
     return examples
 
 
@@ -85,7 +85,7 @@ class Epoch(NamedTuple):
 def epoch_of(train: Split, order: Order, packer: Packer, ranks: int) -> Epoch:
     """Counts what training will compute, by cutting the steps as it will."""
     steps = order.steps_per_epoch
-    sizes = train.column("tokens")[train.used]
+    sizes = train.used_column("tokens")
     sampled = np.linspace(1, steps, min(steps, max(1, _SAMPLED // order.batch_size))).round().astype(int)
     stored = 0
     computed: list[int] = []

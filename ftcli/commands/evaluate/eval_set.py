@@ -47,13 +47,13 @@ class EvalSet:
 
     @property
     def name(self) -> str:
-        names = listing([share.origin.name for share in self.rows.shares])
+        names = listing([origin.name for origin in self.rows.origins])
         return f"{names} (held out)" if self.is_held_out else names
 
     @property
     def files(self) -> list[Path]:
         """The local files of these rows. Held-out rows have none: the run's identity covers its training files."""
-        origins = [share.origin for share in self.rows.shares if share.origin.source.is_local and not self.is_held_out]
+        origins = [origin for origin in self.rows.origins if origin.source.is_local and not self.is_held_out]
         return [file.path for origin in origins for file in origin.found.files]
 
     @property
@@ -100,16 +100,14 @@ def _first_rows(model: Model, data: Source | None, observer: Observer) -> EvalSe
     """Returns the first run's rows. It warns of rows that are unlike the training rows."""
     state = model.stored.state
     first = _read_rows(model, model.recipe, data and model.stored.completed(data), observer)
-    origins = [share.origin for share in first.rows.shares]
-    for origin in origins if data is None else ():
+    for origin in first.rows.origins if data is None else ():
         if origin.fingerprint == state.fingerprints[origin.key]:
             continue
         if first.is_held_out:
             cause = f"{origin.name} has changed since training, so other rows would now be held out."
             raise InputError(f"{cause}\n  Restore it, or give rows that were not trained on with --data.")
         observer.warn(f"{origin.name} has changed since training")
-    systems = {text for origin in origins for text in origin.store.summary.systems}
-    if len(state.systems) == 1 and systems - set(state.systems):
+    if len(state.systems) == 1 and set(first.rows.systems) - set(state.systems):
         observer.warn("These rows do not all have the system message that training had")
     if state.data.get("train", {}).get("images") and not first.rows.has_images:
         observer.warn("None of these rows has an image, and the training rows had. Check the column's name")
@@ -123,9 +121,7 @@ def _same_rows(model: Model, first: EvalSet, data: Source | None, observer: Obse
     theirs = first.recipe
     if model.stored.scores != first.model.stored.scores:
         raise InputError("Only one of the runs is a reward model.\n  Compare it with another reward model.")
-    sources = [
-        share.origin.source.model_copy(update={"split": share.origin.found.split}) for share in first.rows.shares
-    ]
+    sources = [origin.source.model_copy(update={"split": origin.found.split}) for origin in first.rows.origins]
     recipe = model.recipe
     if recipe.trainer.task != theirs.trainer.task:
         recipe = recipe.model_copy(update={"data": theirs.data, "trainer": theirs.trainer})
@@ -221,13 +217,13 @@ def is_data_eval(eval_set: EvalSet) -> bool:
         (stored.state.fingerprints[key], data.completed(source).model_dump(exclude=unread))
         for key, source in data.sources("eval")
     ]
-    origins = [share.origin for share in eval_set.rows.shares]
+    origins = eval_set.rows.origins
     return all((origin.fingerprint, origin.source.model_dump(exclude=unread)) in trained_with for origin in origins)
 
 
 def _is_training_file(eval_set: EvalSet) -> bool:
     """Returns whether the rows are from a file that training read, or a copy of one, and are not another part of it."""
-    wheres = [None, *(share.origin.source.where for share in eval_set.rows.shares)]
+    wheres = [None, *(origin.source.where for origin in eval_set.rows.origins)]
     sources = [source for _, source in eval_set.model.recipe.data.sources("train") if source.where in wheres]
     trained = []
     for source in (source for source in sources if source.is_local):

@@ -40,21 +40,22 @@ def evaluate(
     own, other = sets[0], sets[-1]
     stored = own.model.stored
     made_from = _fingerprint(own, options)
-    base_model = open_model(stored, tuned=False) if other is own else other.model
+    against = None if other is own else str(other.model.stored.path)
+    base_model = other.model if against else open_model(stored, tuned=False)
     with ExitStack() as closing:
         measurers, sampling = build_measurers(sets, options, flags, closing, observer)
         task = measurers[0].task
         if output and not task.questions and not stored.scores:
             raise InputError("--output: nothing is generated for these rows.\n  Leave it out.")
-        base = measurers[-1].measure(base_model, "the base model" if other is own else str(other.model.stored.path))
+        base = measurers[-1].measure(base_model, against or "the base model")
         tuned = measurers[0].measure(own.model, "the tuned model")
-    if other is not own:
+    if against:
         base = base._replace(scores=comparable(base.scores, other, own, observer.warn))
     summary = _summary(own, task, sampling, base, tuned, output)
-    summary["against"] = None if other is own else str(other.model.stored.path)
+    summary["against"] = against
     if other.trained_rows != 0:
         summary["trained_rows"] = own.trained_rows or other.trained_rows
-    return _save(summary, _predictions(own, task, {"base": base, "tuned": tuned}), own.model.stored, made_from, output)
+    return _save(summary, _predictions(own, task, {"base": base, "tuned": tuned}), stored, made_from, output)
 
 
 def evaluate_server(

@@ -160,7 +160,7 @@ def comparable(scores: Scores, own: EvalSet, other: EvalSet, warn: Callable[[str
     settings = [one.model_dump(exclude=set(Common.model_fields)) for one in trainers]
     tokenizers = [one.models.base.tokenizer for one in (own, other)]
     has_same_vocabulary = tokenizers[0].get_vocab() == tokenizers[1].get_vocab()
-    targets = [one.rows.column("trained")[one.rows.used].tolist() for one in (own, other)]
+    targets = [one.rows.used_column("trained").tolist() for one in (own, other)]
     is_same_loss = has_same_vocabulary and settings[0] == settings[1] and targets[0] == targets[1]
     losses = dict(scores.losses) if has_same_vocabulary else {}
     if "trainer" in scores.losses and not is_same_loss:

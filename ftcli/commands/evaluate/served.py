@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
 
 from ftcli.commands.evaluate.eval_set import EvalSet
 from ftcli.commands.export.prompt import fixed_prompt, obstacle_to_baking
@@ -43,13 +42,6 @@ def options_for_a_server(stored: SavedRun, options: Evaluation, send: str, flags
     return options.model_copy(update={"metrics": metrics, "choices": None})
 
 
-class Answered(NamedTuple):
-    """A server's answers, and how it was asked."""
-
-    responses: list[Response | None]  # None where it refused
-    facts: Served
-
-
 @dataclass(frozen=True)
 class ServedModel:
     """A server, in the place of a run's base model."""
@@ -59,7 +51,7 @@ class ServedModel:
     eval_set: EvalSet
     observer: Observer
 
-    def answer(self, questions: Sequence[Question], sampling: Sampling) -> Answered:
+    def answer(self, questions: Sequence[Question], sampling: Sampling) -> tuple[list[Response | None], Served]:
         """Nothing is kept if one request fails for good, since scores on the rest could mislead."""
         stored = self.eval_set.model.stored
         chats = self.eval_set.question_maker(Turns.AUTO).chats(self.eval_set.all_rows, questions)
@@ -88,7 +80,7 @@ class ServedModel:
         responses = [
             None if answer.refusal else self._response(question, chat, answer) for question, chat, answer in rows
         ]
-        return Answered(responses, facts)
+        return responses, facts
 
     def _report_refusals(self, questions: Sequence[Question], said: Sequence[Completion]) -> None:
         """Warns of the prompts that the server refused. If they are the majority, it raises."""

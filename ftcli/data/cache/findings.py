@@ -44,12 +44,12 @@ def _with_originals(split: Split, rows: Mask, name: str) -> str:
 
 def chosen_longer(split: Split) -> float:
     """Returns the fraction of the pairs whose chosen answer is longer than the rejected answer."""
-    return float((split.column("lead")[split.used] > 0).mean())
+    return float((split.used_column("lead") > 0).mean())
 
 
 def good_rows(split: Split) -> int:
     """Returns how many of the used rows are labelled good."""
-    return int(split.column("rating")[split.used].sum())
+    return int(split.used_column("rating").sum())
 
 
 def length_to_keep(split: Split, share: float) -> int | None:
@@ -63,7 +63,7 @@ def length_to_keep(split: Split, share: float) -> int | None:
 def warnings(train: Split, evaluation: Split | None, task: Task) -> Iterator[str]:
     """Yields every warning about the data, each as one line."""
     splits = [split for split in (train, evaluation) if split is not None]
-    origins = {share.origin.key: share.origin for split in splits for share in split.shares}
+    origins = {origin.key: origin for split in splits for origin in split.origins}
     for origin in origins.values():
         yield from _source_warnings(origin)
     for split in splits:
@@ -163,7 +163,7 @@ def splits_facts(train: Split, evaluation: Split | None, task: Task) -> dict[str
 
 def split_facts(split: Split, task: Task) -> dict[str, Any]:
     """Returns the JSON report of one split: its rows, tokens, lengths and sources."""
-    lengths = split.column("longest")[split.used]
+    lengths = split.used_column("longest")
     percentiles = np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist()
     facts = _counts(split)
     if task == Task.LABELLED:
@@ -187,17 +187,17 @@ def split_facts(split: Split, task: Task) -> dict[str, Any]:
 
 def long_answer(split: Split) -> int:
     """Returns the 95th percentile of the number of trained tokens in a row."""
-    return int(np.percentile(split.column("trained")[split.used], 95, method="higher"))
+    return int(np.percentile(split.used_column("trained"), 95, method="higher"))
 
 
 def _distinct(split: Split, name: str) -> int:
-    hashes = split.column(name)[split.used]
+    hashes = split.used_column(name)
     return len(np.unique(hashes[hashes > 0]))
 
 
 def _source(split: Split) -> dict[str, Any]:
     """Returns the JSON report of a split that has only one source."""
-    origin = split.shares[0].origin
+    origin = split.origins[0]
     weight = origin.source.weight if split.name == "train" else 1
     return {
         "key": origin.key,

@@ -49,6 +49,24 @@ class Split(Examples):
         """Returns a column of the table; see ROW in store.py."""
         return np.concatenate([share.origin.store.rows[name][share.rows] for share in self.shares])
 
+    def used_column(self, name: str) -> NDArray[Any]:
+        """Returns a column's value for each Example, without those of the dropped records."""
+        return self.column(name)[self._used_rows]
+
+    @property
+    def origins(self) -> list[Tokenised]:
+        return [share.origin for share in self.shares]
+
+    @property
+    def data_formats(self) -> list[str]:
+        """The names of the data formats in its sources."""
+        return list(dict.fromkeys(name for origin in self.origins for name in origin.store.summary.shapes))
+
+    @property
+    def systems(self) -> list[str]:
+        """Up to two different system messages of each of its sources."""
+        return list(dict.fromkeys(text for origin in self.origins for text in origin.store.summary.systems))
+
     def phrases(self, name: str) -> dict[str, Mask]:
         """Returns the mask of the rows with each reason for a drop, if `name` is "dropped", or with each "warning"."""
         # Each store numbers the phrases in its own way.
@@ -161,7 +179,7 @@ class Split(Examples):
 
     def digest(self) -> bytes:
         """Returns a digest of the used Examples' contents, in their order."""
-        return hashlib.sha256(self.column("digest")[self.used].tobytes()).digest()
+        return hashlib.sha256(self.used_column("digest").tobytes()).digest()
 
 
 def build_splits(data: Data, tokeniser: Tokeniser) -> tuple[Split, Split | None]:
@@ -249,7 +267,7 @@ def _require_columns(split: Split, held_out: HeldOut) -> None:
 
 def _require_rows_of_each_source(split: Split, tokeniser: Tokeniser) -> None:
     for of_source in split.by_source():
-        of = f" of {of_source.shares[0].origin.name}" if len(split.shares) > 1 else ""
+        of = f" of {of_source.origins[0].name}" if len(split.shares) > 1 else ""
         _require_rows(of_source, tokeniser, of)
 
 

@@ -36,7 +36,7 @@ def _measure(c: Conversion, packing: Packing, recipe: Recipe, observer: Observer
     from ftcli.build.data import prepare
 
     _, data = prepare(recipe, observer)
-    lengths = data.preview.column("longest")[data.preview.used][data.order.rows_in(0)]
+    lengths = data.preview.used_column("longest")[data.order.rows_in(0)]
     length = c.recipe.get("preprocessing.global_max_sequence_length")
     if length is None:
         c.refuse(packing.key, "packing without a length", "Give the config a length limit.")
