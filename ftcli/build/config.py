@@ -52,26 +52,32 @@ class BuildContext:
 
 def with_defaults(recipe: Recipe, models: RunModels, data: DataSummary, ranks: Ranks) -> Recipe:
     """Writes out every default that affects the result, and pins all that is from the Hub to its commit."""
-    precision = ranks.from_first(lambda: choose_precision(recipe.trainer.precision, ranks.device))
-    save_dtype = recipe.trainer.save_dtype
+    trainer = recipe.trainer
+    precision = ranks.from_first(lambda: choose_precision(trainer.precision, ranks.device))
+    save_dtype = trainer.save_dtype
     if save_dtype == Precision.AUTO:
         stored = precision_of(models.base.config.dtype)
         save_dtype = Precision.FP32 if recipe.adapter or precision == Precision.FP32 else stored
-    decay = (recipe.optimizer.decay or _WSD_DECAY) if recipe.optimizer.schedule == Schedule.WSD else None
+    decay = None
+    if recipe.optimizer.schedule == Schedule.WSD:
+        decay = recipe.optimizer.decay or _WSD_DECAY
 
-    recipe = recipe.model_copy(update={"trainer": recipe.trainer.resolved()})
-    recipe = recipe.updated("trainer", precision=precision, save_dtype=save_dtype)
-    intervals = {
-        name: _interval_in_steps(getattr(recipe.trainer, name), recipe, data) for name in ("eval_every", "save_every")
-    }
-    recipe = recipe.updated("trainer", **intervals)
+    recipe = recipe.model_copy(update={"trainer": trainer.resolved()})
+    recipe = recipe.updated(
+        "trainer",
+        precision=precision,
+        save_dtype=save_dtype,
+        eval_every=_interval_in_steps(trainer.eval_every, recipe, data),
+        save_every=_interval_in_steps(trainer.save_every, recipe, data),
+    )
     recipe = recipe.updated("optimizer", learning_rate=recipe.learning_rate, decay=decay)
     return _with_revisions(recipe, models, data)
 
 
 def _interval_in_steps(interval: int | str | None, recipe: Recipe, data: DataSummary) -> int | str | None:
-    """An interval in epochs, as a number of steps. Any other stays."""
-    if not isinstance(interval, str) or (epochs := epochs_in(interval)) is None:
+    """Converts an interval in epochs to a number of steps. Any other interval is returned as it is."""
+    epochs = epochs_in(interval) if isinstance(interval, str) else None
+    if epochs is None:
         return interval
     return max(1, round(epochs * data.order.steps_per_epoch)) * recipe.trainer.updates_per_batch
 

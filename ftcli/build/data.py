@@ -34,10 +34,12 @@ class DataSummary:
 
     @property
     def splits(self) -> list[Split]:
+        """The preview, and any evaluation rows."""
         return [self.preview] if self.eval is None else [self.preview, self.eval]
 
     @property
     def origins(self) -> dict[str, Tokenised]:
+        """The tokenised sources of `splits`, by their keys in the recipe."""
         return {origin.key: origin for split in self.splits for origin in split.origins}
 
     @property
@@ -62,9 +64,8 @@ def prepare(recipe: Recipe, observer: Observer) -> tuple[RunModels, DataSummary]
     expert = _expert(recipe, models, held_out, observer)
     order = order_of(preview, recipe, trainer.batch_size)
     steps = trainer.max_steps or order.steps(trainer.epochs) * trainer.updates_per_batch
-    data = DataSummary(
-        train, preview, held_out, expert, order, steps, order.steps_per_epoch * trainer.updates_per_batch
-    )
+    steps_per_epoch = order.steps_per_epoch * trainer.updates_per_batch
+    data = DataSummary(train, preview, held_out, expert, order, steps, steps_per_epoch)
     return for_rows(models, recipe, data.splits, expert), data
 
 
@@ -80,29 +81,35 @@ def _tokeniser(recipe: Recipe, models: RunModels, observer: Observer) -> Samplin
 
 
 def order_of(split: Split, recipe: Recipe, batch_size: int) -> Order:
-    """The order in which steps of `batch_size` visit a split's rows, with each source's weight."""
+    """Returns the order in which batches visit a split's rows, given each source's weight and data.shuffle."""
     mix = tuple((len(part), part.origins[0].source.weight) for part in split.by_source())
     if split.is_sample:  # a stream's weights are shares of the rows, and its steps are always full
-        places = max(len(split), batch_size) / sum(weight for _, weight in mix)
-        mix = tuple((rows, places * weight / rows) for rows, weight in mix)
+        epoch_rows = max(len(split), batch_size) / sum(weight for _, weight in mix)
+        mix = tuple((rows, epoch_rows * weight / rows) for rows, weight in mix)
     groups = _by_image(split).tobytes() if recipe.data.shuffle == "by_image" else b""
     return Order(mix, batch_size, recipe.trainer.seed if recipe.data.shuffle else None, groups)
 
 
 def _by_image(split: Split) -> NDArray[np.uint64]:
-    """A number for each row, which rows share if their first prompts have the same images."""
+    """Returns a number for each row. Rows have the same number if their first prompts have the same images."""
     alone = np.arange(len(split), dtype=np.uint64)
     return np.where(split.used_column("images") > 0, split.used_column("asked"), alone)
 
 
 def _expert(recipe: Recipe, models: RunModels, held_out: Split | None, observer: Observer) -> Split | None:
-    """Returns CHORD's rows. They may be data.train's, so exact copies of evaluation rows go even under `keep`."""
-    if (data := recipe.expert_data()) is None:
+    """Returns CHORD's expert rows, or None without CHORD.
+
+    They may be data.train's rows, so those with exactly an evaluation row's prompt are left out whatever
+    data.on_overlap says.
+    """
+    data = recipe.expert_data()
+    if data is None:
         return None
     merger = with_tools(merger_for(recipe.preprocessing, models.base, Task.ANSWERS), models.tools)
-    rows = build_splits(data, Tokeniser(merger, Task.ANSWERS, data.on_error == "skip", observer))[0]
-    asked = np.empty(0, np.uint64) if held_out is None else held_out.used_column("prompt")
-    rows = rows.only("expert", ~(np.isin(rows.column("prompt"), asked) | np.isin(rows.column("opening"), asked)))
+    rows, _ = build_splits(data, Tokeniser(merger, Task.ANSWERS, data.on_error == "skip", observer))
+    evaluated = np.empty(0, np.uint64) if held_out is None else held_out.used_column("prompt")
+    is_evaluated = np.isin(rows.column("prompt"), evaluated) | np.isin(rows.column("opening"), evaluated)
+    rows = rows.only("expert", ~is_evaluated)
     if held_out is not None and recipe.data.on_overlap == "drop":
         rows = rows.only("expert", ~rows.overlap(held_out))
     if not rows:

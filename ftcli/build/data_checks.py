@@ -25,23 +25,20 @@ def data_warnings(recipe: Recipe, models: RunModels, data: DataSummary) -> Itera
     yield from models.base.warnings
     if models.has_chats:
         yield from _other_templates(recipe, data.preview, models.merger.renderer.template)
-    if recipe.trainer.task == Task.REWARDED:
-        lengths = data.preview.used_column("longest")
-        config = models.base.text_config
-        longest = min(int(lengths.max()) + recipe.trainer.longest_sample, models.merger.cap or 2**31)
-        if rope_group(config, int(lengths.min())) != rope_group(config, longest):
-            yield "RoPE changes within a sample's length here, so early tokens are not scored as they were drawn"
+    if recipe.trainer.task == Task.REWARDED and _rope_changes_within_samples(recipe, models, data.preview):
+        yield "RoPE changes within a sample's length here, so early tokens are not scored as they were drawn"
     judges = [*recipe.trainer.reward_specs, *recipe.evaluation.metrics]
-    if models.base.sees_images and any(isinstance(one, Judge | Model) for one in judges):
+    if models.base.sees_images and any(isinstance(spec, Judge | Model) for spec in judges):
         yield "A judge or a reward model is shown the rows' text, and not their images"
     if data.expert is not None:
         yield from findings.losses(data.expert)
     if isinstance(recipe.trainer, Kto):
         yield from _imbalance(recipe.trainer, data.preview)
-    if models.has_chats and (plain := models.merger.tokens.plain_markers(models.merger.renderer.sample)):
+    plain = models.has_chats and models.merger.tokens.plain_markers(models.merger.renderer.sample)
+    if plain:
         fix = "list them in preprocessing.new_special_tokens"
         yield f"The chat template writes {listing(plain)}, which the tokenizer has no token for; {fix}"
-    for conflict in missing_tools(recipe.data, {key: one.found for key, one in data.origins.items()}):
+    for conflict in missing_tools(recipe.data, {key: origin.found for key, origin in data.origins.items()}):
         yield f"{conflict.key}: {conflict.cause}"  # of a source that `validate` could not read
     for key, steps in _counts_of_steps(recipe).items():
         if isinstance(steps, int) and steps > data.steps:
@@ -49,9 +46,10 @@ def data_warnings(recipe: Recipe, models: RunModels, data: DataSummary) -> Itera
 
 
 def require_keys_in_effect(recipe: Recipe, models: RunModels, data: DataSummary) -> None:
-    """Raises for a key that these rows give nothing to do."""
-    for name in () if models.has_chats else recipe.preprocessing.only_for_chats():
-        raise InputError(f"preprocessing.{name} has no effect on raw text.\n  Remove it.")
+    """Raises if the recipe sets a key that has no effect on these rows."""
+    chat_keys = list(recipe.preprocessing.only_for_chats())
+    if chat_keys and not models.has_chats:
+        raise InputError(f"preprocessing.{chat_keys[0]} has no effect on raw text.\n  Remove it.")
     if recipe.preprocessing.split_documents is not None and not models.has_text:
         raise InputError("preprocessing.split_documents has no effect: no row is raw text.\n  Remove it.")
     _require_mapped_columns(data)
@@ -59,15 +57,17 @@ def require_keys_in_effect(recipe: Recipe, models: RunModels, data: DataSummary)
 
 
 def _require_mapped_columns(data: DataSummary) -> None:
-    """A row need not have a column that data.map names, but some row must."""
+    """Raises if data.map names a column that no row at all has."""
     origins = data.origins.values()
     found = {name for origin in origins for name in origin.store.summary.mapped}
-    for name in (name for origin in origins for name in origin.source.map or () if name not in found):
-        raise InputError(f"data.map: no row has a column {name}.\n  Correct the name.")
+    for origin in origins:
+        for name in origin.source.map or ():
+            if name not in found:
+                raise InputError(f"data.map: no row has a column {name}.\n  Correct the name.")
 
 
 def _require_images_for_their_keys(recipe: Recipe, models: RunModels, data: DataSummary) -> None:
-    """A row need not have an image, but if a key is about them, some row must."""
+    """Raises if a key about images is set, and no row that it applies to has one."""
     is_trained_on = any(split is not None and split.has_images for split in (data.preview, data.expert))
     idle = {
         "data.images": any(origin.source.images for origin in data.origins.values()) and not models.base.sees_images,
@@ -75,54 +75,73 @@ def _require_images_for_their_keys(recipe: Recipe, models: RunModels, data: Data
         "data.shuffle: by_image": recipe.data.shuffle == "by_image" and not is_trained_on,
         "trainer.train_vision": recipe.trainer.train_vision != TrainVision.NONE and not is_trained_on,
     }
-    for key in filter(idle.get, idle):
-        raise InputError(f"{key} has no effect: no row has an image.\n  Check data.images, or remove the key.")
+    for key, is_idle in idle.items():
+        if is_idle:
+            raise InputError(f"{key} has no effect: no row has an image.\n  Check data.images, or remove the key.")
+
+
+def _rope_changes_within_samples(recipe: Recipe, models: RunModels, prompts: Split) -> bool:
+    """Returns whether the model's RoPE differs between the shortest prompt and the longest prompt with its sample."""
+    lengths = prompts.used_column("longest")
+    longest = min(int(lengths.max()) + recipe.trainer.longest_sample, models.merger.cap or 2**31)
+    config = models.base.text_config
+    return rope_group(config, int(lengths.min())) != rope_group(config, longest)
 
 
 def _counts_of_steps(recipe: Recipe) -> dict[str, object]:
+    """Returns the settings that may be a number of steps, by key."""
     trainer = recipe.trainer
     counts = {"optimizer.warmup": recipe.optimizer.warmup, "optimizer.decay": recipe.optimizer.decay}
     chord = trainer.expert_mixing
-    counts |= {f"trainer.chord.{name}": getattr(chord, name) for name in ("warmup", "decay") if chord}
+    if chord:
+        counts |= {"trainer.chord.warmup": chord.warmup, "trainer.chord.decay": chord.decay}
     return {**counts, "trainer.eval_every": trainer.eval_every, "trainer.save_every": trainer.save_every}
 
 
 def _imbalance(options: Kto, train: Split) -> Iterator[str]:
+    """Yields a warning if the good or the bad rows, with their weights, outweigh the others more than twice."""
     good = findings.good_rows(train)
     bad = len(train) - good
     if not good or not bad:
         yield f"Every train row is labelled {'good' if good else 'bad'}"
     elif not 0.5 <= good * options.good_weight / (bad * options.bad_weight) <= 2:
-        key, even = (
-            ("bad", good * options.good_weight / bad) if good > bad else ("good", bad * options.bad_weight / good)
-        )
-        yield f"{good:,} rows are good and {bad:,} bad; trainer.{key}_weight {even:.3g} would give both the same weight"
+        if good > bad:
+            fix = f"trainer.bad_weight {good * options.good_weight / bad:.3g}"
+        else:
+            fix = f"trainer.good_weight {bad * options.bad_weight / good:.3g}"
+        yield f"{good:,} rows are good and {bad:,} bad; {fix} would give both the same weight"
 
 
 def _other_templates(recipe: Recipe, train: Split, chat_template: str | None) -> Iterator[str]:
-    """`chat_template` is the text of the one in use. Columns may have other names: only the fixed words count."""
+    """Yields a warning if the recipe goes on training a run's model, and builds its prompts otherwise than that run.
+
+    `chat_template` is the text of the template in use.
+    """
     key = "adapter.path" if "adapter.path" in recipe.models() else "base_model"
     model = Path(recipe.models()[key])
-    if not (os.path.isabs(model) and model.name == "model" and (state := RunFolder(model.parent).state())):
+    if not os.path.isabs(model) or model.name != "model":
+        return
+    state = RunFolder(model.parent).state()
+    if not state or not state.has_chats:
         return
     earlier = state.identity.recipe
-    if not state.has_chats:
-        return
     saved = model / "chat_template.jinja"
-    used = (
-        saved.read_text(encoding="utf-8") if saved.is_file() and earlier.preprocessing.chat_template != "none" else None
-    )
+    earlier_template = None
+    if saved.is_file() and earlier.preprocessing.chat_template != "none":
+        earlier_template = saved.read_text(encoding="utf-8")
     differences = {
-        "chat template": used != chat_template,
+        "chat template": earlier_template != chat_template,
         "chat_template_args": earlier.preprocessing.chat_template_args != recipe.preprocessing.chat_template_args,
         "system message": len(state.systems) == 1 and bool(set(train.systems) - set(state.systems)),
         "prompt template": bool(_fixed_words(recipe) - _fixed_words(earlier)),
     }
-    if names := [name for name, differs in differences.items() if differs]:
+    names = [name for name, differs in differences.items() if differs]
+    if names:
         fix = f"`ftcli init DATA --from-run {model.parent}` carries those over"
         yield f"{key} was trained with another {' and '.join(names)}. If that is not meant, {fix}"
 
 
 def _fixed_words(recipe: Recipe) -> set[tuple[str, ...]]:
+    """Returns the text around the columns in each prompt template, so that the columns' names do not count."""
     sources = (recipe.data.completed(source) for _, source in recipe.data.sources("train"))
     return {template.split(source.prompt or "{prompt}")[::2] for source in sources if not source.text}

@@ -60,7 +60,10 @@ def sample_of(rows: Split, limit: int | None, by_prompt: bool = False) -> Split:
 
 
 def sample_for(maker: QuestionMaker, rows: Split, limit: int | None, options: Evaluation, answers: Answers) -> Split:
-    """Samples the unit that will be scored. A sample of rows would favour the prompts that have many references."""
+    """Returns a fixed sample of `limit` of the units that will be scored, which are rows or else prompts.
+
+    Where a prompt's rows are its references, a sample of rows would favour the prompts that have many.
+    """
     sample = sample_of(rows, limit)
     has_repeats = len(np.unique(rows.used_column("prompt"))) < len(rows)
     if sample is rows or not has_repeats or maker.task in (Task.PROMPTS, Task.REWARDED):
@@ -91,10 +94,11 @@ def is_scored_by_prompt(options: Evaluation, questions: Sequence[Question], answ
 
 
 def _suited_families(options: Evaluation, questions: Sequence[Question], answers: Answers) -> dict[str, bool]:
-    rights = [right for question in questions for right in question.references]
-    in_json = sum(as_json(right.output) is not None for right in rights)
-    has_calls = any(right.calls for right in rights)
-    is_json = bool(rights) and in_json >= _MOSTLY * len(rights) and not has_calls
+    """Returns whether each family of built-in metrics suits the reference answers."""
+    references = [reference for question in questions for reference in question.references]
+    in_json = sum(as_json(reference.output) is not None for reference in references)
+    has_calls = any(reference.calls for reference in references)
+    is_json = bool(references) and in_json >= _MOSTLY * len(references) and not has_calls
     is_classes = bool(options.choices) or (are_classes(answers.labels, answers.rows) and not (has_calls or is_json))
     return {
         "text": True,
@@ -108,7 +112,7 @@ def _suited_families(options: Evaluation, questions: Sequence[Question], answers
 
 def choose_families(options: Evaluation, questions: Sequence[Question], answers: Answers) -> list[str]:
     """Returns the families of built-in metrics. It raises if one that is named cannot be scored on these rows."""
-    has_rights = any(question.references for question in questions)
+    has_references = any(question.references for question in questions)
     suited = _suited_families(options, questions, answers)
     needs = {
         "labels": (answers.labels or options.choices, "answers that are a set of labels"),
@@ -117,11 +121,14 @@ def choose_families(options: Evaluation, questions: Sequence[Question], answers:
         "tools": (suited["tools"], "tool calls among the answers; with --turns all, every turn counts"),
     }
     named = [metric.type for metric in options.metrics if isinstance(metric, BuiltIn)]
-    chosen = {family for family in FAMILIES if "auto" in named and has_rights and suited[family]}
-    for name in (name for name in named if name != "auto"):
-        chosen.add(family := FAMILY_OF.get(name, name))
+    chosen = {family for family in FAMILIES if "auto" in named and has_references and suited[family]}
+    for name in named:
+        if name == "auto":
+            continue
+        family = FAMILY_OF.get(name, name)
+        chosen.add(family)
         is_possible, needed = needs.get(family, (True, ""))
-        if not is_possible or not (has_rights or family == "json"):
+        if not is_possible or not (has_references or family == "json"):
             cause = f"The metric {name} needs {'rows with right answers' if is_possible else needed}."
             raise InputError(f"{cause}\n  Name other metrics, or auto.")
     return [family for family in FAMILIES if family in chosen]
@@ -130,10 +137,13 @@ def choose_families(options: Evaluation, questions: Sequence[Question], answers:
 def choose_sampling(
     trainer: Common, options: Evaluation, questions: Sequence[Question], flags: Mapping[str, float | None]
 ) -> Sampling:
-    """Rewards are for samples that are drawn as in training. Otherwise greedy, with room for twice any right answer."""
+    """Returns how answers are sampled: as the flags and `options` say, and otherwise by default.
+
+    A run with rewards samples as it did in training. Any other is greedy, with twice the longest reference's tokens.
+    """
     if any(value is not None for value in flags.values()) and (options.choices or not questions):
         raise InputError("Nothing is generated for these rows.\n  Leave the sampling flags out.")
-    sizes = [2 * right.tokens for question in questions for right in question.references]
+    sizes = [2 * reference.tokens for question in questions for reference in question.references]
     usual = Sampling(max_new_tokens=max([trainer.longest_sample or 16, *sizes]), temperature=0)
     if trainer.task == Task.REWARDED and trainer.sampling_options:
         usual = trainer.sampling_options
@@ -253,7 +263,8 @@ def metrics_in_training(
 ) -> dict[str, float]:
     """Returns the task's metrics after a step. Its labels include those that a stream has shown by then."""
     recipe = context.recipe
-    if recipe.data.streams and task.questions and (first_labels := labels_of(data.splits)):
+    first_labels = labels_of(data.splits)
+    if recipe.data.streams and task.questions and first_labels:
         streamed_labels = seen_in_stream(dataset.state_dict(step)).labels or ()
         known = labels_among([*first_labels, *streamed_labels]) or first_labels
         choices, labels = _choices_and_labels(recipe.evaluation, known, context.models.merger, lambda text: None)

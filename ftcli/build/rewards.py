@@ -33,27 +33,35 @@ class Rewards:
     ranks: Ranks
 
     def __call__(self, entries: list[RewardInput], step: int, group: int) -> RewardScores:
-        """A rollout whose environment was lost has no rewards."""
+        """Returns each reward's value for each entry, on every rank. `group` entries in a row share a prompt.
+
+        A rollout whose environment was lost has no rewards.
+        """
         groups = [entries[start : start + group] for start in range(0, len(entries), group)]
-        own = {n: one for n, one in share_of_rank(groups, self.ranks.rank, self.ranks.size).items() if not one.is_lost}
-        scores = self.ranks.together(partial(self._own, list(own.values()), step))
+        assigned = share_of_rank(groups, self.ranks.rank, self.ranks.size)
+        local = {index: entry for index, entry in assigned.items() if not entry.is_lost}
+        local_scores = self.ranks.together(partial(self._score_locally, list(local.values()), step))
+
         values: dict[str, Values] = {name: [None] * len(entries) for name in self.names}
-        logged: dict[str, list[tuple[float, int]]] = {}
-        for numbers, theirs in self.ranks.gather((list(own), scores)):
-            for name, given in theirs.values.items():
-                for number, value in zip(numbers, given, strict=True):
-                    values[name][number] = value
-            for name, mean in theirs.logged.items():
-                logged.setdefault(name, []).append((mean, len(numbers)))
-        for name, model in self.models.items():
-            values[name] = [None if e.is_lost else value for e, value in zip(entries, model(entries), strict=True)]
+        logged: dict[str, list[tuple[float, int]]] = {}  # each rank's mean, and the entries that it is over
+        for indices, scores in self.ranks.gather((list(local), local_scores)):
+            for name, given in scores.values.items():
+                for index, value in zip(indices, given, strict=True):
+                    values[name][index] = value
+            for name, mean in scores.logged.items():
+                logged.setdefault(name, []).append((mean, len(indices)))
+        for name, model in self.models.items():  # every rank calls it with all the entries, and its runner splits them
+            pairs = zip(entries, model(entries), strict=True)
+            values[name] = [None if entry.is_lost else value for entry, value in pairs]
         if self.environment:
-            values[self.environment] = [e.transcript.outcome.reward if e.transcript else None for e in entries]
+            transcripts = (entry.transcript for entry in entries)
+            values[self.environment] = [transcript.outcome.reward if transcript else None for transcript in transcripts]
         return RewardScores(values, {name: _weighted_mean(means) for name, means in logged.items()})
 
-    def _own(self, entries: list[RewardInput], step: int) -> RewardScores:
+    def _score_locally(self, entries: list[RewardInput], step: int) -> RewardScores:
         scores = self.pool.score(entries, step)
-        return scores._replace(values=scores.values | {name: one.rewards(entries) for name, one in self.judges.items()})
+        verdicts = {name: judge.rewards(entries) for name, judge in self.judges.items()}
+        return scores._replace(values=scores.values | verdicts)
 
 
 def _weighted_mean(means: list[tuple[float, int]]) -> float:
@@ -86,15 +94,21 @@ def build_rewards(context: BuildContext) -> Rewards | None:
 
 
 def _reward_model(base: ModelInfo, context: BuildContext) -> Callable[[list[RewardInput]], Values]:
+    """Loads a reward model, and returns a function that scores samples with it."""
     merger = reward_merger(base)
     runner = build_frozen(base, context.recipe, merger.tokens, context.ranks, context.observer, like_policy=False)
 
     def rewards(entries: list[RewardInput]) -> Values:
-        examples = [reward_example(merger, base, e.source, e.prompt_messages, e.reply.output or "") for e in entries]
-        if over := [e.source for e in examples if merger.cap and len(e.sequences[0]) > merger.cap]:
+        examples = [
+            reward_example(merger, base, entry.source, entry.prompt_messages, entry.reply.output or "")
+            for entry in entries
+        ]
+        over = [example.source for example in examples if merger.cap and len(example.sequences[0]) > merger.cap]
+        if over:
             cause = f"{base.key}: a sample of {over[0]} is longer than the reward model's context of {merger.cap:,}."
             raise RunError(f"{cause}\n  Lower preprocessing.global_max_sequence_length.")
-        if not np.isfinite(values := runner.totals(examples)).all():
+        values = runner.totals(examples)
+        if not np.isfinite(values).all():
             raise RunError(f"{base.key}: {base.spec.name} gave a reward that is not finite.\n  Use bf16 or fp32.")
         return list(values.tolist())
 

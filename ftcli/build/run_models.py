@@ -44,8 +44,12 @@ class RunModels:
     @property
     def stop_ids(self) -> list[int]:
         """The stop tokens that the rows train, the usual one first."""
-        for_chats = self.merger.renderer.stop_ids if self.has_chats else []
-        return list(dict.fromkeys(for_chats + ([end_of_text(self.merger.tokens)] if self.has_text else [])))
+        stop_ids = []
+        if self.has_chats:
+            stop_ids += self.merger.renderer.stop_ids
+        if self.has_text:
+            stop_ids.append(end_of_text(self.merger.tokens))
+        return list(dict.fromkeys(stop_ids))
 
 
 def open_models(recipe: Recipe) -> RunModels:
@@ -64,11 +68,8 @@ def for_rows(models: RunModels, recipe: Recipe, splits: list[Split], expert: Spl
     base = replace(models.base, sees_images=_has_images(recipe, merger, [*splits, expert]))
     for split in splits:
         require_answers(trainer.reward_specs, split, merger.tokens)
-    longest = max(int(split.column("longest").max()) for split in splits)
-    longest = (merger.cap or longest) if splits[0].is_sample else longest + trainer.longest_sample
-    frozen = {
-        key: _open_frozen(recipe, key, base, min(longest, merger.cap or longest)) for key in recipe.frozen_models()
-    }
+    longest = _longest_sequence(splits, merger.cap, trainer.longest_sample)
+    frozen = {key: _open_frozen(recipe, key, base, longest) for key in recipe.frozen_models()}
     for model in frozen.values():
         if model.scalar:  # a reward model fails now if it cannot read such rows
             prompt = splits[0][0]
@@ -80,9 +81,20 @@ def for_rows(models: RunModels, recipe: Recipe, splits: list[Split], expert: Spl
     return replace(models, base=base, frozen=frozen, data_formats=formats)
 
 
+def _longest_sequence(splits: list[Split], cap: int | None, longest_sample: int) -> int:
+    """Returns the most tokens that a row can have with its sample. A stream's later rows may fill the length limit."""
+    longest = max(int(split.column("longest").max()) for split in splits)
+    if splits[0].is_sample:
+        return cap or longest
+    longest += longest_sample
+    return min(longest, cap or longest)
+
+
 def _has_images(recipe: Recipe, merger: Merger, splits: list[Split | None]) -> bool:
-    """It raises if the rows have some that the recipe cannot train on."""
-    for split in (split for split in splits if split is not None and split.has_images):
+    """Returns whether any row has an image. It raises if one has, and the recipe cannot train on images."""
+    for split in splits:
+        if split is None or not split.has_images:
+            continue
         first = split.place(int(np.flatnonzero(split.column("images"))[0]))
         require_compatible(recipe, IMAGES, f"{first} has an image, and")
         assert merger.images is not None
@@ -92,6 +104,7 @@ def _has_images(recipe: Recipe, merger: Merger, splits: list[Split | None]) -> b
 
 
 def _open_frozen(recipe: Recipe, key: str, base: ModelInfo, longest: int) -> ModelInfo:
+    """Opens the frozen model at `key`. It raises if that cannot read the base's tokens, or `longest` of them."""
     spec = recipe.frozen_models()[key]
     other = open_base(spec, scalar=isinstance(spec, Model), key=key)
     other = replace(other, sees_images=base.sees_images and not other.scalar)
@@ -102,13 +115,15 @@ def _open_frozen(recipe: Recipe, key: str, base: ModelInfo, longest: int) -> Mod
     if other.scalar:
         if not is_classifier(other.config):
             raise InputError(f"{key}: {spec.name} is not a reward model.\n  Give the model folder of a reward run.")
-    elif odd := sorted(token for token in ours | theirs if ours.get(token) != theirs.get(token)):
+    elif ours != theirs:
+        odd = sorted(token for token in ours | theirs if ours.get(token) != theirs.get(token))
         cause = f"{key}: {spec.name} has another vocabulary than the model that is trained, as at {listing(odd, 3)}."
         raise InputError(f"{cause}\n  Give a model with the same tokenizer.")
     elif recipe.trainer.task == Task.REWARDED and other.text_config.vocab_size < base.text_config.vocab_size:
         cause = f"{key}: {spec.name} has fewer embeddings than there are ids to sample."
         raise InputError(f"{cause}\n  Give a model that is padded to the same size.")
-    if (context := context_length(other.text_config)) and longest > context:
+    context = context_length(other.text_config)
+    if context and longest > context:
         cause = f"{key}: a row can have {longest:,} tokens, which is more than its context."
         raise InputError(f"{cause}\n  Set preprocessing.global_max_sequence_length to {context}.")
     return other

@@ -25,7 +25,7 @@ from ftcli.recipe.schema import Recipe
 
 
 def base_and_merger(recipe: Recipe) -> tuple[ModelInfo, Merger]:
-    """The base model's config and tokenizer, with any new tokens, and the Merger for the recipe's trainer."""
+    """Opens the base model's config and tokenizer, with any new tokens, and makes the Merger for its trainer."""
     options = recipe.preprocessing
     trainer = recipe.trainer
     base = open_base(recipe.base_model, scalar=trainer.task == Task.SCORED_PAIRS)
@@ -37,7 +37,7 @@ def base_and_merger(recipe: Recipe) -> tuple[ModelInfo, Merger]:
 
 
 def reward_merger(reward_model: ModelInfo) -> RewardMerger:
-    """Makes a reward model's tokens, with its own tokenizer and template."""
+    """Returns the Merger that tokenises for a reward model, with that model's tokenizer and template."""
     merger = merger_for(Preprocessing(special_tokens="text"), reward_model, Task.SCORED_PAIRS)
     assert isinstance(merger, RewardMerger)
     return merger
@@ -46,9 +46,9 @@ def reward_merger(reward_model: ModelInfo) -> RewardMerger:
 def reward_example(
     merger: RewardMerger, reward_model: ModelInfo, source: str, prompt: list[dict[str, str]], text: str
 ) -> Example:
-    """A prompt and a sampled answer, in a reward model's own tokens."""
-    said = [*prompt, {"role": "assistant", "content": text.replace(MARK, "")}]
-    messages = tuple(Message(message["role"], (Part(message["content"]),)) for message in said)
+    """Tokenises a prompt and a sampled answer for a reward model. It raises if the model's template refuses them."""
+    written = [*prompt, {"role": "assistant", "content": text.replace(MARK, "")}]
+    messages = tuple(Message(message["role"], (Part(message["content"]),)) for message in written)
     try:
         return Example(source, (replace(merger, cap=None).sequence(Conversation(source, messages)),))
     except UnfitError as error:
@@ -59,7 +59,7 @@ def reward_example(
 
 
 def merger_for(options: Preprocessing, base: ModelInfo, task: Task, longest_sample: int = 0) -> Merger:
-    """The Merger that makes the kind of Example that `task` needs, under the chosen chat template."""
+    """Returns the Merger that makes the kind of Example that `task` needs, under the chosen chat template."""
     templates = _templates(options, base)
     _require_read(options.chat_template_args, "".join(templates))
     # A new token that the template does not write can only be meant for the data to spell out.
@@ -74,26 +74,31 @@ def merger_for(options: Preprocessing, base: ModelInfo, task: Task, longest_samp
     images = image_processor_for(options, base)
     if task in (Task.PROMPTS, Task.REWARDED):
         return PromptMerger(*parts, longest_sample, images=images)
-    return {Task.ANSWERS: Merger, Task.SCORED_PAIRS: RewardMerger}.get(task, PreferenceMerger)(*parts, images=images)
+    merger_type = {Task.ANSWERS: Merger, Task.SCORED_PAIRS: RewardMerger}.get(task, PreferenceMerger)
+    return merger_type(*parts, images=images)
 
 
 def image_processor_for(options: Preprocessing, base: ModelInfo) -> ImageProcessor | None:
-    """None for a model that takes only text."""
-    if (placeholder := placeholder_id(base.config)) is None:
+    """Returns what turns images into the model's inputs, or None for a model that takes only text."""
+    placeholder = placeholder_id(base.config)
+    if placeholder is None:
         return None
     load = partial(load_processor, base.spec, base.config, base.key)
     return ImageProcessor(load, processor_digest(base.spec), placeholder, options.max_image_pixels)
 
 
 def _templates(options: Preprocessing, base: ModelInfo) -> list[str]:
-    """None; or the chat template, and then that for rows with tools if the tokenizer has two."""
+    """Returns the chat templates, if any. The first is for plain rows, and the last for rows with tools."""
     choice = CHATML_TOOLS if options.chat_template == "chatml_tools" else options.chat_template
     tokenizer = base.tokenizer
     if not isinstance(choice, Path):
-        chosen = choice == "auto" and tokenizer.chat_template
-        own = [tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])] if chosen else []
+        if choice != "auto" or not tokenizer.chat_template:
+            return []
+        templates = [tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])]
+        if placeholder_id(base.config) is None:
+            return templates
         # A processor adds BOS to a prompt that lacks it, where a tokenizer does not.
-        return own if placeholder_id(base.config) is None else [_with_bos(one, tokenizer) for one in own]
+        return [_with_bos(template, tokenizer) for template in templates]
     try:
         template = choice.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
@@ -102,21 +107,24 @@ def _templates(options: Preprocessing, base: ModelInfo) -> list[str]:
 
 
 def _with_bos(template: str, tokenizer: Any) -> str:
-    """In the template, so that inference gets it too."""
+    """Returns the template with the tokenizer's BOS at its start if it lacks one. Inference then gets it too."""
     bos = "".join(tokenizer.convert_ids_to_tokens(list(Tokens(tokenizer).leading_ids)))
     lacks_it = bos and "bos_token" not in template and bos not in template
     return "{{ bos_token }}" + template if lacks_it else template
 
 
 def _require_read(args: dict[str, Any], template: str) -> None:
+    """Raises if chat_template_args has a name that the template never reads."""
     names = arguments(template)
     for name in args.keys() - names:
-        fix = f"Did you mean {near}?" if (near := closest(name, names, cutoff=0.8)) else "Remove it."
+        near = closest(name, names, cutoff=0.8)
+        fix = f"Did you mean {near}?" if near else "Remove it."
         cause = f"the chat template takes no {name}" if template else "there is no chat template"
         raise InputError(f"preprocessing.chat_template_args: {cause}.\n  {fix}")
 
 
 def _length_cap(options: Preprocessing, base: ModelInfo) -> int | None:
+    """Returns the length limit: the recipe's, or else the model's context. It raises if the recipe's is longer."""
     cap = options.global_max_sequence_length
     context = context_length(base.text_config)
     if cap and context and cap > context:

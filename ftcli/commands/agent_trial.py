@@ -1,4 +1,4 @@
-"""The dry run's trial of an agent, without a model: a rollout that gives the row's own answer at once."""
+"""Tries an agent in the dry run, without a model: each rollout gives the row's answer at once."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,14 +15,15 @@ from ftcli.rewards.trial import trial_answer
 
 @dataclass(frozen=True)
 class AgentTrial:
-    """Calls all of the environment but its tools, which may have effects outside it."""
+    """Calls an environment's reset, reply and reward. It never calls a tool, since that may have effects elsewhere."""
 
     agent: Agent
     train: Split
 
     def environment(self) -> dict[str, Any] | None:
-        """What it does on the first row, if there is one."""
-        if not (name := self.agent.toolbox.options.environment):
+        """Returns what the environment observes, replies and rewards on the first row, or None if there is none."""
+        name = self.agent.toolbox.options.environment
+        if not name:
             return None
         prompt = self.train[0]
         assert prompt.record is not None
@@ -36,6 +37,7 @@ class AgentTrial:
         }
 
     def transcript(self, row: int, answer: str) -> Transcript:
+        """Returns the transcript of a rollout of this row in which the model gives `answer` in its first turn."""
         episodes = Episodes([[self._episode(row, answer)]])
         try:
             while episodes:
@@ -51,7 +53,9 @@ class AgentTrial:
         chat = yield from agent.begin(session, example, (row,))
         agent.first_prompt(chat)
         transcript = Transcript(list(map(as_written, chat.messages)), [{"role": "assistant", "content": answer}], 1)
-        if agent.description.answers_as_user and (reply := (yield session.reply(answer))) is not None:
-            transcript.messages.append({"role": "user", "content": reply})
+        if agent.description.answers_as_user:
+            reply = yield session.reply(answer)
+            if reply is not None:
+                transcript.messages.append({"role": "user", "content": reply})
         transcript.outcome = yield from agent.finish(session)
         return transcript

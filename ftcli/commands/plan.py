@@ -1,4 +1,4 @@
-"""`ftcli plan`: a recipe's memory, time and cost on GPUs that are not here."""
+"""Runs `ftcli plan`, which estimates a recipe's memory, time and cost on GPUs that are not here."""
 
 import math
 from collections.abc import Iterator
@@ -43,36 +43,40 @@ class _Work(NamedTuple):
     """What a step computes, on average."""
 
     tokens: float
-    length: float
+    length: float  # of the sequence that an average token is in
     passes: float  # on each GPU
 
 
 def report(recipe: Recipe, request: Request, observer: Observer) -> dict[str, Any]:
-    """The recipe's own engine if that fits with room to spare, or else the first that does."""
+    """Returns the estimate for the recipe's engine if that fits with memory to spare, or else for the first that does.
+
+    If none does, it is for the first engine that just fits, and failing that for the recipe's.
+    """
     gpu = gpu_named(request.gpu)
-    for flag in (flag for flag in ("gpus", "price", "length") if (getattr(request, flag) or 0) < 0):
-        raise InputError(f"--{flag} is negative.\n  Give a number above 0.")
+    for flag in ("gpus", "price", "length"):
+        if (getattr(request, flag) or 0) < 0:
+            raise InputError(f"--{flag} is negative.\n  Give a number above 0.")
     if not request.gpus or request.length in (0, 1):
         raise InputError("--gpus and --length leave nothing to plan.\n  Give at least 1 GPU and 2 tokens.")
     for conflict in group_conflicts(recipe, request.gpus):
         raise InputError(f"{conflict.key}: {conflict.cause}.\n  Change it, or --gpus.")
     recipe = _with_precision(recipe, gpu).updated("engine", processes=request.gpus)
-    on = _devices(recipe, gpu, request)
+    devices = _devices(recipe, gpu, request)
     data = None
     if request.length:
-        own = _from_config(recipe, on, request.length)
+        first_plan = _from_config(recipe, devices, request.length)
     else:
         models, data = prepare(recipe, observer)
-        own = plan_memory(recipe, models, data, on)
+        first_plan = plan_memory(recipe, models, data, devices)
 
     tried: list[tuple[list[str], Plan]] = []
     for overrides, candidate in _candidates(recipe, request.gpus):
-        if not own.may_change_to(candidate):
+        if not first_plan.may_change_to(candidate):
             continue
-        tried.append((overrides, replace(own, recipe=candidate).settled()))
-        if not _worry(tried[-1][1]):
+        tried.append((overrides, replace(first_plan, recipe=candidate).settled()))
+        if not _tightness(tried[-1][1]):
             break
-    chosen = min(range(len(tried)), key=lambda index: _worry(tried[index][1]))
+    chosen = min(range(len(tried)), key=lambda index: _tightness(tried[index][1]))
     overrides, plan = tried[chosen]
     passed_over = tried[:chosen] if plan.fits else tried
     return {
@@ -81,7 +85,7 @@ def report(recipe: Recipe, request: Request, observer: Observer) -> dict[str, An
         "engine": plan.recipe.engine.type,
         "overrides": overrides,
         "memory": plan.facts(),
-        "too_large": [{"overrides": words, "total": round(one.peak)} for words, one in passed_over],
+        "too_large": [{"overrides": words, "total": round(larger.peak)} for words, larger in passed_over],
         "advice": None if plan.fits else advice(plan),
         "steps": plan.subject.total_steps or None,
         "is_sample": recipe.data.streams and not request.length,
@@ -89,12 +93,15 @@ def report(recipe: Recipe, request: Request, observer: Observer) -> dict[str, An
     }
 
 
-def _worry(plan: Plan) -> int:
-    """The less the better: it has room, it only just fits, or it does not fit."""
-    return 2 if not plan.fits else 0 if plan.has_room else 1
+def _tightness(plan: Plan) -> int:
+    """Returns 0 if the plan has memory to spare, 1 if it only just fits, and 2 if it does not fit."""
+    if not plan.fits:
+        return 2
+    return 0 if plan.has_room else 1
 
 
 def _with_precision(recipe: Recipe, gpu: Gpu) -> Recipe:
+    """Returns the recipe with `auto` precision resolved for this GPU. It raises for bf16 on a GPU without it."""
     if recipe.trainer.precision == Precision.BF16 and not gpu.has_bf16:
         raise InputError("trainer.precision: this GPU has no bf16.\n  Write auto or fp16.")
     if recipe.trainer.precision != Precision.AUTO:
@@ -111,22 +118,24 @@ def _devices(recipe: Recipe, gpu: Gpu, request: Request) -> Devices:
     return Devices("cuda", request.gpus, capacity, 0, min(request.gpus, _GPUS_OF_A_MACHINE), host)
 
 
-def _from_config(recipe: Recipe, on: Devices, length: int) -> Plan:
+def _from_config(recipe: Recipe, devices: Devices, length: int) -> Plan:
     """Returns the plan for rows of this length. It reads neither the data nor a tokenizer."""
     options = recipe.trainer
     base = config_alone(recipe.base_model, scalar=options.task == Task.SCORED_PAIRS)
     frozen = {key: config_alone(spec, isinstance(spec, Model), key) for key, spec in recipe.frozen_models().items()}
     sides = 2 if options.task in (Task.PAIRS, Task.SCORED_PAIRS) else 1
-    if cap := recipe.preprocessing.global_max_sequence_length:
+    cap = recipe.preprocessing.global_max_sequence_length
+    if cap:
         length = min(length, sides * cap)
-    most = sides * (context_length(base.text_config) or _LONGEST_ROW)
-    if length > most:
-        raise InputError(f"--length: {length:,} tokens are more than the model takes.\n  Write {most} or less.")
+    max_length = sides * (context_length(base.text_config) or _LONGEST_ROW)
+    if length > max_length:
+        raise InputError(f"--length: {length:,} tokens are more than the model takes.\n  Write {max_length} or less.")
     subject = Subject(base, frozen, cap=None, total_steps=options.max_steps or 0)
-    return Plan(recipe, on, subject, steps_of_length(length, options))
+    return Plan(recipe, devices, subject, steps_of_length(length, options))
 
 
 def _work(plan: Plan, data: DataSummary | None) -> _Work:
+    """Returns what an average step computes: from the data, or else from the plan's made-up rows."""
     if data is None:
         (step,) = plan.steps
         length = len(step[0].sequences[0])
@@ -140,20 +149,28 @@ def _work(plan: Plan, data: DataSummary | None) -> _Work:
 
 
 def _candidates(recipe: Recipe, gpus: int) -> Iterator[tuple[list[str], Recipe]]:
-    """The recipe, and then engines that take less memory and more time, each with the overrides that ask for it."""
+    """Yields the recipe, and then copies whose engines take less memory and more time, each with its overrides."""
     yield [], recipe
-    settings: list[dict[str, Any]] = [{"shard_over": _GPUS_OF_A_MACHINE}] * (gpus > _GPUS_OF_A_MACHINE)
-    settings += [{}] * (gpus > 1) + [{"offload": "all"}]
+    settings: list[dict[str, Any]] = []  # of fsdp
+    if gpus > _GPUS_OF_A_MACHINE:
+        settings.append({"shard_over": _GPUS_OF_A_MACHINE})
+    if gpus > 1:
+        settings.append({})
+    settings.append({"offload": "all"})
     settings += [{"sequence_parallel": size, **more} for more in ({}, {"offload": "all"}) for size in (2, 4, 8)]
     kept = recipe.engine.model_dump(mode="json", include=_OF_ANY_ENGINE, exclude_defaults=True)
-    for keys in ({"type": "fsdp"} | setting | kept for setting in settings):
+    for setting in settings:
+        keys = {"type": "fsdp"} | setting | kept
         other = recipe.model_copy(update={"engine": Fsdp.model_validate(keys | {"processes": gpus})})
         if other != recipe and not any(group_conflicts(other, gpus)):
             yield [f"engine={yaml.safe_dump(keys, default_flow_style=True, sort_keys=False, width=999).strip()}"], other
 
 
 def _time_and_cost(plan: Plan, gpu: Gpu, work: _Work, price: float | None) -> dict[str, list[float] | None]:
-    """Each is the least and the most. The GPU's rate says little of sampling, or of fp32."""
+    """Returns the lower and upper bound of each time and of the cost.
+
+    They are None if the plan does not fit, samples or is in fp32: the GPU's rate says little of the last two.
+    """
     options = plan.recipe.trainer
     is_known = plan.fits and not options.sampling_options and options.precision != Precision.FP32
     if not is_known:
@@ -162,6 +179,6 @@ def _time_and_cost(plan: Plan, gpu: Gpu, work: _Work, price: float | None) -> di
     computing = step_seconds(plan, gpu, work.tokens, work.length)
     seconds = [sum(parts) for parts in zip(computing, offloading, strict=True)]
     steps = plan.subject.total_steps
-    hours = [one * steps / 3600 for one in seconds] if steps else None
-    cost = [one * price * plan.devices.count for one in hours] if hours and price is not None else None
+    hours = [bound * steps / 3600 for bound in seconds] if steps else None
+    cost = [bound * price * plan.devices.count for bound in hours] if hours and price is not None else None
     return {"step_seconds": seconds, "offload_seconds": offloading, "hours": hours, "cost": cost}

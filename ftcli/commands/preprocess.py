@@ -1,4 +1,4 @@
-"""`ftcli preprocess`, the dry run: its facts as one JSON document, and the rows that --show and --dump give."""
+"""Runs `ftcli preprocess`, the dry run, which gives its facts as one JSON document and can dump the rows' tokens."""
 
 import json
 import re
@@ -49,7 +49,7 @@ def dry_run(recipe: Recipe, show: str, dump: Path | None, observer: Observer) ->
 
 
 def _report(recipe: Recipe, models: RunModels, data: DataSummary, show: str) -> dict[str, Any]:
-    """The counts, warnings, memory plan and shown rows of a dry run."""
+    """Returns the counts, warnings, memory plan and shown rows of a dry run."""
     require_keys_in_effect(recipe, models, data)
     tokens = models.merger.tokens
     renderer = models.merger.renderer
@@ -61,7 +61,7 @@ def _report(recipe: Recipe, models: RunModels, data: DataSummary, show: str) -> 
         agent = build_agent(recipe, models.merger, models.tools, closing, ToolHealth(Observer().warn))
         trial = AgentTrial(agent, train) if agent else None
         environment = trial.environment() if trial else None
-        rewards, doubts = _rewards(recipe, models, data, trial)
+        rewards, reward_warnings = _rewards(recipe, models, data, trial)
     idle_gpu = idle_gpu_warning(recipe.engine.device)
     return {
         "trainer": recipe.trainer.type,
@@ -84,12 +84,17 @@ def _report(recipe: Recipe, models: RunModels, data: DataSummary, show: str) -> 
         "tools": models.tools.schemas if models.tools else [],
         "environment": environment,
         "memory": plan.facts(),
-        "warnings": [*data_warnings(recipe, models, data), *doubts, *memory_warnings(plan), *filter(None, [idle_gpu])],
+        "warnings": [
+            *data_warnings(recipe, models, data),
+            *reward_warnings,
+            *memory_warnings(plan),
+            *filter(None, [idle_gpu]),
+        ],
     }
 
 
 def _plan(recipe: Recipe, models: RunModels, data: DataSummary) -> Plan:
-    """For the devices that `train` would use here."""
+    """Plans the memory for the devices that `train` would use on this machine."""
     count = process_count(recipe)
     device = choose_device(recipe.engine.device, alone=count == 1 and recipe.engine.type == "ddp")
     if recipe.trainer.precision == Precision.AUTO:
@@ -100,61 +105,80 @@ def _plan(recipe: Recipe, models: RunModels, data: DataSummary) -> Plan:
 def _rewards(
     recipe: Recipe, models: RunModels, data: DataSummary, trial: AgentTrial | None
 ) -> tuple[dict[str, float | None], list[str]]:
-    if not (options := recipe.trainer).reward_specs:
+    """Tries the rewards on the rows' answers, and returns each reward's mean and any warnings."""
+    if not recipe.trainer.reward_specs:
         return {}, []
-    rewards = computed_rewards(options)
+    rewards = computed_rewards(recipe.trainer)
     with RewardPool(rewards, data.steps, data.steps_per_epoch, models.merger.renderer.replies) as pool:
         return try_rewards(pool, data.preview, models.merger.tokens, trial.transcript if trial else no_transcript)
 
 
 def _chosen(data: DataSummary, show: str) -> list[tuple[Split, int]]:
-    """A count is spread over the data, which is often sorted by label. `file:line` is the record that has the line."""
-    if show.isdecimal():
+    """Returns the rows that --show asks for: so many, spread over the data, or those of the record at `file:line`."""
+    if show.isdecimal():  # spread, since data is often sorted by label
         used = np.flatnonzero(data.preview.used)
         return [(data.preview, used[int(i)]) for i in np.linspace(0, len(used) - 1, min(int(show), len(used)))]
-    name, _, line = show.replace("\\", "/").rpartition(":")
-    names = {known for origin in data.origins.values() for known in origin.store.names}
-    meant = [n for n in names if n == name] or [
-        n for n in names if f"/{n}".endswith(f"/{name}") or name.endswith(f"/{n}")
-    ]
-    if len(meant) != 1:
-        raise InputError(f"--show: {name} is not one of the data's files.\n  They are {listing(sorted(names))}.")
-    found = []
-    for part in (part for split in data.splits for part in split.by_source()):
-        store = part.origins[0].store
-        if meant[0] in store.names:
-            file = store.names.index(meant[0])
-            lines = store.rows["line"][store.rows["file"] == file]
-            one_line_each = part.origins[0].found.files[file].format not in (Format.TEXT, Format.JSON)
-            beyond = one_line_each and int(line) > lines.max(initial=0)
-            start = 0 if beyond else lines[lines <= int(line)].max(initial=0)
-            rows = np.flatnonzero((part.column("file") == file) & (part.column("line") == start))
-            found += [(part, int(row)) for row in rows]
+    written, _, line = show.replace("\\", "/").rpartition(":")
+    name = _file_meant(written, {name for origin in data.origins.values() for name in origin.store.names})
+    sources = [source for split in data.splits for source in split.by_source()]
+    found = [(source, row) for source in sources for row in _rows_at(source, name, int(line))]
     if not found:
-        among = " in the stream's sample" * data.preview.is_sample
-        raise InputError(f"--show: {meant[0]} has no row at line {line}{among}.\n  Give a line that a row starts on.")
+        among = " in the stream's sample" if data.preview.is_sample else ""
+        raise InputError(f"--show: {name} has no row at line {line}{among}.\n  Give a line that a row starts on.")
     return found
 
 
+def _file_meant(written: str, names: set[str]) -> str:
+    """Returns the one name among `names` that is `written`, or the same path with more or fewer leading folders."""
+    if written in names:
+        return written
+    matches = [name for name in names if f"/{name}".endswith(f"/{written}") or written.endswith(f"/{name}")]
+    if len(matches) != 1:
+        raise InputError(f"--show: {written} is not one of the data's files.\n  They are {listing(sorted(names))}.")
+    return matches[0]
+
+
+def _rows_at(source: Split, name: str, line: int) -> list[int]:
+    """Returns the rows of the record that covers this line of a file, if they are among one source's rows."""
+    (origin,) = source.origins
+    store = origin.store
+    if name not in store.names:
+        return []
+    file = store.names.index(name)
+    starts = store.rows["line"][store.rows["file"] == file]
+    has_long_records = origin.found.files[file].format in (Format.TEXT, Format.JSON)  # which span several lines
+    start = 0
+    if has_long_records or line <= starts.max(initial=0):
+        start = starts[starts <= line].max(initial=0)
+    return list(np.flatnonzero((source.column("file") == file) & (source.column("line") == start)).tolist())
+
+
 def _rating(example: Example, task: Task) -> dict[str, Any]:
-    rating = example.sequences[0].columns["rating"] if example.sequences else None
-    if task == Task.LABELLED and rating is not None:
+    """Returns a row's label or a pair's margin, as the field that shows it. A row with neither has no field."""
+    if not example.sequences:
+        return {}
+    rating = example.sequences[0].columns["rating"]
+    if task == Task.LABELLED:
         return {"label": bool(rating)}
     return {"margin": rating} if rating else {}
 
 
 def _example(split: Split, row: int, tokens: Tokens, task: Task) -> dict[str, Any]:
-    reasons = () if split.used[row] else (why for why, rows in split.phrases("dropped").items() if rows[row])
-    return _rating(split.example(row), task) | {
+    """Returns a row as --show gives it, with the reason if it was dropped."""
+    example = split.example(row)
+    return _rating(example, task) | {
         "source": split.place(row),
         "split": split.name,
-        "dropped": next(iter(reasons), None),
-        "sequences": [_spans(sequence, tokens) for sequence in split.example(row).sequences],
+        "dropped": next((reason for reason, rows in split.phrases("dropped").items() if rows[row]), None),
+        "sequences": [_spans(sequence, tokens) for sequence in example.sequences],
     }
 
 
 def _spans(sequence: TokenSequence, tokens: Tokens) -> list[dict[str, Any]]:
-    """Runs of text with one weight. Prefixes are decoded, since a token's text can depend on what precedes it."""
+    """Splits a sequence's text wherever the weight changes.
+
+    It decodes whole prefixes, since a token's text can depend on what precedes it.
+    """
     spans = []
     end = 0
     before = ""
@@ -169,11 +193,14 @@ def _spans(sequence: TokenSequence, tokens: Tokens) -> list[dict[str, Any]]:
 def _dumped(sequence: TokenSequence, placeholder_id: int) -> dict[str, Any]:
     ids = np.where(sequence.ids < 0, placeholder_id, sequence.ids)
     images = [str(image_with(image).path) for image in image_ids(sequence.ids)]
-    return {"input_ids": ids.tolist(), "weights": sequence.weights.tolist()} | ({"images": images} if images else {})
+    fields = {"input_ids": ids.tolist(), "weights": sequence.weights.tolist()}
+    if images:
+        fields["images"] = images
+    return fields
 
 
 def _write_dump(train: Split, task: Task, models: RunModels, path: Path) -> None:
-    """A line per record, so a document's windows share one."""
+    """Writes the tokens of the training rows as JSON lines. Each record has one, which a document's windows share."""
     placeholder_id = models.merger.images.placeholder_id if models.merger.images else 0
     if train.is_sample:
         raise InputError("--dump: only a sample of a stream is tokenised.\n  Remove streaming, and set limit.")
@@ -192,8 +219,7 @@ def _write_dump(train: Split, task: Task, models: RunModels, path: Path) -> None
                 examples = [train.example(int(row)) for row in rows]
                 sequences = [sequence for example in examples for sequence in example.sequences]
                 listed = [_dumped(sequence, placeholder_id) for sequence in sequences]
-                file.write(
-                    json.dumps({"source": examples[0].source, "sequences": listed} | _rating(examples[0], task)) + "\n"
-                )
+                fields = {"source": examples[0].source, "sequences": listed} | _rating(examples[0], task)
+                file.write(json.dumps(fields) + "\n")
     except OSError as error:
         raise InputError(f"--dump: cannot write {path}: {error.strerror}.\n  Choose another file.") from error

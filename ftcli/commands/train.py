@@ -1,5 +1,6 @@
-"""`ftcli train`, on one rank: tokenise, choose where to start, plan the memory, build the run and train it."""
+"""Runs `ftcli train` on one rank: it tokenises, chooses where to start, plans the memory, builds the run and trains."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,7 +30,7 @@ from ftcli.runs.guards import check_output_dir
 from ftcli.runs.history import History
 from ftcli.runs.identity import changes_between, has_other_code, has_other_tokens
 from ftcli.runs.resume import Request, choose_start, with_pinned_defaults
-from ftcli.runs.state import RunState, Start
+from ftcli.runs.state import Identity, RunState, Start
 from ftcli.training.stopping import StopRequest
 
 
@@ -64,23 +65,19 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
             return Outcome(start.finished, history, data, folder, already_finished=True)
         for split in data.splits:
             observer.note(_rows_in_use(split, data))
-        for warning in (
-            warnings := [*data_warnings(pinned, models, data), *filter(None, [idle_gpu_warning(recipe.engine.device)])]
-        ):
+        warnings = [*data_warnings(pinned, models, data), *filter(None, [idle_gpu_warning(recipe.engine.device)])]
+        for warning in (*warnings, *_changes_since_stop(start, identity)):
             observer.warn(warning)
         if start.earlier:  # a run that is made longer keeps the warmup that it began with
             identity = replace(identity, warmup_steps=start.earlier.warmup_steps)
-            if start.progress and has_other_tokens(start.earlier, identity):
-                observer.warn("The same data now gives other tokens: a library, or a date in the template, has changed")
-            if start.progress and has_other_code(start.earlier, identity):
-                observer.warn("The file of a reward, a tool or the environment has changed since this run stopped")
-        if recipe.trainer.tf32 and not (ranks.device.type == "cuda" and has_bf16(ranks.device)):  # the same GPUs
+        if recipe.trainer.tf32 and not (
+            ranks.device.type == "cuda" and has_bf16(ranks.device)
+        ):  # GPUs with bf16 have TF32
             raise InputError("trainer.tf32: this device has no TF32.\n  Remove the key.")
         closing.enter_context(tf32(recipe.trainer.tf32))
         plan = _plan(completed, models, data, ranks, observer)
         if ranks.device.type == "cpu":
-            saves_memory = plan.recipe.trainer.recomputes or recipe.engine.type != "ddp"
-            (return_freed_memory if saves_memory else keep_freed_memory)()
+            _tune_allocator(plan.recipe)
         plan = plan.with_compiling_chosen(ranks.from_first(lambda: _was_compiled(start)))
         context = BuildContext(build_config(identity, plan.recipe, data), models, ranks, observer, closing)
         facts = {"memory": plan.facts(), "branch": recipe.base_model.revision}  # the revision before it was pinned
@@ -95,7 +92,26 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
             raise RunError(f"The device ran out of memory{where}.\n  {advice(plan)}") from error
 
 
+def _changes_since_stop(start: Start, identity: Identity) -> Iterator[str]:
+    """Yields a warning for each change since the checkpoint that does not keep the run from resuming."""
+    if not (start.earlier and start.progress):
+        return
+    if has_other_tokens(start.earlier, identity):
+        yield "The same data now gives other tokens: a library, or a date in the template, has changed"
+    if has_other_code(start.earlier, identity):
+        yield "The file of a reward, a tool or the environment has changed since this run stopped"
+
+
+def _tune_allocator(recipe: Recipe) -> None:
+    """Has a CPU run give freed memory back to the system if its recipe is set to save memory, and else keep it."""
+    if recipe.trainer.recomputes or recipe.engine.type != "ddp":
+        return_freed_memory()
+    else:
+        keep_freed_memory()
+
+
 def _rows_in_use(split: Split, data: DataSummary) -> str:
+    """Returns the note that says how many of a split's rows are used, or which sources are streamed."""
     formats = listing(split.data_formats)
     stream = data.train
     if split is data.eval or not isinstance(stream, StreamedSources):
@@ -105,7 +121,7 @@ def _rows_in_use(split: Split, data: DataSummary) -> str:
 
 
 def changes_to(folder: RunFolder, recipe: Recipe, observer: Observer) -> list[str]:
-    """How the recipe and its files differ from those of the finished run in the folder."""
+    """Returns how the recipe and its files differ from those of the finished run in the folder."""
     _, state = open_run(folder.path)
     pinned = with_pinned_defaults(recipe, folder, Request())
     models, data = prepare(pinned, observer)
@@ -115,13 +131,13 @@ def changes_to(folder: RunFolder, recipe: Recipe, observer: Observer) -> list[st
 
 
 def _was_compiled(start: Start) -> bool | None:
-    """Whether the run that is being resumed was. None for a new run."""
+    """Returns whether the run that is being resumed was compiled, or None for a new run."""
     earlier = RunFolder(start.checkpoint.parent.parent).state() if start.checkpoint else None
     return earlier.compiled if earlier else None
 
 
 def _data_facts(recipe: Recipe, models: RunModels, data: DataSummary, warnings: list[str]) -> dict[str, Any]:
-    """What using the run needs to know of its data, which may be gone by then."""
+    """Returns the fields of run.json that describe the data, which may be gone by the time the model is used."""
     return {
         "data": splits_facts(data.preview, data.eval, recipe.trainer.task),
         "warnings": warnings,
@@ -134,7 +150,10 @@ def _data_facts(recipe: Recipe, models: RunModels, data: DataSummary, warnings: 
 
 
 def _plan(recipe: Recipe, models: RunModels, data: DataSummary, ranks: Ranks, observer: Observer) -> Plan:
-    """Before any weights are fetched. Every rank plans for the device that has least room."""
+    """Plans the memory and reports the plan, before any weights are fetched. It raises if the run cannot fit.
+
+    Every rank plans for the device with the least memory, so that all choose the same settings.
+    """
     by_rank = ranks.gather(devices(recipe, ranks.device, ranks.size))
     plan = plan_memory(recipe, models, data, min(by_rank, key=lambda found: found.capacity))
     for conflict in plan.incompatibilities(recipe):  # the precision and the model's layers are known only now

@@ -46,15 +46,17 @@ class Order:
         return math.ceil(sum(visits(*source) for source in self.mix) / self.batch_size)
 
     def steps(self, epochs: float) -> int:
+        """Returns the number of batches in so many epochs, rounded up."""
         return max(1, math.ceil(round(epochs * self.steps_per_epoch, 9)))
 
-    def rows_of(self, step: int) -> list[int]:
-        """Steps count from 1. An epoch's last batch may be short."""
-        epoch, index = divmod(step - 1, self.steps_per_epoch)
+    def rows_of(self, batch: int) -> list[int]:
+        """Returns the row numbers of a batch. Batches count from 1, and an epoch's last may be short."""
+        epoch, index = divmod(batch - 1, self.steps_per_epoch)
         start = index * self.batch_size
         return [int(row) for row in self.rows_in(epoch)[start : start + self.batch_size]]
 
     def rows_in(self, epoch: int) -> NDArray[np.int64]:
+        """Returns the row numbers of a whole epoch, in order. Epochs count from 0."""
         return _epoch(self.mix, self.seed, epoch, self.groups)
 
 
@@ -99,8 +101,10 @@ class WithSpares(Dataset):
 
     def state_dict(self, step: int) -> dict[str, Any]:
         state = self.dataset.state_dict(step)
-        of_spares = self.spares.state_dict(self._last_spare(step))
-        return state | {"spares": of_spares} if of_spares else state
+        spare_state = self.spares.state_dict(self._last_spare(step))
+        if spare_state:
+            state["spares"] = spare_state
+        return state
 
     def load_state_dict(self, step: int, state: dict[str, Any]) -> None:
         self.dataset.load_state_dict(step, state)
@@ -111,21 +115,26 @@ class WithSpares(Dataset):
 
 
 def visits(rows: int, weight: float) -> int:
-    """How many of an epoch's places a source takes."""
+    """Returns how many rows a source of this size and weight gives to each epoch."""
     return max(1, round(rows * weight)) if rows else 0
 
 
 @lru_cache(maxsize=4)  # the prompts, the spares and the expert rows, and a next epoch
 def _epoch(mix: Mix, seed: int | None, epoch: int, groups: bytes) -> NDArray[np.int64]:
-    """A weight's fraction is a part of the source, and each epoch takes up where the last left off."""
+    """Returns an epoch's row numbers, in the order that they are trained.
+
+    A weight of 2.5 gives every row twice and half of the rows once more. The next epoch takes the other half.
+    """
     # numpy promises that RandomState's streams never change, and makes no such promise for Generator.
     chosen = []
     start = 0
-    for rows, weight in (source for source in mix if source[0]):
+    for rows, weight in mix:
+        if not rows:
+            continue
         passes, extra = divmod(visits(rows, weight), rows)
-        rota = np.random.RandomState(0).permutation(rows) if extra else np.arange(0)
-        part = np.sort(rota[(epoch * extra + np.arange(extra)) % rows])
-        chosen += [start + np.tile(np.arange(rows), passes), start + part]
+        rotation = np.random.RandomState(0).permutation(rows) if extra else np.arange(0)
+        extra_rows = np.sort(rotation[(epoch * extra + np.arange(extra)) % rows])
+        chosen += [start + np.tile(np.arange(rows), passes), start + extra_rows]
         start += rows
     order = np.concatenate(chosen)
     if seed is None:
@@ -134,5 +143,6 @@ def _epoch(mix: Mix, seed: int | None, epoch: int, groups: bytes) -> NDArray[np.
     order = order[rng.permutation(len(order))]
     if not groups:
         return order
+    # Shuffle the groups, and keep the shuffled order within each.
     distinct, group_of = np.unique(np.frombuffer(groups, np.int64)[order], return_inverse=True)
     return order[np.argsort(rng.permutation(len(distinct))[group_of], kind="stable")]

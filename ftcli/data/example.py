@@ -1,4 +1,4 @@
-"""The one data type that trainers see. Nothing is padded, so no token id ever means padding."""
+"""Defines the Example, the one data type that trainers see. Nothing is padded, so no token id ever means padding."""
 
 import json
 from abc import abstractmethod
@@ -22,15 +22,15 @@ class TokenSequence:
 
     @classmethod
     def of(cls, ids: Sequence[int], weights: list[float]) -> "TokenSequence":
-        """From plain lists."""
+        """Makes a sequence from plain lists."""
         return cls(np.array(ids, np.int32), np.array(weights, np.float32))
 
     def having(self, **columns: Any) -> "TokenSequence":
-        """A copy with more columns."""
+        """Returns a copy with these columns added."""
         return TokenSequence(self.ids, self.weights, {**self.columns, **columns})
 
     def cut(self, cap: int | None) -> "TokenSequence":
-        """At most its first `cap` tokens, and no part of an image. It has no columns."""
+        """Returns at most the first `cap` tokens, without the columns. An image that would be split is left out."""
         length = whole_images(self.ids, cap)
         return TokenSequence(self.ids[:length], self.weights[:length])
 
@@ -39,7 +39,7 @@ class TokenSequence:
 
     @property
     def targets(self) -> int:
-        """How many of its tokens are targets."""
+        """The number of its tokens that are targets."""
         return int(np.count_nonzero(self.weights))
 
 
@@ -54,6 +54,7 @@ class PromptRecord(NamedTuple):
 
     @classmethod
     def from_json(cls, text: bytes) -> "PromptRecord":
+        """Reads a record as the token cache stores it."""
         return cls(**json.loads(text))
 
 
@@ -68,8 +69,8 @@ class Example:
 
     @property
     def image_ids(self) -> list[int]:
-        """Those of its distinct images."""
-        return list(dict.fromkeys(image for one in self.sequences for image in image_ids(one.ids)))
+        """The ids of its distinct images, in the order that they first appear."""
+        return list(dict.fromkeys(image for sequence in self.sequences for image in image_ids(sequence.ids)))
 
 
 def numbered(examples: Sequence[Example], rows: Iterable[int]) -> list[Example]:
@@ -78,10 +79,11 @@ def numbered(examples: Sequence[Example], rows: Iterable[int]) -> list[Example]:
 
 
 class Examples(Sequence[Example]):
-    """Examples that are made when they are asked for."""
+    """A sequence that makes each Example when it is asked for. A subclass implements `at` and `__len__`."""
 
     @abstractmethod
-    def at(self, index: int) -> Example: ...
+    def at(self, index: int) -> Example:
+        """Makes the Example at an index that is within range and not negative."""
 
     @overload
     def __getitem__(self, index: int) -> Example: ...
@@ -91,4 +93,6 @@ class Examples(Sequence[Example]):
 
     def __getitem__(self, index: int | slice) -> Example | list[Example]:
         rows = range(len(self))
-        return [self.at(row) for row in rows[index]] if isinstance(index, slice) else self.at(rows[index])
+        if isinstance(index, slice):
+            return [self.at(row) for row in rows[index]]
+        return self.at(rows[index])

@@ -27,17 +27,28 @@ from ftcli.errors import RunError
 from ftcli.recipe.compatibility import STREAMED_IMAGES
 from ftcli.recipe.data import Overflow, Source
 
-LANES = 8
+LANES = 8  # the files that are open at once
+BUFFER = (20_000, 16 << 20)  # at most so many rows and characters are shuffled together
+SAMPLE = (2_000, 2 << 20)  # and so many are tokenised before step 1
+_NO_IMAGES = (f"has an image, and {STREAMED_IMAGES.reason}", STREAMED_IMAGES.fix)
 
 
 class InterleavedFiles(Iterator[tuple[int, Record]]):
-    """Each record with the number of its file. A file that ends leaves its lane to the next of `order`."""
+    """Reads several files at once, a record from each in turn, and yields each record with its file's number.
+
+    Each open file has a lane. A file that ends leaves its lane to the next file of `order`.
+    """
 
     def __init__(
-        self, files: list[DataFile], order: Sequence[int], reading: Reading, start: Position, most: int | None = None
+        self,
+        files: list[DataFile],
+        order: Sequence[int],
+        reading: Reading,
+        start: Position,
+        max_records: int | None = None,
     ) -> None:
-        """`most` is the records to take of one file."""
-        self._most = most
+        """Goes on from `start`, and takes at most `max_records` from any one file."""
+        self._max_records = max_records
         self._files = files
         self._order = order
         self._reading = reading
@@ -49,10 +60,10 @@ class InterleavedFiles(Iterator[tuple[int, Record]]):
         return Position(self._opened, [(number, given) for number, given, _ in self._lanes])
 
     def _lane(self, number: int, given: int) -> tuple[int, int, Iterator[Record]]:
-        return number, given, islice(self._records(self._files[number]), given, self._most)
+        return number, given, islice(self._records(self._files[number]), given, self._max_records)
 
     def _records(self, file: DataFile) -> Iterator[Record]:
-        """A fault that hides the rest of a file is a bad row, so that a run can be told to go on past it."""
+        """Yields a file's records. A fault that hides the rest of it becomes a bad row, which a run can skip."""
         line = 0
         try:
             for record in read(file, self._reading):
@@ -77,12 +88,8 @@ class InterleavedFiles(Iterator[tuple[int, Record]]):
         raise StopIteration
 
 
-BUFFER = (20_000, 16 << 20)  # at most so many rows and characters are shuffled together
-SAMPLE = (2_000, 2 << 20)
-
-
 class Buffer(NamedTuple):
-    """Some of a source's records, tokenised."""
+    """Holds some of a source's records, tokenised, and says where in the source they begin."""
 
     epoch: int  # counts from 0
     start: Position
@@ -103,62 +110,67 @@ class BufferReader:
         files = self.found.files
         reading = self._reading()
         rows, characters = SAMPLE
-        load = RecordBatch(times * rows, times * characters)
+        batch = RecordBatch(times * rows, times * characters)
         # Where `where` keeps little, that must not be because the first few files have none.
-        most = max(times * rows, MAX_ITEMS // len(files)) if self.source.where else None
-        lanes = InterleavedFiles(files, shuffled(len(files), seed=0), reading, Position(), most)
-        chooser = RowFilter(self.source)
-        for file, record in takewhile(lambda _: not load.is_full, lanes):
-            load.add(_item(file, *chooser.judged(record)))
-        if not chooser.has_matched:
+        max_records = max(times * rows, MAX_ITEMS // len(files)) if self.source.where else None
+        records = InterleavedFiles(files, shuffled(len(files), seed=0), reading, Position(), max_records)
+        row_filter = RowFilter(self.source)
+        for file, record in takewhile(lambda _: not batch.is_full, records):
+            batch.add(_item(file, *row_filter.judged(record)))
+        if not row_filter.has_matched:
             reading.warnings += self._look_for_matches()
         try:
-            chooser.require_kept()
+            row_filter.require_kept()
         except DataError as error:
             raise DataError(f"A sample of {self.source.name}", *error.args[1:]) from error
-        return self._buffer(0, Position(), load.items, reading)
+        return self._buffer(0, Position(), batch.items, reading)
 
     def _look_for_matches(self) -> list[str]:
-        """Reads on, for what `where` names and the sample lacks. It raises if the source ends without that."""
+        """Reads past the sample for a column or value that `where` names, and returns a warning if it gives up.
+
+        It raises if the source ends without one.
+        """
         files = self.found.files
-        chooser = RowFilter(self.source)
+        row_filter = RowFilter(self.source)
         records = InterleavedFiles(files, shuffled(len(files), seed=0), self._reading(), Position())
         for number, (_, record) in enumerate(records, 1):
-            chooser.judged(record)
-            if chooser.has_matched:
+            row_filter.judged(record)
+            if row_filter.has_matched:
                 return []
             if number == MAX_ITEMS:
                 return [f"where has a column or a not that none of the first {number:,} rows of {self.source.name} has"]
-        chooser.require_matches()
+        row_filter.require_matches()
         return []
 
     def endless(self, seed: int | None, first_epoch: int, start: Position) -> Iterator[Buffer]:
-        """Yields pass after pass over the files, each in a new order. A buffer ends with its pass."""
+        """Yields buffers for ever, with the files in a new order in each epoch. No buffer spans two epochs."""
         files = self.found.files
         versions = file_versions(self.found)
         reading = self._reading()
         for epoch in count(first_epoch):
-            chooser = RowFilter(self.source)
+            row_filter = RowFilter(self.source)
             is_whole_pass = not start.opened
-            lanes = InterleavedFiles(files, shuffled(len(files), seed, epoch), reading, start)
-            load = RecordBatch(*BUFFER)
-            for file, record in lanes:
-                load.add(_item(file, *chooser.judged(record)))
-                if load.is_full:
-                    self._require_unchanged(load.items, versions)
-                    yield self._buffer(epoch, start, load.items, reading)
-                    load = RecordBatch(*BUFFER)
-                    start = lanes.position
-            self._require_unchanged(load.items, versions)
+            records = InterleavedFiles(files, shuffled(len(files), seed, epoch), reading, start)
+            batch = RecordBatch(*BUFFER)
+            for file, record in records:
+                batch.add(_item(file, *row_filter.judged(record)))
+                if batch.is_full:
+                    self._require_unchanged(batch.items, versions)
+                    yield self._buffer(epoch, start, batch.items, reading)
+                    batch = RecordBatch(*BUFFER)
+                    start = records.position
+            self._require_unchanged(batch.items, versions)
             if is_whole_pass:
-                chooser.require_matches()
-            if load.items:
-                yield self._buffer(epoch, start, load.items, reading)
+                row_filter.require_matches()
+            if batch.items:
+                yield self._buffer(epoch, start, batch.items, reading)
             start = Position()
 
     def _require_unchanged(self, items: list[Item], versions: list[str]) -> None:
         """Raises if a file that these records came from has been written since the command began."""
-        for number in sorted({number for number, _ in items}) if versions else ():
+        if not versions:
+            return
+        for number in sorted({number for number, _ in items}):
             file = self.found.files[number]
             if file.version() != versions[number]:
                 raise RunError(f"{file.name} changed while it was streamed.\n  Restore it, and run the same command.")
@@ -192,21 +204,22 @@ def contents_digest(found: Found) -> str:
 
 
 def _item(file: int, record: Record, is_kept: bool) -> Item:
+    """Returns a record to tokenise; or, if `where` leaves it out, a marker by which it is only counted."""
     return file, record if is_kept else Skipped(record.line, FILTERED)
 
 
 def shuffled(size: int, seed: int | None, *salt: int) -> list[int]:
-    """The numbers below `size`; in order, if there is no seed."""
-    return list(range(size) if seed is None else np.random.RandomState([seed, *salt]).permutation(size).tolist())
-
-
-NO_IMAGES = (f"has an image, and {STREAMED_IMAGES.reason}", STREAMED_IMAGES.fix)
+    """Returns the numbers below `size`, shuffled by the seed and the salt; or in order, if there is no seed."""
+    if seed is None:
+        return list(range(size))
+    return list(np.random.RandomState([seed, *salt]).permutation(size).tolist())
 
 
 class SamplingTokeniser(Tokeniser):
     """Tokenises only a sample of a source that streams, and any other whole."""
 
-    def buffers(self, source: Source, found: Found, check: Check | None = None) -> BufferReader:
+    def reader(self, source: Source, found: Found, check: Check | None = None) -> BufferReader:
+        """Returns a reader of a streamed source, which can be sent to another process."""
         found = replace(found, files=list(map(replace, found.files)))  # unopened, so that they can go to a worker
         return BufferReader(
             source, found, BlockMaker(RecordParser(source, self.task), self.merger, (None, None), check)
@@ -215,13 +228,14 @@ class SamplingTokeniser(Tokeniser):
     def tokenise(self, key: str, source: Source, found: Found, sorted_by: SortedBy = (None, None)) -> Tokenised:
         if not source.streaming:
             return super().tokenise(key, source, found, sorted_by)
-        sample = self.buffers(source, found).sample()
+        sample = self.reader(source, found).sample()
         # This much is quick. A run's identity has a digest of the whole source too; see `contents_digest`.
         marks = [sample.digest, str([file.size for file in found.files]), found.revision or ""]
         return Tokenised(key, source, found, joined_digest(marks), self._store(sample, source, found), cached=False)
 
     def enlarged(self, origin: Tokenised, times: int) -> Tokenised:
-        sample = self.buffers(origin.source, origin.found).sample(times)
+        """Returns a streamed source with `times` as many of its first rows tokenised."""
+        sample = self.reader(origin.source, origin.found).sample(times)
         return replace(origin, store=self._store(sample, origin.source, origin.found))
 
     def _store(self, sample: Buffer, source: Source, found: Found) -> Store:
@@ -231,23 +245,25 @@ class SamplingTokeniser(Tokeniser):
         if store.summary.bad and not self.skip_bad_rows:
             raise bad_rows(store.summary, whole=False)
         if store.rows["images"].any():
-            raise DataError(store.place(int(store.rows["images"].argmax())), *NO_IMAGES)
+            raise DataError(store.place(int(store.rows["images"].argmax())), *_NO_IMAGES)
         return store
 
 
 @dataclass(frozen=True)
 class LikeTheSample:
-    """Makes a bad row of a later one that would have been built for, or refused, had it been in the sample."""
+    """Checks a stream's later rows. It raises for one that would have changed or stopped the run, had it come first."""
 
     formats: Collection[str]  # the sample's. They decide which stop tokens are trained
     overflow: Overflow
 
     def __call__(self, row: Row, merged: Merged) -> None:
-        if isinstance(row, Document) not in {name == RAW_TEXT for name in self.formats}:
-            cause = f"is {'' if isinstance(row, Document) else 'not '}raw text, unlike the stream's first rows"
+        is_text = isinstance(row, Document)
+        if not any((name == RAW_TEXT) == is_text for name in self.formats):
+            kind = "raw text" if is_text else "not raw text"
+            cause = f"is {kind}, unlike the stream's first rows"
             raise DataError(row.source, cause, "List raw text and conversations as separate sources.")
         if any(example.image_ids for example in merged.examples):
-            raise DataError(row.source, *NO_IMAGES)
+            raise DataError(row.source, *_NO_IMAGES)
         if merged.dropped == TOO_LONG and self.overflow == Overflow.ERROR:
             cause = f"has {merged.length:,} tokens, which is over the limit"
             raise DataError(row.source, cause, "Change preprocessing.overflow.")

@@ -11,14 +11,14 @@ from ftcli.data.labels import labels_among
 
 
 class Position(NamedTuple):
-    """How far a pass over the files has come."""
+    """Says how far a pass over a source's files has come."""
 
-    opened: int = 0  # files
+    opened: int = 0  # the number of files that have been opened
     lanes: Sequence[Sequence[int]] = ()  # each open file's number, and the records that it has given
 
 
 class Seen(BaseModel):
-    """The facts about rows that the commands after training go by."""
+    """Holds the facts about the training rows that later commands need. `|` joins those of two sets of rows."""
 
     systems: list[str] = []  # up to two different system messages
     labels: list[str] | None = []  # the different answers; None once they are too many or too long for labels
@@ -26,24 +26,27 @@ class Seen(BaseModel):
     long_answer: int = 0  # the most, over the buffers, that 95% of a buffer's answers are within
 
     def __or__(self, other: "Seen") -> "Seen":
-        has_labels = self.labels is not None and other.labels is not None
+        labels = None
+        if self.labels is not None and other.labels is not None:
+            labels = labels_among(self.labels + other.labels)
         return Seen(
             systems=list(dict.fromkeys(self.systems + other.systems))[:2],
-            labels=labels_among([*(self.labels or ()), *(other.labels or ())]) if has_labels else None,
+            labels=labels,
             longest=max(self.longest, other.longest),
             long_answer=max(self.long_answer, other.long_answer),
         )
 
 
 class Cursor(BaseModel):
-    """Where a source has come to. The counts are of all the buffers that it has begun."""
+    """Says how far a streamed source has been read. Its fields are stored in checkpoints, under these names."""
 
     epoch: int = 0
-    start: Position = Position()  # of its buffer
+    start: Position = Position()  # where the current buffer begins
     digest: str = ""  # of that buffer's records
-    tokens: str = ""  # a digest of what they gave, for ranks to compare
+    tokens: str = ""  # a digest of their tokens, for ranks to compare
     size: int = 0  # that buffer's rows
-    taken: int = 0  # of those
+    taken: int = 0  # how many of those rows have been given out
+    # These count all the buffers that have been begun, the whole of the current one included.
     buffers: int = 0
     read: int = 0
     truncated: int = 0
@@ -65,4 +68,5 @@ def seen_in_stream(state: dict[str, Any]) -> Seen:
 
 
 def _cursors(state: dict[str, Any]) -> dict[str, Cursor]:
+    """Returns the cursors of the training sources, without those of grpo's spare prompts."""
     return {key: Cursor.model_validate(cursor) for key, cursor in state.items() if key.startswith("data.train")}

@@ -1,4 +1,4 @@
-"""The examples of each step, from sources that are tokenised while the run trains.
+"""Gives each step its examples from sources that are tokenised while the run trains.
 
 Every rank reads all of the stream, so the number of ranks changes nothing.
 """
@@ -25,6 +25,9 @@ from ftcli.data.stream_reader import Buffer, LikeTheSample, SamplingTokeniser, s
 from ftcli.data.stream_state import Cursor, Seen
 from ftcli.data.workers import Prefetcher
 from ftcli.errors import InputError, RunError, SharedError
+
+_GOLDEN = (5**0.5 - 1) / 2  # the fractional parts of its multiples are spread as evenly as any can be
+T = TypeVar("T")
 
 
 class StreamedSources(NamedTuple):
@@ -58,30 +61,33 @@ class ShuffleBuffer:
         self._sources = sources
         self._seed = seed
         self._warn = warn
-        self._said = set(_warnings(self._split(origin.store)))  # as the sample's were, before step 1
+        self._warned = set(_warnings(self._split(origin.store)))  # the first rows' warnings were given before step 1
         self._rows: Split | None = None
         self._order: list[int] = []
         check = LikeTheSample(list(origin.store.summary.shapes), tokeniser.merger.options.overflow)
-        buffers = tokeniser.buffers(origin.source, origin.found, check)
-        self.buffers = Prefetcher(partial(buffers.endless, seed, cursor.epoch, cursor.start))
+        reader = tokeniser.reader(origin.source, origin.found, check)
+        self.prefetcher = Prefetcher(partial(reader.endless, seed, cursor.epoch, cursor.start))
 
     def next_row(self) -> Example:
+        """Returns the source's next row. It waits for the next buffer if this one is used up."""
         epoch = self.cursor.epoch
         while self._rows is None or self.cursor.taken == len(self._rows):
             if self.cursor.epoch > epoch + 1:
                 raise InputError(f"A whole pass over {self.origin.name} gave no row.\n  Restore its files, and resume.")
-            self._begin(self.buffers.take())
+            self._begin(self.prefetcher.take())
         self.cursor.taken += 1
         return self._rows[self._order[self.cursor.taken - 1]]
 
     def _begin(self, buffer: Buffer) -> None:
+        """Makes `buffer` the current one."""
         store = Store(buffer.block, self.origin.store.names)
         rows = self._split(store)
         if store.summary.bad and not self._sources.tokeniser.skip_bad_rows:
             raise bad_rows(store.summary, whole=False)
         if self._sources.evaluated is not None:
             rows = rows.without(rows.overlap(self._sources.evaluated), EVALUATED)
-        is_resumed = self._rows is None and self.cursor.buffers  # so it is the one that the run stopped in
+        # A resumed run's first buffer is the one that it stopped in, which the cursor has already counted.
+        is_resumed = self._rows is None and self.cursor.buffers > 0
         if not is_resumed:
             self._count(buffer, rows)
             self._warn_of_what_is_new(rows)
@@ -96,6 +102,7 @@ class ShuffleBuffer:
         return Split("train", [Share(replace(self.origin, store=store), np.arange(len(store.rows)))])
 
     def _count(self, buffer: Buffer, rows: Split) -> None:
+        """Moves the cursor to the start of a new buffer, and adds its rows to the counts."""
         before = self.cursor
         if (before.epoch, buffer.epoch) == (0, 1):
             self._warn(f"{self.origin.name} has ended after {before.read:,} rows, which will now be repeated")
@@ -114,13 +121,13 @@ class ShuffleBuffer:
 
     def _warn_of_what_is_new(self, rows: Split) -> None:
         for kind, text in _warnings(rows).items():
-            if kind not in self._said:
-                self._said.add(kind)
+            if kind not in self._warned:
+                self._warned.add(kind)
                 self._warn(f"Further on in {self.origin.name}: {text}")
 
 
 def _seen_in(rows: Split) -> Seen:
-    """Returns the facts of a sample, a buffer or a whole split."""
+    """Returns the facts of one buffer's rows."""
     if not len(rows):
         return Seen()
     return Seen(
@@ -132,11 +139,8 @@ def _seen_in(rows: Split) -> Seen:
 
 
 def _warnings(rows: Split) -> dict[str, str]:
+    """Returns the warnings about a buffer's rows, by their kind. Each kind is given only once in a run."""
     return {text: text for text in rows.origins[0].store.summary.warnings} | findings.losses_by_kind(rows)
-
-
-_GOLDEN = (5**0.5 - 1) / 2  # the fractions of its multiples lie as evenly as any can
-T = TypeVar("T")
 
 
 class _Ranks(Protocol):
@@ -174,6 +178,7 @@ class StreamingDataset(Dataset):
         wanted = self._batch_number(step)
         for number in range(max(self._batches) + 1, wanted + 1):
             self._hold(number, self.ranks.together(partial(self._read, number)))
+            # Each rank reads its own copy of the files. The cursors have a digest of the tokens that they gave.
             states = self.ranks.gather(self._state_after(number))
             if any(state != states[0] for state in states):
                 fix = "Give every node the same files. If the chat template writes the date, just resume."
@@ -188,7 +193,7 @@ class StreamingDataset(Dataset):
         for origin in self.sources.origins:
             cursor = Cursor.model_validate(state.get(origin.key, {}))
             source = ShuffleBuffer(origin, self.sources, self.seed, cursor, self.warn)
-            self.closing.callback(source.buffers.close)
+            self.closing.callback(source.prefetcher.close)
             self._buffers.append(source)
         self._hold(self._batch_number(step), [])
 
@@ -196,7 +201,9 @@ class StreamingDataset(Dataset):
         return math.ceil(step / self.steps_per_batch)
 
     def _read(self, number: int) -> list[Example]:
+        """Returns the examples of the next batch, which has this number."""
         rows = range((number - 1) * self.batch_size, number * self.batch_size)
+        # Each row's number decides its source, so the shares hold closely over any stretch, with no random state.
         boundaries = np.cumsum(self.sources.shares[:-1])
         chosen = np.searchsorted(boundaries, np.array(rows) * _GOLDEN % 1, side="right")
         try:

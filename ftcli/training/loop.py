@@ -1,4 +1,4 @@
-"""The one training loop. It knows no algorithm, layout or engine.
+"""Runs the one training loop, which knows no algorithm, layout or engine.
 
 Each time round, it asks the trainer for a step's terms, has the Stepper apply them, and then logs, evaluates and saves.
 """
@@ -40,8 +40,8 @@ class Run:
     failing_tools: Callable[[], list[str]] = list
 
     def train(self, start: Start) -> RunState:
-        """Returns what run.json holds at the end."""
-        if start.checkpoint:  # the starting weights are about to be replaced
+        """Trains from `start` until the run finishes or is stopped, and returns what run.json then holds."""
+        if start.checkpoint:  # the policy is the reference only until the checkpoint replaces its weights
             self.reference.fill(self.stepper.runner)
         step = self.writer.begin(start)
         try:
@@ -53,14 +53,14 @@ class Run:
             raise
 
     def _loop(self, step: int) -> RunState:
-        """Evaluates and saves after the step just taken, then takes the next. So a resumed run enters where it left."""
+        """Evaluates and saves after `step`, takes the next step, and repeats. So a resumed run enters where it left."""
         history = self.writer.history
         saved_at = time.monotonic()
         while True:
             signal, save = self._agree(step, saved_at)
             done = step == self.rate.total
             if not signal and self._evaluate(step):  # a stop does not wait for an evaluation; the resumed run does it
-                signal = self._agree(step, saved_at)[0]
+                signal, _ = self._agree(step, saved_at)
                 save = save or step == history.best_step()
                 done = done or history.stalled()
             # Only a constant schedule can be extended, which needs a checkpoint of the last step.
@@ -74,32 +74,38 @@ class Run:
                 failing_tools = self.failing_tools()
                 return self.writer.end("finished", last_step=step, model_step=model_step, failing_tools=failing_tools)
             step += 1
-            started = time.perf_counter()
-            self.stepper.runner.measured_tokens = 0
-            with self.writer.rescuing(step - 1, _is_harmless):  # such as a reward that fails
-                upcoming = self.dataset.examples(step + 1)
-                terms = self.trainer.plan(step)
-            if step < self.rate.total:
-                self.stepper.runner.prefetch(upcoming)
-            with self.writer.rescuing(step - 1, lambda error: isinstance(error, TooLargeError)):
-                metrics = self.stepper.train(step, terms, self.rate.at(step))
-            self._log("train", step, metrics | {"seconds": time.perf_counter() - started})
+            self._take_step(step)
+
+    def _take_step(self, step: int) -> None:
+        started = time.perf_counter()
+        runner = self.stepper.runner
+        runner.measured_tokens = 0
+        with self.writer.rescuing(step - 1, _is_harmless):  # such as a bad row, or a reward that fails
+            upcoming = self.dataset.examples(step + 1)
+            terms = self.trainer.plan(step)
+        if step < self.rate.total:
+            runner.prefetch(upcoming)
+        with self.writer.rescuing(step - 1, lambda error: isinstance(error, TooLargeError)):
+            metrics = self.stepper.train(step, terms, self.rate.at(step))
+        self._log("train", step, metrics | {"seconds": time.perf_counter() - started})
 
     def _agree(self, step: int, saved_at: float) -> tuple[int | None, bool]:
-        """Signals and clocks differ between ranks: a signal to any stops all, and any clock saves for all."""
+        """Returns the signal that is to stop the run, if any, and whether a checkpoint is due.
+
+        Signals and clocks differ between ranks, so a signal to any rank stops all, and any rank's clock saves for all.
+        """
         if step % self.options.updates_per_batch:  # the samples in use are not saved
             return None, False
         every = self.options.save_every
-        due = (
-            time.monotonic() - saved_at >= seconds(every)
-            if isinstance(every, str)
-            else bool(every and not step % every)
-        )
-        signals, dues = zip(*self.stepper.engine.ranks.gather((self.stop.number, due)), strict=True)
+        if isinstance(every, str):
+            is_due = time.monotonic() - saved_at >= seconds(every)
+        else:
+            is_due = bool(every and step % every == 0)
+        signals, dues = zip(*self.stepper.engine.ranks.gather((self.stop.number, is_due)), strict=True)
         return next(filter(None, signals), None), any(dues)
 
     def _evaluate(self, step: int) -> bool:
-        """Whether this step has an evaluation. It is run unless the checkpoint already held it."""
+        """Evaluates if that is due, and returns whether the step has an evaluation. A logged one is not run again."""
         every = self.options.eval_every
         assert not isinstance(every, str)  # epochs have been made steps
         if not (step in (0, self.rate.total) or (every and step % every == 0)):
@@ -111,8 +117,9 @@ class Run:
                 return False
             with self.writer.rescuing(step, is_out_of_memory):
                 metrics = self.stepper.evaluate(step, term)
-            with self.writer.rescuing(step, _is_harmless):
-                metrics |= self.task_metrics(step) if self.task_metrics else {}
+            if self.task_metrics:
+                with self.writer.rescuing(step, _is_harmless):
+                    metrics |= self.task_metrics(step)
             self._log("eval", step, metrics)
         return True
 
@@ -123,5 +130,5 @@ class Run:
 
 
 def _is_harmless(error: Exception) -> bool:
-    """In work that does not train, these leave the weights as they were."""
+    """Returns whether the weights are still sound after this error, when it comes from work that does not train."""
     return isinstance(error, FtcliError) or is_out_of_memory(error)

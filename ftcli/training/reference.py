@@ -6,7 +6,7 @@ that training will use, so that the policy's first scores equal them exactly. A 
 
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -25,12 +25,13 @@ from ftcli.training.runner import ModelRunner
 
 _SAVE_EVERY = 60  # seconds
 
-# Returns an array for each example, with the summed log-probability of each of its sequences.
+# For dpo and kto, it returns an array for each example, with each sequence's summed log-probability. For grpo, it
+# returns an array for each sequence, with each target's log-probability.
 ReferenceLogProbs = Callable[[Sequence[Example]], list[NDArray[np.float32]]]
 
 
 def summed_log_probs(runner: ModelRunner, examples: Sequence[Example]) -> list[NDArray[np.float32]]:
-    """Computes `ReferenceLogProbs` with the runner's model. It raises if any of them is not finite."""
+    """Returns, for each example, its sequences' summed log-probabilities. It raises if one is not finite."""
     values = list(runner.totals(examples).reshape(len(examples), -1))
     for example, log_probs in zip(examples, values, strict=True):
         if not np.isfinite(log_probs).all():
@@ -60,7 +61,7 @@ class ScoreTable:
     """The `ReferenceLogProbs` of some cached rows, looked up by row number. A row that is not yet scored has NaN."""
 
     def __init__(self, rows: Sequence[Example], order: Order | None) -> None:
-        """`order` is the one that training visits the rows in, or None for evaluation rows."""
+        """Starts with no scores. `order` says how training visits the rows, and is None for evaluation rows."""
         self.rows = rows
         self.order = order
         self.log_probs = np.full((len(rows), len(rows[0].sequences) if rows else 1), np.nan, np.float32)
@@ -82,14 +83,20 @@ class ReferenceCache:
         """Yields the rows that the run will visit and that have no score yet, a batch at a time."""
         for table in self.tables.values():
             wanted = np.isnan(table.log_probs[:, 0])
-            steps = map(table.order.rows_of, range(1, self.identity.steps + 1)) if table.order else None
             left = int(wanted.sum())
-            for batch in steps or self.eval_batches or [range(len(table.rows))]:
+            for batch in self._batches(table):
                 if not left:
                     break
-                if new := [row for row in batch if wanted[row]]:
-                    wanted[new], left = False, left - len(set(new))
-                    yield table, new
+                rows = [row for row in batch if wanted[row]]
+                if rows:
+                    wanted[rows] = False
+                    left -= len(set(rows))  # a weight can put a row in a batch twice
+                    yield table, rows
+
+    def _batches(self, table: ScoreTable) -> Iterable[Sequence[int]]:
+        if table.order:
+            return map(table.order.rows_of, range(1, self.identity.steps + 1))
+        return self.eval_batches or [range(len(table.rows))]
 
     def fill(self, runner: ModelRunner, save: Callable[[], None] = lambda: None) -> None:
         """Scores the missing rows, and calls `save` every minute and at the end.
@@ -114,11 +121,12 @@ class ReferenceCache:
             save()
 
     def to_bytes(self) -> bytes:
+        """Returns the contents of reference.safetensors."""
         tensors = {name: table.log_probs for name, table in self.tables.items()}
         return safe_numpy.save(tensors, {"made_from": self._made_from})
 
     def stored(self, run: RunFolder) -> dict[str, NDArray[np.float32]]:
-        """Nothing, unless the run's file is as it was written, and from the same tokens and weights."""
+        """Returns the scores in a run's folder; or none, if they are damaged or are from other tokens or weights."""
         manifest = run.manifest()
         if manifest.files.get(REFERENCE) is None:  # it has none, or one with no checksum to go by
             return {}
@@ -131,6 +139,7 @@ class ReferenceCache:
         return {}
 
     def adopt(self, stored: dict[str, NDArray[np.float32]]) -> None:
+        """Copies the scores that `stored` returned into the tables."""
         for name, values in stored.items():
             self.tables[name].log_probs[:] = values
 

@@ -347,7 +347,7 @@ def test_a_change_beyond_what_was_read_stops_a_resume_and_a_change_under_way_sto
 
     _, data = prepare(load_recipe(project.path), Observer())
     origin = data.train.origins[0]
-    read = data.train.tokeniser.buffers(origin.source, origin.found).endless(0, 0, Position())
+    read = data.train.tokeniser.reader(origin.source, origin.found).endless(0, 0, Position())
     next(read)
     project.write_rows(rows[:20])
     with pytest.raises(RunError, match="changed while it was streamed"):

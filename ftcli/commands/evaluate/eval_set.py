@@ -1,4 +1,4 @@
-"""The rows that a run is evaluated on; or that several runs are, each in its own tokens.
+"""Chooses the rows that a run is evaluated on. Several runs get the same rows, each in its own tokens.
 
 Rows that any of the runs trained on are left out.
 """
@@ -61,13 +61,16 @@ class EvalSet:
         """What is known of the right answers of these rows, and of the training rows, which may be gone."""
         state = self.model.stored.state
         labels = labels_of([self.rows, self.training.preview] if self.training else [self.rows])
-        if state.labels is not None:
+        if state.labels == []:  # the training answers were too many or too long to be labels
+            labels = []
+        elif state.labels:
             labels = sorted({label.strip(): label for label in (*labels, *state.labels)}.values())
         streamed = sum(counts["read"] for counts in state.streamed.values())
         trained = max(streamed, state.data.get("train", {}).get("used", 0))
-        return Answers(labels if state.labels != [] else [], len(self.rows) + trained)
+        return Answers(labels, len(self.rows) + trained)
 
     def question_maker(self, turns: Turns) -> QuestionMaker:
+        """Returns what turns these rows into questions, with prompts that are shortened as `generate` would."""
         merger = self.models.merger
         return QuestionMaker(merger, self.recipe.trainer.task, self.model.stored.answer_room(merger.cap), turns)
 
@@ -93,15 +96,22 @@ def build_eval_sets(
     sample = sample_for(first.question_maker(options.turns), first.rows, limit, options, first.answers)
     if len(sample) < len(first.rows):
         sets = [eval_set.only(set(places(sample))) for eval_set in sets]
-    return [replace(one, trained_rows=one.trained_rows and min(one.trained_rows, len(one.rows))) for one in sets]
+    return [_with_trained_rows_bounded(eval_set) for eval_set in sets]
+
+
+def _with_trained_rows_bounded(eval_set: EvalSet) -> EvalSet:
+    """Lowers the count of trained rows, which is from before any sampling, to the number of rows that are left."""
+    if not eval_set.trained_rows:
+        return eval_set
+    return replace(eval_set, trained_rows=min(eval_set.trained_rows, len(eval_set.rows)))
 
 
 def _first_rows(model: Model, data: Source | None, observer: Observer) -> EvalSet:
     """Returns the first run's rows. It warns of rows that are unlike the training rows."""
     state = model.stored.state
     first = _read_rows(model, model.recipe, data and model.stored.completed(data), observer)
-    for origin in first.rows.origins if data is None else ():
-        if origin.fingerprint == state.fingerprints[origin.key]:
+    for origin in first.rows.origins:
+        if data is not None or origin.fingerprint == state.fingerprints[origin.key]:
             continue
         if first.is_held_out:
             cause = f"{origin.name} has changed since training, so other rows would now be held out."
@@ -118,13 +128,12 @@ def _first_rows(model: Model, data: Source | None, observer: Observer) -> EvalSe
 
 def _same_rows(model: Model, first: EvalSet, data: Source | None, observer: Observer) -> EvalSet:
     """Reads the first run's files with this run's templates. A run of another kind reads them as the first does."""
-    theirs = first.recipe
     if model.stored.scores != first.model.stored.scores:
         raise InputError("Only one of the runs is a reward model.\n  Compare it with another reward model.")
     sources = [origin.source.model_copy(update={"split": origin.found.split}) for origin in first.rows.origins]
     recipe = model.recipe
-    if recipe.trainer.task != theirs.trainer.task:
-        recipe = recipe.model_copy(update={"data": theirs.data, "trainer": theirs.trainer})
+    if recipe.trainer.task != first.recipe.trainer.task:
+        recipe = recipe.model_copy(update={"data": first.recipe.data, "trainer": first.recipe.trainer})
     else:
         bare = [source.model_copy(update=dict.fromkeys(Columns.model_fields)) for source in sources]
         sources = [model.stored.completed(source) for source in ([data] if data else bare)]
@@ -141,12 +150,14 @@ def _read_rows(model: Model, recipe: Recipe, data: Source | list[Source] | None,
 
 
 def _in_common(sets: list[EvalSet], observer: Observer) -> list[EvalSet]:
+    """Leaves out the rows that any of the runs drops, such as those that are too long in its tokens."""
     if len(sets) == 1:
         return sets
     common = set.intersection(*(set(places(eval_set.rows)) for eval_set in sets))
     if not common:
         raise InputError("The runs can use none of the same rows.\n  Give other rows with --data.")
-    if lost := len(sets[0].rows) - len(common):
+    lost = len(sets[0].rows) - len(common)
+    if lost:
         observer.warn(f"{lost:,} of {len(sets[0].rows):,} rows are left out, because another run drops them")
     return [eval_set.only(common) for eval_set in sets]
 
@@ -158,16 +169,18 @@ def _without_trained(sets: list[EvalSet], is_given: bool, observer: Observer) ->
     """
     sets = [_checked(eval_set, observer) for eval_set in sets]
     trained: set[Place] = set()
-    trainers = []
+    folders = []  # of the runs that trained on some
     for eval_set in sets:
         rows = eval_set.rows.only("eval", _overlap(eval_set))
         trained.update(places(rows))
-        trainers += [str(eval_set.model.stored.folder.path)] if len(rows) else []
+        if rows:
+            folders.append(str(eval_set.model.stored.folder.path))
     if not trained:
         return sets
     unseen = set(places(sets[0].rows)) - trained
     count = f"{len(trained):,} of {len(sets[0].rows):,} rows were trained on"
-    count += f" by {listing(trainers, 3)}" if len(sets) > 1 else ""
+    if len(sets) > 1:
+        count += f" by {listing(folders, 3)}"
     if unseen:
         observer.warn(f"{count}, and are left out")
         return [eval_set.only(unseen) for eval_set in sets]
@@ -178,6 +191,7 @@ def _without_trained(sets: list[EvalSet], is_given: bool, observer: Observer) ->
 
 
 def _overlap(eval_set: EvalSet) -> Mask:
+    """Returns the evaluation rows that share a prompt with a training row or one of CHORD's."""
     rows = np.zeros_like(eval_set.rows.used)
     if eval_set.training:
         for split in filter(None, (eval_set.training.preview, eval_set.training.expert)):
@@ -188,12 +202,13 @@ def _overlap(eval_set: EvalSet) -> Mask:
 def _checked(eval_set: EvalSet, observer: Observer) -> EvalSet:
     """Returns the set with the training data to check it against, unless training itself kept these rows out."""
     stored = eval_set.model.stored
-    is_own = is_data_eval(eval_set)
-    if is_own and stored.recipe.data.on_overlap == "drop":
+    is_from_recipe = is_data_eval(eval_set)
+    if is_from_recipe and stored.recipe.data.on_overlap == "drop":
         return eval_set
-    if training := _as_trained(eval_set.model, observer):
+    training = _as_trained(eval_set.model, observer)
+    if training:
         return replace(eval_set, training=training)
-    if is_own and not stored.recipe.data.streams:  # training counted them
+    if is_from_recipe and not stored.recipe.data.streams:  # training counted them
         counts = stored.state.data.get("eval", {})
         if counts.get("also_trained"):
             observer.warn("{also_trained:,} of {used:,} rows were trained on".format(**counts))
@@ -226,9 +241,10 @@ def _is_training_file(eval_set: EvalSet) -> bool:
     wheres = [None, *(origin.source.where for origin in eval_set.rows.origins)]
     sources = [source for _, source in eval_set.model.recipe.data.sources("train") if source.where in wheres]
     trained = []
-    for source in (source for source in sources if source.is_local):
-        with suppress(InputError):
-            trained += [file.path for file in find_local(source, evaluation=False).files]
+    for source in sources:
+        if source.is_local:
+            with suppress(InputError):
+                trained += [file.path for file in find_local(source, evaluation=False).files]
     reserved = list(source_files(source for _, source in eval_set.model.recipe.data.sources("eval")))
     unreserved = [path for path in eval_set.files if not is_among(path, reserved)]
     return any(filecmp.cmp(path, other, shallow=False) for path in unreserved for other in trained)

@@ -1,4 +1,4 @@
-"""Two models on the same rows: a run's tuned model, and its base, another run's or a server's."""
+"""Compares a run's tuned model with its base, another run or a server on the same rows, and saves the result."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -20,6 +20,7 @@ from ftcli.disk.manifest import writing_folder
 from ftcli.errors import InputError
 from ftcli.generation.local import LocalGenerator
 from ftcli.metrics.intervals import compare_scores
+from ftcli.metrics.judge import JudgeClient
 from ftcli.metrics.labels import by_class, calibration_bins
 from ftcli.metrics.questions import Response
 from ftcli.metrics.task import TaskEvaluator
@@ -36,11 +37,11 @@ def evaluate(
     output: Path | None,
     observer: Observer,
 ) -> Evaluation:
-    """`sets` has the run's rows, and then those of any run that takes its base model's place."""
-    own, other = sets[0], sets[-1]
-    stored = own.model.stored
-    made_from = _fingerprint(own, options)
-    against = None if other is own else str(other.model.stored.path)
+    """Measures the first set's run against its base model; or, if there is a second set, against that set's run."""
+    eval_set, other = sets[0], sets[-1]
+    stored = eval_set.model.stored
+    made_from = _fingerprint(eval_set, options)
+    against = None if other is eval_set else str(other.model.stored.path)
     base_model = other.model if against else open_model(stored, tuned=False)
     with ExitStack() as closing:
         measurers, sampling = build_measurers(sets, options, flags, closing, observer)
@@ -48,14 +49,14 @@ def evaluate(
         if output and not task.questions and not stored.scores:
             raise InputError("--output: nothing is generated for these rows.\n  Leave it out.")
         base = measurers[-1].measure(base_model, against or "the base model")
-        tuned = measurers[0].measure(own.model, "the tuned model")
+        tuned = measurers[0].measure(eval_set.model, "the tuned model")
     if against:
-        base = base._replace(scores=comparable(base.scores, other, own, observer.warn))
-    summary = _summary(own, task, sampling, base, tuned, output)
+        base = base._replace(scores=comparable(base.scores, other, eval_set, observer.warn))
+    summary = _summary(eval_set, task, sampling, base, tuned, output)
     summary["against"] = against
     if other.trained_rows != 0:
-        summary["trained_rows"] = own.trained_rows or other.trained_rows
-    return _save(summary, _predictions(own, task, {"base": base, "tuned": tuned}), stored, made_from, output)
+        summary["trained_rows"] = eval_set.trained_rows or other.trained_rows
+    return _save(summary, _predictions(eval_set, task, {"base": base, "tuned": tuned}), stored, made_from, output)
 
 
 def evaluate_server(
@@ -65,11 +66,11 @@ def evaluate_server(
     output: Path | None,
     observer: Observer,
 ) -> Evaluation:
-    """The server takes the base model's place. Only answers are compared, since it gives no losses."""
-    own = served.eval_set
-    made_from = _fingerprint(own, options)
+    """Measures a run against a server, in the base model's place. A server gives no losses, so only answers count."""
+    eval_set = served.eval_set
+    made_from = _fingerprint(eval_set, options)
     with ExitStack() as closing:
-        (measurer,), sampling = build_measurers([own], options, flags, closing, observer)
+        (measurer,), sampling = build_measurers([eval_set], options, flags, closing, observer)
         task = measurer.task
         if not task.questions:
             raise InputError("--endpoint: these rows have no prompts to answer.\n  Give others with --data.")
@@ -79,27 +80,36 @@ def evaluate_server(
         task = replace(task, questions=[question for question, answer in pairs if answer is not None])
         measurer.task = task
         base = measurer.of_answers(responses)
-        tuned = measurer.of_answers(task.answer(LocalGenerator(measurer.load(own.model)), "the tuned model"))
-    summary = _summary(own, task, sampling, base, tuned, output)
+        tuned = measurer.of_answers(task.answer(LocalGenerator(measurer.load(eval_set.model)), "the tuned model"))
+    summary = _summary(eval_set, task, sampling, base, tuned, output)
     summary["against"] = f"{facts['model']} at {facts['url']}"
     summary["endpoint"] = facts
     summary["refused_rows"] = [question.prompt.source for question, answer in pairs if answer is None]
     summary["same_answers"] = sum(a.output == b.output for a, b in zip(responses, tuned.responses, strict=True))
-    return _save(summary, _predictions(own, task, {"base": base, "tuned": tuned}), own.model.stored, made_from, output)
+    return _save(
+        summary, _predictions(eval_set, task, {"base": base, "tuned": tuned}), eval_set.model.stored, made_from, output
+    )
 
 
 def _summary(
-    own: EvalSet, task: TaskEvaluator, sampling: Sampling, base: Measurement, tuned: Measurement, output: Path | None
+    eval_set: EvalSet,
+    task: TaskEvaluator,
+    sampling: Sampling,
+    base: Measurement,
+    tuned: Measurement,
+    output: Path | None,
 ) -> Evaluation:
-    judge_both(task, base, tuned)
+    """Returns the contents of summary.json. It asks any judge first."""
+    if task.judge:
+        _judge_both(task, task.judge, base, tuned)
     unjudged = _pair_verdicts(base, tuned)
     summary: Evaluation = {
-        "step": own.model.stored.step,
+        "step": eval_set.model.stored.step,
         "against": None,
-        "data": own.name,
-        "is_data_eval": is_data_eval(own),
-        "rows": len(own.rows),
-        "trained_rows": own.trained_rows,
+        "data": eval_set.name,
+        "is_data_eval": is_data_eval(eval_set),
+        "rows": len(eval_set.rows),
+        "trained_rows": eval_set.trained_rows,
         "generated_rows": len(task.questions),
         "references": sum(len(question.references) for question in task.questions),
         "sampling": sampling.model_dump() if task.questions and not task.choices else None,
@@ -114,19 +124,19 @@ def _summary(
 
 
 def records_of(task: TaskEvaluator) -> list[tuple[int, int]]:
-    """Which record each question is from."""
+    """Returns each question's source and record number. Intervals treat a record's questions as one unit."""
     return [question.place[:2] for question in task.questions]
 
 
-def judge_both(task: TaskEvaluator, base: Measurement, tuned: Measurement) -> None:
-    """Gives each model its share of wins over the other, if there is a judge."""
-    if task.judge:
-        if any(question.prompt.image_ids for question in task.questions):
-            task.observer.warn("The judge is shown the rows' text and their right answers, and not their images")
-        ours, theirs = ([response.output or "" for response in one.responses] for one in (tuned, base))
-        wins = task.judge.wins(task.questions, ours, theirs, show_right=True)
-        tuned.scores.by_question["judge_wins"] = wins
-        base.scores.by_question["judge_wins"] = [None if share is None else 1 - share for share in wins]
+def _judge_both(task: TaskEvaluator, judge: JudgeClient, base: Measurement, tuned: Measurement) -> None:
+    """Asks the judge to compare the answers, and adds each model's share of wins to its scores."""
+    if any(question.prompt.image_ids for question in task.questions):
+        task.observer.warn("The judge is shown the rows' text and their right answers, and not their images")
+    tuned_answers = [response.output or "" for response in tuned.responses]
+    base_answers = [response.output or "" for response in base.responses]
+    wins = judge.wins(task.questions, tuned_answers, base_answers, show_right=True)
+    tuned.scores.by_question["judge_wins"] = wins
+    base.scores.by_question["judge_wins"] = [None if share is None else 1 - share for share in wins]
 
 
 def _pair_verdicts(base: Measurement, tuned: Measurement) -> list[int]:
@@ -136,41 +146,45 @@ def _pair_verdicts(base: Measurement, tuned: Measurement) -> list[int]:
     """
     unrewarded = {*base.unjudged, *tuned.unjudged}
     for means in (base.scores.by_question, tuned.scores.by_question):
-        for name in (name for name in means if name.partition("/")[0] == "reward"):
-            means[name] = [None if index in unrewarded else value for index, value in enumerate(means[name])]
+        for name in means:
+            if name.partition("/")[0] == "reward":
+                means[name] = [None if index in unrewarded else value for index, value in enumerate(means[name])]
     wins = tuned.scores.by_question.get("judge_wins", ())
     return sorted(unrewarded | {index for index, share in enumerate(wins) if share is None})
 
 
 def _add_details(summary: Evaluation, task: TaskEvaluator, responses: list[Response]) -> None:
-    """Of the tuned model."""
+    """Adds the tuned model's classes, calibration and count of tool calls to the summary, where those are scored."""
     if "labels" in task.families:
         summary["classes"], summary["confusions"] = by_class(list(filter(None, task.labelled(responses))))
     if "calibration" in task.families:
         summary["calibration"] = calibration_bins(task.labelled(responses), responses)
     if "tools" in task.families:
-        summary["tool_call_turns"] = sum(any(right.calls for right in one.references) for one in task.questions)
+        summary["tool_call_turns"] = sum(
+            any(reference.calls for reference in question.references) for question in task.questions
+        )
 
 
 def _predictions(eval_set: EvalSet, task: TaskEvaluator, sides: dict[str, Measurement]) -> list[dict[str, Any]]:
-    """A row for each question; or of a reward model, for each pair."""
+    """Returns the rows of predictions.jsonl: one for each question, or for each pair that a reward model scored."""
     rows: list[dict[str, Any]] = [{"source": pair.source} for pair in eval_set.rows if eval_set.model.stored.scores]
     for question in task.questions:
-        rights = [right.text for right in question.references]
+        references = [reference.text for reference in question.references]
         prompt = eval_set.models.merger.tokens.decode(question.prompt.sequences[0].ids.tolist())
-        rows.append({"source": question.prompt.source, "prompt": prompt, "reference": next(iter(rights), None)})
+        rows.append({"source": question.prompt.source, "prompt": prompt, "reference": next(iter(references), None)})
     for side, (scores, responses, _) in sides.items():
         columns: dict[str, Sequence[Any]] = {side: [response.text for response in responses]} if responses else {}
-        if transcripts := [response.transcript for response in responses if response.transcript]:
+        transcripts = [response.transcript for response in responses if response.transcript]
+        if transcripts:
             columns[f"{side}_messages"] = [transcript.messages for transcript in transcripts]
         columns |= {f"{side}_{name}": values for name, values in {**scores.by_question, **scores.columns}.items()}
         for name, values in columns.items():
             for row, value in zip(rows, values, strict=True):
                 row[name] = value
     for row, question in zip(rows, task.questions, strict=False):
-        row |= {"messages": question.messages, "references": [right.text for right in question.references]}
-        if images := question.prompt.image_ids:
-            row["images"] = [str(image_with(image).path) for image in images]
+        row |= {"messages": question.messages, "references": [reference.text for reference in question.references]}
+        if question.prompt.image_ids:
+            row["images"] = [str(image_with(image).path) for image in question.prompt.image_ids]
     return rows
 
 

@@ -30,7 +30,7 @@ from ftcli.generation.local import LocalGenerator
 from ftcli.generation.rollout import EVALUATION
 from ftcli.metrics.intervals import Scores, Tally, Values
 from ftcli.metrics.losses import random_groups, tally_of
-from ftcli.metrics.questions import Response, with_references
+from ftcli.metrics.questions import Question, Response, with_references
 from ftcli.metrics.task import TaskEvaluator
 from ftcli.observer import Observer
 from ftcli.recipe.data import Task
@@ -68,7 +68,7 @@ class Measurer:
         self.rewards = build_rewards(context)
 
     def measure(self, model: Model, name: str) -> Measurement:
-        """`name` is for the progress."""
+        """Loads a model and returns its losses, answers and metrics. `name` is what the progress calls it."""
         gc.collect()
         self.frozen.fill_from_named_reference(self.reference, keep=False)
         if model.is_tuned and any(self.reference.missing()):
@@ -78,7 +78,7 @@ class Measurer:
         self.reference.fill(runner)  # unless it is named, the reference is the base
         generator = LocalGenerator(runner)
         scores = Scores()
-        if not self.rewards:  # which take the place of the trainer's loss
+        if not self.rewards:  # a trainer with rewards is measured by them, and has no loss to show
             sampling = SamplingParts(generator, ToolHealth(self.observer.warn), lambda samples: None, None)
             term = build_trainer(self.context, self.datasets, runner, self.frozen, sampling).evaluation(EVALUATION)
             assert term is not None
@@ -94,11 +94,13 @@ class Measurer:
         return Measurement(scores, responses, unjudged)
 
     def load(self, model: Model, teacher: ModelRunner | None = None) -> ModelRunner:
-        """The rows may have images, even if the run had none."""
-        return (model.for_images() if self.eval_set.rows.has_images else model).load(self.observer, teacher)
+        """Loads a model's weights. It is made ready for images if these rows have any, even if the run had none."""
+        if self.eval_set.rows.has_images:
+            model = model.for_images()
+        return model.load(self.observer, teacher)
 
     def of_answers(self, responses: list[Response]) -> Measurement:
-        """By the metrics that need only the answers, which is all that a server gives."""
+        """Measures by the rewards and the metrics that need only the answers, which is all that a server gives."""
         rewards, unjudged = self._rewarded(responses)
         return Measurement(rewards | self.task.score(responses, self.context.config.steps), responses, unjudged)
 
@@ -109,8 +111,9 @@ class Measurer:
         specs = self.context.recipe.trainer.reward_specs
         entries = self.task.entries(responses, with_references=False)
         values = self.rewards(entries, self.context.config.steps, 1).values
-        (total,) = total_reward(specs, {name: np.array([one], np.float64) for name, one in values.items()}).tolist()
-        each: dict[str, Values] = {f"reward/{name}": one for name, one in values.items() if len(values) > 1}
+        tables = {name: np.array([given], np.float64) for name, given in values.items()}
+        (total,) = total_reward(specs, tables).tolist()
+        each: dict[str, Values] = {f"reward/{name}": given for name, given in values.items() if len(values) > 1}
         unjudged = [index for name in self.rewards.judges for index, value in enumerate(values[name]) if value is None]
         return Scores({"reward": [None if np.isnan(value) else value for value in total], **each}), unjudged
 
@@ -122,45 +125,56 @@ def build_measurers(
     closing: ExitStack,
     observer: Observer,
 ) -> tuple[list[Measurer], Sampling]:
-    """One for each run, all with the same questions. The first run's data decides the metrics and the sampling."""
-    needs_answers = options.choices or not all(isinstance(metric, GeneralLoss) for metric in options.metrics)
-    questions = []
-    for one in sets:
-        is_asked = needs_answers or one.recipe.trainer.task == Task.REWARDED
-        questions.append(
-            build_questions(one.question_maker(options.turns), one.rows, observer.warn) if is_asked else []
-        )
-    common = set.intersection(*({question.place for question in own} for own in questions))
-    if lost := len(questions[0]) - len(common):
-        observer.warn(f"{lost:,} of {len(questions[0]):,} prompts are not answered, because another run cannot")
-    questions = [[question for question in own if question.place in common] for own in questions]
+    """Returns a Measurer for each run, all with the same questions, and how their answers are sampled.
 
-    families = choose_families(options, questions[0], sets[0].answers)
-    if is_scored_by_prompt(options, questions[0], sets[0].answers):
-        prompts = [
-            question.written for question in questions[0]
-        ]  # the first run's, so that every run has the same items
-        questions = [
-            with_references([replace(q, written=p) for q, p in zip(own, prompts, strict=True)]) for own in questions
-        ]
-    sampling = choose_sampling(sets[0].recipe.trainer, options, questions[0], flags)
+    The first run's data decides the metrics and the sampling.
+    """
+    first = sets[0]
+    questions_by_run = _common_questions(sets, options, observer)
+    families = choose_families(options, questions_by_run[0], first.answers)
+    if is_scored_by_prompt(options, questions_by_run[0], first.answers):
+        questions_by_run = [_joined_like(questions_by_run[0], questions) for questions in questions_by_run]
+    sampling = choose_sampling(first.recipe.trainer, options, questions_by_run[0], flags)
     measurers = []
-    for one, own in zip(sets, questions, strict=True):
-        stored = one.model.stored
-        config = RunConfig(stored.recipe, one.recipe, stored.state.steps, stored.steps_per_epoch)
-        context = BuildContext(config, one.models, alone(one.recipe), observer, closing)
-        task = build_evaluator(context, options, one.answers.labels, own, families, sampling, one.model.stop_ids)
-        measurers.append(Measurer(one, task, context))
+    for eval_set, questions in zip(sets, questions_by_run, strict=True):
+        stored = eval_set.model.stored
+        config = RunConfig(stored.recipe, eval_set.recipe, stored.state.steps, stored.steps_per_epoch)
+        context = BuildContext(config, eval_set.models, alone(eval_set.recipe), observer, closing)
+        labels = eval_set.answers.labels
+        task = build_evaluator(context, options, labels, questions, families, sampling, eval_set.model.stop_ids)
+        measurers.append(Measurer(eval_set, task, context))
     return measurers, sampling
 
 
-def comparable(scores: Scores, own: EvalSet, other: EvalSet, warn: Callable[[str], None]) -> Scores:
-    """One run's scores, without the losses and rewards that mean something else in the other run."""
-    trainers = [one.model.stored.recipe.trainer for one in (own, other)]
-    settings = [one.model_dump(exclude=set(Common.model_fields)) for one in trainers]
-    tokenizers = [one.models.base.tokenizer for one in (own, other)]
-    has_same_vocabulary = tokenizers[0].get_vocab() == tokenizers[1].get_vocab()
-    targets = [one.rows.used_column("trained").tolist() for one in (own, other)]
+def _common_questions(sets: Sequence[EvalSet], options: Evaluation, observer: Observer) -> list[list[Question]]:
+    """Returns each run's questions, without those that another run cannot be asked."""
+    needs_answers = options.choices or not all(isinstance(metric, GeneralLoss) for metric in options.metrics)
+    by_run = []
+    for eval_set in sets:
+        if needs_answers or eval_set.recipe.trainer.task == Task.REWARDED:
+            by_run.append(build_questions(eval_set.question_maker(options.turns), eval_set.rows, observer.warn))
+        else:
+            by_run.append([])
+    common = set.intersection(*({question.place for question in questions} for questions in by_run))
+    lost = len(by_run[0]) - len(common)
+    if lost:
+        observer.warn(f"{lost:,} of {len(by_run[0]):,} prompts are not answered, because another run cannot")
+    return [[question for question in questions if question.place in common] for questions in by_run]
+
+
+def _joined_like(first_run: list[Question], questions: list[Question]) -> list[Question]:
+    """Joins the questions whose prompts are the same in the first run, so that every run has the same items."""
+    pairs = zip(questions, first_run, strict=True)
+    return with_references([replace(question, written=first.written) for question, first in pairs])
+
+
+def comparable(scores: Scores, measured: EvalSet, other: EvalSet, warn: Callable[[str], None]) -> Scores:
+    """Returns the scores of the `measured` run, without the losses and rewards that mean something else in `other`."""
+    sets = measured, other
+    trainers = [eval_set.model.stored.recipe.trainer for eval_set in sets]
+    settings = [trainer.model_dump(exclude=set(Common.model_fields)) for trainer in trainers]
+    has_same_vocabulary = measured.models.base.tokenizer.get_vocab() == other.models.base.tokenizer.get_vocab()
+    targets = [eval_set.rows.used_column("trained").tolist() for eval_set in sets]
     is_same_loss = has_same_vocabulary and settings[0] == settings[1] and targets[0] == targets[1]
     losses = dict(scores.losses) if has_same_vocabulary else {}
     if "trainer" in scores.losses and not is_same_loss:
@@ -170,10 +184,12 @@ def comparable(scores: Scores, own: EvalSet, other: EvalSet, warn: Callable[[str
     if any(getattr(trainers[0], key) != getattr(trainers[1], key) for key in ("reward_specs", "agent_options")):
         means = {name: values for name, values in means.items() if name.partition("/")[0] != "reward"}
     kept = replace(scores, losses=losses, by_question=means)
-    if left_out := sorted(scores.values().keys() - kept.values().keys()):
+    left_out = sorted(scores.values().keys() - kept.values().keys())
+    if left_out:
         warn(f"The runs differ in their tokens or their trainers' settings, so {listing(left_out)} is not compared")
     return kept
 
 
 def _only(tally: Tally, names: Sequence[str]) -> Tally:
+    """Returns a tally that reports only these metrics."""
     return tally._replace(report=lambda means: {k: v for k, v in tally.report(means).items() if k in names})

@@ -28,9 +28,13 @@ _PROBED_ROWS = 8  # that are tried in turn, while the server refuses them, to fi
 
 
 def options_for_a_server(stored: SavedRun, options: Evaluation, send: str, flags: Mapping[str, object]) -> Evaluation:
-    """Without what needs a model's probabilities. Of `flags`, by name, none may be given."""
-    for flag in (flag for flag in flags if flags[flag]):
-        raise InputError(f"--endpoint does not go with {flag}.\n  Leave one of them out.")
+    """Returns the options without the choices and metrics that need a model's probabilities.
+
+    It raises if a server cannot stand in for this run, or if any of `flags`, which do not go with --endpoint, is set.
+    """
+    for flag, value in flags.items():
+        if value:
+            raise InputError(f"--endpoint does not go with {flag}.\n  Leave one of them out.")
     if stored.scores or not stored.has_chats:
         raise InputError("--endpoint: this run was not trained to answer prompts.\n  Leave the flag out.")
     if stored.recipe.trainer.agent_options:
@@ -52,53 +56,61 @@ class ServedModel:
     observer: Observer
 
     def answer(self, questions: Sequence[Question], sampling: Sampling) -> tuple[list[Response | None], Served]:
-        """Nothing is kept if one request fails for good, since scores on the rest could mislead."""
+        """Returns the server's answer to each question, or None where it refused, and how it was asked.
+
+        Nothing is kept if a request fails for good, since scores on the rest could mislead.
+        """
         stored = self.eval_set.model.stored
         chats = self.eval_set.question_maker(Turns.AUTO).chats(self.eval_set.all_rows, questions)
         requests = [Request.of(chat, stored.recipe.preprocessing.chat_template_args) for chat in chats]
         lengths = [len(question.prompt.sequences[0]) for question in questions]
         ways = (self._way(request, length, sampling) for request, length in zip(requests, lengths, strict=True))
         way = next(filter(None, islice(ways, _PROBED_ROWS)), "prompt")
-        said = []
+        sent = [self._sent(request, way) for request in requests]
+        completions = []
         try:
-            for one in self.endpoint.ask_all([self._sent(r, way) for r in requests], sampling, way != "completion"):
-                said.append(one)
-                self.observer.progress(f"Asking {self.endpoint.model}", len(said), len(said) / len(requests))
+            for completion in self.endpoint.ask_all(sent, sampling, way != "completion"):
+                completions.append(completion)
+                self.observer.progress(
+                    f"Asking {self.endpoint.model}", len(completions), len(completions) / len(requests)
+                )
         finally:
             self.observer.progress_done()
-        self._report_refusals(questions, said)
-        if cut := sum(not (one.stopped or one.refusal) for one in said):
+        self._report_refusals(questions, completions)
+        cut = sum(not (completion.stopped or completion.refusal) for completion in completions)
+        if cut:
             self.observer.warn(f"{cut:,} of the server's answers were cut off; raise --max-new-tokens for longer ones")
-        same = sum(one.prompt_tokens == length for one, length in zip(said, lengths, strict=True))
+        same = sum(completion.prompt_tokens == length for completion, length in zip(completions, lengths, strict=True))
         facts: Served = {
             "url": self.endpoint.url,
             "model": self.endpoint.model,
             "sent": way,
             "same_prompt_length": same,
         }
-        rows = zip(questions, chats, said, strict=True)
+        rows = zip(questions, chats, completions, strict=True)
         responses = [
             None if answer.refusal else self._response(question, chat, answer) for question, chat, answer in rows
         ]
         return responses, facts
 
-    def _report_refusals(self, questions: Sequence[Question], said: Sequence[Completion]) -> None:
+    def _report_refusals(self, questions: Sequence[Question], completions: Sequence[Completion]) -> None:
         """Warns of the prompts that the server refused. If they are the majority, it raises."""
-        pairs = zip(questions, said, strict=True)
+        pairs = zip(questions, completions, strict=True)
         refusals = [(question.prompt.source, answer.refusal) for question, answer in pairs if answer.refusal]
         if not refusals:
             return
-        count = f"{self.endpoint.url} refused {len(refusals):,} of {len(said):,} prompts"
+        count = f"{self.endpoint.url} refused {len(refusals):,} of {len(completions):,} prompts"
         example = "For {}, {}".format(*refusals[0])
-        if len(refusals) > len(said) / 2:
+        if len(refusals) > len(completions) / 2:
             raise RunError(f"{count}. {example}.\n  Turn off its filter, or give other rows with --data.")
         sources = listing([source for source, _ in refusals], 3)
         self.observer.warn(f"{count}, which are left out for both models: {sources}. {example}")
 
     def _way(self, request: Request, length: int, sampling: Sampling) -> str | None:
-        """auto takes the way in which the server counts the run's own number of tokens. Another model gets prompts.
+        """Returns which of WAYS to ask in, or None if the server refuses this row without counting its tokens.
 
-        Returns None if the server refuses this row without counting its tokens.
+        With `auto`, that is the way in which the server counts `length` tokens, as the run does. If there is none, the
+        server has another model, and gets whole prompts.
         """
         model = self.eval_set.model
         obstacles = {
@@ -112,15 +124,17 @@ class ServedModel:
         brief = sampling.model_copy(update={"max_new_tokens": 16})
         failure = None
         answered = []
-        for way in (way for way in WAYS if not obstacles.get(way)):
+        for way in WAYS:
+            if obstacles.get(way):
+                continue
             try:
-                said = self.endpoint.ask(self._sent(request, way), brief, way != "completion", is_first=True)
+                completion = self.endpoint.ask(self._sent(request, way), brief, way != "completion", is_first=True)
             except InputError as error:
                 failure = error
                 continue
-            if said.prompt_tokens == length:
+            if completion.prompt_tokens == length:
                 return way
-            if said.refusal and said.prompt_tokens is None:
+            if completion.refusal and completion.prompt_tokens is None:
                 return None
             answered.append(way)
         if failure and not answered:
@@ -128,37 +142,38 @@ class ServedModel:
         return "prompt" if "prompt" in answered else answered[0]
 
     def _sent(self, request: Request, way: str) -> Request:
+        """Returns the request as it is sent. As `text`, it lacks the prompt template, which the server has baked in."""
         if way != "text":
             return request
         if bare := fixed_prompt(self.eval_set.model.stored).bare(request):
             return bare
         raise InputError("These rows are not in the run's prompt template.\n  Pass --send prompt.")
 
-    def _response(self, question: Question, chat: Conversation, said: Completion) -> Response:
-        """The server has taken the answer apart. It is put in the form of the run's own, so that they compare."""
+    def _response(self, question: Question, chat: Conversation, completion: Completion) -> Response:
+        """Puts a server's text, reasoning and calls together as the run's model would write them, so they compare."""
         merger = self.eval_set.models.merger
-        text = said.content
+        text = completion.content
         reply = merger.renderer.replies.read("", text)
-        if said.calls:
-            text, reply = self._with_calls(question, chat, said)
-        if said.reasoning:
-            is_cut_short = not (said.stopped or text)
-            reply = reply._replace(reasoning=said.reasoning, answer=None if is_cut_short else reply.answer)
-        return Response(text, reply, list(merger.tokens.encode(text.replace(MARK, ""))), said.stopped)
+        if completion.calls:
+            text, reply = self._with_calls(question, chat, completion)
+        if completion.reasoning:
+            is_cut_short = not (completion.stopped or text)
+            reply = reply._replace(reasoning=completion.reasoning, answer=None if is_cut_short else reply.answer)
+        return Response(text, reply, list(merger.tokens.encode(text.replace(MARK, ""))), completion.stopped)
 
-    def _with_calls(self, question: Question, chat: Conversation, said: Completion) -> tuple[str, Reply]:
+    def _with_calls(self, question: Question, chat: Conversation, completion: Completion) -> tuple[str, Reply]:
         """Returns the answer as the run's chat template writes it; or in JSON, if the template cannot write it."""
         merger = self.eval_set.models.merger
-        parsed = [(name, as_arguments(arguments)) for name, arguments in said.calls]
+        parsed = [(name, as_arguments(arguments)) for name, arguments in completion.calls]
         calls = [(name, arguments) for name, arguments in parsed if arguments is not None]
         is_malformed = len(calls) < len(parsed)
         if not is_malformed:
             made = tuple(Call(made_up_call_id(number), *call) for number, call in enumerate(calls))
-            answer = Message("assistant", (Part(said.content),), 1.0, calls=made)
+            answer = Message("assistant", (Part(completion.content),), 1.0, calls=made)
             with suppress(UnfitError):
                 turn = merger.last_turn(chat, [*chat.messages, answer])
                 text = merger.tokens.decode_after(turn.prompt[-1], list(turn.answer[:-1]))
                 return text, reply_after(merger, question.prompt.sequences[0].ids.tolist(), text)
-        call_text = "".join(json.dumps({"name": name, "arguments": arguments}) for name, arguments in said.calls)
-        text = said.content + call_text
-        return text, Reply("", said.content, call_text, text, () if is_malformed else calls)
+        call_text = "".join(json.dumps({"name": name, "arguments": arguments}) for name, arguments in completion.calls)
+        text = completion.content + call_text
+        return text, Reply("", completion.content, call_text, text, () if is_malformed else calls)
