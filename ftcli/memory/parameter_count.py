@@ -1,4 +1,4 @@
-"""A model's parameters, counted on a skeleton that has no memory behind it."""
+"""Counts a model's parameters on the meta device, where they take no memory."""
 
 import re
 from collections.abc import Iterable
@@ -34,7 +34,7 @@ _TRIAL_TOKENS = 256
 
 
 class MixerSizes(NamedTuple):
-    """A model's token mixers, going by the first."""
+    """Holds the sizes of a hybrid model's recurrent or convolutional layers, going by the first."""
 
     number: int = 0
     width: int = 0  # the outputs of its linear layers
@@ -45,7 +45,7 @@ class MixerSizes(NamedTuple):
 
 @dataclass(frozen=True)
 class ParameterCount:
-    """A model's parameters by their part in training, and the sizes that its activations depend on."""
+    """Holds a model's parameter counts by their role in training, and the sizes that its activations depend on."""
 
     config: Any
     frozen: int
@@ -54,26 +54,26 @@ class ParameterCount:
     matrices: int  # of the trained: those that Muon takes
     embeddings: int  # of the trained
     head: int  # of the trained; an embedding if it is tied
-    largest: int  # trained tensor
+    largest: int  # the elements of the largest trained tensor
     active: int  # the weights that a token is multiplied by
     in_use: int  # what a sharded model holds whole at once: the embedding, the head and two layers
     dora_widths: int  # the outputs of all DoRA layers
     dropout_widths: int  # the inputs of all LoRA layers, if they have dropout
     norm_widths: int  # the inputs of all norms
-    gated: bool  # its MLP
+    gated: bool  # its MLP has a gate
     fused_mlp: bool  # see forward/fused_layers.py
     fused_norms: bool
     mixers: MixerSizes
     can_recompute: bool
     can_tile: bool
-    can_switch_off: bool
+    can_switch_off: bool  # its adapter, so that it serves as its own reference
     trains_vision: TrainVision  # a saved adapter may have it too
 
 
 def count_parameters(
     base: ModelInfo, adapter: Lora | ContinuedLora | None, vision: TrainVision = TrainVision.NONE
 ) -> ParameterCount:
-    """Counts from the config alone, with the adapter attached."""
+    """Counts a model's frozen and trained parameters from its config alone, with the adapter attached."""
     model = skeleton(base, torch.float32)
     head = head_of(model)
     layers = blocks(model)
@@ -119,16 +119,19 @@ def count_parameters(
 
 
 def _active(model: Any) -> int:
-    """The text layers and the head, with as many experts as a token is given."""
+    """Counts the weights that a token is multiplied by: the text layers, with only its experts, and the head."""
     in_layers = [pair for layer in text_blocks(model) for pair in layer.named_parameters()]
     routed = _count(parameter for name, parameter in in_layers if ".experts." in f".{name}")
     idle = 1 - experts_per_token(model.config) / (expert_count(model.config) or 1)
     head = head_of(model)
-    return _count(p for _, p in in_layers) - round(routed * idle) + (_count(head.parameters()) if head else 0)
+    active = _count(parameter for _, parameter in in_layers) - round(routed * idle)
+    if head:
+        active += _count(head.parameters())
+    return active
 
 
 def _mixer_sizes(mixers: list[Any], hidden: int) -> MixerSizes:
-    """Runs one on tensors that have no memory behind them, and adds up those that autograd keeps."""
+    """Measures the first token mixer, by running it on the meta device and adding up what autograd keeps."""
     if not mixers:
         return MixerSizes()
     mixer = mixers[0]
@@ -151,13 +154,16 @@ def _mixer_sizes(mixers: list[Any], hidden: int) -> MixerSizes:
 
 
 def _norm_width(name: str, parameter: Tensor, config: Any) -> int:
-    """A norm that is as wide as one attention head is applied to each."""
+    """Returns how many elements of a token a norm is applied to, or 0 if the parameter is not a norm's weight."""
     if not re.search(r"(norm|ln)\w*\.(original_module\.)?weight$", name):
         return 0
-    per_head = parameter.numel() == setting(config, "head_dim")
+    if parameter.numel() != setting(config, "head_dim"):
+        return parameter.numel()
+    # A norm that is as wide as one attention head is applied to each.
     heads = setting(config, "num_key_value_heads" if ".k_" in name else "num_attention_heads")
-    return parameter.numel() * ((heads or 1) if per_head else 1)
+    return parameter.numel() * (heads or 1)
 
 
 def _count(tensors: Iterable[Tensor]) -> int:
+    """Counts the tensors' elements, and a tied tensor's only once."""
     return sum(map(Tensor.numel, set(tensors)))

@@ -1,4 +1,4 @@
-"""Checks that are short, real runs: each precision, trainer and engine, and saving, resuming and exporting."""
+"""Holds the checks that are short, real runs: each precision, trainer and engine, and saving and exporting."""
 
 import json
 import math
@@ -30,13 +30,13 @@ _PAIRS = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "I 
 _LABELLED = [row | {"label": index % 2 == 0} for index, row in enumerate(ANSWERS)]
 _ROWS: dict[str, list[dict[str, Any]]] = {"dpo": _PAIRS, "reward": _PAIRS, "kto": _LABELLED}
 _REWARD = "def mean_id(completion_ids, **_):\n    return [sum(ids) / len(ids) for ids in completion_ids]\n"
-# While the policy is its own reference, and a new reward head gives about zero.
+# The first step's loss, while the policy is its own reference, and a new reward head gives about zero.
 _FIRST_LOSS = {"dpo": math.log(2), "kto": 0.5, "reward": math.log(2)}
 _WITHOUT_COMPILING = {"attention": "sdpa"}
 
 
 def precision(sandbox: Sandbox, name: str) -> str:
-    """A matrix product against fp64, and a step that trains every weight against the stock model on the CPU."""
+    """Checks a precision: a matrix product against fp64, and a full training step against the stock model."""
     chosen = Precision(name)
     if chosen == Precision.BF16 and sandbox.device.type == "cuda" and not has_bf16(sandbox.device):
         raise SkippedError("This GPU has no bf16, so trainer.precision: auto chooses fp16.")
@@ -48,7 +48,10 @@ def precision(sandbox: Sandbox, name: str) -> str:
 
 
 def trainer(sandbox: Sandbox, name: str) -> str:
-    """With LoRA on the tiny model. The recipe's own trainer gets the recipe's model, adapter and quantisation."""
+    """Checks a trainer with two steps of LoRA on the tiny model.
+
+    The trainer that the user's recipe names gets that recipe's model, adapter, quantisation and optimizer.
+    """
     sampling = {"sampling": {"max_new_tokens": 8}}
     options: dict[str, Any] = {"type": name}
     if name == "gkd":
@@ -70,12 +73,16 @@ def trainer(sandbox: Sandbox, name: str) -> str:
 
 
 def _reward(sandbox: Sandbox) -> str:
+    """Writes a reward function that needs no data, and returns its name for a recipe."""
     (sandbox.folder / "reward.py").write_text(_REWARD, encoding="utf-8")
     return f"{sandbox.folder}/reward.py:mean_id"
 
 
 def vllm(sandbox: Sandbox, weights: str) -> str:
-    """grpo through a server that is started on the last GPU. The run itself checks that each update arrives."""
+    """Checks grpo through a vLLM server on the last GPU, with `weights` as "lora" or "full".
+
+    The run itself checks that each update arrives.
+    """
     if not shutil.which("vllm"):
         raise SkippedError("The vllm command is not on PATH.")
     server = {"engine": "vllm", "gpus": [max(0, torch.cuda.device_count() - 1)]}
@@ -88,13 +95,13 @@ def vllm(sandbox: Sandbox, weights: str) -> str:
         optimizer={"learning_rate": 1e-3},
     )
     gap = max(line["sampler_gap"] for line in outcome.history.steps)
-    said = f"over three steps, its samples' log-probabilities differ from the trainer's by at most {gap:.0e} a token"
-    require(gap <= HALF_PRECISION_GAP, f"The server was sent each update, but {said}.")
-    return said
+    detail = f"over three steps, its samples' log-probabilities differ from the trainer's by at most {gap:.0e} a token"
+    require(gap <= HALF_PRECISION_GAP, f"The server was sent each update, but {detail}.")
+    return detail
 
 
 def muon_clip(sandbox: Sandbox) -> str:
-    """Two steps with MuonClip lower the largest attention logit."""
+    """Checks that a step with MuonClip lowers the largest attention logit."""
     outcome = _trained(sandbox, optimizer={"type": "muon_clip", "tau": 1, "learning_rate": 1e-3})
     before, after = (line["max_attention_logit"] for line in outcome.history.steps)
     require(after < before, f"The largest attention logit went from {before:.2f} to {after:.2f}, above a tau of 1.")
@@ -102,7 +109,10 @@ def muon_clip(sandbox: Sandbox) -> str:
 
 
 def qlora(sandbox: Sandbox) -> str:
-    """Four bits round the weights, so the loss is near the stock model's, and no more."""
+    """Checks that LoRA on nf4 weights starts near the unquantised model's loss, and lowers it.
+
+    Four bits round the weights, so the losses cannot be equal.
+    """
     _require_extra("bitsandbytes")
     base = sandbox.tiny_model() | {"quantization": "nf4"}
     outcome = _trained(sandbox, base_model=base, adapter={"type": "lora"}, optimizer={"learning_rate": 1e-3})
@@ -114,28 +124,34 @@ def qlora(sandbox: Sandbox) -> str:
 
 
 def save_and_resume(sandbox: Sandbox) -> str:
-    """A run that is stopped and resumed ends with the weights of one that was not."""
+    """Checks that a run which is stopped and resumed ends with the weights of an unbroken run."""
     sections = {"adapter": {"type": "lora"}, "trainer": {"max_steps": 3}}
     unbroken = sandbox.train(sandbox.write_recipe(ANSWERS, "unbroken", **sections))
     recipe = sandbox.write_recipe(ANSWERS, "resumed", **sections)
     require(sandbox.train(recipe, Watch(stop_after=1)).folder.checkpoints.steps() == [1], "No checkpoint was saved.")
-    weights = (load_file(run.folder.model / "adapter_model.safetensors") for run in (sandbox.train(recipe), unbroken))
-    found, expected = (torch.cat([one[name].flatten() for name in sorted(one) if "lora_B" in name]) for one in weights)
+    found = _lora_b(sandbox.train(recipe))
+    expected = _lora_b(unbroken)
     error = stock.relative_error(found, expected)
-    said = f"the resumed run's adapter differs from an unbroken run's by {error:.0e}"
-    require(error <= stock.TOLERANCE[sandbox.precision], f"After three steps, {said}.")
-    return said
+    detail = f"the resumed run's adapter differs from an unbroken run's by {error:.0e}"
+    require(error <= stock.TOLERANCE[sandbox.precision], f"After three steps, {detail}.")
+    return detail
+
+
+def _lora_b(outcome: Outcome) -> torch.Tensor:
+    """Returns a finished run's LoRA B matrices as one vector. They start at zero, so they show only training."""
+    weights = load_file(outcome.folder.model / "adapter_model.safetensors")
+    return torch.cat([weights[name].flatten() for name in sorted(weights) if "lora_B" in name])
 
 
 def export(sandbox: Sandbox) -> str:
-    """The command itself compares the merged model, as stock transformers loads it, with the run's."""
+    """Checks `export`, which itself compares the merged model, as stock transformers loads it, with the run's."""
     folder = _trained(sandbox, adapter={"type": "lora"}, optimizer={"learning_rate": 1e-3}).folder
     exported = export_model(open_saved_run(folder.path), folder.export, Options(dtype="fp32"), False, Watch())
     return f"the merged model's logits differ from the run's by {exported['difference']:.0e}"
 
 
 def engine(sandbox: Sandbox, name: str) -> str:
-    """`ftcli train` itself, on all the GPUs, against one process of ddp."""
+    """Checks an engine by running `ftcli train` on all the GPUs, and comparing its loss with one process of ddp."""
     if name == "deepspeed":
         _require_extra("deepspeed")
     if sandbox.device.type == "mps":
@@ -145,16 +161,16 @@ def engine(sandbox: Sandbox, name: str) -> str:
     recipe = sandbox.write_recipe(ANSWERS, name, trainer=options, engine={"type": name, **_WITHOUT_COMPILING})
     command = train_command([str(recipe)])
     done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=False)
-    said = json.loads(done.stdout or "{}")
-    require("loss" in said, said.get("error", f"Training ended with status {done.returncode}.").partition("\n")[0])
-    error = stock.relative_error(said["loss"], expected)
+    result = json.loads(done.stdout or "{}")
+    require("loss" in result, result.get("error", f"Training ended with status {done.returncode}.").partition("\n")[0])
+    error = stock.relative_error(result["loss"], expected)
     require(error <= stock.TOLERANCE[options["precision"]] / 10, f"The second loss differs from ddp's by {error:.0e}.")
     ranks = json.loads((recipe.parent / name / "run.json").read_bytes())["world_size"]
     return f"on {ranks} x {sandbox.device.type}, the second step's loss differs from ddp's by {error:.0e}"
 
 
 def _trained(sandbox: Sandbox, rows: list[dict[str, Any]] = ANSWERS, **sections: Any) -> Outcome:
-    """A run in which every step had a gradient. The tiny model must also stay on the fastest path."""
+    """Trains on the rows, and fails the check if a step had no gradient or the tiny model left the fast path."""
     watch = Watch()
     outcome = sandbox.train(sandbox.write_recipe(rows, **sections), watch)
     require(all(line["grad_norm"] > 0 for line in outcome.history.steps), "A step had no gradient.")
@@ -170,9 +186,9 @@ def _first_step_against_stock(sandbox: Sandbox, outcome: Outcome, chosen: Precis
     (expected := stock.cross_entropy(model, list(outcome.data.preview))).backward()
     loss = stock.relative_error(step["loss"], expected)
     norm = stock.relative_error(step["grad_norm"], stock.flat_gradient(model).norm())
-    said = f"a step's loss differs from the stock model's on the CPU by {loss:.0e}, its gradient's norm by {norm:.0e}"
-    require(loss <= stock.TOLERANCE[chosen] / 10 and norm <= stock.TOLERANCE[chosen], f"In {chosen}, {said}.")
-    return said
+    detail = f"a step's loss differs from the stock model's on the CPU by {loss:.0e}, its gradient's norm by {norm:.0e}"
+    require(loss <= stock.TOLERANCE[chosen] / 10 and norm <= stock.TOLERANCE[chosen], f"In {chosen}, {detail}.")
+    return detail
 
 
 def _losses(outcome: Outcome) -> str:

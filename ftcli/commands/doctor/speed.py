@@ -1,4 +1,4 @@
-"""LoRA fine-tuning by ftcli and by a plain transformers and peft loop, on the same random model and rows.
+"""Times LoRA fine-tuning by ftcli and by a plain transformers and peft loop, on the same random model and rows.
 
 The rows have uneven lengths, and share only the template's first tokens, so the prefix tree saves next to nothing.
 Both tools are credited with the same tokens and arithmetic: those of the rows, without padding.
@@ -37,6 +37,8 @@ _IGNORED = -100  # transformers' label for a token that is not scored
 
 @dataclass(frozen=True)
 class _Work:
+    """Holds the model and the rows that both tools train on. The plain loop takes the rows as ids and labels."""
+
     config: Any
     model: dict[str, Any]  # as a recipe names it
     batch_size: int
@@ -62,19 +64,22 @@ def with_ftcli(sandbox: Sandbox) -> str:
         engine=_engine(sandbox),
     )
     outcome = sandbox.train(recipe, watch)
-    speed = sandbox.figures["ftcli"] = _speed(sandbox, work, outcome.history.steps, outcome.state.memory["total"])
+    speed = _speed(sandbox, work, outcome.history.steps, outcome.state.memory["total"])
+    sandbox.figures["ftcli"] = speed
     return "; ".join([_described(speed), *watch.warnings])
 
 
 def _engine(sandbox: Sandbox) -> dict[str, Any]:
-    """As a long run would have it."""
-    asked = sandbox.recipe.engine if sandbox.recipe else Ddp()
-    would_compile = sandbox.device.type == "cuda" and asked.attention == "auto"
-    return {"attention": asked.attention, "compile": would_compile if asked.compile == "auto" else asked.compile}
+    """Returns the recipe's attention and compile settings, with `auto` compiling as a long run would."""
+    engine = sandbox.recipe.engine if sandbox.recipe else Ddp()
+    compiles = engine.compile
+    if compiles == "auto":
+        compiles = sandbox.device.type == "cuda" and engine.attention == "auto"
+    return {"attention": engine.attention, "compile": compiles}
 
 
 def with_plain_loop(sandbox: Sandbox) -> str:
-    """As a tutorial has it: padded rows, the model's own loss, autocast and fused AdamW.
+    """Times a loop as a tutorial has it: padded rows, the model's own loss, autocast and fused AdamW.
 
     It has the benefit of ftcli's settings for the allocator and for cuDNN.
     """
@@ -87,7 +92,9 @@ def with_plain_loop(sandbox: Sandbox) -> str:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, _LEARNING_RATE, weight_decay=0, fused=device.type != "mps")
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    size = int(np.clip(device_capacity(device) // _PLAIN_ROW_BYTES, 1, 16)) if device.type == "cuda" else 4
+    size = 4  # rows in a micro-batch
+    if device.type == "cuda":
+        size = int(np.clip(device_capacity(device) // _PLAIN_ROW_BYTES, 1, 16))
 
     steps = []
     for first in range(0, len(work.rows), work.batch_size):
@@ -95,9 +102,10 @@ def with_plain_loop(sandbox: Sandbox) -> str:
         end = first + work.batch_size
         scored = sum(label != _IGNORED for labels in work.labels[first:end] for label in labels)
         total = torch.zeros((), device=device)
-        for part in (slice(start, min(start + size, end)) for start in range(first, end, size)):
-            ids = _padded(work.ids[part], 0).to(device)
-            labels = _padded(work.labels[part], _IGNORED).to(device)
+        for start in range(first, end, size):
+            rows = slice(start, min(start + size, end))
+            ids = _padded(work.ids[rows], 0).to(device)
+            labels = _padded(work.labels[rows], _IGNORED).to(device)
             inputs = {"input_ids": ids, "attention_mask": ids != 0, "labels": labels, "num_items_in_batch": scored}
             with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
                 loss = model(**inputs, use_cache=False).loss
@@ -109,11 +117,13 @@ def with_plain_loop(sandbox: Sandbox) -> str:
         scaler.update()
         optimizer.zero_grad()
         steps.append({"loss": total.item(), "seconds": time.perf_counter() - started})
-    speed = sandbox.figures["plain"] = _speed(sandbox, work, steps, estimate=None)
+    speed = _speed(sandbox, work, steps, estimate=None)
+    sandbox.figures["plain"] = speed
     return f"{_described(speed)}; {size} rows at a time"
 
 
 def _work(sandbox: Sandbox) -> _Work:
+    """Makes the random model and the random rows, which are the same for both tools."""
     on_gpu = sandbox.device.type == "cuda"
     if sandbox.recipe:
         config = random_models.cut_down(sandbox.recipe.base_model)
@@ -129,8 +139,8 @@ def _work(sandbox: Sandbox) -> _Work:
     rng = np.random.RandomState(0)
     letters = list(string.ascii_letters)
 
-    def text(most: int) -> str:
-        return "".join(rng.choice(letters, rng.randint(most // 8, most)))  # a letter is a token
+    def text(limit: int) -> str:
+        return "".join(rng.choice(letters, rng.randint(limit // 8, limit)))  # a letter is a token
 
     rows = [{"prompt": text(longest // 2), "completion": text(longest)} for _ in range(steps * batch_size)]
     tokenizer = random_models.byte_tokenizer()
@@ -150,14 +160,14 @@ def _padded(rows: list[list[int]], padding: int) -> torch.Tensor:
 
 
 def _speed(sandbox: Sandbox, work: _Work, steps: list[dict[str, Any]], estimate: int | None) -> Speed:
-    """With LoRA, the backward pass costs as much as the forward one."""
+    """Returns a run's speed and memory, leaving out its first steps, beside the device's rate of matrix products."""
     peak = peak_memory(sandbox.device)
     timed = slice(_WARM_STEPS * work.batch_size, None)
     tokens = sum(map(len, work.ids[timed]))
     scored = sum(label != _IGNORED for labels in work.labels[timed] for label in labels)
     seconds = sum(step["seconds"] for step in steps[_WARM_STEPS:])
     trusted = work.model["trust_remote_code"]
-    operations = 2 * forward_operations(work.config, tokens, scored, trusted)
+    operations = 2 * forward_operations(work.config, tokens, scored, trusted)  # with LoRA, backward costs as much
     rate = harmonic_mean(matrix_rates(sandbox.device, DTYPES[sandbox.precision], seconds=1))
     return {
         "model": work.config.model_type,
@@ -177,16 +187,19 @@ def _described(speed: Speed) -> str:
 
 
 def forward_operations(config: Any, tokens: int, scored_tokens: int, trusted: bool = False) -> float:
-    """In the layers' linear maps and in the head. Attention and LoRA are left out, so this is the least."""
+    """Returns the floating-point operations of a forward pass in the layers' linear maps and in the head.
+
+    Attention and LoRA are left out, so this is a lower bound.
+    """
     model = random_models.skeleton(config, trusted)
-    chosen = getattr(config, "num_experts_per_tok", 1) / (expert_count(config) or 1)
+    expert_share = getattr(config, "num_experts_per_tok", 1) / (expert_count(config) or 1)
     matrices = [p for layer in blocks(model) for p in layer.parameters() if p.ndim > 1]
-    layers = sum(p.numel() * (chosen if p.ndim == 3 else 1) for p in matrices)
+    layers = sum(p.numel() * (expert_share if p.ndim == 3 else 1) for p in matrices)
     return float(2 * (layers * tokens + model.get_output_embeddings().weight.numel() * scored_tokens))
 
 
 def matrix_rates(device: torch.device, dtype: torch.dtype, seconds: float = 2, size: int | None = None) -> list[float]:
-    """Operations a second in each of the large products that the time allows, after one to warm up."""
+    """Multiplies large matrices for about `seconds` after a warm-up, and returns each product's operations a second."""
     size = size or (8192 if device.type == "cuda" else 2048)
     times = list[float]()
     matrix = torch.randn(size, size, device=device, dtype=dtype)
@@ -199,7 +212,7 @@ def matrix_rates(device: torch.device, dtype: torch.dtype, seconds: float = 2, s
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most that torch has held of a GPU, or that the process has of the host."""
+    """Returns the most bytes that torch has reserved on a GPU, or for a CPU the process's peak resident memory."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     if device.type == "mps":  # which keeps what it has taken
