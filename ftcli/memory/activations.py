@@ -97,7 +97,9 @@ class Activations:
         A cascade keeps each query, key and value once. Masked blocks keep copies, and their results.
         """
         query_width = self.heads * self.head_width
-        keys = self.key_width if self.on_cpu and not capped else query_width
+        keys = query_width
+        if self.on_cpu and not capped:
+            keys = self.key_width
         window = self._setting("sliding_window", "attention_chunk_size", default=load.depth)
         has_dropout = any(getattr(self.model.config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
         if capped or has_dropout or load.depth > window or self._setting("v_head_dim"):

@@ -18,7 +18,9 @@ _WORTH_FREEING = 1.5e9  # bytes. The driver and this process's CUDA context take
 def described(facts: dict[str, Any]) -> str:
     """Returns the sentence that reports a memory plan, from the dict that `Plan.facts` gives."""
     share = f"{_gigabytes(facts['total'])} of {_gigabytes(facts['capacity'])}"
-    where = f"each of {facts['devices']} x {facts['device']}" if facts["devices"] > 1 else facts["device"]
+    where = facts["device"]
+    if facts["devices"] > 1:
+        where = f"each of {facts['devices']} x {facts['device']}"
     parts = ", ".join(f"{name} {facts[name] / 1e9:,.1f}" for name in PARTS)
     how = f"micro-batches of {facts['micro_batch_tokens']:,} tokens in {facts['precision']}"
     if facts["activation_checkpointing"]:

@@ -141,10 +141,14 @@ def _policy_state(recipe: Recipe, model: ParameterCount, on: Devices, size: int)
     trains_in_bf16 = isinstance(engine, DeepSpeed) and stage > 1 and size == 2 and not recipe.adapter
 
     def sharded(amount: float, from_stage: int) -> float:
-        return amount / shards if stage >= from_stage else amount
+        if stage >= from_stage:
+            return amount / shards
+        return amount
 
-    frozen = _frozen(model, size if recipe.adapter else 4, recipe.base_model.quantization)
-    weights = sharded(frozen + model.trained * (2 if trains_in_bf16 else 4), from_stage=3)
+    frozen_size = size if recipe.adapter else 4
+    trained_size = 2 if trains_in_bf16 else 4
+    frozen = _frozen(model, frozen_size, recipe.base_model.quantization)
+    weights = sharded(frozen + model.trained * trained_size, from_stage=3)
     gradients = sharded(4 * model.trained, from_stage=2)
     optimizer = sharded(_optimizer(recipe, model), from_stage=1)
 
@@ -182,7 +186,9 @@ def _resident_weights(recipe: Recipe, resident: Resident, on: Devices, size: int
     """Returns the bytes that a frozen model takes on each device."""
     model = resident.model
     stage, shards = _sharding(recipe, on)
-    stored_size = 4 if resident.is_reference and not recipe.adapter else size
+    stored_size = size
+    if resident.is_reference and not recipe.adapter:
+        stored_size = 4
     whole = _frozen(model, stored_size, resident.quantization) + stored_size * model.trained
     if stage == 3 and not resident.quantization:
         return whole / shards + size * model.in_use

@@ -74,7 +74,9 @@ def build_choices(
     if written and unknown:
         warn(f"These choices are not among the data's answers, such as {next(iter(written))}: {listing(unknown)}")
     # A label that the data lacks is written as the others are.
-    space = " " if trained and all(label.startswith(" ") for label in trained) else ""
+    space = ""
+    if trained and all(label.startswith(" ") for label in trained):
+        space = " "
     answers = {}
     for label in labels:
         messages = (_QUESTION, Message("assistant", (Part(written.get(label, space + label)),), 1.0))

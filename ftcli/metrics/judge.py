@@ -63,7 +63,9 @@ class JudgeClient:
     def __init__(self, options: Judge, warn: Callable[[str], None]) -> None:
         self.options = options
         self.warn = warn
-        key = os.environ.get(options.api_key_variable) if options.api_key_variable else None
+        key = None
+        if options.api_key_variable:
+            key = os.environ.get(options.api_key_variable)
         self._client = ChatClient(options.url, key, options.timeout, warn)
         self._name = f"The judge at {self._client.url}"
         self._missing_shares: dict[str, float] = {}  # of each recent row's answers, by the row's source
@@ -196,5 +198,7 @@ class JudgeClient:
 
     def _failure(self, error: WebError, kind: type[FtcliError]) -> FtcliError:
         is_rejected = error.http_status in (*_REJECTED, 401, 403, 404, 405)
-        fix = "Check its url, model and api_key_variable." if is_rejected else None
+        fix = None
+        if is_rejected:
+            fix = "Check its url, model and api_key_variable."
         return kind(error.message(self._name, fix))

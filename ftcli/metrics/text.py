@@ -66,7 +66,10 @@ def text_scores(questions: Sequence[Question], responses: Sequence[Response]) ->
     rows = []
     for question, response in zip(questions, responses, strict=True):
         references = [reference.output for reference in question.references]
-        rows.append(text_metrics(response.output, references) if references else {})
+        if references:
+            rows.append(text_metrics(response.output, references))
+        else:
+            rows.append({})
     return Scores.of_rows(rows, FAMILIES["text"])
 
 

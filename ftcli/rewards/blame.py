@@ -41,7 +41,9 @@ def blame_for(error: BaseException, function: Callable[..., Any], arguments: dic
     code = getattr(inspect.unwrap(function), "__code__", None)
     for entry in _traceback_entries(error):
         if entry.tb_frame.f_code is code:
-            return Blame.UNKNOWN if _may_have_read_arguments(entry) else Blame.TOOL
+            if _may_have_read_arguments(entry):
+                return Blame.UNKNOWN
+            return Blame.TOOL
     return Blame.UNKNOWN
 
 

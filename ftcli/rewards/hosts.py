@@ -86,6 +86,7 @@ class ToolHost(UserCodeHost):
         """Returns the tools' JSON schemas, and which of reset, get_reward and get_user_reply the environment has."""
         from transformers.utils.chat_template_utils import get_json_schema
 
+        # A class is not instantiated for its schemas; a function has to be called to learn its class.
         kind = self._factory if inspect.isclass(self._factory) else type(self._environment)
         functions = [(name, load(location)) for name, location in self._tools.items()]
         for name, method in inspect.getmembers(kind, inspect.isfunction):
@@ -178,4 +179,6 @@ def _is_text_part(value: Any) -> bool:
 
 
 def _text_or_none(value: Any, max_characters: int) -> str | None:
-    return None if value is None else _text(value, max_characters)
+    if value is None:
+        return None
+    return _text(value, max_characters)

@@ -180,5 +180,7 @@ class RewardPool:
         except Crashed as error:
             raise failure(f"The {self.noun} {name} {error}\n  Correct the function.") from error
         except Raised as error:
-            trial = "; `ftcli preprocess` tries it on the rows' answers" if self.noun == "reward" else ""
+            trial = ""
+            if self.noun == "reward":
+                trial = "; `ftcli preprocess` tries it on the rows' answers"
             raise failure(f"The {self.noun} {name} {error}\n  Correct it{trial}.") from None

@@ -203,7 +203,9 @@ class Session:
                 "call", name, arguments, seed, self.max_characters, timeout=seconds, interrupt=True
             )
         except WorkerError as error:  # a tool that works refuses bad arguments, and neither hangs nor crashes on them
-            text = f"No result within {seconds:g} seconds." if isinstance(error, Timeout) else "The tool crashed."
+            text = "The tool crashed."
+            if isinstance(error, Timeout):
+                text = f"No result within {seconds:g} seconds."
             raised = Blame.TOOL, str(error)
         if worker is not self._environment:
             worker.close()

@@ -33,7 +33,9 @@ def examine(recipe: Recipe | None, only: Sequence[str], each: Callable[[CheckRes
     for name in only:
         if name not in CHECKS:
             near = closest(name, CHECKS)
-            fix = f"Did you mean {near}?" if near else f"They are {', '.join(CHECKS)}."
+            fix = f"They are {', '.join(CHECKS)}."
+            if near:
+                fix = f"Did you mean {near}?"
             raise InputError(f"--only: {name} is not a check.\n  {fix}")
     results: list[CheckResult] = []
     figures: dict[str, Any] = {}

@@ -36,7 +36,9 @@ def device(sandbox: Sandbox) -> str:
         capability = "{}.{}".format(*torch.cuda.get_device_capability(chosen))
     facts = {"type": chosen.type, "name": name, "count": count, "memory_bytes": memory}
     sandbox.figures["device"] = facts | {"capability": capability, "cuda": torch.version.cuda}
-    cuda = f", capability {capability}, CUDA {torch.version.cuda}" if capability else ""
+    cuda = ""
+    if capability:
+        cuda = f", capability {capability}, CUDA {torch.version.cuda}"
     return f"{count} x {chosen.type}: {name}, {memory / 1e9:.0f} GB{cuda}"
 
 

@@ -156,7 +156,9 @@ def engine(sandbox: Sandbox, name: str) -> str:
         _require_extra("deepspeed")
     if sandbox.device.type == "mps":
         raise SkippedError("MPS has no collectives.")
-    options = {"precision": Precision.FP32 if sandbox.precision == Precision.FP16 else sandbox.precision}
+    options = {"precision": sandbox.precision}
+    if sandbox.precision == Precision.FP16:
+        options["precision"] = Precision.FP32
     expected = _trained(sandbox, trainer=options, engine=_WITHOUT_COMPILING).history.steps[-1]["loss"]
     recipe = sandbox.write_recipe(ANSWERS, name, trainer=options, engine={"type": name, **_WITHOUT_COMPILING})
     command = train_command([str(recipe)])
@@ -183,7 +185,8 @@ def _trained(sandbox: Sandbox, rows: list[dict[str, Any]] = ANSWERS, **sections:
 def _first_step_against_stock(sandbox: Sandbox, outcome: Outcome, chosen: Precision) -> str:
     model = stock.stock_model(sandbox.tiny_model())
     step = outcome.history.steps[0]
-    (expected := stock.cross_entropy(model, list(outcome.data.preview))).backward()
+    expected = stock.cross_entropy(model, list(outcome.data.preview))
+    expected.backward()
     loss = stock.relative_error(step["loss"], expected)
     norm = stock.relative_error(step["grad_norm"], stock.flat_gradient(model).norm())
     detail = f"a step's loss differs from the stock model's on the CPU by {loss:.0e}, its gradient's norm by {norm:.0e}"

@@ -59,11 +59,15 @@ class Sandbox:
     def recipe(self) -> Recipe | None:
         """Returns the recipe that the user gave to doctor, if any."""
         path = self.folder / "recipe.json"
-        return Recipe.model_validate_json(path.read_bytes()) if path.exists() else None
+        if path.exists():
+            return Recipe.model_validate_json(path.read_bytes())
+        return None
 
     @property
     def requested_device(self) -> Device:
-        return self.recipe.engine.device if self.recipe else Device.AUTO
+        if self.recipe:
+            return self.recipe.engine.device
+        return Device.AUTO
 
     @cached_property
     def device(self) -> torch.device:
@@ -71,7 +75,9 @@ class Sandbox:
 
     @property
     def precision(self) -> Precision:
-        return choose_precision(self.recipe.trainer.precision if self.recipe else Precision.AUTO, self.device)
+        if self.recipe:
+            return choose_precision(self.recipe.trainer.precision, self.device)
+        return choose_precision(Precision.AUTO, self.device)
 
     @property
     def lora(self) -> Lora:
@@ -124,7 +130,10 @@ class Sandbox:
             "output_dir": run,
         }
         for name, section in sections.items():
-            recipe[name] = recipe[name] | section if name in recipe else section
+            if name in recipe:
+                recipe[name] |= section
+            else:
+                recipe[name] = section
         recipe["base_model"] = recipe.get("base_model") or self.tiny_model()
         path = folder / f"{run}.yaml"
         path.write_text(json.dumps(recipe), encoding="utf-8")

@@ -127,8 +127,10 @@ def _work(sandbox: Sandbox) -> _Work:
     on_gpu = sandbox.device.type == "cuda"
     if sandbox.recipe:
         config = random_models.cut_down(sandbox.recipe.base_model)
+    elif on_gpu and device_capacity(sandbox.device) > _LEAST_FOR_1B:
+        config = random_models.llama("1b")
     else:
-        config = random_models.llama("1b" if on_gpu and device_capacity(sandbox.device) > _LEAST_FOR_1B else "30m")
+        config = random_models.llama("30m")
     model = sandbox.model("speed", config)
     gc.collect()
     if on_gpu:  # making the model is no part of the run
@@ -200,7 +202,8 @@ def forward_operations(config: Any, tokens: int, scored_tokens: int, trusted: bo
 
 def matrix_rates(device: torch.device, dtype: torch.dtype, seconds: float = 2, size: int | None = None) -> list[float]:
     """Multiplies large matrices for about `seconds` after a warm-up, and returns each product's operations a second."""
-    size = size or (8192 if device.type == "cuda" else 2048)
+    if not size:
+        size = 8192 if device.type == "cuda" else 2048
     times = list[float]()
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     product = torch.empty_like(matrix)
