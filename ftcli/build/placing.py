@@ -21,25 +21,33 @@ def load_for(
     adapter: Lora | ContinuedLora | None,
     ranks: Ranks,
 ) -> Any:
-    """Where no rank can do with its shards, the first loads the model on the CPU, and the others' are hollow."""
+    """Returns the model, with the weights that this rank must have before its engine takes it over.
+
+    Under a sharded engine each rank reads only its shards, if that is possible. Otherwise the first rank loads the
+    whole model on the CPU, and the other ranks' models are on the meta device until the engine fills them.
+    """
     if isinstance(engine, Ddp) or base.spec.quantization:  # weights are quantised on the device, and whole
         return load_model(base, dtype, ranks.device)
-    if ranks.size > 1 and (own := _own_span(engine, ranks)) and not (base.dequantised_from or _reads_base(adapter)):
-        return load_rank_shards(base, dtype, own)
+    rank_slice = _rank_slice(engine, ranks)
+    if ranks.size > 1 and rank_slice and not (base.dequantised_from or _reads_base(adapter)):
+        return load_rank_shards(base, dtype, rank_slice)
     model: Any = load_model(base, dtype) if ranks.first else None
     shapes = ranks.from_first(lambda: parameter_shapes(model))
     return model if ranks.first else meta_model_like(base, dtype, shapes)
 
 
-def _own_span(engine: Fsdp | DeepSpeed, ranks: Ranks) -> RankSlice | None:
+def _rank_slice(engine: Fsdp | DeepSpeed, ranks: Ranks) -> RankSlice | None:
+    """Returns what gives this rank's slice of a parameter, or None if the engine keeps parameters whole."""
     if isinstance(engine, Fsdp):
         shards = engine.shards(ranks.size)
         return partial(slice_of_rows, rank=ranks.rank % shards, size=shards)
-    return partial(slice_of_elements, rank=ranks.rank, size=ranks.size) if engine.zero_stage == 3 else None
+    if engine.zero_stage == 3:
+        return partial(slice_of_elements, rank=ranks.rank, size=ranks.size)
+    return None
 
 
 def _reads_base(adapter: Lora | ContinuedLora | None) -> bool:
-    """Whether attaching it needs the values of the weights that it adapts, as DoRA and PiSSA do."""
+    """Returns whether attaching the adapter needs the values of the weights that it adapts, as DoRA and PiSSA do."""
     if not isinstance(adapter, ContinuedLora):
         return bool(adapter and adapter.dora)
     config = json.loads((adapter.path / "adapter_config.json").read_bytes())

@@ -140,11 +140,11 @@ def _work(plan: Plan, data: DataSummary | None) -> _Work:
         (step,) = plan.steps
         length = len(step[0].sequences[0])
         rows_in_a_pass = max(1, int(plan.recipe.trainer.micro_batch_tokens) // length)
-        return _Work(len(step) * length, length, math.ceil(len(step) / plan.teams / rows_in_a_pass))
+        return _Work(len(step) * length, length, math.ceil(len(step) / plan.data_parallel_size / rows_in_a_pass))
     epoch = plan.epoch(data)
     steps = data.order.steps_per_epoch
     lengths = data.preview.used_column("longest").astype(float)
-    passes = max(1, epoch.passes / steps / plan.teams)
+    passes = max(1, epoch.passes / steps / plan.data_parallel_size)
     return _Work(epoch.computed_tokens / steps, float((lengths**2).sum() / lengths.sum()), passes)
 
 

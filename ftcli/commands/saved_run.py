@@ -67,30 +67,32 @@ class SavedRun:
 
     @property
     def scores(self) -> bool:
+        """Whether it is a reward model, which scores answers and writes none."""
         return self.recipe.trainer.task == Task.SCORED_PAIRS
 
     @property
     def has_chats(self) -> bool:
-        """Or it was trained on raw text alone."""
+        """Whether the run trained on any conversation, and not on raw text alone."""
         return self.state.has_chats
 
     @property
     def has_images(self) -> bool:
-        """Whether it was given any."""
+        """Whether any of the run's rows had an image."""
         return self.state.has_images
 
     @property
     def chat_sources(self) -> list[Source]:
-        """The training sources with their column keys, but for raw text where there are others."""
+        """The training sources with their column keys filled in. Raw text is left out, unless there is no other."""
         data = self.recipe.data
         facts = self.state.data.get("train", {}).get("sources", [])
         raw = {source["key"] for source in facts if set(source["shapes"]) == {RAW_TEXT}}
-        sources = {key: data.completed(one) for key, one in data.sources("train")}
-        return [one for key, one in sources.items() if key not in raw and not one.text] or list(sources.values())
+        sources = {key: data.completed(source) for key, source in data.sources("train")}
+        chats = [source for key, source in sources.items() if key not in raw and not source.text]
+        return chats or list(sources.values())
 
     @property
     def steps_per_epoch(self) -> int:
-        """As rewards and metrics were told it in training. A run that does not record its rows counts as one epoch."""
+        """The steps in an epoch of training. A run on a stream, or with no record of its rows, counts as one epoch."""
         trainer = self.recipe.trainer
         rows: int = sum(source["per_epoch"] for source in self.state.data.get("train", {}).get("sources", []))
         if not rows or self.recipe.data.streams:
@@ -98,31 +100,35 @@ class SavedRun:
         return math.ceil(rows / trainer.batch_size) * trainer.updates_per_batch
 
     def answer_room(self, cap: int | None) -> int:
-        """The tokens that a shortened prompt leaves for its answer."""
+        """Returns the tokens to leave for the answer when a prompt is shortened to the length limit `cap`."""
         return answer_room(self.recipe.trainer, cap, self.state.data.get("train", {}).get("long_answer"))
 
     def completed(self, source: Source) -> Source:
-        """With the column keys that it lacks: those that the recipe has for that file, or else the first source's."""
-        same = [self.recipe.data.completed(one) for _, one in self.recipe.data.sources() if one.path == source.path]
+        """Fills in a source's column keys: with the recipe's for the same file, or else with its first source's."""
+        data = self.recipe.data
+        same = [data.completed(listed) for _, listed in data.sources() if listed.path == source.path]
         trained_on = [*same, *self.chat_sources][0]
         keys = {name: getattr(trained_on, name) for name in Columns.model_fields}
-        return self.recipe.data.model_copy(update=keys).completed(source)
+        return data.model_copy(update=keys).completed(source)
 
     def require_unchanged(self) -> None:
-        """Nothing keeps `train` out of the folder, so what was read is checked afterwards to be one run's."""
+        """Raises if the weights have been written since they were opened.
+
+        Nothing keeps `train` out of the folder, so a command calls this after it has read them.
+        """
         if _weight_files(self.checkpoint or self.folder.model) != self.files:
             cause = f"{self.folder.path} was trained again while this command was reading it."
             raise RunError(f"{cause}\n  Run the command again once training has ended.")
 
     def check_frozen_models_and_rewards(self, warn: Callable[[str], None]) -> None:
-        """The models and the code that training measured against."""
+        """Raises if a local frozen model is gone or is not the one that training used. It checks the code too."""
         for key, spec in self.recipe.frozen_models().items():
             if os.path.isabs(spec.name):
                 self._require_same(key, Path(spec.name), "Put that model back.")
         self.check_code(warn)
 
     def check_code(self, warn: Callable[[str], None], rewards: bool = True) -> None:
-        """The files of the tools and the environment, and those of the rewards."""
+        """Raises if the file of a tool, the environment or (with `rewards`) a reward is gone. A changed one warns."""
         for key, path in self.recipe.code_files().items():
             if not rewards and key.startswith("trainer.rewards"):
                 continue
@@ -132,7 +138,11 @@ class SavedRun:
                 warn(f"{path} has changed since training")
 
     def tuned(self) -> Recipe:
-        """The final model brings its own tokenizer and template. A checkpoint has only the weights that trained."""
+        """Returns the recipe that loads the trained model.
+
+        The final model brings its tokenizer and template. A checkpoint has only the weights that trained, so its
+        recipe is that of the start, and `Model.restore` adds them.
+        """
         if self.checkpoint:
             return self.untuned()
         recipe = self.recipe
@@ -146,26 +156,31 @@ class SavedRun:
         return recipe.model_copy(update={"base_model": whole, "adapter": None})
 
     def untuned(self) -> Recipe:
-        """What the run started from, with the tokens that it was given."""
+        """Returns the recipe that loads the model as it was before training, with the run's template and tokens."""
         recipe = self.recipe
         template = self.recipe.preprocessing.chat_template
         self._require_base()
         if isinstance(recipe.adapter, ContinuedLora):
             self._require_same("adapter.path", recipe.adapter.path, "Put it back.")
-        if recipe.preprocessing.replaces_template and (saved := self.folder.model / "chat_template.jinja").is_file():
+        saved = self.folder.model / "chat_template.jinja"
+        if recipe.preprocessing.replaces_template and saved.is_file():
             return recipe.updated("preprocessing", chat_template=saved)
         if isinstance(template, Path):
             self._require_same("preprocessing.chat_template", template, "Put it back.")
         return recipe
 
     def _require_base(self) -> None:
-        """A model from the Hub is pinned to its commit, and a copy of it cannot be told from another."""
+        """Raises unless a local base model is the one that training used.
+
+        A model from the Hub is pinned to its commit, and a local copy of it cannot be checked.
+        """
         name = self.recipe.base_model.name
         fix = "Say where that model is now, with --base-model."
         if os.path.isabs(name) and os.path.isabs(self.state.recipe["base_model"]["name"]):
             self._require_same("base_model", Path(name), fix)
 
     def _require_same(self, key: str, path: Path, fix: str) -> None:
+        """Raises unless the file or model at `path` has the fingerprint that the run recorded for `key`."""
         if key in self._verified:
             return
         if not path.exists():
@@ -182,7 +197,10 @@ class SavedRun:
 def open_saved_run(
     path: Path, base_model: Path | None = None, warn: Callable[[str], None] = lambda text: None
 ) -> SavedRun:
-    """`path` is a run, its model, or one of its checkpoints. `base_model` is where the run's base is now."""
+    """Opens a run's folder, its model or one of its checkpoints, and checks it without loading any weights.
+
+    `base_model` says where the run's base model is now, if that has moved.
+    """
     folder, state = open_run(path)
     recipe = relocated(state.identity.recipe, folder.path)
     device = Device.CPU if recipe.engine.device == Device.CPU else Device.AUTO  # a run may be used on another machine
@@ -207,7 +225,10 @@ def open_saved_run(
 
 
 def _model_step(folder: RunFolder, state: RunState, warn: Callable[[str], None]) -> int:
-    """Checks every byte of model/ too. A run that is being made longer still has the model of its earlier end."""
+    """Returns the step of the weights in model/, and raises if they are missing or any byte of them is damaged.
+
+    A run that is being made longer still has the model of its earlier end.
+    """
     steps = folder.checkpoints.steps()
     manifest = folder.model_manifest()
     other = f", or give a checkpoint, as in {folder.checkpoints.path(steps[0])}" if steps else ""
@@ -216,7 +237,8 @@ def _model_step(folder: RunFolder, state: RunState, warn: Callable[[str], None])
         if state.status == "finished":
             cause = f"The weights in {folder.model} are gone."
         raise InputError(f"{cause}\n  Let `ftcli train` finish it{other}.")
-    if fault := manifest.fault(lambda name: name not in _FREE_TO_EDIT):
+    fault = manifest.fault(lambda name: name not in _FREE_TO_EDIT)
+    if fault:
         fix = f"Restore it from a copy{other}. If the change is meant, delete {folder.model / MANIFEST}."
         raise InputError(f"{folder.model} is damaged: {fault}.\n  {fix}")
     step = manifest.step or state.model_step
@@ -226,20 +248,20 @@ def _model_step(folder: RunFolder, state: RunState, warn: Callable[[str], None])
 
 
 def _weight_files(folder: Path) -> list[tuple[str, int, int]]:
-    """Each with its inode and the time that it was written."""
+    """Returns the name, inode and time of writing of each file of weights in a folder."""
     with suppress(FileNotFoundError):
         return sorted((path.name, path.stat().st_ino, path.stat().st_mtime_ns) for path in folder.glob("*.safetensors"))
     return []
 
 
 def alone(recipe: Recipe) -> Ranks:
-    """One process, on the device that the recipe chooses."""
+    """Returns the Ranks of a single process, on the device that the recipe chooses."""
     return Ranks(choose_device(recipe.engine.device))
 
 
 @dataclass(frozen=True)
 class Model:
-    """All but its weights, which are loaded when they are asked for."""
+    """A saved run's model, from before or after training, with its config and tokenizer. `load` reads the weights."""
 
     stored: SavedRun
     is_tuned: bool
@@ -253,7 +275,7 @@ class Model:
 
     @property
     def stop_ids(self) -> list[int]:
-        """Those that were trained, and then the base model's."""
+        """The stop tokens that the run trained, and then the base model's."""
         return list(dict.fromkeys([*self.trained_stop_ids, *self.base.stop_ids]))
 
     def warn_of_misread_base(self, model: Any, warn: Callable[[str], None]) -> None:
@@ -263,7 +285,7 @@ class Model:
             warn(f"{cause}. If its scores are not those of its training, train it again")
 
     def for_images(self) -> "Model":
-        """Ready to be given some, even if the run was not."""
+        """Returns a copy that will load ready to be given images, even if the run had none."""
         return replace(self, base=replace(self.base, sees_images=True))
 
     def restore(self, model: Any, is_mapped: bool = False) -> Any | None:
@@ -288,7 +310,7 @@ class Model:
         return adapter
 
     def load(self, observer: Observer, teacher: ModelRunner | None = None) -> ModelRunner:
-        """Its weights on the device, checked and ready to score or sample."""
+        """Loads the weights onto the device, checks them, and returns a runner that can score or sample."""
         if self.is_tuned and (warning := idle_gpu_warning(self.recipe.engine.device)):
             observer.warn(warning)
         ranks = alone(self.recipe)
@@ -303,12 +325,17 @@ class Model:
 
 
 def open_model(stored: SavedRun, tuned: bool = True) -> Model:
-    """It computes as the run did, unless that is half precision and this device has no such arithmetic."""
+    """Opens a saved run's model without its weights: the trained one, or the one that training began with.
+
+    It computes in the run's precision, unless this device lacks that.
+    """
     recipe = stored.tuned() if tuned else stored.untuned()
     device = alone(stored.recipe).device
     precision = recipe.trainer.precision
-    if precision != Precision.FP32 and not (has_bf16(device) if precision == Precision.BF16 else device.type == "cuda"):
-        precision = Precision.FP32 if device.type != "cuda" else choose_precision(Precision.AUTO, device)
+    is_gpu = device.type == "cuda"
+    is_supported = has_bf16(device) if precision == Precision.BF16 else is_gpu
+    if precision != Precision.FP32 and not is_supported:
+        precision = choose_precision(Precision.AUTO, device) if is_gpu else Precision.FP32
     budget = stored.state.memory["micro_batch_tokens"]
     recipe = recipe.updated("trainer", precision=precision, micro_batch_tokens=budget)
     model = Model(stored, tuned, recipe, *base_and_merger(recipe))

@@ -1,4 +1,4 @@
-"""Choosing the micro-batch and the kind of activation checkpointing from the estimate."""
+"""Chooses the micro-batch size, the kind of activation checkpointing and whether to compile, from the estimate."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -29,7 +29,6 @@ SMALLEST_BUDGET = 128
 _OFFLOADED_ABOVE = 512  # tokens in a row. With shorter ones, a smaller micro-batch saves as much
 # Tokens x layers x width. In the traced model of an H100, fusing so many saves the minute that compiling may take.
 _REPAYS_COMPILING = 3e11
-_KNOBS = {"precision", "micro_batch_tokens"}
 
 
 class Subject(NamedTuple):
@@ -45,7 +44,7 @@ class Subject(NamedTuple):
 class Plan:
     """A recipe with its memory settings chosen, and the estimate for them."""
 
-    recipe: Recipe  # with the precision and the memory knobs resolved
+    recipe: Recipe  # with the precision and the memory settings resolved
     devices: Devices
     subject: Subject
     steps: list[list[Example]]
@@ -54,13 +53,15 @@ class Plan:
 
     @property
     def model(self) -> ParameterCount:
-        if (key := repr(self.recipe.adapter)) not in self.known:
+        """The policy's parameters, with the recipe's adapter."""
+        key = repr(self.recipe.adapter)
+        if key not in self.known:
             self.known[key] = count_parameters(self.subject.base, self.recipe.adapter, self.recipe.trainer.train_vision)
         return self.known[key]
 
     @property
-    def teams(self) -> int:
-        """How many sets of ranks a step is dealt to."""
+    def data_parallel_size(self) -> int:
+        """The number of parts that a step is split into. The ranks of a sequence-parallel group share one."""
         return max(1, self.devices.count // self.recipe.engine.sequence_parallel)
 
     def _packer(self, budget: int) -> Packer:
@@ -72,19 +73,19 @@ class Plan:
     def epoch(self, data: DataSummary) -> Epoch:
         """Returns the work in the first epoch, under this plan."""
         packer = self._packer(int(self.recipe.trainer.micro_batch_tokens))
-        return epoch_of(data.preview, data.order, packer, self.teams)
+        return epoch_of(data.preview, data.order, packer, self.data_parallel_size)
 
     @cached_property
     def estimate(self) -> Estimate:
         cap = self.recipe.preprocessing.global_max_sequence_length or self.subject.cap
         call_cost = CALL_COST[self.devices.kind] if self.model.mixers.number else None
         budget = int(self.recipe.trainer.micro_batch_tokens)
-        heaviest = list(loads(self.steps, budget, self.teams, cap, call_cost))
+        heaviest = list(loads(self.steps, budget, self.data_parallel_size, cap, call_cost))
         return estimate(self.recipe, self.model, self._resident(), self.devices, heaviest, self.images)
 
     @property
     def peak(self) -> float:
-        """In a step, or in loading a quantised model, which is whole before it is sharded."""
+        """The most bytes on a device: in a step, or while loading a quantised model, which is sharded only later."""
         return max(self.estimate.total, loading_peak(self.recipe, self.model, self.devices))
 
     @property
@@ -108,13 +109,17 @@ class Plan:
     @property
     def further_checkpointing(self) -> list[str]:
         """The settings beyond `true` that would save memory on rows as long as these."""
-        longest = max(sum(map(len, one.sequences)) for step in self.steps for one in step)
-        own = longest / self.recipe.engine.sequence_parallel
-        is_worth = {"tiled": self.model.can_tile and own > TILE[self.devices.kind], "offloaded": own > _OFFLOADED_ABOVE}
-        return list(filter(is_worth.get, is_worth))
+        longest = max(sum(map(len, example.sequences)) for step in self.steps for example in step)
+        tokens_per_rank = longest / self.recipe.engine.sequence_parallel
+        settings = []
+        if self.model.can_tile and tokens_per_rank > TILE[self.devices.kind]:
+            settings.append("tiled")
+        if tokens_per_rank > _OFFLOADED_ABOVE:
+            settings.append("offloaded")
+        return settings
 
     def _resident(self) -> list[Resident]:
-        """The frozen models that stay in memory. A reference that only scores cached rows has gone by step 1."""
+        """Returns the frozen models that stay in memory. A reference that only scores cached rows leaves by step 1."""
         options = self.recipe.trainer
         resident = []
         for key, base in self.subject.frozen_models.items():
@@ -123,9 +128,9 @@ class Plan:
                     whole = count_parameters(base, None)
                     self.known[key] = replace(whole, frozen=whole.frozen + whole.trained, trained=0)
                 resident.append(Resident(self.known[key], base.spec.quantization, key == "trainer.reference"))
-        is_own_reference = isinstance(self.recipe.adapter, Lora) and self.model.can_switch_off
+        is_in_policy = isinstance(self.recipe.adapter, Lora) and self.model.can_switch_off
         is_named = "reference" in options.frozen_models()
-        if options.needs_reference and self.recipe.keeps_reference and not (is_named or is_own_reference):
+        if options.needs_reference and self.recipe.keeps_reference and not (is_named or is_in_policy):
             resident.append(Resident(self.model, self.recipe.base_model.quantization, is_reference=True))
         return resident
 
@@ -143,34 +148,44 @@ class Plan:
         return set(self.incompatibilities(recipe)) <= set(self.incompatibilities(self.recipe))
 
     def changed(self, section: str, **changes: Any) -> "Plan":
+        """Returns a copy with these keys of a section of its recipe changed. Nothing is chosen again."""
         return replace(self, recipe=self.recipe.updated(section, **changes))
 
     def settled(self) -> "Plan":
-        """The fastest choice that fits with room for the estimate's error, or else the leanest."""
-        options = self.recipe.trainer
-        (most, least) = _BUDGETS[self.devices.kind]
-        most = sharing_budget(self.steps, self._packer(most))
-        asked = options.micro_batch_tokens
-        recompute = options.activation_checkpointing
-        halves = [most >> times for times in range((most // SMALLEST_BUDGET).bit_length())]
-        budgets = halves if asked == "auto" else [asked]
-        choices: list[tuple[int, bool | str]]
-        if recompute == "auto" and self.model.can_recompute:
-            choices = [(budget, False) for budget in budgets if budget >= least or budget == asked]
-            levels: list[bool | str] = [True, *self.further_checkpointing]
-            choices += [(budget, level) for level in levels for budget in budgets]
-        else:
-            choices = [(budget, False if recompute == "auto" else recompute) for budget in budgets]
+        """Returns the plan with the fastest memory settings that fit with a margin for error, or else the leanest."""
         tried = []
-        for budget, again in choices:
-            plan = self.changed("trainer", micro_batch_tokens=budget, activation_checkpointing=again)
+        for budget, checkpointing in self._settings_to_try():
+            plan = self.changed("trainer", micro_batch_tokens=budget, activation_checkpointing=checkpointing)
             if plan.has_room:
                 return plan
-            tried.append((plan.estimate.activations, plan))
-        return next(plan for size, plan in tried if size <= 1.05 * min(size for size, _ in tried))
+            tried.append(plan)
+        # A slower setting that saves under 5% is not worth it.
+        leanest = min(plan.estimate.activations for plan in tried)
+        return next(plan for plan in tried if plan.estimate.activations <= 1.05 * leanest)
+
+    def _settings_to_try(self) -> list[tuple[int, bool | str]]:
+        """Returns each micro-batch size and kind of activation checkpointing that the recipe allows, fastest first."""
+        options = self.recipe.trainer
+        busy_budget, smallest_without_recomputing = _BUDGETS[self.devices.kind]
+        if options.micro_batch_tokens == "auto":
+            largest = sharing_budget(self.steps, self._packer(busy_budget))
+            budgets = [largest >> times for times in range((largest // SMALLEST_BUDGET).bit_length())]
+            without_recomputing = [budget for budget in budgets if budget >= smallest_without_recomputing]
+        else:
+            budgets = without_recomputing = [options.micro_batch_tokens]
+        if options.activation_checkpointing != "auto":
+            return [(budget, options.activation_checkpointing) for budget in budgets]
+        if not self.model.can_recompute:
+            return [(budget, False) for budget in budgets]
+        settings: list[tuple[int, bool | str]] = [(budget, False) for budget in without_recomputing]
+        levels: list[bool | str] = [True, *self.further_checkpointing]
+        return settings + [(budget, level) for level in levels for budget in budgets]
 
     def with_compiling_chosen(self, earlier: bool | None) -> "Plan":
-        """A run that is resumed on a GPU keeps its `earlier` choice, so that it rounds as it did."""
+        """Returns the plan with `engine.compile: auto` resolved: true on a GPU, if the run is long enough to repay it.
+
+        A run that is resumed on a GPU keeps its `earlier` choice, so that it rounds as it did.
+        """
         engine = self.recipe.engine
         if engine.compile != "auto":
             return self
@@ -184,17 +199,22 @@ class Plan:
         return self.changed("engine", compile=tokens * sizes.layers * sizes.hidden >= _REPAYS_COMPILING)
 
     def facts(self) -> dict[str, Any]:
-        need = self.estimate
-        on = self.devices
-        sizes = {name: round(getattr(need, name)) for name in (*PARTS, "total")} | {"host": round(self.host_memory)}
+        """Returns the plan as the dry run and run.json give it: its sizes in bytes, its devices and its settings."""
         options = self.recipe.trainer
-        knobs = options.model_dump(mode="json", include=_KNOBS)
-        knobs |= {"activation_checkpointing": options.recomputes, "tiled": options.tiles and self.model.can_tile}
-        knobs |= {"offloaded": options.activation_checkpointing == "offloaded"}
-        return sizes | {"capacity": on.capacity, "device": on.kind, "devices": on.count} | knobs
+        return {
+            **{name: round(getattr(self.estimate, name)) for name in (*PARTS, "total")},
+            "host": round(self.host_memory),
+            "capacity": self.devices.capacity,
+            "device": self.devices.kind,
+            "devices": self.devices.count,
+            **options.model_dump(mode="json", include={"precision", "micro_batch_tokens"}),
+            "activation_checkpointing": options.recomputes,
+            "tiled": options.tiles and self.model.can_tile,
+            "offloaded": options.activation_checkpointing == "offloaded",
+        }
 
 
 def plan_memory(recipe: Recipe, models: RunModels, data: DataSummary, devices: Devices) -> Plan:
-    """The recipe's precision must be resolved."""
+    """Returns the fastest plan that fits these devices, or else the leanest. The precision must not be `auto`."""
     subject = Subject(models.base, models.frozen, models.merger.cap, data.steps)
     return Plan(recipe, devices, subject, heavy_steps(recipe, data), images=image_sizes(models, data.preview)).settled()
