@@ -7,16 +7,15 @@ import argparse
 import json
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.without import without
 from ftcli.commands.doctor.speed import peak_memory
 from ftcli.commands.train import train_on_rank
 from ftcli.engines.joining import join
@@ -52,7 +51,7 @@ def save_hybrid(folder: Path) -> int:
 
 def train(recipe: Path, layout: str) -> dict[str, float]:
     """In a process of its own. The self-check keeps padded rows if it is offered nothing faster."""
-    padded = patch("ftcli.forward.self_check._Check.choose_layout") if layout == "padded" else nullcontext()
+    padded = without(["prefix_tree", "token_dedup"] if layout == "padded" else [])
     with padded, join(sharded=False) as ranks:
         outcome = train_on_rank(load_recipe(recipe, []), Request(overwrite=True), ranks, StopRequest(), Observer())
     assert outcome.state.layout == layout

@@ -27,13 +27,13 @@ MODEL, GROUP, MOST = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, Sampling().max_ne
 
 def with_ftcli(model: Any, tokenizer: Any, chats: list[Any], seed: int) -> int:
     root = scorer.Scorer(model, torch.device("cpu"), torch.float32)
-    root.use(scorer.Path("tree", chunked_head=True))
+    root.optimizations.use({"prefix_tree", "cascade", "chunked_head", "kv_cache"})
     rows = enumerate(tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"])
     prompts = [Prompt(np.array(ids, np.int32), [(seed, row, i) for i in range(GROUP)], MOST) for row, ids in rows]
     runner = ModelRunner(root, root, Ranks(root.device), False, Packer("tree", 2048))
     params = SamplingParams(Sampling(), [tokenizer.eos_token_id])
     samples = LocalGenerator(runner).submit(one_turn_episodes(prompts), params)()
-    root.use(scorer.Path())
+    root.stock_model()
     return sum(len(sample.ids) for sample in samples)
 
 

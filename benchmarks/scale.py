@@ -20,13 +20,13 @@ import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from ftcli.build import run as run_builder
+from ftcli.build import runner as runner_builder
 from ftcli.commands.train import train_on_rank
 from ftcli.engines.joining import join
 from ftcli.engines.launch import follow_launcher, launch
 from ftcli.engines.ranks import Ranks
-from ftcli.forward.scorer import Path as LayoutPath
-from ftcli.forward.scorer import Scorer
-from ftcli.forward.self_check import Verdict
+from ftcli.forward.probe import Probe
+from ftcli.forward.verify import VerifyReport
 from ftcli.observer import Observer
 from ftcli.recipe.load import load_recipe
 from ftcli.runs.resume import Request
@@ -81,10 +81,11 @@ def _seconds(found: Found, name: str) -> Iterator[None]:
     print(name, round(found[name], 2), file=sys.stderr)
 
 
-def _unchecked(scorer: Scorer, *_: Any, **__: Any) -> Verdict:
-    """The self-check is not measured, and over gloo each of its many passes takes as long as a step."""
-    scorer.use(LayoutPath("tree", chunked_head=True, is_proven=True))
-    return Verdict(scorer.path)
+def _unchecked(probe: Probe, *_: Any) -> VerifyReport:
+    """Skips the self-check, which is not measured. Over gloo each of its many passes takes as long as a step."""
+    names = frozenset({"prefix_tree", "cascade", "chunked_head", "sequence_parallel"})
+    probe.scorer.optimizations.use(names, is_verified=True)
+    return VerifyReport(names)
 
 
 def _watch_shards(found: Found, ranks: Ranks) -> None:
@@ -111,8 +112,8 @@ def _watch_shards(found: Found, ranks: Ranks) -> None:
                 writer.checkpointer.restore(writer.folder.checkpoints.path(step), step)
 
     patch.object(RunWriter, "save_checkpoint", saving).start()
-    patch("ftcli.build.model.self_check", _unchecked).start()
-    for owner, name in ((run_builder, "build_policy"), (run_builder, "build_engine"), (RunWriter, "save_model")):
+    patch("ftcli.build.runner.verify", _unchecked).start()
+    for owner, name in ((run_builder, "build_policy"), (runner_builder, "build_engine"), (RunWriter, "save_model")):
         _around(owner, name, lambda *_, name=name: _peak(found, "final model GB" if "save" in name else "loading GB"))
     _around(Stepper, "train", lambda _, step, *__: _seconds(found, f"step {step} s"))
 

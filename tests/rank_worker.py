@@ -5,25 +5,23 @@ import gc
 import json
 import sys
 import traceback
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from ftcli.build import model as model_builder
-from ftcli.build import run as run_builder
+from ftcli.build import runner as runner_builder
 from ftcli.commands.train import train_on_rank
 from ftcli.engines import ddp, deepspeed
 from ftcli.engines.joining import join
 from ftcli.engines.launch import follow_launcher
 from ftcli.errors import FtcliError
-from ftcli.forward import activation_memory as long_sequences
-from ftcli.forward.decoder import Decoder
+from ftcli.forward import activation_memory
 from ftcli.forward.head import chunks
-from ftcli.forward.scorer import Path as LayoutPath
 from ftcli.forward.scorer import Scorer
-from ftcli.forward.self_check import Verdict
 from ftcli.generation import local
+from ftcli.generation.decoder import Decoder
 from ftcli.model.structure import blocks
 from ftcli.observer import Observer
 from ftcli.optim import muon
@@ -59,18 +57,18 @@ def run_case(ranks, recipe, overrides, stop_after=None):
 def cramped(head):
     """Out of memory, after the self-check, in a pass of over 45 tokens that has several rows."""
 
-    def limited(scorer, inputs, *more):
-        tokens = inputs["input_ids"].numel()
-        if scorer.path.is_proven and tokens > 45 and inputs["ftcli_tree"].positions.max() + 8 < tokens:
+    def limited(scorer, context, *more, **named):
+        tokens = context.batch.input_ids.size
+        if scorer.optimizations.is_verified and tokens > 45 and context.batch.positions.max() + 8 < tokens:
             raise torch.OutOfMemoryError("out of memory")
-        return head(scorer, inputs, *more)
+        return head(scorer, context, *more, **named)
 
     return limited
 
 
 def cramped_step(decoder, step=Decoder.step):
     """Likewise in decoding four rows."""
-    if decoder.scorer.path.is_proven and len(decoder) > 3:
+    if decoder.scorer.optimizations.is_verified and len(decoder) > 3:
         raise torch.OutOfMemoryError("out of memory")
     return step(decoder)
 
@@ -80,11 +78,11 @@ class Spies:
 
     def __init__(self):
         self.make_engine, self.iterate, self.check = (
-            run_builder.build_engine,
+            runner_builder.build_engine,
             muon.newton_schulz,
-            model_builder.self_check,
+            runner_builder.verify,
         )
-        run_builder.build_engine, muon.newton_schulz, model_builder.self_check = (
+        runner_builder.build_engine, muon.newton_schulz, runner_builder.verify = (
             self.engine,
             self.newton_schulz,
             self.self_check,
@@ -98,12 +96,12 @@ class Spies:
         """Sees whether a layer's weights are in shards between two tokens."""
         weight = next(blocks(decoder.scorer.model)[0].parameters())
         is_sharded = hasattr(weight, "full_tensor") or not weight.numel()
-        self.report["sharded_while_sampling"] |= is_sharded and decoder.scorer.path.is_proven
+        self.report["sharded_while_sampling"] |= is_sharded and decoder.scorer.optimizations.is_verified
         return step(decoder)
 
-    def engine(self, recipe, scorer, ranks):
+    def engine(self, recipe, scorer, ranks, *more):
         self.report["loaded"] = sum(int(p.count_nonzero()) for p in scorer.parameters() if not p.is_meta)
-        self.made = self.make_engine(recipe, scorer, ranks)
+        self.made = self.make_engine(recipe, scorer, ranks, *more)
         if recipe.engine.type == "deepspeed":
             gloo = self.made.zero.dp_process_group._get_backend(ranks.device)
             self.report["timeout"] = gloo.options._timeout.total_seconds()
@@ -113,12 +111,13 @@ class Spies:
         self.report["orthogonalised"] += [list(matrix.shape) for matrix in stack]
         return self.iterate(stack, *more)
 
-    def self_check(self, scorer, *more, **named):
+    def self_check(self, probe, facts, table):
         """Under ZeRO-3 the check takes most of a short run, so cases on a model that others have checked skip it."""
-        if not self.case.get("checked"):
-            return self.check(scorer, *more, **named)
-        scorer.eval().use(LayoutPath("tree", chunked_head=True, is_proven=True))
-        return Verdict(scorer.path)
+        if self.case.get("checked"):
+            probe.calibrate = lambda: None
+            table = [entry for entry in table if entry.name not in ("fused_layers", "last_layer", "carried_prefix")]
+            table = [entry if entry.on_fault == "error" else replace(entry, check=lambda _: "") for entry in table]
+        return self.check(probe, facts, table)
 
     def compare_copies(self):
         """The weights that this rank computes with, against the masters."""
@@ -141,7 +140,7 @@ def main(cases):
     follow_launcher()
     torch.compile = partial(traced_only, torch.compile)
     chunks.CHUNK_LOGITS, chunks.CHUNK_ROWS_AT_LEAST = 1, 3  # ranks then have different numbers of chunks
-    long_sequences.TILE["cpu"], ddp.BUCKET = 7, 1000  # so that a tiny model has several of each
+    activation_memory.TILE["cpu"], ddp.BUCKET = 7, 1000  # so that a tiny model has several of each
     spies, own_head = Spies(), Scorer.head
     own_step = Decoder.step
     deepspeed._import_deepspeed()

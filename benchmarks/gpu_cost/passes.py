@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -17,11 +16,11 @@ from benchmarks.gpu_cost.inductor import priced_by
 from benchmarks.gpu_cost.prices import RANK, Cost, Meter
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import tree_batch
-from ftcli.forward import compiler
+from ftcli.forward import compile as compiler
 from ftcli.forward.attention import flex
-from ftcli.forward.compiled import compile_layers
+from ftcli.forward.compile import compile_layers
 from ftcli.forward.fused.layers import fuse_layers
-from ftcli.forward.scorer import Path, Scorer
+from ftcli.forward.scorer import Scorer
 from ftcli.trainers.sft import CrossEntropy
 
 CUDA = torch.device("cuda", 0)
@@ -118,16 +117,18 @@ def _our_pass(model: Any, compiled: bool) -> Callable[[], Tensor]:
     rows = np.random.RandomState(0).randint(9999, size=(ROWS, LENGTH)).tolist()
     batch = tree_batch([Example("", (TokenSequence.of(row, [0.0] + [1.0] * (LENGTH - 1)),)) for row in rows])
     scorer = Scorer(model, CUDA, torch.bfloat16, dropout=False)
-    path = partial(Path, "tree", chunked_head=True, flex=True)
+    active = scorer.optimizations
+    names = {"prefix_tree", "cascade", "chunked_head", "flex"}
     is_ready = False
 
     def loss() -> Tensor:
         nonlocal is_ready
         if not is_ready:
-            scorer.train().use(path())
+            scorer.train()
+            active.use(names)
             fuse_layers(model, lambda: scorer(batch))
-            compile_layers(model, scorer.compiler, scorer.last_layer)
-            scorer.use(path(compiled=compiled))
+            compile_layers(model, active.compiler, active.last_layer)
+            active.use(names | {"compile"} if compiled else names)
             is_ready = True
         return CrossEntropy().sums(scorer, batch)["loss"]
 

@@ -1,43 +1,28 @@
 """Builds the models in memory: the policy, which trains, and frozen ones such as a reference or a teacher."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ftcli.build.packer import build_packer
 from ftcli.build.placing import load_for
 from ftcli.build.run_models import RunModels
-from ftcli.build.tokenizer import image_processor_for
-from ftcli.data.encode.image_processor import ImageProcessor
+from ftcli.build.runner import build_frozen_runner
 from ftcli.data.encode.tokens import Tokens
-from ftcli.data.packing import Layout, Packer
-from ftcli.engines.base import Engine
 from ftcli.engines.ranks import Ranks
 from ftcli.forward.activation_memory import offload_inputs
-from ftcli.forward.image_check import check_images
-from ftcli.forward.probe import PROBE_TEXT, probe_examples
-from ftcli.forward.scorer import Scorer
-from ftcli.forward.self_check import Verdict, self_check
-from ftcli.forward.team_check import join_team
-from ftcli.model.adapter import add_lora, continue_lora, stand_ins_for_zeros, untrained_rows
+from ftcli.model.adapter import add_lora, continue_lora, untrained_rows
 from ftcli.model.base import ModelInfo
 from ftcli.model.expert_lora import expert_adapters, is_low_rank_capable
 from ftcli.model.loading import train_text_weights
-from ftcli.model.precision import DTYPES, tf32
+from ftcli.model.precision import DTYPES
 from ftcli.model.quantised import SETTINGS
-from ftcli.model.structure import checkpoint_activations, has_module_per_expert
+from ftcli.model.structure import checkpoint_activations
 from ftcli.model.summary import what_trains
-from ftcli.model.vision import require_separate_tower, trained_whole, what_trains_of_vision
+from ftcli.model.vision import trained_whole, what_trains_of_vision
 from ftcli.observer import Observer
-from ftcli.optim.two_stage import WEIGHT
-from ftcli.recipe.compatibility import MODULE_PER_EXPERT, require_compatible
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.schema import Ddp, DeepSpeed, Fsdp, Recipe
 from ftcli.recipe.trainers import TrainVision
-from ftcli.recipe.values import size_in_bytes
 from ftcli.training.runner import ModelRunner
 
 _OF_VISION = {
@@ -100,96 +85,4 @@ def build_frozen(
     model = load_for(fsdp if sharded else Ddp(), base, stored, adapter, ranks)
     if adapter:
         continue_lora(model, base, adapter, [])
-    processor = processor_of(model, base, recipe)
-    scorer = Scorer(model.requires_grad_(False), ranks.device, dtype, warn=observer.warn_from_rank, processor=processor)
-    if sharded:
-        from ftcli.engines.fsdp import shard  # not every build of torch has it
-
-        if has_module_per_expert(model):
-            require_compatible(recipe, MODULE_PER_EXPERT)
-        sharding = shard(scorer, ranks, fsdp)
-    else:
-        sharding = None
-        scorer.to(ranks.device)
-    return replace(build_runner(scorer, None, sharded, recipe, tokens, ranks, observer)[0], sharding=sharding)
-
-
-def processor_of(model: Any, base: ModelInfo, recipe: Recipe) -> ImageProcessor | None:
-    """For its Scorer. None unless the model is to be given images."""
-    if not base.sees_images:
-        return None
-    require_separate_tower(model, base)
-    return image_processor_for(recipe.preprocessing, base)
-
-
-def build_runner(
-    scorer: Scorer,
-    engine: Engine | None,
-    lockstep: bool,
-    recipe: Recipe,
-    tokens: Tokens,
-    ranks: Ranks,
-    observer: Observer,
-    teacher: ModelRunner | None = None,
-    samples: bool = False,
-) -> tuple[ModelRunner, Verdict]:
-    """A runner on the fastest path that the model is seen to allow. A frozen model has no engine.
-
-    `samples` says that it is to sample, even if the recipe's trainer does not.
-    """
-    ids = list(tokens.encode(PROBE_TEXT))
-    score = engine.score if engine else scorer
-    if scorer.images and lockstep:
-        scorer.images.tower.most_calls = lambda calls: max(ranks.gather(calls))
-    with (
-        tf32(False),  # TF32's rounding would hide a fault
-        torch.backends.cudnn.flags(enabled=False) if scorer.images else nullcontext(),  # its convolutions use TF32 too
-        _adapter_in_effect(engine) if engine else nullcontext(),
-        scorer.images.tower.as_if_frozen() if scorer.images else nullcontext(),
-    ):
-        verdict = self_check(
-            scorer,
-            scorer,  # not through the engine: DeepSpeed would take the check's backward passes for those of a step
-            ids,
-            share=lambda value: ranks.from_first(lambda: value),
-            try_flex=recipe.engine.attention == "auto",
-            try_compiling=recipe.engine.compile is True,  # see memory/plan.py for auto
-            samples=samples or recipe.trainer.sampling_options is not None,
-            is_sharded=lockstep,
-            images=check_images(scorer, tokens) if scorer.images else (),
-        )
-        if recipe.engine.sequence_parallel > 1 and ranks.size > 1:
-            probe = Packer("tree", 0, shift=0 if scorer.scalar else 1).batch(probe_examples(ids))
-            join_team(scorer, ranks.team(recipe.engine.sequence_parallel), probe)
-    packer = _packer(scorer, teacher, recipe)
-    if packer.layout != verdict.path.layout:
-        observer.warn(f"The teacher needs {packer.layout} rows, so the student uses them too")
-    capacity = None if recipe.engine.device_memory == "auto" else size_in_bytes(recipe.engine.device_memory)
-    runner = ModelRunner(scorer, score, ranks, lockstep, packer, warn=observer.warn, capacity=capacity)
-    return replace(runner, sharding=engine.sharding if engine else None), verdict
-
-
-def _packer(scorer: Scorer, teacher: ModelRunner | None, recipe: Recipe) -> Packer:
-    """A teacher reads its student's micro-batches, so their layout must be one that both were checked on."""
-    readers = [scorer, teacher.scorer] if teacher else [scorer]
-    layouts = {reader.path.layout for reader in readers}
-    layout: Layout = scorer.path.layout if len(layouts) == 1 else "single" if "single" in layouts else "padded"
-    configs = [reader.config for reader in readers]
-    budget = int(recipe.trainer.micro_batch_tokens)  # see memory/plan.py
-    packer = build_packer(recipe, configs, scorer.scalar, bool(scorer.mixers.modules), budget)
-    carries = packer.carries_prefixes and all(reader.path.carries_prefixes for reader in readers)
-    return replace(packer, layout=layout, carries_prefixes=carries)
-
-
-@contextmanager
-def _adapter_in_effect(engine: Engine) -> Iterator[None]:
-    """A new adapter adds zero and passes no gradient back, which would hide a wrong path through it."""
-    changed = []
-    for parameter, value in stand_ins_for_zeros(engine.scorer.model):
-        if not engine.read(parameter).any():
-            engine.write(parameter, WEIGHT, value.to(engine.ranks.device))
-            changed.append((parameter, value.shape))
-    with engine.outside_a_step():
-        yield
-    for parameter, shape in changed:
-        engine.write(parameter, WEIGHT, torch.zeros(shape, device=engine.ranks.device))
+    return build_frozen_runner(model, base, recipe, tokens, ranks, observer, shard_with=fsdp if sharded else None)

@@ -8,31 +8,22 @@ import torch
 from ftcli.build.config import BuildContext, build_schedule
 from ftcli.build.data import DataSummary
 from ftcli.build.dataset import build_datasets
-from ftcli.build.engine import build_engine
 from ftcli.build.evaluation import build_training_evaluator, metrics_in_training
 from ftcli.build.frozen import FrozenModels
 from ftcli.build.generation import build_vllm_generator
-from ftcli.build.model import build_policy, build_runner, processor_of
+from ftcli.build.model import build_policy
 from ftcli.build.rewards import build_rewards
+from ftcli.build.runner import build_training_runner
 from ftcli.build.trainer import SamplingParts, build_trainer
 from ftcli.data.dataset import Dataset
-from ftcli.data.packing import Batch
 from ftcli.engines.base import Engine
 from ftcli.engines.ranks import Ranks
-from ftcli.errors import InputError, RunError
-from ftcli.forward.activation_memory import dense_mlps, tile
-from ftcli.forward.mixers import missing_kernels
-from ftcli.forward.probe import PROBE_TEXT, probe_examples
-from ftcli.forward.scorer import Scorer
-from ftcli.forward.self_check import Verdict
 from ftcli.generation.local import LocalGenerator
 from ftcli.generation.types import TextGenerator
 from ftcli.model.export import Exporter
 from ftcli.model.precision import DTYPES
 from ftcli.model.summary import parameter_counts
-from ftcli.optim.qk_clip import QkClip
 from ftcli.recipe.load import dump_recipe
-from ftcli.recipe.optimizers import MuonClip
 from ftcli.rewards.tool_health import ToolHealth
 from ftcli.runs.folder import RunFolder
 from ftcli.runs.guards import check_space
@@ -40,13 +31,11 @@ from ftcli.runs.history import History
 from ftcli.runs.provenance import versions
 from ftcli.runs.state import FORMAT_VERSION, Identity, RunState, Start
 from ftcli.runs.trackers import Trackers
-from ftcli.training.balancing import require_routers
 from ftcli.training.checkpointer import Checkpointer
 from ftcli.training.loop import Run
 from ftcli.training.model_saver import ModelSaver
 from ftcli.training.reference import ReferenceCache
 from ftcli.training.run_writer import RunWriter
-from ftcli.training.runner import ModelRunner
 from ftcli.training.step import LossScale, Stepper
 from ftcli.training.stopping import StopRequest
 
@@ -80,22 +69,9 @@ def build_run(
 
     model, adapter = build_policy(recipe, context.models, ranks, observer)
     trained, total = parameter_counts(model)  # before the engine shards them
-    processor = processor_of(model, context.models.base, recipe)
-    scorer = Scorer(model, ranks.device, dtype, options.has_dropout, observer.warn_from_rank, processor)
-    scorer.tiled_mlps = dense_mlps(model) if options.tiles else []
-    engine = build_engine(recipe, scorer, ranks)
-    tokens = context.models.merger.tokens
     samples = bool(task and task.questions and not task.choices)
-    runner, verdict = build_runner(
-        scorer, engine, engine.lockstep, recipe, tokens, ranks, observer, frozen.teacher, samples
-    )
-    tile(scorer.tiled_mlps, ranks.device)  # only now, around what the self-check has fused
-    if options.activation_checkpointing == "tiled" and not scorer.tiled_mlps:
-        raise InputError("trainer.activation_checkpointing: this model has no MLP to tile.\n  Write true or offloaded.")
-    if context.config.written.engine.compile is True and not verdict.path.compiled:
-        raise RunError(f"engine.compile: {verdict.reasons[-1]}.\n  Set engine.compile to auto or false.")
-    if options.router_balancing:
-        require_routers(runner, _probe_batch(context, runner))
+    runner, engine = build_training_runner(context, model, frozen.teacher, samples)
+    optimizations = runner.scorer.optimizations
     exporter = _build_exporter(context, model, adapter)
     local = LocalGenerator(runner)
     generator: TextGenerator = local
@@ -106,7 +82,6 @@ def build_run(
     trainer = build_trainer(
         context, datasets, runner, frozen, SamplingParts(generator, tool_health, shown.extend, rewards)
     )
-    _announce(context, scorer, verdict)
 
     state = RunState(
         format_version=FORMAT_VERSION,
@@ -114,10 +89,10 @@ def build_run(
         engine=recipe.engine.type,
         world_size=ranks.size,
         device=ranks.device.type,
-        layout=runner.packer.layout,
-        flex_attention=verdict.path.flex,
-        head="chunked" if verdict.path.chunked_head else "stock",
-        compiled=verdict.path.compiled,
+        layout=runner.packer.name,
+        flex_attention="flex" in optimizations,
+        head="chunked" if "chunked_head" in optimizations else "stock",
+        compiled="compile" in optimizations,
         parameters=total,
         trained_parameters=trained,
         versions=versions(recipe),
@@ -126,7 +101,7 @@ def build_run(
     )
     loss_scale = LossScale(enabled=dtype == torch.float16)
     writer = _build_writer(context, state, folder, engine, exporter, loss_scale, shown, datasets.train)
-    stepper = Stepper(engine, runner, options.seed, loss_scale, _qk_clip(context, runner), options.router_balancing)
+    stepper = Stepper(engine, runner, options.seed, loss_scale)
     rate = build_schedule(recipe, data.steps)
     task_metrics = partial(metrics_in_training, task, context, data, datasets.train, local) if task else None
     return Run(
@@ -149,22 +124,6 @@ def _adopt_stored_scores(reference: ReferenceCache, start: Start, folder: RunFol
     home = RunFolder(start.checkpoint.parent.parent) if start.checkpoint else folder
     homes = [folder] if home.path.resolve() == folder.path.resolve() else [folder, home]
     reference.adopt(ranks.from_first(lambda: next(filter(None, map(reference.stored, homes)), {})))
-
-
-def _announce(context: BuildContext, scorer: Scorer, verdict: Verdict) -> None:
-    """Says where the run is and on which path, as a warning if that is not the fastest."""
-    ranks = context.ranks
-    where = (
-        f"{ranks.size} x {ranks.device.type} ({context.recipe.engine.type})" if ranks.size > 1 else ranks.device.type
-    )
-    say = context.observer.warn if verdict.reasons else context.observer.note
-    say(f"Running on {where} in {context.recipe.trainer.precision}: {verdict}")
-    for note in verdict.notes if context.recipe.trainer.sampling_options else ():
-        context.observer.warn(note)
-    if ranks.device.type == "cuda" and (missing := missing_kernels(scorer.mixers.modules)):
-        context.observer.warn(
-            f"This model's token mixers are far slower without their kernels. Run pip install {' '.join(missing)}"
-        )
 
 
 def _build_exporter(context: BuildContext, model: Any, adapter: Any) -> Exporter:
@@ -205,17 +164,3 @@ def _build_writer(
     write_model = ModelSaver(recipe, folder, engine, exporter).save
     parts = recipe_yaml, state, folder, engine, loss_scale, checkpointer, write_model, history, observer, trackers
     return RunWriter(*parts, samples, dataset)
-
-
-def _probe_batch(context: BuildContext, runner: ModelRunner) -> Batch:
-    return runner.packer.batch(probe_examples(list(context.models.merger.tokens.encode(PROBE_TEXT))))
-
-
-def _qk_clip(context: BuildContext, runner: ModelRunner) -> QkClip | None:
-    """MuonClip's bound on the attention logits."""
-    if not isinstance(options := context.recipe.optimizer, MuonClip):
-        return None
-    clip = QkClip(runner.scorer, options.tau, partial(runner.score, _probe_batch(context, runner)))
-    if clip.by_layer:
-        context.observer.note("This model's heads share a query norm, so QK-Clip scales a layer's heads together")
-    return clip

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from ftcli.build.model import build_runner, make_trainable, processor_of
+from ftcli.build.model import make_trainable
+from ftcli.build.runner import build_frozen_runner
 from ftcli.build.tokenizer import base_and_merger
 from ftcli.data.encode.merging import Merger
 from ftcli.data.formats.detect import RAW_TEXT
@@ -20,7 +21,6 @@ from ftcli.disk.kinds import MANIFEST, Fingerprint
 from ftcli.engines.devices import choose_device, idle_gpu_warning
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError, RunError
-from ftcli.forward.scorer import Scorer
 from ftcli.metrics.questions import answer_room
 from ftcli.model.adapter import continue_lora
 from ftcli.model.base import ModelInfo
@@ -318,10 +318,7 @@ class Model:
         self.restore(model := load_model(self.base, dtype, ranks.device))
         self.warn_of_misread_base(model, observer.warn)
         self.stored.require_unchanged()
-        processor = processor_of(model, self.base, self.recipe)
-        scorer = Scorer(model.requires_grad_(False), ranks.device, dtype, processor=processor).to(ranks.device)
-        tokens = self.merger.tokens
-        return build_runner(scorer, None, False, self.recipe, tokens, ranks, observer, teacher, samples=True)[0]
+        return build_frozen_runner(model, self.base, self.recipe, self.merger.tokens, ranks, observer, teacher, True)
 
 
 def open_model(stored: SavedRun, tuned: bool = True) -> Model:

@@ -9,7 +9,7 @@ with the one before gives every distinct prefix one token, and puts each token's
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -22,7 +22,6 @@ from ftcli.data.images.ids import image_ids
 
 T = TypeVar("T")
 Indices = NDArray[np.int64]
-Layout = Literal["tree", "shared", "padded", "single"]
 
 
 class Distinct(NamedTuple):
@@ -55,7 +54,7 @@ class SharedPrefix:
     """Tokens that several micro-batches go on from. See shared_prefix.py."""
 
     ids: NDArray[np.int32]
-    computed: dict[object, Any] = field(default_factory=dict)  # what each model has kept of them
+    caches: dict[object, Any] = field(default_factory=dict)  # by Scorer: its keys and values for them
 
 
 @dataclass(frozen=True)
@@ -69,8 +68,24 @@ class Batch:
     positions: Indices | None = None  # [tokens], for a tree
     ends: Indices | None = None  # [tokens], for a tree
     lasts: Indices | None = None  # [sequences], for a tree: each one's last token
-    prefixes: Indices | None = None  # [rows, tokens], for shared rows: places with equal prefixes have equal numbers
-    after: SharedPrefix | None = None  # for a tree: the tokens before all of these, which have a pass of their own
+    # [rows, tokens], for rows that skip repeats: for each place, the first place that has the same prefix
+    first_occurrences: Indices | None = None
+    prefix: SharedPrefix | None = None  # for a tree: the tokens before all of these, which have a separate pass
+    ends_prefix: bool = False  # whether no later micro-batch continues from that prefix
+    step_tokens: int = 0  # the tokens of the training step that it is part of; 0 if it is not trained on
+
+    @property
+    def is_tree(self) -> bool:
+        return self.ends is not None
+
+    def token_counts(self) -> Indices:
+        """Returns how many sequences have each token of the flattened input. Padding gets 0."""
+        if self.ends is None or self.lasts is None:
+            return self.mask.ravel()
+        # A token of a tree is in every sequence that ends within its subtree.
+        ended_before = np.concatenate([[0], np.cumsum(np.bincount(self.lasts, minlength=len(self.ends)))])
+        counts: Indices = ended_before[self.ends] - ended_before[:-1]
+        return counts
 
     @property
     def sequences(self) -> list[TokenSequence]:
@@ -161,7 +176,7 @@ def shared_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
     # The first place that has a number is then the one that holds its token, and never padding.
     _, firsts, numbers = np.unique(prefixes.ravel(), return_index=True, return_inverse=True)
     prefixes = firsts[numbers].reshape(prefixes.shape)
-    return replace(batch, targets=_targets(sequences, list(prefixes), shift), prefixes=prefixes)
+    return replace(batch, targets=_targets(sequences, list(prefixes), shift), first_occurrences=prefixes)
 
 
 def _targets(sequences: Sequence[TokenSequence], paths: Sequence[Indices], shift: int) -> Targets:
@@ -178,24 +193,43 @@ def _targets(sequences: Sequence[TokenSequence], paths: Sequence[Indices], shift
 class Packer:
     """Cuts examples into micro-batches within a budget of tokens, and deals them to the ranks."""
 
-    layout: Layout
+    layout: Literal["tree", "rows"]
     budget: int  # tokens per micro-batch, padding included
     # Sequences share a forward pass only if their lengths give the same answer here; see `rope_group`.
     group: Callable[[int], Hashable] = lambda length: None
     shift: int = 1  # a token is predicted at the one before it; a reward is read at the token itself
     carries_prefixes: bool = False  # from one micro-batch to the next; see shared_prefix.py
     pair_cost: float = 0.0  # of one token's attention to another, as a share of a token's other work
+    pads: bool = True  # for rows: whether several may share a pass
+    dedups_tokens: bool = False  # for rows: whether a batch says which of its places repeat a prefix
+
+    @classmethod
+    def using(cls, optimizations: Collection[str], budget: int, **settings: Any) -> "Packer":
+        """Returns the Packer whose batches suit a model that has these optimizations switched on."""
+        if "prefix_tree" in optimizations:
+            return cls("tree", budget, carries_prefixes="carried_prefix" in optimizations, **settings)
+        pads = "padding" in optimizations
+        return cls("rows", budget, pads=pads, dedups_tokens="token_dedup" in optimizations, **settings)
+
+    @property
+    def name(self) -> str:
+        """The layout as run.json names it: tree, shared, padded or single."""
+        if self.layout == "tree":
+            return "tree"
+        if self.dedups_tokens:
+            return "shared"
+        return "padded" if self.pads else "single"
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         """Lays one micro-batch's examples out for the model."""
-        lay_out = {"tree": tree_batch, "shared": shared_batch}.get(self.layout, padded_batch)
+        lay_out = {"tree": tree_batch, "shared": shared_batch}.get(self.name, padded_batch)
         return lay_out(examples, self.shift)
 
     def separates(self, example: Example) -> bool:
         """Whether `cut` may put its sequences in different micro-batches."""
-        return self.layout == "single" or len({self.group(len(sequence)) for sequence in example.sequences}) > 1
+        return not self.pads or len({self.group(len(sequence)) for sequence in example.sequences}) > 1
 
-    def deal(self, examples: Sequence[Example], ranks: int) -> list[list[list[Example]]]:
+    def assign(self, examples: Sequence[Example], ranks: int) -> list[list[list[Example]]]:
         """Each rank's micro-batches: about equal shares of the work, with shared prefixes kept together."""
         ordered = sorted(examples, key=_first_key)
         after = [None, *ordered[:-1]] if self.layout == "tree" else [None] * len(ordered)
@@ -209,7 +243,7 @@ class Packer:
 
     def cut(self, examples: Sequence[Example]) -> list[list[Example]]:
         """Micro-batches within the budget. An Example stays whole unless its sequences cannot share a pass."""
-        if self.layout == "single":
+        if not self.pads:
             return [[Example(example.source, (one,))] for example in examples for one in example.sequences]
         groups: dict[Hashable, list[Example]] = defaultdict(list)
         for example in examples:

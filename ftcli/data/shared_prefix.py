@@ -24,7 +24,6 @@ class Pass(NamedTuple):
 
     batch: Batch  # without any prefix that is carried
     computed_tokens: int  # a carried prefix counts in the first pass that goes on from it
-    ends_prefix: bool  # it is the last to go on from its prefix
 
 
 def passes_of(packer: Packer, micros: Sequence[MicroBatch]) -> Iterator[Pass]:
@@ -32,9 +31,11 @@ def passes_of(packer: Packer, micros: Sequence[MicroBatch]) -> Iterator[Pass]:
     groups = by_shared_prefix(micros, packer.budget) if packer.carries_prefixes else [(None, list(micros))]
     for prefix, group in groups:
         for index, batch in enumerate(map(packer.batch, group)):
-            rest = without_prefix(batch, prefix) if prefix else batch
-            computed = rest if index else batch
-            yield Pass(rest, computed.input_ids.size, ends_prefix=prefix is not None and index == len(group) - 1)
+            if prefix is None:
+                yield Pass(batch, batch.input_ids.size)
+                continue
+            rest = replace(without_prefix(batch, prefix), ends_prefix=index == len(group) - 1)
+            yield Pass(rest, (rest if index else batch).input_ids.size)
 
 
 def by_shared_prefix(
@@ -80,5 +81,5 @@ def without_prefix(batch: Batch, prefix: SharedPrefix) -> Batch:
         positions=batch.positions[length:],
         ends=batch.ends[length:] - length,
         lasts=batch.lasts - length,
-        after=prefix,
+        prefix=prefix,
     )

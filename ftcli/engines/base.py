@@ -64,9 +64,9 @@ class Engine(ABC):
         self.trained = {name: p for name, p in self.scorer.model.named_parameters() if p.requires_grad}
         self.before_update: Callable[[], None] = lambda: None  # waits for whatever still reads its `shards`
 
-    def score(self, *work: Any) -> Any:
+    def score(self, work: Any, *args: Any, **kwargs: Any) -> Any:
         """Calls the Scorer, with whatever the engine must do around a forward pass."""
-        return self.scorer(*work)
+        return self.scorer(work, *args, **kwargs)
 
     def begin_passes(self) -> None:  # noqa: B027
         """Prepares for a step's forward and backward passes, or for another attempt at them."""
@@ -191,7 +191,8 @@ class Engine(ABC):
 
     def backward_nothing(self) -> None:
         """Runs a forward and a backward pass whose gradient is zero."""
-        nothing = Packer(self.scorer.path.layout, 0).batch([Example("", (TokenSequence.of([0, 0], [0, 1]),))])
+        packer = Packer.using(self.scorer.optimizations.names, budget=0)
+        nothing = packer.batch([Example("", (TokenSequence.of([0, 0], [0, 1]),))])
         self.backward(self.score(nothing).log_probs.sum() * 0)
 
     def _slots(self, parameter: Tensor) -> list[str]:

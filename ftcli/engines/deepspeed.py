@@ -10,9 +10,8 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,8 +20,7 @@ from torch import Tensor
 from ftcli.data.packing import Batch
 from ftcli.engines.base import Engine, Read, Setup, Sharding, filler
 from ftcli.engines.ranks import slice_of_elements
-from ftcli.forward.scorer import Job, Scorer, WeightedSums
-from ftcli.model.structure import body_of, head_of, shape_of
+from ftcli.model.structure import head_of, shape_of
 from ftcli.optim.two_stage import WEIGHT
 from ftcli.recipe.schema import DeepSpeed, Offload
 from ftcli.runs.checkpoints import Shard
@@ -90,24 +88,25 @@ def _with_input_gradient(module: torch.nn.Module, inputs: tuple[Any, ...], named
     return inputs, named
 
 
-@dataclass
-class _KeptResult:
-    """A job that returns nothing. Stage 3 searches what a forward pass returns, and fails on what it does not know."""
-
-    job: Job
-    result: Any = None
-
-    def run(self, scorer: Scorer) -> None:
-        self.result = self.job.run(scorer)
-
-
 class DeepSpeedEngine(Engine):
     """An engine that shards the optimizer's state with ZeRO. Stage 2 shards the gradients too, and stage 3 the weights.
 
     DeepSpeed gives a parameter that stage 3 has sharded attributes whose names begin with `ds_`.
     """
 
-    def __init__(self, setup: Setup, options: DeepSpeed, has_adapter: bool) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        options: DeepSpeed,
+        has_adapter: bool,
+        whole_modules: Sequence[torch.nn.Module],
+        loose_parameters: Sequence[Tensor],
+    ) -> None:
+        """Shards the model. Stage 3 gathers a weight only while its module is called, so it is told the exceptions.
+
+        The parts of `whole_modules` are called a varying number of times, or never, so they are gathered together.
+        `loose_parameters` are read without their module being called, so they are gathered for the whole pass.
+        """
         scorer = setup.scorer
         ranks = setup.ranks
         self.deepspeed = _import_deepspeed()
@@ -118,6 +117,12 @@ class DeepSpeedEngine(Engine):
         trained = sum(parameter.numel() for parameter in scorer.parameters() if parameter.requires_grad)
         config["zero_optimization"]["reduce_bucket_size"] = min(2 * trained, 100_000_000)
         unrounded = self._place(setup, options, config, bf16)
+        if options.zero_stage == 3:
+            for module in whole_modules:
+                self.deepspeed.utils.set_z3_leaf_module(module, True)
+            head = head_of(scorer.model)  # the chunked head reads its weights without calling it
+            for parameter in (*(head.parameters() if head else ()), *loose_parameters):
+                self.deepspeed.zero.register_external_parameter(scorer, parameter)
         super().__init__(setup)
         self.engine, self.zero, _, _ = self.deepspeed.initialize(model=scorer, optimizer=self.optimizer, config=config)
         for module in filter(self.deepspeed.utils.z3_leaf_module, scorer.modules()):
@@ -155,29 +160,16 @@ class DeepSpeedEngine(Engine):
                 parameter.data = parameter.data.bfloat16()
             if sharder is not None:
                 _partition(parameter, sharder, ranks.size)
-        if sharder is not None:
-            self._declare_indirect_uses(scorer)
         return unrounded
 
-    def _declare_indirect_uses(self, scorer: Scorer) -> None:
-        """Tells stage 3 of weights that are read without calling their module, which is when it would gather them."""
-        for module in scorer.whole_modules:
-            self.deepspeed.utils.set_z3_leaf_module(module, True)
-        head = head_of(scorer.model)
-        if head is not None:
-            for parameter in head.parameters():  # the chunked head reads these
-                self.deepspeed.zero.register_external_parameter(scorer, parameter)
-        if scorer.images:
-            for parameter in body_of(scorer.model).parameters(recurse=False):  # such as LLaVA-NeXT's image_newline
-                self.deepspeed.zero.register_external_parameter(scorer, parameter)
-
-    def score(self, *work: Any) -> Any:
-        # Stage 3 gathers the head again for the backward pass only if it sees the tensors that come out.
-        if isinstance(work[0], Batch | WeightedSums):
-            return self.engine(*work)
-        job = _KeptResult(work[0])
-        self.engine(job)
-        return job.result
+    def score(self, work: Any, *args: Any, **kwargs: Any) -> Any:
+        # Stage 3 searches what a forward pass returns. It must see a batch's scores, to gather the head again for the
+        # backward pass. But it fails on objects that it does not know, so a function's result goes round it.
+        if isinstance(work, Batch):
+            return self.engine(work, *args, **kwargs)
+        results = []
+        self.engine(lambda scorer: results.append(work(scorer)))
+        return results[0]
 
     def backward(self, loss: Tensor) -> None:
         self.engine.backward(loss * self.ranks.size)  # DeepSpeed averages over ranks, and the sum is wanted

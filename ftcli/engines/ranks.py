@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ftcli.errors import RunError, SharedError
-from ftcli.forward.team import Team
 
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=2)  # the others wait while the first rank loads or writes a large model
@@ -64,9 +63,13 @@ class Ranks:
                 raise SharedError(message) from failure
         return result
 
-    def team(self, size: int) -> Team:
-        """Divides the ranks into groups of `size` neighbours, and returns this rank's group."""
-        return Team(dist.new_subgroups(size, timeout=TIMEOUT)[0], self.rank % size, size)
+    def max(self, number: int) -> int:
+        """Returns the largest of all ranks' numbers."""
+        return max(self.gather(number))
+
+    def subgroup(self, size: int) -> Any:
+        """Divides the ranks into groups of `size` neighbours, and returns this rank's process group."""
+        return dist.new_subgroups(size, timeout=TIMEOUT)[0]
 
     def broadcast(self, tensor: Tensor | None, source: int = 0) -> Tensor:
         """Returns the tensor of rank `source`, on this rank's device. What the other ranks pass is ignored."""

@@ -1,5 +1,5 @@
-"""The forward pass: a micro-batch in, and a score for each trained token out.
+"""The forward pass: a micro-batch goes in, and a score for each trained token comes out.
 
-`scorer.py` is the root. Tree attention, the fused layers and the chunked head are its shortcuts, and `self_check.py`
-proves each against the stock model.
+scorer.py is the root. optimizations.py lists its shortcuts, and verify.py proves each of them against the stock model.
+Support for images, token mixers, experts and sequence parallelism plugs in through extension.py.
 """

@@ -1,89 +1,66 @@
-"""Attention for a pass that adds several tokens to some rows of the sampling cache, such as a tool's result.
+"""The interface by which a feature joins the forward pass and the training step. extensions/ has the features."""
 
-The pass has the rows' new tokens one after another. For attention they are cut into segments of one width, and each
-segment sees its own row: the prompt, what the row has had since, and the new tokens up to itself.
-"""
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from ftcli.forward.attention.window import Window
-from ftcli.forward.kv_cache import KeyValueCache, attention_shares, unseen_keys
-from ftcli.forward.transfer import on_device
+from ftcli.data.example import Example
+from ftcli.forward.context import ForwardContext, Measurements
 
-_WIDEST = 64  # tokens in a segment
-_PAIRS_AT_ONCE = 1 << 21  # of a query and a key, for each head
+if TYPE_CHECKING:
+    from ftcli.forward.verify import Optimization
 
-
-class Added(NamedTuple):
-    """One row's new tokens."""
-
-    row: int
-    place: int  # of its prompt
-    prompt_length: int
-    own_length: int  # before them
-    tokens: int
+# Replaces a parameter by a function of its whole value, however the engine has sharded it.
+UpdateParameter = Callable[[Tensor, Callable[[Tensor], Tensor]], None]
 
 
-class CacheExtension:
-    """The cache, for that pass."""
+class Extension:
+    """Support for one kind of model, loss or parallelism. Every hook does nothing until a subclass overrides it.
 
-    def __init__(self, cache: KeyValueCache, added: Sequence[Added]) -> None:
-        self._layers = iter(cache.layers)
-        rows, places, prompt_lengths, own_lengths, counts = np.array(added).T
-        starts = np.cumsum(counts) - counts
-        owner = np.repeat(np.arange(len(added)), counts)  # of each token
-        offsets = np.arange(len(owner)) - starts[owner]
-        slots = own_lengths[owner] + offsets
-        self._lengths = int(prompt_lengths.max()), int(slots.max()) + 1
+    The constructor takes only settings, so that the memory plan can list a run's extensions without a model. All ranks
+    call the hooks in the same order. In a training step, that order is:
 
-        width = min(_WIDEST, int(counts.max()))
-        firsts = np.flatnonzero(offsets % width == 0)  # of each segment
-        lasts = (starts + counts - 1)[owner[firsts]]
-        tokens = np.minimum(firsts[:, None] + np.arange(width), lasts[:, None])  # a short one repeats its last
-        self._at_once = max(1, _PAIRS_AT_ONCE // (width * sum(self._lengths)))
+        begin_step
+        for each objective:    begin_passes
+            for each pass:         before_forward, the model, after_forward, the backward pass
+        the optimizer, end_step
+    """
 
-        def upload(values: np.ndarray) -> Tensor:
-            return on_device(values, cache.device)
+    blocks: ClassVar[Mapping[str, str]] = {}  # the optimizations that cannot be used with it, each with the reason
+    ranks_per_batch = 1  # how many ranks it has compute each micro-batch together
 
-        self.positions = upload(prompt_lengths[owner] + slots)
-        self._written = upload(rows[owner]), upload(slots)
-        self._segments = [upload(x) for x in (tokens, *(one[owner[firsts]] for one in (rows, places, prompt_lengths)))]
-        self._real = upload((np.cumsum(offsets % width == 0) - 1) * width + offsets % width)  # in the segments
+    def attach(self, model: Any, device: torch.device) -> None:
+        """Is given the model once, before the engine shards it. Register any module hooks here."""
 
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        cap: float | None,
-        window: Window | None,
-        sinks: Tensor | None,
-    ) -> Tensor:
-        """The inputs are [1, heads, tokens, dim], and the result is [1, tokens, heads, dim]."""
-        layer = next(self._layers)
-        for own, new in zip(layer.own, (key, value), strict=True):
-            own[self._written[0], :, self._written[1]] = new[0].transpose(0, 1)
-        query = (query[0].transpose(0, 1) * scale).unflatten(1, (key.shape[1], -1))  # [tokens, key heads, repeats, dim]
-        longest_prompt, longest_own = self._lengths
-        results = []
-        for tokens, rows, places, prompt_lengths in zip(*(x.split(self._at_once) for x in self._segments), strict=True):
-            keys, values = (  # [segments, key heads, keys, dim]
-                torch.cat([held[places, :, :longest_prompt], own[rows, :, :longest_own]], 2)
-                for held, own in zip(layer.prompts, layer.own, strict=True)
-            )
-            logits = torch.einsum("swhrd,shkd->swhrk", query[tokens], keys)
-            shares = attention_shares(logits, self._unseen(tokens, prompt_lengths, window), cap, sinks)
-            results.append(torch.einsum("swhrk,shkd->swhrd", shares.to(values.dtype), values))
-        return torch.cat(results).flatten(0, 1)[self._real].flatten(1, 2)[None]
+    def optimizations(self) -> Sequence["Optimization"]:
+        """Returns the entries that it adds to the table of optimizations, which are verified before the first step."""
+        return ()
 
-    def _unseen(self, tokens: Tensor, prompt_lengths: Tensor, window: Window | None) -> Tensor:
-        """[segments, width, 1, 1, keys]"""
-        queries = self.positions[tokens].flatten()
-        lengths = prompt_lengths.repeat_interleave(tokens.shape[1])
-        return unseen_keys(queries, lengths, *self._lengths, window).view(*tokens.shape, 1, 1, -1)
+    def begin_step(self, tokens: int, dry_run: Callable[[], Measurements]) -> None:
+        """Is called before a training step of this many tokens.
+
+        `dry_run` passes the whole step through the model without gradients, and returns what was measured.
+        """
+
+    def begin_passes(self, micro_batches: Sequence[Sequence[Example]], upcoming: Iterable[Example]) -> None:
+        """Is told the examples of this rank's coming passes, and those that it will probably get in the next step."""
+
+    def before_forward(self, context: ForwardContext) -> None:
+        """Prepares a pass of any kind: training, evaluation or sampling. Sharded weights can be gathered here."""
+
+    def after_forward(self, context: ForwardContext) -> None:
+        """Adds losses and measurements, or changes the scores. It is not called while sampling."""
+
+    def end_step(self, measured: Measurements, update: UpdateParameter) -> dict[str, float]:
+        """Returns metrics to log after the optimizer's update. `measured` covers the whole step, on all ranks."""
+        return {}
+
+    def fixed_weights(self, is_gathered: bool) -> AbstractContextManager[object]:
+        """Returns a context for a period in which no weight changes, so that results can be kept between passes.
+
+        `is_gathered` says that a sharded model is whole on each rank meanwhile, so that no pass needs another rank.
+        """
+        return nullcontext()

@@ -1,8 +1,4 @@
-"""A prefix's keys and values, kept so that later passes can go on from it.
-
-In training, the later passes see copies that are cut off from the prefix's own graph. Their gradients add up in the
-copies, and then go back through the prefix once.
-"""
+"""Keeps a prefix's keys and values, so that later passes can continue from the prefix without computing it again."""
 
 from dataclasses import dataclass, field
 
@@ -11,6 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ftcli.forward.attention.plan import Attend, AttentionCall, AttentionPlan
+from ftcli.forward.context import ExtraLoss, ForwardContext, Measurements, SharedActivation
+
 
 @dataclass(eq=False)
 class PrefixCache:
@@ -18,32 +17,38 @@ class PrefixCache:
 
     ids: NDArray[np.int32]
     layers: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    expert_counts: Tensor | None = None  # the tokens that each expert was given, [layers, experts]
-    originals: dict[Tensor, Tensor] = field(default_factory=dict)  # by their copies; those that need a gradient
+    activation: SharedActivation = field(default_factory=SharedActivation)
+    # What extensions found in the prefix's pass, for one sequence.
+    extra_losses: dict[str, ExtraLoss] = field(default_factory=dict)
+    measurements: Measurements = field(default_factory=Measurements)
 
-    def keep(self, layer: nn.Module, key: Tensor, value: Tensor) -> None:
-        """A checkpointed layer calls this a second time, to no effect."""
-        if layer not in self.layers:
-            self.layers[layer] = self._cut_off(key), self._cut_off(value)
+    def keep_keys(self, attend: Attend, call: AttentionCall, plan: AttentionPlan) -> Tensor:
+        """Wraps attention in the prefix's pass, and keeps the layer's keys and values."""
+        if call.layer not in self.layers:  # a checkpointed layer runs a second time
+            self.layers[call.layer] = self.activation.share(call.key), self.activation.share(call.value)
+        return attend(call, plan)
 
-    def _cut_off(self, original: Tensor) -> Tensor:
-        if not original.requires_grad:
-            return original
-        copy = original.detach().float().requires_grad_()  # so that its gradient adds up in fp32
-        self.originals[copy] = original
-        return copy
+    def prepend_keys(self, attend: Attend, call: AttentionCall, plan: AttentionPlan) -> Tensor:
+        """Wraps attention in a later pass, and puts the prefix's keys and values before the layer's."""
+        keys, values = self.layers[call.layer]
+        key = torch.cat([keys.to(call.key.dtype), call.key], 2)
+        value = torch.cat([values.to(call.value.dtype), call.value], 2)
+        return attend(call._replace(key=key, value=value), plan)
 
-    def followed_by(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """The prefix's keys and values, and then these."""
-        keys, values = self.layers[layer]
-        return torch.cat([keys.to(key.dtype), key], 2), torch.cat([values.to(value.dtype), value], 2)
+    def keep_results(self, context: ForwardContext) -> None:
+        """Keeps the losses and measurements that extensions have added to the prefix's pass."""
+        self.measurements = context.measurements
+        for name, loss in context.extra_losses.items():
+            self.extra_losses[name] = loss._replace(value=self.activation.share(loss.value))
 
-    def start(self, length: int) -> "PrefixCache":
-        """That of the first tokens alone."""
+    def add_results(self, context: ForwardContext, sequences: int) -> None:
+        """Adds the prefix's losses and measurements to a later pass, once for each of that pass's sequences."""
+        context.measurements.add(self.measurements, times=sequences)
+        for name, loss in self.extra_losses.items():
+            total = context.extra_losses[name].value + loss.value * sequences
+            context.extra_losses[name] = loss._replace(value=total)
+
+    def first(self, length: int) -> "PrefixCache":
+        """Returns the cache of the first `length` tokens. It shares this cache's memory."""
         layers = {layer: (key[:, :, :length], value[:, :, :length]) for layer, (key, value) in self.layers.items()}
         return PrefixCache(self.ids[:length], layers)
-
-    def backward(self) -> None:
-        """Sends the gradients that the copies have gathered back through the prefix."""
-        if reached := [copy for copy in self.originals if copy.grad is not None]:
-            torch.autograd.backward([self.originals[copy] for copy in reached], [copy.grad for copy in reached])

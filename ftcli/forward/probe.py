@@ -1,199 +1,235 @@
-"""A few short sequences through a model on a given path, and how far the scores and gradients are from the stock ones.
+"""Passes a few short sequences through a model, and measures how far its scores and gradients are from the stock ones.
 
-The gradients are those of the head and of the last two layers that train, and of the last with a token mixer. So they
-have come back through every kind of shortcut, and not through so many layers that half precision would drown a fault.
+The gradients are those of the head, of the last two layers that train, and of the last layer with a token mixer. They
+have come back through every optimization, but not through so many layers that half precision would hide a fault.
 They are taken with `autograd.grad`, which leaves nothing in the parameters or in an engine's buffers.
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from peft.tuners import lora
 from torch import Tensor, nn
 
 from ftcli.data.example import Example, TokenSequence
-from ftcli.data.packing import Packer, SharedPrefix
+from ftcli.data.packing import Batch, Packer, SharedPrefix
 from ftcli.data.shared_prefix import without_prefix
-from ftcli.errors import first_line, is_out_of_memory
+from ftcli.errors import InputError, RunError, first_line, is_out_of_memory, listing
 from ftcli.forward.attention.dispatch import UnsupportedError
-from ftcli.forward.decoder import Decoder
-from ftcli.forward.kv_cache import Capacity
-from ftcli.forward.scorer import Path, Score, Scorer, WeightedSums
-from ftcli.forward.transfer import on_device
-from ftcli.model.structure import head_of, text_blocks
+from ftcli.forward.scorer import Scorer
+from ftcli.forward.tolerances import TOLERANCES, Distance, mean_difference
+from ftcli.model.structure import head_of, text_blocks, text_modules, token_mixers
 
+T = TypeVar("T")
 PROBE_TEXT = (
     "The ferry left at nine, so Ada walked north past the old mill and counted 47 boats before it began to rain."
 )
-# Slices of the probe's tokens. They fork early and late, one ends inside another, and one has a root of its own.
+# Each sequence is some slices of the text's tokens. They fork early and late, one ends inside another, and one shares
+# nothing. The first two share six tokens.
 _SLICES = [[(0, 13)], [(0, 6), (14, 19)], [(0, 9)], [(0, 2), (17, 24)], [(11, 18)]]
-_UNSCORED = 5  # tokens, of those that the first three sequences share
-_BEFORE_AN_IMAGE = 2  # tokens
-_DECODED = 3  # tokens at the end of each sequence
-_MOST_TOLERATED = 0.5  # in a gradient, however noisy the model: a lost one is off by 1
-
-
-def probe_examples(ids: list[int], images: Sequence[list[int]] = ()) -> list[Example]:
-    """`ids` are PROBE_TEXT's tokens, and `images` those of two. The third row differs from the first by its image."""
-    inserted = [images[0], images[0], images[1], [], images[1]] if images else [[]] * len(_SLICES)
-    return [_example(row, 1, image) for row, image in zip(_rows(ids), inserted, strict=True)]
-
-
-def prompted_examples(ids: list[int], images: Sequence[list[int]] = ()) -> list[Example]:
-    """Sequences that begin with one prompt, which is not scored."""
-    return [_example(row, _UNSCORED, images[0] if images else []) for row in _rows(ids)[:3]]
-
-
-def _rows(ids: list[int]) -> list[list[int]]:
-    return [[ids[i % len(ids)] for span in spans for i in range(*span)] for spans in _SLICES]
-
-
-def _example(row: list[int], unscored: int, image: list[int]) -> Example:
-    weights = [0.0] * unscored + [1.0] * (len(row) - unscored)
-    ids = row[:_BEFORE_AN_IMAGE] + image + row[_BEFORE_AN_IMAGE:]
-    weights = weights[:_BEFORE_AN_IMAGE] + [0.0] * len(image) + weights[_BEFORE_AN_IMAGE:]
-    return Example("probe", (TokenSequence.of(ids, weights),))
+_PROMPT_TOKENS = 5  # the first three sequences share these
+_TOKENS_BEFORE_AN_IMAGE = 2
 
 
 class Reading(NamedTuple):
     """A model's scores and gradients on the probe."""
 
     scores: Tensor  # sequence after sequence, on the CPU
-    gradients: dict[str, Tensor]  # of their mean; none if nothing trains
+    gradients: dict[str, Tensor]  # of the mean score. Empty if nothing trains
 
 
-class Distance(NamedTuple):
-    """How far a reading is from the stock one, or may be."""
-
-    scores: float  # the mean difference
-    gradients: float  # that of the worst tensor, relative to its norm
-    failure: str = ""  # why there is no reading
-
-    def beyond(self, tolerance: "Distance") -> str:
-        """What is wrong, in words; nothing if it is within the tolerance."""
-        if self.failure:
-            return self.failure
-        if not self.scores <= tolerance.scores:
-            return f"its scores differ by {self.scores:.1e}"
-        return "" if self.gradients <= tolerance.gradients else f"its gradients differ by {self.gradients:.1e}"
-
-    def times(self, factor: float) -> "Distance":
-        return Distance(factor * self.scores, factor * self.gradients)
-
-    def at_least(self, other: "Distance") -> "Distance":
-        gradients = min(max(self.gradients, other.gradients), _MOST_TOLERATED)
-        return Distance(max(self.scores, other.scores), gradients)
+def fault_or_failure(check: Callable[[], str]) -> str:
+    """Runs a check that returns a fault in words. If the check raises, returns that failure in words instead."""
+    try:
+        return check()
+    except UnsupportedError as error:
+        return str(error)
+    except Exception as error:  # a model that we do not know may fail in any way
+        if is_out_of_memory(error) or isinstance(error, InputError):
+            raise
+        return f"it fails ({first_line(error)[:80]})"
 
 
 @dataclass
 class Probe:
-    """Runs the same few sequences on each path, for the self-check to compare."""
+    """The sequences on which optimizations are verified, and the reference that they must match."""
 
     scorer: Scorer
-    score: Score
-    share: Callable[[Any], Any]  # gives every rank the first one's value
-    examples: list[Example]
+    ids: list[int]  # PROBE_TEXT's tokens
+    images: Sequence[list[int]] = ()  # the tokens of two images, if the model is given images
+    ranks_share: Callable[[Any], Any] = lambda value: value  # see `share`
+    has_prompt: bool = False  # whether the sequences begin with one prompt, which is not scored
 
-    def read(self, path: Path, summed: bool = False, prefix_apart: bool = False) -> Reading:
-        """With `summed`, the gradients come by way of WeightedSums. With `prefix_apart`, a prompt has its own pass."""
-        self.scorer.use(path)
-        packer = Packer(path.layout, budget=0)
+    # `calibrate` sets these.
+    reference: Reading = Reading(torch.empty(0), {})  # noqa: RUF009
+    tolerance: Distance = Distance(0.0)  # noqa: RUF009
+    padding_fault: str = ""
+
+    def share(self, value: T) -> T:
+        """Returns the first rank's value on every rank, so that rounding cannot make the ranks decide differently."""
+        shared: T = self.ranks_share(value)
+        return shared
+
+    @cached_property
+    def examples(self) -> list[Example]:
+        """The probe's sequences. The third differs from the first by any image, and the fourth has no image."""
+        first, second = self.images or ([], [])
+        rows = [[self.ids[i % len(self.ids)] for part in slices for i in range(*part)] for slices in _SLICES]
+        if self.has_prompt:
+            return [_example(row, _PROMPT_TOKENS, first) for row in rows[:3]]
+        return [_example(row, 1, image) for row, image in zip(rows, [first, first, second, [], second], strict=True)]
+
+    @cached_property
+    def prompted(self) -> "Probe":
+        """A probe whose sequences share an unscored prompt. Its reference is this model without skipping the prompt."""
+        probe = replace(self, has_prompt=True)
+        with self.using(self.scorer.optimizations.names - {"last_layer", "carried_prefix"}):
+            probe.reference = probe.read()
+        return probe
+
+    @contextmanager
+    def using(self, names: Iterable[str]) -> Iterator[None]:
+        """Switches exactly these optimizations on meanwhile."""
+        before = self.scorer.optimizations.names
+        self.scorer.optimizations.use(names)
+        try:
+            yield
+        finally:
+            self.scorer.optimizations.use(before)
+
+    def batch(self, examples: Sequence[Example] | None = None) -> Batch:
+        """Lays the probe's examples, or these, out as one micro-batch for the optimizations that are on."""
+        return self._packer().batch(examples or self.examples)
+
+    def _packer(self) -> Packer:
+        return Packer.using(self.scorer.optimizations.names, budget=0)
+
+    def calibrate(self) -> None:
+        """Reads the stock model as the reference, and sets the tolerance from its rounding noise.
+
+        Raises if the model cannot be trained at all: it is not causal, is not finite, or never calls an adapter.
+        """
+        self.scorer.optimizations.use(())
+        with _requiring_adapters_to_run(self.scorer.model):
+            self.reference = self.read()
+        scores = self.reference.scores
+        if not scores.isfinite().all():
+            raise RunError("The base model's own output is not finite.\n  Check its weights, or use bf16 or fp32.")
+
+        least = TOLERANCES[self.scorer.compute_dtype]
+        self.tolerance = Distance(least.scores * max(1.0, float(scores.abs().mean())), least.gradients)
+        fault_or_failure(self._allow_for_rounding)
+        with self.using({"padding"}):
+            self.padding_fault = fault_or_failure(self._allow_for_padding)
+
+        # The first two sequences share six tokens, so a model that cannot see ahead scores those alike.
+        second = self.examples[0].sequences[0].targets
+        if mean_difference(scores[:5], scores[second : second + 5]) > 3 * self.tolerance.scores:
+            raise InputError("base_model: it sees the tokens that it is to predict.\n  Give a causal language model.")
+
+    def _allow_for_rounding(self) -> str:
+        """Widens the tolerance by how far the stock results move when the embeddings are off in their last bit.
+
+        Padding alone is no measure of that: where the kernels are the same for both shapes, it changes nothing at all.
+        """
+        epsilon = torch.finfo(self.scorer.compute_dtype).eps
+
+        def nudge(_: nn.Module, __: object, output: Tensor) -> Tensor:
+            signs = 1 - 2 * (torch.arange(output.shape[-1], device=output.device) % 2)
+            return (output.float() * (1 + epsilon * signs)).to(output.dtype)
+
+        with self.scorer.model.get_input_embeddings().register_forward_hook(nudge):
+            self.tolerance = self.tolerance.at_least(self.distance().times(3))
+        return ""
+
+    def _allow_for_padding(self) -> str:
+        """Widens the tolerance by what padding changes, or returns a fault if that is more than rounding."""
+        distance = self.distance()
+        fault = distance.fault(self.tolerance.times(3))
+        if not fault:
+            self.tolerance = self.tolerance.at_least(distance.times(3))
+        return fault
+
+    def fault(self, summed: bool = False, prefix_apart: bool = False) -> str:
+        """Says in words how the model differs from the reference now. Returns an empty string if it does not."""
+        return self.distance(summed, prefix_apart).fault(self.tolerance)
+
+    def distance(self, summed: bool = False, prefix_apart: bool = False) -> Distance:
+        """Measures how far the model's scores and gradients are from the reference now. See `read` for the options."""
+        reading = self.read(summed, prefix_apart)
+        expected = self.reference.scores.mean() if summed else self.reference.scores
+        gradients = self.share(_worst_error(reading.gradients, self.reference.gradients))
+        return Distance(mean_difference(reading.scores, expected), gradients)
+
+    def read(self, summed: bool = False, prefix_apart: bool = False) -> Reading:
+        """Runs the sequences through the model, with the optimizations that are on.
+
+        With `summed`, the only score is the mean, which the Scorer sums itself. With `prefix_apart`, the prompt has a
+        separate pass.
+        """
         targets = sum(example.sequences[0].targets for example in self.examples)
-        rows: list[Tensor] = []
+        found: list[Tensor] = []
         gradients: dict[str, Tensor] = {}
-        for micro in self._passes(packer):
-            batch = packer.batch(micro)
-            first = micro[0].sequences[0]
-            prefix = SharedPrefix(first.ids[: np.flatnonzero(first.weights)[0] - 1])
-            batch = without_prefix(batch, prefix) if prefix_apart else batch
-            with torch.enable_grad(), _watched_parameters(self.scorer) as watched:
-                scores = self.score(WeightedSums(batch))[0] if summed else self.score(batch).log_probs
-                loss = scores.sum() / targets
-            if loss.requires_grad and watched:
-                cut = prefix.computed[self.scorer].originals if prefix_apart else {}
-                for name, gradient in _gradients(loss, watched, cut):
+        for examples in self._micro_batches():
+            batch = self.batch(examples)
+            if prefix_apart:
+                first = examples[0].sequences[0]
+                batch = without_prefix(batch, SharedPrefix(first.ids[: np.flatnonzero(first.weights)[0] - 1]))
+            with torch.enable_grad(), _watched_parameters(self.scorer.model) as watched:
+                scores = self.scorer(batch, summed=summed)[0]
+                mean = scores.sum() / targets
+            if mean.requires_grad and watched:
+                shared = batch.prefix.caches[self.scorer].activation.originals if batch.prefix else {}
+                for name, gradient in _gradients(mean, watched, shared):
                     gradients[name] = gradient.float() + gradients.get(name, 0)
+            self.scorer.end_pass()
             in_order = np.argsort(batch.targets.sequence, kind="stable")
-            rows.append(loss.detach().cpu()[None] if summed else scores.detach().cpu()[in_order])
-        return Reading(self.share(torch.cat(rows).sum() if summed else torch.cat(rows)), gradients)
+            found.append(mean.detach().cpu()[None] if summed else scores.detach().cpu()[in_order])
+        return Reading(self.share(torch.cat(found).sum() if summed else torch.cat(found)), gradients)
 
-    def _passes(self, packer: Packer) -> list[list[Example]]:
-        """Plain rows share nothing, so with an image in each, all at once would take more memory than training."""
-        if packer.layout == "padded" and self.examples[0].image_ids:
+    def _micro_batches(self) -> list[list[Example]]:
+        packer = self._packer()
+        if packer.name == "single":
+            return packer.cut(self.examples)
+        if packer.name == "padded" and self.images:  # with an image in each row, all would take more memory than a step
             return [self.examples[start : start + 2] for start in range(0, len(self.examples), 2)]
-        return packer.cut(self.examples) if packer.layout == "single" else [self.examples]
-
-    def distance(self, path: Path, stock: Reading, summed: bool = False, prefix_apart: bool = False) -> Distance:
-        """How far the path's scores and gradients are from the stock ones."""
-
-        def measure() -> Distance:
-            reading = self.read(path, summed, prefix_apart)
-            scores = float((reading.scores - (stock.scores.mean() if summed else stock.scores)).abs().mean())
-            return Distance(scores, self.share(_worst_error(reading.gradients, stock.gradients)))
-
-        return _unless_it_fails(measure)
-
-    def decoding_distance(self, path: Path, stock: Reading) -> Distance:
-        """The same for each sequence's last few scores, when they are computed a token at a time."""
-        sequences = [example.sequences[0] for example in self.examples]
-        expected = torch.stack([own[-_DECODED:] for own in stock.scores.split([one.targets for one in sequences])])
-
-        def measure() -> Distance:
-            self.scorer.use(path)
-            found = self.share(self.score(_Decode([one.ids for one in sequences])).cpu())
-            return Distance(float((found - expected).abs().mean()), 0.0)
-
-        return _unless_it_fails(measure)
+        return [self.examples]
 
 
-@dataclass(frozen=True)
-class _Decode:
-    """The Scorer's job of giving the log-probabilities of these rows' last tokens, as the sampler would."""
-
-    rows: list[Any]
-
-    def run(self, scorer: Scorer) -> Tensor:
-        prompts = [row[:-_DECODED] for row in self.rows]
-        count = len(prompts)
-        decoder = Decoder(scorer, Capacity(count, 1, count, max(map(len, prompts)), _DECODED))
-        ids = on_device(np.stack([row[-_DECODED:] for row in self.rows]), scorer.device, torch.int64)
-        logits = [decoder.admit(prompts, [[row] for row in range(count)])]
-        for place in range(_DECODED - 1):
-            decoder.feed(ids[:, place], lambda _: True)
-            logits.append(decoder.step()[1].clone())
-        scorer.state_bytes = sum(state.bytes_per_row for state in decoder.memory.states.values())
-        return torch.stack(logits, 1).log_softmax(-1).gather(2, ids[..., None])[..., 0]
+def _example(row: list[int], unscored: int, image: list[int]) -> Example:
+    before = _TOKENS_BEFORE_AN_IMAGE
+    weights = [0.0] * unscored + [1.0] * (len(row) - unscored)
+    ids = row[:before] + image + row[before:]
+    return Example("probe", (TokenSequence.of(ids, weights[:before] + [0.0] * len(image) + weights[before:]),))
 
 
-def _gradients(loss: Tensor, watched: dict[str, Tensor], cut: dict[Tensor, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """`cut` has a cached prefix's keys and values by their copies. What reaches those goes on through the prefix."""
+def _gradients(loss: Tensor, watched: dict[str, Tensor], shared: dict[Tensor, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Yields the parts of each watched parameter's gradient.
+
+    `shared` has a cached prefix's keys and values, by their copies. What reaches a copy goes on through the prefix.
+    """
     parameters = list(watched.values())
-    found = torch.autograd.grad(loss, [*parameters, *cut], allow_unused=True)
+    found = torch.autograd.grad(loss, [*parameters, *shared], allow_unused=True)
     parts = list(zip(watched, found, strict=False))
-    if reached := {cut[copy]: one for copy, one in zip(cut, found[len(watched) :], strict=True) if one is not None}:
-        rest = torch.autograd.grad(list(reached), parameters, list(reached.values()), allow_unused=True)
-        parts += zip(watched, rest, strict=True)
+    of_shared = zip(shared.values(), found[len(watched) :], strict=True)
+    reached = {original: gradient for original, gradient in of_shared if gradient is not None}
+    if reached:
+        through_prefix = torch.autograd.grad(list(reached), parameters, list(reached.values()), allow_unused=True)
+        parts += zip(watched, through_prefix, strict=True)
     return ((name, gradient) for name, gradient in parts if gradient is not None)
 
 
-def _unless_it_fails(measure: Callable[[], Distance]) -> Distance:
-    try:
-        return measure()
-    except UnsupportedError as error:
-        return Distance(np.inf, np.inf, str(error))
-    except Exception as error:  # a model that we do not know may fail in any way
-        if is_out_of_memory(error):
-            raise
-        return Distance(np.inf, np.inf, f"it fails ({first_line(error)[:80]})")
-
-
 def _worst_error(found: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
-    """A gradient that is next to nothing, such as a key bias's, is all rounding. It is measured against the others."""
+    """Returns the largest relative error among the gradients.
+
+    A gradient that is next to nothing, such as a key bias's, is all rounding. It is measured against the median norm.
+    """
     if not expected:
         return 0.0
     norms = torch.stack([gradient.norm() for gradient in expected.values()])
@@ -202,17 +238,17 @@ def _worst_error(found: dict[str, Tensor], expected: dict[str, Tensor]) -> float
 
 
 @contextmanager
-def _watched_parameters(scorer: Scorer) -> Iterator[dict[str, Tensor]]:
+def _watched_parameters(model: Any) -> Iterator[dict[str, Tensor]]:
     """Collects the parameters during a forward pass, which is the only time that a sharded model has them whole."""
     watched: dict[str, Tensor] = {}
-    model = scorer.model
-    mixers = set(scorer.mixers.modules)
+    mixers = set(token_mixers(model))
     trained = [block for block in text_blocks(model) if any(p.requires_grad for p in block.parameters())]
     with_mixer = [block for block in trained if mixers.intersection(block.modules())]
-    layers = list(dict.fromkeys([*with_mixer[-1:], *trained[-2:]]))
 
     def watch(module: nn.Module | None, prefix: str, *_: object) -> None:
-        for name, parameter in module.named_parameters(prefix) if module is not None else ():
+        if module is None:
+            return
+        for name, parameter in module.named_parameters(prefix):
             is_one_expert = re.search(r"experts\.\d", name)  # rounding may send its only token elsewhere
             if parameter.requires_grad and not is_one_expert:
                 watched[name] = parameter
@@ -220,6 +256,28 @@ def _watched_parameters(scorer: Scorer) -> Iterator[dict[str, Tensor]]:
     with ExitStack() as hooks:
         first_to_run = model.get_input_embeddings()
         hooks.enter_context(first_to_run.register_forward_pre_hook(partial(watch, head_of(model), "head")))
-        for index, layer in enumerate(layers):
-            hooks.enter_context(layer.register_forward_pre_hook(partial(watch, layer, str(index))))
+        for index, block in enumerate(dict.fromkeys([*with_mixer[-1:], *trained[-2:]])):
+            hooks.enter_context(block.register_forward_pre_hook(partial(watch, block, str(index))))
         yield watched
+
+
+@contextmanager
+def _requiring_adapters_to_run(model: Any) -> Iterator[None]:
+    """Raises afterwards if the passes within it have never called some LoRA layer, which would then not train."""
+    idle: dict[nn.Module, str] = {
+        module: name
+        for name, module in text_modules(model).items()
+        if isinstance(module, lora.LoraLayer) and not isinstance(module, lora.ParamWrapper) and "experts." not in name
+    }
+
+    def note_call(module: nn.Module, _: object) -> None:
+        idle.pop(module, None)
+
+    with ExitStack() as hooks:
+        for module in idle:
+            hooks.enter_context(module.register_forward_pre_hook(note_call))
+        yield
+    if idle:
+        names = listing(sorted({name.rpartition(".")[2] for name in idle.values()}))
+        cause = f"adapter.target_modules: the model never calls {names}, so an adapter there would not train."
+        raise InputError(f"{cause}\n  List the other layers in adapter.target_modules.")

@@ -1,335 +1,253 @@
-"""The root module: a batch in, a score for each of its targets out."""
+"""The root module: a micro-batch goes in, and a score for each of its targets comes out."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ftcli.data.branches import CALL_COST, leaves, path_to, plan_calls
-from ftcli.data.encode.image_processor import ImageProcessor
-from ftcli.data.packing import Batch, Indices, Layout, SharedPrefix, Targets, unscored_tree
-from ftcli.errors import first_line
-from ftcli.forward.attention import dispatch as attention
-from ftcli.forward.attention.dispatch import TwoWay
-from ftcli.forward.compiler import Compiler
+from ftcli.data.example import Example
+from ftcli.data.packing import Batch, Indices, SharedPrefix, Targets, unscored_tree
+from ftcli.forward.active_optimizations import ActiveOptimizations
+from ftcli.forward.attention.plan import AttentionPlan
+from ftcli.forward.context import ForwardContext, RecurrentStates
+from ftcli.forward.extension import Extension
 from ftcli.forward.head.chunks import Readout, each_score, weighted_sums
 from ftcli.forward.head.logits import Head, chunked_head, reward_head, stock_head
-from ftcli.forward.images import Images
-from ftcli.forward.last_layer import LastLayer
-from ftcli.forward.max_logits import MaxLogits
-from ftcli.forward.mixers import Branches, Memory, Mixers
 from ftcli.forward.prefix_cache import PrefixCache
-from ftcli.forward.routing import Routing
-from ftcli.forward.shared_rows import Repeats, SharedRows
-from ftcli.forward.team import Team
-from ftcli.forward.tower import Tower
+from ftcli.forward.token_dedup import Repeats
 from ftcli.forward.transfer import on_device
-from ftcli.model.expert_lora import expert_adapters, use_low_rank_products
-from ftcli.model.positions import dynamic_ropes, forget_length
+from ftcli.model.positions import reset_dynamic_rope_in_each_pass
 from ftcli.model.structure import body_of, recompute_without_dropout
-
-_PROBE_CALL_COST = 3  # so low that the self-check's short sequences have trunks
-# The last layer skips unread tokens if at most this share is read. It is then not compiled, which has to be repaid.
-_READ_AT_MOST = {False: 0.9, True: 0.5}  # by whether the others are compiled
-
-
-class Scores(NamedTuple):
-    """One entry per target, in the order of `Batch.targets`."""
-
-    log_probs: Tensor  # fp32; from a reward model, rewards; or what a Readout gives in their place
-    extra: Tensor  # see Readout
-    weights: Tensor
-
 
 Score = Callable[..., Any]  # calls a Scorer, through its engine
 
 
-class Job(Protocol):
-    """Other work that needs the model's weights, which a sharded engine gathers only for a forward pass."""
+class Scores(NamedTuple):
+    """One entry for each target, in the order of `Batch.targets`."""
 
-    def run(self, scorer: "Scorer") -> Any: ...
-
-
-@dataclass(frozen=True)
-class HiddenStatesOf:
-    """The job of running the model without its head."""
-
-    batch: Batch
-
-    def run(self, scorer: "Scorer") -> Tensor:
-        return scorer.hidden_states(scorer.inputs(self.batch))
-
-
-@dataclass(frozen=True)
-class LogitsOf:
-    """The job of running a teacher on a batch. Its logits are made later, a chunk at a time, in the student's pass."""
-
-    batch: Batch
-    keep: bool  # see `chunked_head`
-
-    def run(self, scorer: "Scorer") -> Head:
-        inputs, targets = scorer.own_work(self.batch)
-        return scorer.head(inputs, targets.distinct.source, self.keep)
-
-
-@dataclass(frozen=True)
-class WeightedSums:
-    """The job of summing a batch's Scores, each times its weight. A loss that needs no more than that is cheaper."""
-
-    batch: Batch
-    readout: Readout = field(default_factory=Readout)
-
-    def run(self, scorer: "Scorer") -> tuple[Tensor, Tensor]:
-        inputs, targets = scorer.own_work(self.batch)
-        head = scorer.head(inputs, targets.distinct.source)
-        scores, extra = weighted_sums(head, self.readout, targets, scorer.compiler)
-        return (scorer.team.summed(scores), scorer.team.summed(extra)) if scorer.team else (scores, extra)
+    log_probs: Tensor  # in fp32. A reward model gives rewards here, and a Readout gives what it reads
+    extra: Tensor  # see Readout
+    weights: Tensor
 
 
 def sequence_totals(scores: Scores, batch: Batch) -> Tensor:
-    """The weighted sum for each sequence, in fp32.
-
-    Each sequence's scores are laid out in a row of their own. A scatter would add in another order each time on a GPU.
-    """
-    owners = batch.targets.sequence
+    """Returns the weighted sum of each sequence's scores, [sequences], in fp32."""
+    # Each sequence's scores are laid out in a row and summed. A scatter would add in another order each time on a GPU.
+    rows = batch.targets.sequence
     values = scores.weights * scores.log_probs
-    counts = np.bincount(owners, minlength=len(batch.sequences))
+    counts = np.bincount(rows, minlength=len(batch.sequences))
     width = int(counts.max())
-    column = batch.targets.order - (np.cumsum(counts) - counts)[owners]
-    places = on_device(owners * width + column, values.device)
+    columns = batch.targets.order - (np.cumsum(counts) - counts)[rows]
+    places = on_device(rows * width + columns, values.device)
     return values.new_zeros(len(counts) * width).index_copy(0, places, values).view(len(counts), width).sum(1)
 
 
-@dataclass(frozen=True)
-class Path:
-    """How batches are laid out and read. The default is the model's own forward pass on one row at a time."""
-
-    layout: Layout = "single"
-    chunked_head: bool = False
-    flex: bool = False  # for a tree
-    cascade: bool = True  # for a tree: attention without masks, in the layers that allow it
-    trunks: bool = True  # for a tree: a token mixer computes a long shared prefix once, and hands its state on
-    decodes: bool = True  # for a tree: our own cache can sample from the model
-    # These come last, and are no part of what the path is compared by.
-    carries_prefixes: bool = field(default=False, compare=False)  # for a tree: it can go on from a PrefixCache
-    compiled: bool = field(default=False, compare=False)  # its layers, and the head's softmax
-    compiles_steps: bool = field(default=False, compare=False)  # of decoding: their layers are compiled too
-    replays_steps: bool = field(default=False, compare=False)  # of decoding, as CUDA graphs
-    is_proven: bool = field(default=False, compare=False)  # until it is, a kernel that fails is not replaced
-
-
 class Scorer(nn.Module):
-    """A language model as a function from a Batch to its targets' log-probabilities. Engines wrap this module."""
+    """A language model as a function from a Batch to its targets' log-probabilities. Engines wrap this module.
+
+    A sharded engine gathers the weights only within `forward`. So `prepare`, `head` and `run_body` may be called only
+    from a function that was given to `forward`.
+    """
 
     def __init__(
         self,
         model: Any,
         device: torch.device,
         dtype: torch.dtype,
+        extensions: Sequence[Extension] = (),
         dropout: bool = True,
         warn: Callable[[str], None] = lambda text: None,
-        processor: ImageProcessor | None = None,
     ) -> None:
-        """With a `processor`, its batches may have images."""
         super().__init__()
         self.model = model
+        self.config = model.config.get_text_config(decoder=True)
         self.device = device
         self.compute_dtype = dtype
-        self.config = model.config.get_text_config(decoder=True)
-        self.path = Path()
-        self._stock_attention = self._attention_names(model.config)
-        self._ropes = dynamic_ropes(model)
-        self.scalar = model.get_output_embeddings() is None and hasattr(model, "score")
-        self.dropout = dropout
-        self.max_logits = MaxLogits()
-        self.kinds: set[attention.Kind] = set()
-        self.warn = warn
-        self.shared_rows = SharedRows()
-        self.mixers = Mixers(model, self.config, self.shared_rows)
-        self.routing = Routing(model, device)
-        self.images = Images(model, Tower(model, processor, device), device) if processor else None
-        self.compiler = Compiler()
-        self.last_layer = LastLayer(model)
-        use_low_rank_products(model)
-        self.state_bytes = 0  # what the token mixers remember of one sample; the self-check measures it
-        self.team: Team | None = None  # the ranks that it shares each batch with; see team_check.py
-        self.tiled_mlps: list[nn.Module] = []  # see long_sequences.py
-        self._is_set_for: Layout = "single"
-        self._recomputed = [] if dropout else recompute_without_dropout(model)
-
-    def train(self, mode: bool = True) -> "Scorer":
-        """Without dropout, the model trains in evaluation mode: models apply it in too many ways to find them all."""
-        super().train(mode and self.dropout)
-        for layer in self._recomputed:
-            layer.training = mode
-        if self.images:
-            self.images.tower.keep_frozen_in_evaluation_mode()
-        return self
-
-    @staticmethod
-    def _attention_names(config: Any) -> dict[str, str]:
-        parts = {"": config} | {name: getattr(config, name, None) for name in config.sub_configs}
-        names = {name: getattr(part, "_attn_implementation", None) for name, part in parts.items()}
-        return {name: implementation or "eager" for name, implementation in names.items()}
-
-    def use(self, path: Path) -> None:
-        """Switches to this layout, attention and head."""
-        self._set_for(path.layout)
-        self.last_layer.read_all()
-        self.path = path
-        self.compiler.is_on = path.compiled
-        # A rank that ran a layer again would repeat its exchanges with the team.
-        self.compiler.on_failure = self._give_up_compiling if path.is_proven and not self.team else None
-
-    def _set_for(self, layout: Layout) -> None:
-        """Gives the model the attention function and the hooks that batches of this layout need."""
-        if layout == self._is_set_for:
-            return
-        is_tree = layout == "tree"
-        if is_tree != (self._is_set_for == "tree"):
-            ours = {
-                name: stock if "vision" in name else attention.NAME for name, stock in self._stock_attention.items()
-            }
-            self.model.set_attn_implementation(ours if is_tree else self._stock_attention)
-            self.mixers.switch(is_tree)
-        self.shared_rows.attach(self.mixers.modules if is_tree else [body_of(self.model)] * (layout == "shared"))
-        self._is_set_for = layout
-
-    def forward(self, work: Batch | Job, readout: Readout | None = None) -> Any:
-        """A batch's Scores, or a job's result."""
-        with self.autocast():
-            if not isinstance(work, Batch):
-                return work.run(self)
-            inputs, targets = self.own_work(work)
-            if self.scalar:
-                log_probs, extra = reward_head(self.model.score, self.hidden_states(inputs, targets.source), targets)
-            else:
-                head = self.head(inputs, targets.distinct.source)
-                log_probs, extra = each_score(head, readout or Readout(), targets, self.compiler)
-        if self.team:
-            log_probs, extra = self.team.joined(log_probs, work), self.team.joined(extra, work)
-        return Scores(log_probs, extra, self._tensor(work.targets.weights))
-
-    def own_work(self, batch: Batch) -> tuple[dict[str, Any], Targets]:
-        """The batch's `inputs` and targets; in a team, this rank's part of them."""
-        inputs = self.inputs(batch)
-        if not self.team:
-            return inputs, batch.targets
-        inputs["ftcli_tree"].team = self.team
-        for name, padding in (("input_ids", 0), ("position_ids", 0), ("attention_mask", 1)):
-            inputs[name] = self.team.own_tokens(inputs[name], padding)
-        return inputs, self.team.own_targets(batch)
-
-    def inputs(self, batch: Batch, memory: Memory | None = None) -> dict[str, Any]:
-        """Readies the model for the batch, and returns its keyword arguments, on the device.
-
-        `memory` is to get the token mixers' state at the end of each sequence.
-        """
-        prefix = self._prefix_cache(batch.after) if batch.after else None
-        self.routing.add_prefix(prefix.expert_counts if prefix else None, len(batch.sequences))
-        self.last_layer.read_all()
-        self._set_for("tree" if batch.ends is not None else "padded" if batch.prefixes is None else "shared")
-        self.shared_rows.repeats = None  # while the tower runs
-        of_images, reach = self.images.inputs(batch) if self.images else ({}, None)
-        self.shared_rows.repeats = None if batch.prefixes is None else Repeats.among(batch.prefixes, self.device)
-        inputs: dict[str, Any] = {
-            "input_ids": self._tensor(batch.input_ids),
-            "attention_mask": self._tensor(batch.mask),
-        }
-        if batch.positions is not None and batch.ends is not None:
-            inputs["position_ids"] = self._tensor(batch.positions[None])
-            inputs["ftcli_tree"] = attention.Tree(
-                batch.positions,
-                batch.ends,
-                flex=self.path.flex,
-                cascade=self.path.cascade,
-                prefix=prefix,
-                max_logits=self.max_logits,
-                kinds=self.kinds,
-                on_flex_failure=self._give_up_flex if self.path.is_proven else None,
-                two_way=TwoWay(reach, self.images.two_way_layers) if self.images and reach is not None else None,
-            )
-        if batch.ends is not None and self.mixers.modules:
-            self.mixers.branches = self._branches(batch, is_for_sampling=memory is not None)
-            self.mixers.memory = memory
-        if self.routing.wants_logits:
-            inputs["output_router_logits"] = True
-        self.forget_lengths()
-        return inputs | of_images
-
-    def _prefix_cache(self, prefix: SharedPrefix) -> PrefixCache:
-        """The first micro-batch that goes on from a prefix has it computed."""
-        if self not in prefix.computed:
-            cache = PrefixCache(prefix.ids)
-            batch = unscored_tree([prefix.ids])
-            with self.routing.watching(batch) as routes:
-                inputs = self.inputs(batch)
-                inputs["ftcli_tree"].kept_in = cache
-                self.hidden_states(inputs)
-            cache.expert_counts = routes.counts()
-            prefix.computed[self] = cache
-        found: PrefixCache = prefix.computed[self]
-        return found
-
-    def finish_prefix(self, prefix: SharedPrefix) -> None:
-        """After the last micro-batch that goes on from it: its one backward pass, if theirs have run."""
-        self.last_layer.read_all()
-        if self in prefix.computed:
-            prefix.computed[self].backward()
-        prefix.computed.clear()
-
-    def _branches(self, batch: Batch, is_for_sampling: bool) -> Branches:
-        assert batch.ends is not None and batch.lasts is not None
-        paths = [path_to(last, batch.ends) for last in (batch.lasts if is_for_sampling else leaves(batch.ends))]
-        cost = CALL_COST[self.device.type] if self.path.is_proven else _PROBE_CALL_COST
-        return Branches(plan_calls(paths, cost, self.path.trunks, padding=not is_for_sampling), self.device)
-
-    def _give_up_flex(self, error: Exception) -> None:
-        self.path = replace(self.path, flex=False)
-        self.warn(f"FlexAttention failed ({first_line(error)[:120]}). Going on with attention by subtree")
-
-    def _give_up_compiling(self, error: Exception) -> None:
-        self.path = replace(self.path, compiled=False, compiles_steps=False)
-        self.warn(f"Compiling failed ({first_line(error)[:120]}). Going on without it")
-
-    def cached_token_bytes(self) -> int:
-        """What a token's keys and values take in all layers, going by the widest that a tree has been through."""
-        widths = (sum(heads * width for heads, width in kind.shapes[1:]) for kind in self.kinds)
-        return int(
-            max(widths, default=self.config.hidden_size) * self.compute_dtype.itemsize * self.config.num_hidden_layers
-        )
-
-    def forget_lengths(self) -> None:
-        """Resets dynamic RoPE, so that a long batch does not change the next one."""
-        for rope in self._ropes:
-            forget_length(rope)
-
-    def head(self, inputs: dict[str, Any], rows: Indices, keep: bool = False) -> Head:
-        """Runs the model, for the logits at `rows` of its flattened input. Only within `forward`."""
-        if not self.path.chunked_head:
-            return stock_head(self.model(**inputs, use_cache=False).logits.flatten(0, 1)[self._tensor(rows)])
-        hidden = self.hidden_states(inputs, rows)
-        return chunked_head(self.model.get_output_embeddings(), self.config, hidden[self._tensor(rows)], keep)
-
-    def hidden_states(self, inputs: dict[str, Any], read: Indices | None = None) -> Tensor:
-        """What the head is given, [tokens, width]. If `read` is given, only those rows are of any use."""
-        if read is not None and "ftcli_tree" in inputs:
-            self.last_layer.read_only(read, inputs["input_ids"], _READ_AT_MOST[self.compiler.is_on])
-        hidden: Tensor = body_of(self.model)(**inputs, use_cache=False)[0]
-        return hidden.flatten(0, 1)
+        self.extensions = extensions
+        self.optimizations = ActiveOptimizations(model, warn, may_repeat_layers=self.ranks_per_batch == 1)
+        self.context: ForwardContext | None = None  # of the latest pass, until `end_pass`
+        self._checkpointed_without_dropout = None if dropout else recompute_without_dropout(model)
+        reset_dynamic_rope_in_each_pass(model)
+        for extension in extensions:
+            extension.attach(model, device)
 
     @property
-    def whole_modules(self) -> list[nn.Module]:
-        """Those whose parts are called a varying number of times, or not at all, so must be gathered together."""
-        return [*self.mixers.modules, *expert_adapters(self.model), *self.tiled_mlps]
+    def is_reward_model(self) -> bool:
+        return self.model.get_output_embeddings() is None and hasattr(self.model, "score")
 
-    def autocast(self) -> torch.autocast:
-        """The context in which the model computes."""
-        half = self.compute_dtype != torch.float32
-        return torch.autocast(self.device.type, self.compute_dtype if half else None, enabled=half)
+    @property
+    def ranks_per_batch(self) -> int:
+        """How many ranks compute each micro-batch together."""
+        return math.prod(extension.ranks_per_batch for extension in self.extensions)
 
-    def _tensor(self, array: Any) -> Tensor:
-        return on_device(array, self.device)
+    def train(self, mode: bool = True) -> "Scorer":
+        """Sets training mode. Without dropout the model stays in evaluation mode, which turns off every kind of it."""
+        if self._checkpointed_without_dropout is None:
+            return super().train(mode)
+        super().train(False)
+        for layer in self._checkpointed_without_dropout:  # transformers checkpoints a layer only in training mode
+            layer.training = mode
+        return self
+
+    def forward(
+        self, work: Batch | Callable[["Scorer"], Any], readout: Readout | None = None, summed: bool = False
+    ) -> Any:
+        """Returns a batch's Scores. Given a function in place of a batch, it calls that with the weights gathered.
+
+        With `summed`, it returns only the weighted sums of `log_probs` and of `extra`, which take less work.
+        """
+        is_half = self.compute_dtype != torch.float32
+        with torch.autocast(self.device.type, self.compute_dtype if is_half else None, enabled=is_half):
+            if not isinstance(work, Batch):
+                return work(self)
+            context = self.prepare_scoring(work)
+            context.scores = self._score(context, readout or Readout(), summed)
+            self._after_forward(context)
+        if summed:
+            return context.scores
+        log_probs, extra = context.scores
+        return Scores(log_probs, extra, on_device(work.targets.weights, self.device))
+
+    def _score(self, context: ForwardContext, readout: Readout, summed: bool) -> tuple[Tensor, Tensor]:
+        targets = context.targets
+        assert targets is not None
+        if self.is_reward_model:
+            return reward_head(self.model.score, self._hidden_states(context, targets.source), targets)
+        read = weighted_sums if summed else each_score
+        return read(self.head(context, targets.distinct.source), readout, targets, self.optimizations.compiler)
+
+    def run_body(self, batch: Batch) -> ForwardContext:
+        """Passes the batch through the model without its head, and returns the context with what was measured."""
+        context = self.prepare_scoring(batch)
+        self._hidden_states(context)
+        self._after_forward(context)
+        return context
+
+    def head(self, context: ForwardContext, rows: Indices, copy_weights: bool = False) -> Head:
+        """Runs the model, and returns the Head that makes the logits at `rows` of its flattened input.
+
+        With `copy_weights`, the Head can still be used after a sharded model has released its weights.
+        """
+        index = on_device(rows, self.device)
+        if "chunked_head" not in self.optimizations:
+            return stock_head(self.model(**context.model_kwargs, use_cache=False).logits.flatten(0, 1)[index])
+        hidden = self._hidden_states(context, rows)[index]
+        return chunked_head(self.model.get_output_embeddings(), self.config, hidden, copy_weights)
+
+    def _hidden_states(self, context: ForwardContext, read_rows: Indices | None = None) -> Tensor:
+        """Runs the model without its head, and returns [tokens, width]. Given `read_rows`, only those are valid."""
+        optimizations = self.optimizations
+        if read_rows is not None and context.attention and "last_layer" in optimizations:
+            ids = context.model_kwargs["input_ids"]
+            optimizations.last_layer.compute_only(read_rows, ids, others_are_compiled="compile" in optimizations)
+        hidden: Tensor = body_of(self.model)(**context.model_kwargs, use_cache=False)[0]
+        return hidden.flatten(0, 1)
+
+    def prepare_scoring(self, batch: Batch) -> ForwardContext:
+        """Readies the model for a pass that scores the batch's targets, and returns the context of that pass."""
+        return self.prepare(batch, batch.targets, is_compiled="compile" in self.optimizations)
+
+    def prepare(
+        self,
+        batch: Batch | None,
+        targets: Targets | None = None,
+        recurrent_states: RecurrentStates | None = None,
+        is_compiled: bool = False,
+    ) -> ForwardContext:
+        """Readies the model and the extensions for a pass, and returns its context, with the model's arguments.
+
+        Sampling gives no targets, and a step of decoding gives no batch either.
+        """
+        if batch and batch.prefix and self not in batch.prefix.caches:
+            batch.prefix.caches[self] = self._compute_prefix(batch.prefix, batch.step_tokens)
+        optimizations = self.optimizations
+        optimizations.set_attention(is_tree=batch.is_tree if batch else recurrent_states is not None)
+        optimizations.compiler.is_on = is_compiled
+        optimizations.last_layer.compute_all()
+        optimizations.token_dedup.repeats = None  # an extension may run modules of the model on other inputs
+
+        context = ForwardContext(self.model, self.device, optimizations, batch, targets, recurrent_states)
+        self.context = context
+        if batch:
+            self._add_inputs(context, batch)
+        for extension in self.extensions:
+            extension.before_forward(context)
+        if batch and batch.first_occurrences is not None:
+            optimizations.token_dedup.repeats = Repeats.among(batch.first_occurrences, self.device)
+        return context
+
+    def _add_inputs(self, context: ForwardContext, batch: Batch) -> None:
+        kwargs = context.model_kwargs
+        kwargs["input_ids"] = on_device(batch.input_ids, self.device)
+        kwargs["attention_mask"] = on_device(batch.mask, self.device)
+        if batch.positions is None or batch.ends is None:
+            return
+        optimizations = self.optimizations
+        plan = AttentionPlan(
+            batch.positions,
+            batch.ends,
+            uses_flex="flex" in optimizations and context.targets is not None,
+            uses_cascade="cascade" in optimizations,
+            kinds=optimizations.attention_kinds,
+            on_flex_failure=optimizations.give_up_flex if optimizations.is_verified else None,
+        )
+        if batch.prefix:
+            cache = batch.prefix.caches[self]
+            plan.prefix_length = len(cache.ids)
+            plan.wrappers.append(cache.prepend_keys)
+            if batch.ends_prefix:
+                context.finished_activations.append(cache.activation)
+        kwargs["position_ids"] = on_device(batch.positions[None], self.device)
+        kwargs["ftcli_tree"] = context.attention = plan
+
+    def _compute_prefix(self, prefix: SharedPrefix, step_tokens: int) -> PrefixCache:
+        cache = PrefixCache(prefix.ids)
+        context = self.prepare_scoring(replace(unscored_tree([prefix.ids]), step_tokens=step_tokens))
+        assert context.attention is not None
+        context.attention.wrappers.append(cache.keep_keys)
+        self._hidden_states(context)
+        self._after_forward(context)
+        cache.keep_results(context)
+        return cache
+
+    def _after_forward(self, context: ForwardContext) -> None:
+        for extension in self.extensions:
+            extension.after_forward(context)
+        if context.batch and context.batch.prefix:
+            context.batch.prefix.caches[self].add_results(context, len(context.batch.sequences))
+
+    def begin_passes(self, micro_batches: Sequence[Sequence[Example]], upcoming: Iterable[Example]) -> None:
+        """Tells the extensions the examples of this rank's coming passes, and those of its next step."""
+        self.context = None  # a pass that ran out of memory has left its tensors there
+        for extension in self.extensions:
+            extension.begin_passes(micro_batches, upcoming)
+
+    def end_pass(self) -> None:
+        """Ends the latest pass after its backward pass, and runs that of each activation that no later pass reads."""
+        context, self.context = self.context, None
+        self.optimizations.last_layer.compute_all()  # a checkpointed prefix is computed again, with all its tokens
+        if context is None:
+            return
+        for activation in context.finished_activations:
+            activation.backward()
+        batch = context.batch
+        if batch and batch.prefix and batch.ends_prefix:
+            del batch.prefix.caches[self]
+
+    @contextmanager
+    def fixed_weights(self, is_gathered: bool = False) -> Iterator[None]:
+        """Tells the extensions that no weight changes meanwhile. `is_gathered` says that no pass needs another rank."""
+        with ExitStack() as stack:
+            for extension in self.extensions:
+                stack.enter_context(extension.fixed_weights(is_gathered))
+            yield
+
+    def stock_model(self) -> Any:
+        """Returns the model, ready to be called directly as transformers made it, until the next pass is prepared."""
+        self.prepare(None)
+        return self.model

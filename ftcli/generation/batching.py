@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ftcli.forward.kv_cache import Capacity
+from ftcli.generation.kv_cache import Capacity
 from ftcli.generation.types import Prompt
 
 CACHE_BUDGETS = 16  # micro-batches' worth of tokens in the cache, since a token that is not trained takes far less
@@ -140,7 +140,7 @@ def _extended_chain(
         longer = GenerationBatch(chain.prompts + batch.prompts, chain.slots + batch.slots, at_once)
         capacity = longer.capacity
         prompt_tokens = capacity.prompts * capacity.prompt_tokens
-        cached = prompt_tokens + capacity.rows * capacity.own_tokens
+        cached = prompt_tokens + capacity.rows * capacity.row_tokens
         if cached <= budget.cached and prompt_tokens <= budget.prompts and capacity.rows <= _MAX_ROWS:
             return longer
     return None

@@ -16,13 +16,12 @@ import numpy as np
 from torch import Tensor
 
 from ftcli.data.packing import shared_prefix
-from ftcli.forward.decoder import Decoder, Resumed
 from ftcli.forward.scorer import Scorer
 from ftcli.generation.batching import GenerationBatch
+from ftcli.generation.decoder import Decoder, Resumed
 from ftcli.generation.episodes import Episodes
 from ftcli.generation.sampler import AnyRank, TokenSampler
 from ftcli.generation.types import Prompt, Sample, SamplingParams
-from ftcli.model.positions import rope_group
 
 LAG = {"cuda": 1}  # by device: how many tokens are queued before the one before them is read
 PATIENCE = 1.0  # seconds that slow tools are waited for, while there is other work
@@ -32,20 +31,6 @@ _REWRITTEN = 32  # tokens of a prompt's end that a template may rewrite, with th
 _EXTEND_EVERY = 8  # steps, at the most
 
 _Logits = tuple[list[int], Tensor]  # the samples that a pass gave logits for, and those logits
-
-
-def can_use_cache(scorer: Scorer) -> bool:
-    """Returns whether the model can be sampled with our cache.
-
-    It cannot where RoPE's frequencies change with the length, because cached keys would go stale.
-    """
-    path = scorer.path
-    return path.layout == "tree" and path.chunked_head and path.decodes and not rope_group(scorer.config, 1)
-
-
-def can_reuse_prefix(scorer: Scorer) -> bool:
-    """Returns whether a prompt can continue from keys and values that an earlier pass computed."""
-    return scorer.path.carries_prefixes
 
 
 def sample_with_cache(
@@ -65,8 +50,8 @@ def sample_with_cache(
     capacity = batch.capacity
     if episodes:
         spare = min(_REWRITTEN, *(len(prompt.ids) - 1 for prompt in prompts))
-        capacity = capacity._replace(own_tokens=capacity.own_tokens + spare)
-    chat_cache = params.chat_cache if can_reuse_prefix(scorer) else None
+        capacity = capacity._replace(row_tokens=capacity.row_tokens + spare)
+    chat_cache = params.chat_cache if "carried_prefix" in scorer.optimizations else None
     decoder = Decoder(scorer, capacity, chat_cache.prefix if chat_cache else None)
     sampler = TokenSampler(prompts, params, LAG.get(scorer.device.type, 0))
     waiting = _WaitingPrompts(prompts, decoder)
@@ -118,7 +103,8 @@ class _WaitingPrompts:
             return None
         is_first_pass = not decoder.computed_tokens
         logits = decoder.admit([ids for ids, _ in entering], [group for _, group in entering])
-        if is_first_pass and self and can_reuse_prefix(decoder.scorer):  # what the prompts share is not computed again
+        # What the waiting prompts share with this one is not computed again.
+        if is_first_pass and self and "carried_prefix" in decoder.scorer.optimizations:
             first = entering[0][0]
             length = max(shared_prefix(first, ids) for ids, _ in self._groups)
             decoder.known = decoder.cache.as_prefix(first[:length], place=0, prompt_tokens=length)
@@ -188,7 +174,7 @@ class _LaterTurns:
             drawn = np.array(self._sampler.samples[sample].ids[:-1], np.int32)
             cached = np.concatenate([self._prompt_of[sample], drawn])
             turn = Resumed(sample, sample, prompt.ids, shared_prefix(cached, prompt.ids[:-1]))
-            if decoder.has_room(turn, prompt.max_tokens):
+            if decoder.has_space(turn, prompt.max_tokens):
                 turns.append(turn)
             else:
                 decoder.release(sample)

@@ -7,7 +7,6 @@ Otherwise they go in lockstep, and the model's layers are gathered for every tok
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -18,26 +17,17 @@ import torch
 from ftcli.engines.devices import free_gpu_memory
 from ftcli.errors import TooLargeError, is_out_of_memory
 from ftcli.forward.fused import lora as fused_lora
-from ftcli.forward.scorer import Scorer
 from ftcli.generation.batching import CACHE_BUDGETS, CACHE_SHARE, CacheBudget, GenerationBatch, generation_batches
-from ftcli.generation.decode_loop import LINGER, PATIENCE, can_reuse_prefix, can_use_cache, sample_with_cache
+from ftcli.generation.decode_loop import LINGER, PATIENCE, sample_with_cache
+from ftcli.generation.decoder import measure_cache
 from ftcli.generation.episodes import Episodes
 from ftcli.generation.sampler import Method, sample_with_generate, sample_without_cache
 from ftcli.generation.types import Episode, Prompt, Sample, SamplingParams
-from ftcli.recipe.sampling import Sampling
 from ftcli.training.runner import ModelRunner
 
 T = TypeVar("T")
 GATHERED_SHARE = 0.5  # of the free memory, at the most
 _IDLE = GenerationBatch([Prompt(np.zeros(1, np.int32), [(0,)], 1)], [])  # keeps a rank in lockstep with busier ones
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.5}  # in log-probability
-_PROBE = Prompt(np.arange(10, 22, dtype=np.int32), [(0,), (1,)], 3)
-_PROBE_PARAMS = SamplingParams(Sampling(max_new_tokens=3), stop_ids=(), forced=[[30, 31, 32], [40, 41, 42]])
-
-
-@dataclass(frozen=True)
-class _Job:
-    run: Callable[[Scorer], Any]
 
 
 class LocalGenerator:
@@ -56,7 +46,7 @@ class LocalGenerator:
         episodes = Episodes(groups, self.ranks.rank, self.ranks.size, all_at_once=not params.multi_turn)
         computed = 0
         with self._sampling_mode():
-            if params.multi_turn and not self._is_in_lockstep and self._keeps_turns:
+            if params.multi_turn and not self._is_in_lockstep and "kv_reuse" in self.scorer.optimizations:
                 computed = self.ranks.together(partial(self._run_keeping_rows, episodes, params, self.cache_budget()))
             else:
                 self._run_in_rounds(episodes, params)
@@ -72,26 +62,28 @@ class LocalGenerator:
     @cached_property
     def method(self) -> Method:
         """Returns the fastest way to sample that gives this model's own distribution."""
-        if can_use_cache(self.scorer):
+        if self._has_cache:
             return sample_with_cache
-        if self.scorer.images:
-            self.runner.warn("This model cannot use our cache, so sampling about images has none, and is slow")
-            return sample_without_cache
-        # For some families, `generate` numbers the positions differently, or has a faulty cache.
-        if self._is_exact(_generate_probe, sample_without_cache, _PROBE):
+        if "stock_generate" in self.scorer.optimizations:
             return sample_with_generate
-        self.runner.warn(
-            "transformers' generate disagrees with this model's forward pass, so sampling has no cache, and is slow"
-        )
+        self.runner.warn("This model suits neither our cache nor transformers' generate, so sampling is slow")
         return sample_without_cache
+
+    @property
+    def _has_cache(self) -> bool:
+        return "kv_cache" in self.scorer.optimizations
+
+    @cached_property
+    def _cache_sizes(self) -> tuple[int, int]:
+        return self._with_weights(measure_cache)  # type: ignore[no-any-return]
 
     def cache_budget(self) -> CacheBudget:
         """Returns how many tokens a generation batch may have. On a GPU, that depends on the memory that is free."""
         tokens = CACHE_BUDGETS * self.runner.packer.budget
-        if not can_use_cache(self.scorer):
+        if not self._has_cache:
             return CacheBudget(tokens, tokens)
-        token_bytes = self.scorer.cached_token_bytes()
-        state = self.scorer.state_bytes // token_bytes
+        token_bytes, state_bytes = self._cache_sizes
+        state = state_bytes // token_bytes
         if self.scorer.device.type != "cuda":
             return CacheBudget(tokens, tokens, state)
         return CacheBudget(max(0, int(CACHE_SHARE * self._free_bytes() / token_bytes)), tokens, state)
@@ -166,7 +158,9 @@ class LocalGenerator:
 
     def _batches(self, prompts: Sequence[Prompt], budget: CacheBudget, ranks: int) -> list[list[GenerationBatch]]:
         # Without a reusable prefix, each refill would compute what the prompts share again.
-        return generation_batches(prompts, ranks, budget, can_use_cache(self.scorer), can_reuse_prefix(self.scorer))
+        return generation_batches(
+            prompts, ranks, budget, self._has_cache, "carried_prefix" in self.scorer.optimizations
+        )
 
     def _more_halvings(self, prompts: Sequence[Prompt], budget: CacheBudget, ranks: int, halvings: int) -> int:
         """Returns the fewest halvings of the budget that give more batches than now. Raises if none do."""
@@ -193,14 +187,13 @@ class LocalGenerator:
                 self._is_gathered = True
             if scorer.compute_dtype == torch.float32 and not self.runner.lockstep:
                 stack.enter_context(fused_lora.merged(scorer.model))
-            if scorer.images:
-                stack.enter_context(scorer.images.tower.sampling(alone=self._is_gathered))
+            stack.enter_context(scorer.fixed_weights(self._is_gathered))
             yield
 
     def _with_weights(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls `function(scorer, *arguments)` within a forward pass, where a sharded engine provides the weights."""
         score = self.scorer if self._is_gathered else self.runner.score
-        return score(_Job(lambda scorer: function(scorer, *arguments)))
+        return score(lambda scorer: function(scorer, *arguments))
 
     @property
     def _is_in_lockstep(self) -> bool:
@@ -218,50 +211,3 @@ class LocalGenerator:
         if self.runner.capacity:
             free = min(free, self.runner.capacity - torch.cuda.memory_allocated(device))
         return min(self.ranks.gather(free))
-
-    @cached_property
-    def _keeps_turns(self) -> bool:
-        """Returns whether rows can stay in the cache between turns. A token mixer's state cannot be paused."""
-        if not can_use_cache(self.scorer) or self.scorer.mixers.modules:
-            return False
-        second_turn = Prompt(np.array([*_PROBE.ids, 30, 31, 32, 40, 41, 42, 43], np.int32), [(0,)], 3)
-        if self._is_exact(_second_turn_probe, sample_with_cache, second_turn):
-            return True
-        self.runner.warn("This model's cache cannot be kept between turns, so each turn's prompt is computed again")
-        return False
-
-    def _is_exact(self, shortcut: Callable[[Scorer, Prompt], list[Sample]], reference: Method, prompt: Prompt) -> bool:
-        """Returns whether a shortcut works on every rank, and gives forced tokens the reference's log-probabilities."""
-
-        def compare(scorer: Scorer) -> bool:
-            expected, _ = reference(scorer, GenerationBatch([prompt], []), _PROBE_PARAMS, bool)
-            try:
-                found = shortcut(scorer, prompt)
-            except Exception as error:  # a model that we do not know may fail in any way
-                if is_out_of_memory(error):
-                    raise
-                return False
-            differences = np.subtract([sample.log_probs for sample in found], [sample.log_probs for sample in expected])
-            return bool(np.abs(differences).mean() <= _TOLERANCE[scorer.compute_dtype])
-
-        return all(self.ranks.gather(self._with_weights(compare)))
-
-
-def _generate_probe(scorer: Scorer, prompt: Prompt) -> list[Sample]:
-    return sample_with_generate(scorer, GenerationBatch([prompt], []), _PROBE_PARAMS)[0]
-
-
-def _second_turn_probe(scorer: Scorer, prompt: Prompt) -> list[Sample]:
-    """Samples the prompt as an episode's second turn, in the row that its first turn left."""
-    first = prompt._replace(ids=_PROBE.ids)
-
-    def two_turns() -> Episode[Sample]:
-        yield first
-        sample: Sample = yield prompt
-        return sample
-
-    episodes = Episodes([[two_turns()]])
-    episodes.poll()
-    params = _PROBE_PARAMS._replace(forced=[_PROBE_PARAMS.forced[0]] * 2)
-    sample_with_cache(scorer, GenerationBatch([first], [0]), params, bool, episodes, len(prompt.ids))
-    return [episodes.results[0]]

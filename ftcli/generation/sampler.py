@@ -18,7 +18,7 @@ from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import padded_batch
 from ftcli.errors import RunError
 from ftcli.forward.head.readouts import allowed
-from ftcli.forward.scorer import Path, Scorer
+from ftcli.forward.scorer import Scorer
 from ftcli.forward.transfer import Download, on_device
 from ftcli.generation.batching import GenerationBatch
 from ftcli.generation.types import Prompt, Sample, SamplingParams
@@ -123,7 +123,7 @@ def sample_with_generate(
     """Samples through transformers' `generate`. The batch has one prompt, so that there is no padding."""
     sampler = TokenSampler(batch.prompts, params)
     (prompt,) = batch.prompts
-    model = scorer.model
+    model = scorer.stock_model()
     ids = torch.from_numpy(np.tile(prompt.ids, (len(prompt.seeds), 1))).long().to(scorer.device)
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
@@ -137,11 +137,8 @@ def sample_with_generate(
     def is_done(*_: Any, **__: Any) -> Tensor:
         return torch.full([len(ids)], not any_rank(bool(sampler.going_rows())), device=ids.device)
 
-    path = scorer.path
     stored_config = model.generation_config  # whose defaults, such as a repetition penalty, must not leak in
     model.generation_config = GenerationConfig(max_new_tokens=params.sampling.max_new_tokens, use_cache=True)
-    scorer.use(Path())
-    scorer.forget_lengths()
     try:
         sequences = model.generate(
             input_ids=ids,
@@ -152,7 +149,6 @@ def sample_with_generate(
         )
     finally:
         model.generation_config = stored_config
-        scorer.use(path)
     return sampler.samples, sequences.numel() - len(ids)
 
 
@@ -169,7 +165,7 @@ def sample_without_cache(
         so_far = [[*prompt.ids, *sampler.samples[row].ids] for row in rows] or [[0]]
         padded = padded_batch([Example("", (TokenSequence.of(ids, [0.0] * len(ids)),)) for ids in so_far])
         last_tokens = np.arange(1, len(so_far) + 1) * len(so_far[0]) - 1
-        head = scorer.head(scorer.inputs(padded), last_tokens)
+        head = scorer.head(scorer.prepare(padded), last_tokens)
         if rows:
             sampler.draw(head.logits(), rows)
             computed += padded.input_ids.size

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ftcli.build.run_models import RunModels
 from ftcli.data.cache.splits import Split
-from ftcli.data.encode.pixel_queue import images_ahead
-from ftcli.forward.tower import KEPT_BYTES
+from ftcli.data.encode.pixel_queue import FEATURE_CACHE_BYTES, images_ahead
 from ftcli.model.structure import setting
 from ftcli.recipe.trainers import TrainVision
 
@@ -47,7 +46,7 @@ class ImageSizes:
         pixels = images_ahead() * self.pixel_bytes
         if trains != TrainVision.NONE:
             return pixels
-        return pixels + min(KEPT_BYTES, self.all_tokens * self.feature_width * size)
+        return pixels + min(FEATURE_CACHE_BYTES, self.all_tokens * self.feature_width * size)
 
 
 def image_sizes(models: RunModels, train: Split) -> ImageSizes | None:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from ftcli.forward.activation_memory import dense_mlps
 from ftcli.forward.fused.layers import is_rms_norm, is_silu_mlp
-from ftcli.forward.mixers import missing_kernels, token_mixers
 from ftcli.model.adapter import add_lora, add_lora_like, can_switch_off
 from ftcli.model.base import ModelInfo
 from ftcli.model.loading import skeleton, train_text_weights
@@ -21,9 +20,11 @@ from ftcli.model.structure import (
     expert_count,
     experts_per_token,
     head_of,
+    missing_kernels,
     setting,
     text_blocks,
     text_modules,
+    token_mixers,
 )
 from ftcli.model.vision import trained_whole, what_trains_of_vision
 from ftcli.model.weight_roles import hidden_matrices

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ftcli.build.data import DataSummary
-from ftcli.build.packer import build_packer
+from ftcli.build.forward import build_packer, expected_optimizations
 from ftcli.build.run_models import RunModels
 from ftcli.data.branches import CALL_COST
 from ftcli.data.example import Example
@@ -66,9 +66,20 @@ class Plan:
 
     def _packer(self, budget: int) -> Packer:
         base = self.subject.base
-        readers = [base, *filter(None, [self.subject.frozen_models.get("trainer.teacher")])]
-        configs = [reader.text_config for reader in readers]
-        return build_packer(self.recipe, configs, base.scalar, bool(self.model.mixers.number), budget)
+        optimizations = expected_optimizations(self.recipe, base, bool(self.model.mixers.number))
+        configs = [base.text_config]
+        teacher = self.subject.frozen_models.get("trainer.teacher")
+        if teacher:  # it reads the same micro-batches
+            has_token_mixers = bool(self._frozen_count("trainer.teacher").mixers.number)
+            optimizations &= expected_optimizations(self.recipe, teacher, has_token_mixers)
+            configs.append(teacher.text_config)
+        return build_packer(optimizations, configs, base.scalar, budget)
+
+    def _frozen_count(self, key: str) -> ParameterCount:
+        if key not in self.known:
+            whole = count_parameters(self.subject.frozen_models[key], None)
+            self.known[key] = replace(whole, frozen=whole.frozen + whole.trained, trained=0)
+        return self.known[key]
 
     def epoch(self, data: DataSummary) -> Epoch:
         """Returns the work in the first epoch, under this plan."""
@@ -124,10 +135,7 @@ class Plan:
         resident = []
         for key, base in self.subject.frozen_models.items():
             if key != "trainer.reference" or self.recipe.keeps_reference:
-                if key not in self.known:
-                    whole = count_parameters(base, None)
-                    self.known[key] = replace(whole, frozen=whole.frozen + whole.trained, trained=0)
-                resident.append(Resident(self.known[key], base.spec.quantization, key == "trainer.reference"))
+                resident.append(Resident(self._frozen_count(key), base.spec.quantization, key == "trainer.reference"))
         is_in_policy = isinstance(self.recipe.adapter, Lora) and self.model.can_switch_off
         is_named = "reference" in options.frozen_models()
         if options.needs_reference and self.recipe.keeps_reference and not (is_named or is_in_policy):

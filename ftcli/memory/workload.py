@@ -92,7 +92,7 @@ def epoch_of(train: Split, order: Order, packer: Packer, ranks: int) -> Epoch:
     for step in sampled.tolist():
         rows = order.rows_of(step)
         stored += int(sizes[rows].sum())
-        for micros in packer.deal([train[row] for row in rows], ranks):
+        for micros in packer.assign([train[row] for row in rows], ranks):
             computed += [one.computed_tokens for one in passes_of(packer, micros)]
     total = int(sizes[order.rows_in(0)].sum())
     scale = total / stored
@@ -109,7 +109,7 @@ def sharing_budget(steps: Sequence[Sequence[Example]], packer: Packer) -> int:
     def cost(budget: int) -> float:
         tried = replace(packer, budget=budget)
         passes = [one for step in steps for one in passes_of(tried, tried.cut(step))]
-        count = len(passes) + sum(one.ends_prefix for one in passes)  # a prefix has a pass of its own
+        count = len(passes) + sum(one.batch.ends_prefix for one in passes)  # a prefix has a pass of its own
         return sum(one.computed_tokens for one in passes) + count * least * _PASS_COST
 
     whole = max(least, largest_step(steps))
@@ -130,7 +130,7 @@ def loads(
     packer = Packer("tree", budget)
     for step in steps:
         cut = [Example("", tuple(s.cut(cap) for s in one.sequences)) for one in step]
-        micros = [micro for own in packer.deal(cut, ranks) for micro in own]
+        micros = [micro for own in packer.assign(cut, ranks) for micro in own]
         for micro in sorted(micros, key=lambda m: sum(len(s) for one in m for s in one.sequences))[-_MICRO_BATCHES:]:
             batch = packer.batch(micro)
             assert batch.positions is not None and batch.ends is not None

@@ -46,16 +46,19 @@ def rope_group(config: Any, length: int) -> tuple[int, ...]:
     return tuple(group)
 
 
-def dynamic_ropes(model: nn.Module) -> list[nn.Module]:
-    """Returns the rotary embeddings that change with the longest sequence that they have seen."""
-    return [module for module in model.modules() if "dynamic" in str(vars(module).get("rope_type", ""))]
+def rope_depends_on_length(config: Any) -> bool:
+    """Returns whether the model's RoPE frequencies change with the length of a pass."""
+    return bool(rope_group(config, 1))
 
 
-def forget_length(rope: Any) -> None:
-    """Resets a dynamic RoPE module to its original frequencies.
+def reset_dynamic_rope_in_each_pass(model: nn.Module) -> None:
+    """Keeps one pass from changing the next. Dynamic RoPE would keep the frequencies of the longest row so far."""
+    for module in model.modules():
+        if "dynamic" in str(vars(module).get("rope_type", "")):
+            module.register_forward_pre_hook(_forget_length)
 
-    It keeps those of the longest row that it has seen, so one pass would otherwise change the next.
-    """
+
+def _forget_length(rope: Any, _: object) -> None:
     for name in [name for name in vars(rope) if name.endswith("max_seq_len_cached")]:
         prefix = name.removesuffix("max_seq_len_cached")  # a type of layer, if each has a RoPE
         if getattr(rope, name) > rope.original_max_seq_len:

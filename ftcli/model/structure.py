@@ -3,9 +3,11 @@
 The forward pass and the engines import this module, so it imports nothing that loads or saves a model.
 """
 
+import sys
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -37,6 +39,15 @@ def _outermost(modules: dict[str, Any]) -> dict[str, Any]:
         if not is_within(name, found):
             found[name] = module
     return found
+
+
+# By a word in the names of a model's functions: the module that has their kernels, and its package.
+_MIXER_KERNELS = {
+    "causal_conv1d": ("causal_conv1d", "causal-conv1d"),
+    "delta_": ("fla", "flash-linear-attention"),
+    "mamba_inner": ("mamba_ssm", "mamba-ssm"),
+    "mamba2_": ("mamba_ssm", "mamba-ssm"),
+}
 
 
 def head_of(model: Any) -> Any:
@@ -187,6 +198,19 @@ def expert_weights(model: Any) -> dict[str, Tensor]:
             if len(shape) == 3 and shape[0] >= experts:
                 weights[f"{name}.{leaf}"] = weight
     return weights
+
+
+def token_mixers(model: Any) -> list[nn.Module]:
+    """Returns the modules that have a convolution over tokens, which recurrent layers begin with too."""
+    modules = text_modules(model).values()
+    return [module for module in modules if any(isinstance(child, nn.Conv1d) for child in module.children())]
+
+
+def missing_kernels(mixers: Sequence[nn.Module]) -> list[str]:
+    """Returns the packages that transformers would use for these token mixers on a GPU, and that are not installed."""
+    names = {name for mixer in mixers for name in vars(sys.modules[type(mixer).__module__])}
+    wanted = {package for name in names for word, package in _MIXER_KERNELS.items() if word in name}
+    return sorted(package for module, package in wanted if find_spec(module) is None)
 
 
 def checkpoint_activations(model: Any) -> None:

@@ -197,10 +197,6 @@ INCOMPATIBLE = (
     Incompatibility(SEQUENCE_PARALLEL, HYBRID, Limit.FTCLI,
         "the model cannot share its tokens: it has token mixers besides attention",
         "Remove the key, and set trainer.activation_checkpointing to offloaded."),
-    Incompatibility(SEQUENCE_PARALLEL, MUON_CLIP, Limit.FTCLI,
-        "does not work with this optimizer.type", "Remove one of them."),
-    Incompatibility(SEQUENCE_PARALLEL, ROUTER_BALANCING, Limit.FTCLI,
-        "does not work with this trainer.router_balancing", "Remove one of them."),
 
     # Images
     Incompatibility(IMAGES, REWARD_MODEL, Limit.FTCLI, "reward cannot train on images", "Use sft, dpo, kto or grpo."),

@@ -14,7 +14,7 @@ from ftcli.data.dataset import Dataset
 from ftcli.data.packing import Batch
 from ftcli.forward.head.logits import Head
 from ftcli.forward.head.readouts import FromTeacher
-from ftcli.forward.scorer import Score, WeightedSums
+from ftcli.forward.scorer import Score
 from ftcli.generation.rollout import EVALUATION, RolloutRequest, Rollouts, sample_metrics
 from ftcli.generation.types import TextGenerator
 from ftcli.recipe.data import Task
@@ -34,7 +34,7 @@ class Divergence(CrossEntropy):
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
         readout = FromTeacher(self.teacher(batch), self.options.beta, self.options.temperature, self.sft_weight)
-        loss, divergence = score(WeightedSums(batch, readout))
+        loss, divergence = score(batch, readout, summed=True)
         return {"loss": loss, "divergence": divergence}
 
     def report(self, means: dict[str, float], training: bool) -> dict[str, float]:

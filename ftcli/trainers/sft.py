@@ -9,7 +9,7 @@ from torch import Tensor
 from ftcli.data.dataset import Dataset
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch
-from ftcli.forward.scorer import Score, WeightedSums
+from ftcli.forward.scorer import Score
 from ftcli.training.trainer import Term
 
 
@@ -20,7 +20,7 @@ class CrossEntropy:
         return sum(float(sequence.weights.sum()) for example in examples for sequence in example.sequences)
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
-        log_probs, top1 = score(WeightedSums(batch))
+        log_probs, top1 = score(batch, summed=True)
         return {"loss": -log_probs, "token_accuracy": top1}
 
     def report(self, means: dict[str, float], training: bool) -> dict[str, float]:

@@ -8,7 +8,7 @@ the micro-batches nor the number of ranks can change the result.
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,10 +18,9 @@ from torch import Tensor
 
 from ftcli.engines.base import Engine
 from ftcli.errors import RunError, listing
-from ftcli.optim.qk_clip import QkClip
-from ftcli.training.balancing import Balancing, plan_balancing
+from ftcli.optim.two_stage import WEIGHT
 from ftcli.training.runner import ModelRunner
-from ftcli.training.terms import Metrics, Totals, evaluate_term, run_terms, sum_over_ranks
+from ftcli.training.terms import Metrics, Totals, dry_run, evaluate_term, run_terms, step_tokens
 from ftcli.training.trainer import Term
 
 
@@ -40,7 +39,7 @@ class LossScale:
         return self.value if self.enabled else 1.0
 
     def back_off(self) -> bool:
-        """Halves the scale, if it is not yet the smallest."""
+        """Halves the scale after an overflow. Returns False, and does nothing, if it is the smallest already."""
         if self.factor <= 1:
             return False
         self.value = self.value / 2
@@ -48,7 +47,7 @@ class LossScale:
         return True
 
     def succeed(self) -> None:
-        """After a step whose gradient was finite. Many in a row double the scale."""
+        """Notes a step whose gradient was finite. Many such steps in a row double the scale."""
         self.calm_steps += 1
         if self.calm_steps == self.GROW_AFTER:
             self.value = min(self.value * 2, 2.0**24)
@@ -57,25 +56,22 @@ class LossScale:
 
 @dataclass
 class Stepper:
-    """Takes an optimizer step on a trainer's terms, or evaluates one."""
+    """Takes an optimizer step on a trainer's terms, or evaluates a term."""
 
     engine: Engine
     runner: ModelRunner
     seed: int
     loss_scale: LossScale
-    clip: QkClip | None = None
-    router_balancing: float = 0.0
 
     def train(self, step: int, terms: Sequence[Term], learning_rate: float) -> Metrics:
         """Takes the step and returns its metrics. In fp16, a step that overflows is tried again at half the scale."""
+        extensions = self.runner.scorer.extensions
+        for extension in extensions:
+            extension.begin_step(step_tokens(terms), partial(dry_run, self.runner, terms))
         groups = [term.examples for term in terms if term.examples]
-        balancing = (
-            plan_balancing(self.runner, groups, self.router_balancing) if self.router_balancing and groups else None
-        )
         while True:
-            attempt = partial(self._attempt, step, terms, balancing)
-            own = self.runner.within_memory(attempt, groups, self.engine.end_passes)
-            totals = sum_over_ranks(own, self.engine.ranks)
+            local = self.runner.within_memory(partial(self._gradient, step, terms), groups, self.engine.end_passes)
+            totals = local.over_ranks(self.engine.ranks)
             if totals.non_finite:
                 raise _not_finite(f"Step {step}: the loss", totals.non_finite)
             norm = self.engine.step(learning_rate, self.loss_scale.factor)
@@ -84,32 +80,36 @@ class Stepper:
             if not self.loss_scale.back_off():
                 raise _not_finite(f"Step {step}: the gradient", [e.source for term in terms for e in term.examples])
         self.loss_scale.succeed()
-        totals.tokens["computed_tokens"] += self.runner.measured_tokens  # in planning this step
-        metrics = totals.report(terms, training=True) | (self.clip.apply(self.engine) if self.clip else {})
+
+        metrics = totals.report(terms, training=True)
+        for extension in extensions:
+            metrics |= extension.end_step(totals.measurements, self._update_parameter)
         if self.engine.ranks.size > 1 and not self.engine.lockstep:  # sharded engines wait within the passes
             metrics["waiting_seconds"] = max(totals.seconds) - sum(totals.seconds) / len(totals.seconds)
+        totals.tokens["computed_tokens"] += self.runner.measured_tokens  # in planning this step
         return {**metrics, "grad_norm": norm, "learning_rate": learning_rate, **totals.tokens}
 
-    def _attempt(self, step: int, terms: Sequence[Term], balancing: Balancing | None) -> Totals:
-        """The step's gradient, from a clean start."""
-        scorer = self.engine.scorer.train()
-        scorer.max_logits.largest.clear()
+    def _gradient(self, step: int, terms: Sequence[Term]) -> Totals:
+        """Computes this rank's part of the step's gradient from a clean start, and returns its totals."""
+        self.engine.scorer.train()
         self.engine.begin_passes()
         started = time.perf_counter()
         # Dropout depends on the step and the rank alone, so there is no random state to save.
         torch.manual_seed(int(np.random.SeedSequence([self.seed, step, self.engine.ranks.rank]).generate_state(1)[0]))
         if self.engine.lockstep and not any(term.examples for term in terms):
             self.engine.backward_nothing()  # DeepSpeed needs one to step, and fsdp to release what it has gathered
-        clips = self.clip is not None
-        own = run_terms(self.runner, terms, self._backward, clips, balancing, self.engine.expect_last_pass)
-        own.seconds.append(time.perf_counter() - started)
-        return own
+        totals = run_terms(self.runner, terms, self._backward, self.engine.expect_last_pass)
+        totals.seconds.append(time.perf_counter() - started)
+        return totals
 
     def _backward(self, loss: Tensor) -> None:
         self.engine.backward(loss * self.loss_scale.factor)
 
+    def _update_parameter(self, parameter: Tensor, change: Callable[[Tensor], Tensor]) -> None:
+        self.engine.write(parameter, WEIGHT, change(self.engine.read(parameter)))
+
     def evaluate(self, step: int, term: Term) -> Metrics:
-        """The term's metrics, without dropout or gradients."""
+        """Returns the term's metrics, without dropout or gradients. Raises if its loss is not finite."""
         totals = evaluate_term(self.runner, term)
         if totals.non_finite:
             raise _not_finite(f"Evaluation after step {step}: the loss", totals.non_finite)

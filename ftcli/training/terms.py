@@ -14,14 +14,13 @@ import torch
 from torch import Tensor
 
 from ftcli.data.example import Example
-from ftcli.data.packing import Batch
 from ftcli.engines.ranks import Ranks
-from ftcli.training.balancing import Balancing, load_metrics
+from ftcli.forward.context import ForwardContext, Measurements
+from ftcli.forward.scorer import Scorer
 from ftcli.training.runner import ModelRunner
 from ftcli.training.trainer import Term
 
 Metrics = dict[str, float]
-_ROUTER_LOSS = "router_loss"
 
 
 @dataclass
@@ -32,114 +31,132 @@ class Totals:
     means: Counter[tuple[int, str]] = field(default_factory=Counter)  # the same, each over its term's count
     tokens: Counter[str] = field(default_factory=lambda: Counter(scored_tokens=0, computed_tokens=0))
     non_finite: list[str] = field(default_factory=list)  # the records of micro-batches whose loss is not finite
-    expert_counts: list[Tensor] = field(default_factory=list)  # to be summed: each expert's tokens, [layers, experts]
     seconds: list[float] = field(default_factory=list)  # that each rank's passes took
-    router_loss: list[float] = field(default_factory=list)  # to be summed
+    extra_losses: Counter[str] = field(default_factory=Counter)  # of extensions, without their coefficients
+    measurements: Measurements = field(default_factory=Measurements)
 
     def report(self, terms: Sequence[Term], training: bool) -> Metrics:
-        """The metrics to log. In training, `loss` is that of all the terms together."""
+        """Returns the metrics to log. In training, `loss` is that of all the terms together."""
         metrics: Metrics = {}
         losses = []
         for index, term in enumerate(terms):
             means = {name: float(value) for (owner, name), value in self.means.items() if owner == index}
             metrics |= term.objective.report(means, training)
             losses.append(term.coefficient * means.get("loss", 0.0))
-        if self.expert_counts:
-            metrics |= load_metrics(torch.stack(self.expert_counts).sum(0))
-        if self.router_loss:
-            metrics[_ROUTER_LOSS] = sum(self.router_loss)
-        return metrics | {"loss": sum(losses)} if training else metrics
+        if training:
+            metrics |= {**self.extra_losses, "loss": sum(losses)}
+        return metrics
+
+    def over_ranks(self, ranks: Ranks) -> "Totals":
+        """Returns the totals of all ranks together, on every rank."""
+        totals = Totals()
+        for other in ranks.gather(self):
+            totals.sums.update(other.sums)
+            totals.means.update(other.means)
+            totals.tokens.update(other.tokens)
+            totals.non_finite += other.non_finite
+            totals.seconds += other.seconds
+            totals.extra_losses.update(other.extra_losses)
+            totals.measurements.add(other.measurements)
+        return totals
 
 
-class _MicroBatchResult(NamedTuple):
+class _PassResult(NamedTuple):
+    """What one pass gave, still on the device."""
+
     term: int  # its index
     share: float  # one over the term's count
     examples: Sequence[Example]
-    tokens: dict[str, int]  # scored and computed
-    sums: dict[str, Tensor]
-    expert_counts: Tensor | None
+    sums: dict[str, Tensor]  # the objective's. Empty if another rank reports them
+    extra_losses: dict[str, Tensor]
+
+
+def step_tokens(terms: Sequence[Term]) -> int:
+    """Returns how many tokens all the terms' sequences have."""
+    return sum(len(sequence) for term in terms for example in term.examples for sequence in example.sequences)
 
 
 def run_terms(
     runner: ModelRunner,
     terms: Sequence[Term],
     backward: Callable[[Tensor], None] | None = None,
-    measure_logits: bool = False,
-    balancing: Balancing | None = None,
-    before_last_pass: Callable[[], None] = lambda: None,
+    before_last_backward: Callable[[], None] = lambda: None,
 ) -> Totals:
-    """This rank's micro-batches. `measure_logits` has their largest attention logits noted, for QK-Clip."""
-    done = []
-    for index, term in enumerate(terms):
-        if not term.examples:
-            continue
+    """Runs this rank's micro-batches of the terms, and returns their totals. With `backward`, it trains on them.
+
+    `before_last_backward` is called if the next backward pass is sure to be the last, and needs no other rank.
+    """
+    scorer = runner.scorer
+    totals = Totals()
+    results = []
+    tokens = step_tokens(terms) if backward else 0
+    with_examples = [(index, term) for index, term in enumerate(terms) if term.examples]
+    for index, term in with_examples:
         share = 1 / term.objective.count(term.examples)
-        for batch, real, computed, is_last in runner.micro_batches(term.examples):
-            with runner.scorer.max_logits.measuring(real and measure_logits):
-                sums, expert_counts = _forward(
-                    runner, term, batch, is_training=backward is not None, balancing=balancing
-                )
-            if is_last and not any(later.examples for later in terms[index + 1 :]):
-                before_last_pass()
-            if backward:
-                loss = sums["loss"] * (term.coefficient * share * real)
-                backward(loss + sums[_ROUTER_LOSS] * (balancing.coefficient * real) if balancing else loss)
-                del loss
+        for batch, is_real, computed_tokens, is_last in runner.micro_batches(term.examples, tokens):
+            sums = term.objective.sums(runner.score, batch)
+            extra_losses = {}
+            if backward and scorer.context:
+                is_alone = not scorer.context.finished_activations and scorer.ranks_per_batch == 1
+                if is_last and index == with_examples[-1][0] and is_alone:
+                    before_last_backward()
+                backward(_pass_loss(sums["loss"], term.coefficient * share, scorer.context, is_real))
+                extra_losses = {name: loss.value.detach() for name, loss in scorer.context.extra_losses.items()}
+                if is_real:
+                    totals.measurements.add(scorer.context.measurements)
             # The graph goes before the next pass, or its nodes would break up the freed activations.
-            sums = {name: value.detach() for name, value in sums.items()}
-            if real and runner.reports:
-                tokens = {"scored_tokens": len(batch.targets.ids), "computed_tokens": computed}
-                done.append(_MicroBatchResult(index, share, batch.examples, tokens, sums, expert_counts))
-    return _added_up(done)
+            sums = {name: value.detach() for name, value in sums.items() if runner.reports}
+            if is_real:
+                results.append(_PassResult(index, share, batch.examples, sums, extra_losses))
+            if is_real and runner.reports:
+                totals.tokens.update(scored_tokens=len(batch.targets.ids), computed_tokens=computed_tokens)
+    _read_into(totals, results)
+    return totals
 
 
-def _forward(
-    runner: ModelRunner, term: Term, batch: Batch, is_training: bool, balancing: Balancing | None
-) -> tuple[dict[str, Tensor], Tensor | None]:
-    """The objective's sums, with any balancing loss among them, and the tokens that each expert was given."""
-    if not (is_training and runner.scorer.routing.experts) or runner.scorer.team:
-        return term.objective.sums(runner.score, batch), None
-    with runner.scorer.routing.watching(batch, with_logits=balancing is not None) as routes:
-        sums = term.objective.sums(runner.score, batch)
-    return sums | ({_ROUTER_LOSS: balancing.loss(routes)} if balancing else {}), routes.counts()
+def _pass_loss(objective_sum: Tensor, factor: float, context: ForwardContext, is_real: bool) -> Tensor:
+    """Returns what one pass adds to the step's loss. A filler pass adds zero, by way of the same graph."""
+    weight = float(is_real)
+    loss = objective_sum * (factor * weight)
+    for value, coefficient in context.extra_losses.values():
+        loss = loss + value * (coefficient * weight)
+    return loss
 
 
-def _added_up(done: list[_MicroBatchResult]) -> Totals:
-    """The results are read only now, and in one copy, so that the device was not kept waiting before."""
-    own = Totals()
-    values = [value.float() for one in done for value in one.sums.values()]
+def _read_into(totals: Totals, results: list[_PassResult]) -> None:
+    """Adds the passes' results to the totals. They are read in one copy, so the host waits for the device only once."""
+    values = [value.float() for result in results for value in (*result.sums.values(), *result.extra_losses.values())]
     numbers = iter(torch.stack(values).tolist() if values else ())
-    for index, share, examples, tokens, sums, _ in done:
-        read = dict(zip(sums, numbers, strict=False))
-        if _ROUTER_LOSS in read:
-            own.router_loss.append(read.pop(_ROUTER_LOSS))
-        own.sums.update({(index, name): value for name, value in read.items()})
-        own.means.update({(index, name): value * share for name, value in read.items()})
-        own.tokens.update(tokens)
-        if not math.isfinite(read["loss"]):
-            own.non_finite += [example.source for example in examples]
-    if counts := [one.expert_counts for one in done if one.expert_counts is not None]:
-        own.expert_counts.append(torch.stack(counts).sum(0).cpu())
-    return own
+    for result in results:
+        sums = {(result.term, name): next(numbers) for name in result.sums}
+        totals.sums.update(sums)
+        totals.means.update({key: value * result.share for key, value in sums.items()})
+        totals.extra_losses.update({name: next(numbers) for name in result.extra_losses})
+        if not math.isfinite(sums.get((result.term, "loss"), 0.0)):
+            totals.non_finite += [example.source for example in result.examples]
+    totals.measurements = totals.measurements.cpu()
 
 
 @torch.no_grad()
 def evaluate_term(runner: ModelRunner, term: Term) -> Totals:
-    """The term on all ranks, without dropout or gradients."""
+    """Returns the term's totals over all ranks, without dropout or gradients."""
     runner.scorer.eval()
-    own = runner.within_memory(partial(run_terms, runner, [term]), [term.examples])
-    return sum_over_ranks(own, runner.ranks)
+    return runner.within_memory(partial(run_terms, runner, [term]), [term.examples]).over_ranks(runner.ranks)
 
 
-def sum_over_ranks(own: Totals, ranks: Ranks) -> Totals:
-    """Every rank's totals together, on every rank."""
-    totals = Totals()
-    for other in ranks.gather(own):
-        totals.sums.update(other.sums)
-        totals.means.update(other.means)
-        totals.tokens.update(other.tokens)
-        totals.non_finite += other.non_finite
-        totals.expert_counts += other.expert_counts
-        totals.router_loss += other.router_loss
-        totals.seconds += other.seconds
-    return totals
+@torch.no_grad()
+def dry_run(runner: ModelRunner, terms: Sequence[Term]) -> Measurements:
+    """Passes a step's examples through the model without its head, and returns all ranks' measurements."""
+    groups = [term.examples for term in terms if term.examples]
+
+    def measure() -> Totals:
+        measured = Measurements()
+        for examples in groups:
+            for batch, is_real, *_ in runner.micro_batches(examples, step_tokens(terms)):
+                context = runner.score(partial(Scorer.run_body, batch=batch))
+                if is_real:
+                    measured.add(context.measurements)
+        return Totals(measurements=measured.cpu())
+
+    runner.scorer.eval()
+    return runner.within_memory(measure, groups).over_ranks(runner.ranks).measurements

@@ -12,9 +12,8 @@ from toys import CHATML, END, EOS, multimodal, save_model, tiny_model, toy_token
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
 
 from ftcli import export
-from ftcli.build import run as run_builder
+from ftcli.build import runner as runner_builder
 from ftcli.commands.export import weights
-from ftcli.forward.scorer import Path
 
 IDS = torch.tensor([[0, 2, 50, 60, 70, END, 2, 80, 90, EOS, 100]])
 TIED, WIDE = {"tie_word_embeddings": True}, {"hidden_size": 64, "intermediate_size": 128}
@@ -43,14 +42,13 @@ STAY_TIED = {"full", "dora, rslora", "nf4, dora, gpt2", "int8", "saved modules",
 @pytest.fixture
 def trained(project, monkeypatch):
     """Trains, and gives the model as training left it."""
-    engines, make = [], run_builder.build_engine
-    monkeypatch.setattr(run_builder, "build_engine", lambda *given: engines.append(make(*given)) or engines[-1])
+    engines, make = [], runner_builder.build_engine
+    monkeypatch.setattr(runner_builder, "build_engine", lambda *given: engines.append(make(*given)) or engines[-1])
 
     def trained(model, *overrides, tokenizer=None):
         project.recipe["base_model"] = str(save_model(model, project.folder / "base", tokenizer))
         project.run("train", "trainer.max_steps=3", "optimizer={schedule: constant, learning_rate: 1e-2}", *overrides)
-        engines[-1].scorer.eval().use(Path())
-        return engines[-1].scorer.model
+        return engines[-1].scorer.eval().stock_model()
 
     return trained
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scoring import LAYOUTS
 from toys import example
 
 from ftcli.data.dataset import Order
@@ -13,6 +14,7 @@ from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer, padded_batch, tree_batch
 from ftcli.forward.attention import dispatch as attention
 from ftcli.forward.attention import masked
+from ftcli.forward.attention.plan import AttentionPlan
 
 # Few distinct ids make shared prefixes, duplicates and rows inside rows common; 256 and 70000 test the byte order.
 tokens = st.tuples(st.sampled_from([0, 1, 256, 70000]), st.sampled_from([0.0, 1.0, 0.5]))
@@ -75,7 +77,7 @@ def test_every_target_of_padded_rows_has_its_own_context(examples):
 
 @given(steps, st.sampled_from(["tree", "padded"]), st.integers(1, 60))
 def test_micro_batches_keep_every_example_whole_and_within_the_budget(examples, layout, budget):
-    packer = Packer(layout, budget)
+    packer = Packer.using(LAYOUTS[layout], budget)
     micros = packer.cut(examples)
     assert sorted((e.source, len(e.sequences)) for m in micros for e in m) == [
         (e.source, len(e.sequences)) for e in examples
@@ -85,14 +87,14 @@ def test_micro_batches_keep_every_example_whole_and_within_the_budget(examples, 
 
 @given(steps, st.sampled_from(["tree", "padded"]), st.integers(1, 60), st.integers(1, 9))
 def test_dealing_gives_every_example_to_exactly_one_rank(examples, layout, budget, ranks):
-    hands = Packer(layout, budget).deal(examples, ranks)
+    hands = Packer.using(LAYOUTS[layout], budget).assign(examples, ranks)
     assert len(hands) == ranks and all(micro for hand in hands for micro in hand)
     assert sorted(e.source for hand in hands for micro in hand for e in micro) == [e.source for e in examples]
 
 
 def test_ranks_get_equal_shares_of_the_tokens():
     examples = [example([i] * length) for i, length in enumerate([30, 10, 10, 10])]
-    assert [len(micro) for (micro,) in Packer("tree", 100).deal(examples, 2)] == [1, 3]
+    assert [len(micro) for (micro,) in Packer("tree", 100).assign(examples, 2)] == [1, 3]
 
 
 def test_a_shared_prefix_counts_once_against_the_budget():
@@ -112,7 +114,7 @@ def test_blockwise_attention_equals_one_dense_mask(examples, window, softcap, me
     logits = softcap * torch.tanh(logits / softcap) if softcap else logits
     expected = logits.masked_fill(~torch.tensor(sees), -torch.inf).softmax(-1) @ value.repeat_interleave(2, 1)
     with patch.multiple(masked, MERGE_UP_TO=merge, SPLIT_ABOVE=split):
-        tree = attention.Tree(batch.positions, batch.ends)
+        tree = AttentionPlan(batch.positions, batch.ends)
         found, _ = attention.tree_attention(
             None, query, key, value, None, scaling=0.3, softcap=softcap, sliding_window=window, ftcli_tree=tree
         )
@@ -146,7 +148,7 @@ def test_ranks_get_equal_work_with_attentions_cost_included():
     rows = [example([5] * 300), *(example([number] * 30) for number in range(6, 36))]
 
     def short_rows_beside_the_long_one(pair_cost):
-        return sum(map(len, Packer("tree", 999, pair_cost=pair_cost).deal(rows, 2)[0])) - 1
+        return sum(map(len, Packer("tree", 999, pair_cost=pair_cost).assign(rows, 2)[0])) - 1
 
     assert short_rows_beside_the_long_one(0) == 10  # 600 tokens each
     assert short_rows_beside_the_long_one(0.01) == 4  # the long row costs 750, and a short one 34.5

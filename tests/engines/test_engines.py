@@ -197,6 +197,8 @@ CASES |= OPTIMIZERS | {
     "qlora": ("fused", [*SGD, *LORA, "base_model.quantization=nf4"], ["ddp", "fsdp"]),
     "offloaded": ("untied", [*SGD, "trainer.activation_checkpointing=offloaded"], SHARDED),
     "team": ("deep", SGD, ["ddp-team", "zero3-team"]),
+    "team-balancing": ("sinks", [*SGD, "trainer.router_balancing=0.5"], ["ddp-team", "fsdp-team"]),
+    "team-muon_clip": ("deep", MUON_CLIP, ["ddp-team", "fsdp-team"]),
     "team-dpo": ("sinks", [*SGD, *LORA, *TRAINERS["dpo"], "trainer.activation_checkpointing=offloaded"], ["fsdp-team"]),
     **{f"team-{name}": ("untied", SGD + TRAINERS[name], ["fsdp-team"]) for name in ("kto", "reward", "gkd", "chord")},
 }
@@ -357,10 +359,6 @@ def assert_close(found, expected, tolerance):
 def test_two_ranks_give_one_processs_losses_norms_and_weights(runs, name, engine):
     assert [report["error"] for report in runs.reports(name, engine)] == [None, None]
     lines, weights = runs.alone(name)
-    if "team" in engine:  # which does not log the experts' load
-        lines = [
-            {key: value for key, value in line.items() if "expert" not in key or "chord" in name} for line in lines
-        ]
     assert_close(runs.result(name, engine), (lines, weights), 1e-5)
     layouts = [
         json.loads(Path(runs.folder, "runs", name, o, "run.json").read_text())["layout"] for o in (engine, "alone")

@@ -11,7 +11,7 @@ from ftcli.commands.doctor.sandbox import Watch
 from ftcli.commands.train import train_on_rank
 from ftcli.engines.joining import join
 from ftcli.engines.ranks import Ranks
-from ftcli.forward import activation_memory as long_sequences
+from ftcli.forward import activation_memory
 from ftcli.recipe.load import load_recipe
 from ftcli.recipe.schema import Device
 from ftcli.runs.resume import Request
@@ -123,7 +123,7 @@ def test_qlora(train, engine):
 @pytest.mark.parametrize("compiled", [False, True], ids=["plain", "compiled"])
 @pytest.mark.parametrize("level", ["true", "offloaded"])
 def test_activation_checkpointing(train, monkeypatch, level, compiled):
-    monkeypatch.setitem(long_sequences.TILE, GPU, 32)
+    monkeypatch.setitem(activation_memory.TILE, GPU, 32)
     settings = [f"trainer.activation_checkpointing={level}", f"engine.compile={compiled}"]
     assert_same_steps(train("gpu", *LORA, *settings), train("cpu", *LORA))
 

@@ -26,7 +26,6 @@ from fake_cuda import cards, serve
 from ftcli.data.packing import tree_batch
 from ftcli.forward.attention import flex
 from ftcli.forward.attention.window import Window
-from ftcli.forward.scorer import Path as ScorerPath
 from ftcli.forward.scorer import Scorer
 from ftcli.model.structure import checkpoint_activations
 
@@ -71,7 +70,7 @@ def count_graphs(lengths, fault=None):
         with FakeTensorMode(allow_non_fake_inputs=True):
             _give_fake_weights(model)
             scorer = Scorer(model, CUDA, torch.bfloat16)
-            scorer.use(ScorerPath("tree", chunked_head=True, flex=True))
+            scorer.optimizations.use({"prefix_tree", "cascade", "chunked_head", "flex"})
             for length in lengths:
                 batch = tree_batch([example([4] * (length // 3)), example([5] * (length - length // 3))])
                 scorer.train()(batch).log_probs.sum().backward()

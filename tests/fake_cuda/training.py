@@ -17,8 +17,8 @@ from ftcli.cli.app import app
 from ftcli.commands.train import train_on_rank
 from ftcli.data import shared_prefix
 from ftcli.engines.joining import join
-from ftcli.forward import decoder, kv_cache, scorer
-from ftcli.generation import decode_loop, local, sampler
+from ftcli.forward import scorer
+from ftcli.generation import decode_loop, decoder, kv_cache, local, sampler
 from ftcli.recipe.load import load_recipe
 from ftcli.runs.resume import Request
 from ftcli.training import runner as runner_module
@@ -32,7 +32,7 @@ _STEP = decoder._step
 
 def _move_by_lists(cache, sources, targets, tokens):
     _MOVE_ROWS(cache, sources, targets, tokens)
-    cache.layers[0].own[0][[0, 1]]
+    cache.layers[0].rows[0][[0, 1]]
 
 
 def _step_that_waits(*given):
@@ -71,9 +71,9 @@ def train(gpu, recipe, overrides, fault=None, architecture=90, commands=()):
     found = {"waits": set(), "step_waits": [], "error": None}
     micro_batches, step = runner_module.ModelRunner.micro_batches, Stepper.train
 
-    def watched_micro_batches(self, examples):
+    def watched_micro_batches(self, *given):
         before = len(gpu.waits)
-        yield from micro_batches(self, examples)
+        yield from micro_batches(self, *given)
         found["waits"].update(gpu.waits[before:])
 
     def watched_sampling(sample, *given):

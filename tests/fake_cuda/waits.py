@@ -71,8 +71,10 @@ class Watcher(TorchDispatchMode):
         assert self.recording is None, f"a {kind} while a graph is captured"
         if self.sync_debug_mode == "error":
             raise RuntimeError("called a synchronizing CUDA operation")
-        ours = [frame for frame in traceback.extract_stack() if "ftcli" in Path(frame.filename).parts[-3:-1]]
-        self.waits.append(f"{kind} in {Path(ours[-1].filename).name}:{ours[-1].name}" if ours else kind)
+        # A wait within transformers' code for a model is not ftcli's to avoid.
+        folders = (Path(frame.filename).parts[-5:-1] for frame in reversed(traceback.extract_stack()))
+        innermost = next((parts for parts in folders if {"ftcli", "transformers"} & set(parts)), ())
+        self.waits.append(f"{kind} in transformers" if "transformers" in innermost else kind)
 
 
 class Graph:

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toys import example, tiny_model
 
+from ftcli.build.runner import describe
 from ftcli.data.packing import tree_batch
 from ftcli.forward.attention import cascade, masked
 from tests.forward.test_families import assert_matches_stock, checked
@@ -50,6 +51,6 @@ def test_no_mask_is_built_unless_a_window_is_reached(monkeypatch):
 def test_a_wrong_backward_kernel_is_left_for_masks(monkeypatch):
     own = cascade._backward_kernel
     monkeypatch.setattr(cascade, "_backward_kernel", lambda *given: [1.01 * part for part in own(*given)])
-    scorer, verdict = checked(tiny_model())
-    assert not verdict.path.cascade and "attention without masks does not suit" in str(verdict)
+    scorer, report = checked(tiny_model())
+    assert "cascade" not in report.enabled and "attention without masks does not suit" in describe(report)
     assert_matches_stock(scorer, tiny_model())

@@ -10,16 +10,17 @@ import pytest
 import torch
 from conftest import JUDGED
 from functorch.compile import make_boxed_func
+from scoring import switch_on
 from torch._dynamo.backends.common import aot_autograd
 from toys import example, tiny_model
 
+from ftcli.build.runner import describe
 from ftcli.data.packing import tree_batch
-from ftcli.forward import compiler, decoder
-from ftcli.forward.compiled import compile_layers
+from ftcli.forward import compile as compiler
+from ftcli.forward.compile import compile_layers
 from ftcli.forward.fused import lora as fused_lora
-from ftcli.forward.kv_cache import StepSize
-from ftcli.forward.scorer import Scorer
-from ftcli.forward.self_check import self_check
+from ftcli.generation import decoder
+from ftcli.generation.kv_cache import StepSize
 from ftcli.memory import plan
 from ftcli.model.structure import checkpoint_activations
 from tests.forward.test_families import assert_matches_stock, checked, with_lora
@@ -50,8 +51,7 @@ def graphs(monkeypatch):
 
 
 def compiled(model):
-    scorer = Scorer(model, torch.device("cpu"), torch.float32, dropout=False)
-    return scorer, self_check(scorer, scorer, list(range(10, 34)), try_compiling=True)
+    return checked(model, allows_compiling=True)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_moe", "lfm2", "bloom"])
@@ -59,8 +59,8 @@ def test_compiled_layers_give_the_stock_gradients(graphs, family):
     (model := with_lora(tiny_model(family))).set_attn_implementation("eager")
     stock = copy.deepcopy(model)
     checkpoint_activations(model)
-    scorer, verdict = compiled(model)
-    assert verdict.path.compiled and graphs, verdict
+    scorer, report = compiled(model)
+    assert "compile" in report.enabled and graphs, report
     assert_matches_stock(scorer.train(), stock)
 
 
@@ -77,8 +77,8 @@ def test_in_decoding_all_layers_share_one_graph_for_every_size(graphs, monkeypat
     monkeypatch.setattr(decoder, "SMALLEST_STEP", StepSize(2, 16, 4))
     expected = ids_of(sample(runner_of(tiny_model("qwen3"))))
     scorer = (runner := runner_of(tiny_model("qwen3"))).scorer
-    compile_layers(scorer.model, scorer.compiler, scorer.last_layer)
-    scorer.use(replace(scorer.path, compiled=True, compiles_steps=True))
+    compile_layers(scorer.model, scorer.optimizations.compiler, scorer.optimizations.last_layer)
+    switch_on(scorer, "compile", "compiled_decoding")
     assert ids_of(sample(runner)) == expected and len(graphs) == 1
 
 
@@ -88,7 +88,7 @@ def test_a_whole_step_of_decoding_has_no_graph_break(monkeypatch):
     expected = ids_of(sample(runner := runner_of(scorer.model), 1, PROMPTS[:2], stops=()))
     monkeypatch.setattr(fused_lora, "MERGED_AT_MOST", 0)
     monkeypatch.setattr(decoder, "_step", whole)
-    runner.scorer.use(replace(runner.scorer.path, compiles_steps=True))  # for its sizes
+    switch_on(runner.scorer, "compiled_decoding")  # for its sizes
     assert ids_of(sample(runner, 1, PROMPTS[:2], stops=())) == expected
 
 
@@ -119,8 +119,8 @@ def test_a_wrong_compiler_is_left_or_is_an_error_if_it_was_asked_for(project, mo
         return lambda *given, **named: torch.utils._pytree.tree_map(lambda x: x * 1.01, function(*given, **named))
 
     monkeypatch.setattr(torch, "compile", wrong)
-    scorer, verdict = compiled(tiny_model())
-    assert "compiling does not suit this model or machine: its scores differ" in str(verdict)
+    scorer, report = compiled(tiny_model())
+    assert "compiling does not suit this model or machine: its scores differ" in describe(report)
     assert_matches_stock(scorer, tiny_model())
     assert "engine.compile: compiling does not suit" in project.run("train", "engine.compile=true", status=1).stderr
     assert "zero_stage 3" in project.run("validate", "engine={type: deepspeed, compile: true}", status=2).stderr
@@ -141,9 +141,13 @@ def test_a_compiler_that_fails_later_is_left_with_a_warning(monkeypatch, fails_a
     scorer = None
     scorer, _ = compiled(model)
     said, calls = [], []
-    scorer.warn = said.append
+    scorer.optimizations._warn = said.append
     assert_matches_stock(scorer.train(), tiny_model())
-    assert len(said) == 1 and "Compiling failed (No valid triton configs" in said[0] and not scorer.path.compiled
+    assert (
+        len(said) == 1
+        and "Compiling failed (No valid triton configs" in said[0]
+        and "compile" not in scorer.optimizations
+    )
 
 
 def test_auto_compiles_a_long_run_on_a_gpu_and_a_resumed_run_keeps_its_choice(project, monkeypatch):

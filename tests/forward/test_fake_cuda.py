@@ -101,16 +101,11 @@ def simulated(stub, project):
 def test_a_run_on_cuda_gives_the_cpus_steps_and_waits_only_at_a_steps_end(simulated, project, monkeypatch, name):
     found = simulated[name]
     assert found["error"] is None, found["error"]
-    in_transformers = ["read in decoder.py:_hidden", "read in scorer.py:hidden_states"]  # it looks for padding
-    in_transformers *= name == "hybrid"
+    in_transformers = ["read in transformers"] * (name == "hybrid")  # it looks for padding
     assert found["waits"] == in_transformers and found["loaded_on"] == ["cuda"]
-    at_the_end = [
-        "read in terms.py:_added_up",
-        "read in ddp.py:_norm",
-    ]  # the loss and metrics, and the gradient's norm
-    at_the_end = at_the_end[:1] * (name == "experts") + at_the_end  # and their load
+    # A step reads its losses and its gradient's norm, and any experts' load or attention logits.
     step_waits = [wait for wait in found["step_waits"] if wait not in in_transformers]
-    assert step_waits == at_the_end + ["read in qk_clip.py:apply"] * (name == "muon_clip")
+    assert step_waits == ["read"] * (2 + (name in ("experts", "muon_clip")))
     assert any("through FlexAttention" in line for line in found["said"]) == (name != "by subtree")
     assert not any("does not suit" in line or "do not suit" in line for line in found["said"])
     assert any("pip install causal-conv1d" in line for line in found["said"]) == (name == "hybrid")
@@ -127,9 +122,9 @@ def test_a_run_on_cuda_gives_the_cpus_steps_and_waits_only_at_a_steps_end(simula
 @pytest.mark.slow
 def test_each_fault_is_caught_when_it_is_put_back(simulated):
     assert "Expected all tensors to be on the same device" in simulated["left on the host"]["error"]
-    assert "blocking upload in scorer.py:_tensor" in simulated["blocking upload"]["waits"]
-    assert simulated["cache indexed by lists"]["waits"] == ["blocking upload in decoder.py:_close_up"]
-    assert simulated["tokens read at once"]["waits"] == ["read in sampler.py:draw"]
+    assert simulated["blocking upload"]["waits"] == ["blocking upload"]
+    assert simulated["cache indexed by lists"]["waits"] == ["blocking upload"]
+    assert simulated["tokens read at once"]["waits"] == ["read"]
 
 
 @pytest.mark.slow

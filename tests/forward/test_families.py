@@ -1,11 +1,10 @@
 """Loss and gradient equal the stock model's, on whichever path the self-check picks."""
 
 import copy
-from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
+from scoring import packer_of, scorer_of
 from toys import (
     OTHER_FAMILIES,
     TREE_FAMILIES,
@@ -18,25 +17,30 @@ from toys import (
     uneven_examples,
 )
 
+from ftcli.build.runner import describe, verified_scorer
 from ftcli.data.packing import Packer
 from ftcli.errors import InputError
 from ftcli.forward.attention import masked
 from ftcli.forward.head import chunks
-from ftcli.forward.scorer import Path, Scorer
-from ftcli.forward.self_check import self_check
 from ftcli.model.adapter import add_lora
 from ftcli.model.base import ModelInfo
-from ftcli.model.positions import context_length, rope_group
+from ftcli.model.positions import context_length
 from ftcli.model.structure import checkpoint_activations
 from ftcli.recipe.models import BaseModel, Lora
 from ftcli.trainers.sft import CrossEntropy
 
-FASTEST = Path("tree", chunked_head=True)
+
+def checked(model, dtype=torch.float32, **allowed):
+    return verified_scorer(model, dtype, list(range(10, 34)), **allowed)
 
 
-def checked(model, dtype=torch.float32):
-    scorer = Scorer(model, torch.device("cpu"), dtype)
-    return scorer, self_check(scorer, scorer, list(range(10, 34)))
+def faults(report):
+    """The optimizations that were tried and left off. None are, on the fastest path."""
+    return set(report.faults)
+
+
+def layout(report):
+    return Packer.using(report.enabled, 0).name
 
 
 def with_lora(model, rows=(), **options):
@@ -46,7 +50,7 @@ def with_lora(model, rows=(), **options):
 
 
 def our_loss(scorer, examples, budget):
-    packer, objective = Packer(scorer.path.layout, budget, partial(rope_group, scorer.config)), CrossEntropy()
+    packer, objective = packer_of(scorer, budget), CrossEntropy()
     total = 0.0
     for micro in packer.cut(examples):
         loss = objective.sums(scorer, packer.batch(micro))["loss"] / objective.count(examples)
@@ -71,10 +75,11 @@ def test_family_matches_the_stock_model(family, adapter):
     if family == "gemma2":
         stock.set_attn_implementation("eager")
         model.set_attn_implementation("eager")
-    scorer, verdict = checked(model)
-    tree = replace(FASTEST, trunks=family != "mamba")  # whose code takes a state only for a single token
-    assert verdict.path == (tree if family in TREE_FAMILIES else Path("shared", chunked_head=True)), verdict
-    assert bool(verdict.reasons) == (family in OTHER_FAMILIES)
+    scorer, report = checked(model)
+    expected = {"mixer_trunks"} if family == "mamba" else set()  # whose code takes a state only for a single token
+    assert faults(report) == (expected if family in TREE_FAMILIES else {"prefix_tree"}), report
+    assert layout(report) == ("tree" if family in TREE_FAMILIES else "shared")
+    assert bool(report.warnings) == (family in OTHER_FAMILIES)
     assert_matches_stock(scorer, stock)
 
 
@@ -86,8 +91,7 @@ def test_layout_head_and_micro_batch_size_change_nothing(layout, chunked, budget
     monkeypatch.setattr(chunks, "CHUNK_ROWS_AT_LEAST", 7)
     monkeypatch.setattr(masked, "MERGE_UP_TO", 12)
     monkeypatch.setattr(masked, "SPLIT_ABOVE", 9)
-    scorer = Scorer(tiny_model("qwen2"), torch.device("cpu"), torch.float32)
-    scorer.use(Path(layout, chunked))
+    scorer = scorer_of(tiny_model("qwen2"), layout, ["chunked_head"] * chunked)
     assert_matches_stock(scorer, tiny_model("qwen2"), budget)
 
 
@@ -98,8 +102,8 @@ def test_head_with_an_adapter_and_a_bias(family, options):
     if family == "phi":
         torch.nn.init.normal_(model.lm_head.bias)
     stock = copy.deepcopy(with_lora(model, **options))
-    scorer, verdict = checked(model)
-    assert verdict.path == FASTEST
+    scorer, report = checked(model)
+    assert not report.faults
     assert any("lm_head" in name for name, p in model.named_parameters() if p.requires_grad)
     assert_matches_stock(scorer, stock)
 
@@ -130,8 +134,7 @@ def test_a_long_neighbour_does_not_change_a_short_rows_frequencies(rope, layout)
     def fresh():
         return tiny_model(family, rope_parameters=dict(parameters), **limit)
 
-    scorer = Scorer(fresh(), torch.device("cpu"), torch.float32)
-    scorer.use(Path(layout, chunked_head=True))
+    scorer = scorer_of(fresh(), layout)
     for one in [*uneven_examples(), example(list(range(5, 60)), list(range(5, 20)))]:
         rows = [type(one)("toy", (sequence,)) for sequence in one.sequences]
         counts = [CrossEntropy().count([row]) for row in rows]
@@ -150,37 +153,37 @@ def test_a_soft_cap_too_gentle_for_the_probe_sends_us_to_the_stock_head():
         return output
 
     model.forward = capped
-    _, verdict = checked(model)
-    assert verdict.path == Path("tree", chunked_head=False)
-    assert "logits" in str(verdict)
+    _, report = checked(model)
+    assert faults(report) == {"chunked_head"}
+    assert "logits" in describe(report)
 
 
 def test_a_scale_under_a_familiar_name_with_another_meaning_is_caught():
     model = tiny_model("hyperclovax", logits_scaling=2.0)
     stock = copy.deepcopy(model)
-    scorer, verdict = checked(model)
-    assert not verdict.path.chunked_head
+    scorer, report = checked(model)
+    assert "chunked_head" not in report.enabled
     assert_matches_stock(scorer, stock)
 
 
 def test_a_kind_of_layer_is_refused_though_the_probe_cannot_see_it():
     model = tiny_model()
     model.config.layer_types = ["full_attention", "indexed_attention"]
-    verdict = checked(model)[1]
-    assert verdict.path.layout == "shared" and "indexed_attention" in str(verdict)
+    report = checked(model)[1]
+    assert layout(report) == "shared" and "indexed_attention" in describe(report)
 
 
 def test_a_model_that_ignores_positions_is_caught_even_with_small_weights():
     model = tiny_model(initializer_range=0.02)
     model.model.register_forward_pre_hook(lambda _, a, k: (a, k | {"position_ids": None}), with_kwargs=True)
-    assert checked(model)[1].path.layout == "shared"
+    assert layout(checked(model)[1]) == "shared"
 
 
 def test_a_model_that_padding_disturbs_runs_one_row_at_a_time():
     model = tiny_model()
     model.model.norm.register_forward_hook(lambda _, __, hidden: hidden * len(hidden))
     model.model.norm.register_forward_hook(lambda _, __, hidden: hidden.cumsum(1))
-    assert checked(model)[1].path.layout == "single"
+    assert layout(checked(model)[1]) == "single"
 
 
 def test_a_model_that_sees_ahead_is_refused():
@@ -190,14 +193,14 @@ def test_a_model_that_sees_ahead_is_refused():
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 4e-2), (torch.float16, 5e-3)])
 def test_half_precision_keeps_the_fast_path_and_stays_near_fp32(dtype, tolerance):
-    scorer, verdict = checked(tiny_model(), dtype)
-    assert verdict.path == FASTEST
+    scorer, report = checked(tiny_model(), dtype)
+    assert not report.faults
     stock = tiny_model()
     expected = stock_loss(stock, uneven_examples())
     expected.backward()
     assert our_loss(scorer, uneven_examples(), 1000) == pytest.approx(expected.item(), rel=tolerance / 10)
     assert_same_tensors(gradients(scorer.model), gradients(stock), tolerance)
-    assert checked(tiny_model("bloom"), dtype)[1].path.layout == "shared"
+    assert layout(checked(tiny_model("bloom"), dtype)[1]) == "shared"
 
 
 @pytest.mark.parametrize("family", ["mixtral", "phimoe", "qwen2_moe", "qwen3_moe", "gpt_oss"])
@@ -217,4 +220,4 @@ def test_a_model_that_magnifies_rounding_keeps_the_fast_path_in_half_precision(d
     """Like GPT-2's, its logits share a large offset, so that half precision resolves them coarsely."""
     model = tiny_model("phi")
     model.lm_head.bias.data.fill_(-100)
-    assert checked(model.to(dtype), dtype)[1].path == FASTEST
+    assert not checked(model.to(dtype), dtype)[1].faults

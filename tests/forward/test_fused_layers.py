@@ -23,9 +23,10 @@ from toys import (
 )
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-from ftcli.build import run as run_builder
+from ftcli.build import runner as runner_builder
+from ftcli.build.runner import describe
 from ftcli.data.packing import tree_batch
-from ftcli.forward.compiler import Compiler
+from ftcli.forward.compile import Compiler
 from ftcli.forward.fused import layers as fused_layers
 from ftcli.forward.fused import lora as fused_lora
 from ftcli.forward.head import chunks
@@ -70,15 +71,15 @@ def test_a_layer_is_known_by_its_results_and_not_by_its_code():
 
 def test_a_wrong_stand_in_is_caught_and_undone(monkeypatch):
     monkeypatch.setattr(fused_layers, "_norm", lambda norm, hidden: 1.01 * LlamaRMSNorm.forward(norm, hidden))
-    scorer, verdict = checked(tiny_model())
-    assert "fused layers do not suit" in str(verdict) and not changed(scorer.model)
+    scorer, report = checked(tiny_model())
+    assert "fused layers do not suit" in describe(report) and not changed(scorer.model)
     assert_matches_stock(scorer, tiny_model())
 
 
 def test_they_are_still_in_place_when_a_run_trains(project, monkeypatch):
     """transformers' Hub kernels, if allowed, replace norms at each change of mode."""
-    engines, make = [], run_builder.build_engine
-    monkeypatch.setattr(run_builder, "build_engine", lambda *given: engines.append(make(*given)) or engines[0])
+    engines, make = [], runner_builder.build_engine
+    monkeypatch.setattr(runner_builder, "build_engine", lambda *given: engines.append(make(*given)) or engines[0])
     project.run("train", "adapter.r=2", "trainer.max_steps=1")
     assert changed(engines[0].scorer.train()) >= {"mlp", "norm", "q_proj", "down_proj"}
 
@@ -114,8 +115,8 @@ def test_lora_with_dropout_is_pefts():
 def test_less_is_kept_for_the_backward_pass(dtype, share):
     model, batch = with_lora(tiny_model(**WIDE).to(dtype)), tree_batch([example(list(range(4, 300)))])
     plain = Scorer(copy.deepcopy(model), torch.device("cpu"), dtype)
-    scorer, verdict = checked(model, dtype)
-    plain.use(verdict.path)
+    scorer, report = checked(model, dtype)
+    plain.optimizations.use(report.enabled - {"last_layer"})
     assert kept_by_autograd(scorer, batch) < share * kept_by_autograd(plain, batch)
 
 

@@ -10,22 +10,22 @@ from attention_reference import dense, written_out
 from conftest import JUDGED, REWARDS
 from hypothesis import given
 from hypothesis import strategies as st
+from scoring import scorer_of
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from toys import assert_same_tensors, example, gradients, stock_loss, tiny_model, uneven_examples
 
 from ftcli import api
+from ftcli.build.runner import describe
 from ftcli.data.packing import Packer, tree_batch
 from ftcli.forward.attention import flex
 from ftcli.forward.attention.window import Window
-from ftcli.forward.scorer import Path, Scorer
-from ftcli.forward.self_check import self_check
 from ftcli.trainers.sft import CrossEntropy
 from ftcli.training.runner import ModelRunner
 from ftcli.training.step import Stepper
 from tests.forward.test_families import assert_matches_stock, checked, with_lora
 
-CPU, FLEX = torch.device("cpu"), Path("tree", chunked_head=True, flex=True)
+CPU = torch.device("cpu")
 RUNS = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 5, 127, 128, 300])), min_size=1, max_size=3)
 
 
@@ -79,8 +79,7 @@ def test_the_compiled_kernel_gives_the_stock_loss(monkeypatch):
     model.set_attn_implementation("eager")
     shared, tails = list(range(4, 304)), np.random.RandomState(0).randint(4, 400, (2, 100)).tolist()
     rows = [example(shared + tail) for tail in tails]
-    expected, scorer = stock_loss(model, rows), Scorer(model, CPU, torch.float32)
-    scorer.use(FLEX)
+    expected, scorer = stock_loss(model, rows), scorer_of(model, more=["chunked_head", "flex"])
     found = CrossEntropy().sums(scorer, tree_batch(rows))["loss"] / CrossEntropy().count(rows)
     assert found.item() == pytest.approx(expected.item(), rel=1e-5)
 
@@ -97,8 +96,8 @@ def test_with_a_right_kernel_it_is_chosen_and_gives_the_stock_gradients(monkeypa
     use_kernel(monkeypatch, written_out)
     (model := tiny_model(family)).set_attn_implementation("eager")
     stock = copy.deepcopy(model)
-    scorer, verdict = checked(model)
-    assert verdict.path == FLEX and not verdict.reasons
+    scorer, report = checked(model, allows_flex=True)
+    assert "flex" in report.enabled and not report.faults
     assert_matches_stock(scorer, stock)
 
 
@@ -112,10 +111,10 @@ def test_with_a_right_kernel_it_is_chosen_and_gives_the_stock_gradients(monkeypa
 )
 def test_a_wrong_kernel_falls_back_to_attention_by_subtree(monkeypatch, kernel, words):
     use_kernel(monkeypatch, kernel)
-    scorer, verdict = checked(tiny_model())
-    assert verdict.path == Path("tree", chunked_head=True) and words in str(verdict)
+    scorer, report = checked(tiny_model(), allows_flex=True)
+    assert set(report.faults) == {"flex"} and words in describe(report)
     assert_matches_stock(scorer, tiny_model())
-    assert not self_check(scorer, scorer, list(range(10, 34)), try_flex=False).reasons
+    assert not checked(tiny_model())[1].faults
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -172,16 +171,16 @@ def test_nothing_is_read_back_between_a_steps_micro_batches(project, monkeypatch
     """On CUDA, torch's own check finds waits of every kind, in copies too."""
     own, seen = ModelRunner.micro_batches, []
 
-    def watched(self, examples):
+    def watched(self, *given):
         if torch.cuda.is_available():
             torch.cuda.set_sync_debug_mode("error" if seen else "default")  # the first pass compiles
         try:
             with monkeypatch.context() as patch, NoWaiting() if self.ranks.device == CPU else torch.device("cpu"):
                 for name in ("tolist", "numpy") * (self.ranks.device == CPU):
                     patch.setattr(torch.Tensor, name, lambda _: pytest.fail("a tensor was read"))
-                yield from own(self, examples)
+                yield from own(self, *given)
         finally:
-            seen.append(examples)
+            seen.append(given)
             if torch.cuda.is_available():
                 torch.cuda.set_sync_debug_mode("default")
 
@@ -207,8 +206,8 @@ def test_on_a_gpu_flex_attention_gives_the_stock_loss_and_gradients(family, dtyp
     (model := tiny_model(family, head_dim=32)).set_attn_implementation("eager")
     stock, rows = copy.deepcopy(with_lora(model)), uneven_examples()
     (expected := stock_loss(stock, rows)).backward()
-    scorer = Scorer(model.cuda(), torch.device("cuda"), dtype)
-    assert self_check(scorer, scorer, list(range(10, 34))).path == FLEX
+    scorer, report = checked(model.cuda(), dtype, allows_flex=True)
+    assert "flex" in report.enabled and not report.warnings
     loss = CrossEntropy().sums(scorer, Packer("tree", 999).batch(rows))["loss"] / CrossEntropy().count(rows)
     loss.backward()
     assert loss.item() == pytest.approx(expected.item(), tolerance)

@@ -11,12 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toys import example, stock_loss, tiny_model, uneven_examples
 
+from ftcli.build.runner import describe
 from ftcli.data.branches import path_to, plan_calls
 from ftcli.data.packing import shared_batch, tree_batch
 from ftcli.errors import InputError
-from ftcli.forward import mixers
-from ftcli.forward.scorer import Path
-from tests.forward.test_families import FASTEST, assert_matches_stock, checked, our_loss, with_lora
+from ftcli.extensions.hybrid import MixerState
+from ftcli.forward.context import RecurrentStates
+from ftcli.model import structure
+from tests.forward.test_families import assert_matches_stock, checked, faults, layout, our_loss, with_lora
 
 TODAYS = ["qwen3_5_text", "gpt_oss", "llama4_text", "qwen3_5_moe_text", "qwen3_next", "granitemoehybrid"]
 TODAYS += ["nemotron_h", "lfm2", "lfm2_moe", "gemma4_text", "gemma3n_text"]
@@ -28,8 +30,8 @@ ROWS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1
 @pytest.mark.slow_after(3)
 def test_todays_families_take_the_tree_and_equal_stock(family):
     stock = copy.deepcopy(model := with_lora(shrunk_model(family)))
-    scorer, verdict = checked(model)
-    assert verdict.path == FASTEST, verdict
+    scorer, report = checked(model)
+    assert not report.faults, report
     assert_matches_stock(scorer, stock)
 
 
@@ -67,9 +69,9 @@ def test_shared_rows_number_each_prefix_by_its_first_place(rows):
     batch = shared_batch([example(row) for row in rows])
     firsts = {}
     for number, row in enumerate(rows):
-        for place in range(batch.prefixes.shape[1]):
-            first = firsts.setdefault(tuple(row[: place + 1]), number * batch.prefixes.shape[1] + place)
-            assert batch.prefixes[number, place] == first
+        for place in range(batch.first_occurrences.shape[1]):
+            first = firsts.setdefault(tuple(row[: place + 1]), number * batch.first_occurrences.shape[1] + place)
+            assert batch.first_occurrences[number, place] == first
 
 
 def rows_through(layer):
@@ -91,8 +93,8 @@ def test_a_mixer_computes_a_long_prompt_once():
 
 
 def test_shared_rows_give_linear_layers_each_prefix_once():
-    scorer, verdict = checked(model := tiny_model("bloom"))
-    assert verdict.path == Path("shared", chunked_head=True)
+    scorer, report = checked(model := tiny_model("bloom"))
+    assert layout(report) == "shared"
     seen = rows_through(model.transformer.h[0].mlp.dense_h_to_4h)
     our_loss(scorer, [example([*range(5, 35), last]) for last in range(40, 44)], 1000)
     assert seen == [30 + 4]
@@ -106,14 +108,14 @@ def test_activation_checkpointing_on_a_hybrid_changes_nothing(tmp_path, monkeypa
 
 
 class Tagged(torch.nn.Module):
-    """A mixer whose result is 1% off whenever it is run on paths."""
+    """A mixer whose result is 1% off whenever it is run on the paths of a tree."""
 
     def __init__(self):
         super().__init__()
         self.conv = torch.nn.Conv1d(1, 1, 1).requires_grad_(False)
 
     def forward(self, hidden_states, **_):
-        return hidden_states.cumsum(1) * (1.01 if "forward" in vars(self) else 1)
+        return hidden_states.cumsum(1) * (1.01 if self.config._attn_implementation == "ftcli_tree" else 1)
 
 
 @pytest.mark.parametrize(
@@ -123,45 +125,46 @@ def test_the_self_check_catches_a_mixer_that_is_handled_wrongly(planted):
     model = tiny_model("lfm2")
     del model.model.layers[0].conv
     model.model.layers[0].conv = planted()
+    model.model.layers[0].conv.config = model.config
     stock = copy.deepcopy(model)
-    scorer, verdict = checked(model)
-    assert verdict.path.layout == "shared" and "differ" in str(verdict)
+    scorer, report = checked(model)
+    assert layout(report) == "shared" and "differ" in describe(report)
     assert_matches_stock(scorer, stock)
 
 
 def test_a_state_that_loses_its_gradient_is_not_handed_on(monkeypatch):
-    update = mixers.State.update_recurrent_state
-    monkeypatch.setattr(mixers.State, "update_recurrent_state", lambda s, x, *i: update(s, x.detach(), *i))
+    update = MixerState.update_recurrent_state
+    monkeypatch.setattr(MixerState, "update_recurrent_state", lambda s, x, *i: update(s, x.detach(), *i))
     stock = copy.deepcopy(
         model := shrunk_model("qwen3_5_text", layer_types=["linear_attention"] * 3 + ["full_attention"])
     )
     for one in (model, stock):
         one.model.layers[2].linear_attn.A_log.data.fill_(-3)  # it remembers
-    scorer, verdict = checked(model)
-    assert verdict.path == Path("tree", chunked_head=True, trunks=False)
+    scorer, report = checked(model)
+    assert faults(report) == {"mixer_trunks"}
     assert_matches_stock(scorer, stock)
 
 
 def test_a_cache_that_forgets_the_state_does_not_sample(monkeypatch):
-    monkeypatch.setattr(mixers.Memory, "prompt_of_row", property(lambda _: [0] * 5, lambda *_: None), raising=False)
-    verdict = checked(tiny_model("lfm2"))[1]
-    assert verdict.path == Path("tree", chunked_head=True, decodes=False) and "generate" in verdict.notes[0]
+    monkeypatch.setattr(RecurrentStates, "prompt_of_row", property(lambda _: [0] * 5, lambda *_: None), raising=False)
+    report = checked(tiny_model("lfm2"))[1]
+    assert faults(report) == {"kv_cache"} and "generate" in report.sampling_warnings[0]
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gpt_oss", "granitemoehybrid"])
 @pytest.mark.slow_after(1)
 def test_bf16_keeps_the_fast_path(family):
-    scorer, verdict = checked(with_lora(shrunk_model(family).bfloat16()), torch.bfloat16)
-    assert verdict.path == FASTEST, verdict
+    scorer, report = checked(with_lora(shrunk_model(family).bfloat16()), torch.bfloat16)
+    assert not report.faults, report
     expected = stock_loss(copy.deepcopy(with_lora(shrunk_model(family))), uneven_examples()).item()
     assert our_loss(scorer, uneven_examples(), 1000) == pytest.approx(expected, 2e-2)
 
 
 def test_the_kernels_that_a_model_would_use_are_named(monkeypatch):
-    monkeypatch.setattr(mixers, "find_spec", lambda name: name if name == "mamba_ssm" else None)
+    monkeypatch.setattr(structure, "find_spec", lambda name: name if name == "mamba_ssm" else None)
 
     def missing(family):
-        return mixers.missing_kernels(mixers.token_mixers(shrunk_model(family)))
+        return structure.missing_kernels(structure.token_mixers(shrunk_model(family)))
 
     assert missing("qwen3_5_text") == ["causal-conv1d", "flash-linear-attention"]
     assert missing("granitemoehybrid") == ["causal-conv1d"]

@@ -11,17 +11,19 @@ from transformers import AutoModelForImageTextToText
 from vision import FAMILIES, MORE_FAMILIES, ROWS, save_vlm, stock_inputs, stock_log_probs, stock_loss, write_rows
 
 from ftcli.data import shared_prefix
+from ftcli.data.encode import pixel_queue
 from ftcli.data.encode.image_processor import ImageProcessor
 from ftcli.data.images.file import ImageFile
 from ftcli.data.images.ids import id_of, image_with
 from ftcli.data.packing import padded_batch, tree_batch
-from ftcli.forward import images, tower
+from ftcli.extensions.vision import extension
+from ftcli.extensions.vision.encoder import ImageEncoder
+from ftcli.extensions.vision.extension import Vision
 from ftcli.forward.attention import cascade, masked
-from ftcli.forward.attention.dispatch import Tree, TwoWay, tree_attention, window_marker
+from ftcli.forward.attention.dispatch import tree_attention, window_marker
+from ftcli.forward.attention.plan import AttentionPlan
 from ftcli.forward.attention.window import Window
-from ftcli.forward.images import Images
 from ftcli.forward.scorer import Scorer
-from ftcli.forward.tower import Tower
 
 ONE_STEP = {"type": "sgd", "learning_rate": 1.0, "momentum": 0, "schedule": "constant", "warmup": 0}
 ONE_STEP |= {"weight_decay": 0, "max_grad_norm": None}
@@ -80,8 +82,10 @@ def test_only_what_train_vision_names_moves(project, family, part, words):
 def tower_calls(monkeypatch):
     """The images that go through the tower after the self-check."""
     calls = []
-    encoded = Tower._encoded
-    monkeypatch.setattr(Tower, "_encoded", lambda tower, i: calls.append(image_with(i).name) or encoded(tower, i))
+    encoded = ImageEncoder._encode
+    monkeypatch.setattr(
+        ImageEncoder, "_encode", lambda tower, i, **more: calls.append(image_with(i).name) or encoded(tower, i, **more)
+    )
     return lambda: sorted(name for name in calls if name.endswith(".png"))
 
 
@@ -94,7 +98,7 @@ def test_an_image_goes_through_the_tower_once_a_step_or_once_in_all(project, tow
 
 def test_a_steps_features_stay_when_there_is_no_room_to_keep_any(project, tower_calls, monkeypatch):
     prepared(project, "llava")
-    monkeypatch.setattr(tower, "KEPT_BYTES", 0)
+    monkeypatch.setattr(pixel_queue, "FEATURE_CACHE_BYTES", 0)
     project.run("train", "trainer.micro_batch_tokens=40")
     assert tower_calls() == ["a.png", "b.png", "c.png"]
 
@@ -117,8 +121,8 @@ def test_an_image_that_several_micro_batches_share_is_computed_once(project, fam
 @pytest.mark.parametrize(
     ("family", "where", "name", "fault"),
     [
-        ("qwen3_vl", Images, "_positions", lambda _, batch, __: batch.positions[None]),
-        ("gemma3", images, "_reach", lambda tokens, _: np.arange(tokens)),
+        ("qwen3_vl", Vision, "_positions", lambda _, batch, __: batch.positions[None]),
+        ("gemma3", extension, "_reach", lambda tokens, _: np.arange(tokens)),
     ],
 )
 def test_a_tree_that_gets_images_wrong_is_caught_and_rows_take_its_place(
@@ -135,8 +139,8 @@ def test_a_tree_that_gets_images_wrong_is_caught_and_rows_take_its_place(
 
 def test_features_that_differ_from_the_stock_ones_are_refused(project, monkeypatch):
     prepared(project, "llava")
-    joined = Tower.joined
-    monkeypatch.setattr(Tower, "joined", lambda tower, features: joined(tower, features[::-1]))
+    joined = ImageEncoder.joined
+    monkeypatch.setattr(ImageEncoder, "joined", lambda tower, features: joined(tower, features[::-1]))
     assert "cannot be given images" in project.run("train", status=2).output
 
 
@@ -219,7 +223,7 @@ def test_a_placeholder_in_a_sample_is_a_token_like_any_other(tmp_path):
     ids = np.where(prompt == ours.placeholder_id, id_of(ImageFile(tmp_path / "a.png", "a.png")), prompt).tolist()
     sample = [7, ours.placeholder_id, 9]
     expected = continued(model, processor, tmp_path, ROWS[0], sample)
-    scorer = Scorer(model, torch.device("cpu"), torch.float32, processor=ours)
+    scorer = Scorer(model, torch.device("cpu"), torch.float32, [Vision(ours)])
     found = scorer(padded_batch([example(ids + sample, skip=len(ids))])).log_probs
     assert torch.allclose(found, expected, atol=1e-5)
 
@@ -243,7 +247,7 @@ def test_two_way_attention_in_a_tree_equals_a_written_out_mask(seed, monkeypatch
     expected = torch.nn.functional.scaled_dot_product_attention(*inputs, torch.tensor(sees)).transpose(1, 2)
     layer = torch.nn.Module()
     reach = np.where(ids < 0, (together * at).max(1), at)
-    tree = Tree(batch.positions, batch.ends, cascade=seed % 2 == 0, two_way=TwoWay(reach, {layer}))
+    tree = AttentionPlan(batch.positions, batch.ends, uses_cascade=seed % 2 == 0, reach=reach)
     found, _ = tree_attention(layer, *inputs, window_marker(window), ftcli_tree=tree)
     assert torch.allclose(found, expected)
     for ours, theirs in zip(*(torch.autograd.grad(x.square().sum(), inputs) for x in (found, expected)), strict=True):

@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 from toys import assert_same_tensors, example, save_model, tiny_config, tiny_model, toy_tokenizer
 
 from ftcli import Observer
-from ftcli.build import run as run_builder
+from ftcli.build import runner as runner_builder
 from ftcli.build.data import prepare
 from ftcli.commands import preprocess
 from ftcli.data.packing import Packer
-from ftcli.forward import activation_memory as long_sequences
+from ftcli.forward import activation_memory
 from ftcli.forward.scorer import Scorer
 from ftcli.generation import local
 from ftcli.memory.activations import Activations
@@ -90,8 +90,8 @@ def test_a_layers_activations_are_within_a_quarter_of_what_autograd_keeps(family
 )
 @pytest.mark.slow_after(2)
 def test_weights_gradients_and_optimizer_state_are_what_the_run_holds(project, monkeypatch, overrides):
-    engines, make = [], run_builder.build_engine
-    monkeypatch.setattr(run_builder, "build_engine", lambda *given: engines.append(make(*given)) or engines[0])
+    engines, make = [], runner_builder.build_engine
+    monkeypatch.setattr(runner_builder, "build_engine", lambda *given: engines.append(make(*given)) or engines[0])
     project.recipe["base_model"] = str(save_model(tiny_model(**WIDE), project.folder / "base"))
     project.run("train", "trainer.max_steps=1", *overrides.split())
     (engine,), found = engines, project.state()["memory"]
@@ -217,7 +217,7 @@ def room(monkeypatch):
 
         def limited(self, inputs, *more):
             made = head(self, inputs, *more)
-            if not self.path.is_proven:  # the self-check
+            if not self.optimizations.is_verified:  # the self-check
                 return made
             if inputs["input_ids"].numel() > tokens and made.inputs[0].requires_grad:
                 made.inputs[0].register_hook(lambda _: torch.empty(1 << 60, dtype=torch.uint8))
@@ -270,10 +270,10 @@ def test_a_record_that_does_not_fit_alone_is_named_and_nothing_is_lost(project, 
 
 @pytest.mark.parametrize("level", ["tiled", "offloaded"])
 def test_tiles_and_offloading_change_nothing(project, monkeypatch, level):
-    monkeypatch.setitem(long_sequences.TILE, "cpu", 7)
-    tiles, kept, recompute, copy = [], [], long_sequences.checkpoint, Scratch.copy
+    monkeypatch.setitem(activation_memory.TILE, "cpu", 7)
+    tiles, kept, recompute, copy = [], [], activation_memory.checkpoint, Scratch.copy
     monkeypatch.setattr(
-        long_sequences, "checkpoint", lambda f, x, **k: tiles.append(x.shape[1]) or recompute(f, x, **k)
+        activation_memory, "checkpoint", lambda f, x, **k: tiles.append(x.shape[1]) or recompute(f, x, **k)
     )
     monkeypatch.setattr(Scratch, "copy", lambda self, x: kept.append(x.shape) or copy(self, x, in_memory_below=1))
     settings = ["adapter.r=2", "optimizer={type: sgd, learning_rate: 0.1}", "trainer.max_steps=2"]

@@ -15,8 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.pytorch_utils import Conv1D
 
 from ftcli.build import run as run_builder
-from ftcli.forward.scorer import Path
-from tests.forward.test_families import FASTEST, assert_matches_stock, checked, with_lora
+from tests.forward.test_families import assert_matches_stock, checked, faults, with_lora
 from tests.runs.test_resume import result, stop, unbroken  # noqa: F401
 
 
@@ -137,8 +136,8 @@ def test_a_quantised_teacher_equals_its_rounded_weights(project):
 )
 def test_loss_and_gradient_equal_stock_pefts(family, options, chunked):
     model = with_lora(tiny_model(family), **options)
-    scorer, verdict = checked(model)
-    assert verdict.path == (FASTEST if chunked else Path("tree", chunked_head=False))
+    scorer, report = checked(model)
+    assert faults(report) == (set() if chunked else {"chunked_head"})
     for parameter in (p for p in model.parameters() if p.requires_grad):  # as after some training
         parameter.data += 0.05 * torch.randn_like(parameter)
     stock = copy.deepcopy(model)

@@ -14,7 +14,7 @@ from toys import assert_same_tensors, save_model, stock_loss, tiny_model
 
 from ftcli.model.expert_lora import expert_adapters
 from ftcli.model.weight_roles import hidden_matrices
-from tests.forward.test_families import FASTEST, assert_matches_stock, checked, with_lora
+from tests.forward.test_families import assert_matches_stock, checked, with_lora
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "nemotron_h", "granitemoehybrid", "gemma4_text"])
@@ -24,8 +24,8 @@ def test_low_rank_products_equal_pefts_full_size_update(family, monkeypatch):
     activate = ParamWrapper._activate_lora
     theirs = set(stock.modules())
     monkeypatch.setattr(ParamWrapper, "_activate_lora", lambda m, names: activate(m, names) if m in theirs else 1 / 0)
-    scorer, verdict = checked(model)
-    assert verdict.path == FASTEST and expert_adapters(model)
+    scorer, report = checked(model)
+    assert not report.faults and expert_adapters(model)
     assert_matches_stock(scorer, stock)
 
 

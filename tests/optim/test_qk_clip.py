@@ -1,6 +1,7 @@
 """QK-Clip, with the logits measured independently through the stock eager attention."""
 
 import sys
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -10,11 +11,13 @@ from toys import TREE_FAMILIES, example, save_model, tiny_model, toy_tokenizer, 
 from transformers import AutoModelForCausalLM
 
 from ftcli.errors import InputError
-from ftcli.forward import max_logits
+from ftcli.extensions import qk_clip
+from ftcli.extensions.qk_clip import QkClip
 from ftcli.forward.attention import masked
-from ftcli.forward.scorer import Path
+from ftcli.forward.optimizations import FORWARD_OPTIMIZATIONS
+from ftcli.forward.probe import Probe
+from ftcli.forward.verify import RunFacts, verify
 from ftcli.model.structure import checkpoint_activations
-from ftcli.optim.qk_clip import QkClip
 from ftcli.recipe.optimizers import Muon
 from tests.runs.test_resume import result, unbroken
 from tests.training.test_step import stepper, terms, weights
@@ -46,9 +49,14 @@ ROWS_OF_IDS = [sequence.ids for one in uneven_examples() for sequence in one.seq
 
 
 def clipping(model, tau, **options):
-    steps = stepper(model, optimizer=Muon(type="muon"), **options)
-    probe = steps.runner.packer.batch(uneven_examples()[:2])
-    steps.clip = QkClip(steps.engine.scorer, tau, partial(steps.engine.score, probe))
+    steps = stepper(model, optimizer=Muon(type="muon"), extensions=[clip := QkClip(tau)], **options)
+    scorer = steps.engine.scorer
+    trusted = [
+        replace(entry, check=lambda probe: "") for entry in FORWARD_OPTIMIZATIONS if entry.name in scorer.optimizations
+    ]
+    probe = Probe(scorer, list(range(10, 34)))
+    probe.calibrate = lambda: None
+    verify(probe, RunFacts(scorer.config), [*trusted, *clip.optimizations()])
     return steps
 
 
@@ -83,7 +91,7 @@ def test_heads_above_tau_come_down_to_it_and_the_others_are_untouched(name):
     before = stock_peaks(model, ROWS_OF_IDS, inputs)
     tau = float(before.flatten().sort().values[3:5].mean())
     line = (steps := clipping(model, tau)).train(1, terms(), 0.0)
-    steps.engine.scorer.use(Path())
+    steps.engine.scorer.stock_model()
     assert line["max_attention_logit"] == pytest.approx(float(before.max()), rel=1e-5)
     assert line["clipped_heads"] == 4
     gamma = tau / before.clamp(min=tau)
@@ -124,19 +132,21 @@ def test_a_head_with_a_negative_peak_is_untouched():
 def test_blocks_chunks_and_micro_batches_do_not_change_the_peaks(budget, monkeypatch):
     monkeypatch.setattr(masked, "MERGE_UP_TO", 12)
     monkeypatch.setattr(masked, "SPLIT_ABOVE", 9)
-    monkeypatch.setattr(max_logits, "CHUNK_LOGITS", 500)
+    monkeypatch.setattr(qk_clip, "CHUNK_LOGITS", 500)
     model = tiny_model("qwen2")
     expected, steps = stock_peaks(model, ROWS_OF_IDS), clipping(model, 1e9, budget=budget)
+    measured = []
+    monkeypatch.setattr(QkClip, "end_step", lambda _, found, update: measured.append(found.maxima) or {})
     steps.train(1, terms([example([7] * 90)]), 0.0)  # which the next step must forget
     steps.train(2, terms(), 0.0)
-    assert torch.allclose(torch.stack(list(steps.clip.max_logits.largest.values())), expected, rtol=1e-5)
+    assert torch.allclose(measured[1]["attention_logits"], expected.flatten(), rtol=1e-5)
 
 
 def test_logits_are_measured_once_in_training_and_only_when_asked_for(monkeypatch):
     model, noted = tiny_model(), []
     checkpoint_activations(model)
     steps = clipping(model, 100, budget=1000)
-    monkeypatch.setattr(max_logits.MaxLogits, "note", lambda self, module, *_: noted.append(module))
+    monkeypatch.setattr(qk_clip, "largest_logits", lambda call, _: noted.append(call.layer) or torch.zeros(4))
     steps.train(1, terms(), 0.0)
     steps.evaluate(1, *terms())
     stepper(tiny_model(), optimizer=Muon(type="muon")).train(1, terms(), 0.0)

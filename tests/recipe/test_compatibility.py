@@ -6,9 +6,9 @@ from pathlib import Path
 import compatibility_table
 import pytest
 import torch
+from ftcli.build.engine import build_engine
 from toys import tiny_model
 
-from ftcli.build.engine import build_engine
 from ftcli.errors import InputError
 from ftcli.model.structure import has_module_per_expert
 from ftcli.recipe import compatibility, keys

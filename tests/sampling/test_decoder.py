@@ -1,20 +1,20 @@
 """Rows that are refilled, steps of a few sizes, merged adapters and a conversation's cache change no sample."""
 
 import copy
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scoring import switch_on
 from toys import tiny_model
 
-from ftcli.forward import decoder
 from ftcli.forward.fused import lora as fused_lora
-from ftcli.forward.kv_cache import StepSize
+from ftcli.generation import decoder
 from ftcli.generation.batching import CacheBudget, GenerationBatch, generation_batches
 from ftcli.generation.decode_loop import sample_with_cache
+from ftcli.generation.kv_cache import StepSize
 from ftcli.generation.types import ChatCache, Prompt, SamplingParams
 from ftcli.recipe.sampling import Sampling
 from tests.forward.test_families import checked, with_lora
@@ -52,7 +52,9 @@ def test_waiting_prompts_take_freed_rows_and_their_shared_start_is_computed_once
         Prompt(np.array([*SYSTEM, *[4 + i] * own], np.int32), [(i, j) for j in range(count)], most)
         for i, (own, count, most) in enumerate(shapes)
     ]
-    scorer.use(replace(scorer.path, compiles_steps=is_static))  # with the compiler off, so only its sizes
+    # No layer is compiled here, so that changes only the sizes of the steps.
+    scorer.optimizations.use(scorer.optimizations.names - {"compiled_decoding"})
+    switch_on(scorer, *["compiled_decoding"] * is_static)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(decoder, "SMALLEST_STEP", StepSize(2, 16, 4))
         samples, computed = drawn(scorer, prompts, at_once)
@@ -80,7 +82,7 @@ def test_chained_batches_hold_every_sample_once_within_the_bound(lengths, count,
     for batch in batches:
         found |= zip(batch.slots, (seed for prompt in batch.prompts for seed in prompt.seeds), strict=True)
         most = batch.capacity
-        assert most.prompts * most.prompt_tokens + most.rows * most.own_tokens <= tokens
+        assert most.prompts * most.prompt_tokens + most.rows * most.row_tokens <= tokens
     assert found == dict(enumerate(seed for prompt in prompts for seed in prompt.seeds))
 
 

@@ -10,22 +10,22 @@ from family_table import log_probs
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
+from scoring import packer_of, scorer_of
 from toys import OTHER_FAMILIES, TREE_FAMILIES, VOCABULARY, example, long_rope, randomise_lora, tiny_model
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from ftcli.data.packing import Packer
+from ftcli.build.forward import optimization_table
 from ftcli.engines.ranks import Ranks
 from ftcli.forward.head import readouts
 from ftcli.forward.head.readouts import AsSampled, allowed
-from ftcli.forward.scorer import Path, Scorer
+from ftcli.forward.probe import Probe
+from ftcli.forward.verify import RunFacts, verify
 from ftcli.generation import decode_loop, sampler
 from ftcli.generation.batching import CacheBudget, generation_batches
-from ftcli.generation.decode_loop import can_use_cache
 from ftcli.generation.episodes import one_turn_episodes
 from ftcli.generation.local import LocalGenerator
 from ftcli.generation.sampler import TokenSampler
 from ftcli.generation.types import Prompt, SamplingParams
-from ftcli.model.positions import rope_group
 from ftcli.recipe.sampling import Sampling
 from ftcli.training.runner import ModelRunner
 
@@ -35,12 +35,15 @@ PROMPTS = [_ids[:17], np.concatenate([_ids[:5], _ids[20:40]]), _ids[:9], _ids[:1
 STOPS = range(0, VOCABULARY, 12)
 
 
-def runner_of(model, layout="tree", budget=2048):
-    scorer = Scorer(model, torch.device("cpu"), torch.float32, dropout=False)
-    scorer.use(Path(layout, chunked_head=True, trunks=model.config.model_type != "mamba"))
-    return ModelRunner(
-        scorer, scorer, Ranks(scorer.device), False, Packer(layout, budget, partial(rope_group, scorer.config))
-    )
+LEFT_OUT = ("token_dedup", "fused_layers", "last_layer", "carried_prefix")
+
+
+def runner_of(model, budget=2048):
+    """After the self-check, but with the stock layers, and with no prefix carried from pass to pass."""
+    scorer = scorer_of(model, dropout=False)
+    table = [entry for entry in optimization_table(scorer.extensions) if entry.name not in LEFT_OUT]
+    verify(Probe(scorer, list(range(10, 34))), RunFacts(scorer.config, scorer.extensions), table)
+    return ModelRunner(scorer, scorer, Ranks(scorer.device), False, packer_of(scorer, budget))
 
 
 def sample(runner, count=3, prompts=PROMPTS, stops=STOPS, **options):
@@ -57,9 +60,9 @@ def ids_of(groups):
 @pytest.mark.parametrize("family", [*TREE_FAMILIES, *OTHER_FAMILIES, "long rope"])
 def test_greedy_sampling_equals_generate(family):
     make = long_rope if family == "long rope" else partial(tiny_model, family)
-    runner, stock = runner_of(make(), "padded" if family in OTHER_FAMILIES else "tree"), make()
+    runner, stock = runner_of(make()), make()
     stock.set_attn_implementation("eager")
-    assert can_use_cache(runner.scorer) == (family in TREE_FAMILIES)
+    assert ("kv_cache" in runner.scorer.optimizations) == (family in TREE_FAMILIES)
     for ids, (found,) in zip(PROMPTS, ids_of(sample(runner, 1, temperature=0)), strict=True):
         ids = torch.tensor(ids).long()[None]
         options = {"max_new_tokens": 14, "do_sample": False, "eos_token_id": list(STOPS)}
@@ -95,7 +98,7 @@ def test_the_distribution_that_is_scored_is_the_one_that_was_sampled(options):
     runner, settings = runner_of(stock), Sampling(**options)
     (group,) = sample(runner, 3, PROMPTS[:1], **options)
     scored = runner.log_probs([example([*PROMPTS[0], *one.ids], skip=17) for one in group], AsSampled(settings))
-    runner.scorer.use(Path())
+    runner.scorer.stock_model()
     for one, found in zip(group, scored, strict=True):
         logits = stock(torch.tensor([[*PROMPTS[0], *one.ids]])).logits[0, 16:-1].detach() / settings.temperature
         logits = TopPLogitsWarper(settings.top_p)(None, TopKLogitsWarper(settings.top_k or VOCABULARY)(None, logits))
@@ -173,15 +176,15 @@ def test_waves_are_as_few_as_fit_and_of_even_size():
 
 def test_on_a_gpu_the_cache_gets_half_of_the_free_memory(monkeypatch):
     runner = runner_of(tiny_model())
-    runner.scorer(runner.packer.batch([example([4, 5])]))
+    (generator := LocalGenerator(runner)).cache_budget()
     answers = {"memory_allocated": 3 << 20, "memory_reserved": 5 << 20, "mem_get_info": (6 << 20, 99 << 20)}
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)
     runner.scorer.device = torch.device("cuda")
     token = 2 * 2 * 2 * 8 * 4  # keys and values, layers, key heads, their width, bytes
-    assert LocalGenerator(runner).cache_budget().cached == (4 << 20) // token
+    assert generator.cache_budget().cached == (4 << 20) // token
     runner.capacity = 5 << 20
-    assert LocalGenerator(runner).cache_budget().cached == (1 << 20) // token
+    assert generator.cache_budget().cached == (1 << 20) // token
 
 
 def test_reading_tokens_one_step_late_draws_the_same_and_computes_one_more_for_a_row_that_stops(monkeypatch):
@@ -195,8 +198,8 @@ def test_reading_tokens_one_step_late_draws_the_same_and_computes_one_more_for_a
 
 def test_a_family_whose_generate_differs_from_its_forward_pass_is_sampled_without_it():
     """generate numbers RoBERTa's positions from 0, and the model from after its padding token."""
-    runner = runner_of(model := shrunk_model("roberta"), "padded")
-    runner.scorer.use(Path("padded"))
+    runner = runner_of(model := shrunk_model("roberta"))
+    assert not runner.scorer.optimizations.names & {"kv_cache", "stock_generate"}
     for prompt, group in zip(PROMPTS, sample(runner, 2), strict=True):
         for one in group:
             expected = log_probs(model, [*prompt, *one.ids])[-len(one.ids) :]

@@ -2,21 +2,21 @@
 
 import threading
 from concurrent.futures import Future
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scoring import switch_on
 from toys import TREE_FAMILIES, tiny_model
 
-from ftcli.forward import decoder, extension
-from ftcli.forward.kv_cache import StepSize
-from ftcli.generation import decode_loop, episodes
+from ftcli.generation import cache_append, decode_loop, decoder, episodes
+from ftcli.generation.kv_cache import StepSize
 from ftcli.generation.local import LocalGenerator
 from ftcli.generation.types import Prompt, SamplingParams
 from ftcli.recipe.sampling import Sampling
+from tests.forward.test_families import checked
 from tests.sampling.test_decoder import SYSTEM, assert_stock_log_probs
 from tests.sampling.test_sampler import runner_of
 
@@ -57,8 +57,8 @@ def assert_stock(stock, played):
 )
 @pytest.mark.slow_after(3)
 def test_every_turn_is_drawn_from_the_stock_model(family, monkeypatch):
-    monkeypatch.setattr(extension, "_WIDEST", 4)
-    monkeypatch.setattr(extension, "_PAIRS_AT_ONCE", 500)
+    monkeypatch.setattr(cache_append, "_MAX_SEGMENT", 4)
+    monkeypatch.setattr(cache_append, "_PAIRS_AT_ONCE", 500)
     runner, stock = runner_of(tiny_model(family), "padded" if family == "bloom" else "tree"), tiny_model(family)
     runner.warn = pytest.fail
     stock.set_attn_implementation("eager")
@@ -82,7 +82,7 @@ def test_pausing_rewriting_little_room_and_replayed_steps_change_no_sample(shape
         return [[episode(g, m, *how) for m in range(size)] for g, (size, *how) in enumerate([(2, [1, 2], 0), *shapes])]
 
     runner, stock = runner_of(tiny_model("mistral"), budget=budget), tiny_model("mistral")
-    runner.scorer.use(replace(runner.scorer.path, compiles_steps=is_static, carries_prefixes=True))
+    switch_on(runner.scorer, "carried_prefix", *["compiled_decoding"] * is_static)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(decoder, "SMALLEST_STEP", StepSize(4, 16, 4))
         patch.setitem(decode_loop.LAG, "cpu", lag)
@@ -126,11 +126,9 @@ def test_a_slow_tool_holds_up_no_other_episode(family, budget, monkeypatch):
 
 
 def test_a_faulty_extension_is_caught_and_left(monkeypatch):
-    monkeypatch.setattr(extension.CacheExtension, "_unseen", lambda *_: torch.tensor(False))
-    runner, warnings = runner_of(tiny_model()), []
-    runner.warn = warnings.append
-    assert_stock(tiny_model(), play(runner, [[episode(0, 0)]]))
-    assert "cannot be kept between turns" in warnings[0]
+    monkeypatch.setattr(cache_append, "unseen_keys", lambda positions, *_: torch.zeros_like(positions).bool())
+    assert_stock(tiny_model(), play(runner_of(tiny_model()), [[episode(0, 0)]]))
+    assert "cannot be kept between turns" in checked(tiny_model())[1].sampling_warnings[0]
 
 
 def test_running_out_of_memory_between_turns_loses_no_episode(monkeypatch):

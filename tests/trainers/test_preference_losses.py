@@ -8,6 +8,7 @@ import pytest
 import torch
 from conftest import JUDGED
 from reading import BYTES, merge
+from scoring import packer_of, scorer_of
 from torch import sigmoid
 from torch.nn.utils.rnn import pad_sequence
 from toys import CHATML, assert_same_tensors, example, gradients, long_rope, tiny_config, tiny_model, toy_tokenizer
@@ -19,7 +20,7 @@ from ftcli.data.packing import Packer
 from ftcli.engines.base import Setup
 from ftcli.engines.ddp import DdpEngine
 from ftcli.engines.ranks import Ranks
-from ftcli.forward.scorer import Path, Scorer, Scores
+from ftcli.forward.scorer import Scores
 from ftcli.model.positions import rope_group
 from ftcli.optim.optimizers import build_optimizer
 from ftcli.recipe.data import Task
@@ -71,10 +72,9 @@ def with_reference(rows, model):
 
 def ours(model, trainer, layout="tree", budget=4096):
     """A step's metrics and gradient."""
-    scorer = Scorer(model, torch.device("cpu"), torch.float32, dropout=False)
-    scorer.use(Path(layout, chunked_head=True))
+    scorer = scorer_of(model, layout, dropout=False)
     engine = DdpEngine(Setup(scorer, Ranks(scorer.device), partial(build_optimizer, Sgd(type="sgd")), None))
-    packer = Packer(layout, budget, partial(rope_group, scorer.config), shift=int(not scorer.scalar))
+    packer = packer_of(scorer, budget)
     runner, found = ModelRunner(scorer, engine.score, engine.ranks, False, packer), {}
     engine.step = lambda *_: found.update(gradients(model)) or 1.0
     line = Stepper(engine, runner, 0, LossScale(False)).train(1, trainer(runner).plan(1), 0.0)
@@ -202,7 +202,7 @@ def test_extreme_margins_give_exact_losses_and_finite_gradients(margin, expected
     lead, zero = torch.tensor([float(margin)], requires_grad=True), torch.zeros(1)
     pair = PairTrainer(NONE, NONE, SimpleNamespace(separates=lambda _: False, totals=lambda _: torch.empty(0)), str)
     pair = pair._term(examples(Task.SCORED_PAIRS)[:1]).examples
-    batch = Packer("padded", 0, shift=0).batch(pair)
+    batch = Packer("rows", 0, shift=0).batch(pair)
     through_reward = BradleyTerry(0).sums(lambda _: Scores(torch.cat([lead, zero]), zero, torch.ones(2)), batch)["loss"]
     for loss in (pair_loss(Dpo(type="dpo", beta=1), lead, zero), through_reward):
         assert loss.item() == pytest.approx(expected, rel=1e-3)

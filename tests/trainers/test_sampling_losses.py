@@ -121,7 +121,7 @@ def test_length_weighting(loss, expected):
     rows = [
         Example("", (example([5] * (n + 1)).sequences[0].having(advantage=a, length=n),)) for n, a in ((2, 1), (8, -1))
     ]
-    objective, batch = PolicyGradient(grpo(loss=loss), 2, 10, {}), Packer("padded", 0).batch(rows)
+    objective, batch = PolicyGradient(grpo(loss=loss), 2, 10, {}), Packer("rows", 0).batch(rows)
     total = objective.sums(lambda *_: Scores(-torch.ones(10), torch.ones(10), torch.ones(10)), batch)["loss"]
     assert total.item() / objective.count(rows) == pytest.approx(expected, abs=1e-7)
 

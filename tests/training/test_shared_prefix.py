@@ -32,7 +32,7 @@ def logs(prefix=70, own=12, count=5, seed=0):
 
 
 def totals_of(scorer, rows, budget):
-    packer = Packer("tree", budget, carries_prefixes=scorer.path.carries_prefixes)
+    packer = Packer.using(scorer.optimizations.names, budget)
     runner = ModelRunner(scorer, scorer, Ranks(scorer.device), False, packer)
     return run_terms(runner, [Term(CrossEntropy(), rows)], torch.Tensor.backward)
 
@@ -56,7 +56,7 @@ def test_the_loss_and_gradients_are_the_stock_ones(monkeypatch, family, adapter,
         checkpoint_activations(model)
     if flex:
         use_kernel(monkeypatch, written_out)
-    scorer, _ = checked(model)
+    scorer, _ = checked(model, allows_flex=flex)
     rows = [*logs(), *logs(seed=1, count=2), example(list(range(4, 30)))]
     totals = totals_of(scorer.train(), rows, budget=100)
     (expected := stock_loss(stock, rows)).backward()
@@ -67,14 +67,15 @@ def test_the_loss_and_gradients_are_the_stock_ones(monkeypatch, family, adapter,
 
 def test_experts_count_the_prefix_once_for_each_sequence():
     scorer, _ = checked(tiny_model("mixtral"))
-    apart, whole = (totals_of(scorer.train(), logs(), budget).expert_counts for budget in (100, 1000))
-    assert torch.equal(apart[0], whole[0]) and whole[0].sum() == 2 * 2 * 5 * 82
+    apart, whole = (
+        totals_of(scorer.train(), logs(), budget).measurements.sums["expert_counts"] for budget in (100, 1000)
+    )
+    assert torch.equal(apart, whole) and whole.sum() == 2 * 2 * 5 * 82
 
 
 def test_a_model_whose_keys_would_not_do_computes_the_prefix_each_time():
-    assert (
-        not checked(long_rope())[1].path.carries_prefixes and not checked(tiny_model("lfm2"))[1].path.carries_prefixes
-    )
+    for model in (long_rope(), tiny_model("lfm2")):
+        assert "carried_prefix" in checked(model)[1].blocked
 
 
 @given(st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=2, max_size=9), st.integers(1, 8)), min_size=1))

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scoring import scorer_of
 from toys import assert_same_tensors, example, stock_loss, tiny_model, uneven_examples
 from transformers import get_cosine_schedule_with_warmup, get_linear_schedule_with_warmup
 
@@ -16,7 +17,7 @@ from ftcli.engines.base import Setup
 from ftcli.engines.ddp import DdpEngine
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import RunError
-from ftcli.forward.scorer import Path, Scorer, Scores, sequence_totals
+from ftcli.forward.scorer import Scores, sequence_totals
 from ftcli.optim.optimizers import build_optimizer
 from ftcli.optim.schedules import LearningRate, in_steps
 from ftcli.recipe.optimizers import AdamW, Schedule, Sgd
@@ -26,9 +27,8 @@ from ftcli.training.step import LossScale, Stepper
 from ftcli.training.trainer import Term
 
 
-def stepper(model, budget=60, clip=None, dtype=torch.float32, scale=None, optimizer=None, lora_plus=1):
-    scorer = Scorer(model, torch.device("cpu"), dtype)
-    scorer.use(Path("tree", chunked_head=True))
+def stepper(model, budget=60, clip=None, dtype=torch.float32, scale=None, optimizer=None, lora_plus=1, extensions=()):
+    scorer = scorer_of(model, dtype=dtype, extensions=extensions)
     engine = DdpEngine(
         Setup(
             scorer,
@@ -54,8 +54,8 @@ def weights(model):
 
 
 def test_tokens_are_averaged_over_the_step_not_over_micro_batches():
-    def score(sums):
-        count = len(sums.batch.targets.ids)
+    def score(batch, summed):
+        count = len(batch.targets.ids)
         return torch.tensor(-4.0 if count == 1 else -2.0 * count), torch.tensor(count)
 
     steps = stepper(tiny_model(), budget=1)

@@ -18,6 +18,7 @@ from ftcli.commands.export.options import Options
 from ftcli.commands.saved_run import open_saved_run
 from ftcli.commands.train import Outcome
 from ftcli.engines.launch import train_command
+from ftcli.forward.tolerances import relative_error
 from ftcli.generation.vllm import HALF_PRECISION_GAP
 from ftcli.model.precision import DTYPES, has_bf16
 from ftcli.recipe.trainers import Precision
@@ -41,7 +42,7 @@ def precision(sandbox: Sandbox, name: str) -> str:
     if chosen == Precision.BF16 and sandbox.device.type == "cuda" and not has_bf16(sandbox.device):
         raise SkippedError("This GPU has no bf16, so trainer.precision: auto chooses fp16.")
     left, right = torch.randn(2, 256, 256, generator=torch.Generator().manual_seed(0)).to(DTYPES[chosen])
-    error = stock.relative_error(left.to(sandbox.device) @ right.to(sandbox.device), left.double() @ right.double())
+    error = relative_error(left.to(sandbox.device) @ right.to(sandbox.device), left.double() @ right.double())
     require(error <= max(1e-5, torch.finfo(left.dtype).eps), f"A matrix product in {name} is off by {error:.0e}.")
     outcome = _trained(sandbox, trainer={"precision": name, "max_steps": 1}, engine=_WITHOUT_COMPILING)
     return _first_step_against_stock(sandbox, outcome, chosen)
@@ -131,9 +132,9 @@ def save_and_resume(sandbox: Sandbox) -> str:
     require(sandbox.train(recipe, Watch(stop_after=1)).folder.checkpoints.steps() == [1], "No checkpoint was saved.")
     found = _lora_b(sandbox.train(recipe))
     expected = _lora_b(unbroken)
-    error = stock.relative_error(found, expected)
+    error = relative_error(found, expected)
     detail = f"the resumed run's adapter differs from an unbroken run's by {error:.0e}"
-    require(error <= stock.TOLERANCE[sandbox.precision], f"After three steps, {detail}.")
+    require(error <= stock.tolerance(sandbox.precision), f"After three steps, {detail}.")
     return detail
 
 
@@ -165,8 +166,8 @@ def engine(sandbox: Sandbox, name: str) -> str:
     done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=False)
     result = json.loads(done.stdout or "{}")
     require("loss" in result, result.get("error", f"Training ended with status {done.returncode}.").partition("\n")[0])
-    error = stock.relative_error(result["loss"], expected)
-    require(error <= stock.TOLERANCE[options["precision"]] / 10, f"The second loss differs from ddp's by {error:.0e}.")
+    error = relative_error(result["loss"], expected)
+    require(error <= stock.tolerance(options["precision"]) / 10, f"The second loss differs from ddp's by {error:.0e}.")
     ranks = json.loads((recipe.parent / name / "run.json").read_bytes())["world_size"]
     return f"on {ranks} x {sandbox.device.type}, the second step's loss differs from ddp's by {error:.0e}"
 
@@ -187,10 +188,10 @@ def _first_step_against_stock(sandbox: Sandbox, outcome: Outcome, chosen: Precis
     step = outcome.history.steps[0]
     expected = stock.cross_entropy(model, list(outcome.data.preview))
     expected.backward()
-    loss = stock.relative_error(step["loss"], expected)
-    norm = stock.relative_error(step["grad_norm"], stock.flat_gradient(model).norm())
+    loss = relative_error(step["loss"], expected)
+    norm = relative_error(step["grad_norm"], stock.flat_gradient(model).norm())
     detail = f"a step's loss differs from the stock model's on the CPU by {loss:.0e}, its gradient's norm by {norm:.0e}"
-    require(loss <= stock.TOLERANCE[chosen] / 10 and norm <= stock.TOLERANCE[chosen], f"In {chosen}, {detail}.")
+    require(loss <= stock.tolerance(chosen) / 10 and norm <= stock.tolerance(chosen), f"In {chosen}, {detail}.")
     return detail
 
 

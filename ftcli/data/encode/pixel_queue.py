@@ -11,6 +11,7 @@ from ftcli.data.images.file import ImageError
 from ftcli.data.workers import cores
 from ftcli.errors import RunError
 
+FEATURE_CACHE_BYTES = 1 << 30  # of a frozen vision tower's features, which are kept so that no pixels are made again
 _MOST_WORKERS = 8
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ftcli.data.packing import Indices, Targets
-from ftcli.forward.compiler import Compiler
+from ftcli.forward.compile import Compiler
 from ftcli.forward.head.logits import Head, Transform
 from ftcli.forward.transfer import on_device
 

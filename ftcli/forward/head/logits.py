@@ -64,10 +64,10 @@ class Head:
         return self.transform(self.products(*self.inputs))
 
 
-def chunked_head(head: Any, config: Any, hidden: Tensor, keep: bool = False) -> Head:
+def chunked_head(head: Any, config: Any, hidden: Tensor, copy_weights: bool = False) -> Head:
     """`hidden` is [rows, width]. The head's weights are read here once, however many chunks there are.
 
-    `keep` copies them, for use after a sharded model's forward pass has released them.
+    `copy_weights` copies them, for use after a sharded model's forward pass has released them.
     """
     head = _in_use(head)
     inputs = [hidden]
@@ -77,7 +77,7 @@ def chunked_head(head: Any, config: Any, hidden: Tensor, keep: bool = False) -> 
         for name in head.active_adapters:
             inputs.append(head.lora_A[name](head.lora_dropout[name](hidden)) * head.scaling[name])
             weights.append(head.lora_B[name].weight)
-    if keep:
+    if copy_weights:
         weights = [weight.clone() for weight in weights]
         bias = None if bias is None else bias.clone()
 

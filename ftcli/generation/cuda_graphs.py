@@ -7,11 +7,6 @@ import torch
 from torch import Tensor
 
 
-def suit(device: torch.device) -> bool:
-    """Whether the device has them."""
-    return device.type == "cuda"
-
-
 class CudaGraphs:
     """A graph for each size of step. A step must read and write only tensors that stay where they are."""
 
@@ -19,14 +14,14 @@ class CudaGraphs:
         self._recorded: dict[Hashable, tuple[Any, Tensor]] = {}
         self._pool: Any = None  # only one graph runs at a time, so they share their memory
 
-    def run(self, size: Hashable, step: Callable[[], Tensor], is_proven: bool) -> Tensor:
+    def run(self, size: Hashable, step: Callable[[], Tensor], is_verified: bool) -> Tensor:
         """The step's result, which the next run overwrites. Running a step twice must do no harm."""
         if size in self._recorded:
             graph, result = self._recorded[size]
             graph.replay()
             return result
         result = step()  # recording computes nothing, and no kernel may be loaded or tuned during it
-        if not is_proven:
+        if not is_verified:
             _require_no_waits(step)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):  # NCCL has threads too

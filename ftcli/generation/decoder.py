@@ -19,18 +19,18 @@ from torch import Tensor
 from ftcli.data.branches import path_to
 from ftcli.data.packing import SharedPrefix, shared_prefix, unscored_tree
 from ftcli.data.shared_prefix import without_prefix
-from ftcli.forward.cuda_graphs import CudaGraphs
-from ftcli.forward.extension import Added, CacheExtension
+from ftcli.forward.context import RecurrentStates
 from ftcli.forward.head.logits import chunked_head
-from ftcli.forward.kv_cache import CacheStep, Capacity, KeyValueCache, Rows, StepSize
-from ftcli.forward.mixers import Memory
 from ftcli.forward.prefix_cache import PrefixCache
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.transfer import on_device
+from ftcli.generation.cache_append import Appended, CacheAppend
+from ftcli.generation.cuda_graphs import CudaGraphs
+from ftcli.generation.kv_cache import CacheStep, Capacity, KeyValueCache, Rows, StepSize
 from ftcli.model.structure import body_of
 
 Ids = NDArray[np.int32]
-SMALLEST_STEP = StepSize(rows=8, prompt_tokens=256, own_tokens=256)  # the others are these times powers of two
+SMALLEST_STEP = StepSize(rows=8, prompt_tokens=256, row_tokens=256)  # the others are these times powers of two
 
 
 @dataclass
@@ -38,7 +38,7 @@ class _Row:
     sample: int  # the caller's number for it
     cell: int
     prompt_length: int
-    own_length: int = 0
+    row_length: int = 0
     shift: int = 0  # what its prompt's images add to its positions
 
 
@@ -59,8 +59,8 @@ class Decoder:
         self.scorer = scorer
         self.known = known
         self.computed_tokens = 0
-        self.memory = Memory([])
-        self._is_static = scorer.path.replays_steps or scorer.path.compiles_steps
+        self.states = RecurrentStates([])
+        self._is_static = "cuda_graphs" in scorer.optimizations or "compiled_decoding" in scorer.optimizations
         if self._is_static:  # a size of 1 would be compiled for separately
             capacity = Capacity(*(max(2, size) for size in capacity))
         self.cache = KeyValueCache(capacity, scorer.device)
@@ -70,7 +70,7 @@ class Decoder:
         self._latest: list[int] = []  # the places of those whose logits were given last
         self._ids = torch.zeros(capacity.rows, dtype=torch.int64, device=scorer.device)
         sizes = [capacity.rows] * 3 + [capacity.prompts * capacity.group]
-        self._shifts = torch.zeros_like(self._ids) if scorer.images and scorer.images.has_axes else None
+        self._shifts: Tensor | None = None  # for each row; only if prompts move later tokens' positions
         self._where = Rows(*(self._ids.new_zeros(size) for size in sizes))
 
     def __len__(self) -> int:
@@ -103,23 +103,29 @@ class Decoder:
             for member, sample in enumerate(group):
                 self._latest.append(index := next(free))
                 self._rows[index] = _Row(sample, place * self.cache.capacity.group + member, len(ids))
-        self.memory = Memory([prompt for prompt, group in enumerate(samples) for _ in group])
-        logits = self._prefill(prompts, places)
-        shifts = [self.scorer.images.shift(ids) if self.scorer.images else 0 for ids in prompts]
-        for index, prompt in zip(self._latest, self.memory.prompt_of_row, strict=True):
-            self._rows[index].shift = shifts[prompt]
-        return logits[on_device(self.memory.prompt_of_row, self.scorer.device)]
+        self.states = RecurrentStates([prompt for prompt, group in enumerate(samples) for _ in group])
+        logits, position_shift = self._prefill(prompts, places)
+        if position_shift:
+            self._shifts = torch.zeros_like(self._ids) if self._shifts is None else self._shifts
+            shifts = list(map(position_shift, prompts))
+            for index, prompt in zip(self._latest, self.states.prompt_of_row, strict=True):
+                self._rows[index].shift = shifts[prompt]
+        return logits[on_device(self.states.prompt_of_row, self.scorer.device)]
 
-    def _prefill(self, prompts: Sequence[Ids], places: list[int]) -> Tensor:
+    def _prefill(self, prompts: Sequence[Ids], places: list[int]) -> tuple[Tensor, Callable[[Any], int] | None]:
+        """Computes the prompts as a tree into these places. Returns their last logits, and any `position_shift`."""
         tree = unscored_tree(prompts)
         assert tree.ends is not None and tree.lasts is not None
         lasts = tree.lasts
-        self.cache.expect_prompts(places, [path_to(last, tree.ends) for last in lasts])
-        if self.known and (length := min(shared_prefix(self.known.ids, ids[:-1]) for ids in prompts)):
-            tree = without_prefix(tree, SharedPrefix(self.known.ids[:length], {self.scorer: self.known.start(length)}))
-            lasts = lasts - length
+        keep_keys = self.cache.keeper(places, [path_to(last, tree.ends) for last in lasts])
+        known = min(shared_prefix(self.known.ids, ids[:-1]) for ids in prompts) if self.known else 0
+        if self.known and known:
+            tree = without_prefix(tree, SharedPrefix(self.known.ids[:known], {self.scorer: self.known.first(known)}))
         self.computed_tokens += tree.input_ids.size
-        return self.scorer.head(self.scorer.inputs(tree, self.memory) | {"ftcli_cache": self.cache}, lasts).logits()
+        context = self.scorer.prepare(tree, recurrent_states=self.states)
+        assert context.attention is not None
+        context.attention.wrappers.append(keep_keys)
+        return self.scorer.head(context, lasts - known).logits(), context.position_shift
 
     def feed(self, ids: Tensor, is_going: Callable[[int], bool], pauses: bool = False) -> None:
         """Takes the next token of each row whose logits were given last. Those that are not going leave, or pause."""
@@ -133,17 +139,17 @@ class Decoder:
         """Frees a paused row."""
         del self._paused[self._place_of(sample)]
 
-    def has_room(self, turn: Resumed, max_tokens: int) -> bool:
+    def has_space(self, turn: Resumed, max_tokens: int) -> bool:
         """Whether the row can hold the turn's prompt, and a sample of `max_tokens`."""
         shared = min(turn.kept, self._paused[self._place_of(turn.paused)].prompt_length)
-        return len(turn.ids) - shared + max_tokens <= self.cache.capacity.own_tokens
+        return len(turn.ids) - shared + max_tokens <= self.cache.capacity.row_tokens
 
     def _place_of(self, paused: int) -> int:
         return next(index for index, row in self._paused.items() if row.sample == paused)
 
     def extend(self, turns: Sequence[Resumed]) -> Tensor:
         """Sets paused rows going again, and returns their first logits. A group's equal rows are computed once."""
-        added: list[Added] = []
+        added: list[Appended] = []
         ids = []
         alike: dict[tuple[int, int, bytes], int] = {}  # to their place in `added`
         sources = []
@@ -155,17 +161,17 @@ class Decoder:
             self._rows[index] = _Row(turn.sample, cell, shared, len(turn.ids) - shared)
             sources.append(alike.setdefault((place, shared, turn.ids.tobytes()), len(added)))
             if sources[-1] == len(added):
-                added.append(Added(index, place, shared, turn.kept - shared, len(turn.ids) - turn.kept))
+                added.append(Appended(index, place, shared, turn.kept - shared, len(turn.ids) - turn.kept))
                 ids.append(turn.ids[turn.kept :])
         device = self.scorer.device
         lasts = np.cumsum([one.tokens for one in added]) - 1
-        self.scorer.last_layer.read_all()
+        self.scorer.prepare(None, recurrent_states=self.states)
         new = on_device(np.concatenate(ids).astype(np.int64), device)
-        hidden = _hidden(self.scorer, new, CacheExtension(self.cache, added))
+        hidden = _hidden(self.scorer, new, CacheAppend(self.cache, added))
         self.computed_tokens += len(hidden)
         if len(added) < len(turns):
             computed = on_device([added[source].row for source in sources], device)
-            longest = max(self._rows[index].own_length for index in self._latest)
+            longest = max(self._rows[index].row_length for index in self._latest)
             self.cache.move_rows(computed, on_device(self._latest, device), longest)
         return _logits(self.scorer, hidden[on_device(lasts, device)])[on_device(sources, device)]
 
@@ -175,31 +181,28 @@ class Decoder:
         size = self._size()
         self._close_up(size)
         self._upload_rows()
-        scorer.mixers.branches = None
-        scorer.mixers.memory = self.memory
-        scorer.last_layer.read_all()
-        if scorer.images:
-            scorer.images.keep_in_step()
+        scorer.prepare(None, recurrent_states=self.states, is_compiled="compiled_decoding" in scorer.optimizations)
         step = partial(_step, scorer, self._ids, self._shifts, self.cache.layers, self._where, size)
-        logits = self._graphs.run(size, step, scorer.path.is_proven) if scorer.path.replays_steps else step()
+        is_replayed = "cuda_graphs" in scorer.optimizations
+        logits = self._graphs.run(size, step, scorer.optimizations.is_verified) if is_replayed else step()
         self._latest = sorted(self._rows)
         for row in self._rows.values():
-            row.own_length += 1
+            row.row_length += 1
         self.computed_tokens += len(self._rows)
         samples = [self._rows[index].sample for index in self._latest]
         return samples, logits if len(samples) == size.rows else logits[on_device(self._latest, scorer.device)]
 
     def idle(self) -> None:
         """A pass over nothing. A sharded model's other ranks need this one's part in every pass."""
-        self.scorer.head(self.scorer.inputs(unscored_tree([np.zeros(1, np.int32)])), np.zeros(1, np.int64))
+        self.scorer.head(self.scorer.prepare(unscored_tree([np.zeros(1, np.int32)])), np.zeros(1, np.int64))
 
     def _size(self) -> StepSize:
         rows = self._rows.values()
-        needed = StepSize(len(rows), max(row.prompt_length for row in rows), max(row.own_length for row in rows) + 1)
+        needed = StepSize(len(rows), max(row.prompt_length for row in rows), max(row.row_length for row in rows) + 1)
         if not self._is_static:
             return needed
         most = self.cache.capacity
-        limits = zip(needed, SMALLEST_STEP, (most.rows, most.prompt_tokens, most.own_tokens), strict=True)
+        limits = zip(needed, SMALLEST_STEP, (most.rows, most.prompt_tokens, most.row_tokens), strict=True)
         return StepSize(*(min(least << ((size - 1) // least).bit_length(), limit) for size, least, limit in limits))
 
     def _close_up(self, size: StepSize) -> None:
@@ -207,15 +210,15 @@ class Decoder:
         beyond = [index for index in self._rows if index >= size.rows]
         holes = [index for index in range(size.rows) if index not in self._rows]
         holes = sorted(holes, key=self._paused.__contains__)[: len(beyond)]
-        if self.memory.states and len(self.memory.prompt_of_row) > size.rows:
+        if self.states.by_layer and len(self.states.prompt_of_row) > size.rows:
             order = np.arange(size.rows)
             order[holes] = beyond
-            self.memory.keep(order, self.scorer.device)
+            self.states.keep_rows(order, self.scorer.device)
         if not beyond:
             return
         moves = dict(zip(beyond, holes, strict=True))
         moves |= {hole: source for source, hole in moves.items() if hole in self._paused}
-        tokens = max([size.own_tokens, *(self._paused[hole].own_length for hole in holes if hole in self._paused)])
+        tokens = max([size.row_tokens, *(self._paused[hole].row_length for hole in holes if hole in self._paused)])
         sources, targets = (on_device(list(places), self.scorer.device) for places in (moves, moves.values()))
         self.cache.move_rows(sources, targets, tokens)
         self._ids.index_copy_(0, targets, self._ids.index_select(0, sources))
@@ -228,13 +231,13 @@ class Decoder:
         A paused row that lies within the step writes beyond all that is ever read.
         """
         tables = [np.zeros(len(table), np.int64) for table in self._where]
-        cells, prompt_lengths, own_lengths, row_of_cell = tables
+        cells, prompt_lengths, row_lengths, row_of_cell = tables
         for index, row in self._rows.items():
             cells[index] = row.cell
             prompt_lengths[index] = row.prompt_length
-            own_lengths[index] = row.own_length
+            row_lengths[index] = row.row_length
             row_of_cell[row.cell] = index
-        own_lengths[list(self._paused)] = self.cache.capacity.own_tokens
+        row_lengths[list(self._paused)] = self.cache.capacity.row_tokens
         for table, values in zip(self._where, tables, strict=True):
             table.copy_(on_device(values, table.device))
         if self._shifts is not None:
@@ -242,13 +245,23 @@ class Decoder:
             self._shifts.copy_(on_device(shifts, self._shifts.device))
 
 
+def measure_cache(scorer: Scorer) -> tuple[int, int]:
+    """Returns the bytes that a cached token takes, as if every layer were the widest, and that a row's states take."""
+    decoder = Decoder(scorer, Capacity(1, 1, 1, 2, 1))
+    decoder.admit([np.zeros(2, np.int32)], [[0]])
+    widths = [sum(x.shape[1] * x.shape[3] for x in layer.rows) for layer in decoder.cache.layers]
+    width = max(widths, default=scorer.config.hidden_size)
+    token_bytes = width * scorer.compute_dtype.itemsize * scorer.config.num_hidden_layers
+    return token_bytes, sum(state.bytes_per_row for state in decoder.states.by_layer.values())
+
+
 def _step(scorer: Scorer, ids: Tensor, shifts: Tensor | None, layers: list[Any], rows: Rows, size: StepSize) -> Tensor:
     """The logits after one more token in each row, [rows, vocabulary]. It is what is replayed."""
-    cache = CacheStep(layers, rows, size, scorer.path.compiles_steps)
+    cache = CacheStep(layers, rows, size)
     return _logits(scorer, _hidden(scorer, ids[: size.rows], cache, None if shifts is None else shifts[: size.rows]))
 
 
-def _hidden(scorer: Scorer, ids: Tensor, cache: CacheStep | CacheExtension, shifts: Tensor | None = None) -> Tensor:
+def _hidden(scorer: Scorer, ids: Tensor, cache: CacheStep | CacheAppend, shifts: Tensor | None = None) -> Tensor:
     ids = ids[None]
     positions = cache.positions if shifts is None else cache.positions + shifts
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": positions[None]}
