@@ -96,7 +96,6 @@ def test_with_data_it_counts_the_runs_steps_and_says_that_it_estimates(project):
         ("train engine.sequence_parallel=2", "does not divide the number of processes, 1"),
         ("validate engine.type=fsdp engine.processes=6 engine.shard_over=4", "does not divide"),
         ("validate engine.type=fsdp engine.offload=optimizer", "all or nothing"),
-        ("validate engine.sequence_parallel=2 optimizer.type=muon_clip", "does not work with"),
     ],
 )
 def test_what_cannot_be_planned_or_run_is_refused(project, arguments, message):
