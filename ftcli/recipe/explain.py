@@ -71,12 +71,9 @@ def _unknown_key(section: Key, name: str) -> Mistake:
             return Mistake(key, "does not go with the other keys here", fix)
         fix = f"Remove it, or set {'.'.join(section)}.type to {' or '.join(types)}."
         return Mistake(key, f"has no effect with this {section[-1]}", fix)
-    if name in foreign.ADVICE:
-        return Mistake(key, "is another tool's key", foreign.ADVICE[name])
-    if name == "special_tokens" and not section:
-        return Mistake(key, "is another tool's key", foreign.SPECIAL_TOKENS)
-    if name == "type" and section[:1] == ("data",):
-        return Mistake(key, "is another tool's key", foreign.DATA_TYPE)
+    advice = foreign.advice_for(section, name)
+    if advice:
+        return Mistake(key, "is another tool's key", advice)
     meant = _meant_key(section, name)
     if meant is None:
         return Mistake(key, "is not a recipe key", f"The keys here are: {', '.join(here)}.")

@@ -26,10 +26,7 @@ def source_of(data: str | os.PathLike[str], flag: str) -> Source:
     """A path, or a mapping such as {path: a.csv, separator: ";"}."""
     if not (text := os.fspath(data)).startswith("{"):
         return _validated(Source, {"path": text}, ("data", "train"), f"{flag}: ")
-    document = parse(text, flag, Path.cwd())
-    if document.problems:
-        raise RecipeError(*document.problems)
-    source = _validated(Source, document.data, ("data", "train"), f"{flag}: ")
+    source = _validated(Source, _parsed(text, flag), ("data", "train"), f"{flag}: ")
     if source.streaming:
         raise InputError(f"{flag}: only a recipe's data.train can stream.\n  Remove streaming, and set limit.")
     return source
@@ -83,10 +80,14 @@ def _metrics(written: str | Mapping[str, Any]) -> list[Any]:
     """Text is read as the inside of a list in a recipe."""
     if not isinstance(written, str):
         return [dict(written)]
-    document = parse(f"[{written}]", "--metrics", Path.cwd())
+    return list(_parsed(f"[{written}]", "--metrics"))
+
+
+def _parsed(text: str, flag: str) -> Any:
+    document = parse(text, flag, Path.cwd())
     if document.problems:
         raise RecipeError(*document.problems)
-    return list(document.data)
+    return document.data
 
 
 def _validated(kind: type[S], values: Any, key: tuple[str, ...], flag: str) -> S:

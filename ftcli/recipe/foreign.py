@@ -113,13 +113,7 @@ _NO_EQUIVALENT = {
     "Remove it, and pass --overwrite to train.": "overwrite_output_dir",
     "Remove it: the command says what to do, as in ftcli train.": "do_train do_eval do_predict",
 }
-ADVICE = {theirs: advice for advice, names in _NO_EQUIVALENT.items() for theirs in names.split()}
-
-# For keys that ftcli has too, with another meaning or in another section.
-SPECIAL_TOKENS = (
-    "List new tokens in preprocessing.new_special_tokens. No pad token is needed, and the stop token is found."
-)
-DATA_TYPE = "Remove it: the data format is found from the columns. For others, set data.prompt and data.completion."
+_ADVICE = {theirs: advice for advice, names in _NO_EQUIVALENT.items() for theirs in names.split()}
 
 ADAPTER_TYPES = {
     "dora": "Write lora, and set adapter.dora to true.",
@@ -149,3 +143,15 @@ VALUES = {
     "warmup_stable_decay": "wsd",
     "zero": "deepspeed",
 }
+
+
+def advice_for(section: tuple[str, ...], name: str) -> str | None:
+    """Returns what to write in place of another tool's key that has no equivalent here."""
+    # ftcli has these two keys as well, with another meaning or in another section.
+    if name == "special_tokens" and not section:
+        return (
+            "List new tokens in preprocessing.new_special_tokens. No pad token is needed, and the stop token is found."
+        )
+    if name == "type" and section[:1] == ("data",):
+        return "Remove it: the data format is found from the columns. For others, set data.prompt and data.completion."
+    return _ADVICE.get(name)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from ftcli.recipe import keys
 from ftcli.recipe.document import Key
 from ftcli.recipe.schema import Recipe
 
@@ -120,10 +119,10 @@ def reference() -> str:
 
 
 def _keys() -> Iterator[Key]:
-    for key in keys.all_keys():
+    for key in all_keys():
         yield key
         if key in (("trainer", "rewards"), ("evaluation", "metrics")):
-            yield from keys.all_keys((*key, "0"))
+            yield from all_keys((*key, "0"))
 
 
 def _repeats(key: Key) -> bool:
@@ -132,14 +131,14 @@ def _repeats(key: Key) -> bool:
         return True
     if key[0] != "data" or len(key) != 3:
         return False
-    return key[2] in keys.fields(("data", "train") if key[1] == "eval" else ("data",))
+    return key[2] in fields(("data", "train") if key[1] == "eval" else ("data",))
 
 
 def _row(key: Key) -> str:
-    fields = keys.fields(key[:-1])[key[-1]]
-    default = "`" + json.dumps(fields[0]["default"]).strip('"') + "`" if "default" in fields[0] else ""
-    takes = "" if keys.fields(key) else keys.expected(key)
+    nodes = fields(key[:-1])[key[-1]]
+    default = "`" + json.dumps(nodes[0]["default"]).strip('"') + "`" if "default" in nodes[0] else ""
+    takes = "" if fields(key) else expected(key)
     meaning = " ".join(
-        dict.fromkeys(field["description"] for field in fields[: None if key[-1] in _BY_TYPE else 1])
+        dict.fromkeys(field["description"] for field in nodes[: None if key[-1] in _BY_TYPE else 1])
     ).replace("<", "&lt;")
     return f"| `{'.'.join(key)}` | {takes} | {default} | {meaning} |\n"

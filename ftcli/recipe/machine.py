@@ -60,12 +60,10 @@ def needs_bitsandbytes(recipe: Recipe) -> list[str]:
 
 def check_machine(recipe: Recipe) -> Iterator[Conflict]:
     """What the recipe needs and this machine lacks, such as an extra."""
-    if recipe.engine.type == "deepspeed" and find_spec("deepspeed") is None:
-        fix = "Install ftcli with its deepspeed extra, as in pip install '.[deepspeed]', or use the fsdp engine."
-        yield Conflict("engine.type", "needs deepspeed, which is not installed", fix)
-    for key in needs_bitsandbytes(recipe) if find_spec("bitsandbytes") is None else ():
-        fix = "Install ftcli with its bitsandbytes extra, as in pip install '.[bitsandbytes]'."
-        yield Conflict(key, "needs bitsandbytes, which is not installed", fix)
+    if recipe.engine.type == "deepspeed":
+        yield from _missing_extra("engine.type", "deepspeed", ", or use the fsdp engine")
+    for key in needs_bitsandbytes(recipe):
+        yield from _missing_extra(key, "bitsandbytes")
     for name in (name for name in recipe.trackers if find_spec(name) is None):
         yield Conflict("trackers", f"needs {name}, which is not installed", f"Run pip install {name}, or remove it.")
     asked = recipe.engine.processes
@@ -83,6 +81,12 @@ def check_machine(recipe: Recipe) -> Iterator[Conflict]:
         yield Conflict(
             "output_dir", f"the disk that holds {disk} is full", "Free some space, or choose another folder."
         )
+
+
+def _missing_extra(key: str, name: str, alternative: str = "") -> Iterator[Conflict]:
+    if find_spec(name) is None:
+        fix = f"Install ftcli with its {name} extra, as in pip install '.[{name}]'{alternative}."
+        yield Conflict(key, f"needs {name}, which is not installed", fix)
 
 
 def _own_server(options: TrainingSampling, processes: int) -> Iterator[Conflict]:
