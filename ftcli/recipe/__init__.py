@@ -1,1 +1,1 @@
-"""The recipe: its schema, how it is read, and what is said when it is wrong. Never imports torch."""
+"""Defines the recipe's schema, reads recipes, and explains their mistakes. It never imports torch."""

@@ -1,4 +1,4 @@
-"""The table of features that cannot be used together, and the function that checks a run against it.
+"""Lists the pairs of features that cannot be used together, and checks a run against that table.
 
 Most features show in the recipe's keys or in a local model's config, so `validate` refuses them. Code that finds a
 feature later, in the data or the loaded model, passes it to `require_compatible`.
@@ -25,7 +25,7 @@ from ftcli.recipe.values import Section, epochs_in
 
 
 class Feature(NamedTuple):
-    """Something that a run may use. It is in use if `is_on` accepts the value at one of its keys."""
+    """Names something that a run may use. It is in use if `is_on` accepts the value at one of its keys."""
 
     name: str
     keys: str  # separated by spaces, and without the numbers of list items
@@ -33,7 +33,7 @@ class Feature(NamedTuple):
 
 
 class Limit(StrEnum):
-    """Whose limit keeps two features apart. The method's limits are those that no implementation could lift."""
+    """Says whose limit keeps two features apart. No implementation could lift a limit of the method."""
 
     METHOD = "the method"
     FTCLI = "ftcli"
@@ -45,7 +45,7 @@ class Limit(StrEnum):
 
 
 class Incompatibility(NamedTuple):
-    """Two features that are refused together. The reason is shown after the key of the first."""
+    """Describes two features that are refused together. The reason is shown after the key of the first."""
 
     first: Feature
     second: Feature

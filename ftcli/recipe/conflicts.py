@@ -19,7 +19,7 @@ _ADD_EVALUATION_ROWS = "Add data.eval, such as 0.05, or remove this key."
 
 @dataclass(frozen=True)
 class Conflict:
-    """A key that does not go with the rest of the recipe, or with this machine."""
+    """Describes a key that does not go with the rest of the recipe, or with this machine."""
 
     key: str
     cause: str

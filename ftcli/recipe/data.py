@@ -1,4 +1,4 @@
-"""The recipe's `data` and `preprocessing` sections."""
+"""Defines the recipe's `data` and `preprocessing` sections."""
 
 import codecs
 import json
@@ -19,7 +19,7 @@ from ftcli.recipe.values import HUB_ID, Count, PositiveCountOrShare, PublicText,
 
 
 class Format(StrEnum):
-    """A file's format; auto goes by its extension."""
+    """Names a file's format; auto goes by its extension."""
 
     AUTO = "auto"
     CSV = "csv"
@@ -33,7 +33,7 @@ class Format(StrEnum):
 
 
 class Task(StrEnum):
-    """What a trainer needs of a row."""
+    """Names the kind of rows that a trainer needs."""
 
     ANSWERS = "answers"
     PAIRS = "pairs"
@@ -44,7 +44,7 @@ class Task(StrEnum):
 
 
 class Overflow(StrEnum):
-    """What becomes of a row that is over the length limit."""
+    """Says what becomes of a row that is over the length limit."""
 
     TRUNCATE = "truncate"
     TRUNCATE_PROMPT = "truncate_prompt"
@@ -53,7 +53,7 @@ class Overflow(StrEnum):
 
 
 class KeepPrompt(StrEnum):
-    """Which part of a prompt stays when it is shortened."""
+    """Says which part of a prompt stays when it is shortened."""
 
     START = "start"
     END = "end"
@@ -61,7 +61,7 @@ class KeepPrompt(StrEnum):
 
 
 class TrainOn(StrEnum):
-    """Which tokens of a conversation are in the loss."""
+    """Says which tokens of a conversation are in the loss."""
 
     ANSWERS = "answers"
     LAST_ANSWER = "last_answer"
@@ -80,19 +80,25 @@ _FORMATS = {
 
 
 def format_of(name: str) -> Format | None:
-    """What a file's extension says, behind that of its compression."""
+    """Returns the format that a file name's extension stands for, ignoring .gz, .bz2 and .xz. None if it is unknown."""
     suffix = PurePath(re.sub(r"\.(gz|bz2|xz)$", "", name.lower())).suffix
     return next((kind for kind, suffixes in _FORMATS.items() if suffix in suffixes.split()), None)
 
 
 def _location(value: Any) -> Any:
-    """`owner/name` is a Hub id unless it looks like a file, or there is a folder named `owner`."""
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    """Makes a path absolute, and leaves a URL or a Hub id as it is.
+
+    `owner/name` is a Hub id unless it looks like a file, or there is a folder named `owner`.
+    """
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if not isinstance(value, str) or not value or "://" in value:
         return value
     path = absolute(value)
-    on_hub = "/" in value and HUB_ID.fullmatch(value) and not format_of(value)
-    return value if on_hub and not os.path.exists(os.path.dirname(path)) else path
+    looks_like_hub_id = "/" in value and HUB_ID.fullmatch(value) and not format_of(value)
+    if looks_like_hub_id and not os.path.exists(os.path.dirname(path)):
+        return value
+    return path
 
 
 Location = Annotated[
@@ -114,7 +120,7 @@ READ_BY = {
 
 
 class Roles(Section):
-    """What the rows' messages call each role. A name that is not listed keeps its usual meaning."""
+    """Says what the rows' messages call each role. A name that is not listed keeps its usual meaning."""
 
     system: list[PublicText] = Field(default_factory=list)
     """The names for a system message."""
@@ -138,12 +144,12 @@ class Roles(Section):
         return self
 
     def by_name(self) -> dict[str, str]:
-        """Returns the role of each listed name, in lower case."""
+        """Returns a mapping from each listed name, in lower case, to its role."""
         return {name.lower(): role for role, names in vars(self).items() for name in names}
 
 
 class Columns(Section):
-    """The keys that say which of a row's columns hold what."""
+    """Says which of a row's columns hold its prompt, its answer and its other parts."""
 
     system: PublicText | None = None
     """A template for the system message."""
@@ -229,7 +235,7 @@ class _Where(Section):
 
 
 class Source(Columns, _Where):
-    """One file, folder, URL or Hub data set, and how to read it."""
+    """Names one file, folder, URL or Hub data set, and says how to read it."""
 
     @property
     def is_local(self) -> bool:
@@ -237,12 +243,12 @@ class Source(Columns, _Where):
 
     @property
     def name(self) -> str:
-        """Without a machine's folders, or the secrets of a signed URL."""
+        """Returns a name to show for the source, without local folders or the secrets of a signed URL."""
         return Path(self.path).name if self.is_local else without_secrets(self.path)
 
 
 class HeldOut(Section):
-    """Evaluation rows that are taken out of the training data."""
+    """Says which rows are taken out of the training data to evaluate on."""
 
     hold_out: PositiveCountOrShare
     """The rows of data.train to evaluate on instead: a count, or a share below 1."""
@@ -257,6 +263,7 @@ class HeldOut(Section):
 
 
 def _kind(value: Any) -> str:
+    """Returns the tag of the form that data.eval is written in."""
     if isinstance(value, HeldOut) or (isinstance(value, dict) and "hold_out" in value):
         return "held out"
     return "several" if isinstance(value, list) else "one"
@@ -277,7 +284,7 @@ class _Sources(Section):
 
 
 class Data(Columns, _Sources):
-    """The rows to train and evaluate on."""
+    """Names the rows to train and evaluate on, and says how their columns are read."""
 
     shuffle: Literal["by_image"] | bool = True
     """Visit the rows in a new order each epoch. by_image keeps those about one image together, to compute it once."""
@@ -289,7 +296,7 @@ class Data(Columns, _Sources):
     """What a bad row does: stop lists the first few, and skip drops and counts them."""
 
     def sources(self, only: Literal["train", "eval"] | None = None) -> Iterator[tuple[str, Source]]:
-        """Each source with its key, such as data.train or data.eval.1."""
+        """Yields each source with its key, such as data.train or data.eval.1."""
         for name in [only] if only else ["train", "eval"]:
             key = f"data.{name}"
             value = getattr(self, name)
@@ -300,10 +307,12 @@ class Data(Columns, _Sources):
 
     @property
     def streams(self) -> bool:
-        """Whether the training rows do."""
+        """Returns whether the training rows are streamed."""
         return any(source.streaming for _, source in self.sources("train"))
 
     def with_sources(self, new: dict[str, Source]) -> "Data":
+        """Returns a copy in which the sources at the keys of `new` are replaced."""
+
         def replaced(key: str, value: Any) -> Any:
             if isinstance(value, list):
                 return [new.get(f"{key}.{index}", source) for index, source in enumerate(value)]
@@ -312,15 +321,23 @@ class Data(Columns, _Sources):
         return self.model_copy(update={name: replaced(f"data.{name}", vars(self)[name]) for name in ("train", "eval")})
 
     def inherited(self, source: Source) -> list[str]:
-        """The column keys that `source` takes from this section: those it lacks, unless it goes another way."""
-        own = {name for name in Columns.model_fields if getattr(source, name)}
-        ways = [way for way in WAYS if own.intersection(way)]
-        closed = own | {name for way in WAYS for name in way if ways and way not in ways}
-        closed |= set(FOR_CHATS) if source.text else set()
-        closed |= {"fallback_prompt"} if source.prompt else set()
-        return [name for name in Columns.model_fields if getattr(self, name) and name not in closed]
+        """Returns the names of the column keys that `source` takes from this section.
+
+        Those are the keys that it lacks, except any that do not go with the keys that it has.
+        """
+        given = {name for name in Columns.model_fields if getattr(source, name)}
+        excluded = set(given)
+        other_ways = [way for way in WAYS if given.isdisjoint(way)]
+        if len(other_ways) < len(WAYS):  # the source has chosen where its text is
+            excluded.update(*other_ways)
+        if source.text:
+            excluded.update(FOR_CHATS)
+        if source.prompt:
+            excluded.add("fallback_prompt")
+        return [name for name in Columns.model_fields if getattr(self, name) and name not in excluded]
 
     def completed(self, source: Source) -> Source:
+        """Returns the source with the column keys that it inherits from this section filled in."""
         return source.model_copy(update={name: getattr(self, name) for name in self.inherited(source)})
 
 
@@ -333,7 +350,10 @@ def _template_file(value: Any) -> Any:
 
 
 def _typed(value: Any) -> Any:
-    """A template's argument has no declared type, so here alone `false` and `3` without quotes are not text."""
+    """Converts the unquoted booleans and numbers among a chat template's arguments.
+
+    Those arguments have no declared type, so this is the one place where a scalar's type is guessed.
+    """
     if isinstance(value, dict):
         return {name: _typed(item) for name, item in value.items()}
     if isinstance(value, list):
@@ -341,15 +361,16 @@ def _typed(value: Any) -> Any:
     if not isinstance(value, Scalar):
         return value
     word = {"yes": "true", "on": "true", "no": "false", "off": "false"}.get(value.lower(), value.lower())
-    literal = not value.quoted and re.fullmatch(r"true|false|-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?", word)
-    return json.loads(word) if literal else str(value)
+    if not value.quoted and re.fullmatch(r"true|false|-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?", word):
+        return json.loads(word)
+    return str(value)
 
 
 ChatTemplate = Annotated[Literal["auto", "none", "chatml_tools"] | Path, BeforeValidator(_template_file), Mark.PLACE]
 
 
 class Preprocessing(Section):
-    """The chat template, the length limit, and which tokens are trained."""
+    """Sets the chat template, the length limit, and which tokens are trained."""
 
     global_max_sequence_length: Annotated[int, Field(ge=2)] | None = None
     """The most tokens in prompt, answer and stop token together; null is the model's context."""
@@ -376,11 +397,11 @@ class Preprocessing(Section):
 
     @property
     def replaces_template(self) -> bool:
-        """Whether the chat template is another than the tokenizer's own."""
+        """Returns whether the recipe gives a chat template in place of the tokenizer's."""
         return self.chat_template not in ("auto", "none")
 
     def only_for_chats(self) -> list[str]:
-        """The keys that are set to something which raw text has no use for."""
+        """Returns the names of the keys whose values have an effect on conversations and none on raw text."""
         given = {
             "overflow": self.overflow == Overflow.TRUNCATE_PROMPT,
             "chat_template": self.replaces_template,

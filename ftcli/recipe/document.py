@@ -1,4 +1,4 @@
-"""YAML to plain containers that remember where each key was written.
+"""Reads YAML into plain containers, and remembers the line on which each key was written.
 
 YAML's guesses at types are not used: they make `1e-4` text, `no` false and `007` seven. Every scalar but `null` stays
 text, and the schema decides what it means. No tag constructs an object.
@@ -25,7 +25,7 @@ _NULLS = {"null", "Null", "NULL", "~"}
 
 @dataclass(frozen=True)
 class Problem:
-    """One mistake in a recipe."""
+    """Describes one mistake in a recipe, with its place and a suggested fix."""
 
     key: Key
     message: str
@@ -34,13 +34,17 @@ class Problem:
     line: int | None = None
 
     def __str__(self) -> str:
-        place = self.file if self.line is None else f"{self.file}:{self.line}"
-        head = ": ".join(part for part in (place, ".".join(self.key), self.message) if part)
-        return f"{head}\n  {self.suggestion}" if self.suggestion else head
+        place = self.file
+        if self.line is not None:
+            place += f":{self.line}"
+        text = ": ".join(part for part in (place, ".".join(self.key), self.message) if part)
+        if self.suggestion:
+            text += f"\n  {self.suggestion}"
+        return text
 
 
 class RecipeError(InputError):
-    """All of a recipe's mistakes at once."""
+    """Reports all of a recipe's mistakes at once."""
 
     def __init__(self, *problems: Problem) -> None:
         super().__init__("\n".join(map(str, problems)))
@@ -48,14 +52,14 @@ class RecipeError(InputError):
 
 
 class Scalar(str):
-    """A value as written, with the folder that it is relative to if it turns out to be a path."""
+    """Holds a YAML value as text, with the folder that it is relative to if it turns out to be a path."""
 
     folder: Path
     quoted: bool
 
 
 def scalar(text: str, folder: Path, quoted: bool = False) -> Scalar:
-    """A value as written, which is relative to `folder` if it is a path."""
+    """Returns the text as a Scalar, which is relative to `folder` if it turns out to be a path."""
     value = Scalar(text)
     value.folder = folder
     value.quoted = quoted
@@ -64,7 +68,7 @@ def scalar(text: str, folder: Path, quoted: bool = False) -> Scalar:
 
 @dataclass
 class Document:
-    """A recipe as plain containers, with the line of each key."""
+    """Holds a recipe as plain containers, with the file and line of each key, and any mistakes in its YAML."""
 
     name: str
     folder: Path
@@ -73,13 +77,16 @@ class Document:
     problems: list[Problem] = field(default_factory=list)
 
     def problem(self, key: Key, message: str, suggestion: str) -> Problem:
-        """A problem placed at `key`, or at the nearest section above it that was written."""
+        """Returns a Problem at the line of `key`, or of the nearest section above it that was written."""
         written = (self.places[key[:n]] for n in range(len(key), 0, -1) if key[:n] in self.places)
         return Problem(key, message, suggestion, *next(written, (self.name, 1)))
 
 
 def read(path: Path) -> Document:
-    """Reads a recipe's file. One that ftcli stored may be of any size, as it holds any file of values or tools."""
+    """Reads a recipe's file into a Document.
+
+    A recipe that ftcli stored may be of any size, since it holds the contents of any file of values or tools.
+    """
     is_stored = (path.parent / MANIFEST).is_file()
     try:
         with path.open("rb") as file:
@@ -89,7 +96,8 @@ def read(path: Path) -> Document:
     if len(raw) > MAX_BYTES and not is_stored:
         raise RecipeError(Problem((), "is over 1 MiB", "Give the recipe here, and the data in data.train.", str(path)))
     try:
-        text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        is_utf16 = raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = raw[: error.start].count(b"\n") + 1
         raise RecipeError(Problem((), "is not UTF-8", "Save the recipe as UTF-8.", str(path), line)) from error
@@ -127,16 +135,20 @@ def _syntax_problem(error: yaml.YAMLError, text: str, name: str) -> Problem:
 
 
 class _Converter:
+    """Converts YAML nodes to plain containers, and notes each key's line in the document."""
+
     def __init__(self, document: Document) -> None:
         self.document = document
         self.seen: set[int] = set()
-        self.values = 0  # that were seen before, and so come from an alias
+        self.aliased_values = 0  # nodes that were seen before come from an alias
 
     def convert(self, node: yaml.Node, key: Key, depth: int) -> Any:
         self._guard(node, depth)
         if isinstance(node, yaml.ScalarNode):
             quoted = bool(node.style)
-            return None if not quoted and node.value in _NULLS else scalar(node.value, self.document.folder, quoted)
+            if not quoted and node.value in _NULLS:
+                return None
+            return scalar(node.value, self.document.folder, quoted)
         if isinstance(node, yaml.SequenceNode):
             for index, item in enumerate(node.value):
                 self.document.places[(*key, str(index))] = (self.document.name, item.start_mark.line + 1)
@@ -148,11 +160,14 @@ class _Converter:
         return mapping
 
     def _entries(self, node: yaml.Node, key: Key, depth: int) -> dict[str, tuple[int, yaml.Node]]:
-        """A mapping's own entries, over those that `<<` merges in; among merged mappings the first wins."""
+        """Returns a mapping's lines and values by key, including those that `<<` merges in.
+
+        A key that is written beats a merged one, and among merged mappings the first wins.
+        """
         self._guard(node, depth)
         if not isinstance(node, yaml.MappingNode):
             raise self._error(node, "<< merges mappings only", "Point it at an anchored mapping.")
-        own: dict[str, tuple[int, yaml.Node]] = {}
+        written: dict[str, tuple[int, yaml.Node]] = {}
         merged: dict[str, tuple[int, yaml.Node]] = {}
         for name, value in node.value:
             self._guard(name, depth)
@@ -162,19 +177,21 @@ class _Converter:
             if name.value == "<<":
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     merged = self._entries(source, key, depth + 1) | merged
-            elif name.value in own:
-                cause = f"repeats the key on line {own[name.value][0]}"
+            elif name.value in written:
+                cause = f"repeats the key on line {written[name.value][0]}"
                 self.document.problems.append(Problem((*key, name.value), cause, "Keep one.", self.document.name, line))
             else:
-                own[name.value] = (line, value)
-        return merged | own
+                written[name.value] = (line, value)
+        return merged | written
 
     def _guard(self, node: yaml.Node, depth: int) -> None:
-        self.values += id(node) in self.seen
+        """Raises for a tag, for nesting that is too deep, and for aliases that expand to too many values."""
+        if id(node) in self.seen:
+            self.aliased_values += 1
         self.seen.add(id(node))
         if depth > MAX_DEPTH:
             raise self._error(node, f"is nested over {MAX_DEPTH} deep", "Look for an alias inside its own anchor.")
-        if self.values > MAX_VALUES:
+        if self.aliased_values > MAX_VALUES:
             raise self._error(node, f"expands to over {MAX_VALUES:,} values", "Use fewer aliases.")
         if node.tag not in _TAGS:
             raise self._error(node, f"has the tag {node.tag}", "Remove it: a recipe holds plain values only.")

@@ -1,4 +1,4 @@
-"""The recipe's `evaluation` section: how a model's answers are scored, beside the trainer's own loss."""
+"""Defines the recipe's `evaluation` section: how a model's answers are scored, beside the trainer's loss."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -24,7 +24,7 @@ LOWER_IS_BETTER = ("loss", "perplexity", "divergence", "not_a_label", "calibrati
 
 
 class Turns(StrEnum):
-    """Which of a conversation's answers are generated."""
+    """Says which of a conversation's answers are generated."""
 
     AUTO = "auto"
     LAST = "last"
@@ -32,14 +32,14 @@ class Turns(StrEnum):
 
 
 class BuiltIn(Section):
-    """A metric of ftcli's, a family of them, or auto for those that suit the data."""
+    """Names one of ftcli's metrics, a family of them, or auto for those that suit the data."""
 
     type: Literal[("auto", *FAMILIES, *FAMILY_OF)]  # type: ignore[valid-type]
     """The kind of metric; see docs/evaluating.md."""
 
 
 class Function(Section):
-    """A metric of the user's, written as a reward function is."""
+    """Names a metric of the user's, which is written as a reward function is."""
 
     type: Literal["python"]
     """The kind of metric."""
@@ -56,7 +56,7 @@ class Function(Section):
 
 
 class GeneralLoss(Section):
-    """The loss on text that has nothing to do with the task. Its rise is what the model forgets."""
+    """Measures the loss on text that has nothing to do with the task. A rise shows what the model forgets."""
 
     type: Literal["general_loss"]
     """The kind of metric."""
@@ -77,7 +77,7 @@ def _different(choices: Any) -> Any:
 
 
 class Evaluation(Section):
-    """How the model's answers to data.eval are scored."""
+    """Says how the model's answers to data.eval are scored."""
 
     metrics: list[WrittenMetric] = Field(default_factory=list)
     """Scored at every evaluation in training: a list, each a name, file.py:function, or a mapping with a type."""
@@ -91,16 +91,16 @@ class Evaluation(Section):
     """In training, answer only a fixed sample of this many rows; for free text, of this many prompts."""
 
     def names(self) -> list[str]:
-        """What each of the metrics that is not built in is logged as."""
+        """Returns the name that each metric is logged under, leaving out the built-in metrics."""
         return [metric_name(metric) for metric in self.metrics if not isinstance(metric, BuiltIn)]
 
     def having(self, name: str | None) -> "Evaluation":
-        """With this metric too, if it is a built-in one."""
+        """Returns a copy with the named metric added if it is a built-in one, and otherwise the section itself."""
         if name not in FAMILY_OF:
             return self
         return self.model_copy(update={"metrics": [*self.metrics, BuiltIn(type=name)]})
 
 
 def metric_name(metric: Metric) -> str:
-    """What a metric is logged as."""
+    """Returns the name that a metric is logged under: its function's name, or else its type."""
     return metric.function.rpartition(":")[2] if isinstance(metric, Function) else str(metric.type)

@@ -1,4 +1,4 @@
-"""pydantic's errors, reworded as a key, a cause and a fix."""
+"""Rewords pydantic's errors as a key, a cause and a fix."""
 
 import re
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _BOUNDS = {
 
 @dataclass(frozen=True)
 class Mistake:
-    """What is wrong at one key, and how to mend it."""
+    """Says what is wrong at one key and how to fix it, with the key or value that was probably meant."""
 
     key: Key
     cause: str
@@ -30,14 +30,15 @@ class Mistake:
 
 
 def explain(error: ErrorDetails) -> Mistake:
-    """One of pydantic's errors in the recipe's own terms."""
+    """Returns one of pydantic's errors as a Mistake, in the recipe's terms."""
     kind = error["type"]
     value = error["input"]
     if kind == "extra_forbidden":
         return _unknown_key(_key(error["loc"][:-1]), str(error["loc"][-1]))
     key = _key(error["loc"])
     if kind == "missing" and key[-1] == error["loc"][-1]:
-        key = ("data", "train") if key == ("data",) else key
+        if key == ("data",):
+            key = ("data", "train")
         return Mistake(key, "is missing", "Add it. " + keys.fields(key[:-1])[key[-1]][0]["description"])
     if kind == "union_tag_invalid":
         return _wrong_value((*key, "type"), error["ctx"]["tag"])
@@ -53,7 +54,7 @@ def explain(error: ErrorDetails) -> Mistake:
 
 
 def _key(location: tuple[int | str, ...]) -> Key:
-    """The recipe key in an error's location, without the names that pydantic adds for union members."""
+    """Returns the recipe key in an error's location, without the names that pydantic adds for union members."""
     key: Key = ()
     for part in location:
         if keys.forms((*key, str(part))):
@@ -85,43 +86,55 @@ def _unknown_key(section: Key, name: str) -> Mistake:
 
 
 def _meant_key(section: Key, name: str) -> Key | None:
-    if near := closest(name, keys.fields(section), cutoff=0.8):
+    """Guesses the key that was meant: a close one in this section, else anywhere, else a less close one here."""
+    near = closest(name, keys.fields(section), cutoff=0.8)
+    if near:
         return (*section, near)
-    everywhere = {key[-1]: key for key in sorted(keys.all_keys(), key=len)[::-1]}
-    known = foreign.KEYS | everywhere | {".".join(key): key for key in keys.all_keys()}
-    if near := closest(name, known, cutoff=0.8):
+    # Of several keys with the same last name, the least nested comes last and wins.
+    by_last_name = {key[-1]: key for key in sorted(keys.all_keys(), key=len)[::-1]}
+    known = foreign.KEYS | by_last_name | {".".join(key): key for key in keys.all_keys()}
+    near = closest(name, known, cutoff=0.8)
+    if near:
         return known[near]
     near = closest(name, keys.fields(section))
     return (*section, near) if near else None
 
 
 def _wrong_word(key: Key, value: Any, words: list[str]) -> Mistake:
+    """Explains a word that is not among `words`, which are those that the section's `type` allows."""
     if words == keys.choices(key):
         return _wrong_value(key, value)
-    if types := keys.types_with(key, str(value)):
+    types = keys.types_with(key, str(value))
+    if types:
         fix = f"Write {' or '.join(words)}, or set {key[0]}.type to {' or '.join(types)}."
         return Mistake(key, f"cannot be {value} with this {key[0]}", fix)
     return _wrong_value(key, value, words)
 
 
 def _wrong_value(key: Key, value: Any, words: list[str] | None = None) -> Mistake:
-    fix = f"Write {' or '.join(words) if words else keys.expected(key)}."
+    expected = " or ".join(words or ()) or keys.expected(key)
+    fix = f"Write {expected}."
     if value == "" or value is None:
         return Mistake(key, "has no value", fix)
-    if isinstance(value, dict | list):
-        if isinstance(value, dict) and list(value.values()) == [""] and "text" in fix:
+    if isinstance(value, list):
+        return Mistake(key, "cannot be this list", fix)
+    if isinstance(value, dict):
+        if list(value.values()) == [""] and "text" in fix:  # a column template without quotes
             return Mistake(key, "is read by YAML as a mapping", f'Put it in quotes: "{{{next(iter(value))}}}".')
-        return Mistake(key, f"cannot be this {'list' if isinstance(value, list) else 'mapping'}", fix)
+        return Mistake(key, "cannot be this mapping", fix)
     text = str(value)
     cause = f"cannot be {text[:60]}"
     if key[0] == "adapter" and text.lower() in foreign.ADAPTER_TYPES:
         return Mistake(key, cause, foreign.ADAPTER_TYPES[text.lower()])
     words = words or keys.choices(key)
-    meant = foreign.VALUES[text] if foreign.VALUES.get(text) in words else closest(text, words, cutoff=0.7)
+    meant = foreign.VALUES.get(text)
+    if meant not in words:
+        meant = closest(text, words, cutoff=0.7)
     if meant:
         return Mistake(key, cause, f"Did you mean {meant}?", meant_value=meant)
     if text.lower() in ("none", "off", "false") and "null" in fix:
         return Mistake(key, cause, "Did you mean null?")
-    if types := keys.choices((*key, "type")):
+    types = keys.choices((*key, "type"))
+    if types:
         fix = f"Write it as a section: {key[-1]}: {{type: {closest(text, types) or types[0]}}}."
     return Mistake(key, cause, fix)

@@ -1,4 +1,4 @@
-"""Flags that are read as a recipe's keys are."""
+"""Reads command-line flags with the checks and messages that a recipe's keys get."""
 
 import csv
 import os
@@ -23,34 +23,38 @@ S = TypeVar("S", bound=Section)
 
 
 def source_of(data: str | os.PathLike[str], flag: str) -> Source:
-    """A path, or a mapping such as {path: a.csv, separator: ";"}."""
-    if not (text := os.fspath(data)).startswith("{"):
-        return _validated(Source, {"path": text}, ("data", "train"), f"{flag}: ")
-    source = _validated(Source, _parsed(text, flag), ("data", "train"), f"{flag}: ")
+    """Reads a flag that names data: a path, or a YAML mapping such as {path: a.csv, separator: ";"}."""
+    text = os.fspath(data)
+    written = _parsed(text, flag) if text.startswith("{") else {"path": text}
+    source = _validated(Source, written, ("data", "train"), flag)
     if source.streaming:
         raise InputError(f"{flag}: only a recipe's data.train can stream.\n  Remove streaming, and set limit.")
     return source
 
 
 def sampling_of(default: Sampling, given: Mapping[str, float | None]) -> Sampling:
-    """The default with the flags that were given, checked as trainer.sampling is."""
-    values = {name: value for name, value in given.items() if value is not None}
-    greedy = {"top_p": 1, "top_k": None} if given.get("temperature") == 0 else {}
-    sampling = _validated(Sampling, default.model_dump() | greedy | values, ("trainer", "sampling"), "")
+    """Returns the default sampling options, changed by the flags in `given` that are not None."""
+    values = default.model_dump()
+    if given.get("temperature") == 0:  # greedy decoding drops the default's filters
+        values |= {"top_p": 1, "top_k": None}
+    values |= {name: value for name, value in given.items() if value is not None}
+    sampling = _validated(Sampling, values, ("trainer", "sampling"))
     if sampling.filters_greedy_choice:
         raise InputError("--top-k and --top-p have no effect at temperature 0.\n  Give --temperature too.")
     return sampling
 
 
 def choices_of(choices: str | Sequence[str] | None) -> Literal["auto"] | list[str] | None:
-    """auto, a list of labels, or text with commas between them."""
-    return _validated(Evaluation, {"choices": _labels(choices)}, ("evaluation",), "").choices
+    """Reads --choices, which is auto, a list of labels, or text with commas between the labels."""
+    return _validated(Evaluation, {"choices": _labels(choices)}, ("evaluation",)).choices
 
 
 def _labels(choices: str | Sequence[str] | None) -> Any:
     if not isinstance(choices, str):
         return choices and list(choices)
-    return choices if choices == "auto" else next(csv.reader([choices], skipinitialspace=True), [])
+    if choices == "auto":
+        return choices
+    return next(csv.reader([choices], skipinitialspace=True), [])
 
 
 def evaluation_of(
@@ -60,24 +64,33 @@ def evaluation_of(
     turns: str | None,
     general: Source | None,
 ) -> Evaluation:
-    """The recipe's evaluation section under `evaluate`'s flags. Unless metrics are named, auto joins the recipe's."""
+    """Returns the recipe's evaluation section, changed by the flags of `evaluate`.
+
+    Named metrics replace the recipe's. If none is named, auto is added to the recipe's.
+    """
     usual = recipe.evaluation_in_training()
-    named = [item for one in ([metrics] if isinstance(metrics, str) else metrics) for item in _metrics(one)]
-    named = named or [{"type": "auto"}, *(one for one in usual.metrics if not (general and one.type == "general_loss"))]
-    values: dict[str, Any] = {"metrics": named + [{"type": "general_loss", "data": general}] * bool(general)}
-    values |= {"choices": _labels(choices), "max_new_tokens": None} if choices else {}
-    values |= {"turns": turns} if turns else {}
-    options = _validated(Evaluation, dict(usual) | values, ("evaluation",), "")
-    for conflict in (
-        *evaluation_keys_without_effect(options, recipe.trainer),
-        *unusable_metrics(options, recipe.trainer),
-    ):
-        raise InputError(f"--metrics: {conflict.cause}.\n  {conflict.fix}")
+    if isinstance(metrics, str):
+        metrics = [metrics]
+    chosen = [metric for written in metrics for metric in _metrics(written)]
+    if not chosen:
+        chosen = [{"type": "auto"}]
+        chosen += [metric for metric in usual.metrics if not (general and metric.type == "general_loss")]
+    if general:
+        chosen.append({"type": "general_loss", "data": general})
+    values = dict(usual) | {"metrics": chosen}
+    if choices:
+        values |= {"choices": _labels(choices), "max_new_tokens": None}
+    if turns:
+        values["turns"] = turns
+    options = _validated(Evaluation, values, ("evaluation",))
+    for check in (evaluation_keys_without_effect, unusable_metrics):
+        for conflict in check(options, recipe.trainer):
+            raise InputError(f"--metrics: {conflict.cause}.\n  {conflict.fix}")
     return options
 
 
 def _metrics(written: str | Mapping[str, Any]) -> list[Any]:
-    """Text is read as the inside of a list in a recipe."""
+    """Returns the metrics in one --metrics flag. Text is read as the inside of a YAML list."""
     if not isinstance(written, str):
         return [dict(written)]
     return list(_parsed(f"[{written}]", "--metrics"))
@@ -90,13 +103,16 @@ def _parsed(text: str, flag: str) -> Any:
     return document.data
 
 
-def _validated(kind: type[S], values: Any, key: tuple[str, ...], flag: str) -> S:
-    """`key` is where a recipe has such a section."""
+def _validated(kind: type[S], values: Any, key: tuple[str, ...], flag: str | None = None) -> S:
+    """Validates values as the section that a recipe has at `key`, and raises InputError for the first mistake.
+
+    `flag` is the flag that gave all the values. Without it, each value came from the flag that has its name.
+    """
     try:
         return kind.model_validate(values)
     except ValidationError as error:
         details = error.errors()[0]
         mistake = explain({**details, "loc": (*key, *details["loc"])})
         name = ".".join(mistake.key[len(key) :])
-        place = flag + name if flag else f"--{name.partition('.')[0].replace('_', '-')}"
+        place = f"{flag}: {name}" if flag else f"--{name.partition('.')[0].replace('_', '-')}"
         raise InputError(f"{place}: {mistake.cause}\n  {mistake.fix}") from error

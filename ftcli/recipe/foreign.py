@@ -1,4 +1,4 @@
-"""What TRL, transformers, peft, Axolotl, LLaMA-Factory, ms-swift and Unsloth call our keys and values."""
+"""Lists what TRL, transformers, peft, Axolotl, LLaMA-Factory, ms-swift and Unsloth call our keys and values."""
 
 _THEIR_NAMES = {
     "base_model": "model model_name model_name_or_path model_id model_id_or_path pretrained_model_name_or_path",

@@ -16,19 +16,21 @@ from ftcli.recipe.schema import Recipe
 
 @dataclass(frozen=True)
 class Move:
-    """Where a run's or a sweep's folder was written, and where it lies now."""
+    """Records where a run's or a sweep's folder was written, and where it lies now."""
 
     before: Path
     now: Path
 
     def follow(self, path: Path) -> Path:
-        """Returns the path as far from the folder as it was, if the file came along. Otherwise the path stays."""
+        """Returns where a file is now if it has moved along with the folder, and otherwise its old path."""
         moved = Path(os.path.abspath(self.now / os.path.relpath(path, self.before)))
         if path == self.before:
             return moved
         # A file outside the project may have a namesake at the same distance, which counts only once the file is gone.
         may_have_moved = path.is_relative_to(self._project) or not _exists(path)
-        return moved if may_have_moved and _exists(moved) else path
+        if may_have_moved and _exists(moved):
+            return moved
+        return path
 
     @property
     def _project(self) -> Path:
@@ -48,7 +50,8 @@ def _exists(path: Path) -> bool:
 def _moves_of(folder: Path) -> list[Move]:
     """Returns a move from each other place that a run or a sweep has been written in. Any other folder has none."""
     now = Path(os.path.abspath(folder))
-    if not (found := run_in(now)):
+    found = run_in(now)
+    if not found:
         return []
     run, state = found
     places = map(Path, [*state.get("earlier_folders", ()), state["recipe"]["output_dir"]])
@@ -57,7 +60,10 @@ def _moves_of(folder: Path) -> list[Move]:
 
 
 def relocated(recipe: Recipe, folder: Path, stays: Callable[[Key], bool] = lambda key: False) -> Recipe:
-    """Returns the recipe that is stored in `folder`, with paths for where that folder lies now."""
+    """Returns a recipe that is stored in `folder`, with its paths corrected if that folder has been moved.
+
+    The keys for which `stays` is true are left alone.
+    """
 
     def change(move: Move, setting: Setting) -> Any:
         if Mark.PLACE not in setting.marks or stays(setting.key):
@@ -80,4 +86,6 @@ def _followed(place: Any, move: Move) -> Any:
     if isinstance(place, Path):
         return move.follow(place)
     file, mark, name = place.rpartition(".py:")
-    return f"{move.follow(Path(f'{file}.py'))}:{name}" if mark else str(move.follow(Path(place)))
+    if mark:
+        return f"{move.follow(Path(f'{file}.py'))}:{name}"
+    return str(move.follow(Path(place)))

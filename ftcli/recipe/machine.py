@@ -1,4 +1,4 @@
-"""What can be known without torch about whether this machine can run the recipe."""
+"""Checks, without importing torch, whether this machine can run a recipe."""
 
 import glob
 import os
@@ -19,17 +19,17 @@ _LEAST_FREE = 1 << 20  # bytes; the real need is known once the model is loaded
 
 
 def launched_world() -> int | None:
-    """The number of ranks, if this process is one that torchrun or ftcli started."""
+    """Returns the number of ranks if torchrun or ftcli started this process as one of them, and otherwise None."""
     return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
 
 
 def nearest_existing(path: Path) -> Path:
-    """The path, or else the closest folder above it that exists."""
+    """Returns the path if it exists, or else the closest folder above it that does."""
     return next(folder for folder in (path, *path.parents) if os.path.exists(folder))
 
 
 class Gpus(NamedTuple):
-    """NVIDIA's GPUs, whether or not torch can use them."""
+    """Describes the machine's NVIDIA GPUs, whether or not torch can use them."""
 
     visible: int
     driver: str | None  # its version
@@ -40,47 +40,61 @@ class Gpus(NamedTuple):
 
 
 def nvidia_gpus() -> Gpus | None:
-    """None where there are none, or CUDA_VISIBLE_DEVICES hides them all."""
+    """Returns the number of visible NVIDIA GPUs and their driver's version, or None if none is visible."""
     drivers: list[str] = []  # one for each GPU
     with suppress(OSError, subprocess.SubprocessError):
         query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
         answer = subprocess.run(query, capture_output=True, text=True, check=True, timeout=20).stdout
         drivers = re.findall(r"\b\d{3}\.[\d.]+", answer)
     count = len(drivers) or len(glob.glob("/dev/nvidia[0-9]*"))
-    if count and (names := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        count = sum(name.strip() not in ("", "-1") for name in names.split(","))
-    return Gpus(count, next(iter(drivers), None)) if count else None
+    names = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if count and names is not None:
+        count = len([name for name in names.split(",") if name.strip() not in ("", "-1")])
+    if not count:
+        return None
+    return Gpus(count, next(iter(drivers), None))
 
 
 def needs_bitsandbytes(recipe: Recipe) -> list[str]:
-    """The keys that ask for it."""
-    quantised = [f"{key}.quantization" for key, spec in recipe.model_specs().items() if spec.quantization]
-    return quantised + ["optimizer.type"] * (recipe.optimizer.type == "adamw_8bit")
+    """Returns the recipe's keys whose values need the bitsandbytes package."""
+    keys = [f"{key}.quantization" for key, spec in recipe.model_specs().items() if spec.quantization]
+    if recipe.optimizer.type == "adamw_8bit":
+        keys.append("optimizer.type")
+    return keys
 
 
 def check_machine(recipe: Recipe) -> Iterator[Conflict]:
-    """What the recipe needs and this machine lacks, such as an extra."""
+    """Yields a conflict for each thing that the recipe needs and this machine lacks: a package, GPUs or disk space."""
     if recipe.engine.type == "deepspeed":
         yield from _missing_extra("engine.type", "deepspeed", ", or use the fsdp engine")
     for key in needs_bitsandbytes(recipe):
         yield from _missing_extra(key, "bitsandbytes")
-    for name in (name for name in recipe.trackers if find_spec(name) is None):
-        yield Conflict("trackers", f"needs {name}, which is not installed", f"Run pip install {name}, or remove it.")
-    asked = recipe.engine.processes
-    world = launched_world()
-    if asked != "auto" and world not in (None, asked):
-        yield Conflict("engine.processes", f"is {asked}, and the launcher started {world}", "Write auto.")
-    wants_gpus = asked not in ("auto", 1) and world is None and recipe.engine.device != Device.CPU
-    if wants_gpus and (gpus := nvidia_gpus()) and gpus.visible < int(asked):
-        fix = f"Write auto, or at most {gpus.visible}."
-        yield Conflict("engine.processes", f"is {asked}, and there are {gpus.visible} GPUs", fix)
-    if (server := recipe.trainer.server_options) and server.gpus:
-        yield from _own_server(server, 1 if asked == "auto" else asked)
+    for name in recipe.trackers:
+        if find_spec(name) is None:
+            fix = f"Run pip install {name}, or remove it."
+            yield Conflict("trackers", f"needs {name}, which is not installed", fix)
+    processes = 1
+    if recipe.engine.processes != "auto":
+        processes = recipe.engine.processes
+        yield from _process_count(processes, recipe.engine.device)
+    server = recipe.trainer.server_options
+    if server and server.gpus:
+        yield from _server_gpus(server, processes)
     disk = nearest_existing(recipe.output_dir or Path.cwd())
     if os.environ.get("RANK", "0") == "0" and shutil.disk_usage(disk).free < _LEAST_FREE:
-        yield Conflict(
-            "output_dir", f"the disk that holds {disk} is full", "Free some space, or choose another folder."
-        )
+        fix = "Free some space, or choose another folder."
+        yield Conflict("output_dir", f"the disk that holds {disk} is full", fix)
+
+
+def _process_count(processes: int, device: Device) -> Iterator[Conflict]:
+    world = launched_world()
+    if world not in (None, processes):
+        yield Conflict("engine.processes", f"is {processes}, and the launcher started {world}", "Write auto.")
+    if world is None and processes > 1 and device != Device.CPU:
+        gpus = nvidia_gpus()
+        if gpus and gpus.visible < processes:
+            fix = f"Write auto, or at most {gpus.visible}."
+            yield Conflict("engine.processes", f"is {processes}, and there are {gpus.visible} GPUs", fix)
 
 
 def _missing_extra(key: str, name: str, alternative: str = "") -> Iterator[Conflict]:
@@ -89,13 +103,14 @@ def _missing_extra(key: str, name: str, alternative: str = "") -> Iterator[Confl
         yield Conflict(key, f"needs {name}, which is not installed", fix)
 
 
-def _own_server(options: TrainingSampling, processes: int) -> Iterator[Conflict]:
-    """Training takes the first GPUs, one for each process."""
+def _server_gpus(options: TrainingSampling, processes: int) -> Iterator[Conflict]:
+    """Checks that ftcli can start vLLM on the named GPUs. Training takes the first GPUs, one for each process."""
     key = "trainer.sampling.gpus"
     if not shutil.which("vllm"):
         fix = "Install vLLM in an environment of its own, and add its bin folder to the end of PATH."
         yield Conflict(key, "needs the vllm command, which is not on PATH", fix)
-    if not (gpus := nvidia_gpus()):
+    gpus = nvidia_gpus()
+    if not gpus:
         return
     if max(options.gpus) >= gpus.visible:
         yield Conflict(key, f"names GPU {max(options.gpus)}, and {gpus.visible} are visible", "Count from 0.")

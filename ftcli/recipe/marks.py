@@ -1,4 +1,4 @@
-"""What the schema says of a key's value besides its type, and the walk over a recipe that goes by those marks.
+"""Defines the marks that say what a key's value is, such as a path or a secret, and walks over a recipe's keys.
 
 A key is marked in its annotation, as in `Annotated[Text, Mark.PLACE]`. No other module keeps a list of such keys.
 """
@@ -14,7 +14,7 @@ S = TypeVar("S", bound=BaseModel)
 
 
 class Mark(Enum):
-    """What a key's value is, for the commands that store, move or publish a recipe."""
+    """Says what a key's value is, for the commands that store, move or publish a recipe."""
 
     PLACE = auto()  # a path, a URL or a Hub id. It follows a moved project, and a model card shows only its name
     SECRET = auto()  # it can hold a password or a token, which is masked wherever the value is stored or printed
@@ -23,12 +23,12 @@ class Mark(Enum):
 
 
 class Setting(NamedTuple):
-    """A key of a recipe that is not a section, with its value."""
+    """Holds a key of a recipe that is not a section, with its value."""
 
     key: tuple[str, ...]
     value: Any
     field: FieldInfo
-    is_written: bool  # or it has its default because the recipe leaves it out
+    is_written: bool  # false if the recipe leaves it out, so that it has its default
 
     @property
     def marks(self) -> set[Mark]:
@@ -51,6 +51,7 @@ def sections_of(field: FieldInfo) -> list[type[BaseModel]]:
 
 
 def _parts_of(field: FieldInfo) -> Iterator[Any]:
+    """Yields every type and piece of metadata in a field's annotation, at any depth."""
     waiting = [field.annotation, *field.metadata]
     while waiting:
         part = waiting.pop()
@@ -87,5 +88,5 @@ def settings_of(section: BaseModel) -> list[Setting]:
 
 
 def is_list_of_sections(value: Any) -> bool:
-    """Returns whether the value is a list such as trainer.rewards."""
+    """Returns whether the value is a list whose items are sections, such as trainer.rewards."""
     return isinstance(value, list) and any(isinstance(item, BaseModel) for item in value)

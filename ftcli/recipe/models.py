@@ -1,4 +1,4 @@
-"""The recipe's keys that name a model or an adapter."""
+"""Defines the recipe's keys that name a model or an adapter."""
 
 import os
 from enum import StrEnum
@@ -21,14 +21,14 @@ from ftcli.recipe.values import (
 
 
 class Quantization(StrEnum):
-    """How bitsandbytes holds the frozen weights."""
+    """Says how bitsandbytes holds the frozen weights."""
 
     NF4 = "nf4"
     INT8 = "int8"
 
 
 class BaseModel(Section):
-    """A model on the Hub or in a folder."""
+    """Names a model on the Hub or in a folder, and says how to load it."""
 
     name: ModelName
     """A Hugging Face Hub id or a model folder."""
@@ -46,7 +46,7 @@ class BaseModel(Section):
         return os.path.isabs(self.name)
 
     def at(self, folder: Path) -> "BaseModel":
-        """Returns the model that was saved from this one in a folder, at full size."""
+        """Returns these options for an unquantised copy of the model that was saved in `folder`."""
         return BaseModel(name=str(folder), trust_remote_code=self.trust_remote_code, unused_tensors=self.unused_tensors)
 
 
@@ -60,7 +60,7 @@ class _Adapter(Section):
 
 
 class Lora(_Adapter):
-    """A new LoRA adapter."""
+    """Describes a new LoRA adapter."""
 
     r: Count = 16
     """The rank of each update."""
@@ -79,14 +79,16 @@ class Lora(_Adapter):
 
 
 class ContinuedLora(_Adapter):
-    """A saved LoRA adapter, trained further."""
+    """Names a saved LoRA adapter that is trained further."""
 
     path: AbsolutePath
     """An adapter to go on training, such as runs/sft/model. It brings its rank, layers, tokenizer and template."""
 
 
 def _adapter_kind(value: Any) -> str:
-    return "old" if isinstance(value, ContinuedLora) or (isinstance(value, dict) and "path" in value) else "new"
+    if isinstance(value, ContinuedLora) or (isinstance(value, dict) and "path" in value):
+        return "old"
+    return "new"
 
 
 NamedModel = Annotated[BaseModel, short_form("base_model", Text | BaseModel)]

@@ -1,4 +1,4 @@
-"""The recipe's `optimizer` section."""
+"""Defines the recipe's `optimizer` section, with a class for each optimizer."""
 
 from enum import StrEnum
 from typing import Annotated, ClassVar, Literal
@@ -9,7 +9,7 @@ from ftcli.recipe.values import CountOrShare, Fraction, PositiveCountOrShare, Se
 
 
 class Schedule(StrEnum):
-    """How the learning rate falls after warmup."""
+    """Says how the learning rate falls after warmup."""
 
     COSINE = "cosine"
     LINEAR = "linear"
@@ -18,7 +18,7 @@ class Schedule(StrEnum):
 
 
 class _Optimizer(Section):
-    times_adamw_rate: ClassVar[int] = 1  # its default learning rate
+    times_adamw_rate: ClassVar[int] = 1  # its default learning rate, as a multiple of AdamW's
 
     learning_rate: Annotated[float, Field(ge=0)] | None = None
     """The peak rate; null is 2e-4 with an adapter, else 1e-5; for dpo, kto, grpo 1e-5 or 1e-6; for Muon, thrice."""
@@ -42,28 +42,28 @@ class _Moments(_Optimizer):
 
 
 class AdamW(_Moments):
-    """AdamW."""
+    """Trains with AdamW."""
 
     type: Literal["adamw"] = "adamw"
     """The optimizer."""
 
 
 class AdamW8bit(_Moments):
-    """AdamW with its moments in 8 bits, from bitsandbytes."""
+    """Trains with bitsandbytes' AdamW, which keeps its moments in 8 bits."""
 
     type: Literal["adamw_8bit"]
     """The optimizer."""
 
 
 class Adafactor(_Optimizer):
-    """Adafactor, which keeps almost no state."""
+    """Trains with Adafactor, which keeps almost no state."""
 
     type: Literal["adafactor"]
     """The optimizer."""
 
 
 class Sgd(_Optimizer):
-    """Stochastic gradient descent."""
+    """Trains with stochastic gradient descent."""
 
     type: Literal["sgd"]
     """The optimizer."""
@@ -72,7 +72,7 @@ class Sgd(_Optimizer):
 
 
 class Orthogonal(_Moments):
-    """The keys that muon and muon_clip share."""
+    """Holds the keys that muon and muon_clip share."""
 
     times_adamw_rate = 3
 
@@ -85,14 +85,14 @@ class Orthogonal(_Moments):
 
 
 class Muon(Orthogonal):
-    """Muon for the hidden matrices, and AdamW for the rest."""
+    """Trains the hidden matrices with Muon, and the other weights with AdamW."""
 
     type: Literal["muon"]
     """The optimizer."""
 
 
 class MuonClip(Orthogonal):
-    """Muon with QK-Clip, which bounds the attention logits."""
+    """Trains with Muon, and bounds the attention logits with QK-Clip."""
 
     type: Literal["muon_clip"]
     """The optimizer."""

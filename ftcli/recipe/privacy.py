@@ -1,4 +1,4 @@
-"""What of a recipe may be stored, printed or published. The schema's marks decide; see marks.py."""
+"""Masks what may not be stored, printed or published of a recipe. The schema's marks decide; see marks.py."""
 
 import os
 from collections.abc import Iterator
@@ -23,7 +23,9 @@ def without_credentials(recipe: Recipe) -> Recipe:
     def mask(setting: Setting) -> Any:
         if Mark.SECRET not in setting.marks or setting.value is None:
             return setting.value
-        return masked_arguments(setting.value) if isinstance(setting.value, list) else masked(setting.value)
+        if isinstance(setting.value, list):
+            return masked_arguments(setting.value)
+        return masked(setting.value)
 
     return with_settings(recipe, mask)
 
@@ -40,10 +42,12 @@ def without_row_values(recipe: Recipe) -> Recipe:
 
 
 def masked_value(key: Key, text: str) -> str:
-    """Masks a value as an override writes it, if the key or a key under it can hold a secret."""
+    """Masks any password or token in the text of an override, if its key or a key under it can hold a secret."""
     sections: list[type[BaseModel]] = [Recipe]
     fields: list[FieldInfo] = []
-    for name in (name for name in key if not name.isdecimal()):
+    for name in key:
+        if name.isdecimal():
+            continue
         fields = [section.model_fields[name] for section in sections if name in section.model_fields]
         sections = [section for field in fields for section in sections_of(field)]
     return masked(text) if any(map(_can_hold_secret, fields)) else text
@@ -55,7 +59,7 @@ def _can_hold_secret(field: FieldInfo) -> bool:
 
 
 def masked_yaml(text: str) -> str:
-    """Masks the text of a recipe, which need not be valid."""
+    """Masks the passwords and tokens in a recipe's YAML text, which need not be a valid recipe."""
     for key, value in _scalars(parse(text, "recipe", Path.cwd()).data, ()):
         text = text.replace(value, masked_value(key, value))
     return text
@@ -64,16 +68,21 @@ def masked_yaml(text: str) -> str:
 def _scalars(value: Any, key: Key) -> Iterator[tuple[Key, str]]:
     if isinstance(value, str):
         yield key, value
-    elif value:
-        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _scalars(inner, (*key, str(name)))
+    elif isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _scalars(inner, (*key, name))
+    elif isinstance(value, list):
+        for index, inner in enumerate(value):
+            yield from _scalars(inner, (*key, str(index)))
 
 
 def public_name(place: str) -> str:
     """Returns a Hub id as it is, and only the last part of a path or a URL."""
     if "://" in place:
         return PurePosixPath(without_secrets(place).partition("://")[2].partition("/")[2]).name or MASK
-    return PurePosixPath(place).name if os.path.isabs(place) else place
+    if os.path.isabs(place):
+        return PurePosixPath(place).name
+    return place
 
 
 def public_recipe(recipe: Recipe) -> dict[str, Any]:
@@ -86,7 +95,8 @@ def _public_section(section: BaseModel) -> dict[str, Any]:
     for name, field in type(section).model_fields.items():
         value = getattr(section, name)
         if isinstance(value, BaseModel):
-            if inner := _public_section(value):
+            inner = _public_section(value)
+            if inner:
                 shown[name] = inner
         elif is_list_of_sections(value):
             shown[name] = list(map(_public_section, value))
@@ -104,4 +114,6 @@ def _public_value(value: Any, field: FieldInfo) -> Any:
         return value.value
     if isinstance(value, int | float | None) or value in words_of(field) or Mark.PUBLIC in marks:
         return value
-    return public_name(str(value)) if Mark.PLACE in marks else MASK
+    if Mark.PLACE in marks:
+        return public_name(str(value))
+    return MASK

@@ -1,4 +1,4 @@
-"""The items of `trainer.rewards`."""
+"""Defines the items of `trainer.rewards`, with a class for each kind of reward."""
 
 import re
 from functools import partial
@@ -27,7 +27,7 @@ def _in_a_file(kind: str, value: Any) -> Any:
 
 
 def file_of(name: str) -> Path:
-    """Of a name that is written file.py:name."""
+    """Returns the path of the file in a name that is written file.py:name."""
     return Path(name.rpartition(":")[0])
 
 
@@ -90,7 +90,7 @@ class Length(_Computed):
 
 
 class Python(_Computed):
-    """A reward function of the user's."""
+    """Rewards an answer by a function of the user's."""
 
     type: Literal["python"]
     """The kind of reward."""
@@ -101,7 +101,7 @@ class Python(_Computed):
 
 
 class Judge(Section):
-    """A model at an OpenAI-compatible endpoint, which is asked which of two answers is better."""
+    """Asks a model at an OpenAI-compatible endpoint which of two answers is better."""
 
     type: Literal["judge"]
     """The kind of metric."""
@@ -118,21 +118,23 @@ class Judge(Section):
 
 
 class Judged(Judge, _Reward):
-    """A judge, whose verdict on a sample is its reward."""
+    """Rewards a sample by a judge's verdict on it."""
 
 
 class Model(BaseModel, _Reward):
-    """A reward model."""
+    """Rewards a sample by a reward model's score."""
 
     type: Literal["model"]
     """The kind of reward."""
 
 
 def reward_in_full(value: Any) -> Any:
-    """A reward or a metric that is written as one word, as the mapping that it stands for."""
+    """Expands a reward or a metric that is written as a name, or as file.py:function, into its mapping."""
     if not isinstance(value, str):
         return value
-    return {"type": "python", "function": value} if ".py" in value else {"type": value}
+    if ".py" in value:
+        return {"type": "python", "function": value}
+    return {"type": value}
 
 
 Reward = Annotated[Math | ExactMatch | Regex | Json | Length | Python | Judged | Model, Field(discriminator="type")]
@@ -140,6 +142,11 @@ WrittenReward = Annotated[Reward, BeforeValidator(reward_in_full, json_schema_in
 
 
 def reward_names(rewards: list[Reward]) -> list[str]:
-    """What each is logged as."""
+    """Returns the name that each reward is logged under: its type or its function's name, numbered if it repeats."""
     names = [reward.function.rpartition(":")[2] if isinstance(reward, Python) else reward.type for reward in rewards]
-    return [f"{name}_{names[: i + 1].count(name)}" if names.count(name) > 1 else name for i, name in enumerate(names)]
+    numbered = []
+    for index, name in enumerate(names):
+        if names.count(name) > 1:
+            name = f"{name}_{names[: index + 1].count(name)}"
+        numbered.append(name)
+    return numbered

@@ -1,4 +1,4 @@
-"""The recipe's `trainer.sampling` section: how tokens are drawn, and what draws them."""
+"""Defines the recipe's `trainer.sampling` section: how tokens are drawn, and what draws them."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -10,7 +10,7 @@ from ftcli.recipe.values import AbsolutePath, Count, Seconds, Section, Text, Web
 
 
 class Sampling(Section):
-    """How samples are drawn."""
+    """Says how the tokens of a sample are drawn."""
 
     max_new_tokens: Count = 256
     """The most tokens in a sample, with its stop token. With tools, in all of a rollout's turns and results."""
@@ -28,14 +28,14 @@ class Sampling(Section):
 
 
 class SamplingEngine(StrEnum):
-    """What draws the policy's samples in training."""
+    """Names what draws the policy's samples in training."""
 
     FTCLI = "ftcli"
     VLLM = "vllm"
 
 
 class TrainingSampling(Sampling):
-    """How samples are drawn, and by what."""
+    """Says how samples are drawn in training, and whether ftcli or a vLLM server draws them."""
 
     engine: SamplingEngine = SamplingEngine.FTCLI
     """ftcli samples in the training processes. vllm uses a server, and needs url or gpus; see docs/vllm.md."""
@@ -58,7 +58,7 @@ class TrainingSampling(Sampling):
 
     @property
     def drawing(self) -> Sampling:
-        """The keys that say how tokens are drawn."""
+        """Returns only the keys that say how tokens are drawn, without those of the server."""
         return Sampling(**self.model_dump(include=set(Sampling.model_fields)))
 
 

@@ -1,4 +1,7 @@
-"""The recipe's keys. A field's docstring is its description in editors and in docs/keys.md."""
+"""Defines the recipe's top-level keys and its `engine` section.
+
+A field's docstring is its description in editors and in docs/keys.md.
+"""
 
 from enum import StrEnum
 from pathlib import Path
@@ -16,7 +19,7 @@ from ftcli.recipe.values import AbsolutePath, Count, Section, Size, default_type
 
 
 class Offload(StrEnum):
-    """What a sharded engine keeps in CPU memory."""
+    """Says what a sharded engine keeps in CPU memory."""
 
     NONE = "none"
     OPTIMIZER = "optimizer"
@@ -24,7 +27,7 @@ class Offload(StrEnum):
 
 
 class Device(StrEnum):
-    """The kind of device to train on."""
+    """Names the kind of device to train on."""
 
     AUTO = "auto"
     CPU = "cpu"
@@ -33,7 +36,7 @@ class Device(StrEnum):
 
 
 class Tracker(StrEnum):
-    """Each is the name of its package too."""
+    """Names a service that metrics can be logged to. Each value is also the name of its Python package."""
 
     TENSORBOARD = "tensorboard"
     WANDB = "wandb"
@@ -56,14 +59,14 @@ class _Engine(Section):
 
 
 class Ddp(_Engine):
-    """The whole model on each device."""
+    """Keeps the whole model on each device."""
 
     type: Literal["ddp"] = "ddp"
     """ddp keeps the whole model on each device; fsdp and deepspeed shard it."""
 
 
 class Fsdp(_Engine):
-    """The model sharded by PyTorch's FSDP2."""
+    """Shards the model with PyTorch's FSDP2."""
 
     type: Literal["fsdp"]
     """PyTorch's FSDP2: weights, gradients and optimizer state are sharded."""
@@ -73,12 +76,12 @@ class Fsdp(_Engine):
     """What fsdp or deepspeed keeps in CPU memory. all adds the weights, and needs fsdp or zero_stage 3."""
 
     def shards(self, processes: int) -> int:
-        """The number that each weight is cut into."""
+        """Returns how many shards each weight is cut into, when so many processes train."""
         return processes if self.shard_over == "all" else self.shard_over
 
 
 class DeepSpeed(_Engine):
-    """The model sharded by DeepSpeed ZeRO."""
+    """Shards the model with DeepSpeed ZeRO."""
 
     type: Literal["deepspeed"]
     """DeepSpeed ZeRO."""
@@ -92,7 +95,7 @@ Engine = Annotated[Ddp | Fsdp | DeepSpeed, Field(discriminator="type"), default_
 
 
 class Recipe(Section):
-    """An ftcli recipe."""
+    """Describes an ftcli run: its model, data, trainer, optimizer and engine."""
 
     base_model: NamedModel
     """The model to start from: a Hub id, a folder, or a mapping with its name and options."""
@@ -116,10 +119,11 @@ class Recipe(Section):
     """The run folder; null is runs/<the recipe's name> under the working directory."""
 
     def updated(self, section: str, **changes: Any) -> "Recipe":
+        """Returns a copy in which these keys of one section have new values. They are not validated."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=changes)})
 
     def frozen_models(self) -> dict[str, BaseModel]:
-        """The models that are used and not trained, by key."""
+        """Returns the models that are used and not trained, by their keys in the recipe."""
         return {f"trainer.{key}": spec for key, spec in self.trainer.frozen_models().items()}
 
     def model_specs(self) -> dict[str, BaseModel]:
@@ -127,7 +131,7 @@ class Recipe(Section):
         return {"base_model": self.base_model} | self.frozen_models()
 
     def with_revisions(self, revisions: dict[str, str | None]) -> "Recipe":
-        """A copy whose frozen models are pinned to these revisions, by key."""
+        """Returns a copy whose frozen models are pinned to these revisions, which are given by key."""
         pinned = {
             key: spec.model_copy(update={"revision": revisions[f"trainer.{key}"]})
             for key, spec in self.trainer.frozen_models().items()
@@ -136,12 +140,13 @@ class Recipe(Section):
 
     @property
     def keeps_reference(self) -> bool:
-        """Whether any reference model stays in memory. Otherwise it scores all the rows once, before step 1."""
+        """Returns whether a reference model stays in memory. Otherwise it scores all rows before step 1."""
         return self.trainer.keeps_reference or self.data.streams
 
     def expert_data(self) -> Data | None:
-        """CHORD's rows, as the data section that would train on them."""
-        if (chord := self.trainer.expert_mixing) is None:
+        """Returns a data section that trains on CHORD's expert rows, or None if the recipe has no CHORD."""
+        chord = self.trainer.expert_mixing
+        if chord is None:
             return None
         return self.data.model_copy(update={"train": chord.expert or self.data.train, "eval": None})
 
@@ -161,24 +166,29 @@ class Recipe(Section):
         return list(self.keyed_sources().values())
 
     def evaluation_in_training(self) -> Evaluation:
-        """With the metric that trainer.keep_best names."""
+        """Returns the evaluation section, with the metric that trainer.keep_best names added to it."""
         return self.evaluation.having(self.trainer.keep_best)
 
     def metric_files(self) -> list[Path]:
-        """The file of each metric that is a function."""
+        """Returns the Python file of each metric that is a function of the user's."""
         return [metric.file for metric in self.evaluation.metrics if isinstance(metric, Function)]
 
     def code_files(self) -> dict[str, Path]:
-        """The file of each reward function, tool and environment, by its key."""
-        rewards = enumerate(self.trainer.reward_specs)
-        named = {f"rewards.{index}": one.function for index, one in rewards if isinstance(one, Python)}
-        if agent := self.trainer.agent_options:
-            named |= {f"tools.{index}": tool for index, tool in enumerate(agent.tools)}
-            named |= {"environment": agent.environment} if agent.environment else {}
-        return {f"trainer.{key}": file_of(name) for key, name in named.items()}
+        """Returns the Python file of each reward function, tool and environment, by its key."""
+        files = {}
+        for index, reward in enumerate(self.trainer.reward_specs):
+            if isinstance(reward, Python):
+                files[f"trainer.rewards.{index}"] = file_of(reward.function)
+        agent = self.trainer.agent_options
+        if agent:
+            for index, tool in enumerate(agent.tools):
+                files[f"trainer.tools.{index}"] = file_of(tool)
+            if agent.environment:
+                files["trainer.environment"] = file_of(agent.environment)
+        return files
 
     def models(self) -> dict[str, str]:
-        """The Hub id or folder at each key that names weights."""
+        """Returns the Hub id or folder of the base model, the frozen models and a saved adapter, by key."""
         named = {key: spec.name for key, spec in self.model_specs().items()}
         if isinstance(self.adapter, ContinuedLora):
             named["adapter.path"] = str(self.adapter.path)
@@ -186,12 +196,13 @@ class Recipe(Section):
 
     @property
     def learning_rate(self) -> float:
-        """The one that is given, or else the optimizer's default."""
+        """Returns the peak learning rate: the one that is given, or else the optimizer's default."""
         if self.optimizer.learning_rate is not None:
             return self.optimizer.learning_rate
         return round(self.optimizer.times_adamw_rate * self.adamw_learning_rate, 12)
 
     @property
     def adamw_learning_rate(self) -> float:
-        """AdamW's default, for this trainer and with or without an adapter."""
-        return self.trainer.learning_rates[self.adapter is None]
+        """Returns AdamW's default learning rate, which depends on the trainer and on whether there is an adapter."""
+        with_adapter, without_adapter = self.trainer.learning_rates
+        return with_adapter if self.adapter else without_adapter

@@ -1,4 +1,4 @@
-"""The values of the keys that shape rows before they are read: `where`, `map`, and a file of tools.
+"""Validates the keys that shape rows before they are parsed: `where`, `map`, and a file of tools.
 
 A file that one of them names is read with the recipe, and its contents take its place. So a run keeps them, and does
 not need the file again.
@@ -23,11 +23,16 @@ _CONDITION = "Write a value, a list of values, or a mapping with min, max or not
 
 
 def comparable(text: str) -> str | Decimal:
-    """What a value is compared as. 1 is 1.0 and True is true, as files differ in that; 007 is not 7."""
+    """Returns the form in which a value is compared with others: a number, or stripped text.
+
+    1 equals 1.0 and True equals true, since files differ in that. 007 does not equal 7.
+    """
     text = text.strip()
     if _NUMBER.fullmatch(text):
         return Decimal(text)
-    return text.lower() if text.lower() in ("true", "false") else text
+    if text.lower() in ("true", "false"):
+        return text.lower()
+    return text
 
 
 def _text(value: Any) -> str:
@@ -36,12 +41,13 @@ def _text(value: Any) -> str:
 
 def _values(column: str, value: Any) -> list[str]:
     values = value if isinstance(value, list) else [value]
-    if not values or any(isinstance(one, dict | list) for one in values):
+    if not values or any(isinstance(item, dict | list) for item in values):
         raise ValueError(f"{column} has no plain values to compare with. {_CONDITION}")
     return list(map(_text, values))
 
 
 def _condition(column: str, value: Any) -> list[str] | dict[str, Any]:
+    """Returns one column's condition under `where`: a list of values, or a mapping with min, max or not."""
     if not isinstance(value, dict):
         return _values(column, value)
     if column == "not":
@@ -85,15 +91,22 @@ def _json_in(name: str) -> Any:
 
 
 def _pairs_in(name: str) -> list[tuple[Any, Any]]:
-    """Of two columns; or of a JSON object; or of a JSON list, whose items are numbered from 0."""
+    """Reads old and new values from a file of two columns, a JSON object, or a JSON list that is numbered from 0."""
     if name.endswith(".json"):
         value = _json_in(name)
-        return list(value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ())
+        if isinstance(value, dict):
+            return list(value.items())
+        if isinstance(value, list):
+            return list(enumerate(value))
+        return []
     lines = _contents(name).splitlines(keepends=True)
-    separator = next((mark for mark in "\t;" if mark in "".join(lines[:1]).partition(",")[0]), ",")
+    before_first_comma = "".join(lines[:1]).partition(",")[0]
+    separator = next((mark for mark in "\t;" if mark in before_first_comma), ",")
     rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     pairs = []
-    for cells in (row for row in rows if "".join(row).strip()):
+    for cells in rows:
+        if not "".join(cells).strip():
+            continue
         if len(cells) < 2 or any(cells[2:]):
             raise ValueError(f"{name}:{rows.line_num} does not have two cells. Write the value, and what it becomes.")
         pairs.append((cells[0], cells[1].strip()))
@@ -101,8 +114,10 @@ def _pairs_in(name: str) -> list[tuple[Any, Any]]:
 
 
 def _mapping(column: str, value: Any) -> dict[str, str]:
-    pairs = list(value.items()) if isinstance(value, dict) else []
-    if isinstance(value, str) and value:
+    pairs = []
+    if isinstance(value, dict):
+        pairs = list(value.items())
+    elif isinstance(value, str) and value:
         pairs = _pairs_in(value)
     if not pairs or any(isinstance(new, dict | list) for _, new in pairs):
         raise ValueError(
@@ -122,18 +137,21 @@ def _mappings(value: Any) -> Any:
 
 
 def _tools(value: Any) -> Any:
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    """Replaces the name of a .json file by the tools that it lists, as JSON text. A column's name stays."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if not isinstance(value, str) or not value.endswith(".json"):
         return value
     tools = _json_in(value)
-    tools = tools.get("tools") if isinstance(tools, dict) else tools
+    if isinstance(tools, dict):
+        tools = tools.get("tools")
     if not isinstance(tools, list) or not tools:
         raise ValueError(f"{value} holds no list of tools. Write a JSON list with each tool's name and parameters.")
     return json.dumps(tools, ensure_ascii=False)
 
 
 def holds_tools(value: str) -> bool:
-    """Whether the value of `tools` is the definitions themselves, and not a column's name."""
+    """Returns whether the value of the `tools` key is the tools' definitions, and not the name of a column."""
     return value.startswith("[")
 
 

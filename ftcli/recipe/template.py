@@ -1,6 +1,7 @@
-"""Column templates. `{name}` and `{a.b}` stand for a column; every other brace is literal, and nothing is evaluated.
+"""Parses column templates, in which `{name}` and `{a.b}` stand for a column.
 
-`{literal.name}` is the text `{name}`, unless the row really has such a column.
+Every other brace is literal, and nothing is evaluated. `{literal.name}` is the text `{name}`, unless the row really has
+such a column.
 """
 
 import re
@@ -18,17 +19,17 @@ _OTHER_WAYS = re.compile(
 
 @cache
 def split(template: str) -> tuple[str, ...]:
-    """Literal text at the even indices, column names at the odd ones."""
+    """Splits a template into its literal text, at the even indices, and its column names, at the odd ones."""
     return tuple(_PLACEHOLDER.split(template))
 
 
 def columns(template: str | None) -> tuple[str, ...]:
-    """The names of the columns that a template uses."""
+    """Returns the names of the columns that a template uses, in order. None uses no column."""
     return split(template or "")[1::2]
 
 
 def near_misses(template: str) -> Iterator[tuple[str, str]]:
-    """What looks like a column and is literal text, each with the name that would be one."""
+    """Yields each piece of literal text that looks like a column, such as {a[0]}, with the name that was meant."""
     for match in _OTHER_WAYS.finditer(template):
         if not _PLACEHOLDER.fullmatch(match[0]):
             yield match[0], re.sub(r"""\[["']?([^]"']+)["']?\]""", r".\1", match[1])

@@ -1,4 +1,4 @@
-"""The recipe's `trainer` section: a class for each trainer.
+"""Defines the recipe's `trainer` section, with a class for each trainer.
 
 Besides its keys, each class declares what the trainer needs: its kind of data, frozen models, samples and rewards.
 The rest of ftcli asks that, and not which trainer runs. `Common` lists the declarations, with their defaults.
@@ -18,13 +18,13 @@ from ftcli.recipe.values import Count, Duration, Epochs, PublicText, Seconds, Se
 
 
 class SftLoss(StrEnum):
-    """The losses of sft."""
+    """Lists the losses of sft."""
 
     CROSS_ENTROPY = "next_token_softmax_cross_entropy"
 
 
 class DpoLoss(StrEnum):
-    """The losses of dpo."""
+    """Lists the losses of dpo."""
 
     SIGMOID = "sigmoid"
     HINGE = "hinge"
@@ -37,25 +37,25 @@ class DpoLoss(StrEnum):
 
 
 class KtoLoss(StrEnum):
-    """The losses of kto."""
+    """Lists the losses of kto."""
 
     KTO = "kto"
 
 
 class RewardLoss(StrEnum):
-    """The losses of a reward model."""
+    """Lists the losses of a reward model."""
 
     BRADLEY_TERRY = "bradley_terry"
 
 
 class GkdLoss(StrEnum):
-    """The losses of gkd."""
+    """Lists the losses of gkd."""
 
     JSD = "generalised_jsd"
 
 
 class GrpoLoss(StrEnum):
-    """The losses of grpo."""
+    """Lists the losses of grpo."""
 
     GRPO = "grpo"
     DAPO = "dapo"
@@ -63,7 +63,7 @@ class GrpoLoss(StrEnum):
 
 
 class Scaling(StrEnum):
-    """The rewards whose standard deviation divides an advantage."""
+    """Says over which rewards the standard deviation is taken that divides an advantage."""
 
     GROUP = "group"
     BATCH = "batch"
@@ -71,14 +71,14 @@ class Scaling(StrEnum):
 
 
 class Ratio(StrEnum):
-    """Whether the importance ratio is a token's own or its sequence's."""
+    """Says whether the importance ratio is taken for each token or for its whole sequence."""
 
     TOKEN = "token"
     SEQUENCE = "sequence"
 
 
 class Precision(StrEnum):
-    """A floating-point type."""
+    """Names a floating-point type."""
 
     AUTO = "auto"
     FP32 = "fp32"
@@ -87,7 +87,7 @@ class Precision(StrEnum):
 
 
 class TrainVision(StrEnum):
-    """Which of the weights that images pass through train."""
+    """Says which of the weights that images pass through are trained."""
 
     NONE = "none"
     PROJECTOR = "projector"
@@ -99,7 +99,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Chord(Section):
-    """Cross-entropy on expert answers, mixed into grpo's loss."""
+    """Mixes cross-entropy on expert answers into grpo's loss."""
 
     expert: Annotated[Source | None, short_form("train", Path | Source | None)] = None
     """The rows to imitate, as a path or with the keys of data.train; null is data.train with its answers."""
@@ -118,7 +118,7 @@ class Chord(Section):
 
 
 class AgentOptions(NamedTuple):
-    """The keys that give a rollout several turns."""
+    """Holds the keys that give a rollout several turns: its tools, its environment and their limits."""
 
     tools: list[str]
     environment: str | None
@@ -127,7 +127,7 @@ class AgentOptions(NamedTuple):
 
 
 class Common(Section):
-    """The keys that every trainer has, and what a trainer may declare."""
+    """Holds the keys that every trainer has, and the properties by which a trainer declares what it needs."""
 
     learning_rates: ClassVar[tuple[float, float]] = (2e-4, 1e-5)  # the default with an adapter, and without
     own_metrics: ClassVar[tuple[str, ...]] = ("loss",)  # of its evaluations, which keep_best may name
@@ -170,79 +170,79 @@ class Common(Section):
 
     @property
     def recomputes(self) -> bool:
-        """Whether activations are checkpointed, once the memory plan has replaced auto."""
+        """Returns whether activations are checkpointed. It is false for auto, until the memory plan replaces that."""
         return self.activation_checkpointing is True or self.tiles
 
     @property
     def tiles(self) -> bool:
-        """Whether the MLPs go a tile of tokens at a time."""
+        """Returns whether the MLPs compute a tile of tokens at a time, to save memory."""
         return self.activation_checkpointing in ("tiled", "offloaded")
 
     @property
     def task(self) -> Task:
-        """The kind of rows that it trains on."""
+        """Returns the kind of rows that the trainer needs."""
         return Task.ANSWERS
 
     @property
     def updates_per_batch(self) -> int:
-        """Optimizer steps on each batch of records."""
+        """Returns how many optimizer steps are taken on each batch of records."""
         return 1
 
     @property
     def needs_reference(self) -> bool:
-        """Whether its loss compares the policy with a reference model."""
+        """Returns whether the loss compares the policy with a reference model."""
         return False
 
     @property
     def sampling_options(self) -> Sampling | None:
-        """How it draws samples, if it can."""
+        """Returns how the trainer draws samples, or None if it has no such keys."""
         return None
 
     @property
     def server_options(self) -> TrainingSampling | None:
-        """Those of the server that draws its samples, if one does."""
+        """Returns the sampling section if a vLLM server draws the samples, and otherwise None."""
         return None
 
     @property
     def agent_options(self) -> AgentOptions | None:
-        """The tools and the environment that its samples may use, if there are any."""
+        """Returns the tools and the environment that samples may use, or None if there are neither."""
         return None
 
     @property
     def samples_per_prompt(self) -> int:
-        """How many samples of each record a step may draw."""
+        """Returns how many samples of each record a step may draw."""
         return 0
 
     @property
     def longest_sample(self) -> int:
-        """The tokens that a sample may add to its prompt."""
+        """Returns the most tokens that a sample may add to its prompt."""
         return self.sampling_options.max_new_tokens if self.sampling_options else 0
 
     @property
     def reward_specs(self) -> list[WrittenReward]:
-        """The rewards that its samples get."""
+        """Returns the rewards that score the trainer's samples."""
         return []
 
     @property
     def expert_mixing(self) -> Chord | None:
-        """How it mixes in cross-entropy on expert answers, if it does."""
+        """Returns the options of CHORD, which mixes in cross-entropy on expert answers, or None without it."""
         return None
 
     def frozen_models(self) -> dict[str, BaseModel]:
-        """The models that it uses and does not train, by their keys within this section."""
+        """Returns the models that the trainer uses and does not train, by their keys within this section."""
         return {}
 
     def with_frozen_models(self, models: dict[str, BaseModel]) -> Self:
-        """A copy that names these models, which have the keys of `frozen_models`."""
+        """Returns a copy with its frozen models replaced. `models` has the keys that `frozen_models` returns."""
         return self.model_copy(update=models)
 
     def resolved(self) -> Self:
-        """A copy with the defaults written out that depend on other keys."""
+        """Returns a copy in which the defaults that depend on other keys are written out."""
         return self
 
 
 class Sft(Common):
-    """Supervised fine-tuning."""
+    """Fine-tunes on the rows' answers, with cross-entropy."""
 
     has_dropout = True
     own_metrics = ("loss", "perplexity", "token_accuracy")
@@ -262,7 +262,7 @@ class _Preference(Common):
 
 
 class Referring(_Preference):
-    """A trainer that measures the policy against a reference."""
+    """Holds the keys of dpo and kto, which measure the policy against a reference."""
 
     learning_rates = (1e-5, 1e-6)
 
@@ -280,7 +280,7 @@ class Referring(_Preference):
 
 
 class Dpo(Referring):
-    """Direct preference optimisation and its relatives, on chosen and rejected answers."""
+    """Trains on chosen and rejected answers, by direct preference optimisation or one of its relatives."""
 
     type: Literal["dpo"]
     """The training method."""
@@ -298,13 +298,16 @@ class Dpo(Referring):
         return self.loss not in (DpoLoss.SIMPO, DpoLoss.ORPO)
 
     def resolved(self) -> Self:
-        margin = 0.5 if self.target_margin is None and self.loss == DpoLoss.SIMPO else self.target_margin
-        weight = float(self.loss == DpoLoss.ORPO) if self.sft_weight is None else self.sft_weight
-        return self.model_copy(update={"target_margin": margin, "sft_weight": weight})
+        defaults = {}
+        if self.target_margin is None and self.loss == DpoLoss.SIMPO:
+            defaults["target_margin"] = 0.5
+        if self.sft_weight is None:
+            defaults["sft_weight"] = 1.0 if self.loss == DpoLoss.ORPO else 0.0
+        return self.model_copy(update=defaults)
 
 
 class Kto(Referring):
-    """Kahneman-Tversky optimisation, on answers that are labelled good or bad."""
+    """Trains on answers that are labelled good or bad, by Kahneman-Tversky optimisation."""
 
     type: Literal["kto"]
     """The training method."""
@@ -321,7 +324,7 @@ class Kto(Referring):
 
 
 class Reward(_Preference):
-    """Training a reward model, on chosen and rejected answers."""
+    """Trains a reward model on chosen and rejected answers."""
 
     logit_copies = 0
 
@@ -338,7 +341,7 @@ class Reward(_Preference):
 
 
 class Samples(Common):
-    """A trainer that can draw samples."""
+    """Holds the keys of gkd and grpo, which can draw samples."""
 
     sampling: TrainingSampling = Field(default_factory=TrainingSampling)
     """For gkd and grpo: how samples are drawn. The model's own generation settings are not used."""
@@ -353,7 +356,7 @@ class Samples(Common):
 
 
 class Gkd(Samples):
-    """Generalised knowledge distillation from a teacher."""
+    """Trains a student to match a teacher, by generalised knowledge distillation."""
 
     logit_copies = 10
     own_metrics = ("loss", "divergence")
@@ -377,7 +380,9 @@ class Gkd(Samples):
 
     @property
     def task(self) -> Task:
-        return Task.PROMPTS if self.on_policy == 1 or self.teacher_samples else Task.ANSWERS
+        if self.on_policy == 1 or self.teacher_samples:  # no step uses the data's answers
+            return Task.PROMPTS
+        return Task.ANSWERS
 
     @property
     def samples_per_prompt(self) -> int:
@@ -388,7 +393,7 @@ class Gkd(Samples):
 
 
 class Grpo(Samples):
-    """Group-relative policy optimisation, on rewarded samples."""
+    """Trains on rewarded samples, by group-relative policy optimisation."""
 
     learning_rates = (1e-5, 1e-6)
     keeps_reference = True
@@ -453,16 +458,22 @@ class Grpo(Samples):
 
     @property
     def agent_options(self) -> AgentOptions | None:
-        options = AgentOptions(self.tools, self.environment, self.max_turns, self.tool_timeout)
-        return options if self.tools or self.environment else None
+        if not self.tools and not self.environment:
+            return None
+        return AgentOptions(self.tools, self.environment, self.max_turns, self.tool_timeout)
 
     @property
     def expert_mixing(self) -> Chord | None:
         return self.chord
 
     def frozen_models(self) -> dict[str, BaseModel]:
-        reference = {"reference": self.reference} if self.reference else {}
-        return reference | {f"rewards.{i}": one for i, one in enumerate(self.rewards) if isinstance(one, Model)}
+        models = {}
+        if self.reference:
+            models["reference"] = self.reference
+        for index, reward in enumerate(self.rewards):
+            if isinstance(reward, Model):
+                models[f"rewards.{index}"] = reward
+        return models
 
     def with_frozen_models(self, models: dict[str, BaseModel]) -> Self:
         rewards = [models.get(f"rewards.{index}", reward) for index, reward in enumerate(self.rewards)]

@@ -1,4 +1,4 @@
-"""The kinds of value that recipe keys take, and how each is read from text."""
+"""Defines the kinds of value that recipe keys take, and reads each from text."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _SIZE = r"(0*[1-9]\d*(?:\.\d+)?|0\.\d*[1-9]\d*) ?([MGT])(i?)B"
 
 
 class Section(BaseModel):
-    """A part of a recipe. It refuses unknown keys, and cannot be changed."""
+    """Is the base of every section of a recipe. It refuses unknown keys, and cannot be changed."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
@@ -29,18 +29,20 @@ class Section(BaseModel):
 
 
 def default_type(name: str) -> BeforeValidator:
-    """For a union keyed on `type`: the member that a section without `type` is."""
+    """Returns a validator that gives a section this `type` if it has none."""
 
     def fill(value: Any) -> Any:
         if value == "":
             return {"type": name}
-        return {"type": name} | value if isinstance(value, dict) else value
+        if isinstance(value, dict):
+            return {"type": name} | value
+        return value
 
     return BeforeValidator(fill)
 
 
 def absolute(value: Any) -> Any:
-    """A path as written, made absolute from the folder that it is relative to."""
+    """Makes a path absolute, from the folder of the recipe that it was written in, or else the working directory."""
     if not isinstance(value, str) or not value:
         return value
     if "://" in value:
@@ -52,27 +54,31 @@ def _folder_or_hub_id(value: Any) -> Any:
     if not isinstance(value, str) or not value:
         return value
     path = absolute(value)
-    return value if HUB_ID.fullmatch(value) and not os.path.exists(path) else path
+    if HUB_ID.fullmatch(value) and not os.path.exists(path):
+        return value
+    return path
 
 
 def is_number(value: Any) -> bool:
-    """Whether a value is a number or a percentage, or text that spells one."""
+    """Returns whether a value is a number or a percentage, or text that spells one."""
     return isinstance(value, int | float | str) and bool(re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e-?\d+)?%?", str(value)))
 
 
 def long_form(key: str, value: Any) -> Any:
-    """A section that was written as one value, as the mapping that it stands for."""
+    """Expands a section that was written as one value into its mapping, such as `eval: 5` into {hold_out: 5}."""
     if not isinstance(value, str | int | float):
         return value
     if key == "eval" and is_number(value):
         return {"hold_out": value}
     if key in ("base_model", "reference", "teacher"):
         return {"name": value}
-    return {"path": value} if key in ("train", "eval", "expert") or key.isdecimal() else value
+    if key in ("train", "eval", "expert") or key.isdecimal():
+        return {"path": value}
+    return value
 
 
 def short_form(key: str, written: Any) -> BeforeValidator:
-    """Lets a section be written as the value of its one main key."""
+    """Returns a validator that lets a section be written as the value of its main key, such as a path."""
     return BeforeValidator(lambda value: long_form(key, value), json_schema_input_type=written)
 
 
@@ -86,15 +92,16 @@ def _count_or_share(value: Any) -> int | float:
 
 
 def seconds(duration: str) -> float:
-    """Of a duration such as 15min."""
+    """Returns the seconds in a duration such as 15min."""
     match = re.fullmatch(_DURATION, duration)
     assert match is not None
     return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0]]
 
 
 def epochs_in(interval: str) -> float | None:
-    """Of an interval such as 0.5 epochs; None for a duration."""
-    return float(match[1]) if (match := re.fullmatch(_EPOCHS, interval)) else None
+    """Returns the number in an interval such as 0.5 epochs, or None if the interval is not in epochs."""
+    match = re.fullmatch(_EPOCHS, interval)
+    return float(match[1]) if match else None
 
 
 def is_size(text: str) -> bool:
@@ -103,10 +110,12 @@ def is_size(text: str) -> bool:
 
 
 def size_in_bytes(size: str) -> int:
-    """Of a size such as 24GB."""
+    """Returns the bytes in a size such as 24GB or 80GiB."""
     match = re.fullmatch(_SIZE, size)
     assert match is not None
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("MGT".index(match[2]) + 2))
+    number, prefix, is_binary = match.groups()
+    base = 1024 if is_binary else 1000
+    return int(float(number) * base ** ("MGT".index(prefix) + 2))
 
 
 def _path(value: Any) -> Any:
