@@ -1,4 +1,4 @@
-"""The heaviest micro-batches that the run's own data will make."""
+"""Finds the heaviest micro-batches that the run's data will make, and counts the work in an epoch."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,20 +18,21 @@ from ftcli.generation.rollout import prompt_of
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Common
 
-_STEPS, _MICRO_BATCHES = 3, 4  # how many of the heaviest are looked at
+_STEPS = 3  # how many of the heaviest are looked at
+_MICRO_BATCHES = 4  # likewise, in each of those steps
 _PASS_COST = 1 / 16  # in tokens, as a share of the least budget at which the device is kept busy
-_TOLERATED = 1.2
+_TOLERATED = 1.2  # times the least cost, at which a larger budget is not worth its memory
 _SAMPLED = 4000  # examples, to count computed tokens on
 
 
 class Load(NamedTuple):
-    """The sizes of one micro-batch that its memory depends on."""
+    """Holds the sizes of one micro-batch that its memory depends on."""
 
     tokens: int
     scored: int
     queries: int  # summed over masked attention's blocks, each of which has its own copy of the prefix that it sees
     keys: int
-    pairs: int
+    pairs: int  # of a query and a key, in those blocks
     prompt: int  # the longest
     depth: int  # the longest sequence
     mixer_calls: Sequence[tuple[int, ...]] = ()  # the rows and length of each call of a token mixer
@@ -39,7 +40,10 @@ class Load(NamedTuple):
 
 
 def heavy_steps(recipe: Recipe, data: DataSummary) -> list[list[Example]]:
-    """Those of the first epoch with the most tokens, and the longest record alone. Samples run to their limit."""
+    """Returns the examples of the first epoch's steps that have the most tokens, and the longest record alone.
+
+    A trainer that samples also gets those steps with every sample run to its limit.
+    """
     train = data.preview
     order = data.order
     options = recipe.trainer
@@ -48,33 +52,43 @@ def heavy_steps(recipe: Recipe, data: DataSummary) -> list[list[Example]]:
     visited = order.rows_in(0)[: max(1, steps) * order.batch_size]
     totals = np.add.reduceat(sizes[visited], np.arange(0, len(visited), order.batch_size))
     chosen = [order.rows_of(int(index) + 1) for index in np.argsort(totals)[-_STEPS:]]
-    examples = [[train[row] for row in rows] for rows in (*chosen, [int(visited[sizes[visited].argmax()])])]
-    if recipe.data.streams and (cap := recipe.preprocessing.global_max_sequence_length):  # a later row may fill it
+    longest_row = int(visited[sizes[visited].argmax()])
+    examples = [[train[row] for row in rows] for rows in (*chosen, [longest_row])]
+    cap = recipe.preprocessing.global_max_sequence_length
+    if recipe.data.streams and cap:  # a later row may fill it
         examples.append(steps_of_length(cap, options)[0][:1])
     if options.samples_per_prompt:
-        examples += [[sample for one in step for sample in _samples(one, options)] for step in examples]
-    if expert := data.expert:
+        examples += [_longest_samples(step, options) for step in examples]
+    expert = data.expert
+    if expert:
         examples.append([expert[int(expert.used_column("tokens").argmax())]])
     return examples
 
 
 def steps_of_length(length: int, options: Common) -> list[list[Example]]:
-    """In place of data: a step of rows that have this many tokens, share none, and are trained on whole."""
+    """Returns one made-up step, whose rows have `length` tokens each, share none, and are trained on whole."""
     weights = np.ones(length, np.float32)
     rows = [Example("", (TokenSequence(np.full(length, row, np.int32), weights),)) for row in range(options.batch_size)]
-    return [[sample for row in rows for sample in _samples(row, options)] if options.samples_per_prompt else rows]
+    if options.samples_per_prompt:
+        return [_longest_samples(rows, options)]
+    return [rows]
 
 
-def _samples(example: Example, options: Common) -> Iterator[Example]:
-    prompt = prompt_of(example)
-    most = options.longest_sample
-    weights = np.concatenate([np.zeros(len(prompt), np.float32), np.ones(most, np.float32)])
-    for number in range(options.samples_per_prompt):
-        yield Example("", (TokenSequence(np.concatenate([prompt, np.full(most, number, np.int32)]), weights),))
+def _longest_samples(examples: Sequence[Example], options: Common) -> list[Example]:
+    """Returns made-up samples of each example's prompt, which run to their limit and share only the prompt."""
+    length = options.longest_sample
+    samples = []
+    for example in examples:
+        prompt = prompt_of(example)
+        weights = np.concatenate([np.zeros(len(prompt), np.float32), np.ones(length, np.float32)])
+        for number in range(options.samples_per_prompt):
+            ids = np.concatenate([prompt, np.full(length, number, np.int32)])
+            samples.append(Example("", (TokenSequence(ids, weights),)))
+    return samples
 
 
 class Epoch(NamedTuple):
-    """The work in the first epoch."""
+    """Holds the counts of tokens and passes in the first epoch."""
 
     stored_tokens: int
     computed_tokens: int
@@ -83,7 +97,7 @@ class Epoch(NamedTuple):
 
 
 def epoch_of(train: Split, order: Order, packer: Packer, ranks: int) -> Epoch:
-    """Counts what training will compute, by cutting the steps as it will."""
+    """Counts the first epoch's tokens and passes, by cutting its steps into micro-batches as training will."""
     steps = order.steps_per_epoch
     sizes = train.used_column("tokens")
     sampled = np.linspace(1, steps, min(steps, max(1, _SAMPLED // order.batch_size))).round().astype(int)
@@ -93,7 +107,7 @@ def epoch_of(train: Split, order: Order, packer: Packer, ranks: int) -> Epoch:
         rows = order.rows_of(step)
         stored += int(sizes[rows].sum())
         for micros in packer.assign([train[row] for row in rows], ranks):
-            computed += [one.computed_tokens for one in passes_of(packer, micros)]
+            computed += [planned.computed_tokens for planned in passes_of(packer, micros)]
     total = int(sizes[order.rows_in(0)].sum())
     scale = total / stored
     return Epoch(total, round(sum(computed) * scale), round(len(computed) * scale), len(sampled) == steps)
@@ -108,9 +122,9 @@ def sharing_budget(steps: Sequence[Sequence[Example]], packer: Packer) -> int:
 
     def cost(budget: int) -> float:
         tried = replace(packer, budget=budget)
-        passes = [one for step in steps for one in passes_of(tried, tried.cut(step))]
-        count = len(passes) + sum(one.batch.ends_prefix for one in passes)  # a prefix has a pass of its own
-        return sum(one.computed_tokens for one in passes) + count * least * _PASS_COST
+        passes = [planned for step in steps for planned in passes_of(tried, tried.cut(step))]
+        count = len(passes) + sum(planned.batch.ends_prefix for planned in passes)  # a prefix has a pass of its own
+        return sum(planned.computed_tokens for planned in passes) + count * least * _PASS_COST
 
     whole = max(least, largest_step(steps))
     budgets = [least << times for times in range(((whole - 1) // least).bit_length() + 1)]
@@ -119,33 +133,47 @@ def sharing_budget(steps: Sequence[Sequence[Example]], packer: Packer) -> int:
 
 
 def largest_step(steps: Sequence[Sequence[Example]]) -> int:
-    """Its tokens, as one tree."""
+    """Returns the most tokens that any of the steps has, counting each shared prefix once."""
     return max(tree_batch(step).input_ids.size for step in steps)
 
 
 def loads(
     steps: Sequence[Sequence[Example]], budget: int, ranks: int, cap: int | None, call_cost: int | None = None
 ) -> Iterator[Load]:
-    """The sizes of each step's largest micro-batches, at this budget of tokens. `call_cost` is for token mixers."""
+    """Yields the sizes of each step's largest micro-batches, at this budget and with sequences cut to `cap`.
+
+    `call_cost` is the cost of one more call of a token mixer, and None for a model that has none.
+    """
     packer = Packer("tree", budget)
     for step in steps:
-        cut = [Example("", tuple(s.cut(cap) for s in one.sequences)) for one in step]
-        micros = [micro for own in packer.assign(cut, ranks) for micro in own]
-        for micro in sorted(micros, key=lambda m: sum(len(s) for one in m for s in one.sequences))[-_MICRO_BATCHES:]:
-            batch = packer.batch(micro)
-            assert batch.positions is not None and batch.ends is not None
-            sizes = np.array(
-                [(len(q), len(k)) for q, k, *_ in Subtrees(batch.positions, batch.ends).blocks(None, False)]
-            )
-            queries, keys = sizes.sum(0).tolist()
-            pairs = int(sizes.prod(1).sum())
-            prompt = max(len(prompt_of(one)) for one in micro)
-            calls = (
-                plan_calls([path_to(leaf, batch.ends) for leaf in leaves(batch.ends)], call_cost, True)
-                if call_cost
-                else []
-            )
-            shapes = [call.tokens.shape for call in calls]
-            depth = int(batch.positions.max()) + 1
-            tokens = batch.input_ids.size, len(batch.targets.ids)
-            yield Load(*tokens, queries, keys, pairs, prompt, depth, shapes, int((batch.input_ids < 0).sum()))
+        cut = [Example("", tuple(sequence.cut(cap) for sequence in example.sequences)) for example in step]
+        micros = [micro for rank_micros in packer.assign(cut, ranks) for micro in rank_micros]
+        for micro in sorted(micros, key=_stored_tokens)[-_MICRO_BATCHES:]:
+            yield _load_of(micro, packer, call_cost)
+
+
+def _stored_tokens(examples: Sequence[Example]) -> int:
+    return sum(len(sequence) for example in examples for sequence in example.sequences)
+
+
+def _load_of(examples: Sequence[Example], packer: Packer, call_cost: int | None) -> Load:
+    batch = packer.batch(examples)
+    assert batch.positions is not None and batch.ends is not None
+    blocks = Subtrees(batch.positions, batch.ends).blocks(None, False)
+    sizes = np.array([(len(queries), len(keys)) for queries, keys, *_ in blocks])
+    queries, keys = sizes.sum(0).tolist()
+    mixer_calls = []
+    if call_cost:
+        paths = [path_to(leaf, batch.ends) for leaf in leaves(batch.ends)]
+        mixer_calls = [call.tokens.shape for call in plan_calls(paths, call_cost, True)]
+    return Load(
+        tokens=batch.input_ids.size,
+        scored=len(batch.targets.ids),
+        queries=queries,
+        keys=keys,
+        pairs=int(sizes.prod(1).sum()),
+        prompt=max(len(prompt_of(example)) for example in examples),
+        depth=int(batch.positions.max()) + 1,
+        mixer_calls=mixer_calls,
+        image_tokens=int((batch.input_ids < 0).sum()),  # an image's tokens have negative ids
+    )
