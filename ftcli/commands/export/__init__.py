@@ -1,1 +1,1 @@
-"""`ftcli export`: a run's model in the form that a server takes, proven in that server."""
+"""`ftcli export` writes a run's model in the form that a server takes, and tries it in that server."""

@@ -1,6 +1,7 @@
-"""An export's model card. It may be published, so it is built from `public_recipe` and `public_metrics` alone."""
+"""Writes an export's model card. It may be published, so it is built from `public_recipe` and `public_metrics`."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -20,68 +21,102 @@ CARD = "README.md"
 _EVALUATION = "## Evaluation"
 
 
-def export_card(stored: SavedRun, export: Exported, code: str | None) -> str:
-    """`code` is Python that loads it."""
-    recipe = stored.recipe
-    kind = "A merged LoRA fine-tune of" if recipe.adapter else "A full fine-tune of"
-    kind = "A LoRA adapter for" if export["adapter_only"] else "A reward model from" if stored.scores else kind
+def export_card(run: SavedRun, export: Exported, code: str | None) -> str:
+    """Returns the Markdown of an export's README. `code` is Python that loads the export, if there is any."""
+    recipe = run.recipe
+    base = public_name(run.state.recipe["base_model"]["name"])
     data = ", ".join(f"`{public_name(source.path)}`" for _, source in recipe.data.sources("train"))
-    header = _header(stored, export)
-    shown_recipe = public_recipe(stored.state.identity.recipe)
+    header = _header(run, export)
     sections = [
         f"---\n{yaml.safe_dump(header, allow_unicode=True)}---",
-        f"{kind} `{public_name(stored.state.recipe['base_model']['name'])}`, tuned with ftcli ({recipe.trainer.type}) "
-        f"on {data} for {stored.step:,} steps of {recipe.trainer.batch_size} records.",
-        f"The base model's licence is `{header['license']}`." if "license" in header else "",
+        f"{_kind(run, export)} `{base}`, tuned with ftcli ({recipe.trainer.type}) "
+        f"on {data} for {run.step:,} steps of {recipe.trainer.batch_size} records.",
+    ]
+    if "license" in header:
+        sections.append(f"The base model's licence is `{header['license']}`.")
+    shown_recipe = public_recipe(run.state.identity.recipe)
+    sections += [
         "## Use",
-        "```sh\n" + "\n".join(export["serve"]) + "\n```" if export["serve"] else "",
-        f"```python\n{code}\n```" if code else "",
-        "The reward is `logits[:, 0]`, for the tokens of the whole conversation." if stored.scores else "",
-        _for_clients(export),
+        *_usage(run, export, code),
         "## Recipe",
         f"Keys that are not listed have their defaults, and `{MASK}` stands for a value that is not published.",
         f"```yaml\n{yaml.safe_dump(shown_recipe, sort_keys=False, allow_unicode=True, width=120)}```",
     ]
-    return with_evaluation("\n\n".join(filter(None, sections)) + "\n", stored)
+    return with_evaluation("\n\n".join(sections) + "\n", run)
 
 
-def _for_clients(export: Exported) -> str:
-    if not export["client_sends"]:
-        return "A client sends only its text." if export["baked"] else ""
-    return "To prompt it as training did, a client sends:\n\n" + "\n".join(f"- {x}" for x in export["client_sends"])
+def _kind(run: SavedRun, export: Exported) -> str:
+    if export["adapter_only"]:
+        return "A LoRA adapter for"
+    if run.scores:
+        return "A reward model from"
+    if run.recipe.adapter:
+        return "A merged LoRA fine-tune of"
+    return "A full fine-tune of"
 
 
-def _header(stored: SavedRun, export: Exported) -> dict[str, Any]:
-    """The Hub's metadata. The licence is the one that the base model's own card states."""
-    library = "gguf" if export["file"] else "peft" if export["adapter_only"] else "transformers"
-    task = "text-classification" if stored.scores else "text-generation"
-    header: dict[str, Any] = {"library_name": library, "pipeline_tag": task, "tags": ["ftcli"]}
-    if not os.path.isabs(name := stored.state.recipe["base_model"]["name"]):
-        header |= {"base_model": name, "base_model_relation": "adapter" if export["adapter_only"] else "finetune"}
+def _usage(run: SavedRun, export: Exported, code: str | None) -> Iterator[str]:
+    """Yields the paragraphs that say how to serve, load and prompt the export."""
+    if export["serve"]:
+        yield "```sh\n" + "\n".join(export["serve"]) + "\n```"
+    if code:
+        yield f"```python\n{code}\n```"
+    if run.scores:
+        yield "The reward is `logits[:, 0]`, for the tokens of the whole conversation."
+    if export["client_sends"]:
+        yield "To prompt it as training did, a client sends:"
+        yield "\n".join(f"- {need}" for need in export["client_sends"])
+    elif export["baked"]:
+        yield "A client sends only its text."
+
+
+def _header(run: SavedRun, export: Exported) -> dict[str, Any]:
+    """Returns the card's metadata for the Hub. The licence is that which the base model's card states."""
+    header: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["ftcli"]}
+    if export["file"]:
+        header["library_name"] = "gguf"
+    elif export["adapter_only"]:
+        header["library_name"] = "peft"
+    if run.scores:
+        header["pipeline_tag"] = "text-classification"
+    name = run.state.recipe["base_model"]["name"]
+    if not os.path.isabs(name):
+        header["base_model"] = name
+        header["base_model_relation"] = "adapter" if export["adapter_only"] else "finetune"
     with suppress(ValueError, yaml.YAMLError):
-        theirs = metadata_load(card) or {} if (card := base_file(stored.recipe.base_model, CARD)) else {}
-        header |= {key: theirs[key] for key in ("license", "license_name", "license_link") if key in theirs}
+        base_card = base_file(run.recipe.base_model, CARD)
+        if base_card:
+            stated = metadata_load(base_card) or {}
+            header |= {key: stated[key] for key in ("license", "license_name", "license_link") if key in stated}
     return header
 
 
-def with_evaluation(card: str, stored: SavedRun) -> str:
-    """Ends the card with these weights' scores, by `ftcli evaluate` or else by training. Checked rows come first."""
+def with_evaluation(card: str, run: SavedRun) -> str:
+    """Returns the card with a last section of these weights' scores, in place of any that it had.
+
+    The scores are those of `ftcli evaluate`, or else of training. Training's win if the other rows could not be checked
+    for having been trained on.
+    """
     evaluations = [
         saved
-        for saved in saved_evaluations(stored.folder)
-        if saved.weights == stored.fingerprint[WEIGHTS] and not saved.flaw and not saved.summary["against"]
+        for saved in saved_evaluations(run.folder)
+        if saved.weights == run.fingerprint[WEIGHTS] and not saved.flaw and not saved.summary["against"]
     ]
-    rows = training_table(stored.state, History(stored.recipe.trainer, stored.folder.metrics()), stored.step)
+    rows = training_table(run.state, History(run.recipe.trainer, run.folder.metrics()), run.step)
     if evaluations and not (rows and evaluations[0].is_unchecked):
-        rows = _table(evaluations[0], public_metrics(stored.recipe))
+        rows = _table(evaluations[0], public_metrics(run.recipe))
     start = card.partition(f"\n{_EVALUATION}\n")[0]
-    return "\n".join([start, _EVALUATION, "", *rows, ""]) if rows else start
+    if not rows:
+        return start
+    return "\n".join([start, _EVALUATION, "", *rows, ""])
 
 
 def _table(saved: SavedEvaluation, shown: set[str]) -> list[str]:
+    """Returns the Markdown lines that describe an evaluation and list its `shown` metrics."""
     which = "of the recipe's `data.eval`" if saved.summary.get("is_data_eval") else "from outside the recipe"
     about = f"On {saved.summary['rows']:,} rows {which}, before it was exported, with 95% intervals."
-    if sampling := saved.summary["sampling"]:
+    sampling = saved.summary["sampling"]
+    if sampling:
         about += f" Answers had at most {sampling['max_new_tokens']:,} tokens."
     if saved.is_unchecked:
         about += f" {UNCHECKED}"

@@ -1,4 +1,4 @@
-"""The steps of an export: check what is asked, write the weights, convert them, try them, and say how to serve them."""
+"""Takes an export through its steps: check the flags, write the weights, convert them, try them, write the card."""
 
 import json
 import os
@@ -46,61 +46,69 @@ from ftcli.serving.baking import FixedPrompt, baked, plain_template
 from ftcli.serving.llama_cpp import SERVER, LlamaCpp
 
 
-def export_model(stored: SavedRun, output: Path, options: Options, overwrite: bool, observer: Observer) -> Exported:
-    """The folder appears only when all of it is written and checked."""
-    options.require_possible(stored)
-    _check_output(stored, output, overwrite)  # before a lock is put in its folder
+def export_model(run: SavedRun, output: Path, options: Options, overwrite: bool, observer: Observer) -> Exported:
+    """Exports a run's model to the folder `output`, which appears only when all of it is written and checked."""
+    options.require_possible(run)
+    _check_output(run, output, overwrite)  # before a lock is put in its folder
     with claimed(output):
-        _check_output(stored, output, overwrite)
-        return _export(stored, output, options, observer)
+        _check_output(run, output, overwrite)
+        return _export(run, output, options, observer)
 
 
-def _export(stored: SavedRun, output: Path, options: Options, observer: Observer) -> Exported:
-    prompt = fixed_prompt(stored) if options.bake_prompt else None
+def _export(run: SavedRun, output: Path, options: Options, observer: Observer) -> Exported:
+    prompt = fixed_prompt(run) if options.bake_prompt else None
     tools = find_llama_cpp(options, observer) if options.is_gguf else None
     os.environ.setdefault("DS_ACCELERATOR", "cpu")  # see ranks.join
-    model = open_model(stored)
-    if prompt and stored.scores and not model.merger.renderer.template:
+    model = open_model(run)
+    if prompt and run.scores and not model.merger.renderer.template:
         raise InputError("--bake-prompt: this reward model has no chat template.\n  Leave the flag out.")
     try:
         with (
-            writing_folder(output.resolve(), Kind.EXPORT, stored.step, stored.fingerprint) as partial,
+            writing_folder(output.resolve(), Kind.EXPORT, run.step, run.fingerprint) as partial,
             TemporaryDirectory(dir=partial) as work,
         ):
             export = _Export(model, options, prompt, output, partial, Path(work), observer)
-            return export.as_gguf(tools) if tools else export.for_transformers()
+            if tools:
+                return export.as_gguf(tools)
+            return export.for_transformers()
     except (OSError, SafetensorError) as error:
         raise RunError(f"Cannot write {output}: {first_line(error)}.\n  Free some space, or choose another.") from error
 
 
 @dataclass(frozen=True)
 class _Export:
-    """One export while it is being made."""
+    """This is an export while it is being made."""
 
     model: Model
     options: Options
     baked_prompt: FixedPrompt | None
     output: Path  # where it will be
     folder: Path  # where it is until then
-    work: Path
+    work: Path  # for what is deleted afterwards
     observer: Observer
 
     def for_transformers(self) -> Exported:
+        """Writes a transformers or peft folder, and tries its tokenizer and any image processor."""
         saved = self._save(self.folder, ())
-        proofs = [self._prover.in_transformers(self.folder)] if self.options.check else []
-        if self.options.check and self.model.stored.has_images:
-            proofs.append(self._prover.in_processor(self.folder, image_probe(self.model)))
+        proofs = []
+        if self.options.check:
+            proofs.append(self._prover.in_transformers(self.folder))
+            if self.model.stored.has_images:
+                proofs.append(self._prover.in_processor(self.folder, image_probe(self.model)))
         return self._finished(saved, proofs, None, lambda folder: self._commands(folder, saved))
 
     def as_gguf(self, tools: LlamaCpp) -> Exported:
+        """Writes a GGUF file, and for Ollama a Modelfile too, and tries them in their servers."""
         options = self.options
         tools.require_architecture(self.model.base.config.architectures or (), self.work)
         metadata = token_metadata(self.model, self._reasoning_tags)
         writer = GgufWriter(self.model, options, tools, metadata, self.folder, self.work, self.observer)
         modelfile = ModelfileWriter(self.model, self._supplied, self._reasoning_tags, self.observer)
+        # This raises for what Ollama cannot take, so it comes before the slow steps.
         settings = modelfile.settings(options.check) if options.is_ollama else None
         source = self.work / "model"
-        saved = self._save(source, measured(self._prover.probes) if options.check else ())
+        probes = measured(self._prover.probes) if options.check else []
+        saved = self._save(source, probes)
         file = writer.convert(source, saved)
         proofs = writer.prove(self._prover, file, saved) if options.check else []
         if not settings:
@@ -112,7 +120,8 @@ class _Export:
         if self._has_tools:
             fix = "For tools, serve the same file with llama-server"
             self.observer.warn(f"Ollama rewrites tools' JSON, so the Modelfile has no tools. {fix}")
-        if varied := row_arguments(self.model, self._probes):
+        varied = row_arguments(self.model, self._probes)
+        if varied:
             self.observer.warn(f"Rows set {listing(sorted(varied))} for the template, which Ollama's clients cannot")
         if options.check:
             proofs += modelfile.prove(self._prover, saved, self.folder, self.work)
@@ -133,6 +142,7 @@ class _Export:
 
     @property
     def _is_chat(self) -> bool:
+        """Returns whether the export has a chat template."""
         return bool(self.baked_prompt or uses_template(self.model))
 
     @cached_property
@@ -144,8 +154,12 @@ class _Export:
         options = self.options
         if not (self._is_chat and (self.baked_prompt or options.is_gguf)):
             return FixedPrompt()
-        prompt = self.baked_prompt or FixedPrompt(fixed_system(self.model.stored) if options.is_ollama else None)
-        left_to_clients = set() if options.is_ollama else row_arguments(self.model, self._probes)
+        if options.is_ollama:  # whose clients cannot set a template's arguments
+            prompt = self.baked_prompt or FixedPrompt(fixed_system(self.model.stored))
+            left_to_clients = set[str]()
+        else:
+            prompt = self.baked_prompt or FixedPrompt()
+            left_to_clients = row_arguments(self.model, self._probes)
         arguments = self.model.recipe.preprocessing.chat_template_args
         fixed = {name: value for name, value in arguments.items() if name not in left_to_clients}
         unset = [name for name in server_variables(self.model) if options.is_gguf and name not in left_to_clients]
@@ -161,12 +175,13 @@ class _Export:
         return Prover(self.model, probes, self._is_chat, self._reasoning_tags, self.observer)
 
     def _save(self, folder: Path, probes: Sequence[Probe]) -> Saved:
+        """Writes the weights as a transformers or peft folder, and reads the logits of the `probes`' answers."""
         scratch = Scratch(self.work)
         reader = LogitReader.of(self.model, probes, scratch)
         return WeightWriter(self.model, self.options, self._template(), reader, scratch, self.observer).save(folder)
 
     def _template(self) -> str | None:
-        """A tokenizer that has several gets them all baked."""
+        """Returns the export's chat template. If the tokenizer has several, they are all baked in place."""
         merger = self.model.merger
         renderer = merger.renderer
         prompt = self._supplied
@@ -175,18 +190,23 @@ class _Export:
         as_parts = isinstance(renderer, ChatRenderer) and renderer.chat.as_parts
         tokenizer = self.model.base.tokenizer
         if isinstance(tokenizer.chat_template, dict):
-            tokenizer.chat_template = {k: baked(one, prompt, as_parts) for k, one in tokenizer.chat_template.items()}
+            templates = tokenizer.chat_template.items()
+            tokenizer.chat_template = {name: baked(text, prompt, as_parts) for name, text in templates}
         return baked(renderer.template or self._plain_template(), prompt, as_parts)
 
     def _plain_template(self) -> str:
         """Returns a template for a run that had none. transformers adds no space after a BOS that is spelt out."""
         merger = self.model.merger
         bos = merger.tokens.decode(merger.renderer.leading_ids)
-        loses_space = bos and not self.options.is_gguf and space_prefixes(self.model) == (True, False)
-        return plain_template(f"{bos} " if loses_space else bos)
+        if bos and not self.options.is_gguf and space_prefixes(self.model) == (True, False):
+            bos += " "
+        return plain_template(bos)
 
     def _commands(self, folder: Path, saved: Saved) -> list[str]:
-        """Returns the commands that serve a transformers or peft folder. A card is public, so it gets no paths."""
+        """Returns the commands that serve a transformers or peft export in `folder`.
+
+        For the card, `folder` is the empty path. A card is public, so its commands name no path on this machine.
+        """
         if self.model.stored.scores:
             return []
         if not self.options.adapter_only:
@@ -197,22 +217,28 @@ class _Export:
         module = f"{name}={folder}"
         if config.target_parameters or "," in module:  # with a comma, vLLM reads it as JSON
             module = json.dumps({"name": name, "path": str(folder), "is_3d_lora_weight": True})
-        words = ["vllm", "serve", Path(base.name).name if folder == Path() and os.path.isabs(base.name) else base.name]
-        words += ["--revision", base.revision] if base.revision else []
-        words += ["--trust-remote-code"] if base.trust_remote_code else []
+        base_name = base.name
+        if folder == Path() and os.path.isabs(base_name):
+            base_name = Path(base_name).name
+        words = ["vllm", "serve", base_name]
+        if base.revision:
+            words += ["--revision", base.revision]
+        if base.trust_remote_code:
+            words.append("--trust-remote-code")
         words += [*lora_flags(config, saved.adapts_embeddings), "--lora-modules", module]
-        words += ["--chat-template", str(folder / "chat_template.jinja")] if self._is_chat else []
+        if self._is_chat:
+            words += ["--chat-template", str(folder / "chat_template.jinja")]
         return [shlex.join(words)]
 
     def _finished(
         self, saved: Saved, proofs: list[Proof], file: str | None, commands: Callable[[Path], list[str]]
     ) -> Exported:
-        """Writes the card."""
-        stored = self.model.stored
+        """Writes the card, and returns the export's result. `commands` gives those that serve it from a folder."""
+        run = self.model.stored
         options = self.options
         result: Exported = {
             "folder": str(self.output),
-            "step": stored.step,
+            "step": run.step,
             "dtype": saved.dtype.value,
             "difference": saved.difference,
             "kept": saved.kept,
@@ -221,7 +247,7 @@ class _Export:
             "quantization": options.quantize and options.quantize.lower(),
             "adapter_only": options.adapter_only,
             "baked": options.bake_prompt,
-            "can_bake": not obstacle_to_baking(stored),
+            "can_bake": not obstacle_to_baking(run),
             "client_sends": self._client_needs(public=False),
             "proofs": proofs,
             "serve": commands(self.output),
@@ -230,35 +256,40 @@ class _Export:
         public["client_sends"] = self._client_needs(public=True)
         public["serve"] = commands(Path())
         code = None if options.is_gguf or options.adapter_only else saved.code
-        (self.folder / CARD).write_text(export_card(stored, public, code), encoding="utf-8")
+        (self.folder / CARD).write_text(export_card(run, public, code), encoding="utf-8")
         return result
 
     def _client_needs(self, public: bool) -> list[str]:
         """Lists what a client must send beyond its text. A `public` list quotes no row."""
-        stored = self.model.stored
+        run = self.model.stored
         is_chat = self._is_chat or self.options.is_ollama
         has_tools = self._has_tools and not self.options.is_ollama
-        needs = client_needs(stored, self._supplied, is_chat, has_tools, public)
+        needs = client_needs(run, self._supplied, is_chat, has_tools, public)
         images = self.model.merger.images
-        if stored.has_images and images and images.max_pixels and not images.size_setting:  # no setting has the limit
+        if run.has_images and images and images.max_pixels and not images.size_setting:  # no setting has the limit
             needs.append(f"Its images shrunk to at most {images.max_pixels:,} pixels")
         return needs
 
 
-def _check_output(stored: SavedRun, output: Path, overwrite: bool) -> None:
-    """Even --overwrite replaces only an earlier export, and only if nothing has been put beside it."""
+def _check_output(run: SavedRun, output: Path, overwrite: bool) -> None:
+    """Raises unless the export may be written to `output`.
+
+    Even --overwrite replaces only an earlier export, and only if nothing has been put beside it.
+    """
     target = output.resolve()
     owner = owner_of(output)
-    needed = [stored.folder.path, *(Path(name) for name in stored.recipe.models().values() if os.path.isabs(name))]
+    needed = [run.folder.path, *(Path(name) for name in run.recipe.models().values() if os.path.isabs(name))]
     if any(path.resolve().is_relative_to(target) for path in needed) or (owner and target != owner.export.resolve()):
         raise InputError(f"--output: a run needs {output}.\n  Choose another folder.")
     if target == Path.cwd():
         raise InputError("--output: the working directory cannot be replaced.\n  Name a new folder.")
     if not target.exists() or (target.is_dir() and not set(files_in(target)) - {MANIFEST}):
         return
-    if not (earlier := manifest_of(target, Kind.EXPORT)).files:
+    earlier = manifest_of(target, Kind.EXPORT)
+    if not earlier.files:
         raise InputError(f"--output: {output} exists, and is not an earlier export.\n  Choose another folder.")
-    if others := earlier.foreign():
+    others = earlier.foreign()
+    if others:
         cause = f"--output: {output} also holds {listing(others)}, which ftcli did not write, or which has changed."
         raise InputError(f"{cause}\n  Move that away, or choose another folder.")
     if not overwrite:

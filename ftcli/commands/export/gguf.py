@@ -1,4 +1,4 @@
-"""From a transformers or peft folder to the file that llama.cpp loads, and the command that serves it."""
+"""Converts a transformers or peft folder to the GGUF file that llama.cpp loads, and tries it in llama-server."""
 
 import shutil
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from ftcli.serving.llama_cpp import CONVERTER, NO_METADATA, SERVER, LlamaCpp, Me
 
 _TEMPLATE = "chat_template.jinja"
 _BASE = "BASE.gguf"  # stands for the user's file
-_LEAST_CONTEXT = 4096
+_MIN_CONTEXT = 4096
 
 
 def find_llama_cpp(options: Options, observer: Observer) -> LlamaCpp:
@@ -47,10 +47,13 @@ def _require_consent(options: Options, tools: LlamaCpp) -> None:
 
 
 def context_of(model: Model) -> int:
-    """Returns twice the longest training row. A model's whole context can take more memory than its weights."""
-    stored = model.stored
-    longest = stored.state.data.get("train", {}).get("lengths", {}).get("max", 0)
-    wanted = max(_LEAST_CONTEXT, 1 << int(2 * (longest + stored.recipe.trainer.longest_sample)).bit_length() - 1)
+    """Returns the context length to serve the model with: a power of two that holds the longest training row.
+
+    A model's whole context can take more memory than its weights.
+    """
+    run = model.stored
+    longest = run.state.data.get("train", {}).get("lengths", {}).get("max", 0) + run.recipe.trainer.longest_sample
+    wanted = max(_MIN_CONTEXT, 1 << int(longest).bit_length())
     return min(wanted, context_length(model.base.text_config) or wanted)
 
 
@@ -67,10 +70,15 @@ class GgufWriter:
     observer: Observer
 
     def convert(self, source: Path, saved: Saved) -> str:
-        """Returns the file's name. `source` is deleted as soon as it can be, to spare the disk."""
+        """Converts the folder `source` to the export's GGUF file, and returns the file's name.
+
+        A whole model's `source` is deleted as soon as it can be, to spare the disk.
+        """
         options = self.options
         dtype = saved.dtype.replace("fp", "f")  # as llama.cpp spells it
-        kind = "lora" if options.adapter_only else options.quantize or dtype
+        kind = options.quantize or dtype
+        if options.adapter_only:
+            kind = "lora"
         file = self.folder / f"{name_of(self.model.stored)}-{kind.upper()}.gguf"
         for path in source.iterdir():
             if path.name.startswith(("LICENSE", "NOTICE")):
@@ -96,10 +104,13 @@ class GgufWriter:
         return file.name
 
     def _template(self, source: Path) -> str | None:
+        """Returns the chat template in `source`, if there is any, as llama.cpp must have it."""
         if not (source / _TEMPLATE).is_file():
             return None
         template = (source / _TEMPLATE).read_text(encoding="utf-8")
-        return '{{- " " }}' + template if gguf_tokenizer.missing_space(self.model) else template
+        if gguf_tokenizer.missing_space(self.model):
+            return '{{- " " }}' + template
+        return template
 
     @property
     def _name(self) -> str:

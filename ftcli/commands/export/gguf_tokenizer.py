@@ -1,4 +1,4 @@
-"""Making llama.cpp tokenise as training did. Each fact is read from the run's tokenizer, and not from its family."""
+"""Makes llama.cpp tokenise as training did. Each fact is read from the run's tokenizer, and not from its family."""
 
 import json
 import re
@@ -16,7 +16,7 @@ _PHI_3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 
 
 def bos_ids(model: Model) -> list[int]:
-    """Returns the token that every prompt began with in training, if that is BOS."""
+    """Returns a list of BOS's id if every prompt began with that token in training, or else an empty list."""
     tokens = model.merger.tokens
     start = tokens.encode(model.merger.renderer.sample) if uses_template(model) else tokens.leading_ids
     return [token for token in start[:1] if token == tokens.tokenizer.bos_token_id]
@@ -28,7 +28,7 @@ def uses_template(model: Model) -> bool:
 
 
 def token_metadata(model: Model, reasoning_tags: tuple[str, str] | None) -> Metadata:
-    """Returns the settings of the file's tokenizer."""
+    """Returns the GGUF metadata with which servers begin a prompt and end an answer as training did."""
     tokens = model.merger.tokens
     bos = bos_ids(model)
     # llama.cpp has room for two stop tokens beside EOS. Ollama reads a list, and has a default for a missing eot.
@@ -63,15 +63,22 @@ def missing_space(model: Model) -> str:
         return ""
     sample = model.merger.renderer.sample
     is_special = model.merger.tokens.encode(sample)[0] in model.merger.tokens.added
-    return "" if is_special or sample.startswith(" ") else " "
+    if is_special or sample.startswith(" "):
+        return ""
+    return " "
 
 
 def name_in_file(model: Model, name: str) -> str:
-    """Returns the model's name for the file. llama.cpp drops spaces after special tokens if that names Phi-3."""
+    """Returns the model's name for the GGUF file, which mentions Phi-3 only if the tokenizer acts like Phi-3's.
+
+    llama.cpp drops the spaces after special tokens for any model whose name has that.
+    """
     tokens = model.merger.tokens
     markers = [tokens.added[token] for token in model.merger.renderer.marker_ids if token in tokens.added]
     if any(marker.rstrip for marker in markers) and tokens.tokenizer.get_vocab().keys() >= _PHI_3_TOKENS:
-        return name if _PHI_3.search(name) else f"{name} (phi3)"
+        if _PHI_3.search(name):
+            return name
+        return f"{name} (phi3)"
     return _PHI_3.sub("phi_3", name)
 
 

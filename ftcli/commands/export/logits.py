@@ -1,4 +1,4 @@
-"""A model's logits on fixed tokens, by which an export is compared with the run and with its base."""
+"""Reads a model's logits on fixed tokens, and measures from them how much of the tuning an export keeps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ _AFTER_IMAGE = 16  # tokens
 
 
 class Logits(NamedTuple):
-    """Each is (tokens, vocabulary). A reward model has one value for each token."""
+    """These are a model's logits, each of shape (tokens, vocabulary). A reward model has one value a token."""
 
     text: Tensor
     answers: Tensor | None  # before each token of the probes' answers
@@ -41,7 +41,7 @@ class Logits(NamedTuple):
 
 @dataclass(frozen=True)
 class LogitReader:
-    """Gives every model the same tokens."""
+    """This reads the logits of several models on the same tokens, so that they can be compared."""
 
     text: Tensor  # (1, tokens)
     probes: Sequence[Probe]
@@ -50,20 +50,27 @@ class LogitReader:
 
     @classmethod
     def of(cls, model: Model, probes: Sequence[Probe], scratch: Scratch) -> "LogitReader":
-        """The text is plain prose, then a conversation in the run's format, then the tokens whose rows may be new."""
+        """Returns a reader for this run.
+
+        Its text is plain prose, then a conversation in the run's format, then the tokens whose rows may be new.
+        """
         tokens = model.merger.tokens
+        config = model.base.text_config
         text = [*tokens.leading_ids, *tokens.encode(_TEXT), *tokens.encode(model.merger.renderer.sample)[-64:]]
-        known = [token for token in text if token < model.base.text_config.vocab_size]
+        known = [token for token in text if token < config.vocab_size]
         ids = [*known, *model.base.new_token_ids, model.stop_ids[0]]
-        return cls(
-            torch.tensor([ids[-(context_length(model.base.text_config) or 0) :]]), probes, scratch, _with_image(model)
-        )
+        limit = context_length(config) or len(ids)
+        return cls(torch.tensor([ids[-limit:]]), probes, scratch, _with_image(model))
 
     def read(self, model: Any) -> Logits:
-        return Logits(self.on_text(model), self._on_answers(model) if self.probes else None)
+        """Returns a loaded model's logits on the text, and on the probes' answers if there are probes."""
+        text = self.on_text(model)
+        answers = self._on_answers(model) if self.probes else None
+        return Logits(text, answers)
 
     @torch.no_grad()
     def on_text(self, model: Any) -> Tensor:
+        """Returns a loaded model's logits on the fixed text, followed by those after any made-up image."""
         if model.get_output_embeddings() is None:  # a reward at every position, whatever counts as padding
             return self.scratch.copy(model.score(model.eval().base_model(input_ids=self.text)[0])[0])
         logits = model.eval()(input_ids=self.text, use_cache=False).logits[0]
@@ -74,18 +81,23 @@ class LogitReader:
 
     @torch.no_grad()
     def _on_answers(self, model: Any) -> Tensor:
-        """In one pass. Padding comes last, where it changes nothing, and the head gets only the places that count."""
+        """Returns the logits before each token of the probes' answers, from a single pass.
+
+        Padding comes last, where it changes nothing, and the head gets only the positions that are needed.
+        """
         ids = pad_sequence([torch.tensor(probe.prompt + probe.answer) for probe in self.probes], batch_first=True)
-        counts = torch.zeros_like(ids, dtype=torch.bool)
+        is_needed = torch.zeros_like(ids, dtype=torch.bool)
         for row, probe in enumerate(self.probes):
-            counts[row, len(probe.prompt) - 1 :][: len(probe.answer)] = True
+            is_needed[row, len(probe.prompt) - 1 :][: len(probe.answer)] = True
         head = model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, inputs: inputs[0][counts][None]):
+        with head.register_forward_pre_hook(lambda _, inputs: inputs[0][is_needed][None]):
             return self.scratch.copy(model.eval()(input_ids=ids, use_cache=False).logits[0])
 
 
 def _with_image(model: Model) -> Any:
-    if not (model.stored.has_images and (processor := model.merger.images)):
+    """Returns the processor's output for a made-up image and a few words, or None if the run had no images."""
+    processor = model.merger.images
+    if not (model.stored.has_images and processor):
         return None
     from ftcli.data.images.pixels import made_up
 
@@ -94,21 +106,31 @@ def _with_image(model: Model) -> Any:
 
 
 def share_kept(before: Tensor, trained: Tensor, exported: Tensor) -> float:
-    """The export's change in log-probabilities from the base, projected on the run's own. Rewards count as they are."""
+    """Returns the share of the tuning that an export keeps, from the logits of the base, the run and the export.
+
+    It is the export's change in log-probabilities from the base, projected on the run's change.
+    """
     kept = whole = 0.0
     for logits in zip(before, trained, exported, strict=True):  # a token at a time, since fp64 is large
-        start, *ends = (one.double().log_softmax(-1) if len(one) > 1 else one.double() for one in logits)
-        tuning, in_export = (end - start for end in ends)
-        kept += float(in_export @ tuning)
+        of_base, of_run, of_export = map(_log_probs, logits)
+        tuning = of_run - of_base
+        kept += float((of_export - of_base) @ tuning)
         whole += float(tuning @ tuning)
     return kept / whole if whole else 1.0
 
 
-def share_of_the_way(before: Tensor, trained: Tensor, served: Sequence[dict[int, float]]) -> float:
-    """1 - KL(trained || served) / KL(trained || before), and at least 0.
+def _log_probs(logits: Tensor) -> Tensor:
+    if len(logits) == 1:  # a reward counts as it is
+        return logits.double()
+    return logits.double().log_softmax(-1)
 
-    Quantising adds noise in every direction, which a projection would not see. A server gives only its likeliest
-    tokens' log-probabilities, so in both divergences all the other tokens count as one.
+
+def share_kept_in_server(before: Tensor, trained: Tensor, served: Sequence[dict[int, float]]) -> float:
+    """Returns the share of the tuning that a server keeps: 1 - KL(trained || served) / KL(trained || before).
+
+    It is at least 0. Quantising adds noise in every direction, which the projection of `share_kept` would not see. A
+    server gives only its likeliest tokens' log-probabilities, so in both divergences all the other tokens are lumped
+    together.
     """
     left = whole = 0.0
     for start, end, likeliest in zip(before, trained, served, strict=True):
@@ -121,6 +143,11 @@ def share_of_the_way(before: Tensor, trained: Tensor, served: Sequence[dict[int,
 
 
 def _divergence(p: Tensor, q: Tensor) -> float:
-    """Of the probabilities of some tokens. A server's add up only as fp32 does, which sets a floor for the rest."""
-    p, q = (torch.cat([one.clamp(min=1e-30), (1 - one.sum()).clamp(min=1e-6)[None]]) for one in (p, q))
+    """Returns KL(p || q) for the probabilities of some tokens, with all the other tokens lumped together."""
+    p, q = _with_the_rest(p), _with_the_rest(q)
     return float((p * (p / q).log()).sum())
+
+
+def _with_the_rest(probabilities: Tensor) -> Tensor:
+    rest = (1 - probabilities.sum()).clamp(min=1e-6)  # a server's add up only as well as fp32 does
+    return torch.cat([probabilities.clamp(min=1e-30), rest[None]])

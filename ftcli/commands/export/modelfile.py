@@ -1,4 +1,4 @@
-"""An export's Modelfile, its trial in Ollama, and the command that serves it."""
+"""Makes an export's Modelfile, and tries it in Ollama."""
 
 import shlex
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ MODELFILE = "Modelfile"
 
 @dataclass(frozen=True)
 class ModelfileWriter:
-    """Writes the Modelfile of one export, and tries it in Ollama."""
+    """Makes the Modelfile of an export, and tries it in Ollama."""
 
     model: Model
     prompt: FixedPrompt
@@ -31,7 +31,7 @@ class ModelfileWriter:
     observer: Observer
 
     def settings(self, will_be_tried: bool) -> str:
-        """Returns the Modelfile without its first line. It raises if Ollama cannot be given the run's prompt."""
+        """Returns the Modelfile without its FROM line. Raises if Ollama cannot be given the run's prompt."""
         stops = [self.model.merger.tokens.spelling(token) for token in self.model.trained_stop_ids]
         if uses_template(self.model):
             template = go_template.for_chats(self._render, self.prompt, self.reasoning_tags)
@@ -61,7 +61,8 @@ class ModelfileWriter:
 
     def prove(self, prover: Prover, saved: Saved, folder: Path, work: Path) -> list[Proof]:
         """Tries the Modelfile in Ollama, if that is installed."""
-        if not (program := ollama.find_ollama()):
+        program = ollama.find_ollama()
+        if not program:
             self.observer.warn("Ollama is not installed, so the Modelfile was not tried in it")
             return []
         self.observer.note("Trying it in Ollama")

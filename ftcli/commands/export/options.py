@@ -1,4 +1,4 @@
-"""What an export is asked to be, and whether a run can give that."""
+"""Holds the flags of an export, and checks that a run can meet them."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from ftcli.recipe.values import Size
 
 
 class Format(StrEnum):
-    """What is written."""
+    """This is the kind of export that --format chooses."""
 
     TRANSFORMERS = "transformers"
     GGUF = "gguf"
@@ -25,7 +25,7 @@ class Format(StrEnum):
 
 @dataclass(frozen=True)
 class Options:
-    """The flags of `ftcli export`, as they were given."""
+    """These are the flags of `ftcli export`, as they were given."""
 
     format: str = Format.TRANSFORMERS
     dtype: str = Precision.AUTO
@@ -46,7 +46,7 @@ class Options:
     def is_ollama(self) -> bool:
         return self.format == Format.OLLAMA
 
-    def require_possible(self, stored: SavedRun) -> None:
+    def require_possible(self, run: SavedRun) -> None:
         """Raises for a flag that is misspelt, that would have no effect, or that this run cannot meet."""
         for flag, value, known in (("--format", self.format, Format), ("--dtype", self.dtype, Precision)):
             if value not in list(known):
@@ -65,23 +65,23 @@ class Options:
                 raise InputError(f"{flag} is for GGUF files.\n  Add --format gguf or --format ollama.")
         if self.shard_size and (self.is_gguf or self.adapter_only):
             raise InputError("--shard-size: this export is one file.\n  Leave the flag out.")
-        if stored.scores and (self.is_gguf or self.adapter_only):
+        if run.scores and (self.is_gguf or self.adapter_only):
             raise InputError("A reward model is exported only whole, and for transformers.\n  Leave the flag out.")
-        if stored.has_images and self.is_gguf:
+        if run.has_images and self.is_gguf:
             cause = f"--format {self.format}: this run takes images, and the file would have no vision tower."
             raise InputError(f"{cause}\n  Leave the flag out, and serve the export with transformers or vLLM.")
-        if self.adapter_only and not stored.recipe.adapter:
+        if self.adapter_only and not run.recipe.adapter:
             raise InputError("--adapter-only: this run trained every weight, and has no adapter.\n  Leave it out.")
         if self.adapter_only and (self.quantize or self.is_ollama):
             flag = "--quantize" if self.quantize else "--format ollama"
             raise InputError(f"--adapter-only: {flag} needs the whole model.\n  Leave one of them out.")
 
 
-def name_of(stored: SavedRun) -> str:
-    """The run's, in the letters that a file, Ollama and vLLM all take."""
-    return re.sub(r"[^a-z0-9_.]+", "-", stored.folder.path.resolve().name.lower()).strip("-_.")[:64] or "model"
+def name_of(run: SavedRun) -> str:
+    """Returns the name of the run's folder, in the characters that a file, Ollama and vLLM all take."""
+    return re.sub(r"[^a-z0-9_.]+", "-", run.folder.path.resolve().name.lower()).strip("-_.")[:64] or "model"
 
 
 def quoted(value: object) -> str:
-    """For a message, with every space and line break to be seen."""
+    """Returns a value as JSON for a message, so that every space and line break can be seen."""
     return json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""The chats that an export is tried on: a few of the run's own rows if their file is here, and two made-up ones."""
+"""Builds the chats that an export is tried on: a few of the run's rows if their file is here, and two made up."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ from ftcli.serving.requests import Request
 
 _ROWS = 8
 _LOOKED_AT = 2000  # records, over which those rows are spread
-_MOST_TOKENS = 4096  # in the rows together, padding included
+_MAX_TOKENS = 4096  # in the rows together, padding included
 _ANSWER_TOKENS = 24
 _ADDED_TOKENS = 16
 _LARGE_IMAGE = (1600, 1200)
@@ -33,26 +33,32 @@ _ANSWER = "Yes, at the harbour office, until ten minutes before it sails."
 
 
 class Probe(NamedTuple):
-    """A prompt as a client sends it, and as training tokenised it."""
+    """A probe is a prompt to try an export on, both as a client sends it and as training tokenised it."""
 
     source: str
     request: Request
     prompt: list[int]
-    answer: list[int]  # the start of the right one
-    is_real: bool
+    answer: list[int]  # the start of the right answer
+    is_real: bool  # it is a row of the run's data, and not made up
 
 
 def build_probes(model: Model) -> list[Probe]:
-    """Returns the probes, each with all that a client sends to the plain chat template."""
-    real = [probe for probe in _probes(model, _own_rows(model), is_real=True) if len(probe.prompt) <= _MOST_TOKENS // 2]
+    """Returns a few real and made-up probes, each with all that a client sends to the unbaked chat template."""
+    real = [probe for probe in _probes(model, _real_rows(model), is_real=True) if len(probe.prompt) <= _MAX_TOKENS // 2]
+    # They are run as a padded batch, so take as many as fit at the length of the longest so far.
     longest = accumulate((len(probe.prompt) + len(probe.answer) for probe in real), max)
-    fitting = sum(count * length <= _MOST_TOKENS for count, length in enumerate(longest, 1))
+    fitting = sum(count * length <= _MAX_TOKENS for count, length in enumerate(longest, 1))
     return [*real[:fitting], *_probes(model, _made_up_rows(model), is_real=False)]
 
 
 def as_sent(probes: Sequence[Probe], supplied: FixedPrompt) -> list[Probe]:
     """Returns the probes that an export can be sent, without the parts that it has `supplied` itself."""
-    return [probe._replace(request=sent) for probe in probes if (sent := supplied.bare(probe.request))]
+    sent = []
+    for probe in probes:
+        request = supplied.bare(probe.request)
+        if request:
+            sent.append(probe._replace(request=request))
+    return sent
 
 
 def spells_special_token(model: Model, probe: Probe) -> bool:
@@ -73,7 +79,9 @@ def reasoning_tags(model: Model, probes: Sequence[Probe]) -> tuple[str, str] | N
     """Returns the text that opens the model's reasoning and the text that closes it, if the model may reason."""
     replies = model.merger.renderer.replies
     has_tags = replies.reasoning_opener and replies.reasoning_closer
-    opener, closer = (replies.reasoning_opener, replies.reasoning_closer) if has_tags else (THINK, END_THINK)
+    opener, closer = THINK, END_THINK
+    if has_tags:
+        opener, closer = replies.reasoning_opener, replies.reasoning_closer
     for probe in probes:
         prompt = model.merger.tokens.decode(probe.prompt)
         is_ruled_out = prompt.rstrip().endswith(closer)
@@ -83,25 +91,31 @@ def reasoning_tags(model: Model, probes: Sequence[Probe]) -> tuple[str, str] | N
 
 
 def image_probe(model: Model) -> Probe:
-    """A made-up chat with an image that is larger than most limits. Its ids are the model's own."""
+    """Returns a made-up chat with an image that is larger than most limits.
+
+    Its prompt has the model's placeholder token for the image, in place of ftcli's negative ids.
+    """
     from ftcli.data.images.pixels import made_up_file
 
     assert model.merger.images is not None
-    asked = Message("user", (UNFILLED._replace(image=made_up_file(*_LARGE_IMAGE)), Part(_QUESTIONS[0])))
-    chat = Conversation("a made-up chat with an image", (asked,))
-    ids = [model.merger.images.placeholder_id if i < 0 else i for i in model.merger.prompt_for(chat, chat.messages)]
+    question = Message("user", (UNFILLED._replace(image=made_up_file(*_LARGE_IMAGE)), Part(_QUESTIONS[0])))
+    chat = Conversation("a made-up chat with an image", (question,))
+    placeholder = model.merger.images.placeholder_id
+    ids = [placeholder if token < 0 else token for token in model.merger.prompt_for(chat, chat.messages)]
     return Probe(chat.source, Request.of(chat, model.recipe.preprocessing.chat_template_args), ids, [], False)
 
 
-def _own_rows(model: Model) -> list[Row]:
-    """Of the evaluation data, or else the training data. Nothing is downloaded for them."""
+def _real_rows(model: Model) -> list[Row]:
+    """Returns a few rows of the evaluation data, or else the training data. Nothing is downloaded for them."""
     recipe = model.stored.recipe
     key, source = next(recipe.data.sources("eval"), None) or next(recipe.data.sources("train"))
+    if not source.is_local:
+        return []
     source = recipe.data.completed(source)
     parser = RecordParser(source, recipe.trainer.task)
     rows = []
     with suppress(FtcliError, OSError):
-        records = read_all(find(source, "eval" in key), Reading(source, parser.wanted)) if source.is_local else ()
+        records = read_all(find(source, "eval" in key), Reading(source, parser.wanted))
         kept = [record for _, record, is_kept in islice(selected(source, records), _LOOKED_AT) if is_kept]
         for record in kept[:: max(1, len(kept) // _ROWS)][:_ROWS]:
             with suppress(FtcliError):
@@ -110,16 +124,19 @@ def _own_rows(model: Model) -> list[Row]:
 
 
 def _made_up_rows(model: Model) -> list[Row]:
-    stored = model.stored
-    if not stored.has_chats:
+    """Returns a made-up text, or chats of one and two turns that have the run's fixed prompt and new tokens."""
+    run = model.stored
+    if not run.has_chats:
         return [Document("a made-up text", " ".join([*_QUESTIONS, _ANSWER]))]
-    prompt = FixedPrompt(fixed_system(stored)) if obstacle_to_baking(stored) else fixed_prompt(stored)
+    prompt = FixedPrompt(fixed_system(run)) if obstacle_to_baking(run) else fixed_prompt(run)
     answer = _message("assistant", _ANSWER)
     tokens = model.merger.tokens
-    added = [token for token in stored.recipe.preprocessing.new_special_tokens if not tokens.reserved.search(token)]
+    added = [token for token in run.recipe.preprocessing.new_special_tokens if not tokens.reserved.search(token)]
     first = _message("user", prompt.wrapped(" ".join([_QUESTIONS[0], *added[:_ADDED_TOKENS]])))
     second = _message("user", prompt.wrapped(_QUESTIONS[1]))
-    opening = (_message("system", prompt.system), first, answer) if prompt.system else (first, answer)
+    opening: tuple[Message, ...] = (first, answer)
+    if prompt.system:
+        opening = (_message("system", prompt.system), *opening)
     rows: list[Row] = [Conversation("a made-up chat", opening)]
     if model.merger.renderer.template:
         rows.append(Conversation("a made-up chat of two turns", (*opening, second, answer)))
@@ -131,7 +148,7 @@ def _message(role: str, text: str) -> Message:
 
 
 def _probes(model: Model, rows: list[Row], is_real: bool) -> Iterator[Probe]:
-    """Of the rows that the model can take."""
+    """Yields a probe for each of the rows that the model can take."""
     config = model.base.text_config
     for row in rows:
         with suppress(UnfitError):
@@ -145,7 +162,7 @@ def _probes(model: Model, rows: list[Row], is_real: bool) -> Iterator[Probe]:
 
 
 def _document(model: Model, row: Document) -> tuple[Request, list[int], list[int]]:
-    """Its first words are the prompt."""
+    """Returns the request, prompt ids and answer ids for raw text, whose first words are the prompt."""
     tokens = model.merger.tokens
     start = " ".join(row.text[:1000].split(" ")[:8])
     prompt, answer = tokens.encode_pair(start, row.text[len(start) : 1000])
@@ -154,11 +171,13 @@ def _document(model: Model, row: Document) -> tuple[Request, list[int], list[int
 
 
 def _chat(model: Model, row: Conversation | Preference | PromptRow) -> tuple[Request, list[int], list[int]]:
-    """Up to its last answer."""
+    """Returns the request, prompt ids and answer ids for a conversation's last trained answer."""
     if isinstance(row, PromptRow):
         chat = row.prompt._replace(messages=(*row.prompt.messages, _message("assistant", row.answer or _ANSWER)))
+    elif isinstance(row, Preference):
+        chat = row.sides[0]
     else:
-        chat = row.sides[0] if isinstance(row, Preference) else row
+        chat = row
     last = max((index for index, message in enumerate(chat.messages) if message.weight), default=0)
     if not has_prompt(chat.messages[:last]) or chat.messages[last].blank or chat.images:  # see `image_probe`
         raise UnfitError

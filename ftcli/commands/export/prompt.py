@@ -1,4 +1,4 @@
-"""What a run's model expects around a user's text: whether that can be baked in, and else what a client must send."""
+"""Finds what a run's model expects around a user's text: what can be baked in, and what a client must send."""
 
 from contextlib import suppress
 from typing import Any
@@ -47,37 +47,42 @@ def server_variables(model: Model) -> list[str]:
     return names
 
 
-def fixed_system(stored: SavedRun) -> str | None:
-    """The system message that every training row had, if there is one."""
-    written = {source.system for source in stored.chat_sources}
-    if len(written) > 1 or not stored.has_chats:
+def fixed_system(run: SavedRun) -> str | None:
+    """Returns the system message that every training row had, or None if there is no such message."""
+    written = {source.system for source in run.chat_sources}
+    if len(written) > 1 or not run.has_chats:
         return None
-    if text := written.pop():
+    text = written.pop()
+    if text:  # the recipe gives it
         return None if _columns(text) else _pieces(text)[0]
-    return (stored.state.systems[0] or None) if len(stored.state.systems) == 1 else None
+    if len(run.state.systems) == 1:  # the rows give it
+        return run.state.systems[0] or None
+    return None
 
 
-def fixed_prompt(stored: SavedRun) -> FixedPrompt:
-    """Raises if the model was trained on more than fixed words around one text."""
-    if obstacle := obstacle_to_baking(stored):
+def fixed_prompt(run: SavedRun) -> FixedPrompt:
+    """Returns the fixed words that training put around each user's text. Raises if its prompts had more."""
+    obstacle = obstacle_to_baking(run)
+    if obstacle:
         raise InputError(f"--bake-prompt: {obstacle}.\n  Leave the flag out; the export says what a client must send.")
-    pieces = _pieces(stored.chat_sources[0].prompt or "{prompt}")
-    return FixedPrompt(fixed_system(stored), pieces, stored.recipe.preprocessing.chat_template_args)
+    pieces = _pieces(run.chat_sources[0].prompt or "{prompt}")
+    return FixedPrompt(fixed_system(run), pieces, run.recipe.preprocessing.chat_template_args)
 
 
-def obstacle_to_baking(stored: SavedRun) -> str | None:
-    """Why a chat template cannot build this run's prompts from a client's text."""
-    source, *others = stored.chat_sources
+def obstacle_to_baking(run: SavedRun) -> str | None:
+    """Returns why a chat template cannot build this run's prompts from a client's text, or None if it can."""
+    source, *others = run.chat_sources
     columns = _columns(source.prompt or "{prompt}")
-    if not stored.has_chats:
+    if not run.has_chats:
         return "this run was trained on raw text, and has no prompt"
-    if stored.has_images:
+    if run.has_images:
         return "this run's prompts have images"
-    if any((one.system, one.prompt) != (source.system, source.prompt) for one in others):
+    if any((other.system, other.prompt) != (source.system, source.prompt) for other in others):
         return "the run's sources have different templates"
     if len(columns) != 1:
         return f"the prompt is made from {len(columns)} columns ({listing(columns)}), and a client sends one text"
-    if in_system := _columns(source.system or ""):
+    in_system = _columns(source.system or "")
+    if in_system:
         return f"the system message is made from the column {listing(in_system)}"
     if loose(columns[0]) in map(loose, source.map or ()):
         return f"data.map rewrites the column {columns[0]}"
@@ -90,7 +95,7 @@ def _columns(text: str) -> list[str]:
 
 
 def _pieces(text: str) -> tuple[str, ...]:
-    """The fixed words before, between and after a template's columns."""
+    """Returns the fixed words before, between and after a template's columns."""
     first, *rest = template.split(text)
     pieces = [first]
     for name, after in zip(rest[::2], rest[1::2], strict=True):
@@ -101,21 +106,29 @@ def _pieces(text: str) -> tuple[str, ...]:
     return tuple(pieces)
 
 
-def client_needs(stored: SavedRun, supplied: FixedPrompt, is_chat: bool, has_tools: bool, public: bool) -> list[str]:
-    """What a client must send beyond its text, given what the export `supplied`. A `public` list quotes no row."""
+def client_needs(run: SavedRun, supplied: FixedPrompt, is_chat: bool, has_tools: bool, public: bool) -> list[str]:
+    """Lists what a client must send beyond its text, given what the export has `supplied`.
+
+    A `public` list quotes nothing from the rows.
+    """
     needs = []
     if not is_chat:
         needs.append("The text itself, to /v1/completions: this model has no chat template")
-    for source in stored.chat_sources if stored.has_chats else ():
-        needs += _for_source(source, supplied)
-    if not supplied.system and not any(source.system for source in stored.chat_sources):
-        if usual := fixed_system(stored):
-            needs.append("The system message " + ("that the training rows had" if public else quoted(usual)))
-        elif any(stored.state.systems):
+    if run.has_chats:
+        for source in run.chat_sources:
+            needs += _for_source(source, supplied)
+    if not supplied.system and not any(source.system for source in run.chat_sources):
+        system = fixed_system(run)
+        if system and public:
+            needs.append("The system message that the training rows had")
+        elif system:
+            needs.append(f"The system message {quoted(system)}")
+        elif any(run.state.systems):
             needs.append("A system message like those of the training rows")
-    if (arguments := stored.recipe.preprocessing.chat_template_args) != supplied.template_args:
+    arguments = run.recipe.preprocessing.chat_template_args
+    if arguments != supplied.template_args:
         needs.append(f"chat_template_kwargs of {quoted(arguments)}")
-    if stored.has_images:
+    if run.has_images:
         needs.append("Its images, in the place that the training rows had them: by default, before the text")
     if has_tools:
         needs.append("Its tools, with each request")
@@ -127,7 +140,9 @@ def _for_source(source: Source, supplied: FixedPrompt) -> list[str]:
     if source.system and not supplied.system:
         needs.append(f"The system message {quoted(source.system)}")
     if source.prompt and _pieces(source.prompt) != supplied.pieces:
-        fallback = f", or where a column is blank {quoted(source.fallback_prompt)}" if source.fallback_prompt else ""
-        needs.append(f"Each user's message as {quoted(source.prompt)}{fallback}")
+        need = f"Each user's message as {quoted(source.prompt)}"
+        if source.fallback_prompt:
+            need += f", or where a column is blank {quoted(source.fallback_prompt)}"
+        needs.append(need)
     shown = {loose(name) for name in _columns(f"{source.system or ''}{source.prompt or ''}")}
     return needs + [f"{name} as data.map rewrites it" for name in source.map or () if loose(name) in shown]

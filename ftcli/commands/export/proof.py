@@ -1,4 +1,4 @@
-"""Trying an export in the program that will run it: the tokens that a chat becomes, stopping, and the tuning kept."""
+"""Tries an export in the program that will run it: the tokens that a chat becomes, stopping, and the tuning kept."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, GenerationConfig, ProcessorMixin
 from transformers.generation.stopping_criteria import EosTokenCriteria
 
 from ftcli.commands.export.gguf_tokenizer import bos_ids
-from ftcli.commands.export.logits import share_of_the_way
+from ftcli.commands.export.logits import share_kept_in_server
 from ftcli.commands.export.options import quoted
 from ftcli.commands.export.probes import Probe
 from ftcli.commands.export.weights import ENOUGH_KEPT, Saved
@@ -36,13 +36,16 @@ _OTHER_FORMATS = {SERVER: "Serve --format transformers instead.", "Ollama": "Ser
 
 
 def measured(probes: Sequence[Probe]) -> list[Probe]:
-    """Those on whose answers the tuning is measured. It shows best on the run's own rows."""
+    """Returns the probes on which the tuning is measured: the real rows, where it shows best, or else all."""
     return [probe for probe in probes if probe.is_real] or list(probes)
 
 
 @dataclass(frozen=True)
 class Prover:
-    """Raises if a program gives the model other tokens than training did, or misreads where its answer ends."""
+    """Sends the probes to a program that has loaded the export, and compares what it does with training.
+
+    It raises if the program gives the model other tokens than training did, or misreads where an answer ends.
+    """
 
     model: Model
     probes: Sequence[Probe]
@@ -51,7 +54,7 @@ class Prover:
     observer: Observer
 
     def in_transformers(self, folder: Path) -> Proof:
-        """`transformers serve` and vLLM both go by this tokenizer and generation config."""
+        """Tries the folder's tokenizer and generation config, which `transformers serve` and vLLM both go by."""
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=self.model.base.spec.trust_remote_code)
         found = [self._tokens_in_transformers(tokenizer, probe.request) for probe in self.probes]
         proof = self._compared("transformers", self.probes, found)
@@ -77,7 +80,7 @@ class Prover:
             raise RunError(f"{cause}\n  {fix}") from error
 
     def in_processor(self, folder: Path, probe: Probe) -> Proof:
-        """Servers make an image's tokens with the folder's processor."""
+        """Tries the folder's processor, with which servers make an image's tokens."""
         base = self.model.base
         spec = BaseModel(name=str(folder.absolute()), trust_remote_code=base.spec.trust_remote_code)
         options = {"add_generation_prompt": True, "tokenize": True, **probe.request.template_args}
@@ -87,20 +90,27 @@ class Prover:
         return self._compared("transformers' processor", [probe], [list(map(int, found[0]))])
 
     def in_llama_server(self, server: LlamaServer, saved: Saved) -> Proof:
-        """Each stop token is forced once, since the model may not choose to say it."""
-        proof = self._compared(SERVER, self.probes, [server.tokens(one.request, self.is_chat) for one in self.probes])
-        for token in self.model.trained_stop_ids if self.probes else ():
-            self._require_stop(SERVER, token, server.stops(self.probes[-1].prompt, 2, forced=token))
-        self._count_stops(proof, [server.stops(probe.prompt, self._room) for probe in self.probes[:_ANSWERED]])
+        """Tries the export in llama-server: its tokens, its stopping, its reasoning, and the tuning that it keeps."""
+        found = [server.tokens(probe.request, self.is_chat) for probe in self.probes]
+        proof = self._compared(SERVER, self.probes, found)
+        if self.probes:
+            for token in self.model.trained_stop_ids:  # each is forced, since the model may not choose it
+                self._require_stop(SERVER, token, server.stops(self.probes[-1].prompt, 2, forced=token))
+        answered = self.probes[:_ANSWERED]
+        self._count_stops(proof, [server.stops(probe.prompt, self._max_answer_tokens) for probe in answered])
         if self.is_chat and self.reasoning_tags:
-            answers = [server.answer(probe.request, self._room) for probe in self.probes[:_ANSWERED]]
+            answers = [server.answer(probe.request, self._max_answer_tokens) for probe in answered]
             self._require_reasoning_apart(SERVER, answers)
         if saved.before is None or saved.before.answers is None or saved.tuned.answers is None:
             return proof
+
         harmless = self.model.merger.tokens.encode("a")[-1]
-        contexts = [one.prompt + one.answer[:n] for one in measured(self.probes) for n in range(len(one.answer))]
-        served = [server.likeliest(context, _LIKELIEST, harmless) for context in contexts]
-        proof["kept"] = kept = share_of_the_way(saved.before.answers, saved.tuned.answers, served)
+        served = []
+        for probe in measured(self.probes):
+            for length in range(len(probe.answer)):
+                served.append(server.likeliest(probe.prompt + probe.answer[:length], _LIKELIEST, harmless))
+        kept = share_kept_in_server(saved.before.answers, saved.tuned.answers, served)
+        proof["kept"] = kept
         if kept < ENOUGH_KEPT:
             fix = "Export with more bits, and compare the answers with `ftcli evaluate --endpoint`"
             self.observer.warn(f"In {SERVER}, the export keeps only {kept:.0%} of the tuning. {fix}")
@@ -111,8 +121,8 @@ class Prover:
         probes = [probe for probe in self.probes if not probe.request.template_args]
         if not server.takes_tools():
             probes = [probe for probe in probes if not probe.request.has_tools]
-        limits = [self._room if index < _ANSWERED else 1 for index in range(len(probes))]
-        answers = [server.answer(probe.request, limit) for probe, limit in zip(probes, limits, strict=True)]
+        answers = [server.answer(probe.request, self._max_answer_tokens) for probe in probes[:_ANSWERED]]
+        answers += [server.answer(probe.request, 1) for probe in probes[_ANSWERED:]]  # to count the prompt's tokens
         found = [self._tokens_in_ollama(server, *pair) for pair in zip(probes, answers, strict=True)]
         proof = self._compared("Ollama", probes, found)
         self._require_reasoning_apart("Ollama", answers)
@@ -131,9 +141,12 @@ class Prover:
         if shown is None:
             shown = list(tokens.encode(text))
         elif stop in shown:
-            shown = shown[: len(shown) - 1 - shown[::-1].index(stop)]
+            last_stop = len(shown) - 1 - shown[::-1].index(stop)
+            shown = shown[:last_stop]
         ids = bos + shown
-        return answer.prompt_tokens if ids == probe.prompt and answer.prompt_tokens != len(ids) else ids
+        if ids == probe.prompt and answer.prompt_tokens != len(ids):
+            return answer.prompt_tokens
+        return ids
 
     def _sure_starts(self, saved: Saved, sendable: list[Probe]) -> list[tuple[Probe, list[int]]]:
         """Returns the `sendable` probes of whose answer's first tokens the run's model is sure, with those tokens."""
@@ -141,9 +154,10 @@ class Prover:
             return []
         probes = measured(self.probes)
         starts = []
-        for probe, logits in zip(probes, saved.tuned.answers.split([len(p.answer) for p in probes]), strict=True):
+        by_probe = saved.tuned.answers.split([len(probe.answer) for probe in probes])
+        for probe, logits in zip(probes, by_probe, strict=True):
             chances = logits.float().softmax(-1)[range(len(logits)), probe.answer]
-            sure = probe.answer[: int((chances > _SURE).cumprod(0).sum())]
+            sure = probe.answer[: int((chances > _SURE).cumprod(0).sum())]  # up to the first unsure token
             ids = list(takewhile(lambda token: token not in self.model.stop_ids, sure))
             if ids and probe in sendable:
                 starts.append((probe, ids))
@@ -157,9 +171,9 @@ class Prover:
         wrong = []
         for probe, ids in starts:
             expected = tokens.decode(ids).rstrip("\ufffd")  # the last character may lack some of its bytes
-            said = server.continuation(server.text(probe.request), len(ids) + 4)
-            if not self._words(said).startswith(self._words(expected)):
-                wrong.append(f"In {probe.source}, it says {quoted(said)} for {quoted(expected)}")
+            answer = server.continuation(server.text(probe.request), len(ids) + 4)
+            if not self._words(answer).startswith(self._words(expected)):
+                wrong.append(f"In {probe.source}, it says {quoted(answer)} for {quoted(expected)}")
         proof["starts"] = len(starts)
         proof["same_starts"] = len(starts) - len(wrong)
         if wrong:
@@ -177,16 +191,19 @@ class Prover:
 
     @property
     def _long_answer(self) -> int:
-        """Of the training rows, in tokens."""
+        """Returns the length in tokens of a long answer in training."""
         known = self.model.stored.state.data.get("train", {}).get("long_answer")
         return int(self.model.stored.recipe.trainer.longest_sample or known or _ANSWER_TOKENS)
 
     @property
-    def _room(self) -> int:
+    def _max_answer_tokens(self) -> int:
         return min(_ANSWER_TOKENS, 2 * self._long_answer + 16)
 
     def _compared(self, program: str, probes: Sequence[Probe], found: Sequence[list[int] | int]) -> Proof:
-        """`found` has each probe's tokens, or only a wrong number of them."""
+        """Returns the proof that a program `found` each probe's tokens, and raises if it did not.
+
+        In place of a probe's tokens, `found` may have only their number, if that is wrong.
+        """
         wrong = [(probe, ids) for probe, ids in zip(probes, found, strict=True) if ids != probe.prompt]
         if wrong:
             cause = f"{program} gives the model other tokens than training did, in {len(wrong)} of {len(probes)} chats"
@@ -209,11 +226,12 @@ class Prover:
             raise _failure(program, f"{program} does not end an answer at {spelling}, as training did")
 
     def _count_stops(self, proof: Proof, stops: list[bool]) -> None:
+        """Records in the proof how many answers ended by themselves, and warns if one had room to and did not."""
         proof["answers"] = len(stops)
         proof["stopped"] = sum(stops)
-        if self.model.stored.has_chats and not all(stops) and self._room >= 2 * self._long_answer:
+        if self.model.stored.has_chats and not all(stops) and self._max_answer_tokens >= 2 * self._long_answer:
             count = f"{stops.count(False)} of {len(stops)} answers"
-            self.observer.warn(f"In {proof['program']}, {count} did not end within {self._room} tokens")
+            self.observer.warn(f"In {proof['program']}, {count} did not end within {self._max_answer_tokens} tokens")
 
 
 def _failure(program: str, cause: str) -> RunError:

@@ -1,4 +1,4 @@
-"""A run's model as a transformers or peft folder, which is then loaded again and compared with the run's own.
+"""Writes a run's model as a transformers or peft folder, then loads that again and compares it with the run's.
 
 No model is ever whole in memory: see model/mapped.py.
 """
@@ -42,11 +42,11 @@ ENOUGH_KEPT = 0.9
 
 
 class Saved(NamedTuple):
-    """What was written, and how it compares."""
+    """This says what was written, and how its logits compare with the run's."""
 
     dtype: Precision
-    difference: float
-    kept: float | None
+    difference: float  # the largest between any of its logits and the run's
+    kept: float | None  # the share of the tuning; None without the base model
     before: Logits | None  # the base model's, if that is still there
     tuned: Logits
     code: str  # that loads it
@@ -55,7 +55,7 @@ class Saved(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightWriter:
-    """Writes one run's folder."""
+    """Writes a run's weights to a folder, merged or as an adapter, and checks them."""
 
     model: Model
     options: Options
@@ -79,11 +79,12 @@ class WeightWriter:
     def _written(self, folder: Path) -> tuple[Saved, list[str]]:
         """Returns what was written, and what its type has lost. It raises if fp32 does not give the run's logits."""
         model = self.model
-        # A whole model's folder has nothing left of what it started from.
-        is_whole = not (model.stored.checkpoint or model.recipe.adapter)
-        before = self._before_training() if is_whole else None
-        loaded = self._load(model.base)
-        before = before if is_whole else self.reader.read(loaded)
+        if model.stored.checkpoint or model.recipe.adapter:
+            loaded = self._load(model.base)
+            before: Logits | None = self.reader.read(loaded)
+        else:  # a whole model's folder has nothing left of what it started from
+            before = self._before_training()
+            loaded = self._load(model.base)
         adapter = model.restore(loaded, is_mapped=True)
         model.warn_of_misread_base(loaded, self.observer.warn)
         tuned = self.reader.read(loaded)
@@ -99,6 +100,7 @@ class WeightWriter:
         scale = max(1.0, float(tuned.text.max()), -float(tuned.text.min()))
         kept = None if before is None else share_kept(before.text, tuned.text, found)
         losses = []
+        # The comparisons are negated so that NaN fails them.
         if self.dtype == Precision.FP32 and not difference <= 1e-3 * scale:
             cause = f"The exported model's logits are {difference:.2g} from the run's, so it was not saved."
             raise RunError(f"{cause}\n  Use the run's own model folder, as its README shows.")
@@ -110,11 +112,12 @@ class WeightWriter:
 
     @property
     def dtype(self) -> Precision:
-        """auto loses nothing of an adapter, or of a run in fp32."""
+        """Returns the precision to write in. auto is the base model's, but fp32 for an adapter or a run in fp32."""
         if self.options.dtype != Precision.AUTO:
             return Precision(self.options.dtype)
-        is_exact = self.options.adapter_only or self._trained_in == torch.float32
-        return Precision.FP32 if is_exact else precision_of(self.model.base.config.dtype)
+        if self.options.adapter_only or self._trained_in == torch.float32:
+            return Precision.FP32
+        return precision_of(self.model.base.config.dtype)
 
     @property
     def _trained_in(self) -> torch.dtype:
@@ -125,17 +128,18 @@ class WeightWriter:
         return load_mapped(base, self._trained_in, self.scratch)
 
     def _load_again(self, folder: Path) -> Any:
-        """As stock transformers and peft do."""
+        """Loads the export from `folder`, as stock transformers and peft do."""
         if self.options.adapter_only:
             return PeftModel.from_pretrained(self._load(self.model.base), folder).get_base_model()
         spec = self.model.base.spec.at(folder)
         return self._load(open_base(spec, self.model.stored.scores))
 
     def _before_training(self) -> Logits | None:
-        """The export does not need the base model, so it goes on without."""
+        """Returns the base model's logits. If it is gone, warns and returns None, as the export does not need it."""
         try:
             model = open_model(self.model.stored, tuned=False)
-            model.restore(loaded := self._load(model.base), is_mapped=True)
+            loaded = self._load(model.base)
+            model.restore(loaded, is_mapped=True)
         except FtcliError as error:
             self.observer.warn(f"How much of the tuning is kept cannot be measured: {first_line(error)}")
             return None
@@ -150,6 +154,7 @@ class WeightWriter:
         )
 
     def _write_merged(self, loaded: Any, adapter: Any | None, folder: Path) -> Exporter:
+        """Writes the whole model, with any adapter merged in, a block at a time."""
         unmerged = {name: lora_layers(block) for name, block in checkpointable_blocks(loaded).items()}
         if adapter:
             loaded = folded(adapter, later={layer for layers in unmerged.values() for layer in layers})
@@ -165,12 +170,13 @@ class WeightWriter:
         return exporter
 
     def _merged_parts(self, loaded: Any, unmerged: dict[str, list[Any]]) -> Iterator[dict[str, Tensor]]:
-        """The weights outside the blocks, and then each block's with its LoRA layers merged in."""
+        """Yields the weights outside the blocks, and then each block's with its LoRA layers merged in."""
         inside = tuple(f"{name}." for name in unmerged)
         yield {name: tensor for name, tensor in loaded.state_dict().items() if not name.startswith(inside)}
         for done, (name, layers) in enumerate(unmerged.items()):
             self.observer.progress("Writing the weights", 0, done / len(unmerged))
-            with widened(block := loaded.get_submodule(name), self.scratch), torch.no_grad():
+            block = loaded.get_submodule(name)
+            with widened(block, self.scratch), torch.no_grad():
                 for layer in layers:
                     layer.merge()
                 weights = block.state_dict(prefix=f"{name}.")
@@ -179,7 +185,7 @@ class WeightWriter:
         self.observer.progress_done()
 
     def _name_the_stop_token(self, loaded: Any) -> None:
-        """llama.cpp reads no generation config."""
+        """Puts the stop tokens in the model's config and tokenizer, since llama.cpp reads no generation config."""
         model = self.model
         config = loaded.config.get_text_config(decoder=True)
         try:
@@ -190,7 +196,7 @@ class WeightWriter:
             model.base.tokenizer.eos_token = model.merger.tokens.spelling(model.stop_ids[0])
 
     def _write_adapter(self, loaded: Any, adapter: Any, folder: Path) -> Exporter:
-        """As plain LoRA, which is all that servers apply."""
+        """Writes the adapter alone as plain LoRA, which is all that servers apply."""
         _require_plain_lora(loaded, adapter.peft_config["default"], self.options)
         trained = {name: weight for name, weight in loaded.named_parameters() if weight.requires_grad}
         exporter = self._exporter(loaded, adapter)
@@ -202,8 +208,9 @@ class WeightWriter:
         config = json.loads(path.read_bytes())
         if config["use_rslora"]:  # llama.cpp would divide by r, and not by its root
             config |= {"use_rslora": False, "lora_alpha": config["lora_alpha"] * config["r"] ** 0.5}
-        if os.path.isabs(name := self.model.base.spec.name):
-            config["base_model_name_or_path"] = Path(name).name
+        base_name = self.model.base.spec.name
+        if os.path.isabs(base_name):  # the export may be published
+            config["base_model_name_or_path"] = Path(base_name).name
         path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
         if self.model.base.spec.quantization:
             self.observer.warn("The adapter was trained on quantised weights. Only a merged export has those")
@@ -218,7 +225,7 @@ def _restore_expert_names(path: Path) -> None:
 
 
 def _require_plain_lora(model: Any, config: Any, options: Options) -> None:
-    """A server would refuse anything more, or leave it out without a word."""
+    """Raises unless the adapter is plain LoRA. A server would refuse anything more, or silently leave it out."""
     family = model.config.model_type
     takes_embeddings = options.is_gguf or family in vllm_lora.ADAPTS_EMBEDDINGS
     extras = {
@@ -231,6 +238,8 @@ def _require_plain_lora(model: Any, config: Any, options: Options) -> None:
         "is on experts that have no fused gate": vllm_lora.has_unreadable_experts(config),
         f"is on the embedding or head of a {family} model": vllm_lora.adapts_embeddings(model) and not takes_embeddings,
     }
-    for what in (what for what in extras if extras[what]):
-        cause = f"--adapter-only: this adapter {what}, which {'llama.cpp' if options.is_gguf else 'vLLM'} cannot apply."
-        raise InputError(f"{cause}\n  Leave the flag out, to export it merged.")
+    server = "llama.cpp" if options.is_gguf else "vLLM"
+    for what, applies in extras.items():
+        if applies:
+            cause = f"--adapter-only: this adapter {what}, which {server} cannot apply."
+            raise InputError(f"{cause}\n  Leave the flag out, to export it merged.")
