@@ -56,8 +56,9 @@ def with_defaults(recipe: Recipe, models: RunModels, data: DataSummary, ranks: R
     precision = ranks.from_first(lambda: choose_precision(trainer.precision, ranks.device))
     save_dtype = trainer.save_dtype
     if save_dtype == Precision.AUTO:
-        stored = precision_of(models.base.config.dtype)
-        save_dtype = Precision.FP32 if recipe.adapter or precision == Precision.FP32 else stored
+        save_dtype = precision_of(models.base.config.dtype)
+        if recipe.adapter or precision == Precision.FP32:
+            save_dtype = Precision.FP32
     decay = None
     if recipe.optimizer.schedule == Schedule.WSD:
         decay = recipe.optimizer.decay or _WSD_DECAY
@@ -76,7 +77,9 @@ def with_defaults(recipe: Recipe, models: RunModels, data: DataSummary, ranks: R
 
 def _interval_in_steps(interval: int | str | None, recipe: Recipe, data: DataSummary) -> int | str | None:
     """Converts an interval in epochs to a number of steps. Any other interval is returned as it is."""
-    epochs = epochs_in(interval) if isinstance(interval, str) else None
+    if not isinstance(interval, str):
+        return interval
+    epochs = epochs_in(interval)
     if epochs is None:
         return interval
     return max(1, round(epochs * data.order.steps_per_epoch)) * recipe.trainer.updates_per_batch

@@ -34,17 +34,17 @@ class DataSummary:
 
     @property
     def splits(self) -> list[Split]:
-        """The preview, and any evaluation rows."""
-        return [self.preview] if self.eval is None else [self.preview, self.eval]
+        """Returns the preview, and any evaluation rows."""
+        return [split for split in (self.preview, self.eval) if split is not None]
 
     @property
     def origins(self) -> dict[str, Tokenised]:
-        """The tokenised sources of `splits`, by their keys in the recipe."""
+        """Returns the tokenised sources of `splits`, by their keys in the recipe."""
         return {origin.key: origin for split in self.splits for origin in split.origins}
 
     @property
     def fingerprints(self) -> dict[str, Any]:
-        """The digest of each source's contents, by its key."""
+        """Returns the digest of each source's contents, by its key."""
         found: dict[str, Any] = {key: origin.fingerprint for key, origin in self.origins.items()}
         if self.expert:
             found["trainer.chord.expert"] = [origin.fingerprint for origin in self.expert.origins]
@@ -86,8 +86,11 @@ def order_of(split: Split, recipe: Recipe, batch_size: int) -> Order:
     if split.is_sample:  # a stream's weights are shares of the rows, and its steps are always full
         epoch_rows = max(len(split), batch_size) / sum(weight for _, weight in mix)
         mix = tuple((rows, epoch_rows * weight / rows) for rows, weight in mix)
-    groups = _by_image(split).tobytes() if recipe.data.shuffle == "by_image" else b""
-    return Order(mix, batch_size, recipe.trainer.seed if recipe.data.shuffle else None, groups)
+    if not recipe.data.shuffle:
+        return Order(mix, batch_size, seed=None)
+    if recipe.data.shuffle == "by_image":
+        return Order(mix, batch_size, recipe.trainer.seed, groups=_by_image(split).tobytes())
+    return Order(mix, batch_size, recipe.trainer.seed)
 
 
 def _by_image(split: Split) -> NDArray[np.uint64]:

@@ -73,11 +73,16 @@ def _cached(
     options = context.recipe.trainer
 
     def dataset(name: str, examples: Sequence[Example]) -> Dataset:
-        plain = CachedDataset(examples, order, options.updates_per_batch) if order else FixedDataset(examples)
+        """Returns the Dataset of some examples. `name` is that of their scores in reference.safetensors."""
+        plain: Dataset
+        if order:
+            split, plain = "train", CachedDataset(examples, order, options.updates_per_batch)
+        else:
+            split, plain = "eval", FixedDataset(examples)
         if not options.needs_reference or options.keeps_reference:
             return plain
         table = ScoreTable(examples, order)
-        reference.tables[f"{'train' if order else 'eval'}/{name}"] = table
+        reference.tables[f"{split}/{name}"] = table
         return WithReference(plain, table)
 
     if isinstance(options, Kto):

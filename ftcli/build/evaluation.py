@@ -128,9 +128,10 @@ def choose_families(options: Evaluation, questions: Sequence[Question], answers:
         family = FAMILY_OF.get(name, name)
         chosen.add(family)
         is_possible, needed = needs.get(family, (True, ""))
-        if not is_possible or not (has_references or family == "json"):
-            cause = f"The metric {name} needs {'rows with right answers' if is_possible else needed}."
-            raise InputError(f"{cause}\n  Name other metrics, or auto.")
+        if is_possible and not has_references and family != "json":
+            is_possible, needed = False, "rows with right answers"
+        if not is_possible:
+            raise InputError(f"The metric {name} needs {needed}.\n  Name other metrics, or auto.")
     return [family for family in FAMILIES if family in chosen]
 
 
@@ -222,8 +223,10 @@ def _choices_and_labels(
     options: Evaluation, known: Sequence[str], merger: Merger, warn: Callable[[str], None]
 ) -> tuple[Choices | None, frozenset[str]]:
     """Returns any choices, and the answers that count as labels. `known` are the labels of the data."""
-    choices = build_choices(options.choices, known, merger, warn) if options.choices else None
-    return choices, frozenset(label.strip() for label in (*known, *(choices.answers if choices else ())))
+    if not options.choices:
+        return None, frozenset(label.strip() for label in known)
+    choices = build_choices(options.choices, known, merger, warn)
+    return choices, frozenset(label.strip() for label in (*known, *choices.answers))
 
 
 def build_training_evaluator(context: BuildContext, data: DataSummary) -> TaskEvaluator | None:

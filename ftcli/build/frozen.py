@@ -31,11 +31,13 @@ class FrozenModels:
 
     @cached_property
     def teacher(self) -> ModelRunner | None:
-        return self._load(_TEACHER) if _TEACHER in self.context.models.frozen else None
+        if _TEACHER not in self.context.models.frozen:
+            return None
+        return self._load(_TEACHER)
 
     @property
     def has_named_reference(self) -> bool:
-        """Whether the recipe names its reference. Otherwise that is the policy before training."""
+        """Returns whether the recipe names its reference. Otherwise that is the policy before training."""
         return _REFERENCE in self.context.models.frozen
 
     def fill_from_named_reference(self, cache: ReferenceCache, keep: bool) -> None:

@@ -31,9 +31,13 @@ def load_for(
     rank_slice = _rank_slice(engine, ranks)
     if ranks.size > 1 and rank_slice and not (base.dequantised_from or _reads_base(adapter)):
         return load_rank_shards(base, dtype, rank_slice)
-    model: Any = load_model(base, dtype) if ranks.first else None
+    model: Any = None
+    if ranks.first:
+        model = load_model(base, dtype)
     shapes = ranks.from_first(lambda: parameter_shapes(model))
-    return model if ranks.first else meta_model_like(base, dtype, shapes)
+    if not ranks.first:
+        model = meta_model_like(base, dtype, shapes)
+    return model
 
 
 def _rank_slice(engine: Fsdp | DeepSpeed, ranks: Ranks) -> RankSlice | None:

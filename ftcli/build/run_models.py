@@ -43,7 +43,7 @@ class RunModels:
 
     @property
     def stop_ids(self) -> list[int]:
-        """The stop tokens that the rows train, the usual one first."""
+        """Returns the stop tokens that the rows train, the usual one first."""
         stop_ids = []
         if self.has_chats:
             stop_ids += self.merger.renderer.stop_ids

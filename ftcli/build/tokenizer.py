@@ -29,7 +29,8 @@ def base_and_merger(recipe: Recipe) -> tuple[ModelInfo, Merger]:
     options = recipe.preprocessing
     trainer = recipe.trainer
     base = open_base(recipe.base_model, scalar=trainer.task == Task.SCORED_PAIRS)
-    base = with_adapter(base, recipe.adapter.path) if isinstance(recipe.adapter, ContinuedLora) else base
+    if isinstance(recipe.adapter, ContinuedLora):
+        base = with_adapter(base, recipe.adapter.path)
     base = with_tokens(base, options.new_special_tokens)
     if base.scalar:
         base = with_padding(base, merger_for(options, base, trainer.task).renderer.marker_ids)
@@ -109,8 +110,9 @@ def _templates(options: Preprocessing, base: ModelInfo) -> list[str]:
 def _with_bos(template: str, tokenizer: Any) -> str:
     """Returns the template with the tokenizer's BOS at its start if it lacks one. Inference then gets it too."""
     bos = "".join(tokenizer.convert_ids_to_tokens(list(Tokens(tokenizer).leading_ids)))
-    lacks_it = bos and "bos_token" not in template and bos not in template
-    return "{{ bos_token }}" + template if lacks_it else template
+    if not bos or "bos_token" in template or bos in template:
+        return template
+    return "{{ bos_token }}" + template
 
 
 def _require_read(args: dict[str, Any], template: str) -> None:

@@ -97,7 +97,9 @@ def _tightness(plan: Plan) -> int:
     """Returns 0 if the plan has memory to spare, 1 if it only just fits, and 2 if it does not fit."""
     if not plan.fits:
         return 2
-    return 0 if plan.has_room else 1
+    if not plan.has_room:
+        return 1
+    return 0
 
 
 def _with_precision(recipe: Recipe, gpu: Gpu) -> Recipe:
@@ -110,11 +112,14 @@ def _with_precision(recipe: Recipe, gpu: Gpu) -> Recipe:
 
 
 def _devices(recipe: Recipe, gpu: Gpu, request: Request) -> Devices:
-    memory = recipe.engine.device_memory
-    capacity = gpu.gigabytes * 10**9 if memory == "auto" else size_in_bytes(memory)
-    if request.host_memory is not None and not is_size(request.host_memory):
-        raise InputError(f"--host-memory: {request.host_memory} is not a size.\n  Write one such as 512GB or 2TB.")
-    host = size_in_bytes(request.host_memory) if request.host_memory else None
+    capacity = gpu.gigabytes * 10**9
+    if recipe.engine.device_memory != "auto":
+        capacity = size_in_bytes(recipe.engine.device_memory)
+    host = None
+    if request.host_memory is not None:
+        if not is_size(request.host_memory):
+            raise InputError(f"--host-memory: {request.host_memory} is not a size.\n  Write one such as 512GB or 2TB.")
+        host = size_in_bytes(request.host_memory)
     return Devices("cuda", request.gpus, capacity, 0, min(request.gpus, _GPUS_OF_A_MACHINE), host)
 
 
@@ -178,7 +183,9 @@ def _time_and_cost(plan: Plan, gpu: Gpu, work: _Work, price: float | None) -> di
     offloading = offload_seconds(plan, gpu, work.passes)
     computing = step_seconds(plan, gpu, work.tokens, work.length)
     seconds = [sum(parts) for parts in zip(computing, offloading, strict=True)]
-    steps = plan.subject.total_steps
-    hours = [bound * steps / 3600 for bound in seconds] if steps else None
-    cost = [bound * price * plan.devices.count for bound in hours] if hours and price is not None else None
+    hours = cost = None
+    if plan.subject.total_steps:
+        hours = [bound * plan.subject.total_steps / 3600 for bound in seconds]
+        if price is not None:
+            cost = [bound * price * plan.devices.count for bound in hours]
     return {"step_seconds": seconds, "offload_seconds": offloading, "hours": hours, "cost": cost}

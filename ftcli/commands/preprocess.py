@@ -32,7 +32,7 @@ from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Precision
 from ftcli.rewards.pool import RewardPool, computed_rewards
 from ftcli.rewards.tool_health import ToolHealth
-from ftcli.rewards.trial import no_transcript, try_rewards
+from ftcli.rewards.trial import Tried, no_transcript, try_rewards
 
 _DUMPED = re.compile(rb'\{"source": ".*", "sequences": \[\{"input_ids": .*\]\}\](, "(label|margin)": [^,]*)?\}\n')
 
@@ -59,9 +59,12 @@ def _report(recipe: Recipe, models: RunModels, data: DataSummary, show: str) -> 
     splits = splits_facts(train, data.eval, recipe.trainer.task)
     with ExitStack() as closing:
         agent = build_agent(recipe, models.merger, models.tools, closing, ToolHealth(Observer().warn))
-        trial = AgentTrial(agent, train) if agent else None
-        environment = trial.environment() if trial else None
-        rewards, reward_warnings = _rewards(recipe, models, data, trial)
+        environment = None
+        transcript: Tried = no_transcript
+        if agent:
+            trial = AgentTrial(agent, train)
+            environment, transcript = trial.environment(), trial.transcript
+        rewards, reward_warnings = _rewards(recipe, models, data, transcript)
     idle_gpu = idle_gpu_warning(recipe.engine.device)
     return {
         "trainer": recipe.trainer.type,
@@ -103,14 +106,14 @@ def _plan(recipe: Recipe, models: RunModels, data: DataSummary) -> Plan:
 
 
 def _rewards(
-    recipe: Recipe, models: RunModels, data: DataSummary, trial: AgentTrial | None
+    recipe: Recipe, models: RunModels, data: DataSummary, transcript: Tried
 ) -> tuple[dict[str, float | None], list[str]]:
     """Tries the rewards on the rows' answers, and returns each reward's mean and any warnings."""
     if not recipe.trainer.reward_specs:
         return {}, []
     rewards = computed_rewards(recipe.trainer)
     with RewardPool(rewards, data.steps, data.steps_per_epoch, models.merger.renderer.replies) as pool:
-        return try_rewards(pool, data.preview, models.merger.tokens, trial.transcript if trial else no_transcript)
+        return try_rewards(pool, data.preview, models.merger.tokens, transcript)
 
 
 def _chosen(data: DataSummary, show: str) -> list[tuple[Split, int]]:
@@ -160,7 +163,9 @@ def _rating(example: Example, task: Task) -> dict[str, Any]:
     rating = example.sequences[0].columns["rating"]
     if task == Task.LABELLED:
         return {"label": bool(rating)}
-    return {"margin": rating} if rating else {}
+    if rating:
+        return {"margin": rating}
+    return {}
 
 
 def _example(split: Split, row: int, tokens: Tokens, task: Task) -> dict[str, Any]:

@@ -62,27 +62,27 @@ class SavedRun:
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        """What an export or an evaluation records of these weights."""
+        """Returns what an export or an evaluation records of these weights."""
         return {WEIGHTS: weights_digest(self.checkpoint or self.folder.model)}
 
     @property
     def scores(self) -> bool:
-        """Whether it is a reward model, which scores answers and writes none."""
+        """Returns whether it is a reward model, which scores answers and writes none."""
         return self.recipe.trainer.task == Task.SCORED_PAIRS
 
     @property
     def has_chats(self) -> bool:
-        """Whether the run trained on any conversation, and not on raw text alone."""
+        """Returns whether the run trained on any conversation, and not on raw text alone."""
         return self.state.has_chats
 
     @property
     def has_images(self) -> bool:
-        """Whether any of the run's rows had an image."""
+        """Returns whether any of the run's rows had an image."""
         return self.state.has_images
 
     @property
     def chat_sources(self) -> list[Source]:
-        """The training sources with their column keys filled in. Raw text is left out, unless there is no other."""
+        """Returns the training sources with their column keys, leaving out raw text unless there is no other."""
         data = self.recipe.data
         facts = self.state.data.get("train", {}).get("sources", [])
         raw = {source["key"] for source in facts if set(source["shapes"]) == {RAW_TEXT}}
@@ -92,7 +92,7 @@ class SavedRun:
 
     @property
     def steps_per_epoch(self) -> int:
-        """The steps in an epoch of training. A run on a stream, or with no record of its rows, counts as one epoch."""
+        """Returns the steps in an epoch. A run on a stream, or with no record of its rows, counts as one epoch."""
         trainer = self.recipe.trainer
         rows: int = sum(source["per_epoch"] for source in self.state.data.get("train", {}).get("sources", []))
         if not rows or self.recipe.data.streams:
@@ -231,7 +231,9 @@ def _model_step(folder: RunFolder, state: RunState, warn: Callable[[str], None])
     """
     steps = folder.checkpoints.steps()
     manifest = folder.model_manifest()
-    other = f", or give a checkpoint, as in {folder.checkpoints.path(steps[0])}" if steps else ""
+    other = ""
+    if steps:
+        other = f", or give a checkpoint, as in {folder.checkpoints.path(steps[0])}"
     if not state.model_step or not folder.has_model():
         cause = f"{folder.path} has no model yet: its status is {state.status}."
         if state.status == "finished":
@@ -275,7 +277,7 @@ class Model:
 
     @property
     def stop_ids(self) -> list[int]:
-        """The stop tokens that the run trained, and then the base model's."""
+        """Returns the stop tokens that the run trained, and then the base model's."""
         return list(dict.fromkeys([*self.trained_stop_ids, *self.base.stop_ids]))
 
     def warn_of_misread_base(self, model: Any, warn: Callable[[str], None]) -> None:
@@ -296,8 +298,9 @@ class Model:
         recipe = self.recipe
         checkpoint = self.stored.checkpoint
         if not (self.is_tuned and checkpoint):
-            saved = recipe.adapter if isinstance(recipe.adapter, ContinuedLora) else None
-            return saved and continue_lora(model, self.base, saved, [])
+            if isinstance(recipe.adapter, ContinuedLora):
+                return continue_lora(model, self.base, recipe.adapter, [])
+            return None
         markers = self.merger.renderer.marker_ids if self.stored.has_chats else self.stop_ids[:1]
         adapter, _ = make_trainable(model, recipe, self.base, self.stop_ids[0], markers, alone(recipe))
         stored = CheckpointReader(checkpoint)
@@ -311,7 +314,8 @@ class Model:
 
     def load(self, observer: Observer, teacher: ModelRunner | None = None) -> ModelRunner:
         """Loads the weights onto the device, checks them, and returns a runner that can score or sample."""
-        if self.is_tuned and (warning := idle_gpu_warning(self.recipe.engine.device)):
+        warning = idle_gpu_warning(self.recipe.engine.device)
+        if self.is_tuned and warning:
             observer.warn(warning)
         ranks = alone(self.recipe)
         dtype = DTYPES[self.recipe.trainer.precision]
@@ -330,10 +334,11 @@ def open_model(stored: SavedRun, tuned: bool = True) -> Model:
     device = alone(stored.recipe).device
     precision = recipe.trainer.precision
     is_gpu = device.type == "cuda"
-    is_supported = has_bf16(device) if precision == Precision.BF16 else is_gpu
-    if precision != Precision.FP32 and not is_supported:
+    if (precision == Precision.BF16 and not has_bf16(device)) or (precision == Precision.FP16 and not is_gpu):
         precision = choose_precision(Precision.AUTO, device) if is_gpu else Precision.FP32
     budget = stored.state.memory["micro_batch_tokens"]
     recipe = recipe.updated("trainer", precision=precision, micro_batch_tokens=budget)
     model = Model(stored, tuned, recipe, *base_and_merger(recipe))
-    return model.for_images() if stored.has_images else model
+    if stored.has_images:
+        return model.for_images()
+    return model

@@ -1,7 +1,7 @@
 """Runs `ftcli train` on one rank: it tokenises, chooses where to start, plans the memory, builds the run and trains."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -51,9 +51,10 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
     for conflict in group_conflicts(recipe, ranks.size):
         raise InputError(str(conflict))
     folder = RunFolder(recipe.output_dir, observer.warn)
-    if ranks.first:
-        check_output_dir(folder, recipe, request.overwrite)
-    with folder.claimed() if ranks.first else nullcontext(), ExitStack() as closing:
+    with ExitStack() as closing:
+        if ranks.first:
+            check_output_dir(folder, recipe, request.overwrite)
+            closing.enter_context(folder.claimed())
         pinned = ranks.from_first(lambda: with_pinned_defaults(recipe, folder, request))
         models, data = prepare(pinned, observer)
         require_keys_in_effect(pinned, models, data)
@@ -132,7 +133,9 @@ def changes_to(folder: RunFolder, recipe: Recipe, observer: Observer) -> list[st
 
 def _was_compiled(start: Start) -> bool | None:
     """Returns whether the run that is being resumed was compiled, or None for a new run."""
-    earlier = RunFolder(start.checkpoint.parent.parent).state() if start.checkpoint else None
+    if not start.checkpoint:
+        return None
+    earlier = RunFolder(start.checkpoint.parent.parent).state()
     return earlier.compiled if earlier else None
 
 

@@ -116,7 +116,9 @@ class WithSpares(Dataset):
 
 def visits(rows: int, weight: float) -> int:
     """Returns how many rows a source of this size and weight gives to each epoch."""
-    return max(1, round(rows * weight)) if rows else 0
+    if not rows:
+        return 0
+    return max(1, round(rows * weight))
 
 
 @lru_cache(maxsize=4)  # the prompts, the spares and the expert rows, and a next epoch

@@ -39,7 +39,7 @@ class TokenSequence:
 
     @property
     def targets(self) -> int:
-        """The number of its tokens that are targets."""
+        """Returns the number of its tokens that are targets."""
         return int(np.count_nonzero(self.weights))
 
 
@@ -69,7 +69,7 @@ class Example:
 
     @property
     def image_ids(self) -> list[int]:
-        """The ids of its distinct images, in the order that they first appear."""
+        """Returns the ids of its distinct images, in the order that they first appear."""
         return list(dict.fromkeys(image for sequence in self.sequences for image in image_ids(sequence.ids)))
 
 

@@ -81,7 +81,8 @@ class InterleavedFiles(Iterator[tuple[int, Record]]):
                 self._lanes.append(self._lane(self._order[self._opened], 0))
                 self._opened += 1
             number, given, records = self._lanes.popleft()
-            if record := next(records, None):
+            record = next(records, None)
+            if record:
                 self._lanes.append((number, given + 1, records))
                 record.path = self._files[number].path
                 return number, record
@@ -112,7 +113,9 @@ class BufferReader:
         rows, characters = SAMPLE
         batch = RecordBatch(times * rows, times * characters)
         # Where `where` keeps little, that must not be because the first few files have none.
-        max_records = max(times * rows, MAX_ITEMS // len(files)) if self.source.where else None
+        max_records = None
+        if self.source.where:
+            max_records = max(times * rows, MAX_ITEMS // len(files))
         records = InterleavedFiles(files, shuffled(len(files), seed=0), reading, Position(), max_records)
         row_filter = RowFilter(self.source)
         for file, record in takewhile(lambda _: not batch.is_full, records):
@@ -205,7 +208,9 @@ def contents_digest(found: Found) -> str:
 
 def _item(file: int, record: Record, is_kept: bool) -> Item:
     """Returns a record to tokenise; or, if `where` leaves it out, a marker by which it is only counted."""
-    return file, record if is_kept else Skipped(record.line, FILTERED)
+    if is_kept:
+        return file, record
+    return file, Skipped(record.line, FILTERED)
 
 
 def shuffled(size: int, seed: int | None, *salt: int) -> list[int]:

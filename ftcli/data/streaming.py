@@ -39,7 +39,7 @@ class StreamedSources(NamedTuple):
 
     @property
     def shares(self) -> list[float]:
-        """Each source's share of the rows."""
+        """Returns each source's share of the rows."""
         weights = [origin.source.weight for origin in self.origins]
         return [weight / sum(weights) for weight in weights]
 

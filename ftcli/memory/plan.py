@@ -53,7 +53,7 @@ class Plan:
 
     @property
     def model(self) -> ParameterCount:
-        """The policy's parameters, with the recipe's adapter."""
+        """Returns the policy's parameters, with the recipe's adapter."""
         key = repr(self.recipe.adapter)
         if key not in self.known:
             self.known[key] = count_parameters(self.subject.base, self.recipe.adapter, self.recipe.trainer.train_vision)
@@ -61,7 +61,7 @@ class Plan:
 
     @property
     def data_parallel_size(self) -> int:
-        """The number of parts that a step is split into. The ranks of a sequence-parallel group share one."""
+        """Returns the number of parts that a step is split into. The ranks of a sequence-parallel group share one."""
         return max(1, self.devices.count // self.recipe.engine.sequence_parallel)
 
     def _packer(self, budget: int) -> Packer:
@@ -96,7 +96,7 @@ class Plan:
 
     @property
     def peak(self) -> float:
-        """The most bytes on a device: in a step, or while loading a quantised model, which is sharded only later."""
+        """Returns the most bytes on a device: in a step, or while a quantised model is still unsharded."""
         return max(self.estimate.total, loading_peak(self.recipe, self.model, self.devices))
 
     @property
@@ -105,7 +105,7 @@ class Plan:
 
     @property
     def host_memory(self) -> float:
-        """The CPU memory that offloading takes on one machine."""
+        """Returns the CPU memory that offloading takes on one machine."""
         return self.estimate.offloaded.total * self.devices.on_a_machine
 
     @property
@@ -114,12 +114,12 @@ class Plan:
 
     @property
     def has_room(self) -> bool:
-        """Whether a step would fit even if the estimate is somewhat low."""
+        """Returns whether a step would fit even if the estimate is somewhat low."""
         return self.estimate.total + self.estimate.activations / 4 <= 0.95 * self.devices.capacity
 
     @property
     def further_checkpointing(self) -> list[str]:
-        """The settings beyond `true` that would save memory on rows as long as these."""
+        """Returns the settings beyond `true` that would save memory on rows as long as these."""
         longest = max(sum(map(len, example.sequences)) for step in self.steps for example in step)
         tokens_per_rank = longest / self.recipe.engine.sequence_parallel
         settings = []

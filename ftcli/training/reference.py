@@ -130,7 +130,8 @@ class ReferenceCache:
         manifest = run.manifest()
         if manifest.files.get(REFERENCE) is None:  # it has none, or one with no checksum to go by
             return {}
-        if fault := manifest.fault(lambda name: name == REFERENCE):
+        fault = manifest.fault(lambda name: name == REFERENCE)
+        if fault:
             self.observer.warn(f"{fault}, so the reference's scores are computed again")
             return {}
         with suppress(OSError, SafetensorError), safe_open(run.reference, "np") as file:

@@ -52,15 +52,18 @@ class EvalSet:
 
     @property
     def files(self) -> list[Path]:
-        """The local files of these rows. Held-out rows have none: the run's identity covers its training files."""
+        """Returns the local files of these rows. Held-out rows have none: the run's identity covers theirs."""
         origins = [origin for origin in self.rows.origins if origin.source.is_local and not self.is_held_out]
         return [file.path for origin in origins for file in origin.found.files]
 
     @property
     def answers(self) -> Answers:
-        """What is known of the right answers of these rows, and of the training rows, which may be gone."""
+        """Returns what is known of the right answers of these rows, and of the training rows, which may be gone."""
         state = self.model.stored.state
-        labels = labels_of([self.rows, self.training.preview] if self.training else [self.rows])
+        splits = [self.rows]
+        if self.training:
+            splits.append(self.training.preview)
+        labels = labels_of(splits)
         if state.labels == []:  # the training answers were too many or too long to be labels
             labels = []
         elif state.labels:

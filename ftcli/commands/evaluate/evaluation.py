@@ -41,8 +41,10 @@ def evaluate(
     eval_set, other = sets[0], sets[-1]
     stored = eval_set.model.stored
     made_from = _fingerprint(eval_set, options)
-    against = None if other is eval_set else str(other.model.stored.path)
-    base_model = other.model if against else open_model(stored, tuned=False)
+    if other is eval_set:
+        against, base_model = None, open_model(stored, tuned=False)
+    else:
+        against, base_model = str(other.model.stored.path), other.model
     with ExitStack() as closing:
         measurers, sampling = build_measurers(sets, options, flags, closing, observer)
         task = measurers[0].task
@@ -173,7 +175,9 @@ def _predictions(eval_set: EvalSet, task: TaskEvaluator, sides: dict[str, Measur
         prompt = eval_set.models.merger.tokens.decode(question.prompt.sequences[0].ids.tolist())
         rows.append({"source": question.prompt.source, "prompt": prompt, "reference": next(iter(references), None)})
     for side, (scores, responses, _) in sides.items():
-        columns: dict[str, Sequence[Any]] = {side: [response.text for response in responses]} if responses else {}
+        columns: dict[str, Sequence[Any]] = {}
+        if responses:
+            columns[side] = [response.text for response in responses]
         transcripts = [response.transcript for response in responses if response.transcript]
         if transcripts:
             columns[f"{side}_messages"] = [transcript.messages for transcript in transcripts]
@@ -206,7 +210,8 @@ def _save(
         return summary
     with folder.writing():
         home = folder.new_evaluation()
-        summary["predictions"] = str(home / "predictions.jsonl") if rows else None
+        if rows:
+            summary["predictions"] = str(home / "predictions.jsonl")
         with writing_folder(home, Kind.EVALUATION, made_from=made_from) as partial_home:
             write_rows(partial_home / "predictions.jsonl", rows, [])
             (partial_home / "summary.json").write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")

@@ -178,8 +178,8 @@ def comparable(scores: Scores, measured: EvalSet, other: EvalSet, warn: Callable
     is_same_loss = has_same_vocabulary and settings[0] == settings[1] and targets[0] == targets[1]
     losses = dict(scores.losses) if has_same_vocabulary else {}
     if "trainer" in scores.losses and not is_same_loss:
-        is_same_trainer = trainers[0].type == trainers[1].type
-        losses["trainer"] = _only(scores.losses["trainer"], _FREE_OF_SETTINGS if is_same_trainer else ())
+        names = _FREE_OF_SETTINGS if trainers[0].type == trainers[1].type else ()
+        losses["trainer"] = _only(scores.losses["trainer"], names)
     means = scores.by_question
     if any(getattr(trainers[0], key) != getattr(trainers[1], key) for key in ("reward_specs", "agent_options")):
         means = {name: values for name, values in means.items() if name.partition("/")[0] != "reward"}

@@ -118,7 +118,8 @@ class ServedModel:
             "text": obstacle_to_baking(model.stored),
         }
         if self.send != "auto":
-            if obstacle := obstacles.get(self.send):
+            obstacle = obstacles.get(self.send)
+            if obstacle:
                 raise InputError(f"--send {self.send}: {obstacle}.\n  Leave the flag out.")
             return self.send
         brief = sampling.model_copy(update={"max_new_tokens": 16})
@@ -139,13 +140,16 @@ class ServedModel:
             answered.append(way)
         if failure and not answered:
             raise failure
-        return "prompt" if "prompt" in answered else answered[0]
+        if "prompt" in answered:
+            return "prompt"
+        return answered[0]
 
     def _sent(self, request: Request, way: str) -> Request:
         """Returns the request as it is sent. As `text`, it lacks the prompt template, which the server has baked in."""
         if way != "text":
             return request
-        if bare := fixed_prompt(self.eval_set.model.stored).bare(request):
+        bare = fixed_prompt(self.eval_set.model.stored).bare(request)
+        if bare:
             return bare
         raise InputError("These rows are not in the run's prompt template.\n  Pass --send prompt.")
 
@@ -157,8 +161,9 @@ class ServedModel:
         if completion.calls:
             text, reply = self._with_calls(question, chat, completion)
         if completion.reasoning:
-            is_cut_short = not (completion.stopped or text)
-            reply = reply._replace(reasoning=completion.reasoning, answer=None if is_cut_short else reply.answer)
+            reply = reply._replace(reasoning=completion.reasoning)
+            if not (completion.stopped or text):  # it was cut off while it reasoned
+                reply = reply._replace(answer=None)
         return Response(text, reply, list(merger.tokens.encode(text.replace(MARK, ""))), completion.stopped)
 
     def _with_calls(self, question: Question, chat: Conversation, completion: Completion) -> tuple[str, Reply]:
