@@ -99,3 +99,4 @@ generated: $(READY)
 	$(BIN)/ftcli schema > schemas/recipe.schema.json
 	$(BIN)/ftcli schema --markdown > docs/keys.md
 	$(BIN)/python tests/compatibility_table.py > docs/compatibility.md
+	$(BIN)/python tests/optimization_table.py > docs/optimizations.md

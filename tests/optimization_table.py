@@ -21,7 +21,9 @@ OUTCOMES = {
 def page():
     rows = []
     for entry in optimization_table([Hybrid()]):
-        needs = [f"`{name}`" for name in entry.requires] + [f"`{entry.fallback_for}` to be off"] * bool(entry.fallback_for)
+        needs = [f"`{name}`" for name in entry.requires] + [f"`{entry.fallback_for}` to be off"] * bool(
+            entry.fallback_for
+        )
         rows.append(f"| `{entry.name}` | {entry.summary} | {', '.join(needs)} | {OUTCOMES[entry.on_fault]} |\n")
     return HEAD + "".join(rows)
 

@@ -85,7 +85,7 @@ def test_in_decoding_all_layers_share_one_graph_for_every_size(graphs, monkeypat
 def test_a_whole_step_of_decoding_has_no_graph_break(monkeypatch):
     scorer, _ = checked(with_lora(tiny_model("gemma2")))
     whole = torch.compile(decoder._step, backend="eager", fullgraph=True)
-    expected = ids_of(sample(runner := runner_of(scorer.model), 1, PROMPTS[:2], stops=()))
+    expected = ids_of(sample(runner := runner_of(scorer.stock_model()), 1, PROMPTS[:2], stops=()))
     monkeypatch.setattr(fused_lora, "MERGED_AT_MOST", 0)
     monkeypatch.setattr(decoder, "_step", whole)
     switch_on(runner.scorer, "compiled_decoding")  # for its sizes

@@ -2,6 +2,7 @@
 
 import copy
 
+import optimization_table
 import pytest
 import torch
 from scoring import packer_of, scorer_of
@@ -221,3 +222,7 @@ def test_a_model_that_magnifies_rounding_keeps_the_fast_path_in_half_precision(d
     model = tiny_model("phi")
     model.lm_head.bias.data.fill_(-100)
     assert not checked(model.to(dtype), dtype)[1].faults
+
+
+def test_the_manual_lists_the_table_of_optimizations(root):
+    assert (root / "docs/optimizations.md").read_text() == optimization_table.page(), "run make generated"

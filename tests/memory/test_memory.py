@@ -168,9 +168,9 @@ def test_the_chosen_knobs_are_used_and_the_stored_recipe_keeps_auto(project, mon
     project.write_rows([{"text": f"{i}" + "xq" * 100, "category": "one"} for i in range(4)])
     roomy, seen, forward = project.report()["memory"], [], Scorer.forward
 
-    def spy(self, *work):
+    def spy(self, *work, **options):
         seen.append(self.model.model.layers[0].gradient_checkpointing)
-        return forward(self, *work)
+        return forward(self, *work, **options)
 
     monkeypatch.setattr(Scorer, "forward", spy)
     said = project.run("train", f"engine.device_memory={roomy['total'] // 10**6 - 2}MB").stderr
@@ -215,8 +215,8 @@ def room(monkeypatch):
     def room(tokens):
         head = Scorer.head
 
-        def limited(self, inputs, *more):
-            made = head(self, inputs, *more)
+        def limited(self, context, *more, **options):
+            made, inputs = head(self, context, *more, **options), context.model_kwargs
             if not self.optimizations.is_verified:  # the self-check
                 return made
             if inputs["input_ids"].numel() > tokens and made.inputs[0].requires_grad:

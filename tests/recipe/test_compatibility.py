@@ -6,9 +6,9 @@ from pathlib import Path
 import compatibility_table
 import pytest
 import torch
-from ftcli.build.engine import build_engine
 from toys import tiny_model
 
+from ftcli.build.runner import _build_scorer
 from ftcli.errors import InputError
 from ftcli.model.structure import has_module_per_expert
 from ftcli.recipe import compatibility, keys
@@ -161,7 +161,7 @@ def test_a_module_per_expert_is_refused_and_fused_experts_are_not():
     assert not has_module_per_expert(model)
     model.model.layers[0].mlp.experts = torch.nn.ModuleList([torch.nn.Linear(2, 2)])
     with pytest.raises(InputError, match="ddp"):
-        build_engine(load("engine.type=fsdp"), model, ranks=None)
+        _build_scorer(model, None, load("engine.type=fsdp"), None, None, trains=True, is_sharded=True)
 
 
 def test_the_manuals_table_is_current(root):

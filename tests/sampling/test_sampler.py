@@ -38,10 +38,10 @@ STOPS = range(0, VOCABULARY, 12)
 LEFT_OUT = ("token_dedup", "fused_layers", "last_layer", "carried_prefix")
 
 
-def runner_of(model, budget=2048):
+def runner_of(model, budget=2048, without=()):
     """After the self-check, but with the stock layers, and with no prefix carried from pass to pass."""
     scorer = scorer_of(model, dropout=False)
-    table = [entry for entry in optimization_table(scorer.extensions) if entry.name not in LEFT_OUT]
+    table = [entry for entry in optimization_table(scorer.extensions) if entry.name not in (*LEFT_OUT, *without)]
     verify(Probe(scorer, list(range(10, 34))), RunFacts(scorer.config, scorer.extensions), table)
     return ModelRunner(scorer, scorer, Ranks(scorer.device), False, packer_of(scorer, budget))
 
@@ -74,17 +74,16 @@ def test_greedy_sampling_equals_generate(family):
 )
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_what_is_drawn_does_not_depend_on_batching_or_the_path(family, options):
-    model = tiny_model(family)
-    expected = ids_of(sample(runner_of(model), **options))
+    expected = ids_of(sample(runner_of(tiny_model(family)), **options))
     assert len({len(ids) for group in expected for ids in group}) > 3 and expected[0][0] != expected[0][1]
-    assert ids_of(sample(runner_of(model, budget=3), **options)) == expected
-    assert ids_of(sample(runner_of(model), 2, PROMPTS[1:2], **options)) == [expected[1][:2]]
+    assert ids_of(sample(runner_of(tiny_model(family), budget=3), **options)) == expected
+    assert ids_of(sample(runner_of(tiny_model(family)), 2, PROMPTS[1:2], **options)) == [expected[1][:2]]
     model = tiny_model(family)
     model.set_attn_implementation("eager")
     model.generation_config.update(
         repetition_penalty=9.0, do_sample=True, top_k=2, min_new_tokens=9, eos_token_id=expected[0][0][0]
     )
-    assert ids_of(sample(runner_of(model, "padded"), **options)) == expected
+    assert ids_of(sample(runner_of(model, without=["prefix_tree"]), **options)) == expected
     assert model.generation_config.repetition_penalty == 9
 
 

@@ -59,8 +59,9 @@ def assert_stock(stock, played):
 def test_every_turn_is_drawn_from_the_stock_model(family, monkeypatch):
     monkeypatch.setattr(cache_append, "_MAX_SEGMENT", 4)
     monkeypatch.setattr(cache_append, "_PAIRS_AT_ONCE", 500)
-    runner, stock = runner_of(tiny_model(family), "padded" if family == "bloom" else "tree"), tiny_model(family)
+    runner, stock = runner_of(tiny_model(family)), tiny_model(family)
     runner.warn = pytest.fail
+    assert ("kv_reuse" in runner.scorer.optimizations) == (family not in ("bloom", "lfm2", "mamba"))
     stock.set_attn_implementation("eager")
     assert_stock(stock, play(runner, [[episode(group, member) for member in range(3)] for group in range(3)]))
 
