@@ -6,7 +6,7 @@ from ftcli.extensions.hybrid import Hybrid
 HEAD = """# Optimizations
 
 Before step 1, the [self-check](training.md#the-fast-path) tries these in order, each on top of those that have passed.
-An optimization stays on only if the model then matches the stock model. `make generated` writes this page from the code.
+An optimization stays on only if the model then matches the stock model. `make generated` writes this page.
 
 | Name | What it does | Needs | If it differs |
 |---|---|---|---|

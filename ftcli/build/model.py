@@ -33,7 +33,10 @@ _OF_VISION = {
 
 
 def build_policy(recipe: Recipe, models: RunModels, ranks: Ranks, observer: Observer) -> tuple[Any, Any | None]:
-    """The model and peft's wrapper. Weights that train are fp32; a frozen base is in the type that it computes in."""
+    """Loads the model that is to train, and returns it with peft's wrapper if it has an adapter.
+
+    Weights that train are fp32. A frozen base is in the type that it computes in.
+    """
     base = models.base
     dtype = DTYPES[recipe.trainer.precision] if recipe.adapter else torch.float32
     model = load_for(recipe.engine, base, dtype, recipe.adapter, ranks)
@@ -43,9 +46,12 @@ def build_policy(recipe: Recipe, models: RunModels, ranks: Ranks, observer: Obse
         checkpoint_activations(model)
     if recipe.trainer.activation_checkpointing == "offloaded":
         offload_inputs(model, ranks.device)
-    if stored := base.dequantised_from:
-        keep = f". base_model.quantization: {stored} would keep it so" * (stored in SETTINGS and bool(recipe.adapter))
-        observer.note(f"The checkpoint is quantised as {stored}, and is held at full size for training{keep}")
+    stored = base.dequantised_from
+    if stored:
+        note = f"The checkpoint is quantised as {stored}, and is held at full size for training"
+        if stored in SETTINGS and recipe.adapter:
+            note += f". base_model.quantization: {stored} would keep it so"
+        observer.note(note)
     spelt = [models.merger.tokens.spelling(row) for row in rows]
     for line in what_trains(model, spelt, is_balanced=bool(recipe.trainer.router_balancing)):
         observer.note(line)
@@ -74,7 +80,10 @@ def make_trainable(
 def build_frozen(
     base: ModelInfo, recipe: Recipe, tokens: Tokens, ranks: Ranks, observer: Observer, like_policy: bool
 ) -> ModelRunner:
-    """Where the engine shards weights, FSDP2 shards these: it needs no optimizer, and works beside DeepSpeed."""
+    """Loads a model that does not train, and returns its runner. `like_policy` stores its weights as the policy's.
+
+    Where the engine shards weights, FSDP2 shards these too. It needs no optimizer, and works beside DeepSpeed.
+    """
     engine = recipe.engine
     dtype = DTYPES[recipe.trainer.precision]
     stored = torch.float32 if like_policy and not recipe.adapter else dtype  # a reference rounds as the policy does

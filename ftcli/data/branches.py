@@ -1,7 +1,7 @@
 """Plans how a layer that must see whole sequences, such as a recurrent one, runs on a prefix tree.
 
 A path is the tokens from a root to one token. Paths of about one length make one call of the layer, as rows that are
-padded on the right. Where many paths begin alike, that trunk is a call of its own, and they go on from its state:
+padded on the right. Where many paths begin alike, that trunk is a separate call, and they go on from its state:
 
     paths   a b c d e f       call 0, a trunk    a b c d
             a b c d g h i     call 1, after 0    g h i
@@ -32,17 +32,17 @@ class Call:
 
 
 def path_to(token: int, ends: Indices) -> Indices:
-    """The token's ancestors, and then the token."""
+    """Returns the indices of a token's ancestors in the tree, and then of the token."""
     return np.flatnonzero(ends[: token + 1] > token)
 
 
 def leaves(ends: Indices) -> Indices:
-    """The tokens that nothing follows."""
+    """Returns the indices of the tree's tokens that nothing follows."""
     return np.flatnonzero(ends == np.arange(1, len(ends) + 1))
 
 
 def plan_calls(paths: Sequence[Indices], call_cost: int, trunks: bool, padding: bool = True) -> list[Call]:
-    """Each trunk comes before the calls that go on from it.
+    """Returns the calls of a layer that compute these paths. Each trunk comes before the calls that go on from it.
 
     One more call is made wherever it saves more than `call_cost` tokens. Without `padding`, only paths of equal
     length share a call, so that its final state is that of each path.
@@ -61,7 +61,8 @@ def plan_calls(paths: Sequence[Indices], call_cost: int, trunks: bool, padding: 
             after = len(calls) - 1
             start = stop
         for next_token, group in groupby(members, key=lambda index: paths[index][common : common + 1].tolist()):
-            if len(alike := list(group)) > 1 and next_token:
+            alike = list(group)
+            if len(alike) > 1 and next_token:
                 waiting.append((alike, after, start))
             else:
                 branches[after, start] += alike
@@ -71,12 +72,12 @@ def plan_calls(paths: Sequence[Indices], call_cost: int, trunks: bool, padding: 
     return calls
 
 
-def _by_length(members: list[int], paths: Sequence[Indices], most_padding: int) -> Iterator[list[int]]:
-    """Longest first. A new group begins where padding all the remaining paths to this one's width would cost more."""
+def _by_length(members: list[int], paths: Sequence[Indices], max_padding: int) -> Iterator[list[int]]:
+    """Yields groups of paths, longest first. A group ends where padding the rest to its width would cost too much."""
     ordered = sorted(members, key=lambda index: -len(paths[index]))
     group = ordered[:1]
     for place, index in enumerate(ordered[1:], 1):
-        if (len(paths[group[0]]) - len(paths[index])) * (len(ordered) - place) > most_padding:
+        if (len(paths[group[0]]) - len(paths[index])) * (len(ordered) - place) > max_padding:
             yield group
             group = []
         group.append(index)

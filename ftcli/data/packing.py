@@ -1,4 +1,4 @@
-"""Examples to micro-batches, as a prefix tree or as padded rows.
+"""Cuts examples into micro-batches, and lays each out as a prefix tree or as padded rows.
 
 Sorted sequences are a depth-first walk of their trie. Emitting only what each adds beyond the prefix that it shares
 with the one before gives every distinct prefix one token, and puts each token's subtree right after it:
@@ -89,16 +89,16 @@ class Batch:
 
     @property
     def sequences(self) -> list[TokenSequence]:
-        """Those of all its examples, in order."""
+        """The sequences of all its examples, in order."""
         return [sequence for example in self.examples for sequence in example.sequences]
 
 
-def runs_of(items: Iterable[T], size: Callable[[T], int], most: int) -> Iterator[list[T]]:
-    """Consecutive items whose sizes add up to at most `most`; a larger one is alone."""
+def runs_of(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Yields runs of consecutive items whose sizes add up to at most `limit`. A larger item is a run by itself."""
     run: list[T] = []
     total = 0
     for item in items:
-        if run and total + size(item) > most:
+        if run and total + size(item) > limit:
             yield run
             run = []
             total = 0
@@ -108,7 +108,7 @@ def runs_of(items: Iterable[T], size: Callable[[T], int], most: int) -> Iterator
 
 
 def shared_prefix(a: NDArray[np.integer], b: NDArray[np.integer]) -> int:
-    """How many tokens two sequences begin with alike."""
+    """Returns the length of the prefix that two sequences share."""
     length = min(len(a), len(b))
     differences = np.flatnonzero(a[:length] != b[:length])
     return int(differences[0]) if len(differences) else length
@@ -119,17 +119,17 @@ def _sort_key(sequence: TokenSequence) -> bytes:
 
 
 def _walk(sequences: Sequence[TokenSequence], previous: TokenSequence | None = None) -> Iterator[tuple[int, int]]:
-    """Each sequence's index in sorted order, and how many tokens it shares with the one before."""
+    """Yields each sequence's index in sorted order, and how many tokens it shares with the sequence before."""
     for index in sorted(range(len(sequences)), key=lambda i: _sort_key(sequences[i])):
         yield index, 0 if previous is None else shared_prefix(previous.ids, sequences[index].ids)
         previous = sequences[index]
 
 
 def tree_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
-    """The examples as one row, in which each distinct prefix stands once."""
+    """Lays the examples out as one row, in which each distinct prefix stands once. See Packer for `shift`."""
     sequences = [sequence for example in examples for sequence in example.sequences]
-    most = sum(map(len, sequences))
-    ids, positions, ends = (np.empty(most, np.int64) for _ in range(3))
+    max_size = sum(map(len, sequences))
+    ids, positions, ends = (np.empty(max_size, np.int64) for _ in range(3))
     paths: dict[int, Indices] = {}  # where each of a sequence's tokens is in the tree
     path = np.empty(0, np.int64)
     size = 0
@@ -148,12 +148,12 @@ def tree_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
 
 
 def unscored_tree(rows: Iterable[NDArray[np.int32]]) -> Batch:
-    """A tree with no targets."""
+    """Lays rows of token ids out as a prefix tree that has no targets."""
     return tree_batch([Example("", (TokenSequence(ids, np.zeros(len(ids), np.float32)),)) for ids in rows])
 
 
 def padded_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
-    """The examples as a row for each sequence, padded on the right."""
+    """Lays the examples out with a row for each sequence, padded on the right."""
     sequences = [sequence for example in examples for sequence in example.sequences]
     width = max(map(len, sequences))
     ids, mask = np.zeros((2, len(sequences), width), np.int64)
@@ -164,7 +164,7 @@ def padded_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
 
 
 def shared_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
-    """Padded rows that know which of their places repeat a prefix. Targets are read at the first such place."""
+    """Lays the examples out as padded rows that know where they repeat a prefix. Targets use the first repeat."""
     batch = padded_batch(examples, shift)
     sequences = batch.sequences
     prefixes = np.arange(batch.input_ids.size).reshape(batch.input_ids.shape)
@@ -191,7 +191,7 @@ def _targets(sequences: Sequence[TokenSequence], paths: Sequence[Indices], shift
 
 @dataclass(frozen=True)
 class Packer:
-    """Cuts examples into micro-batches within a budget of tokens, and deals them to the ranks."""
+    """Cuts examples into micro-batches within a budget of tokens, and assigns them to the ranks."""
 
     layout: Literal["tree", "rows"]
     budget: int  # tokens per micro-batch, padding included
@@ -226,25 +226,26 @@ class Packer:
         return lay_out(examples, self.shift)
 
     def separates(self, example: Example) -> bool:
-        """Whether `cut` may put its sequences in different micro-batches."""
+        """Returns whether `cut` may put the example's sequences in different micro-batches."""
         return not self.pads or len({self.group(len(sequence)) for sequence in example.sequences}) > 1
 
     def assign(self, examples: Sequence[Example], ranks: int) -> list[list[list[Example]]]:
-        """Each rank's micro-batches: about equal shares of the work, with shared prefixes kept together."""
+        """Returns each rank's micro-batches. The ranks get about equal work, and shared prefixes stay together."""
         ordered = sorted(examples, key=_first_key)
         after = [None, *ordered[:-1]] if self.layout == "tree" else [None] * len(ordered)
         costs = np.array([self._cost(example, before) for example, before in zip(ordered, after, strict=True)])
+        # An example goes to the rank in whose share of the total cost its midpoint lies.
         owners = np.minimum((np.cumsum(costs) - costs / 2) * ranks // costs.sum(), ranks - 1)
         return [self.cut([ordered[i] for i in np.flatnonzero(owners == rank)]) for rank in range(ranks)]
 
     def _cost(self, example: Example, after: Example | None) -> float:
-        spans = _new_spans(example, after)
-        return sum(stop - start + self.pair_cost * (stop**2 - start**2) / 2 for start, stop in spans)
+        added = _new_positions(example, after)
+        return sum(stop - start + self.pair_cost * (stop**2 - start**2) / 2 for start, stop in added)
 
     def cut(self, examples: Sequence[Example]) -> list[list[Example]]:
-        """Micro-batches within the budget. An Example stays whole unless its sequences cannot share a pass."""
+        """Returns micro-batches within the budget. An Example stays whole unless its sequences cannot share a pass."""
         if not self.pads:
-            return [[Example(example.source, (one,))] for example in examples for one in example.sequences]
+            return [[Example(example.source, (sequence,))] for example in examples for sequence in example.sequences]
         groups: dict[Hashable, list[Example]] = defaultdict(list)
         for example in examples:
             parts: dict[Hashable, list[TokenSequence]] = defaultdict(list)
@@ -256,9 +257,9 @@ class Packer:
         return [micro for members in groups.values() for micro in cut(members)]
 
     def _cut_trees(self, examples: list[Example]) -> Iterator[list[Example]]:
-        """Sorting first keeps shared prefixes together. `size` is exact for one sequence each, else an upper bound."""
+        """Yields micro-batches for trees. Sorting the examples first keeps shared prefixes together."""
         micro: list[Example] = []
-        size = 0
+        size = 0  # exact if each example has one sequence, and otherwise an upper bound
         for example in sorted(examples, key=_first_key):
             cost = _tree_size(example, after=micro[-1] if micro else None)
             if micro and size + cost > self.budget:
@@ -271,7 +272,7 @@ class Packer:
         yield micro
 
     def _cut_rows(self, examples: list[Example]) -> Iterator[list[Example]]:
-        """Longest first, and a row under half the width starts a new micro-batch, so padding is under half."""
+        """Yields micro-batches for rows, longest first. A row under half the width starts another, to limit padding."""
         micro: list[Example] = []
         rows = 0
         for example in sorted(examples, key=_width, reverse=True):
@@ -285,18 +286,18 @@ class Packer:
 
 
 def _first_key(example: Example) -> tuple[list[int], bytes]:
-    """Rows about one image come together, even if their text comes before it."""
+    """Returns the key that examples are sorted by. Rows about one image come together, whatever their text."""
     return image_ids(example.sequences[0].ids)[:1], min(map(_sort_key, example.sequences))
 
 
-def _new_spans(example: Example, after: Example | None) -> Iterator[tuple[int, int]]:
-    """For each sequence, the positions that it adds to a tree: the first, and the one after the last."""
+def _new_positions(example: Example, after: Example | None) -> Iterator[tuple[int, int]]:
+    """Yields the start and stop of the positions that each sequence adds to a tree that ends with `after`."""
     previous = min(after.sequences, key=_sort_key) if after else None
     return ((shared, len(example.sequences[index])) for index, shared in _walk(example.sequences, previous))
 
 
 def _tree_size(example: Example, after: Example | None = None) -> int:
-    return sum(stop - start for start, stop in _new_spans(example, after))
+    return sum(stop - start for start, stop in _new_positions(example, after))
 
 
 def _width(example: Example) -> int:

@@ -1,4 +1,4 @@
-"""A prefix that several micro-batches share, such as a long system prompt, taken out of them to be computed once.
+"""Takes a prefix that micro-batches share, such as a long system prompt, out of them, to be computed once.
 
 Only tokens that predict no target are taken, so the micro-batches need nothing of them but their keys and values.
 """
@@ -23,7 +23,7 @@ class Pass(NamedTuple):
     """One forward pass of a step."""
 
     batch: Batch  # without any prefix that is carried
-    computed_tokens: int  # a carried prefix counts in the first pass that goes on from it
+    computed_tokens: int  # a carried prefix counts in the first pass that continues from it
 
 
 def passes_of(packer: Packer, micros: Sequence[MicroBatch]) -> Iterator[Pass]:
@@ -41,13 +41,13 @@ def passes_of(packer: Packer, micros: Sequence[MicroBatch]) -> Iterator[Pass]:
 def by_shared_prefix(
     micros: Sequence[MicroBatch], budget: int
 ) -> Iterator[tuple[SharedPrefix | None, list[MicroBatch]]]:
-    """Groups of consecutive micro-batches, each with its prefix. A group grows while the tokens that it saves do."""
+    """Yields groups of consecutive micro-batches, each with any prefix. A group grows while its savings do."""
     shortest = max(SHORTEST, budget // _SHARE_OF_BUDGET)
     group: list[MicroBatch] = []
     ids = np.zeros(0, np.int32)
     for micro in micros:
-        own = _unscored_start(micro)
-        common = shared_prefix(ids, own)
+        start = _unscored_start(micro)
+        common = shared_prefix(ids, start)
         if common >= shortest and common * len(group) >= len(ids) * (len(group) - 1):
             group.append(micro)
             ids = ids[:common]
@@ -55,22 +55,22 @@ def by_shared_prefix(
         if group:
             yield SharedPrefix(ids) if len(group) > 1 else None, group
         group = [micro]
-        ids = own
+        ids = start
     if group:
         yield SharedPrefix(ids) if len(group) > 1 else None, group
 
 
 def _unscored_start(micro: MicroBatch) -> NDArray[np.int32]:
-    """What all its sequences begin with, up to the first token that predicts a target."""
+    """Returns the tokens that all its sequences begin with, up to the first token that predicts a target."""
     sequences = [sequence for example in micro for sequence in example.sequences]
     first = sequences[0].ids
-    before_targets = (int(np.argmax(np.append(one.weights[1:-1] != 0, True))) for one in sequences)
-    length = min(*before_targets, *(shared_prefix(first, one.ids) for one in sequences))
+    before_targets = (int(np.argmax(np.append(other.weights[1:-1] != 0, True))) for other in sequences)
+    length = min(*before_targets, *(shared_prefix(first, other.ids) for other in sequences))
     return first[: whole_images(first, length)]
 
 
 def without_prefix(batch: Batch, prefix: SharedPrefix) -> Batch:
-    """What is left of a tree that begins with the prefix. Its tokens keep their positions."""
+    """Returns the rest of a tree that begins with the prefix. Its tokens keep their positions."""
     assert batch.positions is not None and batch.ends is not None and batch.lasts is not None
     length = len(prefix.ids)
     return replace(

@@ -94,6 +94,7 @@ class Hybrid(Extension):
     }
 
     def attach(self, model: Any, device: torch.device) -> None:
+        """Wraps the forward pass of each token mixer."""
         self._states_per_mixer = getattr(model.config.get_text_config(decoder=True), "number_of_conv_states", 1)
         # These two stay until the next pass, since checkpointed layers run again in the backward pass.
         self._branches: _Branches | None = None
@@ -109,6 +110,7 @@ class Hybrid(Extension):
         return [_TRUNKS]
 
     def before_forward(self, context: ForwardContext) -> None:
+        """Plans the calls of the token mixers, if the batch is a prefix tree."""
         batch = context.batch
         self._states = context.recurrent_states
         self._branches = None

@@ -30,12 +30,13 @@ class MixtureOfExperts(Extension):
     blocks = {"last_layer": "the routers count every token"}  # noqa: RUF012
 
     def __init__(self, balancing: float) -> None:
-        """`balancing` is the coefficient of the loss, or 0 for no loss."""
+        """Takes the coefficient of the balancing loss, which is 0 for no such loss."""
         self._balancing = balancing
         self._choices: list[Tensor] | None = None  # each layer's in the current pass, [tokens, chosen]
         self._loss_weights: Tensor | None = None  # [layers, experts]: what each summed probability is multiplied by
 
     def attach(self, model: Any, device: torch.device) -> None:
+        """Gives LoRA on experts its fast forward pass, and hooks the experts to see what the routers choose."""
         self._device = device
         self._experts = expert_count(model.config)
         self._per_token = experts_per_token(model.config)
@@ -48,6 +49,7 @@ class MixtureOfExperts(Extension):
         self._needs_logits = bool(self._balancing) or not outermost
 
     def optimizations(self) -> Sequence[Optimization]:
+        """Returns the check that the balancing loss can see every router, if there is such a loss."""
         if not self._balancing:
             return ()
         message = "trainer.router_balancing: this model has no routers that show a logit for each expert."
@@ -61,6 +63,7 @@ class MixtureOfExperts(Extension):
         return "" if has_every_logit and len(logits) == len(context.measurements.sums[_COUNTS]) else "it has none"
 
     def begin_step(self, tokens: int, dry_run: Callable[[], Measurements]) -> None:
+        """Counts each expert's tokens over the whole step, which the balancing loss needs beforehand."""
         self._loss_weights = None
         if self._balancing and tokens:
             counts = dry_run().sums[_COUNTS]
@@ -78,6 +81,7 @@ class MixtureOfExperts(Extension):
             self._choices.append(inputs[1])
 
     def after_forward(self, context: ForwardContext) -> None:
+        """Counts each expert's tokens in a training pass, and adds that pass's part of the balancing loss."""
         noted, self._choices = self._choices, None  # checkpointed layers run again, and must not count twice
         if noted is None:
             return
@@ -100,6 +104,7 @@ class MixtureOfExperts(Extension):
         return times.new_zeros(len(chosen), self._experts + 1).scatter_add_(1, chosen.flatten(1), times)[:, :-1]
 
     def end_step(self, measured: Measurements, update: UpdateParameter) -> dict[str, float]:
+        """Returns the busiest expert's load over the mean load, and the share of experts that got no token."""
         counts = measured.sums.get(_COUNTS)
         if counts is None:
             return {}

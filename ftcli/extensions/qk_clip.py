@@ -83,6 +83,7 @@ class QkClip(Extension):
         self._peaks: dict[nn.Module, Tensor] | None = None  # in the current pass, [heads]
 
     def before_forward(self, context: ForwardContext) -> None:
+        """Has a training pass measure its attention logits. Raises if the batch is not a prefix tree."""
         self._peaks = None
         if not context.step_tokens:
             return
@@ -112,6 +113,7 @@ class QkClip(Extension):
 
     @torch.no_grad()
     def end_step(self, measured: Measurements, update: UpdateParameter) -> dict[str, float]:
+        """Scales down the weights of each head whose largest logit exceeded tau, and returns what to log."""
         if _PEAKS not in measured.maxima:
             return {"clipped_heads": 0}
         for layer, peaks in self._by_layer(measured).items():

@@ -68,6 +68,7 @@ class SequenceParallel(Extension):
         return probe.share(route_fault(scorer(probe.batch()).log_probs, alone, scorer.compute_dtype))
 
     def before_forward(self, context: ForwardContext) -> None:
+        """Cuts the model's inputs and the targets down to this rank's slice of the tokens."""
         if _NAME not in context.optimizations or context.targets is None:  # each rank samples by itself
             return
         assert context.attention is not None
@@ -80,6 +81,7 @@ class SequenceParallel(Extension):
         context.attention.wrappers.insert(0, self._attend)  # outermost, so that the other wrappers see every token
 
     def after_forward(self, context: ForwardContext) -> None:
+        """Joins the group's scores, so that each rank has those of the whole micro-batch."""
         if context.batch is None or context.token_range is None:
             return
         targets = context.batch.targets

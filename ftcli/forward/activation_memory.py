@@ -1,4 +1,4 @@
-"""Two more ways to save memory under activation checkpointing, for a sequence that is long.
+"""Saves memory beyond activation checkpointing, for long sequences.
 
 Checkpointing keeps each layer's input, and everything of the one layer that it is recomputing. Most of that layer is
 its MLP, which can go a tile of tokens at a time. The inputs can wait outside the device.
@@ -22,7 +22,7 @@ TILE = {"cuda": 4096, "mps": 2048, "cpu": 512}  # tokens: enough to keep the dev
 
 
 def dense_mlps(model: Any) -> list[nn.Module]:
-    """The gated MLPs that lie directly in the layers. Each token goes through one alone."""
+    """Returns the gated MLPs that lie directly in the decoder layers. They treat each token alone."""
     children = (child for layer in text_blocks(model) for child in layer.children())
     return [
         child
@@ -34,23 +34,23 @@ def dense_mlps(model: Any) -> list[nn.Module]:
 
 
 def tile(mlps: list[nn.Module], device: torch.device) -> None:
-    """Each keeps only its input, and computes a tile again when the backward pass comes to it."""
+    """Makes these MLPs run on a tile of tokens at a time. The backward pass computes each tile again."""
     for mlp in mlps:
-        mlp.forward = partial(_forward, mlp.forward, TILE[device.type])
+        mlp.forward = partial(_tiled_forward, mlp.forward, TILE[device.type])
 
 
-def _forward(forward: Callable[[Tensor], Tensor], size: int, hidden: Tensor) -> Tensor:
+def _tiled_forward(forward: Callable[[Tensor], Tensor], size: int, hidden: Tensor) -> Tensor:
     return forward(hidden) if hidden.shape[:-1].numel() <= size else _in_tiles(forward, size, hidden)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _in_tiles(forward: Callable[[Tensor], Tensor], size: int, hidden: Tensor) -> Tensor:
     tiles = hidden.reshape(1, -1, hidden.shape[-1]).split(size, dim=1)
-    return torch.cat([checkpoint(forward, one, use_reentrant=False) for one in tiles], dim=1).view_as(hidden)
+    return torch.cat([checkpoint(forward, tile, use_reentrant=False) for tile in tiles], dim=1).view_as(hidden)
 
 
 def offload_inputs(model: Any, device: torch.device) -> None:
-    """The checkpointed layers' inputs wait in CPU memory; or, if the device has no other, in files in the cache."""
+    """Makes checkpointed layers keep their inputs in CPU memory. Without a CUDA GPU, they go to files in the cache."""
     hooks: saved_tensors_hooks
     if device.type == "cuda":
         hooks = save_on_cpu(pin_memory=True)
@@ -59,10 +59,11 @@ def offload_inputs(model: Any, device: torch.device) -> None:
         scratch = Scratch(cache_root())
         hooks = saved_tensors_hooks(lambda x: (scratch.copy(x.cpu()), x.device), lambda kept: kept[0].to(kept[1]))
 
-    def offloading(recompute: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
-        with hooks:  # within the layer, checkpointing's own hooks take the place of these
-            return recompute(*inputs, **named)
+    def offloading(recompute: Callable[..., Any], *inputs: Any, **kwargs: Any) -> Any:
+        with hooks:  # within the layer, checkpointing's hooks take the place of these
+            return recompute(*inputs, **kwargs)
 
     layers: list[Any] = text_blocks(model)
-    for layer in (layer for layer in layers if getattr(layer, "gradient_checkpointing", False)):
-        layer._gradient_checkpointing_func = partial(offloading, layer._gradient_checkpointing_func)
+    for layer in layers:
+        if getattr(layer, "gradient_checkpointing", False):
+            layer._gradient_checkpointing_func = partial(offloading, layer._gradient_checkpointing_func)

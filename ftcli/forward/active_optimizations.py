@@ -15,7 +15,7 @@ class ActiveOptimizations:
     """A set of names from the table of optimizations. While it is empty, the model computes as transformers does."""
 
     def __init__(self, model: Any, warn: Callable[[str], None], may_repeat_layers: bool) -> None:
-        """`may_repeat_layers` says that a rank can run a layer again by itself, if the compiled layer fails."""
+        """Starts with none on. With `may_repeat_layers`, a rank runs a layer again by itself if compiling it fails."""
         self.names: frozenset[str] = frozenset()
         self.is_verified = False  # until it is, a kernel that fails is not replaced
         self.attention_kinds: set[AttentionKind] = set()  # of the layers that a tree has been through

@@ -246,6 +246,7 @@ class Scorer(nn.Module):
             for extension in self.extensions:
                 stack.enter_context(extension.fixed_weights(is_gathered))
             yield
+        self.context = None  # it may hold a sampling cache
 
     def stock_model(self) -> Any:
         """Returns the model, ready to be called directly as transformers made it, until the next pass is prepared."""

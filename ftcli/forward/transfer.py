@@ -1,4 +1,4 @@
-"""Moving values to and from the device without waiting for it, so that the host can queue work ahead of it."""
+"""Moves values to and from the device without waiting for it, so that the host can queue work ahead of it."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def on_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """A copy from ordinary memory would first wait for all that is queued on the GPU."""
+    """Returns the values as a tensor on the device. It copies from pinned memory, so it does not wait for the GPU."""
     tensor = torch.as_tensor(values, dtype=dtype)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
@@ -20,6 +20,7 @@ class Download:
         self._arrived = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
 
     def tolist(self) -> Any:
+        """Waits for the copy, and returns its values."""
         if self._arrived is not None:
             self._arrived.synchronize()
         return self._copy.tolist()

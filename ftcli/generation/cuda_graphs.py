@@ -15,7 +15,10 @@ class CudaGraphs:
         self._pool: Any = None  # only one graph runs at a time, so they share their memory
 
     def run(self, size: Hashable, step: Callable[[], Tensor], is_verified: bool) -> Tensor:
-        """The step's result, which the next run overwrites. Running a step twice must do no harm."""
+        """Returns the step's result, from its graph if one of this size is recorded. The next run overwrites it.
+
+        Running a step twice must do no harm.
+        """
         if size in self._recorded:
             graph, result = self._recorded[size]
             graph.replay()
@@ -31,7 +34,7 @@ class CudaGraphs:
 
 
 def _require_no_waits(step: Callable[[], Tensor]) -> None:
-    """A step that waits for the GPU cannot be recorded. This raises, where a failed recording could leave damage."""
+    """Raises if the step waits for the GPU. It could not be recorded, and a failed recording may leave damage."""
     before = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")
     try:

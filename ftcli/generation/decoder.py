@@ -1,4 +1,4 @@
-"""A model's logits for one token after another, with each prompt computed and remembered once for its whole group.
+"""Gives a model's logits for one token after another. Each prompt is computed and cached once for its whole group.
 
 Rows come and go: one that has finished makes way for a waiting prompt's. On a GPU a step is rounded up to one of a few
 sizes, so that it can be replayed as a CUDA graph. The rows that this adds compute nothing of use.
@@ -39,7 +39,7 @@ class _Row:
     cell: int
     prompt_length: int
     row_length: int = 0
-    shift: int = 0  # what its prompt's images add to its positions
+    shift: int = 0  # see ForwardContext.position_shift
 
 
 class Resumed(NamedTuple):
@@ -52,10 +52,10 @@ class Resumed(NamedTuple):
 
 
 class Decoder:
-    """Rows that go on from some prompts. It works only within a job of the Scorer."""
+    """Rows of tokens that continue some prompts. Use it only within a function that is given to the Scorer."""
 
     def __init__(self, scorer: Scorer, capacity: Capacity, known: PrefixCache | None = None) -> None:
-        """Prompts that begin as `known` does are computed only from where they differ."""
+        """Allocates the rows. Prompts that begin as `known` does are computed only from where they differ."""
         self.scorer = scorer
         self.known = known
         self.computed_tokens = 0
@@ -74,7 +74,7 @@ class Decoder:
         self._where = Rows(*(self._ids.new_zeros(size) for size in sizes))
 
     def __len__(self) -> int:
-        """How many rows are going."""
+        """Returns how many rows are still generating."""
         return len(self._rows)
 
     @property
@@ -87,7 +87,7 @@ class Decoder:
         return [row.sample for row in self._paused.values()]
 
     def free_places(self) -> list[int]:
-        """The places for prompts that no row goes on from."""
+        """Returns the cache's places for prompts that no row uses."""
         taken = {row.cell // self.cache.capacity.group for row in (self._rows | self._paused).values()}
         return [place for place in range(self.cache.capacity.prompts) if place not in taken]
 
@@ -101,7 +101,8 @@ class Decoder:
         self._latest = []
         for ids, place, group in zip(prompts, places, samples, strict=True):
             for member, sample in enumerate(group):
-                self._latest.append(index := next(free))
+                index = next(free)
+                self._latest.append(index)
                 self._rows[index] = _Row(sample, place * self.cache.capacity.group + member, len(ids))
         self.states = RecurrentStates([prompt for prompt, group in enumerate(samples) for _ in group])
         logits, position_shift = self._prefill(prompts, places)
@@ -128,19 +129,20 @@ class Decoder:
         return self.scorer.head(context, lasts - known).logits(), context.position_shift
 
     def feed(self, ids: Tensor, is_going: Callable[[int], bool], pauses: bool = False) -> None:
-        """Takes the next token of each row whose logits were given last. Those that are not going leave, or pause."""
+        """Gives each row whose logits were returned last its next token. A row that has ended leaves, or pauses."""
         self._ids.index_copy_(0, on_device(self._latest, ids.device), ids)
         for index in self._latest:
             if not is_going(self._rows[index].sample):
                 row = self._rows.pop(index)
-                self._paused |= {index: row} if pauses else {}
+                if pauses:
+                    self._paused[index] = row
 
     def release(self, sample: int) -> None:
-        """Frees a paused row."""
+        """Frees the paused row of this sample."""
         del self._paused[self._place_of(sample)]
 
     def has_space(self, turn: Resumed, max_tokens: int) -> bool:
-        """Whether the row can hold the turn's prompt, and a sample of `max_tokens`."""
+        """Returns whether the paused row can hold the turn's prompt, and a sample of `max_tokens`."""
         shared = min(turn.kept, self._paused[self._place_of(turn.paused)].prompt_length)
         return len(turn.ids) - shared + max_tokens <= self.cache.capacity.row_tokens
 
@@ -151,7 +153,7 @@ class Decoder:
         """Sets paused rows going again, and returns their first logits. A group's equal rows are computed once."""
         added: list[Appended] = []
         ids = []
-        alike: dict[tuple[int, int, bytes], int] = {}  # to their place in `added`
+        alike: dict[tuple[int, int, bytes], int] = {}  # equal turns, to their place in `added`
         sources = []
         self._latest = [self._place_of(turn.paused) for turn in turns]
         for index, turn in zip(self._latest, turns, strict=True):
@@ -164,7 +166,7 @@ class Decoder:
                 added.append(Appended(index, place, shared, turn.kept - shared, len(turn.ids) - turn.kept))
                 ids.append(turn.ids[turn.kept :])
         device = self.scorer.device
-        lasts = np.cumsum([one.tokens for one in added]) - 1
+        lasts = np.cumsum([entry.tokens for entry in added]) - 1
         self.scorer.prepare(None, recurrent_states=self.states)
         new = on_device(np.concatenate(ids).astype(np.int64), device)
         hidden = _hidden(self.scorer, new, CacheAppend(self.cache, added))
@@ -176,7 +178,7 @@ class Decoder:
         return _logits(self.scorer, hidden[on_device(lasts, device)])[on_device(sources, device)]
 
     def step(self) -> tuple[list[int], Tensor]:
-        """The rows' samples, and their logits after the tokens that they were fed."""
+        """Computes the token that each row was fed. Returns the rows' sample numbers, and their next logits."""
         scorer = self.scorer
         size = self._size()
         self._close_up(size)
@@ -193,7 +195,7 @@ class Decoder:
         return samples, logits if len(samples) == size.rows else logits[on_device(self._latest, scorer.device)]
 
     def idle(self) -> None:
-        """A pass over nothing. A sharded model's other ranks need this one's part in every pass."""
+        """Runs a pass over a dummy token, because a sharded model's other ranks need this rank in every pass."""
         self.scorer.head(self.scorer.prepare(unscored_tree([np.zeros(1, np.int32)])), np.zeros(1, np.int64))
 
     def _size(self) -> StepSize:
@@ -201,8 +203,9 @@ class Decoder:
         needed = StepSize(len(rows), max(row.prompt_length for row in rows), max(row.row_length for row in rows) + 1)
         if not self._is_static:
             return needed
-        most = self.cache.capacity
-        limits = zip(needed, SMALLEST_STEP, (most.rows, most.prompt_tokens, most.row_tokens), strict=True)
+        # Each size is rounded up to the smallest step's times a power of two, within the cache.
+        cache = self.cache.capacity
+        limits = zip(needed, SMALLEST_STEP, (cache.rows, cache.prompt_tokens, cache.row_tokens), strict=True)
         return StepSize(*(min(least << ((size - 1) // least).bit_length(), limit) for size, least, limit in limits))
 
     def _close_up(self, size: StepSize) -> None:
@@ -226,9 +229,10 @@ class Decoder:
         self._paused = {moves.get(index, index): row for index, row in self._paused.items()}
 
     def _upload_rows(self) -> None:
-        """An empty row or cell gets zeros, which point at something that can be read.
+        """Copies each row's place and lengths into the tables on the device.
 
-        A paused row that lies within the step writes beyond all that is ever read.
+        An empty row or cell gets zeros, which point at something that can be read. A paused row that lies within the
+        step writes beyond all that is ever read.
         """
         tables = [np.zeros(len(table), np.int64) for table in self._where]
         cells, prompt_lengths, row_lengths, row_of_cell = tables
@@ -256,7 +260,7 @@ def measure_cache(scorer: Scorer) -> tuple[int, int]:
 
 
 def _step(scorer: Scorer, ids: Tensor, shifts: Tensor | None, layers: list[Any], rows: Rows, size: StepSize) -> Tensor:
-    """The logits after one more token in each row, [rows, vocabulary]. It is what is replayed."""
+    """Returns the logits after one more token in each row, [rows, vocabulary]. A CUDA graph records this call."""
     cache = CacheStep(layers, rows, size)
     return _logits(scorer, _hidden(scorer, ids[: size.rows], cache, None if shifts is None else shifts[: size.rows]))
 

@@ -16,9 +16,9 @@ _MOST_WORKERS = 8
 
 
 def images_ahead() -> int:
-    """How many images' pixels are made or held at once: two for each worker."""
-    own_cores = cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return 2 * min(_MOST_WORKERS, max(1, own_cores // 2))
+    """Returns how many images' pixels are made or held at once: two for each worker."""
+    local_cores = cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return 2 * min(_MOST_WORKERS, max(1, local_cores // 2))
 
 
 class PixelQueue:
@@ -32,12 +32,12 @@ class PixelQueue:
         self._begun: dict[int, Future[Any]] = {}
 
     def expect(self, image_ids: Iterable[int]) -> None:
-        """In place of those that were expected before."""
+        """Starts to make these images' pixels, in this order, and forgets any that were expected before."""
         self._expected = dict.fromkeys(image_ids)
         self._begin()
 
     def take(self, image_id: int) -> Any:
-        """It need not have been expected."""
+        """Returns the processor's output for an image. If it was not expected, it is made now."""
         begun = self._begun.pop(image_id, None)
         self._expected.pop(image_id, None)
         self._begin()
@@ -48,7 +48,7 @@ class PixelQueue:
 
     def _begin(self) -> None:
         first = islice(self._expected, self._ahead)
-        self._begun = {one: self._begun.get(one) or self._workers.submit(self._make, one) for one in first}
+        self._begun = {image: self._begun.get(image) or self._workers.submit(self._make, image) for image in first}
 
     def _make(self, image_id: int) -> Any:
         return self._processor.process(self._processor.pixels(image_id))

@@ -44,7 +44,7 @@ class ImageEncoder:
     def __init__(
         self, model: Any, processor: ImageProcessor, device: torch.device, max_over_ranks: MaxOverRanks | None
     ) -> None:
-        """`max_over_ranks` is for a sharded model, whose ranks must all call the tower equally often."""
+        """Takes `max_over_ranks` for a sharded model, whose ranks must all call the tower equally often."""
         self.shapes: dict[int, ImageShape] = {}  # of each image that it has encoded
         self._processor = processor
         self._max_over_ranks = max_over_ranks

@@ -46,7 +46,7 @@ class Vision(Extension):
     blocks = {"stock_generate": "transformers' generate would not be given the images"}  # noqa: RUF012
 
     def __init__(self, processor: ImageProcessor, max_over_ranks: MaxOverRanks | None = None) -> None:
-        """`max_over_ranks` is for a sharded model, whose ranks must all call the vision tower equally often."""
+        """Takes `max_over_ranks` for a sharded model, whose ranks must all call the tower equally often."""
         self._processor = processor
         self._max_over_ranks = max_over_ranks
         self._placeholder = processor.placeholder_id
@@ -71,6 +71,7 @@ class Vision(Extension):
         return self._encoder.fixed_weights(is_gathered)
 
     def before_forward(self, context: ForwardContext) -> None:
+        """Encodes the batch's images, and adds their features and positions to the model's arguments."""
         batch = context.batch
         if batch is None:  # another rank's pass may have images, and a sharded tower needs this rank for those
             self._encoder.encode([], [])
@@ -94,6 +95,7 @@ class Vision(Extension):
             context.attention.wrappers.append(partial(self._attend_both_ways, two_way))
 
     def after_forward(self, context: ForwardContext) -> None:
+        """Has the backward pass go on into the features of the images that no later pass needs."""
         assert context.batch is not None
         context.finished_activations += self._encoder.end_pass(context.batch.examples)
 

@@ -31,21 +31,22 @@ class Block(NamedTuple):
     keys: slice
     is_causal: bool
 
-    def is_own(self, prefix: int) -> bool:
-        """Whether its keys are its queries. Each query has one such block."""
+    def is_diagonal(self, prefix: int) -> bool:
+        """Returns whether its keys are its queries, after `prefix` cached keys. Each query is in one such block."""
         return bool(self.keys.start == prefix + self.queries.start)
 
 
 def suits(query: Tensor, value: Tensor) -> bool:
-    """Whether the device has a kernel for these heads that also gives the logsumexp."""
+    """Returns whether the device has a kernel for these heads that also gives the logsumexp."""
     width = query.shape[-1]
     return width == value.shape[-1] and (query.is_cpu or (query.is_cuda and width % 8 == 0))
 
 
 def plan_blocks(ends: Indices, prefix: int, device: torch.device, reach: Indices | None = None) -> list[Block]:
-    """The keys begin with `prefix` more tokens, which every query sees. The runs' own blocks come first, and in order.
+    """Cuts a tree's attention into blocks. The diagonal blocks come first, and in order.
 
-    Tokens with the same `reach` all see one another, so they are a run of their own that is not causal.
+    The keys begin with `prefix` more tokens, which every query sees. Tokens with the same `reach` all see one another,
+    so they are a separate run that is not causal.
     """
     two_way = {} if reach is None else {first: int(reach[first]) + 1 for first in _two_way_starts(reach)}
     starts = sorted({0, *(np.flatnonzero(np.diff(ends)) + 1).tolist(), *two_way, *two_way.values(), len(ends)})
@@ -64,11 +65,11 @@ def plan_blocks(ends: Indices, prefix: int, device: torch.device, reach: Indices
         yield from within(middle, stop)
         yield block(middle, stop, first, middle)
 
-    blocks = [one for first, stop in pairwise(starts) for one in within(first, stop)]
+    blocks = [part for first, stop in pairwise(starts) for part in within(first, stop)]
     blocks += [block(stop, int(ends[first]), first, stop) for first, stop in pairwise(starts) if ends[first] > stop]
     if prefix:
         blocks.append(block(0, len(ends), -prefix, 0))
-    return sorted(blocks, key=lambda one: not one.is_own(prefix))
+    return sorted(blocks, key=lambda part: not part.is_diagonal(prefix))
 
 
 def _two_way_starts(reach: Indices) -> list[int]:
@@ -77,7 +78,7 @@ def _two_way_starts(reach: Indices) -> list[int]:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float | None) -> Tensor:
-    """The inputs are [1, heads, tokens, dim], and the result is [1, tokens, heads, dim]."""
+    """Attends block by block. The inputs are [1, heads, tokens, dim], and the result is [1, tokens, heads, dim]."""
     if query.is_cuda:  # its kernel does not take grouped keys
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
@@ -96,14 +97,14 @@ class _Cascade(torch.autograd.Function):
         q, k, v = map(_for_kernel, (query, key, value))
         for block in blocks:
             rows, keys, is_causal = block
-            out, own_lse = _forward_kernel(q[:, :, rows], k[:, :, keys], v[:, :, keys], is_causal, scale)
+            out, block_lse = _forward_kernel(q[:, :, rows], k[:, :, keys], v[:, :, keys], is_causal, scale)
             so_far = merged[:, rows].transpose(1, 2)
-            if block.is_own(prefix=key.shape[2] - tokens):  # each query's first
+            if block.is_diagonal(prefix=key.shape[2] - tokens):  # the first block for these queries
                 so_far.copy_(out)
-                lse[:, :, rows] = own_lse
+                lse[:, :, rows] = block_lse
             else:
-                so_far.lerp_(out.to(merged.dtype), torch.sigmoid(own_lse - lse[:, :, rows])[..., None])
-                lse[:, :, rows] = torch.logaddexp(lse[:, :, rows], own_lse)
+                so_far.lerp_(out.to(merged.dtype), torch.sigmoid(block_lse - lse[:, :, rows])[..., None])
+                lse[:, :, rows] = torch.logaddexp(lse[:, :, rows], block_lse)
         result = merged.to(query.dtype)
         context.save_for_backward(query, key, value, result, lse)
         context.blocks = blocks
@@ -125,12 +126,12 @@ class _Cascade(torch.autograd.Function):
 
 
 def _for_kernel(x: Tensor) -> Tensor:
-    """The CPU's kernels take over twice as long in half precision, even where it has units for that."""
+    """Widens a half-precision tensor on the CPU, whose kernels take over twice as long in half precision."""
     return x.float() if x.is_cpu and x.dtype.itemsize < 4 else x
 
 
 def _forward_kernel(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None) -> tuple[Tensor, Tensor]:
-    """The result, [1, heads, queries, dim], and its logsumexp, [1, heads, queries]."""
+    """Returns a block's result, [1, heads, queries, dim], and its logsumexp, [1, heads, queries]."""
     if q.is_cuda:
         out, lse, *_ = _aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, is_causal, scale=scale)
     else:
@@ -141,7 +142,7 @@ def _forward_kernel(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: flo
 def _backward_kernel(
     upstream: Tensor, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, Tensor], is_causal: bool, scale: float | None
 ) -> Any:
-    """The gradients of the query, the key and the value."""
+    """Returns a block's gradients of the query, the key and the value."""
     out, lse = outputs
     if not upstream.is_cuda:
         kernel = _aten._scaled_dot_product_flash_attention_for_cpu_backward

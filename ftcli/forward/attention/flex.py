@@ -25,7 +25,10 @@ _AMPLE_SHARED_MEMORY = 160 * 1024  # bytes. An A100 or H100 has more; an RTX, A1
 
 
 def suits(device: torch.device) -> bool:
-    """Off CUDA it has no backward pass, and before Ampere (a T4, a V100) Triton does not use the tensor cores."""
+    """Returns whether FlexAttention is worth using on the device, which it is on NVIDIA GPUs from Ampere on.
+
+    Off CUDA it has no backward pass, and on a T4 or a V100 Triton does not use the tensor cores.
+    """
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
@@ -40,7 +43,7 @@ class TreeMask(NamedTuple):
     window: Window | None
 
     def block_mask(self, tokens: int) -> BlockMask:
-        """The same, as FlexAttention takes it."""
+        """Returns the tables as FlexAttention's BlockMask, for this many tokens."""
         ends = self.ends
         positions = self.positions
         window = self.window
@@ -54,18 +57,18 @@ class TreeMask(NamedTuple):
 
 
 def tree_mask(positions: Indices, ends: Indices, window: Window | None, device: torch.device) -> TreeMask:
-    """Sorts a tree's blocks into empty, partial and full, on the host."""
+    """Builds a tree's tables, by sorting its blocks into empty, partial and full on the host."""
     size = max(_SHORTEST, -(-len(ends) // BLOCK) * BLOCK)
     positions = np.pad(positions, (0, size - len(ends)))
     ends = np.concatenate([ends, np.arange(len(ends), size) + 1])
-    end = ends.reshape(-1, BLOCK)
-    at = positions.reshape(-1, BLOCK)
+    block_ends = ends.reshape(-1, BLOCK)
+    block_positions = positions.reshape(-1, BLOCK)
     first = np.arange(0, size, BLOCK)[:, None]  # these tables are [query blocks, key blocks]
-    some = (first >= first.T) & (end.max(1) > first)
-    full = (first > first.T) & (end.min(1) >= first + BLOCK)
+    some = (first >= first.T) & (block_ends.max(1) > first)  # some query may see some key
+    full = (first > first.T) & (block_ends.min(1) >= first + BLOCK)  # every query sees every key
     if window:
-        some &= at.max(1) >= window.start(at.min(1))[:, None]
-        full &= at.min(1) >= window.start(at.max(1))[:, None]
+        some &= block_positions.max(1) >= window.start(block_positions.min(1))[:, None]
+        full &= block_positions.min(1) >= window.start(block_positions.max(1))[:, None]
     partial = some & ~full
     tables = (partial, full, partial.T, full.T)
 
@@ -87,7 +90,7 @@ def attend(
     cap: float | None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """The inputs are [1, heads, tokens, dim], and the result is [1, tokens, heads, dim].
+    """Attends over the tree. The inputs are [1, heads, tokens, dim], and the result is [1, tokens, heads, dim].
 
     A pass that needs no gradient runs the same graph as one that does, so there is one forward kernel to prove.
     """
@@ -109,7 +112,7 @@ def attend(
 
 
 def _in_kernel_layout(heads: Tensor) -> Tensor:
-    """[1, heads, tokens, dim] to a contiguous [tokens, heads, dim], which is how most models hold it already."""
+    """Turns [1, heads, tokens, dim] into a contiguous [tokens, heads, dim], as most models hold it already."""
     rows = heads.squeeze(0).transpose(0, 1)
     if len(rows) < _SHORTEST:
         rows = F.pad(rows, (0, 0, 0, 0, 0, _SHORTEST - len(rows)))
@@ -125,7 +128,7 @@ def _of_any_length(tensor: Tensor, *dimensions: int) -> Tensor:
 
 
 def _tiles(query: Tensor, value: Tensor) -> dict[str, int]:
-    """torch's own tiles are for an A100's shared memory. On a card with less, wide heads get smaller ones."""
+    """Returns kernel options with smaller tiles, if torch's would not fit. Those are sized for an A100's memory."""
     head_bytes = max(query.shape[-1], value.shape[-1]) * query.element_size()
     if head_bytes <= 256 or not query.is_cuda:
         return {}
@@ -148,22 +151,23 @@ def _attention(
     tiles: Any,
     with_log_totals: bool,
 ) -> list[Tensor]:
-    """What is compiled. The tensors and the result are [tokens, heads, dim]; the logsumexp is [tokens, heads]."""
+    """Returns FlexAttention's result, [tokens, heads, dim], and any logsumexp, [tokens, heads]. It is compiled."""
 
     def capped(score: Tensor, *_: Tensor) -> Tensor:
         return torch.tanh(score / cap) * cap if cap else score
 
     q, k, v = (x[None].transpose(1, 2) for x in (query, key, value))
     blocks = mask.block_mask(query.shape[0])
-    options: dict[str, Any] = {"kernel_options": tiles} | (
-        {"return_aux": AuxRequest(lse=True)} if with_log_totals else {}
-    )
-    found: Any = flex_attention(q, k, v, capped if cap else None, blocks, scale, True, **options)
+    score_mod = capped if cap else None
+    options: dict[str, Any] = {"kernel_options": tiles}
+    if with_log_totals:
+        options["return_aux"] = AuxRequest(lse=True)
+    found: Any = flex_attention(q, k, v, score_mod, blocks, scale, True, **options)
     outputs = (found[0], found[1].lse) if with_log_totals else (found,)
     return [output.transpose(1, 2).squeeze(0).contiguous() for output in outputs]
 
 
 @cache
 def kernel() -> Any:
-    """With `fullgraph`, a failure to compile raises. Otherwise torch would go on with the dense matrix."""
+    """Returns the compiled kernel. A failure to compile raises, or torch would go on with the dense matrix."""
     return torch.compile(_attention, dynamic=False, fullgraph=True)

@@ -31,11 +31,14 @@ class Plan:
     keys: Tensor
     query_sizes: list[int]
     key_sizes: list[int]
-    kept: list[int]  # how many of a block's queries, from the end, are its own
+    kept: list[int]  # how many of a block's queries, from the end, give its results
     masks: list[Tensor | None]  # additive, [queries, keys]; None for plain causal attention
 
     def split(self, query: Tensor, *others: Tensor) -> list[tuple[Tensor, ...]]:
-        """One gather and one split each: slicing per block would cost a full-size gradient per block."""
+        """Returns the queries, and each other tensor, as a tuple with a tensor for each block.
+
+        Each takes one gather and one split. Slicing block by block would cost a full-size gradient for each block.
+        """
         by_key = [x.index_select(2, self.keys).split(self.key_sizes, dim=2) for x in others]
         return [query.index_select(2, self.queries).split(self.query_sizes, dim=2), *by_key]
 
@@ -50,6 +53,7 @@ class Subtrees:
     _plans: dict[tuple[Window | None, bool, torch.dtype], Plan] = field(default_factory=dict)
 
     def plan(self, window: Window | None, masked: bool, like: Tensor) -> Plan:
+        """Returns the blocks on the device and in the type of `like`. With `masked`, every block has a mask."""
         key = (window, masked, like.dtype)
         if key not in self._plans:
             queries, keys, kept, masks = zip(*self.blocks(window, masked), strict=True)
@@ -65,13 +69,14 @@ class Subtrees:
         return self._plans[key]
 
     def blocks(self, window: Window | None, masked: bool) -> Iterator[tuple[Indices, Indices, int, Any]]:
+        """Yields each block's queries, keys, number of results, and boolean mask, which is None if it is causal."""
         reach = np.arange(len(self.ends)) if self.reach is None else self.reach
         for start, stop in self._runs():
             keys = self._visible_from(start, stop)
-            one_path = self.ends[keys].min() >= stop
+            is_one_path = self.ends[keys].min() >= stop
             sees_all = not window or len(keys) <= window.size
             is_causal = np.array_equal(reach[start:stop], np.arange(start, stop))
-            if one_path and is_causal and not masked and sees_all and len(keys) <= 2 * (stop - start):
+            if is_one_path and is_causal and not masked and sees_all and len(keys) <= 2 * (stop - start):
                 # Repeating a short prefix's queries costs less than a mask, and lets the causal kernel run.
                 yield keys, keys, stop - start, None
                 continue
@@ -86,7 +91,7 @@ class Subtrees:
                 yield queries, keys, len(queries), sees
 
     def _runs(self) -> Iterator[tuple[int, int]]:
-        """Branches, with neighbouring short ones merged."""
+        """Yields the start and stop of each branch. Neighbouring short branches are merged."""
         size = len(self.positions)
         forks = [0, *(np.flatnonzero(np.diff(self.positions) != 1) + 1).tolist(), size]
         start = 0
@@ -97,6 +102,7 @@ class Subtrees:
         yield start, size
 
     def _visible_from(self, start: int, stop: int) -> Indices:
+        """Returns the ancestors of the token at `start`, and then the tokens from there to `stop`."""
         return np.concatenate([np.flatnonzero(self.ends[:start] > start), np.arange(start, stop)])
 
 
@@ -110,12 +116,12 @@ def attend(
     sinks: Tensor | None,
     dropout: float,
 ) -> Tensor:
-    """The inputs are [1, heads, tokens, dim], and the result is [1, tokens, heads, dim]."""
+    """Attends block by block. The inputs are [1, heads, tokens, dim], and the result is [1, tokens, heads, dim]."""
     if cap or query.device.type != "cpu":  # only the CPU's fused kernel takes grouped keys together with a mask
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-    one_block = _attend if sinks is None else partial(_attend_with_sinks, sinks)
+    attend_block = _attend if sinks is None else partial(_attend_with_sinks, sinks)
     outputs = [
-        one_block(q, k, v, mask, scale, dropout, cap)[:, :, -kept:].transpose(1, 2)
+        attend_block(q, k, v, mask, scale, dropout, cap)[:, :, -kept:].transpose(1, 2)
         for q, k, v, mask, kept in zip(*plan.split(query, key, value), plan.masks, plan.kept, strict=True)
     ]
     return torch.cat(outputs, dim=1)
@@ -143,7 +149,7 @@ def _attend_with_sinks(
     dropout: float,
     _: float | None,
 ) -> Tensor:
-    """A sink is one more key, before the others, whose value is zero. So the fused kernels can take it.
+    """Attends with a sink as one more key, whose value is zero, so that the fused kernels can take it.
 
     Each query gets a channel that holds its head's sink logit, and the sink is the only key that reads that channel.
     """

@@ -10,5 +10,5 @@ class Window(NamedTuple):
     is_chunked: bool = False
 
     def start(self, positions: Any) -> Any:
-        """The first position that each of these sees. It takes an array or a tensor."""
+        """Returns the first position that a token at each of these positions sees. It takes an array or a tensor."""
         return positions - positions % self.size if self.is_chunked else positions - self.size + 1

@@ -1,7 +1,7 @@
 """Fused layers: the same LoRA, RMS norm and gated MLP, with fewer tensors made and kept for the backward pass.
 
 A norm or an MLP is recognised by what it computes. A copy of it is given small made-up weights, and must then equal
-the formula to the bit. So no family is named here, and the model's own weights need not be loaded.
+the formula to the bit. So no family is named here, and the model's weights need not be loaded.
 """
 
 import inspect
@@ -26,7 +26,8 @@ def fuse_layers(
 
     `run` is a forward pass, which shows the adapters that are given the same input. `spared` stay as they are.
     """
-    changed = {module: forward for module in model.modules() if module not in spared and (forward := _stand_in(module))}
+    forwards = {module: _fused_forward(module) for module in model.modules() if module not in spared}
+    changed = {module: forward for module, forward in forwards.items() if forward}
     fused_lora.group_by_input([module for module in changed if fused_lora.suits(module)], run)
     for module, forward in changed.items():
         module.forward = MethodType(forward, module)
@@ -39,7 +40,7 @@ def fuse_layers(
 
 
 def is_rms_norm(module: Any) -> bool:
-    """Whether it computes weight * x / sqrt(mean(x^2) + epsilon), and rounds to x's type before the weight."""
+    """Returns whether it computes weight * x / sqrt(mean(x^2) + epsilon), rounding to x's type before the weight."""
     if module._modules or list(module._parameters) != ["weight"] or not hasattr(module, "variance_epsilon"):
         return False
     x = _probe_input().bfloat16()
@@ -49,7 +50,7 @@ def is_rms_norm(module: Any) -> bool:
 
 
 def is_silu_mlp(module: nn.Module) -> bool:
-    """Whether it computes down_proj(silu(gate_proj(x)) * up_proj(x))."""
+    """Returns whether the module computes down_proj(silu(gate_proj(x)) * up_proj(x))."""
     names = ("gate_proj", "up_proj", "down_proj")
     if module._parameters or not module._modules.keys() >= set(names):
         return False
@@ -64,13 +65,13 @@ def _random(*shape: int) -> Tensor:
 
 
 def _probe_input() -> Tensor:
-    """Rows from tiny to large, so that an epsilon or a clamp shows."""
+    """Returns rows that range from tiny to large, so that an epsilon or a clamp shows."""
     return _random(8, _WIDTH) * torch.logspace(-4, 3, 8, device="cpu")[:, None]
 
 
 @torch.no_grad()
 def _computes(module: nn.Module, parts: dict[str, Any], x: Tensor, expected: Tensor) -> bool:
-    """Whether a copy of the module that has these parts turns x into `expected`, and takes no other input."""
+    """Returns whether a copy of the module with these parts turns x into `expected`, and takes no other input."""
     forward = type(module).forward
     if len(inspect.signature(forward).parameters) != 2:
         return False
@@ -84,12 +85,15 @@ def _computes(module: nn.Module, parts: dict[str, Any], x: Tensor, expected: Ten
         return False
 
 
-def _stand_in(module: Any) -> Callable[[Any, Tensor], Tensor] | None:
+def _fused_forward(module: Any) -> Callable[[Any, Tensor], Tensor] | None:
+    """Returns the fused forward pass for this module, or None if there is none or its forward pass is replaced."""
     if "forward" in vars(module):
         return None
     if fused_lora.suits(module):
         return fused_lora.forward
-    return _norm if is_rms_norm(module) else _mlp if is_silu_mlp(module) else None
+    if is_rms_norm(module):
+        return _norm
+    return _mlp if is_silu_mlp(module) else None
 
 
 def _norm(norm: Any, hidden: Tensor) -> Tensor:
@@ -104,17 +108,18 @@ def _mlp(mlp: Any, hidden: Tensor) -> Tensor:
 
 
 def _times(fresh: Tensor, factor: Tensor) -> Tensor:
-    """In place, unless it is being compiled: torch 2.11 then loses the gradient of a result that was changed so."""
+    """Multiplies in place, unless it is being compiled: torch 2.11 would then lose the result's gradient."""
     return fresh * factor if torch.compiler.is_compiling() or fresh.dtype != factor.dtype else fresh.mul_(factor)
 
 
 class _Norm(torch.autograd.Function):
-    """y = w n, with n = r x and r = 1 / rms(x). So dx = r (g - n mean(g n)), where g = w dy. It works in fp32."""
+    """Computes y = w n in fp32, with n = r x and r = 1 / rms(x). So dx = r (g - n mean(g n)), where g = w dy."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        context.save_for_backward(x, weight, r := torch.rsqrt(length.square() / x.shape[-1] + epsilon))
+        r = torch.rsqrt(length.square() / x.shape[-1] + epsilon)
+        context.save_for_backward(x, weight, r)
         normed: Tensor = (x * r).to(x.dtype)
         return _times(normed, weight)
 
@@ -128,7 +133,7 @@ class _Norm(torch.autograd.Function):
 
 
 class _Gate(torch.autograd.Function):
-    """silu(gate) * up, without keeping silu(gate)."""
+    """Computes silu(gate) * up, without keeping silu(gate)."""
 
     @staticmethod
     def forward(context: Any, gate: Tensor, up: Tensor) -> Tensor:

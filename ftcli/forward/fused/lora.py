@@ -1,4 +1,4 @@
-"""Gives peft's LoRA layers the forward pass of lora_products.py.
+"""Gives peft's LoRA layers the forward pass of products.py.
 
 Layers that are given the same input, such as q, k and v, are computed together when the first of them is called.
 """
@@ -19,7 +19,7 @@ MERGED_AT_MOST = 2 << 30  # bytes
 
 
 def suits(module: Any) -> bool:
-    """Whether it is a plain LoRA layer. Under ZeRO-3, a weight is there only while its own module is called."""
+    """Returns whether it is a plain LoRA layer whose weights can be read. ZeRO-3's are there only while they run."""
     if not (isinstance(module, LoraLayer) and type(module).__name__.startswith("Linear") and not module.lora_variant):
         return False
     second = module.lora_B[_NAME]
@@ -35,7 +35,7 @@ class _Siblings:
         self._outputs: Sequence[Tensor] = ()
 
     def output(self, place: int, inputs: Tensor) -> Tensor:
-        """Of the layer at this place. If its input is not the first one's after all, it is computed alone."""
+        """Returns the output of the layer at this place. If it has another input than the first, it runs alone."""
         if place == 0:
             self._outputs = _outputs(self.layers, inputs)
             self._given = inputs
@@ -47,7 +47,7 @@ class _Siblings:
 
 
 def group_by_input(layers: list[Any], run: Callable[[], object]) -> None:
-    """Sees which layers are given the same tensor in a forward pass. With dropout, each has its own."""
+    """Groups the LoRA layers that get the same input in the forward pass `run`. Layers with dropout stay alone."""
     groups: list[list[Any]] = []
     previous = None
 
@@ -65,8 +65,9 @@ def group_by_input(layers: list[Any], run: Callable[[], object]) -> None:
                 hooks.enter_context(layer.register_forward_pre_hook(note))
         if layers:
             run()
-    for group in (group for group in groups if len(set(group)) == len(group) > 1):
-        if len({(layer.r[_NAME], layer.scaling[_NAME]) for layer in group}) > 1:
+    for group in groups:
+        are_alike = len({(layer.r[_NAME], layer.scaling[_NAME]) for layer in group}) == 1
+        if not (are_alike and len(set(group)) == len(group) > 1):
             continue
         siblings = _Siblings(group)
         for place, layer in enumerate(group):
@@ -74,7 +75,7 @@ def group_by_input(layers: list[Any], run: Callable[[], object]) -> None:
 
 
 def forward(layer: Any, inputs: Tensor) -> Any:
-    """In place of the layer's own."""
+    """Computes a LoRA layer's output, in place of peft's forward pass."""
     if not layer.scaling[_NAME]:
         return layer.base_layer(inputs)
     if layer.ftcli_siblings is None:
@@ -84,7 +85,7 @@ def forward(layer: Any, inputs: Tensor) -> Any:
 
 
 def _outputs(layers: list[Any], inputs: Tensor) -> list[Tensor]:
-    """A base layer that is quantised or trains, or whose adapter has dropout, makes its own product."""
+    """Returns each layer's output. A base layer that is quantised, trains or has dropout beside it runs separately."""
     device = inputs.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
     dropout = layers[0].lora_dropout[_NAME]
@@ -105,12 +106,12 @@ def _outputs(layers: list[Any], inputs: Tensor) -> list[Tensor]:
 def _is_plain(base: Any, dtype: torch.dtype) -> bool:
     if type(base) is not nn.Linear:
         return False
-    return all(one is None or (one.dtype == dtype and not one.requires_grad) for one in (base.weight, base.bias))
+    return all(p is None or (p.dtype == dtype and not p.requires_grad) for p in (base.weight, base.bias))
 
 
 @contextmanager
 def merged(model: nn.Module) -> Iterator[None]:
-    """Meanwhile, the layers compute with a copy of W + scale B A, and their adapters add nothing.
+    """Merges the adapters meanwhile: the layers compute with a copy of W + scale B A, and skip the adapter.
 
     That is done only for fp32 weights, since half precision would round a small update away, and only for a small copy.
     """

@@ -1,7 +1,7 @@
 """LoRA for layers that are given the same input, forward and backward, in nothing but matrix products.
 
     low = scale x A^T              with the layers' A stacked
-    y_i = low_i B_i^T + x W_i^T    the large product adds to the small one's result, which costs it next to nothing
+    y_i = low_i B_i^T + x W_i^T    the large product adds to the small product's result, which costs it next to nothing
 
 To torch.compile they are custom operators, because it would make a copy for each sum that is done in place here.
 """
@@ -14,7 +14,7 @@ from torch import Tensor
 
 
 class Weights(NamedTuple):
-    """Those of one layer."""
+    """The weights of one LoRA layer."""
 
     first: Tensor  # A, [rank, inputs]
     second: Tensor  # B, [outputs, rank]
@@ -23,18 +23,23 @@ class Weights(NamedTuple):
 
 
 def lora_outputs(x: Tensor, layers: Sequence[Weights], scale: float) -> Sequence[Tensor]:
-    """Each layer's, [rows, outputs]. `x` is [rows, inputs], and of the type to compute in. The ranks must be equal."""
-    frozen = [one.base for one in layers if one.base is not None], [one.bias for one in layers]
-    firsts = [one.first for one in layers]
-    seconds = [one.second for one in layers]
-    if not (torch.is_grad_enabled() and any(one.requires_grad for one in (x, *firsts, *seconds))):
+    """Returns each layer's output, [rows, outputs], for `x` of [rows, inputs] in the type to compute in.
+
+    The layers' ranks must be equal.
+    """
+    frozen = [layer.base for layer in layers if layer.base is not None], [layer.bias for layer in layers]
+    firsts = [layer.first for layer in layers]
+    seconds = [layer.second for layer in layers]
+    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *firsts, *seconds))):
         return _forward(x, firsts, seconds, *frozen, scale)[: len(layers)]
     outputs: Sequence[Tensor] = _Lora.apply(x, scale, *frozen, *firsts, *seconds)  # type: ignore[no-untyped-call]
     return outputs
 
 
-def _forward(*given: Any) -> list[Tensor]:
-    results: list[Tensor] = _forward_operator(*given) if torch.compiler.is_compiling() else _forward_products(*given)
+def _forward(*arguments: Any) -> list[Tensor]:
+    results: list[Tensor] = (
+        _forward_operator(*arguments) if torch.compiler.is_compiling() else _forward_products(*arguments)
+    )
     return results
 
 
@@ -54,9 +59,9 @@ class _Lora(torch.autograd.Function):
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, low, first, second, *bases = context.saved_tensors
         has_dx = context.needs_input_grad[0]
-        given = x, low, first, second, bases, context.scale, context.dtype, has_dx
+        arguments = x, low, first, second, bases, context.scale, context.dtype, has_dx
         products: Any = _backward_operator if torch.compiler.is_compiling() else _backward_products
-        d_first, *rest = products(list(upstream), *given)
+        d_first, *rest = products(list(upstream), *arguments)
         return rest[-1] if has_dx else None, None, None, None, *d_first.chunk(len(upstream)), *rest[: len(upstream)]
 
 
@@ -68,13 +73,15 @@ def _forward_products(
     biases: list[Tensor | None],
     scale: float,
 ) -> list[Tensor]:
-    """Each layer's output; then `low`, and the stacked A and B in x's type."""
+    """Returns each layer's output, and then `low` and the stacked A and B in x's type, for the backward pass."""
     *outputs, low, first, second = _forward_shapes(x, firsts, seconds)
-    own_seconds = second.split([len(one) for one in seconds])
-    torch._foreach_copy_([*first.chunk(len(firsts)), *own_seconds], [*firsts, *seconds])  # all the casts, in one kernel
+    layer_seconds = second.split([len(matrix) for matrix in seconds])
+    torch._foreach_copy_(
+        [*first.chunk(len(firsts)), *layer_seconds], [*firsts, *seconds]
+    )  # all the casts, in one kernel
     low.addmm_(x, first.T, beta=0, alpha=scale)
-    for y, own_low, own_second, bias in zip(outputs, low.chunk(len(firsts), 1), own_seconds, biases, strict=True):
-        torch.addmm(y if bias is None else bias, own_low, own_second.T, beta=int(bias is not None), out=y)
+    for y, layer_low, layer_second, bias in zip(outputs, low.chunk(len(firsts), 1), layer_seconds, biases, strict=True):
+        torch.addmm(y if bias is None else bias, layer_low, layer_second.T, beta=int(bias is not None), out=y)
     for y, base in zip(outputs, bases, strict=False):
         y.addmm_(x, base.T)
     return [*outputs, low, first, second]
@@ -83,9 +90,9 @@ def _forward_products(
 def _forward_shapes(x: Tensor, firsts: list[Tensor], seconds: list[Tensor], *_: Any) -> list[Tensor]:
     rows, width = x.shape
     rank = firsts[0].shape[0]
-    widths = [one.shape[0] for one in seconds]
+    widths = [matrix.shape[0] for matrix in seconds]
     shapes = [(rows, rank * len(firsts)), (rank * len(firsts), width), (sum(widths), rank)]
-    return [x.new_empty(shape) for shape in (*((rows, own) for own in widths), *shapes)]
+    return [x.new_empty(shape) for shape in (*((rows, outputs) for outputs in widths), *shapes)]
 
 
 def _backward_products(
@@ -99,15 +106,15 @@ def _backward_products(
     dtype: torch.dtype,
     has_dx: bool,
 ) -> list[Tensor]:
-    """The gradients of the stacked A and of each B, in `dtype`; then x's, if it is wanted."""
+    """Returns the gradients of the stacked A and of each B, in `dtype`, and then that of x if it is wanted."""
     d_low = torch.empty_like(low)
-    own_seconds = second.split([dy.shape[1] for dy in upstream])
-    for part, dy, own_second in zip(d_low.chunk(len(upstream), 1), upstream, own_seconds, strict=True):
-        part.addmm_(dy, own_second, beta=0, alpha=scale)
+    layer_seconds = second.split([dy.shape[1] for dy in upstream])
+    for part, dy, layer_second in zip(d_low.chunk(len(upstream), 1), upstream, layer_seconds, strict=True):
+        part.addmm_(dy, layer_second, beta=0, alpha=scale)
     lows = low.chunk(len(upstream), 1)
     gradients = [
         _product(d_low.T, x, dtype),
-        *(_product(dy.T, own, dtype) for dy, own in zip(upstream, lows, strict=True)),
+        *(_product(dy.T, layer_low, dtype) for dy, layer_low in zip(upstream, lows, strict=True)),
     ]
     if not has_dx:
         return gradients
@@ -120,11 +127,12 @@ def _backward_products(
 def _backward_shapes(upstream: list[Tensor], x: Tensor, _: Tensor, first: Tensor, second: Tensor, *rest: Any) -> Any:
     *_others, dtype, has_dx = rest
     shapes = [first.shape, *((dy.shape[1], second.shape[1]) for dy in upstream)]
-    return [x.new_empty(shape, dtype=dtype) for shape in shapes] + [x.new_empty(x.shape)] * has_dx
+    gradients = [x.new_empty(shape, dtype=dtype) for shape in shapes]
+    return [*gradients, x.new_empty(x.shape)] if has_dx else gradients
 
 
 def _product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    """A GPU writes a half-precision product in fp32 without rounding it first."""
+    """Returns left @ right in `dtype`. A GPU writes a half-precision product in fp32 without rounding it first."""
     is_direct = left.is_cuda and dtype == torch.float32 != left.dtype
     return torch.mm(left, right, out_dtype=dtype) if is_direct else (left @ right).to(dtype)
 

@@ -1,4 +1,4 @@
-"""A head's scores for its targets, without a tokens x vocabulary tensor.
+"""Computes a head's scores for its targets, without a tokens x vocabulary tensor.
 
 Only positions that predict a target are visited, a chunk at a time, and a chunk's logits do not outlive it. So its
 gradient is taken at once wherever that can be done, and multiplied by a number that comes later:
@@ -33,9 +33,9 @@ _Read = Callable[..., tuple[Tensor, Tensor]]  # `_read`, compiled or not
 
 
 class Readout:
-    """What is read from logits that have a row for each target: its score, and one more value, without a gradient.
+    """Reads a score and an extra value from each target's logits. The extra value has no gradient.
 
-    Here those are its log-probability, and whether it is the first choice.
+    This class reads the target's log-probability, and whether it is the likeliest token. Subclasses read other things.
     """
 
     beside: Sequence[Head] = ()  # other models' logits for the same rows, which `read` gets as well
@@ -54,7 +54,7 @@ class _Chunk(NamedTuple):
 
 
 def each_score(head: Head, readout: Readout, targets: Targets, compiler: Compiler) -> tuple[Tensor, Tensor]:
-    """Each target's score and other value. `head` has a row for each of `targets.distinct`."""
+    """Returns each target's score and extra value. `head` has a row for each of `targets.distinct`."""
     reader = _read_chunk
     if torch.is_grad_enabled() and head.trained:
         reader = partial(checkpoint, _read_chunk, use_reentrant=False)
@@ -67,7 +67,7 @@ def each_score(head: Head, readout: Readout, targets: Targets, compiler: Compile
 
 
 def weighted_sums(head: Head, readout: Readout, targets: Targets, compiler: Compiler) -> tuple[Tensor, Tensor]:
-    """The same, each times its target's weight and summed. No logits are made twice, whatever trains."""
+    """Returns the sums of the targets' scores and extra values, by their weights. No logits are made twice."""
     device = head.inputs[0].device
     if not (torch.is_grad_enabled() and (head.trained or any(x.requires_grad for x in head.inputs))):
         weights = on_device(targets.weights, device)
@@ -79,10 +79,10 @@ def weighted_sums(head: Head, readout: Readout, targets: Targets, compiler: Comp
     results = []
     by_chunk = []
     of_weights: list[Tensor] = []
-    for chunk, own_weights in zip(chunks, weights.split([len(chunk.sources) for chunk in chunks]), strict=True):
+    for chunk, chunk_weights in zip(chunks, weights.split([len(chunk.sources) for chunk in chunks]), strict=True):
         leaves = [x.detach().requires_grad_() for x in chunk.inputs]
         products = _products(head, leaves, chunk.sources)
-        *result, slopes = compiler.attempt(_read, partial(_slopes, head, readout, chunk, products, own_weights))
+        *result, slopes = compiler.attempt(_read, partial(_slopes, head, readout, chunk, products, chunk_weights))
         gradients = torch.autograd.grad(products, [*leaves, *head.trained], slopes)
         del products, slopes
         results.append((result[0], result[1]))
@@ -95,28 +95,30 @@ def weighted_sums(head: Head, readout: Readout, targets: Targets, compiler: Comp
 
 
 def _added(totals: list[Tensor], parts: Sequence[Tensor]) -> list[Tensor]:
-    """In fp32, and in place."""
-    return (
-        [total.add_(part) for total, part in zip(totals, parts, strict=True)] if totals else [p.float() for p in parts]
-    )
+    """Adds each part to its total in place, in fp32. The first parts become the totals."""
+    if not totals:
+        return [part.float() for part in parts]
+    return [total.add_(part) for total, part in zip(totals, parts, strict=True)]
 
 
 def _chunks(head: Head, readout: Readout, targets: Targets, compiler: Compiler) -> Iterator[_Chunk]:
-    """As few as will do, and of even size."""
-    most = max(CHUNK_ROWS_AT_LEAST, CHUNK_LOGITS // head.vocabulary)
-    most *= COMPILED_CHUNKS if compiler.is_on and head.inputs[0].is_cuda else 1
-    sources = np.array_split(targets.distinct.source, max(1, -(-len(targets.distinct.ids) // most)))
+    """Cuts the distinct targets into as few chunks as will do, of even size."""
+    max_rows = max(CHUNK_ROWS_AT_LEAST, CHUNK_LOGITS // head.vocabulary)
+    if compiler.is_on and head.inputs[0].is_cuda:
+        max_rows *= COMPILED_CHUNKS
+    sources = np.array_split(targets.distinct.source, max(1, -(-len(targets.distinct.ids) // max_rows)))
     sizes = list(map(len, sources))
     ids = on_device(targets.distinct.ids, head.inputs[0].device).split(sizes)
-    own, *beside = (zip(*(x.split(sizes) for x in one.inputs), strict=True) for one in (head, *readout.beside))
-    return (
-        _Chunk(where, wanted, rows, others)
-        for where, wanted, rows, *others in zip(sources, ids, own, *beside, strict=True)
-    )
+    by_head = (zip(*(x.split(sizes) for x in each.inputs), strict=True) for each in (head, *readout.beside))
+    for chunk_sources, chunk_ids, inputs, *beside in zip(sources, ids, *by_head, strict=True):
+        yield _Chunk(chunk_sources, chunk_ids, inputs, beside)
 
 
 def _products(head: Head, inputs: Sequence[Tensor], sources: Indices) -> Tensor:
-    """At a fork, one hidden state predicts several targets. Its row is made once, if that saves more than it copies."""
+    """Returns the output layer's products, with a row for each target.
+
+    At a fork, one hidden state predicts several targets. Its row is made once, if that saves more than it copies.
+    """
     _, firsts, of_row = np.unique(sources, return_index=True, return_inverse=True)
     if len(sources) - len(firsts) < max(1, _FORKS_WORTH_A_COPY * len(sources)):
         return head.products(*inputs)
@@ -125,17 +127,17 @@ def _products(head: Head, inputs: Sequence[Tensor], sources: Indices) -> Tensor:
 
 
 def _read(readout: Readout, transforms: list[Transform], ids: Tensor, *products: Tensor) -> tuple[Tensor, Tensor]:
-    """All that follows the heads' products. It is what is compiled."""
-    own, *beside = [transform(one) for transform, one in zip(transforms, products, strict=True)]
-    return readout.read(own, ids, *beside)
+    """Turns each head's products into logits, and reads them. This is the function that is compiled."""
+    logits, *beside = [transform(x) for transform, x in zip(transforms, products, strict=True)]
+    return readout.read(logits, ids, *beside)
 
 
 def _pieces(head: Head, readout: Readout, chunk: _Chunk, products: Tensor) -> tuple[list[Transform], list[Any]]:
-    """The arguments of `_read`: the transforms, and each piece's ids and products."""
+    """Returns the arguments of `_read`: the transforms, and each piece's ids and products."""
     size = max(1, CACHED_LOGITS // head.vocabulary if products.is_cpu else len(products))
-    beside = (_products(one, rows, chunk.sources) for one, rows in zip(readout.beside, chunk.beside, strict=True))
+    beside = (_products(other, rows, chunk.sources) for other, rows in zip(readout.beside, chunk.beside, strict=True))
     pieces = zip(*(x.split(size) if len(x) > size else [x] for x in (chunk.ids, products, *beside)), strict=True)
-    return [one.transform for one in (head, *readout.beside)], list(pieces)
+    return [each.transform for each in (head, *readout.beside)], list(pieces)
 
 
 def _read_chunk(head: Head, readout: Readout, chunk: _Chunk, read: _Read) -> tuple[Tensor, Tensor]:
@@ -145,28 +147,31 @@ def _read_chunk(head: Head, readout: Readout, chunk: _Chunk, read: _Read) -> tup
 
 def _read_with_slopes(head: Head, readout: Readout, chunk: _Chunk, read: _Read) -> tuple[Tensor, Tensor]:
     leaves = [x.detach().requires_grad_() for x in chunk.inputs]
-    products = head.products(*leaves)  # a row for each target, since each has a slope of its own
-    ones = torch.ones(len(products), device=products.device)
-    scores, extra, slopes = _slopes(head, readout, chunk, products, ones, read)
+    products = head.products(*leaves)  # a row for each target, since each has a separate slope
+    weights = torch.ones(len(products), device=products.device)
+    scores, extra, slopes = _slopes(head, readout, chunk, products, weights, read)
     return _with_gradients(scores, chunk.inputs, torch.autograd.grad(products, leaves, slopes)), extra
 
 
 def _slopes(
     head: Head, readout: Readout, chunk: _Chunk, products: Tensor, weights: Tensor, read: _Read
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The scores, the other values, and the gradient of the scores' weighted sum with respect to the products."""
+    """Returns the scores, the extra values, and the gradient of the scores' weighted sum by the products."""
     transforms, pieces = _pieces(head, readout, chunk, products.detach())
     results = []
     slopes = []
-    for (ids, own, *beside), upstream in zip(pieces, weights.split([len(one[0]) for one in pieces]), strict=True):
-        scores, extra = read(readout, transforms, ids, leaf := own.detach().requires_grad_(), *beside)
+    sizes = [len(ids) for ids, *_ in pieces]
+    for (ids, piece, *beside), upstream in zip(pieces, weights.split(sizes), strict=True):
+        leaf = piece.detach().requires_grad_()
+        scores, extra = read(readout, transforms, ids, leaf, *beside)
         results.append((scores.detach(), extra))
         slopes += torch.autograd.grad(scores, leaf, upstream)
+    # The products are no longer needed, so their memory takes the slopes.
     return *_joined(results), slopes[0] if len(slopes) == 1 else torch.cat(slopes, out=products.detach())
 
 
 def _with_gradients(value: Tensor, inputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> Tensor:
-    """`value` is a number, or has one for each row of the inputs."""
+    """Ties `value` to the inputs with these known gradients. It is a scalar, or has an entry for each input row."""
     result: Tensor = _Known.apply(value, gradients, *inputs)  # type: ignore[no-untyped-call]
     return result
 

@@ -16,7 +16,7 @@ from ftcli.forward.transfer import on_device
 
 @dataclass(frozen=True)
 class Transform:
-    """What Cohere, Granite and Gemma do to the head's output. The self-check compares it with the model's own."""
+    """What Cohere, Granite and Gemma do to the head's output. The self-check compares it with the stock model."""
 
     scale: float | None = None
     divisor: float | None = None
@@ -29,7 +29,7 @@ class Transform:
         )
 
     def __call__(self, products: Tensor) -> Tensor:
-        """The logits, in fp32."""
+        """Returns the logits for the output layer's products, in fp32."""
         logits = products.float()
         if self.scale:
             logits = logits * self.scale
@@ -39,10 +39,12 @@ class Transform:
 
 
 def is_supported(head: nn.Module | None) -> bool:
-    """Not DoRA, which adds nothing when it is fresh, so that scores could not show that it was left out."""
-    return type(_in_use(head)) in (nn.Linear, lora.Linear, TrainableTokensWrapper) and not getattr(
-        head, "lora_variant", None
-    )
+    """Returns whether `chunked_head` can compute this output layer.
+
+    It cannot with DoRA. A fresh DoRA adds nothing, so the self-check would not see that it was left out.
+    """
+    is_known = type(_in_use(head)) in (nn.Linear, lora.Linear, TrainableTokensWrapper)
+    return is_known and not getattr(head, "lora_variant", None)
 
 
 def _in_use(head: Any) -> Any:
@@ -60,14 +62,15 @@ class Head:
     trained: list[Tensor] = field(default_factory=list)  # the weights in `products` that need a gradient
 
     def logits(self) -> Tensor:
-        """Those of all the rows, in fp32."""
+        """Returns the logits of all the rows at once, in fp32."""
         return self.transform(self.products(*self.inputs))
 
 
 def chunked_head(head: Any, config: Any, hidden: Tensor, copy_weights: bool = False) -> Head:
-    """`hidden` is [rows, width]. The head's weights are read here once, however many chunks there are.
+    """Returns the Head that applies the output layer to `hidden`, [rows, width], when its logits are needed.
 
-    `copy_weights` copies them, for use after a sharded model's forward pass has released them.
+    The weights are read here once, however many chunks there are. `copy_weights` copies them, for use after a sharded
+    model's forward pass has released them.
     """
     head = _in_use(head)
     inputs = [hidden]
@@ -92,11 +95,11 @@ def chunked_head(head: Any, config: Any, hidden: Tensor, copy_weights: bool = Fa
 
 
 def stock_head(logits: Tensor) -> Head:
-    """A Head for logits that the model has already made, [rows, vocabulary]."""
+    """Returns a Head for logits that the model has already made, [rows, vocabulary]."""
     return Head([logits], Tensor.clone, logits.shape[-1])
 
 
 def reward_head(head: nn.Linear, hidden: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-    """One value for each target, summed in fp32 whatever the autocast."""
+    """Returns each target's reward, summed in fp32 whatever the autocast, and a False for each as its extra value."""
     values = (hidden[on_device(targets.source, hidden.device)].float() * head.weight.float()).sum(-1)
     return values, torch.zeros_like(values, dtype=torch.bool)

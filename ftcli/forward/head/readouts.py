@@ -1,4 +1,4 @@
-"""Two more things to read from logits: the distribution that samples are drawn from, and a teacher's distance."""
+"""Reads two more things from logits: the distribution that samples are drawn from, and a teacher's distance."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,10 @@ _LIKELIEST = 512  # top_p is nearly always reached within these, which spares a 
 
 
 def allowed(logits: Tensor, settings: Sampling) -> Tensor | None:
-    """Which tokens top_k and then top_p leave, [rows, vocabulary]; None for all. The temperature is already applied."""
+    """Returns a mask of the tokens that top_k and then top_p leave, [rows, vocabulary], or None if they leave all.
+
+    The logits must be divided by the temperature already.
+    """
     size = min(settings.top_k or logits.shape[1], logits.shape[1])
     if settings.top_p == 1:
         return logits >= logits.topk(size).values[:, -1:] if size < logits.shape[1] else None
@@ -23,27 +26,30 @@ def allowed(logits: Tensor, settings: Sampling) -> Tensor | None:
     total = (best if settings.top_k else logits).logsumexp(-1, keepdim=True)
     if best.shape[1] < size and (best - total).exp().sum(-1).min() < settings.top_p:
         best = logits.sort(descending=True).values
+    # The token at which the cumulative probability reaches top_p is the last to stay.
     last = ((best - total).exp().cumsum(-1) < settings.top_p).sum(-1, keepdim=True).clamp(max=best.shape[1] - 1)
     return logits >= best.gather(1, last)
 
 
 @dataclass(frozen=True)
 class AsSampled(Readout):
-    """Log-probabilities under the sampling settings. A target that they no longer allow is let back in."""
+    """Reads log-probabilities under the sampling settings. A target that they no longer allow is let back in."""
 
     settings: Sampling
 
     def read(self, logits: Tensor, ids: Tensor, *beside: Tensor) -> tuple[Tensor, Tensor]:
         logits = logits / self.settings.temperature
-        if (kept := allowed(logits.detach(), self.settings)) is not None:
+        kept = allowed(logits.detach(), self.settings)
+        if kept is not None:
             logits = logits.masked_fill(~kept.scatter_(1, ids[:, None], True), -torch.inf)
         return -F.cross_entropy(logits, ids, reduction="none"), torch.zeros_like(ids, dtype=torch.bool)
 
 
 def divergence(teacher: Tensor, student: Tensor, beta: float) -> Tensor:
-    """beta KL(T || M) + (1 - beta) KL(S || M), with M = beta T + (1 - beta) S; at 0 KL(T || S), and at 1 KL(S || T).
+    """Returns each row's generalised Jensen-Shannon divergence between a teacher's and a student's logits.
 
-    The arguments are logits. Holding log S - log M constant leaves the gradient as it is, since S and M each sum to 1.
+    That is beta KL(T || M) + (1 - beta) KL(S || M), with M = beta T + (1 - beta) S. At 0 it is KL(T || S), and at 1
+    KL(S || T). Holding log S - log M constant leaves the gradient as it is, since S and M each sum to 1.
     """
     log_t = teacher.log_softmax(-1)
     if not beta:
@@ -58,7 +64,7 @@ def divergence(teacher: Tensor, student: Tensor, beta: float) -> Tensor:
 
 
 class FromTeacher(Readout):
-    """A target's loss, and the divergence within it. Rows that only the larger head has are padding, and left out."""
+    """Reads a target's loss, and the divergence within it. Tokens that only one head has are padding, and left out."""
 
     def __init__(self, teacher: Head, beta: float, temperature: float, sft_weight: float) -> None:
         self.beside = [teacher]
@@ -69,7 +75,7 @@ class FromTeacher(Readout):
     def read(self, logits: Tensor, ids: Tensor, *beside: Tensor) -> tuple[Tensor, Tensor]:
         size = min(logits.shape[1], beside[0].shape[1])
         teacher, student = (each[:, :size] / self.temperature for each in (beside[0], logits))
-        loss = apart = divergence(teacher, student, self.beta)
+        loss = distance = divergence(teacher, student, self.beta)
         if self.sft_weight:
             loss = loss + self.sft_weight * F.cross_entropy(logits, ids, reduction="none")
-        return loss, apart.detach()
+        return loss, distance.detach()
