@@ -58,8 +58,11 @@ def build_run(
 
     reference = ReferenceCache(identity, observer)
     datasets = build_datasets(context, data, reference)
-    step, data_state = (start.progress.step, start.progress.stream) if start.progress else (0, {})
-    datasets.train.load_state_dict(step, data_state)  # a stream's first buffer is made while the model loads
+    # This comes first, so that a stream makes its first buffer while the models load.
+    if start.progress:
+        datasets.train.load_state_dict(start.progress.step, start.progress.stream)
+    else:
+        datasets.train.load_state_dict(0, {})
     rewards = build_rewards(context)
     task = build_training_evaluator(context, data)
     frozen = FrozenModels(context)
@@ -69,8 +72,8 @@ def build_run(
 
     model, adapter = build_policy(recipe, context.models, ranks, observer)
     trained, total = parameter_counts(model)  # before the engine shards them
-    samples = bool(task and task.questions and not task.choices)
-    runner, engine = build_training_runner(context, model, frozen.teacher, samples)
+    evaluation_samples = bool(task and task.questions and not task.choices)
+    runner, engine = build_training_runner(context, model, frozen.teacher, evaluation_samples)
     optimizations = runner.scorer.optimizations
     exporter = _build_exporter(context, model, adapter)
     local = LocalGenerator(runner)
@@ -79,9 +82,8 @@ def build_run(
         generator = build_vllm_generator(context, data, options.server_options, runner, engine, exporter)
     shown: list[dict[str, Any]] = []  # the samples that go with the next line of metrics
     tool_health = ToolHealth(observer.warn)
-    trainer = build_trainer(
-        context, datasets, runner, frozen, SamplingParts(generator, tool_health, shown.extend, rewards)
-    )
+    sampling = SamplingParts(generator, tool_health, shown.extend, rewards)
+    trainer = build_trainer(context, datasets, runner, frozen, sampling)
 
     state = RunState(
         format_version=FORMAT_VERSION,
@@ -121,12 +123,14 @@ def build_run(
 
 def _adopt_stored_scores(reference: ReferenceCache, start: Start, folder: RunFolder, ranks: Ranks) -> None:
     """Takes over the reference's scores from the run's folder, or else from the folder of the checkpoint it resumes."""
-    home = RunFolder(start.checkpoint.parent.parent) if start.checkpoint else folder
-    homes = [folder] if home.path.resolve() == folder.path.resolve() else [folder, home]
+    homes = [folder]
+    if start.checkpoint and start.checkpoint.parent.parent.resolve() != folder.path.resolve():
+        homes.append(RunFolder(start.checkpoint.parent.parent))
     reference.adopt(ranks.from_first(lambda: next(filter(None, map(reference.stored, homes)), {})))
 
 
 def _build_exporter(context: BuildContext, model: Any, adapter: Any) -> Exporter:
+    """Returns what saves the model, with the template and the stop tokens that it is trained with."""
     models = context.models
     options = context.recipe.trainer
     return Exporter(
@@ -151,6 +155,7 @@ def _build_writer(
     samples: list[dict[str, Any]],
     dataset: Dataset,
 ) -> RunWriter:
+    """Returns what writes the run's folder. It raises if the disk has too little space for the run."""
     recipe = context.config.written
     observer = context.observer
     trackers = context.closing.enter_context(Trackers(recipe if context.ranks.first else None, folder, observer.warn))
@@ -162,5 +167,17 @@ def _build_writer(
     recipe_yaml = dump_recipe(recipe.model_copy(update={"output_dir": None}))
     checkpointer = Checkpointer(engine, folder)
     write_model = ModelSaver(recipe, folder, engine, exporter).save
-    parts = recipe_yaml, state, folder, engine, loss_scale, checkpointer, write_model, history, observer, trackers
-    return RunWriter(*parts, samples, dataset)
+    return RunWriter(
+        recipe_yaml,
+        state,
+        folder,
+        engine,
+        loss_scale,
+        checkpointer,
+        write_model,
+        history,
+        observer,
+        trackers,
+        samples,
+        dataset,
+    )
