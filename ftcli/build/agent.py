@@ -1,4 +1,4 @@
-"""Builds an agent: the schemas of its tools for the prompts, and the processes that run them."""
+"""This module builds an agent: the schemas of its tools for the prompts, and the processes that run them."""
 
 import sys
 from contextlib import ExitStack
@@ -18,8 +18,12 @@ M = TypeVar("M", bound=Merger)
 
 
 def describe_tools(recipe: Recipe) -> Description | None:
-    """Loads the user's files, in another process. None if the recipe has neither tools nor an environment."""
-    if (options := recipe.trainer.agent_options) is None:
+    """Returns the schemas and abilities of the recipe's tools and environment, or None if it has neither.
+
+    It loads the user's files in another process.
+    """
+    options = recipe.trainer.agent_options
+    if options is None:
         return None
     with Toolbox(options) as toolbox:
         tools = toolbox.describe()
@@ -32,7 +36,7 @@ def describe_tools(recipe: Recipe) -> Description | None:
 
 
 def with_tools(merger: M, tools: Description | None) -> M:
-    """The same Merger, which now shows the tools in every prompt. It raises if the template cannot have them."""
+    """Returns a copy of the Merger that shows the tools in every prompt. Raises if the template cannot have them."""
     if tools is None:
         return merger
     assert isinstance(merger.renderer, ChatRenderer)  # an agent without a chat template has been refused
@@ -44,11 +48,13 @@ def with_tools(merger: M, tools: Description | None) -> M:
 def build_agent(
     recipe: Recipe, merger: Merger, tools: Description | None, closing: ExitStack, health: ToolHealth
 ) -> Agent | None:
-    """`merger` is as `with_tools` gives it. The tools' processes end with `closing`."""
-    if tools is None or (options := recipe.trainer.agent_options) is None:
+    """Returns the recipe's agent, if it has one. Its processes end with `closing`. `merger` is from `with_tools`."""
+    options = recipe.trainer.agent_options
+    if tools is None or options is None:
         return None
     rewards = [file for key, file in recipe.code_files().items() if key.startswith("trainer.rewards")]
-    # A function may take them through **kwargs, so its signature would not tell. An environment can be large.
+    # An environment's snapshot can be large, so it is taken only if the user's code mentions it. A function may take
+    # the snapshots through **kwargs, so its signature would not tell.
     files = (file for file in (*rewards, *recipe.metric_files()) if file.is_file())
     are_read = any(b"environments" in file.read_bytes() for file in files)
     max_characters = merger.cap * merger.tokens.longest_token if merger.cap else sys.maxsize

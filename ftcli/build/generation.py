@@ -1,4 +1,4 @@
-"""Builds the policy's vLLM server: connects to one, or starts one, and gives it the means to be sent weights."""
+"""This module builds the policy's VllmGenerator, which connects to a server or starts one."""
 
 import os
 import socket
@@ -36,7 +36,7 @@ def build_vllm_generator(
     engine: Engine,
     exporter: Exporter,
 ) -> VllmGenerator:
-    """It gets weights in the type that the policy computes in."""
+    """Returns a generator for the recipe's vLLM server, which is sent weights in the type the policy computes in."""
     ranks = context.ranks
     closing = context.closing
     tokens = context.models.merger.tokens
@@ -44,7 +44,9 @@ def build_vllm_generator(
     for feature, is_present in _features_for_vllm(adapter, exporter, ranks).items():
         if is_present:
             compatibility.require_compatible(context.recipe, feature)
-    if (name := options.api_key_variable) and not os.environ.get(name):
+    name = options.api_key_variable
+    key = os.environ.get(name) if name else None
+    if name and not key:
         raise InputError(f"The vLLM server's key is to be in {name}, which is not set.\n  Set it.")
     folder = ranks.from_first(partial(_temporary_folder, options, closing))
 
@@ -54,7 +56,7 @@ def build_vllm_generator(
         command = server_command(context.recipe.base_model, options, dtype, _longest(context, data), adapter)
         return closing.enter_context(running_server(command, options.gpus, folder))
 
-    client = VllmClient(options.url or ranks.from_first(start), options.timeout, os.environ[name] if name else None)
+    client = VllmClient(options.url or ranks.from_first(start), options.timeout, key)
     server = VllmGenerator(
         client=client,
         runner=runner,
@@ -94,7 +96,7 @@ def _features_for_vllm(adapter: Any, exporter: Exporter, ranks: Ranks) -> dict[c
 
 
 def _temporary_folder(options: TrainingSampling, closing: ExitStack) -> Path:
-    """Within a shared folder, others may read it: a server in a container may run as another user."""
+    """Makes the folder for the weights. In a shared folder all may read it, as a server may run as another user."""
     folder = Path(closing.enter_context(tempfile.TemporaryDirectory(prefix="ftcli-", dir=options.shared_folder)))
     if options.shared_folder:
         folder.chmod(0o755)
@@ -102,9 +104,11 @@ def _temporary_folder(options: TrainingSampling, closing: ExitStack) -> Path:
 
 
 def _longest(context: BuildContext, data: DataSummary) -> int:
-    """Of a prompt with its sample. An environment may add to a prompt without bound."""
+    """Returns the most tokens in a prompt with its sample. An environment may add to a prompt without bound."""
     options = context.recipe.trainer
     longest = max(int(split.column("longest").max()) for split in data.splits) + options.longest_sample
     cap = context.models.merger.cap or longest
     is_known = not (context.recipe.data.streams or (options.agent_options and options.agent_options.environment))
-    return max(min(longest, cap) if is_known else cap, 2 * len(context.models.merger.tokens.encode(PROBE_TEXT)))
+    if is_known:
+        cap = min(longest, cap)
+    return max(cap, 2 * len(context.models.merger.tokens.encode(PROBE_TEXT)))  # the check of the weights must fit too

@@ -19,13 +19,12 @@ from ftcli.data.encode.tokens import MARK, UnfitError
 from ftcli.data.example import Example, TokenSequence
 from ftcli.data.formats.conversation import Call, Conversation, Message, Part, made_up_call_id
 from ftcli.errors import RunError
-from ftcli.generation.types import Episode, Ids, Prompt, Sample
+from ftcli.generation.types import Episode, Ids, Prompt, Sample, Seed
 from ftcli.rewards.tool_health import ToolHealth
 from ftcli.rewards.toolbox import Description, Outcome, Result, Session, Toolbox, seed_of
 from ftcli.rewards.transcript import Ending, Transcript, as_written
 from ftcli.rewards.user_code import shortened
 
-Reader = Callable[[Ids, Sample], tuple[str, Reply]]  # from a prompt and its sample, the text and its parts
 _MALFORMED = "malformed_call"  # stands for such a call where the template writes the history
 _UNREADABLE = Result.error("The call cannot be read. Check its form, and try again.")
 _KEPT_CHARACTERS = 1000  # of a result or a reply that is too long for the rollout
@@ -38,6 +37,9 @@ class Turn(NamedTuple):
     sample: Sample
     text: str
     reply: Reply
+
+
+Reader = Callable[[Ids, Sample], Turn]  # reads the sample of a prompt
 
 
 def sequences_of(turns: Sequence[Turn]) -> tuple[TokenSequence, ...]:
@@ -66,7 +68,7 @@ class Agent:
     takes_snapshots: bool  # for reward functions
     health: ToolHealth
 
-    def play(self, opening: Example, first: Prompt, task_seed: tuple[int, ...], read: Reader) -> Episode["Dialogue"]:
+    def play(self, opening: Example, first: Prompt, task_seed: Seed, read: Reader) -> Episode["Dialogue"]:
         """Runs one rollout as an episode, from the environment's reset to its verdict.
 
         `opening` has the row's conversation. `first` has the rollout's seed, and the most tokens that it may add.
@@ -79,7 +81,7 @@ class Agent:
             dialogue.transcript.outcome = yield from self.finish(session)
         return dialogue
 
-    def begin(self, session: Session, opening: Example, task_seed: tuple[int, ...]) -> Episode[Conversation]:
+    def begin(self, session: Session, opening: Example, task_seed: Seed) -> Episode[Conversation]:
         """Resets any environment from the row. Returns the row's conversation, with any observation at its end."""
         chat = conversation_of(opening)
         if not self.toolbox.options.environment:
@@ -136,9 +138,11 @@ class Dialogue:
             if max_tokens <= 0:
                 self.transcript.ending = Ending.LENGTH
                 return
-            seed = (*first.seeds[0], len(self.turns)) if self.turns else first.seeds[0]
+            seed = first.seeds[0]
+            if self.turns:
+                seed = (*seed, len(self.turns))
             sample = yield Prompt(prompt, [seed], max_tokens)
-            self._speak(Turn(prompt, sample, *read(prompt, sample)))
+            self._speak(read(prompt, sample))
             answers = []
             if sample.stopped:
                 answers = yield from self._answers(seed)
@@ -167,15 +171,17 @@ class Dialogue:
         self.transcript.messages.append(as_written(as_text if reply.is_malformed else message))
         self.transcript.turns += 1
 
-    def _answers(self, seed: tuple[int, ...]) -> Episode[list[Message]]:
+    def _answers(self, seed: Seed) -> Episode[list[Message]]:
         """Returns the results of the model's calls, or else any reply of the user's."""
         message = self.chat.messages[-1]
         calls = message.calls
         if not calls:
-            if not self.answers_as_user:
+            reply = None
+            if self.answers_as_user:
+                reply = yield self.session.reply(message.content)
+            if reply is None:
                 return []
-            reply = yield self.session.reply(message.content)
-            return [] if reply is None else [Message("user", (_part(reply),))]
+            return [Message("user", (_part(reply),))]
         known = [schema["function"]["name"] for schema in self._schemas]
         results = [_UNREADABLE]
         if not self.turns[-1].reply.is_malformed:
@@ -212,7 +218,9 @@ class Dialogue:
         else:
             try:
                 ids, continues = next_turn(self.agent.merger, self.chat, answers, sample.ids[-1])
-                return np.array([*prompt, *sample.ids, *ids] if continues else ids, np.int32)
+                if continues:
+                    ids = [*prompt, *sample.ids, *ids]
+                return np.array(ids, np.int32)
             except UnfitError:  # such as several calls, where the template takes one
                 self.transcript.ending = Ending.REFUSED
         return None

@@ -175,4 +175,6 @@ def _read_completion(answer: dict[str, Any]) -> Completion:
 
 def _as_text(arguments: object) -> str:
     """Returns a call's arguments as JSON text. Some servers send them as an object."""
-    return arguments if isinstance(arguments, str) else json.dumps(arguments)
+    if isinstance(arguments, str):
+        return arguments
+    return json.dumps(arguments)

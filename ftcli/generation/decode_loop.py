@@ -118,7 +118,9 @@ class _WaitingPrompts:
         totals = [rows for rows in accumulate(len(group) for _, group in candidates) if rows <= decoder.free_rows]
         are_many = bool(totals) and totals[-1] >= _REFILL_AT * decoder.cache.capacity.rows
         are_all = len(totals) == len(self._groups)
-        return len(totals) if are_many or are_all or not decoder else 0
+        if decoder and not (are_many or are_all):  # the rows that are going would be held up for little
+            return 0
+        return len(totals)
 
 
 class _LaterTurns:

@@ -137,7 +137,9 @@ class LocalGenerator:
         """Runs this rank's episodes, which keep their rows of the cache between turns. Returns the tokens computed."""
         computed = 0
         while episodes:
-            episodes.poll(timeout=0 if episodes.asking else None, linger=LINGER if computed else PATIENCE)
+            timeout = 0 if episodes.asking else None
+            linger = LINGER if computed else PATIENCE  # the first batch waits longer, so that it starts full
+            episodes.poll(timeout, linger)
             requests = episodes.shared_prompts()
             if not requests:
                 continue
@@ -200,7 +202,10 @@ class LocalGenerator:
         return self.runner.lockstep and not self._is_gathered
 
     def _any_rank(self, has_rows_left: bool) -> bool:
-        return any(self.ranks.gather(has_rows_left)) if self._is_in_lockstep else has_rows_left
+        """Returns whether this rank must run another pass. In lockstep it must while any rank has rows left."""
+        if self._is_in_lockstep:
+            return any(self.ranks.gather(has_rows_left))
+        return has_rows_left
 
     def _free_bytes(self) -> int:
         """Returns the free memory of the rank that has least."""

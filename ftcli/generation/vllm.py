@@ -161,7 +161,9 @@ class VllmGenerator:
                 replace(self.client, timeout=5).unload_adapter(self._model_name(self._step))
 
     def _model_name(self, step: int | None) -> str:
-        return f"{self.folder.name}-{step}" if self.has_adapter else self.base_model
+        if self.has_adapter:
+            return f"{self.folder.name}-{step}"
+        return self.base_model
 
     def _send(self, weights: dict[str, Tensor], step: int) -> None:
         """Writes the weights to the shared folder, has the server load them, and removes the earlier step's."""

@@ -59,6 +59,7 @@ class DpoObjective(PairObjective):
         self.sft_scale = (self.options.sft_weight or 0) * len(pairs) / chosen_tokens
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
+        """Returns the loss, rewards and log-probabilities, summed over the batch's pairs."""
         options = self.options
         pairs = Pairs(score(batch), batch)
         log_probs = pairs.totals

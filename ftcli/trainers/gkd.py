@@ -1,4 +1,4 @@
-"""Generalised knowledge distillation: the divergence from a teacher, per scored token.
+"""Generalised knowledge distillation minimises the divergence from a teacher, per scored token.
 
 A step's answers are the student's own samples, or else the data's or the teacher's. The teacher's hidden states go
 into the student's chunked head, so neither model's logits exist beyond a chunk.
@@ -25,7 +25,7 @@ from ftcli.training.trainer import Term
 
 @dataclass(frozen=True)
 class Divergence(CrossEntropy):
-    """The generalised Jensen-Shannon divergence from the teacher, per scored token."""
+    """This objective is the generalised Jensen-Shannon divergence from the teacher, per scored token."""
 
     options: Gkd
     teacher: Callable[[Batch], Head]
@@ -43,7 +43,7 @@ class Divergence(CrossEntropy):
 
 @dataclass(frozen=True)
 class GkdTrainer:
-    """Chooses whose answers a step trains on, and samples them if need be."""
+    """This trainer chooses whose answers a step trains on, and samples them if need be."""
 
     train: Dataset
     held_out: Dataset
@@ -54,31 +54,36 @@ class GkdTrainer:
     teacher_head: Callable[[Batch], Head]
 
     def plan(self, step: int) -> list[Term]:
-        term = self._term(self._ask(step), self._is_on_policy(step), step - 1)
+        term = self._term(self._request(step), self._is_on_policy(step), step - 1)
         if self._is_on_policy(step + 1):
-            self.rollouts.start_ahead(self.student, self._ask(step + 1))
+            self.rollouts.start_ahead(self.student, self._request(step + 1))
         return [term]
 
     def evaluation(self, step: int) -> Term | None:
-        """On the data's answers or the teacher's, which are the same each time; failing those, the student's."""
+        """Evaluates on the data's or the teacher's answers, which never change, or else on the student's samples."""
         self.rollouts.wait_for_started()
-        ask = RolloutRequest(self.held_out.examples(step), EVALUATION, 1)
-        return self._term(ask, self.options.on_policy == 1, step) if ask.prompts else None
+        prompts = self.held_out.examples(step)
+        if not prompts:
+            return None
+        return self._term(RolloutRequest(prompts, EVALUATION, 1), self.options.on_policy == 1, step)
 
-    def _ask(self, step: int) -> RolloutRequest:
+    def _request(self, step: int) -> RolloutRequest:
         return RolloutRequest(self.train.examples(step), step, 1)
 
     def _is_on_policy(self, step: int) -> bool:
+        """Returns whether the student samples this step's answers. The seed and the step alone decide that."""
         return np.random.RandomState([self.options.seed, step, 0]).random_sample() < self.options.on_policy
 
-    def _term(self, ask: RolloutRequest, own: bool, steps_taken: int) -> Term:
-        logged = {"on_policy": float(own)} if ask.step != EVALUATION else {}
-        if own or self.options.task == Task.PROMPTS:
-            generator = self.student if own else self.teacher
-            drawn = self.rollouts.generate(generator, ask, steps_taken)
-            self.rollouts.show(drawn, by=["student" if own else "teacher"] * len(drawn))
-            examples = [one.example for one in drawn]
-            logged = logged | sample_metrics(drawn) | generator.metrics()
-        else:
-            examples = ask.prompts
-        return Term(Divergence(self.options, self.teacher_head, self.options.sft_weight * (not own), logged), examples)
+    def _term(self, request: RolloutRequest, on_policy: bool, steps_taken: int) -> Term:
+        logged = {}
+        if request.step != EVALUATION:
+            logged["on_policy"] = float(on_policy)
+        examples = request.prompts
+        if on_policy or self.options.task == Task.PROMPTS:
+            name, generator = ("student", self.student) if on_policy else ("teacher", self.teacher)
+            rollouts = self.rollouts.generate(generator, request, steps_taken)
+            self.rollouts.show(rollouts, by=[name] * len(rollouts))
+            examples = [rollout.example for rollout in rollouts]
+            logged |= sample_metrics(rollouts) | generator.metrics()
+        sft_weight = 0.0 if on_policy else self.options.sft_weight  # the student's own samples are not to be imitated
+        return Term(Divergence(self.options, self.teacher_head, sft_weight, logged), examples)

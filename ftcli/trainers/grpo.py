@@ -1,4 +1,4 @@
-"""Group-relative policy optimisation: each prompt gets a group of rollouts, and the better ones are made likelier.
+"""Group-relative policy optimisation gives each prompt a group of rollouts, and makes the better ones likelier.
 
 This file goes from prompts to advantages. The loss is in policy_gradient.py.
 """
@@ -29,16 +29,16 @@ PerToken = Callable[[Sequence[Example]], list[NDArray[np.float32]]]  # each sequ
 
 
 class Rewarded(NamedTuple):
-    """Rollouts with their rewards."""
+    """This holds rollouts with their rewards, and the metrics of both."""
 
-    drawn: list[Rollout]
+    rollouts: list[Rollout]
     rewards: Table
     logged: dict[str, float]
 
 
 @dataclass
 class GrpoTrainer:
-    """Samples a group for each prompt, rewards the samples, and trains on their advantages."""
+    """This trainer samples a group for each prompt, rewards the samples, and trains on their advantages."""
 
     train: WithSpares
     held_out: Dataset
@@ -53,94 +53,102 @@ class GrpoTrainer:
     _without_signal: int = 0
 
     def plan(self, step: int) -> list[Term]:
-        """A checkpoint never falls between the updates on one set of samples, so that set need not be saved."""
+        """Returns the step's terms, from a new set of rollouts at every `updates` steps.
+
+        A checkpoint never falls between the updates on one set, so that set need not be saved.
+        """
         update = (step - 1) % self.options.updates
         if not update:
-            rewarded = self._rewarded(self._ask(step), step - 1)
-            self._current = self._term(self._with_signal(rewarded, step), step)
-            self.rollouts.start_ahead(self.generator, self._ask(step + 1))
+            rewarded = self._rewarded(self._request(step), step - 1)
+            self._current = self._term(self._resampled(rewarded, step), step)
+            self.rollouts.start_ahead(self.generator, self._request(step + 1))
         objective = self._current.objective
         assert isinstance(objective, PolicyGradient)
         term = Term(replace(objective, fresh=not update), self._current.examples)
-        return self.expert.mixed(term, step) if self.expert else [term]
+        if self.expert:
+            return self.expert.mixed(term, step)
+        return [term]
 
     def evaluation(self, step: int) -> Term | None:
-        """One sample of each prompt, and no loss to compute."""
+        """Rewards one rollout of each held-out prompt. The term carries their metrics, and has nothing to score."""
         prompts = self.held_out.examples(step)
         if not prompts:
             return None
         self.rollouts.wait_for_started()
-        drawn, rewards, logged = self._rewarded(RolloutRequest(prompts, EVALUATION, 1), step)
+        rollouts, rewards, logged = self._rewarded(RolloutRequest(prompts, EVALUATION, 1), step)
         if np.isnan(rewards).all():
             raise RunError("Every reward gave None for every evaluation row.\n  Check them with `ftcli preprocess`.")
-        self.rollouts.show(drawn, reward=_listed(rewards))
+        self.rollouts.show(rollouts, reward=_listed(rewards))
         return Term(PolicyGradient(self.options, 0, 0, logged), [])
 
-    def _ask(self, step: int) -> RolloutRequest:
+    def _request(self, step: int) -> RolloutRequest:
         return RolloutRequest(self.train.examples(step), step, self.options.group_size)
 
-    def _rewarded(self, ask: RolloutRequest, steps_taken: int) -> Rewarded:
-        drawn = self.rollouts.generate(self.generator, ask, steps_taken)
+    def _rewarded(self, request: RolloutRequest, steps_taken: int) -> Rewarded:
+        """Generates the rollouts, and has them rewarded."""
+        rollouts = self.rollouts.generate(self.generator, request, steps_taken)
         if self.rollouts.agent:
             self.rollouts.agent.health.require_working_tools()
-        entries = [RewardInput.of(r.example, r.text, r.sample.ids, r.reply, r.transcript) for r in drawn]
-        scores = self.score_rewards(entries, steps_taken, ask.samples)
-        group = len(drawn) if ask.step == EVALUATION else ask.samples  # what is missing is the mean of this many
+        entries = [RewardInput.of(r.example, r.text, r.sample.ids, r.reply, r.transcript) for r in rollouts]
+        scores = self.score_rewards(entries, steps_taken, request.samples)
+        # A missing reward counts as its group's mean. An evaluation has one rollout a prompt, so is a single group.
+        group = len(rollouts) if request.step == EVALUATION else request.samples
         tables = {name: np.array(values, np.float64).reshape(-1, group) for name, values in scores.values.items()}
         rewards = total_reward(self.options.rewards, tables)
-        given = rewards[~np.isnan(rewards)] if not np.isnan(rewards).all() else np.zeros(1)
-        each = {f"reward/{name}": float(np.nanmean(one)) for name, one in tables.items() if not np.isnan(one).all()}
-        overall = {
-            "reward": float(given.mean()),
-            "reward_std": float(given.std()),
-            "unrewarded": float(np.isnan(rewards).mean()),
-        }
-        return Rewarded(
-            drawn, rewards, overall | each | scores.logged | sample_metrics(drawn) | self.generator.metrics()
-        )
+        logged = _reward_metrics(rewards, tables) | scores.logged | sample_metrics(rollouts) | self.generator.metrics()
+        return Rewarded(rollouts, rewards, logged)
 
-    def _with_signal(self, first: Rewarded, step: int) -> Rewarded:
-        """Dynamic sampling, as in DAPO: groups whose rewards are all equal make way for other prompts' groups.
+    def _resampled(self, first: Rewarded, step: int) -> Rewarded:
+        """Replaces the groups whose rewards are all equal with other prompts' groups, as DAPO's dynamic sampling does.
 
-        Those prompts come from a shuffle of their own, so the steps' rows stay a function of the seed and the step. The
-        metrics stay those of the step's own prompts.
+        Those prompts come from a separate shuffle, so the steps' rows stay a function of the seed and the step. The
+        metrics stay those of the step's first prompts.
         """
+        if not self.options.resample:
+            return first
         size = self.options.group_size
-        drawn, rewards = list(first.drawn), first.rewards.copy()
+        rollouts = list(first.rollouts)
+        rewards = first.rewards.copy()
         replaced = 0
         for attempt, spares in enumerate(self.train.spare_batches(step), 1):
-            empty = np.flatnonzero((advantages(rewards, Scaling.NONE) == 0).all(1))
-            prompts = spares[: len(empty)]
+            tied = np.flatnonzero((advantages(rewards, Scaling.NONE) == 0).all(1))
+            prompts = spares[: len(tied)]
             if not prompts:
                 break
             fresh = self._rewarded(RolloutRequest(prompts, step, size, attempt), step - 1)
-            for index, group in enumerate(empty[: len(prompts)]):
-                drawn[group * size : (group + 1) * size] = fresh.drawn[index * size : (index + 1) * size]
+            for index, group in enumerate(tied[: len(prompts)]):
+                rollouts[group * size : (group + 1) * size] = fresh.rollouts[index * size : (index + 1) * size]
                 rewards[group] = fresh.rewards[index]
             replaced += len(prompts)
-        return Rewarded(drawn, rewards, first.logged | ({"resampled": replaced} if self.options.resample else {}))
+        return Rewarded(rollouts, rewards, first.logged | {"resampled": replaced})
 
     def _term(self, rewarded: Rewarded, step: int) -> Term:
+        """Turns rewards into advantages, and returns the term that trains on them."""
         options = self.options
-        drawn, rewards, logged = rewarded
+        rollouts, rewards, logged = rewarded
         if np.isnan(rewards).all():
             self.warn(f"Step {step}: every reward gave None for every sample, so reward is logged as 0")
-        leads = advantages(rewards, options.scale_rewards)
-        self.rollouts.show(drawn, reward=_listed(rewards), advantage=_listed(leads))
+        table = advantages(rewards, options.scale_rewards)
+        self.rollouts.show(rollouts, reward=_listed(rewards), advantage=_listed(table))
         kept = [
-            (one, lead)
-            for one, lead in zip(drawn, leads.flat, strict=True)
-            if one.sample.stopped or not options.mask_cut_off
+            (rollout, advantage)
+            for rollout, advantage in zip(rollouts, table.flat, strict=True)
+            if rollout.sample.stopped or not options.mask_cut_off
         ]
-        self._watch(any(lead for _, lead in kept), step)
-        drawn_by = "served" if options.server_options else "drawn"
-        examples = [_for_training(one, lead, drawn_by) for one, lead in kept if lead or options.beta]
+        self._watch_signal(any(advantage for _, advantage in kept), step)
+        column = "served" if options.server_options else "drawn"
+        # Without an advantage or a KL term, a rollout adds nothing to the gradient, and is not computed.
+        examples = [
+            _for_training(rollout, advantage, column) for rollout, advantage in kept if advantage or options.beta
+        ]
         for name, compute in self.per_token.items():
-            examples = _having(examples, name, compute(examples))
-        logged = logged | {"no_signal": float((leads == 0).all(1).mean())}
-        return Term(PolicyGradient(options, len(drawn), sum(len(one.sample.ids) for one, _ in kept), logged), examples)
+            examples = _with_column(examples, name, compute(examples))
+        tokens = sum(len(rollout.sample.ids) for rollout, _ in kept)
+        logged = logged | {"no_signal": float((table == 0).all(1).mean())}
+        return Term(PolicyGradient(options, len(rollouts), tokens, logged), examples)
 
-    def _watch(self, has_signal: bool, step: int) -> None:
+    def _watch_signal(self, has_signal: bool, step: int) -> None:
+        """Warns when many batches in a row have had nothing to learn from."""
         self._without_signal = 0 if has_signal else self._without_signal + 1
         if self._without_signal == _PATIENCE:
             cause = (
@@ -149,48 +157,77 @@ class GrpoTrainer:
             self.warn(f"{cause}. See samples.jsonl: the task may be too hard or easy, or max_new_tokens too low")
 
 
-def _for_training(drawn: Rollout, advantage: float, drawn_by: str) -> Example:
-    """With the columns that the loss reads. `drawn_by` names that of the sampler's log-probabilities."""
-    sequences = tuple(one.having(advantage=advantage, length=len(drawn.sample.ids)) for one in drawn.example.sequences)
-    parts = np.split(np.array(drawn.sample.log_probs), np.cumsum([one.targets for one in sequences])[:-1])
-    return _having([Example(drawn.example.source, sequences)], drawn_by, parts)[0]
+def _reward_metrics(rewards: Table, tables: dict[str, Table]) -> dict[str, float]:
+    given = rewards[~np.isnan(rewards)]
+    if not given.size:
+        given = np.zeros(1)
+    metrics = {
+        "reward": float(given.mean()),
+        "reward_std": float(given.std()),
+        "unrewarded": float(np.isnan(rewards).mean()),
+    }
+    for name, table in tables.items():
+        if not np.isnan(table).all():
+            metrics[f"reward/{name}"] = float(np.nanmean(table))
+    return metrics
 
 
-def _having(examples: list[Example], name: str, values: Sequence[NDArray[Any]]) -> list[Example]:
-    """`values` has an array for each of their sequences."""
-    each = iter(values)
-    return [Example(e.source, tuple(one.having(**{name: next(each)}) for one in e.sequences)) for e in examples]
+def _for_training(rollout: Rollout, advantage: float, column: str) -> Example:
+    """Returns the rollout with the columns that the loss reads. `column` gets the sampler's log-probabilities."""
+    length = len(rollout.sample.ids)
+    sequences = tuple(sequence.having(advantage=advantage, length=length) for sequence in rollout.example.sequences)
+    ends = np.cumsum([sequence.targets for sequence in sequences])
+    log_probs = np.split(np.array(rollout.sample.log_probs), ends[:-1])
+    return _with_column([Example(rollout.example.source, sequences)], column, log_probs)[0]
+
+
+def _with_column(examples: list[Example], name: str, values: Sequence[NDArray[Any]]) -> list[Example]:
+    """Returns the examples with another column. `values` has an array for each of their sequences."""
+    remaining = iter(values)
+    return [
+        Example(example.source, tuple(sequence.having(**{name: next(remaining)}) for sequence in example.sequences))
+        for example in examples
+    ]
 
 
 def _listed(table: Table) -> list[float | None]:
     return [None if np.isnan(value) else float(value) for value in table.flat]
 
 
-def _means(values: Table) -> Table:
-    """Of what each group has; 0 if it has nothing."""
+def _group_means(values: Table) -> Table:
+    """Returns the mean of the values that each group has, or 0 if it has none, [groups, 1]."""
     means: Table = np.nansum(values, 1, keepdims=True) / np.maximum(1, (~np.isnan(values)).sum(1, keepdims=True))
     return means
 
 
 def total_reward(specs: list[Reward], tables: dict[str, Table]) -> Table:
-    """Each reward at its weight. An environment's own has a weight of 1."""
+    """Returns the weighted sum of the named rewards. An environment's reward has a weight of 1."""
     weights = {name: spec.weight for name, spec in zip(reward_names(specs), specs, strict=True)}
     return combined([weights.get(name, 1) * table for name, table in tables.items()])
 
 
 def combined(weighted: list[Table]) -> Table:
-    """The sum. A missing reward counts as its group's mean, which favours nobody; with none at all, so is the sum."""
-    total = np.sum([np.where(np.isnan(values), _means(values), values) for values in weighted], 0)
+    """Returns the sum of tables of rewards, in which NaN means missing.
+
+    A missing reward counts as its group's mean, which favours nobody. A rollout that has no reward at all gets NaN.
+    """
+    total = np.sum([np.where(np.isnan(values), _group_means(values), values) for values in weighted], 0)
     return np.where(np.isnan(weighted).all(0), np.nan, total)
 
 
 def advantages(rewards: Table, scaling: Scaling) -> Table:
-    """Exactly 0 throughout a group whose rewards are equal to rounding, and for a sample that has none."""
-    centred = np.nan_to_num(rewards - _means(rewards))
+    """Returns each reward less its group's mean, divided by the standard deviation that `scaling` names.
+
+    It is exactly 0 throughout a group whose rewards are equal to rounding, and for a rollout that has no reward.
+    """
+    centred = np.nan_to_num(rewards - _group_means(rewards))
     counts = (~np.isnan(rewards)).sum(1, keepdims=True)
     centred[np.abs(centred) <= 1e-12 * np.nan_to_num(np.abs(rewards)).max(1, keepdims=True)] = 0
     if scaling == Scaling.NONE or counts.sum() < 2:
         return centred
-    within = np.sqrt((centred**2).sum(1, keepdims=True) / np.maximum(1, counts - 1))
-    scaled: Table = centred / ((within if scaling == Scaling.GROUP else np.nanstd(rewards, ddof=1)) + 1e-4)
+    if scaling == Scaling.GROUP:
+        deviation = np.sqrt((centred**2).sum(1, keepdims=True) / np.maximum(1, counts - 1))
+    else:
+        deviation = np.nanstd(rewards, ddof=1)
+    scaled: Table = centred / (deviation + 1e-4)
     return scaled

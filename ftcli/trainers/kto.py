@@ -1,4 +1,4 @@
-"""Kahneman-Tversky optimisation, on answers that are each labelled good or bad.
+"""Kahneman-Tversky optimisation trains on answers that are each labelled good or bad.
 
 With x the answer's log-probability less the reference's, a good row costs good_weight * sigmoid(beta * (z - x)) and a
 bad one bad_weight * sigmoid(beta * (x - z)). The baseline z estimates the KL from the reference: it is the mean x, at
@@ -22,7 +22,7 @@ from ftcli.training.trainer import Measure, Term, column, wins
 
 @dataclass(frozen=True)
 class KtoObjective:
-    """The mean over rows of KTO's loss, at this step's baseline."""
+    """This objective is the mean over rows of KTO's loss, at this step's baseline."""
 
     options: Kto
     baseline: float
@@ -31,6 +31,7 @@ class KtoObjective:
         return len(examples)
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
+        """Returns the loss summed over the batch's rows, and the good and bad rows' counts and rewards."""
         log_probs = sequence_totals(score(batch), batch)
         good = column(batch, "rating", log_probs)
         ratios = log_probs - column(batch, "reference", log_probs)
@@ -43,9 +44,12 @@ class KtoObjective:
         return sums
 
     def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
-        """A class's means are over its own rows, and are left out where it has none."""
+        """Returns the metrics. Those of the good or the bad rows are means over them, and are left out if none."""
         sides = [side for side in ("chosen", "rejected") if means[side]]
-        shown = {f"{s}_{what}": means[f"{s}_{what}"] / means[s] for what in ("reward", "log_prob") for s in sides}
+        shown = {}
+        for metric in ("reward", "log_prob"):
+            for side in sides:
+                shown[f"{side}_{metric}"] = means[f"{side}_{metric}"] / means[side]
         margin = shown.get("chosen_reward", 0.0) - shown.get("rejected_reward", 0.0)
         return {"loss": means["loss"], "accuracy": means["accuracy"], "margin": margin, **shown, "kl": self.baseline}
 
@@ -56,7 +60,7 @@ def _answer_start(sequence: TokenSequence) -> int:
 
 @dataclass(frozen=True)
 class Mismatched(Examples):
-    """Each prompt with the answer to another: always the same one, from far away in the data."""
+    """This pairs each row's prompt with another row's answer, which is fixed, and far away in the data."""
 
     rows: Sequence[Example]
     cap: int | None
@@ -65,21 +69,24 @@ class Mismatched(Examples):
         return len(self.rows)
 
     def at(self, index: int) -> Example:
-        own, stride = self.rows[index], max(1, round(0.382 * len(self)))  # no halves or thirds, as files repeat in
-        prompt = own.sequences[0]
+        """Returns the prompt at this index, followed by the other row's answer, and cut to the length limit."""
+        row = self.rows[index]
+        stride = max(1, round(0.382 * len(self)))  # not a half or a third, at which a file may repeat itself
+        prompt = row.sequences[0]
         end = _answer_start(prompt)
-        for further in range(16):
+        for further in range(16):  # looks for a row with another prompt
             answer = self.rows[(index + stride + further) % len(self)].sequences[0]
-            if not np.array_equal(answer.ids[: (start := _answer_start(answer))], prompt.ids[:end]):
+            start = _answer_start(answer)
+            if not np.array_equal(answer.ids[:start], prompt.ids[:end]):
                 break
         ids = np.concatenate([prompt.ids[:end], answer.ids[start:]])
         weights = np.concatenate([prompt.weights[:end], answer.weights[start:]])
-        return Example(own.source, (TokenSequence(ids, weights).cut(self.cap),))
+        return Example(row.source, (TokenSequence(ids, weights).cut(self.cap),))
 
 
 @dataclass(frozen=True)
 class KtoTrainer:
-    """Measures each step's baseline on mismatched rows, and then trains on the real ones."""
+    """This trainer measures each step's baseline on mismatched rows, and then trains on the real ones."""
 
     train: Dataset
     held_out: Dataset
@@ -93,7 +100,9 @@ class KtoTrainer:
 
     def evaluation(self, step: int) -> Term | None:
         examples = self.held_out.examples(step)
-        return self._term(examples, self.mismatched_held_out.examples(step)) if examples else None
+        if not examples:
+            return None
+        return self._term(examples, self.mismatched_held_out.examples(step))
 
     def _term(self, examples: list[Example], mismatched: list[Example]) -> Term:
         reference = np.array([example.sequences[0].columns["reference"] for example in mismatched])

@@ -1,4 +1,4 @@
-"""What dpo and reward share: a loss over two sequences, whether or not they are in one forward pass.
+"""dpo and reward share this code for a loss over two sequences, which need not be in one forward pass.
 
 Each sequence computes its pair's loss with the other side's score held constant, so the two gradients add up to the
 pair's. The other score is usually in the same batch. Where the model cannot take both at once, it is measured first.
@@ -6,6 +6,7 @@ pair's. The other score is usually in the same batch. Where the model cannot tak
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -20,31 +21,36 @@ from ftcli.training.trainer import Measure, Objective, Term, column, wins
 
 
 class Pairs:
-    """A batch, with a pair's two sides lined up at each of its sequences."""
+    """This lines up, at each sequence of a batch, the chosen and the rejected side of that sequence's pair."""
 
     def __init__(self, scores: Scores, batch: Batch) -> None:
-        self.batch = batch
-        self.own = sequence_totals(scores, batch)
-        self.is_chosen = column(batch, "is_chosen", self.own) > 0
+        totals = sequence_totals(scores, batch)
+        self._column = partial(column, batch, like=totals)
+        self._is_chosen = self._column("is_chosen") > 0
+        # A sequence's partner is the other one of its example. If it is alone, the other's total was measured before.
         sizes = [len(example.sequences) for example in batch.examples]
-        others = [end - 1 - side for end, size in zip(accumulate(sizes), sizes, strict=True) for side in range(size)]
-        partners = on_device(others, self.own.device)
-        measured = column(batch, "other_total", self.own)
-        self.totals = self._line_up(self.own, torch.where(measured.isnan(), self.own.detach()[partners], measured))
+        partners = [end - 1 - side for end, size in zip(accumulate(sizes), sizes, strict=True) for side in range(size)]
+        in_batch = totals.detach()[on_device(partners, totals.device)]
+        measured = self._column("other_total")
+        self.totals = self._line_up(totals, torch.where(measured.isnan(), in_batch, measured))
 
     def sides(self, name: str) -> Tensor:
-        """A column of the chosen and of the rejected sequence, [2, sequences], like `totals`."""
-        return self._line_up(column(self.batch, name, self.own), column(self.batch, f"other_{name}", self.own))
+        """Returns a column's value for the chosen and for the rejected side, [2, sequences], like `totals`."""
+        return self._line_up(self._column(name), self._column(f"other_{name}"))
 
-    def _line_up(self, own: Tensor, other: Tensor) -> Tensor:
-        return torch.stack([torch.where(self.is_chosen, own, other), torch.where(self.is_chosen, other, own)])
+    def _line_up(self, this_side: Tensor, other_side: Tensor) -> Tensor:
+        chosen = torch.where(self._is_chosen, this_side, other_side)
+        rejected = torch.where(self._is_chosen, other_side, this_side)
+        return torch.stack([chosen, rejected])
 
     def sums(self, losses: Tensor, rewards: Tensor, **metrics: Tensor) -> dict[str, Tensor]:
-        """Every pair is here twice, so values count half. Gradients count whole, as each reaches one side only."""
+        """Returns the loss and the metrics, summed over pairs. The arguments have a value for each sequence.
+
+        Every pair is here twice, so values count half. Gradients count whole, as each reaches one side only.
+        """
         chosen, rejected = rewards.detach()
-        accuracy = wins(chosen - rejected)
         shown = {
-            "accuracy": accuracy,
+            "accuracy": wins(chosen - rejected),
             "margin": chosen - rejected,
             "chosen_reward": chosen,
             "rejected_reward": rejected,
@@ -54,7 +60,7 @@ class Pairs:
 
 
 class PairObjective:
-    """An objective that is a mean over pairs."""
+    """This is the base of objectives that are a mean over pairs."""
 
     def count(self, examples: Sequence[Example]) -> float:
         return len(examples)
@@ -65,7 +71,7 @@ class PairObjective:
 
 @dataclass(frozen=True)
 class PairTrainer:
-    """The trainer for any objective on a chosen and a rejected answer."""
+    """This is the trainer for any objective on a chosen and a rejected answer."""
 
     train: Dataset
     held_out: Dataset
@@ -83,15 +89,15 @@ class PairTrainer:
         apart = [index for index, example in enumerate(examples) if self.measure.separates(example)]
         totals = self.measure.totals([examples[index] for index in apart]).reshape(-1, 2).tolist()
         measured = dict(zip(apart, totals, strict=True))
-        pairs = [_introduced(example, measured.get(i, [torch.nan] * 2)) for i, example in enumerate(examples)]
+        pairs = [_with_partner_columns(example, measured.get(i, [torch.nan] * 2)) for i, example in enumerate(examples)]
         return Term(self.objective(pairs), pairs)
 
 
-def _introduced(pair: Example, totals: list[float]) -> Example:
-    """Gives each side what it must know of the other."""
+def _with_partner_columns(pair: Example, totals: list[float]) -> Example:
+    """Gives each side the other's columns and measured total, under names that begin with `other_`."""
     sides = [sequence.having(tokens=sequence.targets) for sequence in pair.sequences]
-    known = [{f"other_{name}": value for name, value in sequence.columns.items()} for sequence in sides]
-    both = (
-        sides[own].having(is_chosen=other, other_total=totals[other], **known[other]) for own, other in ((0, 1), (1, 0))
-    )
-    return Example(pair.source, tuple(both))
+    sequences = []
+    for side, other in ((0, 1), (1, 0)):
+        columns = {f"other_{name}": value for name, value in sides[other].columns.items()}
+        sequences.append(sides[side].having(is_chosen=int(side == 0), other_total=totals[other], **columns))
+    return Example(pair.source, tuple(sequences))

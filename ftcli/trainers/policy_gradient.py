@@ -52,6 +52,7 @@ class PolicyGradient:
         return divisors[self.options.loss] or 1
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
+        """Returns the loss in this module's docstring, and the counts for its metrics, summed over the tokens."""
         options = self.options
         scores = score(batch, AsSampled(self.options.sampling))
         log_probs = scores.log_probs
@@ -85,6 +86,7 @@ class PolicyGradient:
         return sums | {"loss": losses.sum()}
 
     def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
+        """Returns a step's metrics. An evaluation has no loss to compute, so minus the mean reward stands for it."""
         if not training:
             return {"loss": 0.0 - self.logged["reward"], **self.logged}  # never -0.0
         per_token = ["clip_fraction"]

@@ -20,6 +20,7 @@ class BradleyTerry(PairObjective):
     centring: float
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
+        """Returns the loss and rewards, summed over the batch's pairs."""
         pairs = Pairs(score(batch), batch)
         chosen, rejected = pairs.totals
         margin = pairs.sides("rating")[0]

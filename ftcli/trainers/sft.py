@@ -1,4 +1,7 @@
-"""Supervised fine-tuning: loss = -sum(weight * log p(target | prefix)) / sum(weight), over the whole step."""
+"""This module has supervised fine-tuning. Over the whole step:
+
+loss = -sum(weight * log p(target | prefix)) / sum(weight)
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +17,7 @@ from ftcli.training.trainer import Term
 
 
 class CrossEntropy:
-    """The next-token loss, as a weighted mean over the step's targets."""
+    """This objective is the next-token loss, as a weighted mean over the step's targets."""
 
     def count(self, examples: Sequence[Example]) -> float:
         return sum(float(sequence.weights.sum()) for example in examples for sequence in example.sequences)
@@ -32,7 +35,7 @@ class CrossEntropy:
 
 @dataclass(frozen=True)
 class SftTrainer:
-    """Each step trains on its rows as they are."""
+    """This trainer scores each step's rows as they are, with cross-entropy."""
 
     train: Dataset
     held_out: Dataset

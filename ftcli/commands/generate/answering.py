@@ -1,9 +1,10 @@
-"""A model's answers, or a reward model's scores: for one prompt, a file of them, or a conversation."""
+"""This module gets a model's answers, or a reward model's scores, for typed prompts, a file, or a conversation."""
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from ftcli.build.agent import build_agent, describe_tools
@@ -16,7 +17,7 @@ from ftcli.data.formats.conversation import Message, Part, PromptRow, Row
 from ftcli.errors import InputError
 from ftcli.generation.agent import Agent, Dialogue
 from ftcli.generation.local import LocalGenerator
-from ftcli.generation.rollout import EVALUATION, RolloutRequest, Rollouts
+from ftcli.generation.rollout import EVALUATION, Rollout, RolloutRequest, Rollouts
 from ftcli.generation.types import ChatCache, Episode, Prompt, Sample, SamplingParams
 from ftcli.metrics.choices import Choices, build_choices
 from ftcli.metrics.questions import Response
@@ -31,18 +32,9 @@ from ftcli.rewards.tool_health import ToolHealth
 from ftcli.rewards.toolbox import Session
 
 
-def rollouts_of(model: Model, sampling: Sampling, seed: int) -> Rollouts:
-    """What draws a trained model's samples, with its stop tokens and its format of reply."""
-    config = model.base.text_config
-    settings = SamplingParams(sampling, model.stop_ids, config.vocab_size)
-    tokens = model.merger.tokens
-    replies = model.merger.renderer.replies
-    return Rollouts(settings, context_length(config), seed, tokens, replies)
-
-
 @dataclass
 class Answerer:
-    """A trained model that answers prompts, and the conversation so far. It loads its weights at the first."""
+    """This answers prompts with a trained model, and keeps the conversation. It loads the weights on first use."""
 
     model: Model
     encoder: PromptEncoder
@@ -58,7 +50,7 @@ class Answerer:
     _generator: LocalGenerator | None = None
 
     def load(self, examples: Sequence[Example] = ()) -> LocalGenerator:
-        """A run that had no images is loaded again for the first."""
+        """Returns the loaded model's generator. A run that had no images is loaded again if `examples` have some."""
         if not self.model.base.sees_images and any(example.image_ids for example in examples):
             self.model = self.model.for_images()
             self._generator = None
@@ -66,38 +58,42 @@ class Answerer:
         self._generator = self._generator or LocalGenerator(self.model.load(self.observer))
         return self._generator
 
-    def rows(self, asked: Sequence[EncodedPrompt]) -> Iterator[Answer]:
-        """In the file's order, as they are made."""
-        examples = [one.example or Example("", ()) for one in asked]
-        cut = 0
-        for part in in_parts(len(asked), "Answering", self.observer, self.load(examples).runner):
-            made = iter(self._answers([row for row in part if asked[row].example], examples, EVALUATION))
-            for record, example, error in (asked[row] for row in part):
-                answer: Answer = next(made) if example else {"error": error}
-                cut += answer.get("stopped") is False
+    def rows(self, prompts: Sequence[EncodedPrompt]) -> Iterator[Answer]:
+        """Yields an answer or an error for each row of a file, in order, as they are made."""
+        examples = [prompt.example or Example("", ()) for prompt in prompts]
+        cut_off = 0
+        for rows in in_parts(len(prompts), "Answering", self.observer, self.load(examples).runner):
+            answers = iter(self._answers([row for row in rows if prompts[row].example], examples, EVALUATION))
+            for row in rows:
+                record, example, error = prompts[row]
+                answer: Answer = next(answers) if example else {"error": error}
+                if answer.get("stopped") is False:
+                    cut_off += 1
                 yield {"source": record.source, "columns": record.fields, **answer}
-        if cut:
-            self.observer.warn(f"{cut:,} answers were cut off; raise --max-new-tokens for longer ones")
+        if cut_off:
+            self.observer.warn(f"{cut_off:,} answers were cut off; raise --max-new-tokens for longer ones")
 
     def each(
         self, prompts: Sequence[str | None], values: Mapping[str, str], answer: str | None, images: Sequence[str] = ()
     ) -> list[Answer]:
-        """Conversations of one turn, which are answered together."""
-        examples = [self.encoder.one(self._typed(prompt, values, answer, images)) for prompt in prompts]
-        answers = []
-        for part in in_parts(len(examples), "Answering", self.observer, self.load(examples).runner):
-            answers += self._answers(list(part), examples, EVALUATION)
-        if cut := sum(one.get("stopped") is False for one in answers):
-            which = "The answer was" if len(answers) == 1 else f"{cut:,} answers were"
+        """Returns an answer to each typed prompt. They are separate conversations, which are answered together."""
+        examples = [self.encoder.checked_example(self._typed(prompt, values, answer, images)) for prompt in prompts]
+        results = []
+        for rows in in_parts(len(examples), "Answering", self.observer, self.load(examples).runner):
+            results += self._answers(list(rows), examples, EVALUATION)
+        cut_off = sum(result.get("stopped") is False for result in results)
+        if cut_off:
+            which = "The answer was" if len(results) == 1 else f"{cut_off:,} answers were"
             self.observer.warn(f"{which} cut off; raise --max-new-tokens for more")
-        return answers
+        return results
 
     def _typed(self, prompt: str | None, values: Mapping[str, str], answer: str | None, images: Sequence[str]) -> Row:
         if not isinstance(prompt, str | None):
             raise InputError(f"The prompt is a {type(prompt).__name__}.\n  Give text, or rows of messages as data.")
-        if (answer is not None) != self.model.stored.scores:
-            cause = "A reward model scores an answer" if answer is None else "Only a reward model takes an answer"
-            raise InputError(f"{cause}.\n  {'Give one with' if answer is None else 'Leave out'} --answer.")
+        if answer is None and self.model.stored.scores:
+            raise InputError("A reward model scores an answer.\n  Give one with --answer.")
+        if answer is not None and not self.model.stored.scores:
+            raise InputError("Only a reward model takes an answer.\n  Leave out --answer.")
         return self.encoder.typed(prompt, values, answer, images, follows=bool(self.history))
 
     def say(
@@ -108,50 +104,64 @@ class Answerer:
         stream: Callable[[str], None] | None = None,
         images: Sequence[str] = (),
     ) -> Answer:
-        """The next turn. Without a chat template, and for a reward model, each turn stands alone."""
+        """Returns the answer to the conversation's next turn, and gives `stream` each piece of it as it is drawn.
+
+        Without a chat template, and for a reward model, each turn stands alone.
+        """
         row = self._typed(prompt, values, answer, images)
-        said = list[Message]()
+        messages = list[Message]()
         if isinstance(row, PromptRow) and self.encoder.merger.renderer.template:
-            said = [*self.history, *(m for m in row.prompt.messages if m.role != "system" or not self.history)]
-            row = row._replace(prompt=row.prompt._replace(messages=tuple(said)))
+            messages = list(self.history)
+            messages += [message for message in row.prompt.messages if message.role != "system" or not self.history]
+            row = row._replace(prompt=row.prompt._replace(messages=tuple(messages)))
+        example = self.encoder.checked_example(row)
         if self.agent:
-            result = self._say_to_agent(self.agent, self.encoder.one(row), stream)
+            result = self._say_to_agent(self.agent, example, stream)
         else:
-            self.load(examples := [self.encoder.one(row)])
-            (result,) = self._answers([0], examples, self._turns, stream)
+            self.load([example])
+            (result,) = self._answers([0], [example], self._turns, stream)
+            if messages:
+                self.history = [*messages, _as_message(result)]
         self._turns += 1
         if result.get("stopped") is False and not stream:
             self.observer.warn("The answer was cut off; raise --max-new-tokens for a longer one")
-        if said and not self.agent:
-            self.history = [*said, _as_message(result)]
         return result
 
     def _answers(
-        self, rows: list[int], examples: Sequence[Example], turn: int, stream: Callable[[str], None] | None = None
+        self, rows: list[int], examples: Sequence[Example], turn: int, write: Callable[[str], None] | None = None
     ) -> list[Answer]:
+        """Scores, classifies or continues the examples at `rows`. The rows and `turn` go into the samples' seeds."""
+        generator = self.load()
+        prompts = numbered(examples, rows)
         if self.model.stored.scores:
-            totals = iter(self.load().runner.totals([examples[row] for row in rows]).tolist())
-            return [_scored([next(totals) for _ in examples[row].sequences]) for row in rows]
+            totals = iter(generator.runner.totals(prompts).tolist())
+            return [_scored([next(totals) for _ in prompt.sequences]) for prompt in prompts]
         if self.choices:
-            return list(map(_generated, self.choices.choose(self.load().runner, [examples[row] for row in rows])))
-        rollouts = self._rollouts(self._stream(examples[0], stream))
-        drawn = rollouts.generate(self.load(), RolloutRequest(numbered(examples, rows), turn, 1)) if rows else []
-        if isinstance(rollouts.params.on_token, _Stream):
-            rollouts.params.on_token.flush(drawn[0].text)
-        return list(map(_generated, map(Response.of, drawn)))
+            return list(map(_generated, self.choices.choose(generator.runner, prompts)))
+        rollouts, stream = self._rollouts(examples[0], write)
+        results = rollouts.generate(generator, RolloutRequest(prompts, turn, 1))
+        if stream:
+            stream.flush(results[0].text)
+        return [_generated(Response.of(rollout)) for rollout in results]
 
-    def _stream(self, prompt: Example, write: Callable[[str], None] | None) -> "_Stream | None":
-        return _Stream(self._rollouts(None), prompt, write) if write else None
-
-    def _rollouts(self, watch: Callable[[Sample], None] | None) -> Rollouts:
-        rollouts = rollouts_of(self.model, self.sampling, self.seed)
-        params = rollouts.params._replace(chat_cache=self._chat_cache, on_token=watch)
-        return replace(rollouts, params=params, agent=self.agent)
+    def _rollouts(self, prompt: Example, write: Callable[[str], None] | None) -> tuple[Rollouts, "_Stream | None"]:
+        """Returns what generates the answers, and with `write`, the stream that is shown the prompt's new tokens."""
+        config = self.model.base.text_config
+        merger = self.model.merger
+        params = SamplingParams(self.sampling, self.model.stop_ids, config.vocab_size, chat_cache=self._chat_cache)
+        replies = merger.renderer.replies
+        rollouts = Rollouts(params, context_length(config), self.seed, merger.tokens, replies, self.agent)
+        if not write:
+            return rollouts, None
+        stream = _Stream(partial(rollouts.text, prompt.sequences[0].ids), write)
+        return replace(rollouts, params=params._replace(on_token=stream.show)), stream
 
     def _say_to_agent(self, agent: Agent, example: Example, write: Callable[[str], None] | None) -> Answer:
-        """The person is the user, so the environment is not. It is reset once for the whole conversation."""
-        stream = self._stream(example, write)
-        rollouts = self._rollouts(stream)
+        """Runs the agent until it stops calling tools.
+
+        The person is the user, so the environment is not. It is reset once for the whole conversation.
+        """
+        rollouts, stream = self._rollouts(example, write)
         first = Prompt(example.sequences[0].ids, [(self.seed, self._turns, 0, 0)], self.sampling.max_new_tokens)
 
         def episode() -> Episode[Dialogue]:
@@ -161,16 +171,17 @@ class Answerer:
                     self._session.close()
                 self._session = Session(agent.toolbox, example.source)
                 chat = yield from agent.begin(self._session, example, (self.seed,))
-            rollout = Dialogue(agent, self._session, chat, answers_as_user=False)
+            dialogue = Dialogue(agent, self._session, chat, answers_as_user=False)
             if stream:
-                rollout.on_answers = lambda results: stream.end_turn(rollout.turns[-1].text, results)
-            yield from rollout.play(first, rollouts.read)
-            return rollout
+                dialogue.on_answers = lambda results: stream.end_turn(dialogue.turns[-1].text, results)
+            yield from dialogue.play(first, rollouts.read)
+            return dialogue
 
-        (rollout,) = self.load().submit([[episode()]], rollouts.params._replace(multi_turn=True))()
-        agent.health.record(rollout.transcript.attempts)
-        self.history = list(rollout.chat.messages)
-        return _generated(Response.of(rollouts.drawn(example, rollout.turns, rollout.transcript)))
+        wait = self.load().submit([[episode()]], rollouts.params._replace(multi_turn=True))
+        (dialogue,) = wait()
+        agent.health.record(dialogue.transcript.attempts)
+        self.history = list(dialogue.chat.messages)
+        return _generated(Response.of(Rollout.of(example, dialogue.turns, dialogue.transcript)))
 
 
 def open_answerer(
@@ -187,7 +198,8 @@ def open_answerer(
     stored = open_saved_run(run, base_model, observer.warn)
     if not 0 <= seed < 2**32:
         raise InputError(f"--seed: {seed} is out of range.\n  Write a number from 0 to {2**32 - 1}.")
-    if stored.scores and any(value is not None for value in flags.values()):
+    has_flags = any(value is not None for value in flags.values())
+    if stored.scores and has_flags:
         raise InputError("A reward model samples nothing.\n  Leave the sampling flags out.")
     trained = stored.recipe.trainer.sampling_options or Sampling()
     sampling = sampling_of(Sampling(max_new_tokens=trained.max_new_tokens, temperature=0), flags)
@@ -198,7 +210,8 @@ def open_answerer(
         stored.check_code(observer.warn, rewards=False)
     tools = describe_tools(stored.recipe)
     encoder = PromptEncoder(model, system, observer, tools)
-    if not (wanted := choices_of(choices)):
+    wanted = choices_of(choices)
+    if not wanted:
         closing = ExitStack()
         agent = build_agent(stored.recipe, encoder.merger, tools, closing, ToolHealth(observer.warn))
         answerer = Answerer(model, encoder, sampling, seed, observer, agent=agent)
@@ -206,7 +219,7 @@ def open_answerer(
         return answerer
     if stored.scores or not stored.has_chats or tools:
         raise InputError("--choices: this run was not trained to answer prompts.\n  Leave the flag out.")
-    if any(value is not None for value in flags.values()):
+    if has_flags:
         raise InputError("With --choices, nothing is sampled.\n  Leave the sampling flags out.")
     labels = build_choices(wanted, stored.state.labels or (), model.merger, observer.warn)
     return Answerer(model, encoder, sampling, seed, observer, labels)
@@ -219,7 +232,8 @@ def _generated(response: Response) -> Answer:
     if response.probabilities:
         answer["generated_probability"] = max(response.probabilities.values())
         answer["generated_probabilities"] = response.probabilities
-    if (reply := response.reply).answer != response.text:
+    reply = response.reply
+    if reply.answer != response.text:
         answer["generated_reasoning"] = reply.reasoning
         answer["generated_answer"] = reply.answer
         answer["generated_calls"] = reply.call_text
@@ -227,7 +241,7 @@ def _generated(response: Response) -> Answer:
 
 
 def _as_message(answer: Answer) -> Message:
-    """In its parts, so that the template decides what later turns see of the reasoning."""
+    """Returns an answer as a message with its reasoning apart, so that the template decides what later turns see."""
     text = answer.get("generated_answer", answer["generated"]) or ""
     text = text + answer.get("generated_calls", "")
     reasoning = answer.get("generated_reasoning", "")
@@ -235,27 +249,31 @@ def _as_message(answer: Answer) -> Message:
 
 
 def _scored(scores: list[float]) -> Answer:
-    return {"score": scores[0]} if len(scores) == 1 else {"chosen_score": scores[0], "rejected_score": scores[1]}
+    if len(scores) == 1:
+        return {"score": scores[0]}
+    return {"chosen_score": scores[0], "rejected_score": scores[1]}
 
 
 @dataclass
 class _Stream:
-    rollouts: Rollouts
-    prompt: Example
-    write: Callable[[str], None]
-    written: int = 0
+    """This writes out a sample's text while its tokens are drawn."""
 
-    def __call__(self, sample: Sample) -> None:
-        """Holds back a character whose bytes have not all been drawn."""
-        self.flush(self.rollouts.text(self.prompt.sequences[0].ids, sample).rstrip("\ufffd"))
+    decode: Callable[[Sample], str]
+    write: Callable[[str], None]
+    written: int = 0  # characters of this turn
+
+    def show(self, sample: Sample) -> None:
+        """Writes the sample's new text, but holds back a character whose bytes have not all been drawn."""
+        self.flush(self.decode(sample).rstrip("\ufffd"))
 
     def flush(self, text: str) -> None:
+        """Writes what has not yet been written of the turn's text."""
         if len(text) > self.written:
             self.write(text[self.written :])
             self.written = len(text)
 
     def end_turn(self, text: str, results: list[Message]) -> None:
-        """Of an agent. Its tools' results are shown before its next turn."""
+        """Writes the rest of an agent's turn, and then its tools' results."""
         self.flush(text)
         if results:
             self.write("".join(f"\n[{result.name}] {result.content}" for result in results) + "\n")

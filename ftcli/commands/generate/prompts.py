@@ -1,8 +1,8 @@
-"""What a person asks, typed or in a file, to the tokens that training would have made of it."""
+"""This module turns prompts, typed or in a file, into the tokens that training would have made of them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ftcli.build.agent import with_tools
 from ftcli.build.tokenizer import merger_for
@@ -29,12 +29,13 @@ from ftcli.recipe.data import Columns, Format, Overflow, Source, Task, format_of
 from ftcli.recipe.shaping import holds_tools
 from ftcli.rewards.toolbox import Description
 
-_TYPED = "the prompt"  # a place
-_ANSWER, _IMAGES = "typed answer", "--image"  # columns
+_TYPED = "the prompt"  # the source that messages name for it
+_ANSWER = "typed answer"  # a column
+_IMAGES = "--image"  # a column
 
 
 class EncodedPrompt(NamedTuple):
-    """One row of a file of prompts, as tokens or with the reason why it has none."""
+    """This is one row of a file of prompts, with its tokens or the reason why it has none."""
 
     record: Record
     example: Example | None
@@ -42,7 +43,7 @@ class EncodedPrompt(NamedTuple):
 
 
 class PromptEncoder:
-    """Tokenises prompts with the run's own column templates, system message and chat template."""
+    """This tokenises prompts with the run's column templates, system message and chat template."""
 
     def __init__(self, model: Model, system: str | None, observer: Observer, tools: Description | None = None) -> None:
         recipe = model.recipe
@@ -53,15 +54,15 @@ class PromptEncoder:
         whole = recipe.preprocessing.model_copy(update={"global_max_sequence_length": None, "overflow": Overflow.DROP})
         merger = merger_for(whole, model.base, Task.SCORED_PAIRS if self.stored.scores else Task.PROMPTS, 1)
         self.merger = with_tools(merger, tools)
-        self.prompts = Task.REWARDED if tools else Task.PROMPTS  # an environment is reset from a row's columns
+        self.task = Task.REWARDED if tools else Task.PROMPTS  # an environment is reset from a row's columns
         self.source, *others = self.stored.chat_sources
-        if any((one.system, one.prompt) != (self.source.system, self.source.prompt) for one in others):
+        if any((other.system, other.prompt) != (self.source.system, self.source.prompt) for other in others):
             observer.warn(f"The run's sources have different templates; using those of {self.source.name}")
         if system is not None and not (self.stored.has_chats and self.merger.renderer.template):
             raise InputError("--system: this run has no chat template, so it has no place.\n  Leave it out.")
         self.system = system
         self._has_shortened = False
-        self.usual: list[str] = [] if self.source.system else self.stored.state.systems  # the rows' own
+        self._row_systems: list[str] = [] if self.source.system else self.stored.state.systems  # of the training rows
 
     def typed(
         self,
@@ -71,9 +72,10 @@ class PromptEncoder:
         images: Sequence[str] = (),
         follows: bool = False,
     ) -> Row:
-        """The prompt stands for the one column of the templates that `values` does not give.
+        """Returns the row that the run's column templates make of a typed prompt.
 
-        `follows` says that it is a later turn of a conversation.
+        The prompt stands for the one column that `values` does not give. `follows` says that it is a later turn of a
+        conversation.
         """
         if not self.stored.has_chats:
             if values:
@@ -81,59 +83,80 @@ class PromptEncoder:
             if images:
                 raise InputError("--image: this run was trained on raw text.\n  Leave it out.")
             return Document(_TYPED, prompt or "")
-        if len(self.usual) > 1 and self.system is None:
+        if len(self._row_systems) > 1 and self.system is None:
             self.observer.warn("The training rows had system messages of their own; --system gives one")
-            self.usual = []
-        templates = {"system": self.source.system if self.system is None else None}
-        templates["prompt"] = self.source.prompt or "{prompt}"
-        names = list({loose(n): n for text in templates.values() for n in template.columns(text or "")}.values())
+            self._row_systems = []
+        templates = {
+            "system": self.source.system if self.system is None else None,
+            "prompt": self.source.prompt or "{prompt}",
+        }
+        fields = self._fields(templates, prompt, values)
+        if self.source.fallback_prompt:
+            templates["fallback_prompt"] = self.source.fallback_prompt
+        if holds_tools(self.source.tools or ""):
+            templates["tools"] = self.source.tools
+        if images or self.stored.has_images:
+            templates["images"] = _IMAGES
+        if images:
+            fields[_IMAGES] = list(images)
+        elif follows:  # the template's image has been given
+            templates["prompt"] = str(templates["prompt"]).replace(MARKER, "")
+        task = self.task
+        if answer is not None:
+            templates["completion"] = f"{{{_ANSWER}}}"
+            fields[_ANSWER] = answer
+            task = Task.ANSWERS
+        return RecordParser(Columns.model_validate(templates), task).parse(Record(_TYPED, 1, fields))
+
+    def _fields(
+        self, templates: dict[str, str | None], prompt: str | None, values: Mapping[str, str]
+    ) -> dict[str, Any]:
+        """Returns the columns of a typed prompt's record. Raises unless they are just those that the templates need."""
+        distinct = {loose(name): name for text in templates.values() for name in template.columns(text or "")}
+        names = list(distinct.values())
         names = [name for name in names if name in values or not name.startswith(template.LITERAL)] or names
-        others = {name: parsed(value) for name, value in values.items() if loose(name) not in map(loose, names)}
+        extra = {name: parsed(value) for name, value in values.items() if loose(name) not in map(loose, names)}
         agent = self.stored.recipe.trainer.agent_options
-        for name in () if agent and agent.environment else others:
-            raise InputError(f"--set: the run's prompt has no column {name}.\n  It has {listing(names)}.")
-        left = [name for name in names if loose(name) not in map(loose, values)]
-        if fallback := self.source.fallback_prompt:  # the columns that it does without need not be given
-            templates["fallback_prompt"] = fallback
-            needed = template.columns(f"{templates['system'] or ''}{fallback}")
-            left = [name for name in left if name in needed]
-        if len(left) != (prompt is not None):
+        if extra and not (agent and agent.environment):  # an environment is reset from any columns
+            raise InputError(f"--set: the run's prompt has no column {next(iter(extra))}.\n  It has {listing(names)}.")
+        missing = [name for name in names if loose(name) not in map(loose, values)]
+        if self.source.fallback_prompt:  # the columns that it does without need not be given
+            needed = template.columns(f"{templates['system'] or ''}{self.source.fallback_prompt}")
+            missing = [name for name in missing if name in needed]
+        if len(missing) != int(prompt is not None):
             if not names:
                 raise InputError(f"The run's prompt is always {self.source.prompt!r}.\n  Give only --image.")
             fix = "Give each with --set NAME=VALUE, but for one, which the prompt may stand for."
             raise InputError(f"The run's prompt is made from the columns {listing(names)}.\n  {fix}")
         fields = {name: value for name in names for key, value in values.items() if loose(key) == loose(name)}
-        fields |= dict.fromkeys(left, prompt or "") | ({} if answer is None else {_ANSWER: answer})
-        fields = self._mapped(fields)
-        templates["tools"] = self.source.tools if holds_tools(self.source.tools or "") else None
-        templates["images"] = _IMAGES if images or self.stored.has_images else None
-        if follows and not images:  # the template's image has been given
-            templates["prompt"] = str(templates["prompt"]).replace(MARKER, "")
-        columns = Columns.model_validate(templates | {"completion": None if answer is None else f"{{{_ANSWER}}}"})
-        parser = RecordParser(columns, self.prompts if answer is None else Task.ANSWERS)
-        return parser.parse(Record(_TYPED, 1, others | fields | ({_IMAGES: list(images)} if images else {})))
+        return extra | self._mapped(fields | dict.fromkeys(missing, prompt or ""))
 
     def _mapped(self, fields: dict[str, str]) -> dict[str, str]:
-        """A typed value may be as the data has it, or what data.map makes of that."""
+        """Applies data.map to typed values. One that is already a result of the mapping stays as it is."""
         record = Record(_TYPED, 1, dict(fields))
-        mappings = (self.source.map or {}).items()
-        return ValueMapper({n: one for n, one in mappings if value_of(record, n) not in one.values()})(record).fields
+        mappings = {
+            name: mapping
+            for name, mapping in (self.source.map or {}).items()
+            if value_of(record, name) not in mapping.values()
+        }
+        return ValueMapper(mappings)(record).fields
 
     def in_file(self, source: Source) -> list[EncodedPrompt]:
-        """Every row is read before any is answered, so that a bad one costs no time."""
-        asked = []
+        """Reads and tokenises a whole file of prompts, so that a bad row shows before any time goes into answers."""
+        prompts = []
         for record, row in self._rows(source):
             try:
-                asked.append(EncodedPrompt(record, self.example(row)))
+                prompts.append(EncodedPrompt(record, self.example(row)))
             except UnfitError as error:
-                asked.append(EncodedPrompt(record, None, error.args[0]))
-        if failed := [f"{one.record.source} ({one.error})" for one in asked if one.error]:
-            self.observer.warn(f"{len(failed):,} of {len(asked):,} rows get no answer: {listing(failed, 3)}")
-        examples = [one.example for one in asked if one.example]
+                prompts.append(EncodedPrompt(record, None, error.args[0]))
+        failed = [f"{prompt.record.source} ({prompt.error})" for prompt in prompts if prompt.error]
+        if failed:
+            self.observer.warn(f"{len(failed):,} of {len(prompts):,} rows get no answer: {listing(failed, 3)}")
+        examples = [prompt.example for prompt in prompts if prompt.example]
         if self.stored.has_images and not any(example.image_ids for example in examples):
             self.observer.warn("None of these rows has an image, and the run's rows had. Check the column's name")
-        self.watch_lengths(examples)
-        return asked
+        self._warn_of_length(examples)
+        return prompts
 
     def _rows(self, source: Source) -> Iterator[tuple[Record, Row]]:
         if source.limit or source.weight != 1:
@@ -142,49 +165,54 @@ class PromptEncoder:
         if is_list or source.format in (Format.LINES, Format.TEXT):
             if self.stored.scores:
                 raise InputError("--data: a reward model scores answers.\n  Give rows with a prompt and an answer.")
-            source = source.model_copy(update={"format": Format.LINES if is_list else source.format})
+            if is_list:
+                source = source.model_copy(update={"format": Format.LINES})
             for record in _records(source, frozenset()):
                 yield record, self.typed(record.fields["text"].removesuffix("\n"), {})
             return
-        ways = self._interpreters(source)
-        for record in _records(source, frozenset().union(*(way.wanted for way in ways))):
-            if not isinstance(row := _first_that_fits(ways, record), Document) and not self.stored.has_chats:
+        parsers = self._parsers(source)
+        for record in _records(source, frozenset().union(*(parser.wanted for parser in parsers))):
+            row = _first_that_fits(parsers, record)
+            if not isinstance(row, Document) and not self.stored.has_chats:
                 fix = "Name the text to continue, as in --data '{path: ..., text: \"{prompt}\"}'."
                 raise DataError(record.source, "is a conversation, and this run was trained on raw text", fix)
             yield record, row
 
-    def _interpreters(self, source: Source) -> list[RecordParser]:
-        """Rows may be bare prompts, or like those that the run was trained on."""
-        whole = self.stored.completed(source).model_dump(include=set(Columns.model_fields))
-        whole |= {} if self.system is None else {"system": None}
+    def _parsers(self, source: Source) -> list[RecordParser]:
+        """Returns the parsers to try on a row, in order. It may be like the training rows, or be a bare prompt."""
+        keys = self.stored.completed(source).model_dump(include=set(Columns.model_fields))
+        if self.system is not None:
+            keys["system"] = None
         if not self.stored.has_chats:
-            return [RecordParser(Columns(**whole), Task.ANSWERS)]
-        kept = (
-            "system",
-            "prompt",
-            "fallback_prompt",
-            "messages",
-            "tools",
-            "images",
-            *["completion"] * self.stored.scores,
-        )
-        shown = {loose(name) for key in kept for name in template.columns(whole.get(key) or "")}
-        mappings = {name: one for name, one in (whole["map"] or {}).items() if loose(name) in shown or not shown}
-        bare = Columns(**{name: whole.get(name) for name in kept}, map=mappings or None)  # not the unused answers'
-        ways = [RecordParser(bare, Task.ANSWERS if self.stored.scores else self.prompts)]
-        if context := {name: whole[name] for name in ("history", "roles") if whole[name]}:  # bare prompts lack these
-            ways.insert(0, RecordParser(Columns(**bare.model_dump() | context), ways[0].task))
-        if (task := self.stored.recipe.trainer.task) in (Task.PAIRS, Task.SCORED_PAIRS):
-            ways.insert(0, RecordParser(Columns(**whole), task))
-        return ways
+            return [RecordParser(Columns(**keys), Task.ANSWERS)]
+        prompt_keys = ["system", "prompt", "fallback_prompt", "messages", "tools", "images"]
+        task = self.task
+        if self.stored.scores:
+            prompt_keys.append("completion")
+            task = Task.ANSWERS
+        # The mappings of the answers' columns are left out, since those columns may be missing.
+        used = {loose(name) for key in prompt_keys for name in template.columns(keys.get(key) or "")}
+        mappings = {name: mapping for name, mapping in (keys["map"] or {}).items() if loose(name) in used or not used}
+        bare = Columns(**{key: keys.get(key) for key in prompt_keys}, map=mappings or None)
+        context = {key: keys[key] for key in ("history", "roles") if keys[key]}  # bare prompts lack these
+
+        parsers = []
+        trained_task = self.stored.recipe.trainer.task
+        if trained_task in (Task.PAIRS, Task.SCORED_PAIRS):
+            parsers.append(RecordParser(Columns(**keys), trained_task))
+        if context:
+            parsers.append(RecordParser(Columns(**bare.model_dump() | context), task))
+        return [*parsers, RecordParser(bare, task)]
 
     def example(self, row: Row) -> Example:
-        """Raises UnfitError for a row that is blank or too long."""
+        """Tokenises a row. Raises UnfitError if it is blank or too long."""
         merger = self.merger
         tokens = self.merger.tokens
         record = None
         if isinstance(row, Document) and not self.stored.scores:
-            text = row.text if merger.options.special_tokens == "parse" else tokens.escape(row.text)
+            text = row.text
+            if merger.options.special_tokens != "parse":
+                text = tokens.escape(text)
             ids = led_by(tokens.leading_ids, tokens.encode(text))
             sequences = [TokenSequence.of(ids, [0.0] * len(ids))] if row.text.strip() else []
         elif isinstance(merger, RewardMerger):
@@ -199,17 +227,20 @@ class PromptEncoder:
             row = row._replace(prompt=self._shortened(self._with_system(row.prompt)))
             merged = replace(merger, cap=None).merge(row)
             sequences = [example.sequences[0] for example in merged.examples]
-            record = PromptRecord.from_json(merged.note) if sequences else None
-        if any(image_ids(one.ids) for one in sequences) and self.stored.recipe.trainer.agent_options:
+            if sequences:
+                record = PromptRecord.from_json(merged.note)
+        if any(image_ids(sequence.ids) for sequence in sequences) and self.stored.recipe.trainer.agent_options:
             raise UnfitError("an agent cannot be given images", "Leave them out.")
         if not sequences:
             raise UnfitError("it is blank", "Give some text.")
-        if self.context and (length := max(map(len, sequences))) + (not self.stored.scores) > self.context:
+        length = max(map(len, sequences))
+        needed = length if self.stored.scores else length + 1  # an answer has at least one token
+        if self.context and needed > self.context:
             raise UnfitError(f"it has {length:,} tokens, and the model's context is {self.context:,}", "Shorten it.")
         return Example(row.source, tuple(sequences), record)
 
     def _shortened(self, chat: Conversation) -> Conversation:
-        """As the recipe's truncate_prompt says. Otherwise it stays whole."""
+        """Returns the conversation shortened as the recipe's truncate_prompt says, or else whole."""
         if not has_prompt(chat.messages):
             return chat
         try:
@@ -222,24 +253,36 @@ class PromptEncoder:
         return chat._replace(messages=tuple(kept or chat.messages))
 
     def _with_system(self, chat: Conversation) -> Conversation:
-        """The one that was asked for; else the row's own; else the one that every training row had."""
-        has_own = bool(chat.messages) and chat.messages[0].role == "system"
-        if self.system is None and (has_own or len(self.usual) != 1):
+        """Returns the conversation with the system message of --system, or its own, or that of every training row."""
+        messages = chat.messages
+        has_system = bool(messages) and messages[0].role == "system"
+        if self.system is not None:
+            text = self.system
+        elif not has_system and len(self._row_systems) == 1:
+            text = self._row_systems[0]
+        else:
             return chat
-        text = self.usual[0] if self.system is None else self.system
-        return chat._replace(messages=(*[Message("system", (Part(text),))] * bool(text), *chat.messages[has_own:]))
+        if has_system:
+            messages = messages[1:]
+        if text:
+            messages = (Message("system", (Part(text),)), *messages)
+        return chat._replace(messages=messages)
 
-    def one(self, row: Row) -> Example:
+    def checked_example(self, row: Row) -> Example:
+        """Tokenises a typed row. Raises InputError if it cannot be used, and warns if it is longer than in training."""
         try:
             example = self.example(row)
         except UnfitError as error:
             raise InputError(f"The prompt cannot be used: {error.args[0]}.\n  {error.args[1]}") from error
-        self.watch_lengths([example])
+        self._warn_of_length([example])
         return example
 
-    def watch_lengths(self, examples: list[Example]) -> None:
+    def _warn_of_length(self, examples: list[Example]) -> None:
         cap = self.trained.cap
-        if cap and (over := sum(max(map(len, example.sequences)) > cap for example in examples)):
+        if not cap:
+            return
+        over = sum(max(map(len, example.sequences)) > cap for example in examples)
+        if over:
             self.observer.warn(f"Prompts longer than the {cap:,} tokens that training allowed are given whole ({over})")
 
 
@@ -248,10 +291,10 @@ def _records(source: Source, wanted: frozenset[str]) -> Iterator[Record]:
     return (record for _, record, is_kept in every if is_kept)
 
 
-def _first_that_fits(ways: list[RecordParser], record: Record) -> Row:
-    for way in ways[:-1]:
+def _first_that_fits(parsers: list[RecordParser], record: Record) -> Row:
+    for parser in parsers[:-1]:
         try:
-            return way.parse(record)
+            return parser.parse(record)
         except DataError:
             continue
-    return ways[-1].parse(record)
+    return parsers[-1].parse(record)

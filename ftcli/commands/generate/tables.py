@@ -96,7 +96,9 @@ def flat_names(
 
 def _input_name(name: str) -> str:
     """Returns an input column's name, with `input_` before it if it could clash with a field of the answer."""
-    return f"input_{name}" if re.sub("^(input_)*", "", name) in Answer.__optional_keys__ else name
+    if re.sub("^(input_)*", "", name) in Answer.__optional_keys__:
+        return f"input_{name}"
+    return name
 
 
 def json_line(value: Any, ascii_only: bool = True) -> str:
