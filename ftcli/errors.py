@@ -38,6 +38,12 @@ def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
     return lowered[matches[0]] if matches else None
 
 
+def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """Returns the sentence that suggests the `closest` choice, or None if none is close."""
+    near = closest(word, choices, cutoff)
+    return f"Did you mean {near}?" if near else None
+
+
 def listing(names: Sequence[str], limit: int = 8) -> str:
     """Joins names with commas for a message. After `limit` of them, it only says how many more there are."""
     text = ", ".join(names[:limit])

@@ -15,7 +15,7 @@ from ftcli.data.encode.rendering import PlainRenderer, Renderer
 from ftcli.data.encode.tokens import MARK, Tokens, UnfitError
 from ftcli.data.example import Example
 from ftcli.data.formats.conversation import Conversation, Message, Part
-from ftcli.errors import InputError, closest
+from ftcli.errors import InputError, did_you_mean
 from ftcli.model.base import ModelInfo, open_base, with_adapter, with_padding, with_tokens
 from ftcli.model.positions import context_length
 from ftcli.model.vision import load_processor, placeholder_id, processor_digest
@@ -119,8 +119,7 @@ def _require_read(args: dict[str, Any], template: str) -> None:
     """Raises if chat_template_args has a name that the template never reads."""
     names = arguments(template)
     for name in args.keys() - names:
-        near = closest(name, names, cutoff=0.8)
-        fix = f"Did you mean {near}?" if near else "Remove it."
+        fix = did_you_mean(name, names, cutoff=0.8) or "Remove it."
         cause = f"the chat template takes no {name}" if template else "there is no chat template"
         raise InputError(f"preprocessing.chat_template_args: {cause}.\n  {fix}")
 

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ftcli.errors import InputError, closest, listing
+from ftcli.errors import InputError, did_you_mean, listing
 from ftcli.processes import LOOPBACK, free_port
 from ftcli.serving.programs import Command, Server, run_tool, serving
 from ftcli.serving.requests import Answer, Request
@@ -91,8 +91,7 @@ class LlamaCpp:
             fix = f"Export without --quantize, then run llama-imatrix and {QUANTISER} on that file."
             raise InputError(f"--quantize: {kind} needs an importance matrix.\n  {fix}")
         if known and kind not in known:
-            near = closest(kind, known)
-            fix = f"Did you mean {near}?" if near else "Write q8_0, q6_k, q5_k_m or q4_k_m."
+            fix = did_you_mean(kind, known) or "Write q8_0, q6_k, q5_k_m or q4_k_m."
             raise InputError(f"--quantize: llama.cpp has no {kind}.\n  {fix}")
 
     def require_architecture(self, names: Sequence[str], work: Path) -> None:

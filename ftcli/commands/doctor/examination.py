@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ftcli.commands.doctor.checks import CHECKS, CheckHost
-from ftcli.errors import InputError, closest
+from ftcli.errors import InputError, did_you_mean
 from ftcli.recipe.machine import nvidia_gpus
 from ftcli.recipe.schema import Recipe
 from ftcli.results import CheckResult, Diagnosis, Installed
@@ -32,10 +32,7 @@ def examine(recipe: Recipe | None, only: Sequence[str], each: Callable[[CheckRes
     """Runs the checks named in `only`, or all of them, and returns the report. `each` gets every result as it comes."""
     for name in only:
         if name not in CHECKS:
-            near = closest(name, CHECKS)
-            fix = f"They are {', '.join(CHECKS)}."
-            if near:
-                fix = f"Did you mean {near}?"
+            fix = did_you_mean(name, CHECKS) or f"They are {', '.join(CHECKS)}."
             raise InputError(f"--only: {name} is not a check.\n  {fix}")
     results: list[CheckResult] = []
     figures: dict[str, Any] = {}

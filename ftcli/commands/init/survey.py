@@ -19,7 +19,7 @@ from ftcli.data.formats.shaping import selected
 from ftcli.data.records import Binary, DataError, Record, loose
 from ftcli.data.sources.files import Found, Reading
 from ftcli.data.sources.reading import find, read_all
-from ftcli.errors import InputError, closest, listing
+from ftcli.errors import InputError, did_you_mean, listing
 from ftcli.recipe import template
 from ftcli.recipe.data import Columns, Source, Task
 
@@ -132,8 +132,7 @@ def as_key(name: str, value: str, survey: Survey) -> str:
     if name in ("system", "tools") or (template.columns(value) and name not in _NAMES_A_COLUMN):
         return value
     if not matches:
-        near = closest(value, survey.samples)
-        fix = f"Did you mean {near}?" if near else f"It has {listing(list(survey.samples), 20)}."
+        fix = did_you_mean(value, survey.samples) or f"It has {listing(list(survey.samples), 20)}."
         raise InputError(f"--{name}: {survey.source.name} has no column {value}.\n  {fix}")
     column = value if value in matches else matches[0]
     if name in _NAMES_A_COLUMN:

@@ -18,7 +18,7 @@ from ftcli.commands.sweep.space import Settings, Space, space_of
 from ftcli.commands.sweep.trials import Slot, TrialProcess, slots_for
 from ftcli.commands.train import changes_to
 from ftcli.data.checks import checked_recipe
-from ftcli.errors import InputError, RunError, closest
+from ftcli.errors import InputError, RunError, did_you_mean
 from ftcli.observer import Observer
 from ftcli.recipe.data import Task
 from ftcli.recipe.evaluation import FAMILY_OF, LOWER_IS_BETTER
@@ -102,8 +102,7 @@ def _metric(recipe: Recipe, named: str | None) -> str:
     metric = named or trainer.keep_best or default
     known = [*trainer.own_metrics, *FAMILY_OF, *recipe.evaluation.names()]
     if metric not in known:
-        near = closest(metric, known)
-        fix = f"Did you mean {near}?" if near else f"Write one of {', '.join(known)}."
+        fix = did_you_mean(metric, known) or f"Write one of {', '.join(known)}."
         raise InputError(f"--metric: these runs have no {metric}.\n  {fix}")
     return metric
 

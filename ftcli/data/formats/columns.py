@@ -9,7 +9,7 @@ from typing import Any
 
 from ftcli.data.formats.conversation import Part
 from ftcli.data.records import DataError, Number, Record, Unusable, loose, parse_json, without_filler
-from ftcli.errors import closest, listing
+from ftcli.errors import did_you_mean, listing
 from ftcli.recipe import template
 
 BYTES_FROM_PYTHON = "data:application/x-ftcli-bytes;base64,"  # starts a value that was bytes in a Python program
@@ -85,10 +85,8 @@ def _no_column(record: Record, name: str, step: str, parent: Any) -> DataError:
     present = []
     if isinstance(parent, dict):
         present = [key for key in parent if key]
-    near = closest(step, present)
-    if near:
-        fix = f"Did you mean {near}?"
-    else:
+    fix = did_you_mean(step, present)
+    if not fix:
         fix = f"Correct the row or the recipe. For the text {{{name}}}, write {{{template.LITERAL}{name}}}."
     return DataError(record.source, f"has no column {name} (found: {listing(present) or 'none'})", fix, name)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ftcli.data.formats.columns import as_text, column_text, parsed, steps_to
 from ftcli.data.records import DataError, Record, loose
-from ftcli.errors import closest, listing
+from ftcli.errors import did_you_mean, listing
 from ftcli.recipe.data import Source
 from ftcli.recipe.shaping import comparable
 
@@ -94,8 +94,7 @@ class RowFilter:
     def _require_columns(self) -> None:
         for condition in self.conditions:
             if condition.lacks_column:
-                near = closest(condition.column, self._columns)
-                fix = f"Did you mean {near}?" if near else f"The columns are {listing(self._columns, 20)}."
+                fix = did_you_mean(condition.column, self._columns) or f"The columns are {listing(self._columns, 20)}."
                 raise DataError(self.source.name, f"where names the column {condition.column}, which no row has", fix)
 
     def _require_values(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from ftcli.data.records import DataError
 from ftcli.data.sources.files import DataFile, Found
 from ftcli.disk.manifest import Manifest, read_manifest
-from ftcli.errors import closest, listing
+from ftcli.errors import did_you_mean, listing
 from ftcli.masking import masked
 from ftcli.recipe.data import Format, Source, format_of
 from ftcli.recipe.machine import nearest_existing
@@ -56,10 +56,9 @@ def _not_found(source: Source) -> DataError:
         cause = "matches no file"
     else:
         cause = "does not exist"
-    near = closest(path.name, [other.name for other in path.parent.glob("*")], cutoff=0.8)
-    if near:
-        return DataError(source.path, cause, f"Did you mean {near}?")
-    fix = "Paths in a recipe start from the recipe's folder, and a Hub data set is written owner/name."
+    fix = did_you_mean(path.name, [other.name for other in path.parent.glob("*")], cutoff=0.8)
+    if not fix:
+        fix = "Paths in a recipe start from the recipe's folder, and a Hub data set is written owner/name."
     return DataError(source.path, cause, fix)
 
 
