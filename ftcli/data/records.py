@@ -5,6 +5,7 @@ Values stay as they are written: `NA` is not missing and `007` is not seven.
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import chain, pairwise
@@ -138,6 +139,18 @@ def parse_json(text: str) -> Any:
     except RecursionError:
         pass
     raise ValueError(f"is nested over {MAX_DEPTH} deep")
+
+
+def dump_json(value: Any, **options: Any) -> str:
+    """Returns a value as one line of JSON, with each Number spelt as it was read. `options` are json.dumps's."""
+    if isinstance(value, Number):
+        return value.text
+    if isinstance(value, list):
+        return "[" + ", ".join(dump_json(item, **options) for item in value) + "]"
+    if isinstance(value, Mapping):
+        members = (f"{dump_json(key, **options)}: {dump_json(item, **options)}" for key, item in value.items())
+        return "{" + ", ".join(members) + "}"
+    return json.dumps(value, **options)
 
 
 def is_too_deep(value: Any) -> bool:

@@ -1,7 +1,6 @@
 """This module checks an output file, and writes rows to it as JSON Lines or CSV."""
 
 import csv
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Any
 
 from ftcli.commands.generate.prompts import EncodedPrompt
 from ftcli.data.inputs import input_files, is_among, source_files
-from ftcli.data.records import Number
+from ftcli.data.records import dump_json
 from ftcli.disk.staging import claimed, replacing
 from ftcli.errors import InputError, RunError
 from ftcli.recipe.data import Source
@@ -103,14 +102,7 @@ def _input_name(name: str) -> str:
 
 def json_line(value: Any, ascii_only: bool = True) -> str:
     """Returns the value as one line of JSON. A number keeps its spelling, and an image or the like becomes null."""
-    if isinstance(value, Mapping):
-        members = (f"{json_line(key, ascii_only)}: {json_line(item, ascii_only)}" for key, item in value.items())
-        return "{" + ", ".join(members) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(json_line(item, ascii_only) for item in value) + "]"
-    if isinstance(value, Number):
-        return value.text
-    return json.dumps(value, ensure_ascii=ascii_only, default=lambda _: None)
+    return dump_json(value, ensure_ascii=ascii_only, default=lambda _: None)
 
 
 def write_rows(path: Path, rows: Iterable[Mapping[str, Any]], names: Sequence[str]) -> None:

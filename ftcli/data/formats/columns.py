@@ -5,10 +5,10 @@ import json
 import re
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 from ftcli.data.formats.conversation import Part
-from ftcli.data.records import DataError, Number, Record, Unusable, loose, parse_json, without_filler
+from ftcli.data.records import DataError, Record, Unusable, dump_json, loose, parse_json, without_filler
 from ftcli.errors import did_you_mean, listing
 from ftcli.recipe import template
 
@@ -120,17 +120,12 @@ def as_text(value: Any, record: Record, name: str) -> str:
 
 
 def _json(value: Any, record: Record, name: str) -> str:
-    """Returns a value as JSON, with each number spelt as it was in the file."""
-    if isinstance(value, Unusable):
-        raise DataError(record.source, f"{name} {value.cause}", value.fix)
-    if isinstance(value, Number):
-        return value.text
-    if isinstance(value, list):
-        return "[" + ", ".join(_json(item, record, name) for item in value) + "]"
-    if isinstance(value, dict):
-        members = (f"{_json(key, record, name)}: {_json(item, record, name)}" for key, item in value.items())
-        return "{" + ", ".join(members) + "}"
-    return json.dumps(value, ensure_ascii=False)
+    """Returns a value as JSON. Raises a DataError if anything in it is Unusable."""
+
+    def refuse(unusable: Unusable) -> NoReturn:
+        raise DataError(record.source, f"{name} {unusable.cause}", unusable.fix)
+
+    return dump_json(value, ensure_ascii=False, default=refuse)
 
 
 def fill(text: str, record: Record) -> tuple[Part, ...]:
