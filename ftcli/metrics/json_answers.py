@@ -4,21 +4,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ftcli.data.encode.replies.argument_types import are_equal
 from ftcli.metrics.intervals import Scores
 from ftcli.metrics.questions import Question, Response
 from ftcli.recipe.evaluation import FAMILIES
 from ftcli.rewards.functions import as_json
 
 _FIELDS_SHOWN = 30  # the commonest
-
-
-def are_equal(first: Any, second: Any) -> bool:
-    """Says whether two JSON values are equal. The order of keys does not count, and 1 equals 1.0 but not true."""
-    if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(are_equal(first[key], second[key]) for key in first)
-    if isinstance(first, list) and isinstance(second, list):
-        return len(first) == len(second) and all(map(are_equal, first, second))
-    return bool(first == second) and isinstance(first, bool) == isinstance(second, bool)
 
 
 def _fields(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from ftcli.data.encode.replies.argument_types import Calls, Schema, with_types
+from ftcli.data.encode.replies.argument_types import Calls, Schema, are_equal, with_types
 from ftcli.data.encode.replies.reader import Reply
 from ftcli.metrics.intervals import Scores
-from ftcli.metrics.json_answers import are_equal
 from ftcli.metrics.questions import Question, Response
 from ftcli.recipe.evaluation import FAMILIES
 

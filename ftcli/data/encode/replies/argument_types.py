@@ -143,17 +143,20 @@ def _kind(value: Any) -> str:
     return next((name for kind, name in _KINDS.items() if isinstance(value, kind)), "null")
 
 
-def could_be(read: Any, given: Any) -> bool:
-    """Returns whether a value that was read is the given value, under a schema that declares the given type."""
+def are_equal(read: Any, given: Any) -> bool:
+    """Returns whether two JSON values are equal. The order of keys does not count, and 1 equals 1.0 but not true.
+
+    An Untyped value in `read` is taken to have the type of its counterpart in `given`.
+    """
     if isinstance(read, Untyped) and not isinstance(given, str):
         if not read:
             return given in ([], {})
         try:
-            return could_be(literal(read), given)
+            return are_equal(literal(read), given)
         except ValueError:
             return False
     if isinstance(read, dict) and isinstance(given, dict):
-        return read.keys() == given.keys() and all(could_be(read[key], given[key]) for key in given)
+        return read.keys() == given.keys() and all(are_equal(read[key], given[key]) for key in given)
     if isinstance(read, list) and isinstance(given, list):
-        return len(read) == len(given) and all(map(could_be, read, given))
+        return len(read) == len(given) and all(map(are_equal, read, given))
     return bool(read == given) and isinstance(read, bool) == isinstance(given, bool)

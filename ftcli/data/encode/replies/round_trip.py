@@ -11,7 +11,7 @@ from typing import Any
 
 from ftcli.data.encode.chat_template import REASONING, calling, functions_in
 from ftcli.data.encode.rendering import OTHER_TEMPLATE
-from ftcli.data.encode.replies.argument_types import Calls, could_be
+from ftcli.data.encode.replies.argument_types import Calls, are_equal
 from ftcli.data.encode.replies.call_markers import Write, call_syntaxes
 from ftcli.data.encode.replies.reader import MARKER, Reply, ReplyReader, ResponseTemplate
 from ftcli.data.encode.tokens import UnfitError
@@ -64,7 +64,7 @@ def what_is_lost(reply: Reply, message: dict[str, Any]) -> str:
             return f"the call of {call['name']}"
         read = reply.calls[index][1]
         for key in (*call["arguments"], *read):
-            if key not in read or key not in call["arguments"] or not could_be(read[key], call["arguments"][key]):
+            if key not in read or key not in call["arguments"] or not are_equal(read[key], call["arguments"][key]):
                 return f"the argument {key} of {call['name']}"
     if len(reply.calls) > len(given):
         return "the number of calls"
