@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ftcli.data.formats.columns import column
 from ftcli.data.formats.parse_record import RecordParser
-from ftcli.data.formats.shaping import selected
+from ftcli.data.formats.shaping import kept_records
 from ftcli.data.records import DataError
 from ftcli.data.sources.files import Found, Reading
 from ftcli.data.sources.reading import find, read_all
@@ -128,8 +128,7 @@ def _first_fault(source: Source, task: Task, found: Found, every_row: bool) -> D
     parser = RecordParser(source, task)
     faults = []
     try:
-        first = islice(selected(source, read_all(found, Reading(source, parser.wanted))), ROWS_CHECKED)
-        for record in (record for _, record, is_kept in first if is_kept):
+        for record in kept_records(source, found, parser.wanted, among=ROWS_CHECKED):
             try:
                 parser.parse(record)
                 if not every_row:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import NamedTuple
 
 from ftcli.commands.export.prompt import fixed_prompt, fixed_system, obstacle_to_baking
@@ -14,9 +14,8 @@ from ftcli.data.encode.tokens import UnfitError, led_by
 from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Preference, PromptRow, Row
 from ftcli.data.formats.images import UNFILLED
 from ftcli.data.formats.parse_record import RecordParser
-from ftcli.data.formats.shaping import selected
-from ftcli.data.sources.files import Reading
-from ftcli.data.sources.reading import find, read_all
+from ftcli.data.formats.shaping import kept_records
+from ftcli.data.sources.reading import find
 from ftcli.errors import FtcliError
 from ftcli.model.positions import context_length
 from ftcli.serving.baking import FixedPrompt
@@ -115,8 +114,7 @@ def _real_rows(model: Model) -> list[Row]:
     parser = RecordParser(source, recipe.trainer.task)
     rows = []
     with suppress(FtcliError, OSError):
-        records = read_all(find(source, "eval" in key), Reading(source, parser.wanted))
-        kept = [record for _, record, is_kept in islice(selected(source, records), _LOOKED_AT) if is_kept]
+        kept = list(kept_records(source, find(source, "eval" in key), parser.wanted, among=_LOOKED_AT))
         for record in kept[:: max(1, len(kept) // _ROWS)][:_ROWS]:
             with suppress(FtcliError):
                 rows.append(parser.parse(record))

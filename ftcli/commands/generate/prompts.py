@@ -15,12 +15,11 @@ from ftcli.data.formats.columns import parsed
 from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Preference, PromptRow, Row
 from ftcli.data.formats.images import MARKER
 from ftcli.data.formats.parse_record import RecordParser
-from ftcli.data.formats.shaping import ValueMapper, selected, value_of
+from ftcli.data.formats.shaping import ValueMapper, kept_records, value_of
 from ftcli.data.images.file import ImageError
 from ftcli.data.images.ids import image_ids
 from ftcli.data.records import DataError, Record, loose
-from ftcli.data.sources.files import Reading
-from ftcli.data.sources.reading import find, read_all
+from ftcli.data.sources.reading import find
 from ftcli.errors import InputError, listing
 from ftcli.model.positions import context_length
 from ftcli.observer import Observer
@@ -167,11 +166,12 @@ class PromptEncoder:
                 raise InputError("--data: a reward model scores answers.\n  Give rows with a prompt and an answer.")
             if is_list:
                 source = source.model_copy(update={"format": Format.LINES})
-            for record in _records(source, frozenset()):
+            for record in kept_records(source, find(source, evaluation=True), wanted=frozenset()):
                 yield record, self.typed(record.fields["text"].removesuffix("\n"), {})
             return
         parsers = self._parsers(source)
-        for record in _records(source, frozenset().union(*(parser.wanted for parser in parsers))):
+        wanted = frozenset[str]().union(*(parser.wanted for parser in parsers))
+        for record in kept_records(source, find(source, evaluation=True), wanted):
             row = _first_that_fits(parsers, record)
             if not isinstance(row, Document) and not self.stored.has_chats:
                 fix = "Name the text to continue, as in --data '{path: ..., text: \"{prompt}\"}'."
@@ -284,11 +284,6 @@ class PromptEncoder:
         over = sum(max(map(len, example.sequences)) > cap for example in examples)
         if over:
             self.observer.warn(f"Prompts longer than the {cap:,} tokens that training allowed are given whole ({over})")
-
-
-def _records(source: Source, wanted: frozenset[str]) -> Iterator[Record]:
-    every = selected(source, read_all(find(source, True), Reading(source, wanted)))
-    return (record for _, record, is_kept in every if is_kept)
 
 
 def _first_that_fits(parsers: list[RecordParser], record: Record) -> Row:

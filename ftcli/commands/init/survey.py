@@ -15,10 +15,10 @@ from ftcli.data.formats.detect import ANSWERS, PROMPTS, RAW_TEXT, TARGETS, as_te
 from ftcli.data.formats.images import IMAGE_COLUMNS, listed_images
 from ftcli.data.formats.messages import holds_messages
 from ftcli.data.formats.parse_record import RecordParser
-from ftcli.data.formats.shaping import selected
+from ftcli.data.formats.shaping import kept_records
 from ftcli.data.records import Binary, DataError, Record, loose
-from ftcli.data.sources.files import Found, Reading
-from ftcli.data.sources.reading import find, read_all
+from ftcli.data.sources.files import Found
+from ftcli.data.sources.reading import find
 from ftcli.errors import InputError, did_you_mean, listing
 from ftcli.recipe import template
 from ftcli.recipe.data import Columns, Source, Task
@@ -109,7 +109,7 @@ def survey_source(source: Source, given: dict[str, str], evaluation: bool = Fals
     records = list[Record]()
     faults = list[DataError]()
     count = 0
-    kept = (record for _, record, is_kept in selected(source, read_all(found, Reading(source, wanted))) if is_kept)
+    kept = kept_records(source, found, wanted)
     for count, record in enumerate(islice(kept, _COUNTED), 1):
         try:
             if count <= _KEPT and record.fields:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from ftcli.data.formats.columns import as_text, column_text, parsed, steps_to
 from ftcli.data.records import DataError, Record, loose
+from ftcli.data.sources.files import Found, Reading
+from ftcli.data.sources.reading import read_all
 from ftcli.errors import did_you_mean, listing
 from ftcli.recipe.data import Source
 from ftcli.recipe.shaping import comparable
@@ -48,6 +50,12 @@ def selected(source: Source, records: Iterable[tuple[int, Record]]) -> Iterator[
     for file, record in records:
         yield file, *row_filter.judged(record)
     row_filter.require_matches()
+
+
+def kept_records(source: Source, found: Found, wanted: frozenset[str], among: int | None = None) -> Iterator[Record]:
+    """Reads a source's files, and yields the records that `where` keeps: of all, or only `among` the first so many."""
+    judged = selected(source, read_all(found, Reading(source, wanted)))
+    return (record for _, record, is_kept in islice(judged, among) if is_kept)
 
 
 class RowFilter:
