@@ -9,7 +9,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,17 @@ def is_staged(name: str) -> bool:
     return bool(_STAGED.fullmatch(name)) or name.endswith(_LOCK)
 
 
+def acquire_lock(path: Path, patience: float, refusal: str) -> AbstractContextManager[object]:
+    """Takes the lock file at `path` now, and returns the context that releases it. So does the end of the process.
+
+    If another process holds it for `patience` seconds, this raises an InputError with the message `refusal`.
+    """
+    try:
+        return FileLock(path, timeout=patience).acquire()
+    except Timeout as error:
+        raise InputError(refusal) from error
+
+
 @contextmanager
 def claimed(path: Path) -> Iterator[None]:
     """Holds an output against other commands, from the check that it is free until it is written.
@@ -36,18 +47,16 @@ def claimed(path: Path) -> Iterator[None]:
     # The lock lies beside the output, or within it if that is a mount point whose parent cannot be written.
     writable = (home for home in (target.parent, target) if home.is_dir() and os.access(home, os.W_OK))
     lock_path = next(writable, target.parent) / f".{target.name[:100]}{_LOCK}"
-    lock = FileLock(lock_path, timeout=0)
+    refusal = f"Another command is writing {path}.\n  Wait for it, or choose another --output."
     try:
-        lock.acquire()
-    except Timeout as error:
-        raise InputError(f"Another command is writing {path}.\n  Wait for it, or choose another --output.") from error
+        lock = acquire_lock(lock_path, 0, refusal)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.\n  Choose another --output.") from error
-    try:
-        yield
-    finally:
-        lock_path.unlink(missing_ok=True)
-        lock.release()
+    with lock:
+        try:
+            yield
+        finally:
+            lock_path.unlink(missing_ok=True)
 
 
 @contextmanager

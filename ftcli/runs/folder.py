@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from pydantic import ValidationError
 from safetensors import SafetensorError
 
@@ -102,21 +101,16 @@ class RunFolder:
     def claimed(self) -> Iterator[None]:
         """Holds the folder against other runs. The system releases the lock however the process ends."""
         made = not self.path.exists()
-        lock = FileLock(self.path / ".lock", timeout=1)
-        try:
-            with self.writing():
-                self.path.mkdir(parents=True, exist_ok=True)
-                lock.acquire()
-        except RunError as error:
-            if not isinstance(error.__cause__, Timeout):
-                raise
-            raise InputError(f"output_dir: another run is using {self.path}.\n  Stop it, or choose another.") from error
-        try:
-            yield
-        finally:
-            if made and os.listdir(self.path) == [".lock"]:
-                shutil.rmtree(self.path, ignore_errors=True)
-            lock.release()
+        refusal = f"output_dir: another run is using {self.path}.\n  Stop it, or choose another."
+        with self.writing():
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = staging.acquire_lock(self.path / ".lock", 1, refusal)
+        with lock:
+            try:
+                yield
+            finally:
+                if made and os.listdir(self.path) == [".lock"]:
+                    shutil.rmtree(self.path, ignore_errors=True)
 
     @contextmanager
     def writing(self) -> Iterator[None]:

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from ftcli.disk.kinds import Fingerprint, Kind
 from ftcli.disk.manifest import Manifest, in_the_way, manifest_of, read_manifest
 from ftcli.disk.migrate import require_readable
+from ftcli.disk.staging import acquire_lock
 from ftcli.errors import InputError
 from ftcli.results import TrialResult
 
@@ -50,11 +50,10 @@ class SweepFolder:
         manifest = read_manifest(self.path)
         if manifest and manifest.kind != Kind.SWEEP:
             raise InputError(f"--output: {self.path} holds a {manifest.kind} of ftcli's.\n  Choose another folder.")
+        refusal = f"Another sweep is using {self.path}.\n  Stop it, or give another --output."
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock", timeout=1).acquire()
-        except Timeout as error:
-            raise InputError(f"Another sweep is using {self.path}.\n  Stop it, or give another --output.") from error
+            lock = acquire_lock(self.path / ".lock", 1, refusal)
         except OSError as error:
             raise InputError(f"--output: cannot write in {self.path}: {error.strerror}.\n  Choose another.") from error
         with lock:
