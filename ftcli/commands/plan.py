@@ -16,6 +16,7 @@ from ftcli.memory.plan import Plan, Subject, plan_memory
 from ftcli.memory.workload import steps_of_length
 from ftcli.model.base import config_alone
 from ftcli.model.positions import context_length
+from ftcli.model.precision import precision_for
 from ftcli.observer import Observer
 from ftcli.recipe.data import Task
 from ftcli.recipe.requirements import group_conflicts
@@ -60,7 +61,8 @@ def report(recipe: Recipe, request: Request, observer: Observer) -> dict[str, An
         raise InputError("--gpus and --length leave nothing to plan.\n  Give at least 1 GPU and 2 tokens.")
     for conflict in group_conflicts(recipe, request.gpus):
         raise InputError(f"{conflict.key}: {conflict.cause}.\n  Change it, or --gpus.")
-    recipe = _with_precision(recipe, gpu).updated("engine", processes=request.gpus)
+    precision = precision_for(recipe.trainer.precision, is_gpu=True, supports_bf16=gpu.has_bf16)
+    recipe = recipe.updated("trainer", precision=precision).updated("engine", processes=request.gpus)
     devices = _devices(recipe, gpu, request)
     data = None
     if request.length:
@@ -100,15 +102,6 @@ def _tightness(plan: Plan) -> int:
     if not plan.has_room:
         return 1
     return 0
-
-
-def _with_precision(recipe: Recipe, gpu: Gpu) -> Recipe:
-    """Returns the recipe with `auto` precision resolved for this GPU. It raises for bf16 on a GPU without it."""
-    if recipe.trainer.precision == Precision.BF16 and not gpu.has_bf16:
-        raise InputError("trainer.precision: this GPU has no bf16.\n  Write auto or fp16.")
-    if recipe.trainer.precision != Precision.AUTO:
-        return recipe
-    return recipe.updated("trainer", precision=Precision.BF16 if gpu.has_bf16 else Precision.FP16)
 
 
 def _devices(recipe: Recipe, gpu: Gpu, request: Request) -> Devices:

@@ -42,12 +42,17 @@ def tf32(allowed: bool) -> Iterator[None]:
 
 def choose_precision(requested: Precision, device: torch.device) -> Precision:
     """Returns the requested precision, or for auto the fastest that the device computes in natively."""
-    if requested == Precision.BF16 and device.type == "cuda" and not has_bf16(device):
+    return precision_for(requested, is_gpu=device.type == "cuda", supports_bf16=has_bf16(device))
+
+
+def precision_for(requested: Precision, is_gpu: bool, supports_bf16: bool) -> Precision:
+    """Chooses the precision for a device that need not be here. It raises for bf16 on a GPU without it."""
+    if requested == Precision.BF16 and is_gpu and not supports_bf16:
         raise InputError("trainer.precision: this GPU has no bf16.\n  Write auto or fp16.")
     if requested != Precision.AUTO:
         return requested
-    if has_bf16(device):
+    if supports_bf16:
         return Precision.BF16
-    if device.type == "cuda":
+    if is_gpu:
         return Precision.FP16
     return Precision.FP32
