@@ -12,7 +12,6 @@ from ftcli.build.config import BuildContext
 from ftcli.build.model import build_frozen
 from ftcli.data.example import Example
 from ftcli.model.adapter import can_switch_off, switched_off
-from ftcli.recipe.models import Lora
 from ftcli.training.reference import (
     ReferenceCache,
     ReferenceLogProbs,
@@ -50,10 +49,10 @@ class FrozenModels:
         """Returns a function of examples that calls `score(reference, examples)`, at any time during training.
 
         Under a new adapter that trains nothing else, the reference is the policy with its adapter switched off.
-        Otherwise it is a second model, which stays in memory. memory/plan.py counts on the same rule.
+        Otherwise it is a second model, which stays in memory.
         """
         model = policy.scorer.model
-        if self.has_named_reference or not (isinstance(self.context.recipe.adapter, Lora) and can_switch_off(model)):
+        if self.has_named_reference or not can_switch_off(model, self.context.recipe.adapter):
             return partial(score, self._kept_reference)
 
         def without_adapter(examples: Sequence[Example]) -> list[NDArray[np.float32]]:

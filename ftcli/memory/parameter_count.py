@@ -114,7 +114,7 @@ def count_parameters(
         mixers=mixers,
         can_recompute=model.supports_gradient_checkpointing,
         can_tile=bool(dense_mlps(model)),
-        can_switch_off=can_switch_off(model),
+        can_switch_off=can_switch_off(model, adapter),
         trains_vision=what_trains_of_vision(model) if base.sees_images else TrainVision.NONE,
     )
 

@@ -20,7 +20,6 @@ from ftcli.memory.workload import Epoch, epoch_of, heavy_steps, largest_step, lo
 from ftcli.model.base import ModelInfo
 from ftcli.recipe.compatibility import HYBRID, IMAGES, incompatibilities
 from ftcli.recipe.conflicts import Conflict
-from ftcli.recipe.models import Lora
 from ftcli.recipe.schema import Recipe
 
 # Beyond the first budget, only more sharing gains speed. Below the second, recomputing costs less than shrinking.
@@ -136,9 +135,8 @@ class Plan:
         for key, base in self.subject.frozen_models.items():
             if key != "trainer.reference" or self.recipe.keeps_reference:
                 resident.append(Resident(self._frozen_count(key), base.spec.quantization, key == "trainer.reference"))
-        is_in_policy = isinstance(self.recipe.adapter, Lora) and self.model.can_switch_off
         is_named = "reference" in options.frozen_models()
-        if options.needs_reference and self.recipe.keeps_reference and not (is_named or is_in_policy):
+        if options.needs_reference and self.recipe.keeps_reference and not (is_named or self.model.can_switch_off):
             resident.append(Resident(self.model, self.recipe.base_model.quantization, is_reference=True))
         return resident
 

@@ -170,13 +170,13 @@ def _attach(model: Any, base: ModelInfo, config: Any, key: str) -> Any:
     return wrapper
 
 
-def can_switch_off(model: Any) -> bool:
-    """Returns whether setting LoRA's scale to 0 gives the base model.
+def can_switch_off(model: Any, adapter: Lora | ContinuedLora | None) -> bool:
+    """Returns whether setting LoRA's scale to 0 gives the model from before training, which is the usual reference.
 
-    It does not if anything else trains, such as DoRA's magnitudes or whole modules.
+    It does only under a new adapter that trains nothing else, such as DoRA's magnitudes or whole modules.
     """
     trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
-    return all(re.search(r"\.lora_(embedding_)?[AB]\.", name) for name in trained)
+    return isinstance(adapter, Lora) and all(re.search(r"\.lora_(embedding_)?[AB]\.", name) for name in trained)
 
 
 @contextmanager
