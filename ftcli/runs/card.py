@@ -10,6 +10,7 @@ from ftcli.model.checkpoint import load_report
 from ftcli.model.export import Exporter
 from ftcli.model.loading import auto_class, needs_eager_attention, unquantised_modules
 from ftcli.model.quantised import SETTINGS, stored_as
+from ftcli.recipe.data import Task
 from ftcli.recipe.schema import Recipe
 
 _DEQUANTISING_CONFIGS = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
@@ -23,9 +24,10 @@ def model_card(recipe: Recipe, exporter: Exporter, evaluation: list[str], step: 
         header["base_model"] = base.name
     sources = [source for _, source in recipe.data.sources("train")]
     names = ", ".join(f"`{source.name}`" for source in sources)
+    kind = kind_of_model(recipe, exporter.saves_adapter)
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
-        f"{_description(recipe, exporter)} `{base.name}`, trained with ftcli ({recipe.trainer.type}) on {names} "
+        f"{kind} `{base.name}`, trained with ftcli ({recipe.trainer.type}) on {names} "
         f"for {step:,} steps of {recipe.trainer.batch_size} records.",
         f"## Use\n\n```python\n{loading_code(recipe, exporter)}\n```",
     ]
@@ -47,13 +49,13 @@ def model_card(recipe: Recipe, exporter: Exporter, evaluation: list[str], step: 
     return "\n\n".join(sections) + "\n"
 
 
-def _description(recipe: Recipe, exporter: Exporter) -> str:
-    """Returns the words before the base model's name in the card's first sentence."""
-    if exporter.base.scalar:
+def kind_of_model(recipe: Recipe, is_adapter: bool) -> str:
+    """Returns the words before the base model's name in a card. `is_adapter` says that the folder has only that."""
+    if recipe.trainer.task == Task.SCORED_PAIRS:
         return "A reward model from"
     if not recipe.adapter:
         return "A full fine-tune of"
-    if exporter.saves_adapter:
+    if is_adapter:
         return "A LoRA adapter for"
     return "A merged LoRA fine-tune of"
 

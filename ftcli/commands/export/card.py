@@ -14,6 +14,7 @@ from ftcli.masking import MASK
 from ftcli.model.carrying import base_file
 from ftcli.recipe.privacy import public_name, public_recipe
 from ftcli.results import Exported, Interval
+from ftcli.runs.card import kind_of_model
 from ftcli.runs.evaluations import UNCHECKED, SavedEvaluation, public_metrics, saved_evaluations, training_table
 from ftcli.runs.history import History
 
@@ -29,7 +30,7 @@ def export_card(run: SavedRun, export: Exported, code: str | None) -> str:
     header = _header(run, export)
     sections = [
         f"---\n{yaml.safe_dump(header, allow_unicode=True)}---",
-        f"{_kind(run, export)} `{base}`, tuned with ftcli ({recipe.trainer.type}) "
+        f"{kind_of_model(recipe, export['adapter_only'])} `{base}`, tuned with ftcli ({recipe.trainer.type}) "
         f"on {data} for {run.step:,} steps of {recipe.trainer.batch_size} records.",
     ]
     if "license" in header:
@@ -43,16 +44,6 @@ def export_card(run: SavedRun, export: Exported, code: str | None) -> str:
         f"```yaml\n{yaml.safe_dump(shown_recipe, sort_keys=False, allow_unicode=True, width=120)}```",
     ]
     return with_evaluation("\n\n".join(sections) + "\n", run)
-
-
-def _kind(run: SavedRun, export: Exported) -> str:
-    if export["adapter_only"]:
-        return "A LoRA adapter for"
-    if run.scores:
-        return "A reward model from"
-    if run.recipe.adapter:
-        return "A merged LoRA fine-tune of"
-    return "A full fine-tune of"
 
 
 def _usage(run: SavedRun, export: Exported, code: str | None) -> Iterator[str]:
