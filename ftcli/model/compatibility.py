@@ -19,14 +19,17 @@ _ROPE_BY_LAYER_TYPE = ("gemma3_text", "gemma3n_text", "olmo3")  # the only such 
 
 def write_for_older_transformers(folder: Path, tokenizer: Any) -> None:
     """Adds the older names to the config and the tokenizer's config in `folder`."""
-    with _edited(folder / "config.json") as config, _edited(folder / "tokenizer_config.json") as tokenizer_config:
+    with (
+        edited_json(folder / "config.json") as config,
+        edited_json(folder / "tokenizer_config.json") as tokenizer_config,
+    ):
         _add_older_names(config)
         _make_tokenizer_loadable(tokenizer_config, tokenizer)
         _make_tokenizer_convertible(tokenizer_config, tokenizer, config.get("model_type"))
 
 
 @contextmanager
-def _edited(path: Path) -> Iterator[Settings]:
+def edited_json(path: Path) -> Iterator[Settings]:
     """Yields a JSON file's settings, and then writes them back. A missing file has none, and stays missing."""
     if not path.is_file():
         yield {}

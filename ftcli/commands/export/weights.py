@@ -4,7 +4,6 @@ No model is ever whole in memory: see model/mapped.py.
 """
 
 import gc
-import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -26,6 +25,7 @@ from ftcli.generation import vllm_lora
 from ftcli.model.adapter import folded, lora_layers
 from ftcli.model.base import ModelInfo, open_base
 from ftcli.model.carrying import stored_tensors
+from ftcli.model.compatibility import edited_json
 from ftcli.model.export import SHARD_BYTES, Exporter
 from ftcli.model.loading import train_text_weights
 from ftcli.model.mapped import load_mapped, widened
@@ -204,14 +204,12 @@ class WeightWriter:
         (folder / "README.md").unlink(missing_ok=True)  # peft's, which names the base model's folder
         if vllm_lora.has_renamed_experts(adapter.peft_config["default"], stored_tensors(self.model.base.spec)):
             _restore_expert_names(folder / "adapter_model.safetensors")
-        path = folder / "adapter_config.json"
-        config = json.loads(path.read_bytes())
-        if config["use_rslora"]:  # llama.cpp would divide by r, and not by its root
-            config |= {"use_rslora": False, "lora_alpha": config["lora_alpha"] * config["r"] ** 0.5}
-        base_name = self.model.base.spec.name
-        if os.path.isabs(base_name):  # the export may be published
-            config["base_model_name_or_path"] = Path(base_name).name
-        path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+        with edited_json(folder / "adapter_config.json") as config:
+            if config["use_rslora"]:  # llama.cpp would divide by r, and not by its root
+                config |= {"use_rslora": False, "lora_alpha": config["lora_alpha"] * config["r"] ** 0.5}
+            base_name = self.model.base.spec.name
+            if os.path.isabs(base_name):  # the export may be published
+                config["base_model_name_or_path"] = Path(base_name).name
         if self.model.base.spec.quantization:
             self.observer.warn("The adapter was trained on quantised weights. Only a merged export has those")
         return exporter
