@@ -38,7 +38,7 @@ class Request(NamedTuple):
 
     def for_openai(self) -> dict[str, Any]:
         """Returns the fields of a chat completion's body in OpenAI's API."""
-        body = {"messages": list(map(_with_text_arguments, self.messages))}
+        body = {"messages": list(map(with_text_arguments, self.messages))}
         extras = {"tools": self.tools, "chat_template_kwargs": self.template_args}
         return body | {name: value for name, value in extras.items() if value}
 
@@ -73,9 +73,3 @@ def _part(part: Part) -> dict[str, Any]:
     from ftcli.data.images.pixels import data_url, decoded
 
     return {"type": "image_url", "image_url": {"url": data_url(decoded(part.image))}}
-
-
-def _with_text_arguments(message: dict[str, Any]) -> dict[str, Any]:
-    if "tool_calls" not in message:
-        return message
-    return message | {"tool_calls": list(map(with_text_arguments, message["tool_calls"]))}

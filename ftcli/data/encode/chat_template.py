@@ -291,8 +291,8 @@ class ChatTemplate:
                 message[self.reasoning_as] = message.pop("reasoning_content")
         if self.as_parts or thoughts or IMAGE_IN_TEXT.search(message["content"]):
             message = message | {"content": [*thoughts, *_parts(message["content"])]}
-        if self.arguments_as_text and "tool_calls" in message:
-            message = message | {"tool_calls": list(map(with_text_arguments, message["tool_calls"]))}
+        if self.arguments_as_text:
+            message = with_text_arguments(message)
         if self.null_content and is_only_calls and not thoughts:
             message = message | {"content": None}
         return message
@@ -327,7 +327,12 @@ def _allowed_to_change(text: str) -> Any:
     return environment.from_string(text)
 
 
-def with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    """Returns a copy of a tool call with its arguments as JSON text."""
-    function = call["function"]
-    return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
+def with_text_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    """Returns the message with the arguments of any tool calls as JSON text."""
+    if "tool_calls" not in message:
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        text = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": text}})
+    return message | {"tool_calls": calls}
