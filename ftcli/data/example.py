@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, overload
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ftcli.data.images.ids import image_ids, whole_images
 
@@ -66,6 +66,17 @@ class Example:
     sequences: tuple[TokenSequence, ...]
     record: PromptRecord | None = None  # only a prompt to sample from has one
     row: int = 0  # its number in the Dataset that gave it, which goes into its samples' seeds
+
+    @classmethod
+    def of_prompt(cls, ids: ArrayLike, source: str = "") -> "Example":
+        """Makes an Example of one sequence that has no targets."""
+        prompt = np.asarray(ids, np.int32)
+        return cls(source, (TokenSequence(prompt, np.zeros(len(prompt), np.float32)),))
+
+    @property
+    def tokens(self) -> int:
+        """Returns the number of tokens in all its sequences."""
+        return sum(map(len, self.sequences))
 
     @property
     def image_ids(self) -> list[int]:

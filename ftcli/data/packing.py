@@ -149,7 +149,7 @@ def tree_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
 
 def unscored_tree(rows: Iterable[NDArray[np.int32]]) -> Batch:
     """Lays rows of token ids out as a prefix tree that has no targets."""
-    return tree_batch([Example("", (TokenSequence(ids, np.zeros(len(ids), np.float32)),)) for ids in rows])
+    return tree_batch([Example.of_prompt(ids) for ids in rows])
 
 
 def padded_batch(examples: Sequence[Example], shift: int = 1) -> Batch:

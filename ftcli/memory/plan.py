@@ -119,7 +119,7 @@ class Plan:
     @property
     def further_checkpointing(self) -> list[str]:
         """Returns the settings beyond `true` that would save memory on rows as long as these."""
-        longest = max(sum(map(len, example.sequences)) for step in self.steps for example in step)
+        longest = max(example.tokens for step in self.steps for example in step)
         tokens_per_rank = longest / self.recipe.engine.sequence_parallel
         settings = []
         if self.model.can_tile and tokens_per_rank > TILE[self.devices.kind]:

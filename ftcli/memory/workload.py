@@ -153,7 +153,7 @@ def loads(
 
 
 def _stored_tokens(examples: Sequence[Example]) -> int:
-    return sum(len(sequence) for example in examples for sequence in example.sequences)
+    return sum(example.tokens for example in examples)
 
 
 def _load_of(examples: Sequence[Example], packer: Packer, call_cost: int | None) -> Load:

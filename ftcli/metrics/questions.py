@@ -14,7 +14,7 @@ from ftcli.data.cache.splits import Split
 from ftcli.data.encode.merging import Merger, has_prompt
 from ftcli.data.encode.replies.argument_types import Schema
 from ftcli.data.encode.replies.reader import Reply
-from ftcli.data.example import Example, TokenSequence
+from ftcli.data.example import Example
 from ftcli.data.formats.conversation import Call, Conversation, Message, Preference, PromptRow, Row
 from ftcli.data.formats.detect import RAW_TEXT
 from ftcli.data.formats.messages import holds_messages
@@ -189,7 +189,7 @@ class QuestionMaker:
             return None
         text = merger.tokens.decode_after(turn.prompt[-1], list(turn.answer[:-1]))
         reference = self._reference(turn.prompt, text)._replace(calls=answer.calls, tokens=len(turn.answer) - 1)
-        prompt = Example(record.source, (TokenSequence.of(turn.prompt, [0.0] * len(turn.prompt)),))
+        prompt = Example.of_prompt(turn.prompt, record.source)
         listed = any(message.role == "assistant" for message in context) or _has_list(record)
         tools = chat.tools or []
         messages = list(map(_as_written, context))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -69,7 +70,7 @@ class ModelRunner:
         # FSDP and ZeRO communicate in every pass, so each rank must run as many as the busiest.
         if self.lockstep:
             for _ in range(most_passes - len(local)):
-                filler = self.packer.batch(self.packer.cut([min(examples, key=_tokens)])[0])
+                filler = self.packer.batch(self.packer.cut([min(examples, key=attrgetter("tokens"))])[0])
                 yield MicroBatch(replace(filler, step_tokens=step_tokens), False, 0, is_last=False)
                 self.scorer.end_pass()
 
@@ -114,7 +115,7 @@ class ModelRunner:
             smaller = replace(self.packer, budget=self.packer.budget >> halvings)
             if pass_count(smaller) > pass_count(self.packer):
                 return smaller
-        sizes = ((_tokens(example), example.source) for group in groups for example in group)
+        sizes = ((example.tokens, example.source) for group in groups for example in group)
         tokens, source = max(sizes, default=(0, "nothing"))
         raise TooLargeError(f"{source} does not fit even alone, with {tokens:,} tokens")
 
@@ -207,7 +208,3 @@ class ModelRunner:
         head: Head = self.score(run)
         self.scorer.end_pass()
         return head
-
-
-def _tokens(example: Example) -> int:
-    return sum(map(len, example.sequences))

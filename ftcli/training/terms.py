@@ -73,7 +73,7 @@ class _PassResult(NamedTuple):
 
 def step_tokens(terms: Sequence[Term]) -> int:
     """Returns how many tokens all the terms' sequences have."""
-    return sum(len(sequence) for term in terms for example in term.examples for sequence in example.sequences)
+    return sum(example.tokens for term in terms for example in term.examples)
 
 
 def run_terms(

@@ -9,7 +9,7 @@ from typing import Any
 
 from ftcli.data.encode.merging import EVEN_SHORTENED, TOO_LONG, Merged, Merger, has_prompt
 from ftcli.data.encode.tokens import UnfitError
-from ftcli.data.example import Example, TokenSequence
+from ftcli.data.example import Example
 from ftcli.data.formats.conversation import Call, Conversation, Message, Part, PromptRow, Row
 from ftcli.data.images.file import ImageFile
 from ftcli.recipe.data import Overflow
@@ -38,7 +38,7 @@ class PromptMerger(Merger):
             ids = self.prompt_for(row.prompt, messages)
             if len(ids) >= cap:
                 return Merged(dropped="prompt fills the length limit", length=length)
-        example = Example(row.source, (TokenSequence.of(ids, [0.0] * len(ids)),))
+        example = Example.of_prompt(ids, row.source)
         return Merged([example], truncated=bool(cap and length > cap), length=length, note=self._note(row, messages))
 
     def _note(self, row: PromptRow, messages: Sequence[Message]) -> bytes:
