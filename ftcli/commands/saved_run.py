@@ -84,7 +84,7 @@ class SavedRun:
     def chat_sources(self) -> list[Source]:
         """Returns the training sources with their column keys, leaving out raw text unless there is no other."""
         data = self.recipe.data
-        facts = self.state.data.get("train", {}).get("sources", [])
+        facts = self.state.train_facts.get("sources", [])
         raw = {source["key"] for source in facts if set(source["shapes"]) == {RAW_TEXT}}
         sources = {key: data.completed(source) for key, source in data.sources("train")}
         chats = [source for key, source in sources.items() if key not in raw and not source.text]
@@ -94,14 +94,14 @@ class SavedRun:
     def steps_per_epoch(self) -> int:
         """Returns the steps in an epoch. A run on a stream, or with no record of its rows, counts as one epoch."""
         trainer = self.recipe.trainer
-        rows: int = sum(source["per_epoch"] for source in self.state.data.get("train", {}).get("sources", []))
+        rows: int = sum(source["per_epoch"] for source in self.state.train_facts.get("sources", []))
         if not rows or self.recipe.data.streams:
             return self.state.steps
         return math.ceil(rows / trainer.batch_size) * trainer.updates_per_batch
 
     def answer_room(self, cap: int | None) -> int:
         """Returns the tokens to leave for the answer when a prompt is shortened to the length limit `cap`."""
-        return answer_room(self.recipe.trainer, cap, self.state.data.get("train", {}).get("long_answer"))
+        return answer_room(self.recipe.trainer, cap, self.state.train_facts.get("long_answer"))
 
     def completed(self, source: Source) -> Source:
         """Fills in a source's column keys: with the recipe's for the same file, or else with its first source's."""
@@ -211,7 +211,7 @@ def open_saved_run(
         if not (base_model / "config.json").is_file():
             raise InputError(f"--base-model: {base_model} has no config.json.\n  Give a model folder.")
         recipe = recipe.updated("base_model", name=str(base_model.absolute()), revision=None)
-    if path.resolve().parent == folder.checkpoints.folder.resolve():
+    if folder.checkpoints.holds(path):
         files = _weight_files(path)
         try:
             return SavedRun(folder, state, recipe, read_progress(path).step, path, files)

@@ -79,6 +79,10 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
 
+    def holds(self, path: Path) -> bool:
+        """Returns whether `path` lies directly in this folder, as one of this run's checkpoints does."""
+        return path.resolve().parent == self.folder.resolve()
+
     def steps(self) -> list[int]:
         """Returns the steps that have a checkpoint, newest first. A folder of the user's files does not count."""
         names = (re.fullmatch(r"step-([1-9]\d*)", path.name) for path in self.folder.glob("step-*") if _files(path))

@@ -44,7 +44,7 @@ def fingerprints(recipe: Recipe, origins: dict[str, Tokenised], files: dict[str,
         found["preprocessing.chat_template"] = file_digest(recipe.preprocessing.chat_template)
     for key, path in recipe.code_files().items():
         found |= code_digests(key, path)
-    found |= {key: spec.revision for key, spec in ({"base_model": recipe.base_model} | recipe.frozen_models()).items()}
+    found |= {key: spec.revision for key, spec in recipe.model_specs().items()}
     return found | {key: fingerprint(digests) for key, digests in files.items()}
 
 

@@ -115,7 +115,7 @@ def _start_from_named_checkpoint(identity: Identity, path: Path, folder: RunFold
         raise InputError(f"--resume-from: {path} is not a whole checkpoint: {error}.\n  {fix}") from error
     earlier = Identity.from_json(progress.identity)
     _require_same(identity, earlier, False, f"--resume-from: {path} is from another run", "Undo the change.")
-    is_in_this_run = path.resolve().parent == folder.checkpoints.folder.resolve()
+    is_in_this_run = folder.checkpoints.holds(path)
     if overwrite and not is_in_this_run and folder.reserves(path):
         raise InputError(f"--overwrite would delete {path}.\n  Leave the flag out, or move the checkpoint.")
     return Start(replace=overwrite and not is_in_this_run, earlier=earlier, checkpoint=path, progress=progress)

@@ -98,6 +98,11 @@ class RunState(BaseModel):
         return Identity.from_json(dict(self))
 
     @property
+    def train_facts(self) -> Any:
+        """Returns the training split's counts, as in the dry run. They are empty if the run did not record them."""
+        return self.data.get("train", {})
+
+    @property
     def has_clean_evaluation(self) -> bool:
         """Returns whether the rows of data.eval are known to have been kept out of training."""
         data = self.identity.recipe.data

@@ -71,7 +71,7 @@ class RunWriter:
             places = {*before.earlier_folders, before.recipe["output_dir"]} - {self.state.recipe["output_dir"]}
             self.state = self.state.updated(earlier_folders=sorted(places))
         self.folder.begin(self.recipe_yaml, self.state, self.history.lines, start.replace)
-        if start.checkpoint and start.checkpoint.resolve().parent != checkpoints.folder.resolve():
+        if start.checkpoint and not checkpoints.holds(start.checkpoint):
             checkpoints.adopt(start.checkpoint, self.saved_step)
             best = self.history.best_step()
             best_checkpoint = start.checkpoint.with_name(f"step-{best}")

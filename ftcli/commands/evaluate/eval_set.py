@@ -69,7 +69,7 @@ class EvalSet:
         elif state.labels:
             labels = sorted({label.strip(): label for label in (*labels, *state.labels)}.values())
         streamed = sum(counts["read"] for counts in state.streamed.values())
-        trained = max(streamed, state.data.get("train", {}).get("used", 0))
+        trained = max(streamed, state.train_facts.get("used", 0))
         return Answers(labels, len(self.rows) + trained)
 
     def question_maker(self, turns: Turns) -> QuestionMaker:
@@ -122,7 +122,7 @@ def _first_rows(model: Model, data: Source | None, observer: Observer) -> EvalSe
         observer.warn(f"{origin.name} has changed since training")
     if len(state.systems) == 1 and set(first.rows.systems) - set(state.systems):
         observer.warn("These rows do not all have the system message that training had")
-    if state.data.get("train", {}).get("images") and not first.rows.has_images:
+    if state.train_facts.get("images") and not first.rows.has_images:
         observer.warn("None of these rows has an image, and the training rows had. Check the column's name")
     for warning in findings.losses(first.rows):
         observer.warn(warning)

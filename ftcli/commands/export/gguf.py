@@ -52,7 +52,7 @@ def context_of(model: Model) -> int:
     A model's whole context can take more memory than its weights.
     """
     run = model.stored
-    longest = run.state.data.get("train", {}).get("lengths", {}).get("max", 0) + run.recipe.trainer.longest_sample
+    longest = run.state.train_facts.get("lengths", {}).get("max", 0) + run.recipe.trainer.longest_sample
     wanted = max(_MIN_CONTEXT, 1 << int(longest).bit_length())
     return min(wanted, context_length(model.base.text_config) or wanted)
 

@@ -192,7 +192,7 @@ class Prover:
     @property
     def _long_answer(self) -> int:
         """Returns the length in tokens of a long answer in training."""
-        known = self.model.stored.state.data.get("train", {}).get("long_answer")
+        known = self.model.stored.state.train_facts.get("long_answer")
         return int(self.model.stored.recipe.trainer.longest_sample or known or _ANSWER_TOKENS)
 
     @property
