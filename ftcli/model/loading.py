@@ -234,7 +234,7 @@ def meta_model_like(base: ModelInfo, dtype: torch.dtype, shapes: list[tuple[str,
     return model
 
 
-def train_text_weights(model: Any, others: Sequence[str] = ()) -> None:
+def train_text_weights(model: Any, others: Sequence[str]) -> None:
     """Freezes every weight but the language model's and those of the modules named in `others`."""
     trained = {weight for module in text_modules(model).values() for weight in module.parameters(recurse=False)}
     for name in others:

@@ -17,7 +17,7 @@ def parameter_counts(model: Any) -> tuple[int, int]:
     return trained, total
 
 
-def what_trains(model: Any, token_rows: Sequence[str], is_balanced: bool = False) -> Iterator[str]:
+def what_trains(model: Any, token_rows: Sequence[str], is_balanced: bool) -> Iterator[str]:
     """Yields lines for the start of a run, which say how many parameters train, and in which layers.
 
     `token_rows` are the tokens whose embedding rows train, and `is_balanced` says that a router balancing loss is on.

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ftcli.data.records import Binary, Number, Record, Struct, Unusable, parse_json
-from ftcli.data.sources.files import DataFile, Reading
+from ftcli.data.sources.files import DataFile
 from ftcli.errors import first_line
 from ftcli.recipe.data import Format
 
@@ -17,7 +17,7 @@ _BATCH = 256
 Convert = Callable[[Any], Any]
 
 
-def read_arrow(file: DataFile, reading: Reading) -> Iterator[Record]:
+def read_arrow(file: DataFile) -> Iterator[Record]:
     """Yields the rows of a Parquet or Arrow file."""
     with file.open() as raw:
         try:

@@ -94,7 +94,7 @@ def _records(file: DataFile, reading: Reading) -> Iterator[Record]:
         case _:
             from ftcli.data.sources.arrow import read_arrow
 
-            return read_arrow(file, reading)
+            return read_arrow(file)
 
 
 def _has_header(file: DataFile, reading: Reading) -> bool:

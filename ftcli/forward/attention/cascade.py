@@ -77,7 +77,7 @@ def _two_way_starts(reach: Indices) -> list[int]:
     return list(firsts[counts > 1].tolist())
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float | None) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float) -> Tensor:
     """Attends block by block. The inputs are [1, heads, tokens, dim], and the result is [1, tokens, heads, dim]."""
     if query.is_cuda:  # its kernel does not take grouped keys
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
@@ -88,9 +88,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale
 
 class _Cascade(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float | None
-    ) -> Tensor:
+    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float) -> Tensor:
         _, heads, tokens, width = query.shape
         merged = query.new_empty(1, tokens, heads, width, dtype=torch.promote_types(query.dtype, torch.float32))
         lse = merged.new_empty(1, heads, tokens)
@@ -130,7 +128,7 @@ def _for_kernel(x: Tensor) -> Tensor:
     return x.float() if x.is_cpu and x.dtype.itemsize < 4 else x
 
 
-def _forward_kernel(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float | None) -> tuple[Tensor, Tensor]:
+def _forward_kernel(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     """Returns a block's result, [1, heads, queries, dim], and its logsumexp, [1, heads, queries]."""
     if q.is_cuda:
         out, lse, *_ = _aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, is_causal, scale=scale)
@@ -140,7 +138,7 @@ def _forward_kernel(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: flo
 
 
 def _backward_kernel(
-    upstream: Tensor, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, Tensor], is_causal: bool, scale: float | None
+    upstream: Tensor, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, Tensor], is_causal: bool, scale: float
 ) -> Any:
     """Returns a block's gradients of the query, the key and the value."""
     out, lse = outputs

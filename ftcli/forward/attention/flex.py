@@ -86,7 +86,7 @@ def attend(
     key: Tensor,
     value: Tensor,
     mask: TreeMask,
-    scale: float | None,
+    scale: float,
     cap: float | None,
     sinks: Tensor | None = None,
 ) -> Tensor:
@@ -146,7 +146,7 @@ def _attention(
     key: Tensor,
     value: Tensor,
     mask: TreeMask,
-    scale: float | None,
+    scale: float,
     cap: float | None,
     tiles: Any,
     with_log_totals: bool,

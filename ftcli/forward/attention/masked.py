@@ -111,7 +111,7 @@ def attend(
     key: Tensor,
     value: Tensor,
     plan: Plan,
-    scale: float | None,
+    scale: float,
     cap: float | None,
     sinks: Tensor | None,
     dropout: float,
@@ -128,13 +128,13 @@ def attend(
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, dropout: float, softcap: float | None
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float, softcap: float | None
 ) -> Tensor:
     if not softcap:
         grouped = q.shape[1] != k.shape[1]
         return F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=grouped)
     assert mask is not None  # a soft-capped plan masks every block
-    logits = q @ k.transpose(2, 3) * (scale or q.shape[-1] ** -0.5)
+    logits = q @ k.transpose(2, 3) * scale
     shares = (softcap * torch.tanh(logits / softcap) + mask).softmax(-1, dtype=torch.float32)
     return F.dropout(shares.to(v.dtype), dropout) @ v
 
@@ -145,7 +145,7 @@ def _attend_with_sinks(
     k: Tensor,
     v: Tensor,
     mask: Tensor | None,
-    scale: float | None,
+    scale: float,
     dropout: float,
     _: float | None,
 ) -> Tensor:
@@ -154,7 +154,6 @@ def _attend_with_sinks(
     Each query gets a channel that holds its head's sink logit, and the sink is the only key that reads that channel.
     """
     width = max(q.shape[-1], v.shape[-1]) + 8  # the kernels want one width, and a multiple of 8
-    scale = scale or q.shape[-1] ** -0.5
     logits = (sinks / scale).to(q.dtype)[None, :, None, None].expand(*q.shape[:-1], 1)
     first_query = int(mask is None)  # a causal block is square
     wide_q = F.pad(torch.cat([logits, q], -1), (0, width - 1 - q.shape[-1], first_query, 0))
