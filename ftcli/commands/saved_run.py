@@ -319,7 +319,8 @@ class Model:
             observer.warn(warning)
         ranks = alone(self.recipe)
         dtype = DTYPES[self.recipe.trainer.precision]
-        self.restore(model := load_model(self.base, dtype, ranks.device))
+        model = load_model(self.base, dtype, ranks.device)
+        self.restore(model)
         self.warn_of_misread_base(model, observer.warn)
         self.stored.require_unchanged()
         return build_frozen_runner(model, self.base, self.recipe, self.merger.tokens, ranks, observer, teacher, True)

@@ -71,9 +71,8 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
             observer.warn(warning)
         if start.earlier:  # a run that is made longer keeps the warmup that it began with
             identity = replace(identity, warmup_steps=start.earlier.warmup_steps)
-        if recipe.trainer.tf32 and not (
-            ranks.device.type == "cuda" and has_bf16(ranks.device)
-        ):  # GPUs with bf16 have TF32
+        has_tf32 = ranks.device.type == "cuda" and has_bf16(ranks.device)  # GPUs with bf16 have TF32
+        if recipe.trainer.tf32 and not has_tf32:
             raise InputError("trainer.tf32: this device has no TF32.\n  Remove the key.")
         closing.enter_context(tf32(recipe.trainer.tf32))
         plan = _plan(completed, models, data, ranks, observer)

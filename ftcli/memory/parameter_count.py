@@ -62,7 +62,7 @@ class ParameterCount:
     dropout_widths: int  # the inputs of all LoRA layers, if they have dropout
     norm_widths: int  # the inputs of all norms
     gated: bool  # its MLP has a gate
-    fused_mlp: bool  # see forward/fused_layers.py
+    fused_mlp: bool  # see forward/fused/layers.py
     fused_norms: bool
     mixers: MixerSizes
     can_recompute: bool

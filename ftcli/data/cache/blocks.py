@@ -313,7 +313,7 @@ def _given_text_hash(conversation: Conversation) -> int:
 
 
 def prompt_hash(row: Conversation, context: Sequence[Message]) -> int:
-    """Hashes a prompt exactly as it is serialize_images: these messages of the row, and the row's tools."""
+    """Hashes a prompt exactly as it is written: these messages of the row, and the row's tools."""
     extras = [_calls_as_json(message) for message in context if message.calls]
     extras += [json.dumps(part) for part in (row.tools, row.template_args) if part]
     extras += _image_digests(context)
