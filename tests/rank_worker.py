@@ -115,7 +115,7 @@ class Spies:
         """Under ZeRO-3 the check takes most of a short run, so cases on a model that others have checked skip it."""
         if self.case.get("checked"):
             probe.calibrate = lambda: None
-            table = [entry for entry in table if entry.name not in ("fused_layers", "last_layer", "carried_prefix")]
+            table = [entry for entry in table if entry.name not in ("fused_layers", "last_layer", "prefix_cache")]
             table = [entry if entry.on_fault == "error" else replace(entry, check=lambda _: "") for entry in table]
         return self.check(probe, facts, table)
 

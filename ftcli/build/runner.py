@@ -1,7 +1,7 @@
 """Makes a loaded model a ModelRunner: adds its extensions, places its weights, and verifies its optimizations."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, assert_never
 
@@ -70,7 +70,7 @@ def build_frozen_runner(
         sharding = shard(scorer, ranks, shard_with)
     else:
         scorer.to(ranks.device)
-    _verify(scorer, recipe, tokens, ranks, samples, is_sharded)
+    _verify(scorer, info, recipe, tokens, ranks, samples, is_sharded)
     packer = _packer(scorer, teacher, recipe, observer)
     return ModelRunner(scorer, scorer, ranks, is_sharded, packer, observer.warn, _capacity(recipe), sharding)
 
@@ -88,7 +88,7 @@ def build_training_runner(
         raise InputError("trainer.activation_checkpointing: this model has no MLP to tile.\n  Write true or offloaded.")
     engine = build_engine(recipe, scorer, ranks, tiled_mlps, info.sees_images)
     with _adapter_in_effect(engine):
-        report = _verify(scorer, recipe, context.models.merger.tokens, ranks, samples, is_sharded)
+        report = _verify(scorer, info, recipe, context.models.merger.tokens, ranks, samples, is_sharded)
     if context.config.written.engine.compile is True and "compile" in report.faults:
         raise RunError(f"engine.compile: {report.faults['compile']}.\n  Set engine.compile to auto or false.")
     tile(tiled_mlps, ranks.device)  # only now, around what the self-check has fused
@@ -136,7 +136,7 @@ def build_engine(
 
 
 def _verify(
-    scorer: Scorer, recipe: Recipe, tokens: Tokens, ranks: Ranks, samples: bool, is_sharded: bool
+    scorer: Scorer, info: ModelInfo, recipe: Recipe, tokens: Tokens, ranks: Ranks, samples: bool, is_sharded: bool
 ) -> VerifyReport:
     """Runs the self-check. It bypasses the engine, since DeepSpeed would take its backward passes for a step's."""
     facts = RunFacts(
@@ -149,8 +149,9 @@ def _verify(
         allows_flex=recipe.engine.attention == "auto" and flex.suits(ranks.device),
         allows_compiling=recipe.engine.compile is True,  # the memory plan has resolved auto
     )
-    # TF32's rounding would hide a fault, and cuDNN's convolutions use TF32 too.
-    with tf32(False), torch.backends.cudnn.flags(enabled=False), scorer.fixed_weights():
+    # TF32's rounding would hide a fault. cuDNN uses TF32 too, in a vision tower's convolutions.
+    without_cudnn = torch.backends.cudnn.flags(enabled=False) if info.sees_images else nullcontext()
+    with tf32(False), without_cudnn, scorer.fixed_weights():
         images = probe_images(scorer, tokens)
         probe = Probe(scorer, list(tokens.encode(PROBE_TEXT)), images, lambda value: ranks.from_first(lambda: value))
         return verify(probe, facts, optimization_table(scorer.extensions))

@@ -61,7 +61,7 @@ class SharedPrefix:
 class Batch:
     """A micro-batch: the input of one forward pass, and the targets that are scored in it."""
 
-    examples: Sequence[Example]
+    examples: Sequence[Example]  # the object that it was made from, by which an extension knows the micro-batch
     input_ids: Indices  # [rows, tokens]; a tree is one row
     mask: Indices  # [rows, tokens]; 0 at padding
     targets: Targets

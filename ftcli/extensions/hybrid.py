@@ -88,7 +88,7 @@ class Hybrid(Extension):
     """Stands between a model and its token mixers, to run them on a prefix tree or for one step of decoding."""
 
     blocks = {  # noqa: RUF012
-        "carried_prefix": "a token mixer's state is not among what is kept",
+        "prefix_cache": "a token mixer's state is not among what is kept",
         "kv_reuse": "a token mixer's state cannot be paused",
         "cuda_graphs": "a token mixer's state is a new tensor after each step",
     }

@@ -32,6 +32,7 @@ class MixtureOfExperts(Extension):
     def __init__(self, balancing: float) -> None:
         """Takes the coefficient of the balancing loss, which is 0 for no such loss."""
         self._balancing = balancing
+        self._records_probabilities = False  # transformers records Gemma 4's under the name of logits
         self._choices: list[Tensor] | None = None  # each layer's in the current pass, [tokens, chosen]
         self._loss_weights: Tensor | None = None  # [layers, experts]: what each summed probability is multiplied by
 
@@ -60,7 +61,13 @@ class MixtureOfExperts(Extension):
         context = probe.scorer(lambda scorer: scorer.run_body(replace(probe.batch(), step_tokens=1)))
         logits = _router_logits(context)
         has_every_logit = {layer.shape for layer in logits} == {(len(context.token_counts()), self._experts)}
-        return "" if has_every_logit and len(logits) == len(context.measurements.sums[_COUNTS]) else "it has none"
+        if not has_every_logit or len(logits) != len(context.measurements.sums[_COUNTS]):
+            return "it has none"
+        recorded = torch.cat(logits).float()
+        self._records_probabilities = probe.share(
+            bool(recorded.min() >= 0 and (recorded.sum(1) - 1).abs().max() < 0.05)
+        )
+        return ""
 
     def begin_step(self, tokens: int, dry_run: Callable[[], Measurements]) -> None:
         """Counts each expert's tokens over the whole step, which the balancing loss needs beforehand."""
@@ -92,7 +99,8 @@ class MixtureOfExperts(Extension):
         if choices:
             context.measurements.sums[_COUNTS] = self._count(torch.stack(choices), token_counts)
         if self._loss_weights is not None:
-            probabilities = torch.stack(logits).float().softmax(-1)  # [layers, tokens, experts]
+            recorded = torch.stack(logits).float()  # [layers, tokens, experts]
+            probabilities = recorded if self._records_probabilities else recorded.softmax(-1)
             summed = (probabilities * token_counts[:, None]).sum(1)
             context.extra_losses["router_loss"] = ExtraLoss((self._loss_weights * summed).sum(), self._balancing)
 

@@ -85,7 +85,8 @@ class QkClip(Extension):
     def before_forward(self, context: ForwardContext) -> None:
         """Has a training pass measure its attention logits. Raises if the batch is not a prefix tree."""
         self._peaks = None
-        if not context.step_tokens:
+        is_dry_run = context.optimizations.is_verified and not torch.is_grad_enabled()
+        if not context.step_tokens or is_dry_run:
             return
         if context.attention is None:
             raise InputError(_REFUSAL.format("logits are measured on the prefix tree, which does not suit this run"))
@@ -144,7 +145,7 @@ class QkClip(Extension):
         names = {module: name for name, module in scorer.model.named_modules()}
         for layer, heads in self._heads.items():
             self._scalers[layer] = _scalers_of(scorer.model, names[layer], layer, heads)
-        failed = self._unscaled_layers(measure, TOLERANCES[scorer.compute_dtype].other_route)
+        failed = self._unscaled_layers(measure, TOLERANCES[scorer.compute_dtype].ranks)
         if failed:
             return f"nothing that is known in {names[failed[0]]} scales each head's logits"
         if any(scaler.rows is None for scalers in self._scalers.values() for scaler in scalers):

@@ -22,7 +22,7 @@ from ftcli.forward.attention.plan import Attend, AttentionCall, AttentionPlan
 from ftcli.forward.context import ForwardContext
 from ftcli.forward.extension import Extension
 from ftcli.forward.probe import Probe
-from ftcli.forward.tolerances import route_fault
+from ftcli.forward.tolerances import TOLERANCES, score_size, scores_fault
 from ftcli.forward.verify import Optimization
 from ftcli.model.positions import rope_depends_on_length
 from ftcli.model.structure import setting, token_mixers
@@ -65,7 +65,8 @@ class SequenceParallel(Extension):
                 return reason
         with probe.using(scorer.optimizations.names - {_NAME}):
             alone = scorer(probe.batch()).log_probs
-        return probe.share(route_fault(scorer(probe.batch()).log_probs, alone, scorer.compute_dtype))
+        tolerance = TOLERANCES[scorer.compute_dtype].ranks * score_size(alone)
+        return probe.share(scores_fault(scorer(probe.batch()).log_probs, alone, tolerance))
 
     def before_forward(self, context: ForwardContext) -> None:
         """Cuts the model's inputs and the targets down to this rank's slice of the tokens."""

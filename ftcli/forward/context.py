@@ -1,6 +1,7 @@
 """The state of one forward pass, which the Scorer and its extensions share."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -104,9 +105,14 @@ class ForwardContext:
     measurements: Measurements = field(default_factory=Measurements)
     finished_activations: list[SharedActivation] = field(default_factory=list)  # no later pass reads them
 
+    hooks: ExitStack = field(default_factory=ExitStack)  # module hooks that are removed when the pass is over
+
     @property
     def step_tokens(self) -> int:
-        """The tokens in the whole optimizer step, on all ranks. It is 0 if this pass is not part of a training step."""
+        """The length of all the sequences in the optimizer step, with their prompts, on all ranks.
+
+        It is 0 in evaluation and sampling. A step's dry run has it too, and a check may set it to act as a step.
+        """
         return self.batch.step_tokens if self.batch else 0
 
     def token_counts(self) -> Tensor:
@@ -128,11 +134,10 @@ class ForwardContext:
 
         def keep(_: nn.Module, __: object, output: Any) -> None:
             self.outputs[name] = getattr(output, name, None) or ()
-            hook.remove()
 
         self.outputs[name] = ()
         for part in (body_of(self.model), self.model.get_decoder()):
             if name in (getattr(part, "can_record_outputs", None) or ()):
                 self.model_kwargs[f"output_{name}"] = True
-                hook = part.register_forward_hook(keep)
+                self.hooks.enter_context(part.register_forward_hook(keep))
                 return

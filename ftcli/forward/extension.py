@@ -46,13 +46,16 @@ class Extension:
         """
 
     def begin_passes(self, micro_batches: Sequence[Sequence[Example]], upcoming: Iterable[Example]) -> None:
-        """Is told the examples of this rank's coming passes, and those that it will probably get in the next step."""
+        """Is told the examples of this rank's coming passes, and those that it will probably get in the next step.
+
+        Each pass's `batch.examples` is then the very object that is in `micro_batches`.
+        """
 
     def before_forward(self, context: ForwardContext) -> None:
         """Prepares a pass of any kind: training, evaluation or sampling. Sharded weights can be gathered here."""
 
     def after_forward(self, context: ForwardContext) -> None:
-        """Adds losses and measurements, or changes the scores. It is not called while sampling."""
+        """Adds losses and measurements, or changes the scores. Sampling and a teacher's passes skip it."""
 
     def end_step(self, measured: Measurements, update: UpdateParameter) -> dict[str, float]:
         """Returns metrics to log after the optimizer's update. `measured` covers the whole step, on all ranks."""

@@ -123,9 +123,9 @@ def _install_fused_layers(probe: Probe) -> Undo:
     return fuse_layers(model, partial(probe.scorer, probe.batch(probe.examples[:1])), spared=tower)
 
 
-def _carried_prefix_blocker(run: RunFacts) -> str | None:
-    if run.engine != "ddp":
-        return "the engine reduces each pass's gradients as they come"
+def _prefix_cache_blocker(run: RunFacts) -> str | None:
+    if run.is_sharded:
+        return "the model is sharded"
     return "RoPE changes with the length of a pass" if rope_depends_on_length(run.config) else None
 
 
@@ -194,11 +194,18 @@ FORWARD_OPTIMIZATIONS = (
         requires=("prefix_tree",),
     ),
     Optimization(
-        "carried_prefix",
-        "A prefix that several micro-batches share is computed once for them all, on the ddp engine.",
+        "prefix_cache",
+        "A pass can continue from the keys and values of an earlier pass, as a chat's next turn does.",
         check=lambda probe: probe.prompted.fault(prefix_apart=True),
         requires=("prefix_tree",),
-        blocker=_carried_prefix_blocker,
+        blocker=_prefix_cache_blocker,
+    ),
+    Optimization(
+        "carried_prefix",
+        "A prefix that several micro-batches share is computed once for them all, on the ddp engine.",
+        check=lambda probe: "",  # prefix_cache has checked its gradients too
+        requires=("prefix_cache",),
+        blocker=lambda run: None if run.engine == "ddp" else "the engine reduces each pass's gradients as they come",
     ),
     Optimization(
         "compile",

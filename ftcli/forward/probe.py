@@ -23,7 +23,7 @@ from ftcli.data.shared_prefix import without_prefix
 from ftcli.errors import InputError, RunError, first_line, is_out_of_memory, listing
 from ftcli.forward.attention.dispatch import UnsupportedError
 from ftcli.forward.scorer import Scorer
-from ftcli.forward.tolerances import TOLERANCES, Distance, mean_difference
+from ftcli.forward.tolerances import TOLERANCES, Distance, mean_difference, score_size
 from ftcli.model.structure import head_of, text_blocks, text_modules, token_mixers
 
 T = TypeVar("T")
@@ -89,7 +89,7 @@ class Probe:
     def prompted(self) -> "Probe":
         """A probe whose sequences share an unscored prompt. Its reference is this model without skipping the prompt."""
         probe = replace(self, has_prompt=True)
-        with self.using(self.scorer.optimizations.names - {"last_layer", "carried_prefix"}):
+        with self.using(self.scorer.optimizations.names - {"last_layer"}):
             probe.reference = probe.read()
         return probe
 
@@ -123,7 +123,7 @@ class Probe:
             raise RunError("The base model's own output is not finite.\n  Check its weights, or use bf16 or fp32.")
 
         least = TOLERANCES[self.scorer.compute_dtype]
-        self.tolerance = Distance(least.scores * max(1.0, float(scores.abs().mean())), least.gradients)
+        self.tolerance = Distance(least.scores * score_size(scores), least.gradients)
         fault_or_failure(self._allow_for_rounding)
         with self.using({"padding"}):
             self.padding_fault = fault_or_failure(self._allow_for_padding)

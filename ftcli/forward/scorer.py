@@ -99,7 +99,7 @@ class Scorer(nn.Module):
     ) -> Any:
         """Returns a batch's Scores. Given a function in place of a batch, it calls that with the weights gathered.
 
-        With `summed`, it returns only the weighted sums of `log_probs` and of `extra`, which take less work.
+        With `summed`, a language model returns only the weighted sums of `log_probs` and `extra`, which is faster.
         """
         is_half = self.compute_dtype != torch.float32
         with torch.autocast(self.device.type, self.compute_dtype if is_half else None, enabled=is_half):
@@ -172,6 +172,7 @@ class Scorer(nn.Module):
         optimizations.token_dedup.repeats = None  # an extension may run modules of the model on other inputs
 
         context = ForwardContext(self.model, self.device, optimizations, batch, targets, recurrent_states)
+        self.drop_pass()
         self.context = context
         if batch:
             self._add_inputs(context, batch)
@@ -223,13 +224,13 @@ class Scorer(nn.Module):
 
     def begin_passes(self, micro_batches: Sequence[Sequence[Example]], upcoming: Iterable[Example]) -> None:
         """Tells the extensions the examples of this rank's coming passes, and those of its next step."""
-        self.context = None  # a pass that ran out of memory has left its tensors there
         for extension in self.extensions:
             extension.begin_passes(micro_batches, upcoming)
 
     def end_pass(self) -> None:
         """Ends the latest pass after its backward pass, and runs that of each activation that no later pass reads."""
-        context, self.context = self.context, None
+        context = self.context
+        self.drop_pass()
         self.optimizations.last_layer.compute_all()  # a checkpointed prefix is computed again, with all its tokens
         if context is None:
             return
@@ -239,6 +240,12 @@ class Scorer(nn.Module):
         if batch and batch.prefix and batch.ends_prefix:
             del batch.prefix.caches[self]
 
+    def drop_pass(self) -> None:
+        """Forgets the latest pass, and so frees its tensors. Call it after a pass that has run out of memory."""
+        if self.context:
+            self.context.hooks.close()
+        self.context = None
+
     @contextmanager
     def fixed_weights(self, is_gathered: bool = False) -> Iterator[None]:
         """Tells the extensions that no weight changes meanwhile. `is_gathered` says that no pass needs another rank."""
@@ -246,7 +253,7 @@ class Scorer(nn.Module):
             for extension in self.extensions:
                 stack.enter_context(extension.fixed_weights(is_gathered))
             yield
-        self.context = None  # it may hold a sampling cache
+        self.drop_pass()  # it may hold a sampling cache
 
     def stock_model(self) -> Any:
         """Returns the model, ready to be called directly as transformers made it, until the next pass is prepared."""

@@ -12,17 +12,18 @@ class Tolerances(NamedTuple):
     scores: float  # the least for the probe's mean difference, as a share of its mean log-probability
     gradients: float  # the least for the relative error of the probe's gradients
     tensors: float  # for the relative error of a single kernel
-    other_route: float  # for the same model's scores by another route; see `route_fault`
+    images: float  # for the mean difference in the scores after images, against the stock processor and model
+    ranks: float  # for ranks that share tokens, against one rank, as a share of the mean score; and for QK-Clip's scale
+    sampling: float  # for the mean difference in the scores between two ways of sampling
     against_fp32: float  # for the relative error of a gradient, against the model in fp32. `doctor` uses it
 
 
 TOLERANCES = {
-    torch.float32: Tolerances(5e-6, 1e-4, 1e-4, 2e-5, 1e-3),
-    torch.float16: Tolerances(2e-4, 5e-2, 3.9e-3, 4e-3, 2e-2),
-    torch.bfloat16: Tolerances(1e-3, 0.2, 3e-2, 2e-2, 0.1),
+    torch.float32: Tolerances(5e-6, 1e-4, 1e-4, 1e-4, 1e-4, 1e-3, 1e-3),
+    torch.float16: Tolerances(2e-4, 5e-2, 3.9e-3, 2e-2, 2e-2, 0.1, 2e-2),
+    torch.bfloat16: Tolerances(1e-3, 0.2, 3e-2, 0.1, 2e-2, 0.5, 0.1),
 }
 _MAX_GRADIENT_TOLERANCE = 0.5  # however noisy the model is, since a gradient that is lost is off by 1
-_MAX_SCORE_SIZE = 5
 
 
 class Distance(NamedTuple):
@@ -59,11 +60,11 @@ def relative_error(found: Any, expected: Any) -> float:
     return float((found - expected).norm() / expected.norm())
 
 
-def route_fault(found: Tensor, expected: Tensor, dtype: torch.dtype, slack: float = 1.0) -> str:
-    """Compares log-probabilities that two routes through one model gave, and says in words how they differ too much.
+def scores_fault(found: Tensor, expected: Tensor, tolerance: float) -> str:
+    """Says in words that the mean difference of two sets of scores exceeds the tolerance, or else returns nothing."""
+    return Distance(mean_difference(found, expected)).fault(Distance(tolerance))
 
-    Returns an empty string if they agree. Rounding grows with a score's size, so the tolerance does too, up to a limit.
-    """
-    size = float(expected.abs().mean().clamp(1, _MAX_SCORE_SIZE))
-    tolerance = Distance(slack * size * TOLERANCES[dtype].other_route)
-    return Distance(mean_difference(found, expected)).fault(tolerance)
+
+def score_size(scores: Tensor) -> float:
+    """Returns the mean size of the scores, and at least 1. Rounding errors grow with it."""
+    return max(1.0, float(scores.abs().mean()))

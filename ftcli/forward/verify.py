@@ -35,7 +35,8 @@ class RunFacts:
 class Optimization:
     """A faster way to compute the same result. It is used only if it matches the stock model.
 
-    Code that has the faster way takes it when `name in scorer.optimizations`.
+    Code that has the faster way takes it when `name in scorer.optimizations`. An extension that the run cannot do
+    without has its check here too, with `on_fault="error"`.
     """
 
     name: str

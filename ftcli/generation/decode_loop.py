@@ -51,7 +51,7 @@ def sample_with_cache(
     if episodes:
         spare = min(_REWRITTEN, *(len(prompt.ids) - 1 for prompt in prompts))
         capacity = capacity._replace(row_tokens=capacity.row_tokens + spare)
-    chat_cache = params.chat_cache if "carried_prefix" in scorer.optimizations else None
+    chat_cache = params.chat_cache if "prefix_cache" in scorer.optimizations else None
     decoder = Decoder(scorer, capacity, chat_cache.prefix if chat_cache else None)
     sampler = TokenSampler(prompts, params, LAG.get(scorer.device.type, 0))
     waiting = _WaitingPrompts(prompts, decoder)
@@ -104,7 +104,7 @@ class _WaitingPrompts:
         is_first_pass = not decoder.computed_tokens
         logits = decoder.admit([ids for ids, _ in entering], [group for _, group in entering])
         # What the waiting prompts share with this one is not computed again.
-        if is_first_pass and self and "carried_prefix" in decoder.scorer.optimizations:
+        if is_first_pass and self and "prefix_cache" in decoder.scorer.optimizations:
             first = entering[0][0]
             length = max(shared_prefix(first, ids) for ids, _ in self._groups)
             decoder.known = decoder.cache.as_prefix(first[:length], place=0, prompt_tokens=length)

@@ -154,15 +154,14 @@ class LocalGenerator:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
+            self.scorer.drop_pass()
             gc.collect()  # only now, when the exception no longer holds the cache
             self._local_halvings = self._more_halvings(prompts, budget, 1, self._local_halvings)
         return computed
 
     def _batches(self, prompts: Sequence[Prompt], budget: CacheBudget, ranks: int) -> list[list[GenerationBatch]]:
         # Without a reusable prefix, each refill would compute what the prompts share again.
-        return generation_batches(
-            prompts, ranks, budget, self._has_cache, "carried_prefix" in self.scorer.optimizations
-        )
+        return generation_batches(prompts, ranks, budget, self._has_cache, "prefix_cache" in self.scorer.optimizations)
 
     def _more_halvings(self, prompts: Sequence[Prompt], budget: CacheBudget, ranks: int, halvings: int) -> int:
         """Returns the fewest halvings of the budget that give more batches than now. Raises if none do."""

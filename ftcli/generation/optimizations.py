@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ftcli.forward.probe import Probe
 from ftcli.forward.scorer import Scorer
-from ftcli.forward.tolerances import Distance, mean_difference, route_fault
+from ftcli.forward.tolerances import TOLERANCES, scores_fault
 from ftcli.forward.transfer import on_device
 from ftcli.forward.verify import Optimization, RunFacts
 from ftcli.generation.batching import GenerationBatch
@@ -45,7 +45,7 @@ def _check_decoding(probe: Probe) -> str:
         return torch.stack(logits, 1).log_softmax(-1).gather(2, ids[..., None])[..., 0]
 
     found = probe.share(probe.scorer(decode).cpu())
-    return Distance(mean_difference(found, expected)).fault(probe.tolerance.times(3))
+    return scores_fault(found, expected, 3 * probe.tolerance.scores)
 
 
 def _check_generate(probe: Probe) -> str:
@@ -81,7 +81,7 @@ def _sampling_fault(probe: Probe, shortcut: Callable[[Scorer], list[Sample]], re
     expected, _ = probe.scorer(lambda scorer: reference(scorer, GenerationBatch([prompt], []), _FORCED, bool))
     found = probe.scorer(shortcut)
     ours, theirs = (torch.tensor([sample.log_probs for sample in samples]) for samples in (found, expected))
-    return probe.share(route_fault(ours, theirs, probe.scorer.compute_dtype, slack=5))
+    return probe.share(scores_fault(ours, theirs, TOLERANCES[probe.scorer.compute_dtype].sampling))
 
 
 def _sampling_blocker(run: RunFacts) -> str | None:
@@ -118,14 +118,6 @@ GENERATION_OPTIMIZATIONS = (
         blocker=_sampling_blocker,
     ),
     Optimization(
-        "kv_reuse",
-        "An agent's keys and values are kept from one turn to the next.",
-        check=_check_second_turn,
-        requires=("kv_cache",),
-        on_fault="warn if sampling",
-        message="This model's cache cannot be kept between turns, so each turn's prompt is computed again: {}",
-    ),
-    Optimization(
         "cuda_graphs",
         "A step of decoding is recorded once as a CUDA graph, and then replayed.",
         check=_check_decoding,
@@ -141,5 +133,13 @@ GENERATION_OPTIMIZATIONS = (
         requires=("cuda_graphs", "compile"),
         on_fault="warn if sampling",
         message="Sampling is not compiled, because then {}",
+    ),
+    Optimization(
+        "kv_reuse",
+        "An agent's keys and values are kept from one turn to the next.",
+        check=_check_second_turn,
+        requires=("kv_cache",),
+        on_fault="warn if sampling",
+        message="This model's cache cannot be kept between turns, so each turn's prompt is computed again: {}",
     ),
 )

@@ -59,6 +59,7 @@ class ModelRunner:
     def micro_batches(self, examples: Sequence[Example], step_tokens: int = 0) -> Iterator[MicroBatch]:
         """Yields this rank's micro-batches. Finish each, with its backward pass, before asking for the next.
 
+        Asking for the next ends the pass, which may run the backward pass of a shared activation. So read to the end.
         `step_tokens` is the size of the training step that they are part of, if any.
         """
         local, most_passes = self._assign(examples)
@@ -132,6 +133,7 @@ class ModelRunner:
             if self.lockstep or self.scorer.ranks_per_batch > 1 or not is_out_of_memory(error):
                 raise
         if done is None:
+            self.scorer.drop_pass()
             gc.collect()  # only now, when the exception no longer holds the failed pass's tensors
         settle()
         if self.lockstep or all(self.ranks.gather(done is not None)):

@@ -2,6 +2,8 @@
 
     loss = sum over terms of coefficient * (sum over micro-batches of the objective's sum) / count
 
+Extensions may add further losses, such as router balancing, which are logged apart from `loss`.
+
 Each term's count is taken over the whole step before any forward pass, and the engine sums the gradients. So neither
 the micro-batches nor the number of ranks can change the result.
 """

@@ -88,13 +88,16 @@ def written_out(model, examples):
     """The balancing loss, and each expert's tokens, from one row at a time."""
     rows = [torch.tensor(sequence.ids).long()[None] for one in examples for sequence in one.sequences]
     by_row = [torch.stack(model.base_model(row, output_router_logits=True).router_logits) for row in rows]
+    if model.config.model_type == "gemma4_text":  # it records the softmax's result
+        by_row = [probabilities.log() for probabilities in by_row]
     logits = torch.cat(by_row, 1)  # [layers, tokens, experts]
     given = torch.zeros_like(logits).scatter(2, logits.topk(2).indices, 1)
     return (4 * (given.mean(1) * logits.softmax(-1).mean(1)).sum(1)).mean(), given.sum(1)
 
 
 @pytest.mark.parametrize(
-    ("family", "budget"), [("qwen3_moe", 4096), ("qwen3_moe", 1), ("gpt_oss", 150), ("qwen3_5_moe_text", 150)]
+    ("family", "budget"),
+    [("qwen3_moe", 4096), ("qwen3_moe", 1), ("gpt_oss", 150), ("qwen3_5_moe_text", 150), ("gemma4_text", 4096)],
 )
 @pytest.mark.slow_after(2)
 def test_the_balancing_loss_is_that_of_the_whole_step(family, budget, tmp_path, monkeypatch):

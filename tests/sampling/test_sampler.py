@@ -35,7 +35,7 @@ PROMPTS = [_ids[:17], np.concatenate([_ids[:5], _ids[20:40]]), _ids[:9], _ids[:1
 STOPS = range(0, VOCABULARY, 12)
 
 
-LEFT_OUT = ("token_dedup", "fused_layers", "last_layer", "carried_prefix")
+LEFT_OUT = ("token_dedup", "fused_layers", "last_layer", "prefix_cache")
 
 
 def runner_of(model, budget=2048, without=()):

@@ -83,7 +83,7 @@ def test_pausing_rewriting_little_room_and_replayed_steps_change_no_sample(shape
         return [[episode(g, m, *how) for m in range(size)] for g, (size, *how) in enumerate([(2, [1, 2], 0), *shapes])]
 
     runner, stock = runner_of(tiny_model("mistral"), budget=budget), tiny_model("mistral")
-    switch_on(runner.scorer, "carried_prefix", *["compiled_decoding"] * is_static)
+    switch_on(runner.scorer, "prefix_cache", *["compiled_decoding"] * is_static)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(decoder, "SMALLEST_STEP", StepSize(4, 16, 4))
         patch.setitem(decode_loop.LAG, "cpu", lag)

@@ -1,6 +1,8 @@
 """A prefix that micro-batches share is computed once, forward and backward, and changes no result."""
 
 import copy
+import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -71,6 +73,31 @@ def test_experts_count_the_prefix_once_for_each_sequence():
         totals_of(scorer.train(), logs(), budget).measurements.sums["expert_counts"] for budget in (100, 1000)
     )
     assert torch.equal(apart, whole) and whole.sum() == 2 * 2 * 5 * 82
+
+
+def test_router_balancing_gives_the_same_step_when_the_prefix_is_carried(project):
+    project.recipe["base_model"] = str(save_model(tiny_model("mixtral"), project.folder / "base"))
+    project.recipe["data"]["system"] = "xq" * 50
+    options = ["trainer.router_balancing=5", "trainer.max_steps=2", "optimizer={type: sgd, learning_rate: 0.1}"]
+    for name, budget in (("whole", 2000), ("run", 100)):
+        project.run("train", *options, f"trainer.micro_batch_tokens={budget}", f"output_dir={name}")
+    for apart, whole in zip(project.metrics(), project.metrics(output=project.folder / "whole"), strict=True):
+        for key in ("loss", "router_loss", "grad_norm", "max_expert_load"):
+            assert apart[key] == pytest.approx(whole[key], 1e-5)
+        assert apart["computed_tokens"] < 1.5 * whole["computed_tokens"]
+
+
+def test_a_pass_that_runs_out_of_memory_frees_its_tensors_before_the_ranks_settle():
+    scorer, _ = checked(tiny_model("llama"))
+    runner, graphs = ModelRunner(scorer, scorer, Ranks(scorer.device), False, Packer("tree", 100)), []
+
+    def backward(loss):
+        graphs.append(weakref.ref(scorer.context.scores[0]))
+        raise torch.OutOfMemoryError("out of memory")
+
+    work = partial(run_terms, runner, [Term(CrossEntropy(), logs())], backward)
+    assert runner.fits_everywhere(work, settle=lambda: graphs.append(graphs[0]())) is None
+    assert graphs[1] is None
 
 
 def test_a_model_whose_keys_would_not_do_computes_the_prefix_each_time():

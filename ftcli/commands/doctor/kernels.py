@@ -54,7 +54,7 @@ def flex_attention(sandbox: Sandbox) -> str:
 def shared_prefix(sandbox: Sandbox) -> str:
     """Checks a prefix whose keys and values are kept from one micro-batch to the next."""
     scorer, report = _verified(sandbox)
-    _require_or_skip(sandbox, report, "carried_prefix")
+    _require_or_skip(sandbox, report, "prefix_cache")
     return _against_stock(sandbox, scorer, budget=300, unscored=260)
 
 

@@ -30,7 +30,7 @@ from ftcli.forward.context import ForwardContext
 from ftcli.forward.extension import Extension
 from ftcli.forward.probe import fault_or_failure
 from ftcli.forward.scorer import Scorer
-from ftcli.forward.tolerances import route_fault
+from ftcli.forward.tolerances import TOLERANCES, scores_fault
 from ftcli.forward.transfer import on_device
 from ftcli.model.structure import body_of, text_blocks
 from ftcli.model.vision import FEATURES
@@ -195,7 +195,8 @@ class Vision(Extension):
         else:
             expected = scorer.eval()(partial(self._read_stock, inputs, int(places[0])))[is_scored[1:]]
             batch = padded_batch([Example("probe", (TokenSequence(ids, is_scored.astype(np.float32)),))])
-            fault = fault_or_failure(lambda: route_fault(scorer(batch).log_probs.cpu(), expected, scorer.compute_dtype))
+            tolerance = TOLERANCES[scorer.compute_dtype].images
+            fault = fault_or_failure(lambda: scores_fault(scorer(batch).log_probs.cpu(), expected, tolerance))
         if fault:
             cause = f"{type(scorer.model).__name__} cannot be given images that are encoded apart from its text"
             raise InputError(f"{cause}: {fault}.\n  Choose a model of another family.")
