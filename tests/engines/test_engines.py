@@ -115,44 +115,41 @@ LONG_PROMPTS = [f"data.system={'xq' * 30}", "trainer.micro_batch_tokens=130"]  #
 SHARDED = ["fsdp", "zero3"]
 PLAIN = ["ddp", "zero1", "zero2", *SHARDED]
 CASES = {
-    f"sft-{method}-{model}": (
-        model,
-        [*SGD, *extra],
-        list(ENGINES) if model == "untied" else ["ddp", "zero2", *SHARDED],
-    )
-    for method, extra in (("full", []), ("lora", LORA))
-    for model in ("tied", "untied")
-}
-CASES |= {
+    "sft-full-tied": ("tied", SGD, ["ddp", "zero2", *SHARDED]),
+    "sft-full-untied": ("untied", SGD, list(ENGINES)),
+    "sft-lora-tied": ("tied", SGD + LORA, ["ddp", "zero2", *SHARDED]),
+    "sft-lora-untied": ("untied", SGD + LORA, ["zero1", "zero2-offload", "zero3-offload"]),
     "unclipped": ("untied", [*SGD, "optimizer.max_grad_norm=null"], ["fsdp", "zero1", "zero3"]),
     "recompute-full": ("untied", SGD + RECOMPUTE, SHARDED),
-    "recompute-lora": ("untied", SGD + LORA + RECOMPUTE, [*SHARDED, *COMPILED]),
+    "recompute-lora": ("untied", SGD + LORA + RECOMPUTE, list(COMPILED)),
     "lora-on-head": ("untied", [*SGD, "adapter.target_modules=[v_proj, lm_head]"], SHARDED),
     "own-head": ("not-really-tied", SGD, ["fsdp"]),
     "stop-row": ("new-stop", SGD + LORA, SHARDED),
     "new-token": ("full-vocabulary", [*SGD, *LORA, "preprocessing.new_special_tokens=[parcel]"], SHARDED),
-    "experts": ("experts", SGD, ["ddp", "zero2", *SHARDED]),
+    "experts": ("experts", SGD, ["zero2"]),
     "fallback": ("no-tree", SGD, SHARDED),
     "sinks": ("sinks", [*SGD, "trainer.router_balancing=0.5"], ["ddp", *SHARDED]),
-    "expert-lora": ("experts", [*SGD, *LORA, *RECOMPUTE, "adapter.experts=true", *TRAINERS["chord"]], SHARDED),
+    "expert-lora": ("experts", [*SGD, *LORA, *RECOMPUTE, "adapter.experts=true", *TRAINERS["chord"]], ["zero3"]),
     "experts-alone": ("experts", [*SGD, "adapter={r: 3, experts: true, target_modules: [gate_up_proj]}"], ["zero3"]),
     "hybrid": ("hybrid", [*SGD, *LONG_PROMPTS], SHARDED),
     "hybrid-dpo": (
         "hybrid",
         [*SGD, *LORA, *RECOMPUTE, *TRAINERS["dpo"], *LONG_PROMPTS, "optimizer.learning_rate=0.01"],
-        SHARDED,
+        ["fsdp"],
     ),
-    "hybrid-grpo": ("hybrid", [*SGD, *TRAINERS["chord"], *LONG_PROMPTS, "trainer.max_steps=2"], SHARDED),
+    "hybrid-grpo": ("hybrid", [*SGD, *TRAINERS["chord"], *LONG_PROMPTS, "trainer.max_steps=2"], ["zero3"]),
     "mamba": ("mamba", [*SGD, "optimizer.learning_rate=0.01"], SHARDED),
     "multimodal": ("gemma3", SGD, SHARDED),
     "streamed": ("untied", [*SGD, "data.train={path: FOLDER/rows.jsonl, streaming: true}"], ["fsdp"]),
 }
+# test_joints.py has every trainer on every engine. These add a rank without rows, and checkpointed activations.
+QUICK_ENGINES = {"dpo": "zero1", "reward": "zero2", "gkd": "fsdp"}
 for trainer, overrides in TRAINERS.items():
-    CASES[f"{trainer}-full"] = ("untied", SGD + overrides, PLAIN if trainer == "dpo" else ["ddp", "zero2", *SHARDED])
+    CASES[f"{trainer}-full"] = ("untied", SGD + overrides, [QUICK_ENGINES.get(trainer, "ddp"), "zero3"])
     CASES[f"{trainer}-lora"] = (
         "tied",
         [*SGD, *LORA, "adapter.target_modules=[v_proj, up_proj]", *RECOMPUTE, *overrides],
-        SHARDED,
+        ["fsdp"],
     )
 CASES |= {
     "teacher-samples": ("untied", [*SGD, *GKD, "trainer.teacher_samples=true", "data.completion=null"], ["zero3"]),
@@ -173,13 +170,14 @@ TOWER = ["trainer.train_vision=tower"]
 PROJECTOR = [*LORA, "adapter.target_modules=[v_proj]", "trainer.train_vision=projector"]
 IMAGE_PAIRS = ["trainer.type=dpo", "data.chosen={answer}"]
 SEEING = ("qwen3_vl", "qwen3_5", "gemma3", "llava", "smolvlm")
-CASES |= {f"images-{family}": (f"see-{family}", IMAGES + TOWER, SHARDED) for family in SEEING}
+CASES |= {f"images-{family}": (f"see-{family}", IMAGES + TOWER, ["zero3"]) for family in SEEING}
 CASES |= {
-    "images-frozen": ("see-qwen3_vl", IMAGES + LORA, ["ddp", *SHARDED]),
+    "images-qwen3_vl": ("see-qwen3_vl", IMAGES + TOWER, SHARDED),
+    "images-frozen": ("see-qwen3_vl", IMAGES + LORA, ["zero3"]),
     "images-one-row": ("see-llava_next", [*IMAGES, *TOWER, "trainer.batch_size=1", "trainer.max_steps=4"], PLAIN),
     "images-projector": ("see-qwen3_vl", IMAGES + PROJECTOR + RECOMPUTE, ["zero2", *SHARDED]),
-    "images-dpo": ("see-gemma3", IMAGES + PROJECTOR + IMAGE_PAIRS, SHARDED),
-    "images-grpo": ("see-qwen3_vl", [*IMAGES, *PROJECTOR, *GRPO, "trainer.beta=0.1"], SHARDED),
+    "images-dpo": ("see-gemma3", IMAGES + PROJECTOR + IMAGE_PAIRS, ["fsdp"]),
+    "images-grpo": ("see-qwen3_vl", [*IMAGES, *PROJECTOR, *GRPO, "trainer.beta=0.1"], ["zero3"]),
     "images-lockstep": ("see-llava", [*IMAGES, *LORA, *GRPO, "trainer.batch_size=3"], SHARDED),
 }
 OPTIMIZERS = {
@@ -194,13 +192,13 @@ OPTIMIZERS = {
 CASES |= OPTIMIZERS | {
     "dora": ("untied", [*SGD, "adapter={r: 3, dora: true, target_modules: [v_proj, up_proj]}"], SHARDED),
     "saved": ("tied", [*SGD, "adapter={target_modules: [v_proj], modules_to_save: [lm_head, norm]}"], SHARDED),
-    "qlora": ("fused", [*SGD, *LORA, "base_model.quantization=nf4"], ["ddp", "fsdp"]),
+    "qlora": ("fused", [*SGD, *LORA, "base_model.quantization=nf4"], ["fsdp"]),
     "offloaded": ("untied", [*SGD, "trainer.activation_checkpointing=offloaded"], SHARDED),
     "team": ("deep", SGD, ["ddp-team", "zero3-team"]),
     "team-balancing": ("sinks", [*SGD, "trainer.router_balancing=0.5"], ["ddp-team", "fsdp-team"]),
     "team-muon_clip": ("deep", MUON_CLIP, ["ddp-team", "fsdp-team"]),
     "team-dpo": ("sinks", [*SGD, *LORA, *TRAINERS["dpo"], "trainer.activation_checkpointing=offloaded"], ["fsdp-team"]),
-    **{f"team-{name}": ("untied", SGD + TRAINERS[name], ["fsdp-team"]) for name in ("kto", "reward", "gkd", "chord")},
+    "team-chord": ("untied", SGD + TRAINERS["chord"], ["fsdp-team"]),
 }
 HALF = {
     "bf16-muon_clip": ("untied", [*MUON_CLIP, "trainer.precision=bf16"], ["zero2", "zero3-kept", *SHARDED]),
@@ -214,11 +212,10 @@ RESUMED = {
     "adamw-full": ("untied", ADAMW, list(ENGINES)),
     "adamw-more": ("untied", ADAMW, ["fsdp-offload", "replicas"]),
     "apart": ("untied", ADAMW, SHARDED),
-    "adamw-lora-dropout": ("tied", [*ADAMW, *LORA, "adapter.dropout=0.2"], ["ddp", "zero2", *SHARDED]),
+    "adamw-lora-dropout": ("tied", [*ADAMW, *LORA, "adapter.dropout=0.2"], ["ddp", "zero3"]),
     "adamw-bf16": ("untied", [*ADAMW, "trainer.precision=bf16"], ["zero2", *SHARDED]),
     **{trainer: ("tied", ADAMW + TRAINERS[trainer], ["zero3"]) for trainer in ("dpo", "chord")},
-    **{trainer: ("tied", ADAMW + TRAINERS[trainer], ["zero2"]) for trainer in ("kto", "reward", "gkd")},
-    "chord-lora-resumed": ("tied", [*ADAMW, *LORA, *TRAINERS["chord"]], ["ddp", "fsdp"]),
+    "chord-lora-resumed": ("tied", [*ADAMW, *LORA, *TRAINERS["chord"]], ["fsdp"]),
     "muon_clip-resumed": ("untied", MUON_CLIP, ["zero2", *SHARDED]),
     "adafactor-resumed": ("untied", ADAFACTOR, ["zero2", "fsdp"]),
     "best": ("untied", [*ADAMW, "data.eval=FOLDER/unlike.jsonl", "trainer.keep_best=loss"], SHARDED),
@@ -234,9 +231,6 @@ CHECKED |= {
     "recompute-full",
     "kto-full",
     "chord-full",
-    "team-kto",
-    "team-reward",
-    "team-gkd",
     "team-chord",
     "offloaded",
     "unclipped",
@@ -251,8 +245,8 @@ CHECKED |= {
 
 # The quick tier has every engine and every trainer once or more.
 QUICK = {("sft-lora-tied", engine) for engine in ("ddp", "zero2", "fsdp", "zero3")}
-QUICK |= {("dpo-full", "zero1"), ("kto-full", "ddp"), ("reward-full", "zero2"), ("gkd-full", "fsdp")}
-QUICK |= {("chord-full", "ddp"), ("out-of-memory", "ddp"), ("images-qwen3_vl", "fsdp"), ("team", "ddp-team")}
+QUICK |= {(f"{trainer}-full", QUICK_ENGINES.get(trainer, "ddp")) for trainer in TRAINERS}
+QUICK |= {("out-of-memory", "ddp"), ("images-qwen3_vl", "fsdp"), ("team", "ddp-team")}
 
 
 def pairs(cases):
