@@ -15,6 +15,7 @@ from ftcli.data.packing import Packer, tree_batch
 from ftcli.data.shared_prefix import passes_of
 from ftcli.forward.attention.masked import Subtrees
 from ftcli.generation.rollout import prompt_of
+from ftcli.recipe.data import Task
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Common
 
@@ -56,7 +57,9 @@ def heavy_steps(recipe: Recipe, data: DataSummary) -> list[list[Example]]:
     examples = [[train[row] for row in rows] for rows in (*chosen, [longest_row])]
     cap = recipe.preprocessing.global_max_sequence_length
     if recipe.data.streams and cap:  # a later row may fill it
-        examples.append(steps_of_length(cap, options)[0][:1])
+        sides = 2 if options.task in (Task.PAIRS, Task.SCORED_PAIRS) else 1  # a pair's answers share a pass
+        sequences = (TokenSequence(np.full(cap, side, np.int32), np.ones(cap, np.float32)) for side in range(sides))
+        examples.append([Example("", tuple(sequences))])
     if options.samples_per_prompt:
         examples += [_longest_samples(step, options) for step in examples]
     expert = data.expert

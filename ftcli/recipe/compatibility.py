@@ -169,7 +169,7 @@ INCOMPATIBLE = (
     Incompatibility(QUANTISATION, FULL_TUNING, Limit.METHOD,
         "freezes the weights, so nothing would train", "Add adapter: {type: lora}, or remove this key."),
     Incompatibility(DEEPSPEED, QUANTISATION, Limit.FTCLI, *_ONLY_NF4),
-    Incompatibility(FSDP, INT8, Limit.FTCLI, *_ONLY_NF4),
+    Incompatibility(FSDP, INT8, Limit.FTCLI, "fsdp cannot shard int8 weights", "Use nf4 with fsdp, or the ddp engine."),
     Incompatibility(SHARDED_NF4, DORA, Limit.FTCLI, *_ONLY_NF4),
     Incompatibility(ADAPTER_DROPOUT, EXPERT_LORA, Limit.PEFT, *_NOT_ON_EXPERTS),
     Incompatibility(DORA, EXPERT_LORA, Limit.PEFT, *_NOT_ON_EXPERTS),

@@ -254,6 +254,11 @@ def test_the_plan_allows_for_a_later_row_that_fills_the_limit(project):
     plain, capped = (project.report(*more)["memory"] for more in ([], ["preprocessing.global_max_sequence_length=500"]))
     assert capped["activations"] > 3 * plain["activations"]
 
+    project.write_rows(JUDGED)
+    project.recipe["data"] = {"train": project.recipe["data"]["train"]}
+    pairs = project.report("preprocessing.global_max_sequence_length=500", "trainer.type=dpo")["memory"]
+    assert pairs["activations"] > 1.5 * capped["activations"]  # both answers may fill it
+
 
 def test_ranks_that_make_different_tokens_stop(project, monkeypatch):
     gather = Ranks.gather
