@@ -25,7 +25,7 @@ Indices = NDArray[np.int64]
 
 
 class Distinct(NamedTuple):
-    """Targets without repeats: sequences that share a token share its score."""
+    """The targets with each repeat left out. A target within a prefix that sequences share is scored only once."""
 
     source: Indices
     ids: Indices

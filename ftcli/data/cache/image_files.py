@@ -33,7 +33,10 @@ def serialize_images(images: Sequence[ImageFile]) -> bytes:
 
 
 def restored(sequences: Sequence[TokenSequence], images: bytes) -> list[TokenSequence]:
-    """Returns stored sequences with their images' real ids again. `images` is what `serialize_images` gave."""
+    """Returns sequences from the cache with their images' token ids, which the cache stores as -1, -2 and so on.
+
+    `images` is what `serialize_images` gave.
+    """
     files = [ImageFile(Path(path), name, known_digest=digest) for path, name, digest in json.loads(images)]
     return _renumbered(sequences, {-number: id_of(image) for number, image in enumerate(files, 1)})
 

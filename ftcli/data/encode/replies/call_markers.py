@@ -173,7 +173,7 @@ class _Probes:
         return [*forms, ValueForm(*other, literal)]
 
     def _value(self, value: Any) -> str:
-        """Returns all that follows the key of a call's only argument."""
+        """Renders a tool call whose only argument has this value, and returns the text after that argument's key."""
         return self.rendered({SAME_KEY: value}).partition(SAME_KEY)[2]
 
     def _delimiters(self, value: Any) -> tuple[str, str]:
