@@ -205,7 +205,7 @@ def test_what_is_not_supported_is_warned_of_with_its_reason(files):
     assert "sample_packing: trainer.batch_size is 6 rows, and should be the rows that fill 6 packed" in warned
     assert validate("theirs.ftcli.yaml").engine.offload == "all"
     Path("int8.yml").write_text(AXOLOTL.replace("load_in_4bit", "load_in_8bit").replace("qlora", "lora"))
-    assert "only nf4 under plain LoRA is sharded" in ftcli("init", "--from", "int8.yml").stdout
+    assert "fsdp cannot shard int8 weights" in ftcli("init", "--from", "int8.yml").stdout
     trainer = validate("theirs.ftcli.yaml").trainer
     assert (trainer.eval_every, trainer.save_every) == ("0.25 epochs", "0.5 epochs")
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from scoring import scorer_of
 from toys import save_model, tiny_model
 from transformers import AutoModelForCausalLM
 
@@ -49,7 +50,7 @@ def test_a_rank_joins_the_reduction_before_it_asks_whether_all_had_memory():
     """Under NCCL a rank may be held up in a reduction that it has begun, and so could not answer."""
     events = []
     ranks = SimpleNamespace(gather=lambda value: events.append("asked") or [value])
-    runner = ModelRunner(SimpleNamespace(team=None), None, ranks, lockstep=False, packer=None)
+    runner = ModelRunner(scorer_of(tiny_model()), None, ranks, lockstep=False, packer=None)
     for work in (list, partial(torch.empty, 1 << 60, dtype=torch.uint8)):
         runner.fits_everywhere(work, lambda: events.append("reduced"))
     assert events == ["reduced", "asked"] * 2
