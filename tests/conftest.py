@@ -26,6 +26,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny models gain nothing from more
 
+TIMES = {"seconds", "waiting_seconds", "tokens_per_second", "matrix_share", "idle_share"}  # among the metrics
 ROWS = [
     {
         "text": f"Question {i}: where is " + "my parcel " * (i % 4),
@@ -65,6 +66,10 @@ def ftcli(*arguments, status=0, stdin=None):
     assert result.exit_code == status, result.output
     assert "Traceback" not in result.output
     return result
+
+
+def untimed(line):
+    return {key: value for key, value in line.items() if key not in TIMES}
 
 
 class Project:

@@ -28,6 +28,7 @@ from typer.testing import CliRunner
 from ftcli.cli.app import app
 from ftcli.generation.local import LocalGenerator
 from ftcli.model.structure import expert_weights
+from ftcli.recipe.trainers import Sft
 from ftcli.training.step import Stepper
 
 PAGE = Path(__file__).parent.parent / "docs/families.md"
@@ -86,7 +87,6 @@ class Trial:
         train, sample = Stepper.train, LocalGenerator._sample
 
         def spied_train(stepper, step, terms, rate):
-            stepper.engine.scorer.dropout = False
             seen["examples"] = terms[0].examples
             return train(stepper, step, terms, rate)
 
@@ -96,7 +96,11 @@ class Trial:
             self.sampler = SAMPLERS[sampler.method.__name__]
             return samples
 
-        with patch.object(Stepper, "train", spied_train), patch.object(LocalGenerator, "_sample", spied_sample):
+        with (
+            patch.object(Stepper, "train", spied_train),
+            patch.object(LocalGenerator, "_sample", spied_sample),
+            patch.object(Sft, "has_dropout", False),
+        ):
             self.said = self.run("train", self.project.save(), *settings, "--overwrite").stderr
         self.samples = seen["samples"] or self.samples
         return seen["examples"]

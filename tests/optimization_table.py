@@ -15,6 +15,7 @@ OUTCOMES = {
     "skip": "It is left off",
     "warn": "It is left off, with a warning",
     "warn if sampling": "It is left off, with a warning if the trainer samples",
+    "error": "The run is refused",
 }
 
 

@@ -17,12 +17,12 @@ import vision
 import yaml
 from conftest import JUDGED, REWARDS, ftcli
 from families import shrunk_model
-from toys import END, EOS, save_model, tiny_model
+from toys import END, EOS, assert_same_tensors, save_model, tiny_model
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from ftcli.engines.launch import launch
 from ftcli.recipe.compatibility import INCOMPATIBLE
-from tests.engines.test_engines import assert_close, result_in
+from tests.engines.test_engines import approximately, result_in
 
 pytestmark = pytest.mark.slow
 SEED = 0
@@ -223,7 +223,11 @@ def test_the_run_equals_the_plain_one_and_can_be_used(folder, on_two_ranks, case
     ftcli("train", write_recipe(folder, f"{case}-plain", plain, processes=1))
     lines, weights = result_in(folder / f"{case}-plain")
     assert any(line.get("grad_norm") for line in lines)
-    assert_close(result_in(run), (lines, weights), 1e-5)
+    found_lines, found_weights = result_in(run)
+    # grpo's loss is a sum of advantages of about 1, which cancel.
+    losses = [{"loss": pytest.approx(line["loss"], 1e-5, 1e-7)} for line in lines]
+    assert found_lines == [approximately(line, 1e-5) | loss for line, loss in zip(lines, losses, strict=True)]
+    assert_same_tensors(found_weights, weights, 1e-5)
 
     metric = "reward" if case.trainer == "grpo" else "loss"
     evaluation = json.loads(ftcli("evaluate", run, "--json").stdout)
@@ -235,7 +239,9 @@ def test_the_run_equals_the_plain_one_and_can_be_used(folder, on_two_ranks, case
         json.loads(ftcli("generate", trained, "Where is it?", *flags, "--json").stdout)["answers"][0]
         for trained in (run, folder / f"{case}-plain")
     ]
-    field = "score" if case.trainer == "reward" else "generated"
-    assert answers[0][field] == pytest.approx(answers[1][field], rel=1e-4)
+    if case.trainer == "reward":
+        assert answers[0]["score"] == pytest.approx(answers[1]["score"], rel=1e-4)
+    else:
+        assert answers[0]["generated"] == answers[1]["generated"]
 
     assert json.loads(ftcli("export", run, "--json").stdout)["kept"] == pytest.approx(1, abs=1e-2)

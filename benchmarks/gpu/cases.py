@@ -103,6 +103,10 @@ MAIN_JOB_ROWS = "banking77/train.csv"
 SOURCES = sorted({MAIN_JOB_ROWS, *(workload.source for workload in WORKLOADS.values())})
 
 
+# Further jobs of ftcli, with their names in the tables. A race times a pass with and without each optimization.
+VARIANTS = {"uncompiled": "ftcli, not compiled", "fp8": "ftcli, FP8", "race": "ftcli's race"}
+
+
 @dataclass(frozen=True)
 class Case:
     """A model and a workload that every tool trains."""
@@ -111,7 +115,7 @@ class Case:
     workload: str
     ftcli_gb: float  # what the scheduler sets aside for ftcli: a little over its estimate on an 80 GB GPU
     method: str = "lora"  # or qlora, or full
-    times_uncompiled: bool = False  # ftcli runs it without compiling too, as it does a short run by default
+    variants: tuple[str, ...] = ()  # of VARIANTS
 
     @property
     def is_context(self) -> bool:
@@ -119,18 +123,18 @@ class Case:
 
 
 CASES = {
-    "1b-short": Case("1b", "short", 11, times_uncompiled=True),
+    "1b-short": Case("1b", "short", 11, variants=("uncompiled", "race")),
     "1b-long": Case("1b", "long", 18),
-    "1b-prefix": Case("1b", "prefix", 8),
+    "1b-prefix": Case("1b", "prefix", 8, variants=("race",)),
     "1b-pairs": Case("1b", "pairs", 17),
-    "8b-long": Case("8b", "long", 69, times_uncompiled=True),
+    "8b-long": Case("8b", "long", 69, variants=("uncompiled", "race", "fp8")),
     "8b-short": Case("8b", "short", 42),
     "8b-prefix": Case("8b", "prefix", 28),
     "8b-pairs": Case("8b", "pairs", 66),
-    "qlora": Case("8b", "long", 59, "qlora"),
-    "full": Case("1b", "long", 42, "full"),
+    "qlora": Case("8b", "long", 59, "qlora", ("race",)),
+    "full": Case("1b", "long", 42, "full", ("fp8",)),
     "grpo": Case("1b", "prompts", 18),
-    "experts": Case("experts", "long", 30),
+    "experts": Case("experts", "long", 30, variants=("race",)),
     "hybrid": Case("hybrid", "long", 38),
     **{f"context-{name}": Case("8b", name, inf, "qlora") for name in _CONTEXTS},
 }
@@ -145,7 +149,7 @@ class Task:
     on_gpu: bool
     gpu_bytes: int
     subject: str = ""  # the name of a case, or of a shape or a folder to prepare
-    compiles: bool = True  # for ftcli: whether engine.compile has its default
+    variant: str = ""  # for ftcli
     checkpointing: bool = False  # for a peer
     has_whole_gpu: bool = False
 

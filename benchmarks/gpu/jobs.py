@@ -8,14 +8,14 @@ from fnmatch import fnmatch
 from math import inf
 from pathlib import Path
 
-from benchmarks.gpu.cases import CASES, SHAPES, Case, Task
+from benchmarks.gpu.cases import CASES, SHAPES, VARIANTS, Case, Task
 from benchmarks.gpu.libraries import PROJECT, library_folders
 from benchmarks.gpu.scheduler import Job
 from benchmarks.gpu.stages import Stage
 from benchmarks.peers.tools import NO_TELEMETRY
 from ftcli.commands.doctor.checks import CHECKS
 
-TOOLS = ("ftcli", "uncompiled", "unsloth", "trl")
+TOOLS = ("ftcli", *VARIANTS, "unsloth", "trl")
 PROOFS = ("doctor", "tests", "main-job", "doctor-speed")
 _GB = 1e9
 _TEST_PROCESSES = 4
@@ -129,14 +129,14 @@ def _doctor(name: str, task: Task, of_speed: bool) -> Job:
 
 
 def _tools(case: Case) -> list[str]:
-    return [tool for tool in TOOLS if tool != "uncompiled" or case.times_uncompiled]
+    return [tool for tool in TOOLS if tool not in VARIANTS or tool in case.variants]
 
 
 def _training(task: Task, tool: str) -> Job:
     """Returns a tool's job on a case. Out of memory, it gets the whole GPU, and a peer then gets checkpointing."""
     case = task.case
     is_peer = tool in ("unsloth", "trl")
-    task = replace(task, compiles=tool != "uncompiled")
+    task = replace(task, variant=tool if tool in VARIANTS else "")
     if case.is_context:
         attempts = [replace(task, has_whole_gpu=True, checkpointing=True)]
     else:

@@ -17,10 +17,10 @@ KIT = Path(".gpu")  # within the project: the packed libraries and data, and by 
 _GROUPS = {
     "common": """
         accelerate annotated-types bitsandbytes chardet datasets defusedxml dill docopt et_xmlfile multiprocess nltk
-        num2words openpyxl peft pydantic pydantic_core rouge_score typing-inspection
+        num2words nvidia-ml-py openpyxl peft pydantic pydantic_core rouge_score typing-inspection
     """,
     "current": """
-        click deepspeed hjson httpcore2 httpx2 huggingface_hub kernels liger-kernel==0.8.7 tomlkit transformers trl
+        click deepspeed hjson httpcore2 httpx2 huggingface_hub kernels liger-kernel tomlkit transformers trl
         truststore
     """,
     # Unsloth accepts no newer TRL, datasets or transformers than these and the image's.

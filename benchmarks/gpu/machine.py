@@ -6,11 +6,11 @@ from statistics import harmonic_mean
 
 import torch
 
-from ftcli.commands.doctor.speed import matrix_rates
 from ftcli.engines.devices import choose_device, unusable_gpu
 from ftcli.memory.device import device_capacity
 from ftcli.model.precision import has_bf16
 from ftcli.recipe.schema import Device
+from ftcli.training.speed import matrix_rates
 
 
 def main(rehearse: bool) -> None:
@@ -26,7 +26,7 @@ def main(rehearse: bool) -> None:
     facts = {"device": name + " (a rehearsal)" * rehearse, "on_gpu": on_gpu, "is_rehearsal": rehearse}
     facts["memory"] = device_capacity(device)
     dtype = torch.bfloat16 if on_gpu else torch.float32
-    rates = matrix_rates(device, dtype, seconds=0.1, size=256) if rehearse else matrix_rates(device, dtype)
+    rates = matrix_rates(device, dtype, *((256, 0.1) if rehearse else (8192, 2)))
     print(json.dumps(facts | {"matrix_rate": harmonic_mean(rates)}))
 
 

@@ -13,13 +13,19 @@ from benchmarks.gpu.cases import MAIN_JOB_ROWS, Task
 from benchmarks.gpu.stages import Stage, enter, save_figures
 
 _TOLERANCE = {"fp32": 1e-4, "bf16": 2e-2}  # on each step's loss, as a share of it
-_FALLBACKS = ("does not suit", "do not suit", "Compiling failed", "FlexAttention failed", "Out of memory")
+_FALLBACKS = ("does not suit", "do not suit", "Going on without", "Out of memory")
 
 
 def faults(state: dict[str, Any], output: str, on_gpu: bool) -> list[str]:
     """Returns the ways in which a compiled run left the fastest path, by its run.json and what it printed."""
-    expected = {"layout": "tree", "head": "chunked", "compiled": True, "flex_attention": on_gpu}
+    expected = {
+        "layout": "tree",
+        "head": "chunked",
+    }
     found = [f"{key} is {state[key]}" for key, value in expected.items() if state[key] != value]
+    proven = {*state["optimizations"], *(state["race"]["without"] if on_gpu else ())}
+    needed = {"compile", *(("flex", "flash2", "liger", "training_graphs") if on_gpu else ())}
+    found += [f"{name} did not pass the self-check" for name in sorted(needed - proven)]
     return found + [line for line in output.splitlines() if any(words in line for words in _FALLBACKS)]
 
 

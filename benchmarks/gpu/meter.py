@@ -48,14 +48,18 @@ class Meter:
         next(self._sequence)
 
     def step(self, step: Step) -> None:
-        if self.task.on_gpu:
-            torch.cuda.synchronize()
         self._steps.append(step)
         print(f"Step {len(self._steps)}: {step}")
         try:
             next(self._sequence)
         except StopIteration:
             sys.exit(0)
+
+    def _now(self) -> float:
+        """Returns the time when the GPU has done all that it was given. ftcli keeps it a step ahead of the metrics."""
+        if self.task.on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter()
 
     # In the methods below, each `yield` lets the tool take a step.
 
@@ -75,6 +79,7 @@ class Meter:
             yield from self._timed_epochs()
             with profiler:
                 yield
+                self._now()
         self.figures["profile"] = kernel_profile.summary(profiler)
         save_figures(self.figures)
 
@@ -88,23 +93,22 @@ class Meter:
     def _timed_epochs(self) -> Generator[None]:
         """Starts the clock again if a tool compiles late, as Unsloth may once it has timed its own steps."""
         first_timed = len(self._steps)
-        started = time.perf_counter()
+        started = self._now()
         while True:
             has_compiled = yield from self._epoch()
-            seconds = time.perf_counter() - started
             if has_compiled:
                 first_timed = len(self._steps)
-                started = time.perf_counter()
-            elif seconds >= _TIMED_SECONDS or self.task.rehearse:
-                self._save(self._steps[first_timed:], seconds)
+                started = self._now()
+            elif time.perf_counter() - started >= _TIMED_SECONDS or self.task.rehearse:
+                self._save(self._steps[first_timed:], self._now() - started)
                 return
 
     def _single_step(self) -> Generator[None]:
         yield from self._first_step()
         with alone():
-            started = time.perf_counter()
+            started = self._now()
             yield
-            self._save(self._steps[1:], time.perf_counter() - started)
+            self._save(self._steps[1:], self._now() - started)
 
     def _save(self, timed: list[Step], seconds: float) -> None:
         self.figures |= {

@@ -7,8 +7,8 @@ from transformers import AutoConfig
 
 from benchmarks.gpu.cases import OPERATIONS, SHAPES, Task, model_config
 from benchmarks.gpu.stages import Stage, enter
-from ftcli.commands.doctor.random_models import save_random
-from ftcli.commands.doctor.speed import forward_operations
+from ftcli.commands.doctor.random_models import save_random, skeleton
+from ftcli.training.speed import ForwardCost
 
 
 def main(task: Task) -> None:
@@ -18,7 +18,8 @@ def main(task: Task) -> None:
     config = AutoConfig.for_model(SHAPES[task.subject].family, **model_config(task.subject, task.rehearse))
     enter(Stage.LOAD)
     save_random(config, folder, seed=0, device=torch.device("cuda" if task.on_gpu else "cpu"))
-    operations = {"token": forward_operations(config, 1, 0), "scored_token": forward_operations(config, 0, 1)}
+    cost = ForwardCost.of(skeleton(config))
+    operations = {"token": cost.per_token, "scored_token": cost.per_target}
     (folder / OPERATIONS).write_text(json.dumps(operations))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu.cases import CASES
+from benchmarks.gpu.cases import CASES, VARIANTS
 from benchmarks.gpu.jobs import PROOFS, TOOLS
 from benchmarks.gpu.libraries import PROJECT
 from benchmarks.gpu.results import Results
@@ -15,7 +15,7 @@ from benchmarks.gpu.stages import Stage
 
 PAGE = PROJECT / "docs/gpu-benchmark.md"
 _TABLES = re.compile(r"(?<=<!-- tables -->\n).*(?=<!-- end of tables -->)", re.DOTALL)
-_TOOL_NAMES = {"ftcli": "ftcli", "uncompiled": "ftcli, not compiled", "unsloth": "Unsloth", "trl": "TRL"}
+_TOOL_NAMES = {"ftcli": "ftcli", **VARIANTS, "unsloth": "Unsloth", "trl": "TRL"}
 _KINDS = ("products", "attention", "copies", "other")  # of kernels
 _TOLERANCE = 5e-2  # on the first step's loss and gradient norm, as a share of ftcli's
 
@@ -75,6 +75,7 @@ def tables(results: Results) -> str:
         _table(
             ["Case", "Tool", "Kernels", "Busy", *map(str.capitalize, _KINDS), "Set-up"], list(_profile_rows(results))
         ),
+        _table(["Case", "A pass of", "Milliseconds", "Chosen"], list(_race_rows(results))),
         "\n".join(_remarks(results)),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -138,6 +139,12 @@ def _profile_rows(results: Results) -> Iterator[list[str]]:
             cells = [f"{figures['profile']['kernels']:,}", f"{busy / figures['step_seconds']:.0%}"]
             cells += [f"{seconds[kind] / busy:.0%}" for kind in _KINDS]
         yield [case, _TOOL_NAMES[tool], *cells, figures["how"]]
+
+
+def _race_rows(results: Results) -> Iterator[list[str]]:
+    for case, _, result in _training_results(results):
+        for label, seconds in result.figures.get("race", {}).items():
+            yield [case, label, f"{1000 * seconds:.1f}", "yes" if label == result.figures["winner"] else ""]
 
 
 def _remarks(results: Results) -> Iterator[str]:

@@ -2,19 +2,29 @@
 
 import json
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from benchmarks.gpu import reward
 from benchmarks.gpu.cases import Task
 from benchmarks.gpu.meter import STEPS, Meter, Step
-from benchmarks.gpu.stages import Stage, enter
+from benchmarks.gpu.stages import SKIPPED, Stage, alone, enter, save_figures
 from benchmarks.peers.job import GROUP, LEARNING_RATE, RANK, SEED
 from ftcli import Observer
 from ftcli.commands.train import train_on_rank
+from ftcli.engines.base import Engine
 from ftcli.engines.joining import join
+from ftcli.forward.verify import Optimization
 from ftcli.recipe.load import load_recipe
 from ftcli.runs.resume import Request
+from ftcli.runs.state import RaceResult
+from ftcli.training.race import Course, race
+from ftcli.training.runner import ModelRunner
+from ftcli.training.step import Stepper
 from ftcli.training.stopping import StopRequest
 
 
@@ -29,7 +39,7 @@ def recipe(task: Task) -> dict[str, Any]:
         "type": workload.trainer,
         "batch_size": workload.batch_size,
         "max_steps": STEPS,
-        "precision": task.precision,
+        "precision": "fp8" if task.variant == "fp8" else task.precision,
         "seed": SEED,
     }
     if workload.trainer == "grpo":
@@ -42,7 +52,10 @@ def recipe(task: Task) -> dict[str, Any]:
         "data": {"train": str(task.workload_folder(case.workload) / "rows.jsonl"), "shuffle": False},
         "trainer": trainer,
         "optimizer": {"learning_rate": LEARNING_RATE, "schedule": "constant", "warmup": 0},
-        "engine": {"device_memory": f"{task.gpu_bytes / 1e9}GB", "compile": "auto" if task.compiles else False},
+        "engine": {
+            "device_memory": f"{task.gpu_bytes / 1e9}GB",
+            "compile": False if task.variant == "uncompiled" else "auto",
+        },
         "output_dir": "run",
     }
 
@@ -76,12 +89,29 @@ class Metered(Observer):
         self.meter.step(Step(line["loss"], line["grad_norm"], line.get("sample_length", 0), line["computed_tokens"]))
 
 
+def _race(meter: Meter, runner: ModelRunner, engine: Engine, entries: Sequence[Optimization], course: Course) -> Any:
+    """Takes the place of ftcli's race, whose times mean nothing beside other jobs. Only a race's own job runs it."""
+    if meter.task.variant != "race":
+        return RaceResult([], course.budgets[0])
+    enter(Stage.TRAIN)
+    race(runner, engine, [], replace(course, budgets=course.budgets[:1]))  # it compiles
+    with alone():
+        result = race(runner, engine, entries, course)
+    save_figures({"race": result.seconds, "winner": result.label})
+    sys.exit(0)
+
+
 def main(task: Task) -> None:
+    if task.variant == "race" and not task.on_gpu:
+        print("only a GPU has a race")
+        sys.exit(SKIPPED)
+    if task.case.is_context:  # its one timed step must not be queued behind the step before
+        patch("ftcli.build.run.Stepper", lambda *given: Stepper(*given[:4])).start()
     path = Path("recipe.yaml")
     path.write_text(json.dumps(recipe(task), indent=1))
     observer = Metered(Meter(task, "transformers"))
     enter(Stage.LOAD)
-    with join(sharded=False) as ranks:
+    with join(sharded=False) as ranks, patch("ftcli.build.race.race", partial(_race, observer.meter)):
         train_on_rank(load_recipe(path), Request(), ranks, StopRequest(), observer)
 
 

@@ -15,9 +15,9 @@ from benchmarks.peers.job import RECORDS, Job, Result
 from benchmarks.peers.models import operations
 from benchmarks.peers.tools import NO_TELEMETRY, TOOLS, Results, can_run, run
 from benchmarks.peers.workloads import WORKLOADS, save_start, write_recipe
-from ftcli.commands.doctor.speed import matrix_rates
 from ftcli.model.precision import DTYPES
 from ftcli.recipe.trainers import Precision
+from ftcli.training.speed import matrix_rates
 
 _DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 _HEAD = ["Workload", "Peer", "Seconds", "Ratio", "Range", "Memory, GB", "First step, s", "Tokens", "Matrix rate"]
@@ -28,7 +28,8 @@ def measured(environments: Path | None, job: Job) -> Result:
     """A shared machine's speed drifts, so its matrix rate is measured just before and after each run of ftcli."""
     if job.tool != "ftcli":
         return run(job, environments)
-    rates = partial(matrix_rates, _DEVICE, DTYPES[Precision(job.precision)])
+    size = 8192 if _DEVICE.type == "cuda" else 2048
+    rates = partial(matrix_rates, _DEVICE, DTYPES[Precision(job.precision)], size, seconds=2)
     before, result, after = rates(), run(job, environments), rates()
     return replace(result, matrix_rate=harmonic_mean(before + after))
 

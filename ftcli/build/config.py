@@ -54,7 +54,7 @@ def with_defaults(recipe: Recipe, models: RunModels, data: DataSummary, ranks: R
     """Writes out every default that affects the result, and pins all that is from the Hub to its commit."""
     trainer = recipe.trainer
     precision = ranks.from_first(lambda: choose_precision(trainer.precision, ranks.device))
-    save_dtype = trainer.save_dtype
+    save_dtype: Precision = trainer.save_dtype
     if save_dtype == Precision.AUTO:
         save_dtype = precision_of(models.base.config.dtype)
         if recipe.adapter or precision == Precision.FP32:

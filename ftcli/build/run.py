@@ -34,8 +34,10 @@ from ftcli.runs.trackers import Trackers
 from ftcli.training.checkpointer import Checkpointer
 from ftcli.training.loop import Run
 from ftcli.training.model_saver import ModelSaver
+from ftcli.training.race import Course
 from ftcli.training.reference import ReferenceCache
 from ftcli.training.run_writer import RunWriter
+from ftcli.training.speed import ForwardCost, Speedometer, matrix_rate
 from ftcli.training.step import LossScale, Stepper
 from ftcli.training.stopping import StopRequest
 
@@ -48,6 +50,7 @@ def build_run(
     facts: dict[str, Any],
     folder: RunFolder,
     stop: StopRequest,
+    course: Course,
 ) -> Run:
     """Loads the model, and joins it with its engine, trainer and run folder. `facts` go into run.json."""
     recipe = context.recipe
@@ -56,6 +59,7 @@ def build_run(
     observer = context.observer
     dtype = DTYPES[options.precision]
 
+    rate_of_products = sum(ranks.gather(matrix_rate(ranks.device, dtype)))  # now, while the device is empty
     reference = ReferenceCache(identity, observer)
     datasets = build_datasets(context, data, reference)
     # This comes first, so that a stream makes its first buffer while the models load.
@@ -73,7 +77,9 @@ def build_run(
     model, adapter = build_policy(recipe, context.models, ranks, observer)
     trained, total = parameter_counts(model)  # before the engine shards them
     evaluation_samples = bool(task and task.questions and not task.choices)
-    runner, engine = build_training_runner(context, model, frozen.teacher, evaluation_samples)
+    speed = Speedometer(ForwardCost.of(model), 1 if recipe.adapter else 2, rate_of_products, ranks.device)
+    runner, engine, race = build_training_runner(context, model, frozen.teacher, evaluation_samples, course)
+    facts = facts | {"memory": facts["memory"] | {"micro_batch_tokens": runner.packer.budget}}
     optimizations = runner.scorer.optimizations
     exporter = _build_exporter(context, model, adapter)
     local = LocalGenerator(runner)
@@ -95,6 +101,8 @@ def build_run(
         flex_attention="flex" in optimizations,
         head="chunked" if "chunked_head" in optimizations else "stock",
         compiled="compile" in optimizations,
+        optimizations=sorted(optimizations.names),
+        race=race,
         parameters=total,
         trained_parameters=trained,
         versions=versions(recipe),
@@ -103,7 +111,11 @@ def build_run(
     )
     loss_scale = LossScale(enabled=dtype == torch.float16)
     writer = _build_writer(context, state, folder, engine, exporter, loss_scale, shown, datasets.train)
-    stepper = Stepper(engine, runner, options.seed, loss_scale)
+    # Sampling reads from the device anyway, fp16 must see an overflow at once, and a tiled step is too long to gain.
+    needs_each_step = options.samples_per_prompt or loss_scale.enabled or options.tiles
+    is_replayable = all(extension.is_replayable for extension in runner.scorer.extensions)
+    runs_ahead = engine.can_queue_steps and is_replayable and not needs_each_step
+    stepper = Stepper(engine, runner, options.seed, loss_scale, runs_ahead)
     rate = build_schedule(recipe, data.steps)
     task_metrics = partial(metrics_in_training, task, context, data, datasets.train, local) if task else None
     return Run(
@@ -116,6 +128,7 @@ def build_run(
         writer,
         stop,
         observer,
+        speed,
         task_metrics,
         tool_health.failing_tools,
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, assert_never
 
@@ -15,6 +16,7 @@ from ftcli.build.forward import (
     optimization_table,
     probe_images,
 )
+from ftcli.build.race import choose_fastest
 from ftcli.data.encode.tokens import Tokens
 from ftcli.data.packing import Packer
 from ftcli.engines.base import Engine, Setup
@@ -23,14 +25,15 @@ from ftcli.engines.deepspeed import DeepSpeedEngine
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError, RunError
 from ftcli.forward.activation_memory import dense_mlps, tile
-from ftcli.forward.attention import flex
+from ftcli.forward.attention import flash, flex
+from ftcli.forward.gpu_optimizations import ATTENTION_KERNELS
 from ftcli.forward.probe import PROBE_TEXT, Probe
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.verify import RunFacts, VerifyReport, verify
 from ftcli.model.adapter import stand_ins_for_zeros
 from ftcli.model.base import ModelInfo
 from ftcli.model.expert_lora import expert_adapters
-from ftcli.model.precision import DTYPES, tf32
+from ftcli.model.precision import DTYPES, compute_capability, has_fp8, tf32
 from ftcli.model.structure import body_of, has_module_per_expert, missing_kernels, token_mixers
 from ftcli.model.vision import require_separate_tower
 from ftcli.observer import Observer
@@ -38,7 +41,10 @@ from ftcli.optim.optimizers import build_optimizer
 from ftcli.optim.two_stage import WEIGHT
 from ftcli.recipe.compatibility import MODULE_PER_EXPERT, require_compatible
 from ftcli.recipe.schema import Ddp, DeepSpeed, Fsdp, Recipe
+from ftcli.recipe.trainers import Precision
 from ftcli.recipe.values import size_in_bytes
+from ftcli.runs.state import RaceResult
+from ftcli.training.race import Course
 from ftcli.training.runner import ModelRunner
 
 _LAYOUTS = {
@@ -70,15 +76,15 @@ def build_frozen_runner(
         sharding = shard(scorer, ranks, shard_with)
     else:
         scorer.to(ranks.device)
-    _verify(scorer, info, recipe, tokens, ranks, samples, is_sharded)
+    _verify(scorer, info, _facts(scorer, recipe, ranks, samples, is_sharded), tokens, ranks)
     packer = _packer(scorer, teacher, recipe, observer)
     return ModelRunner(scorer, scorer, ranks, is_sharded, packer, observer.warn, _capacity(recipe), sharding)
 
 
 def build_training_runner(
-    context: BuildContext, model: Any, teacher: ModelRunner | None, samples: bool
-) -> tuple[ModelRunner, Engine]:
-    """Returns the runner and the engine of the model that trains, and tells the user how it will be computed."""
+    context: BuildContext, model: Any, teacher: ModelRunner | None, samples: bool, course: Course
+) -> tuple[ModelRunner, Engine, RaceResult | None]:
+    """Returns the runner and the engine of the model that trains, and any race's result. It tells the user of those."""
     recipe, ranks, observer = context.recipe, context.ranks, context.observer
     info = context.models.base
     is_sharded = recipe.engine.type != "ddp"
@@ -87,17 +93,35 @@ def build_training_runner(
     if recipe.trainer.activation_checkpointing == "tiled" and not tiled_mlps:
         raise InputError("trainer.activation_checkpointing: this model has no MLP to tile.\n  Write true or offloaded.")
     engine = build_engine(recipe, scorer, ranks, tiled_mlps, info.sees_images)
+    facts = replace(
+        _facts(scorer, recipe, ranks, samples, is_sharded),
+        uses_fp8=recipe.trainer.precision == Precision.FP8,
+        why_not_replay=_why_not_replay(recipe, ranks),
+    )
     with _adapter_in_effect(engine):
-        report = _verify(scorer, info, recipe, context.models.merger.tokens, ranks, samples, is_sharded)
+        report = _verify(scorer, info, facts, context.models.merger.tokens, ranks)
     if context.config.written.engine.compile is True and "compile" in report.faults:
         raise RunError(f"engine.compile: {report.faults['compile']}.\n  Set engine.compile to auto or false.")
     tile(tiled_mlps, ranks.device)  # only now, around what the self-check has fused
     packer = _packer(scorer, teacher, recipe, observer)
-    _announce(scorer, report, recipe, ranks, observer)
     runner = ModelRunner(
         scorer, engine.score, ranks, is_sharded, packer, observer.warn, _capacity(recipe), engine.sharding
     )
-    return runner, engine
+    result = choose_fastest(context, runner, engine, optimization_table(scorer.extensions), course)
+    _announce(scorer, replace(report, enabled=scorer.optimizations.names), recipe, ranks, observer)
+    return runner, engine, result
+
+
+def _why_not_replay(recipe: Recipe, ranks: Ranks) -> str | None:
+    """Returns why the run's training passes are not to be replayed as CUDA graphs, or None if they are."""
+    obstacles = {
+        "the engine communicates within a pass": recipe.engine.type != "ddp",
+        "the ranks could not sum the gradient during a backward pass": ranks.size > 1 and not recipe.adapter,
+        "sampling needs the memory that they would hold": bool(recipe.trainer.samples_per_prompt),
+        "the optimizer needs that memory": not recipe.adapter and recipe.optimizer.type in ("adafactor", "muon"),
+        "a pass that is tiled or offloaded is too long to gain": recipe.trainer.tiles,
+    }
+    return next((reason for reason, holds in obstacles.items() if holds), None)
 
 
 def _build_scorer(
@@ -135,36 +159,38 @@ def build_engine(
             assert_never(recipe.engine)
 
 
-def _verify(
-    scorer: Scorer, info: ModelInfo, recipe: Recipe, tokens: Tokens, ranks: Ranks, samples: bool, is_sharded: bool
-) -> VerifyReport:
-    """Runs the self-check. It bypasses the engine, since DeepSpeed would take its backward passes for a step's."""
-    facts = RunFacts(
+def _facts(scorer: Scorer, recipe: Recipe, ranks: Ranks, samples: bool, is_sharded: bool) -> RunFacts:
+    return RunFacts(
         scorer.config,
         scorer.extensions,
         samples=(samples or recipe.trainer.sampling_options is not None) and not scorer.is_reward_model,
         engine=recipe.engine.type,
         is_sharded=is_sharded,
-        is_on_cuda=ranks.device.type == "cuda",
-        allows_flex=recipe.engine.attention == "auto" and flex.suits(ranks.device),
+        dtype=scorer.compute_dtype,
+        capability=compute_capability(ranks.device),
+        allows_gpu_attention=recipe.engine.attention == "auto" and flex.suits(ranks.device),
         allows_compiling=recipe.engine.compile is True,  # the memory plan has resolved auto
     )
+
+
+def _verify(scorer: Scorer, info: ModelInfo, facts: RunFacts, tokens: Tokens, ranks: Ranks) -> VerifyReport:
+    """Runs the self-check. It bypasses the engine, since DeepSpeed would take its backward passes for a step's."""
     # TF32's rounding would hide a fault. cuDNN uses TF32 too, in a vision tower's convolutions.
     without_cudnn = torch.backends.cudnn.flags(enabled=False) if info.sees_images else nullcontext()
     with tf32(False), without_cudnn, scorer.fixed_weights():
         images = probe_images(scorer, tokens)
-        probe = Probe(scorer, list(tokens.encode(PROBE_TEXT)), images, lambda value: ranks.from_first(lambda: value))
+        probe = Probe(scorer, list(tokens.encode(PROBE_TEXT)), images, ranks.gather)
         return verify(probe, facts, optimization_table(scorer.extensions))
 
 
 def verified_scorer(model: Any, dtype: torch.dtype, ids: list[int], **allowed: Any) -> tuple[Scorer, VerifyReport]:
     """Returns a text model's Scorer after the self-check, in one process and with no recipe. `ids` are for the probe.
 
-    `allowed` has any of `allows_flex` and `allows_compiling`.
+    `allowed` has further fields of RunFacts, such as `allows_compiling`.
     """
     extensions = architecture_extensions(model.config, bool(token_mixers(model)))
     scorer = Scorer(model, model.device, dtype, extensions, dropout=False)
-    facts = RunFacts(scorer.config, extensions, is_on_cuda=model.device.type == "cuda", **allowed)
+    facts = RunFacts(scorer.config, extensions, dtype=dtype, capability=compute_capability(model.device), **allowed)
     return scorer, verify(Probe(scorer, ids), facts, optimization_table(extensions))
 
 
@@ -186,11 +212,15 @@ def _capacity(recipe: Recipe) -> int | None:
 def describe(report: VerifyReport) -> str:
     """Says in one line how the model is computed, and why any faster way is not used."""
     text = _LAYOUTS[Packer.using(report.enabled, 0).name]
-    if "flex" in report.enabled:
-        text += " through FlexAttention"
+    titles = {entry.name: entry.title for entry in ATTENTION_KERNELS}
+    newest_flash = next((name for name in flash.VERSIONS if name in report.enabled), None)
+    kernels = [titles[name] for name in ("cudnn", newest_flash, "flex") if name and name in report.enabled]
+    if kernels:
+        text += f" through {' or '.join(kernels)}"
     text += ", chunked head" if "chunked_head" in report.enabled else ", stock head"
-    if "compile" in report.enabled:
-        text += ", compiled"
+    for name, words in {"liger": "Liger's kernels", "compile": "compiled", "training_graphs": "CUDA graphs"}.items():
+        if name in report.enabled:
+            text += f", {words}"
     if report.warnings:
         text += f", because {'; '.join(report.warnings)}"
     return text
@@ -203,6 +233,8 @@ def _announce(scorer: Scorer, report: VerifyReport, recipe: Recipe, ranks: Ranks
         where = f"{ranks.size} x {where} ({recipe.engine.type})"
     say = observer.warn if report.warnings else observer.note
     say(f"Running on {where} in {recipe.trainer.precision}: {describe(report)}")
+    if recipe.trainer.precision == Precision.FP8 and not has_fp8(ranks.device):
+        observer.warn("This device has no FP8, so its rounding is emulated. That is slower than bf16")
     if recipe.trainer.sampling_options:
         for warning in report.sampling_warnings:
             observer.warn(warning)

@@ -61,7 +61,9 @@ def report(recipe: Recipe, request: Request, observer: Observer) -> dict[str, An
         raise InputError("--gpus and --length leave nothing to plan.\n  Give at least 1 GPU and 2 tokens.")
     for conflict in group_conflicts(recipe, request.gpus):
         raise InputError(f"{conflict.key}: {conflict.cause}.\n  Change it, or --gpus.")
-    precision = precision_for(recipe.trainer.precision, is_gpu=True, supports_bf16=gpu.has_bf16)
+    precision = precision_for(
+        recipe.trainer.precision, is_gpu=True, supports_bf16=gpu.has_bf16, supports_fp8=gpu.has_fp8
+    )
     recipe = recipe.updated("trainer", precision=precision).updated("engine", processes=request.gpus)
     devices = _devices(recipe, gpu, request)
     data = None
@@ -170,7 +172,7 @@ def _time_and_cost(plan: Plan, gpu: Gpu, work: _Work, price: float | None) -> di
     They are None if the plan does not fit, samples or is in fp32: the GPU's rate says little of the last two.
     """
     options = plan.recipe.trainer
-    is_known = plan.fits and not options.sampling_options and options.precision != Precision.FP32
+    is_known = plan.fits and not options.sampling_options and options.precision not in (Precision.FP32, Precision.FP8)
     if not is_known:
         return dict.fromkeys(("step_seconds", "offload_seconds", "hours", "cost"))
     offloading = offload_seconds(plan, gpu, work.passes)

@@ -334,6 +334,8 @@ def open_model(stored: SavedRun, tuned: bool = True) -> Model:
     recipe = stored.tuned() if tuned else stored.untuned()
     device = alone(stored.recipe).device
     precision = recipe.trainer.precision
+    if precision == Precision.FP8:  # that is for training steps alone
+        precision = Precision.BF16
     is_gpu = device.type == "cuda"
     if (precision == Precision.BF16 and not has_bf16(device)) or (precision == Precision.FP16 and not is_gpu):
         precision = choose_precision(Precision.AUTO, device) if is_gpu else Precision.FP32

@@ -31,6 +31,7 @@ from ftcli.runs.history import History
 from ftcli.runs.identity import changes_between, has_other_code, has_other_tokens
 from ftcli.runs.resume import Request, choose_start, with_pinned_defaults
 from ftcli.runs.state import Identity, RunState, Start
+from ftcli.training.race import Course
 from ftcli.training.stopping import StopRequest
 
 
@@ -78,12 +79,16 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
         plan = _plan(completed, models, data, ranks, observer)
         if ranks.device.type == "cpu":
             _tune_allocator(plan.recipe)
-        plan = plan.with_compiling_chosen(ranks.from_first(lambda: _was_compiled(start)))
+        before = ranks.from_first(lambda: _state_before_stop(start))
+        plan = plan.with_compiling_chosen(before.compiled if before else None)
+        may_resize = recipe.trainer.micro_batch_tokens == "auto"
+        budgets = plan.budgets_to_race() if may_resize else [int(plan.recipe.trainer.micro_batch_tokens)]
+        course = Course(plan.fullest_step(), budgets, data.steps, before.race if before else None)
         context = BuildContext(build_config(identity, plan.recipe, data), models, ranks, observer, closing)
         facts = {"memory": plan.facts(), "branch": recipe.base_model.revision}  # the revision before it was pinned
         facts |= _data_facts(recipe, models, data, warnings)
         try:
-            run = build_run(context, data, identity, start, facts, folder, stop)
+            run = build_run(context, data, identity, start, facts, folder, stop, course)
             return Outcome(run.train(start), run.writer.history, data, folder)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -130,12 +135,9 @@ def changes_to(folder: RunFolder, recipe: Recipe, observer: Observer) -> list[st
     return changes_between(state.identity, identity, finished=True)
 
 
-def _was_compiled(start: Start) -> bool | None:
-    """Returns whether the run that is being resumed was compiled, or None for a new run."""
-    if not start.checkpoint:
-        return None
-    earlier = RunFolder(start.checkpoint.parent.parent).state()
-    return earlier.compiled if earlier else None
+def _state_before_stop(start: Start) -> RunState | None:
+    """Returns run.json of the run that is being resumed, or None for a new run."""
+    return RunFolder(start.checkpoint.parent.parent).state() if start.checkpoint else None
 
 
 def _data_facts(recipe: Recipe, models: RunModels, data: DataSummary, warnings: list[str]) -> dict[str, Any]:

@@ -107,6 +107,14 @@ def runs_of(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterato
     yield run
 
 
+def rounded_up(count: int, steps: int, least: int) -> int:
+    """Rounds a count up to one of `steps` even sizes in each doubling. Both `steps` and `least` are powers of two."""
+    if count <= least:
+        return least
+    step = max(1, (1 << (count - 1).bit_length()) // (2 * steps))
+    return -(-count // step) * step
+
+
 def shared_prefix(a: NDArray[np.integer], b: NDArray[np.integer]) -> int:
     """Returns the length of the prefix that two sequences share."""
     length = min(len(a), len(b))
@@ -202,12 +210,15 @@ class Packer:
     pair_cost: float = 0.0  # of one token's attention to another, as a share of a token's other work
     pads: bool = True  # for rows: whether several may share a pass
     dedups_tokens: bool = False  # for rows: whether a batch says which of its places repeat a prefix
+    evens_sizes: bool = False  # for trees: no small micro-batch is left over, so that few CUDA graphs serve them all
 
     @classmethod
     def using(cls, optimizations: Collection[str], budget: int, **settings: Any) -> "Packer":
         """Returns the Packer whose batches suit a model that has these optimizations switched on."""
         if "prefix_tree" in optimizations:
-            return cls("tree", budget, carries_prefixes="carried_prefix" in optimizations, **settings)
+            carries = "carried_prefix" in optimizations
+            evens = "training_graphs" in optimizations
+            return cls("tree", budget, carries_prefixes=carries, evens_sizes=evens, **settings)
         pads = "padding" in optimizations
         return cls("rows", budget, pads=pads, dedups_tokens="token_dedup" in optimizations, **settings)
 
@@ -256,22 +267,19 @@ class Packer:
         cut = self._cut_trees if self.layout == "tree" else self._cut_rows
         return [micro for members in groups.values() for micro in cut(members)]
 
-    def _cut_trees(self, examples: list[Example]) -> Iterator[list[Example]]:
-        """Yields micro-batches for trees. Sorting the examples first keeps shared prefixes together."""
-        micro: list[Example] = []
-        size = 0  # exact if each example has one sequence, and otherwise an upper bound
-        for example in sorted(examples, key=_first_key):
-            cost = _tree_size(example, after=micro[-1] if micro else None)
-            if micro and size + cost > self.budget:
-                yield micro
-                micro = []
-                size = 0
-                cost = _tree_size(example)
-            micro.append(example)
-            size += cost
-        yield micro
+    def _cut_trees(self, examples: list[Example]) -> Iterable[list[Example]]:
+        """Returns micro-batches for trees. Sorting the examples first keeps shared prefixes together."""
+        ordered = sorted(examples, key=_first_key)
+        fullest = list(_fill_trees(ordered, self.budget))
+        count = len(fullest)
+        if self.evens_sizes and count > 1:
+            for quarters in (3, 2, 1):  # of a micro-batch, which they would lose together
+                evener = list(_fill_trees(ordered, self.budget - quarters * self.budget // (4 * count)))
+                if len(evener) == count:
+                    return evener
+        return fullest
 
-    def _cut_rows(self, examples: list[Example]) -> Iterator[list[Example]]:
+    def _cut_rows(self, examples: list[Example]) -> Iterable[list[Example]]:
         """Yields micro-batches for rows, longest first. A row under half the width starts another, to limit padding."""
         micro: list[Example] = []
         rows = 0
@@ -283,6 +291,22 @@ class Packer:
                 rows = len(example.sequences)
             micro.append(example)
         yield micro
+
+
+def _fill_trees(ordered: list[Example], budget: int) -> Iterator[list[Example]]:
+    """Yields runs of the examples whose trees have at most `budget` tokens."""
+    micro: list[Example] = []
+    size = 0  # exact if each example has one sequence, and otherwise an upper bound
+    for example in ordered:
+        cost = _tree_size(example, after=micro[-1] if micro else None)
+        if micro and size + cost > budget:
+            yield micro
+            micro = []
+            size = 0
+            cost = _tree_size(example)
+        micro.append(example)
+        size += cost
+    yield micro
 
 
 def _first_key(example: Example) -> tuple[list[int], bytes]:

@@ -53,6 +53,7 @@ class Engine(ABC):
 
     lockstep = True  # whether every rank must run the same number of forward and backward passes
     needs_gradients = True  # whether it cannot step without a backward pass
+    can_queue_steps = False
     sharding: Sharding | None = None
 
     def __init__(self, setup: Setup) -> None:
@@ -83,14 +84,24 @@ class Engine(ABC):
 
     def step(self, learning_rate: float, loss_scale: float) -> float:
         """Unscales and clips the gradient, applies it if it is finite, clears it, and returns its unclipped norm."""
-        self.before_update()
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate * group["rate"]
+        self._begin_update(learning_rate)
         norm = self._step(loss_scale)
         if math.isfinite(norm) and isinstance(self.optimizer, TwoStage):
             # Muon and Adafactor need each tensor whole, and the step above saw only shards.
             self.optimizer.finish(self, learning_rate)
         return norm
+
+    def _begin_update(self, learning_rate: float) -> None:
+        self.before_update()
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate * group["rate"]
+
+    def queue_step(self, learning_rate: float, losses: Tensor) -> Tensor:
+        """Does what `step` does, where `can_queue_steps`, but returns the norm on the device and does not wait for it.
+
+        From the first step whose `losses` or norm are not finite, no update is applied.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def _step(self, loss_scale: float) -> float:

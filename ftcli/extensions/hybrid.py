@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from ftcli.data.branches import CALL_COST, Call, leaves, path_to, plan_calls
-from ftcli.forward.attention.dispatch import UnsupportedError
+from ftcli.forward.attention.dispatch import UnsupportedError, window_marker
 from ftcli.forward.context import ForwardContext, RecurrentStates
 from ftcli.forward.extension import Extension
+from ftcli.forward.probe import Probe
 from ftcli.forward.token_dedup import Repeats, TokenDedup
 from ftcli.forward.transfer import on_device
 from ftcli.forward.verify import Optimization
@@ -34,6 +35,20 @@ _TRUNKS = Optimization(
 )
 
 
+def _check_without_mask(probe: Probe) -> str:
+    has_window = any(kind.window for kind in probe.scorer.optimizations.attention_kinds)
+    return "its layers learn their windows from the mask" if has_window else probe.fault()
+
+
+_NO_MASK = Optimization(
+    "no_mask",
+    "A hybrid is given an empty mask, since transformers would wait for the GPU to look for padding in a real one.",
+    check=_check_without_mask,
+    requires=("prefix_tree",),
+    blocker=lambda run: None if run.is_on_cuda else "only a GPU is waited for",
+)
+
+
 class MixerState(LinearAttentionLayer):
     """What a mixer remembers of each row: its convolution's last inputs, and its recurrent state."""
 
@@ -42,7 +57,10 @@ class MixerState(LinearAttentionLayer):
         self.cumulative_length_linear = torch.zeros((), dtype=torch.int64, device=device)  # moving it there would wait
 
     def update_recurrent_state(self, recurrent_states: Any, state_idx: int = 0, **_: Any) -> Any:
-        """Replaces the state. transformers would overwrite the old tensor, which the backward pass still needs."""
+        """Replaces the state, since a backward pass still needs the old tensor. A GPU that samples overwrites it."""
+        old = self.recurrent_states[state_idx]
+        if old is not None and old.is_cuda and not torch.is_grad_enabled():  # a CUDA graph reads the same memory again
+            return old.copy_(recurrent_states)
         self.recurrent_states[state_idx] = recurrent_states
         self.is_recurrent_states_initialized[state_idx] = True
         return recurrent_states
@@ -90,7 +108,6 @@ class Hybrid(Extension):
     blocks = {  # noqa: RUF012
         "prefix_cache": "a token mixer's state is not among what is kept",
         "kv_reuse": "a token mixer's state cannot be paused",
-        "cuda_graphs": "a token mixer's state is a new tensor after each step",
     }
 
     def attach(self, model: Any, device: torch.device) -> None:
@@ -107,13 +124,16 @@ class Hybrid(Extension):
             mixer.forward = partial(self._forward, mixer, cache_argument)
 
     def optimizations(self) -> Sequence[Optimization]:
-        return [_TRUNKS]
+        return [_TRUNKS, _NO_MASK]
 
     def before_forward(self, context: ForwardContext) -> None:
         """Plans the calls of the token mixers, if the batch is a prefix tree."""
         batch = context.batch
         self._states = context.recurrent_states
         self._branches = None
+        is_ours = context.attention is not None or self._states is not None
+        if is_ours and _NO_MASK.name in context.optimizations:
+            context.model_kwargs["attention_mask"] = window_marker(None)
         if batch is None or batch.ends is None or batch.lasts is None:
             return
         # Sampling needs the state at the end of every prompt, so no row may be padded, or lie inside another.

@@ -22,6 +22,7 @@ from ftcli.model.expert_lora import expert_adapters, use_low_rank_products
 from ftcli.model.structure import expert_count, experts_per_token, has_stacked_experts, unwrapped
 
 _COUNTS = "expert_counts"  # the tokens that each expert was given, [layers, experts]
+_CHOICES = "expert_choices"  # each layer's, [tokens, chosen]
 
 
 class MixtureOfExperts(Extension):
@@ -33,7 +34,7 @@ class MixtureOfExperts(Extension):
         """Takes the coefficient of the balancing loss, which is 0 for no such loss."""
         self._balancing = balancing
         self._records_probabilities = False  # transformers records Gemma 4's under the name of logits
-        self._choices: list[Tensor] | None = None  # each layer's in the current pass, [tokens, chosen]
+        self._outputs: dict[str, Sequence[Tensor]] | None = None  # of the current pass, if it is trained on
         self._loss_weights: Tensor | None = None  # [layers, experts]: what each summed probability is multiplied by
 
     def attach(self, model: Any, device: torch.device) -> None:
@@ -48,6 +49,7 @@ class MixtureOfExperts(Extension):
             layer.register_forward_pre_hook(self._note_choices)
         # Where the experts are of another kind, their choices are worked out from the routers' logits.
         self._needs_logits = bool(self._balancing) or not outermost
+        self.is_replayable = not self._needs_logits
 
     def optimizations(self) -> Sequence[Optimization]:
         """Returns the check that the balancing loss can see every router, if there is such a loss."""
@@ -78,23 +80,23 @@ class MixtureOfExperts(Extension):
             self._loss_weights = (counts / tokens * (experts / layers / tokens)).to(self._device)
 
     def before_forward(self, context: ForwardContext) -> None:
-        self._choices = [] if context.step_tokens else None
+        self._outputs = context.outputs if context.step_tokens else None
         if context.step_tokens and self._needs_logits:
             context.record("router_logits")
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _note_choices(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        if self._choices is not None and len(inputs) > 1:
-            self._choices.append(inputs[1])
+        if self._outputs is not None and len(inputs) > 1:
+            self._outputs[_CHOICES] = [*self._outputs.get(_CHOICES, ()), inputs[1]]
 
     def after_forward(self, context: ForwardContext) -> None:
         """Counts each expert's tokens in a training pass, and adds that pass's part of the balancing loss."""
-        noted, self._choices = self._choices, None  # checkpointed layers run again, and must not count twice
-        if noted is None:
+        self._outputs = None  # checkpointed layers run again, and must not count twice
+        if not context.step_tokens:
             return
         token_counts = context.token_counts()
         logits = _router_logits(context)
-        choices = [chosen for chosen in noted if len(chosen) == len(token_counts)]
+        choices = [chosen for chosen in context.outputs.get(_CHOICES, ()) if len(chosen) == len(token_counts)]
         choices = choices or [layer.topk(self._per_token).indices for layer in logits]
         if choices:
             context.measurements.sums[_COUNTS] = self._count(torch.stack(choices), token_counts)

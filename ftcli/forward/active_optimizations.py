@@ -7,6 +7,8 @@ from ftcli.errors import first_line
 from ftcli.forward.attention import dispatch
 from ftcli.forward.attention.plan import AttentionKind
 from ftcli.forward.compile import Compiler
+from ftcli.forward.fused.fp8 import Fp8Products
+from ftcli.forward.replay import Replay
 from ftcli.forward.token_dedup import LastLayer, TokenDedup
 from ftcli.model.structure import body_of
 
@@ -22,6 +24,9 @@ class ActiveOptimizations:
         self.compiler = Compiler()
         self.last_layer = LastLayer(model)
         self.token_dedup = TokenDedup()
+        self.fp8 = Fp8Products()
+        self.replay = Replay(body_of(model))
+        self._failed: set[str] = set()
         self._model = model
         self._warn = warn
         self._may_repeat_layers = may_repeat_layers
@@ -32,10 +37,12 @@ class ActiveOptimizations:
         return name in self.names
 
     def use(self, names: Iterable[str], is_verified: bool = False) -> None:
-        """Switches these optimizations on, and all others off."""
-        self.names = frozenset(names)
+        """Switches these optimizations on, and all others off. Any that has failed since it was verified stays off."""
+        self.names = frozenset(names) - self._failed
         self.is_verified = is_verified
-        self.compiler.on_failure = self._give_up_compiling if is_verified and self._may_repeat_layers else None
+        self.compiler.on_failure = self.give_up_compiling if is_verified and self._may_repeat_layers else None
+        self.replay.on_failure = self._give_up_graphs if is_verified else None
+        self.replay.release()  # its graphs have the earlier optimizations in them
         self.token_dedup.attach([body_of(self._model)] if "token_dedup" in self else [])
 
     def set_attention(self, is_tree: bool) -> None:
@@ -49,14 +56,29 @@ class ActiveOptimizations:
         self._model.set_attn_implementation(implementations)
         self._has_tree_attention = is_tree
 
-    def give_up_flex(self, error: Exception) -> None:
-        """Switches FlexAttention off for the rest of the run, with a warning."""
-        self.names -= {"flex"}
-        self._warn(f"FlexAttention failed ({first_line(error)[:120]}). Going on with attention by subtree")
+    def give_up_kernel(self, kernel: str, error: Exception) -> None:
+        """Switches an attention kernel off for the rest of the run, with a warning."""
+        self._give_up({kernel}, f"Attention by {kernel}", error)
 
-    def _give_up_compiling(self, error: Exception) -> None:
-        self.names -= {"compile", "compiled_decoding"}
-        self._warn(f"Compiling failed ({first_line(error)[:120]}). Going on without it")
+    def give_up_compiling(self, error: Exception) -> None:
+        """Switches compiling off for the rest of the run, with a warning."""
+        self._give_up({"compile", "compiled_decoding"}, "Compiling", error)
+
+    def _give_up_graphs(self, error: Exception) -> None:
+        self._give_up({"training_graphs"}, "Recording a CUDA graph", error)
+
+    def give_up_graphs_for_memory(self) -> bool:
+        """Switches the training pass's graphs off, since no other work can use their memory. Says if they were on."""
+        were_on = "training_graphs" in self
+        self.replay.release()
+        self._failed |= {"training_graphs"}
+        self.names -= self._failed
+        return were_on
+
+    def _give_up(self, names: set[str], what: str, error: Exception) -> None:
+        self._failed |= names
+        self.names -= names
+        self._warn(f"{what} failed ({first_line(error)[:120]}). Going on without it")
 
 
 def _attention_implementations(config: Any) -> dict[str, str]:

@@ -54,9 +54,12 @@ class Measurements:
         for name, value in other.maxima.items():
             self.maxima[name] = torch.maximum(self.maxima.get(name, value), value)
 
-    def cpu(self) -> "Measurements":
-        """Returns a copy in CPU memory. It waits for the device."""
-        sums, maxima = ({name: value.cpu() for name, value in group.items()} for group in (self.sums, self.maxima))
+    def on_the_way_to_cpu(self) -> "Measurements":
+        """Returns a copy in CPU memory. From a GPU, it has its values only once a later Download has arrived."""
+        sums, maxima = (
+            {name: value.to("cpu", non_blocking=value.is_cuda) for name, value in group.items()}
+            for group in (self.sums, self.maxima)
+        )
         return Measurements(sums, maxima)
 
 
@@ -104,6 +107,7 @@ class ForwardContext:
     extra_losses: dict[str, ExtraLoss] = field(default_factory=dict)  # by the name of their metric
     measurements: Measurements = field(default_factory=Measurements)
     finished_activations: list[SharedActivation] = field(default_factory=list)  # no later pass reads them
+    is_replayed: bool = False  # from CUDA graphs, so that no hook of a module or a parameter has run
 
     hooks: ExitStack = field(default_factory=ExitStack)  # module hooks that are removed when the pass is over
 

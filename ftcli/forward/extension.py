@@ -30,6 +30,9 @@ class Extension:
     """
 
     blocks: ClassVar[Mapping[str, str]] = {}  # the optimizations that cannot be used with it, each with the reason
+    # True promises that its hooks on modules only add tensors without gradients to `context.outputs`, and that
+    # `end_step` changes no weight. Training passes may then be replayed, and the next step queued before `end_step`.
+    is_replayable = False
     ranks_per_batch = 1  # how many ranks it has compute each micro-batch together
 
     def attach(self, model: Any, device: torch.device) -> None:

@@ -6,31 +6,25 @@ refused in attention/dispatch.py.
 
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ftcli.data.packing import unscored_tree
 from ftcli.errors import listing
-from ftcli.forward.attention.dispatch import tree_attention, window_marker
-from ftcli.forward.attention.plan import AttentionKind, AttentionPlan
 from ftcli.forward.compile import compile_layers, keep_kernels_between_runs
 from ftcli.forward.fused.layers import fuse_layers
+from ftcli.forward.gpu_optimizations import ATTENTION_KERNELS, FP8, LIGER, TRAINING_GRAPHS, check_attention
 from ftcli.forward.head.logits import Transform, is_supported
-from ftcli.forward.probe import Probe, fault_or_failure
-from ftcli.forward.tolerances import TOLERANCES, relative_error
+from ftcli.forward.probe import Probe
+from ftcli.forward.tolerances import TOLERANCES
 from ftcli.forward.verify import Optimization, RunFacts, Undo
 from ftcli.model.positions import rope_depends_on_length
-from ftcli.model.structure import image_modules, setting
+from ftcli.model.structure import image_modules
 
 _KNOWN_LAYER_TYPES = {
     *("full_attention", "sliding_attention", "chunked_attention"),
     *("linear_attention", "conv", "hybrid", "hybrid_sliding"),
     *("mlp", "moe"),
 }
-# The tree that kernels are checked on. It is large enough to have empty, partial and full blocks, and padding.
-_KERNEL_ROWS = [[1] * 300 + [2] * 150, [1] * 300 + [3] * 7, [1] * 40 + [4] * 200, [5] * 90]
-_MAX_FLEX_KERNELS = 4
 
 
 def _check_chunked_head(probe: Probe) -> str:
@@ -67,53 +61,6 @@ def _large_logits_fault(probe: Probe) -> str:
 def _check_prefix_tree(probe: Probe) -> str:
     unknown = set(getattr(probe.scorer.config, "layer_types", None) or ()) - _KNOWN_LAYER_TYPES
     return f"it has {listing(sorted(unknown))} layers" if unknown else probe.fault()
-
-
-def _check_kernel(probe: Probe, is_flex: bool) -> str:
-    """Compares FlexAttention or the cascade with masked attention for each kind of layer, and then runs the probe."""
-    kinds = probe.scorer.optimizations.attention_kinds
-    if is_flex and len(kinds) > _MAX_FLEX_KERNELS:
-        return f"its layers would need {len(kinds)} kernels"
-    # The cascade is never used with a soft-cap or sinks.
-    used = [kind for kind in kinds if is_flex or not (kind.cap or kind.has_sinks)]
-    faults = (_kernel_fault(kind, probe.scorer.device, is_flex) for kind in used)
-    # No rank may raise before `share`, or the others would wait there.
-    first_fault = fault_or_failure(lambda: next(filter(None, faults), ""))
-    return probe.share(first_fault) or probe.fault()
-
-
-def _kernel_fault(kind: AttentionKind, device: torch.device, is_flex: bool) -> str:
-    found = _attend_to_noise(kind, device, uses_flex=is_flex, uses_cascade=not is_flex)
-    expected = _attend_to_noise(kind, device, uses_flex=False, uses_cascade=False)
-    for name, ours, masked in zip(("result", "gradient", "gradient", "gradient"), found, expected, strict=True):
-        error = relative_error(ours, masked)
-        if not error <= TOLERANCES[kind.dtype].tensors:
-            return f"its {name} differs by {error:.1e}"
-    return ""
-
-
-@torch.enable_grad()
-def _attend_to_noise(kind: AttentionKind, device: torch.device, uses_flex: bool, uses_cascade: bool) -> list[Tensor]:
-    """Returns attention's result and its three gradients on random tensors, so no backward pass reaches the model."""
-    batch = unscored_tree(map(np.array, _KERNEL_ROWS))
-    assert batch.positions is not None and batch.ends is not None
-    plan = AttentionPlan(batch.positions, batch.ends, uses_flex, uses_cascade)
-    rng = torch.Generator().manual_seed(0)
-    drawn = [torch.randn(1, heads, len(batch.ends), width, generator=rng) for heads, width in kind.shapes]
-    drawn[0] *= drawn[0].shape[-1] ** -0.5 / kind.scale  # larger logits than usual would magnify the rounding
-    query, key, value = inputs = [tensor.to(device, kind.dtype).requires_grad_() for tensor in drawn]
-    sinks = 4 + torch.randn(query.shape[1], generator=rng).to(device) if kind.has_sinks else None
-    mask = window_marker(kind.window)
-    result, _ = tree_attention(
-        nn.Module(), query, key, value, mask, scaling=kind.scale, softcap=kind.cap, s_aux=sinks, ftcli_tree=plan
-    )
-    return [result, *torch.autograd.grad(result, inputs, torch.randn(result.shape, generator=rng).to(result))]
-
-
-def _flex_blocker(run: RunFacts) -> str | None:
-    if not run.allows_flex:
-        return "it is for NVIDIA GPUs from Ampere on, with engine.attention: auto"
-    return None if setting(run.config, "num_attention_heads") else "the model has no attention"
 
 
 def _install_fused_layers(probe: Probe) -> Undo:
@@ -166,27 +113,20 @@ FORWARD_OPTIMIZATIONS = (
     Optimization(
         "cascade",
         "Attention runs in dense and causal blocks, with no mask.",
-        check=partial(_check_kernel, is_flex=False),
+        check=partial(check_attention, kernel="cascade"),
         requires=("prefix_tree",),
         on_fault="warn",
         message="attention without masks does not suit this model or device: {}",
     ),
-    Optimization(
-        "flex",
-        "Attention is one block-sparse FlexAttention kernel, on NVIDIA GPUs from Ampere on.",
-        check=partial(_check_kernel, is_flex=True),
-        requires=("prefix_tree",),
-        blocker=_flex_blocker,
-        on_fault="warn",
-        message="FlexAttention does not suit this model or GPU: {}",
-    ),
+    *ATTENTION_KERNELS,
     Optimization(
         "fused_layers",
-        "LoRA layers, RMS norms and gated MLPs make and keep fewer tensors.",
+        "LoRA layers, RMS norms, RoPE and gated MLPs make and keep fewer tensors.",
         install=_install_fused_layers,
         on_fault="warn",
         message="the fused layers do not suit this model: {}",
     ),
+    LIGER,
     Optimization(
         "last_layer",
         "The last layer's MLP skips the tokens that predict no target.",
@@ -214,5 +154,9 @@ FORWARD_OPTIMIZATIONS = (
         install=_install_compiler,
         on_fault="warn",
         message="compiling does not suit this model or machine: {}",
+        title="compiling",
+        race="compile",
     ),
+    FP8,
+    TRAINING_GRAPHS,
 )

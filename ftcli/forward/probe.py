@@ -23,7 +23,7 @@ from ftcli.data.shared_prefix import without_prefix
 from ftcli.errors import InputError, RunError, first_line, is_out_of_memory, listing
 from ftcli.forward.attention.dispatch import UnsupportedError
 from ftcli.forward.scorer import Scorer
-from ftcli.forward.tolerances import TOLERANCES, Distance, mean_difference, score_size
+from ftcli.forward.tolerances import TOLERANCES, Distance, mean_difference, score_size, worst_error
 from ftcli.model.structure import head_of, text_blocks, text_modules, token_mixers
 
 T = TypeVar("T")
@@ -63,8 +63,9 @@ class Probe:
     scorer: Scorer
     ids: list[int]  # PROBE_TEXT's tokens
     images: Sequence[list[int]] = ()  # the tokens of two images, if the model is given images
-    ranks_share: Callable[[Any], Any] = lambda value: value  # see `share`
+    gather: Callable[[Any], list[Any]] = lambda value: [value]  # returns every rank's value
     has_prompt: bool = False  # whether the sequences begin with one prompt, which is not scored
+    step_tokens: int = 0  # above 0, its passes act as those of a training step
 
     # `calibrate` sets these.
     reference: Reading = Reading(torch.empty(0), {})  # noqa: RUF009
@@ -73,8 +74,12 @@ class Probe:
 
     def share(self, value: T) -> T:
         """Returns the first rank's value on every rank, so that rounding cannot make the ranks decide differently."""
-        shared: T = self.ranks_share(value)
+        shared: T = self.gather(value)[0]
         return shared
+
+    def any_fault(self, fault: str | None) -> str:
+        """Returns on every rank the first fault that any rank has, since only some may lack a library or a compiler."""
+        return next(filter(None, self.gather(fault)), "")
 
     @cached_property
     def examples(self) -> list[Example]:
@@ -105,7 +110,7 @@ class Probe:
 
     def batch(self, examples: Sequence[Example] | None = None) -> Batch:
         """Lays the probe's examples, or these, out as one micro-batch for the optimizations that are on."""
-        return self._packer().batch(examples or self.examples)
+        return replace(self._packer().batch(examples or self.examples), step_tokens=self.step_tokens)
 
     def _packer(self) -> Packer:
         return Packer.using(self.scorer.optimizations.names, budget=0)
@@ -164,7 +169,7 @@ class Probe:
         """Measures how far the model's scores and gradients are from the reference now. See `read` for the options."""
         reading = self.read(summed, prefix_apart)
         expected = self.reference.scores.mean() if summed else self.reference.scores
-        gradients = self.share(_worst_error(reading.gradients, self.reference.gradients))
+        gradients = self.share(worst_error(reading.gradients, self.reference.gradients))
         return Distance(mean_difference(reading.scores, expected), gradients)
 
     def read(self, summed: bool = False, prefix_apart: bool = False) -> Reading:
@@ -223,18 +228,6 @@ def _gradients(loss: Tensor, watched: dict[str, Tensor], shared: dict[Tensor, Te
         through_prefix = torch.autograd.grad(list(reached), parameters, list(reached.values()), allow_unused=True)
         parts += zip(watched, through_prefix, strict=True)
     return ((name, gradient) for name, gradient in parts if gradient is not None)
-
-
-def _worst_error(found: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
-    """Returns the largest relative error among the gradients.
-
-    A gradient that is next to nothing, such as a key bias's, is all rounding. It is measured against the median norm.
-    """
-    if not expected:
-        return 0.0
-    norms = torch.stack([gradient.norm() for gradient in expected.values()])
-    errors = torch.stack([(found.get(name, 0) - gradient).norm() for name, gradient in expected.items()])
-    return float((errors / norms.clamp(min=0.02 * norms.median()).clamp(min=1e-30)).max())
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ftcli.data.example import Example
 from ftcli.data.packing import Batch, Indices, SharedPrefix, Targets, unscored_tree
 from ftcli.forward.active_optimizations import ActiveOptimizations
-from ftcli.forward.attention.plan import AttentionPlan
+from ftcli.forward.attention.plan import GPU_KERNELS, AttentionPlan
 from ftcli.forward.context import ForwardContext, RecurrentStates
 from ftcli.forward.extension import Extension
 from ftcli.forward.head.chunks import Readout, each_score, weighted_sums
@@ -47,6 +47,14 @@ def sequence_totals(scores: Scores, batch: Batch) -> Tensor:
     return values.new_zeros(len(counts) * width).index_copy(0, places, values).view(len(counts), width).sum(1)
 
 
+@dataclass
+class _Mode:
+    """What a Scorer needs to switch its model between training and evaluation."""
+
+    checkpointed_without_dropout: list[nn.Module] | None  # the checkpointed layers; None if dropout is wanted
+    latest: tuple[bool, bool] | None = None  # the mode that was asked for, and the mode that the model got
+
+
 class Scorer(nn.Module):
     """A language model as a function from a Batch to its targets' log-probabilities. Engines wrap this module.
 
@@ -71,7 +79,7 @@ class Scorer(nn.Module):
         self.extensions = extensions
         self.optimizations = ActiveOptimizations(model, warn, may_repeat_layers=self.ranks_per_batch == 1)
         self.context: ForwardContext | None = None  # of the latest pass, until `end_pass`
-        self._checkpointed_without_dropout = None if dropout else recompute_without_dropout(model)
+        self._mode = _Mode(None if dropout else recompute_without_dropout(model))
         reset_dynamic_rope_in_each_pass(model)
         for extension in extensions:
             extension.attach(model, device)
@@ -87,11 +95,12 @@ class Scorer(nn.Module):
 
     def train(self, mode: bool = True) -> "Scorer":
         """Sets training mode. Without dropout the model stays in evaluation mode, which turns off every kind of it."""
-        if self._checkpointed_without_dropout is None:
-            return super().train(mode)
-        super().train(False)
-        for layer in self._checkpointed_without_dropout:  # transformers checkpoints a layer only in training mode
-            layer.training = mode
+        checkpointed = self._mode.checkpointed_without_dropout
+        if self._mode.latest != (mode, self.model.training):  # setting it takes the host a sixth of a LoRA step
+            super().train(mode and checkpointed is None)
+            for layer in checkpointed or ():  # transformers checkpoints a layer only in training mode
+                layer.training = mode
+            self._mode.latest = mode, self.model.training
         return self
 
     def forward(
@@ -137,11 +146,17 @@ class Scorer(nn.Module):
         if "chunked_head" not in self.optimizations:
             return stock_head(self.model(**context.model_kwargs, use_cache=False).logits.flatten(0, 1)[index])
         hidden = self._hidden_states(context, rows)[index]
-        return chunked_head(self.model.get_output_embeddings(), self.config, hidden, copy_weights)
+        head = chunked_head(self.model.get_output_embeddings(), self.config, hidden, copy_weights)
+        return replace(head, uses_liger="liger" in self.optimizations)
 
     def _hidden_states(self, context: ForwardContext, read_rows: Indices | None = None) -> Tensor:
         """Runs the model without its head, and returns [tokens, width]. Given `read_rows`, only those are valid."""
         optimizations = self.optimizations
+        if "training_graphs" in optimizations and context.attention and torch.is_grad_enabled():
+            replayed = optimizations.replay.run(context.model_kwargs, context.outputs)
+            if replayed is not None:
+                context.is_replayed = True
+                return replayed
         if read_rows is not None and context.attention and "last_layer" in optimizations:
             ids = context.model_kwargs["input_ids"]
             optimizations.last_layer.compute_only(read_rows, ids, others_are_compiled="compile" in optimizations)
@@ -168,6 +183,7 @@ class Scorer(nn.Module):
         optimizations = self.optimizations
         optimizations.set_attention(is_tree=batch.is_tree if batch else recurrent_states is not None)
         optimizations.compiler.is_on = is_compiled
+        optimizations.fp8.is_on = "fp8" in optimizations and bool(batch and batch.step_tokens)
         optimizations.last_layer.compute_all()
         optimizations.token_dedup.repeats = None  # an extension may run modules of the model on other inputs
 
@@ -189,13 +205,15 @@ class Scorer(nn.Module):
         if batch.positions is None or batch.ends is None:
             return
         optimizations = self.optimizations
+        kernels = optimizations.names & {"cascade", *GPU_KERNELS}
+        if context.targets is None:  # a sampler's prompts would not repay compiling or planning a kernel for them
+            kernels -= {"flex", "cudnn"}
         plan = AttentionPlan(
             batch.positions,
             batch.ends,
-            uses_flex="flex" in optimizations and context.targets is not None,
-            uses_cascade="cascade" in optimizations,
+            kernels,
             kinds=optimizations.attention_kinds,
-            on_flex_failure=optimizations.give_up_flex if optimizations.is_verified else None,
+            on_failure=optimizations.give_up_kernel if optimizations.is_verified else None,
         )
         if batch.prefix:
             cache = batch.prefix.caches[self]
@@ -249,6 +267,7 @@ class Scorer(nn.Module):
     @contextmanager
     def fixed_weights(self, is_gathered: bool = False) -> Iterator[None]:
         """Tells the extensions that no weight changes meanwhile. `is_gathered` says that no pass needs another rank."""
+        self.optimizations.replay.release()  # sampling needs the memory
         with ExitStack() as stack:
             for extension in self.extensions:
                 stack.enter_context(extension.fixed_weights(is_gathered))

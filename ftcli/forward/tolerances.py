@@ -60,6 +60,18 @@ def relative_error(found: Any, expected: Any) -> float:
     return float((found - expected).norm() / expected.norm())
 
 
+def worst_error(found: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
+    """Returns the largest relative error among the gradients.
+
+    A gradient that is next to nothing, such as a key bias's, is all rounding. It is measured against the median norm.
+    """
+    if not expected:
+        return 0.0
+    norms = torch.stack([gradient.norm() for gradient in expected.values()])
+    errors = torch.stack([(found.get(name, 0) - gradient).norm() for name, gradient in expected.items()])
+    return float((errors / norms.clamp(min=0.02 * norms.median()).clamp(min=1e-30)).max())
+
+
 def scores_fault(found: Tensor, expected: Tensor, tolerance: float) -> str:
     """Says in words that the mean difference of two sets of scores exceeds the tolerance, or else returns nothing."""
     return Distance(mean_difference(found, expected)).fault(Distance(tolerance))

@@ -1,5 +1,6 @@
-"""Moves values to and from the device without waiting for it, so that the host can queue work ahead of it."""
+"""Moves values to and from the device, and times it, without waiting for it. So the host can queue work ahead."""
 
+import time
 from typing import Any
 
 import torch
@@ -9,7 +10,11 @@ from torch import Tensor
 def on_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Returns the values as a tensor on the device. It copies from pinned memory, so it does not wait for the GPU."""
     tensor = torch.as_tensor(values, dtype=dtype)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    if device.type != "cuda":
+        return tensor.to(device)
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("a CUDA graph cannot repeat a copy from the host")
+    return tensor.pin_memory().to(device, non_blocking=True)
 
 
 class Download:
@@ -24,3 +29,30 @@ class Download:
         if self._arrived is not None:
             self._arrived.synchronize()
         return self._copy.tolist()
+
+
+class Stopwatch:
+    """Times some work. On a GPU it goes by marks in the queue, so the host need not wait until it asks for the time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._is_on_gpu = device.type == "cuda"
+        self._start = self._stop = self._mark()
+
+    def _mark(self) -> Any:
+        if not self._is_on_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def stop(self) -> "Stopwatch":
+        self._stop = self._mark()
+        return self
+
+    def seconds(self) -> float:
+        """Waits for the work before `stop` to end, and returns how long it took."""
+        if not self._is_on_gpu:
+            return float(self._stop - self._start)
+        self._stop.synchronize()
+        return float(self._start.elapsed_time(self._stop) / 1000)

@@ -26,9 +26,16 @@ class RunFacts:
     samples: bool = True
     engine: str = "ddp"  # the run's, which a frozen model's batches must follow too
     is_sharded: bool = False  # this model
-    is_on_cuda: bool = False
-    allows_flex: bool = False  # both the recipe and the device do
+    dtype: torch.dtype = torch.float32  # that it computes in
+    capability: tuple[int, int] = (0, 0)  # of an NVIDIA GPU
+    allows_gpu_attention: bool = False  # both the recipe and the device do
     allows_compiling: bool = False
+    uses_fp8: bool = False
+    why_not_replay: str | None = "the model does not train"  # its training passes as CUDA graphs
+
+    @property
+    def is_on_cuda(self) -> bool:
+        return self.capability > (0, 0)
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,8 @@ class Optimization:
     # After a fault it is left off in silence, or with `message` as a warning, or the run is refused with `message`.
     on_fault: Literal["skip", "warn", "warn if sampling", "error"] = "skip"
     message: str = "{}"  # the fault goes between the braces
+    title: str = ""  # its name in messages, if it has a race
+    race: str = ""  # it is timed against doing without it, together with the earlier entries of this race
 
     def why_not(self, run: RunFacts, enabled: Collection[str]) -> str | None:
         """Returns why this optimization is not to be tried on top of those that are `enabled`, or None if it is."""
@@ -91,7 +100,7 @@ def verify(probe: Probe, run: RunFacts, table: Sequence[Optimization]) -> Verify
     report = VerifyReport()
     for optimization in table:
         name = optimization.name
-        reason = optimization.why_not(run, report.enabled)
+        reason = probe.any_fault(optimization.why_not(run, report.enabled))
         if reason:
             report.blocked[name] = reason
             continue

@@ -20,12 +20,12 @@ from ftcli.data.branches import path_to
 from ftcli.data.packing import SharedPrefix, shared_prefix, unscored_tree
 from ftcli.data.shared_prefix import without_prefix
 from ftcli.forward.context import RecurrentStates
+from ftcli.forward.cuda_graphs import StepGraphs
 from ftcli.forward.head.logits import chunked_head
 from ftcli.forward.prefix_cache import PrefixCache
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.transfer import on_device
 from ftcli.generation.cache_append import Appended, CacheAppend
-from ftcli.generation.cuda_graphs import CudaGraphs
 from ftcli.generation.kv_cache import CacheStep, Capacity, KeyValueCache, Rows, StepSize
 from ftcli.model.structure import body_of
 
@@ -64,7 +64,7 @@ class Decoder:
         if self._is_static:  # a size of 1 would be compiled for separately
             capacity = Capacity(*(max(2, size) for size in capacity))
         self.cache = KeyValueCache(capacity, scorer.device)
-        self._graphs = CudaGraphs()
+        self._graphs = StepGraphs()
         self._rows: dict[int, _Row] = {}  # by their places in the cache
         self._paused: dict[int, _Row] = {}  # likewise
         self._latest: list[int] = []  # the places of those whose logits were given last
@@ -213,8 +213,8 @@ class Decoder:
         beyond = [index for index in self._rows if index >= size.rows]
         holes = [index for index in range(size.rows) if index not in self._rows]
         holes = sorted(holes, key=self._paused.__contains__)[: len(beyond)]
-        if self.states.by_layer and len(self.states.prompt_of_row) > size.rows:
-            order = np.arange(size.rows)
+        if self.states.by_layer and len(self.states.prompt_of_row) != size.rows:
+            order = np.arange(size.rows).clip(max=len(self.states.prompt_of_row) - 1)  # a spare row copies the last
             order[holes] = beyond
             self.states.keep_rows(order, self.scorer.device)
         if not beyond:
@@ -269,6 +269,8 @@ def _hidden(scorer: Scorer, ids: Tensor, cache: CacheStep | CacheAppend, shifts:
     ids = ids[None]
     positions = cache.positions if shifts is None else cache.positions + shifts
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": positions[None]}
+    assert scorer.context is not None
+    inputs |= scorer.context.model_kwargs
     hidden: Tensor = body_of(scorer.model)(**inputs, ftcli_cache=cache, use_cache=False)[0][0]
     return hidden
 

@@ -21,7 +21,7 @@ from ftcli.generation.types import Episode, Prompt, Sample, SamplingParams
 from ftcli.model.positions import rope_depends_on_length
 from ftcli.recipe.sampling import Sampling
 
-_DECODED = 3  # tokens, at the end of each of the probe's sequences
+_DECODED = 5  # tokens, at the end of each of the probe's sequences. The last two come from any CUDA graph
 _FIRST_TURN = Prompt(np.arange(10, 22, dtype=np.int32), [(0,), (1,)], 3)
 _SECOND_TURN = Prompt(np.array([*_FIRST_TURN.ids, 30, 31, 32, 40, 41, 42, 43], np.int32), [(0,)], 3)
 _FORCED = SamplingParams(Sampling(max_new_tokens=3), stop_ids=(), forced=[[30, 31, 32], [40, 41, 42]])

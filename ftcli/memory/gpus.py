@@ -18,21 +18,22 @@ class Gpu(NamedTuple):
     teraflops: int  # dense, in half precision with fp32 sums
     link: int  # its PCIe link, in gigabytes a second each way
     has_bf16: bool = True
+    has_fp8: bool = False
 
 
 GPUS = {
     "t4": Gpu(16, 65, 16, has_bf16=False),
-    "l4": Gpu(24, 121, 32),
+    "l4": Gpu(24, 121, 32, has_fp8=True),
     "rtx3090": Gpu(24, 71, 32),
-    "rtx4090": Gpu(24, 165, 32),
-    "rtx5090": Gpu(32, 209, 64),
+    "rtx4090": Gpu(24, 165, 32, has_fp8=True),
+    "rtx5090": Gpu(32, 209, 64, has_fp8=True),
     "a100-40gb": Gpu(40, 312, 32),
     "a6000": Gpu(48, 155, 32),
-    "l40s": Gpu(48, 362, 32),
+    "l40s": Gpu(48, 362, 32, has_fp8=True),
     "a100": Gpu(80, 312, 32),
-    "h100": Gpu(80, 989, 64),
-    "h200": Gpu(141, 989, 64),
-    "b200": Gpu(180, 2250, 64),
+    "h100": Gpu(80, 989, 64, has_fp8=True),
+    "h200": Gpu(141, 989, 64, has_fp8=True),
+    "b200": Gpu(180, 2250, 64, has_fp8=True),
 }
 
 

@@ -21,6 +21,7 @@ from ftcli.model.base import ModelInfo
 from ftcli.recipe.compatibility import HYBRID, IMAGES, incompatibilities
 from ftcli.recipe.conflicts import Conflict
 from ftcli.recipe.schema import Recipe
+from ftcli.recipe.trainers import Precision
 
 # Beyond the first budget, only more sharing gains speed. Below the second, recomputing costs less than shrinking.
 _BUDGETS = {"cuda": (8192, 1024), "cpu": (768, 384), "mps": (2048, 512)}
@@ -187,6 +188,21 @@ class Plan:
         levels: list[bool | str] = [True, *self.further_checkpointing]
         return settings + [(budget, level) for level in levels for budget in budgets]
 
+    def budgets_to_race(self) -> list[int]:
+        """Returns the planned micro-batch size, and then the sizes next to it that a GPU may be faster at."""
+        planned = int(self.recipe.trainer.micro_batch_tokens)
+        if self.devices.kind != "cuda":
+            return [planned]
+        # Ranks that communicate within a pass cannot go on after running out of memory.
+        can_recover = self.recipe.engine.type == "ddp" and self.recipe.engine.sequence_parallel == 1
+        may_double = can_recover and self.changed("trainer", micro_batch_tokens=2 * planned).has_room
+        larger = [2 * planned] if may_double else []
+        return [planned, *larger, *([planned // 2] if planned // 2 >= SMALLEST_BUDGET else [])]
+
+    def fullest_step(self) -> list[Example]:
+        """Returns the examples of the step with the most rows and tokens. Any samples in it are made up."""
+        return max(self.steps, key=lambda step: (len(step), sum(example.tokens for example in step)))
+
     def with_compiling_chosen(self, earlier: bool | None) -> "Plan":
         """Returns the plan with `engine.compile: auto` resolved: true on a GPU, if the run is long enough to repay it.
 
@@ -200,6 +216,8 @@ class Plan:
             return self.changed("engine", compile=False)
         if earlier is not None:
             return self.changed("engine", compile=earlier)
+        if self.recipe.trainer.precision == Precision.FP8:  # unfused, rounding the factors costs what FP8 saves
+            return self.changed("engine", compile=True)
         sizes = Activations(self.model, size=2, on_cpu=False)
         tokens = self.subject.total_steps * largest_step(self.steps) / self.devices.count
         return self.changed("engine", compile=tokens * sizes.layers * sizes.hidden >= _REPAYS_COMPILING)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
@@ -219,11 +220,20 @@ def checkpoint_activations(model: Any) -> None:
         raise InputError(f"trainer.activation_checkpointing: {type(model).__name__} cannot do it.\n  Remove the key.")
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
+    for module in model.modules():
+        if hasattr(module, "_gradient_checkpointing_func"):
+            module._gradient_checkpointing_func = _checkpoint
     # That makes every embedding's output need a gradient, which would send one back through all of a frozen tower.
     for_images = [inner._forward_hooks for module in image_modules(model).values() for inner in module.modules()]
     for hook in getattr(model, "_require_grads_hooks", ()):
         if any(hook.id in hooks for hooks in for_images):
             hook.remove()
+
+
+def _checkpoint(forward: Any, *inputs: Any, **options: Any) -> Any:
+    """Checkpoints a layer. The random state cannot be read while a CUDA graph is recorded, so those have no dropout."""
+    is_recorded = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return checkpoint(forward, *inputs, use_reentrant=False, preserve_rng_state=not is_recorded, **options)
 
 
 def recompute_without_dropout(model: Any) -> list[nn.Module]:
@@ -233,7 +243,7 @@ def recompute_without_dropout(model: Any) -> list[nn.Module]:
     without turning on their dropout.
     """
 
-    def wrapped(layer: nn.Module, checkpoint: Any, forward: Any, *inputs: Any) -> Any:
+    def wrapped(layer: nn.Module, recompute: Any, forward: Any, *inputs: Any) -> Any:
         def run(*inputs: Any) -> Any:
             layer.training = False
             try:
@@ -241,7 +251,7 @@ def recompute_without_dropout(model: Any) -> list[nn.Module]:
             finally:
                 layer.training = True
 
-        return checkpoint(run, *inputs)
+        return recompute(run, *inputs)
 
     layers = [layer for layer in modules_of(model, GradientCheckpointingLayer).values() if layer.gradient_checkpointing]
     for layer in layers:

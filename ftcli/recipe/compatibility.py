@@ -96,6 +96,8 @@ CHORD_ON_TRAINING_ROWS = Feature(
 SEVERAL_UPDATES = Feature("several updates on each set of samples", "trainer.updates", lambda updates: updates > 1)
 ROUTER_BALANCING = Feature("router balancing", "trainer.router_balancing")
 FP16 = Feature("fp16", "trainer.precision", _is("fp16"))
+FP8 = Feature("fp8", "trainer.precision", _is("fp8"))
+LOG_RATIOS = Feature("dpo with a reference, kto or grpo", "trainer.type", _FOUND_ELSEWHERE)
 LENGTH_IN_EPOCHS = Feature("a run that is counted in epochs", "trainer.max_steps", not_)
 INTERVAL_IN_EPOCHS = Feature(
     "an interval in epochs", "trainer.eval_every trainer.save_every", lambda interval: epochs_in(str(interval))
@@ -177,6 +179,12 @@ INCOMPATIBLE = (
         "is for routers, which an adapter leaves frozen", "Remove it, or adapter."),
     Incompatibility(MUON_CLIP, ADAPTER, Limit.METHOD,
         "muon_clip scales the model's own weights, which an adapter leaves frozen", "Write muon, or remove adapter."),
+
+    # Precision
+    Incompatibility(FP8, QUANTISATION, Limit.FTCLI,
+        "fp8 needs weights that are not quantised", "Write bf16, or remove the quantisation."),
+    Incompatibility(FP8, LOG_RATIOS, Limit.METHOD,
+        "fp8's rounding would drown the differences in log-probability that this trainer learns from", "Write bf16."),
 
     # Engines
     Incompatibility(ADAMW_8BIT, SHARDING, Limit.BITSANDBYTES,
@@ -323,6 +331,8 @@ def _implied_features(recipe: Recipe) -> dict[Feature, list[str]]:
     features = {}
     if recipe.engine.type == "fsdp" and recipe.base_model.quantization == "nf4":
         features[SHARDED_NF4] = ["engine.type"]
+    if recipe.trainer.needs_reference or recipe.trainer.type == "grpo":
+        features[LOG_RATIOS] = ["trainer.type"]
     features[HYBRID] = [key for key, name in recipe.models().items() if _is_hybrid(_config_in(name, "config.json"))]
     if isinstance(recipe.adapter, ContinuedLora):
         config = _config_in(recipe.adapter.path, "adapter_config.json")

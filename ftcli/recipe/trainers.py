@@ -84,6 +84,11 @@ class Precision(StrEnum):
     FP32 = "fp32"
     BF16 = "bf16"
     FP16 = "fp16"
+    FP8 = "fp8"
+
+
+# The types that weights can be saved in.
+SaveType = Literal[Precision.AUTO, Precision.FP32, Precision.BF16, Precision.FP16]
 
 
 class TrainVision(StrEnum):
@@ -148,12 +153,12 @@ class Common(Section):
     activation_checkpointing: Literal["auto", "tiled", "offloaded"] | bool = "auto"
     """Recompute layers in the backward pass; auto does where needed. tiled and offloaded save more on long rows."""
     precision: Precision = Precision.AUTO
-    """The arithmetic; auto is the fastest that the device does natively. Trained weights are always fp32."""
+    """The arithmetic; auto is the fastest of fp32, bf16 and fp16 here. fp8 is bf16 with the large products in FP8."""
     router_balancing: Annotated[float, Field(ge=0)] = 0
     """The weight of a loss that spreads tokens evenly over the experts, in full fine-tuning; 0.001 is usual."""
     tf32: bool = False
     """With precision fp32 on a recent NVIDIA GPU: faster matrix products, with factors rounded to 10 bits."""
-    save_dtype: Precision = Precision.AUTO
+    save_dtype: SaveType = Precision.AUTO
     """The saved weights' type; auto is fp32 for adapters and fp32 runs, else that of the base checkpoint."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Seeds the row order, the adapter's first weights and dropout."""

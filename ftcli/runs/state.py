@@ -43,6 +43,21 @@ class Identity:
         )
 
 
+@dataclass(frozen=True)
+class RaceResult:
+    """Which of its proven ways of computing a run found fastest."""
+
+    without: list[str]  # the optimizations that it is faster without
+    micro_batch_tokens: int
+    device: str = ""  # the name of the GPU that it was timed on
+    seconds: dict[str, float] = field(default_factory=dict)  # of each contender that fitted in memory, by its label
+
+    @property
+    def label(self) -> str:
+        """Says what was chosen, such as "8192 tokens, without liger"."""
+        return ", without ".join(filter(None, [f"{self.micro_batch_tokens} tokens", " ".join(self.without)]))
+
+
 class RunState(BaseModel):
     """The contents of run.json: the run's identity, its progress, and what using its model needs to know.
 
@@ -86,6 +101,8 @@ class RunState(BaseModel):
     flex_attention: bool = False
     head: str = ""
     compiled: bool = False
+    optimizations: list[str] = []  # those that were on at the start
+    race: RaceResult | None = None
     memory: dict[str, Any] = {}  # the plan, as in the dry run
     parameters: int = 0
     trained_parameters: int = 0

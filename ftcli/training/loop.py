@@ -4,11 +4,14 @@ Each time round, it asks the trainer for a step's terms, has the Stepper apply t
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ftcli.data.dataset import Dataset
 from ftcli.errors import FtcliError, TooLargeError, is_out_of_memory
+from ftcli.forward.transfer import Stopwatch
 from ftcli.observer import Observer
 from ftcli.optim.schedules import LearningRate
 from ftcli.recipe.optimizers import Schedule
@@ -17,10 +20,20 @@ from ftcli.recipe.values import seconds
 from ftcli.runs.state import RunState, Start
 from ftcli.training.reference import ReferenceCache
 from ftcli.training.run_writer import RunWriter
+from ftcli.training.speed import Speedometer
 from ftcli.training.step import Stepper
 from ftcli.training.stopping import StopRequest
 from ftcli.training.terms import Metrics
 from ftcli.training.trainer import Trainer
+
+
+class _Started(NamedTuple):
+    """A step that the device has been given."""
+
+    step: int
+    read_metrics: Callable[[], Metrics]
+    watch: Stopwatch
+    measured_tokens: int
 
 
 @dataclass
@@ -36,8 +49,10 @@ class Run:
     writer: RunWriter
     stop: StopRequest
     observer: Observer
+    speed: Speedometer
     task_metrics: Callable[[int], Metrics] | None = None  # of the model's answers, after a step
     failing_tools: Callable[[], list[str]] = list
+    _unlogged: _Started | None = None
 
     def train(self, start: Start) -> RunState:
         """Trains from `start` until the run finishes or is stopped, and returns what run.json then holds."""
@@ -47,7 +62,8 @@ class Run:
         try:
             self.reference.fill(self.stepper.runner, lambda: self.writer.save_reference(self.reference))
             self.stop.patient = True
-            return self._loop(step)
+            with self.speed.watching():
+                return self._loop(step)
         except Exception:
             self.writer.fail()
             raise
@@ -65,11 +81,14 @@ class Run:
                 done = done or history.stalled()
             # Only a constant schedule can be extended, which needs a checkpoint of the last step.
             if signal or save or (step == self.rate.total and self.rate.schedule == Schedule.CONSTANT):
+                self._log_step()
                 self.writer.save_checkpoint(step)
                 saved_at = time.monotonic()
+                self.speed.restart()
             if signal:
                 return self.writer.end("stopped", last_step=step, signal=signal)
             if done:
+                self.stepper.runner.scorer.optimizations.replay.release()  # saving may need the memory
                 model_step = self.writer.save_model(step)
                 failing_tools = self.failing_tools()
                 return self.writer.end("finished", last_step=step, model_step=model_step, failing_tools=failing_tools)
@@ -77,17 +96,41 @@ class Run:
             self._take_step(step)
 
     def _take_step(self, step: int) -> None:
-        started = time.perf_counter()
+        """Starts the step, and logs it. If the Stepper runs ahead, it logs the step before instead."""
         runner = self.stepper.runner
+        watch = Stopwatch(runner.scorer.device)
         runner.measured_tokens = 0
-        with self.writer.rescuing(step - 1, _is_harmless):  # such as a bad row, or a reward that fails
+        with self._rescuing(step - 1, _is_harmless):  # such as a bad row, or a reward that fails
             upcoming = self.dataset.examples(step + 1)
             terms = self.trainer.plan(step)
         if step < self.rate.total:
             runner.prefetch(upcoming)
-        with self.writer.rescuing(step - 1, lambda error: isinstance(error, TooLargeError)):
-            metrics = self.stepper.train(step, terms, self.rate.at(step))
-        self._log("train", step, metrics | {"seconds": time.perf_counter() - started})
+        with self._rescuing(step - 1, lambda error: isinstance(error, TooLargeError)):
+            read_metrics = self.stepper.start(step, terms, self.rate.at(step))
+        watch.stop()
+        self._log_step()
+        self._unlogged = _Started(step, read_metrics, watch, runner.measured_tokens)
+        if not self.stepper.runs_ahead:
+            self._log_step()
+
+    def _log_step(self) -> None:
+        """Waits for any step that is started and not logged, and logs it. Raises if that step has failed."""
+        started, self._unlogged = self._unlogged, None
+        if started:
+            metrics = started.read_metrics()
+            seconds = started.watch.seconds()
+            counts = metrics["computed_tokens"], metrics["scored_tokens"], started.measured_tokens
+            self._log("train", started.step, metrics | {"seconds": seconds} | self.speed.metrics(seconds, *counts))
+
+    @contextmanager
+    def _rescuing(self, step: int, after: Callable[[Exception], bool]) -> Iterator[None]:
+        """Saves a checkpoint of `step` if the enclosed work fails, but only once that step is known to be sound."""
+        try:
+            yield
+        except Exception:
+            self._log_step()
+            with self.writer.rescuing(step, after):
+                raise
 
     def _agree(self, step: int, saved_at: float) -> tuple[int | None, bool]:
         """Returns the signal that is to stop the run, if any, and whether a checkpoint is due.
@@ -110,6 +153,7 @@ class Run:
         assert not isinstance(every, str)  # epochs have been made steps
         if not (step in (0, self.rate.total) or (every and step % every == 0)):
             return False
+        self._log_step()
         if step not in self.writer.history.evaluations:
             with self.writer.rescuing(step, _is_harmless):
                 term = self.trainer.evaluation(step)
@@ -121,6 +165,7 @@ class Run:
                 with self.writer.rescuing(step, _is_harmless):
                     metrics |= self.task_metrics(step)
             self._log("eval", step, metrics)
+            self.speed.restart()
         return True
 
     def _log(self, split: str, step: int, metrics: Metrics) -> None:

@@ -96,13 +96,16 @@ class ModelRunner:
     ) -> T:
         """Calls `work`, which passes these groups of examples through the model, until no rank runs out of memory.
 
-        After each failure all ranks shrink the micro-batches, for the rest of the run. So `work` must not communicate,
-        unless the engine is sharded; see `fits_everywhere`.
+        After a failure all ranks give up any CUDA graphs, or else shrink the micro-batches, for the rest of the run. So
+        `work` must not communicate, unless the engine is sharded; see `fits_everywhere`.
         """
         while True:
             done = self.fits_everywhere(work, settle)
             if done:
                 return done[0]
+            if any(self.ranks.gather(self.scorer.optimizations.give_up_graphs_for_memory())):
+                self.warn("Out of memory: going on without CUDA graphs")
+                continue
             self.packer = self._smaller_packer(groups)
             self.warn(f"Out of memory: going on with micro-batches of {self.packer.budget:,} tokens")
 

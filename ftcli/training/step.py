@@ -9,7 +9,6 @@ the micro-batches nor the number of ranks can change the result.
 """
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,9 +19,10 @@ from torch import Tensor
 
 from ftcli.engines.base import Engine
 from ftcli.errors import RunError, listing
+from ftcli.forward.transfer import Download
 from ftcli.optim.two_stage import WEIGHT
 from ftcli.training.runner import ModelRunner
-from ftcli.training.terms import Metrics, Totals, dry_run, evaluate_term, run_terms, step_tokens
+from ftcli.training.terms import Metrics, QueuedTotals, Totals, dry_run, evaluate_term, queue_terms, step_tokens
 from ftcli.training.trainer import Term
 
 
@@ -64,45 +64,77 @@ class Stepper:
     runner: ModelRunner
     seed: int
     loss_scale: LossScale
+    runs_ahead: bool = False  # see `start`
+
+    def start(self, step: int, terms: Sequence[Term], learning_rate: float) -> Callable[[], Metrics]:
+        """Starts the step, and returns a function that waits for its metrics, or raises if the step was not finite.
+
+        Where `runs_ahead`, nothing has been read from the device yet, so the next step can be queued behind this step.
+        """
+        if not self.runs_ahead:
+            metrics = self.train(step, terms, learning_rate)
+            return lambda: metrics
+        self._begin(terms)
+        queued = self._passes(step, terms)
+        download = Download(self.engine.queue_step(learning_rate, queued.values))
+        measured_tokens = self.runner.measured_tokens
+
+        def read() -> Metrics:
+            totals = queued.read()
+            _require_finite_loss(step, totals)
+            norm = download.tolist()
+            if not math.isfinite(norm):
+                raise _gradient_error(step, terms)
+            return self._metrics(terms, totals, norm, learning_rate, measured_tokens)
+
+        return read
 
     def train(self, step: int, terms: Sequence[Term], learning_rate: float) -> Metrics:
         """Takes the step and returns its metrics. In fp16, a step that overflows is tried again at half the scale."""
-        extensions = self.runner.scorer.extensions
-        for extension in extensions:
-            extension.begin_step(step_tokens(terms), partial(dry_run, self.runner, terms))
-        groups = [term.examples for term in terms if term.examples]
+        self._begin(terms)
         while True:
-            local = self.runner.within_memory(partial(self._gradient, step, terms), groups, self.engine.end_passes)
-            totals = local.over_ranks(self.engine.ranks)
-            if totals.non_finite:
-                raise _not_finite(f"Step {step}: the loss", totals.non_finite)
+            totals = self._passes(step, terms).read().over_ranks(self.engine.ranks)
+            _require_finite_loss(step, totals)
             norm = self.engine.step(learning_rate, self.loss_scale.factor)
             if math.isfinite(norm):
                 break
             if not self.loss_scale.back_off():
-                raise _not_finite(f"Step {step}: the gradient", [e.source for term in terms for e in term.examples])
-        self.loss_scale.succeed()
+                raise _gradient_error(step, terms)
+        return self._metrics(terms, totals, norm, learning_rate, self.runner.measured_tokens)
 
-        metrics = totals.report(terms, training=True)
-        for extension in extensions:
-            metrics |= extension.end_step(totals.measurements, self._update_parameter)
-        if self.engine.ranks.size > 1 and not self.engine.lockstep:  # sharded engines wait within the passes
-            metrics["waiting_seconds"] = max(totals.seconds) - sum(totals.seconds) / len(totals.seconds)
-        totals.tokens["computed_tokens"] += self.runner.measured_tokens  # in planning this step
-        return {**metrics, "grad_norm": norm, "learning_rate": learning_rate, **totals.tokens}
+    def _begin(self, terms: Sequence[Term]) -> None:
+        for extension in self.runner.scorer.extensions:
+            extension.begin_step(step_tokens(terms), partial(dry_run, self.runner, terms))
 
-    def _gradient(self, step: int, terms: Sequence[Term]) -> Totals:
+    def _passes(self, step: int, terms: Sequence[Term]) -> QueuedTotals:
+        groups = [term.examples for term in terms if term.examples]
+        queued = self.runner.within_memory(partial(self._gradient, step, terms), groups, self.engine.end_passes)
+        if step == 1:  # the first update makes the optimizer's state, for which it may need the graphs' memory
+            self.runner.scorer.optimizations.replay.release()
+        return queued
+
+    def _gradient(self, step: int, terms: Sequence[Term]) -> QueuedTotals:
         """Computes this rank's part of the step's gradient from a clean start, and returns its totals."""
         self.engine.scorer.train()
         self.engine.begin_passes()
-        started = time.perf_counter()
         # Dropout depends on the step and the rank alone, so there is no random state to save.
         torch.manual_seed(int(np.random.SeedSequence([self.seed, step, self.engine.ranks.rank]).generate_state(1)[0]))
         if self.engine.lockstep and not any(term.examples for term in terms):
             self.engine.backward_nothing()  # DeepSpeed needs one to step, and fsdp to release what it has gathered
-        totals = run_terms(self.runner, terms, self._backward, self.engine.expect_last_pass)
-        totals.seconds.append(time.perf_counter() - started)
-        return totals
+        return queue_terms(self.runner, terms, self._backward, self.engine.expect_last_pass)
+
+    def _metrics(
+        self, terms: Sequence[Term], totals: Totals, norm: float, learning_rate: float, measured_tokens: int
+    ) -> Metrics:
+        """Ends a step that was applied, and returns its metrics. `measured_tokens` were computed in planning it."""
+        self.loss_scale.succeed()
+        metrics = totals.report(terms, training=True)
+        for extension in self.runner.scorer.extensions:
+            metrics |= extension.end_step(totals.measurements, self._update_parameter)
+        if self.engine.ranks.size > 1 and not self.engine.lockstep:  # sharded engines wait within the passes
+            metrics["waiting_seconds"] = max(totals.seconds) - sum(totals.seconds) / len(totals.seconds)
+        totals.tokens["computed_tokens"] += measured_tokens
+        return {**metrics, "grad_norm": norm, "learning_rate": learning_rate, **totals.tokens}
 
     def _backward(self, loss: Tensor) -> None:
         self.engine.backward(loss * self.loss_scale.factor)
@@ -116,6 +148,15 @@ class Stepper:
         if totals.non_finite:
             raise _not_finite(f"Evaluation after step {step}: the loss", totals.non_finite)
         return totals.report([term], training=False)
+
+
+def _require_finite_loss(step: int, totals: Totals) -> None:
+    if totals.non_finite:
+        raise _not_finite(f"Step {step}: the loss", totals.non_finite)
+
+
+def _gradient_error(step: int, terms: Sequence[Term]) -> RunError:
+    return _not_finite(f"Step {step}: the gradient", [example.source for term in terms for example in term.examples])
 
 
 def _not_finite(what: str, sources: list[str]) -> RunError:

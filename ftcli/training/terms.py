@@ -1,6 +1,6 @@
 """Runs terms through the model a micro-batch at a time, and adds up their losses and metrics.
 
-A training step, an evaluation during training and `ftcli evaluate` all go through `run_terms`.
+A training step, an evaluation during training and `ftcli evaluate` all go through `queue_terms`.
 """
 
 import math
@@ -17,6 +17,7 @@ from ftcli.data.example import Example
 from ftcli.engines.ranks import Ranks
 from ftcli.forward.context import ForwardContext, Measurements
 from ftcli.forward.scorer import Scorer
+from ftcli.forward.transfer import Download, Stopwatch
 from ftcli.training.runner import ModelRunner
 from ftcli.training.trainer import Term
 
@@ -71,22 +72,57 @@ class _PassResult(NamedTuple):
     extra_losses: dict[str, Tensor]
 
 
+class QueuedTotals:
+    """Totals whose values are on their way from the device. They come in one copy, so the host waits only once."""
+
+    def __init__(self, counts: Totals, results: list[_PassResult], watch: Stopwatch) -> None:
+        self._totals = counts
+        self._watch = watch.stop()
+        self._results = results
+        values = [
+            value.float() for result in results for value in (*result.sums.values(), *result.extra_losses.values())
+        ]
+        self.values = torch.stack(values) if values else torch.zeros(0, device=watch.device)  # every sum of every pass
+        counts.measurements = counts.measurements.on_the_way_to_cpu()
+        self._download = Download(self.values)  # it is queued last, so the measurements arrive before it
+
+    def read(self) -> Totals:
+        """Waits for the values, and returns the totals. Call it once."""
+        totals = self._totals
+        numbers = iter(self._download.tolist())
+        totals.seconds.append(self._watch.seconds())
+        for result in self._results:
+            sums = {(result.term, name): next(numbers) for name in result.sums}
+            totals.sums.update(sums)
+            totals.means.update({key: value * result.share for key, value in sums.items()})
+            totals.extra_losses.update({name: next(numbers) for name in result.extra_losses})
+            if not math.isfinite(sums.get((result.term, "loss"), 0.0)):
+                totals.non_finite += [example.source for example in result.examples]
+        return totals
+
+
 def step_tokens(terms: Sequence[Term]) -> int:
     """Returns how many tokens all the terms' sequences have."""
     return sum(example.tokens for term in terms for example in term.examples)
 
 
-def run_terms(
+def run_terms(runner: ModelRunner, terms: Sequence[Term], backward: Callable[[Tensor], None] | None = None) -> Totals:
+    """Does what `queue_terms` does, waits for the device, and returns the totals."""
+    return queue_terms(runner, terms, backward).read()
+
+
+def queue_terms(
     runner: ModelRunner,
     terms: Sequence[Term],
     backward: Callable[[Tensor], None] | None = None,
     before_last_backward: Callable[[], None] = lambda: None,
-) -> Totals:
-    """Runs this rank's micro-batches of the terms, and returns their totals. With `backward`, it trains on them.
+) -> QueuedTotals:
+    """Gives the device this rank's micro-batches of the terms, without waiting. With `backward`, it trains on them.
 
     `before_last_backward` is called if the next backward pass is sure to be the last, and needs no other rank.
     """
     scorer = runner.scorer
+    watch = Stopwatch(scorer.device)
     totals = Totals()
     results = []
     tokens = step_tokens(terms) if backward else 0
@@ -98,7 +134,7 @@ def run_terms(
             extra_losses = {}
             if backward and scorer.context:
                 is_alone = not scorer.context.finished_activations and scorer.ranks_per_batch == 1
-                if is_last and index == with_examples[-1][0] and is_alone:
+                if is_last and index == with_examples[-1][0] and is_alone and not scorer.context.is_replayed:
                     before_last_backward()
                 backward(_pass_loss(sums["loss"], term.coefficient * share, scorer.context, is_real))
                 extra_losses = {name: loss.value.detach() for name, loss in scorer.context.extra_losses.items()}
@@ -110,8 +146,7 @@ def run_terms(
                 results.append(_PassResult(index, share, batch.examples, sums, extra_losses))
             if is_real and runner.reports:
                 totals.tokens.update(scored_tokens=len(batch.targets.ids), computed_tokens=computed_tokens)
-    _read_into(totals, results)
-    return totals
+    return QueuedTotals(totals, results, watch)
 
 
 def _pass_loss(objective_sum: Tensor, factor: float, context: ForwardContext, is_real: bool) -> Tensor:
@@ -121,20 +156,6 @@ def _pass_loss(objective_sum: Tensor, factor: float, context: ForwardContext, is
     for value, coefficient in context.extra_losses.values():
         loss = loss + value * (coefficient * weight)
     return loss
-
-
-def _read_into(totals: Totals, results: list[_PassResult]) -> None:
-    """Adds the passes' results to the totals. They are read in one copy, so the host waits for the device only once."""
-    values = [value.float() for result in results for value in (*result.sums.values(), *result.extra_losses.values())]
-    numbers = iter(torch.stack(values).tolist() if values else ())
-    for result in results:
-        sums = {(result.term, name): next(numbers) for name in result.sums}
-        totals.sums.update(sums)
-        totals.means.update({key: value * result.share for key, value in sums.items()})
-        totals.extra_losses.update({name: next(numbers) for name in result.extra_losses})
-        if not math.isfinite(sums.get((result.term, "loss"), 0.0)):
-            totals.non_finite += [example.source for example in result.examples]
-    totals.measurements = totals.measurements.cpu()
 
 
 @torch.no_grad()
@@ -156,7 +177,7 @@ def dry_run(runner: ModelRunner, terms: Sequence[Term]) -> Measurements:
                 context = runner.score(partial(Scorer.run_body, batch=batch))
                 if is_real:
                     measured.add(context.measurements)
-        return Totals(measurements=measured.cpu())
+        return QueuedTotals(Totals(measurements=measured), [], Stopwatch(runner.scorer.device)).read()
 
     runner.scorer.eval()
     return runner.within_memory(measure, groups).over_ranks(runner.ranks).measurements

@@ -33,6 +33,8 @@ def test_the_docs_get_the_figures_and_no_lead_over_a_tool_that_trained_something
     results.keep("8b-long.trl", timed(2.0, loss=float("nan")))
     results.keep("8b-long.uncompiled", timed(1.0, trained_parameters=8))
     results.keep("8b-long.unsloth", Result(Status.CUT_OFF))  # by a later command
+    race = {"race": {"8192 tokens": 0.5, "8192 tokens, without liger": 0.6}, "winner": "8192 tokens"}
+    results.keep("8b-long.race", Result(Status.PASSED, figures=race))
     results.keep("qlora.ftcli", Result(Status.FAILED, "no kernel"))
 
     before = page.read_text()
@@ -40,6 +42,7 @@ def test_the_docs_get_the_figures_and_no_lead_over_a_tool_that_trained_something
     text = page.read_text()
     assert "| 8b-long | ftcli | 16,000 |  | 50% | 55.0 | 60.0 | 61 | 12.000, 11.000 |" in text
     assert "| 8b-long | Unsloth | 10,000 | 1.60x | 31% |" in text and "| TRL | 8,000 | steps differ |" in text
+    assert "| 8b-long | 8192 tokens | 500.0 | yes |\n| 8b-long | 8192 tokens, without liger | 600.0 |  |" in text
     assert "| ftcli, not compiled | 16,000 | steps differ |" in text
     assert "| 2,000 | 80% | 75% | 15% | 0% | 10% | plainly |" in text and "qlora.ftcli: failed: no kernel" in text
     assert text.startswith(before.partition("<!--")[0]) and text.endswith(before.rpartition("-->")[2])
@@ -70,9 +73,13 @@ def test_a_job_waits_only_for_earlier_jobs(tmp_path):
 
 def test_the_main_job_fails_on_a_fallback_before_or_during_the_run():
     state = {"layout": "tree", "head": "chunked", "compiled": True, "flex_attention": True}
+    state |= {"optimizations": ["compile", "flex", "flash2", "liger"], "race": {"without": ["training_graphs"]}}
     assert main_job.faults(state, "Running on cuda in bf16: prefix tree through FlexAttention", on_gpu=True) == []
-    assert main_job.faults(state | {"flex_attention": False}, "", on_gpu=True) == ["flex_attention is False"]
-    assert main_job.faults(state, "step 1\nwarning: Compiling failed (x)", True) == ["warning: Compiling failed (x)"]
+    assert main_job.faults(state | {"race": {"without": []}}, "", True) == [
+        "training_graphs did not pass the self-check"
+    ]
+    warning = "warning: Compiling failed (x). Going on without it"
+    assert main_job.faults(state, f"step 1\n{warning}", True) == [warning]
 
 
 def write_data(folder):

@@ -16,8 +16,8 @@ from ftcli import api
 from ftcli.commands.doctor import examination, random_models
 from ftcli.commands.doctor.checks import CHECKS
 from ftcli.commands.doctor.random_models import cut_down
-from ftcli.commands.doctor.speed import forward_operations
 from ftcli.recipe.models import BaseModel
+from ftcli.training.speed import ForwardCost
 
 WRONG_KERNEL = """
 import torch.nn.functional as F
@@ -80,7 +80,8 @@ def doctor(*names, recipe=(), status=0):
     return document, {check["name"]: check for check in document["checks"]}
 
 
-FOR_A_GPU = {"flex_attention", "compiled_layers", "cuda_graphs", "bf16"}
+FOR_A_GPU = {"flex_attention", "compiled_layers", "cuda_graphs", "bf16", "fp8", "liger", "training_graphs"}
+FOR_A_GPU |= {"flash_attention", "flash_attention_3", "flash_attention_4", "cudnn_attention"}
 
 
 def with_status(checks, status):
@@ -155,7 +156,7 @@ def test_the_arithmetic_is_what_torch_counts_without_attention():
     model = tiny_model()
     with FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, 7, dtype=torch.long), logits_to_keep=3)
-    assert forward_operations(model.config, 7, 3) == counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+    assert ForwardCost.of(model).operations(7, 3) == counter.get_flop_counts()["Global"][torch.ops.aten.mm]
 
 
 def test_bad_arguments_are_refused_before_any_check(project):

@@ -102,7 +102,7 @@ def test_the_run_folder(project):
     assert [line["step"] for line in steps] == [1, 2, 3, 4, 5, 6]
     assert [line["step"] for line in evaluations] == [0, 4, 6]
     fields = {"split", "step", "loss", "grad_norm", "learning_rate", "scored_tokens", "computed_tokens", "seconds"}
-    assert all(line.keys() == fields for line in steps)
+    assert all(line.keys() == fields | {"tokens_per_second", "matrix_share", "idle_share"} for line in steps)
     dry = json.loads(project.run("preprocess", "data.eval=2", "--json").stdout)["train"]
     assert sum(line["scored_tokens"] for line in steps) == 2 * dry["trained_tokens"]
     assert sum(line["computed_tokens"] for line in steps) < 2 * dry["tokens"]

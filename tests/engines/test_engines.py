@@ -11,7 +11,7 @@ import pytest
 import rank_worker
 import torch
 import vision
-from conftest import JUDGED, REWARDS, Project
+from conftest import JUDGED, REWARDS, TIMES, Project
 from families import shrunk_model
 from safetensors.torch import load_file
 from toys import EOS, assert_same_tensors, long_rope, multimodal, save_model, tiny_model, toy_tokenizer
@@ -107,7 +107,6 @@ MUON = ["optimizer={type: muon, learning_rate: 0.01, weight_decay: 0.1, epsilon:
 MUON_CLIP = [*MUON, "optimizer.type=muon_clip", "optimizer.tau=2"]
 ADAFACTOR = ["optimizer={type: adafactor, learning_rate: 3e-3, weight_decay: 0.1}"]
 LORA = ["adapter.r=3"]
-TIMES = {"seconds", "waiting_seconds"}
 RECOMPUTE = ["trainer.activation_checkpointing=true"]
 
 LONG_PROMPTS = [f"data.system={'xq' * 30}", "trainer.micro_batch_tokens=130"]  # so that token mixers have trunks

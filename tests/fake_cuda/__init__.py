@@ -33,7 +33,8 @@ def run(stub, module, cases, folder):
     """Gives the module's main its cases, and returns what that made of each."""
     (folder / "cases.json").write_text(json.dumps(cases))
     command = [sys.executable, "-m", f"fake_cuda.{module}"]
-    done = subprocess.run(command, cwd=folder, env=environment(stub), capture_output=True, text=True)
+    variables = environment(stub) | {"TRITON_INTERPRET": str(int(module == "training"))}
+    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     return json.loads((folder / "results.json").read_text())
 

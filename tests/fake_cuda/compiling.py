@@ -6,7 +6,8 @@ import tempfile
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
+from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
 import numpy as np
 import torch
@@ -24,8 +25,10 @@ from transformers import AutoModelForCausalLM
 
 from fake_cuda import cards, serve
 from ftcli.data.packing import tree_batch
+from ftcli.forward import gpu_optimizations
 from ftcli.forward.attention import flex
 from ftcli.forward.attention.window import Window
+from ftcli.forward.fused import liger
 from ftcli.forward.scorer import Scorer
 from ftcli.model.structure import checkpoint_activations
 
@@ -134,5 +137,42 @@ def _through_triton(source, architecture):
         return triton.compile(tree, GPUTarget("cuda", architecture, 32), options)
 
 
+def compile_liger(architecture, dtype="bfloat16"):
+    """Returns the shared memory of each kernel that an 8B model and a Gemma would launch, forward and backward."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    found = {}
+
+    def compile_only(kernel, *args, warmup, run=triton.JITFunction.run, **kwargs):
+        shared = run(kernel, *args, warmup=True, **kwargs).metadata.shared
+        found[kernel.__name__] = max(shared, found.get(kernel.__name__, 0))
+
+    def noise(*shape):
+        return torch.empty(shape, dtype=getattr(torch, dtype)).requires_grad_()
+
+    target = GPUTarget("cuda", architecture, 32)
+    answers = {"get_current_device": architecture, "get_current_stream": 0, "get_current_target": target}
+    triton.runtime.driver.set_active(Mock(**{f"{name}.return_value": answer for name, answer in answers.items()}))
+    mlp = SimpleNamespace(**dict.fromkeys(["gate_proj", "up_proj", "down_proj"], torch.clone))
+    ids = torch.zeros(4, dtype=torch.int64)
+    with patch.object(triton.JITFunction, "run", compile_only):
+        results = [
+            liger.rms_norm(noise(4, 4096), noise(4096).detach(), 1e-6, has_offset=False),
+            liger.rms_norm(noise(4, 2560), noise(2560), 1e-6, has_offset=True),
+            liger.rms_norm(noise(gpu_optimizations.MANY_ROWS, 128), noise(128), 1e-6, has_offset=False),
+            liger._mlp("swiglu", "LigerSiLUMulFunction", mlp, noise(4, 12288)),
+            liger._mlp("geglu", "LigerGELUMulFunction", mlp, noise(4, 10240)),
+            sum(
+                map(torch.sum, liger._rotate(noise(1, 32, 4, 128), noise(1, 8, 4, 128), *noise(2, 1, 4, 128).detach()))
+            ),
+            *(liger.log_probs(noise(4, 151936), ids, cap)[0] for cap in (None, 30.0)),
+        ]
+        sum(map(torch.sum, results)).backward()
+    return found
+
+
 if __name__ == "__main__":
-    serve(lambda work, **case: {"count": count_graphs, "compile": compile_kernels}[work](**case))
+    serve(
+        lambda work, **case: {"count": count_graphs, "compile": compile_kernels, "liger": compile_liger}[work](**case)
+    )

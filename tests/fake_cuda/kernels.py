@@ -1,6 +1,7 @@
 """Operations that only CUDA has, written out, with the conditions that its kernels put on their arguments."""
 
 from functools import partial
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -53,25 +54,66 @@ def on_the_cpu(operator, *given):
     )
 
 
-def flash_attention(
-    query, key, value, query_starts, key_starts, longest_query, longest_key, dropout, causal, *_, scale=None
-):
-    """Of rows that are stacked, or laid end to end between the starts. Autograd differentiates it."""
-    assert query.dtype == key.dtype == value.dtype != torch.float32 and not dropout
-    assert query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
-
-    def attend(*rows):
-        heads_first = (x.transpose(-2, -3).float() for x in rows)
-        output = F.scaled_dot_product_attention(*heads_first, is_causal=causal, scale=scale, enable_gqa=True)
-        return output.transpose(-2, -3).to(query.dtype)
-
+def _flash_blocks(query, key, query_starts, key_starts, longest_query, longest_key):
+    """Yields the queries and the keys of each row. Rows are stacked, or laid end to end between the starts."""
+    assert query.dtype == key.dtype != torch.float32 and query.stride(-1) == key.stride(-1) == 1
     if query_starts is None:
-        return attend(query, key, value).contiguous(), *[torch.zeros(())] * 4
-    lengths = query_starts.diff().tolist()
-    assert query_starts.dtype == torch.int32 and query_starts.is_cuda and torch.equal(query_starts, key_starts)
-    assert max(lengths) <= longest_query == longest_key
-    rows = zip(*(x.split(lengths) for x in (query, key, value)), strict=True)
-    return torch.cat([attend(*row) for row in rows if len(row[0])]), *[torch.zeros(())] * 4
+        yield from ((row, row) for row in range(len(query)))
+        return
+    assert query_starts.dtype == key_starts.dtype == torch.int32 and query_starts.is_cuda and key_starts.is_cuda
+    for queries, keys in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
+        assert queries[1] - queries[0] <= longest_query and keys[1] - keys[0] <= longest_key
+        if queries[1] > queries[0]:
+            yield slice(*queries), slice(*keys)
+
+
+def _flash_shares(query, key, is_causal, scale, window):
+    """For [tokens, heads, dim]. The causal mask is aligned at the last query and the last key."""
+    logits = query.transpose(0, 1) @ _for_each_head(key, query).mT * scale
+    behind = torch.arange(len(query))[:, None] + len(key) - len(query) - torch.arange(len(key))
+    is_hidden = (behind < 0) & is_causal | (behind > (len(key) if window is None or window < 0 else window))
+    return logits.masked_fill(is_hidden, -torch.inf).softmax(-1)
+
+
+def _for_each_head(key, query):
+    return key.repeat_interleave(query.shape[1] // key.shape[1], 1).transpose(0, 1)
+
+
+def flash_attention(query, key, value, *rest, scale=None, window_size_left=None, **_):
+    """What no row covers is left unwritten, which NaN stands for."""
+    *rows, dropout, is_causal, _ = rest
+    assert not dropout
+    q, k, v = (x.cpu().float() for x in (query, key, value))
+    result = torch.full_like(q, torch.nan)
+    for queries, keys in _flash_blocks(query, key, *rows):
+        shares = _flash_shares(q[queries], k[keys], is_causal, scale or q.shape[-1] ** -0.5, window_size_left)
+        result[queries] = (shares @ _for_each_head(v[keys], q[queries])).transpose(0, 1)
+    return result.contiguous().to(query), *(torch.zeros(1).to(query.device) for _ in range(4))
+
+
+def flash_attention_backward(upstream, query, key, value, out, lse, *rest, scale=None, window_size_left=None, **_):
+    *rows, _dropout, is_causal, _seed, _unused = rest
+    scale = scale or query.shape[-1] ** -0.5
+    dy, q, k, v = (x.cpu().float() for x in (upstream, query, key, value))
+    dq, dk, dv = (torch.full_like(x, torch.nan) for x in (q, k, v))
+    for queries, keys in _flash_blocks(query, key, *rows):
+        shares = _flash_shares(q[queries], k[keys], is_causal, scale, window_size_left)
+        d_shares = dy[queries].transpose(0, 1) @ _for_each_head(v[keys], q[queries]).mT
+        d_logits = scale * shares * (d_shares - (shares * d_shares).sum(-1, keepdim=True))
+        dq[queries] = (d_logits @ _for_each_head(k[keys], q[queries])).transpose(0, 1)
+        for total, of_pairs, of_queries in ((dk, d_logits, q), (dv, shares, dy)):
+            by_head = of_pairs.mT @ of_queries[queries].transpose(0, 1)
+            total[keys] = by_head.unflatten(0, (k.shape[-2], -1)).sum(1).transpose(0, 1)
+    return dq.to(query), dk.to(query), dv.to(query)
+
+
+def scaled_mm(left, right, left_scales, right_scales, bias=None, result_scale=None, out_dtype=None, fast=False):
+    """With a scale for each row and each column."""
+    assert left.dtype == right.dtype == torch.float8_e4m3fn and out_dtype == torch.bfloat16
+    assert left.is_contiguous() and right.t().is_contiguous() and right.shape[0] % 16 == right.shape[1] % 16 == 0
+    assert (left_scales.shape, right_scales.shape) == ((len(left), 1), (1, right.shape[1]))
+    assert all(x.dtype == torch.float32 and x.is_contiguous() for x in (left_scales, right_scales))
+    return (left.float() @ right.float() * left_scales * right_scales).to(out_dtype)
 
 
 STAND_INS = {
@@ -84,5 +126,8 @@ STAND_INS = {
     aten._log_softmax.default: partial(in_fp32_if_asked, aten._log_softmax),
     aten._scaled_dot_product_efficient_attention.default: efficient_attention,
     aten._scaled_dot_product_efficient_attention_backward.default: efficient_attention_backward,
+    aten._flash_attention_forward.default: flash_attention,
+    aten._flash_attention_backward.default: flash_attention_backward,
     aten.mm.dtype: mm_in_fp32,
+    aten._scaled_mm.default: scaled_mm,
 }

@@ -5,19 +5,20 @@ what torch.cuda says and does. Streams and events do nothing, since every operat
 """
 
 import os
+import time
 import warnings
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 import torch._dynamo  # which is to find no GPU when it is imported
 
 from fake_cuda import cards, nccl
-from fake_cuda.kernels import STAND_INS, flash_attention
+from fake_cuda.kernels import STAND_INS
 from fake_cuda.waits import Graph, Watcher
 
-aten = torch.ops.aten
 _library = torch.library.Library("aten", "IMPL")
 _collectives = torch.library.Library("c10d", "IMPL")
 
@@ -34,16 +35,19 @@ class Queue:
     def record_event(self, event=None):
         return event or Queue()
 
+    def record(self, *_):
+        self.time = time.perf_counter()
+
     def query(self):
         return True
 
-    def elapsed_time(self, _):
-        return 1.0
+    def elapsed_time(self, later):
+        return 1000 * (later.time - self.time)
 
     def _nothing(self, *_, **__):
         pass
 
-    record = wait = wait_event = wait_stream = synchronize = __enter__ = __exit__ = _nothing
+    wait = wait_event = wait_stream = synchronize = __enter__ = __exit__ = _nothing
 
 
 def install(gpus=1):
@@ -54,7 +58,6 @@ def install(gpus=1):
     for operator, stand_in in STAND_INS.items():
         _library.impl(operator, stand_in, "CUDA")
     with warnings.catch_warnings(action="ignore"):  # that these override torch's
-        _library.impl(aten._flash_attention_forward.default, flash_attention, "AutogradCUDA")
         nccl.install(_collectives)
     torch.UntypedStorage.resize_ = _resize_storage
     torch._C._set_only_lift_cpu_tensors(True)  # so that torch.tensor(..., device="cuda") is seen as a copy
@@ -64,10 +67,11 @@ def install(gpus=1):
         "is_available": True,
         "device_count": gpus,
         "get_arch_list": [],
-        "is_current_stream_capturing": False,
+        "is_initialized": True,
+        "graph_pool_handle": (0, 1),
+        "utilization": 75,
         "mem_get_info": (cards.MEMORY, cards.MEMORY),
         "memory_stats": {},
-        "get_rng_state": torch.zeros(16, dtype=torch.uint8),
         **dict.fromkeys(["memory_allocated", "memory_reserved", "_exchange_device", "_maybe_exchange_device"], 0),
         **dict.fromkeys(["max_memory_allocated", "max_memory_reserved"], 1),
         **dict.fromkeys(["empty_cache", "synchronize", "reset_peak_memory_stats", "set_stream", "set_rng_state"], None),
@@ -81,6 +85,12 @@ def install(gpus=1):
         cards.answer_with(torch.cuda.nvtx, name, None)
 
     watcher = Graph.watcher = Watcher()
+    torch.cuda.is_current_stream_capturing = lambda: watcher.recording is not None
+    torch.cuda.get_rng_state = watcher.random_state
+    generator = SimpleNamespace(clone_state=lambda: None, graphsafe_set_state=lambda _: None)
+    torch.cuda.default_generators = (generator,) * gpus
+    for name in ("_cuda_endAllocateToPool", "_cuda_releasePool"):
+        cards.answer_with(torch._C, name, None)
     torch.cuda.CUDAGraph = Graph
     torch.cuda.graph = Graph.capturing
     torch.cuda.get_sync_debug_mode = lambda: watcher.sync_debug_mode

@@ -13,7 +13,7 @@ import fake_cuda
 import pytest
 import rank_worker
 import torch
-from conftest import JUDGED, REWARDS, Project, ftcli
+from conftest import JUDGED, REWARDS, TIMES, Project, ftcli
 from fake_cuda.cards import SHARED_MEMORY
 from families import shrunk_model
 from toys import save_model, tiny_model
@@ -25,12 +25,15 @@ pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or torch.version.cuda is not None or not shutil.which("g++"),
     reason="needs Linux, g++ and a CPU build of torch",
 )
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs triton")
 
 SAMPLING = "sampling: {max_new_tokens: 12, top_p: 0.9}"
 GRPO = f"trainer={{type: grpo, rewards: [rewards.py:even], group_size: 4, beta: 0.1, chord: {{phi: true}}, {SAMPLING}}}"
 LORA = "adapter.r=2"
 RUNS = {
-    "sft": [LORA, "trainer.activation_checkpointing=offloaded"],
+    "sft": [LORA, "trainer.activation_checkpointing=true"],
+    "offloaded": [LORA, "trainer.activation_checkpointing=offloaded"],
+    "dropout": [LORA, "adapter.dropout=0.2"],
     "dpo": [LORA, "trainer.type=dpo"],
     "kto": [LORA, "trainer.type=kto"],
     "reward": [LORA, "trainer.type=reward"],
@@ -43,7 +46,31 @@ RUNS = {
     "hybrid": ["base_model=hybrid", LORA, GRPO],
     "experts": ["base_model=experts", "adapter={r: 2, experts: true}"],
 }
+BF16 = ["trainer.precision=bf16", "trainer.max_steps=4", "optimizer.learning_rate=0.01"]
+IN_BF16 = {
+    "flash": [LORA, *BF16],
+    "flash, full": [*BF16, "base_model=windowed", "trainer.activation_checkpointing=true"],
+    "flash, qlora": [LORA, *BF16, "base_model.quantization=nf4", "trainer.activation_checkpointing=true"],
+    "cudnn": [LORA, *BF16, "trainer.micro_batch_tokens=1"],
+    "fp8": [LORA, *BF16, "trainer.precision=fp8", "engine.compile=false"],
+}
+WITH_LIGER = {
+    "liger": [LORA, "base_model=teacher"],
+    "liger, gemma": ["base_model=gemma", "trainer.type=dpo"],
+}
+ONE_PASS = [LORA, *BF16, "trainer.micro_batch_tokens=4096", "trainer.batch_size=10"]
+DEEP = {"2 layers": ONE_PASS, "6 layers": [*ONE_PASS, "base_model=deep"]}
 FAULTS = {
+    "a graph's tables are stale": "sft",
+    "a recording fails": "sft",
+    "a recording has no memory": "sft",
+    "flash is wrong": "flash",
+    "flash fails": "flash",
+    "cudnn is wrong": "cudnn",
+    "liger is wrong": "liger",
+    "liger fails": "liger",
+    "fp8 is wrong": "fp8",
+    "step 2 is not finite": "flash",
     "left on the host": "kto",
     "blocking upload": "sft",
     "cache indexed by lists": "grpo",
@@ -65,6 +92,9 @@ def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("simulated")
     project = Project(folder, save_model(tiny_model(eos_token_id=[3, *range(20, 400, 9)]), folder / "base"))
     save_model(tiny_model("qwen3"), folder / "teacher")
+    save_model(tiny_model("mistral", sliding_window=9), folder / "windowed")
+    save_model(tiny_model("gemma2"), folder / "gemma")
+    save_model(tiny_model(num_hidden_layers=6), folder / "deep")
     save_model(tiny_model("phi3"), folder / "fused")
     save_model(shrunk_model("qwen3_5_text", eos_token_id=[3, *range(20, 400, 9)]), folder / "hybrid")
     save_model(tiny_model("gpt_oss"), folder / "experts")
@@ -79,9 +109,10 @@ def uses_of(run):
     return [["generate", run, "Hi", "--max-new-tokens=8"], ["evaluate", run], ["export", run, "--overwrite"]]
 
 
-@pytest.fixture(scope="module")
-def simulated(stub, project):
+def all_cases(project):
     cases = {name: {"overrides": [*overrides, *COMMON]} for name, overrides in RUNS.items()}
+    cases |= {name: {"overrides": [*COMMON, *overrides]} for name, overrides in (IN_BF16 | DEEP).items()}
+    cases |= {name: {"overrides": [*COMMON, *overrides], "with_liger": True} for name, overrides in WITH_LIGER.items()}
     cases |= {fault: cases[name] | {"fault": fault} for fault, name in FAULTS.items()}
     automatic = [LORA, *COMMON, "trainer.precision=auto"]
     cases |= {f"sm{number}": {"overrides": automatic, "architecture": number} for number in (75, 90)}
@@ -93,30 +124,149 @@ def simulated(stub, project):
     cases["vllm in fp32"] = {"overrides": [*served, *COMMON]}
     for name, case in cases.items():
         case |= {"recipe": project.save(), "overrides": [*case["overrides"], f"output_dir=runs/{name}"]}
-    return fake_cuda.run(stub, "training", cases, project.folder)
+    raced = [*cases["flash"]["overrides"], "trainer.micro_batch_tokens=auto", "trainer.batch_size=12"]
+    raced = {"recipe": project.save(), "overrides": [*raced, "output_dir=runs/raced"], "fault": "a race has a winner"}
+    dropout = cases["dropout"] | {"overrides": [*cases["dropout"]["overrides"], "output_dir=runs/stopped"]}
+    cases |= {"dropout, stopped": dropout | {"stop_after": 1}, "dropout, resumed": dropout}
+    cases["raced"] = raced | {"stop_after": 1, "cache": "raced"}
+    refused = raced | {"fault": "a race is refused"}
+    cases["cached"] = refused | {"overrides": [*raced["overrides"], "output_dir=runs/cached"], "cache": "raced"}
+    cases["resumed"] = refused
+    return cases
+
+
+@pytest.fixture(scope="module")
+def simulated(stub, project):
+    return fake_cuda.run(stub, "training", all_cases(project), project.folder)
+
+
+def on_the_cpu(project, monkeypatch, overrides):
+    monkeypatch.chdir(project.folder)
+    project.run("train", *overrides, "--overwrite")
+    return list(map(json.loads, (project.output / "metrics.jsonl").read_text().splitlines()))
+
+
+def assert_same_steps(found, expected, tolerance=1e-4):
+    assert found["error"] is None, found["error"]
+    for ours, theirs in zip(found["metrics"], expected, strict=True):
+        compared = theirs.keys() - {*TIMES, "computed_tokens", "split"}  # on a GPU, a row stops one token late
+        assert {key: ours[key] for key in compared} == pytest.approx(
+            {key: theirs[key] for key in compared}, tolerance, 1e-5
+        )
+
+
+def used(found):
+    assert found["error"] is None, found["error"]
+    return set(found["state"]["optimizations"])
+
+
+def was_said(found, words):
+    return any(words in line for line in found["said"])
 
 
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.slow
-def test_a_run_on_cuda_gives_the_cpus_steps_and_waits_only_at_a_steps_end(simulated, project, monkeypatch, name):
+def test_a_run_on_cuda_gives_the_cpus_steps_and_waits_at_most_at_a_steps_end(simulated, project, monkeypatch, name):
     found = simulated[name]
-    assert found["error"] is None, found["error"]
-    in_transformers = ["read in transformers"] * (name == "hybrid")  # it looks for padding
-    assert found["waits"] == in_transformers and found["loaded_on"] == ["cuda"]
-    # A step reads its losses and its gradient's norm, and any experts' load or attention logits.
-    step_waits = [wait for wait in found["step_waits"] if wait not in in_transformers]
-    assert step_waits == ["read"] * (2 + (name in ("experts", "muon_clip")))
-    assert any("through FlexAttention" in line for line in found["said"]) == (name != "by subtree")
-    assert not any("does not suit" in line or "do not suit" in line for line in found["said"])
-    assert any("pip install causal-conv1d" in line for line in found["said"]) == (name == "hybrid")
-    assert (found["replays"] > 10) == (name in ("gkd", "grpo", "agent"))
+    assert used(found) >= {"prefix_tree", "fused_layers"}
+    assert found["waits"] == [] and found["loaded_on"] == ["cuda"]
+    runs_ahead = name in ("sft", "dpo", "reward", "kto", "long prompt", "experts", "dropout")
+    assert found["step_waits"] == ["read"] * (not runs_ahead)  # of the gradient's norm
+    assert was_said(found, "through FlexAttention") == (name != "by subtree")
+    assert not any(was_said(found, words) for words in ("does not suit", "do not suit", "Going on without"))
+    assert was_said(found, "pip install causal-conv1d") == (name == "hybrid")
+    assert ("training_graphs" in used(found)) == runs_ahead
+    if name in ("gkd", "grpo", "agent", "hybrid"):
+        assert "cuda_graphs" in used(found) and found["replays"] > 10
+    if name != "dropout":  # padding changes the draws
+        assert_same_steps(found, on_the_cpu(project, monkeypatch, [*RUNS[name], *COMMON]))
 
-    monkeypatch.chdir(project.folder)
-    project.run("train", *RUNS[name], *COMMON, "--overwrite")
-    expected = list(map(json.loads, (project.output / "metrics.jsonl").read_text().splitlines()))
-    for ours, theirs in zip(found["metrics"], expected, strict=True):
-        compared = theirs.keys() - {"seconds", "computed_tokens", "split"}  # on a GPU, a row stops one token late
-        assert {key: ours[key] for key in compared} == pytest.approx({key: theirs[key] for key in compared}, 1e-4, 1e-5)
+
+@pytest.mark.slow
+def test_dropout_draws_the_same_whenever_a_graph_is_recorded(simulated):
+    assert simulated["dropout, stopped"]["state"]["status"] == "stopped"
+    assert_same_steps(simulated["dropout, resumed"], simulated["dropout"]["metrics"], tolerance=0)
+
+
+@pytest.mark.parametrize("name", IN_BF16)
+@pytest.mark.slow
+def test_the_kernels_for_half_precision_stay_near_the_cpus_steps(simulated, project, monkeypatch, name):
+    found = simulated[name]
+    assert used(found) >= {"flash2", "cudnn", "training_graphs"} and found["step_waits"] == []
+    assert name.partition(",")[0] in found["kernels"]
+    losses = [line["loss"] for line in on_the_cpu(project, monkeypatch, [*COMMON, *IN_BF16[name]])]
+    assert [line["loss"] for line in found["metrics"]] == pytest.approx(losses, 2e-2)
+    assert losses[-1] < 0.8 * losses[0]  # so a graph that read stale weights would be seen
+
+
+@pytest.mark.parametrize("name", WITH_LIGER)
+@pytest.mark.slow
+@needs_triton
+def test_ligers_kernels_give_the_cpus_steps(simulated, project, monkeypatch, name):
+    found = simulated[name]
+    assert used(found) >= {"liger", "training_graphs"} and found["step_waits"] == []
+    gate = "geglu_tanh" if "gemma" in name else "swiglu"
+    launched = {"_rms_norm_backward_kernel", f"_{gate}_backward_kernel", "_triton_rope", "liger_cross_entropy_kernel"}
+    assert launched <= set(found["kernels"])
+    assert_same_steps(found, on_the_cpu(project, monkeypatch, [*COMMON, *WITH_LIGER[name]]))
+
+
+@pytest.mark.slow
+def test_a_replayed_step_makes_few_calls_at_any_depth_and_never_waits(simulated):
+    shallow, deep = (simulated[name] for name in DEEP)
+    assert shallow["step_calls"][2:] == deep["step_calls"][2:] and max(deep["step_calls"][2:]) < 150
+    assert deep["step_calls"][0] > 1000 and deep["step_waits"] == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "lost", "words"),
+    [
+        ("a graph's tables are stale", "training_graphs", "chunked head"),
+        ("a recording fails", None, "Recording a CUDA graph failed (CUDA error: operation failed"),
+        ("a recording has no memory", None, "Out of memory: going on without CUDA graphs"),
+        ("flash is wrong", "flash2", "FlashAttention does not suit this model or GPU: its result differs"),
+        ("flash fails", None, "Attention by flash2 failed"),
+        ("cudnn is wrong", "cudnn", "through FlashAttention or FlexAttention"),
+        ("liger is wrong", "liger", "Liger's kernels do not suit this model or GPU: its scores differ"),
+        ("liger fails", "liger", "Liger's kernels do not suit this model or GPU: it fails"),
+    ],
+)
+@pytest.mark.slow
+def test_a_path_that_fails_is_left_and_the_run_trains_the_same(simulated, fault, lost, words):
+    found, sound = simulated[fault], simulated[FAULTS[fault]]
+    assert was_said(found, words) and used(sound) - used(found) == {lost} - {None}
+    tolerance = 2e-2 if FAULTS[fault] in IN_BF16 else 1e-4
+    assert [line["loss"] for line in found["metrics"]] == pytest.approx(
+        [x["loss"] for x in sound["metrics"]], tolerance
+    )
+
+
+@pytest.mark.slow
+def test_fp8_that_is_wrong_is_an_error_since_it_was_asked_for(simulated):
+    assert (
+        "trainer.precision: fp8 does not suit this model or GPU: a kernel differs" in simulated["fp8 is wrong"]["error"]
+    )
+
+
+@pytest.mark.slow
+def test_a_step_that_is_not_finite_is_found_a_step_late_and_nothing_of_it_is_kept(simulated, project):
+    found = simulated["step 2 is not finite"]
+    assert "Step 2: the loss is not finite" in found["error"] and len(found["step_calls"]) == 3
+    assert found["changed_by_step"] == [True, False, False]
+    lines = (project.folder / "runs/step 2 is not finite/metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in lines] == [0, 1]
+
+
+@pytest.mark.slow
+def test_the_winner_of_a_race_is_used_stored_for_a_resume_and_cached(simulated):
+    raced, resumed, cached = (simulated[name] for name in ("raced", "resumed", "cached"))
+    race = raced["state"]["race"]
+    assert race["without"] == ["cudnn", "flash2"] and "flash2" not in used(raced)
+    assert race["micro_batch_tokens"] == raced["state"]["memory"]["micro_batch_tokens"] == 128
+    assert was_said(raced, "on this sm90: micro-batches of 128 tokens, without FlashAttention, cuDNN")
+    for found in (resumed, cached):  # in which a race would fail
+        assert used(found) == used(raced) and found["state"]["race"] == race
+    assert_same_steps(resumed, cached["metrics"], tolerance=0)
 
 
 @pytest.mark.slow
@@ -139,9 +289,11 @@ def test_a_step_that_cannot_be_replayed_is_run_without_graphs(simulated, fault, 
 
 
 @pytest.mark.slow
-def test_a_t4_gets_fp16_and_no_flex_attention_and_an_h100_no_cudnn(simulated):
+def test_a_t4_gets_fp16_and_no_flex_attention_and_an_h100_no_cudnn_by_default(simulated):
     assert "Running on cuda in fp16: prefix tree, chunked head" in simulated["sm75"]["said"]
-    assert "Running on cuda in bf16: prefix tree through FlexAttention, chunked head" in simulated["sm90"]["said"]
+    assert was_said(
+        simulated["sm90"], "bf16: prefix tree through cuDNN or FlashAttention or FlexAttention, chunked head"
+    )
     for found in (simulated["sm75"], simulated["sm90"]):
         assert found["error"] is None and found["waits"] == []
         assert found["cudnn"] is False and found["allocator"] == "expandable_segments:True"
@@ -150,7 +302,7 @@ def test_a_t4_gets_fp16_and_no_flex_attention_and_an_h100_no_cudnn(simulated):
 @pytest.mark.slow
 def test_compiled_layers_and_larger_chunks_give_the_same_steps(simulated):
     found = simulated["compiled"]
-    assert found["error"] is None and any(line.endswith("chunked head, compiled") for line in found["said"])
+    assert found["error"] is None and was_said(found, "chunked head, compiled, CUDA graphs")
     losses = [[line["loss"] for line in simulated[name]["metrics"]] for name in ("compiled", "sft")]
     assert losses[0] == pytest.approx(losses[1], 1e-5)
 
@@ -206,7 +358,8 @@ def test_two_gpus_give_the_steps_of_one_process_on_the_cpu(on_two_gpus, name, en
 
 @pytest.mark.slow
 def test_doctors_checks_for_a_gpu_pass(stub):
-    names = ["device", "flex_attention", "cuda_graphs", "collectives"]
+    names = ["device", "flex_attention", "flash_attention", "cudnn_attention", "training_graphs", "cuda_graphs"]
+    names += ["save_and_resume", "collectives"]
     command = [sys.executable, "-m", "ftcli", "doctor", "--json", *(f"--only={name}" for name in names)]
     done = subprocess.run(command, env=fake_cuda.environment(stub, gpus=1), capture_output=True, text=True)
     checks = json.loads(done.stdout)["checks"]
@@ -215,7 +368,6 @@ def test_doctors_checks_for_a_gpu_pass(stub):
 
 LENGTHS = [33, 300, 256, 1024, 4097, 777]
 KERNELS = [(architecture, width) for architecture in (80, 86, 89, 90) for width in (64, 128, 256)]
-needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs triton")
 
 
 @pytest.mark.slow
@@ -235,6 +387,7 @@ def kernels(stub, tmp_path_factory):
     cases["sinks"] = {"architecture": 90, "width": 64, "sinks": True, "cap": None}
     cases["fault"] = {"architecture": 89, "width": 256, "fault": "torch's own tiles"}
     cases = {name: common | case for name, case in cases.items()}
+    cases |= {f"liger {number}": {"work": "liger", "architecture": number} for number in (80, 89, 90)}
     return fake_cuda.run(stub, "compiling", cases, tmp_path_factory.mktemp("kernels"))
 
 
@@ -245,6 +398,14 @@ def test_both_kernels_compile_fit_shared_memory_and_use_the_tensor_cores(kernels
     forward, backward = kernels[f"{architecture} {width}"]
     assert max(forward["shared"], backward["shared"]) <= SHARED_MEMORY[architecture]
     assert forward["tensor_cores"] and backward["tensor_cores"]
+
+
+@pytest.mark.slow
+@needs_triton
+@pytest.mark.parametrize("architecture", [80, 89, 90])
+def test_ligers_kernels_compile_and_fit_shared_memory(kernels, architecture):
+    shared = kernels[f"liger {architecture}"]
+    assert len(shared) == 10 and max(shared.values()) <= SHARED_MEMORY[architecture]
 
 
 @pytest.mark.slow

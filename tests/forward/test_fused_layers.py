@@ -159,8 +159,8 @@ def head_products(layer, targets, summed):
 @pytest.mark.parametrize(("family", "dropout", "groups"), [("llama", 0, [3, 2]), ("phi", 0, [3]), ("llama", 0.1, [])])
 def test_adapters_with_one_input_share_their_first_product(family, dropout, groups):
     scorer, _ = checked(with_lora(tiny_model(family, num_hidden_layers=1), dropout=dropout))
-    found = [layer.ftcli_siblings for layer in scorer.model.modules() if getattr(layer, "ftcli_siblings", None)]
-    assert [len(siblings.layers) for siblings, place in found if place == 0] == groups
+    found = [layer.ftcli_group for layer in scorer.model.modules() if hasattr(layer, "ftcli_group")]
+    assert [len(group.layers) for group, place in found if place == 1] == groups
 
 
 def test_the_last_layers_mlp_is_given_only_the_tokens_that_are_read():

@@ -96,7 +96,7 @@ def test_with_a_right_kernel_it_is_chosen_and_gives_the_stock_gradients(monkeypa
     use_kernel(monkeypatch, written_out)
     (model := tiny_model(family)).set_attn_implementation("eager")
     stock = copy.deepcopy(model)
-    scorer, report = checked(model, allows_flex=True)
+    scorer, report = checked(model, allows_gpu_attention=True)
     assert "flex" in report.enabled and not report.faults
     assert_matches_stock(scorer, stock)
 
@@ -111,7 +111,7 @@ def test_with_a_right_kernel_it_is_chosen_and_gives_the_stock_gradients(monkeypa
 )
 def test_a_wrong_kernel_falls_back_to_attention_by_subtree(monkeypatch, kernel, words):
     use_kernel(monkeypatch, kernel)
-    scorer, report = checked(tiny_model(), allows_flex=True)
+    scorer, report = checked(tiny_model(), allows_gpu_attention=True)
     assert set(report.faults) == {"flex"} and words in describe(report)
     assert_matches_stock(scorer, tiny_model())
     assert not checked(tiny_model())[1].faults
@@ -139,7 +139,7 @@ def test_a_kernel_that_fails_in_a_later_step_is_left_with_a_warning(project, mon
     use_kernel(monkeypatch, written_out)
     monkeypatch.setattr(Stepper, "train", train_with_failing_kernel)
     said = project.run("train", *settings, "trainer.micro_batch_tokens=60").stderr
-    assert "through FlexAttention" in said and said.count("FlexAttention failed (No valid triton configs)") == 1
+    assert "through FlexAttention" in said and said.count("Attention by flex failed (No valid triton configs)") == 1
     assert len(layers) == fails_at
     for key in ("loss", "grad_norm"):
         found, expected = ([line[key] for line in project.metrics(output=project.folder / n)] for n in ("run", "plain"))
@@ -206,7 +206,7 @@ def test_on_a_gpu_flex_attention_gives_the_stock_loss_and_gradients(family, dtyp
     (model := tiny_model(family, head_dim=32)).set_attn_implementation("eager")
     stock, rows = copy.deepcopy(with_lora(model)), uneven_examples()
     (expected := stock_loss(stock, rows)).backward()
-    scorer, report = checked(model.cuda(), dtype, allows_flex=True)
+    scorer, report = checked(model.cuda(), dtype, allows_gpu_attention=True)
     assert "flex" in report.enabled and not report.warnings
     loss = CrossEntropy().sums(scorer, Packer("tree", 999).batch(rows))["loss"] / CrossEntropy().count(rows)
     loss.backward()

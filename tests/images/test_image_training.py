@@ -247,7 +247,7 @@ def test_two_way_attention_in_a_tree_equals_a_written_out_mask(seed, monkeypatch
     expected = torch.nn.functional.scaled_dot_product_attention(*inputs, torch.tensor(sees)).transpose(1, 2)
     layer = torch.nn.Module()
     reach = np.where(ids < 0, (together * at).max(1), at)
-    tree = AttentionPlan(batch.positions, batch.ends, uses_cascade=seed % 2 == 0, reach=reach)
+    tree = AttentionPlan(batch.positions, batch.ends, {"cascade"} if seed % 2 == 0 else set(), reach=reach)
     found, _ = tree_attention(layer, *inputs, window_marker(window), ftcli_tree=tree)
     assert torch.allclose(found, expected)
     for ours, theirs in zip(*(torch.autograd.grad(x.square().sum(), inputs) for x in (found, expected)), strict=True):

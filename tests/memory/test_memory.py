@@ -66,11 +66,9 @@ def test_a_layers_activations_are_within_a_quarter_of_what_autograd_keeps(family
         types = {"layer_types": ["full_attention"] * layers}
         model = tiny_model(family, num_hidden_layers=layers, **changes, **types)
         model = with_lora(model.to(dtype), dora=adapter.dora, dropout=adapter.dropout) if adapter else model
-        kept.append(
-            kept_by_autograd(
-                checked(model, dtype)[0].train(bool(adapter and adapter.dropout)), Packer("tree", 9999).batch(rows)
-            )
-        )
+        scorer = checked(model, dtype)[0]
+        model.train(bool(adapter and adapter.dropout))
+        kept.append(kept_by_autograd(scorer, Packer("tree", 9999).batch(rows)))
     counts = count_parameters(ModelInfo(BaseModel(name="toy"), model.config, None, None), adapter)
     (load,) = loads([rows], 9999, 1, None)
     assert Activations(counts, dtype.itemsize, on_cpu=True).layer(load) == pytest.approx((kept[1] - kept[0]) / 2, 0.25)

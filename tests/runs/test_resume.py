@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import yaml
-from conftest import ROWS
+from conftest import ROWS, untimed
 from filelock import FileLock
 from safetensors.torch import load_file
 from toys import save_model, tiny_model
@@ -56,7 +56,7 @@ def stop(project, monkeypatch):
 
 def result(project, output="run"):
     folder = project.folder / output
-    lines = [json.loads(line) | {"seconds": 0} for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    lines = [untimed(json.loads(line)) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     return lines, [path.read_bytes() for path in folder.glob("model/*.safetensors")]
 
 

@@ -11,7 +11,7 @@ import agents
 import pytest
 import rank_worker
 import torch
-from conftest import ROWS, Project
+from conftest import ROWS, TIMES, Project
 from safetensors.torch import load_file
 from stand_in import stand_in
 from toys import assert_same_tensors
@@ -174,7 +174,7 @@ def test_a_sharded_model_plays_one_processs_rollouts_and_is_gathered_once_for_th
     rank_worker.run_case(Ranks(torch.device("cpu")), project.save(), overrides)
     for split in ("train", "eval"):
         for ours, theirs in zip(project.metrics(split), project.metrics(split, alone), strict=True):
-            keys = ours.keys() - {"seconds", "computed_tokens", "split"}
+            keys = ours.keys() - {*TIMES, "computed_tokens", "split"}
             assert {key: ours[key] for key in keys} == pytest.approx(
                 {key: theirs[key] for key in keys}, rel=1e-4, abs=1e-6
             )

@@ -67,7 +67,7 @@ def test_layers_are_still_recomputed_without_dropout(project, monkeypatch):
 
     def counted(*given, **more):
         tree = more.get("ftcli_tree")
-        calls.append(torch.is_grad_enabled() and bool(tree and tree.on_flex_failure))  # not in the self-check
+        calls.append(torch.is_grad_enabled() and bool(tree and tree.on_failure))  # not in the self-check
         return forward(*given, **more)
 
     monkeypatch.setattr(LlamaAttention, "forward", counted)

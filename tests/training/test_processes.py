@@ -11,6 +11,7 @@ import time
 
 import psutil
 import pytest
+from conftest import untimed
 from safetensors.torch import load_file
 from toys import assert_same_tensors
 
@@ -100,7 +101,7 @@ def test_twenty_kills_at_random_moments_end_with_the_weights_of_an_unbroken_run(
         assert (project.output / name).read_bytes() == (project.folder / "unbroken" / name).read_bytes()
     for split in ("train", "eval"):
         ours, theirs = project.metrics(split), project.metrics(split, project.folder / "unbroken")
-        assert [line | {"seconds": 0} for line in ours] == [line | {"seconds": 0} for line in theirs]
+        assert list(map(untimed, ours)) == list(map(untimed, theirs))
     assert sorted(os.listdir(project.output / "checkpoints")) == ["step-149", "step-150"]
 
 

@@ -58,7 +58,7 @@ def test_the_loss_and_gradients_are_the_stock_ones(monkeypatch, family, adapter,
         checkpoint_activations(model)
     if flex:
         use_kernel(monkeypatch, written_out)
-    scorer, _ = checked(model, allows_flex=flex)
+    scorer, _ = checked(model, allows_gpu_attention=flex)
     rows = [*logs(), *logs(seed=1, count=2), example(list(range(4, 30)))]
     totals = totals_of(scorer.train(), rows, budget=100)
     (expected := stock_loss(stock, rows)).backward()

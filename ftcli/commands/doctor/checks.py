@@ -41,6 +41,15 @@ _REINSTALL = "Reinstall torch, and check the driver and the device."
 _REPORT = "If the checks above passed, report it with the output of `ftcli doctor --json`."
 _NEEDS = "It needs Triton, a C compiler and Python's headers."
 _PEERS = "NCCL_DEBUG=INFO shows why. Try NCCL_P2P_DISABLE=1, or in a container --ipc=host; or use one process."
+_LEFT_OFF = "Training leaves it off by itself, and is slower."
+_GPU_PATHS = {  # each check's optimization, and its fix
+    "flash_attention": ("flash2", f"{_LEFT_OFF} {_REINSTALL}"),
+    "flash_attention_3": ("flash3", f"{_LEFT_OFF} Build it again for this torch."),
+    "flash_attention_4": ("flash4", f"{_LEFT_OFF} Install it again."),
+    "cudnn_attention": ("cudnn", f"{_LEFT_OFF} {_REINSTALL}"),
+    "liger": ("liger", f"{_LEFT_OFF} {_NEEDS}"),
+    "training_graphs": ("training_graphs", f"{_LEFT_OFF} {_REPORT}"),
+}
 
 CHECKS = {
     "device": Check("machine:device", _REINSTALL),
@@ -48,8 +57,13 @@ CHECKS = {
     "fp32": Check("runs:precision", _REINSTALL, ("fp32",)),
     "bf16": Check("runs:precision", "Set trainer.precision to fp32 or fp16.", ("bf16",)),
     "fp16": Check("runs:precision", "Set trainer.precision to bf16 or fp32.", ("fp16",)),
+    "fp8": Check("runs:fp8", "Set trainer.precision to bf16.", may_compile=True),
     "tree_attention": Check("kernels:tree_attention", _REINSTALL),
     "flex_attention": Check("kernels:flex_attention", f"{_NEEDS} Or set engine.attention to sdpa.", may_compile=True),
+    **{
+        name: Check("kernels:gpu_path", fix, (optimization,), may_compile=True)
+        for name, (optimization, fix) in _GPU_PATHS.items()
+    },
     "shared_prefix": Check("kernels:shared_prefix", _REPORT),
     "compiled_layers": Check("kernels:compiled_layers", f"{_NEEDS} Or set engine.compile to false.", may_compile=True),
     "cuda_graphs": Check("kernels:cuda_graphs", _REPORT),

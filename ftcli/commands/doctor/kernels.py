@@ -14,6 +14,7 @@ from ftcli.data.example import Example, TokenSequence
 from ftcli.data.packing import Packer
 from ftcli.engines.ranks import Ranks
 from ftcli.forward.attention import flex
+from ftcli.forward.attention.plan import GPU_KERNELS
 from ftcli.forward.scorer import Scorer
 from ftcli.forward.tolerances import relative_error
 from ftcli.forward.verify import VerifyReport
@@ -34,7 +35,9 @@ def tree_attention(sandbox: Sandbox) -> str:
     """Checks the prefix tree with torch's attention kernels, and the fused layers."""
     scorer, report = _verified(sandbox)
     _require_or_skip(sandbox, report, "prefix_tree")
-    require(sandbox.recipe or not report.warnings, f"The self-check chose {describe(report)}.")
+    warnings = [message for name, message in report.faults.items() if message in report.warnings and name != "liger"]
+    require(sandbox.recipe or not warnings, f"The self-check chose {describe(report)}.")
+    _use_alone(scorer)
     return _against_stock(sandbox, scorer)
 
 
@@ -44,11 +47,38 @@ def flex_attention(sandbox: Sandbox) -> str:
         raise SkippedError("It is for NVIDIA GPUs from Ampere on. Here the tree is attended by subtree.")
     if sandbox.recipe and sandbox.recipe.engine.attention != "auto":
         raise SkippedError("The recipe's engine.attention turns it off.")
-    scorer, report = _verified(sandbox, allows_flex=True)
+    scorer, report = _verified(sandbox, allows_gpu_attention=True)
     if "flex" in report.blocked:
         _require_or_skip(sandbox, report, "flex")
     require("flex" in report.enabled, f"The self-check chose {describe(report)}.")
+    _use_alone(scorer, "flex")
     return _against_stock(sandbox, scorer)
+
+
+def gpu_path(sandbox: Sandbox, name: str) -> str:
+    """Checks one of the optimizations for GPUs, without the others. `tree_attention` has the same rows without any."""
+    if sandbox.device.type != "cuda":
+        raise SkippedError("It is for NVIDIA GPUs.")
+    allows_attention = flex.suits(sandbox.device) and not (sandbox.recipe and sandbox.recipe.engine.attention != "auto")
+    scorer, report = _verified(sandbox, allows_gpu_attention=allows_attention and name != "liger", why_not_replay=None)
+    if name in report.blocked:
+        raise SkippedError(f"It is off, since {report.blocked[name]}.")
+    _require_or_skip(sandbox, report, name)
+    # A graph needs a kernel that reads the tree from tables.
+    _use_alone(scorer, name, *(GPU_KERNELS if name == "training_graphs" else ()))
+    # With a row to each pass, cuDNN takes them. A graph is recorded in the first round, and replayed in the second.
+    budget = {"cudnn": 1, "training_graphs": 420}.get(name, 2048)
+    for _ in range(2):
+        scorer.zero_grad()
+        result = _against_stock(sandbox, scorer, budget)
+    require(name in scorer.optimizations, "It failed on a longer batch.")
+    return result
+
+
+def _use_alone(scorer: Scorer, *names: str) -> None:
+    """Switches off the optimizations for GPUs, except these."""
+    others = {*GPU_KERNELS, "liger", "training_graphs"} - set(names)
+    scorer.optimizations.use(scorer.optimizations.names - others, is_verified=True)
 
 
 def shared_prefix(sandbox: Sandbox) -> str:
@@ -86,7 +116,7 @@ def sampler(sandbox: Sandbox) -> str:
     return _sampled_against_stock(sandbox, _verified(sandbox)[0])
 
 
-def _verified(sandbox: Sandbox, **allowed: bool) -> tuple[Scorer, VerifyReport]:
+def _verified(sandbox: Sandbox, **allowed: Any) -> tuple[Scorer, VerifyReport]:
     dtype = DTYPES[sandbox.precision]
     model = load_model(open_base(BaseModel(**sandbox.users_model())), dtype, sandbox.device)
     return verified_scorer(_with_adapter(sandbox, model), dtype, _random_ids(24, seed=0), **allowed)

@@ -20,7 +20,7 @@ from ftcli.commands.train import Outcome
 from ftcli.engines.launch import train_command
 from ftcli.forward.tolerances import relative_error
 from ftcli.generation.vllm import HALF_PRECISION_GAP
-from ftcli.model.precision import DTYPES, has_bf16
+from ftcli.model.precision import DTYPES, has_bf16, has_fp8
 from ftcli.recipe.trainers import Precision
 
 ANSWERS = [
@@ -46,6 +46,14 @@ def precision(sandbox: Sandbox, name: str) -> str:
     require(error <= max(1e-5, torch.finfo(left.dtype).eps), f"A matrix product in {name} is off by {error:.0e}.")
     outcome = _trained(sandbox, trainer={"precision": name, "max_steps": 1}, engine=_WITHOUT_COMPILING)
     return _first_step_against_stock(sandbox, outcome, chosen)
+
+
+def fp8(sandbox: Sandbox) -> str:
+    """Checks a full training step in FP8, compiled as by default, against the stock model."""
+    if not has_fp8(sandbox.device):
+        raise SkippedError("It is for NVIDIA GPUs from the L4 and the H100 on.")
+    outcome = _trained(sandbox, trainer={"precision": Precision.FP8, "max_steps": 1})
+    return _first_step_against_stock(sandbox, outcome, Precision.FP8)
 
 
 def trainer(sandbox: Sandbox, name: str) -> str:
@@ -129,7 +137,8 @@ def save_and_resume(sandbox: Sandbox) -> str:
     sections = {"adapter": {"type": "lora"}, "trainer": {"max_steps": 3}}
     unbroken = sandbox.train(sandbox.write_recipe(ANSWERS, "unbroken", **sections))
     recipe = sandbox.write_recipe(ANSWERS, "resumed", **sections)
-    require(sandbox.train(recipe, Watch(stop_after=1)).folder.checkpoints.steps() == [1], "No checkpoint was saved.")
+    stopped = sandbox.train(recipe, Watch(stop_after=1)).folder.checkpoints.steps()
+    require(stopped in ([1], [2]), "No checkpoint was saved.")  # a GPU has been given step 2 by then
     found = _lora_b(sandbox.train(recipe))
     expected = _lora_b(unbroken)
     error = relative_error(found, expected)
@@ -178,7 +187,7 @@ def _trained(sandbox: Sandbox, rows: list[dict[str, Any]] = ANSWERS, **sections:
     outcome = sandbox.train(sandbox.write_recipe(rows, **sections), watch)
     require(all(line["grad_norm"] > 0 for line in outcome.history.steps), "A step had no gradient.")
     if outcome.state.recipe["base_model"]["name"] == sandbox.tiny_model()["name"]:
-        fallbacks = [text for text in watch.warnings if text.startswith(("Running on", "FlexAttention"))]
+        fallbacks = [text for text in watch.warnings if text.startswith("Running on") or "Going on without" in text]
         require(not fallbacks, f"It left the fast path. {' '.join(fallbacks)}.")
     return outcome
 

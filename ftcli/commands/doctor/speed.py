@@ -11,7 +11,6 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import harmonic_mean
 from typing import Any
 
 import numpy as np
@@ -24,9 +23,9 @@ from ftcli.commands.doctor import random_models
 from ftcli.commands.doctor.sandbox import Sandbox, Watch
 from ftcli.memory.device import device_capacity
 from ftcli.model.precision import DTYPES
-from ftcli.model.structure import blocks, expert_count
 from ftcli.recipe.schema import Ddp
 from ftcli.results import Speed
+from ftcli.training.speed import ForwardCost, matrix_rate
 
 _WARM_STEPS = 2  # which are not timed
 _LEARNING_RATE = 2e-4
@@ -66,7 +65,9 @@ def with_ftcli(sandbox: Sandbox) -> str:
     outcome = sandbox.train(recipe, watch)
     speed = _speed(sandbox, work, outcome.history.steps, outcome.state.memory["total"])
     sandbox.figures["ftcli"] = speed
-    return "; ".join([_described(speed), *watch.warnings])
+    race = outcome.state.race.seconds if outcome.state.race else {}
+    timings = [f"a pass of {label} takes {1000 * seconds:.1f} ms" for label, seconds in race.items()]
+    return "; ".join([_described(speed), *timings, *watch.warnings])
 
 
 def _engine(sandbox: Sandbox) -> dict[str, Any]:
@@ -169,11 +170,12 @@ def _speed(sandbox: Sandbox, work: _Work, steps: list[dict[str, Any]], estimate:
     scored = sum(label != _IGNORED for labels in work.labels[timed] for label in labels)
     seconds = sum(step["seconds"] for step in steps[_WARM_STEPS:])
     trusted = work.model["trust_remote_code"]
-    operations = 2 * forward_operations(work.config, tokens, scored, trusted)  # with LoRA, backward costs as much
-    rate = harmonic_mean(matrix_rates(sandbox.device, DTYPES[sandbox.precision], seconds=1))
+    skeleton = random_models.skeleton(work.config, trusted)
+    operations = 2 * ForwardCost.of(skeleton).operations(tokens, scored)  # with LoRA, backward costs as much
+    rate = matrix_rate(sandbox.device, DTYPES[sandbox.precision])
     return {
         "model": work.config.model_type,
-        "parameters": random_models.skeleton(work.config, trusted).num_parameters(),
+        "parameters": skeleton.num_parameters(),
         "precision": str(sandbox.precision),
         "tokens_per_second": tokens / seconds,
         "matrix_rate": rate,
@@ -186,32 +188,6 @@ def _speed(sandbox: Sandbox, work: _Work, steps: list[dict[str, Any]], estimate:
 
 def _described(speed: Speed) -> str:
     return f"{speed['tokens_per_second']:,.0f} tokens/s, from a first loss of {speed['first_loss']:.3f}"
-
-
-def forward_operations(config: Any, tokens: int, scored_tokens: int, trusted: bool = False) -> float:
-    """Returns the floating-point operations of a forward pass in the layers' linear maps and in the head.
-
-    Attention and LoRA are left out, so this is a lower bound.
-    """
-    model = random_models.skeleton(config, trusted)
-    expert_share = getattr(config, "num_experts_per_tok", 1) / (expert_count(config) or 1)
-    matrices = [p for layer in blocks(model) for p in layer.parameters() if p.ndim > 1]
-    layers = sum(p.numel() * (expert_share if p.ndim == 3 else 1) for p in matrices)
-    return float(2 * (layers * tokens + model.get_output_embeddings().weight.numel() * scored_tokens))
-
-
-def matrix_rates(device: torch.device, dtype: torch.dtype, seconds: float = 2, size: int | None = None) -> list[float]:
-    """Multiplies large matrices for about `seconds` after a warm-up, and returns each product's operations a second."""
-    if not size:
-        size = 8192 if device.type == "cuda" else 2048
-    times = list[float]()
-    matrix = torch.randn(size, size, device=device, dtype=dtype)
-    product = torch.empty_like(matrix)
-    while sum(times[1:]) < seconds:
-        started = time.perf_counter()
-        float(torch.mm(matrix, matrix, out=product)[0, 0])
-        times.append(time.perf_counter() - started)
-    return [2 * size**3 / taken for taken in times[1:]]
 
 
 def peak_memory(device: torch.device) -> int:

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
+from typing import get_args
 
 from pydantic import TypeAdapter, ValidationError
 
 from ftcli.commands.saved_run import SavedRun
 from ftcli.errors import InputError
-from ftcli.recipe.trainers import Precision
+from ftcli.recipe.trainers import Precision, SaveType
 from ftcli.recipe.values import Size
 
 
@@ -48,7 +49,7 @@ class Options:
 
     def require_possible(self, run: SavedRun) -> None:
         """Raises for a flag that is misspelt, that would have no effect, or that this run cannot meet."""
-        for flag, value, known in (("--format", self.format, Format), ("--dtype", self.dtype, Precision)):
+        for flag, value, known in (("--format", self.format, Format), ("--dtype", self.dtype, get_args(SaveType))):
             if value not in list(known):
                 raise InputError(f"{flag}: there is no {value}.\n  Write one of {', '.join(known)}.")
         try:

@@ -38,7 +38,7 @@ BOTTOM = 196
 _MAX_POINTS = 400
 Point = tuple[float, float]
 _SAMPLES = 8
-_LAST = ("grad_norm", "learning_rate", "tokens_per_second")
+_LAST = ("grad_norm", "learning_rate", "tokens_per_second", "matrix_share", "idle_share")
 _UNCHARTED = ("split", "step", "seconds", "scored_tokens", "computed_tokens", "perplexity", "on_policy")
 
 

@@ -90,8 +90,8 @@ class Vision(Extension):
             kwargs["position_ids"] = on_device(self._positions(batch, occurrences), self._device)
             context.position_shift = self._shift
         if occurrences and self._two_way_layers:
-            # FlexAttention's kernel is compiled for causal attention alone.
-            two_way = replace(context.attention, reach=_reach(ids.size, occurrences), uses_flex=False)
+            kernels = context.attention.kernels & {"cascade"}  # the GPU kernels are for causal attention alone
+            two_way = replace(context.attention, reach=_reach(ids.size, occurrences), kernels=kernels)
             context.attention.wrappers.append(partial(self._attend_both_ways, two_way))
 
     def after_forward(self, context: ForwardContext) -> None:

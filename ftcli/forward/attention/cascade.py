@@ -7,7 +7,7 @@ A query's results from two blocks merge by their logsumexps:  out = lerp(out_1, 
 Given the merged result and logsumexp, a block's ordinary backward kernel yields that block's part of the gradient.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -36,10 +36,9 @@ class Block(NamedTuple):
         return bool(self.keys.start == prefix + self.queries.start)
 
 
-def suits(query: Tensor, value: Tensor) -> bool:
-    """Returns whether the device has a kernel for these heads that also gives the logsumexp."""
-    width = query.shape[-1]
-    return width == value.shape[-1] and (query.is_cpu or (query.is_cuda and width % 8 == 0))
+def suits(device: torch.device, width: int) -> bool:
+    """Returns whether the device has a kernel for heads of this width that also gives the logsumexp."""
+    return device.type == "cpu" or (device.type == "cuda" and width % 8 == 0)
 
 
 def plan_blocks(ends: Indices, prefix: int, device: torch.device, reach: Indices | None = None) -> list[Block]:
@@ -79,6 +78,9 @@ def _two_way_starts(reach: Indices) -> list[int]:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float) -> Tensor:
     """Attends block by block. The inputs are [1, heads, tokens, dim], and the result is [1, tokens, heads, dim]."""
+    if len(blocks) == 1 and query.is_cpu and query.dtype == torch.float32:  # there is nothing to merge, or to widen
+        options: dict[str, Any] = {"is_causal": blocks[0].is_causal, "scale": scale, "enable_gqa": True}
+        return F.scaled_dot_product_attention(query, key, value, **options).transpose(1, 2)
     if query.is_cuda:  # its kernel does not take grouped keys
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
@@ -89,38 +91,61 @@ def attend(query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale
 class _Cascade(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float) -> Tensor:
-        _, heads, tokens, width = query.shape
-        merged = query.new_empty(1, tokens, heads, width, dtype=torch.promote_types(query.dtype, torch.float32))
-        lse = merged.new_empty(1, heads, tokens)
+        prefix = key.shape[2] - query.shape[2]
+        diagonal = [block for block in blocks if block.is_diagonal(prefix)]
+        others = blocks[len(diagonal) :]
         q, k, v = map(_for_kernel, (query, key, value))
-        for block in blocks:
-            rows, keys, is_causal = block
+        pieces = zip(_cut(q, diagonal), _cut(k, diagonal, prefix), _cut(v, diagonal, prefix), strict=True)
+        by_block = (
+            _forward_kernel(*piece, block.is_causal, scale) for block, piece in zip(diagonal, pieces, strict=True)
+        )
+        outs, lses = zip(*by_block, strict=True)
+        merged = _joined(outs, bool(others))
+        lse = torch.cat(lses, 2)
+        for rows, keys, is_causal in others:
             out, block_lse = _forward_kernel(q[:, :, rows], k[:, :, keys], v[:, :, keys], is_causal, scale)
-            so_far = merged[:, rows].transpose(1, 2)
-            if block.is_diagonal(prefix=key.shape[2] - tokens):  # the first block for these queries
-                so_far.copy_(out)
-                lse[:, :, rows] = block_lse
-            else:
-                so_far.lerp_(out.to(merged.dtype), torch.sigmoid(block_lse - lse[:, :, rows])[..., None])
-                lse[:, :, rows] = torch.logaddexp(lse[:, :, rows], block_lse)
-        result = merged.to(query.dtype)
+            lse_so_far = lse[:, :, rows]
+            merged[:, :, rows].lerp_(out.to(merged.dtype), torch.sigmoid(block_lse - lse_so_far)[..., None])
+            torch.logaddexp(lse_so_far, block_lse, out=lse_so_far)
+        result = merged.to(query.dtype).transpose(1, 2).contiguous().detach()  # so that it is no view
         context.save_for_backward(query, key, value, result, lse)
-        context.blocks = blocks
+        context.blocks = diagonal, others
         context.scale = scale
         return result
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, result, lse = map(_for_kernel, context.saved_tensors)
-        upstream, result = (x.contiguous().transpose(1, 2) for x in (_for_kernel(upstream), result))
-        totals = [torch.zeros_like(x, dtype=lse.dtype) for x in (query, key, value)]
-        for rows, keys, is_causal in context.blocks:
-            inputs = query[:, :, rows], key[:, :, keys], value[:, :, keys]
-            outputs = result[:, :, rows], lse[:, :, rows]
-            parts = _backward_kernel(upstream[:, :, rows], inputs, outputs, is_causal, context.scale)
-            for total, part, where in zip(totals, parts, (rows, keys, keys), strict=True):
+        diagonal, others = context.blocks
+        prefix = key.shape[2] - query.shape[2]
+        upstream = _for_kernel(upstream).contiguous().transpose(1, 2)
+        result = result.transpose(1, 2)
+        of_queries = (_cut(x, diagonal) for x in (upstream, result, lse, query))
+        pieces = zip(diagonal, *of_queries, _cut(key, diagonal, prefix), _cut(value, diagonal, prefix), strict=True)
+        by_block = [_backward_kernel(*tensors, block.is_causal, context.scale) for block, *tensors in pieces]
+        d_query, d_key, d_value = (_joined(parts, bool(others)) for parts in zip(*by_block, strict=True))
+        del by_block
+        if prefix:
+            d_key, d_value = (F.pad(x, (0, 0, prefix, 0)) for x in (d_key, d_value))
+        for rows, keys, is_causal in others:
+            of_rows = (x[:, :, rows] for x in (upstream, result, lse, query))
+            parts = _backward_kernel(*of_rows, key[:, :, keys], value[:, :, keys], is_causal, context.scale)
+            for total, part, where in zip((d_query, d_key, d_value), parts, (rows, keys, keys), strict=True):
                 total[:, :, where].add_(part)
-        return *totals, None, None
+        return d_query, d_key, d_value, None, None
+
+
+def _cut(x: Tensor, diagonal: list[Block], prefix: int = 0) -> Sequence[Tensor]:
+    """Returns the part of [1, heads, tokens, ...] that each diagonal block has, after `prefix` cached tokens."""
+    if len(diagonal) == 1 and not prefix:
+        return (x,)
+    return x.split_with_sizes([prefix, *(block.queries.stop - block.queries.start for block in diagonal)], 2)[1:]
+
+
+def _joined(parts: Sequence[Tensor], is_added_to: bool) -> Tensor:
+    """Joins the diagonal blocks' tensors, [1, heads, tokens, dim], with the tokens first in memory. Sums get fp32."""
+    whole = parts[0] if len(parts) == 1 else torch.cat([part.transpose(1, 2) for part in parts], 1).transpose(1, 2)
+    return whole.to(torch.promote_types(whole.dtype, torch.float32)) if is_added_to else whole
 
 
 def _for_kernel(x: Tensor) -> Tensor:
@@ -130,22 +155,19 @@ def _for_kernel(x: Tensor) -> Tensor:
 
 def _forward_kernel(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     """Returns a block's result, [1, heads, queries, dim], and its logsumexp, [1, heads, queries]."""
-    if q.is_cuda:
-        out, lse, *_ = _aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, is_causal, scale=scale)
-    else:
-        out, lse = _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, is_causal, scale=scale)
+    if not q.is_cuda:
+        return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, is_causal, scale=scale)
+    out, lse, *_ = torch._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, is_causal, scale=scale)
     return out, lse[:, :, : q.shape[2]]
 
 
-def _backward_kernel(
-    upstream: Tensor, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, Tensor], is_causal: bool, scale: float
-) -> Any:
+def _backward_kernel(*arguments: Any) -> Any:
     """Returns a block's gradients of the query, the key and the value."""
-    out, lse = outputs
+    upstream, out, lse, *inputs, is_causal, scale = arguments
     if not upstream.is_cuda:
-        kernel = _aten._scaled_dot_product_flash_attention_for_cpu_backward
+        kernel = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default
         return kernel(upstream, *inputs, out, lse, 0.0, is_causal, scale=scale)
-    kernel = _aten._scaled_dot_product_efficient_attention_backward
+    kernel = _aten._scaled_dot_product_efficient_attention_backward.default
     lse = F.pad(lse, (0, -lse.shape[2] % _LSE_ALIGNMENT), value=torch.inf).contiguous()
     seed = torch.zeros((), dtype=torch.int64)  # for dropout, which there is not
     wanted = [True, True, True, False]

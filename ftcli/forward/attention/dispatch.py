@@ -1,8 +1,10 @@
 """Attention over a prefix tree, registered with transformers' AttentionInterface.
 
-Token i sees token j when j <= i < ends[j]. Three kernels compute that, and each layer takes the first that suits it:
+Token i sees token j when j <= i < ends[j]. Several kernels compute that, and each layer takes the first that suits it:
 
-    flex.py      one compiled block-sparse kernel, on CUDA
+    cudnn.py     cuDNN's dense kernel, on CUDA, for one sequence or for equal rows that share nothing
+    flash.py     variable-length FlashAttention, on CUDA, for a tree whose paths share little
+    flex.py      one compiled block-sparse kernel, on CUDA, for any tree
     cascade.py   dense and causal blocks, merged by logsumexp
     masked.py    a masked block for each subtree: for dropout, a soft-cap, sinks, or a window that is reached
 
@@ -19,8 +21,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ftcli.errors import is_out_of_memory
-from ftcli.forward.attention import cascade, flex, masked
-from ftcli.forward.attention.plan import Attend, AttentionCall, AttentionKind, AttentionPlan
+from ftcli.forward.attention import cascade, cudnn, flash, flex, masked
+from ftcli.forward.attention.plan import GPU_KERNELS, Attend, AttentionCall, AttentionKind, AttentionPlan
 from ftcli.forward.attention.window import Window
 from ftcli.forward.transfer import on_device
 
@@ -83,6 +85,8 @@ def tree_attention(
     """
     if ftcli_cache is not None:
         return ftcli_cache.attend(_read_call(ftcli_cache, layer, query, key, value, *args, **kwargs)), None
+    if not torch.compiler.is_compiling():
+        return _attend(ftcli_tree, layer, query, key, value, *args, **kwargs), None
     # A compiled graph takes its outputs' gradients to be contiguous, which they are with the tokens first.
     tokens_first = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     return _attend_outside_graphs(ftcli_tree, layer, tokens_first, args, kwargs), None
@@ -90,8 +94,13 @@ def tree_attention(
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attend_outside_graphs(plan: AttentionPlan, layer: nn.Module, tokens_first: Any, args: Any, kwargs: Any) -> Tensor:
-    query, key, value = (x.transpose(1, 2) for x in tokens_first)
-    call = _read_call(plan, layer, query, key, value, *args, **kwargs)
+    result: Tensor = _attend(plan, layer, *(x.transpose(1, 2) for x in tokens_first), *args, **kwargs)
+    return result
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _attend(plan: AttentionPlan, *args: Any, **kwargs: Any) -> Tensor:
+    call = _read_call(plan, *args, **kwargs)
     attend: Attend = _run_kernel
     for wrapper in reversed(plan.wrappers):
         attend = partial(wrapper, attend)
@@ -130,7 +139,8 @@ def _read_call(
     if getattr(layer, "attn_temperature_tuning", False) and not layer.use_rope:
         query = _correct_temperature(layer, query, tokens.positions)
     if torch.is_autocast_enabled(query.device.type):
-        query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = (x.to(dtype) for x in (query, key, value))
     return AttentionCall(layer, query, key, value, scaling or query.shape[-1] ** -0.5, softcap, window, s_aux, dropout)
 
 
@@ -153,48 +163,49 @@ def pad_queries(call: AttentionCall) -> Tensor:
 
 
 def _run_kernel(call: AttentionCall, plan: AttentionPlan) -> Tensor:
-    query, key, value = call.query, call.key, call.value
-    if not len(plan.ends) == query.shape[2] == key.shape[2] - plan.prefix_length:
-        raise UnsupportedError("its attention is not given the batch as it is")
-    shapes = tuple((x.shape[1], x.shape[3]) for x in (query, key, value))
-    plan.kinds.add(AttentionKind(shapes, query.dtype, call.scale, call.cap, call.window, call.sinks is not None))
-
-    can_cascade = _can_cascade(call, plan)
-    # After a cached prefix the cascade is faster, since FlexAttention would compute queries for the prefix too.
-    may_use_flex = not call.dropout and not (plan.prefix_length and can_cascade)
-    result = _try_flex(call, plan) if may_use_flex else None
-    if result is None:
-        if can_cascade:
-            return cascade.attend(query, key, value, plan.cascade_blocks(query.device), call.scale)
-        blocks = plan.subtrees.plan(call.window, bool(call.cap), query)
-        result = masked.attend(pad_queries(call), key, value, blocks, call.scale, call.cap, call.sinks, call.dropout)
-    return result[:, plan.prefix_length :] if plan.prefix_length else result
-
-
-def _can_cascade(call: AttentionCall, plan: AttentionPlan) -> bool:
-    is_window_reached = call.window is not None and plan.depth > call.window.size
-    needs_mask = call.dropout or call.cap or call.sinks is not None or is_window_reached
-    return plan.uses_cascade and not needs_mask and cascade.suits(call.query, call.value)
-
-
-def _try_flex(call: AttentionCall, plan: AttentionPlan) -> Tensor | None:
-    """Returns FlexAttention's result, or None if it is off or has just failed.
+    """Attends with the first kernel that suits the layer. If a GPU kernel fails, it goes on with the next.
 
     A failure is made good within the layer, so no other rank needs to know of it. Under activation checkpointing a
     layer runs twice, and must take the same kernel both times.
     """
-    is_first_run = call.layer not in plan.took_flex
-    if not plan.took_flex.setdefault(call.layer, plan.uses_flex):
-        return None
-    try:
-        mask = plan.flex_mask(call.window, call.query.device)
-        return flex.attend(pad_queries(call), call.key, call.value, mask, call.scale, call.cap, call.sinks)
-    except Exception as error:  # a compiler may fail in any way
-        if is_out_of_memory(error) or not is_first_run or plan.on_flex_failure is None:
-            raise
-        plan.uses_flex = plan.took_flex[call.layer] = False
-        plan.on_flex_failure(error)
-        return None
+    query, key, value = call.query, call.key, call.value
+    if not plan.size == query.shape[2] == key.shape[2] - plan.prefix_length:
+        raise UnsupportedError("its attention is not given the batch as it is")
+    if call.layer in plan.kernel_of_layer:
+        return _attend_with(plan.kernel_of_layer[call.layer], call, plan)
+
+    shapes = tuple((x.shape[1], x.shape[3]) for x in (query, key, value))
+    kind = AttentionKind(shapes, query.dtype, call.scale, call.cap, call.window, call.sinks is not None)
+    plan.kinds.add(kind)
+    while True:
+        kernel = plan.kernel_of_layer[call.layer] = plan.kernel_for(kind, query.device, bool(call.dropout))
+        try:
+            return _attend_with(kernel, call, plan)
+        except Exception as error:  # a kernel or its compiler may fail in any way
+            if is_out_of_memory(error) or kernel not in GPU_KERNELS or plan.on_failure is None:
+                raise
+            plan.kernels -= {kernel}
+            plan.on_failure(kernel, error)
+
+
+def _attend_with(kernel: str, call: AttentionCall, plan: AttentionPlan) -> Tensor:
+    query, key, value = call.query, call.key, call.value
+    if plan.static_size and kernel not in GPU_KERNELS:
+        raise UnsupportedError("its attention needs a kernel that changes with the tree")
+    if kernel == "cascade":
+        return cascade.attend(query, key, value, plan.cascade_blocks(query.device), call.scale)
+    if kernel == "masked":
+        blocks = plan.subtrees.plan(call.window, bool(call.cap), query)
+        result = masked.attend(pad_queries(call), key, value, blocks, call.scale, call.cap, call.sinks, call.dropout)
+        return result[:, plan.prefix_length :] if plan.prefix_length else result
+
+    tables = plan.tables(kernel, call.window, query.device)
+    if kernel == "cudnn":
+        return cudnn.attend(query, key, value, tables, call.scale)
+    if kernel == "flex":
+        result = flex.attend(pad_queries(call), key, value, tables, call.scale, call.cap, call.sinks)
+        return result[:, plan.prefix_length :] if plan.prefix_length else result
+    return flash.attend(kernel, query, key, value, tables, call.scale, call.window)
 
 
 AttentionInterface.register(NAME, tree_attention)

@@ -56,9 +56,11 @@ class TreeMask(NamedTuple):
         return BlockMask((tokens, tokens), *lists, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)  # type: ignore[misc]
 
 
-def tree_mask(positions: Indices, ends: Indices, window: Window | None, device: torch.device) -> TreeMask:
+def tree_mask(
+    positions: Indices, ends: Indices, window: Window | None, device: torch.device, least_size: int = 0
+) -> TreeMask:
     """Builds a tree's tables, by sorting its blocks into empty, partial and full on the host."""
-    size = max(_SHORTEST, -(-len(ends) // BLOCK) * BLOCK)
+    size = -(-max(_SHORTEST, least_size, len(ends)) // BLOCK) * BLOCK
     positions = np.pad(positions, (0, size - len(ends)))
     ends = np.concatenate([ends, np.arange(len(ends), size) + 1])
     block_ends = ends.reshape(-1, BLOCK)

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ftcli.data.packing import Indices
-from ftcli.forward.attention import cascade, flex, masked
+from ftcli.forward.attention import cascade, cudnn, flash, flex, masked
 from ftcli.forward.attention.window import Window
 
 
@@ -45,24 +45,34 @@ Attend = Callable[[AttentionCall, "AttentionPlan"], Tensor]  # returns [1, token
 AttentionWrapper = Callable[[Attend, AttentionCall, "AttentionPlan"], Tensor]
 
 
+# The kernels that read the tree from `tables`, the preferred first. The others have the tree's shape in their calls.
+GPU_KERNELS = ("cudnn", *flash.VERSIONS, "flex")
+
+
 @dataclass(eq=False)
 class AttentionPlan:
     """The shape of a micro-batch's prefix tree, and the kernels' tables for it, which all layers share."""
 
     positions: Indices
     ends: Indices
-    uses_flex: bool = False
-    uses_cascade: bool = True
+    kernels: frozenset[str] = frozenset({"cascade"})  # those that may be used, by their names as optimizations
     prefix_length: int = 0  # how many cached tokens come before these. A wrapper adds their keys and values
     reach: Indices | None = None  # [tokens]: the last token that each token sees, if that is not always itself
     wrappers: list[AttentionWrapper] = field(default_factory=list)  # the outermost first
     kinds: set[AttentionKind] = field(default_factory=set)  # collects those of the layers that have run
-    on_flex_failure: Callable[[Exception], None] | None = None  # without it, a failure of FlexAttention raises
+    on_failure: Callable[[str, Exception], None] | None = None  # without it, a failure of a kernel raises
+    # For a CUDA graph: the number of tokens with their padding. The tables' sizes are then rounded up too.
+    static_size: int | None = None
 
     def __post_init__(self) -> None:
-        self.took_flex: dict[nn.Module, bool] = {}  # for each layer that has run
+        self.kernel_of_layer: dict[nn.Module, str] = {}  # for each layer that has run
         self._cascade_blocks: list[cascade.Block] = []
-        self._flex_masks: dict[Window | None, flex.TreeMask] = {}
+        self._tables: dict[tuple[str, Window | None], Any] = {}
+
+    @property
+    def size(self) -> int:
+        """The number of queries."""
+        return self.static_size or len(self.ends)
 
     @cached_property
     def depth(self) -> int:
@@ -78,14 +88,49 @@ class AttentionPlan:
         reach = None if self.reach is None else np.concatenate([prefix, self.reach + len(prefix)])
         return masked.Subtrees(positions, ends, reach)
 
+    def kernel_for(self, kind: AttentionKind, device: torch.device, has_dropout: bool = False) -> str:
+        """Returns the name of the first kernel that is allowed, and that suits this tree and this kind of layer."""
+        if has_dropout:
+            return "masked"
+        window = self.reached(kind.window)
+        width = kind.shapes[0][1]
+        is_plain = not (kind.cap or kind.has_sinks) and width == kind.shapes[2][1]
+        if is_plain and flash.suits(kind.dtype, width):
+            if "cudnn" in self.kernels and not window and self.tables("cudnn", None, device):
+                return "cudnn"
+            version = next((name for name in flash.VERSIONS if name in self.kernels), None)
+            if version and not (window and window.is_chunked) and self.tables(version, None, device):
+                return version
+        can_cascade = "cascade" in self.kernels and is_plain and not window and cascade.suits(device, width)
+        # After a cached prefix the cascade is faster, since FlexAttention would compute queries for the prefix too.
+        if "flex" in self.kernels and not (self.prefix_length and can_cascade):
+            return "flex"
+        return "cascade" if can_cascade else "masked"
+
+    def reached(self, window: Window | None) -> Window | None:
+        """Returns the window, or None if no path of this tree is longer."""
+        return window if window and self.depth > window.size else None
+
+    def tables(self, kernel: str, window: Window | None, device: torch.device) -> Any:
+        """Returns what a GPU kernel needs to know of the tree, or None if it does not take this tree.
+
+        The result is a NamedTuple of tensors and numbers. It is made at the first call.
+        """
+        key = kernel, window if kernel == "flex" else None
+        if key not in self._tables:
+            self._tables[key] = self._make_tables(*key, device)
+        return self._tables[key]
+
+    def _make_tables(self, kernel: str, window: Window | None, device: torch.device) -> Any:
+        if kernel == "flex":  # its tables cover the cached prefix too
+            size = self.prefix_length + self.size
+            return flex.tree_mask(self.subtrees.positions, self.subtrees.ends, window, device, size)
+        if kernel == "cudnn":
+            return cudnn.equal_rows(self.positions, self.size)
+        return flash.plan_paths(self.positions, self.prefix_length, device, self.static_size)
+
     def cascade_blocks(self, device: torch.device) -> list[cascade.Block]:
         """Returns the blocks of cascade attention. They are planned at the first call."""
         if not self._cascade_blocks:
             self._cascade_blocks = cascade.plan_blocks(self.ends, self.prefix_length, device, self.reach)
         return self._cascade_blocks
-
-    def flex_mask(self, window: Window | None, device: torch.device) -> flex.TreeMask:
-        """Returns FlexAttention's tables for layers with this window. They cover the cached prefix too."""
-        if window not in self._flex_masks:
-            self._flex_masks[window] = flex.tree_mask(self.subtrees.positions, self.subtrees.ends, window, device)
-        return self._flex_masks[window]

@@ -1,4 +1,4 @@
-"""Fused layers: the same LoRA, RMS norm and gated MLP, with fewer tensors made and kept for the backward pass.
+"""Fused layers: the same LoRA, RMS norm, RoPE and gated MLP, with fewer tensors made and kept.
 
 A norm or an MLP is recognised by what it computes. A copy of it is given small made-up weights, and must then equal
 the formula to the bit. So no family is named here, and the model's weights need not be loaded.
@@ -15,6 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ftcli.forward.fused import lora as fused_lora
+from ftcli.forward.fused import rope
+from ftcli.forward.fused.products import in_type
 
 _WIDTH = 61  # a prime, so that a norm over groups of channels cannot pass
 
@@ -26,13 +28,17 @@ def fuse_layers(
 
     `run` is a forward pass, which shows the adapters that are given the same input. `spared` stay as they are.
     """
-    forwards = {module: _fused_forward(module) for module in model.modules() if module not in spared}
+    modules = [module for module in model.modules() if module not in spared]
+    forwards = {module: _fused_forward(module) for module in modules}
     changed = {module: forward for module, forward in forwards.items() if forward}
     fused_lora.group_by_input([module for module in changed if fused_lora.suits(module)], run)
     for module, forward in changed.items():
         module.forward = MethodType(forward, module)
+    hooks = rope.hook_rotary_embeddings(modules, rope.in_three_operations)
 
     def undo() -> None:
+        for hook in hooks:
+            hook.remove()
         for module in changed:
             del module.forward
 
@@ -49,15 +55,30 @@ def is_rms_norm(module: Any) -> bool:
     return _computes(module, {"_parameters": {"weight": weight}}, x, expected=weight * (x * scale).to(x.dtype))
 
 
+def is_offset_rms_norm(module: Any) -> bool:
+    """Returns whether it computes (1 + weight) * x / sqrt(mean(x^2) + epsilon) in fp32, as Gemma's norm does."""
+    if module._modules or list(module._parameters) != ["weight"] or not isinstance(getattr(module, "eps", None), float):
+        return False
+    x = _probe_input()
+    weight = _random(_WIDTH)
+    normed = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + module.eps)
+    return _computes(module, {"_parameters": {"weight": weight}}, x, expected=normed * (1 + weight))
+
+
 def is_silu_mlp(module: nn.Module) -> bool:
     """Returns whether the module computes down_proj(silu(gate_proj(x)) * up_proj(x))."""
+    return is_gated_mlp(module, F.silu)
+
+
+def is_gated_mlp(module: nn.Module, activation: Callable[[Tensor], Tensor]) -> bool:
+    """Returns whether the module computes down_proj(activation(gate_proj(x)) * up_proj(x))."""
     names = ("gate_proj", "up_proj", "down_proj")
     if module._parameters or not module._modules.keys() >= set(names):
         return False
     gate, up, down = (partial(torch.matmul, other=weight) for weight in _random(3, _WIDTH, _WIDTH))
     children = module._modules | dict(zip(names, (gate, up, down), strict=True))
     x = _probe_input()
-    return _computes(module, {"_modules": children}, x, expected=down(F.silu(gate(x)) * up(x)))
+    return _computes(module, {"_modules": children}, x, expected=down(activation(gate(x)) * up(x)))
 
 
 def _random(*shape: int) -> Tensor:
@@ -118,18 +139,18 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        r = torch.rsqrt(length.square() / x.shape[-1] + epsilon)
+        r = torch.full_like(length, epsilon).addcmul(length, length, value=1 / x.shape[-1]).rsqrt()
         context.save_for_backward(x, weight, r)
-        normed: Tensor = (x * r).to(x.dtype)
-        return _times(normed, weight)
+        return _times(in_type(x * r, x.dtype), weight)
 
     @staticmethod
     def backward(context: Any, dy: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight, r = context.saved_tensors
         n = x * r
-        g = dy.float() * weight
+        g = in_type(dy, torch.float32) * weight
         d_weight = (dy * n).sum_to_size(weight.shape) if context.needs_input_grad[1] else None
-        return g.addcmul_(n, (g * n).mean(-1, keepdim=True), value=-1).mul_(r), d_weight, None
+        dx = g.addcmul_(n, (g * n).sum(-1, keepdim=True), value=-1 / x.shape[-1]).mul_(r)
+        return dx, d_weight, None
 
 
 class _Gate(torch.autograd.Function):

@@ -11,7 +11,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from ftcli.forward.fused.products import Weights, lora_outputs
+from ftcli.forward.fused.products import in_type, lora_outputs
 from ftcli.model.structure import blocks
 
 _NAME = "default"  # of the adapter
@@ -26,24 +26,53 @@ def suits(module: Any) -> bool:
     return second.bias is None and not hasattr(second.weight, "ds_id")
 
 
-class _Siblings:
-    """Layers that are called one after another on one input."""
+class _Group:
+    """LoRA layers that are called one after another on one input. Most groups have a single layer."""
 
     def __init__(self, layers: list[Any]) -> None:
         self.layers = layers
+        # An engine may replace a weight, so each is looked up in every pass. A module's attributes are slow to read.
+        matrices = [layer.lora_A[_NAME] for layer in layers] + [layer.lora_B[_NAME] for layer in layers]
+        self._adapters = [matrix._parameters for matrix in matrices]
+        self._bases = [layer.base_layer for layer in layers]
+        dropout = layers[0].lora_dropout[_NAME]
+        self._dropout = None if isinstance(dropout, nn.Identity) else dropout
         self._given: Tensor | None = None
         self._outputs: Sequence[Tensor] = ()
 
     def output(self, place: int, inputs: Tensor) -> Tensor:
         """Returns the output of the layer at this place. If it has another input than the first, it runs alone."""
+        if len(self.layers) == 1:
+            return self._compute(inputs)[0]
         if place == 0:
-            self._outputs = _outputs(self.layers, inputs)
+            self._outputs = self._compute(inputs)
             self._given = inputs
-        output = self._outputs[place] if inputs is self._given else _outputs([self.layers[place]], inputs)[0]
+        output = self._outputs[place] if inputs is self._given else _Group([self.layers[place]]).output(0, inputs)
         if place == len(self.layers) - 1:
             self._given = None
             self._outputs = ()
         return output
+
+    def _compute(self, inputs: Tensor) -> Sequence[Tensor]:
+        """Returns each layer's output. A base layer that is not plain, or has dropout beside it, runs separately."""
+        device = inputs.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
+        adapters = [parameters["weight"] for parameters in self._adapters]
+        scale = self.layers[0].scaling[_NAME]
+        if self._dropout is None and all(_is_plain(base, dtype) for base in self._bases):
+            weights = [base._parameters["weight"] for base in self._bases]
+            biases = [base._parameters["bias"] for base in self._bases]
+            return lora_outputs(in_type(inputs, dtype), adapters, weights, biases, scale)
+        dropped = self._dropout(inputs) if self._dropout else inputs
+        updates = lora_outputs(in_type(dropped, dtype), adapters, [], [None] * len(self._bases), scale)
+        return [base(inputs) + update for base, update in zip(self._bases, updates, strict=True)]
+
+
+def _is_plain(base: nn.Module, dtype: torch.dtype) -> bool:
+    """Returns whether it is a frozen linear layer of this type, with torch's forward pass."""
+    if type(base) is not nn.Linear or "forward" in base.__dict__:
+        return False
+    return all(p is None or (p.dtype is dtype and not p.requires_grad) for p in base._parameters.values())
 
 
 def group_by_input(layers: list[Any], run: Callable[[], object]) -> None:
@@ -60,53 +89,25 @@ def group_by_input(layers: list[Any], run: Callable[[], object]) -> None:
 
     with ExitStack() as hooks:
         for layer in layers:
-            layer.ftcli_siblings = None
+            layer.ftcli_group = _Group([layer]), 0
             if isinstance(layer.lora_dropout[_NAME], nn.Identity):
                 hooks.enter_context(layer.register_forward_pre_hook(note))
         if layers:
             run()
-    for group in groups:
-        are_alike = len({(layer.r[_NAME], layer.scaling[_NAME]) for layer in group}) == 1
-        if not (are_alike and len(set(group)) == len(group) > 1):
-            continue
-        siblings = _Siblings(group)
-        for place, layer in enumerate(group):
-            layer.ftcli_siblings = siblings, place
+    for members in groups:
+        are_alike = len({(layer.r[_NAME], layer.scaling[_NAME]) for layer in members}) == 1
+        if are_alike and len(set(members)) == len(members):
+            group = _Group(members)
+            for place, layer in enumerate(members):
+                layer.ftcli_group = group, place
 
 
 def forward(layer: Any, inputs: Tensor) -> Any:
     """Computes a LoRA layer's output, in place of peft's forward pass."""
     if not layer.scaling[_NAME]:
         return layer.base_layer(inputs)
-    if layer.ftcli_siblings is None:
-        return _outputs([layer], inputs)[0]
-    siblings, place = layer.ftcli_siblings
-    return siblings.output(place, inputs)
-
-
-def _outputs(layers: list[Any], inputs: Tensor) -> list[Tensor]:
-    """Returns each layer's output. A base layer that is quantised, trains or has dropout beside it runs separately."""
-    device = inputs.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
-    dropout = layers[0].lora_dropout[_NAME]
-    is_plain = isinstance(dropout, nn.Identity) and all(_is_plain(layer.base_layer, dtype) for layer in layers)
-    weights = [
-        Weights(
-            layer.lora_A[_NAME].weight,
-            layer.lora_B[_NAME].weight,
-            *((layer.base_layer.weight, layer.base_layer.bias) if is_plain else ()),
-        )
-        for layer in layers
-    ]
-    rows = dropout(inputs.reshape(-1, inputs.shape[-1])).to(dtype)
-    outputs = [y.view(*inputs.shape[:-1], y.shape[1]) for y in lora_outputs(rows, weights, layers[0].scaling[_NAME])]
-    return outputs if is_plain else [layer.base_layer(inputs) + y for layer, y in zip(layers, outputs, strict=True)]
-
-
-def _is_plain(base: Any, dtype: torch.dtype) -> bool:
-    if type(base) is not nn.Linear:
-        return False
-    return all(p is None or (p.dtype == dtype and not p.requires_grad) for p in (base.weight, base.bias))
+    group, place = layer.ftcli_group
+    return group.output(place, inputs)
 
 
 @contextmanager

@@ -4,42 +4,34 @@
     y_i = low_i B_i^T + x W_i^T    the large product adds to the small product's result, which costs it next to nothing
 
 To torch.compile they are custom operators, because it would make a copy for each sum that is done in place here.
+Each call of torch takes the host some microseconds, which a GPU would wait for, so this module makes few.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 
-class Weights(NamedTuple):
-    """The weights of one LoRA layer."""
+def lora_outputs(
+    x: Tensor, adapters: list[Tensor], bases: list[Tensor], biases: list[Tensor | None], scale: float
+) -> Sequence[Tensor]:
+    """Returns each layer's output, [..., outputs], for `x` of [..., inputs] in the type to compute in.
 
-    first: Tensor  # A, [rank, inputs]
-    second: Tensor  # B, [outputs, rank]
-    base: Tensor | None = None  # W, frozen and of x's type; None leaves its product out
-    bias: Tensor | None = None  # frozen
-
-
-def lora_outputs(x: Tensor, layers: Sequence[Weights], scale: float) -> Sequence[Tensor]:
-    """Returns each layer's output, [rows, outputs], for `x` of [rows, inputs] in the type to compute in.
-
-    The layers' ranks must be equal.
+    `adapters` has every layer's A, [rank, inputs], and then every layer's B, [outputs, rank]. The ranks must be equal.
+    `bases` has every layer's W, frozen and of x's type, or is empty to leave those products out.
     """
-    frozen = [layer.base for layer in layers if layer.base is not None], [layer.bias for layer in layers]
-    firsts = [layer.first for layer in layers]
-    seconds = [layer.second for layer in layers]
-    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *firsts, *seconds))):
-        return _forward(x, firsts, seconds, *frozen, scale)[: len(layers)]
-    outputs: Sequence[Tensor] = _Lora.apply(x, scale, *frozen, *firsts, *seconds)  # type: ignore[no-untyped-call]
+    if not torch.is_grad_enabled():
+        return _forward(x, adapters, bases, biases, scale)[: len(biases)]
+    outputs: Sequence[Tensor] = _Lora.apply(x, scale, bases, biases, *adapters)  # type: ignore[no-untyped-call]
     return outputs
 
 
 def _forward(*arguments: Any) -> list[Tensor]:
-    results: list[Tensor] = (
-        _forward_operator(*arguments) if torch.compiler.is_compiling() else _forward_products(*arguments)
-    )
+    products: Any = _forward_operator if torch.compiler.is_compiling() else _forward_products
+    results: list[Tensor] = products(*arguments)
     return results
 
 
@@ -49,95 +41,107 @@ class _Lora(torch.autograd.Function):
         context: Any, x: Tensor, scale: float, bases: list[Tensor], biases: list[Tensor | None], *adapters: Tensor
     ) -> tuple[Tensor, ...]:
         count = len(biases)
-        results = _forward(x, list(adapters[:count]), list(adapters[count:]), bases, biases, scale)
-        context.save_for_backward(x, *results[count:], *bases)
+        *outputs, low, first = _forward(x, list(adapters), bases, biases, scale)
+        context.save_for_backward(x, low, first, *adapters[count:], *bases)
         context.scale = scale
-        context.dtype = adapters[0].dtype
-        return tuple(results[:count])
+        return tuple(outputs)
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x, low, first, second, *bases = context.saved_tensors
+        x, low, first, *weights = context.saved_tensors
+        count = len(upstream)
         has_dx = context.needs_input_grad[0]
-        arguments = x, low, first, second, bases, context.scale, context.dtype, has_dx
         products: Any = _backward_operator if torch.compiler.is_compiling() else _backward_products
-        d_first, *rest = products(list(upstream), *arguments)
-        return rest[-1] if has_dx else None, None, None, None, *d_first.chunk(len(upstream)), *rest[: len(upstream)]
+        d_first, *rest = products(list(upstream), x, low, first, weights, context.scale, has_dx)
+        return rest[-1] if has_dx else None, None, None, None, *_parts(d_first, count, 0), *rest[:count]
+
+
+def _parts(stacked: Tensor, count: int, dimension: int) -> Sequence[Tensor]:
+    return stacked.chunk(count, dimension) if count > 1 else (stacked,)
+
+
+def in_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Casts the tensor. Comparing the types first takes the host a tenth as long as a cast that does nothing."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 def _forward_products(
-    x: Tensor,
-    firsts: list[Tensor],
-    seconds: list[Tensor],
-    bases: list[Tensor],
-    biases: list[Tensor | None],
-    scale: float,
+    x: Tensor, adapters: list[Tensor], bases: list[Tensor], biases: list[Tensor | None], scale: float
 ) -> list[Tensor]:
-    """Returns each layer's output, and then `low` and the stacked A and B in x's type, for the backward pass."""
-    *outputs, low, first, second = _forward_shapes(x, firsts, seconds)
-    layer_seconds = second.split([len(matrix) for matrix in seconds])
-    torch._foreach_copy_(
-        [*first.chunk(len(firsts)), *layer_seconds], [*firsts, *seconds]
-    )  # all the casts, in one kernel
-    low.addmm_(x, first.T, beta=0, alpha=scale)
-    for y, layer_low, layer_second, bias in zip(outputs, low.chunk(len(firsts), 1), layer_seconds, biases, strict=True):
-        torch.addmm(y if bias is None else bias, layer_low, layer_second.T, beta=int(bias is not None), out=y)
-    for y, base in zip(outputs, bases, strict=False):
-        y.addmm_(x, base.T)
-    return [*outputs, low, first, second]
+    """Returns each layer's output, and then `low` and the stacked A in x's type, for the backward pass."""
+    count = len(biases)
+    dtype = x.dtype
+    *leading, width = x.shape
+    rows = x.reshape(-1, width)
+    first = in_type(torch.cat(adapters[:count]) if count > 1 else adapters[0], dtype)
+    low = rows.new_empty(rows.shape[0], first.shape[0]).addmm_(rows, first.t(), beta=0, alpha=scale)
+    outputs = []
+    for place, layer_low in enumerate(_parts(low, count, 1)):
+        y = linear(layer_low, in_type(adapters[count + place], dtype), biases[place])
+        if bases:
+            y.addmm_(rows, bases[place].t())
+        # Autograd would not let a model change a view in place, as OLMo does to clip its queries.
+        outputs.append(y.view(*leading, y.shape[1]).detach())
+    return [*outputs, low, first]
 
 
-def _forward_shapes(x: Tensor, firsts: list[Tensor], seconds: list[Tensor], *_: Any) -> list[Tensor]:
-    rows, width = x.shape
-    rank = firsts[0].shape[0]
-    widths = [matrix.shape[0] for matrix in seconds]
-    shapes = [(rows, rank * len(firsts)), (rank * len(firsts), width), (sum(widths), rank)]
-    return [x.new_empty(shape) for shape in (*((rows, outputs) for outputs in widths), *shapes)]
+def _forward_shapes(x: Tensor, adapters: list[Tensor], _: Any, biases: list[Tensor | None], __: float) -> list[Tensor]:
+    *leading, width = x.shape
+    ranks = adapters[0].shape[0] * len(biases)
+    shapes = [(*leading, second.shape[0]) for second in adapters[len(biases) :]]
+    return [x.new_empty(shape) for shape in (*shapes, (x.numel() // width, ranks), (ranks, width))]
 
 
 def _backward_products(
-    upstream: list[Tensor],
-    x: Tensor,
-    low: Tensor,
-    first: Tensor,
-    second: Tensor,
-    bases: list[Tensor],
-    scale: float,
-    dtype: torch.dtype,
-    has_dx: bool,
+    upstream: list[Tensor], x: Tensor, low: Tensor, first: Tensor, weights: list[Tensor], scale: float, has_dx: bool
 ) -> list[Tensor]:
-    """Returns the gradients of the stacked A and of each B, in `dtype`, and then that of x if it is wanted."""
+    """Returns the gradients of the stacked A and of each B, in B's type, and then that of x if it is wanted.
+
+    `weights` has every layer's B, and then any W.
+    """
+    count = len(upstream)
+    dtype = weights[0].dtype
+    upstream = [dy.reshape(-1, dy.shape[-1]) for dy in upstream]
     d_low = torch.empty_like(low)
-    layer_seconds = second.split([dy.shape[1] for dy in upstream])
-    for part, dy, layer_second in zip(d_low.chunk(len(upstream), 1), upstream, layer_seconds, strict=True):
-        part.addmm_(dy, layer_second, beta=0, alpha=scale)
-    lows = low.chunk(len(upstream), 1)
-    gradients = [
-        _product(d_low.T, x, dtype),
-        *(_product(dy.T, layer_low, dtype) for dy, layer_low in zip(upstream, lows, strict=True)),
-    ]
+    d_seconds = []
+    by_layer = zip(upstream, _parts(low, count, 1), _parts(d_low, count, 1), weights, strict=False)
+    for dy, layer_low, layer_d_low, second in by_layer:
+        layer_d_low.addmm_(dy, in_type(second, low.dtype), beta=0, alpha=scale)
+        d_seconds.append(product_in(dtype, dy.t(), layer_low))
+    gradients = [product_in(dtype, d_low.t(), x.reshape(-1, x.shape[-1])), *d_seconds]
     if not has_dx:
         return gradients
-    dx = d_low @ first
-    for dy, base in zip(upstream, bases, strict=False):
+    dx = torch.mm(d_low, first)
+    for dy, base in zip(upstream, weights[count:], strict=False):
         dx.addmm_(dy, base)
-    return [*gradients, dx]
+    return [*gradients, dx.view(x.shape)]
 
 
-def _backward_shapes(upstream: list[Tensor], x: Tensor, _: Tensor, first: Tensor, second: Tensor, *rest: Any) -> Any:
-    *_others, dtype, has_dx = rest
-    shapes = [first.shape, *((dy.shape[1], second.shape[1]) for dy in upstream)]
-    gradients = [x.new_empty(shape, dtype=dtype) for shape in shapes]
+def _backward_shapes(upstream: list[Tensor], x: Tensor, _: Tensor, first: Tensor, weights: Any, *rest: Any) -> Any:
+    _scale, has_dx = rest
+    seconds = weights[: len(upstream)]
+    gradients = [seconds[0].new_empty(matrix.shape) for matrix in (first, *seconds)]
     return [*gradients, x.new_empty(x.shape)] if has_dx else gradients
 
 
-def _product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+def product_in(dtype: torch.dtype, left: Tensor, right: Tensor) -> Tensor:
     """Returns left @ right in `dtype`. A GPU writes a half-precision product in fp32 without rounding it first."""
-    is_direct = left.is_cuda and dtype == torch.float32 != left.dtype
-    return torch.mm(left, right, out_dtype=dtype) if is_direct else (left @ right).to(dtype)
+    if left.dtype is dtype:
+        return torch.mm(left, right)
+    if left.is_cuda and dtype is torch.float32:
+        return torch.mm(left, right, out_dtype=dtype)
+    return torch.mm(left, right).to(dtype)
 
 
-_forward_operator = torch.library.custom_op("ftcli::_forward_products", _forward_products, mutates_args=())
+def _forward_with_copy(
+    x: Tensor, adapters: list[Tensor], bases: list[Tensor], biases: list[Tensor | None], scale: float
+) -> list[Tensor]:
+    """Calls `_forward_products` for an operator, which may not return one of its arguments."""
+    *results, first = _forward_products(x, adapters, bases, biases, scale)
+    return [*results, first.clone() if first is adapters[0] else first]
+
+
+_forward_operator = torch.library.custom_op("ftcli::_forward_with_copy", _forward_with_copy, mutates_args=())
 _backward_operator = torch.library.custom_op("ftcli::_backward_products", _backward_products, mutates_args=())
 _forward_operator.register_fake(_forward_shapes)
 _backward_operator.register_fake(_backward_shapes)

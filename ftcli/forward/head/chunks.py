@@ -20,16 +20,17 @@ from torch.utils.checkpoint import checkpoint
 
 from ftcli.data.packing import Indices, Targets
 from ftcli.forward.compile import Compiler
+from ftcli.forward.fused import liger
 from ftcli.forward.head.logits import Head, Transform
 from ftcli.forward.transfer import on_device
 
 CHUNK_LOGITS = 1 << 24  # 64 MiB in fp32
 CHUNK_ROWS_AT_LEAST = 256  # with fewer, reading the head's weight would take longer than using it
-COMPILED_CHUNKS = 4  # how many times as large a compiled chunk is on a GPU, since it makes no fp32 copies
+FUSED_CHUNKS = 4  # how many times as large a chunk is on a GPU if it is compiled or Liger's, and so has no fp32 copies
 CACHED_LOGITS = 1 << 19  # a CPU reads a chunk in pieces of this size, which stay in its cache
 _FORKS_WORTH_A_COPY = 1 / 8  # of a chunk's rows
 
-_Read = Callable[..., tuple[Tensor, Tensor]]  # `_read`, compiled or not
+_Read = Callable[..., tuple[Tensor, Tensor]]  # `_read`, compiled or not, or Liger's kernel
 
 
 class Readout:
@@ -61,7 +62,8 @@ def each_score(head: Head, readout: Readout, targets: Targets, compiler: Compile
     elif torch.is_grad_enabled() and any(x.requires_grad for x in head.inputs):
         reader = _read_with_slopes
     chunks = _chunks(head, readout, targets, compiler)
-    scores, extra = _joined(compiler.attempt(_read, partial(reader, head, readout, chunk)) for chunk in chunks)
+    read = _reader(head, readout, compiler)
+    scores, extra = _joined(compiler.attempt(read, partial(reader, head, readout, chunk)) for chunk in chunks)
     rows = on_device(targets.distinct.of_target, scores.device)
     return scores[rows], extra[rows]
 
@@ -76,13 +78,14 @@ def weighted_sums(head: Head, readout: Readout, targets: Targets, compiler: Comp
 
     weights = on_device(np.bincount(targets.distinct.of_target, targets.weights), device, torch.float32)
     chunks = list(_chunks(head, readout, targets, compiler))
+    read = _reader(head, readout, compiler)
     results = []
     by_chunk = []
     of_weights: list[Tensor] = []
     for chunk, chunk_weights in zip(chunks, weights.split([len(chunk.sources) for chunk in chunks]), strict=True):
         leaves = [x.detach().requires_grad_() for x in chunk.inputs]
         products = _products(head, leaves, chunk.sources)
-        *result, slopes = compiler.attempt(_read, partial(_slopes, head, readout, chunk, products, chunk_weights))
+        *result, slopes = compiler.attempt(read, partial(_slopes, head, readout, chunk, products, chunk_weights))
         gradients = torch.autograd.grad(products, [*leaves, *head.trained], slopes)
         del products, slopes
         results.append((result[0], result[1]))
@@ -104,8 +107,8 @@ def _added(totals: list[Tensor], parts: Sequence[Tensor]) -> list[Tensor]:
 def _chunks(head: Head, readout: Readout, targets: Targets, compiler: Compiler) -> Iterator[_Chunk]:
     """Cuts the distinct targets into as few chunks as will do, of even size."""
     max_rows = max(CHUNK_ROWS_AT_LEAST, CHUNK_LOGITS // head.vocabulary)
-    if compiler.is_on and head.inputs[0].is_cuda:
-        max_rows *= COMPILED_CHUNKS
+    if head.inputs[0].is_cuda and (compiler.is_on or _reader(head, readout, compiler) is _read_with_liger):
+        max_rows *= FUSED_CHUNKS
     sources = np.array_split(targets.distinct.source, max(1, -(-len(targets.distinct.ids) // max_rows)))
     sizes = list(map(len, sources))
     ids = on_device(targets.distinct.ids, head.inputs[0].device).split(sizes)
@@ -130,6 +133,16 @@ def _read(readout: Readout, transforms: list[Transform], ids: Tensor, *products:
     """Turns each head's products into logits, and reads them. This is the function that is compiled."""
     logits, *beside = [transform(x) for transform, x in zip(transforms, products, strict=True)]
     return readout.read(logits, ids, *beside)
+
+
+def _read_with_liger(_: Readout, transforms: list[Transform], ids: Tensor, products: Tensor) -> tuple[Tensor, Tensor]:
+    return liger.log_probs(products, ids, transforms[0].cap or None)
+
+
+def _reader(head: Head, readout: Readout, compiler: Compiler) -> _Read:
+    """Returns `_read`, or its stand-in where Liger's kernel computes the same."""
+    is_cross_entropy = type(readout) is Readout and not (head.transform.scale or head.transform.divisor)
+    return _read_with_liger if head.uses_liger and is_cross_entropy and not compiler.is_on else _read
 
 
 def _pieces(head: Head, readout: Readout, chunk: _Chunk, products: Tensor) -> tuple[list[Transform], list[Any]]:

@@ -60,6 +60,7 @@ class Head:
     vocabulary: int
     transform: Transform = Transform()
     trained: list[Tensor] = field(default_factory=list)  # the weights in `products` that need a gradient
+    uses_liger: bool = False  # for cross-entropy, unless that is compiled
 
     def logits(self) -> Tensor:
         """Returns the logits of all the rows at once, in fp32."""
