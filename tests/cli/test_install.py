@@ -51,7 +51,7 @@ def test_the_manuals_recipes_are_valid(tickets, root, page):
 def test_the_manual_names_real_keys_and_files(root):
     ours = re.findall(r"^\| `([\w.]+)", (root / "docs/migrating.md").read_text(), re.MULTILINE)
     assert len(ours) > 20 and set(ours) <= {".".join(key) for key in all_keys()}
-    files = re.findall(r"^\| `([\w/]+(?:/|\.py))`", (root / "docs/architecture.md").read_text())
+    files = re.findall(r"^\| `([\w/]+(?:/|\.py))`", (root / "docs/architecture.md").read_text(), re.MULTILINE)
     assert len(files) > 20 and all((root / "ftcli" / name).exists() for name in files if "name.py" not in name)
 
 

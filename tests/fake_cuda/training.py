@@ -5,7 +5,7 @@ import signal
 import traceback
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,11 +17,12 @@ from fake_cuda.waits import Graph
 from ftcli import Observer
 from ftcli.build import placing
 from ftcli.build import race as race_builder
+from ftcli.build import runner as runner_builder
 from ftcli.cli.app import app
 from ftcli.commands.train import train_on_rank
 from ftcli.data import shared_prefix
 from ftcli.engines.joining import join
-from ftcli.forward import replay, scorer
+from ftcli.forward import gpu_optimizations, replay, scorer
 from ftcli.forward.attention import cudnn, flash
 from ftcli.forward.fused import fp8, liger
 from ftcli.generation import decode_loop, decoder, kv_cache, local, sampler
@@ -35,6 +36,7 @@ from ftcli.training.stopping import StopRequest
 
 _MOVE_ROWS = kv_cache.KeyValueCache.move_rows
 _STEP = decoder._step
+_KERNEL_FAULT = cache(gpu_optimizations.kernel_fault)
 
 
 def _move_by_lists(cache, sources, targets, tokens):
@@ -94,8 +96,13 @@ def _noted(gpu, kernel, function):
     return lambda *given, **named: gpu.kernels.add(kernel) or function(*given, **named)
 
 
-def _entry(name, kind, identity, entry=race_builder.cache.entry):
-    return entry(kind, [name, identity] if kind == "race" else identity)
+def _table(checked, extensions, table=runner_builder.optimization_table):
+    checked = {"prefix_tree", *checked}  # that check finds the kinds of attention
+    return [entry if entry.name in checked else replace(entry, check=lambda _: "") for entry in table(extensions)]
+
+
+def _known_kernel_fault(kernel, kinds, device):
+    return _KERNEL_FAULT(kernel, frozenset(kinds), device)
 
 
 def _not_finite_in_step_2(stepper, step, terms, gradient=Stepper._gradient):
@@ -145,10 +152,12 @@ class Watch(Observer):
     warn = note
 
 
-def train(
-    gpu, recipe, overrides, fault=None, architecture=90, commands=(), with_liger=False, stop_after=None, cache=""
-):
-    """Trains on a GPU of that architecture, and then runs the `commands`. A named `cache` is kept for races."""
+def train(gpu, recipe, overrides, fault=None, architecture=90, commands=(), **options):
+    """Trains on a GPU of that architecture, and then runs the `commands`.
+
+    The options are `with_liger`, `has_race`, `stop_after`, and `checked`, which names the only checks that are run.
+    """
+    with_liger, has_race, stop_after, checked = map(options.get, ["with_liger", "has_race", "stop_after", "checked"])
     found = {"waits": set(), "step_waits": [], "step_calls": [], "changed_by_step": [], "error": None}
     micro_batches, step = runner_module.ModelRunner.micro_batches, Stepper.start
 
@@ -191,7 +200,9 @@ def train(
         (shared_prefix, "SHORTEST", 8),
         (replay, "SMALLEST", 32),
         *((owner, name, _noted(gpu, kernel, getattr(owner, name))) for kernel, (owner, name) in _KERNELS.items()),
-        (race_builder.cache, "entry", partial(_entry, cache or overrides[-1] + str(fault))),
+        *([] if has_race else [(race_builder, "_is_raced", lambda *_: False)]),
+        *([(runner_builder, "optimization_table", partial(_table, checked))] if checked else []),
+        *([] if fault else [(gpu_optimizations, "kernel_fault", _known_kernel_fault)]),
         (fp8, "NARROWEST", 16),
         (race, "MARGIN", 0.02 if fault == "a race has a winner" else race.MARGIN),
         *([FAULTS[fault]] if fault else []),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 _READS = {"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "_unique2", "bincount", "is_nonzero"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
@@ -14,7 +14,12 @@ _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view
 
 
 def _tensors(values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    """Finds them several times as fast as torch's pytree does."""
+    if isinstance(values, torch.Tensor):
+        return [values]
+    if isinstance(values, dict):
+        values = list(values.values())
+    return [tensor for value in values for tensor in _tensors(value)] if isinstance(values, list | tuple) else []
 
 
 class Watcher(TorchDispatchMode):
@@ -154,6 +159,6 @@ class Graph:
         with torch.no_grad(), torch.autocast("cuda", enabled=False), _disable_current_modes():
             for function, args, kwargs, recorded in self.operations:
                 results = function(*args, **kwargs)
-                for old, new in zip(tree_leaves(recorded), tree_leaves(results), strict=True):
-                    if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                for old, new in zip(_tensors(recorded), _tensors(results), strict=True):
+                    if old.data_ptr() != new.data_ptr():
                         old.data.copy_(new)

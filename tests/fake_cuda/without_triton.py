@@ -1,6 +1,6 @@
 """The simulated GPU cannot run what Triton compiles, and its times mean nothing.
 
-So graphs are only traced, FlexAttention is written out, and no race changes anything. Liger's kernels run in Triton's
+So graphs are only traced, FlexAttention is written out, and a race changes nothing. Liger's kernels run in Triton's
 interpreter, which is slow, and so only within `interpreting`.
 """
 

@@ -54,9 +54,10 @@ IN_BF16 = {
     "cudnn": [LORA, *BF16, "trainer.micro_batch_tokens=1"],
     "fp8": [LORA, *BF16, "trainer.precision=fp8", "engine.compile=false"],
 }
+ONE_ROW = ["trainer.batch_size=1", "data.eval=null", "data.shuffle=false"]  # since Triton's interpreter is slow
 WITH_LIGER = {
-    "liger": [LORA, "base_model=teacher"],
-    "liger, gemma": ["base_model=gemma", "trainer.type=dpo"],
+    "liger": [LORA, "base_model=llama", *ONE_ROW],
+    "liger, gemma": ["base_model=gemma", "trainer.type=dpo", *ONE_ROW],
 }
 ONE_PASS = [LORA, *BF16, "trainer.micro_batch_tokens=4096", "trainer.batch_size=10"]
 DEEP = {"2 layers": ONE_PASS, "6 layers": [*ONE_PASS, "base_model=deep"]}
@@ -72,11 +73,21 @@ FAULTS = {
     "fp8 is wrong": "fp8",
     "step 2 is not finite": "flash",
     "left on the host": "kto",
-    "blocking upload": "sft",
+    "blocking upload": "offloaded",
     "cache indexed by lists": "grpo",
     "tokens read at once": "grpo",
     "a step waits": "grpo",
     "a graph's input moves": "grpo",
+}
+# The only checks that some cases run. The other cases run all.
+CHECKED = {
+    ("liger", "liger is wrong", "liger fails"): ["liger"],
+    ("flash is wrong", "cudnn is wrong", "fp8 is wrong", "cudnn", "fp8"): ["flash2", "cudnn", "fp8"],
+    ("a graph's tables are stale",): ["training_graphs"],
+    ("a step waits", "a graph's input moves"): ["cuda_graphs"],
+    ("liger, gemma", "2 layers", "6 layers", "flash fails", "step 2 is not finite", "a recording fails"): ["padding"],
+    ("a recording has no memory", "left on the host", "blocking upload"): ["padding"],
+    ("cache indexed by lists", "tokens read at once", "kto", "reward", "gkd", "agent", "offloaded"): ["kv_cache"],
 }
 COMMON = ["trainer.max_steps=2", "trainer.batch_size=3", "trainer.micro_batch_tokens=60", "trainer.precision=fp32"]
 
@@ -93,7 +104,8 @@ def project(tmp_path_factory):
     project = Project(folder, save_model(tiny_model(eos_token_id=[3, *range(20, 400, 9)]), folder / "base"))
     save_model(tiny_model("qwen3"), folder / "teacher")
     save_model(tiny_model("mistral", sliding_window=9), folder / "windowed")
-    save_model(tiny_model("gemma2"), folder / "gemma")
+    save_model(tiny_model(num_hidden_layers=1), folder / "llama")
+    save_model(tiny_model("gemma2", num_hidden_layers=1, layer_types=["full_attention"]), folder / "gemma")
     save_model(tiny_model(num_hidden_layers=6), folder / "deep")
     save_model(tiny_model("phi3"), folder / "fused")
     save_model(shrunk_model("qwen3_5_text", eos_token_id=[3, *range(20, 400, 9)]), folder / "hybrid")
@@ -114,6 +126,9 @@ def all_cases(project):
     cases |= {name: {"overrides": [*COMMON, *overrides]} for name, overrides in (IN_BF16 | DEEP).items()}
     cases |= {name: {"overrides": [*COMMON, *overrides], "with_liger": True} for name, overrides in WITH_LIGER.items()}
     cases |= {fault: cases[name] | {"fault": fault} for fault, name in FAULTS.items()}
+    for names, checked in CHECKED.items():
+        for name in names:
+            cases[name]["checked"] = checked
     automatic = [LORA, *COMMON, "trainer.precision=auto"]
     cases |= {f"sm{number}": {"overrides": automatic, "architecture": number} for number in (75, 90)}
     cases["compiled"] = {"overrides": [*cases["sft"]["overrides"], "engine.compile=true", "trainer.tf32=true"]}
@@ -126,11 +141,15 @@ def all_cases(project):
         case |= {"recipe": project.save(), "overrides": [*case["overrides"], f"output_dir=runs/{name}"]}
     raced = [*cases["flash"]["overrides"], "trainer.micro_batch_tokens=auto", "trainer.batch_size=12"]
     raced = {"recipe": project.save(), "overrides": [*raced, "output_dir=runs/raced"], "fault": "a race has a winner"}
-    dropout = cases["dropout"] | {"overrides": [*cases["dropout"]["overrides"], "output_dir=runs/stopped"]}
+    raced |= {"has_race": True, "checked": ["padding"]}
+    dropout = cases["dropout"] | {
+        "overrides": [*cases["dropout"]["overrides"], "output_dir=runs/stopped"],
+        "checked": ["padding"],
+    }
     cases |= {"dropout, stopped": dropout | {"stop_after": 1}, "dropout, resumed": dropout}
-    cases["raced"] = raced | {"stop_after": 1, "cache": "raced"}
+    cases["raced"] = raced | {"stop_after": 1}
     refused = raced | {"fault": "a race is refused"}
-    cases["cached"] = refused | {"overrides": [*raced["overrides"], "output_dir=runs/cached"], "cache": "raced"}
+    cases["cached"] = refused | {"overrides": [*raced["overrides"], "output_dir=runs/cached"]}
     cases["resumed"] = refused
     return cases
 

@@ -34,7 +34,7 @@ def fuse_layers(
     fused_lora.group_by_input([module for module in changed if fused_lora.suits(module)], run)
     for module, forward in changed.items():
         module.forward = MethodType(forward, module)
-    hooks = rope.hook_rotary_embeddings(modules, rope.in_three_operations)
+    hooks = rope.hook_rotary_embeddings(modules, rope.in_four_operations)
 
     def undo() -> None:
         for hook in hooks:

@@ -60,15 +60,15 @@ def _rotates_halves(function: Any) -> bool:
     rng = torch.Generator().manual_seed(0)
     query, key = torch.randn(2, 1, 2, 3, _WIDTH, generator=rng, device="cpu")
     cos, sin = torch.randn(2, 1, 3, _WIDTH, generator=rng, device="cpu")
-    expected = in_three_operations(cos, sin)(query, key, cos, sin)
+    expected = in_four_operations(cos, sin)(query, key, cos, sin)
     try:
         return torch.allclose(torch.cat(function(query, key, cos, sin)), torch.cat(expected), atol=1e-5)
     except Exception:  # it takes other arguments, or there is none
         return False
 
 
-def in_three_operations(cos: Tensor, sin: Tensor) -> Rotate:
-    """Returns the rotation for these tables, [rows, tokens, width]. The stock function takes seven operations."""
+def in_four_operations(cos: Tensor, sin: Tensor) -> Rotate:
+    """Returns the rotation for these tables, [rows, tokens, width]. It rounds as the stock function does, in seven."""
     first, second = sin[:, None].chunk(2, -1)
     # The result is kept on `cos`, so it must not hold a view of `cos`, or neither would ever be freed.
     return partial(_rotate, cos[:, None].clone(), torch.cat([-first, second], -1))
@@ -76,5 +76,5 @@ def in_three_operations(cos: Tensor, sin: Tensor) -> Rotate:
 
 def _rotate(cos: Tensor, signed_sin: Tensor, query: Tensor, key: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
     half = cos.shape[-1] // 2
-    query, key = (torch.addcmul(x * cos, x.roll(half, -1), signed_sin) for x in (query, key))
+    query, key = (x * cos + x.roll(half, -1) * signed_sin for x in (query, key))
     return query, key
