@@ -54,6 +54,7 @@ def traced_graphs(work, fault):
     with ExitStack() as stack:
         stack.enter_context(patch.object(torch, "compile", partial(torch.compile, backend=backend)))
         stack.enter_context(patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor))
+        stack.enter_context(patch.object(torch.cuda, "is_current_stream_capturing", lambda: False))
         if fault:
             stack.enter_context(patch.object(*FAULTS[fault]))
         work()

@@ -26,6 +26,7 @@ from ftcli.forward import gpu_optimizations, replay, scorer
 from ftcli.forward.attention import cudnn, flash
 from ftcli.forward.fused import fp8, liger
 from ftcli.generation import decode_loop, decoder, kv_cache, local, sampler
+from ftcli.memory import plan
 from ftcli.recipe.load import load_recipe
 from ftcli.runs.resume import Request
 from ftcli.trainers.sft import CrossEntropy
@@ -49,9 +50,9 @@ def _step_that_waits(*given):
     return logits if logits.isfinite().all() else None
 
 
-def _new_tensor_for_ids(self, ids, is_going, feed=decoder.Decoder.feed):
+def _new_tensor_for_ids(self, ids, is_going, feed=decoder.Decoder.feed, **options):
     self._ids = self._ids.clone()
-    feed(self, ids, is_going)
+    feed(self, ids, is_going, **options)
 
 
 def _refuse(*_, **__):
@@ -200,7 +201,7 @@ def train(gpu, recipe, overrides, fault=None, architecture=90, commands=(), **op
         (shared_prefix, "SHORTEST", 8),
         (replay, "SMALLEST", 32),
         *((owner, name, _noted(gpu, kernel, getattr(owner, name))) for kernel, (owner, name) in _KERNELS.items()),
-        *([] if has_race else [(race_builder, "_is_raced", lambda *_: False)]),
+        (plan, "_BUDGETS", {"cuda": (256, 128)}) if has_race else (race_builder, "_is_raced", lambda *_: False),
         *([(runner_builder, "optimization_table", partial(_table, checked))] if checked else []),
         *([] if fault else [(gpu_optimizations, "kernel_fault", _known_kernel_fault)]),
         (fp8, "NARROWEST", 16),

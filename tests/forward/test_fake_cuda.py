@@ -213,6 +213,7 @@ def test_the_kernels_for_half_precision_stay_near_the_cpus_steps(simulated, proj
     found = simulated[name]
     assert used(found) >= {"flash2", "cudnn", "training_graphs"} and found["step_waits"] == []
     assert name.partition(",")[0] in found["kernels"]
+    monkeypatch.setattr("ftcli.forward.fused.fp8.NARROWEST", 16)
     losses = [line["loss"] for line in on_the_cpu(project, monkeypatch, [*COMMON, *IN_BF16[name]])]
     assert [line["loss"] for line in found["metrics"]] == pytest.approx(losses, 2e-2)
     assert losses[-1] < 0.8 * losses[0]  # so a graph that read stale weights would be seen
