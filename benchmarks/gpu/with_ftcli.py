@@ -94,7 +94,9 @@ def _race(meter: Meter, runner: ModelRunner, engine: Engine, entries: Sequence[O
     if meter.task.variant != "race":
         return RaceResult([], course.budgets[0])
     enter(Stage.TRAIN)
-    race(runner, engine, [], replace(course, budgets=course.budgets[:1]))  # it compiles
+    proven = runner.scorer.optimizations.names
+    race(runner, engine, entries[-1:], replace(course, budgets=course.budgets[:1]))  # so that it compiles now
+    runner.scorer.optimizations.use(proven, is_verified=True)
     with alone():
         result = race(runner, engine, entries, course)
     save_figures({"race": result.seconds, "winner": result.label})

@@ -70,6 +70,7 @@ def trace(family: str, tool: str, **changes: int) -> Traced:
     with ExitStack() as stack:
         stack.enter_context(patch.object(torch, "compile", compile_for_prices))
         stack.enter_context(patch.object(Tensor, "pin_memory", lambda tensor: tensor))
+        stack.enter_context(patch.object(torch.cuda, "is_current_stream_capturing", lambda: False))
         stack.enter_context(patch.object(flex, "kernel", lambda: lambda *given: [_attend(*given[:3])]))
         loss = _stock_pass(model) if tool == TOOLS[0] else _our_pass(model, compiled=tool == TOOLS[2])
         with FakeTensorMode(allow_non_fake_inputs=True):

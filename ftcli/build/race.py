@@ -53,7 +53,8 @@ def choose_fastest(
             with cache.locked(path), cache.building(path) as folder:
                 (folder / _FILE).write_bytes(_RESULT.dump_json(result))
     apply(runner, proven, result)
-    context.observer.note(_described(result, entries))
+    if len(result.seconds) > 1:
+        context.observer.note(_described(result, entries))
     return result
 
 

@@ -201,7 +201,9 @@ class Plan:
 
     def fullest_step(self) -> list[Example]:
         """Returns the examples of the step with the most rows and tokens. Any samples in it are made up."""
-        return max(self.steps, key=lambda step: (len(step), sum(example.tokens for example in step)))
+        fullest = max(self.steps, key=lambda step: (len(step), sum(example.tokens for example in step)))
+        cap = self.subject.cap  # a made-up sample may run beyond the model's positions
+        return [Example(row.source, tuple(sequence.cut(cap) for sequence in row.sequences)) for row in fullest]
 
     def with_compiling_chosen(self, earlier: bool | None) -> "Plan":
         """Returns the plan with `engine.compile: auto` resolved: true on a GPU, if the run is long enough to repay it.

@@ -5,9 +5,8 @@ another, each with the winners so far. A change must win by a margin, so that no
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import groupby
 from operator import attrgetter
 
@@ -60,43 +59,34 @@ def race(runner: ModelRunner, engine: Engine, entries: Sequence[Optimization], c
     proven = runner.scorer.optimizations.names
     examples = _one_pass_for_each_rank(runner, course)
     repeats = course.steps * len(course.examples) / len(examples)  # of as much work, in the whole run
+    seconds: dict[str, float] = {}
 
-    timed: dict[str, float] = {}
+    def timed(choice: RaceResult) -> float:
+        if choice.label not in seconds:
+            apply(runner, proven, choice)
+            seconds[choice.label] = _seconds(runner, engine, examples, repeats)
+        return seconds[choice.label]
 
-    def seconds(choice: RaceResult) -> float:
-        apply(runner, proven, choice)
-        timed[choice.label] = _seconds(runner, engine, examples, repeats)
-        return timed[choice.label]
+    def winner(best: RaceResult, contender: RaceResult) -> RaceResult:
+        time_to_beat = (1 - MARGIN) * timed(best)
+        return contender if timed(contender) < time_to_beat else best
 
     best = RaceResult(without=[], micro_batch_tokens=course.budgets[0])
-    least = seconds(best)
-    for contenders in _races(entries, _distinct_budgets(runner, examples, course.budgets)):
-        for choice in list(contenders(best)):
-            taken = seconds(choice)
-            if taken < (1 - MARGIN) * least:
-                best, least = choice, taken
-    return replace(best, seconds={label: taken for label, taken in timed.items() if math.isfinite(taken)})
+    for _, members in groupby(reversed(entries), attrgetter("race")):
+        # Within a race, each entry hides the earlier entries. So they are taken away one after another.
+        contender = best
+        for entry in members:
+            contender = replace(contender, without=[*contender.without, entry.name])
+            best = winner(best, contender)
+    for budget in _distinct_budgets(runner, examples, course.budgets)[1:]:
+        best = winner(best, replace(best, micro_batch_tokens=budget))
+    return replace(best, seconds={label: taken for label, taken in seconds.items() if math.isfinite(taken)})
 
 
 def apply(runner: ModelRunner, proven: frozenset[str], choice: RaceResult) -> None:
     """Has the runner compute as chosen. `proven` are the optimizations that passed the self-check."""
     runner.scorer.optimizations.use(proven - set(choice.without), is_verified=True)
     runner.packer = replace(runner.packer, budget=choice.micro_batch_tokens)
-
-
-def _races(
-    entries: Sequence[Optimization], budgets: list[int]
-) -> Iterator[Callable[[RaceResult], Iterator[RaceResult]]]:
-    """Yields each race, as a function from the best choice so far to its contenders."""
-    for _, members in groupby(reversed(entries), attrgetter("race")):
-        yield partial(_without_more, [entry.name for entry in members])
-    yield lambda best: (replace(best, micro_batch_tokens=budget) for budget in budgets[1:])
-
-
-def _without_more(names: list[str], best: RaceResult) -> Iterator[RaceResult]:
-    """Yields the choice without the first name, then without the first two, and so on. Each hides those after it."""
-    for count in range(1, len(names) + 1):
-        yield replace(best, without=[*best.without, *names[:count]])
 
 
 def _one_pass_for_each_rank(runner: ModelRunner, course: Course) -> list[Example]:
@@ -116,7 +106,6 @@ def _seconds(runner: ModelRunner, engine: Engine, examples: Sequence[Example], r
     """Returns the slowest rank's time for the examples, with their share of the time to record graphs in the run."""
     scorer = runner.scorer.train()
     terms = [Term(_AnyLoss(scorer.is_reward_model), examples)]
-
     recordings = scorer.optimizations.replay.seconds_to_record
 
     def timed() -> float:
