@@ -22,7 +22,7 @@ from ftcli.training.stopping import StopRequest
 
 
 class ProductsInFp32(TorchDispatchMode):
-    """Multiplies bf16 matrices in fp32 and rounds the result, as a GPU does. Some CPUs take 50 times as long in bf16."""
+    """Multiplies bf16 matrices in fp32 and rounds the result, as a GPU does. Some CPUs are far slower in bf16."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.overloadpacket.__name__

@@ -47,6 +47,7 @@ def choose_fastest(
         result = replace(result, without=[name for name in result.without if not is_forced.get(name)])
     else:
         result = ranks.from_first(lambda: _cached(path / _FILE))
+    is_earlier = result is not None
     if not result:
         result = replace(race(runner, engine, entries, course), device=device)
         if ranks.first:
@@ -54,7 +55,7 @@ def choose_fastest(
                 (folder / _FILE).write_bytes(_RESULT.dump_json(result))
     apply(runner, proven, result)
     if len(result.seconds) > 1:
-        context.observer.note(_described(result, entries))
+        context.observer.note(_described(result, entries) + (" (timed earlier)" if is_earlier else ""))
     return result
 
 

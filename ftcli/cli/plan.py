@@ -66,7 +66,7 @@ def _lines(facts: dict[str, Any], has_price: bool, knows_host: bool) -> Iterator
     yield f"Fits{condition}: {_named(facts['overrides'])}"
     yield described(facts["memory"])
     if not facts["step_seconds"]:
-        yield "Time and cost are not estimated for a trainer that samples, nor for fp32."
+        yield "Time and cost are not estimated for a trainer that samples, nor for fp32 or fp8."
         return
     offloading = f", of which offloading takes {_between(facts['offload_seconds'])}" if host else ""
     yield f"Time: {_between(facts['step_seconds'])} seconds a step{offloading}"

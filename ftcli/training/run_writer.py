@@ -152,6 +152,8 @@ class RunWriter:
             if can_gather and after(error) and is_between_batches:
                 with suppress(Exception):  # the first failure is the one to report
                     self.save_checkpoint(step, by_first_rank=True)
+                    if step:
+                        self.observer.note(f"Step {step:,} is saved, so the run can go on from there")
             if is_shared:
                 self.engine.ranks.gather(None)  # a rank that left now would have the first killed as it writes
             raise

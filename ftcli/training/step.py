@@ -146,7 +146,7 @@ class Stepper:
         """Returns the term's metrics, without dropout or gradients. Raises if its loss is not finite."""
         totals = evaluate_term(self.runner, term)
         if totals.non_finite:
-            raise _not_finite(f"Evaluation after step {step}: the loss", totals.non_finite)
+            raise _not_finite(f"Evaluation after step {step}: the loss", totals.non_finite, outcome="")
         return totals.report([term], training=False)
 
 
@@ -159,6 +159,6 @@ def _gradient_error(step: int, terms: Sequence[Term]) -> RunError:
     return _not_finite(f"Step {step}: the gradient", [example.source for term in terms for example in term.examples])
 
 
-def _not_finite(what: str, sources: list[str]) -> RunError:
-    fix = "No such update was applied. Lower optimizer.learning_rate, use bf16 or fp32, or look at these records."
+def _not_finite(what: str, sources: list[str], outcome: str = "No such update was applied. ") -> RunError:
+    fix = f"{outcome}Lower optimizer.learning_rate, use bf16 or fp32, or look at these records."
     return RunError(f"{what} is not finite, on {listing(list(dict.fromkeys(sources)), 16)}.\n  {fix}")

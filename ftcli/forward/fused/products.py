@@ -41,10 +41,11 @@ class _Lora(torch.autograd.Function):
         context: Any, x: Tensor, scale: float, bases: list[Tensor], biases: list[Tensor | None], *adapters: Tensor
     ) -> tuple[Tensor, ...]:
         count = len(biases)
-        *outputs, low, first = _forward(x, list(adapters), bases, biases, scale)
-        context.save_for_backward(x, low, first, *adapters[count:], *bases)
+        results = _forward(x, list(adapters), bases, biases, scale)
+        context.save_for_backward(x, *results[count:], *bases)
         context.scale = scale
-        return tuple(outputs)
+        context.dtype = adapters[0].dtype
+        return tuple(results[:count])
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -52,7 +53,7 @@ class _Lora(torch.autograd.Function):
         count = len(upstream)
         has_dx = context.needs_input_grad[0]
         products: Any = _backward_operator if torch.compiler.is_compiling() else _backward_products
-        d_first, *rest = products(list(upstream), x, low, first, weights, context.scale, has_dx)
+        d_first, *rest = products(list(upstream), x, low, first, weights, context.scale, context.dtype, has_dx)
         return rest[-1] if has_dx else None, None, None, None, *_parts(d_first, count, 0), *rest[:count]
 
 
@@ -68,45 +69,53 @@ def in_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _forward_products(
     x: Tensor, adapters: list[Tensor], bases: list[Tensor], biases: list[Tensor | None], scale: float
 ) -> list[Tensor]:
-    """Returns each layer's output, and then `low` and the stacked A in x's type, for the backward pass."""
+    """Returns each layer's output, and then `low`, the stacked A and each B in x's type, for the backward pass."""
     count = len(biases)
     dtype = x.dtype
     *leading, width = x.shape
     rows = x.reshape(-1, width)
     first = in_type(torch.cat(adapters[:count]) if count > 1 else adapters[0], dtype)
     low = rows.new_empty(rows.shape[0], first.shape[0]).addmm_(rows, first.t(), beta=0, alpha=scale)
+    seconds = [in_type(second, dtype) for second in adapters[count:]]
     outputs = []
     for place, layer_low in enumerate(_parts(low, count, 1)):
-        y = linear(layer_low, in_type(adapters[count + place], dtype), biases[place])
+        y = linear(layer_low, seconds[place], biases[place])
         if bases:
             y.addmm_(rows, bases[place].t())
         # Autograd would not let a model change a view in place, as OLMo does to clip its queries.
         outputs.append(y.view(*leading, y.shape[1]).detach())
-    return [*outputs, low, first]
+    return [*outputs, low, first, *seconds]
 
 
 def _forward_shapes(x: Tensor, adapters: list[Tensor], _: Any, biases: list[Tensor | None], __: float) -> list[Tensor]:
     *leading, width = x.shape
     ranks = adapters[0].shape[0] * len(biases)
-    shapes = [(*leading, second.shape[0]) for second in adapters[len(biases) :]]
-    return [x.new_empty(shape) for shape in (*shapes, (x.numel() // width, ranks), (ranks, width))]
+    seconds = [second.shape for second in adapters[len(biases) :]]
+    outputs = [(*leading, shape[0]) for shape in seconds]
+    return [x.new_empty(shape) for shape in (*outputs, (x.numel() // width, ranks), (ranks, width), *seconds)]
 
 
 def _backward_products(
-    upstream: list[Tensor], x: Tensor, low: Tensor, first: Tensor, weights: list[Tensor], scale: float, has_dx: bool
+    upstream: list[Tensor],
+    x: Tensor,
+    low: Tensor,
+    first: Tensor,
+    weights: list[Tensor],
+    scale: float,
+    dtype: torch.dtype,
+    has_dx: bool,
 ) -> list[Tensor]:
-    """Returns the gradients of the stacked A and of each B, in B's type, and then that of x if it is wanted.
+    """Returns the gradients of the stacked A and of each B, in `dtype`, and then that of x if it is wanted.
 
     `weights` has every layer's B, and then any W.
     """
     count = len(upstream)
-    dtype = weights[0].dtype
     upstream = [dy.reshape(-1, dy.shape[-1]) for dy in upstream]
     d_low = torch.empty_like(low)
     d_seconds = []
     by_layer = zip(upstream, _parts(low, count, 1), _parts(d_low, count, 1), weights, strict=False)
     for dy, layer_low, layer_d_low, second in by_layer:
-        layer_d_low.addmm_(dy, in_type(second, low.dtype), beta=0, alpha=scale)
+        layer_d_low.addmm_(dy, second, beta=0, alpha=scale)
         d_seconds.append(product_in(dtype, dy.t(), layer_low))
     gradients = [product_in(dtype, d_low.t(), x.reshape(-1, x.shape[-1])), *d_seconds]
     if not has_dx:
@@ -118,9 +127,8 @@ def _backward_products(
 
 
 def _backward_shapes(upstream: list[Tensor], x: Tensor, _: Tensor, first: Tensor, weights: Any, *rest: Any) -> Any:
-    _scale, has_dx = rest
-    seconds = weights[: len(upstream)]
-    gradients = [seconds[0].new_empty(matrix.shape) for matrix in (first, *seconds)]
+    _scale, dtype, has_dx = rest
+    gradients = [x.new_empty(matrix.shape, dtype=dtype) for matrix in (first, *weights[: len(upstream)])]
     return [*gradients, x.new_empty(x.shape)] if has_dx else gradients
 
 
@@ -137,8 +145,9 @@ def _forward_with_copy(
     x: Tensor, adapters: list[Tensor], bases: list[Tensor], biases: list[Tensor | None], scale: float
 ) -> list[Tensor]:
     """Calls `_forward_products` for an operator, which may not return one of its arguments."""
-    *results, first = _forward_products(x, adapters, bases, biases, scale)
-    return [*results, first.clone() if first is adapters[0] else first]
+    given = set(map(id, adapters))
+    results = _forward_products(x, adapters, bases, biases, scale)
+    return [result.clone() if id(result) in given else result for result in results]
 
 
 _forward_operator = torch.library.custom_op("ftcli::_forward_with_copy", _forward_with_copy, mutates_args=())
