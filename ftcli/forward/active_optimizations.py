@@ -7,7 +7,7 @@ from ftcli.errors import first_line
 from ftcli.forward.attention import dispatch
 from ftcli.forward.attention.plan import AttentionKind
 from ftcli.forward.compile import Compiler
-from ftcli.forward.fused.fp8 import Fp8Products
+from ftcli.forward.head.logits import CrossEntropyKernel
 from ftcli.forward.replay import Replay
 from ftcli.forward.token_dedup import LastLayer, TokenDedup
 from ftcli.model.structure import body_of
@@ -24,7 +24,8 @@ class ActiveOptimizations:
         self.compiler = Compiler()
         self.last_layer = LastLayer(model)
         self.token_dedup = TokenDedup()
-        self.fp8 = Fp8Products()
+        self.is_fp8_on = False  # in the current pass
+        self.cross_entropy: CrossEntropyKernel | None = None  # Liger's, once that is installed
         self.replay = Replay(body_of(model))
         self._failed: set[str] = set()
         self._model = model

@@ -81,6 +81,7 @@ def _liger_blocker(run: RunFacts) -> str | None:
 
 def _install_liger(probe: Probe) -> Undo:
     active = probe.scorer.optimizations
+    active.cross_entropy = liger.log_probs
     # The probe does not run a vision tower, so it could not show a fault there.
     return liger.use_kernels(text_modules(probe.scorer.model).values(), lambda: "liger" in active)
 
@@ -127,10 +128,15 @@ LIGER = Optimization(
 )
 
 
+def _install_fp8(probe: Probe) -> None:
+    active = probe.scorer.optimizations
+    fp8.use_products(probe.scorer.model, lambda: active.is_fp8_on)
+
+
 def _check_fp8(probe: Probe) -> str:
     """Compares the device's products with emulated products, and then the model's scores with the stock model's."""
     scorer = probe.scorer
-    if not scorer.optimizations.fp8.layers:
+    if not fp8.large_layers(scorer.model):
         return f"it has no linear layer whose sides are multiples of 16 and at least {fp8.NARROWEST}"
 
     def emulated(x: Tensor, weight: Tensor) -> Tensor:
@@ -157,7 +163,7 @@ FP8 = Optimization(
     "A training step's large products are in FP8, with `trainer.precision: fp8`.",
     check=_check_fp8,
     blocker=lambda run: None if run.uses_fp8 else "trainer.precision is not fp8",
-    install=lambda probe: probe.scorer.optimizations.fp8.attach(probe.scorer.model),
+    install=_install_fp8,
     on_fault="error",
     message="trainer.precision: fp8 does not suit this model or GPU: {}.\n  Write bf16.",
 )

@@ -147,7 +147,9 @@ class Scorer(nn.Module):
             return stock_head(self.model(**context.model_kwargs, use_cache=False).logits.flatten(0, 1)[index])
         hidden = self._hidden_states(context, rows)[index]
         head = chunked_head(self.model.get_output_embeddings(), self.config, hidden, copy_weights)
-        return replace(head, uses_liger="liger" in self.optimizations)
+        if "liger" in self.optimizations:
+            return replace(head, cross_entropy=self.optimizations.cross_entropy)
+        return head
 
     def _hidden_states(self, context: ForwardContext, read_rows: Indices | None = None) -> Tensor:
         """Runs the model without its head, and returns [tokens, width]. Given `read_rows`, only those are valid."""
@@ -183,7 +185,7 @@ class Scorer(nn.Module):
         optimizations = self.optimizations
         optimizations.set_attention(is_tree=batch.is_tree if batch else recurrent_states is not None)
         optimizations.compiler.is_on = is_compiled
-        optimizations.fp8.is_on = "fp8" in optimizations and bool(batch and batch.step_tokens)
+        optimizations.is_fp8_on = "fp8" in optimizations and bool(batch and batch.step_tokens)
         optimizations.last_layer.compute_all()
         optimizations.token_dedup.repeats = None  # an extension may run modules of the model on other inputs
 

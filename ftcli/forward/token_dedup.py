@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ftcli.data.packing import Indices
-from ftcli.forward.fused.layers import is_silu_mlp
+from ftcli.forward.fused.recognition import is_silu_mlp
 from ftcli.forward.transfer import on_device
 from ftcli.model.structure import LINEAR, has_stacked_experts, is_quantised, text_blocks
 

@@ -29,6 +29,7 @@ from ftcli.data.packing import tree_batch
 from ftcli.forward.compile import Compiler
 from ftcli.forward.fused import layers as fused_layers
 from ftcli.forward.fused import lora as fused_lora
+from ftcli.forward.fused import recognition
 from ftcli.forward.head import chunks
 from ftcli.forward.head import logits as head
 from ftcli.forward.scorer import Scorer
@@ -63,10 +64,10 @@ def test_a_layer_is_known_by_its_results_and_not_by_its_code():
 
     with torch.device("meta"):
         mlp = Rewritten(tiny_config())
-        assert fused_layers.is_silu_mlp(mlp) and fused_layers.is_rms_norm(LlamaRMSNorm(8))
-        assert not fused_layers.is_silu_mlp(LlamaMLP(tiny_config(hidden_act="gelu")))
+        assert recognition.is_silu_mlp(mlp) and recognition.is_rms_norm(LlamaRMSNorm(8))
+        assert not recognition.is_silu_mlp(LlamaMLP(tiny_config(hidden_act="gelu")))
     mlp.limit = 7
-    assert not fused_layers.is_silu_mlp(mlp)
+    assert not recognition.is_silu_mlp(mlp)
 
 
 def test_a_wrong_stand_in_is_caught_and_undone(monkeypatch):

@@ -7,6 +7,7 @@ A token's scale depends on that token alone, so the result does not depend on ho
 so in FP8 it would. The weights stay as they are stored, and are rounded again in each pass.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -23,25 +24,23 @@ _LARGEST = torch.finfo(_FP8).max
 _ALIGNMENT = 16
 
 
-class Fp8Products:
-    """A switch that makes a model's large linear layers compute in FP8."""
+def large_layers(model: Any) -> list[nn.Linear]:
+    """Returns the decoder's linear layers that are worth computing in FP8."""
+    named = (item for block in text_blocks(model) for item in block.named_modules())
+    return [layer for name, layer in named if type(layer) is nn.Linear and _is_large_product(name, layer)]
 
-    def __init__(self) -> None:
-        self.is_on = False
-        self.layers: list[nn.Linear] = []
 
-    def attach(self, model: Any) -> None:
-        """Gives the decoder's large linear layers a forward pass that obeys this switch."""
-        named = (item for block in text_blocks(model) for item in block.named_modules())
-        self.layers = [layer for name, layer in named if type(layer) is nn.Linear and _is_large_product(name, layer)]
-        for layer in self.layers:
-            layer.forward = partial(self._forward, layer)  # type: ignore[method-assign]
+def use_products(model: Any, is_on: Callable[[], bool]) -> None:
+    """Has the model's large layers compute in FP8 whenever `is_on` says so."""
+    for layer in large_layers(model):
+        layer.forward = partial(_forward, is_on, layer)  # type: ignore[method-assign]
 
-    def _forward(self, layer: nn.Linear, x: Tensor) -> Tensor:
-        if not (self.is_on and x.numel()):
-            return F.linear(x, layer.weight, layer.bias)
-        y: Tensor = linear(x.flatten(0, -2).bfloat16(), layer.weight).unflatten(0, x.shape[:-1])
-        return y if layer.bias is None else y + layer.bias.to(y.dtype)
+
+def _forward(is_on: Callable[[], bool], layer: nn.Linear, x: Tensor) -> Tensor:
+    if not (is_on() and x.numel()):
+        return F.linear(x, layer.weight, layer.bias)
+    y: Tensor = linear(x.flatten(0, -2).bfloat16(), layer.weight).unflatten(0, x.shape[:-1])
+    return y if layer.bias is None else y + layer.bias.to(y.dtype)
 
 
 def _is_large_product(name: str, layer: nn.Linear) -> bool:

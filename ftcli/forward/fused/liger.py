@@ -1,7 +1,6 @@
 """Liger's Triton kernels for the RMS norms, RoPE, the gate and cross-entropy. They need no torch.compile.
 
-Layers are recognised as in layers.py, by what they compute. A compiled layer leaves the kernels out, since Inductor
-fuses the same work with its neighbours.
+A compiled layer leaves the kernels out, since Inductor fuses the same work with its neighbours.
 """
 
 from collections.abc import Callable, Iterable
@@ -15,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ftcli.forward.fused import rope
-from ftcli.forward.fused.layers import is_gated_mlp, is_offset_rms_norm, is_rms_norm, is_silu_mlp
+from ftcli.forward.fused.recognition import is_gated_mlp, is_offset_rms_norm, is_rms_norm, is_silu_mlp
 
 _LOGITS_IN_A_BLOCK = 1 << 15
 

@@ -20,17 +20,18 @@ from torch.utils.checkpoint import checkpoint
 
 from ftcli.data.packing import Indices, Targets
 from ftcli.forward.compile import Compiler
-from ftcli.forward.fused import liger
 from ftcli.forward.head.logits import Head, Transform
 from ftcli.forward.transfer import on_device
 
 CHUNK_LOGITS = 1 << 24  # 64 MiB in fp32
 CHUNK_ROWS_AT_LEAST = 256  # with fewer, reading the head's weight would take longer than using it
-FUSED_CHUNKS = 4  # how many times as large a chunk is on a GPU if it is compiled or Liger's, and so has no fp32 copies
+FUSED_CHUNKS = (
+    4  # how many times as large a chunk is on a GPU if it is read by a fused kernel, which makes no fp32 copies
+)
 CACHED_LOGITS = 1 << 19  # a CPU reads a chunk in pieces of this size, which stay in its cache
 _FORKS_WORTH_A_COPY = 1 / 8  # of a chunk's rows
 
-_Read = Callable[..., tuple[Tensor, Tensor]]  # `_read`, compiled or not, or Liger's kernel
+_Read = Callable[..., tuple[Tensor, Tensor]]  # `_read`, compiled or not, or a kernel in its place
 
 
 class Readout:
@@ -107,7 +108,7 @@ def _added(totals: list[Tensor], parts: Sequence[Tensor]) -> list[Tensor]:
 def _chunks(head: Head, readout: Readout, targets: Targets, compiler: Compiler) -> Iterator[_Chunk]:
     """Cuts the distinct targets into as few chunks as will do, of even size."""
     max_rows = max(CHUNK_ROWS_AT_LEAST, CHUNK_LOGITS // head.vocabulary)
-    if head.inputs[0].is_cuda and (compiler.is_on or _reader(head, readout, compiler) is _read_with_liger):
+    if head.inputs[0].is_cuda and (compiler.is_on or _reader(head, readout, compiler) is not _read):
         max_rows *= FUSED_CHUNKS
     sources = np.array_split(targets.distinct.source, max(1, -(-len(targets.distinct.ids) // max_rows)))
     sizes = list(map(len, sources))
@@ -135,14 +136,13 @@ def _read(readout: Readout, transforms: list[Transform], ids: Tensor, *products:
     return readout.read(logits, ids, *beside)
 
 
-def _read_with_liger(_: Readout, transforms: list[Transform], ids: Tensor, products: Tensor) -> tuple[Tensor, Tensor]:
-    return liger.log_probs(products, ids, transforms[0].cap or None)
-
-
 def _reader(head: Head, readout: Readout, compiler: Compiler) -> _Read:
-    """Returns `_read`, or its stand-in where Liger's kernel computes the same."""
+    """Returns `_read`, or the head's kernel for cross-entropy where that computes the same."""
+    kernel = head.cross_entropy
     is_cross_entropy = type(readout) is Readout and not (head.transform.scale or head.transform.divisor)
-    return _read_with_liger if head.uses_liger and is_cross_entropy and not compiler.is_on else _read
+    if kernel is None or not is_cross_entropy or compiler.is_on:
+        return _read
+    return lambda _, __, ids, products: kernel(products, ids, head.transform.cap or None)
 
 
 def _pieces(head: Head, readout: Readout, chunk: _Chunk, products: Tensor) -> tuple[list[Transform], list[Any]]:

@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from ftcli.data.packing import Targets
 from ftcli.forward.transfer import on_device
 
+# From products, their targets' ids and any soft-cap, to each log-probability and whether its target is the likeliest.
+CrossEntropyKernel = Callable[[Tensor, Tensor, float | None], tuple[Tensor, Tensor]]
+
 
 @dataclass(frozen=True)
 class Transform:
@@ -60,7 +63,7 @@ class Head:
     vocabulary: int
     transform: Transform = Transform()
     trained: list[Tensor] = field(default_factory=list)  # the weights in `products` that need a gradient
-    uses_liger: bool = False  # for cross-entropy, unless that is compiled
+    cross_entropy: CrossEntropyKernel | None = None  # it is used unless the loss is compiled
 
     def logits(self) -> Tensor:
         """Returns the logits of all the rows at once, in fp32."""
