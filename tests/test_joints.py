@@ -193,6 +193,17 @@ def on_two_ranks(folder, request):
     assert launch([sys.executable, rank_worker.__file__, str(folder / "jobs.json")], 2, lambda: None) == 0
 
 
+def near_zero(line):
+    """grpo's loss and kl are differences that nearly cancel, so their rounding goes by the size of their parts.
+
+    The loss sums advantages of about 1. kl is half the square of a gap between log-probabilities, each good to 5e-7.
+    """
+    if "no_signal" not in line or "kl" not in line:
+        return {}
+    gap = (2 * abs(line["kl"])) ** 0.5
+    return {"loss": pytest.approx(line["loss"], abs=1e-7), "kl": pytest.approx(line["kl"], abs=(gap + 1e-5) * 1e-6)}
+
+
 def test_every_pair_of_values_is_trained_or_is_itself_refused():
     every_pair = {
         frozenset({(first, first_value), (second, second_value)})
@@ -224,9 +235,7 @@ def test_the_run_equals_the_plain_one_and_can_be_used(folder, on_two_ranks, case
     lines, weights = result_in(folder / f"{case}-plain")
     assert any(line.get("grad_norm") for line in lines)
     found_lines, found_weights = result_in(run)
-    # grpo's loss is a sum of advantages of about 1, which cancel.
-    losses = [{"loss": pytest.approx(line["loss"], 1e-5, 1e-7)} for line in lines]
-    assert found_lines == [approximately(line, 1e-5) | loss for line, loss in zip(lines, losses, strict=True)]
+    assert found_lines == [approximately(line, 1e-5) | near_zero(line) for line in lines]
     assert_same_tensors(found_weights, weights, 1e-5)
 
     metric = "reward" if case.trainer == "grpo" else "loss"
