@@ -10,7 +10,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from ftcli.forward.activation_memory import dense_mlps
-from ftcli.forward.fused.layers import is_rms_norm, is_silu_mlp
+from ftcli.forward.fused.recognition import is_rms_norm, is_silu_mlp
 from ftcli.model.adapter import add_lora, add_lora_like, can_switch_off
 from ftcli.model.base import ModelInfo
 from ftcli.model.loading import skeleton, train_text_weights
