@@ -107,6 +107,8 @@ def main(task: Task) -> None:
     if task.variant == "race" and not task.on_gpu:
         print("only a GPU has a race")
         sys.exit(SKIPPED)
+    if task.rehearse:  # its models are too narrow for FP8
+        patch("ftcli.forward.fused.fp8.NARROWEST", 16).start()
     if task.case.is_context:  # its one timed step must not be queued behind the step before
         patch("ftcli.build.run.Stepper", lambda *given: Stepper(*given[:4])).start()
     path = Path("recipe.yaml")

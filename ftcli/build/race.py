@@ -17,7 +17,6 @@ from ftcli.runs.provenance import versions
 from ftcli.runs.state import RaceResult
 from ftcli.training.race import Course, apply, race
 from ftcli.training.runner import ModelRunner
-from ftcli.version import __version__
 
 _LONGEST_ROW = 1 << 15  # tokens. With longer rows a race would take minutes
 _FILE = "result.json"
@@ -36,15 +35,15 @@ def choose_fastest(
     if not _is_raced(context, course):
         return None
     proven = runner.scorer.optimizations.names
-    is_forced = {"compile": context.config.written.engine.compile is True}
-    entries = [entry for entry in table if entry.race and entry.name in proven and not is_forced.get(entry.name)]
+    forced = {"compile"} if context.config.written.engine.compile is True else set()
+    entries = [entry for entry in table if entry.race and entry.name in proven - forced]
     device = ranks.from_first(lambda: _device_name(ranks.device))
 
     earlier = course.earlier
     result = earlier if earlier and earlier.device == device and earlier.micro_batch_tokens in course.budgets else None
     path = cache.entry("race", _identity(context, runner, course, device))
     if result:
-        result = replace(result, without=[name for name in result.without if not is_forced.get(name)])
+        result = replace(result, without=[name for name in result.without if name not in forced])
     else:
         result = ranks.from_first(lambda: _cached(path / _FILE))
     is_earlier = result is not None
@@ -60,7 +59,7 @@ def choose_fastest(
 
 
 def _is_raced(context: BuildContext, course: Course) -> bool:
-    """A CPU's ways are ranked already, and DeepSpeed cannot discard a gradient."""
+    """Returns whether the run has a race. A CPU's ways are ranked already, and DeepSpeed cannot drop a gradient."""
     longest = max(len(sequence) for example in course.examples for sequence in example.sequences)
     return context.ranks.device.type == "cuda" and context.recipe.engine.type != "deepspeed" and longest <= _LONGEST_ROW
 
@@ -82,7 +81,7 @@ def _identity(context: BuildContext, runner: ModelRunner, course: Course, device
         "trainer": {"type", "precision", "tf32", "activation_checkpointing"},
     }
     return [
-        [device, context.ranks.size, __version__, versions(recipe), torch.version.cuda],
+        [device, context.ranks.size, versions(recipe), torch.version.cuda],
         [runner.scorer.config.to_json_string(), recipe.model_dump(mode="json", include=settings)],
         [context.config.written.engine.model_dump(mode="json"), sorted(runner.scorer.optimizations.names)],
         [list(course.budgets), [count.bit_length() for count in counts]],

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from ftcli.data.packing import runs_of
 from ftcli.engines.base import Engine, Setup
@@ -65,11 +65,6 @@ class Reducer:
         self._final = None
 
 
-def _total_norm(gradients: list[Tensor]) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-    return norm
-
-
 class DdpEngine(Engine):
     """An engine that keeps the whole model and the whole optimizer on each rank."""
 
@@ -87,7 +82,7 @@ class DdpEngine(Engine):
         self._has_failed = torch.zeros((), dtype=torch.bool, device=self.ranks.device)
 
     def begin_passes(self) -> None:
-        self._clear_gradients()  # an attempt that ran out of memory leaves part of a gradient
+        self.optimizer.zero_grad()  # an attempt that ran out of memory leaves part of a gradient
 
     def expect_last_pass(self) -> None:
         if self._reducer:
@@ -116,27 +111,23 @@ class DdpEngine(Engine):
             if clip != loss_scale:
                 torch._foreach_mul_(gradients, clip / loss_scale)
             self.optimizer.step()
-        self._clear_gradients()
+        self.optimizer.zero_grad()
         return norm
 
     def queue_step(self, learning_rate: float, losses: Tensor) -> Tensor:
         self._begin_update(learning_rate)
-        norm = _total_norm(self._gradients())
+        norm = nn.utils.get_total_norm(self._gradients())
         self._has_failed = self._has_failed | ~(norm + losses.sum()).isfinite()
         # Fused AdamW reads these two on the device: what to divide the gradient by, and whether to skip the update.
         divisor = ((norm + 1e-6) / self.max_grad_norm).clamp(min=1) if self.max_grad_norm else None
         vars(self.optimizer).update(grad_scale=divisor, found_inf=self._has_failed.float())
         self.optimizer.step()
         vars(self.optimizer).update(grad_scale=None, found_inf=None)
-        self._clear_gradients()
+        self.optimizer.zero_grad()
         return norm
 
-    def _clear_gradients(self) -> None:
-        for parameter in self.trained.values():
-            parameter.grad = None
-
     def _norm(self, gradients: list[Tensor]) -> float:
-        return float(_total_norm(gradients))
+        return float(nn.utils.get_total_norm(gradients))
 
     def _held(self, tensor: Tensor, slot: str) -> Tensor:
         """Returns the tensor in which this rank stores a slot, not a copy."""

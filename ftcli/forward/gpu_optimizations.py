@@ -14,7 +14,7 @@ from ftcli.forward.attention.checks import kernel_fault
 from ftcli.forward.attention.plan import GPU_KERNELS
 from ftcli.forward.fused import fp8, liger
 from ftcli.forward.probe import Probe, fault_or_failure
-from ftcli.forward.tolerances import TOLERANCES, Distance, relative_error, scores_fault, worst_error
+from ftcli.forward.tolerances import TOLERANCES, Distance, mean_difference, relative_error, scores_fault, worst_error
 from ftcli.forward.verify import Optimization, RunFacts, Undo
 from ftcli.model.structure import setting, text_modules
 
@@ -208,7 +208,7 @@ def _replay_fault(probe: Probe, examples: Sequence[Example]) -> str:
     replay.records = True
     _training_pass(probe, examples[1:] or probe.examples[-1:])  # the graphs are recorded on another tree
     scores, found = _training_pass(probe, examples)
-    return Distance(float((scores - expected_scores).abs().mean()), worst_error(found, expected)).fault(probe.tolerance)
+    return Distance(mean_difference(scores, expected_scores), worst_error(found, expected)).fault(probe.tolerance)
 
 
 @torch.enable_grad()

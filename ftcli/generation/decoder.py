@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ftcli.data.branches import path_to
-from ftcli.data.packing import SharedPrefix, shared_prefix, unscored_tree
+from ftcli.data.packing import SharedPrefix, rounded_up, shared_prefix, unscored_tree
 from ftcli.data.shared_prefix import without_prefix
 from ftcli.forward.context import RecurrentStates
 from ftcli.forward.cuda_graphs import StepGraphs
@@ -206,7 +206,7 @@ class Decoder:
         # Each size is rounded up to the smallest step's times a power of two, within the cache.
         cache = self.cache.capacity
         limits = zip(needed, SMALLEST_STEP, (cache.rows, cache.prompt_tokens, cache.row_tokens), strict=True)
-        return StepSize(*(min(least << ((size - 1) // least).bit_length(), limit) for size, least, limit in limits))
+        return StepSize(*(min(rounded_up(size, steps=1, least=least), limit) for size, least, limit in limits))
 
     def _close_up(self, size: StepSize) -> None:
         """Moves the rows that lie beyond the step into its holes. A paused row that is in the way changes places."""

@@ -51,7 +51,7 @@ class _Engine(Section):
     device_memory: Literal["auto"] | Size = "auto"
     """The memory to plan for on each device, such as 24GB; auto is a GPU's free memory, or all of the host's."""
     attention: Literal["auto", "sdpa"] = "auto"
-    """auto is FlexAttention on CUDA, if it passes the self-check; sdpa uses only torch's built-in kernels."""
+    """On CUDA, auto takes cuDNN, FlashAttention or FlexAttention. sdpa takes none of those, and no training graphs."""
     compile: Literal["auto"] | bool = "auto"
     """torch.compile the layers and the loss. auto does on a GPU, if the run is long enough and attention is auto."""
     sequence_parallel: Count = 1

@@ -138,7 +138,8 @@ def save_and_resume(sandbox: Sandbox) -> str:
     unbroken = sandbox.train(sandbox.write_recipe(ANSWERS, "unbroken", **sections))
     recipe = sandbox.write_recipe(ANSWERS, "resumed", **sections)
     stopped = sandbox.train(recipe, Watch(stop_after=1)).folder.checkpoints.steps()
-    require(stopped in ([1], [2]), "No checkpoint was saved.")  # a GPU has been given step 2 by then
+    has_run_ahead = sandbox.device.type == "cuda" and stopped == [2]  # a GPU may have been given step 2 by then
+    require(stopped == [1] or has_run_ahead, "No checkpoint was saved.")
     found = _lora_b(sandbox.train(recipe))
     expected = _lora_b(unbroken)
     error = relative_error(found, expected)
