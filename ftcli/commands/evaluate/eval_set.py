@@ -208,7 +208,7 @@ def _checked(eval_set: EvalSet, observer: Observer) -> EvalSet:
     is_from_recipe = is_data_eval(eval_set)
     if is_from_recipe and stored.recipe.data.on_overlap == "drop":
         return eval_set
-    training = _as_trained(eval_set.model, observer)
+    training = training_data(eval_set.model, observer)
     if training:
         return replace(eval_set, training=training)
     if is_from_recipe and not stored.recipe.data.streams:  # training counted them
@@ -253,7 +253,7 @@ def _is_training_file(eval_set: EvalSet) -> bool:
     return any(filecmp.cmp(path, other, shallow=False) for path in unreserved for other in trained)
 
 
-def _as_trained(model: Model, observer: Observer) -> DataSummary | None:
+def training_data(model: Model, observer: Observer) -> DataSummary | None:
     """Returns the run's training rows. None if they were streamed, or if their files are gone or have changed."""
     if model.recipe.data.streams:
         return None
