@@ -27,6 +27,10 @@ if TYPE_CHECKING:
 StrPath: TypeAlias = str | os.PathLike[str]
 Overrides: TypeAlias = Mapping[str, Any] | Sequence[str]  # by dotted key, or as on the command line
 RecipeLike: TypeAlias = StrPath | Mapping[str, Any]  # a file, or what it would hold; rows may stand for a source's path
+# A run, a checkpoint, a recipe, a model's or an adapter's folder or Hub id, or a server's URL. A mapping is a recipe,
+# or a model's name with its options.
+ModelLike: TypeAlias = StrPath | Mapping[str, Any]
+Send: TypeAlias = Literal["auto", "prompt", "text", "completion"]
 Rows: TypeAlias = Any  # a path, a mapping with a path and options, a list of mappings, a DataFrame or a Dataset
 
 
@@ -117,27 +121,27 @@ def preprocess(
 
 
 def plan(
-    recipe: RecipeLike,
+    recipe: ModelLike,
     overrides: Overrides = (),
     *,
-    gpu: str,
+    gpu: str | None = None,
     gpus: int = 1,
+    gpu_memory: str | None = None,
+    teraflops: float | None = None,
     price: float | None = None,
     length: int | None = None,
     host_memory: str | None = None,
     observer: Observer = _LOGGED,
 ) -> dict[str, Any]:
-    """Returns estimates of a recipe's memory, time and cost on `gpus` GPUs of the kind `gpu`.
+    """Returns estimates of the memory, time and cost of a recipe, or of LoRA on a model, on `gpus` GPUs.
 
-    With `length`, it plans for rows that long, and only the model's config is read.
+    The GPU is given by its name, or by its memory and rate. With `length`, it plans for rows that long, and only the
+    model's config is read.
     """
-    from ftcli.commands.given import recipe_of
+    from ftcli.commands.plan import Request, report_on
 
-    checked = recipe_of(recipe, overrides, machine=False, data=length is None)
-
-    from ftcli.commands.plan import Request, report
-
-    return report(checked, Request(gpu, gpus, price, length, host_memory), observer)
+    request = Request(gpu, gpus, price, length, host_memory, gpu_memory, teraflops)
+    return report_on(recipe, overrides, request, observer)
 
 
 def train(
@@ -246,28 +250,37 @@ class Chat:
 
 
 def chat(
-    run: StrPath,
+    run: ModelLike,
     *,
+    like: ModelLike | None = None,
     base: bool = False,
     system: str | None = None,
     sampling: Mapping[str, float | None] | None = None,
     seed: int = 0,
     base_model: StrPath | None = None,
+    model: str | None = None,
+    api_key_variable: str | None = None,
+    send: Send = "auto",
     observer: Observer = _LOGGED,
 ) -> Chat:
-    """Loads a run's model, or with `base` the model from before training, and returns a Chat with it.
+    """Loads any model, or with `base` a run's model from before training, and returns a Chat with it.
 
-    `run` may be one of its checkpoints. `sampling` has the keys of trainer.sampling, and is greedy by default.
+    `sampling` has the keys of trainer.sampling, and is greedy by default. `model` names one of a server's models.
     """
-    from ftcli.commands.generate.answering import open_answerer
+    from ftcli.commands.generate.opening import Asking, open_answerer, open_asked
+    from ftcli.disk.journal import Journal
+    from ftcli.serving.endpoint import ServerFlags
 
-    answerer = open_answerer(Path(run), _path(base_model), base, system, sampling or {}, seed, observer)
-    answerer.load()
+    server = ServerFlags(model, api_key_variable, send)
+    asking = Asking(run, like, base, _path(base_model), system, sampling or {}, seed, server)
+    answerer = open_answerer(open_asked(asking, observer), asking, Journal(), observer)
+    if not answerer.server:
+        answerer.load()
     return Chat(answerer)
 
 
 def generate(
-    run: StrPath,
+    run: ModelLike,
     prompt: str | Sequence[str] | None = None,
     *,
     data: Rows = None,
@@ -277,59 +290,65 @@ def generate(
     images: Sequence[StrPath] = (),
     answer: str | None = None,
     choices: str | Sequence[str] | None = None,
+    like: ModelLike | None = None,
     base: bool = False,
     system: str | None = None,
     sampling: Mapping[str, float | None] | None = None,
     seed: int = 0,
     base_model: StrPath | None = None,
+    samples: int = 1,
+    rewards: Sequence[str | Mapping[str, Any]] = (),
+    keep: Literal["all", "passing", "best", "pairs"] | None = None,
+    min_reward: float | None = None,
+    exclude: Sequence[ModelLike] = (),
+    model: str | None = None,
+    api_key_variable: str | None = None,
+    send: Send = "auto",
+    concurrency: int | None = None,
+    requests_per_minute: float | None = None,
+    tokens_per_minute: float | None = None,
     each: Callable[[Answer], None] = lambda answer: None,
     observer: Observer = _LOGGED,
 ) -> list[Answer]:
-    """Returns a run's answers to a prompt, to each of a list of prompts, or to every row of `data`.
+    """Returns any model's answers to a prompt, to each of a list of prompts, or to every row of `data`.
 
-    `each` gets the rows' answers as they come.
+    With `keep`, `output` gets training rows that are made of the answers. `each` gets a file's answers as they come.
     """
     is_typed = prompt is not None or bool(columns or images)
     has_data = data is not None
     if has_data == is_typed or (has_data and answer) or (output and not has_data):
         raise InputError("generate takes either one prompt or a file.\n  Give a prompt, or --data with any --output.")
 
-    from ftcli.commands.generate.answering import open_answerer
-    from ftcli.commands.generate.tables import claimed_output, flat, flat_names, write_rows
+    from ftcli.commands.generate.command import Making, generate_for_file
+    from ftcli.commands.generate.opening import Asking, open_answerer, open_asked
     from ftcli.commands.given import given_source
+    from ftcli.disk.journal import Journal
+    from ftcli.serving.endpoint import ServerFlags
 
+    server = ServerFlags(model, api_key_variable, send, concurrency, requests_per_minute, tokens_per_minute)
+    asking = Asking(run, like, base, _path(base_model), system, sampling or {}, seed, server, choices)
+    making = Making(samples, rewards, keep, min_reward, _several(exclude))
     source = given_source(data, "--data")
-    answers: list[Answer] = []
-    answerer = open_answerer(Path(run), _path(base_model), base, system, sampling or {}, seed, observer, choices)
-    if source is None:
-        prompts = [prompt] if prompt is None or isinstance(prompt, str) else list(prompt)
-        return answerer.each(prompts, columns or {}, answer, _listed(images))
-
-    def kept(made: Answer) -> dict[str, Any]:
-        answers.append(made)
-        each(made)
-        return flat(made)
-
-    with claimed_output(_path(output), overwrite, [answerer.model.stored.recipe], source):
-        asked = answerer.encoder.in_file(source)
-        rows = map(kept, answerer.rows(asked))
-        if output:
-            reasons = bool(answerer.model.merger.renderer.replies.reasoning_closer)
-            names = flat_names(asked, answerer.model.stored.scores, reasons, bool(choices), bool(answerer.agent))
-            write_rows(Path(output), rows, names)
-    list(rows)  # without an output, nothing has asked for the answers yet
-    return answers
+    if source:
+        return generate_for_file(asking, making, source, _path(output), overwrite, each, observer)
+    if making.is_asked_for:
+        raise InputError("--samples, --reward and --keep are for a file of prompts.\n  Give it with --data.")
+    answerer = open_answerer(open_asked(asking, observer), asking, Journal(), observer)
+    prompts = [prompt] if prompt is None or isinstance(prompt, str) else list(prompt)
+    return answerer.each(prompts, columns or {}, answer, _listed(images))
 
 
 def evaluate(
-    run: StrPath,
+    run: ModelLike,
     *,
-    against: StrPath | None = None,
+    against: ModelLike | Sequence[ModelLike] | None = None,
     endpoint: str | None = None,
-    model: str | None = None,
+    model: str | Sequence[str] | None = None,
     api_key_variable: str | None = None,
-    send: Literal["auto", "prompt", "text", "completion"] = "auto",
+    send: Send = "auto",
     concurrency: int | None = None,
+    requests_per_minute: float | None = None,
+    tokens_per_minute: float | None = None,
     data: Rows = None,
     limit: int | None = None,
     metrics: Sequence[str | Mapping[str, Any]] = (),
@@ -342,42 +361,20 @@ def evaluate(
     base_model: StrPath | None = None,
     observer: Observer = _LOGGED,
 ) -> Evaluation:
-    """Returns the tuned model's metrics beside those of the base model, another run or a server.
+    """Returns any model's metrics beside those of the models `against`; for a run, by default, beside its base's.
 
     They are measured on `data`, or else on the recipe's data.eval.
     """
-    from ftcli.commands.evaluate import evaluation
-    from ftcli.commands.evaluate.eval_set import build_eval_sets
-    from ftcli.commands.evaluate.served import ServedModel, options_for_a_server
-    from ftcli.commands.generate.tables import claimed_output
-    from ftcli.commands.given import given_source
-    from ftcli.commands.report.page import renew_page
-    from ftcli.commands.saved_run import open_model, open_saved_run
-    from ftcli.recipe.flags import evaluation_of
-    from ftcli.serving.endpoint import Endpoint
+    from ftcli.commands.evaluate.command import Compared, Scoring, evaluate_rows
+    from ftcli.commands.given import is_url
+    from ftcli.serving.endpoint import ServerFlags
 
-    if not endpoint and (model or api_key_variable or concurrency or send != "auto"):
-        raise InputError("--model, --api-key-variable, --send and --concurrency are for a server.\n  Give --endpoint.")
-    runs = [open_saved_run(Path(path), _path(base_model), observer.warn) for path in filter(None, (run, against))]
-    stored = runs[0]
-    source = given_source(data, "--data")
-    options = evaluation_of(stored.recipe, metrics, choices, turns, given_source(general, "--general"))
-    if not output and not os.access(stored.folder.path, os.W_OK):
-        raise InputError(f"{stored.folder.path} cannot be written.\n  Give a file for the predictions with --output.")
-    recipes = [saved.recipe.model_copy(update={"evaluation": options}) for saved in runs]
-    with claimed_output(_path(output), overwrite, recipes, source):
-        if endpoint:
-            others = {"--against": against, "--choices": choices, "--general": general}
-            options = options_for_a_server(stored, options, send, others)
-            server = Endpoint(endpoint, model, api_key_variable, concurrency, observer.warn)
-            (rows,) = build_eval_sets([open_model(stored)], source, options, limit, observer)
-            served = ServedModel(server, send, rows, observer)
-            summary = evaluation.evaluate_server(served, options, sampling or {}, _path(output), observer)
-        else:
-            sets = build_eval_sets([open_model(saved) for saved in runs], source, options, limit, observer)
-            summary = evaluation.evaluate(sets, options, sampling or {}, _path(output), observer)
-    renew_page(stored.folder)
-    return summary
+    if endpoint and not is_url(endpoint):
+        raise InputError("--endpoint: that is not a URL.\n  Write one such as http://localhost:8080/v1.")
+    server = ServerFlags(None, api_key_variable, send, concurrency, requests_per_minute, tokens_per_minute)
+    compared = Compared([run, *_several(against), *_several(endpoint)], _path(base_model), _several(model), server)
+    scoring = Scoring(data, limit, metrics, choices, turns, general, sampling or {})
+    return evaluate_rows(compared, scoring, _path(output), overwrite, observer)
 
 
 def export(
@@ -468,6 +465,13 @@ def _listed(images: Sequence[StrPath]) -> list[str]:
     if isinstance(images, str | os.PathLike):
         return [os.fspath(images)]
     return [os.fspath(image) for image in images]
+
+
+def _several(given: Any) -> list[Any]:
+    """Returns the values of an argument that may be None, a single value or a list of values."""
+    if isinstance(given, str | os.PathLike | Mapping):
+        return [given]
+    return list(given or ())
 
 
 def _path(path: StrPath | None) -> Path | None:

@@ -22,6 +22,13 @@ class Trained(TypedDict):
     next: NotRequired[str]  # a command
 
 
+class TokensUsed(TypedDict):
+    """Counts the tokens of prompts and of their answers, as the model that answered counts them."""
+
+    prompt: int
+    answer: int
+
+
 class Answer(TypedDict, total=False):
     """Holds what `generate` or `chat` gives for one prompt: a model's text, a reward model's score, or an error."""
 
@@ -34,6 +41,11 @@ class Answer(TypedDict, total=False):
     generated_messages: list[dict[str, Any]]  # of an agent: its turns and its tools' results. `generated` is the last
     generated_probability: float  # with choices: that of the label that was chosen
     generated_probabilities: dict[str, float]  # and of every label
+    generated_sample: int  # with --samples: which of the row's samples it is, from 1
+    generated_reward: float | None  # with --reward: the weighted sum; None if no reward applies
+    generated_rewards: dict[str, float | None]  # and each reward, by name
+    generated_tokens: TokensUsed  # from a server, or with any of those flags
+    generated_kept: Literal["answer", "chosen", "rejected"] | None  # with --keep: what it is in the training rows
     stopped: bool  # by itself, and not at the length limit
     score: float  # from a reward model; for a pair, the next two instead
     chosen_score: float
@@ -86,7 +98,7 @@ class CalibrationBin(TypedDict):
 
 
 class Served(TypedDict):
-    """Describes the server that `evaluate --endpoint` asked."""
+    """Describes a server that `evaluate` asked."""
 
     url: str
     model: str
@@ -94,11 +106,22 @@ class Served(TypedDict):
     same_prompt_length: int  # the prompts of which it counted the run's own number of tokens
 
 
+class ModelScores(TypedDict):
+    """Holds the metrics of one of the models that `evaluate` was given."""
+
+    name: str
+    metrics: dict[str, Interval]
+    lead: NotRequired[dict[str, Interval]]  # the first model's value less this model's, on the same rows
+    same_answers: NotRequired[int]  # the prompts that it answered as the first model did
+    endpoint: NotRequired[Served]  # these two are of a server
+    tokens: NotRequired[TokensUsed]
+
+
 class Evaluation(TypedDict):
     """Holds the result of `evaluate`."""
 
-    step: int
-    against: str | None  # the run or the server that stands in the base model's place
+    step: int  # 0 for a model that has no run
+    against: str | None  # the second model, which stands in the base model's place
     data: str
     is_data_eval: bool  # the rows are from the recipe's data.eval, and not from other --data
     rows: int
@@ -107,9 +130,10 @@ class Evaluation(TypedDict):
     references: int  # their right answers. Only a prompt of free text can have several
     sampling: dict[str, Any] | None
     choices: list[str] | None
-    metrics: dict[str, Comparison]
+    metrics: dict[str, Comparison]  # of the first model as `tuned`, and the second as `base`; empty if it is alone
+    models: list[ModelScores]
     predictions: str | None  # a file; raw text has none
-    classes: NotRequired[list[ClassFigures]]  # these three are of the tuned model
+    classes: NotRequired[list[ClassFigures]]  # these three are of the first model
     confusions: NotRequired[list[Confusion]]
     calibration: NotRequired[list[CalibrationBin]]
     tool_call_turns: NotRequired[int]  # the prompts whose right answer has a call

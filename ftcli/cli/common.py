@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from rich.console import Console
@@ -32,6 +32,11 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is th
 AsJson = Annotated[bool, typer.Option("--json", help="Make stdout one JSON document.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks and the libraries' own messages.")]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or one of its checkpoints.")]
+_ANY_MODEL = "A run, a checkpoint, a recipe, a model's or an adapter's folder or Hub id, or a server's URL."
+AnyModel = Annotated[str, typer.Argument(metavar="MODEL", help=_ANY_MODEL)]
+Like = Annotated[
+    str | None, typer.Option(metavar="RUN|RECIPE", help="Build the prompts as this does, for a model with no recipe.")
+]
 BaseModel = Annotated[Path | None, typer.Option(metavar="FOLDER", help="Where the base model is, if it has moved.")]
 Base = Annotated[bool, typer.Option("--base", help="Use the model from before training.")]
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message, in place of the recipe's.")]
@@ -48,6 +53,21 @@ TopP = Annotated[float | None, typer.Option(help="Draw from this share of the ma
 TopK = Annotated[int | None, typer.Option(help="Draw from this many tokens.", rich_help_panel="Sampling")]
 Seed = Annotated[int, typer.Option(help="Decides what is drawn.", rich_help_panel="Sampling")]
 
+
+def for_a_server(text: str, metavar: str | None = None) -> Any:
+    """Returns an option that --help lists with the others for a server."""
+    return typer.Option(help=text, metavar=metavar, rich_help_panel="A server")
+
+
+ServedName = Annotated[str | None, for_a_server("Which of its models; by default its only one.", "NAME")]
+KeyVariable = Annotated[str | None, for_a_server("The environment variable that holds its key.", "NAME")]
+Send = Annotated[
+    Literal["auto", "prompt", "text", "completion"],
+    for_a_server("Whole prompts, only the text for a baked prompt, or no chat at all. auto tries each."),
+]
+Concurrency = Annotated[int | None, for_a_server("Requests at a time; 8 by default.", "COUNT")]
+RequestsPerMinute = Annotated[float | None, for_a_server("Its limit on requests.", "COUNT")]
+TokensPerMinute = Annotated[float | None, for_a_server("Its limit on tokens.", "COUNT")]
 
 _FIRST_RANK_SPEAKS_WITHIN = 5  # seconds
 # Control characters but tab and newline, changes of text direction, and lone surrogates.

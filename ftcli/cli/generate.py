@@ -3,7 +3,7 @@
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -19,8 +19,23 @@ _Images = Annotated[
 ]
 
 
+def _for_making(text: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=text, metavar=metavar, rich_help_panel="Making training rows")
+
+
+_Samples = Annotated[int, _for_making("Answers to draw for each row.", "COUNT")]
+_Rewards = Annotated[list[str] | None, _for_making("Score them by any of grpo's rewards; may be repeated.", "NAME")]
+_Keep = Annotated[
+    Literal["all", "passing", "best", "pairs"] | None, _for_making("Write these answers as rows that train reads.")
+]
+_MinReward = Annotated[float | None, _for_making("The least reward of an answer that is kept.")]
+_Exclude = Annotated[
+    list[str] | None, _for_making("Leave out this file's rows, or this run's or recipe's data.eval.", "FILE")
+]
+
+
 def generate(
-    run: common.Run,
+    run: common.AnyModel,
     prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="One prompt; - reads stdin.")] = None,
     data: Annotated[str | None, typer.Option(metavar="FILE", help="Answer every row of this instead.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A .jsonl or .csv for those answers.")] = None,
@@ -28,6 +43,7 @@ def generate(
     image: _Images = None,
     answer: Annotated[str | None, typer.Option(metavar="TEXT", help="For a reward model: what to score.")] = None,
     choices: common.Choices = None,
+    like: common.Like = None,
     base: common.Base = False,
     system: common.System = None,
     max_new_tokens: common.MaxNewTokens = None,
@@ -35,12 +51,23 @@ def generate(
     top_p: common.TopP = None,
     top_k: common.TopK = None,
     seed: common.Seed = 0,
+    samples: _Samples = 1,
+    reward: _Rewards = None,
+    keep: _Keep = None,
+    min_reward: _MinReward = None,
+    exclude: _Exclude = None,
+    model: common.ServedName = None,
+    api_key_variable: common.KeyVariable = None,
+    send: common.Send = "auto",
+    concurrency: common.Concurrency = None,
+    requests_per_minute: common.RequestsPerMinute = None,
+    tokens_per_minute: common.TokensPerMinute = None,
     base_model: common.BaseModel = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
     debug: Debug = False,
 ) -> None:
-    """Answer one prompt or a file of them, built as in training. A reward model scores."""
+    """Answer one prompt or a file of them, or make training rows of the answers. A reward model scores."""
     with guarded(as_json, debug), display() as observer:
         if prompt == "-":
             prompt = sys.stdin.read().removesuffix("\n")
@@ -54,17 +81,29 @@ def generate(
             images=image or (),
             answer=answer,
             choices=choices,
+            like=like,
             base=base,
             system=system,
             sampling=common.sampling(max_new_tokens, temperature, top_p, top_k),
             seed=seed,
             base_model=base_model,
+            samples=samples,
+            rewards=reward or (),
+            keep=keep,
+            min_reward=min_reward,
+            exclude=exclude or (),
+            model=model,
+            api_key_variable=api_key_variable,
+            send=send,
+            concurrency=concurrency,
+            requests_per_minute=requests_per_minute,
+            tokens_per_minute=tokens_per_minute,
             each=(lambda answer: None) if output or as_json else _print_row,
             observer=observer,
         )
         if as_json:
             print_json({"answers": answers})
-        elif output:
+        elif output and not keep:
             err.print(f"Wrote {len(answers):,} rows to {output}")
         elif not data:
             _print_answer(answers[0])
@@ -86,9 +125,10 @@ def _print_row(answer: Answer) -> None:
 
 
 def chat(
-    run: common.Run,
+    run: common.AnyModel,
     columns: common.Columns = None,
     image: _Images = None,
+    like: common.Like = None,
     base: common.Base = False,
     system: common.System = None,
     max_new_tokens: common.MaxNewTokens = None,
@@ -96,6 +136,9 @@ def chat(
     top_p: common.TopP = None,
     top_k: common.TopK = None,
     seed: common.Seed = 0,
+    model: common.ServedName = None,
+    api_key_variable: common.KeyVariable = None,
+    send: common.Send = "auto",
     base_model: common.BaseModel = None,
     debug: Debug = False,
 ) -> None:
@@ -104,7 +147,17 @@ def chat(
         values = common.columns(columns)
         sampling = common.sampling(max_new_tokens, temperature, top_p, top_k)
         session = api.chat(
-            run, base=base, system=system, sampling=sampling, seed=seed, base_model=base_model, observer=Display()
+            run,
+            like=like,
+            base=base,
+            system=system,
+            sampling=sampling,
+            seed=seed,
+            base_model=base_model,
+            model=model,
+            api_key_variable=api_key_variable,
+            send=send,
+            observer=Display(),
         )
         if sys.stdin.isatty():
             with suppress(ImportError):

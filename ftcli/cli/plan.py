@@ -7,10 +7,13 @@ from typing import Annotated, Any
 import typer
 
 from ftcli import api
-from ftcli.cli.common import AsJson, Debug, Overrides, RecipePath, guarded, out, print_json, say
+from ftcli.cli.common import AsJson, Debug, Overrides, guarded, out, print_json, say
 from ftcli.cli.progress import display
 
-Gpu = Annotated[str, typer.Option(metavar="NAME", help="The GPU, such as h100, a100, l40s or rtx4090.")]
+Gpu = Annotated[str | None, typer.Option(metavar="NAME", help="The GPU, such as h100, a100, l40s or rtx4090.")]
+Planned = Annotated[str, typer.Argument(metavar="RECIPE|MODEL", help="A recipe, a run, a model's folder or a Hub id.")]
+GpuMemory = Annotated[str | None, typer.Option(metavar="SIZE", help="For any other GPU: its memory, such as 96GB.")]
+Teraflops = Annotated[float | None, typer.Option(help="For any other GPU: its dense rate in bf16.")]
 Gpus = Annotated[int, typer.Option(help="How many, over all machines.")]
 Price = Annotated[float | None, typer.Option(help="What one GPU costs for an hour.")]
 Length = Annotated[int | None, typer.Option(metavar="TOKENS", help="Plan for rows this long, from the config alone.")]
@@ -18,10 +21,12 @@ HostMemory = Annotated[str | None, typer.Option(metavar="SIZE", help="A machine'
 
 
 def plan(
-    recipe_path: RecipePath,
-    gpu: Gpu,
+    planned: Planned,
     overrides: Overrides = None,
+    gpu: Gpu = None,
     gpus: Gpus = 1,
+    gpu_memory: GpuMemory = None,
+    teraflops: Teraflops = None,
     price: Price = None,
     length: Length = None,
     host_memory: HostMemory = None,
@@ -32,10 +37,12 @@ def plan(
     with guarded(as_json, debug):
         with display() as observer:
             facts = api.plan(
-                recipe_path,
+                planned,
                 overrides or (),
                 gpu=gpu,
                 gpus=gpus,
+                gpu_memory=gpu_memory,
+                teraflops=teraflops,
                 price=price,
                 length=length,
                 host_memory=host_memory,
@@ -52,6 +59,8 @@ def _lines(facts: dict[str, Any], has_price: bool, knows_host: bool) -> Iterator
     from ftcli.memory.advice import described
 
     yield f"Estimates for {facts['memory']['devices']} x {facts['gpu']}. They are computed, not measured."
+    if facts["assumed"]:
+        yield f"They are for {facts['assumed']}. --length and overrides, such as adapter=null, change that."
     if facts["is_sample"]:
         yield "They go by the stream's first rows. Later rows may be as long as the length limit allows."
     for option in facts["too_large"]:
@@ -65,6 +74,9 @@ def _lines(facts: dict[str, Any], has_price: bool, knows_host: bool) -> Iterator
         condition = f" if each machine has {host / 1e9:,.1f} GB of CPU memory to spare"
     yield f"Fits{condition}: {_named(facts['overrides'])}"
     yield described(facts["memory"])
+    if not facts["teraflops"]:
+        yield "Give --teraflops for the time and cost."
+        return
     if not facts["step_seconds"]:
         yield "Time and cost are not estimated for a trainer that samples, nor for fp32 or fp8."
         return

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from ftcli.cli.common import AsJson, Debug, RecipePath, err, guarded, out, print_json, say
-from ftcli.cli.evaluate import interval_cell, plain_table
 from ftcli.cli.progress import display
+from ftcli.cli.tables import interval_cell, plain_table
 from ftcli.results import Sweep
 from ftcli.streams import outlive_readers
 from ftcli.training.stopping import watch_signals

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import yaml
 
@@ -16,6 +16,23 @@ from ftcli.recipe.data import Source
 from ftcli.recipe.document import RecipeError
 from ftcli.recipe.flags import source_of
 from ftcli.recipe.schema import Recipe
+
+ModelLike: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def is_url(model: ModelLike) -> bool:
+    """Returns whether a command's MODEL is a server."""
+    return isinstance(model, str) and "://" in model and not model.startswith("{")
+
+
+def is_recipe(model: ModelLike) -> bool:
+    """Returns whether a command's MODEL is a recipe: a file other than weights, or a mapping with base_model."""
+    if isinstance(model, Mapping):
+        return "name" not in model
+    path = Path(model)
+    if is_url(model) or path.suffix in (".gguf", ".safetensors", ".bin"):
+        return False
+    return os.path.isfile(path) or (path.suffix in (".yaml", ".yml") and not os.path.isdir(path))
 
 
 def words_of(overrides: Mapping[str, Any] | Sequence[str], folder: Path | None = None) -> list[str]:

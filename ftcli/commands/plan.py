@@ -1,13 +1,17 @@
 """Runs `ftcli plan`, which estimates a recipe's memory, time and cost on GPUs that are not here."""
 
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
 from ftcli.build.data import DataSummary, prepare
+from ftcli.commands.any_model import is_run, weights_of
+from ftcli.commands.given import ModelLike, is_recipe, is_url, recipe_of
 from ftcli.errors import InputError
 from ftcli.memory.advice import advice
 from ftcli.memory.device import Devices
@@ -19,13 +23,16 @@ from ftcli.model.positions import context_length
 from ftcli.model.precision import precision_for
 from ftcli.observer import Observer
 from ftcli.recipe.data import Task
+from ftcli.recipe.models import Lora
 from ftcli.recipe.requirements import group_conflicts
 from ftcli.recipe.rewards import Model
 from ftcli.recipe.schema import Fsdp, Recipe
 from ftcli.recipe.trainers import Precision
 from ftcli.recipe.values import is_size, size_in_bytes
+from ftcli.runs.folder import RECIPE, open_run
 
 _GPUS_OF_A_MACHINE = 8
+_USUAL_LENGTH = 2048  # tokens in a row, for a model without a recipe
 _LONGEST_ROW = 1 << 24  # tokens, for a model whose config states no context
 _OF_ANY_ENGINE = {"device", "device_memory", "attention", "compile"}
 
@@ -33,11 +40,13 @@ _OF_ANY_ENGINE = {"device", "device_memory", "attention", "compile"}
 class Request(NamedTuple):
     """The flags of `plan`."""
 
-    gpu: str
+    gpu: str | None
     gpus: int = 1
     price: float | None = None  # of one GPU for an hour
     length: int | None = None  # the tokens of every row; None to read the data
     host_memory: str | None = None  # a machine's CPU memory, as a size
+    gpu_memory: str | None = None  # these two describe a GPU that is not known, or replace a known GPU's figures
+    teraflops: float | None = None
 
 
 class _Work(NamedTuple):
@@ -48,12 +57,59 @@ class _Work(NamedTuple):
     passes: float  # on each GPU
 
 
+def report_on(
+    given: ModelLike, overrides: Mapping[str, Any] | Sequence[str], request: Request, observer: Observer
+) -> dict[str, Any]:
+    """Returns the estimate for a recipe, for a run's recipe, or for a model that has none."""
+    if is_url(given):
+        raise InputError("A server's model cannot be planned for.\n  Give a recipe, a model's folder or a Hub id.")
+    if is_run(given):
+        given = open_run(Path(str(given)))[0].path / RECIPE
+    if is_recipe(given):
+        recipe = recipe_of(given, overrides, machine=False, data=request.length is None)
+        return report(recipe, request, observer) | {"assumed": None}
+    spec, adapter = weights_of(given)
+    written = {
+        "base_model": spec.model_dump(mode="json", exclude_defaults=True),
+        "adapter": {"path": str(adapter.path)} if adapter else {"type": "lora"},
+        "data": {"train": os.devnull},
+    }
+    recipe = recipe_of(written, overrides, machine=False, data=False)
+    if request.length is None:
+        context = context_length(config_alone(recipe.base_model, key="MODEL").text_config)
+        request = request._replace(length=min(_USUAL_LENGTH, context or _USUAL_LENGTH))
+    return report(recipe, request, observer) | {"assumed": _assumed(recipe, request)}
+
+
+def _assumed(recipe: Recipe, request: Request) -> str:
+    """Describes the run that is planned for a model without a recipe."""
+    what = "every weight"
+    if isinstance(recipe.adapter, Lora):
+        what = f"LoRA of rank {recipe.adapter.r}"
+    elif recipe.adapter:
+        what = "its adapter"
+    trainer = recipe.trainer
+    return f"{trainer.type} of {what}, in steps of {trainer.batch_size:,} rows of {request.length:,} tokens"
+
+
+def _gpu(request: Request) -> Gpu:
+    """Returns the GPU that the flags name or describe."""
+    if request.gpu_memory is not None and not is_size(request.gpu_memory):
+        raise InputError(f"--gpu-memory: {request.gpu_memory} is not a size.\n  Write one such as 96GB.")
+    if request.teraflops is not None and not request.teraflops > 0:
+        raise InputError("--teraflops: nothing would be computed.\n  Give a number above 0.")
+    gpu = gpu_named(request.gpu or "", is_described=bool(request.gpu_memory))
+    if request.gpu_memory:
+        gpu = gpu._replace(gigabytes=size_in_bytes(request.gpu_memory) / 10**9)
+    return gpu._replace(teraflops=request.teraflops or gpu.teraflops)
+
+
 def report(recipe: Recipe, request: Request, observer: Observer) -> dict[str, Any]:
     """Returns the estimate for the recipe's engine if that fits with memory to spare, or else for the first that does.
 
     If none does, it is for the first engine that just fits, and failing that for the recipe's.
     """
-    gpu = gpu_named(request.gpu)
+    gpu = _gpu(request)
     for flag in ("gpus", "price", "length"):
         if (getattr(request, flag) or 0) < 0:
             raise InputError(f"--{flag} is negative.\n  Give a number above 0.")
@@ -84,7 +140,8 @@ def report(recipe: Recipe, request: Request, observer: Observer) -> dict[str, An
     overrides, plan = tried[chosen]
     passed_over = tried[:chosen] if plan.fits else tried
     return {
-        "gpu": request.gpu.lower(),
+        "gpu": (request.gpu or f"{request.gpu_memory} GPU").lower(),
+        "teraflops": gpu.teraflops or None,
         "fits": plan.fits,
         "engine": plan.recipe.engine.type,
         "overrides": overrides,
@@ -107,8 +164,8 @@ def _tightness(plan: Plan) -> int:
 
 
 def _devices(recipe: Recipe, gpu: Gpu, request: Request) -> Devices:
-    capacity = gpu.gigabytes * 10**9
-    if recipe.engine.device_memory != "auto":
+    capacity = round(gpu.gigabytes * 10**9)
+    if recipe.engine.device_memory != "auto" and not request.gpu_memory:
         capacity = size_in_bytes(recipe.engine.device_memory)
     host = None
     if request.host_memory is not None:
@@ -173,7 +230,7 @@ def _time_and_cost(plan: Plan, gpu: Gpu, work: _Work, price: float | None) -> di
     """
     options = plan.recipe.trainer
     is_known = plan.fits and not options.sampling_options and options.precision not in (Precision.FP32, Precision.FP8)
-    if not is_known:
+    if not (is_known and gpu.teraflops):
         return dict.fromkeys(("step_seconds", "offload_seconds", "hours", "cost"))
     offloading = offload_seconds(plan, gpu, work.passes)
     computing = step_seconds(plan, gpu, work.tokens, work.length)

@@ -86,7 +86,7 @@ def train_on_rank(recipe: Recipe, request: Request, ranks: Ranks, stop: StopRequ
         course = Course(plan.fullest_step(), budgets, data.steps, before.race if before else None)
         context = BuildContext(build_config(identity, plan.recipe, data), models, ranks, observer, closing)
         facts = {"memory": plan.facts(), "branch": recipe.base_model.revision}  # the revision before it was pinned
-        facts |= _data_facts(recipe, models, data, warnings)
+        facts |= data_facts(recipe, models, data, warnings)
         try:
             run = build_run(context, data, identity, start, facts, folder, stop, course)
             return Outcome(run.train(start), run.writer.history, data, folder)
@@ -140,7 +140,7 @@ def _state_before_stop(start: Start) -> RunState | None:
     return RunFolder(start.checkpoint.parent.parent).state() if start.checkpoint else None
 
 
-def _data_facts(recipe: Recipe, models: RunModels, data: DataSummary, warnings: list[str]) -> dict[str, Any]:
+def data_facts(recipe: Recipe, models: RunModels, data: DataSummary, warnings: list[str]) -> dict[str, Any]:
     """Returns the fields of run.json that describe the data, which may be gone by the time the model is used."""
     return {
         "data": splits_facts(data.preview, data.eval, recipe.trainer.task),

@@ -1,13 +1,16 @@
-"""This module makes requests to a server with OpenAI's API, for the judge and for `evaluate --endpoint`."""
+"""This module makes requests to a server with OpenAI's API, for a judge and for a model that is served."""
 
 import json
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
+from ftcli.disk.journal import Journal
+from ftcli.generation.rate_limit import RateLimit
 from ftcli.http_client import RETRIES, TransientError, WebError, fetch, retried, status_error
 from ftcli.masking import without_secrets
 
@@ -23,6 +26,9 @@ _FILTERED = re.compile(
 _FINISHED = ("", "stop", "stop_sequence", "end_turn", "eos", "eos_token", "tool_calls", "tool_use", "function_call")
 _CUT_OFF = ("length", "model_length", "max_tokens")
 _BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
+_THROTTLED = 429
+_THROTTLED_ROUNDS = 3  # of retries. They take a minute and a half, which outlasts a limit by the minute
+_IMAGE_DATA = re.compile(r"data:image/[^\"]*")
 _OUT_OF_RANGE = re.compile(r"too large|maximum|less than|at most|between|must be in|exceed", re.IGNORECASE)
 
 
@@ -35,10 +41,33 @@ class Completion(NamedTuple):
     stopped: bool
     prompt_tokens: int | None
     refusal: str | None = None  # why the server gave no answer
+    answer_tokens: int | None = None  # with its reasoning
 
     @classmethod
     def refused(cls, why: str, prompt_tokens: int | None = None) -> "Completion":
         return cls("", "", [], False, prompt_tokens, why)
+
+
+@dataclass
+class Usage:
+    """Counts what a server has answered in this command, and the tokens that it says they took."""
+
+    requests: int = 0
+    prompt_tokens: int = 0
+    answer_tokens: int = 0
+    uncounted: int = 0  # requests for which it gave no counts
+
+    def add(self, completion: Completion) -> None:
+        self.requests += 1
+        self.prompt_tokens += completion.prompt_tokens or 0
+        self.answer_tokens += completion.answer_tokens or 0
+        self.uncounted += completion.answer_tokens is None
+
+    def __str__(self) -> str:
+        text = f"{self.prompt_tokens:,} prompt tokens and {self.answer_tokens:,} answer tokens"
+        if self.uncounted:
+            return f"{text}, not counting {self.uncounted:,} of {self.requests:,} requests that came without counts"
+        return text
 
 
 class ChatClient:
@@ -54,6 +83,9 @@ class ChatClient:
         self._refused: frozenset[str] = frozenset()
         self._lock = threading.Lock()
         self._stop = threading.Event()
+        self.rate_limit = RateLimit()
+        self.journal = Journal()  # of the answers, so that none is paid for twice
+        self.usage = Usage()
 
     def in_parallel(self, ask: Callable[[Item], T], items: Iterable[Item], at_once: int) -> Iterator[T]:
         """Yields `ask` of each item, in order. After a failure or an interrupt, no request waits to be tried again."""
@@ -71,11 +103,24 @@ class ChatClient:
         """Returns the names of the server's models."""
         return self._request("/models", None, lambda answer: [str(model["id"]) for model in answer["data"]], RETRIES)
 
-    def complete(self, body: Mapping[str, Any], retries: int = RETRIES) -> Completion:
+    def complete(self, body: Mapping[str, Any], retries: int = RETRIES, repeat: int = 0) -> Completion:
         """Returns the answer to the body's `messages`, or the continuation of its `prompt`.
 
-        If the model refuses temperature or top_p, it is asked without; and max_tokens gets its newer name.
+        `repeat` numbers the requests that have the same body, so that the journal tells their answers apart.
         """
+        key = [self.url, body, repeat]
+        kept = self.journal.get(key)
+        if kept:
+            return Completion(*kept)
+        completion = self._complete(body, retries)
+        if not completion.refusal:  # a filter may be turned off before the next try
+            self.journal.put(key, completion)
+        with self._lock:
+            self.usage.add(completion)
+        return completion
+
+    def _complete(self, body: Mapping[str, Any], retries: int) -> Completion:
+        """Asks the server. A model that refuses temperature or top_p is asked without, and max_tokens is renamed."""
         route = "/chat/completions" if "messages" in body else "/completions"
         refused = self._refused
         while True:
@@ -101,8 +146,21 @@ class ChatClient:
 
     def _request(self, route: str, body: Mapping[str, Any] | None, read: Callable[[Any], T], retries: int) -> T:
         url = self._base._replace(path=self._base.path + route).geturl()
+        stop = self._stop
 
         def attempt() -> T:
+            if not self.rate_limit.wait(_tokens_at_most(body), stop):
+                raise WebError(url, "was not asked", "Run the command again.")
+            try:
+                return answered()
+            except TransientError as error:
+                if "insufficient_quota" in (error.details.get("code"), error.details.get("type")):
+                    raise WebError(url, error.cause, "Add credit to the account.", error.http_status) from error
+                if error.http_status == _THROTTLED:
+                    self.rate_limit.pause(error.retry_after)
+                raise
+
+        def answered() -> T:
             text = fetch(url, body, self._key, self._silence).decode(errors="replace")
             try:
                 answer = json.loads(text)
@@ -114,8 +172,23 @@ class ChatClient:
             except (ValueError, LookupError, TypeError, AttributeError) as error:
                 raise WebError(url, "did not answer as OpenAI's API does", _CHECK_URL) from error
 
-        # A completion changes nothing on the server, so it is safe to repeat.
-        return retried(attempt, retries, stop=self._stop)
+        idle_rounds = 0  # of retries, in which the server answered no request at all
+        while True:
+            answered_before = self.usage.requests
+            try:
+                return retried(attempt, retries, stop=stop)  # a completion changes nothing, so it is safe to repeat
+            except TransientError as error:
+                idle_rounds = idle_rounds + 1 if self.usage.requests == answered_before else 0
+                if error.http_status != _THROTTLED or idle_rounds >= _THROTTLED_ROUNDS or stop.is_set():
+                    raise
+
+
+def _tokens_at_most(body: Mapping[str, Any] | None) -> float:
+    """Estimates a request's tokens as services do for their limits: by its characters, and its longest answer."""
+    if body is None:
+        return 0
+    text = _IMAGE_DATA.sub("", json.dumps(body, ensure_ascii=False))
+    return len(text.encode(errors="replace")) / 4 + float(body.get("max_tokens", body.get("max_completion_tokens", 0)))
 
 
 def _status_of(failure: Any) -> int:
@@ -155,7 +228,8 @@ def _is_filtered(error: WebError) -> bool:
 def _read_completion(answer: dict[str, Any]) -> Completion:
     choice = answer["choices"][0]
     ending = (choice.get("finish_reason") or "").lower()
-    prompt_tokens = (answer.get("usage") or {}).get("prompt_tokens")
+    usage = answer.get("usage") or {}
+    prompt_tokens = usage.get("prompt_tokens")
     if ending.startswith("content_filter"):
         return Completion.refused("its content filter stopped the answer", prompt_tokens)
     message = choice["message"] if "message" in choice else {"content": choice["text"]}
@@ -170,7 +244,8 @@ def _read_completion(answer: dict[str, Any]) -> Completion:
     reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
     functions = [call["function"] for call in message.get("tool_calls") or ()]
     calls = [(function["name"], _as_text(function.get("arguments"))) for function in functions]
-    return Completion(content, reasoning, calls, ending in _FINISHED, prompt_tokens)
+    answer_tokens = usage.get("completion_tokens")
+    return Completion(content, reasoning, calls, ending in _FINISHED, prompt_tokens, answer_tokens=answer_tokens)
 
 
 def _as_text(arguments: object) -> str:

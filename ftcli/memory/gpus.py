@@ -14,8 +14,8 @@ _HOST_RATES = (100e9, 20e9)  # likewise, the bytes a second that a machine's CPU
 class Gpu(NamedTuple):
     """Holds a GPU's figures from its maker's data sheet."""
 
-    gigabytes: int
-    teraflops: int  # dense, in half precision with fp32 sums
+    gigabytes: float
+    teraflops: float  # dense, in half precision with fp32 sums; 0 if that is not known
     link: int  # its PCIe link, in gigabytes a second each way
     has_bf16: bool = True
     has_fp8: bool = False
@@ -37,12 +37,18 @@ GPUS = {
 }
 
 
-def gpu_named(name: str) -> Gpu:
-    """Returns the GPU with this name, in upper or lower case. Raises an InputError if it is not known."""
-    if name.lower() not in GPUS:
-        fix = f"Write one of {listing(list(GPUS), len(GPUS))}; engine.device_memory changes its memory."
-        raise InputError(f"--gpu: {name} is not known.\n  {fix}")
-    return GPUS[name.lower()]
+def gpu_named(name: str, is_described: bool = False) -> Gpu:
+    """Returns the GPU with this name, in upper or lower case.
+
+    One that is not known raises an InputError, unless flags describe it. It is then taken to be a recent card.
+    """
+    if name.lower() in GPUS:
+        return GPUS[name.lower()]
+    if is_described:
+        return Gpu(0, 0, link=32, has_fp8=True)
+    cause = f"--gpu: {name} is not known." if name else "--gpu is missing."
+    fix = f"Write one of {listing(list(GPUS), len(GPUS))}; or describe it, as in --gpu-memory 96GB --teraflops 500."
+    raise InputError(f"{cause}\n  {fix}")
 
 
 def step_seconds(plan: Plan, gpu: Gpu, tokens: float, length: float) -> list[float]:

@@ -66,8 +66,8 @@ class JudgeClient:
         key = None
         if options.api_key_variable:
             key = os.environ.get(options.api_key_variable)
-        self._client = ChatClient(options.url, key, options.timeout, warn)
-        self._name = f"The judge at {self._client.url}"
+        self.client = ChatClient(options.url, key, options.timeout, warn)
+        self._name = f"The judge at {self.client.url}"
         self._missing_shares: dict[str, float] = {}  # of each recent row's answers, by the row's source
 
     def check(self) -> None:
@@ -131,7 +131,7 @@ class JudgeClient:
                 reasons[index] = str(error)
                 return None
 
-        values = list(self._client.in_parallel(value, range(len(sources)), _AT_ONCE))
+        values = list(self.client.in_parallel(value, range(len(sources)), _AT_ONCE))
         asked = [index for index in range(len(sources)) if index in reasons or values[index] is not None]
         self._note_missing([(sources[index], index in reasons) for index in asked])
         if reasons:
@@ -194,7 +194,7 @@ class JudgeClient:
 
     def _ask(self, text: str) -> Completion:
         messages = [{"role": "user", "content": text}]
-        return self._client.complete({"model": self.options.model, "messages": messages, "temperature": 0})
+        return self.client.complete({"model": self.options.model, "messages": messages, "temperature": 0})
 
     def _failure(self, error: WebError, kind: type[FtcliError]) -> FtcliError:
         is_rejected = error.http_status in (*_REJECTED, 401, 403, 404, 405)

@@ -83,6 +83,7 @@ class Response(NamedTuple):
     stopped: bool
     probabilities: dict[str, float] | None = None  # of each label, if it was chosen among them
     transcript: Transcript | None = None  # of an agent, whose last turn the text is
+    served_tokens: int | None = None  # as a server counted them. Its `ids` are another tokenizer's
 
     @classmethod
     def of(cls, rollout: Rollout) -> "Response":

@@ -26,9 +26,13 @@ _AT_ONCE = 128  # rows, between reports of progress
 _AT_ONCE_ON_A_GPU = 2048  # several times what is sampled at once, so that finished rows have others to make way for
 
 
-def in_parts(count: int, what: str, observer: Observer, runner: ModelRunner) -> Iterator[range]:
-    """Yields the numbers below `count` in ranges of a size that suits the device, and shows progress between them."""
-    size = _AT_ONCE_ON_A_GPU if runner.scorer.device.type == "cuda" else _AT_ONCE
+def rows_at_once(runner: ModelRunner) -> int:
+    """Returns how many rows to give a model between reports of progress."""
+    return _AT_ONCE_ON_A_GPU if runner.scorer.device.type == "cuda" else _AT_ONCE
+
+
+def in_parts(count: int, what: str, observer: Observer, size: int) -> Iterator[range]:
+    """Yields the numbers below `count` in ranges of `size`, and shows progress between them."""
     try:
         for start in range(0, count, size):
             observer.progress(what, start, start / count)
@@ -56,7 +60,7 @@ class TaskEvaluator:
         runner = generator.runner
         prompts = [question.prompt for question in self.questions]
         responses = []
-        for part in in_parts(len(prompts), f"Answering with {model}", self.observer, runner):
+        for part in in_parts(len(prompts), f"Answering with {model}", self.observer, rows_at_once(runner)):
             if self.choices:
                 responses += self.choices.choose(runner, [prompts[row] for row in part])
             else:
@@ -115,6 +119,7 @@ class TaskEvaluator:
                 ids=response.ids,
                 reply=response.reply,
                 transcript=response.transcript,
+                served_tokens=response.served_tokens,
             )
             entries.append(entry)
         return entries

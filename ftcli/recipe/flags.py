@@ -14,9 +14,12 @@ from ftcli.recipe.data import Source
 from ftcli.recipe.document import RecipeError, parse
 from ftcli.recipe.evaluation import Evaluation
 from ftcli.recipe.explain import explain
+from ftcli.recipe.models import BaseModel
 from ftcli.recipe.requirements import unusable_metrics
+from ftcli.recipe.rewards import WrittenReward
 from ftcli.recipe.sampling import Sampling
 from ftcli.recipe.schema import Recipe
+from ftcli.recipe.trainers import Grpo
 from ftcli.recipe.values import Section
 
 S = TypeVar("S", bound=Section)
@@ -30,6 +33,24 @@ def source_of(data: str | os.PathLike[str], flag: str) -> Source:
     if source.streaming:
         raise InputError(f"{flag}: only a recipe's data.train can stream.\n  Remove streaming, and set limit.")
     return source
+
+
+def model_of(model: str | os.PathLike[str] | Mapping[str, Any]) -> BaseModel:
+    """Reads a command's MODEL: a folder, a Hub id, or a mapping such as {name: owner/model, quantization: nf4}."""
+    if isinstance(model, Mapping):
+        written = {key: os.fspath(value) if isinstance(value, Path) else value for key, value in model.items()}
+    else:
+        text = os.fspath(model)
+        written = _parsed(text, "MODEL") if text.startswith("{") else {"name": text}
+    return _validated(BaseModel, written, ("base_model",), "MODEL")
+
+
+def rewards_of(rewards: Sequence[str | Mapping[str, Any]] | str) -> list[WrittenReward]:
+    """Reads --reward, whose items are written as those of trainer.rewards are."""
+    if isinstance(rewards, str):
+        rewards = [rewards]
+    items = [item for written in rewards for item in _items(written, "--reward")]
+    return _validated(Grpo, {"type": "grpo", "rewards": items}, ("trainer",), "--reward").rewards
 
 
 def sampling_of(default: Sampling, given: Mapping[str, float | None]) -> Sampling:
@@ -71,7 +92,7 @@ def evaluation_of(
     usual = recipe.evaluation_in_training()
     if isinstance(metrics, str):
         metrics = [metrics]
-    chosen = [metric for written in metrics for metric in _metrics(written)]
+    chosen = [metric for written in metrics for metric in _items(written, "--metrics")]
     if not chosen:
         chosen = [{"type": "auto"}]
         chosen += [metric for metric in usual.metrics if not (general and metric.type == "general_loss")]
@@ -89,11 +110,11 @@ def evaluation_of(
     return options
 
 
-def _metrics(written: str | Mapping[str, Any]) -> list[Any]:
-    """Returns the metrics in one --metrics flag. Text is read as the inside of a YAML list."""
+def _items(written: str | Mapping[str, Any], flag: str) -> list[Any]:
+    """Returns the metrics or rewards in one flag. Text is read as the inside of a YAML list."""
     if not isinstance(written, str):
         return [dict(written)]
-    return list(_parsed(f"[{written}]", "--metrics"))
+    return list(_parsed(f"[{written}]", flag))
 
 
 def _parsed(text: str, flag: str) -> Any:

@@ -11,6 +11,7 @@ from ftcli.recipe.conflicts import Conflict
 from ftcli.recipe.data import FOR_CHATS, TEMPLATES, WAYS, Columns, Data
 from ftcli.recipe.evaluation import FAMILY_OF, BuiltIn, Evaluation, Function, metric_name
 from ftcli.recipe.models import ContinuedLora
+from ftcli.recipe.rewards import Python, WrittenReward, file_of
 from ftcli.recipe.sampling import TrainingSampling
 from ftcli.recipe.schema import Fsdp, Recipe
 from ftcli.recipe.trainers import Common, Grpo
@@ -73,7 +74,19 @@ def _grpo(trainer: Grpo) -> Iterator[Conflict]:
         if isinstance(steps, int) and steps % trainer.updates:
             cause = "falls between the updates on one set of samples"
             yield Conflict(f"trainer.{name}", cause, f"Write a multiple of trainer.updates, {trainer.updates}.")
-    for index, reward in enumerate(trainer.rewards):
+    yield from _math_rewards(trainer.rewards)
+
+
+def unusable_rewards(rewards: list[WrittenReward]) -> Iterator[Conflict]:
+    """Yields a conflict for each reward of the command line whose file or package is missing."""
+    yield from _math_rewards(rewards)
+    for reward in rewards:
+        if isinstance(reward, Python):
+            yield from _file("--reward", file_of(reward.function))
+
+
+def _math_rewards(rewards: list[WrittenReward]) -> Iterator[Conflict]:
+    for index, reward in enumerate(rewards):
         if reward.type == "math" and find_spec("math_verify") is None:
             fix = "Install ftcli with its math extra, as in pip install '.[math]'."
             yield Conflict(f"trainer.rewards.{index}", "needs math-verify, which is not installed", fix)

@@ -31,6 +31,11 @@ class RewardInput(NamedTuple):
     ids: list[int]
     reply: Reply
     transcript: Transcript | None = None  # of an agent, whose last turn the text is
+    served_tokens: int | None = None  # as a server counted them. Its `ids` are another tokenizer's
+
+    @property
+    def tokens(self) -> int:
+        return self.served_tokens or len(self.ids)
 
     @classmethod
     def of(
@@ -146,9 +151,9 @@ class RewardPool:
         That is the answer after the reasoning, unless the reward's pattern names the reasoning's markers.
         """
         if pattern and self.replies.is_named_in(pattern):
-            return RewardSample(entry.reply.whole, len(entry.ids), entry.answer)
+            return RewardSample(entry.reply.whole, entry.tokens, entry.answer)
         right = entry.answer and (self.replies.read("", entry.answer).output or entry.answer)
-        return RewardSample(entry.reply.output, len(entry.ids), right)
+        return RewardSample(entry.reply.output, entry.tokens, right)
 
     def _arguments(self, entries: Sequence[RewardInput], step: int, as_chat: bool | None) -> dict[str, Any]:
         """Returns a reward function's keyword arguments, as TRL passes them: a list for each column, and more."""

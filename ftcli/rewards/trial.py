@@ -14,7 +14,7 @@ from ftcli.rewards.pool import RewardInput, RewardPool
 from ftcli.rewards.transcript import Transcript
 
 _ROWS = 32
-_NEED_ANSWERS = ("math", "exact_match")
+NEED_ANSWERS = ("math", "exact_match")
 Tried = Callable[[int, str], Transcript | None]  # from a row and its answer, an agent's rollout that gave it at once
 
 
@@ -42,7 +42,7 @@ def _entries(
 
 def require_answers(rewards: list[WrittenReward], split: Split, tokens: Tokens) -> None:
     """Raises if a reward compares with the right answer, and the rows have none."""
-    needy = [reward.type for reward in rewards if reward.type in _NEED_ANSWERS]
+    needy = [reward.type for reward in rewards if reward.type in NEED_ANSWERS]
     if needy and not any(entry.answer for entry in _entries(split, tokens, ReplyReader())):
         cause = f"trainer.rewards: {needy[0]} needs each row's right answer, and the {split.name} rows have none."
         raise InputError(f'{cause}\n  Name its column, as in data.completion: "{{solution}}".')
@@ -62,7 +62,7 @@ def try_rewards(
         if given:
             means[name] = float(np.mean(given))
         missed = [entry.source for entry, score in zip(entries, scores, strict=True) if score != 1]
-        if pool.rewards[name]["type"] in _NEED_ANSWERS and missed:
+        if pool.rewards[name]["type"] in NEED_ANSWERS and missed:
             warnings.append(
                 f"The reward {name} refuses {len(missed)} of {len(entries)} rows' own answers ({missed[0]})"
             )

@@ -195,23 +195,37 @@ class RunFolder:
         """Writes run.json. The logs get their checksums once the run has ended."""
         if state.status != "running":
             self.manifest().seal(METRICS, SAMPLES)
-        self.put(STATE, json.dumps(state.model_dump(exclude_unset=True), indent=2) + "\n")
+        opening = {"format_version": state.format_version, "status": state.status}
+        self.put(STATE, json.dumps(opening | state.model_dump(exclude_unset=True), indent=2) + "\n")
 
 
 def open_run(path: Path) -> tuple[RunFolder, RunState]:
     """Returns the folder and the run.json of the run that `path` names. That may be its model or a checkpoint too."""
+    found = find_run(path)
+    if found is None:
+        raise not_a_run(path)
+    return found
+
+
+def find_run(path: Path) -> tuple[RunFolder, RunState] | None:
+    """Returns what `open_run` does, or None if `path` names no run."""
     for folder in map(RunFolder, _possible_runs(path)):
         state = folder.state()
         if state:
             return folder, state
         if folder.has_damaged_state():
             raise InputError(f"{folder.path / STATE} is empty or damaged.\n  Restore it from a copy.")
+    return None
+
+
+def not_a_run(path: Path, wanted: str = "a run: it has no run.json of ftcli's") -> InputError:
+    """Returns the error for a path that names no run, with any run nearby that may be meant."""
     nearby = [*path.glob("*/run.json"), *Path("runs", path.stem).glob("run.json")]
-    fix = (
-        f"Did you mean {nearby[0].parent}?" if nearby else "Give the output_dir of `ftcli train`, such as runs/tickets."
-    )
-    cause = "is not a run: it has no run.json of ftcli's" if path.exists() else "does not exist"
-    raise InputError(f"{path} {cause}.\n  {fix}")
+    fix = "Give the output_dir of `ftcli train`, such as runs/tickets."
+    if nearby:
+        fix = f"Did you mean {nearby[0].parent}?"
+    cause = f"is not {wanted}" if path.exists() else "does not exist"
+    return InputError(f"{path} {cause}.\n  {fix}")
 
 
 def _possible_runs(path: Path) -> list[Path]:

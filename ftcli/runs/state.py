@@ -58,13 +58,32 @@ class RaceResult:
         return ", without ".join(filter(None, [f"{self.micro_batch_tokens} tokens", " ".join(self.without)]))
 
 
-class RunState(BaseModel):
+class DataFacts(BaseModel):
+    """What is known of a model's training data, which may be gone by the time that the model is used."""
+
+    model_config = ConfigDict(frozen=True)
+
+    fingerprints: dict[str, Any] = {}  # as in Identity
+    data: dict[str, Any] = {}  # each split's counts, as in the dry run
+    streamed: dict[str, Any] = {}  # each streamed source's counts, at the latest checkpoint or the end
+    warnings: list[str] = []
+    stop_ids: list[int] = []
+    has_chats: bool = True  # or it was trained on raw text alone
+    has_images: bool = False
+    systems: list[str] = []  # up to two of the rows' different system messages
+    labels: list[str] | None = None  # the rows' different answers; none, if they are too many or too long for labels
+
+    @property
+    def train_facts(self) -> Any:
+        """Returns the training split's counts, as in the dry run. They are empty if the run did not record them."""
+        return self.data.get("train", {})
+
+
+class RunState(DataFacts):
     """The contents of run.json: the run's identity, its progress, and what using its model needs to know.
 
     A field that has a default may be absent from a stored run, and is written only once it has been set.
     """
-
-    model_config = ConfigDict(frozen=True)
 
     format_version: int
     status: Status
@@ -82,16 +101,6 @@ class RunState(BaseModel):
     model_files: dict[str, Digests] = {}
     branch: str | None = None  # the base model's revision, before it was pinned to a commit
     earlier_folders: list[str] = []  # where it was before it was moved or copied, which an edited recipe.yaml may name
-
-    # Of the data, which may be gone by the time that the model is used.
-    data: dict[str, Any] = {}  # each split's counts, as in the dry run
-    streamed: dict[str, Any] = {}  # each streamed source's counts, at the latest checkpoint or the end
-    warnings: list[str] = []
-    stop_ids: list[int] = []
-    has_chats: bool = True  # or it was trained on raw text alone
-    has_images: bool = False
-    systems: list[str] = []  # up to two of the rows' different system messages
-    labels: list[str] | None = None  # the rows' different answers; none, if they are too many or too long for labels
 
     # How it ran.
     engine: str = ""
@@ -113,11 +122,6 @@ class RunState(BaseModel):
     def identity(self) -> Identity:
         """Returns the stored recipe and fingerprints, to compare with another run's."""
         return Identity.from_json(dict(self))
-
-    @property
-    def train_facts(self) -> Any:
-        """Returns the training split's counts, as in the dry run. They are empty if the run did not record them."""
-        return self.data.get("train", {})
 
     @property
     def has_clean_evaluation(self) -> bool:

@@ -111,6 +111,11 @@ def baked(template: str, prompt: FixedPrompt, as_parts: bool) -> str:
     return lines + '{{- "" }}' + template  # the empty text keeps -%} from trimming the template's start
 
 
+def has_baked_prompt(template: str) -> bool:
+    """Returns whether a chat template has the lines that `baked` adds for a fixed prompt."""
+    return template.startswith(_REWRITING.partition("\n")[0])
+
+
 def _rewriting(prompt: FixedPrompt, as_parts: bool) -> str:
     """Returns the Jinja that rewrites `messages`."""
     fillings = {

@@ -1,6 +1,6 @@
-"""Chooses the rows that a run is evaluated on. Several runs get the same rows, each in its own tokens.
+"""Chooses the rows that a model is evaluated on. Several models get the same rows, each in its own tokens.
 
-Rows that any of the runs trained on are left out.
+Rows that any of them trained on are left out.
 """
 
 import filecmp
@@ -14,7 +14,7 @@ import numpy as np
 from ftcli.build.data import DataSummary, prepare, prepare_evaluation
 from ftcli.build.evaluation import Answers, sample_for
 from ftcli.build.run_models import RunModels
-from ftcli.commands.saved_run import Model
+from ftcli.commands.model_source import Model
 from ftcli.data.cache import findings
 from ftcli.data.cache.overlap import Mask
 from ftcli.data.cache.splits import Split
@@ -31,9 +31,9 @@ from ftcli.recipe.schema import Recipe
 
 @dataclass(frozen=True)
 class EvalSet:
-    """One run's evaluation rows."""
+    """One model's evaluation rows."""
 
-    model: Model  # the tuned model
+    model: Model  # of a run, the tuned model
     recipe: Recipe  # that these rows were read with
     models: RunModels
     all_rows: Split
@@ -114,7 +114,7 @@ def _first_rows(model: Model, data: Source | None, observer: Observer) -> EvalSe
     state = model.stored.state
     first = _read_rows(model, model.recipe, data and model.stored.completed(data), observer)
     for origin in first.rows.origins:
-        if data is not None or origin.fingerprint == state.fingerprints[origin.key]:
+        if data is not None or origin.fingerprint == state.fingerprints.get(origin.key, origin.fingerprint):
             continue
         if first.is_held_out:
             cause = f"{origin.name} has changed since training, so other rows would now be held out."
@@ -132,21 +132,22 @@ def _first_rows(model: Model, data: Source | None, observer: Observer) -> EvalSe
 def _same_rows(model: Model, first: EvalSet, data: Source | None, observer: Observer) -> EvalSet:
     """Reads the first run's files with this run's templates. A run of another kind reads them as the first does."""
     if model.stored.scores != first.model.stored.scores:
-        raise InputError("Only one of the runs is a reward model.\n  Compare it with another reward model.")
+        raise InputError("Only one of the models is a reward model.\n  Compare it with another reward model.")
     sources = [origin.source.model_copy(update={"split": origin.found.split}) for origin in first.rows.origins]
     recipe = model.recipe
     if recipe.trainer.task != first.recipe.trainer.task:
-        recipe = recipe.model_copy(update={"data": first.recipe.data, "trainer": first.recipe.trainer})
-    else:
-        bare = [source.model_copy(update=dict.fromkeys(Columns.model_fields)) for source in sources]
-        sources = [model.stored.completed(source) for source in ([data] if data else bare)]
+        first_data = model.stored.as_sent(first.recipe.data.model_copy(update={"eval": sources}))
+        recipe = recipe.model_copy(update={"data": first_data, "trainer": first.recipe.trainer})
+        return _read_rows(model, recipe, None, observer)
+    bare = [source.model_copy(update=dict.fromkeys(Columns.model_fields)) for source in sources]
+    sources = [model.stored.completed(source) for source in ([data] if data else bare)]
     return _read_rows(model, recipe, sources, observer)
 
 
 def _read_rows(model: Model, recipe: Recipe, data: Source | list[Source] | None, observer: Observer) -> EvalSet:
     """Tokenises `data`, or else the recipe's evaluation rows. The training data is read only to hold rows out."""
     if data is None and recipe.data.eval is None:
-        raise InputError("This run has no data.eval.\n  Give rows that it was not trained on, with --data.")
+        raise InputError(f"{model.stored.name} has no data.eval.\n  Give rows that it was not trained on, with --data.")
     recipe = recipe.updated("data", eval=data or recipe.data.eval, on_overlap="keep")
     models, rows = prepare_evaluation(recipe, observer)
     return EvalSet(model, recipe, models, rows, rows)
@@ -158,10 +159,10 @@ def _in_common(sets: list[EvalSet], observer: Observer) -> list[EvalSet]:
         return sets
     common = set.intersection(*(set(places(eval_set.rows)) for eval_set in sets))
     if not common:
-        raise InputError("The runs can use none of the same rows.\n  Give other rows with --data.")
+        raise InputError("The models can use none of the same rows.\n  Give other rows with --data.")
     lost = len(sets[0].rows) - len(common)
     if lost:
-        observer.warn(f"{lost:,} of {len(sets[0].rows):,} rows are left out, because another run drops them")
+        observer.warn(f"{lost:,} of {len(sets[0].rows):,} rows are left out, because another model drops them")
     return [eval_set.only(common) for eval_set in sets]
 
 
@@ -177,7 +178,7 @@ def _without_trained(sets: list[EvalSet], is_given: bool, observer: Observer) ->
         rows = eval_set.rows.only("eval", _overlap(eval_set))
         trained.update(places(rows))
         if rows:
-            folders.append(str(eval_set.model.stored.folder.path))
+            folders.append(eval_set.model.stored.name)
     if not trained:
         return sets
     unseen = set(places(sets[0].rows)) - trained
@@ -205,6 +206,11 @@ def _overlap(eval_set: EvalSet) -> Mask:
 def _checked(eval_set: EvalSet, observer: Observer) -> EvalSet:
     """Returns the set with the training data to check it against, unless training itself kept these rows out."""
     stored = eval_set.model.stored
+    if stored.lacks_its_run:
+        observer.warn(f"The run behind {stored.name} is not known, so whether it trained on these rows is not checked")
+        return replace(eval_set, trained_rows=None)
+    if not stored.is_trained:
+        return eval_set
     is_from_recipe = is_data_eval(eval_set)
     if is_from_recipe and stored.recipe.data.on_overlap == "drop":
         return eval_set
@@ -217,10 +223,10 @@ def _checked(eval_set: EvalSet, observer: Observer) -> EvalSet:
             observer.warn("{also_trained:,} of {used:,} rows were trained on".format(**counts))
         return replace(eval_set, trained_rows=counts.get("also_trained"))
     if _is_training_file(eval_set):
-        observer.warn(f"These rows are in the training files of {stored.folder.path}, and count as trained on")
+        observer.warn(f"These rows are in the training files of {stored.name}, and count as trained on")
         return replace(eval_set, trained_rows=len(eval_set.rows))
     why = "was streamed" if stored.recipe.data.streams else "is not here as it was"
-    observer.warn(f"The training data of {stored.folder.path} {why}, so whether it has these rows is not checked")
+    observer.warn(f"The training data of {stored.name} {why}, so whether it has these rows is not checked")
     return replace(eval_set, trained_rows=None)
 
 
@@ -232,7 +238,7 @@ def is_data_eval(eval_set: EvalSet) -> bool:
     data = stored.recipe.data
     unread = {"path", "split", "weight", "revision"}
     trained_with = [
-        (stored.state.fingerprints[key], data.completed(source).model_dump(exclude=unread))
+        (stored.state.fingerprints.get(key), data.completed(source).model_dump(exclude=unread))
         for key, source in data.sources("eval")
     ]
     origins = eval_set.rows.origins
@@ -255,7 +261,7 @@ def _is_training_file(eval_set: EvalSet) -> bool:
 
 def training_data(model: Model, observer: Observer) -> DataSummary | None:
     """Returns the run's training rows. None if they were streamed, or if their files are gone or have changed."""
-    if model.recipe.data.streams:
+    if model.recipe.data.streams or not model.stored.is_trained:
         return None
     recipes = [model.recipe]
     if any(model.recipe.data.sources("eval")):  # without that file, the rows that it kept out count as trained on

@@ -1,113 +1,114 @@
-"""Compares a run's tuned model with its base, another run or a server on the same rows, and saves the result."""
+"""Compares a model with its base, with other models or with servers, on the same rows, and saves the result."""
 
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ftcli.commands.evaluate.eval_set import EvalSet, is_data_eval
-from ftcli.commands.evaluate.measuring import Measurement, build_measurers, comparable
-from ftcli.commands.evaluate.served import ServedModel
-from ftcli.commands.generate.tables import write_rows
-from ftcli.commands.saved_run import SavedRun, open_model
+from ftcli.commands.evaluate.measuring import Measurement, Measurer, build_measurers, comparable
+from ftcli.commands.evaluate.saving import save
+from ftcli.commands.evaluate.servers import ServerAnswers, ask_servers
+from ftcli.commands.model_source import open_model
+from ftcli.commands.saved_run import SavedRun
+from ftcli.commands.served import ServedModel
 from ftcli.data.images.ids import image_with
 from ftcli.data.inputs import scoring_files
 from ftcli.disk.fingerprint import files_fingerprint
-from ftcli.disk.kinds import Fingerprint, Kind
-from ftcli.disk.manifest import writing_folder
+from ftcli.disk.journal import Journal
+from ftcli.disk.kinds import Fingerprint
 from ftcli.errors import InputError
-from ftcli.generation.local import LocalGenerator
-from ftcli.metrics.intervals import compare_scores
-from ftcli.metrics.judge import JudgeClient
+from ftcli.metrics.intervals import Scores, compare_scores
 from ftcli.metrics.labels import by_class, calibration_bins
 from ftcli.metrics.questions import Response
 from ftcli.metrics.task import TaskEvaluator
 from ftcli.observer import Observer
 from ftcli.recipe import evaluation as keys
 from ftcli.recipe.sampling import Sampling
-from ftcli.results import Evaluation
+from ftcli.results import Comparison, Evaluation, ModelScores
+from ftcli.rewards.transcript import as_text
+
+BASE = "base"  # the name of a run's model from before training
+
+
+class _Side(NamedTuple):
+    """One of the models that are compared, with what it did."""
+
+    name: str
+    measurement: Measurement
+    server: ServerAnswers | None = None
 
 
 def evaluate(
     sets: list[EvalSet],
+    servers: Sequence[ServedModel],
     options: keys.Evaluation,
     flags: Mapping[str, float | None],
     output: Path | None,
+    journal: Journal,
     observer: Observer,
 ) -> Evaluation:
-    """Measures the first set's run against its base model; or, if there is a second set, against that set's run."""
-    eval_set, other = sets[0], sets[-1]
-    stored = eval_set.model.stored
+    """Measures each set's model and each server. A run that is alone is measured against its base model.
+
+    If the first set is a server's, that is the first of `servers`.
+    """
+    eval_set = sets[0]
+    source = eval_set.model.stored
     made_from = _fingerprint(eval_set, options)
-    if other is eval_set:
-        against, base_model = None, open_model(stored, tuned=False)
-    else:
-        against, base_model = str(other.model.stored.path), other.model
     with ExitStack() as closing:
         measurers, sampling = build_measurers(sets, options, flags, closing, observer)
-        task = measurers[0].task
-        if output and not task.questions and not stored.scores:
+        if output and not measurers[0].task.questions and not source.scores:
             raise InputError("--output: nothing is generated for these rows.\n  Leave it out.")
-        base = measurers[-1].measure(base_model, against or "the base model")
-        tuned = measurers[0].measure(eval_set.model, "the tuned model")
-    if against:
-        base = base._replace(scores=comparable(base.scores, other, eval_set, observer.warn))
-    summary = _summary(eval_set, task, sampling, base, tuned, output)
-    summary["against"] = against
-    if other.trained_rows != 0:
-        summary["trained_rows"] = eval_set.trained_rows or other.trained_rows
-    return _save(summary, _predictions(eval_set, task, {"base": base, "tuned": tuned}), stored, made_from, output)
+        for measurer in measurers:
+            measurer.keep_verdicts_in(journal)
+        served, refused = ask_servers(servers, measurers, sampling, observer)
+        sides = _measure(measurers, served)
+    task = measurers[0].task
+    summary = _summary(eval_set, task, sampling, sides)
+    summary["predictions"] = str(output) if output else None
+    for other in sets[1:]:
+        if other.trained_rows != 0:
+            summary["trained_rows"] = summary["trained_rows"] or other.trained_rows
+    if servers:
+        summary["refused_rows"] = refused
+    names = [f"model{number}" for number in range(1, len(sides) + 1)]
+    if isinstance(source, SavedRun):
+        names[:2] = "tuned", "base"
+    columns = sorted(zip(names, (side.measurement for side in sides), strict=True), key=lambda pair: pair[0] != "base")
+    summary["predictions"] = save(summary, _predictions(eval_set, task, dict(columns)), source, made_from, output)
+    return summary
 
 
-def evaluate_server(
-    served: ServedModel,
-    options: keys.Evaluation,
-    flags: Mapping[str, float | None],
-    output: Path | None,
-    observer: Observer,
-) -> Evaluation:
-    """Measures a run against a server, in the base model's place. A server gives no losses, so only answers count."""
-    eval_set = served.eval_set
-    made_from = _fingerprint(eval_set, options)
-    with ExitStack() as closing:
-        (measurer,), sampling = build_measurers([eval_set], options, flags, closing, observer)
-        task = measurer.task
-        if not task.questions:
-            raise InputError("--endpoint: these rows have no prompts to answer.\n  Give others with --data.")
-        answers, facts = served.answer(task.questions, sampling)
-        pairs = list(zip(task.questions, answers, strict=True))
-        responses = [answer for answer in answers if answer is not None]
-        task = replace(task, questions=[question for question, answer in pairs if answer is not None])
-        measurer.task = task
-        base = measurer.of_answers(responses)
-        tuned = measurer.of_answers(task.answer(LocalGenerator(measurer.load(eval_set.model)), "the tuned model"))
-    summary = _summary(eval_set, task, sampling, base, tuned, output)
-    summary["against"] = f"{facts['model']} at {facts['url']}"
-    summary["endpoint"] = facts
-    summary["refused_rows"] = [question.prompt.source for question, answer in pairs if answer is None]
-    summary["same_answers"] = sum(a.output == b.output for a, b in zip(responses, tuned.responses, strict=True))
-    return _save(
-        summary, _predictions(eval_set, task, {"base": base, "tuned": tuned}), eval_set.model.stored, made_from, output
-    )
+def _measure(measurers: Sequence[Measurer], served: Sequence[ServerAnswers]) -> list[_Side]:
+    """Returns what each model did: the first, then the other local models, and then the servers."""
+    first = measurers[0]
+    source = first.eval_set.model.stored
+    servers = [_Side(answers.name, first.of_answers(answers.responses), answers) for answers in served]
+    others = []
+    for measurer in measurers[1:]:
+        model = measurer.eval_set.model
+        measurement = measurer.measure(model, model.stored.name)
+        scores = measurement.scores
+        if not source.is_served:
+            scores = comparable(scores, measurer.eval_set, first.eval_set, first.observer.warn)
+        others.append(_Side(model.stored.name, measurement._replace(scores=scores)))
+    if source.is_served:
+        return [servers[0], *others, *servers[1:]]
+    if isinstance(source, SavedRun) and not (others or servers):
+        others.append(_Side(BASE, first.measure(open_model(source, tuned=False), "the base model")))
+    measurement = first.measure(first.eval_set.model, source.name, with_losses=bool(others) or not servers)
+    return [_Side(source.name, measurement), *others, *servers]
 
 
-def _summary(
-    eval_set: EvalSet,
-    task: TaskEvaluator,
-    sampling: Sampling,
-    base: Measurement,
-    tuned: Measurement,
-    output: Path | None,
-) -> Evaluation:
+def _summary(eval_set: EvalSet, task: TaskEvaluator, sampling: Sampling, sides: list[_Side]) -> Evaluation:
     """Returns the contents of summary.json. It asks any judge first."""
-    if task.judge:
-        _judge_both(task, task.judge, base, tuned)
-    unjudged = _pair_verdicts(base, tuned)
+    first, *others = sides
+    _judge(task, first.measurement, [other.measurement for other in others])
+    unjudged = _pair_verdicts([side.measurement for side in sides])
+    pairs = [_compared(first.measurement.scores, other.measurement.scores, task) for other in others]
     summary: Evaluation = {
         "step": eval_set.model.stored.step,
-        "against": None,
+        "against": others[0].name if others and others[0].name != BASE else None,
         "data": eval_set.name,
         "is_data_eval": is_data_eval(eval_set),
         "rows": len(eval_set.rows),
@@ -116,13 +117,47 @@ def _summary(
         "references": sum(len(question.references) for question in task.questions),
         "sampling": sampling.model_dump() if task.questions and not task.choices else None,
         "choices": list(task.choices.answers) if task.choices else None,
-        "metrics": compare_scores(base.scores, tuned.scores, records_of(task)),
-        "predictions": str(output) if output else None,
+        "metrics": pairs[0] if pairs else {},
+        "models": _by_model(sides, pairs or [_compared(first.measurement.scores, first.measurement.scores, task)]),
+        "predictions": None,
     }
+    if others and others[0].server:
+        summary["endpoint"] = others[0].server.facts
+        summary["same_answers"] = summary["models"][1]["same_answers"]
     if unjudged:
         summary["unjudged_rows"] = [task.questions[index].prompt.source for index in unjudged]
-    _add_details(summary, task, tuned.responses)
+    _add_details(summary, task, first.measurement.responses)
     return summary
+
+
+def _compared(first: Scores, other: Scores, task: TaskEvaluator) -> dict[str, Comparison]:
+    """Compares two models by their common metrics. The first model's wins are those over this other model."""
+    if "judge_wins" in other.by_question:
+        first = first | Scores({"judge_wins": _opposite(other.by_question["judge_wins"])})
+    return compare_scores(other, first, records_of(task))
+
+
+def _by_model(sides: list[_Side], pairs: list[dict[str, Comparison]]) -> list[ModelScores]:
+    """Returns each model's metrics, and the first model's lead over each of the others."""
+    first, *others = sides
+    metrics = {name: pair[name]["tuned"] for pair in pairs for name in pair}
+    if len(others) > 1:  # its wins differ with the model that it is compared with
+        metrics.pop("judge_wins", None)
+    models: list[ModelScores] = [{"name": first.name, "metrics": metrics}]
+    for other, pair in zip(others, pairs, strict=False):
+        answers = zip(first.measurement.responses, other.measurement.responses, strict=True)
+        scores: ModelScores = {
+            "name": other.name,
+            "metrics": {name: compared["base"] for name, compared in pair.items()},
+            "lead": {name: compared["change"] for name, compared in pair.items()},
+            "same_answers": sum(ours.output == theirs.output for ours, theirs in answers),
+        }
+        models.append(scores)
+    for scores, side in zip(models, sides, strict=True):
+        if side.server:
+            scores["endpoint"] = side.server.facts
+            scores["tokens"] = side.server.tokens
+    return models
 
 
 def records_of(task: TaskEvaluator) -> list[tuple[int, int]]:
@@ -130,33 +165,44 @@ def records_of(task: TaskEvaluator) -> list[tuple[int, int]]:
     return [question.place[:2] for question in task.questions]
 
 
-def _judge_both(task: TaskEvaluator, judge: JudgeClient, base: Measurement, tuned: Measurement) -> None:
-    """Asks the judge to compare the answers, and adds each model's share of wins to its scores."""
+def _judge(task: TaskEvaluator, first: Measurement, others: Sequence[Measurement]) -> None:
+    """Has any judge compare the first model's answers with each other model's, or else with the right answers."""
+    if not task.judge:
+        return
     if any(question.prompt.image_ids for question in task.questions):
         task.observer.warn("The judge is shown the rows' text and their right answers, and not their images")
-    tuned_answers = [response.output or "" for response in tuned.responses]
-    base_answers = [response.output or "" for response in base.responses]
-    wins = judge.wins(task.questions, tuned_answers, base_answers, show_right=True)
-    tuned.scores.by_question["judge_wins"] = wins
-    base.scores.by_question["judge_wins"] = [None if share is None else 1 - share for share in wins]
+    if not others:
+        first.scores.by_question |= task.judged(first.responses).by_question
+    first_answers = [response.output or "" for response in first.responses]
+    for other in others:
+        answers = [response.output or "" for response in other.responses]
+        wins = task.judge.wins(task.questions, first_answers, answers, show_right=True)
+        first.scores.by_question.setdefault("judge_wins", wins)
+        other.scores.by_question["judge_wins"] = _opposite(wins)
 
 
-def _pair_verdicts(base: Measurement, tuned: Measurement) -> list[int]:
-    """Drops a question's rewards from both models, if a judge gave one of the models none.
+def _opposite(wins: Sequence[float | None]) -> list[float | None]:
+    return [None if share is None else 1 - share for share in wins]
+
+
+def _pair_verdicts(measurements: Sequence[Measurement]) -> list[int]:
+    """Drops a question's rewards from every model, if a judge gave one of the models none.
 
     Returns the indices of the questions that lack a judge's verdict, for a reward or for judge_wins.
     """
-    unrewarded = {*base.unjudged, *tuned.unjudged}
-    for means in (base.scores.by_question, tuned.scores.by_question):
+    unrewarded = {index for measurement in measurements for index in measurement.unjudged}
+    unjudged = set(unrewarded)
+    for measurement in measurements:
+        means = measurement.scores.by_question
         for name in means:
             if name.partition("/")[0] == "reward":
                 means[name] = [None if index in unrewarded else value for index, value in enumerate(means[name])]
-    wins = tuned.scores.by_question.get("judge_wins", ())
-    return sorted(unrewarded | {index for index, share in enumerate(wins) if share is None})
+        unjudged |= {index for index, share in enumerate(means.get("judge_wins", ())) if share is None}
+    return sorted(unjudged)
 
 
 def _add_details(summary: Evaluation, task: TaskEvaluator, responses: list[Response]) -> None:
-    """Adds the tuned model's classes, calibration and count of tool calls to the summary, where those are scored."""
+    """Adds the first model's classes, calibration and count of tool calls to the summary, where those are scored."""
     if "labels" in task.families:
         summary["classes"], summary["confusions"] = by_class(list(filter(None, task.labelled(responses))))
     if "calibration" in task.families:
@@ -173,6 +219,8 @@ def _predictions(eval_set: EvalSet, task: TaskEvaluator, sides: dict[str, Measur
     for question in task.questions:
         references = [reference.text for reference in question.references]
         prompt = eval_set.models.merger.tokens.decode(question.prompt.sequences[0].ids.tolist())
+        if eval_set.model.stored.is_served:  # its chat template is not known
+            prompt = as_text(question.messages)
         rows.append({"source": question.prompt.source, "prompt": prompt, "reference": next(iter(references), None)})
     for side, (scores, responses, _) in sides.items():
         columns: dict[str, Sequence[Any]] = {}
@@ -193,26 +241,9 @@ def _predictions(eval_set: EvalSet, task: TaskEvaluator, sides: dict[str, Measur
 
 
 def _fingerprint(eval_set: EvalSet, options: keys.Evaluation) -> Fingerprint:
-    """Returns what the scores will be made from: the weights, the rows' files and the user's code."""
-    stored = eval_set.model.stored
-    files = [*eval_set.files, *scoring_files(stored.recipe.model_copy(update={"evaluation": options}))]
-    return stored.fingerprint | files_fingerprint(files, stored.folder.path)
-
-
-def _save(
-    summary: Evaluation, rows: list[dict[str, Any]], stored: SavedRun, made_from: Fingerprint, output: Path | None
-) -> Evaluation:
-    """Writes the predictions to `output`, or else everything under a new number in the run."""
-    folder = stored.folder
-    stored.require_unchanged()
-    if output:
-        write_rows(output, rows, list({name: None for row in rows for name in row}))
-        return summary
-    with folder.writing():
-        home = folder.new_evaluation()
-        if rows:
-            summary["predictions"] = str(home / "predictions.jsonl")
-        with writing_folder(home, Kind.EVALUATION, made_from=made_from) as partial_home:
-            write_rows(partial_home / "predictions.jsonl", rows, [])
-            (partial_home / "summary.json").write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
-    return summary
+    """Returns what a run's scores will be made from: the weights, the rows' files and the user's code."""
+    run = eval_set.model.stored
+    if not isinstance(run, SavedRun):
+        return {}
+    files = [*eval_set.files, *scoring_files(run.recipe.model_copy(update={"evaluation": options}))]
+    return run.fingerprint | files_fingerprint(files, run.folder.path)

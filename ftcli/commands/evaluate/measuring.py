@@ -1,4 +1,4 @@
-"""Measures runs' models on their evaluation rows: by the trainer's own metrics, and by their answers.
+"""Measures models on their evaluation rows: by the trainer's own metrics, and by their answers.
 
 One model is in memory at a time.
 """
@@ -24,7 +24,8 @@ from ftcli.build.frozen import FrozenModels
 from ftcli.build.rewards import build_rewards
 from ftcli.build.trainer import SamplingParts, build_trainer
 from ftcli.commands.evaluate.eval_set import EvalSet
-from ftcli.commands.saved_run import Model, alone, open_model
+from ftcli.commands.model_source import Model, alone, open_model
+from ftcli.disk.journal import Journal
 from ftcli.errors import listing
 from ftcli.generation.local import LocalGenerator
 from ftcli.generation.rollout import EVALUATION
@@ -54,7 +55,7 @@ class Measurement(NamedTuple):
 
 
 class Measurer:
-    """Measures the base or the tuned model of one run."""
+    """Measures one model on its rows; or of a run, the base and the tuned model."""
 
     def __init__(self, eval_set: EvalSet, task: TaskEvaluator, context: BuildContext) -> None:
         self.eval_set = eval_set
@@ -62,36 +63,55 @@ class Measurer:
         self.context = context
         self.observer = context.observer
         groups = random_groups(len(eval_set.rows))
-        self.reference = ReferenceCache(eval_set.model.stored.state.identity, self.observer, groups)
+        self.reference = ReferenceCache(eval_set.model.stored.identity, self.observer, groups)
         self.datasets = evaluation_datasets(context, eval_set.rows, self.reference)
         self.frozen = FrozenModels(context)
         self.rewards = build_rewards(context)
 
-    def measure(self, model: Model, name: str) -> Measurement:
+    def measure(self, model: Model, name: str, with_losses: bool = True) -> Measurement:
         """Loads a model and returns its losses, answers and metrics. `name` is what the progress calls it."""
         gc.collect()
+        if with_losses and self._has_loss:
+            runner, scores = self._load_and_score(model, name)
+        else:
+            runner, scores = self.load(model), Scores()
+        if model.stored.scores:
+            chosen, rejected = runner.totals(list(self.eval_set.rows)).reshape(-1, 2).T.tolist()
+            scores.columns |= {"chosen_score": chosen, "rejected_score": rejected}
+        responses = self.task.answer(LocalGenerator(runner), name)
+        answered = self.of_answers(responses)
+        scores |= answered.scores | self.task.general_loss(runner)
+        model.stored.require_unchanged()
+        return answered._replace(scores=scores)
+
+    @property
+    def _has_loss(self) -> bool:
+        """Returns whether the trainer's loss says anything of this model.
+
+        A trainer with rewards is measured by them. A reference or a teacher belongs to the run whose recipe names it.
+        """
+        trainer = self.context.recipe.trainer
+        is_relative = trainer.needs_reference or trainer.type == "gkd"
+        return not (self.rewards or (is_relative and self.eval_set.model.stored.borrows_recipe))
+
+    def _load_and_score(self, model: Model, name: str) -> tuple[ModelRunner, Scores]:
+        """Loads a model after any reference that it needs, and returns it with the trainer's metrics."""
         self.frozen.fill_from_named_reference(self.reference, keep=False)
         if model.is_tuned and any(self.reference.missing()):
             self.reference.fill(self.load(open_model(model.stored, tuned=False)))
             gc.collect()
         runner = self.load(model, self.frozen.teacher)
         self.reference.fill(runner)  # unless it is named, the reference is the base
-        generator = LocalGenerator(runner)
-        scores = Scores()
-        if not self.rewards:  # a trainer with rewards is measured by them, and has no loss to show
-            sampling = SamplingParts(generator, ToolHealth(self.observer.warn), lambda samples: None, None)
-            term = build_trainer(self.context, self.datasets, runner, self.frozen, sampling).evaluation(EVALUATION)
-            assert term is not None
-            scores.losses["trainer"] = tally_of(term, runner, f"Scoring with {name}", self.observer)
-        if model.stored.scores:
-            chosen, rejected = runner.totals(list(self.eval_set.rows)).reshape(-1, 2).T.tolist()
-            scores.columns |= {"chosen_score": chosen, "rejected_score": rejected}
-        responses = self.task.answer(generator, name)
-        rewards, unjudged = self._rewarded(responses)
-        scores |= rewards | self.task.general_loss(runner)
-        scores |= self.task.score(responses, self.context.config.steps)
-        model.stored.require_unchanged()
-        return Measurement(scores, responses, unjudged)
+        sampling = SamplingParts(LocalGenerator(runner), ToolHealth(self.observer.warn), lambda samples: None, None)
+        term = build_trainer(self.context, self.datasets, runner, self.frozen, sampling).evaluation(EVALUATION)
+        assert term is not None
+        return runner, Scores(losses={"trainer": tally_of(term, runner, f"Scoring with {name}", self.observer)})
+
+    def keep_verdicts_in(self, journal: Journal) -> None:
+        """Has every judge keep its verdicts in the journal, so that they are not paid for again after a failure."""
+        judges = [self.task.judge, *(self.rewards.judges.values() if self.rewards else ())]
+        for judge in filter(None, judges):
+            judge.client.journal = journal
 
     def load(self, model: Model, teacher: ModelRunner | None = None) -> ModelRunner:
         """Loads a model's weights. It is made ready for images if these rows have any, even if the run had none."""
@@ -138,7 +158,7 @@ def build_measurers(
     measurers = []
     for eval_set, questions in zip(sets, questions_by_run, strict=True):
         stored = eval_set.model.stored
-        config = RunConfig(stored.recipe, eval_set.recipe, stored.state.steps, stored.steps_per_epoch)
+        config = RunConfig(stored.recipe, eval_set.recipe, stored.steps, stored.steps_per_epoch)
         context = BuildContext(config, eval_set.models, alone(eval_set.recipe), observer, closing)
         labels = eval_set.answers.labels
         task = build_evaluator(context, options, labels, questions, families, sampling, eval_set.model.stop_ids)
@@ -158,7 +178,7 @@ def _common_questions(sets: Sequence[EvalSet], options: Evaluation, observer: Ob
     common = set.intersection(*({question.place for question in questions} for questions in by_run))
     lost = len(by_run[0]) - len(common)
     if lost:
-        observer.warn(f"{lost:,} of {len(by_run[0]):,} prompts are not answered, because another run cannot")
+        observer.warn(f"{lost:,} of {len(by_run[0]):,} prompts are not answered, because another model cannot")
     return [[question for question in questions if question.place in common] for questions in by_run]
 
 
@@ -178,15 +198,16 @@ def comparable(scores: Scores, measured: EvalSet, other: EvalSet, warn: Callable
     is_same_loss = has_same_vocabulary and settings[0] == settings[1] and targets[0] == targets[1]
     losses = dict(scores.losses) if has_same_vocabulary else {}
     if "trainer" in scores.losses and not is_same_loss:
-        names = _FREE_OF_SETTINGS if trainers[0].type == trainers[1].type else ()
-        losses["trainer"] = _only(scores.losses["trainer"], names)
+        free = _FREE_OF_SETTINGS if trainers[0].type == trainers[1].type else ()
+        losses["trainer"] = _only(scores.losses["trainer"], free)
     means = scores.by_question
     if any(getattr(trainers[0], key) != getattr(trainers[1], key) for key in ("reward_specs", "agent_options")):
         means = {name: values for name, values in means.items() if name.partition("/")[0] != "reward"}
     kept = replace(scores, losses=losses, by_question=means)
     left_out = sorted(scores.values().keys() - kept.values().keys())
     if left_out:
-        warn(f"The runs differ in their tokens or their trainers' settings, so {listing(left_out)} is not compared")
+        names = f"{other.model.stored.name} and {measured.model.stored.name}"
+        warn(f"{names} differ in their tokens or their trainers' settings, so {listing(left_out)} is not compared")
     return kept
 
 

@@ -31,7 +31,8 @@ from ftcli.commands.export.probes import (
 from ftcli.commands.export.prompt import client_needs, fixed_prompt, fixed_system, obstacle_to_baking, server_variables
 from ftcli.commands.export.proof import Prover, measured
 from ftcli.commands.export.weights import Saved, WeightWriter
-from ftcli.commands.saved_run import Model, SavedRun, open_model
+from ftcli.commands.model_source import Model, open_model
+from ftcli.commands.saved_run import SavedRun
 from ftcli.data.encode.chat_turns import ChatRenderer
 from ftcli.disk.kinds import MANIFEST, Kind
 from ftcli.disk.manifest import manifest_of, writing_folder
@@ -67,7 +68,7 @@ def _export(run: SavedRun, output: Path, options: Options, observer: Observer) -
             writing_folder(output.resolve(), Kind.EXPORT, run.step, run.fingerprint) as partial,
             TemporaryDirectory(dir=partial) as work,
         ):
-            export = _Export(model, options, prompt, output, partial, Path(work), observer)
+            export = _Export(run, model, options, prompt, output, partial, Path(work), observer)
             if tools:
                 return export.as_gguf(tools)
             return export.for_transformers()
@@ -79,6 +80,7 @@ def _export(run: SavedRun, output: Path, options: Options, observer: Observer) -
 class _Export:
     """This is an export while it is being made."""
 
+    run: SavedRun
     model: Model
     options: Options
     baked_prompt: FixedPrompt | None
@@ -234,7 +236,7 @@ class _Export:
         self, saved: Saved, proofs: list[Proof], file: str | None, commands: Callable[[Path], list[str]]
     ) -> Exported:
         """Writes the card, and returns the export's result. `commands` gives those that serve it from a folder."""
-        run = self.model.stored
+        run = self.run
         options = self.options
         result: Exported = {
             "folder": str(self.output),

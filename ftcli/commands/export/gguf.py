@@ -8,7 +8,7 @@ from ftcli.commands.export import gguf_tokenizer
 from ftcli.commands.export.options import Options, name_of
 from ftcli.commands.export.proof import Prover
 from ftcli.commands.export.weights import Saved
-from ftcli.commands.saved_run import Model
+from ftcli.commands.model_source import Model
 from ftcli.errors import InputError
 from ftcli.model.carrying import base_file
 from ftcli.model.positions import context_length

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ftcli.commands.saved_run import Model
+from ftcli.commands.model_source import Model
 from ftcli.data.encode.tokens import Tokens
 from ftcli.serving.llama_cpp import Metadata
 from ftcli.serving.ollama import BUILT_IN_RENDERERS

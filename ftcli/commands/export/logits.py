@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ftcli.commands.export.probes import Probe
-from ftcli.commands.saved_run import Model
+from ftcli.commands.model_source import Model
 from ftcli.model.positions import context_length
 from ftcli.model.scratch import Scratch
 

@@ -11,7 +11,7 @@ from ftcli.commands.export.options import name_of
 from ftcli.commands.export.prompt import render_prompt
 from ftcli.commands.export.proof import Prover
 from ftcli.commands.export.weights import Saved
-from ftcli.commands.saved_run import Model
+from ftcli.commands.model_source import Model
 from ftcli.errors import InputError
 from ftcli.observer import Observer
 from ftcli.results import Proof

@@ -10,6 +10,7 @@ from typing import get_args
 
 from pydantic import TypeAdapter, ValidationError
 
+from ftcli.commands.model_source import ModelSource
 from ftcli.commands.saved_run import SavedRun
 from ftcli.errors import InputError
 from ftcli.recipe.trainers import Precision, SaveType
@@ -78,9 +79,10 @@ class Options:
             raise InputError(f"--adapter-only: {flag} needs the whole model.\n  Leave one of them out.")
 
 
-def name_of(run: SavedRun) -> str:
+def name_of(run: ModelSource) -> str:
     """Returns the name of the run's folder, in the characters that a file, Ollama and vLLM all take."""
-    return re.sub(r"[^a-z0-9_.]+", "-", run.folder.path.resolve().name.lower()).strip("-_.")[:64] or "model"
+    folder = run.checkpoint.absolute().parent.parent if run.checkpoint else Path(run.name)
+    return re.sub(r"[^a-z0-9_.]+", "-", folder.resolve().name.lower()).strip("-_.")[:64] or "model"
 
 
 def quoted(value: object) -> str:

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from ftcli.commands.export.prompt import fixed_prompt, fixed_system, obstacle_to_baking
-from ftcli.commands.saved_run import Model
+from ftcli.commands.model_source import Model
 from ftcli.data.encode.merging import has_prompt
 from ftcli.data.encode.replies.reader import END_THINK, THINK
 from ftcli.data.encode.tokens import UnfitError, led_by

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from ftcli.commands.export.options import quoted
-from ftcli.commands.saved_run import Model, SavedRun
+from ftcli.commands.model_source import Model, ModelSource
 from ftcli.data.encode.chat_turns import ChatRenderer
 from ftcli.data.encode.rendering import Chat
 from ftcli.data.encode.tokens import UnfitError
@@ -47,7 +47,7 @@ def server_variables(model: Model) -> list[str]:
     return names
 
 
-def fixed_system(run: SavedRun) -> str | None:
+def fixed_system(run: ModelSource) -> str | None:
     """Returns the system message that every training row had, or None if there is no such message."""
     written = {source.system for source in run.chat_sources}
     if len(written) > 1 or not run.has_chats:
@@ -60,7 +60,7 @@ def fixed_system(run: SavedRun) -> str | None:
     return None
 
 
-def fixed_prompt(run: SavedRun) -> FixedPrompt:
+def fixed_prompt(run: ModelSource) -> FixedPrompt:
     """Returns the fixed words that training put around each user's text. Raises if its prompts had more."""
     obstacle = obstacle_to_baking(run)
     if obstacle:
@@ -69,7 +69,7 @@ def fixed_prompt(run: SavedRun) -> FixedPrompt:
     return FixedPrompt(fixed_system(run), pieces, run.recipe.preprocessing.chat_template_args)
 
 
-def obstacle_to_baking(run: SavedRun) -> str | None:
+def obstacle_to_baking(run: ModelSource) -> str | None:
     """Returns why a chat template cannot build this run's prompts from a client's text, or None if it can."""
     source, *others = run.chat_sources
     columns = _columns(source.prompt or "{prompt}")
@@ -106,7 +106,7 @@ def _pieces(text: str) -> tuple[str, ...]:
     return tuple(pieces)
 
 
-def client_needs(run: SavedRun, supplied: FixedPrompt, is_chat: bool, has_tools: bool, public: bool) -> list[str]:
+def client_needs(run: ModelSource, supplied: FixedPrompt, is_chat: bool, has_tools: bool, public: bool) -> list[str]:
     """Lists what a client must send beyond its text, given what the export has `supplied`.
 
     A `public` list quotes nothing from the rows.

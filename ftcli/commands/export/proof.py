@@ -16,7 +16,7 @@ from ftcli.commands.export.logits import share_kept_in_server
 from ftcli.commands.export.options import quoted
 from ftcli.commands.export.probes import Probe
 from ftcli.commands.export.weights import ENOUGH_KEPT, Saved
-from ftcli.commands.saved_run import Model
+from ftcli.commands.model_source import Model
 from ftcli.data.encode.chat_turns import ChatRenderer
 from ftcli.errors import RunError, first_line
 from ftcli.model.vision import load_processor

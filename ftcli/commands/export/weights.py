@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ftcli.commands.export.logits import LogitReader, Logits, share_kept
 from ftcli.commands.export.options import Options
-from ftcli.commands.saved_run import Model, open_model
+from ftcli.commands.model_source import Model, open_model
 from ftcli.disk.staging import files_in
 from ftcli.errors import FtcliError, InputError, RunError, first_line
 from ftcli.generation import vllm_lora

@@ -1,40 +1,36 @@
-"""This module gets a model's answers, or a reward model's scores, for typed prompts, a file, or a conversation."""
+"""This module gets a model's answers, or a reward model's scores, for prompts or in a conversation."""
 
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 
-from ftcli.build.agent import build_agent, describe_tools
 from ftcli.commands.generate.prompts import EncodedPrompt, PromptEncoder
-from ftcli.commands.saved_run import Model, open_model, open_saved_run
+from ftcli.commands.model_source import Model
+from ftcli.commands.served import ServedAnswer, ServedModel
 from ftcli.data.encode.prompts import conversation_of
 from ftcli.data.encode.tokens import MARK
-from ftcli.data.example import Example, numbered
+from ftcli.data.example import Example
 from ftcli.data.formats.conversation import Message, Part, PromptRow, Row
 from ftcli.errors import InputError
 from ftcli.generation.agent import Agent, Dialogue
 from ftcli.generation.local import LocalGenerator
 from ftcli.generation.rollout import EVALUATION, Rollout, RolloutRequest, Rollouts
 from ftcli.generation.types import ChatCache, Episode, Prompt, Sample, SamplingParams
-from ftcli.metrics.choices import Choices, build_choices
+from ftcli.metrics.choices import Choices
 from ftcli.metrics.questions import Response
-from ftcli.metrics.task import in_parts
-from ftcli.model.base import is_classifier
+from ftcli.metrics.task import in_parts, rows_at_once
 from ftcli.model.positions import context_length
 from ftcli.observer import Observer
-from ftcli.recipe.flags import choices_of, sampling_of
 from ftcli.recipe.sampling import Sampling
 from ftcli.results import Answer
-from ftcli.rewards.tool_health import ToolHealth
 from ftcli.rewards.toolbox import Session
+
+_ROUNDS_OF_REQUESTS = 32  # in a part. A part waits for its slowest request, so it should be long
 
 
 @dataclass
 class Answerer:
-    """This answers prompts with a trained model, and keeps the conversation. It loads the weights on first use."""
+    """This answers prompts with a model or a server, and keeps the conversation. It loads weights on first use."""
 
     model: Model
     encoder: PromptEncoder
@@ -43,6 +39,7 @@ class Answerer:
     observer: Observer
     choices: Choices | None = None
     agent: Agent | None = None
+    server: ServedModel | None = None
     history: list[Message] = field(default_factory=list)
     _turns: int = 0
     _chat_cache: ChatCache = field(default_factory=ChatCache)
@@ -58,29 +55,22 @@ class Answerer:
         self._generator = self._generator or LocalGenerator(self.model.load(self.observer))
         return self._generator
 
-    def rows(self, prompts: Sequence[EncodedPrompt]) -> Iterator[Answer]:
-        """Yields an answer or an error for each row of a file, in order, as they are made."""
-        examples = [prompt.example or Example("", ()) for prompt in prompts]
-        cut_off = 0
-        for rows in in_parts(len(prompts), "Answering", self.observer, self.load(examples).runner):
-            answers = iter(self._answers([row for row in rows if prompts[row].example], examples, EVALUATION))
-            for row in rows:
-                record, example, error = prompts[row]
-                answer: Answer = next(answers) if example else {"error": error}
-                if answer.get("stopped") is False:
-                    cut_off += 1
-                yield {"source": record.source, "columns": record.fields, **answer}
-        if cut_off:
-            self.observer.warn(f"{cut_off:,} answers were cut off; raise --max-new-tokens for longer ones")
+    def samples_at_once(self, prompts: Sequence[EncodedPrompt]) -> int:
+        """Makes the model ready for these prompts, and returns how many answers to ask of it at a time."""
+        if self.server:
+            return _ROUNDS_OF_REQUESTS * self.server.endpoint.at_once
+        return rows_at_once(self.load([prompt.example for prompt in prompts if prompt.example]).runner)
 
     def each(
         self, prompts: Sequence[str | None], values: Mapping[str, str], answer: str | None, images: Sequence[str] = ()
     ) -> list[Answer]:
         """Returns an answer to each typed prompt. They are separate conversations, which are answered together."""
-        examples = [self.encoder.checked_example(self._typed(prompt, values, answer, images)) for prompt in prompts]
+        encoded = [self.encoder.checked(self._typed(prompt, values, answer, images)) for prompt in prompts]
         results = []
-        for rows in in_parts(len(examples), "Answering", self.observer, self.load(examples).runner):
-            results += self._answers(list(rows), examples, EVALUATION)
+        for rows in in_parts(len(encoded), "Answering", self.observer, self.samples_at_once(encoded)):
+            results += self.answers(encoded, rows, EVALUATION)
+        for result in results:
+            _require_answered(result)
         cut_off = sum(result.get("stopped") is False for result in results)
         if cut_off:
             which = "The answer was" if len(results) == 1 else f"{cut_off:,} answers were"
@@ -114,12 +104,14 @@ class Answerer:
             messages = list(self.history)
             messages += [message for message in row.prompt.messages if message.role != "system" or not self.history]
             row = row._replace(prompt=row.prompt._replace(messages=tuple(messages)))
-        example = self.encoder.checked_example(row)
+        encoded = self.encoder.checked(row)
+        assert encoded.example is not None
         if self.agent:
-            result = self._say_to_agent(self.agent, example, stream)
+            result = self._say_to_agent(self.agent, encoded.example, stream)
         else:
-            self.load([example])
-            (result,) = self._answers([0], [example], self._turns, stream)
+            self.samples_at_once([encoded])
+            (result,) = self.answers([encoded], [0], self._turns, stream)
+            _require_answered(result)
             if messages:
                 self.history = [*messages, _as_message(result)]
         self._turns += 1
@@ -127,22 +119,51 @@ class Answerer:
             self.observer.warn("The answer was cut off; raise --max-new-tokens for a longer one")
         return result
 
-    def _answers(
-        self, rows: list[int], examples: Sequence[Example], turn: int, write: Callable[[str], None] | None = None
+    def answers(
+        self,
+        prompts: Sequence[EncodedPrompt],
+        rows: Sequence[int],
+        turn: int,
+        write: Callable[[str], None] | None = None,
     ) -> list[Answer]:
-        """Scores, classifies or continues the examples at `rows`. The rows and `turn` go into the samples' seeds."""
+        """Returns an answer to each of the prompts at `rows`, or a reward model's scores."""
+        if not self.model.stored.scores:
+            return [answer for answer, _ in self.sample(prompts, rows, turn, 1, write)]
+        examples = _numbered(prompts, rows)
+        totals = iter(self.load().runner.totals(examples).tolist())
+        return [_scored([next(totals) for _ in example.sequences]) for example in examples]
+
+    def sample(
+        self,
+        prompts: Sequence[EncodedPrompt],
+        rows: Sequence[int],
+        turn: int,
+        samples: int,
+        write: Callable[[str], None] | None = None,
+    ) -> list[tuple[Answer, Response | None]]:
+        """Returns `samples` answers to each of the prompts at `rows`. The rows and `turn` go into their seeds.
+
+        An answer that a server refused has an error, and no Response.
+        """
+        examples = _numbered(prompts, rows)
+        if not examples:
+            return []
+        if self.server:
+            chats = [chat for row in rows for chat in [prompts[row].chat] * samples if chat]
+            repeated = [example for example in examples for _ in range(samples)]
+            served = list(self.server.answer(repeated, chats, self.sampling))
+            if write and served[0].response:
+                write(served[0].response.text)
+            return [(_from_server(answer), answer.response) for answer in served]
         generator = self.load()
-        prompts = numbered(examples, rows)
-        if self.model.stored.scores:
-            totals = iter(generator.runner.totals(prompts).tolist())
-            return [_scored([next(totals) for _ in prompt.sequences]) for prompt in prompts]
         if self.choices:
-            return list(map(_generated, self.choices.choose(generator.runner, prompts)))
-        rollouts, stream = self._rollouts(examples[0], write)
-        results = rollouts.generate(generator, RolloutRequest(prompts, turn, 1))
-        if stream:
-            stream.flush(results[0].text)
-        return [_generated(Response.of(rollout)) for rollout in results]
+            responses = self.choices.choose(generator.runner, examples)
+        else:
+            rollouts, stream = self._rollouts(examples[0], write)
+            responses = list(map(Response.of, rollouts.generate(generator, RolloutRequest(examples, turn, samples))))
+            if stream:
+                stream.flush(responses[0].text)
+        return [(_generated(response), response) for response in responses]
 
     def _rollouts(self, prompt: Example, write: Callable[[str], None] | None) -> tuple[Rollouts, "_Stream | None"]:
         """Returns what generates the answers, and with `write`, the stream that is shown the prompt's new tokens."""
@@ -184,45 +205,24 @@ class Answerer:
         return _generated(Response.of(Rollout.of(example, dialogue.turns, dialogue.transcript)))
 
 
-def open_answerer(
-    run: Path,
-    base_model: Path | None,
-    base: bool,
-    system: str | None,
-    flags: Mapping[str, float | None],
-    seed: int,
-    observer: Observer,
-    choices: str | Sequence[str] | None = None,
-) -> Answerer:
-    """Opens a run's tuned model, or its `base`, and checks the sampling flags."""
-    stored = open_saved_run(run, base_model, observer.warn)
-    if not 0 <= seed < 2**32:
-        raise InputError(f"--seed: {seed} is out of range.\n  Write a number from 0 to {2**32 - 1}.")
-    has_flags = any(value is not None for value in flags.values())
-    if stored.scores and has_flags:
-        raise InputError("A reward model samples nothing.\n  Leave the sampling flags out.")
-    trained = stored.recipe.trainer.sampling_options or Sampling()
-    sampling = sampling_of(Sampling(max_new_tokens=trained.max_new_tokens, temperature=0), flags)
-    model = open_model(stored, tuned=not base)
-    if stored.scores and base and not is_classifier(model.base.config):
-        raise InputError("--base: this run's base model gives no scores.\n  Leave the flag out.")
-    if stored.recipe.trainer.agent_options:
-        stored.check_code(observer.warn, rewards=False)
-    tools = describe_tools(stored.recipe)
-    encoder = PromptEncoder(model, system, observer, tools)
-    wanted = choices_of(choices)
-    if not wanted:
-        closing = ExitStack()
-        agent = build_agent(stored.recipe, encoder.merger, tools, closing, ToolHealth(observer.warn))
-        answerer = Answerer(model, encoder, sampling, seed, observer, agent=agent)
-        weakref.finalize(answerer, closing.close)
-        return answerer
-    if stored.scores or not stored.has_chats or tools:
-        raise InputError("--choices: this run was not trained to answer prompts.\n  Leave the flag out.")
-    if has_flags:
-        raise InputError("With --choices, nothing is sampled.\n  Leave the sampling flags out.")
-    labels = build_choices(wanted, stored.state.labels or (), model.merger, observer.warn)
-    return Answerer(model, encoder, sampling, seed, observer, labels)
+def _numbered(prompts: Sequence[EncodedPrompt], rows: Sequence[int]) -> list[Example]:
+    """Returns the examples of the prompts at these indices, each with its index as its `row`."""
+    examples = ((row, prompts[row].example) for row in rows)
+    return [replace(example, row=row) for row, example in examples if example]
+
+
+def _require_answered(answer: Answer) -> None:
+    if "error" in answer:
+        raise InputError(f"The prompt got no answer: {answer['error']}.\n  Reword it, or ask another model.")
+
+
+def _from_server(served: ServedAnswer) -> Answer:
+    completion = served.completion
+    if served.response is None:
+        return {"error": f"the server gave none: {completion.refusal}"}
+    answer = _generated(served.response)
+    answer["generated_tokens"] = {"prompt": completion.prompt_tokens or 0, "answer": completion.answer_tokens or 0}
+    return answer
 
 
 def _generated(response: Response) -> Answer:
@@ -233,7 +233,7 @@ def _generated(response: Response) -> Answer:
         answer["generated_probability"] = max(response.probabilities.values())
         answer["generated_probabilities"] = response.probabilities
     reply = response.reply
-    if reply.answer != response.text:
+    if reply.answer != response.text or reply.reasoning:
         answer["generated_reasoning"] = reply.reasoning
         answer["generated_answer"] = reply.answer
         answer["generated_calls"] = reply.call_text

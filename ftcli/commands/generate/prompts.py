@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ftcli.build.agent import with_tools
 from ftcli.build.tokenizer import merger_for
-from ftcli.commands.saved_run import Model
+from ftcli.commands.model_source import Model
 from ftcli.data.encode.merging import has_prompt
 from ftcli.data.encode.preference_pairs import RewardMerger
 from ftcli.data.encode.tokens import UnfitError, led_by
@@ -34,18 +34,29 @@ _IMAGES = "--image"  # a column
 
 
 class EncodedPrompt(NamedTuple):
-    """This is one row of a file of prompts, with its tokens or the reason why it has none."""
+    """This is one prompt, typed or of a file, with its tokens or the reason why it has none."""
 
     record: Record
+    row: Row  # as it was read
     example: Example | None
-    error: str = ""  # why there is none
+    chat: Conversation | None = None  # that the tokens were made from, with its system message, and shortened
+    error: str = ""  # why there are no tokens
 
 
 class PromptEncoder:
-    """This tokenises prompts with the run's column templates, system message and chat template."""
+    """This tokenises prompts with the column templates, system message and chat template of a model's recipe."""
 
-    def __init__(self, model: Model, system: str | None, observer: Observer, tools: Description | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        system: str | None,
+        observer: Observer,
+        tools: Description | None = None,
+        for_rewards: bool = False,
+    ) -> None:
+        """`for_rewards` has a row's right answer read too, if it has one."""
         recipe = model.recipe
+        self.for_rewards = for_rewards
         self.stored = model.stored
         self.observer = observer
         self.trained = model.merger  # with the length limit, and the way of shortening a prompt
@@ -53,12 +64,12 @@ class PromptEncoder:
         whole = recipe.preprocessing.model_copy(update={"global_max_sequence_length": None, "overflow": Overflow.DROP})
         merger = merger_for(whole, model.base, Task.SCORED_PAIRS if self.stored.scores else Task.PROMPTS, 1)
         self.merger = with_tools(merger, tools)
-        self.task = Task.REWARDED if tools else Task.PROMPTS  # an environment is reset from a row's columns
+        self.task = Task.REWARDED if tools or for_rewards else Task.PROMPTS  # which keeps a row's columns
         self.source, *others = self.stored.chat_sources
         if any((other.system, other.prompt) != (self.source.system, self.source.prompt) for other in others):
             observer.warn(f"The run's sources have different templates; using those of {self.source.name}")
         if system is not None and not (self.stored.has_chats and self.merger.renderer.template):
-            raise InputError("--system: this run has no chat template, so it has no place.\n  Leave it out.")
+            raise InputError("--system: this model has no chat template, so it has no place.\n  Leave it out.")
         self.system = system
         self._has_shortened = False
         self._row_systems: list[str] = [] if self.source.system else self.stored.state.systems  # of the training rows
@@ -143,11 +154,11 @@ class PromptEncoder:
     def in_file(self, source: Source) -> list[EncodedPrompt]:
         """Reads and tokenises a whole file of prompts, so that a bad row shows before any time goes into answers."""
         prompts = []
-        for record, row in self._rows(source):
+        for record, row in self.rows(source):
             try:
-                prompts.append(EncodedPrompt(record, self.example(row)))
+                prompts.append(self._encoded(record, row))
             except UnfitError as error:
-                prompts.append(EncodedPrompt(record, None, error.args[0]))
+                prompts.append(EncodedPrompt(record, row, None, error=error.args[0]))
         failed = [f"{prompt.record.source} ({prompt.error})" for prompt in prompts if prompt.error]
         if failed:
             self.observer.warn(f"{len(failed):,} of {len(prompts):,} rows get no answer: {listing(failed, 3)}")
@@ -157,7 +168,8 @@ class PromptEncoder:
         self._warn_of_length(examples)
         return prompts
 
-    def _rows(self, source: Source) -> Iterator[tuple[Record, Row]]:
+    def rows(self, source: Source) -> Iterator[tuple[Record, Row]]:
+        """Yields each record of a file of prompts, with the row that the column templates make of it."""
         if source.limit or source.weight != 1:
             raise InputError("--data: limit and weight have no effect here.\n  Remove them.")
         is_list = source.format == Format.AUTO and format_of(source.path) == Format.TEXT and not source.separator
@@ -197,6 +209,8 @@ class PromptEncoder:
         context = {key: keys[key] for key in ("history", "roles") if keys[key]}  # bare prompts lack these
 
         parsers = []
+        if self.for_rewards:
+            parsers.append(RecordParser(Columns(**keys), task))
         trained_task = self.stored.recipe.trainer.task
         if trained_task in (Task.PAIRS, Task.SCORED_PAIRS):
             parsers.append(RecordParser(Columns(**keys), trained_task))
@@ -204,11 +218,11 @@ class PromptEncoder:
             parsers.append(RecordParser(Columns(**bare.model_dump() | context), task))
         return [*parsers, RecordParser(bare, task)]
 
-    def example(self, row: Row) -> Example:
+    def _encoded(self, record: Record, row: Row) -> EncodedPrompt:
         """Tokenises a row. Raises UnfitError if it is blank or too long."""
         merger = self.merger
         tokens = self.merger.tokens
-        record = None
+        note = chat = None
         if isinstance(row, Document) and not self.stored.scores:
             text = row.text
             if merger.options.special_tokens != "parse":
@@ -221,23 +235,22 @@ class PromptEncoder:
             sides = map(self._with_system, row.sides if isinstance(row, Preference) else [row])
             sequences = [replace(merger, cap=None).sequence(side) for side in sides if has_prompt(side.messages[:-1])]
         else:
-            if isinstance(row, Preference):
-                row = PromptRow(row.source, row.prompt, True, None, None)
-            assert isinstance(row, PromptRow)
-            row = row._replace(prompt=self._shortened(self._with_system(row.prompt)))
-            merged = replace(merger, cap=None).merge(row)
+            asked = PromptRow(row.source, row.prompt, True, None, record.fields) if isinstance(row, Preference) else row
+            assert isinstance(asked, PromptRow)
+            chat = self._shortened(self._with_system(asked.prompt))
+            merged = replace(merger, cap=None).merge(asked._replace(prompt=chat))
             sequences = [example.sequences[0] for example in merged.examples]
             if sequences:
-                record = PromptRecord.from_json(merged.note)
+                note = PromptRecord.from_json(merged.note)
         if any(image_ids(sequence.ids) for sequence in sequences) and self.stored.recipe.trainer.agent_options:
             raise UnfitError("an agent cannot be given images", "Leave them out.")
         if not sequences:
             raise UnfitError("it is blank", "Give some text.")
         length = max(map(len, sequences))
         needed = length if self.stored.scores else length + 1  # an answer has at least one token
-        if self.context and needed > self.context:
+        if self.context and needed > self.context and not self.stored.is_served:
             raise UnfitError(f"it has {length:,} tokens, and the model's context is {self.context:,}", "Shorten it.")
-        return Example(row.source, tuple(sequences), record)
+        return EncodedPrompt(record, row, Example(row.source, tuple(sequences), note), chat)
 
     def _shortened(self, chat: Conversation) -> Conversation:
         """Returns the conversation shortened as the recipe's truncate_prompt says, or else whole."""
@@ -268,18 +281,19 @@ class PromptEncoder:
             messages = (Message("system", (Part(text),)), *messages)
         return chat._replace(messages=messages)
 
-    def checked_example(self, row: Row) -> Example:
+    def checked(self, row: Row) -> EncodedPrompt:
         """Tokenises a typed row. Raises InputError if it cannot be used, and warns if it is longer than in training."""
         try:
-            example = self.example(row)
+            prompt = self._encoded(Record(_TYPED, 1, {}), row)
         except UnfitError as error:
             raise InputError(f"The prompt cannot be used: {error.args[0]}.\n  {error.args[1]}") from error
-        self._warn_of_length([example])
-        return example
+        assert prompt.example is not None
+        self._warn_of_length([prompt.example])
+        return prompt
 
     def _warn_of_length(self, examples: list[Example]) -> None:
         cap = self.trained.cap
-        if not cap:
+        if not cap or self.stored.is_served:
             return
         over = sum(max(map(len, example.sequences)) > cap for example in examples)
         if over:

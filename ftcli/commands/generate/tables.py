@@ -3,14 +3,13 @@
 import csv
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatch
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ftcli.commands.generate.prompts import EncodedPrompt
 from ftcli.data.inputs import input_files, is_among, source_files
 from ftcli.data.records import dump_json
 from ftcli.disk.staging import claimed, replacing
@@ -20,6 +19,12 @@ from ftcli.recipe.schema import Recipe
 from ftcli.results import Answer
 from ftcli.runs.folder import owner_of
 
+# The fields of an answer, in the order of a table's columns.
+_FIELDS = [
+    name
+    for name in dict.fromkeys(["generated", "stopped", *Answer.__annotations__])
+    if name not in ("source", "columns")
+]
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
@@ -63,39 +68,21 @@ def _would_read(source: Source, path: Path) -> bool:
 
 def flat(answer: Answer) -> dict[str, Any]:
     """Returns an answer as one table row: its source, the input row's columns, and then the answer's fields."""
-    inputs = {_input_name(name): value for name, value in answer["columns"].items()}
+    inputs = {input_name(name): value for name, value in answer["columns"].items()}
     outputs = {name: value for name, value in answer.items() if name != "columns"}
     return {"source": answer["source"]} | inputs | outputs
 
 
-def flat_names(
-    prompts: Sequence[EncodedPrompt], scores: bool, reasons: bool, chooses: bool, is_agent: bool
-) -> list[str]:
-    """Returns every column name that `flat` may give for the answers to these prompts, as a CSV's header."""
-    names = ["source"]
-    names += dict.fromkeys(_input_name(name) for prompt in prompts for name in prompt.record.fields)
-    if scores:
-        sizes = {len(prompt.example.sequences) for prompt in prompts if prompt.example}
-        if 1 in sizes:
-            names.append("score")
-        if 2 in sizes:
-            names += ["chosen_score", "rejected_score"]
-    else:
-        names += ["generated", "stopped"]
-        if reasons:
-            names += ["generated_reasoning", "generated_answer", "generated_calls"]
-        if chooses:
-            names += ["generated_probability", "generated_probabilities"]
-        if is_agent:
-            names.append("generated_messages")
-    if any(prompt.error for prompt in prompts):
-        names.append("error")
-    return names
+def flat_names(answers: Sequence[Answer], expected: Collection[str]) -> list[str]:
+    """Returns the column names of these answers' flat rows, and the `expected` fields, as a CSV's header."""
+    inputs = dict.fromkeys(input_name(name) for answer in answers for name in answer["columns"])
+    given = {name for answer in answers for name in answer}.union(expected)
+    return ["source", *inputs, *(name for name in _FIELDS if name in given)]
 
 
-def _input_name(name: str) -> str:
-    """Returns an input column's name, with `input_` before it if it could clash with a field of the answer."""
-    if re.sub("^(input_)*", "", name) in Answer.__optional_keys__:
+def input_name(name: str, taken: Collection[str] = Answer.__optional_keys__) -> str:
+    """Returns an input column's name, with `input_` before it if it could clash with a field that is `taken`."""
+    if re.sub("^(input_)*", "", name) in taken:
         return f"input_{name}"
     return name
 
@@ -106,20 +93,19 @@ def json_line(value: Any, ascii_only: bool = True) -> str:
 
 
 def write_rows(path: Path, rows: Iterable[Mapping[str, Any]], names: Sequence[str]) -> None:
-    """Writes each row once it is made. An earlier file stays until the last row is. `names` are a CSV's columns."""
+    """Writes the rows to a file, which appears only when it is whole. `names` are a CSV's columns."""
     is_csv = path.suffix.lower() == ".csv"
-    rest = iter(rows)
-    first = list(islice(rest, 1))  # a model that cannot be loaded leaves no empty file
     encoding = "utf-8-sig" if is_csv else "utf-8"  # Excel takes a CSV file for UTF-8 only after a byte order mark
+    is_special = path.exists() and not path.is_file()  # such as a pipe
     try:
         with (
-            replacing(path.resolve()) if path.is_file() else nullcontext(path) as target,
-            target.open("w", buffering=1, encoding=encoding, errors="backslashreplace", newline="") as file,
+            nullcontext(path) if is_special else replacing(path.resolve()) as target,
+            target.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
         ):
             table = csv.writer(file)
             if is_csv:
                 table.writerow(map(_cell, names))
-            for row in chain(first, rest):
+            for row in rows:
                 if is_csv:
                     table.writerow(_cell(row.get(name)) for name in names)
                 else:

@@ -11,7 +11,8 @@ from ftcli.build.data import prepare
 from ftcli.commands.evaluate.eval_set import build_eval_sets
 from ftcli.commands.evaluate.evaluation import records_of
 from ftcli.commands.evaluate.measuring import build_measurers, comparable
-from ftcli.commands.saved_run import open_model, open_saved_run
+from ftcli.commands.model_source import open_model
+from ftcli.commands.saved_run import open_saved_run
 from ftcli.data.inputs import scoring_files
 from ftcli.disk.fingerprint import files_fingerprint, value_digest, weights_digest
 from ftcli.disk.kinds import Fingerprint

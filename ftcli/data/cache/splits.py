@@ -166,11 +166,12 @@ class Split(Examples):
     def overlap(self, other: "Split") -> Mask:
         """Returns the used rows that share a prompt with a used row of the other split."""
         rows = np.zeros_like(self.used)
-        rows[self._keys.rows_shared_with(other._keys)] = True
+        rows[self.keys.rows_shared_with(other.keys)] = True
         return rows
 
     @cached_property
-    def _keys(self) -> Keys:
+    def keys(self) -> Keys:
+        """Returns the keys by which its used rows are compared with others."""
         parts = []
         for share, start in zip(self.shares, self._starts, strict=False):
             used = np.flatnonzero(self.used[start : start + len(share.rows)])

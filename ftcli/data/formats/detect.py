@@ -19,12 +19,13 @@ PAIR_TASKS = (Task.PAIRS, Task.SCORED_PAIRS)
 _CHATS = ("messages", "conversations", "conversation")
 PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input")
 ANSWERS = ("completion", "output", "response", "answer", "solution")
-_CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen", "chosen_messages")
-_REJECTED = ("rejected", "non_preferred_output", "rejected_response", "response_rejected", "rejected_messages")
+CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen", "chosen_messages")
+REJECTED = ("rejected", "non_preferred_output", "rejected_response", "response_rejected", "rejected_messages")
 _LABELS = ("label", "kto_tag")
 _SYSTEMS = ("system", "system_prompt")
 _TOOLS = ("tools", "functions")
-_TEMPLATE_ARGS = "chat_template_kwargs"
+TEMPLATE_ARGS = "chat_template_kwargs"
+MADE_BY = "made_by"  # a column of the rows that `generate --keep` writes, beside those of the rows that it read
 # Beside `text`, these suggest that the rows are examples of a task, and not documents.
 TARGETS = ("label", "labels", "category", "class", "intent", "target", "summary", "sentiment", "translation")
 _NAME_THEM = (
@@ -62,7 +63,7 @@ def wanted_columns(columns: Columns, task: Task) -> frozenset[str]:
     """Returns the loose names of the columns that may be read. They show a table's reader the header."""
     names = _named(columns) | {loose(name) for name in (*(columns.map or ()), *_filtered_by(columns))}
     if task in PAIR_TASKS:
-        names.update(_CHOSEN, _REJECTED)
+        names.update(CHOSEN, REJECTED)
     if task == Task.LABELLED:
         names.update(_LABELS)
     if not (columns.text or columns.messages or (columns.prompt and (columns.completion or columns.chosen))):
@@ -140,8 +141,8 @@ def detect_format(record: Record, columns: Columns, task: Task) -> DataFormat:
         if not columns.system and not columns.prompt:
             parts["system"] = as_template(unused.take(_SYSTEMS))
         parts["tools"] = parts.get("tools") or unused.take(_TOOLS)
-        parts["template_args"] = unused.take((_TEMPLATE_ARGS,))
-    if task == Task.REWARDED:  # rewards get all the columns
+        parts["template_args"] = unused.take((TEMPLATE_ARGS,))
+    if task == Task.REWARDED or MADE_BY in record.fields:  # rewards get all the columns
         return DataFormat(name, **parts)
     filtered = set(map(loose, _filtered_by(columns)))
     left_over = tuple(spelling for key, spelling in unused.names.items() if key not in filtered)
@@ -182,7 +183,7 @@ def _find_answer(unused: _UnusedColumns, parts: dict[str, Any], task: Task) -> s
         parts["text"] = as_template(unused.take(("text",)))
         return RAW_TEXT
     fix = _NAME_THEM
-    if unused.names.keys() & _CHOSEN and unused.names.keys() & _REJECTED:
+    if unused.names.keys() & CHOSEN and unused.names.keys() & REJECTED:
         fix = f"For pairs, set trainer.type to dpo or reward. {fix}"
     raise unused.lacking("is in no data format that ftcli knows", fix)
 
@@ -191,7 +192,7 @@ def _find_pair(unused: _UnusedColumns, parts: dict[str, Any]) -> str:
     """Adds the columns of a preference pair to `parts`, and returns the data format's name."""
     if {"prompt", "chosen", "rejected"} <= parts.keys():
         return "templates"
-    for key, names in (("chosen", _CHOSEN), ("rejected", _REJECTED)):
+    for key, names in (("chosen", CHOSEN), ("rejected", REJECTED)):
         parts[key] = parts.get(key) or as_template(unused.take(names, key))
     if not (parts["chosen"] and parts["rejected"]):
         fix = 'Name them, as in data.chosen: "{a}" and data.rejected: "{b}".'
