@@ -14,7 +14,7 @@ from typing import Any
 from ftcli.disk.fingerprint import value_digest
 from ftcli.errors import InputError, RunError
 
-_HEADER = b"# The finished work of an ftcli command that has not ended. Delete this file to start again.\n"
+_HEADER = b"# The finished work of an ftcli command that has not ended. Delete this file to start again."
 
 
 class Journal:
@@ -29,7 +29,7 @@ class Journal:
 
     def _read(self, path: Path) -> None:
         with path.open("rb") as file:
-            if not _HEADER.startswith(file.readline()):
+            if not _HEADER.startswith(file.readline().rstrip(b"\n")):
                 raise InputError(
                     f"{path} is in the way, and ftcli did not write it.\n  Move it, or choose another file."
                 )
@@ -60,8 +60,9 @@ class Journal:
         text = json.dumps([value_digest(key), value]).encode()
         try:
             with self._lock, self.path.open("ab") as file:
-                opening = b"\n" if file.tell() else _HEADER  # the line before may have been cut short
-                file.write(b"%s%d %s" % (opening, zlib.crc32(text), text))
+                header = b"" if file.tell() else _HEADER
+                # A line opens with its line break, since the line before may have been cut short.
+                file.write(b"%s\n%d %s" % (header, zlib.crc32(text), text))
         except OSError as error:
             raise RunError(f"Cannot write {self.path}: {error.strerror}.\n  Free some space.") from error
 

@@ -52,7 +52,7 @@ class Place(NamedTuple):
 
     source: int
     record: int
-    message: int
+    message: int  # not counting a system message, which only one of the runs may add
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class QuestionMaker:
             if not every_turn:
                 answers = answers[-1:]
             for index in answers:
-                question = self._question(place._replace(message=index), record, chat)
+                question = self._question(place._replace(message=index - _system_messages(chat)), record, chat)
                 if question:
                     questions.append(question)
         return questions
@@ -153,7 +153,7 @@ class QuestionMaker:
                 good = self._good(row)
                 assert good is not None
                 chat = good
-                whole = chat.messages[: question.place.message]
+                whole = chat.messages[: question.place.message + _system_messages(chat)]
             chats.append(chat._replace(messages=tuple(self.merger.with_room(chat, whole, self.room) or whole)))
         return chats
 
@@ -181,7 +181,7 @@ class QuestionMaker:
     def _question(self, place: Place, record: Record, chat: Conversation) -> Question | None:
         """Returns the question for the answer at `place`, or None if the length limit cuts that answer."""
         merger = self.merger
-        *whole, answer = chat.messages[: place.message + 1]
+        *whole, answer = chat.messages[: place.message + _system_messages(chat) + 1]
         context = merger.with_room(chat, whole, self.room)
         turn = merger.last_turn(chat, [*(context or whole), answer])
         is_cut = merger.cap and turn.length > merger.cap and merger.options.overflow != Overflow.TRUNCATE_PROMPT
@@ -233,6 +233,11 @@ def places(rows: Split) -> list[Place]:
     records = np.concatenate([share.origin.store.record_numbers[share.rows] for share in rows.shares])
     table = np.stack([sources, records, rows.column("window")], 1)[rows.used]
     return [Place(*row) for row in table.tolist()]
+
+
+def _system_messages(chat: Conversation) -> int:
+    """Returns 1 if the conversation opens with a system message, and otherwise 0."""
+    return sum(message.role == "system" for message in chat.messages[:1])
 
 
 def _is_answer(message: Message, before: Sequence[Message]) -> bool:

@@ -172,17 +172,22 @@ def test_a_base_model_that_has_moved_or_changed_is_noticed(project, llama_folder
     assert "is not the base_model that" in ftcli("generate", "run", "Hi", status=2).stderr
 
 
-@pytest.mark.parametrize("command", [["generate", "Hi"], ["chat"], ["evaluate"], ["export"]])
-def test_what_is_not_a_finished_run_is_a_clear_error(project, root, command):
+def test_what_is_not_a_finished_run_is_a_clear_error(project, root):
     def refusal(path):
-        return ftcli(command[0], path, *command[1:], status=2).stderr
+        (said,) = {
+            ftcli(name, path, *more, status=2).stderr for name, *more in (["generate", "Hi"], ["chat"], ["evaluate"])
+        }
+        return said
 
     shutil.copytree(root / "tests/stored/format-1/run", "runs/stopped")
-    assert "does not exist" in refusal("nowhere")
+    assert "does not exist" in refusal("runs/nowhere") and "does not exist" in ftcli("export", "x", status=2).stderr
+    assert "Did you mean runs/stopped?" in refusal("stopped")
     assert "is not a run" in refusal("runs") and "Did you mean runs/stopped?" in refusal("runs")
     assert "no model yet" in (said := refusal("runs/stopped")) and "runs/stopped/checkpoints/step-2" in said
     (project.folder / "runs/stopped/checkpoints/step-2/state-1.safetensors").write_text("")
     assert "not a whole checkpoint" in refusal("runs/stopped/checkpoints/step-2")
+    (project.folder / "small.gguf").write_text("")
+    assert "llama-server -m" in refusal("small.gguf")
 
 
 def test_bad_flags_are_refused_and_no_file_is_lost(project):

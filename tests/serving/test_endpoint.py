@@ -105,7 +105,7 @@ def test_a_refused_row_is_left_out_for_both_models_and_most_refused_is_a_failure
     ]
 
 
-def test_a_server_that_fails_gets_a_short_message_and_leaves_nothing(project):
+def test_a_server_that_fails_gets_a_short_message_and_loses_no_answer(project):
     def said(url, status, *more):
         return ftcli("evaluate", "run", "--endpoint", url, *more, status=status).stderr
 
@@ -120,10 +120,21 @@ def test_a_server_that_fails_gets_a_short_message_and_leaves_nothing(project):
     ):
         with stand_in(lambda *_, answer=answer: answer) as url:
             assert expected in said(url, 2)
-    large = Large()
-    with stand_in(lambda *request: large(*request) if len(large.bodies) < 12 else (500, {"error": "Down."})) as url:
-        assert "Down." in said(url, 1)
-    assert not Path("run/evaluations").exists()
+    answered, room = [], [4]
+
+    def dying(method, path, headers, body):
+        with lock:
+            if len(answered) == room[0]:
+                return 500, {"error": "Down."}
+            answered.append(text := json.loads(body)["messages"][-1]["content"])
+        return 200, {"choices": [{"message": {"content": RIGHT[text]}, "finish_reason": "stop"}]}
+
+    lock, flags = threading.Lock(), ("--model", "large", "--send", "prompt")
+    with stand_in(dying) as url:
+        assert "Down." in said(url, 1, *flags) and not Path("run/evaluations").exists()
+        room[0] = 100
+        said(url, 0, *flags)
+    assert sorted(answered) == sorted(RIGHT)
 
 
 @pytest.mark.slow

@@ -85,7 +85,7 @@ def evaluate_rows(
         options = options_for_servers(options)
     require_place_for_rows(first, output)
     recipes = [source.recipe.model_copy(update={"evaluation": options}) for source in sources]
-    command = ["evaluate", os.getcwd(), *(source.name for source in sources)]
+    command = ["evaluate", os.getcwd(), *urls, *(source.name for source in sources)]
     with claimed_output(output, overwrite, recipes, data), keeping_work(output, command, observer) as journal:
         flags = [compared.server._replace(model=name) for name in compared.served_names] or [compared.server]
         endpoints = [Endpoint(url, of_model, journal, observer.warn) for url in urls for of_model in flags]

@@ -23,6 +23,7 @@ from ftcli.observer import Observer
 from ftcli.recipe.data import Source
 from ftcli.recipe.flags import rewards_of
 from ftcli.recipe.rewards import WrittenReward, reward_names
+from ftcli.recipe.schema import Recipe
 from ftcli.results import Answer
 from ftcli.rewards.trial import NEED_ANSWERS
 from ftcli.version import __version__
@@ -56,7 +57,9 @@ def generate_for_file(
     specs = _rewards(source, making)
     keeper = _keeper(source, making, specs, output)
     with ExitStack() as closing:
-        closing.enter_context(claimed_output(output, overwrite, [source.recipe], data))
+        closing.enter_context(
+            claimed_output(output, overwrite, [_without_awaited(source.recipe, output, keeper)], data)
+        )
         journal = Journal()
         if output or source.is_served or specs:  # otherwise each answer is printed, and has cost nothing
             journal = closing.enter_context(keeping_work(output, ["generate", os.getcwd(), source.name], observer))
@@ -87,6 +90,15 @@ def generate_for_file(
         elif output:
             write_rows(output, map(flat, answers), flat_names(answers, _expected_fields(answerer)))
     return answers
+
+
+def _without_awaited(recipe: Recipe, output: Path | None, keeper: Keeper | None) -> Recipe:
+    """Returns the recipe without a training file that is yet to be made as `output`, and so is no input."""
+    if not (keeper and output) or output.exists():
+        return recipe
+    awaited = [key for key, source in recipe.data.sources("train") if source.path == os.path.abspath(output)]
+    data = recipe.data.with_sources(dict.fromkeys(awaited, Source(path=os.devnull)))
+    return recipe.model_copy(update={"data": data})
 
 
 def _rewards(source: ModelSource, making: Making) -> list[WrittenReward]:
