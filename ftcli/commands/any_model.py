@@ -5,6 +5,7 @@ with, or else one without templates, under which the rows must be in a known dat
 """
 
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -87,6 +88,8 @@ def _require_model(spec: BaseModel, written: Path) -> None:
         is_mistyped_path = written.parent.is_dir() if written.parent.name else Path("runs", written).is_dir()
         if is_mistyped_path:
             raise not_a_run(written)
+    elif not folder.exists() and re.match(r"[\w.-]+:\d+(/|$)|[\w.-]+\.\w+/v1", str(written)):
+        raise InputError(f"{written} does not exist.\n  For a server, write http://{written}, or https://.")
     elif not any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
         for file in [folder] if folder.suffix == ".gguf" else folder.glob("*.gguf"):
             fix = f"Serve it, as with llama-server -m {file}, and give its URL, such as http://localhost:8080/v1."

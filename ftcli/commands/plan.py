@@ -140,7 +140,7 @@ def report(recipe: Recipe, request: Request, observer: Observer) -> dict[str, An
     overrides, plan = tried[chosen]
     passed_over = tried[:chosen] if plan.fits else tried
     return {
-        "gpu": (request.gpu or f"{request.gpu_memory} GPU").lower(),
+        "gpu": request.gpu.lower() if request.gpu else f"{request.gpu_memory} GPU",
         "teraflops": gpu.teraflops or None,
         "fits": plan.fits,
         "engine": plan.recipe.engine.type,
