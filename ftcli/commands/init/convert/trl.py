@@ -228,7 +228,7 @@ def _method(c: Conversion, trainer: str) -> None:
         c.choice("loss_type", (None, "nll", "chunked_nll"), "loss")
     if trainer in ("sft", "kto"):
         c.translate("trainer.loss", "loss_type", {"*nll": None, "kto": None})
-    if trainer in ("dpo", "kto", "gkd"):
+    if trainer in ("dpo", "kto"):
         c.copy("trainer.beta", "beta")
     if trainer == "dpo":
         convert_dpo_loss(c, "loss_type", "loss_weights")
@@ -240,7 +240,8 @@ def _method(c: Conversion, trainer: str) -> None:
         c.copy("trainer.centring", "center_rewards_coefficient")
     if trainer == "gkd":
         c.set("trainer.teacher", c.place(c.get("teacher_model_name_or_path", "")), "teacher_model_name_or_path")
-        c.copy("trainer.on_policy", "lmbda")
+        c.copy("trainer.beta", "beta", 0.5)
+        c.copy("trainer.on_policy", "lmbda", 0.5)
         c.copy("trainer.teacher_samples", "seq_kd")
         c.copy("trainer.sampling.temperature", "temperature", 0.9)
         c.copy("trainer.sampling.max_new_tokens", "max_new_tokens", 128)
