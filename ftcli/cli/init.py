@@ -11,7 +11,7 @@ from ftcli import api
 from ftcli.cli.common import AsJson, Debug, Overwrite, err, guarded, out, print_json
 from ftcli.cli.progress import Display
 
-_FROM = "Convert a config of Axolotl, LLaMA-Factory, TRL or Ludwig."
+_FROM = "Convert a config of Axolotl, LLaMA-Factory, TRL, ms-swift or Ludwig, or a script for ms-swift or Unsloth."
 _COLUMNS = "Columns: each a name, or a template such as 'Ticket: {text}'"
 
 

@@ -1,1 +1,1 @@
-"""`ftcli init --from` converts a config of Axolotl, LLaMA-Factory, TRL or Ludwig to a recipe."""
+"""`ftcli init --from` converts what Axolotl, LLaMA-Factory, TRL, ms-swift, Unsloth or Ludwig is given to a recipe."""

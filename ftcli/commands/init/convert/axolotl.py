@@ -4,7 +4,7 @@ from ftcli.commands.init.convert import axolotl_data
 from ftcli.commands.init.convert import trainer_arguments as shared
 from ftcli.commands.init.convert.ledger import Conversion, Fate, Packing
 from ftcli.commands.init.convert.sources import convert_streaming
-from ftcli.commands.init.convert.trl import convert_dpo_loss, convert_grpo
+from ftcli.commands.init.convert.trl import convert_dpo_loss, convert_grpo, convert_rewards
 
 _OTHER_METHODS = {
     "qat": "quantisation-aware training",
@@ -139,6 +139,7 @@ def _method(c: Conversion, method: str | None) -> None:
         c.copy("trainer.beta", "rl_beta")
     if method == "grpo":
         convert_grpo(c, c.under("trl"))
+        convert_rewards(c, c.under("trl"))
         c.copy("preprocessing.chat_template_args", "trl.chat_template_kwargs")
     elif method in ("dpo", "ipo"):
         convert_dpo_loss(c, "dpo_loss_type", "dpo_loss_weights")

@@ -10,7 +10,17 @@ from typing import Any
 
 import yaml
 
-from ftcli.commands.init.convert import axolotl, llama_factory, llama_factory_v1, ludwig, tokenised, trl
+from ftcli.commands.init.convert import (
+    axolotl,
+    llama_factory,
+    llama_factory_v1,
+    ludwig,
+    swift,
+    swift_arguments,
+    tokenised,
+    trl,
+    unsloth,
+)
 from ftcli.commands.init.convert.ledger import NULL, OPTIMISATION, Conversion, Fate, leaves, read_config
 from ftcli.commands.init.draft import InitFlags, relative_place
 from ftcli.commands.init.models import require_trainable
@@ -25,11 +35,14 @@ from ftcli.recipe.machine import nvidia_gpus
 from ftcli.recipe.schema import Recipe
 
 _OF_LLAMA_FACTORY = {"stage", "finetuning_type", "template", "dataset", "cutoff_len", "infer_backend", "export_dir"}
+_OF_SWIFT = {"dataset", "cached_dataset", "tuner_type", "train_type", "rlhf_type", "swift_version"}
+_SHELL_SCRIPTS = (".sh", ".bash", ".slurm", ".sbatch")
+_PYTHON_SCRIPTS = (".py", ".ipynb")
 _PLACES = ("path", "name", "base_model", "teacher", "reference", "chat_template", "function", "train", "eval")
 _MODELS = ("base_model.name", "trainer.teacher", "trainer.reference")
 # These name files and columns, which may not be here yet. A mistake in them is for the user to mend in the recipe.
 _TO_MEND = re.compile(
-    r"base_model(\.name)?$|adapter\.path|data|preprocessing\.chat_template$|trainer\.(rewards|reference|teacher$)"
+    r"base_model(\.name)?$|adapter\.path|data|preprocessing\.chat_template$|trainer\.(rewards|reference|teacher$|chord\.expert)"
 )
 
 
@@ -59,9 +72,9 @@ def convert_config(
     check_free(path, overwrite)
     if is_among(path, [config, *source_files(filter(None, [data]))]):
         raise InputError(f"--output: {path} is the config or the data itself.\n  Choose another name.")
-    c = Conversion(config, read_config(config), devices or _device_count(), data)
+    c = Conversion(config, {}, devices or _device_count(), data)
     try:
-        tool = _convert(c, flags)
+        tool = _convert(c, flags, devices)
     except (TypeError, AttributeError, KeyError, ValueError, ArithmeticError) as error:
         cause = f"{config}: a value is not of the kind that its key takes ({first_line(error)})."
         raise InputError(f"{cause}\n  Check that the tool itself accepts the config.") from error
@@ -89,10 +102,24 @@ def _device_count() -> int:
     return (gpus and gpus.visible) or 1
 
 
-def _convert(c: Conversion, flags: InitFlags) -> str:
-    """Runs the converter of the tool that the config's keys point to, and returns that tool's name."""
+def _convert(c: Conversion, flags: InitFlags, devices: int | None) -> str:
+    """Reads the config, runs the converter of the tool that its suffix or keys point to, and returns the tool's name.
+
+    `devices` is what the command line gives.
+    """
+    suffix = c.path.suffix.lower()
+    if suffix in _SHELL_SCRIPTS:
+        c.config = swift_arguments.of_script(c)
+    elif suffix not in _PYTHON_SCRIPTS:
+        c.config = read_config(c.path)
     keys = set(c.config)
-    if "input_features" in keys:
+    if suffix in _PYTHON_SCRIPTS:
+        tool = "Unsloth"
+        unsloth.convert(c, flags.trainer, devices)
+    elif suffix in _SHELL_SCRIPTS or ("model" in keys and keys & _OF_SWIFT):
+        tool = "ms-swift"
+        swift.convert(c, flags.base_model, devices)
+    elif "input_features" in keys:
         tool = "Ludwig"
         ludwig.convert(c)
     elif "base_model" in keys and "data" not in keys:
@@ -108,9 +135,10 @@ def _convert(c: Conversion, flags: InitFlags) -> str:
         tool = "LLaMA-Factory v1"
         llama_factory_v1.convert(c)
     else:
-        cause = f"--from: {c.path} is not a training config of Axolotl, LLaMA-Factory, TRL or Ludwig."
-        raise InputError(f"{cause}\n  Give one that names a model, in base_model or model_name_or_path.")
-    if flags.trainer and tool != "TRL":
+        cause = f"--from: {c.path} is not a training config of Axolotl, LLaMA-Factory, TRL, ms-swift or Ludwig."
+        fix = "Give one that names a model and its data, a .sh script for ms-swift, or Unsloth's .py or .ipynb."
+        raise InputError(f"{cause}\n  {fix}")
+    if flags.trainer and tool not in ("TRL", "Unsloth"):
         raise InputError(f"--trainer: a config of {tool} names its own.\n  Leave the flag out.")
     if flags.base_model:
         c.recipe["base_model.name"] = c.place(flags.base_model)

@@ -56,6 +56,21 @@ def read_config(path: Path) -> dict[str, Any]:
     return config if isinstance(config, dict) else {}
 
 
+def read_script(path: Path) -> str:
+    """Reads the text of a script or a notebook."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} cannot be read: {first_line(error)}.\n  Give a file in UTF-8.") from error
+
+
+@dataclass(frozen=True)
+class Unresolved:
+    """This stands for a script's value that only running it would give. It holds no text, which may be a secret."""
+
+    place: str  # such as "line 3"
+
+
 class Fate(StrEnum):
     """A fate says what has become of a config's key. Its value is the heading in the recipe's comments."""
 
@@ -86,6 +101,7 @@ class Conversion:
     config: dict[str, Any]
     devices: int  # that the other tool ran on
     data: Source | None = None  # from the command line, in place of the config's training data
+    defaults: dict[str, Any] = field(default_factory=dict)  # the tool's, by key; they prevail over a caller's
     recipe: dict[str, Any] = field(default_factory=dict)
     fates: dict[str, tuple[Fate, str]] = field(default_factory=dict)  # with the recipe's key, or the reason
     arithmetic: list[str] = field(default_factory=list)  # how the batch size was worked out
@@ -109,7 +125,11 @@ class Conversion:
         return f"{self.section}.{key}".strip(".")
 
     def get(self, key: str, default: Any = None) -> Any:
-        """Returns a value or a whole section of the config. A key that is null or absent gets the default."""
+        """Returns a value or a whole section of the config. A key that is null or absent gets the default.
+
+        A value that is not resolved is an error only here, so a key that is not needed may have one.
+        """
+        default = self.defaults.get(self.full_key(key), default)
         value: Any = self.config
         for name in self.full_key(key).split("."):
             if isinstance(value, list) and name.isdecimal():
@@ -118,11 +138,15 @@ class Conversion:
                 value = value.get(name)
             else:
                 return default
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, Unresolved):
+                cause = f"{self.path}, {item.place}: {self.full_key(key)} is known only by running the script."
+                raise InputError(f"{cause}\n  Write the value itself there, or a variable that is set once.")
         return default if value is None else value
 
     def nullable(self, key: str, default: Any) -> Any:
         """Returns a value of the config, or None if it is written as null. Only an absent key gets the default."""
-        return dict(leaves(self.config)).get(self.full_key(key), default)
+        return self.get(key) if self.full_key(key) in dict(leaves(self.config)) else default
 
     def set(self, recipe_key: str, value: Any, *config_keys: str) -> None:
         """Sets a key of the recipe, and records the config's keys as converted to it.

@@ -177,15 +177,7 @@ def _images(c: Conversion) -> None:
         return
     c.only_as({"media_dir": c.get("dataset_dir", "data")})
     c.copy("preprocessing.max_image_pixels", "image_max_pixels")
-    is_tower_frozen, is_projector_frozen = (c.get(key, True) for key in frozen)
-    trained = None
-    if not is_tower_frozen:
-        trained = "tower"
-    elif not is_projector_frozen:
-        trained = "projector"
-    c.set("trainer.train_vision", trained, *frozen)
-    if is_projector_frozen and not is_tower_frozen:
-        c.warn("freeze_multi_modal_projector", "the projector trains together with the vision tower")
+    shared.convert_train_vision(c, *frozen)
 
 
 def _entry(c: Conversion, name: str) -> tuple[Path, dict[str, Any]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ftcli.commands.init.convert.ledger import THE_SECTION, Conversion
 from ftcli.commands.init.survey import TASKS, Survey, survey_source
+from ftcli.data.formats.detect import RAW_TEXT
 from ftcli.data.formats.messages import ROLES
 from ftcli.data.formats.parse_record import RecordParser
 from ftcli.data.records import DataError
@@ -35,8 +36,7 @@ def locate(c: Conversion, entry: dict[str, Any], is_train: bool = True) -> list[
     split = entry.get("split")
     if not paths:
         path = c.place(entry["path"])
-        is_file_name = path.endswith((".json", ".jsonl", ".parquet", ".csv"))
-        if not (os.path.isabs(path) or "://" in path or is_file_name):  # so it is on the Hub
+        if is_hub_id(path):
             return [{"path": path, "config": entry.get("name"), "split": split, "revision": entry.get("revision")}]
         if entry.get("name"):
             c.refuse("name", "configurations of a local data set", "Give that configuration's files.")
@@ -53,6 +53,12 @@ def locate(c: Conversion, entry: dict[str, Any], is_train: bool = True) -> list[
     if leading[2]:  # a percentage
         count = round(count * row_count(c, "split", located[0]) / 100)
     return [located[0] | {"first": count}]
+
+
+def is_hub_id(place: str) -> bool:
+    """Returns whether what `Conversion.place` gave names a repository, and not a file, a folder or a URL."""
+    is_file_name = place.endswith((".json", ".jsonl", ".parquet", ".csv", ".txt"))
+    return not (os.path.isabs(place) or "://" in place or is_file_name)
 
 
 def _file(c: Conversion, entry: dict[str, Any], name: str) -> str:
@@ -85,6 +91,12 @@ def fits(c: Conversion, source: dict[str, Any]) -> bool:
     survey = try_survey(c, source)
     columns = {key: value for key, value in source.items() if key in Columns.model_fields}
     return bool(survey and survey.data_format(columns, TASKS[c.recipe["trainer.type"]]))
+
+
+def is_raw_text(c: Conversion, source: dict[str, Any]) -> bool:
+    """Returns whether a source's rows can be read, and are documents."""
+    survey = try_survey(c, source)
+    return bool(survey and survey.data_format({}, TASKS["sft"]) == RAW_TEXT)
 
 
 def row_count(c: Conversion, key: str, source: dict[str, Any]) -> int:

@@ -75,7 +75,7 @@ _DIFFERENCES = {
 # The devices of such a group work on the same rows.
 _SHARING_ROWS = (
     "context_parallel_size sequence_parallel_degree cp_size dist_config.cp_size tensor_parallel_size "
-    "tensor_model_parallel_size pipeline_model_parallel_size"
+    "tensor_model_parallel_size pipeline_model_parallel_size sequence_parallel_size deepspeed_autotp_size"
 )
 
 
@@ -163,7 +163,8 @@ def convert_intervals(c: Conversion) -> None:
             c.set(recipe_key, NULL if kind == "save" else None, *keys)
         else:
             per_epoch = c.get(f"{kind}s_per_epoch", int(strategy == "epoch"))
-            c.set(recipe_key, _interval(c, c.get(f"{kind}_steps"), per_epoch), *keys)
+            steps = None if strategy == "epoch" else c.get(f"{kind}_steps")
+            c.set(recipe_key, _interval(c, steps, per_epoch), *keys)
     c.copy("trainer.keep_checkpoints", "save_total_limit")
     wants_best = c.get("load_best_model_at_end") or c.get("early_stopping_patience") or c.get("early_stopping_steps")
     if wants_best and "trainer.eval_every" in c.recipe:
@@ -205,7 +206,10 @@ def convert_deepspeed(c: Conversion, key: str) -> None:
     value = c.get(key)
     named = re.search(r"z(?:ero)?_?([0-3])", str(value))
     stage = int(named[1]) if named else 3
-    zero: dict[str, Any] = c.get(f"{key}.zero_optimization", {"stage": stage})
+    by_name: dict[str, Any] = {"stage": stage}
+    if named and str(value) == f"zero{stage}_offload":  # a preset of ms-swift's
+        by_name["offload_param" if stage == 3 else "offload_optimizer"] = {"device": "cpu"}
+    zero = c.get(f"{key}.zero_optimization", by_name)
     with suppress(OSError, ValueError, AttributeError):
         zero = json.loads(Path(c.place(value)).read_bytes()).get("zero_optimization", {})
     if zero.get("stage"):
@@ -226,10 +230,21 @@ def convert_the_rest(c: Conversion) -> None:
     if set(named) <= set(Tracker):
         c.set("trackers", [*c.recipe.get("trackers", []), *named] or None, "report_to")
     c.differs("ftcli has no such tracker", "report_to")
-    if c.get("output_dir"):
-        c.not_needed("that folder may hold the other tool's run, so this one goes in runs/", "output_dir")
+    c.not_needed("that folder may hold the other tool's run, so this one goes in runs/", "output_dir")
     c.only_as({"average_tokens_across_devices": True})
     c.settle_by_tables(_NOT_NEEDED, _DIFFERENCES)
+
+
+def convert_train_vision(c: Conversion, tower: str, projector: str) -> None:
+    """Converts which parts of the vision encoder train. The tool's keys `tower` and `projector` freeze them."""
+    trained = None
+    if not c.get(tower, True):
+        trained = "tower"
+    elif not c.get(projector, True):
+        trained = "projector"
+    c.set("trainer.train_vision", trained, tower, projector)
+    if trained == "tower" and c.get(projector, True):
+        c.warn(projector, "the projector trains together with the vision tower")
 
 
 def convert_targets(c: Conversion, key: str, default: list[str] | None = None) -> None:

@@ -50,7 +50,7 @@ def convert(c: Conversion, trainer: str | None) -> None:
     _data(c, trainer)
     _text(c, trainer)
     shared.convert_length(c, "per_device_train_batch_size", "num_train_epochs", 8, 3)
-    _method(c, trainer)
+    convert_method(c, trainer)
     shared.convert_optimizer(c, "optim", "lr_scheduler_type", "linear", _RATES[trainer])
     if c.nullable("max_grad_norm", 1) is None:
         c.set("optimizer.max_grad_norm", NULL)
@@ -173,15 +173,20 @@ def _text(c: Conversion, trainer: str) -> None:
     if c.get("eos_token"):
         c.special_tokens["eos_token"] = c.get("eos_token")
         c.not_needed("the tokenizer's are used", "eos_token")
+    convert_packing(c, trainer)
+    if "data.train" in c.recipe:
+        convert_what_is_trained(c, trainer, c.recipe["data.train"][0])
+
+
+def convert_packing(c: Conversion, trainer: str) -> None:
+    """Records how TRL packs rows, from which the batch size is worked out later."""
     if trainer == "sft" and c.get("packing"):
         splits_rows = c.get("packing_strategy", "bfd") != "bfd"
         c.packing = Packing("packing", splits_rows)
         c.set("trainer.batch_size", None, "packing", "packing_strategy")
-    if "data.train" in c.recipe:
-        _what_is_trained(c, trainer, c.recipe["data.train"][0])
 
 
-def _what_is_trained(c: Conversion, trainer: str, source: dict[str, Any]) -> None:
+def convert_what_is_trained(c: Conversion, trainer: str, source: dict[str, Any]) -> None:
     """Converts which tokens are trained. TRL decides that by the rows' format, so the rows are read.
 
     Text gets no chat template, and a whole conversation is all trained.
@@ -222,7 +227,7 @@ def _what_is_trained(c: Conversion, trainer: str, source: dict[str, Any]) -> Non
         c.set("preprocessing.train_on", "everything")
 
 
-def _method(c: Conversion, trainer: str) -> None:
+def convert_method(c: Conversion, trainer: str) -> None:
     """Converts the keys that only this trainer has."""
     if trainer == "sft":
         c.choice("loss_type", (None, "nll", "chunked_nll"), "loss")
@@ -247,6 +252,7 @@ def _method(c: Conversion, trainer: str) -> None:
         c.copy("trainer.sampling.max_new_tokens", "max_new_tokens", 128)
     if trainer == "grpo":
         convert_grpo(c, c)
+        convert_rewards(c, c)
 
 
 def convert_dpo_loss(c: Conversion, key: str, weights: str) -> None:
@@ -259,7 +265,7 @@ def convert_dpo_loss(c: Conversion, key: str, weights: str) -> None:
 
 
 def convert_grpo(c: Conversion, grpo: Conversion) -> None:
-    """Converts TRL's keys for grpo, which are in the view `grpo`. Axolotl has them in a section.
+    """Converts TRL's keys for grpo but the rewards, which are in the view `grpo`. Axolotl has them in a section.
 
     Call it after the batch size is converted: TRL's counts samples, and ftcli's counts prompts.
     """
@@ -275,11 +281,11 @@ def convert_grpo(c: Conversion, grpo: Conversion) -> None:
     grpo.refuse_any(dict.fromkeys(regexes, "constrained sampling"))
     if grpo is c and c.nullable("max_completion_length", 512) is None:
         c.refuse("max_completion_length", "samples without a limit", "Write a number.")
-    grpo.copy("trainer.sampling.max_new_tokens", "max_completion_length", 512)
-    grpo.copy("trainer.sampling.temperature", "temperature")
-    grpo.copy("trainer.sampling.top_p", "top_p")
-    grpo.set("trainer.sampling.top_k", max(0, grpo.get("top_k", 0)) or None, "top_k")
-    grpo.translate("trainer.loss", "loss_type", {"grpo": "grpo", "dapo": "dapo", "dr_grpo": "dr_grpo"})
+    convert_sampling(grpo)
+    losses = {"grpo": "grpo", "dapo": "dapo", "dr_grpo": "dr_grpo", "bnpo": "dapo"}
+    grpo.translate("trainer.loss", "loss_type", losses)
+    if grpo.get("loss_type") == "bnpo":
+        grpo.warn("loss_type", "dapo stands for bnpo: it divides by the tokens of the step, and not of a micro-batch")
     scalings = {"True": "group", "False": "none", "group": "group", "batch": "batch", "none": "none"}
     grpo.translate("trainer.scale_rewards", "scale_rewards", scalings)
     grpo.copy("trainer.beta", "beta")
@@ -294,10 +300,17 @@ def convert_grpo(c: Conversion, grpo: Conversion) -> None:
     reason = "ftcli samples in the training process, unless trainer.sampling.engine is vllm"
     c.not_needed(reason, "vllm use_transformers_* cache_implementation")
     grpo.not_needed(reason, "vllm_* use_vllm reward_num_workers")
-    _rewards(c, grpo)
 
 
-def _rewards(c: Conversion, grpo: Conversion) -> None:
+def convert_sampling(c: Conversion) -> None:
+    """Converts how samples are drawn."""
+    c.copy("trainer.sampling.max_new_tokens", "max_completion_length", 512)
+    c.copy("trainer.sampling.temperature", "temperature")
+    c.copy("trainer.sampling.top_p", "top_p")
+    c.set("trainer.sampling.top_k", max(0, c.get("top_k", 0)) or None, "top_k")
+
+
+def convert_rewards(c: Conversion, grpo: Conversion) -> None:
     """Converts the reward model, the reward functions and their weights."""
     rewards: list[dict[str, Any]] = []
     if c.get("reward_model_name_or_path"):
