@@ -115,7 +115,7 @@ def _convert(c: Conversion, flags: InitFlags, devices: int | None) -> str:
     keys = set(c.config)
     if suffix in _PYTHON_SCRIPTS:
         tool = "Unsloth"
-        unsloth.convert(c, flags.trainer, devices)
+        unsloth.convert(c, flags, devices)
     elif suffix in _SHELL_SCRIPTS or ("model" in keys and keys & _OF_SWIFT):
         tool = "ms-swift"
         swift.convert(c, flags.base_model, devices)

@@ -132,7 +132,7 @@ def formatted(text: str, arguments: list[Any], keywords: Scope) -> Any:
     """Returns what str.format gives, if each field is plain text with no layout."""
     values = {str(index): value for index, value in enumerate(arguments)} | keywords
     numbers = count()
-    parts = []
+    parts: list[str | None] = []
     for before, name, layout, conversion in string.Formatter().parse(text):
         parts.append(before)
         if name is not None:

@@ -19,10 +19,12 @@ from ftcli.errors import InputError
 Word = str | Unresolved
 
 # shlex alone will not do: it forgets which quotes a $ was in, and it does not join continued lines.
-_OUTPUT = r"\$\((?:[^()]|\([^()]*\))*+\)|`[^`]*`"
-_EXPANSION = rf"{_OUTPUT}|\$\{{[^}}]*\}}|\$(?:[A-Za-z_]\w*|[\d@*#?$!])"
+_OUTPUT = r"\$\((?:[^()]|\((?:[^()]|\([^()]*\))*+\))*+\)|`[^`]*`"
+_BRACES = r"\$\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*+\})*+\}"
+_EXPANSION = rf"{_OUTPUT}|{_BRACES}|\$(?:[A-Za-z_]\w*|[\d@*#?$!])"
 _NOT_TEXT = r"\$'(?:\\.|[^'\\])*+'|(?<==)\([^)]*\)"  # C's escapes, and arrays
-_PIECE = rf"""{_NOT_TEXT}|{_EXPANSION}|'[^']*'|"(?:\\.|{_OUTPUT}|[^"\\])*+"|\\.|[^ \t\n'"`\\;&|<>()]"""
+_PLAIN = r"""(?!\$[({])[^ \t\n'"`\\;&|<>()]"""
+_PIECE = rf"""{_NOT_TEXT}|{_EXPANSION}|'[^']*'|"(?:\\.|{_OUTPUT}|[^"\\])*+"|\\.|{_PLAIN}"""
 _HERE_DOCUMENT = r"""<<-?[ \t]*['"]?(?P<marker>\w+).*?\n\t*(?P=marker)(?=\n)"""
 _REDIRECTION = rf"(?:&|\d*)[<>]+&?[ \t]*(?:{_PIECE})*+"
 _TOKEN = re.compile(
@@ -30,7 +32,7 @@ _TOKEN = re.compile(
     rf"|(?P<end>&&|\|\||[\n;&|()])|(?P<word>(?:{_PIECE})++)|(?P<unclosed>.)",
     re.DOTALL,
 )
-_VARIABLE = re.compile(r"\$\{?(?P<name>\w+|[@*])(?:(?P<colon>:?)-(?P<default>[^$'\"`]*))?\}?")
+_VARIABLE = re.compile(r"\$\{?(?P<name>\w+|[@*])(?:(?P<colon>:?)-(?P<default>[^'\"`\\]*)\}|\}?)")
 _ARITHMETIC = re.compile(r"\$\(\((.+)\)\)|\$\(expr (.+)\)|`expr (.+)`")
 _ASSIGNMENT = re.compile(r"(?P<name>[A-Za-z_]\w*)(?P<appends>\+?)=(?P<value>.*)", re.DOTALL)
 _DEPTHS = dict.fromkeys(("if", "for", "while", "until", "case", "{"), 1)
@@ -72,7 +74,8 @@ def _statements(path: Path) -> Iterator[tuple[list[_RawWord], bool]]:
     line = 1
     for token in _TOKEN.finditer(read_script(path) + "\n\n"):
         if token["unclosed"]:
-            raise InputError(f"{path}, line {line}: the quote {token[0]} is never closed.\n  Close it, or remove it.")
+            opening = "a bracket after $" if token[0] == "$" else f"the quote {token[0]}"
+            raise InputError(f"{path}, line {line}: {opening} is never closed.\n  Close it, or remove it.")
         if token["word"]:
             words.append(_RawWord(token[0], line))
         elif token["end"] and words:
@@ -174,7 +177,7 @@ class _Shell:
             raise _UnresolvedError
         value = self.variables.get(variable["name"])
         if value is None or (variable["colon"] and value == ""):
-            value = variable["default"]
+            value = variable["default"] and re.sub(_EXPANSION, lambda inner: self._text(inner[0]), variable["default"])
         if not isinstance(value, str):
             raise _UnresolvedError
         return value

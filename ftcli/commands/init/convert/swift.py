@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ftcli.commands.init.convert import sources, swift_arguments, swift_data, swift_methods
 from ftcli.commands.init.convert import trainer_arguments as shared
-from ftcli.commands.init.convert.ledger import Conversion, Packing, read_config
+from ftcli.commands.init.convert.ledger import Conversion, Fate, Packing, read_config
 from ftcli.commands.init.convert.modelscope import model_place
 from ftcli.errors import InputError
 
@@ -17,6 +17,7 @@ _OTHER_METHODS = {
     "enable_dft_loss": "DFT loss",
     "lisa_activated_layers": "LISA",
     "rope_scaling": "setting that rescales RoPE",
+    "max_model_len": "setting that rescales RoPE",
     "init_strategy": "training from scratch",
     "freeze_llm": "training of the vision encoder alone",
     "freeze_parameters_ratio": "freezing of chosen layers",
@@ -39,7 +40,7 @@ _NOT_NEEDED = {
     "ms-swift records that about the run": "swift_version rank *_world_size model_suffix model_info model_meta "
     "model_dir ckpt_dir template_meta hub training_args _val_dataset_exists _teacher_use_disable_adapter",
     "the classes are found from the model's own files": "*model_type check_model enable_npu_model_patch tuner_backend "
-    "local_repo_path max_model_len label_names",
+    "local_repo_path label_names",
     "attention and the other kernels are chosen and checked at start-up": "attn_impl experts_impl use_logits_to_keep",
     "rows are never padded, and shared prefixes are computed once": "padding_side",
     "rows are tokenised on every core, and the cache follows their contents": "load_from_cache_file lazy_tokenize "
@@ -114,7 +115,8 @@ def _settle_unused(c: Conversion) -> None:
 
 def _base_model(c: Conversion, given: str | None) -> None:
     """Converts the base model and its quantisation. A model that is `given` is used in its place."""
-    c.set("base_model.name", given or model_place(c, "model"), "model")
+    c.set("base_model.name", given or model_place(c, "model"))
+    c.settle(Fate.CONVERTED, "base_model.name", "model")
     if c.get("model_revision") == "master":
         c.not_needed("that is ModelScope's name for main", "model_revision")
     else:
@@ -273,7 +275,8 @@ def _engine(c: Conversion) -> None:
     """Converts the choice of FSDP or DeepSpeed, which accelerate's file may make too, and sequence parallelism."""
     shared.convert_engine(c)
     size = c.get("sequence_parallel_size", 1)
-    c.set("engine.sequence_parallel", size if size > 1 else None, "sequence_parallel_size")
+    if size == 1 or not any(source.get("images") for source in c.recipe.get("data.train", ())):
+        c.set("engine.sequence_parallel", size if size > 1 else None, "sequence_parallel_size")
     kind = _accelerate_config(c.under("launcher")).get("distributed_type")
     if kind in ("FSDP", "DEEPSPEED"):
         c.set("engine.type", str(kind).lower(), "launcher.config_file")

@@ -50,7 +50,7 @@ def convert(c: Conversion, trainer: str) -> None:
     c.only_as({"train_sampling_strategy": "random"})
     is_shuffled = c.get("dataset_shuffle", True) or (trainer != "grpo" and c.get("train_dataloader_shuffle", True))
     c.set("data.shuffle", None if is_shuffled else False, "dataset_shuffle", "train_dataloader_shuffle")
-    added = []
+    added: list[str] = []
     for token in c.get("new_special_tokens", []):
         added += _text_or_file(c, token).split() if token.endswith(".txt") else [token]
     c.set("preprocessing.new_special_tokens", added or None, "new_special_tokens")

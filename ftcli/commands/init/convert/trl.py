@@ -257,10 +257,10 @@ def convert_method(c: Conversion, trainer: str) -> None:
 
 def convert_dpo_loss(c: Conversion, key: str, weights: str) -> None:
     """Converts dpo's loss at `key`, which may be in a list. Several losses, or `weights` but [1], are refused."""
-    c.only_as({weights: [1]})
     names = names_in(c.get(key, "sigmoid"))
     if len(names) > 1 or names[0] not in _DPO_LOSSES:
         c.refuse(key, f"{' with '.join(names)} loss")
+    c.only_as({weights: [1]})
     c.set("trainer.loss", names[0], key)
 
 

@@ -14,6 +14,7 @@ from ftcli.commands.init.convert import trl, unsloth_data
 from ftcli.commands.init.convert.ledger import Conversion
 from ftcli.commands.init.convert.python_script import Script
 from ftcli.commands.init.convert.python_values import Call, Function, Imported, settings_of
+from ftcli.commands.init.draft import InitFlags
 from ftcli.commands.init.models import open_config
 from ftcli.errors import InputError, listing
 
@@ -47,7 +48,7 @@ _HARMLESS = (
     "print pprint display len next iter *for_inference *for_training *.generate* *decode* *.eval *.train "
     "*.print_trainable_parameters *.pad_token *.pad_token_id *.padding_side *.use_cache *.save_pretrained* "
     "*.apply_chat_template apply_chat_template generate *.head *.gradient_checkpointing_enable "
-    "train_on_responses_only"
+    "train_on_responses_only *Trainer"
 )
 _NOT_NEEDED = {
     "`hf auth login` sets that": "*.token",
@@ -69,18 +70,18 @@ _DIFFERENCES = {
 }
 
 
-def convert(c: Conversion, wanted: str | None, devices: int | None) -> None:
-    """Fills in the config and the recipe. `wanted` is the trainer to convert, if the script has several."""
+def convert(c: Conversion, flags: InitFlags, devices: int | None) -> None:
+    """Fills in the config and the recipe. The `flags` may give the model, and choose one of several trainers."""
     script = Script(c.path)
     if "unsloth" not in script.packages:
         raise InputError(f"{c.path} does not import unsloth.\n  Give a script of Unsloth's, or another tool's config.")
-    call = _trainer_call(c, script, wanted)
+    call = _trainer_call(c, script, flags.trainer)
     trainer = _TRAINERS[call.name]
     before_training = _before_training(script, call)
     c.devices = devices or 1
     c.set("trainer.type", trainer)
     _arguments(c, call)
-    _model(c, call, trainer)
+    _model(c, call, trainer, flags.base_model)
     unsloth_data.convert(c, script, call, before_training, trainer)
     _require_no_changes(c, call, before_training)
     shared.convert_length(c, "per_device_train_batch_size", "num_train_epochs", 8, 3)
@@ -121,7 +122,8 @@ def _before_training(script: Script, trainer: Call) -> list[Call]:
     """Returns the script's calls up to the one that starts this trainer."""
     start = script.calls.index(trainer)
     for index, call in enumerate(script.calls):
-        if index > start and call.name in ("train", "unsloth_train"):
+        is_of_a_trainer = call.receiver is trainer or getattr(call.receiver, "name", "") == "train_on_responses_only"
+        if index > start and (call.name == "unsloth_train" or (call.name == "train" and is_of_a_trainer)):
             return script.calls[:index]
     return script.calls
 
@@ -143,8 +145,8 @@ def _arguments(c: Conversion, trainer: Call) -> None:
             c.defaults["warmup_ratio"] = 0.1
 
 
-def _model(c: Conversion, trainer_call: Call, trainer: str) -> None:
-    """Converts the base model, its quantisation, the length limit and the adapter."""
+def _model(c: Conversion, trainer_call: Call, trainer: str, given: str | None) -> None:
+    """Converts the base model, or one that is `given` in its place, with the length limit and the adapter."""
     model = trainer_call.keywords.get("model", next(iter(trainer_call.arguments), None))
     if isinstance(model, Call) and model.name == "get_peft_model" and _is_unsloths(model):
         c.config[model.name] = settings_of(c, model, "model", "r") | {"class": model.receiver.name.rpartition(".")[2]}
@@ -154,6 +156,8 @@ def _model(c: Conversion, trainer_call: Call, trainer: str) -> None:
         fix = "Pass the trainer what from_pretrained or get_peft_model returns, outside any condition."
         c.refuse(getattr(model, "place", trainer_call.place), "way to run the code that makes the model", fix)
     c.config[model.name] = settings_of(c, model, "model_name", "max_seq_length", "dtype", "load_in_4bit")
+    if given:
+        c.config[model.name]["model_name"] = given
     loading = c.under(model.name)
     for call in (loading, c.under("get_peft_model")):
         call.refuse_any({"qat_scheme": "quantisation-aware training", "finetune_audio_layers": "training on audio"})

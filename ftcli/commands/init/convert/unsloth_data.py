@@ -10,6 +10,7 @@ from ftcli.commands.init.convert.python_values import (
     settings_of,
 )
 from ftcli.commands.init.convert.unsloth_rows import PythonError, Rows, column_keys, formatted_rows, refuse_python
+from ftcli.data.formats.detect import as_template
 from ftcli.errors import InputError
 
 _COLLATORS = ("DataCollatorForSeq2Seq", "UnslothVisionDataCollator")
@@ -46,7 +47,9 @@ def convert(c: Conversion, script: Script, trainer_call: Call, calls: list[Call]
     c.set("data.train", [source | columns])
     if trainer_call.keywords.get("eval_dataset") is not None:
         _evaluation(c, script, trainer_call, rows, trainer)
-    if rows and rows.split and "data.eval" not in c.recipe:
+    if rows and rows.split:
+        if rows.side != "train" or "data.eval" in c.recipe:
+            refuse_python(c, rows.split.place, "this train_test_split of the rows")
         c.set("data.eval", _held_out(c, rows.split))
     _what_is_trained(c, trainer, source | columns, is_formatted=rows is None or bool(rows.made))
     _chat_template(c)
@@ -78,6 +81,7 @@ def _source(c: Conversion, rows: Rows, section: str, is_train: bool) -> dict[str
     if c.data and is_train:
         c.not_needed("the command line gives the data", section)
         return sources.locate(c, {})[0]
+    loader.refuse_any({"column_names": "setting that names a file's columns"})
     entry = {key: loader.get(key) for key in sources.PLACE_KEYS}
     if not rows.split:
         entry["split"] = entry["split"] or rows.side
@@ -121,7 +125,10 @@ def _what_is_trained(c: Conversion, trainer: str, source: dict[str, Any], is_for
     only_answers = c.under("train_on_responses_only")
     if c.get("UnslothVisionDataCollator.train_on_responses_only"):
         only_answers = c.under("UnslothVisionDataCollator")
-    if not is_formatted:
+    if not is_formatted and trainer == "sft" and _reads_the_text_field(c, source):
+        c.set("data.text", as_template(c.get("dataset_text_field") or "text"))
+        c.warn("dataset_text_field", "ftcli ends each text with the end-of-text token, and Unsloth does not")
+    elif not is_formatted:
         trl.convert_what_is_trained(c, trainer, source)
     elif source.keys() & {"messages", "prompt"}:
         sources.require_no_other_columns(c.under("train_dataset"), source)
@@ -144,6 +151,18 @@ def _what_is_trained(c: Conversion, trainer: str, source: dict[str, Any], is_for
         c.set("preprocessing.train_on", None, "train_on_responses_only")
     if only_answers.get("response_part"):
         only_answers.warn("response_part", "each whole answer is trained, as the chat template marks it")
+
+
+def _reads_the_text_field(c: Conversion, source: dict[str, Any]) -> bool:
+    """Returns whether Unsloth trains on a column of text. Unlike TRL, it prefers that to a column of messages."""
+    if "UnslothVisionDataCollator" in c.config:
+        return False
+    survey = sources.try_survey(c, source)
+    if survey is None:
+        c.warn(source["path"], "the rows cannot be read, so they are taken to be raw text")
+        return True
+    columns = survey.records[0].fields.keys()
+    return (c.get("dataset_text_field") or "text") in columns and not {"prompt", "completion"} <= columns
 
 
 def _chat_template(c: Conversion) -> None:

@@ -123,8 +123,6 @@ def _only_item(value: Any) -> Any:
 
 def column_keys(c: Conversion, rows: Rows, trainer: str) -> dict[str, Any]:
     """Returns the column keys that give the text or the conversation which the script's functions make."""
-    if rows.split and rows.side not in ("train", "test"):
-        refuse_python(c, rows.split.place, "this train_test_split of the rows")
     made = {name: value for name, value in rows.made.items() if column_name(value) != name}
     if not made:
         return {}
