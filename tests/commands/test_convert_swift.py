@@ -42,6 +42,7 @@ ROWS = {
     "named.jsonl": [{"ask": "Hi", "context": "six", "targets": ["one", "two"]}],
     "some.jsonl": [{"query": "Hi", "response": "one", "system": system} for system in ("", "Be kind.")],
     "weighted.jsonl": [{"messages": [*turns("Hi"), {"role": "assistant", "content": "one", "weight": 0}]}],
+    "functions.jsonl": [{"messages": turns("Hi", "one"), "functions": [{"name": "add"}]}],
     "clips.jsonl": [{"messages": turns("Hi", "one"), "videos": ["a.mp4"]}],
 }
 
@@ -194,6 +195,7 @@ def test_given_data_and_devices_stand_for_what_cannot_be_read():
         (SFT.replace("Qwen", "someone") + "ten.jsonl", "does not know the Hub id of someone/a"),
         (SFT + "someone/rows", "does not know the Hub id of someone/rows"),
         (SFT + "modelscope/self-cognition --use_hf true", "prepares with code of its own"),
+        (SFT + "functions.jsonl", "leave out the column functions"),
         (SFT + "clips.jsonl", "training on video"),
         (SFT + "named.jsonl", "rows that have only an answer"),
         (SFT + "weighted.jsonl", "leave out the messages' weight"),

@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 import yaml
 
 from ftcli.errors import InputError, first_line, listing
+from ftcli.masking import masked
 from ftcli.recipe import document, template
 from ftcli.recipe.data import Source
 
@@ -242,7 +243,7 @@ class Conversion:
 
     def warn(self, key: str, difference: str) -> None:
         """Records a warning that ftcli does not train exactly as the other tool does with this key."""
-        warning = f"{self.full_key(key)}: {difference}"
+        warning = masked(f"{self.full_key(key)}: {difference}")  # it may name a URL
         if warning not in self.warnings:
             self.warnings.append(warning)
 

@@ -176,7 +176,9 @@ def _with_columns(
         source["label"] = columns.get("label")
     if trainer == "reward":
         source["margin"] = columns.get("margin")
-    if "chat_template_kwargs" in columns and not source.get("messages"):
+    if source.get("messages"):
+        sources.require_no_other_columns(c.under(key), source, "template_args", "history", "material")
+    elif "chat_template_kwargs" in columns:
         c.refuse(key, "chat_template_kwargs in rows that are not messages", "Write the rows as messages.")
     return source
 
