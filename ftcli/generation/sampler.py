@@ -105,6 +105,8 @@ class TokenSampler:
         sample.log_probs.append(log_prob)
         sample.entropy += entropy
         sample.stopped = token in self._params.stop_ids
+        if self._params.stops_after and not sample.stopped:
+            sample.stopped = self._params.stops_after(sample)
         if self._params.on_token:
             self._params.on_token(sample)
 

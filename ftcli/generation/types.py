@@ -52,6 +52,7 @@ class SamplingParams(NamedTuple):
     stop_ids: Collection[int]
     vocabulary: int | None = None  # draw only ids below this
     multi_turn: bool = False  # episodes may call tools and ask again, so their keys and values are worth keeping
+    stops_after: Callable[[Sample], bool] | None = None  # another way to end, such as a stop string; not for a server
     on_token: Callable[[Sample], None] | None = None  # is shown a sample after each of its tokens
     forced: Sequence[Sequence[int]] = ()  # each row's tokens, to take in place of drawing, for comparing two methods
     chat_cache: ChatCache | None = None  # is continued from, and then replaced, in a batch of one sample
