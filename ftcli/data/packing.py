@@ -133,9 +133,17 @@ def _walk(sequences: Sequence[TokenSequence], previous: TokenSequence | None = N
         previous = sequences[index]
 
 
-def tree_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
-    """Lays the examples out as one row, in which each distinct prefix stands once. See Packer for `shift`."""
+def _inputs(examples: Sequence[Example], skips_last: bool) -> list[TokenSequence]:
+    """Returns the part of each sequence that the model is given."""
     sequences = [sequence for example in examples for sequence in example.sequences]
+    if skips_last:
+        return [TokenSequence(sequence.ids[:-1], sequence.weights[:-1]) for sequence in sequences]
+    return sequences
+
+
+def tree_batch(examples: Sequence[Example], shift: int = 1, skips_last: bool = False) -> Batch:
+    """Lays the examples out as one row, in which each distinct prefix stands once. See Packer for the options."""
+    sequences = _inputs(examples, skips_last)
     max_size = sum(map(len, sequences))
     ids, positions, ends = (np.empty(max_size, np.int64) for _ in range(3))
     paths: dict[int, Indices] = {}  # where each of a sequence's tokens is in the tree
@@ -149,7 +157,7 @@ def tree_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
         paths[index] = path = np.concatenate([path[:shared], new])
         size += len(new)
     ends[path] = size
-    targets = _targets(sequences, [paths[index] for index in range(len(sequences))], shift)
+    targets = _targets(examples, [paths[index] for index in range(len(sequences))], shift)
     lasts = np.array([paths[index][-1] for index in range(len(sequences))])
     mask = np.ones((1, size), np.int64)
     return Batch(examples, ids[None, :size], mask, targets, positions[:size], ends[:size], lasts)
@@ -160,21 +168,21 @@ def unscored_tree(rows: Iterable[NDArray[np.int32]]) -> Batch:
     return tree_batch([Example.of_prompt(ids) for ids in rows])
 
 
-def padded_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
+def padded_batch(examples: Sequence[Example], shift: int = 1, skips_last: bool = False) -> Batch:
     """Lays the examples out with a row for each sequence, padded on the right."""
-    sequences = [sequence for example in examples for sequence in example.sequences]
+    sequences = _inputs(examples, skips_last)
     width = max(map(len, sequences))
     ids, mask = np.zeros((2, len(sequences), width), np.int64)
     for row, sequence in enumerate(sequences):
         ids[row, : len(sequence)] = sequence.ids
         mask[row, : len(sequence)] = 1
-    return Batch(examples, ids, mask, _targets(sequences, list(np.arange(ids.size).reshape(ids.shape)), shift))
+    return Batch(examples, ids, mask, _targets(examples, list(np.arange(ids.size).reshape(ids.shape)), shift))
 
 
-def shared_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
+def shared_batch(examples: Sequence[Example], shift: int = 1, skips_last: bool = False) -> Batch:
     """Lays the examples out as padded rows that know where they repeat a prefix. Targets use the first repeat."""
-    batch = padded_batch(examples, shift)
-    sequences = batch.sequences
+    batch = padded_batch(examples, shift, skips_last)
+    sequences = _inputs(examples, skips_last)
     prefixes = np.arange(batch.input_ids.size).reshape(batch.input_ids.shape)
     before = 0
     for row, shared in _walk(sequences):
@@ -184,10 +192,11 @@ def shared_batch(examples: Sequence[Example], shift: int = 1) -> Batch:
     # The first place that has a number is then the one that holds its token, and never padding.
     _, firsts, numbers = np.unique(prefixes.ravel(), return_index=True, return_inverse=True)
     prefixes = firsts[numbers].reshape(prefixes.shape)
-    return replace(batch, targets=_targets(sequences, list(prefixes), shift), first_occurrences=prefixes)
+    return replace(batch, targets=_targets(examples, list(prefixes), shift), first_occurrences=prefixes)
 
 
-def _targets(sequences: Sequence[TokenSequence], paths: Sequence[Indices], shift: int) -> Targets:
+def _targets(examples: Sequence[Example], paths: Sequence[Indices], shift: int) -> Targets:
+    sequences = [sequence for example in examples for sequence in example.sequences]
     scored = [np.flatnonzero(sequence.weights[1:]) + 1 for sequence in sequences]
     source = np.concatenate([path[at - shift] for path, at in zip(paths, scored, strict=True)])
     ids = np.concatenate([sequence.ids[at] for sequence, at in zip(sequences, scored, strict=True)])
@@ -211,6 +220,9 @@ class Packer:
     pads: bool = True  # for rows: whether several may share a pass
     dedups_tokens: bool = False  # for rows: whether a batch says which of its places repeat a prefix
     evens_sizes: bool = False  # for trees: no small micro-batch is left over, so that few CUDA graphs serve them all
+    # A sequence's last token predicts nothing. Left out, it needs no position, so a sequence may be one token longer
+    # than the model's context. That is for scoring text: in training, a router's loss counts that token too.
+    skips_last: bool = False
 
     @classmethod
     def using(cls, optimizations: Collection[str], budget: int, **settings: Any) -> "Packer":
@@ -234,11 +246,14 @@ class Packer:
     def batch(self, examples: Sequence[Example]) -> Batch:
         """Lays one micro-batch's examples out for the model."""
         lay_out = {"tree": tree_batch, "shared": shared_batch}.get(self.name, padded_batch)
-        return lay_out(examples, self.shift)
+        return lay_out(examples, self.shift, self.skips_last)
 
     def separates(self, example: Example) -> bool:
         """Returns whether `cut` may put the example's sequences in different micro-batches."""
-        return not self.pads or len({self.group(len(sequence)) for sequence in example.sequences}) > 1
+        return not self.pads or len(set(map(self._group_of, example.sequences))) > 1
+
+    def _group_of(self, sequence: TokenSequence) -> Hashable:
+        return self.group(len(sequence) - self.skips_last)
 
     def assign(self, examples: Sequence[Example], ranks: int) -> list[list[list[Example]]]:
         """Returns each rank's micro-batches. The ranks get about equal work, and shared prefixes stay together."""
@@ -261,7 +276,7 @@ class Packer:
         for example in examples:
             parts: dict[Hashable, list[TokenSequence]] = defaultdict(list)
             for sequence in example.sequences:
-                parts[self.group(len(sequence))].append(sequence)
+                parts[self._group_of(sequence)].append(sequence)
             for key, part in parts.items():
                 groups[key].append(Example(example.source, tuple(part)))
         cut = self._cut_trees if self.layout == "tree" else self._cut_rows

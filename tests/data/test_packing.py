@@ -75,6 +75,21 @@ def test_every_target_of_padded_rows_has_its_own_context(examples):
     assert batch.input_ids.dtype == batch.mask.dtype == batch.targets.ids.dtype == np.int64
 
 
+@given(steps, st.sampled_from(["tree", "shared", "padded"]))
+def test_without_the_last_tokens_every_target_keeps_its_context(examples, layout):
+    batch = Packer.using(LAYOUTS[layout], 100, skips_last=True).batch(examples)
+    width = batch.input_ids.shape[1]
+
+    def context(source):
+        if batch.is_tree:
+            return seen_by(batch, source)
+        return batch.input_ids[source // width, : source % width + 1].tolist()
+
+    assert found_targets(batch, context) == wanted_targets(examples)
+    longest = batch.positions.max() + 1 if batch.is_tree else width
+    assert longest == max(map(len, flat(examples))) - 1
+
+
 @given(steps, st.sampled_from(["tree", "padded"]), st.integers(1, 60))
 def test_micro_batches_keep_every_example_whole_and_within_the_budget(examples, layout, budget):
     packer = Packer.using(LAYOUTS[layout], budget)
