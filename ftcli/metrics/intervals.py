@@ -2,14 +2,15 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ftcli.results import Comparison, Interval
 
+T = TypeVar("T")
 _RESAMPLES = 2000
 _Z = 1.959964  # standard deviations on each side of a 95% interval
 Values = Sequence[float | None]  # one for each question; None where the metric does not apply
@@ -84,10 +85,10 @@ def compare_scores(base: Scores, tuned: Scores, records: Sequence[Hashable]) -> 
 
 def compare(base: Tally, tuned: Tally) -> dict[str, Comparison]:
     """Returns each metric's value for both models and its change, with intervals from the same resamples."""
-    before = _resampled(base)
-    after = _resampled(tuned)
+    before = resampled(base)
+    after = resampled(tuned)
     return {
-        name: {"base": _interval(before[name]), "tuned": _interval(values), "change": _interval(values - before[name])}
+        name: {"base": interval(before[name]), "tuned": interval(values), "change": interval(values - before[name])}
         for name, values in after.items()
         if name in before
     }
@@ -101,53 +102,77 @@ def compare_rows(name: str, base: Values, tuned: Values, records: Sequence[Hasha
     """
     records = records or range(len(base))
     found = compare(_tally_of(name, base).grouped(records), _tally_of(name, tuned).grouped(records))
-    is_share = {*base, *tuned} <= {0, 1, None}
-    if not found or not is_share:
+    if not found or not is_share([*base, *tuned]):
         return found
-    for interval, values in ((found[name]["base"], base), (found[name]["tuned"], tuned)):
-        low, high = _wilson([value for value in values if value is not None])
+    for side, values in ((found[name]["base"], base), (found[name]["tuned"], tuned)):
+        low, high = wilson(values)
         if len(set(records)) == len(records):
-            interval["low"], interval["high"] = low, high
+            side["low"], side["high"] = low, high
         else:
-            interval["low"], interval["high"] = min(low, interval["low"]), max(high, interval["high"])
+            side["low"], side["high"] = min(low, side["low"]), max(high, side["high"])
     return found
+
+
+def is_share(values: Values) -> bool:
+    """Returns whether the mean of the values is a share: each that there is, is 0 or 1."""
+    return set(values) <= {0, 1, None}
 
 
 def _tally_of(name: str, values: Values) -> Tally:
     return Tally([{name: value or 0} for value in values], [value is not None for value in values])
 
 
-def _resampled(tally: Tally) -> dict[str, np.ndarray]:
+def resampled(tally: Tally, seed: int = 0) -> dict[str, np.ndarray]:
     """Returns an array for each metric: its value, and then its value in each resample, which may be NaN.
 
-    Tallies of equal size get the same resamples, which makes the bootstrap a paired one.
+    Tallies of equal size get the same resamples from the same seed, which makes the bootstrap a paired one.
     """
     names = list({name: None for sums in tally.sums for name in sums})
-    size = len(tally.counts)
     table = np.array([[sums.get(name, 0) for name in names] for sums in tally.sums], np.float64)
-    rng = np.random.RandomState(0)
     found = defaultdict[str, np.ndarray](lambda: np.full(1 + _RESAMPLES, np.nan))
     counts = np.array(tally.counts, np.float64)
-    times_drawn: np.ndarray = np.ones(size)  # at first, the units as they are
-    for index in range(1 + _RESAMPLES):
+    for index, times_drawn in enumerate(_resamples(len(counts), seed)):
         count = times_drawn @ counts
         if count:
             means = dict(zip(names, (times_drawn @ table / count).tolist(), strict=True))
             for name, value in tally.report(means).items():
                 found[name][index] = value
-        times_drawn = np.bincount(rng.randint(size, size=size), minlength=size)
     return dict(found)
 
 
-def _interval(values: np.ndarray) -> Interval:
+def resampled_units(units: Sequence[T | None], metric: Callable[[list[T]], float], seed: int = 0) -> np.ndarray:
+    """Returns what `resampled` does, from the same resamples, for a metric that is no function of sums.
+
+    The metric is computed afresh for each resample, which is far slower. A unit that is None is left out.
+    """
+    found = np.full(1 + _RESAMPLES, np.nan)
+    for index, times_drawn in enumerate(_resamples(len(units), seed)):
+        drawn = (units[number] for number in np.repeat(np.arange(len(units)), times_drawn).tolist())
+        present = [unit for unit in drawn if unit is not None]
+        if present:
+            found[index] = metric(present)
+    return found
+
+
+def _resamples(size: int, seed: int) -> Iterator[np.ndarray]:
+    """Yields how many times each unit is drawn: first once each, and then in every resample."""
+    yield np.ones(size, np.int64)
+    rng = np.random.RandomState(seed)
+    for _ in range(_RESAMPLES):
+        yield np.bincount(rng.randint(size, size=size), minlength=size)
+
+
+def interval(values: np.ndarray) -> Interval:
+    """Returns the value and the interval of an array from `resampled`, or of a sum or difference of such arrays."""
     low, high = np.nanpercentile(values, [2.5, 97.5]).tolist()
     return {"value": float(values[0]), "low": low, "high": high}
 
 
-def _wilson(values: Sequence[float]) -> tuple[float, float]:
-    """Returns the ends of Wilson's interval for the share of ones among zeros and ones."""
-    count = len(values)
-    share = sum(values) / count
+def wilson(values: Values) -> tuple[float, float]:
+    """Returns the ends of Wilson's interval for the share of ones among zeros and ones. A None is left out."""
+    present = [value for value in values if value is not None]
+    count = len(present)
+    share = sum(present) / count
     centre = share + _Z**2 / (2 * count)
     spread = _Z * math.sqrt((share * (1 - share) + _Z**2 / (4 * count)) / count)
     low, high = ((centre + sign * spread) / (1 + _Z**2 / count) for sign in (-1, 1))
