@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from conftest import ROWS
 
+from ftcli.data.cache.overlap import Quotations, runs_in, without_common, words_of
 from tests.data.test_shaping import lines, prepared
 
 
@@ -100,3 +101,25 @@ def test_evaluating_on_the_training_rows_takes_a_key(project):
     assert "has no effect" in project.run("validate", "data.on_overlap=keep", status=2).stderr
     project.run("train", "data.eval=rows.jsonl", "data.on_overlap=keep", "trainer.max_steps=1")
     assert "## Evaluation" not in Path("run/model/README.md").read_text()
+
+
+def test_an_item_is_found_in_any_template_by_most_of_its_words():
+    long = [f"w{i}" for i in range(2000)]
+    items = [
+        "Tom has 3 red apples and gives one to Ann. How many are left?",
+        "北京是哪个国家的首都",
+        "Why?",
+        " ".join(long),
+    ]
+    quotations = Quotations([runs_in(words_of(item)) for item in items])
+    assert quotations.within("### Task\nTOM has 3 red apples, and gives one to Ann.\nHow many remain? Why?") == [0]
+    assert quotations.within("Sue has 5 red apples and gives one to Bob. How many are left?") == []
+    assert quotations.within("问题:北京是哪个国家的首都?答") == [1]
+    assert quotations.within(" ".join(long[500:800])) == [3]  # one window of a document
+    assert quotations.within(" ".join(long[500:520])) == []
+
+    templated = [runs_in(words_of(f"Answer this question as well as you can: a{i} b{i}")) for i in range(8)]
+    assert Quotations(templated).within("Answer this question as well as you can: no") != []
+    quotations = Quotations(without_common(templated))
+    assert quotations.within("Answer this question as well as you can: no") == []
+    assert quotations.within("Answer this question as well as you can: a3 b3") == [3]

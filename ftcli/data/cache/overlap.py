@@ -3,11 +3,16 @@
 Rows are compared by keys. Each answer's prompt has two, and a match of either counts. The first hashes all of the
 prompt's text. The second hashes only what the record gives to it, so it is the same under any template. Neither depends
 on case, white space, Unicode form or a final stop.
+
+Text that did not come through a recipe, such as a benchmark's, has no such keys. A Quotations finds it by its words.
 """
 
 import hashlib
 import json
+import math
+import re
 import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -27,6 +32,11 @@ _FEWEST_FOR_A_COMMON_PROMPT = 8  # rows
 KEYS_OF_A_PROMPT = 2
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u2060\ufeff"))
 _FINAL_STOPS = " .!?。"
+_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"  # Thai to Myanmar, Khmer, kana and Han
+_WORD = re.compile(rf"[^\W_{_UNSPACED}]+|[{_UNSPACED}]")
+RUN = 4  # words
+_QUOTED_SHARE = 0.7  # of an item's runs
+_ENOUGH_RUNS = 200  # of a long item, which training may have cut into several rows
 
 
 def prompt_keys(row: Row, windows: int) -> list[list[int]]:
@@ -93,12 +103,55 @@ def _plain(texts: Iterable[str]) -> bytes:
     """Returns the texts without what does not count, each with an end so that 1, 11 is not 11, 1."""
     pieces = []
     for text in texts:
-        if not text.isascii():
-            text = unicodedata.normalize("NFKC", text).translate(_INVISIBLE)
-        words = " ".join(text.casefold().split())
+        words = " ".join(_folded(text).split())
         if words:
             pieces.append(f"{words.rstrip(_FINAL_STOPS) or words}\0")
     return "".join(pieces).encode(errors="replace")
+
+
+def _folded(text: str) -> str:
+    """Returns the text in one case and one Unicode form."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text).translate(_INVISIBLE)
+    return text.casefold()
+
+
+def words_of(text: str) -> list[str]:
+    """Returns a text's words, without case or punctuation. In a script without spaces, each letter is a word."""
+    return _WORD.findall(_folded(text))
+
+
+def runs_in(words: Sequence[str]) -> set[int]:
+    """Returns a hash of each run of RUN words. The hashes hold only within this process."""
+    return set(map(hash, zip(*(words[start:] for start in range(RUN)), strict=False)))
+
+
+def without_common(items: Sequence[set[int]]) -> list[set[int]]:
+    """Takes out the runs of words that over half of the items have. Those are a template's, and tell none apart."""
+    if len(items) < _FEWEST_FOR_A_COMMON_PROMPT:
+        return list(items)
+    counts = Counter(run for runs in items for run in runs)
+    common = {run for run, count in counts.items() if count > len(items) / 2}
+    return [runs - common for runs in items]
+
+
+class Quotations:
+    """Finds the items that a text quotes, whatever stands around them: it has most of their runs of words."""
+
+    def __init__(self, items: Sequence[set[int]]) -> None:
+        """Indexes each item's runs of words. An item that has none is never found."""
+        self._needed = [min(math.ceil(_QUOTED_SHARE * len(runs)), _ENOUGH_RUNS) for runs in items]
+        self._items_with = defaultdict[int, list[int]](list)
+        for number, runs in enumerate(items):
+            for run in runs:
+                self._items_with[run].append(number)
+
+    def within(self, text: str) -> list[int]:
+        """Returns the numbers of the items that the text quotes."""
+        shared = Counter[int]()
+        for run in runs_in(words_of(text)) & self._items_with.keys():
+            shared.update(self._items_with[run])
+        return [number for number, count in shared.items() if count >= self._needed[number]]
 
 
 class Keys(NamedTuple):
