@@ -2,6 +2,7 @@
 
 from ftcli.api import (
     Chat,
+    benchmark,
     chat,
     doctor,
     evaluate,
@@ -16,6 +17,7 @@ from ftcli.api import (
     train,
     validate,
 )
+from ftcli.commands.benchmarks.types import Benchmarked
 from ftcli.errors import FtcliError, InputError, RunError
 from ftcli.observer import Observer
 from ftcli.results import Answer, Diagnosis, Evaluation, Exported, Pushed, Sweep, Trained
@@ -23,6 +25,7 @@ from ftcli.version import __version__
 
 __all__ = [
     "Answer",
+    "Benchmarked",
     "Chat",
     "Diagnosis",
     "Evaluation",
@@ -35,6 +38,7 @@ __all__ = [
     "Sweep",
     "Trained",
     "__version__",
+    "benchmark",
     "chat",
     "doctor",
     "evaluate",

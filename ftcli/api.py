@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
+from ftcli.commands.benchmarks.types import Benchmarked, BenchmarkRequest
 from ftcli.errors import InputError, RunError
 from ftcli.masking import masked
 from ftcli.observer import Observer
@@ -375,6 +376,31 @@ def evaluate(
     compared = Compared([run, *_several(against), *_several(endpoint)], _path(base_model), _several(model), server)
     scoring = Scoring(data, limit, metrics, choices, turns, general, sampling or {})
     return evaluate_rows(compared, scoring, _path(output), overwrite, observer)
+
+
+def benchmark(
+    run: ModelLike,
+    names: str | Sequence[StrPath],
+    *,
+    against: ModelLike | Sequence[ModelLike] | None = None,
+    shots: int | None = None,
+    limit: int | None = None,
+    chat_template: bool = False,
+    output: StrPath | None = None,
+    overwrite: bool = False,
+    base_model: StrPath | None = None,
+    observer: Observer = _LOGGED,
+) -> Benchmarked:
+    """Returns a model's scores on tasks of lm-evaluation-harness, beside its base's or those of the models `against`.
+
+    It is `ftcli evaluate --benchmark`.
+    """
+    from ftcli.commands.evaluate.command import Compared, evaluate_benchmarks
+    from ftcli.serving.endpoint import ServerFlags
+
+    compared = Compared([run, *_several(against)], _path(base_model), (), ServerFlags())
+    request = BenchmarkRequest(list(map(os.fspath, _several(names))), shots, limit, chat_template)
+    return evaluate_benchmarks(compared, request, _path(output), overwrite, observer)
 
 
 def export(

@@ -38,6 +38,7 @@ _EXAMPLES: dict[Callable[..., None], list[str]] = {
         "runs/tickets",
         "runs/tickets --data new.csv --limit 200",
         "tickets.yaml",
+        "runs/tickets --benchmark hellaswag arc_easy --limit 500",
         "runs/new --against runs/old --against Qwen/Qwen3-8B",
         "runs/tickets --endpoint http://localhost:8080/v1",
     ],

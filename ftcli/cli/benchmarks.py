@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from ftcli.cli.common import out
-from ftcli.cli.evaluate import interval_cell, plain_table
+from ftcli.cli.tables import interval_cell, plain_table
 from ftcli.commands.benchmarks.types import Benchmarked, BenchmarkScores, Estimate
 
 _MAX_MEMBERS = 12  # that are shown under a group which has scores of its own
@@ -85,3 +85,5 @@ def _notes(result: Benchmarked, roots: list[str]) -> Iterator[str]:
     falling = dict.fromkeys(name for name, scores in metrics if scores["higher_is_better"] is False)
     if falling:
         yield f"Lower is better for {', '.join(falling)}."
+    if result.get("predictions"):
+        yield f"Each item is in {result['predictions']}"

@@ -1,18 +1,22 @@
 """Defines `ftcli evaluate`: its arguments, and the tables that it prints."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ftcli import api
 from ftcli.cli import common
+from ftcli.cli.benchmarks import print_benchmarks
 from ftcli.cli.common import AsJson, Debug, Overwrite, guarded, out, print_json
 from ftcli.cli.progress import display
 from ftcli.cli.tables import models_table, plain_table
+from ftcli.errors import InputError
 from ftcli.results import Evaluation, ModelScores
 
 _METRICS = "Such as macro_f1,bleu or file.py:function. By default, those that suit the data."
+_OF_BENCHMARKS = ("benchmark", "more_benchmarks", "shots", "chat_template")
+_OF_BOTH = ("run", "against", "limit", "output", "base_model", "overwrite", "as_json", "debug")
 _MAX_CLASSES = 12
 _MAX_CONFUSIONS = 5
 _SENT = {"prompt": "the whole prompts", "text": "only each row's text", "completion": "the prompts as plain text"}
@@ -23,10 +27,25 @@ Against = Annotated[
 ]
 Url = Annotated[str | None, common.for_a_server("Compare with this OpenAI-compatible server.", "URL")]
 Names = Annotated[list[str] | None, common.for_a_server("Which of its models; may be repeated.", "NAME")]
+MoreBenchmarks = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")]  # as in --benchmark a b
+
+
+def _for_benchmarks(text: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel="Benchmarks")
+
+
+Benchmarks = Annotated[
+    list[str] | None,
+    _for_benchmarks("Tasks of lm-evaluation-harness, or their files, in place of rows.", metavar="NAME..."),
+]
+Shots = Annotated[int | None, _for_benchmarks("Examples before each item; by default the task's.", metavar="COUNT")]
+ChatTemplate = Annotated[bool, _for_benchmarks("Put the prompts in each model's chat template.", "--chat-template")]
 
 
 def evaluate(
+    context: typer.Context,
     run: common.AnyModel,
+    more_benchmarks: MoreBenchmarks = None,
     against: Against = None,
     data: Annotated[str | None, typer.Option(metavar="FILE", help="Rows to use, in place of data.eval.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="COUNT", help="Score a fixed sample of them.")] = None,
@@ -35,6 +54,9 @@ def evaluate(
     turns: Annotated[str | None, typer.Option(metavar="last|all", help="Which of a chat's turns to answer.")] = None,
     general: Annotated[str | None, typer.Option(metavar="FILE", help="General text, to measure forgetting on.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A .jsonl or .csv for the predictions.")] = None,
+    benchmark: Benchmarks = None,
+    shots: Shots = None,
+    chat_template: ChatTemplate = False,
     endpoint: Url = None,
     model: Names = None,
     api_key_variable: common.KeyVariable = None,
@@ -53,6 +75,23 @@ def evaluate(
 ) -> None:
     """Score a model beside its base or any other models, with confidence intervals."""
     with guarded(as_json, debug), display() as observer:
+        _require_one_kind(context, bool(benchmark))
+        if benchmark:
+            names = [*benchmark, *(more_benchmarks or ())]
+            scores = api.benchmark(
+                run,
+                names,
+                against=against,
+                shots=shots,
+                limit=limit,
+                chat_template=chat_template,
+                output=output,
+                overwrite=overwrite,
+                base_model=base_model,
+                observer=observer,
+            )
+            (print_json if as_json else print_benchmarks)(scores)
+            return
         result = api.evaluate(
             run,
             against=against,
@@ -79,6 +118,21 @@ def evaluate(
             print_json(result)
         else:
             _print(result)
+
+
+def _require_one_kind(context: typer.Context, has_benchmarks: bool) -> None:
+    """Raises if a flag for rows is given with --benchmark, or a flag for benchmarks without it."""
+    given = [
+        option.name for option in context.command.params if context.params[option.name] not in (option.default, (), [])
+    ]
+    for name in given:
+        flag = f"--{name}".replace("_", "-")
+        if name == "more_benchmarks" and not has_benchmarks:
+            raise InputError("evaluate takes one MODEL.\n  Give each of the others with --against.")
+        if name in _OF_BENCHMARKS and not has_benchmarks:
+            raise InputError(f"{flag} is for benchmarks.\n  Name one with --benchmark, or leave the flag out.")
+        if name not in (*_OF_BENCHMARKS, *_OF_BOTH) and has_benchmarks:
+            raise InputError(f"{flag} has no effect on a benchmark.\n  Leave it out, or evaluate the rows apart.")
 
 
 def _print(result: Evaluation) -> None:

@@ -10,15 +10,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from conftest import Project
+from conftest import Project, ftcli
 from toys import save_model, tiny_model, toy_tokenizer
 
-from ftcli import InputError, Observer, RunError
+from ftcli import InputError, Observer, RunError, benchmark
 from ftcli.cli.benchmarks import print_benchmarks
 from ftcli.commands.benchmarks import running
 from ftcli.commands.benchmarks.running import run_benchmarks
 from ftcli.commands.benchmarks.types import BenchmarkRequest
-from ftcli.commands.saved_run import Model, open_model, open_saved_run
+from ftcli.commands.model_source import Model, open_model
+from ftcli.commands.saved_run import open_saved_run
 from ftcli.generation.sampler import TokenSampler
 from ftcli.generation.types import SamplingParams
 
@@ -218,6 +219,19 @@ def test_the_result_describes_the_tasks_and_prints(scored, capsys):
     assert "exact_match/whole" in printed and "The training data of tuned has 3 of the 16 items of both" in printed
 
 
+def test_the_command_saves_its_result_and_takes_any_model(llama, tasks, scored):
+    names = tasks / "fixed.yaml", tasks / "drawn.yaml"
+    result = json.loads(ftcli("evaluate", llama.output, "--benchmark", *names, "--shots", 2, "--json").stdout)
+    expected = scored[0]["benchmarks"]["drawn"]["metrics"]
+    assert result["benchmarks"]["drawn"]["metrics"] == expected
+    assert json.loads(Path(result["predictions"]).with_name("benchmarks.json").read_text()) == result
+    base = str(llama.folder / "base")
+    (alone,) = benchmark(base, names[1:], shots=2)["benchmarks"].values()
+    assert alone["metrics"]["acc"]["values"] == {base: expected["acc"]["values"]["base"]}
+    for flags, words in {"--shots 1": "is for benchmarks", "--benchmark a --temperature 0": "no effect"}.items():
+        assert words in ftcli("evaluate", llama.output, *flags.split(), status=2).stderr
+
+
 def test_items_are_found_in_training_rows_of_another_template(llama, tasks, scored, monkeypatch):
     result, rows, warnings = scored
     assert [row["item"] for row in rows if row["benchmark"] == "fixed" and row["tuned_was_trained_on"]] == [1, 5]
@@ -234,8 +248,8 @@ def test_items_are_found_in_training_rows_of_another_template(llama, tasks, scor
 
 def test_every_metric_has_a_paired_interval(scored):
     result, _, _ = scored
-    for name, benchmark in result["benchmarks"].items():
-        for metric, scores in benchmark["metrics"].items():
+    for name, scores in result["benchmarks"].items():
+        for metric, scores in scores["metrics"].items():
             tuned, base, change = scores["values"]["tuned"], scores["values"]["base"], scores["changes"]["base"]
             assert change["value"] == tuned["value"] - base["value"]
             for found in (tuned, base, change):

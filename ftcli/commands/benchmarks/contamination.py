@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ftcli.commands.benchmarks.harness import Outcome
 from ftcli.commands.benchmarks.suite import Suite
 from ftcli.commands.evaluate.eval_set import training_data
-from ftcli.commands.saved_run import Model
+from ftcli.commands.model_source import Model
 from ftcli.data.cache.overlap import RUN, Quotations, runs_in, without_common, words_of
 from ftcli.errors import listing
 from ftcli.observer import Observer
@@ -27,7 +27,7 @@ def find_contamination(
     models: Sequence[tuple[str, Model]], suite: Suite, outcome: Outcome, observer: Observer
 ) -> Contamination:
     """Looks for the scored items in each tuned model's training rows, and warns of what it finds or cannot check."""
-    tuned = [(name, model) for name, model in models if model.is_tuned]
+    tuned = [(name, model) for name, model in models if model.is_tuned or model.stored.lacks_its_run]
     if not tuned:
         return Contamination({}, set())
     runs: dict[Place, set[int]] = {}

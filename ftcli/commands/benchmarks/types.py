@@ -1,7 +1,7 @@
 """Defines what is asked of the benchmarks, and what they return. It needs neither torch nor the harness."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 Item = dict[str, Any]  # as the harness logs it under one filter: its `doc`, `arguments`, `resps` and metrics
 
@@ -53,3 +53,4 @@ class Benchmarked(TypedDict):
     chat_template: bool
     limit: int | None
     benchmarks: dict[str, BenchmarkScores]  # each group comes before its members
+    predictions: NotRequired[str | None]  # the file with a row for each item

@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ftcli.commands.any_model import is_run, open_source
+from ftcli.commands.benchmarks.running import run_benchmarks
+from ftcli.commands.benchmarks.types import Benchmarked, BenchmarkRequest
 from ftcli.commands.evaluate.eval_set import build_eval_sets
 from ftcli.commands.evaluate.evaluation import evaluate
+from ftcli.commands.evaluate.saving import save
 from ftcli.commands.evaluate.servers import options_for_servers
 from ftcli.commands.generate.tables import claimed_output
 from ftcli.commands.given import ModelLike, given_source, is_url
@@ -60,7 +63,7 @@ def open_compared(compared: Compared, observer: Observer) -> list[ModelSource]:
     return sources
 
 
-def require_place_for_rows(first: ModelSource, output: Path | None) -> None:
+def _require_place_for_rows(first: ModelSource, output: Path | None) -> None:
     """Raises, before anything is measured, if the result is to go in a run's folder that cannot be written."""
     if isinstance(first, SavedRun) and not output and not os.access(first.folder.path, os.W_OK):
         raise InputError(f"{first.folder.path} cannot be written.\n  Give a file for the predictions with --output.")
@@ -83,7 +86,7 @@ def evaluate_rows(
             if value:
                 raise InputError(f"A server does not go with {flag}.\n  Leave one of them out.")
         options = options_for_servers(options)
-    require_place_for_rows(first, output)
+    _require_place_for_rows(first, output)
     recipes = [source.recipe.model_copy(update={"evaluation": options}) for source in sources]
     command = ["evaluate", os.getcwd(), *urls, *(source.name for source in sources)]
     with claimed_output(output, overwrite, recipes, data), keeping_work(output, command, observer) as journal:
@@ -96,3 +99,24 @@ def evaluate_rows(
     if isinstance(first, SavedRun):
         renew_page(first.folder)
     return summary
+
+
+def evaluate_benchmarks(
+    compared: Compared, request: BenchmarkRequest, output: Path | None, overwrite: bool, observer: Observer
+) -> Benchmarked:
+    """Returns the models' scores on benchmarks, and saves them. A run that is alone is compared with its base."""
+    if any(map(is_url, compared.models)):
+        raise InputError("--benchmark runs local models, and no server.\n  Give the model's folder or Hub id.")
+    sources = open_compared(compared, observer)
+    first = sources[0]
+    _require_place_for_rows(first, output)
+    models = [(source.name, open_model(source)) for source in sources]
+    made_from = {}
+    if isinstance(first, SavedRun):
+        made_from = first.fingerprint
+        if len(sources) == 1:
+            models = [("tuned", models[0][1]), ("base", open_model(first, tuned=False))]
+    with claimed_output(output, overwrite, [source.recipe for source in sources], None):
+        result, rows = run_benchmarks(models, request, observer)
+        result["predictions"] = save(result, rows, first, made_from, output, "benchmarks.json")
+    return result
