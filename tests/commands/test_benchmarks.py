@@ -248,8 +248,8 @@ def test_items_are_found_in_training_rows_of_another_template(llama, tasks, scor
 
 def test_every_metric_has_a_paired_interval(scored):
     result, _, _ = scored
-    for name, scores in result["benchmarks"].items():
-        for metric, scores in scores["metrics"].items():
+    for name, task in result["benchmarks"].items():
+        for metric, scores in task["metrics"].items():
             tuned, base, change = scores["values"]["tuned"], scores["values"]["base"], scores["changes"]["base"]
             assert change["value"] == tuned["value"] - base["value"]
             for found in (tuned, base, change):
