@@ -33,7 +33,8 @@ from lm_eval.tasks import TaskManager
 import ftcli
 from ftcli.commands.benchmarks.running import run_benchmarks
 from ftcli.commands.benchmarks.types import BenchmarkRequest
-from ftcli.commands.saved_run import Model, open_model, open_saved_run
+from ftcli.commands.model_source import Model, open_model
+from ftcli.commands.saved_run import open_saved_run
 
 SHOTS = 5
 # By task: the items, and the harness's batch sizes to try.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from ftcli.cli.common import out
-from ftcli.cli.evaluate import interval_cell, plain_table
+from ftcli.cli.tables import interval_cell, plain_table
 from ftcli.commands.benchmarks.types import Benchmarked, BenchmarkScores, Estimate
 
 _MAX_MEMBERS = 12  # that are shown under a group which has scores of its own

@@ -18,7 +18,8 @@ from ftcli.cli.benchmarks import print_benchmarks
 from ftcli.commands.benchmarks import running
 from ftcli.commands.benchmarks.running import run_benchmarks
 from ftcli.commands.benchmarks.types import BenchmarkRequest
-from ftcli.commands.saved_run import Model, open_model, open_saved_run
+from ftcli.commands.model_source import Model, open_model
+from ftcli.commands.saved_run import open_saved_run
 from ftcli.generation.sampler import TokenSampler
 from ftcli.generation.types import SamplingParams
 

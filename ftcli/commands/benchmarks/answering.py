@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from pydantic import ValidationError
 
-from ftcli.commands.saved_run import Model
+from ftcli.commands.model_source import Model
 from ftcli.data.encode.rendering import end_of_text
 from ftcli.data.encode.replies.reader import END_THINK
 from ftcli.errors import InputError, listing
@@ -16,7 +16,7 @@ from ftcli.generation.episodes import one_turn_episodes
 from ftcli.generation.local import LocalGenerator
 from ftcli.generation.types import Ids, Prompt, Sample, SamplingParams
 from ftcli.metrics.questions import reply_after
-from ftcli.metrics.task import in_parts
+from ftcli.metrics.task import in_parts, rows_at_once
 from ftcli.observer import Observer
 from ftcli.recipe.sampling import Sampling
 from ftcli.training.runner import ModelRunner
@@ -98,7 +98,7 @@ class Answerer:
         params = SamplingParams(sampling, self._stop_ids, stops_after=partial(self._has_stop, ending, stops))
         answers: dict[int, str | None] = {}
         what = f"Answering {kind.task} with {self._name}"
-        for part in in_parts(len(requests), what, self._observer, self._generator.runner):
+        for part in in_parts(len(requests), what, self._observer, rows_at_once(self._generator.runner)):
             prompts = []
             numbers: list[int] = []
             for same in (requests[index] for index in part):

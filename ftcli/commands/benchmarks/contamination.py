@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ftcli.commands.benchmarks.harness import Outcome
 from ftcli.commands.benchmarks.suite import Suite
 from ftcli.commands.evaluate.eval_set import training_data
-from ftcli.commands.saved_run import Model
+from ftcli.commands.model_source import Model
 from ftcli.data.cache.overlap import RUN, Quotations, runs_in, without_common, words_of
 from ftcli.errors import listing
 from ftcli.observer import Observer

@@ -21,7 +21,7 @@ from lm_eval.evaluator import evaluate
 from ftcli.commands.benchmarks.harness_model import HarnessModel
 from ftcli.commands.benchmarks.suite import Suite, load_suite
 from ftcli.commands.benchmarks.types import BenchmarkRequest, Item
-from ftcli.commands.saved_run import Model
+from ftcli.commands.model_source import Model
 from ftcli.errors import FtcliError, RunError, first_line, full_disk, is_out_of_memory, listing
 from ftcli.observer import Observer
 

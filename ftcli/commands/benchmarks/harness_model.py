@@ -18,14 +18,14 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from torch import Tensor
 
 from ftcli.commands.benchmarks.answering import Answerer, answer_settings
-from ftcli.commands.saved_run import Model
+from ftcli.commands.model_source import Model
 from ftcli.data.encode.chat_turns import ChatRenderer
 from ftcli.data.encode.rendering import Chat, end_of_text
 from ftcli.data.encode.tokens import Ids, UnfitError
 from ftcli.data.example import Example, TokenSequence
 from ftcli.errors import InputError, RunError
 from ftcli.forward.head.chunks import Readout
-from ftcli.metrics.task import in_parts
+from ftcli.metrics.task import in_parts, rows_at_once
 from ftcli.observer import Observer
 
 Tokenised = tuple[Any, Sequence[int], Sequence[int]]  # a request's texts, and its context's and continuation's tokens
@@ -120,7 +120,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         ordered = sorted(range(len(requests)), key=contexts.__getitem__)
         questions = [list(numbers) for _, numbers in groupby(ordered, key=contexts.__getitem__)]
         scores: dict[int, tuple[float, bool]] = {}
-        for part in in_parts(len(questions), f"Scoring with {self._name}", self._observer, self._runner):
+        for part in in_parts(len(questions), f"Scoring with {self._name}", self._observer, rows_at_once(self._runner)):
             numbers = [number for question in part for number in questions[question]]
             examples = [self._example(*requests[number]) for number in numbers]
             for number, targets in zip(numbers, self._runner.log_probs(examples, _WithLikeliest()), strict=True):

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from ftcli.commands.benchmarks.types import Benchmarked, BenchmarkRequest
-from ftcli.commands.saved_run import Model
+from ftcli.commands.model_source import Model
 from ftcli.errors import InputError
 from ftcli.observer import Observer
 
