@@ -16,6 +16,7 @@ import random
 import tempfile
 import time
 from contextlib import redirect_stderr
+from dataclasses import replace
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -31,10 +32,11 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 import ftcli
+from ftcli.commands.any_model import open_source
 from ftcli.commands.benchmarks.running import run_benchmarks
 from ftcli.commands.benchmarks.types import BenchmarkRequest
 from ftcli.commands.model_source import Model, open_model
-from ftcli.commands.saved_run import open_saved_run
+from ftcli.recipe.trainers import Precision
 
 SHOTS = 5
 # By task: the items, and the harness's batch sizes to try.
@@ -91,14 +93,11 @@ def write_task(folder: Path, data: Path, name: str, sampler: str) -> Path:
     return path
 
 
-def base_of_a_run(folder: Path, name: str) -> Model:
-    """Returns a model as `evaluate` gets it: as the base of a run, here of one step."""
-    (folder / "rows.jsonl").write_text(json.dumps({"prompt": "Hi ", "completion": "Hello"}) + "\n")
-    trainer = {"precision": "fp32", "max_steps": 1, "batch_size": 1, "micro_batch_tokens": 2048}
-    recipe = {"base_model": name, "data": {"train": "rows.jsonl"}, "adapter": {"r": 1}, "trainer": trainer}
-    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe | {"output_dir": "run"}))
-    ftcli.train(folder / "recipe.yaml")
-    return open_model(open_saved_run(folder / "run"), tuned=False)
+def in_fp32(name: str) -> Model:
+    """Returns a model as `evaluate` gets it, but in fp32 on any machine."""
+    source = open_source(name, None, ftcli.Observer())
+    recipe = source.recipe.updated("trainer", precision=Precision.FP32, micro_batch_tokens=2048)
+    return open_model(replace(source, recipe=recipe))
 
 
 def with_harness(model: Any, task: Path, items: int, batch_size: int) -> tuple[float, list[Any]]:
@@ -139,7 +138,7 @@ def main() -> None:
     options = parser.parse_args()
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as scratch:
-        ours = base_of_a_run(Path(scratch), options.model)
+        ours = in_fp32(options.model)
         started = time.process_time()
         runner = ours.load(ftcli.Observer())
         loaded = time.process_time()

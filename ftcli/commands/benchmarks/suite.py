@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ftcli.commands.benchmarks.answering import answer_settings
 from ftcli.commands.benchmarks.catalogue import Catalogue, require_runnable
 from ftcli.commands.benchmarks.types import BenchmarkRequest
-from ftcli.data.sources.hub import _explain as explain_hub_error
+from ftcli.data.sources.hub import explain_hub_error
 from ftcli.errors import FtcliError, InputError, causes, first_line, listing
 from ftcli.observer import Observer
 from ftcli.recipe.data import Source

@@ -57,7 +57,7 @@ def find_on_hub(source: Source, evaluation: bool) -> Found:
         if _is_unreachable(error) and not source.streaming:
             answer = _read_note(source, evaluation)
         if not answer:
-            raise _explain(source, error) from error
+            raise explain_hub_error(source, error) from error
     files = [
         DataFile(Path(path), name, Format(kind), (start, stop)) for path, name, kind, start, stop in answer["files"]
     ]
@@ -201,7 +201,7 @@ def _download(url: str) -> _Listed:
     return _Listed(path, f"{location.repo_id}/{location.path_in_repo}", format_of(url) or Format.AUTO)
 
 
-def _explain(source: Source, error: Exception) -> FtcliError:
+def explain_hub_error(source: Source, error: Exception) -> FtcliError:
     """Returns the short error for an exception of `datasets` or of the Hub's client."""
     chain = causes(error)
     disk_error = full_disk(error)
