@@ -14,9 +14,12 @@ def models_table(models: Sequence[ModelScores]) -> Table:
     if len(others) == 1:
         (other,) = others
         table = plain_table("", other["name"], first["name"], "change")
-        for name, lead in other["lead"].items():
-            cells = interval_cell(other["metrics"][name]), interval_cell(first["metrics"][name])
-            table.add_row(name, *cells, interval_cell(lead, "+"))
+        for name, value in first["metrics"].items():
+            if name in other["lead"]:
+                change = interval_cell(other["lead"][name], "+")
+                table.add_row(name, interval_cell(other["metrics"][name]), interval_cell(value), change)
+            else:
+                table.add_row(name, "not comparable", interval_cell(value))
         return table
     table = plain_table("", "value", "the first's lead") if others else plain_table("", first["name"])
     for name in dict.fromkeys(name for model in models for name in model["metrics"]):

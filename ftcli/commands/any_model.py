@@ -141,6 +141,8 @@ def _without_recipe(given: ModelLike, base_model: Path | None, like: ModelSource
         source = replace(source, lacks_its_run=True)
     if like is None or like.scores != source.scores:
         return source
+    if recipe.base_model.name == like.recipe.base_model.name and not adapter:  # so it is asked as its base is
+        return _borrowing(source, like, (like.untuned() if isinstance(like, SavedRun) else like.recipe).preprocessing)
     options = _preprocessing_for(like.recipe.preprocessing, template, context_length(info.text_config))
     return _borrowing(source, like, options)
 

@@ -22,6 +22,8 @@ _FILTERED = re.compile(
     r"content.?(filter|policy|management)|invalid_prompt|ResponsibleAI|data_?inspection|(prompt|input) was flagged",
     re.IGNORECASE,
 )
+_TOO_LONG = re.compile(r"context.?(size|length|window)|(prompt|input) is too long|maximum model length", re.IGNORECASE)
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can spell one, and no tokenizer takes it
 # The values of finish_reason. Any other, such as a guardrail's, means that the model's answer is unknown.
 _FINISHED = ("", "stop", "stop_sequence", "end_turn", "eos", "eos_token", "tool_calls", "tool_use", "function_call")
 _CUT_OFF = ("length", "model_length", "max_tokens")
@@ -93,8 +95,10 @@ class ChatClient:
         pool = ThreadPoolExecutor(at_once)
         try:
             yield from pool.map(ask, items)
-        except BaseException:
+        except BaseException as error:
             self._stop.set()
+            if isinstance(error, Exception):  # the requests that are under way are paid for, so their answers are kept
+                pool.shutdown(cancel_futures=True)
             raise
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
@@ -128,7 +132,7 @@ class ChatClient:
             try:
                 completion = self._request(route, sent, _read_completion, retries)
             except WebError as error:
-                if _is_filtered(error):
+                if _rejects_the_prompt(error):
                     return Completion.refused(f"it {error.cause.rstrip('.')}")
                 setting = _refused_setting(error, sent)
                 if not setting:
@@ -219,10 +223,12 @@ def _refused_setting(error: WebError, sent: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _is_filtered(error: WebError) -> bool:
-    """Returns whether the error says that a content filter rejected the prompt."""
+def _rejects_the_prompt(error: WebError) -> bool:
+    """Returns whether the error is of this prompt alone: a content filter stopped it, or it is too long."""
     text = f"{error.details.get('code')} {error.details.get('type')} {error.cause}"
-    return error.http_status in (200, 400, 403, 422, 451) and bool(_FILTERED.search(text))
+    if error.http_status in (200, 400, 403, 422, 451):
+        return bool(_FILTERED.search(text) or _TOO_LONG.search(text))
+    return error.http_status == 413
 
 
 def _read_completion(answer: dict[str, Any]) -> Completion:
@@ -243,9 +249,15 @@ def _read_completion(answer: dict[str, Any]) -> Completion:
         content = "".join(part["text"] for part in content if part["type"] == "text")
     reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
     functions = [call["function"] for call in message.get("tool_calls") or ()]
-    calls = [(function["name"], _as_text(function.get("arguments"))) for function in functions]
+    calls = [(_whole(function["name"]), _whole(_as_text(function.get("arguments")))) for function in functions]
     answer_tokens = usage.get("completion_tokens")
-    return Completion(content, reasoning, calls, ending in _FINISHED, prompt_tokens, answer_tokens=answer_tokens)
+    return Completion(
+        _whole(content), _whole(reasoning), calls, ending in _FINISHED, prompt_tokens, answer_tokens=answer_tokens
+    )
+
+
+def _whole(text: str) -> str:
+    return _HALF_A_CHARACTER.sub("\ufffd", text)
 
 
 def _as_text(arguments: object) -> str:

@@ -135,6 +135,12 @@ def test_an_argument_means_what_it_means_in_ms_swift(text, expected):
     assert_has(converted(text), expected)
 
 
+def test_paths_start_where_cd_has_led():
+    Path("sub").mkdir()
+    Path("sub/ten.jsonl").write_text(Path("ten.jsonl").read_text())
+    assert "sub/ten.jsonl" in converted(f"source .venv/bin/activate\ncd sub && {SFT}ten.jsonl").read_text()
+
+
 def test_gkds_beta_and_share_are_written_out():
     trl = "model_name_or_path: a/b\ndataset_name: plain.jsonl\nteacher_model_name_or_path: a/c"
     for text, name in (RLHF + "ten.jsonl --rlhf_type gkd --teacher_model Qwen/b", "a.sh"), (trl, "gkd.yml"):
@@ -187,6 +193,8 @@ def test_given_data_and_devices_stand_for_what_cannot_be_read():
         (SFT + "ten.jsonl \\ \n --lora_rank 4", "line 2: this flag is not part of a command"),
         (SFT + "'ten.jsonl", "line 1: the quote ' is never closed"),
         (SFT + "ten.jsonl \\\n --lora_rank $RANK", "line 2: lora_rank is known only by running"),
+        (f"R=4\nsource env.sh\n{SFT}ten.jsonl --lora_rank $R", "lora_rank is known only by running"),
+        (f". env.sh\n{SFT}ten.jsonl --lora_rank ${{R:-4}}", "lora_rank is known only by running"),
         (SFT + "ten.jsonl $MORE", "some arguments are known only by running"),
         ("NNODES=$NODES " + SFT + "ten.jsonl", "Give --devices"),
         (SFT + "ten.jsonl --columns {a:b}", "columns is not JSON"),

@@ -96,6 +96,31 @@ def test_samples_are_chosen_by_their_reward_and_train_reads_them(project, llama_
         assert len(made()) == 4
 
 
+def test_a_made_row_is_known_under_any_template_and_keeps_no_old_rating(project, llama_folder):
+    rows = [{"text": row["question"], "kind": "a", "label": False} for row in SUMS]
+    project.write_rows(rows, "sums.jsonl")
+    project.write_rows([{"prompt": "3 + 1", "completion": "4"}], "test.jsonl")
+    templates = {"prompt": "{text} is what?", "completion": "{kind}", "map": {"kind": {"a": "1", "b": "2", "c": "4"}}}
+
+    def serve(*request):
+        if b"4 + 1" in request[-1]:
+            return 400, {"error": {"message": "The request exceeds the available context size"}}
+        status, answer = adder(*request)
+        if b"5 + 1" in request[-1]:
+            answer["choices"][0]["message"]["content"] = "half \ud83d"
+        return status, answer
+
+    adder = Adder()
+    with stand_in(serve) as url:
+        data = {"path": "sums.jsonl", **templates}
+        answers = generate(url, data=data, model="large", system="Add.", keep="all", output="made.jsonl")
+    assert "context size" in answers[4]["error"] and answers[5]["generated"] == "half \ufffd"
+    assert [row["kind"] for row in made()] == ["a", "b", "", "c", ""] and "label" not in made()[0]
+    assert len(trained_text(llama_folder, templates)) == 3
+    trained = trained_text(llama_folder, {"eval": "test.jsonl"})
+    assert len(trained) == 4 and not any("3 + 1" in text for text in trained)
+
+
 def test_a_server_that_dies_is_not_paid_twice(project):
     project.write_rows(SUMS, "sums.jsonl")
     server = Adder()
@@ -104,6 +129,7 @@ def test_a_server_that_dies_is_not_paid_twice(project):
         flags = "--model large --data sums.jsonl -o made.jsonl --samples 4 --keep all --concurrency 3"
         said = ftcli("generate", url, *flags.split(), status=1).stderr
         assert "Down." in said and "made.jsonl.progress" in said and not Path("made.jsonl").exists()
+        assert "130 prompt tokens" in said
         server.limit = 10**6
         ftcli("generate", url, *flags.split())
     assert server.asked == {row["question"]: 4 for row in SUMS} and len(made()) == 11

@@ -133,6 +133,8 @@ def test_a_server_that_fails_gets_a_short_message_and_loses_no_answer(project):
     with stand_in(dying) as url:
         assert "Down." in said(url, 1, *flags) and not Path("run/evaluations").exists()
         room[0] = 100
+        said(url, 0, *flags, "--limit", 1)  # another command, which must leave those answers alone
+        answered.pop()
         said(url, 0, *flags)
     assert sorted(answered) == sorted(RIGHT)
 

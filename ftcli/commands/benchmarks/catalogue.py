@@ -27,6 +27,7 @@ class Catalogue:
         self._entries: dict[str, Any] = self.manager.task_index
         self._observer = observer
         self._has_built_in = False
+        self.local: set[str] = set()  # the names that are from the user's files
 
     def find(self, given: Sequence[str]) -> list[str]:
         """Returns the name of each task, group or tag that is meant, once. Raises unless all of them can be run."""
@@ -72,6 +73,7 @@ class Catalogue:
     def _add(self, file: Path, config: Config) -> str:
         name = _name_of(config)
         file = file.resolve()
+        self.local.add(name)
         if name not in self._entries:
             TaskIndex.process_cfg(config, file, self._entries)
         elif self._entries[name].yaml_path != file:

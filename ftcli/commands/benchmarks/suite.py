@@ -8,7 +8,7 @@ from ftcli.commands.benchmarks.answering import answer_settings
 from ftcli.commands.benchmarks.catalogue import Catalogue, require_runnable
 from ftcli.commands.benchmarks.types import BenchmarkRequest
 from ftcli.data.sources.hub import explain_hub_error
-from ftcli.errors import FtcliError, InputError, causes, first_line, listing
+from ftcli.errors import FtcliError, InputError, causes, did_you_mean, first_line, listing
 from ftcli.observer import Observer
 from ftcli.recipe.data import Source
 
@@ -66,8 +66,27 @@ def load_suite(request: BenchmarkRequest, observer: Observer) -> Suite:
         require_runnable(name, getattr(task, "UNSAFE_CODE", False), getattr(task, "MULTIMODAL", False))
         if task.OUTPUT_TYPE == "generate_until":
             answer_settings(name, task.get_config("generation_kwargs") or {})
+        if name in catalogue.local:
+            _require_right_answers(name, task)
     _set_shots(suite, request.shots, observer)
     return suite
+
+
+def _require_right_answers(name: str, task: Any) -> None:
+    """Raises if a task of the user's has no right answer for an item, which the harness would score as wrong."""
+    target = task.get_config("doc_to_target")
+    columns = list(task.eval_docs[0])
+    if isinstance(target, str) and target.isidentifier() and target not in columns:
+        fix = did_you_mean(target, columns) or f"It has {listing(columns)}."
+        cause = f"--benchmark: the doc_to_target of {name} is {target}, and its data has no such column."
+        raise InputError(f"{cause}\n  {fix} For that text itself, write \"{{{{'{target}'}}}}\".")
+    if task.OUTPUT_TYPE != "multiple_choice" or task.multiple_input or task.multiple_target:
+        return
+    for number, doc in enumerate(task.eval_docs):
+        right, choices = task.doc_to_target(doc), task.doc_to_choice(doc)
+        if right not in (range(len(choices)) if isinstance(right, int) else choices):
+            cause = f"--benchmark: the right answer of item {number} of {name} is {right!r}, which is not a choice."
+            raise InputError(f"{cause}\n  Give its text, or its number among the {len(choices)}, counted from 0.")
 
 
 def _set_shots(suite: Suite, shots: int | None, observer: Observer) -> None:

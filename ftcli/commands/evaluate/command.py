@@ -88,7 +88,16 @@ def evaluate_rows(
         options = options_for_servers(options)
     _require_place_for_rows(first, output)
     recipes = [source.recipe.model_copy(update={"evaluation": options}) for source in sources]
-    command = ["evaluate", os.getcwd(), *urls, *(source.name for source in sources)]
+    rows = [data and data.model_dump(mode="json"), scoring.limit, scoring.turns]
+    command = [
+        "evaluate",
+        os.getcwd(),
+        urls,
+        compared.served_names,
+        [source.name for source in sources],
+        rows,
+        dict(scoring.sampling),
+    ]
     with claimed_output(output, overwrite, recipes, data), keeping_work(output, command, observer) as journal:
         flags = [compared.server._replace(model=name) for name in compared.served_names] or [compared.server]
         endpoints = [Endpoint(url, of_model, journal, observer.warn) for url in urls for of_model in flags]

@@ -93,7 +93,12 @@ def build_eval_sets(
     for model in models:
         model.stored.check_frozen_models_and_rewards(observer.warn)
     first = _first_rows(models[0], data, observer)
-    sets = [first, *(_same_rows(model, first, data, observer) for model in models[1:])]
+    sets = [first]
+    for model in models[1:]:
+        try:
+            sets.append(_same_rows(model, first, data, observer))
+        except InputError as error:
+            raise InputError(f"{model.stored.name} cannot be given these rows: {error}") from error
     sets = _without_trained(_in_common(sets, observer), data is not None, observer)
     first = sets[0]
     sample = sample_for(first.question_maker(options.turns), first.rows, limit, options, first.answers)

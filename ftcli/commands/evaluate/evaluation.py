@@ -141,6 +141,9 @@ def _by_model(sides: list[_Side], pairs: list[dict[str, Comparison]]) -> list[Mo
     """Returns each model's metrics, and the first model's lead over each of the others."""
     first, *others = sides
     metrics = {name: pair[name]["tuned"] for pair in pairs for name in pair}
+    losses = Scores(losses=first.measurement.scores.losses)
+    if losses.values().keys() - metrics.keys():  # no other model has a loss that means the same
+        metrics = {name: alone["tuned"] for name, alone in compare_scores(losses, losses, ()).items()} | metrics
     if len(others) > 1:  # its wins differ with the model that it is compared with
         metrics.pop("judge_wins", None)
     models: list[ModelScores] = [{"name": first.name, "metrics": metrics}]

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from ftcli.commands.generate.answering import Answerer
 from ftcli.commands.generate.drawing import Drawer, build_scoring
 from ftcli.commands.generate.excluding import without_evaluated
-from ftcli.commands.generate.keeping import Keep, Keeper, passing_reward, training_row
+from ftcli.commands.generate.keeping import Keep, Keeper, passing_reward
+from ftcli.commands.generate.made_rows import training_row
 from ftcli.commands.generate.opening import Asking, open_answerer, open_asked
 from ftcli.commands.generate.prompts import EncodedPrompt
 from ftcli.commands.generate.tables import claimed_output, flat, flat_names, write_rows
@@ -62,7 +63,7 @@ def generate_for_file(
         )
         journal = Journal()
         if output or source.is_served or specs:  # otherwise each answer is printed, and has cost nothing
-            journal = closing.enter_context(keeping_work(output, ["generate", os.getcwd(), source.name], observer))
+            journal = closing.enter_context(keeping_work(output, _what_is_asked(asking, source, data), observer))
         is_scored = bool(specs) or (keeper is not None and keeper.keep != Keep.ALL)
         answerer = open_answerer(source, asking, journal, observer, making.samples, is_scored)
         prompts = answerer.encoder.in_file(data)
@@ -90,6 +91,12 @@ def generate_for_file(
         elif output:
             write_rows(output, map(flat, answers), flat_names(answers, _expected_fields(answerer)))
     return answers
+
+
+def _what_is_asked(asking: Asking, source: ModelSource, data: Source) -> object:
+    """Returns what tells this command's answers from another's, but not from those of the same command with a fix."""
+    model = [source.name, asking.server.model, asking.base, repr(asking.like)]
+    return ["generate", os.getcwd(), model, data.model_dump(mode="json"), asking.system, dict(asking.sampling)]
 
 
 def _without_awaited(recipe: Recipe, output: Path | None, keeper: Keeper | None) -> Recipe:
@@ -179,7 +186,10 @@ def _report_answers(answers: Sequence[Answer], observer: Observer) -> None:
         observer.warn(f"{cut_off:,} answers were cut off; raise --max-new-tokens for longer ones")
     refused = [answer for answer in answers if answer.get("error", "").startswith("the server")]
     if refused:
-        observer.warn(f"The server refused {len(refused):,} prompts. For {refused[0]['source']}, {refused[0]['error']}")
+        text = f"The server refused {len(refused):,} prompts. For {refused[0]['source']}, {refused[0]['error']}"
+        if all("error" in answer for answer in answers):
+            raise RunError(f"{text}.\n  Check its filter and its context, and --max-new-tokens.")
+        observer.warn(text)
     rewards = [reward for answer in answers for reward in [answer.get("generated_reward")] if reward is not None]
     if rewards:
         observer.note(f"Rewards are from {min(rewards):.3g} to {max(rewards):.3g}, and {fmean(rewards):.3g} on average")

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from ftcli.build.run_models import RunModels
 from ftcli.commands.generate.answering import Answerer
 from ftcli.commands.generate.prompts import EncodedPrompt
 from ftcli.commands.model_source import alone
+from ftcli.commands.saved_run import open_saved_run
 from ftcli.data.encode.replies.argument_types import with_types
 from ftcli.data.encode.tokens import MARK
 from ftcli.data.formats.conversation import Call, Conversation, Message, Part
@@ -29,13 +31,14 @@ from ftcli.metrics.questions import Response
 from ftcli.metrics.task import in_parts
 from ftcli.model.base import is_classifier, open_base
 from ftcli.recipe.requirements import unusable_rewards
-from ftcli.recipe.rewards import WrittenReward
+from ftcli.recipe.rewards import Model, WrittenReward
 from ftcli.recipe.sampling import TrainingSampling
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Common, Grpo
 from ftcli.results import Answer
 from ftcli.rewards.pool import RewardInput
 from ftcli.rewards.transcript import as_written
+from ftcli.runs.folder import STATE
 from ftcli.trainers.grpo import total_reward
 
 
@@ -58,6 +61,7 @@ def build_scoring(answerer: Answerer, specs: list[WrittenReward], journal: Journ
     """Loads the rewards, as a grpo run of this model would. It asks each judge once."""
     model = answerer.model
     trainer = model.recipe.trainer
+    specs = list(map(_with_run_opened, specs))
     settings = {key: getattr(trainer, key) for key in (Grpo if isinstance(trainer, Grpo) else Common).model_fields}
     settings.update(type="grpo", rewards=specs, sampling=TrainingSampling(**dict(answerer.sampling)), reference=None)
     grpo = Grpo.model_construct(**settings)
@@ -79,6 +83,13 @@ def build_scoring(answerer: Answerer, specs: list[WrittenReward], journal: Journ
     for judge in rewards.judges.values():
         judge.client.journal = journal
     return Scoring(recipe, rewards)
+
+
+def _with_run_opened(spec: WrittenReward) -> WrittenReward:
+    """Returns the reward with the folder of its model, if it names a reward run."""
+    if isinstance(spec, Model) and Path(spec.name, STATE).is_file():
+        return spec.model_copy(update={"name": str(open_saved_run(Path(spec.name)).folder.model)})
+    return spec
 
 
 @dataclass
@@ -172,10 +183,11 @@ class Drawer:
 
 
 def _as_messages(response: Response, chat: Conversation | None) -> list[dict[str, Any]] | None:
-    """Returns an answer as a list of one message, or None if it is blank or has a call that cannot be read."""
+    """Returns an answer as a list of one message, or None if it is blank or has a call that no tool could take."""
     reply = response.reply
     tools = chat.tools if chat else None
-    if not response.output or (tools and reply.is_malformed):
+    offered = [tool["function"]["name"] for tool in tools or ()]
+    if not response.output or (tools and (reply.is_malformed or any(name not in offered for name, _ in reply.calls))):
         return None
     text = reply.output
     calls: tuple[Call, ...] = ()

@@ -14,6 +14,8 @@ from ftcli.data.cache.overlap import Keys, prompt_keys
 from ftcli.data.formats.conversation import PromptRow, Row
 from ftcli.data.inputs import is_among, source_files
 from ftcli.errors import InputError, first_line, listing
+from ftcli.observer import Observer
+from ftcli.recipe.schema import Recipe
 
 
 def without_evaluated(
@@ -40,7 +42,7 @@ def _evaluated(answerer: Answerer, exclude: Sequence[ModelLike], output: Path | 
     recipe = answerer.model.recipe
     if recipe.data.eval is not None:
         try:
-            yield prepare_evaluation(recipe, observer)[1].keys
+            yield _keys_of_data_eval(recipe, observer)
         except InputError as error:
             observer.warn(f"The rows of data.eval cannot be read, so they are not left out: {first_line(error)}")
     for given in exclude:
@@ -48,13 +50,20 @@ def _evaluated(answerer: Answerer, exclude: Sequence[ModelLike], output: Path | 
             other = open_source(given, None, observer)
             if other.recipe.data.eval is None:
                 raise InputError(f"--exclude: {other.name} has no data.eval.\n  Give the file of evaluation rows.")
-            yield prepare_evaluation(other.tuned(), observer)[1].keys
+            yield _keys_of_data_eval(other.tuned(), observer)
             continue
         source = given_source(given, "--exclude")
         assert source is not None
         if output and is_among(output, source_files([source])):
             raise InputError(f"--output: {output} is in --exclude.\n  Choose another file.")
         yield _keys(row for _, row in answerer.encoder.rows(source))
+
+
+def _keys_of_data_eval(recipe: Recipe, observer: Observer) -> Keys:
+    """Returns the keys of a recipe's evaluation rows, with those that a `limit` spares for a larger evaluation."""
+    whole = {key: source.model_copy(update={"limit": None}) for key, source in recipe.data.sources("eval")}
+    _, rows = prepare_evaluation(recipe.model_copy(update={"data": recipe.data.with_sources(whole)}), observer)
+    return rows.keys
 
 
 def _keys(rows: Iterable[Row]) -> Keys:

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from ftcli.data.cache.image_files import readable_digest
 from ftcli.data.cache.store import Store
-from ftcli.data.formats.conversation import Conversation, Document, Message, Preference, Row
+from ftcli.data.formats.conversation import Conversation, Document, Message, Preference, Row, conversations_in
 from ftcli.data.sources.files import Found
 from ftcli.errors import listing
 from ftcli.recipe.data import Source
@@ -60,10 +60,25 @@ def prompt_keys(row: Row, windows: int) -> list[list[int]]:
             hasher.add_turns([message for side in row.sides for message in side.messages[row.shared :]])
         else:
             hasher.add_texts([], [row.answer or "", json.dumps(row.columns, sort_keys=True, default=str)])
+    given = conversations_in(row)[0].given
+    if keys and given is not None:
+        as_input = _Hasher()
+        as_input.add_texts(given, given)
+        keys[1] = as_input.keys[1]
     _, whole_row = hasher.keys
     if not keys:  # its prompt is all a template's fixed words, so it is known by the rest
         keys = [whole_row] * KEYS_OF_A_PROMPT
     return [[*keys, whole_row]]
+
+
+def given_texts(message: Message) -> list[str]:
+    """Returns what a record gives to a message, without a template's fixed words."""
+    return [*(part.text for part in message.parts if not (part.image or part.fixed)), *_calls_and_images(message)]
+
+
+def _calls_and_images(message: Message) -> list[str]:
+    calls = [json.dumps([call.name, call.arguments], sort_keys=True) for call in message.calls]
+    return [*calls, *map(readable_digest, message.images)]
 
 
 class _Hasher:
@@ -85,11 +100,8 @@ class _Hasher:
         for message in messages:
             if message.weight and self.has_prompt:
                 keys += self.keys
-            others = [json.dumps([call.name, call.arguments], sort_keys=True) for call in message.calls]
-            others += map(readable_digest, message.images)
-            texts = [part for part in message.parts if not part.image]
-            given = [part.text for part in texts if not part.fixed]
-            self.add_texts(["".join(part.text for part in texts), *others], [*given, *others])
+            text = "".join(part.text for part in message.parts if not part.image)
+            self.add_texts([text, *_calls_and_images(message)], given_texts(message))
         return keys
 
     def add_texts(self, rendered: list[str], given: list[str]) -> None:

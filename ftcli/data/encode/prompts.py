@@ -70,7 +70,7 @@ def _with_paths(columns: dict[str, Any], images: list[ImageFile]) -> dict[str, A
 def conversation_of(prompt: Example) -> Conversation:
     """Returns the conversation that an agent's prompt was rendered from."""
     assert prompt.record is not None
-    _, stored, tools, template_args = prompt.record.conversation
+    _, stored, tools, template_args, *_ = prompt.record.conversation
     messages = []
     for message in starmap(Message, stored):  # JSON has made a list of each named tuple
         parts = tuple(starmap(Part, message.parts))

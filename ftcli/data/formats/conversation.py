@@ -68,6 +68,7 @@ class Conversation(NamedTuple):
     messages: tuple[Message, ...]
     tools: list[dict[str, Any]] | None = None
     template_args: dict[str, Any] | None = None
+    given: list[str] | None = None  # of a made row: what its input gave to the first prompt, before any template
 
     @property
     def images(self) -> list[ImageFile]:

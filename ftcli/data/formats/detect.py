@@ -16,13 +16,13 @@ from ftcli.recipe.data import TEMPLATES, Columns, Source, Task
 
 RAW_TEXT = "raw text"
 PAIR_TASKS = (Task.PAIRS, Task.SCORED_PAIRS)
-_CHATS = ("messages", "conversations", "conversation")
+CHATS = ("messages", "conversations", "conversation")
 PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input")
 ANSWERS = ("completion", "output", "response", "answer", "solution")
 CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen", "chosen_messages")
 REJECTED = ("rejected", "non_preferred_output", "rejected_response", "response_rejected", "rejected_messages")
-_LABELS = ("label", "kto_tag")
-_SYSTEMS = ("system", "system_prompt")
+LABELS = ("label", "kto_tag")
+SYSTEMS = ("system", "system_prompt")
 _TOOLS = ("tools", "functions")
 TEMPLATE_ARGS = "chat_template_kwargs"
 MADE_BY = "made_by"  # a column of the rows that `generate --keep` writes, beside those of the rows that it read
@@ -65,9 +65,9 @@ def wanted_columns(columns: Columns, task: Task) -> frozenset[str]:
     if task in PAIR_TASKS:
         names.update(CHOSEN, REJECTED)
     if task == Task.LABELLED:
-        names.update(_LABELS)
+        names.update(LABELS)
     if not (columns.text or columns.messages or (columns.prompt and (columns.completion or columns.chosen))):
-        names |= {*_CHATS, *PROMPTS, *ANSWERS, *_SYSTEMS, *_TOOLS, "context", "text"}
+        names |= {*CHATS, *PROMPTS, *ANSWERS, *SYSTEMS, *_TOOLS, "context", "text"}
     return frozenset(names)
 
 
@@ -129,17 +129,17 @@ def detect_format(record: Record, columns: Columns, task: Task) -> DataFormat:
     if task == Task.SCORED_PAIRS:
         parts["margin"] = columns.margin or unused.take(("margin",))
     if task == Task.LABELLED:
-        parts["label"] = columns.label or unused.take(_LABELS)
+        parts["label"] = columns.label or unused.take(LABELS)
         if not parts["label"]:
             raise unused.lacking("has no label, which kto needs", "Name its column in data.label. Pairs are for dpo.")
     if name != RAW_TEXT and not columns.images:
         parts["unnamed_images"] = unused.take(IMAGE_COLUMNS)
     if name == "templates":  # the user has chosen the columns, so only those that are easily forgotten are reported
-        forgotten = tuple(unused.names[key] for key in (*_SYSTEMS, *_TOOLS) if key in unused.names)
+        forgotten = tuple(unused.names[key] for key in (*SYSTEMS, *_TOOLS) if key in unused.names)
         return DataFormat(name, forgotten, **parts)
     if name != RAW_TEXT:
         if not columns.system and not columns.prompt:
-            parts["system"] = as_template(unused.take(_SYSTEMS))
+            parts["system"] = as_template(unused.take(SYSTEMS))
         parts["tools"] = parts.get("tools") or unused.take(_TOOLS)
         parts["template_args"] = unused.take((TEMPLATE_ARGS,))
     if task == Task.REWARDED or MADE_BY in record.fields:  # rewards get all the columns
@@ -211,7 +211,7 @@ def _find_chat(unused: _UnusedColumns, parts: dict[str, Any]) -> str | None:
     """Adds the column of messages to `parts`, and returns the name of their form. Returns None if there is none."""
     if "history" in parts:
         return None
-    name = parts.get("messages") or unused.take(_CHATS)
+    name = parts.get("messages") or unused.take(CHATS)
     if not name:
         return None
     parts["messages"] = name

@@ -11,7 +11,7 @@ from typing import Any
 from ftcli.data.formats.columns import as_text, column, column_json, column_text, fill, parsed
 from ftcli.data.formats.content import text_of_parts
 from ftcli.data.formats.conversation import Conversation, Document, Message, Part, Preference, PromptRow, Row
-from ftcli.data.formats.detect import DataFormat, detect_format, template_warnings, wanted_columns
+from ftcli.data.formats.detect import MADE_BY, DataFormat, detect_format, template_warnings, wanted_columns
 from ftcli.data.formats.images import listed_images, with_images
 from ftcli.data.formats.messages import holds_messages, is_answer, read_messages, with_usual_roles
 from ftcli.data.formats.shaping import ValueMapper, value_of
@@ -115,7 +115,16 @@ def _conversation(record: Record, data_format: DataFormat, messages: list[Messag
     messages = with_images(messages, record, images, is_named=bool(data_format.images))
     messages = with_results_in_order(messages, record.source)  # each result has its images by now
     tools = read_tools(record, data_format.tools) if data_format.tools else None
-    return Conversation(record.source, tuple(messages), tools, _template_args(record, data_format.template_args))
+    template_args = _template_args(record, data_format.template_args)
+    given = _given(record) if data_format.messages else None
+    return Conversation(record.source, tuple(messages), tools, template_args, given)
+
+
+def _given(record: Record) -> list[str] | None:
+    """Returns the texts that a made row's prompt was built from. Its messages add a teacher's templates."""
+    made_by = parsed(record.fields.get(MADE_BY))
+    texts = made_by.get("given") if isinstance(made_by, dict) else None
+    return list(map(str, texts)) if isinstance(texts, list) else None
 
 
 def _insert_system(record: Record, system: Message, messages: list[Message]) -> None:

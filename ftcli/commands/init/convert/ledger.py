@@ -112,6 +112,7 @@ class Conversion:
     streams: bool = False  # the tool does not download its data, so neither does the conversion
     streaming_key: str | None = None  # the config's key that asks for a stream
     special_tokens: dict[str, str] = field(default_factory=dict)  # by the config's key; the tokenizer must agree
+    folder: Path | None = None  # that a script changes to before it runs the tool
     section: str = ""  # of the config, in a view that `under` made
 
     def under(self, section: str) -> "Conversion":
@@ -277,11 +278,11 @@ class Conversion:
     def place(self, name: Any) -> str:
         """Returns the absolute path of a file or folder that the config names.
 
-        It is looked for from the working directory, and then from the config's folder and those above it. A name
-        that is not found, such as a Hub id, stays as it is.
+        It is looked for from the tool's working directory, and then from the config's folder and those above it. A
+        name that is not found, such as a Hub id, stays as it is.
         """
         path = os.path.expanduser(str(name))
-        for folder in (Path.cwd(), *self.path.absolute().parents):
+        for folder in (self.folder or Path.cwd(), *self.path.absolute().parents):
             if (folder / path).exists():
                 return os.path.abspath(folder / path)
         return path

@@ -5,6 +5,7 @@ a command's output or a variable that is set in a loop, is Unresolved.
 """
 
 import ast
+import os
 import re
 import shlex
 from collections.abc import Iterator
@@ -37,6 +38,7 @@ _ARITHMETIC = re.compile(r"\$\(\((.+)\)\)|\$\(expr (.+)\)|`expr (.+)`")
 _ASSIGNMENT = re.compile(r"(?P<name>[A-Za-z_]\w*)(?P<appends>\+?)=(?P<value>.*)", re.DOTALL)
 _DEPTHS = dict.fromkeys(("if", "for", "while", "until", "case", "{"), 1)
 _DEPTHS |= dict.fromkeys(("fi", "done", "esac", "}"), -1)
+_ACTIVATION = re.compile(r"(^|/)(activate|conda\.sh|\.bashrc|set_env\.sh)$")  # these only choose programs
 _KEYWORDS = {*_DEPTHS, "then", "else", "elif", "do"}
 
 
@@ -47,6 +49,7 @@ class Command:
     line: int
     words: list[Word]
     environment: dict[str, Word]
+    folder: Word  # that `cd` has led to; empty if the script has none
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,8 @@ class _Shell:
         self.variables: dict[str, Word] = {"HOME": str(Path.home()), "PWD": str(Path.cwd()), "@": "", "*": ""}
         self.exported: list[str] = []
         self.depth = 0  # of conditions, loops and functions
+        self.folder: Word = ""
+        self.has_read_a_file = False  # with `source`, which may have set any variable
         self.commands: list[Command] = []
 
     def read(self, words: list[_RawWord], is_conditional: bool) -> None:
@@ -125,7 +130,19 @@ class _Shell:
             environment |= self._assigned(word, is_certain=True)
         command = words[len(assignments) :]
         fields = [field for word in command for field in self._fields(word, splits=True)]
-        self.commands.append(Command(command[0].line, fields, environment))
+        self.commands.append(Command(command[0].line, fields, environment, self.folder))
+        self._follow(fields, Unresolved(f"line {command[0].line}"), is_certain=not (self.depth or is_conditional))
+
+    def _follow(self, fields: list[Word], unresolved: Unresolved, is_certain: bool) -> None:
+        """Notes what `cd` does to the folder, and what `source` may do to the variables."""
+        match fields:
+            case ["cd" | "pushd", str(target)] if is_certain and isinstance(self.folder, str):
+                self.folder = os.path.join(self.folder, target)
+            case ["cd" | "pushd" | "popd", *_]:
+                self.folder = unresolved
+            case ["source" | ".", file, *_] if not _ACTIVATION.search(str(file)):
+                self.variables |= dict.fromkeys(self.variables.keys() - {"HOME", "@", "*"}, unresolved)
+                self.has_read_a_file = True
 
     def _assigned(self, word: _RawWord, is_certain: bool) -> dict[str, Word]:
         """Returns the variable that a word such as A=1 sets, with its value."""
@@ -176,6 +193,8 @@ class _Shell:
         if variable is None:
             raise _UnresolvedError
         value = self.variables.get(variable["name"])
+        if value is None and self.has_read_a_file:
+            raise _UnresolvedError
         if value is None or (variable["colon"] and value == ""):
             value = variable["default"] and re.sub(_EXPANSION, lambda inner: self._text(inner[0]), variable["default"])
         if not isinstance(value, str):

@@ -44,6 +44,12 @@ def of_script(c: Conversion) -> dict[str, Any]:
     command, (match, start, end) = found[0]
     if match["program"] == "megatron":
         c.refuse(f"line {command.line}", "conversion for Megatron-SWIFT", "Give a script for swift sft, pt or rlhf.")
+    if isinstance(command.folder, Unresolved):
+        c.warnings.append(
+            f"{command.folder.place}: only running `cd` tells where it leads, so check the recipe's paths"
+        )
+    elif command.folder:
+        c.folder = Path(c.place(command.folder))
     words = command.words[end:]
     config: dict[str, Any] = {}
     if words and str(words[0]).endswith((".yaml", ".yml", ".json")):
