@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from peft import PeftModel
 from stand_in import stand_in
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ftcli.generation.vllm_client import server_seed
 
@@ -56,6 +56,8 @@ class Vllm:
                 return (503 if self.is_paused else 404), {"error": {"message": "No such model, or paused."}}
             case "/v1/completions":
                 return 200, {"choices": [self.complete(self.models[request["model"]], request)]}
+            case "/detokenize":
+                return 200, {"prompt": AutoTokenizer.from_pretrained(self.folder).decode(request["tokens"])}
             case "/v1/load_lora_adapter":
                 base = AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
                 self.models[request["lora_name"]] = PeftModel.from_pretrained(base, request["lora_path"])
@@ -74,9 +76,10 @@ class Vllm:
         prompt = request["prompt"]
         if "prompt_logprobs" in request:
             scores = model(input_ids=torch.tensor([prompt])).logits[0].log_softmax(-1)
-            return {
-                "prompt_logprobs": [None, *({t: {"logprob": scores[i, t].item()}} for i, t in enumerate(prompt[1:]))]
-            }
+            best = scores.topk(request["prompt_logprobs"]).indices.tolist()
+            places = zip(scores.tolist(), prompt[1:], best, strict=False)
+            listed = [{token: {"logprob": row[token]} for token in (own, *top)} for row, own, top in places]
+            return {"prompt_logprobs": [None, *listed]}
         seed = known_seeds().get(request["seed"], request["seed"] % 2**32)
         scripted = self.script and isinstance(seed, tuple) and self.script(seed, prompt)
         whole = model(input_ids=torch.tensor([prompt + scripted])).logits[0, len(prompt) - 1 :] if scripted else None

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from ftcli.build.data import DataSummary
 from ftcli.build.run_models import RunModels
+from ftcli.build.teacher_prompts import context_fingerprint
 from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError
 from ftcli.model.precision import choose_precision, precision_of
@@ -105,6 +106,7 @@ def build_identity(recipe: Recipe, data: DataSummary, ranks: Ranks) -> Identity:
 
     model_files = ranks.from_first(lambda: local_model_files(recipe))
     files = data.fingerprints | ranks.from_first(lambda: fingerprints(recipe, data.origins, model_files))
+    files |= ranks.from_first(lambda: context_fingerprint(recipe))
     return Identity(without_credentials(recipe), files, tokens, data.steps, rate.warmup, model_files)
 
 

@@ -18,6 +18,8 @@ from ftcli.errors import InputError
 from ftcli.observer import Observer
 from ftcli.recipe.data import Task
 from ftcli.recipe.schema import Recipe
+from ftcli.recipe.trainers import Gkd
+from ftcli.trainers.teacher_prompts import TeacherMerger
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,12 @@ def prepare_evaluation(recipe: Recipe, observer: Observer) -> tuple[RunModels, S
 
 
 def _tokeniser(recipe: Recipe, models: RunModels, observer: Observer) -> SamplingTokeniser:
-    return SamplingTokeniser(models.merger, recipe.trainer.task, recipe.data.on_error == "skip", observer)
+    trainer = recipe.trainer
+    merger = models.merger
+    if isinstance(trainer, Gkd) and models.teacher_prompts:
+        longest_sample = trainer.longest_sample if trainer.samples_per_prompt else 0
+        merger = TeacherMerger.of(models.teacher_prompts, trainer.teacher_context, longest_sample)
+    return SamplingTokeniser(merger, trainer.parsed_as, recipe.data.on_error == "skip", observer)
 
 
 def order_of(split: Split, recipe: Recipe, batch_size: int) -> Order:

@@ -1,6 +1,6 @@
 """Builds the Datasets that a trainer reads, from the token cache or from a stream."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from ftcli.data.cache.splits import Split
 from ftcli.data.dataset import CachedDataset, Dataset, FixedDataset, Order, WithSpares
 from ftcli.data.example import Example
 from ftcli.data.streaming import StreamedSources, StreamingDataset
-from ftcli.recipe.trainers import Grpo, Kto
+from ftcli.recipe.trainers import Gkd, Grpo, Kto
 from ftcli.trainers.kto import Mismatched
 from ftcli.training.reference import (
     ReferenceCache,
@@ -85,9 +85,17 @@ def _cached(
         reference.tables[f"{split}/{name}"] = table
         return WithReference(plain, table)
 
+    if isinstance(options, Gkd) and options.teacher_stored:
+        reference.for_teacher.append(_visited(rows, order, context.config.steps) if order else rows)
     if isinstance(options, Kto):
         return dataset("rows", rows), dataset("mismatched", Mismatched(rows, context.models.merger.cap))
     return dataset("pairs", rows), _NO_ROWS
+
+
+def _visited(rows: Sequence[Example], order: Order, steps: int) -> Iterator[Example]:
+    """Yields each row that a run of so many steps trains on, once."""
+    numbers = {row for step in range(1, steps + 1) for row in order.rows_of(step)}
+    return (rows[number] for number in sorted(numbers))
 
 
 def _spares(context: BuildContext, options: Grpo, data: DataSummary) -> Dataset:

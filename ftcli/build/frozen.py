@@ -4,14 +4,17 @@ import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ftcli.build.config import BuildContext
 from ftcli.build.model import build_frozen
+from ftcli.build.teacher import TeacherBuilder
 from ftcli.data.example import Example
 from ftcli.model.adapter import can_switch_off, switched_off
+from ftcli.recipe.trainers import Gkd
 from ftcli.training.reference import (
     ReferenceCache,
     ReferenceLogProbs,
@@ -19,7 +22,6 @@ from ftcli.training.reference import (
 from ftcli.training.runner import ModelRunner
 
 _REFERENCE = "trainer.reference"
-_TEACHER = "trainer.teacher"
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,15 @@ class FrozenModels:
     context: BuildContext
 
     @cached_property
+    def teacher_builder(self) -> TeacherBuilder | None:
+        options = self.context.recipe.trainer
+        return TeacherBuilder(self.context, options) if isinstance(options, Gkd) else None
+
+    @property
     def teacher(self) -> ModelRunner | None:
-        if _TEACHER not in self.context.models.frozen:
-            return None
-        return self._load(_TEACHER)
+        """Returns the teacher if it runs on the student's micro-batches, whose layout must then suit it too."""
+        builder = self.teacher_builder
+        return builder.runner if builder and builder.options.top_k is None else None
 
     @property
     def has_named_reference(self) -> bool:
@@ -40,9 +47,14 @@ class FrozenModels:
         return _REFERENCE in self.context.models.frozen
 
     def fill_from_named_reference(self, cache: ReferenceCache, keep: bool) -> None:
-        """Has any named reference compute the scores that `cache` lacks. Unless it is kept, it then leaves memory."""
+        """Has any named reference compute the scores that `cache` lacks. Unless it is kept, it then leaves memory.
+
+        A stored teacher does the same here. Call it before the policy is loaded.
+        """
+        if self.teacher_builder:
+            self.teacher_builder.prepare(chain(*cache.for_teacher), cache.identity)
         if self.has_named_reference and any(cache.missing()):
-            cache.fill(self._kept_reference if keep else self._load(_REFERENCE))
+            cache.fill(self._kept_reference if keep else self._load_reference())
             gc.collect()
 
     def live_reference(self, policy: ModelRunner, score: Callable[..., list[NDArray[np.float32]]]) -> ReferenceLogProbs:
@@ -63,13 +75,11 @@ class FrozenModels:
 
     @cached_property
     def _kept_reference(self) -> ModelRunner:
-        return self._load(_REFERENCE)
+        return self._load_reference()
 
-    def _load(self, key: str) -> ModelRunner:
-        """Loads the model that the recipe names at `key`, or else the policy as it was before training."""
+    def _load_reference(self) -> ModelRunner:
+        """Loads the reference that the recipe names, or else the policy as it was before training."""
         context = self.context
-        info = context.models.frozen.get(key, context.models.base)
+        info = context.models.frozen.get(_REFERENCE, context.models.base)
         tokens = context.models.merger.tokens
-        return build_frozen(
-            info, context.recipe, tokens, context.ranks, context.observer, like_policy=key == _REFERENCE
-        )
+        return build_frozen(info, context.recipe, tokens, context.ranks, context.observer, like_policy=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ftcli.build.agent import describe_tools, with_tools
+from ftcli.build.teacher_prompts import build_teacher_prompts
 from ftcli.build.tokenizer import base_and_merger, reward_example, reward_merger
 from ftcli.data.cache.splits import Split
 from ftcli.data.encode.chat_turns import ChatRenderer
@@ -19,8 +20,12 @@ from ftcli.recipe.compatibility import IMAGES, NO_TEMPLATE, RAW_TEXT_ROWS, requi
 from ftcli.recipe.data import Task
 from ftcli.recipe.rewards import Model
 from ftcli.recipe.schema import Recipe
+from ftcli.recipe.trainers import Gkd
 from ftcli.rewards.toolbox import Description
 from ftcli.rewards.trial import require_answers
+from ftcli.trainers.teacher_prompts import TeacherPrompts
+
+TEACHER = "trainer.teacher"
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class RunModels:
     tools: Description | None  # of an agent
     frozen: dict[str, ModelInfo] = field(default_factory=dict)  # by the keys of `Recipe.frozen_models`
     data_formats: frozenset[str] = frozenset()  # of the rows
+    teacher_prompts: TeacherPrompts | None = None  # if a teacher does not read the student's
 
     @property
     def has_chats(self) -> bool:
@@ -53,12 +59,17 @@ class RunModels:
 
 
 def open_models(recipe: Recipe) -> RunModels:
-    """Opens the base model and any tools, which is all that tokenising needs. `for_rows` adds the rest."""
+    """Opens what tokenising needs: the base model, any tools, and any teacher's prompts. `for_rows` adds the rest."""
     base, merger = base_and_merger(recipe)
     tools = describe_tools(recipe)
     if tools and not isinstance(merger.renderer, ChatRenderer):
         require_compatible(recipe, NO_TEMPLATE)
-    return RunModels(base, with_tools(merger, tools), tools)
+    models = RunModels(base, with_tools(merger, tools), tools)
+    trainer = recipe.trainer
+    if not (isinstance(trainer, Gkd) and trainer.teacher_has_prompts):
+        return models
+    teacher = _open_frozen(recipe, TEACHER, base, longest=0) if trainer.teacher else base
+    return replace(models, teacher_prompts=build_teacher_prompts(trainer, base, merger, teacher))
 
 
 def for_rows(models: RunModels, recipe: Recipe, splits: list[Split], expert: Split | None = None) -> RunModels:
@@ -107,6 +118,8 @@ def _open_frozen(recipe: Recipe, key: str, base: ModelInfo, longest: int) -> Mod
     """Opens the frozen model at `key`. It raises if that cannot read the base's tokens, or `longest` of them."""
     spec = recipe.frozen_models()[key]
     other = open_base(spec, scalar=isinstance(spec, Model), key=key)
+    if isinstance(recipe.trainer, Gkd) and recipe.trainer.teacher_tokenizer == "own":
+        return other  # TeacherMerger checks each row in the teacher's own tokens
     other = replace(other, sees_images=base.sees_images and not other.scalar)
     if other.sees_images and placeholder_id(other.config) != placeholder_id(base.config):
         raise InputError(f"{key}: {spec.name} does not take base_model's images.\n  Give a model of its family.")
@@ -118,7 +131,8 @@ def _open_frozen(recipe: Recipe, key: str, base: ModelInfo, longest: int) -> Mod
     elif ours != theirs:
         odd = sorted(token for token in ours | theirs if ours.get(token) != theirs.get(token))
         cause = f"{key}: {spec.name} has another vocabulary than the model that is trained, as at {listing(odd, 3)}."
-        raise InputError(f"{cause}\n  Give a model with the same tokenizer.")
+        other_way = ", or set trainer.teacher_tokenizer to own" if key == TEACHER else ""
+        raise InputError(f"{cause}\n  Give a model with the same tokenizer{other_way}.")
     elif recipe.trainer.task == Task.REWARDED and other.text_config.vocab_size < base.text_config.vocab_size:
         cause = f"{key}: {spec.name} has fewer embeddings than there are ids to sample."
         raise InputError(f"{cause}\n  Give a model that is padded to the same size.")

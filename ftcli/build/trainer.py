@@ -12,7 +12,6 @@ from ftcli.build.rewards import Rewards
 from ftcli.data.dataset import WithSpares
 from ftcli.data.streaming import StreamingDataset
 from ftcli.forward.head.readouts import AsSampled
-from ftcli.generation.local import LocalGenerator
 from ftcli.generation.rollout import Rollouts
 from ftcli.generation.types import SamplingParams, TextGenerator
 from ftcli.model.base import ModelInfo
@@ -62,11 +61,12 @@ def build_trainer(
         case Reward():
             return PairTrainer(train, held_out, policy, lambda _: BradleyTerry(options.centring))
         case Gkd():
-            teacher = frozen.teacher
-            assert teacher is not None
-            rollouts = _build_rollouts(context, options, sampling, context.models.frozen["trainer.teacher"])
+            builder = frozen.teacher_builder
+            assert builder is not None
+            rollouts = _build_rollouts(context, options, sampling, *builder.readers)
+            teacher = builder.teacher(policy)
             return GkdTrainer(
-                train, held_out, options, rollouts, sampling.generator, LocalGenerator(teacher), teacher.head
+                train, held_out, options, rollouts, sampling.generator, teacher, builder.generator(policy)
             )
         case Grpo():
             assert isinstance(train, WithSpares) and sampling.rewards is not None

@@ -17,7 +17,7 @@ from ftcli.errors import RunError
 
 VARIABLE = "FTCLI_CACHE"
 KEPT_DAYS = 30
-_ENTRY_NAME = re.compile(r"(tokens|url|hub|rows|images|converter|race)-[0-9a-f]{32}.*")
+_ENTRY_NAME = re.compile(r"(tokens|url|hub|rows|images|converter|race|teacher)-[0-9a-f]{32}.*")
 
 
 def cache_root() -> Path:

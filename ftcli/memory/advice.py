@@ -11,8 +11,10 @@ from ftcli.memory.plan import SMALLEST_BUDGET, Plan
 from ftcli.recipe.models import Lora, Quantization
 from ftcli.recipe.optimizers import Adafactor, AdamW, AdamW8bit
 from ftcli.recipe.schema import Fsdp
+from ftcli.recipe.trainers import Gkd
 
 _WORTH_FREEING = 1.5e9  # bytes. The driver and this process's CUDA context take less
+_SMALLER_TEACHER = "That is more than a device has. Set trainer.teacher.quantization, or shard it with fsdp"
 
 
 def described(facts: dict[str, Any]) -> str:
@@ -40,6 +42,8 @@ def memory_warnings(plan: Plan) -> Iterator[str]:
         yield f"{_shortfall(plan)}. {advice(plan)}"
     elif not plan.fits_host:
         yield _host_shortfall(plan)
+    elif plan.stored_teacher > plan.devices.capacity:
+        yield f"The teacher takes about {_gigabytes(plan.stored_teacher)} while it scores. {_SMALLER_TEACHER}"
     elif not plan.fits:
         whole = _gigabytes(loading_peak(plan.recipe, plan.model, plan.devices))
         yield f"Before it is sharded, the quantised model takes about {whole}, which is more than a device has"
@@ -104,6 +108,10 @@ def _alternatives(plan: Plan) -> Iterator[tuple[str, str, Plan]]:
             if count > 1:
                 sharded = replace(having(engine=Fsdp(type="fsdp")), devices=replace(plan.devices, count=count))
                 yield "engine", f"engine.type=fsdp on {count} devices", sharded
+    if isinstance(recipe.trainer, Gkd) and not recipe.trainer.teacher_server:
+        stored = plan.changed("trainer", teacher_stored=True)
+        if stored.stored_teacher <= plan.devices.capacity:
+            yield "teacher", "trainer.teacher_stored=true", stored
     if isinstance(recipe.optimizer, AdamW):
         yield "optimizer", "optimizer.type=adamw_8bit", having(optimizer=AdamW8bit(type="adamw_8bit"))
         yield "optimizer", "optimizer.type=adafactor", having(optimizer=Adafactor(type="adafactor"))

@@ -195,6 +195,12 @@ def _resident_weights(recipe: Recipe, resident: Resident, on: Devices, size: int
     return whole
 
 
+def scoring_weights(recipe: Recipe, resident: Resident, on: Devices) -> float:
+    """Returns the bytes of a frozen model that has a device to itself. It keeps no activations."""
+    size = DTYPES[recipe.trainer.precision].itemsize
+    return _resident_weights(recipe, resident, on, size) + _OVERHEAD[on.kind][0]
+
+
 def loading_peak(recipe: Recipe, model: ParameterCount, on: Devices) -> float:
     """Returns the bytes that a quantised model takes on a device before it is sharded, or 0 if it is not quantised."""
     quantization = recipe.base_model.quantization

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from ftcli.build.data import DataSummary
 from ftcli.build.forward import build_packer, expected_optimizations
-from ftcli.build.run_models import RunModels
+from ftcli.build.run_models import TEACHER, RunModels
 from ftcli.data.branches import CALL_COST
 from ftcli.data.example import Example
 from ftcli.data.packing import Packer
 from ftcli.forward.activation_memory import TILE
 from ftcli.memory.activations import Activations
 from ftcli.memory.device import Devices
-from ftcli.memory.estimate import PARTS, Estimate, Resident, estimate, loading_peak
+from ftcli.memory.estimate import PARTS, Estimate, Resident, estimate, loading_peak, scoring_weights
 from ftcli.memory.images import ImageSizes, image_sizes
 from ftcli.memory.parameter_count import ParameterCount, count_parameters
 from ftcli.memory.workload import Epoch, epoch_of, heavy_steps, largest_step, loads, sharing_budget
@@ -21,7 +21,7 @@ from ftcli.model.base import ModelInfo
 from ftcli.recipe.compatibility import HYBRID, IMAGES, incompatibilities
 from ftcli.recipe.conflicts import Conflict
 from ftcli.recipe.schema import Recipe
-from ftcli.recipe.trainers import Precision
+from ftcli.recipe.trainers import Gkd, Precision
 
 # Beyond the first budget, only more sharing gains speed. Below the second, recomputing costs less than shrinking.
 _BUDGETS = {"cuda": (8192, 1024), "cpu": (768, 384), "mps": (2048, 512)}
@@ -68,9 +68,10 @@ class Plan:
         base = self.subject.base
         optimizations = expected_optimizations(self.recipe, base, bool(self.model.mixers.number))
         configs = [base.text_config]
-        teacher = self.subject.frozen_models.get("trainer.teacher")
-        if teacher:  # it reads the same micro-batches
-            has_token_mixers = bool(self._frozen_count("trainer.teacher").mixers.number)
+        options = self.recipe.trainer
+        if isinstance(options, Gkd) and options.top_k is None:  # the teacher reads the same micro-batches
+            teacher = self.subject.frozen_models[TEACHER]
+            has_token_mixers = bool(self._frozen_count(TEACHER).mixers.number)
             optimizations &= expected_optimizations(self.recipe, teacher, has_token_mixers)
             configs.append(teacher.text_config)
         return build_packer(optimizations, configs, base.scalar, budget)
@@ -96,8 +97,23 @@ class Plan:
 
     @property
     def peak(self) -> float:
-        """Returns the most bytes on a device: in a step, or while a quantised model is still unsharded."""
-        return max(self.estimate.total, loading_peak(self.recipe, self.model, self.devices))
+        """Returns the most bytes on a device: in a step, or before the first."""
+        return max(self.estimate.total, loading_peak(self.recipe, self.model, self.devices), self.stored_teacher)
+
+    @property
+    def stored_teacher(self) -> float:
+        """Returns the bytes that a stored teacher takes on a device, alone, before the student is loaded."""
+        options = self.recipe.trainer
+        if not (isinstance(options, Gkd) and options.teacher_stored):
+            return 0
+        return scoring_weights(self.recipe, self._teacher(), self.devices)
+
+    def _teacher(self) -> Resident:
+        """Returns gkd's teacher: the named one, or else a copy of the student."""
+        named = self.subject.frozen_models.get(TEACHER)
+        if named:
+            return Resident(self._frozen_count(TEACHER), named.spec.quantization, is_reference=False)
+        return Resident(self.model, self.recipe.base_model.quantization, is_reference=True)
 
     @property
     def fits(self) -> bool:
@@ -132,6 +148,9 @@ class Plan:
     def _resident(self) -> list[Resident]:
         """Returns the frozen models that stay in memory. A reference that only scores cached rows leaves by step 1."""
         options = self.recipe.trainer
+        if isinstance(options, Gkd):
+            is_second_model = options.teacher or not self.model.can_switch_off
+            return [self._teacher()] if options.keeps_teacher and is_second_model else []
         resident = []
         for key, base in self.subject.frozen_models.items():
             if key != "trainer.reference" or self.recipe.keeps_reference:

@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 
 from ftcli.errors import InputError
 from ftcli.recipe.conflicts import Conflict
-from ftcli.recipe.data import HeldOut
+from ftcli.recipe.data import HeldOut, Task
 from ftcli.recipe.machine import launched_world
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.schema import Recipe
+from ftcli.recipe.trainers import Gkd
 from ftcli.recipe.values import Section, epochs_in
 
 
@@ -106,6 +107,17 @@ CHOICES = Feature("evaluating by choices", "evaluation.choices")
 MUON_CLIP = Feature("muon_clip", "optimizer.type", _is("muon_clip"))
 ADAMW_8BIT = Feature("adamw_8bit", "optimizer.type", _is("adamw_8bit"))
 
+# Teachers
+TEACHER_SAMPLES = Feature("the teacher's samples", "trainer.teacher_samples")
+DATA_ANSWERS = Feature("gkd on the data's answers", "trainer.on_policy", _FOUND_ELSEWHERE)
+LOSS_TEMPERATURE = Feature("a temperature in gkd's loss", "trainer.temperature", lambda value: value != 1)
+TOP_K_TEACHER = Feature("a teacher that gives its top k", "trainer.teacher_top_k", _FOUND_ELSEWHERE)
+SERVED_TEACHER = Feature("a served teacher", "trainer.teacher_server")
+STORED_TEACHER = Feature("a stored teacher", "trainer.teacher_stored")
+OWN_TOKENIZER = Feature("a teacher with its own tokenizer", "trainer.teacher_tokenizer", _is("own"))
+CONTEXT = Feature("a teacher's context", "trainer.teacher_context trainer.teacher_context_file")
+ROW_CONTEXT = Feature("a teacher's context from columns", "trainer.teacher_context", _FOUND_ELSEWHERE)
+
 # Sampling
 GREEDY = Feature("greedy sampling", "trainer.sampling", lambda options: not options.temperature or options.top_k == 1)
 EXTREME_TEMPERATURE = Feature(
@@ -126,6 +138,7 @@ IMAGES = Feature("images", "data.images data.train.images data.eval.images")
 TRAINING_IMAGES = Feature("images in the training rows", "data.images data.train.images")
 RAW_TEXT_ROWS = Feature("raw text", "data.text data.train.text data.eval.text")
 SYSTEM_MESSAGE = Feature("a system message", "data.system data.train.system data.eval.system")
+TRAINED_PROMPTS = Feature("training on the prompts", "preprocessing.train_on", _is("everything"))
 NO_TEMPLATE = Feature("no chat template", "preprocessing.chat_template", _is("none"))
 TEXT_TEMPLATE = Feature("no chat template, or chatml_tools", "preprocessing.chat_template", _is("none", "chatml_tools"))
 
@@ -159,6 +172,8 @@ _NOT_ON_EXPERTS = "does not work on experts, where LoRA is added to the weights"
 _ONE_PROCESS = "mps runs one process, on the ddp engine", "Write auto or cpu."
 _UNFIT_FOR_VLLM = "makes an adapter that vLLM does not take", "Remove it, or sample with the ftcli engine."
 _EXPORT_FIRST = "Sample with the ftcli engine; or train that first, export it, and start from the export."
+_ANSWERS_FIRST = "Remove it. To learn from the teacher's answers, write them with ftcli generate, and train on those."
+_OTHER_PROMPTS = "scores the prompts, and the teacher's are not the student's", "Remove it."
 _STEPS_END_A_STREAM = "Remove it; trainer.max_steps ends a stream."
 
 # fmt: off
@@ -244,6 +259,29 @@ INCOMPATIBLE = (
         "an agent's answers come from its rollouts", "Leave the choices out."),
     Incompatibility(ON_POLICY, RAW_TEXT_ROWS, Limit.METHOD, "raw text has no prompt to sample from", "Set it to 0."),
     Incompatibility(GREEDY, GRPO, Limit.METHOD, "is greedy, so a group's samples would all be alike", "Let it draw."),
+
+    # Teachers
+    Incompatibility(STORED_TEACHER, ON_POLICY, Limit.METHOD,
+        "cannot score samples that are not drawn yet", "Set trainer.on_policy to 0, or use trainer.teacher_server."),
+    Incompatibility(TEACHER_SAMPLES, STORED_TEACHER, Limit.FTCLI, "needs the teacher in memory", _ANSWERS_FIRST),
+    Incompatibility(TEACHER_SAMPLES, SERVED_TEACHER, Limit.FTCLI, "needs the teacher in memory", _ANSWERS_FIRST),
+    Incompatibility(TEACHER_SAMPLES, OWN_TOKENIZER, Limit.FTCLI, "needs the student's tokenizer", _ANSWERS_FIRST),
+    Incompatibility(STORED_TEACHER, STREAM, Limit.METHOD,
+        "needs all the rows before step 1", "Remove streaming, and set limit if there are too many."),
+    Incompatibility(STORED_TEACHER, SERVED_TEACHER, Limit.METHOD,
+        "goes by the teacher's weights, which a server does not show", "Remove it, or trainer.teacher_server."),
+    Incompatibility(LOSS_TEMPERATURE, SERVED_TEACHER, Limit.METHOD,
+        "needs the teacher's whole distribution, and a server gives its top k", "Remove it."),
+    Incompatibility(SEQUENCE_PARALLEL, TOP_K_TEACHER, Limit.FTCLI,
+        "a teacher's top k cannot be shared among processes",
+        "Remove the key, and set trainer.activation_checkpointing to offloaded."),
+    Incompatibility(TRAINED_PROMPTS, CONTEXT, Limit.METHOD, *_OTHER_PROMPTS),
+    Incompatibility(TRAINED_PROMPTS, OWN_TOKENIZER, Limit.METHOD, *_OTHER_PROMPTS),
+    Incompatibility(CONTEXT, RAW_TEXT_ROWS, Limit.FTCLI, "raw text has no prompt to put it in", "Remove it."),
+    Incompatibility(ROW_CONTEXT, DATA_ANSWERS, Limit.FTCLI,
+        "can name columns only if every answer is sampled", "Set trainer.on_policy to 1, or trainer.teacher_samples."),
+    Incompatibility(DEDUPLICATION, ROW_CONTEXT, Limit.FTCLI,
+        "would take rows that differ only in the teacher's context for the same", "Remove it."),
 
     # vLLM
     Incompatibility(EXTREME_TEMPERATURE, VLLM, Limit.VLLM,
@@ -333,6 +371,13 @@ def _implied_features(recipe: Recipe) -> dict[Feature, list[str]]:
         features[SHARDED_NF4] = ["engine.type"]
     if recipe.trainer.needs_reference or recipe.trainer.type == "grpo":
         features[LOG_RATIOS] = ["trainer.type"]
+    if isinstance(recipe.trainer, Gkd):
+        in_use = {
+            TOP_K_TEACHER: recipe.trainer.top_k,
+            ROW_CONTEXT: recipe.trainer.context_reads_columns,
+            DATA_ANSWERS: recipe.trainer.task == Task.ANSWERS,
+        }
+        features |= {feature: [feature.keys] for feature, is_on in in_use.items() if is_on}
     features[HYBRID] = [key for key, name in recipe.models().items() if _is_hybrid(_config_in(name, "config.json"))]
     if isinstance(recipe.adapter, ContinuedLora):
         config = _config_in(recipe.adapter.path, "adapter_config.json")

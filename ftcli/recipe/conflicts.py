@@ -74,7 +74,7 @@ def _keys_for_other_trainers(recipe: Recipe) -> Iterator[str]:
         yield "preprocessing.train_on"
     for key, columns in [("data", recipe.data), *recipe.data.sources()]:
         for name, tasks in READ_BY.items():
-            if getattr(columns, name) and trainer.task not in tasks:
+            if getattr(columns, name) and trainer.parsed_as not in tasks:
                 yield f"{key}.{name}"
 
 
@@ -109,6 +109,11 @@ def _gkd(trainer: Gkd) -> Iterator[Conflict]:
         yield from _if_set(trainer.sampling, "trainer.sampling", ("engine",), "when only the teacher samples")
     if trainer.server_options:
         yield from _if_set(trainer.sampling, "trainer.sampling", ("max_importance",), "on gkd")
+    if not trainer.teacher:
+        yield from _if_set(trainer, "trainer", ("teacher_tokenizer",), "when the student is its own teacher")
+    elif trainer.teacher_server:
+        names = ("quantization", "unused_tensors")
+        yield from _if_set(trainer.teacher, "trainer.teacher", names, "on a teacher that a server runs")
 
 
 def _grpo(trainer: Grpo) -> Iterator[Conflict]:

@@ -13,7 +13,7 @@ from ftcli.recipe.evaluation import FAMILY_OF, BuiltIn, Evaluation, Function, me
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.sampling import TrainingSampling
 from ftcli.recipe.schema import Fsdp, Recipe
-from ftcli.recipe.trainers import Common, Grpo
+from ftcli.recipe.trainers import Common, Gkd, Grpo
 
 
 def unmet_requirements(recipe: Recipe) -> Iterator[Conflict]:
@@ -24,6 +24,8 @@ def unmet_requirements(recipe: Recipe) -> Iterator[Conflict]:
         yield from _file(key, file)
     if isinstance(recipe.preprocessing.chat_template, Path):
         yield from _file("preprocessing.chat_template", recipe.preprocessing.chat_template)
+    if isinstance(trainer, Gkd):
+        yield from _gkd(trainer)
     if isinstance(trainer, Grpo):
         yield from _grpo(trainer)
     if trainer.server_options:
@@ -62,6 +64,19 @@ def _folder_with(key: str, folder: Path, file_name: str, fix: str) -> Iterator[C
         yield Conflict(key, f"{folder} does not exist", fix)
     elif not (folder / file_name).is_file():
         yield Conflict(key, f"{folder} has no {file_name}", fix)
+
+
+def _gkd(trainer: Gkd) -> Iterator[Conflict]:
+    if not trainer.teacher and not trainer.has_context:
+        fix = "Name the model to learn from. To learn from the student itself, give it trainer.teacher_context."
+        depends_on = ("trainer.teacher_context", "trainer.teacher_context_file")
+        yield Conflict("trainer.teacher", "is missing", fix, depends_on)
+    if trainer.teacher_context:
+        yield from _template("trainer.teacher_context", trainer.teacher_context, may_be_constant=True)
+        if re.fullmatch(r"\S+\.(txt|md)", trainer.teacher_context):
+            yield Conflict("trainer.teacher_context", "is the name of a file", "Write it as teacher_context_file.")
+    if trainer.teacher_context_file:
+        yield from _file("trainer.teacher_context_file", trainer.teacher_context_file)
 
 
 def _grpo(trainer: Grpo) -> Iterator[Conflict]:

@@ -10,11 +10,24 @@ from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field
 
+from ftcli.recipe import template
 from ftcli.recipe.data import Source, Task
 from ftcli.recipe.models import BaseModel, NamedModel
 from ftcli.recipe.rewards import ClassName, FunctionName, Model, WrittenReward
 from ftcli.recipe.sampling import Sampling, SamplingEngine, TrainingSampling
-from ftcli.recipe.values import Count, Duration, Epochs, PublicText, Seconds, Section, default_type, short_form
+from ftcli.recipe.values import (
+    AbsolutePath,
+    Count,
+    Duration,
+    Epochs,
+    PublicText,
+    Seconds,
+    Section,
+    Text,
+    WebAddress,
+    default_type,
+    short_form,
+)
 
 
 class SftLoss(StrEnum):
@@ -122,6 +135,19 @@ class Chord(Section):
     """Weight each expert token by p (1 - p), where p is the policy's probability for it."""
 
 
+class TeacherServer(Section):
+    """Names a vLLM or llama.cpp server that runs the teacher."""
+
+    url: WebAddress
+    """The server, such as http://localhost:8000. It is sent the prompts and the answers."""
+    model: PublicText | None = None
+    """The teacher's name there; null is the server's only model."""
+    api_key_variable: Text | None = None
+    """The environment variable that holds the server's key; null sends none."""
+    timeout: Seconds = 600
+    """Seconds for one request, after which it is tried again."""
+
+
 class AgentOptions(NamedTuple):
     """Holds the keys that give a rollout several turns: its tools, its environment and their limits."""
 
@@ -187,6 +213,11 @@ class Common(Section):
     def task(self) -> Task:
         """Returns the kind of rows that the trainer needs."""
         return Task.ANSWERS
+
+    @property
+    def parsed_as(self) -> Task:
+        """Returns the kind of rows that records are parsed as, which may hold more than `task` needs."""
+        return self.task
 
     @property
     def updates_per_batch(self) -> int:
@@ -370,8 +401,20 @@ class Gkd(Samples):
     """The training method."""
     loss: GkdLoss = GkdLoss.JSD
     """For gkd: generalised_jsd."""
-    teacher: NamedModel
-    """For gkd: the model to learn from. It must have the student's vocabulary."""
+    teacher: NamedModel | None = None
+    """For gkd: the model to learn from; null is the student before training, which then needs a context."""
+    teacher_context: Text | None = None
+    """For gkd: a template for text that only the teacher is given, such as "The answer is {answer}."."""
+    teacher_context_file: AbsolutePath | None = None
+    """For gkd: a file of text that only the teacher is given, as it is written and before teacher_context."""
+    teacher_tokenizer: Literal["student", "own"] = "student"
+    """For gkd: the teacher reads the student's tokens; or the same text, in its own tokenizer and chat template."""
+    teacher_server: TeacherServer | None = None
+    """For gkd: ask this server for the teacher's scores. Of teacher, only the config and the tokenizer are read."""
+    teacher_stored: bool = False
+    """For gkd: score the data's answers once, into the cache, and train without the teacher in memory."""
+    teacher_top_k: Count | None = None
+    """For gkd: the teacher's likeliest tokens that count singly; null is all if it can be, 20 on a server, else 64."""
     beta: Share = 0.5
     """For gkd: 0.5 by default; 0 is KL(teacher, student), and 1 is KL(student, teacher)."""
     temperature: Annotated[float, Field(gt=0)] = 1
@@ -390,11 +433,47 @@ class Gkd(Samples):
         return Task.ANSWERS
 
     @property
+    def parsed_as(self) -> Task:
+        return Task.REWARDED if self.context_reads_columns else self.task  # those rows keep their columns
+
+    @property
     def samples_per_prompt(self) -> int:
         return 1 if self.on_policy or self.teacher_samples else 0
 
+    @property
+    def has_context(self) -> bool:
+        """Returns whether the teacher is given text that the student is not."""
+        return bool(self.teacher_context or self.teacher_context_file)
+
+    @property
+    def context_reads_columns(self) -> bool:
+        """Returns whether the teacher's context differs from row to row."""
+        return any(not name.startswith(template.LITERAL) for name in template.columns(self.teacher_context))
+
+    @property
+    def teacher_has_prompts(self) -> bool:
+        """Returns whether the teacher's prompts are other tokens than the student's."""
+        return self.has_context or self.teacher_tokenizer == "own"
+
+    @property
+    def keeps_teacher(self) -> bool:
+        """Returns whether the teacher's weights are in memory while the student trains."""
+        return not (self.teacher_server or self.teacher_stored)
+
+    @property
+    def top_k(self) -> int | None:
+        """Returns how many of the teacher's tokens count singly; or None if all do, in the student's micro-batches."""
+        if self.teacher_top_k:
+            return self.teacher_top_k
+        if self.teacher_server:
+            return 20  # the most that vLLM gives, unless it is started otherwise
+        return 64 if self.teacher_stored or self.teacher_has_prompts else None
+
     def frozen_models(self) -> dict[str, BaseModel]:
-        return {"teacher": self.teacher}
+        return {"teacher": self.teacher} if self.teacher else {}
+
+    def resolved(self) -> Self:
+        return self.model_copy(update={"teacher_top_k": self.top_k})
 
 
 class Grpo(Samples):

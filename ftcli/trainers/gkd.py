@@ -1,25 +1,25 @@
 """Generalised knowledge distillation minimises the divergence from a teacher, per scored token.
 
-A step's answers are the student's own samples, or else the data's or the teacher's. The teacher's hidden states go
-into the student's chunked head, so neither model's logits exist beyond a chunk.
+A step's answers are the student's own samples, or else the data's or the teacher's. teachers.py has the kinds of
+teacher.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
 from ftcli.data.dataset import Dataset
+from ftcli.data.example import Example
 from ftcli.data.packing import Batch
-from ftcli.forward.head.logits import Head
-from ftcli.forward.head.readouts import FromTeacher
+from ftcli.forward.head.readouts import Distillation
 from ftcli.forward.scorer import Score
 from ftcli.generation.rollout import EVALUATION, RolloutRequest, Rollouts, sample_metrics
 from ftcli.generation.types import TextGenerator
-from ftcli.recipe.data import Task
 from ftcli.recipe.trainers import Gkd
 from ftcli.trainers.sft import CrossEntropy
+from ftcli.trainers.teachers import Teacher
 from ftcli.training.trainer import Term
 
 
@@ -27,14 +27,12 @@ from ftcli.training.trainer import Term
 class Divergence(CrossEntropy):
     """This objective is the generalised Jensen-Shannon divergence from the teacher, per scored token."""
 
-    options: Gkd
-    teacher: Callable[[Batch], Head]
-    sft_weight: float
+    teacher: Teacher
+    loss: Distillation
     logged: dict[str, float]
 
     def sums(self, score: Score, batch: Batch) -> dict[str, Tensor]:
-        readout = FromTeacher(self.teacher(batch), self.options.beta, self.options.temperature, self.sft_weight)
-        loss, divergence = score(batch, readout, summed=True)
+        loss, divergence = score(*self.teacher.readout(batch, self.loss), summed=True)
         return {"loss": loss, "divergence": divergence}
 
     def report(self, means: dict[str, float], training: bool) -> dict[str, float]:
@@ -50,8 +48,8 @@ class GkdTrainer:
     options: Gkd
     rollouts: Rollouts
     student: TextGenerator
-    teacher: TextGenerator
-    teacher_head: Callable[[Batch], Head]
+    teacher: Teacher
+    teacher_generator: Callable[[Sequence[Example]], TextGenerator] | None  # for these prompts, if the teacher samples
 
     def plan(self, step: int) -> list[Term]:
         term = self._term(self._request(step), self._is_on_policy(step), step - 1)
@@ -75,15 +73,19 @@ class GkdTrainer:
         return np.random.RandomState([self.options.seed, step, 0]).random_sample() < self.options.on_policy
 
     def _term(self, request: RolloutRequest, on_policy: bool, steps_taken: int) -> Term:
-        logged = {}
-        if request.step != EVALUATION:
-            logged["on_policy"] = float(on_policy)
-        examples = request.prompts
-        if on_policy or self.options.task == Task.PROMPTS:
-            name, generator = ("student", self.student) if on_policy else ("teacher", self.teacher)
+        logged: dict[str, float] = {}
+        examples: Sequence[Example] = request.prompts
+        if on_policy or self.teacher_generator:
+            name, generator = "student", self.student
+            if self.teacher_generator and not on_policy:
+                name, generator = "teacher", self.teacher_generator(request.prompts)
             rollouts = self.rollouts.generate(generator, request, steps_taken)
             self.rollouts.show(rollouts, by=[name] * len(rollouts))
             examples = [rollout.example for rollout in rollouts]
             logged |= sample_metrics(rollouts) | generator.metrics()
+        examples, of_scores = self.teacher.scored(examples)
+        if request.step != EVALUATION:
+            logged = {"on_policy": float(on_policy)} | logged | of_scores
         sft_weight = 0.0 if on_policy else self.options.sft_weight  # the student's own samples are not to be imitated
-        return Term(Divergence(self.options, self.teacher_head, sft_weight, logged), examples)
+        loss = Distillation(self.options.beta, self.options.temperature, sft_weight)
+        return Term(Divergence(self.teacher, loss, logged), examples)

@@ -78,6 +78,7 @@ class ReferenceCache:
     observer: Observer
     eval_batches: Sequence[Sequence[int]] | None = None  # the rows that evaluation scores together; None for all
     tables: dict[str, ScoreTable] = field(default_factory=dict)  # by their names in the file
+    for_teacher: list[Iterable[Example]] = field(default_factory=list)  # the rows that a stored teacher is to score
 
     def missing(self) -> Iterator[tuple[ScoreTable, list[int]]]:
         """Yields the rows that the run will visit and that have no score yet, a batch at a time."""

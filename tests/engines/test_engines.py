@@ -152,6 +152,13 @@ for trainer, overrides in TRAINERS.items():
     )
 CASES |= {
     "teacher-samples": ("untied", [*SGD, *GKD, "trainer.teacher_samples=true", "data.completion=null"], ["zero3"]),
+    "stored-teacher": ("untied", [*SGD, *GKD[1:], "trainer.on_policy=0", "trainer.teacher_stored=true"], ["fsdp"]),
+    "own-teacher": (
+        "tied",
+        [*SGD, *LORA, *SAMPLED, "trainer.type=gkd", "trainer.teacher_context=Hello", "trainer.teacher_samples=true"]
+        + ["data.completion=null", "adapter.target_modules=[v_proj]"],
+        SHARDED,
+    ),
     "grpo-generate": ("no-tree", [*SGD, *GRPO, "trainer.batch_size=1"], SHARDED),
     "grpo-no-signal": ("untied", [*SGD, *GRPO, "trainer.rewards=[json]", "trainer.max_steps=1"], ["zero2", *SHARDED]),
     "out-of-memory": ("untied", [*SGD, *TRAINERS["chord"], "trainer.micro_batch_tokens=999"], ["ddp"]),

@@ -14,7 +14,7 @@ import openai
 import pytest
 from conftest import Project, ftcli
 from toys import save_model, tiny_model
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ftcli import evaluate, export, generate
 from ftcli.commands.export import exporting
@@ -22,6 +22,7 @@ from ftcli.processes import free_port
 from ftcli.serving import go_template, llama_cpp, ollama, programs
 from ftcli.serving.baking import FixedPrompt
 from ftcli.serving.requests import Request
+from tests.trainers.test_teachers import PLAIN_SGD, assert_same_step
 
 pytestmark = pytest.mark.slow
 TEAMS = {"card": "cards", "parcel": "shipping", "invoice": "billing"}
@@ -109,6 +110,21 @@ def test_a_quantised_export_with_its_prompt_baked_in_is_the_run_in_llama_server_
     with running(["ollama", "serve"], tmp_path, "/api/version", own, port) as url:
         programs.run_tool("create", shlex.split(result["serve"][0].partition("&&")[0]), tmp_path, "", own)
         assert_is_the_run(tickets, url)
+
+
+def test_a_teacher_in_llama_server_with_every_token_gives_the_local_teachers_step(project, smol_tokenizer):
+    """The answer has a character that takes several tokens, which the server cannot be made to write."""
+    teacher = save_model(tiny_model(**SHAPE, **SMOL), project.folder / "teacher", smol_tokenizer)
+    convert = [sys.executable, shutil.which("convert_hf_to_gguf.py"), str(teacher), "--outtype", "f32"]
+    programs.run_tool("convert", [*convert, "--outfile", "teacher.gguf"], project.folder, "")
+    project.write_rows([{"text": "Where is it?", "category": "On \U0001f6a2"}])
+    project.recipe["trainer"] |= {"type": "gkd", "teacher": "teacher", "on_policy": 0, "max_steps": 1}
+    project.recipe["optimizer"] = PLAIN_SGD
+    project.run("train")
+    exact = ["--threads", "1", "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32", "--offline"]
+    with running(["llama-server", "-m", str(project.folder / "teacher.gguf"), *exact], project.folder) as url:
+        project.run("train", f"trainer.teacher_server.url={url}", "trainer.teacher_top_k=49152", "output_dir=served")
+    assert_same_step(project, "served", AutoModelForCausalLM.from_pretrained(project.recipe["base_model"]))
 
 
 def answers_of_both_servers(result, questions):

@@ -14,13 +14,14 @@ from ftcli.data.dataset import FixedDataset
 from ftcli.data.example import Example
 from ftcli.data.packing import Packer
 from ftcli.forward.head import chunks
-from ftcli.forward.head.readouts import divergence
+from ftcli.forward.head.readouts import Distillation, divergence
 from ftcli.forward.scorer import Scores
-from ftcli.recipe.trainers import Chord, Gkd, Grpo
+from ftcli.recipe.trainers import Chord, Grpo
 from ftcli.trainers.chord import Expert, mu_at
 from ftcli.trainers.gkd import Divergence
 from ftcli.trainers.grpo import advantages, combined
 from ftcli.trainers.policy_gradient import PolicyGradient
+from ftcli.trainers.teachers import WholeTeacher
 from ftcli.training.trainer import Term
 from tests.sampling.test_sampler import runner_of
 from tests.trainers.test_preference_losses import PAIRS, WAYS, assert_equal, nudged, ours
@@ -62,11 +63,8 @@ def test_gkd_is_its_formula_and_trls(beta, way, monkeypatch):
 
     monkeypatch.setattr(chunks, "CHUNK_LOGITS", 1)
     monkeypatch.setattr(chunks, "CHUNK_ROWS_AT_LEAST", 7)
-    options, rows = (
-        Gkd(type="gkd", teacher="a/b", beta=beta, temperature=1.5),
-        uneven_examples()[:4] + uneven_examples()[5:],
-    )
-    objective = Divergence(options, runner_of(teacher(), way[0]).head, 0.2, {})
+    rows = uneven_examples()[:4] + uneven_examples()[5:]
+    objective = Divergence(WholeTeacher(runner_of(teacher(), way[0]).head), Distillation(beta, 1.5, 0.2), {})
     found, sequences = ours(tiny_model(), planned(Term(objective, rows)), *way), [s for e in rows for s in e.sequences]
     for source in ("formula", "trl"):
         stock = tiny_model()

@@ -75,12 +75,6 @@ def test_gkd_brings_the_student_nearer(project, use, keys, by):
         assert "sample_length" not in line or line["scored_tokens"] == round(line["sample_length"] * 4)
 
 
-def test_a_teacher_that_is_the_student_teaches_nothing(project, use, llama_folder):
-    use("gkd", teacher=str(llama_folder), max_steps=1)
-    project.run("train")
-    assert project.metrics()[0]["loss"] == pytest.approx(0, abs=1e-6)
-
-
 @pytest.mark.parametrize(
     ("student", "teacher"), [({"vocab_size": 480}, {}), ({}, {"family": "bloom", "vocab_size": 480})]
 )

@@ -41,6 +41,7 @@ class Readout:
     """
 
     beside: Sequence[Head] = ()  # other models' logits for the same rows, which `read` gets as well
+    columns: Sequence[Tensor] = ()  # each with a row for every distinct target, which `read` gets after those
 
     def read(self, logits: Tensor, ids: Tensor, *beside: Tensor) -> tuple[Tensor, Tensor]:
         return -F.cross_entropy(logits, ids, reduction="none"), logits.argmax(-1) == ids
@@ -53,6 +54,7 @@ class _Chunk(NamedTuple):
     ids: Tensor
     inputs: Sequence[Tensor]
     beside: Sequence[Sequence[Tensor]]
+    columns: Sequence[Tensor]
 
 
 def each_score(head: Head, readout: Readout, targets: Targets, compiler: Compiler) -> tuple[Tensor, Tensor]:
@@ -114,8 +116,9 @@ def _chunks(head: Head, readout: Readout, targets: Targets, compiler: Compiler) 
     sizes = list(map(len, sources))
     ids = on_device(targets.distinct.ids, head.inputs[0].device).split(sizes)
     by_head = (zip(*(x.split(sizes) for x in each.inputs), strict=True) for each in (head, *readout.beside))
-    for chunk_sources, chunk_ids, inputs, *beside in zip(sources, ids, *by_head, strict=True):
-        yield _Chunk(chunk_sources, chunk_ids, inputs, beside)
+    columns = [column.split(sizes) for column in readout.columns]
+    for number, (inputs, *beside) in enumerate(zip(*by_head, strict=True)):
+        yield _Chunk(sources[number], ids[number], inputs, beside, [column[number] for column in columns])
 
 
 def _products(head: Head, inputs: Sequence[Tensor], sources: Indices) -> Tensor:
@@ -130,10 +133,14 @@ def _products(head: Head, inputs: Sequence[Tensor], sources: Indices) -> Tensor:
     return head.products(*(x[on_device(firsts, device)] for x in inputs))[on_device(of_row, device)]
 
 
-def _read(readout: Readout, transforms: list[Transform], ids: Tensor, *products: Tensor) -> tuple[Tensor, Tensor]:
-    """Turns each head's products into logits, and reads them. This is the function that is compiled."""
-    logits, *beside = [transform(x) for transform, x in zip(transforms, products, strict=True)]
-    return readout.read(logits, ids, *beside)
+def _read(readout: Readout, transforms: list[Transform], ids: Tensor, *rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Turns each head's products into logits, and reads them. This is the function that is compiled.
+
+    `rows` are those products, and then the readout's columns.
+    """
+    heads = len(transforms)
+    logits, *beside = [transform(x) for transform, x in zip(transforms, rows[:heads], strict=True)]
+    return readout.read(logits, ids, *beside, *rows[heads:])
 
 
 def _reader(head: Head, readout: Readout, compiler: Compiler) -> _Read:
@@ -146,10 +153,11 @@ def _reader(head: Head, readout: Readout, compiler: Compiler) -> _Read:
 
 
 def _pieces(head: Head, readout: Readout, chunk: _Chunk, products: Tensor) -> tuple[list[Transform], list[Any]]:
-    """Returns the arguments of `_read`: the transforms, and each piece's ids and products."""
+    """Returns the arguments of `_read`: the transforms, and each piece's ids, products and columns."""
     size = max(1, CACHED_LOGITS // head.vocabulary if products.is_cpu else len(products))
     beside = (_products(other, rows, chunk.sources) for other, rows in zip(readout.beside, chunk.beside, strict=True))
-    pieces = zip(*(x.split(size) if len(x) > size else [x] for x in (chunk.ids, products, *beside)), strict=True)
+    whole = chunk.ids, products, *beside, *chunk.columns
+    pieces = zip(*(x.split(size) if len(x) > size else [x] for x in whole), strict=True)
     return [each.transform for each in (head, *readout.beside)], list(pieces)
 
 

@@ -63,19 +63,30 @@ def divergence(teacher: Tensor, student: Tensor, beta: float) -> Tensor:
     return beta * t.mul_(log_t.sub_(log_m)).sum(-1) + (1 - beta) * (s * log_s.sub_(log_m)).sum(-1)
 
 
-class FromTeacher(Readout):
-    """Reads a target's loss, and the divergence within it. Tokens that only one head has are padding, and left out."""
+@dataclass(frozen=True)
+class Distillation:
+    """Holds the settings of a target's loss under a teacher."""
 
-    def __init__(self, teacher: Head, beta: float, temperature: float, sft_weight: float) -> None:
-        self.beside = [teacher]
-        self.beta = beta
-        self.temperature = temperature
-        self.sft_weight = sft_weight
+    beta: float
+    temperature: float
+    sft_weight: float
 
-    def read(self, logits: Tensor, ids: Tensor, *beside: Tensor) -> tuple[Tensor, Tensor]:
-        size = min(logits.shape[1], beside[0].shape[1])
-        teacher, student = (each[:, :size] / self.temperature for each in (beside[0], logits))
+    def of(self, teacher: Tensor, student: Tensor, logits: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each row's loss, and the divergence within it. Only `logits` are not divided by the temperature."""
         loss = distance = divergence(teacher, student, self.beta)
         if self.sft_weight:
             loss = loss + self.sft_weight * F.cross_entropy(logits, ids, reduction="none")
         return loss, distance.detach()
+
+
+class FromTeacher(Readout):
+    """Reads a target's loss, and the divergence within it. Tokens that only one head has are padding, and left out."""
+
+    def __init__(self, teacher: Head, loss: Distillation) -> None:
+        self.beside = [teacher]
+        self.loss = loss
+
+    def read(self, logits: Tensor, ids: Tensor, *beside: Tensor) -> tuple[Tensor, Tensor]:
+        size = min(logits.shape[1], beside[0].shape[1])
+        teacher, student = (each[:, :size] / self.loss.temperature for each in (beside[0], logits))
+        return self.loss.of(teacher, student, logits, ids)
