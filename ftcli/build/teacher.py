@@ -19,7 +19,6 @@ from ftcli.disk import cache
 from ftcli.errors import InputError
 from ftcli.forward.head.top_k import Likeliest, TopK
 from ftcli.generation.local import LocalGenerator
-from ftcli.generation.rollout import prompt_of
 from ftcli.generation.types import Episode, Ids, Prompt, SamplingParams, TextGenerator
 from ftcli.generation.vllm_teacher import ServedScores, TeacherClient
 from ftcli.model.adapter import can_switch_off, switched_off
@@ -162,7 +161,7 @@ class TeacherBuilder:
         prompts = self.context.models.teacher_prompts
         if not prompts:
             return lambda rows: local
-        return lambda rows: _WithPrompts(local, mode, [prompts.prompt(row, prompt_of(row)) for row in rows])
+        return lambda rows: _WithPrompts(local, mode, list(map(prompts.to_sample_from, rows)))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ftcli.data.encode.chat_turns import ChatRenderer
-from ftcli.data.encode.merging import Merged, Merger
+from ftcli.data.encode.merging import Merged, Merger, has_prompt
 from ftcli.data.encode.prompts import PromptMerger, conversation_of
 from ftcli.data.encode.rendering import end_of_text
 from ftcli.data.encode.tokens import UnfitError
@@ -48,14 +48,16 @@ class TeacherPrompts(TeacherView):
     def uncut(self, example: Example) -> Iterator[TokenSequence]:
         """Yields the teacher's sequence for each of the example's answers."""
         aligner = self._aligner_for(example)
-        for sequence in example.sequences:
-            for span in _answers(sequence):
-                prompt = self.prompt(example, sequence.ids[: span.start])
-                answer = sequence.ids[span].tolist()
-                if aligner:
-                    # A sequence needs a target. The stop token matches no text, so it teaches nothing here.
-                    answer = aligner.teacher_ids(answer) or self.teacher.renderer.stop_ids[:1]
-                yield TokenSequence.of([*prompt.tolist(), *answer], [0.0] * len(prompt) + [1.0] * len(answer))
+        answers = [(sequence.ids, span) for sequence in example.sequences for span in _answers(sequence)]
+        if not answers:
+            return
+        prompts = self._prompts(example, [ids[: span.start] for ids, span in answers])
+        for prompt, (ids, span) in zip(prompts, answers, strict=True):
+            answer = ids[span].tolist()
+            if aligner:
+                # A sequence needs a target. The stop token matches no text, so it teaches nothing here.
+                answer = aligner.teacher_ids(answer) or self.teacher.renderer.stop_ids[:1]
+            yield TokenSequence.of([*prompt.tolist(), *answer], [0.0] * len(prompt) + [1.0] * len(answer))
 
     def for_student(self, example: Example, read: Example, scores: list[TopK]) -> list[TopK]:
         aligner = self._aligner_for(example)
@@ -76,28 +78,35 @@ class TeacherPrompts(TeacherView):
             return replace(self.aligner, student_lead="", teacher_lead="")
         return self.aligner
 
-    def prompt(self, example: Example, students: Ids) -> Ids:
-        """Returns the teacher's tokens for the prompt of this example that the student has as `students`."""
-        if example.record is None:
-            return self._start_of_text(students)
+    def to_sample_from(self, example: Example) -> Ids:
+        """Returns the teacher's tokens for the prompt that the student's sample of this example follows."""
+        return self._prompts(example, [prompt_of(example)])[0]
+
+    def _prompts(self, example: Example, students: list[Ids]) -> list[Ids]:
+        """Returns the teacher's tokens for each of these prompts of the example, which are in the student's."""
+        record = example.record
+        if record is None:
+            return list(map(self._start_of_text, students))
         chat = conversation_of(example)
-        messages = self._with_context(self._messages_behind(chat, students), example.record)
+        told = [self._with_context(messages, record) for messages in self._messages_behind(chat, students)]
         try:
-            return np.array(self.teacher.prompt_for(chat, messages), np.int32)
+            return [np.array(self.teacher.prompt_for(chat, messages), np.int32) for messages in told]
         except UnfitError as error:
             fix = "Give a teacher whose chat template takes such rows."
             raise UnfitError(f"cannot be given to the teacher: {error.args[0]}", fix) from error
 
-    def _messages_behind(self, chat: Conversation, prompt: Ids) -> Sequence[Message]:
-        """Returns the first messages of the chat, as many as the student's prompt was made from."""
-        ends = [index for index, message in enumerate(chat.messages) if message.weight and index]
-        if not ends:  # the row is only a prompt
-            return chat.messages
-        for end in ends:
-            if np.array_equal(self.student.prompt_for(chat, chat.messages[:end]), prompt):
-                return chat.messages[:end]
-        fix = "Set preprocessing.overflow to drop, or raise the length limit."
-        raise UnfitError("has an answer whose prompt is shortened, so the teacher cannot be given the same", fix)
+    def _messages_behind(self, chat: Conversation, prompts: list[Ids]) -> list[Sequence[Message]]:
+        """Returns, for each of the student's prompts, the first messages of the chat that it was made from."""
+        if not any(message.weight for message in chat.messages):  # the row is only a prompt
+            return [chat.messages]
+        contexts = [chat.messages[:index] for index, message in enumerate(chat.messages) if message.weight]
+        by_tokens = {
+            self.student.prompt_for(chat, context).tobytes(): context for context in filter(has_prompt, contexts)
+        }
+        if any(prompt.tobytes() not in by_tokens for prompt in prompts):
+            fix = "Set preprocessing.overflow to drop, or raise the length limit."
+            raise UnfitError("has an answer whose prompt is shortened, so the teacher cannot be given the same", fix)
+        return [by_tokens[prompt.tobytes()] for prompt in prompts]
 
     def _with_context(self, messages: Sequence[Message], record: PromptRecord) -> Sequence[Message]:
         """Puts the context at the start of the system message, or of the first message if the template has none."""
@@ -158,7 +167,7 @@ class TeacherMerger(PromptMerger):
             merged = merged._replace(note=json.dumps(note._asdict(), default=lambda _: None).encode())
         record = PromptRecord.from_json(merged.note) if merged.note else None
         for example in merged.examples:
-            self._require_room(Example(example.source, example.sequences, record))
+            self._require_room(replace(example, record=record))
         return merged
 
     def _note(self, row: PromptRow, messages: Sequence[Message]) -> bytes:
@@ -176,9 +185,10 @@ class TeacherMerger(PromptMerger):
         """Raises an UnfitError if an answer or a sample would pass the teacher's positions."""
         lengths = [len(sequence) for sequence in self.prompts.uncut(example)]
         if self.longest_sample:
-            prompt = prompt_of(example)
-            sample = min(self.longest_sample, self.cap - len(prompt)) if self.cap else self.longest_sample
-            lengths.append(len(self.prompts.prompt(example, prompt)) + sample)
+            sample = self.longest_sample
+            if self.cap:
+                sample = min(sample, self.cap - len(prompt_of(example)))
+            lengths.append(len(self.prompts.to_sample_from(example)) + sample)
         limit = self.prompts.max_length
         if limit and max(lengths) > limit:
             fix = "Shorten the teacher's context, or lower max_new_tokens or preprocessing.global_max_sequence_length."

@@ -72,8 +72,6 @@ class StoredScores:
     def fill(self, examples: Iterable[Example], load: Callable[[], Callable[[Sequence[Example]], list[TopK]]]) -> None:
         """Scores the sequences that the cache lacks on any rank. `load` gives the teacher, and is called only then."""
         wanted = {_key(s): Example(example.source, (s,)) for example in examples for s in example.sequences}
-        if wanted.keys() <= self._places.keys():
-            return
         with cache.locked(self.folder):
             for path in sorted(self.folder.glob("*.safetensors")):
                 self._open(path, wanted)

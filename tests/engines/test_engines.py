@@ -24,6 +24,7 @@ from ftcli.runs.checkpoints import CheckpointReader
 PAIRS = "data={train: FOLDER/judged.jsonl, eval: {path: FOLDER/judged.jsonl, limit: 1}}"
 SAMPLED = ["trainer.sampling.max_new_tokens=3"]
 GKD = [*SAMPLED, "trainer.type=gkd", "trainer.teacher=FOLDER/teacher"]
+OWN_TEACHER = [*SAMPLED, "trainer.type=gkd", "trainer.teacher_context={category}", "trainer.teacher_samples=true"]
 GRPO = [*SAMPLED, "trainer.type=grpo", "trainer.group_size=2", "trainer.rewards=[FOLDER/rewards.py:even]"]
 TRAINERS = {
     "dpo": [PAIRS, "trainer.type=dpo", "trainer.sft_weight=0.1"],
@@ -153,12 +154,7 @@ for trainer, overrides in TRAINERS.items():
 CASES |= {
     "teacher-samples": ("untied", [*SGD, *GKD, "trainer.teacher_samples=true", "data.completion=null"], ["zero3"]),
     "stored-teacher": ("untied", [*SGD, *GKD[1:], "trainer.on_policy=0", "trainer.teacher_stored=true"], ["fsdp"]),
-    "own-teacher": (
-        "tied",
-        [*SGD, *LORA, *SAMPLED, "trainer.type=gkd", "trainer.teacher_context=Hello", "trainer.teacher_samples=true"]
-        + ["data.completion=null", "adapter.target_modules=[v_proj]"],
-        SHARDED,
-    ),
+    "own-teacher": ("tied", [*SGD, *LORA, "adapter.target_modules=[v_proj]", *OWN_TEACHER], SHARDED),
     "grpo-generate": ("no-tree", [*SGD, *GRPO, "trainer.batch_size=1"], SHARDED),
     "grpo-no-signal": ("untied", [*SGD, *GRPO, "trainer.rewards=[json]", "trainer.max_steps=1"], ["zero2", *SHARDED]),
     "out-of-memory": ("untied", [*SGD, *TRAINERS["chord"], "trainer.micro_batch_tokens=999"], ["ddp"]),

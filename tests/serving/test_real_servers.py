@@ -113,11 +113,11 @@ def test_a_quantised_export_with_its_prompt_baked_in_is_the_run_in_llama_server_
 
 
 def test_a_teacher_in_llama_server_with_every_token_gives_the_local_teachers_step(project, smol_tokenizer):
-    """The answer has a character that takes several tokens, which the server cannot be made to write."""
+    """The answer is a character that takes several tokens, which the server cannot be made to write."""
     teacher = save_model(tiny_model(**SHAPE, **SMOL), project.folder / "teacher", smol_tokenizer)
     convert = [sys.executable, shutil.which("convert_hf_to_gguf.py"), str(teacher), "--outtype", "f32"]
     programs.run_tool("convert", [*convert, "--outfile", "teacher.gguf"], project.folder, "")
-    project.write_rows([{"text": "Where is it?", "category": "On \U0001f6a2"}])
+    project.write_rows([{"text": "Where is it?", "category": "\U0001f6a2"}])
     project.recipe["trainer"] |= {"type": "gkd", "teacher": "teacher", "on_policy": 0, "max_steps": 1}
     project.recipe["optimizer"] = PLAIN_SGD
     project.run("train")
