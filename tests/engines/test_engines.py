@@ -24,7 +24,8 @@ from ftcli.runs.checkpoints import CheckpointReader
 PAIRS = "data={train: FOLDER/judged.jsonl, eval: {path: FOLDER/judged.jsonl, limit: 1}}"
 SAMPLED = ["trainer.sampling.max_new_tokens=3"]
 GKD = [*SAMPLED, "trainer.type=gkd", "trainer.teacher=FOLDER/teacher"]
-OWN_TEACHER = [*SAMPLED, "trainer.type=gkd", "trainer.teacher_context={category}", "trainer.teacher_samples=true"]
+OWN_TEACHER = [*SAMPLED, "trainer.type=gkd", "trainer.teacher_samples=true", "trainer.teacher_top_k=400"]
+OWN_TEACHER += ["trainer.teacher_context={text} {category} {text}"]
 GRPO = [*SAMPLED, "trainer.type=grpo", "trainer.group_size=2", "trainer.rewards=[FOLDER/rewards.py:even]"]
 TRAINERS = {
     "dpo": [PAIRS, "trainer.type=dpo", "trainer.sft_weight=0.1"],

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from transformers import AutoModelForCausalLM
 from vllm_stand_in import Vllm
 
 from ftcli.build import teacher as building
+from ftcli.build.model import build_policy
 from ftcli.data.encode.tokens import Tokens
 from ftcli.forward.head import chunks
 from ftcli.forward.head.readouts import Distillation
@@ -176,9 +178,21 @@ def test_a_server_that_is_unfit_is_refused_with_the_cause(project, server):
     assert f"another vocabulary: token {a} is 'b' there, and 'a' here" in said()
 
 
-def test_a_stored_teacher_with_every_token_is_the_local_one_and_is_not_in_the_plan(project):
+def test_a_stored_teacher_with_every_token_is_the_local_one_and_is_gone_when_the_student_loads(project, monkeypatch):
     project.recipe["trainer"]["temperature"] = 2
     project.run("train")
+    teachers = []
+
+    def scoring(runner, *arguments):
+        teachers.append(weakref.ref(runner.scorer.model))
+        return teacher_scores.top_k_of(runner, *arguments)
+
+    def loading(*arguments):
+        assert [model() for model in teachers] == [None]
+        return build_policy(*arguments)
+
+    monkeypatch.setattr(building, "top_k_of", scoring)
+    monkeypatch.setattr("ftcli.build.run.build_policy", loading)
     project.run("train", "trainer.teacher_stored=true", EVERY_TOKEN, "output_dir=stored")
     assert_same_step(project, "stored")
     weights = json.loads((project.folder / "stored/run.json").read_text())["memory"]["weights"]
