@@ -46,7 +46,7 @@ class FrozenModels:
         """Returns whether the recipe names its reference. Otherwise that is the policy before training."""
         return _REFERENCE in self.context.models.frozen
 
-    def fill_from_named_reference(self, cache: ReferenceCache, keep: bool) -> None:
+    def score_ahead(self, cache: ReferenceCache, keep: bool) -> None:
         """Has any named reference compute the scores that `cache` lacks. Unless it is kept, it then leaves memory.
 
         A stored teacher does the same here. Call it before the policy is loaded.

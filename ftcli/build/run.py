@@ -72,7 +72,7 @@ def build_run(
     frozen = FrozenModels(context)
     if start.earlier:
         _adopt_stored_scores(reference, start, folder, ranks)
-    frozen.fill_from_named_reference(reference, keep=recipe.keeps_reference)  # now, while the policy takes no memory
+    frozen.score_ahead(reference, keep=recipe.keeps_reference)  # now, while the policy takes no memory
 
     model, adapter = build_policy(recipe, context.models, ranks, observer)
     trained, total = parameter_counts(model)  # before the engine shards them

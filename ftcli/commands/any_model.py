@@ -17,7 +17,7 @@ from huggingface_hub import snapshot_download
 from ftcli.build.data import prepare
 from ftcli.commands.doctor.random_models import byte_tokenizer, llama
 from ftcli.commands.given import ModelLike, is_recipe, is_url, recipe_of
-from ftcli.commands.model_source import ModelSource, for_one_process
+from ftcli.commands.model_source import ModelSource, for_one_process, lent
 from ftcli.commands.saved_run import SavedRun, open_saved_run
 from ftcli.commands.train import data_facts
 from ftcli.data.encode.chat_template import arguments
@@ -34,6 +34,7 @@ from ftcli.observer import Observer
 from ftcli.recipe.data import Data, Preprocessing, Source, Task
 from ftcli.recipe.flags import model_of
 from ftcli.recipe.models import BaseModel, ContinuedLora
+from ftcli.recipe.rewards import Model
 from ftcli.recipe.schema import Recipe
 from ftcli.recipe.trainers import Precision, Reward, Sft
 from ftcli.runs.folder import find_run, not_a_run, owner_of
@@ -104,7 +105,7 @@ def _untrained(given: ModelLike, base_model: Path | None, observer: Observer) ->
     name = recipe.base_model.name if isinstance(given, Mapping) else str(given)
     if recipe.trainer.task == Task.SCORED_PAIRS and not is_classifier(config_alone(recipe.base_model).config):
         raise InputError(f"{name} gives no scores before it is trained.\n  Train it, and give the run.")
-    open_base(recipe.base_model, recipe.trainer.task == Task.SCORED_PAIRS)  # so that its faults are not the data's
+    recipe = _pinned(recipe)
     try:
         models, data = prepare(recipe, observer)
     except InputError as error:  # they may be the rows that are about to be made
@@ -112,6 +113,14 @@ def _untrained(given: ModelLike, base_model: Path | None, observer: Observer) ->
         return ModelSource(name=name, recipe=recipe, state=DataFacts())
     facts = DataFacts(fingerprints=data.fingerprints, **data_facts(recipe, models, data, []))
     return ModelSource(name=name, recipe=recipe, state=facts, steps=data.steps)
+
+
+def _pinned(recipe: Recipe) -> Recipe:
+    """Returns the recipe with each model from the Hub pinned to its commit. It raises if one cannot be opened."""
+    base = open_base(recipe.base_model, recipe.trainer.task == Task.SCORED_PAIRS)
+    frozen = {key: open_base(spec, isinstance(spec, Model), key) for key, spec in recipe.frozen_models().items()}
+    revisions = {key: info.spec.revision for key, info in frozen.items()}
+    return recipe.updated("base_model", revision=base.spec.revision).with_revisions(revisions)
 
 
 def _without_recipe(given: ModelLike, base_model: Path | None, like: ModelSource | None) -> ModelSource:
@@ -189,7 +198,7 @@ def _borrowing(source: ModelSource, lender: ModelSource, options: Preprocessing)
     own = source.recipe
     changes: dict[str, Any] = {"base_model": own.base_model, "adapter": own.adapter, "preprocessing": options}
     changes["data"] = source.as_sent(lender.recipe.data)
-    recipe = lender.recipe.model_copy(update=changes).updated("trainer", micro_batch_tokens="auto")
+    recipe = lent(lender.recipe).model_copy(update=changes).updated("trainer", micro_batch_tokens="auto")
     if recipe.trainer.precision == Precision.FP16:  # another model may overflow in it
         recipe = recipe.updated("trainer", precision=Precision.AUTO)
     facts = lender.state.model_dump(include=set(DataFacts.model_fields) - {"stop_ids"})

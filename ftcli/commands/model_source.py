@@ -15,6 +15,7 @@ import torch
 
 from ftcli.build.model import make_trainable
 from ftcli.build.runner import build_frozen_runner
+from ftcli.build.teacher_prompts import context_fingerprint
 from ftcli.build.tokenizer import base_and_merger
 from ftcli.data.encode.merging import Merger
 from ftcli.data.formats.detect import RAW_TEXT
@@ -34,8 +35,9 @@ from ftcli.recipe.data import Columns, Data, Source, Task
 from ftcli.recipe.models import ContinuedLora
 from ftcli.recipe.sampling import TrainingSampling
 from ftcli.recipe.schema import Ddp, Device, Recipe
-from ftcli.recipe.trainers import Precision
+from ftcli.recipe.trainers import Gkd, Precision
 from ftcli.runs.checkpoints import CheckpointReader
+from ftcli.runs.provenance import fingerprints, local_model_files
 from ftcli.runs.state import DataFacts, Identity
 from ftcli.training.runner import ModelRunner
 
@@ -61,7 +63,12 @@ class ModelSource:
 
     @property
     def identity(self) -> Identity:
-        return Identity(self.recipe, self.state.fingerprints, "", self.steps, 0)
+        """Returns what a teacher's stored scores are found by. The weights are hashed only if there is a teacher."""
+        recipe = self.recipe
+        digests = dict(self.state.fingerprints)
+        if isinstance(recipe.trainer, Gkd) and not self.borrows_recipe:
+            digests |= fingerprints(recipe, {}, local_model_files(recipe)) | context_fingerprint(recipe)
+        return Identity(recipe, digests, "", self.steps, 0)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -145,6 +152,14 @@ class ModelSource:
 
     def check_code(self, warn: Callable[[str], None], rewards: bool = True) -> None:
         """Raises if the user's code that training used is gone."""
+
+
+def lent(recipe: Recipe) -> Recipe:
+    """Returns the recipe without its teacher or its reference, which need not suit a model that only reads its rows."""
+    neutral = {"teacher": None, "teacher_tokenizer": "student", "reference": None}
+    return recipe.updated(
+        "trainer", **{key: neutral[key] for key in neutral.keys() & type(recipe.trainer).model_fields}
+    )
 
 
 def for_one_process(recipe: Recipe, base_model: Path | None) -> Recipe:

@@ -111,8 +111,6 @@ def flattened(recipe: Recipe) -> dict[str, Any]:
                 yield from walk(f"{key}.{name}" if key else name, inner)
         elif key in secret and isinstance(value, str) and "://" in value:
             yield key, without_secrets(value)
-        elif key == "trainer.teacher_context_file" and value:  # it counts by its contents, wherever it lies
-            yield key, Path(value).name
         else:
             yield key, value
 

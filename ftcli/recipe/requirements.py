@@ -50,7 +50,9 @@ def _model_folders(recipe: Recipe) -> Iterator[Conflict]:
         folder = Path(spec.name)
         if (folder / "adapter_config.json").is_file():
             fix = "Name its base model here, and the adapter in adapter.path."
-            yield Conflict(key, f"{folder} holds an adapter", fix if key == "base_model" else "Name a whole model.")
+            if key != "base_model":
+                fix = "Name a whole model. `ftcli export` makes one of a run."
+            yield Conflict(key, f"{folder} holds an adapter", fix)
         else:
             yield from _folder_with(key, folder, "config.json", "Give a model folder, or a Hub id such as owner/name.")
     if isinstance(recipe.adapter, ContinuedLora):

@@ -32,6 +32,7 @@ _FREE_KEYS = (
     "trainer.save_every",
     "trainer.keep_checkpoints",
     "trainer.tool_timeout",
+    "trainer.teacher_context_file",
     *(f"trainer.sampling.{name}" for name in SERVER_KEYS),
 )
 CODE = "the file of "  # a fingerprint that may change, so that a faulty reward or tool can be mended

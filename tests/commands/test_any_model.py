@@ -7,7 +7,7 @@ import pytest
 from conftest import ROWS, ftcli
 from stand_in import stand_in
 from test_generate import TRAIN, answer, stock
-from toys import save_model, tiny_model
+from toys import save_model, tiny_model, toy_tokenizer
 
 from ftcli import chat, evaluate, export, generate, plan
 
@@ -124,3 +124,20 @@ def test_a_model_is_planned_as_its_lora_recipe_on_a_gpu_that_is_described(projec
     printed = ftcli("plan", llama_folder, "adapter=null", "--gpu", "mi300", "--gpu-memory", "192GB").stdout
     assert "every weight" in printed and "Give --teraflops" in printed
     assert "--gpu-memory 96GB" in ftcli("plan", llama_folder, "--gpu", "mi300", status=2).stderr
+
+
+@pytest.mark.slow
+def test_a_distilling_recipe_is_scored_by_its_present_teacher_and_beside_a_model_of_another_vocabulary(project):
+    (project.folder / "rules.txt").write_text("Answer one.")
+    teacher = {"teacher": "teacher", "teacher_stored": True, "teacher_context_file": "rules.txt", "on_policy": 0}
+    project.recipe["trainer"] |= {"type": "gkd", "max_steps": 1, **teacher}
+    for spread in (0.1, 0.2):
+        save_model(tiny_model(initializer_range=spread), project.folder / "teacher")
+        (before,) = evaluate(project.save())["models"]
+    project.run("train")
+    assert values(before["metrics"])["divergence"] == pytest.approx(project.metrics("eval")[0]["divergence"], rel=1e-4)
+    tokenizer = toy_tokenizer()
+    tokenizer.add_tokens(["another"])
+    save_model(tiny_model(vocab_size=len(tokenizer)), project.folder / "other", tokenizer)
+    run, other = evaluate("run", against="other")["models"]
+    assert "divergence" in run["metrics"].keys() - other["metrics"].keys() and "exact_match" in other["lead"]

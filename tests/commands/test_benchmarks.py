@@ -344,7 +344,9 @@ BAD_TASKS = {
     "the data of bad cannot be read.*\n.*current folder": {"dataset_kwargs": {"data_files": "gone.jsonl"}},
     "bad cannot be loaded: UndefinedError: 'qestion'": {"doc_to_text": "{{qestion}}"},
     "has no such column.\n  Did you mean question": {"doc_to_target": "qestion"},
-    "of bad is 9, which is not a choice": {"doc_to_target": "{{9 if label == 1 else 0}}"},
+    "item 3 of bad is 9, which is not a choice": {
+        "doc_to_target": "{{9 if question == '" + ITEMS[3]["question"] + "' else 0}}"
+    },
     "has only 8 examples to show": {"num_fewshot": 9},
 }
 

@@ -210,7 +210,7 @@ def test_given_data_and_devices_stand_for_what_cannot_be_read():
         (SFT + "some.jsonl --system Hello", "default system message for only some rows"),
         (SFT + "ten.jsonl --loss_scale default+hermes", "as hermes does"),
         (SFT + "ten.jsonl --task_type embedding", "embedding models"),
-        (RLHF + "ten.jsonl --rlhf_type gkd --teacher_model_server http://localhost:1", "served teacher"),
+        (RLHF + "ten.jsonl --rlhf_type gkd --teacher_model_server http://localhost:1", "teacher under `swift deploy`"),
         (GRPO + "cosine", "reward like cosine"),
     ],
     ids=lambda value: value[-30:],

@@ -14,7 +14,7 @@ import numpy as np
 from ftcli.build.data import DataSummary, prepare, prepare_evaluation
 from ftcli.build.evaluation import Answers, sample_for
 from ftcli.build.run_models import RunModels
-from ftcli.commands.model_source import Model
+from ftcli.commands.model_source import Model, lent
 from ftcli.data.cache import findings
 from ftcli.data.cache.overlap import Mask
 from ftcli.data.cache.splits import Split
@@ -142,7 +142,7 @@ def _same_rows(model: Model, first: EvalSet, data: Source | None, observer: Obse
     recipe = model.recipe
     if recipe.trainer.task != first.recipe.trainer.task:
         first_data = model.stored.as_sent(first.recipe.data.model_copy(update={"eval": sources}))
-        recipe = recipe.model_copy(update={"data": first_data, "trainer": first.recipe.trainer})
+        recipe = recipe.model_copy(update={"data": first_data, "trainer": lent(first.recipe).trainer})
         return _read_rows(model, recipe, None, observer)
     bare = [source.model_copy(update=dict.fromkeys(Columns.model_fields)) for source in sources]
     sources = [model.stored.completed(source) for source in ([data] if data else bare)]

@@ -92,11 +92,13 @@ class Measurer:
         """
         trainer = self.context.recipe.trainer
         is_relative = trainer.needs_reference or trainer.type == "gkd"
-        return not (self.rewards or (is_relative and self.eval_set.model.stored.borrows_recipe))
+        source = self.eval_set.model.stored
+        is_lent = source.borrows_recipe or source.recipe.trainer.task != trainer.task
+        return not (self.rewards or (is_relative and is_lent))
 
     def _load_and_score(self, model: Model, name: str) -> tuple[ModelRunner, Scores]:
         """Loads a model after any reference that it needs, and returns it with the trainer's metrics."""
-        self.frozen.fill_from_named_reference(self.reference, keep=False)
+        self.frozen.score_ahead(self.reference, keep=False)
         if model.is_tuned and any(self.reference.missing()):
             self.reference.fill(self.load(open_model(model.stored, tuned=False)))
             gc.collect()

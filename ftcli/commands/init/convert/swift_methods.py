@@ -12,8 +12,7 @@ _OTHER_METHODS = {
     "use_gym_env": "way to run ms-swift's environments",
     "gym_env": "way to run ms-swift's environments",
     "reward_model_plugin": "way to run ms-swift's plugins",
-    "teacher_model_server": "distillation from a served teacher",
-    "gkd_logits_topk": "distillation from the teacher's top logits alone",
+    "teacher_model_server": "client for a teacher under `swift deploy`; trainer.teacher_server takes vLLM's",
     "teacher_adapters": "teacher with an adapter",
     "reward_adapters": "reward model with a separate adapter",
     "ld_alpha": "LD-DPO",
@@ -129,12 +128,19 @@ def _reference(c: Conversion) -> None:
 def _gkd(c: Conversion) -> None:
     """Converts distillation. ms-swift has one temperature, for both the samples and the loss."""
     if not c.get("teacher_model"):
-        c.refuse("teacher_model", "self-distillation, which gkd is without a teacher", "Name a teacher.")
+        c.refuse(
+            "teacher_model",
+            "conversion for self-distillation",
+            "Name a teacher, or write a recipe with trainer.teacher_context.",
+        )
     c.set("trainer.teacher", model_place(c, "teacher_model"), "teacher_model")
     c.copy("trainer.beta", "beta", 0.5)
     c.copy("trainer.on_policy", "lmbda", 0.5)
     c.copy("trainer.temperature", "temperature")
     c.copy_if_on("trainer.teacher_samples", "seq_kd")
+    c.copy_if_on("trainer.teacher_top_k", "gkd_logits_topk")
+    if c.get("gkd_logits_topk"):
+        c.warn("gkd_logits_topk", "ftcli also counts the probability outside the top k")
     c.copy_if_on("trainer.sft_weight", "sft_alpha")
     if not (c.recipe["trainer.on_policy"] or c.get("seq_kd")):  # nothing is sampled
         return
