@@ -51,7 +51,7 @@ def write_recipe(job: Job, rows: Path) -> Path:
     """With its rows and their tokens. Rows that ftcli drops, such as identical pairs, reach neither tool."""
     (folder := Path(job.folder)).mkdir()
     own: dict[str, Any] = {
-        "gkd": {"teacher": job.teacher, "on_policy": 0},
+        "gkd": {"teacher": job.teacher, "on_policy": 0, "beta": 0.5},
         "grpo": {"rewards": ["math", "length"], "group_size": GROUP, "sampling": {"max_new_tokens": SAMPLE_TOKENS}},
     }
     trainer = {"type": job.trainer, "batch_size": RECORDS, "max_steps": job.steps, "precision": job.precision}

@@ -13,7 +13,7 @@ from ftcli.disk.staging import files_in, json_object
 from ftcli.errors import InputError
 from ftcli.masking import masked
 
-# What the releases that lacked a recipe key did, where that is not today's default. Keys are named by their last part.
+# What earlier releases did for a recipe that leaves a key out, if that has changed. Keys are named by their last part.
 VALUE_BEFORE_THE_KEY = {
     "draw_from": "kept",
     "on_overlap": "keep",
@@ -21,6 +21,7 @@ VALUE_BEFORE_THE_KEY = {
     "parser": "datasets",
     "ignore_message_keys": "all",
     "unused_tensors": "carry",
+    "beta": 0.5,  # of gkd
 }
 
 

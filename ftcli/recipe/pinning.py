@@ -32,6 +32,8 @@ def _with_values(recipe: Recipe, new: dict[tuple[str, ...], Any]) -> Recipe:
         *section, name = key
         if name == "match":
             return bool(values[*section, "where"])
+        if name == "beta":
+            return recipe.trainer.type == "gkd"
         if name == "parser":
             path = values[*section, "path"]
             return not os.path.isabs(path) and "://" not in path

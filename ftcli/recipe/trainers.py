@@ -415,8 +415,8 @@ class Gkd(Samples):
     """For gkd: score the data's answers once, into the cache, and train without the teacher in memory."""
     teacher_top_k: Count | None = None
     """For gkd: the teacher's likeliest tokens that count singly; null is all if it can be, 20 on a server, else 64."""
-    beta: Share = 0.5
-    """For gkd: 0.5 by default; 0 is KL(teacher, student), and 1 is KL(student, teacher)."""
+    beta: Share = 0
+    """For gkd: 0, the default, is KL(teacher, student); 1 is KL(student, teacher), and 0.5 is Jensen-Shannon."""
     temperature: Annotated[float, Field(gt=0)] = 1
     """For gkd: both models' logits are divided by this in the loss."""
     on_policy: Share = 0.5

@@ -10,7 +10,6 @@ trainer:
   teacher_context: "Reply with the sum and nothing else. Your reply is: {answer}"
   teacher_samples: true
   on_policy: 0
-  beta: 0
   batch_size: 8
   max_steps: 20
   sampling: {max_new_tokens: 24}

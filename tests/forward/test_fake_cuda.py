@@ -387,7 +387,8 @@ def test_doctors_checks_for_a_gpu_pass(stub):
 
 
 LENGTHS = [33, 300, 256, 1024, 4097, 777]
-KERNELS = [(architecture, width) for architecture in (80, 86, 89, 90) for width in (64, 128, 256)]
+# The tiles go by the shared memory, and 86 has that of 89.
+KERNELS = [(architecture, width) for architecture in (80, 89, 90) for width in (64, 128, 256)]
 
 
 @pytest.mark.slow

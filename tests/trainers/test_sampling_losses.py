@@ -64,7 +64,7 @@ def test_gkd_is_its_formula_and_trls(beta, way, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_LOGITS", 1)
     monkeypatch.setattr(chunks, "CHUNK_ROWS_AT_LEAST", 7)
     rows = uneven_examples()[:4] + uneven_examples()[5:]
-    objective = Divergence(WholeTeacher(runner_of(teacher(), way[0]).head), Distillation(beta, 1.5, 0.2), {})
+    objective = Divergence(WholeTeacher(runner_of(teacher()).head), Distillation(beta, 1.5, 0.2), {})
     found, sequences = ours(tiny_model(), planned(Term(objective, rows)), *way), [s for e in rows for s in e.sequences]
     for source in ("formula", "trl"):
         stock = tiny_model()

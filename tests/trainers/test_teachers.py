@@ -359,3 +359,12 @@ def test_under_an_adapter_the_teacher_stays_the_base_through_a_move_a_resume_and
 def test_a_context_that_cannot_be_used_is_refused_before_training(project, command, overrides, words):
     on_prompts(project)
     assert words in project.run(command, *overrides, status=2).stderr
+
+
+def test_a_run_from_before_betas_default_changed_resumes_with_its_beta(project, llama_folder):
+    project.recipe["trainer"] = {"type": "gkd", "teacher": str(llama_folder), "on_policy": 0, "batch_size": 4}
+    project.run("train", "trainer.max_steps=1", "trainer.beta=0.5")
+    assert "Resuming after step 1" in project.run("train", "trainer.max_steps=2").stderr
+    assert project.state()["recipe"]["trainer"]["beta"] == 0.5
+    project.run("train", "trainer.max_steps=1", "--overwrite")
+    assert project.state()["recipe"]["trainer"]["beta"] == 0
