@@ -121,7 +121,8 @@ class TeacherBuilder:
         name = server.api_key_variable
         key = os.environ.get(name) if name else None
         if name and not key:
-            raise InputError(f"The key of the teacher's server is to be in {name}, which is not set.\n  Set it.")
+            fix = "Set it. That key takes the name of a variable, and never the key itself."
+            raise InputError(f"trainer.teacher_server.api_key_variable: the variable is not set.\n  {fix}")
         client = TeacherClient(server.url, server.timeout, key)
         self.context.closing.callback(client.closed.set)
         k = min(self.options.top_k or 0, self.info.text_config.vocab_size)

@@ -119,6 +119,10 @@ class VllmClient:
         """Sends a request once, and returns the answer. Without a body it is a GET."""
         return fetch(self.url.rstrip("/").removesuffix("/v1") + path, body, self.key, self.timeout)
 
+    def _fix_for(self, error: WebError, fix: str) -> str:
+        """Returns the advice for a request that has failed. `fix` is the request's."""
+        return fix
+
     def _request(
         self, path: str, body: dict[str, Any] | None, read: Callable[[bytes], T], fix: str, repeatable: bool = True
     ) -> T:
@@ -134,7 +138,9 @@ class VllmClient:
         try:
             return retried(attempt, repeatable=repeatable, stop=self.closed)
         except WebError as error:
-            raise RunError(error.message(f"{self.name}, asked for {path.partition('?')[0]},", fix)) from error
+            raise RunError(
+                error.message(f"{self.name}, asked for {path.partition('?')[0]},", self._fix_for(error, fix))
+            ) from error
 
 
 def _read_sample(prompt: Prompt, params: SamplingParams, answer: bytes) -> Sample:

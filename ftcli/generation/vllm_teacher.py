@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from ftcli.engines.ranks import Ranks
 from ftcli.errors import InputError, RunError, listing
 from ftcli.forward.head.top_k import TopK
 from ftcli.generation.vllm_client import VllmClient
+from ftcli.http_client import WebError
 from ftcli.masking import without_secrets
 
 T = TypeVar("T")
@@ -40,6 +42,13 @@ class TeacherClient(VllmClient):
     def ask(self, path: str, body: dict[str, Any] | None, read: Callable[[Any], T], fix: str = _RESUME) -> T:
         """Sends a request, with retries, and returns `read` of the answer's JSON."""
         return self._request(path, body, lambda answer: read(json.loads(answer)), fix)
+
+    def _fix_for(self, error: WebError, fix: str) -> str:
+        """Blames the server's limits only if it has rejected the request itself."""
+        if error.http_status in (401, 403):
+            return "Check the key in trainer.teacher_server.api_key_variable."
+        is_scoring = urlsplit(error.url).path.endswith(("/completions", "/completion"))
+        return _RESUME if is_scoring and error.http_status not in (400, 413, 422) else fix
 
 
 @dataclass(frozen=True)

@@ -202,7 +202,8 @@ class QuestionMaker:
         assert record is not None
         references = []
         if record.answer is not None:
-            references.append(self._reference(prompt.sequences[0].ids.tolist(), record.answer))
+            reference = self._reference(prompt.sequences[0].ids.tolist(), record.answer)
+            references.append(reference._replace(tokens=len(self.merger.tokens.encode(record.answer))))
         return Question(place, prompt, record.messages, record.listed, record.columns, references)
 
     def _reference(self, prompt: Sequence[int], text: str) -> Reference:

@@ -35,7 +35,11 @@ def keys_without_effect(recipe: Recipe) -> Iterator[Conflict]:
     trainer = recipe.trainer
     yield from _models(recipe)
     for key in _keys_for_other_trainers(recipe):
-        yield Conflict(key, f"has no effect on {trainer.type}", "Remove it, or change trainer.type.", ("trainer.type",))
+        cause, fix = f"has no effect on {trainer.type}", "Remove it, or change trainer.type."
+        if isinstance(trainer, Gkd) and key.endswith(".completion"):
+            cause += " when every answer is sampled, as on_policy: 1 and teacher_samples have it"
+            fix = "Remove it. To score right answers, name their column in the --data of ftcli evaluate."
+        yield Conflict(key, cause, fix, ("trainer.type",))
     if isinstance(trainer, Dpo):
         yield from _dpo(trainer)
     if isinstance(trainer, Gkd):

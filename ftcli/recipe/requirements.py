@@ -76,6 +76,8 @@ def _gkd(trainer: Gkd) -> Iterator[Conflict]:
         yield Conflict("trainer.teacher", "is missing", fix, depends_on)
     if trainer.teacher_context:
         yield from _template("trainer.teacher_context", trainer.teacher_context, may_be_constant=True)
+        if trainer.teacher_context.isspace():
+            yield Conflict("trainer.teacher_context", "is blank", "Write the text that the teacher is to be given.")
         if re.fullmatch(r"\S+\.(txt|md)", trainer.teacher_context):
             yield Conflict("trainer.teacher_context", "is the name of a file", "Write it as teacher_context_file.")
     if trainer.teacher_context_file:

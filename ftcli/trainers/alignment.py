@@ -48,6 +48,7 @@ class Spellings:
         is_byte_level = "\u0120" in tokens.spelling(tokens.encode("a b")[-1]) + tokens.spelling(tokens.encode(" ")[-1])
         self._by_id: dict[int, str] = {}
         self._ids: dict[str, int] = {}
+        self.special_ids = frozenset(tokens.special_ids) - set(stop_ids)
         # Of two tokens with the same bytes the later is kept, so <0x41> gives way to A.
         for token, token_id in sorted(tokens.tokenizer.get_vocab().items(), key=lambda item: item[1]):
             spelling = _as_bytes(token) if token_id in tokens.added else _bytes_of(token, is_byte_level)
@@ -55,7 +56,8 @@ class Spellings:
             if byte and not is_byte_level:
                 spelling = chr(int(byte[1], 16))
             self._by_id[token_id] = spelling
-            self._ids[spelling] = token_id
+            if token_id not in stop_ids:
+                self._ids[spelling] = token_id
         self._by_id |= dict.fromkeys(stop_ids, STOP)
         self._ids[STOP] = stop_ids[0]
         self._longest = max(map(len, self._ids))
@@ -77,17 +79,19 @@ class Spellings:
         """Returns the token that has just these bytes, if there is one."""
         return self._ids.get(spelling)
 
-    def first(self, text: str) -> int | None:
-        """Returns the longest token that these bytes begin with, if there is one."""
+    def first(self, text: str, but: Collection[int] = ()) -> int | None:
+        """Returns the longest token that these bytes begin with, if there is one that is not in `but`."""
         for length in range(min(len(text), self._longest), 0, -1):
-            if text[:length] in self._ids:
-                return self._ids[text[:length]]
+            token_id = self._ids.get(text[:length])
+            if token_id is not None and token_id not in but:
+                return token_id
         return None
 
     def encode(self, text: str) -> list[int]:
         """Returns tokens that spell these bytes, as far as any can: the tokenizer's own choice, where it has one.
 
         It has none for bytes that are not UTF-8, which a sample may hold, or for text that it would normalise.
+        A special token that the bytes spell out stays text.
         """
         body, stop, _ = text.partition(STOP)
         ids: list[int] = []
@@ -102,18 +106,18 @@ class Spellings:
         """Returns the tokenizer's tokens for a text in mid-sequence, or None if they do not spell it."""
         if not _NOT_UTF_8.match(text):
             with suppress(UnfitError):
-                ids = self._tokens.encode_pair("\n", text)[1].tolist()
+                ids = self._tokens.encode_pair("\n", self._tokens.escape(text))[1].tolist()
                 if self.text(ids) == _as_bytes(text):
                     return ids
         return None
 
     def _longest_first(self, text: str) -> list[int]:
         ids = []
-        token_id = self.first(text)
+        token_id = self.first(text, but=self.special_ids)
         while token_id is not None:
             ids.append(token_id)
             text = text[len(self.of(token_id)) :]
-            token_id = self.first(text)
+            token_id = self.first(text, but=self.special_ids)
         return ids
 
 
@@ -133,8 +137,26 @@ class Aligner:
     teacher_lead: str = ""
 
     def teacher_ids(self, answer: Sequence[int]) -> list[int]:
-        """Returns the teacher's tokens for the text of the student's answer."""
-        return self.teacher.encode(self.teacher_lead + self.student.text(answer).removeprefix(self.student_lead))
+        """Returns the teacher's tokens for the student's answer. A special token that both have is read as that."""
+        texts = [""]
+        specials = []  # the teacher's, one between each two texts
+        for token_id in answer:
+            spelling = self.student.of(token_id)
+            theirs = self.teacher.exactly(spelling)
+            if token_id in self.student.special_ids and theirs is not None and theirs in self.teacher.special_ids:
+                specials.append(theirs)
+                texts.append("")
+            else:
+                texts[-1] += spelling
+        texts[0] = self.teacher_lead + texts[0].removeprefix(self.student_lead)
+        ids: list[int] = []
+        for number, text in enumerate(texts):
+            spelt = self.teacher.encode(text)
+            ids += spelt
+            if self.teacher.text(spelt) != text:  # the teacher cannot spell the rest
+                break
+            ids += specials[number : number + 1]
+        return ids
 
     def carried(self, answer: Sequence[int], read: Sequence[int], scores: TopK) -> TopK:
         """Returns a TopK for the answer's tokens, from the `scores` of the teacher's tokens `read`.

@@ -162,7 +162,7 @@ def test_a_server_that_is_unfit_is_refused_with_the_cause(project, server):
         return project.run("train", server.override, *overrides, status=status).stderr
 
     assert "has base.\n  Name one in trainer.teacher_server.model" in said("trainer.teacher_server.model=other")
-    assert "NO_KEY, which is not set" in said("trainer.teacher_server.api_key_variable=NO_KEY")
+    assert "the variable is not set" in said("trainer.teacher_server.api_key_variable=NO_KEY")
     for answer, words in [
         ((400, {"error": {"message": "greater than max allowed: 5"}}), "It needs a --max-logprobs of 20"),
         ((200, {"choices": [{"prompt_logprobs": [None, {"5": {"logprob": -1}}]}]}), "listed 1 tokens"),
@@ -296,6 +296,14 @@ def test_a_teachers_probabilities_go_to_the_students_tokens_by_their_bytes():
     assert spaced == [{"Hello": 0.7, "1": 0.2}, {}]
 
 
+def test_an_equal_tokenizer_reads_the_students_very_tokens_whether_a_special_token_is_text_or_not():
+    tokens = Tokens(TOKENIZER)
+    aligner = Aligner(Spellings(tokens, [END]), Spellings(tokens, [END]))
+    for text in (tokens.escape("one <|im_end|> <s>two</s>"), "one <s> two"):
+        answer = [*tokens.encode_pair("\n", text)[1], END]
+        assert aligner.teacher_ids(answer) == answer
+
+
 def test_spellings_are_the_bytes_of_any_text():
     text = "The parcel  left\non Monday."
     for kind, words in [("pieces", text.encode()), ("bytes", f"{text} é中<s>".encode() + b"\xe4\xff one")]:
@@ -333,7 +341,8 @@ def test_under_an_adapter_the_teacher_stays_the_base_through_a_move_a_resume_and
     shutil.copytree(project.folder, moved)
     Path("rules.txt").write_text("Another.")
     assert "trainer.teacher_context_file has other contents" in project.run("train", status=2).stderr
-    assert "has changed since training" in ftcli("evaluate", "unbroken", status=2).stderr
+    without_teacher = ftcli("evaluate", "unbroken")
+    assert "has changed since training" in without_teacher.stderr and "divergence" not in without_teacher.stdout
     ftcli("train", moved / "run/recipe.yaml")
     assert result(project, moved / "run") == expected
     before, last = (line["divergence"] for line in project.metrics("eval", moved / "run"))

@@ -7,6 +7,7 @@ import gc
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ from ftcli.build.trainer import SamplingParts, build_trainer
 from ftcli.commands.evaluate.eval_set import EvalSet
 from ftcli.commands.model_source import Model, alone, open_model
 from ftcli.disk.journal import Journal
-from ftcli.errors import listing
+from ftcli.errors import FtcliError, first_line, listing
 from ftcli.generation.local import LocalGenerator
 from ftcli.generation.rollout import EVALUATION
 from ftcli.metrics.intervals import Scores, Tally, Values
@@ -71,7 +72,7 @@ class Measurer:
     def measure(self, model: Model, name: str, with_losses: bool = True) -> Measurement:
         """Loads a model and returns its losses, answers and metrics. `name` is what the progress calls it."""
         gc.collect()
-        if with_losses and self._has_loss:
+        if with_losses and self._has_loss and self._has_teacher:
             runner, scores = self._load_and_score(model, name)
         else:
             runner, scores = self.load(model), Scores()
@@ -95,6 +96,18 @@ class Measurer:
         source = self.eval_set.model.stored
         is_lent = source.borrows_recipe or source.recipe.trainer.task != trainer.task
         return not (self.rewards or (is_relative and is_lent))
+
+    @cached_property
+    def _has_teacher(self) -> bool:
+        """Returns False, with a warning, if a teacher's server or context is no longer what training had."""
+        if self.frozen.teacher_builder:
+            try:
+                self.frozen.score_ahead(self.reference, keep=False)
+            except FtcliError as error:
+                name = self.eval_set.model.stored.name
+                self.observer.warn(f"{name} gets no divergence, since its teacher is not at hand: {first_line(error)}")
+                return False
+        return True
 
     def _load_and_score(self, model: Model, name: str) -> tuple[ModelRunner, Scores]:
         """Loads a model after any reference that it needs, and returns it with the trainer's metrics."""
