@@ -25,12 +25,28 @@ def tickets(project, llama_folder, monkeypatch):
             csv.writer(file).writerows([ROWS[0], *(row.values() for row in ROWS)])
 
 
+def readme_commands(root, first):
+    """The commands of the README's block that begins so, each as its arguments."""
+    block = first + (root / "README.md").read_text().partition(f"```sh\n{first}")[2].partition("```")[0]
+    return [shlex.split(line, comments=True)[1:] for line in block.replace("\\\n", "").splitlines()]
+
+
 def test_the_readmes_commands_run_in_a_row(tickets, root):
-    commands = re.findall(r"^ftcli (.*)", (root / "README.md").read_text(), re.MULTILINE)
-    assert len(commands) >= 8
-    for command in commands:
-        assert ftcli(*shlex.split(command, comments=True)).stdout
+    for command in readme_commands(root, "ftcli init tickets.csv"):
+        assert ftcli(*command).stdout
     assert Path("runs/tickets/export/model.safetensors").is_file() and Path("runs/tickets/report.html").is_file()
+
+
+@pytest.mark.slow
+def test_the_readmes_teacher_labels_rows_for_its_student(project, llama_folder, root):
+    for name, first in (("labelled", 0), ("unlabelled", 100), ("test", 200)):
+        rows = [f"Parcel {number},one" for number in range(first, first + 48)]
+        Path(f"{name}.csv").write_text("\n".join(["text,category", *rows]))
+    for command in readme_commands(root, "ftcli init labelled.csv"):
+        command = [re.sub(r"HuggingFaceTB/\S+", str(llama_folder), word) for word in command]
+        tiny = ["optimizer.learning_rate=0.03"] if command[0] == "train" else []  # a random model needs more
+        printed = ftcli(*command, *tiny).stdout
+    assert "exact_match" in printed and "runs/teacher" in printed
 
 
 @pytest.mark.slow
@@ -49,7 +65,9 @@ def test_the_manuals_recipes_are_valid(tickets, root, page):
 
 
 def test_the_manual_names_real_keys_and_files(root):
-    ours = re.findall(r"^\| `([\w.]+)", (root / "docs/migrating.md").read_text(), re.MULTILINE)
+    ours = re.findall(
+        r"^\| `([\w.]+)", (root / "docs/migrating.md").read_text().partition("## The names")[2], re.MULTILINE
+    )
     assert len(ours) > 20 and set(ours) <= {".".join(key) for key in all_keys()}
     files = re.findall(r"^\| `([\w/]+(?:/|\.py))`", (root / "docs/architecture.md").read_text(), re.MULTILINE)
     assert len(files) > 20 and all((root / "ftcli" / name).exists() for name in files if "name.py" not in name)
