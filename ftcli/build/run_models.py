@@ -114,6 +114,13 @@ def _has_images(recipe: Recipe, merger: Merger, splits: list[Split | None]) -> b
     return False
 
 
+def require_reward_model(model: ModelInfo) -> None:
+    """Raises unless a model that is to score samples has a head that was trained for that."""
+    if not is_classifier(model.config):
+        cause = f"{model.key}: {model.spec.name} is not a reward model."
+        raise InputError(f"{cause}\n  Give the model folder of a reward run.")
+
+
 def _open_frozen(recipe: Recipe, key: str, base: ModelInfo, longest: int) -> ModelInfo:
     """Opens the frozen model at `key`. It raises if that cannot read the base's tokens, or `longest` of them."""
     spec = recipe.frozen_models()[key]
@@ -126,8 +133,7 @@ def _open_frozen(recipe: Recipe, key: str, base: ModelInfo, longest: int) -> Mod
     ours = base.tokenizer.get_vocab()
     theirs = other.tokenizer.get_vocab()
     if other.scalar:
-        if not is_classifier(other.config):
-            raise InputError(f"{key}: {spec.name} is not a reward model.\n  Give the model folder of a reward run.")
+        require_reward_model(other)
     elif ours != theirs:
         odd = sorted(token for token in ours | theirs if ours.get(token) != theirs.get(token))
         cause = f"{key}: {spec.name} has another vocabulary than the model that is trained, as at {listing(odd, 3)}."

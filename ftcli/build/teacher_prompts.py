@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ftcli.build.tokenizer import merger_for
-from ftcli.data.encode.chat_template import arguments
+from ftcli.data.encode.chat_template import arguments_taken
 from ftcli.data.encode.merging import Merger
 from ftcli.data.formats.conversation import Conversation, Message, Part
 from ftcli.disk.fingerprint import value_digest
@@ -53,8 +53,8 @@ def _read_context(path: Path) -> str:
 
 def _own_merger(students: Preprocessing, teacher: ModelInfo) -> Merger:
     """Returns the Merger for the teacher's own template, with those of the recipe's arguments that it takes."""
-    taken = arguments(teacher.tokenizer.get_chat_template()) if teacher.tokenizer.chat_template else set()
-    args = {name: value for name, value in students.chat_template_args.items() if name in taken}
+    template = teacher.tokenizer.get_chat_template() if teacher.tokenizer.chat_template else ""
+    args = arguments_taken(template, students.chat_template_args)
     return merger_for(Preprocessing(special_tokens="text", chat_template_args=args), teacher, Task.ANSWERS)
 
 

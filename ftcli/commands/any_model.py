@@ -20,7 +20,7 @@ from ftcli.commands.given import ModelLike, is_recipe, is_url, recipe_of
 from ftcli.commands.model_source import ModelSource, for_one_process, lent
 from ftcli.commands.saved_run import SavedRun, open_saved_run
 from ftcli.commands.train import data_facts
-from ftcli.data.encode.chat_template import arguments
+from ftcli.data.encode.chat_template import arguments_taken
 from ftcli.disk import cache
 from ftcli.disk.kinds import Kind
 from ftcli.disk.manifest import manifest_of
@@ -36,7 +36,7 @@ from ftcli.recipe.flags import model_of
 from ftcli.recipe.models import BaseModel, ContinuedLora
 from ftcli.recipe.rewards import Model
 from ftcli.recipe.schema import Recipe
-from ftcli.recipe.trainers import Precision, Reward, Sft
+from ftcli.recipe.trainers import Precision, Reward
 from ftcli.runs.folder import find_run, not_a_run, owner_of
 from ftcli.runs.state import DataFacts
 from ftcli.serving.baking import has_baked_prompt
@@ -183,10 +183,9 @@ def _run_behind(export: Path, made_from: Mapping[str, str], like: ModelSource | 
 def _preprocessing_for(options: Preprocessing, template: str, context: int | None) -> Preprocessing:
     """Returns another model's options for a model with this chat template and context, and no added tokens."""
     cap = options.global_max_sequence_length
-    read = arguments(template)
     changes: dict[str, Any] = {
         "chat_template": "auto",
-        "chat_template_args": {name: value for name, value in options.chat_template_args.items() if name in read},
+        "chat_template_args": arguments_taken(template, options.chat_template_args),
         "new_special_tokens": [],
         "global_max_sequence_length": cap and min(cap, context or cap),
     }
@@ -216,7 +215,6 @@ def _served(url: str, like: ModelSource | None) -> ModelSource:
         base_model=BaseModel(name=str(_byte_model())),
         data=_NO_DATA,
         preprocessing=Preprocessing(chat_template="chatml_tools"),
-        trainer=Sft(),
     )
     return ModelSource(name=name, recipe=for_one_process(recipe, None), state=DataFacts(), is_served=True)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from ftcli.build.config import BuildContext, RunConfig
 from ftcli.build.rewards import Rewards, build_rewards
-from ftcli.build.run_models import RunModels
+from ftcli.build.run_models import RunModels, require_reward_model
 from ftcli.commands.generate.answering import Answerer
 from ftcli.commands.generate.prompts import EncodedPrompt
 from ftcli.commands.model_source import alone
@@ -29,7 +29,7 @@ from ftcli.generation.chat_client import Usage
 from ftcli.generation.rollout import EVALUATION
 from ftcli.metrics.questions import Response
 from ftcli.metrics.task import in_parts
-from ftcli.model.base import is_classifier, open_base
+from ftcli.model.base import open_base
 from ftcli.recipe.requirements import unusable_rewards
 from ftcli.recipe.rewards import Model, WrittenReward
 from ftcli.recipe.sampling import TrainingSampling
@@ -50,14 +50,16 @@ class Drawn(NamedTuple):
     prompt: list[dict[str, Any]] | None = None  # of an agent, with what its environment added
 
 
-class Scoring(NamedTuple):
+class SampleRewards(NamedTuple):
     """The rewards that score the samples, and the recipe that names them."""
 
     recipe: Recipe
     rewards: Rewards
 
 
-def build_scoring(answerer: Answerer, specs: list[WrittenReward], journal: Journal, closing: ExitStack) -> Scoring:
+def build_scoring(
+    answerer: Answerer, specs: list[WrittenReward], journal: Journal, closing: ExitStack
+) -> SampleRewards:
     """Loads the rewards, as a grpo run of this model would. It asks each judge once."""
     model = answerer.model
     trainer = model.recipe.trainer
@@ -70,10 +72,7 @@ def build_scoring(answerer: Answerer, specs: list[WrittenReward], journal: Journ
         raise InputError(f"--reward: {conflict.cause}.\n  {conflict.fix}")
     frozen = {key: open_base(spec, scalar=True, key="--reward") for key, spec in recipe.frozen_models().items()}
     for info in frozen.values():
-        if not is_classifier(info.config):
-            raise InputError(
-                f"--reward: {info.spec.name} is not a reward model.\n  Give the model folder of a reward run."
-            )
+        require_reward_model(info)
     tools = answerer.agent.description if answerer.agent else None
     models = RunModels(model.base, answerer.encoder.merger, tools, frozen)
     rewards = build_rewards(
@@ -82,7 +81,7 @@ def build_scoring(answerer: Answerer, specs: list[WrittenReward], journal: Journ
     assert rewards is not None
     for judge in rewards.judges.values():
         judge.client.journal = journal
-    return Scoring(recipe, rewards)
+    return SampleRewards(recipe, rewards)
 
 
 def _with_run_opened(spec: WrittenReward) -> WrittenReward:
@@ -99,7 +98,7 @@ class Drawer:
     answerer: Answerer
     journal: Journal
     samples: int
-    scoring: Scoring | None
+    scoring: SampleRewards | None
     counts_tokens: bool  # each answer gets its tokens, as a server's always does
     drawn: Usage = field(default_factory=Usage)  # by a local model, in this command
 
@@ -199,7 +198,7 @@ def _as_messages(response: Response, chat: Conversation | None) -> list[dict[str
 
 
 def _add_rewards(
-    scoring: Scoring, prompts: Sequence[EncodedPrompt], samples: Sequence[tuple[int, Answer, Response]]
+    scoring: SampleRewards, prompts: Sequence[EncodedPrompt], samples: Sequence[tuple[int, Answer, Response]]
 ) -> None:
     """Scores samples, and writes each reward and their weighted sum into the answers. Each comes with its row."""
     entries = []

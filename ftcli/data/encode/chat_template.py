@@ -75,6 +75,11 @@ def arguments(template: str) -> set[str]:
     return set(re.findall(r"\w+", code)) - {"messages", "tools", "add_generation_prompt"}
 
 
+def arguments_taken(template: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Returns those of the arguments for another model's template that this template takes."""
+    return {name: value for name, value in given.items() if name in arguments(template)}
+
+
 class ChatTemplate:
     """Renders messages with a Jinja chat template, in the form that the template takes them."""
 
